@@ -17,8 +17,7 @@ impl Pool {
     /// The prefill that a request needs where most of it is cached; 0 if none can take it now.
     pub(crate) fn prefill_seconds(&self, now: Duration, request: &Request, matches: &Matches) -> f64 {
         let warmest = matches.deepest().and_then(|slot| self.workers.get(usize::from(slot))?.as_ref());
-        let able =
-            warmest.into_iter().chain(self.workers()).find(|worker| worker.can_hold(request.max_length));
+        let able = warmest.into_iter().chain(self.workers()).find(|worker| worker.can_take(request));
         let demand = self.demand(request, request.priority, 0);
         able.map_or(0.0, |worker| worker.estimate(now, &demand, matches).claim.prefill_seconds)
     }
@@ -40,7 +39,7 @@ impl Pool {
             ));
         }
         let demand = self.demand(request, request.priority, 0);
-        let able = || self.workers().filter(|worker| worker.can_hold(request.max_length));
+        let able = || self.workers().filter(|worker| worker.can_take(request));
         let estimates = able().map(|worker| worker.estimate(now, &demand, matches));
         let Some(soonest) = estimates.map(|estimate| estimate.first_token).reduce(f64::min) else {
             return Ok(());

@@ -52,6 +52,8 @@ pub struct Start {
     pub id: u64,
     /// The class to give the job: the request's own, or a higher one that it has aged into.
     pub priority: Priority,
+    /// The worker is draining, and is to accept the job since no other can take it over.
+    pub even_if_draining: bool,
     /// With [`Request::explain`](crate::Request::explain): the chosen worker, then the next cheapest.
     pub candidates: Vec<Candidate>,
 }

@@ -6,10 +6,11 @@ use std::time::Duration;
 use baton_core::{Error, Load, PageEvent, Report, Result};
 
 use crate::fair_queue::Place;
+use crate::losses::Losses;
 use crate::plan::REPLAN;
 use crate::pool::Pool;
 use crate::quota::Quotas;
-use crate::{Config, Decision, Request, Ticket, WorkerId, WorkerSpec};
+use crate::{Config, Decision, LinkEnd, Request, Ticket, WorkerId, WorkerSpec};
 
 /// The service that an output token counts as, where an uncached prompt token is 1.
 const OUTPUT_SERVICE: f64 = 2.0;
@@ -61,6 +62,11 @@ impl Dispatcher {
         })
     }
 
+    /// How long a request waits while no worker can serve it.
+    pub fn worker_wait(&self) -> Duration {
+        self.config.worker_wait()
+    }
+
     /// Takes a worker's hello, with the pages that it has cached.
     pub fn add_worker(&mut self, now: Duration, spec: WorkerSpec, pages: &[u64]) -> WorkerId {
         let serial = self.next_serial();
@@ -83,10 +89,19 @@ impl Dispatcher {
     }
 
     /// Forgets a worker whose link ended, and hands its requests off.
-    pub fn remove_worker(&mut self, now: Duration, worker: WorkerId) {
+    pub fn remove_worker(&mut self, now: Duration, worker: WorkerId, end: LinkEnd) {
         let Some(pool) = self.pools.get_mut(&worker.pool) else { return };
-        for (serial, error) in pool.remove_worker(now, worker) {
+        for (serial, error) in pool.remove_worker(now, worker, end) {
             self.fail(Ticket { serial, pool: worker.pool }, error);
+        }
+    }
+
+    /// Asks which revisions are retired: they have no ready worker, and none is expected. Their requests
+    /// fail as soon as they have no worker to run on. Call it again after any change and any admission.
+    pub fn mark_retired(&mut self, now: Duration, is_retired: impl Fn(&str) -> bool) {
+        for pool in self.pools.values_mut() {
+            let retired = is_retired(&pool.revision);
+            pool.set_retired(now, retired);
         }
     }
 
@@ -133,6 +148,10 @@ impl Dispatcher {
             Report::Accepted => {
                 entry.accepted = true;
                 worker.answered(id);
+                if worker.draining {
+                    // It moves on as soon as another worker is ready.
+                    pool.enqueue(now, serial, true);
+                }
             }
             Report::Refused => {
                 let run = entry.run?;
@@ -143,7 +162,7 @@ impl Dispatcher {
                 pool.enqueue(now, serial, false);
             }
             Report::Token { .. } => {
-                entry.crashes = 0;
+                entry.losses = Losses::default();
                 entry.output_tokens += 1;
                 if entry.request.fingerprint.is_empty() {
                     entry.request.fingerprint.clone_from(&worker.books.spec.fingerprint);
@@ -152,7 +171,7 @@ impl Dispatcher {
                 self.quotas.charge(now, &entry.place.tenant, 1);
                 pool.index.settle(id);
             }
-            Report::Scored(_) => entry.crashes = 0,
+            Report::Scored(_) => entry.losses = Losses::default(),
             Report::Began { .. } | Report::Ended { .. } | Report::Embedded(_) | Report::Failed(_) => {}
         }
         Some(pool.ticket(serial))

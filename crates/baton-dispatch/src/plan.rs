@@ -57,7 +57,7 @@ impl Pool {
         let mut held = 0;
         let mut promotions = self.queue.promotions(now, ageing);
         while let Some(turn) = promotions.pop().or_else(|| self.queue.next()) {
-            if !self.workers().any(|worker| worker.is_open(now, turn.priority)) {
+            if !self.has_open_worker(now, turn.priority) {
                 if turn.priority == turn.class { break } else { continue }
             }
             let choice = self.choose(now, turn, held >= most_held);
@@ -84,8 +84,16 @@ impl Pool {
         self.plan_at = (self.queue.len() > 0).then_some(now + REPLAN);
     }
 
+    fn has_open_worker(&self, now: Duration, priority: Priority) -> bool {
+        let may_start = |worker: &&Worker| !worker.draining || !self.has_ready_worker;
+        self.workers().filter(may_start).any(|worker| worker.is_open(now, priority))
+    }
+
     fn choose(&mut self, now: Duration, turn: Turn, at_once: bool) -> Option<Choice> {
-        let entry = self.entries.get_mut(&turn.serial).filter(|entry| entry.stranded.is_none())?;
+        let entry = self.entries.get_mut(&turn.serial)?;
+        if entry.stranded.is_some() || entry.losses.fails_at.is_some() {
+            return None;
+        }
         let old = entry.search.take().filter(|search| now < search.at + SEARCH_LIFE);
         let entry = self.entries.get(&turn.serial)?;
         let mut search = old.unwrap_or_else(|| self.search(now, &entry.request));
@@ -120,13 +128,15 @@ impl Pool {
         matches: &'a Matches,
     ) -> impl Iterator<Item = Choice> + 'a {
         let request = &entry.request;
-        let able = move || self.workers().filter(|worker| worker.can_hold(request.max_length));
+        let able = move || self.workers().filter(|worker| entry.may_go_to(worker, self.has_ready_worker));
         let alike = |worker: &Worker| worker.books.spec.fingerprint == request.fingerprint;
         let only_alike = !request.fingerprint.is_empty() && able().any(alike);
         let demand = self.demand(request, priority, entry.output_tokens);
         // A wait that has already outlasted its estimate is likely to go on, so no request is held forever.
         let held = entry.held_since.map_or(0.0, |since| now.saturating_sub(since).as_secs_f64());
-        able().filter(move |worker| !only_alike || alike(worker)).map(move |worker| {
+        let is_suspect = entry.losses.is_suspect();
+        let allowed = able().filter(move |worker| !only_alike || alike(worker));
+        allowed.filter(move |worker| !(is_suspect && self.holds_suspect(worker))).map(move |worker| {
             let mut estimate = worker.estimate(now, &demand, matches);
             if !estimate.ready {
                 estimate.cost += held;
@@ -172,7 +182,9 @@ impl Pool {
             self.index.promise(id, choice.slot, &entry.request.pages, &search.matches);
         }
         self.index_version += 1;
-        decisions.push(Decision::Start(Start { ticket, worker: worker.id, id, priority, candidates }));
+        let even_if_draining = worker.draining;
+        let start = Start { ticket, worker: worker.id, id, priority, even_if_draining, candidates };
+        decisions.push(Decision::Start(start));
     }
 
     fn candidates(&self, now: Duration, turn: Turn, chosen: Choice) -> Option<Vec<Candidate>> {

@@ -9,6 +9,7 @@ use hashbrown::HashMap;
 use crate::cost::{Claim, Demand};
 use crate::fair_queue::Place;
 use crate::index::{Matches, PrefixIndex};
+use crate::losses::Losses;
 use crate::queue::Queue;
 use crate::worker::{Worker, WorkerSpec};
 use crate::{Request, Ticket, WorkerId};
@@ -17,6 +18,9 @@ use crate::{Request, Ticket, WorkerId};
 const FIRST_OUTPUT_GUESS: f64 = 128.0;
 /// The generations that the mean output length is taken over.
 const OUTPUT_WINDOW: f64 = 256.0;
+
+/// Ends the message of an error after which a call may go on. Only a gRPC stream has a resume token.
+pub const RETRY_ADVICE: &str = "retry, with resume if the call has a resume token";
 
 /// An admitted request. It waits, runs, or does both while it is to leave a draining worker.
 #[derive(Debug)]
@@ -28,8 +32,7 @@ pub(crate) struct Entry {
     pub(crate) output_tokens: u32,
     /// Whether any worker has accepted it.
     pub(crate) accepted: bool,
-    /// The crashes that it was present at since it last gained a token.
-    pub(crate) crashes: u32,
+    pub(crate) losses: Losses,
     /// Since when it has waited with no worker that could ever take it.
     pub(crate) stranded: Option<Duration>,
     /// Its key in [`Pool::expiries`].
@@ -38,6 +41,18 @@ pub(crate) struct Entry {
     pub(crate) search: Option<Search>,
     /// Since when plans have held it back for a busy worker although another was open.
     pub(crate) held_since: Option<Duration>,
+}
+
+impl Entry {
+    /// Whether it could run on this worker once that has room. A stream that has begun and has lost its
+    /// worker may go to a draining one, if none is ready.
+    pub(crate) fn may_go_to(&self, worker: &Worker, any_is_ready: bool) -> bool {
+        let is_last_resort = || {
+            let has_begun = self.accepted || self.request.resumes;
+            !any_is_ready && has_begun && self.run.is_none() && worker.books.spec.accepts_while_draining
+        };
+        worker.can_run(&self.request) && (!worker.draining || is_last_resort())
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -74,8 +89,10 @@ pub(crate) struct Pool {
     /// The waiting requests that fail at some time, by that time.
     expiries: BTreeSet<(Duration, u64)>,
     worker_wait: Duration,
-    /// The longest sequence that a worker which is not draining can hold.
-    longest: Option<usize>,
+    /// Whether any worker is not draining.
+    pub(crate) has_ready_worker: bool,
+    /// Whether no worker of this revision is expected any more, so that nothing waits for one.
+    retired: bool,
     /// As of the last plan.
     pub(crate) mean_running: f64,
 
@@ -96,7 +113,8 @@ impl Pool {
             plan_at: None,
             expiries: BTreeSet::new(),
             worker_wait,
-            longest: None,
+            has_ready_worker: false,
+            retired: false,
             mean_running: 0.0,
 
             usual_output: FIRST_OUTPUT_GUESS,
@@ -133,7 +151,8 @@ impl Pool {
             self.workers.len() - 1
         });
         let id = WorkerId { serial, pool: self.id, slot: slot as u16 };
-        self.workers[slot] = Some(Worker::new(now, id, spec));
+        self.forget_death(spec.instance);
+        self.workers[slot] = Some(Worker::new(id, spec));
         pages.iter().for_each(|&page| self.index.apply(id.slot, PageEvent::Stored(page)));
         self.fleet_changed(now);
         id
@@ -144,7 +163,7 @@ impl Pool {
         let accepted =
             |worker: &Worker| Priority::ALL.into_iter().filter(|&class| worker.accepts(now, class)).count();
         let before = accepted(worker);
-        worker.report(now, load);
+        worker.report(load);
         let awaited = worker.awaited.is_some_and(|(priority, claim)| {
             worker.accepts(now, priority) && worker.outlook.shortage(priority, claim, Claim::default()) == 0.0
         });
@@ -165,27 +184,17 @@ impl Pool {
         self.fleet_changed(now);
     }
 
-    /// Hands a worker's requests off, and returns those that have to fail instead.
-    pub(crate) fn remove_worker(&mut self, now: Duration, id: WorkerId) -> Vec<(u64, Error)> {
-        let Some(worker) = self.worker_mut(id) else { return Vec::new() };
-        let jobs: Vec<_> =
-            worker.books.jobs.iter().map(|(&job, &serial)| (serial, worker.suspects(now, job))).collect();
-        let mut failures = Vec::new();
-        for (serial, suspect) in jobs {
-            self.end_run(serial);
-            self.enqueue(now, serial, true);
-            let Some(entry) = self.entries.get_mut(&serial) else { continue };
-            entry.crashes += u32::from(suspect);
-            if entry.crashes >= 2 {
-                let message = "two workers in a row died while they held this request, and it gained no token \
-                               in between; it may be the cause, so do not retry it unchanged";
-                failures.push((serial, Error::new(Reason::Internal, message)));
-            }
+    pub(crate) fn set_retired(&mut self, now: Duration, retired: bool) {
+        if self.retired != retired {
+            self.retired = retired;
+            self.fleet_changed(now);
         }
-        self.workers[usize::from(id.slot)] = None;
-        self.index.clear(id.slot);
-        self.fleet_changed(now);
-        failures
+    }
+
+    /// Whether a suspect runs on this worker.
+    pub(crate) fn holds_suspect(&self, worker: &Worker) -> bool {
+        let mut held = worker.books.jobs.values().filter_map(|serial| self.entries.get(serial));
+        held.any(|entry| entry.losses.is_suspect())
     }
 
     pub(crate) fn search(&self, now: Duration, request: &Request) -> Search {
@@ -224,7 +233,7 @@ impl Pool {
             run: None,
             output_tokens: 0,
             accepted: false,
-            crashes: 0,
+            losses: Losses::default(),
             stranded: None,
             expires: None,
             search: Some(search),
@@ -290,45 +299,73 @@ impl Pool {
     /// A waiting request whose time is up, and why.
     pub(crate) fn expired(&self, now: Duration) -> Option<(u64, Error)> {
         let &(_, serial) = self.expiries.first().filter(|(expires, _)| *expires <= now)?;
-        let request = &self.entries.get(&serial)?.request;
-        if request.deadline.is_some_and(|deadline| deadline <= now) {
+        let entry = self.entries.get(&serial)?;
+        let error = if entry.request.deadline.is_some_and(|deadline| deadline <= now) {
             let message = "the deadline passed while the request waited for a worker; allow more time";
-            return Some((serial, Error::new(Reason::DeadlineExceeded, message)));
-        }
-        let lacking = match self.longest {
-            None => "no worker of this model".to_owned(),
-            Some(_) => format!("no worker whose KV pool holds {} tokens", request.max_length),
+            Error::new(Reason::DeadlineExceeded, message)
+        } else if entry.losses.fails_at.is_some() {
+            entry.losses.blame()
+        } else {
+            Error::new(Reason::Unavailable, self.lack_of_workers(&entry.request))
         };
-        let message = format!(
-            "{lacking} became ready within {:?}; retry, with resume if tokens arrived",
-            self.worker_wait
-        );
-        Some((serial, Error::new(Reason::Unavailable, message)))
+        Some((serial, error))
+    }
+
+    /// Says what a stranded request lacked, and what can still work.
+    fn lack_of_workers(&self, request: &Request) -> String {
+        if self.retired {
+            let message = "the fleet no longer serves the model revision that the request was for; send it \
+                           again from the start, without resume, to a model that the fleet lists";
+            return message.into();
+        }
+        let wait = self.worker_wait;
+        let mut ready = self.workers().filter(|worker| !worker.draining);
+        if !self.has_ready_worker {
+            format!("no worker of this model became ready within {wait:?}; once one is, {RETRY_ADVICE}")
+        } else if ready.all(|worker| worker.link_version < request.link_version) {
+            format!(
+                "the request needs version {} of the link, and no worker with it became ready within {wait:?}; \
+                 upgrade the workers",
+                request.link_version
+            )
+        } else {
+            format!(
+                "no worker whose KV pool holds {} tokens became ready within {wait:?}; once one is, \
+                 {RETRY_ADVICE}",
+                request.max_length
+            )
+        }
     }
 
     fn plan_soon(&mut self) {
         self.plan_at = (self.queue.len() > 0).then_some(Duration::ZERO);
     }
 
-    fn fleet_changed(&mut self, now: Duration) {
+    pub(crate) fn fleet_changed(&mut self, now: Duration) {
         self.index_version += 1;
         self.plan_soon();
-        let longest = self.workers().filter(|worker| !worker.draining).map(|worker| worker.longest).max();
-        if std::mem::replace(&mut self.longest, longest) != longest {
-            let places = self.queue.classes().iter().flat_map(|class| class.places());
-            for serial in places.map(|place| place.serial).collect::<Vec<_>>() {
-                self.set_expiry(now, serial);
-            }
+        let has_ready_worker = self.workers().any(|worker| !worker.draining);
+        self.has_ready_worker = has_ready_worker;
+        let places = self.queue.classes().iter().flat_map(|class| class.places());
+        for serial in places.map(|place| place.serial).collect::<Vec<_>>() {
+            self.set_expiry(now, serial);
         }
     }
 
     /// Works out when a waiting request fails. One that still runs on a draining worker never does.
     fn set_expiry(&mut self, now: Duration, serial: u64) {
         let Some(entry) = self.entries.get_mut(&serial) else { return };
-        let servable = self.longest.is_some_and(|longest| entry.request.max_length as usize <= longest);
+        let servable =
+            self.workers.iter().flatten().any(|worker| entry.may_go_to(worker, self.has_ready_worker));
         entry.stranded = if servable { None } else { entry.stranded.or(Some(now)) };
-        let limits = [entry.request.deadline, entry.stranded.map(|since| since + self.worker_wait)];
-        let expires = limits.into_iter().flatten().min().filter(|_| entry.run.is_none());
+        let wait = if self.retired { Duration::ZERO } else { self.worker_wait };
+        // A blamed request must not end with the advice to retry it.
+        let given_up = entry.losses.fails_at.or(entry.stranded.map(|since| since + wait));
+        let expires =
+            entry.request.deadline.into_iter().chain(given_up).min().filter(|_| entry.run.is_none());
+        if entry.expires == expires {
+            return;
+        }
         if let Some(old) = std::mem::replace(&mut entry.expires, expires) {
             self.expiries.remove(&(old, serial));
         }

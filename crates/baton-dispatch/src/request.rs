@@ -26,6 +26,10 @@ pub struct Request {
     pub sequences: u32,
     /// The output tokens that those choices start from, summed.
     pub resumed_tokens: u32,
+    /// Whether it continues a stream that began in an earlier call.
+    pub resumes: bool,
+    /// Only workers that know this version of the link serve it.
+    pub link_version: u32,
     /// See [`Job::max_length`]. Only workers whose pool holds this many tokens serve it.
     pub max_length: u32,
     /// When the caller gives up, on the dispatcher's clock.
@@ -54,6 +58,7 @@ impl Request {
             cacheable_tokens: job.cacheable_tokens() as u32,
             sequences,
             resumed_tokens,
+            resumes: resumed_tokens > 0,
             max_length: job.max_length() as u32,
             ..Self::default()
         }

@@ -5,16 +5,19 @@ use std::time::Duration;
 
 use baton_core::{Capacity, Load, Priority};
 
-use crate::WorkerId;
 use crate::cost::{Claim, Demand, Estimate, Outlook};
 use crate::index::Matches;
-
-/// A live worker speaks at least twice in this time.
-const SILENCE: Duration = Duration::from_secs(1);
+use crate::{Request, WorkerId};
 
 /// What a worker says of itself in its hello.
 #[derive(Clone, Debug, Default)]
 pub struct WorkerSpec {
+    /// Names its process, which may link more than once.
+    pub instance: u64,
+    /// The newest version of the link that it knows.
+    pub link_version: u32,
+    /// Whether it can be asked to accept a job while it drains.
+    pub accepts_while_draining: bool,
     /// Its model's revision.
     pub revision: String,
     /// Empty if it cannot promise batch invariance.
@@ -42,6 +45,7 @@ pub(crate) struct Worker {
     pub(crate) id: WorkerId,
     /// The most tokens of one sequence.
     pub(crate) longest: usize,
+    pub(crate) link_version: u32,
     pub(crate) draining: bool,
     /// Of the reported load, with the unanswered jobs counted in.
     pub(crate) outlook: Outlook,
@@ -62,27 +66,25 @@ pub(crate) struct Books {
     /// The request that each of this router's jobs belongs to, by the job's id.
     pub(crate) jobs: BTreeMap<u64, u64>,
     unanswered: Vec<Sent>,
-    /// When it last spoke.
-    heard: Duration,
 }
 
 impl Worker {
-    pub(crate) fn new(now: Duration, id: WorkerId, mut spec: WorkerSpec) -> Self {
+    pub(crate) fn new(id: WorkerId, mut spec: WorkerSpec) -> Self {
         spec.capacity.page_tokens = spec.capacity.page_tokens.max(1);
         Self {
             id,
             longest: if spec.window_pages.is_some() { usize::MAX } else { spec.capacity.tokens() },
+            link_version: spec.link_version,
             draining: spec.draining,
             outlook: Outlook::new(spec.capacity, spec.window_pages, &spec.load),
             shut: None,
             reserved: Claim::default(),
             awaited: None,
-            books: Box::new(Books { spec, jobs: BTreeMap::new(), unanswered: Vec::new(), heard: now }),
+            books: Box::new(Books { spec, jobs: BTreeMap::new(), unanswered: Vec::new() }),
         }
     }
 
-    pub(crate) fn report(&mut self, now: Duration, load: Load) {
-        self.books.heard = now;
+    pub(crate) fn report(&mut self, load: Load) {
         self.books.spec.load = load;
         self.shut = self.shut.filter(|&(priority, _)| load.has_room(priority));
         self.recount();
@@ -104,21 +106,19 @@ impl Worker {
         self.books.unanswered.len()
     }
 
-    /// Whether this job could be why the worker is lost now. One that was sent to a worker that had
-    /// already fallen silent cannot be, while one that kills a worker outright breaks its link at once.
-    pub(crate) fn suspects(&self, now: Duration, id: u64) -> bool {
-        let silent = now.saturating_sub(self.books.heard) >= SILENCE;
-        !(self.draining || silent && self.books.unanswered.iter().any(|sent| sent.id == id))
+    /// Whether it has the pool and the link version for this request, draining or not.
+    pub(crate) fn can_run(&self, request: &Request) -> bool {
+        request.max_length as usize <= self.longest && request.link_version <= self.link_version
     }
 
-    /// Whether it could serve a sequence of this length once it has room.
-    pub(crate) fn can_hold(&self, tokens: u32) -> bool {
-        !self.draining && tokens as usize <= self.longest
+    /// Whether it could start this request once it has room.
+    pub(crate) fn can_take(&self, request: &Request) -> bool {
+        !self.draining && self.can_run(request)
     }
 
-    /// Whether it would accept a start of this class now.
+    /// Whether it has room for a start of this class now.
     pub(crate) fn accepts(&self, now: Duration, priority: Priority) -> bool {
-        !self.draining && self.shut.is_none_or(|(_, until)| now >= until) && self.outlook.has_room(priority)
+        self.shut.is_none_or(|(_, until)| now >= until) && self.outlook.has_room(priority)
     }
 
     /// Whether it would accept one, and no earlier request waits for it.

@@ -65,7 +65,7 @@ pub struct WorkerConfig {
     pub(crate) tool_format: Option<ToolFormat>,
     /// Makes the weights up, so that only a config.json is needed.
     pub random_weights: bool,
-    /// How long a worker that is told to stop waits for routers to move its generations.
+    /// How long a worker that is told to stop goes on with the generations that no other takes over.
     pub drain_seconds: u32,
     /// A step that takes longer ends the worker.
     pub stuck_seconds: u32,
@@ -132,7 +132,7 @@ impl Default for WorkerConfig {
             reasoning_format: None,
             tool_format: None,
             random_weights: false,
-            drain_seconds: 25,
+            drain_seconds: 600,
             stuck_seconds: 30,
             share: Share::default(),
         }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
 
 use baton_core::{Report, Result, Task};
 use baton_engine::{DeviceError, Engine, Executor, JobKey, News};
@@ -12,6 +13,10 @@ use crate::metrics::Metrics;
 use crate::start::Prepared;
 use crate::watchdog::Pulse;
 
+/// How long a stopping worker stays after a job was taken from it. The job comes back if its new worker
+/// has begun to drain too, or if only its link broke.
+const AWAIT_RETURN: Duration = Duration::from_secs(2);
+
 /// All that can happen to the engine.
 pub(crate) enum Event {
     /// A router has dialled. Its hello and its first update leave no gap between them.
@@ -21,7 +26,12 @@ pub(crate) enum Event {
         updates: mpsc::Sender<Update>,
     },
     Unlinked(u64),
-    Start(JobKey, Result<Prepared>),
+    Start {
+        key: JobKey,
+        prepared: Result<Prepared>,
+        /// No ready worker can take the job over.
+        even_if_draining: bool,
+    },
     /// The link has no room to prepare this job.
     Refuse(JobKey),
     Cancel(JobKey),
@@ -43,21 +53,22 @@ pub(crate) struct Driver<E> {
     links: HashMap<u64, Link>,
     draining: bool,
     stopping: bool,
+    /// The earliest time at which a stopping worker that is idle exits.
+    stay_until: Instant,
 }
 
 impl<E: Executor> Driver<E> {
     pub(crate) fn new(engine: Engine<E>, hello: Hello, metrics: Metrics) -> Self {
         metrics.record(&News::default(), &engine.load(), engine.capacity());
-        Self { engine, hello, metrics, links: HashMap::new(), draining: false, stopping: false }
+        let stay_until = Instant::now();
+        Self { engine, hello, metrics, links: HashMap::new(), draining: false, stopping: false, stay_until }
     }
 
     pub(crate) fn run(mut self, events: &Receiver<Event>, pulse: &Pulse) -> Result<(), DeviceError> {
         loop {
             let mut first = None;
             if self.engine.is_idle() {
-                let Some(event) = (!self.stopping).then(|| events.recv().ok()).flatten() else {
-                    return Ok(());
-                };
+                let Some(event) = self.await_event(events) else { return Ok(()) };
                 first = Some(event);
             }
             let handled = first.into_iter().chain(events.try_iter()).map(|event| self.handle(event)).count();
@@ -72,6 +83,15 @@ impl<E: Executor> Driver<E> {
         }
     }
 
+    /// `None` when it is time to exit.
+    fn await_event(&self, events: &Receiver<Event>) -> Option<Event> {
+        if !self.stopping {
+            return events.recv().ok();
+        }
+        let left = self.stay_until.checked_duration_since(Instant::now())?;
+        events.recv_timeout(left).ok()
+    }
+
     fn handle(&mut self, event: Event) {
         match event {
             Event::Linked { link, hello, updates } => {
@@ -82,10 +102,12 @@ impl<E: Executor> Driver<E> {
                 }
             }
             Event::Unlinked(link) => self.unlink(link),
-            Event::Start(key, Ok(prepared)) => self.start(key, prepared),
-            Event::Start(key, Err(error)) => self.report(key, Report::Failed(error)),
+            Event::Start { key, prepared: Ok(prepared), even_if_draining } => {
+                self.start(key, prepared, even_if_draining);
+            }
+            Event::Start { key, prepared: Err(error), .. } => self.report(key, Report::Failed(error)),
             Event::Refuse(key) => self.report(key, Report::Refused),
-            Event::Cancel(key) => self.engine.cancel(|job| job == key),
+            Event::Cancel(key) => self.cancel(|job| job == key),
             Event::Drain(draining) => {
                 self.draining = draining || self.stopping;
                 tracing::info!(draining = self.draining, "a router changed the drain state");
@@ -94,11 +116,11 @@ impl<E: Executor> Driver<E> {
         }
     }
 
-    fn start(&mut self, key: JobKey, Prepared { job, running, ended }: Prepared) {
+    fn start(&mut self, key: JobKey, Prepared { job, running, ended }: Prepared, even_if_draining: bool) {
         if !self.links.contains_key(&key.link) {
             return;
         }
-        if self.draining || !self.engine.load().has_room(job.priority) {
+        if (self.draining && !even_if_draining) || !self.engine.load().has_room(job.priority) {
             return self.report(key, Report::Refused);
         }
         self.report(key, Report::Accepted);
@@ -118,7 +140,14 @@ impl<E: Executor> Driver<E> {
 
     fn unlink(&mut self, link: u64) {
         self.links.remove(&link);
-        self.engine.cancel(|job| job.link == link);
+        self.cancel(|job| job.link == link);
+    }
+
+    fn cancel(&mut self, chosen: impl Fn(JobKey) -> bool) {
+        if self.stopping && !self.engine.is_idle() {
+            self.stay_until = Instant::now() + AWAIT_RETURN;
+        }
+        self.engine.cancel(chosen);
     }
 
     /// Sends every link one update.

@@ -8,10 +8,11 @@ use baton_core::{Error, Reason};
 use baton_engine::JobKey;
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::wire::{self, worker_server};
-use baton_proto::link::{HEARTBEAT, Update};
+use baton_proto::link::{HEARTBEAT, LOADING_MODEL_KEY, Update};
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{self, JoinSet};
+use tonic::metadata::MetadataValue;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::driver::Event;
@@ -40,19 +41,25 @@ impl Backend {
     }
 }
 
-#[derive(Default)]
 pub(crate) struct LinkService {
+    model_name: String,
     /// Set once the model has loaded.
     pub(crate) backend: OnceLock<Arc<Backend>>,
     links: AtomicU64,
 }
 
 impl LinkService {
+    pub(crate) fn new(model_name: String) -> Self {
+        Self { model_name, backend: OnceLock::new(), links: AtomicU64::new(0) }
+    }
+
     fn backend(&self) -> Result<Arc<Backend>, Status> {
-        self.backend
-            .get()
-            .cloned()
-            .ok_or_else(|| Status::unavailable("the worker is still loading its model"))
+        self.backend.get().cloned().ok_or_else(|| {
+            let mut status = Status::unavailable("the worker is still loading its model");
+            let name = MetadataValue::from_bytes(self.model_name.as_bytes());
+            status.metadata_mut().insert_bin(LOADING_MODEL_KEY, name);
+            status
+        })
     }
 }
 
@@ -77,7 +84,7 @@ impl worker_server::Worker for LinkService {
                 link,
                 progress: progress.clone(),
                 preparing: JoinSet::new(),
-                ids: HashMap::new(),
+                jobs: HashMap::new(),
             }
             .read(request.into_inner()),
         );
@@ -128,7 +135,19 @@ struct Commands {
     progress: Progress,
     preparing: JoinSet<baton_core::Result<Prepared>>,
     /// The job of each task in `preparing`, unless it has been cancelled.
-    ids: HashMap<task::Id, u64>,
+    jobs: HashMap<task::Id, StartedJob>,
+}
+
+#[derive(Clone, Copy)]
+struct StartedJob {
+    key: JobKey,
+    even_if_draining: bool,
+}
+
+impl StartedJob {
+    fn event(self, prepared: baton_core::Result<Prepared>) -> Event {
+        Event::Start { key: self.key, prepared, even_if_draining: self.even_if_draining }
+    }
 }
 
 impl Commands {
@@ -144,8 +163,8 @@ impl Commands {
                     let (task, prepared) = joined.unwrap_or_else(|panic| {
                         (panic.id(), Err(Error::new(Reason::Internal, format!("preparing the request failed: {panic}"))))
                     });
-                    if let Some(id) = self.ids.remove(&task) {
-                        self.backend.tell(Event::Start(self.key(id), prepared));
+                    if let Some(job) = self.jobs.remove(&task) {
+                        self.backend.tell(job.event(prepared));
                     }
                 }
             }
@@ -159,25 +178,25 @@ impl Commands {
     fn obey(&mut self, command: Command) {
         let event = match command {
             Command::Start(mut start) => {
-                match (self.key(start.id), start.take_job().inspect(|spec| self.progress.start(&start, spec)))
-                {
-                    (key, Err(error)) => Event::Start(key, Err(error)),
-                    (key, Ok(spec)) if start::is_quick(&spec) => {
-                        Event::Start(key, start::prepare(spec, &self.backend.model))
+                let job = StartedJob { key: self.key(start.id), even_if_draining: start.even_if_draining };
+                match start.take_job().inspect(|spec| self.progress.start(&start, spec)) {
+                    Err(error) => job.event(Err(error)),
+                    Ok(spec) if start::is_quick(&spec) => {
+                        job.event(start::prepare(spec, &self.backend.model))
                     }
-                    (key, Ok(_)) if self.preparing.len() >= MOST_PREPARING => Event::Refuse(key),
-                    (key, Ok(spec)) => {
+                    Ok(_) if self.preparing.len() >= MOST_PREPARING => Event::Refuse(job.key),
+                    Ok(spec) => {
                         let backend = Arc::clone(&self.backend);
                         let task =
                             self.preparing.spawn_blocking(move || start::prepare(spec, &backend.model));
-                        self.ids.insert(task.id(), key.id);
+                        self.jobs.insert(task.id(), job);
                         return;
                     }
                 }
             }
             Command::Cancel(id) => {
                 self.progress.cancel(id);
-                self.ids.retain(|_, preparing| *preparing != id);
+                self.jobs.retain(|_, job| job.key.id != id);
                 Event::Cancel(self.key(id))
             }
             Command::Drain(draining) => Event::Drain(draining),

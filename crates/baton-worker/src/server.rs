@@ -78,13 +78,13 @@ impl Worker {
     }
 
     /// Loads the model, calls `on_ready`, and serves until `shutdown` is cancelled. Then it drains, and
-    /// returns when routers have moved its generations or the drain time has passed.
+    /// returns when its generations have moved or ended, or the drain time has passed.
     pub async fn serve(self, shutdown: CancellationToken, on_ready: impl FnOnce()) -> Result<()> {
         let Self { config, guard, listener, http, processors } = self;
         let (health, health_service) = tonic_health::server::health_reporter();
         health.set_service_status("", ServingStatus::NotServing).await;
         health.set_service_status(LIVENESS_SERVICE, ServingStatus::Serving).await;
-        let service = Arc::new(LinkService::default());
+        let service = Arc::new(LinkService::new(config.served_name()));
         let links = WorkerServer::from_arc(Arc::clone(&service)).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let closing = CancellationToken::new();
         let _close = closing.clone().drop_guard();
@@ -146,7 +146,11 @@ async fn drive(
         health.set_service_status("", ServingStatus::NotServing).await;
         backend.tell(Event::Stop);
         sleep(Duration::from_secs(config.drain_seconds.into())).await;
-        tracing::warn!("stopping with generations left, which their routers will hand off");
+        tracing::warn!(
+            "stopping after {} s with generations that no other worker took over; raise --drain-seconds to \
+             let them finish",
+            config.drain_seconds
+        );
     };
     tokio::select! {
         driven = driving => Ok(driven??),

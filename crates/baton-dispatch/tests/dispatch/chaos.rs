@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use baton_core::{Capacity, Priority};
-use baton_dispatch::{Config, Counts, Request, TenantConfig, WorkerSpec};
+use baton_dispatch::{Config, Counts, LinkEnd, Request, TenantConfig, WorkerSpec};
 use rand::prelude::*;
 
 use crate::fleet::{Fleet, prompt, spec};
@@ -16,6 +16,8 @@ fn random_request(random: &mut StdRng, now: Duration) -> Request {
         max_length: tokens + random.random_range(1..300),
         deadline: random.random_bool(0.2).then(|| now + Duration::from_millis(random.random_range(0..3000))),
         explain: random.random(),
+        resumes: random.random_bool(0.2),
+        link_version: random.random_range(1..=2),
         ..prompt(
             random.random_range(0..5),
             random.random_range(0..tokens),
@@ -29,6 +31,8 @@ fn random_worker(random: &mut StdRng) -> WorkerSpec {
     WorkerSpec {
         revision: ["r", "s"][random.random_range(0..2)].into(),
         fingerprint: ["", "f", "g"][random.random_range(0..3)].into(),
+        link_version: random.random_range(1..=2),
+        accepts_while_draining: random.random(),
         capacity: Capacity {
             pages: random.random_range(20..200),
             slots: random.random_range(1..9),
@@ -66,7 +70,11 @@ fn shake(seed: u64, disruptions: u32) {
                 fleet.link(random_worker(random), &prompt(1, 160, 0, 160).pages);
             }
             (65..68, Some(worker)) => {
-                fleet.crash(worker);
+                let spec =
+                    fleet.unlink(worker, [LinkEnd::Closed, LinkEnd::GivenUp][random.random_range(0..2)]);
+                if random.random_bool(0.3) {
+                    fleet.link_again(spec, &[]);
+                }
                 done += 1;
             }
             (68..72, Some(worker)) => fleet.drain(worker, random.random_bool(0.4)),

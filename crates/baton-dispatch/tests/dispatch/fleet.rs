@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use baton_core::{Capacity, Drawn, Error, Load, PageEvent, Priority, Report, StepCost};
-use baton_dispatch::{Config, Decision, Dispatcher, Request, Start, Ticket, WorkerId, WorkerSpec};
+use baton_dispatch::{Config, Decision, Dispatcher, LinkEnd, Request, Start, Ticket, WorkerId, WorkerSpec};
 
 pub(crate) const PAGE: u32 = 16;
 pub(crate) const STEP: Duration = Duration::from_millis(100);
@@ -76,6 +76,7 @@ pub(crate) struct Fleet {
     pub(crate) cancels: Vec<(WorkerId, u64)>,
     pub(crate) failures: Vec<(Ticket, Error)>,
     pub(crate) completed: Vec<Request>,
+    processes: u64,
 }
 
 impl Fleet {
@@ -89,6 +90,7 @@ impl Fleet {
             cancels: Vec::new(),
             failures: Vec::new(),
             completed: Vec::new(),
+            processes: 0,
         }
     }
 
@@ -98,7 +100,13 @@ impl Fleet {
         (fleet, workers)
     }
 
+    /// Links a new process.
     pub(crate) fn link(&mut self, spec: WorkerSpec, pages: &[u64]) -> WorkerId {
+        self.processes += 1;
+        self.link_again(WorkerSpec { instance: self.processes, ..spec }, pages)
+    }
+
+    pub(crate) fn link_again(&mut self, spec: WorkerSpec, pages: &[u64]) -> WorkerId {
         let id = self.dispatcher.add_worker(self.now, spec.clone(), pages);
         self.workers
             .insert(id, Worker { spec, cache: pages.iter().copied().collect(), jobs: BTreeMap::new() });
@@ -107,9 +115,14 @@ impl Fleet {
     }
 
     pub(crate) fn crash(&mut self, worker: WorkerId) {
-        self.workers.remove(&worker);
-        self.dispatcher.remove_worker(self.now, worker);
+        self.unlink(worker, LinkEnd::Closed);
+    }
+
+    pub(crate) fn unlink(&mut self, id: WorkerId, end: LinkEnd) -> WorkerSpec {
+        let worker = self.workers.remove(&id).expect("a linked worker");
+        self.dispatcher.remove_worker(self.now, id, end);
         self.poll();
+        worker.spec
     }
 
     pub(crate) fn drain(&mut self, id: WorkerId, draining: bool) {
@@ -238,7 +251,10 @@ impl Fleet {
                         self.workers.get_mut(&start.worker).expect("a linked worker"),
                         &self.live[&start.ticket].0,
                     );
-                    assert!(!worker.spec.draining && worker.spec.revision == request.revision);
+                    assert_eq!(worker.spec.draining, start.even_if_draining);
+                    assert!(worker.spec.accepts_while_draining || !start.even_if_draining);
+                    assert!(worker.spec.revision == request.revision);
+                    assert!(worker.spec.link_version >= request.link_version);
                     assert!(
                         worker.spec.window_pages.is_some()
                             || request.max_length as usize <= worker.spec.capacity.tokens()

@@ -2,9 +2,9 @@ use std::time::Duration;
 
 use baton_core::Priority::Standard;
 use baton_core::{Reason, Report};
-use baton_dispatch::{Config, Request, Ticket, WorkerId, WorkerSpec};
+use baton_dispatch::{Config, LinkEnd, Request, Ticket, WorkerId, WorkerSpec};
 
-use crate::fleet::{Fleet, busy, request, spec, token};
+use crate::fleet::{Fleet, STEP, busy, request, spec, token};
 
 /// A fleet of one worker, on which one generation has had a token.
 fn streaming(config: Config) -> (Fleet, WorkerId, Ticket) {
@@ -79,7 +79,103 @@ fn two_crashes_with_no_token_between_fail_the_request() {
     assert!(fleet.failures.is_empty());
     worker = fleet.link(spec(), &[]);
     fleet.crash(worker);
+    let spared = fleet.link(spec(), &[]);
+    fleet.wait(Duration::from_secs(3));
     assert_eq!((fleet.failures[0].0, fleet.failures[0].1.reason), (ticket, Reason::Internal));
+    assert_ne!(fleet.worker_of(ticket), Some(spared));
+}
+
+#[test]
+fn cuts_are_no_deaths_and_only_five_in_a_row_end_a_request() {
+    for end in [LinkEnd::Closed, LinkEnd::GivenUp] {
+        for cuts in [4, 5] {
+            let (mut fleet, _) = Fleet::of::<2>(Config::default());
+            let ticket = fleet.submit(request(1, 1000));
+            // Each comes back only after the request has lost the other too.
+            let mut away = None;
+            for _ in 0..cuts {
+                let cut = fleet.unlink(fleet.worker_of(ticket).unwrap(), end);
+                fleet.wait(Duration::from_secs(1));
+                if let Some(spec) = away.replace(cut) {
+                    fleet.link_again(spec, &[]);
+                }
+            }
+            fleet.run(100);
+            let reasons: Vec<_> = fleet.failures.iter().map(|(_, error)| error.reason).collect();
+            assert_eq!(reasons, [Reason::Unavailable][..cuts - 4], "{end:?}");
+            assert_eq!(fleet.completed.len(), 5 - cuts, "{end:?}");
+        }
+    }
+}
+
+#[test]
+fn only_the_request_that_kills_workers_is_blamed_whoever_is_beside_it() {
+    for killer in 0..4 {
+        let (mut fleet, [mut worker]) = Fleet::of(Config::default());
+        let tickets: Vec<_> = (0..4).map(|own| fleet.submit(request(own, 20))).collect();
+        let mut deaths = 0;
+        while !fleet.live.is_empty() {
+            fleet.wait(STEP);
+            if fleet.unanswered().iter().any(|start| start.ticket == tickets[killer]) {
+                deaths += 1;
+                fleet.crash(worker);
+                worker = fleet.link(spec(), &[]);
+            } else {
+                fleet.step(worker);
+            }
+        }
+        let failures: Vec<_> = fleet.failures.iter().map(|(ticket, error)| (*ticket, error.reason)).collect();
+        assert_eq!(
+            (failures, fleet.completed.len(), deaths),
+            (vec![(tickets[killer], Reason::Internal)], 3, 3)
+        );
+    }
+}
+
+#[test]
+fn a_request_goes_only_to_a_worker_that_knows_its_link_version() {
+    let mut fleet = Fleet::new(Config::default());
+    let needing = |link_version| Request { link_version, ..request(1, 100) };
+    let old = fleet.link(WorkerSpec { link_version: 1, ..spec() }, &needing(1).pages);
+    fleet.submit(needing(2));
+    fleet.wait(Duration::from_secs(30));
+    assert!(fleet.starts.is_empty() && fleet.failures[0].1.message.ends_with("upgrade the workers"));
+    let new = fleet.link(WorkerSpec { link_version: 2, ..spec() }, &[]);
+    let placed = [1, 2].map(|version| fleet.submit(needing(version))).map(|ticket| fleet.worker_of(ticket));
+    assert_eq!(placed, [Some(old), Some(new)]);
+}
+
+#[test]
+fn a_stream_that_nobody_takes_over_goes_back_to_a_draining_worker_and_new_work_does_not() {
+    let mut fleet = Fleet::new(Config::default());
+    let first = fleet.link(WorkerSpec { accepts_while_draining: true, ..spec() }, &[]);
+    let ticket = fleet.submit(Request { max_length: 10_000, ..request(1, 100) });
+    fleet.run(1);
+    let second = fleet.link(spec(), &[]);
+    fleet.drain(first, true);
+    // The second has begun to drain as well by the time that the start reaches it.
+    let moved = fleet.start_of(ticket).cloned().unwrap();
+    fleet.refuse(&moved);
+    fleet.drain(second, true);
+    let new = fleet.submit(request(2, 100));
+    fleet.run(400);
+    assert_eq!((moved.worker, fleet.worker_of(ticket), fleet.worker_of(new)), (second, Some(first), None));
+    assert_eq!(fleet.failures.iter().map(|(ticket, _)| *ticket).collect::<Vec<_>>(), [new]);
+    let ready = fleet.link(spec(), &[]);
+    assert_eq!(fleet.worker_of(ticket), Some(ready));
+}
+
+#[test]
+fn nothing_waits_for_a_retired_revision_and_what_runs_goes_on() {
+    let (mut fleet, worker, running) = streaming(Config::default());
+    fleet.drain(worker, true);
+    let waiting = fleet.submit(request(2, 100));
+    fleet.dispatcher.mark_retired(fleet.now, |_| true);
+    fleet.poll();
+    assert_eq!(fleet.failures.len(), 1);
+    fleet.crash(worker);
+    assert_eq!(fleet.failures.iter().map(|(ticket, _)| *ticket).collect::<Vec<_>>(), [waiting, running]);
+    assert!(fleet.failures.iter().all(|(_, error)| error.message.contains("without resume")));
 }
 
 #[test]
@@ -115,16 +211,12 @@ fn the_exit_of_a_draining_worker_is_no_crash() {
 }
 
 #[test]
-fn a_hand_off_to_a_worker_that_had_already_frozen_is_no_second_crash() {
-    for accepted in [false, true] {
-        let (mut fleet, first, ticket) = streaming(Config::default());
-        let second = fleet.link(spec(), &[]);
-        fleet.crash(first);
-        if accepted {
-            fleet.dispatcher.report(fleet.now, second, fleet.start_of(ticket).unwrap().id, &Report::Accepted);
-        }
-        fleet.wait(Duration::from_secs(2));
-        fleet.crash(second);
-        assert_eq!(fleet.failures.len(), usize::from(accepted));
-    }
+fn a_worker_that_falls_silent_has_not_died() {
+    let (mut fleet, first, ticket) = streaming(Config::default());
+    let second = fleet.link(spec(), &[]);
+    fleet.crash(first);
+    fleet.dispatcher.report(fleet.now, second, fleet.start_of(ticket).unwrap().id, &Report::Accepted);
+    fleet.unlink(second, LinkEnd::GivenUp);
+    let third = fleet.link(spec(), &[]);
+    assert_eq!(fleet.worker_of(ticket), Some(third));
 }

@@ -21,11 +21,14 @@ macro_rules! mirror {
 
 mod job;
 mod report;
+mod version;
 mod worker;
 
 use std::time::Duration;
 
 use baton_core::{Capacity, Error, JobSpec, Load, ModelCard, PageEvent, Reason, Report, Result, TokenId};
+
+pub use version::Version;
 
 /// The generated types of `baton.link.v1`.
 #[allow(missing_docs, clippy::all)]
@@ -33,8 +36,8 @@ pub mod wire {
     include!(concat!(env!("OUT_DIR"), "/baton.link.v1.rs"));
 }
 
-/// The newest version of the link. It rises when a job gains a field that a worker must not ignore.
-pub const VERSION: u32 = 1;
+/// The metadata key under which a worker that is still loading names its model.
+pub const LOADING_MODEL_KEY: &str = "baton-model-bin";
 /// The longest that a live worker stays silent.
 pub const HEARTBEAT: Duration = Duration::from_millis(500);
 /// The largest message in either direction. A hello holds 8 bytes for each cached page.
@@ -43,6 +46,8 @@ pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 /// A worker's first message on a link.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Hello {
+    /// The newest version of the link that the worker knows.
+    pub version: Version,
     /// Random for each process, so that one worker under two addresses shows as one.
     pub instance: u64,
     /// The model.
@@ -81,14 +86,21 @@ pub struct Update {
 impl wire::Start {
     /// The start of a job, with no request id and no trace context.
     pub fn new(id: u64, job: &JobSpec) -> Self {
-        Self { id, job: Some(job.into()), version: VERSION, ..Self::default() }
+        Self { id, job: Some(job.into()), version: Version::needed_by(job).0, ..Self::default() }
+    }
+
+    /// Asks a draining worker to accept the job all the same.
+    #[must_use]
+    pub fn even_if_draining(self) -> Self {
+        Self { even_if_draining: true, version: self.version.max(Version::EVEN_IF_DRAINING.0), ..self }
     }
 
     /// Takes the job out, to be checked against the model.
     pub fn take_job(&mut self) -> Result<JobSpec> {
-        if self.version > VERSION {
+        let Version(newest) = Version::NEWEST;
+        if self.version > newest {
             let message = format!(
-                "the request needs version {} of the link, and its worker has {VERSION}; upgrade the workers",
+                "the request needs version {} of the link, and its worker has {newest}; upgrade the workers",
                 self.version
             );
             return Err(Error::new(Reason::Unavailable, message));

@@ -60,9 +60,18 @@ fn every_kind_of_job_arrives_as_it_was_sent() {
 }
 
 #[test]
+fn a_start_carries_the_least_version_that_it_needs() {
+    let start = wire::Start::new(7, &job(Task::Generate(Box::default())));
+    assert_eq!(start.version, 1);
+    assert_eq!(start.even_if_draining().version, 2);
+}
+
+#[test]
 fn a_job_from_a_newer_link_fails_instead_of_losing_fields() {
-    let mut start =
-        wire::Start { version: VERSION + 1, ..wire::Start::new(7, &job(Task::Embed(Pooling::Last))) };
+    let mut start = wire::Start {
+        version: Version::NEWEST.0 + 1,
+        ..wire::Start::new(7, &job(Task::Embed(Pooling::Last)))
+    };
     assert!(start.take_job().unwrap_err().message.contains("upgrade the workers"));
 }
 

@@ -5,12 +5,12 @@ use baton_core::{
     ReasoningFormat, Result, StepCost, TokenId, ToolFormat,
 };
 
-use super::{Hello, Update, VERSION, malformed, numbers, required, tokens, wire};
+use super::{Hello, Update, Version, malformed, numbers, required, tokens, wire};
 
 impl From<Hello> for wire::Hello {
     fn from(hello: Hello) -> Self {
         Self {
-            version: VERSION,
+            version: hello.version.0,
             instance: hello.instance,
             card: Some(hello.card.into()),
             fingerprint: hello.fingerprint,
@@ -32,6 +32,7 @@ impl TryFrom<wire::Hello> for Hello {
         let capacity =
             hello.capacity.filter(|sizes| sizes.page_tokens > 0 && sizes.pages > 0 && sizes.slots > 0);
         Ok(Self {
+            version: Version(hello.version),
             instance: hello.instance,
             card: required(hello.card, "card")?.try_into()?,
             fingerprint: hello.fingerprint,

@@ -8,6 +8,7 @@ use baton_text::TextModel;
 use rand::seq::IndexedRandom;
 
 use super::Worker;
+use super::addresses::Upcoming;
 use crate::telemetry::{Metrics, ModelMetrics};
 
 /// One revision of a model, as its workers stood at one moment.
@@ -25,6 +26,23 @@ pub(crate) struct Model {
 }
 
 impl Model {
+    /// The models of these workers.
+    pub(super) fn all_of<'a>(workers: impl Iterator<Item = &'a Worker>, metrics: &Metrics) -> Vec<Self> {
+        let mut workers: Vec<_> = workers.collect();
+        workers.sort_by_key(|worker| key(&worker.hello.card));
+        let by_model = workers.chunk_by(|one, other| key(&one.hello.card) == key(&other.hello.card));
+        by_model.filter_map(|workers| Self::new(workers, metrics)).collect()
+    }
+
+    pub(super) fn without_workers(&self) -> Self {
+        Self { ready_workers: 0, has_workers: false, ..self.clone() }
+    }
+
+    /// Its name and revision.
+    pub(super) fn key(&self) -> (&str, &str) {
+        key(&self.card)
+    }
+
     /// `workers` all serve this model.
     fn new(workers: &[&Worker], metrics: &Metrics) -> Option<Self> {
         let largest =
@@ -57,41 +75,37 @@ fn key(card: &ModelCard) -> (&str, &str) {
     (&card.name, &card.revision)
 }
 
-/// In order of name and revision.
+/// The models at one moment.
 #[derive(Default)]
-pub(crate) struct Catalog(Vec<Arc<Model>>);
+pub(crate) struct Catalog {
+    /// In order of name and revision.
+    models: Vec<Arc<Model>>,
+    upcoming: Upcoming,
+    /// Whether the router has tried every worker that it found at its start.
+    has_started: bool,
+}
 
 impl Catalog {
-    /// The catalog of these workers. A model whose workers are all gone stays, so that its requests
-    /// wait for them to come back, until another revision takes its name.
-    pub(super) fn refreshed<'a>(&self, workers: impl Iterator<Item = &'a Worker>, metrics: &Metrics) -> Self {
-        let mut workers: Vec<_> = workers.collect();
-        workers.sort_by_key(|worker| key(&worker.hello.card));
-        let mut models: Vec<Model> = workers
-            .chunk_by(|one, other| key(&one.hello.card) == key(&other.hello.card))
-            .filter_map(|workers| Model::new(workers, metrics))
-            .collect();
-        for old in &self.0 {
-            if models.iter().all(|model| model.card.name != old.card.name) {
-                models.push(Model { ready_workers: 0, has_workers: false, ..Model::clone(old) });
-            }
-        }
-        models.sort_by(|one, other| key(&one.card).cmp(&key(&other.card)));
+    pub(super) fn new(mut models: Vec<Model>, upcoming: Upcoming, has_started: bool) -> Self {
+        models.sort_by(|one, other| one.key().cmp(&other.key()));
         for revisions in models.chunk_by(|one, other| one.card.name == other.card.name) {
-            revisions[0]
-                .metrics
-                .ready_workers
-                .set(revisions.iter().map(|model| i64::from(model.ready_workers)).sum());
+            let ready_workers = revisions.iter().map(|model| i64::from(model.ready_workers)).sum();
+            revisions[0].metrics.ready_workers.set(ready_workers);
         }
-        Self(models.into_iter().map(Arc::new).collect())
+        Self { models: models.into_iter().map(Arc::new).collect(), upcoming, has_started }
     }
 
     pub(crate) fn models(&self) -> &[Arc<Model>] {
-        &self.0
+        &self.models
     }
 
+    pub(crate) fn has_started(&self) -> bool {
+        self.has_started
+    }
+
+    /// Whether the router has started, and a worker takes new requests.
     pub(crate) fn has_ready_worker(&self) -> bool {
-        self.0.iter().any(|model| model.ready_workers > 0)
+        self.has_started && self.models.iter().any(|model| model.ready_workers > 0)
     }
 
     /// The model for a new request. During a rolling upgrade, each revision gets requests in
@@ -104,40 +118,62 @@ impl Catalog {
 
     /// The model that a resumed request began on.
     pub(crate) fn find_revision(&self, name: &str, revision: &str) -> Result<Arc<Model>> {
-        let revisions = if name.is_empty() && !self.0.is_empty() { &self.0 } else { self.revisions(name)? };
-        revisions.iter().find(|model| model.card.revision == revision).cloned().ok_or_else(|| {
-            let message = format!(
-                "resume is for the model revision {revision:?}, which the fleet does not serve under this \
-                 name; send the request again without resume"
-            );
-            Error::new(Reason::ResumeMismatch, message)
-        })
+        let any_name = name.is_empty() && !self.models.is_empty();
+        let revisions = if any_name { &self.models } else { self.revisions(name)? };
+        if let Some(model) = revisions.iter().find(|model| model.card.revision == revision) {
+            return Ok(Arc::clone(model));
+        }
+        self.check_started()?;
+        let message = format!(
+            "resume is for the model revision {revision:?}, which the fleet does not serve under this name; \
+             send the request again without resume"
+        );
+        Err(Error::new(Reason::ResumeMismatch, message))
     }
 
     /// At least one.
     fn revisions(&self, name: &str) -> Result<&[Arc<Model>]> {
-        if self.0.is_empty() {
+        if self.models.is_empty() {
             return Err(Error::new(Reason::Unavailable, "no worker is ready yet; retry shortly"));
         }
         let name = if name.is_empty() { self.only_name()? } else { name };
-        let mut by_name = self.0.chunk_by(|one, other| one.card.name == other.card.name);
-        by_name.find(|revisions| revisions[0].card.name == name).ok_or_else(|| {
-            let message = format!("model is {name:?}; the fleet serves {:?}", self.served_names());
-            Error::new(Reason::ModelNotFound, message)
-        })
+        let mut by_name = self.models.chunk_by(|one, other| one.card.name == other.card.name);
+        if let Some(revisions) = by_name.find(|revisions| revisions[0].card.name == name) {
+            return Ok(revisions);
+        }
+        self.check_started()?;
+        let served = self.served_names();
+        let (reason, message) = if self.upcoming.names.contains(name) {
+            (Reason::Unavailable, format!("no worker of the model {name:?} is ready; retry once one is"))
+        } else if self.upcoming.any_name {
+            let known = format!("the fleet serves {served:?} so far, and some workers have not answered yet");
+            (Reason::Unavailable, format!("model is {name:?}; {known}; check the name, or retry shortly"))
+        } else {
+            (Reason::ModelNotFound, format!("model is {name:?}; the fleet serves {served:?}"))
+        };
+        Err(Error::new(reason, message))
+    }
+
+    /// Before that, what the catalog lacks proves nothing.
+    fn check_started(&self) -> Result<()> {
+        if self.has_started {
+            return Ok(());
+        }
+        Err(Error::new(Reason::Unavailable, "the router is still finding its workers; retry shortly"))
     }
 
     fn only_name(&self) -> Result<&str> {
+        self.check_started()?;
         match *self.served_names() {
             [name] => Ok(name),
             ref names => Err(Error::invalid(format!("model is empty; it must be one of {names:?}"))),
         }
     }
 
-    /// The names that have workers or, if none has, all that ever had.
+    /// The names that have workers or, if none has, all that are listed.
     fn served_names(&self) -> Vec<&str> {
-        let any = self.0.iter().any(|model| model.has_workers);
-        let served = self.0.iter().filter(|model| model.has_workers == any);
+        let any = self.models.iter().any(|model| model.has_workers);
+        let served = self.models.iter().filter(|model| model.has_workers == any);
         served.map(|model| model.card.name.as_str()).collect::<BTreeSet<_>>().into_iter().collect()
     }
 }

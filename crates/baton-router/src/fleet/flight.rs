@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use baton_core::{Diffusion, Error, Job, JobSpec, Reason, Report, Result, Task};
-use baton_dispatch::{Request, Start, WorkerId};
-use baton_proto::link::wire;
+use baton_dispatch::{RETRY_ADVICE, Request, Start, WorkerId};
+use baton_proto::link::{Version, wire};
 use baton_proto::v1::Candidate;
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::time::Instant;
@@ -17,7 +17,7 @@ use crate::telemetry::{ModelMetrics, Record, Stages};
 #[derive(Clone)]
 pub(crate) struct Submission {
     pub(crate) job: Job,
-    /// The fleet fills in its deadline.
+    /// The fleet fills in its deadline and link version.
     pub(crate) request: Request,
     pub(crate) deadline: Option<Instant>,
     pub(crate) request_id: String,
@@ -57,7 +57,8 @@ pub(super) struct Flight {
 
 impl Flight {
     pub(super) fn new(submission: Submission, outlet: Outlet) -> (Self, Request) {
-        let Submission { job, request, deadline, request_id, record, metrics, .. } = submission;
+        let Submission { job, mut request, deadline, request_id, record, metrics, .. } = submission;
+        request.link_version = Version::needed_by(&job).0;
         let stages = Stages::new(record, metrics, job.priority);
         let submitted = Instant::now();
         let outcome = Outcome {
@@ -90,7 +91,8 @@ impl Flight {
         self.sent = (now, candidates);
         self.spec.priority = start.priority;
         let (request_id, traceparent) = (self.request_id.clone(), self.stages.traceparent());
-        wire::Start { request_id, traceparent, ..wire::Start::new(start.id, &self.spec) }
+        let message = wire::Start { request_id, traceparent, ..wire::Start::new(start.id, &self.spec) };
+        if start.even_if_draining { message.even_if_draining() } else { message }
     }
 
     /// Its worker refused it or was lost, and the dispatcher has queued it again.
@@ -177,7 +179,7 @@ impl Flight {
             Err(TrySendError::Full(_)) => {
                 let backlog = self.outlet.reports.max_capacity();
                 let message =
-                    format!("the caller fell over {backlog} tokens behind its stream; retry with resume");
+                    format!("the caller fell over {backlog} tokens behind its stream; {RETRY_ADVICE}");
                 Err(Error::new(Reason::SlowCaller, message))
             }
         }

@@ -1,7 +1,9 @@
 //! The workers and the jobs on them. One task owns both; calls and links send it messages.
 
+mod addresses;
 mod catalog;
 mod flight;
+mod publisher;
 mod run;
 #[cfg(test)]
 mod simulation;
@@ -9,20 +11,23 @@ mod state;
 mod task;
 mod workers;
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use baton_core::{Error, Reason, Result};
-use baton_dispatch::{Dispatcher, WorkerId};
+use baton_dispatch::{Dispatcher, LinkEnd, RETRY_ADVICE, WorkerId};
 use baton_proto::link::Update;
 use baton_proto::v1::ListWorkersResponse;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::Instant;
 
 use crate::telemetry::Metrics;
+pub(crate) use addresses::DialState;
 pub(crate) use catalog::{Catalog, Model};
 use flight::Flight;
 pub(crate) use flight::{Outcome, Submission};
+use publisher::Publisher;
 use run::TicketCell;
 pub(crate) use run::{Canceller, Progress, Run};
 use state::FleetState;
@@ -42,10 +47,11 @@ enum Order {
 
 /// What a link tells the fleet.
 enum LinkEvent {
-    Dialling(SocketAddr, bool),
+    Discovered(BTreeSet<SocketAddr>),
+    Dialling(SocketAddr, Option<DialState>),
     Linked(Box<Worker>, oneshot::Sender<WorkerId>),
     Updated(WorkerId, Box<Update>),
-    Unlinked(WorkerId),
+    Unlinked(WorkerId, LinkEnd),
 }
 
 /// The way to the [`FleetTask`]. Once that has stopped, calls fail and links are not heard.
@@ -64,8 +70,10 @@ impl Fleet {
     ) -> Result<(Self, FleetTask)> {
         let (orders, order_inbox) = mpsc::unbounded_channel();
         let (link_events, link_inbox) = mpsc::channel(LINK_EVENTS);
-        let (publisher, catalog) = watch::channel(Catalog::default());
-        let state = FleetState::new(now, Dispatcher::new(config)?, publisher, metrics);
+        let (catalog_sender, catalog) = watch::channel(Catalog::default());
+        let dispatcher = Dispatcher::new(config)?;
+        let publisher = Publisher::new(catalog_sender, metrics, dispatcher.worker_wait());
+        let state = FleetState::new(now, dispatcher, publisher);
         let task = FleetTask { orders: order_inbox, link_events: link_inbox, state };
         Ok((Self { orders, link_events, catalog }, task))
     }
@@ -95,9 +103,14 @@ impl Fleet {
         answer.await.map_err(|_| stopping())?
     }
 
-    /// Lists an address as connecting, or no longer.
-    pub(crate) async fn dialling(&self, address: SocketAddr, dialling: bool) {
-        self.tell(LinkEvent::Dialling(address, dialling)).await;
+    /// Gives the addresses of the workers at the router's start, which is not ready until it has tried them.
+    pub(crate) async fn discovered(&self, addresses: BTreeSet<SocketAddr>) {
+        self.tell(LinkEvent::Discovered(addresses)).await;
+    }
+
+    /// Lists an address as connecting or, with `None`, no longer.
+    pub(crate) async fn dialling(&self, address: SocketAddr, state: Option<DialState>) {
+        self.tell(LinkEvent::Dialling(address, state)).await;
     }
 
     /// `None` if the fleet has this worker already.
@@ -111,8 +124,8 @@ impl Fleet {
         self.tell(LinkEvent::Updated(worker, Box::new(update))).await;
     }
 
-    pub(crate) async fn unlinked(&self, worker: WorkerId) {
-        self.tell(LinkEvent::Unlinked(worker)).await;
+    pub(crate) async fn unlinked(&self, worker: WorkerId, end: LinkEnd) {
+        self.tell(LinkEvent::Unlinked(worker, end)).await;
     }
 
     async fn tell(&self, event: LinkEvent) {
@@ -121,5 +134,5 @@ impl Fleet {
 }
 
 pub(crate) fn stopping() -> Error {
-    Error::new(Reason::Unavailable, "the router is stopping; retry on another, with resume if tokens arrived")
+    Error::new(Reason::Unavailable, format!("the router is stopping; on another router, {RETRY_ADVICE}"))
 }

@@ -2,27 +2,22 @@
 
 use std::collections::BTreeSet;
 
-use std::sync::Arc;
-
 use baton_core::Result;
-use baton_dispatch::{Counts, Decision, Dispatcher, Request, Start, Ticket, WorkerId};
+use baton_dispatch::{Counts, Decision, Dispatcher, LinkEnd, Request, Start, Ticket, WorkerId};
 use baton_proto::link::Update;
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::v1::{Candidate, ListWorkersResponse};
 use hashbrown::HashMap;
-use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::run::TicketCell;
 use super::workers::Workers;
-use super::{Catalog, Flight, LinkEvent, Order, Worker};
-use crate::telemetry::Metrics;
+use super::{Flight, LinkEvent, Order, Publisher, Worker};
 use crate::time::{deadline_passed, wire_duration};
 
 /// Tell it of orders and link events, then let it [decide](Self::decide). Dropping it fails every job.
 pub(super) struct FleetState {
-    catalog: watch::Sender<Catalog>,
-    metrics: Arc<Metrics>,
+    publisher: Publisher,
     dispatcher: Dispatcher,
     /// Where the dispatcher's clock starts.
     epoch: Instant,
@@ -33,20 +28,16 @@ pub(super) struct FleetState {
 }
 
 impl FleetState {
-    pub(super) fn new(
-        epoch: Instant,
-        dispatcher: Dispatcher,
-        catalog: watch::Sender<Catalog>,
-        metrics: Arc<Metrics>,
-    ) -> Self {
+    pub(super) fn new(epoch: Instant, dispatcher: Dispatcher, publisher: Publisher) -> Self {
         let (workers, flights, deadlines) = Default::default();
-        Self { catalog, metrics, dispatcher, epoch, workers, flights, deadlines }
+        Self { publisher, dispatcher, epoch, workers, flights, deadlines }
     }
 
     /// When to decide again if nothing happens before. `None` while the router is idle.
     pub(super) fn next_wakeup(&self) -> Option<Instant> {
         let planned = self.dispatcher.next_wakeup().map(|at| self.epoch + at);
-        planned.into_iter().chain(self.deadlines.first().map(|&(at, _)| at)).min()
+        let deadline = self.deadlines.first().map(|&(at, _)| at);
+        [planned, deadline, self.publisher.next_change].into_iter().flatten().min()
     }
 
     pub(super) fn obey(&mut self, now: Instant, order: Order) {
@@ -63,23 +54,21 @@ impl FleetState {
 
     pub(super) fn hear(&mut self, now: Instant, event: LinkEvent) {
         match event {
-            LinkEvent::Dialling(address, true) => _ = self.workers.dialling.insert(address),
-            LinkEvent::Dialling(address, false) => _ = self.workers.dialling.remove(&address),
+            LinkEvent::Discovered(addresses) => {
+                self.workers.addresses.discovered(&addresses);
+                self.publish_catalog(now);
+            }
+            LinkEvent::Dialling(address, state) => {
+                self.workers.addresses.set(address, state);
+                self.publish_catalog(now);
+            }
             LinkEvent::Linked(worker, reply) => {
                 if self.workers.linked.values().all(|known| known.hello.instance != worker.hello.instance) {
                     reply.send(self.add_worker(now, *worker)).ok();
                 }
             }
             LinkEvent::Updated(worker, update) => self.update_worker(now, worker, *update),
-            LinkEvent::Unlinked(worker) => {
-                self.dispatcher.remove_worker(now - self.epoch, worker);
-                self.workers.remove(worker);
-                self.flights
-                    .values_mut()
-                    .filter(|flight| flight.worker == Some(worker))
-                    .for_each(Flight::come_back);
-                self.publish_catalog();
-            }
+            LinkEvent::Unlinked(worker, end) => self.remove_worker(now, worker, end),
         }
     }
 
@@ -88,6 +77,7 @@ impl FleetState {
         match self.dispatcher.submit(now - self.epoch, request) {
             Ok(ticket) => {
                 cell.get_or_init(|| ticket);
+                self.mark_retired(now);
                 flight.stages.admitted();
                 self.deadlines.extend(flight.deadline.map(|deadline| (deadline, ticket)));
                 self.flights.insert(ticket, flight);
@@ -101,9 +91,19 @@ impl FleetState {
         let id = self.dispatcher.add_worker(now - self.epoch, worker.spec(), &pages);
         let (model, device) = (&worker.hello.card.name, &worker.hello.device);
         tracing::info!(%model, %device, "linked to the worker at {}", worker.address);
-        self.workers.linked.insert(id, worker);
-        self.publish_catalog();
+        self.publisher.linked(&worker);
+        self.workers.add(id, worker);
+        self.publish_catalog(now);
         id
+    }
+
+    fn remove_worker(&mut self, now: Instant, id: WorkerId, end: LinkEnd) {
+        let Some(worker) = self.workers.linked.get(&id) else { return };
+        self.publisher.unlinked(now, worker);
+        self.dispatcher.remove_worker(now - self.epoch, id, end);
+        self.workers.remove(id);
+        self.flights.values_mut().filter(|flight| flight.worker == Some(id)).for_each(Flight::come_back);
+        self.publish_catalog(now);
     }
 
     fn update_worker(&mut self, now: Instant, id: WorkerId, update: Update) {
@@ -126,7 +126,7 @@ impl FleetState {
         }
         self.dispatcher.update_worker(clock, id, &update.pages, update.load, update.draining);
         if worker.update(update.load, update.draining) {
-            self.publish_catalog();
+            self.publish_catalog(now);
         }
         over.into_iter().for_each(|(ticket, result)| self.land(ticket, result));
     }
@@ -134,6 +134,9 @@ impl FleetState {
     pub(super) fn decide(&mut self, now: Instant) {
         while let Some(&(_, ticket)) = self.deadlines.first().filter(|&&(deadline, _)| deadline <= now) {
             self.abort(ticket, Err(deadline_passed()));
+        }
+        if self.publisher.next_change.is_some_and(|at| at <= now) {
+            self.publish_catalog(now);
         }
         for decision in self.dispatcher.poll(now - self.epoch) {
             match decision {
@@ -182,9 +185,13 @@ impl FleetState {
         }
     }
 
-    fn publish_catalog(&self) {
-        let refreshed = self.catalog.borrow().refreshed(self.workers.linked.values(), &self.metrics);
-        self.catalog.send_replace(refreshed);
+    fn publish_catalog(&mut self, now: Instant) {
+        self.publisher.publish(now, &self.workers);
+        self.mark_retired(now);
+    }
+
+    fn mark_retired(&mut self, now: Instant) {
+        self.dispatcher.mark_retired(now - self.epoch, |revision| self.publisher.is_retired(revision));
     }
 
     /// A tenant's record may outlast its requests, until its rate has caught up.

@@ -1,16 +1,18 @@
-//! The linked workers, and the addresses that are still being dialled.
+//! The linked workers, beside the addresses that are still being dialled.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use baton_core::{Error, Load, Reason, Result};
 use baton_dispatch::{WorkerId, WorkerSpec};
 use baton_proto::link::wire::link_request::Command;
-use baton_proto::link::{Hello, wire};
+use baton_proto::link::{Hello, Version, wire};
 use baton_proto::v1::{WorkerState, WorkerStatus};
 use baton_text::TextModel;
 use tokio::sync::{mpsc, oneshot};
+
+use super::addresses::{Addresses, DialState};
 
 /// A worker at the other end of a live link.
 pub(crate) struct Worker {
@@ -36,6 +38,9 @@ impl Worker {
     pub(super) fn spec(&self) -> WorkerSpec {
         let Hello { card, fingerprint, capacity, load, draining, .. } = &self.hello;
         WorkerSpec {
+            instance: self.hello.instance,
+            link_version: self.hello.version.0,
+            accepts_while_draining: self.hello.version >= Version::EVEN_IF_DRAINING,
             revision: card.revision.clone(),
             fingerprint: fingerprint.clone(),
             capacity: *capacity,
@@ -86,18 +91,24 @@ impl Worker {
 pub(super) struct Workers {
     /// Oldest link first.
     pub(super) linked: BTreeMap<WorkerId, Worker>,
-    pub(super) dialling: BTreeSet<SocketAddr>,
+    pub(super) addresses: Addresses,
 }
 
 impl Workers {
+    pub(super) fn add(&mut self, id: WorkerId, worker: Worker) {
+        self.addresses.set(worker.address, None);
+        self.linked.insert(id, worker);
+    }
+
     pub(super) fn remove(&mut self, id: WorkerId) {
         let Some(worker) = self.linked.remove(&id) else { return };
+        self.addresses.set(worker.address, Some(DialState::Down));
         worker.drain_calls.into_iter().for_each(|call| _ = call.send(Err(not_linked(worker.address))));
     }
 
     /// In order of address.
     pub(super) fn statuses(&self) -> Vec<WorkerStatus> {
-        let connecting = self.dialling.iter().map(|&address| {
+        let connecting = self.addresses.unlinked().map(|address| {
             let state = WorkerState::Connecting.into();
             (address, WorkerStatus { address: address.to_string(), state, ..WorkerStatus::default() })
         });
@@ -109,7 +120,7 @@ impl Workers {
     pub(super) fn drain(&mut self, address: &str, draining: bool, done: oneshot::Sender<Result<()>>) {
         let parsed = address.parse::<SocketAddr>().ok();
         let Some(worker) = self.linked.values_mut().find(|worker| Some(worker.address) == parsed) else {
-            let error = parsed.filter(|parsed| self.dialling.contains(parsed)).map_or_else(
+            let error = self.addresses.unlinked().find(|&unlinked| Some(unlinked) == parsed).map_or_else(
                 || {
                     let message = format!("address is {address:?}; it must be one that ListWorkers shows");
                     Error::new(Reason::WorkerNotFound, message)

@@ -30,22 +30,34 @@ pub(crate) fn check_target(target: &str) -> Result<(), String> {
 }
 
 /// Calls `dial` for each address that `targets` come to name. Its token is cancelled once none of
-/// them names that address any more. Never returns.
-pub(super) async fn discover(targets: Vec<String>, dial: impl FnMut(SocketAddr, CancellationToken)) {
+/// them names that address any more. `discovered` gets all the addresses once each target has been
+/// looked up. Never returns.
+pub(super) async fn discover<F: Future>(
+    targets: Vec<String>,
+    discovered: impl FnOnce(BTreeSet<SocketAddr>) -> F,
+    dial: impl FnMut(SocketAddr, CancellationToken),
+) {
+    let count = targets.len();
     let numbered = |(index, target)| answers(target).map(move |addresses| (index, addresses));
-    follow(stream::select_all(targets.into_iter().enumerate().map(numbered)).chain(stream::pending()), dial)
-        .await;
+    let answers = stream::select_all(targets.into_iter().enumerate().map(numbered));
+    follow(answers.chain(stream::pending()), count, discovered, dial).await;
 }
 
-async fn follow(
+async fn follow<F: Future>(
     mut answers: impl Stream<Item = (usize, Vec<SocketAddr>)> + Unpin,
+    targets: usize,
+    discovered: impl FnOnce(BTreeSet<SocketAddr>) -> F,
     mut dial: impl FnMut(SocketAddr, CancellationToken),
 ) {
+    let mut discovered = Some(discovered);
     let mut latest = HashMap::new();
     let mut dialled = HashMap::<SocketAddr, DropGuard>::new();
     while let Some((target, addresses)) = answers.next().await {
         latest.insert(target, addresses);
         let named: BTreeSet<SocketAddr> = latest.values().flatten().copied().collect();
+        if let Some(discovered) = discovered.take_if(|_| latest.len() == targets) {
+            discovered(named.clone()).await;
+        }
         dialled.retain(|address, _| named.contains(address));
         for address in named {
             dialled.entry(address).or_insert_with(|| {
@@ -76,6 +88,7 @@ struct Name {
 impl Name {
     async fn next_answer(&mut self) -> Vec<SocketAddr> {
         loop {
+            let is_first = self.pause.is_zero();
             tokio::time::sleep(std::mem::replace(&mut self.pause, RESOLVE_EVERY)).await;
             match tokio::net::lookup_host(&self.target).await {
                 Ok(addresses) => {
@@ -86,7 +99,7 @@ impl Name {
                     if !std::mem::replace(&mut self.failing, true) {
                         tracing::warn!("cannot resolve the worker name {} yet: {error}", self.target);
                     }
-                    if self.answered.take_if(|at| at.elapsed() > KEEP_LAST_ANSWER).is_some() {
+                    if is_first || self.answered.take_if(|at| at.elapsed() > KEEP_LAST_ANSWER).is_some() {
                         return Vec::new();
                     }
                 }
@@ -123,9 +136,12 @@ mod tests {
         let mut dialled = Vec::new();
         let answers = stream::iter(answers).chain(stream::pending());
         let (sender, receiver) = std::sync::mpsc::channel();
-        let mut following =
-            Box::pin(follow(answers, |address, token| sender.send((address, token)).unwrap()));
+        let (at_start, mut found) = tokio::sync::oneshot::channel();
+        let discovered = |addresses| std::future::ready(at_start.send(addresses));
+        let dial = |address, token| sender.send((address, token)).unwrap();
+        let mut following = Box::pin(follow(answers, 2, discovered, dial));
         assert!(futures::poll!(&mut following).is_pending());
+        assert_eq!(found.try_recv().unwrap(), [pod(1), pod(2)].into());
         dialled.extend(receiver.try_iter().map(|(address, unlisted)| (address, unlisted.is_cancelled())));
         assert_eq!(dialled, [(pod(1), true), (pod(2), false), (pod(3), false), (pod(1), false)]);
     }

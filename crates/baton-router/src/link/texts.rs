@@ -20,7 +20,7 @@ pub(super) struct Texts(Mutex<HashMap<String, Arc<Mutex<Weak<TextModel>>>>>);
 impl Texts {
     /// Links that ask for one revision together wait for the first. If that fails, the next fetches.
     pub(super) async fn get(&self, client: &mut Client, revision: &str) -> Result<Arc<TextModel>, Broken> {
-        let slot = Arc::clone(self.0.lock().await.entry(revision.to_owned()).or_default());
+        let slot = self.slot(revision).await;
         let mut slot = slot.lock().await;
         if let Some(text) = slot.upgrade() {
             return Ok(text);
@@ -30,6 +30,13 @@ impl Texts {
         let text = Arc::new(parsed.map_err(|panic| Broken::Unusable(panic.to_string()))??);
         *slot = Arc::downgrade(&text);
         Ok(text)
+    }
+
+    /// Also drops the slots of revisions that are gone.
+    async fn slot(&self, revision: &str) -> Arc<Mutex<Weak<TextModel>>> {
+        let mut slots = self.0.lock().await;
+        slots.retain(|_, slot| Arc::get_mut(slot).is_none_or(|unused| unused.get_mut().strong_count() > 0));
+        Arc::clone(slots.entry(revision.to_owned()).or_default())
     }
 }
 

@@ -31,6 +31,8 @@ impl Readiness {
     fn check(&self) -> Result<(), &'static str> {
         if self.shutdown.is_cancelled() {
             Err("stopping\n")
+        } else if !self.catalog.borrow().has_started() {
+            Err("still finding its workers\n")
         } else if self.catalog.borrow().has_ready_worker() {
             Ok(())
         } else {

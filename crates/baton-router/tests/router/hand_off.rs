@@ -4,7 +4,7 @@ use baton_proto::v1::{self, GenerateRequest, WorkerState};
 use tonic::Code;
 
 use crate::support::model::{letters, logprob};
-use crate::support::{FakeWorker, Reader, State, TestRouter, check_error, config, request, until};
+use crate::support::{FakeWorker, Reader, State, TestRouter, check_error, request, until};
 
 /// Choice 1 stops at its fourth token. Choice 0 holds "def" back across a hand-off after five.
 fn tricky() -> GenerateRequest {
@@ -116,10 +116,10 @@ async fn a_stream_waits_for_its_only_worker_to_come_back_again_and_again() {
 #[tokio::test]
 async fn a_stream_never_moves_to_another_revision() {
     let mut worker = FakeWorker::paused();
-    let router = TestRouter::with(changed!(config(&[&worker]), worker_wait_seconds: 0.3)).await;
+    let router = TestRouter::start(&[&worker]).await;
     let mut reader = router.open(request(8)).await.unwrap();
     worker.restart(|state| state.card.revision = "two".into());
-    check_error(&reader.read_all().await.unwrap_err(), Code::Unavailable, "UNAVAILABLE", "resume");
+    check_error(&reader.read_all().await.unwrap_err(), Code::Unavailable, "UNAVAILABLE", "without resume");
     assert_eq!(worker.state().starts.len(), 0);
 }
 

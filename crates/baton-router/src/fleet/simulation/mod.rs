@@ -8,8 +8,21 @@ mod toy;
 mod world;
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
 
+use baton_text::TextModel;
 use world::World;
+
+pub(super) fn address(worker: usize) -> SocketAddr {
+    SocketAddr::from(([127, 0, 0, 1], worker as u16))
+}
+
+pub(super) fn text_model() -> Arc<TextModel> {
+    let tokenizer =
+        std::fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/text/qwen/tokenizer.json"));
+    Arc::new(TextModel::new(&[("tokenizer.json".to_owned(), tokenizer.unwrap())].into()).unwrap())
+}
 
 /// How often each thing happened.
 #[derive(Debug, Default)]

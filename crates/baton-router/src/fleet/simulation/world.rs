@@ -1,12 +1,11 @@
 //! One seed's routers, workers and callers, the network between them, and what goes wrong.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use baton_core::{Error, Reason};
-use baton_dispatch::{Config, TenantConfig, WorkerId};
+use baton_dispatch::{Config, LinkEnd, TenantConfig, WorkerId};
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::{Update, wire};
 use baton_text::TextModel;
@@ -14,9 +13,9 @@ use rand::prelude::*;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
-use super::Tally;
 use super::caller::Caller;
 use super::toy::{STEP, ToyWorker};
+use super::{Tally, address, text_model};
 use crate::fleet::{Fleet, FleetTask, LinkEvent, Worker};
 use crate::telemetry::Metrics;
 
@@ -25,11 +24,7 @@ const BUSY: u64 = 600;
 /// How long a router takes to give up on a silent link.
 const SILENCE: u64 = 2000;
 
-static TEXT: LazyLock<Arc<TextModel>> = LazyLock::new(|| {
-    let tokenizer =
-        std::fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/text/qwen/tokenizer.json"));
-    Arc::new(TextModel::new(&[("tokenizer.json".to_owned(), tokenizer.unwrap())].into()).unwrap())
-});
+static TEXT: LazyLock<Arc<TextModel>> = LazyLock::new(text_model);
 
 /// Routers, workers and callers go by their index, and links by their key.
 enum Event {
@@ -44,13 +39,15 @@ enum Event {
     Down(u64, Box<Command>),
     Up(u64, Box<Update>),
     /// One end learns that the link is broken.
-    RouterNotices(u64),
+    RouterNotices(u64, LinkEnd),
     WorkerNotices(u64),
     Step(usize),
     Wake(usize),
     CrashWorker(usize),
     CrashRouter(usize),
     Partition,
+    /// A connection is reset, and both its ends live on.
+    Cut,
     Drain(usize, bool),
 }
 
@@ -84,8 +81,8 @@ pub(super) struct World<'a> {
     serial: u64,
     config: Config,
     longest_delay: u64,
-    /// The links that routers have lost.
-    losses: u32,
+    /// The workers that have crashed.
+    crashes: u32,
     routers: Vec<Router>,
     /// Each with whether its next step is planned.
     workers: Vec<(ToyWorker, bool)>,
@@ -104,7 +101,7 @@ impl<'a> World<'a> {
             ..Config::default()
         };
         let longest_delay = *[1, 10, 60].choose(&mut random).unwrap();
-        let (now, serial, losses, events, routers, workers, links, callers) = Default::default();
+        let (now, serial, crashes, events, routers, workers, links, callers) = Default::default();
         let epoch = Instant::now();
         Self {
             random,
@@ -115,7 +112,7 @@ impl<'a> World<'a> {
             serial,
             config,
             longest_delay,
-            losses,
+            crashes,
             routers,
             workers,
             links,
@@ -170,10 +167,11 @@ impl<'a> World<'a> {
                 self.random.random_range(0..self.routers.len()),
                 self.random.random_range(0..self.workers.len()),
             );
-            match self.random.random_range(0..6) {
+            match self.random.random_range(0..8) {
                 0 | 1 => self.at(at, Event::CrashWorker(worker)),
                 2 => self.at(at, Event::CrashRouter(router)),
                 3 => self.at(at, Event::Partition),
+                4 | 5 => self.at(at, Event::Cut),
                 _ => {
                     let undone = at + self.random.random_range(1..400);
                     self.at(at, Event::Drain(worker, true));
@@ -204,8 +202,9 @@ impl<'a> World<'a> {
     fn new_router(&mut self, router: usize) -> Router {
         (0..self.workers.len()).for_each(|worker| self.within(20, Event::Dial { router, worker }));
         let (metrics, _) = Metrics::new();
-        let (fleet, task) =
-            Fleet::new(self.config.clone(), Arc::clone(&metrics), self.instant(self.now)).unwrap();
+        let now = self.instant(self.now);
+        let (fleet, mut task) = Fleet::new(self.config.clone(), Arc::clone(&metrics), now).unwrap();
+        task.state.hear(now, LinkEvent::Discovered((0..self.workers.len()).map(address).collect()));
         Router { fleet, task, metrics, wakes: None }
     }
 
@@ -237,12 +236,11 @@ impl<'a> World<'a> {
                     self.routers[router].task.state.hear(now, LinkEvent::Updated(id, update));
                 }
             }
-            Event::RouterNotices(key) => {
+            Event::RouterNotices(key, end) => {
                 let link = self.links.get_mut(&key).unwrap();
                 if let Some((id, _)) = link.at_router.take() {
                     let (router, worker) = (link.router, link.worker);
-                    self.routers[router].task.state.hear(now, LinkEvent::Unlinked(id));
-                    self.losses += 1;
+                    self.routers[router].task.state.hear(now, LinkEvent::Unlinked(id, end));
                     self.within(300, Event::Dial { router, worker });
                 }
             }
@@ -261,10 +259,11 @@ impl<'a> World<'a> {
             Event::Wake(router) => _ = self.routers[router].wakes.take_if(|&mut at| at == self.now),
             Event::CrashWorker(worker) => {
                 self.workers[worker].0 = self.new_worker();
+                self.crashes += 1;
                 for key in self.keys(|link| link.worker == worker && link.at_worker) {
                     self.links.get_mut(&key).unwrap().at_worker = false;
                     // Some of what it sent last gets through.
-                    self.within(self.longest_delay, Event::RouterNotices(key));
+                    self.within(self.longest_delay, Event::RouterNotices(key, LinkEnd::Closed));
                 }
             }
             Event::CrashRouter(router) => {
@@ -277,8 +276,15 @@ impl<'a> World<'a> {
             Event::Partition => {
                 if let Some(&key) = self.keys(|link| link.at_router.is_some()).choose(&mut self.random) {
                     self.links.get_mut(&key).unwrap().cut = true;
-                    self.at(self.now + SILENCE, Event::RouterNotices(key));
+                    self.at(self.now + SILENCE, Event::RouterNotices(key, LinkEnd::GivenUp));
                     self.within(2 * SILENCE, Event::WorkerNotices(key));
+                }
+            }
+            Event::Cut => {
+                if let Some(&key) = self.keys(|link| link.at_router.is_some()).choose(&mut self.random) {
+                    self.links.get_mut(&key).unwrap().cut = true;
+                    self.within(self.longest_delay, Event::RouterNotices(key, LinkEnd::Closed));
+                    self.within(self.longest_delay, Event::WorkerNotices(key));
                 }
             }
             Event::Drain(worker, draining) => {
@@ -300,8 +306,8 @@ impl<'a> World<'a> {
             return;
         }
         let ((commands, sent), (reply, mut id)) = (mpsc::unbounded_channel(), oneshot::channel());
-        let address = SocketAddr::from(([127, 0, 0, 1], worker as u16));
-        let linked = Worker::new(address, self.workers[worker].0.hello(), Arc::clone(&TEXT), commands);
+        let linked =
+            Worker::new(address(worker), self.workers[worker].0.hello(), Arc::clone(&TEXT), commands);
         let now = self.instant(self.now);
         self.routers[router].task.state.hear(now, LinkEvent::Linked(Box::new(linked), reply));
         let at_router = Some((id.try_recv().unwrap(), sent));
@@ -392,7 +398,7 @@ impl<'a> World<'a> {
             {
                 self.end(caller, error.reason.name());
             }
-            Reason::Internal if self.losses >= 2 && error.message.contains("two workers") => {
+            Reason::Internal if self.crashes >= 2 && error.message.contains("workers in a row died") => {
                 self.end(caller, "present at two crashes");
             }
             _ => panic!("nothing explains {error:?}"),

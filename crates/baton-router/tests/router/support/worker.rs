@@ -10,11 +10,12 @@ use std::time::{Duration, Instant};
 use baton_core::{Capacity, Error, Job, JobSpec, Load, ModelCard, PageEvent, Report, StepCost};
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::wire::worker_server::{Worker, WorkerServer};
-use baton_proto::link::{Hello, Update, wire};
+use baton_proto::link::{Hello, LOADING_MODEL_KEY, Update, Version, wire};
 use futures::stream::BoxStream;
 use futures::{StreamExt, stream};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::metadata::MetadataValue;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status, Streaming};
@@ -29,6 +30,7 @@ type Garble = Box<dyn FnMut(wire::LinkResponse) -> wire::LinkResponse + Send>;
 /// What a test sets, and what it reads back.
 #[derive(Default)]
 pub(crate) struct State {
+    pub(crate) version: Version,
     pub(crate) card: ModelCard,
     pub(crate) fingerprint: String,
     pub(crate) pool_tokens: u32,
@@ -43,8 +45,14 @@ pub(crate) struct State {
     pub(crate) refusals: usize,
     /// Sends nothing and does nothing.
     pub(crate) frozen: bool,
-    /// Breaks the link that starts a job.
+    /// Refuses links as a worker does that has not loaded its model.
+    pub(crate) loading: bool,
+    /// Keeps a router that fetches its text files waiting, though never in silence.
+    pub(crate) withholds_text: bool,
+    /// Breaks the link that starts a job, and is a new process on the next.
     pub(crate) fragile: bool,
+    /// Breaks the link that starts a job, and lives on.
+    pub(crate) breaks_links: bool,
     /// Sent in place of accepting the next start.
     pub(crate) failure: Option<Error>,
     /// Changes each message before it is sent.
@@ -83,6 +91,7 @@ impl State {
     fn hello(&self) -> Hello {
         let pages = self.pool_tokens / PAGE_TOKENS;
         Hello {
+            version: self.version,
             instance: self.instance,
             card: self.card.clone(),
             fingerprint: self.fingerprint.clone(),
@@ -97,7 +106,7 @@ impl State {
     }
 
     fn start(&mut self, link: u64, mut start: wire::Start) -> Vec<Report> {
-        if self.full || self.draining || self.refusals > 0 {
+        if self.full || (self.draining && !start.even_if_draining) || self.refusals > 0 {
             self.refusals = self.refusals.saturating_sub(1);
             return vec![Report::Refused];
         }
@@ -161,7 +170,11 @@ impl Service {
             let (mut state, mut reports) = (self.0.lock().unwrap(), Vec::new());
             match command {
                 _ if state.frozen => continue,
-                Some(Command::Start(_)) if state.fragile => break,
+                Some(Command::Start(_)) if state.fragile => {
+                    state.instance = rand::random();
+                    break;
+                }
+                Some(Command::Start(_)) if state.breaks_links => break,
                 Some(Command::Start(start)) => {
                     let id = start.id;
                     reports.extend(state.start(link, start).into_iter().map(|report| (id, report)));
@@ -190,6 +203,12 @@ impl Worker for Service {
         &self,
         request: Request<Streaming<wire::LinkRequest>>,
     ) -> Result<Response<Self::LinkStream>, Status> {
+        if self.0.lock().unwrap().loading {
+            let mut status = Status::unavailable("loading");
+            let name = MetadataValue::from_bytes(self.0.lock().unwrap().card.name.as_bytes());
+            status.metadata_mut().insert_bin(LOADING_MODEL_KEY, name);
+            return Err(status);
+        }
         if self.0.lock().unwrap().frozen {
             return Err(Status::unavailable("frozen"));
         }
@@ -211,7 +230,12 @@ impl Worker for Service {
                 .chunks(1000)
                 .map(|chunk| Ok(wire::FetchTextResponse { file: file.clone(), chunk: chunk.into() }))
         });
-        Ok(Response::new(stream::iter(chunks.collect::<Vec<_>>()).boxed()))
+        let empty_chunks = stream::unfold(self.clone(), async |service| {
+            let withholds_text = service.0.lock().unwrap().withholds_text;
+            withholds_text.then(|| tokio::time::sleep(HEARTBEAT))?.await;
+            Some((Ok(wire::FetchTextResponse { file: "tokenizer.json".into(), chunk: Vec::new() }), service))
+        });
+        Ok(Response::new(empty_chunks.chain(stream::iter(chunks.collect::<Vec<_>>())).boxed()))
     }
 }
 

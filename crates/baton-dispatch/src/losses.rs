@@ -1,0 +1,110 @@
+//! What follows when a request loses its workers: it is handed off, kept apart from other suspects, or
+//! failed as the likely cause, so that one request cannot take a fleet down.
+
+use std::time::Duration;
+
+use baton_core::{Error, Reason};
+
+use crate::WorkerId;
+use crate::pool::{Pool, RETRY_ADVICE};
+
+/// The deaths in a row that make a request a suspect.
+const SUSPICIOUS_DEATHS: usize = 2;
+/// The lost links in a row that end a request, whatever their cause.
+const MOST_LOST_LINKS: u32 = 5;
+/// How long a blamed request waits for one of its workers to link again, which shows that it did not die.
+const RELINK_WAIT: Duration = Duration::from_secs(3);
+
+/// How a link ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkEnd {
+    /// From the other side. The worker is taken to have died, unless the same process links again.
+    Closed,
+    /// The router gave it up, as silent, slow or garbled. That is no death.
+    GivenUp,
+}
+
+/// What a request has lost since it last gained a token.
+#[derive(Debug, Default)]
+pub(crate) struct Losses {
+    links: u32,
+    /// The instances of the workers that died while they held it.
+    deaths: Vec<u64>,
+    /// Set while it is blamed for those deaths. It is not placed, and fails at this time.
+    pub(crate) fails_at: Option<Duration>,
+}
+
+impl Losses {
+    /// No two suspects share a worker, so the next death tells which of them is the cause.
+    pub(crate) fn is_suspect(&self) -> bool {
+        self.deaths.len() >= SUSPICIOUS_DEATHS
+    }
+
+    /// The error of a request that is blamed.
+    pub(crate) fn blame(&self) -> Error {
+        let count = if self.deaths.len() == SUSPICIOUS_DEATHS { "two" } else { "three" };
+        let message = format!(
+            "{count} workers in a row died while they held this request, and it gained no token in between; \
+             it may be the cause, so do not retry it unchanged"
+        );
+        Error::new(Reason::Internal, message)
+    }
+}
+
+impl Pool {
+    /// Hands a worker's requests off, and returns those that have to fail instead.
+    pub(crate) fn remove_worker(&mut self, now: Duration, id: WorkerId, end: LinkEnd) -> Vec<(u64, Error)> {
+        let Some(worker) = self.worker_mut(id) else { return Vec::new() };
+        let held: Vec<u64> = worker.books.jobs.values().copied().collect();
+        // A draining worker is expected to exit.
+        if end == LinkEnd::Closed && !worker.draining {
+            let instance = worker.books.spec.instance;
+            self.record_death(now, instance, &held);
+        }
+        let mut failures = Vec::new();
+        for serial in held {
+            self.end_run(serial);
+            self.enqueue(now, serial, true);
+            let Some(entry) = self.entries.get_mut(&serial) else { continue };
+            entry.losses.links += 1;
+            if entry.losses.links >= MOST_LOST_LINKS {
+                let message = format!(
+                    "the link to the request's worker broke {MOST_LOST_LINKS} times in a row, and it gained no \
+                     token in between; {RETRY_ADVICE}"
+                );
+                failures.push((serial, Error::new(Reason::Unavailable, message)));
+            }
+        }
+        self.workers[usize::from(id.slot)] = None;
+        self.index.clear(id.slot);
+        self.fleet_changed(now);
+        failures
+    }
+
+    /// Blames the suspect that has been at more deaths than any other of the `held` requests. If there
+    /// is a tie, none is blamed yet.
+    fn record_death(&mut self, now: Duration, instance: u64, held: &[u64]) {
+        for serial in held {
+            if let Some(entry) = self.entries.get_mut(serial) {
+                entry.losses.deaths.push(instance);
+            }
+        }
+        let deaths = |serial: &u64| self.entries.get(serial).map_or(0, |entry| entry.losses.deaths.len());
+        let most = held.iter().map(deaths).max().unwrap_or(0);
+        let likeliest: Vec<&u64> = held.iter().filter(|serial| deaths(serial) == most).collect();
+        if let [serial] = likeliest[..]
+            && let Some(entry) = self.entries.get_mut(serial)
+            && entry.losses.is_suspect()
+        {
+            entry.losses.fails_at = Some(now + RELINK_WAIT);
+        }
+    }
+
+    /// Takes back the death of a worker that has linked again.
+    pub(crate) fn forget_death(&mut self, instance: u64) {
+        for entry in self.entries.values_mut().filter(|entry| entry.losses.deaths.contains(&instance)) {
+            entry.losses.deaths.retain(|&dead| dead != instance);
+            entry.losses.fails_at = None;
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! The versions of the link. A rolling upgrade mixes releases, so a start names the least version that
+//! it needs, and a router sends it only to a worker whose hello has that version.
+
+use baton_core::JobSpec;
+
+/// A version of the link. It rises when a start gains a field that a worker must not ignore.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version(pub u32);
+
+impl Version {
+    /// That of the first release.
+    pub const FIRST: Self = Self(1);
+    /// Adds `Start.even_if_draining`.
+    pub const EVEN_IF_DRAINING: Self = Self(2);
+    /// The newest that this release knows.
+    pub const NEWEST: Self = Self::EVEN_IF_DRAINING;
+
+    /// The least version that has every field that `job` sets. The first has all of today's. A field
+    /// that is added later gets a version above, and a case here for the jobs that set it.
+    pub fn needed_by(_job: &JobSpec) -> Self {
+        Self::FIRST
+    }
+}
+
+impl Default for Version {
+    fn default() -> Self {
+        Self::NEWEST
+    }
+}

@@ -1,0 +1,87 @@
+//! The addresses that are being dialled and have no link. They tell whether the router knows every model.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+
+/// What is known of an address with no link.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum DialState {
+    /// Its first dial has not ended.
+    Untried,
+    /// It has not answered, but the router is new, so a worker of any model may be starting with it.
+    Expected,
+    /// Its worker is loading the model of this name.
+    Loading(String),
+    /// It does not answer, or cannot be used.
+    Down,
+}
+
+/// The models that workers with no link yet may bring.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Upcoming {
+    pub(super) any_name: bool,
+    pub(super) names: BTreeSet<String>,
+}
+
+#[derive(Default)]
+pub(super) struct Addresses {
+    states: BTreeMap<SocketAddr, DialState>,
+    /// Until the router has tried every worker that it found at its start: how far it has got.
+    first_round: FirstRound,
+}
+
+enum FirstRound {
+    /// Some configured names have not been looked up yet. These addresses have been tried meanwhile.
+    Resolving(BTreeSet<SocketAddr>),
+    /// These addresses are left to try. The round is over when there are none.
+    Trying(BTreeSet<SocketAddr>),
+}
+
+impl Default for FirstRound {
+    fn default() -> Self {
+        Self::Resolving(BTreeSet::new())
+    }
+}
+
+impl Addresses {
+    /// Takes all that the configured workers named when each had first been looked up.
+    pub(super) fn discovered(&mut self, addresses: &BTreeSet<SocketAddr>) {
+        if let FirstRound::Resolving(tried) = &self.first_round {
+            self.first_round = FirstRound::Trying(addresses - tried);
+        }
+    }
+
+    /// `None` is for an address that is linked, or no longer dialled.
+    pub(super) fn set(&mut self, address: SocketAddr, state: Option<DialState>) {
+        if state != Some(DialState::Untried) {
+            match &mut self.first_round {
+                FirstRound::Resolving(tried) => tried.insert(address),
+                FirstRound::Trying(left) => left.remove(&address),
+            };
+        }
+        match state {
+            Some(state) => self.states.insert(address, state),
+            None => self.states.remove(&address),
+        };
+    }
+
+    pub(super) fn unlinked(&self) -> impl Iterator<Item = SocketAddr> {
+        self.states.keys().copied()
+    }
+
+    pub(super) fn first_round_is_over(&self) -> bool {
+        matches!(&self.first_round, FirstRound::Trying(left) if left.is_empty())
+    }
+
+    pub(super) fn upcoming(&self) -> Upcoming {
+        let mut upcoming = Upcoming::default();
+        for state in self.states.values() {
+            match state {
+                DialState::Expected => upcoming.any_name = true,
+                DialState::Loading(name) => _ = upcoming.names.insert(name.clone()),
+                DialState::Untried | DialState::Down => {}
+            }
+        }
+        upcoming
+    }
+}

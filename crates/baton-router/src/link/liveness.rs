@@ -1,0 +1,53 @@
+//! Notices a link that has gone silent, stalled in one direction, or slowed to a trickle.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+use tonic::transport::Channel;
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_client::HealthClient;
+
+use super::Broken;
+
+/// A link is given up after this long with no message, or with no answer to a probe.
+pub(super) const SILENCE: Duration = Duration::from_secs(2);
+/// Silence is counted in this many waits. A stall of the router's own then uses up one at most.
+const SILENCE_PARTS: u32 = 8;
+const PROBE_EVERY: Duration = Duration::from_millis(500);
+
+/// `None` if `answer` does not come within [`SILENCE`].
+async fn in_time<T>(answer: impl Future<Output = T>) -> Option<T> {
+    let mut answer = pin!(answer);
+    for _ in 0..SILENCE_PARTS {
+        if let Ok(answer) = timeout(SILENCE / SILENCE_PARTS, &mut answer).await {
+            return Some(answer);
+        }
+    }
+    None
+}
+
+pub(super) async fn unless_silent<T, E: Into<Broken>>(
+    answer: impl Future<Output = Result<T, E>>,
+) -> Result<T, Broken> {
+    in_time(answer).await.ok_or(Broken::Silent)?.map_err(Into::into)
+}
+
+/// Ends once a round trip on the link's connection takes too long.
+///
+/// Heartbeats cannot show that, as they go one way and may be old when they arrive. Nor can HTTP/2's
+/// pings, which hyper sends only on a silent connection. Workers of every release answer a health check,
+/// and it waits behind all that is queued in either direction.
+pub(super) async fn until_stalled(connection: Channel) -> Broken {
+    let mut health = HealthClient::new(connection);
+    loop {
+        let probe = async {
+            sleep(PROBE_EVERY).await;
+            // Any answer will do. If the connection has failed, the link's own stream says why.
+            health.check(HealthCheckRequest::default()).await.ok();
+        };
+        if in_time(probe).await.is_none() {
+            return Broken::Stalled;
+        }
+    }
+}
