@@ -6,7 +6,7 @@ use anyhow::Result;
 use baton_cpu::{Cpu, CpuOptions, KernelSet};
 use baton_cuda::Cuda;
 use baton_model::{Checkpoint, ModelExecutor};
-use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+use sysinfo::{MemoryRefreshKind, Process, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
 
 use crate::{DeviceKind, WorkerConfig};
 
@@ -63,13 +63,17 @@ fn start_cpu(config: &WorkerConfig, checkpoint: &Checkpoint, ranks: usize) -> Re
     Ok(Started { executor, description, numerics })
 }
 
-/// The machine's memory, or the container's limit if that is lower. It is the total rather than what
-/// is free now, so that a restarted worker gets the pool that it had.
+/// The machine's memory, or the lowest limit of this process's cgroup and its ancestors. It is the total
+/// rather than what is free now, so that a restarted worker gets the pool that it had.
 fn usable_memory() -> Option<u64> {
-    let system = System::new_with_specifics(
+    let mut system = System::new_with_specifics(
         RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()),
     )
     .ok()?;
-    let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
-    Some(system.total_memory().min(container)).filter(|&bytes| bytes > 0)
+    let pid = sysinfo::get_current_pid().ok()?;
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, ProcessRefreshKind::nothing());
+    // The root's limit is the container's, and can be read even where the process's cgroup cannot be found.
+    let cgroups = [system.process(pid).and_then(Process::cgroup_limits), system.cgroup_limits()];
+    let limits = cgroups.into_iter().flatten().map(|limits| limits.total_memory);
+    Some(limits.fold(system.total_memory(), u64::min)).filter(|&bytes| bytes > 0)
 }
