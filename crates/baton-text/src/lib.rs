@@ -16,7 +16,7 @@ use baton_core::{Error, OutputFormat, Reason, Result, TextFiles};
 
 pub use chat::{Chat, ChatPrompt, Message, ToolCall, ToolDefinition};
 pub use format::{Tag, end_tokens};
-pub use output::{Delta, Output, Phase, ToolCallDelta};
+pub use output::{Delta, Output, OutputPlan, Phase, ToolCallDelta};
 pub use tokenizer::Tokenizer;
 
 use config::Config;

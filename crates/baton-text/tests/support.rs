@@ -3,7 +3,7 @@ use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use baton_core::{Ending, Generation, ModelCard, OutputFormat, TextFiles, TokenId, Tool, ToolUse};
-use baton_text::{Chat, Delta, Message, Output, TextModel};
+use baton_text::{Chat, Delta, Message, Output, OutputPlan, TextModel};
 
 pub(crate) const FAMILIES: [&str; 5] = ["qwen", "llama3", "mistral", "harmony", "sentencepiece"];
 pub(crate) const EOS: TokenId = TokenId(2);
@@ -70,7 +70,7 @@ impl Request {
 
     pub(crate) fn output(&self, choice: u32) -> Output {
         let card = ModelCard { eos: vec![EOS], format: self.format, ..ModelCard::default() };
-        Output::new(self.model, &card, &self.prompt, &self.generation, choice)
+        OutputPlan::new(self.model, &card, &self.prompt, &self.generation).start(choice)
     }
 
     /// The tokens of this text, without the space that SentencePiece would put first.

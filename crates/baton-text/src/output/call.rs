@@ -1,5 +1,7 @@
 //! Reads the JSON of a tool call as it streams.
 
+use std::sync::Arc;
+
 use super::sink::Sink;
 
 /// What became of one character.
@@ -14,7 +16,7 @@ pub(super) enum Step {
 }
 
 /// Finds the end of one JSON value, without judging it.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct ValueEnd {
     depth: usize,
     in_string: bool,
@@ -42,9 +44,10 @@ impl ValueEnd {
 }
 
 /// Reads `{"name": …, "arguments": {…}}`, with its keys in any order.
+#[derive(Clone)]
 pub(super) struct CallObject {
     /// With no tag before it, an object is a call only if it looks like one and names one of these.
-    known_names: Option<Vec<String>>,
+    known_names: Option<Arc<[String]>>,
     expects: Expects,
     key: String,
     /// The key or value being read, unless it is streaming out.
@@ -68,7 +71,7 @@ enum Expects {
 }
 
 impl CallObject {
-    pub(super) fn new(known_names: Option<Vec<String>>) -> Self {
+    pub(super) fn new(known_names: Option<Arc<[String]>>) -> Self {
         Self {
             known_names,
             expects: Expects::Brace,

@@ -12,6 +12,7 @@ const MAX_HEADER: usize = 1024;
 /// Stands for `<|channel|>` among a header's words.
 const CHANNEL: &str = " channel=";
 
+#[derive(Clone)]
 pub(super) struct Harmony {
     phase: Phase,
     header: String,
@@ -32,9 +33,10 @@ impl Harmony {
             }
             _ => (Phase::Text, ""),
         };
+        let header = header.replace(Tag::Channel.spelling(), CHANNEL).replace(Tag::Constrain.spelling(), " ");
         Self {
             phase,
-            header: header.replace(Tag::Channel.spelling(), CHANNEL).replace(Tag::Constrain.spelling(), " "),
+            header: header[..header.floor_char_boundary(MAX_HEADER)].into(),
             header_has_tag: !header.is_empty(),
             has_tools: generation.tools.is_some(),
             has_closed_reasoning: false,
@@ -66,6 +68,10 @@ impl Harmony {
 }
 
 impl Reader for Harmony {
+    fn boxed_clone(&self) -> Box<dyn Reader> {
+        Box::new(self.clone())
+    }
+
     fn phase(&self) -> Phase {
         self.phase
     }

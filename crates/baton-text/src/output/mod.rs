@@ -18,7 +18,7 @@ use crate::utf8::Utf8Stream;
 use crate::{Tag, TextModel, end_tokens};
 use harmony::Harmony;
 use lexer::Lexer;
-use sink::{Calls, Sink};
+use sink::{CallIds, Calls, Sink};
 pub use sink::{Delta, ToolCallDelta};
 use stops::Stops;
 use tagged::Tagged;
@@ -38,6 +38,8 @@ pub enum Phase {
 
 /// Sorts the characters and tags of one output format.
 trait Reader: Send + Sync {
+    fn boxed_clone(&self) -> Box<dyn Reader>;
+
     fn phase(&self) -> Phase;
 
     /// Every tag that it may come to watch.
@@ -77,8 +79,65 @@ pub struct Output {
     text: String,
 }
 
+/// What the outputs of one generation share: the tables of its stop strings, its tools' names, and where
+/// its prompt leaves off. Make it once, however many choices there are.
+pub struct OutputPlan {
+    model: Arc<TextModel>,
+    end_tokens: Vec<TokenId>,
+    keep_special_tokens: bool,
+    min_tokens: u32,
+    /// As it stands after the prompt.
+    reader: Box<dyn Reader>,
+    stops: Stops,
+    call_ids: CallIds,
+}
+
+impl OutputPlan {
+    /// Reads the prompt and the generation's settings.
+    pub fn new(model: &Arc<TextModel>, card: &ModelCard, prompt: &[TokenId], generation: &Generation) -> Self {
+        let reader: Box<dyn Reader> = if Tag::is_harmony(card.format) {
+            Box::new(Harmony::new(model.last_harmony_message(prompt), generation))
+        } else {
+            Box::new(Tagged::new(card.format, generation, model.has_closed_reasoning(prompt)))
+        };
+        Self {
+            model: Arc::clone(model),
+            end_tokens: end_tokens(model.tokenizer(), card),
+            keep_special_tokens: generation.keep_special_tokens,
+            min_tokens: generation.stopping.min_tokens,
+            reader,
+            stops: Stops::new(&generation.stopping.strings),
+            call_ids: CallIds::new(prompt, generation),
+        }
+    }
+
+    /// The phase that every output starts in.
+    pub fn phase(&self) -> Phase {
+        self.reader.phase()
+    }
+
+    /// The output of choice number `choice`, before its first token. It takes about a kilobyte.
+    pub fn start(&self, choice: u32) -> Output {
+        let tokenizer = self.model.tokenizer();
+        Output {
+            model: Arc::clone(&self.model),
+            end_tokens: self.end_tokens.clone(),
+            keep_special_tokens: self.keep_special_tokens,
+            min_tokens: self.min_tokens,
+            utf8: tokenizer.utf8_stream(),
+            lexer: Lexer::new(self.reader.boxed_clone(), tokenizer),
+            stops: self.stops.clone(),
+            calls: self.call_ids.start(choice),
+            tokens: 0,
+            reasoning_tokens: 0,
+            characters: String::new(),
+            text: String::new(),
+        }
+    }
+}
+
 impl Output {
-    /// The output of choice number `choice`, before its first token.
+    /// The output of a generation's only choice. Several choices should share an [`OutputPlan`].
     pub fn new(
         model: &Arc<TextModel>,
         card: &ModelCard,
@@ -86,26 +145,7 @@ impl Output {
         generation: &Generation,
         choice: u32,
     ) -> Self {
-        let reader: Box<dyn Reader> = if Tag::is_harmony(card.format) {
-            Box::new(Harmony::new(model.last_harmony_message(prompt), generation))
-        } else {
-            Box::new(Tagged::new(card.format, generation, model.has_closed_reasoning(prompt)))
-        };
-        let tokenizer = model.tokenizer();
-        Self {
-            model: Arc::clone(model),
-            end_tokens: end_tokens(tokenizer, card),
-            keep_special_tokens: generation.keep_special_tokens,
-            min_tokens: generation.stopping.min_tokens,
-            utf8: tokenizer.utf8_stream(),
-            lexer: Lexer::new(reader, tokenizer),
-            stops: Stops::new(&generation.stopping.strings),
-            calls: Calls::new(prompt, generation, choice),
-            tokens: 0,
-            reasoning_tokens: 0,
-            characters: String::new(),
-            text: String::new(),
-        }
+        OutputPlan::new(model, card, prompt, generation).start(choice)
     }
 
     /// Takes a token that is not known to be the last, and adds what it releases to `delta`.

@@ -43,18 +43,26 @@ pub(super) struct Calls {
     has_arguments: bool,
 }
 
-impl Calls {
-    pub(super) fn new(prompt: &[TokenId], generation: &Generation, choice: u32) -> Self {
-        let mut key = [0; 32];
+/// The part of a call's id that is the same for all choices: a hash of the prompt and the seed.
+pub(super) struct CallIds(blake3::Hasher);
+
+impl CallIds {
+    pub(super) fn new(prompt: &[TokenId], generation: &Generation) -> Self {
+        let mut hasher = blake3::Hasher::new_derive_key("baton tool call ids");
         if generation.tools.is_some() {
-            let mut request: Vec<u8> = prompt.iter().flat_map(|token| token.0.to_le_bytes()).collect();
-            request.extend(generation.sampling.seed.to_le_bytes());
-            request.extend(choice.to_le_bytes());
-            key = blake3::derive_key("baton tool call ids", &request);
+            let prompt: Vec<u8> = prompt.iter().flat_map(|token| token.0.to_le_bytes()).collect();
+            hasher.update(&prompt).update(&generation.sampling.seed.to_le_bytes());
         }
-        Self { key, opened: 0, closed: 0, has_arguments: false }
+        Self(hasher)
     }
 
+    pub(super) fn start(&self, choice: u32) -> Calls {
+        let key = self.0.clone().update(&choice.to_le_bytes()).finalize().into();
+        Calls { key, opened: 0, closed: 0, has_arguments: false }
+    }
+}
+
+impl Calls {
     /// Mistral's templates accept no other shape of id.
     fn next_id(&self) -> String {
         const SYMBOLS: &[u8] = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";

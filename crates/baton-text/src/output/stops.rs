@@ -1,8 +1,13 @@
 //! Stop strings.
 
-/// Passes text on, but for a stop string and anything that might still become one.
+use std::sync::Arc;
+
+/// Passes text on, but for a stop string and anything that might still become one. Clones share the patterns.
+#[derive(Clone)]
 pub(super) struct Stops {
-    patterns: Vec<Pattern>,
+    patterns: Arc<[Pattern]>,
+    /// For each pattern, how much of it the text ends with. Never all of it.
+    lengths: Vec<usize>,
     held: String,
     matched: Option<u32>,
 }
@@ -11,35 +16,33 @@ pub(super) struct Stops {
 struct Pattern {
     bytes: Vec<u8>,
     /// For each length of match, the next shorter match that it ends with.
-    fallback: Vec<usize>,
-    /// How much of the string the text ends with. Never all of it.
-    length: usize,
+    fallback: Vec<u32>,
 }
 
 impl Pattern {
     fn new(string: &str) -> Self {
-        let mut pattern = Self { bytes: string.into(), fallback: vec![0, 0], length: 0 };
+        let mut pattern = Self { bytes: string.into(), fallback: vec![0, 0] };
         for (at, byte) in string.bytes().enumerate().skip(1) {
-            pattern.fallback.push(pattern.extend(pattern.fallback[at], byte));
+            pattern.fallback.push(pattern.extend(pattern.fallback[at] as usize, byte) as u32);
         }
         pattern
     }
 
     fn extend(&self, mut length: usize, byte: u8) -> usize {
         while length > 0 && self.bytes[length] != byte {
-            length = self.fallback[length];
+            length = self.fallback[length] as usize;
         }
         length + usize::from(self.bytes.get(length) == Some(&byte))
     }
 
-    /// The offset in `text` just past the first match.
-    fn scan(&mut self, text: &str) -> Option<usize> {
+    /// The offset in `text` just past the first match. `length` is the match so far, and moves on.
+    fn scan(&self, length: &mut usize, text: &str) -> Option<usize> {
         let mut first = None;
         for (at, byte) in text.bytes().enumerate() {
-            self.length = self.extend(self.length, byte);
-            if self.length > 0 && self.length == self.bytes.len() {
+            *length = self.extend(*length, byte);
+            if *length > 0 && *length == self.bytes.len() {
                 first.get_or_insert(at + 1);
-                self.length = self.fallback[self.length];
+                *length = self.fallback[*length] as usize;
             }
         }
         first
@@ -50,6 +53,7 @@ impl Stops {
     pub(super) fn new(strings: &[String]) -> Self {
         Self {
             patterns: strings.iter().map(|string| Pattern::new(string)).collect(),
+            lengths: vec![0; strings.len()],
             held: String::new(),
             matched: None,
         }
@@ -63,8 +67,9 @@ impl Stops {
     pub(super) fn push(&mut self, text: &str, matches_count: bool, released: &mut String) {
         let before = self.held.len();
         self.held.push_str(text);
-        let starts = self.patterns.iter_mut().zip(0..).filter_map(|(pattern, index)| {
-            let end = before + pattern.scan(text)?;
+        let patterns = self.patterns.iter().zip(&mut self.lengths);
+        let starts = patterns.zip(0..).filter_map(|((pattern, length), index)| {
+            let end = before + pattern.scan(length, text)?;
             Some((end - pattern.bytes.len(), end, index))
         });
         if let Some((start, _, index)) = starts.min().filter(|_| matches_count) {
@@ -72,12 +77,12 @@ impl Stops {
             self.held.truncate(start);
             return self.flush(released);
         }
-        let undecided = self.patterns.iter().map(|pattern| pattern.length).max().unwrap_or(0);
+        let undecided = self.lengths.iter().copied().max().unwrap_or(0);
         released.push_str(self.held.drain(..self.held.len() - undecided).as_str());
     }
 
     pub(super) fn flush(&mut self, released: &mut String) {
         released.push_str(self.held.drain(..).as_str());
-        self.patterns.iter_mut().for_each(|pattern| pattern.length = 0);
+        self.lengths.fill(0);
     }
 }

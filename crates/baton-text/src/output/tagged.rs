@@ -1,5 +1,7 @@
 //! Think tags, and tool calls in the Hermes, Llama 3 and Mistral forms.
 
+use std::sync::Arc;
+
 use baton_core::{Constraint, Generation, OutputFormat, ReasoningFormat, ToolFormat};
 
 use super::call::{CallObject, Step, ValueEnd};
@@ -7,13 +9,14 @@ use super::sink::Sink;
 use super::{Phase, Reader};
 use crate::Tag;
 
+#[derive(Clone)]
 pub(super) struct Tagged {
     place: Place,
     thinks: bool,
     has_closed_reasoning: bool,
     /// `None` when the request has no tools.
     form: ToolFormat,
-    tool_names: Vec<String>,
+    tool_names: Arc<[String]>,
     /// The answer is JSON, in whose strings a tag is only text.
     answer_is_json: bool,
     /// Whether the text has had anything but whitespace.
@@ -22,6 +25,7 @@ pub(super) struct Tagged {
     undecided: String,
 }
 
+#[derive(Clone)]
 enum Place {
     Text,
     Reasoning,
@@ -56,7 +60,7 @@ impl Tagged {
     }
 
     fn new_object(&self) -> Place {
-        Place::Object(CallObject::new((self.form == ToolFormat::Llama3).then(|| self.tool_names.clone())))
+        Place::Object(CallObject::new((self.form == ToolFormat::Llama3).then(|| Arc::clone(&self.tool_names))))
     }
 
     fn give_up_call(&mut self, sink: &mut Sink) -> Place {
@@ -141,6 +145,10 @@ fn continue_call(step: Step, same: Place, sink: &mut Sink) -> (Place, bool) {
 }
 
 impl Reader for Tagged {
+    fn boxed_clone(&self) -> Box<dyn Reader> {
+        Box::new(self.clone())
+    }
+
     fn phase(&self) -> Phase {
         match self.place {
             Place::Text | Place::AfterCall => Phase::Text,
