@@ -34,6 +34,10 @@ impl Executor for Immediate {
         Ok(())
     }
 
+    fn transfer(&mut self, _: &[Transfer]) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
     fn read_logits(&mut self, _: u32, _: &mut Vec<f32>) -> Result<(), DeviceError> {
         Err(DeviceError("this benchmark has no logits".into()))
     }

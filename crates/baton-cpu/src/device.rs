@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use baton_core::{Capacity, Drawn, TokenId};
-use baton_engine::{DeviceError, Input, Pick, Step};
+use baton_engine::{DeviceError, Input, Pick, Step, Transfer};
 use baton_model::{Device, HostMatrix, QkvWeights, Receipt, Role, Shape};
 
 use crate::attention::{Attention, qkv_width};
@@ -317,6 +317,24 @@ impl Device for CpuDevice {
                 part.copy_from_slice(&posts.of(rank)[output * slice..][..slice]);
             }
             row[shape.vocab..].fill(f32::NEG_INFINITY);
+        }
+        Ok(())
+    }
+
+    fn transfer(&mut self, transfer: Transfer) -> Result<()> {
+        let Workspace { cache, logits, kept_logits, .. } = &mut self.work;
+        let stride = logits_stride(&self.shape);
+        let row = |index: u32| index as usize * stride..(index as usize + 1) * stride;
+        match transfer {
+            Transfer::Page { from, to } => cache.copy_page(from, to),
+            // Only rank 0 has logits.
+            _ if self.shape.rank.index > 0 => {}
+            Transfer::KeepLogits { output, slot } => {
+                kept_logits[row(slot.0)].copy_from_slice(&logits[row(output)])
+            }
+            Transfer::RestoreLogits { slot, output } => {
+                logits[row(output)].copy_from_slice(&kept_logits[row(slot.0)])
+            }
         }
         Ok(())
     }

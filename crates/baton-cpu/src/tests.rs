@@ -111,6 +111,7 @@ fn ranks_match_transformers_and_keep_their_bits() {
         kit.matches_transformers(model, None).unwrap();
         kit.is_invariant(Scenario::of(model)).unwrap();
         kit.feeds_tokens_through_slots(model).unwrap();
+        kit.copies_pages_and_keeps_logits(model).unwrap();
     }
 }
 

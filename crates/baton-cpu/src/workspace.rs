@@ -19,6 +19,8 @@ pub(crate) struct Workspace {
     pub(crate) kept: Inputs,
     /// On rank 0, a row of [`logits_stride`] for each output.
     pub(crate) logits: Buffer,
+    /// On rank 0, such a row for each slot. Only those of sequences that were late become resident.
+    pub(crate) kept_logits: Buffer,
 }
 
 pub(crate) fn logits_stride(shape: &Shape) -> usize {
@@ -28,6 +30,7 @@ pub(crate) fn logits_stride(shape: &Shape) -> usize {
 impl Workspace {
     pub(crate) fn new(shape: &Shape, capacity: Capacity) -> Result<Self, CpuError> {
         let (tokens, slots) = (capacity.step_tokens as usize, capacity.slots as usize);
+        let logits = if shape.rank.index == 0 { slots * logits_stride(shape) } else { 0 };
         Ok(Self {
             cache: KvCache::new(shape, capacity.pages as usize)?,
             slots: vec![TokenId(0); slots],
@@ -35,7 +38,8 @@ impl Workspace {
             normed: Inputs::new(tokens, shape.hidden)?,
             qkv: Buffer::new(tokens * qkv_width(shape))?,
             kept: Inputs::new(tokens, kept_width(shape))?,
-            logits: Buffer::new(if shape.rank.index == 0 { slots * logits_stride(shape) } else { 0 })?,
+            logits: Buffer::new(logits)?,
+            kept_logits: Buffer::new(logits)?,
         })
     }
 
@@ -49,7 +53,7 @@ impl Workspace {
     /// About what the fullest step makes resident, apart from the KV pool.
     pub(crate) fn bytes(shape: &Shape, capacity: Capacity) -> usize {
         let token_words = 2 * shape.hidden + qkv_width(shape) + kept_width(shape);
-        let logits = capacity.slots as usize * shape.vocab_stride();
+        let logits = 2 * capacity.slots as usize * shape.vocab_stride();
         4 * (capacity.step_tokens as usize * token_words + logits + 2 * Self::post_words(shape, capacity))
     }
 }

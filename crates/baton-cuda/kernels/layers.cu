@@ -106,3 +106,16 @@ KERNEL(join_logits, 256, JoinLogits) {
   args.logits[(row * gridDim.z + rank) * args.fours + i] =
       args.slices[(rank * gridDim.x + row) * args.fours + i];
 }
+
+struct CopyRuns {
+  const uint4* from;
+  uint4* to;
+  u64 pitch;  // From one run to the next, on both sides.
+  u64 width;
+};
+
+// Each row of blocks copies one run: one layer of a page, or a row of logits.
+KERNEL(copy_runs, 256, CopyRuns) {
+  u64 i = static_cast<u64>(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (i < args.width) args.to[blockIdx.y * args.pitch + i] = args.from[blockIdx.y * args.pitch + i];
+}

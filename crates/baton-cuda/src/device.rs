@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
 
 use baton_core::Capacity;
-use baton_engine::{DeviceError, Pick, Step};
+use baton_engine::{DeviceError, Pick, Step, Transfer};
 use baton_model::{Device, HostMatrix, QkvWeights, Role, Shape};
 
 use crate::collective::Collective;
@@ -218,6 +218,10 @@ impl Device for CudaDevice {
 
     fn project_logits(&mut self, norm: &CudaVector, head: &CudaMatrix) -> Result<()> {
         self.launches()?.project_logits(norm, head)
+    }
+
+    fn transfer(&mut self, transfer: Transfer) -> Result<()> {
+        self.memory()?.transfer(&self.kernels, &self.shape, transfer)
     }
 
     fn read_logits(&mut self, output: u32, logits: &mut Vec<f32>) -> Result<()> {

@@ -21,6 +21,7 @@ pub(crate) struct Kernels {
     pub(crate) silu_multiply: Function<SiluMultiply>,
     pub(crate) sum_ranks: Function<SumRanks>,
     pub(crate) join_logits: Function<JoinLogits>,
+    pub(crate) copy_runs: Function<CopyRuns>,
     pub(crate) rotate: Function<Rotate>,
     pub(crate) attend_narrow: Function<Attend>,
     pub(crate) attend_wide: Function<Attend>,
@@ -41,6 +42,7 @@ impl Kernels {
             silu_multiply: module.function(c"silu_multiply")?,
             sum_ranks: module.function(c"sum_ranks")?,
             join_logits: module.function(c"join_logits")?,
+            copy_runs: module.function(c"copy_runs")?,
             rotate: module.function(c"rotate")?,
             attend_narrow: module
                 .function(c"attend_narrow")?
@@ -107,6 +109,8 @@ twins! {
     SumRanks { parts, sum: Address; fours, ranks: u32; }
 
     JoinLogits { slices, logits: Address; fours: u32; }
+
+    CopyRuns { from, to: Address; pitch, width: u64; }
 
     Rotate {
         tokens, qkv, bias, query_norm, key_norm, inverse_frequencies, queries, sink_queries, pages: Address;

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use baton_core::Capacity;
-use baton_engine::DeviceError;
+use baton_engine::{DeviceError, Transfer};
 use baton_model::{PAGE_TOKENS, Shape};
 use half::bf16;
 
 use crate::collective::Collective;
 use crate::driver::{Address, Buffer, Gpu};
+use crate::kernels::{CopyRuns, Kernels};
 use crate::readback::Trays;
 use crate::sampler::Sampler;
 use crate::step::{StepUpload, bucket};
@@ -40,6 +41,8 @@ pub(crate) struct Workspace {
     /// The ranks' logits, one rank after another. Empty with one rank.
     pub(crate) logit_slices: Buffer<f32>,
     pub(crate) logits: Buffer<f32>,
+    /// A row for each slot, for logits that are sampled in a later step.
+    kept_logits: Buffer<f32>,
     pool: Buffer<bf16>,
     layers: usize,
 }
@@ -69,6 +72,7 @@ impl Workspace {
             states: Buffer::new(gpu, tokens * hidden)?,
             logit_slices: Buffer::new(gpu, logits * shared)?,
             logits: Buffer::new(gpu, logits)?,
+            kept_logits: Buffer::new(gpu, slots * rank.count * shape.vocab_stride())?,
             pool: Buffer::new(gpu, capacity.pages as usize * shape.page_bytes() / size_of::<bf16>())?,
             layers: shape.layers(),
             step,
@@ -78,6 +82,35 @@ impl Workspace {
     /// One layer of the pool.
     pub(crate) fn pages(&self, layer: usize) -> Address {
         self.pool.at(self.pool.len() / self.layers * layer)
+    }
+
+    /// Queues a copy, as one launch however many layers it covers.
+    pub(crate) fn transfer(&self, kernels: &Kernels, shape: &Shape, transfer: Transfer) -> Result<()> {
+        const THREADS: usize = 256;
+        /// The bytes that one thread copies.
+        const UNIT: usize = 16;
+        let copy = |from: Address, to: Address, runs: usize, run_bytes: usize| {
+            let (pitch, width) = (self.pool.len() / self.layers * size_of::<bf16>() / UNIT, run_bytes / UNIT);
+            let arguments = CopyRuns { from, to, pitch: pitch as u64, width: width as u64 };
+            kernels.copy_runs.launch([width.div_ceil(THREADS), runs, 1], THREADS, arguments)
+        };
+        let stride = shape.rank.count * shape.vocab_stride();
+        let row = |rows: &Buffer<f32>, index: u32| rows.at(index as usize * stride);
+        let row_bytes = stride * size_of::<f32>();
+        match transfer {
+            Transfer::Page { from, to } => {
+                let layer_bytes = shape.page_bytes() / self.layers;
+                let [from, to] =
+                    [from, to].map(|page| self.pool.at(page.index() * layer_bytes / size_of::<bf16>()));
+                copy(from, to, self.layers, layer_bytes)
+            }
+            Transfer::KeepLogits { output, slot } => {
+                copy(row(&self.logits, output), row(&self.kept_logits, slot.0), 1, row_bytes)
+            }
+            Transfer::RestoreLogits { slot, output } => {
+                copy(row(&self.kept_logits, slot.0), row(&self.logits, output), 1, row_bytes)
+            }
+        }
     }
 }
 

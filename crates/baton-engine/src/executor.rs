@@ -76,6 +76,32 @@ pub struct Pick {
     pub draw: Draw,
 }
 
+/// A copy within the device's own memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transfer {
+    /// Copies the keys and values of a whole page, in every layer.
+    Page {
+        /// The page to read.
+        from: PageId,
+        /// Another page, which is overwritten.
+        to: PageId,
+    },
+    /// Sets logits aside, where later forward passes leave them alone. It comes in place of their pick.
+    KeepLogits {
+        /// An output of the newest step.
+        output: u32,
+        /// Each slot has room for one row.
+        slot: SlotId,
+    },
+    /// Makes kept logits an output of the newest step, to be read or picked like any other.
+    RestoreLogits {
+        /// Where they were kept.
+        slot: SlotId,
+        /// Below [`Capacity::slots`]. It may lie past the step's own outputs.
+        output: u32,
+    },
+}
+
 /// What comes back from one [`Executor::sample`].
 #[derive(Clone, Debug, Default)]
 pub struct Readback {
@@ -134,6 +160,9 @@ pub trait Executor {
 
     /// Queues a forward pass, and returns at once.
     fn forward(&mut self, step: &Step) -> Result<(), DeviceError>;
+
+    /// Queues copies, which run in this order, and returns at once.
+    fn transfer(&mut self, transfers: &[Transfer]) -> Result<(), DeviceError>;
 
     /// Waits for the newest forward pass, and replaces `logits` with the raw logits of one of its
     /// outputs. It comes before that output's pick, and never between a `sample` and its `wait`.

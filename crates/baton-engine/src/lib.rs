@@ -16,5 +16,5 @@ mod warm_up;
 
 pub use drafts::DraftLimits;
 pub use engine::{Engine, EngineConfig, JobKey, News};
-pub use executor::{DeviceError, Executor, Input, ModelSize, Pick, Readback, Row, Step};
+pub use executor::{DeviceError, Executor, Input, ModelSize, Pick, Readback, Row, Step, Transfer};
 pub use picks::Picks;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use baton_core::{Capacity, Drawn};
-use baton_engine::{DeviceError, Pick, Step};
+use baton_engine::{DeviceError, Pick, Step, Transfer};
 use half::bf16;
 
 type Result<T> = std::result::Result<T, DeviceError>;
@@ -105,6 +105,9 @@ pub trait Device: Sized {
     /// Norms the residual, keeps the states that the step wants read back, and computes the logits of
     /// the step's outputs, gathering every rank's slice.
     fn project_logits(&mut self, norm: &Self::Vector, head: &Self::Matrix) -> Result<()>;
+
+    /// Copies within this rank's memory, after all that was queued before.
+    fn transfer(&mut self, transfer: Transfer) -> Result<()>;
 
     /// Waits for the step, and replaces `logits` with those of one output. Only rank 0 is asked.
     fn read_logits(&mut self, output: u32, logits: &mut Vec<f32>) -> Result<()>;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use baton_core::{Capacity, Drawn, StepShape};
-use baton_engine::{DeviceError, Executor, ModelSize, Pick, Readback, Step};
+use baton_engine::{DeviceError, Executor, ModelSize, Pick, Readback, Step, Transfer};
 
 /// 32 layers of width 4,096, with 8 KV heads of 128, an MLP of 14,336, and 128,256 logits.
 const MODEL: ModelSize = ModelSize {
@@ -96,6 +96,10 @@ impl Executor for Device {
 
     fn forward(&mut self, step: &Step) -> Result<(), DeviceError> {
         self.queued_seconds = self.card.seconds(step);
+        Ok(())
+    }
+
+    fn transfer(&mut self, _: &[Transfer]) -> Result<(), DeviceError> {
         Ok(())
     }
 

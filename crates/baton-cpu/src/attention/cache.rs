@@ -52,6 +52,12 @@ impl KvCache {
         })
     }
 
+    pub(crate) fn copy_page(&mut self, from: PageId, to: PageId) {
+        let (from, to) = (self.keys(from, 0, 0), self.keys(to, 0, 0));
+        // SAFETY: `keys` has checked that both pages lie in the pool, and `self` is not shared.
+        unsafe { to.copy_from(from, self.page_words) };
+    }
+
     /// The words of one head's keys in a page, which is also how far on its values are.
     #[inline(always)]
     pub(super) fn half_words(head_size: usize) -> usize {

@@ -54,6 +54,7 @@ fn conforms(ranks: usize, graphs: bool, model: &'static str) {
         kit.matches_reference(scenario).unwrap();
         kit.is_invariant(scenario).unwrap();
         kit.feeds_tokens_through_slots(model).unwrap();
+        kit.copies_pages_and_keeps_logits(model).unwrap();
     });
 }
 

@@ -84,12 +84,14 @@ pub(super) struct Toy {
     entries: HashMap<(PageId, usize), State>,
     slots: HashMap<SlotId, TokenId>,
     logits: Vec<Option<State>>,
+    kept_logits: HashMap<SlotId, State>,
     hidden: Vec<f32>,
     busy: Duration,
     sampled: Option<Readback>,
     /// How many times quicker it is than usual.
     speed: u32,
     pub(super) steps: Vec<Step>,
+    pub(super) transfers: Vec<Transfer>,
     /// Forward passes that were queued before the tokens of the one before were waited for.
     pub(super) steps_ahead: usize,
 }
@@ -155,6 +157,29 @@ impl Executor for Toy {
         self.busy = Duration::from_micros(10_000 + 1000 * step.inputs.len() as u64) / self.speed;
         self.steps_ahead += usize::from(self.sampled.is_some());
         self.steps.push(step.clone());
+        Ok(())
+    }
+
+    fn transfer(&mut self, transfers: &[Transfer]) -> Result<(), DeviceError> {
+        for &transfer in transfers {
+            match transfer {
+                Transfer::Page { from, to } => {
+                    assert_ne!(from, to);
+                    for place in 0..self.capacity.page_tokens as usize {
+                        let entry = self.entries.get(&(from, place)).copied().unwrap_or_default();
+                        self.entries.insert((to, place), entry);
+                    }
+                }
+                Transfer::KeepLogits { output, slot } => {
+                    self.kept_logits.insert(slot, self.logits[output as usize].take().unwrap());
+                }
+                Transfer::RestoreLogits { slot, output } => {
+                    self.logits.resize(self.capacity.slots as usize, None);
+                    self.logits[output as usize] = self.kept_logits.remove(&slot);
+                }
+            }
+        }
+        self.transfers.extend(transfers);
         Ok(())
     }
 

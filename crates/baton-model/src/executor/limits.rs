@@ -1,7 +1,7 @@
 //! Checks each step and pick once, on the host, so that kernels can trust their indices.
 
 use baton_core::{Capacity, SlotId, TokenId};
-use baton_engine::{DeviceError, Input, Pick, Row, Step};
+use baton_engine::{DeviceError, Input, Pick, Row, Step, Transfer};
 
 use crate::PAGE_TOKENS;
 
@@ -67,6 +67,23 @@ impl Limits {
             edited.chain(draw.given).try_for_each(|token| self.check_token(token))?;
         }
         Ok(())
+    }
+
+    pub(super) fn check_transfer(&self, transfer: Transfer, outputs: usize) -> Result<(), DeviceError> {
+        match transfer {
+            Transfer::Page { from, to } => {
+                let inside = from.0.max(to.0) < self.capacity.pages;
+                require(inside && from != to, "a copy that is not between two pages of the pool")
+            }
+            Transfer::KeepLogits { output, slot } => {
+                require((output as usize) < outputs, "logits to keep that the step lacks")?;
+                self.check_slot(slot)
+            }
+            Transfer::RestoreLogits { slot, output } => {
+                require(output < self.capacity.slots, "logits to restore past its last row")?;
+                self.check_slot(slot)
+            }
+        }
     }
 
     fn check_token(&self, token: TokenId) -> Result<(), DeviceError> {

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use baton_core::Capacity;
-use baton_engine::{DeviceError, Executor, ModelSize, Pick, Picks, Readback, Step};
+use baton_engine::{DeviceError, Executor, ModelSize, Pick, Picks, Readback, Step, Transfer};
 
 use self::alarm::Alarm;
 use self::limits::{Limits, require};
@@ -39,7 +39,7 @@ pub struct ModelExecutor {
     picks: Recycler<Picks>,
     limits: Limits,
     size: ModelSize,
-    /// Those of the newest step.
+    /// Those of the newest step, and the logits that were restored after them.
     outputs: usize,
     /// Set from a `sample` until its `wait`.
     sampling: bool,
@@ -167,6 +167,19 @@ impl Executor for ModelExecutor {
             this.outputs = step.outputs.len();
             let step = this.steps.share(|copy| copy.copy_from(step));
             this.broadcast(|| Command::Forward(step.clone()))
+        })
+    }
+
+    fn transfer(&mut self, transfers: &[Transfer]) -> Result<()> {
+        self.guard(|this| {
+            for &transfer in transfers {
+                this.limits.check_transfer(transfer, this.outputs)?;
+                if let Transfer::RestoreLogits { output, .. } = transfer {
+                    this.outputs = this.outputs.max(output as usize + 1);
+                }
+            }
+            let transfers = Arc::<[Transfer]>::from(transfers);
+            this.broadcast(|| Command::Transfer(transfers.clone()))
         })
     }
 

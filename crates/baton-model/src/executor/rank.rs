@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use baton_core::{Capacity, Drawn};
-use baton_engine::{DeviceError, Picks, Step};
+use baton_engine::{DeviceError, Picks, Step, Transfer};
 
 use super::alarm::Alarm;
 use crate::forward::Model;
@@ -22,6 +22,7 @@ const LINGER: Duration = Duration::from_micros(200);
 pub(super) enum Command {
     Reserve(Capacity),
     Forward(Arc<Step>),
+    Transfer(Arc<[Transfer]>),
     ReadLogits(u32, Vec<f32>),
     Sample(Arc<Picks>),
 }
@@ -116,6 +117,9 @@ impl<D: Device> RankThread<D> {
                     self.reply(Reply::Reserved);
                 }
                 Command::Forward(step) => device.run(&step, |device| model.forward(device))?,
+                Command::Transfer(transfers) => {
+                    transfers.iter().try_for_each(|&transfer| device.transfer(transfer))?;
+                }
                 Command::ReadLogits(output, mut logits) => {
                     device.read_logits(output, &mut logits)?;
                     self.reply(Reply::Logits(logits));

@@ -124,6 +124,9 @@ impl Device for Puppet {
     fn project_logits(&mut self, (): &(), (): &()) -> Result<()> {
         Ok(())
     }
+    fn transfer(&mut self, _: Transfer) -> Result<()> {
+        Ok(())
+    }
     fn read_logits(&mut self, _: u32, _: &mut Vec<f32>) -> Result<()> {
         self.act("read_logits")
     }

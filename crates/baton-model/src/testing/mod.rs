@@ -15,6 +15,7 @@ mod reference;
 mod sampling;
 #[cfg(test)]
 mod tests;
+mod transfers;
 
 use baton_core::{NoiseKey, TokenId};
 use baton_engine::{DeviceError, Executor};

@@ -5,7 +5,7 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use baton_core::{Capacity, Drawn, TokenId};
-use baton_engine::{DeviceError, Input, Pick, Row, Step};
+use baton_engine::{DeviceError, Input, Pick, Row, Step, Transfer};
 use candle_core::Device::Cpu;
 use candle_core::{DType, Tensor};
 
@@ -25,6 +25,7 @@ pub(crate) enum Fault {
     MasksByMultiplying,
     DependsOnBatch,
     ForgetsSlots,
+    CopiesOneLayer,
     KeepsOneMoreThanTopK,
     IgnoresMinP,
     SamplesNan,
@@ -48,6 +49,7 @@ pub(crate) fn start(
             residual: Vec::new(),
             kept: Vec::new(),
             logits: Vec::new(),
+            kept_logits: Vec::new(),
             hidden: Vec::new(),
         })
     })
@@ -86,6 +88,8 @@ struct PlainDevice {
     /// Each token's queries before their rotation, attention's output or gated columns.
     kept: Vec<Vec<f32>>,
     logits: Vec<Vec<f32>>,
+    /// By slot.
+    kept_logits: Vec<Vec<f32>>,
     hidden: Vec<f32>,
 }
 
@@ -212,6 +216,7 @@ impl Device for PlainDevice {
         let cell = vec![0.0; 2 * self.shape.kv_heads * self.shape.head_size];
         self.cache = vec![vec![cell; capacity.tokens()]; self.shape.layers()];
         self.slots = vec![TokenId(0); capacity.slots as usize];
+        self.kept_logits = vec![Vec::new(); capacity.slots as usize];
         Ok(())
     }
 
@@ -297,6 +302,26 @@ impl Device for PlainDevice {
         self.logits = (0..own.len())
             .map(|output| ranks.iter().flat_map(|rank| rank[output].clone()).collect())
             .collect();
+        Ok(())
+    }
+
+    fn transfer(&mut self, transfer: Transfer) -> Result<()> {
+        match transfer {
+            Transfer::Page { from, to } => {
+                let layers = if self.has(Fault::CopiesOneLayer) { 1 } else { self.cache.len() };
+                for cells in &mut self.cache[..layers] {
+                    let page = cells[from.index() * PAGE_TOKENS..][..PAGE_TOKENS].to_vec();
+                    cells[to.index() * PAGE_TOKENS..][..PAGE_TOKENS].clone_from_slice(&page);
+                }
+            }
+            Transfer::KeepLogits { output, slot } => {
+                self.kept_logits[slot.index()].clone_from(&self.logits[output as usize]);
+            }
+            Transfer::RestoreLogits { slot, output } => {
+                self.logits.resize(self.slots.len(), Vec::new());
+                self.logits[output as usize].clone_from(&self.kept_logits[slot.index()]);
+            }
+        }
         Ok(())
     }
 

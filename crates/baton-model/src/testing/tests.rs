@@ -70,6 +70,7 @@ fn a_correct_device_is_invariant() {
     let [_, sinks, _, blocks, _] = short_masks();
     [sinks, blocks].into_iter().for_each(|scenario| kit(1, None).is_invariant(scenario).unwrap());
     kit(2, None).feeds_tokens_through_slots(SHORT.model).unwrap();
+    kit(2, None).copies_pages_and_keeps_logits(SHORT.model).unwrap();
 }
 
 #[test]
@@ -93,6 +94,7 @@ fn every_planted_fault_is_caught() {
     caught(with(Fault::MasksByMultiplying).is_invariant(SHORT), "stale");
     caught(with(Fault::DependsOnBatch).is_invariant(SHORT), "among others");
     caught(with(Fault::ForgetsSlots).feeds_tokens_through_slots(SHORT.model), "through its slot");
+    caught(with(Fault::CopiesOneLayer).copies_pages_and_keeps_logits(SHORT.model), "a copied page");
     caught(with(Fault::KeepsOneMoreThanTopK).samples_as_the_plain_sampler(333, 100), "plain sampler");
     caught(with(Fault::IgnoresMinP).samples_as_the_plain_sampler(333, 100), "plain sampler");
     caught(with(Fault::SamplesNan).samples_ties_and_failures(), "output 0");

@@ -94,7 +94,12 @@ pub struct OutputPlan {
 
 impl OutputPlan {
     /// Reads the prompt and the generation's settings.
-    pub fn new(model: &Arc<TextModel>, card: &ModelCard, prompt: &[TokenId], generation: &Generation) -> Self {
+    pub fn new(
+        model: &Arc<TextModel>,
+        card: &ModelCard,
+        prompt: &[TokenId],
+        generation: &Generation,
+    ) -> Self {
         let reader: Box<dyn Reader> = if Tag::is_harmony(card.format) {
             Box::new(Harmony::new(model.last_harmony_message(prompt), generation))
         } else {

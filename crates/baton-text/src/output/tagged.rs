@@ -60,7 +60,9 @@ impl Tagged {
     }
 
     fn new_object(&self) -> Place {
-        Place::Object(CallObject::new((self.form == ToolFormat::Llama3).then(|| Arc::clone(&self.tool_names))))
+        Place::Object(CallObject::new(
+            (self.form == ToolFormat::Llama3).then(|| Arc::clone(&self.tool_names)),
+        ))
     }
 
     fn give_up_call(&mut self, sink: &mut Sink) -> Place {

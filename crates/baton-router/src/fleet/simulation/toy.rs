@@ -7,7 +7,7 @@ use baton_core::{
     Capacity, Draw, Drawn, Ending, Generation, Job, ModelCard, NoiseKey, Report, Result, Rules, Task, TokenId,
 };
 use baton_engine::{
-    DeviceError, Engine, EngineConfig, Executor, Input, JobKey, ModelSize, Pick, Readback, Step,
+    DeviceError, Engine, EngineConfig, Executor, Input, JobKey, ModelSize, Pick, Readback, Step, Transfer,
 };
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::{Hello, Update};
@@ -126,6 +126,17 @@ impl Executor for ToyDevice {
                     self.outputs.push(digest((0..=position).map(|seen| self.pool[place(seen)])));
                 }
             }
+        }
+        Ok(())
+    }
+
+    fn transfer(&mut self, transfers: &[Transfer]) -> Result<(), DeviceError> {
+        for &transfer in transfers {
+            let Transfer::Page { from, to } = transfer else {
+                return Err(DeviceError("the toy model has no logits".into()));
+            };
+            let [from, to] = [from, to].map(|page| (page.0 * PAGE_TOKENS) as usize);
+            self.pool.copy_within(from..from + PAGE_TOKENS as usize, to);
         }
         Ok(())
     }
