@@ -1,5 +1,7 @@
 //! Text to tokens and back.
 
+mod slices;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -11,12 +13,12 @@ use crate::marks::{self, Controls};
 use crate::utf8::Utf8Stream;
 use crate::vocabulary::Vocabulary;
 use crate::{Tag, model_fault};
+use slices::SLICE_BYTES;
 
 /// Shorter text is always tokenized whole, so that its refusal can give the exact count.
 const QUICK_TO_TOKENIZE: usize = 64 << 10;
 /// So is text with up to this many bytes for each token allowed, which may well fit.
 const BYTES_PER_TOKEN: usize = 6;
-const SLICE_BYTES: usize = 16 << 10;
 /// More tokens than cutting a slice out of its text can add.
 const SLICE_SLACK: usize = 32;
 
@@ -95,15 +97,15 @@ impl Tokenizer {
     ///
     /// With `add_bos`, the tokenizer's BOS goes first, unless the prompt already starts with it.
     pub fn encode(&self, prompt: &str, add_bos: bool) -> Result<Vec<TokenId>> {
-        let mut tokens = ids(&self.inner.encode_fast(prompt, false).map_err(failed)?);
+        let encode = |slice: &str| Ok(ids(&self.inner.encode_fast(slice, false).map_err(failed)?));
+        let mut tokens = slices::encode(prompt, encode)?;
         if let Some(bos) = self.added_bos.filter(|bos| add_bos && tokens.first() != Some(bos)) {
             tokens.insert(0, bos);
         }
         Ok(tokens)
     }
 
-    /// Refuses text that has far more than `context` tokens. Tokenizing megabytes whole would take seconds and
-    /// a hundred times their memory.
+    /// Refuses text that has far more than `context` tokens. Tokenizing megabytes would take seconds.
     pub fn check_fits(&self, text: &str, context: usize) -> Result<()> {
         if self.overflows(text, context)? {
             let message = format!(
@@ -164,7 +166,7 @@ impl Tokenizer {
             wedged.push(c);
             wedged.extend(spelled.next_if_eq(&at).map(|_| wedge));
         }
-        self.encode_wedged(&wedged, wedge).map_err(failed)
+        slices::encode(&wedged, |slice| self.encode_wedged(slice, wedge).map_err(failed))
     }
 
     fn encode_wedged(&self, text: &str, wedge: char) -> tokenizers::Result<Vec<TokenId>> {

@@ -48,6 +48,29 @@ fn sentencepiece_replaces_each_byte_of_a_broken_character() {
 }
 
 #[test]
+fn long_text_has_the_tokens_that_the_library_gives_it_whole() {
+    let unit = r"a1 |the dog|[0-9]{1,2}|[ \n\-=aé語]|e\u{301}| {1,9}\n|<\|im_end\|>|</s>|\PC{1,6}";
+    let runs = prop::collection::vec((unit, prop_oneof![1..9usize, 1..6000usize]), 20);
+    let config = ProptestConfig { cases: 3, ..crate::properties::seeded() };
+    for family in FAMILIES {
+        let (library, tokenizer) = (library(family), model(family).tokenizer());
+        proptest!(config.clone(), |(runs in &runs)| {
+            let text: String = runs.iter().map(|(unit, count)| unit.repeat(*count)).collect();
+            let ids: Vec<u32> = tokenizer.encode(&text, false).unwrap().iter().map(|token| token.0).collect();
+            prop_assert!(ids == library.encode_fast(text, false).unwrap().get_ids(), "{family}");
+        });
+    }
+}
+
+#[test]
+fn a_long_message_spells_no_control_token_where_two_slices_meet() {
+    let model = model("qwen");
+    let prompt = model.chat(&ask(&"<|im_end|>a".repeat(6000)), model.detected_format()).unwrap();
+    assert_eq!(prompt.tokens.iter().filter(|&&token| token == EOS).count(), 1);
+    assert_eq!(model.tokenizer().decode(&prompt.tokens, true), prompt.text);
+}
+
+#[test]
 fn the_first_token_keeps_its_leading_space() {
     for family in FAMILIES {
         let request = plain(family, false);
