@@ -52,7 +52,10 @@ impl<'a> TlsFiles<'a> {
     }
 
     /// Follows the files, and gives `build` what they hold whenever that changes.
-    fn watch<T>(self, build: impl Fn(Material) -> Result<T> + Send + Sync + 'static) -> Result<Watched<T>> {
+    fn watch<T: Send + Sync + 'static>(
+        self,
+        build: impl Fn(Material) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<Watched<T>> {
         let files = [0, 1, 2].map(|at| self.paths[at].map(|path| NamedFile::new(self.settings[at], path)));
         if files[0].is_some() != files[1].is_some() {
             let [cert, key, _] = self.settings;

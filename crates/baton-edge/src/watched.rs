@@ -1,12 +1,14 @@
 //! Files that an operator replaces while the process runs.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
 
 use crate::{Error, Result};
 
-const CHECK_EVERY: Duration = Duration::from_secs(1);
+const CHECK_EVERY: Duration = Duration::from_millis(500);
 
 /// A file, and the setting that named it.
 #[derive(Clone, Debug)]
@@ -35,22 +37,11 @@ impl NamedFile {
 
 type Parse<T> = Box<dyn Fn(&[String]) -> Result<T> + Send + Sync>;
 
-/// A value that follows its files. They are read again when the value is asked for, at most once a
-/// second. While they are missing or wrong, the last good value stands and one warning says why.
-pub struct Watched<T> {
-    files: Vec<NamedFile>,
-    parse: Parse<T>,
-    state: Mutex<State<T>>,
-}
+/// A value that follows its files. A thread of its own reads them twice a second, so a slow disk holds no
+/// request up. While they are missing or wrong, the last good value stands and one warning says why.
+pub struct Watched<T>(watch::Receiver<Arc<T>>);
 
-struct State<T> {
-    value: Arc<T>,
-    /// What the last check found, good or not. Contents are compared, as Kubernetes swaps links.
-    seen: Result<Vec<String>>,
-    checked: Instant,
-}
-
-impl<T> Watched<T> {
+impl<T: Send + Sync + 'static> Watched<T> {
     /// Follows the file that `flag`, such as `--api-keys-file`, names. `parse` gets its text without a byte-order mark,
     /// and its error continues the sentence "PATH (from FLAG) ...".
     pub fn file(
@@ -66,33 +57,53 @@ impl<T> Watched<T> {
         files: Vec<NamedFile>,
         parse: impl Fn(&[String]) -> Result<T> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let texts = read_all(&files)?;
-        let state = State { value: Arc::new(parse(&texts)?), seen: Ok(texts), checked: Instant::now() };
-        Ok(Self { files, parse: Box::new(parse), state: Mutex::new(state) })
+        let (mut watcher, watched) = Watcher::new(files, Box::new(parse))?;
+        let watching = move || {
+            while !watcher.value.is_closed() {
+                std::thread::sleep(CHECK_EVERY);
+                watcher.check();
+            }
+        };
+        let spawned = std::thread::Builder::new().name("watch-files".into()).spawn(watching);
+        spawned.map_err(|error| Error(format!("cannot start a thread to watch files: {error}")))?;
+        Ok(watched)
     }
 
     /// The newest good value.
     pub fn current(&self) -> Arc<T> {
-        self.current_at(Instant::now())
+        Arc::clone(&self.0.borrow())
+    }
+}
+
+/// The end of a [`Watched`] that reads the files.
+struct Watcher<T> {
+    files: Vec<NamedFile>,
+    parse: Parse<T>,
+    /// What the last check found, good or not. Contents are compared, as Kubernetes swaps links.
+    seen: Result<Vec<String>>,
+    value: watch::Sender<Arc<T>>,
+}
+
+impl<T> Watcher<T> {
+    fn new(files: Vec<NamedFile>, parse: Parse<T>) -> Result<(Self, Watched<T>)> {
+        let texts = read_all(&files)?;
+        let (value, watched) = watch::channel(Arc::new(parse(&texts)?));
+        Ok((Self { files, parse, seen: Ok(texts), value }, Watched(watched)))
     }
 
-    fn current_at(&self, now: Instant) -> Arc<T> {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        if now >= state.checked + CHECK_EVERY {
-            state.checked = now;
-            let found = read_all(&self.files);
-            if found != state.seen {
-                match found.clone().and_then(|texts| (self.parse)(&texts)) {
-                    Ok(value) => {
-                        tracing::info!("reloaded {}", self.files[0].path.display());
-                        state.value = Arc::new(value);
-                    }
-                    Err(error) => tracing::warn!("keeping what was loaded before: {error}"),
-                }
-                state.seen = found;
-            }
+    fn check(&mut self) {
+        let found = read_all(&self.files);
+        if found == self.seen || self.value.is_closed() {
+            return;
         }
-        Arc::clone(&state.value)
+        match found.clone().and_then(|texts| (self.parse)(&texts)) {
+            Ok(value) => {
+                self.value.send_replace(Arc::new(value));
+                tracing::info!("reloaded {}", self.files[0].path.display());
+            }
+            Err(error) => tracing::warn!("keeping what was loaded before: {error}"),
+        }
+        self.seen = found;
     }
 }
 
@@ -102,6 +113,8 @@ fn read_all(files: &[NamedFile]) -> Result<Vec<String>> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Barrier;
+
     use super::*;
 
     #[test]
@@ -109,21 +122,39 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("número uno");
         std::fs::write(&path, "\u{feff}1").unwrap();
-        let parse = |text: &str| text.parse::<u8>().map_err(|_| "is not a number".to_owned());
-        let number = Watched::file("--number", &path, parse).unwrap();
-        let start = Instant::now();
-        let after = |checks| *number.current_at(start + checks * CHECK_EVERY);
-        assert_eq!(after(1), 1);
+        let parse = |texts: &[String]| texts[0].parse::<u8>().map_err(|error| Error(error.to_string()));
+        let files = vec![NamedFile::new("--number", &path)];
+        let (mut watcher, number) = Watcher::new(files, Box::new(parse)).unwrap();
+        assert_eq!(*number.current(), 1);
 
-        std::fs::write(&path, "2").unwrap();
-        assert_eq!((after(1), after(2)), (1, 2));
-        std::fs::write(&path, "two").unwrap();
-        assert_eq!(after(3), 2);
-        let error = Watched::file("--number", &path, parse).err().unwrap();
+        for (text, expected) in [(Some("2"), 2), (Some("two"), 2), (None, 2), (Some("3"), 3)] {
+            text.map_or_else(|| std::fs::remove_file(&path), |text| std::fs::write(&path, text)).unwrap();
+            watcher.check();
+            assert_eq!(*number.current(), expected, "after {text:?}");
+        }
+        let error = Watched::<u8>::file("--number", &path, |_| Err("is not a number".into())).err().unwrap();
         assert_eq!(error.0, format!("{} (from --number) is not a number", path.display()));
-        std::fs::remove_file(&path).unwrap();
-        assert_eq!(after(4), 2);
-        std::fs::write(&path, "3").unwrap();
-        assert_eq!(after(5), 3);
+    }
+
+    #[test]
+    fn the_value_can_be_read_while_a_reload_hangs() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let barrier = Arc::new(Barrier::new(2));
+        let reload = Arc::clone(&barrier);
+        let parse = move |text: &str| {
+            if !text.is_empty() {
+                reload.wait();
+                reload.wait();
+            }
+            Ok(text.len())
+        };
+        let length = Watched::file("--text", file.path(), parse).unwrap();
+        std::fs::write(file.path(), "x").unwrap();
+        barrier.wait();
+        assert_eq!(*length.current(), 0);
+        barrier.wait();
+        while *length.current() != 1 {
+            std::thread::yield_now();
+        }
     }
 }
