@@ -28,8 +28,9 @@ impl Telemetry {
     /// Logs to stderr as `RUST_LOG` says, and exports spans if the `OTEL_*` variables name a
     /// collector. `service` is the default of `OTEL_SERVICE_NAME`. Call it once.
     pub fn start(service: &'static str, format: LogFormat) -> Result<Self> {
+        let mut warnings = Vec::new();
         // Spans are made with no collector too, since their trace ids join the logs of two processes.
-        let provider = otlp::provider(service)?;
+        let provider = otlp::provider(service, &mut warnings);
         let traces = tracing_opentelemetry::layer()
             .with_tracer(provider.tracer("baton"))
             .with_location(false)
@@ -45,6 +46,9 @@ impl Telemetry {
             .map_err(|error| Error(format!("cannot start logging: {error}")))?;
         // The tokenizer traces every character, and filtering those lines out would take 40% of its time.
         log::set_max_level(log::LevelFilter::Info);
+        for warning in warnings {
+            tracing::warn!("{warning}");
+        }
         Ok(Self(provider))
     }
 }

@@ -18,14 +18,33 @@ use crate::{ClientTls, Error, Result, TlsFiles, root_cause};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) fn provider(service: &'static str) -> Result<SdkTracerProvider> {
+/// A wrong variable stops no process, as OpenTelemetry specifies. What is wrong is added to `warnings`, since
+/// there is no log yet.
+pub(super) fn provider(service: &'static str, warnings: &mut Vec<String>) -> SdkTracerProvider {
     let provider = SdkTracerProvider::builder().with_resource(resource(service));
     let is = |name, value: &str| variable(name).is_some_and(|found| found.eq_ignore_ascii_case(value));
     let is_off = is("OTEL_SDK_DISABLED", "true") || is("OTEL_TRACES_EXPORTER", "none");
-    Ok(match otlp_variable("ENDPOINT").filter(|_| !is_off) {
-        Some(endpoint) => provider.with_batch_exporter(Exporter::new(&endpoint)?).build(),
-        None => provider.build(),
-    })
+    let Some(endpoint) = otlp_variable("ENDPOINT").filter(|_| !is_off) else { return provider.build() };
+    match Exporter::new(&endpoint, protocol(warnings)) {
+        Ok(exporter) => provider.with_batch_exporter(exporter).build(),
+        Err(error) => {
+            warnings.push(format!("exporting no traces: {error}"));
+            provider.build()
+        }
+    }
+}
+
+fn protocol(warnings: &mut Vec<String>) -> Protocol {
+    match otlp_variable("PROTOCOL").map(|name| name.to_lowercase()).as_deref() {
+        Some("grpc") => Protocol::Grpc,
+        Some("http/protobuf") | None => Protocol::HttpBinary,
+        Some(other) => {
+            warnings.push(format!(
+                "OTEL_EXPORTER_OTLP_PROTOCOL is {other:?}, not http/protobuf or grpc; using http/protobuf"
+            ));
+            Protocol::HttpBinary
+        }
+    }
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -48,7 +67,7 @@ fn resource(service: &'static str) -> Resource {
 }
 
 fn cannot_export(error: impl std::error::Error) -> Error {
-    Error(format!("cannot export traces: {}; check the OTEL_* variables", root_cause(&error)))
+    Error(format!("{}; check the OTEL_* variables", root_cause(&error)))
 }
 
 /// The OTLP exporter on a runtime of its own, so that it works in any process and up to its exit.
@@ -60,23 +79,17 @@ struct Exporter {
 }
 
 impl Exporter {
-    fn new(endpoint: &str) -> Result<Self> {
+    fn new(endpoint: &str, protocol: Protocol) -> Result<Self> {
         let runtime = background_runtime().map_err(cannot_export)?;
         let _inside = runtime.enter();
         let timeout = otlp_variable("TIMEOUT").and_then(|millis| millis.parse().ok());
         let timeout = timeout.map_or(DEFAULT_TIMEOUT, Duration::from_millis);
         let builder = opentelemetry_otlp::SpanExporter::builder();
-        let otlp = match otlp_variable("PROTOCOL").as_deref() {
-            Some("grpc") => builder.with_tonic().with_channel(channel(endpoint, timeout)?).build(),
-            Some("http/protobuf") | None => {
-                let client = Http::new(endpoint, timeout)?;
-                builder.with_http().with_protocol(Protocol::HttpBinary).with_http_client(client).build()
-            }
-            Some(other) => {
-                return Err(Error(format!(
-                    "OTEL_EXPORTER_OTLP_PROTOCOL is {other:?}; it must be http/protobuf or grpc"
-                )));
-            }
+        let otlp = if protocol == Protocol::Grpc {
+            builder.with_tonic().with_channel(channel(endpoint, timeout)?).build()
+        } else {
+            let client = Http::new(endpoint, timeout)?;
+            builder.with_http().with_protocol(protocol).with_http_client(client).build()
         };
         Ok(Self { otlp: otlp.map_err(cannot_export)?, runtime: runtime.clone(), failing: false.into() })
     }

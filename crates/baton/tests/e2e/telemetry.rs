@@ -208,6 +208,21 @@ async fn a_collector_that_never_answers_holds_up_neither_requests_nor_the_exit()
     }
 }
 
+#[tokio::test]
+async fn a_wrong_otel_variable_is_a_warning_and_an_unknown_protocol_falls_back_to_protobuf() {
+    let (collector, log) = (Collector::default(), tempfile::NamedTempFile::new().unwrap());
+    for (endpoint, warning) in [(None, "using http/protobuf"), (Some("no-scheme"), "exporting no traces")] {
+        let mut command = serve_command(&["--model", &tiny("llama")]);
+        collector.receive_from(&mut command, "http/json").await;
+        command.envs(endpoint.map(|endpoint| ("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint)));
+        command.env("RUST_LOG", "warn").env("OTEL_BSP_SCHEDULE_DELAY", "20").stderr(log.reopen().unwrap());
+        let server = Server::start(&mut command).await;
+        server.inference().await.complete(traced(ask("Hi", 5))).await.unwrap();
+        eventually("the first server's spans", async || (!collector.tree().is_empty()).then_some(())).await;
+        assert!(std::fs::read_to_string(log.path()).unwrap().contains(warning));
+    }
+}
+
 impl Server {
     async fn metrics(&mut self) -> String {
         let url = format!("http://{}/metrics", self.line("HTTP on ").await);
