@@ -32,8 +32,10 @@ pub struct RouterConfig {
     pub worker_wait_seconds: f64,
     /// How long calls may go on once the router is told to stop.
     pub shutdown_grace_seconds: f64,
-    /// The most connections on each port.
+    /// The most connections on each port. Fewer are taken if the limit on open files needs it.
     pub max_connections: usize,
+    /// The memory for requests and replies, in MiB. Half is for holding them, and half for parsing and tokenizing.
+    pub caller_memory_mib: usize,
     /// The age at which a gRPC caller is asked to connect again, so that callers spread over new
     /// routers. Its open calls go on. 0 is never.
     pub max_connection_age_seconds: f64,
@@ -76,6 +78,7 @@ impl Default for RouterConfig {
             worker_wait_seconds: dispatch.worker_wait_seconds,
             shutdown_grace_seconds: 300.0,
             max_connections: 10_000,
+            caller_memory_mib: 256,
             max_connection_age_seconds: 600.0,
             max_backlog_tokens: 16_384,
             api_keys_file: None,
@@ -104,6 +107,8 @@ impl RouterConfig {
             ("shutdown-grace-seconds", self.shutdown_grace_seconds, 0.0, 86_400.0),
             ("max-connection-age-seconds", self.max_connection_age_seconds, 0.0, 86_400.0),
             ("max-connections", self.max_connections as f64, 1.0, 1e8),
+            // The largest message must fit.
+            ("caller-memory-mib", self.caller_memory_mib as f64, 32.0, 1e6),
             // One step can bring a token for each choice.
             ("max-backlog-tokens", self.max_backlog_tokens as f64, baton_core::MAX_CHOICES.into(), 1e8),
         ] {
@@ -112,6 +117,11 @@ impl RouterConfig {
             }
         }
         Ok(())
+    }
+
+    /// Each half of `caller_memory_mib`, in bytes.
+    pub(crate) fn half_caller_memory(&self) -> usize {
+        (self.caller_memory_mib << 20) / 2
     }
 
     pub(crate) fn tls(&self) -> baton_edge::Result<Option<ServerTls>> {

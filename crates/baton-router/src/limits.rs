@@ -2,11 +2,15 @@
 
 use baton_core::{Error, Result};
 
+use crate::json_size::JsonSize;
+
 const KIB: usize = 1024;
 const MIB: usize = 1024 * KIB;
 
 /// The bytes of one request message. It also bounds prompts and the text of messages.
 pub(crate) const MESSAGE_BYTES: usize = 8 * MIB;
+/// Health checks need no key, and name only a service.
+pub(crate) const HEALTH_MESSAGE_BYTES: usize = KIB;
 /// The calls that one connection may have open. HTTP/2 clients hold further ones back.
 pub(crate) const STREAMS_PER_CONNECTION: u32 = 4096;
 
@@ -26,13 +30,19 @@ pub(crate) const EMBED_INPUTS: Limit = Limit::entries(2048);
 pub(crate) const DETOKENIZE_TOKENS: Limit = Limit::entries(1024 * 1024);
 /// A larger Tokenize request must fit the context.
 pub(crate) const ALWAYS_TOKENIZED_BYTES: usize = 2 * MIB;
-/// In an OpenAI body, and in all the calls of a conversation. Parsed, two bytes of JSON can take seventy.
-pub(crate) const JSON_VALUES: Limit = Limit { most: 1024 * 1024, unit: "JSON values" };
+/// In an OpenAI body, and in all the JSON of a conversation.
+const JSON_VALUES: Limit = Limit { most: 1024 * 1024, unit: "JSON values" };
+/// An OpenAI body, by the estimate of [`JsonSize`].
+pub(crate) const PARSED_BODY_BYTES: Limit = Limit::parsed(96 * MIB);
+/// The JSON of a conversation, of which a chat template needs several copies.
+pub(crate) const PARSED_CONVERSATION_BYTES: Limit = Limit::parsed(48 * MIB);
 pub(crate) const RESUME_TOKEN_BYTES: Limit = Limit::bytes(2 * KIB);
 /// The generations that run at once on one Session.
 pub(crate) const SESSION_GENERATIONS: usize = 1024;
-/// The reply of Complete, which is held whole in memory.
-pub(crate) const COMPLETE_BYTES: usize = 32 * MIB;
+/// What is generated or detokenized for a reply that is not streamed, and so is held whole in memory.
+pub(crate) const REPLY_BYTES: usize = 32 * MIB;
+/// The most of a reply that is handed to its connection at once.
+pub(crate) const PIECE_BYTES: usize = 32 * KIB;
 
 /// The most of something that a field may hold.
 #[derive(Clone, Copy)]
@@ -48,6 +58,10 @@ impl Limit {
 
     const fn entries(most: usize) -> Self {
         Self { most, unit: "entries" }
+    }
+
+    const fn parsed(most: usize) -> Self {
+        Self { most, unit: "bytes once parsed, in which lists, objects and depth weigh most" }
     }
 
     pub(crate) fn check(self, field: &str, size: usize) -> Result<()> {
@@ -73,24 +87,8 @@ pub(crate) fn check_strings(field: &str, strings: &[String]) -> Result<()> {
     }
 }
 
-/// The values in JSON text, counted without parsing it. An empty list or object counts twice.
-pub(crate) fn json_values(json: &[u8]) -> usize {
-    let (mut values, mut in_string, mut bytes) = (1, false, json.iter());
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b'"' => in_string = !in_string,
-            b'\\' => _ = bytes.next(),
-            b',' | b'[' | b'{' if !in_string => values += 1,
-            _ => {}
-        }
-    }
-    values
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn punctuation_in_strings_makes_no_json_values() {
-        assert_eq!(super::json_values(br#"{"a,[": [1, "\",{", "\\"], "b": null}"#), 6);
-    }
+/// Checks JSON before it is parsed.
+pub(crate) fn check_json(field: &str, size: JsonSize, parsed_bytes: Limit) -> Result<()> {
+    JSON_VALUES.check(field, size.values)?;
+    parsed_bytes.check(field, size.parsed_bytes)
 }

@@ -9,6 +9,7 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::Access;
+use crate::memory::Account;
 use crate::time::deadline_passed;
 
 /// tonic keeps its own timer until the response headers, and reports it as CANCELLED. Ours must
@@ -25,12 +26,16 @@ pub(crate) struct Call {
     pub(crate) access: Access,
     /// Whether an earlier part of the call was admitted. A quota then delays the rest instead of failing it.
     pub(crate) is_admitted: bool,
+    /// How many prompts the request has. Each is a job, and has an even share of the request's backlog.
+    pub(crate) prompts: usize,
+    /// What the request's memory is charged to.
+    pub(crate) account: Account,
     /// A router that is stopping waits for every one of these.
     pub(crate) _open: TaskTrackerToken,
 }
 
 impl Call {
-    pub(crate) fn new(request: &Request, access: Access, open: TaskTrackerToken) -> Self {
+    pub(crate) fn new(request: &Request, access: Access, account: Account, open: TaskTrackerToken) -> Self {
         let header = |name| request.headers().get(name).and_then(|value| value.to_str().ok());
         let arrived = request.extensions().get().map_or_else(Instant::now, |&Arrived(at)| at);
         let timeout = header("grpc-timeout").and_then(parse_timeout);
@@ -40,8 +45,17 @@ impl Call {
             traceparent: header("traceparent").map(str::to_owned),
             access,
             is_admitted: false,
+            prompts: 1,
+            account,
             _open: open,
         }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn for_test(arrived: Instant, deadline: Option<Instant>) -> Self {
+        let account = crate::memory::Budget::new(1 << 30, Default::default()).open();
+        let open = tokio_util::task::TaskTracker::new().token();
+        Self { arrived, deadline, ..Self::new(&Request::default(), Access::default(), account, open) }
     }
 
     /// Runs `work` until the deadline.

@@ -17,6 +17,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::fleet::stopping;
+use crate::memory::{Account, Budget, meter};
+use crate::protocol::Protocol;
 use crate::telemetry::Metrics;
 pub(crate) use call::Call;
 use keys::{Key, Keys};
@@ -25,56 +27,78 @@ use keys::{Key, Keys};
 pub(crate) struct Gate {
     keys: Option<Arc<Watched<Keys>>>,
     metrics: Arc<Metrics>,
+    budget: Budget,
     /// The calls that have passed and not ended.
     pub(crate) calls: TaskTracker,
 }
 
 impl Gate {
-    /// With no keys file, every caller may do everything.
-    pub(crate) fn new(keys_file: Option<&Path>, metrics: Arc<Metrics>) -> baton_edge::Result<Self> {
+    /// With no keys file, every caller may do everything. `budget_bytes` is the most that calls may hold.
+    pub(crate) fn new(
+        keys_file: Option<&Path>,
+        metrics: Arc<Metrics>,
+        budget_bytes: usize,
+    ) -> baton_edge::Result<Self> {
         let keys = keys_file.map(|path| Watched::file("--api-keys-file", path, Keys::parse)).transpose()?;
-        Ok(Self { keys: keys.map(Arc::new), metrics, calls: TaskTracker::new() })
+        let budget = Budget::new(budget_bytes, metrics.caller_memory.clone());
+        Ok(Self { keys: keys.map(Arc::new), metrics, budget, calls: TaskTracker::new() })
     }
 
-    /// Puts a [`Call`] in the extensions of each request but those for health and metrics, or
-    /// answers it with `refuse`.
+    /// Puts a [`Call`] in the extensions of each request but those for health and metrics, or refuses it.
     pub(crate) fn guard(
         &self,
         routes: axum::Router,
         shutdown: &CancellationToken,
-        refuse: fn(Error) -> Response,
+        protocol: Protocol,
     ) -> axum::Router {
         let (gate, shutdown) = (self.clone(), shutdown.clone());
-        routes.layer(from_fn(move |mut request: Request, next: Next| {
+        routes.layer(from_fn(move |request: Request, next: Next| {
             // HTTP/2 has GOAWAY to send its callers elsewhere.
             let is_late = shutdown.is_cancelled() && request.version() < Version::HTTP_2;
-            let passed = match request.uri().path() {
-                path if is_open_path(path) => Ok(()),
-                _ if is_late => Err(stopping()),
-                _ => gate.pass(&mut request),
-            };
-            let refusal = passed.inspect_err(|error| gate.metrics.refused(error.reason)).err();
+            let gate = gate.clone();
             async move {
-                let Some(error) = refusal else { return next.run(request).await };
-                let mut response = refuse(error);
-                if is_late {
-                    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+                if is_open_path(request.uri().path()) {
+                    return next.run(request).await;
                 }
-                response
+                if is_late {
+                    let mut response = gate.refuse(protocol, stopping());
+                    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+                    return response;
+                }
+                gate.serve(protocol, request, next).await
             }
         }))
     }
 
-    fn pass(&self, request: &mut Request) -> Result<()> {
+    async fn serve(&self, protocol: Protocol, mut request: Request, next: Next) -> Response {
+        let account = match self.pass(&mut request) {
+            Ok(account) => account,
+            Err(error) => return self.refuse(protocol, error),
+        };
+        match meter(&account, protocol, request, next).await {
+            Ok(response) => response,
+            Err(error) if account.has_record() => protocol.refuse(error),
+            Err(error) => self.refuse(protocol, error),
+        }
+    }
+
+    /// For a request that has no record of its own to count it.
+    fn refuse(&self, protocol: Protocol, error: Error) -> Response {
+        self.metrics.refused(error.reason);
+        protocol.refuse(error)
+    }
+
+    fn pass(&self, request: &mut Request) -> Result<Account> {
         let credential = match &self.keys {
             Some(keys) => Some(Credential { keys: Arc::clone(keys), hash: bearer(request.headers())? }),
             None => None,
         };
         let access = Access(credential);
         access.key()?;
-        let call = Call::new(request, access, self.calls.token());
+        let account = self.budget.open();
+        let call = Call::new(request, access, account.clone(), self.calls.token());
         request.extensions_mut().insert(call);
-        Ok(())
+        Ok(account)
     }
 }
 

@@ -1,21 +1,39 @@
 //! A generation collected into one reply.
 
+use std::sync::Arc;
+
 use baton_core::{Error, Result};
 use baton_proto::v1;
 use baton_proto::v1::generate_response::Event;
 use futures::TryStreamExt;
 
 use super::request::Delivery;
-use super::{Api, Call, Generating};
-use crate::limits::COMPLETE_BYTES;
+use super::{Api, Call, Generating, Logprobs};
+use crate::limits::REPLY_BYTES;
+use crate::memory::Charge;
+
+/// A [`v1::CompleteResponse`], with each choice's log-probs apart.
+pub(crate) struct Completed {
+    pub(crate) started: v1::Started,
+    pub(crate) choices: Vec<CompletedChoice>,
+    pub(crate) summary: v1::Summary,
+}
+
+#[derive(Clone)]
+pub(crate) struct CompletedChoice {
+    pub(crate) choice: v1::Choice,
+    pub(crate) logprobs: Logprobs,
+}
 
 impl Api {
+    /// `reply` counts what is collected. The prompts of one request share it, and so share its limit.
     pub(crate) async fn complete(
         &self,
         call: &Call,
         request: v1::GenerateRequest,
-    ) -> Result<v1::CompleteResponse> {
-        self.begin_complete(call, request).await?.finish().await
+        reply: &Arc<Charge>,
+    ) -> Result<Completed> {
+        self.begin_complete(call, request, reply).await?.finish().await
     }
 
     /// Returns once a worker has taken the generation.
@@ -23,12 +41,13 @@ impl Api {
         &self,
         call: &Call,
         request: v1::GenerateRequest,
+        reply: &Arc<Charge>,
     ) -> Result<Completing> {
         let generated = request.best_of.or(request.n).unwrap_or(1) as usize;
         let best = request.best_of.map(|_| request.n.unwrap_or(1) as usize);
         let mut events = self.start(call, request, Delivery::Collected).await?;
         events.placed().await?;
-        Ok(Completing { events, generated, best })
+        Ok(Completing { events, generated, best, reply: Arc::clone(reply) })
     }
 }
 
@@ -37,66 +56,79 @@ pub(crate) struct Completing {
     generated: usize,
     /// How many of the likeliest choices to keep.
     best: Option<usize>,
+    reply: Arc<Charge>,
 }
 
 impl Completing {
-    pub(crate) async fn finish(self) -> Result<v1::CompleteResponse> {
-        let Self { mut events, generated, best } = self;
-        let mut reply = v1::CompleteResponse::default();
+    pub(crate) async fn finish(self) -> Result<Completed> {
+        let Self { mut events, generated, best, reply } = self;
+        let (mut started, mut summary) = Default::default();
         let mut choices = vec![Collected::default(); generated];
-        let mut bytes = 0;
         while let Some(event) = events.try_next().await? {
-            bytes += event.encoded_len();
-            if bytes > COMPLETE_BYTES {
-                let message =
-                    format!("the reply has over {COMPLETE_BYTES} bytes, the limit of Complete; use Generate");
-                let error = Error::invalid(message);
-                events.terms.record.fail(&error);
-                return Err(error);
-            }
             match event {
-                Event::Started(started) => reply.started = Some(started),
-                Event::Delta(delta) => choices[delta.choice as usize].add(delta),
+                Event::Started(event) => started = event,
+                Event::Delta(delta) => reply.add(choices[delta.choice as usize].add(delta)),
                 Event::Finished(finished) => {
                     let index = finished.choice as usize;
                     choices[index].choice.finished = Some(finished);
                 }
-                Event::Summary(summary) => reply.summary = Some(summary),
+                Event::Summary(event) => summary = event,
+            }
+            if reply.bytes() > REPLY_BYTES {
+                let error = Error::invalid(format!(
+                    "the reply has over {REPLY_BYTES} bytes, the limit of Complete and of any reply that is not \
+                     streamed; use Generate or stream"
+                ));
+                events.terms.record.fail(&error);
+                return Err(error);
             }
         }
 
-        reply.choices = choices.into_iter().map(|collected| collected.choice).collect();
+        let mut choices: Vec<_> = choices.into_iter().map(Collected::finish).collect();
         if let Some(best) = best {
-            let logprob =
-                |choice: &v1::Choice| choice.finished.as_ref().map_or(f64::MIN, v1::Finished::logprob);
-            reply.choices.sort_by(|one, other| logprob(other).total_cmp(&logprob(one)));
-            reply.choices.truncate(best);
+            let logprob = |done: &CompletedChoice| {
+                done.choice.finished.as_ref().map_or(f64::MIN, v1::Finished::logprob)
+            };
+            choices.sort_by(|one, other| logprob(other).total_cmp(&logprob(one)));
+            choices.truncate(best);
         }
-        Ok(reply)
+        Ok(Completed { started, choices, summary })
     }
 }
 
 #[derive(Clone, Default)]
 struct Collected {
     choice: v1::Choice,
+    /// See [`Logprobs`].
+    encoded_logprobs: Vec<u8>,
     /// The index of the latest tool call. After a resume, the first need not be 0.
     open_call: Option<u32>,
 }
 
 impl Collected {
-    fn add(&mut self, delta: v1::Delta) {
-        let choice = &mut self.choice;
+    /// Returns the bytes that it added, whose sum does not depend on how the tokens were split into Deltas.
+    fn add(&mut self, delta: v1::Delta) -> usize {
+        let (choice, encoded_before) = (&mut self.choice, self.encoded_logprobs.len());
+        Logprobs::append(delta.logprobs, &mut self.encoded_logprobs);
+        let mut bytes = self.encoded_logprobs.len() - encoded_before;
+        bytes += size_of::<u32>() * (delta.token_ids.len() + delta.unmask_steps.len());
+        bytes += delta.text.len() + delta.reasoning.len();
         choice.token_ids.extend(delta.token_ids);
         choice.text += &delta.text;
         choice.reasoning += &delta.reasoning;
-        choice.logprobs.extend(delta.logprobs);
         choice.unmask_steps.extend(delta.unmask_steps);
         for v1::ToolCallDelta { index, id, name, arguments } in delta.tool_calls {
+            bytes += id.len() + name.len() + arguments.len();
             let continues = self.open_call.replace(index) == Some(index);
             match choice.tool_calls.last_mut() {
                 Some(call) if continues => call.arguments += &arguments,
                 _ => choice.tool_calls.push(v1::ToolCall { id, name, arguments }),
             }
         }
+        bytes
+    }
+
+    fn finish(self) -> CompletedChoice {
+        CompletedChoice { choice: self.choice, logprobs: Logprobs::from_encoded(self.encoded_logprobs) }
     }
 }

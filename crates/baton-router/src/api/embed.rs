@@ -7,12 +7,13 @@ use baton_core::{Error, Pooling, Report, Result, Task};
 use baton_proto::v1;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use prost::Message;
 
 use super::prompt::{Input, plain_tokens};
-use super::{Api, Asked, Call, Terms, pause_for};
+use super::size::TOKEN_BYTES;
+use super::{Api, Asked, Call, Size, Terms, pause_for};
 use crate::fleet::Submission;
 use crate::limits;
+use crate::memory::Charge;
 use crate::telemetry::Operation;
 
 /// The most inputs of one request that are in the fleet at once: enough to fill several workers' batches.
@@ -20,7 +21,7 @@ const INPUTS_AT_ONCE: usize = 64;
 
 impl Api {
     pub(crate) async fn embed(&self, call: &Call, request: v1::EmbedRequest) -> Result<v1::EmbedResponse> {
-        let bytes = request.encoded_len();
+        let size = Size::of(&request, 0, request.inputs.len());
         let v1::EmbedRequest { model, inputs, mean_pooling, priority, tenant, request_id } = request;
         let operation = Operation::Embeddings;
         let asked = Asked { operation, priority, tenant: &tenant, cache_salt: "", request_id: &request_id };
@@ -28,16 +29,18 @@ impl Api {
         let pooling = if mean_pooling { Pooling::Mean } else { Pooling::Last };
         let shared = Arc::clone(&terms);
         let submissions =
-            terms.watch(self.compute(bytes, move || submissions(&shared, inputs, pooling))).await?;
+            terms.watch(self.compute(call, size, move || submissions(&shared, inputs, pooling))).await?;
         let prompt_tokens: u32 = submissions.iter().map(|submission| submission.request.prompt_tokens).sum();
         terms.record.input(prompt_tokens as usize);
-        let embeddings = terms.watch(self.embed_all(&submissions)).await?;
+        let charge =
+            call.account.charge(size_of_val(submissions.as_slice()) + TOKEN_BYTES * prompt_tokens as usize);
+        let embeddings = terms.watch(self.embed_all(&submissions, &charge)).await?;
         terms.record.succeed();
         Ok(v1::EmbedResponse { embeddings, prompt_tokens })
     }
 
     /// A quota or a full queue that lets in only some inputs lets in the rest as those end.
-    async fn embed_all(&self, submissions: &[Submission]) -> Result<Vec<v1::Embedding>> {
+    async fn embed_all(&self, submissions: &[Submission], charge: &Charge) -> Result<Vec<v1::Embedding>> {
         let mut embeddings = vec![v1::Embedding::default(); submissions.len()];
         let mut waiting: VecDeque<usize> = (0..submissions.len()).collect();
         let mut running = FuturesUnordered::new();
@@ -51,6 +54,7 @@ impl Api {
             match reports {
                 Ok(mut reports) => {
                     if let Some(Report::Embedded(values)) = reports.pop() {
+                        charge.add(size_of_val(values.as_slice()));
                         embeddings[index].values = values;
                     }
                     (room, admitted) = (2.min(INPUTS_AT_ONCE - running.len()), true);

@@ -4,18 +4,19 @@ use std::mem::{replace, take};
 use std::sync::Arc;
 
 use baton_core::{
-    Drawn, Error, Job, Report, Result, Scored, Scoring, Task, TokenId, TokenLogprob, ToolFormat,
+    Drawn, Error, Generation, Job, Report, Result, Scored, Scoring, Task, TokenId, TokenLogprob, ToolFormat,
 };
 use baton_proto::v1;
-use prost::Message;
 
 use super::prompt::{Input, Rendering};
 use super::render::Renderer;
 use super::request::{self, Delivery};
 use super::resume::{self, Pins, ResumeToken};
-use super::{Api, Asked, Call, Generating, Terms};
+use super::size::{TOKEN_BYTES, generation_bytes};
+use super::{Api, Asked, Call, Generating, Size, Terms};
 use crate::fleet::Submission;
 use crate::limits;
+use crate::memory::Charge;
 use crate::telemetry::Operation;
 
 /// A request that is ready to run.
@@ -23,8 +24,8 @@ struct Prepared {
     submission: Submission,
     renderer: Renderer,
     token: ResumeToken,
-    /// By choice: the job that finds the log-probs of its received tokens, where they are wanted.
-    rescorings: Vec<(usize, Submission)>,
+    /// For the job and the renderer.
+    charge: Charge,
 }
 
 impl Api {
@@ -70,22 +71,53 @@ impl Api {
         if request.explain {
             terms.call.access.check_admin("explain")?;
         }
-        let (bytes, backlog, shared) = (request.encoded_len(), self.backlog, Arc::clone(terms));
-        let preparing = self.compute(bytes, move || prepare(&shared, request, first_try, choices, backlog));
-        let Prepared { submission, mut renderer, token, rescorings } = preparing.await?;
-        let mut is_admitted = terms.call.is_admitted;
-        // A score has the same bits as the draw had, so the sum comes out as in an unbroken stream.
-        for (choice, rescoring) in rescorings {
+        let (call, size, shared) = (&terms.call, Size::of_generate(&request), Arc::clone(terms));
+        let backlog = self.backlog.div_ceil(call.prompts);
+        let preparing =
+            self.compute(call, size, move || prepare(&shared, request, first_try, choices, backlog));
+        let Prepared { submission, mut renderer, token, charge } = preparing.await?;
+        let submission = Arc::new(submission);
+        let is_admitted = self.rescore(terms, &submission, &mut renderer).await?;
+        let run = self.run(Arc::unwrap_or_clone(submission), is_admitted).await?;
+        Ok(Generating::new(run, renderer, token, Arc::clone(terms), charge))
+    }
+
+    /// Finds the log-probs of a resumed generation's received tokens, if they are wanted. A score has the same
+    /// bits as the draw had, so the sum comes out as in an unbroken stream. Says if the request is now admitted.
+    async fn rescore(
+        &self,
+        terms: &Arc<Terms>,
+        resumed: &Arc<Submission>,
+        renderer: &mut Renderer,
+    ) -> Result<bool> {
+        let (call, generation) = (&terms.call, generation_of(&resumed.job));
+        let is_wanted =
+            |(_, received): &(u32, &[TokenId])| generation.logprobs.is_some() && !received.is_empty();
+        let choices: Vec<_> = generation.running_choices().filter(is_wanted).collect();
+        let mut is_admitted = call.is_admitted;
+        // Each job has a copy of the prompt, so only one is made at a time.
+        for (choice, received) in choices {
+            let job_bytes = TOKEN_BYTES * (resumed.job.prompt.len() + received.len());
+            let (terms, resumed) = (Arc::clone(terms), Arc::clone(resumed));
+            let rescoring =
+                self.compute(call, Size::plain(job_bytes), move || rescoring(&terms, &resumed.job, choice));
+            let rescoring = rescoring.await?;
+            let _charge = call.account.charge(job_bytes + size_of::<Report>() * received.len());
             for report in self.run(rescoring, replace(&mut is_admitted, true)).await?.collect().await? {
                 if let Report::Scored(Scored { token: Some(TokenLogprob { logprob, .. }), .. })
                 | Report::Token { drawn: Drawn { logprob: Some(logprob), .. }, .. } = report
                 {
-                    renderer.add_logprob(choice, logprob);
+                    renderer.add_logprob(choice as usize, logprob);
                 }
             }
         }
-        Ok(Generating::new(self.run(submission, is_admitted).await?, renderer, token, Arc::clone(terms)))
+        Ok(is_admitted)
     }
+}
+
+fn generation_of(job: &Job) -> &Generation {
+    let Task::Generate(generation) = &job.task else { unreachable!("the job was made from a generation") };
+    generation
 }
 
 fn prepare(
@@ -123,6 +155,9 @@ fn prepare(
 
     let (explain, shows_logprobs) = (request.explain, request.logprobs || request.top_logprobs > 0);
     let mut received = request.resume.take().map(|resume| resume.choices).unwrap_or_default();
+    let resumed: usize =
+        received.iter().map(|choice| choice.token_ids.len() + choice.unmask_steps.len()).sum();
+    let job_bytes = generation_bytes(&request, choices) + TOKEN_BYTES * (prompt.tokens.len() + resumed);
     let mut token = ResumeToken::new(pins, request, &prompt.tokens);
     if let Some(first_try) = first_try {
         first_try.check(&token, seed)?;
@@ -137,22 +172,18 @@ fn prepare(
 
     terms.record.input(prompt.tokens.len());
     terms.record.settings(&generation);
-    let job = terms.job(prompt.tokens, Task::Generate(Box::new(generation.clone())))?;
-    let renderer = Renderer::new(model, &job.prompt, &generation, shows_logprobs, prompt.dropped_messages);
-    let rescorings = generation
-        .running_choices()
-        .filter(|(_, received)| generation.logprobs.is_some() && !received.is_empty())
-        .map(|(choice, received)| Ok((choice as usize, rescoring(terms, &job, choice, received)?)))
-        .collect::<Result<_>>()?;
+    let job = terms.job(prompt.tokens, Task::Generate(Box::new(generation)))?;
+    let renderer =
+        Renderer::new(model, &job.prompt, generation_of(&job), shows_logprobs, prompt.dropped_messages);
     let mut submission = terms.submission(job, backlog);
     submission.request.explain = explain;
     submission.request.fingerprint.clone_from(&token.fingerprint);
-    Ok(Prepared { submission, renderer, token, rescorings })
+    Ok(Prepared { submission, renderer, token, charge: terms.call.account.charge(job_bytes) })
 }
 
-fn rescoring(terms: &Terms, resumed: &Job, choice: u32, received: &[TokenId]) -> Result<Submission> {
-    let mut task = resumed.task.clone();
-    let job = if let Task::Generate(generation) = &mut task
+fn rescoring(terms: &Terms, resumed: &Job, choice: u32) -> Result<Submission> {
+    let received = generation_of(resumed).choices[choice as usize].as_deref().unwrap_or_default();
+    let job = if let Some(mut generation) = resumed.diffusion().map(|_| generation_of(resumed).clone())
         && let Some(diffusion) = &mut generation.diffusion
     {
         // A token's log-prob depends on the pass that revealed it, so the passes run again.
@@ -160,7 +191,7 @@ fn rescoring(terms: &Terms, resumed: &Job, choice: u32, received: &[TokenId]) ->
         generation.choices.fill(None);
         generation.choices[choice as usize] = Some(Vec::new());
         generation.stopping.max_tokens = Some(received.len() as u32);
-        terms.job(resumed.prompt.clone(), task)?
+        terms.job(resumed.prompt.clone(), Task::Generate(Box::new(generation)))?
     } else {
         let scoring = Scoring { first_position: resumed.prompt.len() as u32, ..Scoring::default() };
         terms.job([&resumed.prompt, received].concat(), Task::Score(scoring))?

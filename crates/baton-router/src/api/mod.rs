@@ -1,49 +1,52 @@
 //! The public API apart from its transport: validates requests into jobs, and renders their results.
 
 mod complete;
+mod compute;
 mod diffusion;
 mod embed;
 mod generate;
+mod logprobs;
 mod models;
 mod prompt;
 mod render;
 mod request;
 mod resume;
 mod score;
+mod size;
 mod stream;
 mod terms;
 
 use std::sync::Arc;
 
 use baton_core::{Error, Reason, Result, TokenId};
-use tokio::sync::Semaphore;
 
 pub(crate) use crate::access::Call;
 use crate::fleet::{Fleet, Model, Run, Submission};
 use crate::limits;
 use crate::telemetry::Metrics;
+pub(crate) use complete::{Completed, CompletedChoice};
+use compute::Queues;
+pub(crate) use logprobs::Logprobs;
+pub(crate) use models::SpelledPrompt;
+pub(crate) use size::{Size, event_bytes};
 pub(crate) use stream::Generating;
 pub(crate) use terms::new_request_id;
 use terms::{Asked, Terms};
-
-/// Larger requests take their turns apart, so that they cannot hold the usual ones up.
-const USUAL_REQUEST_BYTES: usize = 64 << 10;
 
 #[derive(Clone)]
 pub(crate) struct Api {
     pub(crate) fleet: Fleet,
     metrics: Arc<Metrics>,
     backlog: usize,
-    usual_turns: Arc<Semaphore>,
-    large_turns: Arc<Semaphore>,
+    queues: Arc<Queues>,
+    score_windows: score::Windows,
 }
 
 impl Api {
-    /// `backlog` is the most tokens that may wait for a caller.
-    pub(crate) fn new(fleet: Fleet, metrics: Arc<Metrics>, backlog: usize) -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let turns = |count| Arc::new(Semaphore::new(count));
-        Self { fleet, metrics, backlog, usual_turns: turns(2 * cores), large_turns: turns(cores.div_ceil(2)) }
+    /// `backlog` is the most tokens that may wait for a caller, and `memory` the bytes for work on requests.
+    pub(crate) fn new(fleet: Fleet, metrics: Arc<Metrics>, backlog: usize, memory: usize) -> Self {
+        let (queues, score_windows) = (Arc::new(Queues::new(memory)), score::Windows::new(memory));
+        Self { fleet, metrics, backlog, queues, score_windows }
     }
 
     fn model(&self, name: &str) -> Result<Arc<Model>> {
@@ -63,21 +66,6 @@ impl Api {
                 Err(error) => tokio::time::sleep(pause_for(error)?).await,
             }
         }
-    }
-
-    /// Runs work that grows with a request of this size away from the threads that relay tokens.
-    pub(crate) async fn compute<T: Send + 'static>(
-        &self,
-        request_bytes: usize,
-        work: impl FnOnce() -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let turns = if request_bytes <= USUAL_REQUEST_BYTES { &self.usual_turns } else { &self.large_turns };
-        let turn = Arc::clone(turns).acquire_owned().await;
-        let computing = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
-            work()
-        });
-        computing.await.map_err(|_| Error::new(Reason::Internal, "the router failed to read the request"))?
     }
 }
 

@@ -1,21 +1,35 @@
 //! The calls that need a model's card and tokenizer, and no worker.
 
-use baton_core::{ModelDefaults, Result};
+use baton_core::{Error, ModelDefaults, Reason, Result, TokenId};
 use baton_proto::v1;
+use baton_text::ChatPrompt;
 use prost::Message;
 
 use super::prompt::{self, Input, Rendering};
-use super::{Api, token_ids};
+use super::{Api, Call, Size, token_ids};
 use crate::fleet::Model;
 use crate::limits;
 
+/// A prompt as both text and tokens.
+pub(crate) struct SpelledPrompt {
+    pub(crate) text: String,
+    pub(crate) token_ids: Vec<u32>,
+    /// The text of the first token, if there is one.
+    pub(crate) first_token: String,
+}
+
 impl Api {
-    pub(crate) async fn tokenize(&self, request: v1::TokenizeRequest) -> Result<v1::TokenizeResponse> {
+    pub(crate) async fn tokenize(
+        &self,
+        call: &Call,
+        request: v1::TokenizeRequest,
+    ) -> Result<v1::TokenizeResponse> {
         let bytes = request.encoded_len();
+        let size = Size::plain(bytes).with_conversation(&request.messages, request.chat.as_ref());
         let v1::TokenizeRequest { model, prompt, messages, chat, omit_bos } = request;
         let (model, chat) = (self.model(&model)?, chat.unwrap_or_default());
         let input = Input::one_of("prompt and messages", prompt, messages, Vec::new())?;
-        self.compute(bytes, move || {
+        self.compute(call, size, move || {
             prompt::tool_use(&chat)?;
             let (context_limit, clock) = (model.context_limit, crate::time::unix_now());
             let must_fit = bytes > limits::ALWAYS_TOKENIZED_BYTES;
@@ -30,13 +44,43 @@ impl Api {
         .await
     }
 
-    pub(crate) async fn detokenize(&self, request: v1::DetokenizeRequest) -> Result<v1::DetokenizeResponse> {
+    pub(crate) async fn detokenize(
+        &self,
+        call: &Call,
+        request: v1::DetokenizeRequest,
+    ) -> Result<v1::DetokenizeResponse> {
         limits::DETOKENIZE_TOKENS.check("token_ids", request.token_ids.len())?;
         let (model, tokens) = (self.model(&request.model)?, token_ids(request.token_ids));
-        self.compute(size_of_val(tokens.as_slice()), move || {
+        self.compute(call, Size::plain(size_of_val(tokens.as_slice())), move || {
             model.card.check_tokens("token_ids", tokens.iter().copied())?;
-            Ok(v1::DetokenizeResponse {
-                text: model.text.tokenizer().decode(&tokens, request.keep_special_tokens),
+            Ok(v1::DetokenizeResponse { text: decode(&model, &tokens, request.keep_special_tokens)? })
+        })
+        .await
+    }
+
+    /// The prompt of a request that has text or token ids. It must fit the context.
+    pub(crate) async fn spell_prompt(
+        &self,
+        call: &Call,
+        request: &v1::GenerateRequest,
+    ) -> Result<SpelledPrompt> {
+        let (model, omit_bos) = (self.model(&request.model)?, request.omit_bos);
+        let input = match &request.prompt {
+            Some(text) => Input::Text(text.clone()),
+            None => Input::Tokens(token_ids(request.prompt_token_ids.clone())),
+        };
+        self.compute(call, Size::of_generate(request), move || {
+            let is_text = matches!(input, Input::Text(_));
+            let ChatPrompt { tokens, text, .. } = prompt::plain_prompt(input, omit_bos, &model)?;
+            let (length, limit) = (tokens.len(), model.context_limit);
+            if length > limit as usize {
+                let message = format!("the prompt has {length} tokens; the context holds {limit}");
+                return Err(Error::new(Reason::ContextTooLong, message));
+            }
+            Ok(SpelledPrompt {
+                text: if is_text { text } else { decode(&model, &tokens, true)? },
+                first_token: decode(&model, &tokens[..length.min(1)], true)?,
+                token_ids: tokens.into_iter().map(|token| token.0).collect(),
             })
         })
         .await
@@ -47,6 +91,16 @@ impl Api {
             models: self.fleet.catalog().borrow().models().iter().map(|model| listed(model)).collect(),
         }
     }
+}
+
+/// A token can have a hundred bytes, so the text is measured before it is made.
+fn decode(model: &Model, tokens: &[TokenId], keep_special_tokens: bool) -> Result<String> {
+    let (tokenizer, most) = (model.text.tokenizer(), limits::REPLY_BYTES);
+    let bytes: usize = tokens.iter().map(|&token| tokenizer.token_bytes(token).len()).sum();
+    if bytes > most {
+        return Err(Error::invalid(format!("token_ids spell {bytes} bytes; the limit is {most}")));
+    }
+    Ok(tokenizer.decode(tokens, keep_special_tokens))
 }
 
 fn listed(model: &Model) -> v1::Model {

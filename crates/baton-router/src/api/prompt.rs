@@ -4,6 +4,7 @@ use baton_core::{Error, Result, TokenId, Tool, ToolChoice, ToolUse};
 use baton_proto::v1;
 use baton_text::{Chat, ChatPrompt, Message, ToolCall, ToolDefinition};
 
+use super::size::conversation_json;
 use super::{known_value, token_ids};
 use crate::fleet::Model;
 use crate::limits;
@@ -95,9 +96,13 @@ impl Rendering<'_> {
         }
         let chat = self.chat;
         limits::TEMPLATE_VARIABLES_BYTES.check("chat.template_variables", chat.template_variables.len())?;
-        let calls = messages.iter().flat_map(|message| &message.tool_calls);
-        let values = calls.map(|call| limits::json_values(call.arguments.as_bytes())).sum();
-        limits::JSON_VALUES.check("messages[].tool_calls[].arguments", values)?;
+        let json_fields =
+            "the JSON of chat.tools, chat.template_variables and messages[].tool_calls[].arguments";
+        limits::check_json(
+            json_fields,
+            conversation_json(&messages, Some(chat)),
+            limits::PARSED_CONVERSATION_BYTES,
+        )?;
         let shown = chat.tools.iter().filter(|_| chat.tool_choice() != v1::ToolChoice::None);
         // No cut could leave room for an output as long as the context, so that asks for half of it.
         let output = self.max_tokens.unwrap_or(USUAL_OUTPUT_TOKENS);
@@ -117,10 +122,14 @@ impl Rendering<'_> {
 
 /// Tokenizes the input of a Score or an Embed.
 pub(super) fn plain_tokens(input: Input, model: &Model) -> Result<Vec<TokenId>> {
+    Ok(plain_prompt(input, false, model)?.tokens)
+}
+
+/// The prompt of text or tokens.
+pub(super) fn plain_prompt(input: Input, omit_bos: bool, model: &Model) -> Result<ChatPrompt> {
     let (chat, context_limit) = (&v1::ChatOptions::default(), model.context_limit);
-    let rendering =
-        Rendering { chat, omit_bos: false, max_tokens: None, context_limit, must_fit: true, clock: 0 };
-    Ok(rendering.render(input, model)?.tokens)
+    let rendering = Rendering { chat, omit_bos, max_tokens: None, context_limit, must_fit: true, clock: 0 };
+    rendering.render(input, model)
 }
 
 /// The tools that the model may call, if any.

@@ -9,7 +9,7 @@ use baton_core::{Drawn, Ending, Generation, Report, TokenId, TokenLogprob};
 use baton_proto::v1::finished::Matched;
 use baton_proto::v1::generate_response::Event;
 use baton_proto::v1::{self, FinishReason};
-use baton_text::{Delta, Output, TextModel, Tokenizer, ToolCallDelta};
+use baton_text::{Delta, Output, OutputPlan, TextModel, Tokenizer, ToolCallDelta};
 use tokio::time::Instant;
 
 use crate::fleet::{Model, Outcome};
@@ -79,8 +79,9 @@ impl Renderer {
         shows_logprobs: bool,
         dropped_messages: usize,
     ) -> Self {
+        let plan = OutputPlan::new(&model.text, &model.card, prompt, generation);
         let choice = |(index, received): (u32, &[TokenId])| {
-            let mut output = Output::new(&model.text, &model.card, prompt, generation, index);
+            let mut output = plan.start(index);
             let mut sent = Delta::default();
             received[..received.len().saturating_sub(1)]
                 .iter()

@@ -6,20 +6,40 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use baton_core::{Job, Report, Result, Scored, Scoring, Task};
 use baton_proto::v1;
 use futures::Stream;
-use prost::Message;
 
 use super::prompt::{Input, plain_tokens};
 use super::render::shown;
-use super::{Api, Asked, Call, Terms};
+use super::size::TOKEN_BYTES;
+use super::{Api, Asked, Call, Size, Terms};
 use crate::fleet::{Progress, Run};
+use crate::memory::Charge;
 use crate::telemetry::Operation;
 
 /// The most that one window's reports take of the router's memory.
 const WINDOW_BYTES: usize = 16 << 20;
+
+/// A quarter of the router's budget, which the running Scores share evenly.
+#[derive(Clone)]
+pub(super) struct Windows {
+    bytes: usize,
+    scorers: Arc<AtomicUsize>,
+}
+
+impl Windows {
+    pub(super) fn new(budget_bytes: usize) -> Self {
+        Self { bytes: budget_bytes / 4, scorers: Arc::default() }
+    }
+
+    fn next_bytes(&self) -> usize {
+        (self.bytes / self.scorers.load(Relaxed)).min(WINDOW_BYTES)
+    }
+}
 
 struct Scorer {
     api: Api,
@@ -33,6 +53,14 @@ struct Scorer {
     /// The running window and its last position.
     window: Option<(Run, u32)>,
     reports: VecDeque<Report>,
+    /// For the whole prompt's job and a window's.
+    _charge: Charge,
+}
+
+impl Drop for Scorer {
+    fn drop(&mut self) {
+        self.api.score_windows.scorers.fetch_sub(1, Relaxed);
+    }
 }
 
 impl Api {
@@ -42,7 +70,7 @@ impl Api {
         call: &Call,
         request: v1::ScoreRequest,
     ) -> Result<impl Stream<Item = Result<v1::ScoreResponse>> + use<>> {
-        let bytes = request.encoded_len();
+        let size = Size::of(&request, request.prompt_token_ids.len(), 0);
         let v1::ScoreRequest {
             model,
             prompt,
@@ -65,12 +93,10 @@ impl Api {
             let input = Input::one_of("prompt and prompt_token_ids", prompt, Vec::new(), prompt_token_ids)?;
             shared.job(plain_tokens(input, &shared.model)?, Task::Score(scoring))
         };
-        let job = Arc::new(terms.watch(self.compute(bytes, checked)).await?);
+        let job = Arc::new(terms.watch(self.compute(call, size, checked)).await?);
         terms.record.input(job.prompt.len());
 
-        let (api, reports) = (self.clone(), VecDeque::new());
-        let mut scorer =
-            Scorer { api, terms: Arc::clone(&terms), job, scoring, paid_tokens: 0, window: None, reports };
+        let mut scorer = Scorer::new(self.clone(), Arc::clone(&terms), job, scoring);
         terms.watch(scorer.start_window()).await?;
         Ok(futures::stream::try_unfold(scorer, |mut scorer| async {
             let terms = Arc::clone(&scorer.terms);
@@ -80,15 +106,21 @@ impl Api {
 }
 
 impl Scorer {
+    fn new(api: Api, terms: Arc<Terms>, job: Arc<Job>, scoring: Scoring) -> Self {
+        api.score_windows.scorers.fetch_add(1, Relaxed);
+        let _charge = terms.call.account.charge(2 * TOKEN_BYTES * job.prompt.len());
+        Self { api, terms, job, scoring, paid_tokens: 0, window: None, reports: VecDeque::new(), _charge }
+    }
+
     async fn start_window(&mut self) -> Result<()> {
         let Scoring { first_position, top_logprobs, raw_logits } = self.scoring;
         let logits = if raw_logits { self.terms.model.card.vocab_size } else { 0 };
         let position_bytes = size_of::<Report>() + 8 * top_logprobs as usize + 4 * logits as usize;
-        let positions = (WINDOW_BYTES / position_bytes).max(1);
+        let positions = (self.api.score_windows.next_bytes() / position_bytes).max(1);
         let last = self.job.prompt.len().min(first_position as usize + positions - 1);
 
         let (terms, job, scoring) = (Arc::clone(&self.terms), Arc::clone(&self.job), self.scoring);
-        let submission = self.api.compute(4 * last, move || {
+        let submission = self.api.compute(&self.terms.call, Size::plain(4 * last), move || {
             // With the token at its last position, which makes one more position that is not passed on.
             let prompt = job.prompt[..job.prompt.len().min(last + 1)].to_vec();
             Ok(terms.submission(terms.job(prompt, Task::Score(scoring))?, positions + 1))

@@ -13,7 +13,12 @@ use futures::Stream;
 use super::Terms;
 use super::render::Renderer;
 use super::resume::ResumeToken;
+use super::size::{TOKEN_BYTES, event_bytes};
 use crate::fleet::{Canceller, Outcome, Progress, Run};
+use crate::memory::Charge;
+
+/// After rendering this many bytes of events at once, other tasks get to run.
+const YIELD_AFTER_BYTES: usize = 64 << 10;
 
 /// Tokens are rendered when the caller is ready for them, so one that is behind gets larger Deltas.
 /// Dropping it cancels the generation.
@@ -26,11 +31,21 @@ pub(crate) struct Generating {
     reports: Vec<Report>,
     events: VecDeque<Event>,
     over: bool,
+    /// For the job, which grows by each token.
+    job_charge: Charge,
+    events_charge: Charge,
 }
 
 impl Generating {
-    pub(super) fn new(run: Run, renderer: Renderer, token: ResumeToken, terms: Arc<Terms>) -> Self {
-        Self { run, renderer, token, terms, reports: Vec::new(), events: VecDeque::new(), over: false }
+    pub(super) fn new(
+        run: Run,
+        renderer: Renderer,
+        token: ResumeToken,
+        terms: Arc<Terms>,
+        job_charge: Charge,
+    ) -> Self {
+        let (reports, events, events_charge) = (Vec::new(), VecDeque::new(), terms.call.account.charge(0));
+        Self { run, renderer, token, terms, reports, events, over: false, job_charge, events_charge }
     }
 
     /// Waits until a worker has taken the generation, or it is refused or cancelled. The stream
@@ -53,6 +68,12 @@ impl Generating {
         self.run.canceller.clone()
     }
 
+    fn render(&mut self) {
+        self.job_charge.add(TOKEN_BYTES * self.reports.len());
+        self.renderer.render(self.reports.drain(..), &mut self.events);
+        self.events_charge.set(self.events.iter().map(event_bytes).sum());
+    }
+
     fn close(&mut self, outcome: Outcome) {
         self.renderer.close(outcome, self.terms.call.arrived, &mut self.events);
         let reasons = || self.renderer.finish_reasons();
@@ -71,11 +92,16 @@ impl Stream for Generating {
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Self::Item>> {
         let this = self.get_mut();
         while this.events.is_empty() && !this.over {
+            this.events_charge.set(0);
             let progress = ready!(this.run.poll(cx, &mut this.reports));
             this.over = !matches!(progress, Ok(Progress::More));
             match progress.inspect_err(|error| this.terms.record.fail(error))? {
-                Progress::More => this.renderer.render(this.reports.drain(..), &mut this.events),
+                Progress::More => this.render(),
                 Progress::Over(outcome) => this.close(outcome),
+            }
+            if this.events_charge.bytes() > YIELD_AFTER_BYTES {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
             }
         }
         Poll::Ready(this.events.pop_front().map(Ok))

@@ -85,7 +85,7 @@ impl Fleet {
 
     /// Hands a job in. A refusal comes through the run, like any other failure.
     pub(crate) fn submit(&self, submission: Submission) -> Run {
-        let (run, outlet) = Run::open(self.orders.clone(), submission.backlog);
+        let (run, outlet) = Run::open(self.orders.clone(), submission.backlog, &submission.record.account);
         self.orders.send(Order::Submit(Box::new(Flight::new(submission, outlet)), run.ticket())).ok();
         run
     }

@@ -3,13 +3,15 @@
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 
-use baton_core::{Report, Result};
+use baton_core::{Report, Result, Scored};
 use baton_dispatch::Ticket;
 use baton_proto::v1::Candidate;
 use futures::FutureExt;
+use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Order, Outcome, stopping};
+use crate::memory::{Account, Charge};
 
 /// The most reports taken at once, which keeps a message made of them well under 4 MiB.
 const BATCH: usize = 256;
@@ -30,9 +32,40 @@ pub(crate) struct Placement {
 pub(super) struct Outlet {
     /// Taken when a worker first accepts the job.
     pub(super) placed: Option<oneshot::Sender<Placement>>,
-    pub(super) reports: mpsc::Sender<Report>,
+    pub(super) reports: ReportSender,
     /// Apart from the reports, so that it gets through when they are backed up.
     pub(super) outcome: oneshot::Sender<Result<Outcome>>,
+}
+
+/// Charges each report to the call, from when it is sent until the call has dealt with it.
+pub(super) struct ReportSender {
+    sender: mpsc::Sender<Report>,
+    backlog: Arc<Charge>,
+}
+
+impl ReportSender {
+    pub(super) fn try_send(&self, report: Report) -> Result<(), TrySendError<()>> {
+        let room = self.sender.try_reserve()?;
+        self.backlog.add(report_bytes(&report));
+        room.send(report);
+        Ok(())
+    }
+
+    pub(super) fn max_capacity(&self) -> usize {
+        self.sender.max_capacity()
+    }
+}
+
+fn report_bytes(report: &Report) -> usize {
+    let lists = match report {
+        Report::Token { drawn, .. } => size_of_val(drawn.top.as_slice()),
+        Report::Scored(Scored { top, logits, .. }) => {
+            size_of_val(top.as_slice()) + size_of_val(logits.as_slice())
+        }
+        Report::Embedded(values) => size_of_val(values.as_slice()),
+        _ => 0,
+    };
+    size_of::<Report>() + lists
 }
 
 pub(crate) enum Progress {
@@ -61,6 +94,9 @@ pub(crate) struct Run {
     pub(crate) canceller: Canceller,
     placed: oneshot::Receiver<Placement>,
     reports: mpsc::Receiver<Report>,
+    backlog: Arc<Charge>,
+    /// The size of the reports that the latest poll gave, which count until the next.
+    taken_bytes: usize,
     outcome: oneshot::Receiver<Result<Outcome>>,
     /// From when a worker has taken the job until `placed` is called.
     placement: Option<Placement>,
@@ -69,12 +105,22 @@ pub(crate) struct Run {
 }
 
 impl Run {
-    pub(super) fn open(orders: mpsc::UnboundedSender<Order>, backlog: usize) -> (Self, Outlet) {
+    pub(super) fn open(
+        orders: mpsc::UnboundedSender<Order>,
+        backlog: usize,
+        account: &Account,
+    ) -> (Self, Outlet) {
         let (placed, reports, outcome) = (oneshot::channel(), mpsc::channel(backlog), oneshot::channel());
-        let outlet = Outlet { placed: Some(placed.0), reports: reports.0, outcome: outcome.0 };
+        let backlog = Arc::new(account.charge(0));
+        let sender = ReportSender { sender: reports.0, backlog: Arc::clone(&backlog) };
+        let outlet = Outlet { placed: Some(placed.0), reports: sender, outcome: outcome.0 };
         let (placed, reports, outcome) = (placed.1, reports.1, outcome.1);
         let canceller = Canceller { orders, ticket: TicketCell::default() };
-        (Self { canceller, placed, reports, outcome, placement: None, early_outcome: None }, outlet)
+        let (placement, early_outcome) = (None, None);
+        (
+            Self { canceller, placed, reports, backlog, taken_bytes: 0, outcome, placement, early_outcome },
+            outlet,
+        )
     }
 
     pub(super) fn ticket(&self) -> TicketCell {
@@ -101,7 +147,10 @@ impl Run {
 
     /// Adds the reports that wait to `reports`. Not to be polled after an error or [`Progress::Over`].
     pub(crate) fn poll(&mut self, cx: &mut Context, reports: &mut Vec<Report>) -> Poll<Result<Progress>> {
-        if ready!(self.reports.poll_recv_many(cx, reports, BATCH)) > 0 {
+        self.backlog.subtract(std::mem::take(&mut self.taken_bytes));
+        let taken = ready!(self.reports.poll_recv_many(cx, reports, BATCH));
+        if taken > 0 {
+            self.taken_bytes = reports.iter().rev().take(taken).map(report_bytes).sum();
             return Poll::Ready(Ok(Progress::More));
         }
         let outcome = match self.early_outcome.take() {

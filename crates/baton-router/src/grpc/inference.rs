@@ -1,5 +1,7 @@
 //! `baton.v1.Inference`.
 
+use std::sync::Arc;
+
 use baton_proto::v1;
 use baton_proto::v1::inference_server::Inference;
 use futures::stream::BoxStream;
@@ -8,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::status::status;
-use super::{open, session};
+use super::{complete, open, session};
 use crate::api::{Api, Call};
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -42,7 +44,9 @@ impl Inference for Service {
 
     async fn complete(&self, request: Request<v1::GenerateRequest>) -> Reply<v1::CompleteResponse> {
         let (call, request) = open(request)?;
-        reply(&call, self.api.complete(&call, request)).await
+        let charge = Arc::new(call.account.charge(0));
+        let completed = call.in_time(self.api.complete(&call, request, &charge)).await;
+        completed.map(complete::response).map_err(status)
     }
 
     async fn session(&self, request: Request<Streaming<v1::SessionRequest>>) -> Reply<Self::SessionStream> {
@@ -62,12 +66,12 @@ impl Inference for Service {
 
     async fn tokenize(&self, request: Request<v1::TokenizeRequest>) -> Reply<v1::TokenizeResponse> {
         let (call, request) = open(request)?;
-        reply(&call, self.api.tokenize(request)).await
+        reply(&call, self.api.tokenize(&call, request)).await
     }
 
     async fn detokenize(&self, request: Request<v1::DetokenizeRequest>) -> Reply<v1::DetokenizeResponse> {
         let (call, request) = open(request)?;
-        reply(&call, self.api.detokenize(request)).await
+        reply(&call, self.api.detokenize(&call, request)).await
     }
 
     async fn list_models(&self, _: Request<v1::ListModelsRequest>) -> Reply<v1::ListModelsResponse> {

@@ -1,11 +1,12 @@
 //! The gRPC services, which translate calls for [`Api`].
 
 mod admin;
-
+mod complete;
 mod inference;
 mod session;
 mod status;
 
+use axum::middleware::map_response;
 use baton_proto::v1::DESCRIPTORS;
 use baton_proto::v1::admin_server::AdminServer;
 use baton_proto::v1::inference_server::InferenceServer;
@@ -17,7 +18,9 @@ use tonic_reflection::server::{Builder, Error};
 
 use crate::access::{Call, Gate};
 use crate::api::Api;
-use crate::limits::MESSAGE_BYTES;
+use crate::limits::{HEALTH_MESSAGE_BYTES, MESSAGE_BYTES};
+use crate::protocol::Protocol;
+pub(crate) use status::{refuse, trailers};
 
 /// Every service, behind `gate`.
 pub(crate) fn routes(
@@ -37,10 +40,16 @@ pub(crate) fn routes(
     let inference = InferenceServer::new(inference::Service { api, shutdown: shutdown.clone() });
     let routes = Routes::new(inference.max_decoding_message_size(MESSAGE_BYTES))
         .add_service(admin)
-        .add_service(health)
+        .add_service(health.max_decoding_message_size(HEALTH_MESSAGE_BYTES))
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
-    Ok(gate.guard(routes.into_axum_router(), shutdown, |error| status::status(error).into_http()).into())
+    let routes = routes.into_axum_router().layer(map_response(complete::replace_body));
+    Ok(gate.guard(routes, shutdown, Protocol::Grpc).into())
+}
+
+/// Whether the call at this path takes a stream of requests.
+pub(crate) fn takes_a_stream(path: &str) -> bool {
+    path == "/baton.v1.Inference/Session" || path.starts_with("/grpc.reflection.")
 }
 
 /// Parts a request into what the gate put on it, and its message.

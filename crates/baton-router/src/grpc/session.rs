@@ -16,12 +16,15 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Status, Streaming};
 
 use super::status::{session_error, status};
-use crate::api::{Api, Call, Generating};
+use crate::api::{Api, Call, Generating, event_bytes};
 use crate::fleet::stopping;
 use crate::limits::{NAME_BYTES, SESSION_GENERATIONS};
+use crate::memory::{Account, Charge};
 
 /// Beyond this, tokens wait in each generation's own backlog.
 const WAITING_RESPONSES: usize = 64;
+/// What HTTP/2 buffers of a stream that is not being read.
+const STREAM_WINDOW_BYTES: usize = 1 << 20;
 
 pub(super) fn open(
     api: Api,
@@ -29,38 +32,62 @@ pub(super) fn open(
     requests: Streaming<v1::SessionRequest>,
     shutdown: CancellationToken,
 ) -> impl Stream<Item = Result<v1::SessionResponse, Status>> {
-    let (sender, responses) = mpsc::channel(WAITING_RESPONSES);
+    let (sender, receiver) = mpsc::channel(WAITING_RESPONSES);
+    let responses = Responses { sender, account: call.account.clone() };
     let session = Session {
         api,
         call: call.clone(),
         shutdown,
-        responses: Responses(sender.clone()),
+        responses: responses.clone(),
         cancels: HashMap::new(),
         generations: JoinSet::new(),
     };
     tokio::spawn(async move {
         let ending = tokio::select! {
-            () = sender.closed() => return,
+            () = responses.sender.closed() => return,
             ending = call.in_time(async { Ok(session.run(requests).await) }) => ending,
         };
         if let Err(status) = ending.map_err(status).flatten() {
-            sender.send(Err(status)).await.ok();
+            responses.queue(Err(status), 0).await;
         }
     });
-    ReceiverStream::new(responses)
+    ReceiverStream::new(receiver).map(|queued| queued.response)
 }
 
 #[derive(Clone)]
-struct Responses(mpsc::Sender<Result<v1::SessionResponse, Status>>);
+struct Responses {
+    sender: mpsc::Sender<Queued>,
+    /// The session's. Each generation has one of its own, so that it can be aborted alone.
+    account: Account,
+}
+
+struct Queued {
+    response: Result<v1::SessionResponse, Status>,
+    _charge: Charge,
+}
 
 impl Responses {
-    /// If the caller has gone, the session is about to be dropped.
     async fn send(&self, id: String, event: Result<Event>) {
+        let bytes = event.as_ref().map_or(0, event_bytes);
         let outcome = match event {
             Ok(event) => Outcome::Response(v1::GenerateResponse { event: Some(event) }),
             Err(error) => Outcome::Error(session_error(error)),
         };
-        self.0.send(Ok(v1::SessionResponse { id, outcome: Some(outcome) })).await.ok();
+        self.queue(Ok(v1::SessionResponse { id, outcome: Some(outcome) }), bytes).await;
+    }
+
+    /// For the session itself, which reads no requests while it waits for room.
+    async fn send_last(&self, id: String, event: Result<Event>) {
+        let _unread_requests =
+            (self.sender.capacity() == 0).then(|| self.account.charge(STREAM_WINDOW_BYTES));
+        self.send(id, event).await;
+    }
+
+    /// If the caller has gone, the session is about to be dropped.
+    async fn queue(&self, response: Result<v1::SessionResponse, Status>, bytes: usize) {
+        if let Ok(room) = self.sender.reserve().await {
+            room.send(Queued { response, _charge: self.account.charge(bytes) });
+        }
     }
 }
 
@@ -89,7 +116,7 @@ impl Session {
                 Some(ended) = self.generations.join_next() => {
                     let (id, last) = ended.map_err(|_| Status::internal("the router failed to run a generation"))?;
                     self.cancels.remove(&id);
-                    self.responses.send(id, last).await;
+                    self.responses.send_last(id, last).await;
                 }
                 () = self.shutdown.cancelled(), if self.generations.is_empty() => return Err(status(stopping())),
             }
@@ -109,7 +136,7 @@ impl Session {
             None => Err(Error::invalid("the request has no action; set generate or cancel")),
         };
         if let Err(error) = taken {
-            self.responses.send(id, Err(error)).await;
+            self.responses.send_last(id, Err(error)).await;
         }
         Ok(())
     }
@@ -130,13 +157,15 @@ impl Session {
         }
         let (id, cancel) = (id.to_owned(), CancellationToken::new());
         self.cancels.insert(id.clone(), cancel.clone());
-        let call = Call { arrived: Instant::now(), ..self.call.clone() };
+        let account = self.call.account.budget().open();
+        let call = Call { arrived: Instant::now(), account, ..self.call.clone() };
         let (api, responses) = (self.api.clone(), self.responses.clone());
         self.generations.spawn(async move {
-            let last = match api.generate(&call, request).await {
-                Ok(events) => relay(events, &id, &responses, &cancel).await,
-                Err(error) => Err(error),
+            let running = async {
+                let events = api.generate(&call, request).await?;
+                relay(events, &call.account, &id, &responses, &cancel).await
             };
+            let last = call.account.unless_aborted(running).await.flatten();
             (id, last)
         });
         Ok(())
@@ -146,6 +175,7 @@ impl Session {
 /// Sends every event but the Summary, which it returns.
 async fn relay(
     mut events: Generating,
+    account: &Account,
     id: &str,
     responses: &Responses,
     cancel: &CancellationToken,
@@ -162,7 +192,11 @@ async fn relay(
         loop {
             match events.next().await.ok_or_else(stopping)?? {
                 summary @ Event::Summary(_) => return Ok(summary),
-                event => responses.send(id.to_owned(), Ok(event)).await,
+                event => {
+                    account.set_unread(true);
+                    responses.send(id.to_owned(), Ok(event)).await;
+                    account.set_unread(false);
+                }
             }
         }
     };

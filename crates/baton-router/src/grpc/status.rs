@@ -2,6 +2,9 @@
 
 use std::collections::HashMap;
 
+use axum::http::HeaderMap;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::Response;
 use baton_core::{Error, Reason};
 use baton_proto::v1;
 use tonic::metadata::MetadataMap;
@@ -47,6 +50,18 @@ pub(super) fn status(error: Error) -> Status {
         trailers.insert("grpc-retry-pushback-ms", (wait.as_millis().min(i32::MAX as u128) as u32).into());
     }
     Status::with_error_details_and_metadata(code(error.reason), shortened(error.message), details, trailers)
+}
+
+/// The answer to a call that fails outside its service.
+pub(crate) fn refuse(error: Error) -> Response {
+    status(error).into_http()
+}
+
+/// The end of a call that fails outside its service once its reply has begun.
+pub(crate) fn trailers(error: Error) -> HeaderMap {
+    let mut trailers = refuse(error).into_parts().0.headers;
+    trailers.remove(CONTENT_TYPE);
+    trailers
 }
 
 /// The end of one generation of a Session.

@@ -10,9 +10,10 @@ use serde_json::{Map, Value, json};
 
 use super::failure::Result;
 use super::fields::{self, Fields};
+use super::json::{Json, Object};
 use super::reply::{self, Dialect, finite};
 use super::settings;
-use crate::api::{Api, Call};
+use crate::api::{Api, Call, Logprobs};
 
 pub(super) async fn create(
     State(api): State<Api>,
@@ -20,7 +21,8 @@ pub(super) async fn create(
     request: Request,
 ) -> Result<Response> {
     let (delivery, request) =
-        fields::read(&api, request, |fields| Ok((settings::delivery(fields)?, translate(fields)?))).await?;
+        fields::read(&api, &call, request, |fields| Ok((settings::delivery(fields)?, translate(fields)?)))
+            .await?;
     reply::generate(&api, &call, vec![request], delivery, Chat::default()).await
 }
 
@@ -136,16 +138,16 @@ impl Dialect for Chat {
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
 
-    fn whole(&mut self, _: usize, choice: v1::Choice) -> Value {
-        let v1::Choice { text, reasoning, tool_calls, logprobs, .. } = choice;
+    fn whole(&mut self, _: usize, choice: v1::Choice, logprobs: Logprobs) -> Object {
+        let v1::Choice { text, reasoning, tool_calls, .. } = choice;
         let content = Some(text).filter(|text| !text.is_empty() || tool_calls.is_empty());
         let mut message = json!({ "role": "assistant", "content": content, "refusal": null });
         let call = |v1::ToolCall { id, name, arguments }| whole_call(&id, &name, &arguments);
         add_thought_and_calls(&mut message, reasoning, tool_calls.into_iter().map(call).collect());
-        json!({ "message": message, "logprobs": logprobs_json(&logprobs) })
+        Object::new(json!({ "message": message })).with("logprobs", logprobs_json(logprobs))
     }
 
-    fn piece(&mut self, index: usize, delta: v1::Delta) -> Value {
+    fn piece(&mut self, index: usize, delta: v1::Delta) -> Object {
         let v1::Delta { text, reasoning, tool_calls, logprobs, .. } = delta;
         let mut delta = if self.begun.insert(index) { json!({ "role": "assistant" }) } else { json!({}) };
         if !text.is_empty() {
@@ -160,7 +162,7 @@ impl Dialect for Chat {
             call
         };
         add_thought_and_calls(&mut delta, reasoning, tool_calls.into_iter().map(call).collect());
-        json!({ "delta": delta, "logprobs": logprobs_json(&logprobs) })
+        Object::new(json!({ "delta": delta })).with("logprobs", logprobs_json(logprobs.into()))
     }
 }
 
@@ -177,15 +179,17 @@ fn add_thought_and_calls(message: &mut Value, reasoning: String, calls: Vec<Valu
     }
 }
 
-fn logprobs_json(logprobs: &[v1::TokenLogprob]) -> Value {
-    let entry = |token: &v1::TokenLogprob| json!({ "token": token.token, "logprob": finite(token.logprob), "bytes": token.bytes });
-    let with_top = |token: &v1::TokenLogprob| {
-        let mut json = entry(token);
-        json["top_logprobs"] = token.top.iter().map(entry).collect();
-        json
-    };
-    match logprobs {
-        [] => Value::Null,
-        _ => json!({ "content": logprobs.iter().map(with_top).collect::<Value>(), "refusal": null }),
+fn logprobs_json(logprobs: Logprobs) -> Json {
+    fn entry(token: &v1::TokenLogprob) -> Value {
+        json!({ "token": token.token, "logprob": finite(token.logprob), "bytes": token.bytes })
     }
+    let with_top = |token: v1::TokenLogprob| {
+        let mut json = entry(&token);
+        json["top_logprobs"] = token.top.iter().map(entry).collect();
+        Json::Value(json)
+    };
+    if logprobs.is_empty() {
+        return Json::Value(Value::Null);
+    }
+    Object::new(json!({ "refusal": null })).with("content", Json::list(logprobs.map(with_top))).into()
 }

@@ -7,16 +7,17 @@ use axum::extract::{Request, State};
 use axum::response::Response;
 use baton_core::MAX_CHOICES;
 use baton_proto::v1;
-use futures::future::try_join_all;
-use futures::{TryFutureExt, TryStreamExt};
 use prost::Message;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
+use super::columns::{self, COLUMNS};
+use super::echo::{self, Echo, Scores};
 use super::failure::Result;
 use super::fields::{self, Fields};
-use super::reply::{self, Dialect, finite};
+use super::json::{Json, Object};
+use super::reply::{self, Dialect};
 use super::settings::{self, Delivery};
-use crate::api::{Api, Call};
+use crate::api::{Api, Call, Completed, CompletedChoice, Logprobs, Size};
 use crate::limits::MESSAGE_BYTES;
 
 /// OpenAI's default on this route.
@@ -34,8 +35,14 @@ pub(super) async fn create(
     Extension(call): Extension<Call>,
     request: Request,
 ) -> Result<Response> {
-    let Asked { requests, delivery, echo } = fields::read(&api, request, translate).await?;
-    let echoes = if echo { echoes(&api, &call, &requests).await? } else { Vec::new() };
+    let Asked { requests, delivery, echo } = fields::read(&api, &call, request, translate).await?;
+    let call = Call { prompts: requests.len(), ..call };
+    let mut echoes = Vec::new();
+    if echo {
+        let _requests =
+            call.account.charge(requests.iter().map(|request| Size::of_generate(request).bytes).sum());
+        echoes = echo::of_each(&api, &call, &requests).await?;
+    }
     let call = Call { is_admitted: echoes.iter().any(|echo| echo.scores.is_some()), ..call };
     let (n, max_tokens) = (requests[0].n() as usize, requests[0].max_tokens());
     if !echo || max_tokens > 0 {
@@ -51,25 +58,13 @@ pub(super) async fn create(
         given => given.to_owned(),
     };
     let finished = v1::Finished { reason: v1::FinishReason::MaxTokens.into(), ..Default::default() };
-    let scored = |echo: &Echo| v1::CompleteResponse {
-        started: Some(v1::Started {
-            model: model.clone(),
-            request_id: request_id.clone(),
-            ..Default::default()
-        }),
-        choices: vec![v1::Choice { finished: Some(finished.clone()), ..Default::default() }; n],
-        summary: Some(v1::Summary { prompt_tokens: echo.tokens as u32, ..Default::default() }),
+    let choice = v1::Choice { finished: Some(finished), ..Default::default() };
+    let scored = |echo: &Echo| Completed {
+        started: v1::Started { model: model.clone(), request_id: request_id.clone(), ..Default::default() },
+        choices: vec![CompletedChoice { choice: choice.clone(), logprobs: Logprobs::default() }; n],
+        summary: v1::Summary { prompt_tokens: echo.tokens as u32, ..Default::default() },
     };
-    Ok(reply::whole(echoes.iter().map(scored).collect(), &mut Text { echoes, n, offsets: HashMap::new() }))
-}
-
-/// Only the first prompt can be refused by a quota; the others wait for it.
-async fn echoes(api: &Api, call: &Call, requests: &[v1::GenerateRequest]) -> Result<Vec<Echo>> {
-    let mut echoes = vec![Echo::of(api, call, &requests[0]).await?];
-    let admitted = Call { is_admitted: true, ..call.clone() };
-    let later: Vec<_> = requests[1..].iter().map(|request| Echo::of(api, &admitted, request)).collect();
-    echoes.extend(try_join_all(later).await?);
-    Ok(echoes)
+    Ok(reply::whole(echoes.iter().map(scored).collect(), Text { echoes, n, offsets: HashMap::new() }, None))
 }
 
 fn translate(fields: &mut Fields) -> Result<Asked> {
@@ -114,58 +109,6 @@ fn translate(fields: &mut Fields) -> Result<Asked> {
     Ok(Asked { requests, delivery, echo })
 }
 
-/// A prompt, as it goes before each of its choices.
-struct Echo {
-    text: String,
-    tokens: usize,
-    /// The first token, of which the model predicts nothing, and then the rest. Only with `logprobs`.
-    scores: Option<(String, Vec<v1::TokenLogprob>)>,
-}
-
-impl Echo {
-    async fn of(api: &Api, call: &Call, request: &v1::GenerateRequest) -> baton_core::Result<Self> {
-        let model = || request.model.clone();
-        let decode = |token_ids: &[u32]| {
-            let request = v1::DetokenizeRequest {
-                model: model(),
-                token_ids: token_ids.into(),
-                keep_special_tokens: true,
-            };
-            api.detokenize(request).map_ok(|reply| reply.text)
-        };
-        let (text, ids) = match request.prompt.clone() {
-            None => (decode(&request.prompt_token_ids).await?, request.prompt_token_ids.clone()),
-            prompt => {
-                let request = v1::TokenizeRequest {
-                    model: model(),
-                    prompt,
-                    omit_bos: request.omit_bos,
-                    ..Default::default()
-                };
-                api.tokenize(request).await.map(|reply| (reply.text, reply.token_ids))?
-            }
-        };
-        let mut echo = Self { text, tokens: ids.len(), scores: None };
-        if request.logprobs && !ids.is_empty() {
-            let first = decode(&ids[..1]).await?;
-            let scoring = v1::ScoreRequest {
-                model: model(),
-                prompt_token_ids: ids,
-                top_logprobs: request.top_logprobs,
-                priority: request.priority,
-                cache_salt: request.cache_salt.clone(),
-                request_id: request.request_id.clone(),
-                ..Default::default()
-            };
-            let scores: Vec<v1::ScoreResponse> = api.score(call, scoring).await?.try_collect().await?;
-            let with_top =
-                |score: v1::ScoreResponse| Some(v1::TokenLogprob { top: score.top, ..score.token? });
-            echo.scores = Some((first, scores.into_iter().filter_map(with_top).collect()));
-        }
-        Ok(echo)
-    }
-}
-
 struct Text {
     /// One for each prompt, or none.
     echoes: Vec<Echo>,
@@ -179,49 +122,55 @@ impl Dialect for Text {
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = "text_completion";
 
-    fn whole(&mut self, index: usize, choice: v1::Choice) -> Value {
-        let v1::Choice { text, reasoning, logprobs, .. } = choice;
-        self.piece(index, v1::Delta { text, reasoning, logprobs, ..Default::default() })
+    fn whole(&mut self, index: usize, choice: v1::Choice, logprobs: Logprobs) -> Object {
+        let echo = self.echoes.get(index / self.n);
+        choice_json(echo, choice.text, choice.reasoning, logprobs, first_offset(echo))
     }
 
-    fn piece(&mut self, index: usize, delta: v1::Delta) -> Value {
+    fn piece(&mut self, index: usize, delta: v1::Delta) -> Object {
         let echo = self.echoes.get(index / self.n).filter(|_| !self.offsets.contains_key(&index));
-        let (first, prompt) =
-            echo.and_then(|echo| echo.scores.as_ref()).map(|scores| (&scores.0, &scores.1)).unzip();
-        let scored =
-            prompt.into_iter().flatten().chain(&delta.logprobs).map(|score| (&score.token, Some(score)));
-        let tokens: Vec<_> = first.map(|token| (token, None)).into_iter().chain(scored).collect();
-
-        let text = echo.map_or("", |echo| &echo.text).to_owned() + &delta.text;
-        let mut choice = json!({ "text": text, "logprobs": logprobs_json(&tokens, self.offsets.entry(index).or_default()) });
-        if !delta.reasoning.is_empty() {
-            choice["reasoning_content"] = delta.reasoning.into();
-        }
-        choice
+        let next_offset = self.offsets.entry(index).or_insert(first_offset(echo));
+        let offset = *next_offset;
+        *next_offset += delta.logprobs.iter().map(columns::characters).sum::<usize>();
+        choice_json(echo, delta.text, delta.reasoning, delta.logprobs.into(), offset)
     }
 }
 
-fn logprobs_json(tokens: &[(&String, Option<&v1::TokenLogprob>)], offset: &mut usize) -> Value {
-    if tokens.is_empty() {
-        return Value::Null;
+/// The offset of a choice's first generated token.
+fn first_offset(echo: Option<&Echo>) -> usize {
+    echo.and_then(|echo| echo.scores.as_ref()).map_or(0, |scores| scores.characters)
+}
+
+fn choice_json(
+    echo: Option<&Echo>,
+    text: String,
+    reasoning: String,
+    logprobs: Logprobs,
+    offset: usize,
+) -> Object {
+    let fields = if reasoning.is_empty() { json!({}) } else { json!({ "reasoning_content": reasoning }) };
+    let text = match echo {
+        Some(echo) => echo.text_with(text),
+        None => Json::Value(text.into()),
+    };
+    let prompt = echo.and_then(|echo| echo.scores.as_ref());
+    Object::new(fields).with("text", text).with("logprobs", logprobs_json(prompt, &logprobs, offset))
+}
+
+/// `offset` is that of the first generated token.
+fn logprobs_json(prompt: Option<&Scores>, generated: &Logprobs, offset: usize) -> Json {
+    if prompt.is_none() && generated.is_empty() {
+        return Json::Value(Value::Null);
     }
-    let top = |score: &v1::TokenLogprob| {
-        let mut top = Map::new();
-        // The chosen token is always listed. Of tokens that read the same, the likeliest stands.
-        for token in score.top.iter().chain([score]) {
-            top.entry(token.token.as_str()).or_insert(finite(token.logprob).into());
-        }
-        top
-    };
-    let mut advance = |token: &str| {
-        let start = *offset;
-        *offset += token.chars().count();
-        start
-    };
-    json!({
-        "tokens": tokens.iter().map(|(token, _)| token.as_str()).collect::<Value>(),
-        "token_logprobs": tokens.iter().map(|(_, score)| score.map(|score| finite(score.logprob))).collect::<Value>(),
-        "top_logprobs": tokens.iter().map(|(_, score)| score.map(top)).collect::<Value>(),
-        "text_offset": tokens.iter().map(|(token, _)| advance(token)).collect::<Value>(),
-    })
+    let mut object = Object::new(json!({}));
+    for (index, column) in COLUMNS.into_iter().enumerate() {
+        let shared = prompt.map(|scores| Json::Raw(scores.columns[index].clone()));
+        let own = generated.clone().scan(offset, move |offset, score| {
+            let cell = (column.cell)(&score, *offset);
+            *offset += columns::characters(&score);
+            Some(Json::Value(cell))
+        });
+        object = object.with(column.name, Json::list(shared.into_iter().chain(own)));
+    }
+    object.into()
 }

@@ -1,7 +1,7 @@
 //! `POST /v1/embeddings`.
 
+use axum::Extension;
 use axum::extract::{Request, State};
-use axum::{Extension, Json};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use baton_proto::v1;
@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::failure::Result;
 use super::fields::{self, Fields};
+use super::json::{Json, Object};
 use super::{models, settings};
 use crate::api::{Api, Call};
 
@@ -16,25 +17,26 @@ pub(super) async fn create(
     State(api): State<Api>,
     Extension(call): Extension<Call>,
     request: Request,
-) -> Result<Json<Value>> {
-    let (request, as_base64) = fields::read(&api, request, translate).await?;
+) -> Result<Json> {
+    let (request, as_base64) = fields::read(&api, &call, request, translate).await?;
     let name = request.model.clone();
     let v1::EmbedResponse { embeddings, prompt_tokens } = api.embed(&call, request).await?;
-    let entry = |(index, v1::Embedding { values }): (usize, _)| {
+    let charge = call.account.charge(embeddings.iter().map(|one| size_of_val(one.values.as_slice())).sum());
+    let entry = move |(index, v1::Embedding { values }): (usize, v1::Embedding)| {
+        charge.subtract(size_of_val(values.as_slice()));
         let embedding: Value = if as_base64 {
             BASE64_STANDARD.encode(values.into_iter().flat_map(f32::to_le_bytes).collect::<Vec<u8>>()).into()
         } else {
             values.into()
         };
-        json!({ "object": "embedding", "index": index, "embedding": embedding })
+        Json::Value(json!({ "object": "embedding", "index": index, "embedding": embedding }))
     };
-    let mut reply = json!({
+    let reply = json!({
         "object": "list",
         "model": models::find(&api, &name).map_or(name, |model| model.name),
         "usage": { "prompt_tokens": prompt_tokens, "total_tokens": prompt_tokens },
     });
-    reply["data"] = embeddings.into_iter().enumerate().map(entry).collect();
-    Ok(Json(reply))
+    Ok(Object::new(reply).with("data", Json::list(embeddings.into_iter().enumerate().map(entry))).into())
 }
 
 /// The request, and whether its reply is to be in base 64.

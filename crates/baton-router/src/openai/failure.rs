@@ -1,8 +1,8 @@
 //! Errors as OpenAI's clients read them.
 
 use axum::Json;
-use axum::http::StatusCode;
 use axum::http::header::RETRY_AFTER;
+use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use baton_core::{Error, Reason};
 use serde_json::{Value, json};
@@ -72,6 +72,10 @@ impl IntoResponse for Failure {
             let milliseconds = (wait.as_millis() as u64).max(1);
             response.headers_mut().insert(RETRY_AFTER, milliseconds.div_ceil(1000).into());
             response.headers_mut().insert("retry-after-ms", milliseconds.into());
+        }
+        // OpenAI's clients send a request again twice after a 500, and each try could break more workers.
+        if self.error.reason == Reason::Internal {
+            response.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
         }
         response
     }

@@ -8,7 +8,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::failure::{Failure, Result};
-use crate::api::Api;
+use crate::api::{Api, Call, Size};
+use crate::json_size::JsonSize;
 use crate::limits::{self, MESSAGE_BYTES};
 
 /// A JSON object whose fields are taken out as they are read. A null is a field that is not set.
@@ -21,6 +22,7 @@ pub(super) struct Fields {
 /// Reads a request's body, and has `translate` take all its fields, away from the threads that relay tokens.
 pub(super) async fn read<T: Send + 'static>(
     api: &Api,
+    call: &Call,
     request: Request,
     translate: impl FnOnce(&mut Fields) -> Result<T> + Send + 'static,
 ) -> Result<T> {
@@ -30,12 +32,13 @@ pub(super) async fn read<T: Send + 'static>(
     };
     let (head, body) = request.into_parts();
     let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok());
-    if header(CONTENT_LENGTH.as_str()).and_then(|length| length.parse().ok()) > Some(MESSAGE_BYTES) {
+    let length = header(CONTENT_LENGTH.as_str()).and_then(|length| length.parse().ok()).unwrap_or(0);
+    if length > MESSAGE_BYTES {
         return Err(too_large());
     }
     let request_id = header("x-request-id").map(Value::from);
 
-    let (mut chunks, mut body) = (body.into_data_stream(), Vec::new());
+    let (mut chunks, mut body) = (body.into_data_stream(), Vec::with_capacity(length));
     let cut_off = |error| Failure::invalid(None, format!("the body was cut off: {error}"));
     while let Some(chunk) = chunks.try_next().await.map_err(cut_off)? {
         if body.len() + chunk.len() > MESSAGE_BYTES {
@@ -44,10 +47,12 @@ pub(super) async fn read<T: Send + 'static>(
         body.extend_from_slice(&chunk);
     }
 
-    let bytes = body.len();
+    // This ends the upload's charge, as the wait for a thread has its own.
+    drop(chunks);
+    let size = Size { bytes: body.len(), json: JsonSize::of([body.as_slice()]) };
+    limits::check_json("the body", size.json, limits::PARSED_BODY_BYTES)?;
     let work = move || {
         let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body);
-        limits::JSON_VALUES.check("the body", limits::json_values(json))?;
         let map = serde_json::from_slice(json).map_err(|error| {
             Failure::invalid(None, format!("the body must be a JSON object: {}", brief(&error)))
         })?;
@@ -56,7 +61,7 @@ pub(super) async fn read<T: Send + 'static>(
         let translated = translate(&mut fields)?;
         fields.refuse_the_rest().map(|()| translated)
     };
-    api.compute(bytes, move || Ok(work())).await?
+    api.compute(call, size, move || Ok(work())).await?
 }
 
 impl Fields {

@@ -1,10 +1,13 @@
 //! The OpenAI-compatible HTTP routes, which translate calls for [`Api`] as the gRPC services do.
 
 mod chat;
+mod columns;
 mod completions;
+mod echo;
 mod embeddings;
 mod failure;
 mod fields;
+mod json;
 mod models;
 mod reply;
 mod settings;
@@ -16,6 +19,7 @@ use axum::routing::{any, get, post};
 use crate::api::Api;
 use failure::Failure;
 pub(crate) use failure::refuse;
+pub(crate) use reply::last_event;
 
 /// Every route under `/v1`. Each request must carry its [`Call`](crate::api::Call) as an extension.
 pub(crate) fn routes(api: Api) -> Router {

@@ -1,9 +1,7 @@
 //! Runs a request's generations, and writes the reply whole or as server-sent events.
 
-use std::convert::Infallible;
-use std::future::ready;
+use std::sync::Arc;
 
-use axum::Json;
 use axum::body::Body;
 use axum::http::HeaderValue;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
@@ -16,8 +14,10 @@ use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
 use super::failure::{Failure, Result};
+use super::json::{Json, Object};
 use super::settings::Delivery;
-use crate::api::{Api, Call, Generating};
+use crate::api::{Api, Call, Completed, CompletedChoice, Generating, Logprobs, Size};
+use crate::memory::Charge;
 use crate::time::unix_now;
 
 /// How one route writes its choices.
@@ -27,10 +27,10 @@ pub(super) trait Dialect: Send + 'static {
     const CHUNK_OBJECT: &str;
 
     /// A whole choice, less its index and finish reason.
-    fn whole(&mut self, index: usize, choice: v1::Choice) -> Value;
+    fn whole(&mut self, index: usize, choice: v1::Choice, logprobs: Logprobs) -> Object;
 
     /// The next piece of a choice, less its index and finish reason.
-    fn piece(&mut self, index: usize, delta: v1::Delta) -> Value;
+    fn piece(&mut self, index: usize, delta: v1::Delta) -> Object;
 }
 
 /// There is one request for each prompt. The choices of the first prompt are numbered first.
@@ -39,18 +39,23 @@ pub(super) async fn generate<D: Dialect>(
     call: &Call,
     requests: Vec<v1::GenerateRequest>,
     delivery: Delivery,
-    mut dialect: D,
+    dialect: D,
 ) -> Result<Response> {
     let mut requests = requests.into_iter();
     let first = requests.next().unwrap_or_default();
+    // The later prompts wait here until a worker has taken the first.
+    let later_charge =
+        call.account.charge(requests.as_slice().iter().map(|one| Size::of_generate(one).bytes).sum());
     let n = first.n.unwrap_or(1) as usize;
     // Only the first prompt can be refused by a quota. The others wait for theirs while the earlier ones are read.
     let admitted = Call { is_admitted: true, ..call.clone() };
     let Delivery::Events { with_usage } = delivery else {
-        let first = api.begin_complete(call, first).await?.finish().boxed();
-        let later = requests.map(|request| api.complete(&admitted, request).boxed());
+        let charge = Arc::new(call.account.charge(0));
+        let first = api.begin_complete(call, first, &charge).await?.finish().boxed();
+        drop(later_charge);
+        let later = requests.map(|request| api.complete(&admitted, request, &charge).boxed());
         let replies = try_join_all([first].into_iter().chain(later).collect::<Vec<_>>()).await?;
-        return Ok(whole(replies, &mut dialect));
+        return Ok(whole(replies, dialect, Some(charge)));
     };
 
     let (started, first) = start(api, call, first).await?;
@@ -75,11 +80,11 @@ pub(super) async fn generate<D: Dialect>(
         let (mut events, mut writer) = state?;
         Some(match events.next().await {
             Some(Ok((first_choice, event))) => (writer.event(first_choice, event), Some((events, writer))),
-            Some(Err(error)) => (frame(&Failure::from(error).body()) + DONE, None),
+            Some(Err(error)) => (Json::Raw(last_event(error).into()), None),
             None => (writer.ending(), None),
         })
     });
-    let body = Body::from_stream(events.filter(|frames| ready(!frames.is_empty())).map(Ok::<_, Infallible>));
+    let body = Body::from_stream(events.flat_map(Json::into_stream));
     let headers = [(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")];
     Ok(with_request_id((headers, body).into_response(), &started))
 }
@@ -94,30 +99,43 @@ async fn start(api: &Api, call: &Call, request: v1::GenerateRequest) -> Result<(
     }
 }
 
-pub(super) fn whole<D: Dialect>(replies: Vec<v1::CompleteResponse>, dialect: &mut D) -> Response {
-    let started = replies.first().and_then(|reply| reply.started.clone()).unwrap_or_default();
+/// `charge` is for the replies, and is kept until the last choice has been written.
+pub(super) fn whole<D: Dialect>(
+    replies: Vec<Completed>,
+    mut dialect: D,
+    charge: Option<Arc<Charge>>,
+) -> Response {
+    let started = replies.first().map(|reply| reply.started.clone()).unwrap_or_default();
     let (mut usage, mut choices) = (Usage::default(), Vec::new());
     for reply in replies {
-        usage.add(reply.summary.unwrap_or_default());
-        for mut choice in reply.choices {
-            let (index, finished) = (choices.len(), choice.finished.take());
-            choices.push(numbered(dialect.whole(index, choice), index, finished));
-        }
+        usage.add(reply.summary);
+        choices.extend(reply.choices);
     }
-    let mut body = envelope::<D>(D::OBJECT, &started);
-    body["choices"] = choices.into();
-    usage.write(&mut body);
-    with_request_id(Json(body).into_response(), &started)
+    let choices =
+        choices.into_iter().enumerate().map(move |(index, CompletedChoice { mut choice, logprobs })| {
+            let _kept = &charge;
+            let finished = choice.finished.take();
+            numbered(dialect.whole(index, choice, logprobs), index, finished)
+        });
+    let mut envelope = envelope::<D>(D::OBJECT, &started);
+    usage.write(&mut envelope);
+    let body = Json::from(Object::new(envelope).with("choices", Json::list(choices)));
+    with_request_id(body.into_response(), &started)
 }
 
 const DONE: &str = "data: [DONE]\n\n";
 
-fn frame(json: &Value) -> String {
-    format!("data: {json}\n\n")
+fn frame(json: Json) -> Json {
+    Json::concat([Json::raw("data: "), json, Json::raw("\n\n")])
+}
+
+/// The end of a stream that has failed.
+pub(crate) fn last_event(error: Error) -> String {
+    format!("data: {}\n\n{DONE}", Failure::from(error).body())
 }
 
 struct Writer<D> {
-    /// What every chunk has. Its choices are those of the latest.
+    /// What every chunk has.
     envelope: Value,
     usage: Usage,
     with_usage: bool,
@@ -125,31 +143,32 @@ struct Writer<D> {
 }
 
 impl<D: Dialect> Writer<D> {
-    fn event(&mut self, first_choice: usize, event: Event) -> String {
+    fn event(&mut self, first_choice: usize, event: Event) -> Json {
         let (choice, delta, finished) = match event {
             Event::Delta(delta) if has_output(&delta) => (delta.choice, delta, None),
             Event::Finished(finished) => (finished.choice, v1::Delta::default(), Some(finished)),
             Event::Summary(summary) => {
                 self.usage.add(summary);
-                return String::new();
+                return Json::NOTHING;
             }
-            Event::Started(_) | Event::Delta(_) => return String::new(),
+            Event::Started(_) | Event::Delta(_) => return Json::NOTHING,
         };
         let index = first_choice + choice as usize;
-        self.envelope["choices"] = vec![numbered(self.dialect.piece(index, delta), index, finished)].into();
+        let choice = numbered(self.dialect.piece(index, delta), index, finished);
+        let mut chunk = Object::new(self.envelope.clone()).with("choices", Json::list([choice].into_iter()));
         if self.with_usage {
-            self.envelope["usage"] = Value::Null;
+            chunk = chunk.with("usage", Json::Value(Value::Null));
         }
-        frame(&self.envelope)
+        frame(chunk.into())
     }
 
-    fn ending(&mut self) -> String {
+    fn ending(mut self) -> Json {
         if !self.with_usage {
-            return DONE.into();
+            return Json::raw(DONE);
         }
         self.envelope["choices"] = json!([]);
         self.usage.write(&mut self.envelope);
-        frame(&self.envelope) + DONE
+        Json::concat([frame(Json::Value(self.envelope)), Json::raw(DONE)])
     }
 }
 
@@ -172,15 +191,15 @@ fn with_request_id(mut response: Response, started: &v1::Started) -> Response {
     response
 }
 
-fn numbered(mut choice: Value, index: usize, finished: Option<v1::Finished>) -> Value {
+fn numbered(mut choice: Object, index: usize, finished: Option<v1::Finished>) -> Json {
     let reason = finished.map(|finished| match finished.reason() {
         v1::FinishReason::MaxTokens | v1::FinishReason::ContextFull => "length",
         v1::FinishReason::ToolCalls => "tool_calls",
         _ => "stop",
     });
-    choice["index"] = index.into();
-    choice["finish_reason"] = reason.into();
-    choice
+    choice.fields["index"] = index.into();
+    choice.fields["finish_reason"] = reason.into();
+    choice.into()
 }
 
 /// JSON has no infinity. This is what OpenAI gives for a token that is all but impossible.

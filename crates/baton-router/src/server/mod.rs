@@ -17,6 +17,7 @@ use tonic::transport::Server;
 use crate::access::Gate;
 use crate::api::Api;
 use crate::fleet::{Fleet, FleetTask};
+use crate::protocol::Protocol;
 use crate::telemetry::Metrics;
 use crate::{RouterConfig, grpc, limits, link, openai};
 use health::Readiness;
@@ -60,8 +61,10 @@ impl Router {
         let (metrics, registry) = Metrics::new();
         let (fleet, fleet_task) =
             Fleet::new(config.dispatch(), Arc::clone(&metrics), Instant::now()).map_err(error)?;
-        let gate = Gate::new(config.api_keys_file.as_deref(), Arc::clone(&metrics)).map_err(error)?;
-        let api = Api::new(fleet, metrics, config.max_backlog_tokens);
+        let half_memory = config.half_caller_memory();
+        let gate =
+            Gate::new(config.api_keys_file.as_deref(), Arc::clone(&metrics), half_memory).map_err(error)?;
+        let api = Api::new(fleet, metrics, config.max_backlog_tokens, half_memory);
         let (tls, dialler) = (config.tls().map_err(error)?, config.link_dialler().map_err(error)?);
         let listen = |flag, address| {
             let listener = Listener::bind(flag, address).map_err(error)?;
@@ -97,7 +100,7 @@ impl Router {
         let grpc_routes = grpc::routes(api.clone(), health, &gate, &shutdown).map_err(failed)?;
         let http_routes =
             health::http(readiness).merge(metrics_route(registry)).merge(openai::routes(api.clone()));
-        let http_routes = gate.guard(http_routes, &shutdown, openai::refuse);
+        let http_routes = gate.guard(http_routes, &shutdown, Protocol::Http);
 
         let mut work = JoinSet::new();
         work.spawn(fleet_task.run());

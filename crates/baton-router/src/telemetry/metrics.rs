@@ -28,12 +28,14 @@ pub(crate) struct Metrics {
     queued: Series<Gauge>,
     backlog: Series<Gauge>,
     ready_workers: Series<Gauge>,
+    pub(crate) caller_memory: Gauge,
 }
 
 /// One model's series, so that counting looks nothing up. The arrays are by [`Priority`].
 pub(crate) struct ModelMetrics {
     pub(super) ok: Counter,
     pub(super) cancelled: Counter,
+    pub(super) caller_failed: Counter,
     pub(super) failed: Counter,
     pub(super) handoffs: Counter,
     pub(super) prompt_tokens: Counter,
@@ -61,7 +63,10 @@ impl Metrics {
         let mut registry = Registry::with_prefix("baton_router");
         let r = &mut registry;
         let (counter, gauge, seconds) = (Counter::default, Gauge::default, latency_histogram);
+        let caller_memory = gauge();
+        r.register("caller_memory_bytes", "What the router holds for open calls", caller_memory.clone());
         let metrics = Self {
+            caller_memory,
             requests: register(r, "requests", "Admitted requests that have ended", counter),
             refusals: register(r, "refusals", "Requests that were not admitted", counter),
             handoffs: register(r, "handoffs", "Moves of a request to another worker", counter),
@@ -107,6 +112,7 @@ impl Metrics {
         ModelMetrics {
             ok: outcome("ok"),
             cancelled: outcome("cancelled"),
+            caller_failed: outcome("caller_error"),
             failed: outcome("error"),
             handoffs: self.handoffs.get_or_create_owned(model),
             prompt_tokens: self.prompt_tokens.get_or_create_owned(model),

@@ -11,6 +11,7 @@ use tracing::field::Empty;
 
 use super::{Metrics, ModelMetrics};
 use crate::access::Call;
+use crate::memory::Account;
 
 /// What a request does, in the words of OpenTelemetry's GenAI conventions.
 #[derive(Clone, Copy)]
@@ -28,12 +29,29 @@ enum End {
     Failed(Reason),
 }
 
+/// Whether a failure says nothing about the fleet's health, so that no alert should count it.
+fn is_callers_fault(reason: Reason) -> bool {
+    match reason {
+        Reason::InvalidRequest
+        | Reason::ContextTooLong
+        | Reason::ModelNotFound
+        | Reason::WorkerNotFound
+        | Reason::ResumeMismatch
+        | Reason::Quota
+        | Reason::SlowCaller
+        | Reason::Unauthenticated
+        | Reason::PermissionDenied => true,
+        Reason::Overloaded | Reason::DeadlineExceeded | Reason::Unavailable | Reason::Internal => false,
+    }
+}
+
 /// Shared by a call and its jobs, and reported when the last lets go. A request that was given no
-/// end was cancelled.
+/// end was cancelled, unless it was aborted or late.
 pub(crate) struct Record {
     pub(super) span: Span,
     pub(super) arrived: Instant,
     deadline: Option<Instant>,
+    pub(crate) account: Account,
     metrics: Arc<Metrics>,
     /// Set when its first job is admitted.
     pub(super) admitted: OnceLock<Arc<ModelMetrics>>,
@@ -80,7 +98,19 @@ impl Record {
         baton_edge::begin_request(&span, request_id, call.traceparent.as_deref());
         let (admitted, input_tokens, output_tokens, end) = Default::default();
         let (arrived, deadline, metrics) = (call.arrived, call.deadline, Arc::clone(metrics));
-        Arc::new(Self { span, arrived, deadline, metrics, admitted, input_tokens, output_tokens, end })
+        let account = call.account.clone();
+        account.set_has_record();
+        Arc::new(Self {
+            span,
+            arrived,
+            deadline,
+            account,
+            metrics,
+            admitted,
+            input_tokens,
+            output_tokens,
+            end,
+        })
     }
 
     pub(crate) fn input(&self, tokens: usize) {
@@ -113,14 +143,15 @@ impl Drop for Record {
     fn drop(&mut self) {
         let now = Instant::now();
         let is_late = self.deadline.is_some_and(|deadline| deadline <= now);
-        let end = self.end.take().unwrap_or(if is_late {
-            End::Failed(Reason::DeadlineExceeded)
-        } else {
-            End::Cancelled
-        });
+        let aborted = self.account.abort_error().map(|error| error.reason);
+        let failure = aborted.or(is_late.then_some(Reason::DeadlineExceeded));
+        let end = self.end.take().or(failure.map(End::Failed)).unwrap_or(End::Cancelled);
         let (outcome, counter, reason) = match (end, self.admitted.get()) {
             (End::Ok, model) => ("ok", model.map(|model| &model.ok), None),
             (End::Cancelled, model) => ("cancelled", model.map(|model| &model.cancelled), None),
+            (End::Failed(reason), Some(model)) if is_callers_fault(reason) => {
+                ("caller_error", Some(&model.caller_failed), Some(reason.name()))
+            }
             (End::Failed(reason), Some(model)) => ("error", Some(&model.failed), Some(reason.name())),
             (End::Failed(reason), None) => {
                 self.metrics.refused(reason);

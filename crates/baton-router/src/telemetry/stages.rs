@@ -80,6 +80,7 @@ impl Stages {
     /// The first worker took it, after this long in the queue.
     pub(crate) fn placed(&mut self, waited: Duration) {
         self.placement = None;
+        self.record.account.set_served(true);
         self.model.queue_time[self.class].observe(waited.as_secs_f64());
     }
 

@@ -20,6 +20,7 @@ mod generate;
 mod hand_off;
 mod lifecycle;
 mod links;
+mod memory;
 mod metrics;
 mod openai;
 mod resume;

@@ -1,3 +1,4 @@
+use baton_core::{Error, Reason};
 use baton_proto::v1::GenerateRequest;
 
 use crate::support::{FakeWorker, TestRouter, request, until};
@@ -36,12 +37,15 @@ async fn metrics_follow_requests_through_the_queue_a_hand_off_and_every_outcome(
     worker.restart(|_| {});
     kept.finish().await;
 
-    worker.state().failure = Some(baton_core::Error::invalid("no"));
-    router.refusal(request(1)).await;
+    for reason in [Reason::InvalidRequest, Reason::ContextTooLong, Reason::Internal] {
+        worker.state().failure = Some(Error::new(reason, "no"));
+        router.refusal(request(1)).await;
+    }
     router.refusal(GenerateRequest { model: "made up".into(), ..request(1) }).await;
     let totals = [
         r#"requests_total{outcome="ok"} 1"#,
         r#"requests_total{outcome="cancelled"} 1"#,
+        r#"requests_total{outcome="caller_error"} 2"#,
         r#"requests_total{outcome="error"} 1"#,
         r#"refusals_total{reason="MODEL_NOT_FOUND"} 1"#,
         r#"refusals_total{reason="INVALID_REQUEST"} 0"#,
@@ -54,6 +58,7 @@ async fn metrics_follow_requests_through_the_queue_a_hand_off_and_every_outcome(
         r#"queue_seconds_count{priority="standard"} 2"#,
         r#"queued_requests{priority="standard"} 0"#,
         "backlog_requests 0",
+        "caller_memory_bytes 0",
     ];
     check_metrics(&router, &totals).await;
     assert!(!router.get("/metrics").await.1.contains("made up"));

@@ -8,20 +8,20 @@ use tokio::net::TcpStream;
 use crate::support::model::{TEXT, encode, letters, logprob};
 use crate::support::{FakeWorker, TestRouter, config, soon, until};
 
-const CHAT: &str = "POST /v1/chat/completions";
-const TEXT_ROUTE: &str = "POST /v1/completions";
+pub(crate) const CHAT: &str = "POST /v1/chat/completions";
+pub(crate) const TEXT_ROUTE: &str = "POST /v1/completions";
 const EMBED: &str = "POST /v1/embeddings";
 
-struct Reply {
+pub(crate) struct Reply {
     status: u16,
     /// In lower case.
     head: String,
-    body: String,
+    pub(crate) body: String,
 }
 
 impl Reply {
     /// HTTP/1.0 has no chunks: the body runs to the end of the connection.
-    async fn read(mut connection: TcpStream) -> Self {
+    pub(crate) async fn read(mut connection: TcpStream) -> Self {
         let mut text = String::new();
         soon(connection.read_to_string(&mut text)).await.unwrap();
         let (head, body) = text.split_once("\r\n\r\n").unwrap();
@@ -29,7 +29,7 @@ impl Reply {
     }
 
     #[track_caller]
-    fn json(&self, status: u16) -> Value {
+    pub(crate) fn json(&self, status: u16) -> Value {
         assert_eq!(self.status, status, "{}", self.body);
         serde_json::from_str(&self.body).unwrap()
     }
@@ -42,23 +42,23 @@ impl Reply {
     }
 }
 
-async fn open(router: &TestRouter, route: &str, header: &str, body: &str) -> TcpStream {
+pub(crate) async fn open(router: &TestRouter, route: &str, header: &str, body: &str) -> TcpStream {
     let mut connection = TcpStream::connect(router.http_address).await.unwrap();
     connection.write_all(format!("{route} HTTP/1.0\r\n{header}\r\n\r\n{body}").as_bytes()).await.unwrap();
     connection
 }
 
-async fn send(router: &TestRouter, route: &str, body: impl ToString) -> TcpStream {
+pub(crate) async fn send(router: &TestRouter, route: &str, body: impl ToString) -> TcpStream {
     let body = body.to_string();
     open(router, route, &format!("x-request-id: abc\r\ncontent-length: {}", body.len()), &body).await
 }
 
-async fn call(router: &TestRouter, route: &str, body: impl ToString) -> Reply {
+pub(crate) async fn call(router: &TestRouter, route: &str, body: impl ToString) -> Reply {
     Reply::read(send(router, route, body).await).await
 }
 
 /// A question with seed 0, and these fields too.
-fn chat(fields: Value) -> Value {
+pub(crate) fn chat(fields: Value) -> Value {
     let mut body = json!({ "messages": [{ "role": "user", "content": "Hi" }], "seed": 0 });
     body.as_object_mut().unwrap().extend(fields.as_object().cloned().unwrap());
     body
@@ -380,4 +380,17 @@ async fn a_stream_that_breaks_ends_with_an_error_event() {
     worker.restart(|state| state.failure = Some(Error::new(Reason::Internal, "NaN")));
     let chunks = Reply::read(connection).await.chunks();
     assert_eq!([&chunks[0]["error"]["type"], &chunks[0]["error"]["message"]], ["server_error", "NaN"]);
+}
+
+#[tokio::test]
+async fn only_a_request_that_broke_its_workers_is_not_to_be_sent_again() {
+    let worker = FakeWorker::start();
+    let router = TestRouter::start(&[&worker]).await;
+    for (reason, status, stream) in
+        [(Reason::Internal, 500, false), (Reason::Internal, 500, true), (Reason::Unavailable, 503, false)]
+    {
+        worker.state().failure = Some(Error::new(reason, "no"));
+        let reply = call(&router, CHAT, chat(json!({ "stream": stream }))).await;
+        assert_eq!((reply.status, reply.head.contains("x-should-retry: false")), (status, status == 500));
+    }
 }

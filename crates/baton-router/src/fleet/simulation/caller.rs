@@ -9,10 +9,9 @@ use baton_core::{
 use baton_dispatch::Request;
 use rand::prelude::*;
 use tokio::time::Instant;
-use tokio_util::task::TaskTracker;
 
 use super::toy;
-use crate::access::{Access, Call};
+use crate::access::Call;
 use crate::fleet::{Fleet, Outcome, Progress, Run, Submission};
 use crate::telemetry::{Metrics, Operation, Record};
 
@@ -79,15 +78,8 @@ impl Caller {
             tenant: self.tenant.into(),
             ..Request::new(&job, &model.card.revision, model.page_tokens)
         };
-        let (deadline, access) = (self.deadline, Access::default());
-        let call = Call {
-            arrived: now,
-            deadline,
-            traceparent: None,
-            access,
-            is_admitted: false,
-            _open: TaskTracker::new().token(),
-        };
+        let deadline = self.deadline;
+        let call = Call::for_test(now, deadline);
         let record = Record::begin(metrics, &call, Operation::TextCompletion, None, "");
         let (request_id, metrics) = (String::new(), Arc::clone(&model.metrics));
         self.run = Some((

@@ -8,7 +8,7 @@ use baton_core::{
     Drawn, Ending, Error, Generation, Job, ModelCard, Reason, Report, Scored, Scoring, Task, TextFiles,
     TokenId, TokenLogprob,
 };
-use baton_text::{Delta, Output, TextModel};
+use baton_text::{Delta, Output, OutputPlan, TextModel};
 
 pub(crate) const EOS: u32 = 2;
 const LETTER_A: u32 = 67;
@@ -94,8 +94,9 @@ impl Running {
     }
 
     fn replay(&mut self, generation: &Generation, card: &ModelCard, reports: &mut Vec<Report>) {
+        let plan = OutputPlan::new(&TEXT, card, &self.job.prompt, generation);
         for (index, given) in generation.running_choices() {
-            let output = Output::new(&TEXT, card, &self.job.prompt, generation, index);
+            let output = plan.start(index);
             let (mut choice, mut ending) = (Choice { index, tokens: 0, output }, None);
             for &token in given {
                 let (drawn, next_ending) = self.draw(generation, &mut choice);

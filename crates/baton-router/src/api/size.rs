@@ -1,0 +1,69 @@
+//! Estimates of the memory that requests and jobs take.
+
+use baton_proto::v1;
+use prost::Message;
+
+use crate::json_size::JsonSize;
+
+/// A token of a job: its id, and its part of the page hashes.
+pub(super) const TOKEN_BYTES: usize = 5;
+/// A decoded message, tool or string of a list, apart from its text.
+const ENTRY_BYTES: usize = 160;
+/// A choice's output machine, with the text that it may hold back.
+const CHOICE_BYTES: usize = 2 << 10;
+/// The tables of stop strings, for each of their bytes.
+const STOP_TABLE_BYTES: usize = 6;
+
+/// The size of a decoded request.
+#[derive(Clone, Copy)]
+pub(crate) struct Size {
+    pub(crate) bytes: usize,
+    /// The JSON in it that has yet to be parsed.
+    pub(crate) json: JsonSize,
+}
+
+impl Size {
+    pub(crate) fn plain(bytes: usize) -> Self {
+        Self { bytes, json: JsonSize::default() }
+    }
+
+    /// For a request that has this many numbers and other entries in its lists.
+    pub(super) fn of(request: &impl Message, numbers: usize, entries: usize) -> Self {
+        Self::plain(request.encoded_len() + size_of::<u32>() * numbers + ENTRY_BYTES * entries)
+    }
+
+    pub(crate) fn of_generate(request: &v1::GenerateRequest) -> Self {
+        let received = request.resume.iter().flat_map(|resume| &resume.choices);
+        let resumed: usize = received.clone().map(|one| one.token_ids.len() + one.unmask_steps.len()).sum();
+        let numbers = request.prompt_token_ids.len() + request.stop_token_ids.len() + resumed;
+        let entries = request.stop.len() + received.count();
+        Self::of(request, numbers, entries).with_conversation(&request.messages, request.chat.as_ref())
+    }
+
+    pub(super) fn with_conversation(self, messages: &[v1::Message], chat: Option<&v1::ChatOptions>) -> Self {
+        let calls: usize = messages.iter().map(|message| message.tool_calls.len()).sum();
+        let entries = messages.len() + calls + chat.map_or(0, |chat| chat.tools.len());
+        Self { bytes: self.bytes + ENTRY_BYTES * entries, json: conversation_json(messages, chat) }
+    }
+}
+
+/// The arguments of earlier calls, the tools' schemas and the template's variables.
+pub(super) fn conversation_json(messages: &[v1::Message], chat: Option<&v1::ChatOptions>) -> JsonSize {
+    let arguments = messages.iter().flat_map(|message| &message.tool_calls).map(|call| &call.arguments);
+    let schemas = chat.iter().flat_map(|chat| &chat.tools).map(|tool| &tool.parameters);
+    let texts = arguments.chain(schemas).chain(chat.map(|chat| &chat.template_variables));
+    JsonSize::of(texts.filter(|text| !text.is_empty()).map(String::as_bytes))
+}
+
+/// What a generation holds while it runs, apart from its tokens. `settings` is its request less the input.
+pub(super) fn generation_bytes(settings: &v1::GenerateRequest, choices: usize) -> usize {
+    let stop_bytes: usize = settings.stop.iter().map(String::len).sum();
+    Size::of_generate(settings).bytes + STOP_TABLE_BYTES * stop_bytes + CHOICE_BYTES * choices
+}
+
+/// What an event takes before it is encoded. A log-prob takes seven times what it does on the wire.
+pub(crate) fn event_bytes(event: &v1::generate_response::Event) -> usize {
+    let v1::generate_response::Event::Delta(delta) = event else { return event.encoded_len() };
+    let logprobs: usize = delta.logprobs.iter().map(|logprob| 1 + logprob.top.len()).sum();
+    delta.encoded_len() + ENTRY_BYTES * (1 + logprobs)
+}

@@ -1,0 +1,220 @@
+//! Adds the accounts up, and chooses which request gives way.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use baton_core::{Error, Reason};
+use prometheus_client::metrics::gauge::Gauge;
+use tokio::time::Instant;
+
+use super::account::{Account, Status};
+
+/// What any open call takes: its task, its stream, its span and its channels.
+const CALL_BYTES: isize = 12 << 10;
+/// A request that holds no more may displace a larger one that is being served.
+pub(super) const SMALL_BYTES: usize = 512 << 10;
+
+#[derive(Clone)]
+pub(crate) struct Budget(Arc<Mutex<Ledger>>);
+
+/// Sizes are signed, as two threads may book one charge's changes out of order.
+struct Ledger {
+    limit: isize,
+    total: isize,
+    gauge: Gauge,
+    /// By id, which rises with time. An aborted request is taken out at once, as its memory is about to be freed.
+    entries: HashMap<u64, Entry>,
+    next_id: u64,
+}
+
+struct Entry {
+    bytes: isize,
+    status: Arc<Status>,
+}
+
+impl Budget {
+    /// `gauge` follows the total.
+    pub(crate) fn new(limit: usize, gauge: Gauge) -> Self {
+        let ledger = Ledger { limit: limit as isize, total: 0, gauge, entries: HashMap::new(), next_id: 0 };
+        Self(Arc::new(Mutex::new(ledger)))
+    }
+
+    /// The account of a new request.
+    pub(crate) fn open(&self) -> Account {
+        let status = Arc::<Status>::default();
+        let mut ledger = self.ledger();
+        let id = ledger.next_id;
+        ledger.next_id += 1;
+        ledger.entries.insert(id, Entry { bytes: 0, status: Arc::clone(&status) });
+        ledger.book(id, CALL_BYTES);
+        Account::new(self.clone(), id, status)
+    }
+
+    pub(super) fn book(&self, id: u64, change: isize) {
+        self.ledger().book(id, change);
+    }
+
+    pub(super) fn close(&self, id: u64) {
+        self.ledger().remove(id);
+    }
+
+    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Ledger {
+    fn book(&mut self, id: u64, change: isize) {
+        let Some(entry) = self.entries.get_mut(&id) else { return };
+        entry.bytes += change;
+        self.total += change;
+        if entry.bytes > self.request_limit() {
+            self.abort(id);
+        }
+        while self.total > self.limit
+            && let Some(id) = self.first_to_go()
+        {
+            self.abort(id);
+        }
+        self.gauge.set(self.total as i64);
+    }
+
+    /// The most that one request may hold.
+    fn request_limit(&self) -> isize {
+        self.limit / 4 * 3
+    }
+
+    /// Requests that are not being served go first: those that are arriving, queued or not being read. Of those,
+    /// the largest goes, and of equals the newest. But while they have under a quarter of the budget between
+    /// them, the small ones among them stay, and a large request that is being served goes instead.
+    fn first_to_go(&self) -> Option<u64> {
+        let now = Instant::now();
+        let unserved = self.entries.values().filter(|entry| !entry.status.is_served(now));
+        let spares_small = unserved.map(|entry| entry.bytes).sum::<isize>() < self.limit / 4;
+        let rank = |&(&id, entry): &(&u64, &Entry)| {
+            let is_spared = spares_small && entry.bytes <= SMALL_BYTES as isize;
+            (!is_spared, !entry.status.is_served(now), entry.bytes, id)
+        };
+        self.entries.iter().max_by_key(rank).map(|(&id, _)| id)
+    }
+
+    fn abort(&mut self, id: u64) {
+        let Some(Entry { bytes, status }) = self.remove(id) else { return };
+        let most = self.request_limit();
+        let error = if status.is_unread(Instant::now()) {
+            let message = "the caller stopped reading, and the router needed the reply's memory; retry, with \
+                           resume if tokens arrived";
+            Error::new(Reason::SlowCaller, message)
+        } else if bytes > most {
+            Error::invalid(format!(
+                "the request needs over {most} bytes of the router's memory, the limit for one; ask for less at \
+                 once, or raise caller-memory-mib"
+            ))
+        } else {
+            let message = format!(
+                "the router's memory for requests is full, and this one takes {bytes} bytes; retry later"
+            );
+            Error::new(Reason::Overloaded, message)
+        };
+        status.abort(error);
+    }
+
+    fn remove(&mut self, id: u64) -> Option<Entry> {
+        let entry = self.entries.remove(&id)?;
+        self.total -= entry.bytes;
+        self.gauge.set(self.total as i64);
+        Some(entry)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use rand::prelude::*;
+
+    use super::*;
+    use crate::memory::Charge;
+
+    const KIB: usize = 1 << 10;
+    const MIB: usize = 1 << 20;
+
+    #[derive(Clone, Copy, Debug, PartialEq)]
+    enum Stage {
+        Waiting,
+        Served,
+        Unread,
+    }
+    use Stage::*;
+
+    fn request(budget: &Budget, stage: Stage, bytes: usize) -> (Account, Charge) {
+        let account = budget.open();
+        account.set_served(stage != Waiting);
+        account.set_unread(stage == Unread);
+        let charge = account.charge(bytes - CALL_BYTES as usize);
+        (account, charge)
+    }
+
+    /// Which of the requests in a budget of 16 MiB are aborted when one more comes. That one is listed last.
+    async fn aborted(held: &[(Stage, usize)], newcomer: usize) -> Vec<(usize, Reason)> {
+        let budget = Budget::new(16 * MIB, Gauge::default());
+        let mut requests: Vec<_> =
+            held.iter().map(|&(stage, bytes)| request(&budget, stage, bytes)).collect();
+        tokio::time::advance(Duration::from_secs(2)).await;
+        requests.push(request(&budget, Waiting, newcomer));
+        let reasons = requests.iter().map(|(account, _)| account.abort_error().map(|error| error.reason));
+        reasons.enumerate().filter_map(|(index, reason)| Some((index, reason?))).collect()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_right_request_gives_way() {
+        use Reason::{InvalidRequest, Overloaded, SlowCaller};
+        let small_uploads = [&[(Served, 8 * MIB)], &[(Waiting, 256 * KIB); 32][..]].concat();
+        let small_streams = [(Served, 256 * KIB); 64];
+        let cases: [(&str, &[(Stage, usize)], usize, &[(usize, Reason)]); 9] = [
+            ("there is room", &[(Waiting, 8 * MIB)], 8 * MIB, &[]),
+            ("a larger upload", &[(Waiting, 9 * MIB), (Waiting, 7 * MIB)], MIB, &[(0, Overloaded)]),
+            ("the newest of equals", &[(Waiting, 7 * MIB); 2], 7 * MIB, &[(2, Overloaded)]),
+            ("an upload before a stream", &[(Served, 11 * MIB), (Waiting, 5 * MIB)], MIB, &[(1, Overloaded)]),
+            ("a reply that is not read", &[(Served, 11 * MIB), (Unread, 5 * MIB)], MIB, &[(1, SlowCaller)]),
+            (
+                "a large newcomer before a stream",
+                &[(Served, 8 * MIB), (Served, 7 * MIB)],
+                2 * MIB,
+                &[(2, Overloaded)],
+            ),
+            ("many small uploads before a stream", &small_uploads, 16 * KIB, &[(32, Overloaded)]),
+            ("a newcomer before small streams", &small_streams, 16 * KIB, &[(64, Overloaded)]),
+            ("one that could never fit", &[(Waiting, 8 * MIB)], 13 * MIB, &[(1, InvalidRequest)]),
+        ];
+        for (what, held, newcomer, expected) in cases {
+            assert_eq!(aborted(held, newcomer).await, expected, "{what}");
+        }
+        let large_streams = [(Served, 9 * MIB), (Served, 7 * MIB)];
+        assert_eq!(aborted(&large_streams, 16 * KIB).await, [(0, Overloaded)]);
+    }
+
+    #[test]
+    fn the_total_stays_within_the_limit_and_ends_at_zero() {
+        let (gauge, random) = (Gauge::<i64>::default(), &mut StdRng::seed_from_u64(0));
+        let budget = Budget::new(16 * MIB, gauge.clone());
+        let mut requests = Vec::new();
+        for _ in 0..2000 {
+            let bytes = CALL_BYTES as usize + (random.random_range(0..8 * MIB) >> random.random_range(0..12));
+            match random.random_range(0..3) {
+                0 if !requests.is_empty() => {
+                    drop(requests.swap_remove(random.random_range(0..requests.len())))
+                }
+                1 => requests.push(request(&budget, *[Waiting, Served].choose(random).unwrap(), bytes)),
+                _ => requests.choose(random).into_iter().for_each(|(_, charge)| charge.set(bytes)),
+            }
+            let live = requests.iter().filter(|(account, _)| account.abort_error().is_none());
+            let (count, held) =
+                live.fold((0, 0), |(count, held), (_, charge)| (count + 1, held + charge.bytes()));
+            let total = gauge.get() as usize;
+            assert!((held..=held + count * CALL_BYTES as usize).contains(&total) && total <= 16 * MIB);
+        }
+        requests.clear();
+        assert_eq!((gauge.get(), budget.ledger().entries.len()), (0, 0));
+    }
+}

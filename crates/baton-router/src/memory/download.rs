@@ -1,0 +1,177 @@
+//! A reply's body, which can be dropped while its caller is not reading it.
+
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Waker, ready};
+
+use axum::body::{Body, Bytes, HttpBody};
+use baton_core::Error;
+use http_body::{Frame, SizeHint};
+use tokio::task::AbortHandle;
+
+use super::{Account, Charge};
+use crate::limits::PIECE_BYTES;
+use crate::protocol::Protocol;
+
+type Polled = Poll<Option<Result<Frame<Bytes>, axum::Error>>>;
+
+pub(super) struct Download {
+    /// Taken when the request is aborted.
+    unsent: Arc<Mutex<Option<Unsent>>>,
+    /// The task that takes it. The server does not poll a body while its caller is not reading.
+    watcher: AbortHandle,
+    account: Account,
+    protocol: Protocol,
+    /// Whether what has gone out ends with a whole gRPC message or server-sent event, so that an error may follow.
+    is_between_messages: bool,
+    /// Set once the caller has been given the error of an abort.
+    is_over: bool,
+}
+
+struct Unsent {
+    body: Body,
+    /// What is left of a large frame.
+    rest: Bytes,
+    /// The buffer that frames are written in, which stays as large as the largest.
+    buffer: Charge,
+    /// That of the task which polled last.
+    waker: Waker,
+}
+
+fn lock(unsent: &Mutex<Option<Unsent>>) -> MutexGuard<'_, Option<Unsent>> {
+    unsent.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Download {
+    pub(super) fn new(body: Body, protocol: Protocol, account: &Account) -> Self {
+        let unsent =
+            Unsent { body, rest: Bytes::new(), buffer: account.charge(0), waker: Waker::noop().clone() };
+        let unsent = Arc::new(Mutex::new(Some(unsent)));
+        let (aborted, watched) = (account.aborted(), Arc::downgrade(&unsent));
+        let watcher = tokio::spawn(async move {
+            aborted.await;
+            if let Some(taken) = watched.upgrade().and_then(|unsent| lock(&unsent).take()) {
+                taken.waker.wake();
+            }
+        });
+        let is_between_messages = matches!(protocol, Protocol::Grpc);
+        let (watcher, account) = (watcher.abort_handle(), account.clone());
+        Self { unsent, watcher, account, protocol, is_between_messages, is_over: false }
+    }
+
+    /// Tells the caller why the reply stops, or breaks it off where the protocol has no way to.
+    fn interrupt(&mut self, error: Error) -> Polled {
+        if std::mem::replace(&mut self.is_over, true) {
+            return Poll::Ready(None);
+        }
+        Poll::Ready(Some(match (self.protocol, self.is_between_messages) {
+            (Protocol::Grpc, true) => Ok(Frame::trailers(crate::grpc::trailers(error))),
+            (Protocol::Http, true) => Ok(Frame::data(crate::openai::last_event(error).into())),
+            // gRPC's clients read this as RESOURCE_EXHAUSTED.
+            (Protocol::Grpc, false) => Err(axum::Error::new(h2::Error::from(h2::Reason::ENHANCE_YOUR_CALM))),
+            (Protocol::Http, false) => Err(axum::Error::new(error)),
+        }))
+    }
+}
+
+impl Unsent {
+    fn poll_piece(&mut self, cx: &mut Context) -> Polled {
+        self.waker.clone_from(cx.waker());
+        if self.rest.is_empty() {
+            let Some(frame) = ready!(Pin::new(&mut self.body).poll_frame(cx)?) else {
+                return Poll::Ready(None);
+            };
+            let bytes = frame.data_ref().map_or(0, Bytes::len);
+            self.buffer.raise_to(bytes);
+            // A stream's frames are a little over a piece, and one that is not split can be followed by an error.
+            if bytes <= 2 * PIECE_BYTES {
+                return Poll::Ready(Some(Ok(frame)));
+            }
+            self.rest = frame.into_data().unwrap_or_default();
+        }
+        // The server gets a copy, as a slice would keep all of the frame from being freed.
+        let piece = self.rest.split_to(PIECE_BYTES.min(self.rest.len()));
+        Poll::Ready(Some(Ok(Frame::data(Bytes::copy_from_slice(&piece)))))
+    }
+}
+
+impl HttpBody for Download {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Polled {
+        self.account.set_unread(false);
+        let (polled, is_frame_whole) = match lock(&self.unsent).as_mut() {
+            Some(unsent) => (unsent.poll_piece(cx), unsent.rest.is_empty()),
+            None => (Poll::Pending, false),
+        };
+        if let Some(error) = self.account.abort_error().cloned() {
+            return self.interrupt(error);
+        }
+        if let Poll::Ready(Some(Ok(frame))) = &polled {
+            self.is_between_messages = match self.protocol {
+                Protocol::Grpc => is_frame_whole,
+                Protocol::Http => frame.data_ref().is_some_and(|data| data.ends_with(b"\n\n")),
+            };
+            self.account.set_unread(true);
+        }
+        polled
+    }
+
+    fn is_end_stream(&self) -> bool {
+        lock(&self.unsent)
+            .as_ref()
+            .is_some_and(|unsent| unsent.rest.is_empty() && unsent.body.is_end_stream())
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let exact = |unsent: &Unsent| Some(unsent.body.size_hint().exact()? + unsent.rest.len() as u64);
+        lock(&self.unsent).as_ref().and_then(exact).map_or_else(SizeHint::new, SizeHint::with_exact)
+    }
+}
+
+impl Drop for Download {
+    fn drop(&mut self) {
+        self.watcher.abort();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+
+    use baton_core::Reason;
+    use futures::{StreamExt, stream};
+    use http_body_util::BodyExt;
+    use tokio::sync::oneshot;
+
+    use super::*;
+    use crate::memory::Budget;
+
+    #[tokio::test]
+    async fn an_abort_drops_a_body_that_is_not_polled_and_ends_it_as_its_protocol_allows() {
+        let large = "x".repeat(3 * PIECE_BYTES);
+        for (protocol, frame, ending) in [
+            (Protocol::Grpc, "a message", "grpc-status"),
+            (Protocol::Grpc, large.as_str(), "ENHANCE_YOUR_CALM"),
+            (Protocol::Http, "data: {}\n\n", "slow_caller"),
+            (Protocol::Http, "{\"choices\": [", "Err("),
+        ] {
+            let account = Budget::new(1 << 20, Default::default()).open();
+            let (kept_by_body, body_dropped) = oneshot::channel::<()>();
+            let frames = stream::iter([frame.to_owned()]).chain(stream::pending()).map(move |frame| {
+                let _kept = &kept_by_body;
+                Ok::<_, Infallible>(frame)
+            });
+            let mut download = Download::new(Body::from_stream(frames), protocol, &account);
+            let first = download.frame().await.unwrap().unwrap().into_data().unwrap();
+            assert_eq!(first.len(), frame.len().min(PIECE_BYTES));
+
+            account.abort(Error::new(Reason::SlowCaller, "read on"));
+            body_dropped.await.unwrap_err();
+            let last = format!("{:?}", download.frame().await.unwrap());
+            assert!(last.contains(ending), "{last}");
+            assert!(download.frame().await.is_none());
+        }
+    }
+}

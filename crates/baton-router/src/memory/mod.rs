@@ -1,0 +1,36 @@
+//! The router's budget for the bytes that it holds for callers.
+//!
+//! Each request has an [`Account`], and whatever holds memory for it keeps a [`Charge`] on that. A charge never
+//! fails and never waits. When it takes the router over its budget, the [`Budget`] aborts some request, often
+//! another one, and [`meter`] drops all that that request holds. So hogs cannot keep a small request out.
+
+mod account;
+mod budget;
+mod download;
+mod upload;
+
+use axum::body::Body;
+use axum::extract::Request;
+use axum::middleware::Next;
+use axum::response::Response;
+use baton_core::Result;
+
+use crate::protocol::Protocol;
+pub(crate) use account::{Account, Charge};
+pub(crate) use budget::Budget;
+use download::Download;
+use upload::Upload;
+
+/// Serves a request, and charges both its bodies to `account`. Fails if it is aborted before its reply begins.
+pub(crate) async fn meter(
+    account: &Account,
+    protocol: Protocol,
+    request: Request,
+    next: Next,
+) -> Result<Response> {
+    let (head, body) = request.into_parts();
+    let upload = Upload::new(body, &head, protocol, account);
+    let request = Request::from_parts(head, Body::new(upload));
+    let response = account.unless_aborted(next.run(request)).await?;
+    Ok(response.map(|body| Body::new(Download::new(body, protocol, account))))
+}

@@ -1,0 +1,201 @@
+//! A request's body, which is charged as it is announced and must keep coming.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use axum::body::{Body, Bytes, HttpBody};
+use axum::http::request::Parts;
+use baton_core::{Error, Reason};
+use http_body::{Frame, SizeHint};
+use tokio::time::{Sleep, sleep};
+
+use super::budget::SMALL_BYTES;
+use super::{Account, Charge};
+use crate::limits::MESSAGE_BYTES;
+use crate::protocol::Protocol;
+
+/// How long an unfinished request may send nothing.
+const SILENCE: Duration = Duration::from_secs(30);
+
+pub(super) struct Upload {
+    body: Body,
+    account: Account,
+    /// The buffer of whoever reads the body. It is made as large as a message says that it is, and does not shrink.
+    buffer: Charge,
+    framing: Framing,
+    /// Runs while the caller owes more of the body.
+    silence: Option<Pin<Box<Sleep>>>,
+}
+
+enum Framing {
+    Http {
+        received: usize,
+    },
+    /// `is_stream` is set for a call that may rest between its messages.
+    Grpc {
+        messages: GrpcMessages,
+        is_stream: bool,
+    },
+}
+
+impl Upload {
+    pub(super) fn new(body: Body, head: &Parts, protocol: Protocol, account: &Account) -> Self {
+        let framing = match protocol {
+            Protocol::Http => Framing::Http { received: 0 },
+            Protocol::Grpc => {
+                let is_stream = crate::grpc::takes_a_stream(head.uri.path());
+                account.set_served(is_stream);
+                Framing::Grpc { messages: GrpcMessages::default(), is_stream }
+            }
+        };
+        let upload =
+            Self { body, account: account.clone(), buffer: account.charge(0), framing, silence: None };
+        upload.expect(upload.body.size_hint().lower() as usize);
+        upload
+    }
+
+    /// A message that is too large costs nothing, since its reader refuses it at once.
+    fn expect(&self, message_bytes: usize) {
+        if message_bytes <= MESSAGE_BYTES {
+            self.buffer.raise_to(message_bytes);
+        }
+    }
+
+    fn receive(&mut self, data: &[u8]) {
+        let message_bytes = match &mut self.framing {
+            Framing::Http { received } => {
+                *received += data.len();
+                *received
+            }
+            Framing::Grpc { messages, is_stream } => {
+                let largest = messages.read(data);
+                // Otherwise a few idle Sessions could keep the whole budget from larger requests.
+                if *is_stream && largest > SMALL_BYTES {
+                    self.account.set_served(false);
+                }
+                largest
+            }
+        };
+        self.expect(message_bytes);
+    }
+
+    fn may_rest(&self) -> bool {
+        matches!(&self.framing, Framing::Grpc { messages, is_stream: true } if !messages.is_inside_one())
+    }
+}
+
+impl HttpBody for Upload {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        if self.account.abort_error().is_some() {
+            // The reader is about to be dropped.
+            return Poll::Pending;
+        }
+        if let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(cx) {
+            self.silence = None;
+            if let Some(data) = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref()) {
+                self.receive(data);
+            }
+            return Poll::Ready(frame);
+        }
+        if !self.may_rest() {
+            ready!(self.silence.get_or_insert_with(|| Box::pin(sleep(SILENCE))).as_mut().poll(cx));
+            let message =
+                format!("the request is unfinished, and none of it came for {SILENCE:?}; send it again");
+            self.account.abort(Error::new(Reason::SlowCaller, message));
+        }
+        Poll::Pending
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+/// Follows gRPC's framing, in which each message comes after a flag byte and its length in four bytes.
+#[derive(Default)]
+struct GrpcMessages {
+    prefix: [u8; 5],
+    prefix_bytes: usize,
+    /// What the current message still lacks.
+    missing_bytes: usize,
+}
+
+impl GrpcMessages {
+    /// Returns the greatest length that `data` announces.
+    fn read(&mut self, mut data: &[u8]) -> usize {
+        let mut largest = 0;
+        loop {
+            let skipped = self.missing_bytes.min(data.len());
+            self.missing_bytes -= skipped;
+            let Some((&byte, rest)) = data[skipped..].split_first() else { return largest };
+            data = rest;
+            self.prefix[self.prefix_bytes] = byte;
+            self.prefix_bytes = (self.prefix_bytes + 1) % self.prefix.len();
+            if self.prefix_bytes == 0 {
+                let [_, length @ ..] = self.prefix;
+                self.missing_bytes = u32::from_be_bytes(length) as usize;
+                largest = largest.max(self.missing_bytes);
+            }
+        }
+    }
+
+    fn is_inside_one(&self) -> bool {
+        self.prefix_bytes > 0 || self.missing_bytes > 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+
+    use futures::{StreamExt, stream};
+    use http_body_util::BodyExt;
+
+    use super::*;
+    use crate::memory::Budget;
+
+    const SESSION: &str = "/baton.v1.Inference/Session";
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_stream_between_its_messages_may_fall_silent() {
+        let message: &[u8] = &[0, 0, 0, 0, 2, 7, 7];
+        let cases: [(Protocol, &str, &'static [u8], usize, bool); 7] = [
+            (Protocol::Http, "/v1/completions", b"{\"a", 3, true),
+            (Protocol::Grpc, "/baton.v1.Inference/Generate", &[], 0, true),
+            (Protocol::Grpc, "/baton.v1.Inference/Generate", message, 2, true),
+            (Protocol::Grpc, SESSION, &[], 0, false),
+            (Protocol::Grpc, SESSION, message, 2, false),
+            (Protocol::Grpc, SESSION, &[0, 0, 0, 0, 0, 0, 0], 0, true),
+            (Protocol::Grpc, SESSION, &[0, 0, 0, 0, 1, 7, 0, 0, 1, 0, 0, 7], 1 << 16, true),
+        ];
+        for (protocol, path, sent, charged, is_aborted) in cases {
+            let account = Budget::new(1 << 20, Default::default()).open();
+            // Each byte comes just in time.
+            let bytes = stream::iter(sent.chunks(1)).then(async |byte| {
+                sleep(SILENCE - Duration::from_secs(1)).await;
+                Ok::<_, Infallible>(byte)
+            });
+            let head = axum::http::Request::post(path).body(()).unwrap().into_parts().0;
+            let body = Body::from_stream(bytes.chain(stream::pending()));
+            let mut upload = Upload::new(body, &head, protocol, &account);
+            for _ in sent {
+                account.unless_aborted(upload.frame()).await.unwrap();
+            }
+            let silence = tokio::time::timeout(2 * SILENCE, account.unless_aborted(upload.frame())).await;
+            let reason = silence.ok().map(|ended| ended.unwrap_err().reason);
+            assert_eq!(reason, is_aborted.then_some(Reason::SlowCaller), "{path} {sent:?}");
+            assert_eq!(upload.buffer.bytes(), charged, "{path} {sent:?}");
+        }
+    }
+}

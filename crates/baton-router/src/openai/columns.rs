@@ -1,0 +1,38 @@
+//! The log-probs of a text completion, which are four lists with an item for each token.
+
+use baton_proto::v1::TokenLogprob;
+use serde_json::{Map, Value};
+
+use super::reply::finite;
+
+pub(super) struct Column {
+    pub(super) name: &'static str,
+    /// The item of a token that has this many characters before it.
+    pub(super) cell: fn(&TokenLogprob, usize) -> Value,
+}
+
+pub(super) const COLUMNS: [Column; 4] = [
+    Column { name: "tokens", cell: |score, _| score.token.as_str().into() },
+    Column { name: "token_logprobs", cell: |score, _| finite(score.logprob).into() },
+    Column { name: "top_logprobs", cell: |score, _| top(score).into() },
+    Column { name: "text_offset", cell: |_, offset| offset.into() },
+];
+
+/// The items of a prompt's first token, of which the model predicts nothing.
+pub(super) fn first_cells(token: String) -> [Value; COLUMNS.len()] {
+    [token.into(), Value::Null, Value::Null, 0.into()]
+}
+
+/// How far a token moves the offset.
+pub(super) fn characters(score: &TokenLogprob) -> usize {
+    score.token.chars().count()
+}
+
+/// The chosen token is always listed. Of tokens that read the same, the likeliest stands.
+fn top(score: &TokenLogprob) -> Map<String, Value> {
+    let mut top = Map::new();
+    for token in score.top.iter().chain([score]) {
+        top.entry(token.token.as_str()).or_insert(finite(token.logprob).into());
+    }
+    top
+}

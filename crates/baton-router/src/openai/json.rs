@@ -1,0 +1,171 @@
+//! JSON that is written a piece at a time, as its caller reads it. A reply can be far larger than what it is
+//! made from, since each choice repeats an echoed prompt and a log-prob takes seventy bytes.
+
+use std::convert::Infallible;
+use std::iter::once;
+
+use axum::body::{Body, Bytes};
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use futures::{Stream, StreamExt, stream};
+use serde_json::Value;
+
+use crate::limits::PIECE_BYTES;
+
+type Parts = Box<dyn Iterator<Item = Json> + Send>;
+
+pub(super) enum Json {
+    Value(Value),
+    /// Text that is written as it is, and may be shared.
+    Raw(Bytes),
+    /// Each is made when the one before it has been written.
+    Parts(Parts),
+}
+
+impl Json {
+    pub(super) const NOTHING: Self = Self::raw("");
+
+    pub(super) const fn raw(text: &'static str) -> Self {
+        Self::Raw(Bytes::from_static(text.as_bytes()))
+    }
+
+    pub(super) fn concat(parts: impl IntoIterator<Item = Self, IntoIter: Send + 'static>) -> Self {
+        Self::Parts(Box::new(parts.into_iter()))
+    }
+
+    pub(super) fn list(items: impl Iterator<Item = Self> + Send + 'static) -> Self {
+        let separated =
+            items.enumerate().flat_map(|(index, item)| [Self::raw(if index > 0 { "," } else { "" }), item]);
+        Self::concat(once(Self::raw("[")).chain(separated).chain([Self::raw("]")]))
+    }
+
+    /// Its text, in pieces. Other tasks get to run between two of them.
+    pub(super) fn into_stream(self) -> impl Stream<Item = Result<Bytes, Infallible>> {
+        Pieces::new(self).into_stream()
+    }
+}
+
+impl IntoResponse for Json {
+    /// A reply of one piece has a `Content-Length`.
+    fn into_response(self) -> Response {
+        let mut pieces = Pieces::new(self);
+        let first = pieces.next().unwrap_or_default();
+        let body = match pieces.open.is_empty() {
+            true => Body::from(first),
+            false => Body::from_stream(stream::iter([Ok(first)]).chain(pieces.into_stream())),
+        };
+        ([(CONTENT_TYPE, "application/json")], body).into_response()
+    }
+}
+
+/// An object with some fields that are at hand, and some that are made as they are written.
+pub(super) struct Object {
+    pub(super) fields: Value,
+    later: Vec<(&'static str, Json)>,
+}
+
+impl Object {
+    /// `fields` is an object.
+    pub(super) fn new(fields: Value) -> Self {
+        Self { fields, later: Vec::new() }
+    }
+
+    pub(super) fn with(mut self, name: &'static str, value: Json) -> Self {
+        self.later.push((name, value));
+        self
+    }
+}
+
+impl From<Object> for Json {
+    fn from(Object { fields, later }: Object) -> Self {
+        let mut text = fields.to_string();
+        text.pop();
+        let mut has_field = text.len() > "{".len();
+        let mut parts = vec![Self::Raw(text.into())];
+        for (name, value) in later {
+            parts.extend([
+                Self::raw(if has_field { ",\"" } else { "\"" }),
+                Self::raw(name),
+                Self::raw("\":"),
+                value,
+            ]);
+            has_field = true;
+        }
+        parts.push(Self::raw("}"));
+        Self::concat(parts)
+    }
+}
+
+pub(super) fn write_value(value: &Value, text: &mut Vec<u8>) {
+    serde_json::to_writer(text, value).expect("a Vec takes every write");
+}
+
+struct Pieces {
+    /// What is being written, outermost first.
+    open: Vec<Parts>,
+}
+
+impl Pieces {
+    fn new(json: Json) -> Self {
+        Self { open: vec![Box::new(once(json))] }
+    }
+
+    fn into_stream(self) -> impl Stream<Item = Result<Bytes, Infallible>> {
+        stream::iter(self).then(async |piece| {
+            if piece.len() >= PIECE_BYTES {
+                tokio::task::yield_now().await;
+            }
+            Ok(piece)
+        })
+    }
+}
+
+impl Iterator for Pieces {
+    type Item = Bytes;
+
+    fn next(&mut self) -> Option<Bytes> {
+        let mut piece = Vec::new();
+        while piece.len() < PIECE_BYTES
+            && let Some(parts) = self.open.last_mut()
+        {
+            match parts.next() {
+                None => _ = self.open.pop(),
+                Some(Json::Parts(parts)) => self.open.push(parts),
+                Some(Json::Value(value)) => write_value(&value, &mut piece),
+                Some(Json::Raw(mut text)) => {
+                    piece.extend_from_slice(&text.split_to(text.len().min(PIECE_BYTES - piece.len())));
+                    if !text.is_empty() {
+                        self.open.push(Box::new(once(Json::Raw(text))));
+                    }
+                }
+            }
+        }
+        (!piece.is_empty()).then(|| piece.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_pieces_join_to_what_serde_writes() {
+        let long = Value::from("é\"".repeat(PIECE_BYTES));
+        let numbers = |count: usize| Json::list((0..count).map(|number| Json::Value(number.into())));
+        let inner = Object::new(json!({})).with("none", numbers(0)).with("many", numbers(20_000));
+        let outer = Object::new(json!({ "a": 1 })).with("raw", Json::Raw(long.to_string().into()));
+        let pieces: Vec<_> = Pieces::new(outer.with("inner", inner.into()).into()).collect();
+        let expected =
+            json!({ "a": 1, "raw": long, "inner": { "none": [], "many": Vec::from_iter(0..20_000) } });
+        assert!(pieces.concat() == expected.to_string().as_bytes());
+        assert!(pieces.iter().all(|piece| piece.len() < PIECE_BYTES + 8));
+    }
+
+    #[test]
+    fn an_item_is_not_made_until_it_is_read() {
+        let endless = Json::list(std::iter::repeat_with(|| Json::Value(true.into())));
+        assert!(Pieces::new(endless).nth(2).is_some());
+    }
+}
