@@ -3,6 +3,7 @@
 mod link;
 mod listener;
 mod metrics;
+mod places;
 mod serve;
 mod telemetry;
 mod tls;

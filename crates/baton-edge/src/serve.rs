@@ -1,4 +1,5 @@
-//! Serves gRPC or HTTP on a listener, and holds plain connections to the open paths where TLS is on.
+//! Serves gRPC or HTTP on a listener, and holds some connections to the open paths: those beyond its limit,
+//! and plain ones where TLS is on.
 
 use std::convert::Infallible;
 use std::pin::pin;
@@ -6,6 +7,7 @@ use std::time::Duration;
 
 use axum::extract::Request;
 use axum::http::StatusCode;
+use axum::http::header::CONNECTION;
 use axum::middleware::{Next, from_fn};
 use axum::response::{IntoResponse, Response};
 use hyper::server::conn::http1;
@@ -18,11 +20,14 @@ use tonic::service::{InterceptorLayer, Routes};
 use tonic::transport::Server;
 use tonic::transport::server::Connected;
 
-use crate::listener::{Connection, Security};
+use crate::listener::{Connection, ConnectionInfo};
 use crate::{Error, Listener, Result, root_cause};
 
 /// How long an HTTP connection may wait for a request. Load balancers keep theirs for up to ten minutes.
 const IDLE: Duration = Duration::from_secs(620);
+/// The most that an HTTP connection buffers each way, and so the longest head of a request.
+const BUFFER_BYTES: usize = 64 << 10;
+const PORT_IS_FULL: &str = "this port has all the connections that it takes; connect again later";
 const NEEDS_TLS: &str = "this port needs TLS; connect with https:// or your client's TLS options";
 
 /// Whether a path needs neither TLS nor a key: gRPC health, `/healthz`, `/readyz` and `/metrics`.
@@ -46,12 +51,10 @@ impl Listener {
     pub async fn serve_grpc(
         self,
         server: Server,
-        mut routes: Routes,
+        routes: Routes,
         shutdown: impl Future<Output = ()>,
     ) -> Result<()> {
-        if self.tls.is_some() {
-            routes = routes.into_axum_router().layer(from_fn(grpc_needs_tls)).into();
-        }
+        let routes = Routes::from(self.restrict(routes.into_axum_router(), Refusal::into_grpc));
         let connections = futures::stream::unfold(self.incoming(b"h2"), |mut incoming| async {
             Some((Ok::<_, Infallible>(incoming.next().await), incoming))
         });
@@ -62,12 +65,10 @@ impl Listener {
     /// Serves HTTP until `shutdown` ends, and then until the open requests have.
     pub async fn serve_http(
         self,
-        mut routes: axum::Router,
+        routes: axum::Router,
         shutdown: impl Future<Output = ()> + Send + 'static,
     ) -> Result<()> {
-        if self.tls.is_some() {
-            routes = routes.layer(from_fn(http_needs_tls));
-        }
+        let routes = self.restrict(routes, Refusal::into_http);
         let (mut incoming, mut shutdown) = (self.incoming(b"http/1.1"), pin!(shutdown));
         let (connections, stopping) = (TaskTracker::new(), CancellationToken::new());
         loop {
@@ -84,17 +85,28 @@ impl Listener {
         connections.wait().await;
         Ok(())
     }
+
+    /// Answers with `refuse` any request that its connection may not make.
+    fn restrict(&self, routes: axum::Router, refuse: fn(Refusal) -> Response) -> axum::Router {
+        let needs_tls = self.tls.is_some();
+        routes.layer(from_fn(move |request: Request, next: Next| async move {
+            match Refusal::of(&request, needs_tls) {
+                Some(refusal) => refuse(refusal),
+                None => next.run(request).await,
+            }
+        }))
+    }
 }
 
 /// `axum::serve` has no timer, so connections that their callers leak would use the port's limit up.
 async fn converse(connection: Connection, routes: axum::Router, stopping: CancellationToken) {
-    let (security, routes) = (connection.security, TowerToHyperService::new(routes));
+    let (info, routes) = (connection.info(), TowerToHyperService::new(routes));
     let service = service_fn(move |mut request| {
-        request.extensions_mut().insert(security);
+        request.extensions_mut().insert(info);
         routes.call(request)
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(IDLE);
+    builder.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(BUFFER_BYTES);
     let mut conversation = pin!(builder.serve_connection(TokioIo::new(connection), service));
     if stopping.run_until_cancelled(&mut conversation).await.is_none() {
         conversation.as_mut().graceful_shutdown();
@@ -106,30 +118,46 @@ fn stopped(error: impl std::error::Error) -> Error {
     Error(format!("the server stopped: {}", root_cause(&error)))
 }
 
-fn is_allowed(request: &Request) -> bool {
-    request.extensions().get() == Some(&Security::Tls) || is_open_path(request.uri().path())
+/// Why a connection may not make a request.
+enum Refusal {
+    NeedsTls,
+    PortIsFull,
 }
 
-async fn grpc_needs_tls(request: Request, next: Next) -> Response {
-    if is_allowed(&request) {
-        next.run(request).await
-    } else {
-        tonic::Status::unauthenticated(NEEDS_TLS).into_http()
+impl Refusal {
+    fn of(request: &Request, needs_tls: bool) -> Option<Self> {
+        let info = request.extensions().get::<ConnectionInfo>();
+        if is_open_path(request.uri().path()) {
+            None
+        } else if needs_tls && !info.is_some_and(|info| info.is_tls) {
+            Some(Self::NeedsTls)
+        } else {
+            info.is_some_and(|info| info.is_for_probes).then_some(Self::PortIsFull)
+        }
     }
-}
 
-async fn http_needs_tls(request: Request, next: Next) -> Response {
-    if is_allowed(&request) {
-        next.run(request).await
-    } else {
-        (StatusCode::BAD_REQUEST, format!("{NEEDS_TLS}\n")).into_response()
+    fn into_grpc(self) -> Response {
+        match self {
+            Self::NeedsTls => tonic::Status::unauthenticated(NEEDS_TLS).into_http(),
+            Self::PortIsFull => tonic::Status::unavailable(PORT_IS_FULL).into_http(),
+        }
+    }
+
+    fn into_http(self) -> Response {
+        match self {
+            Self::NeedsTls => (StatusCode::BAD_REQUEST, format!("{NEEDS_TLS}\n")).into_response(),
+            Self::PortIsFull => {
+                let headers = [(CONNECTION, "close")];
+                (StatusCode::SERVICE_UNAVAILABLE, headers, format!("{PORT_IS_FULL}\n")).into_response()
+            }
+        }
     }
 }
 
 impl Connected for Connection {
-    type ConnectInfo = Security;
+    type ConnectInfo = ConnectionInfo;
 
-    fn connect_info(&self) -> Security {
-        self.security
+    fn connect_info(&self) -> ConnectionInfo {
+        self.info()
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::routing::get;
 use baton_edge::{Listener, ServerTls, TlsFiles, latency_histogram, metrics_route};
 use prometheus_client::registry::Registry;
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::listener;
@@ -39,12 +39,42 @@ async fn a_taken_port_is_one_sentence() {
     );
 }
 
+async fn get_path(address: SocketAddr, path: &str) -> std::io::Result<String> {
+    let (mut socket, mut response) = (TcpStream::connect(address).await?, String::new());
+    socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
+    socket.read_to_string(&mut response).await?;
+    Ok(response)
+}
+
 #[tokio::test]
-async fn a_connection_beyond_the_limit_is_closed() {
+async fn a_full_port_serves_only_the_open_paths_however_many_idle_connections_come() {
+    let files = Authority::new();
+    let (cert, key) = files.issue("127.0.0.1");
+    let tls = ServerTls::load(TlsFiles::router(Some(&cert), Some(&key), None)).unwrap();
+    for (tls, refusal) in [(None, "has all the connections that it takes"), (tls, "needs TLS")] {
+        let address = serve(listener().with_limit(1).with_tls(tls));
+        let mut idle = Vec::new();
+        for _ in 0..100 {
+            idle.push(TcpStream::connect(address).await.unwrap());
+        }
+        assert_eq!(idle[1].read(&mut [0]).await.unwrap(), 0, "the oldest beyond the limit is closed");
+        assert!(get_path(address, "/metrics").await.unwrap().contains("wait_seconds"));
+        assert!(get_path(address, "/private").await.unwrap().contains(refusal));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_beyond_the_limit_is_closed_long_before_an_idle_one() {
     let address = serve(listener().with_limit(1));
-    let _first = TcpStream::connect(address).await.unwrap();
-    let mut second = TcpStream::connect(address).await.unwrap();
-    assert_eq!(second.read(&mut [0]).await.unwrap(), 0);
+    let (first, mut second) =
+        (TcpStream::connect(address).await.unwrap(), TcpStream::connect(address).await.unwrap());
+    tokio::time::sleep(Duration::from_secs(10)).await;
+    tokio::time::resume();
+    assert_eq!(
+        tokio::time::timeout(Duration::from_secs(60), second.read(&mut [0])).await.unwrap().unwrap(),
+        0
+    );
+    assert_eq!(first.try_read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
 }
 
 #[tokio::test(start_paused = true)]
@@ -73,6 +103,10 @@ async fn with_tls_plain_http_gets_only_the_open_paths_and_a_renewed_certificate_
     let renewed = new.issue("127.0.0.1");
     std::fs::copy(renewed.0, cert).unwrap();
     std::fs::copy(renewed.1, key).unwrap();
-    tokio::time::sleep(Duration::from_millis(1100)).await;
-    assert_eq!(fetch(&private, &new.ca()).await.unwrap(), "private");
+    let renewal = async {
+        while fetch(&private, &new.ca()).await.is_err() {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), renewal).await.unwrap();
 }
