@@ -4,9 +4,10 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use baton_check::{Conformance, Scenario};
 use baton_core::{Draw, NoiseKey, PageId, SlotId, TokenId};
 use baton_engine::{DeviceError, Executor, Input, Pick, Readback, Row, Step};
-use baton_model::testing::{Conformance, REAL_MODEL, Scenario, TINY_MODELS, open_fixture, random_checkpoint};
+use baton_model::testing::{REAL_MODEL, TINY_MODELS, open_fixture, random_checkpoint};
 use baton_model::{Checkpoint, ModelExecutor, Window};
 
 use crate::lanes::Kernels;

@@ -1,4 +1,4 @@
-use baton_model::testing::plain_draw;
+use baton_check::plain_draw;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 

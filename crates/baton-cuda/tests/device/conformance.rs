@@ -1,9 +1,10 @@
 //! The checks that every device must pass.
 
+use baton_check::{Scenario, plain_draw};
 use baton_core::{Draw, LogitEdit, NoiseKey, PageId, SlotId, TokenId};
 use baton_cpu::{Cpu, CpuOptions};
 use baton_engine::{Executor, Input, Pick, Readback, Row, Step};
-use baton_model::testing::{REAL_MODEL, Scenario, TINY_MODELS, open_fixture, plain_draw, random_checkpoint};
+use baton_model::testing::{REAL_MODEL, TINY_MODELS, open_fixture, random_checkpoint};
 use baton_model::{ModelExecutor, Window};
 
 use crate::{kit, on_cards, options, start};

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use baton_check::Scenario;
 use baton_cuda::Options;
-use baton_model::testing::Scenario;
 
 use crate::{kit, on_emulator, options, try_on_emulator};
 

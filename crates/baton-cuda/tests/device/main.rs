@@ -14,9 +14,10 @@ mod start_up;
 use std::process::Command;
 use std::{env, thread};
 
+use baton_check::Conformance;
 use baton_cuda::{Cuda, Options};
 use baton_engine::{DeviceError, Executor};
-use baton_model::testing::{Conformance, random_checkpoint};
+use baton_model::testing::random_checkpoint;
 use baton_model::{Checkpoint, ModelExecutor};
 
 use crate::emulator::{Environment, LIBRARIES};

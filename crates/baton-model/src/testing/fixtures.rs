@@ -46,7 +46,8 @@ pub fn open_fixture(name: &str) -> Outcome<Checkpoint> {
     open_folder(&tiny_model_path(name), None)
 }
 
-pub(super) fn open_folder(folder: &Path, window: Option<Window>) -> Outcome<Checkpoint> {
+/// Opens a checkpoint, with `window` in place of its own.
+pub fn open_folder(folder: &Path, window: Option<Window>) -> Outcome<Checkpoint> {
     Ok(Checkpoint::open(&ModelOptions { window, ..ModelOptions::new(folder.to_string_lossy()) })?)
 }
 
@@ -66,7 +67,7 @@ pub fn random_checkpoint(changes: &[(&str, Value)]) -> Outcome<Checkpoint> {
 }
 
 /// An untied copy of a tiny model. `alter` gets the values of its embedding, then those of its head.
-pub(super) fn altered(
+pub fn altered(
     name: &str,
     window: Option<Window>,
     alter: impl FnOnce(&mut [f32], &mut [f32]),
@@ -96,26 +97,32 @@ pub(super) fn altered(
 }
 
 /// The last token of the tiny models' vocabulary. [`poison`] makes it turn all that sees it into NaN.
-pub(super) const POISON: TokenId = TokenId(511);
+pub const POISON: TokenId = TokenId(511);
 
-pub(super) fn poison(embedding: &mut [f32]) {
+/// Fills the embedding of [`POISON`] with NaN.
+pub fn poison(embedding: &mut [f32]) {
     let hidden = embedding.len() / (POISON.index() + 1);
     embedding[POISON.index() * hidden..].fill(f32::NAN);
 }
 
 /// What transformers computed in f32. Entry `i` of a list is about the token after `tokens[i]`.
 #[derive(Deserialize)]
-pub(super) struct Expected {
+pub struct Expected {
     /// A prompt, then its greedy continuation.
-    pub(super) tokens: Vec<TokenId>,
-    pub(super) prompt_tokens: usize,
-    pub(super) logprobs: Vec<f32>,
-    pub(super) greedy: Vec<TokenId>,
+    pub tokens: Vec<TokenId>,
+    /// How many of them are the prompt.
+    pub prompt_tokens: usize,
+    /// The log-prob of the next of `tokens`.
+    pub logprobs: Vec<f32>,
+    /// The likeliest token.
+    pub greedy: Vec<TokenId>,
     /// How far the greedy token's log-prob is above the next one's.
-    pub(super) margins: Vec<f32>,
-    pub(super) last_hidden: Vec<f32>,
+    pub margins: Vec<f32>,
+    /// The final hidden state of the last token.
+    pub last_hidden: Vec<f32>,
 }
 
-pub(crate) fn expected<T: DeserializeOwned>(name: &str) -> Outcome<Vec<T>> {
+/// Reads the cases in one file of `tests/fixtures/expected/`.
+pub fn expected<T: DeserializeOwned>(name: &str) -> Outcome<Vec<T>> {
     Ok(serde_json::from_slice(&fs::read(root().join("expected").join(format!("{name}.json")))?)?)
 }

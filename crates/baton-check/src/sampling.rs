@@ -5,40 +5,22 @@ use std::collections::BTreeSet;
 use baton_core::{Draw, Drawn, LogitEdit, LogitEdits, MAX_TOP_LOGPROBS, NoiseKey, TokenId};
 use baton_engine::{Pick, Step};
 
-use super::driver::Driver;
-use super::fixtures::{self, POISON};
-use super::plain_sampler::arg_max;
-use super::{Conformance, Dice, Outcome, ensure, plain_draw};
+use crate::plain_sampler::arg_max;
+use crate::{Dice, Driver, Outcome, ensure, plain_draw};
 
 /// How far a device's sums may move a filter's edge, as a share of its setting.
 const EDGE_SLACK: f32 = 1e-4;
 const LOGPROB_TOLERANCE: f32 = 2e-4;
 const CERTAINTY_TOLERANCE: f32 = 1e-3;
 
-impl Conformance<'_> {
-    /// `draws` random mixes of edits, masks, temperature, filters and reports over `vocab` logits give
-    /// what [`plain_draw`] gives.
-    pub fn samples_as_the_plain_sampler(&self, vocab: usize, draws: usize) -> Outcome {
-        let checkpoint = fixtures::random_checkpoint(&[("vocab_size", vocab.into())])?;
-        check_random_draws(&mut self.driver(&checkpoint, 64)?, vocab, draws)
-    }
-
-    /// Ties are kept together by filters and go to the lowest id; a row with NaN, or with every token
-    /// masked, fails alone; and one forward pass can be sampled in several goes.
-    pub fn samples_ties_and_failures(&self) -> Outcome {
-        // Each logit comes four times, a quarter of the vocabulary apart.
-        let checkpoint = fixtures::altered("llama", None, |embedding, head| {
-            fixtures::poison(embedding);
-            let quarter = head.len() / 4;
-            (1..4).for_each(|copy| head.copy_within(..quarter, copy * quarter));
-        })?;
-        let mut driver = self.driver(&checkpoint, 64)?;
-        check_random_draws(&mut driver, POISON.index(), 64)?;
-        check_failures(&mut driver)
+impl Driver {
+    /// `draws` random mixes of edits, masks, temperature, filters and reports give what [`plain_draw`] gives.
+    pub fn check_sampler(&mut self, draws: usize) -> Outcome {
+        check_random_draws(self, self.vocab, draws)
     }
 }
 
-fn check_random_draws(driver: &mut Driver, inputs_below: usize, draws: usize) -> Outcome {
+pub(crate) fn check_random_draws(driver: &mut Driver, inputs_below: usize, draws: usize) -> Outcome {
     let mut dice = Dice::new(5);
     let mut left = draws;
     while left > 0 {
@@ -62,50 +44,7 @@ fn check_random_draws(driver: &mut Driver, inputs_below: usize, draws: usize) ->
     Ok(())
 }
 
-fn check_failures(driver: &mut Driver) -> Outcome {
-    let warm = Draw { temperature: 0.8, top_p: 0.9, logprobs: Some(3), ..Draw::default() };
-    let masked = |edits: LogitEdits, draw: &Draw| Draw { edits, ..draw.clone() };
-    let only_token_3 = LogitEdits { allowed: vec![1 << 3], ..LogitEdits::default() };
-    let banned = vec![LogitEdit { penalty: f32::INFINITY, ..LogitEdit::neutral(TokenId(3)) }];
-    let cases = [
-        (POISON, Draw::default()),
-        (TokenId(1), warm.clone()),
-        (POISON, warm.clone()),
-        (TokenId(2), masked(LogitEdits { sparse: banned, ..only_token_3.clone() }, &warm)),
-        (POISON, Draw { given: Some(TokenId(5)), logprobs: Some(0), ..Draw::default() }),
-        (
-            TokenId(3),
-            masked(LogitEdits { first_masked: Some(TokenId(3)), ..only_token_3.clone() }, &Draw::default()),
-        ),
-        (TokenId(4), masked(only_token_3, &warm)),
-    ];
-    driver.forget();
-    let mut step = Step { hidden: vec![1], ..Step::default() };
-    for (token, _) in &cases {
-        let inputs = driver.sequence(vec![*token], 1).add_row(&mut step, 0..1);
-        step.outputs.extend(inputs);
-    }
-    driver.executor.forward(&step)?;
-    let picks: Vec<Pick> =
-        (0..).zip(cases).map(|(output, (_, draw))| Pick { output, slot: None, draw }).collect();
-    for (go, picks) in picks.chunks(3).enumerate() {
-        let logits = picks.iter().map(|pick| driver.read_logits(pick.output as usize));
-        let logits = logits.collect::<Outcome<Vec<_>>>()?;
-        for ((pick, raw), drawn) in picks.iter().zip(&logits).zip(driver.draw(picks)?) {
-            let (output, should_succeed) = (pick.output, [1, 6].contains(&pick.output));
-            ensure!(drawn.is_some() == should_succeed, "output {output} gave {drawn:?} for {:?}", pick.draw);
-            check_draw(raw, &pick.draw, drawn.as_ref())?;
-        }
-        let has_hidden = !driver.readback.hidden.is_empty();
-        ensure!(
-            has_hidden == (go == 0),
-            "hidden states must come with a step's first readback, and no other"
-        );
-    }
-    Ok(())
-}
-
-fn random_draw(dice: &mut Dice, raw: &[f32]) -> Draw {
+pub(crate) fn random_draw(dice: &mut Dice, raw: &[f32]) -> Draw {
     let mut draw = Draw {
         noise: NoiseKey::new(6, 0, dice.below(1 << 20) as u32),
         logprobs: dice.choose(&[None, None, Some(0), Some(1), Some(5), Some(MAX_TOP_LOGPROBS)]),
@@ -170,7 +109,7 @@ fn random_edits(dice: &mut Dice, raw: &[f32]) -> LogitEdits {
     edits
 }
 
-fn check_draw(raw: &[f32], draw: &Draw, got: Option<&Drawn>) -> Outcome {
+pub(crate) fn check_draw(raw: &[f32], draw: &Draw, got: Option<&Drawn>) -> Outcome {
     let nudged = |factor: f32| {
         let nudge = |setting: f32| if setting < 1.0 { setting * factor } else { setting };
         plain_draw(raw, &Draw { top_p: nudge(draw.top_p), min_p: nudge(draw.min_p), ..draw.clone() })

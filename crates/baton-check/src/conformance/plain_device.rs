@@ -9,8 +9,8 @@ use baton_engine::{DeviceError, Input, Pick, Row, Step, Transfer};
 use candle_core::Device::Cpu;
 use candle_core::{DType, Tensor};
 
-use super::plain_draw;
-use crate::{
+use crate::plain_draw;
+use baton_model::{
     Checkpoint, Device, HostMatrix, ModelExecutor, PAGE_TOKENS, QkvWeights, Receipt, Role, Shape, Window,
 };
 

@@ -40,7 +40,7 @@ fn choose(edited: &[f32], draw: &Draw) -> Option<usize> {
     arg_max(&scores)
 }
 
-pub(super) fn edit(raw: &[f32], edits: &LogitEdits) -> Vec<f32> {
+pub(crate) fn edit(raw: &[f32], edits: &LogitEdits) -> Vec<f32> {
     let mut logits = raw.to_vec();
     for edit in &edits.sparse {
         logits[edit.token.index()] = edit.apply(raw[edit.token.index()]);
@@ -55,13 +55,13 @@ pub(super) fn edit(raw: &[f32], edits: &LogitEdits) -> Vec<f32> {
     logits
 }
 
-pub(super) fn cool(edited: &[f32], draw: &Draw) -> Vec<f32> {
+pub(crate) fn cool(edited: &[f32], draw: &Draw) -> Vec<f32> {
     let temperature = if draw.temperature == 0.0 { 1.0 } else { draw.temperature };
     edited.iter().map(|logit| logit / temperature).collect()
 }
 
 /// Applies top-k, top-p and min-p. Each masks what lies below some score, so ties stay together.
-pub(super) fn filter(mut scores: Vec<f32>, draw: &Draw) -> Vec<f32> {
+pub(crate) fn filter(mut scores: Vec<f32>, draw: &Draw) -> Vec<f32> {
     let mask_below = |scores: &mut [f32], floor: f32| {
         scores.iter_mut().filter(|score| **score < floor).for_each(|score| *score = f32::NEG_INFINITY);
     };
@@ -85,7 +85,7 @@ pub(super) fn filter(mut scores: Vec<f32>, draw: &Draw) -> Vec<f32> {
     scores
 }
 
-pub(super) fn log_softmax(logits: &[f32]) -> Vec<f64> {
+pub(crate) fn log_softmax(logits: &[f32]) -> Vec<f64> {
     let top = f64::from(maximum(logits));
     let total: f64 = logits.iter().map(|&logit| (f64::from(logit) - top).exp()).sum();
     let log_total = total.ln();
@@ -97,7 +97,7 @@ fn maximum(scores: &[f32]) -> f32 {
 }
 
 /// The lowest id of the highest score, unless all are masked.
-pub(super) fn arg_max(scores: &[f32]) -> Option<usize> {
+pub(crate) fn arg_max(scores: &[f32]) -> Option<usize> {
     let top = maximum(scores);
     scores.iter().position(|&score| score == top && score > f32::NEG_INFINITY)
 }

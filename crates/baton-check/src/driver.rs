@@ -4,21 +4,21 @@ use std::ops::Range;
 
 use baton_core::{Capacity, Drawn, PageId, TokenId};
 use baton_engine::{Executor, Input, Pick, Readback, Row, Step};
+use baton_model::{PAGE_TOKENS, Shape};
 
-use super::{Outcome, ensure};
-use crate::{PAGE_TOKENS, Shape};
+use crate::{Outcome, ensure};
 
 /// Tokens and the pages that hold their keys and values.
 #[derive(Clone)]
-pub(super) struct Sequence {
-    pub(super) tokens: Vec<TokenId>,
-    pub(super) pages: Vec<PageId>,
-    pub(super) block: u32,
+pub(crate) struct Sequence {
+    pub(crate) tokens: Vec<TokenId>,
+    pub(crate) pages: Vec<PageId>,
+    pub(crate) block: u32,
 }
 
 impl Sequence {
     /// Adds a row of the tokens at `positions`, and returns its part of the step's inputs.
-    pub(super) fn add_row(&self, step: &mut Step, positions: Range<usize>) -> Range<u32> {
+    pub(crate) fn add_row(&self, step: &mut Step, positions: Range<usize>) -> Range<u32> {
         let (first_input, first_page) = (step.inputs.len() as u32, step.pages.len() as u32);
         step.inputs.extend(self.tokens[positions.clone()].iter().copied().map(Input::Token));
         step.pages.extend(&self.pages[..positions.end.div_ceil(PAGE_TOKENS)]);
@@ -35,58 +35,72 @@ impl Sequence {
 }
 
 /// What a device computed for one token.
-pub(super) struct State {
+pub(crate) struct State {
     /// `None` where the step had no room for this output.
-    pub(super) logits: Option<Vec<f32>>,
-    pub(super) hidden: Vec<f32>,
+    pub(crate) logits: Option<Vec<f32>>,
+    pub(crate) hidden: Vec<f32>,
 }
 
-pub(super) struct Driver {
-    pub(super) executor: Box<dyn Executor>,
-    pub(super) capacity: Capacity,
+/// Runs checks on a model's executor.
+pub struct Driver {
+    pub(crate) executor: Box<dyn Executor>,
+    pub(crate) capacity: Capacity,
     /// One for all steps, so that a device which appends to it instead of replacing is caught.
-    pub(super) readback: Readback,
-    vocab: usize,
+    pub(crate) readback: Readback,
+    pub(crate) vocab: usize,
+    pub(crate) context: usize,
     hidden: usize,
     used_pages: u32,
 }
 
 impl Driver {
-    pub(super) fn new(executor: Box<dyn Executor>, shape: &Shape) -> Self {
-        let (capacity, vocab, hidden) = (executor.capacity(), shape.vocab, shape.hidden);
-        Self { executor, capacity, readback: Readback::default(), vocab, hidden, used_pages: 0 }
+    /// `shape` is that of the whole model.
+    pub fn new(executor: Box<dyn Executor>, shape: &Shape) -> Self {
+        let Shape { vocab, context, hidden, .. } = *shape;
+        let capacity = executor.capacity();
+        Self { executor, capacity, readback: Readback::default(), vocab, context, hidden, used_pages: 0 }
+    }
+
+    /// The executor's sizes.
+    pub fn capacity(&self) -> Capacity {
+        self.capacity
     }
 
     /// Gives `tokens` the next unused pages.
-    pub(super) fn sequence(&mut self, tokens: Vec<TokenId>, block: u32) -> Sequence {
+    pub(crate) fn sequence(&mut self, tokens: Vec<TokenId>, block: u32) -> Sequence {
         let first = self.used_pages;
         self.used_pages += tokens.len().div_ceil(PAGE_TOKENS) as u32;
         Sequence { tokens, pages: (first..self.used_pages).map(PageId).collect(), block }
     }
 
     /// Frees all pages.
-    pub(super) fn forget(&mut self) {
+    pub(crate) fn forget(&mut self) {
         self.used_pages = 0;
     }
 
+    /// Frees the pages of all sequences that came after `kept`.
+    pub(crate) fn forget_after(&mut self, kept: &Sequence) {
+        self.used_pages = kept.pages.last().map_or(0, |page| page.0 + 1);
+    }
+
     /// Cuts `0..length` into the longest rows that can have logits for every token.
-    pub(super) fn scorable_rows(&self, length: usize, block: u32) -> Vec<Range<usize>> {
+    pub(crate) fn scorable_rows(&self, length: usize, block: u32) -> Vec<Range<usize>> {
         cut(length, &[(self.capacity.slots.min(64) / block).max(1) as usize * block as usize])
     }
 
-    pub(super) fn read_logits(&mut self, output: usize) -> Outcome<Vec<f32>> {
+    pub(crate) fn read_logits(&mut self, output: usize) -> Outcome<Vec<f32>> {
         let mut logits = vec![f32::NAN; 3];
         self.executor.read_logits(output as u32, &mut logits)?;
         ensure!(logits.len() == self.vocab, "{} logits came back, not {}", logits.len(), self.vocab);
         Ok(logits)
     }
 
-    pub(super) fn draw(&mut self, picks: &[Pick]) -> Outcome<Vec<Option<Drawn>>> {
+    pub(crate) fn draw(&mut self, picks: &[Pick]) -> Outcome<Vec<Option<Drawn>>> {
         self.executor.sample(picks)?;
         self.collect(picks.len())
     }
 
-    pub(super) fn collect(&mut self, picks: usize) -> Outcome<Vec<Option<Drawn>>> {
+    pub(crate) fn collect(&mut self, picks: usize) -> Outcome<Vec<Option<Drawn>>> {
         self.executor.wait(&mut self.readback)?;
         let drawn = &self.readback.drawn;
         ensure!(drawn.len() == picks, "{} draws came back for {picks} picks", drawn.len());
@@ -95,7 +109,7 @@ impl Driver {
 
     /// Runs `step`, and returns the states of its inputs `watched`. The last ones get the logits that
     /// the step has room for, after any outputs that it already has.
-    pub(super) fn watch(&mut self, mut step: Step, watched: Range<u32>) -> Outcome<Vec<State>> {
+    pub(crate) fn watch(&mut self, mut step: Step, watched: Range<u32>) -> Outcome<Vec<State>> {
         let room = self.capacity.slots - step.outputs.len() as u32;
         step.outputs.extend(watched.start.max(watched.end.saturating_sub(room))..watched.end);
         step.outputs.sort_unstable();
@@ -117,7 +131,7 @@ impl Driver {
     }
 
     /// Runs each of `rows` as a step of its own.
-    pub(super) fn watch_alone(
+    pub(crate) fn watch_alone(
         &mut self,
         sequence: &Sequence,
         rows: Vec<Range<usize>>,
@@ -132,7 +146,7 @@ impl Driver {
     }
 
     /// Computes the sequence's first `length` tokens in steps that want nothing back.
-    pub(super) fn prefill(&mut self, sequence: &Sequence, length: usize) -> Outcome {
+    pub(crate) fn prefill(&mut self, sequence: &Sequence, length: usize) -> Outcome {
         for positions in cut(length, &[self.longest_row()]) {
             let mut step = Step::default();
             sequence.add_row(&mut step, positions);
@@ -142,13 +156,13 @@ impl Driver {
     }
 
     /// A multiple of every block length.
-    pub(super) fn longest_row(&self) -> usize {
+    pub(crate) fn longest_row(&self) -> usize {
         self.capacity.step_tokens as usize / PAGE_TOKENS * PAGE_TOKENS
     }
 }
 
 /// Cuts `0..length` into rows whose lengths cycle through `sizes`.
-pub(super) fn cut(length: usize, sizes: &[usize]) -> Vec<Range<usize>> {
+pub(crate) fn cut(length: usize, sizes: &[usize]) -> Vec<Range<usize>> {
     let ends = sizes.iter().cycle().scan(0, |end, size| {
         let start = *end;
         *end = length.min(start + size);

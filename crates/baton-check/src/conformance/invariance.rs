@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
-use baton_core::{Draw, Drawn, LogitEdits, NoiseKey, PageId, SlotId, TokenId};
-use baton_engine::{Input, Pick, Step};
+use baton_core::PageId;
+use baton_engine::Step;
+use baton_model::testing::{self as fixtures, POISON};
+use baton_model::{PAGE_TOKENS, Window};
 
-use super::driver::{Driver, Sequence, State, cut};
-use super::fixtures::{self, POISON};
-use super::{Conformance, Dice, Outcome, Scenario, ensure};
-use crate::{PAGE_TOKENS, Window};
+use super::{Conformance, Scenario};
+use crate::driver::{Sequence, State, cut};
+use crate::{Dice, Driver, Outcome, batches, ensure};
 
 /// Row lengths, in blocks, that start and end on every side of a page's edge.
 const RAGGED: [usize; 12] = [1, 1, 13, 1, 1, 17, 2, 33, 1, 7, 16, 70];
@@ -55,47 +56,19 @@ impl Conformance<'_> {
         compare(&plain, &crowded, "in ragged rows, among others, in stale and shuffled pages")
     }
 
-    /// Tokens that stay in their slots while steps run ahead give what tokens fed by the host give.
+    /// [`Driver::check_slots`] on one of the tiny models.
     pub fn feeds_tokens_through_slots(&self, model: &str) -> Outcome {
-        let checkpoint = fixtures::open_fixture(model)?;
-        let mut driver = self.driver(&checkpoint, 64)?;
-        let mut dice = Dice::new(3);
-        let mut sequences = Vec::new();
-        for prompt in [1, 13, 30] {
-            let sequence = driver.sequence(dice.tokens(prompt + SLOT_STEPS, checkpoint.shape().vocab), 1);
-            driver.prefill(&sequence, prompt - 1)?;
-            sequences.push(sequence);
-        }
-        let ahead = decode_ahead(&mut driver, &sequences)?;
-        for (index, sequence) in sequences.iter_mut().enumerate() {
-            for (round, ahead) in ahead.iter().enumerate() {
-                let position = sequence.tokens.len() - SLOT_STEPS - 1 + round;
-                let mut step = Step::default();
-                step.outputs = sequence.add_row(&mut step, position..position + 1).collect();
-                driver.executor.forward(&step)?;
-                let plain =
-                    driver.draw(&[Pick { output: 0, slot: None, draw: slot_draw(index, round) }])?.remove(0);
-                let ahead = &ahead[index];
-                ensure!(
-                    plain == *ahead,
-                    "{model}: sequence {index} drew {ahead:?} in round {round} through its slot, and {plain:?} without"
-                );
-                sequence.tokens[position + 1] = plain.map_or(TokenId(0), |drawn| drawn.token);
-            }
-        }
-        Ok(())
+        self.driver(&fixtures::open_fixture(model)?, 64)?.check_slots()
+    }
+
+    /// [`Driver::check_transfers`] on one of the tiny models.
+    pub fn copies_pages_and_keeps_logits(&self, model: &str) -> Outcome {
+        self.driver(&fixtures::open_fixture(model)?, 64)?.check_transfers()
     }
 }
 
 fn compare(plain: &[State], other: &[State], how: &str) -> Outcome {
-    let same = |a: &[f32], b: &[f32]| a.iter().map(|x| x.to_bits()).eq(b.iter().map(|x| x.to_bits()));
-    for (position, (plain, other)) in plain.iter().zip(other).enumerate() {
-        ensure!(same(&plain.hidden, &other.hidden), "the hidden state at position {position} changes {how}");
-        if let (Some(plain), Some(other)) = (&plain.logits, &other.logits) {
-            ensure!(same(plain, other), "the logits at position {position} change {how}");
-        }
-    }
-    Ok(())
+    batches::compare(0, other, plain, batches::same_bits).map_err(|error| format!("{how}, {error}").into())
 }
 
 fn ragged_rows(tokens: usize, block: usize, longest: usize) -> Vec<Range<usize>> {
@@ -153,46 +126,4 @@ fn watch_in_crowd(
     let inputs = sequence.add_row(&mut step, positions);
     add(&mut step, after);
     driver.watch(step, inputs)
-}
-
-const SLOT_STEPS: usize = 6;
-
-/// One of the draws fails, which must leave token 0 in its slot.
-fn slot_draw(sequence: usize, round: usize) -> Draw {
-    let allowed = if (sequence, round) == (1, 2) { vec![0] } else { Vec::new() };
-    Draw {
-        edits: LogitEdits { allowed, ..LogitEdits::default() },
-        temperature: sequence as f32 * 0.7,
-        noise: NoiseKey::new(4, sequence as u32, round as u32),
-        logprobs: Some(2),
-        ..Draw::default()
-    }
-}
-
-/// The step-ahead loop. Returns each round's draws, one for each sequence.
-fn decode_ahead(driver: &mut Driver, sequences: &[Sequence]) -> Outcome<Vec<Vec<Option<Drawn>>>> {
-    let last_slot = driver.capacity.slots - 1;
-    let slot = |index: usize| SlotId([last_slot, 0, 1][index]);
-    let mut rounds = Vec::new();
-    for round in 0..SLOT_STEPS {
-        let mut step = Step::default();
-        let mut picks = vec![Pick::default(); sequences.len()];
-        // Rows change places from step to step, and picks are in another order than outputs.
-        for index in (0..sequences.len()).map(|row| (row + round) % sequences.len()) {
-            let position = sequences[index].tokens.len() - SLOT_STEPS - 1 + round;
-            let input = sequences[index].add_row(&mut step, position..position + 1).start;
-            if round > 0 {
-                step.inputs[input as usize] = Input::Slot(slot(index));
-            }
-            step.outputs.push(input);
-            picks[index] = Pick { output: input, slot: Some(slot(index)), draw: slot_draw(index, round) };
-        }
-        driver.executor.forward(&step)?;
-        if round > 0 {
-            rounds.push(driver.collect(picks.len())?);
-        }
-        driver.executor.sample(&picks)?;
-    }
-    rounds.push(driver.collect(sequences.len())?);
-    Ok(rounds)
 }

@@ -2,12 +2,12 @@
 
 use baton_core::{Draw, TokenId};
 use baton_engine::{Pick, Step};
+use baton_model::Checkpoint;
+use baton_model::testing::{self as fixtures, Expected, REAL_MODEL, Reference};
 
-use super::driver::Driver;
-use super::fixtures::{self, Expected};
-use super::plain_sampler::log_softmax;
-use super::{Conformance, Dice, Outcome, REAL_MODEL, Reference, Scenario, ensure};
-use crate::Checkpoint;
+use super::{Conformance, Scenario};
+use crate::plain_sampler::log_softmax;
+use crate::{Dice, Driver, Outcome, ensure};
 
 /// Limits on the mean absolute error of log-probs.
 const TINY_TOLERANCE: f64 = 0.015;
@@ -57,7 +57,7 @@ impl Conformance<'_> {
             .map_err(|error| format!("{scenario:?}: {error}").into())
     }
 
-    /// [`Self::matches_reference`] for any model, such as a [`random_checkpoint`](super::random_checkpoint).
+    /// [`Self::matches_reference`] for any model, such as a [`random_checkpoint`](fixtures::random_checkpoint).
     pub fn matches_reference_on(&self, checkpoint: &Checkpoint, tokens: usize, block: u32) -> Outcome {
         let mut driver = self.driver(checkpoint, tokens)?;
         let sequence = driver.sequence(Dice::new(1).tokens(tokens, checkpoint.shape().vocab), block);

@@ -1,11 +1,14 @@
 use baton_core::{Draw, LogitEdit, LogitEdits, NoiseKey, TokenId};
+use baton_model::testing::{
+    Expected, Prediction, Reference, TINY_MODELS, expected, open_fixture, random_checkpoint,
+};
 use serde::Deserialize;
 
 use super::accuracy::{mean, relative_distance};
-use super::fixtures::Expected;
 use super::plain_device::{self, Fault};
-use super::plain_sampler::{arg_max, cool, edit, filter, log_softmax};
 use super::*;
+use crate::plain_draw;
+use crate::plain_sampler::{arg_max, cool, edit, filter, log_softmax};
 
 fn kit(ranks: usize, fault: Option<Fault>) -> Conformance<'static> {
     Conformance::new(move |checkpoint, kv_tokens| plain_device::start(checkpoint, ranks, kv_tokens, fault))

@@ -1,0 +1,63 @@
+//! Compares two matrices, and names the first value that differs.
+
+use crate::{Outcome, ensure};
+
+/// A value may be off by this share of its row's root mean square, and by half that share of itself.
+/// Rounding one kernel's inputs and outputs to bf16 gives up to about a third of it.
+const KERNEL_TOLERANCE: f32 = 0.02;
+
+/// Fails unless the rows of `width` values in `found` have the bits of those in `expected`.
+pub fn require_same_bits(found: &[f32], expected: &[f32], width: usize) -> Outcome {
+    ensure!(found.len() == expected.len(), "there are {} values, not {}", found.len(), expected.len());
+    match found.iter().zip(expected).position(|(found, expected)| found.to_bits() != expected.to_bits()) {
+        Some(index) => Err(describe(found, expected, width, index).into()),
+        None => Ok(()),
+    }
+}
+
+/// Fails unless `found` is `expected` but for one kernel's rounding. Returns the largest error, as a
+/// share of its row's root mean square.
+pub fn require_close(found: &[f32], expected: &[f32], width: usize) -> Outcome<f32> {
+    require_within(KERNEL_TOLERANCE, found, expected, width)
+}
+
+pub(crate) fn require_within(tolerance: f32, found: &[f32], expected: &[f32], width: usize) -> Outcome<f32> {
+    ensure!(found.len() == expected.len(), "there are {} values, not {}", found.len(), expected.len());
+    let mut largest = 0f32;
+    for (row, wanted) in expected.chunks(width).enumerate() {
+        let size = (wanted.iter().map(|value| value * value).sum::<f32>() / width as f32).sqrt();
+        for (index, wanted) in (row * width..).zip(wanted) {
+            let error = (found[index] - wanted).abs();
+            let allowed = tolerance * (size + wanted.abs() / 2.0);
+            ensure!(error <= allowed, "{}", describe(found, expected, width, index));
+            largest = largest.max(error / size);
+        }
+    }
+    Ok(largest)
+}
+
+fn describe(found: &[f32], expected: &[f32], width: usize, index: usize) -> String {
+    let (rows, row, column) = (expected.len() / width, index / width, index % width);
+    format!("row {row}, column {column} of {rows} × {width} is {:?}, not {:?}", found[index], expected[index])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_difference_is_named_and_a_nan_is_one() {
+        let expected = [1.0, -1.0, 1.0, 0.0];
+        let message = |outcome: Outcome<_>| outcome.unwrap_err().to_string();
+        assert!((0.009..0.011).contains(&require_close(&[1.01, -1.0, 1.0, 0.0], &expected, 2).unwrap()));
+        assert_eq!(
+            message(require_close(&[1.0, -1.0, 1.1, 9.0], &expected, 2).map(drop)),
+            "row 1, column 0 of 2 × 2 is 1.1, not 1.0"
+        );
+        assert!(
+            message(require_close(&[1.0, f32::NAN, 1.0, 0.0], &expected, 2).map(drop)).contains("is NaN")
+        );
+        assert!(message(require_same_bits(&[1.0, -1.0, 1.0, -0.0], &expected, 4)).contains("column 3"));
+        assert!(message(require_same_bits(&[1.0], &expected, 4)).contains("1 values, not 4"));
+    }
+}

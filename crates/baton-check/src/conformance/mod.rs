@@ -1,0 +1,70 @@
+//! The checks that need the repository's fixtures: known results, and models made to provoke mistakes.
+//!
+//! A device's tests make a [`Conformance`] from a function that starts their executor, and call its checks.
+
+mod accuracy;
+mod invariance;
+#[cfg(test)]
+mod plain_device;
+mod sampling;
+#[cfg(test)]
+mod tests;
+
+use baton_engine::{DeviceError, Executor};
+use baton_model::{Checkpoint, Window};
+
+pub use self::accuracy::Agreement;
+use crate::{Driver, Outcome};
+
+type Start<'a> = dyn Fn(&Checkpoint, usize) -> Result<Box<dyn Executor>, DeviceError> + 'a;
+
+/// The checks, for one kind of executor.
+pub struct Conformance<'a> {
+    start: Box<Start<'a>>,
+}
+
+impl<'a> Conformance<'a> {
+    /// `start` gets a checkpoint, and the number of tokens that the KV pool must hold.
+    pub fn new<E: Executor + 'static>(
+        start: impl Fn(&Checkpoint, usize) -> Result<E, DeviceError> + 'a,
+    ) -> Self {
+        Self { start: Box::new(move |checkpoint, kv_tokens| Ok(Box::new(start(checkpoint, kv_tokens)?))) }
+    }
+
+    /// Starts an executor with room for two sequences of `tokens` and some short ones.
+    fn driver(&self, checkpoint: &Checkpoint, tokens: usize) -> Outcome<Driver> {
+        Ok(Driver::new((self.start)(checkpoint, 2 * tokens + 1024)?, checkpoint.shape()))
+    }
+}
+
+/// One sequence of random tokens through one of the tiny models.
+#[derive(Clone, Copy, Debug)]
+pub struct Scenario {
+    /// The model's name.
+    pub model: &'static str,
+    /// The sequence's length; a multiple of `block`.
+    pub tokens: usize,
+    /// Replaces the model's own window.
+    pub window: Option<Window>,
+    /// See [`Row::block`](baton_engine::Row::block).
+    pub block: u32,
+}
+
+impl Scenario {
+    /// 112 tokens under the model's own mask.
+    pub const fn of(model: &'static str) -> Self {
+        Self { model, tokens: 112, window: None, block: 1 }
+    }
+
+    /// Windows with and without sinks that end inside a page and at its edge, and block masks.
+    pub const fn masks(model: &'static str) -> [Self; 5] {
+        let plain = Self::of(model);
+        [
+            Self { window: Some(Window { span: 21, sinks: 0 }), ..plain },
+            Self { window: Some(Window { span: 16, sinks: 4 }), ..plain },
+            Self { window: Some(Window { span: 5, sinks: 19 }), ..plain },
+            Self { block: 4, ..plain },
+            Self { block: 16, ..plain },
+        ]
+    }
+}

@@ -1,0 +1,39 @@
+//! Repeatable inputs for checks.
+
+use baton_core::{NoiseKey, TokenId};
+
+/// Seeded random numbers, the same on every machine.
+pub struct Dice {
+    noise: NoiseKey,
+    throws: u32,
+}
+
+impl Dice {
+    /// Equal seeds give equal numbers.
+    pub fn new(seed: u64) -> Self {
+        Self { noise: NoiseKey::new(seed, 0, 0), throws: 0 }
+    }
+
+    fn uniform(&mut self) -> f32 {
+        self.throws = self.throws.wrapping_add(1);
+        self.noise.uniform(TokenId(self.throws))
+    }
+
+    /// A whole number from 0 up to `bound`.
+    pub fn below(&mut self, bound: usize) -> usize {
+        (f64::from(self.uniform()) * bound as f64) as usize
+    }
+
+    /// Spread evenly between `-limit` and `limit`.
+    pub fn floats(&mut self, count: usize, limit: f32) -> Vec<f32> {
+        (0..count).map(|_| (2.0 * self.uniform() - 1.0) * limit).collect()
+    }
+
+    pub(crate) fn choose<T: Copy>(&mut self, options: &[T]) -> T {
+        options[self.below(options.len())]
+    }
+
+    pub(crate) fn tokens(&mut self, count: usize, vocab: usize) -> Vec<TokenId> {
+        (0..count).map(|_| TokenId(self.below(vocab) as u32)).collect()
+    }
+}

@@ -1,0 +1,56 @@
+//! The checks that every device must pass. A worker's start-up, `baton doctor` and the tests share them.
+//!
+//! A [`Trial`] compares a device's kernels, one by one, with plain arithmetic. A [`Driver`] runs a whole
+//! model through the engine's `Executor`. Each check's error describes the first difference, so a test
+//! can also assert that a planted fault is caught.
+
+mod batches;
+mod compare;
+#[cfg(any(test, feature = "conformance"))]
+mod conformance;
+mod dice;
+mod driver;
+mod kernels;
+mod plain_sampler;
+mod sampling;
+mod slots;
+mod transfers;
+
+pub use batches::Baseline;
+pub use compare::{require_close, require_same_bits};
+#[cfg(any(test, feature = "conformance"))]
+pub use conformance::{Agreement, Conformance, Scenario};
+pub use dice::Dice;
+pub use driver::Driver;
+pub use kernels::{Activation, Inspect, Trial};
+pub use plain_sampler::plain_draw;
+
+/// The error says what differed, and where.
+pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// One thing that was looked for or checked.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finding {
+    /// Such as "NVRTC", or a kernel's name.
+    pub subject: String,
+    /// What was found, or what is wrong.
+    pub outcome: Result<String, String>,
+}
+
+impl Finding {
+    /// Keeps an error as its message.
+    pub fn new(subject: impl Into<String>, outcome: Result<String, impl ToString>) -> Self {
+        Self { subject: subject.into(), outcome: outcome.map_err(|error| error.to_string()) }
+    }
+}
+
+/// Returns an error with this message unless the condition holds, which it never does for a NaN.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)*) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err(format!($($message)*).into());
+        }
+    };
+}
+use ensure;

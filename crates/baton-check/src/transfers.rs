@@ -1,0 +1,64 @@
+//! Checks the copies that a device makes within its own memory.
+
+use baton_core::{Draw, SlotId};
+use baton_engine::{Input, Pick, Step, Transfer};
+
+use crate::driver::Sequence;
+use crate::{Dice, Driver, Outcome, ensure};
+
+/// One whole page, and part of a second.
+const PROMPT: usize = 27;
+
+impl Driver {
+    /// A copied page gives the logits that its original gives. Logits that are kept over other steps
+    /// give the same draw, and leave it in its slot on every rank.
+    pub fn check_transfers(&mut self) -> Outcome {
+        self.forget();
+        let mut dice = Dice::new(5);
+        let mut original = self.sequence(dice.tokens(PROMPT + 1, self.vocab), 1);
+        let other = self.sequence(dice.tokens(PROMPT, self.vocab), 1);
+        self.prefill(&original, PROMPT - 1)?;
+        self.prefill(&other, PROMPT)?;
+        self.executor.forward(&one_token(&original, PROMPT - 1))?;
+        let plain = self.draw(&[pick(0, None)])?;
+
+        let copy = Sequence { pages: vec![original.pages[0], other.pages[1]], ..original.clone() };
+        self.executor.transfer(&[Transfer::Page { from: original.pages[1], to: copy.pages[1] }])?;
+        self.executor.forward(&one_token(&copy, PROMPT - 1))?;
+        let copied = self.draw(&[pick(0, None)])?;
+        ensure!(copied == plain, "a copied page gave {copied:?}, and its original {plain:?}");
+
+        let slot = SlotId(self.capacity.slots - 1);
+        self.executor.forward(&one_token(&original, PROMPT - 1))?;
+        self.executor.transfer(&[Transfer::KeepLogits { output: 0, slot }])?;
+        self.draw(&[])?;
+        self.executor.forward(&one_token(&other, 3))?;
+        self.executor.transfer(&[Transfer::RestoreLogits { slot, output: 2 }])?;
+        let kept = self.draw(&[pick(2, Some(slot))])?;
+        ensure!(kept == plain, "kept logits gave {kept:?}, and fresh ones {plain:?}");
+
+        original.tokens[PROMPT] = plain[0].as_ref().ok_or("no token was drawn")?.token;
+        let by_host = one_token(&original, PROMPT);
+        let by_slot = Step { inputs: vec![Input::Slot(slot)], ..by_host.clone() };
+        let same = logits_of(self, &by_slot)? == logits_of(self, &by_host)?;
+        ensure!(same, "the token of kept logits did not reach its slot");
+        Ok(())
+    }
+}
+
+fn one_token(sequence: &Sequence, position: usize) -> Step {
+    let mut step = Step::default();
+    step.outputs = sequence.add_row(&mut step, position..position + 1).collect();
+    step
+}
+
+fn pick(output: u32, slot: Option<SlotId>) -> Pick {
+    Pick { output, slot, draw: Draw { logprobs: Some(20), ..Draw::default() } }
+}
+
+fn logits_of(driver: &mut Driver, step: &Step) -> Outcome<Vec<f32>> {
+    driver.executor.forward(step)?;
+    let logits = driver.read_logits(0)?;
+    driver.draw(&[])?;
+    Ok(logits)
+}
