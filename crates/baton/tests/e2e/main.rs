@@ -12,6 +12,7 @@ mod features;
 mod fuzz;
 mod handoff;
 mod link;
+mod neighbours;
 mod process;
 mod serving;
 mod telemetry;
