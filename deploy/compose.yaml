@@ -18,7 +18,8 @@ services:
     command: [router, --listen, "0.0.0.0:50051", --http-listen, "0.0.0.0:8000", --worker, "worker:50061"]
     environment: *tracing
     ports: ["127.0.0.1:50051:50051", "127.0.0.1:8000:8000"]
-    stop_grace_period: 1m
+    # Beyond --shutdown-grace-seconds. It exits as soon as its calls have ended.
+    stop_grace_period: 310s
 
   worker:
     <<: *baton
@@ -34,7 +35,8 @@ services:
       HF_TOKEN: ${HF_TOKEN:-}
     volumes: ["cache:/var/cache/baton"]
     deploy: {replicas: 2}
-    stop_grace_period: 30s
+    # Beyond --drain-seconds. It exits as soon as its generations have moved or ended.
+    stop_grace_period: 610s
 
   prometheus:
     image: prom/prometheus:v3.5.0

@@ -65,8 +65,9 @@ poolDefaults:
   cacheVolume: {}
   # How long a worker may take to download and load its model.
   startupSeconds: 3600
-  # How long a stopping worker waits for routers to move its generations.
-  drainSeconds: 25
+  # How long a stopping worker goes on with the generations that no other takes over, as when the model
+  # changes. It exits as soon as it has none.
+  drainSeconds: 600
   # How long a new worker is ready before an old one stops, so that routers have found it in DNS.
   minReadySeconds: 30
   # With no spare GPU for a new worker, use {maxSurge: 0, maxUnavailable: 1}.

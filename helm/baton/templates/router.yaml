@@ -23,7 +23,8 @@ tls-client-ca: /etc/baton/tls/ca.crt
 
 {{- $router := .Values.router }}
 {{- $selector := include "baton.routerSelector" . }}
-{{- $settings := include "baton.toml" (mergeOverwrite (include "baton.routerSettings" . | fromYaml) $router.settings) | trim }}
+{{- $all := mergeOverwrite (include "baton.routerSettings" . | fromYaml) $router.settings }}
+{{- $settings := include "baton.toml" $all | trim }}
 {{- $secrets := merge (include "baton.linkSecrets" . | fromYaml) (dict "api-keys" .Values.apiKeys.secret "tls" .Values.tls.secret) }}
 apiVersion: v1
 kind: ConfigMap
@@ -51,7 +52,7 @@ spec:
     spec:
       {{- include "baton.pod" . | nindent 6 }}
       {{- include "baton.placement" (list $router $selector) | nindent 6 }}
-      terminationGracePeriodSeconds: {{ add $router.preStopSeconds $router.shutdownGraceSeconds 10 }}
+      terminationGracePeriodSeconds: {{ add $router.preStopSeconds (get $all "shutdown-grace-seconds") 10 }}
       containers:
         - name: router
           {{- include "baton.image" (list . "cpu") | nindent 10 }}

@@ -9,6 +9,7 @@
 {{- end }}
 {{- $all := mergeOverwrite (include "baton.sharedSettings" $ | fromYaml) $own .settings }}
 {{- $settings := include "baton.toml" $all | trim }}
+{{- $drainSeconds := get $all "drain-seconds" }}
 {{- $resources := deepCopy .resources }}
 {{- if eq .device "cuda" }}
 {{- $resources = mergeOverwrite $resources (dict "limits" (dict .gpuResource .tensorParallel)) }}
@@ -30,7 +31,7 @@ spec:
   strategy:
     rollingUpdate: {{ toJson .rollingUpdate }}
   minReadySeconds: {{ .minReadySeconds }}
-  progressDeadlineSeconds: {{ add .startupSeconds .minReadySeconds 600 }}
+  progressDeadlineSeconds: {{ add .startupSeconds .minReadySeconds $drainSeconds 600 }}
   selector:
     matchLabels: {{- $selector | nindent 6 }}
   template:
@@ -40,7 +41,7 @@ spec:
     spec:
       {{- include "baton.pod" $ | nindent 6 }}
       {{- include "baton.placement" (list $pool $selector) | nindent 6 }}
-      terminationGracePeriodSeconds: {{ add .drainSeconds 10 }}
+      terminationGracePeriodSeconds: {{ add $drainSeconds 10 }}
       containers:
         - name: worker
           {{- include "baton.image" (list $ .device) | nindent 10 }}
