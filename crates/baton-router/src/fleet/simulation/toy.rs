@@ -201,15 +201,15 @@ impl ToyWorker {
         match command {
             Command::Start(mut start) => {
                 let job = Job::new(start.take_job().unwrap(), &card()).unwrap();
-                self.start(JobKey { link, id: start.id }, &job);
+                self.start(JobKey { link, id: start.id }, &job, start.even_if_draining);
             }
             Command::Cancel(id) => self.engine.cancel(|job| job == JobKey { link, id }),
             Command::Drain(draining) => self.draining = draining,
         }
     }
 
-    fn start(&mut self, key: JobKey, job: &Job) {
-        if self.draining || !self.engine.load().has_room(job.priority) {
+    fn start(&mut self, key: JobKey, job: &Job, even_if_draining: bool) {
+        if (self.draining && !even_if_draining) || !self.engine.load().has_room(job.priority) {
             self.refusals += 1;
             return self.reports.push((key, Report::Refused));
         }
