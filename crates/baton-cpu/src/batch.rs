@@ -42,6 +42,8 @@ pub(crate) struct Batch {
     pub(crate) outputs: Vec<u32>,
     pub(crate) hidden: Vec<u32>,
     rows: Vec<Row>,
+    /// Room for checking that the tokens' places in the KV pool differ.
+    places: Vec<usize>,
     head_size: usize,
     /// Each token's rotation.
     angles: Vec<f32>,
@@ -58,8 +60,8 @@ impl Batch {
                 fill_angles(&shape.rope, window.sinks.saturating_add(window.span) - 1, angles);
             }
         }
-        let (tokens, pages, live, spans, outputs, hidden, rows, angles) = Default::default();
-        Self { tokens, pages, live, spans, outputs, hidden, rows, head_size, angles, sink_angles }
+        let (tokens, pages, live, spans, outputs, hidden, rows, places, angles) = Default::default();
+        Self { tokens, pages, live, spans, outputs, hidden, rows, places, head_size, angles, sink_angles }
     }
 
     pub(crate) fn begin(&mut self, step: &Step, shape: &Shape, threads: &mut Threads) {
@@ -79,6 +81,7 @@ impl Batch {
                 row,
             }));
         }
+        self.check_places();
         self.live.clear();
         self.live.extend(0..self.tokens.len() as u32);
         self.cut_spans(shape, threads.threads());
@@ -94,6 +97,15 @@ impl Batch {
                 });
             }
         });
+    }
+
+    /// Threads write the tokens' keys and values at once, which is sound only if no two share a place.
+    fn check_places(&mut self) {
+        let place = |token: &Token| token.page.index() * PAGE_TOKENS + token.position % PAGE_TOKENS;
+        self.places.clear();
+        self.places.extend(self.tokens.iter().map(place));
+        self.places.sort_unstable();
+        assert!(self.places.is_sorted_by(|a, b| a < b), "two tokens of a step share a place in the KV pool");
     }
 
     /// Leaves only the tokens whose results are read. After the last layer's keys and values, no other
@@ -142,5 +154,34 @@ impl Batch {
     #[inline(always)]
     pub(crate) fn sink_angles(&self, layer: usize) -> &[f32] {
         &self.sink_angles[layer * self.head_size..][..self.head_size]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use baton_core::TokenId;
+
+    use super::*;
+
+    /// Begins a step of two one-token rows at these positions, whose page tables name one page throughout.
+    fn begin_in_one_page(positions: [u32; 2]) {
+        let shape = baton_model::testing::open_fixture("llama").unwrap().shape().clone();
+        let row = |index: u32| Row {
+            position: positions[index as usize],
+            inputs: index..index + 1,
+            pages: 0..2,
+            block: 1,
+        };
+        let (inputs, pages) = (vec![Input::Token(TokenId(0)); 2], vec![PageId(3); 2]);
+        let step = Step { rows: vec![row(0), row(1)], inputs, pages, ..Step::default() };
+        Batch::new(&shape).begin(&step, &shape, &mut crate::scratch::start_threads(1, &shape).unwrap());
+    }
+
+    #[test]
+    fn two_tokens_may_share_a_page_but_not_a_place() {
+        begin_in_one_page([4, 5]);
+        for positions in [[4, 4], [4, 4 + PAGE_TOKENS as u32]] {
+            assert!(std::panic::catch_unwind(|| begin_in_one_page(positions)).is_err(), "{positions:?}");
+        }
     }
 }

@@ -79,7 +79,8 @@ impl Attention<'_> {
                             keys.chunks_exact(head_size).zip(values.chunks_exact(head_size)).enumerate()
                         {
                             rope::rotate(key, self.batch.angles(index), rotated);
-                            // SAFETY: no two tokens of a step share a place, and nothing reads until this job ends.
+                            // SAFETY: `Batch::begin` has checked that no two tokens share a place, and
+                            // nothing reads until this job ends.
                             unsafe {
                                 self.cache.write(
                                     (token.page, token.position),
