@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::thread;
 
+use super::digest_cache::DigestCache;
 use super::stored::WeightFile;
 use crate::ModelError;
 
@@ -12,32 +13,53 @@ const PIECE_BYTES: u64 = 16 << 20;
 const READ_BYTES: usize = 128 << 10;
 const MAX_THREADS: usize = 16;
 
-type Piece<'a> = (&'a WeightFile, Range<u64>);
+/// Adds the hash of every piece of every file, in order. A file that `cache` knows is not read.
+pub(super) fn add_files(
+    digest: &mut blake3::Hasher,
+    files: &[WeightFile],
+    cache: Option<&DigestCache>,
+) -> Result<(), ModelError> {
+    for file in files {
+        let hashes = match cache {
+            Some(cache) => recall_or_hash(file, cache)?,
+            None => hash_file(file)?,
+        };
+        digest.update(&hashes);
+    }
+    Ok(())
+}
 
-pub(super) fn add_files(digest: &mut blake3::Hasher, files: &[WeightFile]) -> Result<(), ModelError> {
-    let pieces: Vec<Piece> = files
-        .iter()
-        .flat_map(|file| {
-            let starts = (0..file.bytes).step_by(PIECE_BYTES as usize);
-            starts.map(move |start| (file, start..file.bytes.min(start + PIECE_BYTES)))
-        })
-        .collect();
+fn recall_or_hash(file: &WeightFile, cache: &DigestCache) -> Result<Vec<u8>, ModelError> {
+    let Some(key) = cache.key(file) else { return hash_file(file) };
+    if let Some(hashes) = cache.get(key) {
+        return Ok(hashes);
+    }
+    // If the file changes meanwhile, it never has this key again.
+    let hashes = hash_file(file)?;
+    cache.put(key, &hashes);
+    Ok(hashes)
+}
+
+fn hash_file(file: &WeightFile) -> Result<Vec<u8>, ModelError> {
+    let starts = (0..file.bytes).step_by(PIECE_BYTES as usize);
+    let pieces: Vec<Range<u64>> = starts.map(|start| start..file.bytes.min(start + PIECE_BYTES)).collect();
     let threads = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
     thread::scope(|scope| {
         let shares = pieces.chunks(pieces.len().div_ceil(threads).max(1));
-        let workers: Vec<_> = shares.map(|share| scope.spawn(move || hash_pieces(share))).collect();
+        let workers: Vec<_> = shares.map(|share| scope.spawn(move || hash_pieces(file, share))).collect();
+        let mut hashes = Vec::new();
         for worker in workers {
-            digest.update(&worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+            hashes.extend(worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
         }
-        Ok(())
+        Ok(hashes)
     })
 }
 
 /// The pieces' hashes, one after another.
-fn hash_pieces(pieces: &[Piece]) -> Result<Vec<u8>, ModelError> {
+fn hash_pieces(file: &WeightFile, pieces: &[Range<u64>]) -> Result<Vec<u8>, ModelError> {
     let mut buffer = vec![0; READ_BYTES];
     let mut hashes = Vec::new();
-    for (file, range) in pieces {
+    for range in pieces {
         let mut hasher = blake3::Hasher::new();
         for offset in range.clone().step_by(READ_BYTES) {
             let bytes = &mut buffer[..READ_BYTES.min((range.end - offset) as usize)];

@@ -1,6 +1,8 @@
 //! A model whose files have been found and checked.
 
 mod digest;
+mod digest_cache;
+mod finite;
 #[cfg(test)]
 mod mutations;
 mod random;
@@ -16,6 +18,7 @@ use baton_core::{BlockDiffusion, ModelDefaults, TextFiles, TokenId};
 use baton_engine::ModelSize;
 use half::bf16;
 
+use self::digest_cache::DigestCache;
 use self::stored::StoredWeights;
 use crate::config::{Config, Keys, generation};
 use crate::layout::{self, Layout, Part};
@@ -151,14 +154,15 @@ impl Checkpoint {
     }
 
     /// A digest of the weights, tokenizer, template, configs and window flags. The first call reads
-    /// all weights; [`ModelExecutor::start`](crate::ModelExecutor::start) makes it while the ranks load.
+    /// the weights, unless an earlier start remembered their hashes.
+    /// [`ModelExecutor::start`](crate::ModelExecutor::start) makes it while the ranks load.
     pub fn revision(&self) -> Result<&str, ModelError> {
         if let Some(revision) = self.0.revision.get() {
             return Ok(revision);
         }
         let mut digest = self.0.partial_digest.clone();
         if let Some(weights) = &self.0.weights {
-            digest::add_files(&mut digest, &weights.files)?;
+            digest::add_files(&mut digest, &weights.files, DigestCache::of_user().as_ref())?;
         }
         Ok(self.0.revision.get_or_init(|| digest.finalize().to_hex()[..32].to_owned()))
     }
@@ -197,15 +201,18 @@ impl Checkpoint {
             random::fill(part, &mut bits);
             return Ok(bits.into_iter().map(|bits| bf16::from_bits(bits).to_f32()).collect());
         };
-        let mut values = vec![0.0; part.len()];
-        weights.convert(part, &mut values)?;
-        Ok(values)
+        weights.read_f32(part)
     }
 }
 
 fn open_weights(folder: &Path, config: &mut Config) -> Result<StoredWeights, ModelError> {
     let mut weights = StoredWeights::open(folder)?;
-    config.tied = config.tied && weights.tie()?;
+    // The headers are checked first, since comparing two stored copies reads them both.
+    let may_be_tied = config.tied;
+    config.tied = may_be_tied && weights.keep_lone_copy_as_embedding();
     weights.check(&Layout::new(config, &config.shape))?;
+    if may_be_tied && !config.tied {
+        config.tied = weights.head_equals_embedding()?;
+    }
     Ok(weights)
 }

@@ -61,7 +61,9 @@ fn try_to_load(options: &ModelOptions) {
     let shards = checkpoint.shards(2).or_else(|_| checkpoint.shards(1)).unwrap();
     assert!(checkpoint.shard_bytes(&shards[0]) > 0 && checkpoint.model_size(&shards).weight_bytes > 0.0);
     for part in checkpoint.layout(&shards[0]).parts().filter(|_| !options.random_weights).take(3) {
-        checkpoint.read_bf16(part, &mut vec![0; part.len()]).unwrap();
+        // A header that points at other bytes can give values that are not finite.
+        let loaded = checkpoint.read_bf16(part, &mut vec![0; part.len()]);
+        assert!(loaded.err().is_none_or(|error| error.to_string().contains("loads as")));
     }
 }
 

@@ -8,10 +8,12 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Tensor, WithDType};
+use half::bf16;
 use half::slice::HalfBitsSliceExt;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
+use super::finite::first_not_finite;
 use crate::layout::{EMBEDDING, HEAD, Layout, Part};
 use crate::{ModelError, files};
 
@@ -21,13 +23,13 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 const CHUNK: usize = 1 << 16;
 
 pub(super) struct WeightFile {
-    path: PathBuf,
+    pub(super) path: PathBuf,
     file: File,
     pub(super) bytes: u64,
 }
 
 impl WeightFile {
-    fn open(path: PathBuf) -> Result<Self, ModelError> {
+    pub(super) fn open(path: PathBuf) -> Result<Self, ModelError> {
         let opened = File::open(&path).and_then(|file| Ok((file.metadata()?.len(), file)));
         let (bytes, file) = opened.map_err(|error| ModelError::unreadable(&path, &error))?;
         Ok(Self { path, file, bytes })
@@ -35,6 +37,10 @@ impl WeightFile {
 
     pub(super) fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), ModelError> {
         self.file.read_exact_at(into, offset).map_err(|error| ModelError::unreadable(&self.path, &error))
+    }
+
+    pub(super) fn metadata(&self) -> std::io::Result<std::fs::Metadata> {
+        self.file.metadata()
     }
 
     /// The table of tensors, and where their data starts.
@@ -128,21 +134,23 @@ impl StoredWeights {
         Ok(())
     }
 
-    /// For a config that ties the head to the embedding: keeps one tensor for both, whichever was
-    /// stored. Returns false if both were and they differ, in which case transformers unties them.
-    pub(super) fn tie(&mut self) -> Result<bool, ModelError> {
-        if let (Some(embedding), Some(head)) = (self.entries.get(EMBEDDING), self.entries.get(HEAD))
-            && !self.are_equal(embedding, head)?
-        {
-            return Ok(false);
+    /// For a config that ties the head to the embedding: makes whichever was stored serve as both.
+    /// Returns false if both were stored.
+    pub(super) fn keep_lone_copy_as_embedding(&mut self) -> bool {
+        if self.entries.contains_key(EMBEDDING) {
+            return !self.entries.contains_key(HEAD);
         }
         if let Some(head) = self.entries.remove(HEAD) {
-            self.entries.entry(EMBEDDING.to_owned()).or_insert(head);
+            self.entries.insert(EMBEDDING.to_owned(), head);
         }
-        Ok(true)
+        true
     }
 
-    fn are_equal(&self, a: &Entry, b: &Entry) -> Result<bool, ModelError> {
+    /// If they differ, transformers unties them whatever the config says.
+    pub(super) fn head_equals_embedding(&self) -> Result<bool, ModelError> {
+        let (Some(a), Some(b)) = (self.entries.get(EMBEDDING), self.entries.get(HEAD)) else {
+            return Ok(false);
+        };
         if (a.dtype, &a.dimensions) != (b.dtype, &b.dimensions) {
             return Ok(false);
         }
@@ -182,20 +190,48 @@ impl StoredWeights {
         }
     }
 
-    /// Fills `into` with the bits of the part's values as bf16.
+    /// Fills `into` with the bits of the part's values as bf16, all of which must be finite.
     pub(super) fn read_bf16(&self, part: &Part, into: &mut [u16]) -> Result<(), ModelError> {
         let entry = self.entry(part)?;
-        if entry.dtype != Dtype::BF16 {
-            return self.convert::<half::bf16>(part, into.reinterpret_cast_mut());
+        if entry.dtype == Dtype::BF16 {
+            let file = &self.files[entry.file];
+            for (first, run) in runs(part, into) {
+                file.read(entry.offset + 2 * first as u64, bytemuck::cast_slice_mut(run))?;
+            }
+        } else {
+            self.convert::<bf16>(part, into.reinterpret_cast_mut())?;
         }
-        let file = &self.files[entry.file];
-        runs(part, into).try_for_each(|(first, run)| {
-            file.read(entry.offset + 2 * first as u64, bytemuck::cast_slice_mut(run))
-        })
+        match first_not_finite(into) {
+            None => Ok(()),
+            Some(index) => Err(self.not_finite(entry, part, index, bf16::from_bits(into[index]).to_f32())),
+        }
+    }
+
+    /// The part's values, all of which must be finite.
+    pub(super) fn read_f32(&self, part: &Part) -> Result<Vec<f32>, ModelError> {
+        let mut values = vec![0.0_f32; part.len()];
+        self.convert(part, &mut values)?;
+        match values.iter().position(|value| !value.is_finite()) {
+            None => Ok(values),
+            Some(index) => Err(self.not_finite(self.entry(part)?, part, index, values[index])),
+        }
+    }
+
+    /// The error for `value`, which was loaded at `index` of the part.
+    fn not_finite(&self, entry: &Entry, part: &Part, index: usize, value: f32) -> ModelError {
+        let row = part.rows.start + index / part.columns.len();
+        let column = part.columns.start + index % part.columns.len();
+        let place = if part.dimensions.len() == 1 { vec![column] } else { vec![row, column] };
+        let problem = format!(
+            "holds a weight that loads as {value}, at {place:?} of {}; download the model again, or choose a \
+             checkpoint whose weights are all finite",
+            entry.stored_name
+        );
+        ModelError::file(&self.files[entry.file].path, problem)
     }
 
     /// Fills `into` with the part's values, from whichever type they are stored in.
-    pub(super) fn convert<T: WithDType>(&self, part: &Part, into: &mut [T]) -> Result<(), ModelError> {
+    fn convert<T: WithDType>(&self, part: &Part, into: &mut [T]) -> Result<(), ModelError> {
         let entry = self.entry(part)?;
         let dtype = self.dtype(entry)?;
         for (first, run) in runs(part, into) {

@@ -1,5 +1,6 @@
 use std::collections::HashMap;
 use std::fs;
+use std::time::Duration;
 
 use candle_core::Device::Cpu;
 use candle_core::{DType, Tensor};
@@ -188,6 +189,105 @@ fn a_tied_head_is_loaded_once_unless_its_stored_copy_differs() {
     assert!(!is_tied(Variant::of("mistral").with_config(json!({"tie_word_embeddings": true}))));
     let bare = |(name, tensor): (String, Tensor)| (name.replace("model.", ""), tensor);
     assert!(is_tied(Variant::of("qwen2").with_tensors(|all| *all = all.drain().map(bare).collect())));
+}
+
+/// Reads every part of every rank, as loading does.
+fn load(checkpoint: &Checkpoint, ranks: usize) -> Result<(), ModelError> {
+    for shard in checkpoint.shards(ranks)? {
+        for part in checkpoint.layout(&shard).parts() {
+            match part.dimensions.len() {
+                1 => drop(checkpoint.read_f32(part)?),
+                _ => checkpoint.read_bf16(part, &mut vec![0; part.len()])?,
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_weight_that_is_not_finite_is_refused_with_its_tensor_and_place() {
+    let down = "model.layers.1.mlp.down_proj.weight";
+    for (name, dtype, value, loaded) in [
+        (down, DType::BF16, f32::NAN, "NaN"),
+        (down, DType::F16, f32::NEG_INFINITY, "-inf"),
+        (down, DType::F32, f32::MAX, "inf"),
+        (EMBEDDING, DType::BF16, f32::INFINITY, "inf"),
+        ("model.norm.weight", DType::BF16, f32::NAN, "NaN"),
+    ] {
+        let mut last_place = Vec::new();
+        let damaged = Variant::of("llama").with_tensors(|all| {
+            let shape = all[name].shape().clone();
+            last_place = shape.dims().iter().map(|length| length - 1).collect();
+            let mut values = vec![0.5; shape.elem_count()];
+            values[shape.elem_count() - 1] = value;
+            all.insert(name.into(), Tensor::from_vec(values, shape, &Cpu).unwrap().to_dtype(dtype).unwrap());
+        });
+        for ranks in [1, 2] {
+            let message = load(&damaged.open(), ranks).unwrap_err().to_string();
+            assert!(
+                message.contains(&format!("loads as {loaded}, at {last_place:?} of {name};")),
+                "{message}"
+            );
+        }
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn missing_and_misshapen_tensors_are_found_before_any_weights_are_read() {
+    let bytes_read = || -> u64 {
+        let counts = fs::read_to_string("/proc/thread-self/io").unwrap();
+        counts.split_whitespace().nth(1).unwrap().parse().unwrap()
+    };
+    // It stores its tied head twice, and comparing the copies would read them.
+    let with = |changes| Variant::of("llama2").with_config(changes);
+    for (copy, words) in [
+        (with(json!({"num_hidden_layers": 9})), "has no tensor"),
+        (with(json!({"intermediate_size": 1024})), "with the shape"),
+    ] {
+        let mut weights = fs::File::open(copy.path(files::WEIGHTS)).unwrap();
+        let mut header_bytes = [0; 8];
+        std::io::Read::read_exact(&mut weights, &mut header_bytes).unwrap();
+        let before = bytes_read();
+        copy.is_refused(words);
+        let configs = 4096;
+        assert!(bytes_read() - before < u64::from_le_bytes(header_bytes) + configs);
+    }
+}
+
+#[test]
+fn a_remembered_digest_is_used_only_while_its_file_and_its_entry_are_unchanged() {
+    let copy = Variant::of("mistral");
+    let cache = DigestCache { folder: copy.path("digests"), least_bytes: 0, settled: Duration::ZERO };
+    let open = || stored::WeightFile::open(copy.path(files::WEIGHTS)).unwrap();
+    let digest = |cache| {
+        let mut digest = blake3::Hasher::new();
+        digest::add_files(&mut digest, &[open()], cache).unwrap();
+        digest.finalize()
+    };
+    let plain = digest(None);
+    assert_eq!([digest(Some(&cache)), digest(Some(&cache))], [plain; 2]);
+
+    // A planted entry shows that the file is not read.
+    cache.put(cache.key(&open()).unwrap(), b"planted");
+    assert_eq!(digest(Some(&cache)), blake3::hash(b"planted"));
+    let entry = fs::read_dir(&cache.folder).unwrap().next().unwrap().unwrap().path();
+    for length in [35, 0] {
+        fs::write(&entry, &fs::read(&entry).unwrap()[..length]).unwrap();
+        assert_eq!(digest(Some(&cache)), plain);
+    }
+
+    // One byte changes in place, a tick of the clock later, and the time of modification is put back.
+    std::thread::sleep(Duration::from_millis(20));
+    let file = fs::File::options().write(true).open(copy.path(files::WEIGHTS)).unwrap();
+    let before = file.metadata().unwrap();
+    std::os::unix::fs::FileExt::write_all_at(&file, &[0x55], before.len() - 2).unwrap();
+    file.set_modified(before.modified().unwrap()).unwrap();
+    assert!(digest(Some(&cache)) == digest(None) && digest(None) != plain);
+
+    let wary =
+        DigestCache { folder: copy.path("digests"), least_bytes: 0, settled: Duration::from_secs(3600) };
+    assert!(wary.key(&open()).is_none());
 }
 
 #[test]
