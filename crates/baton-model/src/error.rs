@@ -2,6 +2,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use baton_engine::DeviceError;
+use baton_hub::HubError;
 
 /// Why a model cannot be served. Each message is one sentence for the operator.
 #[derive(Debug, thiserror::Error)]
@@ -38,6 +39,15 @@ impl ModelError {
         match error.kind() {
             io::ErrorKind::NotFound => Self::file(path, "is missing; download the whole model again"),
             _ => Self::file(path, format!("cannot be read: {error}")),
+        }
+    }
+}
+
+impl From<HubError> for ModelError {
+    fn from(error: HubError) -> Self {
+        match error {
+            HubError::NotFound(message) => Self::NotFound(message),
+            HubError::Download(message) => Self::Download(message),
         }
     }
 }

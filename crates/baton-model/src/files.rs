@@ -1,8 +1,9 @@
 //! The names of a checkpoint's files, and the one place that reads its text files.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Component, Path};
+use std::path::Path;
 
+use baton_hub::stays_inside;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -49,11 +50,6 @@ pub(crate) const LFS_POINTER: &str = "version https://git-lfs";
 
 pub(crate) fn lfs_pointer(path: &Path) -> ModelError {
     ModelError::file(path, "is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder")
-}
-
-/// Whether joining `name` to a folder gives a path inside that folder.
-pub(crate) fn stays_inside(name: &str) -> bool {
-    !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
 }
 
 /// The safetensors files of the checkpoint in `folder`, in order of name. As in transformers, a

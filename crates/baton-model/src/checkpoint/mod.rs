@@ -16,14 +16,14 @@ use std::sync::{Arc, OnceLock};
 
 use baton_core::{BlockDiffusion, ModelDefaults, TextFiles, TokenId};
 use baton_engine::ModelSize;
+use baton_hub::HubSettings;
 use half::bf16;
 
 use self::digest_cache::DigestCache;
 use self::stored::StoredWeights;
 use crate::config::{Config, Keys, generation};
 use crate::layout::{self, Layout, Part};
-use crate::source::{self, HubSettings};
-use crate::{ModelError, PAGE_TOKENS, Shape, Window, files};
+use crate::{ModelError, PAGE_TOKENS, Shape, Window, files, source};
 
 /// Which model to open, and the operator's changes to it.
 #[derive(Clone, Debug, Default)]

@@ -1,26 +1,24 @@
-//! From a model's name to a folder on this machine.
+//! From a model's name to a folder on this machine, and which files of a hub model are needed.
 
-mod client;
-mod hub;
-#[cfg(test)]
-mod mock_hub;
-mod settings;
 #[cfg(test)]
 mod tests;
-mod transfer;
 
 use std::path::{Path, PathBuf};
 
-use self::hub::HubModel;
-pub(crate) use self::settings::HubSettings;
+use baton_hub::{Download, HubSettings, Repository};
+
+use crate::config::Config;
 use crate::{ModelError, ModelOptions, files};
+
+const OPTIONAL_FILES: [&str; 4] =
+    [files::GENERATION_CONFIG, files::TOKENIZER_CONFIG, files::SPECIAL_TOKENS, files::CHAT_TEMPLATE];
 
 /// Returns the path of the model's config.json; its other files lie beside it.
 pub(crate) fn locate(options: &ModelOptions, settings: &HubSettings) -> Result<PathBuf, ModelError> {
     let name = &options.model;
     let path = Path::new(name);
     if !path.exists() {
-        return Ok(HubModel::new(options, settings)?.snapshot()?.join(files::CONFIG));
+        return Ok(hub_folder(options, settings)?.join(files::CONFIG));
     }
     if let Some(revision) = &options.revision {
         return Err(ModelError::NotFound(format!(
@@ -36,4 +34,58 @@ pub(crate) fn locate(options: &ModelOptions, settings: &HubSettings) -> Result<P
             "{name} is a file; give the folder that holds config.json and the safetensors weights"
         )))
     }
+}
+
+/// The cache folder that holds every needed file. The hub is asked only if there is none yet.
+fn hub_folder(options: &ModelOptions, settings: &HubSettings) -> Result<PathBuf, ModelError> {
+    let repository = Repository::new(settings, &options.model, options.revision.as_deref())?;
+    let cached = || Some(repository.cached_folder()).filter(|folder| is_complete(folder, options));
+    if let Some(folder) = cached() {
+        // Another tool may have cached only some files, and a missing template or EOS token would go unnoticed.
+        if let Err(error) = repository.top_up(&OPTIONAL_FILES) {
+            tracing::warn!("serving the cached files, though some may be missing: {error}");
+        }
+        return Ok(folder);
+    }
+    let download = repository.begin_download()?;
+    // Another worker may have finished while this one waited.
+    if let Some(folder) = cached() {
+        return Ok(folder);
+    }
+    fetch_model(&download, options)?;
+    Ok(download.finish()?)
+}
+
+fn is_complete(folder: &Path, options: &ModelOptions) -> bool {
+    let has = |name: &str| folder.join(name).exists();
+    let has_weights = || files::weight_files(folder).is_ok_and(|names| names.iter().all(|name| has(name)));
+    has(files::CONFIG)
+        && OPTIONAL_FILES.iter().all(|name| has(name) || !files::is_listed(&folder.join(name)))
+        && (options.random_weights || (has(files::TOKENIZER) && has_weights()))
+}
+
+fn fetch_model(download: &Download, options: &ModelOptions) -> Result<(), ModelError> {
+    let folder = download.folder();
+    let fetch = |names: &[&str]| match names.iter().find(|name| !download.has(name)) {
+        None => Ok(download.fetch(names)?),
+        Some(name) => Err(ModelError::NotFound(format!(
+            "{} has no {name}; choose a model that is published for transformers, with a tokenizer.json and \
+             safetensors weights",
+            options.model
+        ))),
+    };
+    // These come first, so that a folder with the files that every model has lacks none of them.
+    download.fetch_optional(&[&OPTIONAL_FILES[..], &[files::TOKENIZER]].concat())?;
+    fetch(&[files::CONFIG])?;
+    // A model that cannot be served is refused before its weights are fetched.
+    Config::read(&folder.join(files::CONFIG))?;
+    if options.random_weights {
+        return Ok(());
+    }
+    fetch(&[files::TOKENIZER])?;
+    if !download.has(files::WEIGHTS) && download.has(files::WEIGHTS_INDEX) {
+        fetch(&[files::WEIGHTS_INDEX])?;
+    }
+    let weights = files::weight_files(&folder)?;
+    fetch(&weights.iter().map(String::as_str).collect::<Vec<_>>())
 }

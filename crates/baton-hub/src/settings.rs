@@ -3,22 +3,26 @@ use std::time::Duration;
 
 /// The `HF_*` variables, read as `huggingface_hub` reads them so that both share one cache.
 #[derive(Clone)]
-pub(crate) struct HubSettings {
-    pub(super) cache: PathBuf,
-    pub(super) endpoint: String,
-    pub(super) token: Option<String>,
-    pub(super) offline: bool,
+pub struct HubSettings {
+    pub(crate) cache: PathBuf,
+    pub(crate) endpoint: String,
+    pub(crate) token: Option<String>,
+    pub(crate) offline: bool,
     /// How long the hub may send nothing before an attempt is given up.
-    pub(super) patience: Duration,
-    pub(super) show_progress: bool,
+    pub(crate) patience: Duration,
+    pub(crate) show_progress: bool,
+    /// Names the running kernel, and so the processes that are sure to see this one's file locks.
+    pub(crate) node: String,
 }
 
 impl HubSettings {
-    pub(crate) fn from_env() -> Self {
+    /// From this process's environment.
+    pub fn from_env() -> Self {
         Self::from_variables(|name| std::env::var(name).ok())
     }
 
-    pub(super) fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Self {
+    /// From the variables that `lookup` gives by name.
+    pub fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Self {
         let text = |name: &str| lookup(name).as_deref().and_then(trimmed);
         let flag = |name: &str| {
             text(name).is_some_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()))
@@ -48,6 +52,10 @@ impl HubSettings {
             offline: flag("HF_HUB_OFFLINE"),
             patience: Duration::from_secs(seconds.filter(|&seconds| seconds > 0).unwrap_or(30)),
             show_progress: !flag("HF_HUB_DISABLE_PROGRESS_BARS"),
+            node: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+                .unwrap_or_default()
+                .trim()
+                .into(),
         }
     }
 }

@@ -1,0 +1,167 @@
+//! Fetches files of one commit, several at a time.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use reqwest::Method;
+use serde::Deserialize;
+
+use crate::cache::stays_inside;
+use crate::client::{Client, Request};
+use crate::error::Failure;
+use crate::transfer::{Blob, Transfer};
+use crate::{HubError, Repository, parallel};
+
+const BAR: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
+
+/// The hub's answer about a revision.
+#[derive(Deserialize)]
+struct Listing {
+    #[serde(rename = "sha")]
+    commit: String,
+    #[serde(rename = "siblings")]
+    files: Vec<ListedFile>,
+}
+
+#[derive(Deserialize)]
+struct ListedFile {
+    #[serde(rename = "rfilename")]
+    name: String,
+}
+
+/// A blob to fetch, and the files that have it as their contents.
+struct Wanted<'a> {
+    transfer: Transfer<'a>,
+    names: Vec<&'a str>,
+}
+
+/// A download in progress. All its files come from one commit, so that a push to the branch cannot mix
+/// two versions of the model. Other downloads of the model wait until it is dropped.
+pub struct Download<'a> {
+    repository: Repository<'a>,
+    client: Client<'a>,
+    listing: Listing,
+    _lock: File,
+}
+
+impl<'a> Download<'a> {
+    pub(crate) fn begin(
+        repository: Repository<'a>,
+        revision: &str,
+        rate_limit_patience: Duration,
+    ) -> Result<Self, HubError> {
+        let begun = parallel::on_own_thread(|| -> Result<_, Failure> {
+            let client = Client::new(repository.settings, rate_limit_patience)?;
+            let listing = client.retry(|_| list(&client, repository.id, revision))?;
+            Ok(Self { repository, client, listing, _lock: repository.cache().lock()? })
+        });
+        begun.map_err(|failure| failure.explain(&repository, None))
+    }
+
+    /// Where the files go.
+    pub fn folder(&self) -> PathBuf {
+        self.repository.cache().snapshot(&self.listing.commit)
+    }
+
+    /// Whether the commit has this file.
+    pub fn has(&self, name: &str) -> bool {
+        stays_inside(name) && self.listing.files.iter().any(|file| file.name == name)
+    }
+
+    /// Fetches those of `names` that the commit has, and notes in the cache that it lacks the others.
+    pub fn fetch_optional(&self, names: &[&str]) -> Result<(), HubError> {
+        let (listed, absent): (Vec<&str>, Vec<&str>) = names.iter().partition(|name| self.has(name));
+        for name in absent {
+            let noted = self.repository.cache().note_absent(&self.listing.commit, name);
+            noted.map_err(|error| self.explain(error.into(), name))?;
+        }
+        self.fetch(&listed)
+    }
+
+    /// Fetches those of `names` that the folder lacks. It begins only if the disk has room for them all.
+    pub fn fetch(&self, names: &[&str]) -> Result<(), HubError> {
+        let folder = self.folder();
+        let missing: Vec<&str> = names.iter().copied().filter(|name| !folder.join(name).exists()).collect();
+        if let Some(name) = missing.iter().find(|name| !self.has(name)) {
+            return Err(HubError::NotFound(format!("{} has no {name}", self.repository.id)));
+        }
+        let wanted = self.describe(&missing)?;
+        let sizes = wanted.iter().map(|wanted| wanted.transfer.missing_bytes());
+        let room = self.repository.cache().prepare_for(sizes.fold(0, u64::saturating_add));
+        room.map_err(|failure| failure.explain(&self.repository, None))?;
+
+        let bars = match self.repository.settings.show_progress {
+            true => MultiProgress::new(),
+            false => MultiProgress::with_draw_target(ProgressDrawTarget::hidden()),
+        };
+        parallel::map(&wanted, |wanted, is_cancelled| {
+            self.save(wanted, &bars, is_cancelled).map_err(|failure| self.explain(failure, wanted.names[0]))
+        })?;
+        Ok(())
+    }
+
+    /// Makes the revision name this commit in the cache, and gives the folder.
+    pub fn finish(self) -> Result<PathBuf, HubError> {
+        let (revision, commit) = (self.repository.revision, &self.listing.commit);
+        if revision != commit {
+            let named = self.repository.cache().set_commit_of(revision, commit);
+            named.map_err(|error| Failure::from(error).explain(&self.repository, None))?;
+        }
+        Ok(self.folder())
+    }
+
+    fn describe<'n>(&'n self, names: &[&'n str]) -> Result<Vec<Wanted<'n>>, HubError> {
+        let Self { repository, client, listing, .. } = self;
+        let blobs = parallel::map(names, |name, _| {
+            let path = repository.id.split('/').chain(["resolve", &listing.commit]).chain(name.split('/'));
+            let described = client.url(path).and_then(|url| client.retry(|_| Blob::describe(client, &url)));
+            described.map_err(|failure| self.explain(failure, name))
+        })?;
+        let mut by_etag = BTreeMap::new();
+        for (blob, name) in blobs.into_iter().zip(names) {
+            let etag = blob.etag.clone();
+            let transfer =
+                Transfer { blob, blobs: repository.cache().blobs(), settings: repository.settings };
+            by_etag.entry(etag).or_insert(Wanted { transfer, names: Vec::new() }).names.push(*name);
+        }
+        Ok(by_etag.into_values().collect())
+    }
+
+    fn save(
+        &self,
+        wanted: &Wanted,
+        bars: &MultiProgress,
+        is_cancelled: &dyn Fn() -> bool,
+    ) -> Result<(), Failure> {
+        let Wanted { transfer, names } = wanted;
+        let style = ProgressStyle::with_template(BAR).unwrap_or_else(|_| ProgressStyle::default_bar());
+        let bar = bars.add(ProgressBar::new(transfer.blob.size).with_style(style));
+        bar.set_message(names[0].to_owned());
+        // With no terminal there is no bar, and a long silence would look like a hang.
+        if bars.is_hidden() {
+            tracing::info!("downloading {} ({})", names[0], HumanBytes(transfer.missing_bytes()));
+        }
+        transfer.run(&self.client, &bar, is_cancelled)?;
+        bar.finish();
+        for name in names {
+            self.repository.cache().link(&self.listing.commit, name, &transfer.blob.etag)?;
+        }
+        Ok(())
+    }
+
+    fn explain(&self, failure: Failure, name: &str) -> HubError {
+        failure.explain(&self.repository, Some(name))
+    }
+}
+
+fn list(client: &Client, id: &str, revision: &str) -> Result<Listing, Failure> {
+    let url = client.url(["api", "models"].into_iter().chain(id.split('/')).chain(["revision", revision]))?;
+    let response = client.send(&Request { method: Method::GET, url: &url, first_byte: 0 }, |_| false)?;
+    let body = response.bytes().map_err(|error| client.network_failure(error))?;
+    let listing =
+        serde_json::from_slice::<Listing>(&body).ok().filter(|listing| stays_inside(&listing.commit));
+    listing.ok_or_else(|| Failure::Network("its answer is not a commit and a list of files".into()))
+}
