@@ -423,6 +423,13 @@ fn the_revision_follows_all_that_changes_the_output_and_nothing_else() {
 }
 
 #[test]
+fn revisions_are_those_of_the_last_release() {
+    let recorded = fs::read_to_string(tiny_model_path("../releases/57f9fe8/revisions.txt")).unwrap();
+    let line = |model| format!("{model} {}\n", open_fixture(model).unwrap().revision().unwrap());
+    assert_eq!(["llama", "llama3", "sdar"].map(line).concat(), recorded);
+}
+
+#[test]
 fn a_template_file_replaces_the_models() {
     let copy = Variant::of("llama3").with_bytes(files::CHAT_TEMPLATE, |bytes| *bytes = b"theirs".into());
     let copy = copy.with_bytes("mine.jinja", |bytes| *bytes = "\u{feff}a\r\nb".into());

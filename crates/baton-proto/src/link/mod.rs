@@ -144,4 +144,6 @@ fn tokens(numbers: Vec<u32>) -> Vec<TokenId> {
 }
 
 #[cfg(test)]
+mod released;
+#[cfg(test)]
 mod tests;

@@ -14,5 +14,6 @@ mod handoff;
 mod link;
 mod neighbours;
 mod process;
+mod releases;
 mod serving;
 mod telemetry;
