@@ -196,5 +196,7 @@ fn rescoring(terms: &Terms, resumed: &Job, choice: u32) -> Result<Submission> {
         let scoring = Scoring { first_position: resumed.prompt.len() as u32, ..Scoring::default() };
         terms.job([&resumed.prompt, received].concat(), Task::Score(scoring))?
     };
-    Ok(terms.submission(job, received.len() + 1))
+    let mut submission = terms.submission(job, received.len() + 1);
+    submission.request.resumes = true;
+    Ok(submission)
 }

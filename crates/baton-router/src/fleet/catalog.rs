@@ -104,7 +104,7 @@ impl Catalog {
     }
 
     /// Whether the router has started, and a worker takes new requests.
-    pub(crate) fn has_ready_worker(&self) -> bool {
+    pub(crate) fn is_ready(&self) -> bool {
         self.has_started && self.models.iter().any(|model| model.ready_workers > 0)
     }
 

@@ -33,7 +33,7 @@ impl Readiness {
             Err("stopping\n")
         } else if !self.catalog.borrow().has_started() {
             Err("still finding its workers\n")
-        } else if self.catalog.borrow().has_ready_worker() {
+        } else if self.catalog.borrow().is_ready() {
             Ok(())
         } else {
             Err("no worker is ready\n")

@@ -84,11 +84,11 @@ impl Router {
         self.http.address()
     }
 
-    /// Gives true once a worker is ready, or false if the router stops first. Await it beside
-    /// [`Self::serve`], which is what dials the workers.
+    /// Gives true once every worker has been tried and one is ready, or false if the router stops first.
+    /// Await it beside [`Self::serve`], which is what dials the workers.
     pub fn ready(&self) -> impl Future<Output = bool> + Send + use<> {
         let mut catalog = self.api.fleet.catalog().clone();
-        async move { catalog.wait_for(|catalog| catalog.has_ready_worker()).await.is_ok() }
+        async move { catalog.wait_for(|catalog| catalog.is_ready()).await.is_ok() }
     }
 
     /// Serves until `shutdown` is cancelled. Then it turns unready, takes no more connections, and

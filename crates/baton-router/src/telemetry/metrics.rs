@@ -103,6 +103,11 @@ impl Metrics {
         self.refusals.get_or_create_owned(&vec![("reason", reason.name().into())])
     }
 
+    /// Ends the count of ready workers of a model that was removed, which would raise an alert for ever.
+    pub(crate) fn forget_model(&self, name: &str) {
+        self.ready_workers.remove(&vec![("model", name.to_owned())]);
+    }
+
     /// `name` is from a worker's hello.
     pub(crate) fn model(&self, name: &str) -> ModelMetrics {
         let model = &vec![("model", name.to_owned())];

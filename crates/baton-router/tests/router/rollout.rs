@@ -99,7 +99,9 @@ async fn a_stream_resumes_on_the_last_worker_while_that_drains_if_its_link_versi
     for version in [Version::FIRST, Version::NEWEST] {
         let worker = FakeWorker::with(|state| (state.steps, state.version) = (Some(3), version));
         let router = TestRouter::with(changed!(config(&[&worker]), worker_wait_seconds: 0.1)).await;
-        let mut reader = router.open(request(8)).await.unwrap();
+        // Its received tokens are scored again first, which is a job of its own.
+        let request = GenerateRequest { logprobs: true, ..request(8) };
+        let mut reader = router.open(request.clone()).await.unwrap();
         reader.read(3).await;
         router.drain(worker.address, false).await.unwrap();
         drop(reader.stream);
@@ -108,12 +110,12 @@ async fn a_stream_resumes_on_the_last_worker_while_that_drains_if_its_link_versi
 
         let versions = || worker.state().starts.iter().map(|(start, _)| start.version).collect::<Vec<_>>();
         if version == Version::FIRST {
-            let (again, _) = reader.transcript.resumed(&request(8));
+            let (again, _) = reader.transcript.resumed(&request);
             check_error(&router.refusal(again).await, Code::Unavailable, "UNAVAILABLE", "no worker");
             assert_eq!(versions(), [1]);
         } else {
-            let resumed = router.resume(&request(8), reader.transcript).await.finish().await;
-            assert_eq!((&*resumed.choices[0].text, versions()), ("abcdefgh", vec![1, 2]));
+            let resumed = router.resume(&request, reader.transcript).await.finish().await;
+            assert_eq!((&*resumed.choices[0].text, versions()), ("abcdefgh", vec![1, 2, 2]));
         }
     }
 }

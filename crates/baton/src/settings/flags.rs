@@ -90,7 +90,7 @@ impl Section for WorkerConfig {
         ("reasoning-format", "none|think-tags|harmony", "How the model marks reasoning [default: detected]"),
         ("tool-format", "none|hermes|llama3|mistral|harmony", "How it writes tool calls [default: detected]"),
         ("random-weights", "true|false", "Make the weights up, to benchmark from a config.json alone"),
-        ("drain-seconds", "SECONDS", "How long to wait after SIGTERM for routers to move generations"),
+        ("drain-seconds", "SECONDS", "How long generations that cannot move may go on after SIGTERM"),
         ("stuck-seconds", "SECONDS", "A step that takes longer ends the worker"),
     ];
 }

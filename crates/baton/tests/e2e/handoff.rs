@@ -137,6 +137,26 @@ async fn a_stream_waits_for_its_only_worker_to_come_back() {
 }
 
 #[tokio::test]
+async fn a_stopping_worker_takes_a_stream_back_and_finishes_it_if_the_hand_off_fails() {
+    let (mut first, mut second) =
+        (Server::worker(&tiny("llama"), &[]).await, Server::worker(&tiny("llama"), &[]).await);
+    let router = Server::router(&[&first, &second], &[]).await;
+    drain(&router, &second, false).await;
+    let request = GenerateRequest { ignore_eos: true, ..ask("Hi", 3000) };
+    let expected = router.complete(request.clone()).await.unwrap().choices;
+    let mut call = router.open(request).await;
+    drain(&router, &second, true).await;
+    // The stream is taken from the first and sent to the second, which goes before it has read that.
+    second.signal(Signal::STOP);
+    first.signal(Signal::TERM);
+    let is_emptied = |status: &WorkerStatus| status.state() == WorkerState::Draining && status.running == 0;
+    eventually("the move", async || router.workers().await.iter().any(is_emptied).then_some(())).await;
+    second.signal(Signal::KILL);
+    assert_eq!((call.finish().await.handoffs, call.choices), (1, expected));
+    assert!(first.exit().await.success() && !second.exit().await.success());
+}
+
+#[tokio::test]
 async fn a_router_that_is_told_to_stop_finishes_its_streams() {
     let (mut router, _worker) = pair(&tiny("llama"), &[]).await;
     let mut call = router.open(GenerateRequest { ignore_eos: true, ..ask("Hi", 3000) }).await;

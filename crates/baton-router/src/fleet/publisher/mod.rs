@@ -79,7 +79,9 @@ impl Publisher {
         }
         // Any address with no link may be a worker of a model that is absent.
         if workers.addresses.unlinked().next().is_none() {
-            self.absent.retain(|_, unlisted| now < *unlisted + STAYS_KNOWN);
+            for (name, _) in self.absent.extract_if(.., |_, unlisted| *unlisted + STAYS_KNOWN <= now) {
+                self.metrics.forget_model(&name);
+            }
         }
 
         let awaited = self.awaited.values().map(|awaited| awaited.until);

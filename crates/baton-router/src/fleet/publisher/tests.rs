@@ -29,7 +29,8 @@ fn wait(state: &mut FleetState, end: Instant) {
 fn a_model_with_no_worker_is_unlisted_and_freed_and_then_unknown_unless_an_address_may_bring_it_back() {
     for is_removed in [true, false] {
         let start = Instant::now();
-        let (fleet, mut task) = Fleet::new(Config::default(), Metrics::new().0, start).unwrap();
+        let (metrics, registry) = Metrics::new();
+        let (fleet, mut task) = Fleet::new(Config::default(), metrics, start).unwrap();
         let (state, text) = (&mut task.state, text_model());
         let tokenizer = Arc::downgrade(&text);
         state.hear(start, LinkEvent::Discovered(BTreeSet::new()));
@@ -49,5 +50,8 @@ fn a_model_with_no_worker_is_unlisted_and_freed_and_then_unknown_unless_an_addre
             assert_eq!(tokenizer.strong_count(), usize::from(refusal.is_none()), "after {seconds} s");
         }
         assert_eq!(state.next_wakeup(), None);
+        let mut page = String::new();
+        prometheus_client::encoding::text::encode(&mut page, &registry).unwrap();
+        assert_eq!(page.contains(r#"ready_workers{model="gone"} 0"#), !is_removed);
     }
 }
