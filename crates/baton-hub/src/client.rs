@@ -29,8 +29,8 @@ pub(crate) struct Client<'a> {
 pub(crate) struct Request<'a> {
     pub(crate) method: Method,
     pub(crate) url: &'a Url,
-    /// Where the body is to begin.
-    pub(crate) first_byte: u64,
+    /// Such as `bytes=100-`. A mirror may ignore it.
+    pub(crate) range: Option<String>,
 }
 
 impl<'a> Client<'a> {
@@ -70,8 +70,8 @@ impl<'a> Client<'a> {
             if let Some(token) = self.settings.token.as_ref().filter(|_| at_hub) {
                 hop = hop.bearer_auth(token);
             }
-            if request.first_byte > 0 {
-                hop = hop.header(RANGE, format!("bytes={}-", request.first_byte));
+            if let Some(range) = &request.range {
+                hop = hop.header(RANGE, range);
             }
             let response = hop.send().map_err(|error| self.network_failure(error))?;
             let status = response.status();

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io::Read;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
-use reqwest::Method;
+use reqwest::{Method, Url};
 use serde::Deserialize;
 
 use crate::cache::stays_inside;
@@ -103,6 +104,21 @@ impl<'a> Download<'a> {
         Ok(())
     }
 
+    /// The first `bytes` bytes of each of these files, or all of a shorter one. Nothing is saved.
+    pub fn peek(&self, names: &[&str], bytes: u64) -> Result<Vec<Vec<u8>>, HubError> {
+        let attempt = |name: &str| {
+            let range = Some(format!("bytes=0-{}", bytes.saturating_sub(1)));
+            let request = Request { method: Method::GET, url: &self.url(name)?, range };
+            let mut start = Vec::new();
+            let read = self.client.send(&request, |_| false)?.take(bytes).read_to_end(&mut start);
+            read.map_err(|error| self.client.read_failure(error))?;
+            Ok(start)
+        };
+        parallel::map(names, |name, _| {
+            self.client.retry(|_| attempt(name)).map_err(|failure| self.explain(failure, name))
+        })
+    }
+
     /// Makes the revision name this commit in the cache, and gives the folder.
     pub fn finish(self) -> Result<PathBuf, HubError> {
         let (revision, commit) = (self.repository.revision, &self.listing.commit);
@@ -113,11 +129,15 @@ impl<'a> Download<'a> {
         Ok(self.folder())
     }
 
+    fn url(&self, name: &str) -> Result<Url, Failure> {
+        let commit = self.repository.id.split('/').chain(["resolve", &self.listing.commit]);
+        self.client.url(commit.chain(name.split('/')))
+    }
+
     fn describe<'n>(&'n self, names: &[&'n str]) -> Result<Vec<Wanted<'n>>, HubError> {
-        let Self { repository, client, listing, .. } = self;
+        let Self { repository, client, .. } = self;
         let blobs = parallel::map(names, |name, _| {
-            let path = repository.id.split('/').chain(["resolve", &listing.commit]).chain(name.split('/'));
-            let described = client.url(path).and_then(|url| client.retry(|_| Blob::describe(client, &url)));
+            let described = self.url(name).and_then(|url| client.retry(|_| Blob::describe(client, &url)));
             described.map_err(|failure| self.explain(failure, name))
         })?;
         let mut by_etag = BTreeMap::new();
@@ -159,7 +179,7 @@ impl<'a> Download<'a> {
 
 fn list(client: &Client, id: &str, revision: &str) -> Result<Listing, Failure> {
     let url = client.url(["api", "models"].into_iter().chain(id.split('/')).chain(["revision", revision]))?;
-    let response = client.send(&Request { method: Method::GET, url: &url, first_byte: 0 }, |_| false)?;
+    let response = client.send(&Request { method: Method::GET, url: &url, range: None }, |_| false)?;
     let body = response.bytes().map_err(|error| client.network_failure(error))?;
     let listing =
         serde_json::from_slice::<Listing>(&body).ok().filter(|listing| stays_inside(&listing.commit));

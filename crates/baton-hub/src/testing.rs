@@ -107,7 +107,8 @@ fn listen(state: Arc<Mutex<State>>) -> String {
 struct Request<'a> {
     is_head: bool,
     path: &'a str,
-    first_byte: Option<usize>,
+    /// The first byte and, unless it is empty, the last.
+    range: Option<(&'a str, &'a str)>,
     token: Option<&'a str>,
 }
 
@@ -139,7 +140,7 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
     let request = Request {
         is_head: lines[0].starts_with("HEAD"),
         path,
-        first_byte: header("range: bytes=").map(|range| range.trim_end_matches('-').parse().unwrap()),
+        range: header("range: bytes=").and_then(|range| range.split_once('-')),
         token: header("authorization: Bearer "),
     };
     let Answer { head, length, body, stalls, meeting } = state.lock().unwrap().answer(&request);
@@ -215,8 +216,13 @@ impl State {
         if request.is_head {
             return Answer::new(format!("200 OK\r\netag: W/\"{}\"", self.etag(name)), &bytes[..]);
         }
-        let mut answer = match request.first_byte.filter(|_| !self.is_mirror) {
-            Some(first_byte) => Answer::new("206 Partial Content", &bytes[first_byte..]),
+        let mut answer = match request.range.filter(|_| !self.is_mirror) {
+            Some((first, "")) => Answer::new("206 Partial Content", &bytes[first.parse().unwrap()..]),
+            // A peek is no transfer.
+            Some((first, last)) => {
+                let end = bytes.len().min(last.parse::<usize>().unwrap() + 1);
+                return Answer::new("206 Partial Content", &bytes[first.parse().unwrap()..end]);
+            }
             None => Answer::new("200 OK", &bytes[..]),
         };
         self.sent.push(name.to_owned());

@@ -235,6 +235,16 @@ fn a_mirror_that_ignores_ranges_still_gives_the_right_file() {
 }
 
 #[test]
+fn a_peek_gives_the_start_of_each_file_whether_or_not_ranges_are_served() {
+    for is_mirror in [false, true] {
+        let machine = Machine::new();
+        machine.hub.state().is_mirror = is_mirror;
+        let download = Repository::new(&machine.settings, MODEL, None).unwrap().begin_download().unwrap();
+        assert_eq!(download.peek(&[WEIGHTS, "config.json"], 3).unwrap(), [vec![0, 1, 2], b"{}".to_vec()]);
+    }
+}
+
+#[test]
 fn a_transfer_that_stalls_is_retried() {
     let mut machine = Machine::new();
     machine.settings.patience = Duration::from_secs(2);

@@ -34,7 +34,7 @@ impl Blob {
             size = size.or_else(|| header(headers, size_header)?.parse::<u64>().ok());
             etag.is_some() && size.is_some()
         };
-        let request = Request { method: Method::HEAD, url, first_byte: 0 };
+        let request = Request { method: Method::HEAD, url, range: None };
         let last = client.send(&request, |redirect| note(redirect, "x-linked-etag", "x-linked-size"))?;
         if !note(&last, "x-linked-etag", "x-linked-size") {
             note(&last, "etag", "content-length");
@@ -136,7 +136,8 @@ impl Transfer<'_> {
         if length >= size {
             return Ok(());
         }
-        let request = Request { method: Method::GET, url: &self.blob.url, first_byte: length };
+        let range = (length > 0).then(|| format!("bytes={length}-"));
+        let request = Request { method: Method::GET, url: &self.blob.url, range };
         let mut response = client.send(&request, |_| false)?;
         if response.status() != StatusCode::PARTIAL_CONTENT {
             // A mirror that ignores ranges sends the whole file.

@@ -7,6 +7,7 @@ mod finite;
 mod mutations;
 mod random;
 mod stored;
+pub(crate) mod table;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -82,7 +83,8 @@ impl Checkpoint {
         let generation_path = folder.join(files::GENERATION_CONFIG);
         let generation_text = files::read_optional_text(&generation_path)?.unwrap_or_else(|| "{}".to_owned());
         let generation_keys = Keys::parse(&generation_path, &generation_text)?;
-        let weights = (!options.random_weights).then(|| open_weights(folder, &mut config)).transpose()?;
+        let weights =
+            (!options.random_weights).then(|| StoredWeights::open(folder, &mut config)).transpose()?;
         let text_files = text::read(folder, options, config.shape.vocab)?;
 
         let flags =
@@ -203,16 +205,4 @@ impl Checkpoint {
         };
         weights.read_f32(part)
     }
-}
-
-fn open_weights(folder: &Path, config: &mut Config) -> Result<StoredWeights, ModelError> {
-    let mut weights = StoredWeights::open(folder)?;
-    // The headers are checked first, since comparing two stored copies reads them both.
-    let may_be_tied = config.tied;
-    config.tied = may_be_tied && weights.keep_lone_copy_as_embedding();
-    weights.check(&Layout::new(config, &config.shape))?;
-    if may_be_tied && !config.tied {
-        config.tied = weights.head_equals_embedding()?;
-    }
-    Ok(weights)
 }

@@ -1,20 +1,21 @@
 //! Weights in safetensors files. They are read with `pread` and never mapped, so that the process
 //! holds none of their pages, and a file that shrinks gives an error instead of a signal.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use candle_core::{DType, Tensor, WithDType};
+use candle_core::{Tensor, WithDType};
 use half::bf16;
 use half::slice::HalfBitsSliceExt;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
 use super::finite::first_not_finite;
-use crate::layout::{EMBEDDING, HEAD, Layout, Part};
+use super::table::{Entry, Header, TensorTable};
+use crate::config::Config;
+use crate::layout::Part;
 use crate::{ModelError, files};
 
 /// The format's own limit.
@@ -43,8 +44,7 @@ impl WeightFile {
         self.file.metadata()
     }
 
-    /// The table of tensors, and where their data starts.
-    fn header(&self) -> Result<(Metadata, u64), ModelError> {
+    fn header(&self) -> Result<Header, ModelError> {
         let mut first = [0; 8];
         self.require_bytes(8)?;
         self.read(0, &mut first)?;
@@ -67,7 +67,7 @@ impl WeightFile {
                 format!("it has {} bytes too many", self.bytes - end),
             ));
         }
-        Ok((table, 8 + length))
+        Ok(Header { tensors: table, data_offset: 8 + length })
     }
 
     fn require_bytes(&self, needed: u64) -> Result<(), ModelError> {
@@ -82,24 +82,14 @@ impl WeightFile {
     }
 }
 
-#[derive(Clone)]
-struct Entry {
-    /// With its `model.`, as errors should give it.
-    stored_name: String,
-    file: usize,
-    offset: u64,
-    dtype: Dtype,
-    dimensions: Vec<usize>,
-}
-
 pub(super) struct StoredWeights {
-    folder: PathBuf,
     pub(super) files: Vec<WeightFile>,
-    entries: BTreeMap<String, Entry>,
+    table: TensorTable,
 }
 
 impl StoredWeights {
-    pub(super) fn open(folder: &Path) -> Result<Self, ModelError> {
+    /// Checks the files against `config`, and unties its head from its embedding if they are stored and differ.
+    pub(super) fn open(folder: &Path, config: &mut Config) -> Result<Self, ModelError> {
         if ![files::WEIGHTS, files::WEIGHTS_INDEX].iter().any(|name| files::is_listed(&folder.join(name))) {
             let problem = format!(
                 "has neither {} nor {}; Baton reads weights only as safetensors",
@@ -108,49 +98,22 @@ impl StoredWeights {
             );
             return Err(ModelError::file(folder, problem));
         }
-        let mut weights = Self { folder: folder.to_owned(), files: Vec::new(), entries: BTreeMap::new() };
+        let mut weights = Self { files: Vec::new(), table: TensorTable::new(folder) };
         for name in files::weight_files(folder)? {
-            weights.add(WeightFile::open(folder.join(name))?)?;
+            let file = WeightFile::open(folder.join(&name))?;
+            weights.table.add(&name, &file.header()?)?;
+            weights.files.push(file);
+        }
+        let was_tied = config.tied;
+        weights.table.check(config)?;
+        // Only now, since comparing the two copies reads them both.
+        if was_tied && let Some([embedding, head]) = weights.table.embedding_and_head() {
+            config.tied = weights.are_equal(embedding, head)?;
         }
         Ok(weights)
     }
 
-    fn add(&mut self, file: WeightFile) -> Result<(), ModelError> {
-        let (table, start) = file.header()?;
-        for (stored_name, info) in table.tensors() {
-            // Older exports store RoPE's frequencies, which transformers too takes from the config.
-            if stored_name.ends_with("rotary_emb.inv_freq") {
-                continue;
-            }
-            let name = stored_name.strip_prefix("model.").unwrap_or(&stored_name).to_owned();
-            let offset = start + info.data_offsets.0 as u64;
-            let (dtype, dimensions) = (info.dtype, info.shape.clone());
-            let entry = Entry { stored_name, file: self.files.len(), offset, dtype, dimensions };
-            if let Some(twin) = self.entries.insert(name, entry) {
-                return Err(ModelError::corrupt(&file.path, format!("it repeats {}", twin.stored_name)));
-            }
-        }
-        self.files.push(file);
-        Ok(())
-    }
-
-    /// For a config that ties the head to the embedding: makes whichever was stored serve as both.
-    /// Returns false if both were stored.
-    pub(super) fn keep_lone_copy_as_embedding(&mut self) -> bool {
-        if self.entries.contains_key(EMBEDDING) {
-            return !self.entries.contains_key(HEAD);
-        }
-        if let Some(head) = self.entries.remove(HEAD) {
-            self.entries.insert(EMBEDDING.to_owned(), head);
-        }
-        true
-    }
-
-    /// If they differ, transformers unties them whatever the config says.
-    pub(super) fn head_equals_embedding(&self) -> Result<bool, ModelError> {
-        let (Some(a), Some(b)) = (self.entries.get(EMBEDDING), self.entries.get(HEAD)) else {
-            return Ok(false);
-        };
+    fn are_equal(&self, a: &Entry, b: &Entry) -> Result<bool, ModelError> {
         if (a.dtype, &a.dimensions) != (b.dtype, &b.dimensions) {
             return Ok(false);
         }
@@ -164,35 +127,9 @@ impl StoredWeights {
         Ok(true)
     }
 
-    /// Checks that the files hold the tensors of `layout`, and no other.
-    pub(super) fn check(&self, layout: &Layout) -> Result<(), ModelError> {
-        for part in layout.parts() {
-            let entry = self.entry(part)?;
-            self.dtype(entry)?;
-            if entry.dimensions != part.dimensions {
-                let problem = format!(
-                    "holds {} with the shape {:?}, but config.json makes it {:?}; use the config that came \
-                     with these weights",
-                    entry.stored_name, entry.dimensions, part.dimensions
-                );
-                return Err(ModelError::file(&self.files[entry.file].path, problem));
-            }
-        }
-        let used: BTreeSet<&String> = layout.parts().map(|part| &part.name).collect();
-        match self.entries.iter().find(|(name, _)| !used.contains(name)) {
-            None => Ok(()),
-            Some((_, entry)) => Err(ModelError::Unsupported(format!(
-                "{} holds {}, which the model in config.json does not use, so Baton would compute another \
-                 model than the one trained; choose a checkpoint without it",
-                self.files[entry.file].path.display(),
-                entry.stored_name
-            ))),
-        }
-    }
-
     /// Fills `into` with the bits of the part's values as bf16, all of which must be finite.
     pub(super) fn read_bf16(&self, part: &Part, into: &mut [u16]) -> Result<(), ModelError> {
-        let entry = self.entry(part)?;
+        let entry = self.table.entry(part)?;
         if entry.dtype == Dtype::BF16 {
             let file = &self.files[entry.file];
             for (first, run) in runs(part, into) {
@@ -213,7 +150,7 @@ impl StoredWeights {
         self.convert(part, &mut values)?;
         match values.iter().position(|value| !value.is_finite()) {
             None => Ok(values),
-            Some(index) => Err(self.not_finite(self.entry(part)?, part, index, values[index])),
+            Some(index) => Err(self.not_finite(self.table.entry(part)?, part, index, values[index])),
         }
     }
 
@@ -232,8 +169,8 @@ impl StoredWeights {
 
     /// Fills `into` with the part's values, from whichever type they are stored in.
     fn convert<T: WithDType>(&self, part: &Part, into: &mut [T]) -> Result<(), ModelError> {
-        let entry = self.entry(part)?;
-        let dtype = self.dtype(entry)?;
+        let entry = self.table.entry(part)?;
+        let dtype = self.table.dtype(entry)?;
         for (first, run) in runs(part, into) {
             for (first, chunk) in (first..).step_by(CHUNK).zip(run.chunks_mut(CHUNK)) {
                 let bytes = self.bytes(entry, first..first + chunk.len())?;
@@ -248,35 +185,10 @@ impl StoredWeights {
     }
 
     fn bytes(&self, entry: &Entry, values: Range<usize>) -> Result<Vec<u8>, ModelError> {
-        let size = self.dtype(entry)?.size_in_bytes();
+        let size = self.table.dtype(entry)?.size_in_bytes();
         let mut bytes = vec![0; values.len() * size];
         self.files[entry.file].read(entry.offset + (values.start * size) as u64, &mut bytes)?;
         Ok(bytes)
-    }
-
-    fn entry(&self, part: &Part) -> Result<&Entry, ModelError> {
-        self.entries.get(&part.name).ok_or_else(|| {
-            let prefix = if part.name == HEAD { "" } else { "model." };
-            let problem = format!(
-                "has no tensor {prefix}{} in its weights, though config.json calls for it; download the whole \
-                 model again",
-                part.name
-            );
-            ModelError::file(&self.folder, problem)
-        })
-    }
-
-    fn dtype(&self, entry: &Entry) -> Result<DType, ModelError> {
-        match entry.dtype {
-            Dtype::BF16 => Ok(DType::BF16),
-            Dtype::F16 => Ok(DType::F16),
-            Dtype::F32 => Ok(DType::F32),
-            other => Err(ModelError::Unsupported(format!(
-                "{} holds {} as {other}, which Baton does not support; choose the model's bf16, f16 or f32 release",
-                self.files[entry.file].path.display(),
-                entry.stored_name
-            ))),
-        }
     }
 }
 

@@ -7,11 +7,14 @@ use std::path::{Path, PathBuf};
 
 use baton_hub::{Download, HubSettings, Repository};
 
+use crate::checkpoint::table::{Header, TensorTable};
 use crate::config::Config;
 use crate::{ModelError, ModelOptions, files};
 
 const OPTIONAL_FILES: [&str; 4] =
     [files::GENERATION_CONFIG, files::TOKENIZER_CONFIG, files::SPECIAL_TOKENS, files::CHAT_TEMPLATE];
+/// Several times the header of any dense model's file.
+const HEADER_BYTES: u64 = 512 << 10;
 
 /// Returns the path of the model's config.json; its other files lie beside it.
 pub(crate) fn locate(options: &ModelOptions, settings: &HubSettings) -> Result<PathBuf, ModelError> {
@@ -66,26 +69,41 @@ fn is_complete(folder: &Path, options: &ModelOptions) -> bool {
 
 fn fetch_model(download: &Download, options: &ModelOptions) -> Result<(), ModelError> {
     let folder = download.folder();
-    let fetch = |names: &[&str]| match names.iter().find(|name| !download.has(name)) {
-        None => Ok(download.fetch(names)?),
+    let require = |names: &[&str]| match names.iter().find(|name| !download.has(name)) {
+        None => Ok(()),
         Some(name) => Err(ModelError::NotFound(format!(
             "{} has no {name}; choose a model that is published for transformers, with a tokenizer.json and \
              safetensors weights",
             options.model
         ))),
     };
+    let fetch = |name| require(&[name]).and_then(|()| Ok(download.fetch(&[name])?));
     // These come first, so that a folder with the files that every model has lacks none of them.
     download.fetch_optional(&[&OPTIONAL_FILES[..], &[files::TOKENIZER]].concat())?;
-    fetch(&[files::CONFIG])?;
+    fetch(files::CONFIG)?;
     // A model that cannot be served is refused before its weights are fetched.
-    Config::read(&folder.join(files::CONFIG))?;
+    let config = Config::read(&folder.join(files::CONFIG))?;
     if options.random_weights {
         return Ok(());
     }
-    fetch(&[files::TOKENIZER])?;
+    require(&[files::TOKENIZER])?;
     if !download.has(files::WEIGHTS) && download.has(files::WEIGHTS_INDEX) {
-        fetch(&[files::WEIGHTS_INDEX])?;
+        fetch(files::WEIGHTS_INDEX)?;
     }
     let weights = files::weight_files(&folder)?;
-    fetch(&weights.iter().map(String::as_str).collect::<Vec<_>>())
+    let weights: Vec<&str> = weights.iter().map(String::as_str).collect();
+    require(&weights)?;
+    check_headers(download, &weights, config)?;
+    Ok(download.fetch(&weights)?)
+}
+
+/// Finds missing and misshapen tensors from the first bytes of each file.
+fn check_headers(download: &Download, weights: &[&str], mut config: Config) -> Result<(), ModelError> {
+    let mut table = TensorTable::new(&download.folder());
+    for (name, start) in weights.iter().zip(download.peek(weights, HEADER_BYTES)?) {
+        // A header that is longer, or damaged, is judged once its file is whole.
+        let Some(header) = Header::parse(&start) else { return Ok(()) };
+        table.add(name, &header)?;
+    }
+    table.check(&mut config)
 }

@@ -2,6 +2,7 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use baton_hub::testing::{COMMIT, MODEL, MockHub};
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::*;
@@ -98,10 +99,18 @@ fn a_file_lost_from_the_cache_is_fetched_again() {
 
 #[test]
 fn weights_are_not_fetched_for_a_model_that_is_refused_or_random() {
-    let machine = Machine::with_hub("mistral");
-    machine.hub.state().files.insert(files::CONFIG.to_owned(), br#"{"model_type": "gpt2"}"#.into());
-    assert!(machine.fetch().unwrap_err().contains("model_type = \"gpt2\""));
-    assert_eq!(machine.hub.state().weight_bytes, 0);
+    for (key, value, words) in [
+        ("model_type", json!("gpt2"), "model_type = \"gpt2\""),
+        ("num_hidden_layers", json!(3), "has no tensor model.layers.2."),
+        ("intermediate_size", json!(256), "with the shape [128, 128]"),
+    ] {
+        let machine = Machine::with_hub("llama3");
+        let mut config: Value = serde_json::from_slice(&machine.hub.state().files[files::CONFIG]).unwrap();
+        config[key] = value;
+        machine.hub.state().files.insert(files::CONFIG.to_owned(), config.to_string().into());
+        assert!(machine.fetch().unwrap_err().contains(words), "{key}");
+        assert_eq!(machine.hub.state().weight_bytes, 0);
+    }
 
     let machine = Machine::with_hub("mistral");
     machine.fetch_with(&ModelOptions { random_weights: true, ..ModelOptions::new(MODEL) }).unwrap();

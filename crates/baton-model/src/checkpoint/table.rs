@@ -1,0 +1,137 @@
+//! The tensors that a checkpoint's headers list, checked against its config with no weights read.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use candle_core::DType;
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
+
+use crate::ModelError;
+use crate::config::Config;
+use crate::layout::{EMBEDDING, HEAD, Layout, Part};
+
+/// The start of a safetensors file.
+pub(crate) struct Header {
+    pub(super) tensors: Metadata,
+    /// Where the tensors' data starts in the file.
+    pub(super) data_offset: u64,
+}
+
+impl Header {
+    /// `None` unless `start`, the first bytes of a file, holds a whole and valid header.
+    pub(crate) fn parse(start: &[u8]) -> Option<Self> {
+        let (length, rest) = start.split_first_chunk()?;
+        let json = rest.get(..u64::from_le_bytes(*length).try_into().ok()?)?;
+        Some(Self { tensors: serde_json::from_slice(json).ok()?, data_offset: 8 + json.len() as u64 })
+    }
+}
+
+pub(super) struct Entry {
+    /// With its `model.`, as errors should give it.
+    pub(super) stored_name: String,
+    /// Files count in the order in which they were added.
+    pub(super) file: usize,
+    pub(super) offset: u64,
+    pub(super) dtype: Dtype,
+    pub(super) dimensions: Vec<usize>,
+}
+
+pub(crate) struct TensorTable {
+    folder: PathBuf,
+    paths: Vec<PathBuf>,
+    entries: BTreeMap<String, Entry>,
+}
+
+impl TensorTable {
+    pub(crate) fn new(folder: &Path) -> Self {
+        Self { folder: folder.to_owned(), paths: Vec::new(), entries: BTreeMap::new() }
+    }
+
+    /// Adds the tensors of the folder's file `file_name`.
+    pub(crate) fn add(&mut self, file_name: &str, header: &Header) -> Result<(), ModelError> {
+        let path = self.folder.join(file_name);
+        for (stored_name, info) in header.tensors.tensors() {
+            // Older exports store RoPE's frequencies, which transformers too takes from the config.
+            if stored_name.ends_with("rotary_emb.inv_freq") {
+                continue;
+            }
+            let name = stored_name.strip_prefix("model.").unwrap_or(&stored_name).to_owned();
+            let offset = header.data_offset.saturating_add(info.data_offsets.0 as u64);
+            let (dtype, dimensions) = (info.dtype, info.shape.clone());
+            let entry = Entry { stored_name, file: self.paths.len(), offset, dtype, dimensions };
+            if let Some(twin) = self.entries.insert(name, entry) {
+                return Err(ModelError::corrupt(&path, format!("it repeats {}", twin.stored_name)));
+            }
+        }
+        self.paths.push(path);
+        Ok(())
+    }
+
+    /// Checks that the files hold the tensors that `config` calls for, and no other. If that ties the head
+    /// to the embedding, either may be stored for both. If both are stored, it unties them in `config`.
+    pub(crate) fn check(&mut self, config: &mut Config) -> Result<(), ModelError> {
+        config.tied &= self.embedding_and_head().is_none();
+        if config.tied
+            && let Some(head) = self.entries.remove(HEAD)
+        {
+            self.entries.insert(EMBEDDING.to_owned(), head);
+        }
+        let layout = Layout::new(config, &config.shape);
+        layout.parts().try_for_each(|part| self.check_part(part))?;
+        let used: BTreeSet<&String> = layout.parts().map(|part| &part.name).collect();
+        match self.entries.iter().find(|(name, _)| !used.contains(name)) {
+            None => Ok(()),
+            Some((_, entry)) => Err(ModelError::Unsupported(format!(
+                "{} holds {}, which the model in config.json does not use, so Baton would compute another \
+                 model than the one trained; choose a checkpoint without it",
+                self.paths[entry.file].display(),
+                entry.stored_name
+            ))),
+        }
+    }
+
+    fn check_part(&self, part: &Part) -> Result<(), ModelError> {
+        let entry = self.entry(part)?;
+        self.dtype(entry)?;
+        if entry.dimensions == part.dimensions {
+            return Ok(());
+        }
+        let problem = format!(
+            "holds {} with the shape {:?}, but config.json makes it {:?}; use the config that came with these \
+             weights",
+            entry.stored_name, entry.dimensions, part.dimensions
+        );
+        Err(ModelError::file(&self.paths[entry.file], problem))
+    }
+
+    /// `None` unless both are stored.
+    pub(super) fn embedding_and_head(&self) -> Option<[&Entry; 2]> {
+        Some([self.entries.get(EMBEDDING)?, self.entries.get(HEAD)?])
+    }
+
+    pub(super) fn entry(&self, part: &Part) -> Result<&Entry, ModelError> {
+        self.entries.get(&part.name).ok_or_else(|| {
+            let prefix = if part.name == HEAD { "" } else { "model." };
+            let problem = format!(
+                "has no tensor {prefix}{} in its weights, though config.json calls for it; choose a whole \
+                 checkpoint, with the config that came with it",
+                part.name
+            );
+            ModelError::file(&self.folder, problem)
+        })
+    }
+
+    pub(super) fn dtype(&self, entry: &Entry) -> Result<DType, ModelError> {
+        match entry.dtype {
+            Dtype::BF16 => Ok(DType::BF16),
+            Dtype::F16 => Ok(DType::F16),
+            Dtype::F32 => Ok(DType::F32),
+            other => Err(ModelError::Unsupported(format!(
+                "{} holds {} as {other}, which Baton does not support; choose the model's bf16, f16 or f32 release",
+                self.paths[entry.file].display(),
+                entry.stored_name
+            ))),
+        }
+    }
+}
