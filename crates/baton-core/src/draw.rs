@@ -1,6 +1,6 @@
 //! What passes between a sequence's rules, on the host, and the one sampler, on the device.
 
-use crate::{Ending, NoiseKey, Result, TokenId};
+use crate::{NoiseKey, TokenId};
 
 /// A change to one logit: add `bias`, apply `repetition`, subtract `penalty`, in this order.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -142,25 +142,4 @@ pub struct Certainty {
     pub confidence: f32,
     /// The entropy of the distribution, in nats.
     pub entropy: f32,
-}
-
-/// The rules of one choice. Their state is a function of the job and the tokens so far.
-///
-/// The engine calls `prepare`, then `accept`, for each token. `prepare` may come again with no
-/// `accept` between, as after a preemption, and must then give the same draw.
-pub trait Rules: Send {
-    /// Whether `prepare` needs the raw logits, which makes the host wait for the device.
-    fn needs_logits(&self) -> bool {
-        false
-    }
-
-    /// Fills in `draw`, which holds the default, for the next token.
-    fn prepare(&mut self, draw: &mut Draw, logits: Option<&[f32]>) -> Result<()>;
-
-    /// Adds the tokens that are likely to come next because a grammar leaves no other text. They
-    /// serve as drafts, so they change no result.
-    fn forced(&mut self, _tokens: &mut Vec<TokenId>) {}
-
-    /// Takes the next token, and says whether it is the last.
-    fn accept(&mut self, token: TokenId) -> Result<Option<Ending>>;
 }

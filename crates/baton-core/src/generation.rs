@@ -101,6 +101,29 @@ impl Generation {
         (0..).zip(&self.choices).filter_map(|(index, given)| Some((index, given.as_deref()?)))
     }
 
+    /// Whether the output follows a grammar: a constraint, or that of a required call.
+    pub fn has_grammar(&self) -> bool {
+        self.constraint.is_some() || self.tools.as_ref().is_some_and(|tools| tools.choice != ToolChoice::Auto)
+    }
+
+    /// About how much memory it takes.
+    pub fn bytes(&self) -> usize {
+        let Self { sampling, stopping, .. } = self;
+        let breakers = sampling.dry.iter().flat_map(|dry| &dry.sequence_breakers);
+        let strings: usize = stopping.strings.iter().chain(breakers).map(String::len).sum();
+        let given: usize = self.running_choices().map(|(_, given)| size_of_val(given)).sum();
+        let lists = size_of_val(&sampling.logit_bias[..]) + size_of_val(&stopping.tokens[..]);
+        strings + given + lists + self.grammar_bytes()
+    }
+
+    /// The length of its constraint, and of its tools' names and schemas.
+    pub fn grammar_bytes(&self) -> usize {
+        let tools = self.tools.iter().flat_map(|tool_use| &tool_use.tools);
+        let tools: usize =
+            tools.map(|tool| size_of::<Tool>() + tool.name.len() + tool.parameters.len()).sum();
+        tools + self.constraint.as_ref().map_or(0, |constraint| constraint.source().len())
+    }
+
     pub(crate) fn check(&self, card: &ModelCard) -> Result<()> {
         let choices = self.choices.len();
         require!(
@@ -141,9 +164,13 @@ impl Constraint {
         }
     }
 
-    fn check(&self) -> Result<()> {
+    fn source(&self) -> &str {
         let (Self::JsonSchema(source) | Self::Regex(source) | Self::Lark(source)) = self;
-        check_grammar_size(self.field(), source.len())
+        source
+    }
+
+    fn check(&self) -> Result<()> {
+        check_grammar_size(self.field(), self.source().len())
     }
 }
 

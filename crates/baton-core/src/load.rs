@@ -29,7 +29,7 @@ pub struct StepShape {
     pub tokens: u64,
     /// Rows of logits.
     pub outputs: u64,
-    /// Tokens whose keys and values are read: the sum of each row's last position.
+    /// Tokens whose keys and values are read: the sum of each row's last position, but for a window.
     pub context: u64,
     /// Pairs of a query and a key.
     pub pairs: u64,
@@ -39,11 +39,19 @@ impl StepShape {
     /// Adds a row of `tokens` tokens that starts at `position` and wants `outputs` rows of logits.
     #[inline]
     pub fn add_row(&mut self, position: usize, tokens: usize, outputs: usize) {
-        let (position, tokens) = (position as u64, tokens as u64);
+        self.add_row_within(usize::MAX, position, tokens, outputs);
+    }
+
+    /// The same, where a token sees at most `reach` positions, its own included.
+    #[inline]
+    pub fn add_row_within(&mut self, reach: usize, position: usize, tokens: usize, outputs: usize) {
+        let earlier = position.min(reach - 1) as u64;
+        // Each token sees one more than the last, until the window is full.
+        let (tokens, growing) = (tokens as u64, (reach as u64 - earlier).min(tokens as u64));
         self.tokens += tokens;
         self.outputs += outputs as u64;
-        self.context += position + tokens;
-        self.pairs += tokens * position + tokens * (tokens + 1) / 2;
+        self.context += earlier + tokens;
+        self.pairs += tokens * (earlier + growing) - growing * growing.saturating_sub(1) / 2;
     }
 }
 
@@ -60,9 +68,17 @@ pub struct StepCost {
     pub per_context: f64,
     /// For each of [`StepShape::pairs`].
     pub per_pair: f64,
+    /// The most positions that a token sees, sinks included. 0 if it sees all.
+    pub window: u32,
 }
 
 impl StepCost {
+    /// [`Self::window`], as [`StepShape::add_row_within`] takes it.
+    #[inline]
+    pub fn reach(&self) -> usize {
+        if self.window == 0 { usize::MAX } else { self.window as usize }
+    }
+
     /// The seconds that a step of this shape takes.
     #[inline]
     pub fn seconds(&self, shape: &StepShape) -> f64 {
@@ -76,10 +92,11 @@ impl StepCost {
     /// The seconds that computing `tokens` tokens from `position` on adds to the steps that hold them.
     #[inline]
     pub fn prefill_seconds(&self, position: usize, tokens: usize) -> f64 {
+        let mut row = StepShape::default();
+        row.add_row_within(self.reach(), position, tokens, 0);
         // Routers ask this of every worker for every request, and signed numbers convert fastest.
-        let (position, tokens) = (position as i64 as f64, tokens as i64 as f64);
-        let pairs = tokens * (position + (tokens + 1.0) / 2.0);
-        self.per_token * tokens + self.per_context * (position + tokens) + self.per_pair * pairs
+        let [tokens, context, pairs] = [row.tokens, row.context, row.pairs].map(|count| count as i64 as f64);
+        self.per_token * tokens + self.per_context * context + self.per_pair * pairs
     }
 }
 
@@ -136,5 +153,23 @@ impl Load {
     /// Sequences that wait, in all classes.
     pub fn waiting(&self) -> u32 {
         self.classes.iter().map(|class| class.waiting).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_row_costs_the_keys_that_its_tokens_see() {
+        for window in [0, 1, 5, 12, 40] {
+            let cost = StepCost { per_pair: 1.0, per_context: 1000.0, window, ..StepCost::default() };
+            for (position, tokens) in [(0, 1), (0, 9), (3, 20), (11, 1), (30, 7)] {
+                let seen = |position: usize| (position + 1).min(cost.reach());
+                let pairs: usize = (position..position + tokens).map(seen).sum();
+                let context = seen(position) - 1 + tokens;
+                assert_eq!(cost.prefill_seconds(position, tokens), (pairs + 1000 * context) as f64);
+            }
+        }
     }
 }

@@ -22,6 +22,8 @@ pub(crate) struct CostModel {
     size: ModelSize,
     /// Seconds for one byte of weights, one matmul flop, one byte of KV, and one attention flop.
     rates: [f64; 4],
+    /// See [`StepCost::window`].
+    window: u32,
 }
 
 impl CostModel {
@@ -30,7 +32,12 @@ impl CostModel {
         let per_byte = lone_seconds.max(1e-7) / size.weight_bytes;
         let arithmetic_seconds = (larger_seconds - lone_seconds).max(larger_seconds / 20.0).max(1e-9);
         let per_flop = arithmetic_seconds / Self::work(&size, larger)[1];
-        Self { size, rates: [per_byte, per_flop, per_byte, per_flop] }
+        Self { size, rates: [per_byte, per_flop, per_byte, per_flop], window: 0 }
+    }
+
+    /// For a model in which a token sees at most `reach` positions.
+    pub(crate) fn within(self, reach: usize) -> Self {
+        Self { window: reach.try_into().unwrap_or(0), ..self }
     }
 
     fn work(size: &ModelSize, shape: &StepShape) -> [f64; 4] {
@@ -60,6 +67,7 @@ impl CostModel {
             per_output: matmul * self.size.flops_per_output,
             per_context: kv * self.size.kv_bytes_per_token,
             per_pair: attention * self.size.flops_per_pair,
+            window: self.window,
         }
     }
 }
@@ -99,7 +107,7 @@ mod tests {
             flops_per_output: 5.7e7,
             flops_per_pair: 6.9e4,
         };
-        let device = CostModel { size, rates: [4e-11, 7e-12, 6e-11, 2e-11] }.cost();
+        let device = CostModel { size, rates: [4e-11, 7e-12, 6e-11, 2e-11], window: 0 }.cost();
         let mut model = CostModel::new(size, 0.1, &shape(1, 0, 32), 0.11);
         let steps = [shape(1, 50, 1), shape(1, 0, 128), shape(8, 4000, 1), shape(1, 6000, 32)];
         for step in steps.iter().cycle().take(1000) {

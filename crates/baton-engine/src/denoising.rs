@@ -12,8 +12,8 @@ use crate::sequence::Tokens;
 
 /// The sequence's text holds the prompt and the finished blocks. What is here follows it.
 pub(crate) struct Denoising {
-    index: u32,
-    rules: Box<dyn Rules>,
+    pub(crate) index: u32,
+    pub(crate) rules: Box<dyn Rules>,
     pub(crate) max_length: usize,
     pub(crate) block_length: usize,
     steps: usize,

@@ -8,12 +8,20 @@ use baton_core::{Capacity, Error, Job, Load, PageEvent, Reason, Report, Rules, S
 use crate::cost::{CostModel, step_seconds};
 use crate::denoising::Denoising;
 use crate::drafts::{self, DraftLimits, DraftModel, Guesses};
+use crate::masks::{InlineMasks, MaskRunner};
 use crate::picks::Picks;
 use crate::scheduler::{Budget, Flight, Scheduler};
 use crate::sequence::{Choice, Sequence, Tokens, Work};
 use crate::table::Paging;
 use crate::warm_up::warm_up;
 use crate::{DeviceError, Executor, Readback, Step};
+
+/// How long a draw waits for a mask while the device has nothing to do. An ordinary mask takes far less.
+const MASK_GRACE: Duration = Duration::from_micros(500);
+/// While the device computes a step, the wait is free for this share of the step's expected time.
+const MASK_SHARE_OF_STEP: f64 = 0.75;
+/// How long a step waits when every runner lacks its mask. New jobs are heard of only after it.
+const STALL: Duration = Duration::from_millis(2);
 
 /// How an engine runs. Nothing here changes a result.
 #[derive(Clone, Debug)]
@@ -26,11 +34,19 @@ pub struct EngineConfig {
     pub window: Option<Window>,
     /// Guesses tokens from n-grams of the context and from grammars, and checks them in one step.
     pub speculate: bool,
+    /// The host memory that running choices may take in all. Others wait, and the largest are preempted.
+    pub running_bytes: usize,
 }
 
 impl Default for EngineConfig {
     fn default() -> Self {
-        Self { step_ahead: true, prefill_tokens: None, window: None, speculate: false }
+        Self {
+            step_ahead: true,
+            prefill_tokens: None,
+            window: None,
+            speculate: false,
+            running_bytes: usize::MAX,
+        }
     }
 }
 
@@ -68,6 +84,7 @@ pub struct Engine<E> {
     scheduler: Scheduler,
     model: CostModel,
     draft_model: Option<DraftModel<E>>,
+    masks: Box<dyn MaskRunner>,
     /// The step whose tokens have not come back yet.
     flight: Option<Flight>,
     /// Retired flights, for their buffers.
@@ -87,12 +104,13 @@ impl<E: Executor> Engine<E> {
         let capacity = executor.capacity();
         let paging = Paging { page_tokens: capacity.page_tokens as usize, window: config.window };
         Ok(Self {
-            model: warm_up(&mut executor)?,
+            model: warm_up(&mut executor)?.within(paging.reach()),
             executor,
             draft_model: None,
+            masks: Box::new(InlineMasks),
+            scheduler: Scheduler::new(capacity, paging, config.running_bytes),
             config,
             paging,
-            scheduler: Scheduler::new(capacity, paging),
             flight: None,
             spare_flights: Vec::new(),
             step: Step::default(),
@@ -108,6 +126,13 @@ impl<E: Executor> Engine<E> {
     pub fn with_draft_model(mut self, executor: E, limits: DraftLimits) -> Result<Self, DeviceError> {
         self.draft_model = Some(DraftModel::new(executor, limits, self.capacity().slots as usize)?);
         Ok(self)
+    }
+
+    /// Has grammar masks computed there. By default they are computed within a step, which waits for them.
+    #[must_use]
+    pub fn with_mask_runner(mut self, masks: impl MaskRunner + 'static) -> Self {
+        self.masks = Box::new(masks);
+        self
     }
 
     /// The executor.
@@ -148,11 +173,12 @@ impl<E: Executor> Engine<E> {
             return self.scheduler.reports.push((key, Report::Failed(Error::invalid(message))));
         }
         let prompt = Tokens::new(job, self.paging.page_tokens);
+        let common_tokens = self.common_tokens(job);
         let mut add = |text, work| {
             self.next_sequence += 1;
             let (id, priority, prompt_tokens) =
                 (SequenceId(self.next_sequence), job.priority, job.prompt.len());
-            self.scheduler.add(Sequence { id, job: key, priority, prompt_tokens, text, work });
+            self.scheduler.add(Sequence { id, job: key, priority, prompt_tokens, common_tokens, text, work });
         };
         if let Task::Generate(generation) = &job.task {
             for (index, rules) in rules {
@@ -170,6 +196,25 @@ impl<E: Executor> Engine<E> {
             add(prompt, work);
         }
         self.scheduler.admit();
+        self.scheduler.suspend_waiters(key);
+    }
+
+    /// A choice that copies the end of the prompt starts a step later, so together they must save a page's work.
+    fn common_tokens(&self, job: &Job) -> usize {
+        let Task::Generate(generation) = &job.task else { return 0 };
+        let (common, page_tokens) = (job.cacheable_tokens(), self.paging.page_tokens);
+        let copies = generation.running_choices().count().saturating_sub(1);
+        if copies * (common % page_tokens) >= page_tokens { common } else { 0 }
+    }
+
+    /// The job of each sequence that runs or waits. A job that is not among them holds nothing here.
+    pub fn jobs(&self) -> impl Iterator<Item = JobKey> {
+        self.scheduler.jobs()
+    }
+
+    /// The host memory that running choices take. See [`EngineConfig::running_bytes`].
+    pub fn running_bytes(&self) -> usize {
+        self.scheduler.running_bytes()
     }
 
     /// Ends every job that `ends` picks, with no report.
@@ -188,9 +233,13 @@ impl<E: Executor> Engine<E> {
         let next = if self.flight.is_some() && self.drafts_are_due() { None } else { self.launch()? };
         if let Some(previous) = self.flight.take() {
             self.retire(previous)?;
+        } else if next.is_none() {
+            self.scheduler.await_late_mask(self.masks.as_mut(), STALL);
         }
         if let Some(mut next) = next {
-            self.sample(&mut next)?;
+            let computing = if next.shape.tokens > 0 { self.model.cost().seconds(&next.shape) } else { 0.0 };
+            let patience = Duration::try_from_secs_f64(MASK_SHARE_OF_STEP * computing).unwrap_or_default();
+            self.sample(&mut next, patience.max(MASK_GRACE))?;
             if self.config.step_ahead && !next.blocks_next {
                 self.flight = Some(next);
             } else {
@@ -208,25 +257,47 @@ impl<E: Executor> Engine<E> {
 
     fn launch(&mut self) -> Result<Option<Flight>, DeviceError> {
         let cost = self.model.cost();
+        self.scheduler.shed_memory();
         self.scheduler.provision();
         self.scheduler.admit();
+        self.scheduler.copy_prompt_tails();
+        self.scheduler.request_masks(self.masks.as_mut());
         if self.config.speculate && self.flight.is_none() {
+            self.scheduler.await_decodes(self.masks.as_mut(), MASK_GRACE);
             drafts::propose(&mut self.scheduler, &cost, self.draft_model.as_mut())?;
         }
         let budget =
             self.config.prefill_tokens.map_or(Budget::Timed(cost), |tokens| Budget::Tokens(tokens.get()));
         let mut flight = self.spare_flights.pop().unwrap_or_default();
         self.scheduler.plan(&budget, &mut self.step, &mut flight);
+        self.transfer()?;
+        if flight.is_open() {
+            self.executor.forward(&self.step)?;
+        }
+        self.scheduler.copy_prompt_tails();
+        self.scheduler.plan_restores(&self.step, &mut flight);
+        self.transfer()?;
         if !flight.is_open() {
             self.spare_flights.push(flight);
             return Ok(None);
         }
-        self.executor.forward(&self.step)?;
         Ok(Some(flight))
     }
 
-    fn sample(&mut self, flight: &mut Flight) -> Result<(), DeviceError> {
+    /// Queues the copies that the scheduler has asked for.
+    fn transfer(&mut self) -> Result<(), DeviceError> {
+        if !self.scheduler.transfers.is_empty() {
+            self.executor.transfer(&self.scheduler.transfers)?;
+            self.scheduler.transfers.clear();
+        }
+        Ok(())
+    }
+
+    /// Queues the flight's next draws, after waiting at most `patience` for their masks.
+    fn sample(&mut self, flight: &mut Flight, patience: Duration) -> Result<(), DeviceError> {
+        self.scheduler.await_draws(flight, self.masks.as_mut(), patience);
         self.scheduler.pick(flight, &mut self.picks, &mut self.executor)?;
+        self.transfer()?;
         self.executor.sample(self.picks.as_slice())
     }
 
@@ -239,13 +310,16 @@ impl<E: Executor> Engine<E> {
                 self.news.idle += self.readback.idle;
             }
             self.scheduler.commit(&mut flight, &mut self.readback);
+            self.scheduler.request_masks(self.masks.as_mut());
             if !flight.is_open() {
                 break;
             }
-            self.sample(&mut flight)?;
+            self.sample(&mut flight, MASK_GRACE)?;
         }
         self.scheduler.retire();
-        self.model.observe(&flight.shape, busy.as_secs_f64());
+        if flight.shape.tokens > 0 {
+            self.model.observe(&flight.shape, busy.as_secs_f64());
+        }
         self.news.busy += busy;
         self.news.drafts += flight.drafts;
         self.news.accepted_drafts += flight.accepted_drafts;

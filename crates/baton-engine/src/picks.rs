@@ -22,7 +22,16 @@ impl Picks {
         &self.picks[..self.len]
     }
 
+    /// Also frees each large buffer that the last picks had no use for, or one request's would stay for ever.
     pub(crate) fn clear(&mut self) {
+        const USUAL_EDITS: usize = 1024;
+        for (index, pick) in self.picks.iter_mut().enumerate() {
+            let sparse = &mut pick.draw.edits.sparse;
+            let used = if index < self.len { sparse.len() } else { 0 };
+            if sparse.capacity() > USUAL_EDITS.max(4 * used) {
+                *sparse = Vec::new();
+            }
+        }
         self.len = 0;
     }
 

@@ -1,10 +1,13 @@
 //! The KV page pool and its prefix cache.
 
 use std::collections::HashMap;
+use std::mem::ManuallyDrop;
 
 use baton_core::{PageEvent, PageHash, PageId};
 
 /// One reference to a page. It cannot be copied, so it cannot be released twice.
+///
+/// Dropping one does not release it, since a queued step may still name the page. It is a bug, which debug builds catch.
 #[derive(Debug)]
 #[must_use = "a page that is not released is lost to the pool"]
 pub(crate) struct Held(PageId);
@@ -12,6 +15,12 @@ pub(crate) struct Held(PageId);
 impl Held {
     pub(crate) fn id(&self) -> PageId {
         self.0
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        debug_assert!(std::thread::panicking(), "page {} was dropped without being released", self.0);
     }
 }
 
@@ -84,7 +93,8 @@ impl Pool {
     /// How many pages releasing all these references would make available.
     pub(crate) fn freed_by<'a>(&self, references: impl Iterator<Item = &'a Held>) -> usize {
         let mut counts = HashMap::<PageId, u32>::new();
-        let is_last = |&&Held(id): &&Held| {
+        let is_last = |held: &&Held| {
+            let id = held.0;
             let holders = self.pages[id.index()].holders;
             holders == 1 || *counts.entry(id).and_modify(|count| *count += 1).or_insert(1) == holders
         };
@@ -126,7 +136,8 @@ impl Pool {
     }
 
     /// Pages are evicted in the order of their last release.
-    pub(crate) fn release(&mut self, Held(id): Held) {
+    pub(crate) fn release(&mut self, held: Held) {
+        let id = ManuallyDrop::new(held).0;
         let page = &mut self.pages[id.index()];
         page.holders -= 1;
         if page.holders > 0 {
@@ -234,6 +245,14 @@ mod tests {
                 let distinct: std::collections::HashSet<_> = held.iter().map(Held::id).collect();
                 prop_assert_eq!((pool.used(), pool.cached()), (distinct.len(), eviction_order.len()));
             }
+            held.into_iter().for_each(|page| pool.release(page));
         }
+    }
+
+    #[test]
+    #[cfg(debug_assertions)]
+    #[should_panic = "without being released"]
+    fn a_page_that_is_dropped_is_caught() {
+        drop(Pool::new(1).allocate());
     }
 }

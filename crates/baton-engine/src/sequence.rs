@@ -1,10 +1,15 @@
 //! What the engine keeps of a sequence wherever it is: its tokens, and what is wanted of them.
 
+use std::sync::Arc;
+
 use baton_core::{Job, PageHash, Pooling, Priority, Rules, Scoring, SequenceId, Task, TokenId};
 
 use crate::JobKey;
 use crate::denoising::Denoising;
 use crate::drafts::Guesses;
+
+/// The host memory of one token of a sequence: its id, and its part of its page's name.
+pub const BYTES_PER_TOKEN: usize = 5;
 
 /// One choice of a generation, or a prompt to score or embed.
 pub(crate) struct Sequence {
@@ -12,22 +17,25 @@ pub(crate) struct Sequence {
     pub(crate) job: JobKey,
     pub(crate) priority: Priority,
     pub(crate) prompt_tokens: usize,
+    /// The positions that it may copy from another choice of its job, which end inside a page. 0 if that is not worth a wait.
+    pub(crate) common_tokens: usize,
     pub(crate) text: Tokens,
     pub(crate) work: Work,
 }
 
-/// Tokens, with the names of their whole pages.
+/// Tokens, with the names of their whole pages. Clones share them until one is extended.
 #[derive(Clone)]
 pub(crate) struct Tokens {
-    pub(crate) tokens: Vec<TokenId>,
-    pub(crate) names: Vec<PageHash>,
+    pub(crate) tokens: Arc<Vec<TokenId>>,
+    pub(crate) names: Arc<Vec<PageHash>>,
     root: PageHash,
     page_tokens: usize,
 }
 
 impl Tokens {
     pub(crate) fn new(job: &Job, page_tokens: usize) -> Self {
-        let mut text = Self { tokens: Vec::new(), names: Vec::new(), root: job.page_root(), page_tokens };
+        let mut text =
+            Self { tokens: Arc::default(), names: Arc::default(), root: job.page_root(), page_tokens };
         text.extend(&job.prompt);
         text
     }
@@ -37,10 +45,15 @@ impl Tokens {
     }
 
     pub(crate) fn extend(&mut self, tokens: &[TokenId]) {
-        self.tokens.extend_from_slice(tokens);
+        if tokens.is_empty() {
+            return;
+        }
+        Arc::make_mut(&mut self.tokens).extend_from_slice(tokens);
         let parent = self.names.last().copied().unwrap_or(self.root);
         let unnamed = &self.tokens[self.names.len() * self.page_tokens..];
-        self.names.extend(parent.chain(unnamed, self.page_tokens));
+        if unnamed.len() >= self.page_tokens {
+            Arc::make_mut(&mut self.names).extend(parent.chain(unnamed, self.page_tokens));
+        }
     }
 }
 
@@ -80,6 +93,28 @@ impl Work {
 }
 
 impl Sequence {
+    /// The rules of a choice that draws its tokens in order. Only those can have a grammar.
+    pub(crate) fn rules(&self) -> Option<&dyn Rules> {
+        let Work::Generate(choice) = &self.work else { return None };
+        Some(choice.rules.as_ref())
+    }
+
+    pub(crate) fn rules_mut(&mut self) -> Option<&mut (dyn Rules + 'static)> {
+        let Work::Generate(choice) = &mut self.work else { return None };
+        Some(choice.rules.as_mut())
+    }
+
+    /// The host memory that it takes while it runs. Each choice but the first is charged its copy of the prompt.
+    pub(crate) fn running_bytes(&self) -> usize {
+        let (index, rules) = match &self.work {
+            Work::Generate(choice) => (choice.index, &choice.rules),
+            Work::Denoise(choice) => (choice.index, &choice.rules),
+            Work::Score(_) | Work::Embed { .. } => return 0,
+        };
+        let prompt = if index == 0 { 0 } else { self.prompt_tokens * BYTES_PER_TOKEN };
+        prompt + rules.running_bytes()
+    }
+
     /// The first position whose result is still wanted. Only those before it may come from the cache.
     pub(crate) fn first_wanted(&self) -> usize {
         match &self.work {

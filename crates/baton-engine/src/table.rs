@@ -19,6 +19,11 @@ impl Paging {
         tokens.div_ceil(self.page_tokens)
     }
 
+    /// The most positions that one token sees.
+    pub(crate) fn reach(self) -> usize {
+        self.window.map_or(usize::MAX, |Window { span, sinks }| span + sinks)
+    }
+
     /// The pages that no token from `position` on can see.
     pub(crate) fn unseen(self, position: usize) -> Range<usize> {
         let Some(Window { span, sinks }) = self.window else { return 0..0 };
@@ -68,7 +73,10 @@ pub(crate) struct PageTable {
 impl PageTable {
     /// Shares the pages of a hit that [`Paging::longest_hit`] has just found.
     pub(crate) fn from_hit(names: &[PageHash], paging: Paging, pool: &mut Pool) -> Self {
-        let held = paging.seen(names.len()).filter_map(|index| pool.share(&names[index])).collect();
+        let held = paging
+            .seen(names.len())
+            .map(|index| pool.share(&names[index]).expect("a hit is cached"))
+            .collect();
         Self { held, gap: paging.unseen(names.len() * paging.page_tokens) }
     }
 
@@ -86,6 +94,12 @@ impl PageTable {
         while self.len() < pages && pool.available() > spare {
             self.held.extend(pool.allocate());
         }
+    }
+
+    /// The page at `index`, unless that lies in the gap or past the end.
+    pub(crate) fn page(&self, index: usize) -> Option<PageId> {
+        let skipped = if index < self.gap.start { 0 } else { self.gap.len() };
+        (!self.gap.contains(&index)).then(|| self.held.get(index - skipped))?.map(Held::id)
     }
 
     /// The page at `index`, which must not lie in the gap.

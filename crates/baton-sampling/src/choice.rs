@@ -3,14 +3,19 @@
 use std::sync::Arc;
 
 use baton_core::{
-    Draw, Ending, Error, Generation, NoiseKey, ReasoningFormat, Result, Rules, Sampling, TokenId,
+    Draw, Ending, Error, Generation, LogitEdit, MaskTask, NoiseKey, Reason, ReasoningFormat, Result, Rules,
+    Sampling, TokenId,
 };
 use baton_text::{Delta, Output, Phase, Tag};
 
 use crate::budget::Budget;
 use crate::grammar::{Guide, Mask};
 use crate::penalties::Penalties;
-use crate::{LogitProcessor, Logits, Model, Plan, loops};
+use crate::processor::Processors;
+use crate::{Logits, Model, Plan, loops};
+
+/// The copies of a draw that exist at once, on its way to the device.
+const DRAW_COPIES: usize = 3;
 
 pub(crate) struct Choice {
     model: Arc<Model>,
@@ -23,7 +28,7 @@ pub(crate) struct Choice {
     /// What the newest token released.
     delta: Delta,
     penalties: Penalties,
-    processors: Vec<Box<dyn LogitProcessor>>,
+    processors: Processors,
     guide: Option<Guide>,
     budget: Option<Budget>,
     /// Masked inside reasoning.
@@ -33,28 +38,24 @@ pub(crate) struct Choice {
 }
 
 impl Choice {
-    pub(crate) fn new(plan: &Plan, index: u32) -> Self {
+    pub(crate) fn new(plan: &Plan, index: u32) -> Result<Self> {
         let Plan { rulebook, job, generation, .. } = plan;
         let Model { text, card, vocab_size, .. } = &*rulebook.model;
         let token = |tag: Tag| tag.token(text.tokenizer()).filter(|token| token.0 < *vocab_size);
         let is_harmony = Tag::is_harmony(card.format);
         let thinks = card.format.reasoning == ReasoningFormat::ThinkTags;
-        let closing = || Budget::closing(is_harmony, generation.tools.is_none() && plan.guide.is_none());
-        Self {
+        let closing = || Budget::closing(is_harmony, generation.tools.is_none() && plan.grammar.is_none());
+        Ok(Self {
             model: Arc::clone(&rulebook.model),
             generation: Arc::clone(generation),
             index,
             prompt_length: job.prompt.len(),
             tokens: Vec::new(),
-            output: Output::new(text, card, &job.prompt, generation, index),
+            output: plan.outputs.start(index),
             delta: Delta::default(),
             penalties: plan.penalties.clone(),
-            processors: rulebook
-                .processors
-                .iter()
-                .filter_map(|factory| factory.start(&job.prompt, index))
-                .collect(),
-            guide: plan.guide.clone(),
+            processors: Processors::start(&rulebook.processors, &job.prompt, index)?,
+            guide: plan.grammar.as_ref().map(|grammar| Guide::new(grammar, plan.choices)),
             budget: generation.thinking_budget.map(|limit| Budget::new(limit, &closing(), text.tokenizer())),
             call_token: if is_harmony { Some(Tag::Call) } else { Tag::opening_call(card.format.tools) }
                 .and_then(token),
@@ -63,7 +64,7 @@ impl Choice {
                 .filter(|_| thinks)
                 .filter_map(token)
                 .collect(),
-        }
+        })
     }
 
     pub(crate) fn has_processors(&self) -> bool {
@@ -132,7 +133,8 @@ impl Choice {
                 .map_or_else(|| !self.held_tokens().any(|held| held == token), |next| next == token)
         };
         if !is_allowed {
-            return Err(Error::invalid(format!("the request's rules do not allow the token {token} here")));
+            let message = format!("the request's rules do not allow the token {token} here");
+            return Err(Error::new(Reason::ResumeMismatch, message));
         }
         Ok(is_end && (is_guided || !self.generation.stopping.ignore_eos))
     }
@@ -185,7 +187,26 @@ impl Choice {
 
 impl Rules for Choice {
     fn needs_logits(&self) -> bool {
-        self.processors.iter().any(|processor| processor.needs_logits())
+        self.processors.needs_logits()
+    }
+
+    fn mask_task(&mut self) -> Option<MaskTask> {
+        self.guide.as_mut()?.task()
+    }
+
+    fn is_ready(&self) -> bool {
+        self.guide.as_ref().is_none_or(Guide::is_ready)
+    }
+
+    fn running_bytes(&self) -> usize {
+        let edits = DRAW_COPIES * self.penalties.standing_edits() * size_of::<LogitEdit>();
+        edits + self.guide.as_ref().map_or(0, Guide::running_bytes)
+    }
+
+    fn suspend(&mut self) {
+        if let Some(guide) = &mut self.guide {
+            guide.suspend();
+        }
     }
 
     fn prepare(&mut self, draw: &mut Draw, logits: Option<&[f32]>) -> Result<()> {
@@ -203,10 +224,7 @@ impl Rules for Choice {
         if !self.processors.is_empty() {
             let values = logits.filter(|_| self.needs_logits()).map(|logits| edits.applied_to(logits));
             let mut logits = Logits { edits: &mut edits, values, output: &self.tokens, vocab_size };
-            self.processors
-                .iter()
-                .try_for_each(|processor| processor.process(&mut logits))
-                .map_err(Error::invalid)?;
+            self.processors.process(&mut logits)?;
         }
 
         if self.is_guided() {
@@ -235,7 +253,7 @@ impl Rules for Choice {
             budget.accept(was_forced, &self.delta.reasoning);
         }
         self.penalties.accept(token, self.model.text.tokenizer());
-        self.processors.iter_mut().for_each(|processor| processor.accept(token));
+        self.processors.accept(token)?;
         self.ending()
     }
 

@@ -14,12 +14,12 @@ mod processor;
 use std::sync::Arc;
 
 use baton_core::{Ending, Error, Generation, Job, ModelCard, Reason, Result, Rules, Task, TokenId};
-use baton_text::{Output, TextModel};
+use baton_text::{OutputPlan, TextModel};
 
 pub use processor::{LogitProcessor, Logits, ProcessorFactory};
 
 use choice::Choice;
-use grammar::{Grammars, Guide};
+use grammar::{Grammar, Grammars};
 use penalties::Penalties;
 
 /// The sampling rules of one model.
@@ -55,15 +55,27 @@ impl Rulebook {
         self
     }
 
+    /// Whether [`Self::plan`] is likely to compile a grammar, which can take seconds.
+    pub fn must_compile(&self, generation: &Generation) -> bool {
+        self.grammars.must_compile(generation)
+    }
+
+    /// About the memory of the compiled grammars that are in use. Each counts once, however many share it.
+    pub fn grammar_bytes(&self) -> usize {
+        self.grammars.used_bytes()
+    }
+
     /// Checks a generation, compiles its grammar and reads its prompt. That takes time, so call it, and
     /// [`Plan::start`], off the step loop.
     pub fn plan<'a>(&'a self, job: &'a Job) -> Result<Plan<'a>> {
         let Task::Generate(generation) = &job.task else {
             return Err(Error::invalid("only a generation has sampling rules"));
         };
-        let opening = || Output::new(&self.model.text, &self.model.card, &job.prompt, generation, 0).phase();
+        let outputs = OutputPlan::new(&self.model.text, &self.model.card, &job.prompt, generation);
         Ok(Plan {
-            guide: self.grammars.guide(generation, opening)?,
+            grammar: self.grammars.get(generation, outputs.phase())?,
+            outputs,
+            choices: generation.choices.len(),
             penalties: Penalties::new(&generation.sampling, &job.prompt, self.model.text.tokenizer()),
             generation: Arc::new(Generation { choices: Vec::new(), ..Generation::clone(generation) }),
             rulebook: self,
@@ -76,8 +88,11 @@ impl Rulebook {
 pub struct Plan<'a> {
     rulebook: &'a Rulebook,
     job: &'a Job,
+    /// Without its choices' tokens.
     generation: Arc<Generation>,
-    guide: Option<Guide>,
+    choices: usize,
+    grammar: Option<Arc<Grammar>>,
+    outputs: OutputPlan,
     /// As they stand after the prompt.
     penalties: Penalties,
 }
@@ -91,11 +106,21 @@ pub enum Start {
 }
 
 impl Plan<'_> {
+    /// About the memory of the tables that the choices share, but for the grammar.
+    pub fn shared_bytes(&self) -> usize {
+        self.outputs.bytes() + self.penalties.shared_bytes()
+    }
+
+    /// About the memory of the compiled grammar, which other jobs may share.
+    pub fn grammar_bytes(&self) -> usize {
+        self.grammar.as_ref().map_or(0, |grammar| grammar.bytes)
+    }
+
     /// Starts a choice by replaying the output that it already has, which is usually none.
     ///
     /// Tokens that these rules could not have produced are a [`Reason::ResumeMismatch`].
     pub fn start(&self, choice: u32, given: &[TokenId]) -> Result<Start> {
-        let mut rules = Choice::new(self, choice);
+        let mut rules = Choice::new(self, choice)?;
         if self.generation.diffusion.is_some() && rules.has_processors() {
             return Err(Error::invalid("a custom logit processor cannot run on a block-diffusion model"));
         }
@@ -105,10 +130,14 @@ impl Plan<'_> {
             Error::new(Reason::ResumeMismatch, message)
         };
         for (place, &token) in given.iter().enumerate() {
-            match rules.accept(token).map_err(|error| mismatch(place, &error.message))? {
-                Some(ending) if place + 1 == given.len() => return Ok(Start::Ended(ending)),
-                Some(_) => return Err(mismatch(place + 1, "the choice had already ended")),
-                None => {}
+            match rules.accept(token) {
+                Ok(None) => {}
+                Ok(Some(ending)) if place + 1 == given.len() => return Ok(Start::Ended(ending)),
+                Ok(Some(_)) => return Err(mismatch(place + 1, "the choice had already ended")),
+                Err(error) if error.reason == Reason::ResumeMismatch => {
+                    return Err(mismatch(place, &error.message));
+                }
+                Err(error) => return Err(error),
             }
         }
         Ok(Start::Running(Box::new(rules)))

@@ -1,6 +1,9 @@
 //! Logit processors, for programs that embed the engine.
 
-use baton_core::TokenId;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use baton_core::{Error, Reason, TokenId};
 
 use crate::edits::{Edits, MAX_PENALTY};
 
@@ -14,6 +17,8 @@ pub trait ProcessorFactory: Send + Sync {
 ///
 /// Its state must follow from the prompt and the tokens, since a choice that moves to another worker gets a new
 /// processor, which is told the tokens so far and sees none of their logits.
+///
+/// A panic in a processor, or in its factory, fails that request alone.
 pub trait LogitProcessor: Send {
     /// Whether [`Logits::values`] is wanted. The host then waits for the device, which slows the whole batch.
     fn needs_logits(&self) -> bool {
@@ -26,6 +31,70 @@ pub trait LogitProcessor: Send {
 
     /// Takes the next token of the output.
     fn accept(&mut self, _token: TokenId) {}
+}
+
+/// The processors of one choice. Every call into them turns a panic into that request's error.
+pub(crate) struct Processors {
+    list: Vec<Box<dyn LogitProcessor>>,
+    /// Asked after each token, where a panic can be reported.
+    needs_logits: bool,
+}
+
+impl Processors {
+    pub(crate) fn start(
+        factories: &[Arc<dyn ProcessorFactory>],
+        prompt: &[TokenId],
+        choice: u32,
+    ) -> Result<Self, Error> {
+        let mut processors = Self { list: Vec::new(), needs_logits: false };
+        for factory in factories {
+            processors.list.extend(contain(|| factory.start(prompt, choice))?);
+        }
+        processors.ask_needs()?;
+        Ok(processors)
+    }
+
+    fn ask_needs(&mut self) -> Result<(), Error> {
+        self.needs_logits = contain(|| self.list.iter().any(|processor| processor.needs_logits()))?;
+        Ok(())
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.list.is_empty()
+    }
+
+    pub(crate) fn needs_logits(&self) -> bool {
+        self.needs_logits
+    }
+
+    pub(crate) fn process(&self, logits: &mut Logits) -> Result<(), Error> {
+        contain(|| self.list.iter().try_for_each(|processor| processor.process(logits)))?
+            .map_err(Error::invalid)
+    }
+
+    pub(crate) fn accept(&mut self, token: TokenId) -> Result<(), Error> {
+        for processor in &mut self.list {
+            contain(|| processor.accept(token))?;
+        }
+        self.ask_needs()
+    }
+}
+
+impl Drop for Processors {
+    fn drop(&mut self) {
+        for processor in self.list.drain(..) {
+            // The choice is over, so there is nothing left to fail. The panic hook has logged it.
+            contain(|| drop(processor)).ok();
+        }
+    }
+}
+
+fn contain<T>(call: impl FnOnce() -> T) -> Result<T, Error> {
+    catch_unwind(AssertUnwindSafe(call)).map_err(|panic| {
+        let owned = panic.downcast_ref::<String>().map(String::as_str);
+        let message = owned.or(panic.downcast_ref::<&str>().copied()).unwrap_or("it gave no message");
+        Error::new(Reason::Internal, format!("a custom logit processor panicked: {message}"))
+    })
 }
 
 /// The logits of one token, as a [`LogitProcessor`] sees them.

@@ -1,7 +1,7 @@
 use baton_core::{Constraint, Ending, Reason, ReasoningFormat, ToolChoice, ToolFormat};
 use serde_json::Value;
 
-use crate::support::{FAMILIES, Request, Walk, prepare, running};
+use crate::support::{FAMILIES, Request, Walk, prepare, run_mask_task, running};
 
 /// Schemas, each with a check of a value that is written out by hand.
 type Checked = (&'static str, fn(&Value) -> bool);
@@ -173,8 +173,15 @@ fn forced_tokens_spell_what_must_come_and_change_no_draw() {
         (&regex("7+"), "7", ""),
         (&regex("((7{1000}){1000}){1000}"), "", "7777777777777777"),
     ] {
-        let (mut rules, mut forced) = (running(request.start(&request.tokens(output))), Vec::new());
+        let (mut rules, mut forced) = (running(request.start(&[])), Vec::new());
         rules.forced(&mut forced);
+        for token in request.tokens(output) {
+            rules.accept(token).unwrap();
+            forced.clear();
+            rules.forced(&mut Vec::new());
+            run_mask_task(rules.as_mut());
+            rules.forced(&mut forced);
+        }
         assert_eq!(request.text.tokenizer().decode(&forced, true), expected);
         assert_eq!(prepare(rules.as_mut()), request.draw(&request.tokens(output)));
     }

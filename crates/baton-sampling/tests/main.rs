@@ -7,7 +7,9 @@ mod endings;
 #[cfg(test)]
 mod grammars;
 #[cfg(test)]
+mod limits;
 mod penalties;
+mod processors;
 #[cfg(test)]
 mod reasoning;
 #[cfg(test)]

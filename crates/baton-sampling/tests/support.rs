@@ -7,7 +7,7 @@ use baton_core::{
     TokenId, Tool, ToolChoice, ToolUse,
 };
 use baton_sampling::{Rulebook, Start};
-use baton_text::{Chat, Delta, Message, Output, TextModel};
+use baton_text::{Chat, Delta, Message, OutputPlan, TextModel};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -151,7 +151,7 @@ impl Request {
 
     /// What a router makes of these tokens.
     fn render(&self, tokens: &[TokenId], ending: Ending) -> Delta {
-        let mut output = Output::new(&self.text, &self.card, &self.prompt, &self.generation, 0);
+        let mut output = OutputPlan::new(&self.text, &self.card, &self.prompt, &self.generation).start(0);
         let (mut delta, (&last, rest)) = (Delta::default(), tokens.split_last().unwrap());
         rest.iter().for_each(|&token| output.push(token, &mut delta));
         output.push_last(last, ending, &mut delta);
@@ -173,6 +173,15 @@ pub(crate) fn running(start: Result<Start>) -> Box<dyn Rules> {
         Start::Running(rules) => rules,
         Start::Ended(ending) => panic!("the choice ended: {ending:?}"),
     }
+}
+
+/// Computes the next mask as the worker does, on another thread.
+pub(crate) fn run_mask_task(rules: &mut dyn Rules) {
+    if let Some(task) = rules.mask_task() {
+        assert!(!rules.is_ready() && rules.mask_task().is_none());
+        std::thread::spawn(task.run).join().unwrap();
+    }
+    assert!(rules.is_ready());
 }
 
 pub(crate) fn prepare(rules: &mut dyn Rules) -> Draw {

@@ -69,6 +69,9 @@ pub struct WorkerConfig {
     pub drain_seconds: u32,
     /// A step that takes longer ends the worker.
     pub stuck_seconds: u32,
+    /// The host memory for callers' jobs and their running choices, in MiB. Beyond it, they wait. By default,
+    /// 192 on the CPU and 1,024 with GPUs.
+    pub caller_memory_mib: Option<NonZeroUsize>,
     /// The part of the machine that is this worker's.
     #[doc(hidden)]
     #[serde(skip)]
@@ -134,6 +137,7 @@ impl Default for WorkerConfig {
             random_weights: false,
             drain_seconds: 600,
             stuck_seconds: 30,
+            caller_memory_mib: None,
             share: Share::default(),
         }
     }

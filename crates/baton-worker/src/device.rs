@@ -10,8 +10,11 @@ use sysinfo::{MemoryRefreshKind, Process, ProcessRefreshKind, ProcessesToUpdate,
 
 use crate::{DeviceKind, WorkerConfig};
 
-/// What a worker holds beside its device: the tokenizer, grammars, sequences and links.
-const HOST_BYTES: u64 = 250 << 20;
+/// What a worker holds beside its device and its callers' memory: the tokenizer, the grammar compiler and links.
+const HOST_BYTES: usize = 64 << 20;
+/// The defaults of `caller-memory-mib`. GPUs run more choices at once, and their hosts have memory to spare.
+const CPU_CALLER_MIB: usize = 192;
+const GPU_CALLER_MIB: usize = 1024;
 
 pub(crate) struct Started {
     pub(crate) executor: ModelExecutor,
@@ -19,6 +22,12 @@ pub(crate) struct Started {
     pub(crate) description: String,
     /// All of the device that decides its bits; `None` if it cannot promise batch invariance.
     pub(crate) numerics: Option<String>,
+    /// The host memory that the worker may hold for callers.
+    pub(crate) caller_bytes: usize,
+}
+
+fn caller_bytes(config: &WorkerConfig, default_mib: usize) -> usize {
+    config.caller_memory_mib.map_or(default_mib, usize::from).saturating_mul(1 << 20)
 }
 
 /// Loads `checkpoint` on the first `ranks` of the worker's ranks.
@@ -42,25 +51,32 @@ fn start_cuda(config: &WorkerConfig, checkpoint: &Checkpoint, ranks: usize) -> R
         ModelExecutor::start(checkpoint, ranks, config.kv_tokens.map(usize::from), move |shape| {
             cards.device(shape)
         })?;
-    Ok(Started { executor, description: cuda.description(), numerics: cuda.fingerprint() })
+    Ok(Started {
+        executor,
+        description: cuda.description(),
+        numerics: cuda.fingerprint(),
+        caller_bytes: caller_bytes(config, GPU_CALLER_MIB),
+    })
 }
 
 fn start_cpu(config: &WorkerConfig, checkpoint: &Checkpoint, ranks: usize) -> Result<Started> {
     let (all, parts) = (CpuOptions::default(), config.share.count.get());
     let own_threads = all.threads / parts + usize::from(config.share.index < all.threads % parts);
+    let caller_bytes = caller_bytes(config, CPU_CALLER_MIB);
+    let host_bytes = caller_bytes.saturating_add(HOST_BYTES);
     let cpu = Cpu::new(CpuOptions {
         threads: config.threads.map_or(own_threads.max(1), usize::from),
         ranks,
         kernels: config.cpu_kernels.as_deref().map_or(Ok(all.kernels), str::parse::<KernelSet>)?,
         memory: usable_memory()
-            .map_or(all.memory, |bytes| (bytes / parts as u64).saturating_sub(HOST_BYTES) as usize),
+            .map_or(all.memory, |bytes| (bytes as usize / parts).saturating_sub(host_bytes)),
     })?;
     let (description, numerics) = (cpu.description(), Some(cpu.fingerprint()));
     let executor =
         ModelExecutor::start(checkpoint, ranks, config.kv_tokens.map(usize::from), move |shape| {
             cpu.device(shape)
         })?;
-    Ok(Started { executor, description, numerics })
+    Ok(Started { executor, description, numerics, caller_bytes })
 }
 
 /// The machine's memory, or the lowest limit of this process's cgroup and its ancestors. It is the total

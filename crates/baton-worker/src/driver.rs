@@ -1,16 +1,17 @@
 //! The thread that owns the engine. It takes events between steps, and never waits for a link.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use baton_core::{Report, Result, Task};
+use baton_core::{Report, Task};
 use baton_engine::{DeviceError, Engine, Executor, JobKey, News};
 use baton_proto::link::{Hello, Update};
 use tokio::sync::{mpsc, oneshot};
 
+use crate::memory::Reservation;
 use crate::metrics::Metrics;
-use crate::start::Prepared;
+use crate::start::{NotPrepared, Prepared};
 use crate::watchdog::Pulse;
 
 /// How long a stopping worker stays after a job was taken from it. The job comes back if its new worker
@@ -28,12 +29,10 @@ pub(crate) enum Event {
     Unlinked(u64),
     Start {
         key: JobKey,
-        prepared: Result<Prepared>,
+        prepared: Result<Prepared, NotPrepared>,
         /// No ready worker can take the job over.
         even_if_draining: bool,
     },
-    /// The link has no room to prepare this job.
-    Refuse(JobKey),
     Cancel(JobKey),
     Drain(bool),
     /// Drains for good, and ends the thread once no job is left.
@@ -51,6 +50,8 @@ pub(crate) struct Driver<E> {
     hello: Hello,
     metrics: Metrics,
     links: HashMap<u64, Link>,
+    /// The memory of the jobs in the engine.
+    reservations: HashMap<JobKey, Reservation>,
     draining: bool,
     stopping: bool,
     /// The earliest time at which a stopping worker that is idle exits.
@@ -61,7 +62,16 @@ impl<E: Executor> Driver<E> {
     pub(crate) fn new(engine: Engine<E>, hello: Hello, metrics: Metrics) -> Self {
         metrics.record(&News::default(), &engine.load(), engine.capacity());
         let stay_until = Instant::now();
-        Self { engine, hello, metrics, links: HashMap::new(), draining: false, stopping: false, stay_until }
+        Self {
+            engine,
+            hello,
+            metrics,
+            links: HashMap::new(),
+            reservations: HashMap::new(),
+            draining: false,
+            stopping: false,
+            stay_until,
+        }
     }
 
     pub(crate) fn run(mut self, events: &Receiver<Event>, pulse: &Pulse) -> Result<(), DeviceError> {
@@ -105,8 +115,12 @@ impl<E: Executor> Driver<E> {
             Event::Start { key, prepared: Ok(prepared), even_if_draining } => {
                 self.start(key, prepared, even_if_draining);
             }
-            Event::Start { key, prepared: Err(error), .. } => self.report(key, Report::Failed(error)),
-            Event::Refuse(key) => self.report(key, Report::Refused),
+            Event::Start { key, prepared: Err(NotPrepared::Failed(error)), .. } => {
+                self.report(key, Report::Failed(error))
+            }
+            Event::Start { key, prepared: Err(NotPrepared::Refused), .. } => {
+                self.report(key, Report::Refused)
+            }
             Event::Cancel(key) => self.cancel(|job| job == key),
             Event::Drain(draining) => {
                 self.draining = draining || self.stopping;
@@ -116,7 +130,8 @@ impl<E: Executor> Driver<E> {
         }
     }
 
-    fn start(&mut self, key: JobKey, Prepared { job, running, ended }: Prepared, even_if_draining: bool) {
+    fn start(&mut self, key: JobKey, prepared: Prepared, even_if_draining: bool) {
+        let Prepared { job, running, ended, reservation } = prepared;
         if !self.links.contains_key(&key.link) {
             return;
         }
@@ -129,6 +144,7 @@ impl<E: Executor> Driver<E> {
         }
         if !running.is_empty() || !matches!(job.task, Task::Generate(_)) {
             self.engine.add(key, &job, running);
+            self.reservations.insert(key, reservation);
         }
     }
 
@@ -153,6 +169,8 @@ impl<E: Executor> Driver<E> {
     /// Sends every link one update.
     fn publish(&mut self) {
         let (news, load, draining) = (self.engine.take_news(), self.engine.load(), self.draining);
+        let jobs: HashSet<JobKey> = self.engine.jobs().collect();
+        self.reservations.retain(|key, _| jobs.contains(key));
         self.metrics.record(&news, &load, self.engine.capacity());
         for (key, report) in news.reports {
             self.report(key, report);

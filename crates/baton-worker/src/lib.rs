@@ -1,7 +1,8 @@
 //! Baton's worker: one engine, and the link service that routers dial.
 //!
 //! `load` brings a model up on a `device`. `driver`, one thread, owns the engine and steps it. Each
-//! `link` turns a router's commands into that thread's events, and its updates into messages.
+//! `link` turns a router's commands into that thread's events, and its updates into messages. Jobs
+//! are prepared in `start` and grammar masks computed in `masks`, both on threads of a `pool`.
 
 mod config;
 mod device;
@@ -9,7 +10,10 @@ mod draft;
 mod driver;
 mod link;
 mod load;
+mod masks;
+mod memory;
 mod metrics;
+mod pool;
 mod progress;
 mod server;
 mod start;

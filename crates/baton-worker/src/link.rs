@@ -4,14 +4,13 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use baton_core::{Error, Reason};
 use baton_engine::JobKey;
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::wire::{self, worker_server};
 use baton_proto::link::{HEARTBEAT, LOADING_MODEL_KEY, Update};
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::sync::{mpsc, oneshot};
-use tokio::task::{self, JoinSet};
+use tokio::task::{AbortHandle, JoinSet};
 use tonic::metadata::MetadataValue;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -19,17 +18,16 @@ use crate::driver::Event;
 use crate::load::Model;
 use crate::metrics::Metrics;
 use crate::progress::Progress;
-use crate::start::{self, Prepared};
+use crate::start::{self, NotPrepared, Prepared, Preparer};
 
 /// A router that is this many updates behind is dropped. Its jobs end, and it may dial again.
 const MOST_UPDATES: usize = 16_384;
-/// The most jobs of one link whose grammars are being compiled or whose tokens are being replayed.
-const MOST_PREPARING: usize = 32;
 const CHUNK_BYTES: usize = 1 << 20;
 
 /// The way to a loaded model and its driver.
 pub(crate) struct Backend {
-    pub(crate) model: Model,
+    pub(crate) model: Arc<Model>,
+    pub(crate) preparer: Preparer,
     pub(crate) events: std::sync::mpsc::Sender<Event>,
     pub(crate) metrics: Metrics,
 }
@@ -109,7 +107,7 @@ impl worker_server::Worker for LinkService {
         request: Request<wire::FetchTextRequest>,
     ) -> Result<Response<Self::FetchTextStream>, Status> {
         let (backend, wanted) = (self.backend()?, request.into_inner().revision);
-        let Model { card, text_files, .. } = &backend.model;
+        let Model { card, text_files, .. } = &*backend.model;
         if wanted != card.revision {
             return Err(Status::not_found(format!(
                 "this worker has revision {}, not {wanted}",
@@ -133,9 +131,9 @@ struct Commands {
     backend: Arc<Backend>,
     link: u64,
     progress: Progress,
-    preparing: JoinSet<baton_core::Result<Prepared>>,
-    /// The job of each task in `preparing`, unless it has been cancelled.
-    jobs: HashMap<task::Id, StartedJob>,
+    preparing: JoinSet<(StartedJob, Result<Prepared, NotPrepared>)>,
+    /// The task in `preparing` of each job, unless that has been cancelled.
+    jobs: HashMap<u64, AbortHandle>,
 }
 
 #[derive(Clone, Copy)]
@@ -145,7 +143,7 @@ struct StartedJob {
 }
 
 impl StartedJob {
-    fn event(self, prepared: baton_core::Result<Prepared>) -> Event {
+    fn event(self, prepared: Result<Prepared, NotPrepared>) -> Event {
         Event::Start { key: self.key, prepared, even_if_draining: self.even_if_draining }
     }
 }
@@ -159,11 +157,10 @@ impl Commands {
                     // A newer router sends only what this version's hello allows, so this one is broken.
                     Ok(Some(_)) | Ok(None) | Err(_) => break,
                 },
-                Some(joined) = self.preparing.join_next_with_id() => {
-                    let (task, prepared) = joined.unwrap_or_else(|panic| {
-                        (panic.id(), Err(Error::new(Reason::Internal, format!("preparing the request failed: {panic}"))))
-                    });
-                    if let Some(job) = self.jobs.remove(&task) {
+                Some(joined) = self.preparing.join_next() => {
+                    if let Ok((job, prepared)) = joined
+                        && self.jobs.remove(&job.key.id).is_some()
+                    {
                         self.backend.tell(job.event(prepared));
                     }
                 }
@@ -180,23 +177,21 @@ impl Commands {
             Command::Start(mut start) => {
                 let job = StartedJob { key: self.key(start.id), even_if_draining: start.even_if_draining };
                 match start.take_job().inspect(|spec| self.progress.start(&start, spec)) {
-                    Err(error) => job.event(Err(error)),
-                    Ok(spec) if start::is_quick(&spec) => {
-                        job.event(start::prepare(spec, &self.backend.model))
-                    }
-                    Ok(_) if self.preparing.len() >= MOST_PREPARING => Event::Refuse(job.key),
+                    Err(error) => job.event(Err(error.into())),
+                    Ok(spec) if start::is_quick(&spec) => job.event(self.backend.preparer.prepare(spec)),
                     Ok(spec) => {
-                        let backend = Arc::clone(&self.backend);
-                        let task =
-                            self.preparing.spawn_blocking(move || start::prepare(spec, &backend.model));
-                        self.jobs.insert(task.id(), job);
+                        let prepared = self.backend.preparer.queue(spec);
+                        let task = self.preparing.spawn(async move { (job, prepared.await) });
+                        self.jobs.insert(job.key.id, task);
                         return;
                     }
                 }
             }
             Command::Cancel(id) => {
                 self.progress.cancel(id);
-                self.jobs.retain(|_, job| job.key.id != id);
+                if let Some(task) = self.jobs.remove(&id) {
+                    task.abort();
+                }
                 Event::Cancel(self.key(id))
             }
             Command::Drain(draining) => Event::Drain(draining),

@@ -10,6 +10,8 @@ use baton_proto::link::Hello;
 use baton_sampling::{ProcessorFactory, Rulebook};
 use baton_text::TextModel;
 
+use crate::masks::MaskThreads;
+use crate::memory::CallerMemory;
 use crate::watchdog::warm_up;
 use crate::{WorkerConfig, device, draft};
 
@@ -26,6 +28,7 @@ pub(crate) struct Model {
 pub(crate) struct Loaded {
     pub(crate) model: Model,
     pub(crate) engine: Engine<ModelExecutor>,
+    pub(crate) memory: Arc<CallerMemory>,
     /// The fields of a hello that never change.
     pub(crate) hello: Hello,
 }
@@ -41,17 +44,20 @@ pub(crate) fn load(config: &WorkerConfig, processors: Vec<NamedProcessor>) -> Re
         (text.join(), devices)
     });
     let text = text.map_err(|_| anyhow!("the tokenizer of {} cannot be read", config.model))??;
-    let device::Started { executor, description, numerics } = devices?;
+    let device::Started { executor, description, numerics, caller_bytes } = devices?;
 
     let card = card(config, &checkpoint, &text, &processors)?;
+    let memory = CallerMemory::new(caller_bytes);
     let engine_config = EngineConfig {
         step_ahead: config.step_ahead,
         prefill_tokens: config.prefill_tokens,
         window: checkpoint.window(),
         speculate: config.speculate != "off",
+        running_bytes: memory.running_bytes(),
     };
     let mut engine =
-        warm_up(config.stuck_seconds, executor.aborter(), || Engine::new(executor, engine_config))?;
+        warm_up(config.stuck_seconds, executor.aborter(), || Engine::new(executor, engine_config))?
+            .with_mask_runner(MaskThreads::new());
     if let Some((executor, limits)) = draft {
         engine =
             warm_up(config.stuck_seconds, executor.aborter(), || engine.with_draft_model(executor, limits))?;
@@ -72,7 +78,12 @@ pub(crate) fn load(config: &WorkerConfig, processors: Vec<NamedProcessor>) -> Re
     };
     let rulebook = Rulebook::new(Arc::new(text), card.clone());
     let rulebook = processors.into_iter().fold(rulebook, |book, (_, factory)| book.with_processor(factory));
-    Ok(Loaded { model: Model { card, text_files: checkpoint.text_files().clone(), rulebook }, engine, hello })
+    Ok(Loaded {
+        model: Model { card, text_files: checkpoint.text_files().clone(), rulebook },
+        engine,
+        memory,
+        hello,
+    })
 }
 
 fn card(

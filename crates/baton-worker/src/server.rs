@@ -25,6 +25,7 @@ use crate::driver::{Driver, Event};
 use crate::link::{Backend, LinkService};
 use crate::load::{Loaded, NamedProcessor, load};
 use crate::metrics::Metrics;
+use crate::start::Preparer;
 use crate::watchdog::Pulse;
 
 /// The health service that is serving for as long as the process answers, loading and draining included.
@@ -127,7 +128,7 @@ impl Worker {
 
 /// Runs the engine until it has drained, failed or stuck.
 async fn drive(
-    Loaded { model, engine, hello }: Loaded,
+    Loaded { model, engine, memory, hello }: Loaded,
     config: &WorkerConfig,
     (service, health, metrics): (&LinkService, &HealthReporter, Metrics),
     shutdown: &CancellationToken,
@@ -136,7 +137,9 @@ async fn drive(
     let (abort, pulse, (events, inbox)) = (engine.executor().aborter(), Pulse::default(), mpsc::channel());
     let (beating, recorded) = (pulse.clone(), metrics.clone());
     let driving = on_thread("engine", move || Driver::new(engine, hello, recorded).run(&inbox, &beating));
-    let backend = service.backend.get_or_init(|| Arc::new(Backend { model, events, metrics }));
+    let model = Arc::new(model);
+    let preparer = Preparer::new(Arc::clone(&model), memory);
+    let backend = service.backend.get_or_init(|| Arc::new(Backend { model, preparer, events, metrics }));
     health.set_service_status("", ServingStatus::Serving).await;
     on_ready();
 

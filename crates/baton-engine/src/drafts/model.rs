@@ -150,7 +150,7 @@ impl<E: Executor> DraftModel<E> {
             return false;
         };
         draw.reset();
-        let prepared = choice.rules.prepare(draw, None).is_ok();
+        let prepared = choice.rules.is_ready() && choice.rules.prepare(draw, None).is_ok();
         draw.edits.sparse.retain(|edit| edit.token.0 < vocab);
         draw.edits.allowed.truncate(vocab.div_ceil(32) as usize);
         draw.edits.first_masked =
@@ -218,6 +218,14 @@ impl<E: Executor> DraftModel<E> {
         self.executor.wait(&mut self.readback)?;
         self.model.observe(&shape, self.readback.busy.as_secs_f64());
         Ok(self.readback.busy.as_secs_f64())
+    }
+}
+
+impl<E> Drop for DraftModel<E> {
+    fn drop(&mut self) {
+        for shadow in self.shadows.drain(..).flatten() {
+            shadow.table.into_pages().for_each(|page| self.pool.release(page));
+        }
     }
 }
 

@@ -26,7 +26,7 @@ impl Prices {
     pub(super) fn new(scheduler: &Scheduler, cost: &StepCost) -> Self {
         let mut shape = StepShape::default();
         for (_, runner) in scheduler.runners() {
-            shape.add_row(runner.planned, 1, 1);
+            shape.add_row_within(cost.reach(), runner.planned, 1, 1);
         }
         let memory = cost.per_step + cost.per_context * shape.context as f64;
         let arithmetic = cost.seconds(&shape) - memory;
@@ -35,7 +35,9 @@ impl Prices {
     }
 
     fn arithmetic_at(&self, position: usize) -> f64 {
-        self.cost.per_token + self.cost.per_output + self.cost.per_pair * position as f64
+        self.cost.per_token
+            + self.cost.per_output
+            + self.cost.per_pair * position.min(self.cost.reach()) as f64
     }
 
     /// What checking one more draft adds to the step.

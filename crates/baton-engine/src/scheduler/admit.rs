@@ -2,7 +2,8 @@
 
 use baton_core::{Priority, Report, SequenceId, SlotId};
 
-use super::{Runner, Scheduler, Waiter};
+use super::memory::Room;
+use super::{Pause, Runner, Scheduler, Waiter};
 use crate::sequence::Sequence;
 use crate::table::PageTable;
 
@@ -36,34 +37,58 @@ impl Scheduler {
 
     fn enqueue(&mut self, sequence: Sequence) {
         let expected_hit = self.paging.longest_hit(sequence.cacheable(), &self.pool);
-        let waiter =
-            Waiter { sequence, since: self.planned_steps, passed_by: 0, expected_hit, follows: None };
+        let waiter = Waiter {
+            sequence,
+            since: self.planned_steps,
+            passed_by: 0,
+            expected_hit,
+            follows: None,
+            lacks_memory: false,
+        };
         let rank = waiter.rank();
         self.waiting.insert(self.waiting.partition_point(|other| other.rank() >= rank), waiter);
     }
 
-    /// Starts waiters in order of rank. None passes one that lacks room, so a large one cannot starve.
+    /// Starts waiters in order of rank. None passes one that lacks a slot or pages, so a long one cannot starve.
     pub(crate) fn admit(&mut self) {
         self.lift_the_passed();
-        let mut index = 0;
+        if self.waiting.is_empty() {
+            return;
+        }
+        let (mut index, mut held) = (0, self.held_bytes());
         while let Some(waiter) = self.waiting.get(index) {
             if self.still_follows(waiter) {
+                index += 1;
+                continue;
+            }
+            let room = self.room_for(&waiter.sequence, held);
+            if matches!(room, Room::Lacking) {
+                let waiter = &mut self.waiting[index];
+                (waiter.follows, waiter.lacks_memory) = (None, true);
                 index += 1;
                 continue;
             }
             let need = self.need(&waiter.sequence);
             let producer = self.producer(&waiter.sequence, need.hit);
             let waiter = &mut self.waiting[index];
+            waiter.lacks_memory = false;
             waiter.follows = producer.map(|(runner, _)| runner);
             waiter.expected_hit = producer.map_or(need.hit, |(_, pages)| pages);
             let priority = waiter.sequence.priority;
             if producer.is_some() {
                 index += 1;
-            } else if !self.free_slots.is_empty() && self.pool.available() >= need.available {
-                if let Some(waiter) = self.waiting.remove(index) {
-                    self.start(waiter.sequence, &need);
-                }
-            } else if !self.make_room(priority, &need) {
+            } else if matches!(room, Room::AfterPreemption) {
+                self.preempt_largest(|class| class < priority);
+                held = self.held_bytes();
+            } else if self.pool.available() >= need.available
+                && let Some(slot) = self.free_slots.pop()
+            {
+                let waiter = self.waiting.remove(index).expect("the waiter was just read");
+                held.add(&waiter.sequence);
+                self.start(slot, waiter.sequence, &need);
+            } else if self.make_room(priority, &need) {
+                held = self.held_bytes();
+            } else {
                 return;
             }
         }
@@ -132,8 +157,7 @@ impl Scheduler {
         })
     }
 
-    fn start(&mut self, sequence: Sequence, need: &Need) {
-        let Some(slot) = self.free_slots.pop() else { return };
+    fn start(&mut self, slot: SlotId, sequence: Sequence, need: &Need) {
         let mut table = PageTable::from_hit(&sequence.cacheable()[..need.hit], self.paging, &mut self.pool);
         table.grow(need.hit + need.new_pages, &mut self.pool, 0);
         let cached = need.hit * self.paging.page_tokens;
@@ -144,6 +168,7 @@ impl Scheduler {
         let lower =
             self.waiting.iter_mut().rev().take_while(|waiter| waiter.sequence.priority < sequence.priority);
         lower.for_each(|waiter| waiter.passed_by += 1);
+        let pause = self.leader(&sequence, need.hit).map(Pause::PromptTail);
         self.running.push(slot);
         self.runners[slot.index()] = Some(Runner {
             sequence,
@@ -154,6 +179,7 @@ impl Scheduler {
             last_step: 0,
             idle_since: self.planned_steps,
             drafts: Vec::new(),
+            pause,
         });
     }
 
@@ -178,10 +204,17 @@ impl Scheduler {
         let lowest = self.runners().min_by_key(|(_, Runner { sequence, .. })| {
             (sequence.priority, sequence.text.len(), std::cmp::Reverse(sequence.id))
         });
-        if let Some(sequence) = lowest.map(|(slot, _)| slot).and_then(|slot| self.vacate(slot)) {
-            self.preemptions += 1;
-            self.enqueue(sequence);
+        let (slot, _) = lowest.expect("only runners cause a shortage");
+        self.preempt(slot);
+    }
+
+    pub(super) fn preempt(&mut self, slot: SlotId) {
+        let mut sequence = self.vacate(slot).expect("only a runner is preempted");
+        if let Some(rules) = sequence.rules_mut() {
+            rules.suspend();
         }
+        self.preemptions += 1;
+        self.enqueue(sequence);
     }
 
     /// Gives each runner a page for its next position. One that gets none sits a step out, while

@@ -16,7 +16,8 @@ use crate::{Input, Row, Step};
 impl Runner {
     /// Whether all that is left to compute is a denoising pass, and perhaps the block before it.
     pub(super) fn is_denoising(&self) -> bool {
-        matches!(&self.sequence.work, Work::Denoise(choice) if self.ready() <= 2 * choice.block_length)
+        let Work::Denoise(choice) = &self.sequence.work else { return false };
+        self.pause.is_none() && self.ready() <= 2 * choice.block_length
     }
 
     pub(super) fn take_pass(
@@ -67,7 +68,8 @@ impl Scheduler {
         let Work::Denoise(choice) = &runner.sequence.work else { return };
         let (start, block, length) = (runner.planned, choice.block(), choice.block_length);
         let room = self.capacity.step_tokens as usize - step.inputs.len();
-        let has_outputs = step.outputs.len() + choice.sampled().len() <= self.capacity.slots as usize;
+        let has_outputs = step.outputs.len() + choice.sampled().len() + flight.restored.len()
+            <= self.capacity.slots as usize;
         if !has_outputs && runner.is_denoising() {
             // A row for its finished block alone would cost it its place in line.
             return;
@@ -97,7 +99,7 @@ impl Scheduler {
             flight.blocks_next = true;
         }
         let outputs = first_output as u32..step.outputs.len() as u32;
-        flight.shape.add_row(start, end - start, outputs.len());
+        flight.shape.add_row_within(self.paging.reach(), start, end - start, outputs.len());
         flight.rows.push(PlannedRow {
             slot,
             end,

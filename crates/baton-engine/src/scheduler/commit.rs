@@ -29,7 +29,15 @@ impl Scheduler {
         picks.clear();
         let mut logits = Vec::new();
         for row in &mut flight.rows {
-            let Some(Runner { sequence, .. }) = &mut self.runners[row.slot.index()] else { continue };
+            let Some(runner) = &mut self.runners[row.slot.index()] else { continue };
+            if !runner.has_mask()
+                && let Some(output) = row.outputs.next()
+            {
+                self.transfers.push(runner.keep_logits(row, output));
+                row.picks = 0..0;
+                continue;
+            }
+            let sequence = &mut runner.sequence;
             let (first_pick, job) = (picks.len(), sequence.job);
             match &mut sequence.work {
                 Work::Generate(choice) => {

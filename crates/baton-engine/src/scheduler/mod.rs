@@ -3,17 +3,21 @@
 mod admit;
 mod blocks;
 mod commit;
+mod late;
+mod memory;
 mod plan;
+mod tails;
 
 use std::collections::{HashSet, VecDeque};
 
 use baton_core::{Backlog, Capacity, Error, Report, SequenceId, SlotId, StepCost, TokenId};
 
 pub(crate) use self::plan::{Budget, Flight};
-use crate::JobKey;
+use self::tails::Leader;
 use crate::pool::{Held, Pool};
 use crate::sequence::{Sequence, Work};
 use crate::table::{PageTable, Paging};
+use crate::{JobKey, Transfer};
 
 /// A sequence that holds a slot and pages.
 pub(crate) struct Runner {
@@ -32,6 +36,17 @@ pub(crate) struct Runner {
     idle_since: u64,
     /// Guesses at the next tokens, set for one step and checked in it.
     pub(crate) drafts: Vec<TokenId>,
+    /// Set while it can have no row.
+    pause: Option<Pause>,
+}
+
+/// What a runner waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Pause {
+    /// The mask for the logits that it has kept.
+    Mask,
+    /// Another choice to compute the end of their prompt.
+    PromptTail(Leader),
 }
 
 impl Runner {
@@ -39,6 +54,7 @@ impl Runner {
     pub(crate) fn ready(&self) -> usize {
         let known = self.sequence.text.len();
         match &self.sequence.work {
+            _ if self.pause.is_some() => 0,
             // The newest token is still on the device. It needs a row unless it is sure to be the last.
             Work::Generate(choice) if self.planned == known => usize::from(known + 1 < choice.max_length),
             _ => self.sequence.extent().saturating_sub(self.planned),
@@ -62,6 +78,8 @@ struct Waiter {
     expected_hit: usize,
     /// The runner that is computing those pages.
     follows: Option<(SlotId, SequenceId)>,
+    /// Whether it lacks host memory, which lets smaller waiters pass it.
+    lacks_memory: bool,
 }
 
 /// What a runner gave up while a queued step still names it.
@@ -73,6 +91,8 @@ enum Leftover {
 pub(crate) struct Scheduler {
     capacity: Capacity,
     paging: Paging,
+    /// The host memory that runners may take in all.
+    most_bytes: usize,
     pub(crate) pool: Pool,
     /// By slot.
     runners: Vec<Option<Runner>>,
@@ -88,15 +108,18 @@ pub(crate) struct Scheduler {
     planned_steps: u64,
     retired_steps: u64,
     pub(crate) preemptions: u64,
+    /// Taken by the engine before each forward pass and each draw.
+    pub(crate) transfers: Vec<Transfer>,
     /// Taken by the engine after each step.
     pub(crate) reports: Vec<(JobKey, Report)>,
 }
 
 impl Scheduler {
-    pub(crate) fn new(capacity: Capacity, paging: Paging) -> Self {
+    pub(crate) fn new(capacity: Capacity, paging: Paging, most_bytes: usize) -> Self {
         Self {
             capacity,
             paging,
+            most_bytes,
             pool: Pool::new(capacity.pages as usize),
             runners: (0..capacity.slots).map(|_| None).collect(),
             running: Vec::new(),
@@ -107,6 +130,7 @@ impl Scheduler {
             planned_steps: 0,
             retired_steps: 0,
             preemptions: 0,
+            transfers: Vec::new(),
             reports: Vec::new(),
         }
     }
@@ -130,6 +154,12 @@ impl Scheduler {
 
     pub(crate) fn runners_mut(&mut self) -> impl Iterator<Item = &mut Runner> {
         self.runners.iter_mut().flatten()
+    }
+
+    /// The job of every sequence.
+    pub(crate) fn jobs(&self) -> impl Iterator<Item = JobKey> {
+        let waiting = self.waiting.iter().map(|waiter| waiter.sequence.job);
+        self.runners().map(|(_, runner)| runner.sequence.job).chain(waiting)
     }
 
     /// Drops every sequence of the jobs that `ends` picks.
@@ -194,18 +224,26 @@ impl Scheduler {
             let (class, length) =
                 (&mut classes[runner.sequence.priority as usize], runner.sequence.text.len());
             class.running += 1;
-            class.context_tokens += length as u64;
+            class.context_tokens += length.min(self.paging.reach()) as u64;
             if length > runner.planned + 1 {
                 class.prefill_seconds += cost.prefill_seconds(runner.planned, length - runner.planned);
             }
         }
-        for Waiter { sequence, expected_hit, follows, .. } in &self.waiting {
+        for Waiter { sequence, expected_hit, follows, lacks_memory, .. } in &self.waiting {
             let (class, cached) =
                 (&mut classes[sequence.priority as usize], expected_hit * self.paging.page_tokens);
             class.waiting += 1;
-            class.blocked += u32::from(follows.is_none());
+            class.blocked += u32::from(follows.is_none() && !lacks_memory);
             class.prefill_seconds += cost.prefill_seconds(cached, sequence.text.len() - cached);
         }
         classes
+    }
+}
+
+impl Drop for Scheduler {
+    fn drop(&mut self) {
+        self.retired_steps = self.planned_steps;
+        self.cancel(|_| true);
+        self.retire();
     }
 }

@@ -32,6 +32,8 @@ pub(crate) struct Flight {
     pub(crate) drafts: u64,
     pub(crate) accepted_drafts: u64,
     raw_outputs: usize,
+    /// The runners whose kept logits it draws from. They take the outputs after the step's own.
+    pub(super) restored: Vec<SlotId>,
     /// Raw logits to report, by the index of their pick.
     pub(super) logits: Vec<(usize, Vec<f32>)>,
 }
@@ -56,13 +58,17 @@ impl Flight {
 }
 
 impl Scheduler {
-    /// Replaces the contents of `step` and `flight` with the next step, which may have no rows.
+    /// Replaces the contents of `step` and `flight` with the next step. Either may have no rows.
     pub(crate) fn plan(&mut self, budget: &Budget, step: &mut Step, flight: &mut Flight) {
         step.clear();
         flight.rows.clear();
         flight.logits.clear();
         flight.raw_outputs = 0;
         (flight.shape, flight.blocks_next, flight.drafts, flight.accepted_drafts) = Default::default();
+        flight.restored.clear();
+        flight
+            .restored
+            .extend(self.runners().filter(|(_, runner)| runner.can_restore_logits()).map(|(slot, _)| slot));
 
         self.plan_passes(step, flight);
         let mut prefilling = false;
@@ -85,7 +91,7 @@ impl Scheduler {
         if prefilling {
             self.plan_prefill(budget, step, flight);
         }
-        self.planned_steps += u64::from(flight.is_open());
+        self.planned_steps += u64::from(flight.is_open() || !flight.restored.is_empty());
     }
 
     fn plan_prefill(&mut self, budget: &Budget, step: &mut Step, flight: &mut Flight) {
@@ -129,7 +135,7 @@ impl Scheduler {
         // Drafts and a window's long prompt may take more pages, but not those that others will need.
         runner.table.grow(self.paging.pages_for(start + tokens), &mut self.pool, self.running.len() - 1);
         let wanted = runner.sequence.first_wanted().max(start);
-        let free_outputs = self.capacity.slots as usize - step.outputs.len();
+        let free_outputs = self.capacity.slots as usize - step.outputs.len() - flight.restored.len();
         let is_raw = matches!(runner.sequence.work, Work::Score(scoring) if scoring.raw_logits);
         let most_wanted = match runner.sequence.work {
             Work::Embed { .. } => tokens,
@@ -172,7 +178,12 @@ impl Scheduler {
             hidden: first_hidden..step.hidden.len(),
             picks: 0..0,
         });
-        flight.shape.add_row(start, end - start, step.outputs.len() - first_output);
+        flight.shape.add_row_within(
+            self.paging.reach(),
+            start,
+            end - start,
+            step.outputs.len() - first_output,
+        );
         flight.raw_outputs += if is_raw { step.outputs.len() - first_output } else { 0 };
         flight.blocks_next |= !runner.drafts.is_empty();
         flight.drafts += runner.drafts.len() as u64;

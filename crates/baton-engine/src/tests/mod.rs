@@ -2,14 +2,19 @@
 
 mod behaviour;
 mod diffusion;
+mod guided;
+mod neighbours;
 mod property;
 mod toy;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use baton_core::*;
 use proptest::test_runner::{Config, RngSeed};
 
+use self::guided::{GuidedRules, HeldMasks, guided};
 use self::toy::{Toy, ToyRules};
 use crate::*;
 
@@ -101,6 +106,9 @@ struct Run {
     cached_tokens: BTreeMap<u64, u32>,
     /// What a router would know of the cache.
     index: std::collections::BTreeSet<u64>,
+    /// What the grammars of all choices hold now.
+    grammar_bytes: Arc<AtomicUsize>,
+    masks: Option<HeldMasks>,
 }
 
 impl Run {
@@ -114,6 +122,8 @@ impl Run {
             results: BTreeMap::new(),
             cached_tokens: BTreeMap::new(),
             index: [].into(),
+            grammar_bytes: Arc::default(),
+            masks: None,
         }
     }
 
@@ -122,12 +132,21 @@ impl Run {
         Self { engine: self.engine.with_draft_model(Toy::quick(pages), limits).unwrap(), ..self }
     }
 
+    fn with_masks(self, masks: HeldMasks) -> Self {
+        Self { engine: self.engine.with_mask_runner(masks.clone()), masks: Some(masks), ..self }
+    }
+
     fn add(&mut self, job: Job) -> u64 {
         let id = self.jobs.len() as u64;
         let mut rules: Vec<(u32, Box<dyn Rules>)> = Vec::new();
         if let Task::Generate(generation) = &job.task {
             for (choice, _) in generation.running_choices() {
-                rules.push((choice, Box::new(ToyRules::new(generation, choice, job.prompt.len()))));
+                let plain = ToyRules::new(generation, choice, job.prompt.len());
+                if generation.has_grammar() {
+                    rules.push((choice, Box::new(GuidedRules::new(plain, generation, &self.grammar_bytes))));
+                } else {
+                    rules.push((choice, Box::new(plain)));
+                }
             }
         }
         self.engine.add(JobKey { link: 0, id }, &job, rules);
@@ -136,6 +155,9 @@ impl Run {
     }
 
     fn step(&mut self) {
+        if let Some(masks) = &self.masks {
+            masks.run_due();
+        }
         self.engine.step().unwrap();
         let news = self.engine.take_news();
         for (JobKey { id, .. }, report) in news.reports {
@@ -154,6 +176,14 @@ impl Run {
             }
         }
         assert_eq!(self.index, self.engine.shareable_pages().collect());
+        assert!(
+            self.grammar_bytes.load(Ordering::Relaxed) <= self.engine.running_bytes(),
+            "a waiter holds memory"
+        );
+    }
+
+    fn tokens(&self, id: u64) -> usize {
+        self.results.get(&id).map_or(0, |choices| choices.values().map(Vec::len).sum())
     }
 
     /// Steps until `id` has a result, and returns how many steps that took.

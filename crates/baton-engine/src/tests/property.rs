@@ -25,7 +25,7 @@ fn denoising() -> impl Strategy<Value = Job> {
     let remasking = select(&[Sequential, Static, Dynamic(0.5), EntropyBounded(0.75), Random][..]);
     let settings = (select(&[1, 2, 4][..]), 1..6u32, remasking)
         .prop_map(|(length, steps, remasking)| diffusion::blocks_of(length, steps, remasking));
-    let task = (1..4usize, 1..41u32, prop::option::of(0..toy::VOCAB))
+    let task = (1..5usize, 1..41u32, prop::option::of(0..toy::VOCAB))
         .prop_map(|(choices, max_tokens, stop)| generate(choices, max_tokens, stop));
     (prompt(), select(&Priority::ALL[..]), task, settings, prop_oneof![Just(0), 0..12usize]).prop_map(
         |(prompt, priority, task, settings, given)| {
@@ -36,10 +36,13 @@ fn denoising() -> impl Strategy<Value = Job> {
 
 fn action() -> impl Strategy<Value = Action> {
     let priority = || select(&Priority::ALL[..]);
-    let generation = (prompt(), priority(), 1..4usize, 1..41u32, prop::option::of(0..toy::VOCAB));
+    let generation = (prompt(), priority(), 1..6usize, 1..41u32, prop::option::of(0..toy::VOCAB));
     prop_oneof![
         6 => generation.prop_map(|(prompt, priority, choices, max_tokens, stop)| {
             Action::Add(job(prompt, priority, generate(choices, max_tokens, stop)))
+        }),
+        4 => (prompt(), priority(), 1..6usize, 1..41u32, 0..200usize).prop_map(|(prompt, priority, choices, max_tokens, bytes)| {
+            Action::Add(job(prompt, priority, guided(generate(choices, max_tokens, None), bytes)))
         }),
         1 => (prompt(), priority(), any::<Index>(), any::<bool>()).prop_map(|(prompt, priority, first, raw_logits)| {
             let first_position = first.index(prompt.len() + 1) as u32;
@@ -56,12 +59,14 @@ fn action() -> impl Strategy<Value = Action> {
 fn config() -> impl Strategy<Value = EngineConfig> {
     let window =
         prop::option::weighted(0.3, (1..14usize, 0..7usize).prop_map(|(span, sinks)| Window { span, sinks }));
-    (prop::bool::weighted(0.8), 0..20usize, window, any::<bool>()).prop_map(
-        |(step_ahead, prefill, window, speculate)| EngineConfig {
+    let running_bytes = prop_oneof![Just(usize::MAX), 0..20_000usize];
+    (prop::bool::weighted(0.8), 0..20usize, window, any::<bool>(), running_bytes).prop_map(
+        |(step_ahead, prefill, window, speculate, running_bytes)| EngineConfig {
             step_ahead,
             prefill_tokens: NonZeroUsize::new(prefill),
             window,
             speculate,
+            running_bytes,
         },
     )
 }
@@ -75,12 +80,16 @@ proptest! {
         spare_pages in 0..30u32,
         slots in 1..12u32,
         draft_pages in prop::option::of(1..40u32),
+        masks in prop::option::of((any::<u64>(), 1..5u64)),
         actions in prop::collection::vec(action(), 1..40),
     ) {
         let fewest_pages = config.window.map_or(20, |window| window.sinks.div_ceil(4) + window.span.div_ceil(4) + 1);
         let mut run = Run::new(fewest_pages as u32 + spare_pages, slots, config);
         if let Some(pages) = draft_pages {
             run = run.with_draft_model(pages);
+        }
+        if let Some((seed, odds)) = masks {
+            run = run.with_masks(HeldMasks::seeded(seed, odds));
         }
         let mut cancelled = Vec::new();
         for action in actions {

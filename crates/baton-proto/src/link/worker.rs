@@ -143,7 +143,7 @@ mirror! {
     BlockDiffusion, wire::BlockDiffusion { block_size; mask_token: mask_token.0, TokenId(mask_token) }
     Capacity, wire::Capacity { page_tokens, pages, slots, step_tokens }
     Backlog, wire::Backlog { running, waiting, blocked, prefill_seconds, context_tokens }
-    StepCost, wire::StepCost { per_step, per_token, per_output, per_context, per_pair }
+    StepCost, wire::StepCost { per_step, per_token, per_output, per_context, per_pair, window }
     Load, wire::Load {
         used_pages, cached_pages, preemptions, step_seconds;
         classes:

@@ -9,6 +9,11 @@ fn place(token: TokenId) -> (usize, u32) {
     (token.index() / 32, 1 << (token.0 % 32))
 }
 
+pub(super) fn allows(words: &[u32], token: TokenId) -> bool {
+    let (word, bit) = place(token);
+    words.get(word).is_some_and(|word| word & bit != 0)
+}
+
 impl Mask<'_> {
     /// Whether no bit is set.
     pub(crate) fn is_empty(&self) -> bool {
@@ -16,8 +21,7 @@ impl Mask<'_> {
     }
 
     pub(crate) fn allows(&self, token: TokenId) -> bool {
-        let (word, bit) = place(token);
-        self.0.get(word).is_some_and(|word| word & bit != 0)
+        allows(self.0, token)
     }
 
     pub(crate) fn allow(&mut self, token: TokenId) {

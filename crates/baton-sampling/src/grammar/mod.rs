@@ -1,35 +1,55 @@
-//! Compiles grammars with llguidance, and keeps the recent ones.
+//! Compiles grammars with llguidance, and follows them.
 
+mod cache;
+mod cursor;
 mod guide;
 mod mask;
+mod parser;
+mod quota;
 mod source;
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use baton_core::{Error, Generation, Reason, Result, TokenId};
+use baton_core::{Error, Generation, MAX_CHOICES, Reason, Result, TokenId};
 use baton_text::{Phase, Tag};
+use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
 
 pub(crate) use guide::Guide;
 pub(crate) use mask::Mask;
 
 use crate::Model;
+use cache::Cache;
+use parser::{Allowed, Parser};
+use quota::Quota;
 use source::Source;
-
-const CACHED_GRAMMARS: usize = 64;
 
 /// The compiler recurses once for each link in a chain of definitions. Untouched stack costs no memory.
 const COMPILER_STACK_BYTES: usize = 512 << 20;
+/// llguidance does not give the size of its compiled rules. It is about this for each schema and byte of source.
+const BYTES_PER_PART: usize = 10 << 10;
+const BYTES_PER_SOURCE_BYTE: usize = 16;
 
 pub(crate) struct Grammars {
     model: Arc<Model>,
     /// Built for the first grammar, since it takes time and memory that most workers never need.
     compiler: OnceLock<Result<Arc<Compiler>>>,
-    /// By source, the most recently used first.
-    cache: Mutex<VecDeque<(String, Matcher)>>,
+    cache: Mutex<Cache>,
+}
+
+/// A compiled grammar. It never changes, so every choice of every job that has it shares it.
+pub(crate) struct Grammar {
+    compiler: Arc<Compiler>,
+    /// As it stands before the first token. A choice copies it once it runs and needs a mask of its own.
+    parser: Parser,
+    /// The first mask, then the mask after each forced token.
+    first_masks: Vec<Arc<Allowed>>,
+    waits_for_reasoning: bool,
+    /// About its memory.
+    pub(crate) bytes: usize,
+    /// About the memory of a copy of `parser`.
+    copy_bytes: usize,
 }
 
 struct Compiler {
@@ -44,34 +64,47 @@ impl Grammars {
         Self { model, compiler: OnceLock::new(), cache: Mutex::default() }
     }
 
-    /// The grammar of a generation, if it needs one. `opening` gives the phase that its output starts in.
-    pub(crate) fn guide(
-        &self,
-        generation: &Generation,
-        opening: impl FnOnce() -> Phase,
-    ) -> Result<Option<Guide>> {
+    fn cache(&self) -> MutexGuard<'_, Cache> {
+        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn must_compile(&self, generation: &Generation) -> bool {
+        generation.has_grammar() && !self.cache().has_source_of(generation)
+    }
+
+    pub(crate) fn used_bytes(&self) -> usize {
+        self.cache().used_bytes()
+    }
+
+    /// The grammar of a generation, if it needs one. Its output starts in the phase `opening`.
+    pub(crate) fn get(&self, generation: &Generation, opening: Phase) -> Result<Option<Arc<Grammar>>> {
+        if generation.has_grammar()
+            && let Some(known) = self.cache().get(generation, opening)
+        {
+            return Ok(Some(known));
+        }
         let Some(source) = Source::of(&self.model, generation, opening)? else { return Ok(None) };
         let compiler = self.compiler.get_or_init(|| Compiler::new(&self.model).map(Arc::new)).clone()?;
-        let matcher = self.compile(&compiler, source.whole()).map_err(|why| {
+        let (parser, first) = compiler.compile(source.whole()).map_err(|why| {
             // The whole grammar's error does not say which tool's schema caused it.
-            let alone = |(field, part)| Some((field, self.compile(&compiler, part).err()?));
+            let alone = |(field, part)| Some((field, compiler.compile(part).err()?));
             let (field, why) = source.parts().find_map(alone).unwrap_or((source.field(), why));
             Error::invalid(format!("{field} cannot be compiled: {why}"))
         })?;
-        Ok(Some(Guide::new(compiler, matcher, source.waits_for_reasoning)))
-    }
-
-    fn compile(&self, compiler: &Compiler, grammar: TopLevelGrammar) -> Result<Matcher, String> {
-        let key = serde_json::to_string(&grammar).map_err(|error| error.to_string())?;
-        let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
-        let cached = cache().iter().find(|(known, _)| *known == key).map(|(_, matcher)| matcher.clone());
-        let matcher = cached.map_or_else(|| compiler.compile(grammar), Ok)?;
-
-        let mut cache = cache();
-        cache.retain(|(known, _)| *known != key);
-        cache.truncate(CACHED_GRAMMARS - 1);
-        cache.push_front((key, matcher.clone()));
-        Ok(matcher)
+        // Masks that are within the smallest share are within any request's.
+        let first_masks = parser.look_ahead(first, Quota { choices: MAX_CHOICES as usize });
+        let mask_bytes: usize = first_masks.iter().map(|allowed| size_of_val(&allowed.words[..])).sum();
+        let rule_bytes =
+            BYTES_PER_PART * source.part_count() + BYTES_PER_SOURCE_BYTE * generation.grammar_bytes();
+        let grammar = Grammar {
+            bytes: rule_bytes + 2 * parser.copy_bytes() + mask_bytes,
+            copy_bytes: parser.copy_bytes(),
+            waits_for_reasoning: source.waits_for_reasoning,
+            compiler,
+            parser,
+            first_masks,
+        };
+        Ok(Some(self.cache().insert(generation, opening, grammar)))
     }
 }
 
@@ -105,12 +138,11 @@ impl Compiler {
         Ok(Self { model: Arc::clone(model), factory, straddling: tokens().filter(straddles).collect() })
     }
 
-    fn compile(&self, grammar: TopLevelGrammar) -> Result<Matcher, String> {
+    /// Returns a parser, and its first mask.
+    fn compile(&self, grammar: TopLevelGrammar) -> Result<(Parser, Allowed), String> {
         let work = || {
-            let mut matcher = Matcher::new(self.factory.create_parser(grammar));
-            // The first mask shows up a grammar that matches nothing, and warms the lexer for every later copy.
-            matcher.compute_mask_or_eos().map_err(|error| explain(&error.to_string()))?;
-            Ok(matcher)
+            let parser = self.factory.create_parser(grammar).map_err(|error| explain(&error.to_string()))?;
+            Parser::new(&self.model, parser)
         };
         std::thread::scope(|scope| {
             let thread =
@@ -126,8 +158,7 @@ impl Compiler {
 /// llguidance's error, in a caller's words and of a length that fits a status message.
 fn explain(error: &str) -> String {
     const MAX_CHARACTERS: usize = 600;
-    const WORDING: [(&str, &str); 5] = [
-        ("<non-verbose/>", ""),
+    const WORDING: [(&str, &str); 4] = [
         ("Unimplemented keys", "unsupported keywords"),
         ("NoExtensionBias", "no text can match it"),
         ("oneOf constraints are not supported.", "oneOf needs options that plainly exclude one another;"),

@@ -19,11 +19,7 @@ pub(super) struct Source {
 }
 
 impl Source {
-    pub(super) fn of(
-        model: &Model,
-        generation: &Generation,
-        opening: impl FnOnce() -> Phase,
-    ) -> Result<Option<Self>> {
+    pub(super) fn of(model: &Model, generation: &Generation, opening: Phase) -> Result<Option<Self>> {
         let format = model.card.format;
         if generation.tools.is_some() && format.tools == ToolFormat::None {
             return Err(Error::invalid(
@@ -46,7 +42,7 @@ impl Source {
                 let writes = |tag| writer.is_named_in(constraint, tag);
                 let needs_frame = is_harmony && !writes(Tag::Channel) && !writes(Tag::Message);
                 Self {
-                    frame: needs_frame.then(|| writer.harmony_answer(opening())).flatten(),
+                    frame: needs_frame.then(|| writer.harmony_answer(opening)).flatten(),
                     parts: vec![constraint_part(constraint)?],
                     waits_for_reasoning: thinks && !writes(Tag::Think) && !writes(Tag::ThinkEnd),
                 }
@@ -55,7 +51,7 @@ impl Source {
                 let tools: Vec<&Tool> = tool_use.required().collect();
                 let is_one = tool_use.single_call || tool_use.choice != ToolChoice::Required;
                 let frame = if is_harmony {
-                    writer.harmony_call(&tools, opening())?
+                    writer.harmony_call(&tools, opening)?
                 } else {
                     writer.calls(format.tools, &tools, is_one)
                 };
@@ -79,6 +75,10 @@ impl Source {
     pub(super) fn parts(&self) -> impl Iterator<Item = (&str, TopLevelGrammar)> {
         let framed = self.parts.iter().filter(|_| self.frame.is_some());
         framed.map(|(field, part)| (field.as_str(), TopLevelGrammar::from_grammar(part.clone())))
+    }
+
+    pub(super) fn part_count(&self) -> usize {
+        self.parts.len()
     }
 
     /// The field to blame for the whole.

@@ -17,8 +17,8 @@ pub(super) struct Lz {
 }
 
 impl Lz {
-    pub(super) fn new(penalty: f32) -> Self {
-        Self { penalty, recent: VecDeque::with_capacity(WINDOW) }
+    pub(super) fn new(penalty: f32, prompt: &[TokenId]) -> Self {
+        Self { penalty, recent: prompt[prompt.len().saturating_sub(WINDOW)..].to_vec().into() }
     }
 
     pub(super) fn push(&mut self, token: TokenId) {

@@ -8,10 +8,11 @@ use std::collections::HashMap;
 use baton_core::{LogitEdit, Sampling, TokenId};
 use baton_text::Tokenizer;
 
-use crate::edits::{Edits, Standing};
+use crate::edits::{EditTable, Edits, Standing};
 use dry::Dry;
 use lz::Lz;
 
+/// Clones share what follows from the settings and the prompt.
 #[derive(Clone)]
 pub(crate) struct Penalties {
     repetition: f32,
@@ -26,37 +27,46 @@ pub(crate) struct Penalties {
 
 impl Penalties {
     pub(crate) fn new(sampling: &Sampling, prompt: &[TokenId], tokenizer: &Tokenizer) -> Self {
-        let mut penalties = Self {
+        let mut shared = EditTable::default();
+        for &(token, bias) in &sampling.logit_bias {
+            shared.of(token).bias = bias;
+        }
+        if sampling.repetition_penalty != 1.0 {
+            for &token in prompt {
+                shared.of(token).repetition = sampling.repetition_penalty;
+            }
+        }
+        let dry = sampling.dry.as_ref().filter(|dry| dry.multiplier > 0.0);
+        Self {
             repetition: sampling.repetition_penalty,
             frequency: sampling.frequency_penalty,
             presence: sampling.presence_penalty,
-            standing: Standing::default(),
+            standing: Standing::new(shared),
             output_counts: HashMap::new(),
-            dry: sampling.dry.as_ref().filter(|dry| dry.multiplier > 0.0).map(Dry::new),
-            lz: (sampling.lz_penalty > 0.0).then(|| Lz::new(sampling.lz_penalty)),
-        };
-        for &(token, bias) in &sampling.logit_bias {
-            penalties.standing.of(token).bias = bias;
+            dry: dry.map(|settings| Dry::new(settings, prompt, tokenizer)),
+            lz: (sampling.lz_penalty > 0.0).then(|| Lz::new(sampling.lz_penalty, prompt)),
         }
-        for &token in prompt {
-            penalties.extend_context(token, tokenizer);
-        }
-        penalties
+    }
+
+    /// About the memory that clones share.
+    pub(crate) fn shared_bytes(&self) -> usize {
+        self.standing.shared_bytes() + self.dry.as_ref().map_or(0, Dry::shared_bytes)
+    }
+
+    /// How many edits every draw has.
+    pub(crate) fn standing_edits(&self) -> usize {
+        self.standing.len()
     }
 
     /// Takes a token of the output.
     pub(crate) fn accept(&mut self, token: TokenId, tokenizer: &Tokenizer) {
-        self.extend_context(token, tokenizer);
+        if self.repetition != 1.0 {
+            self.standing.of(token).repetition = self.repetition;
+        }
         if self.frequency != 0.0 || self.presence != 0.0 {
             let count = self.output_counts.entry(token).or_default();
             *count += 1;
             self.standing.of(token).penalty = *count as f32 * self.frequency + self.presence;
-        }
-    }
-
-    fn extend_context(&mut self, token: TokenId, tokenizer: &Tokenizer) {
-        if self.repetition != 1.0 {
-            self.standing.of(token).repetition = self.repetition;
         }
         if let Some(dry) = &mut self.dry {
             dry.push(token, tokenizer);

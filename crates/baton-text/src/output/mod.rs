@@ -116,6 +116,11 @@ impl OutputPlan {
         }
     }
 
+    /// About the memory of the stop strings' tables, which are most of it.
+    pub fn bytes(&self) -> usize {
+        self.stops.shared_bytes()
+    }
+
     /// The phase that every output starts in.
     pub fn phase(&self) -> Phase {
         self.reader.phase()
@@ -142,17 +147,6 @@ impl OutputPlan {
 }
 
 impl Output {
-    /// The output of a generation's only choice. Several choices should share an [`OutputPlan`].
-    pub fn new(
-        model: &Arc<TextModel>,
-        card: &ModelCard,
-        prompt: &[TokenId],
-        generation: &Generation,
-        choice: u32,
-    ) -> Self {
-        OutputPlan::new(model, card, prompt, generation).start(choice)
-    }
-
     /// Takes a token that is not known to be the last, and adds what it releases to `delta`.
     /// After a stop string, tokens release nothing.
     pub fn push(&mut self, token: TokenId, delta: &mut Delta) {

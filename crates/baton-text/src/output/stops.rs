@@ -59,6 +59,13 @@ impl Stops {
         }
     }
 
+    pub(super) fn shared_bytes(&self) -> usize {
+        self.patterns
+            .iter()
+            .map(|pattern| pattern.bytes.len() + size_of::<u32>() * pattern.fallback.capacity())
+            .sum()
+    }
+
     pub(super) fn matched(&self) -> Option<u32> {
         self.matched
     }

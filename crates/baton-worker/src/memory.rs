@@ -1,0 +1,108 @@
+//! The worker's budget for the host memory that it holds for callers.
+//!
+//! Two thirds are for running choices, and the engine gives those out. The rest, which is counted here, is for
+//! jobs: their prompts and settings, their compiled grammars, and their waiting choices. A job that finds no
+//! room is refused, so its router keeps it or places it elsewhere. The budget never makes a request fail.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use baton_core::Priority;
+
+pub(crate) struct CallerMemory {
+    job_bytes: usize,
+    reserved: AtomicUsize,
+}
+
+/// One job's part, which returns when it is dropped.
+pub(crate) struct Reservation {
+    memory: Arc<CallerMemory>,
+    priority: Priority,
+    bytes: usize,
+}
+
+/// The compiled grammars, which are counted apart because jobs share them.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct GrammarBytes {
+    /// Of all that are in use.
+    pub(crate) all: usize,
+    /// Of this job's, which is among them.
+    pub(crate) own: usize,
+}
+
+impl CallerMemory {
+    pub(crate) fn new(bytes: usize) -> Arc<Self> {
+        Arc::new(Self { job_bytes: bytes / 3, reserved: AtomicUsize::new(0) })
+    }
+
+    /// The part for running choices.
+    pub(crate) fn running_bytes(&self) -> usize {
+        2 * self.job_bytes
+    }
+
+    /// A reservation of no bytes yet.
+    pub(crate) fn reservation(self: &Arc<Self>, priority: Priority) -> Reservation {
+        Reservation { memory: Arc::clone(self), priority, bytes: 0 }
+    }
+}
+
+impl Reservation {
+    /// Takes `bytes` in all, if there is room. There always is for a job that is alone.
+    ///
+    /// A job leaves an eighth for each higher class, and its own size again for smaller jobs.
+    #[must_use]
+    pub(crate) fn resize(&mut self, bytes: usize, grammars: GrammarBytes) -> bool {
+        let eighth = self.memory.job_bytes / 8;
+        let higher_classes = Priority::Interactive as usize - self.priority as usize;
+        let spare = higher_classes * eighth + (bytes + grammars.own).min(eighth);
+        let resized = self.memory.reserved.try_update(Ordering::Relaxed, Ordering::Relaxed, |reserved| {
+            let others = reserved - self.bytes;
+            let fits = others == 0 || others + grammars.all + bytes + spare <= self.memory.job_bytes;
+            fits.then_some(others + bytes)
+        });
+        if resized.is_ok() {
+            self.bytes = bytes;
+        }
+        resized.is_ok()
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.memory.reserved.fetch_sub(self.bytes, Ordering::Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    /// As many reservations of this size as there is room for.
+    fn fill(memory: &Arc<CallerMemory>, priority: Priority, bytes: usize) -> Vec<Reservation> {
+        let reserve = || {
+            let mut reservation = memory.reservation(priority);
+            reservation.resize(bytes, GrammarBytes::default()).then_some(reservation)
+        };
+        std::iter::from_fn(reserve).collect()
+    }
+
+    #[test]
+    fn large_jobs_leave_room_for_smaller_ones_and_for_higher_classes() {
+        let memory = CallerMemory::new(192 * MIB);
+        let kinds = [(Priority::Batch, 10 * MIB), (Priority::Batch, MIB), (Priority::Interactive, 4 * MIB)];
+        let held = kinds.map(|(priority, bytes)| fill(&memory, priority, bytes));
+        assert_eq!(held.each_ref().map(Vec::len), [4, 7, 3]);
+        drop(held);
+        assert_eq!(fill(&memory, Priority::Batch, 500 * MIB).len(), 1);
+    }
+
+    #[test]
+    fn grammars_count_and_a_refused_resize_keeps_what_it_had() {
+        let memory = CallerMemory::new(192 * MIB);
+        let mut held = fill(&memory, Priority::Interactive, 20 * MIB);
+        assert!(!held[0].resize(21 * MIB, GrammarBytes { all: 16 * MIB, own: 0 }));
+        assert_eq!(memory.reserved.load(Ordering::Relaxed), 40 * MIB);
+    }
+}
