@@ -114,20 +114,7 @@ impl Scheduler {
 
     fn end(&mut self, slot: SlotId) {
         self.publish(slot);
-        #[cfg(feature = "faults")]
-        if self.keeps_overrun(slot) {
-            return;
-        }
         self.vacate(slot);
-    }
-
-    /// A planted bug, to show that the equivalence suite can fail: an over-run's token is committed.
-    #[cfg(feature = "faults")]
-    fn keeps_overrun(&mut self, slot: SlotId) -> bool {
-        let Some(Runner { sequence, planned, .. }) = &mut self.runners[slot.index()] else { return false };
-        let Work::Generate(choice) = &mut sequence.work else { return false };
-        choice.max_length = 0;
-        *planned == sequence.text.len() && std::env::var_os("FAULT_KEEP_OVERRUNS").is_some()
     }
 
     /// Offers the runner's newly whole pages to the cache, and gives up those behind its window.

@@ -133,7 +133,10 @@ impl Plain {
     /// their output. Gives the first difference, or else the number of preemptions.
     pub(crate) async fn compare(&self, mut worker: Command) -> Result<u64, String> {
         let worker = Server::start(&mut worker).await;
-        let mut link = Link::dial(&worker).await;
+        self.compare_over(Link::dial(&worker).await).await
+    }
+
+    async fn compare_over(&self, mut link: Link) -> Result<u64, String> {
         assert_eq!(link.hello.fingerprint, self.fingerprint);
         differences("in a batch", &self.outcomes, &link.run(&self.jobs).await)?;
 
@@ -160,7 +163,7 @@ impl Plain {
 fn second_half((job, outcome): (&JobSpec, &Outcome)) -> Option<(JobSpec, Outcome)> {
     let (mut job, mut rest) = (job.clone(), Outcome::default());
     let Task::Generate(generation) = &mut job.task else { return None };
-    let half = outcome.results.len() / generation.choices.len() / 2;
+    let half = outcome.results.len() / generation.running_choices().count() / 2;
     for report in &outcome.results {
         let Report::Token { choice, drawn, unmask_step, .. } = report else { panic!("{report:?}") };
         let Some(given) = generation.choices[*choice as usize].as_mut().filter(|given| given.len() < half)
@@ -245,11 +248,53 @@ async fn it_holds_for_the_real_model() {
     assert!(Plain::record(&workers).await.compare(pressed).await.unwrap() > 0);
 }
 
+/// A job with this grammar, and otherwise the settings of the first of [`jobs`].
+fn guided(constraint: Constraint, choices: usize, max_tokens: u32) -> JobSpec {
+    let mut job = jobs().remove(0);
+    let Task::Generate(generation) = &mut job.task else { panic!() };
+    generation.constraint = Some(constraint);
+    generation.choices = vec![Some(vec![]); choices];
+    generation.stopping.max_tokens = Some(max_tokens);
+    job
+}
+
+#[tokio::test]
+async fn it_holds_beside_a_grammar_whose_masks_are_late() {
+    let ambiguous = Constraint::Lark("start: s\ns: s s | s s s | s s s s | /./".into());
+    let workers = |flags: &[&str]| worker_command(&tiny("llama"), flags);
+    let plain = Plain::of_jobs(&workers, [jobs(), vec![guided(ambiguous, 4, 16)]].concat()).await;
+    plain.compare_in_brief(&workers).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_grammar_meets_its_limit_at_the_same_token_after_a_hand_off() {
+    let mut job = guided(Constraint::Regex("[a-z ]*[a-m][a-z ]{24}".into()), 128, 190);
+    let Task::Generate(generation) = &mut job.task else { panic!() };
+    // The other choices have ended, which leaves this one its small share.
+    generation.choices[1..].fill(None);
+    let [first, second] =
+        [Server::worker(&tiny("llama"), &[]).await, Server::worker(&tiny("llama"), &[]).await];
+    let quiet = Link::dial(&first).await.run(&[job.clone()]).await.remove(0);
+    let [tokens @ .., Report::Failed(error)] = &quiet.results[..] else { panic!("the grammar met no limit") };
+    assert!(error.reason == Reason::InvalidRequest && tokens.len() > 10, "{error}");
+
+    let (job, mut rest) =
+        second_half((&job, &Outcome { results: tokens.to_vec(), ..Outcome::default() })).unwrap();
+    rest.results.push(Report::Failed(error.clone()));
+    differences("after a hand-off", &[rest], &Link::dial(&second).await.run(&[job]).await).unwrap();
+}
+
 #[tokio::test]
 async fn the_suite_fails_when_over_runs_are_not_dropped() {
     let workers = |flags: &[&str]| worker_command(&tiny("llama"), flags);
-    let mut faulty = workers(&["--speculate=off"]);
-    faulty.env("FAULT_KEEP_OVERRUNS", "1");
-    let difference = Plain::record(&workers).await.compare(faulty).await.unwrap_err();
+    let worker = Server::start(&mut workers(&[])).await;
+    let mut faulty = Link::dial(&worker).await;
+    faulty.fault = |reports| {
+        let has_stopped =
+            |report: &Report| matches!(report, Report::Token { ending: Some(Ending::StopToken(_)), .. });
+        let over_runs: Vec<_> = reports.iter().filter(|(_, report)| has_stopped(report)).cloned().collect();
+        reports.extend(over_runs);
+    };
+    let difference = Plain::record(&workers).await.compare_over(faulty).await.unwrap_err();
     assert!(difference.starts_with("in a batch") && difference.ends_with("not None"), "{difference}");
 }

@@ -18,6 +18,8 @@ pub(crate) struct Link {
     messages: Streaming<wire::LinkResponse>,
     pub(crate) hello: Hello,
     pub(crate) load: Load,
+    /// A planted fault, which may change the reports of each update as a faulty worker would.
+    pub(crate) fault: fn(&mut Vec<(u64, Report)>),
     starts: u64,
 }
 
@@ -39,13 +41,14 @@ impl Link {
             panic!()
         };
         let hello = Hello::try_from(hello).unwrap();
-        Self { commands, messages, load: hello.load, hello, starts: 0 }
+        Self { commands, messages, load: hello.load, hello, fault: |_| (), starts: 0 }
     }
 
     async fn update(&mut self) -> Update {
         let message = patiently("an update", self.messages.message()).await.unwrap().unwrap().message;
         let Some(Message::Update(update)) = message else { panic!() };
-        let update = Update::try_from(update).unwrap();
+        let mut update = Update::try_from(update).unwrap();
+        (self.fault)(&mut update.reports);
         self.load = update.load;
         update
     }
