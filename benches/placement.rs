@@ -25,8 +25,14 @@ fn pages(conversation: usize) -> impl Iterator<Item = u64> {
 }
 
 fn worker(random: &mut StdRng) -> WorkerSpec {
-    let cost =
-        StepCost { per_step: 5e-3, per_token: 2e-5, per_output: 2e-6, per_context: 5e-8, per_pair: 1e-9 };
+    let cost = StepCost {
+        per_step: 5e-3,
+        per_token: 2e-5,
+        per_output: 2e-6,
+        per_context: 5e-8,
+        per_pair: 1e-9,
+        window: 0,
+    };
     let mut load = Load { cost, step_seconds: 0.05, ..Load::default() };
     load.classes[1].running = random.random_range(4..12);
     load.classes[1].context_tokens = 8000 * u64::from(load.classes[1].running);

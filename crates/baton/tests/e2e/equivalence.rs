@@ -248,6 +248,10 @@ async fn it_holds_for_the_real_model() {
     assert!(Plain::record(&workers).await.compare(pressed).await.unwrap() > 0);
 }
 
+fn ambiguous() -> Constraint {
+    Constraint::Lark("start: s\ns: s s | s s s | s s s s | /./".into())
+}
+
 /// A job with this grammar, and otherwise the settings of the first of [`jobs`].
 fn guided(constraint: Constraint, choices: usize, max_tokens: u32) -> JobSpec {
     let mut job = jobs().remove(0);
@@ -260,15 +264,14 @@ fn guided(constraint: Constraint, choices: usize, max_tokens: u32) -> JobSpec {
 
 #[tokio::test]
 async fn it_holds_beside_a_grammar_whose_masks_are_late() {
-    let ambiguous = Constraint::Lark("start: s\ns: s s | s s s | s s s s | /./".into());
     let workers = |flags: &[&str]| worker_command(&tiny("llama"), flags);
-    let plain = Plain::of_jobs(&workers, [jobs(), vec![guided(ambiguous, 4, 16)]].concat()).await;
+    let plain = Plain::of_jobs(&workers, [jobs(), vec![guided(ambiguous(), 4, 16)]].concat()).await;
     plain.compare_in_brief(&workers).await.unwrap();
 }
 
 #[tokio::test]
 async fn a_grammar_meets_its_limit_at_the_same_token_after_a_hand_off() {
-    let mut job = guided(Constraint::Regex("[a-z ]*[a-m][a-z ]{24}".into()), 128, 190);
+    let mut job = guided(ambiguous(), 128, 190);
     let Task::Generate(generation) = &mut job.task else { panic!() };
     // The other choices have ended, which leaves this one its small share.
     generation.choices[1..].fill(None);
