@@ -191,7 +191,6 @@ async fn mixed_workers_hand_streams_to_each_other_under_a_router_of_either_relea
         assert_eq!((summary.handoffs, summary.completion_tokens), (1, 3000), "{case}");
         // Releases promise each other's tokens only while they share a fingerprint.
         assert!(call.choices == unmoved || summary.fingerprint.is_empty(), "{case}");
-        println!("{case}: fingerprint {:?}", summary.fingerprint);
         assert!(leaving.exit().await.success(), "{case}");
     }
 }
