@@ -1,5 +1,6 @@
 //! What routers and workers share at their sockets: listeners, TLS, secrets, traces and metrics.
 
+mod allocator;
 mod link;
 mod listener;
 mod metrics;
@@ -9,6 +10,7 @@ mod telemetry;
 mod tls;
 mod watched;
 
+pub use allocator::{limit_kept_memory, release_free_memory};
 pub use link::{LinkDialler, LinkGuard, LinkSettings};
 pub use listener::Listener;
 pub use metrics::{latency_histogram, metrics_route};

@@ -32,6 +32,7 @@ pub(crate) async fn serve_router(
     shutdown: tokio_util::sync::CancellationToken,
     on_ready: impl FnOnce() + Send + 'static,
 ) -> Result<()> {
+    baton_edge::limit_kept_memory();
     say(format_args!("{LISTENING}{}", router.address()));
     say(format_args!("HTTP on {}", router.http_address()));
     let ready = router.ready();

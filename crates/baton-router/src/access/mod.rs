@@ -27,7 +27,7 @@ use keys::{Key, Keys};
 pub(crate) struct Gate {
     keys: Option<Arc<Watched<Keys>>>,
     metrics: Arc<Metrics>,
-    budget: Budget,
+    pub(crate) budget: Budget,
     /// The calls that have passed and not ended.
     pub(crate) calls: TaskTracker,
 }

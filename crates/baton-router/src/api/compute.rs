@@ -13,6 +13,8 @@ const TOKENIZER_BYTES_PER_BYTE: usize = 400;
 const SLICE_BYTES: usize = 16 << 10;
 /// About how many copies of a request are made on its way to tokens.
 const COPIES: usize = 16;
+/// Work on a larger request is followed by giving its memory back to the system.
+const RELEASE_AFTER_BYTES: usize = 1 << 20;
 
 /// Requests queue by size, so that none waits behind much larger ones.
 pub(super) struct Queues {
@@ -77,7 +79,12 @@ impl Api {
         let permits = Arc::clone(&queue.permits).acquire_many_owned(queue.permits_for(working_bytes)).await;
         let computing = tokio::task::spawn_blocking(move || {
             let _permits = permits;
-            work()
+            let output = work();
+            // Before the next work starts, as that may be on a thread with another arena.
+            if bytes > RELEASE_AFTER_BYTES {
+                baton_edge::release_free_memory();
+            }
+            output
         });
         computing.await.map_err(|_| Error::new(Reason::Internal, "the router failed to read the request"))?
     }

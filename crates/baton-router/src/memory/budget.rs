@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use baton_core::{Error, Reason};
 use prometheus_client::metrics::gauge::Gauge;
-use tokio::time::Instant;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep};
 
 use super::account::{Account, Status};
 
@@ -13,6 +15,8 @@ use super::account::{Account, Status};
 const CALL_BYTES: isize = 12 << 10;
 /// A request that holds no more may displace a larger one that is being served.
 pub(super) const SMALL_BYTES: usize = 512 << 10;
+/// The least time between two releases of free memory, since each holds up the threads that allocate.
+const RELEASE_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub(crate) struct Budget(Arc<Mutex<Ledger>>);
@@ -25,6 +29,9 @@ struct Ledger {
     /// By id, which rises with time. An aborted request is taken out at once, as its memory is about to be freed.
     entries: HashMap<u64, Entry>,
     next_id: u64,
+    /// The bytes given up since `much_freed` was last told.
+    freed: isize,
+    much_freed: Arc<Notify>,
 }
 
 struct Entry {
@@ -35,7 +42,15 @@ struct Entry {
 impl Budget {
     /// `gauge` follows the total.
     pub(crate) fn new(limit: usize, gauge: Gauge) -> Self {
-        let ledger = Ledger { limit: limit as isize, total: 0, gauge, entries: HashMap::new(), next_id: 0 };
+        let ledger = Ledger {
+            limit: limit as isize,
+            total: 0,
+            gauge,
+            entries: HashMap::new(),
+            next_id: 0,
+            freed: 0,
+            much_freed: Arc::default(),
+        };
         Self(Arc::new(Mutex::new(ledger)))
     }
 
@@ -48,6 +63,17 @@ impl Budget {
         ledger.entries.insert(id, Entry { bytes: 0, status: Arc::clone(&status) });
         ledger.book(id, CALL_BYTES);
         Account::new(self.clone(), id, status)
+    }
+
+    /// Gives free memory back to the system whenever requests have given much of it up. It never ends.
+    pub(crate) async fn release_freed(self) {
+        let much_freed = Arc::clone(&self.ledger().much_freed);
+        loop {
+            much_freed.notified().await;
+            // This also lets aborted requests drop what they hold.
+            sleep(RELEASE_EVERY).await;
+            tokio::task::spawn_blocking(baton_edge::release_free_memory).await.ok();
+        }
     }
 
     pub(super) fn book(&self, id: u64, change: isize) {
@@ -67,8 +93,9 @@ impl Ledger {
     fn book(&mut self, id: u64, change: isize) {
         let Some(entry) = self.entries.get_mut(&id) else { return };
         entry.bytes += change;
-        self.total += change;
-        if entry.bytes > self.request_limit() {
+        let is_too_large = entry.bytes > self.request_limit();
+        self.change_total(change);
+        if is_too_large {
             self.abort(id);
         }
         while self.total > self.limit
@@ -76,7 +103,16 @@ impl Ledger {
         {
             self.abort(id);
         }
+    }
+
+    fn change_total(&mut self, change: isize) {
+        self.total += change;
         self.gauge.set(self.total as i64);
+        self.freed -= change.min(0);
+        if self.freed > self.limit / 8 {
+            self.freed = 0;
+            self.much_freed.notify_one();
+        }
     }
 
     /// The most that one request may hold.
@@ -121,16 +157,13 @@ impl Ledger {
 
     fn remove(&mut self, id: u64) -> Option<Entry> {
         let entry = self.entries.remove(&id)?;
-        self.total -= entry.bytes;
-        self.gauge.set(self.total as i64);
+        self.change_total(-entry.bytes);
         Some(entry)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use rand::prelude::*;
 
     use super::*;

@@ -9,17 +9,26 @@ mod budget;
 mod download;
 mod upload;
 
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+
 use axum::body::Body;
 use axum::extract::Request;
 use axum::middleware::Next;
 use axum::response::Response;
 use baton_core::Result;
+use tokio::runtime::{Handle, RuntimeFlavor};
+use tokio::task::block_in_place;
 
 use crate::protocol::Protocol;
 pub(crate) use account::{Account, Charge};
 pub(crate) use budget::Budget;
 use download::Download;
 use upload::Upload;
+
+/// A larger message takes over a millisecond to decode.
+const QUICK_TO_DECODE_BYTES: usize = 1 << 20;
 
 /// Serves a request, and charges both its bodies to `account`. Fails if it is aborted before its reply begins.
 pub(crate) async fn meter(
@@ -30,7 +39,18 @@ pub(crate) async fn meter(
 ) -> Result<Response> {
     let (head, body) = request.into_parts();
     let upload = Upload::new(body, &head, protocol, account);
-    let request = Request::from_parts(head, Body::new(upload));
-    let response = account.unless_aborted(next.run(request)).await?;
+    let buffer = Arc::downgrade(upload.buffer());
+    let mut serving = pin!(next.run(Request::from_parts(head, Body::new(upload))));
+    // A message is decoded in the poll that reads its last byte. For a large one, the thread first hands its
+    // other tasks over.
+    let serving = poll_fn(|cx| {
+        let is_large = buffer.upgrade().is_some_and(|buffer| buffer.bytes() > QUICK_TO_DECODE_BYTES);
+        if is_large && Handle::current().runtime_flavor() == RuntimeFlavor::MultiThread {
+            block_in_place(|| serving.as_mut().poll(cx))
+        } else {
+            serving.as_mut().poll(cx)
+        }
+    });
+    let response = account.unless_aborted(serving).await?;
     Ok(response.map(|body| Body::new(Download::new(body, protocol, account))))
 }

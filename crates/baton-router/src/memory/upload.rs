@@ -1,6 +1,7 @@
 //! A request's body, which is charged as it is announced and must keep coming.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -22,7 +23,7 @@ pub(super) struct Upload {
     body: Body,
     account: Account,
     /// The buffer of whoever reads the body. It is made as large as a message says that it is, and does not shrink.
-    buffer: Charge,
+    buffer: Arc<Charge>,
     framing: Framing,
     /// Runs while the caller owes more of the body.
     silence: Option<Pin<Box<Sleep>>>,
@@ -50,9 +51,13 @@ impl Upload {
             }
         };
         let upload =
-            Self { body, account: account.clone(), buffer: account.charge(0), framing, silence: None };
+            Self { body, account: account.clone(), buffer: account.charge(0).into(), framing, silence: None };
         upload.expect(upload.body.size_hint().lower() as usize);
         upload
+    }
+
+    pub(super) fn buffer(&self) -> &Arc<Charge> {
+        &self.buffer
     }
 
     /// A message that is too large costs nothing, since its reader refuses it at once.

@@ -104,6 +104,7 @@ impl Router {
 
         let mut work = JoinSet::new();
         work.spawn(fleet_task.run());
+        work.spawn(gate.budget.clone().release_freed());
         work.spawn(link::keep_all_linked(config.workers.clone(), dialler, api.fleet));
 
         let (mut servers, grpc_closed, ended) =
