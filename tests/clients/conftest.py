@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +12,9 @@ import openai
 import pytest
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 # The model's own template is ChatML too, but has no tools or think tags.
-TEMPLATE = Path(__file__).parents[1] / "fixtures" / "text" / "qwen" / "chat_template.jinja"
+TEMPLATE = FIXTURES / "text" / "qwen" / "chat_template.jinja"
 
 
 @dataclass
@@ -26,10 +28,10 @@ def free_addresses() -> list[str]:
         return [f"127.0.0.1:{listener.getsockname()[1]}" for listener in (one, other)]
 
 
-@pytest.fixture(scope="session")
-def served() -> Iterator[Served]:
+@contextmanager
+def serve(model: str, template: Path) -> Iterator[Served]:
     served = Served(*free_addresses())
-    command = [os.environ["BATON"], "serve", "--model", MODEL, "--chat-template", str(TEMPLATE)]
+    command = [os.environ["BATON"], "serve", "--model", model, "--chat-template", str(template)]
     command += ["--listen", served.grpc, "--http-listen", served.http, "--device", "cpu"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("BATON")}
     environment.setdefault("RUST_LOG", "error")
@@ -39,6 +41,12 @@ def served() -> Iterator[Served]:
             yield served
         finally:
             process.terminate()
+
+
+@pytest.fixture(scope="session")
+def served() -> Iterator[Served]:
+    with serve(MODEL, TEMPLATE) as served:
+        yield served
 
 
 @pytest.fixture(scope="session")

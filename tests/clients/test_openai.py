@@ -1,12 +1,13 @@
 """OpenAI's own library, unchanged."""
 
 import math
+from pathlib import Path
 from typing import Any, Literal
 
 import openai
 import pydantic
 import pytest
-from conftest import MODEL
+from conftest import FIXTURES, MODEL, serve
 
 QUESTION: dict[str, Any] = {
     "model": MODEL,
@@ -113,3 +114,16 @@ def test_errors_are_the_librarys_own(client: openai.OpenAI) -> None:
             "json_schema": {"name": "list", "schema": {"uniqueItems": True}},
         }
         client.chat.completions.create(**QUESTION, response_format=schema, stream=True)
+
+
+def test_a_request_that_gets_a_500_is_sent_once(tmp_path: Path) -> None:
+    template = tmp_path / "broken.jinja"
+    template.write_text("{{ no_such_function() }}")
+    sent: list[object] = []
+    with serve(str(FIXTURES / "models" / "llama"), template) as served:
+        counting = openai.DefaultHttpxClient(event_hooks={"request": [sent.append]})
+        client = openai.OpenAI(base_url=f"http://{served.http}/v1", api_key="unused", http_client=counting)
+        assert client.max_retries == 2
+        with pytest.raises(openai.InternalServerError, match="no_such_function"):
+            client.chat.completions.create(**question(model="llama"))
+    assert len(sent) == 1
