@@ -1,6 +1,6 @@
 """Measures a release build in scenarios that a load generator does not cover. It needs Linux.
 
-    pip install grpcio grpcio-tools
+    pip install grpcio grpcio-tools h2
     python benches/scenarios [NAME ...]
 
 With no names it lists them. BINARY names another `baton` binary.
@@ -10,11 +10,14 @@ import sys
 
 import decoding
 import limits
+import neighbours
 import serving
 import soak
 
 scenarios = {
-    scenario.__name__: scenario for group in (serving, decoding, limits, soak) for scenario in group.SCENARIOS
+    scenario.__name__: scenario
+    for group in (serving, decoding, limits, neighbours, soak)
+    for scenario in group.SCENARIOS
 }
 if not sys.argv[1:] or not set(sys.argv[1:]) <= scenarios.keys():
     sys.exit("\n".join(f"{name:12} {scenario.__doc__}" for name, scenario in scenarios.items()))

@@ -61,6 +61,11 @@ class Process:
         status = Path(f"/proc/{self.child.pid}/status").read_text()
         return int(status.split(f"{field}:")[1].split()[0]) * 1024 / 1e6
 
+    def reset_peak(self) -> float:
+        """Starts `VmHWM` again from the present megabytes, and returns those."""
+        Path(f"/proc/{self.child.pid}/clear_refs").write_text("5")
+        return self.megabytes()
+
     def metric(self, name: str) -> float:
         with urllib.request.urlopen(f"http://{self.http}/metrics") as page:
             samples = (line.split() for line in page.read().decode().splitlines())
@@ -94,7 +99,9 @@ class Fleet:
         self.workers = [Process(stack, "worker", *flags) for _ in range(count)]
         addresses = [f"--worker={worker.address}" for worker in self.workers]
         self.router = Process(stack, "router", *addresses, *router_flags)
-        self.channel = stack.enter_context(grpc.insecure_channel(self.router.address))
+        self.channel = stack.enter_context(
+            grpc.insecure_channel(self.router.address, [("grpc.max_receive_message_length", -1)])
+        )
         self.inference = api_services.InferenceStub(self.channel)
         self.admin = admin_services.AdminStub(self.channel)
         wait_until(lambda: sum(worker.state == admin.WORKER_STATE_READY for worker in self.status()) == count)

@@ -1,4 +1,4 @@
-"""What oversized and merely large requests cost, and what they do to a stream beside them."""
+"""What oversized and merely large requests cost."""
 
 import json
 import resource
@@ -6,12 +6,10 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import grpc
-from fleet import SMALL, Fleet, Stream, api, background, fleet, fresh, wait_until
+from fleet import SMALL, Fleet, api, fleet, fresh
 
 MIB = 1 << 20
 ROUTER_MEMORY = 512 * MIB
@@ -75,8 +73,8 @@ GROWING: dict[str, tuple[str, int, Callable[[int], Fields]]] = {
 
 
 @contextmanager
-def capped_fleet() -> Iterator[Fleet]:
-    with fleet(SMALL, "--threads=1") as run:
+def capped_fleet(model: str = SMALL, *flags: str) -> Iterator[Fleet]:
+    with fleet(model, "--threads=1", *flags) as run:
         resource.prlimit(run.router.child.pid, resource.RLIMIT_DATA, (ROUTER_MEMORY, ROUTER_MEMORY))
         # The first grammar indexes the vocabulary.
         run.generate(asking(constraint={"regex": "a"}))
@@ -90,9 +88,7 @@ def encode(call: str, fields: Fields) -> bytes:
 def send(run: Fleet, call: str, request: bytes) -> tuple[float, float, str]:
     """The milliseconds that a call takes, the megabytes that it adds at its peak, and its error."""
     processes, error = [run.router, *run.workers], ""
-    for process in processes:
-        Path(f"/proc/{process.child.pid}/clear_refs").write_text("5")
-    before, began = sum(process.megabytes() for process in processes), time.perf_counter()
+    before, began = sum(process.reset_peak() for process in processes), time.perf_counter()
     try:
         run.channel.unary_unary(f"/baton.v1.Inference/{call}")(request)
     except grpc.RpcError as refusal:
@@ -124,23 +120,4 @@ def growth() -> None:
                 print(f"{size} {name}: {statistics.median(times):.0f} ms, {max(megabytes):.0f} MB")
 
 
-def neighbours() -> None:
-    """The gaps of one stream, alone and beside each request of `refusals` and the text and schemas of `growth`."""
-    heavy = [("Complete", encode("Complete", fields)) for fields in oversized().values()]
-    for name, (call, usual, make) in GROWING.items():
-        if call == "Tokenize" or name == "schema properties":
-            heavy.append((call, encode(call, make(10 * usual))))
-    with capped_fleet() as run, background(1) as pool:
-        stream = Stream()
-        pool.submit(run.generate, fresh(4, 8000), stream)
-        wait_until(lambda: len(stream.tokens) > 200)
-        began = time.perf_counter()
-        for call, request in heavy * 3:
-            send(run, call, request)
-        wait_until(lambda: stream.times[-1] > time.perf_counter() - 0.01)
-    for name, beside in (("alone", False), ("beside them", True)):
-        gaps = [(b - a) * 1e3 for a, b in pairwise(stream.times) if (b > began) == beside]
-        print(f"{name}: median {statistics.median(gaps):.0f} ms, longest {max(gaps):.0f} ms")
-
-
-SCENARIOS = [refusals, growth, neighbours]
+SCENARIOS = [refusals, growth]

@@ -1,5 +1,9 @@
 //! Real processes beside callers that take all that the limits allow.
 
+#[path = "../../../baton-router/tests/router/support/extremes.rs"]
+mod extremes;
+
+use baton_proto::v1::TokenizeRequest;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::process::Command;
@@ -7,7 +11,47 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 
 use crate::caller::continue_ids;
-use crate::process::{Server, eventually, patiently, tiny, worker_command};
+use crate::process::{Server, eventually, pair, patiently, tiny, worker_command};
+
+const MOST_GROWTH: u64 = 300_000_000;
+
+/// The most memory that the process has had, in bytes.
+fn peak_memory(server: &Server) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", server.pid())).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    1024 * line.trim().trim_end_matches(" kB").parse::<u64>().unwrap()
+}
+
+#[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "reads /proc")]
+async fn calls_at_several_limits_at_once_change_no_innocent_token_and_take_little_memory() {
+    let (router, worker) = pair(&tiny("qwen3"), &["--kv-tokens=32768", "--tool-format=hermes"]).await;
+    let innocent = async || router.complete(continue_ids(10..30, 20)).await.unwrap().choices;
+    let (alone, channel) = (innocent().await, router.channel().await);
+    let before = [&router, &worker].map(peak_memory);
+
+    let storm = async {
+        let dense = TokenizeRequest { prompt: Some("a1 ".repeat(400_000)), ..TokenizeRequest::default() };
+        let mut client = router.inference().await;
+        let (served, tokenized) =
+            tokio::join!(extremes::call_all(&channel, 100..116), client.tokenize(dense));
+        assert!(served >= 8 && tokenized.is_ok(), "{served} were served; {:?}", tokenized.err());
+    };
+    let innocents = async {
+        loop {
+            assert_eq!(innocent().await, alone);
+        }
+    };
+    tokio::select! {
+        () = patiently("the calls", storm) => {}
+        never = innocents => never,
+    }
+    router.await_idle().await;
+    for ((name, process), before) in [("router", &router), ("worker", &worker)].into_iter().zip(before) {
+        let growth = peak_memory(process) - before;
+        assert!(growth < MOST_GROWTH, "the {name} grew by {growth} bytes");
+    }
+}
 
 /// A router whose limits on open files are set by these `ulimit` commands.
 async fn limited_router(limits: &str, worker: &Server) -> Server {
