@@ -204,7 +204,7 @@ mod tests {
         use Reason::{InvalidRequest, Overloaded, SlowCaller};
         let small_uploads = [&[(Served, 8 * MIB)], &[(Waiting, 256 * KIB); 32][..]].concat();
         let small_streams = [(Served, 256 * KIB); 64];
-        let cases: [(&str, &[(Stage, usize)], usize, &[(usize, Reason)]); 9] = [
+        let cases: [(_, &[_], _, &[_]); 9] = [
             ("there is room", &[(Waiting, 8 * MIB)], 8 * MIB, &[]),
             ("a larger upload", &[(Waiting, 9 * MIB), (Waiting, 7 * MIB)], MIB, &[(0, Overloaded)]),
             ("the newest of equals", &[(Waiting, 7 * MIB); 2], 7 * MIB, &[(2, Overloaded)]),
