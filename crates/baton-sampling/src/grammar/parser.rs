@@ -21,6 +21,7 @@ const WORK_PER_ITEM: u64 = 32;
 /// What the parser keeps for each item and row of its chart, with the slack of its vectors.
 const BYTES_PER_ITEM: usize = 8;
 const BYTES_PER_ROW: usize = 128;
+const BYTES_PER_STATE: usize = 128;
 /// What a copy takes besides. These are fitted to the allocations of schemas, tool lists and regexes.
 const LEAST_BYTES: usize = 24 << 10;
 const BYTES_PER_LEXEME: usize = 256;
@@ -88,10 +89,10 @@ impl Parser {
         LEAST_BYTES + lexemes + self.lexer_bytes() * 3 / 4
     }
 
-    /// llguidance's own count leaves out each state's set of lexemes.
+    /// llguidance's own count leaves out much of each state, such as its set of lexemes.
     fn lexer_bytes(&self) -> usize {
         let stats = self.inner.parser.lexer_stats();
-        stats.num_bytes + stats.num_states * stats.num_regexps / 8
+        stats.num_bytes + stats.num_states * (BYTES_PER_STATE + stats.num_regexps / 8)
     }
 
     /// Takes a token that the last mask allowed, and computes the next mask. An error leaves it unusable.
