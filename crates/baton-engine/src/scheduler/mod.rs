@@ -229,9 +229,14 @@ impl Scheduler {
                 class.prefill_seconds += cost.prefill_seconds(runner.planned, length - runner.planned);
             }
         }
+        let mut previous_job = None;
         for Waiter { sequence, expected_hit, follows, lacks_memory, .. } in &self.waiting {
-            let (class, cached) =
-                (&mut classes[sequence.priority as usize], expected_hit * self.paging.page_tokens);
+            let class = &mut classes[sequence.priority as usize];
+            let mut cached = expected_hit * self.paging.page_tokens;
+            // Choices that all lack memory follow no runner yet, but only one of them will compute the prompt.
+            if previous_job.replace(sequence.job) == Some(sequence.job) && *lacks_memory {
+                cached = cached.max(sequence.prompt_tokens - 1);
+            }
             class.waiting += 1;
             class.blocked += u32::from(follows.is_none() && !lacks_memory);
             class.prefill_seconds += cost.prefill_seconds(cached, sequence.text.len() - cached);

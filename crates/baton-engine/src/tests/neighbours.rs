@@ -67,6 +67,16 @@ fn choices_take_turns_within_the_memory_and_a_small_job_passes_them() {
 }
 
 #[test]
+fn choices_that_wait_for_memory_leave_the_worker_open() {
+    let mut run = Run::new(400, 32, within(10_000));
+    run.add(job(20..24, Standard, guided(generate(1, 1, None), 6000)));
+    run.add(job(100..140, Standard, guided(generate(32, 1, None), 6000)));
+    let load = run.engine.load();
+    assert!(load.waiting() == 32 && load.has_room(Standard));
+    run.finish_and_check();
+}
+
+#[test]
 fn a_grammar_that_grows_is_preempted_and_its_small_neighbour_is_not() {
     let mut run = Run::new(400, 32, within(60_000));
     run.add(job(20..24, Interactive, guided(generate(4, 40, None), 1000)));
