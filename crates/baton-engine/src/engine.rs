@@ -7,7 +7,7 @@ use baton_core::{Capacity, Error, Job, Load, PageEvent, Reason, Report, Rules, S
 
 use crate::cost::{CostModel, step_seconds};
 use crate::denoising::Denoising;
-use crate::drafts::{self, DraftLimits, DraftModel, Guesses};
+use crate::drafts::{self, DraftLimits, DraftModel, Guesses, RoundTrips};
 use crate::masks::{InlineMasks, MaskRunner};
 use crate::picks::Picks;
 use crate::scheduler::{Budget, Flight, Scheduler};
@@ -83,6 +83,7 @@ pub struct Engine<E> {
     paging: Paging,
     scheduler: Scheduler,
     model: CostModel,
+    round_trips: RoundTrips,
     draft_model: Option<DraftModel<E>>,
     masks: Box<dyn MaskRunner>,
     /// The step whose tokens have not come back yet.
@@ -106,6 +107,7 @@ impl<E: Executor> Engine<E> {
         Ok(Self {
             model: warm_up(&mut executor)?.within(paging.reach()),
             executor,
+            round_trips: RoundTrips::default(),
             draft_model: None,
             masks: Box::new(InlineMasks),
             scheduler: Scheduler::new(capacity, paging, config.running_bytes),
@@ -252,7 +254,12 @@ impl<E: Executor> Engine<E> {
 
     fn drafts_are_due(&mut self) -> bool {
         self.config.speculate
-            && drafts::are_due(&mut self.scheduler, &self.model.cost(), self.draft_model.as_mut())
+            && drafts::are_due(
+                &mut self.scheduler,
+                &self.model.cost(),
+                self.round_trips,
+                self.draft_model.as_mut(),
+            )
     }
 
     fn launch(&mut self) -> Result<Option<Flight>, DeviceError> {
@@ -264,7 +271,7 @@ impl<E: Executor> Engine<E> {
         self.scheduler.request_masks(self.masks.as_mut());
         if self.config.speculate && self.flight.is_none() {
             self.scheduler.await_decodes(self.masks.as_mut(), MASK_GRACE);
-            drafts::propose(&mut self.scheduler, &cost, self.draft_model.as_mut())?;
+            drafts::propose(&mut self.scheduler, &cost, self.round_trips, self.draft_model.as_mut())?;
         }
         let budget =
             self.config.prefill_tokens.map_or(Budget::Timed(cost), |tokens| Budget::Tokens(tokens.get()));
@@ -303,11 +310,12 @@ impl<E: Executor> Engine<E> {
 
     fn retire(&mut self, mut flight: Flight) -> Result<(), DeviceError> {
         let mut busy = Duration::ZERO;
-        loop {
+        for draw in 0.. {
             self.executor.wait(&mut self.readback)?;
             busy += self.readback.busy;
             if !std::mem::take(&mut self.rested) {
                 self.news.idle += self.readback.idle;
+                self.time_round_trip(&flight, draw);
             }
             self.scheduler.commit(&mut flight, &mut self.readback);
             self.scheduler.request_masks(self.masks.as_mut());
@@ -325,6 +333,18 @@ impl<E: Executor> Engine<E> {
         self.news.accepted_drafts += flight.accepted_drafts;
         self.spare_flights.push(flight);
         Ok(())
+    }
+
+    /// Learns from the readback of a flight's `draw`, counted from 0, what drafts cost beyond their arithmetic.
+    fn time_round_trip(&mut self, flight: &Flight, draw: usize) {
+        let Readback { busy, idle, .. } = self.readback;
+        match (flight.drafts, draw) {
+            (0, _) => self.round_trips.decay(),
+            // Without step-ahead the device idles before every step, with drafts or without.
+            (_, 0) if !self.config.step_ahead => {}
+            (_, 0) => self.round_trips.observe_restart(idle),
+            _ => self.round_trips.observe_redraw(busy + idle),
+        }
     }
 
     /// Takes what has happened since the last call.

@@ -6,6 +6,7 @@
 mod model;
 mod ngram;
 mod prices;
+mod round_trips;
 mod shadow;
 
 use baton_core::{StepCost, TokenId};
@@ -14,6 +15,7 @@ pub use self::model::DraftLimits;
 pub(crate) use self::model::DraftModel;
 use self::ngram::Ngrams;
 use self::prices::{Bet, MOST_DRAFTS, Prices};
+pub(crate) use self::round_trips::RoundTrips;
 use crate::scheduler::{Runner, Scheduler};
 use crate::sequence::Work;
 use crate::{DeviceError, Executor};
@@ -21,7 +23,7 @@ use crate::{DeviceError, Executor};
 /// The chance that a token which a grammar forces is drawn as it was cut: the text is sure, but
 /// other tokens may spell it.
 const FORCED_ODDS: f64 = 0.8;
-/// A step with drafts leaves the pipeline, so they must save this share of it.
+/// Drafts are guesses, so they must be expected to save at least this share of the time.
 const LEAST_GAIN: f64 = 0.1;
 /// The most tokens of context whose n-grams are indexed between two steps, over all sequences.
 const INDEXED_AT_ONCE: usize = 8192;
@@ -42,9 +44,10 @@ pub(crate) struct Guesses {
 pub(crate) fn are_due<E: Executor>(
     scheduler: &mut Scheduler,
     cost: &StepCost,
+    round_trips: RoundTrips,
     model: Option<&mut DraftModel<E>>,
 ) -> bool {
-    let mut prices = Prices::new(scheduler, cost);
+    let mut prices = Prices::new(scheduler, cost, round_trips);
     let due =
         model.is_some_and(|model| model.would_pay(scheduler, &prices)) | guess_all(scheduler, &mut prices);
     scheduler.runners_mut().for_each(|runner| runner.drafts.clear());
@@ -55,9 +58,10 @@ pub(crate) fn are_due<E: Executor>(
 pub(crate) fn propose<E: Executor>(
     scheduler: &mut Scheduler,
     cost: &StepCost,
+    round_trips: RoundTrips,
     model: Option<&mut DraftModel<E>>,
 ) -> Result<(), DeviceError> {
-    let mut prices = Prices::new(scheduler, cost);
+    let mut prices = Prices::new(scheduler, cost, round_trips);
     let by_model = prices.clone();
     if !guess_all(scheduler, &mut prices) {
         scheduler.runners_mut().for_each(|runner| runner.drafts.clear());
@@ -68,7 +72,7 @@ pub(crate) fn propose<E: Executor>(
 fn guess_all(scheduler: &mut Scheduler, prices: &mut Prices) -> bool {
     let mut indexing = INDEXED_AT_ONCE;
     let gains = scheduler.runners_mut().map(|runner| guess(runner, prices, &mut indexing));
-    gains.sum::<f64>() > LEAST_GAIN * prices.step
+    gains.sum::<f64>() > prices.leaving_the_pipeline()
 }
 
 /// Sets the runner's drafts from its grammar or its n-grams, and returns what they should save.

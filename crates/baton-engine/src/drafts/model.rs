@@ -4,7 +4,6 @@
 
 use baton_core::{NoiseKey, SlotId, StepShape, TokenId};
 
-use super::LEAST_GAIN;
 use super::prices::{Bet, Prices};
 use super::shadow::Shadow;
 use crate::cost::{CostModel, tokens_within};
@@ -91,7 +90,7 @@ impl<E: Executor> DraftModel<E> {
                 total += gain;
             }
         }
-        let pays = total > cost.per_step + LEAST_GAIN * prices.step;
+        let pays = total > cost.per_step + prices.leaving_the_pipeline();
         rows.truncate(if pays { self.executor.capacity().slots as usize } else { 0 });
         rows
     }

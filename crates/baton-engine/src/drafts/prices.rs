@@ -2,6 +2,7 @@
 
 use baton_core::{StepCost, StepShape};
 
+use super::{LEAST_GAIN, RoundTrips};
 use crate::scheduler::Scheduler;
 
 /// The most drafts in one row.
@@ -14,6 +15,9 @@ pub(super) const MOST_DRAFTS: usize = 15;
 #[derive(Clone)]
 pub(super) struct Prices {
     cost: StepCost,
+    round_trips: RoundTrips,
+    /// For each depth, the chance that no row's drafts are right that far.
+    unreached: [f64; MOST_DRAFTS],
     memory: f64,
     arithmetic: f64,
     /// The step with no drafts.
@@ -23,7 +27,7 @@ pub(super) struct Prices {
 }
 
 impl Prices {
-    pub(super) fn new(scheduler: &Scheduler, cost: &StepCost) -> Self {
+    pub(super) fn new(scheduler: &Scheduler, cost: &StepCost, round_trips: RoundTrips) -> Self {
         let mut shape = StepShape::default();
         for (_, runner) in scheduler.runners() {
             shape.add_row_within(cost.reach(), runner.planned, 1, 1);
@@ -31,7 +35,13 @@ impl Prices {
         let memory = cost.per_step + cost.per_context * shape.context as f64;
         let arithmetic = cost.seconds(&shape) - memory;
         let step = memory.hypot(arithmetic);
-        Self { cost: *cost, memory, arithmetic, step, token: step / shape.tokens.max(1) as f64 }
+        let token = step / shape.tokens.max(1) as f64;
+        Self { cost: *cost, round_trips, unreached: [1.0; MOST_DRAFTS], memory, arithmetic, step, token }
+    }
+
+    /// What all drafts together must save, since one drafting row ends step-ahead for the whole batch.
+    pub(super) fn leaving_the_pipeline(&self) -> f64 {
+        self.round_trips.restart + LEAST_GAIN * self.step
     }
 
     fn arithmetic_at(&self, position: usize) -> f64 {
@@ -40,9 +50,12 @@ impl Prices {
             + self.cost.per_pair * position.min(self.cost.reach()) as f64
     }
 
-    /// What checking one more draft adds to the step.
-    fn check(&self, position: usize) -> f64 {
-        self.memory.hypot(self.arithmetic + self.arithmetic_at(position)) - self.memory.hypot(self.arithmetic)
+    /// What checking one more draft adds to the step. If it is right, as it is with `chance`, the batch
+    /// waits for one more draw, unless another row's drafts were right to the same `depth`.
+    fn check(&self, position: usize, depth: usize, chance: f64) -> f64 {
+        let before = self.memory.hypot(self.arithmetic);
+        let computing = self.memory.hypot(self.arithmetic + self.arithmetic_at(position)) - before;
+        computing + chance * self.unreached[depth] * self.round_trips.redraw
     }
 }
 
@@ -77,18 +90,20 @@ impl Bet {
         if self.drafts == MOST_DRAFTS {
             return 0.0;
         }
-        self.chance * odds * self.seconds / self.tokens - prices.check(position)
+        let chance = self.chance * odds;
+        chance * self.seconds / self.tokens - prices.check(position, self.drafts, chance)
     }
 
     /// Adds that draft if it saves time.
     pub(super) fn raise(&mut self, prices: &mut Prices, position: usize, odds: f64) -> bool {
         let pays = self.margin(prices, position, odds) > 0.0;
         if pays {
-            self.drafts += 1;
             self.chance *= odds;
             self.tokens += self.chance;
-            self.seconds += prices.check(position);
+            self.seconds += prices.check(position, self.drafts, self.chance);
             prices.arithmetic += prices.arithmetic_at(position);
+            prices.unreached[self.drafts] *= 1.0 - self.chance;
+            self.drafts += 1;
         }
         pays
     }

@@ -209,6 +209,25 @@ fn drafts_save_steps_for_one_stream_and_back_off_in_a_crowd() {
 }
 
 #[test]
+fn drafts_stop_where_their_round_trips_cost_more_than_they_save() {
+    let drafts = |restart_ms, redraw_ms| {
+        let config = EngineConfig { speculate: true, ..EngineConfig::default() };
+        let mut run = Run::new(4000, 64, config.clone());
+        let mut toy = Toy::new(run.engine.capacity(), None);
+        [toy.restart, toy.redraw] = [restart_ms, redraw_ms].map(std::time::Duration::from_millis);
+        run.engine = Engine::new(toy, config).unwrap();
+        run.add(job((0..48).map(|at| at % toy::VOCAB), Standard, generate(1, 200, None)));
+        run.finish_and_check();
+        run.steps().iter().skip(1).map(|step| step.inputs.len() - 1).sum::<usize>()
+    };
+    // A step of the toy takes 11 ms.
+    let free = drafts(0, 0);
+    assert!(drafts(1, 1) > free / 2, "{} of {free}", drafts(1, 1));
+    assert!(drafts(100, 0) < free / 5, "{} of {free}", drafts(100, 0));
+    assert!(drafts(0, 20) < free / 5, "{} of {free}", drafts(0, 20));
+}
+
+#[test]
 fn a_draft_model_saves_steps_where_no_ngram_repeats() {
     let mut run =
         Run::new(400, 16, EngineConfig { speculate: true, ..EngineConfig::default() }).with_draft_model(100);

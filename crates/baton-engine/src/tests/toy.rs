@@ -90,6 +90,11 @@ pub(super) struct Toy {
     sampled: Option<Readback>,
     /// How many times quicker it is than usual.
     speed: u32,
+    /// How long it idles before a step that was not queued ahead, and before a second draw from one step.
+    pub(super) restart: Duration,
+    pub(super) redraw: Duration,
+    /// Its idle time before the next draw.
+    idle: Duration,
     pub(super) steps: Vec<Step>,
     pub(super) transfers: Vec<Transfer>,
     /// Forward passes that were queued before the tokens of the one before were waited for.
@@ -155,6 +160,7 @@ impl Executor for Toy {
         self.logits = step.outputs.iter().map(|&input| Some(states[input as usize])).collect();
         self.hidden = step.hidden.iter().flat_map(|&input| [states[input as usize].value(), 1e6]).collect();
         self.busy = Duration::from_micros(10_000 + 1000 * step.inputs.len() as u64) / self.speed;
+        self.idle = if self.sampled.is_some() { Duration::ZERO } else { self.restart };
         self.steps_ahead += usize::from(self.sampled.is_some());
         self.steps.push(step.clone());
         Ok(())
@@ -191,7 +197,8 @@ impl Executor for Toy {
 
     fn sample(&mut self, picks: &[Pick]) -> Result<(), DeviceError> {
         let (hidden, busy) = (std::mem::take(&mut self.hidden), std::mem::take(&mut self.busy));
-        let mut readback = Readback { hidden, busy, ..Readback::default() };
+        let idle = std::mem::replace(&mut self.idle, self.redraw);
+        let mut readback = Readback { hidden, busy, idle, ..Readback::default() };
         for pick in picks {
             let drawn = self.logits[pick.output as usize].take().unwrap().draw(&pick.draw);
             self.slots

@@ -1,0 +1,33 @@
+//! The time that checking drafts costs the whole batch, beyond their arithmetic.
+
+use std::time::Duration;
+
+/// How far one measurement moves an estimate.
+const LEARNING_RATE: f64 = 0.2;
+/// What is left of the estimates after a step without drafts. Only steps with drafts can correct them, so
+/// estimates that have stopped all drafting must not last.
+const DECAY: f64 = 0.998;
+
+/// Measured, in seconds. On a GPU these can be a large part of a step.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct RoundTrips {
+    /// The device idles this long before a step that could not be queued ahead.
+    pub(super) restart: f64,
+    /// Each further draw from one step's logits, which the host asks for once it has accepted a draft.
+    pub(super) redraw: f64,
+}
+
+impl RoundTrips {
+    pub(crate) fn observe_restart(&mut self, idle: Duration) {
+        self.restart += LEARNING_RATE * (idle.as_secs_f64() - self.restart);
+    }
+
+    pub(crate) fn observe_redraw(&mut self, time: Duration) {
+        self.redraw += LEARNING_RATE * (time.as_secs_f64() - self.redraw);
+    }
+
+    pub(crate) fn decay(&mut self) {
+        self.restart *= DECAY;
+        self.redraw *= DECAY;
+    }
+}
