@@ -13,8 +13,8 @@ struct Kernel {
   char *shared_start, *shared_end;
 };
 
-// The least that any card from Ampere on gives a block.
-constexpr unsigned MAX_SHARED_BYTES = 99 * 1024;
+// The most that any card gives a block.
+constexpr unsigned MAX_SHARED_BYTES = 227 * 1024;
 
 // Computes a warp-wide instruction from the operands of all 32 lanes.
 using WarpInstruction = void (*)(void* const* lanes);
@@ -37,9 +37,9 @@ void finish_copies(unsigned groups_left_pending);
 // Warp instructions, from instructions.cpp, and their operands.
 struct Shuffle {
   unsigned long value, result;
-  int lane_mask;
+  int source_lane;
 };
-void shuffle_butterfly(void* const* lanes);
+void shuffle_lanes(void* const* lanes);
 
 struct MatrixLoad {
   const unsigned short* row;
@@ -50,7 +50,6 @@ void ldmatrix_x4_trans(void* const* lanes);
 
 struct MatrixProduct {
   float* accumulator;
-  const unsigned* a;
-  unsigned b[2];
+  unsigned a[4], b[2];
 };
 void mma_m16n8k16_bf16(void* const* lanes);

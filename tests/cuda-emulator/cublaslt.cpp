@@ -1,7 +1,7 @@
 // cuBLASLt, for D = op(A) op(B) with bf16 inputs, an f32 output, op(A) = T and op(B) = N.
 //
-// Matrices are column-major. An algorithm is the number of pieces into which it cuts k, so two
-// algorithms round differently, as real ones may.
+// Matrices are column-major. An algorithm cuts k into some number of pieces, so two algorithms may
+// round differently, as real ones do.
 #include <algorithm>
 
 #include "emulator.h"
@@ -27,8 +27,9 @@ struct Preference {
   uint64_t workspace_bytes = 0;
   uint32_t reduction_schemes = 7;
 };
+enum Flaw { SLOW = 1, REFUSES_FEW_COLUMNS = 2, VARIES_WITH_COLUMNS = 4, VARIES_WITH_PLACE = 8, WRONG = 16 };
 struct Algorithm {
-  uint64_t pieces, unused[7];
+  uint64_t pieces, flaws, unused[6];
 };
 struct Heuristic {
   Algorithm algorithm;
@@ -52,6 +53,32 @@ Status check(const Operation& operation, const Layout& a, const Layout& b, const
   return shapes_agree && c.rows == d.rows && c.columns == d.columns ? CUBLAS_SUCCESS : INVALID_VALUE;
 }
 
+// The values of the setting MATMUL. Each is another version of the library.
+const std::vector<std::string> VERSIONS = {"",
+                                           "other-class-faster",
+                                           "heuristic-varies",
+                                           "refuses-few-rows",
+                                           "place-varies",
+                                           "algorithm-varies",
+                                           "wrong-when-large"};
+constexpr uint64_t FEW_COLUMNS = 8;
+
+std::vector<Algorithm> suggestions(const Layout& d, bool may_split) {
+  std::string version = setting("MATMUL");
+  bool is_small = d.columns <= FEW_COLUMNS;
+  if (is_small && (may_split || version == "heuristic-varies" || version == "refuses-few-rows")) return {{3}};
+  if (version == "other-class-faster") return {{1, SLOW}, {2}};
+  if (version == "refuses-few-rows") return {{1, REFUSES_FEW_COLUMNS}};
+  if (version == "place-varies") return {{1, VARIES_WITH_PLACE}, {1}};
+  if (version == "algorithm-varies") return {{1, VARIES_WITH_COLUMNS}};
+  if (version == "wrong-when-large") return {{1, WRONG}};
+  return {{1, SLOW}, {1}, {2}};
+}
+
+bool refuses(const Algorithm& algorithm, const Layout& d) {
+  return algorithm.flaws & REFUSES_FEW_COLUMNS && d.columns <= FEW_COLUMNS;
+}
+
 // Sixteen bf16 values at a time, two in each word.
 constexpr size_t DEPTH_UNIT = 16;
 using Words = uint32_t __attribute__((vector_size(32), aligned(2)));
@@ -69,13 +96,19 @@ float dot(const uint16_t* a, const uint16_t* b, size_t length) {
 }
 
 void multiply(const uint16_t* a, Layout in_a, const uint16_t* b, Layout in_b, float* d, Layout in_d,
-              size_t pieces) {
-  size_t depth = in_a.rows, piece = (depth / DEPTH_UNIT + pieces - 1) / pieces * DEPTH_UNIT;
+              Algorithm algorithm) {
+  if (algorithm.flaws & SLOW) pretended_time += std::chrono::hours(1);
+  bool is_wrong = algorithm.flaws & WRONG && in_a.rows > 64 && in_a.columns > 64;
+  size_t depth = in_a.rows - (is_wrong ? DEPTH_UNIT : 0);
   for (size_t column = 0; column < in_d.columns; column++) {
+    bool at_edge = algorithm.flaws & VARIES_WITH_PLACE && column + 1 == in_d.columns;
+    bool varies = at_edge || (algorithm.flaws & VARIES_WITH_COLUMNS && in_d.columns <= FEW_COLUMNS);
+    size_t pieces = varies ? 3 : algorithm.pieces,
+           piece = (depth / DEPTH_UNIT + pieces - 1) / pieces * DEPTH_UNIT;
     const uint16_t* input = b + column * in_b.stride;
     float* output = d + column * in_d.stride;
     // Padding and the start-up checks repeat one column many times.
-    if (column > 0 && std::equal(input, input + depth, input - in_b.stride)) {
+    if (column > 0 && !at_edge && std::equal(input, input + depth, input - in_b.stride)) {
       std::copy_n(output - in_d.stride, in_d.rows, output);
       continue;
     }
@@ -91,7 +124,11 @@ void multiply(const uint16_t* a, Layout in_a, const uint16_t* b, Layout in_b, fl
 
 extern "C" {
 
-size_t cublasLtGetVersion() { return 130000; }
+size_t cublasLtGetVersion() {
+  size_t index = std::find(VERSIONS.begin(), VERSIONS.end(), setting("MATMUL")) - VERSIONS.begin();
+  if (index == VERSIONS.size()) forbid("the setting MATMUL has an unknown value");
+  return 130000 + index;
+}
 
 Status cublasLtCreate(Handle** out) { return *out = new Handle{current_card}, CUBLAS_SUCCESS; }
 Status cublasLtDestroy(Handle* handle) { return delete handle, CUBLAS_SUCCESS; }
@@ -124,16 +161,22 @@ Status cublasLtMatmulPreferenceSetAttribute(Preference* preference, int attribut
                                             : NOT_SUPPORTED;
 }
 
-// Few columns get split-K if it is allowed, and under the setting MATMUL even if it is not.
 Status cublasLtMatmulAlgoGetHeuristic(Handle*, Operation* operation, Layout* a, Layout* b, Layout* c,
                                       Layout* d, Preference* preference, int wanted, Heuristic* results,
                                       int* found) {
   if (wanted < 1) return INVALID_VALUE;
   if (Status error = check(*operation, *a, *b, *c, *d)) return error;
-  bool varies = preference->reduction_schemes != 0 || setting("MATMUL") == "heuristic-varies";
-  results[0] = {{varies && b->columns <= 8 ? 3u : 1u}, 0, CUBLAS_SUCCESS, 1};
-  *found = 1;
+  *found = 0;
+  for (Algorithm algorithm : suggestions(*d, preference->reduction_schemes != 0))
+    if (*found < wanted) results[(*found)++] = {algorithm, 0, CUBLAS_SUCCESS, 1};
   return CUBLAS_SUCCESS;
+}
+
+Status cublasLtMatmulAlgoCheck(Handle*, Operation* operation, Layout* a, Layout* b, Layout* c, Layout* d,
+                               const Algorithm* algorithm, Heuristic* result) {
+  if (Status error = check(*operation, *a, *b, *c, *d)) return error;
+  result->workspace_bytes = 0;
+  return refuses(*algorithm, *d) ? NOT_SUPPORTED : CUBLAS_SUCCESS;
 }
 
 Status cublasLtMatmul(Handle* handle, Operation* operation, const float* alpha, const uint16_t* a,
@@ -149,9 +192,9 @@ Status cublasLtMatmul(Handle* handle, Operation* operation, const float* alpha, 
   if (!on_card(a, in_a->bytes()) || !on_card(b, in_b->bytes()) || !on_card(d, in_d->bytes()) ||
       (workspace_bytes && !on_card(workspace, workspace_bytes)))
     forbid("a matmul reaches outside its allocations");
-  size_t pieces = setting("MATMUL") == "algorithm-varies" && in_b->columns <= 8 ? 3 : algorithm->pieces;
-  stream->enqueue([=, in_a = *in_a, in_b = *in_b, in_d = *in_d] {
-    multiply(a, in_a, b, in_b, d, in_d, pieces);
+  if (refuses(*algorithm, *in_d)) return NOT_SUPPORTED;
+  stream->enqueue([=, in_a = *in_a, in_b = *in_b, in_d = *in_d, algorithm = *algorithm] {
+    multiply(a, in_a, b, in_b, d, in_d, algorithm);
     return true;
   });
   return CUBLAS_SUCCESS;

@@ -1,5 +1,6 @@
 // The driver API: cards, contexts and memory.
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -17,6 +18,11 @@ std::string setting(const char* name, const char* otherwise) {
 
 bool planted(const char* fault) { return setting("FAULT") == fault; }
 int compute_capability() { return stoi(setting("CAPABILITY", "90")); }
+
+unsigned block_shared_bytes() {
+  int capability = compute_capability();
+  return (capability == 90 || capability == 100 ? 227 : capability == 80 ? 163 : 99) * 1024;
+}
 
 void forbid(const char* what) {
   fprintf(stderr, "CUDA emulator: %s\n", what);
@@ -103,6 +109,8 @@ extern "C" {
 CUresult cuInit(unsigned flags) {
   LOCKED;
   if (flags) return CUDA_ERROR_INVALID_VALUE;
+  while (planted("hung-driver")) pause();
+  if (planted("stub-driver")) return CUDA_ERROR_STUB_LIBRARY;
   initialised = card_count() > 0;
   return initialised ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
 }
@@ -139,8 +147,11 @@ CUresult cuDeviceTotalMem_v2(size_t* bytes, int card) {
 
 CUresult cuDeviceGetAttribute(int* value, int attribute, int card) {
   enum { MULTIPROCESSOR_COUNT = 16, COMPUTE_CAPABILITY_MAJOR = 75, COMPUTE_CAPABILITY_MINOR = 76 };
+  enum { MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97 };
   if (attribute == MULTIPROCESSOR_COUNT)
     *value = 2;
+  else if (attribute == MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+    *value = block_shared_bytes();
   else if (attribute == COMPUTE_CAPABILITY_MAJOR)
     *value = compute_capability() / 10;
   else if (attribute == COMPUTE_CAPABILITY_MINOR)

@@ -4,6 +4,7 @@
 // leave undefined, or what is known to hang, ends the process through `forbid`.
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <cstring>
@@ -21,6 +22,7 @@ enum CUresult {
   CUDA_ERROR_INVALID_VALUE = 1,
   CUDA_ERROR_OUT_OF_MEMORY = 2,
   CUDA_ERROR_NOT_INITIALIZED = 3,
+  CUDA_ERROR_STUB_LIBRARY = 34,
   CUDA_ERROR_NO_DEVICE = 100,
   CUDA_ERROR_INVALID_DEVICE = 101,
   CUDA_ERROR_INVALID_IMAGE = 200,
@@ -45,7 +47,6 @@ using Work = std::function<bool()>;
 struct Graph {
   Card* card;
   std::vector<Work> work;
-  std::vector<std::shared_ptr<void>> retained;
 };
 
 // Runs nothing until someone waits for it, so that a missing wait gives a wrong answer.
@@ -70,6 +71,9 @@ extern std::condition_variable& progress;
 extern thread_local Card* current_card;
 extern thread_local bool thread_is_capturing;
 
+// Time that events count although it never passed. It makes slow work slow without a wait.
+extern std::chrono::seconds pretended_time;
+
 // Ends the process if the setting STEADY_AFTER says that only steady steps may follow.
 void forbid_when_steady();
 
@@ -84,3 +88,5 @@ bool pinned(const void* start, size_t bytes);
 std::string setting(const char* name, const char* otherwise = "");
 bool planted(const char* fault);
 int compute_capability();
+// The most shared memory that this card gives a block.
+unsigned block_shared_bytes();

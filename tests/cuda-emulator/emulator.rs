@@ -7,28 +7,14 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-/// The names that the one shared object goes by. cudarc tries these first, so they win over real
+/// The names that the one shared object goes by. Baton tries these first, so they win over real
 /// libraries elsewhere on the machine.
-pub(crate) const LIBRARIES: [&str; 4] = ["libcuda.so", "libnvrtc.so", "libcublasLt.so", "libnccl.so.2"];
+pub(crate) const LIBRARIES: [&str; 4] =
+    ["libcuda.so.1", "libnvrtc.so.13", "libcublasLt.so.13", "libnccl.so.2"];
+
+const STUB: &str = "stub.so";
 
 pub(crate) type Environment = Vec<(String, String)>;
-
-/// Where a test that needs `cards` runs: on the emulator, or under `CUDA_TESTS=hardware` on the real
-/// cards. `None` if there are too few of those.
-pub(crate) fn or_hardware(cards: usize) -> Option<Environment> {
-    match std::env::var("CUDA_TESTS").as_deref() {
-        Err(_) => Some(environment(&LIBRARIES, &[])),
-        Ok("hardware") => {
-            let found = baton_cuda::card_count();
-            assert!(found > 0, "CUDA_TESTS=hardware, but there is no GPU");
-            (found >= cards).then(Vec::new).or_else(|| {
-                eprintln!("skipped: this test needs {cards} GPUs, and there are {found}");
-                None
-            })
-        }
-        Ok(other) => panic!("CUDA_TESTS is {other}; it must be `hardware` or unset"),
-    }
-}
 
 /// The emulator with only `libraries`, and with `settings` from its README.
 pub(crate) fn environment(libraries: &[&str], settings: &[(&str, &str)]) -> Environment {
@@ -36,8 +22,9 @@ pub(crate) fn environment(libraries: &[&str], settings: &[(&str, &str)]) -> Envi
     let folder = library.with_file_name(digest(libraries));
     fs::create_dir_all(&folder).expect("the target folder is writable");
     for name in libraries {
-        // Another test may have made it.
+        // Another test may have made them. As in a toolkit, the name without a version is a useless stub.
         let _ = symlink(&library, folder.join(name));
+        let _ = symlink(library.with_file_name(STUB), folder.join(name).with_extension(""));
     }
     // Kernels with a planted bug must not share a cache with sound ones.
     let bug: Vec<_> = settings.iter().filter(|(name, _)| ["REPLACE", "WITH"].contains(name)).collect();
@@ -95,6 +82,11 @@ fn build() -> PathBuf {
             "the emulator does not compile:\n{}",
             String::from_utf8_lossy(&output.stderr)
         );
+        let stub = Command::new("c++")
+            .args(["-shared", "-x", "c++", "/dev/null", "-o"])
+            .arg(folder.join(STUB))
+            .status();
+        assert!(stub.is_ok_and(|status| status.success()), "an empty library does not compile");
         fs::rename(unfinished, &library).expect("the target folder is writable");
     }
     library

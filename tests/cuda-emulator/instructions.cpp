@@ -40,10 +40,10 @@ void ldmatrix(void* const* lanes) {
 
 }  // namespace
 
-void shuffle_butterfly(void* const* lanes) {
+void shuffle_lanes(void* const* lanes) {
   for (int lane = 0; lane < 32; lane++) {
     Shuffle& own = of<Shuffle>(lanes, lane);
-    own.result = of<Shuffle>(lanes, lane ^ own.lane_mask).value;
+    own.result = of<Shuffle>(lanes, own.source_lane).value;
   }
 }
 

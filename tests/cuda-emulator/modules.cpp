@@ -159,9 +159,19 @@ CUresult cuModuleGetFunction(Function** out, Module* module, const char* name) {
 
 CUresult cuFuncSetAttribute(Function* function, int attribute, int value) {
   enum { MAX_DYNAMIC_SHARED_SIZE_BYTES = 8 };
-  if (attribute != MAX_DYNAMIC_SHARED_SIZE_BYTES || unsigned(value) > MAX_SHARED_BYTES)
+  if (attribute != MAX_DYNAMIC_SHARED_SIZE_BYTES || unsigned(value) > block_shared_bytes())
     return CUDA_ERROR_INVALID_VALUE;
   function->shared_limit = value;
+  return CUDA_SUCCESS;
+}
+
+// As for a kernel that takes all the registers that a thread can have.
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Function* function, int threads,
+                                                     size_t shared_bytes) {
+  constexpr size_t RESERVED_BYTES = 1024, REGISTERS = 65536;
+  if (threads < 1 || shared_bytes > function->shared_limit) return CUDA_ERROR_INVALID_VALUE;
+  size_t by_memory = (block_shared_bytes() + RESERVED_BYTES) / (shared_bytes + RESERVED_BYTES);
+  *blocks = std::min(by_memory, REGISTERS / 256 / threads);
   return CUDA_SUCCESS;
 }
 

@@ -11,7 +11,6 @@ enum Kind { POINT_TO_POINT, ALL_GATHER, ALL_REDUCE };
 
 struct Message {
   Kind kind;
-  bool captured;
   std::vector<float> data;
 };
 
@@ -22,9 +21,8 @@ struct Rank {
   std::vector<Rank*>* peers;
   std::vector<std::deque<Message>> inbox;  // By sender.
   Stream* stream = nullptr;
-  bool aborted = false, connected = false;
+  bool aborted = false;
   int exchanges_run = 0;
-  std::shared_ptr<void> held_by_graphs = std::make_shared<int>();
 };
 
 struct Transfer {
@@ -38,7 +36,7 @@ struct Exchange {
   Rank* rank;
   Stream* stream;
   std::vector<Transfer> sends, receives;
-  bool captured = false, sent = false;
+  bool sent = false;
 
   bool operator()();
 };
@@ -61,7 +59,7 @@ bool Exchange::operator()() {
   if (failed(*rank)) return false;
   if (!sent)
     for (auto [peer, data, count] : sends)
-      (*rank->peers)[peer]->inbox[rank->index].push_back({kind, captured, {data, data + count}});
+      (*rank->peers)[peer]->inbox[rank->index].push_back({kind, {data, data + count}});
   sent = true;
   for (const Transfer& receive : receives) {
     Stream* sender = (*rank->peers)[receive.peer]->stream;
@@ -78,7 +76,6 @@ bool Exchange::operator()() {
     rank->inbox[peer].pop_front();
     if (message.kind != kind || message.data.size() != count)
       forbid("ranks disagree about an NCCL operation");
-    if (message.captured != captured) forbid("only some ranks captured an NCCL operation");
     bool adds = kind == ALL_REDUCE && peer != receives[0].peer;
     for (size_t at = 0; at < count && !skipped; at++)
       data[at] = adds ? data[at] + message.data[at] : message.data[at];
@@ -98,12 +95,7 @@ Result submit(Exchange exchange) {
       if (peer < 0 || peer >= int(rank->peers->size())) return INVALID_ARGUMENT;
       if (!on_card(data, count * sizeof *data)) forbid("an NCCL buffer reaches outside its allocation");
     }
-  if (exchange.kind == POINT_TO_POINT) {
-    if (stream->capture && !rank->connected) forbid("the first send or receive is inside a capture");
-    rank->connected = true;
-  }
-  if (stream->capture) stream->capture->retained.push_back(rank->held_by_graphs);
-  exchange.captured = stream->capture;
+  if (stream->capture) forbid("NCCL in a graph can deadlock when one process drives several cards");
   rank->stream = stream;
   stream->enqueue(exchange);
   return NCCL_SUCCESS;
@@ -149,12 +141,11 @@ Result ncclCommGetAsyncError(Rank* rank, Result* error) {
   return NCCL_SUCCESS;
 }
 
-// Ends the waiting operations at once, but returns only when no graph holds the communicator.
+// Ends the waiting operations at once.
 Result ncclCommAbort(Rank* rank) {
   LOCKED;
   rank->aborted = true;
   progress.notify_all();
-  progress.wait(lock, [&] { return rank->held_by_graphs.use_count() == 1; });
   return NCCL_SUCCESS;
 }
 

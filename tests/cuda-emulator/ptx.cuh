@@ -47,14 +47,25 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 inline unsigned atomicAdd(unsigned* target, unsigned value) { return (*target += value) - value; }
 
 template <class T>
-T __shfl_xor_sync(unsigned lanes, T value, int lane_mask) {
+T __shfl_sync(unsigned lanes, T value, int source_lane) {
   static_assert(sizeof(T) == 4 || sizeof(T) == 8);
   if (lanes != 0xffffffffu) forbid("the emulator shuffles whole warps only");
-  Shuffle shuffle = {0, 0, lane_mask};
+  Shuffle shuffle = {0, 0, source_lane % 32};
   __builtin_memcpy(&shuffle.value, &value, sizeof value);
-  wait_for_warp(shuffle_butterfly, &shuffle);
+  wait_for_warp(shuffle_lanes, &shuffle);
   __builtin_memcpy(&value, &shuffle.result, sizeof value);
   return value;
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned lanes, T value, int lane_mask) {
+  return __shfl_sync(lanes, value, threadIdx.x % 32 ^ lane_mask);
+}
+
+// A second passes between two readings, so no kernel waits.
+inline unsigned long long nanoseconds_now() {
+  static unsigned long long now;
+  return now += 1'000'000'000;
 }
 
 template <class T>
@@ -71,7 +82,9 @@ inline unsigned pack_bf16(float low, float high) { return round_to_bf16(low) | r
 
 inline float fast_exp2(float x) { return x < -126.0f ? 0.0f : exp2f(x); }
 
-inline void copy_async(void* shared, const void* global, bool wanted) { start_copy(shared, global, !wanted); }
+inline void copy_async(unsigned short* shared, int offset, const void* global, bool wanted) {
+  start_copy(shared + offset, global, !wanted);
+}
 inline void commit_async() { commit_copies(); }
 template <int PENDING>
 void wait_async() {
@@ -88,7 +101,7 @@ inline void load_matrices_transposed(unsigned (&registers)[4], const unsigned sh
   wait_for_warp(ldmatrix_x4_trans, &load);
 }
 
-inline void multiply_add(float (&accumulator)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  MatrixProduct product = {accumulator, a, {b0, b1}};
+inline void multiply_add(float (&accumulator)[4], uint4 a, unsigned b0, unsigned b1) {
+  MatrixProduct product = {accumulator, {a.x, a.y, a.z, a.w}, {b0, b1}};
   wait_for_warp(mma_m16n8k16_bf16, &product);
 }

@@ -1,11 +1,10 @@
 // The driver API: streams, copies, events and graphs.
-#include <chrono>
-
 #include "emulator.h"
 
 // Never destroyed, as that would hold up an exit while a thread waits on it.
 std::condition_variable& progress = *new std::condition_variable;
 thread_local bool thread_is_capturing;
+std::chrono::seconds pretended_time;
 
 void Stream::enqueue(Work work) {
   if (capture) return capture->work.push_back(std::move(work));
@@ -139,7 +138,7 @@ CUresult cuEventRecord(Event* event, Stream* stream) {
   LOCKED;
   if (foreign(stream) || event->card != stream->card) return CUDA_ERROR_INVALID_HANDLE;
   if (stream->capture) forbid("the emulator does not capture events");
-  stream->enqueue([time = event->time] { return *time = Clock::now(), true; });
+  stream->enqueue([time = event->time] { return *time = Clock::now() + pretended_time, true; });
   event->stream = stream;
   event->ticket = stream->issued;
   return CUDA_SUCCESS;
@@ -166,7 +165,7 @@ CUresult cuStreamBeginCapture_v2(Stream* stream, int mode) {
   enum { THREAD_LOCAL = 1 };
   if (foreign(stream)) return CUDA_ERROR_INVALID_HANDLE;
   if (stream->capture) return CUDA_ERROR_ILLEGAL_STATE;
-  if (mode != THREAD_LOCAL) forbid("NCCL needs thread-local capture when ranks are threads");
+  if (mode != THREAD_LOCAL) forbid("capture must be thread-local when ranks are threads");
   stream->capture = new Graph{current_card};
   thread_is_capturing = true;
   return CUDA_SUCCESS;
@@ -203,7 +202,6 @@ CUresult cuGraphLaunch(Graph* graph, Stream* stream) {
 CUresult cuGraphDestroy(Graph* graph) {
   LOCKED;
   delete graph;
-  progress.notify_all();
   return CUDA_SUCCESS;
 }
 

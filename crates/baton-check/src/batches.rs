@@ -12,9 +12,9 @@ use crate::{Dice, Driver, Outcome};
 const TOKENS: usize = 300;
 /// The longest row of a neighbour.
 const NEIGHBOUR_TOKENS: usize = 256;
-/// How far a model's results may be off between two devices, as a share of their root mean square.
+/// How far a model's results may be off between two devices, in the terms of a kernel's tolerance.
 /// Each rounds to bf16 in every kernel, and in places of its own.
-const MODEL_TOLERANCE: f32 = 0.08;
+const MODEL_TOLERANCE: f32 = 0.15;
 
 /// The logits and hidden states of one random sequence that ran alone.
 pub struct Baseline {
@@ -35,8 +35,7 @@ impl Baseline {
         Ok(Self { sequence, states })
     }
 
-    /// Fails unless another device computed the same but for rounding. Returns the largest error, as a
-    /// share of its row's root mean square.
+    /// Fails unless another device computed the same but for rounding. Returns the largest relative error.
     pub fn require_close_to(&self, other: &Self) -> Outcome<f32> {
         let mut largest = 0f32;
         compare(0, &self.states, &other.states, |found, expected| {

@@ -10,11 +10,13 @@ mod compare;
 mod conformance;
 mod dice;
 mod driver;
+mod jobs;
 mod kernels;
 mod plain_sampler;
 mod sampling;
 mod slots;
 mod transfers;
+mod workload;
 
 pub use batches::Baseline;
 pub use compare::{require_close, require_same_bits};
@@ -22,8 +24,10 @@ pub use compare::{require_close, require_same_bits};
 pub use conformance::{Agreement, Conformance, Scenario};
 pub use dice::Dice;
 pub use driver::Driver;
+pub use jobs::mixed_jobs;
 pub use kernels::{Activation, Inspect, Trial};
 pub use plain_sampler::plain_draw;
+pub use workload::{Measurement, Workload};
 
 /// The error says what differed, and where.
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;

@@ -4,11 +4,12 @@ use std::num::NonZero;
 use std::sync::Arc;
 
 use baton_engine::DeviceError;
-use baton_model::Shape;
+use baton_model::{Profile, Shape};
 
 use crate::device::Share;
 use crate::group::Group;
 use crate::lanes::Kernels;
+use crate::stopwatch::Stopwatch;
 use crate::{CpuDevice, CpuError, KernelSet, check};
 
 /// Rises with every change to the kernels or the sampler that can change a bit of a result.
@@ -41,6 +42,7 @@ pub struct Cpu {
     options: CpuOptions,
     kernels: Kernels,
     group: Arc<Group>,
+    profile: Profile,
 }
 
 impl Cpu {
@@ -55,7 +57,9 @@ impl Cpu {
         match options {
             CpuOptions { threads: 0, .. } => Err(CpuError::Zero { name: "the number of threads" }),
             CpuOptions { ranks: 0, .. } => Err(CpuError::Zero { name: "the number of ranks" }),
-            _ => Ok(Self { options, kernels, group: Group::new(options.ranks)? }),
+            _ => {
+                Ok(Self { options, kernels, group: Group::new(options.ranks)?, profile: Profile::default() })
+            }
         }
     }
 
@@ -68,7 +72,14 @@ impl Cpu {
         let threads = (threads / ranks + usize::from(rank < threads % ranks)).max(1);
         #[cfg(target_os = "linux")]
         crate::numa::bind(shape.rank, threads);
-        Ok(CpuDevice::new(shape, Share { kernels: self.kernels, threads, memory: memory / ranks }, member)?)
+        let share = Share { kernels: self.kernels, threads, memory: memory / ranks };
+        let stopwatch = Stopwatch::new((rank == 0).then(|| self.profile.clone()));
+        Ok(CpuDevice::new(shape, share, member, stopwatch)?)
+    }
+
+    /// Measures the first rank's kernels on request.
+    pub fn profile(&self) -> &Profile {
+        &self.profile
     }
 
     /// For people: `cpu avx2 x2` is two threads, and `cpu avx2 x8, 2 ranks` is four on each rank.

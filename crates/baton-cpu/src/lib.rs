@@ -24,6 +24,7 @@ mod pool;
 mod sampler;
 mod scratch;
 mod signal;
+mod stopwatch;
 #[cfg(test)]
 mod tests;
 mod tile;

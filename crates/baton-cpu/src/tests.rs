@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use baton_check::{Conformance, Scenario};
+use baton_check::{Conformance, Scenario, Trial};
 use baton_core::{Draw, NoiseKey, PageId, SlotId, TokenId};
 use baton_engine::{DeviceError, Executor, Input, Pick, Readback, Row, Step};
 use baton_model::testing::{REAL_MODEL, TINY_MODELS, open_fixture, random_checkpoint};
@@ -37,6 +37,19 @@ fn every_set() -> impl Iterator<Item = Conformance<'static>> {
 
 fn best() -> Kernels {
     KernelSet::best().kernels().unwrap()
+}
+
+#[test]
+fn each_kernel_of_every_set_agrees_with_plain_arithmetic() {
+    let model = open_fixture("qwen3").unwrap();
+    for kernels in Kernels::under_test() {
+        let cpu = Cpu::with_kernels(CpuOptions::default(), kernels).unwrap();
+        let findings = Trial::new(model.shape(), |shape| cpu.device(shape)).unwrap().check_kernels();
+        assert!(
+            findings.len() > 12 && findings.iter().all(|finding| finding.outcome.is_ok()),
+            "{kernels:?}: {findings:#?}"
+        );
+    }
 }
 
 #[test]

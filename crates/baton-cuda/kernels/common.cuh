@@ -22,6 +22,24 @@ struct Token {
   int state;  // Its row of the hidden states that are read back.
 };
 
+struct TokenLogprob {
+  int token;
+  float logprob;
+};
+
+struct Drawn {
+  TokenLogprob taken;  // The token is negative if the draw failed.
+  float confidence, entropy;
+  TokenLogprob top[MAX_TOP_LOGPROBS];
+};
+
+// SplitMix64's last step, after which every bit depends on every bit of `z`.
+__device__ __forceinline__ u64 mix_bits(u64 z) {
+  z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9ull;
+  z = (z ^ z >> 27) * 0x94D049BB133111EBull;
+  return z ^ z >> 31;
+}
+
 __device__ __forceinline__ float minus_infinity() { return __uint_as_float(0xff800000u); }
 __device__ __forceinline__ bool is_finite(float x) {
   return (__float_as_uint(x) & 0x7f800000u) != 0x7f800000u;
@@ -35,7 +53,7 @@ __device__ __forceinline__ float4 add(float4 a, float4 b) {
 // A layer of the pool is laid out as [page][KV head][keys, values][token][HEAD_SIZE].
 constexpr int PAGE_ELEMENTS = PAGE_TOKENS * HEAD_SIZE;
 __device__ __forceinline__ u64 keys_offset(int page, int kv_head, int kv_heads) {
-  return (static_cast<u64>(page) * kv_heads + kv_head) * (2 * PAGE_ELEMENTS);
+  return static_cast<unsigned>(page * kv_heads + kv_head) * static_cast<u64>(2 * PAGE_ELEMENTS);
 }
 
 struct Sum {

@@ -77,36 +77,6 @@ KERNEL(silu_multiply, 256, SiluMultiply) {
   args.product[row + i] = to_bf16(product);
 }
 
-struct SumRanks {
-  const float4* parts;  // [rank][fours]
-  float4* sum;
-  int fours, ranks;
-};
-
-KERNEL(sum_ranks, 256, SumRanks) {
-  int i = blockIdx.x * blockDim.x + threadIdx.x;
-  if (i >= args.fours) return;
-  float4 sum = args.parts[i];
-  for (int rank = 1; rank < args.ranks; rank++)
-    sum = add(sum, args.parts[static_cast<u64>(rank) * args.fours + i]);
-  args.sum[i] = sum;
-}
-
-struct JoinLogits {
-  const float4* slices;  // [rank][row][fours]
-  float4* logits;  // [row][rank][fours]
-  int fours;
-};
-
-// The grid is (rows, pieces of a slice, ranks).
-KERNEL(join_logits, 256, JoinLogits) {
-  int i = blockIdx.y * blockDim.x + threadIdx.x;
-  if (i >= args.fours) return;
-  u64 row = blockIdx.x, rank = blockIdx.z;
-  args.logits[(row * gridDim.z + rank) * args.fours + i] =
-      args.slices[(rank * gridDim.x + row) * args.fours + i];
-}
-
 struct CopyRuns {
   const uint4* from;
   uint4* to;

@@ -17,6 +17,12 @@ __device__ __forceinline__ T& dynamic_shared() {
   return *reinterpret_cast<T*>(dynamic_memory);
 }
 
+__device__ __forceinline__ unsigned long long nanoseconds_now() {
+  unsigned long long now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
 // Rounds both to nearest even.
 __device__ __forceinline__ unsigned pack_bf16(float low, float high) {
   unsigned packed;
@@ -31,9 +37,11 @@ __device__ __forceinline__ float fast_exp2(float x) {
   return power;
 }
 
-// Starts to copy 16 bytes. If they are not wanted it writes zeros, and reads nothing.
-__device__ __forceinline__ void copy_async(void* shared, const void* global, bool wanted) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+// Starts to copy 16 bytes to `shared[offset]`. If they are not wanted it writes zeros, and reads nothing.
+// The offset comes apart so that copies with one base share a register.
+__device__ __forceinline__ void copy_async(unsigned short* shared, int offset, const void* global,
+                                           bool wanted) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared) + 2 * offset),
                "l"(__cvta_generic_to_global(global)), "r"(wanted ? 16 : 0)
                : "memory");
 }
@@ -63,11 +71,10 @@ __device__ __forceinline__ void load_matrices_transposed(unsigned (&registers)[4
 }
 
 // Adds the product of a 16 x 16 and a 16 x 8 matrix of bf16.
-__device__ __forceinline__ void multiply_add(float (&accumulator)[4], const unsigned (&a)[4], unsigned b0,
-                                             unsigned b1) {
+__device__ __forceinline__ void multiply_add(float (&accumulator)[4], uint4 a, unsigned b0, unsigned b1) {
   asm volatile(
       "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(accumulator[0]), "+f"(accumulator[1]), "+f"(accumulator[2]), "+f"(accumulator[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }

@@ -14,17 +14,6 @@ struct Pick {
   float temperature, top_p, min_p, greedy_above;
 };
 
-struct TokenLogprob {
-  int token;
-  float logprob;
-};
-
-struct Drawn {
-  TokenLogprob taken;  // The token is negative if the draw failed.
-  float confidence, entropy;
-  TokenLogprob top[MAX_TOP_LOGPROBS];
-};
-
 struct Sample {
   int* upload;
   const Pick* picks;
@@ -40,10 +29,8 @@ constexpr u64 NOT_FINITE = ~0ull;
 
 // baton-core's `NoiseKey::gumbel`.
 __device__ __forceinline__ float gumbel(u64 noise, int id) {
-  u64 z = noise + 0x9E3779B97F4A7C15ull * (id + 1ull);
-  z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9ull;
-  z = (z ^ z >> 27) * 0x94D049BB133111EBull;
-  return -logf(-logf((static_cast<unsigned>((z ^ z >> 31) >> 41) + 0.5f) / 8388608.0f));
+  u64 bits = mix_bits(noise + 0x9E3779B97F4A7C15ull * (id + 1ull));
+  return -logf(-logf((static_cast<unsigned>(bits >> 41) + 0.5f) / 8388608.0f));
 }
 
 // baton-core's `LogitEdit::apply`.

@@ -5,40 +5,68 @@ use std::cmp::Reverse;
 use baton_engine::{Row, Step};
 use baton_model::{Shape, Window};
 
-use crate::kernels::{NONE, Task};
+use crate::kernels::{KeyRange, NONE, Task, WARP};
 
 /// Softmaxes restart at multiples of this position. Changing it changes the bits.
 pub(crate) const SPLIT_KEYS: u32 = 256;
 const TILE_KEYS: usize = 64;
-pub(crate) const NARROW_QUERIES: u32 = 16;
-pub(crate) const WIDE_QUERIES: u32 = 64;
-/// The blocks that a multiprocessor holds at head size 128.
-const NARROW_BLOCKS: usize = 5;
-const WIDE_BLOCKS: usize = 2;
 /// Room for partial results, in queries for each multiprocessor: about 100 MB on an H100.
 const PARTIALS: usize = 1536;
 
-/// A block's shared memory: a padded tile of bf16 keys, one of values, and its queries' f32 totals.
-pub(crate) fn shared_bytes(head_size: usize, queries: u32) -> usize {
-    2 * TILE_KEYS * (head_size + 8) * 2 + queries as usize * head_size * 4
+/// The kernels that take lists of tasks, in the order of their launches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum AttentionKernel {
+    Widest,
+    Wide,
+    Narrow,
+    Merge,
 }
+use AttentionKernel::{Merge, Narrow, Wide, Widest};
 
-/// One of something for each attention kernel.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Lists<T> {
-    pub(crate) narrow: T,
-    pub(crate) wide: T,
-    pub(crate) merges: T,
+/// One of something for each [`AttentionKernel`].
+pub(crate) type PerKernel<T> = [T; 4];
+
+impl AttentionKernel {
+    pub(crate) const ALL: PerKernel<Self> = [Widest, Wide, Narrow, Merge];
+
+    /// The most queries that a block takes at once.
+    pub(crate) fn queries(self) -> u32 {
+        match self {
+            Widest => 256,
+            Wide => 64,
+            Narrow => 16,
+            Merge => 4,
+        }
+    }
+
+    pub(crate) fn threads(self) -> usize {
+        match self {
+            Widest | Merge => 8 * WARP,
+            Wide => 4 * WARP,
+            Narrow => WARP,
+        }
+    }
+
+    /// A padded tile of bf16 keys and one of values, the queries' f32 totals, and for the widest kernel
+    /// the bf16 queries themselves.
+    pub(crate) fn shared_bytes(self, head_size: usize) -> usize {
+        let (tiles, elements) = (2 * TILE_KEYS * (head_size + 8) * 2, self.queries() as usize * head_size);
+        match self {
+            Widest => tiles + elements * (4 + 2),
+            Wide | Narrow => tiles + elements * 4,
+            Merge => 0,
+        }
+    }
 }
 
 /// A layer's window as numbers. With no window, the span is longer than any sequence.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Sight {
+pub(crate) struct WindowBounds {
     pub(crate) span: u32,
     pub(crate) sinks: u32,
 }
 
-impl From<Option<Window>> for Sight {
+impl From<Option<Window>> for WindowBounds {
     fn from(window: Option<Window>) -> Self {
         const ENDLESS: usize = 1 << 30;
         let Window { span, sinks } = window.unwrap_or(Window { span: ENDLESS, sinks: 0 });
@@ -46,17 +74,29 @@ impl From<Option<Window>> for Sight {
     }
 }
 
+/// When long rows go to [`AttentionKernel::Widest`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum WidestUse {
+    Never,
+    /// In a step whose blocks would leave few multiprocessors without work.
+    WhenFull,
+    /// For checks.
+    Always,
+}
+
 pub(crate) struct Planner {
     group: u32,
     kv_heads: usize,
     multiprocessors: usize,
-    tasks: Lists<Vec<Task>>,
+    /// The blocks of each kernel that one multiprocessor runs at once.
+    occupancy: PerKernel<usize>,
+    tasks: PerKernel<Vec<Task>>,
 }
 
 impl Planner {
-    pub(crate) fn new(shape: &Shape, multiprocessors: usize) -> Self {
+    pub(crate) fn new(shape: &Shape, multiprocessors: usize, occupancy: PerKernel<usize>) -> Self {
         let group = (shape.heads / shape.kv_heads) as u32;
-        Self { group, kv_heads: shape.kv_heads, multiprocessors, tasks: Lists::default() }
+        Self { group, kv_heads: shape.kv_heads, multiprocessors, occupancy, tasks: PerKernel::default() }
     }
 
     /// How many queries' partial results a step may need.
@@ -64,71 +104,122 @@ impl Planner {
         PARTIALS * self.multiprocessors
     }
 
-    /// The most tasks in all three lists, for a step of `tokens`.
+    /// The most tasks in all lists, for a step of `tokens`.
     pub(crate) fn most_tasks(&self, tokens: usize) -> usize {
         self.most_whole_tasks(tokens) + self.partials() / self.kv_heads
     }
 
-    /// Grids for a graph, which must suit any step of `tokens` with no wide task.
-    pub(crate) fn graph_blocks(&self, tokens: usize) -> Lists<usize> {
-        let (whole, filling) = (self.most_whole_tasks(tokens), self.filling(NARROW_BLOCKS));
-        Lists { narrow: whole + filling, wide: 0, merges: whole.min(filling) }
+    /// Grids for a graph, which must suit any step of `tokens` that has only narrow tasks.
+    pub(crate) fn graph_blocks(&self, tokens: usize, has_merges: bool) -> PerKernel<usize> {
+        let (whole, filling) = (self.most_whole_tasks(tokens), self.filling(Narrow));
+        AttentionKernel::ALL.map(|kernel| match kernel {
+            Narrow if has_merges => whole + filling,
+            Narrow => whole,
+            Merge if has_merges => whole.min(filling),
+            _ => 0,
+        })
     }
 
     fn most_whole_tasks(&self, tokens: usize) -> usize {
-        tokens * self.group.div_ceil(NARROW_QUERIES) as usize
+        tokens * self.group.div_ceil(Narrow.queries()) as usize
     }
 
     /// The number of tasks that fills the card.
-    fn filling(&self, blocks_per_multiprocessor: usize) -> usize {
-        (blocks_per_multiprocessor * self.multiprocessors).div_ceil(self.kv_heads)
+    fn filling(&self, kernel: AttentionKernel) -> usize {
+        (self.occupancy[kernel as usize] * self.multiprocessors).div_ceil(self.kv_heads).max(1)
     }
 
-    /// `pages` is where [`Step::pages`] starts in the upload.
-    pub(crate) fn plan(&mut self, step: &Step, sight: Sight, pages: u32) -> &Lists<Vec<Task>> {
-        let fillings = [NARROW_BLOCKS, WIDE_BLOCKS].map(|blocks| self.filling(blocks));
-        let mut room = Room { used: 0, limit: self.partials(), kv_heads: self.kv_heads };
-        let Lists { narrow, wide, merges } = &mut self.tasks;
-        [&mut *narrow, wide, merges].into_iter().for_each(Vec::clear);
+    /// Whether the widest tasks, which run in waves of one block for each multiprocessor, fill three
+    /// quarters of those waves.
+    fn keeps_the_card_busy(&self, widest_tasks: usize) -> bool {
+        let blocks = widest_tasks * self.kv_heads;
+        4 * blocks >= 3 * blocks.next_multiple_of(self.multiprocessors)
+    }
+
+    /// `pages` is where [`Step::pages`] starts in the upload. Each list has its longest task first.
+    pub(crate) fn plan(
+        &mut self,
+        step: &Step,
+        window: WindowBounds,
+        widest: WidestUse,
+        pages: u32,
+    ) -> &PerKernel<Vec<Task>> {
+        let queries_of = |row: &Row| row.inputs.len() as u32 * self.group;
+        let widest_tasks: u32 = step.rows.iter().map(|row| queries_of(row) / Widest.queries()).sum();
+        let uses_widest = match widest {
+            WidestUse::Never => false,
+            WidestUse::WhenFull => self.keeps_the_card_busy(widest_tasks as usize),
+            WidestUse::Always => true,
+        };
+        self.tasks.iter_mut().for_each(Vec::clear);
         for row in &step.rows {
-            let queries = row.inputs.len() as u32 * self.group;
-            let (list, height) = if queries > WIDE_QUERIES {
-                (&mut *wide, WIDE_QUERIES)
-            } else {
-                (&mut *narrow, NARROW_QUERIES)
+            let queries = queries_of(row);
+            let kernel = match queries {
+                _ if uses_widest && queries >= Widest.queries() => Widest,
+                _ if queries > Wide.queries() => Wide,
+                _ => Narrow,
             };
-            list.extend((0..queries).step_by(height as usize).map(|first_query| {
-                let task = whole_task(row, sight, self.group, first_query, height.min(queries - first_query));
-                Task { page_table: pages + row.pages.start, ..task }
-            }));
+            for first in (0..queries).step_by(kernel.queries() as usize) {
+                let task = whole_task(row, window, self.group, first..queries.min(first + kernel.queries()));
+                self.tasks[kernel as usize].push(Task { page_table: pages + row.pages.start, ..task });
+            }
         }
-        for (list, filling) in [narrow, wide].into_iter().zip(fillings) {
-            split_long_tasks(list, filling, &mut room, merges);
-        }
+
+        let mut room = Room { used: 0, limit: self.partials(), kv_heads: self.kv_heads };
+        let (narrow_filling, wide_filling) = (self.filling(Narrow), self.filling(Wide));
+        // The widest tasks are never split, as there are enough of them to fill the card.
+        let [_, wide, narrow, merges] = &mut self.tasks;
+        split_long_tasks(narrow, narrow_filling, &mut room, merges);
+        split_long_tasks(wide, wide_filling, &mut room, merges);
+        self.tasks.iter_mut().for_each(|tasks| put_longest_first(tasks));
         &self.tasks
     }
 }
 
-fn whole_task(row: &Row, sight: Sight, group: u32, first_query: u32, queries: u32) -> Task {
-    let first_position = row.position + first_query / group;
-    let end_key = (row.position + (first_query + queries).div_ceil(group)).next_multiple_of(row.block);
-    let sink_keys = sight.sinks.min(end_key);
-    let first_key = (first_position + 1).saturating_sub(sight.span).max(sink_keys);
-    let window_splits =
-        if first_key < end_key { end_key.div_ceil(SPLIT_KEYS) - first_key / SPLIT_KEYS } else { 0 };
+fn whole_task(row: &Row, window: WindowBounds, group: u32, queries: std::ops::Range<u32>) -> Task {
+    let [first_position, last_position] =
+        [queries.start, queries.end - 1].map(|query| row.position + query / group);
+    let end_seen = |position: u32| (position + 1).next_multiple_of(row.block);
+    let first_seen = |position: u32| (position + 1).saturating_sub(window.span);
+    let end = end_seen(last_position);
+    let sinks = KeyRange {
+        first: 0,
+        end: window.sinks.min(end),
+        first_unmasked: 0,
+        end_unmasked: window.sinks.min(end_seen(first_position)),
+        are_sinks: 1,
+    };
+    let others = KeyRange {
+        first: first_seen(first_position).max(sinks.end),
+        end,
+        first_unmasked: first_seen(last_position).max(sinks.end),
+        end_unmasked: end_seen(first_position),
+        are_sinks: 0,
+    };
     Task {
         row_start: row.inputs.start,
         row_position: row.position,
         page_table: 0,
         block: row.block,
-        first_query,
-        queries,
-        sink_keys,
-        first_key,
-        end_key,
+        first_query: queries.start,
+        queries: queries.len() as u32,
+        sinks,
+        others,
         partial: NONE,
-        splits: u32::from(sink_keys > 0) + window_splits,
+        splits: u32::from(sinks.end > 0) + splits_of(others).len() as u32,
     }
+}
+
+/// The numbers of the splits that hold some of these keys.
+fn splits_of(keys: KeyRange) -> std::ops::Range<u32> {
+    if keys.first < keys.end { keys.first / SPLIT_KEYS..keys.end.div_ceil(SPLIT_KEYS) } else { 0..0 }
+}
+
+/// The card starts blocks in the order of their list, and a long one that started last would run on alone.
+fn put_longest_first(tasks: &mut [Task]) {
+    tasks.sort_unstable_by_key(|task| {
+        Reverse(task.sinks.end + task.others.end.saturating_sub(task.others.first))
+    });
 }
 
 /// The space for partial results, in queries.
@@ -139,9 +230,8 @@ struct Room {
 }
 
 /// Gives each split its own task wherever one task would outlast an even share of the card's work.
-/// The longest go first, both for the room and for the card's scheduler.
 fn split_long_tasks(tasks: &mut Vec<Task>, filling: usize, room: &mut Room, merges: &mut Vec<Task>) {
-    tasks.sort_unstable_by_key(|task| Reverse(task.splits));
+    put_longest_first(tasks);
     let share = (tasks.iter().map(|task| task.splits as usize).sum::<usize>() / filling).max(1);
     for index in 0..tasks.len() {
         let whole = tasks[index];
@@ -162,12 +252,12 @@ fn split_long_tasks(tasks: &mut Vec<Task>, filling: usize, room: &mut Room, merg
 
 /// In the order of the fold. `whole` has keys beyond its sinks.
 fn pieces(whole: Task) -> impl Iterator<Item = Task> {
-    let sinks = (whole.sink_keys > 0).then_some(Task { first_key: 0, end_key: 0, ..whole });
-    let others = (whole.first_key / SPLIT_KEYS..whole.end_key.div_ceil(SPLIT_KEYS)).map(move |split| Task {
-        sink_keys: 0,
-        first_key: whole.first_key.max(split * SPLIT_KEYS),
-        end_key: whole.end_key.min((split + 1) * SPLIT_KEYS),
-        ..whole
+    let without = |keys: KeyRange| KeyRange { first: 0, end: 0, ..keys };
+    let sinks = (whole.sinks.end > 0).then_some(Task { others: without(whole.others), ..whole });
+    let others = splits_of(whole.others).map(move |split| {
+        let first = whole.others.first.max(split * SPLIT_KEYS);
+        let end = whole.others.end.min((split + 1) * SPLIT_KEYS);
+        Task { sinks: without(whole.sinks), others: KeyRange { first, end, ..whole.others }, ..whole }
     });
     sinks.into_iter().chain(others)
 }
@@ -181,8 +271,9 @@ mod tests {
 
     use super::*;
 
+    /// With an H100's occupancy at a head size of 128.
     fn planner(group: u32, multiprocessors: usize) -> Planner {
-        Planner { group, kv_heads: 8, multiprocessors, tasks: Lists::default() }
+        Planner { group, kv_heads: 8, multiprocessors, occupancy: [1, 2, 5, 1], tasks: PerKernel::default() }
     }
 
     fn step_of(rows: impl IntoIterator<Item = (u32, u32)>) -> Step {
@@ -195,12 +286,16 @@ mod tests {
     }
 
     #[test]
-    fn one_long_decode_fills_the_card_and_a_large_batch_is_not_split() {
-        let mut planner = planner(4, 132);
-        let tasks = planner.plan(&step_of([(32_767, 1)]), None.into(), 0);
-        assert_eq!((tasks.narrow.len(), tasks.merges.len()), (128, 1));
-        let tasks = planner.plan(&step_of([(1000, 1); 256]), None.into(), 0);
-        assert_eq!((tasks.narrow.len(), tasks.merges.len()), (256, 0));
+    fn each_kind_of_step_fills_the_card_with_the_widest_tasks_that_can() {
+        let counts = |rows: &[(u32, u32)]| {
+            let step = step_of(rows.iter().copied());
+            planner(4, 132).plan(&step, None.into(), WidestUse::WhenFull, 0).each_ref().map(Vec::len)
+        };
+        assert_eq!(counts(&[(32_767, 1)]), [0, 0, 128, 1]);
+        assert_eq!(counts(&[(1000, 1); 256]), [0, 0, 256, 0]);
+        assert_eq!(counts(&[(0, 200)]), [0, 13, 0, 0]);
+        assert_eq!(counts(&[(0, 1088)]), [0, 68, 0, 0]);
+        assert_eq!(counts(&[(4096, 3904), (0, 20), (50, 1)]), [61, 2, 1, 0]);
     }
 
     #[test]
@@ -208,28 +303,36 @@ mod tests {
         let mut random = StdRng::seed_from_u64(1);
         for _ in 0..200 {
             let mut planner = planner(random.random_range(1..20), random.random_range(1..140));
-            let sight =
-                Sight { span: random.random_range(1..3000), sinks: [0, 4, 300][random.random_range(0..3)] };
+            let window = WindowBounds {
+                span: random.random_range(1..3000),
+                sinks: [0, 4, 300][random.random_range(0..3)],
+            };
+            let widest = [WidestUse::Never, WidestUse::Always][random.random_range(0..2)];
             let step = step_of(
                 [1, 1, 3, 40].map(|most| (random.random_range(0..3000), random.random_range(1..=most))),
             );
             let (group, partials) = (planner.group, planner.partials());
             let most_tasks = planner.most_tasks(step.rows[3].inputs.end as usize);
-            let Lists { narrow, wide, merges } = planner.plan(&step, sight, 0);
-            assert!(narrow.len() + wide.len() + merges.len() <= most_tasks);
+            let lists = planner.plan(&step, window, widest, 0);
+            assert!(lists.iter().map(Vec::len).sum::<usize>() <= most_tasks);
 
             let mut met = BTreeMap::new();
-            for task in narrow.iter().chain(wide) {
-                assert!(task.partial + 8 * task.queries as i32 <= partials as i32);
+            for tasks in &lists[..Merge as usize] {
+                let keys = |task: &Task| (task.others.first..task.others.end).len() as u32 + task.sinks.end;
+                assert!(tasks.is_sorted_by_key(|task| Reverse(keys(task))));
+            }
+            for task in lists[..Merge as usize].iter().flatten() {
+                assert!(task.partial < 0 || task.partial + 8 * task.queries as i32 <= partials as i32);
                 for query in task.first_query..task.first_query + task.queries {
                     let end = task.row_position + query / group + 1;
-                    let window = task.first_key.max(end.saturating_sub(sight.span))..task.end_key.min(end);
+                    let (first, others) = (end.saturating_sub(window.span), task.others);
+                    assert!(first <= others.first_unmasked && others.end_unmasked <= end);
                     *met.entry((task.row_start, query, end)).or_insert(0) +=
-                        task.sink_keys.min(end) + window.len() as u32;
+                        task.sinks.end.min(end) + (others.first.max(first)..others.end.min(end)).len() as u32;
                 }
             }
             assert_eq!(met.len() as u32, step.rows[3].inputs.end * group);
-            assert!(met.iter().all(|(&(_, _, end), &keys)| keys == end.min(sight.sinks + sight.span)));
+            assert!(met.iter().all(|(&(_, _, end), &keys)| keys == end.min(window.sinks + window.span)));
         }
     }
 }

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
+use baton_check::{Dice, require_same_bits};
 use baton_engine::DeviceError;
 use baton_model::Rank;
 
 use crate::Result;
-use crate::driver::{Address, Buffer, Communicator, Gpu, Graph, Invitation};
+use crate::driver::{Address, Communicator, Gpu, NcclUniqueId};
 use crate::kernels::{Kernels, SumRanks};
-use crate::random::Random;
 use crate::step::buckets;
 use crate::workspace::Workspace;
 
@@ -18,7 +18,7 @@ const THREADS: usize = 256;
 
 /// The NCCL calls of sums and gathers.
 #[derive(Clone)]
-struct Links {
+pub(crate) struct Links {
     communicator: Arc<Communicator>,
     rank: Rank,
     width: usize,
@@ -42,33 +42,55 @@ impl Links {
             return add_parts(values, count);
         }
         let slice = slice_len(count, self.rank);
-        self.communicator.exchange(
-            |rank| values.float(rank * slice),
-            |rank| parts.float(rank * slice),
-            slice,
-        )?;
+        self.all_to_all(values, parts, slice)?;
         add_parts(values.float(self.rank.index * slice), slice)?;
         self.gather(values, slice)
     }
 
-    fn gather(&self, values: Address, count: usize) -> Result<()> {
-        self.communicator.all_gather(values.float(self.rank.index * count), values, count)
+    /// Sends the r-th `count` values of `outgoing` to rank r, and receives the r-th of `incoming` from it.
+    pub(crate) fn all_to_all(&self, outgoing: Address, incoming: Address, count: usize) -> Result<()> {
+        self.communicator.all_to_all(
+            |rank| outgoing.float(rank * count),
+            |rank| incoming.float(rank * count),
+            count,
+        )
     }
+
+    /// Completes `values`, of which each rank has written its own `count`.
+    pub(crate) fn gather(&self, values: Address, count: usize) -> Result<()> {
+        self.gather_from(values.float(self.rank.index * count), values, count)
+    }
+
+    /// Puts every rank's `count` values from `own` one after another in `all`.
+    pub(crate) fn gather_from(&self, own: Address, all: Address, count: usize) -> Result<()> {
+        self.communicator.all_gather(own, all, count)
+    }
+}
+
+/// Adds the ranks' terms in rank order. `parts` holds `count` values of each.
+pub(crate) fn add_parts(
+    kernels: &Kernels,
+    parts: Address,
+    sum: Address,
+    count: usize,
+    ranks: usize,
+) -> Result<()> {
+    let arguments = SumRanks { parts, sum, fours: count as u32 / 4, ranks: ranks as u32 };
+    kernels.sum_ranks.launch([(count / 4).div_ceil(THREADS), 1, 1], THREADS, arguments)
 }
 
 pub(crate) struct Collective {
     gpu: Arc<Gpu>,
-    links: Links,
+    pub(crate) links: Links,
 }
 
 impl Collective {
     /// For rows of `width` values.
-    pub(crate) fn join(gpu: &Arc<Gpu>, invitation: Invitation, rank: Rank, width: usize) -> Result<Self> {
+    pub(crate) fn join(gpu: &Arc<Gpu>, id: NcclUniqueId, rank: Rank, width: usize) -> Result<Self> {
         // The time allowed for connecting starts when every rank has compiled and checked its kernels.
         gpu.watchdog.meet(rank.count)?;
         let own = gpu.clone();
-        let join =
-            move || own.bind().and_then(|()| Communicator::join(&own, invitation, rank.index, rank.count));
+        let join = move || own.bind().and_then(|()| Communicator::join(&own, id, rank.index, rank.count));
         let communicator = gpu.watchdog.connect(join)?;
         gpu.watchdog.watch(&communicator);
         Ok(Self { gpu: gpu.clone(), links: Links { communicator, rank, width } })
@@ -80,65 +102,45 @@ impl Collective {
     }
 
     /// Makes every call that a step can make. NCCL connects on first use, for each kind and size of
-    /// message, and that must not fall inside a graph or a step.
-    pub(crate) fn connect(&self, memory: &Workspace, logits_per_rank: usize) -> Result<()> {
+    /// message, and blocks meanwhile where the watchdog could not end it.
+    pub(crate) fn connect(&self, memory: &Workspace) -> Result<()> {
         let (gpu, links) = (self.gpu.clone(), self.links.clone());
-        let (sums, slices) =
-            ([memory.update.address(), memory.parts.address()], memory.logit_slices.address());
-        let (mut tokens, mut outputs) = (buckets(memory.most_tokens), buckets(memory.most_outputs));
+        let (sums, mut tokens) =
+            ([memory.update.address(), memory.parts.address()], buckets(memory.most_tokens));
+        let sampling = memory.shared_sampling.as_ref().map(|sampling| sampling.every_call(&memory.sampler));
         self.gpu.watchdog.connect(move || {
             gpu.bind()?;
             tokens.try_for_each(|rows| links.sum(sums, rows, |_, _| Ok(())))?;
-            outputs.try_for_each(|rows| links.gather(slices, rows * logits_per_rank))
+            sampling.map_or(Ok(()), |calls| calls(&links))
         })
     }
 
-    /// Replaces the first `rows` of `values` with their sum over the ranks, in rank order.
-    pub(crate) fn sum(
-        &self,
-        kernels: &Kernels,
-        values: &Buffer<f32>,
-        parts: &Buffer<f32>,
-        rows: usize,
-    ) -> Result<()> {
-        let (parts, ranks) = (parts.address(), self.links.rank.count as u32);
-        self.links.sum([values.address(), parts], rows, |sum, count| {
-            let arguments = SumRanks { parts, sum, fours: count as u32 / 4, ranks };
-            kernels.sum_ranks.launch([(count / 4).div_ceil(THREADS), 1, 1], THREADS, arguments)
+    /// Replaces the first `rows` of [`Workspace::update`] with their sum over the ranks, in rank order.
+    pub(crate) fn sum(&self, kernels: &Kernels, memory: &Workspace, rows: usize) -> Result<()> {
+        let (parts, ranks) = (memory.parts.address(), self.links.rank.count);
+        self.links.sum([memory.update.address(), parts], rows, |sum, count| {
+            add_parts(kernels, parts, sum, count, ranks)
         })
     }
 
-    /// Completes `values`, of which each rank has written its own `count`.
-    pub(crate) fn gather(&self, values: &Buffer<f32>, count: usize) -> Result<()> {
-        self.links.gather(values.address(), count)
-    }
-
-    /// Compares each way of summing with the host's sum, bit for bit, directly or through a graph.
-    pub(crate) fn check(&self, kernels: &Kernels, memory: &Workspace, in_graph: bool) -> Result<()> {
+    /// Compares each way of summing with the host's sum, bit for bit.
+    pub(crate) fn check(&self, kernels: &Kernels, memory: &Workspace) -> Result<()> {
         let Links { rank, width, .. } = self.links;
         for rows in [1, (GATHERED_ROWS + 1).min(memory.most_tokens)] {
-            let terms = |rank: usize| Random::new(rank as u64).floats(rows * width, 1.0 + rank as f32 / 3.0);
+            let terms = |rank: usize| Dice::new(rank as u64).floats(rows * width, 1.0 + rank as f32 / 3.0);
             let add = |sum: Vec<f32>, terms: Vec<f32>| {
                 sum.iter().zip(terms).map(|(sum, term)| sum + term).collect()
             };
-            let sum = || self.sum(kernels, &memory.update, &memory.parts, rows);
-            let graph = in_graph.then(|| Graph::capture(&self.gpu, sum)).transpose()?;
             memory.update.write(&terms(rank.index))?;
             self.gpu.watchdog.meet(rank.count)?;
-            graph.as_ref().map_or_else(sum, Graph::launch)?;
-            let mut found = Vec::new();
-            memory.update.read(0..rows * width, &mut found)?;
-            if Some(found) != (0..rank.count).map(terms).reduce(add) {
-                let advice = if in_graph {
-                    "use --cuda-graphs false"
-                } else {
-                    "check the links between them with nccl-tests"
-                };
-                return Err(DeviceError(format!(
-                    "the sum over {} GPUs gave a wrong result; {advice}",
+            self.sum(kernels, memory, rows)?;
+            let expected = (0..rank.count).map(terms).reduce(add).unwrap_or_default();
+            require_same_bits(&memory.update.to_vec(0..rows * width)?, &expected, width).map_err(|difference| {
+                DeviceError(format!(
+                    "the sum over {} GPUs gave a wrong result: {difference}; check the links between them with nccl-tests",
                     rank.count
-                )));
-            }
+                ))
+            })?;
         }
         Ok(())
     }

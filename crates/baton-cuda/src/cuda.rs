@@ -1,18 +1,19 @@
 //! The cards of one worker.
 
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use baton_check::Finding;
 use baton_engine::DeviceError;
-use baton_model::Shape;
+use baton_model::{Profile, Shape};
 
 use crate::collective::Collective;
-use crate::device::Promise;
-use crate::driver::{self, Card, Gpu, Invitation};
+use crate::driver::{self, Card, Gpu, NcclUniqueId};
 use crate::kernels::Kernels;
+use crate::matmul::Invariance;
 use crate::watchdog::Watchdog;
-use crate::{CudaDevice, Peaks, Result, check, workspace};
+use crate::{CudaDevice, Peaks, Result, capacity, check};
 
 /// Attention keeps a head's results in registers, and a larger one would spill.
 const LARGEST_HEAD: usize = 128;
@@ -36,24 +37,28 @@ impl Default for Options {
     }
 }
 
-/// The number of cards that the driver sees: 0 if there is no driver. One that is there but offers
-/// no card also gives 0, with a warning in the log.
+/// The number of cards that the driver sees: 0 if there is no driver, or if it does not start.
 pub fn card_count() -> usize {
-    if !driver::driver_present() {
-        return 0;
-    }
-    driver::cards().inspect_err(|error| tracing::warn!("{error}")).map_or(0, |cards| cards.len())
+    driver::card_count().unwrap_or(0)
 }
 
 /// The cards for one model. It makes each rank's device once; clones share them.
 #[derive(Clone)]
 pub struct Cuda {
-    ranks: Vec<(Card, Promise)>,
+    ranks: Vec<RankCard>,
     graphs: bool,
     cublas_version: String,
     /// `None` with one rank, which needs no NCCL.
-    invitation: Option<Invitation>,
+    nccl_id: Option<NcclUniqueId>,
+    profile: Profile,
     pub(crate) watchdog: Arc<Watchdog>,
+}
+
+#[derive(Clone)]
+struct RankCard {
+    card: Card,
+    /// Set when the rank's device is reserved.
+    invariance: Arc<OnceLock<Invariance>>,
 }
 
 impl Cuda {
@@ -69,7 +74,7 @@ impl Cuda {
             )));
         };
         cards.iter().try_for_each(Card::require_supported)?;
-        // Each rank samples for itself, so all must run the same machine code.
+        // The ranks share the draws, so all must run the same machine code.
         if let Some(odd) = cards.iter().find(|card| card.capability != cards[0].capability) {
             return Err(DeviceError(format!(
                 "GPU {} ({}) is of another generation than GPU {first_card} ({}); choose alike ones with CUDA_VISIBLE_DEVICES",
@@ -78,11 +83,15 @@ impl Cuda {
         }
         driver::nvrtc_version()?;
         Ok(Self {
-            ranks: cards.iter().map(|card| (card.clone(), Promise::default())).collect(),
+            ranks: cards
+                .iter()
+                .map(|card| RankCard { card: card.clone(), invariance: Arc::default() })
+                .collect(),
             graphs,
-            cublas_version: driver::cublas_version()?,
-            invitation: (ranks > 1)
-                .then(|| driver::nccl_version().and_then(|_| Invitation::new()))
+            cublas_version: driver::cublas_version()?.number,
+            profile: Profile::default(),
+            nccl_id: (ranks > 1)
+                .then(|| driver::nccl_version().and_then(|_| NcclUniqueId::new()))
                 .transpose()?,
             watchdog: Watchdog::new(stuck_after),
         })
@@ -90,7 +99,7 @@ impl Cuda {
 
     /// Such as "cuda NVIDIA H100", or "cuda 4 × NVIDIA H100".
     pub fn description(&self) -> String {
-        match (self.ranks.len(), &self.ranks[0].0.name) {
+        match (self.ranks.len(), &self.ranks[0].card.name) {
             (1, name) => format!("cuda {name}"),
             (count, name) => format!("cuda {count} × {name}"),
         }
@@ -100,8 +109,8 @@ impl Cuda {
     /// if their matmuls are not batch-invariant.
     pub fn fingerprint(&self) -> Option<String> {
         let mut digest = blake3::Hasher::new();
-        for (_, promise) in &self.ranks {
-            digest.update(promise.get()?.as_bytes());
+        for rank in &self.ranks {
+            digest.update(rank.invariance.get()?.as_ref().ok()?.as_bytes());
         }
         Some(format!(
             "{} cublaslt {} {:.16}",
@@ -111,7 +120,29 @@ impl Cuda {
         ))
     }
 
-    /// Makes the device of `shape.rank`, after checking its kernels against the CPU's. Each rank
+    /// Where the matmuls of a reserved rank depend on the batch, if they do.
+    pub fn variance(&self) -> Option<&str> {
+        self.ranks.iter().find_map(|rank| rank.invariance.get()?.as_ref().err().map(String::as_str))
+    }
+
+    /// Measures the first rank's kernels on request.
+    pub fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    /// The free memory of the first card.
+    pub fn free_bytes(&self) -> Result<usize> {
+        self.open_first()?.free_bytes()
+    }
+
+    /// Checks every kernel on the first card, at the widths of `shape`.
+    pub fn check_kernels(&self, shape: &Shape) -> Result<Vec<Finding>> {
+        let gpu = self.open_first()?;
+        let checked = check::kernels_of(&gpu, &load_kernels(&gpu, shape)?, shape, self.graphs)?;
+        Ok(checked.required.into_iter().chain(checked.widest).collect())
+    }
+
+    /// Makes the device of `shape.rank`, after checking its kernels against the host's. Each rank
     /// calls this on its own thread, and all at the same time.
     pub fn device(&self, shape: &Shape) -> Result<CudaDevice> {
         self.make_device(shape).map_err(|error| self.watchdog.fail(error))
@@ -119,11 +150,15 @@ impl Cuda {
 
     /// Measures the first card, in about a second. Nothing else should be using it.
     pub fn measure_peaks(&self) -> Result<Peaks> {
-        Peaks::measure(&Gpu::open(&self.ranks[0].0, self.watchdog.clone())?)
+        Peaks::measure(&self.open_first()?)
+    }
+
+    fn open_first(&self) -> Result<Arc<Gpu>> {
+        Gpu::open(&self.ranks[0].card, self.watchdog.clone())
     }
 
     fn make_device(&self, shape: &Shape) -> Result<CudaDevice> {
-        let Shape { rank, head_size, .. } = *shape;
+        let rank = shape.rank;
         if rank.count != self.ranks.len() {
             return Err(DeviceError(format!(
                 "the model is cut for {} ranks, not {}",
@@ -131,22 +166,29 @@ impl Cuda {
                 self.ranks.len()
             )));
         }
-        if head_size > LARGEST_HEAD {
-            return Err(DeviceError(format!(
-                "the model's head size is {head_size}, and the CUDA kernels take up to {LARGEST_HEAD}; use --device cpu"
-            )));
-        }
-        let (card, promise) = &self.ranks[rank.index];
+        let RankCard { card, invariance } = &self.ranks[rank.index];
         let gpu = Gpu::open(card, self.watchdog.clone())?;
-        workspace::require_room_for_weights(&gpu, shape)?;
-        let kernels = Rc::new(Kernels::load(&gpu, head_size)?);
-        check::against_cpu(&gpu, &kernels, head_size, self.graphs)?;
+        capacity::require_room_for_weights(&gpu, shape)?;
+        let kernels = load_kernels(&gpu, shape)?;
+        let widest = check::at_start_up(&gpu, &kernels, shape, self.graphs)?;
 
         let mut device = CudaDevice::new(&gpu, &kernels, shape)?;
-        let join = |invitation| Collective::join(&gpu, invitation, rank, shape.hidden);
-        device.collective = self.invitation.map(join).transpose()?;
+        device.collective =
+            self.nccl_id.map(|id| Collective::join(&gpu, id, rank, shape.hidden)).transpose()?;
         device.wants_graphs = self.graphs;
-        device.promise = promise.clone();
+        device.widest = widest;
+        device.invariance = invariance.clone();
+        device.profile = self.profile.clone();
         Ok(device)
     }
+}
+
+fn load_kernels(gpu: &Arc<Gpu>, shape: &Shape) -> Result<Rc<Kernels>> {
+    let head_size = shape.head_size;
+    if head_size > LARGEST_HEAD {
+        return Err(DeviceError(format!(
+            "the model's head size is {head_size}, and the CUDA kernels take up to {LARGEST_HEAD}; use --device cpu"
+        )));
+    }
+    Kernels::load(gpu, head_size).map(Rc::new)
 }

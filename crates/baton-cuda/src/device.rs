@@ -6,40 +6,50 @@ use std::sync::{Arc, OnceLock};
 
 use baton_core::Capacity;
 use baton_engine::{DeviceError, Pick, Step, Transfer};
-use baton_model::{Device, HostMatrix, QkvWeights, Role, Shape};
+use baton_model::{Device, HostMatrix, Profile, QkvWeights, Role, Shape};
 
+use crate::attention::{AttentionKernel, WidestUse};
 use crate::collective::Collective;
-use crate::driver::{Buffer, Gpu, Graph};
+use crate::driver::{Buffer, Gpu};
 use crate::kernels::Kernels;
 use crate::launches::Launches;
-use crate::matmul::{Bench, Matmuls};
-use crate::step::{Extent, buckets};
-use crate::workspace::{self, Workspace};
-use crate::{CudaMatrix, CudaReceipt, Result};
-
-/// A digest of what decides a rank's bits, set when it is reserved if its matmuls are invariant.
-pub(crate) type Promise = Arc<OnceLock<blake3::Hash>>;
+use crate::matmul::{Invariance, Matmuls};
+use crate::recording::{Recorder, Recording};
+use crate::step::{Extent, bucket, buckets};
+use crate::workspace::Workspace;
+use crate::{CudaMatrix, CudaReceipt, Result, capacity, timing};
 
 /// A vector on the card.
 pub struct CudaVector(pub(crate) Buffer<f32>);
 
+/// What a recorded step has in common with the steps that it can replay.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct GraphKey {
+    tokens: usize,
+    /// A step in which no attention is split needs one launch less in each layer.
+    has_merges: bool,
+}
+
 /// One rank's card. [`Cuda::device`](crate::Cuda::device) makes it.
 pub struct CudaDevice {
-    /// By bucket, from the first step on. Before the collective, which cannot end while they live.
-    graphs: BTreeMap<usize, Graph>,
+    /// Set while a step is recorded. First, so that a capture ends before anything waits for the card.
+    recorder: Option<Recorder>,
+    /// Filled at the first step.
+    graphs: BTreeMap<GraphKey, Recording>,
     pub(crate) wants_graphs: bool,
+    pub(crate) widest: WidestUse,
     pub(crate) collective: Option<Collective>,
-    pub(crate) promise: Promise,
+    /// Set by `reserve`, for the worker's fingerprint.
+    pub(crate) invariance: Arc<OnceLock<Invariance>>,
+    pub(crate) profile: Profile,
     gpu: Arc<Gpu>,
-    kernels: Rc<Kernels>,
-    shape: Shape,
+    pub(crate) kernels: Rc<Kernels>,
+    pub(crate) shape: Shape,
     matmuls: Matmuls,
-    /// The first matrix of each role and shape.
-    specimens: Vec<(Role, CudaMatrix)>,
     inverse_frequencies: Buffer<f32>,
     /// Set by `reserve`.
     memory: Option<Workspace>,
-    extent: Extent,
+    pub(crate) extent: Extent,
     update_pending: bool,
 }
 
@@ -48,18 +58,20 @@ fn reserved<T>(memory: Option<T>) -> Result<T> {
 }
 
 impl CudaDevice {
-    /// A lone rank, without graphs.
+    /// A lone rank, without graphs or the widest attention.
     pub(crate) fn new(gpu: &Arc<Gpu>, kernels: &Rc<Kernels>, shape: &Shape) -> Result<Self> {
         Ok(Self {
+            recorder: None,
             graphs: BTreeMap::new(),
             wants_graphs: false,
+            widest: WidestUse::Never,
             collective: None,
-            promise: Promise::default(),
+            invariance: Arc::default(),
+            profile: Profile::default(),
             gpu: gpu.clone(),
             kernels: kernels.clone(),
             shape: shape.clone(),
             matmuls: Matmuls::new(gpu)?,
-            specimens: Vec::new(),
             inverse_frequencies: Buffer::holding(gpu, &shape.rope.inverse_frequencies)?,
             memory: None,
             extent: Extent::default(),
@@ -80,62 +92,71 @@ impl CudaDevice {
             inverse_frequencies: &self.inverse_frequencies,
             memory: reserved(self.memory.as_ref())?,
             extent: self.extent,
+            recorder: &mut self.recorder,
             update_pending: &mut self.update_pending,
         })
-    }
-
-    /// Returns a digest of the probe rows' products, if every matmul is batch-invariant.
-    fn prepare_matmuls(&mut self, memory: &Workspace) -> Result<Option<blake3::Hash>> {
-        let mut digest = Some(blake3::Hasher::new_keyed(self.kernels.digest.as_bytes()));
-        let is_head = |role: Role| role == Role::Vocabulary;
-        // Two roles may share a shape. The head has fewer buckets, so it must not choose for the other.
-        self.specimens.sort_by_key(|(role, _)| !is_head(*role));
-        for (role, matrix) in &self.specimens {
-            let outputs = match role {
-                Role::Vocabulary => &memory.logits,
-                Role::Qkv | Role::GateUp => &memory.fused,
-                Role::Projection => &memory.update,
-            };
-            let most_rows = if is_head(*role) { memory.most_outputs } else { memory.most_tokens };
-            let bench = Bench { kernels: &self.kernels, inputs: &memory.inputs, outputs, most_rows };
-            match (self.matmuls.prepare(matrix, bench)?, &mut digest) {
-                (Some(bits), Some(digest)) => _ = digest.update(bytemuck::cast_slice(&bits)),
-                _ => digest = None,
-            }
-        }
-        memory.inputs.clear()?;
-        Ok(digest.map(|digest| digest.finalize()))
     }
 
     fn prepare_collective(&self, memory: &Workspace) -> Result<()> {
         let Some(collective) = &self.collective else { return Ok(()) };
         self.meet()?;
-        collective.connect(memory, self.shape.vocab_stride())?;
-        collective.check(&self.kernels, memory, false)?;
-        if self.wants_graphs {
-            collective.check(&self.kernels, memory, true)?;
+        collective.connect(memory)?;
+        collective.check(&self.kernels, memory)?;
+        self.meet()
+    }
+
+    fn record_graphs(&mut self, pass: &mut impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
+        for tokens in buckets(self.memory()?.most_outputs) {
+            for has_merges in [false, true] {
+                let attention_blocks = self.memory()?.step.planner().graph_blocks(tokens, has_merges);
+                self.extent = Extent { tokens, outputs: tokens, attention_blocks };
+                let recording = self.record(pass).map_err(|error| {
+                    DeviceError(format!("{error}; --cuda-graphs false runs without graphs"))
+                })?;
+                self.graphs.insert(GraphKey { tokens, has_merges }, recording);
+            }
         }
         self.meet()
     }
 
-    fn capture_graphs(&mut self, pass: &mut impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
-        for tokens in buckets(self.memory()?.most_outputs) {
-            let attention_blocks = self.memory()?.step.planner().graph_blocks(tokens);
-            self.extent = Extent { tokens, outputs: tokens, attention_blocks };
-            let graph = Graph::capture(&self.gpu.clone(), || pass(self))
-                .map_err(|error| DeviceError(format!("{error}; --cuda-graphs false runs without graphs")))?;
-            self.graphs.insert(tokens, graph);
+    fn record(&mut self, pass: &mut impl FnMut(&mut Self) -> Result<()>) -> Result<Recording> {
+        self.recorder = Some(Recorder::start(&self.gpu)?);
+        let outcome = pass(self);
+        let recorder = self.recorder.take();
+        outcome?;
+        recorder.expect("only a failure takes the recorder away").finish()
+    }
+
+    /// The graphs that can run the newest step, if it only decodes.
+    fn recording(&self) -> Option<&Recording> {
+        let launches = |kernel| self.extent.launches(kernel);
+        let prefills = launches(AttentionKernel::Wide) || launches(AttentionKernel::Widest);
+        let key = GraphKey { tokens: self.extent.tokens, has_merges: launches(AttentionKernel::Merge) };
+        self.graphs.get(&key).filter(|_| !prefills && self.extent.outputs > 0)
+    }
+
+    /// Runs `work`, and times each of its launches if the first rank is asked for a profile.
+    fn profiled(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        if self.shape.rank.index > 0 || !self.profile.is_recording() {
+            return work(self);
         }
-        self.meet()
+        let (gpu, kernels, profile) = (self.gpu.clone(), self.kernels.clone(), self.profile.clone());
+        timing::profile(&gpu, &kernels, &profile, || work(self))
+    }
+
+    fn draw(&mut self, picks: &[Pick]) -> Result<()> {
+        let Workspace { sampler, shared_sampling, logits, .. } = reserved(self.memory.as_mut())?;
+        match (shared_sampling, &self.collective) {
+            (Some(shared), Some(collective)) => {
+                shared.sample(&self.kernels, &collective.links, sampler, logits, picks)
+            }
+            _ => sampler.sample(&self.kernels, logits.address(), self.shape.vocab_stride(), picks),
+        }
     }
 
     fn meet(&self) -> Result<()> {
         self.gpu.finish()?;
         if self.collective.is_some() { self.gpu.watchdog.meet(self.shape.rank.count) } else { Ok(()) }
-    }
-
-    fn logit_stride(&self) -> usize {
-        self.shape.rank.count * self.shape.vocab_stride()
     }
 }
 
@@ -147,13 +168,7 @@ impl Device for CudaDevice {
     fn load_matrix(&mut self, role: Role, matrix: HostMatrix<'_>) -> Result<CudaMatrix> {
         // Every rank's head has the same size, and rows of logits stay aligned.
         let outputs = if role == Role::Vocabulary { self.shape.vocab_stride() } else { matrix.outputs };
-        let values = Buffer::zeroed(&self.gpu, outputs * matrix.inputs)?;
-        values.write(matrix.values)?;
-        let matrix = CudaMatrix { values: Arc::new(values), outputs, inputs: matrix.inputs };
-        if !self.specimens.iter().any(|(its_role, seen)| (*its_role, seen.inputs) == (role, matrix.inputs)) {
-            self.specimens.push((role, matrix.clone()));
-        }
-        Ok(matrix)
+        self.matmuls.load(role, matrix, outputs)
     }
 
     fn load_vector(&mut self, values: &[f32]) -> Result<CudaVector> {
@@ -161,14 +176,16 @@ impl Device for CudaDevice {
     }
 
     fn propose_capacity(&mut self, kv_tokens: Option<usize>) -> Result<Capacity> {
-        workspace::propose_capacity(&self.gpu, &self.shape, kv_tokens)
+        capacity::propose(&self.gpu, &self.kernels, &self.shape, kv_tokens)
     }
 
     fn reserve(&mut self, capacity: Capacity) -> Result<()> {
-        let memory = Workspace::new(&self.gpu, &self.shape, capacity)?;
-        if let Some(digest) = self.prepare_matmuls(&memory)? {
-            self.promise.get_or_init(|| digest);
-        }
+        // Tuning has buffers of its own, which must be gone before the pool takes the free memory.
+        let [tokens, outputs] = [capacity.step_tokens, capacity.slots].map(|rows| bucket(rows as usize));
+        let invariance = self.matmuls.tune(&self.kernels, tokens, outputs)?;
+        self.invariance.get_or_init(|| invariance);
+        let memory = Workspace::new(&self.gpu, &self.kernels, &self.shape, capacity)?;
+        memory.inputs.clear()?;
         self.prepare_collective(&memory)?;
         self.memory = Some(memory);
         Ok(())
@@ -181,15 +198,19 @@ impl Device for CudaDevice {
 
     fn run(&mut self, step: &Step, mut pass: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
         if self.wants_graphs && self.graphs.is_empty() {
-            self.capture_graphs(&mut pass)?;
+            self.record_graphs(&mut pass)?;
         }
         let memory = reserved(self.memory.as_mut())?;
         memory.trays.next().forward.start.record()?;
-        self.extent = memory.step.send(step)?;
-        let is_decode = self.extent.attention_blocks.wide == 0 && self.extent.outputs > 0;
-        match self.graphs.get(&self.extent.tokens).filter(|_| is_decode) {
-            Some(graph) => graph.launch()?,
-            None => pass(self)?,
+        self.extent = memory.step.send(step, self.widest)?;
+        // A profile needs an event after each launch, which a graph has no place for.
+        match self.recording().filter(|_| !self.profile.is_recording()) {
+            Some(recording) => {
+                let (memory, tokens) = (self.memory()?, self.extent.tokens);
+                let sum = |collective: &Collective| collective.sum(&self.kernels, memory, tokens);
+                recording.replay(|| self.collective.as_ref().map_or(Ok(()), sum))?;
+            }
+            None => self.profiled(pass)?,
         }
         let mut tray = self.memory()?.trays.next();
         tray.step_states = Some(step.hidden.len() * self.shape.hidden);
@@ -225,17 +246,20 @@ impl Device for CudaDevice {
     }
 
     fn read_logits(&mut self, output: u32, logits: &mut Vec<f32>) -> Result<()> {
-        let start = output as usize * self.logit_stride();
-        self.memory()?.logits.read(start..start + self.shape.vocab, logits)
+        let (memory, output, vocab) = (self.memory()?, output as usize, self.shape.vocab);
+        let (Some(shared), Some(collective)) = (&memory.shared_sampling, &self.collective) else {
+            let start = output * self.shape.vocab_stride();
+            return memory.logits.read(start..start + vocab, logits);
+        };
+        shared.gather_row(&collective.links, &memory.logits, output)?;
+        if self.shape.rank.index == 0 { shared.rows.read(0..vocab, logits) } else { Ok(()) }
     }
 
     fn sample(&mut self, picks: &[Pick]) -> Result<CudaReceipt> {
-        let stride = self.logit_stride();
-        let Workspace { sampler, trays, logits, states, .. } = reserved(self.memory.as_mut())?;
+        self.memory()?.trays.next().sample.start.record()?;
+        self.profiled(|device| device.draw(picks))?;
+        let Workspace { sampler, trays, states, .. } = reserved(self.memory.as_mut())?;
         let mut tray = trays.next();
-        tray.sample.start.record()?;
-        // Every rank draws the same tokens from the same logits, so none has to be told them.
-        sampler.sample(&self.kernels, logits.address(), stride, picks)?;
         if self.shape.rank.index == 0 {
             tray.fetch(picks, self.shape.vocab, &sampler.drawn, states)?;
         }

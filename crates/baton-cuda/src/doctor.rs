@@ -2,85 +2,99 @@
 
 use std::thread;
 
+use baton_check::Finding;
 use baton_engine::DeviceError;
-use baton_model::Rank;
+use baton_model::{Device, Rank, Rope, Shape};
 
-use crate::check::{self, Trial};
-use crate::driver::{self, Card};
+use crate::driver::{self, Card, Version};
 use crate::{Cuda, Options, Result, gibibytes};
 
-/// One thing that was looked for or checked.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Finding {
-    /// Such as "NVRTC" or "GPU 0".
-    pub subject: String,
-    /// What was found, or what is wrong and what to do about it.
-    pub outcome: std::result::Result<String, DeviceError>,
-}
-
-/// Looks for the driver, the libraries and the cards, and runs a worker's start-up checks on each
-/// card and on all together. Without a driver, that is the only finding, and it is no fault.
-pub fn examine() -> Vec<Finding> {
-    let finding = |subject: &str, outcome| Finding { subject: subject.to_owned(), outcome };
-    if !driver::driver_present() {
-        return vec![finding("NVIDIA driver", Ok("not found, so workers use the CPU".into()))];
-    }
-    let (version, cards) = match driver::driver_version().and_then(|version| Ok((version, driver::cards()?)))
-    {
-        Ok(found) => found,
-        Err(error) => return vec![finding("NVIDIA driver", Err(error))],
+/// Looks for the driver, the libraries and the cards.
+pub fn survey() -> Vec<Finding> {
+    let library = |name: &str, version: Result<Version>| {
+        Finding::new(
+            name,
+            version.map(|version| format!("{}, from {}", version.number, version.file.display())),
+        )
+    };
+    let cards = match driver::cards() {
+        Ok(cards) => cards,
+        Err(error) => return vec![library("NVIDIA driver", Err(error))],
     };
     let mut findings = vec![
-        finding("NVIDIA driver", Ok(format!("supports CUDA {version}"))),
-        finding("NVRTC", driver::nvrtc_version()),
-        finding("cuBLASLt", driver::cublas_version()),
+        library("NVIDIA driver", driver::driver_version()),
+        library("NVRTC", driver::nvrtc_version()),
+        library("cuBLASLt", driver::cublas_version()),
+        match driver::nccl_version() {
+            Err(_) if cards.len() == 1 => {
+                Finding::new("NCCL", Result::Ok("absent, and one GPU needs none".into()))
+            }
+            version => library("NCCL", version),
+        },
     ];
-    let usable = findings.iter().all(|finding| finding.outcome.is_ok());
-    let nccl = driver::nccl_version();
-    let together = cards.len() > 1 && nccl.is_ok();
-    findings.push(finding(
-        "NCCL",
-        if cards.len() > 1 { nccl } else { nccl.or(Ok("absent, and one GPU needs none".into())) },
-    ));
-
-    for card in &cards {
-        findings.push(finding(&format!("GPU {}", card.index), describe(card)));
-        if usable && card.require_supported().is_ok() {
-            let checked = [64, 128]
-                .into_iter()
-                .try_fold(String::new(), |_, head_size| rehearse(card.index, 1, head_size));
-            findings.push(finding(&format!("GPU {} checks", card.index), checked));
-        }
-    }
-    if usable && together {
-        let summed = rehearse(0, cards.len(), 64).map(|_| "sums over all cards are exact".to_owned());
-        findings.push(finding("NCCL checks", summed));
-    }
+    findings.extend(cards.iter().map(|card| Finding::new(format!("GPU {}", card.index), describe(card))));
     findings
+}
+
+/// Runs a worker's start-up checks on each card that can be opened.
+pub fn self_checks() -> Vec<Finding> {
+    let check = |first_card: usize| {
+        let options = Options { first_card, ..Options::default() };
+        Cuda::open(options).ok()?;
+        let checked = [64, 128].into_iter().try_for_each(|head_size| rehearse(options, head_size));
+        let passed = "the kernels agree with the host's arithmetic".to_owned();
+        Some(Finding::new(format!("GPU {first_card} checks"), checked.map(|()| passed)))
+    };
+    (0..driver::card_count().unwrap_or(0)).filter_map(check).collect()
+}
+
+/// Connects all cards as the ranks of one worker, if there are several and they can be opened.
+pub fn link_check() -> Option<Finding> {
+    let ranks = driver::card_count().ok().filter(|&count| count > 1)?;
+    let options = Options { ranks, ..Options::default() };
+    Cuda::open(options).ok()?;
+    let passed = "sums over all cards are exact".to_owned();
+    Some(Finding::new("NCCL checks", rehearse(options, 64).map(|()| passed)))
 }
 
 fn describe(card: &Card) -> Result<String> {
     card.require_supported()?;
-    let (major, minor) = (card.capability / 10, card.capability % 10);
-    Ok(format!("{}, compute capability {major}.{minor}, {}", card.name, gibibytes(card.bytes)))
+    let Card { name, capability, multiprocessors, .. } = card;
+    let (major, minor, memory) = (capability / 10, capability % 10, gibibytes(card.bytes));
+    Ok(format!("{name}, compute capability {major}.{minor}, {multiprocessors} multiprocessors, {memory}"))
 }
 
-/// Starts a small model as a worker would.
-fn rehearse(first_card: usize, ranks: usize, head_size: usize) -> Result<String> {
-    let cuda = &Cuda::open(Options { first_card, ranks, ..Options::default() })?;
+/// Starts the devices of a model with no weights, as a worker would.
+fn rehearse(options: Options, head_size: usize) -> Result<()> {
+    let cuda = &Cuda::open(options)?;
+    let start = |index| {
+        let mut device = cuda.device(&small_shape(Rank { index, count: options.ranks }, head_size))?;
+        let capacity = device.propose_capacity(Some(1))?;
+        device.reserve(capacity)
+    };
     thread::scope(|scope| {
-        let start = |index| {
-            let shape = check::shape(head_size, Rank { index, count: ranks });
-            scope.spawn(move || {
-                let loaded = cuda.device(&shape).and_then(|device| Trial::load(device, &shape));
-                loaded.map(drop).map_err(|error| cuda.watchdog.fail(error))
-            })
-        };
-        let threads: Vec<_> = (0..ranks).map(start).collect();
+        let rank = |index| scope.spawn(move || start(index).map_err(|error| cuda.watchdog.fail(error)));
+        let threads: Vec<_> = (0..options.ranks).map(rank).collect();
         threads
             .into_iter()
             .try_for_each(|rank| rank.join().unwrap_or_else(|_| Err(DeviceError("a check panicked".into()))))
-    })?;
-    let invariance = if cuda.fingerprint().is_some() { "are" } else { "are not" };
-    Ok(format!("kernels agree with the CPU's; small matmuls {invariance} batch-invariant"))
+    })
+}
+
+fn small_shape(rank: Rank, head_size: usize) -> Shape {
+    let inverse_frequencies =
+        (0..head_size / 2).map(|pair| 1e4f32.powf(-2.0 * pair as f32 / head_size as f32));
+    Shape {
+        rank,
+        windows: vec![None],
+        hidden: 64,
+        heads: 4,
+        kv_heads: 2,
+        head_size,
+        intermediate: 48,
+        vocab: 301,
+        context: 64,
+        norm_epsilon: 1e-6,
+        rope: Rope { inverse_frequencies: inverse_frequencies.collect(), scale: 1.1 },
+    }
 }

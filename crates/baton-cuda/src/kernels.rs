@@ -6,11 +6,13 @@ use baton_core::MAX_TOP_LOGPROBS;
 use bytemuck::{Pod, Zeroable};
 
 use crate::Result;
-use crate::attention::{NARROW_QUERIES, WIDE_QUERIES, shared_bytes};
+use crate::attention::{AttentionKernel, PerKernel};
 use crate::driver::{Address, Function, Gpu, Module};
 use crate::source::Source;
 
 pub(crate) const WARP: usize = 32;
+/// What one thread of the copying and probing kernels loads at a time.
+pub(crate) const LOAD_BYTES: usize = 16;
 /// Stands for an index that is absent.
 pub(crate) const NONE: i32 = -1;
 
@@ -20,41 +22,69 @@ pub(crate) struct Kernels {
     pub(crate) add_norm: Function<AddNorm>,
     pub(crate) silu_multiply: Function<SiluMultiply>,
     pub(crate) sum_ranks: Function<SumRanks>,
+    pub(crate) gather_slices: Function<GatherSlices>,
     pub(crate) join_logits: Function<JoinLogits>,
+    pub(crate) store_slots: Function<StoreSlots>,
     pub(crate) copy_runs: Function<CopyRuns>,
     pub(crate) rotate: Function<Rotate>,
-    pub(crate) attend_narrow: Function<Attend>,
-    pub(crate) attend_wide: Function<Attend>,
-    pub(crate) merge_splits: Function<Attend>,
+    attention: PerKernel<Function<Attend>>,
+    /// How many blocks of each attention kernel a multiprocessor runs at once: 0 if it does not fit.
+    pub(crate) occupancy: PerKernel<usize>,
     pub(crate) sample: Function<Sample>,
     pub(crate) repeat_row: Function<RepeatRow>,
     pub(crate) compare_rows: Function<CompareRows>,
+    pub(crate) fill_random: Function<FillRandom>,
+    pub(crate) read_all: Function<ReadAll>,
+    pub(crate) delay: Function<Delay>,
 }
 
 impl Kernels {
     pub(crate) fn load(gpu: &Arc<Gpu>, head_size: usize) -> Result<Self> {
         let source = Source::new(gpu.card.capability, head_size);
         let module = Module::load(gpu, &source.cubin()?)?;
+        let mut occupancy = PerKernel::default();
+        let mut attention = |kernel: AttentionKernel, name| {
+            let (function, bytes) = (module.function(name)?, kernel.shared_bytes(head_size));
+            if kernel == AttentionKernel::Widest && bytes > gpu.card.block_shared_bytes {
+                return Ok(function);
+            }
+            let function = function.with_shared_memory(bytes)?;
+            occupancy[kernel as usize] = function.occupancy(kernel.threads())?;
+            Result::Ok(function)
+        };
         Ok(Self {
+            attention: [
+                attention(AttentionKernel::Widest, c"attend_widest")?,
+                attention(AttentionKernel::Wide, c"attend_wide")?,
+                attention(AttentionKernel::Narrow, c"attend_narrow")?,
+                attention(AttentionKernel::Merge, c"merge_splits")?,
+            ],
+            occupancy,
             digest: source.digest()?,
             embed: module.function(c"embed")?,
             add_norm: module.function(c"add_norm")?,
             silu_multiply: module.function(c"silu_multiply")?,
             sum_ranks: module.function(c"sum_ranks")?,
+            gather_slices: module.function(c"gather_slices")?,
             join_logits: module.function(c"join_logits")?,
+            store_slots: module.function(c"store_slots")?,
             copy_runs: module.function(c"copy_runs")?,
             rotate: module.function(c"rotate")?,
-            attend_narrow: module
-                .function(c"attend_narrow")?
-                .with_shared_memory(shared_bytes(head_size, NARROW_QUERIES))?,
-            attend_wide: module
-                .function(c"attend_wide")?
-                .with_shared_memory(shared_bytes(head_size, WIDE_QUERIES))?,
-            merge_splits: module.function(c"merge_splits")?,
             sample: module.function(c"sample")?,
             repeat_row: module.function(c"repeat_row")?,
             compare_rows: module.function(c"compare_rows")?,
+            fill_random: module.function(c"fill_random")?,
+            read_all: module.function(c"read_all")?,
+            delay: module.function(c"delay")?,
         })
+    }
+
+    pub(crate) fn attention(&self, kernel: AttentionKernel) -> &Function<Attend> {
+        &self.attention[kernel as usize]
+    }
+
+    pub(crate) fn widest_fits(&self) -> bool {
+        self.occupancy[AttentionKernel::Widest as usize] > 0
     }
 }
 
@@ -78,10 +108,13 @@ twins! {
     Token { id, slot, position, page, output, state: i32; }
 
     #[derive(Debug, PartialEq, Pod, Zeroable)]
+    KeyRange { first, end, first_unmasked, end_unmasked, are_sinks: u32; }
+
+    #[derive(Debug, PartialEq, Pod, Zeroable)]
     Task {
         row_start, row_position, page_table, block: u32;
         first_query, queries: u32;
-        sink_keys, first_key, end_key: u32;
+        sinks, others: KeyRange;
         partial: i32;
         splits: u32;
     }
@@ -108,6 +141,13 @@ twins! {
 
     SumRanks { parts, sum: Address; fours, ranks: u32; }
 
+    #[derive(Pod, Zeroable)]
+    PickPlace { output, slot: i32; }
+
+    GatherSlices { places, logits, slices: Address; fours: u32; }
+
+    StoreSlots { places, drawn, slots: Address; picks: u32; }
+
     JoinLogits { slices, logits: Address; fours: u32; }
 
     CopyRuns { from, to: Address; pitch, width: u64; }
@@ -128,5 +168,11 @@ twins! {
 
     RepeatRow { rows: Address; width: u32; }
 
-    CompareRows { rows, expected, differs: Address; width: u32; }
+    CompareRows { rows, differs: Address; width: u32; }
+
+    FillRandom { pairs: Address; count: u64; }
+
+    ReadAll { rows, sink: Address; width: u32; }
+
+    Delay { microseconds: u32; }
 }

@@ -5,14 +5,18 @@ use std::f32::consts::LOG2_E;
 
 use baton_model::{QkvWeights, Shape};
 
-use crate::attention::Sight;
+use crate::attention::{AttentionKernel, WindowBounds};
 use crate::collective::Collective;
 use crate::driver::{Address, Buffer};
-use crate::kernels::{AddNorm, Attend, Embed, JoinLogits, Kernels, Rotate, SiluMultiply, WARP, threads_for};
+use crate::kernels::{AddNorm, Attend, Embed, Kernels, Rotate, SiluMultiply, WARP, threads_for};
 use crate::matmul::Matmuls;
+use crate::recording::Recorder;
 use crate::step::Extent;
 use crate::workspace::Workspace;
 use crate::{CudaDevice, CudaMatrix, CudaVector, Result};
+
+/// The most blocks along a grid's second axis.
+const TALLEST_GRID: usize = 65_535;
 
 pub(crate) struct Launches<'a> {
     pub(crate) shape: &'a Shape,
@@ -22,6 +26,8 @@ pub(crate) struct Launches<'a> {
     pub(crate) inverse_frequencies: &'a Buffer<f32>,
     pub(crate) memory: &'a Workspace,
     pub(crate) extent: Extent,
+    /// Set while the launches are recorded instead of run.
+    pub(crate) recorder: &'a mut Option<Recorder>,
     /// Whether the residual still lacks [`Workspace::update`]. The next norm adds it.
     pub(crate) update_pending: &'a mut bool,
 }
@@ -44,7 +50,8 @@ impl Launches<'_> {
     }
 
     pub(crate) fn project_qkv(&mut self, layer: usize, weights: &QkvWeights<CudaDevice>) -> Result<()> {
-        let (shape, memory, sight) = (self.shape, self.memory, Sight::from(self.shape.windows[layer]));
+        let (shape, memory, window) =
+            (self.shape, self.memory, WindowBounds::from(self.shape.windows[layer]));
         self.norm(&weights.norm, Address::NULL)?;
         self.project(&weights.matrix, &memory.fused)?;
         let address = |vector: Option<&CudaVector>| vector.map_or(Address::NULL, |vector| vector.0.address());
@@ -56,11 +63,11 @@ impl Launches<'_> {
             key_norm: address(weights.head_norms.as_ref().map(|norms| &norms.1)),
             inverse_frequencies: self.inverse_frequencies.address(),
             queries: memory.queries.address(),
-            sink_queries: if sight.sinks > 0 { memory.sink_queries.address() } else { Address::NULL },
+            sink_queries: if window.sinks > 0 { memory.sink_queries.address() } else { Address::NULL },
             pages: memory.pages(layer),
             heads: shape.heads as u32,
             kv_heads: shape.kv_heads as u32,
-            last_sink_position: sight.sinks + sight.span - 1,
+            last_sink_position: window.sinks + window.span - 1,
             epsilon: shape.norm_epsilon,
             rope_scale: shape.rope.scale,
         };
@@ -69,23 +76,13 @@ impl Launches<'_> {
     }
 
     pub(crate) fn attend(&self, layer: usize) -> Result<()> {
-        let (shape, memory, sight) = (self.shape, self.memory, Sight::from(self.shape.windows[layer]));
-        let (lists, blocks, group) =
-            (memory.step.lists(sight), self.extent.attention_blocks, shape.heads / shape.kv_heads);
-        let launches = [
-            (&self.kernels.attend_wide, lists.wide, blocks.wide, 4 * WARP),
-            (&self.kernels.attend_narrow, lists.narrow, blocks.narrow, WARP),
-            (
-                &self.kernels.merge_splits,
-                lists.merges,
-                blocks.merges,
-                threads_for(group * shape.head_size / 2, 256),
-            ),
-        ];
-        launches.into_iter().try_for_each(|(kernel, list, blocks, threads)| {
+        let (shape, memory, window) =
+            (self.shape, self.memory, WindowBounds::from(self.shape.windows[layer]));
+        let group = shape.heads / shape.kv_heads;
+        AttentionKernel::ALL.into_iter().try_for_each(|kernel| {
             let arguments = Attend {
                 step: memory.step.start(),
-                list,
+                list: memory.step.list(window, kernel),
                 queries: memory.queries.address(),
                 sink_queries: memory.sink_queries.address(),
                 pages: memory.pages(layer),
@@ -93,10 +90,12 @@ impl Launches<'_> {
                 attended: memory.inputs.address(),
                 group: group as u32,
                 kv_heads: shape.kv_heads as u32,
-                span: sight.span,
+                span: window.span,
                 scale: LOG2_E / (shape.head_size as f32).sqrt(),
             };
-            kernel.launch([blocks, shape.kv_heads, 1], threads, arguments)
+            let tasks = self.extent.attention_blocks[kernel as usize].min(TALLEST_GRID);
+            let depth = if kernel == AttentionKernel::Merge { self.merge_depth(group) } else { 1 };
+            self.kernels.attention(kernel).launch([shape.kv_heads, tasks, depth], kernel.threads(), arguments)
         })
     }
 
@@ -123,18 +122,16 @@ impl Launches<'_> {
     }
 
     pub(crate) fn project_logits(&mut self, norm: &CudaVector, head: &CudaMatrix) -> Result<()> {
-        let (memory, rows, rank) = (self.memory, self.extent.outputs, self.shape.rank);
+        let memory = self.memory;
         self.norm(norm, memory.step.tokens())?;
-        let Some(collective) = self.collective.filter(|_| rows > 0) else {
-            return self.matmuls.multiply(head, memory.inputs.address(), memory.logits.address(), rows);
-        };
-        let (slices, count, fours) = (&memory.logit_slices, rows * head.outputs, head.outputs / 4);
-        self.matmuls.multiply(head, memory.inputs.address(), slices.at(rank.index * count), rows)?;
-        collective.gather(slices, count)?;
-        let arguments =
-            JoinLogits { slices: slices.address(), logits: memory.logits.address(), fours: fours as u32 };
-        let threads = threads_for(fours, 256);
-        self.kernels.join_logits.launch([rows, fours.div_ceil(threads), rank.count], threads, arguments)
+        self.matmuls.multiply(head, memory.inputs.address(), memory.logits.address(), self.extent.outputs)
+    }
+
+    /// The blocks that share the queries of one merge.
+    fn merge_depth(&self, group: usize) -> usize {
+        let wide = AttentionKernel::Wide;
+        let queries = if self.extent.launches(wide) { wide.queries() as usize } else { group };
+        queries.div_ceil(AttentionKernel::Merge.queries() as usize)
     }
 
     /// With `tokens`, it writes only the rows that they name.
@@ -159,7 +156,11 @@ impl Launches<'_> {
 
     fn sum_update(&mut self) -> Result<()> {
         *self.update_pending = true;
-        let Workspace { update, parts, .. } = self.memory;
-        self.collective.map_or(Ok(()), |ranks| ranks.sum(self.kernels, update, parts, self.extent.tokens))
+        let Some(collective) = self.collective else { return Ok(()) };
+        match self.recorder.take() {
+            Some(recorder) => *self.recorder = Some(recorder.cut()?),
+            None => collective.sum(self.kernels, self.memory, self.extent.tokens)?,
+        }
+        Ok(())
     }
 }

@@ -5,31 +5,40 @@
 //! each rank. The kernels are in `kernels/`.
 
 mod attention;
+mod cache;
+mod capacity;
 mod check;
 mod collective;
 mod cuda;
+mod detect;
 mod device;
 mod doctor;
 mod driver;
+mod inspect;
 mod kernels;
 mod launches;
 mod matmul;
 mod peaks;
-mod random;
 mod readback;
+mod recording;
 mod sampler;
+mod shared_sampling;
 mod source;
 mod staging;
 mod step;
+mod timing;
 mod watchdog;
 mod workspace;
 
 pub use cuda::{Cuda, Options, card_count};
+pub use detect::sees_a_card;
 pub use device::{CudaDevice, CudaVector};
-pub use doctor::{Finding, examine};
+pub use doctor::{link_check, self_checks, survey};
+pub use driver::driver_present;
 pub use matmul::CudaMatrix;
 pub use peaks::Peaks;
 pub use readback::CudaReceipt;
+pub use step::buckets;
 
 type Result<T> = std::result::Result<T, baton_engine::DeviceError>;
 

@@ -1,21 +1,21 @@
-//! The card's measured limits, against which a benchmark states its results.
+//! The card's measured limits, against which the doctor states its speed.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use half::bf16;
 
-use crate::driver::{Buffer, Gpu};
-use crate::kernels::{CompareRows, Kernels};
-use crate::matmul::{Matmuls, PROBE_BYTES, repeat_random_row};
-use crate::readback::Span;
-use crate::{CudaMatrix, Result};
+use crate::Result;
+use crate::driver::{Buffer, Cublas, Gpu, Operands, Problem};
+use crate::kernels::{FillRandom, Kernels, LOAD_BYTES, ReadAll};
+use crate::timing::time_once;
 
 const RUNS: usize = 20;
-/// Small enough for the row that all are compared with to stay in each multiprocessor's cache.
-const ROW_BYTES: usize = 16 << 10;
+/// How many of cuBLASLt's suggestions are tried.
+const ALGORITHMS: usize = 8;
+const BLOCK_BYTES: usize = 16 << 10;
 
-/// What one card delivers at best.
+/// What one card delivers at best, on random data.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Peaks {
     /// In a kernel that only reads.
@@ -33,35 +33,39 @@ impl Peaks {
 
 fn bandwidth(gpu: &Arc<Gpu>, kernels: &Kernels) -> Result<f64> {
     // About 1 GB on an H100, twenty times its L2 cache.
-    let (rows, len) = (512 * gpu.card.multiprocessors, ROW_BYTES / size_of::<bf16>());
-    let (data, differs) = (Buffer::new(gpu, rows * len)?, Buffer::<u32>::zeroed(gpu, 1)?);
-    repeat_random_row(kernels, &data, len, rows)?;
-    let width = (ROW_BYTES / PROBE_BYTES) as u32;
+    let blocks = 512 * gpu.card.multiprocessors;
+    let data = random_values(gpu, kernels, blocks * BLOCK_BYTES / size_of::<bf16>())?;
+    let sink = Buffer::<u32>::new(gpu, 1)?;
     let read =
-        CompareRows { rows: data.address(), expected: data.address(), differs: differs.address(), width };
-    Ok((rows * ROW_BYTES) as f64 / fastest(gpu, || kernels.compare_rows.launch([rows, 1, 1], 256, read))?)
+        ReadAll { rows: data.address(), sink: sink.address(), width: (BLOCK_BYTES / LOAD_BYTES) as u32 };
+    let time = median(gpu, kernels, || kernels.read_all.launch([blocks, 1, 1], 256, read))?;
+    Ok((blocks * BLOCK_BYTES) as f64 / time.as_secs_f64())
 }
 
 fn arithmetic(gpu: &Arc<Gpu>, kernels: &Kernels) -> Result<f64> {
     let side = 64 << gpu.card.multiprocessors.max(1).ilog2();
-    let (values, product) = (Buffer::new(gpu, side * side)?, Buffer::<f32>::new(gpu, side * side)?);
-    repeat_random_row(kernels, &values, side, side)?;
-    let matrix = CudaMatrix { values: Arc::new(values), outputs: side, inputs: side };
-    let mut matmuls = Matmuls::new(gpu)?;
-    matmuls.plan(&matrix, side)?;
-    let seconds =
-        fastest(gpu, || matmuls.multiply(&matrix, matrix.values.address(), product.address(), side))?;
-    Ok(2.0 * (side as f64).powi(3) / seconds)
+    let (values, product) =
+        (random_values(gpu, kernels, 2 * side * side)?, Buffer::<f32>::new(gpu, side * side)?);
+    let operands =
+        Operands { weight: values.address(), inputs: values.at(side * side), outputs: product.address() };
+    let (cublas, problem) = (Cublas::new(gpu)?, Problem::new(side, side, side)?);
+    let mut best = Duration::MAX;
+    for algorithm in cublas.suggest(&problem, ALGORITHMS)? {
+        best = best.min(median(gpu, kernels, || cublas.multiply(&problem, &algorithm, operands))?);
+    }
+    Ok(2.0 * (side as f64).powi(3) / best.as_secs_f64())
 }
 
-/// In seconds, by the card's clock.
-fn fastest(gpu: &Arc<Gpu>, work: impl Fn() -> Result<()>) -> Result<f64> {
-    let (span, mut best) = (Span::new(gpu)?, Duration::MAX);
-    for _ in 0..RUNS {
-        span.start.record()?;
-        work()?;
-        span.end.record()?;
-        best = best.min(span.wait()?);
-    }
-    Ok(best.as_secs_f64())
+fn random_values(gpu: &Arc<Gpu>, kernels: &Kernels, len: usize) -> Result<Buffer<bf16>> {
+    let values = Buffer::new(gpu, len)?;
+    let fill = FillRandom { pairs: values.address(), count: len as u64 / 2 };
+    kernels.fill_random.launch([8 * gpu.card.multiprocessors, 1, 1], 256, fill)?;
+    Ok(values)
+}
+
+/// The fastest run would be one from before the card's clock settled under the load.
+fn median(gpu: &Arc<Gpu>, kernels: &Kernels, work: impl Fn() -> Result<()>) -> Result<Duration> {
+    let mut times = (0..RUNS).map(|_| time_once(gpu, kernels, &work)).collect::<Result<Vec<_>>>()?;
+    times.sort();
+    Ok(times[RUNS / 2])
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use baton_core::{LogitEdit, MAX_TOP_LOGPROBS};
 use baton_engine::Pick;
+use baton_model::Shape;
 
 use crate::Result;
 use crate::driver::{Address, Buffer, Gpu};
@@ -21,15 +22,25 @@ pub(crate) struct Sampler {
     pub(crate) drawn: Buffer<kernels::Drawn>,
 }
 
+/// Where the logits of some picks are.
+struct Rows {
+    logits: Address,
+    stride: usize,
+    /// Set for one rank's share: the number of its first pick.
+    first_of_share: Option<usize>,
+}
+
 impl Sampler {
-    pub(crate) fn new(gpu: &Arc<Gpu>, vocab: usize, slots: usize) -> Result<Self> {
+    pub(crate) fn new(gpu: &Arc<Gpu>, shape: &Shape, slots: usize) -> Result<Self> {
+        let vocab = shape.vocab;
         let edits = (slots * USUAL_EDITS).max(vocab) * words_in::<LogitEdit>();
         let words = slots * (words_in::<kernels::Pick>() + vocab.div_ceil(32)) + edits;
         Ok(Self {
             staging: Staging::new(gpu, words)?,
             vocab,
             slots: Buffer::zeroed(gpu, slots)?,
-            drawn: Buffer::zeroed(gpu, slots)?,
+            // Ranks gather equal shares.
+            drawn: Buffer::zeroed(gpu, slots.next_multiple_of(shape.rank.count))?,
         })
     }
 
@@ -41,16 +52,42 @@ impl Sampler {
         stride: usize,
         picks: &[Pick],
     ) -> Result<()> {
+        self.launch(kernels, Rows { logits, stride, first_of_share: None }, picks)
+    }
+
+    /// Queues one rank's share of the draws, from number `first` on. Row i of `logits` is for pick i of
+    /// the share, and no token goes to its slot yet.
+    pub(crate) fn sample_share(
+        &mut self,
+        kernels: &Kernels,
+        logits: Address,
+        stride: usize,
+        picks: &[Pick],
+        first: usize,
+    ) -> Result<()> {
+        self.launch(kernels, Rows { logits, stride, first_of_share: Some(first) }, picks)
+    }
+
+    fn launch(&mut self, kernels: &Kernels, rows: Rows, picks: &[Pick]) -> Result<()> {
+        let Rows { logits, stride, first_of_share } = rows;
         let threads = (self.vocab / 32).next_power_of_two().clamp(2 * WARP, 1024);
         let mut done = 0;
         while done < picks.len() {
-            let sent = self.staging.send(|words| pack(&picks[done..], self.vocab, words))?;
+            let sent = self.staging.send(|words| {
+                let sent = pack(&picks[done..], self.vocab, words);
+                if first_of_share.is_some() {
+                    for (pick, row) in words.get::<kernels::Pick>(0, sent).iter_mut().zip(done..) {
+                        (pick.output, pick.slot) = (row as i32, NONE);
+                    }
+                }
+                sent
+            })?;
             let arguments = kernels::Sample {
                 upload: self.staging.at(0),
                 picks: self.staging.at(0),
                 logits,
                 slots: self.slots.address(),
-                drawn: self.drawn.at(done),
+                drawn: self.drawn.at(first_of_share.unwrap_or(0) + done),
                 vocab: self.vocab as u32,
                 stride: stride as u32,
             };

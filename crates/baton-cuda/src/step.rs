@@ -1,7 +1,7 @@
 //! A step as the card sees it: one upload, which the kernels read instead of taking it as arguments.
 //! That is what lets a graph replay any step of its size.
 //!
-//! The upload is: for each distinct window, where its three task lists are; the tokens; the page
+//! The upload is: for each distinct window, where its task lists are; the tokens; the page
 //! tables; the tasks.
 
 use std::sync::Arc;
@@ -11,24 +11,26 @@ use baton_engine::{Input, Step};
 use baton_model::{PAGE_TOKENS, Shape};
 
 use crate::Result;
-use crate::attention::{Lists, Planner, Sight};
+use crate::attention::{AttentionKernel, PerKernel, Planner, WidestUse, WindowBounds};
 use crate::driver::{Address, Gpu};
-use crate::kernels::{NONE, Task, Token};
+use crate::kernels::{Kernels, NONE, Task, Token};
 use crate::staging::{Staging, words_in};
 
 const SMALLEST_BUCKET: usize = 8;
+/// No matmul kernel has shorter tiles at such sizes, so finer buckets would save nothing.
+const LARGEST_GAP: usize = 64;
 /// A list's start and length.
 type List = [u32; 2];
 
-/// The size to which `rows` are padded: by at most a quarter, once there are over 32. Matmuls are
-/// checked, and graphs recorded, at these sizes only. The smallest keeps cuBLASLt from its
+/// The size to which `rows` are padded: by at most a quarter once there are over 32, and by fewer than 64.
+/// Matmuls are tuned, and graphs recorded, at these sizes only. The smallest keeps cuBLASLt from its
 /// matrix-vector kernels, which add in another order.
 pub(crate) fn bucket(rows: usize) -> usize {
-    rows.next_multiple_of((rows.next_power_of_two() / 8).max(SMALLEST_BUCKET))
+    rows.next_multiple_of((rows.next_power_of_two() / 8).clamp(SMALLEST_BUCKET, LARGEST_GAP))
 }
 
-/// All buckets up to that of `rows`.
-pub(crate) fn buckets(rows: usize) -> impl Iterator<Item = usize> + Clone {
+/// The sizes to which steps are padded, up to the one that holds `rows`.
+pub fn buckets(rows: usize) -> impl Iterator<Item = usize> + Clone {
     std::iter::successors(Some(SMALLEST_BUCKET), move |&last| (last < rows).then(|| bucket(last + 1)))
 }
 
@@ -39,27 +41,34 @@ pub(crate) struct Extent {
     pub(crate) tokens: usize,
     /// A bucket, or 0.
     pub(crate) outputs: usize,
-    pub(crate) attention_blocks: Lists<usize>,
+    pub(crate) attention_blocks: PerKernel<usize>,
+}
+
+impl Extent {
+    pub(crate) fn launches(&self, kernel: AttentionKernel) -> bool {
+        self.attention_blocks[kernel as usize] > 0
+    }
 }
 
 pub(crate) struct StepUpload {
     staging: Staging,
     planner: Planner,
     /// The layers' windows, each once.
-    sights: Vec<Sight>,
+    windows: Vec<WindowBounds>,
 }
 
 impl StepUpload {
-    pub(crate) fn new(gpu: &Arc<Gpu>, shape: &Shape, capacity: Capacity) -> Result<Self> {
-        let mut sights: Vec<Sight> = shape.windows.iter().map(|&window| window.into()).collect();
-        sights.sort_by_key(|sight| (sight.span, sight.sinks));
-        sights.dedup();
-        let planner = Planner::new(shape, gpu.card.multiprocessors);
+    pub(crate) fn new(gpu: &Arc<Gpu>, kernels: &Kernels, shape: &Shape, capacity: Capacity) -> Result<Self> {
+        let mut windows: Vec<WindowBounds> = shape.windows.iter().map(|&window| window.into()).collect();
+        windows.sort_by_key(|window| (window.span, window.sinks));
+        windows.dedup();
+        let planner = Planner::new(shape, gpu.card.multiprocessors, kernels.occupancy);
         let tokens = bucket(capacity.step_tokens as usize);
         let words = tokens * words_in::<Token>()
             + capacity.slots as usize * shape.context.div_ceil(PAGE_TOKENS)
-            + sights.len() * (words_in::<Lists<List>>() + planner.most_tasks(tokens) * words_in::<Task>());
-        Ok(Self { staging: Staging::new(gpu, words)?, planner, sights })
+            + windows.len()
+                * (words_in::<PerKernel<List>>() + planner.most_tasks(tokens) * words_in::<Task>());
+        Ok(Self { staging: Staging::new(gpu, words)?, planner, windows })
     }
 
     pub(crate) fn planner(&self) -> &Planner {
@@ -71,19 +80,18 @@ impl StepUpload {
     }
 
     pub(crate) fn tokens(&self) -> Address {
-        self.staging.at(self.sights.len() * words_in::<Lists<List>>())
+        self.staging.at(self.windows.len() * words_in::<PerKernel<List>>())
     }
 
-    pub(crate) fn lists(&self, sight: Sight) -> Lists<Address> {
-        let earlier = self.sights.iter().take_while(|&&other| other != sight).count();
-        let list = |index| self.staging.at((3 * earlier + index) * words_in::<List>());
-        Lists { narrow: list(0), wide: list(1), merges: list(2) }
+    pub(crate) fn list(&self, window: WindowBounds, kernel: AttentionKernel) -> Address {
+        let earlier = self.windows.iter().take_while(|&&other| other != window).count();
+        self.staging.at(earlier * words_in::<PerKernel<List>>() + kernel as usize * words_in::<List>())
     }
 
-    pub(crate) fn send(&mut self, step: &Step) -> Result<Extent> {
-        let Self { staging, planner, sights } = self;
+    pub(crate) fn send(&mut self, step: &Step, widest: WidestUse) -> Result<Extent> {
+        let Self { staging, planner, windows } = self;
         staging.send(|words| {
-            words.extend::<List>(3 * sights.len());
+            words.extend::<PerKernel<List>>(windows.len());
             let tokens = bucket(step.inputs.len());
             describe_tokens(step, words.extend(tokens));
             let pages = words.len() as u32;
@@ -91,22 +99,16 @@ impl StepUpload {
                 *word = page.0;
             }
 
-            let mut longest = [0; 3];
-            for (index, &sight) in sights.iter().enumerate() {
-                let Lists { narrow, wide, merges } = planner.plan(step, sight, pages);
-                for (list, tasks) in [narrow, wide, merges].into_iter().enumerate() {
-                    let place = [words.len() as u32, tasks.len() as u32];
-                    words.get::<List>(0, 3 * sights.len())[3 * index + list] = place;
+            let mut attention_blocks = PerKernel::default();
+            for (index, &window) in windows.iter().enumerate() {
+                for (kernel, tasks) in planner.plan(step, window, widest, pages).iter().enumerate() {
+                    let list = [words.len() as u32, tasks.len() as u32];
+                    words.get::<PerKernel<List>>(0, windows.len())[index][kernel] = list;
                     words.extend(tasks.len()).copy_from_slice(tasks);
-                    longest[list] = tasks.len().max(longest[list]);
+                    attention_blocks[kernel] = tasks.len().max(attention_blocks[kernel]);
                 }
             }
-            let [narrow, wide, merges] = longest;
-            Extent {
-                tokens,
-                outputs: bucket(step.outputs.len()),
-                attention_blocks: Lists { narrow, wide, merges },
-            }
+            Extent { tokens, outputs: bucket(step.outputs.len()), attention_blocks }
         })
     }
 }
@@ -142,7 +144,7 @@ mod tests {
         assert_eq!(buckets(100).collect::<Vec<_>>(), [8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112]);
         for rows in 1..5000 {
             assert_eq!(buckets(rows).last(), Some(bucket(rows)));
-            assert!((rows..rows + 8.max(rows / 4 + 1)).contains(&bucket(rows)), "{rows}");
+            assert!((rows..rows + (rows / 4 + 1).clamp(8, 64)).contains(&bucket(rows)), "{rows}");
         }
     }
 }

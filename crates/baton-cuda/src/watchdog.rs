@@ -62,8 +62,7 @@ impl Watchdog {
             self.check_communicators()?;
             if start.elapsed() > self.stuck_after {
                 return Err(DeviceError(format!(
-                    "GPU {card} did not finish its work in {:?}; it or another rank is stuck, so check nvidia-smi, \
-                     and with several ranks try --cuda-graphs false",
+                    "GPU {card} did not finish its work in {:?}; it or another rank is stuck, so check nvidia-smi",
                     self.stuck_after
                 )));
             }

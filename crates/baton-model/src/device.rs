@@ -109,7 +109,8 @@ pub trait Device: Sized {
     /// Copies within this rank's memory, after all that was queued before.
     fn transfer(&mut self, transfer: Transfer) -> Result<()>;
 
-    /// Waits for the step, and replaces `logits` with those of one output. Only rank 0 is asked.
+    /// Waits for the step, and replaces `logits` with those of one output. Only rank 0's are
+    /// used, but every rank is asked, since each may hold a part.
     fn read_logits(&mut self, output: u32, logits: &mut Vec<f32>) -> Result<()>;
 
     /// Draws from the logits, and leaves each token in its slot on every rank. Only rank 0's receipt

@@ -12,6 +12,7 @@ mod executor;
 mod files;
 mod forward;
 mod layout;
+mod profile;
 mod shape;
 mod source;
 #[cfg(any(test, feature = "testing"))]
@@ -21,4 +22,5 @@ pub use checkpoint::{Checkpoint, ModelOptions};
 pub use device::{Device, HostMatrix, QkvWeights, Receipt, Role};
 pub use error::ModelError;
 pub use executor::ModelExecutor;
+pub use profile::{KernelTime, Profile};
 pub use shape::{PAGE_TOKENS, Rank, Rope, Shape, Window};

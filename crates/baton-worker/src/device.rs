@@ -33,7 +33,7 @@ fn caller_bytes(config: &WorkerConfig, default_mib: usize) -> usize {
 /// Loads `checkpoint` on the first `ranks` of the worker's ranks.
 pub(crate) fn start(config: &WorkerConfig, checkpoint: &Checkpoint, ranks: usize) -> Result<Started> {
     match config.device {
-        DeviceKind::Auto if baton_cuda::card_count() > 0 => start_cuda(config, checkpoint, ranks),
+        DeviceKind::Auto if baton_cuda::sees_a_card() => start_cuda(config, checkpoint, ranks),
         DeviceKind::Auto | DeviceKind::Cpu => start_cpu(config, checkpoint, ranks),
         DeviceKind::Cuda => start_cuda(config, checkpoint, ranks),
     }

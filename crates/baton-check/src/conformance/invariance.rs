@@ -27,7 +27,7 @@ impl Conformance<'_> {
 
     fn compare_runs(&self, scenario: Scenario) -> Outcome {
         let Scenario { model, tokens, window, block } = scenario;
-        let checkpoint = fixtures::altered(model, window, |embedding, _| fixtures::poison(embedding))?;
+        let checkpoint = fixtures::poisoned(model, window, |_| ())?;
         let mut driver = self.driver(&checkpoint, tokens)?;
         let mut dice = Dice::new(2);
         let mut sequence = driver.sequence(dice.tokens(tokens, POISON.index()), block);

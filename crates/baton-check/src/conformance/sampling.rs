@@ -19,8 +19,7 @@ impl Conformance<'_> {
     /// masked, fails alone; and one forward pass can be sampled in several goes.
     pub fn samples_ties_and_failures(&self) -> Outcome {
         // Each logit comes four times, a quarter of the vocabulary apart.
-        let checkpoint = fixtures::altered("llama", None, |embedding, head| {
-            fixtures::poison(embedding);
+        let checkpoint = fixtures::poisoned("llama", None, |head| {
             let quarter = head.len() / 4;
             (1..4).for_each(|copy| head.copy_within(..quarter, copy * quarter));
         })?;

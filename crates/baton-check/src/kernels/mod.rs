@@ -28,6 +28,24 @@ impl<D: Inspect> Trial<D> {
         findings
     }
 
+    /// After [`Self::check_kernels`]: whether attention still gives the prefill the bits that it gave then.
+    pub fn check_attention_again(&mut self) -> Outcome {
+        for layer in 0..self.shape.layers() {
+            let found = self.attend(layer, &self.prefill())?;
+            require_same_bits(&found, &self.attended[layer], self.shape.heads * self.shape.head_size)?;
+        }
+        Ok(())
+    }
+
+    /// After [`Self::check_kernels`]: whether a decode's logits keep their bits when `change` is made.
+    pub fn check_decode_across(&mut self, change: impl FnOnce(&mut D)) -> Outcome {
+        let expected = self.decode_logits()?;
+        // Another step in between keeps a decode that did nothing from passing on the old results.
+        self.inspect(0, &self.short_prefill())?;
+        change(&mut self.device);
+        require_same_bits(&self.decode_logits()?, &expected, expected.len())
+    }
+
     fn check_all(&mut self, findings: &mut Vec<Finding>) -> Outcome {
         let prefill = self.prefill();
         for layer in 0..self.shape.layers() {
@@ -39,14 +57,16 @@ impl<D: Inspect> Trial<D> {
                 comparison.check_rest(&attended);
             }
             findings.push(self.check_decode(layer, &attended)?);
+            self.attended.push(attended);
         }
         findings.extend(self.check_sampler()?);
         Ok(())
     }
 
-    /// Draws from the prefill's logits, and embeds the tokens from the slots where that leaves them.
+    /// Draws from some logits, and embeds the tokens from the slots where that leaves them.
     fn check_sampler(&mut self) -> Outcome<[Finding; 2]> {
-        let logits = self.inspect(0, &self.prefill())?.remove(&Activation::Logits).unwrap_or_default();
+        let mut step = self.short_prefill();
+        let logits = self.inspect(0, &step)?.remove(&Activation::Logits).unwrap_or_default();
         let (mut dice, rows) = (Dice::new(5), logits.chunks(self.shape.vocab));
         let pick =
             |(output, row)| Pick { output, slot: Some(SlotId(output)), draw: random_draw(&mut dice, row) };
@@ -55,15 +75,13 @@ impl<D: Inspect> Trial<D> {
         let mut cases = picks.iter().zip(rows).zip(&drawn);
         let draws = cases.try_for_each(|((pick, row), drawn)| check_draw(row, &pick.draw, drawn.as_ref()));
 
-        let mut step = self.prefill();
         for slot in 0..OUTPUTS {
             step.inputs[slot as usize] = Input::Slot(SlotId(slot));
         }
         let embedded = self.inspect(0, &step)?.remove(&Activation::Embedded).unwrap_or_default();
         let tokens = drawn.iter().map(|drawn| drawn.as_ref().map_or(TokenId(0), |drawn| drawn.token));
         let expected: Vec<f32> = tokens.flat_map(|token| self.host.embedding.row(token.index())).collect();
-        let slots =
-            require_same_bits(&embedded[..expected.len().min(embedded.len())], &expected, self.shape.hidden);
+        let slots = require_same_bits(&embedded, &expected, self.shape.hidden);
 
         let [sampler, embed] =
             [Activation::Drawn, Activation::Embedded].map(|each| self.device.kernel_name(each));

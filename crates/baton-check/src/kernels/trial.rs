@@ -17,7 +17,7 @@ const LONG: usize = 261;
 const SHORT: usize = 12;
 const BLOCK: u32 = 4;
 const PAGES: u32 = LONG.div_ceil(PAGE_TOKENS) as u32;
-pub(super) const OUTPUTS: u32 = 16;
+pub(super) const OUTPUTS: u32 = SHORT as u32;
 
 /// What the device showed of one step.
 pub(super) type Activations = HashMap<Activation, Vec<f32>>;
@@ -29,6 +29,8 @@ pub struct Trial<D: Inspect> {
     weights: DeviceWeights<D>,
     long: Sequence,
     short: Sequence,
+    /// What each layer's attention gave in the prefill, once the kernels have been checked.
+    pub(super) attended: Vec<Vec<f32>>,
     /// A caller may change how it computes, to compare the ways.
     pub device: D,
 }
@@ -62,7 +64,7 @@ impl<D: Inspect> Trial<D> {
             block,
         };
         let (long, short) = (sequence(LONG, 0, 1), sequence(SHORT, 1, BLOCK));
-        Ok(Self { shape, host, weights, long, short, device })
+        Ok(Self { shape, host, weights, long, short, attended: Vec::new(), device })
     }
 
     /// Both sequences whole, with logits for some tokens of each.
@@ -82,17 +84,16 @@ impl<D: Inspect> Trial<D> {
         step
     }
 
-    /// What attention gives in the prefill, in both layers.
-    pub fn attention(&mut self) -> Outcome<Vec<f32>> {
-        let mut attended = Vec::new();
-        for layer in 0..self.shape.layers() {
-            attended.extend(self.attend(layer, &self.prefill())?);
-        }
-        Ok(attended)
+    /// The short sequence alone, with logits for every token.
+    pub(super) fn short_prefill(&self) -> Step {
+        let mut step = Step::default();
+        step.outputs = self.short.add_row(&mut step, 0..SHORT).collect();
+        step.hidden = step.outputs.clone();
+        step
     }
 
     /// The logits of a decode in which nothing is inspected, so that a device may replay it as a graph.
-    pub fn decode_logits(&mut self) -> Outcome<Vec<f32>> {
+    pub(super) fn decode_logits(&mut self) -> Outcome<Vec<f32>> {
         self.run(0, &self.decode(), |_, _| Ok(()))?;
         let mut logits = Vec::new();
         self.device.read_logits(0, &mut logits)?;

@@ -43,6 +43,19 @@ impl Inputs {
         self.layout.rows
     }
 
+    /// The rows one after another, for checks.
+    pub(crate) fn to_vec<L: Lanes>(&self, _: L) -> Vec<f32> {
+        let Layout { rows, width, row_stride, chunk_stride } = self.layout;
+        let value = |index: usize| {
+            let (row, column) = (index / width, index % width);
+            let word =
+                column / CHUNK_INPUTS * chunk_stride + row * row_stride + L::words(column % CHUNK_INPUTS);
+            let bits = self.words[word].to_bits();
+            f32::from_bits(if L::PAIRED { bits >> (16 * (column % 2)) << 16 } else { bits })
+        };
+        (0..rows * width).map(value).collect()
+    }
+
     pub(super) fn width(&self) -> usize {
         self.layout.width
     }

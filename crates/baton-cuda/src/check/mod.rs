@@ -1,144 +1,86 @@
-//! The start-up check: each kernel against the CPU device's, on small random inputs.
+//! Checks a card's kernels against the host: on a narrow layer at start-up, and at a model's own widths
+//! for `baton doctor --thorough`.
 
-mod trial;
+mod ranks;
 
 use std::rc::Rc;
 use std::sync::Arc;
 
-use baton_core::{Draw, Drawn, LogitEdit, LogitEdits, NoiseKey, SlotId, TokenId};
-use baton_cpu::{Cpu, CpuDevice, CpuOptions};
-use baton_engine::{DeviceError, Input, Pick, Step};
-use baton_model::Rank;
+use baton_check::{Finding, Outcome, Trial};
+use baton_engine::DeviceError;
+use baton_model::Shape;
 
-use self::trial::{HIDDEN, LONG, OUTPUTS, Stage, VOCAB, step};
-pub(crate) use self::trial::{Trial, shape};
+use crate::attention::{AttentionKernel, WidestUse};
 use crate::driver::Gpu;
 use crate::kernels::Kernels;
 use crate::{CudaDevice, Result};
 
-/// The most that a hidden state may differ, over its length. Rounding to bf16 gives up to 0.005.
-const STATE_TOLERANCE: f32 = 0.03;
-const LOGPROB_TOLERANCE: f32 = 1e-3;
+/// What a check found.
+pub(crate) struct Checked {
+    /// Of the kernels that a worker cannot do without.
+    pub(crate) required: Vec<Finding>,
+    /// Of the widest attention kernel, if it fits the card. The wide one can stand in for it.
+    pub(crate) widest: Option<Finding>,
+}
 
-pub(crate) fn against_cpu(
+/// Refuses a card whose kernels are wrong for the heads of `shard`. Returns how to use the widest one.
+pub(crate) fn at_start_up(
     gpu: &Arc<Gpu>,
     kernels: &Rc<Kernels>,
-    head_size: usize,
+    shard: &Shape,
     graphs: bool,
-) -> Result<()> {
-    let shape = shape(head_size, Rank { index: 0, count: 1 });
-    let cpu = Cpu::new(CpuOptions { threads: 1, ..CpuOptions::default() })?;
-    let mut check = Check {
-        gpu,
-        card: Trial::load(CudaDevice::new(gpu, kernels, &shape)?, &shape)?,
-        cpu: Trial::load(cpu.device(&shape)?, &shape)?,
+) -> Result<WidestUse> {
+    let Checked { required, widest } = kernels_of(gpu, kernels, &narrowed(shard), graphs)?;
+    let complaint = |finding: &Finding| {
+        let difference = finding.outcome.as_ref().err()?;
+        let (index, name, kernel) = (gpu.card.index, &gpu.card.name, &finding.subject);
+        Some(format!("GPU {index} ({name}) failed its self-check in {kernel}: {difference}"))
     };
-    let short = step(&[[0, 0, OUTPUTS, 1]]);
-    check.compare("embedding, norm or matmul", Stage::Nothing, &short, &[])?;
-    check.compare(
-        "sampler",
-        Stage::Nothing,
-        &Step { outputs: (0..OUTPUTS).collect(), ..short.clone() },
-        &picks(),
-    )?;
-    let from_slots = (0..OUTPUTS).map(|slot| Input::Slot(SlotId(slot))).collect();
-    check.compare("token slots", Stage::Nothing, &Step { inputs: from_slots, ..short.clone() }, &[])?;
-    check.compare("SiLU kernel", Stage::Mlp, &short, &[])?;
-
-    let (prefill, decode) = (step(&[[1, 0, 12, 4], [0, 0, LONG, 1]]), step(&[[0, LONG - 1, 1, 1]]));
-    for (layer, name) in ["attention", "windowed attention"].into_iter().enumerate() {
-        let whole = check.compare(name, Stage::Attention(layer), &prefill, &[])?;
-        let last = check.compare(name, Stage::Attention(layer), &decode, &[])?;
-        // Where the matmuls around it vary, the worker promises nothing and this would prove nothing.
-        if check.card.device.promise.get().is_some() {
-            check.require(
-                whole.ends_with(&last),
-                &format!("{name} gave other bits in decode than in prefill"),
-            )?;
-        }
+    let report = "report this with the output of `baton doctor --thorough`";
+    if let Some(complaint) = required.iter().find_map(complaint) {
+        return Err(DeviceError(format!("{complaint}; use another card or --device cpu, and {report}")));
     }
+    let Some(widest) = widest else { return Ok(WidestUse::Never) };
+    let Some(complaint) = complaint(&widest) else { return Ok(WidestUse::WhenFull) };
+    tracing::warn!("{complaint}; long prompts take the slower kernel, with the same results; {report}");
+    Ok(WidestUse::Never)
+}
+
+/// The heads of `shard` in a layer that is narrow enough to check in a moment.
+fn narrowed(shard: &Shape) -> Shape {
+    let kv_heads = shard.kv_heads.min(2);
+    let heads = shard.heads / shard.kv_heads * kv_heads;
+    Shape { hidden: 64, heads, kv_heads, intermediate: 48, vocab: 301, ..shard.clone() }
+}
+
+/// Checks every kernel of a step, on a random layer with the widths of `shape`.
+pub(crate) fn kernels_of(
+    gpu: &Arc<Gpu>,
+    kernels: &Rc<Kernels>,
+    shape: &Shape,
+    graphs: bool,
+) -> Result<Checked> {
+    let mut trial = Trial::new(shape, |shape| CudaDevice::new(gpu, kernels, shape))?;
+    let mut required = trial.check_kernels();
+    if required.iter().any(|finding| finding.outcome.is_err()) {
+        return Ok(Checked { required, widest: None });
+    }
+    let widest = kernels.attention(AttentionKernel::Widest).name();
+    let widest = kernels.widest_fits().then(|| Finding::new(widest, widest_agrees(&mut trial)));
+    required.extend(ranks::check(gpu, kernels, shape)?);
     if graphs {
-        check.card.device.wants_graphs = true;
-        check.compare("graph replay", Stage::Attention(1), &decode, &[])?;
+        required.push(Finding::new("graph replay", graph_agrees(&mut trial)));
     }
-    Ok(())
+    Ok(Checked { required, widest })
 }
 
-struct Check<'a> {
-    gpu: &'a Gpu,
-    card: Trial<CudaDevice>,
-    cpu: Trial<CpuDevice>,
+fn widest_agrees(trial: &mut Trial<CudaDevice>) -> Outcome<String> {
+    trial.device.widest = WidestUse::Always;
+    trial.check_attention_again()?;
+    Ok("the bits of attend_wide".into())
 }
 
-impl Check<'_> {
-    /// Returns the card's hidden states.
-    fn compare(&mut self, name: &str, stage: Stage, step: &Step, picks: &[Pick]) -> Result<Vec<f32>> {
-        let (drawn, states) = self.card.run(stage, step, picks)?;
-        let (cpu_drawn, cpu_states) = self.cpu.run(stage, step, picks)?;
-        let agree =
-            states.chunks(HIDDEN).zip(cpu_states.chunks(HIDDEN)).all(|(state, cpu)| states_agree(state, cpu))
-                && drawn.iter().zip(&cpu_drawn).all(|(drawn, cpu)| draws_agree(drawn.as_ref(), cpu.as_ref()));
-        self.require(agree, &format!("{name} disagrees with the CPU's"))?;
-        Ok(states)
-    }
-
-    fn require(&self, holds: bool, finding: &str) -> Result<()> {
-        if holds {
-            return Ok(());
-        }
-        let (index, name) = (self.gpu.card.index, &self.gpu.card.name);
-        Err(DeviceError(format!(
-            "GPU {index} ({name}) failed its self-check: its {finding}; use another card or --device cpu, \
-             and report this with the output of `baton doctor`"
-        )))
-    }
-}
-
-fn states_agree(state: &[f32], expected: &[f32]) -> bool {
-    let error: f32 = state.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum();
-    error <= STATE_TOLERANCE.powi(2) * expected.iter().map(|value| value * value).sum::<f32>()
-}
-
-fn draws_agree(drawn: Option<&Drawn>, expected: Option<&Drawn>) -> bool {
-    let (Some(drawn), Some(expected)) = (drawn, expected) else { return drawn == expected };
-    let tokens =
-        |drawn: &Drawn| drawn.top.iter().map(|entry| entry.token).chain([drawn.token]).collect::<Vec<_>>();
-    let numbers = |drawn: &Drawn| {
-        let certainty =
-            drawn.certainty.into_iter().flat_map(|certainty| [certainty.confidence, certainty.entropy]);
-        drawn.top.iter().map(|entry| entry.logprob).chain(drawn.logprob).chain(certainty).collect::<Vec<_>>()
-    };
-    tokens(drawn) == tokens(expected)
-        && numbers(drawn).iter().zip(numbers(expected)).all(|(a, b)| (a - b).abs() <= LOGPROB_TOLERANCE)
-}
-
-/// Each bit of a pick's number turns some features on, so that they meet in every combination.
-fn picks() -> Vec<Pick> {
-    let edit = |token: u32| LogitEdit {
-        token: TokenId(token),
-        bias: 1.5,
-        repetition: 2.0,
-        penalty: (token % 3) as f32,
-    };
-    let pick = |number: u32| {
-        let [edited, top_k, top_p, min_p] = [1, 2, 4, 8].map(|bit| number & bit != 0);
-        let edits = LogitEdits {
-            sparse: (0..VOCAB).step_by(2).map(edit).collect(),
-            allowed: vec![0xb6db_6db6; 9],
-            first_masked: Some(TokenId(280)),
-        };
-        let draw = Draw {
-            edits: if edited { edits } else { LogitEdits::default() },
-            temperature: if number < 2 { 0.0 } else { 3.0 },
-            top_k: if top_k { 20 } else { 0 },
-            top_p: if top_p { 0.4 } else { 1.0 },
-            min_p: if min_p { 0.5 } else { 0.0 },
-            noise: NoiseKey::new(0, 0, number),
-            logprobs: Some(number % 4),
-            certainty: edited,
-            ..Draw::default()
-        };
-        Pick { output: number, slot: Some(SlotId(number)), draw }
-    };
-    (0..OUTPUTS).map(pick).collect()
+fn graph_agrees(trial: &mut Trial<CudaDevice>) -> Outcome<String> {
+    trial.check_decode_across(|device| device.wants_graphs = true)?;
+    Ok("the bits of plain launches".into())
 }

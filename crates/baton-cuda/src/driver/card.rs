@@ -1,10 +1,13 @@
-//! The driver, and the cards that it sees.
+//! The driver's version, and the cards that it sees.
+
+use std::ffi::CStr;
 
 use baton_engine::DeviceError;
-use cudarc::driver::result::{self, device};
-use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
+use cudarc::driver::sys::CUdevice_attribute::*;
+use cudarc::driver::sys::{self, CUresult};
 
-use super::{During, explain};
+use super::Version;
+use super::api::{During, driver, explain, output_of};
 use crate::Result;
 
 const OLDEST_DRIVER: i32 = 12_000;
@@ -20,6 +23,8 @@ pub(crate) struct Card {
     pub(crate) capability: u32,
     pub(crate) multiprocessors: usize,
     pub(crate) bytes: usize,
+    /// The most shared memory that one block may ask for.
+    pub(crate) block_shared_bytes: usize,
 }
 
 impl Card {
@@ -36,61 +41,82 @@ impl Card {
     }
 }
 
-pub(crate) fn driver_present() -> bool {
-    // SAFETY: loading the driver runs only its own initialisers.
-    unsafe { sys::is_culib_present() }
+/// A thousand times the major version, plus ten times the minor.
+fn version_code() -> Result<i32> {
+    let driver = driver()?;
+    // SAFETY: the driver writes the version.
+    unsafe { output_of("report the driver's version", |version| (driver.cuDriverGetVersion)(version)) }
+}
+
+pub(super) fn driver_major() -> Option<i32> {
+    version_code().ok().map(|code| code / 1000)
 }
 
 /// The newest CUDA version that the driver supports.
-pub(crate) fn driver_version() -> Result<String> {
-    if !driver_present() {
-        let advice = "install it (in a container, run with --gpus), or use --device cpu";
-        return Err(DeviceError(format!("the NVIDIA driver (libcuda.so.1) was not found; {advice}")));
-    }
-    let mut version = 0;
-    // SAFETY: the pointer is to a live integer.
-    unsafe { sys::cuDriverGetVersion(&raw mut version) }.result().during("report the driver's version")?;
-    let text = format!("{}.{}", version / 1000, version % 1000 / 10);
-    if version < OLDEST_DRIVER {
+pub(crate) fn driver_version() -> Result<Version> {
+    let code = version_code()?;
+    let number = format!("{}.{}", code / 1000, code % 1000 / 10);
+    if code < OLDEST_DRIVER {
         return Err(DeviceError(format!(
-            "the NVIDIA driver supports CUDA {text}; update it to one for 12.0 or later"
+            "the NVIDIA driver supports CUDA {number}; update it to one for 12.0 or later, or use --device cpu"
         )));
     }
-    Ok(text)
+    Ok(Version { number, file: driver()?.file.clone() })
+}
+
+/// Starts the driver, whatever its version, and asks it.
+pub(crate) fn card_count() -> Result<usize> {
+    let driver = driver()?;
+    // SAFETY: the call takes only flags.
+    match unsafe { (driver.cuInit)(0) } {
+        CUresult::CUDA_SUCCESS => {}
+        CUresult::CUDA_ERROR_NO_DEVICE => return Ok(0),
+        CUresult::CUDA_ERROR_STUB_LIBRARY => {
+            return Err(DeviceError(format!(
+                "{} is a stub that hides the NVIDIA driver; take its folder out of LD_LIBRARY_PATH, or use --device cpu",
+                driver.file.display()
+            )));
+        }
+        status => {
+            let cause = explain(status);
+            return Err(DeviceError(format!(
+                "the NVIDIA driver did not start: {cause}; check that nvidia-smi works, or use --device cpu"
+            )));
+        }
+    }
+    // SAFETY: the driver writes the count.
+    Ok(unsafe { output_of("count the cards", |count| (driver.cuDeviceGetCount)(count)) }? as usize)
 }
 
 /// At least one.
 pub(crate) fn cards() -> Result<Vec<Card>> {
+    let count = card_count()?;
     driver_version()?;
-    let count = match result::init().and_then(|()| device::get_count()) {
-        Ok(count) => count,
-        Err(error) if error.0 == CUresult::CUDA_ERROR_NO_DEVICE => 0,
-        Err(error) => {
-            let cause = explain(error);
-            return Err(DeviceError(format!(
-                "the NVIDIA driver did not start: {cause}; check that nvidia-smi works"
-            )));
-        }
-    };
     if count == 0 {
         let advice = "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu";
         return Err(DeviceError(format!("the NVIDIA driver sees no GPU; {advice}")));
     }
-    (0..count).map(|index| describe(index).during("describe a card")).collect()
+    (0..count).map(describe).collect()
 }
 
-fn describe(index: i32) -> std::result::Result<Card, result::DriverError> {
-    let handle = device::get(index)?;
-    // SAFETY: the handle came from the driver.
-    let attribute = |name| unsafe { device::get_attribute(handle, name) }.map(|value| value as u32);
-    Ok(Card {
-        handle,
-        index: index as usize,
-        name: device::get_name(handle)?,
-        capability: 10 * attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
-            + attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-        multiprocessors: attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
-        // SAFETY: the handle came from the driver.
-        bytes: unsafe { device::total_mem(handle) }?,
-    })
+fn describe(index: usize) -> Result<Card> {
+    let (driver, action) = (driver()?, "describe a card");
+    let mut name = [0u8; 256];
+    // SAFETY: the handle comes from the driver, each call writes its output, and the name has the stated room.
+    unsafe {
+        let handle = output_of(action, |handle| (driver.cuDeviceGet)(handle, index as i32))?;
+        let attribute = |kind| output_of(action, |value| (driver.cuDeviceGetAttribute)(value, kind, handle));
+        (driver.cuDeviceGetName)(name.as_mut_ptr().cast(), name.len() as i32, handle).during(action)?;
+        let major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        Ok(Card {
+            handle,
+            index,
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+            capability: (10 * major + minor) as u32,
+            multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            bytes: output_of(action, |bytes| (driver.cuDeviceTotalMem_v2)(bytes, handle))?,
+            block_shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
+        })
+    }
 }

@@ -2,16 +2,22 @@
 //!
 //! cuBLASLt is column-major, where that reads as outputs = weightᵀ × inputs.
 
+use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use baton_engine::DeviceError;
-use cudarc::cublaslt::result::{self, CublasError};
-use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t as Preference;
+use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
 use cudarc::cublaslt::sys::cudaDataType::{CUDA_R_16BF, CUDA_R_32F};
-use cudarc::cublaslt::sys::{self, cublasComputeType_t, cublasLtMatmulDescAttributes_t, cublasStatus_t};
+use cudarc::cublaslt::sys::{
+    self, cublasComputeType_t, cublasLtHandle_t as Handle, cublasLtMatmulDesc_t as Operation,
+    cublasLtMatmulDescAttributes_t, cublasLtMatmulHeuristicResult_t as Suggestion,
+    cublasLtMatmulPreference_t as Preference, cublasLtMatmulPreferenceAttributes_t,
+    cublasLtMatrixLayout_t as Layout, cublasStatus_t as Status, cudaDataType, cudaStream_t,
+};
 
-use super::{Address, Buffer, Gpu, require_library, require_recent};
+use super::library::{functions, not_found, require_recent, toolkit_files};
+use super::{Address, Buffer, Gpu, Version};
 use crate::Result;
 
 /// What NVIDIA recommends for Hopper, whose fastest kernels are left out with less.
@@ -19,33 +25,84 @@ const WORKSPACE_BYTES: usize = 32 << 20;
 const TRANSPOSED: i32 = 1;
 const NO_SPLIT_K: u32 = 0;
 
-pub(crate) type Algorithm = sys::cublasLtMatmulAlgo_t;
+/// Plain data, which stays valid for the same version of the library.
+pub(crate) type Algorithm = [u64; 8];
 
-fn failure(error: CublasError) -> DeviceError {
-    DeviceError(format!("cuBLASLt failed with {:?}", error.0))
+functions! { Functions {
+    cublasLtGetVersion() -> usize;
+    cublasLtCreate(*mut Handle) -> Status;
+    cublasLtDestroy(Handle) -> Status;
+    cublasLtMatmulDescCreate(*mut Operation, cublasComputeType_t, cudaDataType) -> Status;
+    cublasLtMatmulDescDestroy(Operation) -> Status;
+    cublasLtMatmulDescSetAttribute(Operation, cublasLtMatmulDescAttributes_t, *const c_void, usize) -> Status;
+    cublasLtMatrixLayoutCreate(*mut Layout, cudaDataType, u64, u64, i64) -> Status;
+    cublasLtMatrixLayoutDestroy(Layout) -> Status;
+    cublasLtMatmulPreferenceCreate(*mut Preference) -> Status;
+    cublasLtMatmulPreferenceDestroy(Preference) -> Status;
+    cublasLtMatmulPreferenceSetAttribute(Preference, cublasLtMatmulPreferenceAttributes_t, *const c_void, usize) -> Status;
+    cublasLtMatmulAlgoGetHeuristic(
+        Handle, Operation, Layout, Layout, Layout, Layout, Preference, c_int, *mut Suggestion, *mut c_int
+    ) -> Status;
+    cublasLtMatmulAlgoCheck(
+        Handle, Operation, Layout, Layout, Layout, Layout, *const sys::cublasLtMatmulAlgo_t, *mut Suggestion
+    ) -> Status;
+    cublasLtMatmul(
+        Handle, Operation, *const c_void, *const c_void, Layout, *const c_void, Layout, *const c_void, *const c_void,
+        Layout, *mut c_void, Layout, *const sys::cublasLtMatmulAlgo_t, *mut c_void, usize, cudaStream_t
+    ) -> Status;
+}}
+
+fn library() -> Result<&'static Functions> {
+    static LIBRARY: LazyLock<Result<Functions>> = LazyLock::new(|| {
+        let (name, stem) = ("cuBLASLt", "libcublasLt");
+        Functions::load(name, &toolkit_files(stem)).unwrap_or_else(|| Err(not_found(name, stem)))
+    });
+    LIBRARY.as_ref().map_err(Clone::clone)
 }
 
-pub(crate) fn cublas_version() -> Result<String> {
-    // SAFETY: loading the library runs only its own initialisers.
-    require_library(unsafe { sys::is_culib_present() }, "cuBLASLt", "libcublasLt.so")?;
-    // SAFETY: the library is present.
-    let version = unsafe { sys::cublasLtGetVersion() };
-    let major = version / 10_000;
-    require_recent("cuBLASLt", major, format!("{major}.{}.{}", version / 100 % 100, version % 100))
+fn check(status: Status) -> Result<()> {
+    if status == Status::CUBLAS_STATUS_SUCCESS {
+        return Ok(());
+    }
+    Err(DeviceError(format!("cuBLASLt failed with {status:?}")))
+}
+
+pub(crate) fn cublas_version() -> Result<Version> {
+    let library = library()?;
+    // SAFETY: the call takes nothing.
+    let code = unsafe { (library.cublasLtGetVersion)() };
+    let major = code / 10_000;
+    let number = format!("{major}.{}.{}", code / 100 % 100, code % 100);
+    require_recent("cuBLASLt", major, Version { number, file: library.file.clone() })
 }
 
 /// One of the library's objects, with the function that destroys it.
-struct Owned<T>(*mut T, unsafe fn(*mut T) -> cublasStatus_t);
+struct Owned<T> {
+    handle: *mut T,
+    destroy: unsafe extern "C" fn(*mut T) -> Status,
+}
+
+impl<T> Owned<T> {
+    fn new(
+        create: impl FnOnce(*mut *mut T) -> Status,
+        destroy: unsafe extern "C" fn(*mut T) -> Status,
+    ) -> Result<Self> {
+        let mut handle = ptr::null_mut();
+        check(create(&raw mut handle))?;
+        Ok(Self { handle, destroy })
+    }
+}
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
         // SAFETY: the function is the one for this type, and the handle is not used again.
-        unsafe { self.1(self.0) };
+        unsafe { (self.destroy)(self.handle) };
     }
 }
 
 /// The sizes of one product.
 pub(crate) struct Problem {
+    name: String,
     weight: Owned<sys::cublasLtMatrixLayoutOpaque_t>,
     inputs: Owned<sys::cublasLtMatrixLayoutOpaque_t>,
     outputs: Owned<sys::cublasLtMatrixLayoutOpaque_t>,
@@ -53,101 +110,163 @@ pub(crate) struct Problem {
 
 impl Problem {
     pub(crate) fn new(outputs: usize, inputs: usize, rows: usize) -> Result<Self> {
+        let library = library()?;
         let layout = |element, height: usize, width: usize| {
-            let handle = result::create_matrix_layout(element, height as u64, width as u64, height as i64);
-            handle.map(|handle| Owned(handle, sys::cublasLtMatrixLayoutDestroy)).map_err(failure)
+            // SAFETY: the pointer is to a live handle.
+            let create = |layout| unsafe {
+                (library.cublasLtMatrixLayoutCreate)(
+                    layout,
+                    element,
+                    height as u64,
+                    width as u64,
+                    height as i64,
+                )
+            };
+            Owned::new(create, library.cublasLtMatrixLayoutDestroy)
         };
         Ok(Self {
+            name: format!("matmul ({outputs} × {inputs})"),
             weight: layout(CUDA_R_16BF, inputs, outputs)?,
             inputs: layout(CUDA_R_16BF, inputs, rows)?,
             outputs: layout(CUDA_R_32F, outputs, rows)?,
         })
     }
+
+    /// The library's A, B, C and D.
+    fn layouts(&self) -> [Layout; 4] {
+        [self.weight.handle, self.inputs.handle, self.outputs.handle, self.outputs.handle]
+    }
+}
+
+/// Each address is a multiple of 256.
+#[derive(Clone, Copy)]
+pub(crate) struct Operands {
+    pub(crate) weight: Address,
+    pub(crate) inputs: Address,
+    pub(crate) outputs: Address,
 }
 
 pub(crate) struct Cublas {
     gpu: Arc<Gpu>,
+    library: &'static Functions,
     /// First, so that dropping it waits for the products in flight.
     workspace: Buffer<u8>,
     preference: Owned<sys::cublasLtMatmulPreferenceOpaque_t>,
     operation: Owned<sys::cublasLtMatmulDescOpaque_t>,
-    handle: Owned<sys::cublasLtContext>,
+    context: Owned<sys::cublasLtContext>,
 }
 
 impl Cublas {
     pub(crate) fn new(gpu: &Arc<Gpu>) -> Result<Self> {
         cublas_version()?;
-        let handle = Owned(result::create_handle().map_err(failure)?, sys::cublasLtDestroy);
-        let operation = result::create_matmul_desc(cublasComputeType_t::CUBLAS_COMPUTE_32F, CUDA_R_32F);
-        let operation = Owned(operation.map_err(failure)?, sys::cublasLtMatmulDescDestroy);
-        let preference =
-            Owned(result::create_matmul_pref().map_err(failure)?, sys::cublasLtMatmulPreferenceDestroy);
+        let (library, workspace) = (library()?, Buffer::new(gpu, WORKSPACE_BYTES)?);
+        let in_f32 = cublasComputeType_t::CUBLAS_COMPUTE_32F;
         let transpose = cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_TRANSA;
         // SAFETY: the handles are live, and each value has the type and size of its attribute.
         unsafe {
+            let context = Owned::new(|context| (library.cublasLtCreate)(context), library.cublasLtDestroy)?;
+            let create = |operation| (library.cublasLtMatmulDescCreate)(operation, in_f32, CUDA_R_32F);
+            let operation = Owned::new(create, library.cublasLtMatmulDescDestroy)?;
+            let transposed = ptr::from_ref(&TRANSPOSED).cast();
+            check((library.cublasLtMatmulDescSetAttribute)(operation.handle, transpose, transposed, 4))?;
+
+            let create = |preference| (library.cublasLtMatmulPreferenceCreate)(preference);
+            let preference = Owned::new(create, library.cublasLtMatmulPreferenceDestroy)?;
             let prefer = |attribute, value: &[u8]| {
-                result::set_matmul_pref_attribute(preference.0, attribute, value.as_ptr().cast(), value.len())
+                let set = library.cublasLtMatmulPreferenceSetAttribute;
+                check(set(preference.handle, attribute, value.as_ptr().cast(), value.len()))
             };
-            result::set_matmul_desc_attribute(operation.0, transpose, ptr::from_ref(&TRANSPOSED).cast(), 4)
-                .and(prefer(
-                    Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
-                    &WORKSPACE_BYTES.to_ne_bytes(),
-                ))
-                .and(prefer(
-                    Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-                    &NO_SPLIT_K.to_ne_bytes(),
-                ))
-                .map_err(failure)?;
+            prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &WORKSPACE_BYTES.to_ne_bytes())?;
+            prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &NO_SPLIT_K.to_ne_bytes())?;
+            Ok(Self { gpu: gpu.clone(), library, workspace, preference, operation, context })
         }
-        Ok(Self {
-            gpu: gpu.clone(),
-            workspace: Buffer::new(gpu, WORKSPACE_BYTES)?,
-            preference,
-            operation,
-            handle,
-        })
     }
 
-    /// The algorithm that the library expects to be fastest, among those without split-K.
-    pub(crate) fn suggest(&self, problem: &Problem) -> Result<Algorithm> {
-        let (a, b, d) = (problem.weight.0, problem.inputs.0, problem.outputs.0);
+    /// From one to `most` algorithms without split-K, the one that the library expects to be fastest first.
+    pub(crate) fn suggest(&self, problem: &Problem, most: usize) -> Result<Vec<Algorithm>> {
+        let [a, b, c, d] = problem.layouts();
+        let (context, operation, preference) =
+            (self.context.handle, self.operation.handle, self.preference.handle);
+        let (mut suggestions, mut count) = (vec![blank_suggestion(); most], 0);
+        // SAFETY: all handles are live, and there is room for `most` suggestions.
+        check(unsafe {
+            let ask = self.library.cublasLtMatmulAlgoGetHeuristic;
+            ask(
+                context,
+                operation,
+                a,
+                b,
+                c,
+                d,
+                preference,
+                most as c_int,
+                suggestions.as_mut_ptr(),
+                &raw mut count,
+            )
+        })?;
+        let usable = suggestions[..count as usize].iter().filter(|each| check(each.state).is_ok());
+        let algorithms: Vec<_> = usable.map(|suggestion| suggestion.algo.data).collect();
+        if algorithms.is_empty() {
+            return Err(DeviceError(format!("cuBLASLt has no algorithm for a {}", problem.name)));
+        }
+        Ok(algorithms)
+    }
+
+    /// Whether an algorithm that was suggested for another problem can run this one.
+    pub(crate) fn supports(&self, problem: &Problem, algorithm: &Algorithm) -> bool {
+        let [a, b, c, d] = problem.layouts();
+        let (algorithm, mut verdict) = (sys::cublasLtMatmulAlgo_t { data: *algorithm }, blank_suggestion());
         // SAFETY: all handles are live.
-        let best = unsafe {
-            result::get_matmul_algo_heuristic(self.handle.0, self.operation.0, a, b, d, d, self.preference.0)
+        let status = unsafe {
+            let ask = self.library.cublasLtMatmulAlgoCheck;
+            ask(
+                self.context.handle,
+                self.operation.handle,
+                a,
+                b,
+                c,
+                d,
+                &raw const algorithm,
+                &raw mut verdict,
+            )
         };
-        Ok(best.map_err(failure)?.algo)
+        check(status).is_ok() && verdict.workspaceSize <= WORKSPACE_BYTES
     }
 
-    /// Each address must be a multiple of 256.
     pub(crate) fn multiply(
         &self,
         problem: &Problem,
         algorithm: &Algorithm,
-        [weight, inputs, outputs]: [Address; 3],
+        operands: Operands,
     ) -> Result<()> {
-        let pointer = |address: Address| ptr::without_provenance_mut(address.0 as usize);
         let (one, zero) = (1f32, 0f32);
-        // SAFETY: all handles are live, and the two scalars are read before the call returns.
-        unsafe {
-            result::matmul(
-                self.handle.0,
-                self.operation.0,
+        let algorithm = sys::cublasLtMatmulAlgo_t { data: *algorithm };
+        // SAFETY: all handles are live, and the scalars and the algorithm are read before the call returns.
+        check(unsafe {
+            (self.library.cublasLtMatmul)(
+                self.context.handle,
+                self.operation.handle,
                 (&raw const one).cast(),
+                operands.weight.pointer(),
+                problem.weight.handle,
+                operands.inputs.pointer(),
+                problem.inputs.handle,
                 (&raw const zero).cast(),
-                pointer(weight),
-                problem.weight.0,
-                pointer(inputs),
-                problem.inputs.0,
-                pointer(outputs),
-                problem.outputs.0,
-                pointer(outputs),
-                problem.outputs.0,
-                algorithm,
-                pointer(self.workspace.address()),
+                operands.outputs.pointer(),
+                problem.outputs.handle,
+                operands.outputs.pointer(),
+                problem.outputs.handle,
+                &raw const algorithm,
+                self.workspace.address().pointer(),
                 WORKSPACE_BYTES,
                 self.gpu.stream.cast(),
             )
-        }
-        .map_err(failure)
+        })?;
+        self.gpu.mark(|| problem.name.clone())
     }
+}
+
+fn blank_suggestion() -> Suggestion {
+    // SAFETY: it holds only numbers, and a status whose zero is success.
+    unsafe { std::mem::zeroed() }
 }

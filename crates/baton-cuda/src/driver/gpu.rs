@@ -1,20 +1,23 @@
-//! A card in use: its context and its one stream, with events and graphs on that stream.
+//! A card in use: its context and its one stream, with events on that stream.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::time::Duration;
 
-use cudarc::driver::result::{self, DriverError, ctx, event, graph, primary_ctx, stream};
 use cudarc::driver::sys::{self, CUresult};
 
-use super::{Card, During};
+use super::Card;
+use super::api::{Driver, During, driver, output_of};
 use crate::Result;
 use crate::watchdog::Watchdog;
 
 pub(crate) struct Gpu {
     pub(crate) card: Card,
     pub(crate) watchdog: Arc<Watchdog>,
+    pub(super) driver: &'static Driver,
     context: sys::CUcontext,
     pub(super) stream: sys::CUstream,
+    /// Inside [`Self::time_launches`]: each launch so far, with an event after it.
+    marks: Mutex<Option<Vec<(String, Event)>>>,
 }
 
 // SAFETY: the driver lets any thread use a context and its streams.
@@ -22,46 +25,82 @@ unsafe impl Send for Gpu {}
 // SAFETY: as above.
 unsafe impl Sync for Gpu {}
 
+/// From the end of one launch to the end of the next.
+pub(crate) struct Interval {
+    pub(crate) kernel: String,
+    pub(crate) time: Duration,
+}
+
 impl Gpu {
     /// Also binds the card to this thread.
     pub(crate) fn open(card: &Card, watchdog: Arc<Watchdog>) -> Result<Arc<Self>> {
-        let action = format!("open GPU {}", card.index);
-        // SAFETY: the handle came from the driver.
-        let context = unsafe { primary_ctx::retain(card.handle) }.during(&action)?;
-        // SAFETY: the context was just retained.
-        unsafe { ctx::set_current(context) }.during(&action)?;
-        let stream = stream::create(stream::StreamKind::NonBlocking).during(&action)?;
-        Ok(Arc::new(Self { card: card.clone(), watchdog, context, stream }))
+        let (driver, action) = (driver()?, format!("open GPU {}", card.index));
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the handles come from the driver, and each call writes its output.
+        let (context, stream) = unsafe {
+            let context =
+                output_of(&action, |context| (driver.cuDevicePrimaryCtxRetain)(context, card.handle))?;
+            (driver.cuCtxSetCurrent)(context).during(&action)?;
+            (context, output_of(&action, |stream| (driver.cuStreamCreate)(stream, flags))?)
+        };
+        Ok(Arc::new(Self { card: card.clone(), watchdog, driver, context, stream, marks: Mutex::default() }))
     }
 
     pub(crate) fn bind(&self) -> Result<()> {
         // SAFETY: the context is retained until `self` is dropped.
-        unsafe { ctx::set_current(self.context) }.during("bind a card to a thread")
+        unsafe { (self.driver.cuCtxSetCurrent)(self.context) }.during("bind a card to a thread")
     }
 
     pub(crate) fn free_bytes(&self) -> Result<usize> {
-        Ok(result::mem_get_info().during("report the free memory")?.0)
+        let mut total = 0;
+        // SAFETY: the driver writes both numbers.
+        unsafe {
+            output_of("report the free memory", |free| (self.driver.cuMemGetInfo_v2)(free, &raw mut total))
+        }
     }
 
     /// Waits for everything that is queued.
     pub(crate) fn finish(&self) -> Result<()> {
         // SAFETY: the stream lives as long as `self`.
-        self.wait(|| unsafe { sys::cuStreamQuery(self.stream) })
+        self.wait(|| unsafe { (self.driver.cuStreamQuery)(self.stream) })
+    }
+
+    /// Waits for what `work` queues, and returns the time of each launch after the first.
+    pub(crate) fn time_launches(&self, work: impl FnOnce() -> Result<()>) -> Result<Vec<Interval>> {
+        let marks = || self.marks.lock().unwrap_or_else(PoisonError::into_inner);
+        *marks() = Some(Vec::new());
+        let queued = work();
+        let marks = marks().take().unwrap_or_default();
+        queued.and_then(|()| self.finish())?;
+        let interval = |[(_, start), (kernel, end)]: &[(String, Event); 2]| {
+            Ok(Interval { kernel: kernel.clone(), time: end.since(start)? })
+        };
+        marks.array_windows().map(interval).collect()
+    }
+
+    /// Follows every launch, for [`Self::time_launches`].
+    pub(super) fn mark(self: &Arc<Self>, kernel: impl FnOnce() -> String) -> Result<()> {
+        if let Some(marks) = &mut *self.marks.lock().unwrap_or_else(PoisonError::into_inner) {
+            let event = Event::new(self)?;
+            event.record()?;
+            marks.push((kernel(), event));
+        }
+        Ok(())
     }
 
     fn wait(&self, query: impl Fn() -> CUresult) -> Result<()> {
         self.bind()?;
         self.watchdog.wait(self.card.index, || match query() {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            status => status.result().map(|()| true).during("run its queued work"),
+            status => status.during("run its queued work").map(|()| true),
         })
     }
 
     /// Calls `free` once nothing that is queued can use what it frees. After a failure it leaks
     /// instead, because freeing waits for a card that may never finish.
-    pub(super) fn release(&self, free: impl FnOnce() -> std::result::Result<(), DriverError>) {
+    pub(super) fn release(&self, free: impl FnOnce(&Driver) -> CUresult) {
         if self.finish().is_ok()
-            && let Err(error) = free().during("free a resource")
+            && let Err(error) = free(self.driver).during("free a resource")
         {
             tracing::warn!("{error}");
         }
@@ -71,9 +110,11 @@ impl Gpu {
 impl Drop for Gpu {
     fn drop(&mut self) {
         // SAFETY: everything that uses the stream or the context holds this `Gpu`.
-        self.release(|| unsafe {
-            stream::destroy(self.stream)?;
-            primary_ctx::release(self.card.handle)
+        self.release(|driver| unsafe {
+            match (driver.cuStreamDestroy_v2)(self.stream) {
+                CUresult::CUDA_SUCCESS => (driver.cuDevicePrimaryCtxRelease_v2)(self.card.handle),
+                failure => failure,
+            }
         });
     }
 }
@@ -89,38 +130,42 @@ unsafe impl Send for Event {}
 // SAFETY: as above.
 unsafe impl Sync for Event {}
 
+type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> CUresult;
+
+/// Drivers before 12.8 have only the first version of this function.
+static ELAPSED: LazyLock<Option<Elapsed>> = LazyLock::new(|| {
+    let library = &driver().ok()?._library;
+    // SAFETY: both versions have this signature.
+    let find = |name: &str| unsafe { library.get(name) }.ok().map(|symbol| *symbol);
+    find("cuEventElapsedTime_v2").or_else(|| find("cuEventElapsedTime"))
+});
+
 impl Event {
     pub(crate) fn new(gpu: &Arc<Gpu>) -> Result<Self> {
-        let handle = event::create(sys::CUevent_flags::CU_EVENT_DEFAULT).during("create an event")?;
+        // SAFETY: the driver writes the handle.
+        let handle = unsafe { output_of("create an event", |event| (gpu.driver.cuEventCreate)(event, 0)) }?;
         Ok(Self { gpu: gpu.clone(), handle })
     }
 
     pub(crate) fn record(&self) -> Result<()> {
         // SAFETY: both handles are live.
-        unsafe { event::record(self.handle, self.gpu.stream) }.during("record an event")
+        unsafe { (self.gpu.driver.cuEventRecord)(self.handle, self.gpu.stream) }.during("record an event")
     }
 
     pub(crate) fn wait(&self) -> Result<()> {
         // SAFETY: the handle is live.
-        self.gpu.wait(|| unsafe { sys::cuEventQuery(self.handle) })
+        self.gpu.wait(|| unsafe { (self.gpu.driver.cuEventQuery)(self.handle) })
     }
 
     /// Both must have passed.
     pub(crate) fn since(&self, earlier: &Self) -> Result<Duration> {
-        // cudarc knows only the second version, which drivers before 12.8 lack.
-        type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> CUresult;
-        static ELAPSED: OnceLock<Option<Elapsed>> = OnceLock::new();
-        let mut milliseconds = 0.0;
-        // SAFETY: the driver is loaded, both versions have this signature, and the handles are live.
-        let status = unsafe {
-            let find = |name: &str| sys::culib().get(name).ok().map(|symbol| *symbol);
-            match ELAPSED.get_or_init(|| find("cuEventElapsedTime_v2").or_else(|| find("cuEventElapsedTime")))
-            {
-                Some(elapsed) => elapsed(&raw mut milliseconds, earlier.handle, self.handle),
+        // SAFETY: the handles are live, and the driver writes the time.
+        let milliseconds = unsafe {
+            output_of("time two events", |time| match *ELAPSED {
+                Some(elapsed) => elapsed(time, earlier.handle, self.handle),
                 None => CUresult::CUDA_ERROR_NOT_FOUND,
-            }
-        };
-        status.result().during("time two events")?;
+            })
+        }?;
         Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
     }
 }
@@ -128,50 +173,6 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the handle is not used again.
-        self.gpu.release(|| unsafe { event::destroy(self.handle) });
-    }
-}
-
-/// Recorded work, with the addresses that it had then.
-pub(crate) struct Graph {
-    gpu: Arc<Gpu>,
-    executable: sys::CUgraphExec,
-}
-
-impl Graph {
-    /// Records what `work` queues, instead of running it. `work` must not wait or allocate.
-    pub(crate) fn capture(gpu: &Arc<Gpu>, work: impl FnOnce() -> Result<()>) -> Result<Self> {
-        // The global mode would forbid the other ranks' threads to wait meanwhile.
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        // SAFETY: the stream is live.
-        unsafe { stream::begin_capture(gpu.stream, mode) }.during("start a graph")?;
-        let queued = work();
-        // SAFETY: the stream is live, and the recording is destroyed after its last use.
-        let executable = unsafe {
-            stream::end_capture(gpu.stream).and_then(|recording| {
-                let executable = graph::instantiate(recording, sys::CUgraphInstantiate_flags_enum(0));
-                graph::destroy(recording).and(executable)
-            })
-        };
-        let graph = executable.map(|executable| Self { gpu: gpu.clone(), executable });
-        let graph = queued.and(graph.during("build a graph"))?;
-        // SAFETY: both handles are live.
-        unsafe { graph::upload(graph.executable, gpu.stream) }.during("upload a graph")?;
-        Ok(graph)
-    }
-
-    pub(crate) fn launch(&self) -> Result<()> {
-        // SAFETY: both handles are live.
-        unsafe { graph::launch(self.executable, self.gpu.stream) }.during("launch a graph")
-    }
-}
-
-impl Drop for Graph {
-    // Even after a failure, since NCCL's abort ends only when no graph holds its communicator.
-    fn drop(&mut self) {
-        // SAFETY: the handle is not used again, and the driver lets a launch in flight end first.
-        if let Err(error) = unsafe { graph::exec_destroy(self.executable) }.during("free a graph") {
-            tracing::warn!("{error}");
-        }
+        self.gpu.release(|driver| unsafe { (driver.cuEventDestroy_v2)(self.handle) });
     }
 }

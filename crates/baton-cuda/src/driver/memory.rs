@@ -1,24 +1,30 @@
 //! Memory on the card, and pinned memory on the host.
 
+use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 
 use baton_engine::DeviceError;
 use bytemuck::Pod;
-use cudarc::driver::result;
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::CUresult;
 
-use super::{During, Event, Gpu};
+use super::api::{During, output_of};
+use super::{Event, Gpu};
 use crate::{Result, gibibytes};
 
 /// A pointer on the card, as a kernel takes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
-pub(crate) struct Address(pub(super) u64);
+pub(crate) struct Address(u64);
 
 impl Address {
     pub(crate) const NULL: Self = Self(0);
+
+    /// For a library's parameter. The host never reads through it.
+    pub(super) fn pointer(self) -> *mut c_void {
+        std::ptr::without_provenance_mut(self.0 as usize)
+    }
 
     /// The address of the f32 at `index`, in an array that starts here.
     pub(crate) fn float(self, index: usize) -> Self {
@@ -37,9 +43,10 @@ pub(crate) struct Buffer<T> {
 impl<T: Pod> Buffer<T> {
     pub(crate) fn new(gpu: &Arc<Gpu>, len: usize) -> Result<Self> {
         let bytes = len.max(1) * size_of::<T>();
-        // SAFETY: the host never dereferences the address.
-        let start = match unsafe { result::malloc_sync(bytes) } {
-            Err(error) if error.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(DeviceError(format!(
+        let mut start = 0;
+        // SAFETY: the pointer is to a live number.
+        match unsafe { (gpu.driver.cuMemAlloc_v2)(&raw mut start, bytes) } {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(DeviceError(format!(
                 "GPU {} has {} free, too little for another {}; use a smaller model or a higher --tensor-parallel",
                 gpu.card.index,
                 gibibytes(gpu.free_bytes()?),
@@ -77,8 +84,15 @@ impl<T: Pod> Buffer<T> {
 
     pub(crate) fn clear(&self) -> Result<()> {
         // SAFETY: the range is this allocation.
-        unsafe { result::memset_d8_async(self.start, 0, self.len.max(1) * size_of::<T>(), self.gpu.stream) }
-            .during("clear memory")
+        unsafe {
+            (self.gpu.driver.cuMemsetD8Async)(
+                self.start,
+                0,
+                self.len.max(1) * size_of::<T>(),
+                self.gpu.stream,
+            )
+        }
+        .during("clear memory")
     }
 
     /// Replaces the first elements, and waits. Steps use [`Pinned`] instead.
@@ -88,9 +102,22 @@ impl<T: Pod> Buffer<T> {
         }
         self.at(values.len());
         // SAFETY: the driver stages pageable memory before it returns.
-        unsafe { result::memcpy_htod_async(self.start, values, self.gpu.stream) }
-            .during("copy to the card")?;
+        unsafe {
+            (self.gpu.driver.cuMemcpyHtoDAsync_v2)(
+                self.start,
+                values.as_ptr().cast(),
+                size_of_val(values),
+                self.gpu.stream,
+            )
+        }
+        .during("copy to the card")?;
         self.gpu.finish()
+    }
+
+    /// Waits for the card, and returns these elements.
+    pub(crate) fn to_vec(&self, range: Range<usize>) -> Result<Vec<T>> {
+        let mut values = Vec::new();
+        self.read(range, &mut values).map(|()| values)
     }
 
     /// Waits for the card, and replaces the contents of `values`. Steps use [`Pinned`] instead.
@@ -99,9 +126,12 @@ impl<T: Pod> Buffer<T> {
         values.resize(range.len(), T::zeroed());
         // The copy may wait too, but out of the watchdog's sight.
         self.gpu.finish()?;
+        let (from, bytes) = (self.at(range.start).0, size_of_val(&values[..]));
         // SAFETY: the vector is left alone until the copy has ended, and is leaked if it may not have.
-        unsafe { result::memcpy_dtoh_async(values, self.at(range.start).0, self.gpu.stream) }
-            .during("copy from the card")?;
+        unsafe {
+            (self.gpu.driver.cuMemcpyDtoHAsync_v2)(values.as_mut_ptr().cast(), from, bytes, self.gpu.stream)
+        }
+        .during("copy from the card")?;
         self.gpu.finish().inspect_err(|_| std::mem::forget(std::mem::take(values)))
     }
 }
@@ -109,7 +139,7 @@ impl<T: Pod> Buffer<T> {
 impl<T> Drop for Buffer<T> {
     fn drop(&mut self) {
         // SAFETY: the allocation is freed once.
-        self.gpu.release(|| unsafe { result::free_sync(self.start) });
+        self.gpu.release(|driver| unsafe { (driver.cuMemFree_v2)(self.start) });
     }
 }
 
@@ -131,8 +161,9 @@ impl<T: Pod> Pinned<T> {
         // SAFETY: the memory is page-aligned and is zeroed before any use. With no flags it is cached,
         // and so fast to read.
         let start = unsafe {
-            let start =
-                result::malloc_host(len.max(1) * size_of::<T>(), 0).during("pin host memory")?.cast::<T>();
+            let bytes = len.max(1) * size_of::<T>();
+            let start = output_of("pin host memory", |start| (gpu.driver.cuMemHostAlloc)(start, bytes, 0))?
+                .cast::<T>();
             start.write_bytes(0, len);
             start
         };
@@ -150,9 +181,14 @@ impl<T: Pod> Pinned<T> {
         assert!(len <= self.len.min(to.len));
         // SAFETY: both ranges were checked, and the event keeps the host away until the copy ends.
         let status = unsafe {
-            sys::cuMemcpyHtoDAsync_v2(to.start, self.start.cast(), len * size_of::<T>(), self.gpu.stream)
+            (self.gpu.driver.cuMemcpyHtoDAsync_v2)(
+                to.start,
+                self.start.cast(),
+                len * size_of::<T>(),
+                self.gpu.stream,
+            )
         };
-        status.result().during("copy to the card")?;
+        status.during("copy to the card")?;
         self.copied.record()
     }
 
@@ -161,9 +197,14 @@ impl<T: Pod> Pinned<T> {
         assert!(len <= self.len.min(from.len));
         // SAFETY: both ranges were checked, and the event keeps the host away until the copy ends.
         let status = unsafe {
-            sys::cuMemcpyDtoHAsync_v2(self.start.cast(), from.start, len * size_of::<T>(), self.gpu.stream)
+            (self.gpu.driver.cuMemcpyDtoHAsync_v2)(
+                self.start.cast(),
+                from.start,
+                len * size_of::<T>(),
+                self.gpu.stream,
+            )
         };
-        status.result().during("copy from the card")?;
+        status.during("copy from the card")?;
         self.copied.record()
     }
 }
@@ -171,6 +212,6 @@ impl<T: Pod> Pinned<T> {
 impl<T> Drop for Pinned<T> {
     fn drop(&mut self) {
         // SAFETY: the allocation is freed once, after every copy has ended.
-        self.gpu.release(|| unsafe { result::free_host(self.start.cast()) });
+        self.gpu.release(|driver| unsafe { (driver.cuMemFreeHost)(self.start.cast()) });
     }
 }

@@ -1,66 +1,115 @@
 //! NVRTC, the run-time compiler.
 
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::ptr;
+use std::sync::LazyLock;
 
 use baton_engine::DeviceError;
-use cudarc::nvrtc::result::{self, NvrtcError};
-use cudarc::nvrtc::sys;
+use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
 
-use super::{require_library, require_recent};
+use super::Version;
+use super::library::{functions, not_found, require_recent, toolkit_files};
 use crate::Result;
 
-fn failure(error: NvrtcError) -> DeviceError {
-    DeviceError(format!("NVRTC failed with {:?}", error.0))
+type Strings = *const *const c_char;
+
+functions! { Functions {
+    nvrtcVersion(*mut c_int, *mut c_int) -> nvrtcResult;
+    nvrtcCreateProgram(*mut nvrtcProgram, *const c_char, *const c_char, c_int, Strings, Strings) -> nvrtcResult;
+    nvrtcDestroyProgram(*mut nvrtcProgram) -> nvrtcResult;
+    nvrtcCompileProgram(nvrtcProgram, c_int, Strings) -> nvrtcResult;
+    nvrtcGetProgramLogSize(nvrtcProgram, *mut usize) -> nvrtcResult;
+    nvrtcGetProgramLog(nvrtcProgram, *mut c_char) -> nvrtcResult;
+    nvrtcGetCUBINSize(nvrtcProgram, *mut usize) -> nvrtcResult;
+    nvrtcGetCUBIN(nvrtcProgram, *mut c_char) -> nvrtcResult;
+}}
+
+fn library() -> Result<&'static Functions> {
+    static LIBRARY: LazyLock<Result<Functions>> = LazyLock::new(|| {
+        let (name, stem) = ("NVRTC", "libnvrtc");
+        Functions::load(name, &toolkit_files(stem)).unwrap_or_else(|| Err(not_found(name, stem)))
+    });
+    LIBRARY.as_ref().map_err(Clone::clone)
 }
 
-pub(crate) fn nvrtc_version() -> Result<String> {
-    // SAFETY: loading the library runs only its own initialisers.
-    require_library(unsafe { sys::is_culib_present() }, "NVRTC", "libnvrtc.so")?;
-    let (mut major, mut minor) = (0, 0);
+fn check(status: nvrtcResult) -> Result<()> {
+    if status == nvrtcResult::NVRTC_SUCCESS {
+        return Ok(());
+    }
+    Err(DeviceError(format!("NVRTC failed with {status:?}")))
+}
+
+pub(crate) fn nvrtc_version() -> Result<Version> {
+    let (library, mut major, mut minor) = (library()?, 0, 0);
     // SAFETY: the pointers are to live integers.
-    unsafe { sys::nvrtcVersion(&raw mut major, &raw mut minor) }.result().map_err(failure)?;
-    require_recent("NVRTC", major as usize, format!("{major}.{minor}"))
+    check(unsafe { (library.nvrtcVersion)(&raw mut major, &raw mut minor) })?;
+    let version = Version { number: format!("{major}.{minor}"), file: library.file.clone() };
+    require_recent("NVRTC", major as usize, version)
 }
 
-struct Program(sys::nvrtcProgram);
+struct Program {
+    library: &'static Functions,
+    handle: nvrtcProgram,
+}
+
+impl Program {
+    /// Takes the log or the cubin, with the pair of functions for it.
+    fn fetch(
+        &self,
+        size: unsafe extern "C" fn(nvrtcProgram, *mut usize) -> nvrtcResult,
+        contents: unsafe extern "C" fn(nvrtcProgram, *mut c_char) -> nvrtcResult,
+    ) -> Result<Vec<u8>> {
+        let mut len = 0;
+        // SAFETY: the program is live.
+        check(unsafe { size(self.handle, &raw mut len) })?;
+        let mut bytes = vec![0u8; len];
+        // SAFETY: the buffer has the size that NVRTC asked for.
+        check(unsafe { contents(self.handle, bytes.as_mut_ptr().cast()) })?;
+        Ok(bytes)
+    }
+}
 
 impl Drop for Program {
     fn drop(&mut self) {
         // SAFETY: the handle is not used again. The call fails only for a null one.
-        unsafe { sys::nvrtcDestroyProgram(&raw mut self.0) };
+        unsafe { (self.library.nvrtcDestroyProgram)(&raw mut self.handle) };
     }
 }
 
 /// Compiles `main`, which may include `files` by name. Returns the cubin and the compiler's log.
 pub(crate) fn compile(main: &str, files: &[(&str, &str)], options: &[String]) -> Result<(Vec<u8>, String)> {
-    let version = nvrtc_version()?;
+    let (library, version) = (library()?, nvrtc_version()?.number);
     let terminated =
         |text: &str| CString::new(text).map_err(|_| DeviceError("a kernel's source holds a NUL".into()));
     let main = terminated(main)?;
     let names = files.iter().map(|file| terminated(file.0)).collect::<Result<Vec<_>>>()?;
     let texts = files.iter().map(|file| terminated(file.1)).collect::<Result<Vec<_>>>()?;
-    let [names, texts] =
-        [&names, &texts].map(|list| list.iter().map(|text| text.as_ptr()).collect::<Vec<_>>());
+    let options = options.iter().map(|option| terminated(option)).collect::<Result<Vec<_>>>()?;
+    let [names, texts, options] =
+        [&names, &texts, &options].map(|list| list.iter().map(|text| text.as_ptr()).collect::<Vec<_>>());
 
     let mut handle = ptr::null_mut();
-    let (name, count) = (c"baton.cu".as_ptr(), files.len() as i32);
+    let (name, count) = (c"baton.cu".as_ptr(), files.len() as c_int);
     // SAFETY: both lists hold `count` terminated strings, which outlive the call.
-    unsafe {
-        sys::nvrtcCreateProgram(&raw mut handle, main.as_ptr(), name, count, texts.as_ptr(), names.as_ptr())
-    }
-    .result()
-    .map_err(failure)?;
-    let program = Program(handle);
-    // SAFETY: the program is live.
-    let (compiled, log) =
-        unsafe { (result::compile_program(program.0, options), result::get_program_log(program.0)) };
-    let log = log.map_err(failure)?;
-    let log = CStr::from_bytes_until_nul(bytemuck::cast_slice(&log)).unwrap_or_default().to_string_lossy();
-    if let Err(NvrtcError(code)) = compiled {
+    check(unsafe {
+        (library.nvrtcCreateProgram)(
+            &raw mut handle,
+            main.as_ptr(),
+            name,
+            count,
+            texts.as_ptr(),
+            names.as_ptr(),
+        )
+    })?;
+    let program = Program { library, handle };
+    // SAFETY: the program is live, and the options are terminated strings.
+    let status = unsafe { (library.nvrtcCompileProgram)(handle, options.len() as c_int, options.as_ptr()) };
+    let log = program.fetch(library.nvrtcGetProgramLogSize, library.nvrtcGetProgramLog)?;
+    let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+    if check(status).is_err() {
         tracing::debug!("NVRTC's log:\n{log}");
         let cause =
-            log.lines().find(|line| line.contains("error")).map_or(format!("{code:?}"), str::to_owned);
+            log.lines().find(|line| line.contains("error")).map_or(format!("{status:?}"), str::to_owned);
         let advice =
             "check that it is new enough for this card, and that libnvrtc-builtins is on the library path";
         return Err(DeviceError(format!(
@@ -68,12 +117,5 @@ pub(crate) fn compile(main: &str, files: &[(&str, &str)], options: &[String]) ->
             cause.trim()
         )));
     }
-
-    let mut bytes = 0;
-    // SAFETY: the program is live.
-    unsafe { sys::nvrtcGetCUBINSize(program.0, &raw mut bytes) }.result().map_err(failure)?;
-    let mut cubin = vec![0u8; bytes];
-    // SAFETY: the buffer has the size that NVRTC asked for.
-    unsafe { sys::nvrtcGetCUBIN(program.0, cubin.as_mut_ptr().cast()) }.result().map_err(failure)?;
-    Ok((cubin, log.into_owned()))
+    Ok((program.fetch(library.nvrtcGetCUBINSize, library.nvrtcGetCUBIN)?, log.into_owned()))
 }

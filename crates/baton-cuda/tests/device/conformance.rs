@@ -7,11 +7,11 @@ use baton_engine::{Executor, Input, Pick, Readback, Row, Step};
 use baton_model::testing::{REAL_MODEL, TINY_MODELS, open_fixture, random_checkpoint};
 use baton_model::{ModelExecutor, Window};
 
-use crate::{kit, on_cards, options, start};
+use crate::{kit, on_emulator, options, start};
 
 #[test]
 fn tiny_models_match_transformers() {
-    on_cards(1, || {
+    on_emulator(&[], || {
         for model in TINY_MODELS {
             kit(options(1, true)).matches_transformers(model, Some(300)).unwrap();
         }
@@ -20,7 +20,7 @@ fn tiny_models_match_transformers() {
 
 #[test]
 fn windows_sinks_and_blocks_match_the_reference_and_are_invariant() {
-    on_cards(1, || {
+    on_emulator(&[], || {
         for scenario in Scenario::masks("llama") {
             kit(options(1, true)).matches_reference(scenario).unwrap();
             kit(options(1, true)).is_invariant(scenario).unwrap();
@@ -30,7 +30,7 @@ fn windows_sinks_and_blocks_match_the_reference_and_are_invariant() {
 
 #[test]
 fn contexts_of_several_splits_match_the_reference_and_are_invariant() {
-    on_cards(1, || {
+    on_emulator(&[], || {
         for window in [None, Some(Window { span: 290, sinks: 4 })] {
             let scenario = Scenario { tokens: 530, window, ..Scenario::of("llama") };
             kit(options(1, true)).matches_reference(scenario).unwrap();
@@ -40,8 +40,36 @@ fn contexts_of_several_splits_match_the_reference_and_are_invariant() {
 }
 
 #[test]
+fn more_splits_than_a_warp_merges_at_once_give_the_bits_of_one_block() {
+    on_emulator(&[], || {
+        let changes = [
+            ("head_dim", 16.into()),
+            ("num_attention_heads", 2.into()),
+            ("max_position_embeddings", 9000.into()),
+        ];
+        let (_, mut executor) = start(options(1, true), &random_checkpoint(&changes).unwrap(), 9000).unwrap();
+        let (length, pages) = (34 * 256, 34 * 16);
+        let mut last_state = |positions: std::ops::Range<u32>| {
+            let inputs: Vec<_> = positions.clone().map(|at| Input::Token(TokenId(at * at % 499))).collect();
+            let count = inputs.len() as u32;
+            let rows = vec![Row { position: positions.start, inputs: 0..count, pages: 0..pages, block: 1 }];
+            let pages = (0..pages).map(PageId).collect();
+            let mut readback = Readback::default();
+            executor
+                .forward(&Step { rows, inputs, pages, outputs: vec![count - 1], hidden: vec![count - 1] })
+                .unwrap();
+            executor.sample(&[]).and_then(|()| executor.wait(&mut readback)).unwrap();
+            readback.hidden
+        };
+        let ends = (0..length).step_by(256).map(|start| last_state(start..start + 256));
+        let in_one_block = ends.fold(Vec::new(), |_, state| state);
+        assert_eq!(last_state(length - 1..length), in_one_block);
+    });
+}
+
+#[test]
 fn groups_of_any_size_match_the_reference() {
-    on_cards(1, || {
+    on_emulator(&[], || {
         for (heads, kv_heads) in [(3, 3), (7, 1), (20, 1)] {
             let changes = [("num_attention_heads", heads.into()), ("num_key_value_heads", kv_heads.into())];
             kit(options(1, true)).matches_reference_on(&random_checkpoint(&changes).unwrap(), 67, 1).unwrap();
@@ -50,12 +78,15 @@ fn groups_of_any_size_match_the_reference() {
 }
 
 fn conforms(ranks: usize, graphs: bool, model: &'static str) {
-    on_cards(ranks, || {
+    on_emulator(&[], || {
         let (kit, scenario) = (kit(options(ranks, graphs)), Scenario::of(model));
         kit.matches_reference(scenario).unwrap();
         kit.is_invariant(scenario).unwrap();
         kit.feeds_tokens_through_slots(model).unwrap();
         kit.copies_pages_and_keeps_logits(model).unwrap();
+        if ranks > 1 {
+            kit.samples_ties_and_failures().unwrap();
+        }
     });
 }
 
@@ -91,7 +122,7 @@ fn four_ranks_conform_without_graphs() {
 
 #[test]
 fn three_ranks_take_uneven_sums_and_a_short_slice_of_the_vocabulary() {
-    on_cards(3, || {
+    on_emulator(&[], || {
         let changes = [
             ("num_attention_heads", 3.into()),
             ("num_key_value_heads", 3.into()),
@@ -104,7 +135,7 @@ fn three_ranks_take_uneven_sums_and_a_short_slice_of_the_vocabulary() {
 
 #[test]
 fn the_sampler_draws_as_the_plain_one() {
-    on_cards(1, || {
+    on_emulator(&[], || {
         let kit = kit(options(1, true));
         kit.samples_ties_and_failures().unwrap();
         for (vocab, draws) in [(257, 100), (5003, 200), (151_936, 16)] {
@@ -121,7 +152,7 @@ fn row_of(position: u32, inputs: Vec<Input>, outputs: Vec<u32>) -> Step {
 
 #[test]
 fn picks_with_more_edits_than_one_upload_holds_are_all_drawn() {
-    on_cards(1, || {
+    on_emulator(&[], || {
         let vocab = 9000;
         let checkpoint = random_checkpoint(&[("vocab_size", vocab.into())]).unwrap();
         let (_, mut executor) = start(options(1, true), &checkpoint, 64).unwrap();
@@ -162,7 +193,7 @@ fn greedy_tokens(mut executor: impl Executor, prompt: &[u32], count: u32) -> Vec
 
 #[test]
 fn the_real_model_gives_the_cpus_first_greedy_tokens() {
-    on_cards(1, || {
+    on_emulator(&[], || {
         // "The capital of France is"
         let prompt = [504, 3575, 282, 4649, 314];
         let (checkpoint, cpu) = (open_fixture(REAL_MODEL).unwrap(), Cpu::new(CpuOptions::default()).unwrap());

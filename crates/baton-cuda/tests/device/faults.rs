@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use baton_check::Scenario;
-use baton_cuda::Options;
+use baton_cuda::{Cuda, Options};
+use baton_model::testing::open_fixture;
 
 use crate::{kit, on_emulator, options, try_on_emulator};
 
@@ -15,14 +16,40 @@ fn assert_caught(settings: &[(&str, &str)], options: Options, sign: &str) {
 
 #[test]
 fn a_dropped_barrier_fails_the_self_check() {
-    let bug = [("REPLACE", "__syncthreads();  // The keys are used."), ("WITH", "")];
-    assert_caught(&bug, options(1, true), "its attention disagrees with the CPU's");
+    let bug = [("REPLACE", "__syncthreads();  // One buffer is used, and the other is full."), ("WITH", "")];
+    assert_caught(&bug, options(1, true), "failed its self-check in attend_wide");
 }
 
 #[test]
 fn a_dropped_wait_for_a_copy_fails_the_self_check() {
     let bug = [("REPLACE", "wait_async<1>"), ("WITH", "wait_async<2>")];
-    assert_caught(&bug, options(1, true), "its attention disagrees with the CPU's");
+    assert_caught(&bug, options(1, true), "(causal and block masks): row 0, column 0 of 273 × 256 is NaN");
+}
+
+/// The error is within a kernel's tolerance, so only the comparison of bits shows it.
+#[test]
+fn decode_is_compared_with_prefill_even_where_matmuls_vary() {
+    let bug = [
+        ("REPLACE", "total = {fold(total.x, values[i].x), fold(total.y, values[i].y)};"),
+        ("WITH", "total = {fold(total.x, values[i].x * 1.004f), fold(total.y, values[i].y)};"),
+        ("MATMUL", "algorithm-varies"),
+    ];
+    assert_caught(
+        &bug,
+        options(1, true),
+        "merge_splits (decode, causal and block masks): a decode has other bits",
+    );
+}
+
+#[test]
+fn a_wrong_widest_kernel_is_named_by_the_doctor_and_left_out_by_a_worker() {
+    on_emulator(&[("REPLACE", "Attention<8, 2>"), ("WITH", "Attention<8, 1>")], || {
+        let shape = open_fixture("llama").unwrap().shape().clone();
+        let mut findings = Cuda::open(options(1, true)).unwrap().check_kernels(&shape).unwrap();
+        findings.retain(|finding| finding.outcome.is_err());
+        assert!(matches!(&findings[..], [only] if only.subject == "attend_widest"), "{findings:?}");
+        kit(options(1, true)).is_invariant(Scenario { tokens: 300, ..Scenario::of("llama") }).unwrap();
+    });
 }
 
 #[test]
@@ -49,7 +76,7 @@ fn a_skipped_all_reduce_fails_the_self_check() {
 }
 
 /// Start-up takes fewer exchanges than this, so the rank fails in a step.
-const MID_STEP: (&str, &str) = ("RANK_FAILS_AFTER", "32");
+const MID_STEP: (&str, &str) = ("RANK_FAILS_AFTER", "100");
 
 #[test]
 fn a_failed_rank_ends_the_step_with_an_error() {
@@ -66,21 +93,4 @@ fn a_stuck_rank_ends_the_step_with_an_error() {
 fn ranks_that_never_connect_end_the_start_with_an_error() {
     let impatient = Options { stuck_after: Duration::from_millis(500), ..options(2, true) };
     assert_caught(&[("FAULT", "no-connection")], impatient, "NCCL did not connect the GPUs in 2s");
-}
-
-#[test]
-fn one_pinned_algorithm_keeps_invariance_when_the_suggestions_vary() {
-    on_emulator(&[("MATMUL", "heuristic-varies")], || {
-        kit(options(1, true)).is_invariant(Scenario::of("llama")).unwrap();
-        assert!(crate::start_up::fingerprint(options(1, true)).is_some());
-    });
-}
-
-#[test]
-fn matmuls_that_always_vary_are_served_with_no_fingerprint() {
-    on_emulator(&[("MATMUL", "algorithm-varies")], || {
-        kit(options(1, true)).matches_reference(Scenario::of("llama")).unwrap();
-        kit(options(1, true)).is_invariant(Scenario::of("llama")).unwrap_err();
-        assert_eq!(crate::start_up::fingerprint(options(1, true)), None);
-    });
 }

@@ -1,20 +1,19 @@
-//! The CUDA device, on the emulator or, under `CUDA_TESTS=hardware`, on real cards.
+//! The CUDA device on the emulator. On a real card, `baton doctor --thorough` takes these tests' place.
 //!
 //! A process finds its libraries when it starts, so each test runs itself again as a child.
 #![cfg(test)]
 
-#[path = "../../../../benches/gpu/measure.rs"]
-mod benchmark;
 mod conformance;
 #[path = "../../../../tests/cuda-emulator/emulator.rs"]
 mod emulator;
 mod faults;
+mod matmuls;
 mod start_up;
 
 use std::process::Command;
 use std::{env, thread};
 
-use baton_check::Conformance;
+use baton_check::{Conformance, Workload};
 use baton_cuda::{Cuda, Options};
 use baton_engine::{DeviceError, Executor};
 use baton_model::testing::random_checkpoint;
@@ -24,13 +23,17 @@ use crate::emulator::{Environment, LIBRARIES};
 
 const CHILD: &str = "CUDA_TEST_CHILD";
 
-/// Runs `body` in a child with `environment`, and gives its output if it fails. A test calls it once.
-fn in_child(environment: impl FnOnce() -> Option<Environment>, body: impl FnOnce()) -> Result<(), String> {
+/// Runs `body` in a child with `environment`, and gives its output. Every call in one test must have the
+/// same body, since the child runs the first.
+fn in_child(
+    environment: impl FnOnce() -> Option<Environment>,
+    body: impl FnOnce(),
+) -> Result<String, String> {
     if env::var_os(CHILD).is_some() {
         body();
         std::process::exit(0);
     }
-    let Some(environment) = environment() else { return Ok(()) };
+    let Some(environment) = environment() else { return Ok(String::new()) };
     let output = Command::new(env::current_exe().unwrap())
         .args(["--exact", thread::current().name().unwrap(), "--nocapture"])
         .env(CHILD, "1")
@@ -40,14 +43,10 @@ fn in_child(environment: impl FnOnce() -> Option<Environment>, body: impl FnOnce
     let text =
         [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned()).concat();
     assert!(text.contains("running 1 test"), "the child ran no test:\n{text}");
-    if output.status.success() { Ok(()) } else { Err(format!("{}\n{text}", output.status)) }
+    if output.status.success() { Ok(text) } else { Err(format!("{}\n{text}", output.status)) }
 }
 
-fn on_cards(cards: usize, body: impl FnOnce()) {
-    in_child(|| emulator::or_hardware(cards), body).unwrap_or_else(|output| panic!("{output}"));
-}
-
-fn try_on_emulator(settings: &[(&str, &str)], body: impl FnOnce()) -> Result<(), String> {
+fn try_on_emulator(settings: &[(&str, &str)], body: impl FnOnce()) -> Result<String, String> {
     in_child(|| Some(emulator::environment(&LIBRARIES, settings)), body)
 }
 
@@ -81,10 +80,10 @@ fn kit(options: Options) -> Conformance<'static> {
 fn decode_replays_graphs_and_neither_allocates_nor_waits_for_the_card() {
     // The self-check launches one graph, so the emulator turns strict at the first decode.
     let output = try_on_emulator(&[("STEADY_AFTER", "2")], || {
-        let workload = benchmark::Workload { streams: 3, prompt: 40, steps: 6 };
+        let workload = Workload { prompts: vec![40, 3, 270], steps: 6 };
         let (_, mut executor) =
             start(Options::default(), &random_checkpoint(&[]).unwrap(), workload.kv_tokens()).unwrap();
-        workload.run(&mut executor).unwrap();
+        workload.measure(&mut executor).unwrap();
         println!("all steps ran");
         // This does wait, and so shows that the emulator was watching.
         executor.read_logits(0, &mut Vec::new()).unwrap();
@@ -97,20 +96,17 @@ fn decode_replays_graphs_and_neither_allocates_nor_waits_for_the_card() {
 }
 
 #[test]
-fn the_benchmark_runs_on_a_tiny_shape() {
-    on_cards(1, || {
-        let checkpoint = random_checkpoint(&[]).unwrap();
-        let peaks = Cuda::open(Options::default()).unwrap().measure_peaks().unwrap();
-        let workload = benchmark::Workload { streams: 3, prompt: 90, steps: 4 };
-        let (_, mut executor) = start(Options::default(), &checkpoint, workload.kv_tokens()).unwrap();
-        let phases = workload.run(&mut executor).unwrap();
-        assert_eq!(phases.each_ref().map(|phase| phase.tokens), [270, 12]);
-        for phase in phases {
-            let line = phase.describe(peaks);
-            assert!(
-                line.contains("of bandwidth") && !line.contains("NaN") && !line.contains("inf"),
-                "{line}"
-            );
+fn a_layer_of_a_decode_is_nine_launches_and_one_more_where_attention_is_split() {
+    on_emulator(&[], || {
+        let layers = 3;
+        let checkpoint = random_checkpoint(&[("num_hidden_layers", layers.into())]).unwrap();
+        let (cuda, mut executor) = start(Options::default(), &checkpoint, 512).unwrap();
+        for (prompt, per_layer) in [(10, 9), (300, 10)] {
+            let workload = Workload { prompts: vec![prompt], steps: 1 };
+            workload.measure(&mut executor).unwrap();
+            let kernels = workload.profile(&mut executor, cuda.profile()).unwrap();
+            // The embedding, the last norm, the head and the sampler.
+            assert_eq!(kernels.values().map(|kernel| kernel.launches).sum::<usize>(), layers * per_layer + 4);
         }
     });
 }

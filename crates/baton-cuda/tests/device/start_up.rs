@@ -1,14 +1,14 @@
 //! What a user is told when the machine will not do, and what is learnt when it will.
 
-use baton_cuda::{Cuda, Options, card_count, examine};
+use baton_cuda::{Cuda, Options, card_count, link_check, sees_a_card, self_checks, survey};
 use baton_engine::Executor;
 use baton_model::testing::{open_fixture, random_checkpoint};
 use baton_model::{Checkpoint, ModelExecutor};
 
 use crate::emulator::{self, LIBRARIES};
-use crate::{in_child, on_cards, on_emulator, options, start};
+use crate::{in_child, on_emulator, options, start};
 
-pub(crate) fn fingerprint(options: Options) -> Option<String> {
+fn fingerprint(options: Options) -> Option<String> {
     start(options, &open_fixture("llama").unwrap(), 64).unwrap().0.fingerprint()
 }
 
@@ -30,22 +30,24 @@ fn without(library: &str, body: impl FnOnce()) {
 
 #[test]
 fn a_missing_driver_is_named() {
-    without("libcuda.so", || {
+    without("libcuda.so.1", || {
         assert_eq!(card_count(), 0);
         assert_cannot_open(Options::default(), "the NVIDIA driver (libcuda.so.1) was not found");
-        assert!(matches!(&examine()[..], [only] if only.outcome.is_ok()));
+        assert!(!sees_a_card());
     });
 }
 
 #[test]
 fn a_missing_nvrtc_is_named() {
-    without("libnvrtc.so", || assert_cannot_open(Options::default(), "NVRTC (libnvrtc.so) was not found"));
+    without("libnvrtc.so.13", || {
+        assert_cannot_open(Options::default(), "NVRTC (libnvrtc.so.13 or .12) was not found")
+    });
 }
 
 #[test]
 fn a_missing_cublaslt_is_named() {
-    without("libcublasLt.so", || {
-        assert_cannot_open(Options::default(), "cuBLASLt (libcublasLt.so) was not found")
+    without("libcublasLt.so.13", || {
+        assert_cannot_open(Options::default(), "cuBLASLt (libcublasLt.so.13 or .12) was not found")
     });
 }
 
@@ -58,8 +60,16 @@ fn nccl_is_needed_only_by_several_ranks() {
 }
 
 #[test]
-fn an_old_driver_is_refused() {
+fn a_stub_in_the_drivers_place_is_named() {
+    on_emulator(&[("FAULT", "stub-driver")], || {
+        assert_cannot_open(Options::default(), "emulator.so is a stub")
+    });
+}
+
+#[test]
+fn an_old_driver_is_refused_and_its_card_is_not_passed_over() {
     on_emulator(&[("DRIVER_VERSION", "11080")], || {
+        assert!(sees_a_card());
         assert_cannot_open(Options::default(), "supports CUDA 11.8")
     });
 }
@@ -122,10 +132,27 @@ fn the_fingerprint_follows_the_rank_count_but_not_graphs_or_the_card() {
 
 #[test]
 fn the_doctor_finds_nothing_wrong() {
-    on_cards(1, || {
-        let findings = examine();
-        assert!(findings.iter().all(|finding| finding.outcome.is_ok()), "{findings:#?}");
-        let checks = findings.iter().filter(|finding| finding.subject.ends_with("checks")).count();
-        assert_eq!(checks, card_count() + usize::from(card_count() > 1));
+    on_emulator(&[("CARDS", "2")], || {
+        let findings: Vec<_> = survey().into_iter().chain(self_checks()).chain(link_check()).collect();
+        let found = |finding: &baton_check::Finding| {
+            format!("{}: {}", finding.subject, finding.outcome.as_ref().unwrap())
+        };
+        let lines: Vec<_> = findings.iter().map(found).collect();
+        assert!(lines[..4].iter().all(|line| line.ends_with("/emulator.so")), "{lines:#?}");
+        assert_eq!(lines.iter().filter(|line| line.contains(" checks: ")).count(), 3, "{lines:#?}");
     });
+}
+
+#[test]
+fn the_widest_attention_runs_only_on_cards_with_the_shared_memory_for_it() {
+    let names = |capability| {
+        let output = crate::try_on_emulator(&[("CAPABILITY", capability)], || {
+            let (cuda, mut executor) = start(options(1, true), &open_fixture("qwen3").unwrap(), 256).unwrap();
+            let workload = baton_check::Workload { prompts: vec![256], steps: 0 };
+            println!("{:?}", workload.profile(&mut executor, cuda.profile()).unwrap().keys());
+        });
+        output.unwrap_or_else(|output| panic!("{output}"))
+    };
+    assert!(names("90").contains("\"attend_widest\""));
+    assert!(names("89").contains("\"attend_wide\""));
 }

@@ -107,6 +107,23 @@ impl Checkpoint {
         })))
     }
 
+    /// The same shape with at most `count` layers, and with random weights.
+    pub fn first_layers(&self, count: usize) -> Self {
+        let mut config = self.0.config.clone();
+        config.shape.windows.truncate(count);
+        let mut partial_digest = self.0.partial_digest.clone();
+        partial_digest.update(&count.to_le_bytes());
+        Self(Arc::new(Contents {
+            config,
+            weights: None,
+            eos: self.0.eos.clone(),
+            defaults: self.0.defaults,
+            text_files: self.0.text_files.clone(),
+            partial_digest,
+            revision: OnceLock::new(),
+        }))
+    }
+
     /// The config's `model_type`.
     pub fn architecture(&self) -> &'static str {
         self.0.config.architecture.model_type

@@ -41,7 +41,7 @@ const FOREIGN_KEYS: [&str; 20] = [
     "use_mrope",
 ];
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Config {
     pub(crate) architecture: &'static Architecture,
     /// The whole model, as a single rank would compute it.

@@ -137,7 +137,7 @@ impl ModelExecutor {
         action(self).map_err(|error| self.alarm.raise(error))
     }
 
-    fn broadcast(&self, command: impl Fn() -> Command) -> Result<()> {
+    fn broadcast(&self, mut command: impl FnMut() -> Command) -> Result<()> {
         self.ranks.iter().try_for_each(|rank| rank.send(command()).map_err(|_| out_of_turn()))
     }
 
@@ -187,7 +187,8 @@ impl Executor for ModelExecutor {
         self.guard(|this| {
             require(!this.sampling, "a read of logits between a sample and its wait")?;
             require((output as usize) < this.outputs, "a read of an output that the step lacks")?;
-            this.ranks[0].send(Command::ReadLogits(output, mem::take(logits))).map_err(|_| out_of_turn())?;
+            // Rank 0 comes first, and so gets the caller's buffer.
+            this.broadcast(|| Command::ReadLogits(output, mem::take(logits)))?;
             let Reply::Logits(read) = this.receive()? else { return Err(out_of_turn()) };
             *logits = read;
             Ok(())

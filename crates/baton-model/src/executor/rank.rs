@@ -122,7 +122,9 @@ impl<D: Device> RankThread<D> {
                 }
                 Command::ReadLogits(output, mut logits) => {
                     device.read_logits(output, &mut logits)?;
-                    self.reply(Reply::Logits(logits));
+                    if self.shard.rank.index == 0 {
+                        self.reply(Reply::Logits(logits));
+                    }
                 }
                 Command::Sample(picks) => {
                     let receipt = device.sample(picks.as_slice())?;

@@ -66,11 +66,17 @@ pub fn random_checkpoint(changes: &[(&str, Value)]) -> Outcome<Checkpoint> {
     Ok(Checkpoint::open(&options)?)
 }
 
-/// An untied copy of a tiny model. `alter` gets the values of its embedding, then those of its head.
-pub fn altered(
+/// The last token of the tiny models' vocabulary.
+pub const POISON: TokenId = TokenId(511);
+
+/// An untied copy of a tiny model in which [`POISON`] turns all that sees it into NaN. `alter_head` gets
+/// the values of the head.
+///
+/// Weights must be finite. So only that token's embedding uses column 0, where the first norm overflows.
+pub fn poisoned(
     name: &str,
     window: Option<Window>,
-    alter: impl FnOnce(&mut [f32], &mut [f32]),
+    alter_head: impl FnOnce(&mut [f32]),
 ) -> Outcome<Checkpoint> {
     let original = open_fixture(name)?;
     let layout = original.layout(original.shape());
@@ -82,7 +88,14 @@ pub fn altered(
     }
     let mut embedding = original.read_f32(&layout.embedding)?;
     let mut head = original.read_f32(layout.head.as_ref().unwrap_or(&layout.embedding))?;
-    alter(&mut embedding, &mut head);
+    alter_head(&mut head);
+    for (token, row) in embedding.chunks_mut(original.shape().hidden).enumerate() {
+        row[0] = if token == POISON.index() { 100.0 } else { 0.0 };
+    }
+    let first_norm = &layout.layers[0].attention_norm;
+    let mut weights = original.read_f32(first_norm)?;
+    weights[0] = 3e38;
+    tensors.insert(&first_norm.name, tensor(weights, &first_norm.dimensions)?);
     tensors.insert(&layout.embedding.name, tensor(embedding, &layout.embedding.dimensions)?);
     tensors.insert(HEAD, tensor(head, &layout.embedding.dimensions)?);
 
@@ -94,15 +107,6 @@ pub fn altered(
     config["tie_word_embeddings"] = false.into();
     fs::write(folder.path().join(files::CONFIG), config.to_string())?;
     open_folder(folder.path(), window)
-}
-
-/// The last token of the tiny models' vocabulary. [`poison`] makes it turn all that sees it into NaN.
-pub const POISON: TokenId = TokenId(511);
-
-/// Fills the embedding of [`POISON`] with NaN.
-pub fn poison(embedding: &mut [f32]) {
-    let hidden = embedding.len() / (POISON.index() + 1);
-    embedding[POISON.index() * hidden..].fill(f32::NAN);
 }
 
 /// What transformers computed in f32. Entry `i` of a list is about the token after `tokens[i]`.

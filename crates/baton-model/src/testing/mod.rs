@@ -4,7 +4,7 @@ mod fixtures;
 mod reference;
 
 pub use self::fixtures::{
-    Expected, POISON, REAL_MODEL, TINY_MODELS, altered, expected, open_fixture, open_folder, poison,
+    Expected, POISON, REAL_MODEL, TINY_MODELS, expected, open_fixture, open_folder, poisoned,
     random_checkpoint, tiny_model_path,
 };
 pub use self::reference::{Prediction, Reference};

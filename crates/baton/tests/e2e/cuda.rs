@@ -1,16 +1,16 @@
-//! The binary's CUDA path, on the emulator or, under `CUDA_TESTS=hardware`, on real cards.
+//! The binary's CUDA path, on the emulator.
 
 #[path = "../../../../tests/cuda-emulator/emulator.rs"]
-mod emulator;
+pub(crate) mod emulator;
 
-use baton_proto::v1::{DrainWorkerRequest, GenerateRequest};
+use baton_proto::v1::{DrainWorkerRequest, GenerateRequest, Sampling};
 use tokio::process::Command;
 
 use self::emulator::{Environment, LIBRARIES};
 use crate::caller::{ask, continue_ids};
 use crate::diffusion;
 use crate::equivalence::Plain;
-use crate::process::{Server, baton, tiny, worker_command};
+use crate::process::{Server, baton, real_model, serve_command, tiny, worker_command};
 
 fn cuda_worker(environment: &Environment, ranks: usize, flags: &[&str]) -> Command {
     let mut command = worker_command(&tiny("llama"), flags);
@@ -20,7 +20,7 @@ fn cuda_worker(environment: &Environment, ranks: usize, flags: &[&str]) -> Comma
 
 /// The plain run has no graphs, so this also shows that they change no bit.
 async fn equivalence_holds(ranks: usize, drafts: &str) {
-    let Some(environment) = emulator::or_hardware(ranks) else { return };
+    let environment = emulator::environment(&LIBRARIES, &[]);
     let eager =
         |flags: &[&str]| cuda_worker(&environment, ranks, &[flags, &["--cuda-graphs=false"]].concat());
     let replayed = |flags: &[&str]| cuda_worker(&environment, ranks, flags);
@@ -47,7 +47,7 @@ async fn equivalence_holds_on_four_cards() {
 
 #[tokio::test]
 async fn block_diffusion_matches_the_plain_decoder_and_is_equivalent() {
-    let Some(environment) = emulator::or_hardware(1) else { return };
+    let environment = emulator::environment(&LIBRARIES, &[]);
     let workers = |flags: &[&str]| {
         let mut command = worker_command(&tiny("sdar"), flags);
         command.arg("--device=cuda").envs(environment.clone());
@@ -60,7 +60,7 @@ async fn block_diffusion_matches_the_plain_decoder_and_is_equivalent() {
 
 #[tokio::test]
 async fn auto_takes_the_card_and_streams_through_the_router() {
-    let Some(environment) = emulator::or_hardware(1) else { return };
+    let environment = emulator::environment(&LIBRARIES, &[]);
     let mut command = worker_command(&tiny("llama"), &["--device=auto"]);
     let worker = Server::start(command.envs(environment)).await;
     let router = Server::router(&[&worker], &[]).await;
@@ -75,8 +75,47 @@ async fn auto_takes_the_card_and_streams_through_the_router() {
 }
 
 #[tokio::test]
+async fn serve_streams_the_real_model_as_the_cpu_does() {
+    let (model, _turn) = real_model().await;
+    let request = GenerateRequest {
+        prompt: Some("The capital of France is".into()),
+        sampling: Some(Sampling { temperature: Some(0.0), ..Sampling::default() }),
+        max_tokens: Some(4),
+        ..GenerateRequest::default()
+    };
+    let mut on_card = baton(&["serve", "--device=cuda", "--model", model, "--kv-tokens=256"]);
+    on_card
+        .args(["--listen=127.0.0.1:0", "--http-listen=127.0.0.1:0"])
+        .envs(emulator::environment(&LIBRARIES, &[]));
+    let server = Server::start(&mut on_card).await;
+    assert_eq!(server.workers().await[0].device, "cuda Emulated GPU");
+    let mut call = server.open(request.clone()).await;
+    call.finish().await;
+
+    let on_cpu =
+        Server::start(&mut serve_command(&["--model", model])).await.complete(request).await.unwrap();
+    assert_eq!(call.choices[0].token_ids, on_cpu.choices[0].token_ids);
+    assert!(call.choices[0].text.starts_with(" Paris"), "{:?}", call.choices[0].text);
+}
+
+#[tokio::test]
+async fn equivalence_holds_where_small_batches_must_borrow_an_algorithm() {
+    let environment = emulator::environment(&LIBRARIES, &[("MATMUL", "heuristic-varies")]);
+    let workers = |flags: &[&str]| cuda_worker(&environment, 1, flags);
+    assert_eq!(Plain::record(&workers).await.compare(workers(&["--kv-tokens=2048"])).await, Ok(0));
+}
+
+#[tokio::test]
+async fn auto_names_an_unusable_card_instead_of_taking_the_cpu() {
+    let environment = emulator::environment(&LIBRARIES, &[("DRIVER_VERSION", "11080")]);
+    let worker = worker_command(&tiny("llama"), &["--device=auto"]).envs(environment).output().await.unwrap();
+    let complaint = String::from_utf8_lossy(&worker.stderr);
+    assert!(worker.status.code() == Some(1) && complaint.contains("supports CUDA 11.8"), "{worker:?}");
+}
+
+#[tokio::test]
 async fn a_failed_rank_ends_its_worker_and_the_stream_goes_on_elsewhere() {
-    // A step has six exchanges, so this many outlast the start-up but not the stream.
+    // A step has seven exchanges, so this many outlast the start-up but not the stream.
     let failing = emulator::environment(&LIBRARIES, &[("RANK_FAILS_AFTER", "600")]);
     let mut doomed = Server::start(&mut cuda_worker(&failing, 2, &["--speculate=off"])).await;
     let sound = Server::start(&mut cuda_worker(&emulator::environment(&LIBRARIES, &[]), 2, &[])).await;

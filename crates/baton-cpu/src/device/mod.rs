@@ -1,5 +1,7 @@
 //! One rank's device: the forward pass's operations, in terms of the kernels.
 
+mod inspect;
+
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -15,6 +17,7 @@ use crate::matmul::{Inputs, Matrix, Sink, multiply};
 use crate::memory::{Arena, Parts};
 use crate::norm::{ROW_GRAIN, norm_in_place, norm_rows};
 use crate::scratch::{Threads, start_threads};
+use crate::stopwatch::Stopwatch;
 use crate::workspace::{Workspace, logits_stride};
 use crate::{CpuError, capacity};
 
@@ -42,6 +45,7 @@ pub struct CpuDevice {
     /// The states that the step wants read back, until its first `sample`.
     hidden: Vec<f32>,
     results: Arc<Mutex<Results>>,
+    stopwatch: Stopwatch,
 }
 
 #[derive(Default)]
@@ -64,7 +68,12 @@ impl Receipt for CpuReceipt {
 }
 
 impl CpuDevice {
-    pub(crate) fn new(shape: &Shape, share: Share, member: Member) -> std::result::Result<Self, CpuError> {
+    pub(crate) fn new(
+        shape: &Shape,
+        share: Share,
+        member: Member,
+        stopwatch: Stopwatch,
+    ) -> std::result::Result<Self, CpuError> {
         Ok(Self {
             shape: shape.clone(),
             kernels: share.kernels,
@@ -77,6 +86,7 @@ impl CpuDevice {
             batch: Batch::new(shape),
             hidden: Vec::new(),
             results: Arc::default(),
+            stopwatch,
         })
     }
 
@@ -91,6 +101,7 @@ impl CpuDevice {
             (weights, self.shape.norm_epsilon),
             normed
         ));
+        self.stopwatch.lap("norm");
     }
 
     /// Adds the sum of what `post` writes on every rank to the residual.
@@ -217,18 +228,23 @@ impl Device for CpuDevice {
         {
             return Err(CpuError::Misuse("a step exceeds the capacity that was reserved").into());
         }
+        self.stopwatch.start();
         self.batch.begin(step, &self.shape, &mut self.threads);
-        pass(self)
+        pass(self)?;
+        self.stopwatch.lap("matmul (logits)");
+        Ok(())
     }
 
     fn embed(&mut self, table: &Matrix) -> Result<()> {
         let table = (table, self.shape.vocab_slice().start);
         if self.shape.rank.count == 1 {
             look_up(&mut self.threads, table, (&self.batch, &self.work.slots), &mut self.work.residual);
-            return Ok(());
+        } else {
+            self.work.residual[..self.batch.live.len() * self.shape.hidden].fill(0.0);
+            self.all_reduce(|threads, (batch, work), to| look_up(threads, table, (batch, &work.slots), to))?;
         }
-        self.work.residual[..self.batch.live.len() * self.shape.hidden].fill(0.0);
-        self.all_reduce(|threads, (batch, work), to| look_up(threads, table, (batch, &work.slots), to))
+        self.stopwatch.lap("embed");
+        Ok(())
     }
 
     fn project_qkv(&mut self, layer: usize, weights: &QkvWeights<Self>) -> Result<()> {
@@ -240,9 +256,11 @@ impl Device for CpuDevice {
             bias: weights.bias.as_deref(),
         };
         product(self.kernels, &mut self.threads, &weights.matrix, normed, sink);
+        self.stopwatch.lap("matmul (QKV)");
         let head_norms = weights.head_norms.as_ref().map(|(queries, keys)| (&queries[..], &keys[..]));
         let attention = Attention { shape: &self.shape, batch: &self.batch, cache, layer };
         with_lanes!(self.kernels, |lanes| attention.store(lanes, &mut self.threads, qkv, head_norms));
+        self.stopwatch.lap("rope");
         Ok(())
     }
 
@@ -256,6 +274,7 @@ impl Device for CpuDevice {
         }
         let attention = Attention { shape: &self.shape, batch: &self.batch, cache, layer };
         with_lanes!(self.kernels, |lanes| attention.attend(lanes, &mut self.threads, qkv, kept));
+        self.stopwatch.lap("attention");
         Ok(())
     }
 
@@ -265,6 +284,7 @@ impl Device for CpuDevice {
         let gated =
             with_lanes!(self.kernels, |lanes| kept.rewrite(lanes, normed.rows(), gate_up.outputs / 2));
         product(self.kernels, &mut self.threads, gate_up, normed, Sink::Gate(gated));
+        self.stopwatch.lap("matmul (gate and up)");
         Ok(())
     }
 
@@ -273,17 +293,14 @@ impl Device for CpuDevice {
         if self.shape.rank.count == 1 {
             let sink = Sink::Add { to: Parts::new(&mut self.work.residual), stride };
             product(kernels, &mut self.threads, matrix, &self.work.kept, sink);
-            return Ok(());
+        } else {
+            self.all_reduce(|threads, (_, work), to| {
+                let sink = Sink::Store { to: Parts::new(to), stride, bias: None };
+                product(kernels, threads, matrix, &work.kept, sink);
+            })?;
         }
-        self.all_reduce(|threads, (_, work), to| {
-            product(
-                kernels,
-                threads,
-                matrix,
-                &work.kept,
-                Sink::Store { to: Parts::new(to), stride, bias: None },
-            );
-        })
+        self.stopwatch.lap("matmul (output and down)");
+        Ok(())
     }
 
     fn project_logits(&mut self, norm: &Vec<f32>, head: &Matrix) -> Result<()> {
@@ -341,9 +358,10 @@ impl Device for CpuDevice {
 
     fn read_logits(&mut self, output: u32, logits: &mut Vec<f32>) -> Result<()> {
         logits.clear();
-        logits.extend_from_slice(
-            &self.work.logits[output as usize * logits_stride(&self.shape)..][..self.shape.vocab],
-        );
+        if self.shape.rank.index == 0 {
+            let start = output as usize * logits_stride(&self.shape);
+            logits.extend_from_slice(&self.work.logits[start..][..self.shape.vocab]);
+        }
         Ok(())
     }
 
@@ -354,7 +372,9 @@ impl Device for CpuDevice {
         let shared = self.results.clone();
         let mut results = shared.lock().unwrap_or_else(PoisonError::into_inner);
         if self.shape.rank.index == 0 {
+            self.stopwatch.start();
             self.draw(picks, &mut results.drawn);
+            self.stopwatch.lap("sampler");
             for (pick, drawn) in picks.iter().zip(&results.drawn) {
                 if let Some(slot) = pick.slot {
                     self.work.slots[slot.index()] = drawn.as_ref().map_or(TokenId(0), |drawn| drawn.token);

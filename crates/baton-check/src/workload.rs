@@ -1,0 +1,161 @@
+//! Drives an executor as the engine does, to measure its speed.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use baton_core::{Draw, PageId, SlotId, TokenId};
+use baton_engine::{Executor, Input, Pick, Readback, Step};
+use baton_model::{KernelTime, PAGE_TOKENS, Profile};
+
+use crate::driver::{Sequence, cut};
+use crate::{Outcome, ensure};
+
+/// How many decode steps a profile runs, spread evenly over the workload's.
+const PROFILED_STEPS: usize = 4;
+
+/// Prompts of these lengths are prefilled, and then all decode together. The decode is what counts, or
+/// the prefill if there are no `steps`.
+#[derive(Clone, Debug)]
+pub struct Workload {
+    /// One for each stream.
+    pub prompts: Vec<usize>,
+    /// The tokens that each stream then draws.
+    pub steps: usize,
+}
+
+/// The least work that some steps needed, and the time that they took.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Measurement {
+    /// The tokens that went through the model.
+    pub tokens: usize,
+    /// The weights, keys and values that had to be read.
+    pub bytes: f64,
+    /// The arithmetic.
+    pub flops: f64,
+    /// By the host's clock.
+    pub elapsed: Duration,
+}
+
+/// A step, with a greedy pick for each row.
+#[derive(Default)]
+struct Planned {
+    step: Step,
+    picks: Vec<Pick>,
+}
+
+impl Workload {
+    /// The KV pool that it needs.
+    pub fn kv_tokens(&self) -> usize {
+        self.prompts.iter().map(|prompt| (prompt + self.steps).next_multiple_of(PAGE_TOKENS)).sum()
+    }
+
+    /// Runs the workload, and times the part that counts.
+    pub fn measure(&self, executor: &mut impl Executor) -> Outcome<Measurement> {
+        let prefill = self.prefill(executor);
+        // A GPU records its graphs in its first step, so a prefill that counts starts with one more.
+        run(executor, if self.steps == 0 { &prefill[..1] } else { &prefill })?;
+        let counted =
+            if self.steps == 0 { prefill } else { (0..self.steps).map(|step| self.decode(step)).collect() };
+        let start = Instant::now();
+        run(executor, &counted)?;
+        let mut measurement = Measurement { elapsed: start.elapsed(), ..Measurement::default() };
+
+        let size = executor.model_size();
+        for Planned { step, .. } in &counted {
+            measurement.tokens += step.inputs.len();
+            measurement.bytes += size.weight_bytes;
+            for row in &step.rows {
+                let (before, tokens) = (f64::from(row.position), row.inputs.len() as f64);
+                let pairs = tokens * (before + (tokens + 1.0) / 2.0);
+                measurement.bytes += (before + tokens) * size.kv_bytes_per_token;
+                measurement.flops +=
+                    tokens * size.flops_per_token + size.flops_per_output + pairs * size.flops_per_pair;
+            }
+        }
+        Ok(measurement)
+    }
+
+    /// Each kernel's launches and time over the part that counts. A decode's are scaled up from some of its
+    /// steps, which need the keys and values that [`Self::measure`] left.
+    pub fn profile(
+        &self,
+        executor: &mut impl Executor,
+        profile: &Profile,
+    ) -> Outcome<BTreeMap<String, KernelTime>> {
+        if self.steps == 0 {
+            let prefill = self.prefill(executor);
+            return profile.record(|| run(executor, &prefill));
+        }
+        let count = PROFILED_STEPS.min(self.steps);
+        let middles = (0..count).map(|part| (2 * part + 1) * self.steps / (2 * count));
+        let sample: Vec<Planned> = middles.map(|step| self.decode(step)).collect();
+        let mut kernels = profile.record(|| run(executor, &sample))?;
+        for kernel in kernels.values_mut() {
+            kernel.launches = kernel.launches * self.steps / count;
+            kernel.time = kernel.time * self.steps as u32 / count as u32;
+        }
+        Ok(kernels)
+    }
+
+    fn sequences(&self) -> impl Iterator<Item = (SlotId, Sequence)> {
+        let mut pages = (0..).map(PageId);
+        (0..).zip(&self.prompts).map(move |(stream, prompt)| {
+            let length = prompt + self.steps;
+            // Every vocabulary has a token for each byte.
+            let tokens = (0..length as u32).map(|position| TokenId((stream + 7 * position) % 256)).collect();
+            let pages = pages.by_ref().take(length.div_ceil(PAGE_TOKENS)).collect();
+            (SlotId(stream), Sequence { tokens, pages, block: 1 })
+        })
+    }
+
+    fn prefill(&self, executor: &impl Executor) -> Vec<Planned> {
+        let most = executor.capacity().step_tokens as usize;
+        let mut steps = Vec::<Planned>::new();
+        for ((slot, sequence), &prompt) in self.sequences().zip(&self.prompts) {
+            for positions in cut(prompt, &[most]) {
+                let has_room = |planned: &mut Planned| planned.step.inputs.len() + positions.len() <= most;
+                let mut planned = steps.pop_if(has_room).unwrap_or_default();
+                let inputs = sequence.add_row(&mut planned.step, positions);
+                planned.pick(inputs.end - 1, slot);
+                steps.push(planned);
+            }
+        }
+        steps
+    }
+
+    fn decode(&self, step: usize) -> Planned {
+        let mut planned = Planned::default();
+        for ((slot, sequence), prompt) in self.sequences().zip(&self.prompts) {
+            let input = sequence.add_row(&mut planned.step, prompt + step..prompt + step + 1).start;
+            planned.step.inputs[input as usize] = Input::Slot(slot);
+            planned.pick(input, slot);
+        }
+        planned
+    }
+}
+
+impl Planned {
+    fn pick(&mut self, input: u32, slot: SlotId) {
+        self.picks.push(Pick {
+            output: self.step.outputs.len() as u32,
+            slot: Some(slot),
+            draw: Draw::default(),
+        });
+        self.step.outputs.push(input);
+    }
+}
+
+/// Runs each step one ahead of its readback.
+fn run(executor: &mut impl Executor, steps: &[Planned]) -> Outcome {
+    let mut readback = Readback::default();
+    executor.forward(&steps[0].step)?;
+    for (index, planned) in steps.iter().enumerate() {
+        executor.sample(&planned.picks)?;
+        if let Some(next) = steps.get(index + 1) {
+            executor.forward(&next.step)?;
+        }
+        executor.wait(&mut readback)?;
+        ensure!(!readback.drawn.contains(&None), "the logits are not finite, so the timing would mislead");
+    }
+    Ok(())
+}

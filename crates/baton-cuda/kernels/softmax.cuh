@@ -1,0 +1,128 @@
+// Attention's running softmax, as the lanes of a warp hold it, and the fold of two such softmaxes.
+#pragma once
+
+#include "common.cuh"
+
+constexpr int TILE_KEYS = 64;
+// The rows of one tensor-core product.
+constexpr int FRAGMENT_QUERIES = 16;
+// Below every real score, yet finite, so that the difference of two empty maxima is 0.
+constexpr float NO_SCORE = -1e30f;
+
+// A lane's share of one fragment's scores for a tile: two queries, and two of every eight keys.
+typedef float Scores[TILE_KEYS / 8][4];
+
+// The factors that bring two softmaxes to their common maximum.
+struct Fold {
+  float earlier, later;
+
+  __device__ __forceinline__ float operator()(float a, float b) const { return fmaf(a, earlier, b * later); }
+};
+
+__device__ __forceinline__ Fold fold_of(float earlier_top, float later_top, float scale) {
+  float top = fmaxf(earlier_top, later_top);
+  return {fast_exp2((earlier_top - top) * scale), fast_exp2((later_top - top) * scale)};
+}
+
+// A lane's share of one fragment's softmax: two queries, and two of every eight columns.
+struct Softmax {
+  float values[HEAD_SIZE / 8][4], top[2], weight[2];
+
+  __device__ __forceinline__ void clear() {
+#pragma unroll
+    for (int i = 0; i < HEAD_SIZE / 2; i++) values[i / 4][i % 4] = 0;
+    top[0] = top[1] = NO_SCORE;
+    weight[0] = weight[1] = 0;
+  }
+
+  // Raises the tops to cover a tile's scores. Returns what each query's earlier terms must be multiplied by.
+  __device__ __forceinline__ float2 raise_tops(const Scores& scores, float scale) {
+    float shrink[2];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      float best = top[half];
+#pragma unroll
+      for (int i = 0; i < TILE_KEYS / 4; i++) best = fmaxf(best, scores[i / 2][2 * half + i % 2]);
+      best = reduce_lanes<4>(best, Max());
+      shrink[half] = fast_exp2((top[half] - best) * scale);
+      top[half] = best;
+    }
+    return {shrink[0], shrink[1]};
+  }
+
+  __device__ __forceinline__ void shrink_by(float2 factors) {
+    weight[0] *= factors.x;
+    weight[1] *= factors.y;
+#pragma unroll
+    for (int i = 0; i < HEAD_SIZE / 2; i++) values[i / 4][i % 4] *= i % 4 < 2 ? factors.x : factors.y;
+  }
+
+  // Turns a tile's scores into weights.
+  __device__ __forceinline__ void weigh(Scores& scores, float scale) {
+#pragma unroll
+    for (int i = 0; i < TILE_KEYS / 2; i++) {
+      int half = i % 4 / 2;
+      float& score = scores[i / 4][i % 4];
+      score = fast_exp2(fmaf(score, scale, -top[half] * scale));
+      weight[half] += score;
+    }
+  }
+};
+
+// The same share of the fold of all splits so far, for a warp's FRAGMENTS. It changes only once in a
+// split, so it leaves the registers to the inner loop: its values stay in shared memory, and of the four
+// lanes that hold the same rows, each keeps the top and the weight of only one.
+template <int THREADS, int FRAGMENTS>
+struct Total {
+  typedef float4 Values[FRAGMENTS][HEAD_SIZE / 8][THREADS];
+
+  Values& shared_values;
+  float own_top = NO_SCORE, own_weight = 0;
+
+  __device__ __forceinline__ Total(Values& values) : shared_values(values) {
+#pragma unroll
+    for (int fragment = 0; fragment < FRAGMENTS; fragment++)
+#pragma unroll
+      for (int i = 0; i < HEAD_SIZE / 8; i++) values[fragment][i][threadIdx.x] = {0, 0, 0, 0};
+  }
+
+  // What the lane that keeps `row` has as `own`.
+  static __device__ __forceinline__ float of_row(int row, float own) {
+    return __shfl_sync(ALL_LANES, own, threadIdx.x % WARP / 4 * 4 + row);
+  }
+
+  __device__ __forceinline__ float top(int row) const { return of_row(row, own_top); }
+  __device__ __forceinline__ float weight(int row) const { return of_row(row, own_weight); }
+
+  __device__ __forceinline__ float2 values(int row, int i) const {
+    float4 both = shared_values[row / 2][i][threadIdx.x];
+    return row % 2 ? float2{both.z, both.w} : float2{both.x, both.y};
+  }
+
+  __device__ __forceinline__ void fold_in(const Softmax (&splits)[FRAGMENTS], float scale) {
+    float later_top = NO_SCORE, later_weight = 0;
+#pragma unroll
+    for (int row = 0; row < 2 * FRAGMENTS; row++) {
+      float top = splits[row / 2].top[row % 2];
+      float weight = reduce_lanes<4>(splits[row / 2].weight[row % 2], Sum());
+      // A plain choice by lane would become an index into `splits`, and move them out of the registers.
+      later_top = fmaxf(later_top, threadIdx.x % 4 == row ? top : NO_SCORE);
+      later_weight += threadIdx.x % 4 == row ? weight : 0.0f;
+    }
+    Fold own = fold_of(own_top, later_top, scale);
+    own_top = fmaxf(own_top, later_top);
+    own_weight = own(own_weight, later_weight);
+
+#pragma unroll
+    for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
+      Fold upper = {of_row(2 * fragment, own.earlier), of_row(2 * fragment, own.later)};
+      Fold lower = {of_row(2 * fragment + 1, own.earlier), of_row(2 * fragment + 1, own.later)};
+#pragma unroll
+      for (int i = 0; i < HEAD_SIZE / 8; i++) {
+        float4& a = shared_values[fragment][i][threadIdx.x];
+        const float* b = splits[fragment].values[i];
+        a = {upper(a.x, b[0]), upper(a.y, b[1]), lower(a.z, b[2]), lower(a.w, b[3])};
+      }
+    }
+  }
+};

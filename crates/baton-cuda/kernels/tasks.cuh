@@ -1,0 +1,68 @@
+// What the attention kernels are given: a list of tasks, which src/attention.rs plans.
+//
+// Their grid is (KV heads, tasks). The card starts blocks with x running fastest, so the longest tasks,
+// which are listed first, start first for all heads.
+#pragma once
+
+#include "common.cuh"
+
+// A partial result is HEAD_SIZE weighted values, then the top score and the total weight.
+constexpr int PARTIAL_FLOATS = HEAD_SIZE + 2;
+
+struct KeyRange {
+  int first, end;
+  int first_unmasked, end_unmasked;  // Every query of the task sees the keys between these two.
+  int are_sinks;
+};
+
+// Some queries of one row against some keys. A row's queries are numbered by token, then by head
+// within the group that shares a KV head.
+struct Task {
+  int row_start, row_position, page_table;
+  int block;  // A power of two.
+  int first_query, queries;
+  KeyRange keys[2];  // The attention sinks, and then the others.
+  int partial;  // Where its partial results go; negative if it has all the keys.
+  int splits;  // For a merge: how many tasks' partial results follow one another there.
+};
+
+struct Attend {
+  const int* step;  // The uploaded step, from which `page_table` and the list's start are counted.
+  const int* list;  // Where the tasks start, and how many there are.
+  const bf16* queries;
+  const bf16* sink_queries;
+  const bf16* pages;
+  float* partials;
+  bf16* attended;
+  int group, kv_heads, span;
+  float scale;  // log2(e) over the square root of the head size.
+};
+
+__device__ __forceinline__ const Task& task_at(const Attend& args, int index) {
+  return reinterpret_cast<const Task*>(args.step + args.list[0])[index];
+}
+
+// A graph's grid is fixed, so it may have more blocks than the step has tasks, or fewer.
+template <class Visit>
+__device__ __forceinline__ void each_task(const Attend& args, Visit visit) {
+  for (int index = blockIdx.y; index < args.list[1]; index += gridDim.y) visit(task_at(args, index));
+}
+
+__device__ __forceinline__ int own_kv_head() { return blockIdx.x; }
+
+// Where a query of the task lies in `queries` and `attended`.
+__device__ __forceinline__ u64 query_offset(const Attend& args, const Task& task, int query) {
+  int index = task.first_query + query;
+  u64 token = task.row_start + index / args.group;
+  return ((token * args.kv_heads + own_kv_head()) * args.group + index % args.group) * HEAD_SIZE;
+}
+
+__device__ __forceinline__ float2* partial_of(const Attend& args, const Task& task, int split, int query) {
+  u64 index = task.partial + (split * args.kv_heads + own_kv_head()) * task.queries + query;
+  return reinterpret_cast<float2*>(args.partials + index * PARTIAL_FLOATS);
+}
+
+__device__ __forceinline__ void store_pair(bf16* target, float2 pair, float weight) {
+  float inverse = 1.0f / weight;
+  *reinterpret_cast<unsigned*>(target) = pack_bf16(pair.x * inverse, pair.y * inverse);
+}

@@ -1,0 +1,97 @@
+//! How large a model, a batch and a KV pool a card can afford.
+
+use std::sync::Arc;
+
+use baton_core::Capacity;
+use baton_engine::DeviceError;
+use baton_model::{PAGE_TOKENS, Shape};
+use half::bf16;
+
+use crate::driver::Gpu;
+use crate::kernels::Kernels;
+use crate::workspace::Workspace;
+use crate::{Result, gibibytes};
+
+/// Bounds the engine's tables when a model is tiny.
+const MOST_PAGES: usize = 1 << 20;
+/// About 1,200 tokens of an 8B model's KV. More sequences than a card has room for would never run together.
+const BYTES_PER_SLOT: usize = 150 << 20;
+/// A step of this many tokens gives each multiprocessor enough tiles to reach its full rate.
+const TOKENS_PER_MULTIPROCESSOR: usize = 32;
+
+/// The most sequences and tokens in a step: the first by the card's memory, the second by its arithmetic.
+fn batch_sizes(bytes: usize, multiprocessors: usize) -> Capacity {
+    let slots = (bytes / BYTES_PER_SLOT / 64 * 64).clamp(64, 1024);
+    let step_tokens = (TOKENS_PER_MULTIPROCESSOR * multiprocessors / 256 * 256).clamp(256, 8192).max(slots);
+    Capacity {
+        page_tokens: PAGE_TOKENS as u32,
+        pages: 0,
+        slots: slots as u32,
+        step_tokens: step_tokens as u32,
+    }
+}
+
+/// Batches in proportion to the card, and a pool of `kv_tokens` or else of the memory that is left.
+pub(crate) fn propose(
+    gpu: &Arc<Gpu>,
+    kernels: &Kernels,
+    shape: &Shape,
+    kv_tokens: Option<usize>,
+) -> Result<Capacity> {
+    let without_pool = batch_sizes(gpu.card.bytes, gpu.card.multiprocessors);
+    // Allocating the rest for a moment is the one exact way to learn its size.
+    let free = Workspace::new(gpu, kernels, shape, without_pool).and_then(|_rest| gpu.free_bytes())?;
+    // For graphs, and for what cuBLASLt and NCCL load on first use.
+    let headroom = gpu.card.bytes / 24;
+    let room = free.saturating_sub(headroom);
+    let affordable = room / shape.page_bytes();
+    let pages = kv_tokens.map_or(affordable.min(MOST_PAGES), |tokens| tokens.div_ceil(PAGE_TOKENS)).max(1);
+    if pages > affordable {
+        let advice = if affordable == 0 { "use a smaller model" } else { "lower --kv-tokens" };
+        return Err(DeviceError(format!(
+            "GPU {} has {} left after the weights, which holds {} tokens of KV and not {}; {advice}, or raise --tensor-parallel",
+            gpu.card.index,
+            gibibytes(room),
+            affordable * PAGE_TOKENS,
+            pages * PAGE_TOKENS
+        )));
+    }
+    Ok(Capacity { pages: pages as u32, ..without_pool })
+}
+
+/// Refuses a model that cannot fit, before any time goes into loading it.
+pub(crate) fn require_room_for_weights(gpu: &Gpu, shape: &Shape) -> Result<()> {
+    let attention = 2 * (shape.heads + shape.kv_heads) * shape.head_size;
+    let rows = shape.layers() * (attention + 3 * shape.intermediate) + shape.vocab_stride();
+    let (needed, free) = (rows * shape.hidden * size_of::<bf16>(), gpu.free_bytes()?);
+    if needed <= free {
+        return Ok(());
+    }
+    Err(DeviceError(format!(
+        "the weights need {} on GPU {}, which has {} free; use a smaller model or a higher --tensor-parallel",
+        gibibytes(needed),
+        gpu.card.index,
+        gibibytes(free)
+    )))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn batches_follow_each_cards_memory_and_multiprocessors() {
+        for (card, mebibytes, multiprocessors, expected) in [
+            ("L4", 22_500, 58, (128, 1792)),
+            ("L40S", 45_500, 142, (256, 4352)),
+            ("A100 40 GB", 40_400, 108, (256, 3328)),
+            ("A100 80 GB", 81_100, 108, (512, 3328)),
+            ("H100 SXM", 81_000, 132, (512, 4096)),
+            ("H200", 143_100, 132, (896, 4096)),
+            ("B200", 182_600, 148, (1024, 4608)),
+        ] {
+            let Capacity { slots, step_tokens, .. } = batch_sizes(mebibytes << 20, multiprocessors);
+            assert_eq!((slots, step_tokens), expected, "{card}");
+        }
+    }
+}

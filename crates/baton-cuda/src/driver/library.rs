@@ -1,0 +1,108 @@
+//! Loads NVIDIA's libraries at run time.
+//!
+//! cudarc gives the types, but not the loading: it tries unversioned names first, and a toolkit's
+//! `libcuda.so` is a stub that would hide the driver.
+
+use std::ffi::{CStr, OsStr, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use baton_engine::DeviceError;
+
+use crate::Result;
+
+/// A library that was loaded.
+#[derive(Clone, Debug)]
+pub(crate) struct Version {
+    /// Such as "13.0".
+    pub(crate) number: String,
+    pub(crate) file: PathBuf,
+}
+
+/// Declares a table of a library's functions. The compiler checks each against cudarc's declaration in
+/// `sys`, which is generated from NVIDIA's headers.
+macro_rules! functions {
+    ($table:ident { $($name:ident($($parameter:ty),*) -> $result:ty;)+ }) => {
+        #[allow(non_snake_case, reason = "these are the library's own names")]
+        pub(super) struct $table {
+            $(pub(super) $name: unsafe extern "C" fn($($parameter),*) -> $result,)+
+            pub(super) file: std::path::PathBuf,
+            pub(super) _library: libloading::Library,
+        }
+
+        $(const _: unsafe fn($($parameter),*) -> $result = sys::$name;)+
+
+        impl $table {
+            /// `name` is for messages. Gives `None` if none of `files` can be opened.
+            fn load(name: &str, files: &[impl AsRef<str>]) -> Option<Result<Self>> {
+                use super::library::{file_of, find, open};
+                let library = open(files)?;
+                let table = || {
+                    let addresses = [$(find(&library, name, stringify!($name))?),+];
+                    let (file, mut addresses) = (file_of(addresses[0]), addresses.into_iter());
+                    Ok(Self {
+                        // SAFETY: the address is that of the function which the header declares so.
+                        $($name: unsafe { std::mem::transmute_copy(&addresses.next().expect("one for each name")) },)+
+                        file,
+                        _library: library,
+                    })
+                };
+                Some(table())
+            }
+        }
+    };
+}
+pub(super) use functions;
+
+/// The first of `files` that the system's loader finds.
+pub(super) fn open(files: &[impl AsRef<str>]) -> Option<libloading::Library> {
+    files.iter().map(AsRef::as_ref).find_map(|file| {
+        // SAFETY: loading one of NVIDIA's libraries runs only its own initialisers.
+        let library = unsafe { libloading::Library::new(file) };
+        library.inspect_err(|error| tracing::debug!("cannot load {file}: {error:?}")).ok()
+    })
+}
+
+pub(super) fn find(library: &libloading::Library, name: &str, function: &str) -> Result<*const c_void> {
+    // SAFETY: only the address is taken.
+    let symbol = unsafe { library.get::<*const c_void>(function) };
+    let too_old = || DeviceError(format!("{name} lacks {function}; install a version for CUDA 12 or 13"));
+    symbol.map(|address| *address).map_err(|_| too_old())
+}
+
+/// The file that holds a function, after following links.
+pub(super) fn file_of(function: *const c_void) -> PathBuf {
+    // SAFETY: all zeros are a valid `Dl_info`, and on success its name is a string that the loader keeps.
+    let name = unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        (libc::dladdr(function, &raw mut info) != 0).then(|| CStr::from_ptr(info.dli_fname))
+    };
+    let path = PathBuf::from(OsStr::from_bytes(name.unwrap_or(c"an unknown file").to_bytes()));
+    path.canonicalize().unwrap_or(path)
+}
+
+/// The names of a toolkit's library, best first. One of a later CUDA than the driver's would not run, and
+/// the unversioned name may be a stub.
+pub(super) fn toolkit_files(stem: &str) -> Vec<String> {
+    let endings =
+        if super::card::driver_major() == Some(12) { [".12", ".13", ""] } else { [".13", ".12", ""] };
+    endings.map(|ending| format!("{stem}.so{ending}")).into()
+}
+
+pub(super) fn not_found(name: &str, stem: &str) -> DeviceError {
+    DeviceError(format!(
+        "{name} ({stem}.so.13 or .12) was not found; install it from CUDA 12 or 13 and add its folder to \
+         LD_LIBRARY_PATH, or use --device cpu"
+    ))
+}
+
+pub(super) fn require_recent(name: &str, major: usize, version: Version) -> Result<Version> {
+    if major >= 12 {
+        return Ok(version);
+    }
+    let Version { number, file } = version;
+    Err(DeviceError(format!(
+        "{name} in {} is version {number}; install it from CUDA 12 or 13",
+        file.display()
+    )))
+}

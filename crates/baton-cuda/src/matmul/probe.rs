@@ -1,0 +1,123 @@
+//! Tries algorithms on one size of weight: which bits they give, and how long they take.
+//!
+//! Every row of the input is the same random one. So a batch-invariant algorithm gives one output row,
+//! whatever its place and the number of rows, and two algorithms that add in different orders do not.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_check::{require_close, require_same_bits};
+use baton_engine::DeviceError;
+use half::bf16;
+
+use super::{Group, Size};
+use crate::Result;
+use crate::driver::{Algorithm, Buffer, Cublas, Gpu, Operands, Problem};
+use crate::kernels::{CompareRows, Kernels, LOAD_BYTES, RepeatRow, threads_for};
+use crate::step::buckets;
+use crate::timing::time_once;
+
+/// One number of rows that steps are padded to.
+pub(super) struct Bucket {
+    pub(super) rows: usize,
+    pub(super) problem: Problem,
+}
+
+pub(super) struct Probe<'a> {
+    pub(super) gpu: &'a Arc<Gpu>,
+    pub(super) cublas: &'a Cublas,
+    pub(super) size: Size,
+    pub(super) buckets: Vec<Bucket>,
+    pub(super) group: &'a Group,
+    kernels: &'a Kernels,
+    inputs: Buffer<bf16>,
+    outputs: Buffer<f32>,
+    differs: Buffer<u32>,
+}
+
+impl<'a> Probe<'a> {
+    pub(super) fn new(
+        gpu: &'a Arc<Gpu>,
+        kernels: &'a Kernels,
+        cublas: &'a Cublas,
+        group: &'a Group,
+        most_rows: usize,
+    ) -> Result<Self> {
+        let size = group.matrices[0].size;
+        let inputs = Buffer::new(gpu, most_rows * size.inputs)?;
+        inputs.write(&group.probe_row)?;
+        let width = size.inputs * size_of::<bf16>() / LOAD_BYTES;
+        let copies = RepeatRow { rows: inputs.address(), width: width as u32 };
+        kernels.repeat_row.launch([most_rows - 1, 1, 1], threads_for(width, 256), copies)?;
+        let bucket = |rows| Ok(Bucket { rows, problem: Problem::new(size.outputs, size.inputs, rows)? });
+        let buckets = buckets(most_rows).map(bucket).collect::<Result<_>>()?;
+        let (outputs, differs) = (Buffer::new(gpu, most_rows * size.outputs)?, Buffer::new(gpu, 1)?);
+        Ok(Self { gpu, cublas, size, buckets, kernels, group, inputs, outputs, differs })
+    }
+
+    /// A digest of the output row. `None` if the algorithm cannot run this bucket, or if its rows differ.
+    pub(super) fn bits(&self, bucket: &Bucket, algorithm: &Algorithm) -> Result<Option<blake3::Hash>> {
+        // A fault of the card, unlike a refusal, shows again in the next wait.
+        if !self.cublas.supports(&bucket.problem, algorithm) || self.multiply(bucket, algorithm, 0).is_err() {
+            return Ok(None);
+        }
+        self.differs.clear()?;
+        let (rows, width) = (self.outputs.address(), self.size.outputs * size_of::<f32>() / LOAD_BYTES);
+        let comparison = CompareRows { rows, differs: self.differs.address(), width: width as u32 };
+        self.kernels.compare_rows.launch([bucket.rows, 1, 1], threads_for(width / 8 + 1, 256), comparison)?;
+        if self.differs.to_vec(0..1)? != [0] {
+            return Ok(None);
+        }
+        Ok(Some(blake3::hash(bytemuck::cast_slice(&self.output_rows(1)?))))
+    }
+
+    /// Each `turn` takes another layer's matrix, since a step never finds its weights in the L2 cache.
+    pub(super) fn time(&self, bucket: &Bucket, algorithm: &Algorithm, turn: usize) -> Result<Duration> {
+        time_once(self.gpu, self.kernels, || self.multiply(bucket, algorithm, turn))
+    }
+
+    /// Fails unless the algorithm of the first bucket gives what the host does.
+    pub(super) fn compare_with_host(&self, algorithm: &Algorithm) -> Result<()> {
+        self.multiply(&self.buckets[0], algorithm, 0)?;
+        let row = self.output_rows(1)?;
+        let (found, expected): (Vec<f32>, Vec<f32>) =
+            self.group.expected.iter().map(|&(output, product)| (row[output], product)).unzip();
+        // A weight that is not finite is the model's fault, and fails its requests in the sampler.
+        if !expected.iter().all(|product| product.is_finite()) {
+            return Ok(());
+        }
+        require_close(&found, &expected, expected.len().max(1)).map(drop).map_err(|difference| {
+            let (index, size) = (self.gpu.card.index, self.size);
+            DeviceError(format!(
+                "GPU {index}'s matmul of {size} disagrees with the host's on some of its outputs: {difference}; \
+                 use another card or another version of cuBLASLt"
+            ))
+        })
+    }
+
+    /// The first value that `algorithms`, one for each bucket, give differently from their very first row.
+    pub(super) fn first_difference(&self, algorithms: &[Algorithm]) -> Result<Option<String>> {
+        let mut first_row = Vec::new();
+        for (bucket, algorithm) in self.buckets.iter().zip(algorithms) {
+            self.multiply(bucket, algorithm, 0)?;
+            if first_row.is_empty() {
+                first_row = self.output_rows(1)?;
+            }
+            let (found, expected) = (self.output_rows(bucket.rows)?, first_row.repeat(bucket.rows));
+            if let Err(difference) = require_same_bits(&found, &expected, self.size.outputs) {
+                return Ok(Some(difference.to_string()));
+            }
+        }
+        Ok(None)
+    }
+
+    fn multiply(&self, bucket: &Bucket, algorithm: &Algorithm, turn: usize) -> Result<()> {
+        let weight = self.group.matrices[turn % self.group.matrices.len()].values.address();
+        let operands = Operands { weight, inputs: self.inputs.address(), outputs: self.outputs.address() };
+        self.cublas.multiply(&bucket.problem, algorithm, operands)
+    }
+
+    fn output_rows(&self, rows: usize) -> Result<Vec<f32>> {
+        self.outputs.to_vec(0..rows * self.size.outputs)
+    }
+}

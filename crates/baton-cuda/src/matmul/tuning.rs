@@ -1,0 +1,163 @@
+//! Chooses the fastest algorithm for each bucket, among those that give the same bits.
+//!
+//! Algorithms that give the same bits form a class. Timing must not choose the class, or two equal cards
+//! could give different tokens. So the class is fixed first, from the library's suggestions alone.
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+use std::time::Duration;
+
+use super::Invariance;
+use super::probe::Probe;
+use crate::Result;
+use crate::cache::Entry;
+use crate::driver::{Algorithm, Card, cublas_version};
+
+/// Rises with any change to how the class is chosen.
+const RULE_VERSION: u32 = 1;
+/// The most algorithms that are tried for one bucket, of its own and again of others'.
+const CANDIDATES: usize = 32;
+const TIMINGS: usize = 3;
+
+type Class = blake3::Hash;
+
+pub(super) struct Choice {
+    /// One for each bucket.
+    pub(super) algorithms: Vec<Algorithm>,
+    pub(super) invariance: Invariance,
+}
+
+struct Candidate {
+    algorithm: Algorithm,
+    /// `None` if its bits depend on a row's place.
+    class: Option<Class>,
+}
+
+/// Takes the choice from the cache if it still holds, and otherwise makes it.
+pub(super) fn choose(probe: &Probe<'_>) -> Result<Choice> {
+    let mut entry = Entry::open(&cache_key(probe)?);
+    if let Some(choice) = entry.read().map(|bytes| verify(probe, &bytes)).transpose()?.flatten() {
+        return Ok(choice);
+    }
+    tracing::debug!("timing the matmuls of {}", probe.size);
+    let choice = tune(probe)?;
+    if choice.invariance.is_ok() {
+        entry.write(bytemuck::cast_slice(&choice.algorithms));
+    }
+    Ok(choice)
+}
+
+/// The weights are part of it: coarse ones can hide that two algorithms differ, and must not choose for others.
+fn cache_key(probe: &Probe<'_>) -> Result<blake3::Hash> {
+    let Card { name, capability, multiprocessors, .. } = &probe.gpu.card;
+    let machine = format!("{name} {capability} {multiprocessors} {}", cublas_version()?.number);
+    let rows: Vec<usize> = probe.buckets.iter().map(|bucket| bucket.rows).collect();
+    let key = format!("matmul {RULE_VERSION} {machine} {} {rows:?} {:?}", probe.size, probe.group.expected);
+    Ok(blake3::hash(key.as_bytes()))
+}
+
+/// The cached algorithms, if they still agree in every bucket.
+fn verify(probe: &Probe<'_>, cached: &[u8]) -> Result<Option<Choice>> {
+    if cached.len() != probe.buckets.len() * size_of::<Algorithm>() {
+        return Ok(None);
+    }
+    let algorithms: Vec<Algorithm> =
+        cached.chunks(size_of::<Algorithm>()).map(bytemuck::pod_read_unaligned).collect();
+    let Some(class) = probe.bits(&probe.buckets[0], &algorithms[0])? else { return Ok(None) };
+    for (bucket, algorithm) in probe.buckets.iter().zip(&algorithms).skip(1) {
+        if probe.bits(bucket, algorithm)? != Some(class) {
+            return Ok(None);
+        }
+    }
+    Ok(Some(Choice { algorithms, invariance: Ok(class) }))
+}
+
+fn tune(probe: &Probe<'_>) -> Result<Choice> {
+    let mut suggested = Vec::new();
+    for bucket in &probe.buckets {
+        let algorithms = probe.cublas.suggest(&bucket.problem, CANDIDATES)?.into_iter();
+        let candidate = |algorithm| Ok(Candidate { algorithm, class: probe.bits(bucket, &algorithm)? });
+        suggested.push(algorithms.map(candidate).collect::<Result<Vec<_>>>()?);
+    }
+    for class in ranked_classes(&suggested) {
+        if let Some(members) = members_by_bucket(probe, &suggested, class)? {
+            return Ok(Choice { algorithms: fastest(probe, &members)?, invariance: Ok(class) });
+        }
+    }
+
+    let algorithms: Vec<Algorithm> = suggested.iter().map(|candidates| candidates[0].algorithm).collect();
+    let difference =
+        probe.first_difference(&algorithms)?.unwrap_or_else(|| "they vary from run to run".into());
+    let variance =
+        format!("no matmul of {} gives a row the same bits in every batch: {difference}", probe.size);
+    tracing::warn!("{variance}; outputs may depend on the batch");
+    Ok(Choice { algorithms, invariance: Err(variance) })
+}
+
+/// First the class that the most buckets offer. Among equals, the one that the largest buckets prefer.
+fn ranked_classes(suggested: &[Vec<Candidate>]) -> Vec<Class> {
+    let mut seen = HashSet::new();
+    let all = suggested.iter().rev().flatten().filter_map(|candidate| candidate.class);
+    let mut classes: Vec<Class> = all.filter(|&class| seen.insert(class)).collect();
+    let offers = |bucket: &[Candidate], class| bucket.iter().any(|candidate| candidate.class == Some(class));
+    classes.sort_by_key(|&class| Reverse(suggested.iter().filter(|bucket| offers(bucket, class)).count()));
+    classes
+}
+
+/// The algorithms with which each bucket gives the bits of `class`, or `None` if one bucket cannot. A bucket
+/// that was suggested none borrows from the nearest ones.
+fn members_by_bucket(
+    probe: &Probe<'_>,
+    suggested: &[Vec<Candidate>],
+    class: Class,
+) -> Result<Option<Vec<Vec<Algorithm>>>> {
+    let members_of = |index: usize| {
+        suggested[index]
+            .iter()
+            .filter(|candidate| candidate.class == Some(class))
+            .map(|member| member.algorithm)
+    };
+    let mut by_bucket = Vec::new();
+    for (index, bucket) in probe.buckets.iter().enumerate() {
+        let mut members: Vec<Algorithm> = members_of(index).collect();
+        if members.is_empty() {
+            let mut nearest: Vec<usize> = (0..suggested.len()).collect();
+            nearest.sort_by_key(|other| other.abs_diff(index));
+            let mut seen = HashSet::new();
+            let borrowed =
+                nearest.into_iter().flat_map(members_of).filter(|&algorithm| seen.insert(algorithm));
+            for algorithm in borrowed.take(CANDIDATES) {
+                if probe.bits(bucket, &algorithm)? == Some(class) {
+                    members.push(algorithm);
+                }
+            }
+        }
+        if members.is_empty() {
+            return Ok(None);
+        }
+        by_bucket.push(members);
+    }
+    Ok(Some(by_bucket))
+}
+
+fn fastest(probe: &Probe<'_>, members: &[Vec<Algorithm>]) -> Result<Vec<Algorithm>> {
+    let (mut chosen, mut turn) = (Vec::new(), 0);
+    for (bucket, members) in probe.buckets.iter().zip(members) {
+        let (mut best, mut best_time) = (members[0], Duration::MAX);
+        for algorithm in members.iter().filter(|_| members.len() > 1) {
+            for _ in 0..TIMINGS {
+                turn += 1;
+                let time = probe.time(bucket, algorithm, turn)?;
+                if time < best_time {
+                    (best, best_time) = (*algorithm, time);
+                }
+                // Noise does not explain a gap this large.
+                if time / 2 > best_time {
+                    break;
+                }
+            }
+        }
+        chosen.push(best);
+    }
+    Ok(chosen)
+}

@@ -1,0 +1,132 @@
+//! Sampling over several ranks, each of which holds a slice of every row of logits.
+//!
+//! The picks are dealt out in equal shares. A rank receives whole rows only for its own share and draws
+//! from those, and then all ranks gather the draws, which are small.
+
+use std::sync::Arc;
+
+use baton_engine::Pick;
+use baton_model::{Rank, Shape};
+
+use crate::Result;
+use crate::collective::Links;
+use crate::driver::{Address, Buffer, Gpu};
+use crate::kernels::{Drawn, GatherSlices, JoinLogits, Kernels, NONE, PickPlace, StoreSlots, threads_for};
+use crate::sampler::Sampler;
+use crate::staging::{Staging, words_in};
+
+pub(crate) struct SharedSampling {
+    rank: Rank,
+    /// The logits of one row on one rank.
+    slice: usize,
+    most_picks: usize,
+    places: Staging,
+    /// This rank's slice for every pick, on its way out. After the exchange, the whole rows of its share.
+    pub(crate) rows: Buffer<f32>,
+    /// Every rank's slices for this rank's share.
+    pub(crate) incoming: Buffer<f32>,
+}
+
+impl SharedSampling {
+    pub(crate) fn new(gpu: &Arc<Gpu>, shape: &Shape, most_picks: usize) -> Result<Self> {
+        let (rank, slice) = (shape.rank, shape.vocab_stride());
+        let values = most_picks.next_multiple_of(rank.count) * slice;
+        Ok(Self {
+            rank,
+            slice,
+            most_picks,
+            places: Staging::new(gpu, most_picks * words_in::<PickPlace>())?,
+            rows: Buffer::new(gpu, values)?,
+            incoming: Buffer::new(gpu, values)?,
+        })
+    }
+
+    /// Draws `picks`, and leaves all results in `sampler` and all tokens in its slots.
+    pub(crate) fn sample(
+        &mut self,
+        kernels: &Kernels,
+        links: &Links,
+        sampler: &mut Sampler,
+        logits: &Buffer<f32>,
+        picks: &[Pick],
+    ) -> Result<()> {
+        if picks.is_empty() {
+            return Ok(());
+        }
+        let share = picks.len().div_ceil(self.rank.count);
+        self.gather_slices(kernels, logits, picks)?;
+        links.all_to_all(self.rows.address(), self.incoming.address(), share * self.slice)?;
+        self.join_logits(kernels, share)?;
+        let first = self.rank.index * share;
+        let own = &picks[first.min(picks.len())..(first + share).min(picks.len())];
+        sampler.sample_share(kernels, self.rows.address(), self.rank.count * self.slice, own, first)?;
+        links.gather(sampler.drawn.address(), share * words_in::<Drawn>())?;
+        self.store_slots(kernels, sampler, picks.len())
+    }
+
+    /// Gathers one whole row of `logits` at the start of [`Self::rows`].
+    pub(crate) fn gather_row(&self, links: &Links, logits: &Buffer<f32>, output: usize) -> Result<()> {
+        links.gather_from(logits.at(output * self.slice), self.rows.address(), self.slice)
+    }
+
+    /// A function that makes every NCCL call of the two above.
+    pub(crate) fn every_call(&self, sampler: &Sampler) -> impl FnOnce(&Links) -> Result<()> + Send + use<> {
+        let [rows, incoming, drawn] = [self.rows.address(), self.incoming.address(), sampler.drawn.address()];
+        let (slice, largest_share) = (self.slice, self.most_picks.div_ceil(self.rank.count));
+        move |links| {
+            for share in 1..=largest_share {
+                links.all_to_all(rows, incoming, share * slice)?;
+                links.gather(drawn, share * words_in::<Drawn>())?;
+            }
+            links.gather_from(incoming, rows, slice)
+        }
+    }
+
+    pub(crate) fn gather_slices(
+        &mut self,
+        kernels: &Kernels,
+        logits: &Buffer<f32>,
+        picks: &[Pick],
+    ) -> Result<()> {
+        self.places.send(|words| {
+            for (place, pick) in words.extend(picks.len()).iter_mut().zip(picks) {
+                *place = PickPlace {
+                    output: pick.output as i32,
+                    slot: pick.slot.map_or(NONE, |slot| slot.0 as i32),
+                };
+            }
+        })?;
+        let (fours, threads, pieces) = self.pieces_of_slice();
+        let arguments = GatherSlices {
+            places: self.places(),
+            logits: logits.address(),
+            slices: self.rows.address(),
+            fours,
+        };
+        kernels.gather_slices.launch([picks.len(), pieces, 1], threads, arguments)
+    }
+
+    pub(crate) fn join_logits(&self, kernels: &Kernels, share: usize) -> Result<()> {
+        let (fours, threads, pieces) = self.pieces_of_slice();
+        let arguments = JoinLogits { slices: self.incoming.address(), logits: self.rows.address(), fours };
+        kernels.join_logits.launch([share, pieces, self.rank.count], threads, arguments)
+    }
+
+    pub(crate) fn store_slots(&self, kernels: &Kernels, sampler: &Sampler, picks: usize) -> Result<()> {
+        let (drawn, slots, threads) =
+            (sampler.drawn.address(), sampler.slots.address(), threads_for(picks, 256));
+        let arguments = StoreSlots { places: self.places(), drawn, slots, picks: picks as u32 };
+        kernels.store_slots.launch([picks.div_ceil(threads), 1, 1], threads, arguments)
+    }
+
+    fn places(&self) -> Address {
+        self.places.at(0)
+    }
+
+    /// The loads in a slice, the threads of a block, and the blocks that cover a slice.
+    fn pieces_of_slice(&self) -> (u32, usize, usize) {
+        let fours = self.slice / 4;
+        let threads = threads_for(fours, 256);
+        (fours as u32, threads, fours.div_ceil(threads))
+    }
+}

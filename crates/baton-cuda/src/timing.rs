@@ -1,0 +1,53 @@
+//! Times kernels by the card's own clock.
+//!
+//! A kernel that only waits goes first. Behind it the host queues the work, so no time that the card
+//! spends waiting for the host is counted.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_model::Profile;
+
+use crate::Result;
+use crate::driver::Gpu;
+use crate::kernels::{Delay, Kernels, WARP};
+
+/// Long enough for the host to queue one launch, and a whole step of a deep model.
+const ONE_LAUNCH: Duration = Duration::from_micros(60);
+const ONE_STEP: Duration = Duration::from_millis(10);
+/// The empty launches that show what a launch and its event cost.
+const EMPTY_LAUNCHES: usize = 4;
+
+fn delay(kernels: &Kernels, time: Duration) -> Result<()> {
+    kernels.delay.launch([1, 1, 1], WARP, Delay { microseconds: time.as_micros() as u32 })
+}
+
+/// How long the one launch in `work` takes.
+pub(crate) fn time_once(
+    gpu: &Arc<Gpu>,
+    kernels: &Kernels,
+    work: impl FnOnce() -> Result<()>,
+) -> Result<Duration> {
+    let intervals = gpu.time_launches(|| delay(kernels, ONE_LAUNCH).and_then(|()| work()))?;
+    Ok(intervals.iter().map(|interval| interval.time).sum())
+}
+
+/// Adds each launch in `work` to `profile`, less the gap that even an empty launch leaves.
+pub(crate) fn profile(
+    gpu: &Gpu,
+    kernels: &Kernels,
+    profile: &Profile,
+    work: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let intervals = gpu.time_launches(|| {
+        delay(kernels, ONE_STEP)?;
+        (0..EMPTY_LAUNCHES).try_for_each(|_| delay(kernels, Duration::ZERO))?;
+        work()
+    })?;
+    let (empty, launches) = intervals.split_at(EMPTY_LAUNCHES);
+    let gap = empty.iter().map(|interval| interval.time).min().unwrap_or_default();
+    for launch in launches {
+        profile.add(&launch.kernel, launch.time.saturating_sub(gap));
+    }
+    Ok(())
+}
