@@ -1,5 +1,6 @@
 //! The `baton` command.
 
+mod child;
 mod client;
 mod doctor;
 mod run;
@@ -84,7 +85,7 @@ enum Command {
     /// Replay a trace on a simulated fleet, and compare placement policies
     Simulate(baton_bench::simulate::Args),
     /// Show this machine's devices and libraries, and check their kernels
-    Doctor,
+    Doctor(doctor::Args),
     /// Print a script that completes commands and flags in a shell
     Completions {
         /// The shell
@@ -136,7 +137,7 @@ fn execute(cli: Cli) -> Result<ExitCode> {
             block_on(Some(1), client::bench(&sources.extract(&client)?, &args))?
         }
         Command::Simulate(args) => baton_bench::simulate::run(&args)?,
-        Command::Doctor => doctor::run()?,
+        Command::Doctor(args) => return doctor::run(&args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "baton", &mut script);

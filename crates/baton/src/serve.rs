@@ -2,17 +2,16 @@
 
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
-use std::process::{ExitCode, ExitStatus, Stdio};
+use std::process::{ExitCode, ExitStatus};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use baton_router::{Router, RouterConfig};
 use baton_worker::Share;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncBufReadExt, BufReader, Lines};
-use tokio::process::{Child, ChildStdin, ChildStdout, Command};
+use tokio::process::Command;
 
+use crate::child::{Process, worker_command};
 use crate::run::{LAST_WORDS, LISTENING, READY, say, serve_router};
 use crate::signals;
 
@@ -45,11 +44,10 @@ pub(crate) async fn run(
     worker_arguments: Vec<String>,
 ) -> Result<ExitCode> {
     let shutdown = signals::shutdown()?;
-    let program = std::env::current_exe().context("cannot find this program, to start its workers")?;
     let mut workers = Vec::new();
     for index in 0..config.workers.get() {
         let share = Share { index, count: config.workers };
-        workers.push(Supervisor::start(program.clone(), &worker_arguments, share)?);
+        workers.push(Supervisor::start(&worker_arguments, share)?);
     }
     let served = async {
         for worker in &mut workers {
@@ -93,53 +91,14 @@ fn suggest_a_request(address: SocketAddr, flags: &str) {
     say(format_args!("Try:\n  grpcurl {flags} -d '{request}' {target} baton.v1.Inference/Generate"));
 }
 
-/// One run of a worker.
-struct Process {
-    child: Child,
-    output: Lines<BufReader<ChildStdout>>,
-    /// The worker exits when this closes. `Child::wait` would close it, so it is kept apart.
-    lifeline: Option<ChildStdin>,
-}
-
-impl Process {
-    fn spawn(command: &mut Command) -> Result<Self> {
-        let mut child = command.spawn().context("cannot start a worker")?;
-        let output = BufReader::new(child.stdout.take().context("a worker has no output")?).lines();
-        Ok(Self { lifeline: child.stdin.take(), child, output })
-    }
-
-    /// What follows `prefix` on the next line that starts with it, or `None` if the worker ends first.
-    async fn await_line(&mut self, prefix: &str) -> Result<Option<String>> {
-        while let Some(line) = self.output.next_line().await? {
-            if let Some(rest) = line.strip_prefix(prefix) {
-                return Ok(Some(rest.into()));
-            }
-        }
-        Ok(None)
-    }
-}
-
 struct Supervisor {
     command: Command,
     process: Process,
 }
 
 impl Supervisor {
-    fn start(program: PathBuf, arguments: &[String], Share { index, count }: Share) -> Result<Self> {
-        let mut command = Command::new(program);
-        command.arg("worker").args(arguments).arg(format!("--supervised={index}/{count}"));
-        // The arguments already hold every setting, and the rest are the router's.
-        for (name, _) in
-            std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"BATON_"))
-        {
-            command.env_remove(name);
-        }
-        // In a group of its own, Ctrl-C reaches only the router, which first finishes its streams.
-        command
-            .env("BATON_LISTEN", "127.0.0.1:0")
-            .process_group(0)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped());
+    fn start(arguments: &[String], share: Share) -> Result<Self> {
+        let mut command = worker_command(arguments, share)?;
         Ok(Self { process: Process::spawn(&mut command)?, command })
     }
 

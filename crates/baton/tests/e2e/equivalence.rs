@@ -1,5 +1,6 @@
 //! The promise: a job gives the same tokens and the same log-prob bits however it is run.
 
+use baton_check::mixed_jobs;
 use baton_core::*;
 use tokio::process::Command;
 
@@ -12,88 +13,6 @@ pub(crate) type Workers<'a> = &'a dyn Fn(&[&str]) -> Command;
 /// Two choices of the first job outgrow this pool together, so one of them is preempted.
 const SMALL_POOL: [&str; 2] = ["--kv-tokens", "208"];
 
-/// Jobs of every kind, whose prompts end before, on and after page edges and share prefixes.
-pub(crate) fn jobs() -> Vec<JobSpec> {
-    let job = |family: u32, length: u32, task| JobSpec {
-        prompt: (0..length).map(|at| TokenId(40 + (family * 31 + at % 23 * at % 23 * 7) % 300)).collect(),
-        cache_root: PageHash::root("", ""),
-        priority: Priority::Standard,
-        task,
-    };
-    let generate = |max_tokens, change: &dyn Fn(&mut Generation)| {
-        let stopping = Stopping {
-            max_tokens: Some(max_tokens),
-            context_limit: 208,
-            ignore_eos: true,
-            ..Stopping::default()
-        };
-        let sampling = Sampling { seed: 11, ..Sampling::default() };
-        let mut generation = Generation {
-            choices: vec![Some(vec![])],
-            sampling,
-            stopping,
-            logprobs: Some(3),
-            ..Generation::default()
-        };
-        change(&mut generation);
-        Task::Generate(Box::new(generation))
-    };
-    let favourites = |tokens: &[u32]| tokens.iter().map(|&token| (TokenId(token), 40.0)).collect();
-    vec![
-        job(0, 10, generate(110, &|job| job.choices.push(Some(vec![])))),
-        job(1, 1, generate(8, &|job| job.sampling.temperature = 0.0)),
-        job(1, 16, generate(8, &|job| job.sampling.temperature = 1e-4)),
-        job(1, 48, generate(6, &|job| job.choices = vec![Some(vec![]); 3])),
-        job(
-            1,
-            64,
-            generate(12, &|job| {
-                (job.sampling.top_k, job.sampling.top_p, job.sampling.min_p) = (40, 0.9, 0.02)
-            }),
-        ),
-        job(
-            1,
-            150,
-            generate(20, &|job| {
-                job.sampling.dry = Some(Dry { multiplier: 0.8, ..Dry::default() });
-                let Sampling { repetition_penalty, frequency_penalty, presence_penalty, lz_penalty, .. } =
-                    &mut job.sampling;
-                (*repetition_penalty, *frequency_penalty, *presence_penalty, *lz_penalty) =
-                    (1.3, 0.5, -0.4, 0.3);
-            }),
-        ),
-        // It ends before its limit, so with step-ahead its last row is an over-run.
-        job(
-            2,
-            15,
-            generate(40, &|job| {
-                job.sampling.logit_bias = favourites(&[70, 71, 72]);
-                (job.stopping.min_tokens, job.stopping.tokens) =
-                    (5, vec![TokenId(70), TokenId(71), TokenId(72)]);
-            }),
-        ),
-        // It loops, so drafts are right.
-        job(
-            2,
-            17,
-            generate(30, &|job| {
-                (job.sampling.temperature, job.sampling.logit_bias) = (0.0, favourites(&[90]))
-            }),
-        ),
-        job(
-            3,
-            33,
-            generate(40, &|job| {
-                job.constraint = Some(Constraint::Regex("[a-z]{3} is the answer [0-9]{2}".into()));
-                job.sampling.adaptive = true;
-            }),
-        ),
-        job(1, 70, Task::Score(Scoring { first_position: 50, top_logprobs: 2, raw_logits: true })),
-        job(3, 40, Task::Embed(Pooling::Mean)),
-        job(1, 49, Task::Embed(Pooling::Last)),
-    ]
-}
-
 /// What each job gives alone, in one chunk, on one thread, with no cache and no step-ahead.
 pub(crate) struct Plain {
     jobs: Vec<JobSpec>,
@@ -103,7 +22,7 @@ pub(crate) struct Plain {
 
 impl Plain {
     pub(crate) async fn record(workers: Workers<'_>) -> Self {
-        Self::of_jobs(workers, jobs()).await
+        Self::of_jobs(workers, mixed_jobs()).await
     }
 
     pub(crate) async fn of_jobs(workers: Workers<'_>, jobs: Vec<JobSpec>) -> Self {
@@ -252,9 +171,9 @@ fn ambiguous() -> Constraint {
     Constraint::Lark("start: s\ns: s s | s s s | s s s s | /./".into())
 }
 
-/// A job with this grammar, and otherwise the settings of the first of [`jobs`].
+/// A job with this grammar, and otherwise the settings of the first of [`mixed_jobs`].
 fn guided(constraint: Constraint, choices: usize, max_tokens: u32) -> JobSpec {
-    let mut job = jobs().remove(0);
+    let mut job = mixed_jobs().remove(0);
     let Task::Generate(generation) = &mut job.task else { panic!() };
     generation.constraint = Some(constraint);
     generation.choices = vec![Some(vec![]); choices];
@@ -265,7 +184,7 @@ fn guided(constraint: Constraint, choices: usize, max_tokens: u32) -> JobSpec {
 #[tokio::test]
 async fn it_holds_beside_a_grammar_whose_masks_are_late() {
     let workers = |flags: &[&str]| worker_command(&tiny("llama"), flags);
-    let plain = Plain::of_jobs(&workers, [jobs(), vec![guided(ambiguous(), 4, 16)]].concat()).await;
+    let plain = Plain::of_jobs(&workers, [mixed_jobs(), vec![guided(ambiguous(), 4, 16)]].concat()).await;
     plain.compare_in_brief(&workers).await.unwrap();
 }
 

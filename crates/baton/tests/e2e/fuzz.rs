@@ -3,18 +3,18 @@
 #[path = "../../../baton-router/tests/router/support/garble.rs"]
 mod garble;
 
+use baton_check::mixed_jobs;
 use baton_core::{Reason, Report};
 use baton_proto::link::wire;
 use rand::prelude::*;
 
-use crate::equivalence::jobs;
 use crate::link::Link;
 use crate::process::{Server, tiny};
 
 #[tokio::test]
 async fn a_garbled_job_runs_or_is_refused_and_changes_no_other() {
     let worker = Server::worker(&tiny("llama3"), &["--kv-tokens", "4096"]).await;
-    let (mut link, sound) = (Link::dial(&worker).await, jobs());
+    let (mut link, sound) = (Link::dial(&worker).await, mixed_jobs());
     let expected = link.run(&sound).await;
 
     let (random, mut mixed) = (&mut StdRng::seed_from_u64(0), Vec::new());

@@ -7,6 +7,7 @@ mod caller;
 mod commands;
 mod cuda;
 mod diffusion;
+mod doctor;
 mod equivalence;
 mod features;
 mod fuzz;

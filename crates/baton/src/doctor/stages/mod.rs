@@ -1,0 +1,66 @@
+//! The stages of `baton doctor --thorough`.
+
+mod bits;
+mod kernels;
+mod libraries;
+mod ranks;
+mod serving;
+mod speed;
+
+use super::Args;
+use super::device::Device;
+use super::models::{self, Model};
+use super::report::Log;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub(super) enum Stage {
+    /// The libraries and the cards
+    Libraries,
+    /// Every kernel against plain arithmetic, and two layers against the CPU
+    Kernels,
+    /// The same bits in every size of step, with graphs and without
+    Bits,
+    /// A router and two workers, one of which is killed
+    Serving,
+    /// Tensor parallelism
+    Ranks,
+    /// Speed as a share of the device's measured limits
+    Speed,
+}
+
+impl Stage {
+    /// `first` is the model that was asked for, or else the small one.
+    pub(super) fn run(self, args: &Args, first: &Model, log: &mut Log<'_>) {
+        let (device, ranks) = (Device::new(args.device), args.tensor_parallel.get());
+        if self == Self::Libraries {
+            return libraries::run(device, ranks, log);
+        }
+        // The stage of the libraries fails for this.
+        if let Err(error) = device.require(ranks) {
+            return log.skip("the device cannot be used", error);
+        }
+        let limits = (self == Self::Speed).then(|| speed::measure_limits(device, ranks, log)).flatten();
+        let run_model = |model: &Model, log: &mut Log<'_>| match self {
+            Self::Libraries => unreachable!("it runs no model"),
+            Self::Kernels => kernels::run(device, model, log),
+            Self::Bits => bits::run(device, model, log),
+            Self::Serving => serving::run(device, model, ranks, log),
+            Self::Ranks => ranks::run(device, model, log),
+            Self::Speed => speed::run(device, model, ranks, limits?, log),
+        };
+
+        log.model = Some(first.name.clone());
+        run_model(first, log);
+        if args.model.is_some() || matches!(device, Device::Cpu(_)) {
+            return;
+        }
+        for name in models::larger_shapes() {
+            log.model = Some(name.to_owned());
+            let Some(model) = log.prepare("its config", || Model::open(name)) else { continue };
+            match device.require_room(&model.checkpoint, ranks, 0, 1) {
+                Ok(()) => _ = run_model(&model, log),
+                Err(error) => log.skip("the whole model", error),
+            }
+        }
+    }
+}

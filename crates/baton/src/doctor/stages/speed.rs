@@ -1,0 +1,122 @@
+//! Three workloads as shares of the device's measured limits, with each kernel's part in them.
+
+use std::fmt::{self, Display};
+
+use baton_check::{Outcome, Workload};
+use baton_engine::Executor;
+use serde::Serialize;
+
+use crate::doctor::device::{Device, Limits, Loaded};
+use crate::doctor::models::Model;
+use crate::doctor::report::Log;
+
+const CROWD: usize = 256;
+const LONG_PROMPT: usize = 8000;
+
+#[derive(Serialize)]
+struct Speed {
+    tokens_per_second: f64,
+    bandwidth_share: f64,
+    arithmetic_share: f64,
+    /// The time in which no kernel ran: the gaps between launches, and waits for the host.
+    idle_share: f64,
+    /// The longest first.
+    kernels: Vec<KernelShare>,
+}
+
+#[derive(Serialize)]
+struct KernelShare {
+    name: String,
+    launches: usize,
+    seconds: f64,
+    /// Of the time of all kernels.
+    share: f64,
+}
+
+pub(super) fn measure_limits(device: Device, ranks: usize, log: &mut Log<'_>) -> Option<Limits> {
+    let limits = log.prepare("limits", || device.measure_limits(ranks))?;
+    log.measured("limits", &limits);
+    Some(limits)
+}
+
+pub(super) fn run(
+    device: Device,
+    model: &Model,
+    ranks: usize,
+    limits: Limits,
+    log: &mut Log<'_>,
+) -> Option<()> {
+    let context = model.checkpoint.shape().context;
+    let kv_tokens = workloads(context, CROWD).iter().map(|(_, workload)| workload.kv_tokens()).max()?;
+    if let Err(error) = device.require_room(&model.checkpoint, ranks, kv_tokens, 1) {
+        log.skip("the workloads", error);
+        return None;
+    }
+    let mut loaded = log.prepare("loading the model", || device.load(&model.checkpoint, ranks, kv_tokens))?;
+    for (name, workload) in workloads(context, CROWD.min(loaded.executor.capacity().slots as usize)) {
+        let speed = log.prepare(&name, || measure(&workload, &mut loaded, limits))?;
+        log.measured(&name, &speed);
+    }
+    Some(())
+}
+
+/// Each is cut to the model's `context`.
+fn workloads(context: usize, streams: usize) -> [(String, Workload); 3] {
+    let decode = |prompts: Vec<usize>, steps: usize| {
+        let steps = steps.min(context / 2);
+        Workload { prompts: prompts.into_iter().map(|prompt| prompt.min(context - steps)).collect(), steps }
+    };
+    // From 8 to 327 tokens, in no order. Over the decode, a context then has 200 on average.
+    let mixed = (0..streams).map(|stream| 8 + stream * 97 % 320).collect();
+    let long = LONG_PROMPT.min(context);
+    [
+        ("one stream".into(), decode(vec![128], 256)),
+        (format!("{streams} streams"), decode(mixed, 64)),
+        (format!("a prompt of {long} tokens"), Workload { prompts: vec![long], steps: 0 }),
+    ]
+}
+
+fn measure(workload: &Workload, loaded: &mut Loaded, limits: Limits) -> Outcome<Speed> {
+    let measurement = workload.measure(&mut loaded.executor)?;
+    let times = workload.profile(&mut loaded.executor, &loaded.profile)?;
+    let (elapsed, busy) = (
+        measurement.elapsed.as_secs_f64(),
+        times.values().map(|kernel| kernel.time.as_secs_f64()).sum::<f64>(),
+    );
+    let mut kernels = Vec::new();
+    for (name, kernel) in times {
+        let seconds = kernel.time.as_secs_f64();
+        kernels.push(KernelShare { name, launches: kernel.launches, seconds, share: seconds / busy });
+    }
+    kernels.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+    Ok(Speed {
+        tokens_per_second: measurement.tokens as f64 / elapsed,
+        bandwidth_share: measurement.bytes / elapsed / limits.bytes_per_second,
+        arithmetic_share: measurement.flops / elapsed / limits.flops_per_second,
+        idle_share: (1.0 - busy / elapsed).max(0.0),
+        kernels,
+    })
+}
+
+impl Display for Limits {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.1} GB/s, {:.0} GFLOP/s", self.bytes_per_second / 1e9, self.flops_per_second / 1e9)
+    }
+}
+
+impl Display for Speed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [bandwidth, arithmetic, idle] =
+            [self.bandwidth_share, self.arithmetic_share, self.idle_share].map(|share| 100.0 * share);
+        write!(
+            f,
+            "{:.0} tokens/s, {bandwidth:.1}% of the bandwidth, {arithmetic:.1}% of the arithmetic, {idle:.1}% idle",
+            self.tokens_per_second
+        )?;
+        for KernelShare { name, launches, seconds, share } in &self.kernels {
+            let each = 1e6 * seconds / *launches as f64;
+            write!(f, "\n{:>5.1}%  {name:<28} {launches:>6} × {each:.1} µs", 100.0 * share)?;
+        }
+        Ok(())
+    }
+}

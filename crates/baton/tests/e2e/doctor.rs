@@ -1,0 +1,148 @@
+//! `baton doctor --thorough`, on the CPU and on the emulator, sound and with planted faults.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::cuda::emulator::{Environment, LIBRARIES, environment};
+use crate::process::{baton, run, tiny};
+
+const STAGES: [&str; 6] = ["libraries", "kernels", "bits", "serving", "ranks", "speed"];
+
+/// Returns the report's stages, after checking that the exit status agrees with them.
+async fn doctor(flags: &[&str], environment: Environment) -> Vec<Value> {
+    let mut command = baton(&[&["doctor", "--thorough", "--json"], flags].concat());
+    command.envs(environment);
+    let (succeeded, output, errors) = run(command, "").await;
+    let report: Value = serde_json::from_str(&output).unwrap_or_else(|_| panic!("{output}{errors}"));
+    let stages = report["stages"].as_array().unwrap().clone();
+    assert_eq!(succeeded, stages.iter().all(|stage| stage["outcome"] != "failed"), "{output}");
+    stages
+}
+
+async fn on_emulator(flags: &[&str], settings: &[(&str, &str)]) -> Vec<Value> {
+    doctor(flags, environment(&LIBRARIES, settings)).await
+}
+
+fn assert_outcomes(stages: &[Value], expected: [&str; 6]) {
+    let found: Vec<_> = stages.iter().map(|stage| [&stage["name"], &stage["outcome"]]).collect();
+    let expected: Vec<_> = STAGES.into_iter().zip(expected).map(<[&str; 2]>::from).collect();
+    assert_eq!(serde_json::json!(found), serde_json::json!(expected), "{stages:#?}");
+}
+
+fn checks(stage: &Value) -> &[Value] {
+    stage["checks"].as_array().unwrap()
+}
+
+fn assert_measured(speed: &Value, attention: &str) {
+    let workloads: Vec<_> = checks(speed).iter().filter(|check| check["model"] == "small").collect();
+    assert_eq!(workloads.len(), 3);
+    for figures in workloads.iter().map(|workload| &workload["figures"]) {
+        for figure in ["tokens_per_second", "bandwidth_share", "arithmetic_share"] {
+            assert!(figures[figure].as_f64().unwrap() > 0.0, "{figures}");
+        }
+        let kernels = figures["kernels"].as_array().unwrap();
+        let total: f64 = kernels.iter().map(|kernel| kernel["share"].as_f64().unwrap()).sum();
+        assert!((total - 1.0).abs() < 1e-6, "{figures}");
+        assert!(kernels.iter().any(|kernel| kernel["name"].as_str().unwrap().starts_with(attention)));
+    }
+}
+
+#[tokio::test]
+async fn every_stage_passes_on_the_cpu() {
+    let stages = doctor(&["--device=cpu"], Vec::new()).await;
+    assert_outcomes(&stages, ["passed"; 6]);
+    assert_measured(&stages[5], "attention");
+}
+
+#[tokio::test]
+async fn every_stage_passes_on_the_emulator_and_checks_every_kernel() {
+    let stages = on_emulator(&[], &[]).await;
+    assert_outcomes(&stages, ["passed"; 6]);
+    assert_measured(&stages[5], "attend_");
+    assert!(checks(&stages[0])[0]["detail"].as_str().unwrap().ends_with("/emulator.so"));
+    let too_large = checks(&stages[1]).last().unwrap();
+    assert!(too_large["model"] == "llama-3.1-8b" && too_large["outcome"] == "skipped", "{too_large}");
+
+    let names = checks(&stages[1]).iter().flat_map(|check| check["name"].as_str().unwrap().split(' '));
+    let names: Vec<&str> = names.collect();
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../baton-cuda/kernels");
+    for file in std::fs::read_dir(folder).unwrap().flatten().filter(|file| file.file_name() != "probes.cu") {
+        for declaration in std::fs::read_to_string(file.path()).unwrap().split("\nKERNEL(").skip(1) {
+            let kernel = declaration.split(',').next().unwrap();
+            assert!(names.contains(&kernel), "the doctor does not check {kernel}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_planted_fault_fails_its_stage_with_the_kernel_the_shape_and_the_value() {
+    let bug = |text, replacement| vec![("REPLACE", text), ("WITH", replacement)];
+    for (stage, settings, words) in [
+        (
+            "kernels",
+            bug("(1.0f + expf(-gate))", "(1.0f + expf(gate))"),
+            "silu_multiply (SiLU(gate) × up): row 0, column",
+        ),
+        // The narrow layer of a worker's start-up has no column this far out.
+        (
+            "kernels",
+            bug("float4 w = args.weight[four]", "float4 w = args.weight[four % 32]"),
+            "add_norm (attention's norm): row 0, column 128 of 273 × 192 is",
+        ),
+        ("kernels", vec![("MATMUL", "wrong-when-large")], "matmul of 192 × 256 disagrees with the host's"),
+        ("bits", vec![("MATMUL", "algorithm-varies")], "no matmul of 192 × 256 gives a row the same bits"),
+        ("serving", vec![("MATMUL", "algorithm-varies")], "a crowd: request"),
+        (
+            "ranks",
+            vec![("FAULT", "skipped-all-reduce"), ("CARDS", "2")],
+            "the sum over 2 GPUs gave a wrong result: row 0",
+        ),
+    ] {
+        let report = on_emulator(&["--stage", stage], &settings).await.remove(0);
+        assert!(
+            report["outcome"] == "failed" && report["reason"].as_str().unwrap().contains(words),
+            "{report:#}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_crash_or_a_hang_hides_no_later_stage() {
+    let overrun = [("REPLACE", "four < args.fours"), ("WITH", "four <= args.fours")];
+    let stages = on_emulator(&[], &overrun).await;
+    assert_outcomes(&stages, ["failed"; 6]);
+    let reason = stages[1]["reason"].as_str().unwrap();
+    assert!(
+        reason.starts_with("small, one layer, kernel by kernel: ") && reason.contains("SIGSEGV"),
+        "{reason}"
+    );
+
+    let stages = on_emulator(&["--stuck-seconds=1"], &[("FAULT", "hung-driver")]).await;
+    assert_outcomes(&stages, ["failed"; 6]);
+    assert!(stages[5]["reason"].as_str().unwrap().contains("it did not end in 1s"), "{stages:#?}");
+}
+
+#[tokio::test]
+async fn a_stage_that_cannot_run_is_skipped_with_the_reason() {
+    let ranks = on_emulator(&["--stage=ranks"], &[("CARDS", "1")]).await.remove(0);
+    assert!(
+        ranks["outcome"] == "skipped" && ranks["reason"].as_str().unwrap().contains("only one GPU"),
+        "{ranks}"
+    );
+
+    let stages = on_emulator(&["--device=cuda"], &[("CARDS", "0")]).await;
+    assert_outcomes(&stages, ["failed", "skipped", "skipped", "skipped", "skipped", "skipped"]);
+    assert!(stages.iter().all(|stage| stage["reason"].as_str().unwrap().contains("sees no GPU")));
+}
+
+#[tokio::test]
+async fn a_config_gives_the_shape_and_a_missing_one_is_an_error() {
+    let config = format!("--model={}/config.json", tiny("qwen3"));
+    let kernels = doctor(&["--device=cpu", "--stage=kernels", &config], Vec::new()).await.remove(0);
+    assert!(kernels["outcome"] == "passed" && kernels.to_string().contains("273 × 512"), "{kernels:#}");
+
+    let (succeeded, _, errors) =
+        run(baton(&["doctor", "--thorough", "--model=./absent/config.json"]), "").await;
+    assert!(!succeeded && errors.contains("./absent/config.json"), "{errors}");
+}
