@@ -14,7 +14,7 @@ const STACK_BYTES: usize = 64 << 20;
 type Task = Box<dyn FnOnce() + Send>;
 
 /// A task starts while fewer than `width` of its class and higher ones run. So it never waits for a lower
-/// class, not even for a task that has already begun.
+/// class, not even for a task that has already begun. One owner leaves a thread to the others, if there are two.
 pub(crate) struct Pool<Owner>(Arc<Shared<Owner>>);
 
 struct Shared<Owner> {
@@ -34,19 +34,25 @@ struct State<Owner> {
 
 /// A self-clocked fair queue. Tasks go in the order in which they would end if all owners worked at one rate.
 struct Class<Owner> {
-    /// By that end, and then by arrival.
-    queue: BTreeMap<(u64, u64), Task>,
+    queue: BTreeMap<Turn, (Owner, Task)>,
     arrivals: u64,
-    /// The end of the task that started last.
+    /// The latest end of a task that has started.
     clock: u64,
     /// The end of each owner's newest task.
     ends: HashMap<Owner, u64>,
-    running: usize,
+    /// The owner of each task that runs.
+    running: Vec<Owner>,
 }
 
-impl<Owner: Eq + Hash> Class<Owner> {
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Turn {
+    end: u64,
+    arrival: u64,
+}
+
+impl<Owner: Copy + Eq + Hash> Class<Owner> {
     fn new() -> Self {
-        Self { queue: BTreeMap::new(), arrivals: 0, clock: 0, ends: HashMap::new(), running: 0 }
+        Self { queue: BTreeMap::new(), arrivals: 0, clock: 0, ends: HashMap::new(), running: Vec::new() }
     }
 
     fn push(&mut self, owner: Owner, cost: u64, task: Task) {
@@ -56,17 +62,30 @@ impl<Owner: Eq + Hash> Class<Owner> {
         let end = self.ends.entry(owner).or_default();
         *end = self.clock.max(*end) + cost.max(1);
         self.arrivals += 1;
-        self.queue.insert((*end, self.arrivals), task);
+        self.queue.insert(Turn { end: *end, arrival: self.arrivals }, (owner, task));
     }
 
-    fn pop(&mut self) -> Task {
-        let ((end, _), task) = self.queue.pop_first().expect("the class was chosen for having a task");
-        self.clock = end;
-        task
+    /// The first task whose owner runs fewer than `most`.
+    fn next_turn(&self, most: usize) -> Option<Turn> {
+        let may_start =
+            |owner: &Owner| self.running.iter().filter(|running| *running == owner).count() < most;
+        self.queue.iter().find(|(_, (owner, _))| may_start(owner)).map(|(&turn, _)| turn)
+    }
+
+    fn start(&mut self, turn: Turn) -> (Owner, Task) {
+        let (owner, task) = self.queue.remove(&turn).expect("the turn was just found");
+        self.clock = self.clock.max(turn.end);
+        self.running.push(owner);
+        (owner, task)
+    }
+
+    fn finish(&mut self, owner: Owner) {
+        let place = self.running.iter().position(|running| *running == owner).expect("its task was running");
+        self.running.swap_remove(place);
     }
 }
 
-impl<Owner: Eq + Hash + Send + 'static> Pool<Owner> {
+impl<Owner: Copy + Eq + Hash + Send + 'static> Pool<Owner> {
     pub(crate) fn new(name: &'static str, width: usize) -> Self {
         let state = State { classes: std::array::from_fn(|_| Class::new()), idle: 0, is_closed: false };
         Self(Arc::new(Shared { name, width, state: Mutex::new(state), can_start: Condvar::new() }))
@@ -99,16 +118,24 @@ impl<Owner> Shared<Owner> {
     }
 }
 
-impl<Owner: Eq + Hash + Send + 'static> Shared<Owner> {
-    /// The class whose first task may start now.
-    fn next_class(&self, state: &State<Owner>) -> Option<usize> {
-        let class = state.classes.iter().rposition(|class| !class.queue.is_empty())?;
-        let running: usize = state.classes[class..].iter().map(|class| class.running).sum();
-        (running < self.width).then_some(class)
+impl<Owner: Copy + Eq + Hash + Send + 'static> Shared<Owner> {
+    /// The task that may start now, with its class.
+    fn next_task(&self, state: &State<Owner>) -> Option<(usize, Turn)> {
+        let mut running = 0;
+        for (index, class) in state.classes.iter().enumerate().rev() {
+            running += class.running.len();
+            if running >= self.width {
+                return None;
+            }
+            if let Some(turn) = class.next_turn((self.width - 1).max(1)) {
+                return Some((index, turn));
+            }
+        }
+        None
     }
 
     fn wake_a_thread(self: &Arc<Self>, state: &mut State<Owner>) {
-        if self.next_class(state).is_none() {
+        if self.next_task(state).is_none() {
             return;
         }
         if state.idle > 0 {
@@ -128,19 +155,18 @@ impl<Owner: Eq + Hash + Send + 'static> Shared<Owner> {
     fn work(self: Arc<Self>) {
         let mut state = self.state();
         while !state.is_closed {
-            let Some(class) = self.next_class(&state) else {
+            let Some((class, turn)) = self.next_task(&state) else {
                 state = self.can_start.wait(state).unwrap_or_else(PoisonError::into_inner);
                 continue;
             };
-            let task = state.classes[class].pop();
-            state.classes[class].running += 1;
+            let (owner, task) = state.classes[class].start(turn);
             state.idle -= 1;
             self.wake_a_thread(&mut state);
             drop(state);
             // The panic hook logs it, and the task's owner sees that it never finished.
             catch_unwind(AssertUnwindSafe(task)).ok();
             state = self.state();
-            state.classes[class].running -= 1;
+            state.classes[class].finish(owner);
             state.idle += 1;
         }
     }
@@ -175,7 +201,7 @@ mod tests {
     fn a_task_never_waits_for_a_lower_class() {
         let pool = Pool::new("test", 1);
         let held = Priority::ALL.map(|priority| occupy(&pool, priority));
-        assert!(pool.0.state().classes.iter().all(|class| class.running == 1));
+        assert!(pool.0.state().classes.iter().all(|class| class.running.len() == 1));
         drop(held);
     }
 
@@ -193,6 +219,20 @@ mod tests {
         }
         drop((held, sender));
         assert_eq!(order.iter().collect::<String>(), "cabaaz");
+    }
+
+    #[test]
+    fn one_owner_leaves_a_thread_to_the_others() {
+        let pool = Pool::new("test", 2);
+        let held = occupy(&pool, Standard);
+        let (sender, order) = mpsc::channel();
+        for (owner, cost) in [('x', 1), ('a', 100)] {
+            let sender = sender.clone();
+            pool.spawn(Standard, owner, cost, move || sender.send(owner).unwrap());
+        }
+        assert_eq!(order.recv(), Ok('a'));
+        drop(held);
+        assert_eq!(order.recv(), Ok('x'));
     }
 
     #[test]

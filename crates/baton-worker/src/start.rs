@@ -71,8 +71,8 @@ impl Preparer {
         Self {
             model,
             memory,
-            ordinary: Pool::new("prepare", width(4, 1)),
-            slow: Pool::new("compile", width(4, 1)),
+            ordinary: Pool::new("prepare", width(4, 2)),
+            slow: Pool::new("compile", width(4, 2)),
         }
     }
 
