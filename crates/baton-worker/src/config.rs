@@ -71,7 +71,6 @@ pub struct WorkerConfig {
     pub stuck_seconds: u32,
     /// The host memory for callers' jobs and their running choices, in MiB. Beyond it, they wait. By default,
     /// 192 on the CPU and 1,024 with GPUs.
-    #[serde(skip)]
     pub caller_memory_mib: Option<NonZeroUsize>,
     /// The part of the machine that is this worker's.
     #[doc(hidden)]

@@ -92,6 +92,7 @@ impl Section for WorkerConfig {
         ("random-weights", "true|false", "Make the weights up, to benchmark from a config.json alone"),
         ("drain-seconds", "SECONDS", "How long generations that cannot move may go on after SIGTERM"),
         ("stuck-seconds", "SECONDS", "A step that takes longer ends the worker"),
+        ("caller-memory-mib", "MIB", "The host memory held for requests [default: 192, or 1024 with GPUs]"),
     ];
 }
 

@@ -5,7 +5,7 @@ use baton_proto::v1::*;
 use tempfile::TempDir;
 use tonic::Code;
 
-use crate::caller::{ask, continue_ids};
+use crate::caller::{ask, continue_ids, seeded};
 use crate::process::{Server, fixture, pair, tiny};
 
 /// Few enough values that a random model gets to the end of one.
@@ -316,4 +316,20 @@ async fn a_session_cancels_one_generation() {
     };
     assert_eq!(finished.reason(), FinishReason::Cancelled);
     router.await_idle().await;
+}
+
+#[tokio::test]
+async fn choices_and_requests_that_outgrow_the_workers_memory_take_turns_and_give_the_same() {
+    let request = |seed| GenerateRequest {
+        n: Some(24),
+        sampling: seeded(seed),
+        ..constrained(Kind::JsonSchema(format!(r#"{{"type": "string", "maxLength": {}}}"#, 20 + seed)))
+    };
+    let mut answers = Vec::new();
+    for flags in [&[][..], &["--caller-memory-mib=1"]] {
+        let (router, _worker) = pair(&tiny("llama"), flags).await;
+        let replies = futures::future::join_all((0..4).map(|seed| router.complete(request(seed)))).await;
+        answers.push(replies.into_iter().map(|reply| reply.unwrap().choices).collect::<Vec<_>>());
+    }
+    assert!(answers[0] == answers[1] && answers[0].iter().all(|choices| choices.len() == 24));
 }
