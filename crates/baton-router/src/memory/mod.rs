@@ -11,7 +11,7 @@ mod upload;
 
 use std::future::poll_fn;
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use axum::body::Body;
 use axum::extract::Request;
@@ -27,9 +27,6 @@ pub(crate) use budget::Budget;
 use download::Download;
 use upload::Upload;
 
-/// A larger message takes over a millisecond to decode.
-const QUICK_TO_DECODE_BYTES: usize = 1 << 20;
-
 /// Serves a request, and charges both its bodies to `account`. Fails if it is aborted before its reply begins.
 pub(crate) async fn meter(
     account: &Account,
@@ -39,13 +36,13 @@ pub(crate) async fn meter(
 ) -> Result<Response> {
     let (head, body) = request.into_parts();
     let upload = Upload::new(body, &head, protocol, account);
-    let buffer = Arc::downgrade(upload.buffer());
+    let decodes_next = upload.decodes_next();
     let mut serving = pin!(next.run(Request::from_parts(head, Body::new(upload))));
-    // A message is decoded in the poll that reads its last byte. For a large one, the thread first hands its
-    // other tasks over.
+    // Before it decodes a large message, the thread hands its other tasks over.
     let serving = poll_fn(|cx| {
-        let is_large = buffer.upgrade().is_some_and(|buffer| buffer.bytes() > QUICK_TO_DECODE_BYTES);
-        if is_large && Handle::current().runtime_flavor() == RuntimeFlavor::MultiThread {
+        if decodes_next.swap(false, Relaxed)
+            && Handle::current().runtime_flavor() == RuntimeFlavor::MultiThread
+        {
             block_in_place(|| serving.as_mut().poll(cx))
         } else {
             serving.as_mut().poll(cx)

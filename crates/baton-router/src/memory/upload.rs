@@ -2,6 +2,8 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -18,15 +20,24 @@ use crate::protocol::Protocol;
 
 /// How long an unfinished request may send nothing.
 const SILENCE: Duration = Duration::from_secs(30);
+/// A larger message takes over a millisecond to decode.
+const QUICK_TO_DECODE_BYTES: usize = 1 << 20;
+
+/// `None` is the end of the body.
+type NextFrame = Option<Result<Frame<Bytes>, axum::Error>>;
 
 pub(super) struct Upload {
     body: Body,
     account: Account,
     /// The buffer of whoever reads the body. It is made as large as a message says that it is, and does not shrink.
-    buffer: Arc<Charge>,
+    buffer: Charge,
     framing: Framing,
     /// Runs while the caller owes more of the body.
     silence: Option<Pin<Box<Sleep>>>,
+    /// The end of a large message, which is kept until the next poll. Its reader decodes it as soon as it has this.
+    delayed: Option<NextFrame>,
+    /// Set with `delayed`, and cleared by whoever polls the reader.
+    decodes_next: Arc<AtomicBool>,
 }
 
 enum Framing {
@@ -50,14 +61,21 @@ impl Upload {
                 Framing::Grpc { messages: GrpcMessages::default(), is_stream }
             }
         };
-        let upload =
-            Self { body, account: account.clone(), buffer: account.charge(0).into(), framing, silence: None };
+        let upload = Self {
+            body,
+            account: account.clone(),
+            buffer: account.charge(0),
+            framing,
+            silence: None,
+            delayed: None,
+            decodes_next: Arc::default(),
+        };
         upload.expect(upload.body.size_hint().lower() as usize);
         upload
     }
 
-    pub(super) fn buffer(&self) -> &Arc<Charge> {
-        &self.buffer
+    pub(super) fn decodes_next(&self) -> Arc<AtomicBool> {
+        Arc::clone(&self.decodes_next)
     }
 
     /// A message that is too large costs nothing, since its reader refuses it at once.
@@ -85,6 +103,15 @@ impl Upload {
         self.expect(message_bytes);
     }
 
+    /// Whether `frame`, which has been received, is the end of a call's only message, and that is large.
+    fn ends_large_message(&self, frame: &NextFrame) -> bool {
+        let is_end = match &self.framing {
+            Framing::Http { .. } => frame.is_none(),
+            Framing::Grpc { messages, is_stream } => !is_stream && !messages.is_inside_one(),
+        };
+        is_end && self.buffer.bytes() > QUICK_TO_DECODE_BYTES
+    }
+
     fn may_rest(&self) -> bool {
         matches!(&self.framing, Framing::Grpc { messages, is_stream: true } if !messages.is_inside_one())
     }
@@ -94,20 +121,26 @@ impl HttpBody for Upload {
     type Data = Bytes;
     type Error = axum::Error;
 
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context,
-    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<NextFrame> {
         if self.account.abort_error().is_some() {
             // The reader is about to be dropped.
             return Poll::Pending;
+        }
+        if let Some(frame) = self.delayed.take() {
+            return Poll::Ready(frame);
         }
         if let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(cx) {
             self.silence = None;
             if let Some(data) = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref()) {
                 self.receive(data);
             }
-            return Poll::Ready(frame);
+            if !self.ends_large_message(&frame) {
+                return Poll::Ready(frame);
+            }
+            self.delayed = Some(frame);
+            self.decodes_next.store(true, Relaxed);
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
         }
         if !self.may_rest() {
             ready!(self.silence.get_or_insert_with(|| Box::pin(sleep(SILENCE))).as_mut().poll(cx));
@@ -119,7 +152,7 @@ impl HttpBody for Upload {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.delayed.is_none() && self.body.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
@@ -171,6 +204,28 @@ mod tests {
     use crate::memory::Budget;
 
     const SESSION: &str = "/baton.v1.Inference/Session";
+
+    #[tokio::test]
+    async fn only_the_end_of_a_large_message_warns_of_its_decoding() {
+        for (protocol, kib, expected) in [
+            (Protocol::Grpc, 8, vec![]),
+            (Protocol::Grpc, 2048, vec![2048, 2049]),
+            (Protocol::Http, 2048, vec![2049]),
+        ] {
+            let account = Budget::new(16 << 20, Default::default()).open();
+            let prefix = [&[0], &(kib * 1024_u32).to_be_bytes()[..]].concat();
+            let frames = stream::iter([prefix]).chain(stream::repeat(vec![7; 1024]).take(kib as usize));
+            let head = axum::http::Request::new(()).into_parts().0;
+            let mut upload =
+                Upload::new(Body::from_stream(frames.map(Ok::<_, Infallible>)), &head, protocol, &account);
+            let mut warned = Vec::new();
+            for index in 0..=kib + 1 {
+                assert_eq!(upload.frame().await.is_some(), index <= kib);
+                warned.extend(upload.decodes_next().swap(false, Relaxed).then_some(index));
+            }
+            assert_eq!(warned, expected);
+        }
+    }
 
     #[tokio::test(start_paused = true)]
     async fn only_a_stream_between_its_messages_may_fall_silent() {

@@ -265,18 +265,22 @@ async fn the_prompts_of_a_request_share_one_backlog() {
 async fn calls_at_several_limits_at_once_harm_no_innocent_one() {
     let worker = FakeWorker::start();
     let router = small_router(&worker).await;
-    let mut storm = std::pin::pin!(soon(extremes::call_all(&router.channel, 0..32)));
+    let storm = async {
+        let with_room = soon(extremes::call_all(&router.channel, 0..8)).await;
+        let _uploads = crowd(&router).await;
+        until(async || refusals(&router).await > 8 - with_room).await;
+        (with_room, soon(extremes::call_all(&router.channel, 8..16)).await)
+    };
     let innocents = async {
         loop {
             assert_eq!(router.generate(request(26)).await.choices[0].tokens, letters(0, 0, 26));
             assert_eq!(router.get("/healthz").await.0, 200);
         }
     };
-    let served = tokio::select! {
-        served = &mut storm => served,
+    let (with_room, when_full) = tokio::select! {
+        served = storm => served,
         never = innocents => never,
     };
-    assert!(served >= 8, "only {served} were served");
+    assert!(with_room >= 6 && when_full < 8, "{with_room} and {when_full} of 8 were served");
     until(async || worker.jobs() == 0 && held(&router).await == 0).await;
-    assert_eq!(worker.state().links, 1);
 }

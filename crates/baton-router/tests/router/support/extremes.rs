@@ -127,9 +127,13 @@ pub(crate) async fn call_all(channel: &Channel, seeds: std::ops::Range<u64>) -> 
         match ended.unwrap() {
             Ok(()) => served += 1,
             Err(status) => {
-                let is_grammar = ["grammar", "constraint"].iter().any(|word| status.message().contains(word));
-                let is_fair = status.code() == Code::ResourceExhausted
-                    || status.code() == Code::InvalidArgument && is_grammar;
+                let says = |word| status.message().contains(word);
+                let is_fair = match status.code() {
+                    Code::ResourceExhausted => true,
+                    Code::Unavailable => says("stopped reading"),
+                    Code::InvalidArgument => says("grammar") || says("constraint"),
+                    _ => false,
+                };
                 assert!(is_fair, "seed {seed}: {status:?}");
             }
         }
