@@ -219,6 +219,11 @@ impl<E: Executor> Engine<E> {
         self.scheduler.running_bytes()
     }
 
+    #[cfg(test)]
+    pub(crate) fn idle_copy_bytes(&self) -> usize {
+        self.scheduler.idle_copy_bytes()
+    }
+
     /// Ends every job that `ends` picks, with no report.
     pub fn cancel(&mut self, ends: impl Fn(JobKey) -> bool) {
         self.scheduler.cancel(ends);

@@ -104,15 +104,28 @@ impl Sequence {
         Some(choice.rules.as_mut())
     }
 
-    /// The host memory that it takes while it runs. Each choice but the first is charged its copy of the prompt.
+    /// The host memory that it takes while it runs.
     pub(crate) fn running_bytes(&self) -> usize {
-        let (index, rules) = match &self.work {
-            Work::Generate(choice) => (choice.index, &choice.rules),
-            Work::Denoise(choice) => (choice.index, &choice.rules),
+        let rules = match &self.work {
+            Work::Generate(choice) => &choice.rules,
+            Work::Denoise(choice) => &choice.rules,
             Work::Score(_) | Work::Embed { .. } => return 0,
         };
-        let prompt = if index == 0 { 0 } else { self.prompt_tokens * BYTES_PER_TOKEN };
-        prompt + rules.running_bytes()
+        self.prompt_copy_bytes() + rules.running_bytes()
+    }
+
+    /// Each choice but the first is charged the copy of the prompt that it makes with its first token.
+    pub(crate) fn prompt_copy_bytes(&self) -> usize {
+        match self.work {
+            Work::Generate(Choice { index: 1.., .. }) | Work::Denoise(Denoising { index: 1.., .. }) => {
+                self.prompt_tokens * BYTES_PER_TOKEN
+            }
+            _ => 0,
+        }
+    }
+
+    pub(crate) fn has_output(&self) -> bool {
+        self.first_wanted() >= self.prompt_tokens
     }
 
     /// The first position whose result is still wanted. Only those before it may come from the cache.

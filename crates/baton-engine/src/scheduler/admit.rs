@@ -56,13 +56,23 @@ impl Scheduler {
             return;
         }
         let (mut index, mut held) = (0, self.held_bytes());
+        let has_many_idle_copies = self.has_many_idle_copies();
+        // The bytes of the first waiter that lacks host memory.
+        let mut lacking = None;
         while let Some(waiter) = self.waiting.get(index) {
             if self.still_follows(waiter) {
                 index += 1;
                 continue;
             }
-            let room = self.room_for(&waiter.sequence, held);
-            if matches!(room, Room::Lacking) {
+            let sequence = &waiter.sequence;
+            let room = self.room_for(sequence, held);
+            let would_copy = !sequence.has_output() && sequence.prompt_copy_bytes() > 0;
+            let is_held_back = would_copy && has_many_idle_copies
+                || lacking.is_some_and(|lacking| !self.may_pass(sequence, lacking));
+            if is_held_back || matches!(room, Room::Lacking) {
+                if !is_held_back {
+                    lacking.get_or_insert(sequence.running_bytes());
+                }
                 let waiter = &mut self.waiting[index];
                 (waiter.follows, waiter.lacks_memory) = (None, true);
                 index += 1;

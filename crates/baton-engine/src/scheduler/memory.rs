@@ -1,14 +1,17 @@
 //! The host memory of running choices, which is given out and taken back as pages are.
 //!
-//! A choice that waits holds next to none. So a shortage only delays a choice, and never decides how it ends.
+//! A choice that waits gives most of it up. So a shortage only delays a choice, and never decides how it ends.
 
 use std::cmp::Reverse;
 
 use baton_core::Priority;
 
-use super::Scheduler;
+use super::{Runner, Scheduler};
 use crate::JobKey;
 use crate::sequence::Sequence;
+
+/// A choice may pass one that lacks memory only if that one needs this many times as much.
+const MUCH_LARGER: usize = 4;
 
 /// The bytes that runners take, by class.
 #[derive(Clone, Copy)]
@@ -51,8 +54,7 @@ impl Scheduler {
 
     pub(super) fn room_for(&self, sequence: &Sequence, held: HeldBytes) -> Room {
         let bytes = sequence.running_bytes();
-        // A choice leaves as much again free. It can grow into that, and a smaller one can still start.
-        let wanted = bytes + bytes.min(self.most_bytes / 8);
+        let wanted = self.wanted_bytes(bytes);
         let fits_beside = |others: usize| bytes == 0 || others == 0 || others + wanted <= self.most_bytes;
         if fits_beside(held.total()) {
             Room::Enough
@@ -61,6 +63,33 @@ impl Scheduler {
         } else {
             Room::Lacking
         }
+    }
+
+    /// A choice leaves as much again free. It can grow into that, and a smaller one can still start.
+    fn wanted_bytes(&self, bytes: usize) -> usize {
+        bytes + bytes.min(self.most_bytes / 8)
+    }
+
+    /// Whether a choice may start ahead of one that lacks room for its `lacking` bytes. Only much smaller
+    /// ones may, and only while they alone would leave it room, so that a stream of them cannot starve it.
+    pub(super) fn may_pass(&self, sequence: &Sequence, lacking: usize) -> bool {
+        let (bytes, is_small) = (sequence.running_bytes(), |bytes: &usize| MUCH_LARGER * bytes <= lacking);
+        let bytes_of = |(_, runner): (_, &Runner)| runner.sequence.running_bytes();
+        let of_small_ones = || self.runners().map(bytes_of).filter(is_small).sum::<usize>();
+        bytes == 0
+            || is_small(&bytes) && of_small_ones() + bytes + self.wanted_bytes(lacking) <= self.most_bytes
+    }
+
+    /// Whether choices should make no more copies of their prompts for now. Preempted ones keep theirs,
+    /// and would otherwise pile up without bound.
+    pub(super) fn has_many_idle_copies(&self) -> bool {
+        self.idle_copy_bytes() > self.most_bytes / 4
+    }
+
+    pub(crate) fn idle_copy_bytes(&self) -> usize {
+        let started =
+            self.waiting.iter().map(|waiter| &waiter.sequence).filter(|sequence| sequence.has_output());
+        started.map(Sequence::prompt_copy_bytes).sum()
     }
 
     /// Preempts the runner that takes the most memory, of those whose class `is_open` to that.

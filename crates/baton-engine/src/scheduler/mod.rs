@@ -78,7 +78,7 @@ struct Waiter {
     expected_hit: usize,
     /// The runner that is computing those pages.
     follows: Option<(SlotId, SequenceId)>,
-    /// Whether it lacks host memory, which lets smaller waiters pass it.
+    /// Whether it lacks host memory, which lets much smaller waiters pass it.
     lacks_memory: bool,
 }
 
@@ -229,16 +229,15 @@ impl Scheduler {
                 class.prefill_seconds += cost.prefill_seconds(runner.planned, length - runner.planned);
             }
         }
-        let mut previous_job = None;
         for Waiter { sequence, expected_hit, follows, lacks_memory, .. } in &self.waiting {
             let class = &mut classes[sequence.priority as usize];
-            let mut cached = expected_hit * self.paging.page_tokens;
-            // Choices that all lack memory follow no runner yet, but only one of them will compute the prompt.
-            if previous_job.replace(sequence.job) == Some(sequence.job) && *lacks_memory {
-                cached = cached.max(sequence.prompt_tokens - 1);
-            }
             class.waiting += 1;
-            class.blocked += u32::from(follows.is_none() && !lacks_memory);
+            // Jobs that need no such memory pass this one, so it must not close the worker to them.
+            if *lacks_memory {
+                continue;
+            }
+            let cached = expected_hit * self.paging.page_tokens;
+            class.blocked += u32::from(follows.is_none());
             class.prefill_seconds += cost.prefill_seconds(cached, sequence.text.len() - cached);
         }
         classes

@@ -70,9 +70,41 @@ fn choices_take_turns_within_the_memory_and_a_small_job_passes_them() {
 fn choices_that_wait_for_memory_leave_the_worker_open() {
     let mut run = Run::new(400, 32, within(10_000));
     run.add(job(20..24, Standard, guided(generate(1, 1, None), 6000)));
-    run.add(job(100..140, Standard, guided(generate(32, 1, None), 6000)));
+    run.add(job(100..500, Standard, guided(generate(32, 1, None), 6000)));
     let load = run.engine.load();
     assert!(load.waiting() == 32 && load.has_room(Standard));
+    run.finish_and_check();
+}
+
+#[test]
+fn a_steady_stream_of_small_choices_does_not_starve_a_large_one() {
+    let mut run = Run::new(4000, 64, within(20_000));
+    // Their lengths differ, so that they do not all end at once.
+    let mut lengths = (3..14).cycle();
+    let mut keep_full = |run: &mut Run| {
+        while run.engine.load().waiting() < 20 {
+            run.add(job(30..33, Standard, guided(generate(1, lengths.next().unwrap(), None), 100)));
+        }
+        run.step();
+    };
+    (0..20).for_each(|_| keep_full(&mut run));
+    let large = run.add(job(20..24, Standard, guided(generate(1, 1, None), 12_000)));
+    (0..40).for_each(|_| keep_full(&mut run));
+    assert_eq!(run.tokens(large), 1);
+    run.finish_and_check();
+}
+
+#[test]
+fn preempted_choices_do_not_pile_up_copies_of_their_prompt() {
+    let (prompt, choices, budget) = (400, 64, 40_000);
+    let mut run = Run::new(4000, 64, within(budget));
+    run.add(job(100..100 + prompt, Standard, guided(generate(choices, 30, None), 300)));
+    let mut most = 0;
+    while !run.engine.is_idle() {
+        run.step();
+        most = most.max(run.engine.idle_copy_bytes());
+    }
+    assert!(run.engine.load().preemptions > 0 && most <= budget, "{most}");
     run.finish_and_check();
 }
 

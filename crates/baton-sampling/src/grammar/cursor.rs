@@ -1,9 +1,10 @@
 //! One choice's place in a grammar: the masks that are known, and the work on the next one.
 
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use baton_core::{MaskTask, Result, TokenId};
+use baton_core::{Error, MaskTask, Reason, Result, TokenId};
 use llguidance::CancellationHandle;
 
 use super::Grammar;
@@ -174,7 +175,11 @@ impl Drop for Cursor {
 
 impl Advance {
     fn outcome(&self) -> &Result<Advanced> {
-        self.outcome.get_or_init(|| self.compute())
+        // The choice waits for this outcome, so even a panic must leave one.
+        let panicked =
+            |_| Err(Error::new(Reason::Internal, "computing the grammar's mask panicked, which is a bug"));
+        self.outcome
+            .get_or_init(|| catch_unwind(AssertUnwindSafe(|| self.compute())).unwrap_or_else(panicked))
     }
 
     /// After an error the parser is not put back, which frees it at once.
