@@ -27,7 +27,14 @@ struct Preference {
   uint64_t workspace_bytes = 0;
   uint32_t reduction_schemes = 7;
 };
-enum Flaw { SLOW = 1, REFUSES_FEW_COLUMNS = 2, VARIES_WITH_COLUMNS = 4, VARIES_WITH_PLACE = 8, WRONG = 16 };
+enum Flaw {
+  SLOW = 1,
+  REFUSES_FEW_COLUMNS = 2,
+  VARIES_WITH_COLUMNS = 4,
+  VARIES_WITH_PLACE = 8,
+  WRONG = 16,
+  SKIPS_A_COLUMN = 32
+};
 struct Algorithm {
   uint64_t pieces, flaws, unused[6];
 };
@@ -72,7 +79,7 @@ std::vector<Algorithm> suggestions(const Layout& d, bool may_split) {
   if (version == "place-varies") return {{1, VARIES_WITH_PLACE}, {1}};
   if (version == "algorithm-varies") return {{1, VARIES_WITH_COLUMNS}};
   if (version == "wrong-when-large") return {{1, WRONG}};
-  return {{1, SLOW}, {1}, {2}};
+  return {{1, SLOW}, {1, SKIPS_A_COLUMN}, {1}, {2}};
 }
 
 bool refuses(const Algorithm& algorithm, const Layout& d) {
@@ -101,6 +108,7 @@ void multiply(const uint16_t* a, Layout in_a, const uint16_t* b, Layout in_b, fl
   bool is_wrong = algorithm.flaws & WRONG && in_a.rows > 64 && in_a.columns > 64;
   size_t depth = in_a.rows - (is_wrong ? DEPTH_UNIT : 0);
   for (size_t column = 0; column < in_d.columns; column++) {
+    if (algorithm.flaws & SKIPS_A_COLUMN && column + 1 == in_d.columns) break;
     bool at_edge = algorithm.flaws & VARIES_WITH_PLACE && column + 1 == in_d.columns;
     bool varies = at_edge || (algorithm.flaws & VARIES_WITH_COLUMNS && in_d.columns <= FEW_COLUMNS);
     size_t pieces = varies ? 3 : algorithm.pieces,

@@ -147,9 +147,11 @@ CUresult cuDeviceTotalMem_v2(size_t* bytes, int card) {
 
 CUresult cuDeviceGetAttribute(int* value, int attribute, int card) {
   enum { MULTIPROCESSOR_COUNT = 16, COMPUTE_CAPABILITY_MAJOR = 75, COMPUTE_CAPABILITY_MINOR = 76 };
-  enum { MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97 };
+  enum { L2_CACHE_SIZE = 38, MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97 };
   if (attribute == MULTIPROCESSOR_COUNT)
-    *value = 2;
+    *value = stoi(setting("MULTIPROCESSORS", "2"));
+  else if (attribute == L2_CACHE_SIZE)
+    *value = 16 << 10;
   else if (attribute == MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
     *value = block_shared_bytes();
   else if (attribute == COMPUTE_CAPABILITY_MAJOR)
@@ -166,8 +168,6 @@ CUresult cuDevicePrimaryCtxRetain(Card** context, int card) {
   *context = &cards[card];
   return CUDA_SUCCESS;
 }
-
-CUresult cuDevicePrimaryCtxRelease_v2(int card) { return check_card(card); }
 
 CUresult cuCtxSetCurrent(Card* context) {
   current_card = context;

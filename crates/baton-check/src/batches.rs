@@ -10,6 +10,8 @@ use crate::{Dice, Driver, Outcome};
 
 /// Long enough for a GPU to cut attention into two splits.
 const TOKENS: usize = 300;
+/// Long enough for more splits than a GPU merges at once.
+const LONG_CONTEXT: usize = 8500;
 /// The longest row of a neighbour.
 const NEIGHBOUR_TOKENS: usize = 256;
 /// How far a model's results may be off between two devices, in the terms of a kernel's tolerance.
@@ -55,20 +57,24 @@ impl Baseline {
         let own = self.states.len().min(tokens - tokens / 4);
         let longest = NEIGHBOUR_TOKENS.min(driver.context);
         let neighbours = crate::driver::cut(tokens - own, &[longest]).iter().map(Range::len).collect();
-        self.check_among(driver, own, neighbours)
+        self.check_among(driver, self.states.len() - own..self.states.len(), neighbours)
             .map_err(|error| format!("in a prefill of {tokens} tokens, {error}").into())
     }
 
-    /// Computes the sequence's last token again, in a step of `rows` single tokens.
+    /// Computes single tokens of the sequence again, each in a step of `rows` single tokens: an early one,
+    /// and the last, whose attention a GPU may split.
     pub fn check_decode(&self, driver: &mut Driver, rows: usize) -> Outcome {
-        self.check_among(driver, 1, vec![1; rows - 1])
-            .map_err(|error| format!("in a decode of {rows} rows, {error}").into())
+        for end in [self.states.len().div_ceil(3), self.states.len()] {
+            self.check_among(driver, end - 1..end, vec![1; rows - 1])
+                .map_err(|error| format!("in a decode of {rows} rows, {error}"))?;
+        }
+        Ok(())
     }
 
-    /// Runs the last `own` tokens at a random place among new sequences of the `neighbours` lengths.
-    fn check_among(&self, driver: &mut Driver, own: usize, neighbours: Vec<usize>) -> Outcome {
+    /// Runs the tokens at `positions` at a random place among new sequences of the `neighbours` lengths.
+    fn check_among(&self, driver: &mut Driver, positions: Range<usize>, neighbours: Vec<usize>) -> Outcome {
         driver.forget_after(&self.sequence);
-        let mut dice = Dice::new((own + neighbours.len()) as u64);
+        let mut dice = Dice::new((positions.len() + neighbours.len()) as u64);
         let (before, after) = neighbours.split_at(dice.below(neighbours.len() + 1));
         let mut add = |step: &mut Step, lengths: &[usize]| {
             for &length in lengths {
@@ -77,12 +83,30 @@ impl Baseline {
                 step.outputs.push(inputs.end - 1);
             }
         };
-        let first = self.states.len() - own;
         let mut step = Step::default();
         add(&mut step, before);
-        let inputs = self.sequence.add_row(&mut step, first..self.states.len());
+        let inputs = self.sequence.add_row(&mut step, positions.clone());
         add(&mut step, after);
-        compare(first, &driver.watch(step, inputs)?, &self.states[first..], same_bits)
+        compare(positions.start, &driver.watch(step, inputs)?, &self.states[positions], same_bits)
+    }
+}
+
+impl Driver {
+    /// Whether the last token of a long prompt has the same bits in its prefill and alone. Returns the
+    /// prompt's length.
+    pub fn check_long_context(&mut self) -> Outcome<usize> {
+        self.forget();
+        let length = LONG_CONTEXT.min(self.context);
+        let sequence = self.sequence(Dice::new(10).tokens(length, self.vocab), 1);
+        let last_row = length.saturating_sub(self.longest_row());
+        self.prefill(&sequence, last_row)?;
+        let mut last_state = |start: usize| {
+            let mut step = Step::default();
+            let end = sequence.add_row(&mut step, start..length).end;
+            self.watch(step, end - 1..end)
+        };
+        let (in_prefill, alone) = (last_state(last_row)?, last_state(length - 1)?);
+        compare(length - 1, &alone, &in_prefill, same_bits).map(|()| length)
     }
 }
 

@@ -53,8 +53,13 @@ pub(crate) fn random_draw(dice: &mut Dice, raw: &[f32]) -> Draw {
     if dice.below(12) == 0 {
         return Draw { given: Some(TokenId(dice.below(raw.len()) as u32)), ..draw };
     }
-    draw.edits = random_edits(dice, raw);
+    let has_ties = dice.below(4) == 0;
+    draw.edits = random_edits(dice, raw, has_ties);
     draw.temperature = dice.choose(&[0.0, 0.0, 1e-5, 1e-4, 0.2, 0.5, 1.0, 1.0, 1.7, 30.0]);
+    // At the lowest temperatures scores are so large that the noise between two tied ones is rounded away.
+    if has_ties && (1e-6..0.1).contains(&draw.temperature) {
+        draw.temperature = 0.2;
+    }
     draw.top_k = dice.choose(&[0, 0, 0, 0, 1, 2, 3, 40, raw.len() as u32 - 1, u32::MAX]);
     draw.top_p = dice.choose(&[1.0, 1.0, 1.0, 1e-6, 0.03, 0.3, 0.6, 0.95]);
     draw.min_p = dice.choose(&[0.0, 0.0, 0.0, 0.0, 0.05, 0.3, 0.7, 1.0]);
@@ -67,14 +72,13 @@ pub(crate) fn random_draw(dice: &mut Dice, raw: &[f32]) -> Draw {
     draw
 }
 
-fn random_edits(dice: &mut Dice, raw: &[f32]) -> LogitEdits {
+fn random_edits(dice: &mut Dice, raw: &[f32], has_ties: bool) -> LogitEdits {
     let mut edits = LogitEdits::default();
     let count = dice.choose(&[0, 0, 1, 6, 300]);
     let mut tokens: BTreeSet<TokenId> = dice.tokens(count, raw.len()).into_iter().collect();
     tokens.extend(arg_max(raw).filter(|_| count > 0).map(|best| TokenId(best as u32)));
-    let tie = dice.below(4) == 0;
     for token in tokens.into_iter().rev() {
-        edits.sparse.push(if tie {
+        edits.sparse.push(if has_ties {
             // Cancelling the logit first makes the edited ones equal to the bit.
             LogitEdit {
                 token,

@@ -46,12 +46,11 @@ KERNEL(fill_random, 256, FillRandom) {
 }
 
 struct ReadAll {
-  const uint4* rows;
-  unsigned* sink;
+  uint4* rows;
   int width;
 };
 
-// Block i reads row i. The store is there so that the compiler keeps the loads.
+// Block i reads row i. The store almost never happens, and is there so that the compiler keeps the loads.
 KERNEL(read_all, 256, ReadAll) {
   const uint4* row = args.rows + static_cast<u64>(blockIdx.x) * args.width;
   unsigned digest = 0;
@@ -60,7 +59,7 @@ KERNEL(read_all, 256, ReadAll) {
     uint4 words = row[i];
     digest ^= words.x ^ words.y ^ words.z ^ words.w;
   }
-  if (digest == ALL_LANES) *args.sink = digest;
+  if (digest == ALL_LANES) args.rows[0].x = digest;
 }
 
 struct Delay {

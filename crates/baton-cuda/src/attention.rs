@@ -84,6 +84,14 @@ pub(crate) enum WidestUse {
     Always,
 }
 
+/// How a step may be cut. Checks change it, to reach every path on any card.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Policy {
+    pub(crate) widest: WidestUse,
+    /// Whether the splits of a long task may get blocks of their own.
+    pub(crate) splits: bool,
+}
+
 pub(crate) struct Planner {
     group: u32,
     kv_heads: usize,
@@ -141,12 +149,12 @@ impl Planner {
         &mut self,
         step: &Step,
         window: WindowBounds,
-        widest: WidestUse,
+        policy: Policy,
         pages: u32,
     ) -> &PerKernel<Vec<Task>> {
         let queries_of = |row: &Row| row.inputs.len() as u32 * self.group;
         let widest_tasks: u32 = step.rows.iter().map(|row| queries_of(row) / Widest.queries()).sum();
-        let uses_widest = match widest {
+        let uses_widest = match policy.widest {
             WidestUse::Never => false,
             WidestUse::WhenFull => self.keeps_the_card_busy(widest_tasks as usize),
             WidestUse::Always => true,
@@ -169,8 +177,10 @@ impl Planner {
         let (narrow_filling, wide_filling) = (self.filling(Narrow), self.filling(Wide));
         // The widest tasks are never split, as there are enough of them to fill the card.
         let [_, wide, narrow, merges] = &mut self.tasks;
-        split_long_tasks(narrow, narrow_filling, &mut room, merges);
-        split_long_tasks(wide, wide_filling, &mut room, merges);
+        if policy.splits {
+            split_long_tasks(narrow, narrow_filling, &mut room, merges);
+            split_long_tasks(wide, wide_filling, &mut room, merges);
+        }
         self.tasks.iter_mut().for_each(|tasks| put_longest_first(tasks));
         &self.tasks
     }
@@ -289,7 +299,10 @@ mod tests {
     fn each_kind_of_step_fills_the_card_with_the_widest_tasks_that_can() {
         let counts = |rows: &[(u32, u32)]| {
             let step = step_of(rows.iter().copied());
-            planner(4, 132).plan(&step, None.into(), WidestUse::WhenFull, 0).each_ref().map(Vec::len)
+            planner(4, 132)
+                .plan(&step, None.into(), Policy { widest: WidestUse::WhenFull, splits: true }, 0)
+                .each_ref()
+                .map(Vec::len)
         };
         assert_eq!(counts(&[(32_767, 1)]), [0, 0, 128, 1]);
         assert_eq!(counts(&[(1000, 1); 256]), [0, 0, 256, 0]);
@@ -313,7 +326,7 @@ mod tests {
             );
             let (group, partials) = (planner.group, planner.partials());
             let most_tasks = planner.most_tasks(step.rows[3].inputs.end as usize);
-            let lists = planner.plan(&step, window, widest, 0);
+            let lists = planner.plan(&step, window, Policy { widest, splits: true }, 0);
             assert!(lists.iter().map(Vec::len).sum::<usize>() <= most_tasks);
 
             let mut met = BTreeMap::new();

@@ -7,7 +7,7 @@ use baton_engine::DeviceError;
 use baton_model::Rank;
 
 use crate::Result;
-use crate::driver::{Address, Communicator, Gpu, NcclUniqueId};
+use crate::driver::{Address, Buffer, Communicator, Gpu, NcclUniqueId};
 use crate::kernels::{Kernels, SumRanks};
 use crate::step::buckets;
 use crate::workspace::Workspace;
@@ -94,6 +94,21 @@ impl Collective {
         let communicator = gpu.watchdog.connect(join)?;
         gpu.watchdog.watch(&communicator);
         Ok(Self { gpu: gpu.clone(), links: Links { communicator, rank, width } })
+    }
+
+    /// Passes some values through each kind of collective, on a communicator of one rank.
+    pub(crate) fn check_alone(gpu: &Arc<Gpu>) -> Result<()> {
+        const COUNT: usize = 1024;
+        let values = Dice::new(0).floats(COUNT, 1.0);
+        let (first, second, third) =
+            (Buffer::holding(gpu, &values)?, Buffer::<f32>::zeroed(gpu, COUNT)?, Buffer::zeroed(gpu, COUNT)?);
+        let collective = Self::join(gpu, NcclUniqueId::new()?, Rank { index: 0, count: 1 }, COUNT)?;
+        let links = &collective.links;
+        links.communicator.all_reduce(first.address(), COUNT)?;
+        links.all_to_all(first.address(), second.address(), COUNT)?;
+        links.gather_from(second.address(), third.address(), COUNT)?;
+        require_same_bits(&third.to_vec(0..COUNT)?, &values, COUNT)
+            .map_err(|difference| DeviceError(format!("NCCL changed values on one card: {difference}")))
     }
 
     /// How long the two buffers of [`Self::sum`] must be.

@@ -176,7 +176,7 @@ impl Cuda {
         device.collective =
             self.nccl_id.map(|id| Collective::join(&gpu, id, rank, shape.hidden)).transpose()?;
         device.wants_graphs = self.graphs;
-        device.widest = widest;
+        device.attention.widest = widest;
         device.invariance = invariance.clone();
         device.profile = self.profile.clone();
         Ok(device)

@@ -8,7 +8,7 @@ use baton_core::Capacity;
 use baton_engine::{DeviceError, Pick, Step, Transfer};
 use baton_model::{Device, HostMatrix, Profile, QkvWeights, Role, Shape};
 
-use crate::attention::{AttentionKernel, WidestUse};
+use crate::attention::{AttentionKernel, Policy, WidestUse};
 use crate::collective::Collective;
 use crate::driver::{Buffer, Gpu};
 use crate::kernels::Kernels;
@@ -37,7 +37,7 @@ pub struct CudaDevice {
     /// Filled at the first step.
     graphs: BTreeMap<GraphKey, Recording>,
     pub(crate) wants_graphs: bool,
-    pub(crate) widest: WidestUse,
+    pub(crate) attention: Policy,
     pub(crate) collective: Option<Collective>,
     /// Set by `reserve`, for the worker's fingerprint.
     pub(crate) invariance: Arc<OnceLock<Invariance>>,
@@ -64,7 +64,7 @@ impl CudaDevice {
             recorder: None,
             graphs: BTreeMap::new(),
             wants_graphs: false,
-            widest: WidestUse::Never,
+            attention: Policy { widest: WidestUse::Never, splits: true },
             collective: None,
             invariance: Arc::default(),
             profile: Profile::default(),
@@ -202,7 +202,7 @@ impl Device for CudaDevice {
         }
         let memory = reserved(self.memory.as_mut())?;
         memory.trays.next().forward.start.record()?;
-        self.extent = memory.step.send(step, self.widest)?;
+        self.extent = memory.step.send(step, self.attention)?;
         // A profile needs an event after each launch, which a graph has no place for.
         match self.recording().filter(|_| !self.profile.is_recording()) {
             Some(recording) => {

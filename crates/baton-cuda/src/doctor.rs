@@ -6,34 +6,43 @@ use baton_check::Finding;
 use baton_engine::DeviceError;
 use baton_model::{Device, Rank, Rope, Shape};
 
-use crate::driver::{self, Card, Version};
+use crate::collective::Collective;
+use crate::driver::{self, Card, Gpu, Version};
+use crate::watchdog::Watchdog;
 use crate::{Cuda, Options, Result, gibibytes};
 
-/// Looks for the driver, the libraries and the cards.
+/// Looks for the driver, the libraries that every worker needs, and the cards.
 pub fn survey() -> Vec<Finding> {
-    let library = |name: &str, version: Result<Version>| {
-        Finding::new(
-            name,
-            version.map(|version| format!("{}, from {}", version.number, version.file.display())),
-        )
-    };
     let cards = match driver::cards() {
         Ok(cards) => cards,
-        Err(error) => return vec![library("NVIDIA driver", Err(error))],
+        Err(error) => return vec![Finding::new("NVIDIA driver", Err(error))],
     };
+    let library =
+        |name: &str, version: Result<Version>| Finding::new(name, version.map(|found| found.to_string()));
     let mut findings = vec![
         library("NVIDIA driver", driver::driver_version()),
         library("NVRTC", driver::nvrtc_version()),
         library("cuBLASLt", driver::cublas_version()),
-        match driver::nccl_version() {
-            Err(_) if cards.len() == 1 => {
-                Finding::new("NCCL", Result::Ok("absent, and one GPU needs none".into()))
-            }
-            version => library("NCCL", version),
-        },
     ];
     findings.extend(cards.iter().map(|card| Finding::new(format!("GPU {}", card.index), describe(card))));
     findings
+}
+
+/// Looks for NCCL, and runs its collectives on a communicator of one card. The error says why a machine
+/// that does not need it was not checked.
+pub fn nccl_check() -> Result<Finding> {
+    let cards = driver::cards()?;
+    let version = match driver::nccl_version() {
+        Err(error) if cards.len() == 1 => {
+            return Err(DeviceError(format!("one GPU needs none, and {error}")));
+        }
+        version => version,
+    };
+    let check = |version: Version| {
+        let gpu = Gpu::open(&cards[0], Watchdog::new(Options::default().stuck_after))?;
+        Collective::check_alone(&gpu).map(|()| version.to_string())
+    };
+    Ok(Finding::new("NCCL", version.and_then(check)))
 }
 
 /// Runs a worker's start-up checks on each card that can be opened.

@@ -172,7 +172,7 @@ twins! {
 
     FillRandom { pairs: Address; count: u64; }
 
-    ReadAll { rows, sink: Address; width: u32; }
+    ReadAll { rows: Address; width: u32; }
 
     Delay { microseconds: u32; }
 }

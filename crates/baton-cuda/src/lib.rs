@@ -33,7 +33,7 @@ mod workspace;
 pub use cuda::{Cuda, Options, card_count};
 pub use detect::sees_a_card;
 pub use device::{CudaDevice, CudaVector};
-pub use doctor::{link_check, self_checks, survey};
+pub use doctor::{link_check, nccl_check, self_checks, survey};
 pub use driver::driver_present;
 pub use matmul::CudaMatrix;
 pub use peaks::Peaks;

@@ -7,13 +7,12 @@ use half::bf16;
 
 use crate::Result;
 use crate::driver::{Buffer, Cublas, Gpu, Operands, Problem};
-use crate::kernels::{FillRandom, Kernels, LOAD_BYTES, ReadAll};
-use crate::timing::time_once;
+use crate::kernels::{FillRandom, Kernels};
+use crate::timing::{BLOCK_BYTES, read_all, time_once};
 
 const RUNS: usize = 20;
 /// How many of cuBLASLt's suggestions are tried.
 const ALGORITHMS: usize = 8;
-const BLOCK_BYTES: usize = 16 << 10;
 
 /// What one card delivers at best, on random data.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -35,10 +34,7 @@ fn bandwidth(gpu: &Arc<Gpu>, kernels: &Kernels) -> Result<f64> {
     // About 1 GB on an H100, twenty times its L2 cache.
     let blocks = 512 * gpu.card.multiprocessors;
     let data = random_values(gpu, kernels, blocks * BLOCK_BYTES / size_of::<bf16>())?;
-    let sink = Buffer::<u32>::new(gpu, 1)?;
-    let read =
-        ReadAll { rows: data.address(), sink: sink.address(), width: (BLOCK_BYTES / LOAD_BYTES) as u32 };
-    let time = median(gpu, kernels, || kernels.read_all.launch([blocks, 1, 1], 256, read))?;
+    let time = median(gpu, kernels, || read_all(kernels, &data))?;
     Ok((blocks * BLOCK_BYTES) as f64 / time.as_secs_f64())
 }
 

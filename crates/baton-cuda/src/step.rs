@@ -11,7 +11,7 @@ use baton_engine::{Input, Step};
 use baton_model::{PAGE_TOKENS, Shape};
 
 use crate::Result;
-use crate::attention::{AttentionKernel, PerKernel, Planner, WidestUse, WindowBounds};
+use crate::attention::{AttentionKernel, PerKernel, Planner, Policy, WindowBounds};
 use crate::driver::{Address, Gpu};
 use crate::kernels::{Kernels, NONE, Task, Token};
 use crate::staging::{Staging, words_in};
@@ -88,7 +88,7 @@ impl StepUpload {
         self.staging.at(earlier * words_in::<PerKernel<List>>() + kernel as usize * words_in::<List>())
     }
 
-    pub(crate) fn send(&mut self, step: &Step, widest: WidestUse) -> Result<Extent> {
+    pub(crate) fn send(&mut self, step: &Step, policy: Policy) -> Result<Extent> {
         let Self { staging, planner, windows } = self;
         staging.send(|words| {
             words.extend::<PerKernel<List>>(windows.len());
@@ -101,7 +101,7 @@ impl StepUpload {
 
             let mut attention_blocks = PerKernel::default();
             for (index, &window) in windows.iter().enumerate() {
-                for (kernel, tasks) in planner.plan(step, window, widest, pages).iter().enumerate() {
+                for (kernel, tasks) in planner.plan(step, window, policy, pages).iter().enumerate() {
                     let list = [words.len() as u32, tasks.len() as u32];
                     words.get::<PerKernel<List>>(0, windows.len())[index][kernel] = list;
                     words.extend(tasks.len()).copy_from_slice(tasks);

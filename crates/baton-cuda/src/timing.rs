@@ -9,14 +9,23 @@ use std::time::Duration;
 use baton_model::Profile;
 
 use crate::Result;
-use crate::driver::Gpu;
-use crate::kernels::{Delay, Kernels, WARP};
+use crate::driver::{Buffer, Gpu};
+use crate::kernels::{Delay, Kernels, LOAD_BYTES, ReadAll, WARP};
 
 /// Long enough for the host to queue one launch, and a whole step of a deep model.
 const ONE_LAUNCH: Duration = Duration::from_micros(60);
 const ONE_STEP: Duration = Duration::from_millis(10);
 /// The empty launches that show what a launch and its event cost.
 const EMPTY_LAUNCHES: usize = 4;
+
+/// What one block of `read_all` reads.
+pub(crate) const BLOCK_BYTES: usize = 16 << 10;
+
+/// Queues a kernel that reads `data`, in whole blocks. It may overwrite the first word.
+pub(crate) fn read_all<T: bytemuck::Pod>(kernels: &Kernels, data: &Buffer<T>) -> Result<()> {
+    let (rows, width) = (data.address(), (BLOCK_BYTES / LOAD_BYTES) as u32);
+    kernels.read_all.launch([data.len() * size_of::<T>() / BLOCK_BYTES, 1, 1], 256, ReadAll { rows, width })
+}
 
 fn delay(kernels: &Kernels, time: Duration) -> Result<()> {
     kernels.delay.launch([1, 1, 1], WARP, Delay { microseconds: time.as_micros() as u32 })

@@ -98,8 +98,8 @@ fn every_planted_fault_is_caught() {
     caught(with(Fault::DependsOnBatch).is_invariant(SHORT), "among others");
     caught(with(Fault::ForgetsSlots).feeds_tokens_through_slots(SHORT.model), "through its slot");
     caught(with(Fault::CopiesOneLayer).copies_pages_and_keeps_logits(SHORT.model), "a copied page");
-    caught(with(Fault::KeepsOneMoreThanTopK).samples_as_the_plain_sampler(333, 100), "plain sampler");
-    caught(with(Fault::IgnoresMinP).samples_as_the_plain_sampler(333, 100), "plain sampler");
+    caught(with(Fault::KeepsOneMoreThanTopK).samples_as_the_plain_sampler(333, 300), "plain sampler");
+    caught(with(Fault::IgnoresMinP).samples_as_the_plain_sampler(333, 300), "plain sampler");
     caught(with(Fault::SamplesNan).samples_ties_and_failures(), "output 0");
 }
 

@@ -28,11 +28,12 @@ impl<D: Inspect> Trial<D> {
         findings
     }
 
-    /// After [`Self::check_kernels`]: whether attention still gives the prefill the bits that it gave then.
+    /// After [`Self::check_kernels`]: whether attention still gives the prefill and the decode the same bits.
     pub fn check_attention_again(&mut self) -> Outcome {
         for layer in 0..self.shape.layers() {
             let found = self.attend(layer, &self.prefill())?;
             require_same_bits(&found, &self.attended[layer], self.shape.heads * self.shape.head_size)?;
+            self.check_decode(layer, &found)?.outcome?;
         }
         Ok(())
     }

@@ -65,6 +65,10 @@ pub(crate) fn kernels_of(
     if required.iter().any(|finding| finding.outcome.is_err()) {
         return Ok(Checked { required, widest: None });
     }
+    required.push(Finding::new(
+        "attend_wide and attend_narrow (all splits in one block)",
+        unsplit_agrees(&mut trial),
+    ));
     let widest = kernels.attention(AttentionKernel::Widest).name();
     let widest = kernels.widest_fits().then(|| Finding::new(widest, widest_agrees(&mut trial)));
     required.extend(ranks::check(gpu, kernels, shape)?);
@@ -74,8 +78,16 @@ pub(crate) fn kernels_of(
     Ok(Checked { required, widest })
 }
 
+/// A large card gives each split of so small a step its own block, which a full step does not.
+fn unsplit_agrees(trial: &mut Trial<CudaDevice>) -> Outcome<String> {
+    trial.device.attention.splits = false;
+    let outcome = trial.check_attention_again();
+    trial.device.attention.splits = true;
+    outcome.map(|()| "the bits of merged splits".into())
+}
+
 fn widest_agrees(trial: &mut Trial<CudaDevice>) -> Outcome<String> {
-    trial.device.widest = WidestUse::Always;
+    trial.device.attention.widest = WidestUse::Always;
     trial.check_attention_again()?;
     Ok("the bits of attend_wide".into())
 }

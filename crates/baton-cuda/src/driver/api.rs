@@ -21,7 +21,6 @@ functions! { Driver {
     cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice) -> CUresult;
     cuDeviceTotalMem_v2(*mut usize, CUdevice) -> CUresult;
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice) -> CUresult;
-    cuDevicePrimaryCtxRelease_v2(CUdevice) -> CUresult;
     cuCtxSetCurrent(CUcontext) -> CUresult;
 
     cuMemGetInfo_v2(*mut usize, *mut usize) -> CUresult;

@@ -23,6 +23,7 @@ pub(crate) struct Card {
     pub(crate) capability: u32,
     pub(crate) multiprocessors: usize,
     pub(crate) bytes: usize,
+    pub(crate) l2_cache_bytes: usize,
     /// The most shared memory that one block may ask for.
     pub(crate) block_shared_bytes: usize,
 }
@@ -116,6 +117,7 @@ fn describe(index: usize) -> Result<Card> {
             capability: (10 * major + minor) as u32,
             multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             bytes: output_of(action, |bytes| (driver.cuDeviceTotalMem_v2)(bytes, handle))?,
+            l2_cache_bytes: attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
             block_shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
         })
     }

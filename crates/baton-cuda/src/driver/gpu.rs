@@ -47,7 +47,7 @@ impl Gpu {
     }
 
     pub(crate) fn bind(&self) -> Result<()> {
-        // SAFETY: the context is retained until `self` is dropped.
+        // SAFETY: the context is never released.
         unsafe { (self.driver.cuCtxSetCurrent)(self.context) }.during("bind a card to a thread")
     }
 
@@ -108,14 +108,10 @@ impl Gpu {
 }
 
 impl Drop for Gpu {
+    // The context stays for the life of the process, since cuBLASLt and NCCL keep state that lives in it.
     fn drop(&mut self) {
-        // SAFETY: everything that uses the stream or the context holds this `Gpu`.
-        self.release(|driver| unsafe {
-            match (driver.cuStreamDestroy_v2)(self.stream) {
-                CUresult::CUDA_SUCCESS => (driver.cuDevicePrimaryCtxRelease_v2)(self.card.handle),
-                failure => failure,
-            }
-        });
+        // SAFETY: everything that uses the stream holds this `Gpu`.
+        self.release(|driver| unsafe { (driver.cuStreamDestroy_v2)(self.stream) });
     }
 }
 

@@ -19,6 +19,12 @@ pub(crate) struct Version {
     pub(crate) file: PathBuf,
 }
 
+impl std::fmt::Display for Version {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}, from {}", self.number, self.file.display())
+    }
+}
+
 /// Declares a table of a library's functions. The compiler checks each against cudarc's declaration in
 /// `sys`, which is generated from NVIDIA's headers.
 macro_rules! functions {

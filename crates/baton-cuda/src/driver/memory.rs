@@ -83,16 +83,15 @@ impl<T: Pod> Buffer<T> {
     }
 
     pub(crate) fn clear(&self) -> Result<()> {
-        // SAFETY: the range is this allocation.
-        unsafe {
-            (self.gpu.driver.cuMemsetD8Async)(
-                self.start,
-                0,
-                self.len.max(1) * size_of::<T>(),
-                self.gpu.stream,
-            )
-        }
-        .during("clear memory")
+        self.clear_first(self.len)
+    }
+
+    pub(crate) fn clear_first(&self, len: usize) -> Result<()> {
+        self.at(len);
+        let bytes = len.max(1) * size_of::<T>();
+        // SAFETY: the range lies in this allocation.
+        unsafe { (self.gpu.driver.cuMemsetD8Async)(self.start, 0, bytes, self.gpu.stream) }
+            .during("clear memory")
     }
 
     /// Replaces the first elements, and waits. Steps use [`Pinned`] instead.

@@ -187,9 +187,10 @@ impl Communicator {
             let handle = std::mem::replace(&mut *locked, ptr::null_mut());
             drop(locked);
             // SAFETY: no call uses the handle, and none can get it again.
-            let status =
-                if handle.is_null() { ncclSuccess } else { unsafe { (self.nccl.ncclCommAbort)(handle) } };
-            if let Err(error) = self.nccl.check(status) {
+            let abort = || unsafe { (self.nccl.ncclCommAbort)(handle) };
+            if !handle.is_null()
+                && let Err(error) = self.nccl.check(abort())
+            {
                 tracing::warn!("{error}");
             }
             drop(self);

@@ -40,9 +40,9 @@ pub struct CudaMatrix {
     pub(crate) size: Size,
 }
 
-/// All the matrices of one size.
+/// What tuning needs to know of the matrices of one size.
 struct Group {
-    matrices: Vec<CudaMatrix>,
+    first: CudaMatrix,
     /// Whether only rows of logits are multiplied by them, of which a step has fewer than it has tokens.
     is_head: bool,
     /// A random row of inputs.
@@ -52,7 +52,7 @@ struct Group {
 }
 
 impl Group {
-    fn new(first: HostMatrix<'_>) -> Self {
+    fn new(first: HostMatrix<'_>, loaded: &CudaMatrix) -> Self {
         let probe_row: Vec<bf16> =
             Dice::new(0).floats(first.inputs, 1.0).into_iter().map(bf16::from_f32).collect();
         let product = |output: usize| {
@@ -62,7 +62,7 @@ impl Group {
         // From the last, where a tile's edge is likeliest to go wrong.
         let outputs = (0..first.outputs).rev().step_by(first.outputs.div_ceil(CHECKED_OUTPUTS).max(1) | 1);
         let expected = outputs.map(product).collect();
-        Self { matrices: Vec::new(), is_head: true, probe_row, expected }
+        Self { first: loaded.clone(), is_head: true, probe_row, expected }
     }
 }
 
@@ -92,9 +92,8 @@ impl Matmuls {
         let values = Buffer::zeroed(&self.gpu, outputs * matrix.inputs)?;
         values.write(matrix.values)?;
         let loaded = CudaMatrix { values: Arc::new(values), size: Size { outputs, inputs: matrix.inputs } };
-        let group = self.groups.entry(loaded.size).or_insert_with(|| Group::new(matrix));
+        let group = self.groups.entry(loaded.size).or_insert_with(|| Group::new(matrix, &loaded));
         group.is_head &= role == Role::Vocabulary;
-        group.matrices.push(loaded.clone());
         Ok(loaded)
     }
 

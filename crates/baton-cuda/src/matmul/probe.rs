@@ -15,7 +15,7 @@ use crate::Result;
 use crate::driver::{Algorithm, Buffer, Cublas, Gpu, Operands, Problem};
 use crate::kernels::{CompareRows, Kernels, LOAD_BYTES, RepeatRow, threads_for};
 use crate::step::buckets;
-use crate::timing::time_once;
+use crate::timing::{read_all, time_once};
 
 /// One number of rows that steps are padded to.
 pub(super) struct Bucket {
@@ -33,6 +33,7 @@ pub(super) struct Probe<'a> {
     inputs: Buffer<bf16>,
     outputs: Buffer<f32>,
     differs: Buffer<u32>,
+    cache_filler: Buffer<u8>,
 }
 
 impl<'a> Probe<'a> {
@@ -43,7 +44,7 @@ impl<'a> Probe<'a> {
         group: &'a Group,
         most_rows: usize,
     ) -> Result<Self> {
-        let size = group.matrices[0].size;
+        let size = group.first.size;
         let inputs = Buffer::new(gpu, most_rows * size.inputs)?;
         inputs.write(&group.probe_row)?;
         let width = size.inputs * size_of::<bf16>() / LOAD_BYTES;
@@ -52,13 +53,25 @@ impl<'a> Probe<'a> {
         let bucket = |rows| Ok(Bucket { rows, problem: Problem::new(size.outputs, size.inputs, rows)? });
         let buckets = buckets(most_rows).map(bucket).collect::<Result<_>>()?;
         let (outputs, differs) = (Buffer::new(gpu, most_rows * size.outputs)?, Buffer::new(gpu, 1)?);
-        Ok(Self { gpu, cublas, size, buckets, kernels, group, inputs, outputs, differs })
+        let cache_filler = Buffer::zeroed(gpu, 2 * gpu.card.l2_cache_bytes)?;
+        Ok(Self { gpu, cublas, size, buckets, kernels, group, inputs, outputs, differs, cache_filler })
     }
 
-    /// A digest of the output row. `None` if the algorithm cannot run this bucket, or if its rows differ.
+    /// [`Self::bits`] of an algorithm that was not suggested for this bucket, and so may not run it.
+    pub(super) fn borrowed_bits(
+        &self,
+        bucket: &Bucket,
+        algorithm: &Algorithm,
+    ) -> Result<Option<blake3::Hash>> {
+        if self.cublas.supports(&bucket.problem, algorithm) { self.bits(bucket, algorithm) } else { Ok(None) }
+    }
+
+    /// A digest of the output row. `None` if the library refuses the algorithm, or if its rows differ.
     pub(super) fn bits(&self, bucket: &Bucket, algorithm: &Algorithm) -> Result<Option<blake3::Hash>> {
+        // An algorithm that leaves some outputs out must not pass on those of the one before.
+        self.outputs.clear_first(bucket.rows * self.size.outputs)?;
         // A fault of the card, unlike a refusal, shows again in the next wait.
-        if !self.cublas.supports(&bucket.problem, algorithm) || self.multiply(bucket, algorithm, 0).is_err() {
+        if self.multiply(bucket, algorithm).is_err() {
             return Ok(None);
         }
         self.differs.clear()?;
@@ -71,21 +84,18 @@ impl<'a> Probe<'a> {
         Ok(Some(blake3::hash(bytemuck::cast_slice(&self.output_rows(1)?))))
     }
 
-    /// Each `turn` takes another layer's matrix, since a step never finds its weights in the L2 cache.
-    pub(super) fn time(&self, bucket: &Bucket, algorithm: &Algorithm, turn: usize) -> Result<Duration> {
-        time_once(self.gpu, self.kernels, || self.multiply(bucket, algorithm, turn))
+    /// First empties the L2 cache, since a step never finds its weights there.
+    pub(super) fn time(&self, bucket: &Bucket, algorithm: &Algorithm) -> Result<Duration> {
+        read_all(self.kernels, &self.cache_filler)?;
+        time_once(self.gpu, self.kernels, || self.multiply(bucket, algorithm))
     }
 
     /// Fails unless the algorithm of the first bucket gives what the host does.
     pub(super) fn compare_with_host(&self, algorithm: &Algorithm) -> Result<()> {
-        self.multiply(&self.buckets[0], algorithm, 0)?;
+        self.multiply(&self.buckets[0], algorithm)?;
         let row = self.output_rows(1)?;
         let (found, expected): (Vec<f32>, Vec<f32>) =
             self.group.expected.iter().map(|&(output, product)| (row[output], product)).unzip();
-        // A weight that is not finite is the model's fault, and fails its requests in the sampler.
-        if !expected.iter().all(|product| product.is_finite()) {
-            return Ok(());
-        }
         require_close(&found, &expected, expected.len().max(1)).map(drop).map_err(|difference| {
             let (index, size) = (self.gpu.card.index, self.size);
             DeviceError(format!(
@@ -99,7 +109,7 @@ impl<'a> Probe<'a> {
     pub(super) fn first_difference(&self, algorithms: &[Algorithm]) -> Result<Option<String>> {
         let mut first_row = Vec::new();
         for (bucket, algorithm) in self.buckets.iter().zip(algorithms) {
-            self.multiply(bucket, algorithm, 0)?;
+            self.multiply(bucket, algorithm)?;
             if first_row.is_empty() {
                 first_row = self.output_rows(1)?;
             }
@@ -111,8 +121,8 @@ impl<'a> Probe<'a> {
         Ok(None)
     }
 
-    fn multiply(&self, bucket: &Bucket, algorithm: &Algorithm, turn: usize) -> Result<()> {
-        let weight = self.group.matrices[turn % self.group.matrices.len()].values.address();
+    fn multiply(&self, bucket: &Bucket, algorithm: &Algorithm) -> Result<()> {
+        let weight = self.group.first.values.address();
         let operands = Operands { weight, inputs: self.inputs.address(), outputs: self.outputs.address() };
         self.cublas.multiply(&bucket.problem, algorithm, operands)
     }

@@ -63,9 +63,9 @@ fn verify(probe: &Probe<'_>, cached: &[u8]) -> Result<Option<Choice>> {
     }
     let algorithms: Vec<Algorithm> =
         cached.chunks(size_of::<Algorithm>()).map(bytemuck::pod_read_unaligned).collect();
-    let Some(class) = probe.bits(&probe.buckets[0], &algorithms[0])? else { return Ok(None) };
+    let Some(class) = probe.borrowed_bits(&probe.buckets[0], &algorithms[0])? else { return Ok(None) };
     for (bucket, algorithm) in probe.buckets.iter().zip(&algorithms).skip(1) {
-        if probe.bits(bucket, algorithm)? != Some(class) {
+        if probe.borrowed_bits(bucket, algorithm)? != Some(class) {
             return Ok(None);
         }
     }
@@ -127,7 +127,7 @@ fn members_by_bucket(
             let borrowed =
                 nearest.into_iter().flat_map(members_of).filter(|&algorithm| seen.insert(algorithm));
             for algorithm in borrowed.take(CANDIDATES) {
-                if probe.bits(bucket, &algorithm)? == Some(class) {
+                if probe.borrowed_bits(bucket, &algorithm)? == Some(class) {
                     members.push(algorithm);
                 }
             }
@@ -141,13 +141,12 @@ fn members_by_bucket(
 }
 
 fn fastest(probe: &Probe<'_>, members: &[Vec<Algorithm>]) -> Result<Vec<Algorithm>> {
-    let (mut chosen, mut turn) = (Vec::new(), 0);
+    let mut chosen = Vec::new();
     for (bucket, members) in probe.buckets.iter().zip(members) {
         let (mut best, mut best_time) = (members[0], Duration::MAX);
         for algorithm in members.iter().filter(|_| members.len() > 1) {
             for _ in 0..TIMINGS {
-                turn += 1;
-                let time = probe.time(bucket, algorithm, turn)?;
+                let time = probe.time(bucket, algorithm)?;
                 if time < best_time {
                     (best, best_time) = (*algorithm, time);
                 }

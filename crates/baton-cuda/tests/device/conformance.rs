@@ -40,30 +40,12 @@ fn contexts_of_several_splits_match_the_reference_and_are_invariant() {
 }
 
 #[test]
-fn more_splits_than_a_warp_merges_at_once_give_the_bits_of_one_block() {
-    on_emulator(&[], || {
-        let changes = [
-            ("head_dim", 16.into()),
-            ("num_attention_heads", 2.into()),
-            ("max_position_embeddings", 9000.into()),
-        ];
-        let (_, mut executor) = start(options(1, true), &random_checkpoint(&changes).unwrap(), 9000).unwrap();
-        let (length, pages) = (34 * 256, 34 * 16);
-        let mut last_state = |positions: std::ops::Range<u32>| {
-            let inputs: Vec<_> = positions.clone().map(|at| Input::Token(TokenId(at * at % 499))).collect();
-            let count = inputs.len() as u32;
-            let rows = vec![Row { position: positions.start, inputs: 0..count, pages: 0..pages, block: 1 }];
-            let pages = (0..pages).map(PageId).collect();
-            let mut readback = Readback::default();
-            executor
-                .forward(&Step { rows, inputs, pages, outputs: vec![count - 1], hidden: vec![count - 1] })
-                .unwrap();
-            executor.sample(&[]).and_then(|()| executor.wait(&mut readback)).unwrap();
-            readback.hidden
-        };
-        let ends = (0..length).step_by(256).map(|start| last_state(start..start + 256));
-        let in_one_block = ends.fold(Vec::new(), |_, state| state);
-        assert_eq!(last_state(length - 1..length), in_one_block);
+fn a_card_as_large_as_an_h100_cuts_attention_finer_and_gives_the_same_bits() {
+    on_emulator(&[("MULTIPROCESSORS", "132")], || {
+        let scenario =
+            Scenario { tokens: 530, window: Some(Window { span: 290, sinks: 4 }), ..Scenario::of("llama") };
+        kit(options(1, true)).matches_reference(scenario).unwrap();
+        kit(options(1, true)).is_invariant(scenario).unwrap();
     });
 }
 

@@ -1,6 +1,6 @@
 //! What a user is told when the machine will not do, and what is learnt when it will.
 
-use baton_cuda::{Cuda, Options, card_count, link_check, sees_a_card, self_checks, survey};
+use baton_cuda::{Cuda, Options, card_count, link_check, nccl_check, sees_a_card, self_checks, survey};
 use baton_engine::Executor;
 use baton_model::testing::{open_fixture, random_checkpoint};
 use baton_model::{Checkpoint, ModelExecutor};
@@ -133,7 +133,8 @@ fn the_fingerprint_follows_the_rank_count_but_not_graphs_or_the_card() {
 #[test]
 fn the_doctor_finds_nothing_wrong() {
     on_emulator(&[("CARDS", "2")], || {
-        let findings: Vec<_> = survey().into_iter().chain(self_checks()).chain(link_check()).collect();
+        let findings: Vec<_> =
+            nccl_check().into_iter().chain(survey()).chain(self_checks()).chain(link_check()).collect();
         let found = |finding: &baton_check::Finding| {
             format!("{}: {}", finding.subject, finding.outcome.as_ref().unwrap())
         };

@@ -16,6 +16,7 @@ pub(super) fn run() -> Result<()> {
     say("CUDA:");
     if baton_cuda::sees_a_card() || baton_cuda::driver_present() {
         is_sound &= print(baton_cuda::survey());
+        is_sound &= print(baton_cuda::nccl_check());
         is_sound &= print(baton_cuda::self_checks());
         is_sound &= print(baton_cuda::link_check());
     } else {
@@ -32,7 +33,7 @@ pub(super) fn kernel_sets() -> Vec<Finding> {
         let checked = Cpu::new(CpuOptions { kernels, ..CpuOptions::default() });
         Finding::new(format!("kernels {kernels}{default}"), checked.map(|_| "ok".into()))
     };
-    KernelSet::supported().into_iter().map(check).collect()
+    KernelSet::supported().map(check).collect()
 }
 
 /// Returns whether all is well.

@@ -1,5 +1,7 @@
 //! The device under test, behind the few calls that the stages make of it.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use baton_check::{Baseline, Driver, Finding, Trial};
 use baton_cpu::{Cpu, CpuOptions, KernelSet, MachineLimits};
@@ -21,7 +23,8 @@ pub(super) enum DeviceChoice {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Device {
     Cpu(KernelSet),
-    Cuda { graphs: bool },
+    /// On the cards from the first on. The number of ranks is set for each use.
+    Cuda(Options),
 }
 
 /// A model on its ranks.
@@ -40,11 +43,19 @@ pub(super) struct Limits {
 }
 
 impl Device {
-    /// Chooses as a worker does.
-    pub(super) fn new(choice: DeviceChoice) -> Self {
+    /// Chooses as a worker does. One wait for a card may last `stuck_after`.
+    pub(super) fn new(choice: DeviceChoice, stuck_after: Duration) -> Self {
         let is_cuda =
             choice == DeviceChoice::Cuda || choice == DeviceChoice::Auto && baton_cuda::sees_a_card();
-        if is_cuda { Self::Cuda { graphs: true } } else { Self::Cpu(KernelSet::best()) }
+        if is_cuda {
+            Self::Cuda(Options { stuck_after, ..Options::default() })
+        } else {
+            Self::Cpu(KernelSet::best())
+        }
+    }
+
+    pub(super) fn without_graphs(self) -> Self {
+        if let Self::Cuda(options) = self { Self::Cuda(Options { graphs: false, ..options }) } else { self }
     }
 
     /// What a worker takes as `--device`.
@@ -56,7 +67,7 @@ impl Device {
     pub(super) fn require(self, ranks: usize) -> Result<()> {
         match self {
             Self::Cpu(kernels) => drop(cpu(kernels, ranks)?),
-            Self::Cuda { graphs } => drop(cuda(graphs, ranks)?),
+            Self::Cuda(options) => drop(cuda(options, ranks)?),
         }
         Ok(())
     }
@@ -76,7 +87,7 @@ impl Device {
         let (needed, free) = match self {
             Self::Cpu(_) => (copies * ranks * of_rank, free_host_bytes()?),
             // A worker leaves a twenty-fourth of the card free.
-            Self::Cuda { graphs } => (copies * of_rank, cuda(graphs, 1)?.free_bytes()? / 24 * 23),
+            Self::Cuda(options) => (copies * of_rank, cuda(options, 1)?.free_bytes()? / 24 * 23),
         };
         let [needs, has] = [needed, free].map(|bytes| bytes as f64 / f64::from(1 << 30));
         ensure!(needed <= free, "it needs about {needs:.1} GiB of memory, and {has:.1} GiB are free");
@@ -92,8 +103,8 @@ impl Device {
                     ModelExecutor::start(model, ranks, Some(kv_tokens), move |shape| cpu.device(shape))?;
                 Ok(Loaded { executor, profile, variance: None })
             }
-            Self::Cuda { graphs } => {
-                let cuda = cuda(graphs, ranks)?;
+            Self::Cuda(options) => {
+                let cuda = cuda(options, ranks)?;
                 let cards = cuda.clone();
                 let executor =
                     ModelExecutor::start(model, ranks, Some(kv_tokens), move |shape| cards.device(shape))?;
@@ -117,7 +128,7 @@ impl Device {
                 let cpu = cpu(kernels, 1)?;
                 Trial::new(shape, |shape| cpu.device(shape))?.check_kernels()
             }
-            Self::Cuda { graphs } => cuda(graphs, 1)?.check_kernels(shape)?,
+            Self::Cuda(options) => cuda(options, 1)?.check_kernels(shape)?,
         })
     }
 
@@ -140,8 +151,8 @@ impl Device {
                     MachineLimits::measure(kernels, CpuOptions::default().threads)?;
                 Limits { bytes_per_second, flops_per_second }
             }
-            Self::Cuda { graphs } => {
-                let (card, cards) = (cuda(graphs, 1)?.measure_peaks()?, ranks as f64);
+            Self::Cuda(options) => {
+                let (card, cards) = (cuda(options, 1)?.measure_peaks()?, ranks as f64);
                 Limits {
                     bytes_per_second: cards * card.bytes_per_second,
                     flops_per_second: cards * card.flops_per_second,
@@ -155,8 +166,8 @@ fn cpu(kernels: KernelSet, ranks: usize) -> Result<Cpu> {
     Ok(Cpu::new(CpuOptions { kernels, ranks, ..CpuOptions::default() })?)
 }
 
-fn cuda(graphs: bool, ranks: usize) -> Result<Cuda> {
-    Ok(Cuda::open(Options { graphs, ranks, ..Options::default() })?)
+fn cuda(options: Options, ranks: usize) -> Result<Cuda> {
+    Ok(Cuda::open(Options { ranks, ..options })?)
 }
 
 fn free_host_bytes() -> Result<usize> {

@@ -22,7 +22,7 @@ pub(super) async fn run(stage: Stage, args: &Args, report: &mut StageReport) -> 
     let mut child = command(stage, args)?.spawn().context("cannot start a stage's process")?;
     let mut events = BufReader::new(child.stdout.take().context("a stage has no output")?).split(b'\n');
     let mut errors = BufReader::new(child.stderr.take().context("a stage has no output")?).split(b'\n');
-    let patience = Duration::from_secs(args.stuck_seconds.get().min(u32::MAX.into()));
+    let patience = args.patience();
     let (mut deadline, mut log) = (Instant::now() + patience, VecDeque::new());
 
     // Each pipe is read to its end. The stage's workers share the second, and exit soon after the stage.
@@ -88,6 +88,7 @@ fn command(stage: Stage, args: &Args) -> Result<Command> {
         &flag_value(&args.device),
     ]);
     command.arg(format!("--tensor-parallel={}", args.tensor_parallel));
+    command.arg(format!("--stuck-seconds={}", args.stuck_seconds));
     command.args(args.model.iter().map(|model| format!("--model={model}")));
     if std::env::var_os("RUST_LOG").is_none() {
         command.env("RUST_LOG", "warn");

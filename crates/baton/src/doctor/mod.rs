@@ -7,8 +7,9 @@ mod models;
 mod report;
 mod stages;
 
-use std::num::{NonZeroU64, NonZeroUsize};
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -39,15 +40,21 @@ pub(crate) struct Args {
     /// The ranks of the stages `serving` and `speed`
     #[arg(long, requires = "deep", value_name = "N", default_value = "1")]
     tensor_parallel: NonZeroUsize,
-    /// A check that takes longer fails, and ends its stage
-    #[arg(long, requires = "deep", value_name = "SECONDS", default_value = "600")]
-    stuck_seconds: NonZeroU64,
-    /// Print the report as JSON
+    /// A check that takes longer fails, as does one wait for a card that takes a quarter of it
+    #[arg(long, requires = "deep", value_name = "SECONDS", default_value = "180")]
+    stuck_seconds: NonZeroU32,
+    /// Print the report as JSON, and the progress to standard error
     #[arg(long, requires = "deep")]
     json: bool,
     /// Print each event of the stage as a line of JSON, for the parent process
     #[arg(long, hide = true, requires = "stage")]
     events: bool,
+}
+
+impl Args {
+    fn patience(&self) -> Duration {
+        Duration::from_secs(self.stuck_seconds.get().into())
+    }
 }
 
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
@@ -64,7 +71,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     let mut reports = Vec::new();
     for &stage in Stage::value_variants().iter().filter(|&&stage| args.stage.is_none_or(|only| only == stage))
     {
-        let mut report = StageReport::start(stage, !args.json);
+        let mut report = StageReport::start(stage, args.json);
         match args.stage {
             Some(_) => stage.run(args, &model, &mut Log::new(&mut |event| report.add(event))),
             None => crate::block_on(Some(1), isolation::run(stage, args, &mut report))?,

@@ -1,6 +1,7 @@
 //! What the stages find: the events that they log, and the report that those add up to.
 
 use std::fmt::{self, Display};
+use std::io::Write;
 use std::time::Instant;
 
 use baton_check::Finding;
@@ -67,11 +68,12 @@ pub(super) struct Log<'a> {
     sink: &'a mut dyn FnMut(Event),
     /// The model that the next checks are about.
     pub(super) model: Option<String>,
+    pub(super) has_failed: bool,
 }
 
 impl<'a> Log<'a> {
     pub(super) fn new(sink: &'a mut dyn FnMut(Event)) -> Self {
-        Self { sink, model: None }
+        Self { sink, model: None, has_failed: false }
     }
 
     /// Says what is about to run, so that a crash or a hang can be given its name.
@@ -118,6 +120,7 @@ impl<'a> Log<'a> {
     }
 
     fn end(&mut self, name: &str, outcome: Outcome, detail: String, figures: Value) {
+        self.has_failed |= outcome == Outcome::Failed;
         let check = Check { subject: self.subject(name), outcome, detail, figures };
         (self.sink)(Event::Ended(check));
     }
@@ -143,17 +146,18 @@ pub(super) struct StageReport {
     running: Subject,
     #[serde(skip)]
     began: Instant,
+    /// Prints a line for people.
     #[serde(skip)]
-    prints: bool,
+    print: fn(&dyn Display),
 }
 
 impl StageReport {
-    /// With `prints`, each check is printed for people as it ends.
-    pub(super) fn start(stage: Stage, prints: bool) -> Self {
+    /// Each check is printed as it ends: to standard error if the output is kept for `json`.
+    pub(super) fn start(stage: Stage, json: bool) -> Self {
+        let print: fn(&dyn Display) =
+            if json { |line| _ = writeln!(std::io::stderr(), "{line}") } else { |line| say(line) };
         let name = flag_value(&stage);
-        if prints {
-            say(&name);
-        }
+        print(&name);
         Self {
             name,
             outcome: Outcome::Skipped,
@@ -163,7 +167,7 @@ impl StageReport {
             log: Vec::new(),
             running: Subject { name: "opening the device".into(), model: None },
             began: Instant::now(),
-            prints,
+            print,
         }
     }
 
@@ -172,9 +176,8 @@ impl StageReport {
             Event::Began(subject) => return self.running = subject,
             Event::Ended(check) => check,
         };
-        if self.prints {
-            say(format_args!("  {:<7} {}", check.outcome, check.to_string().replace('\n', "\n          ")));
-        }
+        let text = check.to_string().replace('\n', "\n          ");
+        (self.print)(&format_args!("  {:<7} {text}", check.outcome));
         self.outcome = self.outcome.max(check.outcome);
         self.checks.push(check);
     }
@@ -192,10 +195,8 @@ impl StageReport {
         if self.outcome != Outcome::Failed {
             self.log.clear();
         }
-        if self.prints {
-            self.log.iter().for_each(|line| say(format_args!("  | {line}")));
-            say("");
-        }
+        self.log.iter().for_each(|line| (self.print)(&format_args!("  | {line}")));
+        (self.print)(&"");
         self
     }
 }

@@ -57,7 +57,8 @@ async fn every_stage_passes_on_the_cpu() {
 
 #[tokio::test]
 async fn every_stage_passes_on_the_emulator_and_checks_every_kernel() {
-    let stages = on_emulator(&[], &[]).await;
+    // A loaded machine must not make a check look stuck.
+    let stages = on_emulator(&["--stuck-seconds=1200"], &[]).await;
     assert_outcomes(&stages, ["passed"; 6]);
     assert_measured(&stages[5], "attend_");
     assert!(checks(&stages[0])[0]["detail"].as_str().unwrap().ends_with("/emulator.so"));

@@ -8,8 +8,8 @@ use crate::doctor::report::Log;
 
 pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()> {
     let layers = model.two_layers();
-    let is_cuda = matches!(device, Device::Cuda { .. });
-    let plain = if is_cuda { Device::Cuda { graphs: false } } else { device };
+    let is_cuda = matches!(device, Device::Cuda(_));
+    let plain = device.without_graphs();
     let loaded = log.prepare("loading two layers", || plain.load(&layers, 1, Baseline::KV_TOKENS))?;
     if is_cuda {
         log.check("matmul", || {
@@ -20,6 +20,11 @@ pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()
     let baseline = log.prepare("one sequence alone", || Baseline::record(&mut driver))?;
     log.check("prefill", || prefills(plain, &baseline, &mut driver));
     log.check("decode", || decodes(plain, &baseline, &mut driver));
+    log.check("a long context", || {
+        driver
+            .check_long_context()
+            .map(|length| format!("token {length} has the same bits in prefill and in decode"))
+    });
     drop(driver);
 
     if is_cuda {

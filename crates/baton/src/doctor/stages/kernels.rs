@@ -8,17 +8,15 @@ use crate::doctor::device::Device;
 use crate::doctor::models::Model;
 use crate::doctor::report::Log;
 
-const DRAWS: usize = 64;
+const DRAWS: usize = 300;
 
 /// Returns `None` after a failure that leaves nothing to check, as every stage does.
 pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()> {
     let layers = model.two_layers();
     let findings = log.prepare("one layer, kernel by kernel", || device.check_kernels(layers.shape()))?;
-    let are_sound = findings.iter().all(|finding| finding.outcome.is_ok());
     log.found(findings);
 
-    // A wrong kernel that was named above would only fail the start-up again.
-    let mut driver = are_sound.then(|| log.prepare("loading two layers", || device.driver(&layers, 1)))??;
+    let mut driver = log.prepare("loading two layers", || device.driver(&layers, 1))?;
     check_draws_and_copies(&mut driver, log);
     let other =
         Device::Cpu(if let Device::Cpu(_) = device { KernelSet::Portable } else { KernelSet::best() });

@@ -16,6 +16,11 @@ pub(super) fn run(device: Device, ranks: usize, log: &mut Log<'_>) {
     if is_sound {
         log.prepare("a worker's cards", || device.require(ranks));
     }
+    log.begin("NCCL");
+    match baton_cuda::nccl_check() {
+        Ok(finding) => log.found([finding]),
+        Err(reason) => log.skip("NCCL", reason),
+    }
     log.begin("the cards' self-checks");
     log.found(baton_cuda::self_checks());
 }

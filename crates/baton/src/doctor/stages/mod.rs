@@ -31,7 +31,8 @@ pub(super) enum Stage {
 impl Stage {
     /// `first` is the model that was asked for, or else the small one.
     pub(super) fn run(self, args: &Args, first: &Model, log: &mut Log<'_>) {
-        let (device, ranks) = (Device::new(args.device), args.tensor_parallel.get());
+        // A wait for a card gives up first, since it can say more than a stage that is killed.
+        let (device, ranks) = (Device::new(args.device, args.patience() / 4), args.tensor_parallel.get());
         if self == Self::Libraries {
             return libraries::run(device, ranks, log);
         }
@@ -56,6 +57,11 @@ impl Stage {
         }
         for name in models::larger_shapes() {
             log.model = Some(name.to_owned());
+            // A hung kernel would cost every shape the same wait.
+            if log.has_failed {
+                log.skip("the whole model", "a smaller shape has failed; --model runs this one alone");
+                continue;
+            }
             let Some(model) = log.prepare("its config", || Model::open(name)) else { continue };
             match device.require_room(&model.checkpoint, ranks, 0, 1) {
                 Ok(()) => _ = run_model(&model, log),
