@@ -15,11 +15,11 @@ const RETRY: (Duration, Duration) = (Duration::from_millis(100), Duration::from_
 
 impl Pool {
     /// The prefill that a request needs where most of it is cached; 0 if none can take it now.
-    pub(crate) fn prefill_seconds(&self, now: Duration, request: &Request, matches: &Matches) -> f64 {
+    pub(crate) fn prefill_seconds(&self, request: &Request, matches: &Matches) -> f64 {
         let warmest = matches.deepest().and_then(|slot| self.workers.get(usize::from(slot))?.as_ref());
         let able = warmest.into_iter().chain(self.workers()).find(|worker| worker.can_take(request));
         let demand = self.demand(request, request.priority, 0);
-        able.map_or(0.0, |worker| worker.estimate(now, &demand, matches).claim.prefill_seconds)
+        able.map_or(0.0, |worker| worker.estimate(&demand, matches).claim.prefill_seconds)
     }
 
     /// Refuses a request whose first token would come after its deadline even if all went well.
@@ -40,12 +40,12 @@ impl Pool {
         }
         let demand = self.demand(request, request.priority, 0);
         let able = || self.workers().filter(|worker| worker.can_take(request));
-        let estimates = able().map(|worker| worker.estimate(now, &demand, matches));
+        let estimates = able().map(|worker| worker.estimate(&demand, matches));
         let Some(soonest) = estimates.map(|estimate| estimate.first_token).reduce(f64::min) else {
             return Ok(());
         };
 
-        let prefill = self.prefill_seconds(now, request, matches);
+        let prefill = self.prefill_seconds(request, matches);
         let higher: f64 =
             self.queue.classes()[request.priority as usize + 1..].iter().map(|class| class.seconds()).sum();
         let queued = higher + self.queue[request.priority].seconds_ahead(&request.tenant, weight, prefill);

@@ -7,9 +7,9 @@ use baton_core::{Error, Load, PageEvent, Report, Result};
 
 use crate::fair_queue::Place;
 use crate::losses::Losses;
-use crate::plan::REPLAN;
 use crate::pool::Pool;
 use crate::quota::Quotas;
+use crate::worker::Refused;
 use crate::{Config, Decision, LinkEnd, Request, Ticket, WorkerId, WorkerSpec};
 
 /// The service that an output token counts as, where an uncached prompt token is 1.
@@ -83,8 +83,9 @@ impl Dispatcher {
         draining: bool,
     ) {
         if let Some(pool) = self.pools.get_mut(&worker.pool) {
-            pool.update_worker(now, worker, pages, load);
+            pool.update_worker(worker, pages, load);
             pool.set_draining(now, worker, draining);
+            pool.back_off(now, worker, &load);
         }
     }
 
@@ -123,7 +124,7 @@ impl Dispatcher {
             tenant: request.tenant.as_str().into(),
             arrived: now,
             tokens: request.tokens(),
-            seconds: pool.prefill_seconds(now, &request, &search.matches),
+            seconds: pool.prefill_seconds(&request, &search.matches),
             hand_off: false,
         };
         self.quotas.open(now, &request.tenant, tenant, request.billed_tokens());
@@ -148,14 +149,15 @@ impl Dispatcher {
             Report::Accepted => {
                 entry.accepted = true;
                 worker.answered(id);
-                if worker.draining {
-                    // It moves on as soon as another worker is ready.
+                let refusals = std::mem::take(&mut entry.refusals);
+                // It moves on as soon as another worker is ready, unless that has been tried.
+                if worker.draining && !refusals.by_ready_worker {
                     pool.enqueue(now, serial, true);
                 }
             }
             Report::Refused => {
                 let run = entry.run?;
-                worker.shut = Some((run.priority, now + REPLAN));
+                worker.books.refused.push(Refused { serial, priority: run.priority });
                 class.charge(&entry.place.tenant, -run.charged);
                 entry.place.hand_off &= entry.accepted;
                 pool.end_run(serial);

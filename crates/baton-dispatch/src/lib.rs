@@ -17,6 +17,7 @@ mod plan;
 mod pool;
 mod queue;
 mod quota;
+mod refusals;
 mod request;
 mod worker;
 

@@ -15,12 +15,13 @@ const MOST_LOST_LINKS: u32 = 5;
 /// How long a blamed request waits for one of its workers to link again, which shows that it did not die.
 const RELINK_WAIT: Duration = Duration::from_secs(3);
 
-/// How a link ended.
+/// How a link ended. Either way the worker is taken to have died, unless the same process links again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LinkEnd {
-    /// From the other side. The worker is taken to have died, unless the same process links again.
+    /// From the other side.
     Closed,
-    /// The router gave it up, as silent, slow or garbled. That is no death.
+    /// The router gave it up, as silent, slow or garbled. Only the jobs that the worker had accepted were
+    /// at that death, as the others may never have reached it.
     GivenUp,
 }
 
@@ -44,7 +45,7 @@ impl Losses {
     pub(crate) fn blame(&self) -> Error {
         let count = if self.deaths.len() == SUSPICIOUS_DEATHS { "two" } else { "three" };
         let message = format!(
-            "{count} workers in a row died while they held this request, and it gained no token in between; \
+            "{count} workers in a row died or froze while they held this request, and it gained no token in between; \
              it may be the cause, so do not retry it unchanged"
         );
         Error::new(Reason::Internal, message)
@@ -57,9 +58,10 @@ impl Pool {
         let Some(worker) = self.worker_mut(id) else { return Vec::new() };
         let held: Vec<u64> = worker.books.jobs.values().copied().collect();
         // A draining worker is expected to exit.
-        if end == LinkEnd::Closed && !worker.draining {
+        if !worker.draining {
+            let present = if end == LinkEnd::Closed { held.clone() } else { worker.accepted() };
             let instance = worker.books.spec.instance;
-            self.record_death(now, instance, &held);
+            self.record_death(now, instance, &present);
         }
         let mut failures = Vec::new();
         for serial in held {

@@ -57,7 +57,7 @@ impl Pool {
         let mut held = 0;
         let mut promotions = self.queue.promotions(now, ageing);
         while let Some(turn) = promotions.pop().or_else(|| self.queue.next()) {
-            if !self.has_open_worker(now, turn.priority) {
+            if !self.has_open_worker(turn.priority) {
                 if turn.priority == turn.class { break } else { continue }
             }
             let choice = self.choose(now, turn, held >= most_held);
@@ -84,9 +84,9 @@ impl Pool {
         self.plan_at = (self.queue.len() > 0).then_some(now + REPLAN);
     }
 
-    fn has_open_worker(&self, now: Duration, priority: Priority) -> bool {
+    fn has_open_worker(&self, priority: Priority) -> bool {
         let may_start = |worker: &&Worker| !worker.draining || !self.has_ready_worker;
-        self.workers().filter(may_start).any(|worker| worker.is_open(now, priority))
+        self.workers().filter(may_start).any(|worker| worker.is_open(priority))
     }
 
     fn choose(&mut self, now: Duration, turn: Turn, at_once: bool) -> Option<Choice> {
@@ -107,7 +107,7 @@ impl Pool {
             let demand = self.demand(&entry.request, turn.priority, entry.output_tokens);
             Some(Choice {
                 slot,
-                estimate: self.workers[usize::from(slot)].as_ref()?.estimate(now, &demand, matches),
+                estimate: self.workers[usize::from(slot)].as_ref()?.estimate(&demand, matches),
             })
         };
         let mut choice = cheapest(&search.matches);
@@ -135,9 +135,10 @@ impl Pool {
         // A wait that has already outlasted its estimate is likely to go on, so no request is held forever.
         let held = entry.held_since.map_or(0.0, |since| now.saturating_sub(since).as_secs_f64());
         let is_suspect = entry.losses.is_suspect();
-        let allowed = able().filter(move |worker| !only_alike || alike(worker));
+        let allowed =
+            able().filter(move |worker| (!only_alike || alike(worker)) && entry.refusals.allow(now, worker));
         allowed.filter(move |worker| !(is_suspect && self.holds_suspect(worker))).map(move |worker| {
-            let mut estimate = worker.estimate(now, &demand, matches);
+            let mut estimate = worker.estimate(&demand, matches);
             if !estimate.ready {
                 estimate.cost += held;
             }

@@ -11,6 +11,7 @@ use crate::fair_queue::Place;
 use crate::index::{Matches, PrefixIndex};
 use crate::losses::Losses;
 use crate::queue::Queue;
+use crate::refusals::Refusals;
 use crate::worker::{Worker, WorkerSpec};
 use crate::{Request, Ticket, WorkerId};
 
@@ -33,6 +34,7 @@ pub(crate) struct Entry {
     /// Whether any worker has accepted it.
     pub(crate) accepted: bool,
     pub(crate) losses: Losses,
+    pub(crate) refusals: Refusals,
     /// Since when it has waited with no worker that could ever take it.
     pub(crate) stranded: Option<Duration>,
     /// Its key in [`Pool::expiries`].
@@ -44,12 +46,13 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
-    /// Whether it could run on this worker once that has room. A stream that has begun and has lost its
-    /// worker may go to a draining one, if none is ready.
+    /// Whether it could run on this worker once that has room. A request that has begun and has no
+    /// worker may go to a draining one, if none is ready or a ready one has refused it.
     pub(crate) fn may_go_to(&self, worker: &Worker, any_is_ready: bool) -> bool {
         let is_last_resort = || {
             let has_begun = self.accepted || self.request.resumes;
-            !any_is_ready && has_begun && self.run.is_none() && worker.books.spec.accepts_while_draining
+            let lacks_ready_worker = !any_is_ready || self.refusals.by_ready_worker;
+            lacks_ready_worker && has_begun && self.run.is_none() && worker.books.spec.accepts_while_draining
         };
         worker.can_run(&self.request) && (!worker.draining || is_last_resort())
     }
@@ -158,14 +161,16 @@ impl Pool {
         id
     }
 
-    pub(crate) fn update_worker(&mut self, now: Duration, id: WorkerId, pages: &[PageEvent], load: Load) {
+    pub(crate) fn update_worker(&mut self, id: WorkerId, pages: &[PageEvent], load: Load) {
         let Some(worker) = self.worker_mut(id) else { return };
-        let accepted =
-            |worker: &Worker| Priority::ALL.into_iter().filter(|&class| worker.accepts(now, class)).count();
+        let accepted = |worker: &Worker| {
+            Priority::ALL.into_iter().filter(|&class| worker.outlook.has_room(class)).count()
+        };
         let before = accepted(worker);
         worker.report(load);
         let awaited = worker.awaited.is_some_and(|(priority, claim)| {
-            worker.accepts(now, priority) && worker.outlook.shortage(priority, claim, Claim::default()) == 0.0
+            worker.outlook.has_room(priority)
+                && worker.outlook.shortage(priority, claim, Claim::default()) == 0.0
         });
         if accepted(worker) > before || awaited {
             self.plan_soon();
@@ -234,6 +239,7 @@ impl Pool {
             output_tokens: 0,
             accepted: false,
             losses: Losses::default(),
+            refusals: Refusals::default(),
             stranded: None,
             expires: None,
             search: Some(search),

@@ -26,7 +26,7 @@ pub struct Request {
     pub sequences: u32,
     /// The output tokens that those choices start from, summed.
     pub resumed_tokens: u32,
-    /// Whether it continues a stream that began in an earlier call.
+    /// Whether it continues what has begun: a stream of an earlier call, or a call that has several jobs.
     pub resumes: bool,
     /// Only workers that know this version of the link serve it.
     pub link_version: u32,

@@ -40,6 +40,13 @@ struct Sent {
     claim: Claim,
 }
 
+/// A request that a worker has refused, and the class that it was sent in.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Refused {
+    pub(crate) serial: u64,
+    pub(crate) priority: Priority,
+}
+
 #[derive(Debug)]
 pub(crate) struct Worker {
     pub(crate) id: WorkerId,
@@ -49,8 +56,6 @@ pub(crate) struct Worker {
     pub(crate) draining: bool,
     /// Of the reported load, with the unanswered jobs counted in.
     pub(crate) outlook: Outlook,
-    /// Set by a refusal that the load does not explain, so that trying again cannot spin.
-    pub(crate) shut: Option<(Priority, Duration)>,
     /// What the requests that the last plan holds back for this worker will take.
     pub(crate) reserved: Claim,
     /// The first of those requests.
@@ -66,6 +71,10 @@ pub(crate) struct Books {
     /// The request that each of this router's jobs belongs to, by the job's id.
     pub(crate) jobs: BTreeMap<u64, u64>,
     unanswered: Vec<Sent>,
+    /// In the update that is being read.
+    pub(crate) refused: Vec<Refused>,
+    /// Until then it is sent no request that it has refused. Many of those could otherwise take every turn.
+    pub(crate) retries_at: Duration,
 }
 
 impl Worker {
@@ -77,16 +86,20 @@ impl Worker {
             link_version: spec.link_version,
             draining: spec.draining,
             outlook: Outlook::new(spec.capacity, spec.window_pages, &spec.load),
-            shut: None,
             reserved: Claim::default(),
             awaited: None,
-            books: Box::new(Books { spec, jobs: BTreeMap::new(), unanswered: Vec::new() }),
+            books: Box::new(Books {
+                spec,
+                jobs: BTreeMap::new(),
+                unanswered: Vec::new(),
+                refused: Vec::new(),
+                retries_at: Duration::ZERO,
+            }),
         }
     }
 
     pub(crate) fn report(&mut self, load: Load) {
         self.books.spec.load = load;
-        self.shut = self.shut.filter(|&(priority, _)| load.has_room(priority));
         self.recount();
     }
 
@@ -100,6 +113,12 @@ impl Worker {
     pub(crate) fn answered(&mut self, id: u64) {
         self.books.unanswered.retain(|sent| sent.id != id);
         self.recount();
+    }
+
+    /// The requests whose jobs it has accepted.
+    pub(crate) fn accepted(&self) -> Vec<u64> {
+        let is_answered = |id: u64| self.books.unanswered.iter().all(|sent| sent.id != id);
+        self.books.jobs.iter().filter(|(id, _)| is_answered(**id)).map(|(_, &serial)| serial).collect()
     }
 
     pub(crate) fn unanswered(&self) -> usize {
@@ -116,23 +135,18 @@ impl Worker {
         !self.draining && self.can_run(request)
     }
 
-    /// Whether it has room for a start of this class now.
-    pub(crate) fn accepts(&self, now: Duration, priority: Priority) -> bool {
-        self.shut.is_none_or(|(_, until)| now >= until) && self.outlook.has_room(priority)
-    }
-
-    /// Whether it would accept one, and no earlier request waits for it.
-    pub(crate) fn is_open(&self, now: Duration, priority: Priority) -> bool {
-        self.awaited.is_none() && self.accepts(now, priority)
+    /// Whether it has room for a start of this class now, and no earlier request waits for it.
+    pub(crate) fn is_open(&self, priority: Priority) -> bool {
+        self.awaited.is_none() && self.outlook.has_room(priority)
     }
 
     #[inline]
-    pub(crate) fn estimate(&self, now: Duration, demand: &Demand, matches: &Matches) -> Estimate {
+    pub(crate) fn estimate(&self, demand: &Demand, matches: &Matches) -> Estimate {
         self.outlook.estimate(
             demand,
             matches.pages(self.id.slot),
             self.reserved,
-            self.is_open(now, demand.priority),
+            self.is_open(demand.priority),
         )
     }
 

@@ -80,8 +80,7 @@ fn shake(seed: u64, disruptions: u32) {
             (68..72, Some(worker)) => fleet.drain(worker, random.random_bool(0.4)),
             (72..76, _) => {
                 if let Some(start) = fleet.unanswered().choose(random) {
-                    fleet.refuse(start);
-                    fleet.poll();
+                    fleet.refuse_with_room(start);
                 }
             }
             (76..92, Some(worker)) => fleet.step(worker),

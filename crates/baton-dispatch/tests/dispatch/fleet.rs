@@ -192,6 +192,13 @@ impl Fleet {
         self.dispatcher.report(self.now, start.worker, start.id, &Report::Refused);
     }
 
+    /// Refuses a start as a worker does that lacks the memory for it, with a load that shows room.
+    pub(crate) fn refuse_with_room(&mut self, start: &Start) {
+        self.refuse(start);
+        self.update(start.worker, &[]);
+        self.poll();
+    }
+
     pub(crate) fn step(&mut self, id: WorkerId) {
         let worker = self.workers.get_mut(&id).expect("a linked worker");
         let (mut reports, mut stored, mut budget) = (Vec::new(), Vec::new(), STEP_TOKENS);

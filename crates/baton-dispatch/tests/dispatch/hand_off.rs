@@ -166,6 +166,21 @@ fn a_stream_that_nobody_takes_over_goes_back_to_a_draining_worker_and_new_work_d
 }
 
 #[test]
+fn a_stream_that_a_ready_worker_has_no_memory_for_goes_back_to_its_draining_worker_and_stays() {
+    let mut fleet = Fleet::new(Config::default());
+    let old = fleet.link(WorkerSpec { accepts_while_draining: true, ..spec() }, &[]);
+    let ticket = fleet.submit(Request { max_length: 200, ..request(1, 100) });
+    fleet.run(1);
+    let new = fleet.link(spec(), &[]);
+    fleet.drain(old, true);
+    let moved = fleet.start_of(ticket).cloned().unwrap();
+    fleet.refuse_with_room(&moved);
+    fleet.run(100);
+    assert_eq!(fleet.starts.iter().map(|start| start.worker).collect::<Vec<_>>(), [old, new, old]);
+    assert_eq!(fleet.completed.len(), 1);
+}
+
+#[test]
 fn nothing_waits_for_a_retired_revision_and_what_runs_goes_on() {
     let (mut fleet, worker, running) = streaming(Config::default());
     fleet.drain(worker, true);
@@ -211,12 +226,24 @@ fn the_exit_of_a_draining_worker_is_no_crash() {
 }
 
 #[test]
-fn a_worker_that_falls_silent_has_not_died() {
-    let (mut fleet, first, ticket) = streaming(Config::default());
-    let second = fleet.link(spec(), &[]);
-    fleet.crash(first);
-    fleet.dispatcher.report(fleet.now, second, fleet.start_of(ticket).unwrap().id, &Report::Accepted);
-    fleet.unlink(second, LinkEnd::GivenUp);
-    let third = fleet.link(spec(), &[]);
-    assert_eq!(fleet.worker_of(ticket), Some(third));
+fn a_request_that_silences_two_workers_is_blamed_only_if_both_took_it_and_neither_links_again() {
+    for (second_accepts, first_returns) in [(true, false), (true, true), (false, false)] {
+        let (mut fleet, first, ticket) = streaming(Config::default());
+        let second = fleet.link(spec(), &[]);
+        let away = fleet.unlink(first, LinkEnd::GivenUp);
+        if second_accepts {
+            fleet.dispatcher.report(fleet.now, second, fleet.start_of(ticket).unwrap().id, &Report::Accepted);
+        }
+        fleet.unlink(second, LinkEnd::GivenUp);
+        fleet.link(spec(), &[]);
+        fleet.wait(Duration::from_secs(2));
+        if first_returns {
+            fleet.link_again(away, &[]);
+        }
+        fleet.wait(Duration::from_secs(2));
+        let reasons: Vec<_> = fleet.failures.iter().map(|(_, error)| error.reason).collect();
+        let expected =
+            if second_accepts && !first_returns { (vec![Reason::Internal], 2) } else { (vec![], 3) };
+        assert_eq!((reasons, fleet.starts.len()), expected);
+    }
 }

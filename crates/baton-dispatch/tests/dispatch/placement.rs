@@ -4,7 +4,7 @@ use baton_core::Priority::{Batch, Interactive, Standard};
 use baton_core::{Capacity, Load, PageEvent, StepCost};
 use baton_dispatch::{Config, Request, WorkerSpec};
 
-use crate::fleet::{Fleet, PAGE, busy, prompt, request, spec};
+use crate::fleet::{Fleet, PAGE, STEP, busy, prompt, request, spec};
 
 fn explained(request: Request) -> Request {
     Request { explain: true, ..request }
@@ -170,7 +170,27 @@ fn a_worker_that_refuses_although_it_shows_room_is_not_asked_in_a_spin() {
         fleet.set_load(worker, spec().load);
         fleet.wait(Duration::from_millis(1));
     }
-    assert!((10..=21).contains(&fleet.starts.len()), "{} starts in a second", fleet.starts.len());
+    assert_eq!(fleet.starts.len(), 5);
+}
+
+#[test]
+fn requests_that_a_worker_has_no_memory_for_keep_no_other_from_it_and_run_in_the_end() {
+    for count in [1, 40] {
+        let (mut fleet, [worker]) = Fleet::of(Config::default());
+        let large: Vec<_> = (0..count).map(|own| fleet.submit(request(own, 1000))).collect();
+        fleet.submit(request(100, 20));
+        // The worker answers once a step.
+        for _ in 0..count + 20 {
+            fleet.wait(STEP);
+            let mut unanswered = fleet.unanswered();
+            unanswered.retain(|start| large.contains(&start.ticket));
+            unanswered.iter().for_each(|start| fleet.refuse(start));
+            fleet.step(worker);
+        }
+        assert_eq!(fleet.completed.len(), 1, "behind {count}");
+        fleet.run(600);
+        assert_eq!(fleet.completed.len(), large.len() + 1);
+    }
 }
 
 #[test]
