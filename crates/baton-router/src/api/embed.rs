@@ -34,20 +34,31 @@ impl Api {
         terms.record.input(prompt_tokens as usize);
         let charge =
             call.account.charge(size_of_val(submissions.as_slice()) + TOKEN_BYTES * prompt_tokens as usize);
-        let embeddings = terms.watch(self.embed_all(&submissions, &charge)).await?;
+        let precedes_drain = terms.model.ready_workers > 0;
+        let embeddings = terms.watch(self.embed_all(&submissions, precedes_drain, &charge)).await?;
         terms.record.succeed();
         Ok(v1::EmbedResponse { embeddings, prompt_tokens })
     }
 
     /// A quota or a full queue that lets in only some inputs lets in the rest as those end.
-    async fn embed_all(&self, submissions: &[Submission], charge: &Charge) -> Result<Vec<v1::Embedding>> {
+    ///
+    /// The first inputs go in together, before it is known whether any will begin. So all may go to a draining
+    /// worker if the request `precedes_drain`.
+    async fn embed_all(
+        &self,
+        submissions: &[Submission],
+        precedes_drain: bool,
+        charge: &Charge,
+    ) -> Result<Vec<v1::Embedding>> {
         let mut embeddings = vec![v1::Embedding::default(); submissions.len()];
         let mut waiting: VecDeque<usize> = (0..submissions.len()).collect();
         let mut running = FuturesUnordered::new();
         let (mut room, mut admitted) = (INPUTS_AT_ONCE, false);
         loop {
             for index in waiting.drain(..room.min(waiting.len())) {
-                let run = self.fleet.submit(submissions[index].clone());
+                let mut submission = submissions[index].clone();
+                submission.request.resumes = precedes_drain || admitted;
+                let run = self.fleet.submit(submission);
                 running.push(async move { (index, run.collect().await) });
             }
             let Some((index, reports)) = running.next().await else { return Ok(embeddings) };

@@ -54,11 +54,13 @@ impl Api {
         self.fleet.catalog().borrow().find(name)
     }
 
-    /// Hands a job in. A later job of a request that `is_admitted` waits out its refusals.
-    async fn run(&self, submission: Submission, is_admitted: bool) -> Result<Run> {
+    /// Hands a job in. A later job of a request that `is_admitted` waits out its refusals, and may go to a
+    /// draining worker.
+    async fn run(&self, mut submission: Submission, is_admitted: bool) -> Result<Run> {
         if !is_admitted {
             return Ok(self.fleet.submit(submission));
         }
+        submission.request.resumes = true;
         loop {
             let mut run = self.fleet.submit(submission.clone());
             match run.await_placement().await {

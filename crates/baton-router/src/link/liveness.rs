@@ -39,15 +39,33 @@ pub(super) async fn unless_silent<T, E: Into<Broken>>(
 /// pings, which hyper sends only on a silent connection. Workers of every release answer a health check,
 /// and it waits behind all that is queued in either direction.
 pub(super) async fn until_stalled(connection: Channel) -> Broken {
-    let mut health = HealthClient::new(connection);
+    let probe = move || {
+        let mut health = HealthClient::new(connection.clone());
+        // Any answer will do. If the connection has failed, the link's own stream says why.
+        async move { health.check(HealthCheckRequest::default()).await.ok() }
+    };
+    until_late(probe).await;
+    Broken::Stalled
+}
+
+async fn until_late<Answer: Future>(mut probe: impl FnMut() -> Answer) {
     loop {
-        let probe = async {
-            sleep(PROBE_EVERY).await;
-            // Any answer will do. If the connection has failed, the link's own stream says why.
-            health.check(HealthCheckRequest::default()).await.ok();
-        };
-        if in_time(probe).await.is_none() {
-            return Broken::Stalled;
+        sleep(PROBE_EVERY).await;
+        if in_time(probe()).await.is_none() {
+            return;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_probe_has_two_seconds_for_its_round_trip() {
+        for (millis, is_late) in [(1900, false), (2100, true)] {
+            let probing = until_late(|| sleep(Duration::from_millis(millis)));
+            assert_eq!(timeout(10 * SILENCE, probing).await.is_ok(), is_late, "{millis} ms");
         }
     }
 }

@@ -1,10 +1,11 @@
 //! Routers and workers that start, drain and are replaced.
 
 use baton_proto::link::Version;
-use baton_proto::v1::GenerateRequest;
+use baton_proto::v1::{EmbedRequest, GenerateRequest, ScoreRequest};
+use futures::TryStreamExt;
 use tonic::Code;
 
-use crate::support::{FakeWorker, State, TestRouter, check_error, config, request, until};
+use crate::support::{FakeWorker, State, TestRouter, check_error, config, request, soon, until};
 
 fn of(model: &str) -> GenerateRequest {
     GenerateRequest { model: model.into(), ..request(1) }
@@ -118,4 +119,41 @@ async fn a_stream_resumes_on_the_last_worker_while_that_drains_if_its_link_versi
             assert_eq!((&*resumed.choices[0].text, versions()), ("abcdefgh", vec![1, 2, 2]));
         }
     }
+}
+
+/// A router that soon fails what no worker takes.
+async fn impatient_router(worker: &FakeWorker) -> TestRouter {
+    TestRouter::with(changed!(config(&[worker]), worker_wait_seconds: 0.1)).await
+}
+
+/// Drains the worker once it holds a job, and then lets it work.
+async fn drain_midway(router: &TestRouter, worker: &FakeWorker) {
+    until(async || worker.jobs() > 0).await;
+    router.drain(worker.address, false).await.unwrap();
+    worker.run_freely();
+}
+
+#[tokio::test]
+async fn the_last_worker_scores_the_later_windows_of_a_prompt_while_it_drains() {
+    let worker = FakeWorker::with(|state| (state.card.vocab_size, state.steps) = (1 << 17, Some(0)));
+    let router = impatient_router(&worker).await;
+    let request = ScoreRequest { prompt_token_ids: vec![9; 33], raw_logits: true, ..Default::default() };
+    let scoring = async {
+        let scores = router.client().score(request).await?.into_inner();
+        scores.map_ok(|score| score.position).try_collect::<Vec<_>>().await
+    };
+    let (positions, ()) = tokio::join!(soon(scoring), drain_midway(&router, &worker));
+    assert_eq!((positions.unwrap(), worker.state().starts.len()), ((1..=33).collect(), 2));
+}
+
+#[tokio::test]
+async fn the_last_worker_embeds_the_waiting_and_later_inputs_of_a_request_while_it_drains() {
+    // Its pool is so small that most inputs wait in the router.
+    let worker = FakeWorker::with(|state| (state.pool_tokens, state.steps) = (256, Some(0)));
+    let router = impatient_router(&worker).await;
+    let request = EmbedRequest { inputs: vec!["qqqq".into(); 100], ..Default::default() };
+    let embed = async || soon(router.client().embed(request.clone())).await;
+    let (reply, ()) = tokio::join!(embed(), drain_midway(&router, &worker));
+    assert_eq!(reply.unwrap().into_inner().embeddings.len(), 100);
+    check_error(&embed().await.unwrap_err(), Code::Unavailable, "UNAVAILABLE", "no worker");
 }
