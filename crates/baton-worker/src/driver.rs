@@ -1,7 +1,8 @@
 //! The thread that owns the engine. It takes events between steps, and never waits for a link.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::mpsc::Receiver;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use baton_core::{Report, Task};
@@ -9,13 +10,13 @@ use baton_engine::{DeviceError, Engine, Executor, JobKey, News};
 use baton_proto::link::{Hello, Update};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::memory::Reservation;
+use crate::memory::{CallerMemory, Reservation};
 use crate::metrics::Metrics;
 use crate::start::{NotPrepared, Prepared};
 use crate::watchdog::Pulse;
 
-/// How long a stopping worker stays after a job was taken from it. The job comes back if its new worker
-/// has begun to drain too, or if only its link broke.
+/// How long a stopping worker stays after a job has left it. A job that ended may be followed by the next of
+/// its request. One that was taken away comes back if its new worker refuses it, or if only its link broke.
 const AWAIT_RETURN: Duration = Duration::from_secs(2);
 
 /// All that can happen to the engine.
@@ -50,6 +51,7 @@ pub(crate) struct Driver<E> {
     hello: Hello,
     metrics: Metrics,
     links: HashMap<u64, Link>,
+    memory: Arc<CallerMemory>,
     /// The memory of the jobs in the engine.
     reservations: HashMap<JobKey, Reservation>,
     draining: bool,
@@ -59,7 +61,7 @@ pub(crate) struct Driver<E> {
 }
 
 impl<E: Executor> Driver<E> {
-    pub(crate) fn new(engine: Engine<E>, hello: Hello, metrics: Metrics) -> Self {
+    pub(crate) fn new(engine: Engine<E>, memory: Arc<CallerMemory>, hello: Hello, metrics: Metrics) -> Self {
         metrics.record(&News::default(), &engine.load(), engine.capacity());
         let stay_until = Instant::now();
         Self {
@@ -67,6 +69,7 @@ impl<E: Executor> Driver<E> {
             hello,
             metrics,
             links: HashMap::new(),
+            memory,
             reservations: HashMap::new(),
             draining: false,
             stopping: false,
@@ -94,12 +97,21 @@ impl<E: Executor> Driver<E> {
     }
 
     /// `None` when it is time to exit.
-    fn await_event(&self, events: &Receiver<Event>) -> Option<Event> {
+    fn await_event(&mut self, events: &Receiver<Event>) -> Option<Event> {
         if !self.stopping {
             return events.recv().ok();
         }
-        let left = self.stay_until.checked_duration_since(Instant::now())?;
-        events.recv_timeout(left).ok()
+        loop {
+            match events.recv_timeout(self.stay_until.saturating_duration_since(Instant::now())) {
+                // The engine is idle, so the memory is that of a job which is being prepared.
+                Err(RecvTimeoutError::Timeout) if self.memory.is_in_use() => self.stay(),
+                event => return event.ok(),
+            }
+        }
+    }
+
+    fn stay(&mut self) {
+        self.stay_until = Instant::now() + AWAIT_RETURN;
     }
 
     fn handle(&mut self, event: Event) {
@@ -121,12 +133,17 @@ impl<E: Executor> Driver<E> {
             Event::Start { key, prepared: Err(NotPrepared::Refused), .. } => {
                 self.report(key, Report::Refused)
             }
-            Event::Cancel(key) => self.cancel(|job| job == key),
+            Event::Cancel(key) => self.engine.cancel(|job| job == key),
             Event::Drain(draining) => {
                 self.draining = draining || self.stopping;
                 tracing::info!(draining = self.draining, "a router changed the drain state");
             }
-            Event::Stop => (self.draining, self.stopping) = (true, true),
+            Event::Stop => {
+                (self.draining, self.stopping) = (true, true);
+                if self.links.is_empty() {
+                    self.stay_until = Instant::now();
+                }
+            }
         }
     }
 
@@ -156,21 +173,16 @@ impl<E: Executor> Driver<E> {
 
     fn unlink(&mut self, link: u64) {
         self.links.remove(&link);
-        self.cancel(|job| job.link == link);
-    }
-
-    fn cancel(&mut self, chosen: impl Fn(JobKey) -> bool) {
-        if self.stopping && !self.engine.is_idle() {
-            self.stay_until = Instant::now() + AWAIT_RETURN;
-        }
-        self.engine.cancel(chosen);
+        self.engine.cancel(|job| job.link == link);
     }
 
     /// Sends every link one update.
     fn publish(&mut self) {
         let (news, load, draining) = (self.engine.take_news(), self.engine.load(), self.draining);
         let jobs: HashSet<JobKey> = self.engine.jobs().collect();
-        self.reservations.retain(|key, _| jobs.contains(key));
+        if self.reservations.extract_if(|key, _| !jobs.contains(key)).count() > 0 {
+            self.stay();
+        }
         self.metrics.record(&news, &load, self.engine.capacity());
         for (key, report) in news.reports {
             self.report(key, report);
@@ -194,5 +206,74 @@ impl<E: Executor> Driver<E> {
             behind.into_iter().for_each(|link| self.unlink(link));
             self.publish();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::channel;
+
+    use baton_core::Pooling;
+    use baton_model::ModelExecutor;
+
+    use super::*;
+    use crate::start::Preparer;
+    use crate::testing::{job, tiny_model};
+
+    const KEY: JobKey = JobKey { link: 0, id: 0 };
+
+    struct Linked {
+        driver: Driver<ModelExecutor>,
+        /// A job that the driver has not heard of yet.
+        start: Event,
+        _updates: mpsc::Receiver<Update>,
+    }
+
+    fn linked() -> Linked {
+        let loaded = tiny_model();
+        let preparer = Preparer::new(Arc::new(loaded.model), Arc::clone(&loaded.memory));
+        let mut driver =
+            Driver::new(loaded.engine, loaded.memory, loaded.hello, Metrics::new("tiny".into()).0);
+        let ((hello, _hello), (updates, _updates)) = (oneshot::channel(), mpsc::channel(64));
+        driver.handle(Event::Linked { link: KEY.link, hello, updates });
+        let prepared = preparer.prepare(job(Task::Embed(Pooling::Last)));
+        assert!(prepared.is_ok());
+        Linked { driver, start: Event::Start { key: KEY, prepared, even_if_draining: true }, _updates }
+    }
+
+    #[test]
+    fn a_worker_stays_for_the_next_job_whether_it_is_stopped_before_or_after_the_last_one_ends() {
+        for stops_first in [true, false] {
+            let Linked { mut driver, start, _updates } = linked();
+            driver.handle(start);
+            if stops_first {
+                driver.handle(Event::Stop);
+            }
+            let before = Instant::now();
+            while !driver.engine.is_idle() {
+                driver.engine.step().unwrap();
+                driver.publish();
+            }
+            if !stops_first {
+                driver.handle(Event::Stop);
+            }
+            assert!(driver.stay_until >= before + AWAIT_RETURN);
+        }
+    }
+
+    #[test]
+    fn a_stopping_worker_stays_while_it_prepares_a_job_and_no_longer() {
+        let Linked { mut driver, start, _updates } = linked();
+        driver.handle(Event::Stop);
+        let (sender, events) = channel();
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                std::thread::sleep(Duration::from_millis(50));
+                sender.send(start).ok();
+            });
+            assert!(driver.await_event(&events).is_some());
+        });
+        driver.stay_until = Instant::now();
+        assert!(driver.await_event(&events).is_none());
     }
 }

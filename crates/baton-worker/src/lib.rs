@@ -17,6 +17,8 @@ mod pool;
 mod progress;
 mod server;
 mod start;
+#[cfg(test)]
+mod testing;
 mod watchdog;
 
 pub use baton_core::TokenId;

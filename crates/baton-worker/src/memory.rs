@@ -40,6 +40,11 @@ impl CallerMemory {
         2 * self.job_bytes
     }
 
+    /// Whether any job holds a part, as it does from before it is prepared until it ends.
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.reserved.load(Ordering::Relaxed) > 0
+    }
+
     /// A reservation of no bytes yet.
     pub(crate) fn reservation(self: &Arc<Self>, priority: Priority) -> Reservation {
         Reservation { memory: Arc::clone(self), priority, bytes: 0 }
@@ -47,7 +52,8 @@ impl CallerMemory {
 }
 
 impl Reservation {
-    /// Takes `bytes` in all, if there is room. There always is for a job that is alone.
+    /// Takes `bytes` in all, if there is room. There always is for a job that is alone, or beside others that
+    /// take an eighth at most, since routers keep sending small jobs past one that was refused.
     ///
     /// A job leaves an eighth for each higher class, and its own size again for smaller jobs.
     #[must_use]
@@ -57,7 +63,8 @@ impl Reservation {
         let spare = higher_classes * eighth + (bytes + grammars.own).min(eighth);
         let resized = self.memory.reserved.try_update(Ordering::Relaxed, Ordering::Relaxed, |reserved| {
             let others = reserved - self.bytes;
-            let fits = others == 0 || others + grammars.all + bytes + spare <= self.memory.job_bytes;
+            let is_nearly_alone = others == 0 || others + grammars.all.saturating_sub(grammars.own) <= eighth;
+            let fits = is_nearly_alone || others + grammars.all + bytes + spare <= self.memory.job_bytes;
             fits.then_some(others + bytes)
         });
         if resized.is_ok() {
@@ -96,6 +103,16 @@ mod tests {
         assert_eq!(held.each_ref().map(Vec::len), [4, 7, 3]);
         drop(held);
         assert_eq!(fill(&memory, Priority::Batch, 500 * MIB).len(), 1);
+    }
+
+    #[test]
+    fn a_few_small_jobs_do_not_keep_one_of_any_size_out() {
+        let memory = CallerMemory::new(192 * MIB);
+        for (small, admitted) in [(8 * MIB, 1), (9 * MIB, 0)] {
+            let mut others = memory.reservation(Priority::Standard);
+            assert!(others.resize(small, GrammarBytes::default()));
+            assert_eq!(fill(&memory, Priority::Standard, 58 * MIB).len(), admitted);
+        }
     }
 
     #[test]

@@ -136,9 +136,10 @@ async fn drive(
 ) -> Result<()> {
     let (abort, pulse, (events, inbox)) = (engine.executor().aborter(), Pulse::default(), mpsc::channel());
     let (beating, recorded) = (pulse.clone(), metrics.clone());
-    let driving = on_thread("engine", move || Driver::new(engine, hello, recorded).run(&inbox, &beating));
     let model = Arc::new(model);
-    let preparer = Preparer::new(Arc::clone(&model), memory);
+    let preparer = Preparer::new(Arc::clone(&model), Arc::clone(&memory));
+    let driving =
+        on_thread("engine", move || Driver::new(engine, memory, hello, recorded).run(&inbox, &beating));
     let backend = service.backend.get_or_init(|| Arc::new(Backend { model, preparer, events, metrics }));
     health.set_service_status("", ServingStatus::Serving).await;
     on_ready();

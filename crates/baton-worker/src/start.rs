@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_core::{Ending, Error, Generation, Job, JobSpec, PageHash, Reason, Result, Rules, Task};
+use baton_core::{Ending, Error, Job, JobSpec, PageHash, Reason, Result, Rules, Task};
 use baton_engine::BYTES_PER_TOKEN;
 use baton_sampling::Start;
 use tokio::sync::oneshot;
@@ -44,10 +44,12 @@ impl From<Error> for NotPrepared {
 pub(crate) struct Preparer {
     model: Arc<Model>,
     memory: Arc<CallerMemory>,
-    /// For work in step with a job's size. Both pools are fair among cache roots, and so among tenants.
+    /// For work in step with a job's size. Each pool is fair among cache roots.
     ordinary: Pool<PageHash>,
-    /// For compiling a grammar or replaying tokens through one, which can take seconds.
-    slow: Pool<PageHash>,
+    /// For compiling a new job's grammar, which can take seconds.
+    compiling: Pool<PageHash>,
+    /// For replaying tokens through a grammar. That can take as long, but a stream that has begun waits for it.
+    replaying: Pool<PageHash>,
 }
 
 /// Whether preparing is sure to be quick.
@@ -72,7 +74,8 @@ impl Preparer {
             model,
             memory,
             ordinary: Pool::new("prepare", width(4, 2)),
-            slow: Pool::new("compile", width(4, 2)),
+            compiling: Pool::new("compile", width(4, 2)),
+            replaying: Pool::new("replay", width(4, 2)),
         }
     }
 
@@ -85,8 +88,7 @@ impl Preparer {
     /// Prepares the job in its turn, unless the future has been dropped by then.
     pub(crate) fn queue(&self, spec: JobSpec) -> impl Future<Output = Result<Prepared, NotPrepared>> + use<> {
         let queued = self.reserve(&spec).map(|reservation| {
-            let is_slow = matches!(&spec.task, Task::Generate(generation) if self.is_slow(generation));
-            let pool = if is_slow { &self.slow } else { &self.ordinary };
+            let pool = self.pool_for(&spec.task);
             let (model, (sender, prepared)) = (Arc::clone(&self.model), oneshot::channel());
             pool.spawn(spec.priority, spec.cache_root, bytes(&spec) as u64, move || {
                 let prepared = prepare(spec, &model, reservation, || sender.is_closed());
@@ -99,9 +101,16 @@ impl Preparer {
         async move { queued?.await.map_err(|_| panicked())? }
     }
 
-    fn is_slow(&self, generation: &Generation) -> bool {
+    fn pool_for(&self, task: &Task) -> &Pool<PageHash> {
+        let Task::Generate(generation) = task else { return &self.ordinary };
         let replays = generation.running_choices().any(|(_, given)| !given.is_empty());
-        replays && generation.has_grammar() || self.model.rulebook.must_compile(generation)
+        if replays && generation.has_grammar() {
+            &self.replaying
+        } else if self.model.rulebook.must_compile(generation) {
+            &self.compiling
+        } else {
+            &self.ordinary
+        }
     }
 
     fn reserve(&self, spec: &JobSpec) -> Result<Reservation, NotPrepared> {
@@ -143,4 +152,36 @@ fn prepare(
         }
     }
     Ok(Prepared { job, running, ended, reservation })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{RwLock, mpsc};
+    use std::time::Duration;
+
+    use baton_core::{Constraint, Generation, Stopping, TokenId};
+
+    use super::*;
+    use crate::testing::{job, tiny_model};
+
+    #[test]
+    fn a_replay_does_not_wait_for_the_grammars_of_new_jobs() {
+        let loaded = tiny_model();
+        let preparer = Preparer::new(Arc::new(loaded.model), loaded.memory);
+        let spec = job(Task::Generate(Box::new(Generation {
+            choices: vec![Some(vec![TokenId(70)])],
+            constraint: Some(Constraint::Regex("(?s).*".into())),
+            stopping: Stopping { context_limit: 100, ..Stopping::default() },
+            ..Generation::default()
+        })));
+        let gate = Arc::new(RwLock::new(()));
+        let _closed = gate.write().unwrap();
+        for _ in 0..width(4, 2) {
+            let gate = Arc::clone(&gate);
+            preparer.compiling.spawn(spec.priority, spec.cache_root, 1, move || drop(gate.read()));
+        }
+        let (prepared, (sender, outcome)) = (preparer.queue(spec), mpsc::channel());
+        std::thread::spawn(move || sender.send(futures::executor::block_on(prepared).is_ok()));
+        assert_eq!(outcome.recv_timeout(Duration::from_secs(60)), Ok(true));
+    }
 }

@@ -157,6 +157,23 @@ async fn a_stopping_worker_takes_a_stream_back_and_finishes_it_if_the_hand_off_f
 }
 
 #[tokio::test]
+async fn the_last_worker_finishes_all_inputs_of_an_embed_after_it_is_told_to_stop() {
+    let (router, mut worker) = pair(&tiny("llama"), &[]).await;
+    let inputs = (0..300).map(|index| format!("{index} {}", "and so on ".repeat(10))).collect();
+    let request = EmbedRequest { inputs, mean_pooling: true, ..EmbedRequest::default() };
+    let embed = async || router.inference().await.embed(request.clone()).await.unwrap().into_inner();
+    let stop = async {
+        let is_busy = |status: &WorkerStatus| status.running > 0;
+        eventually("a job", async || router.workers().await.iter().any(is_busy).then_some(())).await;
+        worker.signal(Signal::TERM);
+    };
+    let expected = embed().await;
+    router.await_idle().await;
+    assert_eq!(tokio::join!(embed(), stop).0, expected);
+    assert!(worker.exit().await.success());
+}
+
+#[tokio::test]
 async fn a_router_that_is_told_to_stop_finishes_its_streams() {
     let (mut router, _worker) = pair(&tiny("llama"), &[]).await;
     let mut call = router.open(GenerateRequest { ignore_eos: true, ..ask("Hi", 3000) }).await;

@@ -1,0 +1,24 @@
+//! What the unit tests share.
+
+use std::num::NonZeroUsize;
+
+use baton_core::{JobSpec, PageHash, Priority, Task, TokenId};
+
+use crate::load::{Loaded, load};
+use crate::{DeviceKind, WorkerConfig};
+
+pub(crate) fn tiny_model() -> Loaded {
+    let config = WorkerConfig {
+        model: concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/models/llama").into(),
+        device: DeviceKind::Cpu,
+        threads: NonZeroUsize::new(1),
+        kv_tokens: NonZeroUsize::new(1024),
+        ..WorkerConfig::default()
+    };
+    load(&config, Vec::new()).unwrap()
+}
+
+pub(crate) fn job(task: Task) -> JobSpec {
+    let prompt = (10..20).map(TokenId).collect();
+    JobSpec { prompt, cache_root: PageHash::root("", ""), priority: Priority::Standard, task }
+}
