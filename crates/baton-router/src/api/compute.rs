@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use baton_core::{Error, Reason, Result};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::size::Size;
 use super::{Api, Call};
@@ -18,9 +18,8 @@ const RELEASE_AFTER_BYTES: usize = 1 << 20;
 
 /// Requests queue by size, so that none waits behind much larger ones.
 pub(super) struct Queues {
-    small: Queue,
-    medium: Queue,
-    large: Queue,
+    /// For small, medium and large requests.
+    by_size: [Queue; 3],
 }
 
 struct Queue {
@@ -46,21 +45,39 @@ impl Queue {
 impl Queues {
     /// `bytes` is the working memory of all of them.
     pub(super) fn new(bytes: usize) -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        Self {
-            small: Queue::new(bytes / 8, 2 * cores),
-            medium: Queue::new(bytes / 4, cores),
-            large: Queue::new(bytes / 8 * 5, cores.div_ceil(2)),
-        }
+        Self::for_cores(bytes, std::thread::available_parallelism().map_or(1, usize::from))
     }
 
-    fn for_request(&self, bytes: usize) -> &Queue {
-        match bytes >> 10 {
-            ..8 => &self.small,
-            8..256 => &self.medium,
-            256.. => &self.large,
-        }
+    fn for_cores(bytes: usize, cores: usize) -> Self {
+        let small = Queue::new(bytes / 8, 2 * cores);
+        let medium = Queue::new(bytes / 4, cores);
+        let large = Queue::new(bytes / 8 * 5, cores.div_ceil(2));
+        Self { by_size: [small, medium, large] }
     }
+
+    /// Takes room in the request's own queue, or else in one for larger requests that has some to spare, which
+    /// it holds up only briefly. Failing that, it waits in its own.
+    async fn enter(&self, request_bytes: usize, working_bytes: usize) -> OwnedSemaphorePermit {
+        let index = match request_bytes >> 10 {
+            ..8 => 0,
+            8..256 => 1,
+            256.. => 2,
+        };
+        let spare = self.by_size[index..].iter().find_map(|queue| {
+            Arc::clone(&queue.permits).try_acquire_many_owned(queue.permits_for(working_bytes)).ok()
+        });
+        if let Some(permits) = spare {
+            return permits;
+        }
+        let own = &self.by_size[index];
+        let permits = Arc::clone(&own.permits).acquire_many_owned(own.permits_for(working_bytes)).await;
+        permits.expect("a queue is never closed")
+    }
+}
+
+/// The memory that work on an input of this size takes.
+fn working_bytes(bytes: usize) -> usize {
+    COPIES * bytes + TOKENIZER_BYTES_PER_BYTE * bytes.min(SLICE_BYTES)
 }
 
 impl Api {
@@ -73,10 +90,8 @@ impl Api {
     ) -> Result<T> {
         let _input = call.account.charge(size.bytes);
         let bytes = size.bytes + size.json.parsed_bytes / COPIES;
-        let working_bytes = COPIES * bytes + TOKENIZER_BYTES_PER_BYTE * bytes.min(SLICE_BYTES);
         // A request's prompts queue as the one request that they are.
-        let queue = self.queues.for_request(bytes * call.prompts);
-        let permits = Arc::clone(&queue.permits).acquire_many_owned(queue.permits_for(working_bytes)).await;
+        let permits = self.queues.enter(bytes * call.prompts, working_bytes(bytes)).await;
         let computing = tokio::task::spawn_blocking(move || {
             let _permits = permits;
             let output = work();
@@ -100,6 +115,17 @@ mod tests {
     use super::*;
     use crate::fleet::Fleet;
     use crate::telemetry::Metrics;
+
+    #[test]
+    fn work_uses_the_spare_room_of_larger_queues_within_the_memory_of_all() {
+        for (mib, kib, expected) in [(128, 4, 44), (128, 16, 16), (512, 16, 35), (128, 1024, 3)] {
+            let (queues, bytes) = (Queues::for_cores(mib << 20, 32), kib << 10);
+            let entering = || queues.enter(bytes, working_bytes(bytes)).now_or_never();
+            let running: Vec<_> = std::iter::from_fn(entering).collect();
+            assert_eq!(running.len(), expected, "{kib} KiB in {mib} MiB");
+            assert!(running.len() * working_bytes(bytes) <= mib << 20);
+        }
+    }
 
     #[tokio::test]
     async fn work_waits_for_memory_behind_its_own_size_and_no_other() {

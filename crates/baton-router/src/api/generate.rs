@@ -178,7 +178,7 @@ fn prepare(
     let mut submission = terms.submission(job, backlog);
     submission.request.explain = explain;
     submission.request.fingerprint.clone_from(&token.fingerprint);
-    Ok(Prepared { submission, renderer, token, charge: terms.call.account.charge(job_bytes) })
+    Ok(Prepared { submission, renderer, token, charge: terms.call.account.charge_job(job_bytes) })
 }
 
 fn rescoring(terms: &Terms, resumed: &Job, choice: u32) -> Result<Submission> {

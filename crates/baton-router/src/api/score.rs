@@ -108,7 +108,7 @@ impl Api {
 impl Scorer {
     fn new(api: Api, terms: Arc<Terms>, job: Arc<Job>, scoring: Scoring) -> Self {
         api.score_windows.scorers.fetch_add(1, Relaxed);
-        let _charge = terms.call.account.charge(2 * TOKEN_BYTES * job.prompt.len());
+        let _charge = terms.call.account.charge_job(2 * TOKEN_BYTES * job.prompt.len());
         Self { api, terms, job, scoring, paid_tokens: 0, window: None, reports: VecDeque::new(), _charge }
     }
 

@@ -1,6 +1,7 @@
 //! Many generations on one stream. The session and each of its generations is a task.
 
 use std::collections::HashMap;
+use std::pin::pin;
 
 use baton_core::{Error, Reason, Result};
 use baton_proto::v1;
@@ -10,7 +11,7 @@ use baton_proto::v1::session_response::Outcome;
 use futures::{Stream, StreamExt};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, Streaming};
@@ -19,7 +20,7 @@ use super::status::{session_error, status};
 use crate::api::{Api, Call, Generating, event_bytes};
 use crate::fleet::stopping;
 use crate::limits::{NAME_BYTES, SESSION_GENERATIONS};
-use crate::memory::{Account, Charge};
+use crate::memory::{Account, Charge, STALLED_AFTER};
 
 /// Beyond this, tokens wait in each generation's own backlog.
 const WAITING_RESPONSES: usize = 64;
@@ -78,9 +79,12 @@ impl Responses {
 
     /// For the session itself, which reads no requests while it waits for room.
     async fn send_last(&self, id: String, event: Result<Event>) {
-        let _unread_requests =
-            (self.sender.capacity() == 0).then(|| self.account.charge(STREAM_WINDOW_BYTES));
-        self.send(id, event).await;
+        let mut sending = pin!(self.send(id, event));
+        // The channel of a busy session is often full for a moment.
+        if timeout(STALLED_AFTER, &mut sending).await.is_err() {
+            let _unread_requests = self.account.charge(STREAM_WINDOW_BYTES);
+            sending.await;
+        }
     }
 
     /// If the caller has gone, the session is about to be dropped.
@@ -117,6 +121,10 @@ impl Session {
                     let (id, last) = ended.map_err(|_| Status::internal("the router failed to run a generation"))?;
                     self.cancels.remove(&id);
                     self.responses.send_last(id, last).await;
+                    if self.generations.is_empty() {
+                        self.call.account.set_input_due(Some(Instant::now() + STALLED_AFTER));
+                        self.call.account.set_served(false);
+                    }
                 }
                 () = self.shutdown.cancelled(), if self.generations.is_empty() => return Err(status(stopping())),
             }
@@ -157,6 +165,7 @@ impl Session {
         }
         let (id, cancel) = (id.to_owned(), CancellationToken::new());
         self.cancels.insert(id.clone(), cancel.clone());
+        self.call.account.set_served(true);
         let account = self.call.account.budget().open();
         let call = Call { arrived: Instant::now(), account, ..self.call.clone() };
         let (api, responses) = (self.api.clone(), self.responses.clone());
@@ -204,5 +213,30 @@ async fn relay(
         biased;
         never = cancelling => never,
         last = relaying => last,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use prometheus_client::metrics::gauge::Gauge;
+
+    use super::*;
+    use crate::memory::Budget;
+
+    #[tokio::test(start_paused = true)]
+    async fn unread_requests_are_charged_only_once_the_session_has_stalled() {
+        let held = Gauge::<i64>::default();
+        let (sender, mut receiver) = mpsc::channel(1);
+        let responses = Responses { sender, account: Budget::new(16 << 20, held.clone()).open() };
+        let before = held.get();
+        responses.send_last("a".into(), Err(stopping())).await;
+        let mut sending = pin!(responses.send_last("b".into(), Err(stopping())));
+        timeout(STALLED_AFTER / 2, &mut sending).await.unwrap_err();
+        assert_eq!(held.get(), before);
+        timeout(STALLED_AFTER, &mut sending).await.unwrap_err();
+        assert_eq!(held.get(), before + STREAM_WINDOW_BYTES as i64);
+        receiver.recv().await.unwrap();
+        sending.await;
+        assert_eq!(held.get(), before);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use baton_core::{Error, Result};
@@ -10,11 +10,12 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::Budget;
+use super::eviction::{Candidate, Standing};
 
 /// Charges are booked in whole blocks, so a stream that keeps up with its tokens never locks the budget.
 const BLOCK_BYTES: usize = 2 << 10;
-/// A reply counts as unread once its caller has taken none of it for this long.
-const UNREAD_AFTER: Duration = Duration::from_secs(1);
+/// A request counts as stalled once it has waited this long for its caller to send or to read.
+pub(crate) const STALLED_AFTER: Duration = Duration::from_secs(1);
 
 /// Open until its last clone and its last charge are dropped.
 #[derive(Clone)]
@@ -37,6 +38,10 @@ impl Drop for Inner {
 #[derive(Default)]
 pub(super) struct Status {
     is_served: AtomicBool,
+    /// The size of its largest job.
+    job_bytes: AtomicUsize,
+    /// While its body is open, when it counts as stalled unless more comes.
+    input_due: Mutex<Option<Instant>>,
     /// Set while the caller has yet to take the latest part of the reply.
     unread_since: Mutex<Option<Instant>>,
     /// Set just before `aborted` is cancelled.
@@ -44,14 +49,31 @@ pub(super) struct Status {
     aborted: CancellationToken,
 }
 
+fn lock(time: &Mutex<Option<Instant>>) -> MutexGuard<'_, Option<Instant>> {
+    time.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 impl Status {
-    pub(super) fn is_served(&self, now: Instant) -> bool {
-        self.is_served.load(Relaxed) && !self.is_unread(now)
+    /// How a request that holds `bytes` stands when the budget is full.
+    pub(super) fn candidate(&self, id: u64, bytes: isize, now: Instant) -> Candidate {
+        let is_served = self.is_served.load(Relaxed);
+        let input_due = lock(&self.input_due).filter(|&due| !is_served && due <= now);
+        let standing = match self.overdue_read(now).or(input_due) {
+            Some(since) => Standing::Stalled { since },
+            None if is_served => Standing::Running,
+            None => Standing::Waiting,
+        };
+        let job_bytes = if is_served { self.job_bytes.load(Relaxed) } else { 0 };
+        Candidate { id, standing, bytes, weight: bytes - job_bytes as isize }
     }
 
     pub(super) fn is_unread(&self, now: Instant) -> bool {
-        let since = *self.unread_since.lock().unwrap_or_else(PoisonError::into_inner);
-        since.is_some_and(|since| now >= since + UNREAD_AFTER)
+        self.overdue_read(now).is_some()
+    }
+
+    /// When the caller should have read on, if that time has passed.
+    fn overdue_read(&self, now: Instant) -> Option<Instant> {
+        lock(&self.unread_since).map(|since| since + STALLED_AFTER).filter(|&due| due <= now)
     }
 
     pub(super) fn abort(&self, error: Error) {
@@ -72,9 +94,13 @@ impl Account {
 
     /// Counts `bytes` until the charge is dropped.
     pub(crate) fn charge(&self, bytes: usize) -> Charge {
-        let charge = Charge { account: self.clone(), bytes: AtomicUsize::new(0) };
-        charge.add(bytes);
-        charge
+        Charge::new(self, bytes, false)
+    }
+
+    /// The same for a job. Once the request is served, its largest job is no reason to abort it. Its other jobs
+    /// are, since they may be far more than the workers have taken.
+    pub(crate) fn charge_job(&self, bytes: usize) -> Charge {
+        Charge::new(self, bytes, true)
     }
 
     /// A request that is being served is among the last to be aborted.
@@ -82,10 +108,14 @@ impl Account {
         self.0.status.is_served.store(is_served, Relaxed);
     }
 
+    /// Says when the request, unless it is being served, counts as stalled for want of input.
+    pub(crate) fn set_input_due(&self, due: Option<Instant>) {
+        *lock(&self.0.status.input_due) = due;
+    }
+
     /// Says whether the reply is waiting for its caller.
     pub(crate) fn set_unread(&self, is_unread: bool) {
-        *self.0.status.unread_since.lock().unwrap_or_else(PoisonError::into_inner) =
-            is_unread.then(Instant::now);
+        *lock(&self.0.status.unread_since) = is_unread.then(Instant::now);
     }
 
     /// Notes that the request's own record will count an abort in the metrics.
@@ -125,9 +155,16 @@ impl Account {
 pub(crate) struct Charge {
     account: Account,
     bytes: AtomicUsize,
+    is_job: bool,
 }
 
 impl Charge {
+    fn new(account: &Account, bytes: usize, is_job: bool) -> Self {
+        let charge = Self { account: account.clone(), bytes: AtomicUsize::new(0), is_job };
+        charge.add(bytes);
+        charge
+    }
+
     pub(crate) fn bytes(&self) -> usize {
         self.bytes.load(Relaxed)
     }
@@ -155,7 +192,10 @@ impl Charge {
     fn book(&self, before: usize, after: usize) {
         let blocks = (after / BLOCK_BYTES) as isize - (before / BLOCK_BYTES) as isize;
         if blocks != 0 {
-            let Inner { budget, id, .. } = &*self.account.0;
+            let Inner { budget, id, status, .. } = &*self.account.0;
+            if self.is_job {
+                status.job_bytes.fetch_max(after, Relaxed);
+            }
             budget.book(*id, blocks * BLOCK_BYTES as isize);
         }
     }

@@ -1,4 +1,4 @@
-//! Adds the accounts up, and chooses which request gives way.
+//! Adds the accounts up, and aborts requests when the total is too large.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -10,11 +10,10 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 use super::account::{Account, Status};
+use super::eviction::Eviction;
 
 /// What any open call takes: its task, its stream, its span and its channels.
 const CALL_BYTES: isize = 12 << 10;
-/// A request that holds no more may displace a larger one that is being served.
-pub(super) const SMALL_BYTES: usize = 512 << 10;
 /// The least time between two releases of free memory, since each holds up the threads that allocate.
 const RELEASE_EVERY: Duration = Duration::from_millis(250);
 
@@ -98,8 +97,18 @@ impl Ledger {
         if is_too_large {
             self.abort(id);
         }
+        if self.total > self.limit {
+            self.make_room();
+        }
+    }
+
+    /// Ranks the requests only once, since one large charge may displace hundreds.
+    fn make_room(&mut self) {
+        let now = Instant::now();
+        let candidates = self.entries.iter().map(|(&id, entry)| entry.status.candidate(id, entry.bytes, now));
+        let mut eviction = Eviction::new(candidates, self.limit);
         while self.total > self.limit
-            && let Some(id) = self.first_to_go()
+            && let Some(id) = eviction.next()
         {
             self.abort(id);
         }
@@ -118,20 +127,6 @@ impl Ledger {
     /// The most that one request may hold.
     fn request_limit(&self) -> isize {
         self.limit / 4 * 3
-    }
-
-    /// Requests that are not being served go first: those that are arriving, queued or not being read. Of those,
-    /// the largest goes, and of equals the newest. But while they have under a quarter of the budget between
-    /// them, the small ones among them stay, and a large request that is being served goes instead.
-    fn first_to_go(&self) -> Option<u64> {
-        let now = Instant::now();
-        let unserved = self.entries.values().filter(|entry| !entry.status.is_served(now));
-        let spares_small = unserved.map(|entry| entry.bytes).sum::<isize>() < self.limit / 4;
-        let rank = |&(&id, entry): &(&u64, &Entry)| {
-            let is_spared = spares_small && entry.bytes <= SMALL_BYTES as isize;
-            (!is_spared, !entry.status.is_served(now), entry.bytes, id)
-        };
-        self.entries.iter().max_by_key(rank).map(|(&id, _)| id)
     }
 
     fn abort(&mut self, id: u64) {
@@ -177,22 +172,31 @@ mod tests {
         Waiting,
         Served,
         Unread,
+        /// Served, and all that it holds is its job.
+        LongPrompt,
+        /// Its caller sends nothing.
+        Idle,
     }
     use Stage::*;
 
     fn request(budget: &Budget, stage: Stage, bytes: usize) -> (Account, Charge) {
         let account = budget.open();
-        account.set_served(stage != Waiting);
+        account.set_served(!matches!(stage, Waiting | Idle));
         account.set_unread(stage == Unread);
-        let charge = account.charge(bytes - CALL_BYTES as usize);
+        account.set_input_due((stage == Idle).then(Instant::now));
+        let bytes = bytes - CALL_BYTES as usize;
+        let charge = if stage == LongPrompt { account.charge_job(bytes) } else { account.charge(bytes) };
         (account, charge)
     }
 
     /// Which of the requests in a budget of 16 MiB are aborted when one more comes. That one is listed last.
     async fn aborted(held: &[(Stage, usize)], newcomer: usize) -> Vec<(usize, Reason)> {
         let budget = Budget::new(16 * MIB, Gauge::default());
-        let mut requests: Vec<_> =
-            held.iter().map(|&(stage, bytes)| request(&budget, stage, bytes)).collect();
+        let mut requests = Vec::new();
+        for &(stage, bytes) in held {
+            requests.push(request(&budget, stage, bytes));
+            tokio::time::advance(Duration::from_millis(1)).await;
+        }
         tokio::time::advance(Duration::from_secs(2)).await;
         requests.push(request(&budget, Waiting, newcomer));
         let reasons = requests.iter().map(|(account, _)| account.abort_error().map(|error| error.reason));
@@ -227,6 +231,32 @@ mod tests {
         assert_eq!(aborted(&large_streams, 16 * KIB).await, [(0, Overloaded)]);
     }
 
+    #[tokio::test(start_paused = true)]
+    async fn stalled_requests_give_way_and_a_job_does_not_count_against_its_stream() {
+        let idle = [(Idle, 16 * KIB); 1024];
+        let beside_idle = |stage| [&[(stage, 15 * MIB / 2); 2], &idle[..64]].concat();
+        let trickles = [(Idle, 128 * KIB); 128];
+        let cases: [(_, &[_], _, &[_]); 8] = [
+            ("the longest idle", &idle, 32 * KIB, &[0, 1]),
+            ("small trickles before a larger request", &trickles, MIB / 2 + 128 * KIB, &[0, 1, 2, 3, 4]),
+            ("a few idle ones before a large reply", &beside_idle(Served), 16 * KIB, &[2]),
+            ("a large upload before a few idle ones", &beside_idle(Waiting), 16 * KIB, &[1]),
+            ("a newcomer before long prompts", &[(LongPrompt, MIB); 16], 16 * KIB, &[16]),
+            (
+                "a newcomer before a modest reply",
+                &[(LongPrompt, 7 * MIB), (LongPrompt, 8 * MIB), (Served, MIB)],
+                16 * KIB,
+                &[3],
+            ),
+            ("a reply before a longer prompt", &[(LongPrompt, 11 * MIB), (Served, 5 * MIB)], 16 * KIB, &[1]),
+            ("a large idle one first", &[(Waiting, 11 * MIB), (Idle, 16 * KIB), (Idle, 4 * MIB)], MIB, &[2]),
+        ];
+        for (what, held, newcomer, expected) in cases {
+            let indexes: Vec<_> = aborted(held, newcomer).await.into_iter().map(|(index, _)| index).collect();
+            assert_eq!(indexes, expected, "{what}");
+        }
+    }
+
     #[test]
     fn the_total_stays_within_the_limit_and_ends_at_zero() {
         let (gauge, random) = (Gauge::<i64>::default(), &mut StdRng::seed_from_u64(0));
@@ -238,7 +268,11 @@ mod tests {
                 0 if !requests.is_empty() => {
                     drop(requests.swap_remove(random.random_range(0..requests.len())))
                 }
-                1 => requests.push(request(&budget, *[Waiting, Served].choose(random).unwrap(), bytes)),
+                1 => requests.push(request(
+                    &budget,
+                    *[Waiting, Served, LongPrompt, Idle].choose(random).unwrap(),
+                    bytes,
+                )),
                 _ => requests.choose(random).into_iter().for_each(|(_, charge)| charge.set(bytes)),
             }
             let live = requests.iter().filter(|(account, _)| account.abort_error().is_none());

@@ -7,6 +7,7 @@
 mod account;
 mod budget;
 mod download;
+mod eviction;
 mod upload;
 
 use std::future::poll_fn;
@@ -22,7 +23,7 @@ use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::task::block_in_place;
 
 use crate::protocol::Protocol;
-pub(crate) use account::{Account, Charge};
+pub(crate) use account::{Account, Charge, STALLED_AFTER};
 pub(crate) use budget::Budget;
 use download::Download;
 use upload::Upload;

@@ -11,15 +11,16 @@ use axum::body::{Body, Bytes, HttpBody};
 use axum::http::request::Parts;
 use baton_core::{Error, Reason};
 use http_body::{Frame, SizeHint};
-use tokio::time::{Sleep, sleep};
+use tokio::time::{Instant, Sleep, sleep};
 
-use super::budget::SMALL_BYTES;
-use super::{Account, Charge};
+use super::{Account, Charge, STALLED_AFTER};
 use crate::limits::MESSAGE_BYTES;
 use crate::protocol::Protocol;
 
 /// How long an unfinished request may send nothing.
 const SILENCE: Duration = Duration::from_secs(30);
+/// A slower body counts as stalled, and so is among the first to give way.
+const LEAST_BYTES_PER_SECOND: f64 = 65_536.0;
 /// A larger message takes over a millisecond to decode.
 const QUICK_TO_DECODE_BYTES: usize = 1 << 20;
 
@@ -32,6 +33,8 @@ pub(super) struct Upload {
     /// The buffer of whoever reads the body. It is made as large as a message says that it is, and does not shrink.
     buffer: Charge,
     framing: Framing,
+    /// When the request counts as stalled, unless more of it comes.
+    due: Instant,
     /// Runs while the caller owes more of the body.
     silence: Option<Pin<Box<Sleep>>>,
     /// The end of a large message, which is kept until the next poll. Its reader decodes it as soon as it has this.
@@ -57,7 +60,6 @@ impl Upload {
             Protocol::Http => Framing::Http { received: 0 },
             Protocol::Grpc => {
                 let is_stream = crate::grpc::takes_a_stream(head.uri.path());
-                account.set_served(is_stream);
                 Framing::Grpc { messages: GrpcMessages::default(), is_stream }
             }
         };
@@ -66,10 +68,12 @@ impl Upload {
             account: account.clone(),
             buffer: account.charge(0),
             framing,
+            due: Instant::now() + STALLED_AFTER,
             silence: None,
             delayed: None,
             decodes_next: Arc::default(),
         };
+        account.set_input_due(Some(upload.due));
         upload.expect(upload.body.size_hint().lower() as usize);
         upload
     }
@@ -86,19 +90,17 @@ impl Upload {
     }
 
     fn receive(&mut self, data: &[u8]) {
+        // Bytes earn time, but only a little can be saved, so a fast start does not excuse a trickle.
+        let now = Instant::now();
+        let earned = Duration::from_secs_f64(data.len() as f64 / LEAST_BYTES_PER_SECOND);
+        self.due = (self.due.max(now) + earned).min(now + STALLED_AFTER);
+        self.account.set_input_due(Some(self.due));
         let message_bytes = match &mut self.framing {
             Framing::Http { received } => {
                 *received += data.len();
                 *received
             }
-            Framing::Grpc { messages, is_stream } => {
-                let largest = messages.read(data);
-                // Otherwise a few idle Sessions could keep the whole budget from larger requests.
-                if *is_stream && largest > SMALL_BYTES {
-                    self.account.set_served(false);
-                }
-                largest
-            }
+            Framing::Grpc { messages, .. } => messages.read(data),
         };
         self.expect(message_bytes);
     }
@@ -157,6 +159,13 @@ impl HttpBody for Upload {
 
     fn size_hint(&self) -> SizeHint {
         self.body.size_hint()
+    }
+}
+
+/// Its reader drops it on reaching the end, after which the caller owes nothing.
+impl Drop for Upload {
+    fn drop(&mut self) {
+        self.account.set_input_due(None);
     }
 }
 
@@ -224,6 +233,33 @@ mod tests {
                 warned.extend(upload.decodes_next().swap(false, Relaxed).then_some(index));
             }
             assert_eq!(warned, expected);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_an_upload_that_is_too_slow_gives_way_to_a_larger_one() {
+        for (kib_each_half_second, is_ended, gives_way) in [
+            ([64; 4], false, false),
+            ([1; 4], false, true),
+            ([2048, 1, 1, 1], false, true),
+            ([1; 4], true, false),
+        ] {
+            let budget = Budget::new(16 << 20, Default::default());
+            let account = budget.open();
+            let _held = account.charge(5 << 20);
+            let frames =
+                stream::iter(kib_each_half_second).map(|kib| Ok::<_, Infallible>(vec![7; kib << 10]));
+            let head = axum::http::Request::new(()).into_parts().0;
+            let mut upload = Upload::new(Body::from_stream(frames), &head, Protocol::Http, &account);
+            for _ in kib_each_half_second {
+                upload.frame().await.unwrap().unwrap();
+                sleep(Duration::from_millis(500)).await;
+            }
+            let _unfinished = (!is_ended).then_some(upload);
+            let larger = budget.open();
+            let _announced = larger.charge(11 << 20);
+            let aborted = [&account, &larger].map(|one| one.abort_error().is_some());
+            assert_eq!(aborted, [gives_way, !gives_way], "{kib_each_half_second:?}");
         }
     }
 

@@ -1,5 +1,6 @@
 //! The router's budget for what it holds for callers.
 
+use baton_proto::v1::generate_response::Event;
 use baton_proto::v1::inference_client::InferenceClient;
 use baton_proto::v1::session_request::Action;
 use baton_proto::v1::session_response::Outcome;
@@ -131,11 +132,10 @@ async fn a_reply_that_is_not_read_is_dropped_when_its_memory_is_needed_and_a_run
     until(async || metric(&router, r#"output_tokens_total{model="tiny"}"#).await == 2 * 128 * 60).await;
     assert!(held(&router).await > 4 * MIB);
 
-    // The reply counts as unread after a second.
     let mut uploads = Vec::new();
     until(async || {
         uploads.clear();
-        tokio::time::sleep(std::time::Duration::from_millis(1100)).await;
+        stall().await;
         uploads = crowd(&router).await;
         worker.jobs() == 1
     })
@@ -195,6 +195,80 @@ async fn a_sessions_largest_generation_gives_way_alone() {
     let rest: Vec<_> = soon(responses.try_collect()).await.unwrap();
     let is_served = |response: &v1::SessionResponse| matches!(response.outcome, Some(Outcome::Response(_)));
     assert!(rest.len() > 3 && rest.iter().all(is_served), "{rest:?}");
+}
+
+/// Long enough for a caller that does nothing to count as stalled.
+async fn stall() {
+    tokio::time::sleep(std::time::Duration::from_millis(1100)).await;
+}
+
+#[tokio::test]
+async fn idle_sessions_and_slow_uploads_give_way_to_requests_of_any_size() {
+    let worker = FakeWorker::start();
+    let router = small_router(&worker).await;
+    let mut sessions = Vec::new();
+    while held(&router).await < BUDGET - (12 << 10) {
+        for _ in 0..105 {
+            sessions.push(router.client().session(stream::pending()).await);
+        }
+    }
+    stall().await;
+    check_innocents_are_served(&router).await;
+    let status = soon(sessions[0].as_mut().unwrap().get_mut().message()).await.unwrap_err();
+    check_error(&status, Code::ResourceExhausted, "OVERLOADED", "memory for requests is full");
+
+    let router = small_router(&worker).await;
+    let _uploads = crowd(&router).await;
+    until(async || refusals(&router).await > 0).await;
+    stall().await;
+    check_innocents_are_served(&router).await;
+}
+
+#[tokio::test]
+async fn a_session_that_sent_a_large_message_gives_way_only_once_it_is_idle() {
+    let worker = FakeWorker::paused();
+    let router = small_router(&worker).await;
+    let chat = Some(v1::ChatOptions {
+        template_variables: json!({ "unused": "u".repeat(600 << 10) }).to_string(),
+        ..Default::default()
+    });
+    let large = GenerateRequest { prompt: None, messages: vec![message("user", "Hi")], chat, ..request(3) };
+    let first = v1::SessionRequest { id: "large".into(), action: Some(Action::Generate(large)) };
+    let requests = stream::iter([first]).chain(stream::pending());
+    let mut responses = router.client().session(requests).await.unwrap().into_inner();
+    let mut next_event = async || match soon(responses.message()).await?.unwrap().outcome.unwrap() {
+        Outcome::Response(response) => Ok::<_, Status>(response.event.unwrap()),
+        Outcome::Error(error) => panic!("{error:?}"),
+    };
+    next_event().await.unwrap();
+
+    let uploads = crowd(&router).await;
+    until(async || refusals(&router).await > 0).await;
+    worker.run_freely();
+    while !matches!(next_event().await.unwrap(), Event::Summary(_)) {}
+    drop(uploads);
+    stall().await;
+    let _uploads = crowd(&router).await;
+    check_error(&next_event().await.unwrap_err(), Code::ResourceExhausted, "OVERLOADED", "is full");
+}
+
+#[tokio::test]
+async fn streams_with_large_jobs_are_not_ended_for_newcomers() {
+    let worker = FakeWorker::paused();
+    let router = small_router(&worker).await;
+    let stop = (0..64).map(|index| format!("{index:z<1024}")).collect();
+    let large = GenerateRequest { stop, n: Some(64), ..request(1) };
+    let mut streams = Vec::new();
+    while held(&router).await < BUDGET / 8 * 7 {
+        streams.push(router.client().generate(large.clone()).await.unwrap().into_inner());
+    }
+    assert!(held(&router).await / streams.len() > MIB / 2);
+    let _uploads = crowd(&router).await;
+    until(async || refusals(&router).await > 40).await;
+    worker.run_freely();
+    for stream in streams {
+        soon(stream.try_collect::<Vec<_>>()).await.unwrap();
+    }
 }
 
 #[tokio::test]
@@ -269,7 +343,10 @@ async fn calls_at_several_limits_at_once_harm_no_innocent_one() {
         let with_room = soon(extremes::call_all(&router.channel, 0..8)).await;
         let _uploads = crowd(&router).await;
         until(async || refusals(&router).await > 8 - with_room).await;
-        (with_room, soon(extremes::call_all(&router.channel, 8..16)).await)
+        let refused = refusals(&router).await;
+        soon(extremes::call_all(&router.channel, 8..16)).await;
+        assert!(refusals(&router).await > refused, "the budget was not full");
+        with_room
     };
     let innocents = async {
         loop {
@@ -277,10 +354,10 @@ async fn calls_at_several_limits_at_once_harm_no_innocent_one() {
             assert_eq!(router.get("/healthz").await.0, 200);
         }
     };
-    let (with_room, when_full) = tokio::select! {
+    let with_room = tokio::select! {
         served = storm => served,
         never = innocents => never,
     };
-    assert!(with_room >= 6 && when_full < 8, "{with_room} and {when_full} of 8 were served");
+    assert!(with_room >= 6, "{with_room} of 8 were served");
     until(async || worker.jobs() == 0 && held(&router).await == 0).await;
 }
