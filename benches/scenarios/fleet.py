@@ -1,5 +1,6 @@
 """Starts Baton's processes on loopback, and times streams through them."""
 
+import ctypes
 import os
 import random
 import subprocess
@@ -54,8 +55,10 @@ class Process:
         self.child.wait()
 
     def cpu_seconds(self) -> float:
-        threads = Path(f"/proc/{self.child.pid}/task").glob("*/schedstat")
-        return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+        # The process's own clock, since a sum over its threads loses those that have ended.
+        clock = ctypes.c_int()
+        ctypes.CDLL(None).clock_getcpuclockid(self.child.pid, ctypes.byref(clock))
+        return time.clock_gettime(clock.value)
 
     def megabytes(self, field: str = "VmRSS") -> float:
         status = Path(f"/proc/{self.child.pid}/status").read_text()
