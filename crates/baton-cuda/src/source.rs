@@ -75,6 +75,12 @@ impl Source {
 mod tests {
     use super::*;
 
+    fn kernels_with_stack_frames(log: &str) -> Vec<&str> {
+        let reports = log.split("Function properties for ").skip(1);
+        let framed = reports.filter(|report| !report.contains(" 0 bytes stack frame"));
+        framed.filter_map(|report| report.split_whitespace().next()).collect()
+    }
+
     #[test]
     #[ignore = "needs NVIDIA's NVRTC on the library path"]
     fn real_nvrtc_compiles_every_kernel_without_spills() {
@@ -85,8 +91,11 @@ mod tests {
             let (cubin, log) = source.compile().unwrap();
             let clean = log.matches(" 0 bytes spill stores, 0 bytes spill loads").count();
             assert_eq!(clean, kernels, "sm_{capability}, head size {head_size}:\n{log}");
-            // Only `rotate` has arrays in local memory, for the sines of huge angles.
-            assert_eq!(log.matches(" 0 bytes stack frame").count(), kernels - 1, "{log}");
+            // The sine of a huge angle needs an array, which lies in local memory on some architectures.
+            let mut framed = kernels_with_stack_frames(&log);
+            framed.retain(|&kernel| kernel != "rotate");
+            assert!(framed.is_empty(), "sm_{capability}, head size {head_size}: {framed:?} in\n{log}");
+            assert_eq!(log.matches("Function properties for ").count(), kernels, "{log}");
             assert!(!log.contains("warning"), "{log}");
             assert!(cubin.starts_with(b"\x7fELF"));
         }
