@@ -21,7 +21,7 @@ mod workload;
 pub use batches::Baseline;
 pub use compare::{require_close, require_same_bits};
 #[cfg(any(test, feature = "conformance"))]
-pub use conformance::{Agreement, Conformance, Scenario};
+pub use conformance::{Agreement, Conformance, GoldenCases, GoldenFile, Scenario, digest_bits};
 pub use dice::Dice;
 pub use driver::Driver;
 pub use jobs::mixed_jobs;

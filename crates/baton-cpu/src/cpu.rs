@@ -13,7 +13,7 @@ use crate::stopwatch::Stopwatch;
 use crate::{CpuDevice, CpuError, KernelSet, check};
 
 /// Rises with every change to the kernels or the sampler that can change a bit of a result.
-const KERNEL_VERSION: u32 = 1;
+pub(crate) const KERNEL_VERSION: u32 = 1;
 
 /// What a worker may use.
 #[derive(Clone, Copy, Debug)]

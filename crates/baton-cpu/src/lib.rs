@@ -12,6 +12,8 @@ mod check;
 mod cpu;
 mod device;
 mod error;
+#[cfg(all(test, target_arch = "x86_64"))]
+mod golden_tests;
 mod group;
 mod lanes;
 mod limits;

@@ -3,6 +3,7 @@
 //! A device's tests make a [`Conformance`] from a function that starts their executor, and call its checks.
 
 mod accuracy;
+mod golden;
 mod invariance;
 #[cfg(test)]
 mod plain_device;
@@ -14,6 +15,7 @@ use baton_engine::{DeviceError, Executor};
 use baton_model::{Checkpoint, Window};
 
 pub use self::accuracy::Agreement;
+pub use self::golden::{GoldenCases, GoldenFile, digest_bits};
 use crate::{Driver, Outcome};
 
 type Start<'a> = dyn Fn(&Checkpoint, usize) -> Result<Box<dyn Executor>, DeviceError> + 'a;

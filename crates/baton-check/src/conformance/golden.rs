@@ -1,0 +1,228 @@
+//! Results that may change only together with a version, and the files that record them.
+//!
+//! `BATON_REWRITE_GOLDEN=1` makes [`GoldenFile::check`] write what it found. It adds new cases at any time,
+//! but changes a recorded one only under a higher version.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use baton_core::Draw;
+use baton_engine::{Pick, Step};
+use baton_model::Window;
+use baton_model::testing::{self as fixtures, TINY_MODELS};
+
+use super::{Conformance, Scenario};
+use crate::{Dice, Outcome, ensure};
+
+const REWRITE: &str = "BATON_REWRITE_GOLDEN";
+/// How many of a sequence's last blocks run one to a step.
+const DECODED_BLOCKS: usize = 6;
+
+/// One line of text for each named case.
+pub type GoldenCases = BTreeMap<String, String>;
+
+impl Scenario {
+    /// Every tiny model, the block mask, windows with sinks, and sequences of several blocks of keys.
+    pub fn golden() -> Vec<Self> {
+        let llama = Self::of("llama");
+        let mut scenarios = TINY_MODELS.map(Self::of).to_vec();
+        scenarios.extend([
+            Self { block: 4, ..Self::of("sdar") },
+            Self { block: 4, ..Self::of("sdar-sort") },
+            Self { window: Some(Window { span: 21, sinks: 4 }), ..llama },
+            Self { tokens: 800, ..llama },
+            Self { tokens: 600, window: Some(Window { span: 263, sinks: 3 }), ..llama },
+        ]);
+        scenarios
+    }
+
+    fn name(&self) -> String {
+        let mut name = format!("{}, {} tokens", self.model, self.tokens);
+        if let Some(Window { span, sinks }) = self.window {
+            name += &format!(", window {span}, {sinks} sinks");
+        }
+        if self.block > 1 {
+            name += &format!(", blocks of {}", self.block);
+        }
+        name
+    }
+}
+
+impl Conformance<'_> {
+    /// For each scenario, digests of the bits of all its logits and log-probs, through prefill and then
+    /// decode, and its last log-prob, which shows how far a change went.
+    pub fn golden_bits(&self, scenarios: &[Scenario]) -> Outcome<GoldenCases> {
+        scenarios.iter().map(|scenario| Ok((scenario.name(), self.bits_of(scenario)?))).collect()
+    }
+
+    fn bits_of(&self, scenario: &Scenario) -> Outcome<String> {
+        let Scenario { model, tokens, window, block } = *scenario;
+        let checkpoint = fixtures::open_folder(&fixtures::tiny_model_path(model), window)?;
+        let mut driver = self.driver(&checkpoint, tokens)?;
+        let sequence = driver.sequence(Dice::new(7).tokens(tokens + 1, driver.vocab), block);
+        let width = block as usize;
+        let prefilled = tokens.saturating_sub(DECODED_BLOCKS * width);
+        let mut rows = driver.scorable_rows(prefilled, block);
+        rows.extend((prefilled..tokens).step_by(width).map(|start| start..start + width));
+
+        let (mut logits, mut logprobs) = (Vec::new(), Vec::new());
+        for positions in rows {
+            let mut step = Step::default();
+            step.outputs = sequence.add_row(&mut step, positions.clone()).collect();
+            driver.executor.forward(&step)?;
+            let mut picks = Vec::new();
+            for (output, position) in positions.enumerate() {
+                logits.extend(driver.read_logits(output)?);
+                let given = Some(sequence.tokens[position + 1]);
+                let draw = Draw { given, logprobs: Some(0), ..Draw::default() };
+                picks.push(Pick { output: output as u32, slot: None, draw });
+            }
+            for drawn in driver.draw(&picks)? {
+                logprobs.push(drawn.and_then(|drawn| drawn.logprob).ok_or("a token has no log-prob")?);
+            }
+        }
+        let last = logprobs.last().ok_or("the scenario has no tokens")?;
+        Ok(format!("logits {}, log-probs {}, last {last:?}", digest_bits(&logits), digest_bits(&logprobs)))
+    }
+}
+
+/// A short digest of the bits of `values`, for a golden case.
+pub fn digest_bits(values: &[f32]) -> String {
+    let bytes: Vec<u8> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+    digest(&bytes)
+}
+
+fn digest(bytes: &[u8]) -> String {
+    blake3::hash(bytes).to_hex()[..16].to_owned()
+}
+
+/// A file of results, and the version that the code which gives them is at.
+pub struct GoldenFile {
+    path: PathBuf,
+    version: u32,
+}
+
+impl GoldenFile {
+    /// The file `tests/fixtures/golden/{name}.txt`. To start a new one, make it empty and rewrite it.
+    pub fn new(name: &str, version: u32) -> Self {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/golden");
+        Self { path: folder.join(format!("{name}.txt")), version }
+    }
+
+    /// Fails unless the file has this version and records every one of `found`.
+    pub fn check(&self, found: &GoldenCases) -> Outcome {
+        let rewrite = std::env::var_os(REWRITE).is_some();
+        let outcome = if rewrite { self.rewrite(found) } else { self.compare(found) };
+        outcome.map_err(|error| format!("{}: {error}", self.path.display()).into())
+    }
+
+    fn compare(&self, found: &GoldenCases) -> Outcome {
+        let recorded = Record::parse(&fs::read_to_string(&self.path)?)?;
+        ensure!(
+            recorded.version == self.version,
+            "it is at version {} and the code at {}; rewrite it with {REWRITE}=1",
+            recorded.version,
+            self.version
+        );
+        recorded.require_unchanged(found)?;
+        match found.keys().find(|name| !recorded.cases.contains_key(*name)) {
+            Some(name) => Err(format!("it lacks `{name}`; add that with {REWRITE}=1").into()),
+            None => Ok(()),
+        }
+    }
+
+    fn rewrite(&self, found: &GoldenCases) -> Outcome {
+        let text = fs::read_to_string(&self.path)?;
+        let mut record = if text.is_empty() { Record::default() } else { Record::parse(&text)? };
+        ensure!(
+            record.version <= self.version,
+            "it is at version {}, and versions only rise",
+            record.version
+        );
+        if record.version < self.version {
+            record = Record { version: self.version, cases: GoldenCases::new() };
+        }
+        record.require_unchanged(found)?;
+        record.cases.extend(found.clone());
+        Ok(fs::write(&self.path, record.render())?)
+    }
+}
+
+/// What a golden file holds. Its last line is a checksum, so that a case cannot be edited in place.
+#[derive(Default)]
+struct Record {
+    version: u32,
+    cases: GoldenCases,
+}
+
+impl Record {
+    fn parse(text: &str) -> Outcome<Self> {
+        let mut lines = text.lines();
+        let version =
+            lines.next().and_then(|line| line.strip_prefix("version ")).ok_or("it has no version")?;
+        let cases = lines.filter_map(|line| line.split_once(": "));
+        let cases = cases.map(|(name, result)| (name.to_owned(), result.to_owned())).collect();
+        let record = Self { version: version.parse()?, cases };
+        ensure!(
+            record.render() == text,
+            "its checksum is wrong; restore it, and rewrite it with {REWRITE}=1"
+        );
+        Ok(record)
+    }
+
+    fn render(&self) -> String {
+        let mut text = format!("version {}\n", self.version);
+        for (name, result) in &self.cases {
+            text += &format!("{name}: {result}\n");
+        }
+        format!("{text}checksum {}\n", digest(text.as_bytes()))
+    }
+
+    fn require_unchanged(&self, found: &GoldenCases) -> Outcome {
+        let mut changes = String::new();
+        for (name, result) in found {
+            if let Some(recorded) = self.cases.get(name).filter(|recorded| *recorded != result) {
+                changes += &format!("\n{name}\n  was {recorded}\n  is  {result}");
+            }
+        }
+        ensure!(
+            changes.is_empty(),
+            "results moved within version {}. If that is meant, raise the version in the code, and rewrite the \
+             file with {REWRITE}=1.{changes}",
+            self.version
+        );
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_result_changes_only_with_a_higher_version() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("golden.txt");
+        let at = |version| GoldenFile { path: path.clone(), version };
+        let case = |name: &str, result: &str| GoldenCases::from([(name.to_owned(), result.to_owned())]);
+        let refusal = |outcome: Outcome| outcome.unwrap_err().to_string();
+
+        assert!(at(1).rewrite(&case("a", "1")).is_err(), "a deleted file is not made anew");
+        fs::write(&path, "").unwrap();
+        at(1).rewrite(&case("a", "1")).unwrap();
+        assert!(refusal(at(1).compare(&case("b", "5"))).contains("lacks `b`"));
+        at(1).rewrite(&case("b", "5")).unwrap();
+        at(1).compare(&case("a", "1")).unwrap();
+
+        assert!(refusal(at(1).compare(&case("a", "2"))).contains("raise the version"));
+        assert!(refusal(at(1).rewrite(&case("a", "2"))).contains("raise the version"));
+        assert!(refusal(at(2).compare(&case("a", "1"))).contains("at version 1"));
+        at(2).rewrite(&case("a", "2")).unwrap();
+        at(2).compare(&case("a", "2")).unwrap();
+        assert!(refusal(at(1).rewrite(&case("a", "1"))).contains("only rise"));
+
+        fs::write(&path, fs::read_to_string(&path).unwrap().replace("a: 2", "a: 3")).unwrap();
+        assert!(refusal(at(2).compare(&case("a", "3"))).contains("checksum"));
+    }
+}

@@ -1,0 +1,27 @@
+//! Every kernel set gives the bits that `tests/fixtures/golden/` records for it.
+
+use baton_check::{Conformance, GoldenFile, Scenario};
+use baton_model::ModelExecutor;
+
+use crate::cpu::KERNEL_VERSION;
+use crate::lanes::Kernels;
+use crate::{Cpu, CpuOptions};
+
+#[test]
+fn every_kernel_set_gives_the_golden_bits() {
+    for kernels in Kernels::under_test() {
+        let kit = Conformance::new(move |checkpoint, kv_tokens| {
+            let cpu = Cpu::with_kernels(CpuOptions { threads: 1, ..CpuOptions::default() }, kernels)?;
+            ModelExecutor::start(checkpoint, 1, Some(kv_tokens), move |shape| cpu.device(shape))
+        });
+        let file = match kernels {
+            Kernels::Portable(_) => "cpu-portable",
+            Kernels::Avx2(_) | Kernels::Avx512(_) | Kernels::Avx512Model(_) => "cpu-fma",
+            Kernels::Avx512Bf16(_) | Kernels::Avx512Bf16Model(_) => "cpu-bf16",
+        };
+        let found = kit.golden_bits(&Scenario::golden()).unwrap();
+        if let Err(error) = GoldenFile::new(file, KERNEL_VERSION).check(&found) {
+            panic!("{kernels:?}: {error}");
+        }
+    }
+}
