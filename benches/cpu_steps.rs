@@ -84,7 +84,7 @@ struct Driver {
 impl Driver {
     /// Runs one step of rows, each given as its request and positions.
     fn step(&mut self, workload: Workload, rows: &[(usize, usize, usize)], times: &mut Times) -> Result<()> {
-        let size = self.executor.model_size();
+        let (size, group) = (self.executor.model_size(), self.executor.cache_groups()[0]);
         let (mut step, mut picks) = (Step::default(), Vec::new());
         let (mut bytes, mut flops) = (size.weight_bytes, 0.0);
         for &(request, start, end) in rows {
@@ -117,9 +117,9 @@ impl Driver {
                 step.outputs.push(inputs.end - 1);
             }
             step.rows.push(Row { position: start as u32, inputs, pages, block: 1 });
-            bytes += end as f64 * size.kv_bytes_per_token;
+            bytes += end as f64 * group.kv_bytes_per_token;
             flops += (end - start) as f64
-                * (size.flops_per_token + (start + end + 1) as f64 / 2.0 * size.flops_per_pair);
+                * (size.flops_per_token + (start + end + 1) as f64 / 2.0 * group.flops_per_pair);
         }
         flops += picks.len() as f64 * size.flops_per_output;
         times.limit += (bytes / self.limits.bytes_per_second).max(flops / self.limits.flops_per_second);

@@ -20,13 +20,11 @@ impl Executor for Immediate {
     }
 
     fn model_size(&self) -> ModelSize {
-        ModelSize {
-            weight_bytes: 1e9,
-            kv_bytes_per_token: 1.0,
-            flops_per_token: 1e9,
-            flops_per_output: 1.0,
-            flops_per_pair: 1.0,
-        }
+        ModelSize { weight_bytes: 1e9, flops_per_token: 1e9, flops_per_output: 1.0 }
+    }
+
+    fn cache_groups(&self) -> &[CacheGroup] {
+        &[CacheGroup { kind: CacheKind::Full, kv_bytes_per_token: 1.0, flops_per_pair: 1.0 }]
     }
 
     fn forward(&mut self, step: &Step) -> Result<(), DeviceError> {

@@ -60,16 +60,16 @@ impl Workload {
         run(executor, &counted)?;
         let mut measurement = Measurement { elapsed: start.elapsed(), ..Measurement::default() };
 
-        let size = executor.model_size();
+        let (size, group) = (executor.model_size(), executor.cache_groups()[0]);
         for Planned { step, .. } in &counted {
             measurement.tokens += step.inputs.len();
             measurement.bytes += size.weight_bytes;
             for row in &step.rows {
                 let (before, tokens) = (f64::from(row.position), row.inputs.len() as f64);
                 let pairs = tokens * (before + (tokens + 1.0) / 2.0);
-                measurement.bytes += (before + tokens) * size.kv_bytes_per_token;
+                measurement.bytes += (before + tokens) * group.kv_bytes_per_token;
                 measurement.flops +=
-                    tokens * size.flops_per_token + size.flops_per_output + pairs * size.flops_per_pair;
+                    tokens * size.flops_per_token + size.flops_per_output + pairs * group.flops_per_pair;
             }
         }
         Ok(measurement)

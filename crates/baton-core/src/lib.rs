@@ -1,5 +1,6 @@
 //! The words that every Baton crate shares: ids, page hashes, the validated job, and errors.
 
+mod cache;
 mod card;
 mod diffusion;
 mod draw;
@@ -16,6 +17,7 @@ mod rules;
 mod sampling;
 mod window;
 
+pub use cache::CacheKind;
 pub use card::{ModelCard, ModelDefaults, OutputFormat, ReasoningFormat, TextFiles, ToolFormat};
 pub use diffusion::{BlockDiffusion, Diffusion, MAX_BLOCK_LENGTH, Remasking};
 pub use draw::{Certainty, Draw, Drawn, LogitEdit, LogitEdits, TokenLogprob};

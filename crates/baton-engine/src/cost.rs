@@ -2,7 +2,7 @@
 
 use baton_core::{StepCost, StepShape};
 
-use crate::ModelSize;
+use crate::{CacheGroup, ModelSize};
 
 /// A step should be long enough that reading the weights is a small part of it,
 const READS_PER_STEP: f64 = 16.0;
@@ -20,6 +20,7 @@ const LEARNING_RATE: f64 = 0.3;
 /// A step's time as four kinds of work, each at its own measured rate.
 pub(crate) struct CostModel {
     size: ModelSize,
+    group: CacheGroup,
     /// Seconds for one byte of weights, one matmul flop, one byte of KV, and one attention flop.
     rates: [f64; 4],
     /// See [`StepCost::window`].
@@ -28,11 +29,17 @@ pub(crate) struct CostModel {
 
 impl CostModel {
     /// Starts from a step of one token, which is bound by memory, and a larger one.
-    pub(crate) fn new(size: ModelSize, lone_seconds: f64, larger: &StepShape, larger_seconds: f64) -> Self {
+    pub(crate) fn new(
+        size: ModelSize,
+        group: CacheGroup,
+        lone_seconds: f64,
+        larger: &StepShape,
+        larger_seconds: f64,
+    ) -> Self {
         let per_byte = lone_seconds.max(1e-7) / size.weight_bytes;
         let arithmetic_seconds = (larger_seconds - lone_seconds).max(larger_seconds / 20.0).max(1e-9);
-        let per_flop = arithmetic_seconds / Self::work(&size, larger)[1];
-        Self { size, rates: [per_byte, per_flop, per_byte, per_flop], window: 0 }
+        let per_flop = arithmetic_seconds / Self::work(&size, &group, larger)[1];
+        Self { size, group, rates: [per_byte, per_flop, per_byte, per_flop], window: 0 }
     }
 
     /// For a model in which a token sees at most `reach` positions.
@@ -40,18 +47,18 @@ impl CostModel {
         Self { window: reach.try_into().unwrap_or(0), ..self }
     }
 
-    fn work(size: &ModelSize, shape: &StepShape) -> [f64; 4] {
+    fn work(size: &ModelSize, group: &CacheGroup, shape: &StepShape) -> [f64; 4] {
         [
             size.weight_bytes,
             size.flops_per_token * shape.tokens as f64 + size.flops_per_output * shape.outputs as f64,
-            size.kv_bytes_per_token * shape.context as f64,
-            size.flops_per_pair * shape.pairs as f64,
+            group.kv_bytes_per_token * shape.context as f64,
+            group.flops_per_pair * shape.pairs as f64,
         ]
     }
 
     /// Moves each rate by the error, in proportion to its share of the step. One stall moves it little.
     pub(crate) fn observe(&mut self, shape: &StepShape, seconds: f64) {
-        let work = Self::work(&self.size, shape);
+        let work = Self::work(&self.size, &self.group, shape);
         let predicted = self.cost().seconds(shape);
         let error = (seconds / predicted).clamp(0.5, 2.0);
         for (rate, work) in self.rates.iter_mut().zip(work) {
@@ -65,8 +72,8 @@ impl CostModel {
             per_step: weights * self.size.weight_bytes,
             per_token: matmul * self.size.flops_per_token,
             per_output: matmul * self.size.flops_per_output,
-            per_context: kv * self.size.kv_bytes_per_token,
-            per_pair: attention * self.size.flops_per_pair,
+            per_context: kv * self.group.kv_bytes_per_token,
+            per_pair: attention * self.group.flops_per_pair,
             window: self.window,
         }
     }
@@ -100,15 +107,14 @@ mod tests {
 
     #[test]
     fn a_wrong_first_guess_converges_on_the_devices_times() {
-        let size = ModelSize {
-            weight_bytes: 2.7e8,
+        let size = ModelSize { weight_bytes: 2.7e8, flops_per_token: 2.1e8, flops_per_output: 5.7e7 };
+        let group = CacheGroup {
+            kind: baton_core::CacheKind::Full,
             kv_bytes_per_token: 2.3e4,
-            flops_per_token: 2.1e8,
-            flops_per_output: 5.7e7,
             flops_per_pair: 6.9e4,
         };
-        let device = CostModel { size, rates: [4e-11, 7e-12, 6e-11, 2e-11], window: 0 }.cost();
-        let mut model = CostModel::new(size, 0.1, &shape(1, 0, 32), 0.11);
+        let device = CostModel { size, group, rates: [4e-11, 7e-12, 6e-11, 2e-11], window: 0 }.cost();
+        let mut model = CostModel::new(size, group, 0.1, &shape(1, 0, 32), 0.11);
         let steps = [shape(1, 50, 1), shape(1, 0, 128), shape(8, 4000, 1), shape(1, 6000, 32)];
         for step in steps.iter().cycle().take(1000) {
             model.observe(step, device.seconds(step));

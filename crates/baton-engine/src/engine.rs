@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use baton_core::{Capacity, Error, Job, Load, PageEvent, Reason, Report, Rules, SequenceId, Task, Window};
+use baton_core::{Capacity, Error, Job, Load, PageEvent, Reason, Report, Rules, SequenceId, Task};
 
 use crate::cost::{CostModel, step_seconds};
 use crate::denoising::Denoising;
@@ -30,8 +30,6 @@ pub struct EngineConfig {
     pub step_ahead: bool,
     /// The prompt tokens in a step. By default, as many as the measured step times allow.
     pub prefill_tokens: Option<NonZeroUsize>,
-    /// The window that all of the model's layers keep within. Pages behind it are freed.
-    pub window: Option<Window>,
     /// Guesses tokens from n-grams of the context and from grammars, and checks them in one step.
     pub speculate: bool,
     /// The host memory that running choices may take in all. Others wait, and the largest are preempted.
@@ -40,13 +38,7 @@ pub struct EngineConfig {
 
 impl Default for EngineConfig {
     fn default() -> Self {
-        Self {
-            step_ahead: true,
-            prefill_tokens: None,
-            window: None,
-            speculate: false,
-            running_bytes: usize::MAX,
-        }
+        Self { step_ahead: true, prefill_tokens: None, speculate: false, running_bytes: usize::MAX }
     }
 }
 
@@ -103,7 +95,10 @@ impl<E: Executor> Engine<E> {
     /// Runs a few short steps, to warm the device up and to measure it.
     pub fn new(mut executor: E, config: EngineConfig) -> Result<Self, DeviceError> {
         let capacity = executor.capacity();
-        let paging = Paging { page_tokens: capacity.page_tokens as usize, window: config.window };
+        let &[group] = executor.cache_groups() else {
+            return Err(DeviceError("the engine takes a model with exactly one cache group".into()));
+        };
+        let paging = Paging { page_tokens: capacity.page_tokens as usize, window: group.kind.window() };
         Ok(Self {
             model: warm_up(&mut executor)?.within(paging.reach()),
             executor,

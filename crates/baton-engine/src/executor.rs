@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::time::Duration;
 
-use baton_core::{Capacity, Draw, Drawn, PageId, SlotId, TokenId};
+use baton_core::{CacheKind, Capacity, Draw, Drawn, PageId, SlotId, TokenId};
 
 /// One token that enters a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,12 +22,22 @@ pub struct Row {
     pub position: u32,
     /// The row's part of [`Step::inputs`]; never empty. Rows follow one another with no gap.
     pub inputs: Range<u32>,
-    /// The row's part of [`Step::pages`]: its page table, from position 0 to its last token.
-    /// Entries that no token of the row can see through its window name some other valid page.
+    /// The row's part of [`Step::pages`]: the first cache group's page table, from position 0 to its
+    /// last token. The other groups' tables follow; see [`Self::page_table`].
+    /// Entries that no token of the row can see through the group's window name some other valid page.
     pub pages: Range<u32>,
     /// Position i sees j when `j / block <= i / block`, so 1 is the causal mask. It divides the page
     /// size, the position and the token count.
     pub block: u32,
+}
+
+impl Row {
+    /// The part of [`Step::pages`] that is this row's page table in a cache group. The groups' tables
+    /// have one length, and follow one another in the order of [`Executor::cache_groups`].
+    pub fn page_table(&self, group: usize) -> Range<usize> {
+        let start = self.pages.start as usize + group * self.pages.len();
+        start..start + self.pages.len()
+    }
 }
 
 /// One forward pass. No row reads a page that another row of the same step writes.
@@ -37,7 +47,7 @@ pub struct Step {
     pub rows: Vec<Row>,
     /// The tokens of all rows; at most [`Capacity::step_tokens`].
     pub inputs: Vec<Input>,
-    /// The page tables of all rows.
+    /// The page tables of all rows, one for each cache group.
     pub pages: Vec<PageId>,
     /// The inputs that want logits, in rising order; at most [`Capacity::slots`], and maybe none.
     pub outputs: Vec<u32>,
@@ -79,7 +89,7 @@ pub struct Pick {
 /// A copy within the device's own memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transfer {
-    /// Copies the keys and values of a whole page, in every layer.
+    /// Copies the keys and values of a whole page, whichever cache group holds it.
     Page {
         /// The page to read.
         from: PageId,
@@ -115,18 +125,27 @@ pub struct Readback {
     pub idle: Duration,
 }
 
-/// The work in a model, over all its ranks. Measured step times turn it into seconds.
+/// The work in a model outside attention, over all its ranks. Measured step times turn it into seconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ModelSize {
     /// The bytes of weights that every step reads.
     pub weight_bytes: f64,
-    /// The bytes of keys and values that one token keeps.
-    pub kv_bytes_per_token: f64,
     /// The arithmetic of one token in the layers' matmuls.
     pub flops_per_token: f64,
     /// The arithmetic of one row of logits.
     pub flops_per_output: f64,
-    /// The arithmetic of one query and one key, over all layers and heads.
+}
+
+/// Layers that keep alike, and so share one page table for each sequence.
+///
+/// A page has the same bytes in every group, so any group may take any page of the one pool.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CacheGroup {
+    /// What its layers keep. Several groups may be of the same kind.
+    pub kind: CacheKind,
+    /// The bytes of keys and values that its layers keep of one token, over all ranks.
+    pub kv_bytes_per_token: f64,
+    /// The arithmetic of one query and one key, over its layers and all heads.
     pub flops_per_pair: f64,
 }
 
@@ -157,6 +176,9 @@ pub trait Executor {
 
     /// The work in the model.
     fn model_size(&self) -> ModelSize;
+
+    /// The model's cache groups: at least one, and always the same.
+    fn cache_groups(&self) -> &[CacheGroup];
 
     /// Queues a forward pass, and returns at once.
     fn forward(&mut self, step: &Step) -> Result<(), DeviceError>;

@@ -17,7 +17,9 @@ mod warm_up;
 
 pub use drafts::DraftLimits;
 pub use engine::{Engine, EngineConfig, JobKey, News};
-pub use executor::{DeviceError, Executor, Input, ModelSize, Pick, Readback, Row, Step, Transfer};
+pub use executor::{
+    CacheGroup, DeviceError, Executor, Input, ModelSize, Pick, Readback, Row, Step, Transfer,
+};
 pub use masks::MaskRunner;
 pub use picks::Picks;
 pub use sequence::BYTES_PER_TOKEN;

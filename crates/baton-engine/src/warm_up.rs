@@ -33,5 +33,5 @@ pub(crate) fn warm_up(executor: &mut impl Executor) -> Result<CostModel, DeviceE
     let seconds = run(tokens)?;
     let mut shape = StepShape::default();
     shape.add_row(0, tokens, 1);
-    Ok(CostModel::new(executor.model_size(), lone, &shape, seconds))
+    Ok(CostModel::new(executor.model_size(), executor.cache_groups()[0], lone, &shape, seconds))
 }

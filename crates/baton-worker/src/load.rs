@@ -51,7 +51,6 @@ pub(crate) fn load(config: &WorkerConfig, processors: Vec<NamedProcessor>) -> Re
     let engine_config = EngineConfig {
         step_ahead: config.step_ahead,
         prefill_tokens: config.prefill_tokens,
-        window: checkpoint.window(),
         speculate: config.speculate != "off",
         running_bytes: memory.running_bytes(),
     };

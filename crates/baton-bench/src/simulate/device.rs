@@ -3,17 +3,14 @@
 use std::fmt;
 use std::time::Duration;
 
-use baton_core::{Capacity, Drawn, StepShape};
-use baton_engine::{DeviceError, Executor, ModelSize, Pick, Readback, Step, Transfer};
+use baton_core::{CacheKind, Capacity, Drawn, StepShape};
+use baton_engine::{CacheGroup, DeviceError, Executor, ModelSize, Pick, Readback, Step, Transfer};
 
 /// 32 layers of width 4,096, with 8 KV heads of 128, an MLP of 14,336, and 128,256 logits.
-const MODEL: ModelSize = ModelSize {
-    weight_bytes: 15.0e9,
-    kv_bytes_per_token: 131_072.0,
-    flops_per_token: 13.96e9,
-    flops_per_output: 1.05e9,
-    flops_per_pair: 524_288.0,
-};
+const MODEL: ModelSize =
+    ModelSize { weight_bytes: 15.0e9, flops_per_token: 13.96e9, flops_per_output: 1.05e9 };
+const GROUP: CacheGroup =
+    CacheGroup { kind: CacheKind::Full, kv_bytes_per_token: 131_072.0, flops_per_pair: 524_288.0 };
 /// The shares of a card's peak figures that its kernels are assumed to reach.
 const BANDWIDTH_SHARE: f64 = 0.8;
 const MATMUL_SHARE: f64 = 0.6;
@@ -52,8 +49,8 @@ impl Card {
         let attention = step.rows.iter().map(|row| {
             let mut shape = StepShape::default();
             shape.add_row(row.position as usize, row.inputs.len(), 0);
-            let reading = MODEL.kv_bytes_per_token * shape.context as f64 / bytes_per_second;
-            reading.max(MODEL.flops_per_pair * shape.pairs as f64 / (flops * ATTENTION_SHARE))
+            let reading = GROUP.kv_bytes_per_token * shape.context as f64 / bytes_per_second;
+            reading.max(GROUP.flops_per_pair * shape.pairs as f64 / (flops * ATTENTION_SHARE))
         });
         STEP_OVERHEAD_SECONDS + matmuls + attention.sum::<f64>()
     }
@@ -92,6 +89,10 @@ impl Executor for Device {
 
     fn model_size(&self) -> ModelSize {
         MODEL
+    }
+
+    fn cache_groups(&self) -> &[CacheGroup] {
+        &[GROUP]
     }
 
     fn forward(&mut self, step: &Step) -> Result<(), DeviceError> {

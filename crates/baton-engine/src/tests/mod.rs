@@ -113,7 +113,11 @@ struct Run {
 
 impl Run {
     fn new(pages: u32, slots: u32, config: EngineConfig) -> Self {
-        let (capacity, window) = (Capacity { page_tokens: 4, pages, slots, step_tokens: 64 }, config.window);
+        Self::with_window(None, pages, slots, config)
+    }
+
+    fn with_window(window: Option<Window>, pages: u32, slots: u32, config: EngineConfig) -> Self {
+        let capacity = Capacity { page_tokens: 4, pages, slots, step_tokens: 64 };
         let engine = Engine::new(Toy::new(capacity, window), config).unwrap();
         Self {
             engine,

@@ -57,14 +57,11 @@ fn action() -> impl Strategy<Value = Action> {
 }
 
 fn config() -> impl Strategy<Value = EngineConfig> {
-    let window =
-        prop::option::weighted(0.3, (1..14usize, 0..7usize).prop_map(|(span, sinks)| Window { span, sinks }));
     let running_bytes = prop_oneof![Just(usize::MAX), 0..20_000usize];
-    (prop::bool::weighted(0.8), 0..20usize, window, any::<bool>(), running_bytes).prop_map(
-        |(step_ahead, prefill, window, speculate, running_bytes)| EngineConfig {
+    (prop::bool::weighted(0.8), 0..20usize, any::<bool>(), running_bytes).prop_map(
+        |(step_ahead, prefill, speculate, running_bytes)| EngineConfig {
             step_ahead,
             prefill_tokens: NonZeroUsize::new(prefill),
-            window,
             speculate,
             running_bytes,
         },
@@ -77,14 +74,15 @@ proptest! {
     #[test]
     fn no_token_or_page_is_lost_or_doubled_and_everything_ends(
         config in config(),
+        window in prop::option::weighted(0.3, (1..14usize, 0..7usize).prop_map(|(span, sinks)| Window { span, sinks })),
         spare_pages in 0..30u32,
         slots in 1..12u32,
         draft_pages in prop::option::of(1..40u32),
         masks in prop::option::of((any::<u64>(), 1..5u64)),
         actions in prop::collection::vec(action(), 1..40),
     ) {
-        let fewest_pages = config.window.map_or(20, |window| window.sinks.div_ceil(4) + window.span.div_ceil(4) + 1);
-        let mut run = Run::new(fewest_pages as u32 + spare_pages, slots, config);
+        let fewest_pages = window.map_or(20, |window| window.sinks.div_ceil(4) + window.span.div_ceil(4) + 1);
+        let mut run = Run::with_window(window, fewest_pages as u32 + spare_pages, slots, config);
         if let Some(pages) = draft_pages {
             run = run.with_draft_model(pages);
         }

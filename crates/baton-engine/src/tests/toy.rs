@@ -80,7 +80,7 @@ pub(super) fn plain_blocks(states: &mut Vec<State>, tokens: &[TokenId], block: u
 #[derive(Default)]
 pub(super) struct Toy {
     capacity: Capacity,
-    window: Option<Window>,
+    groups: Vec<CacheGroup>,
     entries: HashMap<(PageId, usize), State>,
     slots: HashMap<SlotId, TokenId>,
     logits: Vec<Option<State>>,
@@ -103,7 +103,8 @@ pub(super) struct Toy {
 
 impl Toy {
     pub(super) fn new(capacity: Capacity, window: Option<Window>) -> Self {
-        Self { capacity, window, speed: 1, ..Self::default() }
+        let groups = vec![CacheGroup { kind: window.into(), kv_bytes_per_token: 1.0, flops_per_pair: 1.0 }];
+        Self { capacity, groups, speed: 1, ..Self::default() }
     }
 
     /// The same model, quick enough to draft with.
@@ -118,13 +119,11 @@ impl Executor for Toy {
     }
 
     fn model_size(&self) -> ModelSize {
-        ModelSize {
-            weight_bytes: 1e6,
-            kv_bytes_per_token: 1.0,
-            flops_per_token: 1e6,
-            flops_per_output: 1.0,
-            flops_per_pair: 1.0,
-        }
+        ModelSize { weight_bytes: 1e6, flops_per_token: 1e6, flops_per_output: 1.0 }
+    }
+
+    fn cache_groups(&self) -> &[CacheGroup] {
+        &self.groups
     }
 
     fn forward(&mut self, step: &Step) -> Result<(), DeviceError> {
@@ -146,8 +145,9 @@ impl Executor for Toy {
             );
             for (position, input) in (row.position as usize..).zip(row.inputs.clone()) {
                 let later = input + 1..input + row.block - position as u32 % row.block;
-                let state =
-                    State::new(token(input), position, self.window, |earlier| self.entries[&place(earlier)]);
+                let state = State::new(token(input), position, self.groups[0].kind.window(), |earlier| {
+                    self.entries[&place(earlier)]
+                });
                 states.push(state.seeing(later.map(token)));
                 self.entries.insert(place(position), states[input as usize]);
                 writers.insert(place(position).0, index);

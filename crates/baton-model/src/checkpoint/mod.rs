@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use baton_core::{BlockDiffusion, ModelDefaults, TextFiles, TokenId};
-use baton_engine::ModelSize;
+use baton_engine::{CacheGroup, ModelSize};
 use baton_hub::HubSettings;
 use half::bf16;
 
@@ -198,11 +198,18 @@ impl Checkpoint {
         let head_weights = (whole.vocab * whole.hidden) as f64;
         ModelSize {
             weight_bytes: 2.0 * (layer_weights + head_weights),
-            kv_bytes_per_token: (shards.iter().map(Shape::page_bytes).sum::<usize>() / PAGE_TOKENS) as f64,
             flops_per_token: 2.0 * layer_weights,
             flops_per_output: 2.0 * head_weights,
-            flops_per_pair: (4 * whole.layers() * whole.heads * whole.head_size) as f64,
         }
+    }
+
+    pub(crate) fn cache_groups(&self, shards: &[Shape]) -> Vec<CacheGroup> {
+        let whole = self.shape();
+        vec![CacheGroup {
+            kind: self.window().into(),
+            kv_bytes_per_token: (shards.iter().map(Shape::page_bytes).sum::<usize>() / PAGE_TOKENS) as f64,
+            flops_per_pair: (4 * whole.layers() * whole.heads * whole.head_size) as f64,
+        }]
     }
 
     /// Fills `into` with the bits of the part's values as bf16.

@@ -494,5 +494,6 @@ fn ranks_share_the_weights_and_copy_only_norms_and_scarce_kv_heads() {
     );
     let size = |ranks| checkpoint.model_size(&checkpoint.shards(ranks).unwrap());
     assert_eq!(size(1).weight_bytes, (total(1) - norms - vocabulary) as f64);
-    assert_eq!([size(2).kv_bytes_per_token, size(4).kv_bytes_per_token], [1024.0, 2048.0]);
+    let group = |ranks| checkpoint.cache_groups(&checkpoint.shards(ranks).unwrap())[0];
+    assert_eq!([group(2).kv_bytes_per_token, group(4).kv_bytes_per_token], [1024.0, 2048.0]);
 }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use baton_core::Capacity;
-use baton_engine::{DeviceError, Executor, ModelSize, Pick, Picks, Readback, Step, Transfer};
+use baton_engine::{CacheGroup, DeviceError, Executor, ModelSize, Pick, Picks, Readback, Step, Transfer};
 
 use self::alarm::Alarm;
 use self::limits::{Limits, require};
@@ -39,6 +39,7 @@ pub struct ModelExecutor {
     picks: Recycler<Picks>,
     limits: Limits,
     size: ModelSize,
+    cache_groups: Vec<CacheGroup>,
     /// Those of the newest step, and the logits that were restored after them.
     outputs: usize,
     /// Set from a `sample` until its `wait`.
@@ -72,6 +73,7 @@ impl ModelExecutor {
             picks: Recycler::default(),
             limits: Limits { capacity: Capacity::default(), vocab, context },
             size: checkpoint.model_size(&shards),
+            cache_groups: checkpoint.cache_groups(&shards),
             outputs: 0,
             sampling: false,
             last_readback: Instant::now(),
@@ -159,6 +161,10 @@ impl Executor for ModelExecutor {
 
     fn model_size(&self) -> ModelSize {
         self.size
+    }
+
+    fn cache_groups(&self) -> &[CacheGroup] {
+        &self.cache_groups
     }
 
     fn forward(&mut self, step: &Step) -> Result<()> {

@@ -4,10 +4,12 @@
 use std::time::Duration;
 
 use baton_core::{
-    Capacity, Draw, Drawn, Ending, Generation, Job, ModelCard, NoiseKey, Report, Result, Rules, Task, TokenId,
+    CacheKind, Capacity, Draw, Drawn, Ending, Generation, Job, ModelCard, NoiseKey, Report, Result, Rules,
+    Task, TokenId,
 };
 use baton_engine::{
-    DeviceError, Engine, EngineConfig, Executor, Input, JobKey, ModelSize, Pick, Readback, Step, Transfer,
+    CacheGroup, DeviceError, Engine, EngineConfig, Executor, Input, JobKey, ModelSize, Pick, Readback, Step,
+    Transfer,
 };
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::{Hello, Update};
@@ -100,14 +102,11 @@ impl Executor for ToyDevice {
     }
 
     fn model_size(&self) -> ModelSize {
-        let (weight_bytes, kv_bytes_per_token) = (1e8, 1e3);
-        ModelSize {
-            weight_bytes,
-            kv_bytes_per_token,
-            flops_per_token: 1e8,
-            flops_per_output: 1e6,
-            flops_per_pair: 1e3,
-        }
+        ModelSize { weight_bytes: 1e8, flops_per_token: 1e8, flops_per_output: 1e6 }
+    }
+
+    fn cache_groups(&self) -> &[CacheGroup] {
+        &[CacheGroup { kind: CacheKind::Full, kv_bytes_per_token: 1e3, flops_per_pair: 1e3 }]
     }
 
     fn forward(&mut self, step: &Step) -> Result<(), DeviceError> {
