@@ -22,6 +22,10 @@ use choice::Choice;
 use grammar::{Grammar, Grammars};
 use penalties::Penalties;
 
+/// Rises with every change that can turn the same logits into another token: to the noise, a penalty, a
+/// grammar's masks or the order in which block diffusion reveals tokens. A worker's fingerprint names it.
+pub const DECODING_VERSION: u32 = 1;
+
 /// The sampling rules of one model.
 pub struct Rulebook {
     model: Arc<Model>,

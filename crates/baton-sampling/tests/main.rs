@@ -5,6 +5,8 @@ mod draws;
 #[cfg(test)]
 mod endings;
 #[cfg(test)]
+mod golden;
+#[cfg(test)]
 mod grammars;
 #[cfg(test)]
 mod limits;
