@@ -8,6 +8,7 @@ mod config;
 mod device;
 mod draft;
 mod driver;
+mod identity;
 mod link;
 mod load;
 mod masks;

@@ -13,7 +13,7 @@ use baton_text::TextModel;
 use crate::masks::MaskThreads;
 use crate::memory::CallerMemory;
 use crate::watchdog::warm_up;
-use crate::{WorkerConfig, device, draft};
+use crate::{WorkerConfig, device, draft, identity};
 
 /// A custom logit processor, with the name that stands for it in the model's revision.
 pub(crate) type NamedProcessor = (String, Arc<dyn ProcessorFactory>);
@@ -63,7 +63,8 @@ pub(crate) fn load(config: &WorkerConfig, processors: Vec<NamedProcessor>) -> Re
     }
     let ranks = config.tensor_parallel.get();
     let fingerprint = |numerics: String| {
-        digest([&card.revision, &numerics, &ranks.to_string(), env!("CARGO_PKG_VERSION")])[..16].into()
+        identity::digest(&[&card.revision, &numerics, &ranks.to_string(), env!("CARGO_PKG_VERSION")])[..16]
+            .into()
     };
     let hello = Hello {
         instance: rand::random(),
@@ -105,9 +106,8 @@ fn card(
     // Overrides and processors change the tokens, so a generation must not move to a worker without them.
     let mut revision = checkpoint.revision()?.to_owned();
     if format != detected || !processors.is_empty() {
-        let format = format!("{:?} {:?}", format.reasoning, format.tools);
-        let names = processors.iter().map(|(name, _)| name.as_str());
-        revision = digest([revision.as_str(), &format].into_iter().chain(names));
+        let names: Vec<&str> = processors.iter().map(|(name, _)| name.as_str()).collect();
+        revision = identity::customized_revision(&revision, format, &names);
     }
     Ok(ModelCard {
         name: config.served_name(),
@@ -120,12 +120,4 @@ fn card(
         diffusion: checkpoint.diffusion(),
         format,
     })
-}
-
-fn digest<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
-    let mut hasher = blake3::Hasher::new();
-    for part in parts {
-        hasher.update(&(part.len() as u64).to_le_bytes()).update(part.as_bytes());
-    }
-    hasher.finalize().to_hex()[..32].into()
 }
