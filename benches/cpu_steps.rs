@@ -84,7 +84,7 @@ struct Driver {
 impl Driver {
     /// Runs one step of rows, each given as its request and positions.
     fn step(&mut self, workload: Workload, rows: &[(usize, usize, usize)], times: &mut Times) -> Result<()> {
-        let (size, group) = (self.executor.model_size(), self.executor.cache_groups()[0]);
+        let (size, groups) = (self.executor.model_size(), self.executor.cache_groups());
         let (mut step, mut picks) = (Step::default(), Vec::new());
         let (mut bytes, mut flops) = (size.weight_bytes, 0.0);
         for &(request, start, end) in rows {
@@ -95,12 +95,13 @@ impl Driver {
             let input =
                 |at| if at < workload.prompt { Input::Token(prompt_token(at)) } else { Input::Slot(slot) };
             step.inputs.extend((start..end).map(input));
-            // Requests that grow together take turns at the pool's next page.
-            step.pages.extend(
-                (0..end.div_ceil(PAGE_TOKENS))
-                    .map(|page| PageId((page * workload.requests + request) as u32)),
-            );
-            let (inputs, pages) = (inputs..step.inputs.len() as u32, pages..step.pages.len() as u32);
+            // Requests that grow together, and their cache groups, take turns at the pool's next page.
+            let table_length = end.div_ceil(PAGE_TOKENS);
+            for group in 0..groups.len() {
+                let page_id = |page| (page * workload.requests + request) * groups.len() + group;
+                step.pages.extend((0..table_length).map(|page| PageId(page_id(page) as u32)));
+            }
+            let (inputs, pages) = (inputs..step.inputs.len() as u32, pages..pages + table_length as u32);
             if end >= workload.prompt {
                 let mut draw = Draw::default();
                 if self.sampled {
@@ -117,9 +118,13 @@ impl Driver {
                 step.outputs.push(inputs.end - 1);
             }
             step.rows.push(Row { position: start as u32, inputs, pages, block: 1 });
-            bytes += end as f64 * group.kv_bytes_per_token;
-            flops += (end - start) as f64
-                * (size.flops_per_token + (start + end + 1) as f64 / 2.0 * group.flops_per_pair);
+            flops += (end - start) as f64 * size.flops_per_token;
+            for group in groups {
+                let reach = group.kind.window().map_or(usize::MAX, |window| window.span + window.sinks);
+                let pairs: usize = (start..end).map(|position| reach.min(position + 1)).sum();
+                bytes += end.min(reach.saturating_add(end - start - 1)) as f64 * group.kv_bytes_per_token;
+                flops += pairs as f64 * group.flops_per_pair;
+            }
         }
         flops += picks.len() as f64 * size.flops_per_output;
         times.limit += (bytes / self.limits.bytes_per_second).max(flops / self.limits.flops_per_second);
@@ -171,7 +176,7 @@ fn main() -> Result<()> {
     let (description, checking) = (cpu.description(), began.elapsed());
     let checkpoint = Checkpoint::open(&ModelOptions { random_weights, ..ModelOptions::new(&model) })?;
     let kv_tokens = workloads.iter().map(|workload| workload.requests * workload.pages() * PAGE_TOKENS).max();
-    let executor = ModelExecutor::start(&checkpoint, ranks, kv_tokens, move |shape| cpu.device(shape))?;
+    let executor = ModelExecutor::start(&checkpoint, ranks, kv_tokens, move |program| cpu.device(program))?;
     println!("{model} on {description}: ready in {:.2?}, of which checking {checking:.1?}", began.elapsed());
     println!(
         "limits: {:.1} GB/s, {:.0} GFLOP/s",
@@ -179,7 +184,7 @@ fn main() -> Result<()> {
         limits.flops_per_second / 1e9
     );
 
-    let mut driver = Driver { executor, limits, vocab: checkpoint.shape().vocab, sampled };
+    let mut driver = Driver { executor, limits, vocab: checkpoint.program().vocab, sampled };
     for (name, workload) in names.iter().zip(workloads) {
         let mut all = (0..runs).map(|_| driver.run(workload)).collect::<Result<Vec<_>>>()?;
         all.sort_by(|a, b| (a[0].taken + a[1].taken).total_cmp(&(b[0].taken + b[1].taken)));

@@ -33,7 +33,8 @@ enum Flaw {
   VARIES_WITH_COLUMNS = 4,
   VARIES_WITH_PLACE = 8,
   WRONG = 16,
-  SKIPS_A_COLUMN = 32
+  SKIPS_A_COLUMN = 32,
+  VARIES_WITH_ROW = 64
 };
 struct Algorithm {
   uint64_t pieces, flaws, unused[6];
@@ -67,8 +68,10 @@ const std::vector<std::string> VERSIONS = {"",
                                            "refuses-few-rows",
                                            "place-varies",
                                            "algorithm-varies",
-                                           "wrong-when-large"};
-constexpr uint64_t FEW_COLUMNS = 8;
+                                           "wrong-when-large",
+                                           "shard-varies",
+                                           "output-varies"};
+constexpr uint64_t FEW_COLUMNS = 8, FEW_ROWS = 64;
 
 std::vector<Algorithm> suggestions(const Layout& d, bool may_split) {
   std::string version = setting("MATMUL");
@@ -79,6 +82,8 @@ std::vector<Algorithm> suggestions(const Layout& d, bool may_split) {
   if (version == "place-varies") return {{1, VARIES_WITH_PLACE}, {1}};
   if (version == "algorithm-varies") return {{1, VARIES_WITH_COLUMNS}};
   if (version == "wrong-when-large") return {{1, WRONG}};
+  if (version == "shard-varies") return {{d.rows <= FEW_ROWS ? 2u : 1u}};
+  if (version == "output-varies") return {{1, VARIES_WITH_ROW}};
   return {{1, SLOW}, {1, SKIPS_A_COLUMN}, {1}, {2}};
 }
 
@@ -111,8 +116,6 @@ void multiply(const uint16_t* a, Layout in_a, const uint16_t* b, Layout in_b, fl
     if (algorithm.flaws & SKIPS_A_COLUMN && column + 1 == in_d.columns) break;
     bool at_edge = algorithm.flaws & VARIES_WITH_PLACE && column + 1 == in_d.columns;
     bool varies = at_edge || (algorithm.flaws & VARIES_WITH_COLUMNS && in_d.columns <= FEW_COLUMNS);
-    size_t pieces = varies ? 3 : algorithm.pieces,
-           piece = (depth / DEPTH_UNIT + pieces - 1) / pieces * DEPTH_UNIT;
     const uint16_t* input = b + column * in_b.stride;
     float* output = d + column * in_d.stride;
     // Padding and the start-up checks repeat one column many times.
@@ -121,6 +124,9 @@ void multiply(const uint16_t* a, Layout in_a, const uint16_t* b, Layout in_b, fl
       continue;
     }
     for (size_t row = 0; row < in_d.rows; row++) {
+      bool is_odd_one = algorithm.flaws & VARIES_WITH_ROW && row + 1 == in_d.rows;
+      size_t pieces = varies || is_odd_one ? 3 : algorithm.pieces;
+      size_t piece = pieces == 1 ? depth : (depth / DEPTH_UNIT + pieces - 1) / pieces * DEPTH_UNIT;
       output[row] = 0;
       for (size_t k = 0; k < depth; k += piece)
         output[row] += dot(a + row * in_a.stride + k, input + k, std::min(piece, depth - k));

@@ -1,4 +1,4 @@
-// NCCL, for f32. Every operation is a set of messages, with one mailbox for each pair of ranks.
+// NCCL, for copies of f32. Every operation is a set of messages, with one mailbox for each pair of ranks.
 #include <algorithm>
 
 #include "emulator.h"
@@ -6,8 +6,8 @@
 namespace {
 
 enum Result { NCCL_SUCCESS = 0, INVALID_ARGUMENT = 4, INVALID_USAGE = 5, REMOTE_ERROR = 6 };
-enum { FLOAT32 = 7, SUM = 0 };
-enum Kind { POINT_TO_POINT, ALL_GATHER, ALL_REDUCE };
+enum { FLOAT32 = 7 };
+enum Kind { POINT_TO_POINT, ALL_GATHER };
 
 struct Message {
   Kind kind;
@@ -66,19 +66,13 @@ bool Exchange::operator()() {
     while (rank->inbox[receive.peer].empty())
       if (!sender || !sender->step()) return false;
   }
-  // The real order of a sum depends on the size of the message. So does this one.
-  if (kind == ALL_REDUCE)
-    std::rotate(receives.begin(), receives.begin() + receives[0].count / 64 % receives.size(),
-                receives.end());
-  bool skipped = planted("skipped-all-reduce") && kind == ALL_REDUCE;
+  bool skipped = planted("skipped-all-gather") && kind == ALL_GATHER;
   for (auto& [peer, data, count] : receives) {
     Message message = std::move(rank->inbox[peer].front());
     rank->inbox[peer].pop_front();
     if (message.kind != kind || message.data.size() != count)
       forbid("ranks disagree about an NCCL operation");
-    bool adds = kind == ALL_REDUCE && peer != receives[0].peer;
-    for (size_t at = 0; at < count && !skipped; at++)
-      data[at] = adds ? data[at] + message.data[at] : message.data[at];
+    if (!skipped) std::copy_n(message.data.begin(), count, data);
   }
   rank->exchanges_run++;
   return true;
@@ -147,17 +141,6 @@ Result ncclCommAbort(Rank* rank) {
   rank->aborted = true;
   progress.notify_all();
   return NCCL_SUCCESS;
-}
-
-Result ncclAllReduce(float* from, float* to, size_t count, int type, int reduction, Rank* rank,
-                     Stream* stream) {
-  if (type != FLOAT32 || reduction != SUM) return INVALID_ARGUMENT;
-  Exchange exchange = {ALL_REDUCE, rank, stream};
-  for (int peer = 0; peer < int(rank->peers->size()); peer++) {
-    exchange.sends.push_back({peer, from, count});
-    exchange.receives.push_back({peer, to, count});
-  }
-  return submit(exchange);
 }
 
 Result ncclAllGather(float* from, float* to, size_t count, int type, Rank* rank, Stream* stream) {

@@ -7,7 +7,8 @@
 #define __forceinline__ inline
 // One section holds all shared memory, so that the scheduler can fill it with NaNs for each block.
 #define __shared__ static __attribute__((section("shared_memory")))
-extern "C" char __start_shared_memory[], __stop_shared_memory[];
+// Weak, since the section is missing where no kernel declares any.
+extern "C" __attribute__((weak)) char __start_shared_memory[], __stop_shared_memory[];
 
 #define KERNEL(name, max_threads, Arguments)                                                 \
   static void name##_body(const Arguments args);                                             \

@@ -29,7 +29,8 @@ impl Dice {
         (0..count).map(|_| (2.0 * self.uniform() - 1.0) * limit).collect()
     }
 
-    pub(crate) fn choose<T: Copy>(&mut self, options: &[T]) -> T {
+    /// One of `options`.
+    pub fn choose<T: Copy>(&mut self, options: &[T]) -> T {
         options[self.below(options.len())]
     }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use baton_core::{Capacity, Drawn, PageId, TokenId};
 use baton_engine::{Executor, Input, Pick, Readback, Row, Step};
-use baton_model::{PAGE_TOKENS, Shape};
+use baton_model::{PAGE_TOKENS, Program};
 
 use crate::{Outcome, ensure};
 
@@ -12,18 +12,29 @@ use crate::{Outcome, ensure};
 #[derive(Clone)]
 pub(crate) struct Sequence {
     pub(crate) tokens: Vec<TokenId>,
-    pub(crate) pages: Vec<PageId>,
+    /// A page table for each cache group.
+    pub(crate) tables: Vec<Vec<PageId>>,
     pub(crate) block: u32,
 }
 
 impl Sequence {
+    /// Takes as many of the `free` pages as the tokens need in each of `groups` cache groups.
+    pub(crate) fn new(tokens: Vec<TokenId>, groups: usize, free: &mut impl Iterator<Item = PageId>) -> Self {
+        let pages = tokens.len().div_ceil(PAGE_TOKENS);
+        let tables = (0..groups).map(|_| free.take(pages).collect()).collect();
+        Self { tokens, tables, block: 1 }
+    }
+
     /// Adds a row of the tokens at `positions`, and returns its part of the step's inputs.
     pub(crate) fn add_row(&self, step: &mut Step, positions: Range<usize>) -> Range<u32> {
         let (first_input, first_page) = (step.inputs.len() as u32, step.pages.len() as u32);
         step.inputs.extend(self.tokens[positions.clone()].iter().copied().map(Input::Token));
-        step.pages.extend(&self.pages[..positions.end.div_ceil(PAGE_TOKENS)]);
+        let table_length = positions.end.div_ceil(PAGE_TOKENS);
+        for table in &self.tables {
+            step.pages.extend(&table[..table_length]);
+        }
         let inputs = first_input..step.inputs.len() as u32;
-        let pages = first_page..step.pages.len() as u32;
+        let pages = first_page..first_page + table_length as u32;
         step.rows.push(Row {
             position: positions.start as u32,
             inputs: inputs.clone(),
@@ -50,15 +61,25 @@ pub struct Driver {
     pub(crate) vocab: usize,
     pub(crate) context: usize,
     hidden: usize,
+    groups: usize,
     used_pages: u32,
 }
 
 impl Driver {
-    /// `shape` is that of the whole model.
-    pub fn new(executor: Box<dyn Executor>, shape: &Shape) -> Self {
-        let Shape { vocab, context, hidden, .. } = *shape;
-        let capacity = executor.capacity();
-        Self { executor, capacity, readback: Readback::default(), vocab, context, hidden, used_pages: 0 }
+    /// `program` is that of the model which `executor` runs.
+    pub fn new(executor: Box<dyn Executor>, program: &Program) -> Self {
+        let Program { vocab, context, hidden, .. } = *program;
+        let (capacity, groups) = (executor.capacity(), program.cache.groups.len());
+        Self {
+            executor,
+            capacity,
+            readback: Readback::default(),
+            vocab,
+            context,
+            hidden,
+            groups,
+            used_pages: 0,
+        }
     }
 
     /// The executor's sizes.
@@ -68,9 +89,9 @@ impl Driver {
 
     /// Gives `tokens` the next unused pages.
     pub(crate) fn sequence(&mut self, tokens: Vec<TokenId>, block: u32) -> Sequence {
-        let first = self.used_pages;
-        self.used_pages += tokens.len().div_ceil(PAGE_TOKENS) as u32;
-        Sequence { tokens, pages: (first..self.used_pages).map(PageId).collect(), block }
+        let sequence = Sequence::new(tokens, self.groups, &mut (self.used_pages..).map(PageId));
+        self.forget_after(&sequence);
+        Sequence { block, ..sequence }
     }
 
     /// Frees all pages.
@@ -80,7 +101,7 @@ impl Driver {
 
     /// Frees the pages of all sequences that came after `kept`.
     pub(crate) fn forget_after(&mut self, kept: &Sequence) {
-        self.used_pages = kept.pages.last().map_or(0, |page| page.0 + 1);
+        self.used_pages = kept.tables.iter().flatten().max().map_or(0, |page| page.0 + 1);
     }
 
     /// Cuts `0..length` into the longest rows that can have logits for every token.

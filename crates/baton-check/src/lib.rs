@@ -1,6 +1,6 @@
 //! The checks that every device must pass. A worker's start-up, `baton doctor` and the tests share them.
 //!
-//! A [`Trial`] compares a device's kernels, one by one, with plain arithmetic. A [`Driver`] runs a whole
+//! A [`Trial`] compares a device's kernels, one by one, with a plain interpreter. A [`Driver`] runs a whole
 //! model through the engine's `Executor`. Each check's error describes the first difference, so a test
 //! can also assert that a planted fault is caught.
 
@@ -10,6 +10,7 @@ mod compare;
 mod conformance;
 mod dice;
 mod driver;
+mod interpreter;
 mod jobs;
 mod kernels;
 mod plain_sampler;
@@ -21,11 +22,11 @@ mod workload;
 pub use batches::Baseline;
 pub use compare::{require_close, require_same_bits};
 #[cfg(any(test, feature = "conformance"))]
-pub use conformance::{Agreement, Conformance, GoldenCases, GoldenFile, Scenario, digest_bits};
+pub use conformance::{Agreement, Conformance, GoldenCases, GoldenFile, Scenario, digest_bits, mixed_layers};
 pub use dice::Dice;
 pub use driver::Driver;
 pub use jobs::mixed_jobs;
-pub use kernels::{Activation, Inspect, Trial};
+pub use kernels::{Inspect, KernelTrace, Trial};
 pub use plain_sampler::plain_draw;
 pub use workload::{Measurement, Workload};
 

@@ -22,8 +22,11 @@ impl Driver {
         self.executor.forward(&one_token(&original, PROMPT - 1))?;
         let plain = self.draw(&[pick(0, None)])?;
 
-        let copy = Sequence { pages: vec![original.pages[0], other.pages[1]], ..original.clone() };
-        self.executor.transfer(&[Transfer::Page { from: original.pages[1], to: copy.pages[1] }])?;
+        let mut copy = original.clone();
+        for (table, others) in copy.tables.iter_mut().zip(&other.tables) {
+            self.executor.transfer(&[Transfer::Page { from: table[1], to: others[1] }])?;
+            table[1] = others[1];
+        }
         self.executor.forward(&one_token(&copy, PROMPT - 1))?;
         let copied = self.draw(&[pick(0, None)])?;
         ensure!(copied == plain, "a copied page gave {copied:?}, and its original {plain:?}");

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use baton_core::{Draw, PageId, SlotId, TokenId};
-use baton_engine::{Executor, Input, Pick, Readback, Step};
+use baton_engine::{CacheGroup, Executor, Input, Pick, Readback, Row, Step};
 use baton_model::{KernelTime, PAGE_TOKENS, Profile};
 
 use crate::driver::{Sequence, cut};
@@ -36,6 +36,16 @@ pub struct Measurement {
     pub elapsed: Duration,
 }
 
+impl Measurement {
+    fn add_attention(&mut self, row: &Row, group: &CacheGroup) {
+        let reach = group.kind.window().map_or(usize::MAX, |window| window.sinks + window.span);
+        let (position, tokens) = (row.position as usize, row.inputs.len());
+        let pairs: usize = (position + 1..=position + tokens).map(|keys| keys.min(reach)).sum();
+        self.bytes += (position.min(reach) + tokens) as f64 * group.kv_bytes_per_token;
+        self.flops += pairs as f64 * group.flops_per_pair;
+    }
+}
+
 /// A step, with a greedy pick for each row.
 #[derive(Default)]
 struct Planned {
@@ -54,22 +64,24 @@ impl Workload {
         let prefill = self.prefill(executor);
         // A GPU records its graphs in its first step, so a prefill that counts starts with one more.
         run(executor, if self.steps == 0 { &prefill[..1] } else { &prefill })?;
-        let counted =
-            if self.steps == 0 { prefill } else { (0..self.steps).map(|step| self.decode(step)).collect() };
+        let counted = if self.steps == 0 {
+            prefill
+        } else {
+            (0..self.steps).map(|step| self.decode(executor, step)).collect()
+        };
         let start = Instant::now();
         run(executor, &counted)?;
         let mut measurement = Measurement { elapsed: start.elapsed(), ..Measurement::default() };
 
-        let (size, group) = (executor.model_size(), executor.cache_groups()[0]);
+        let size = executor.model_size();
         for Planned { step, .. } in &counted {
             measurement.tokens += step.inputs.len();
             measurement.bytes += size.weight_bytes;
             for row in &step.rows {
-                let (before, tokens) = (f64::from(row.position), row.inputs.len() as f64);
-                let pairs = tokens * (before + (tokens + 1.0) / 2.0);
-                measurement.bytes += (before + tokens) * group.kv_bytes_per_token;
-                measurement.flops +=
-                    tokens * size.flops_per_token + size.flops_per_output + pairs * group.flops_per_pair;
+                measurement.flops += row.inputs.len() as f64 * size.flops_per_token + size.flops_per_output;
+                for group in executor.cache_groups() {
+                    measurement.add_attention(row, group);
+                }
             }
         }
         Ok(measurement)
@@ -88,7 +100,7 @@ impl Workload {
         }
         let count = PROFILED_STEPS.min(self.steps);
         let middles = (0..count).map(|part| (2 * part + 1) * self.steps / (2 * count));
-        let sample: Vec<Planned> = middles.map(|step| self.decode(step)).collect();
+        let sample: Vec<Planned> = middles.map(|step| self.decode(executor, step)).collect();
         let mut kernels = profile.record(|| run(executor, &sample))?;
         for kernel in kernels.values_mut() {
             kernel.launches = kernel.launches * self.steps / count;
@@ -97,21 +109,21 @@ impl Workload {
         Ok(kernels)
     }
 
-    fn sequences(&self) -> impl Iterator<Item = (SlotId, Sequence)> {
+    fn sequences(&self, executor: &impl Executor) -> Vec<(SlotId, Sequence)> {
         let mut pages = (0..).map(PageId);
-        (0..).zip(&self.prompts).map(move |(stream, prompt)| {
-            let length = prompt + self.steps;
+        let sequence = |(stream, prompt): (u32, &usize)| {
+            let positions = 0..(prompt + self.steps) as u32;
             // Every vocabulary has a token for each byte.
-            let tokens = (0..length as u32).map(|position| TokenId((stream + 7 * position) % 256)).collect();
-            let pages = pages.by_ref().take(length.div_ceil(PAGE_TOKENS)).collect();
-            (SlotId(stream), Sequence { tokens, pages, block: 1 })
-        })
+            let tokens = positions.map(|position| TokenId((stream + 7 * position) % 256)).collect();
+            (SlotId(stream), Sequence::new(tokens, executor.cache_groups().len(), &mut pages))
+        };
+        (0..).zip(&self.prompts).map(sequence).collect()
     }
 
     fn prefill(&self, executor: &impl Executor) -> Vec<Planned> {
         let most = executor.capacity().step_tokens as usize;
         let mut steps = Vec::<Planned>::new();
-        for ((slot, sequence), &prompt) in self.sequences().zip(&self.prompts) {
+        for ((slot, sequence), &prompt) in self.sequences(executor).into_iter().zip(&self.prompts) {
             for positions in cut(prompt, &[most]) {
                 let has_room = |planned: &mut Planned| planned.step.inputs.len() + positions.len() <= most;
                 let mut planned = steps.pop_if(has_room).unwrap_or_default();
@@ -123,9 +135,9 @@ impl Workload {
         steps
     }
 
-    fn decode(&self, step: usize) -> Planned {
+    fn decode(&self, executor: &impl Executor, step: usize) -> Planned {
         let mut planned = Planned::default();
-        for ((slot, sequence), prompt) in self.sequences().zip(&self.prompts) {
+        for ((slot, sequence), prompt) in self.sequences(executor).into_iter().zip(&self.prompts) {
             let input = sequence.add_row(&mut planned.step, prompt + step..prompt + step + 1).start;
             planned.step.inputs[input as usize] = Input::Slot(slot);
             planned.pick(input, slot);

@@ -4,11 +4,12 @@ use std::num::NonZero;
 use std::sync::Arc;
 
 use baton_engine::DeviceError;
-use baton_model::{Profile, Shape};
+use baton_model::{Profile, Program};
 
 use crate::device::Share;
 use crate::group::Group;
 use crate::lanes::Kernels;
+use crate::plan::Fusion;
 use crate::stopwatch::Stopwatch;
 use crate::{CpuDevice, CpuError, KernelSet, check};
 
@@ -41,6 +42,7 @@ impl Default for CpuOptions {
 pub struct Cpu {
     options: CpuOptions,
     kernels: Kernels,
+    pub(crate) fusion: Fusion,
     group: Arc<Group>,
     profile: Profile,
 }
@@ -57,24 +59,28 @@ impl Cpu {
         match options {
             CpuOptions { threads: 0, .. } => Err(CpuError::Zero { name: "the number of threads" }),
             CpuOptions { ranks: 0, .. } => Err(CpuError::Zero { name: "the number of ranks" }),
-            _ => {
-                Ok(Self { options, kernels, group: Group::new(options.ranks)?, profile: Profile::default() })
-            }
+            _ => Ok(Self {
+                options,
+                kernels,
+                fusion: Fusion::On,
+                group: Group::new(options.ranks)?,
+                profile: Profile::default(),
+            }),
         }
     }
 
     /// Makes the device of one rank, and starts its threads. Call it once for each rank, on the thread
     /// that will use the device.
-    pub fn device(&self, shape: &Shape) -> Result<CpuDevice, DeviceError> {
-        let (CpuOptions { threads, ranks, memory, .. }, rank) = (self.options, shape.rank.index);
-        let member = self.group.seat(rank).filter(|_| shape.rank.count == ranks);
+    pub fn device(&self, program: &Program) -> Result<CpuDevice, DeviceError> {
+        let (CpuOptions { threads, ranks, memory, .. }, rank) = (self.options, program.rank.index);
+        let member = self.group.seat(rank).filter(|_| program.rank.count == ranks);
         let member = member.ok_or(CpuError::Misuse("a `Cpu` makes one device for each of its ranks"))?;
         let threads = (threads / ranks + usize::from(rank < threads % ranks)).max(1);
         #[cfg(target_os = "linux")]
-        crate::numa::bind(shape.rank, threads);
+        crate::numa::bind(program.rank, threads);
         let share = Share { kernels: self.kernels, threads, memory: memory / ranks };
         let stopwatch = Stopwatch::new((rank == 0).then(|| self.profile.clone()));
-        Ok(CpuDevice::new(shape, share, member, stopwatch)?)
+        Ok(CpuDevice::new(program, share, self.fusion, member, stopwatch)?)
     }
 
     /// Measures the first rank's kernels on request.

@@ -12,7 +12,7 @@ fn every_kernel_set_gives_the_golden_bits() {
     for kernels in Kernels::under_test() {
         let kit = Conformance::new(move |checkpoint, kv_tokens| {
             let cpu = Cpu::with_kernels(CpuOptions { threads: 1, ..CpuOptions::default() }, kernels)?;
-            ModelExecutor::start(checkpoint, 1, Some(kv_tokens), move |shape| cpu.device(shape))
+            ModelExecutor::start(checkpoint, 1, Some(kv_tokens), move |program| cpu.device(program))
         });
         let file = match kernels {
             Kernels::Portable(_) => "cpu-portable",

@@ -1,4 +1,4 @@
-//! The shared memory through which ranks add up and gather their results.
+//! The shared memory through which ranks gather their results.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -96,23 +96,10 @@ impl Posts<'_> {
         self.group.boards[rank][self.side].read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Adds the sum of the posts' words from `start`, taken in rank order, to `totals`.
-    pub(crate) fn add_sum(&self, start: usize, totals: &mut [f32]) {
-        const PIECE: usize = 2048;
-        let mut sums = [0.0; PIECE];
-        for (totals, start) in totals.chunks_mut(PIECE).zip((start..).step_by(PIECE)) {
-            let sums = &mut sums[..totals.len()];
-            sums.copy_from_slice(&self.of(0)[start..][..totals.len()]);
-            for rank in 1..self.group.boards.len() {
-                add(sums, &self.of(rank)[start..]);
-            }
-            add(totals, sums);
-        }
+    /// The number of ranks.
+    pub(crate) fn count(&self) -> usize {
+        self.group.boards.len()
     }
-}
-
-fn add(totals: &mut [f32], values: &[f32]) {
-    totals.iter_mut().zip(values).for_each(|(total, value)| *total += value);
 }
 
 #[cfg(test)]
@@ -122,21 +109,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_rank_gets_each_rounds_sum_in_rank_order() {
+    fn every_rank_gets_each_rounds_posts_and_no_other_rounds() {
         let group = Group::new(3).unwrap();
+        let word = |round: usize, rank: usize| (3 * round + rank) as f32;
         thread::scope(|scope| {
-            // In any other order, the small value is lost in the large one.
-            for (rank, value) in [1e20, -1e20, 1.0].into_iter().enumerate() {
+            for rank in 0..3 {
                 let mut member = group.seat(rank).unwrap();
                 scope.spawn(move || {
                     member.reserve(3000).unwrap();
                     for round in 1..300 {
-                        let mut totals = [0.5; 2500];
-                        member
-                            .exchange(|post| post.fill(value * round as f32))
-                            .unwrap()
-                            .add_sum(500, &mut totals);
-                        assert_eq!(totals, [round as f32 + 0.5; 2500]);
+                        let posts = member.exchange(|post| post.fill(word(round, rank))).unwrap();
+                        for other in 0..posts.count() {
+                            assert_eq!(posts.of(other)[..], [word(round, other); 3000]);
+                        }
                     }
                 });
             }

@@ -1,8 +1,8 @@
 //! Baton's CPU device: kernels, threads and shared-memory tensor parallelism.
 //!
 //! [`Cpu::new`] takes the options, and [`Cpu::device`] makes each rank's [`baton_model::Device`].
-//! Within one [`KernelSet`] and rank count, a token's results have the same bits whatever the batch,
-//! the chunking, the page layout and the number of threads.
+//! Within one [`KernelSet`], a token's results have the same bits whatever the batch, the chunking,
+//! the page layout and the numbers of threads and ranks.
 #![allow(unsafe_code, reason = "kernels use intrinsics, and threads write disjoint parts of one buffer")]
 
 mod attention;
@@ -11,18 +11,24 @@ mod capacity;
 mod check;
 mod cpu;
 mod device;
+mod elementwise;
+mod embed;
 mod error;
+mod gather;
 #[cfg(all(test, target_arch = "x86_64"))]
 mod golden_tests;
 mod group;
 mod lanes;
 mod limits;
+mod logits;
 mod matmul;
 mod memory;
 mod norm;
 #[cfg(target_os = "linux")]
 mod numa;
+mod plan;
 mod pool;
+mod rows;
 mod sampler;
 mod scratch;
 mod signal;
@@ -30,6 +36,7 @@ mod stopwatch;
 #[cfg(test)]
 mod tests;
 mod tile;
+mod weights;
 mod workspace;
 
 pub use cpu::{Cpu, CpuOptions};
@@ -37,7 +44,6 @@ pub use device::{CpuDevice, CpuReceipt};
 pub use error::CpuError;
 pub use lanes::KernelSet;
 pub use limits::MachineLimits;
-pub use matmul::Matrix;
 
 #[cfg(target_endian = "big")]
 compile_error!("the CPU kernels read pairs of bf16 as little-endian words");

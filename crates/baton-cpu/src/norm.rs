@@ -1,11 +1,8 @@
 //! RMS norm.
 
 use crate::lanes::{LANES, Lanes, lines, lines_mut};
-use crate::matmul::Inputs;
+use crate::rows::{Rows, Writer, for_rows};
 use crate::scratch::Threads;
-
-/// The rows that a thread takes at once in work that is light for each row.
-pub(crate) const ROW_GRAIN: usize = 8;
 
 /// One over the root of the mean square of `values` plus `epsilon`.
 #[inline(always)]
@@ -27,29 +24,31 @@ pub(crate) fn norm_in_place<L: Lanes>(lanes: L, values: &mut [f32], weights: &[f
     }
 }
 
-/// Makes `inputs` the norms of `count` rows, each as long as `weights`.
-pub(crate) fn norm_rows<'a, L: Lanes>(
+/// Norms each run of as many values as `weights` has: the whole row, or one head.
+pub(crate) fn norm_rows<L: Lanes>(
     lanes: L,
     threads: &mut Threads,
-    (count, row): (usize, impl Fn(usize) -> &'a [f32] + Sync),
-    (weights, epsilon): (&[f32], f32),
-    inputs: &mut Inputs,
+    from: Rows<'_>,
+    weights: &[f32],
+    epsilon: f32,
+    to: &Writer<'_>,
 ) {
-    let to = &inputs.rewrite(lanes, count, weights.len());
-    threads.run(count, ROW_GRAIN, &|_, claim| {
-        lanes.enter(
-            #[inline(always)]
-            || {
-                for index in claim {
-                    let values = row(index);
+    for_rows(
+        lanes,
+        threads,
+        from.count,
+        #[inline(always)]
+        |_, rows| {
+            for row in rows {
+                for (run, values) in from.row(row).chunks_exact(weights.len()).enumerate() {
                     let scale = scale(lanes, values, epsilon);
                     for (line, (value, weight)) in lines(values).iter().zip(lines(weights)).enumerate() {
                         let normed = lanes.mul(lanes.mul(lanes.load(value), scale), lanes.load(weight));
                         // SAFETY: each row is one task's.
-                        unsafe { to.write(lanes, index, line * LANES, normed) };
+                        unsafe { to.write(lanes, row, run * weights.len() + line * LANES, normed) };
                     }
                 }
-            },
-        );
-    });
+            }
+        },
+    );
 }

@@ -1,27 +1,32 @@
 //! What each thread keeps between tasks, so that a step allocates nothing.
 
-use baton_model::Shape;
+use baton_model::Program;
 
 use crate::CpuError;
-use crate::attention::AttentionScratch;
+use crate::attention::{AttentionScratch, HeadScratch};
 use crate::matmul::MatmulScratch;
+use crate::memory::Buffer;
 use crate::pool::Pool;
 use crate::sampler::Sampler;
 
 pub(crate) struct Scratch {
     pub(crate) matmul: MatmulScratch,
     pub(crate) attention: AttentionScratch,
+    pub(crate) head: HeadScratch,
+    pub(crate) embedding: Buffer,
     pub(crate) sampler: Sampler,
 }
 
 pub(crate) type Threads = Pool<Scratch>;
 
 /// Starts the `count` threads of a rank, the caller's included.
-pub(crate) fn start_threads(count: usize, shape: &Shape) -> Result<Threads, CpuError> {
+pub(crate) fn start_threads(count: usize, program: &Program) -> Result<Threads, CpuError> {
     Pool::new(count, || {
         Ok(Scratch {
             matmul: MatmulScratch::new()?,
-            attention: AttentionScratch::new(shape)?,
+            attention: AttentionScratch::new(program)?,
+            head: HeadScratch::new(program)?,
+            embedding: Buffer::new(program.hidden)?,
             sampler: Sampler::default(),
         })
     })

@@ -4,13 +4,16 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use baton_check::{Conformance, Scenario, Trial};
+use baton_check::{Conformance, Inspect, Scenario, Trial, mixed_layers};
 use baton_core::{Draw, NoiseKey, PageId, SlotId, TokenId};
 use baton_engine::{DeviceError, Executor, Input, Pick, Readback, Row, Step};
-use baton_model::testing::{REAL_MODEL, TINY_MODELS, open_fixture, random_checkpoint};
-use baton_model::{Checkpoint, ModelExecutor, Window};
+use baton_fixtures::{REAL_MODEL, TINY_MODELS, open_fixture, random_checkpoint};
+use baton_model::program::ProbeWidths;
+use baton_model::{Checkpoint, Device, ModelExecutor, Program, Window};
+use half::bf16;
 
 use crate::lanes::Kernels;
+use crate::plan::Fusion;
 use crate::{Cpu, CpuOptions, KernelSet};
 
 fn start(
@@ -19,7 +22,7 @@ fn start(
     ranks: usize,
     kv_tokens: Option<usize>,
 ) -> Result<ModelExecutor, DeviceError> {
-    ModelExecutor::start(checkpoint, ranks, kv_tokens, move |shape| cpu.device(shape))
+    ModelExecutor::start(checkpoint, ranks, kv_tokens, move |program| cpu.device(program))
 }
 
 fn kit(kernels: Kernels, threads: usize, ranks: usize) -> Conformance<'static> {
@@ -41,15 +44,44 @@ fn best() -> Kernels {
 
 #[test]
 fn each_kernel_of_every_set_agrees_with_plain_arithmetic() {
-    let model = open_fixture("qwen3").unwrap();
+    let probes = open_fixture("qwen3").unwrap().program().probes(ProbeWidths::Real);
     for kernels in Kernels::under_test() {
         let cpu = Cpu::with_kernels(CpuOptions::default(), kernels).unwrap();
-        let findings = Trial::new(model.shape(), |shape| cpu.device(shape)).unwrap().check_kernels();
+        let findings = Trial::new(&probes[0], |probe| cpu.device(probe)).unwrap().check_kernels();
         assert!(
             findings.len() > 12 && findings.iter().all(|finding| finding.outcome.is_ok()),
             "{kernels:?}: {findings:#?}"
         );
     }
+}
+
+#[test]
+fn fusion_changes_no_bit() {
+    let mut checkpoints = Vec::from(TINY_MODELS.map(|model| open_fixture(model).unwrap()));
+    checkpoints.push(mixed_layers().unwrap());
+    for kernels in Kernels::under_test() {
+        for ranks in [1, 2] {
+            let unfused = Conformance::new(move |checkpoint, kv_tokens| {
+                let mut cpu = Cpu::with_kernels(CpuOptions { ranks, ..CpuOptions::default() }, kernels)?;
+                cpu.fusion = Fusion::Off;
+                start(cpu, checkpoint, ranks, Some(kv_tokens))
+            });
+            for checkpoint in &checkpoints {
+                unfused.has_the_bits_of(&kit(kernels, 2, 1), checkpoint, 48).unwrap();
+            }
+        }
+    }
+}
+
+#[test]
+fn layers_of_different_shapes_are_right_and_invariant() {
+    let checkpoint = mixed_layers().unwrap();
+    for kit in every_set().chain([kit(best(), 3, 3)]) {
+        kit.matches_reference_on(&checkpoint, 64, 1).unwrap();
+        kit.is_invariant_on(&checkpoint, 64, 1).unwrap();
+    }
+    // This model is poisoned, so each cache group gets pages that the other has filled with NaN.
+    kit(best(), 2, 1).is_invariant(Scenario::of("qwen2-mixed")).unwrap();
 }
 
 #[test]
@@ -130,6 +162,55 @@ fn ranks_match_transformers_and_keep_their_bits() {
 }
 
 #[test]
+fn any_number_of_ranks_gives_the_same_bits() {
+    // The last rank's columns of this model's residual and MLP are nothing but padding.
+    let narrow = random_checkpoint(&[("hidden_size", 48.into()), ("intermediate_size", 16.into())]).unwrap();
+    let cases = [
+        (mixed_layers().unwrap(), &[2, 3, 4][..]),
+        (narrow, &[4]),
+        (open_fixture("qwen2").unwrap(), &[2]),
+        (open_fixture("qwen3").unwrap(), &[2, 4]),
+    ];
+    for kernels in Kernels::under_test() {
+        for (checkpoint, counts) in &cases {
+            for &ranks in *counts {
+                kit(kernels, 4, ranks).has_the_bits_of(&kit(kernels, 2, 1), checkpoint, 70).unwrap();
+            }
+        }
+    }
+    kit(best(), 3, 3).has_the_bits_of(&kit(best(), 2, 1), &open_fixture(REAL_MODEL).unwrap(), 24).unwrap();
+}
+
+#[test]
+fn every_rank_gets_an_embeddings_negative_zeros() {
+    let checkpoint = random_checkpoint(&[]).unwrap();
+    let cpu = Cpu::with_kernels(CpuOptions { ranks: 2, ..CpuOptions::default() }, best()).unwrap();
+    let step = Step {
+        rows: vec![Row { position: 0, inputs: 0..2, pages: 0..1, block: 1 }],
+        inputs: vec![Input::Token(TokenId(0)), Input::Token(TokenId(511))],
+        pages: vec![PageId(0)],
+        hidden: vec![0, 1],
+        ..Step::default()
+    };
+    let embed = |shard: &Program| {
+        let mut device = cpu.device(shard).unwrap();
+        checkpoint.load(shard, &mut device, || Ok(())).unwrap();
+        let table = shard.vocab_matrices()[0];
+        device.load_matrix(table, &vec![bf16::NEG_ZERO; shard[table].size()]).unwrap();
+        let capacity = device.propose_capacity(Some(16)).unwrap();
+        device.reserve(capacity).unwrap();
+        let (_, embedded) = &device.trace(&step).unwrap()[0].results[0];
+        let bits: Vec<u32> = embedded.iter().map(|value| value.to_bits()).collect();
+        assert_eq!(bits, vec![(-0.0f32).to_bits(); 2 * shard.hidden]);
+    };
+    std::thread::scope(|scope| {
+        for shard in checkpoint.program().shards(2).unwrap() {
+            scope.spawn(move || embed(&shard));
+        }
+    });
+}
+
+#[test]
 fn the_last_rank_may_hold_a_single_token() {
     let kit = kit(best(), 4, 4);
     kit.matches_reference_on(&random_checkpoint(&[("vocab_size", 385.into())]).unwrap(), 20, 1).unwrap();
@@ -159,7 +240,7 @@ fn the_pool_fits_the_memory_or_the_error_says_what_to_do() {
     };
     assert_eq!(capacity(usize::MAX, Some(100)).unwrap().tokens(), 112);
     assert_eq!(capacity(usize::MAX, None).unwrap().tokens(), 128 << 10);
-    let pool = capacity(16 << 20, None).unwrap().pages as usize * checkpoint.shape().page_bytes();
+    let pool = capacity(16 << 20, None).unwrap().pages as usize * checkpoint.program().cache.page_bytes;
     assert!((4 << 20..8 << 20).contains(&pool), "{pool}");
     assert!(
         capacity(16 << 20, Some(1 << 20))
@@ -167,6 +248,15 @@ fn the_pool_fits_the_memory_or_the_error_says_what_to_do() {
             .ends_with("16 MiB of memory is available; lower --kv-tokens")
     );
     assert!(capacity(1000, None).unwrap_err().ends_with("use a smaller model or more memory"));
+}
+
+#[test]
+fn the_pool_holds_its_tokens_in_every_cache_group() {
+    let checkpoint = mixed_layers().unwrap();
+    let groups = checkpoint.program().cache.groups.len() as u32;
+    let cpu = Cpu::with_kernels(CpuOptions::default(), best()).unwrap();
+    assert!(groups > 1);
+    assert_eq!(start(cpu, &checkpoint, 1, Some(100)).unwrap().capacity().pages, 7 * groups);
 }
 
 #[test]
@@ -270,9 +360,9 @@ unsafe impl GlobalAlloc for Counting {
 fn steady_steps_allocate_nothing() {
     static COUNT: AtomicUsize = AtomicUsize::new(0);
     let cpu = Cpu::with_kernels(CpuOptions { threads: 1, ..CpuOptions::default() }, best()).unwrap();
-    let make_device = move |shape: &_| {
+    let make_device = move |program: &_| {
         ALLOCATIONS.set(Some(&COUNT));
-        cpu.device(shape)
+        cpu.device(program)
     };
     let mut executor =
         ModelExecutor::start(&open_fixture("qwen3").unwrap(), 1, Some(256), make_device).unwrap();

@@ -1,63 +1,116 @@
-//! The memory that steps work in.
+//! The memory that holds a step's buffers, where the plan's layout puts them.
 
-use baton_core::{Capacity, TokenId};
-use baton_model::Shape;
+use baton_model::program::BufferId;
 
 use crate::CpuError;
-use crate::attention::{KvCache, qkv_width};
+use crate::lanes::Lanes;
 use crate::matmul::Inputs;
-use crate::memory::Buffer;
+use crate::memory::{Buffer, Parts};
+use crate::plan::{Form, Layout, Place};
+use crate::rows::{Rows, Writer};
 
 pub(crate) struct Workspace {
-    pub(crate) cache: KvCache,
-    pub(crate) slots: Vec<TokenId>,
-    /// A row for each live token.
-    pub(crate) residual: Buffer,
-    pub(crate) normed: Inputs,
-    pub(crate) qkv: Buffer,
-    /// The output of the attention, or of the gate.
-    pub(crate) kept: Inputs,
-    /// On rank 0, a row of [`logits_stride`] for each output.
-    pub(crate) logits: Buffer,
-    /// On rank 0, such a row for each slot. Only those of sequences that were late become resident.
-    pub(crate) kept_logits: Buffer,
+    layout: Layout,
+    regions: Vec<Region>,
+    /// The number of live tokens, which is that of every buffer's rows.
+    rows: usize,
 }
 
-pub(crate) fn logits_stride(shape: &Shape) -> usize {
-    shape.vocab_stride() * shape.rank.count
+enum Region {
+    Rows(Buffer),
+    Inputs(Inputs),
 }
 
 impl Workspace {
-    pub(crate) fn new(shape: &Shape, capacity: Capacity) -> Result<Self, CpuError> {
-        let (tokens, slots) = (capacity.step_tokens as usize, capacity.slots as usize);
-        let logits = if shape.rank.index == 0 { slots * logits_stride(shape) } else { 0 };
-        Ok(Self {
-            cache: KvCache::new(shape, capacity.pages as usize)?,
-            slots: vec![TokenId(0); slots],
-            residual: Buffer::new(tokens * shape.hidden)?,
-            normed: Inputs::new(tokens, shape.hidden)?,
-            qkv: Buffer::new(tokens * qkv_width(shape))?,
-            kept: Inputs::new(tokens, kept_width(shape))?,
-            logits: Buffer::new(logits)?,
-            kept_logits: Buffer::new(logits)?,
-        })
+    /// Room for steps of `tokens`.
+    pub(crate) fn new(layout: &Layout, tokens: usize) -> Result<Self, CpuError> {
+        let mut regions = Vec::new();
+        for region in &layout.regions {
+            regions.push(match region.form {
+                Form::Rows => Region::Rows(Buffer::new(tokens * region.width)?),
+                Form::Inputs => Region::Inputs(Inputs::new(tokens, region.width)?),
+            });
+        }
+        Ok(Self { layout: layout.clone(), regions, rows: 0 })
     }
 
-    /// The most words that a rank posts to the others at once.
-    pub(crate) fn post_words(shape: &Shape, capacity: Capacity) -> usize {
-        let most = (capacity.step_tokens as usize * shape.hidden)
-            .max(capacity.slots as usize * shape.vocab_stride());
-        if shape.rank.count == 1 { 0 } else { most }
+    /// About what a step of `tokens` makes resident.
+    pub(crate) fn bytes(layout: &Layout, tokens: usize) -> usize {
+        4 * tokens * layout.regions.iter().map(|region| region.width).sum::<usize>()
     }
 
-    /// About what the fullest step makes resident, apart from the KV pool.
-    pub(crate) fn bytes(shape: &Shape, capacity: Capacity) -> usize {
-        let token_words = 2 * shape.hidden + qkv_width(shape) + kept_width(shape);
-        let logits = 2 * capacity.slots as usize * shape.vocab_stride();
-        4 * (capacity.step_tokens as usize * token_words + logits + 2 * Self::post_words(shape, capacity))
+    /// Starts a step of `tokens`.
+    pub(crate) fn begin(&mut self, tokens: usize) {
+        self.rows = tokens;
+    }
+
+    /// Leaves only the rows of the `live` tokens, in the buffers that are still to be read.
+    pub(crate) fn keep_rows(&mut self, live: &[u32]) {
+        if live.len() == self.rows {
+            return;
+        }
+        for &Place { region, stride, .. } in &self.layout.kept {
+            let Region::Rows(values) = &mut self.regions[region] else {
+                unreachable!("the layout keeps only rows")
+            };
+            for (row, &token) in live.iter().enumerate() {
+                let start = token as usize * stride;
+                values.copy_within(start..start + stride, row * stride);
+            }
+        }
+        self.rows = live.len();
+    }
+
+    /// The buffers, for a kernel that writes none.
+    pub(crate) fn sources(&self) -> Sources<'_> {
+        Sources { layout: &self.layout, rows: self.rows, before: &self.regions, after: &[] }
+    }
+
+    /// The buffers that a kernel may read, and the writer of its `output`. The outputs of a stacked matmul all
+    /// go through the writer of the first.
+    pub(crate) fn open<L: Lanes>(&mut self, lanes: L, output: BufferId) -> (Sources<'_>, Writer<'_>) {
+        let Place { region, stride, is_added, .. } = self.layout.place(output);
+        let (before, rest) = self.regions.split_at_mut(region);
+        let (written, after) = rest.split_first_mut().expect("the layout has this region");
+        let writer = match written {
+            Region::Rows(values) => {
+                let to = Parts::new(values);
+                if is_added { Writer::Add { to, stride } } else { Writer::Store { to, stride } }
+            }
+            Region::Inputs(inputs) => Writer::Inputs(inputs.rewrite(lanes, self.rows, stride)),
+        };
+        (Sources { layout: &self.layout, rows: self.rows, before, after }, writer)
     }
 }
 
-fn kept_width(shape: &Shape) -> usize {
-    shape.intermediate.max(shape.heads * shape.head_size)
+/// Every region but the one that is being written.
+#[derive(Clone, Copy)]
+pub(crate) struct Sources<'a> {
+    layout: &'a Layout,
+    rows: usize,
+    before: &'a [Region],
+    after: &'a [Region],
+}
+
+impl<'a> Sources<'a> {
+    pub(crate) fn rows(&self, buffer: BufferId) -> Rows<'a> {
+        let Place { region, stride, column, width, .. } = self.layout.place(buffer);
+        let Region::Rows(values) = self.region(region) else {
+            unreachable!("a buffer is stored as rows unless only matmuls read it")
+        };
+        Rows { values: &values[column..], count: self.rows, width, stride }
+    }
+
+    /// `None` if the buffer is stored as rows.
+    pub(crate) fn inputs(&self, buffer: BufferId) -> Option<&'a Inputs> {
+        match self.region(self.layout.place(buffer).region) {
+            Region::Rows(_) => None,
+            Region::Inputs(inputs) => Some(inputs),
+        }
+    }
+
+    fn region(&self, index: usize) -> &'a Region {
+        assert_ne!(index, self.before.len(), "a kernel reads the region that it writes");
+        self.before.get(index).unwrap_or_else(|| &self.after[index - self.before.len() - 1])
+    }
 }

@@ -185,9 +185,9 @@ struct Attention {
     float top = total.top(row), weight = total.weight(row);
     if (query >= task.queries) return;
     if (task.partial < 0) {
-      bf16* target = args.attended + query_offset(args, task, query) + own_column();
+      u64 offset = query_offset(args, task, query) + own_column();
 #pragma unroll
-      for (int i = 0; i < HEAD_SIZE / 8; i++) store_pair(target + 8 * i, total.values(row, i), weight);
+      for (int i = 0; i < HEAD_SIZE / 8; i++) store_pair(args, offset + 8 * i, total.values(row, i), weight);
     } else {
       float2* target = partial_of(args, task, 0, query);
 #pragma unroll

@@ -1,7 +1,8 @@
 // Types and reductions that the kernels share.
 //
-// The host defines HEAD_SIZE, PAGE_TOKENS, SPLIT_KEYS and MAX_TOP_LOGPROBS. It also forbids the
-// compiler to fuse a multiply and an add, so that one formula gives the same bits in every kernel.
+// The host defines PAGE_TOKENS, SPLIT_KEYS and MAX_TOP_LOGPROBS, and HEAD_SIZE for the kernels that it
+// compiles once for each size of head. It also forbids the compiler to fuse a multiply and an add, so that
+// one formula gives the same bits in every kernel.
 #pragma once
 
 #include "ptx.cuh"
@@ -17,10 +18,18 @@ struct Token {
   int id;  // Negative to read it from the slot.
   int slot;
   int position;
-  int page;
+  int page_entry;  // The word of the upload that names its page in the first cache group.
+  int table_length;  // From there to the same entry of the next group.
   int output;  // Its row of logits.
   int state;  // Its row of the hidden states that are read back.
 };
+
+__device__ __forceinline__ bool is_padding(const Token& token) { return token.page_entry < 0; }
+
+// Negative for padding.
+__device__ __forceinline__ int id_of(const Token& token, const int* slots) {
+  return token.slot >= 0 ? slots[token.slot] : token.id;
+}
 
 struct TokenLogprob {
   int token;
@@ -46,14 +55,12 @@ __device__ __forceinline__ bool is_finite(float x) {
 }
 __device__ __forceinline__ bf16 to_bf16(float x) { return static_cast<bf16>(pack_bf16(x, 0.0f)); }
 __device__ __forceinline__ uint2 to_bf16(float4 x) { return {pack_bf16(x.x, x.y), pack_bf16(x.z, x.w)}; }
+__device__ __forceinline__ float4 from_bf16(uint2 bits) {
+  return {__uint_as_float(bits.x << 16), __uint_as_float(bits.x & 0xffff0000u), __uint_as_float(bits.y << 16),
+          __uint_as_float(bits.y & 0xffff0000u)};
+}
 __device__ __forceinline__ float4 add(float4 a, float4 b) {
   return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
-}
-
-// A layer of the pool is laid out as [page][KV head][keys, values][token][HEAD_SIZE].
-constexpr int PAGE_ELEMENTS = PAGE_TOKENS * HEAD_SIZE;
-__device__ __forceinline__ u64 keys_offset(int page, int kv_head, int kv_heads) {
-  return static_cast<unsigned>(page * kv_heads + kv_head) * static_cast<u64>(2 * PAGE_ELEMENTS);
 }
 
 struct Sum {

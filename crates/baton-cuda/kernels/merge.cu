@@ -40,8 +40,7 @@ __device__ __forceinline__ void merge_columns(const Attend& args, const Task& ta
       total = {fold(total.x, values[i].x), fold(total.y, values[i].y)};
     }
   }
-  if (pair < HEAD_SIZE / 2)
-    store_pair(args.attended + query_offset(args, task, query) + 2 * pair, total, weight);
+  if (pair < HEAD_SIZE / 2) store_pair(args, query_offset(args, task, query) + 2 * pair, total, weight);
 }
 
 // A warp takes 64 columns of a query. The grid's z shares out the queries of a large task.

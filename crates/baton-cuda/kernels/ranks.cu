@@ -1,19 +1,21 @@
 // The kernels around the collectives of several ranks. Widths are counted in fours, the unit of a load.
-#include "common.cuh"
+#include "rows.cuh"
 
-struct SumRanks {
-  const float4* parts;  // [rank][fours]
-  float4* sum;
-  int fours, ranks;
+struct PickEmbeddings {
+  const Token* tokens;
+  const int* slots;
+  const uint2* gathered;  // [rank][token][fours]
+  Target output;
+  int vocab_stride;
 };
 
-KERNEL(sum_ranks, 256, SumRanks) {
-  int i = blockIdx.x * blockDim.x + threadIdx.x;
-  if (i >= args.fours) return;
-  float4 sum = args.parts[i];
-  for (int rank = 1; rank < args.ranks; rank++)
-    sum = add(sum, args.parts[static_cast<u64>(rank) * args.fours + i]);
-  args.sum[i] = sum;
+// Takes each token's embedding from the rank that holds it. The grid is (tokens, pieces of a row).
+KERNEL(pick_embeddings, 256, PickEmbeddings) {
+  int four = own_four();
+  if (four >= args.output.fours) return;
+  u64 rank = max(id_of(args.tokens[blockIdx.x], args.slots), 0) / args.vocab_stride;
+  uint2 bits = args.gathered[(rank * gridDim.x + blockIdx.x) * args.output.fours + four];
+  own_row(args.output).store_four(four, from_bf16(bits));
 }
 
 // Where a pick's logits are, and where its token goes. The slot is negative if it has none.
@@ -30,7 +32,7 @@ struct GatherSlices {
 
 // Puts this rank's slices of the logits in the order of the picks. The grid is (picks, pieces of a slice).
 KERNEL(gather_slices, 256, GatherSlices) {
-  int i = blockIdx.y * blockDim.x + threadIdx.x;
+  int i = own_four();
   if (i >= args.fours) return;
   u64 pick = blockIdx.x, output = args.places[pick].output;
   args.slices[pick * args.fours + i] = args.logits[output * args.fours + i];
@@ -44,7 +46,7 @@ struct JoinLogits {
 
 // The grid is (rows, pieces of a slice, ranks).
 KERNEL(join_logits, 256, JoinLogits) {
-  int i = blockIdx.y * blockDim.x + threadIdx.x;
+  int i = own_four();
   if (i >= args.fours) return;
   u64 row = blockIdx.x, rank = blockIdx.z;
   args.logits[(row * gridDim.z + rank) * args.fours + i] =

@@ -4,7 +4,7 @@
 // which are listed first, start first for all heads.
 #pragma once
 
-#include "common.cuh"
+#include "pages.cuh"
 
 // A partial result is HEAD_SIZE weighted values, then the top score and the total weight.
 constexpr int PARTIAL_FLOATS = HEAD_SIZE + 2;
@@ -31,11 +31,12 @@ struct Attend {
   const int* list;  // Where the tasks start, and how many there are.
   const bf16* queries;
   const bf16* sink_queries;
-  const bf16* pages;
+  Pages pages;
   float* partials;
-  bf16* attended;
+  float* exact;  // The results in f32 and in bf16. One of the two may be null.
+  bf16* rounded;
   int group, kv_heads, span;
-  float scale;  // log2(e) over the square root of the head size.
+  float scale;  // log2(e) over the divisor of the scores.
 };
 
 __device__ __forceinline__ const Task& task_at(const Attend& args, int index) {
@@ -50,7 +51,7 @@ __device__ __forceinline__ void each_task(const Attend& args, Visit visit) {
 
 __device__ __forceinline__ int own_kv_head() { return blockIdx.x; }
 
-// Where a query of the task lies in `queries` and `attended`.
+// Where a query of the task lies in `queries` and in the results.
 __device__ __forceinline__ u64 query_offset(const Attend& args, const Task& task, int query) {
   int index = task.first_query + query;
   u64 token = task.row_start + index / args.group;
@@ -62,7 +63,10 @@ __device__ __forceinline__ float2* partial_of(const Attend& args, const Task& ta
   return reinterpret_cast<float2*>(args.partials + index * PARTIAL_FLOATS);
 }
 
-__device__ __forceinline__ void store_pair(bf16* target, float2 pair, float weight) {
+// Divides a pair of weighted values by their total weight, and stores it at `offset` in the results.
+__device__ __forceinline__ void store_pair(const Attend& args, u64 offset, float2 pair, float weight) {
   float inverse = 1.0f / weight;
-  *reinterpret_cast<unsigned*>(target) = pack_bf16(pair.x * inverse, pair.y * inverse);
+  float2 result = {pair.x * inverse, pair.y * inverse};
+  if (args.exact) *reinterpret_cast<float2*>(args.exact + offset) = result;
+  if (args.rounded) *reinterpret_cast<unsigned*>(args.rounded + offset) = pack_bf16(result.x, result.y);
 }

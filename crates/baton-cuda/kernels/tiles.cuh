@@ -60,7 +60,7 @@ struct TileCopier {
     int first_wanted = first_row - own_row, end_wanted = end_row - own_row;
 #pragma unroll
     for (int page = 0; page < OWN_PAGES; page++) {
-      const bf16* from = args.pages + keys_offset(pages[page], own_kv_head(), args.kv_heads) +
+      const bf16* from = args.pages.start + args.pages.keys_offset(pages[page], own_kv_head()) +
                          (part + row() * HEAD_SIZE + column());
 #pragma unroll
       for (int down = 0; down < PAGE_TOKENS; down += ROUND_ROWS) {

@@ -1,11 +1,14 @@
 //! Cuts a step's attention into tasks, one for each block. Any cut gives the same bits.
 
 use std::cmp::Reverse;
+use std::ffi::CStr;
 
 use baton_engine::{Row, Step};
-use baton_model::{Shape, Window};
+use baton_model::program::Attend;
+use baton_model::{Program, Window};
 
-use crate::kernels::{KeyRange, NONE, Task, WARP};
+use crate::arguments::{KeyRange, NONE, Task};
+use crate::kernels::WARP;
 
 /// Softmaxes restart at multiples of this position. Changing it changes the bits.
 pub(crate) const SPLIT_KEYS: u32 = 256;
@@ -28,6 +31,15 @@ pub(crate) type PerKernel<T> = [T; 4];
 
 impl AttentionKernel {
     pub(crate) const ALL: PerKernel<Self> = [Widest, Wide, Narrow, Merge];
+
+    pub(crate) fn name(self) -> &'static CStr {
+        match self {
+            Widest => c"attend_widest",
+            Wide => c"attend_wide",
+            Narrow => c"attend_narrow",
+            Merge => c"merge_splits",
+        }
+    }
 
     /// The most queries that a block takes at once.
     pub(crate) fn queries(self) -> u32 {
@@ -74,7 +86,39 @@ impl From<Option<Window>> for WindowBounds {
     }
 }
 
-/// When long rows go to [`AttentionKernel::Widest`].
+/// All that decides a layer's tasks. Layers of one kind share their lists.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct AttentionKind {
+    pub(crate) head_size: usize,
+    pub(crate) kv_heads: usize,
+    /// The query heads that share each KV head.
+    pub(crate) group: u32,
+    pub(crate) window: WindowBounds,
+    /// Which of a row's page tables it uses.
+    pub(crate) cache_group: usize,
+}
+
+impl AttentionKind {
+    pub(crate) fn of(program: &Program, attend: &Attend) -> Self {
+        let layer = &program[attend.layer];
+        let heads = program[attend.queries].width / layer.head_size;
+        Self {
+            head_size: layer.head_size,
+            kv_heads: layer.kv_heads,
+            group: (heads / layer.kv_heads) as u32,
+            window: layer.window.into(),
+            cache_group: layer.group,
+        }
+    }
+
+    /// The blocks that share the queries of one merge, in a step whose kernels have these `blocks`.
+    pub(crate) fn merge_depth(&self, blocks: &PerKernel<usize>) -> usize {
+        let queries = if blocks[Wide as usize] > 0 { Wide.queries() } else { self.group };
+        queries.div_ceil(Merge.queries()) as usize
+    }
+}
+
+/// When long rows go to [`AttentionKernel::Widest`], at the head sizes at which it fits the card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum WidestUse {
     Never,
@@ -92,9 +136,9 @@ pub(crate) struct Policy {
     pub(crate) splits: bool,
 }
 
+/// Plans the tasks of one kind of layer.
 pub(crate) struct Planner {
-    group: u32,
-    kv_heads: usize,
+    kind: AttentionKind,
     multiprocessors: usize,
     /// The blocks of each kernel that one multiprocessor runs at once.
     occupancy: PerKernel<usize>,
@@ -102,19 +146,23 @@ pub(crate) struct Planner {
 }
 
 impl Planner {
-    pub(crate) fn new(shape: &Shape, multiprocessors: usize, occupancy: PerKernel<usize>) -> Self {
-        let group = (shape.heads / shape.kv_heads) as u32;
-        Self { group, kv_heads: shape.kv_heads, multiprocessors, occupancy, tasks: PerKernel::default() }
+    pub(crate) fn new(kind: AttentionKind, multiprocessors: usize, occupancy: PerKernel<usize>) -> Self {
+        Self { kind, multiprocessors, occupancy, tasks: PerKernel::default() }
+    }
+
+    /// The room that a step's partial results may need. Each has a head of values, a top and a weight.
+    pub(crate) fn partial_floats(&self) -> usize {
+        self.partials() * (self.kind.head_size + 2)
     }
 
     /// How many queries' partial results a step may need.
-    pub(crate) fn partials(&self) -> usize {
+    fn partials(&self) -> usize {
         PARTIALS * self.multiprocessors
     }
 
     /// The most tasks in all lists, for a step of `tokens`.
     pub(crate) fn most_tasks(&self, tokens: usize) -> usize {
-        self.most_whole_tasks(tokens) + self.partials() / self.kv_heads
+        self.most_whole_tasks(tokens) + self.partials() / self.kind.kv_heads
     }
 
     /// Grids for a graph, which must suit any step of `tokens` that has only narrow tasks.
@@ -129,32 +177,28 @@ impl Planner {
     }
 
     fn most_whole_tasks(&self, tokens: usize) -> usize {
-        tokens * self.group.div_ceil(Narrow.queries()) as usize
+        tokens * self.kind.group.div_ceil(Narrow.queries()) as usize
     }
 
     /// The number of tasks that fills the card.
     fn filling(&self, kernel: AttentionKernel) -> usize {
-        (self.occupancy[kernel as usize] * self.multiprocessors).div_ceil(self.kv_heads).max(1)
+        (self.occupancy[kernel as usize] * self.multiprocessors).div_ceil(self.kind.kv_heads).max(1)
     }
 
     /// Whether the widest tasks, which run in waves of one block for each multiprocessor, fill three
     /// quarters of those waves.
     fn keeps_the_card_busy(&self, widest_tasks: usize) -> bool {
-        let blocks = widest_tasks * self.kv_heads;
+        let blocks = widest_tasks * self.kind.kv_heads;
         4 * blocks >= 3 * blocks.next_multiple_of(self.multiprocessors)
     }
 
     /// `pages` is where [`Step::pages`] starts in the upload. Each list has its longest task first.
-    pub(crate) fn plan(
-        &mut self,
-        step: &Step,
-        window: WindowBounds,
-        policy: Policy,
-        pages: u32,
-    ) -> &PerKernel<Vec<Task>> {
-        let queries_of = |row: &Row| row.inputs.len() as u32 * self.group;
+    pub(crate) fn plan(&mut self, step: &Step, policy: Policy, pages: u32) -> &PerKernel<Vec<Task>> {
+        let AttentionKind { group, window, cache_group, .. } = self.kind;
+        let queries_of = |row: &Row| row.inputs.len() as u32 * group;
         let widest_tasks: u32 = step.rows.iter().map(|row| queries_of(row) / Widest.queries()).sum();
         let uses_widest = match policy.widest {
+            _ if self.occupancy[Widest as usize] == 0 => false,
             WidestUse::Never => false,
             WidestUse::WhenFull => self.keeps_the_card_busy(widest_tasks as usize),
             WidestUse::Always => true,
@@ -167,13 +211,14 @@ impl Planner {
                 _ if queries > Wide.queries() => Wide,
                 _ => Narrow,
             };
+            let page_table = pages + row.page_table(cache_group).start as u32;
             for first in (0..queries).step_by(kernel.queries() as usize) {
-                let task = whole_task(row, window, self.group, first..queries.min(first + kernel.queries()));
-                self.tasks[kernel as usize].push(Task { page_table: pages + row.pages.start, ..task });
+                let task = whole_task(row, window, group, first..queries.min(first + kernel.queries()));
+                self.tasks[kernel as usize].push(Task { page_table, ..task });
             }
         }
 
-        let mut room = Room { used: 0, limit: self.partials(), kv_heads: self.kv_heads };
+        let mut room = Room { used: 0, limit: self.partials(), kv_heads: self.kind.kv_heads };
         let (narrow_filling, wide_filling) = (self.filling(Narrow), self.filling(Wide));
         // The widest tasks are never split, as there are enough of them to fill the card.
         let [_, wide, narrow, merges] = &mut self.tasks;
@@ -282,8 +327,9 @@ mod tests {
     use super::*;
 
     /// With an H100's occupancy at a head size of 128.
-    fn planner(group: u32, multiprocessors: usize) -> Planner {
-        Planner { group, kv_heads: 8, multiprocessors, occupancy: [1, 2, 5, 1], tasks: PerKernel::default() }
+    fn planner(group: u32, window: WindowBounds, multiprocessors: usize) -> Planner {
+        let kind = AttentionKind { head_size: 128, kv_heads: 8, group, window, cache_group: 0 };
+        Planner::new(kind, multiprocessors, [1, 2, 5, 1])
     }
 
     fn step_of(rows: impl IntoIterator<Item = (u32, u32)>) -> Step {
@@ -299,8 +345,8 @@ mod tests {
     fn each_kind_of_step_fills_the_card_with_the_widest_tasks_that_can() {
         let counts = |rows: &[(u32, u32)]| {
             let step = step_of(rows.iter().copied());
-            planner(4, 132)
-                .plan(&step, None.into(), Policy { widest: WidestUse::WhenFull, splits: true }, 0)
+            planner(4, None.into(), 132)
+                .plan(&step, Policy { widest: WidestUse::WhenFull, splits: true }, 0)
                 .each_ref()
                 .map(Vec::len)
         };
@@ -315,18 +361,18 @@ mod tests {
     fn every_query_meets_each_key_that_it_sees_once_and_within_the_limits() {
         let mut random = StdRng::seed_from_u64(1);
         for _ in 0..200 {
-            let mut planner = planner(random.random_range(1..20), random.random_range(1..140));
             let window = WindowBounds {
                 span: random.random_range(1..3000),
                 sinks: [0, 4, 300][random.random_range(0..3)],
             };
+            let mut planner = planner(random.random_range(1..20), window, random.random_range(1..140));
             let widest = [WidestUse::Never, WidestUse::Always][random.random_range(0..2)];
             let step = step_of(
                 [1, 1, 3, 40].map(|most| (random.random_range(0..3000), random.random_range(1..=most))),
             );
-            let (group, partials) = (planner.group, planner.partials());
+            let (group, partials) = (planner.kind.group, planner.partials());
             let most_tasks = planner.most_tasks(step.rows[3].inputs.end as usize);
-            let lists = planner.plan(&step, window, Policy { widest, splits: true }, 0);
+            let lists = planner.plan(&step, Policy { widest, splits: true }, 0);
             assert!(lists.iter().map(Vec::len).sum::<usize>() <= most_tasks);
 
             let mut met = BTreeMap::new();

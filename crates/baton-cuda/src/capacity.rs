@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use baton_core::Capacity;
 use baton_engine::DeviceError;
-use baton_model::{PAGE_TOKENS, Shape};
-use half::bf16;
+use baton_model::{PAGE_TOKENS, Program};
 
 use crate::driver::Gpu;
 use crate::kernels::Kernels;
+use crate::plan::Plan;
 use crate::workspace::Workspace;
-use crate::{Result, gibibytes};
+use crate::{Result, gibibytes, pool};
 
 /// Bounds the engine's tables when a model is tiny.
 const MOST_PAGES: usize = 1 << 20;
@@ -31,39 +31,41 @@ fn batch_sizes(bytes: usize, multiprocessors: usize) -> Capacity {
     }
 }
 
-/// Batches in proportion to the card, and a pool of `kv_tokens` or else of the memory that is left.
+/// Batches in proportion to the card, and a pool with room for `kv_tokens` in every cache group, or else of
+/// the memory that is left.
 pub(crate) fn propose(
     gpu: &Arc<Gpu>,
     kernels: &Kernels,
-    shape: &Shape,
+    program: &Program,
+    plan: &Plan,
     kv_tokens: Option<usize>,
 ) -> Result<Capacity> {
     let without_pool = batch_sizes(gpu.card.bytes, gpu.card.multiprocessors);
     // Allocating the rest for a moment is the one exact way to learn its size.
-    let free = Workspace::new(gpu, kernels, shape, without_pool).and_then(|_rest| gpu.free_bytes())?;
+    let free =
+        Workspace::new(gpu, kernels, program, plan, without_pool).and_then(|_rest| gpu.free_bytes())?;
     // For graphs, and for what cuBLASLt and NCCL load on first use.
     let headroom = gpu.card.bytes / 24;
     let room = free.saturating_sub(headroom);
-    let affordable = room / shape.page_bytes();
-    let pages = kv_tokens.map_or(affordable.min(MOST_PAGES), |tokens| tokens.div_ceil(PAGE_TOKENS)).max(1);
+    let (affordable, groups) = (room / pool::page_bytes(&program.cache), program.cache.groups.len());
+    let wanted = kv_tokens.map(|tokens| tokens.div_ceil(PAGE_TOKENS).saturating_mul(groups));
+    let pages = wanted.unwrap_or(affordable.min(MOST_PAGES)).max(groups);
     if pages > affordable {
-        let advice = if affordable == 0 { "use a smaller model" } else { "lower --kv-tokens" };
+        let advice = if affordable < groups { "use a smaller model" } else { "lower --kv-tokens" };
         return Err(DeviceError(format!(
             "GPU {} has {} left after the weights, which holds {} tokens of KV and not {}; {advice}, or raise --tensor-parallel",
             gpu.card.index,
             gibibytes(room),
-            affordable * PAGE_TOKENS,
-            pages * PAGE_TOKENS
+            affordable / groups * PAGE_TOKENS,
+            (pages / groups).saturating_mul(PAGE_TOKENS)
         )));
     }
     Ok(Capacity { pages: pages as u32, ..without_pool })
 }
 
 /// Refuses a model that cannot fit, before any time goes into loading it.
-pub(crate) fn require_room_for_weights(gpu: &Gpu, shape: &Shape) -> Result<()> {
-    let attention = 2 * (shape.heads + shape.kv_heads) * shape.head_size;
-    let rows = shape.layers() * (attention + 3 * shape.intermediate) + shape.vocab_stride();
-    let (needed, free) = (rows * shape.hidden * size_of::<bf16>(), gpu.free_bytes()?);
+pub(crate) fn require_room_for_weights(gpu: &Gpu, program: &Program) -> Result<()> {
+    let (needed, free) = (program.weight_bytes(), gpu.free_bytes()?);
     if needed <= free {
         return Ok(());
     }

@@ -6,17 +6,17 @@ use std::time::Duration;
 
 use baton_check::Finding;
 use baton_engine::DeviceError;
-use baton_model::{Profile, Shape};
+use baton_model::{Profile, Program};
 
+use crate::check::Checker;
 use crate::collective::Collective;
 use crate::driver::{self, Card, Gpu, NcclUniqueId};
-use crate::kernels::Kernels;
+use crate::fingerprint::{RankNumerics, fingerprint};
+use crate::kernels::{Kernels, head_sizes};
 use crate::matmul::Invariance;
+use crate::plan::Fusion;
 use crate::watchdog::Watchdog;
-use crate::{CudaDevice, Peaks, Result, capacity, check};
-
-/// Attention keeps a head's results in registers, and a larger one would spill.
-const LARGEST_HEAD: usize = 128;
+use crate::{CudaDevice, Peaks, Result, capacity};
 
 /// Which cards to use, and how.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,11 +47,12 @@ pub fn card_count() -> usize {
 pub struct Cuda {
     ranks: Vec<RankCard>,
     graphs: bool,
+    fusion: Fusion,
     cublas_version: String,
     /// `None` with one rank, which needs no NCCL.
     nccl_id: Option<NcclUniqueId>,
     profile: Profile,
-    pub(crate) watchdog: Arc<Watchdog>,
+    watchdog: Arc<Watchdog>,
 }
 
 #[derive(Clone)]
@@ -88,6 +89,7 @@ impl Cuda {
                 .map(|card| RankCard { card: card.clone(), invariance: Arc::default() })
                 .collect(),
             graphs,
+            fusion: Fusion::On,
             cublas_version: driver::cublas_version()?.number,
             profile: Profile::default(),
             nccl_id: (ranks > 1)
@@ -95,6 +97,12 @@ impl Cuda {
                 .transpose()?,
             watchdog: Watchdog::new(stuck_after),
         })
+    }
+
+    /// For tests: its devices give each operation a launch of its own, which must change no bit.
+    #[doc(hidden)]
+    pub fn without_fusion(self) -> Self {
+        Self { fusion: Fusion::Off, ..self }
     }
 
     /// Such as "cuda NVIDIA H100", or "cuda 4 × NVIDIA H100".
@@ -108,16 +116,11 @@ impl Cuda {
     /// All that decides these devices' bits. It is `None` until every rank is reserved, and stays so
     /// if their matmuls are not batch-invariant.
     pub fn fingerprint(&self) -> Option<String> {
-        let mut digest = blake3::Hasher::new();
-        for rank in &self.ranks {
-            digest.update(rank.invariance.get()?.as_ref().ok()?.as_bytes());
+        let mut ranks = Vec::new();
+        for RankCard { card, invariance } in &self.ranks {
+            ranks.push(RankNumerics { card_name: &card.name, matmuls: invariance.get()?.as_ref().ok()? });
         }
-        Some(format!(
-            "{} cublaslt {} {:.16}",
-            self.description(),
-            self.cublas_version,
-            digest.finalize().to_hex()
-        ))
+        Some(fingerprint(&ranks, &self.cublas_version))
     }
 
     /// Where the matmuls of a reserved rank depend on the batch, if they do.
@@ -135,17 +138,15 @@ impl Cuda {
         self.open_first()?.free_bytes()
     }
 
-    /// Checks every kernel on the first card, at the widths of `shape`.
-    pub fn check_kernels(&self, shape: &Shape) -> Result<Vec<Finding>> {
-        let gpu = self.open_first()?;
-        let checked = check::kernels_of(&gpu, &load_kernels(&gpu, shape)?, shape, self.graphs)?;
-        Ok(checked.required.into_iter().chain(checked.widest).collect())
+    /// Checks every kernel on the first card, with one of a model's [probes](Program::probes).
+    pub fn check_kernels(&self, probe: &Program) -> Result<Vec<Finding>> {
+        self.checker(&self.open_first()?, probe)?.thoroughly(probe)
     }
 
-    /// Makes the device of `shape.rank`, after checking its kernels against the host's. Each rank
+    /// Makes the device of `program.rank`, after checking its kernels against the host's. Each rank
     /// calls this on its own thread, and all at the same time.
-    pub fn device(&self, shape: &Shape) -> Result<CudaDevice> {
-        self.make_device(shape).map_err(|error| self.watchdog.fail(error))
+    pub fn device(&self, program: &Program) -> Result<CudaDevice> {
+        self.make_device(program).map_err(|error| self.watchdog.fail(error))
     }
 
     /// Measures the first card, in about a second. Nothing else should be using it.
@@ -157,8 +158,14 @@ impl Cuda {
         Gpu::open(&self.ranks[0].card, self.watchdog.clone())
     }
 
-    fn make_device(&self, shape: &Shape) -> Result<CudaDevice> {
-        let rank = shape.rank;
+    /// Loads the kernels that `program` needs.
+    fn checker(&self, gpu: &Arc<Gpu>, program: &Program) -> Result<Checker> {
+        let kernels = Rc::new(Kernels::load(gpu, &head_sizes(program))?);
+        Ok(Checker { gpu: gpu.clone(), kernels, fusion: self.fusion, graphs: self.graphs })
+    }
+
+    fn make_device(&self, program: &Program) -> Result<CudaDevice> {
+        let rank = program.rank;
         if rank.count != self.ranks.len() {
             return Err(DeviceError(format!(
                 "the model is cut for {} ranks, not {}",
@@ -168,27 +175,16 @@ impl Cuda {
         }
         let RankCard { card, invariance } = &self.ranks[rank.index];
         let gpu = Gpu::open(card, self.watchdog.clone())?;
-        capacity::require_room_for_weights(&gpu, shape)?;
-        let kernels = load_kernels(&gpu, shape)?;
-        let widest = check::at_start_up(&gpu, &kernels, shape, self.graphs)?;
+        capacity::require_room_for_weights(&gpu, program)?;
+        let checker = self.checker(&gpu, program)?;
+        let widest = checker.at_start_up(program)?;
 
-        let mut device = CudaDevice::new(&gpu, &kernels, shape)?;
-        device.collective =
-            self.nccl_id.map(|id| Collective::join(&gpu, id, rank, shape.hidden)).transpose()?;
+        let mut device = CudaDevice::new(&gpu, &checker.kernels, program, self.fusion)?;
+        device.collective = self.nccl_id.map(|id| Collective::join(&gpu, id, rank)).transpose()?;
         device.wants_graphs = self.graphs;
         device.attention.widest = widest;
         device.invariance = invariance.clone();
         device.profile = self.profile.clone();
         Ok(device)
     }
-}
-
-fn load_kernels(gpu: &Arc<Gpu>, shape: &Shape) -> Result<Rc<Kernels>> {
-    let head_size = shape.head_size;
-    if head_size > LARGEST_HEAD {
-        return Err(DeviceError(format!(
-            "the model's head size is {head_size}, and the CUDA kernels take up to {LARGEST_HEAD}; use --device cpu"
-        )));
-    }
-    Kernels::load(gpu, head_size).map(Rc::new)
 }

@@ -4,10 +4,11 @@ use std::thread;
 
 use baton_check::Finding;
 use baton_engine::DeviceError;
-use baton_model::{Device, Rank, Rope, Shape};
+use baton_model::{Device, Rank};
 
+use crate::check::sample_program;
 use crate::collective::Collective;
-use crate::driver::{self, Card, Gpu, Version};
+use crate::driver::{self, Card, Gpu, NcclUniqueId, Version};
 use crate::watchdog::Watchdog;
 use crate::{Cuda, Options, Result, gibibytes};
 
@@ -38,10 +39,7 @@ pub fn nccl_check() -> Result<Finding> {
         }
         version => version,
     };
-    let check = |version: Version| {
-        let gpu = Gpu::open(&cards[0], Watchdog::new(Options::default().stuck_after))?;
-        Collective::check_alone(&gpu).map(|()| version.to_string())
-    };
+    let check = |version: Version| check_links(&cards[..1]).map(|()| version.to_string());
     Ok(Finding::new("NCCL", version.and_then(check)))
 }
 
@@ -60,10 +58,9 @@ pub fn self_checks() -> Vec<Finding> {
 /// Connects all cards as the ranks of one worker, if there are several and they can be opened.
 pub fn link_check() -> Option<Finding> {
     let ranks = driver::card_count().ok().filter(|&count| count > 1)?;
-    let options = Options { ranks, ..Options::default() };
-    Cuda::open(options).ok()?;
-    let passed = "sums over all cards are exact".to_owned();
-    Some(Finding::new("NCCL checks", rehearse(options, 64).map(|()| passed)))
+    Cuda::open(Options { ranks, ..Options::default() }).ok()?;
+    let checked = driver::cards().and_then(|cards| check_links(&cards));
+    Some(Finding::new("NCCL checks", checked.map(|()| "values pass between all cards unchanged".to_owned())))
 }
 
 fn describe(card: &Card) -> Result<String> {
@@ -73,37 +70,28 @@ fn describe(card: &Card) -> Result<String> {
     Ok(format!("{name}, compute capability {major}.{minor}, {multiprocessors} multiprocessors, {memory}"))
 }
 
-/// Starts the devices of a model with no weights, as a worker would.
+/// Starts the device of a model with no weights, as a worker would.
 fn rehearse(options: Options, head_size: usize) -> Result<()> {
-    let cuda = &Cuda::open(options)?;
-    let start = |index| {
-        let mut device = cuda.device(&small_shape(Rank { index, count: options.ranks }, head_size))?;
-        let capacity = device.propose_capacity(Some(1))?;
-        device.reserve(capacity)
+    let mut device = Cuda::open(options)?.device(&sample_program(head_size))?;
+    let capacity = device.propose_capacity(Some(1))?;
+    device.reserve(capacity)
+}
+
+/// Joins `cards` in one communicator, each on a thread of its own, and checks its collectives.
+fn check_links(cards: &[Card]) -> Result<()> {
+    let (watchdog, id) = (&Watchdog::new(Options::default().stuck_after), NcclUniqueId::new()?);
+    let check = &|index: usize| {
+        let gpu = Gpu::open(&cards[index], watchdog.clone())?;
+        let collective = Collective::join(&gpu, id, Rank { index, count: cards.len() })?;
+        collective.check()?;
+        // Dropping a collective aborts it, which must wait until the others have their results.
+        watchdog.meet(cards.len())
     };
     thread::scope(|scope| {
-        let rank = |index| scope.spawn(move || start(index).map_err(|error| cuda.watchdog.fail(error)));
-        let threads: Vec<_> = (0..options.ranks).map(rank).collect();
+        let rank = |index| scope.spawn(move || check(index).map_err(|error| watchdog.fail(error)));
+        let threads: Vec<_> = (0..cards.len()).map(rank).collect();
         threads
             .into_iter()
             .try_for_each(|rank| rank.join().unwrap_or_else(|_| Err(DeviceError("a check panicked".into()))))
     })
-}
-
-fn small_shape(rank: Rank, head_size: usize) -> Shape {
-    let inverse_frequencies =
-        (0..head_size / 2).map(|pair| 1e4f32.powf(-2.0 * pair as f32 / head_size as f32));
-    Shape {
-        rank,
-        windows: vec![None],
-        hidden: 64,
-        heads: 4,
-        kv_heads: 2,
-        head_size,
-        intermediate: 48,
-        vocab: 301,
-        context: 64,
-        norm_epsilon: 1e-6,
-        rope: Rope { inverse_frequencies: inverse_frequencies.collect(), scale: 1.1 },
-    }
 }

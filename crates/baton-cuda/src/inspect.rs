@@ -1,81 +1,91 @@
 //! What the CUDA device shows to the check of its kernels.
 
-use baton_check::{Activation, Inspect};
-use baton_engine::Step;
-use baton_model::{PAGE_TOKENS, Shape};
+use baton_check::{Inspect, KernelTrace};
+use baton_engine::{DeviceError, Step};
+use baton_model::PAGE_TOKENS;
+use baton_model::program::{BufferId, KvLayerId};
 use half::bf16;
 use half::slice::HalfFloatSliceExt;
 
 use crate::attention::AttentionKernel;
-use crate::driver::Buffer;
-use crate::workspace::Workspace;
+use crate::launcher::Launcher;
+use crate::plan::{Block, Launch, Stored};
+use crate::pool::KvHalf;
 use crate::{CudaDevice, Result};
 
 impl Inspect for CudaDevice {
-    fn kernel_name(&self, activation: Activation) -> String {
-        use Activation::*;
-        let kernels = &self.kernels;
-        match activation {
-            Embedded => kernels.embed.name(),
-            Normed | MlpNormed | Hidden => kernels.add_norm.name(),
-            Qkv | AfterAttention | GateUp | AfterMlp | Logits => "matmul".to_owned(),
-            Rotated(_) => kernels.rotate.name(),
-            Gated => kernels.silu_multiply.name(),
-            Drawn => kernels.sample.name(),
-            Attended(_) => {
-                let launched =
-                    AttentionKernel::ALL.into_iter().filter(|&kernel| self.extent.launches(kernel));
-                launched.map(|kernel| kernels.attention(kernel).name()).collect::<Vec<_>>().join(" and ")
-            }
-        }
-    }
+    const SAMPLER: &'static str = "sample";
 
-    fn read(&mut self, activation: Activation, step: &Step) -> Result<Option<Vec<f32>>> {
-        use Activation::*;
-        let (memory, tokens) = (self.memory()?, step.inputs.len());
-        let Shape { hidden, heads, kv_heads, head_size, intermediate, .. } = self.shape;
-        Ok(Some(match activation {
-            Embedded | AfterAttention | AfterMlp => {
-                // The next norm will add the update.
-                let [residual, update] =
-                    [&memory.residual, &memory.update].map(|terms| terms.to_vec(0..tokens * hidden));
-                residual?.iter().zip(update?).map(|(residual, update)| residual + update).collect()
+    fn trace(&mut self, step: &Step) -> Result<Vec<KernelTrace>> {
+        self.start_step(step)?;
+        let launcher = self.launcher()?;
+        let mut kernels = Vec::new();
+        for (launch, stored) in launcher.plan.launches.iter().zip(&launcher.plan.results) {
+            let name = name_of(&launcher, launch);
+            // A kernel's fault comes to light at the first wait after it.
+            let outcome = launcher.launch(launch).and_then(|()| self.gpu.finish());
+            outcome.map_err(|error| DeviceError(format!("in {name}, {error}")))?;
+            let mut results = Vec::new();
+            for &(buffer, stored) in stored {
+                results.push((buffer, read(&launcher, step, buffer, stored)?));
             }
-            Normed => widened(&memory.inputs, tokens * hidden)?,
-            Qkv => memory.fused.to_vec(0..tokens * (heads + 2 * kv_heads) * head_size)?,
-            Rotated(layer) => rotated(memory, &self.shape, layer, step)?,
-            Attended(_) => widened(&memory.inputs, tokens * heads * head_size)?,
-            GateUp => memory.fused.to_vec(0..tokens * 2 * intermediate)?,
-            Gated => widened(&memory.inputs, tokens * intermediate)?,
-            // By now SiLU's output has replaced the MLP's norm.
-            MlpNormed | Hidden | Logits | Drawn => return Ok(None),
-        }))
+            kernels.push(KernelTrace { name, results });
+        }
+        self.end_step(step)?;
+        Ok(kernels)
     }
 }
 
-fn widened(buffer: &Buffer<bf16>, len: usize) -> Result<Vec<f32>> {
-    Ok(buffer.to_vec(0..len)?.to_f32_vec())
+fn name_of(launcher: &Launcher<'_>, launch: &Launch) -> String {
+    let name = match launch {
+        Launch::Embed { .. } => "embed",
+        Launch::PickEmbeddings { .. } => "pick_embeddings",
+        Launch::Copy { .. } => "copy_rows",
+        Launch::Add { .. } | Launch::AddBias { .. } => "add_rows",
+        Launch::AddNorm(_) => "add_norm",
+        Launch::SiluMultiply { .. } => "silu_multiply",
+        Launch::MatMul { .. } | Launch::Head { .. } => "matmul",
+        Launch::AllGather(_) => "NCCL all-gather",
+        Launch::NormHeads { .. } => "norm_heads",
+        Launch::Rope { .. } => "rope",
+        Launch::WriteKv { .. } => "write_kv",
+        Launch::Rotate(_) => "rotate",
+        Launch::Attend(attend) => {
+            let blocks = &launcher.extent.attention_blocks[attend.kind];
+            let launched = AttentionKernel::ALL.into_iter().filter(|&kernel| blocks[kernel as usize] > 0);
+            return launched.map(|kernel| kernel.name().to_string_lossy()).collect::<Vec<_>>().join(" and ");
+        }
+    };
+    name.to_owned()
 }
 
-/// Each token's queries, then its keys and its values from their page.
-fn rotated(memory: &Workspace, shape: &Shape, layer: usize, step: &Step) -> Result<Vec<f32>> {
-    let Shape { heads, kv_heads, head_size, .. } = *shape;
-    let queries = widened(&memory.queries, step.inputs.len() * heads * head_size)?;
-    let (pages, mut queries) = (memory.read_pages(layer)?.to_f32_vec(), queries.chunks(heads * head_size));
-    let mut rows = Vec::new();
-    for row in &step.rows {
-        for position in (row.position as usize..).take(row.inputs.len()) {
-            rows.extend(queries.next().unwrap_or_default());
-            let page = step.pages[row.pages.start as usize + position / PAGE_TOKENS].index();
-            for keys_or_values in 0..2 {
-                for head in 0..kv_heads {
-                    let part = (page * kv_heads + head) * 2 + keys_or_values;
-                    rows.extend(
-                        &pages[(part * PAGE_TOKENS + position % PAGE_TOKENS) * head_size..][..head_size],
-                    );
-                }
-            }
+/// The values of `buffer`, with a row for each token of the step. A trace runs on a lone rank.
+fn read(launcher: &Launcher<'_>, step: &Step, buffer: BufferId, stored: Stored) -> Result<Vec<f32>> {
+    let (tokens, width) = (step.inputs.len(), launcher.program[buffer].width);
+    match stored {
+        Stored::Exact(source) => {
+            let block: Vec<f32> = read_block(launcher, source.block, tokens * source.pitch)?;
+            Ok(block.chunks(source.pitch).flat_map(|row| &row[source.column..][..width]).copied().collect())
         }
+        Stored::Rounded(block) => Ok(read_block::<bf16>(launcher, block, tokens * width)?.to_f32_vec()),
+        Stored::HiddenStates => launcher.memory.states.to_vec(0..tokens * width),
+        Stored::Keys(layer) => read_cache(launcher, step, layer, KvHalf::Keys),
+        Stored::Values(layer) => read_cache(launcher, step, layer, KvHalf::Values),
     }
-    Ok(rows)
+}
+
+fn read_block<T: bytemuck::Pod>(launcher: &Launcher<'_>, block: Block, len: usize) -> Result<Vec<T>> {
+    let start = launcher.plan.offset(block, launcher.memory.most_tokens);
+    let bytes = launcher.memory.blocks.to_vec(start..start + len * size_of::<T>())?;
+    Ok(bytes.chunks(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect())
+}
+
+fn read_cache(launcher: &Launcher<'_>, step: &Step, layer: KvLayerId, half: KvHalf) -> Result<Vec<f32>> {
+    let layer = &launcher.program[layer];
+    let tokens = step.rows.iter().flat_map(|row| {
+        let table = &step.pages[row.page_table(layer.group)];
+        let positions = (row.position as usize..).take(row.inputs.len());
+        positions.map(|position| (table[position / PAGE_TOKENS], position))
+    });
+    Ok(launcher.memory.pool.read(layer, half, tokens)?.to_f32_vec())
 }

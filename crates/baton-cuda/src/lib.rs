@@ -2,8 +2,10 @@
 //!
 //! The driver, NVRTC, cuBLASLt and NCCL are loaded at run time, so this builds without a CUDA toolkit
 //! and a machine without them pays nothing. [`Cuda`] finds the cards, and makes a [`CudaDevice`] for
-//! each rank. The kernels are in `kernels/`.
+//! each rank. A device turns its program into a plan of launches once, and runs that for every step. The
+//! kernels are in `kernels/`.
 
+mod arguments;
 mod attention;
 mod cache;
 mod capacity;
@@ -14,11 +16,14 @@ mod detect;
 mod device;
 mod doctor;
 mod driver;
+mod fingerprint;
 mod inspect;
 mod kernels;
-mod launches;
+mod launcher;
 mod matmul;
 mod peaks;
+mod plan;
+mod pool;
 mod readback;
 mod recording;
 mod sampler;
@@ -28,14 +33,14 @@ mod staging;
 mod step;
 mod timing;
 mod watchdog;
+mod weights;
 mod workspace;
 
 pub use cuda::{Cuda, Options, card_count};
 pub use detect::sees_a_card;
-pub use device::{CudaDevice, CudaVector};
+pub use device::CudaDevice;
 pub use doctor::{link_check, nccl_check, self_checks, survey};
 pub use driver::driver_present;
-pub use matmul::CudaMatrix;
 pub use peaks::Peaks;
 pub use readback::CudaReceipt;
 pub use step::buckets;

@@ -1,13 +1,15 @@
 //! The card's measured limits, against which the doctor states its speed.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use half::bf16;
 
 use crate::Result;
+use crate::arguments::FillRandom;
 use crate::driver::{Buffer, Cublas, Gpu, Operands, Problem};
-use crate::kernels::{FillRandom, Kernels};
+use crate::kernels::Kernels;
 use crate::timing::{BLOCK_BYTES, read_all, time_once};
 
 const RUNS: usize = 20;
@@ -25,7 +27,7 @@ pub struct Peaks {
 
 impl Peaks {
     pub(crate) fn measure(gpu: &Arc<Gpu>) -> Result<Self> {
-        let kernels = Kernels::load(gpu, 64)?;
+        let kernels = Kernels::load(gpu, &BTreeSet::new())?;
         Ok(Self { bytes_per_second: bandwidth(gpu, &kernels)?, flops_per_second: arithmetic(gpu, &kernels)? })
     }
 }

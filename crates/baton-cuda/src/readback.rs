@@ -1,4 +1,4 @@
-//! The way back from the card: two pinned trays, so that the engine reads one while the next fills.
+//! The way back from the card: two sets of pinned buffers, so that the engine reads one while the next fills.
 
 use std::mem;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -9,7 +9,7 @@ use baton_engine::{DeviceError, Pick};
 
 use crate::driver::{Buffer, Event, Gpu, Pinned};
 use crate::sampler::top_count;
-use crate::{Result, kernels};
+use crate::{Result, arguments};
 
 /// The card's time between two points of its stream.
 pub(crate) struct Span {
@@ -34,23 +34,23 @@ struct Wanted {
     certainty: bool,
 }
 
-pub(crate) struct Tray {
+pub(crate) struct ReadbackBuffers {
     pub(crate) forward: Span,
     pub(crate) sample: Span,
-    /// From a forward pass until its receipt is read: how many values of hidden states it has.
+    /// The number of hidden-state values to copy back. Set by the forward pass, and cleared once they are read.
     pub(crate) step_states: Option<usize>,
     wanted: Vec<Wanted>,
-    drawn: Pinned<kernels::Drawn>,
+    drawn: Pinned<arguments::Drawn>,
     states: Pinned<f32>,
 }
 
-impl Tray {
+impl ReadbackBuffers {
     /// Queues the copies of one sample's results.
     pub(crate) fn fetch(
         &mut self,
         picks: &[Pick],
         vocab: usize,
-        drawn: &Buffer<kernels::Drawn>,
+        drawn: &Buffer<arguments::Drawn>,
         states: &Buffer<f32>,
     ) -> Result<()> {
         self.wanted.clear();
@@ -67,12 +67,12 @@ impl Tray {
     }
 }
 
-pub(crate) struct Trays([Arc<Mutex<Tray>>; 2]);
+pub(crate) struct Readbacks([Arc<Mutex<ReadbackBuffers>>; 2]);
 
-impl Trays {
+impl Readbacks {
     pub(crate) fn new(gpu: &Arc<Gpu>, picks: usize, states: usize) -> Result<Self> {
-        let tray = || {
-            Ok::<_, DeviceError>(Arc::new(Mutex::new(Tray {
+        let buffers = || {
+            Ok::<_, DeviceError>(Arc::new(Mutex::new(ReadbackBuffers {
                 forward: Span::new(gpu)?,
                 sample: Span::new(gpu)?,
                 step_states: None,
@@ -81,11 +81,11 @@ impl Trays {
                 states: Pinned::new(gpu, states)?,
             })))
         };
-        Ok(Self([tray()?, tray()?]))
+        Ok(Self([buffers()?, buffers()?]))
     }
 
-    /// The tray of the next receipt.
-    pub(crate) fn next(&self) -> MutexGuard<'_, Tray> {
+    /// The buffers of the next receipt.
+    pub(crate) fn next(&self) -> MutexGuard<'_, ReadbackBuffers> {
         self.0[0].lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -96,20 +96,20 @@ impl Trays {
 }
 
 /// The results of one sample, on their way from the card.
-pub struct CudaReceipt(Arc<Mutex<Tray>>);
+pub struct CudaReceipt(Arc<Mutex<ReadbackBuffers>>);
 
 impl baton_model::Receipt for CudaReceipt {
     fn wait(self, drawn: &mut Vec<Option<Drawn>>, hidden: &mut Vec<f32>) -> Result<Option<Duration>> {
-        let tray = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut busy = tray.sample.wait()?;
+        let buffers = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut busy = buffers.sample.wait()?;
         hidden.clear();
-        if let Some(len) = tray.step_states.take() {
-            busy += tray.forward.wait()?;
-            hidden.extend_from_slice(&tray.states.contents()?[..len]);
+        if let Some(len) = buffers.step_states.take() {
+            busy += buffers.forward.wait()?;
+            hidden.extend_from_slice(&buffers.states.contents()?[..len]);
         }
-        drawn.resize(tray.wanted.len(), None);
+        drawn.resize(buffers.wanted.len(), None);
         for ((result, packed), wanted) in
-            drawn.iter_mut().zip(tray.drawn.contents()?.iter()).zip(&tray.wanted)
+            drawn.iter_mut().zip(buffers.drawn.contents()?.iter()).zip(&buffers.wanted)
         {
             let spare = result.as_mut().map(|old| mem::take(&mut old.top)).unwrap_or_default();
             *result = unpack(packed, wanted, spare);
@@ -118,7 +118,7 @@ impl baton_model::Receipt for CudaReceipt {
     }
 }
 
-fn unpack(packed: &kernels::Drawn, wanted: &Wanted, mut top: Vec<TokenLogprob>) -> Option<Drawn> {
+fn unpack(packed: &arguments::Drawn, wanted: &Wanted, mut top: Vec<TokenLogprob>) -> Option<Drawn> {
     let token = TokenId(packed.taken.token.try_into().ok()?);
     top.clear();
     let entries = packed.top[..wanted.top.unwrap_or(0)].iter();

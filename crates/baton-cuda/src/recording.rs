@@ -1,49 +1,43 @@
 //! A decode step as CUDA graphs.
 //!
 //! No graph holds an NCCL call, since NCCL warns that those can deadlock when one process drives several
-//! cards. With several ranks a step is cut at each sum, and the sums run between its graphs.
+//! cards. With several ranks a step is cut at each all-gather, and those run between its graphs.
 
 use std::sync::Arc;
 
 use crate::Result;
 use crate::driver::{Capture, Gpu, Graph};
+use crate::launcher::Launcher;
+use crate::plan::{AllGather, Launch};
 
-/// Records a forward pass.
-pub(crate) struct Recorder {
-    gpu: Arc<Gpu>,
-    graphs: Vec<Graph>,
-    capture: Capture,
+enum Piece {
+    Graph(Graph),
+    AllGather(AllGather),
 }
 
-impl Recorder {
-    pub(crate) fn start(gpu: &Arc<Gpu>) -> Result<Self> {
-        Ok(Self { gpu: gpu.clone(), graphs: Vec::new(), capture: Capture::begin(gpu)? })
-    }
-
-    /// Leaves room for a sum over the ranks.
-    pub(crate) fn cut(self) -> Result<Self> {
-        let gpu = self.gpu.clone();
-        let Recording(graphs) = self.finish()?;
-        Ok(Self { capture: Capture::begin(&gpu)?, gpu, graphs })
-    }
-
-    pub(crate) fn finish(mut self) -> Result<Recording> {
-        self.graphs.push(self.capture.end()?);
-        Ok(Recording(self.graphs))
-    }
-}
-
-pub(crate) struct Recording(Vec<Graph>);
+pub(crate) struct Recording(Vec<Piece>);
 
 impl Recording {
-    /// Launches the graphs, and calls `sum` between each two.
-    pub(crate) fn replay(&self, sum: impl Fn() -> Result<()>) -> Result<()> {
-        for (index, graph) in self.0.iter().enumerate() {
-            if index > 0 {
-                sum()?;
+    /// Records the launcher's whole plan, at its extent.
+    pub(crate) fn new(gpu: &Arc<Gpu>, launcher: &Launcher<'_>) -> Result<Self> {
+        let is_local = |launch: &Launch| launch.as_all_gather().is_none();
+        let mut pieces = Vec::new();
+        for launches in launcher.plan.launches.chunk_by(|one, next| is_local(one) && is_local(next)) {
+            if let [Launch::AllGather(gather)] = launches {
+                pieces.push(Piece::AllGather(*gather));
+            } else {
+                let capture = Capture::begin(gpu)?;
+                launcher.launch_all(launches)?;
+                pieces.push(Piece::Graph(capture.end()?));
             }
-            graph.launch()?;
         }
-        Ok(())
+        Ok(Self(pieces))
+    }
+
+    pub(crate) fn replay(&self, launcher: &Launcher<'_>) -> Result<()> {
+        self.0.iter().try_for_each(|piece| match piece {
+            Piece::Graph(graph) => graph.launch(),
+            Piece::AllGather(gather) => launcher.all_gather(gather),
+        })
     }
 }

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use baton_core::{LogitEdit, MAX_TOP_LOGPROBS};
 use baton_engine::Pick;
-use baton_model::Shape;
 
 use crate::Result;
+use crate::arguments::{self, NONE};
 use crate::driver::{Address, Buffer, Gpu};
-use crate::kernels::{self, Kernels, NONE, WARP};
+use crate::kernels::{Kernels, WARP};
 use crate::staging::{Staging, Words, words_in};
 
 /// Room for each slot's edits besides a bitmask. Picks that need more go in several uploads.
@@ -19,7 +19,7 @@ pub(crate) struct Sampler {
     vocab: usize,
     /// The newest token of each sequence.
     pub(crate) slots: Buffer<u32>,
-    pub(crate) drawn: Buffer<kernels::Drawn>,
+    pub(crate) drawn: Buffer<arguments::Drawn>,
 }
 
 /// Where the logits of some picks are.
@@ -31,16 +31,15 @@ struct Rows {
 }
 
 impl Sampler {
-    pub(crate) fn new(gpu: &Arc<Gpu>, shape: &Shape, slots: usize) -> Result<Self> {
-        let vocab = shape.vocab;
+    pub(crate) fn new(gpu: &Arc<Gpu>, vocab: usize, ranks: usize, slots: usize) -> Result<Self> {
         let edits = (slots * USUAL_EDITS).max(vocab) * words_in::<LogitEdit>();
-        let words = slots * (words_in::<kernels::Pick>() + vocab.div_ceil(32)) + edits;
+        let words = slots * (words_in::<arguments::Pick>() + vocab.div_ceil(32)) + edits;
         Ok(Self {
             staging: Staging::new(gpu, words)?,
             vocab,
             slots: Buffer::zeroed(gpu, slots)?,
             // Ranks gather equal shares.
-            drawn: Buffer::zeroed(gpu, slots.next_multiple_of(shape.rank.count))?,
+            drawn: Buffer::zeroed(gpu, slots.next_multiple_of(ranks))?,
         })
     }
 
@@ -76,13 +75,13 @@ impl Sampler {
             let sent = self.staging.send(|words| {
                 let sent = pack(&picks[done..], self.vocab, words);
                 if first_of_share.is_some() {
-                    for (pick, row) in words.get::<kernels::Pick>(0, sent).iter_mut().zip(done..) {
+                    for (pick, row) in words.get::<arguments::Pick>(0, sent).iter_mut().zip(done..) {
                         (pick.output, pick.slot) = (row as i32, NONE);
                     }
                 }
                 sent
             })?;
-            let arguments = kernels::Sample {
+            let arguments = arguments::Sample {
                 upload: self.staging.at(0),
                 picks: self.staging.at(0),
                 logits,
@@ -105,7 +104,7 @@ pub(crate) fn top_count(pick: &Pick, vocab: usize) -> Option<usize> {
 
 /// Writes as many of `picks` as fit, and returns that number. The first always fits.
 fn pack(picks: &[Pick], vocab: usize, words: &mut Words<'_>) -> usize {
-    words.extend::<kernels::Pick>(picks.len());
+    words.extend::<arguments::Pick>(picks.len());
     for (index, pick) in picks.iter().enumerate() {
         let (draw, edits) = (&pick.draw, &pick.draw.edits);
         let allowed = &edits.allowed[..edits.allowed.len().min(vocab.div_ceil(32))];
@@ -120,7 +119,7 @@ fn pack(picks: &[Pick], vocab: usize, words: &mut Words<'_>) -> usize {
         words.extend(allowed.len()).copy_from_slice(allowed);
 
         let covered = if allowed.is_empty() { vocab } else { vocab.min(32 * allowed.len()) };
-        words.get(0, picks.len())[index] = kernels::Pick {
+        words.get(0, picks.len())[index] = arguments::Pick {
             output: pick.output as i32,
             slot: pick.slot.map_or(NONE, |slot| slot.0 as i32),
             given: draw.given.map_or(NONE, |token| token.0 as i32),

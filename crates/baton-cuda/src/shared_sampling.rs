@@ -6,12 +6,13 @@
 use std::sync::Arc;
 
 use baton_engine::Pick;
-use baton_model::{Rank, Shape};
+use baton_model::Rank;
 
 use crate::Result;
+use crate::arguments::{Drawn, GatherSlices, JoinLogits, NONE, PickPlace, StoreSlots};
 use crate::collective::Links;
 use crate::driver::{Address, Buffer, Gpu};
-use crate::kernels::{Drawn, GatherSlices, JoinLogits, Kernels, NONE, PickPlace, StoreSlots, threads_for};
+use crate::kernels::{Kernels, threads_for};
 use crate::sampler::Sampler;
 use crate::staging::{Staging, words_in};
 
@@ -28,8 +29,7 @@ pub(crate) struct SharedSampling {
 }
 
 impl SharedSampling {
-    pub(crate) fn new(gpu: &Arc<Gpu>, shape: &Shape, most_picks: usize) -> Result<Self> {
-        let (rank, slice) = (shape.rank, shape.vocab_stride());
+    pub(crate) fn new(gpu: &Arc<Gpu>, rank: Rank, slice: usize, most_picks: usize) -> Result<Self> {
         let values = most_picks.next_multiple_of(rank.count) * slice;
         Ok(Self {
             rank,

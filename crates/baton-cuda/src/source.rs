@@ -12,15 +12,17 @@ macro_rules! files {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../kernels/", $name)))),*] };
 }
 
-const FILES: [(&str, &str); 13] = files![
+const FILES: [(&str, &str); 15] = files![
     "ptx.cuh",
     "common.cuh",
     "candidates.cuh",
+    "pages.cuh",
+    "rows.cuh",
     "softmax.cuh",
     "tasks.cuh",
     "tiles.cuh",
     "layers.cu",
-    "rotate.cu",
+    "heads.cu",
     "attention.cu",
     "merge.cu",
     "sample.cu",
@@ -28,28 +30,38 @@ const FILES: [(&str, &str); 13] = files![
     "probes.cu"
 ];
 
-/// The kernels for one compute capability and head size.
+/// Some of the kernels, for one compute capability.
 pub(crate) struct Source {
+    /// The files that hold them.
+    units: &'static [&'static str],
     options: Vec<String>,
 }
 
 impl Source {
-    pub(crate) fn new(capability: u32, head_size: usize) -> Self {
+    /// The kernels that serve heads of any size.
+    pub(crate) fn general(capability: u32) -> Self {
         let options = vec![
             format!("--gpu-architecture=sm_{capability}"),
             "--std=c++17".to_owned(),
             "--fmad=false".to_owned(),
-            format!("-DHEAD_SIZE={head_size}"),
             format!("-DPAGE_TOKENS={PAGE_TOKENS}"),
             format!("-DSPLIT_KEYS={SPLIT_KEYS}"),
             format!("-DMAX_TOP_LOGPROBS={MAX_TOP_LOGPROBS}"),
         ];
-        Self { options }
+        Self { units: &["layers.cu", "sample.cu", "ranks.cu", "probes.cu"], options }
     }
 
-    /// Covers all that decides the machine code.
+    /// The other kernels, for one size of head.
+    pub(crate) fn for_heads(capability: u32, head_size: usize) -> Self {
+        let mut options = Self::general(capability).options;
+        options.push(format!("-DHEAD_SIZE={head_size}"));
+        Self { units: &["heads.cu", "attention.cu", "merge.cu"], options }
+    }
+
+    /// Covers the compiler, its options and every file, compiled here or not.
     pub(crate) fn digest(&self) -> Result<blake3::Hash> {
-        Ok(blake3::hash(format!("{} {:?} {FILES:?}", nvrtc_version()?.number, self.options).as_bytes()))
+        let Self { units, options } = self;
+        Ok(blake3::hash(format!("{} {units:?} {options:?} {FILES:?}", nvrtc_version()?.number).as_bytes()))
     }
 
     /// The cubin, from the cache if it is there.
@@ -65,8 +77,7 @@ impl Source {
     }
 
     fn compile(&self) -> Result<(Vec<u8>, String)> {
-        let units = FILES.iter().filter(|(name, _)| name.ends_with(".cu"));
-        let main: String = units.flat_map(|(name, _)| ["#include \"", name, "\"\n"]).collect();
+        let main: String = self.units.iter().flat_map(|name| ["#include \"", name, "\"\n"]).collect();
         compile(&main, &FILES, &self.options)
     }
 }
@@ -81,23 +92,31 @@ mod tests {
         framed.filter_map(|report| report.split_whitespace().next()).collect()
     }
 
+    fn assert_compiles_cleanly(mut source: Source) -> usize {
+        source.options.push("--ptxas-options=-v".to_owned());
+        let (cubin, log) = source.compile().unwrap();
+        let (options, kernels) = (&source.options, log.matches("Function properties for ").count());
+        let unspilled = log.matches(" 0 bytes spill stores, 0 bytes spill loads").count();
+        assert_eq!(unspilled, kernels, "{options:?}:\n{log}");
+        // The sine of a huge angle needs an array, which lies in local memory on some architectures.
+        let mut framed = kernels_with_stack_frames(&log);
+        framed.retain(|kernel| !["rope", "rotate"].contains(kernel));
+        assert!(framed.is_empty(), "{options:?}: {framed:?} in\n{log}");
+        assert!(!log.contains("warning"), "{log}");
+        assert!(cubin.starts_with(b"\x7fELF"));
+        kernels
+    }
+
     #[test]
     #[ignore = "needs NVIDIA's NVRTC on the library path"]
     fn real_nvrtc_compiles_every_kernel_without_spills() {
         let kernels: usize = FILES.iter().map(|(_, text)| text.matches("\nKERNEL(").count()).sum();
-        for (capability, head_size) in [(80, 64), (80, 128), (90, 64), (90, 128), (100, 64), (100, 128)] {
-            let mut source = Source::new(capability, head_size);
-            source.options.push("--ptxas-options=-v".to_owned());
-            let (cubin, log) = source.compile().unwrap();
-            let clean = log.matches(" 0 bytes spill stores, 0 bytes spill loads").count();
-            assert_eq!(clean, kernels, "sm_{capability}, head size {head_size}:\n{log}");
-            // The sine of a huge angle needs an array, which lies in local memory on some architectures.
-            let mut framed = kernels_with_stack_frames(&log);
-            framed.retain(|&kernel| kernel != "rotate");
-            assert!(framed.is_empty(), "sm_{capability}, head size {head_size}: {framed:?} in\n{log}");
-            assert_eq!(log.matches("Function properties for ").count(), kernels, "{log}");
-            assert!(!log.contains("warning"), "{log}");
-            assert!(cubin.starts_with(b"\x7fELF"));
+        for capability in [80, 90, 100] {
+            let general = assert_compiles_cleanly(Source::general(capability));
+            for head_size in [64, 128] {
+                let for_heads = assert_compiles_cleanly(Source::for_heads(capability, head_size));
+                assert_eq!(general + for_heads, kernels);
+            }
         }
     }
 }

@@ -1,19 +1,20 @@
 //! A step as the card sees it: one upload, which the kernels read instead of taking it as arguments.
 //! That is what lets a graph replay any step of its size.
 //!
-//! The upload is: for each distinct window, where its task lists are; the tokens; the page
+//! The upload is: for each kind of attention layer, where its task lists are; the tokens; the page
 //! tables; the tasks.
 
 use std::sync::Arc;
 
 use baton_core::Capacity;
 use baton_engine::{Input, Step};
-use baton_model::{PAGE_TOKENS, Shape};
+use baton_model::{PAGE_TOKENS, Program};
 
 use crate::Result;
-use crate::attention::{AttentionKernel, PerKernel, Planner, Policy, WindowBounds};
+use crate::arguments::{NONE, Task, Token};
+use crate::attention::{AttentionKernel, AttentionKind, PerKernel, Planner, Policy};
 use crate::driver::{Address, Gpu};
-use crate::kernels::{Kernels, NONE, Task, Token};
+use crate::kernels::Kernels;
 use crate::staging::{Staging, words_in};
 
 const SMALLEST_BUCKET: usize = 8;
@@ -35,44 +36,60 @@ pub fn buckets(rows: usize) -> impl Iterator<Item = usize> + Clone {
 }
 
 /// All that a forward pass's launches depend on.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Debug, Default)]
 pub(crate) struct Extent {
     /// A bucket.
     pub(crate) tokens: usize,
     /// A bucket, or 0.
     pub(crate) outputs: usize,
-    pub(crate) attention_blocks: PerKernel<usize>,
+    /// For each kind of attention layer.
+    pub(crate) attention_blocks: Vec<PerKernel<usize>>,
 }
 
 impl Extent {
+    /// Whether any layer launches `kernel`.
     pub(crate) fn launches(&self, kernel: AttentionKernel) -> bool {
-        self.attention_blocks[kernel as usize] > 0
+        self.attention_blocks.iter().any(|blocks| blocks[kernel as usize] > 0)
     }
 }
 
 pub(crate) struct StepUpload {
     staging: Staging,
-    planner: Planner,
-    /// The layers' windows, each once.
-    windows: Vec<WindowBounds>,
+    /// One for each kind of attention layer.
+    planners: Vec<Planner>,
 }
 
 impl StepUpload {
-    pub(crate) fn new(gpu: &Arc<Gpu>, kernels: &Kernels, shape: &Shape, capacity: Capacity) -> Result<Self> {
-        let mut windows: Vec<WindowBounds> = shape.windows.iter().map(|&window| window.into()).collect();
-        windows.sort_by_key(|window| (window.span, window.sinks));
-        windows.dedup();
-        let planner = Planner::new(shape, gpu.card.multiprocessors, kernels.occupancy);
+    pub(crate) fn new(
+        gpu: &Arc<Gpu>,
+        kernels: &Kernels,
+        program: &Program,
+        kinds: &[AttentionKind],
+        capacity: Capacity,
+    ) -> Result<Self> {
+        let planner = |&kind: &AttentionKind| {
+            Planner::new(kind, gpu.card.multiprocessors, kernels.for_heads(kind.head_size).occupancy)
+        };
+        let planners: Vec<Planner> = kinds.iter().map(planner).collect();
         let tokens = bucket(capacity.step_tokens as usize);
-        let words = tokens * words_in::<Token>()
-            + capacity.slots as usize * shape.context.div_ceil(PAGE_TOKENS)
-            + windows.len()
-                * (words_in::<PerKernel<List>>() + planner.most_tasks(tokens) * words_in::<Task>());
-        Ok(Self { staging: Staging::new(gpu, words)?, planner, windows })
+        let page_tables = capacity.slots as usize * program.cache.groups.len();
+        let tasks: usize = planners.iter().map(|planner| planner.most_tasks(tokens)).sum();
+        let words = planners.len() * words_in::<PerKernel<List>>()
+            + tokens * words_in::<Token>()
+            + page_tables * program.context.div_ceil(PAGE_TOKENS)
+            + tasks * words_in::<Task>();
+        Ok(Self { staging: Staging::new(gpu, words)?, planners })
     }
 
-    pub(crate) fn planner(&self) -> &Planner {
-        &self.planner
+    /// The room that the partial results of any one layer may need.
+    pub(crate) fn partial_floats(&self) -> usize {
+        self.planners.iter().map(Planner::partial_floats).max().unwrap_or(0)
+    }
+
+    /// The extent of a graph, which must suit any step of `tokens` that only decodes.
+    pub(crate) fn graph_extent(&self, tokens: usize, has_merges: bool) -> Extent {
+        let blocks = self.planners.iter().map(|planner| planner.graph_blocks(tokens, has_merges));
+        Extent { tokens, outputs: tokens, attention_blocks: blocks.collect() }
     }
 
     pub(crate) fn start(&self) -> Address {
@@ -80,42 +97,55 @@ impl StepUpload {
     }
 
     pub(crate) fn tokens(&self) -> Address {
-        self.staging.at(self.windows.len() * words_in::<PerKernel<List>>())
+        self.staging.at(self.planners.len() * words_in::<PerKernel<List>>())
     }
 
-    pub(crate) fn list(&self, window: WindowBounds, kernel: AttentionKernel) -> Address {
-        let earlier = self.windows.iter().take_while(|&&other| other != window).count();
-        self.staging.at(earlier * words_in::<PerKernel<List>>() + kernel as usize * words_in::<List>())
+    pub(crate) fn list(&self, kind: usize, kernel: AttentionKernel) -> Address {
+        self.staging.at(kind * words_in::<PerKernel<List>>() + kernel as usize * words_in::<List>())
     }
 
-    pub(crate) fn send(&mut self, step: &Step, policy: Policy) -> Result<Extent> {
-        let Self { staging, planner, windows } = self;
+    /// Queues the upload, and replaces `extent` with that of the step.
+    pub(crate) fn send(&mut self, step: &Step, policy: Policy, extent: &mut Extent) -> Result<()> {
+        let Self { staging, planners } = self;
+        extent.tokens = bucket(step.inputs.len());
+        extent.outputs = bucket(step.outputs.len());
+        extent.attention_blocks.clear();
         staging.send(|words| {
-            words.extend::<PerKernel<List>>(windows.len());
-            let tokens = bucket(step.inputs.len());
-            describe_tokens(step, words.extend(tokens));
-            let pages = words.len() as u32;
+            let kinds = planners.len();
+            words.extend::<PerKernel<List>>(kinds);
+            let pages = words.len() + extent.tokens * words_in::<Token>();
+            describe_tokens(step, pages, words.extend(extent.tokens));
             for (word, page) in words.extend(step.pages.len()).iter_mut().zip(&step.pages) {
                 *word = page.0;
             }
 
-            let mut attention_blocks = PerKernel::default();
-            for (index, &window) in windows.iter().enumerate() {
-                for (kernel, tasks) in planner.plan(step, window, policy, pages).iter().enumerate() {
+            for (kind, planner) in planners.iter_mut().enumerate() {
+                let lists = planner.plan(step, policy, pages as u32);
+                for (kernel, tasks) in lists.iter().enumerate() {
                     let list = [words.len() as u32, tasks.len() as u32];
-                    words.get::<PerKernel<List>>(0, windows.len())[index][kernel] = list;
+                    words.get::<PerKernel<List>>(0, kinds)[kind][kernel] = list;
                     words.extend(tasks.len()).copy_from_slice(tasks);
-                    attention_blocks[kernel] = tasks.len().max(attention_blocks[kernel]);
                 }
+                extent.attention_blocks.push(lists.each_ref().map(Vec::len));
             }
-            Extent { tokens, outputs: bucket(step.outputs.len()), attention_blocks }
         })
     }
 }
 
-fn describe_tokens(step: &Step, tokens: &mut [Token]) {
-    tokens.fill(Token { id: NONE, slot: NONE, position: 0, page: NONE, output: NONE, state: NONE });
+/// `pages` is where [`Step::pages`] starts in the upload.
+fn describe_tokens(step: &Step, pages: usize, tokens: &mut [Token]) {
+    let padding = Token {
+        id: NONE,
+        slot: NONE,
+        position: 0,
+        page_entry: NONE,
+        table_length: 0,
+        output: NONE,
+        state: NONE,
+    };
+    tokens.fill(padding);
     for row in &step.rows {
+        let first_table = row.page_table(0);
         for (index, position) in row.inputs.clone().zip(row.position as usize..) {
             let token = &mut tokens[index as usize];
             match step.inputs[index as usize] {
@@ -123,7 +153,8 @@ fn describe_tokens(step: &Step, tokens: &mut [Token]) {
                 Input::Slot(slot) => token.slot = slot.0 as i32,
             }
             token.position = position as i32;
-            token.page = step.pages[row.pages.start as usize + position / PAGE_TOKENS].0 as i32;
+            token.page_entry = (pages + first_table.start + position / PAGE_TOKENS) as i32;
+            token.table_length = first_table.len() as i32;
         }
     }
     for (&index, output) in step.outputs.iter().zip(0..) {

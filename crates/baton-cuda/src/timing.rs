@@ -9,8 +9,9 @@ use std::time::Duration;
 use baton_model::Profile;
 
 use crate::Result;
+use crate::arguments::{Delay, ReadAll};
 use crate::driver::{Buffer, Gpu};
-use crate::kernels::{Delay, Kernels, LOAD_BYTES, ReadAll, WARP};
+use crate::kernels::{Kernels, LOAD_BYTES, WARP};
 
 /// Long enough for the host to queue one launch, and a whole step of a deep model.
 const ONE_LAUNCH: Duration = Duration::from_micros(60);

@@ -56,7 +56,7 @@ impl Watchdog {
         let poll = || loop {
             self.check()?;
             if done()? {
-                // An abort also ends the work, but with wrong sums.
+                // An abort also ends the work, but with wrong results.
                 return self.check();
             }
             self.check_communicators()?;

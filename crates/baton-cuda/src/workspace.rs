@@ -4,17 +4,17 @@ use std::sync::Arc;
 
 use baton_core::Capacity;
 use baton_engine::Transfer;
-use baton_model::Shape;
-use half::bf16;
+use baton_model::Program;
 
-use crate::Result;
-use crate::collective::Collective;
 use crate::driver::{Address, Buffer, Gpu};
-use crate::kernels::{CopyRuns, Kernels, LOAD_BYTES};
-use crate::readback::Trays;
+use crate::kernels::{Kernels, launch_on_rows};
+use crate::plan::{Block, Plan};
+use crate::pool::Pool;
+use crate::readback::Readbacks;
 use crate::sampler::Sampler;
 use crate::shared_sampling::SharedSampling;
 use crate::step::{StepUpload, bucket};
+use crate::{Result, arguments};
 
 pub(crate) struct Workspace {
     /// The largest bucket of tokens, and of logits.
@@ -24,95 +24,73 @@ pub(crate) struct Workspace {
     pub(crate) sampler: Sampler,
     /// `None` with one rank.
     pub(crate) shared_sampling: Option<SharedSampling>,
-    pub(crate) trays: Trays,
-    pub(crate) residual: Buffer<f32>,
-    /// What the next norm adds to the residual.
-    pub(crate) update: Buffer<f32>,
-    /// The ranks' terms of a sum.
-    pub(crate) parts: Buffer<f32>,
-    /// The input of the next matmul: a norm's output, attention's, or SiLU(gate) × up.
-    pub(crate) inputs: Buffer<bf16>,
-    /// The output of a fused matmul.
-    pub(crate) fused: Buffer<f32>,
-    pub(crate) queries: Buffer<bf16>,
-    pub(crate) sink_queries: Buffer<bf16>,
+    pub(crate) readbacks: Readbacks,
+    /// The plan's blocks. The rows that pad a step to its bucket hold anything, and affect no other row.
+    pub(crate) blocks: Buffer<u8>,
+    /// The results of attention's splits, until they are merged.
     pub(crate) partials: Buffer<f32>,
+    /// The hidden states that the step wants read back.
     pub(crate) states: Buffer<f32>,
     /// This rank's slice of each output's logits.
     pub(crate) logits: Buffer<f32>,
     /// A row for each slot, for logits that are sampled in a later step.
     kept_logits: Buffer<f32>,
-    pool: Buffer<bf16>,
-    layers: usize,
+    vocab_stride: usize,
+    pub(crate) pool: Pool,
 }
 
 impl Workspace {
-    pub(crate) fn new(gpu: &Arc<Gpu>, kernels: &Kernels, shape: &Shape, capacity: Capacity) -> Result<Self> {
-        let Shape { rank, hidden, head_size, intermediate, .. } = *shape;
+    pub(crate) fn new(
+        gpu: &Arc<Gpu>,
+        kernels: &Kernels,
+        program: &Program,
+        plan: &Plan,
+        capacity: Capacity,
+    ) -> Result<Self> {
+        let Program { rank, hidden, vocab, .. } = *program;
         let (tokens, slots) = (bucket(capacity.step_tokens as usize), capacity.slots as usize);
-        let (queries, qkv) = (shape.heads * head_size, (shape.heads + 2 * shape.kv_heads) * head_size);
-        let logits = bucket(slots) * shape.vocab_stride();
-        let (sums, shared) = (Collective::room(rank, hidden, tokens), usize::from(rank.count > 1));
-        let has_sinks = shape.windows.iter().flatten().any(|window| window.sinks > 0);
-        let step = StepUpload::new(gpu, kernels, shape, capacity)?;
+        let vocab_stride = program.vocab_stride();
+        let step = StepUpload::new(gpu, kernels, program, &plan.attention_kinds, capacity)?;
+        let shared_sampling = (rank.count > 1).then(|| SharedSampling::new(gpu, rank, vocab_stride, slots));
         Ok(Self {
             most_tokens: tokens,
             most_outputs: bucket(slots),
-            sampler: Sampler::new(gpu, shape, slots)?,
-            shared_sampling: (rank.count > 1).then(|| SharedSampling::new(gpu, shape, slots)).transpose()?,
-            trays: Trays::new(gpu, slots, tokens * hidden * usize::from(rank.index == 0))?,
-            residual: Buffer::new(gpu, tokens * hidden)?,
-            update: Buffer::new(gpu, sums)?,
-            parts: Buffer::new(gpu, sums * shared)?,
-            inputs: Buffer::new(gpu, tokens * hidden.max(queries).max(intermediate))?,
-            fused: Buffer::new(gpu, tokens * qkv.max(2 * intermediate))?,
-            queries: Buffer::new(gpu, tokens * queries)?,
-            sink_queries: Buffer::new(gpu, tokens * queries * usize::from(has_sinks))?,
-            partials: Buffer::new(gpu, step.planner().partials() * (head_size + 2))?,
+            sampler: Sampler::new(gpu, vocab, rank.count, slots)?,
+            shared_sampling: shared_sampling.transpose()?,
+            readbacks: Readbacks::new(gpu, slots, tokens * hidden * usize::from(rank.index == 0))?,
+            blocks: Buffer::new(gpu, tokens * plan.token_bytes)?,
+            partials: Buffer::new(gpu, step.partial_floats())?,
             states: Buffer::new(gpu, tokens * hidden)?,
-            logits: Buffer::new(gpu, logits)?,
-            kept_logits: Buffer::new(gpu, slots * shape.vocab_stride())?,
-            pool: Buffer::new(gpu, capacity.pages as usize * shape.page_bytes() / size_of::<bf16>())?,
-            layers: shape.layers(),
+            logits: Buffer::new(gpu, bucket(slots) * vocab_stride)?,
+            kept_logits: Buffer::new(gpu, slots * vocab_stride)?,
+            vocab_stride,
+            pool: Pool::new(gpu, &program.cache, capacity.pages as usize)?,
             step,
         })
     }
 
-    /// One layer of the pool.
-    pub(crate) fn pages(&self, layer: usize) -> Address {
-        self.pool.at(self.pool.len() / self.layers * layer)
+    pub(crate) fn address(&self, plan: &Plan, block: Block) -> Address {
+        self.blocks.at(plan.offset(block, self.most_tokens))
     }
 
-    /// Waits for the card, and returns one layer of the pool.
-    pub(crate) fn read_pages(&self, layer: usize) -> Result<Vec<bf16>> {
-        let len = self.pool.len() / self.layers;
-        self.pool.to_vec(layer * len..(layer + 1) * len)
-    }
-
-    /// Queues a copy, as one launch however many layers it covers.
-    pub(crate) fn transfer(&self, kernels: &Kernels, shape: &Shape, transfer: Transfer) -> Result<()> {
-        const THREADS: usize = 256;
-        let copy = |from: Address, to: Address, runs: usize, run_bytes: usize| {
-            let (pitch, width) =
-                (self.pool.len() / self.layers * size_of::<bf16>() / LOAD_BYTES, run_bytes / LOAD_BYTES);
-            let arguments = CopyRuns { from, to, pitch: pitch as u64, width: width as u64 };
-            kernels.copy_runs.launch([width.div_ceil(THREADS), runs, 1], THREADS, arguments)
+    /// Queues a copy, as one launch.
+    pub(crate) fn transfer(&self, kernels: &Kernels, transfer: Transfer) -> Result<()> {
+        let copy = |from: Address, to: Address, words: usize| {
+            let output = arguments::Target::new(to, Address::NULL, words);
+            let input = arguments::Source::new(from, words, words);
+            let arguments = arguments::CopyRows { input, output, wanted: Address::NULL };
+            launch_on_rows(&kernels.copy_rows, 1, output, arguments)
         };
-        let stride = shape.vocab_stride();
-        let row = |rows: &Buffer<f32>, index: u32| rows.at(index as usize * stride);
-        let row_bytes = stride * size_of::<f32>();
+        let row = |rows: &Buffer<f32>, index: u32| rows.at(index as usize * self.vocab_stride);
         match transfer {
             Transfer::Page { from, to } => {
-                let layer_bytes = shape.page_bytes() / self.layers;
-                let [from, to] =
-                    [from, to].map(|page| self.pool.at(page.index() * layer_bytes / size_of::<bf16>()));
-                copy(from, to, self.layers, layer_bytes)
+                copy(self.pool.page(from), self.pool.page(to), self.pool.page_bytes / size_of::<f32>())
             }
             Transfer::KeepLogits { output, slot } => {
-                copy(row(&self.logits, output), row(&self.kept_logits, slot.0), 1, row_bytes)
+                copy(row(&self.logits, output), row(&self.kept_logits, slot.0), self.vocab_stride)
             }
             Transfer::RestoreLogits { slot, output } => {
-                copy(row(&self.kept_logits, slot.0), row(&self.logits, output), 1, row_bytes)
+                copy(row(&self.kept_logits, slot.0), row(&self.logits, output), self.vocab_stride)
             }
         }
     }

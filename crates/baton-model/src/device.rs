@@ -1,4 +1,4 @@
-//! The operations that the forward pass is written over.
+//! What the CPU and the GPU each implement.
 
 use std::time::Duration;
 
@@ -6,43 +6,9 @@ use baton_core::{Capacity, Drawn};
 use baton_engine::{DeviceError, Pick, Step, Transfer};
 use half::bf16;
 
+use crate::program::{MatrixId, VectorId};
+
 type Result<T> = std::result::Result<T, DeviceError>;
-
-/// One rank's shard of a weight: `outputs` rows of `inputs` values, as transformers stores them.
-#[derive(Clone, Copy, Debug)]
-pub struct HostMatrix<'a> {
-    /// The number of rows.
-    pub outputs: usize,
-    /// The length of a row.
-    pub inputs: usize,
-    /// The rows, one after another.
-    pub values: &'a [bf16],
-}
-
-/// What a matrix is for, so that a device can lay it out for that use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    /// The rows of `Shape::vocab_slice`, for `embed`, for `project_logits`, or for both when tied.
-    Vocabulary,
-    /// All query rows, then all key rows, then all value rows.
-    Qkv,
-    /// All gate rows, then all up rows.
-    GateUp,
-    /// The attention's output or the MLP's down projection, with this rank's share of the inputs.
-    Projection,
-}
-
-/// What turns the residual into queries, keys and values.
-pub struct QkvWeights<D: Device> {
-    /// The RMS norm of the residual.
-    pub norm: D::Vector,
-    /// Of [`Role::Qkv`].
-    pub matrix: D::Matrix,
-    /// One value for each row of `matrix`.
-    pub bias: Option<D::Vector>,
-    /// The RMS norms of each query head and each key head, before the rotation.
-    pub head_norms: Option<(D::Vector, D::Vector)>,
-}
 
 /// The results of one [`Device::sample`], which the engine's thread collects while the rank goes on.
 pub trait Receipt: Send + 'static {
@@ -52,24 +18,20 @@ pub trait Receipt: Send + 'static {
     fn wait(self, drawn: &mut Vec<Option<Drawn>>, hidden: &mut Vec<f32>) -> Result<Option<Duration>>;
 }
 
-/// One rank's device. It is made for one [`Shape`](crate::Shape), and lives on its rank's thread.
+/// One rank's device. It is made for one [`Program`](crate::Program), and lives on its rank's thread.
 ///
-/// It owns the activations, so operations name only weights. The residual is f32; matmul inputs,
-/// keys and values may be rounded to bf16. A token's bits must not depend on what else is in its
-/// step, or on where its sequence was cut into rows. All ranks get the same calls in the same order.
-pub trait Device: Sized {
-    /// A matrix in the device's own layout.
-    type Matrix;
-    /// A vector in the device's own layout.
-    type Vector;
+/// It owns the program's buffers, and may fuse neighbouring operations if that changes no bit. A token's bits
+/// must not depend on what else is in its step, or on where its sequence was cut into rows. All ranks get
+/// the same calls in the same order.
+pub trait Device {
     /// See [`Receipt`].
     type Receipt: Receipt;
 
-    /// Copies a matrix in.
-    fn load_matrix(&mut self, role: Role, matrix: HostMatrix<'_>) -> Result<Self::Matrix>;
+    /// Copies in one of the program's matrices, given row after row.
+    fn load_matrix(&mut self, id: MatrixId, values: &[bf16]) -> Result<()>;
 
-    /// Copies a vector in.
-    fn load_vector(&mut self, values: &[f32]) -> Result<Self::Vector>;
+    /// Copies in one of the program's vectors.
+    fn load_vector(&mut self, id: VectorId, values: &[f32]) -> Result<()>;
 
     /// The sizes that suit this device now that the weights are loaded, with a pool of `kv_tokens`
     /// if that is given. The smallest proposal of all ranks counts.
@@ -81,30 +43,8 @@ pub trait Device: Sized {
     /// A function that any thread may call to make this rank's collectives fail instead of waiting.
     fn aborter(&self) -> Box<dyn Fn() + Send + Sync>;
 
-    /// Takes in `step` and runs `pass`, which makes the same calls for every step. So a device may
-    /// record them once and replay them without calling `pass`.
-    fn run(&mut self, step: &Step, pass: impl FnMut(&mut Self) -> Result<()>) -> Result<()>;
-
-    /// Sets the residual to each input's row of `table`, from whichever rank holds it.
-    fn embed(&mut self, table: &Self::Matrix) -> Result<()>;
-
-    /// Norms the residual, projects it, adds the bias, norms the heads and rotates them. Keeps the
-    /// queries, and writes the keys and values to `layer` of their pages.
-    fn project_qkv(&mut self, layer: usize, weights: &QkvWeights<Self>) -> Result<()>;
-
-    /// Attends from the queries to `layer` of the pages, under the layer's window and each row's block.
-    fn attend(&mut self, layer: usize) -> Result<()>;
-
-    /// Norms the residual, projects it, and keeps SiLU(gate) × up.
-    fn project_gated(&mut self, norm: &Self::Vector, gate_up: &Self::Matrix) -> Result<()>;
-
-    /// Projects what `attend` or `project_gated` last kept, sums that over the ranks in their order,
-    /// and adds it to the residual.
-    fn add_projection(&mut self, matrix: &Self::Matrix) -> Result<()>;
-
-    /// Norms the residual, keeps the states that the step wants read back, and computes the logits of
-    /// the step's outputs, gathering every rank's slice.
-    fn project_logits(&mut self, norm: &Self::Vector, head: &Self::Matrix) -> Result<()>;
+    /// Runs the program on `step`.
+    fn run(&mut self, step: &Step) -> Result<()>;
 
     /// Copies within this rank's memory, after all that was queued before.
     fn transfer(&mut self, transfer: Transfer) -> Result<()>;

@@ -1,26 +1,28 @@
-//! Finds, checks and shards checkpoints, and runs the forward pass on any [`Device`].
+//! Finds and checks checkpoints, turns each into a [`Program`], and runs that on any [`Device`].
 //!
 //! [`Checkpoint::open`] turns a folder or a hub id into a checked model, and [`ModelExecutor::start`]
 //! loads that on one device for each rank.
 
-mod architectures;
 mod checkpoint;
 mod config;
 mod device;
 mod error;
 mod executor;
 mod files;
-mod forward;
-mod layout;
+#[cfg(test)]
+mod fixtures;
+mod layers;
+mod load;
+mod models;
 mod profile;
-mod shape;
+pub mod program;
 mod source;
-#[cfg(any(test, feature = "testing"))]
-pub mod testing;
 
+pub use baton_core::Window;
 pub use checkpoint::{Checkpoint, ModelOptions};
-pub use device::{Device, HostMatrix, QkvWeights, Receipt, Role};
+pub use device::{Device, Receipt};
 pub use error::ModelError;
 pub use executor::ModelExecutor;
+pub use layers::AttentionShape;
 pub use profile::{KernelTime, Profile};
-pub use shape::{PAGE_TOKENS, Rank, Rope, Shape, Window};
+pub use program::{PAGE_TOKENS, Program, Rank};

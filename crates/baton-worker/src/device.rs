@@ -48,8 +48,8 @@ fn start_cuda(config: &WorkerConfig, checkpoint: &Checkpoint, ranks: usize) -> R
     })?;
     let cards = cuda.clone();
     let executor =
-        ModelExecutor::start(checkpoint, ranks, config.kv_tokens.map(usize::from), move |shape| {
-            cards.device(shape)
+        ModelExecutor::start(checkpoint, ranks, config.kv_tokens.map(usize::from), move |program| {
+            cards.device(program)
         })?;
     Ok(Started {
         executor,
@@ -73,8 +73,8 @@ fn start_cpu(config: &WorkerConfig, checkpoint: &Checkpoint, ranks: usize) -> Re
     })?;
     let (description, numerics) = (cpu.description(), Some(cpu.fingerprint()));
     let executor =
-        ModelExecutor::start(checkpoint, ranks, config.kv_tokens.map(usize::from), move |shape| {
-            cpu.device(shape)
+        ModelExecutor::start(checkpoint, ranks, config.kv_tokens.map(usize::from), move |program| {
+            cpu.device(program)
         })?;
     Ok(Started { executor, description, numerics, caller_bytes })
 }

@@ -48,8 +48,8 @@ pub(crate) fn start(
     let kv_tokens = config.kv_tokens.map_or(MOST_KV_TOKENS, |tokens| tokens.get().min(MOST_KV_TOKENS));
     let config = WorkerConfig { kv_tokens: NonZeroUsize::new(kv_tokens), ..config.clone() };
     let limits = DraftLimits {
-        vocab: draft.shape().vocab.min(target.shape().vocab) as u32,
-        context: draft.shape().context,
+        vocab: draft.program().vocab.min(target.program().vocab) as u32,
+        context: draft.program().context,
     };
     Ok(Some((device::start(&config, &draft, 1)?.executor, limits)))
 }

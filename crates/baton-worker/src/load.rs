@@ -92,9 +92,9 @@ fn card(
     text: &TextModel,
     processors: &[NamedProcessor],
 ) -> Result<ModelCard> {
-    let shape = checkpoint.shape();
+    let program = checkpoint.program();
     let mut eos: Vec<_> = checkpoint.eos().iter().copied().chain(text.tokenizer().eos()).collect();
-    eos.retain(|token| token.index() < shape.vocab);
+    eos.retain(|token| token.index() < program.vocab);
     eos.sort();
     eos.dedup();
     let detected = text.detected_format();
@@ -113,8 +113,8 @@ fn card(
         name: config.served_name(),
         architecture: checkpoint.architecture().into(),
         revision,
-        context_length: shape.context as u32,
-        vocab_size: shape.vocab as u32,
+        context_length: program.context as u32,
+        vocab_size: program.vocab as u32,
         eos,
         defaults: checkpoint.defaults(),
         diffusion: checkpoint.diffusion(),

@@ -2,12 +2,13 @@
 
 use baton_core::{Draw, TokenId};
 use baton_engine::{Pick, Step};
+use baton_fixtures::{self as fixtures, Expected, REAL_MODEL};
 use baton_model::Checkpoint;
-use baton_model::testing::{self as fixtures, Expected, REAL_MODEL, Reference};
 
 use super::{Conformance, Scenario};
+use crate::interpreter;
 use crate::plain_sampler::log_softmax;
-use crate::{Dice, Driver, Outcome, ensure};
+use crate::{Driver, Outcome, ensure};
 
 /// Limits on the mean absolute error of log-probs.
 const TINY_TOLERANCE: f64 = 0.015;
@@ -50,7 +51,7 @@ impl Conformance<'_> {
         Ok(total)
     }
 
-    /// All logits and hidden states are those of the dense, masked [`Reference`].
+    /// All logits and hidden states are those of the interpreter.
     pub fn matches_reference(&self, scenario: Scenario) -> Outcome {
         let checkpoint = fixtures::open_folder(&fixtures::tiny_model_path(scenario.model), scenario.window)?;
         self.matches_reference_on(&checkpoint, scenario.tokens, scenario.block)
@@ -59,15 +60,16 @@ impl Conformance<'_> {
 
     /// [`Self::matches_reference`] for any model, such as a [`random_checkpoint`](fixtures::random_checkpoint).
     pub fn matches_reference_on(&self, checkpoint: &Checkpoint, tokens: usize, block: u32) -> Outcome {
-        let mut driver = self.driver(checkpoint, tokens)?;
-        let sequence = driver.sequence(Dice::new(1).tokens(tokens, checkpoint.shape().vocab), block);
-        let wanted = Reference::new(checkpoint)?.predict(&sequence.tokens, block as usize)?;
-        let states = driver.watch_alone(&sequence, driver.scorable_rows(tokens, block))?;
+        let reference = Conformance::new(|checkpoint, kv_tokens| {
+            interpreter::device::start(checkpoint, 1, kv_tokens, |plain| plain)
+        });
+        let (states, wanted) =
+            (self.states(checkpoint, tokens, block)?, reference.states(checkpoint, tokens, block)?);
         let mut errors = Vec::new();
-        for (position, state) in states.iter().enumerate() {
-            check_hidden(&state.hidden, &wanted.hidden[position], position)?;
-            let Some(logits) = &state.logits else { continue };
-            let pairs = log_softmax(logits).into_iter().zip(log_softmax(&wanted.logits[position]));
+        for (position, (state, wanted)) in states.iter().zip(&wanted).enumerate() {
+            check_hidden(&state.hidden, &wanted.hidden, position)?;
+            let (Some(logits), Some(wanted)) = (&state.logits, &wanted.logits) else { continue };
+            let pairs = log_softmax(logits).into_iter().zip(log_softmax(wanted));
             let error = mean(pairs.map(|(got, wanted)| (got - wanted).abs()));
             ensure!(error < PEAK * TINY_TOLERANCE, "the log-probs at position {position} are off by {error}");
             errors.push(error);

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 
 use baton_core::Draw;
 use baton_engine::{Pick, Step};
+use baton_fixtures::{self as fixtures, TINY_MODELS};
 use baton_model::Window;
-use baton_model::testing::{self as fixtures, TINY_MODELS};
 
 use super::{Conformance, Scenario};
 use crate::{Dice, Outcome, ensure};

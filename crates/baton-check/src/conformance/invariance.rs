@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use baton_core::PageId;
 use baton_engine::Step;
-use baton_model::testing::{self as fixtures, POISON};
-use baton_model::{PAGE_TOKENS, Window};
+use baton_fixtures::{self as fixtures, POISON};
+use baton_model::{Checkpoint, PAGE_TOKENS, Window};
 
 use super::{Conformance, Scenario};
 use crate::driver::{Sequence, State, cut};
@@ -22,15 +22,31 @@ impl Conformance<'_> {
     /// shares its steps, and in any pages. NaN fills a neighbour, the unwritten ends of its pages, and
     /// the page that stands in for those outside its window.
     pub fn is_invariant(&self, scenario: Scenario) -> Outcome {
-        self.compare_runs(scenario).map_err(|error| format!("{scenario:?}: {error}").into())
+        let checkpoint = fixtures::poisoned(scenario.model, scenario.window, |_| ())?;
+        self.is_invariant_on(&checkpoint, scenario.tokens, scenario.block)
+            .map_err(|error| format!("{scenario:?}: {error}").into())
     }
 
-    fn compare_runs(&self, scenario: Scenario) -> Outcome {
-        let Scenario { model, tokens, window, block } = scenario;
-        let checkpoint = fixtures::poisoned(model, window, |_| ())?;
-        let mut driver = self.driver(&checkpoint, tokens)?;
+    /// Logits and hidden states have the same bits as on `other`, which may have another number of ranks.
+    pub fn has_the_bits_of(
+        &self,
+        other: &Conformance<'_>,
+        checkpoint: &Checkpoint,
+        tokens: usize,
+    ) -> Outcome {
+        compare(
+            &other.states(checkpoint, tokens, 1)?,
+            &self.states(checkpoint, tokens, 1)?,
+            "between the two",
+        )
+    }
+
+    /// [`Self::is_invariant`] for any model of at least 512 tokens. Unless it is [poisoned](fixtures::poisoned),
+    /// the stale values are finite.
+    pub fn is_invariant_on(&self, checkpoint: &Checkpoint, tokens: usize, block: u32) -> Outcome {
+        let mut driver = self.driver(checkpoint, tokens)?;
         let mut dice = Dice::new(2);
-        let mut sequence = driver.sequence(dice.tokens(tokens, POISON.index()), block);
+        let sequence = driver.sequence(dice.tokens(tokens, POISON.index()), block);
         let plain = driver.watch_alone(&sequence, driver.scorable_rows(tokens, block))?;
         ensure!(
             plain.iter().all(|state| state.hidden.iter().all(|x| x.is_finite())),
@@ -40,17 +56,23 @@ impl Conformance<'_> {
         let whole = driver.watch_alone(&sequence, cut(tokens, &[driver.longest_row()]))?;
         compare(&plain, &whole, "in the longest rows")?;
 
-        let stale = driver.sequence(vec![POISON; (sequence.pages.len() + 1) * PAGE_TOKENS], 1);
+        let stale = driver.sequence(vec![POISON; tokens.next_multiple_of(PAGE_TOKENS) + PAGE_TOKENS], 1);
         driver.prefill(&stale, stale.tokens.len())?;
-        sequence.pages = stale.pages;
-        for index in 1..sequence.pages.len() {
-            sequence.pages.swap(index, dice.below(index + 1));
+        // Shuffling also moves pages from one cache group to another.
+        let mut pages = stale.tables.concat();
+        for index in 1..pages.len() {
+            pages.swap(index, dice.below(index + 1));
         }
-        let stand_in = sequence.pages.pop().ok_or("the sequence has no pages")?;
+        let stand_in = pages.pop().ok_or("the sequence has no pages")?;
+        let groups = &checkpoint.program().cache.groups;
+        let mut sequence =
+            Sequence { block, ..Sequence::new(sequence.tokens, groups.len(), &mut pages.into_iter()) };
         let neighbours = neighbours(&mut driver, &mut dice)?;
         let mut crowded = Vec::new();
         for positions in ragged_rows(tokens, block as usize, driver.longest_row()) {
-            drop_unseen_pages(&mut sequence, positions.start, checkpoint.window(), stand_in);
+            for (table, &window) in sequence.tables.iter_mut().zip(groups) {
+                drop_unseen_pages(table, positions.start, window, stand_in);
+            }
             crowded.extend(watch_in_crowd(&mut driver, &sequence, positions, &neighbours, &mut dice)?);
         }
         compare(&plain, &crowded, "in ragged rows, among others, in stale and shuffled pages")
@@ -79,10 +101,10 @@ fn ragged_rows(tokens: usize, block: usize, longest: usize) -> Vec<Range<usize>>
 }
 
 /// Does what the engine does to the pages that no token from `position` on can see.
-fn drop_unseen_pages(sequence: &mut Sequence, position: usize, window: Option<Window>, stand_in: PageId) {
+fn drop_unseen_pages(table: &mut [PageId], position: usize, window: Option<Window>, stand_in: PageId) {
     let Some(Window { span, sinks }) = window else { return };
     let unseen = sinks.div_ceil(PAGE_TOKENS)..(position + 1).saturating_sub(span) / PAGE_TOKENS;
-    unseen.for_each(|page| sequence.pages[page] = stand_in);
+    unseen.for_each(|page| table[page] = stand_in);
 }
 
 /// Short sequences, computed in full so that any part of them can run again. The first is all NaN.

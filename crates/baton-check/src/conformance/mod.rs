@@ -3,20 +3,21 @@
 //! A device's tests make a [`Conformance`] from a function that starts their executor, and call its checks.
 
 mod accuracy;
+#[cfg(test)]
+mod faults;
 mod golden;
 mod invariance;
-#[cfg(test)]
-mod plain_device;
 mod sampling;
 #[cfg(test)]
 mod tests;
 
 use baton_engine::{DeviceError, Executor};
-use baton_model::{Checkpoint, Window};
+use baton_model::{AttentionShape, Checkpoint, Window};
 
 pub use self::accuracy::Agreement;
 pub use self::golden::{GoldenCases, GoldenFile, digest_bits};
-use crate::{Driver, Outcome};
+use crate::driver::State;
+use crate::{Dice, Driver, Outcome};
 
 type Start<'a> = dyn Fn(&Checkpoint, usize) -> Result<Box<dyn Executor>, DeviceError> + 'a;
 
@@ -35,8 +36,29 @@ impl<'a> Conformance<'a> {
 
     /// Starts an executor with room for two sequences of `tokens` and some short ones.
     fn driver(&self, checkpoint: &Checkpoint, tokens: usize) -> Outcome<Driver> {
-        Ok(Driver::new((self.start)(checkpoint, 2 * tokens + 1024)?, checkpoint.shape()))
+        Ok(Driver::new((self.start)(checkpoint, 2 * tokens + 1024)?, checkpoint.program()))
     }
+
+    /// The results for each of a fixed sequence of random tokens.
+    fn states(&self, checkpoint: &Checkpoint, tokens: usize, block: u32) -> Outcome<Vec<State>> {
+        let mut driver = self.driver(checkpoint, tokens)?;
+        let sequence = driver.sequence(Dice::new(1).tokens(tokens, checkpoint.program().vocab), block);
+        driver.watch_alone(&sequence, driver.scorable_rows(tokens, block))
+    }
+}
+
+/// A random model whose layers differ in every size and in their windows. It has four cache groups, and
+/// splits among 1, 2, 3 or 4 ranks, with padded shards on 3 and 4.
+pub fn mixed_layers() -> Outcome<Checkpoint> {
+    let layer = |heads, kv_heads, head_size, window| AttentionShape { heads, kv_heads, head_size, window };
+    let layers = [
+        layer(12, 1, 64, Some(Window { span: 21, sinks: 0 })),
+        layer(12, 12, 32, None),
+        layer(24, 1, 16, Some(Window { span: 16, sinks: 4 })),
+        layer(12, 12, 32, None),
+    ];
+    let sizes = [("hidden_size", 80.into()), ("intermediate_size", 112.into()), ("vocab_size", 701.into())];
+    Ok(baton_fixtures::random_checkpoint(&sizes)?.with_layers(&layers))
 }
 
 /// One sequence of random tokens through one of the tiny models.

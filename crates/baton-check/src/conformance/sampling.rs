@@ -2,7 +2,7 @@
 
 use baton_core::{Draw, LogitEdit, LogitEdits, TokenId};
 use baton_engine::{Pick, Step};
-use baton_model::testing::{self as fixtures, POISON};
+use baton_fixtures::{self as fixtures, POISON};
 
 use super::Conformance;
 use crate::sampling::{check_draw, check_random_draws};

@@ -1,79 +1,93 @@
 use baton_core::{Draw, LogitEdit, LogitEdits, NoiseKey, TokenId};
-use baton_model::testing::{
-    Expected, Prediction, Reference, TINY_MODELS, expected, open_fixture, random_checkpoint,
-};
+use baton_fixtures::{Expected, TINY_MODELS, expected, open_fixture, random_checkpoint};
+use baton_model::program::ProbeWidths;
 use serde::Deserialize;
 
-use super::accuracy::{mean, relative_distance};
-use super::plain_device::{self, Fault};
+use super::accuracy::relative_distance;
+use super::faults::{Fault, FaultyDevice};
 use super::*;
-use crate::plain_draw;
-use crate::plain_sampler::{arg_max, cool, edit, filter, log_softmax};
+use crate::interpreter::device::{self, InterpreterDevice};
+use crate::plain_sampler::{cool, edit, filter, log_softmax};
+use crate::{Trial, plain_draw};
 
 fn kit(ranks: usize, fault: Option<Fault>) -> Conformance<'static> {
-    Conformance::new(move |checkpoint, kv_tokens| plain_device::start(checkpoint, ranks, kv_tokens, fault))
+    Conformance::new(move |checkpoint, kv_tokens| {
+        device::start(checkpoint, ranks, kv_tokens, move |plain| FaultyDevice::new(plain, fault))
+    })
 }
 
 const SHORT: Scenario = Scenario { tokens: 48, ..Scenario::of("llama3") };
+const MIXED: Scenario = Scenario { tokens: 80, ..Scenario::of("qwen2-mixed") };
 
 fn short_masks() -> [Scenario; 5] {
     Scenario::masks(SHORT.model).map(|scenario| Scenario { tokens: SHORT.tokens, ..scenario })
 }
 
 #[test]
-fn the_reference_gives_what_transformers_gives_for_every_published_form() {
+fn every_program_and_its_shards_compute_what_transformers_does() {
     for model in TINY_MODELS {
-        let reference = Reference::new(&open_fixture(model).unwrap()).unwrap();
-        for case in expected::<Expected>(model).unwrap() {
-            let Prediction { logits, hidden } = reference.predict(&case.tokens, 1).unwrap();
-            let scored =
-                logits.iter().zip(&case.tokens[1..]).map(|(logits, next)| log_softmax(logits)[next.index()]);
-            let error =
-                mean(scored.zip(&case.logprobs).map(|(got, &wanted)| (got - f64::from(wanted)).abs()));
-            assert!(error < 2e-5, "{model}: {error}");
-            assert!(relative_distance(hidden.last().unwrap(), &case.last_hidden) < 1e-4, "{model}");
-            let greedy = logits.iter().map(|logits| TokenId(arg_max(logits).unwrap() as u32));
-            assert!(greedy.zip(&case.greedy).all(|(got, &wanted)| got == wanted), "{model}");
+        // These are stored in f16 and f32, and so are rounded as they load.
+        let is_rounded = ["llama2", "qwen2"].contains(&model);
+        let most_ranks = if ["llama", "qwen3"].contains(&model) { 4 } else { 2 };
+        for ranks in [1, most_ranks] {
+            let agreement = kit(ranks, None).matches_transformers(model, None).unwrap();
+            assert_eq!(agreement.tokens, 149);
+            let is_exact = agreement.near_ties == 0 && agreement.mean_error < 2e-5;
+            assert!(is_exact || is_rounded, "{model} on {ranks}: {agreement:?}");
         }
-    }
-}
-
-#[test]
-fn shards_together_compute_what_transformers_does() {
-    for (model, ranks) in
-        [("llama", 4), ("llama2", 2), ("llama3", 1), ("mistral", 1), ("qwen2", 2), ("qwen3", 2)]
-    {
-        assert_eq!(kit(ranks, None).matches_transformers(model, None).unwrap().tokens, 149);
+        if is_rounded {
+            continue;
+        }
+        let case = expected::<Expected>(model).unwrap().remove(0);
+        let mut driver = kit(1, None).driver(&open_fixture(model).unwrap(), case.tokens.len()).unwrap();
+        let rows = driver.scorable_rows(case.tokens.len(), 1);
+        let sequence = driver.sequence(case.tokens, 1);
+        let last = driver.watch_alone(&sequence, rows).unwrap().pop().unwrap();
+        assert!(relative_distance(&last.hidden, &case.last_hidden) < 1e-4, "{model}");
     }
 }
 
 #[test]
 fn random_weights_are_one_model_on_every_rank_count() {
-    let sizes = [
-        ("num_attention_heads", 6),
-        ("num_key_value_heads", 3),
-        ("intermediate_size", 96),
-        ("vocab_size", 701),
+    let changes = [
+        ("model_type", "qwen2".into()),
+        ("num_attention_heads", 6.into()),
+        ("num_key_value_heads", 3.into()),
+        ("intermediate_size", 96.into()),
+        ("vocab_size", 701.into()),
     ];
-    let mut changes = sizes.map(|(key, size)| (key, size.into())).to_vec();
-    changes.push(("model_type", "qwen2".into()));
-    let checkpoint = random_checkpoint(&changes).unwrap();
-    for ranks in [1, 3, 6] {
-        kit(ranks, None).matches_reference_on(&checkpoint, 12, 1).unwrap();
+    let (biased, mixed) = (random_checkpoint(&changes).unwrap(), mixed_layers().unwrap());
+    assert_eq!(mixed.program().cache.groups.len(), 4);
+    for (checkpoint, ranks) in [(&biased, 3), (&biased, 6), (&mixed, 3), (&mixed, 4)] {
+        kit(ranks, None).matches_reference_on(checkpoint, 12, 1).unwrap();
     }
 }
 
 #[test]
-fn a_correct_device_matches_the_reference_under_every_mask() {
-    short_masks().into_iter().for_each(|scenario| kit(1, None).matches_reference(scenario).unwrap());
+fn a_trial_names_the_kernel_that_is_wrong() {
+    let probes = mixed_layers().unwrap().program().probes(ProbeWidths::Narrow);
+    let last_finding = |fault| {
+        let make = |probe: &_| Ok(FaultyDevice::new(InterpreterDevice::alone(probe), fault));
+        let finding = Trial::new(&probes[2], make).unwrap().check_kernels().pop().unwrap();
+        (finding.subject, finding.outcome.is_ok())
+    };
+    assert_eq!(last_finding(None), ("Embed (from slots)".into(), true));
+    for (fault, subject) in [
+        (Fault::SwapsGateAndUp, "Activate (activated)"),
+        (Fault::RotatesSinksInPlace, "Rope (q_proj_for_sinks)"),
+        (Fault::WidensWindow, "WriteKv and KeepWanted and Attend (attended, windowed)"),
+        (Fault::ForgetsSlots, "Embed (from slots)"),
+    ] {
+        assert_eq!(last_finding(Some(fault)), (subject.into(), false));
+    }
 }
 
 #[test]
 fn a_correct_device_is_invariant() {
     let [_, sinks, _, blocks, _] = short_masks();
-    [sinks, blocks].into_iter().for_each(|scenario| kit(1, None).is_invariant(scenario).unwrap());
+    [sinks, blocks, MIXED].into_iter().for_each(|scenario| kit(1, None).is_invariant(scenario).unwrap());
     kit(2, None).feeds_tokens_through_slots(SHORT.model).unwrap();
-    kit(2, None).copies_pages_and_keeps_logits(SHORT.model).unwrap();
+    kit(2, None).copies_pages_and_keeps_logits(MIXED.model).unwrap();
 }
 
 #[test]
@@ -87,20 +101,25 @@ fn every_planted_fault_is_caught() {
     let [window, sinks, _, blocks, _] = short_masks();
     let with = |fault| kit(1, Some(fault));
     let caught = |outcome: Outcome, symptom: &str| {
-        let message = outcome.unwrap_err().to_string();
+        let message = outcome.expect_err(symptom).to_string();
         assert!(message.contains(symptom), "{message}");
     };
-    caught(kit(2, Some(Fault::SkipsAllReduce)).matches_reference(SHORT), "position 0");
+    caught(with(Fault::SwapsGateAndUp).matches_reference(SHORT), "position 0");
+    caught(with(Fault::UsesOnePageTable).matches_reference(MIXED), "position 64");
+    caught(
+        with(Fault::WidensWindow).has_the_bits_of(&kit(1, None), &mixed_layers().unwrap(), 24),
+        "position 20",
+    );
     caught(with(Fault::WidensWindow).matches_reference(window), "position 2");
     caught(with(Fault::RotatesSinksInPlace).matches_reference(sinks), "position 2");
     caught(with(Fault::IgnoresBlocks).matches_reference(blocks), "position 0");
-    caught(with(Fault::MasksByMultiplying).is_invariant(SHORT), "stale");
+    caught(with(Fault::ReadsFreedPages).is_invariant(MIXED), "stale");
     caught(with(Fault::DependsOnBatch).is_invariant(SHORT), "among others");
     caught(with(Fault::ForgetsSlots).feeds_tokens_through_slots(SHORT.model), "through its slot");
-    caught(with(Fault::CopiesOneLayer).copies_pages_and_keeps_logits(SHORT.model), "a copied page");
+    caught(with(Fault::SkipsPageCopies).copies_pages_and_keeps_logits(SHORT.model), "a copied page");
     caught(with(Fault::KeepsOneMoreThanTopK).samples_as_the_plain_sampler(333, 300), "plain sampler");
     caught(with(Fault::IgnoresMinP).samples_as_the_plain_sampler(333, 300), "plain sampler");
-    caught(with(Fault::SamplesNan).samples_ties_and_failures(), "output 0");
+    caught(with(Fault::DrawsFromNan).samples_ties_and_failures(), "plain sampler None");
 }
 
 #[derive(Deserialize)]

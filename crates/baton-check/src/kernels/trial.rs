@@ -1,14 +1,13 @@
-//! Runs one random layer on a device, and keeps what each kernel gave.
-
-use std::collections::HashMap;
+//! Runs a probe on a device, and keeps what each kernel gave.
 
 use baton_core::{Capacity, Drawn, PageId};
 use baton_engine::{DeviceError, Pick, Step};
-use baton_model::{PAGE_TOKENS, Rank, Receipt, Shape, Window};
+use baton_model::program::{BufferId, Op};
+use baton_model::{PAGE_TOKENS, Program, Receipt};
 
-use super::weights::{DeviceWeights, HostWeights};
-use super::{Activation, Inspect};
+use super::{Inspect, KernelTrace, weights};
 use crate::driver::Sequence;
+use crate::interpreter::Interpreter;
 use crate::{Dice, Outcome};
 
 /// The tokens of the long sequence, which a GPU's attention cuts into two splits.
@@ -19,52 +18,89 @@ const BLOCK: u32 = 4;
 const PAGES: u32 = LONG.div_ceil(PAGE_TOKENS) as u32;
 pub(super) const OUTPUTS: u32 = SHORT as u32;
 
-/// What the device showed of one step.
-pub(super) type Activations = HashMap<Activation, Vec<f32>>;
+/// All that a device showed of one step.
+pub(super) struct Trace {
+    pub(super) kernels: Vec<KernelTrace>,
+    pub(super) hidden: Vec<f32>,
+    pub(super) logits: Vec<f32>,
+}
 
-/// A random layer on one device.
+impl Trace {
+    /// The values of `buffer` from each kernel that stored them, with its index. A later copy may be rounded.
+    pub(super) fn copies_of(&self, buffer: BufferId) -> impl Iterator<Item = (usize, &[f32])> {
+        self.kernels.iter().enumerate().filter_map(move |(index, kernel)| {
+            let (_, values) = kernel.results.iter().find(|(shown, _)| *shown == buffer)?;
+            Some((index, &values[..]))
+        })
+    }
+
+    /// The first copy of a buffer that every device must show.
+    pub(super) fn require(&self, buffer: BufferId) -> Outcome<(usize, &[f32])> {
+        Ok(self
+            .copies_of(buffer)
+            .next()
+            .ok_or("the device does not show the results of its embedding and its attention")?)
+    }
+
+    /// The kernels that can be at fault for a result of kernel `last`: it, and those just before it
+    /// that showed nothing.
+    pub(super) fn suspects(&self, last: usize) -> String {
+        let shown = self.kernels[..last].iter().rposition(|kernel| !kernel.results.is_empty());
+        let first = shown.map_or(0, |shown| shown + 1);
+        let mut names: Vec<&str> =
+            self.kernels[first..=last].iter().map(|kernel| kernel.name.as_str()).collect();
+        names.dedup();
+        names.join(" and ")
+    }
+}
+
+/// One of a model's [probes](Program::probes), with random weights, on a device and on the interpreter.
 pub struct Trial<D: Inspect> {
-    pub(super) shape: Shape,
-    pub(super) host: HostWeights,
-    weights: DeviceWeights<D>,
+    pub(super) interpreter: Interpreter,
     long: Sequence,
     short: Sequence,
-    /// What each layer's attention gave in the prefill, once the kernels have been checked.
-    pub(super) attended: Vec<Vec<f32>>,
+    /// What the device showed of the prefill, once the kernels have been checked.
+    pub(super) checked_prefill: Option<Trace>,
     /// A caller may change how it computes, to compare the ways.
     pub device: D,
 }
 
 impl<D: Inspect> Trial<D> {
-    /// Loads a layer with the widths of `model` on the device that `make_device` gives for it. The layer
-    /// runs as number 0, which is causal, and as number 1, which has a window with sinks.
+    /// Loads `probe` on the device that `make_device` gives for it.
     pub fn new(
-        model: &Shape,
-        make_device: impl FnOnce(&Shape) -> Result<D, DeviceError>,
+        probe: &Program,
+        make_device: impl FnOnce(&Program) -> Result<D, DeviceError>,
     ) -> Result<Self, DeviceError> {
-        let shape = Shape {
-            rank: Rank { index: 0, count: 1 },
-            windows: vec![None, Some(Window { span: 37, sinks: 3 })],
-            context: LONG,
-            // Too small to change a mean square, which keeps the first norm exact.
-            norm_epsilon: 1e-9,
-            ..model.clone()
+        let mut probe = probe.clone();
+        probe.context = LONG;
+        for op in &mut probe.ops {
+            if let Op::Norm(norm) = op {
+                // Too small to change a mean square, which keeps the first norm exact.
+                norm.epsilon = 1e-9;
+            }
+        }
+        let mut device = make_device(&probe)?;
+        let mut interpreter = Interpreter::new(&probe);
+        weights::load(&probe, &mut device, &mut interpreter)
+            .map_err(|error| DeviceError(error.to_string()))?;
+        let groups = probe.cache.groups.len() as u32;
+        let capacity = Capacity {
+            page_tokens: PAGE_TOKENS as u32,
+            pages: 2 * PAGES * groups,
+            slots: OUTPUTS,
+            step_tokens: (LONG + SHORT) as u32,
         };
-        let host = HostWeights::new(&shape);
-        let mut device = make_device(&shape)?;
-        let weights = host.load(&mut device)?;
-        let (page_tokens, step_tokens) = (PAGE_TOKENS as u32, (LONG + SHORT) as u32);
-        device.reserve(Capacity { page_tokens, pages: 2 * PAGES, slots: OUTPUTS, step_tokens })?;
+        device.reserve(capacity)?;
+        interpreter.allocate(capacity);
 
-        // The pages of the two interleave, and run backwards.
+        // The pages of the two sequences interleave, and run backwards.
         let mut dice = Dice::new(8);
-        let mut sequence = |length, first_page, block| Sequence {
-            tokens: dice.tokens(length, shape.vocab),
-            pages: (0..PAGES).rev().map(|page| PageId(2 * page + first_page)).collect(),
-            block,
+        let mut sequence = |length, first_page| {
+            let mut pages = (0..PAGES * groups).rev().map(|page| PageId(2 * page + first_page));
+            Sequence::new(dice.tokens(length, probe.vocab), groups as usize, &mut pages)
         };
-        let (long, short) = (sequence(LONG, 0, 1), sequence(SHORT, 1, BLOCK));
-        Ok(Self { shape, host, weights, long, short, attended: Vec::new(), device })
+        let (long, short) = (sequence(LONG, 0), Sequence { block: BLOCK, ..sequence(SHORT, 1) });
+        Ok(Self { interpreter, long, short, checked_prefill: None, device })
     }
 
     /// Both sequences whole, with logits for some tokens of each.
@@ -92,74 +128,30 @@ impl<D: Inspect> Trial<D> {
         step
     }
 
-    /// The logits of a decode in which nothing is inspected, so that a device may replay it as a graph.
+    /// The logits of a decode in which nothing is traced, so that a device may replay it as a graph.
     pub(super) fn decode_logits(&mut self) -> Outcome<Vec<f32>> {
-        self.run(0, &self.decode(), |_, _| Ok(()))?;
+        let step = self.decode();
+        self.device.run(&step)?;
         let mut logits = Vec::new();
         self.device.read_logits(0, &mut logits)?;
         self.draw(&[])?;
         Ok(logits)
     }
 
-    pub(super) fn attend(&mut self, layer: usize, step: &Step) -> Outcome<Vec<f32>> {
-        let attended = self.inspect(layer, step)?.remove(&Activation::Attended(layer));
-        Ok(attended.ok_or("the device does not show what attention gave")?)
-    }
-
-    /// Runs `step`, and returns every activation that the device shows.
-    pub(super) fn inspect(&mut self, layer: usize, step: &Step) -> Outcome<Activations> {
-        let mut shown = Activations::new();
-        self.run(layer, step, |device, activations| {
-            for &activation in activations {
-                // A kernel's fault comes to light at the first wait after it.
-                let values = device.read(activation, step).map_err(|error| {
-                    let kernels: Vec<_> = activations.iter().map(|&each| device.kernel_name(each)).collect();
-                    DeviceError(format!("in {}, {error}", kernels.join(" or ")))
-                })?;
-                shown.extend(values.map(|values| (activation, values)));
-            }
-            Ok(())
-        })?;
-        let (mut logits, mut row) = (Vec::new(), Vec::new());
+    pub(super) fn trace(&mut self, step: &Step) -> Outcome<Trace> {
+        let mut trace = Trace { kernels: self.device.trace(step)?, hidden: Vec::new(), logits: Vec::new() };
+        let mut row = Vec::new();
         for output in 0..step.outputs.len() as u32 {
             self.device.read_logits(output, &mut row)?;
-            logits.extend(&row);
+            trace.logits.extend(&row);
         }
-        let mut hidden = Vec::new();
-        self.device.sample(&[])?.wait(&mut Vec::new(), &mut hidden)?;
-        shown.extend([(Activation::Hidden, hidden), (Activation::Logits, logits)]);
-        Ok(shown)
+        self.device.sample(&[])?.wait(&mut Vec::new(), &mut trace.hidden)?;
+        Ok(trace)
     }
 
     pub(super) fn draw(&mut self, picks: &[Pick]) -> Outcome<Vec<Option<Drawn>>> {
         let mut drawn = Vec::new();
         self.device.sample(picks)?.wait(&mut drawn, &mut Vec::new())?;
         Ok(drawn)
-    }
-
-    /// The forward pass. It calls `after` with the results of each operation.
-    fn run(
-        &mut self,
-        layer: usize,
-        step: &Step,
-        mut after: impl FnMut(&mut D, &[Activation]) -> Result<(), DeviceError>,
-    ) -> Result<(), DeviceError> {
-        use Activation::*;
-        let weights = &self.weights;
-        self.device.run(step, |device| {
-            device.embed(&weights.embedding)?;
-            after(device, &[Embedded])?;
-            device.project_qkv(layer, &weights.qkv)?;
-            after(device, &[Normed, Qkv, Rotated(layer)])?;
-            device.attend(layer)?;
-            after(device, &[Attended(layer)])?;
-            device.add_projection(&weights.output)?;
-            after(device, &[AfterAttention])?;
-            device.project_gated(&weights.qkv.norm, &weights.gate_up)?;
-            after(device, &[MlpNormed, GateUp, Gated])?;
-            device.add_projection(&weights.down)?;
-            after(device, &[AfterMlp])?;
-            device.project_logits(&weights.final_norm, &weights.embedding)
-        })
     }
 }

@@ -1,11 +1,14 @@
 //! The pool of KV pages.
 //!
-//! A page is contiguous over all layers, so memory becomes resident a page at a time. Within it, each
-//! KV head of each layer has its keys and then its values, both as vectors of bf16 pairs. A vector of
+//! A page is contiguous over the layers of a cache group, so memory becomes resident a page at a time. In a
+//! layer's part, each KV head has its keys and then its values, both as vectors of bf16 pairs. A vector of
 //! keys is two elements of all sixteen tokens. A vector of values is sixteen elements of two tokens.
+//!
+//! A page may hold what any group left in it earlier, so kernels never use the places of unseen tokens.
 
 use baton_core::PageId;
-use baton_model::{PAGE_TOKENS, Shape};
+use baton_model::PAGE_TOKENS;
+use baton_model::program::{Cache, KvLayer};
 
 use crate::CpuError;
 use crate::lanes::{LANES, prefetch_near};
@@ -19,9 +22,6 @@ pub(crate) struct KvCache {
     start: *mut f32,
     pages: usize,
     page_words: usize,
-    layers: usize,
-    kv_heads: usize,
-    head_size: usize,
 }
 
 // SAFETY: `start` points into the cache's own memory, and writing through it is `unsafe`.
@@ -32,29 +32,20 @@ unsafe impl Send for KvCache {}
 impl KvCache {
     /// The bytes from one page to the next. Large pages are an odd number of 4 KiB apart, or one
     /// head's parts of all pages would compete for the same few cache sets.
-    pub(crate) fn page_stride(shape: &Shape) -> usize {
-        let bytes = shape.page_bytes();
+    pub(crate) fn page_stride(cache: &Cache) -> usize {
+        let bytes = cache.page_bytes;
         if bytes < 64 << 10 { bytes } else { (bytes.div_ceil(4096) | 1) * 4096 }
     }
 
-    pub(crate) fn new(shape: &Shape, pages: usize) -> Result<Self, CpuError> {
-        let page_words = Self::page_stride(shape) / 4;
+    pub(crate) fn new(cache: &Cache, pages: usize) -> Result<Self, CpuError> {
+        let page_words = Self::page_stride(cache) / 4;
         let mut memory = Buffer::new(pages.saturating_mul(page_words))?;
-        let Shape { kv_heads, head_size, .. } = *shape;
-        Ok(Self {
-            start: memory.as_mut_ptr(),
-            _memory: memory,
-            pages,
-            page_words,
-            layers: shape.layers(),
-            kv_heads,
-            head_size,
-        })
+        Ok(Self { start: memory.as_mut_ptr(), _memory: memory, pages, page_words })
     }
 
     pub(crate) fn copy_page(&mut self, from: PageId, to: PageId) {
-        let (from, to) = (self.keys(from, 0, 0), self.keys(to, 0, 0));
-        // SAFETY: `keys` has checked that both pages lie in the pool, and `self` is not shared.
+        let (from, to) = (self.page(from), self.page(to));
+        // SAFETY: `page` has checked that both pages lie in the pool, and `self` is not shared.
         unsafe { to.copy_from(from, self.page_words) };
     }
 
@@ -65,10 +56,17 @@ impl KvCache {
     }
 
     #[inline(always)]
-    pub(super) fn keys(&self, page: PageId, layer: usize, head: usize) -> *mut f32 {
-        assert!(page.index() < self.pages && layer < self.layers && head < self.kv_heads);
-        let within = (layer * self.kv_heads + head) * 2 * Self::half_words(self.head_size);
-        self.start.wrapping_add(page.index() * self.page_words + within)
+    fn page(&self, page: PageId) -> *mut f32 {
+        assert!(page.index() < self.pages);
+        self.start.wrapping_add(page.index() * self.page_words)
+    }
+
+    #[inline(always)]
+    pub(super) fn keys(&self, page: PageId, layer: &KvLayer, head: usize) -> *mut f32 {
+        let head_words = 2 * Self::half_words(layer.head_size);
+        let within = layer.offset / 4 + head * head_words;
+        assert!(head < layer.kv_heads && within + head_words <= self.page_words);
+        self.page(page).wrapping_add(within)
     }
 
     /// Rounds one head's key and value, and writes them as those of `position`, which lies in `page`.
@@ -79,15 +77,15 @@ impl KvCache {
     pub(super) unsafe fn write(
         &self,
         (page, position): (PageId, usize),
-        (layer, head): (usize, usize),
+        (layer, head): (&KvLayer, usize),
         key: &[f32],
         value: &[f32],
     ) {
         let (keys, token) = (self.keys(page, layer, head), position % PAGE_TOKENS);
-        let values = keys.wrapping_add(Self::half_words(self.head_size) + token / 2 * self.head_size);
+        let values = keys.wrapping_add(Self::half_words(layer.head_size) + token / 2 * layer.head_size);
         // Stores that miss the cache would wait one after another.
-        (0..self.head_size / 2).for_each(|pair| prefetch_near(keys.wrapping_add(pair * LANES)));
-        let stretches = key[..self.head_size].as_chunks().0.iter().zip(value.as_chunks().0);
+        (0..layer.head_size / 2).for_each(|pair| prefetch_near(keys.wrapping_add(pair * LANES)));
+        let stretches = key[..layer.head_size].as_chunks().0.iter().zip(value.as_chunks().0);
         for (stretch, (key, value)) in stretches.enumerate() {
             for (index, pair) in bytemuck::cast::<_, [u32; 8]>(to_bf16(key)).into_iter().enumerate() {
                 // SAFETY: `keys` has checked the bounds; the rest is the caller's promise.

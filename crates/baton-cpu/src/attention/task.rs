@@ -3,25 +3,24 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use baton_model::{PAGE_TOKENS, Shape};
+use baton_model::program::Op;
+use baton_model::{PAGE_TOKENS, Program};
 
 use super::cache::KvCache;
+use super::heads::HeadScratch;
 use super::prefetch::Prefetcher;
 use super::products::{Block, Scores, Values};
-use super::rope::rotate;
 use super::softmax::Softmax;
+use super::spans::Span;
 use super::{Attention, BLOCK_KEYS, SPAN_QUERIES};
 use crate::CpuError;
-use crate::batch::Span;
 use crate::lanes::{LANES, Lanes, TILE_ROWS, lines, lines_mut};
-use crate::matmul::InputWriter;
 use crate::memory::Buffer;
+use crate::rows::Writer;
 use crate::tile::{Strided, cover, row_tiles};
 
 /// One thread's working space. A row is one query head of one token.
 pub(crate) struct AttentionScratch {
-    /// One head, after its rotation.
-    pub(super) rotated: Buffer,
     queries: Buffer,
     sums: Buffer,
     softmaxes: Vec<Softmax>,
@@ -34,12 +33,18 @@ pub(crate) struct AttentionScratch {
 }
 
 impl AttentionScratch {
-    pub(crate) fn new(shape: &Shape) -> Result<Self, CpuError> {
-        let rows = SPAN_QUERIES.max(shape.heads / shape.kv_heads);
+    pub(crate) fn new(program: &Program) -> Result<Self, CpuError> {
+        let (mut rows, mut head_size) = (SPAN_QUERIES, 0);
+        for op in &program.ops {
+            if let Op::Attend(attend) = op {
+                let layer = program[attend.layer];
+                rows = rows.max(program[attend.queries].width / layer.head_size / layer.kv_heads);
+                head_size = head_size.max(layer.head_size);
+            }
+        }
         Ok(Self {
-            rotated: Buffer::new(shape.head_size)?,
-            queries: Buffer::new(rows * shape.head_size)?,
-            sums: Buffer::new(rows * shape.head_size)?,
+            queries: Buffer::new(rows * head_size)?,
+            sums: Buffer::new(rows * head_size)?,
             softmaxes: vec![Softmax::EMPTY; rows],
             visible: Vec::with_capacity(rows),
             scores: Buffer::new(TILE_ROWS * BLOCK_KEYS)?,
@@ -58,26 +63,24 @@ enum Keys {
 
 pub(super) struct Task<'a> {
     pub(super) attention: &'a Attention<'a>,
-    pub(super) qkv: &'a [f32],
     pub(super) span: &'a Span,
     pub(super) kv_head: usize,
     /// The span and KV head that this thread is likely to take next.
     pub(super) next: Option<(&'a Span, usize)>,
     pub(super) scratch: &'a mut AttentionScratch,
+    pub(super) head_scratch: &'a mut HeadScratch,
 }
 
 impl Task<'_> {
     /// # Safety
     /// No other thread writes this span's columns for this KV head to `output`.
     #[inline(always)]
-    pub(super) unsafe fn run<L: Lanes>(&mut self, lanes: L, output: &InputWriter<'_>) {
-        let Shape { heads, kv_heads, head_size, .. } = *self.attention.shape;
-        let group = heads / kv_heads;
-        let rows = self.span.tokens.len() * group;
+    pub(super) unsafe fn run<L: Lanes>(&mut self, lanes: L, output: &Writer<'_>) {
+        let (head_size, group) = (self.attention.layer.head_size, self.attention.queries_per_kv_head());
+        let rows = self.span.rows.len() * group;
         self.scratch.sums[..rows * head_size].fill(0.0);
         self.scratch.softmaxes[..rows].fill(Softmax::EMPTY);
-        let has_sinks =
-            self.attention.shape.windows[self.attention.layer].is_some_and(|window| window.sinks > 0);
+        let has_sinks = self.attention.layer.window.is_some_and(|window| window.sinks > 0);
         for keys in &[Keys::Sinks, Keys::Recent][usize::from(!has_sinks)..] {
             self.prepare_queries(lanes, *keys);
             self.walk_blocks(lanes);
@@ -85,7 +88,7 @@ impl Task<'_> {
         for (row, sums) in self.scratch.sums.chunks_exact(head_size).take(rows).enumerate() {
             let normalizer = self.scratch.softmaxes[row].normalizer(lanes);
             let (token, column) =
-                (self.span.first_row + row / group, (self.kv_head * group + row % group) * head_size);
+                (self.span.rows.start + row / group, (self.kv_head * group + row % group) * head_size);
             for (line, sums) in lines(sums).iter().enumerate() {
                 // SAFETY: the caller's promise.
                 unsafe {
@@ -95,28 +98,26 @@ impl Task<'_> {
         }
     }
 
-    /// Rotates and scales the queries, and notes which of `keys` each sees.
+    /// Scales the queries that score `keys`, and notes which of those each sees.
     #[inline(always)]
     fn prepare_queries<L: Lanes>(&mut self, lanes: L, keys: Keys) {
-        let Attention { shape, batch, layer, .. } = *self.attention;
-        let (head_size, group, scratch) = (shape.head_size, shape.heads / shape.kv_heads, &mut *self.scratch);
+        let (attention, scratch) = (self.attention, &mut *self.scratch);
+        let (head_size, group) = (attention.layer.head_size, attention.queries_per_kv_head());
         let (sinks, window) =
-            shape.windows[layer].map_or((0, usize::MAX), |window| (window.sinks, window.span));
-        let scale = lanes.splat(LOG2_E / (head_size as f32).sqrt());
+            attention.layer.window.map_or((0, usize::MAX), |window| (window.sinks, window.span));
+        let scale = lanes.splat(LOG2_E / attention.score_divisor);
         scratch.visible.clear();
-        for (token, position) in self.span.tokens.clone().zip(self.span.position..) {
+        for (row, position) in self.span.rows.clone().zip(self.span.position..) {
             let end = (position + 1).next_multiple_of(self.span.block);
             let slid = (position + 1).saturating_sub(window);
-            let (visible, angles) = match keys {
-                Keys::Sinks if slid > sinks => (0..sinks, batch.sink_angles(layer)),
-                Keys::Sinks => (0..sinks.min(end), batch.angles(token)),
-                Keys::Recent => (slid.max(sinks).min(end)..end, batch.angles(token)),
+            let (visible, queries) = match keys {
+                Keys::Sinks => (0..sinks.min(end), &attention.sink_queries),
+                Keys::Recent => (slid.max(sinks).min(end)..end, &attention.queries),
             };
-            let queries = &self.qkv[token * super::qkv_width(shape) + self.kv_head * group * head_size..];
-            for query in queries.chunks_exact(head_size).take(group) {
-                rotate(query, angles, &mut scratch.rotated);
+            for head in self.kv_head * group..(self.kv_head + 1) * group {
+                let query = queries.read(lanes, row, head, self.head_scratch);
                 let to = &mut scratch.queries[scratch.visible.len() * head_size..];
-                for (line, to) in lines(&scratch.rotated).iter().zip(to.chunks_exact_mut(L::words(LANES))) {
+                for (line, to) in lines(query).iter().zip(to.chunks_exact_mut(L::words(LANES))) {
                     lanes.store_inputs(to, lanes.mul(lanes.load(line), scale));
                 }
                 scratch.visible.push(visible.clone());
@@ -131,7 +132,7 @@ impl Task<'_> {
         if all.is_empty() {
             return;
         }
-        let (attention, head_size) = (self.attention, self.attention.shape.head_size);
+        let (attention, head_size) = (self.attention, self.attention.layer.head_size);
         let first = all.start / BLOCK_KEYS * BLOCK_KEYS;
         let locate =
             |start| attention.locate((self.span, self.kv_head), start, pages_of(&within(&all, start)));

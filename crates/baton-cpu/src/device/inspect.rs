@@ -1,36 +1,33 @@
 //! What the CPU device shows to the check of its kernels.
 
-use baton_check::{Activation, Inspect};
+use baton_check::{Inspect, KernelTrace};
 use baton_engine::Step;
+use baton_model::program::BufferId;
 
 use super::{CpuDevice, Result};
-use crate::lanes::with_lanes;
+use crate::lanes::{Kernels, with_lanes};
+use crate::workspace::Sources;
 
 impl Inspect for CpuDevice {
-    fn kernel_name(&self, activation: Activation) -> String {
-        use Activation::*;
-        let name = match activation {
-            Embedded => "embed",
-            Normed | MlpNormed | Hidden => "norm",
-            Qkv | AfterAttention | GateUp | AfterMlp | Logits => "matmul",
-            Rotated(_) => "rope",
-            Attended(_) => "attention",
-            Gated => "gate",
-            Drawn => "sampler",
-        };
-        name.to_owned()
-    }
+    const SAMPLER: &'static str = "sampler";
 
-    fn read(&mut self, activation: Activation, step: &Step) -> Result<Option<Vec<f32>>> {
-        use Activation::*;
-        let work = &self.work;
-        Ok(match activation {
-            Embedded | AfterAttention | AfterMlp => {
-                Some(work.residual[..step.inputs.len() * self.shape.hidden].to_vec())
-            }
-            Normed | MlpNormed => Some(with_lanes!(self.kernels, |lanes| work.normed.to_vec(lanes))),
-            Attended(_) | Gated => Some(with_lanes!(self.kernels, |lanes| work.kept.to_vec(lanes))),
-            _ => None,
-        })
+    fn trace(&mut self, step: &Step) -> Result<Vec<KernelTrace>> {
+        let kernels = self.share.kernels;
+        let mut traces = Vec::new();
+        self.run_calls(step, |call, sources| {
+            let result = |buffer| (buffer, read(kernels, sources, buffer));
+            let results = call.outputs().into_iter().map(result).collect();
+            traces.push(KernelTrace { name: call.name.clone(), results });
+        })?;
+        Ok(traces)
     }
+}
+
+/// A buffer's rows, one after another.
+fn read(kernels: Kernels, sources: Sources<'_>, buffer: BufferId) -> Vec<f32> {
+    if let Some(inputs) = sources.inputs(buffer) {
+        return with_lanes!(kernels, |lanes| inputs.to_vec(lanes));
+    }
+    let rows = sources.rows(buffer);
+    (0..rows.count).flat_map(|row| rows.row(row)).copied().collect()
 }

@@ -73,16 +73,26 @@ pub(crate) struct InputWriter<'a> {
     layout: Layout,
 }
 
-impl InputWriter<'_> {
+impl<'a> InputWriter<'a> {
     /// Writes the sixteen inputs of `row` from `column`, a multiple of sixteen.
     ///
     /// # Safety
     /// No other thread writes the same ones.
     #[inline(always)]
     pub(crate) unsafe fn write<L: Lanes>(&self, lanes: L, row: usize, column: usize, values: L::Vector) {
+        // SAFETY: the caller's promise.
+        lanes.store_inputs(unsafe { self.words::<L>(row, column) }, values);
+    }
+
+    /// The words that hold the sixteen inputs of `row` from `column`, as [`Lanes::store_inputs`] writes them.
+    ///
+    /// # Safety
+    /// No other thread has the same ones.
+    #[inline(always)]
+    pub(crate) unsafe fn words<L: Lanes>(&self, row: usize, column: usize) -> &'a mut [f32] {
         let Layout { row_stride, chunk_stride, .. } = self.layout;
         let start = column / CHUNK_INPUTS * chunk_stride + row * row_stride + L::words(column % CHUNK_INPUTS);
         // SAFETY: the caller's promise.
-        lanes.store_inputs(unsafe { self.words.part(start, L::words(LANES)) }, values);
+        unsafe { self.words.part(start, L::words(LANES)) }
     }
 }

@@ -3,8 +3,8 @@
 //! A panel is a run of vectors, one for each pair of inputs, whose lanes hold the two bf16 weights of
 //! one output each. Two vectors make a block, which is stored as it is or in the 12-bit code.
 
-use baton_model::{HostMatrix, Role};
 use bytemuck::{cast, cast_slice, cast_slice_mut};
+use half::bf16;
 use half::slice::HalfFloatSliceExt;
 
 use super::code::{BLOCK_WEIGHTS, Block, Code, Patch, Table};
@@ -14,8 +14,25 @@ use crate::lanes::{LANES, Lanes, Line};
 use crate::memory::{Arena, Buffer, Parts};
 use crate::scratch::Threads;
 
+/// A weight matrix before it is packed.
+#[derive(Clone, Copy)]
+pub(crate) struct HostMatrix<'a> {
+    /// A row for each output.
+    pub(crate) values: &'a [bf16],
+    pub(crate) inputs: usize,
+    /// How it is to be packed.
+    pub(crate) order: RowOrder,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum RowOrder {
+    Plain,
+    /// The panels of its two halves, gate and up, alternate. So one task has both factors of its columns.
+    Gated,
+}
+
 /// A weight matrix in the CPU's layout.
-pub struct Matrix {
+pub(crate) struct Matrix {
     pub(crate) outputs: usize,
     pub(crate) inputs: usize,
     /// Padded to whole units with copies of the last output.
@@ -43,11 +60,12 @@ impl Matrix {
         lanes: L,
         threads: &mut Threads,
         arena: &mut Arena,
-        (role, source): (Role, HostMatrix<'_>),
+        source: HostMatrix<'_>,
         may_code: bool,
     ) -> Result<Self, CpuError> {
-        let HostMatrix { outputs, inputs, values } = source;
-        assert!(inputs > 0 && inputs.is_multiple_of(LANES) && values.len() == outputs * inputs);
+        let HostMatrix { values, inputs, order } = source;
+        let outputs = values.len() / inputs;
+        assert!(inputs.is_multiple_of(LANES) && values.len() == outputs * inputs);
         let values = values.reinterpret_cast();
         let code = if may_code { Code::fit(values) } else { None };
         let panels = outputs.div_ceil(LANES).next_multiple_of(UNIT_PANELS);
@@ -57,8 +75,7 @@ impl Matrix {
         let (all_blocks, all_patches) = (Parts::new(&mut blocks), Parts::new(&mut patches));
         threads.run(panels, 2, &|_, claim| {
             for panel in claim {
-                // Gate and up panels alternate, so that one task has both halves of its columns.
-                let first = if role == Role::GateUp {
+                let first = if order == RowOrder::Gated {
                     panel / 2 * LANES + panel % 2 * outputs / 2
                 } else {
                     panel * LANES

@@ -8,15 +8,16 @@ mod staged;
 #[cfg(test)]
 mod tests;
 
-use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 pub(crate) use inputs::{InputWriter, Inputs};
-pub use matrix::Matrix;
+pub(crate) use matrix::{HostMatrix, Matrix, RowOrder};
 
 use crate::CpuError;
-use crate::lanes::{LANES, Lanes, Line, TILE_ROWS, lines, lines_mut, prefetch_far};
-use crate::memory::{Buffer, Parts};
+use crate::elementwise::swiglu;
+use crate::lanes::{LANES, Lanes, Line, TILE_ROWS, lines, prefetch_far};
+use crate::memory::Buffer;
+use crate::rows::Writer;
 use crate::scratch::Threads;
 use crate::tile::Strided;
 
@@ -50,19 +51,13 @@ impl MatmulScratch {
     }
 }
 
-/// Where products go. Rows are `stride` apart, and have room for the outputs rounded up to sixteen.
+/// Where products go. Its rows have room for the outputs rounded up to sixteen.
 pub(crate) enum Sink<'a> {
-    Store {
-        to: Parts<'a, f32>,
-        stride: usize,
-        bias: Option<&'a [f32]>,
-    },
-    Add {
-        to: Parts<'a, f32>,
-        stride: usize,
-    },
-    /// SiLU(gate) × up, as the inputs of the next product.
-    Gate(InputWriter<'a>),
+    Plain(Writer<'a>),
+    /// Adds one of these values to each finished sum.
+    Biased(Writer<'a>, &'a [f32]),
+    /// Takes SiLU(gate) × up, of a matrix in [`RowOrder::Gated`].
+    Gated(Writer<'a>),
 }
 
 /// Multiplies every row of `inputs` by `matrix`.
@@ -144,34 +139,20 @@ impl Sink<'_> {
     #[inline(always)]
     unsafe fn put<L: Lanes>(&self, lanes: L, row: usize, column: usize, sums: &[Line]) {
         match self {
-            Self::Store { to, stride, bias } => {
-                // SAFETY: the caller's promise.
-                let to = lines_mut(unsafe { to.part(row * stride + column, sums.len() * LANES) });
-                for (index, (to, sum)) in to.iter_mut().zip(sums).enumerate() {
-                    let mut sum = lanes.load(sum);
-                    if let Some(bias) = bias {
-                        sum = lanes.add(sum, lanes.load(&lines(&bias[column..])[index]));
-                    }
-                    lanes.store(to, sum);
-                }
-            }
-            Self::Add { to, stride } => {
-                // SAFETY: the caller's promise.
-                let to = lines_mut(unsafe { to.part(row * stride + column, sums.len() * LANES) });
-                for (to, sum) in to.iter_mut().zip(sums) {
-                    let total = lanes.add(lanes.load(to), lanes.load(sum));
-                    lanes.store(to, total);
-                }
-            }
-            Self::Gate(to) => {
-                for (index, [gate, up]) in sums.as_chunks().0.iter().enumerate() {
-                    let gate = lanes.load(gate);
-                    let exponent = lanes.min(lanes.splat(64.0), lanes.mul(gate, lanes.splat(-LOG2_E)));
-                    let silu = lanes.div(gate, lanes.add(lanes.splat(1.0), lanes.exp2(exponent)));
+            // SAFETY: the caller's promise.
+            Self::Plain(to) => unsafe { to.write_all(lanes, row, column, sums.as_flattened()) },
+            Self::Biased(to, bias) => {
+                for (index, (sum, bias)) in sums.iter().zip(lines(&bias[column..])).enumerate() {
+                    let biased = lanes.add(lanes.load(sum), lanes.load(bias));
                     // SAFETY: the caller's promise.
-                    unsafe {
-                        to.write(lanes, row, column / 2 + index * LANES, lanes.mul(silu, lanes.load(up)))
-                    };
+                    unsafe { to.write(lanes, row, column + index * LANES, biased) };
+                }
+            }
+            Self::Gated(to) => {
+                for (index, [gate, up]) in sums.as_chunks().0.iter().enumerate() {
+                    let activated = swiglu(lanes, lanes.load(gate), lanes.load(up));
+                    // SAFETY: the caller's promise.
+                    unsafe { to.write(lanes, row, column / 2 + index * LANES, activated) };
                 }
             }
         }

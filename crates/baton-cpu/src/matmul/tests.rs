@@ -1,5 +1,4 @@
-use baton_model::testing::random_checkpoint;
-use baton_model::{HostMatrix, Role};
+use baton_model::Checkpoint;
 use half::bf16;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -11,12 +10,12 @@ use crate::memory::Arena;
 use crate::scratch::start_threads;
 
 fn threads(count: usize) -> Threads {
-    start_threads(count, random_checkpoint(&[]).unwrap().shape()).unwrap()
+    start_threads(count, Checkpoint::self_test().program()).unwrap()
 }
 
 fn pack(threads: &mut Threads, values: &[bf16], inputs: usize, may_code: bool) -> Matrix {
-    let source = HostMatrix { outputs: values.len() / inputs, inputs, values };
-    Matrix::pack(Portable, threads, &mut Arena::default(), (Role::Projection, source), may_code).unwrap()
+    let source = HostMatrix { values, inputs, order: RowOrder::Plain };
+    Matrix::pack(Portable, threads, &mut Arena::default(), source, may_code).unwrap()
 }
 
 /// Values that the code suits, with a few that need patches: the first, the last, and two in one block.
@@ -46,13 +45,7 @@ fn product(kernels: Kernels, threads: &mut Threads, matrix: &Matrix, rows: &[f32
             // SAFETY: there is only this thread.
             unsafe { writer.write(lanes, index / matrix.inputs, index % matrix.inputs, lanes.load(line)) };
         }
-        multiply(
-            lanes,
-            threads,
-            matrix,
-            &inputs,
-            &Sink::Store { to: Parts::new(&mut products), stride, bias: None },
-        );
+        multiply(lanes, threads, matrix, &inputs, &Sink::Plain(Writer::store(&mut products, stride)));
     });
     products.chunks(stride).flat_map(|row| &row[..matrix.outputs]).copied().collect()
 }

@@ -1,81 +1,135 @@
-//! Checks a card's kernels against the host: on a narrow layer at start-up, and at a model's own widths
-//! for `baton doctor --thorough`.
+//! Checks a card's kernels against the interpreter: on a model's narrow probes at start-up, and at its own
+//! widths for `baton doctor --thorough`.
 
 mod ranks;
 
 use std::rc::Rc;
+use std::slice;
 use std::sync::Arc;
 
 use baton_check::{Finding, Outcome, Trial};
 use baton_engine::DeviceError;
-use baton_model::Shape;
+use baton_model::program::ProbeWidths;
+use baton_model::{AttentionShape, Checkpoint, Program, Window};
 
 use crate::attention::{AttentionKernel, WidestUse};
 use crate::driver::Gpu;
-use crate::kernels::Kernels;
+use crate::kernels::{Kernels, head_sizes};
+use crate::plan::Fusion;
 use crate::{CudaDevice, Result};
 
-/// What a check found.
-pub(crate) struct Checked {
+/// A small program that has every kind of operation, for checks that no model is given to.
+pub(crate) fn sample_program(head_size: usize) -> Program {
+    let shape =
+        AttentionShape { heads: 4, kv_heads: 2, head_size, window: Some(Window { span: 37, sinks: 3 }) };
+    Checkpoint::self_test().with_layers(&[shape]).program().clone()
+}
+
+/// What the checks found.
+#[derive(Default)]
+struct Checked {
     /// Of the kernels that a worker cannot do without.
-    pub(crate) required: Vec<Finding>,
-    /// Of the widest attention kernel, if it fits the card. The wide one can stand in for it.
-    pub(crate) widest: Option<Finding>,
+    required: Vec<Finding>,
+    /// Of the widest attention kernel, wherever it fits the card. The wide one can stand in for it.
+    widest: Vec<Finding>,
 }
 
-/// Refuses a card whose kernels are wrong for the heads of `shard`. Returns how to use the widest one.
-pub(crate) fn at_start_up(
-    gpu: &Arc<Gpu>,
-    kernels: &Rc<Kernels>,
-    shard: &Shape,
-    graphs: bool,
-) -> Result<WidestUse> {
-    let Checked { required, widest } = kernels_of(gpu, kernels, &narrowed(shard), graphs)?;
-    let complaint = |finding: &Finding| {
-        let difference = finding.outcome.as_ref().err()?;
-        let (index, name, kernel) = (gpu.card.index, &gpu.card.name, &finding.subject);
-        Some(format!("GPU {index} ({name}) failed its self-check in {kernel}: {difference}"))
-    };
-    let report = "report this with the output of `baton doctor --thorough`";
-    if let Some(complaint) = required.iter().find_map(complaint) {
-        return Err(DeviceError(format!("{complaint}; use another card or --device cpu, and {report}")));
+impl Checked {
+    fn has_failed(&self) -> bool {
+        self.required.iter().any(|finding| finding.outcome.is_err())
     }
-    let Some(widest) = widest else { return Ok(WidestUse::Never) };
-    let Some(complaint) = complaint(&widest) else { return Ok(WidestUse::WhenFull) };
-    tracing::warn!("{complaint}; long prompts take the slower kernel, with the same results; {report}");
-    Ok(WidestUse::Never)
 }
 
-/// The heads of `shard` in a layer that is narrow enough to check in a moment.
-fn narrowed(shard: &Shape) -> Shape {
-    let kv_heads = shard.kv_heads.min(2);
-    let heads = shard.heads / shard.kv_heads * kv_heads;
-    Shape { hidden: 64, heads, kv_heads, intermediate: 48, vocab: 301, ..shard.clone() }
+/// One card's kernels, and how its device will use them.
+pub(crate) struct Checker {
+    pub(crate) gpu: Arc<Gpu>,
+    pub(crate) kernels: Rc<Kernels>,
+    pub(crate) fusion: Fusion,
+    pub(crate) graphs: bool,
 }
 
-/// Checks every kernel of a step, on a random layer with the widths of `shape`.
-pub(crate) fn kernels_of(
-    gpu: &Arc<Gpu>,
-    kernels: &Rc<Kernels>,
-    shape: &Shape,
-    graphs: bool,
-) -> Result<Checked> {
-    let mut trial = Trial::new(shape, |shape| CudaDevice::new(gpu, kernels, shape))?;
-    let mut required = trial.check_kernels();
-    if required.iter().any(|finding| finding.outcome.is_err()) {
-        return Ok(Checked { required, widest: None });
+impl Checker {
+    /// Refuses a card whose kernels are wrong for the layers of `shard`. Returns how to use the widest one.
+    pub(crate) fn at_start_up(&self, shard: &Program) -> Result<WidestUse> {
+        let Checked { required, widest } = self.check_probes(&shard.probes(ProbeWidths::Narrow))?;
+        let complaint = |finding: &Finding| {
+            let difference = finding.outcome.as_ref().err()?;
+            let (index, name, kernel) = (self.gpu.card.index, &self.gpu.card.name, &finding.subject);
+            Some(format!("GPU {index} ({name}) failed its self-check in {kernel}: {difference}"))
+        };
+        let report = "report this with the output of `baton doctor --thorough`";
+        if let Some(complaint) = required.iter().find_map(complaint) {
+            return Err(DeviceError(format!("{complaint}; use another card or --device cpu, and {report}")));
+        }
+        let Some(complaint) = widest.iter().find_map(complaint) else { return Ok(WidestUse::WhenFull) };
+        tracing::warn!("{complaint}; long prompts take the slower kernel, with the same results; {report}");
+        Ok(WidestUse::Never)
     }
-    required.push(Finding::new(
-        "attend_wide and attend_narrow (all splits in one block)",
-        unsplit_agrees(&mut trial),
-    ));
-    let widest = kernels.attention(AttentionKernel::Widest).name();
-    let widest = kernels.widest_fits().then(|| Finding::new(widest, widest_agrees(&mut trial)));
-    required.extend(ranks::check(gpu, kernels, shape)?);
-    if graphs {
-        required.push(Finding::new("graph replay", graph_agrees(&mut trial)));
+
+    /// Checks the kernels that `probe` needs, and then those that it does without.
+    pub(crate) fn thoroughly(&self, probe: &Program) -> Result<Vec<Finding>> {
+        let mut checked = self.check_probes(slice::from_ref(probe))?;
+        for head_size in head_sizes(probe) {
+            if !checked.has_failed() {
+                checked.required.extend(self.check_unfused(&sample_program(head_size))?);
+            }
+        }
+        Ok(checked.required.into_iter().chain(checked.widest).collect())
     }
-    Ok(Checked { required, widest })
+
+    /// Stops at the first probe that fails.
+    fn check_probes(&self, probes: &[Program]) -> Result<Checked> {
+        let mut checked = Checked::default();
+        for probe in probes {
+            self.check_probe(probe, &mut checked)?;
+            if checked.has_failed() {
+                return Ok(checked);
+            }
+        }
+        checked.required.extend(ranks::check(&self.gpu, &self.kernels, &probes[0])?);
+        Ok(checked)
+    }
+
+    fn check_probe(&self, probe: &Program, checked: &mut Checked) -> Result<()> {
+        let mut trial = self.trial(probe)?;
+        checked.required.extend(trial.check_kernels());
+        if checked.has_failed() {
+            return Ok(());
+        }
+        let unsplit = "attend_wide and attend_narrow (all splits in one block)";
+        checked.required.push(Finding::new(unsplit, unsplit_agrees(&mut trial)));
+        if head_sizes(probe).into_iter().any(|size| self.kernels.for_heads(size).widest_fits()) {
+            let name = AttentionKernel::Widest.name().to_string_lossy();
+            checked.widest.push(Finding::new(name, widest_agrees(&mut trial)));
+        }
+        if self.graphs {
+            checked.required.push(Finding::new("graph replay", graph_agrees(&mut trial)));
+        }
+        Ok(())
+    }
+
+    /// Checks that fusing changes no bit, and each kernel that runs an operation alone.
+    fn check_unfused(&self, probe: &Program) -> Result<Vec<Finding>> {
+        let mut trial = self.trial(probe)?;
+        let mut findings = trial.check_kernels();
+        // The model's own probe has reported on the fused kernels, so only a failure is news.
+        findings.retain(|finding| finding.outcome.is_err());
+        if !findings.is_empty() {
+            return Ok(findings);
+        }
+        let mut stopped = Ok(());
+        let same_bits = trial.check_decode_across(|device| stopped = device.stop_fusing());
+        stopped?;
+        for Finding { subject, outcome } in trial.check_kernels() {
+            findings.push(Finding { subject: format!("unfused {subject}"), outcome });
+        }
+        findings.push(Finding::new("fusion", same_bits.map(|()| "the bits of unfused launches".into())));
+        Ok(findings)
+    }
+
+    fn trial(&self, probe: &Program) -> Result<Trial<CudaDevice>> {
+        Trial::new(probe, |probe| CudaDevice::new(&self.gpu, &self.kernels, probe, self.fusion))
+    }
 }
 
 /// A large card gives each split of so small a step its own block, which a full step does not.

@@ -5,13 +5,15 @@ use std::sync::Arc;
 use baton_check::{Dice, Finding, require_same_bits};
 use baton_core::SlotId;
 use baton_engine::Pick;
-use baton_model::{Rank, Shape};
+use baton_model::{Program, Rank};
 use bytemuck::Zeroable;
+use half::bf16;
+use half::slice::HalfFloatSliceExt;
 
 use crate::Result;
-use crate::collective::add_parts;
-use crate::driver::{Buffer, Gpu};
-use crate::kernels::{Drawn, Kernels, TokenLogprob};
+use crate::arguments::{CopyRows, Drawn, NONE, PickEmbeddings, Source, Target, Token, TokenLogprob};
+use crate::driver::{Address, Buffer, Gpu};
+use crate::kernels::{Kernels, launch_on_rows};
 use crate::sampler::Sampler;
 use crate::shared_sampling::SharedSampling;
 
@@ -19,24 +21,76 @@ const RANKS: usize = 3;
 /// The picks of each rank, and of all.
 const SHARE: usize = 2;
 const PICKS: usize = RANKS * SHARE;
+/// The tokens of a step, with two whose embedding each rank holds.
+const TOKENS: usize = 2 * RANKS;
 
-pub(super) fn check(gpu: &Arc<Gpu>, kernels: &Kernels, shape: &Shape) -> Result<Vec<Finding>> {
-    let shape = Shape { rank: Rank { index: 0, count: RANKS }, ..shape.clone() };
-    let (mut dice, slice) = (Dice::new(9), shape.vocab_stride());
+/// At the widths of `probe`.
+pub(super) fn check(gpu: &Arc<Gpu>, kernels: &Kernels, probe: &Program) -> Result<Vec<Finding>> {
+    let mut findings =
+        vec![join_slices(gpu, kernels, probe.hidden)?, pick_embeddings(gpu, kernels, probe.hidden)?];
+    findings.extend(shared_sampling(gpu, kernels, probe.vocab)?);
+    Ok(findings)
+}
+
+fn compare(kernel: String, found: &[f32], expected: &[f32], width: usize) -> Finding {
+    let exact = format!("{} × {width}, exact", expected.len() / width);
+    Finding::new(kernel, require_same_bits(found, expected, width).map(|()| exact))
+}
+
+/// Reads a gathered buffer as every kernel does. The last rank's slice ends in padding.
+fn join_slices(gpu: &Arc<Gpu>, kernels: &Kernels, slice: usize) -> Result<Finding> {
+    let width = RANKS * slice - 16;
+    let values = Dice::new(7).floats(RANKS * TOKENS * slice, 1.0);
+    let (gathered, joined) = (Buffer::holding(gpu, &values)?, Buffer::zeroed(gpu, TOKENS * width)?);
+    let input = Source::new(gathered.address(), slice, slice);
+    let output = Target::new(joined.address(), Address::NULL, width);
+    launch_on_rows(&kernels.copy_rows, TOKENS, output, CopyRows { input, output, wanted: Address::NULL })?;
+
+    let mut expected = Vec::new();
+    for token in 0..TOKENS {
+        expected.extend(values.chunks(slice).skip(token).step_by(TOKENS).flatten().take(width));
+    }
+    let name = format!("{} (gathered slices)", kernels.copy_rows.name());
+    Ok(compare(name, &joined.to_vec(0..joined.len())?, &expected, width))
+}
+
+fn pick_embeddings(gpu: &Arc<Gpu>, kernels: &Kernels, width: usize) -> Result<Finding> {
+    const VOCAB_STRIDE: usize = 64;
+    // Each rank's last token is given, and its first comes from a slot.
+    let holders: [usize; TOKENS] = [2, 0, 1, 1, 2, 0];
+    let given = |rank| Token { id: ((rank + 1) * VOCAB_STRIDE - 1) as i32, slot: NONE, ..Token::zeroed() };
+    let from_slot = |rank| Token { id: NONE, slot: rank as i32, ..Token::zeroed() };
+    let (first, second) = holders.split_at(RANKS);
+    let tokens: Vec<Token> =
+        first.iter().copied().map(given).chain(second.iter().copied().map(from_slot)).collect();
+    let slots: Vec<u32> = (0..RANKS).map(|rank| (rank * VOCAB_STRIDE) as u32).collect();
+    let values: Vec<bf16> =
+        Dice::new(8).floats(RANKS * TOKENS * width, 1.0).into_iter().map(bf16::from_f32).collect();
+
+    let (tokens, slots) = (Buffer::holding(gpu, &tokens)?, Buffer::holding(gpu, &slots)?);
+    let (gathered, picked) = (Buffer::holding(gpu, &values)?, Buffer::zeroed(gpu, TOKENS * width)?);
+    let arguments = PickEmbeddings {
+        tokens: tokens.address(),
+        slots: slots.address(),
+        gathered: gathered.address(),
+        output: Target::new(picked.address(), Address::NULL, width),
+        vocab_stride: VOCAB_STRIDE as u32,
+    };
+    launch_on_rows(&kernels.pick_embeddings, TOKENS, arguments.output, arguments)?;
+
+    let row = |(token, rank): (usize, usize)| values[(rank * TOKENS + token) * width..][..width].to_f32_vec();
+    let expected: Vec<f32> = holders.into_iter().enumerate().flat_map(row).collect();
+    Ok(compare(kernels.pick_embeddings.name(), &picked.to_vec(0..picked.len())?, &expected, width))
+}
+
+fn shared_sampling(gpu: &Arc<Gpu>, kernels: &Kernels, vocab: usize) -> Result<Vec<Finding>> {
+    let (mut dice, slice) = (Dice::new(9), vocab.div_ceil(RANKS).next_multiple_of(4));
     let mut findings = Vec::new();
     let mut compare = |kernel: String, found: Vec<f32>, expected: Vec<f32>, width: usize| {
-        let exact = format!("{} × {width}, exact", expected.len() / width);
-        findings.push(Finding::new(kernel, require_same_bits(&found, &expected, width).map(|()| exact)));
+        findings.push(compare(kernel, &found, &expected, width));
     };
 
-    let count = PICKS * shape.hidden;
-    let terms = dice.floats(RANKS * count, 1.0);
-    let (parts, sum) = (Buffer::holding(gpu, &terms)?, Buffer::new(gpu, count)?);
-    add_parts(kernels, parts.address(), sum.address(), count, RANKS)?;
-    let expected = (0..count).map(|at| terms[at] + terms[count + at] + terms[2 * count + at]).collect();
-    compare(kernels.sum_ranks.name(), sum.to_vec(0..count)?, expected, shape.hidden);
-
-    let mut sampling = SharedSampling::new(gpu, &shape, PICKS)?;
+    let mut sampling = SharedSampling::new(gpu, Rank { index: 0, count: RANKS }, slice, PICKS)?;
     let logits = dice.floats(PICKS * slice, 1.0);
     let rows_at =
         |rows: Vec<usize>| rows.iter().flat_map(|row| &logits[row * slice..][..slice]).copied().collect();
@@ -53,7 +107,7 @@ pub(super) fn check(gpu: &Arc<Gpu>, kernels: &Kernels, shape: &Shape) -> Result<
     compare(kernels.join_logits.name(), sampling.rows.to_vec(0..logits.len())?, expected, RANKS * slice);
 
     // The first draw has failed.
-    let sampler = Sampler::new(gpu, &shape, PICKS)?;
+    let sampler = Sampler::new(gpu, vocab, RANKS, PICKS)?;
     let drawn = |token| Drawn { taken: TokenLogprob { token, logprob: 0.0 }, ..Drawn::zeroed() };
     sampler.drawn.write(&[-1, 11, 12, 13, 14, 15].map(drawn))?;
     sampling.store_slots(kernels, &sampler, PICKS)?;

@@ -1,4 +1,4 @@
-//! NCCL, for f32.
+//! NCCL, to move words of 32 bits. It is never asked to add, since its order varies with the message's size.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::{Arc, LazyLock, PoisonError, RwLock, mpsc};
@@ -8,7 +8,7 @@ use std::{ptr, thread};
 use baton_engine::DeviceError;
 use cudarc::nccl::sys::ncclDataType_t::{self, ncclFloat32};
 use cudarc::nccl::sys::ncclResult_t::{self as Status, ncclSuccess};
-use cudarc::nccl::sys::{self, cudaStream_t, ncclComm_t, ncclRedOp_t, ncclUniqueId};
+use cudarc::nccl::sys::{self, cudaStream_t, ncclComm_t, ncclUniqueId};
 
 use super::library::functions;
 use super::{Address, Gpu, Version};
@@ -26,7 +26,6 @@ functions! { Functions {
     ncclCommInitRank(*mut ncclComm_t, c_int, ncclUniqueId, c_int) -> Status;
     ncclCommGetAsyncError(ncclComm_t, *mut Status) -> Status;
     ncclCommAbort(ncclComm_t) -> Status;
-    ncclAllReduce(*const c_void, *mut c_void, usize, ncclDataType_t, ncclRedOp_t, ncclComm_t, cudaStream_t) -> Status;
     ncclAllGather(*const c_void, *mut c_void, usize, ncclDataType_t, ncclComm_t, cudaStream_t) -> Status;
     ncclSend(*const c_void, usize, ncclDataType_t, c_int, ncclComm_t, cudaStream_t) -> Status;
     ncclRecv(*mut c_void, usize, ncclDataType_t, c_int, ncclComm_t, cudaStream_t) -> Status;
@@ -120,22 +119,6 @@ impl Communicator {
         // SAFETY: the handle is live while it is locked.
         self.nccl.check(unsafe { (self.nccl.ncclCommGetAsyncError)(*handle, &raw mut error) })?;
         self.nccl.check(error)
-    }
-
-    /// Adds in an order of NCCL's choosing.
-    pub(crate) fn all_reduce(&self, values: Address, count: usize) -> Result<()> {
-        // SAFETY: `call` passes live handles.
-        self.call("NCCL all-reduce", |handle, stream| unsafe {
-            (self.nccl.ncclAllReduce)(
-                values.pointer(),
-                values.pointer(),
-                count,
-                ncclFloat32,
-                ncclRedOp_t::ncclSum,
-                handle,
-                stream,
-            )
-        })
     }
 
     /// Puts rank r's `count` values at `all + r × count`.

@@ -1,5 +1,6 @@
 //! Matmuls through cuBLASLt, with algorithms under which a row's bits do not depend on its batch.
 
+mod order;
 mod probe;
 mod tuning;
 
@@ -9,7 +10,6 @@ use std::sync::Arc;
 
 use baton_check::Dice;
 use baton_engine::DeviceError;
-use baton_model::{HostMatrix, Role};
 use half::bf16;
 
 use self::probe::Probe;
@@ -35,15 +35,23 @@ impl fmt::Display for Size {
 
 /// A weight on the card, as transformers stores it.
 #[derive(Clone)]
-pub struct CudaMatrix {
+pub(crate) struct CudaMatrix {
     pub(crate) values: Arc<Buffer<bf16>>,
-    pub(crate) size: Size,
+    size: Size,
+    /// Whether only rows of logits are multiplied by it, of which a step has fewer than it has tokens.
+    is_head: bool,
+}
+
+impl CudaMatrix {
+    pub(crate) fn zeroed(gpu: &Arc<Gpu>, size: Size, is_head: bool) -> Result<Self> {
+        Ok(Self { values: Arc::new(Buffer::zeroed(gpu, size.outputs * size.inputs)?), size, is_head })
+    }
 }
 
 /// What tuning needs to know of the matrices of one size.
 struct Group {
     first: CudaMatrix,
-    /// Whether only rows of logits are multiplied by them, of which a step has fewer than it has tokens.
+    /// Whether all of them are heads.
     is_head: bool,
     /// A random row of inputs.
     probe_row: Vec<bf16>,
@@ -52,22 +60,33 @@ struct Group {
 }
 
 impl Group {
-    fn new(first: HostMatrix<'_>, loaded: &CudaMatrix) -> Self {
-        let probe_row: Vec<bf16> =
-            Dice::new(0).floats(first.inputs, 1.0).into_iter().map(bf16::from_f32).collect();
+    /// `values` are those of `first`, without the rows of zeros that pad it.
+    fn new(first: &CudaMatrix, values: &[bf16]) -> Self {
+        let inputs = first.size.inputs;
+        let probe_row: Vec<bf16> = Dice::new(0).floats(inputs, 1.0).into_iter().map(bf16::from_f32).collect();
         let product = |output: usize| {
-            let weights = first.values[output * first.inputs..].iter().zip(&probe_row);
+            let weights = values[output * inputs..].iter().zip(&probe_row);
             (output, weights.map(|(weight, input)| weight.to_f32() * input.to_f32()).sum())
         };
         // From the last, where a tile's edge is likeliest to go wrong.
-        let outputs = (0..first.outputs).rev().step_by(first.outputs.div_ceil(CHECKED_OUTPUTS).max(1) | 1);
-        let expected = outputs.map(product).collect();
-        Self { first: loaded.clone(), is_head: true, probe_row, expected }
+        let outputs = values.len() / inputs;
+        let checked = (0..outputs).rev().step_by(outputs.div_ceil(CHECKED_OUTPUTS).max(1) | 1);
+        let expected = checked.map(product).collect();
+        Self { first: first.clone(), is_head: true, probe_row, expected }
     }
 }
 
-/// A digest of the bits that matmuls give, or else where they first depend on the batch.
-pub(crate) type Invariance = std::result::Result<blake3::Hash, String>;
+/// Digests of the bits that one rank's matmuls give. Both cover the kernels' machine code too.
+pub(crate) struct MatmulBits {
+    /// Of its own weights' products, which depend on the rank and on the number of ranks.
+    pub(crate) shard: blake3::Hash,
+    /// Of the order in which each of the program's matrices adds up an output, which depends on neither.
+    /// `None` unless each was seen to have one order for all its outputs.
+    pub(crate) orders: Option<blake3::Hash>,
+}
+
+/// The bits that matmuls give, or else where they first depend on the batch.
+pub(crate) type Invariance = std::result::Result<MatmulBits, String>;
 
 pub(crate) struct Matmuls {
     gpu: Arc<Gpu>,
@@ -87,33 +106,45 @@ impl Matmuls {
         })
     }
 
-    /// Copies `matrix` to the card, with rows of zeros up to `outputs`.
-    pub(crate) fn load(&mut self, role: Role, matrix: HostMatrix<'_>, outputs: usize) -> Result<CudaMatrix> {
-        let values = Buffer::zeroed(&self.gpu, outputs * matrix.inputs)?;
-        values.write(matrix.values)?;
-        let loaded = CudaMatrix { values: Arc::new(values), size: Size { outputs, inputs: matrix.inputs } };
-        let group = self.groups.entry(loaded.size).or_insert_with(|| Group::new(matrix, &loaded));
-        group.is_head &= role == Role::Vocabulary;
-        Ok(loaded)
+    /// Copies `values` into the first rows of `matrix`.
+    pub(crate) fn load(&mut self, matrix: &CudaMatrix, values: &[bf16]) -> Result<()> {
+        let group = self.groups.entry(matrix.size).or_insert_with(|| Group::new(matrix, values));
+        group.is_head &= matrix.is_head;
+        matrix.values.write(values)
     }
 
-    /// Chooses an algorithm for each size that was loaded, at every bucket up to these counts.
-    pub(crate) fn tune(&mut self, kernels: &Kernels, tokens: usize, outputs: usize) -> Result<Invariance> {
-        let mut digest = Ok(blake3::Hasher::new_keyed(kernels.digest.as_bytes()));
+    /// Chooses an algorithm for each size that was loaded, at every bucket up to these counts. `matrices` are
+    /// the program's, in its order.
+    pub(crate) fn tune(
+        &mut self,
+        kernels: &Kernels,
+        matrices: &[CudaMatrix],
+        tokens: usize,
+        outputs: usize,
+    ) -> Result<Invariance> {
+        let (mut classes, mut orders) = (Vec::new(), HashMap::new());
         for (&size, group) in &self.groups {
             let most_rows = if group.is_head { outputs } else { tokens.max(outputs) };
             let probe = Probe::new(&self.gpu, kernels, &self.cublas, group, most_rows)?;
             let choice = tuning::choose(&probe)?;
             probe.compare_with_host(&choice.algorithms[0])?;
-            digest = digest.and_then(|mut digest| {
-                digest.update(choice.invariance?.as_bytes());
-                Ok(digest)
-            });
+            if let Some(order) = order::summation_order(&probe, &choice.algorithms[0])? {
+                orders.insert(size, order);
+            }
+            classes.push(choice.class);
             for (bucket, algorithm) in probe.buckets.into_iter().zip(choice.algorithms) {
                 self.plans.insert((size, bucket.rows), (bucket.problem, algorithm));
             }
         }
-        Ok(digest.map(|digest| digest.finalize()))
+
+        let digest = |parts: Vec<blake3::Hash>| {
+            let bytes: Vec<u8> = parts.iter().flat_map(blake3::Hash::as_bytes).copied().collect();
+            blake3::keyed_hash(kernels.digest.as_bytes(), &bytes)
+        };
+        let orders: Option<Vec<_>> =
+            matrices.iter().map(|matrix| orders.get(&matrix.size).copied()).collect();
+        let classes: std::result::Result<Vec<_>, _> = classes.into_iter().collect();
+        Ok(classes.map(|classes| MatmulBits { shard: digest(classes), orders: orders.map(digest) }))
     }
 
     /// `rows` is a bucket that was tuned, or 0.

@@ -12,8 +12,9 @@ use half::bf16;
 
 use super::{Group, Size};
 use crate::Result;
+use crate::arguments::{CompareRows, RepeatRow};
 use crate::driver::{Algorithm, Buffer, Cublas, Gpu, Operands, Problem};
-use crate::kernels::{CompareRows, Kernels, LOAD_BYTES, RepeatRow, threads_for};
+use crate::kernels::{Kernels, LOAD_BYTES, threads_for};
 use crate::step::buckets;
 use crate::timing::{read_all, time_once};
 
@@ -23,13 +24,28 @@ pub(super) struct Bucket {
     pub(super) problem: Problem,
 }
 
+/// A buffer that holds `values` this many `times`. The card makes the copies.
+pub(super) fn repeated(
+    gpu: &Arc<Gpu>,
+    kernels: &Kernels,
+    values: &[bf16],
+    times: usize,
+) -> Result<Buffer<bf16>> {
+    let buffer = Buffer::new(gpu, times * values.len())?;
+    buffer.write(values)?;
+    let width = size_of_val(values) / LOAD_BYTES;
+    let copies = RepeatRow { rows: buffer.address(), width: width as u32 };
+    kernels.repeat_row.launch([times - 1, 1, 1], threads_for(width, 256), copies)?;
+    Ok(buffer)
+}
+
 pub(super) struct Probe<'a> {
     pub(super) gpu: &'a Arc<Gpu>,
     pub(super) cublas: &'a Cublas,
     pub(super) size: Size,
     pub(super) buckets: Vec<Bucket>,
     pub(super) group: &'a Group,
-    kernels: &'a Kernels,
+    pub(super) kernels: &'a Kernels,
     inputs: Buffer<bf16>,
     outputs: Buffer<f32>,
     differs: Buffer<u32>,
@@ -45,11 +61,7 @@ impl<'a> Probe<'a> {
         most_rows: usize,
     ) -> Result<Self> {
         let size = group.first.size;
-        let inputs = Buffer::new(gpu, most_rows * size.inputs)?;
-        inputs.write(&group.probe_row)?;
-        let width = size.inputs * size_of::<bf16>() / LOAD_BYTES;
-        let copies = RepeatRow { rows: inputs.address(), width: width as u32 };
-        kernels.repeat_row.launch([most_rows - 1, 1, 1], threads_for(width, 256), copies)?;
+        let inputs = repeated(gpu, kernels, &group.probe_row, most_rows)?;
         let bucket = |rows| Ok(Bucket { rows, problem: Problem::new(size.outputs, size.inputs, rows)? });
         let buckets = buckets(most_rows).map(bucket).collect::<Result<_>>()?;
         let (outputs, differs) = (Buffer::new(gpu, most_rows * size.outputs)?, Buffer::new(gpu, 1)?);

@@ -7,7 +7,6 @@ use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::Invariance;
 use super::probe::Probe;
 use crate::Result;
 use crate::cache::Entry;
@@ -24,7 +23,8 @@ type Class = blake3::Hash;
 pub(super) struct Choice {
     /// One for each bucket.
     pub(super) algorithms: Vec<Algorithm>,
-    pub(super) invariance: Invariance,
+    /// The class of them all, or else where their bits first depend on the batch.
+    pub(super) class: std::result::Result<Class, String>,
 }
 
 struct Candidate {
@@ -41,7 +41,7 @@ pub(super) fn choose(probe: &Probe<'_>) -> Result<Choice> {
     }
     tracing::debug!("timing the matmuls of {}", probe.size);
     let choice = tune(probe)?;
-    if choice.invariance.is_ok() {
+    if choice.class.is_ok() {
         entry.write(bytemuck::cast_slice(&choice.algorithms));
     }
     Ok(choice)
@@ -69,7 +69,7 @@ fn verify(probe: &Probe<'_>, cached: &[u8]) -> Result<Option<Choice>> {
             return Ok(None);
         }
     }
-    Ok(Some(Choice { algorithms, invariance: Ok(class) }))
+    Ok(Some(Choice { algorithms, class: Ok(class) }))
 }
 
 fn tune(probe: &Probe<'_>) -> Result<Choice> {
@@ -81,7 +81,7 @@ fn tune(probe: &Probe<'_>) -> Result<Choice> {
     }
     for class in ranked_classes(&suggested) {
         if let Some(members) = members_by_bucket(probe, &suggested, class)? {
-            return Ok(Choice { algorithms: fastest(probe, &members)?, invariance: Ok(class) });
+            return Ok(Choice { algorithms: fastest(probe, &members)?, class: Ok(class) });
         }
     }
 
@@ -91,7 +91,7 @@ fn tune(probe: &Probe<'_>) -> Result<Choice> {
     let variance =
         format!("no matmul of {} gives a row the same bits in every batch: {difference}", probe.size);
     tracing::warn!("{variance}; outputs may depend on the batch");
-    Ok(Choice { algorithms, invariance: Err(variance) })
+    Ok(Choice { algorithms, class: Err(variance) })
 }
 
 /// First the class that the most buckets offer. Among equals, the one that the largest buckets prefer.

@@ -1,10 +1,10 @@
 //! The checks that every device must pass.
 
-use baton_check::{Scenario, plain_draw};
+use baton_check::{GoldenFile, Scenario, plain_draw};
 use baton_core::{Draw, LogitEdit, NoiseKey, PageId, SlotId, TokenId};
 use baton_cpu::{Cpu, CpuOptions};
 use baton_engine::{Executor, Input, Pick, Readback, Row, Step};
-use baton_model::testing::{REAL_MODEL, TINY_MODELS, open_fixture, random_checkpoint};
+use baton_fixtures::{REAL_MODEL, TINY_MODELS, open_fixture, random_checkpoint};
 use baton_model::{ModelExecutor, Window};
 
 use crate::{kit, on_emulator, options, start};
@@ -15,6 +15,18 @@ fn tiny_models_match_transformers() {
         for model in TINY_MODELS {
             kit(options(1, true)).matches_transformers(model, Some(300)).unwrap();
         }
+    });
+}
+
+/// The emulator's bits are not a card's, but they move whenever the host's code would move a card's.
+#[test]
+fn bits_move_only_with_the_version_in_the_fingerprint() {
+    on_emulator(&[], || {
+        let (cuda, _) = start(options(1, true), &random_checkpoint(&[]).unwrap(), 64).unwrap();
+        let fingerprint = cuda.fingerprint().unwrap();
+        let version = fingerprint.split(' ').skip_while(|&word| word != "numerics").nth(1).unwrap();
+        let found = kit(options(1, true)).golden_bits(&Scenario::golden()).unwrap();
+        GoldenFile::new("cuda-emulator", version.parse().unwrap()).check(&found).unwrap();
     });
 }
 
@@ -103,7 +115,7 @@ fn four_ranks_conform_without_graphs() {
 }
 
 #[test]
-fn three_ranks_take_uneven_sums_and_a_short_slice_of_the_vocabulary() {
+fn three_ranks_take_a_short_slice_of_the_vocabulary() {
     on_emulator(&[], || {
         let changes = [
             ("num_attention_heads", 3.into()),
@@ -179,7 +191,7 @@ fn the_real_model_gives_the_cpus_first_greedy_tokens() {
         // "The capital of France is"
         let prompt = [504, 3575, 282, 4649, 314];
         let (checkpoint, cpu) = (open_fixture(REAL_MODEL).unwrap(), Cpu::new(CpuOptions::default()).unwrap());
-        let on_cpu = ModelExecutor::start(&checkpoint, 1, Some(64), move |shape| cpu.device(shape)).unwrap();
+        let on_cpu = ModelExecutor::start(&checkpoint, 1, Some(64), move |shard| cpu.device(shard)).unwrap();
         let (cuda, on_card) = start(options(1, true), &checkpoint, 64).unwrap();
         assert_eq!(greedy_tokens(on_card, &prompt, 8), greedy_tokens(on_cpu, &prompt, 8));
         assert!(cuda.fingerprint().is_some(), "no matmul algorithm is batch-invariant on this card");

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use baton_check::Scenario;
+use baton_check::{Finding, Scenario};
 use baton_cuda::{Cuda, Options};
-use baton_model::testing::open_fixture;
+use baton_fixtures::open_fixture;
+use baton_model::program::ProbeWidths;
 
 use crate::{kit, on_emulator, options, try_on_emulator};
 
@@ -12,6 +13,14 @@ fn assert_caught(settings: &[(&str, &str)], options: Options, sign: &str) {
     let output = try_on_emulator(settings, || kit(options).matches_reference(Scenario::of("llama")).unwrap());
     let output = output.expect_err("the fault went unnoticed");
     assert!(output.contains(sign), "{output}");
+}
+
+/// What the doctor finds wrong with the kernels.
+fn failed_checks() -> Vec<Finding> {
+    let probes = open_fixture("llama").unwrap().program().probes(ProbeWidths::Real);
+    let mut findings = Cuda::open(options(1, true)).unwrap().check_kernels(&probes[0]).unwrap();
+    findings.retain(|finding| finding.outcome.is_err());
+    findings
 }
 
 #[test]
@@ -23,7 +32,7 @@ fn a_dropped_barrier_fails_the_self_check() {
 #[test]
 fn a_dropped_wait_for_a_copy_fails_the_self_check() {
     let bug = [("REPLACE", "wait_async<1>"), ("WITH", "wait_async<2>")];
-    assert_caught(&bug, options(1, true), "(causal and block masks): row 0, column 0 of 273 × 256 is NaN");
+    assert_caught(&bug, options(1, true), "(attended): row 0, column 0 of 273 × 256 is NaN");
 }
 
 /// The error is within a kernel's tolerance, so only the comparison of bits shows it.
@@ -34,21 +43,25 @@ fn decode_is_compared_with_prefill_even_where_matmuls_vary() {
         ("WITH", "total = {fold(total.x, values[i].x * 1.004f), fold(total.y, values[i].y)};"),
         ("MATMUL", "algorithm-varies"),
     ];
-    assert_caught(
-        &bug,
-        options(1, true),
-        "merge_splits (decode, causal and block masks): a decode has other bits",
-    );
+    assert_caught(&bug, options(1, true), "merge_splits (decode, attended): a decode has other bits");
 }
 
 #[test]
 fn a_wrong_widest_kernel_is_named_by_the_doctor_and_left_out_by_a_worker() {
     on_emulator(&[("REPLACE", "Attention<8, 2>"), ("WITH", "Attention<8, 1>")], || {
-        let shape = open_fixture("llama").unwrap().shape().clone();
-        let mut findings = Cuda::open(options(1, true)).unwrap().check_kernels(&shape).unwrap();
-        findings.retain(|finding| finding.outcome.is_err());
+        let findings = failed_checks();
         assert!(matches!(&findings[..], [only] if only.subject == "attend_widest"), "{findings:?}");
         kit(options(1, true)).is_invariant(Scenario { tokens: 300, ..Scenario::of("llama") }).unwrap();
+    });
+}
+
+#[test]
+fn the_doctor_checks_the_kernels_that_a_model_fuses_away() {
+    let bug = [("REPLACE", "head.norm(args.weight, args.epsilon);"), ("WITH", "")];
+    on_emulator(&bug, || {
+        let findings = failed_checks();
+        let subjects: Vec<&str> = findings.iter().map(|finding| finding.subject.as_str()).collect();
+        assert_eq!(subjects, ["unfused norm_heads (q_norm)", "fusion"]);
     });
 }
 
@@ -67,16 +80,16 @@ fn a_dropped_event_wait_is_caught() {
 }
 
 #[test]
-fn a_skipped_all_reduce_fails_the_self_check() {
+fn a_skipped_all_gather_fails_the_self_check() {
     assert_caught(
-        &[("FAULT", "skipped-all-reduce")],
+        &[("FAULT", "skipped-all-gather")],
         options(2, true),
-        "the sum over 2 GPUs gave a wrong result",
+        "the all-gather over 2 GPU(s) gave a wrong result",
     );
 }
 
 /// Start-up takes fewer exchanges than this, so the rank fails in a step.
-const MID_STEP: (&str, &str) = ("RANK_FAILS_AFTER", "100");
+const MID_STEP: (&str, &str) = ("RANK_FAILS_AFTER", "200");
 
 #[test]
 fn a_failed_rank_ends_the_step_with_an_error() {

@@ -8,6 +8,7 @@ mod conformance;
 mod emulator;
 mod faults;
 mod matmuls;
+mod programs;
 mod start_up;
 
 use std::process::Command;
@@ -16,7 +17,7 @@ use std::{env, thread};
 use baton_check::{Conformance, Workload};
 use baton_cuda::{Cuda, Options};
 use baton_engine::{DeviceError, Executor};
-use baton_model::testing::random_checkpoint;
+use baton_fixtures::random_checkpoint;
 use baton_model::{Checkpoint, ModelExecutor};
 
 use crate::emulator::{Environment, LIBRARIES};
@@ -66,7 +67,7 @@ fn start(
     let cuda = Cuda::open(options)?;
     let devices = cuda.clone();
     let executor =
-        ModelExecutor::start(checkpoint, options.ranks, Some(kv_tokens), move |shape| devices.device(shape))?;
+        ModelExecutor::start(checkpoint, options.ranks, Some(kv_tokens), move |shard| devices.device(shard))?;
     Ok((cuda, executor))
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use baton_check::{Scenario, Workload};
-use baton_model::testing::open_fixture;
+use baton_fixtures::open_fixture;
 
 use crate::{kit, on_emulator, options, start, try_on_emulator};
 

@@ -2,11 +2,11 @@
 
 use baton_cuda::{Cuda, Options, card_count, link_check, nccl_check, sees_a_card, self_checks, survey};
 use baton_engine::Executor;
-use baton_model::testing::{open_fixture, random_checkpoint};
+use baton_fixtures::{open_fixture, random_checkpoint};
 use baton_model::{Checkpoint, ModelExecutor};
 
 use crate::emulator::{self, LIBRARIES};
-use crate::{in_child, on_emulator, options, start};
+use crate::{in_child, kit, on_emulator, options, start};
 
 fn fingerprint(options: Options) -> Option<String> {
     start(options, &open_fixture("llama").unwrap(), 64).unwrap().0.fingerprint()
@@ -98,8 +98,8 @@ fn models_and_pools_are_held_to_the_cards_memory() {
         let model = |key, value: usize| random_checkpoint(&[(key, value.into())]).unwrap();
         let small = model("head_dim", 64);
         let cuda = Cuda::open(Options::default()).unwrap();
-        let executor = ModelExecutor::start(&small, 1, None, move |shape| cuda.device(shape)).unwrap();
-        let pool = executor.capacity().pages as usize * small.shape().page_bytes();
+        let executor = ModelExecutor::start(&small, 1, None, move |shard| cuda.device(shard)).unwrap();
+        let pool = executor.capacity().pages as usize * small.program().cache.page_bytes;
         assert!((52 << 20..60 << 20).contains(&pool), "{pool}");
         drop(executor);
 
@@ -121,13 +121,29 @@ fn models_and_pools_are_held_to_the_cards_memory() {
 }
 
 #[test]
-fn the_fingerprint_follows_the_rank_count_but_not_graphs_or_the_card() {
+fn the_fingerprint_follows_neither_the_rank_count_nor_graphs_nor_the_card() {
     on_emulator(&[], || {
         let plain = fingerprint(options(1, false)).unwrap();
-        assert!(plain.starts_with("cuda Emulated GPU cublaslt 13.0.0 "), "{plain}");
+        assert!(
+            plain.starts_with("cuda Emulated GPU numerics ") && plain.contains(" cublaslt 13.0.0 "),
+            "{plain}"
+        );
         assert_eq!(fingerprint(Options { first_card: 2, ..options(1, true) }).unwrap(), plain);
-        assert_ne!(fingerprint(options(2, false)).unwrap(), plain);
+        for ranks in [2, 4] {
+            assert_eq!(fingerprint(options(ranks, false)).unwrap(), plain);
+        }
     });
+}
+
+#[test]
+fn the_fingerprint_follows_the_rank_count_where_cublaslt_makes_the_bits_follow_it() {
+    for version in ["shard-varies", "output-varies"] {
+        on_emulator(&[("MATMUL", version)], || {
+            let [one, two] = [1, 2].map(|ranks| options(ranks, false));
+            assert!(kit(two).has_the_bits_of(&kit(one), &open_fixture("llama").unwrap(), 8).is_err());
+            assert_ne!(fingerprint(two).unwrap(), fingerprint(one).unwrap());
+        });
+    }
 }
 
 #[test]

@@ -16,15 +16,15 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use baton_core::{BlockDiffusion, ModelDefaults, TextFiles, TokenId};
-use baton_engine::{CacheGroup, ModelSize};
 use baton_hub::HubSettings;
 use half::bf16;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 
 use self::digest_cache::DigestCache;
 use self::stored::StoredWeights;
 use crate::config::{Config, Keys, generation};
-use crate::layout::{self, Layout, Part};
-use crate::{ModelError, PAGE_TOKENS, Shape, Window, files, source};
+use crate::program::Part;
+use crate::{AttentionShape, ModelError, Program, Window, files, models, source};
 
 /// Which model to open, and the operator's changes to it.
 #[derive(Clone, Debug, Default)]
@@ -55,6 +55,7 @@ pub struct Checkpoint(Arc<Contents>);
 
 struct Contents {
     config: Config,
+    program: Program,
     /// `None` for random weights.
     weights: Option<StoredWeights>,
     eos: Vec<TokenId>,
@@ -85,7 +86,7 @@ impl Checkpoint {
         let generation_keys = Keys::parse(&generation_path, &generation_text)?;
         let weights =
             (!options.random_weights).then(|| StoredWeights::open(folder, &mut config)).transpose()?;
-        let text_files = text::read(folder, options, config.shape.vocab)?;
+        let text_files = text::read(folder, options, config.vocab)?;
 
         let flags =
             options.window.map(|window| format!("{} {}", window.span, window.sinks)).unwrap_or_default();
@@ -97,8 +98,9 @@ impl Checkpoint {
             partial_digest.update(blake3::hash(bytes).as_bytes());
         }
         Ok(Self(Arc::new(Contents {
-            eos: generation::eos([&config_keys, &generation_keys], config.shape.vocab)?,
+            eos: generation::eos([&config_keys, &generation_keys], config.vocab)?,
             defaults: generation::defaults(&generation_keys)?,
+            program: config.program(),
             config,
             weights,
             text_files,
@@ -107,13 +109,48 @@ impl Checkpoint {
         })))
     }
 
-    /// The same shape with at most `count` layers, and with random weights.
+    /// A tiny model with random weights that needs no file. It is the same in every release, so a device can
+    /// compare its results with known ones.
+    pub fn self_test() -> Self {
+        let keys = Keys::parse(Path::new(files::CONFIG), models::SELF_TEST_CONFIG);
+        let config = keys.and_then(|keys| Config::new(&keys)).expect("the built-in config is valid");
+        Self(Arc::new(Contents {
+            program: config.program(),
+            config,
+            weights: None,
+            eos: Vec::new(),
+            defaults: ModelDefaults::default(),
+            text_files: TextFiles::default(),
+            partial_digest: blake3::Hasher::new(),
+            revision: OnceLock::new(),
+        }))
+    }
+
+    /// The same model with at most `count` layers, and with random weights.
     pub fn first_layers(&self, count: usize) -> Self {
         let mut config = self.0.config.clone();
-        config.shape.windows.truncate(count);
+        config.attention_layers.truncate(count);
+        self.with_random_weights(config)
+    }
+
+    /// The shape of each layer's attention.
+    pub fn attention_shapes(&self) -> Vec<AttentionShape> {
+        self.0.config.attention_layers.iter().map(|layer| layer.shape).collect()
+    }
+
+    /// The same model with random weights, and with one layer for each of `shapes`.
+    pub fn with_layers(&self, shapes: &[AttentionShape]) -> Self {
+        let mut config = self.0.config.clone();
+        config.set_layers(shapes);
+        self.with_random_weights(config)
+    }
+
+    fn with_random_weights(&self, config: Config) -> Self {
+        // No worker serves such a variant, so its revision need only differ from that of the original.
         let mut partial_digest = self.0.partial_digest.clone();
-        partial_digest.update(&count.to_le_bytes());
+        partial_digest.update(&config.attention_layers.len().to_le_bytes());
         Self(Arc::new(Contents {
+            program: config.program(),
             config,
             weights: None,
             eos: self.0.eos.clone(),
@@ -126,28 +163,12 @@ impl Checkpoint {
 
     /// The config's `model_type`.
     pub fn architecture(&self) -> &'static str {
-        self.0.config.architecture.model_type
+        self.0.config.family.model_type
     }
 
-    /// The sizes of the whole model, with its context length and number of logits.
-    pub fn shape(&self) -> &Shape {
-        &self.0.config.shape
-    }
-
-    /// What each of `ranks` ranks computes. The error lists the counts that the model can take.
-    pub fn shards(&self, ranks: usize) -> Result<Vec<Shape>, ModelError> {
-        layout::shards(self.shape(), ranks)
-    }
-
-    /// The bytes of bf16 weights that the rank of `shard` loads.
-    pub fn shard_bytes(&self, shard: &Shape) -> usize {
-        2 * self.layout(shard).parts().map(Part::len).sum::<usize>()
-    }
-
-    /// The window that all layers share, if they do. No layer reads the pages outside it.
-    pub fn window(&self) -> Option<Window> {
-        let windows = &self.shape().windows;
-        windows[0].filter(|_| windows.iter().all(|window| *window == windows[0]))
+    /// The whole model, as a single rank would compute it.
+    pub fn program(&self) -> &Program {
+        &self.0.program
     }
 
     /// Set for a block-diffusion model.
@@ -186,32 +207,6 @@ impl Checkpoint {
         Ok(self.0.revision.get_or_init(|| digest.finalize().to_hex()[..32].to_owned()))
     }
 
-    pub(crate) fn layout(&self, shard: &Shape) -> Layout {
-        Layout::new(&self.0.config, shard)
-    }
-
-    pub(crate) fn model_size(&self, shards: &[Shape]) -> ModelSize {
-        let whole = self.shape();
-        let in_layers =
-            |shard| self.layout(shard).layers.iter().flat_map(|l| l.matrices()).map(Part::len).sum();
-        let layer_weights = shards.iter().map::<usize, _>(in_layers).sum::<usize>() as f64;
-        let head_weights = (whole.vocab * whole.hidden) as f64;
-        ModelSize {
-            weight_bytes: 2.0 * (layer_weights + head_weights),
-            flops_per_token: 2.0 * layer_weights,
-            flops_per_output: 2.0 * head_weights,
-        }
-    }
-
-    pub(crate) fn cache_groups(&self, shards: &[Shape]) -> Vec<CacheGroup> {
-        let whole = self.shape();
-        vec![CacheGroup {
-            kind: self.window().into(),
-            kv_bytes_per_token: (shards.iter().map(Shape::page_bytes).sum::<usize>() / PAGE_TOKENS) as f64,
-            flops_per_pair: (4 * whole.layers() * whole.heads * whole.head_size) as f64,
-        }]
-    }
-
     /// Fills `into` with the bits of the part's values as bf16.
     pub(crate) fn read_bf16(&self, part: &Part, into: &mut [u16]) -> Result<(), ModelError> {
         match &self.0.weights {
@@ -221,12 +216,14 @@ impl Checkpoint {
         Ok(())
     }
 
-    pub(crate) fn read_f32(&self, part: &Part) -> Result<Vec<f32>, ModelError> {
+    /// Fills `into` with the part's values.
+    pub(crate) fn read_f32(&self, part: &Part, into: &mut [f32]) -> Result<(), ModelError> {
         let Some(weights) = &self.0.weights else {
-            let mut bits = vec![0; part.len()];
+            let mut bits = vec![0; into.len()];
             random::fill(part, &mut bits);
-            return Ok(bits.into_iter().map(|bits| bf16::from_bits(bits).to_f32()).collect());
+            bits.reinterpret_cast::<bf16>().convert_to_f32_slice(into);
+            return Ok(());
         };
-        weights.read_f32(part)
+        weights.read_f32(part, into)
     }
 }

@@ -56,13 +56,13 @@ fn try_to_load(options: &ModelOptions) {
         Ok(checkpoint) => checkpoint,
         Err(error) => return assert!(!error.to_string().contains('\n')),
     };
-    let rope = &checkpoint.shape().rope;
+    let rope = &checkpoint.program().rotations[0];
     assert!(rope.inverse_frequencies.iter().chain([&rope.scale]).all(|value| value.is_finite()));
-    let shards = checkpoint.shards(2).or_else(|_| checkpoint.shards(1)).unwrap();
-    assert!(checkpoint.shard_bytes(&shards[0]) > 0 && checkpoint.model_size(&shards).weight_bytes > 0.0);
-    for part in checkpoint.layout(&shards[0]).parts().filter(|_| !options.random_weights).take(3) {
+    let shards = checkpoint.program().shards(2).or_else(|_| checkpoint.program().shards(1)).unwrap();
+    assert!(shards[0].weight_bytes() > 0 && crate::program::costs::model_size(&shards).weight_bytes > 0.0);
+    for part in shards[0].parts().filter(|_| !options.random_weights).take(3) {
         // A header that points at other bytes can give values that are not finite.
-        let loaded = checkpoint.read_bf16(part, &mut vec![0; part.len()]);
+        let loaded = checkpoint.read_bf16(part, &mut vec![0; part.values().len()]);
         assert!(loaded.err().is_none_or(|error| error.to_string().contains("loads as")));
     }
 }
@@ -86,7 +86,7 @@ proptest! {
         edits in prop::collection::vec(edit(), 0..3),
         flips in prop::collection::vec((prop_oneof![0..8usize, 0..2000usize], 0..8u8), 0..2),
     ) {
-        let whole = fs::read(crate::testing::tiny_model_path("mistral").join(files::WEIGHTS)).unwrap();
+        let whole = fs::read(crate::fixtures::tiny_model_path("mistral").join(files::WEIGHTS)).unwrap();
         let (header, data) = whole[8..].split_at(u64::from_le_bytes(*whole.first_chunk().unwrap()) as usize);
         let header = edited(header, edits);
         let mut damaged = [&(header.len() as u64).to_le_bytes(), &header[..], data].concat();

@@ -6,10 +6,10 @@
 use baton_core::{NoiseKey, TokenId};
 use half::bf16;
 
-use crate::layout::Part;
+use crate::program::Part;
 
 const TABLE: usize = 4096;
-/// Every shard's columns start and end at a multiple of this.
+/// Rows, and the parts of a vector, start and end at a multiple of this.
 const PIECE: usize = 16;
 
 /// Fills `into` with the bits of the part's values as bf16.
@@ -18,9 +18,14 @@ pub(super) fn fill(part: &Part, into: &mut [u16]) {
     blake3::Hasher::new().update(part.name.as_bytes()).finalize_xof().fill(&mut seed);
     let seed = u64::from_le_bytes(seed);
     let table = table(part, seed);
-    for (row, values) in part.rows.clone().zip(into.chunks_exact_mut(part.columns.len())) {
+    let (rows, columns) = match part.dimensions[..] {
+        [_, inputs] => (part.rows.clone(), 0..inputs),
+        _ => (0..1, part.rows.clone()),
+    };
+    let mut pieces = into.as_chunks_mut::<PIECE>().0.iter_mut();
+    for row in rows {
         let noise = NoiseKey::new(seed, 1, row as u32);
-        for (piece, values) in (part.columns.start / PIECE..).zip(values.as_chunks_mut::<PIECE>().0) {
+        for (piece, values) in (columns.start / PIECE..columns.end / PIECE).zip(&mut pieces) {
             let start = (noise.uniform(TokenId(piece as u32)) * TABLE as f32) as usize;
             values.copy_from_slice(&table[start..start + PIECE]);
         }

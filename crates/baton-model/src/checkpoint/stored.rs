@@ -15,7 +15,7 @@ use safetensors::tensor::Metadata;
 use super::finite::first_not_finite;
 use super::table::{Entry, Header, TensorTable};
 use crate::config::Config;
-use crate::layout::Part;
+use crate::program::Part;
 use crate::{ModelError, files};
 
 /// The format's own limit.
@@ -131,10 +131,8 @@ impl StoredWeights {
     pub(super) fn read_bf16(&self, part: &Part, into: &mut [u16]) -> Result<(), ModelError> {
         let entry = self.table.entry(part)?;
         if entry.dtype == Dtype::BF16 {
-            let file = &self.files[entry.file];
-            for (first, run) in runs(part, into) {
-                file.read(entry.offset + 2 * first as u64, bytemuck::cast_slice_mut(run))?;
-            }
+            let offset = entry.offset + 2 * part.values().start as u64;
+            self.files[entry.file].read(offset, bytemuck::cast_slice_mut(into))?;
         } else {
             self.convert::<bf16>(part, into.reinterpret_cast_mut())?;
         }
@@ -144,21 +142,19 @@ impl StoredWeights {
         }
     }
 
-    /// The part's values, all of which must be finite.
-    pub(super) fn read_f32(&self, part: &Part) -> Result<Vec<f32>, ModelError> {
-        let mut values = vec![0.0_f32; part.len()];
-        self.convert(part, &mut values)?;
-        match values.iter().position(|value| !value.is_finite()) {
-            None => Ok(values),
-            Some(index) => Err(self.not_finite(self.table.entry(part)?, part, index, values[index])),
+    /// Fills `into` with the part's values, all of which must be finite.
+    pub(super) fn read_f32(&self, part: &Part, into: &mut [f32]) -> Result<(), ModelError> {
+        self.convert(part, into)?;
+        match into.iter().position(|value| !value.is_finite()) {
+            None => Ok(()),
+            Some(index) => Err(self.not_finite(self.table.entry(part)?, part, index, into[index])),
         }
     }
 
     /// The error for `value`, which was loaded at `index` of the part.
     fn not_finite(&self, entry: &Entry, part: &Part, index: usize, value: f32) -> ModelError {
-        let row = part.rows.start + index / part.columns.len();
-        let column = part.columns.start + index % part.columns.len();
-        let place = if part.dimensions.len() == 1 { vec![column] } else { vec![row, column] };
+        let place = [part.rows.start + index / part.row_length(), index % part.row_length()];
+        let place = &place[..part.dimensions.len()];
         let problem = format!(
             "holds a weight that loads as {value}, at {place:?} of {}; download the model again, or choose a \
              checkpoint whose weights are all finite",
@@ -171,15 +167,12 @@ impl StoredWeights {
     fn convert<T: WithDType>(&self, part: &Part, into: &mut [T]) -> Result<(), ModelError> {
         let entry = self.table.entry(part)?;
         let dtype = self.table.dtype(entry)?;
-        for (first, run) in runs(part, into) {
-            for (first, chunk) in (first..).step_by(CHUNK).zip(run.chunks_mut(CHUNK)) {
-                let bytes = self.bytes(entry, first..first + chunk.len())?;
-                let values =
-                    Tensor::from_raw_buffer(&bytes, dtype, &[chunk.len()], &candle_core::Device::Cpu)
-                        .and_then(|stored| stored.to_dtype(T::DTYPE)?.to_vec1())
-                        .map_err(|error| ModelError::corrupt(&self.files[entry.file].path, error))?;
-                chunk.copy_from_slice(&values);
-            }
+        for (first, chunk) in part.values().step_by(CHUNK).zip(into.chunks_mut(CHUNK)) {
+            let bytes = self.bytes(entry, first..first + chunk.len())?;
+            let values = Tensor::from_raw_buffer(&bytes, dtype, &[chunk.len()], &candle_core::Device::Cpu)
+                .and_then(|stored| stored.to_dtype(T::DTYPE)?.to_vec1())
+                .map_err(|error| ModelError::corrupt(&self.files[entry.file].path, error))?;
+            chunk.copy_from_slice(&values);
         }
         Ok(())
     }
@@ -190,11 +183,4 @@ impl StoredWeights {
         self.files[entry.file].read(entry.offset + (values.start * size) as u64, &mut bytes)?;
         Ok(bytes)
     }
-}
-
-/// Cuts `into` into the runs that are consecutive in the tensor, each with its first value's index.
-fn runs<'a, T>(part: &Part, into: &'a mut [T]) -> impl Iterator<Item = (usize, &'a mut [T])> {
-    let width = part.width();
-    let length = if part.columns.len() == width { part.len() } else { part.columns.len() };
-    (part.rows.start * width + part.columns.start..).step_by(width).zip(into.chunks_mut(length))
 }

@@ -9,7 +9,8 @@ use safetensors::tensor::Metadata;
 
 use crate::ModelError;
 use crate::config::Config;
-use crate::layout::{EMBEDDING, HEAD, Layout, Part};
+use crate::layers::{EMBEDDING, HEAD};
+use crate::program::Part;
 
 /// The start of a safetensors file.
 pub(crate) struct Header {
@@ -77,9 +78,9 @@ impl TensorTable {
         {
             self.entries.insert(EMBEDDING.to_owned(), head);
         }
-        let layout = Layout::new(config, &config.shape);
-        layout.parts().try_for_each(|part| self.check_part(part))?;
-        let used: BTreeSet<&String> = layout.parts().map(|part| &part.name).collect();
+        let program = config.program();
+        program.parts().try_for_each(|part| self.check_part(part))?;
+        let used: BTreeSet<&String> = program.parts().map(|part| &part.name).collect();
         match self.entries.iter().find(|(name, _)| !used.contains(name)) {
             None => Ok(()),
             Some((_, entry)) => Err(ModelError::Unsupported(format!(

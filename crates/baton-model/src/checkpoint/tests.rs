@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::*;
-use crate::layout::HEAD;
-use crate::testing::{open_fixture, random_checkpoint, tiny_model_path};
+use crate::fixtures::{self, open_fixture, random_checkpoint, tiny_model_path};
+use crate::layers::HEAD;
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
 
@@ -193,11 +193,11 @@ fn a_tied_head_is_loaded_once_unless_its_stored_copy_differs() {
 
 /// Reads every part of every rank, as loading does.
 fn load(checkpoint: &Checkpoint, ranks: usize) -> Result<(), ModelError> {
-    for shard in checkpoint.shards(ranks)? {
-        for part in checkpoint.layout(&shard).parts() {
+    for shard in checkpoint.program().shards(ranks)? {
+        for part in shard.parts() {
             match part.dimensions.len() {
-                1 => drop(checkpoint.read_f32(part)?),
-                _ => checkpoint.read_bf16(part, &mut vec![0; part.len()])?,
+                1 => checkpoint.read_f32(part, &mut vec![0.0; part.values().len()])?,
+                _ => checkpoint.read_bf16(part, &mut vec![0; part.values().len()])?,
             }
         }
     }
@@ -294,22 +294,20 @@ fn a_remembered_digest_is_used_only_while_its_file_and_its_entry_are_unchanged()
 fn windows_follow_each_architectures_rules() {
     let spans = |model, changes| {
         let checkpoint = Variant::of(model).with_config(changes).open();
-        let span = |window: &Option<Window>| window.map_or(0, |window| window.span);
-        (checkpoint.shape().windows.iter().map(span).collect::<Vec<_>>(), span(&checkpoint.window()))
+        let span = |shape: &AttentionShape| shape.window.map_or(0, |window| window.span);
+        checkpoint.attention_shapes().iter().map(span).collect::<Vec<_>>()
     };
-    assert_eq!(spans("mistral", json!({})), (vec![40, 40], 40));
-    assert_eq!(spans("mistral", json!({"sliding_window": null})), (vec![0, 0], 0));
-    assert_eq!(spans("mistral", json!({"sliding_window": 512})), (vec![0, 0], 0));
-    assert_eq!(
-        spans("mistral", json!({"sliding_window": "absent", "max_position_embeddings": 8192})).1,
-        4096
-    );
-    assert_eq!(spans("llama3", json!({"sliding_window": 40})), (vec![0, 0], 0));
-    assert_eq!(spans("qwen2", json!({})), (vec![0, 0], 0));
-    assert_eq!(spans("qwen2", json!({"use_sliding_window": true})), (vec![16, 16], 16));
-    assert_eq!(spans("qwen2", json!({"use_sliding_window": true, "max_window_layers": 1})), (vec![0, 16], 0));
+    assert_eq!(spans("mistral", json!({})), [40, 40]);
+    assert_eq!(spans("mistral", json!({"sliding_window": null})), [0, 0]);
+    assert_eq!(spans("mistral", json!({"sliding_window": 512})), [0, 0]);
+    let absent = json!({"sliding_window": "absent", "max_position_embeddings": 8192});
+    assert_eq!(spans("mistral", absent), [4096, 4096]);
+    assert_eq!(spans("llama3", json!({"sliding_window": 40})), [0, 0]);
+    assert_eq!(spans("qwen2", json!({})), [0, 0]);
+    assert_eq!(spans("qwen2", json!({"use_sliding_window": true})), [16, 16]);
+    assert_eq!(spans("qwen2", json!({"use_sliding_window": true, "max_window_layers": 1})), [0, 16]);
     let types = ["sliding_attention", "full_attention"];
-    assert_eq!(spans("qwen2", json!({"use_sliding_window": true, "layer_types": types})), (vec![16, 0], 0));
+    assert_eq!(spans("qwen2", json!({"use_sliding_window": true, "layer_types": types})), [16, 0]);
 }
 
 #[test]
@@ -319,10 +317,8 @@ fn the_window_flags_cover_all_layers_and_lift_the_context() {
         ..ModelOptions::new(tiny_model_path(model).to_str().unwrap())
     };
     let checkpoint = Checkpoint::open(&options("llama3", 508, 4)).unwrap();
-    assert_eq!(
-        (checkpoint.window(), checkpoint.shape().context),
-        (Some(Window { span: 508, sinks: 4 }), 131_072)
-    );
+    assert_eq!(checkpoint.program().cache.groups, [Some(Window { span: 508, sinks: 4 })]);
+    assert_eq!(checkpoint.program().context, 131_072);
     assert_refused(&options("llama3", 509, 4), "at most the 512 tokens");
     assert_refused(&options("mistral", 64, 0), "at most the 40 tokens");
     assert_refused(&options("llama3", 0, 4), "--sliding-window is 0");
@@ -331,8 +327,11 @@ fn the_window_flags_cover_all_layers_and_lift_the_context() {
 #[test]
 fn yarn_added_to_a_config_stretches_its_context() {
     let yarn = json!({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512.0});
-    assert_eq!(Variant::of("qwen2").with_config(json!({"rope_scaling": yarn})).open().shape().context, 2048);
-    assert_eq!(open_fixture("qwen3").unwrap().shape().context, 512);
+    assert_eq!(
+        Variant::of("qwen2").with_config(json!({"rope_scaling": yarn})).open().program().context,
+        2048
+    );
+    assert_eq!(open_fixture("qwen3").program().context, 512);
 }
 
 #[test]
@@ -343,10 +342,10 @@ fn rope_frequencies_are_those_of_transformers() {
         inverse_frequencies: Vec<f32>,
         scale: f32,
     }
-    for Case { config, inverse_frequencies, scale } in crate::testing::expected("rope").unwrap() {
-        let changes: Vec<_> =
-            config.as_object().unwrap().iter().map(|(key, value)| (&**key, value.clone())).collect();
-        let rope = random_checkpoint(&changes).unwrap().shape().rope.clone();
+    let cases: Vec<Case> =
+        serde_json::from_slice(&fs::read(fixtures::path("expected/rope.json")).unwrap()).unwrap();
+    for Case { config, inverse_frequencies, scale } in cases {
+        let rope = random_checkpoint(config.clone()).program().rotations[0].clone();
         assert_eq!(rope.inverse_frequencies.len(), inverse_frequencies.len());
         let pairs =
             rope.inverse_frequencies.into_iter().zip(inverse_frequencies).chain([(rope.scale, scale)]);
@@ -367,7 +366,7 @@ fn a_diffusion_model_gives_its_block_and_mask() {
         sdar(json!({})).open().diffusion(),
         Some(BlockDiffusion { block_size: 4, mask_token: TokenId(511) })
     );
-    assert_eq!(open_fixture("qwen3").unwrap().diffusion(), None);
+    assert_eq!(open_fixture("qwen3").diffusion(), None);
     sdar(json!({"block_size": 0})).is_refused("block_size = 0");
     sdar(json!({"block_size": 6})).is_refused("must divide the page size");
     sdar(json!({"mask_token_id": 512})).is_refused("mask_token_id = 512");
@@ -384,7 +383,7 @@ fn eos_and_defaults_come_from_both_configs() {
     let stray = json!({"eos_token_id": [-1, 511, 512]});
     assert_eq!(eos(Variant::of("llama3").without(files::GENERATION_CONFIG).with_config(stray)), [511]);
 
-    let defaults = |model| open_fixture(model).unwrap().defaults();
+    let defaults = |model| open_fixture(model).defaults();
     let none = ModelDefaults::default();
     assert_eq!(defaults("llama"), none);
     assert_eq!(defaults("llama3"), ModelDefaults { temperature: Some(0.6), top_p: Some(0.9), ..none });
@@ -425,7 +424,7 @@ fn the_revision_follows_all_that_changes_the_output_and_nothing_else() {
 #[test]
 fn revisions_are_those_of_the_last_release() {
     let recorded = fs::read_to_string(tiny_model_path("../releases/57f9fe8/revisions.txt")).unwrap();
-    let line = |model| format!("{model} {}\n", open_fixture(model).unwrap().revision().unwrap());
+    let line = |model| format!("{model} {}\n", open_fixture(model).revision().unwrap());
     assert_eq!(["llama", "llama3", "sdar"].map(line).concat(), recorded);
 }
 
@@ -464,36 +463,4 @@ fn random_weights_need_only_a_config() {
     assert_eq!(tokenizer.encode(text, false).unwrap().get_ids(), ids);
     ids.push(511);
     assert_eq!(tokenizer.decode(&ids, false).unwrap(), format!("{text} t511"));
-}
-
-#[test]
-fn a_rank_count_that_does_not_fit_is_refused_with_those_that_do() {
-    let counts = |[heads, kv_heads, columns, vocab]: [usize; 4], ranks| {
-        let keys = ["num_attention_heads", "num_key_value_heads", "intermediate_size", "vocab_size"];
-        let changes: Vec<_> =
-            keys.into_iter().zip([heads, kv_heads, columns, vocab].map(Value::from)).collect();
-        let message = random_checkpoint(&changes).unwrap().shards(ranks).unwrap_err().to_string();
-        message.rsplit(": ").next().unwrap().to_owned()
-    };
-    assert_eq!(counts([9, 3, 1536, 49152], 2), "1, 3");
-    assert_eq!(counts([32, 8, 14336, 128_256], 0), "1, 2, 4, 8, 16, 32");
-    assert_eq!(counts([12, 4, 1536, 49152], 3), "1, 2, 4, 12");
-    assert_eq!(counts([8, 8, 1536, 256], 8), "1, 2, 4");
-}
-
-#[test]
-fn ranks_share_the_weights_and_copy_only_norms_and_scarce_kv_heads() {
-    let checkpoint = open_fixture("llama").unwrap();
-    let total = |ranks| {
-        checkpoint.shards(ranks).unwrap().iter().map(|shard| checkpoint.shard_bytes(shard)).sum::<usize>()
-    };
-    let (norms, kv_weights, vocabulary) = (2 * 5 * 128, 2 * 2 * 2 * 128 * 128, 2 * 512 * 128);
-    assert_eq!(
-        [total(1), total(2), total(4)],
-        [1_049_856, 1_049_856 + norms, 1_049_856 + 3 * norms + kv_weights]
-    );
-    let size = |ranks| checkpoint.model_size(&checkpoint.shards(ranks).unwrap());
-    assert_eq!(size(1).weight_bytes, (total(1) - norms - vocabulary) as f64);
-    let group = |ranks| checkpoint.cache_groups(&checkpoint.shards(ranks).unwrap())[0];
-    assert_eq!([group(2).kv_bytes_per_token, group(4).kv_bytes_per_token], [1024.0, 2048.0]);
 }

@@ -1,4 +1,4 @@
-//! config.json, checked and reduced to what the forward pass needs.
+//! config.json, checked and reduced to what a family builds its program from.
 
 pub(crate) mod generation;
 mod keys;
@@ -9,15 +9,16 @@ use std::path::Path;
 use baton_core::{BlockDiffusion, TokenId};
 
 pub(crate) use self::keys::Keys;
-use crate::architectures::Architecture;
-use crate::{ModelError, PAGE_TOKENS, Rank, Shape, Window, files};
+use crate::layers::{Attention, AttentionShape, Layer, decoder};
+use crate::models::Family;
+use crate::{ModelError, PAGE_TOKENS, Program, Window, files};
 
 /// The longest sequence under a window that the operator set. A hand-off replays all of it.
 const WINDOWED_CONTEXT: usize = 131_072;
 /// The most layers, heads, or values in a head. It keeps the model's size in bytes from overflowing.
 const MAX_COUNT: usize = 1024;
 
-/// Keys that change the arithmetic when they are set, in ways that the forward pass lacks.
+/// Keys that change the arithmetic when they are set, in ways that no family supports.
 const FOREIGN_KEYS: [&str; 20] = [
     "attention_bias",
     "attention_chunk_size",
@@ -41,11 +42,19 @@ const FOREIGN_KEYS: [&str; 20] = [
     "use_mrope",
 ];
 
+/// The settings that all families share. Every width is a multiple of 16.
 #[derive(Clone, Debug)]
 pub(crate) struct Config {
-    pub(crate) architecture: &'static Architecture,
-    /// The whole model, as a single rank would compute it.
-    pub(crate) shape: Shape,
+    pub(crate) family: &'static Family,
+    /// One for each layer.
+    pub(crate) attention_layers: Vec<Attention>,
+    pub(crate) hidden: usize,
+    /// The width of the MLP.
+    pub(crate) intermediate: usize,
+    pub(crate) vocab: usize,
+    /// The longest sequence.
+    pub(crate) context: usize,
+    pub(crate) norm_epsilon: f32,
     /// Whether the output head is the embedding.
     pub(crate) tied: bool,
     pub(crate) diffusion: Option<BlockDiffusion>,
@@ -57,16 +66,15 @@ impl Config {
     }
 
     pub(crate) fn new(keys: &Keys) -> Result<Self, ModelError> {
-        let architecture = Architecture::of(keys)?;
-        refuse_foreign_arithmetic(keys, architecture)?;
-        let tied = keys.get("tie_word_embeddings")?.unwrap_or(false);
-        let mut shape = read_shape(keys, architecture)?;
-        let diffusion = architecture.diffusion.then(|| read_diffusion(keys, &shape)).transpose()?;
-        if diffusion.is_some() {
+        let family = Family::of(keys)?;
+        refuse_foreign_arithmetic(keys, family)?;
+        let mut config = read_common_keys(keys, family)?;
+        if family.diffusion {
+            config.diffusion = Some(read_diffusion(keys, &config)?);
             // A sequence's last block is computed whole, whatever its length.
-            shape.context = (shape.context / PAGE_TOKENS).max(1) * PAGE_TOKENS;
+            config.context = (config.context / PAGE_TOKENS).max(1) * PAGE_TOKENS;
         }
-        Ok(Self { architecture, shape, tied, diffusion })
+        Ok(config)
     }
 
     /// Puts every layer under `window`, which lets sequences outgrow the model's own context.
@@ -76,22 +84,45 @@ impl Config {
             let refusal = "--sliding-window does not apply to a block-diffusion model; leave it out";
             return Err(ModelError::Unsupported(refusal.to_owned()));
         }
-        let shape = &mut self.shape;
-        let own_span = shape.windows.iter().flatten().map(|own| own.span).min();
-        let reach = own_span.unwrap_or(shape.context);
+        let own_span = self.windows().map(|own| own.span).min();
+        let reach = own_span.unwrap_or(self.context);
         if span == 0 || span.saturating_add(sinks) > reach {
             return Err(ModelError::Unsupported(format!(
                 "--sliding-window is {span} with {sinks} attention sinks; the window must be at least 1, and \
                  both together at most the {reach} tokens that this model attends to"
             )));
         }
-        shape.windows.fill(Some(window));
-        shape.context = shape.context.max(WINDOWED_CONTEXT);
+        for layer in &mut self.attention_layers {
+            layer.shape.window = Some(window);
+        }
+        self.context = self.context.max(WINDOWED_CONTEXT);
         Ok(())
+    }
+
+    /// Replaces the layers with ones of these shapes, for a model whose weights are random.
+    pub(crate) fn set_layers(&mut self, shapes: &[AttentionShape]) {
+        let layer = |&shape: &AttentionShape| {
+            Attention::new(shape, rope::plain(rope::DEFAULT_THETA, shape.head_size))
+        };
+        self.attention_layers = shapes.iter().map(layer).collect();
+    }
+
+    /// The attention of `layer`, with none of the options that a family may add.
+    pub(crate) fn attention(&self, layer: &Layer) -> Attention {
+        self.attention_layers[layer.index].clone()
+    }
+
+    fn windows(&self) -> impl Iterator<Item = Window> {
+        self.attention_layers.iter().filter_map(|layer| layer.shape.window)
+    }
+
+    /// The program of the whole model.
+    pub(crate) fn program(&self) -> Program {
+        decoder(self, self.family.block)
     }
 }
 
-fn refuse_foreign_arithmetic(keys: &Keys, architecture: &Architecture) -> Result<(), ModelError> {
+fn refuse_foreign_arithmetic(keys: &Keys, family: &Family) -> Result<(), ModelError> {
     for key in ["quantization_config", "quantization"] {
         if keys.is_set(key) {
             return Err(keys.unsupported(key, "choose the model's bf16, f16 or f32 release"));
@@ -104,7 +135,7 @@ fn refuse_foreign_arithmetic(keys: &Keys, architecture: &Architecture) -> Result
         return Err(keys.unsupported("hidden_act", "the activation must be silu"));
     }
     // transformers has no block diffusion, so those models always bring their own code and mask.
-    if architecture.diffusion {
+    if family.diffusion {
         return Ok(());
     }
     if keys.get("is_causal")? == Some(false) {
@@ -118,7 +149,7 @@ fn refuse_foreign_arithmetic(keys: &Keys, architecture: &Architecture) -> Result
     Ok(())
 }
 
-fn read_shape(keys: &Keys, architecture: &Architecture) -> Result<Shape, ModelError> {
+fn read_common_keys(keys: &Keys, family: &'static Family) -> Result<Config, ModelError> {
     let hidden = read_width(keys, "hidden_size")?;
     let heads = keys.require_size("num_attention_heads")?;
     let kv_heads = keys.size("num_key_value_heads")?.unwrap_or(heads);
@@ -127,7 +158,7 @@ fn read_shape(keys: &Keys, architecture: &Architecture) -> Result<Shape, ModelEr
             keys.invalid("num_key_value_heads", &format!("it must divide the {heads} attention heads"))
         );
     }
-    let head_size = match architecture.default_head_size {
+    let head_size = match family.default_head_size {
         _ if keys.is_set("head_dim") => read_width(keys, "head_dim")?,
         Some(size) => size,
         None if hidden.is_multiple_of(heads * 16) => hidden / heads,
@@ -146,35 +177,35 @@ fn read_shape(keys: &Keys, architecture: &Architecture) -> Result<Shape, ModelEr
             );
         }
     }
-    let context = keys.size("max_position_embeddings")?.unwrap_or(architecture.default_context);
-    let (rope, context) = rope::read(keys, head_size, context)?;
-    let window =
-        |span: Option<usize>| span.filter(|&span| span < context).map(|span| Window { span, sinks: 0 });
-    Ok(Shape {
-        rank: Rank { index: 0, count: 1 },
-        windows: (architecture.spans)(keys, layers)?.into_iter().map(window).collect(),
+    let context = keys.size("max_position_embeddings")?.unwrap_or(family.default_context);
+    let (rotation, context) = rope::read(keys, head_size, context)?;
+    let layer = |span: Option<usize>| {
+        let window = span.filter(|&span| span < context).map(|span| Window { span, sinks: 0 });
+        Attention::new(AttentionShape { heads, kv_heads, head_size, window }, rotation.clone())
+    };
+    Ok(Config {
+        family,
+        attention_layers: (family.read_spans)(keys, layers)?.into_iter().map(layer).collect(),
         hidden,
-        heads,
-        kv_heads,
-        head_size,
         intermediate: read_width(keys, "intermediate_size")?,
         vocab: keys.require_size("vocab_size")?,
         context,
         norm_epsilon: keys.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
-        rope,
+        tied: keys.get("tie_word_embeddings")?.unwrap_or(false),
+        diffusion: None,
     })
 }
 
-fn read_diffusion(keys: &Keys, shape: &Shape) -> Result<BlockDiffusion, ModelError> {
+fn read_diffusion(keys: &Keys, config: &Config) -> Result<BlockDiffusion, ModelError> {
     let block_size: u32 = keys.require("block_size")?;
     if !PAGE_TOKENS.is_multiple_of(block_size as usize) {
         return Err(keys.unsupported("block_size", &format!("it must divide the page size, {PAGE_TOKENS}")));
     }
     let mask_token: TokenId = keys.require("mask_token_id")?;
-    if mask_token.index() >= shape.vocab {
-        return Err(keys.invalid("mask_token_id", &format!("it must be below vocab_size, {}", shape.vocab)));
+    if mask_token.index() >= config.vocab {
+        return Err(keys.invalid("mask_token_id", &format!("it must be below vocab_size, {}", config.vocab)));
     }
-    if shape.windows.iter().any(Option::is_some) {
+    if config.windows().next().is_some() {
         return Err(keys.unsupported("use_sliding_window", "blocks attend to all that comes before them"));
     }
     Ok(BlockDiffusion { block_size, mask_token })

@@ -3,8 +3,10 @@
 use std::f64::consts::TAU;
 
 use super::Keys;
-use crate::{ModelError, Rope};
+use crate::ModelError;
+use crate::program::Rotation;
 
+pub(super) const DEFAULT_THETA: f64 = 10_000.0;
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 /// `finetuned` is a note that some YaRN checkpoints carry.
 const KNOWN_KEYS: [&str; 15] = [
@@ -26,7 +28,7 @@ const KNOWN_KEYS: [&str; 15] = [
 ];
 
 /// Returns the rotation, and the model's context, which YaRN may stretch beyond `context`.
-pub(super) fn read(config: &Keys, head_size: usize, context: usize) -> Result<(Rope, usize), ModelError> {
+pub(super) fn read(config: &Keys, head_size: usize, context: usize) -> Result<(Rotation, usize), ModelError> {
     let (old, new) = (config.nested("rope_scaling")?, config.nested("rope_parameters")?);
     // As in transformers, the older spelling wins.
     let keys = if old.names().next().is_some() { &old } else { &new };
@@ -78,20 +80,20 @@ fn theta(levels: [&Keys; 3]) -> Result<f64, ModelError> {
             return Ok(theta);
         }
     }
-    Ok(10_000.0)
+    Ok(DEFAULT_THETA)
 }
 
 /// Rounds to f32 where transformers does. `libm` gives the same bits on every worker.
-fn plain(theta: f64, head_size: usize) -> Rope {
+pub(super) fn plain(theta: f64, head_size: usize) -> Rotation {
     let frequency = |pair: usize| {
         let exponent = (2 * pair) as f32 / head_size as f32;
         1.0 / libm::pow(theta, exponent.into()) as f32
     };
-    Rope { inverse_frequencies: (0..head_size / 2).map(frequency).collect(), scale: 1.0 }
+    Rotation { inverse_frequencies: (0..head_size / 2).map(frequency).collect(), scale: 1.0 }
 }
 
 /// Moves each frequency towards itself over `factor`, by the `share` of the way for its pair and value.
-fn slow_down(rope: &mut Rope, factor: f64, share: impl Fn(usize, f64) -> f64) {
+fn slow_down(rope: &mut Rotation, factor: f64, share: impl Fn(usize, f64) -> f64) {
     for (pair, frequency) in rope.inverse_frequencies.iter_mut().enumerate() {
         let plain = f64::from(*frequency);
         let share = share(pair, plain).clamp(0.0, 1.0);
@@ -100,7 +102,7 @@ fn slow_down(rope: &mut Rope, factor: f64, share: impl Fn(usize, f64) -> f64) {
 }
 
 /// Slows the pairs that turn fewer than `low` times in the original context, and none above `high`.
-fn llama3(rope: &mut Rope, keys: &Keys, original: f64) -> Result<(), ModelError> {
+fn llama3(rope: &mut Rotation, keys: &Keys, original: f64) -> Result<(), ModelError> {
     let (low, high) = (keys.require_positive("low_freq_factor")?, keys.require_positive("high_freq_factor")?);
     if high <= low {
         return Err(keys.invalid("high_freq_factor", "it must be above low_freq_factor"));
@@ -111,7 +113,7 @@ fn llama3(rope: &mut Rope, keys: &Keys, original: f64) -> Result<(), ModelError>
     Ok(())
 }
 
-fn yarn(rope: &mut Rope, keys: &Keys, theta: f64, original: f64, factor: f64) -> Result<(), ModelError> {
+fn yarn(rope: &mut Rotation, keys: &Keys, theta: f64, original: f64, factor: f64) -> Result<(), ModelError> {
     let nonzero = |key: &str| -> Result<Option<f64>, ModelError> {
         Ok(keys.checked(key, |value: f64| value >= 0.0, "at least 0")?.filter(|&value| value != 0.0))
     };

@@ -9,6 +9,8 @@ pub(super) struct Limits {
     pub(super) capacity: Capacity,
     pub(super) vocab: usize,
     pub(super) context: usize,
+    /// The number of cache groups.
+    pub(super) groups: usize,
 }
 
 pub(super) fn require(holds: bool, fault: &str) -> Result<(), DeviceError> {
@@ -52,7 +54,8 @@ impl Limits {
     fn check_row(&self, row: &Row, step_pages: usize) -> Result<(), DeviceError> {
         let end = row.position as usize + row.inputs.len();
         require(end <= self.context, "a row beyond the context")?;
-        let has_pages = row.pages.end as usize <= step_pages && row.pages.len() * PAGE_TOKENS >= end;
+        let has_pages =
+            row.page_table(self.groups - 1).end <= step_pages && row.pages.len() * PAGE_TOKENS >= end;
         require(has_pages, "a row with too few pages")?;
         let aligned = [PAGE_TOKENS, row.position as usize, end].map(|n| n.is_multiple_of(row.block as usize));
         require(aligned == [true; 3], "a row that is not whole blocks")

@@ -16,8 +16,9 @@ use baton_engine::{CacheGroup, DeviceError, Executor, ModelSize, Pick, Picks, Re
 
 use self::alarm::Alarm;
 use self::limits::{Limits, require};
-use self::rank::{Command, RankThread, Reply, Tray};
-use crate::{Checkpoint, Device, Shape};
+use self::rank::{Command, RankThread, ReceiptSlot, Reply};
+use crate::program::costs;
+use crate::{Checkpoint, Device, Program};
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
@@ -31,7 +32,7 @@ const PATIENCE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 pub struct ModelExecutor {
     ranks: Vec<SyncSender<Command>>,
     replies: Receiver<Reply>,
-    tray: Arc<dyn Tray>,
+    receipt: Arc<dyn ReceiptSlot>,
     alarm: Arc<Alarm>,
     /// Nothing is sent; it disconnects once every rank has freed its device.
     running: Receiver<()>,
@@ -50,30 +51,35 @@ pub struct ModelExecutor {
 impl ModelExecutor {
     /// Loads the model on `ranks` devices, with a pool of `kv_tokens` if that is given.
     ///
-    /// Each rank's thread calls `make_device` once, with that rank's shard, and all do so at the same
+    /// Each rank's thread calls `make_device` once, with that rank's program, and all do so at the same
     /// time. Meanwhile this thread computes [`Checkpoint::revision`].
     pub fn start<D: Device + 'static>(
         checkpoint: &Checkpoint,
         ranks: usize,
         kv_tokens: Option<usize>,
-        make_device: impl Fn(&Shape) -> Result<D> + Send + Sync + 'static,
+        make_device: impl Fn(&Program) -> Result<D> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let shards = checkpoint.shards(ranks)?;
+        let shards = checkpoint.program().shards(ranks)?;
         let (reply_sender, replies) = mpsc::sync_channel(2 * ranks + 2);
         let (running_sender, running) = mpsc::channel();
-        let tray = Arc::new(Mutex::new(None));
-        let Shape { vocab, context, .. } = *checkpoint.shape();
+        let receipt = Arc::new(Mutex::new(None));
+        let Program { vocab, context, .. } = *checkpoint.program();
         let mut executor = Self {
             ranks: Vec::new(),
             replies,
-            tray: tray.clone(),
+            receipt: receipt.clone(),
             alarm: Arc::new(Alarm::new(reply_sender.clone())),
             running,
             steps: Recycler::default(),
             picks: Recycler::default(),
-            limits: Limits { capacity: Capacity::default(), vocab, context },
-            size: checkpoint.model_size(&shards),
-            cache_groups: checkpoint.cache_groups(&shards),
+            limits: Limits {
+                capacity: Capacity::default(),
+                vocab,
+                context,
+                groups: shards[0].cache.groups.len(),
+            },
+            size: costs::model_size(&shards),
+            cache_groups: costs::cache_groups(&shards),
             outputs: 0,
             sampling: false,
             last_readback: Instant::now(),
@@ -84,7 +90,7 @@ impl ModelExecutor {
             executor.ranks.push(sender);
             let name = format!("baton-rank-{}", shard.rank.index);
             let (replies, alarm) = (reply_sender.clone(), executor.alarm.clone());
-            let rank = RankThread::<D> { shard, commands, replies, tray: tray.clone(), alarm };
+            let rank = RankThread::<D> { shard, commands, replies, receipt: receipt.clone(), alarm };
             let (checkpoint, make_device, running) =
                 (checkpoint.clone(), make_device.clone(), running_sender.clone());
             let body = move || {
@@ -214,8 +220,8 @@ impl Executor for ModelExecutor {
         self.guard(|this| {
             require(mem::take(&mut this.sampling), "a wait with no sample")?;
             let Reply::Sampled(times) = this.receive()? else { return Err(out_of_turn()) };
-            let device_busy = this.tray.wait(&mut readback.drawn, &mut readback.hidden)?;
-            // An aborted collective may have let the step end, with wrong sums.
+            let device_busy = this.receipt.wait(&mut readback.drawn, &mut readback.hidden)?;
+            // An aborted collective may have let the step end, with wrong values.
             this.alarm.check()?;
             let start = mem::replace(&mut this.last_readback, Instant::now());
             (readback.busy, readback.idle) = match device_busy {

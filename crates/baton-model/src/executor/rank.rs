@@ -10,8 +10,7 @@ use baton_core::{Capacity, Drawn};
 use baton_engine::{DeviceError, Picks, Step, Transfer};
 
 use super::alarm::Alarm;
-use crate::forward::Model;
-use crate::{Checkpoint, Device, Receipt, Shape};
+use crate::{Checkpoint, Device, Program, Receipt};
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
@@ -31,7 +30,7 @@ pub(super) enum Reply {
     Loaded(Capacity),
     Reserved,
     Logits(Vec<f32>),
-    /// Rank 0 has left a receipt in the [`Tray`].
+    /// Rank 0 has left a receipt in the [`ReceiptSlot`].
     Sampled(Times),
     /// The [`Alarm`] has the cause.
     Failed,
@@ -45,11 +44,11 @@ pub(super) struct Times {
 }
 
 /// Carries a receipt to the host, hiding its type without a box for each.
-pub(super) trait Tray: Send + Sync {
+pub(super) trait ReceiptSlot: Send + Sync {
     fn wait(&self, drawn: &mut Vec<Option<Drawn>>, hidden: &mut Vec<f32>) -> Result<Option<Duration>>;
 }
 
-impl<R: Receipt> Tray for Mutex<Option<R>> {
+impl<R: Receipt> ReceiptSlot for Mutex<Option<R>> {
     fn wait(&self, drawn: &mut Vec<Option<Drawn>>, hidden: &mut Vec<f32>) -> Result<Option<Duration>> {
         let receipt = self.lock().unwrap_or_else(PoisonError::into_inner).take();
         receipt.ok_or_else(|| DeviceError("rank 0 left no receipt".to_owned()))?.wait(drawn, hidden)
@@ -57,10 +56,10 @@ impl<R: Receipt> Tray for Mutex<Option<R>> {
 }
 
 pub(super) struct RankThread<D: Device> {
-    pub(super) shard: Shape,
+    pub(super) shard: Program,
     pub(super) commands: Receiver<Command>,
     pub(super) replies: SyncSender<Reply>,
-    pub(super) tray: Arc<Mutex<Option<D::Receipt>>>,
+    pub(super) receipt: Arc<Mutex<Option<D::Receipt>>>,
     pub(super) alarm: Arc<Alarm>,
 }
 
@@ -70,17 +69,17 @@ impl<D: Device> RankThread<D> {
         self,
         checkpoint: Checkpoint,
         kv_tokens: Option<usize>,
-        make_device: impl FnOnce(&Shape) -> Result<D>,
+        make_device: impl FnOnce(&Program) -> Result<D>,
     ) {
-        // They outlive a failure until the alarm is raised, as freeing them may wait for a collective.
-        let (mut device, mut model) = (None, None);
+        // It outlives a failure until the alarm is raised, as freeing it may wait for a collective.
+        let mut device = None;
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let device = device.insert(make_device(&self.shard)?);
             self.alarm.enlist(device.aborter())?;
-            let model = model.insert(Model::load(&checkpoint, &self.shard, device, || self.alarm.check())?);
+            checkpoint.load(&self.shard, device, || self.alarm.check())?;
             drop(checkpoint);
             self.reply(Reply::Loaded(device.propose_capacity(kv_tokens)?));
-            self.serve(device, model)
+            self.serve(device)
         }));
         let cause = match outcome {
             Ok(Ok(())) => return,
@@ -99,7 +98,7 @@ impl<D: Device> RankThread<D> {
         }));
     }
 
-    fn serve(&self, device: &mut D, model: &Model<D>) -> Result<()> {
+    fn serve(&self, device: &mut D) -> Result<()> {
         let mut times = Times::default();
         let mut clock = Instant::now();
         let mut lap = || {
@@ -116,7 +115,7 @@ impl<D: Device> RankThread<D> {
                     times = Times::default();
                     self.reply(Reply::Reserved);
                 }
-                Command::Forward(step) => device.run(&step, |device| model.forward(device))?,
+                Command::Forward(step) => device.run(&step)?,
                 Command::Transfer(transfers) => {
                     transfers.iter().try_for_each(|&transfer| device.transfer(transfer))?;
                 }
@@ -129,7 +128,7 @@ impl<D: Device> RankThread<D> {
                 Command::Sample(picks) => {
                     let receipt = device.sample(picks.as_slice())?;
                     if self.shard.rank.index == 0 {
-                        *self.tray.lock().unwrap_or_else(PoisonError::into_inner) = Some(receipt);
+                        *self.receipt.lock().unwrap_or_else(PoisonError::into_inner) = Some(receipt);
                         times.busy += lap();
                         self.reply(Reply::Sampled(mem::take(&mut times)));
                     }

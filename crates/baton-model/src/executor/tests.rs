@@ -7,8 +7,9 @@ use baton_core::{Drawn, LogitEdit, PageId, SlotId, TokenId};
 use baton_engine::{Input, Row};
 
 use super::*;
-use crate::testing::random_checkpoint;
-use crate::{HostMatrix, QkvWeights, Receipt, Role};
+use crate::Receipt;
+use crate::fixtures::random_checkpoint;
+use crate::program::{MatrixId, VectorId};
 
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
@@ -82,14 +83,12 @@ impl Receipt for PuppetReceipt {
 }
 
 impl Device for Puppet {
-    type Matrix = ();
-    type Vector = ();
     type Receipt = PuppetReceipt;
 
-    fn load_matrix(&mut self, _: Role, _: HostMatrix<'_>) -> Result<()> {
+    fn load_matrix(&mut self, _: MatrixId, _: &[half::bf16]) -> Result<()> {
         self.act("load")
     }
-    fn load_vector(&mut self, _: &[f32]) -> Result<()> {
+    fn load_vector(&mut self, _: VectorId, _: &[f32]) -> Result<()> {
         Ok(())
     }
     fn propose_capacity(&mut self, _: Option<usize>) -> Result<Capacity> {
@@ -103,26 +102,8 @@ impl Device for Puppet {
         let (script, rank) = (self.script.clone(), self.rank);
         Box::new(move || script("abort", rank).unwrap())
     }
-    fn run(&mut self, _: &Step, mut pass: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
-        pass(self)
-    }
-    fn embed(&mut self, (): &()) -> Result<()> {
+    fn run(&mut self, _: &Step) -> Result<()> {
         self.act("forward")
-    }
-    fn project_qkv(&mut self, _: usize, _: &QkvWeights<Self>) -> Result<()> {
-        Ok(())
-    }
-    fn attend(&mut self, _: usize) -> Result<()> {
-        Ok(())
-    }
-    fn project_gated(&mut self, (): &(), (): &()) -> Result<()> {
-        Ok(())
-    }
-    fn add_projection(&mut self, (): &()) -> Result<()> {
-        Ok(())
-    }
-    fn project_logits(&mut self, (): &(), (): &()) -> Result<()> {
-        Ok(())
     }
     fn transfer(&mut self, _: Transfer) -> Result<()> {
         Ok(())
@@ -140,7 +121,7 @@ fn start(
     script: impl Fn(&str, usize) -> Result<()> + Send + Sync + 'static,
 ) -> Result<ModelExecutor> {
     let script: Script = Arc::new(script);
-    ModelExecutor::start(&random_checkpoint(&[]).unwrap(), ranks, None, move |shard| {
+    ModelExecutor::start(&random_checkpoint(serde_json::json!({})), ranks, None, move |shard| {
         script("make", shard.rank.index)?;
         Ok(Puppet { rank: shard.rank.index, script: script.clone() })
     })

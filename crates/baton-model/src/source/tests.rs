@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::Checkpoint;
-use crate::testing::{open_fixture, tiny_model_path};
+use crate::fixtures::{open_fixture, tiny_model_path};
 
 /// A machine with an empty cache, and a hub with a tiny model for it.
 struct Machine {
@@ -50,7 +50,7 @@ impl Machine {
 }
 
 fn published(model: &str) -> Result<String, String> {
-    Ok(open_fixture(model).unwrap().revision().unwrap().to_owned())
+    Ok(open_fixture(model).revision().unwrap().to_owned())
 }
 
 #[test]

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use baton_check::{Baseline, Driver, Finding, Trial};
 use baton_cpu::{Cpu, CpuOptions, KernelSet, MachineLimits};
 use baton_cuda::{Cuda, Options};
-use baton_model::{Checkpoint, ModelExecutor, PAGE_TOKENS, Profile, Shape};
+use baton_model::{Checkpoint, ModelExecutor, PAGE_TOKENS, Profile, Program};
 use serde::Serialize;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
@@ -33,6 +33,8 @@ pub(super) struct Loaded {
     pub(super) profile: Profile,
     /// Where a GPU's matmuls depend on the batch, if they do.
     pub(super) variance: Option<String>,
+    /// Two loads that have the same one promise the same bits.
+    pub(super) fingerprint: Option<String>,
 }
 
 /// The most that the device can do.
@@ -80,10 +82,10 @@ impl Device {
         kv_tokens: usize,
         copies: usize,
     ) -> Result<()> {
-        let shard = &model.shards(ranks)?[0];
-        let weights = model.shard_bytes(shard);
-        let of_rank =
-            weights + kv_tokens.div_ceil(PAGE_TOKENS) * shard.page_bytes() + weights.min(WORKSPACE_BYTES);
+        let shard = &model.program().shards(ranks)?[0];
+        let weights = shard.weight_bytes();
+        let pool = kv_tokens.div_ceil(PAGE_TOKENS) * shard.cache.groups.len() * shard.cache.page_bytes;
+        let of_rank = weights + pool + weights.min(WORKSPACE_BYTES);
         let (needed, free) = match self {
             Self::Cpu(_) => (copies * ranks * of_rank, free_host_bytes()?),
             // A worker leaves a twenty-fourth of the card free.
@@ -98,20 +100,22 @@ impl Device {
         match self {
             Self::Cpu(kernels) => {
                 let cpu = cpu(kernels, ranks)?;
-                let profile = cpu.profile().clone();
+                let (profile, fingerprint) = (cpu.profile().clone(), Some(cpu.fingerprint()));
                 let executor =
-                    ModelExecutor::start(model, ranks, Some(kv_tokens), move |shape| cpu.device(shape))?;
-                Ok(Loaded { executor, profile, variance: None })
+                    ModelExecutor::start(model, ranks, Some(kv_tokens), move |program| cpu.device(program))?;
+                Ok(Loaded { executor, profile, variance: None, fingerprint })
             }
             Self::Cuda(options) => {
                 let cuda = cuda(options, ranks)?;
                 let cards = cuda.clone();
-                let executor =
-                    ModelExecutor::start(model, ranks, Some(kv_tokens), move |shape| cards.device(shape))?;
+                let executor = ModelExecutor::start(model, ranks, Some(kv_tokens), move |program| {
+                    cards.device(program)
+                })?;
                 Ok(Loaded {
                     executor,
                     profile: cuda.profile().clone(),
                     variance: cuda.variance().map(Into::into),
+                    fingerprint: cuda.fingerprint(),
                 })
             }
         }
@@ -119,16 +123,17 @@ impl Device {
 
     /// Loads a model for the checks that a [`Driver`] runs.
     pub(super) fn driver(self, model: &Checkpoint, ranks: usize) -> Result<Driver> {
-        Ok(Driver::new(Box::new(self.load(model, ranks, Baseline::KV_TOKENS)?.executor), model.shape()))
+        Ok(Driver::new(Box::new(self.load(model, ranks, Baseline::KV_TOKENS)?.executor), model.program()))
     }
 
-    pub(super) fn check_kernels(self, shape: &Shape) -> Result<Vec<Finding>> {
+    /// Checks each kernel that one of a model's probes needs.
+    pub(super) fn check_kernels(self, probe: &Program) -> Result<Vec<Finding>> {
         Ok(match self {
             Self::Cpu(kernels) => {
                 let cpu = cpu(kernels, 1)?;
-                Trial::new(shape, |shape| cpu.device(shape))?.check_kernels()
+                Trial::new(probe, |program| cpu.device(program))?.check_kernels()
             }
-            Self::Cuda(options) => cuda(options, 1)?.check_kernels(shape)?,
+            Self::Cuda(options) => cuda(options, 1)?.check_kernels(probe)?,
         })
     }
 

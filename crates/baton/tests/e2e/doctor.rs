@@ -83,21 +83,21 @@ async fn a_planted_fault_fails_its_stage_with_the_kernel_the_shape_and_the_value
         (
             "kernels",
             bug("(1.0f + expf(-gate))", "(1.0f + expf(gate))"),
-            "silu_multiply (SiLU(gate) × up): row 0, column",
+            "silu_multiply (activated): row 0, column",
         ),
         // The narrow layer of a worker's start-up has no column this far out.
         (
             "kernels",
             bug("float4 w = args.weight[four]", "float4 w = args.weight[four % 32]"),
-            "add_norm (attention's norm): row 0, column 128 of 273 × 192 is",
+            "add_norm (input_layernorm): row 0, column 128 of 273 × 192 is",
         ),
         ("kernels", vec![("MATMUL", "wrong-when-large")], "matmul of 192 × 256 disagrees with the host's"),
         ("bits", vec![("MATMUL", "algorithm-varies")], "no matmul of 192 × 256 gives a row the same bits"),
         ("serving", vec![("MATMUL", "algorithm-varies")], "a crowd: request"),
         (
             "ranks",
-            vec![("FAULT", "skipped-all-reduce"), ("CARDS", "2")],
-            "the sum over 2 GPUs gave a wrong result: row 0",
+            vec![("FAULT", "skipped-all-gather"), ("CARDS", "2")],
+            "the all-gather over 2 GPU(s) gave a wrong result: row 0",
         ),
     ] {
         let report = on_emulator(&["--stage", stage], &settings).await.remove(0);

@@ -1,8 +1,11 @@
-//! Every kernel against plain arithmetic at the model's widths, and two layers from end to end.
+//! Every kernel against the interpreter at the model's widths, and two layers from end to end.
+
+use std::collections::HashSet;
 
 use baton_check::{Baseline, Driver, Outcome};
 use baton_cpu::KernelSet;
-use baton_model::Checkpoint;
+use baton_model::program::ProbeWidths;
+use baton_model::{AttentionShape, Checkpoint, Program, Window};
 
 use crate::doctor::device::Device;
 use crate::doctor::models::Model;
@@ -12,10 +15,19 @@ const DRAWS: usize = 300;
 
 /// Returns `None` after a failure that leaves nothing to check, as every stage does.
 pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()> {
-    let layers = model.two_layers();
-    let findings = log.prepare("one layer, kernel by kernel", || device.check_kernels(layers.shape()))?;
+    let mut findings = Vec::new();
+    for probe in probes(&model.checkpoint) {
+        findings.extend(log.prepare("one layer, kernel by kernel", || device.check_kernels(&probe))?);
+        if findings.iter().any(|finding| finding.outcome.is_err()) {
+            break;
+        }
+    }
+    // Most kernels come up in every probe, and one passed check of each says enough.
+    let mut seen = HashSet::new();
+    findings.retain(|finding| seen.insert(finding.subject.clone()) || finding.outcome.is_err());
     log.found(findings);
 
+    let layers = model.two_layers();
     let mut driver = log.prepare("loading two layers", || device.driver(&layers, 1))?;
     check_draws_and_copies(&mut driver, log);
     let other =
@@ -28,6 +40,13 @@ pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()
     Some(())
 }
 
+/// Each kind of layer in the model at its real widths, and a narrow one under the window flags.
+fn probes(model: &Checkpoint) -> Vec<Program> {
+    let window = Some(Window { span: 37, sinks: 3 });
+    let windowed = model.with_layers(&[AttentionShape { window, ..model.attention_shapes()[0] }]);
+    [model.program().probes(ProbeWidths::Real), windowed.program().probes(ProbeWidths::Narrow)].concat()
+}
+
 /// The checks of what follows a forward pass, which several ranks do in ways of their own.
 pub(super) fn check_draws_and_copies(driver: &mut Driver, log: &mut Log<'_>) {
     log.check("sample (every setting)", || {
@@ -36,7 +55,7 @@ pub(super) fn check_draws_and_copies(driver: &mut Driver, log: &mut Log<'_>) {
     log.check("step-ahead", || {
         driver.check_slots().map(|()| "tokens reach the next step through their slots".into())
     });
-    log.check("copy_runs", || {
+    log.check("copies", || {
         driver.check_transfers().map(|()| "copied pages and kept logits are exact".into())
     });
 }

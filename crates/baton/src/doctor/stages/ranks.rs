@@ -1,6 +1,6 @@
-//! Two layers on several ranks: close to one rank's results, and the same in every size of step.
+//! Two layers on several ranks: the results of one rank, and the same bits in every size of step.
 
-use baton_check::Baseline;
+use baton_check::{Baseline, Driver};
 
 use super::{bits, kernels};
 use crate::doctor::device::Device;
@@ -13,8 +13,9 @@ const MOST_CPU_RANKS: usize = 4;
 pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()> {
     let layers = model.two_layers();
     let available = if let Device::Cpu(_) = device { MOST_CPU_RANKS } else { baton_cuda::card_count() };
-    // Two ranks sum in one way, and more in another.
-    let mut counts: Vec<usize> = (2..=available).filter(|&ranks| layers.shards(ranks).is_ok()).collect();
+    let mut counts: Vec<usize> =
+        (2..=available).filter(|&ranks| layers.program().shards(ranks).is_ok()).collect();
+    // The fewest and the most ranks say enough.
     if counts.len() > 2 {
         counts.drain(1..counts.len() - 1);
     }
@@ -28,10 +29,16 @@ pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()
         return None;
     }
 
-    let alone = log.prepare("one rank", || Baseline::record(&mut device.driver(&layers, 1)?))?;
+    let load = |ranks| {
+        let loaded = device.load(&layers, ranks, Baseline::KV_TOKENS)?;
+        anyhow::Ok((Driver::new(Box::new(loaded.executor), layers.program()), loaded.fingerprint))
+    };
+    let (mut driver, lone_fingerprint) = log.prepare("loading two layers", || load(1))?;
+    let alone = log.prepare("one rank", || Baseline::record(&mut driver))?;
+    drop(driver);
     for ranks in counts {
         log.model = Some(format!("{} on {ranks} ranks", model.name));
-        let Some(mut driver) = log.prepare("loading two layers", || device.driver(&layers, ranks)) else {
+        let Some((mut driver, fingerprint)) = log.prepare("loading two layers", || load(ranks)) else {
             continue;
         };
         kernels::check_draws_and_copies(&mut driver, log);
@@ -39,7 +46,11 @@ pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()
             continue;
         };
         log.check("two layers", || {
-            baseline.require_close_to(&alone).map(|error| format!("within {:.2}% of one rank", 100.0 * error))
+            if fingerprint.is_some() && fingerprint == lone_fingerprint {
+                return baseline.require_same_as(&alone).map(|()| "the bits of one rank".to_owned());
+            }
+            let error = baseline.require_close_to(&alone)?;
+            Ok(format!("within {:.2}% of one rank, which has another fingerprint", 100.0 * error))
         });
         log.check("prefill", || bits::prefills(device, &baseline, &mut driver));
         log.check("decode", || bits::decodes(device, &baseline, &mut driver));

@@ -46,7 +46,7 @@ pub(super) fn run(
     limits: Limits,
     log: &mut Log<'_>,
 ) -> Option<()> {
-    let context = model.checkpoint.shape().context;
+    let context = model.checkpoint.program().context;
     let kv_tokens = workloads(context, CROWD).iter().map(|(_, workload)| workload.kv_tokens()).max()?;
     if let Err(error) = device.require_room(&model.checkpoint, ranks, kv_tokens, 1) {
         log.skip("the workloads", error);

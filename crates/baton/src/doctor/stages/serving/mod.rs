@@ -54,7 +54,7 @@ pub(super) fn run(device: Device, model: &Model, ranks: usize, log: &mut Log<'_>
     {
         let crowd = Crowd { client: fleet.client.clone(), jobs, answers };
         log.check("a crowd", || runtime.block_on(crowd.check("crowd")));
-        let context = model.checkpoint.shape().context as u32;
+        let context = model.checkpoint.program().context as u32;
         log.check("a killed worker", || runtime.block_on(across_a_kill(&mut fleet, &crowd, context)));
     }
     runtime.block_on(fleet.stop());
@@ -64,11 +64,11 @@ pub(super) fn run(device: Device, model: &Model, ranks: usize, log: &mut Log<'_>
 
 /// Fails if the model would refuse some of the jobs.
 fn suits(model: &Model, jobs: &[JobSpec]) -> Result<()> {
-    let shape = model.checkpoint.shape();
+    let program = model.checkpoint.program();
     ensure!(model.checkpoint.diffusion().is_none(), "the requests use settings that block diffusion refuses");
     let highest = jobs.iter().flat_map(|job| &job.prompt).map(|token| token.index()).max().unwrap_or(0);
-    ensure!(highest < shape.vocab, "the requests need a vocabulary of more than {highest} tokens");
-    ensure!(shape.context >= 256, "the requests need a context of 256 tokens");
+    ensure!(highest < program.vocab, "the requests need a vocabulary of more than {highest} tokens");
+    ensure!(program.context >= 256, "the requests need a context of 256 tokens");
     Ok(())
 }
 

@@ -1,0 +1,120 @@
+//! The interpreter's rotations, its pages and its attention.
+
+use std::ops::Range;
+
+use baton_core::Window;
+use baton_engine::{Row, Step};
+use baton_model::program::{Attend, Cache, KvLayer, Rope};
+use baton_model::{PAGE_TOKENS, Program};
+use candle_core::Device::Cpu;
+use candle_core::{D, Result, Tensor};
+
+use super::Interpreter;
+
+/// A program counts the cache in bytes of bf16. The pool has one f32 for each such value.
+const VALUE_BYTES: usize = 2;
+
+/// The pages, laid out as the program says. Within a layer, each token has its keys and then its values.
+pub(super) struct PagePool {
+    pub(super) values: Vec<f32>,
+    pub(super) page_length: usize,
+}
+
+impl PagePool {
+    pub(super) fn new(cache: &Cache, pages: usize) -> Self {
+        let page_length = cache.page_bytes / VALUE_BYTES;
+        Self { values: vec![0.0; pages * page_length], page_length }
+    }
+
+    /// `rows` has the keys and values of each token of the step.
+    pub(super) fn write(&mut self, layer: &KvLayer, step: &Step, rows: &Tensor) -> Result<()> {
+        let rows = rows.to_vec2::<f32>()?;
+        for row in &step.rows {
+            for (input, position) in row.inputs.clone().zip(positions(row)) {
+                let place = self.place(layer, step, row, position);
+                self.values[place].copy_from_slice(&rows[input as usize]);
+            }
+        }
+        Ok(())
+    }
+
+    /// The keys and the values up to the end of `row`, each as [KV head, position, head size].
+    fn read(&self, layer: &KvLayer, step: &Step, row: &Row) -> Result<[Tensor; 2]> {
+        let length = positions(row).end;
+        let mut all = Vec::new();
+        for position in 0..length {
+            all.extend_from_slice(&self.values[self.place(layer, step, row, position)]);
+        }
+        let all = Tensor::from_vec(all, (length, 2, layer.kv_heads, layer.head_size), &Cpu)?;
+        let all = all.permute((1, 2, 0, 3))?.contiguous()?;
+        Ok([all.get(0)?, all.get(1)?])
+    }
+
+    fn place(&self, layer: &KvLayer, step: &Step, row: &Row, position: usize) -> Range<usize> {
+        let page = step.pages[row.page_table(layer.group)][position / PAGE_TOKENS];
+        let within_page = layer.offset + position % PAGE_TOKENS * layer.token_bytes();
+        let start = page.index() * self.page_length + within_page / VALUE_BYTES;
+        start..start + layer.token_bytes() / VALUE_BYTES
+    }
+}
+
+fn positions(row: &Row) -> Range<usize> {
+    row.position as usize..row.position as usize + row.inputs.len()
+}
+
+pub(super) fn rotate(program: &Program, rope: &Rope, input: &Tensor, step: &Step) -> Result<Tensor> {
+    let rotation = &program[rope.rotation];
+    let (tokens, pairs) = (step.inputs.len(), rotation.inverse_frequencies.len());
+    let last_position = rope.last_position.unwrap_or(usize::MAX);
+    let positions = step.rows.iter().flat_map(positions).map(|position| position.min(last_position) as f32);
+    let positions = Tensor::from_iter(positions, &Cpu)?.reshape((tokens, 1, 1))?;
+    let angles = positions.broadcast_mul(&Tensor::new(&rotation.inverse_frequencies[..], &Cpu)?)?;
+    let scale = f64::from(rotation.scale);
+    let (cos, sin) = ((angles.cos()? * scale)?, (angles.sin()? * scale)?);
+
+    let heads = input.reshape((tokens, (), 2 * pairs))?;
+    let (low, high) = (heads.narrow(2, 0, pairs)?, heads.narrow(2, pairs, pairs)?);
+    let rotated_low = (low.broadcast_mul(&cos)? - high.broadcast_mul(&sin)?)?;
+    let rotated_high = (high.broadcast_mul(&cos)? + low.broadcast_mul(&sin)?)?;
+    Tensor::cat(&[rotated_low, rotated_high], 2)?.reshape(input.shape())
+}
+
+impl Interpreter {
+    /// Attends one token at a time, and only to the keys that it sees.
+    pub(super) fn attend(&self, attend: &Attend, step: &Step) -> Result<Tensor> {
+        let layer = &self.program[attend.layer];
+        let queries = &self.buffers[&attend.queries];
+        let sink_queries = &self.buffers[&attend.sink_queries.unwrap_or(attend.queries)];
+        let mut attended = Vec::new();
+        for row in &step.rows {
+            let [keys, values] = self.pool.read(layer, step, row)?;
+            for (input, position) in row.inputs.clone().zip(positions(row)) {
+                let [sinks, recent] = visible(layer.window, position, row.block as usize);
+                let parts = [(sink_queries, sinks), (queries, recent)];
+                let (mut scores, mut seen_values) = (Vec::new(), Vec::new());
+                for (queries, seen) in parts.into_iter().filter(|(_, seen)| !seen.is_empty()) {
+                    let heads =
+                        queries.get(input as usize)?.reshape((layer.kv_heads, (), layer.head_size))?;
+                    scores.push(heads.matmul(&keys.narrow(1, seen.start, seen.len())?.t()?)?);
+                    seen_values.push(values.narrow(1, seen.start, seen.len())?);
+                }
+                let scores = (Tensor::cat(&scores, 2)? / f64::from(attend.score_divisor))?;
+                attended.push(softmax(&scores)?.matmul(&Tensor::cat(&seen_values, 1)?)?.flatten_all()?);
+            }
+        }
+        Tensor::stack(&attended, 0)
+    }
+}
+
+/// The positions of the sinks, and of the other keys, that the token at `position` sees.
+fn visible(window: Option<Window>, position: usize, block: usize) -> [Range<usize>; 2] {
+    let end = (position / block + 1) * block;
+    let Window { span, sinks } = window.unwrap_or(Window { span: end, sinks: 0 });
+    let sinks = sinks.min(end);
+    [0..sinks, (position + 1).saturating_sub(span).max(sinks)..end]
+}
+
+fn softmax(scores: &Tensor) -> Result<Tensor> {
+    let powers = scores.broadcast_sub(&scores.max_keepdim(D::Minus1)?)?.exp()?;
+    powers.broadcast_div(&powers.sum_keepdim(D::Minus1)?)
+}

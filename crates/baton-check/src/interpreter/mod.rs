@@ -1,0 +1,188 @@
+//! Runs a program in the plainest way: on candle, in f32, one operation at a time.
+//!
+//! transformers checks the programs through it, and it checks each device's kernels in turn.
+
+mod attention;
+#[cfg(any(test, feature = "conformance"))]
+pub(crate) mod device;
+
+use std::collections::HashMap;
+
+use baton_core::{Capacity, TokenId};
+use baton_engine::{Input, Step};
+use baton_model::Program;
+use baton_model::program::{BufferId, Embed, Logits, MatMul, MatrixId, Norm, Op, VectorId};
+use candle_core::Device::Cpu;
+use candle_core::{D, DType, Result, Tensor};
+use half::bf16;
+
+use self::attention::PagePool;
+
+/// candle's order of addition follows the shape of a product. So tokens are multiplied in tiles of one
+/// size, which gives each the same bits in any step.
+const TILE_TOKENS: usize = 16;
+/// How many rows of a matrix are held in f32 at a time.
+const TILE_OUTPUTS: usize = 1024;
+
+/// Takes this rank's tensor, and returns those of all ranks in their order.
+type AllGather = Box<dyn Fn(Tensor) -> Vec<Tensor>>;
+
+pub(crate) struct Interpreter {
+    pub(crate) program: Program,
+    all_gather: AllGather,
+    matrices: HashMap<MatrixId, Tensor>,
+    vectors: HashMap<VectorId, Tensor>,
+    pool: PagePool,
+    /// The token that was last drawn for each slot.
+    pub(crate) slots: Vec<TokenId>,
+    /// What the operations of the newest step gave, with one row for each token.
+    buffers: HashMap<BufferId, Tensor>,
+    /// A row for each output of the newest step.
+    pub(crate) logits: Vec<Vec<f32>>,
+    /// The final hidden states that the newest step wanted, one after another.
+    pub(crate) hidden: Vec<f32>,
+}
+
+impl Interpreter {
+    /// For a program that is not split among ranks.
+    pub(crate) fn new(program: &Program) -> Self {
+        Self {
+            program: program.clone(),
+            all_gather: Box::new(|own| vec![own]),
+            matrices: HashMap::new(),
+            vectors: HashMap::new(),
+            pool: PagePool::new(&program.cache, 0),
+            slots: Vec::new(),
+            buffers: HashMap::new(),
+            logits: Vec::new(),
+            hidden: Vec::new(),
+        }
+    }
+
+    pub(crate) fn set_matrix(&mut self, id: MatrixId, values: Vec<bf16>) -> Result<()> {
+        let matrix = &self.program[id];
+        self.matrices.insert(id, Tensor::from_vec(values, (matrix.outputs, matrix.inputs), &Cpu)?);
+        Ok(())
+    }
+
+    pub(crate) fn set_vector(&mut self, id: VectorId, values: Vec<f32>) -> Result<()> {
+        self.vectors.insert(id, Tensor::from_vec(values, self.program[id].length, &Cpu)?);
+        Ok(())
+    }
+
+    pub(crate) fn allocate(&mut self, capacity: Capacity) {
+        self.pool = PagePool::new(&self.program.cache, capacity.pages as usize);
+        self.slots = vec![TokenId(0); capacity.slots as usize];
+    }
+
+    /// The rows of `buffer`, one after another.
+    pub(crate) fn values(&self, buffer: BufferId) -> Result<Vec<f32>> {
+        self.buffers[&buffer].flatten_all()?.to_vec1()
+    }
+
+    /// Makes the operations that follow read these values for `buffer`.
+    pub(crate) fn replace(&mut self, buffer: BufferId, values: &[f32]) -> Result<()> {
+        self.buffers.insert(buffer, Tensor::from_slice(values, ((), self.program[buffer].width), &Cpu)?);
+        Ok(())
+    }
+
+    /// Runs one operation. Those before it must have run on the same step.
+    pub(crate) fn run_op(&mut self, op: &Op, step: &Step) -> Result<()> {
+        let (program, buffers) = (&self.program, &self.buffers);
+        let results = match op {
+            Op::Embed(embed) => vec![self.embed(embed, step)?],
+            Op::Norm(norm) => vec![self.norm(norm)?],
+            Op::MatMul(matmul) => self.matmul(matmul)?,
+            Op::Activate(activate) => vec![(buffers[&activate.gate].silu()? * &buffers[&activate.up])?],
+            Op::Add(add) => vec![(&buffers[&add.residual] + &buffers[&add.update])?],
+            Op::Gather(gather) => {
+                let parts = (self.all_gather)(buffers[&gather.input].clone());
+                vec![Tensor::cat(&parts, 1)?.narrow(1, 0, program[gather.output].width)?]
+            }
+            Op::Rope(rope) => vec![attention::rotate(program, rope, &buffers[&rope.input], step)?],
+            Op::WriteKv(write) => {
+                let rows = Tensor::cat(&[&buffers[&write.keys], &buffers[&write.values]], 1)?;
+                self.pool.write(&program[write.layer], step, &rows)?;
+                Vec::new()
+            }
+            Op::Attend(attend) => vec![self.attend(attend, step)?],
+            Op::KeepWanted => Vec::new(),
+            Op::Logits(logits) => {
+                self.finish(logits, step)?;
+                Vec::new()
+            }
+        };
+        for (output, result) in op.outputs().into_iter().zip(results) {
+            self.buffers.insert(output, result.contiguous()?);
+        }
+        Ok(())
+    }
+
+    fn embed(&self, embed: &Embed, step: &Step) -> Result<Tensor> {
+        let tables = (self.all_gather)(self.matrices[&embed.table].clone());
+        let stride = self.program.vocab_stride();
+        let row = |input: &Input| {
+            let token = match *input {
+                Input::Token(token) => token.index(),
+                Input::Slot(slot) => self.slots[slot.index()].index(),
+            };
+            tables[token / stride].get(token % stride)
+        };
+        let rows = step.inputs.iter().map(row).collect::<Result<Vec<_>>>()?;
+        Tensor::stack(&rows, 0)?.to_dtype(DType::F32)
+    }
+
+    fn norm(&self, norm: &Norm) -> Result<Tensor> {
+        let (input, weight) = (&self.buffers[&norm.input], &self.vectors[&norm.weight]);
+        let runs = input.reshape(((), weight.elem_count()))?;
+        let mean_squares = runs.sqr()?.mean_keepdim(D::Minus1)?;
+        let sizes = (mean_squares + f64::from(norm.epsilon))?.sqrt()?;
+        runs.broadcast_div(&sizes)?.broadcast_mul(weight)?.reshape(input.shape())
+    }
+
+    fn matmul(&self, matmul: &MatMul) -> Result<Vec<Tensor>> {
+        let mut product = multiply(&self.buffers[&matmul.input], &self.matrices[&matmul.matrix])?;
+        if let Some(bias) = matmul.bias {
+            product = product.broadcast_add(&self.vectors[&bias])?;
+        }
+        let mut outputs = Vec::new();
+        let mut start = 0;
+        for &output in &matmul.outputs {
+            let width = self.program[output].width;
+            outputs.push(product.narrow(1, start, width)?);
+            start += width;
+        }
+        Ok(outputs)
+    }
+
+    fn finish(&mut self, logits: &Logits, step: &Step) -> Result<()> {
+        let states = self.buffers[&logits.input].to_vec2::<f32>()?;
+        let select = |inputs: &[u32]| -> Vec<f32> {
+            inputs.iter().flat_map(|&input| &states[input as usize]).copied().collect()
+        };
+        self.hidden = select(&step.hidden);
+        self.logits.clear();
+        if !step.outputs.is_empty() {
+            let outputs =
+                Tensor::from_vec(select(&step.outputs), (step.outputs.len(), self.program.hidden), &Cpu)?;
+            let slices = (self.all_gather)(multiply(&outputs, &self.matrices[&logits.head])?);
+            self.logits = Tensor::cat(&slices, 1)?.to_vec2()?;
+        }
+        Ok(())
+    }
+}
+
+/// `rows` times the transpose of the bf16 `matrix`.
+fn multiply(rows: &Tensor, matrix: &Tensor) -> Result<Tensor> {
+    let (tokens, outputs) = (rows.dim(0)?, matrix.dim(0)?);
+    let tiles = tokens.div_ceil(TILE_TOKENS);
+    let tiles = rows.pad_with_zeros(0, 0, tiles * TILE_TOKENS - tokens)?.chunk(tiles, 0)?;
+    let mut columns = Vec::new();
+    for first in (0..outputs).step_by(TILE_OUTPUTS) {
+        let weights =
+            matrix.narrow(0, first, TILE_OUTPUTS.min(outputs - first))?.to_dtype(DType::F32)?.t()?;
+        let products = tiles.iter().map(|tile| tile.matmul(&weights)).collect::<Result<Vec<_>>>()?;
+        columns.push(Tensor::cat(&products, 0)?);
+    }
+    Tensor::cat(&columns, 1)?.narrow(0, 0, tokens)
+}

@@ -1,0 +1,207 @@
+//! Runs each kernel of a plan. A new operation needs an arm in [`Pass::run_alone`], and nothing else here.
+
+use baton_model::Program;
+use baton_model::program::{self, Attend, BufferId, MatrixId, Op, WriteKv};
+
+use super::reserved::Reserved;
+use crate::attention::{Angles, Attention, HeadNorm, Heads, KvWrite, Spans};
+use crate::batch::Batch;
+use crate::embed::Lookup;
+use crate::gather::gather;
+use crate::group::Member;
+use crate::lanes::Lanes;
+use crate::matmul::{Sink, multiply};
+use crate::norm::norm_rows;
+use crate::plan::{HeadSource, Kernel};
+use crate::rows::{Writer, copy_rows};
+use crate::scratch::Threads;
+use crate::weights::Weights;
+use crate::workspace::Sources;
+use crate::{CpuError, elementwise};
+
+/// What the kernels need to know of the current step. It keeps its memory from one step to the next.
+pub(super) struct StepState {
+    pub(super) batch: Batch,
+    pub(super) angles: Angles,
+    pub(super) spans: Spans,
+    /// The hidden states to read back. Set by the logits' kernel, and taken by the step's first draw.
+    pub(super) hidden: Vec<f32>,
+}
+
+/// The parts of a device that its kernels use.
+pub(super) struct Pass<'a> {
+    pub(super) program: &'a Program,
+    pub(super) weights: &'a Weights,
+    pub(super) threads: &'a mut Threads,
+    pub(super) member: &'a mut Member,
+    pub(super) memory: &'a mut Reserved,
+    pub(super) step: &'a mut StepState,
+}
+
+impl Pass<'_> {
+    pub(super) fn run<L: Lanes>(&mut self, lanes: L, kernel: &Kernel) -> Result<(), CpuError> {
+        match kernel {
+            Kernel::Alone(op) => self.run_alone(lanes, op)?,
+            Kernel::GatedMatMul { input, matrix, output } => {
+                self.matmul(lanes, *input, *matrix, *output, Epilogue::Gate);
+            }
+            Kernel::WriteKv { write, keys } => self.write_kv(lanes, write, keys),
+            Kernel::Attend { attend, queries, sink_queries } => {
+                self.attend(lanes, attend, queries, sink_queries)
+            }
+        }
+        Ok(())
+    }
+
+    fn run_alone<L: Lanes>(&mut self, lanes: L, op: &Op) -> Result<(), CpuError> {
+        let (program, weights) = (self.program, self.weights);
+        let (threads, workspace) = (&mut *self.threads, &mut self.memory.workspace);
+        match op {
+            Op::Embed(embed) => {
+                let (_, to) = workspace.open(lanes, embed.output);
+                let lookup =
+                    Lookup { program, table: &weights[embed.table], tokens: &self.step.batch.tokens };
+                lookup.run(lanes, threads, self.member, &to)?;
+            }
+            Op::Norm(norm) => {
+                let (from, to) = workspace.open(lanes, norm.output);
+                norm_rows(lanes, threads, from.rows(norm.input), &weights[norm.weight], norm.epsilon, &to);
+            }
+            Op::MatMul(matmul) => {
+                let epilogue = matmul.bias.map_or(Epilogue::None, |bias| Epilogue::Bias(&weights[bias]));
+                self.matmul(lanes, matmul.input, matmul.matrix, matmul.outputs[0], epilogue);
+            }
+            Op::Activate(activate) => {
+                let (from, to) = workspace.open(lanes, activate.output);
+                elementwise::activate(lanes, threads, from.rows(activate.gate), from.rows(activate.up), &to);
+            }
+            Op::Add(add) => {
+                let (from, to) = workspace.open(lanes, add.output);
+                elementwise::add(lanes, threads, from.rows(add.residual), from.rows(add.update), &to);
+            }
+            Op::Gather(program::Gather { input, output }) => {
+                let (from, to) = workspace.open(lanes, *output);
+                gather(lanes, threads, self.member, from.rows(*input), program[*output].width, &to)?;
+            }
+            Op::Rope(rope) => {
+                let (from, to) = workspace.open(lanes, rope.output);
+                let source = HeadSource { rope: Some(rope.clone()), ..HeadSource::plain(rope.input) };
+                let head_size = 2 * program[rope.rotation].inverse_frequencies.len();
+                let reader = HeadReader { from, weights, batch: &self.step.batch, angles: &self.step.angles };
+                reader.heads(&source, head_size).copy_to(lanes, threads, &to);
+            }
+            Op::WriteKv(write) => self.write_kv(lanes, write, &HeadSource::plain(write.keys)),
+            Op::Attend(attend) => {
+                let sink_queries = HeadSource::plain(attend.sink_queries.unwrap_or(attend.queries));
+                self.attend(lanes, attend, &HeadSource::plain(attend.queries), &sink_queries);
+            }
+            Op::KeepWanted => {
+                self.step.batch.keep_wanted();
+                workspace.keep_rows(&self.step.batch.live);
+            }
+            Op::Logits(logits) => self.logits(lanes, logits)?,
+        }
+        Ok(())
+    }
+
+    fn matmul<L: Lanes>(
+        &mut self,
+        lanes: L,
+        input: BufferId,
+        matrix: MatrixId,
+        output: BufferId,
+        epilogue: Epilogue<'_>,
+    ) {
+        let Reserved { workspace, staged, .. } = self.memory;
+        let (from, to) = workspace.open(lanes, output);
+        let inputs = from.inputs(input).unwrap_or_else(|| {
+            let rows = from.rows(input);
+            let to = Writer::Inputs(staged.rewrite(lanes, rows.count, rows.width));
+            copy_rows(lanes, self.threads, rows.count, |row| rows.row(row), &to);
+            staged
+        });
+        let sink = match epilogue {
+            Epilogue::None => Sink::Plain(to),
+            Epilogue::Bias(bias) => Sink::Biased(to, bias),
+            Epilogue::Gate => Sink::Gated(to),
+        };
+        multiply(lanes, self.threads, &self.weights[matrix], inputs, &sink);
+    }
+
+    fn write_kv<L: Lanes>(&mut self, lanes: L, write: &WriteKv, keys: &HeadSource) {
+        let StepState { batch, angles, .. } = &*self.step;
+        let Reserved { workspace, cache, .. } = self.memory;
+        let (from, layer) = (workspace.sources(), self.program[write.layer]);
+        let keys = HeadReader { from, weights: self.weights, batch, angles }.heads(keys, layer.head_size);
+        KvWrite { batch, layer, keys, values: from.rows(write.values) }.run(lanes, self.threads, cache);
+    }
+
+    fn attend<L: Lanes>(
+        &mut self,
+        lanes: L,
+        attend: &Attend,
+        queries: &HeadSource,
+        sink_queries: &HeadSource,
+    ) {
+        let StepState { batch, angles, spans, .. } = self.step;
+        let Reserved { workspace, cache, .. } = self.memory;
+        let (from, to) = workspace.open(lanes, attend.output);
+        let layer = self.program[attend.layer];
+        let reader = HeadReader { from, weights: self.weights, batch, angles };
+        let attention = Attention {
+            batch,
+            cache,
+            layer,
+            queries: reader.heads(queries, layer.head_size),
+            sink_queries: reader.heads(sink_queries, layer.head_size),
+            score_divisor: attend.score_divisor,
+        };
+        attention.run(lanes, self.threads, spans, &to);
+    }
+
+    fn logits<L: Lanes>(&mut self, lanes: L, op: &program::Logits) -> Result<(), CpuError> {
+        let StepState { batch, hidden, .. } = self.step;
+        let Reserved { workspace, staged, logits, .. } = self.memory;
+        let states = workspace.sources().rows(op.input);
+        let state_of = |token: u32| states.row(batch.row_of(token));
+        hidden.clear();
+        for &token in &batch.hidden {
+            hidden.extend_from_slice(state_of(token));
+        }
+        let outputs = &batch.outputs;
+        let to = Writer::Inputs(staged.rewrite(lanes, outputs.len(), states.width));
+        copy_rows(lanes, self.threads, outputs.len(), |output| state_of(outputs[output]), &to);
+        logits.compute(lanes, self.threads, self.member, &self.weights[op.head], staged)
+    }
+}
+
+/// What a matmul does with its finished sums, before it writes them.
+enum Epilogue<'a> {
+    None,
+    Bias(&'a [f32]),
+    Gate,
+}
+
+/// Finds the values, weights and angles that a [`HeadSource`] names.
+struct HeadReader<'a> {
+    from: Sources<'a>,
+    weights: &'a Weights,
+    batch: &'a Batch,
+    angles: &'a Angles,
+}
+
+impl<'a> HeadReader<'a> {
+    fn heads(&self, source: &HeadSource, head_size: usize) -> Heads<'a> {
+        let Self { from, weights, batch, angles } = *self;
+        Heads {
+            rows: from.rows(source.buffer),
+            head_size,
+            norm: source
+                .norm
+                .as_ref()
+                .map(|norm| HeadNorm { weights: &weights[norm.weight], epsilon: norm.epsilon }),
+            angles: source.rope.as_ref().map(|rope| angles.of(rope)),
+            tokens: &batch.live,
+        }
+    }
+}

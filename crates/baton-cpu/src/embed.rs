@@ -1,0 +1,71 @@
+//! Looks up the embeddings of a step's tokens.
+
+use baton_model::Program;
+
+use crate::CpuError;
+use crate::batch::Token;
+use crate::group::Member;
+use crate::lanes::Lanes;
+use crate::matmul::Matrix;
+use crate::rows::{Writer, for_rows};
+use crate::scratch::Threads;
+
+pub(crate) struct Lookup<'a> {
+    pub(crate) program: &'a Program,
+    /// The embeddings of this rank's slice of the vocabulary.
+    pub(crate) table: &'a Matrix,
+    pub(crate) tokens: &'a [Token],
+}
+
+impl Lookup<'_> {
+    /// Writes every token's embedding, which is copied from the rank that holds it.
+    pub(crate) fn run<L: Lanes>(
+        &self,
+        lanes: L,
+        threads: &mut Threads,
+        member: &mut Member,
+        to: &Writer<'_>,
+    ) -> Result<(), CpuError> {
+        if self.program.rank.count == 1 {
+            self.write_own(lanes, threads, to);
+            return Ok(());
+        }
+        let (hidden, vocab_stride) = (self.program.hidden, self.program.vocab_stride());
+        let posts = member.exchange(|post| self.write_own(lanes, threads, &Writer::store(post, hidden)))?;
+        for_rows(
+            lanes,
+            threads,
+            self.tokens.len(),
+            #[inline(always)]
+            |_, rows| {
+                for row in rows {
+                    let post = posts.of(self.tokens[row].id.index() / vocab_stride);
+                    // SAFETY: each row is one task's.
+                    unsafe { to.write_all(lanes, row, 0, &post[row * hidden..][..hidden]) };
+                }
+            },
+        );
+        Ok(())
+    }
+
+    /// Writes the rows of the tokens that this rank holds.
+    fn write_own<L: Lanes>(&self, lanes: L, threads: &mut Threads, to: &Writer<'_>) {
+        let own = self.program.vocab_slice();
+        for_rows(
+            lanes,
+            threads,
+            self.tokens.len(),
+            #[inline(always)]
+            |scratch, rows| {
+                for row in rows {
+                    let token = self.tokens[row].id.index();
+                    if own.contains(&token) {
+                        self.table.read_row(token - own.start, &mut scratch.embedding);
+                        // SAFETY: each row is one task's.
+                        unsafe { to.write_all(lanes, row, 0, &scratch.embedding) };
+                    }
+                }
+            },
+        );
+    }
+}

@@ -1,0 +1,116 @@
+//! Gives every rank the columns of all ranks. It only copies, so the number of ranks changes no bit.
+
+use crate::CpuError;
+use crate::group::{Member, Posts};
+use crate::lanes::{LANES, Lanes};
+use crate::matmul::InputWriter;
+use crate::memory::Parts;
+use crate::rows::{Rows, Writer, copy_rows, for_rows};
+use crate::scratch::Threads;
+
+/// Writes the rows `from` of all ranks side by side, without the padding that lies beyond `width`.
+pub(crate) fn gather<L: Lanes>(
+    lanes: L,
+    threads: &mut Threads,
+    member: &mut Member,
+    from: Rows<'_>,
+    width: usize,
+    to: &Writer<'_>,
+) -> Result<(), CpuError> {
+    let shares = Shares { rows: from.count, rank_width: from.width, width };
+    if let Writer::Inputs(to) = to {
+        // Only matmuls read these values, so they travel as those take them.
+        let posts = member.exchange(|post| post_inputs(lanes, threads, from, post))?;
+        shares.collect_inputs(lanes, threads, &posts, to);
+    } else {
+        let posts = member.exchange(|post| {
+            copy_rows(lanes, threads, from.count, |row| from.row(row), &Writer::store(post, from.width));
+        })?;
+        shares.collect_rows(lanes, threads, &posts, to);
+    }
+    Ok(())
+}
+
+fn post_inputs<L: Lanes>(lanes: L, threads: &mut Threads, from: Rows<'_>, post: &mut [f32]) {
+    let (post, row_words) = (Parts::new(post), L::words(from.width));
+    for_rows(
+        lanes,
+        threads,
+        from.count,
+        #[inline(always)]
+        |_, rows| {
+            for row in rows {
+                // SAFETY: each row is one task's.
+                let words = unsafe { post.part(row * row_words, row_words) };
+                for (line, to) in from.lines(row).iter().zip(words.chunks_exact_mut(L::words(LANES))) {
+                    lanes.store_inputs(to, lanes.load(line));
+                }
+            }
+        },
+    );
+}
+
+/// The size of what the ranks have posted.
+#[derive(Clone, Copy)]
+struct Shares {
+    rows: usize,
+    /// The columns of each rank, padding included.
+    rank_width: usize,
+    /// The columns of the result.
+    width: usize,
+}
+
+impl Shares {
+    /// The columns of `rank` that are not padding.
+    #[inline(always)]
+    fn width_of(self, rank: usize) -> usize {
+        self.width.saturating_sub(rank * self.rank_width).min(self.rank_width)
+    }
+
+    fn collect_rows<L: Lanes>(self, lanes: L, threads: &mut Threads, posts: &Posts<'_>, to: &Writer<'_>) {
+        for_rows(
+            lanes,
+            threads,
+            self.rows,
+            #[inline(always)]
+            |_, rows| {
+                for rank in 0..posts.count() {
+                    let post = posts.of(rank);
+                    for row in rows.clone() {
+                        let values = &post[row * self.rank_width..][..self.width_of(rank)];
+                        // SAFETY: each row is one task's.
+                        unsafe { to.write_all(lanes, row, rank * self.rank_width, values) };
+                    }
+                }
+            },
+        );
+    }
+
+    fn collect_inputs<L: Lanes>(
+        self,
+        lanes: L,
+        threads: &mut Threads,
+        posts: &Posts<'_>,
+        to: &InputWriter<'_>,
+    ) {
+        for_rows(
+            lanes,
+            threads,
+            self.rows,
+            #[inline(always)]
+            |_, rows| {
+                for rank in 0..posts.count() {
+                    let post = posts.of(rank);
+                    for row in rows.clone() {
+                        let words = &post[row * L::words(self.rank_width)..][..L::words(self.width_of(rank))];
+                        for (line, words) in words.chunks_exact(L::words(LANES)).enumerate() {
+                            // SAFETY: each row is one task's.
+                            let to = unsafe { to.words::<L>(row, rank * self.rank_width + line * LANES) };
+                            to.copy_from_slice(words);
+                        }
+                    }
+                }
+            },
+        );
+    }
+}

@@ -1,0 +1,114 @@
+//! The logits of a step. Every rank computes its slice of the vocabulary, and rank 0 holds and samples them all.
+
+use std::ops::Range;
+
+use baton_core::{Drawn, SlotId};
+use baton_engine::Pick;
+use baton_model::Program;
+
+use crate::CpuError;
+use crate::group::Member;
+use crate::lanes::Lanes;
+use crate::matmul::{Inputs, Matrix, Sink, multiply};
+use crate::memory::{Buffer, Parts};
+use crate::rows::Writer;
+use crate::scratch::Threads;
+
+pub(crate) struct Logits {
+    is_first_rank: bool,
+    vocab: usize,
+    /// The columns of one rank.
+    slice: usize,
+    /// The columns of all ranks, which may be more than `vocab`.
+    stride: usize,
+    /// On rank 0, a row for each output.
+    current: Buffer,
+    /// On rank 0, a row for each slot. Only those of sequences that were late become resident.
+    kept: Buffer,
+}
+
+impl Logits {
+    pub(crate) fn new(program: &Program, slots: usize) -> Result<Self, CpuError> {
+        let is_first_rank = program.rank.index == 0;
+        let slice = program.vocab_stride();
+        let stride = slice * program.rank.count;
+        let words = if is_first_rank { slots * stride } else { 0 };
+        let (current, kept) = (Buffer::new(words)?, Buffer::new(words)?);
+        Ok(Self { is_first_rank, vocab: program.vocab, slice, stride, current, kept })
+    }
+
+    /// A rank's share of what the fullest step makes resident.
+    pub(crate) fn bytes(program: &Program, slots: usize) -> usize {
+        2 * 4 * slots * program.vocab_stride()
+    }
+
+    /// Computes a row for each of `inputs`.
+    pub(crate) fn compute<L: Lanes>(
+        &mut self,
+        lanes: L,
+        threads: &mut Threads,
+        member: &mut Member,
+        head: &Matrix,
+        inputs: &Inputs,
+    ) -> Result<(), CpuError> {
+        let mut project = |to: &mut [f32], stride| {
+            multiply(lanes, threads, head, inputs, &Sink::Plain(Writer::store(to, stride)));
+        };
+        if !self.is_first_rank {
+            member.exchange(|post| project(post, self.slice))?;
+            return Ok(());
+        }
+        // Rank 0 writes its own slice in place, and copies in those of the others.
+        project(&mut self.current, self.stride);
+        let posts = member.exchange(|_| ())?;
+        for (output, row) in self.current.chunks_exact_mut(self.stride).take(inputs.rows()).enumerate() {
+            for (rank, part) in row.chunks_exact_mut(self.slice).enumerate().skip(1) {
+                part.copy_from_slice(&posts.of(rank)[output * self.slice..][..self.slice]);
+            }
+            row[self.vocab..].fill(f32::NEG_INFINITY);
+        }
+        Ok(())
+    }
+
+    /// The logits of one output, or none on a rank other than 0.
+    pub(crate) fn of(&self, output: u32) -> &[f32] {
+        let row = &self.current[self.row(output)];
+        &row[..row.len().min(self.vocab)]
+    }
+
+    pub(crate) fn keep(&mut self, output: u32, slot: SlotId) {
+        let (from, to) = (self.row(output), self.row(slot.0));
+        self.kept[to].copy_from_slice(&self.current[from]);
+    }
+
+    pub(crate) fn restore(&mut self, slot: SlotId, output: u32) {
+        let (from, to) = (self.row(slot.0), self.row(output));
+        self.current[to].copy_from_slice(&self.kept[from]);
+    }
+
+    /// Replaces `drawn` with a result for each pick. Only rank 0 can.
+    pub(crate) fn draw<L: Lanes>(
+        &self,
+        lanes: L,
+        threads: &mut Threads,
+        picks: &[Pick],
+        drawn: &mut Vec<Option<Drawn>>,
+    ) {
+        drawn.resize(picks.len(), None);
+        let drawn = Parts::new(drawn);
+        threads.run(picks.len(), 1, &|scratch, claim| {
+            let Pick { output, draw, .. } = &picks[claim.start];
+            // SAFETY: each pick is one task's.
+            let drawn = unsafe { &mut drawn.part(claim.start, 1)[0] };
+            // An earlier result's list is filled again, so that drawing allocates nothing.
+            let top = drawn.take().map(|old| old.top).unwrap_or_default();
+            *drawn = scratch.sampler.draw(lanes, &self.current[self.row(*output)], self.vocab, draw, top);
+        });
+    }
+
+    /// Where a row lies. It is empty on a rank that holds no logits.
+    fn row(&self, index: u32) -> Range<usize> {
+        let length = if self.is_first_rank { self.stride } else { 0 };
+        index as usize * length..(index as usize + 1) * length
+    }
+}

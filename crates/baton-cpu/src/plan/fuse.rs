@@ -1,0 +1,128 @@
+//! Matches neighbouring operations onto kernels that do several at once.
+//!
+//! A fused kernel does the arithmetic of its operations in their order, so it changes no bit. Whatever
+//! matches no rule here runs alone.
+
+use std::collections::{HashMap, HashSet};
+
+use baton_model::Program;
+use baton_model::program::{Add, BufferId, KvLayerId, MatMul, MatrixId, Op};
+
+use super::{Call, HeadSource, Kernel, readers};
+
+pub(super) fn fuse(program: &Program) -> Vec<Call> {
+    let matcher = Matcher::new(program);
+    let calls = program.ops.iter().map(|op| Call::new(program, matcher.kernel_for(op))).collect();
+    fuse_adds(program, drop_unread(calls))
+}
+
+/// Chooses an operation's kernel by looking back at the operations that made its inputs. A kernel that
+/// takes those in reads their inputs instead, and leaves their own calls for [`drop_unread`].
+struct Matcher<'a> {
+    program: &'a Program,
+    /// The operation that writes each buffer.
+    writers: HashMap<BufferId, &'a Op>,
+    readers: Vec<Vec<usize>>,
+}
+
+impl<'a> Matcher<'a> {
+    fn new(program: &'a Program) -> Self {
+        let writes = |op: &'a Op| op.outputs().into_iter().map(move |output| (output, op));
+        Self { program, writers: program.ops.iter().flat_map(writes).collect(), readers: program.readers() }
+    }
+
+    fn kernel_for(&self, op: &Op) -> Kernel {
+        match op {
+            Op::Activate(activate) => match self.gate_matmul([activate.gate, activate.up]) {
+                Some(&MatMul { input, matrix, .. }) => {
+                    Kernel::GatedMatMul { input, matrix, output: activate.output }
+                }
+                None => Kernel::Alone(op.clone()),
+            },
+            Op::WriteKv(write) => {
+                Kernel::WriteKv { write: write.clone(), keys: self.head_source(write.keys, write.layer) }
+            }
+            Op::Attend(attend) => Kernel::Attend {
+                attend: attend.clone(),
+                queries: self.head_source(attend.queries, attend.layer),
+                sink_queries: self.head_source(attend.sink_queries.unwrap_or(attend.queries), attend.layer),
+            },
+            _ => Kernel::Alone(op.clone()),
+        }
+    }
+
+    /// The matmul that makes just this gate and up, if nothing else needs them or its matrix.
+    fn gate_matmul(&self, gate_and_up: [BufferId; 2]) -> Option<&'a MatMul> {
+        let Op::MatMul(matmul) = self.writers[&gate_and_up[0]] else { return None };
+        let fits = matmul.outputs == gate_and_up
+            && matmul.bias.is_none()
+            && gate_and_up.iter().all(|buffer| self.readers[buffer.0].len() == 1)
+            && self.is_used_once(matmul.matrix);
+        fits.then_some(matmul)
+    }
+
+    fn is_used_once(&self, matrix: MatrixId) -> bool {
+        let multiplies = |op: &&Op| matches!(op, Op::MatMul(matmul) if matmul.matrix == matrix);
+        self.program.ops.iter().filter(multiplies).count() == 1
+            && !self.program.vocab_matrices().contains(&matrix)
+    }
+
+    /// Takes in the rotation that made `heads`, and the norm of each head before that.
+    fn head_source(&self, heads: BufferId, layer: KvLayerId) -> HeadSource {
+        let head_size = self.program[layer].head_size;
+        let mut source = HeadSource::plain(heads);
+        if let Op::Rope(rope) = self.writers[&source.buffer]
+            && 2 * self.program[rope.rotation].inverse_frequencies.len() == head_size
+        {
+            source.buffer = rope.input;
+            source.rope = Some(rope.clone());
+        }
+        if let Op::Norm(norm) = self.writers[&source.buffer]
+            && self.program[norm.weight].length == head_size
+        {
+            source.buffer = norm.input;
+            source.norm = Some(norm.clone());
+        }
+        source
+    }
+}
+
+/// Drops the calls whose results no later call reads.
+fn drop_unread(calls: Vec<Call>) -> Vec<Call> {
+    let mut read = HashSet::new();
+    let mut kept = Vec::new();
+    for call in calls.into_iter().rev() {
+        let outputs = call.outputs();
+        if outputs.is_empty() || outputs.iter().any(|output| read.contains(output)) {
+            read.extend(call.inputs());
+            kept.push(call);
+        }
+    }
+    kept.reverse();
+    kept
+}
+
+/// Joins each [`Add`] to the call before it, if that call can add its result to the residual in place.
+fn fuse_adds(program: &Program, calls: Vec<Call>) -> Vec<Call> {
+    let readers = readers(program, &calls);
+    // The outputs of a stacked matmul share their rows, so none of them can be overwritten alone.
+    let stacked: HashSet<BufferId> =
+        calls.iter().map(Call::outputs).filter(|outputs| outputs.len() > 1).flatten().collect();
+    let mut fused: Vec<Call> = Vec::new();
+    for (index, call) in calls.into_iter().enumerate() {
+        if let Kernel::Alone(Op::Add(add @ Add { residual, update, .. })) = &call.kernel
+            && let Some(previous) = fused.last_mut()
+            && previous.add.is_none()
+            && previous.outputs() == [*update]
+            && readers[update.0] == [index]
+            && readers[residual.0].last() == Some(&index)
+            && !previous.inputs().contains(residual)
+            && !stacked.contains(residual)
+        {
+            previous.add = Some(add.clone());
+        } else {
+            fused.push(call);
+        }
+    }
+    fused
+}

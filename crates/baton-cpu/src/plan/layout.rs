@@ -1,0 +1,156 @@
+//! Decides in which form each buffer is stored, and which buffers take turns in one region of the workspace.
+
+use baton_model::Program;
+use baton_model::program::{BufferId, Lifetime, Op, Placement};
+
+use super::{Call, Fusion, Kernel, readers};
+
+/// How a region holds its values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Form {
+    /// In f32, row after row. Any kernel can read these.
+    Rows,
+    /// As [`Inputs`](crate::matmul::Inputs), which only a matmul can read.
+    Inputs,
+}
+
+/// A piece of the workspace, with a row for each token. It holds the outputs of one call at a time.
+#[derive(Clone, Copy)]
+pub(crate) struct Region {
+    pub(crate) form: Form,
+    /// That of the widest rows that it ever holds.
+    pub(crate) width: usize,
+}
+
+/// Where one buffer lies.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    /// An index into [`Layout::regions`].
+    pub(crate) region: usize,
+    /// The distance between its rows. The outputs of a stacked matmul lie side by side in one row.
+    pub(crate) stride: usize,
+    /// Where it starts in such a row.
+    pub(crate) column: usize,
+    pub(crate) width: usize,
+    /// Set for the update of a fused add, which is not stored but added to the residual that lies here.
+    pub(crate) is_added: bool,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Layout {
+    pub(crate) regions: Vec<Region>,
+    /// By [`BufferId`]. `None` if the buffer was fused away.
+    places: Vec<Option<Place>>,
+    /// One place in each region whose rows are written before [`Op::KeepWanted`] and read after it.
+    pub(crate) kept: Vec<Place>,
+    /// The widest buffer that a matmul reads from [`Form::Rows`], and so has to convert first.
+    pub(crate) staged_width: usize,
+}
+
+/// The outputs of one call, with the sums that later replace them in place.
+struct Block {
+    form: Form,
+    width: usize,
+    first_call: usize,
+    last_call: usize,
+    /// Their regions are not known until all blocks are.
+    buffers: Vec<(BufferId, Place)>,
+}
+
+impl Layout {
+    pub(super) fn new(program: &Program, calls: &[Call], fusion: Fusion) -> Self {
+        let keep_wanted = calls.iter().position(|call| matches!(call.kernel, Kernel::Alone(Op::KeepWanted)));
+        let is_kept =
+            |block: &Block| keep_wanted.is_some_and(|at| block.first_call < at && at < block.last_call);
+        let readers = readers(program, calls);
+        let mut blocks = find_blocks(program, calls, &readers);
+        for block in &mut blocks {
+            if fusion == Fusion::On
+                && let [(buffer, _)] = block.buffers[..]
+                && readers[buffer.0].iter().all(|&reader| calls[reader].kernel.matmul_input() == Some(buffer))
+                && !is_kept(block)
+            {
+                block.form = Form::Inputs;
+            }
+        }
+
+        let mut layout = Self { places: vec![None; program.buffers.len()], ..Self::default() };
+        for form in [Form::Rows, Form::Inputs] {
+            layout.add_regions(blocks.iter().filter(|block| block.form == form).collect());
+        }
+        layout.kept = blocks
+            .iter()
+            .filter(|block| is_kept(block))
+            .map(|block| layout.place(block.buffers[0].0))
+            .collect();
+        let multiplied = calls.iter().filter_map(|call| call.kernel.matmul_input());
+        let staged = multiplied.filter(|&input| layout.form(input) == Form::Rows);
+        // The logits always convert the rows of their outputs.
+        layout.staged_width = staged.map(|input| program[input].width).fold(program.hidden, usize::max);
+        layout
+    }
+
+    pub(crate) fn place(&self, buffer: BufferId) -> Place {
+        self.places[buffer.0].expect("a call reads and writes only buffers that are stored")
+    }
+
+    pub(crate) fn form(&self, buffer: BufferId) -> Form {
+        self.regions[self.place(buffer).region].form
+    }
+
+    /// Puts `blocks`, which have one form, into as few new regions as their lifetimes allow.
+    fn add_regions(&mut self, blocks: Vec<&Block>) {
+        let lifetime = |block: &&Block| Lifetime { kernels: block.first_call..=block.last_call, size: 1 };
+        let placement = Placement::of(&blocks.iter().map(lifetime).collect::<Vec<_>>());
+        let first_region = self.regions.len();
+        for (block, offset) in blocks.into_iter().zip(placement.offsets) {
+            let region = first_region + offset;
+            if region == self.regions.len() {
+                self.regions.push(Region { form: block.form, width: 0 });
+            }
+            self.regions[region].width = self.regions[region].width.max(block.width);
+            for &(buffer, place) in &block.buffers {
+                self.places[buffer.0] = Some(Place { region, ..place });
+            }
+        }
+    }
+}
+
+/// The blocks in the order of their first calls, all as [`Form::Rows`].
+fn find_blocks(program: &Program, calls: &[Call], readers: &[Vec<usize>]) -> Vec<Block> {
+    let mut blocks: Vec<Block> = Vec::new();
+    let mut block_of = vec![0; program.buffers.len()];
+    for (index, call) in calls.iter().enumerate() {
+        let outputs = call.outputs();
+        let stride = outputs.iter().map(|&output| program[output].width).sum();
+        let mut place = Place { region: 0, stride, column: 0, width: stride, is_added: false };
+        let block = match &call.add {
+            Some(add) => {
+                let block = block_of[add.residual.0];
+                blocks[block].buffers.push((add.update, Place { is_added: true, ..place }));
+                block
+            }
+            None if outputs.is_empty() => continue,
+            None => {
+                let buffers = Vec::new();
+                blocks.push(Block {
+                    form: Form::Rows,
+                    width: stride,
+                    first_call: index,
+                    last_call: index,
+                    buffers,
+                });
+                blocks.len() - 1
+            }
+        };
+        for output in outputs {
+            block_of[output.0] = block;
+            let block = &mut blocks[block];
+            place.width = program[output].width;
+            block.buffers.push((output, place));
+            block.last_call = block.last_call.max(readers[output.0].last().copied().unwrap_or(index));
+            place.column += place.width;
+        }
+    }
+    blocks
+}

@@ -1,0 +1,71 @@
+//! A rank's weights, by their ids in the program.
+
+use std::ops::Index;
+
+use baton_model::Program;
+use baton_model::program::{MatrixId, VectorId};
+
+use crate::CpuError;
+use crate::lanes::{Kernels, with_lanes};
+use crate::matmul::{HostMatrix, Matrix};
+use crate::memory::Arena;
+use crate::scratch::Threads;
+
+/// Each entry is `None` until it is loaded.
+pub(crate) struct Weights {
+    arena: Arena,
+    matrices: Vec<Option<Matrix>>,
+    vectors: Vec<Option<Vec<f32>>>,
+    /// The memory that the matrices take.
+    bytes: usize,
+}
+
+impl Weights {
+    pub(crate) fn new(program: &Program) -> Self {
+        Self {
+            arena: Arena::default(),
+            matrices: program.matrices.iter().map(|_| None).collect(),
+            vectors: vec![None; program.vectors.len()],
+            bytes: 0,
+        }
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(crate) fn set_matrix(
+        &mut self,
+        kernels: Kernels,
+        threads: &mut Threads,
+        id: MatrixId,
+        source: HostMatrix<'_>,
+    ) -> Result<(), CpuError> {
+        let may_code = kernels.decodes_quickly();
+        let matrix =
+            with_lanes!(kernels, |lanes| Matrix::pack(lanes, threads, &mut self.arena, source, may_code))?;
+        self.bytes += matrix.bytes();
+        self.matrices[id.0] = Some(matrix);
+        Ok(())
+    }
+
+    pub(crate) fn set_vector(&mut self, id: VectorId, values: &[f32]) {
+        self.vectors[id.0] = Some(values.to_vec());
+    }
+}
+
+impl Index<MatrixId> for Weights {
+    type Output = Matrix;
+
+    fn index(&self, id: MatrixId) -> &Matrix {
+        self.matrices[id.0].as_ref().expect("every matrix is loaded before the first step")
+    }
+}
+
+impl Index<VectorId> for Weights {
+    type Output = [f32];
+
+    fn index(&self, id: VectorId) -> &[f32] {
+        self.vectors[id.0].as_ref().expect("every vector is loaded before the first step")
+    }
+}

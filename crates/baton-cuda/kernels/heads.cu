@@ -1,0 +1,183 @@
+// What happens to heads before attention: a bias, a norm, RoPE and the write to the cache.
+//
+// `rotate` does all of that at once. The other kernels each do one part, with the same code and so the same
+// bits. A warp takes one head, and the grid is (tokens, groups of heads).
+#include "pages.cuh"
+#include "rows.cuh"
+
+constexpr int HALF_HEAD = HEAD_SIZE / 2, PAIRS_PER_LANE = (HALF_HEAD + WARP - 1) / WARP;
+
+struct Rotation {
+  const float* inverse_frequencies;
+  float scale;
+};
+
+// Where a step's keys and values go.
+struct CacheLayer {
+  const int* step;  // The upload, which holds the page tables.
+  Pages pages;
+  int group;
+};
+
+__device__ __forceinline__ int own_head() { return (blockIdx.y * blockDim.x + threadIdx.x) / WARP; }
+
+// One head, spread over a warp. A lane holds both elements of each of its rotation pairs.
+struct Head {
+  float low[PAIRS_PER_LANE], high[PAIRS_PER_LANE];
+
+  template <class Visit>
+  __device__ __forceinline__ void each_pair(Visit visit) {
+#pragma unroll
+    for (int n = 0; n < PAIRS_PER_LANE; n++) {
+      int pair = n * WARP + threadIdx.x % WARP;
+      if (pair < HALF_HEAD) visit(pair, low[n], high[n]);
+    }
+  }
+
+  // `bias` covers the whole row, and may be null.
+  __device__ __forceinline__ Head(const Source& rows, int index, const float* bias = nullptr) {
+    const float* source = reinterpret_cast<const float*>(rows.at(index * (HEAD_SIZE / 4)));
+    each_pair([&](int pair, float& a, float& b) {
+      a = source[pair];
+      b = source[pair + HALF_HEAD];
+      if (bias) {
+        a += bias[index * HEAD_SIZE + pair];
+        b += bias[index * HEAD_SIZE + pair + HALF_HEAD];
+      }
+    });
+  }
+
+  __device__ __forceinline__ float sum_of_squares() {
+    float squares = 0;
+    each_pair([&](int, float& a, float& b) { squares += a * a + b * b; });
+    return reduce_lanes(squares, Sum());
+  }
+
+  __device__ __forceinline__ void norm(const float* weight, float epsilon) {
+    float scale = 1.0f / sqrtf(sum_of_squares() / HEAD_SIZE + epsilon);
+    each_pair([&](int pair, float& a, float& b) {
+      a = a * scale * weight[pair];
+      b = b * scale * weight[pair + HALF_HEAD];
+    });
+  }
+
+  __device__ __forceinline__ Head rotated(const Rotation& rotation, int position) const {
+    Head head = *this;
+    head.each_pair([&](int pair, float& a, float& b) {
+      float sine, cosine;
+      sincosf(position * rotation.inverse_frequencies[pair], &sine, &cosine);
+      sine *= rotation.scale;
+      cosine *= rotation.scale;
+      float first = a * cosine - b * sine;
+      b = b * cosine + a * sine;
+      a = first;
+    });
+    return head;
+  }
+
+  __device__ __forceinline__ void store(const Target& target, int index) {
+    TargetRow row = own_row(target);
+    each_pair([&](int pair, float& a, float& b) {
+      row.store(index * HEAD_SIZE + pair, a);
+      row.store(index * HEAD_SIZE + pair + HALF_HEAD, b);
+    });
+  }
+};
+
+// Attention multiplies a masked value by zero, so a NaN value would reach tokens that cannot see it.
+// It moves into the key instead, whose masked scores are replaced.
+__device__ __forceinline__ void write_head(const CacheLayer& layer, const Token& token, int index, Head key,
+                                           Head value) {
+  int page = layer.step[token.page_entry + layer.group * token.table_length];
+  bf16* target = layer.pages.start + layer.pages.keys_offset(page, index);
+  target += token.position % PAGE_TOKENS * HEAD_SIZE;
+  bool sound = is_finite(value.sum_of_squares());
+  float not_a_number = __uint_as_float(0x7fc00000u);
+  key.each_pair([&](int pair, float& a, float& b) {
+    target[pair] = to_bf16(sound ? a : not_a_number);
+    target[pair + HALF_HEAD] = to_bf16(sound ? b : not_a_number);
+  });
+  value.each_pair([&](int pair, float& a, float& b) {
+    target[PAGE_ELEMENTS + pair] = to_bf16(sound ? a : 0.0f);
+    target[PAGE_ELEMENTS + pair + HALF_HEAD] = to_bf16(sound ? b : 0.0f);
+  });
+}
+
+struct NormHeads {
+  Source input;
+  const float* weight;
+  Target output;
+  int heads;
+  float epsilon;
+};
+
+KERNEL(norm_heads, 128, NormHeads) {
+  int index = own_head();
+  if (index >= args.heads) return;
+  Head head(args.input, index);
+  head.norm(args.weight, args.epsilon);
+  head.store(args.output, index);
+}
+
+struct Rope {
+  const Token* tokens;
+  Source input;
+  Rotation rotation;
+  Target output;
+  int heads, last_position;
+};
+
+KERNEL(rope, 128, Rope) {
+  int index = own_head(), position = min(args.tokens[blockIdx.x].position, args.last_position);
+  if (index >= args.heads) return;
+  Head(args.input, index).rotated(args.rotation, position).store(args.output, index);
+}
+
+struct WriteKv {
+  const Token* tokens;
+  Source keys, values;
+  CacheLayer layer;
+  int kv_heads;
+};
+
+KERNEL(write_kv, 128, WriteKv) {
+  Token token = args.tokens[blockIdx.x];
+  int index = own_head();
+  if (is_padding(token) || index >= args.kv_heads) return;
+  write_head(args.layer, token, index, Head(args.keys, index), Head(args.values, index));
+}
+
+struct Rotate {
+  const Token* tokens;
+  Source queries, keys, values;
+  const float *query_bias, *key_bias, *value_bias;  // May be null, as may the two norms.
+  const float *query_norm, *key_norm;
+  Rotation rotation;
+  Target rotated_queries;
+  Target sink_queries;  // Stores nothing in a layer without sinks.
+  CacheLayer layer;
+  int heads, kv_heads, last_sink_position;
+  float epsilon;
+};
+
+// A warp takes a query head, or a key head and its value head.
+KERNEL(rotate, 128, Rotate) {
+  Token token = args.tokens[blockIdx.x];
+  int index = own_head();
+  if (is_padding(token) || index >= args.heads + args.kv_heads) return;
+
+  if (index < args.heads) {
+    Head query(args.queries, index, args.query_bias);
+    if (args.query_norm) query.norm(args.query_norm, args.epsilon);
+    query.rotated(args.rotation, token.position).store(args.rotated_queries, index);
+    if (!own_row(args.sink_queries).is_stored()) return;
+    int sink_position = min(token.position, args.last_sink_position);
+    query.rotated(args.rotation, sink_position).store(args.sink_queries, index);
+    return;
+  }
+
+  index -= args.heads;
+  Head key(args.keys, index, args.key_bias), value(args.values, index, args.value_bias);
+  if (args.key_norm) key.norm(args.key_norm, args.epsilon);
+  write_head(args.layer, token, index, key.rotated(args.rotation, token.position), value);
+}

@@ -1,0 +1,67 @@
+// How kernels read and write a program's buffers. Widths are counted in fours, the unit of a load.
+//
+// The x of such a kernel's grid is the token.
+#pragma once
+
+#include "common.cuh"
+
+// A buffer in f32, with a row for each token.
+struct Source {
+  const float4* start;
+  int pitch;  // From one token's row to the next. With 0, all tokens read the same row.
+  // The width of a row, unless an all-gather left the buffer as [rank][token][slice]. Then that of a slice.
+  int slice;
+
+  // The block's token's values, from column 4 * `four` on.
+  __device__ __forceinline__ const float4* at(int four) const {
+    if (four < slice) return start + static_cast<u64>(blockIdx.x) * pitch + four;
+    u64 rank = four / slice;
+    return start + (rank * gridDim.x + blockIdx.x) * pitch + four % slice;
+  }
+};
+
+// Where a kernel stores its result. Rows follow one another with no gap.
+struct Target {
+  float4* exact;  // Null if nothing reads the result in f32.
+  uint2* rounded;  // Null if nothing reads it in bf16.
+  int fours;
+};
+
+// One row of a target.
+struct TargetRow {
+  float4* exact;
+  uint2* rounded;
+
+  // A negative row is not stored.
+  __device__ __forceinline__ TargetRow(const Target& target, int exact_row, int rounded_row) {
+    u64 fours = target.fours;
+    exact = target.exact && exact_row >= 0 ? target.exact + exact_row * fours : nullptr;
+    rounded = target.rounded && rounded_row >= 0 ? target.rounded + rounded_row * fours : nullptr;
+  }
+
+  __device__ __forceinline__ bool is_stored() const { return exact || rounded; }
+
+  __device__ __forceinline__ void store_four(int four, float4 values) const {
+    if (exact) exact[four] = values;
+    if (rounded) rounded[four] = to_bf16(values);
+  }
+
+  __device__ __forceinline__ void store(int column, float value) const {
+    if (exact) reinterpret_cast<float*>(exact)[column] = value;
+    if (rounded) reinterpret_cast<bf16*>(rounded)[column] = to_bf16(value);
+  }
+};
+
+__device__ __forceinline__ TargetRow own_row(const Target& target) {
+  return TargetRow(target, blockIdx.x, blockIdx.x);
+}
+
+// With `tokens`, the target is the end of the step: the hidden states that are read back, in f32, and
+// the inputs of the head, in bf16. Each token names its row in both. With null, this is `own_row`.
+__device__ __forceinline__ TargetRow wanted_row(const Target& target, const Token* tokens) {
+  if (!tokens) return own_row(target);
+  return TargetRow(target, tokens[blockIdx.x].state, tokens[blockIdx.x].output);
+}
+
+// For a grid of (tokens, pieces of a row), in which a thread takes one four.
+__device__ __forceinline__ int own_four() { return blockIdx.y * blockDim.x + threadIdx.x; }

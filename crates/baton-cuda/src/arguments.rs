@@ -1,0 +1,143 @@
+//! The twins of the structs that the kernels take. `kernels/` explains the fields.
+
+use baton_core::MAX_TOP_LOGPROBS;
+use bytemuck::{Pod, Zeroable};
+
+use crate::driver::Address;
+
+/// Stands for an index that is absent.
+pub(crate) const NONE: i32 = -1;
+
+/// Declares `repr(C)` structs whose fields the crate can set, grouped by type as C does.
+macro_rules! twins {
+    ($($(#[$attribute:meta])* $name:ident { $($($field:ident),+: $type:ty;)+ })+) => {$(
+        #[derive(Clone, Copy)]
+        $(#[$attribute])*
+        #[repr(C)]
+        pub(crate) struct $name { $($(pub(crate) $field: $type,)+)+ }
+    )+};
+}
+
+twins! {
+    #[derive(Pod, Zeroable)]
+    Token { id, slot, position, page_entry, table_length, output, state: i32; }
+
+    #[derive(Debug, PartialEq, Pod, Zeroable)]
+    KeyRange { first, end, first_unmasked, end_unmasked, are_sinks: u32; }
+
+    #[derive(Debug, PartialEq, Pod, Zeroable)]
+    Task {
+        row_start, row_position, page_table, block: u32;
+        first_query, queries: u32;
+        sinks, others: KeyRange;
+        partial: i32;
+        splits: u32;
+    }
+
+    #[derive(Pod, Zeroable)]
+    Pick {
+        output, slot, given, logprobs, certainty: i32;
+        edits, edit_count, allowed, first_masked: i32;
+        noise_low, noise_high, top_k: u32;
+        temperature, top_p, min_p, greedy_above: f32;
+    }
+
+    #[derive(Pod, Zeroable)]
+    TokenLogprob { token: i32; logprob: f32; }
+
+    #[derive(Pod, Zeroable)]
+    Drawn { taken: TokenLogprob; confidence, entropy: f32; top: [TokenLogprob; MAX_TOP_LOGPROBS as usize]; }
+
+    Source { start: Address; pitch, slice: u32; }
+
+    Target { exact, rounded: Address; fours: u32; }
+
+    Embed { tokens, slots, table: Address; output: Target; first_id, end_id: u32; }
+
+    CopyRows { input: Source; output: Target; wanted: Address; }
+
+    AddRows { first, second: Source; sum: Target; }
+
+    AddNorm {
+        input, update: Source;
+        sum: Target;
+        weight: Address;
+        normed: Target;
+        wanted: Address;
+        fours: u32;
+        epsilon: f32;
+    }
+
+    SiluMultiply { gate, up: Source; product: Target; }
+
+    PickEmbeddings { tokens, slots, gathered: Address; output: Target; vocab_stride: u32; }
+
+    #[derive(Pod, Zeroable)]
+    PickPlace { output, slot: i32; }
+
+    GatherSlices { places, logits, slices: Address; fours: u32; }
+
+    StoreSlots { places, drawn, slots: Address; picks: u32; }
+
+    JoinLogits { slices, logits: Address; fours: u32; }
+
+    Pages { start: Address; pitch: u32; }
+
+    CacheLayer { step: Address; pages: Pages; group: u32; }
+
+    Rotation { inverse_frequencies: Address; scale: f32; }
+
+    NormHeads { input: Source; weight: Address; output: Target; heads: u32; epsilon: f32; }
+
+    Rope { tokens: Address; input: Source; rotation: Rotation; output: Target; heads: u32; last_position: i32; }
+
+    WriteKv { tokens: Address; keys, values: Source; layer: CacheLayer; kv_heads: u32; }
+
+    Rotate {
+        tokens: Address;
+        queries, keys, values: Source;
+        query_bias, key_bias, value_bias, query_norm, key_norm: Address;
+        rotation: Rotation;
+        rotated_queries, sink_queries: Target;
+        layer: CacheLayer;
+        heads, kv_heads: u32;
+        last_sink_position: i32;
+        epsilon: f32;
+    }
+
+    Attend {
+        step, list, queries, sink_queries: Address;
+        pages: Pages;
+        partials, exact, rounded: Address;
+        group, kv_heads, span: u32;
+        scale: f32;
+    }
+
+    Sample { upload, picks, logits, slots, drawn: Address; vocab, stride: u32; }
+
+    RepeatRow { rows: Address; width: u32; }
+
+    CompareRows { rows, differs: Address; width: u32; }
+
+    FillRandom { pairs: Address; count: u64; }
+
+    ReadAll { rows: Address; width: u32; }
+
+    Delay { microseconds: u32; }
+}
+
+impl Source {
+    pub(crate) const NONE: Self = Self { start: Address::NULL, pitch: 0, slice: 0 };
+
+    /// `pitch` and `slice` are counted in values here.
+    pub(crate) fn new(start: Address, pitch: usize, slice: usize) -> Self {
+        Self { start, pitch: pitch as u32 / 4, slice: slice as u32 / 4 }
+    }
+}
+
+impl Target {
+    /// `width` is counted in values.
+    pub(crate) fn new(exact: Address, rounded: Address, width: usize) -> Self {
+        Self { exact, rounded, fours: width as u32 / 4 }
+    }
+}

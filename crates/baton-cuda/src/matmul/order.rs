@@ -1,0 +1,45 @@
+//! Finds the order in which an algorithm adds up each output, in a form that sizes can be compared by.
+//!
+//! A rank multiplies by some rows of each matrix, and cuBLASLt chooses by the size of that shard. So the
+//! algorithm multiplies a made-up matrix of the shard's size, in which a few random rows repeat. Those rows
+//! and the inputs depend only on the length of a row, which is the same for any number of ranks.
+
+use baton_check::Dice;
+use half::bf16;
+
+use super::probe::{Probe, repeated};
+use crate::Result;
+use crate::driver::{Algorithm, Buffer, Operands};
+
+/// The number of different rows. Every matrix has a multiple of this many.
+const PERIOD: usize = 16;
+
+/// A digest of the products. `None` if an output's bits depend on its place in the matrix, or if the card has
+/// no room to find out.
+pub(super) fn summation_order(probe: &Probe<'_>, algorithm: &Algorithm) -> Result<Option<blake3::Hash>> {
+    let (gpu, size, bucket) = (probe.gpu, probe.size, &probe.buckets[0]);
+    let weights = size.outputs * size.inputs;
+    if 2 * weights * size_of::<bf16>() > gpu.free_bytes()? {
+        return Ok(None);
+    }
+    let mut dice = Dice::new(2);
+    let mut random_rows = |rows: usize| -> Vec<bf16> {
+        dice.floats(rows * size.inputs, 1.0).into_iter().map(bf16::from_f32).collect()
+    };
+    let weight = repeated(gpu, probe.kernels, &random_rows(PERIOD), size.outputs / PERIOD)?;
+    let inputs = Buffer::holding(gpu, &random_rows(bucket.rows))?;
+    let outputs = Buffer::<u32>::zeroed(gpu, bucket.rows * size.outputs)?;
+    let operands =
+        Operands { weight: weight.address(), inputs: inputs.address(), outputs: outputs.address() };
+    probe.cublas.multiply(&bucket.problem, algorithm, operands)?;
+
+    let mut digest = blake3::Hasher::new();
+    for row in outputs.to_vec(0..outputs.len())?.chunks(size.outputs) {
+        let first = &row[..PERIOD];
+        if row.chunks(PERIOD).any(|repeat| repeat != first) {
+            return Ok(None);
+        }
+        digest.update(bytemuck::cast_slice(first));
+    }
+    Ok(Some(digest.finalize()))
+}

@@ -1,0 +1,168 @@
+//! A plan while it is written: the launches so far, and where each buffer lies.
+//!
+//! A block lives from the launch that it is allocated for to the last one that reads it. So ask for a
+//! launch's operands just before you push it.
+
+use std::mem;
+
+use baton_model::Program;
+use baton_model::program::{BufferId, Lifetime, Op, Placement};
+use half::bf16;
+
+use super::{Block, Launch, Output, Plan, Source, Stored, Target};
+use crate::attention::AttentionKind;
+
+/// The forms in which a buffer is read.
+#[derive(Clone, Copy, Default)]
+struct Forms {
+    exact: bool,
+    rounded: bool,
+}
+
+impl Forms {
+    fn is_only_rounded(self) -> bool {
+        self.rounded && !self.exact
+    }
+}
+
+/// It goes backwards, since a gather moves the form that its own readers need.
+fn forms_of_buffers(program: &Program) -> Vec<Forms> {
+    let mut forms = vec![Forms::default(); program.buffers.len()];
+    for op in program.ops.iter().rev() {
+        let reads_rounded = match op {
+            Op::MatMul(_) | Op::Attend(_) => true,
+            Op::Gather(gather) => forms[gather.output.0].is_only_rounded(),
+            _ => false,
+        };
+        for input in op.inputs() {
+            forms[input.0].rounded |= reads_rounded;
+            forms[input.0].exact |= !reads_rounded;
+        }
+    }
+    forms
+}
+
+pub(super) struct Draft<'a> {
+    pub(super) program: &'a Program,
+    /// By buffer, as are the next two.
+    forms: Vec<Forms>,
+    exact: Vec<Option<Source>>,
+    rounded: Vec<Option<Block>>,
+    /// Their sizes are bytes for each token.
+    blocks: Vec<Lifetime>,
+    launches: Vec<Launch>,
+    results: Vec<Vec<(BufferId, Stored)>>,
+    /// What the launch that is pushed next stores.
+    next_results: Vec<(BufferId, Stored)>,
+    attention_kinds: Vec<AttentionKind>,
+}
+
+impl<'a> Draft<'a> {
+    pub(super) fn new(program: &'a Program) -> Self {
+        Self {
+            program,
+            forms: forms_of_buffers(program),
+            exact: vec![None; program.buffers.len()],
+            rounded: vec![None; program.buffers.len()],
+            blocks: Vec::new(),
+            launches: Vec::new(),
+            results: Vec::new(),
+            next_results: Vec::new(),
+            attention_kinds: Vec::new(),
+        }
+    }
+
+    pub(super) fn push(&mut self, launch: Launch) {
+        self.launches.push(launch);
+        self.results.push(mem::take(&mut self.next_results));
+    }
+
+    pub(super) fn finish(self) -> Plan {
+        let Self { launches, results, attention_kinds, blocks, .. } = self;
+        let Placement { offsets, size } = Placement::of(&blocks);
+        Plan { launches, results, attention_kinds, token_bytes: size, offsets }
+    }
+
+    /// A new block for the next launch to write, with `width` values of type `T` in a row.
+    pub(super) fn allocate<T>(&mut self, width: usize) -> Block {
+        let next = self.launches.len();
+        self.blocks.push(Lifetime { kernels: next..=next, size: width * size_of::<T>() });
+        Block(self.blocks.len() - 1)
+    }
+
+    /// Keeps `block` until the next launch has run.
+    pub(super) fn read(&mut self, block: Block) -> Block {
+        let kernels = &mut self.blocks[block.0].kernels;
+        *kernels = *kernels.start()..=self.launches.len();
+        block
+    }
+
+    /// `buffer` in f32, for the next launch to read.
+    pub(super) fn exact(&mut self, buffer: BufferId) -> Source {
+        let source = self.exact[buffer.0].expect("a buffer is stored in each form that is read");
+        self.read(source.block);
+        source
+    }
+
+    /// `buffer` in bf16, for the next launch to read.
+    pub(super) fn rounded(&mut self, buffer: BufferId) -> Block {
+        self.read(self.rounded[buffer.0].expect("a buffer is stored in each form that is read"))
+    }
+
+    pub(super) fn is_only_read_rounded(&self, buffer: BufferId) -> bool {
+        self.forms[buffer.0].is_only_rounded()
+    }
+
+    /// Makes room for the next launch to store `buffer`.
+    pub(super) fn target(&mut self, buffer: BufferId) -> Target {
+        let (forms, width) = (self.forms[buffer.0], self.program[buffer].width);
+        let mut target = Target { width, ..Target::default() };
+        if !forms.is_only_rounded() {
+            let block = self.allocate::<f32>(width);
+            self.set_exact(buffer, Source::whole(block, width));
+            self.show(buffer, Stored::Exact(Source::whole(block, width)));
+            target.exact = Some(block);
+        }
+        if forms.rounded {
+            target.rounded = Some(self.allocate_rounded(buffer));
+        }
+        target
+    }
+
+    /// Makes room for the next launch to store `buffer` in bf16.
+    pub(super) fn allocate_rounded(&mut self, buffer: BufferId) -> Block {
+        let block = self.allocate::<bf16>(self.program[buffer].width);
+        self.rounded[buffer.0] = Some(block);
+        self.show(buffer, Stored::Rounded(block));
+        block
+    }
+
+    /// Records where a library has left `buffer`. Follow it with [`Self::round_if_needed`].
+    pub(super) fn set_exact(&mut self, buffer: BufferId, source: Source) {
+        self.exact[buffer.0] = Some(source);
+    }
+
+    /// Pushes a launch that makes the bf16 form of `buffer`, if something reads that.
+    pub(super) fn round_if_needed(&mut self, buffer: BufferId) {
+        if self.forms[buffer.0].rounded {
+            let (input, rounded) = (self.exact(buffer), Some(self.allocate_rounded(buffer)));
+            let target = Target { exact: None, rounded, width: self.program[buffer].width };
+            self.push(Launch::Copy { input, output: Output::Rows(target) });
+        }
+    }
+
+    /// Tells a trace where the next launch leaves `buffer`. Of two places it reads the one that is named last,
+    /// which is the rounded one, since a sharp softmax magnifies any difference in its inputs.
+    pub(super) fn show(&mut self, buffer: BufferId, stored: Stored) {
+        self.next_results.retain(|(shown, _)| *shown != buffer);
+        self.next_results.push((buffer, stored));
+    }
+
+    /// The index of `kind` among the plan's.
+    pub(super) fn attention_kind(&mut self, kind: AttentionKind) -> usize {
+        self.attention_kinds.iter().position(|known| *known == kind).unwrap_or_else(|| {
+            self.attention_kinds.push(kind);
+            self.attention_kinds.len() - 1
+        })
+    }
+}

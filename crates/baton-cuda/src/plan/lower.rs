@@ -1,0 +1,224 @@
+//! Turns each operation, or each run that can be fused, into launches.
+
+use baton_model::Program;
+use baton_model::program::{self, BufferId, Embed, Gather, Logits, MatMul, Norm, Op, WriteKv};
+use half::bf16;
+
+use super::draft::Draft;
+use super::fusion::{Matcher, NormRun, RotateRun, is_head_norm};
+use super::{
+    AddNorm, AllGather, Attend, Block, Fusion, Launch, Output, Plan, Rotate, Source, Stored, Target,
+};
+use crate::attention::AttentionKind;
+
+pub(super) fn lower(program: &Program, fusion: Fusion) -> Plan {
+    let mut draft = Draft::new(program);
+    let matcher = (fusion == Fusion::On).then(|| Matcher::new(program));
+    let mut next = 0;
+    while let Some(op) = program.ops.get(next) {
+        if let Some(run) = matcher.as_ref().and_then(|matcher| matcher.norm_run(next)) {
+            add_norm(&mut draft, &run);
+            next += run.len();
+        } else if let Some(run) = matcher.as_ref().and_then(|matcher| matcher.rotate_run(next)) {
+            rotate(&mut draft, &run);
+            next += run.len();
+        } else {
+            alone(&mut draft, op);
+            next += 1;
+        }
+    }
+    draft.finish()
+}
+
+fn alone(draft: &mut Draft<'_>, op: &Op) {
+    let launch = match op {
+        Op::Activate(activate) => Launch::SiluMultiply {
+            gate: draft.exact(activate.gate),
+            up: draft.exact(activate.up),
+            product: draft.target(activate.output),
+        },
+        Op::Add(add) => Launch::Add {
+            first: draft.exact(add.residual),
+            second: draft.exact(add.update),
+            sum: draft.target(add.output),
+        },
+        Op::Norm(norm) if is_head_norm(draft.program, norm) => Launch::NormHeads {
+            input: draft.exact(norm.input),
+            weight: norm.weight,
+            epsilon: norm.epsilon,
+            output: draft.target(norm.output),
+        },
+        Op::Rope(rope) => Launch::Rope {
+            input: draft.exact(rope.input),
+            rotation: rope.rotation,
+            last_position: rope.last_position,
+            output: draft.target(rope.output),
+        },
+        Op::WriteKv(write) => {
+            show_cached(draft, write);
+            Launch::WriteKv {
+                keys: draft.exact(write.keys),
+                values: draft.exact(write.values),
+                layer: write.layer,
+            }
+        }
+        Op::Norm(norm) => return add_norm(draft, &NormRun { add: None, norm, logits: None }),
+        Op::Embed(op) => return embed(draft, op),
+        Op::MatMul(op) => return matmul(draft, op),
+        Op::Gather(op) => return gather(draft, op),
+        Op::Attend(op) => return attend(draft, op),
+        Op::Logits(op) => return logits(draft, op),
+        // A graph's matmuls have a fixed number of rows, so unwanted tokens are dropped only before the head.
+        Op::KeepWanted => return,
+    };
+    draft.push(launch);
+}
+
+/// With several ranks, each looks up the rows that it holds, and then picks from what all of them found.
+fn embed(draft: &mut Draft<'_>, &Embed { table, output }: &Embed) {
+    if draft.program.rank.count == 1 {
+        let output = draft.target(output);
+        return draft.push(Launch::Embed { table, output });
+    }
+    let width = draft.program[output].width;
+    let own = draft.allocate::<bf16>(width);
+    draft.push(Launch::Embed { table, output: Target { exact: None, rounded: Some(own), width } });
+    let all = all_gather::<bf16>(draft, own, width);
+    let pick = Launch::PickEmbeddings { gathered: draft.read(all), output: draft.target(output) };
+    draft.push(pick);
+}
+
+fn add_norm(draft: &mut Draft<'_>, run: &NormRun<'_>) {
+    let &Norm { input, weight, epsilon, output: normed } = run.norm;
+    let input = draft.exact(run.add.map_or(input, |add| add.residual));
+    let update = run.add.map(|add| draft.exact(add.update));
+    let sum = run.add.map(|add| draft.target(add.output)).unwrap_or_default();
+    let Some(logits) = run.logits else {
+        let output = Output::Rows(draft.target(normed));
+        return draft.push(Launch::AddNorm(AddNorm { input, update, sum, weight, epsilon, output }));
+    };
+    draft.show(normed, Stored::HiddenStates);
+    head(draft, logits, |output| Launch::AddNorm(AddNorm { input, update, sum, weight, epsilon, output }));
+}
+
+fn logits(draft: &mut Draft<'_>, logits: &Logits) {
+    let input = draft.exact(logits.input);
+    head(draft, logits, |output| Launch::Copy { input, output });
+}
+
+/// Pushes the launch that keeps the wanted rows, and then the head.
+fn head(draft: &mut Draft<'_>, logits: &Logits, keep_wanted: impl FnOnce(Output) -> Launch) {
+    let wanted = draft.allocate::<bf16>(draft.program.hidden);
+    draft.push(keep_wanted(Output::Wanted(wanted)));
+    let input = draft.read(wanted);
+    draft.push(Launch::Head { input, matrix: logits.head });
+}
+
+fn matmul(draft: &mut Draft<'_>, op: &MatMul) {
+    let (mut last_launch, product) = multiply(draft, op);
+    if let Some(bias) = op.bias {
+        draft.push(last_launch);
+        last_launch = Launch::AddBias { product: draft.read(product), bias };
+    }
+    for &output in &op.outputs {
+        let source = draft.exact(output);
+        draft.show(output, Stored::Exact(source));
+    }
+    draft.push(last_launch);
+    for &output in &op.outputs {
+        draft.round_if_needed(output);
+    }
+}
+
+/// Returns the launch of a matmul without its bias, and the block in which its outputs lie side by side.
+fn multiply(draft: &mut Draft<'_>, op: &MatMul) -> (Launch, Block) {
+    let pitch = draft.program[op.matrix].outputs;
+    let (input, product) = (draft.rounded(op.input), draft.allocate::<f32>(pitch));
+    let mut column = 0;
+    for &output in &op.outputs {
+        let width = draft.program[output].width;
+        draft.set_exact(output, Source { block: product, column, pitch, slice: width });
+        column += width;
+    }
+    (Launch::MatMul { input, matrix: op.matrix, product }, product)
+}
+
+fn rotate(draft: &mut Draft<'_>, run: &RotateRun<'_>) {
+    if let Some(op) = run.matmul {
+        let (launch, _) = multiply(draft, op);
+        draft.push(launch);
+    }
+    let [queries, keys, values] = run.inputs().map(|input| draft.exact(input));
+    let rotate = Rotate {
+        queries,
+        keys,
+        values,
+        bias: run.matmul.and_then(|matmul| matmul.bias),
+        query_norm: run.query_norm.map(|norm| norm.weight),
+        key_norm: run.key_norm.map(|norm| norm.weight),
+        epsilon: run.query_norm.map_or(0.0, |norm| norm.epsilon),
+        rotation: run.query_rope.rotation,
+        rotated_queries: draft.target(run.query_rope.output),
+        sink_queries: run.sink_rope.map(|rope| draft.target(rope.output)).unwrap_or_default(),
+        last_sink_position: run.sink_rope.and_then(|rope| rope.last_position),
+        layer: run.write.layer,
+    };
+    show_cached(draft, run.write);
+    draft.push(Launch::Rotate(rotate));
+}
+
+fn show_cached(draft: &mut Draft<'_>, write: &WriteKv) {
+    draft.show(write.keys, Stored::Keys(write.layer));
+    draft.show(write.values, Stored::Values(write.layer));
+}
+
+fn attend(draft: &mut Draft<'_>, op: &program::Attend) {
+    let attend = Attend {
+        queries: draft.rounded(op.queries),
+        sink_queries: draft.rounded(op.sink_queries.unwrap_or(op.queries)),
+        layer: op.layer,
+        kind: draft.attention_kind(AttentionKind::of(draft.program, op)),
+        score_divisor: op.score_divisor,
+        output: draft.target(op.output),
+    };
+    draft.push(Launch::Attend(attend));
+}
+
+fn gather(draft: &mut Draft<'_>, &Gather { input, output }: &Gather) {
+    let (slice, width) = (draft.program[input].width, draft.program[output].width);
+    if draft.is_only_read_rounded(output) {
+        let own = draft.rounded(input);
+        let all = all_gather::<bf16>(draft, own, slice);
+        // cuBLASLt needs whole rows. The copy that joins them moves each pair of bf16 as one f32.
+        let input = Source::whole(draft.read(all), slice / 2);
+        let joined = Target { exact: Some(draft.allocate_rounded(output)), rounded: None, width: width / 2 };
+        draft.push(Launch::Copy { input, output: Output::Rows(joined) });
+    } else {
+        // Our own kernels read the slices where they lie.
+        let own = block_of_its_own(draft, input);
+        let all = all_gather::<f32>(draft, own, slice);
+        draft.set_exact(output, Source::whole(all, slice));
+        draft.round_if_needed(output);
+    }
+}
+
+/// A block that holds `buffer` in f32 and nothing else, as NCCL needs.
+fn block_of_its_own(draft: &mut Draft<'_>, buffer: BufferId) -> Block {
+    let (input, width) = (draft.exact(buffer), draft.program[buffer].width);
+    if input == Source::whole(input.block, width) {
+        return input.block;
+    }
+    let copy = draft.allocate::<f32>(width);
+    draft.push(Launch::Copy {
+        input,
+        output: Output::Rows(Target { exact: Some(copy), rounded: None, width }),
+    });
+    copy
+}
+
+/// Gathers a block whose rows are `width` values of type `T`, and returns the block of all ranks' slices.
+fn all_gather<T>(draft: &mut Draft<'_>, own: Block, width: usize) -> Block {
+    let (own, all) = (draft.read(own), draft.allocate::<T>(draft.program.rank.count * width));
+    draft.push(Launch::AllGather(AllGather { own, all, row_bytes: width * size_of::<T>() }));
+    all
+}

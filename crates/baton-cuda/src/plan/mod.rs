@@ -1,0 +1,56 @@
+//! A program as a list of launches over one workspace. It is made once, at load, and needs no card.
+//!
+//! Every operation has a launch of its own, and some runs of neighbours share one. Both give the same bits.
+
+mod draft;
+mod fusion;
+mod launch;
+mod lower;
+#[cfg(test)]
+mod tests;
+
+use baton_model::Program;
+use baton_model::program::BufferId;
+
+pub(crate) use self::launch::{
+    AddNorm, AllGather, Attend, Block, Launch, Output, Rotate, Source, Stored, Target,
+};
+use crate::attention::AttentionKind;
+
+/// Whether neighbouring operations may share a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fusion {
+    On,
+    /// For checks.
+    Off,
+}
+
+/// The forward pass of one rank.
+pub(crate) struct Plan {
+    pub(crate) launches: Vec<Launch>,
+    /// For each launch, the program's buffers that it stores. Only a trace reads these.
+    pub(crate) results: Vec<Vec<(BufferId, Stored)>>,
+    /// Each different way in which the layers attend. A step has task lists for each.
+    pub(crate) attention_kinds: Vec<AttentionKind>,
+    /// The size of the workspace, for each token that it has room for.
+    pub(crate) token_bytes: usize,
+    /// Where each block starts, in the same unit.
+    offsets: Vec<usize>,
+}
+
+impl Plan {
+    pub(crate) fn new(program: &Program, fusion: Fusion) -> Self {
+        lower::lower(program, fusion)
+    }
+
+    /// The first byte of `block`, in a workspace with room for `tokens`. Rows are multiples of 32 bytes and
+    /// buckets of 8 tokens, so it is a multiple of 256, as cuBLASLt needs.
+    pub(crate) fn offset(&self, block: Block, tokens: usize) -> usize {
+        self.offsets[block.0] * tokens
+    }
+
+    /// The launches that involve other ranks.
+    pub(crate) fn all_gathers(&self) -> impl Iterator<Item = &AllGather> {
+        self.launches.iter().filter_map(Launch::as_all_gather)
+    }
+}

@@ -1,0 +1,61 @@
+use baton_fixtures::{TINY_MODELS, open_fixture, random_checkpoint};
+
+use super::*;
+
+#[test]
+fn a_layer_of_each_family_is_nine_launches_on_one_rank() {
+    for model in TINY_MODELS {
+        let checkpoint = open_fixture(model).unwrap();
+        let (program, plan) = (checkpoint.program(), Plan::new(checkpoint.program(), Fusion::On));
+        // The embedding, the last norm and the head are the other three.
+        assert_eq!(plan.launches.len(), 9 * program.layers() + 3, "{model}: {:#?}", plan.launches);
+    }
+}
+
+#[test]
+fn without_fusion_no_launch_does_two_operations() {
+    for model in TINY_MODELS {
+        for launch in Plan::new(open_fixture(model).unwrap().program(), Fusion::Off).launches {
+            let is_fused = match &launch {
+                Launch::Rotate(_) => true,
+                Launch::AddNorm(norm) => norm.update.is_some() || matches!(norm.output, Output::Wanted(_)),
+                _ => false,
+            };
+            assert!(!is_fused, "{model}: {launch:?}");
+        }
+    }
+}
+
+const HIDDEN: usize = 256;
+
+/// The plan of the first of `ranks`, for a model with Llama 3's proportions.
+fn plan_of(layers: usize, ranks: usize) -> Plan {
+    let sizes = [
+        ("num_hidden_layers", layers.into()),
+        ("hidden_size", HIDDEN.into()),
+        ("intermediate_size", (7 * HIDDEN / 2).into()),
+    ];
+    Plan::new(&random_checkpoint(&sizes).unwrap().program().shards(ranks).unwrap()[0], Fusion::On)
+}
+
+#[test]
+fn a_layer_gathers_17_bytes_for_each_hidden_value_in_four_collectives() {
+    for ranks in [2, 4] {
+        let plan = plan_of(1, ranks);
+        let bytes: Vec<usize> = plan.all_gathers().map(|gather| ranks * gather.row_bytes).collect();
+        // The embedding, then the inputs and the outputs of the two projections.
+        assert_eq!(bytes, [2 * ranks, 2, 4, 7, 4].map(|bytes| bytes * HIDDEN));
+        // Only the two matmuls' inputs need a launch that joins their slices.
+        assert_eq!(plan_of(2, ranks).launches.len() - plan.launches.len(), 9 + 4 + 2);
+    }
+}
+
+#[test]
+fn the_workspace_does_not_grow_with_the_layers() {
+    // The residual, and the gate, the up and their product in bf16, must all be there at once.
+    let least = (4 + 28 + 7) * HIDDEN;
+    for layers in [1, 2, 40] {
+        let bytes = plan_of(layers, 1).token_bytes;
+        assert!((least..least * 3 / 2).contains(&bytes), "{layers} layers take {bytes}");
+    }
+}

@@ -1,0 +1,150 @@
+//! For tests: the checkpoints and predictions under `tests/fixtures/`, and checkpoints made on the spot.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use baton_core::TokenId;
+use baton_model::{Checkpoint, ModelOptions, Window};
+use candle_core::Device::Cpu;
+use candle_core::{DType, Tensor};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+type Outcome<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+const CONFIG: &str = "config.json";
+
+/// The random checkpoints that transformers wrote. All have 2 layers and 512 logits.
+///
+/// | Name | Head size | Ranks | Form |
+/// |---|---|---|---|
+/// | `llama` | 64 | 1, 2, 4 | bf16, a context of 4,096 |
+/// | `llama2` | 48 | 1, 2 | f16, linear RoPE, a tied head that is stored twice |
+/// | `llama3` | 64 | 1, 2 | shards, llama3 RoPE, tied |
+/// | `mistral` | 128 | 1, 2 | a window of 40 |
+/// | `qwen2` | 64 | 1, 2 | f32, QKV bias, tied, a padded vocabulary |
+/// | `qwen2-mixed` | 64 | 1, 2 | a window of 24 in the first layer alone, so two cache groups |
+/// | `qwen3` | 128 | 1, 2, 4 | head norms, YaRN |
+pub const TINY_MODELS: [&str; 7] = ["llama", "llama2", "llama3", "mistral", "qwen2", "qwen2-mixed", "qwen3"];
+
+/// The name of the fixture for SmolLM2-135M-Instruct, whose weights come from the hub or its cache.
+pub const REAL_MODEL: &str = "smollm2-135m";
+
+fn root() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures")
+}
+
+/// The folder of one of the [`TINY_MODELS`].
+pub fn tiny_model_path(name: &str) -> PathBuf {
+    root().join("models").join(name)
+}
+
+/// Opens one of the [`TINY_MODELS`], or the [`REAL_MODEL`].
+pub fn open_fixture(name: &str) -> Outcome<Checkpoint> {
+    if name == REAL_MODEL {
+        return Ok(Checkpoint::open(&ModelOptions::new("HuggingFaceTB/SmolLM2-135M-Instruct"))?);
+    }
+    open_folder(&tiny_model_path(name), None)
+}
+
+/// Opens a checkpoint, with `window` in place of its own.
+pub fn open_folder(folder: &Path, window: Option<Window>) -> Outcome<Checkpoint> {
+    Ok(Checkpoint::open(&ModelOptions { window, ..ModelOptions::new(folder.to_string_lossy()) })?)
+}
+
+/// Random weights for a one-layer Llama with four heads of 64, whose config `changes` then overrides.
+pub fn random_checkpoint(changes: &[(&str, Value)]) -> Outcome<Checkpoint> {
+    let mut config = json!({
+        "model_type": "llama", "vocab_size": 512, "hidden_size": 64, "intermediate_size": 64,
+        "num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 64,
+    });
+    for (key, value) in changes {
+        config[key] = value.clone();
+    }
+    let folder = tempfile::tempdir()?;
+    fs::write(folder.path().join(CONFIG), config.to_string())?;
+    let options = ModelOptions { random_weights: true, ..ModelOptions::new(folder.path().to_string_lossy()) };
+    Ok(Checkpoint::open(&options)?)
+}
+
+/// The last token of the tiny models' vocabulary.
+pub const POISON: TokenId = TokenId(511);
+
+/// An untied copy of a tiny model in which [`POISON`] turns all that sees it into NaN. `alter_head` gets
+/// the values of the head.
+///
+/// Weights must be finite. So only that token's embedding uses column 0, where the first norm overflows.
+pub fn poisoned(
+    name: &str,
+    window: Option<Window>,
+    alter_head: impl FnOnce(&mut [f32]),
+) -> Outcome<Checkpoint> {
+    const EMBEDDING: &str = "model.embed_tokens.weight";
+    const HEAD: &str = "lm_head.weight";
+    const FIRST_NORM: &str = "model.layers.0.input_layernorm.weight";
+
+    let source = tiny_model_path(name);
+    let mut tensors = read_tensors(&source)?;
+    let head = altered(tensors.get(HEAD).unwrap_or(&tensors[EMBEDDING]), alter_head)?;
+    let hidden = head.dim(1)?;
+    let embedding = altered(&tensors[EMBEDDING], |values| {
+        for (token, row) in values.chunks_mut(hidden).enumerate() {
+            row[0] = if token == POISON.index() { 100.0 } else { 0.0 };
+        }
+    })?;
+    let first_norm = altered(&tensors[FIRST_NORM], |weights| weights[0] = 3e38)?;
+    for (name, tensor) in [(HEAD, head), (EMBEDDING, embedding), (FIRST_NORM, first_norm)] {
+        tensors.insert(name.to_owned(), tensor);
+    }
+
+    // The checkpoint keeps its weights open, so the folder may go.
+    let folder = tempfile::tempdir()?;
+    candle_core::safetensors::save(&tensors, folder.path().join("model.safetensors"))?;
+    fs::copy(source.join("tokenizer.json"), folder.path().join("tokenizer.json"))?;
+    let mut config: Value = serde_json::from_slice(&fs::read(source.join(CONFIG))?)?;
+    config["tie_word_embeddings"] = false.into();
+    fs::write(folder.path().join(CONFIG), config.to_string())?;
+    open_folder(folder.path(), window)
+}
+
+fn read_tensors(folder: &Path) -> Outcome<HashMap<String, Tensor>> {
+    let mut tensors = HashMap::new();
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path.extension().is_some_and(|extension| extension == "safetensors") {
+            tensors.extend(candle_core::safetensors::load(path, &Cpu)?);
+        }
+    }
+    Ok(tensors)
+}
+
+/// An f32 copy of `tensor`, after `alter` has changed its values.
+fn altered(tensor: &Tensor, alter: impl FnOnce(&mut [f32])) -> Outcome<Tensor> {
+    let mut values = tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
+    alter(&mut values);
+    Ok(Tensor::from_vec(values, tensor.shape(), &Cpu)?)
+}
+
+/// What transformers computed in f32. Entry `i` of a list is about the token after `tokens[i]`.
+#[derive(Deserialize)]
+pub struct Expected {
+    /// A prompt, then its greedy continuation.
+    pub tokens: Vec<TokenId>,
+    /// How many of them are the prompt.
+    pub prompt_tokens: usize,
+    /// The log-prob of the next of `tokens`.
+    pub logprobs: Vec<f32>,
+    /// The likeliest token.
+    pub greedy: Vec<TokenId>,
+    /// How far the greedy token's log-prob is above the next one's.
+    pub margins: Vec<f32>,
+    /// The final hidden state of the last token.
+    pub last_hidden: Vec<f32>,
+}
+
+/// Reads the cases in one file of `tests/fixtures/expected/`.
+pub fn expected<T: DeserializeOwned>(name: &str) -> Outcome<Vec<T>> {
+    Ok(serde_json::from_slice(&fs::read(root().join("expected").join(format!("{name}.json")))?)?)
+}

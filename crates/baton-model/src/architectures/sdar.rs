@@ -1,6 +1,0 @@
-//! SDAR: Qwen3's tensors, trained to fill in blocks of masked tokens.
-
-use super::Architecture;
-use super::qwen3::QWEN3;
-
-pub(super) const SDAR: Architecture = Architecture { model_type: "sdar", diffusion: true, ..QWEN3 };

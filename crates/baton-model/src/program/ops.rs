@@ -1,0 +1,214 @@
+//! The operations that every device can run.
+
+use super::{BufferId, KvLayerId, MatrixId, RotationId, VectorId};
+
+/// One step of the arithmetic, for every token of a step.
+///
+/// A device may round the inputs of its dot products to bf16: those of a matmul, and attention's queries,
+/// keys, softmax weights and values. All else is f32.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs, reason = "each variant's struct says what it does")]
+pub enum Op {
+    Embed(Embed),
+    Norm(Norm),
+    MatMul(MatMul),
+    Activate(Activate),
+    Add(Add),
+    Gather(Gather),
+    Rope(Rope),
+    WriteKv(WriteKv),
+    Attend(Attend),
+    /// From here on, only the tokens whose logits or hidden states the step wants have any effect. A device
+    /// may skip the others.
+    KeepWanted,
+    Logits(Logits),
+}
+
+/// Looks up each token's embedding. Every rank gets the row, from the rank that holds it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Embed {
+    /// One row for each token of the rank's [`vocab_slice`](super::Program::vocab_slice).
+    pub table: MatrixId,
+    /// The embeddings.
+    pub output: BufferId,
+}
+
+/// An RMS norm. Each run of as many columns as the weight has is normed apart: the whole row, or one head.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Norm {
+    /// The values to norm.
+    pub input: BufferId,
+    /// Multiplies the normed values.
+    pub weight: VectorId,
+    /// Is added to the mean square.
+    pub epsilon: f32,
+    /// As wide as the input.
+    pub output: BufferId,
+}
+
+/// Multiplies by one or more weight matrices that are stacked, and adds their bias.
+#[derive(Clone, Debug, PartialEq)]
+pub struct MatMul {
+    /// Whole on every rank, so that one rank adds up each result.
+    pub input: BufferId,
+    /// The rows of the first output, then those of the second, and so on.
+    pub matrix: MatrixId,
+    /// One value for each row of the matrix, added to the finished sum.
+    pub bias: Option<VectorId>,
+    /// Their widths add up to the rows of the matrix.
+    pub outputs: Vec<BufferId>,
+}
+
+/// The gated activation SiLU(gate) × up.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Activate {
+    /// Goes through SiLU.
+    pub gate: BufferId,
+    /// Multiplies that.
+    pub up: BufferId,
+    /// As wide as either input.
+    pub output: BufferId,
+}
+
+/// Adds an update to the residual.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Add {
+    /// A device can add in place if nothing later reads this.
+    pub residual: BufferId,
+    /// As wide as the residual.
+    pub update: BufferId,
+    /// The sum.
+    pub output: BufferId,
+}
+
+/// Gives every rank the rows of all ranks, side by side in their order. It is the only way in which
+/// activations cross ranks, and it does no arithmetic, so the number of ranks cannot change a bit.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Gather {
+    /// This rank's columns.
+    pub input: BufferId,
+    /// If it is narrower than all ranks' inputs together, the columns beyond it are padding and are dropped.
+    pub output: BufferId,
+}
+
+/// Rotates each head for its token's position.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rope {
+    /// Queries or keys.
+    pub input: BufferId,
+    /// The angles.
+    pub rotation: RotationId,
+    /// Tokens after this position are rotated as if they stood at it. See [`Attend::sink_queries`].
+    pub last_position: Option<usize>,
+    /// As wide as the input.
+    pub output: BufferId,
+}
+
+/// Writes each token's keys and values to its page.
+#[derive(Clone, Debug, PartialEq)]
+pub struct WriteKv {
+    /// One head for each of the layer's KV heads.
+    pub keys: BufferId,
+    /// As wide as the keys.
+    pub values: BufferId,
+    /// Where they go.
+    pub layer: KvLayerId,
+}
+
+/// Attends to the cached keys and values, under the layer's window and each row's block mask.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Attend {
+    /// Query head `h` reads KV head `h / (heads / kv_heads)`.
+    pub queries: BufferId,
+    /// Set if the window has sinks: the queries that score those. They are rotated as if the window had never
+    /// slid, which keeps the sinks at a distance that the model was trained on.
+    pub sink_queries: Option<BufferId>,
+    /// The keys and values.
+    pub layer: KvLayerId,
+    /// Divides the scores before the softmax.
+    pub score_divisor: f32,
+    /// As wide as the queries.
+    pub output: BufferId,
+}
+
+/// Ends a step: keeps the hidden states that it wants read back, and computes the logits of its outputs.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Logits {
+    /// The final hidden states.
+    pub input: BufferId,
+    /// One row for each token of the rank's [`vocab_slice`](super::Program::vocab_slice). It may be the embedding.
+    pub head: MatrixId,
+}
+
+/// One thing that an operation refers to. It lets a pass rewrite operations without knowing their kinds.
+pub(super) enum Operand<'a> {
+    Input(&'a mut BufferId),
+    Output(&'a mut BufferId),
+    Matrix(&'a mut MatrixId),
+    Vector(&'a mut VectorId),
+    KvLayer(&'a mut KvLayerId),
+}
+
+impl Op {
+    /// The name of its kind.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Embed(_) => "Embed",
+            Self::Norm(_) => "Norm",
+            Self::MatMul(_) => "MatMul",
+            Self::Activate(_) => "Activate",
+            Self::Add(_) => "Add",
+            Self::Gather(_) => "Gather",
+            Self::Rope(_) => "Rope",
+            Self::WriteKv(_) => "WriteKv",
+            Self::Attend(_) => "Attend",
+            Self::KeepWanted => "KeepWanted",
+            Self::Logits(_) => "Logits",
+        }
+    }
+
+    /// The buffers that it reads.
+    pub fn inputs(&self) -> Vec<BufferId> {
+        let input = |operand| if let Operand::Input(id) = operand { Some(*id) } else { None };
+        self.clone().operands().into_iter().filter_map(input).collect()
+    }
+
+    /// The buffers that it writes.
+    pub fn outputs(&self) -> Vec<BufferId> {
+        let output = |operand| if let Operand::Output(id) = operand { Some(*id) } else { None };
+        self.clone().operands().into_iter().filter_map(output).collect()
+    }
+
+    pub(super) fn operands(&mut self) -> Vec<Operand<'_>> {
+        use Operand::{Input, KvLayer, Matrix, Output, Vector};
+        match self {
+            Self::Embed(Embed { table, output }) => vec![Matrix(table), Output(output)],
+            Self::Norm(Norm { input, weight, output, .. }) => {
+                vec![Input(input), Vector(weight), Output(output)]
+            }
+            Self::MatMul(MatMul { input, matrix, bias, outputs }) => {
+                let mut operands = vec![Input(input), Matrix(matrix)];
+                operands.extend(bias.as_mut().map(Vector));
+                operands.extend(outputs.iter_mut().map(Output));
+                operands
+            }
+            Self::Activate(Activate { gate, up, output }) => vec![Input(gate), Input(up), Output(output)],
+            Self::Add(Add { residual, update, output }) => {
+                vec![Input(residual), Input(update), Output(output)]
+            }
+            Self::Gather(Gather { input, output }) | Self::Rope(Rope { input, output, .. }) => {
+                vec![Input(input), Output(output)]
+            }
+            Self::WriteKv(WriteKv { keys, values, layer }) => {
+                vec![Input(keys), Input(values), KvLayer(layer)]
+            }
+            Self::Attend(Attend { queries, sink_queries, layer, output, .. }) => {
+                let mut operands = vec![Input(queries), KvLayer(layer), Output(output)];
+                operands.extend(sink_queries.as_mut().map(Input));
+                operands
+            }
+            Self::KeepWanted => Vec::new(),
+            Self::Logits(Logits { input, head }) => vec![Input(input), Matrix(head)],
+        }
+    }
+}

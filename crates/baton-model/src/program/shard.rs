@@ -1,0 +1,178 @@
+//! Derives each rank's program from that of the whole model.
+//!
+//! Every matmul is split by its outputs, and its input is gathered first. So one rank adds up each sum, in
+//! the order that a lone rank would, and the number of ranks changes no bit.
+
+use std::collections::HashMap;
+use std::mem;
+use std::ops::Range;
+
+use super::ops::Operand;
+use super::*;
+use crate::ModelError;
+
+/// Ranks split a row that has no heads at multiples of this many columns.
+const COLUMN_UNIT: usize = 16;
+
+impl Program {
+    /// Splits the whole model among `count` ranks. The error lists the counts that it can take.
+    pub fn shards(&self, count: usize) -> Result<Vec<Self>, ModelError> {
+        if count == 1 {
+            return Ok(vec![self.clone()]);
+        }
+        if self.splits_into(count) {
+            return Ok((0..count).map(|index| Splitter::split(self, Rank { index, count })).collect());
+        }
+        let Heads { queries, kv } = self.heads().next().expect("the model has attention");
+        let counts: Vec<String> =
+            (1..=queries).filter(|&count| self.splits_into(count)).map(|count| count.to_string()).collect();
+        Err(ModelError::Unsupported(format!(
+            "--tensor-parallel is {count}, but this model, with {queries} query heads, {kv} KV heads and {} \
+             tokens, splits only among these numbers of ranks: {}",
+            self.vocab,
+            counts.join(", ")
+        )))
+    }
+
+    fn splits_into(&self, count: usize) -> bool {
+        let divides = |Heads { queries, kv }| {
+            queries.is_multiple_of(count) && (kv.is_multiple_of(count) || count.is_multiple_of(kv))
+        };
+        self.heads().all(divides) && (count - 1) * vocab_stride(self.vocab, count) < self.vocab
+    }
+
+    fn heads(&self) -> impl Iterator<Item = Heads> {
+        self.ops.iter().filter_map(|op| {
+            let Op::Attend(attend) = op else { return None };
+            let layer = &self[attend.layer];
+            Some(Heads { queries: self[attend.queries].width / layer.head_size, kv: layer.kv_heads })
+        })
+    }
+}
+
+/// The numbers of heads in one attention layer.
+struct Heads {
+    queries: usize,
+    kv: usize,
+}
+
+/// Rewrites a copy of the whole program into that of one rank.
+struct Splitter {
+    program: Program,
+    /// The buffers of which a rank holds only a part, each with its whole copy once that has been gathered.
+    split: HashMap<BufferId, Option<BufferId>>,
+}
+
+impl Splitter {
+    fn split(whole: &Program, rank: Rank) -> Program {
+        let mut program = Program { rank, ..whole.clone() };
+        let tokens = program.vocab_slice();
+        for matrix in program.vocab_matrices() {
+            program[matrix].outputs = tokens.len();
+            program[matrix].parts[0].rows = tokens.clone();
+        }
+        for layer in &mut program.cache.layers {
+            layer.kv_heads = layer.kv_heads.div_ceil(rank.count);
+        }
+        program.cache.lay_out_pages();
+
+        let ops = mem::take(&mut program.ops);
+        let mut splitter = Self { program, split: HashMap::new() };
+        for op in ops {
+            splitter.push(op);
+        }
+        splitter.program
+    }
+
+    fn push(&mut self, mut op: Op) {
+        if self.works_on_parts(&op) {
+            for output in op.outputs() {
+                self.split_buffer(output);
+            }
+        } else {
+            for operand in op.operands() {
+                if let Operand::Input(input) = operand {
+                    *input = self.whole(*input);
+                }
+            }
+        }
+        if let Op::MatMul(matmul) = &op {
+            self.split_outputs(matmul);
+        }
+        self.program.ops.push(op);
+    }
+
+    /// Whether a rank can compute its part of the outputs from its parts of the inputs.
+    fn works_on_parts(&self, op: &Op) -> bool {
+        let inputs_are_split = op.inputs().iter().all(|input| self.split.contains_key(input));
+        match op {
+            Op::Embed(_) | Op::MatMul(_) | Op::Gather(_) | Op::KeepWanted | Op::Logits(_) => false,
+            Op::Activate(_) | Op::Add(_) | Op::Rope(_) => inputs_are_split,
+            Op::Norm(norm) => {
+                inputs_are_split
+                    && self.program[norm.input].head_size == Some(self.program[norm.weight].length)
+            }
+            Op::WriteKv(_) | Op::Attend(_) => {
+                assert!(
+                    inputs_are_split,
+                    "a rank attends with its own heads, which must not have been gathered"
+                );
+                true
+            }
+        }
+    }
+
+    /// Returns a buffer that has all columns of `buffer`, and gathers one if there is none yet.
+    fn whole(&mut self, buffer: BufferId) -> BufferId {
+        let Some(gathered) = self.split.get_mut(&buffer) else { return buffer };
+        *gathered.get_or_insert_with(|| {
+            let part = &self.program[buffer];
+            let whole =
+                Buffer { name: format!("all_{}", part.name), width: part.whole_width, ..part.clone() };
+            let output = self.program.add_buffer(whole);
+            self.program.ops.push(Op::Gather(Gather { input: buffer, output }));
+            output
+        })
+    }
+
+    /// Leaves this rank with its rows of each stacked matrix, and the matching values of the bias.
+    fn split_outputs(&mut self, matmul: &MatMul) {
+        let columns: Vec<Range<usize>> =
+            matmul.outputs.iter().map(|&output| self.split_buffer(output)).collect();
+        let total = columns.iter().map(Range::len).sum();
+        let matrix = &mut self.program[matmul.matrix];
+        matrix.outputs = total;
+        keep_rows(&mut matrix.parts, &columns);
+        if let Some(bias) = matmul.bias {
+            let bias = &mut self.program[bias];
+            bias.length = total;
+            keep_rows(&mut bias.parts, &columns);
+        }
+    }
+
+    /// Narrows `buffer` to this rank's columns, and returns those. They may reach past the whole row's end.
+    fn split_buffer(&mut self, buffer: BufferId) -> Range<usize> {
+        let Rank { index, count } = self.program.rank;
+        let Buffer { whole_width, head_size, .. } = self.program[buffer];
+        let unit = head_size.unwrap_or(COLUMN_UNIT);
+        let units = whole_width / unit;
+        let width = units.div_ceil(count) * unit;
+        let start = match head_size {
+            // With fewer KV heads than ranks, neighbouring ranks hold the same head.
+            Some(_) => index * units / count * unit,
+            None => index * width,
+        };
+        self.program[buffer].width = width;
+        self.split.insert(buffer, None);
+        start..start + width
+    }
+}
+
+/// Cuts each part down to its range of `rows`. Rows that lie past the part's end become padding.
+fn keep_rows(parts: &mut [Part], rows: &[Range<usize>]) {
+    for (part, wanted) in parts.iter_mut().zip(rows) {
+        let Range { start, end } = part.rows;
+        part.rows = end.min(start + wanted.start)..end.min(start + wanted.end);
+        part.padding = wanted.len() - part.rows.len();
+    }
+}
