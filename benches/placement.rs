@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use baton_core::{Capacity, Load, StepCost};
+use baton_core::{AttentionCost, Capacity, Load, StepCost};
 use baton_dispatch::{Config, Decision, Dispatcher, Request, WorkerSpec};
 use rand::prelude::*;
 
@@ -29,9 +29,8 @@ fn worker(random: &mut StdRng) -> WorkerSpec {
         per_step: 5e-3,
         per_token: 2e-5,
         per_output: 2e-6,
-        per_context: 5e-8,
-        per_pair: 1e-9,
-        window: 0,
+        wide: AttentionCost { per_context: 5e-8, per_pair: 1e-9, window: 0 },
+        narrow: None,
     };
     let mut load = Load { cost, step_seconds: 0.05, ..Load::default() };
     load.classes[1].running = random.random_range(4..12);

@@ -19,7 +19,7 @@ use baton_core::{
 use baton_proto::link::wire::link_request::Command as LinkCommand;
 use baton_proto::link::wire::worker_client::WorkerClient;
 use baton_proto::link::wire::worker_server::{Worker, WorkerServer};
-use baton_proto::link::{HEARTBEAT, Hello, Update, wire};
+use baton_proto::link::{HEARTBEAT, Hello, PoolScale, Update, wire};
 use baton_proto::v1::generate_response::Event;
 use baton_proto::v1::inference_client::InferenceClient;
 use baton_proto::v1::{GenerateRequest, GenerateResponse};
@@ -65,7 +65,9 @@ impl InstantWorker {
         let capacity = Capacity { page_tokens: 16, pages: 1 << 28, slots: 1 << 16, step_tokens: 1 << 16 };
         let cost = StepCost { per_step: 1e-6, per_token: 1e-9, ..StepCost::default() };
         let load = Load { cost, step_seconds: 1.0, ..Load::default() };
-        router.send(Hello { card, capacity, load, ..Hello::default() }.into()).await?;
+        let hello = Hello { card, capacity, load, ..Hello::default() };
+        let scale = PoolScale::of(&hello);
+        router.send(hello.into()).await?;
 
         let token = |id, position: &mut u32| {
             *position += 1;
@@ -94,7 +96,7 @@ impl InstantWorker {
                 }
                 () = sleep(HEARTBEAT) => Vec::new(),
             };
-            router.send(Update { reports, load, ..Update::default() }.into()).await?;
+            router.send(scale.message(Update { reports, load, ..Update::default() })).await?;
         }
     }
 }

@@ -21,6 +21,11 @@ impl CacheKind {
             Self::Sliding(window) => Some(window),
         }
     }
+
+    /// The most positions that one token sees, its own included.
+    pub fn reach(self) -> usize {
+        self.window().map_or(usize::MAX, |Window { span, sinks }| span + sinks)
+    }
 }
 
 impl From<Option<Window>> for CacheKind {

@@ -57,7 +57,8 @@ impl PageHash {
     }
 }
 
-/// A change to the set of pages that a worker can serve from its cache, by [`PageHash::short`].
+/// A change to the set of pages that a worker can serve from its cache. A page is named by
+/// [`PageHash::short`], under its group's [`report_mask`](crate::GroupPaging::report_mask).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PageEvent {
     /// The page was computed and can be shared.

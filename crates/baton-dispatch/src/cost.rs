@@ -5,7 +5,9 @@
 //! the requests behind it. So a cached prefix is worth little on a quiet fleet, where load spreads,
 //! and much on a busy one.
 
-use baton_core::{Capacity, Load, Priority, StepCost, StepShape};
+use baton_core::{Backlog, Capacity, Load, Priority, StepCost};
+
+use crate::footprint::Footprint;
 
 /// The least of a step that an engine leaves to prefill, however much it has to decode.
 const LEAST_PREFILL_SHARE: f64 = 0.25;
@@ -35,7 +37,7 @@ pub(crate) struct Demand {
 pub(crate) struct Claim {
     pub(crate) sequences: u32,
     pub(crate) pages: u32,
-    /// The tokens that its sequences attend to, summed.
+    /// The tokens that its sequences attend to in the widest cache groups, summed.
     pub(crate) context_tokens: f64,
     pub(crate) prefill_seconds: f64,
 }
@@ -63,8 +65,9 @@ pub(crate) struct Estimate {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Outlook {
     capacity: Capacity,
-    /// The most pages that one sequence holds.
-    sequence_pages: u32,
+    footprint: Footprint,
+    /// The most positions that one token attends to.
+    reach: f64,
     cost: StepCost,
     pub(crate) running: f64,
     /// A step that only decodes what runs now.
@@ -84,24 +87,30 @@ struct Ahead {
 }
 
 impl Outlook {
-    pub(crate) fn new(capacity: Capacity, window_pages: Option<u32>, load: &Load) -> Self {
-        let running = load.classes.iter().map(|class| u64::from(class.running)).sum();
+    pub(crate) fn new(capacity: Capacity, footprint: Footprint, load: &Load) -> Self {
+        let running: u64 = load.classes.iter().map(|class| u64::from(class.running)).sum();
         let context = load.classes.iter().fold(0, |sum, class| class.context_tokens.saturating_add(sum));
-        let decode_step =
-            load.cost.seconds(&StepShape { tokens: running, outputs: running, context, pairs: context });
+        let decode_step = load.cost.per_step + load.cost.decode_seconds(running as f64, context as f64);
+        let pages_of = |class: &Backlog| {
+            let entries =
+                u32::try_from(class.context_tokens / u64::from(capacity.page_tokens)).unwrap_or(u32::MAX);
+            footprint.pages(entries, class.running) as f32
+        };
         let ahead = |priority: Priority| {
             let (lower, staying) = load.classes.split_at(priority as usize);
-            let lower_tokens: f32 = lower.iter().map(|class| class.context_tokens as f32).sum();
+            let lower_pages: f32 = lower.iter().map(pages_of).sum();
             Ahead {
                 has_room: load.has_room(priority),
                 prefill_seconds: staying.iter().map(|class| class.prefill_seconds as f32).sum(),
-                pages: (load.used_pages as f32 - lower_tokens / capacity.page_tokens as f32).max(0.0),
+                pages: (load.used_pages as f32 - lower_pages).max(0.0),
                 slots: staying.iter().map(|class| class.running as f32 + class.waiting as f32).sum(),
             }
         };
+        let held_positions = f64::from(footprint.most_seen_entries()) * f64::from(capacity.page_tokens);
         Self {
             capacity,
-            sequence_pages: window_pages.unwrap_or(capacity.pages),
+            footprint,
+            reach: held_positions.min(load.cost.wide.reach() as f64),
             cost: load.cost,
             running: running as f64,
             decode_step,
@@ -127,13 +136,12 @@ impl Outlook {
         let cached_tokens = cached_pages.saturating_mul(page_tokens).min(demand.cacheable_tokens);
         let new_tokens = (demand.prompt_tokens - cached_tokens).saturating_add(demand.given_tokens);
         let sequences = f64::from(demand.sequences);
-        let most_pages = self.sequence_pages.saturating_mul(demand.sequences);
         let context_tokens = sequences * f64::from(demand.prompt_tokens) + f64::from(demand.given_tokens);
         let claim = Claim {
             sequences: demand.sequences,
             // Cached pages may be in use already. If they are not, the worker makes the job wait for them.
-            pages: (new_tokens / page_tokens + demand.sequences).min(most_pages),
-            context_tokens: context_tokens.min(f64::from(most_pages) * f64::from(page_tokens)),
+            pages: self.footprint.pages(new_tokens / page_tokens + demand.sequences, demand.sequences),
+            context_tokens: context_tokens.min(sequences * self.reach),
             prefill_seconds: cost.prefill_seconds(cached_tokens as usize, new_tokens as usize),
         };
 
@@ -149,8 +157,7 @@ impl Outlook {
         // the quietest worker, which is no longer quiet when their turn comes.
         let ready = open && shortage == 0.0;
         let neighbours = if ready { self.running.min(demand.mean_running) } else { demand.mean_running };
-        let own_step = (cost.per_token + cost.per_output) * sequences
-            + (cost.per_context + cost.per_pair) * claim.context_tokens;
+        let own_step = cost.decode_seconds(sequences, claim.context_tokens);
         let work = claim.prefill_seconds + demand.output_tokens * own_step;
         let slowdown = neighbours * work + demand.mean_queued * claim.prefill_seconds;
         Estimate { cached_tokens, claim, ready, first_token, cost: first_token + slowdown }

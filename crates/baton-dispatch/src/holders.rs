@@ -47,6 +47,13 @@ impl Crowds {
         &mut self.words[row as usize * self.width + usize::from(worker) / 64]
     }
 
+    pub(crate) fn contains(&self, holders: Holders, worker: u16) -> bool {
+        match holders {
+            Holders::Few(few) => few.contains(&worker),
+            Holders::Many(row) => self.row(row)[usize::from(worker) / 64] & bit(worker) != 0,
+        }
+    }
+
     /// Adds a worker that is not yet among `holders`.
     pub(crate) fn insert(&mut self, holders: &mut Holders, worker: u16) {
         match holders {

@@ -1,8 +1,9 @@
 //! Which worker has cached how much of a prompt.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use baton_core::PageEvent;
+use baton_core::{PageEvent, Paging};
 use hashbrown::hash_map::Entry;
 use hashbrown::{HashMap, HashSet};
 
@@ -15,13 +16,16 @@ const BATCH: usize = 8;
 
 /// The exact sets of pages that some workers hold, numbered from 0 to 65,534.
 ///
-/// A worker's set need not hold a page's parents. A match ends at the first page that is missing.
+/// A worker's set need not hold a page's parents. A match is the longest prefix that each of its cache groups
+/// can serve, so without windows it ends at the first page that is missing.
 #[derive(Debug)]
 pub struct PrefixIndex {
     shards: Box<[HashMap<u64, Holders>; SHARDS]>,
     crowds: Crowds,
     /// By worker, so that one can be removed without reading the whole index.
     held: Vec<HashSet<u64>>,
+    /// The workers that have a cache group with a window.
+    windowed: BTreeMap<u16, Paging>,
     /// Prompts on their way into a cache, under the first of their pages that the worker lacked.
     /// A search for any prompt that shares more than the worker has comes by that page.
     promises: HashMap<u64, Vec<Promise>>,
@@ -42,6 +46,7 @@ impl Default for PrefixIndex {
             shards: Box::new(std::array::from_fn(|_| HashMap::new())),
             crowds: Crowds::default(),
             held: Vec::new(),
+            windowed: BTreeMap::new(),
             promises: HashMap::new(),
             promised: HashMap::new(),
         }
@@ -49,6 +54,14 @@ impl Default for PrefixIndex {
 }
 
 impl PrefixIndex {
+    /// Records a new worker's cache groups. Without this it is taken to have no window.
+    pub fn set_paging(&mut self, worker: u16, paging: Paging) {
+        self.include(worker);
+        if paging.has_window() {
+            self.windowed.insert(worker, paging);
+        }
+    }
+
     /// Records a change to a worker's cache. One that changes nothing is harmless.
     pub fn apply(&mut self, worker: u16, event: PageEvent) {
         self.include(worker);
@@ -63,8 +76,9 @@ impl PrefixIndex {
         }
     }
 
-    /// Forgets every page that a worker holds.
+    /// Forgets every page that a worker holds, and its cache groups.
     pub fn clear(&mut self, worker: u16) {
+        self.windowed.remove(&worker);
         for page in self.held.get_mut(usize::from(worker)).map(std::mem::take).unwrap_or_default() {
             self.unlist(worker, page);
         }
@@ -95,9 +109,9 @@ impl PrefixIndex {
         }
     }
 
-    /// How many leading `pages` each worker holds or has been promised.
+    /// How many leading `pages` each worker can serve or has been promised.
     pub fn matches(&self, pages: &[u64]) -> Matches {
-        let (held, mut promised) = (self.held_depths(pages), Vec::new());
+        let (held, mut promised) = (self.hit_depths(pages), Vec::new());
         if !self.promises.is_empty() {
             let deepest = held.iter().copied().max().unwrap_or(0) as usize;
             for promise in pages.iter().take(deepest + 1).filter_map(|page| self.promises.get(page)).flatten()
@@ -143,15 +157,43 @@ impl PrefixIndex {
         }
     }
 
-    /// Walks the prompt with the set of workers that have held every page so far.
-    fn held_depths(&self, pages: &[u64]) -> Vec<u32> {
+    fn holders(&self, page: u64) -> Holders {
+        self.shards[page as usize % SHARDS].get(&page).copied().unwrap_or(Holders::NONE)
+    }
+
+    /// After how many of the prompt's pages each worker could start it.
+    fn hit_depths(&self, pages: &[u64]) -> Vec<u32> {
+        let mut depths = self.unbroken_depths(pages, 0);
+        if self.windowed.is_empty() {
+            return depths;
+        }
+        // One walk for each report mask serves all workers, and leaves few pages to look up for each.
+        let mut unbroken_by_mask = BTreeMap::from([(0, depths.clone())]);
+        for (&worker, paging) in &self.windowed {
+            let hit = paging.longest_hit(pages.len(), |group, mut indices| {
+                let mask = paging.groups()[group].report_mask?;
+                let unbroken =
+                    unbroken_by_mask.entry(mask).or_insert_with(|| self.unbroken_depths(pages, mask));
+                let first_gap = depth_of(unbroken, worker) as usize;
+                if indices.start <= first_gap {
+                    return indices.contains(&first_gap).then_some(first_gap);
+                }
+                indices.find(|&index| !self.crowds.contains(self.holders(pages[index] ^ mask), worker))
+            });
+            depths[usize::from(worker)] = hit as u32;
+        }
+        depths
+    }
+
+    /// Walks the prompt, under a group's report mask, with the set of workers that have held every page so far.
+    fn unbroken_depths(&self, pages: &[u64], mask: u64) -> Vec<u32> {
         let mut depths = vec![0; self.held.len()];
         let mut alive = vec![u64::MAX; self.held.len().div_ceil(64)];
         let mut depth = 0;
         for batch in pages.chunks(BATCH) {
             let mut found = [Holders::NONE; BATCH];
             for (holders, page) in found.iter_mut().zip(batch) {
-                *holders = self.shards[*page as usize % SHARDS].get(page).copied().unwrap_or(Holders::NONE);
+                *holders = self.holders(page ^ mask);
             }
             for &holders in &found[..batch.len()] {
                 match holders {
@@ -163,7 +205,7 @@ impl PrefixIndex {
                         // A worker's own set is small, so the rest of the walk stays in a few pages of memory.
                         let rest = &pages[depth as usize..];
                         let more = |held: &HashSet<u64>| {
-                            rest.iter().take_while(|page| held.contains(*page)).count() as u32
+                            rest.iter().take_while(|&page| held.contains(&(page ^ mask))).count() as u32
                         };
                         for worker in members(&alive).take_while(|&worker| worker < self.held.len()) {
                             depths[worker] = depth

@@ -10,6 +10,7 @@ mod cost;
 mod decision;
 mod dispatcher;
 mod fair_queue;
+mod footprint;
 mod holders;
 mod index;
 mod losses;

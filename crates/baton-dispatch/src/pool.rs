@@ -155,6 +155,7 @@ impl Pool {
         });
         let id = WorkerId { serial, pool: self.id, slot: slot as u16 };
         self.forget_death(spec.instance);
+        self.index.set_paging(id.slot, spec.paging());
         self.workers[slot] = Some(Worker::new(id, spec));
         pages.iter().for_each(|&page| self.index.apply(id.slot, PageEvent::Stored(page)));
         self.fleet_changed(now);

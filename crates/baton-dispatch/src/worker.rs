@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use baton_core::{Capacity, Load, Priority};
+use baton_core::{CacheKind, Capacity, Load, Paging, Priority};
 
 use crate::cost::{Claim, Demand, Estimate, Outlook};
+use crate::footprint::Footprint;
 use crate::index::Matches;
 use crate::{Request, WorkerId};
 
@@ -24,12 +25,29 @@ pub struct WorkerSpec {
     pub fingerprint: String,
     /// Its sizes.
     pub capacity: Capacity,
-    /// The most pages that a sequence holds, if a window makes any length fit the pool.
+    /// The most pages that a sequence holds, if windows make any length fit the pool.
     pub window_pages: Option<u32>,
+    /// What each of its model's cache groups keeps. Empty from an earlier release, whose models have one.
+    pub cache_groups: Vec<CacheKind>,
     /// Its load and speed.
     pub load: Load,
     /// Whether it refuses new jobs.
     pub draining: bool,
+}
+
+impl WorkerSpec {
+    /// The tokens of the longest sequence that its pool holds, or `usize::MAX` if it holds any.
+    pub fn longest_sequence(&self) -> usize {
+        if self.window_pages.is_some() {
+            usize::MAX
+        } else {
+            self.paging().longest_sequence(self.capacity.pages)
+        }
+    }
+
+    pub(crate) fn paging(&self) -> Paging {
+        Paging::new(self.capacity.page_tokens.max(1), &self.cache_groups)
+    }
 }
 
 /// A job that was sent to a worker.
@@ -68,6 +86,7 @@ pub(crate) struct Worker {
 pub(crate) struct Books {
     /// With the latest load.
     pub(crate) spec: WorkerSpec,
+    footprint: Footprint,
     /// The request that each of this router's jobs belongs to, by the job's id.
     pub(crate) jobs: BTreeMap<u64, u64>,
     unanswered: Vec<Sent>,
@@ -80,16 +99,18 @@ pub(crate) struct Books {
 impl Worker {
     pub(crate) fn new(id: WorkerId, mut spec: WorkerSpec) -> Self {
         spec.capacity.page_tokens = spec.capacity.page_tokens.max(1);
+        let footprint = Footprint::of(&spec);
         Self {
             id,
-            longest: if spec.window_pages.is_some() { usize::MAX } else { spec.capacity.tokens() },
+            longest: spec.longest_sequence(),
             link_version: spec.link_version,
             draining: spec.draining,
-            outlook: Outlook::new(spec.capacity, spec.window_pages, &spec.load),
+            outlook: Outlook::new(spec.capacity, footprint, &spec.load),
             reserved: Claim::default(),
             awaited: None,
             books: Box::new(Books {
                 spec,
+                footprint,
                 jobs: BTreeMap::new(),
                 unanswered: Vec::new(),
                 refused: Vec::new(),
@@ -151,7 +172,7 @@ impl Worker {
     }
 
     fn recount(&mut self) {
-        let WorkerSpec { capacity, window_pages, mut load, .. } = self.books.spec;
+        let WorkerSpec { capacity, mut load, .. } = self.books.spec;
         for Sent { priority, claim, .. } in &self.books.unanswered {
             let class = &mut load.classes[*priority as usize];
             class.running = class.running.saturating_add(claim.sequences);
@@ -159,6 +180,6 @@ impl Worker {
             class.prefill_seconds += claim.prefill_seconds;
             load.used_pages = load.used_pages.saturating_add(claim.pages);
         }
-        self.outlook = Outlook::new(capacity, window_pages, &load);
+        self.outlook = Outlook::new(capacity, self.books.footprint, &load);
     }
 }

@@ -1,6 +1,6 @@
 //! Learns what a step costs from the steps that ran, and sizes the next one.
 
-use baton_core::{StepCost, StepShape};
+use baton_core::{AttentionCost, StepCost, StepShape};
 
 use crate::{CacheGroup, ModelSize};
 
@@ -17,48 +17,79 @@ const SHORTEST_STEP: f64 = 0.025;
 /// How far one step moves the estimate.
 const LEARNING_RATE: f64 = 0.3;
 
-/// A step's time as four kinds of work, each at its own measured rate.
-pub(crate) struct CostModel {
-    size: ModelSize,
-    group: CacheGroup,
-    /// Seconds for one byte of weights, one matmul flop, one byte of KV, and one attention flop.
-    rates: [f64; 4],
-    /// See [`StepCost::window`].
+/// The attention of several cache groups together.
+#[derive(Clone, Copy)]
+struct AttentionSize {
+    kv_bytes_per_token: f64,
+    flops_per_pair: f64,
+    /// See [`AttentionCost::window`].
     window: u32,
 }
 
+impl AttentionSize {
+    /// `None` if there are no groups.
+    fn of(groups: &[CacheGroup]) -> Option<Self> {
+        let reach = groups.iter().map(|group| group.kind.reach()).max()?;
+        Some(Self {
+            kv_bytes_per_token: groups.iter().map(|group| group.kv_bytes_per_token).sum(),
+            flops_per_pair: groups.iter().map(|group| group.flops_per_pair).sum(),
+            window: reach.try_into().unwrap_or(0),
+        })
+    }
+}
+
+/// A step's time as four kinds of work, each at its own measured rate.
+pub(crate) struct CostModel {
+    size: ModelSize,
+    /// See [`StepCost::wide`].
+    wide: AttentionSize,
+    narrow: Option<AttentionSize>,
+    /// Seconds for one byte of weights, one matmul flop, one byte of KV, and one attention flop.
+    rates: [f64; 4],
+}
+
+/// The first steps on a device: one of a single token, which is bound by memory, and a larger one.
+pub(crate) struct FirstSteps {
+    pub(crate) lone_seconds: f64,
+    pub(crate) larger_tokens: usize,
+    pub(crate) larger_seconds: f64,
+}
+
 impl CostModel {
-    /// Starts from a step of one token, which is bound by memory, and a larger one.
-    pub(crate) fn new(
-        size: ModelSize,
-        group: CacheGroup,
-        lone_seconds: f64,
-        larger: &StepShape,
-        larger_seconds: f64,
-    ) -> Self {
+    pub(crate) fn new(size: ModelSize, groups: &[CacheGroup], first: &FirstSteps) -> Self {
+        let &FirstSteps { lone_seconds, larger_tokens, larger_seconds } = first;
         let per_byte = lone_seconds.max(1e-7) / size.weight_bytes;
         let arithmetic_seconds = (larger_seconds - lone_seconds).max(larger_seconds / 20.0).max(1e-9);
-        let per_flop = arithmetic_seconds / Self::work(&size, &group, larger)[1];
-        Self { size, group, rates: [per_byte, per_flop, per_byte, per_flop], window: 0 }
+        let per_flop =
+            arithmetic_seconds / (size.flops_per_token * larger_tokens as f64 + size.flops_per_output);
+
+        let furthest = groups.iter().map(|group| group.kind.reach()).max();
+        let (wide, narrow): (Vec<_>, Vec<_>) =
+            groups.iter().partition(|group| Some(group.kind.reach()) == furthest);
+        Self {
+            size,
+            wide: AttentionSize::of(&wide).expect("a model has a cache group"),
+            narrow: AttentionSize::of(&narrow),
+            rates: [per_byte, per_flop, per_byte, per_flop],
+        }
     }
 
-    /// For a model in which a token sees at most `reach` positions.
-    pub(crate) fn within(self, reach: usize) -> Self {
-        Self { window: reach.try_into().unwrap_or(0), ..self }
-    }
-
-    fn work(size: &ModelSize, group: &CacheGroup, shape: &StepShape) -> [f64; 4] {
-        [
-            size.weight_bytes,
-            size.flops_per_token * shape.tokens as f64 + size.flops_per_output * shape.outputs as f64,
-            group.kv_bytes_per_token * shape.context as f64,
-            group.flops_per_pair * shape.pairs as f64,
-        ]
+    /// The amount of each kind of work, in the order of the rates.
+    fn work(&self, shape: &StepShape) -> [f64; 4] {
+        let (mut kv_bytes, mut attention_flops) = (0.0, 0.0);
+        for (size, work) in [(Some(self.wide), shape.wide), (self.narrow, shape.narrow)] {
+            let Some(size) = size else { continue };
+            kv_bytes += size.kv_bytes_per_token * work.context as f64;
+            attention_flops += size.flops_per_pair * work.pairs as f64;
+        }
+        let matmul_flops = self.size.flops_per_token * shape.tokens as f64
+            + self.size.flops_per_output * shape.outputs as f64;
+        [self.size.weight_bytes, matmul_flops, kv_bytes, attention_flops]
     }
 
     /// Moves each rate by the error, in proportion to its share of the step. One stall moves it little.
     pub(crate) fn observe(&mut self, shape: &StepShape, seconds: f64) {
-        let work = Self::work(&self.size, &self.group, shape);
+        let work = self.work(shape);
         let predicted = self.cost().seconds(shape);
         let error = (seconds / predicted).clamp(0.5, 2.0);
         for (rate, work) in self.rates.iter_mut().zip(work) {
@@ -68,13 +99,17 @@ impl CostModel {
 
     pub(crate) fn cost(&self) -> StepCost {
         let [weights, matmul, kv, attention] = self.rates;
+        let attention_cost = |size: AttentionSize| AttentionCost {
+            per_context: kv * size.kv_bytes_per_token,
+            per_pair: attention * size.flops_per_pair,
+            window: size.window,
+        };
         StepCost {
             per_step: weights * self.size.weight_bytes,
             per_token: matmul * self.size.flops_per_token,
             per_output: matmul * self.size.flops_per_output,
-            per_context: kv * self.group.kv_bytes_per_token,
-            per_pair: attention * self.group.flops_per_pair,
-            window: self.window,
+            wide: attention_cost(self.wide),
+            narrow: self.narrow.map(attention_cost),
         }
     }
 }
@@ -97,37 +132,61 @@ pub(crate) fn tokens_within(cost: &StepCost, position: usize, tokens: usize, sec
 
 #[cfg(test)]
 mod tests {
+    use baton_core::{CacheKind, Window};
+
     use super::*;
 
-    fn shape(rows: usize, position: usize, tokens: usize) -> StepShape {
-        let mut shape = StepShape::default();
-        (0..rows).for_each(|_| shape.add_row(position, tokens, 1));
-        shape
+    const SIZE: ModelSize =
+        ModelSize { weight_bytes: 2.7e8, flops_per_token: 2.1e8, flops_per_output: 5.7e7 };
+    const FIRST_STEPS: FirstSteps = FirstSteps { lone_seconds: 0.1, larger_tokens: 32, larger_seconds: 0.11 };
+
+    /// A group for each span; 0 is a full one.
+    fn groups(spans: &[usize]) -> Vec<CacheGroup> {
+        let group = |&span: &usize| CacheGroup {
+            kind: if span == 0 { CacheKind::Full } else { CacheKind::Sliding(Window { span, sinks: 0 }) },
+            kv_bytes_per_token: 2.3e4,
+            flops_per_pair: 6.9e4,
+        };
+        spans.iter().map(group).collect()
     }
 
     #[test]
     fn a_wrong_first_guess_converges_on_the_devices_times() {
-        let size = ModelSize { weight_bytes: 2.7e8, flops_per_token: 2.1e8, flops_per_output: 5.7e7 };
-        let group = CacheGroup {
-            kind: baton_core::CacheKind::Full,
-            kv_bytes_per_token: 2.3e4,
-            flops_per_pair: 6.9e4,
-        };
-        let device = CostModel { size, group, rates: [4e-11, 7e-12, 6e-11, 2e-11], window: 0 }.cost();
-        let mut model = CostModel::new(size, group, 0.1, &shape(1, 0, 32), 0.11);
-        let steps = [shape(1, 50, 1), shape(1, 0, 128), shape(8, 4000, 1), shape(1, 6000, 32)];
-        for step in steps.iter().cycle().take(1000) {
-            model.observe(step, device.seconds(step));
-        }
-        for step in steps.iter().chain([&shape(32, 500, 1)]) {
-            let ratio = model.cost().seconds(step) / device.seconds(step);
-            assert!((0.95..1.05).contains(&ratio), "{step:?} is off by {ratio}");
+        for groups in [groups(&[0]), groups(&[512, 512, 512, 0])] {
+            let mut model = CostModel::new(SIZE, &groups, &FIRST_STEPS);
+            let device = CostModel { rates: [4e-11, 7e-12, 6e-11, 2e-11], ..model }.cost();
+            let shape = |rows: usize, position: usize, tokens: usize| {
+                let mut shape = StepShape::default();
+                (0..rows).for_each(|_| device.add_row(&mut shape, position, tokens, 1));
+                shape
+            };
+            let steps = [shape(1, 50, 1), shape(1, 0, 128), shape(8, 4000, 1), shape(1, 6000, 32)];
+            for step in steps.iter().cycle().take(1000) {
+                model.observe(step, device.seconds(step));
+            }
+            for step in steps.iter().chain([&shape(32, 500, 1)]) {
+                let ratio = model.cost().seconds(step) / device.seconds(step);
+                assert!((0.95..1.05).contains(&ratio), "{step:?} is off by {ratio}");
+            }
         }
     }
 
     #[test]
+    fn the_groups_that_see_furthest_are_costed_apart_from_the_rest() {
+        let parts = |spans: &[usize]| {
+            let cost =
+                CostModel { rates: [1.0; 4], ..CostModel::new(SIZE, &groups(spans), &FIRST_STEPS) }.cost();
+            cost.attention().map(|part| (part.window, part.per_context / 2.3e4)).collect::<Vec<_>>()
+        };
+        assert_eq!(parts(&[0, 0]), [(0, 2.0)]);
+        assert_eq!(parts(&[64, 64, 0, 64]), [(0, 1.0), (64, 3.0)]);
+        assert_eq!(parts(&[8, 512, 64]), [(512, 1.0), (64, 2.0)]);
+    }
+
+    #[test]
     fn a_chunk_shrinks_as_its_context_grows() {
-        let cost = StepCost { per_token: 1.0, per_pair: 0.01, ..StepCost::default() };
+        let wide = AttentionCost { per_pair: 0.01, ..AttentionCost::default() };
+        let cost = StepCost { per_token: 1.0, wide, ..StepCost::default() };
         assert_eq!([0, 1000].map(|position| tokens_within(&cost, position, 500, 100.0)), [72, 9]);
         assert_eq!(tokens_within(&cost, 0, 5, 100.0), 5);
     }

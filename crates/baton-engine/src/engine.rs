@@ -3,7 +3,9 @@
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use baton_core::{Capacity, Error, Job, Load, PageEvent, Reason, Report, Rules, SequenceId, Task};
+use baton_core::{
+    CacheKind, Capacity, Error, Job, Load, PageEvent, Paging, Reason, Report, Rules, SequenceId, Task,
+};
 
 use crate::cost::{CostModel, step_seconds};
 use crate::denoising::Denoising;
@@ -12,8 +14,7 @@ use crate::masks::{InlineMasks, MaskRunner};
 use crate::picks::Picks;
 use crate::scheduler::{Budget, Flight, Scheduler};
 use crate::sequence::{Choice, Sequence, Tokens, Work};
-use crate::table::Paging;
-use crate::warm_up::warm_up;
+use crate::warm_up::{paging_of, warm_up};
 use crate::{DeviceError, Executor, Readback, Step};
 
 /// How long a draw waits for a mask while the device has nothing to do. An ordinary mask takes far less.
@@ -95,17 +96,14 @@ impl<E: Executor> Engine<E> {
     /// Runs a few short steps, to warm the device up and to measure it.
     pub fn new(mut executor: E, config: EngineConfig) -> Result<Self, DeviceError> {
         let capacity = executor.capacity();
-        let &[group] = executor.cache_groups() else {
-            return Err(DeviceError("the engine takes a model with exactly one cache group".into()));
-        };
-        let paging = Paging { page_tokens: capacity.page_tokens as usize, window: group.kind.window() };
+        let paging = paging_of(&executor)?;
         Ok(Self {
-            model: warm_up(&mut executor)?.within(paging.reach()),
+            model: warm_up(&mut executor)?,
             executor,
             round_trips: RoundTrips::default(),
             draft_model: None,
             masks: Box::new(InlineMasks),
-            scheduler: Scheduler::new(capacity, paging, config.running_bytes),
+            scheduler: Scheduler::new(capacity, paging.clone(), config.running_bytes),
             config,
             paging,
             flight: None,
@@ -142,17 +140,21 @@ impl<E: Executor> Engine<E> {
         self.executor.capacity()
     }
 
-    /// With a window that fits the pool: the most pages that a sequence of any length holds at once.
+    /// What each of the model's cache groups keeps.
+    pub fn cache_kinds(&self) -> Vec<CacheKind> {
+        self.paging.groups().iter().map(|group| group.kind).collect()
+    }
+
+    /// If every group has a window and all fit the pool: the most pages that a sequence of any length holds at once.
     pub fn window_pages(&self) -> Option<u32> {
-        let pages = self.paging.most_pages(usize::MAX);
-        (pages <= self.capacity().pages as usize).then_some(pages as u32)
+        self.paging.window_pages(self.capacity().pages)
     }
 
     /// Takes a job. A generation runs the choices in `rules`, each with its index, and with rules that
     /// have accepted the tokens that the job gives it. Other jobs take no rules.
     pub fn add(&mut self, key: JobKey, job: &Job, rules: impl IntoIterator<Item = (u32, Box<dyn Rules>)>) {
-        let (max_length, longest) = (job.max_length(), self.capacity().tokens());
-        if max_length > longest && self.window_pages().is_none() {
+        let (max_length, longest) = (job.max_length(), self.paging.longest_sequence(self.capacity().pages));
+        if max_length > longest {
             let message =
                 format!("the request may come to {max_length} tokens; this KV pool holds {longest}");
             return self
@@ -169,7 +171,7 @@ impl<E: Executor> Engine<E> {
             );
             return self.scheduler.reports.push((key, Report::Failed(Error::invalid(message))));
         }
-        let prompt = Tokens::new(job, self.paging.page_tokens);
+        let prompt = Tokens::new(job, self.paging.page_tokens());
         let common_tokens = self.common_tokens(job);
         let mut add = |text, work| {
             self.next_sequence += 1;
@@ -199,7 +201,7 @@ impl<E: Executor> Engine<E> {
     /// A choice that copies the end of the prompt starts a step later, so together they must save a page's work.
     fn common_tokens(&self, job: &Job) -> usize {
         let Task::Generate(generation) = &job.task else { return 0 };
-        let (common, page_tokens) = (job.cacheable_tokens(), self.paging.page_tokens);
+        let (common, page_tokens) = (job.cacheable_tokens(), self.paging.page_tokens());
         let copies = generation.running_choices().count().saturating_sub(1);
         if copies * (common % page_tokens) >= page_tokens { common } else { 0 }
     }
@@ -217,6 +219,12 @@ impl<E: Executor> Engine<E> {
     #[cfg(test)]
     pub(crate) fn idle_copy_bytes(&self) -> usize {
         self.scheduler.idle_copy_bytes()
+    }
+
+    /// After how many of the pages with these hashes a sequence could start now.
+    #[cfg(test)]
+    pub(crate) fn longest_hit(&self, hashes: &[baton_core::PageHash]) -> usize {
+        crate::table::longest_hit(hashes, &self.paging, &self.scheduler.pool)
     }
 
     /// Ends every job that `ends` picks, with no report.
@@ -273,8 +281,7 @@ impl<E: Executor> Engine<E> {
             self.scheduler.await_decodes(self.masks.as_mut(), MASK_GRACE);
             drafts::propose(&mut self.scheduler, &cost, self.round_trips, self.draft_model.as_mut())?;
         }
-        let budget =
-            self.config.prefill_tokens.map_or(Budget::Timed(cost), |tokens| Budget::Tokens(tokens.get()));
+        let budget = Budget { cost, prefill_tokens: self.config.prefill_tokens };
         let mut flight = self.spare_flights.pop().unwrap_or_default();
         self.scheduler.plan(&budget, &mut self.step, &mut flight);
         self.transfer()?;
@@ -369,8 +376,8 @@ impl<E: Executor> Engine<E> {
         }
     }
 
-    /// The short hash of every page that can be shared now.
+    /// The pages that can be shared now, named as in a [`PageEvent`].
     pub fn shareable_pages(&self) -> impl Iterator<Item = u64> {
-        self.scheduler.pool.names().map(|name| name.short())
+        self.scheduler.pool.reported()
     }
 }

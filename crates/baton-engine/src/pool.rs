@@ -3,7 +3,14 @@
 use std::collections::HashMap;
 use std::mem::ManuallyDrop;
 
-use baton_core::{PageEvent, PageHash, PageId};
+use baton_core::{PageEvent, PageHash, PageId, Paging};
+
+/// Names a whole page in the cache. The same tokens have another page in each cache group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct PageName {
+    pub(crate) hash: PageHash,
+    pub(crate) group: usize,
+}
 
 /// One reference to a page. It cannot be copied, so it cannot be released twice.
 ///
@@ -28,7 +35,7 @@ impl Drop for Held {
 struct Page {
     holders: u32,
     /// Set from when the page is published until it is evicted.
-    name: Option<PageHash>,
+    name: Option<PageName>,
     /// Its neighbours in the eviction order, while it has a name and no holder.
     older: Option<PageId>,
     newer: Option<PageId>,
@@ -40,7 +47,9 @@ pub(crate) struct Pool {
     pages: Vec<Page>,
     /// Pages with no holder and no name.
     blank: Vec<PageId>,
-    named: HashMap<PageHash, PageId>,
+    named: HashMap<PageName, PageId>,
+    /// The [`report_mask`](baton_core::GroupPaging::report_mask) of each group.
+    report_masks: Vec<Option<u64>>,
     oldest: Option<PageId>,
     newest: Option<PageId>,
     used: usize,
@@ -49,12 +58,13 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    pub(crate) fn new(capacity: usize) -> Self {
+    pub(crate) fn new(capacity: usize, paging: &Paging) -> Self {
         Self {
             capacity,
             pages: Vec::new(),
             blank: Vec::new(),
             named: HashMap::new(),
+            report_masks: paging.groups().iter().map(|group| group.report_mask).collect(),
             oldest: None,
             newest: None,
             used: 0,
@@ -77,13 +87,18 @@ impl Pool {
         self.capacity - self.used
     }
 
-    pub(crate) fn names(&self) -> impl Iterator<Item = PageHash> {
-        self.named.keys().copied()
+    /// The pages that routers are told of, as they know them.
+    pub(crate) fn reported(&self) -> impl Iterator<Item = u64> {
+        self.named.keys().filter_map(|&name| self.reported_as(name))
+    }
+
+    fn reported_as(&self, name: PageName) -> Option<u64> {
+        self.report_masks[name.group].map(|mask| name.hash.short() ^ mask)
     }
 
     /// How many hold the page of this name, if there is one.
-    pub(crate) fn holders_of(&self, name: &PageHash) -> Option<u32> {
-        self.named.get(name).map(|id| self.pages[id.index()].holders)
+    pub(crate) fn holders_of(&self, name: PageName) -> Option<u32> {
+        self.named.get(&name).map(|id| self.pages[id.index()].holders)
     }
 
     pub(crate) fn is_shared(&self, held: &Held) -> bool {
@@ -115,8 +130,8 @@ impl Pool {
     }
 
     /// The page of this name, to read from.
-    pub(crate) fn share(&mut self, name: &PageHash) -> Option<Held> {
-        let id = *self.named.get(name)?;
+    pub(crate) fn share(&mut self, name: PageName) -> Option<Held> {
+        let id = *self.named.get(&name)?;
         if self.pages[id.index()].holders == 0 {
             self.unlink(id);
         }
@@ -125,13 +140,13 @@ impl Pool {
 
     /// Offers a whole, computed page for sharing. If another already has the name, `held` moves to
     /// that one, and the reference to the duplicate comes back to be released.
-    pub(crate) fn publish(&mut self, held: &mut Held, name: PageHash) -> Option<Held> {
-        if let Some(original) = self.share(&name) {
+    pub(crate) fn publish(&mut self, held: &mut Held, name: PageName) -> Option<Held> {
+        if let Some(original) = self.share(name) {
             return Some(std::mem::replace(held, original));
         }
         self.pages[held.0.index()].name = Some(name);
         self.named.insert(name, held.0);
-        self.events.push(PageEvent::Stored(name.short()));
+        self.events.extend(self.reported_as(name).map(PageEvent::Stored));
         None
     }
 
@@ -166,7 +181,7 @@ impl Pool {
         self.unlink(id);
         let name = self.pages[id.index()].name.take()?;
         self.named.remove(&name);
-        self.events.push(PageEvent::Evicted(name.short()));
+        self.events.extend(self.reported_as(name).map(PageEvent::Evicted));
         Some(id)
     }
 
@@ -188,6 +203,7 @@ impl Pool {
 mod tests {
     use std::collections::VecDeque;
 
+    use baton_core::CacheKind;
     use proptest::prelude::*;
 
     use super::*;
@@ -199,12 +215,12 @@ mod tests {
         fn no_page_is_lost_or_doubly_held_and_the_oldest_is_evicted(
             moves in prop::collection::vec((0..4u8, any::<prop::sample::Index>(), 0..12u8), 0..200),
         ) {
-            let mut pool = Pool::new(8);
+            let mut pool = Pool::new(8, &Paging::new(4, &[CacheKind::Full; 2]));
             let mut held: Vec<Held> = Vec::new();
-            let mut names: HashMap<PageId, PageHash> = HashMap::new();
+            let mut names: HashMap<PageId, PageName> = HashMap::new();
             let mut eviction_order: VecDeque<PageId> = VecDeque::new();
             for (action, pick, name) in moves {
-                let name = PageHash([name; 16]);
+                let name = PageName { hash: PageHash([name / 2; 16]), group: usize::from(name % 2) };
                 let mut released = None;
                 match action {
                     0 => {
@@ -221,7 +237,7 @@ mod tests {
                         }
                     }
                     1 => {
-                        let page = pool.share(&name);
+                        let page = pool.share(name);
                         prop_assert_eq!(page.is_some(), names.values().any(|known| *known == name));
                         prop_assert!(page.iter().all(|page| names[&page.id()] == name));
                         held.extend(page);
@@ -253,6 +269,6 @@ mod tests {
     #[cfg(debug_assertions)]
     #[should_panic = "without being released"]
     fn a_page_that_is_dropped_is_caught() {
-        drop(Pool::new(1).allocate());
+        drop(Pool::new(1, &Paging::new(4, &[CacheKind::Full])).allocate());
     }
 }

@@ -1,122 +1,75 @@
-//! One sequence's page table, and the part of it that a window leaves behind.
+//! One sequence's page tables, one for each cache group, and the parts of them that windows leave behind.
+//!
+//! Every operation treats groups of one kind alike, and gives up their pages side by side, in the groups' order.
+//! So the first of them, which routers are told of, is evicted no later than the others.
 
+use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use baton_core::{PageHash, PageId, Window};
+use baton_core::{GroupPaging, PageHash, PageId, Paging};
 
-use crate::pool::{Held, Pool};
+use crate::pool::{Held, PageName, Pool};
+use crate::{Step, Transfer};
 
-/// How positions map to pages, and which pages a position still needs.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Paging {
-    pub(crate) page_tokens: usize,
-    pub(crate) window: Option<Window>,
+/// After how many of the pages with these hashes a sequence can start, given what the pool has cached.
+pub(crate) fn longest_hit(hashes: &[PageHash], paging: &Paging, pool: &Pool) -> usize {
+    paging.longest_hit(hashes.len(), |group, mut indices| {
+        indices.find(|&index| pool.holders_of(PageName { hash: hashes[index], group }).is_none())
+    })
 }
 
-impl Paging {
-    pub(crate) fn pages_for(self, tokens: usize) -> usize {
-        tokens.div_ceil(self.page_tokens)
-    }
-
-    /// The most positions that one token sees.
-    pub(crate) fn reach(self) -> usize {
-        self.window.map_or(usize::MAX, |Window { span, sinks }| span + sinks)
-    }
-
-    /// The pages that no token from `position` on can see.
-    pub(crate) fn unseen(self, position: usize) -> Range<usize> {
-        let Some(Window { span, sinks }) = self.window else { return 0..0 };
-        let start = self.pages_for(sinks).min(position / self.page_tokens);
-        start..((position + 1).saturating_sub(span) / self.page_tokens).max(start)
-    }
-
-    /// The most pages that a sequence of up to `length` tokens needs at once.
-    pub(crate) fn most_pages(self, length: usize) -> usize {
-        let in_view = |Window { span, sinks }| self.pages_for(sinks) + self.pages_for(span) + 1;
-        self.pages_for(length).min(self.window.map_or(usize::MAX, in_view))
-    }
-
-    /// The indices of the pages that a sequence needs in order to start after `pages` whole pages.
-    pub(crate) fn seen(self, pages: usize) -> impl Iterator<Item = usize> {
-        let unseen = self.unseen(pages * self.page_tokens);
-        (0..unseen.start).chain(unseen.end..pages)
-    }
-
-    /// After how many of these pages a sequence can start, given what the pool has cached.
-    pub(crate) fn longest_hit(self, names: &[PageHash], pool: &Pool) -> usize {
-        let is_cached = |name: &PageHash| pool.holders_of(name).is_some();
-        let unbroken = names.iter().take_while(|name| is_cached(name)).count();
-        if self.window.is_none() {
-            return unbroken;
-        }
-        let (mut longest, mut run_start) = (unbroken, unbroken);
-        for (index, name) in names.iter().enumerate().skip(unbroken) {
-            let unseen = self.unseen((index + 1) * self.page_tokens);
-            if !is_cached(name) {
-                run_start = index + 1;
-            } else if unseen.start <= unbroken && run_start <= unseen.end {
-                longest = index + 1;
-            }
-        }
-        longest
-    }
-}
-
-/// The pages of one sequence: those of its sinks, a gap that its window has left, and the rest.
-#[derive(Debug, Default)]
+/// The pages of one sequence in one group: those of its sinks, a gap that its window has left, and the rest.
+#[derive(Debug)]
 pub(crate) struct PageTable {
+    paging: GroupPaging,
     held: VecDeque<Held>,
     gap: Range<usize>,
 }
 
 impl PageTable {
-    /// Shares the pages of a hit that [`Paging::longest_hit`] has just found.
-    pub(crate) fn from_hit(names: &[PageHash], paging: Paging, pool: &mut Pool) -> Self {
-        let held = paging
-            .seen(names.len())
-            .map(|index| pool.share(&names[index]).expect("a hit is cached"))
-            .collect();
-        Self { held, gap: paging.unseen(names.len() * paging.page_tokens) }
-    }
-
-    /// The number of entries, the gap included.
-    pub(crate) fn len(&self) -> usize {
-        self.held.len() + self.gap.len()
-    }
-
     pub(crate) fn held(&self) -> impl Iterator<Item = &Held> {
         self.held.iter()
     }
 
-    /// Allocates until there are `pages` entries, or until only `spare` pages are available.
-    pub(crate) fn grow(&mut self, pages: usize, pool: &mut Pool, spare: usize) {
-        while self.len() < pages && pool.available() > spare {
-            self.held.extend(pool.allocate());
+    /// The number of entries, the gap included.
+    fn len(&self) -> usize {
+        self.held.len() + self.gap.len()
+    }
+
+    /// Where in `held` the entry at `index` is, unless it lies in the gap or past the end.
+    fn place(&self, index: usize) -> Option<usize> {
+        if self.gap.contains(&index) || index >= self.len() {
+            return None;
         }
+        Some(if index < self.gap.start { index } else { index - self.gap.len() })
     }
 
-    /// The page at `index`, unless that lies in the gap or past the end.
-    pub(crate) fn page(&self, index: usize) -> Option<PageId> {
-        let skipped = if index < self.gap.start { 0 } else { self.gap.len() };
-        (!self.gap.contains(&index)).then(|| self.held.get(index - skipped))?.map(Held::id)
+    fn page(&self, index: usize) -> Option<PageId> {
+        self.place(index).map(|place| self.held[place].id())
     }
 
-    /// The page at `index`, which must not lie in the gap.
-    pub(crate) fn get_mut(&mut self, index: usize) -> &mut Held {
-        let skipped = if index < self.gap.start { 0 } else { self.gap.len() };
-        &mut self.held[index - skipped]
+    /// The places in `held` of the pages that no token from `position` on can see.
+    fn unseen_places(&self, position: usize) -> Range<usize> {
+        let unseen = self.paging.unseen(position);
+        unseen.start..unseen.end - self.gap.len()
     }
 
-    /// Widens the gap to `unseen`, and gives up the pages in it.
-    pub(crate) fn trim(&mut self, unseen: Range<usize>) -> impl Iterator<Item = Held> {
-        let leaving = unseen.start..unseen.end - self.gap.len();
-        self.gap = unseen;
-        self.held.drain(leaving)
+    /// Widens the gap by one page and gives that page up, unless a token from `position` on can see it.
+    fn trim_one(&mut self, position: usize) -> Option<Held> {
+        let place = self.unseen_places(position).next()?;
+        self.gap = place..place + self.gap.len() + 1;
+        self.held.remove(place)
+    }
+
+    /// Each page with the index of its entry.
+    fn into_entries(self) -> impl Iterator<Item = (usize, Held)> {
+        let indices = (0..self.gap.start).chain(self.gap.end..);
+        indices.zip(self.held)
     }
 
     /// Appends the first `pages` entries. Those in the gap name the page after it, and are never read.
-    pub(crate) fn write(&self, pages: usize, out: &mut Vec<PageId>) {
+    fn write(&self, pages: usize, out: &mut Vec<PageId>) {
         let mut ids = self.held.iter().map(Held::id).take(pages - self.gap.len()).peekable();
         out.extend(ids.by_ref().take(self.gap.start));
         if let Some(&filler) = ids.peek() {
@@ -124,9 +77,126 @@ impl PageTable {
         }
         out.extend(ids);
     }
+}
+
+/// The pages of one sequence in all groups.
+#[derive(Debug)]
+pub(crate) struct PageTables(Vec<PageTable>);
+
+impl PageTables {
+    pub(crate) fn empty(paging: &Paging) -> Self {
+        let empty = |&paging| PageTable { paging, held: VecDeque::new(), gap: 0..0 };
+        Self(paging.groups().iter().map(empty).collect())
+    }
+
+    /// Shares the pages of a hit that [`longest_hit`] has just found.
+    pub(crate) fn from_hit(hashes: &[PageHash], paging: &Paging, pool: &mut Pool) -> Self {
+        let mut tables = Self::empty(paging);
+        for (group, table) in tables.0.iter_mut().enumerate() {
+            table.gap = table.paging.unseen(hashes.len() * paging.page_tokens());
+            for index in table.paging.seen(hashes.len()).into_iter().flatten() {
+                let page = pool.share(PageName { hash: hashes[index], group });
+                table.held.push_back(page.expect("a hit is cached"));
+            }
+        }
+        tables
+    }
+
+    pub(crate) fn groups(&self) -> &[PageTable] {
+        &self.0
+    }
+
+    /// The number of entries that every group has, gaps included.
+    pub(crate) fn len(&self) -> usize {
+        self.0.iter().map(PageTable::len).min().unwrap_or(0)
+    }
+
+    pub(crate) fn held(&self) -> impl Iterator<Item = &Held> {
+        self.0.iter().flat_map(PageTable::held)
+    }
+
+    pub(crate) fn held_count(&self) -> usize {
+        self.0.iter().map(|table| table.held.len()).sum()
+    }
+
+    /// Allocates all that each group holds at once on the way to `length` tokens. The pool must have that many.
+    pub(crate) fn reserve(&mut self, length: usize, paging: &Paging, pool: &mut Pool) {
+        for table in &mut self.0 {
+            while table.len() < paging.pages_for(length) && table.held.len() < table.paging.most_pages(length)
+            {
+                table.held.push_back(pool.allocate().expect("admission has counted these pages"));
+            }
+        }
+    }
+
+    /// How many pages it lacks for `entries` entries in every group.
+    pub(crate) fn lacking(&self, entries: usize) -> usize {
+        self.0.iter().map(|table| entries.saturating_sub(table.len())).sum()
+    }
+
+    /// Allocates until every group has `entries` entries, or until one more would leave fewer than `spare` pages
+    /// available. An entry is of use only once every group has it, so it is added to all of them or to none.
+    pub(crate) fn grow(&mut self, entries: usize, pool: &mut Pool, spare: usize) {
+        for next in self.len() + 1..=entries {
+            if pool.available() < self.lacking(next) + spare {
+                return;
+            }
+            for table in self.0.iter_mut().filter(|table| table.len() < next) {
+                table.held.extend(pool.allocate());
+            }
+        }
+    }
+
+    /// Whether every group holds the page at `index`.
+    pub(crate) fn holds(&self, index: usize) -> bool {
+        self.0.iter().all(|table| table.place(index).is_some())
+    }
+
+    /// The copies that give `target` these tables' pages at `index`, if both hold them in every group.
+    pub(crate) fn copies_to(&self, target: &Self, index: usize) -> Option<Vec<Transfer>> {
+        let copy = |(from, to): (&PageTable, &PageTable)| {
+            Some(Transfer::Page { from: from.page(index)?, to: to.page(index)? })
+        };
+        self.0.iter().zip(&target.0).map(copy).collect()
+    }
+
+    /// Offers every group's page at `index` to the cache. Those that the cache already has go to `surplus`.
+    pub(crate) fn publish(&mut self, index: usize, hash: PageHash, pool: &mut Pool, surplus: &mut Vec<Held>) {
+        for (group, table) in self.0.iter_mut().enumerate() {
+            let place = table.place(index).expect("a page is published before its window leaves it");
+            surplus.extend(pool.publish(&mut table.held[place], PageName { hash, group }));
+        }
+    }
+
+    /// The pages that [`Self::trim`] would give up.
+    pub(crate) fn unseen(&self, position: usize) -> impl Iterator<Item = &Held> {
+        self.0.iter().flat_map(move |table| table.held.range(table.unseen_places(position)))
+    }
+
+    /// Moves the pages that no token from `position` on can see to `surplus`, earliest first.
+    pub(crate) fn trim(&mut self, position: usize, surplus: &mut Vec<Held>) {
+        loop {
+            let before = surplus.len();
+            surplus.extend(self.0.iter_mut().filter_map(|table| table.trim_one(position)));
+            if surplus.len() == before {
+                return;
+            }
+        }
+    }
+
+    /// Appends the first `entries` entries of each group to the step's pages, and returns the first group's range.
+    pub(crate) fn write(&self, entries: usize, step: &mut Step) -> Range<u32> {
+        let start = step.pages.len() as u32;
+        for table in &self.0 {
+            table.write(entries, &mut step.pages);
+        }
+        start..start + entries as u32
+    }
 
     /// All pages, deepest first: the order in which they should be evicted.
     pub(crate) fn into_pages(self) -> impl Iterator<Item = Held> {
-        self.held.into_iter().rev()
+        let mut entries: Vec<_> = self.0.into_iter().flat_map(PageTable::into_entries).collect();
+        entries.sort_by_key(|&(index, _)| Reverse(index));
+        entries.into_iter().map(|(_, page)| page)
     }
 }

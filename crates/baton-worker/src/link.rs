@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use baton_engine::JobKey;
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::wire::{self, worker_server};
-use baton_proto::link::{HEARTBEAT, LOADING_MODEL_KEY, Update};
+use baton_proto::link::{HEARTBEAT, LOADING_MODEL_KEY, PoolScale, Update};
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{AbortHandle, JoinSet};
@@ -95,9 +95,10 @@ impl worker_server::Worker for LinkService {
             (quiet.load, quiet.draining) = (update.load, update.draining);
             Some((update, (updates, quiet)))
         });
+        let scale = PoolScale::of(&hello);
         let updates = updates.map(move |update| {
             progress.report(&update.reports);
-            update.into()
+            scale.message(update)
         });
         Ok(Response::new(stream::iter([hello.into()]).chain(updates).map(Ok).boxed()))
     }

@@ -74,6 +74,7 @@ pub(crate) fn load(config: &WorkerConfig, processors: Vec<NamedProcessor>) -> Re
         tensor_parallel: ranks as u32,
         capacity: engine.capacity(),
         window_pages: engine.window_pages(),
+        cache_groups: engine.cache_kinds(),
         ..Hello::default()
     };
     let rulebook = Rulebook::new(Arc::new(text), card.clone());

@@ -110,7 +110,8 @@ impl Worker {
             tracing::info!(
                 model = hello.card.name,
                 device = hello.device,
-                kv_tokens = hello.capacity.tokens(),
+                kv_tokens = hello.capacity.tokens() / hello.cache_groups.len(),
+                cache_groups = hello.cache_groups.len(),
                 seconds = format_args!("{:.2}", began.elapsed().as_secs_f64()),
                 "ready"
             );

@@ -3,14 +3,17 @@
 use std::fmt;
 use std::time::Duration;
 
-use baton_core::{CacheKind, Capacity, Drawn, StepShape};
+use baton_core::{AttentionWork, CacheKind, Capacity, Drawn, Paging, Window};
 use baton_engine::{CacheGroup, DeviceError, Executor, ModelSize, Pick, Readback, Step, Transfer};
 
 /// 32 layers of width 4,096, with 8 KV heads of 128, an MLP of 14,336, and 128,256 logits.
 const MODEL: ModelSize =
     ModelSize { weight_bytes: 15.0e9, flops_per_token: 13.96e9, flops_per_output: 1.05e9 };
-const GROUP: CacheGroup =
-    CacheGroup { kind: CacheKind::Full, kv_bytes_per_token: 131_072.0, flops_per_pair: 524_288.0 };
+/// Over all layers.
+const KV_BYTES_PER_TOKEN: f64 = 131_072.0;
+const FLOPS_PER_PAIR: f64 = 524_288.0;
+/// With a window, one layer in this many still attends to everything.
+const LAYERS_PER_FULL: usize = 4;
 /// The shares of a card's peak figures that its kernels are assumed to reach.
 const BANDWIDTH_SHARE: f64 = 0.8;
 const MATMUL_SHARE: f64 = 0.6;
@@ -27,6 +30,9 @@ pub(super) struct Card {
     /// Tokens in each worker's KV pool.
     #[arg(long, default_value_t = 400_000, value_parser = clap::value_parser!(u32).range(1..=100_000_000))]
     pub(super) kv_tokens: u32,
+    /// Gives three of every four layers a sliding window of this many tokens.
+    #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u32).range(1..))]
+    sliding_window: Option<u32>,
     /// Peak memory bandwidth, in GB/s.
     #[arg(long, default_value_t = 3350.0, value_parser = super::positive)]
     pub(super) bandwidth: f64,
@@ -37,31 +43,62 @@ pub(super) struct Card {
 
 impl Card {
     pub(super) fn capacity(&self, page_tokens: u32) -> Capacity {
-        Capacity { page_tokens, pages: self.kv_tokens / page_tokens, slots: SLOTS, step_tokens: STEP_TOKENS }
+        let pages = self.kv_tokens / page_tokens * self.cache_kinds().len() as u32;
+        Capacity { page_tokens, pages, slots: SLOTS, step_tokens: STEP_TOKENS }
     }
 
-    /// The matmuls, and each row's attention, take the longer of their bytes and their arithmetic.
-    fn seconds(&self, step: &Step) -> f64 {
+    pub(super) fn paging(&self, page_tokens: u32) -> Paging {
+        Paging::new(page_tokens, &self.cache_kinds())
+    }
+
+    fn cache_kinds(&self) -> Vec<CacheKind> {
+        let mut kinds = vec![CacheKind::Full];
+        if let Some(span) = self.sliding_window {
+            kinds.resize(LAYERS_PER_FULL, CacheKind::Sliding(Window { span: span as usize, sinks: 0 }));
+        }
+        kinds
+    }
+
+    fn cache_groups(&self) -> Vec<CacheGroup> {
+        let kinds = self.cache_kinds();
+        let share = 1.0 / kinds.len() as f64;
+        let group = |kind| CacheGroup {
+            kind,
+            kv_bytes_per_token: share * KV_BYTES_PER_TOKEN,
+            flops_per_pair: share * FLOPS_PER_PAIR,
+        };
+        kinds.into_iter().map(group).collect()
+    }
+
+    /// The matmuls, and each row's attention in each group, take the longer of their bytes and their arithmetic.
+    fn seconds(&self, step: &Step, groups: &[CacheGroup]) -> f64 {
         let (bytes_per_second, flops) = (self.bandwidth * 1e9 * BANDWIDTH_SHARE, self.tflops * 1e12);
         let matmul_flops = MODEL.flops_per_token * step.inputs.len() as f64
             + MODEL.flops_per_output * step.outputs.len() as f64;
         let matmuls = (MODEL.weight_bytes / bytes_per_second).max(matmul_flops / (flops * MATMUL_SHARE));
-        let attention = step.rows.iter().map(|row| {
-            let mut shape = StepShape::default();
-            shape.add_row(row.position as usize, row.inputs.len(), 0);
-            let reading = GROUP.kv_bytes_per_token * shape.context as f64 / bytes_per_second;
-            reading.max(GROUP.flops_per_pair * shape.pairs as f64 / (flops * ATTENTION_SHARE))
-        });
-        STEP_OVERHEAD_SECONDS + matmuls + attention.sum::<f64>()
+        let mut attention = 0.0;
+        for row in &step.rows {
+            for group in groups {
+                let mut work = AttentionWork::default();
+                work.add_row(group.kind.reach(), row.position as usize, row.inputs.len());
+                let reading = group.kv_bytes_per_token * work.context as f64 / bytes_per_second;
+                attention +=
+                    reading.max(group.flops_per_pair * work.pairs as f64 / (flops * ATTENTION_SHARE));
+            }
+        }
+        STEP_OVERHEAD_SECONDS + matmuls + attention
     }
 }
 
 impl fmt::Display for Card {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { kv_tokens, bandwidth, tflops } = self;
+        let Self { kv_tokens, sliding_window, bandwidth, tflops } = self;
+        let window = sliding_window
+            .map(|span| format!(", with a window of {span} on three layers in four,"))
+            .unwrap_or_default();
         write!(
             f,
-            "an 8B model in bf16 on a card with {bandwidth} GB/s, {tflops} TFLOP/s and {kv_tokens} tokens of KV"
+            "an 8B model in bf16{window} on a card with {bandwidth} GB/s, {tflops} TFLOP/s and {kv_tokens} tokens of KV"
         )
     }
 }
@@ -69,7 +106,8 @@ impl fmt::Display for Card {
 /// Computes nothing. Every draw is token 0, and each readback says how long its step would have taken.
 pub(super) struct Device {
     card: Card,
-    page_tokens: u32,
+    capacity: Capacity,
+    groups: Vec<CacheGroup>,
     /// The time of the forward pass that has not been sampled yet.
     queued_seconds: f64,
     sampled_seconds: f64,
@@ -78,13 +116,20 @@ pub(super) struct Device {
 
 impl Device {
     pub(super) fn new(card: Card, page_tokens: u32) -> Self {
-        Self { card, page_tokens, queued_seconds: 0.0, sampled_seconds: 0.0, picks: 0 }
+        Self {
+            card,
+            capacity: card.capacity(page_tokens),
+            groups: card.cache_groups(),
+            queued_seconds: 0.0,
+            sampled_seconds: 0.0,
+            picks: 0,
+        }
     }
 }
 
 impl Executor for Device {
     fn capacity(&self) -> Capacity {
-        self.card.capacity(self.page_tokens)
+        self.capacity
     }
 
     fn model_size(&self) -> ModelSize {
@@ -92,11 +137,11 @@ impl Executor for Device {
     }
 
     fn cache_groups(&self) -> &[CacheGroup] {
-        &[GROUP]
+        &self.groups
     }
 
     fn forward(&mut self, step: &Step) -> Result<(), DeviceError> {
-        self.queued_seconds = self.card.seconds(step);
+        self.queued_seconds = self.card.seconds(step, &self.groups);
         Ok(())
     }
 

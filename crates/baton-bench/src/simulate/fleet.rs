@@ -70,12 +70,13 @@ pub(super) fn replay(
     let workers: Vec<_> = (0..workers).map(worker).collect::<Result<_>>()?;
     let spec = |Worker { engine, .. }: &Worker| WorkerSpec {
         capacity: engine.capacity(),
+        cache_groups: engine.cache_kinds(),
         load: engine.load(),
         ..WorkerSpec::default()
     };
     let router: Box<dyn Router> = match policy.rival() {
         None => Box::new(Baton::new(workers.iter().map(spec))?),
-        Some(rule) => Box::new(Rival::new(rule, workers.len(), page_tokens)),
+        Some(rule) => Box::new(Rival::new(rule, workers.len(), &card.paging(page_tokens))),
     };
     let mut fleet = Fleet {
         workload,

@@ -104,8 +104,8 @@ pub fn run(args: &Args) -> Result<()> {
 
 fn simulate(args: &Args) -> Result<Results> {
     let trace = trace(args)?;
-    let (workers, capacity) = (usize::from(args.workers), args.card.capacity(trace.block_tokens));
-    let workload = Workload::new(trace, capacity)?;
+    let workers = usize::from(args.workers);
+    let workload = Workload::new(trace, args.card)?;
     let requests = workload.requests.len();
     let own_rate = requests as f64 / workload.trace.seconds();
 
@@ -133,7 +133,7 @@ fn simulate(args: &Args) -> Result<Results> {
         let outcomes = replay(&workload, args.card, workers, policy, Pace::SpeedUp(point.speed_up))?;
         Ok(Run::new(point, policy, &outcomes, workload.prompt_tokens()))
     })?;
-    let pooled_hit_rate = workload.pooled_hit_rate(workers * capacity.pages as usize);
+    let pooled_hit_rate = workload.pooled_hit_rate(workers * cached_blocks(&workload, args.card));
     Ok(Results {
         simulated: true,
         device: args.card.to_string(),
@@ -157,14 +157,21 @@ fn trace(args: &Args) -> Result<Trace> {
     Ok(trace.multiply(args.multiply))
 }
 
+/// The blocks of the trace that one worker's pool holds in all its layers.
+fn cached_blocks(workload: &Workload, card: Card) -> usize {
+    (card.kv_tokens / workload.trace.block_tokens) as usize
+}
+
 /// The rate at which requests get in while enough are kept in flight to fill the workers one and a half times.
 fn measure_capacity(workload: &Workload, args: &Args, policy: Policy) -> Result<PolicyCapacity> {
     let (workers, requests) = (usize::from(args.workers), workload.requests.len());
     let capacity = args.card.capacity(workload.trace.block_tokens);
-    let unshared_tokens =
-        workload.prompt_tokens() as f64 * (1.0 - workload.pooled_hit_rate(capacity.pages as usize));
-    let per_worker =
-        (capacity.tokens() as f64 * requests as f64 / unshared_tokens).min(capacity.slots.into());
+    let unshared_tokens = workload.prompt_tokens() as f64
+        * (1.0 - workload.pooled_hit_rate(cached_blocks(workload, args.card)));
+    let mean_tokens = unshared_tokens / requests as f64;
+    let paging = args.card.paging(workload.trace.block_tokens);
+    let mean_held: f64 = paging.groups().iter().map(|group| mean_tokens.min(group.kind.reach() as f64)).sum();
+    let per_worker = (capacity.tokens() as f64 / mean_held).min(capacity.slots.into());
     let in_flight = (1.5 * per_worker * workers as f64).ceil() as usize;
     // The fleet fills up and settles during the first two rounds.
     let settled = 2 * in_flight;

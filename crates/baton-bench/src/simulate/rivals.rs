@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use baton_core::Report;
+use baton_core::{Paging, Report};
 use baton_dispatch::{Matches, PrefixIndex, Request};
 use baton_engine::JobKey;
 use hashbrown::HashMap;
@@ -48,11 +48,15 @@ pub(super) struct Rival {
 }
 
 impl Rival {
-    pub(super) fn new(rule: Rule, workers: usize, page_tokens: u32) -> Self {
+    pub(super) fn new(rule: Rule, workers: usize, paging: &Paging) -> Self {
+        let mut index = PrefixIndex::default();
+        for worker in 0..workers {
+            index.set_paging(worker as u16, paging.clone());
+        }
         Self {
             rule,
-            page_tokens,
-            index: PrefixIndex::default(),
+            page_tokens: paging.page_tokens() as u32,
+            index,
             workers: vec![Books::default(); workers],
             running: HashMap::new(),
             starts: Vec::new(),

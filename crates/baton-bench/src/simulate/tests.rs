@@ -22,7 +22,7 @@ fn workload(prompts: &[&[u64]]) -> Workload {
         copy: 0,
     };
     let trace = Trace { block_tokens: 512, records: (0..).zip(prompts).map(record).collect() };
-    Workload::new(trace, args("trace").card.capacity(512)).unwrap()
+    Workload::new(trace, args("trace").card).unwrap()
 }
 
 #[test]
@@ -71,6 +71,27 @@ fn baton_beats_blind_placement_on_chat_and_gives_the_same_figures_twice() {
     assert!(figures[0].0 < figures[1].0 && figures[0].1 > figures[1].1, "{results}");
     assert_eq!(figures[0], figures[2]);
     assert!(figures[0].1 <= results.pooled_hit_rate && results.to_string().starts_with("Simulated"));
+}
+
+#[test]
+fn a_window_on_most_layers_cuts_a_steps_reading_and_lets_a_longer_request_fit() {
+    let workload = workload(&[&Vec::from_iter(0..16), &Vec::from_iter(0..16)]);
+    let card = args("trace --sliding-window 1024 --kv-tokens 4096").card;
+    let outcomes = replay(&workload, card, 4, Policy::Baton, Pace::SpeedUp(1.0)).unwrap();
+    // Each step reads 15 GB of weights, 0.27 GB of KV in the full layers and 0.1 GB in the others.
+    let decoding = (outcomes[0].ended - outcomes[0].first_token).as_secs_f64();
+    assert!((decoding - 10.0 * 0.006235).abs() < 0.0001, "{outcomes:?}");
+    // Most of the sliding layers' pages are evicted, and the router knows that they are not needed.
+    assert_eq!(outcomes[1].cached_tokens, 16 * 512);
+}
+
+#[test]
+fn baton_beats_blind_placement_on_chat_with_windows_too() {
+    let flags = "--synthetic chat --requests 200 --workers 2 --speed-up 2 --policy baton,least-loaded --sliding-window 1024";
+    let results = simulate(&args(flags)).unwrap();
+    let [baton, blind] = &results.runs[..] else { panic!("{results}") };
+    assert!(baton.first_token_seconds.mean < blind.first_token_seconds.mean, "{results}");
+    assert!(baton.hit_rate > blind.hit_rate, "{results}");
 }
 
 #[test]

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use baton_core::{
-    Capacity, Draw, Ending, Generation, Job, JobSpec, ModelCard, PageHash, Rules, Stopping, Task, TokenId,
+    Draw, Ending, Generation, Job, JobSpec, ModelCard, PageHash, Rules, Stopping, Task, TokenId,
 };
 use baton_dispatch::Request;
 use hashbrown::HashMap;
 
+use super::device::Card;
 use crate::trace::{Record, Trace};
 
 pub(super) struct Workload {
@@ -18,13 +19,13 @@ pub(super) struct Workload {
 }
 
 impl Workload {
-    pub(super) fn new(trace: Trace, capacity: Capacity) -> Result<Self> {
+    pub(super) fn new(trace: Trace, card: Card) -> Result<Self> {
         let length = |record: &Record| record.prompt_tokens as usize + record.output_tokens as usize;
         let longest = trace.records.iter().map(length).max().unwrap_or(0);
+        let fits = card.paging(trace.block_tokens).longest_sequence(card.capacity(trace.block_tokens).pages);
         ensure!(
-            longest <= capacity.tokens(),
-            "the trace has a request of {longest} tokens, and a worker's pool holds {}; raise --kv-tokens",
-            capacity.tokens()
+            longest <= fits,
+            "the trace has a request of {longest} tokens, and a worker's pool holds {fits}; raise --kv-tokens"
         );
         let request = |record| Ok(Request::new(&job(record, trace.block_tokens)?, "", trace.block_tokens));
         let requests = trace.records.iter().map(request).collect::<Result<_>>()?;

@@ -1,7 +1,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use baton_core::PageEvent;
+use baton_core::{CacheKind, PageEvent, Paging, Window};
 use baton_dispatch::PrefixIndex;
 use proptest::prelude::*;
 
@@ -71,5 +71,43 @@ proptest! {
             index.settle(1);
         }
         prop_assert_eq!(index.pages(), sets.values().map(BTreeSet::len).sum::<usize>());
+    }
+
+    #[test]
+    fn a_worker_with_windows_matches_the_longest_prefix_that_all_its_groups_serve(
+        changes in prop::collection::vec((0..7usize, 0..8u64, 1..=60usize, prop::collection::vec((0..3usize, 0..60usize), 0..6)), 0..30),
+    ) {
+        let sliding = |span, sinks| CacheKind::Sliding(Window { span, sinks });
+        let models = [
+            vec![sliding(20, 0), sliding(20, 0), CacheKind::Full],
+            vec![sliding(20, 0), sliding(20, 0), CacheKind::Full],
+            vec![sliding(9, 5), sliding(30, 0)],
+            vec![CacheKind::Full],
+        ];
+        let pagings: Vec<_> = models.iter().cycle().take(7).map(|kinds| Paging::new(4, kinds)).collect();
+        let mut index = PrefixIndex::default();
+        let mut sets = vec![BTreeSet::new(); 7];
+        WORKERS.into_iter().zip(&pagings).for_each(|(worker, paging)| index.set_paging(worker, paging.clone()));
+        for (which, leaf, length, evictions) in changes {
+            let masks: Vec<_> = pagings[which].groups().iter().filter_map(|group| group.report_mask).collect();
+            for page in path(leaf, length).iter().flat_map(|page| masks.iter().map(move |mask| page ^ mask)) {
+                sets[which].insert(page);
+                index.apply(WORKERS[which], PageEvent::Stored(page));
+            }
+            for (mask, depth) in evictions {
+                let page = path(leaf, 60)[depth] ^ masks[mask % masks.len()];
+                sets[which].remove(&page);
+                index.apply(WORKERS[which], PageEvent::Evicted(page));
+            }
+            let pages = path(leaf, 60);
+            let matches = index.matches(&pages);
+            for ((worker, paging), set) in WORKERS.into_iter().zip(&pagings).zip(&sets) {
+                let can_start = |hit: &usize| paging.groups().iter().all(|group| {
+                    let mut needed = group.seen(*hit).into_iter().flatten();
+                    group.report_mask.is_none_or(|mask| needed.all(|depth| set.contains(&(pages[depth] ^ mask))))
+                });
+                prop_assert_eq!(Some(matches.pages(worker) as usize), (0..=60).rfind(can_start));
+            }
+        }
     }
 }

@@ -3,6 +3,7 @@
 mod admission;
 mod chaos;
 mod fleet;
+mod groups;
 mod hand_off;
 mod index;
 mod order;

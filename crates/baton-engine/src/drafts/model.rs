@@ -2,7 +2,7 @@
 //!
 //! It computes a sequence only once that is worth drafting for, so a busy worker pays nothing for it.
 
-use baton_core::{NoiseKey, SlotId, StepShape, TokenId};
+use baton_core::{NoiseKey, Paging, SlotId, StepShape, TokenId};
 
 use super::prices::{Bet, Prices};
 use super::shadow::Shadow;
@@ -11,8 +11,7 @@ use crate::picks::Picks;
 use crate::pool::Pool;
 use crate::scheduler::{Runner, Scheduler};
 use crate::sequence::Work;
-use crate::table::Paging;
-use crate::warm_up::warm_up;
+use crate::warm_up::{paging_of, warm_up};
 use crate::{DeviceError, Executor, Input, Readback, Row, Step};
 
 /// What a draft model can take.
@@ -45,13 +44,13 @@ pub(crate) struct DraftModel<E> {
 
 impl<E: Executor> DraftModel<E> {
     pub(crate) fn new(mut executor: E, limits: DraftLimits, slots: usize) -> Result<Self, DeviceError> {
-        let capacity = executor.capacity();
+        let (pages, paging) = (executor.capacity().pages, paging_of(&executor)?);
         Ok(Self {
             model: warm_up(&mut executor)?,
             executor,
-            limits: DraftLimits { context: limits.context.min(capacity.tokens()), ..limits },
-            paging: Paging { page_tokens: capacity.page_tokens as usize, window: None },
-            pool: Pool::new(capacity.pages as usize),
+            limits: DraftLimits { context: limits.context.min(paging.longest_sequence(pages)), ..limits },
+            pool: Pool::new(pages as usize, &paging),
+            paging,
             shadows: (0..slots).map(|_| None).collect(),
             step: Step::default(),
             picks: Picks::default(),
@@ -68,13 +67,14 @@ impl<E: Executor> DraftModel<E> {
         for (slot, place) in (0..).map(SlotId).zip(&mut self.shadows) {
             let owner = scheduler.runner(slot).map(|runner| runner.sequence.id);
             if let Some(stale) = place.take_if(|shadow| Some(shadow.id) != owner) {
-                stale.table.into_pages().for_each(|page| self.pool.release(page));
+                stale.tables.into_pages().for_each(|page| self.pool.release(page));
             }
         }
         let (cost, mut rows, mut total) = (self.model.cost(), Vec::new(), 0.0);
         for (slot, runner) in scheduler.runners().filter(|(_, runner)| runner.ready() == 1) {
             let Work::Generate(choice) = &runner.sequence.work else { continue };
-            let shadow = self.shadows[slot.index()].get_or_insert_with(|| Shadow::new(runner.sequence.id));
+            let shadow = self.shadows[slot.index()]
+                .get_or_insert_with(|| Shadow::new(runner.sequence.id, &self.paging));
             shadow.rest();
             let (position, bet) = (runner.planned + 1, Bet::new(prices));
             let gain = bet.margin(prices, position, shadow.odds)
@@ -84,7 +84,7 @@ impl<E: Executor> DraftModel<E> {
             let behind = position.saturating_sub(shadow.computed + 1);
             let repays = gain * tokens_left as f64 > cost.prefill_seconds(shadow.computed, behind);
             let beats_other_drafts = runner.drafts.is_empty() || gain > choice.guesses.gain;
-            let fits = self.paging.pages_for(position) <= shadow.table.len() + self.pool.available();
+            let fits = self.paging.most_pages(position) <= shadow.tables.held_count() + self.pool.available();
             if gain > 0.0 && repays && fits && beats_other_drafts && !choice.rules.needs_logits() {
                 rows.push(Drafting { slot, bet });
                 total += gain;
@@ -141,7 +141,7 @@ impl<E: Executor> DraftModel<E> {
         else {
             return false;
         };
-        shadow.catch_up(&runner.sequence, self.paging, &mut self.pool);
+        shadow.catch_up(&runner.sequence, &self.paging, &mut self.pool);
         runner.drafts.clear();
         let (Work::Generate(choice), draw, vocab) =
             (&mut runner.sequence.work, &mut shadow.draw, self.limits.vocab)
@@ -186,20 +186,19 @@ impl<E: Executor> DraftModel<E> {
                 .max(2)
                 .min(step_tokens - step.inputs.len());
             let wanted = length.min(start + count);
-            shadow.table.grow(self.paging.pages_for(wanted), &mut self.pool, 0);
-            let end = wanted.min(shadow.table.len() * self.paging.page_tokens);
+            shadow.tables.grow(self.paging.pages_for(wanted), &mut self.pool, 0);
+            let end = wanted.min(shadow.tables.len() * self.paging.page_tokens());
             if end == start {
                 return false;
             }
-            let (first_input, first_page) = (step.inputs.len() as u32, step.pages.len() as u32);
+            let first_input = step.inputs.len() as u32;
             let known =
                 |&token: &TokenId| Input::Token(if token.0 < self.limits.vocab { token } else { TokenId(0) });
             step.inputs.extend(tokens.iter().chain(&runner.drafts).skip(start).take(end - start).map(known));
-            shadow.table.write(self.paging.pages_for(end), &mut step.pages);
-            let (inputs, pages) =
-                (first_input..step.inputs.len() as u32, first_page..step.pages.len() as u32);
+            let inputs = first_input..step.inputs.len() as u32;
+            let pages = shadow.tables.write(self.paging.pages_for(end), step);
             step.rows.push(Row { position: start as u32, inputs, pages, block: 1 });
-            shape.add_row(start, end - start, usize::from(end == length));
+            cost.add_row(&mut shape, start, end - start, usize::from(end == length));
             shadow.computed = end;
             if end == length {
                 let draw = self.picks.add(step.outputs.len() as u32, None);
@@ -223,7 +222,7 @@ impl<E: Executor> DraftModel<E> {
 impl<E> Drop for DraftModel<E> {
     fn drop(&mut self) {
         for shadow in self.shadows.drain(..).flatten() {
-            shadow.table.into_pages().for_each(|page| self.pool.release(page));
+            shadow.tables.into_pages().for_each(|page| self.pool.release(page));
         }
     }
 }

@@ -1,6 +1,6 @@
 //! What a draft costs and what it is worth, in seconds.
 
-use baton_core::{StepCost, StepShape};
+use baton_core::{AttentionCost, AttentionWork, StepCost, StepShape};
 
 use super::{LEAST_GAIN, RoundTrips};
 use crate::scheduler::Scheduler;
@@ -30,9 +30,11 @@ impl Prices {
     pub(super) fn new(scheduler: &Scheduler, cost: &StepCost, round_trips: RoundTrips) -> Self {
         let mut shape = StepShape::default();
         for (_, runner) in scheduler.runners() {
-            shape.add_row_within(cost.reach(), runner.planned, 1, 1);
+            cost.add_row(&mut shape, runner.planned, 1, 1);
         }
-        let memory = cost.per_step + cost.per_context * shape.context as f64;
+        let reading = |(part, work): (&AttentionCost, AttentionWork)| part.per_context * work.context as f64;
+        let memory =
+            cost.per_step + cost.attention().zip([shape.wide, shape.narrow]).map(reading).sum::<f64>();
         let arithmetic = cost.seconds(&shape) - memory;
         let step = memory.hypot(arithmetic);
         let token = step / shape.tokens.max(1) as f64;
@@ -45,9 +47,8 @@ impl Prices {
     }
 
     fn arithmetic_at(&self, position: usize) -> f64 {
-        self.cost.per_token
-            + self.cost.per_output
-            + self.cost.per_pair * position.min(self.cost.reach()) as f64
+        let attending = self.cost.attention().map(|part| part.per_pair * position.min(part.reach()) as f64);
+        self.cost.per_token + self.cost.per_output + attending.sum::<f64>()
     }
 
     /// What checking one more draft adds to the step. If it is right, as it is with `chance`, the batch

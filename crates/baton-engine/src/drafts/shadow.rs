@@ -1,11 +1,11 @@
 //! What a draft model keeps of one sequence.
 
-use baton_core::{Draw, SequenceId, TokenId};
+use baton_core::{Draw, Paging, SequenceId, TokenId};
 
 use super::prices::learn;
 use crate::pool::Pool;
 use crate::sequence::Sequence;
-use crate::table::{PageTable, Paging};
+use crate::table::{PageTables, longest_hit};
 
 /// The chance that a guess is right before any is seen,
 const FIRST_ODDS: f64 = 0.6;
@@ -16,7 +16,7 @@ const RECOVERY: f64 = 0.005;
 
 pub(super) struct Shadow {
     pub(super) id: SequenceId,
-    pub(super) table: PageTable,
+    pub(super) tables: PageTables,
     /// The positions that the draft model has computed, those of guesses included.
     pub(super) computed: usize,
     published: usize,
@@ -32,10 +32,10 @@ pub(super) struct Shadow {
 
 impl Shadow {
     /// It holds no pages until [`Self::catch_up`].
-    pub(super) fn new(id: SequenceId) -> Self {
+    pub(super) fn new(id: SequenceId, paging: &Paging) -> Self {
         Self {
             id,
-            table: PageTable::default(),
+            tables: PageTables::empty(paging),
             computed: 0,
             published: 0,
             guesses: Vec::new(),
@@ -50,12 +50,13 @@ impl Shadow {
         self.odds += RECOVERY * (FIRST_ODDS - self.odds).max(0.0);
     }
 
-    /// Learns from the last guesses, forgets the wrong ones, and shares pages through the cache.
-    pub(super) fn catch_up(&mut self, sequence: &Sequence, paging: Paging, pool: &mut Pool) {
-        if self.table.len() == 0 {
-            self.published = paging.longest_hit(sequence.cacheable(), pool);
-            self.table = PageTable::from_hit(&sequence.cacheable()[..self.published], paging, pool);
-            self.computed = self.published * paging.page_tokens;
+    /// Learns from the last guesses, forgets the wrong ones, shares pages through the cache, and frees
+    /// those behind its windows.
+    pub(super) fn catch_up(&mut self, sequence: &Sequence, paging: &Paging, pool: &mut Pool) {
+        if self.tables.len() == 0 {
+            self.published = longest_hit(sequence.cacheable(), paging, pool);
+            self.tables = PageTables::from_hit(&sequence.cacheable()[..self.published], paging, pool);
+            self.computed = self.published * paging.page_tokens();
         }
         let tokens = &sequence.text.tokens;
         for ((position, (guess, class)), &token) in
@@ -71,14 +72,14 @@ impl Shadow {
         // The newest token is computed again if need be, as its logits give the first guess.
         self.computed = self.computed.min(tokens.len() - 1);
         self.guessed_from = tokens.len();
-        while self.published < self.computed / paging.page_tokens {
-            if let Some(duplicate) =
-                pool.publish(self.table.get_mut(self.published), sequence.text.names[self.published])
-            {
-                pool.release(duplicate);
-            }
+        let mut surplus = Vec::new();
+        while self.published < self.computed / paging.page_tokens() {
+            self.tables.publish(self.published, sequence.text.names[self.published], pool, &mut surplus);
             self.published += 1;
         }
+        // No wrong guess lies before `computed`, so it never goes back behind this point.
+        self.tables.trim(self.computed, &mut surplus);
+        surplus.into_iter().for_each(|page| pool.release(page));
     }
 
     /// Notes a guess, and returns the chance that it is right.

@@ -1,14 +1,15 @@
 //! Gives out slots and pages, and takes them back on shortage.
 
-use baton_core::{Priority, Report, SequenceId, SlotId};
+use baton_core::{GroupPaging, Priority, Report, SequenceId, SlotId};
 
 use super::memory::Room;
 use super::{Pause, Runner, Scheduler, Waiter};
+use crate::pool::PageName;
 use crate::sequence::Sequence;
-use crate::table::PageTable;
+use crate::table::{PageTable, PageTables, longest_hit};
 
 /// A waiter starts only if it and the runners that it cannot preempt all have room for this many more
-/// pages. Otherwise it would soon be preempted, and its work lost.
+/// pages in each cache group. Otherwise it would soon be preempted, and its work lost.
 const HEADROOM_PAGES: usize = 4;
 /// A waiter that this many of higher classes have passed rises by one class, so that none starves.
 const MOST_PASSES: u32 = 256;
@@ -24,7 +25,6 @@ impl Waiter {
 /// What stands between a waiter and running.
 struct Need {
     hit: usize,
-    new_pages: usize,
     /// The pages that must be available: the new ones, the hits that nobody holds, and headroom.
     available: usize,
 }
@@ -36,7 +36,7 @@ impl Scheduler {
     }
 
     fn enqueue(&mut self, sequence: Sequence) {
-        let expected_hit = self.paging.longest_hit(sequence.cacheable(), &self.pool);
+        let expected_hit = longest_hit(sequence.cacheable(), &self.paging, &self.pool);
         let waiter = Waiter {
             sequence,
             since: self.planned_steps,
@@ -114,33 +114,47 @@ impl Scheduler {
     }
 
     fn need(&self, sequence: &Sequence) -> Need {
-        let (names, length) = (sequence.cacheable(), sequence.extent());
-        let hit = self.paging.longest_hit(names, &self.pool);
-        let (mut shared, mut unheld) = (0, 0);
-        for index in self.paging.seen(hit) {
-            shared += 1;
-            unheld += usize::from(self.pool.holders_of(&names[index]) == Some(0));
+        let (hashes, length) = (sequence.cacheable(), sequence.extent());
+        let hit = longest_hit(hashes, &self.paging, &self.pool);
+        let (mut available, mut own_growth) = (0, 0);
+        for (group, &paging) in self.paging.groups().iter().enumerate() {
+            let (mut cached, mut unheld) = (0, 0);
+            for index in paging.seen(hit).into_iter().flatten() {
+                cached += 1;
+                unheld +=
+                    usize::from(self.pool.holders_of(PageName { hash: hashes[index], group }) == Some(0));
+            }
+            let new_pages = (self.paging.pages_for(length) - hit).min(paging.most_pages(length) - cached);
+            available += new_pages + unheld;
+            own_growth += self.growth(sequence, paging, || cached - unheld);
         }
-        let new_pages = (self.paging.pages_for(length) - hit).min(self.paging.most_pages(length) - shared);
         let peers = self.runners().filter(|(_, peer)| peer.sequence.priority >= sequence.priority);
-        let growth = |peer: &Runner| {
-            self.growth(&peer.sequence, || peer.table.held().filter(|page| self.pool.is_shared(page)).count())
-        };
-        let theirs = peers.map(|(_, peer)| growth(peer)).reduce(|a, b| a + b);
-        let headroom = theirs.map_or(0, |theirs| theirs + self.growth(sequence, || shared - unheld));
-        Need { hit, new_pages, available: new_pages + unheld + headroom }
+        let their_growth = peers.map(|(_, peer)| self.runner_growth(peer)).reduce(|a, b| a + b);
+        let headroom = their_growth.map_or(0, |theirs| theirs + own_growth);
+        Need { hit, available: available + headroom }
     }
 
-    /// The further pages that a sequence may need soon, given how many it shares with others.
-    fn growth(&self, sequence: &Sequence, shared: impl FnOnce() -> usize) -> usize {
-        let (paging, length, max_length) = (self.paging, sequence.extent(), sequence.max_length());
-        let later = (length + HEADROOM_PAGES * paging.page_tokens).min(max_length);
-        let growth = paging.most_pages(later).saturating_sub(paging.most_pages(length));
-        if paging.unseen(later).is_empty() {
+    /// The further pages that a runner may need soon, over all groups.
+    fn runner_growth(&self, runner: &Runner) -> usize {
+        let in_group = |(&paging, table): (_, &PageTable)| {
+            self.growth(&runner.sequence, paging, || {
+                table.held().filter(|page| self.pool.is_shared(page)).count()
+            })
+        };
+        self.paging.groups().iter().zip(runner.tables.groups()).map(in_group).sum()
+    }
+
+    /// The further pages that a sequence may need soon in one group, given how many it shares there with others.
+    fn growth(&self, sequence: &Sequence, group: GroupPaging, shared: impl FnOnce() -> usize) -> usize {
+        let (length, max_length) = (sequence.extent(), sequence.max_length());
+        let later = (length + HEADROOM_PAGES * self.paging.page_tokens()).min(max_length);
+        let growth = group.most_pages(later).saturating_sub(group.most_pages(length));
+        if group.unseen(later).is_empty() {
             return growth;
         }
         // A moving window trades each page that it shares for one of its own, and frees none by that.
-        (growth + shared()).min(paging.pages_for(max_length).saturating_sub(paging.pages_for(length)))
+        let pages_to_come = self.paging.pages_for(max_length).saturating_sub(self.paging.pages_for(length));
+        (growth + shared()).min(pages_to_come)
     }
 
     /// The runner that will compute most of the sequence's prefix beyond `hit`, and up to which page.
@@ -168,9 +182,10 @@ impl Scheduler {
     }
 
     fn start(&mut self, slot: SlotId, sequence: Sequence, need: &Need) {
-        let mut table = PageTable::from_hit(&sequence.cacheable()[..need.hit], self.paging, &mut self.pool);
-        table.grow(need.hit + need.new_pages, &mut self.pool, 0);
-        let cached = need.hit * self.paging.page_tokens;
+        let mut tables =
+            PageTables::from_hit(&sequence.cacheable()[..need.hit], &self.paging, &mut self.pool);
+        tables.reserve(sequence.extent(), &self.paging, &mut self.pool);
+        let cached = need.hit * self.paging.page_tokens();
         if self.not_begun.remove(&sequence.job) {
             let cached_tokens = cached.min(sequence.prompt_tokens) as u32;
             self.reports.push((sequence.job, Report::Began { cached_tokens }));
@@ -182,7 +197,7 @@ impl Scheduler {
         self.running.push(slot);
         self.runners[slot.index()] = Some(Runner {
             sequence,
-            table,
+            tables,
             computed: cached,
             planned: cached,
             published: need.hit,
@@ -200,7 +215,7 @@ impl Scheduler {
             return false;
         }
         let lower = || self.runners().filter(|(_, runner)| runner.sequence.priority < priority);
-        let theirs = lower().flat_map(|(_, runner)| runner.table.held()).chain(self.leftover_pages());
+        let theirs = lower().flat_map(|(_, runner)| runner.tables.held()).chain(self.leftover_pages());
         let freed = self.pool.freed_by(theirs);
         let helps = lower().next().is_some() && self.pool.available() + freed >= need.available;
         if helps {
@@ -227,25 +242,33 @@ impl Scheduler {
         self.enqueue(sequence);
     }
 
-    /// Gives each runner a page for its next position. One that gets none sits a step out, while
+    /// Gives each runner the pages for its next position. One that gets none sits a step out, while
     /// preemption frees pages for the step after.
     pub(crate) fn provision(&mut self) {
         loop {
-            let mut starved = 0;
+            let mut lacking = 0;
             for slot in &self.running {
                 let Some(runner) = self.runners[slot.index()].as_mut().filter(|runner| runner.ready() > 0)
                 else {
                     continue;
                 };
-                let pages = self.paging.pages_for(runner.planned + 1);
-                runner.table.grow(pages, &mut self.pool, 0);
-                starved += usize::from(runner.table.len() < pages);
+                let entries = self.paging.pages_for(runner.planned + 1);
+                runner.tables.grow(entries, &mut self.pool, 0);
+                lacking += runner.tables.lacking(entries);
             }
-            // A lone runner always fits, once its queued step lets its window move on.
-            if starved == 0 || self.running.len() == 1 || self.available_soon() >= starved {
+            // A lone runner always fits, once its queued step lets its windows move on.
+            if lacking == 0 || self.running.len() == 1 || self.available_once_windows_move() >= lacking {
                 return;
             }
             self.preempt_lowest();
         }
+    }
+
+    /// The pages that will be available once the queued steps retire, with those that their rows leave behind
+    /// windows. A chunk of a long prompt may borrow most of the pool for one step, and that is no shortage.
+    fn available_once_windows_move(&self) -> usize {
+        let queued = self.runners().filter(|(_, runner)| runner.last_step > self.retired_steps);
+        let left_behind = queued.flat_map(|(_, runner)| runner.tables.unseen(runner.planned));
+        self.pool.available() + self.pool.freed_by(left_behind.chain(self.leftover_pages()))
     }
 }

@@ -64,6 +64,7 @@ impl Scheduler {
         step: &mut Step,
         flight: &mut Flight,
     ) {
+        let spare_pages = self.spare_pages();
         let Some(runner) = &mut self.runners[slot.index()] else { return };
         let Work::Denoise(choice) = &runner.sequence.work else { return };
         let (start, block, length) = (runner.planned, choice.block(), choice.block_length);
@@ -76,21 +77,20 @@ impl Scheduler {
         }
         let end = start + tokens.next_multiple_of(length).min(room / length * length);
         let end = end.min(if has_outputs { block.end } else { block.start });
-        runner.table.grow(self.paging.pages_for(end), &mut self.pool, self.running.len() - 1);
-        let end = end.min(runner.table.len() * self.paging.page_tokens);
+        runner.tables.grow(self.paging.pages_for(end), &mut self.pool, spare_pages);
+        let end = end.min(runner.tables.len() * self.paging.page_tokens());
         if end <= start {
             return;
         }
 
-        let (first_input, first_page, first_output) =
-            (step.inputs.len(), step.pages.len(), step.outputs.len());
+        let (first_input, first_output) = (step.inputs.len(), step.outputs.len());
         let inputs = runner.sequence.text.tokens[start..].iter().copied().chain(choice.inputs());
         step.inputs.extend(inputs.take(end - start).map(Input::Token));
-        runner.table.write(self.paging.pages_for(end), &mut step.pages);
+        let pages = runner.tables.write(self.paging.pages_for(end), step);
         step.rows.push(Row {
             position: start as u32,
             inputs: first_input as u32..step.inputs.len() as u32,
-            pages: first_page as u32..step.pages.len() as u32,
+            pages,
             block: length as u32,
         });
         if end == block.end {
@@ -99,7 +99,7 @@ impl Scheduler {
             flight.blocks_next = true;
         }
         let outputs = first_output as u32..step.outputs.len() as u32;
-        flight.shape.add_row_within(self.paging.reach(), start, end - start, outputs.len());
+        flight.cost.add_row(&mut flight.shape, start, end - start, outputs.len());
         flight.rows.push(PlannedRow {
             slot,
             end,

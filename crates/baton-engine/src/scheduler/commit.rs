@@ -117,15 +117,15 @@ impl Scheduler {
         self.vacate(slot);
     }
 
-    /// Offers the runner's newly whole pages to the cache, and gives up those behind its window.
+    /// Offers the runner's newly whole pages to the cache, and gives up those behind its windows.
     fn publish(&mut self, slot: SlotId) {
         let Some(runner) = &mut self.runners[slot.index()] else { return };
         let mut surplus = Vec::new();
-        for index in runner.published..runner.computed / self.paging.page_tokens {
-            surplus.extend(self.pool.publish(runner.table.get_mut(index), runner.sequence.text.names[index]));
+        for index in runner.published..runner.computed / self.paging.page_tokens() {
+            runner.tables.publish(index, runner.sequence.text.names[index], &mut self.pool, &mut surplus);
             runner.published = index + 1;
         }
-        surplus.extend(runner.table.trim(self.paging.unseen(runner.computed)));
+        runner.tables.trim(runner.computed, &mut surplus);
         let last_step = runner.last_step;
         for page in surplus {
             self.release_after(last_step, Leftover::Page(page));

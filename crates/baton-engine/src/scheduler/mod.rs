@@ -10,25 +10,25 @@ mod tails;
 
 use std::collections::{HashSet, VecDeque};
 
-use baton_core::{Backlog, Capacity, Error, Report, SequenceId, SlotId, StepCost, TokenId};
+use baton_core::{Backlog, Capacity, Error, Paging, Report, SequenceId, SlotId, StepCost, TokenId};
 
 pub(crate) use self::plan::{Budget, Flight};
 use self::tails::Leader;
 use crate::pool::{Held, Pool};
 use crate::sequence::{Sequence, Work};
-use crate::table::{PageTable, Paging};
+use crate::table::PageTables;
 use crate::{JobKey, Transfer};
 
 /// A sequence that holds a slot and pages.
 pub(crate) struct Runner {
     pub(crate) sequence: Sequence,
-    table: PageTable,
+    tables: PageTables,
     /// Positions that retired steps have computed.
     computed: usize,
     /// Positions that retired and queued steps compute. One past the tokens when a queued row reads
     /// its token from the slot.
     pub(crate) planned: usize,
-    /// Pages that it has offered to the cache or taken from it.
+    /// The entries of its tables that it has offered to the cache or taken from it.
     published: usize,
     /// The newest step that names its slot and pages.
     last_step: u64,
@@ -118,9 +118,9 @@ impl Scheduler {
     pub(crate) fn new(capacity: Capacity, paging: Paging, most_bytes: usize) -> Self {
         Self {
             capacity,
+            pool: Pool::new(capacity.pages as usize, &paging),
             paging,
             most_bytes,
-            pool: Pool::new(capacity.pages as usize),
             runners: (0..capacity.slots).map(|_| None).collect(),
             running: Vec::new(),
             free_slots: (0..capacity.slots).rev().map(SlotId).collect(),
@@ -181,9 +181,9 @@ impl Scheduler {
     /// Takes a sequence off its slot and pages. Its queued rows become over-runs: the slot stays
     /// empty until they retire, so their results go nowhere.
     fn vacate(&mut self, slot: SlotId) -> Option<Sequence> {
-        let Runner { sequence, table, last_step, .. } = self.runners[slot.index()].take()?;
+        let Runner { sequence, tables, last_step, .. } = self.runners[slot.index()].take()?;
         self.running.retain(|&other| other != slot);
-        for leftover in table.into_pages().map(Leftover::Page).chain([Leftover::Slot(slot)]) {
+        for leftover in tables.into_pages().map(Leftover::Page).chain([Leftover::Slot(slot)]) {
             self.release_after(last_step, leftover);
         }
         Some(sequence)
@@ -224,7 +224,7 @@ impl Scheduler {
             let (class, length) =
                 (&mut classes[runner.sequence.priority as usize], runner.sequence.text.len());
             class.running += 1;
-            class.context_tokens += length.min(self.paging.reach()) as u64;
+            class.context_tokens += length.min(cost.wide.reach()) as u64;
             if length > runner.planned + 1 {
                 class.prefill_seconds += cost.prefill_seconds(runner.planned, length - runner.planned);
             }
@@ -236,7 +236,7 @@ impl Scheduler {
             if *lacks_memory {
                 continue;
             }
-            let cached = expected_hit * self.paging.page_tokens;
+            let cached = expected_hit * self.paging.page_tokens();
             class.blocked += u32::from(follows.is_none());
             class.prefill_seconds += cost.prefill_seconds(cached, sequence.text.len() - cached);
         }

@@ -1,5 +1,6 @@
 //! Fills a step with rows.
 
+use std::num::NonZeroUsize;
 use std::ops::Range;
 
 use baton_core::{Priority, SlotId, StepCost, StepShape};
@@ -15,11 +16,10 @@ const PATIENCE: u64 = 64;
 const RAW_LOGITS_PER_STEP: usize = 16;
 
 /// How much prefill a step takes.
-pub(crate) enum Budget {
-    /// What fits into the step's time, by this cost.
-    Timed(StepCost),
-    /// This many tokens.
-    Tokens(usize),
+pub(crate) struct Budget {
+    pub(crate) cost: StepCost,
+    /// If this is not set, prefill takes what fits into the step's time.
+    pub(crate) prefill_tokens: Option<NonZeroUsize>,
 }
 
 /// A step on the device, and what is needed to make sense of its results.
@@ -27,6 +27,8 @@ pub(crate) enum Budget {
 pub(crate) struct Flight {
     pub(super) rows: Vec<PlannedRow>,
     pub(crate) shape: StepShape,
+    /// The cost by which it was planned, whose windows say how much a row adds to `shape`.
+    pub(super) cost: StepCost,
     /// Whether the next step's shape depends on this one's results.
     pub(crate) blocks_next: bool,
     pub(crate) drafts: u64,
@@ -64,6 +66,7 @@ impl Scheduler {
         flight.rows.clear();
         flight.logits.clear();
         flight.raw_outputs = 0;
+        flight.cost = budget.cost;
         (flight.shape, flight.blocks_next, flight.drafts, flight.accepted_drafts) = Default::default();
         flight.restored.clear();
         flight
@@ -95,7 +98,7 @@ impl Scheduler {
     }
 
     fn plan_prefill(&mut self, budget: &Budget, step: &mut Step, flight: &mut Flight) {
-        let decodes = flight.shape;
+        let (decodes, cost) = (flight.shape, &budget.cost);
         let mut order: Vec<_> = self
             .runners()
             .filter(|(_, runner)| runner.ready() > 1 && !runner.is_denoising())
@@ -104,9 +107,9 @@ impl Scheduler {
         order.sort_by_key(|&(urgency, ..)| std::cmp::Reverse(urgency));
         for (_, slot, position, ready) in order {
             let added = (flight.shape.tokens - decodes.tokens) as usize;
-            let tokens = match budget {
-                Budget::Tokens(most) => most.saturating_sub(added),
-                Budget::Timed(cost) => {
+            let tokens = match budget.prefill_tokens {
+                Some(most) => most.get().saturating_sub(added),
+                None => {
                     // Prefill keeps a share even when the decodes alone fill the step.
                     let limit = step_seconds(cost).max(cost.seconds(&decodes) * 4.0 / 3.0);
                     let fits = tokens_within(cost, position, ready, limit - cost.seconds(&flight.shape));
@@ -125,15 +128,21 @@ impl Scheduler {
         (self.planned_steps - runner.idle_since >= PATIENCE, runner.sequence.priority)
     }
 
+    /// The pages that a row leaves when it takes more than its next position needs: an entry for each other runner.
+    pub(super) fn spare_pages(&self) -> usize {
+        (self.running.len() - 1) * self.paging.groups().len()
+    }
+
     /// Adds a row of at most `tokens` tokens, or fewer if pages or rows of logits run out.
     fn add_row(&mut self, slot: SlotId, tokens: usize, step: &mut Step, flight: &mut Flight) {
+        let spare_pages = self.spare_pages();
         let Some(runner) = &mut self.runners[slot.index()] else { return };
         if let Work::Denoise(_) = runner.sequence.work {
             return self.add_block_row(slot, tokens, step, flight);
         }
         let (start, known) = (runner.planned, runner.sequence.text.len());
         // Drafts and a window's long prompt may take more pages, but not those that others will need.
-        runner.table.grow(self.paging.pages_for(start + tokens), &mut self.pool, self.running.len() - 1);
+        runner.tables.grow(self.paging.pages_for(start + tokens), &mut self.pool, spare_pages);
         let wanted = runner.sequence.first_wanted().max(start);
         let free_outputs = self.capacity.slots as usize - step.outputs.len() - flight.restored.len();
         let is_raw = matches!(runner.sequence.work, Work::Score(scoring) if scoring.raw_logits);
@@ -143,24 +152,24 @@ impl Scheduler {
             Work::Score(_) | Work::Generate(_) | Work::Denoise(_) => free_outputs,
         };
         let end =
-            (start + tokens).min(runner.table.len() * self.paging.page_tokens).min(wanted + most_wanted);
+            (start + tokens).min(runner.tables.len() * self.paging.page_tokens()).min(wanted + most_wanted);
         runner.drafts.truncate(end.saturating_sub(known));
         if end <= start {
             return;
         }
 
-        let (first_input, first_page) = (step.inputs.len(), step.pages.len());
+        let first_input = step.inputs.len();
         if start == known {
             step.inputs.push(Input::Slot(slot));
         } else {
             let tokens = runner.sequence.text.tokens[start..end.min(known)].iter().chain(&runner.drafts);
             step.inputs.extend(tokens.map(|&token| Input::Token(token)));
         }
-        runner.table.write(self.paging.pages_for(end), &mut step.pages);
+        let pages = runner.tables.write(self.paging.pages_for(end), step);
         step.rows.push(Row {
             position: start as u32,
             inputs: first_input as u32..step.inputs.len() as u32,
-            pages: first_page as u32..step.pages.len() as u32,
+            pages,
             block: 1,
         });
 
@@ -178,12 +187,7 @@ impl Scheduler {
             hidden: first_hidden..step.hidden.len(),
             picks: 0..0,
         });
-        flight.shape.add_row_within(
-            self.paging.reach(),
-            start,
-            end - start,
-            step.outputs.len() - first_output,
-        );
+        flight.cost.add_row(&mut flight.shape, start, end - start, step.outputs.len() - first_output);
         flight.raw_outputs += if is_raw { step.outputs.len() - first_output } else { 0 };
         flight.blocks_next |= !runner.drafts.is_empty();
         flight.drafts += runner.drafts.len() as u64;

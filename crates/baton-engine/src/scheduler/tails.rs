@@ -1,9 +1,8 @@
-//! The end of a prompt that fills no whole page. One choice computes it, and the others copy its page.
+//! The end of a prompt that fills no whole page. One choice computes it, and the others copy its pages.
 
 use baton_core::{SequenceId, SlotId};
 
 use super::{Pause, Runner, Scheduler};
-use crate::Transfer;
 use crate::sequence::Sequence;
 
 /// The choice that computes the prompt for another of its job.
@@ -16,15 +15,14 @@ pub(super) struct Leader {
 impl Scheduler {
     /// Whom a sequence should copy from, if it starts after `hit` whole pages and lacks only the partial one.
     pub(super) fn leader(&self, sequence: &Sequence, hit: usize) -> Option<Leader> {
-        let page_tokens = self.paging.page_tokens;
+        let page_tokens = self.paging.page_tokens();
         if sequence.common_tokens / page_tokens != hit || sequence.common_tokens.is_multiple_of(page_tokens) {
             return None;
         }
         let leads = |runner: &Runner| {
             runner.sequence.job == sequence.job && !matches!(runner.pause, Some(Pause::PromptTail(_)))
         };
-        let (slot, runner) =
-            self.runners().find(|(_, runner)| leads(runner) && runner.table.page(hit).is_some())?;
+        let (slot, runner) = self.runners().find(|(_, runner)| leads(runner) && runner.tables.holds(hit))?;
         Some(Leader { slot, id: runner.sequence.id })
     }
 
@@ -38,12 +36,12 @@ impl Scheduler {
             if leader.is_some_and(|leader| leader.planned < common) {
                 continue;
             }
-            let index = common / self.paging.page_tokens;
-            let pages = leader.and_then(|leader| leader.table.page(index)).zip(runner.table.page(index));
+            let index = common / self.paging.page_tokens();
+            let copies = leader.and_then(|leader| leader.tables.copies_to(&runner.tables, index));
             let Some(runner) = &mut self.runners[slot.index()] else { continue };
             runner.pause = None;
-            if let Some((from, to)) = pages {
-                self.transfers.push(Transfer::Page { from, to });
+            if let Some(copies) = copies {
+                self.transfers.extend(copies);
                 runner.planned = common;
             }
         }

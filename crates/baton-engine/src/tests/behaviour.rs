@@ -155,7 +155,7 @@ fn batch_prefill_moves_on_under_endless_interactive_prefill() {
 #[test]
 fn a_long_prompt_is_cut_to_the_measured_step_time() {
     let capacity = Capacity { page_tokens: 4, pages: 300, slots: 4, step_tokens: 4096 };
-    let engine = Engine::new(Toy::new(capacity, None), EngineConfig::default()).unwrap();
+    let engine = Engine::new(Toy::new(capacity, DENSE), EngineConfig::default()).unwrap();
     let mut run = Run { engine, ..Run::new(1, 1, EngineConfig::default()) };
     run.add(job(20..1000, Standard, generate(1, 1, None)));
     run.finish_and_check();
@@ -187,8 +187,8 @@ fn a_job_that_can_never_fit_fails_with_both_numbers() {
 
 #[test]
 fn a_window_runs_far_past_the_pool_and_its_hit_needs_only_what_it_sees() {
-    let window = Some(Window { span: 16, sinks: 2 });
-    let mut run = Run::with_window(window, 12, 4, EngineConfig::default());
+    let window = CacheKind::Sliding(Window { span: 16, sinks: 2 });
+    let mut run = Run::with_groups(&[window], 12, 4, EngineConfig::default());
     for max_tokens in [1, 300] {
         run.add(job(20..321, Standard, generate(1, max_tokens, None)));
         run.finish_and_check();
@@ -213,7 +213,7 @@ fn drafts_stop_where_their_round_trips_cost_more_than_they_save() {
     let drafts = |restart_ms, redraw_ms| {
         let config = EngineConfig { speculate: true, ..EngineConfig::default() };
         let mut run = Run::new(4000, 64, config.clone());
-        let mut toy = Toy::new(run.engine.capacity(), None);
+        let mut toy = Toy::new(run.engine.capacity(), DENSE);
         [toy.restart, toy.redraw] = [restart_ms, redraw_ms].map(std::time::Duration::from_millis);
         run.engine = Engine::new(toy, config).unwrap();
         run.add(job((0..48).map(|at| at % toy::VOCAB), Standard, generate(1, 200, None)));
@@ -229,8 +229,8 @@ fn drafts_stop_where_their_round_trips_cost_more_than_they_save() {
 
 #[test]
 fn a_draft_model_saves_steps_where_no_ngram_repeats() {
-    let mut run =
-        Run::new(400, 16, EngineConfig { speculate: true, ..EngineConfig::default() }).with_draft_model(100);
+    let mut run = Run::new(400, 16, EngineConfig { speculate: true, ..EngineConfig::default() })
+        .with_draft_model(100, DENSE);
     run.add(job(20..60, Standard, generate(1, 16, None)));
     run.finish_and_check();
     assert!(run.steps().len() <= 10, "{} steps", run.steps().len());
@@ -265,8 +265,8 @@ fn shared_pages_count_once_in_choosing_whom_to_preempt() {
 
 #[test]
 fn choices_under_a_window_start_only_as_many_as_the_pool_holds_apart() {
-    let window = Some(Window { span: 32, sinks: 0 });
-    let mut run = Run::with_window(window, 32, 16, EngineConfig::default());
+    let window = CacheKind::Sliding(Window { span: 32, sinks: 0 });
+    let mut run = Run::with_groups(&[window], 32, 16, EngineConfig::default());
     run.add(job(20..221, Standard, generate(3, 100, None)));
     run.add(job(20..221, Standard, generate(3, 100, None)));
     run.finish_and_check();
@@ -289,8 +289,8 @@ fn a_step_reads_few_rows_of_raw_logits_however_many_jobs_want_them() {
 
 #[test]
 fn a_sequence_too_long_for_the_draft_pool_keeps_its_pipeline() {
-    let mut run =
-        Run::new(400, 16, EngineConfig { speculate: true, ..EngineConfig::default() }).with_draft_model(4);
+    let mut run = Run::new(400, 16, EngineConfig { speculate: true, ..EngineConfig::default() })
+        .with_draft_model(4, DENSE);
     run.add(job(20..60, Standard, generate(1, 8, None)));
     run.finish_and_check();
     assert_eq!(run.engine.executor().steps_ahead, 7);

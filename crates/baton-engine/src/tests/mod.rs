@@ -2,6 +2,7 @@
 
 mod behaviour;
 mod diffusion;
+mod groups;
 mod guided;
 mod neighbours;
 mod property;
@@ -15,7 +16,7 @@ use baton_core::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use self::guided::{GuidedRules, HeldMasks, guided};
-use self::toy::{Toy, ToyRules};
+use self::toy::{DENSE, Toy, ToyRules};
 use crate::*;
 
 pub(crate) fn seeded(cases: u32) -> Config {
@@ -45,9 +46,9 @@ fn generate(choices: usize, max_tokens: u32, stop: Option<u32>) -> Task {
 type Results = BTreeMap<u32, Vec<Report>>;
 
 /// What the job gives with no engine at all.
-fn expected(job: &Job, window: Option<Window>) -> Results {
+fn expected(job: &Job, kinds: &[CacheKind]) -> Results {
     let mut prompt = Vec::new();
-    toy::plain(&mut prompt, &job.prompt, window);
+    toy::plain(&mut prompt, &job.prompt, kinds);
     let only = |reports| Results::from([(0, reports)]);
     match &job.task {
         Task::Generate(generation) => {
@@ -62,7 +63,7 @@ fn expected(job: &Job, window: Option<Window>) -> Results {
                 let (mut tokens, mut states, mut reports) =
                     ([&job.prompt, given].concat(), prompt.clone(), vec![]);
                 while !matches!(reports.last(), Some(Report::Token { ending: Some(_), .. })) {
-                    toy::plain(&mut states, &tokens, window);
+                    toy::plain(&mut states, &tokens, kinds);
                     let mut draw = Draw::default();
                     rules.prepare(&mut draw, None).unwrap();
                     let drawn = states.last().unwrap().draw(&draw).unwrap();
@@ -100,7 +101,7 @@ fn expected(job: &Job, window: Option<Window>) -> Results {
 /// An engine, and all that it has said.
 struct Run {
     engine: Engine<Toy>,
-    window: Option<Window>,
+    kinds: Vec<CacheKind>,
     jobs: Vec<Job>,
     results: BTreeMap<u64, Results>,
     cached_tokens: BTreeMap<u64, u32>,
@@ -113,15 +114,15 @@ struct Run {
 
 impl Run {
     fn new(pages: u32, slots: u32, config: EngineConfig) -> Self {
-        Self::with_window(None, pages, slots, config)
+        Self::with_groups(DENSE, pages, slots, config)
     }
 
-    fn with_window(window: Option<Window>, pages: u32, slots: u32, config: EngineConfig) -> Self {
+    fn with_groups(kinds: &[CacheKind], pages: u32, slots: u32, config: EngineConfig) -> Self {
         let capacity = Capacity { page_tokens: 4, pages, slots, step_tokens: 64 };
-        let engine = Engine::new(Toy::new(capacity, window), config).unwrap();
+        let engine = Engine::new(Toy::new(capacity, kinds), config).unwrap();
         Self {
             engine,
-            window,
+            kinds: kinds.to_vec(),
             jobs: vec![],
             results: BTreeMap::new(),
             cached_tokens: BTreeMap::new(),
@@ -131,9 +132,9 @@ impl Run {
         }
     }
 
-    fn with_draft_model(self, pages: u32) -> Self {
+    fn with_draft_model(self, pages: u32, kinds: &[CacheKind]) -> Self {
         let limits = DraftLimits { vocab: 1000, context: 500 };
-        Self { engine: self.engine.with_draft_model(Toy::quick(pages), limits).unwrap(), ..self }
+        Self { engine: self.engine.with_draft_model(Toy::quick(pages, kinds), limits).unwrap(), ..self }
     }
 
     fn with_masks(self, masks: HeldMasks) -> Self {
@@ -186,6 +187,19 @@ impl Run {
         );
     }
 
+    /// From the events alone, a router can tell how much of each job's prompt the engine would find cached.
+    fn check_predicted_hits(&self) {
+        let paging = Paging::new(4, &self.kinds);
+        for job in &self.jobs {
+            let hashes: Vec<_> = job.page_root().chain(&job.prompt, 4).collect();
+            let predicted = paging.longest_hit(hashes.len(), |group, mut indices| {
+                let mask = paging.groups()[group].report_mask?;
+                indices.find(|&index| !self.index.contains(&(hashes[index].short() ^ mask)))
+            });
+            assert_eq!(predicted, self.engine.longest_hit(&hashes));
+        }
+    }
+
     fn tokens(&self, id: u64) -> usize {
         self.results.get(&id).map_or(0, |choices| choices.values().map(Vec::len).sum())
     }
@@ -200,7 +214,10 @@ impl Run {
             self.step();
             if self.engine.is_idle() {
                 let load = self.engine.load();
-                assert_eq!((load.used_pages, load.cached_pages as usize), (0, self.index.len()));
+                assert_eq!(load.used_pages, 0);
+                // Routers are told of only one group of each kind.
+                let (cached, reported) = (load.cached_pages as usize, self.index.len());
+                assert!(if self.kinds.len() == 1 { cached == reported } else { cached >= reported });
                 return assert_eq!(load.classes, Load::default().classes);
             }
         }
@@ -208,7 +225,7 @@ impl Run {
     }
 
     fn check(&self, id: u64) {
-        assert_eq!(self.results[&id], expected(&self.jobs[id as usize], self.window), "job {id}");
+        assert_eq!(self.results[&id], expected(&self.jobs[id as usize], &self.kinds), "job {id}");
     }
 
     fn finish_and_check(&mut self) {

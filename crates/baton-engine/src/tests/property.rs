@@ -68,33 +68,49 @@ fn config() -> impl Strategy<Value = EngineConfig> {
     )
 }
 
+/// Often one group, and otherwise several, each of which is full or has one of two windows.
+fn cache_kinds() -> impl Strategy<Value = Vec<CacheKind>> {
+    let sliding =
+        || (1..14usize, 0..7usize).prop_map(|(span, sinks)| CacheKind::Sliding(Window { span, sinks }));
+    let mixed = (sliding(), sliding()).prop_flat_map(|(one, other)| {
+        prop::collection::vec(select(vec![CacheKind::Full, one, one, other]), 2..6)
+    });
+    prop_oneof![3 => Just(DENSE.to_vec()), 1 => sliding().prop_map(|kind| vec![kind]), 4 => mixed]
+}
+
 proptest! {
-    #![proptest_config(seeded(300))]
+    #![proptest_config(seeded(400))]
 
     #[test]
     fn no_token_or_page_is_lost_or_doubled_and_everything_ends(
         config in config(),
-        window in prop::option::weighted(0.3, (1..14usize, 0..7usize).prop_map(|(span, sinks)| Window { span, sinks })),
+        kinds in cache_kinds(),
         spare_pages in 0..30u32,
         slots in 1..12u32,
-        draft_pages in prop::option::of(1..40u32),
+        draft in prop::option::of((1..40u32, cache_kinds())),
         masks in prop::option::of((any::<u64>(), 1..5u64)),
         actions in prop::collection::vec(action(), 1..40),
     ) {
-        let fewest_pages = window.map_or(20, |window| window.sinks.div_ceil(4) + window.span.div_ceil(4) + 1);
-        let mut run = Run::with_window(window, fewest_pages as u32 + spare_pages, slots, config);
-        if let Some(pages) = draft_pages {
-            run = run.with_draft_model(pages);
+        // No job comes to more than 80 tokens.
+        let fewest_pages = Paging::new(4, &kinds).most_pages(80) as u32;
+        let mut run = Run::with_groups(&kinds, fewest_pages + spare_pages, slots, config);
+        if let Some((entries, kinds)) = draft {
+            run = run.with_draft_model(entries * kinds.len() as u32, &kinds);
         }
+        // The plain decoder for block diffusion attends to everything.
+        let can_denoise = kinds.contains(&CacheKind::Full);
         if let Some((seed, odds)) = masks {
             run = run.with_masks(HeldMasks::seeded(seed, odds));
         }
         let mut cancelled = Vec::new();
         for action in actions {
             match action {
-                Action::Add(job) if job.diffusion().is_some_and(|blocks| blocks.block_length > slots || run.window.is_some()) => {}
+                Action::Add(job) if job.diffusion().is_some_and(|blocks| blocks.block_length > slots || !can_denoise) => {}
                 Action::Add(job) => drop(run.add(job)),
-                Action::Steps(count) => (0..count).for_each(|_| run.step()),
+                Action::Steps(count) => {
+(0..count).for_each(|_| run.step());
+run.check_predicted_hits();
+}
                 Action::Cancel(_) if run.jobs.is_empty() => {}
                 Action::Cancel(index) => {
                     let id = index.index(run.jobs.len()) as u64;
@@ -104,13 +120,14 @@ proptest! {
             }
         }
         run.finish();
+        run.check_predicted_hits();
         for id in 0..run.jobs.len() as u64 {
             let Some((_, at_cancel)) = cancelled.iter().find(|(other, _)| *other == id) else {
                 run.check(id);
                 continue;
             };
             prop_assert_eq!(run.results.get(&id), at_cancel.as_ref());
-            let expected = expected(&run.jobs[id as usize], run.window);
+            let expected = expected(&run.jobs[id as usize], &kinds);
             prop_assert!(at_cancel.iter().flatten().all(|(choice, reports)| expected[choice].starts_with(reports)));
         }
     }

@@ -1,5 +1,8 @@
 //! A toy model whose every result is a hash of all that it attended to, so that a wrong, stale or
 //! missing KV entry shows. It runs plainly, or as an executor that keeps the entries in pages.
+//!
+//! A position attends to what any cache group sees. The executor reads it from every group that sees it, and
+//! panics on an entry that another group or position wrote, or on which the groups disagree.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -14,12 +17,18 @@ pub(super) const POISON: TokenId = TokenId(VOCAB);
 
 pub(super) const MASK: TokenId = TokenId(VOCAB + 1);
 
+pub(super) const DENSE: &[CacheKind] = &[CacheKind::Full];
+
 fn mix(a: u64, b: u64) -> u64 {
     NoiseKey::new(a ^ b.rotate_left(17), 0, 0).0
 }
 
+fn sees(kind: CacheKind, position: usize, earlier: usize) -> bool {
+    kind.window().is_none_or(|Window { span, sinks }| earlier < sinks || earlier + span > position)
+}
+
 /// One position's KV entry, which is also its logits and its hidden state.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct State {
     hash: u64,
     token: TokenId,
@@ -27,10 +36,10 @@ pub(super) struct State {
 }
 
 impl State {
-    fn new(token: TokenId, position: usize, window: Option<Window>, entry: impl Fn(usize) -> State) -> Self {
-        let sees = |earlier: &usize| window.is_none_or(|w| *earlier < w.sinks || earlier + w.span > position);
+    fn new(token: TokenId, position: usize, kinds: &[CacheKind], entry: impl Fn(usize) -> State) -> Self {
+        let is_seen = |&earlier: &usize| kinds.iter().any(|&kind| sees(kind, position, earlier));
         let own = State { hash: mix(token.0.into(), position as u64), token, poisoned: token == POISON };
-        (0..position).filter(sees).map(entry).fold(own, |own, seen| State {
+        (0..position).filter(is_seen).map(entry).fold(own, |own, seen| State {
             hash: mix(own.hash, seen.hash),
             poisoned: own.poisoned || seen.poisoned,
             ..own
@@ -63,9 +72,9 @@ impl State {
 }
 
 /// Extends `states` to cover `tokens`, with no pages and no batch.
-pub(super) fn plain(states: &mut Vec<State>, tokens: &[TokenId], window: Option<Window>) {
+pub(super) fn plain(states: &mut Vec<State>, tokens: &[TokenId], kinds: &[CacheKind]) {
     for (position, &token) in tokens.iter().enumerate().skip(states.len()) {
-        states.push(State::new(token, position, window, |earlier| states[earlier]));
+        states.push(State::new(token, position, kinds, |earlier| states[earlier]));
     }
 }
 
@@ -73,15 +82,24 @@ pub(super) fn plain(states: &mut Vec<State>, tokens: &[TokenId], window: Option<
 pub(super) fn plain_blocks(states: &mut Vec<State>, tokens: &[TokenId], block: usize) {
     for (position, &token) in tokens.iter().enumerate().skip(states.len()) {
         let later = tokens[position + 1..(position / block + 1) * block].iter().copied();
-        states.push(State::new(token, position, None, |earlier| states[earlier]).seeing(later));
+        states.push(State::new(token, position, DENSE, |earlier| states[earlier]).seeing(later));
     }
+}
+
+/// What lies at one place of a page.
+#[derive(Clone, Copy, Default)]
+struct Entry {
+    group: usize,
+    position: usize,
+    state: State,
 }
 
 #[derive(Default)]
 pub(super) struct Toy {
     capacity: Capacity,
     groups: Vec<CacheGroup>,
-    entries: HashMap<(PageId, usize), State>,
+    /// By page, then by place.
+    entries: Vec<Option<Entry>>,
     slots: HashMap<SlotId, TokenId>,
     logits: Vec<Option<State>>,
     kept_logits: HashMap<SlotId, State>,
@@ -102,14 +120,35 @@ pub(super) struct Toy {
 }
 
 impl Toy {
-    pub(super) fn new(capacity: Capacity, window: Option<Window>) -> Self {
-        let groups = vec![CacheGroup { kind: window.into(), kv_bytes_per_token: 1.0, flops_per_pair: 1.0 }];
-        Self { capacity, groups, speed: 1, ..Self::default() }
+    pub(super) fn new(capacity: Capacity, kinds: &[CacheKind]) -> Self {
+        let group = |&kind| CacheGroup { kind, kv_bytes_per_token: 1.0, flops_per_pair: 1.0 };
+        let groups = kinds.iter().map(group).collect();
+        Self { capacity, groups, entries: vec![None; capacity.tokens()], speed: 1, ..Self::default() }
     }
 
     /// The same model, quick enough to draft with.
-    pub(super) fn quick(pages: u32) -> Self {
-        Self { speed: 20, ..Self::new(Capacity { page_tokens: 4, pages, slots: 4, step_tokens: 16 }, None) }
+    pub(super) fn quick(pages: u32, kinds: &[CacheKind]) -> Self {
+        Self { speed: 20, ..Self::new(Capacity { page_tokens: 4, pages, slots: 4, step_tokens: 16 }, kinds) }
+    }
+
+    /// Where in `entries` a row's position lies in one group.
+    fn place(&self, step: &Step, row: &Row, group: usize, position: usize) -> usize {
+        let page_tokens = self.capacity.page_tokens as usize;
+        step.pages[row.page_table(group)][position / page_tokens].index() * page_tokens
+            + position % page_tokens
+    }
+
+    /// The state of `earlier`, from every group in which `position` sees it.
+    fn read(&self, step: &Step, row: &Row, position: usize, earlier: usize) -> State {
+        let mut agreed = None;
+        for group in (0..self.groups.len()).filter(|&group| sees(self.groups[group].kind, position, earlier))
+        {
+            let entry = self.entries[self.place(step, row, group, earlier)].expect("a read of a blank page");
+            assert_eq!(entry.group, group, "a read of another group's page");
+            assert_eq!(entry.position, earlier, "a read of a page that holds other positions");
+            assert_eq!(*agreed.get_or_insert(entry.state), entry.state, "the groups disagree");
+        }
+        agreed.expect("some group sees the position")
     }
 }
 
@@ -131,11 +170,11 @@ impl Executor for Toy {
         assert!(step.rows.len().max(step.outputs.len()) <= self.capacity.slots as usize);
         assert!(step.pages.iter().all(|page| page.0 < self.capacity.pages));
         let page_tokens = self.capacity.page_tokens as usize;
+        let kinds: Vec<_> = self.groups.iter().map(|group| group.kind).collect();
+        // The row and the group that write to each page.
         let (mut states, mut writers) = (Vec::new(), HashMap::new());
         for (index, row) in step.rows.iter().enumerate() {
-            let table = &step.pages[row.pages.start as usize..row.pages.end as usize];
-            assert_eq!(table.len(), (row.position as usize + row.inputs.len()).div_ceil(page_tokens));
-            let place = |position: usize| (table[position / page_tokens], position % page_tokens);
+            assert_eq!(row.pages.len(), (row.position as usize + row.inputs.len()).div_ceil(page_tokens));
             let token = |input: u32| match step.inputs[input as usize] {
                 Input::Token(token) => token,
                 Input::Slot(slot) => self.slots[&slot],
@@ -145,17 +184,27 @@ impl Executor for Toy {
             );
             for (position, input) in (row.position as usize..).zip(row.inputs.clone()) {
                 let later = input + 1..input + row.block - position as u32 % row.block;
-                let state = State::new(token(input), position, self.groups[0].kind.window(), |earlier| {
-                    self.entries[&place(earlier)]
+                let state = State::new(token(input), position, &kinds, |earlier| {
+                    self.read(step, row, position, earlier)
                 });
-                states.push(state.seeing(later.map(token)));
-                self.entries.insert(place(position), states[input as usize]);
-                writers.insert(place(position).0, index);
+                let state = state.seeing(later.map(token));
+                states.push(state);
+                for group in 0..kinds.len() {
+                    let place = self.place(step, row, group, position);
+                    self.entries[place] = Some(Entry { group, position, state });
+                    writers.insert(place / page_tokens, (index, group));
+                }
             }
         }
         for (index, row) in step.rows.iter().enumerate() {
-            let table = &step.pages[row.pages.start as usize..row.pages.end as usize];
-            assert!(table.iter().all(|page| writers.get(page).is_none_or(|&writer| writer == index)));
+            for group in 0..kinds.len() {
+                let is_own =
+                    |page: &PageId| writers.get(&page.index()).is_none_or(|&writer| writer == (index, group));
+                assert!(
+                    step.pages[row.page_table(group)].iter().all(is_own),
+                    "a page that another table writes to"
+                );
+            }
         }
         self.logits = step.outputs.iter().map(|&input| Some(states[input as usize])).collect();
         self.hidden = step.hidden.iter().flat_map(|&input| [states[input as usize].value(), 1e6]).collect();
@@ -171,10 +220,9 @@ impl Executor for Toy {
             match transfer {
                 Transfer::Page { from, to } => {
                     assert_ne!(from, to);
-                    for place in 0..self.capacity.page_tokens as usize {
-                        let entry = self.entries.get(&(from, place)).copied().unwrap_or_default();
-                        self.entries.insert((to, place), entry);
-                    }
+                    let page_tokens = self.capacity.page_tokens as usize;
+                    let [from, to] = [from, to].map(|page| page.index() * page_tokens);
+                    self.entries.copy_within(from..from + page_tokens, to);
                 }
                 Transfer::KeepLogits { output, slot } => {
                     self.kept_logits.insert(slot, self.logits[output as usize].take().unwrap());

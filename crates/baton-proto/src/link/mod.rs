@@ -21,13 +21,17 @@ macro_rules! mirror {
 
 mod job;
 mod report;
+mod scale;
 mod version;
 mod worker;
 
 use std::time::Duration;
 
-use baton_core::{Capacity, Error, JobSpec, Load, ModelCard, PageEvent, Reason, Report, Result, TokenId};
+use baton_core::{
+    CacheKind, Capacity, Error, JobSpec, Load, ModelCard, PageEvent, Reason, Report, Result, TokenId,
+};
 
+pub use scale::PoolScale;
 pub use version::Version;
 
 /// The generated types of `baton.link.v1`.
@@ -64,10 +68,12 @@ pub struct Hello {
     pub load: Load,
     /// Whether the worker refuses new jobs.
     pub draining: bool,
-    /// Every page that can be shared, by its short hash.
+    /// Every page that can be shared, named as in a [`PageEvent`].
     pub pages: Vec<u64>,
-    /// With a sliding window that fits the pool: the most pages that a sequence of any length holds.
+    /// If every cache group has a window and all fit the pool: the most pages that a sequence of any length holds.
     pub window_pages: Option<u32>,
+    /// What each of the model's cache groups keeps. Empty from an earlier release, whose models have one.
+    pub cache_groups: Vec<CacheKind>,
 }
 
 /// What happened on a worker since its last message.
@@ -118,12 +124,6 @@ impl From<wire::link_request::Command> for wire::LinkRequest {
 impl From<Hello> for wire::LinkResponse {
     fn from(hello: Hello) -> Self {
         Self { message: Some(wire::link_response::Message::Hello(hello.into())) }
-    }
-}
-
-impl From<Update> for wire::LinkResponse {
-    fn from(update: Update) -> Self {
-        Self { message: Some(wire::link_response::Message::Update(update.into())) }
     }
 }
 

@@ -42,18 +42,20 @@ fn its_commands_are_understood_and_written_again_byte_for_byte() {
 #[test]
 fn its_hellos_and_updates_are_understood_and_written_again_byte_for_byte() {
     let (mut versions, mut reports) = (Vec::new(), HashSet::new());
+    let mut scale = None;
     for bytes in messages("link_responses.bin") {
         let again: wire::LinkResponse = match wire::LinkResponse::decode(&bytes[..]).unwrap().message.unwrap()
         {
             Message::Hello(hello) => {
                 let hello = Hello::try_from(hello).unwrap();
                 versions.push(hello.version);
+                scale = Some(PoolScale::of(&hello));
                 hello.into()
             }
             Message::Update(update) => {
                 let update = Update::try_from(update).unwrap();
                 reports.extend(update.reports.iter().map(|(_, report)| discriminant(report)));
-                update.into()
+                scale.unwrap().message(update)
             }
         };
         assert_eq!(again.encode_to_vec(), bytes);

@@ -107,3 +107,49 @@ fn a_hello_with_no_pool_is_malformed() {
     hello.card.format = OutputFormat { reasoning: ReasoningFormat::ThinkTags, tools: ToolFormat::Mistral };
     assert_eq!(over_the_wire(wire::Hello::from(hello.clone())).try_into(), Ok(hello));
 }
+
+/// A worker with 1,000 pages of 16 tokens, half of them in use and a quarter cached.
+fn grouped(cache_groups: &[CacheKind]) -> Hello {
+    let narrow = Some(AttentionCost { per_context: 1.0, per_pair: 2.0, window: 64 });
+    let cost = StepCost { narrow, ..StepCost::default() };
+    Hello {
+        capacity: Capacity { page_tokens: 16, pages: 1000, slots: 1, step_tokens: 1 },
+        load: Load { used_pages: 500, cached_pages: 250, cost, ..Load::default() },
+        cache_groups: cache_groups.to_vec(),
+        ..Hello::default()
+    }
+}
+
+#[test]
+fn a_router_that_knows_no_groups_sees_a_pool_as_long_as_the_longest_sequence_and_as_full_as_the_true_one() {
+    let (full, sliding) = (CacheKind::Full, CacheKind::Sliding(Window { span: 300, sinks: 0 }));
+    for (groups, pages) in [
+        (&[full][..], 1000),
+        (&[sliding, sliding], 1000),
+        // A window takes 20 pages.
+        (&[sliding, sliding, sliding, sliding, sliding, full], 900),
+        (&[full, full, full, full, full, sliding], 196),
+    ] {
+        let hello = grouped(groups);
+        let update = Update { load: hello.load, ..Update::default() };
+        let sent_hello = over_the_wire(wire::Hello::from(hello.clone()));
+        let message = over_the_wire(PoolScale::of(&hello).message(update.clone())).message;
+        let Some(wire::link_response::Message::Update(sent_update)) = message else { panic!("{message:?}") };
+
+        assert_eq!(sent_hello.capacity.unwrap().pages, pages);
+        for load in [&sent_hello.load, &sent_update.load].map(|load| load.as_ref().unwrap()) {
+            assert_eq!([load.used_pages, load.cached_pages], [pages / 2, pages / 4]);
+        }
+        assert_eq!(sent_hello.try_into(), Ok(hello));
+        assert_eq!(sent_update.try_into(), Ok(update));
+    }
+}
+
+#[test]
+fn a_hello_with_an_empty_window_or_absurdly_many_groups_is_malformed() {
+    let empty = wire::CacheGroup { window: Some(wire::Window { span: 0, sinks: 4 }) };
+    for cache_groups in [vec![empty], vec![wire::CacheGroup::default(); 1025]] {
+        let hello = wire::Hello { cache_groups, ..grouped(&[]).into() };
+        assert!(Hello::try_from(hello).unwrap_err().message.starts_with("a link message has no valid"));
+    }
+}

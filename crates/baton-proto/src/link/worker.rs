@@ -1,14 +1,18 @@
 //! A worker's own state on the wire: its model, sizes, load and cache.
 
 use baton_core::{
-    Backlog, BlockDiffusion, Capacity, Error, Load, ModelCard, ModelDefaults, OutputFormat, PageEvent,
-    ReasoningFormat, Result, StepCost, TokenId, ToolFormat,
+    AttentionCost, Backlog, BlockDiffusion, CacheKind, Capacity, Error, Load, ModelCard, ModelDefaults,
+    OutputFormat, PageEvent, ReasoningFormat, Result, StepCost, TokenId, ToolFormat, Window,
 };
 
-use super::{Hello, Update, Version, malformed, numbers, required, tokens, wire};
+use super::{Hello, PoolScale, Update, Version, malformed, numbers, required, tokens, wire};
+
+/// More than any model has layers.
+const MAX_CACHE_GROUPS: usize = 1024;
 
 impl From<Hello> for wire::Hello {
     fn from(hello: Hello) -> Self {
+        let scale = PoolScale::of(&hello);
         Self {
             version: hello.version.0,
             instance: hello.instance,
@@ -16,11 +20,12 @@ impl From<Hello> for wire::Hello {
             fingerprint: hello.fingerprint,
             device: hello.device,
             tensor_parallel: hello.tensor_parallel,
-            capacity: Some(hello.capacity.into()),
-            load: Some(hello.load.into()),
+            capacity: Some(scale.capacity(hello.capacity.into())),
+            load: Some(scale.load(hello.load.into())),
             draining: hello.draining,
             pages: hello.pages,
             window_pages: hello.window_pages,
+            cache_groups: hello.cache_groups.into_iter().map(Into::into).collect(),
         }
     }
 }
@@ -29,8 +34,13 @@ impl TryFrom<wire::Hello> for Hello {
     type Error = Error;
 
     fn try_from(hello: wire::Hello) -> Result<Self> {
-        let capacity =
-            hello.capacity.filter(|sizes| sizes.page_tokens > 0 && sizes.pages > 0 && sizes.slots > 0);
+        let capacity = hello
+            .capacity
+            .map(Capacity::from)
+            .filter(|sizes| sizes.page_tokens > 0 && sizes.pages > 0 && sizes.slots > 0);
+        if hello.cache_groups.len() > MAX_CACHE_GROUPS {
+            return Err(malformed("cache groups"));
+        }
         Ok(Self {
             version: Version(hello.version),
             instance: hello.instance,
@@ -38,11 +48,12 @@ impl TryFrom<wire::Hello> for Hello {
             fingerprint: hello.fingerprint,
             device: hello.device,
             tensor_parallel: hello.tensor_parallel,
-            capacity: required(capacity, "capacity")?.into(),
+            capacity: required(capacity, "capacity")?,
             load: required(hello.load, "load")?.into(),
             draining: hello.draining,
             pages: hello.pages,
             window_pages: hello.window_pages,
+            cache_groups: hello.cache_groups.into_iter().map(TryInto::try_into).collect::<Result<_>>()?,
         })
     }
 }
@@ -138,17 +149,97 @@ impl TryFrom<wire::ModelCard> for ModelCard {
     }
 }
 
+impl From<CacheKind> for wire::CacheGroup {
+    fn from(kind: CacheKind) -> Self {
+        // No sequence has more positions than this, so a larger window sees the same.
+        let narrowed = |positions: usize| u32::try_from(positions).unwrap_or(u32::MAX);
+        let window = kind
+            .window()
+            .map(|Window { span, sinks }| wire::Window { span: narrowed(span), sinks: narrowed(sinks) });
+        Self { window }
+    }
+}
+
+impl TryFrom<wire::CacheGroup> for CacheKind {
+    type Error = Error;
+
+    fn try_from(group: wire::CacheGroup) -> Result<Self> {
+        match group.window {
+            None => Ok(Self::Full),
+            Some(wire::Window { span: 0, .. }) => Err(malformed("window")),
+            Some(wire::Window { span, sinks }) => {
+                Ok(Self::Sliding(Window { span: span as usize, sinks: sinks as usize }))
+            }
+        }
+    }
+}
+
+impl From<Capacity> for wire::Capacity {
+    fn from(Capacity { page_tokens, pages, slots, step_tokens }: Capacity) -> Self {
+        Self { page_tokens, pages, slots, step_tokens, pool_pages: None }
+    }
+}
+
+impl From<wire::Capacity> for Capacity {
+    fn from(wire::Capacity { page_tokens, pages, slots, step_tokens, pool_pages }: wire::Capacity) -> Self {
+        Self { page_tokens, pages: pool_pages.unwrap_or(pages), slots, step_tokens }
+    }
+}
+
+impl From<Load> for wire::Load {
+    fn from(load: Load) -> Self {
+        Self {
+            classes: load.classes.map(Into::into).into(),
+            used_pages: load.used_pages,
+            cached_pages: load.cached_pages,
+            preemptions: load.preemptions,
+            cost: Some(load.cost.into()),
+            step_seconds: load.step_seconds,
+            pool_used_pages: None,
+            pool_cached_pages: None,
+        }
+    }
+}
+
+impl From<wire::Load> for Load {
+    fn from(load: wire::Load) -> Self {
+        Self {
+            classes: std::array::from_fn(|class| load.classes.get(class).copied().unwrap_or_default().into()),
+            used_pages: load.pool_used_pages.unwrap_or(load.used_pages),
+            cached_pages: load.pool_cached_pages.unwrap_or(load.cached_pages),
+            preemptions: load.preemptions,
+            cost: load.cost.unwrap_or_default().into(),
+            step_seconds: load.step_seconds,
+        }
+    }
+}
+
+impl From<StepCost> for wire::StepCost {
+    fn from(StepCost { per_step, per_token, per_output, wide, narrow }: StepCost) -> Self {
+        let AttentionCost { per_context, per_pair, window } = wide;
+        Self {
+            per_step,
+            per_token,
+            per_output,
+            per_context,
+            per_pair,
+            window,
+            narrow: narrow.map(Into::into),
+        }
+    }
+}
+
+impl From<wire::StepCost> for StepCost {
+    fn from(cost: wire::StepCost) -> Self {
+        let wire::StepCost { per_step, per_token, per_output, per_context, per_pair, window, narrow } = cost;
+        let wide = AttentionCost { per_context, per_pair, window };
+        Self { per_step, per_token, per_output, wide, narrow: narrow.map(Into::into) }
+    }
+}
+
 mirror! {
     ModelDefaults, wire::ModelDefaults { temperature, top_k, top_p, min_p, repetition_penalty, max_new_tokens }
     BlockDiffusion, wire::BlockDiffusion { block_size; mask_token: mask_token.0, TokenId(mask_token) }
-    Capacity, wire::Capacity { page_tokens, pages, slots, step_tokens }
     Backlog, wire::Backlog { running, waiting, blocked, prefill_seconds, context_tokens }
-    StepCost, wire::StepCost { per_step, per_token, per_output, per_context, per_pair, window }
-    Load, wire::Load {
-        used_pages, cached_pages, preemptions, step_seconds;
-        classes:
-            classes.map(Into::into).into(),
-            std::array::from_fn(|class| classes.get(class).copied().unwrap_or_default().into());
-        cost: Some(cost.into()), cost.unwrap_or_default().into()
-    }
+    AttentionCost, wire::AttentionCost { per_context, per_pair, window }
 }

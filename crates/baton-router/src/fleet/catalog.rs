@@ -46,11 +46,11 @@ impl Model {
     /// `workers` all serve this model.
     fn new(workers: &[&Worker], metrics: &Metrics) -> Option<Self> {
         let largest =
-            workers.iter().max_by_key(|worker| (!worker.hello.draining, longest_sequence(worker)))?;
+            workers.iter().max_by_key(|worker| (!worker.hello.draining, worker.longest_sequence))?;
         let (card, capacity) = (&largest.hello.card, largest.hello.capacity);
         // Pools that are sized from memory differ a little. With the smallest of those as the limit,
         // a request with no `max_tokens` can run on any of them.
-        let holds = |worker: &Worker| longest_sequence(worker).min(card.context_length as usize);
+        let holds = |worker: &Worker| worker.longest_sequence.min(card.context_length as usize);
         let peers = workers.iter().filter(|worker| worker.hello.draining == largest.hello.draining);
         let context_limit =
             peers.map(|worker| holds(worker)).filter(|tokens| 4 * tokens >= 3 * holds(largest)).min()?;
@@ -64,11 +64,6 @@ impl Model {
             has_workers: true,
         })
     }
-}
-
-/// With a sliding window, a sequence of any length fits the pool.
-fn longest_sequence(worker: &Worker) -> usize {
-    worker.hello.window_pages.map_or(worker.hello.capacity.tokens(), |_| usize::MAX)
 }
 
 fn key(card: &ModelCard) -> (&str, &str) {

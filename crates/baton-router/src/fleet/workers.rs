@@ -20,6 +20,8 @@ pub(crate) struct Worker {
     /// Its load and drain state are kept current. Its pages go to the dispatcher.
     pub(super) hello: Hello,
     pub(super) text: Arc<TextModel>,
+    /// See [`WorkerSpec::longest_sequence`].
+    pub(super) longest_sequence: usize,
     commands: mpsc::UnboundedSender<wire::LinkRequest>,
     /// The calls that wait for `hello.draining` to change.
     drain_calls: Vec<oneshot::Sender<Result<()>>>,
@@ -32,22 +34,12 @@ impl Worker {
         text: Arc<TextModel>,
         commands: mpsc::UnboundedSender<wire::LinkRequest>,
     ) -> Self {
-        Self { address, hello, text, commands, drain_calls: Vec::new() }
+        let longest_sequence = spec(&hello).longest_sequence();
+        Self { address, hello, text, longest_sequence, commands, drain_calls: Vec::new() }
     }
 
     pub(super) fn spec(&self) -> WorkerSpec {
-        let Hello { card, fingerprint, capacity, load, draining, .. } = &self.hello;
-        WorkerSpec {
-            instance: self.hello.instance,
-            link_version: self.hello.version.0,
-            accepts_while_draining: self.hello.version >= Version::EVEN_IF_DRAINING,
-            revision: card.revision.clone(),
-            fingerprint: fingerprint.clone(),
-            capacity: *capacity,
-            window_pages: self.hello.window_pages,
-            load: *load,
-            draining: *draining,
-        }
+        spec(&self.hello)
     }
 
     /// If the link has just broken, the news of that is on its way.
@@ -84,6 +76,22 @@ impl Worker {
             cached_pages: load.cached_pages,
             preemptions: load.preemptions,
         }
+    }
+}
+
+fn spec(hello: &Hello) -> WorkerSpec {
+    let Hello { card, fingerprint, capacity, load, draining, .. } = hello;
+    WorkerSpec {
+        instance: hello.instance,
+        link_version: hello.version.0,
+        accepts_while_draining: hello.version >= Version::EVEN_IF_DRAINING,
+        revision: card.revision.clone(),
+        fingerprint: fingerprint.clone(),
+        capacity: *capacity,
+        window_pages: hello.window_pages,
+        cache_groups: hello.cache_groups.clone(),
+        load: *load,
+        draining: *draining,
     }
 }
 

@@ -313,6 +313,19 @@ async fn nearly_equal_pools_share_one_context_limit() {
 }
 
 #[tokio::test]
+async fn the_context_limit_leaves_every_cache_group_its_pages() {
+    use baton_core::{CacheKind, Window};
+    let sliding = CacheKind::Sliding(Window { span: 32, sinks: 0 });
+    let groups = vec![sliding, CacheKind::Full, CacheKind::Full];
+    let worker = FakeWorker::with(|state| (state.pool_tokens, state.cache_groups) = (1024, groups));
+    let router = TestRouter::start(&[&worker]).await;
+    let listed = router.client().list_models(v1::ListModelsRequest {}).await.unwrap().into_inner();
+    // The window takes 3 of the 64 pages, and each full group 30.
+    assert_eq!(listed.models[0].context_length, 30 * 16);
+    assert_eq!(router.fleet().await.workers[0].total_pages, 64);
+}
+
+#[tokio::test]
 async fn a_history_that_fits_is_kept_though_max_tokens_is_the_whole_context() {
     let worker = FakeWorker::with(|state| state.card.context_length = 400);
     let router = TestRouter::start(&[&worker]).await;

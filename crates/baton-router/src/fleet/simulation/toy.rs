@@ -1,11 +1,13 @@
 //! A worker around the real engine. Its model draws each token from a hash of all that the KV pages
 //! hold before it, so a lost, doubled or stale token changes every later one.
+//!
+//! Some workers also keep the tokens in sliding cache groups, which must agree with the full one.
 
 use std::time::Duration;
 
 use baton_core::{
-    CacheKind, Capacity, Draw, Drawn, Ending, Generation, Job, ModelCard, NoiseKey, Report, Result, Rules,
-    Task, TokenId,
+    CacheKind, Capacity, Draw, Drawn, Ending, Generation, Job, ModelCard, NoiseKey, Paging, Report, Result,
+    Rules, Task, TokenId, Window,
 };
 use baton_engine::{
     CacheGroup, DeviceError, Engine, EngineConfig, Executor, Input, JobKey, ModelSize, Pick, Readback, Step,
@@ -19,6 +21,9 @@ pub(super) const CONTEXT: u32 = 48;
 const PAGE_TOKENS: u32 = 4;
 const VOCABULARY: u32 = 30;
 const EOS: TokenId = TokenId(0);
+const SLIDING: CacheKind = CacheKind::Sliding(Window { span: 6, sinks: 1 });
+/// The cache groups that a worker may have. The last of each is full.
+pub(super) const MODELS: [&[CacheKind]; 2] = [&[CacheKind::Full], &[SLIDING, SLIDING, CacheKind::Full]];
 
 pub(super) fn card() -> ModelCard {
     let (name, revision) = ("toy".into(), "one".into());
@@ -86,10 +91,18 @@ pub(super) fn expected(job: &Job, generation: &Generation, choice: u32) -> Vec<T
     }
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Entry {
+    group: usize,
+    position: usize,
+    token: TokenId,
+}
+
 pub(super) struct ToyDevice {
     capacity: Capacity,
-    /// The token at each place of each page.
-    pool: Vec<TokenId>,
+    groups: Vec<CacheGroup>,
+    /// What lies at each place of each page.
+    pool: Vec<Entry>,
     slots: Vec<TokenId>,
     /// One digest for each output of the newest step.
     outputs: Vec<u64>,
@@ -106,23 +119,38 @@ impl Executor for ToyDevice {
     }
 
     fn cache_groups(&self) -> &[CacheGroup] {
-        &[CacheGroup { kind: CacheKind::Full, kv_bytes_per_token: 1e3, flops_per_pair: 1e3 }]
+        &self.groups
     }
 
     fn forward(&mut self, step: &Step) -> Result<(), DeviceError> {
         self.outputs.clear();
         for row in &step.rows {
-            let place = |position: u32| {
-                let page = step.pages[(row.pages.start + position / PAGE_TOKENS) as usize];
-                (page.0 * PAGE_TOKENS + position % PAGE_TOKENS) as usize
+            let place = |group: usize, position: usize| {
+                let page_tokens = PAGE_TOKENS as usize;
+                let page = step.pages[row.page_table(group)][position / page_tokens];
+                page.index() * page_tokens + position % page_tokens
             };
-            for (position, input) in (row.position..).zip(row.inputs.clone()) {
-                self.pool[place(position)] = match step.inputs[input as usize] {
+            let full_group = self.groups.len() - 1;
+            for (position, input) in (row.position as usize..).zip(row.inputs.clone()) {
+                let token = match step.inputs[input as usize] {
                     Input::Token(token) => token,
                     Input::Slot(slot) => self.slots[slot.index()],
                 };
+                for group in 0..self.groups.len() {
+                    self.pool[place(group, position)] = Entry { group, position, token };
+                }
+                let token_at = |seen: usize| self.pool[place(full_group, seen)].token;
+                for (group, CacheGroup { kind, .. }) in self.groups.iter().enumerate() {
+                    let Some(Window { span, sinks }) = kind.window() else { continue };
+                    for seen in (0..position).filter(|&seen| seen < sinks || seen + span > position) {
+                        assert_eq!(
+                            self.pool[place(group, seen)],
+                            Entry { group, position: seen, token: token_at(seen) }
+                        );
+                    }
+                }
                 if step.outputs.contains(&input) {
-                    self.outputs.push(digest((0..=position).map(|seen| self.pool[place(seen)])));
+                    self.outputs.push(digest((0..=position).map(token_at)));
                 }
             }
         }
@@ -170,11 +198,13 @@ pub(super) struct ToyWorker {
 
 impl ToyWorker {
     /// Its pool holds one whole context and `spare_pages` more.
-    pub(super) fn new(instance: u64, spare_pages: u32, slots: u32) -> Self {
-        let pages = CONTEXT / PAGE_TOKENS + spare_pages;
+    pub(super) fn new(instance: u64, kinds: &[CacheKind], spare_pages: u32, slots: u32) -> Self {
+        let pages = Paging::new(PAGE_TOKENS, kinds).most_pages(CONTEXT as usize) as u32 + spare_pages;
+        let group = |&kind| CacheGroup { kind, kv_bytes_per_token: 1e3, flops_per_pair: 1e3 };
         let device = ToyDevice {
             capacity: Capacity { page_tokens: PAGE_TOKENS, pages, slots, step_tokens: 16 },
-            pool: vec![EOS; (pages * PAGE_TOKENS) as usize],
+            groups: kinds.iter().map(group).collect(),
+            pool: vec![Entry::default(); (pages * PAGE_TOKENS) as usize],
             slots: vec![EOS; slots as usize],
             outputs: Vec::new(),
             drawn: Vec::new(),
@@ -189,6 +219,7 @@ impl ToyWorker {
             card: card(),
             fingerprint: "toy".into(),
             capacity: self.engine.capacity(),
+            cache_groups: self.engine.cache_kinds(),
             load: self.engine.load(),
             draining: self.draining,
             pages: self.engine.shareable_pages().collect(),

@@ -14,7 +14,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 use super::caller::Caller;
-use super::toy::{STEP, ToyWorker};
+use super::toy::{MODELS, STEP, ToyWorker};
 use super::{Tally, address, text_model};
 use crate::fleet::{Fleet, FleetTask, LinkEvent, Worker};
 use crate::telemetry::Metrics;
@@ -196,7 +196,13 @@ impl<'a> World<'a> {
     }
 
     fn new_worker(&mut self) -> ToyWorker {
-        ToyWorker::new(self.random.random(), self.random.random_range(0..12), self.random.random_range(2..8))
+        let kinds = MODELS.choose(&mut self.random).unwrap();
+        ToyWorker::new(
+            self.random.random(),
+            kinds,
+            self.random.random_range(0..12),
+            self.random.random_range(2..8),
+        )
     }
 
     fn new_router(&mut self, router: usize) -> Router {

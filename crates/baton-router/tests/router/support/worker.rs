@@ -7,10 +7,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use baton_core::{Capacity, Error, Job, JobSpec, Load, ModelCard, PageEvent, Report, StepCost};
+use baton_core::{CacheKind, Capacity, Error, Job, JobSpec, Load, ModelCard, PageEvent, Report, StepCost};
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::wire::worker_server::{Worker, WorkerServer};
-use baton_proto::link::{Hello, LOADING_MODEL_KEY, Update, Version, wire};
+use baton_proto::link::{Hello, LOADING_MODEL_KEY, PoolScale, Update, Version, wire};
 use futures::stream::BoxStream;
 use futures::{StreamExt, stream};
 use tokio::sync::{mpsc, oneshot};
@@ -34,6 +34,7 @@ pub(crate) struct State {
     pub(crate) card: ModelCard,
     pub(crate) fingerprint: String,
     pub(crate) pool_tokens: u32,
+    pub(crate) cache_groups: Vec<CacheKind>,
     pub(crate) cost: StepCost,
     pub(crate) script: Option<&'static str>,
     /// The steps that it may still take; `None` for no end.
@@ -98,6 +99,7 @@ impl State {
             device: "fake".into(),
             tensor_parallel: 1,
             capacity: Capacity { page_tokens: PAGE_TOKENS, pages, slots: 4096, step_tokens: 4096 },
+            cache_groups: self.cache_groups.clone(),
             load: self.load(),
             draining: self.draining,
             pages: self.pages.clone(),
@@ -158,6 +160,7 @@ impl Service {
             router.send(state.say(hello)).ok();
             (state.links, state.pages.len(), (state.load(), state.draining))
         };
+        let scale = PoolScale::of(&self.0.lock().unwrap().hello());
         let (mut ticks, mut spoke) = (tokio::time::interval(Duration::from_millis(1)), Instant::now());
         loop {
             let command = tokio::select! {
@@ -187,7 +190,7 @@ impl Service {
             if !reports.is_empty() || sent != (load, draining) || spoke.elapsed() > HEARTBEAT {
                 let pages = state.pages[sent_pages..].iter().map(|&page| PageEvent::Stored(page)).collect();
                 (sent_pages, sent, spoke) = (state.pages.len(), (load, draining), Instant::now());
-                router.send(state.say(Update { reports, pages, load, draining })).ok();
+                router.send(state.say(scale.message(Update { reports, pages, load, draining }))).ok();
             }
         }
         self.0.lock().unwrap().jobs.retain(|&(owner, _), _| owner != link);

@@ -1,0 +1,226 @@
+//! Which pages a sequence needs in each cache group. Engines allocate by these rules, and routers predict by them.
+
+use std::ops::Range;
+
+use crate::{CacheKind, Window};
+
+/// An odd constant whose multiples differ in many bits.
+const GROUP_MASK_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// How one cache group maps positions to pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GroupPaging {
+    /// What the group keeps.
+    pub kind: CacheKind,
+    /// Routers know a page of this group by its short hash XOR this mask.
+    ///
+    /// Groups of one kind hold and lose their pages together, so only the first of each kind has a mask and is
+    /// reported. It is 0 for the first full group, or else for the first group. A router that knows nothing of
+    /// groups therefore matches prompts against the group that keeps the most.
+    pub report_mask: Option<u64>,
+    page_tokens: usize,
+}
+
+impl GroupPaging {
+    /// The indices of the pages that no token from `position` on can see.
+    pub fn unseen(self, position: usize) -> Range<usize> {
+        let CacheKind::Sliding(Window { span, sinks }) = self.kind else { return 0..0 };
+        let start = sinks.div_ceil(self.page_tokens).min(position / self.page_tokens);
+        let end = (position + 1).saturating_sub(span) / self.page_tokens;
+        start..end.max(start)
+    }
+
+    /// The indices of the pages that a sequence needs in order to start after `pages` whole pages: those
+    /// of its sinks, and those of its last span. A full group has only the second range.
+    pub fn seen(self, pages: usize) -> [Range<usize>; 2] {
+        let unseen = self.unseen(pages * self.page_tokens);
+        [0..unseen.start, unseen.end..pages]
+    }
+
+    /// The most pages that a sequence of up to `length` tokens needs at once.
+    pub fn most_pages(self, length: usize) -> usize {
+        let pages_for = |tokens: usize| tokens.div_ceil(self.page_tokens);
+        match self.kind {
+            CacheKind::Full => pages_for(length),
+            // A span seldom starts at the start of a page, so it touches one page more than it fills.
+            CacheKind::Sliding(Window { span, sinks }) => {
+                pages_for(length).min(pages_for(sinks) + pages_for(span) + 1)
+            }
+        }
+    }
+}
+
+/// How all of a model's cache groups map positions to the pages of their one pool.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Paging {
+    page_tokens: usize,
+    groups: Vec<GroupPaging>,
+}
+
+impl Paging {
+    /// No `kinds` stand for one full group, since the hello of an earlier release names none.
+    pub fn new(page_tokens: u32, kinds: &[CacheKind]) -> Self {
+        let page_tokens = page_tokens as usize;
+        let kinds = if kinds.is_empty() { &[CacheKind::Full] } else { kinds };
+        let unmasked = kinds.iter().position(|&kind| kind == CacheKind::Full).unwrap_or(0);
+        let group = |(index, &kind): (usize, &CacheKind)| {
+            let mask = if index == unmasked { 0 } else { GROUP_MASK_STEP.wrapping_mul(index as u64 + 1) };
+            let is_first_of_kind = !kinds[..index].contains(&kind);
+            GroupPaging { kind, report_mask: is_first_of_kind.then_some(mask), page_tokens }
+        };
+        Self { page_tokens, groups: kinds.iter().enumerate().map(group).collect() }
+    }
+
+    /// The tokens in a page.
+    pub fn page_tokens(&self) -> usize {
+        self.page_tokens
+    }
+
+    /// At least one, in the model's order.
+    pub fn groups(&self) -> &[GroupPaging] {
+        &self.groups
+    }
+
+    /// Whether any group frees pages behind a window.
+    pub fn has_window(&self) -> bool {
+        self.groups.iter().any(|group| group.kind != CacheKind::Full)
+    }
+
+    /// The length of a page table that covers `tokens` positions.
+    pub fn pages_for(&self, tokens: usize) -> usize {
+        tokens.div_ceil(self.page_tokens)
+    }
+
+    /// The most pages that a sequence of up to `length` tokens needs at once, over all groups.
+    pub fn most_pages(&self, length: usize) -> usize {
+        self.groups.iter().map(|group| group.most_pages(length)).fold(0, usize::saturating_add)
+    }
+
+    /// If a sequence of any length fits a pool of `pool_pages`: the most pages that it holds at once.
+    pub fn window_pages(&self, pool_pages: u32) -> Option<u32> {
+        let pages = u32::try_from(self.most_pages(usize::MAX)).ok()?;
+        (pages <= pool_pages).then_some(pages)
+    }
+
+    /// The tokens of the longest sequence that fits a pool of `pool_pages`, or `usize::MAX` if any does.
+    pub fn longest_sequence(&self, pool_pages: u32) -> usize {
+        if self.window_pages(pool_pages).is_some() {
+            return usize::MAX;
+        }
+        // Not every length fits, so one with more whole pages than the pool does not.
+        let (mut fits, mut too_long) = (0, pool_pages as usize + 1);
+        while too_long - fits > 1 {
+            let middle = fits.midpoint(too_long);
+            if self.most_pages(middle * self.page_tokens) <= pool_pages as usize {
+                fits = middle;
+            } else {
+                too_long = middle;
+            }
+        }
+        fits * self.page_tokens
+    }
+
+    /// The most of a prompt's first `pages` pages after which every group can start a sequence.
+    ///
+    /// `first_missing` is given a group and a range of page indices, and finds the first that is not cached.
+    pub fn longest_hit(
+        &self,
+        pages: usize,
+        mut first_missing: impl FnMut(usize, Range<usize>) -> Option<usize>,
+    ) -> usize {
+        let groups = || self.groups.iter().enumerate();
+        let mut hit = pages;
+        // A full group that serves a prefix serves every shorter one, so it is asked only once.
+        for (index, _) in groups().filter(|(_, group)| group.kind == CacheKind::Full) {
+            hit = first_missing(index, 0..hit).unwrap_or(hit);
+        }
+        // Every hit that is shorter than this one and passes a missing page would need that page too.
+        // So the next one to try ends just before the page, and all windows are asked again.
+        while let Some(missing) = groups()
+            .filter(|(_, group)| group.kind != CacheKind::Full)
+            .flat_map(|(index, group)| group.seen(hit).map(|range| (index, range)))
+            .find_map(|(index, range)| first_missing(index, range))
+        {
+            hit = missing;
+        }
+        hit
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::NoiseKey;
+
+    const fn sliding(span: usize, sinks: usize) -> CacheKind {
+        CacheKind::Sliding(Window { span, sinks })
+    }
+
+    const FULL: CacheKind = CacheKind::Full;
+    const MODELS: [&[CacheKind]; 6] = [
+        &[FULL],
+        &[FULL, FULL, FULL],
+        &[sliding(9, 0)],
+        &[sliding(6, 5), FULL, sliding(6, 5)],
+        &[sliding(1, 0), FULL],
+        &[sliding(3, 0), sliding(14, 2)],
+    ];
+
+    /// Whether a token at `position` attends to any earlier position on a page of 4.
+    fn reads(kind: CacheKind, position: usize, page: usize) -> bool {
+        let sees = |earlier: usize| {
+            kind.window().is_none_or(|Window { span, sinks }| earlier < sinks || earlier + span > position)
+        };
+        (4 * page..4 * page + 4).any(sees)
+    }
+
+    #[test]
+    fn a_hit_is_the_longest_prefix_after_which_no_group_reads_a_missing_page() {
+        for (kinds, seed) in MODELS.into_iter().flat_map(|kinds| (0..300).map(move |seed| (kinds, seed))) {
+            let is_cached = |group: usize, page: usize| {
+                !NoiseKey::new(seed, group as u32, page as u32).0.is_multiple_of(3 + seed % 20)
+            };
+            let can_start = |hit: usize| {
+                let serves = |(group, &kind): (usize, &CacheKind)| {
+                    (0..hit).all(|page| is_cached(group, page) || !reads(kind, 4 * hit, page))
+                };
+                kinds.iter().enumerate().all(serves)
+            };
+            let hit = Paging::new(4, kinds)
+                .longest_hit(20, |group, mut pages| pages.find(|&page| !is_cached(group, page)));
+            assert_eq!(Some(hit), (0..=20).rfind(|&hit| can_start(hit)), "{kinds:?}, seed {seed}");
+        }
+    }
+
+    #[test]
+    fn the_longest_sequence_leaves_every_group_its_pages() {
+        let five_to_one = [[sliding(16, 0); 5].as_slice(), &[FULL]].concat();
+        let cases: [(&[CacheKind], u32, usize); 8] = [
+            (&[], 10, 40),
+            (&[FULL, FULL, FULL], 10, 12),
+            (&[sliding(16, 2)], 6, usize::MAX),
+            (&[sliding(16, 2)], 5, 20),
+            // Each window takes 5 pages, and the full group has the rest.
+            (&five_to_one, 125, 400),
+            (&five_to_one, 29, 16),
+            (&five_to_one, 5, 0),
+            (&[sliding(4, 0), sliding(400, 0)], 12, 40),
+        ];
+        for (kinds, pool_pages, tokens) in cases {
+            assert_eq!(
+                Paging::new(4, kinds).longest_sequence(pool_pages),
+                tokens,
+                "{kinds:?} in {pool_pages}"
+            );
+        }
+    }
+
+    #[test]
+    fn one_group_of_each_kind_is_reported_and_a_full_one_under_its_plain_hash() {
+        let paging = Paging::new(4, &[sliding(6, 0), sliding(6, 0), FULL, sliding(9, 0), FULL]);
+        let masks: Vec<_> = paging.groups().iter().map(|group| group.report_mask).collect();
+        let [Some(first), None, Some(0), Some(second), None] = masks[..] else { panic!("{masks:?}") };
+        assert!(first != 0 && second != 0 && first != second);
+        assert_eq!(Paging::new(4, &[sliding(6, 0)]).groups()[0].report_mask, Some(0));
+    }
+}

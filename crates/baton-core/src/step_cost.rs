@@ -1,0 +1,163 @@
+//! The work in a step, and the seconds that it takes.
+//!
+//! Attention is counted in two parts. The *wide* one is that of the cache groups that see furthest, and the
+//! *narrow* one that of all others. A model whose layers all see equally far has only the first.
+
+/// The amount of work in a step. [`StepCost::add_row`] adds to it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StepShape {
+    /// Tokens that pass through the layers.
+    pub tokens: u64,
+    /// Rows of logits.
+    pub outputs: u64,
+    /// In the cache groups that see furthest.
+    pub wide: AttentionWork,
+    /// In the other groups.
+    pub narrow: AttentionWork,
+}
+
+/// The attention of a step, in layers that see equally far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct AttentionWork {
+    /// Tokens whose keys and values are read: the sum of each row's last position, but for a window.
+    pub context: u64,
+    /// Pairs of a query and a key.
+    pub pairs: u64,
+}
+
+impl AttentionWork {
+    /// Adds a row of `tokens` tokens that starts at `position`, each of which sees at most `reach` positions.
+    #[inline]
+    pub fn add_row(&mut self, reach: usize, position: usize, tokens: usize) {
+        let earlier = position.min(reach - 1) as u64;
+        // Each token sees one more than the last, until the window is full.
+        let (tokens, growing) = (tokens as u64, (reach as u64 - earlier).min(tokens as u64));
+        self.context += earlier + tokens;
+        self.pairs += tokens * (earlier + growing) - growing * growing.saturating_sub(1) / 2;
+    }
+}
+
+/// The seconds that [`AttentionWork`] takes.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct AttentionCost {
+    /// For each of [`AttentionWork::context`].
+    pub per_context: f64,
+    /// For each of [`AttentionWork::pairs`].
+    pub per_pair: f64,
+    /// The most positions that a token sees, sinks included. 0 if it sees all.
+    pub window: u32,
+}
+
+impl AttentionCost {
+    /// [`Self::window`], as [`AttentionWork::add_row`] takes it.
+    #[inline]
+    pub fn reach(&self) -> usize {
+        if self.window == 0 { usize::MAX } else { self.window as usize }
+    }
+
+    /// The seconds that this work takes.
+    #[inline]
+    pub fn seconds(&self, work: AttentionWork) -> f64 {
+        // Routers ask this of every worker for every request, and signed numbers convert fastest.
+        self.per_context * work.context as i64 as f64 + self.per_pair * work.pairs as i64 as f64
+    }
+
+    #[inline]
+    fn row_seconds(&self, position: usize, tokens: usize) -> f64 {
+        let mut work = AttentionWork::default();
+        work.add_row(self.reach(), position, tokens);
+        self.seconds(work)
+    }
+}
+
+/// A worker's measured speed: the seconds that a step takes, as a sum over its [`StepShape`].
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct StepCost {
+    /// For reading the weights.
+    pub per_step: f64,
+    /// For each of [`StepShape::tokens`].
+    pub per_token: f64,
+    /// For each of [`StepShape::outputs`].
+    pub per_output: f64,
+    /// For [`StepShape::wide`].
+    pub wide: AttentionCost,
+    /// For [`StepShape::narrow`], if the model has such groups. If their windows differ, all count as the widest.
+    pub narrow: Option<AttentionCost>,
+}
+
+impl StepCost {
+    /// Adds to `shape` a row of `tokens` tokens that starts at `position` and wants `outputs` rows of logits.
+    #[inline]
+    pub fn add_row(&self, shape: &mut StepShape, position: usize, tokens: usize, outputs: usize) {
+        shape.tokens += tokens as u64;
+        shape.outputs += outputs as u64;
+        shape.wide.add_row(self.wide.reach(), position, tokens);
+        if let Some(narrow) = &self.narrow {
+            shape.narrow.add_row(narrow.reach(), position, tokens);
+        }
+    }
+
+    /// The wide part, then the narrow one if there is one.
+    #[inline]
+    pub fn attention(&self) -> impl Iterator<Item = &AttentionCost> {
+        std::iter::once(&self.wide).chain(&self.narrow)
+    }
+
+    /// The seconds that a step of this shape takes.
+    #[inline]
+    pub fn seconds(&self, shape: &StepShape) -> f64 {
+        self.per_step
+            + self.per_token * shape.tokens as f64
+            + self.per_output * shape.outputs as f64
+            + self.wide.seconds(shape.wide)
+            + self.narrow.map_or(0.0, |narrow| narrow.seconds(shape.narrow))
+    }
+
+    /// The seconds that computing `tokens` tokens from `position` on adds to the steps that hold them.
+    #[inline]
+    pub fn prefill_seconds(&self, position: usize, tokens: usize) -> f64 {
+        self.per_token * tokens as i64 as f64
+            + self.wide.row_seconds(position, tokens)
+            + self.narrow.map_or(0.0, |narrow| narrow.row_seconds(position, tokens))
+    }
+
+    /// The seconds that a token each of `sequences` sequences adds to a step. They see `context_tokens`
+    /// positions together in the wide groups, and are taken to be equally long.
+    #[inline]
+    pub fn decode_seconds(&self, sequences: f64, context_tokens: f64) -> f64 {
+        let narrow = self.narrow.map_or(0.0, |narrow| {
+            (narrow.per_context + narrow.per_pair) * context_tokens.min(sequences * f64::from(narrow.window))
+        });
+        (self.per_token + self.per_output) * sequences
+            + (self.wide.per_context + self.wide.per_pair) * context_tokens
+            + narrow
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_row_costs_the_keys_that_its_tokens_see() {
+        let part = |window| AttentionCost { per_pair: 1.0, per_context: 1000.0, window };
+        for (wide, narrow) in [(0, None), (1, None), (5, None), (40, None), (0, Some(12)), (12, Some(5))] {
+            let cost = StepCost { wide: part(wide), narrow: narrow.map(part), ..StepCost::default() };
+            for (position, tokens) in [(0, 1), (0, 9), (3, 20), (11, 1), (30, 7)] {
+                let by_hand = |part: &AttentionCost| {
+                    let seen = |position: usize| (position + 1).min(part.reach());
+                    let pairs: usize = (position..position + tokens).map(seen).sum();
+                    let context = seen(position) - 1 + tokens;
+                    (pairs + 1000 * context) as f64
+                };
+                let expected: f64 = cost.attention().map(by_hand).sum();
+                let mut shape = StepShape::default();
+                cost.add_row(&mut shape, position, tokens, 0);
+                assert_eq!([cost.prefill_seconds(position, tokens), cost.seconds(&shape)], [expected; 2]);
+                if tokens == 1 {
+                    assert_eq!(cost.decode_seconds(1.0, shape.wide.context as f64), expected);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! How many of a worker's pages some sequences take, given the model's cache groups.
+
+use baton_core::CacheKind;
+
+use crate::WorkerSpec;
+
+/// A model's cache groups in a few numbers, as every placement reads them for every worker.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Footprint {
+    full_groups: u32,
+    sliding_groups: u32,
+    /// The most pages that one sequence holds in the sliding groups together.
+    window_pages: u32,
+}
+
+impl Footprint {
+    pub(crate) fn of(spec: &WorkerSpec) -> Self {
+        // An earlier release names no groups. It has one, and gives only the pages of its window.
+        if let (Some(window_pages), []) = (spec.window_pages, &spec.cache_groups[..]) {
+            return Self { full_groups: 0, sliding_groups: 1, window_pages };
+        }
+        let mut footprint = Self { full_groups: 0, sliding_groups: 0, window_pages: 0 };
+        for group in spec.paging().groups() {
+            match group.kind {
+                CacheKind::Full => footprint.full_groups += 1,
+                CacheKind::Sliding(_) => {
+                    let pages = u32::try_from(group.most_pages(usize::MAX)).unwrap_or(u32::MAX);
+                    footprint.sliding_groups += 1;
+                    footprint.window_pages = footprint.window_pages.saturating_add(pages);
+                }
+            }
+        }
+        footprint
+    }
+
+    /// The pages of `sequences` equally long sequences, whose page tables have `entries` entries together.
+    #[inline]
+    pub(crate) fn pages(self, entries: u32, sequences: u32) -> u32 {
+        let in_windows =
+            entries.saturating_mul(self.sliding_groups).min(self.window_pages.saturating_mul(sequences));
+        entries.saturating_mul(self.full_groups).saturating_add(in_windows)
+    }
+
+    /// A bound on the entries of its page tables that a sequence's widest group reads.
+    pub(crate) fn most_seen_entries(self) -> u32 {
+        if self.full_groups > 0 { u32::MAX } else { self.window_pages }
+    }
+}
