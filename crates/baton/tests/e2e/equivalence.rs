@@ -160,6 +160,16 @@ async fn it_holds_where_a_window_frees_pages_in_a_pool_shorter_than_the_prompts(
 }
 
 #[tokio::test]
+async fn it_holds_where_one_cache_group_frees_pages_beside_a_full_one() {
+    let workers = |flags: &[&str]| worker_command(&tiny("qwen2-mixed"), flags);
+    let plain = Plain::record(&workers).await;
+    plain.compare(workers(&["--kv-tokens=2048", "--speculate=ngram"])).await.unwrap();
+    // Of these 16 pages the window takes 3, so they hold a sequence as long as the small pool does.
+    let pressed = workers(&["--kv-tokens=128", "--prefill-tokens=7"]);
+    assert!(plain.compare(pressed).await.unwrap() > 0, "nothing was preempted");
+}
+
+#[tokio::test]
 async fn it_holds_for_the_real_model() {
     let (model, _turn) = real_model().await;
     let workers = |flags: &[&str]| worker_command(model, flags);

@@ -195,6 +195,19 @@ async fn mixed_workers_hand_streams_to_each_other_under_a_router_of_either_relea
     }
 }
 
+#[tokio::test]
+#[ignore = "it needs the last release's binary"]
+async fn mixed_routers_fill_a_pool_with_cache_groups_to_the_same_length() {
+    // Of 16 pages, the window takes 3.
+    let worker = Release::New.start(worker_command(&tiny("qwen2-mixed"), &["--kv-tokens=128"])).await;
+    for release in [Release::Old, Release::New] {
+        let router = release.router(&[&worker]).await;
+        let request = GenerateRequest { max_tokens: None, ..continue_ids(3..43, 1) };
+        let choice = router.complete(request).await.unwrap().choices.remove(0);
+        assert_eq!(40 + choice.token_ids.len(), 13 * 16, "{release:?}");
+    }
+}
+
 /// Passes one direction of a connection on, and returns all of it when it ends.
 async fn tap(mut from: OwnedReadHalf, mut to: OwnedWriteHalf) -> Vec<u8> {
     let (mut all, mut buffer) = (Vec::new(), [0; 4096]);
