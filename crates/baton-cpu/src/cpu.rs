@@ -13,8 +13,8 @@ use crate::plan::Fusion;
 use crate::stopwatch::Stopwatch;
 use crate::{CpuDevice, CpuError, KernelSet, check};
 
-/// Rises with every change to the kernels or the sampler that can change a bit of a result.
-pub(crate) const KERNEL_VERSION: u32 = 1;
+/// Rises with every change to a kernel, the sampler or a model's program that can change a bit of a result.
+pub(crate) const NUMERICS_VERSION: u32 = 2;
 
 /// What a worker may use.
 #[derive(Clone, Copy, Debug)]
@@ -98,6 +98,6 @@ impl Cpu {
     /// All that decides this device's bits, for the worker's fingerprint. The thread count does not.
     pub fn fingerprint(&self) -> String {
         let CpuOptions { ranks, kernels, .. } = self.options;
-        format!("cpu/{}/{kernels}/ranks-{ranks}/kernels-{KERNEL_VERSION}", std::env::consts::ARCH)
+        format!("cpu/{}/{kernels}/ranks-{ranks}/kernels-{NUMERICS_VERSION}", std::env::consts::ARCH)
     }
 }

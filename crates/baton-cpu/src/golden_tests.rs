@@ -1,9 +1,9 @@
-//! Every kernel set gives the bits that `tests/fixtures/golden/` records for it.
+//! Every kernel set gives the bits that `tests/fixtures/golden/cpu.txt` records.
 
 use baton_check::{Conformance, GoldenFile, Scenario};
 use baton_model::ModelExecutor;
 
-use crate::cpu::KERNEL_VERSION;
+use crate::cpu::NUMERICS_VERSION;
 use crate::lanes::Kernels;
 use crate::{Cpu, CpuOptions};
 
@@ -14,13 +14,8 @@ fn every_kernel_set_gives_the_golden_bits() {
             let cpu = Cpu::with_kernels(CpuOptions { threads: 1, ..CpuOptions::default() }, kernels)?;
             ModelExecutor::start(checkpoint, 1, Some(kv_tokens), move |program| cpu.device(program))
         });
-        let file = match kernels {
-            Kernels::Portable(_) => "cpu-portable",
-            Kernels::Avx2(_) | Kernels::Avx512(_) | Kernels::Avx512Model(_) => "cpu-fma",
-            Kernels::Avx512Bf16(_) | Kernels::Avx512Bf16Model(_) => "cpu-bf16",
-        };
         let found = kit.golden_bits(&Scenario::golden()).unwrap();
-        if let Err(error) = GoldenFile::new(file, KERNEL_VERSION).check(&found) {
+        if let Err(error) = GoldenFile::new("cpu", NUMERICS_VERSION).check(&found) {
             panic!("{kernels:?}: {error}");
         }
     }

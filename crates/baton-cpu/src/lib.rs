@@ -1,8 +1,8 @@
 //! Baton's CPU device: kernels, threads and shared-memory tensor parallelism.
 //!
 //! [`Cpu::new`] takes the options, and [`Cpu::device`] makes each rank's [`baton_model::Device`].
-//! Within one [`KernelSet`], a token's results have the same bits whatever the batch, the chunking,
-//! the page layout and the numbers of threads and ranks.
+//! A token's results have the same bits whatever the batch, the chunking, the page layout, the
+//! [`KernelSet`] and the numbers of threads and ranks.
 #![allow(unsafe_code, reason = "kernels use intrinsics, and threads write disjoint parts of one buffer")]
 
 mod attention;
@@ -15,7 +15,7 @@ mod elementwise;
 mod embed;
 mod error;
 mod gather;
-#[cfg(all(test, target_arch = "x86_64"))]
+#[cfg(test)]
 mod golden_tests;
 mod group;
 mod lanes;

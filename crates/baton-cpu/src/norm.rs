@@ -10,7 +10,7 @@ fn scale<L: Lanes>(lanes: L, values: &[f32], epsilon: f32) -> L::Vector {
     let mut squares = lanes.splat(0.0);
     for line in lines(values) {
         let value = lanes.load(line);
-        squares = lanes.mul_add(value, value, squares);
+        squares = lanes.mul_then_add(value, value, squares);
     }
     lanes.splat(1.0 / (lanes.total(squares) / values.len() as f32 + epsilon).sqrt())
 }

@@ -313,25 +313,6 @@ fn bits_do_not_depend_on_the_number_of_threads() {
     }
 }
 
-/// On a processor without AVX-512 there is nothing to compare.
-#[test]
-#[cfg(target_arch = "x86_64")]
-fn the_software_model_of_avx512_gives_the_bits_of_the_real_instructions() {
-    use Kernels::{Avx512, Avx512Bf16, Avx512Bf16Model, Avx512Model};
-    let checkpoint = open_fixture("qwen3").unwrap();
-    let bits = |kernels| {
-        let cpu = Cpu::with_kernels(CpuOptions::default(), kernels).unwrap();
-        generate(&mut start(cpu, &checkpoint, 1, Some(256)).unwrap(), &mut Readback::default(), 50)
-    };
-    for real in Kernels::under_test() {
-        for model in Kernels::under_test() {
-            if matches!((real, model), (Avx512(_), Avx512Model(_)) | (Avx512Bf16(_), Avx512Bf16Model(_))) {
-                assert_eq!(bits(real), bits(model), "{real:?}");
-            }
-        }
-    }
-}
-
 thread_local! {
     /// Where this thread's allocations are counted, if anywhere.
     static ALLOCATIONS: Cell<Option<&'static AtomicUsize>> = const { Cell::new(None) };

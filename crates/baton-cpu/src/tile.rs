@@ -1,7 +1,8 @@
 //! The block of sums that matmuls and attention keep in registers.
 //!
-//! A lane owns one sum and adds to it in input order, whatever the tile's shape. Storing a sum and
-//! loading it again loses nothing. So no way of cutting up the work can change a bit of the result.
+//! A lane owns one sum and adds to it a pair of inputs at a time, the second before the first, whatever the
+//! tile's shape and the kernel set. Storing a sum and loading it again loses nothing. So no way of cutting
+//! up the work can change a bit of the result.
 
 use std::ops::Range;
 
@@ -78,7 +79,7 @@ impl<L: Lanes, const R: usize, const P: usize> Tile<L, R, P> {
     #[inline(always)]
     pub(crate) unsafe fn add_pairs(&mut self, panel: usize, pairs: L::Vector, inputs: Strided, pair: usize) {
         let lanes = self.lanes;
-        for word in 0..L::PAIR_WORDS {
+        for word in (0..L::PAIR_WORDS).rev() {
             let operand = operand(lanes, pairs, word);
             for row in 0..R {
                 // SAFETY: the caller's promise.
@@ -109,7 +110,7 @@ impl<L: Lanes, const R: usize, const P: usize> Tile<L, R, P> {
         pair: usize,
     ) {
         let lanes = self.lanes;
-        for word in 0..L::PAIR_WORDS {
+        for word in (0..L::PAIR_WORDS).rev() {
             let mut operands = [lanes.splat(0.0); P];
             for (panel, to) in operands.iter_mut().enumerate() {
                 // SAFETY: the caller's promise.
@@ -123,7 +124,7 @@ impl<L: Lanes, const R: usize, const P: usize> Tile<L, R, P> {
                     *sum = lanes.dot(*sum, *operand, input);
                 }
             }
-            // Reading a line again for its second half is cheaper than a register to keep it in.
+            // Reading a line again for its other half is cheaper than a register to keep it in.
             for panel in 0..if WIDE || L::PAIRED { 0 } else { P } {
                 self.settle(panel);
             }

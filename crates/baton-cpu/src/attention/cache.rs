@@ -11,7 +11,7 @@ use baton_model::PAGE_TOKENS;
 use baton_model::program::{Cache, KvLayer};
 
 use crate::CpuError;
-use crate::lanes::{LANES, prefetch_near};
+use crate::lanes::{LANES, operand, prefetch_near};
 use crate::memory::Buffer;
 
 const _: () = assert!(PAGE_TOKENS == LANES, "a lane owns one key of a page");
@@ -99,14 +99,11 @@ impl KvCache {
     }
 }
 
-/// Rounds to nearest, ties to even, without a branch.
 #[inline(always)]
 fn to_bf16(values: &[f32; LANES]) -> [u16; LANES] {
     let mut rounded = [0; LANES];
     for (rounded, value) in rounded.iter_mut().zip(values) {
-        let bits = value.to_bits();
-        let bits = if value.is_nan() { 0x7fc0_0000 } else { bits + 0x7fff + (bits >> 16 & 1) };
-        *rounded = (bits >> 16) as u16;
+        *rounded = operand::round(*value);
     }
     rounded
 }

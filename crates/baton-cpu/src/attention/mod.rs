@@ -1,7 +1,7 @@
 //! Paged attention.
 //!
-//! A query walks its keys in blocks that are fixed by absolute position, with a running softmax. What
-//! it computes depends on its own position alone, so prefill and decode give the same bits.
+//! A query walks its keys in blocks that are fixed by absolute position, and folds their results in order.
+//! What it computes depends on its own position alone, so prefill and decode give the same bits.
 
 mod cache;
 mod heads;

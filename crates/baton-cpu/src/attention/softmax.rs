@@ -1,50 +1,43 @@
-//! The running softmax of one query, in powers of two.
+//! One query's softmax, in powers of two.
+//!
+//! Each block of keys has a softmax of its own, which depends on no other block. Folding them in order of
+//! position gives that of all the keys, whichever thread computed each.
 
 use std::ops::Range;
 
 use crate::lanes::{LANES, Lanes, Line, lines, lines_mut};
 
+/// What is known of the weights of some keys. It goes with the sums of their weighted values.
 #[derive(Clone, Copy)]
 pub(super) struct Softmax {
-    /// The highest score so far.
+    /// The highest score, whose weight is 1.
     peak: f32,
-    /// The sum of the weights so far, by each key's place in its page.
+    /// The sum of the weights, by each key's place in its page.
     totals: Line,
 }
 
 impl Softmax {
     pub(super) const EMPTY: Self = Self { peak: f32::NEG_INFINITY, totals: [0.0; LANES] };
 
-    /// Turns a block's `scores` of `keys` into `weights`, and rescales the earlier `sums` to match.
-    /// The other keys in the same pages get a weight of zero, whatever their scores were.
+    /// Turns a block's `scores` of `keys` into `weights`. The other keys in the same pages get a weight
+    /// of zero, whatever their scores were.
     #[inline(always)]
-    pub(super) fn advance<L: Lanes>(
-        &mut self,
+    pub(super) fn of_block<L: Lanes>(
         lanes: L,
         keys: Range<usize>,
         scores: &mut [f32],
         weights: &mut [f32],
-        sums: &mut [f32],
-    ) {
+    ) -> Self {
         let whole = keys.start / LANES * LANES..keys.end.next_multiple_of(LANES);
         scores[whole.start..keys.start].fill(f32::NEG_INFINITY);
         scores[keys.end..whole.end].fill(f32::NEG_INFINITY);
         let scores = lines(&scores[whole.clone()]);
-        let mut peaks = lanes.splat(self.peak);
+        let mut peaks = lanes.splat(f32::NEG_INFINITY);
         for line in scores {
             peaks = lanes.max(lanes.load(line), peaks);
         }
         let peak = lanes.greatest(peaks);
-        let mut totals = lanes.load(&self.totals);
-        if peak > self.peak {
-            let factor = lanes.exp2(lanes.splat(self.peak - peak));
-            totals = lanes.mul(totals, factor);
-            for line in lines_mut(sums) {
-                let rescaled = lanes.mul(lanes.load(line), factor);
-                lanes.store(line, rescaled);
-            }
-            self.peak = peak;
-        }
+        let mut totals = lanes.splat(0.0);
         for (line, to) in
             scores.iter().zip(weights[L::words(whole.start)..].chunks_exact_mut(L::words(LANES)))
         {
@@ -52,7 +45,25 @@ impl Softmax {
             totals = lanes.add(totals, weight);
             lanes.store_inputs(to, weight);
         }
-        lanes.store(&mut self.totals, totals);
+        Self { peak, totals: lanes.to_line(totals) }
+    }
+
+    /// Adds the next `block` to this softmax, and its `block_sums` to this one's `sums`.
+    #[inline(always)]
+    pub(super) fn fold<L: Lanes>(&mut self, lanes: L, sums: &mut [f32], block: &Self, block_sums: &[f32]) {
+        // The side with the lower peak is scaled down to the other's.
+        let lower = lanes.exp2(lanes.splat(-(self.peak - block.peak).abs()));
+        let (own_scale, block_scale) = if block.peak > self.peak {
+            self.peak = block.peak;
+            (lower, lanes.splat(1.0))
+        } else {
+            (lanes.splat(1.0), lower)
+        };
+        let totals = (&mut self.totals, &block.totals);
+        for (own, added) in lines_mut(sums).iter_mut().zip(lines(block_sums)).chain([totals]) {
+            let kept = lanes.mul(lanes.load(own), own_scale);
+            lanes.store(own, lanes.mul_then_add(lanes.load(added), block_scale, kept));
+        }
     }
 
     /// What turns the sums into the attention's output.

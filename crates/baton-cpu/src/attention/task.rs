@@ -28,6 +28,9 @@ pub(crate) struct AttentionScratch {
     visible: Vec<Range<usize>>,
     scores: Buffer,
     weights: Buffer,
+    /// A tile's weighted values of one block of keys, and their softmaxes, until they are folded.
+    block_sums: Buffer,
+    block_softmaxes: [Softmax; TILE_ROWS],
     /// The address of the first keys of the block that this thread has begun to prefetch.
     foreseen: usize,
 }
@@ -49,6 +52,8 @@ impl AttentionScratch {
             visible: Vec::with_capacity(rows),
             scores: Buffer::new(TILE_ROWS * BLOCK_KEYS)?,
             weights: Buffer::new(TILE_ROWS * BLOCK_KEYS)?,
+            block_sums: Buffer::new(TILE_ROWS * head_size)?,
+            block_softmaxes: [Softmax::EMPTY; TILE_ROWS],
             foreseen: 0,
         })
     }
@@ -155,16 +160,29 @@ impl Task<'_> {
             let block =
                 Block { pages, head_size, prefetcher: Prefetcher::new(pieces, head_size / 2, foreseen) };
             for tile in row_tiles(rows) {
-                self.scratch.attend_tile(lanes, (&block, start), tile);
+                self.scratch.attend_block(lanes, &block, start, tile.clone());
+                self.scratch.fold_block(lanes, head_size, start, tile);
             }
         }
     }
 }
 
 impl AttentionScratch {
-    /// Takes the rows of `tile` through the block of keys that starts at position `start`.
+    /// Folds what [`Self::attend_block`] left into the rows of `tile` that see any of that block.
     #[inline(always)]
-    fn attend_tile<L: Lanes>(&mut self, lanes: L, (block, start): (&Block, usize), tile: Range<usize>) {
+    fn fold_block<L: Lanes>(&mut self, lanes: L, head_size: usize, start: usize, tile: Range<usize>) {
+        for (index, row) in tile.enumerate() {
+            if !within(&self.visible[row], start).is_empty() {
+                let sums = &mut self.sums[row * head_size..][..head_size];
+                let block_sums = &self.block_sums[index * head_size..][..head_size];
+                self.softmaxes[row].fold(lanes, sums, &self.block_softmaxes[index], block_sums);
+            }
+        }
+    }
+
+    /// Attends from the rows of `tile` to the block of keys that starts at position `start`, and to no other.
+    #[inline(always)]
+    fn attend_block<L: Lanes>(&mut self, lanes: L, block: &Block, start: usize, tile: Range<usize>) {
         let (head_size, rows) = (block.head_size, tile.len());
         let visible = &self.visible[tile.clone()];
         let (first, last) = (within(&visible[0], start), within(&visible[rows - 1], start));
@@ -181,13 +199,14 @@ impl AttentionScratch {
 
         // The pairs of keys that all rows see go through the tile. Each row does its own before and after.
         let shared = last.start.div_ceil(2)..first.end / 2;
-        let sums = &mut self.sums[tile.start * head_size..tile.end * head_size];
+        let sums = &mut self.block_sums[..rows * head_size];
+        sums.fill(0.0);
         for (row, sums) in sums.chunks_exact_mut(head_size).enumerate() {
             let keys = within(&visible[row], start);
             if !keys.is_empty() {
                 let (scores, weights) =
                     (&mut self.scores[row * BLOCK_KEYS..], &mut self.weights[row * BLOCK_KEYS..]);
-                self.softmaxes[tile.start + row].advance(lanes, keys.clone(), scores, weights, sums);
+                self.block_softmaxes[row] = Softmax::of_block(lanes, keys.clone(), scores, weights);
                 let before = if shared.is_empty() { keys } else { keys.start..2 * shared.start };
                 // SAFETY: as above.
                 unsafe { block.add_edge(lanes, before, strided(weights, 0), lines_mut(sums)) };

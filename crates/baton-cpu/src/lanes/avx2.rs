@@ -3,7 +3,7 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::{Lanes, Line, TILE_ROWS};
+use super::{Lanes, Line, TILE_ROWS, operand};
 use crate::matmul::code::{Block, Table};
 
 #[derive(Clone, Copy, Debug)]
@@ -87,8 +87,20 @@ impl Lanes for Avx2 {
     }
 
     #[inline(always)]
-    fn mul_add(self, a: Halves, b: Halves, c: Halves) -> Halves {
-        halves!(|half| _mm256_fmadd_ps(a[half], b[half], c[half]))
+    fn dot(self, sums: Halves, a: Halves, b: Halves) -> Halves {
+        halves!(|half| _mm256_fmadd_ps(a[half], b[half], sums[half]))
+    }
+
+    #[inline(always)]
+    fn store_inputs(self, to: &mut [f32], vector: Halves) {
+        let magnitude = self.keep_bits(vector, 0x7fff_ffff);
+        let rounded = halves!(|half| {
+            let is_tiny = _mm256_cmp_ps::<_CMP_LT_OQ>(magnitude[half], _mm256_set1_ps(operand::LEAST));
+            let bits = _mm256_castps_si256(_mm256_andnot_ps(is_tiny, vector[half]));
+            let is_odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+            _mm256_castsi256_ps(_mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), is_odd))
+        });
+        self.store(&mut to.as_chunks_mut().0[0], self.keep_bits(rounded, 0xffff_0000));
     }
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-/// With `BF16`, matmul inputs are rounded to bf16 and multiplied in pairs.
+/// With `BF16`, one instruction multiplies a pair of inputs.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512<const BF16: bool>(());
 
@@ -52,7 +52,7 @@ macro_rules! avx512_lanes {
     ($name:ident) => {
         use std::mem::transmute;
 
-        use $crate::lanes::{Lanes, Line, TILE_ROWS};
+        use $crate::lanes::{Lanes, Line, TILE_ROWS, operand};
         use $crate::matmul::code::{Block, Table};
 
         impl<const BF16: bool> Lanes for $name<BF16> {
@@ -81,7 +81,6 @@ macro_rules! avx512_lanes {
                 div(a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
                 max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
                 min(a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
-                mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
                 at_least(a: __m512, b: __m512) -> u16 = _mm512_cmp_ps_mask::<_CMP_GE_OQ>(a, b);
                 keep_bits(vector: __m512, mask: u32) -> __m512 =
                     _mm512_and_ps(vector, _mm512_set1_ps(f32::from_bits(mask)));
@@ -94,10 +93,18 @@ macro_rules! avx512_lanes {
                 } else {
                     _mm512_fmadd_ps(a, b, sums)
                 };
-                store_inputs(to: &mut [f32], vector: __m512) -> () = if BF16 {
-                    to[..8].copy_from_slice(&transmute::<__m256bh, [f32; 8]>(_mm512_cvtneps_pbh(vector)));
-                } else {
-                    _mm512_storeu_ps(to[..16].as_mut_ptr(), vector);
+                store_inputs(to: &mut [f32], vector: __m512) -> () = {
+                    let is_tiny = _mm512_cmp_ps_mask::<_CMP_LT_OQ>(_mm512_abs_ps(vector), _mm512_set1_ps(operand::LEAST));
+                    let vector = _mm512_maskz_mov_ps(!is_tiny, vector);
+                    if BF16 {
+                        to[..8].copy_from_slice(&transmute::<__m256bh, [f32; 8]>(_mm512_cvtneps_pbh(vector)));
+                    } else {
+                        let bits = _mm512_castps_si512(vector);
+                        let is_odd = _mm512_and_si512(_mm512_srli_epi32::<16>(bits), _mm512_set1_epi32(1));
+                        let bits = _mm512_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)), is_odd);
+                        let rounded = _mm512_and_si512(bits, _mm512_set1_epi32(!0xffff));
+                        _mm512_storeu_ps(to[..16].as_mut_ptr(), _mm512_castsi512_ps(rounded));
+                    }
                 };
                 decode(block: &Block, table: &Table) -> [__m512; 2] = {
                     let table = _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast()));

@@ -33,6 +33,7 @@ type __m512i = [u8; 64];
 type __m512bh = [u16; 32];
 type __m256bh = [u16; 16];
 
+const _CMP_LT_OQ: i32 = 0x11;
 const _CMP_GE_OQ: i32 = 0x1d;
 
 /// Declares functions that are `unsafe`, as intrinsics are, and never inlined, which compiles quickly.
@@ -60,6 +61,7 @@ intrinsics! {
 
     _mm512_set1_ps(a: f32) -> __m512 = [a; 16];
     _mm512_set1_epi8(a: i8) -> __m512i = [a as u8; 64];
+    _mm512_set1_epi32(a: i32) -> __m512i = cast([a; 16]);
     _mm512_broadcast_i32x4(a: [u8; 16]) -> __m512i = cast([a; 4]);
     _mm512_broadcast_i64x4(a: [u8; 32]) -> __m512i = cast([a; 2]);
     _mm512_castps_si512(a: __m512) -> __m512i = cast(a);
@@ -73,13 +75,24 @@ intrinsics! {
     _mm512_min_ps(a: __m512, b: __m512) -> __m512 = from_fn(|j| if a[j] < b[j] { a[j] } else { b[j] });
     _mm512_fmadd_ps(a: __m512, b: __m512, c: __m512) -> __m512 = from_fn(|j| a[j].mul_add(b[j], c[j]));
     _mm512_cmp_ps_mask[PREDICATE: i32](a: __m512, b: __m512) -> u16 = {
-        assert_eq!(PREDICATE, _CMP_GE_OQ);
-        (0..16).map(|j| u16::from(a[j] >= b[j]) << j).sum()
+        let holds = |j: usize| match PREDICATE {
+            _CMP_LT_OQ => a[j] < b[j],
+            _CMP_GE_OQ => a[j] >= b[j],
+            _ => unreachable!("the model lacks this comparison"),
+        };
+        (0..16).map(|j| u16::from(holds(j)) << j).sum()
     };
+    _mm512_abs_ps(a: __m512) -> __m512 = a.map(f32::abs);
+    _mm512_maskz_mov_ps(mask: u16, a: __m512) -> __m512 = from_fn(|j| if mask >> j & 1 == 1 { a[j] } else { 0.0 });
 
     _mm512_and_ps(a: __m512, b: __m512) -> __m512 = from_fn(|j| f32::from_bits(a[j].to_bits() & b[j].to_bits()));
     _mm512_and_si512(a: __m512i, b: __m512i) -> __m512i = from_fn(|j| a[j] & b[j]);
     _mm512_slli_epi32[COUNT: u32](a: __m512i) -> __m512i = cast(cast::<_, [u32; 16]>(a).map(|word| word << COUNT));
+    _mm512_srli_epi32[COUNT: u32](a: __m512i) -> __m512i = cast(cast::<_, [u32; 16]>(a).map(|word| word >> COUNT));
+    _mm512_add_epi32(a: __m512i, b: __m512i) -> __m512i = {
+        let [a, b]: [[u32; 16]; 2] = cast([a, b]);
+        cast::<[u32; 16], _>(from_fn(|j| a[j].wrapping_add(b[j])))
+    };
     _mm512_srlv_epi64(a: __m512i, counts: __m512i) -> __m512i = {
         let [a, counts]: [[u64; 8]; 2] = cast([a, counts]);
         cast::<[u64; 8], _>(from_fn(|j| if counts[j] < 64 { a[j] >> counts[j] } else { 0 }))

@@ -1,4 +1,7 @@
 //! Sixteen f32 lanes, which every kernel is written over, and the kernel sets that provide them.
+//!
+//! All sets give the same bits. Each method is one IEEE operation on each lane, or moves bits. Only
+//! [`Lanes::dot`] may fuse a multiply with an add, and [`operand`] says why that changes nothing.
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx2;
@@ -6,6 +9,7 @@ pub(crate) mod avx2;
 pub(crate) mod avx512;
 #[cfg(all(test, target_arch = "x86_64"))]
 pub(crate) mod avx512_model;
+pub(crate) mod operand;
 pub(crate) mod portable;
 mod set;
 
@@ -29,7 +33,7 @@ pub(crate) const TILE_ROWS: usize = 6;
 pub(crate) trait Lanes: Copy + Send + Sync {
     type Vector: Copy;
 
-    /// Whether [`Lanes::dot`] takes two bf16 in each word, instead of one f32.
+    /// Whether [`Lanes::dot`] takes two bf16 in each word, instead of one that is widened to f32.
     const PAIRED: bool = false;
     /// The words that two consecutive matmul inputs take.
     const PAIR_WORDS: usize = if Self::PAIRED { 1 } else { 2 };
@@ -48,8 +52,12 @@ pub(crate) trait Lanes: Copy + Send + Sync {
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// `a × b + c`.
-    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// Adds the products of the [`operand`]s in each word of `a` and `b` to `sums`. Of a pair, the second
+    /// is added first, as `vdpbf16ps` does.
+    fn dot(self, sums: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Rounds 16 values as [`operand::round`] does, and writes them as [`Lanes::dot`] takes them, to the
+    /// first `words(16)` of `to`. A NaN stays one if its low 16 bits are clear, as those of arithmetic are.
+    fn store_inputs(self, to: &mut [f32], vector: Self::Vector);
     /// Gives `b` if either is NaN.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Gives `b` if either is NaN.
@@ -72,16 +80,10 @@ pub(crate) trait Lanes: Copy + Send + Sync {
         vector
     }
 
-    /// Adds the products of the values in each word of `a` and `b` to `sums`.
+    /// `a × b + c`, rounded twice, since some processors cannot fuse it.
     #[inline(always)]
-    fn dot(self, sums: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector {
-        self.mul_add(a, b, sums)
-    }
-
-    /// Writes 16 values as [`Lanes::dot`] takes them, to the first `words(16)` of `to`.
-    #[inline(always)]
-    fn store_inputs(self, to: &mut [f32], vector: Self::Vector) {
-        self.store(&mut to.as_chunks_mut().0[0], vector);
+    fn mul_then_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        self.add(self.mul(a, b), c)
     }
 
     /// The words that an even number of matmul inputs take.
@@ -128,7 +130,7 @@ pub(crate) trait Lanes: Copy + Send + Sync {
         let fraction = self.sub(x, self.sub(rounded, self.splat(ROUNDER)));
         let mut power = self.splat(FIT[0]);
         for coefficient in &FIT[1..] {
-            power = self.mul_add(power, fraction, self.splat(*coefficient));
+            power = self.mul_then_add(power, fraction, self.splat(*coefficient));
         }
         self.mul(power, self.to_exponent(rounded))
     }
@@ -180,6 +182,8 @@ pub(crate) fn prefetch_far<T>(address: *const T) {
 
 #[cfg(test)]
 mod tests {
+    use half::bf16;
+
     use super::*;
 
     fn exp2(kernels: Kernels, x: f32) -> f32 {
@@ -194,6 +198,32 @@ mod tests {
                 assert!(error.abs() < 3e-7, "{kernels:?}: 2^{x} is off by {error}");
             }
         }
+    }
+
+    #[test]
+    fn every_set_rounds_inputs_to_the_nearest_bf16_and_tiny_ones_to_zero() {
+        // Each bf16 with its neighbours and the ties between them, but for NaNs that no arithmetic makes.
+        let lows = [0, 1, 0x7fff, 0x8000, 0x8001, 0xffff];
+        let all = (0..=0xffff_u32).flat_map(|high| lows.map(|low| f32::from_bits(high << 16 | low)));
+        let values: Vec<f32> = all.map(|value| if value.is_nan() { -f32::NAN } else { value }).collect();
+        for kernels in Kernels::under_test() {
+            for line in lines(&values) {
+                let found = with_lanes!(kernels, |lanes| rounded(lanes, line));
+                for (value, found) in line.iter().zip(found) {
+                    let wanted =
+                        if value.abs() < operand::LEAST { bf16::ZERO } else { bf16::from_f32(*value) };
+                    let agrees = found.to_bits() == wanted.to_bits() || found.is_nan() && wanted.is_nan();
+                    assert!(agrees, "{kernels:?}: {value:e} became {found:e}");
+                }
+            }
+        }
+    }
+
+    fn rounded<L: Lanes>(lanes: L, line: &Line) -> [bf16; LANES] {
+        let mut words = [0.0; LANES];
+        lanes.store_inputs(&mut words, lanes.load(line));
+        let halves: [u16; 2 * LANES] = bytemuck::cast(words);
+        std::array::from_fn(|lane| bf16::from_bits(halves[if L::PAIRED { lane } else { 2 * lane + 1 }]))
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use super::{LANES, Lanes, Line, TILE_ROWS};
+use super::{LANES, Lanes, Line, TILE_ROWS, operand};
 use crate::matmul::code::{Block, Table};
 
 #[derive(Clone, Copy, Debug)]
@@ -65,13 +65,19 @@ impl Lanes for Portable {
     }
 
     #[inline(always)]
-    fn mul_add(self, a: Line, b: Line, c: Line) -> Line {
+    fn dot(self, sums: Line, a: Line, b: Line) -> Line {
         // Elsewhere a fused multiply-add may be a library call.
         if cfg!(target_arch = "aarch64") {
-            from_fn(|lane| a[lane].mul_add(b[lane], c[lane]))
+            from_fn(|lane| a[lane].mul_add(b[lane], sums[lane]))
         } else {
-            self.add(self.mul(a, b), c)
+            self.mul_then_add(a, b, sums)
         }
+    }
+
+    #[inline(always)]
+    fn store_inputs(self, to: &mut [f32], vector: Line) {
+        let rounded = map_bits(vector, |word| u32::from(operand::round(f32::from_bits(word))) << 16);
+        to[..LANES].copy_from_slice(&rounded);
     }
 
     #[inline(always)]

@@ -10,7 +10,7 @@ use super::portable::Portable;
 use super::{avx2::Avx2, avx512::Avx512};
 use crate::CpuError;
 
-/// The kernels for one instruction set. Results are bit for bit the same only within a set.
+/// The kernels for one instruction set. All sets give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KernelSet {
     /// `avx512-bf16`: AMD from Zen 4, and Intel from Sapphire Rapids.

@@ -8,6 +8,8 @@ use std::array::from_fn;
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::lanes::operand;
+
 /// The weights in a block: two vectors of sixteen pairs.
 pub(crate) const BLOCK_WEIGHTS: usize = 64;
 
@@ -64,7 +66,7 @@ impl Code {
         for weight in
             weights.chunks(BLOCK_WEIGHTS).step_by((weights.len() / BLOCK_WEIGHTS / RUNS) | 1).flatten()
         {
-            counts[usize::from(weight >> 8) & 127] += 1;
+            counts[usize::from(operand::of_weight(*weight) >> 8) & 127] += 1;
         }
         let (covered, lowest) = counts.windows(8).map(|window| window.iter().sum::<u32>()).zip(0..).max()?;
         let sampled: u32 = counts.iter().sum();

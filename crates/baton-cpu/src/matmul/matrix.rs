@@ -10,7 +10,7 @@ use half::slice::HalfFloatSliceExt;
 use super::code::{BLOCK_WEIGHTS, Block, Code, Patch, Table};
 use super::{BLOCK_INPUTS, UNIT_PANELS};
 use crate::CpuError;
-use crate::lanes::{LANES, Lanes, Line};
+use crate::lanes::{LANES, Lanes, Line, operand};
 use crate::memory::{Arena, Buffer, Parts};
 use crate::scratch::Threads;
 
@@ -166,6 +166,9 @@ fn pack_panel(rows: &[&[u16]; LANES], code: Option<Code>, to: &mut [f32], patche
             for (vector, pair) in vectors.iter_mut().zip(pairs) {
                 vector[lane] = pair;
             }
+        }
+        for weight in cast_slice_mut(&mut vectors) {
+            *weight = operand::of_weight(*weight);
         }
         for (block, weights) in (4 * stretch..).zip(cast_slice::<_, [u16; BLOCK_WEIGHTS]>(&vectors)) {
             match code {

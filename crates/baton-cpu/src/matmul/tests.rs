@@ -5,7 +5,7 @@ use rand::{Rng, SeedableRng};
 
 use super::*;
 use crate::lanes::portable::Portable;
-use crate::lanes::{Kernels, with_lanes};
+use crate::lanes::{Kernels, operand, with_lanes};
 use crate::memory::Arena;
 use crate::scratch::start_threads;
 
@@ -84,7 +84,31 @@ fn products_are_right_and_have_the_same_bits_however_they_are_computed() {
 }
 
 #[test]
-fn every_bit_pattern_survives_packing() {
+fn every_set_gives_the_same_products_even_where_they_would_be_denormal() {
+    let (mut rng, mut threads) = (StdRng::seed_from_u64(4), threads(1));
+    let (outputs, inputs) = (32, 48);
+    for round in 0..200 {
+        let mut values = |count: usize| -> Vec<f32> {
+            let lowest = [-8, -58, -66, -100, -135][rng.random_range(0..5)];
+            (0..count)
+                .map(|_| libm::scalbnf(rng.random_range(-2.0..2.0), lowest + rng.random_range(0..8)))
+                .collect()
+        };
+        let weights: Vec<bf16> = values(outputs * inputs).into_iter().map(bf16::from_f32).collect();
+        let rows = values([1, 7, WIDE_ROWS][round % 3] * inputs);
+        let matrix = pack(&mut threads, &weights, inputs, round % 2 == 0);
+        let mut bits = |kernels| -> Vec<u32> {
+            product(kernels, &mut threads, &matrix, &rows).into_iter().map(f32::to_bits).collect()
+        };
+        let portable = bits(Kernels::Portable(Portable));
+        for kernels in Kernels::under_test() {
+            assert!(bits(kernels) == portable, "{kernels:?}, round {round}");
+        }
+    }
+}
+
+#[test]
+fn every_bit_pattern_survives_packing_but_the_tiniest_become_zero() {
     let (mut threads, inputs) = (threads(2), 4096);
     // The sample that chooses the code takes every 65th block, which leaves room to hide the others.
     let mut values = vec![bf16::ONE; 1024 * inputs];
@@ -97,11 +121,11 @@ fn every_bit_pattern_survives_packing() {
         assert_eq!(matrix.is_coded(), may_code);
         for (output, expected) in values.chunks(inputs).enumerate() {
             matrix.read_row(output, &mut row);
-            assert!(
-                row.iter()
-                    .zip(expected)
-                    .all(|(read, weight)| read.to_bits() == u32::from(weight.to_bits()) << 16)
-            );
+            for (read, weight) in row.iter().zip(expected) {
+                let is_tiny = weight.to_f32().abs() < operand::LEAST;
+                let kept = if is_tiny { bf16::ZERO.copysign(*weight) } else { *weight };
+                assert_eq!(read.to_bits(), u32::from(kept.to_bits()) << 16);
+            }
         }
     }
 }

@@ -58,7 +58,7 @@ pub(super) fn weighted_depth<L: Lanes>(lanes: L, row: &[f32], peak: f32) -> f64 
         for line in stretch {
             // A masked token's weight is zero, and its depth must not be infinite.
             let depth = lanes.min(lanes.sub(lanes.splat(peak), lanes.load(line)), lanes.splat(1e3));
-            sums = lanes.mul_add(weights(lanes, line, peak), depth, sums);
+            sums = lanes.mul_then_add(weights(lanes, line, peak), depth, sums);
         }
         total += f64::from(lanes.total(sums));
     }
