@@ -36,6 +36,16 @@ pub(crate) fn require_within(tolerance: f32, found: &[f32], expected: &[f32], wi
     Ok(largest)
 }
 
+/// A short digest of the bits of `values`, to compare with a recorded one.
+pub fn digest_bits(values: &[f32]) -> String {
+    let bytes: Vec<u8> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+    digest(&bytes)
+}
+
+pub(crate) fn digest(bytes: &[u8]) -> String {
+    blake3::hash(bytes).to_hex()[..16].to_owned()
+}
+
 fn describe(found: &[f32], expected: &[f32], width: usize, index: usize) -> String {
     let (rows, row, column) = (expected.len() / width, index / width, index % width);
     format!("row {row}, column {column} of {rows} × {width} is {:?}, not {:?}", found[index], expected[index])

@@ -20,9 +20,9 @@ mod transfers;
 mod workload;
 
 pub use batches::Baseline;
-pub use compare::{require_close, require_same_bits};
+pub use compare::{digest_bits, require_close, require_same_bits};
 #[cfg(any(test, feature = "conformance"))]
-pub use conformance::{Agreement, Conformance, GoldenCases, GoldenFile, Scenario, digest_bits, mixed_layers};
+pub use conformance::{Agreement, Conformance, GoldenCases, GoldenFile, Scenario, mixed_layers};
 pub use dice::Dice;
 pub use driver::Driver;
 pub use jobs::mixed_jobs;

@@ -1,5 +1,6 @@
-//! The start-up check: a tiny random model on the chosen kernel set, against the portable one.
+//! The start-up check: a tiny random model and the sampler on the chosen kernel set, against golden bits.
 
+use baton_check::{digest_bits, require_same_bits};
 use baton_core::{Capacity, Draw, Drawn, NoiseKey, PageId, TokenId};
 use baton_engine::{DeviceError, Input, Row, Step};
 use baton_model::{Checkpoint, Device, PAGE_TOKENS, Program};
@@ -12,41 +13,87 @@ use crate::{Cpu, CpuDevice, CpuOptions};
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
-/// Steps of these sizes reach every height of tile, and both the direct and the staged kernels.
-const STEPS: [usize; 7] = [1, 2, 3, 4, 5, 6, 19];
-const TOKENS: usize = 40;
-/// Logits have a spread of about 1, and a set may round its matmul inputs to bf16.
+/// The digest of the check's results. It changes with [`NUMERICS_VERSION`](crate::cpu::NUMERICS_VERSION),
+/// or with the check itself.
+const GOLDEN_DIGEST: &str = "f4fef1bfe1ae0422";
+/// Steps of these sizes reach every height of tile, each kernel of the matmul, and a second block of keys.
+const STEPS: [usize; 8] = [1, 2, 3, 4, 5, 6, 19, 232];
+const TOKENS: usize = 272;
+/// How far other rounding may move a logit. They have a spread of about 1.
 const TOLERANCE: f32 = 0.06;
 
-/// Fails unless `kernels` agree with the portable set, and give the same bits however a prompt is cut.
-pub(crate) fn check(kernels: Kernels) -> Result<()> {
-    let expected = Probe::new(Kernels::Portable(Portable))?.logits(&[TOKENS])?;
-    let mut probe = Probe::new(kernels)?;
-    judge(&expected, &probe.logits(&[TOKENS])?, &probe.logits(&STEPS)?)?;
-    let vocab = probe.program.vocab;
-    for (position, row) in expected.chunks_exact(vocab).enumerate().step_by(5) {
-        let noise = NoiseKey::new(0, 0, position as u32);
-        let draw = Draw { temperature: 0.8, top_k: 40, noise, logprobs: Some(3), ..Draw::default() };
-        let tokens =
-            |drawn: Drawn| (drawn.token, drawn.top.iter().map(|entry| entry.token).collect::<Vec<_>>());
-        let drawn =
-            with_lanes!(kernels, |lanes| Sampler::default().draw(lanes, row, vocab, &draw, Vec::new()));
-        if drawn.map(tokens) != Sampler::default().draw(Portable, row, vocab, &draw, Vec::new()).map(tokens) {
-            return Err(DeviceError("the sampler drew another token than the portable one".to_owned()));
-        }
-    }
-    Ok(())
+/// What a sound kernel set computes on this processor.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Bits {
+    /// What every other processor does.
+    Golden,
+    /// The same to within rounding. The digest tells such processors apart.
+    Other { digest: String },
 }
 
-fn judge(expected: &[f32], whole: &[f32], cut: &[f32]) -> Result<()> {
-    for ((expected, whole), cut) in expected.iter().zip(whole).zip(cut) {
-        if !(-TOLERANCE..=TOLERANCE).contains(&(whole - expected)) {
+/// Fails unless `kernels` give the same bits however a prompt is cut, and those are the golden ones or
+/// else close to the portable set's.
+pub(crate) fn check(kernels: Kernels) -> Result<Bits> {
+    let mut probe = Probe::new(kernels)?;
+    let vocab = probe.program.vocab;
+    let logits = probe.logits(&[TOKENS])?;
+    require_same_bits(&probe.logits(&STEPS)?, &logits, vocab)
+        .map_err(|error| DeviceError(format!("cutting a prompt into steps changed its logits: {error}")))?;
+    let draws = draw(kernels, &logits, vocab)?;
+    let digest = digest_results(&logits, &draws);
+    if digest == GOLDEN_DIGEST {
+        return Ok(Bits::Golden);
+    }
+    let portable = Kernels::Portable(Portable);
+    require_close(&logits, &Probe::new(portable)?.logits(&[TOKENS])?)?;
+    if !draws.iter().flat_map(tokens).eq(draw(portable, &logits, vocab)?.iter().flat_map(tokens)) {
+        return Err(DeviceError("the sampler drew another token than the portable one".to_owned()));
+    }
+    Ok(Bits::Other { digest })
+}
+
+/// Draws from some of the rows of `logits`, with settings that reach all of the sampler's arithmetic.
+fn draw(kernels: Kernels, logits: &[f32], vocab: usize) -> Result<Vec<Drawn>> {
+    let (mut sampler, mut draws) = (Sampler::default(), Vec::new());
+    for (position, row) in (0..).zip(logits.chunks_exact(vocab)).step_by(5) {
+        let draw = Draw {
+            temperature: 0.8,
+            top_k: if position % 2 == 0 { 40 } else { 0 },
+            top_p: 0.9,
+            min_p: 0.01,
+            noise: NoiseKey::new(0, 0, position),
+            logprobs: Some(3),
+            certainty: true,
+            ..Draw::default()
+        };
+        let drawn = with_lanes!(kernels, |lanes| sampler.draw(lanes, row, vocab, &draw, Vec::new()));
+        draws.push(drawn.ok_or_else(|| DeviceError("a logit is not finite".to_owned()))?);
+    }
+    Ok(draws)
+}
+
+/// The drawn token, and the likeliest ones.
+fn tokens(drawn: &Drawn) -> impl Iterator<Item = TokenId> {
+    [drawn.token].into_iter().chain(drawn.top.iter().map(|entry| entry.token))
+}
+
+fn digest_results(logits: &[f32], draws: &[Drawn]) -> String {
+    let mut values = logits.to_vec();
+    for drawn in draws {
+        values.extend(tokens(drawn).map(|token| token.0 as f32));
+        values.extend(drawn.logprob);
+        values.extend(drawn.top.iter().map(|entry| entry.logprob));
+        values.extend(drawn.certainty.iter().flat_map(|certainty| [certainty.confidence, certainty.entropy]));
+    }
+    digest_bits(&values)
+}
+
+fn require_close(logits: &[f32], portable: &[f32]) -> Result<()> {
+    for (logit, expected) in logits.iter().zip(portable) {
+        if !(-TOLERANCE..=TOLERANCE).contains(&(logit - expected)) {
             return Err(DeviceError(format!(
-                "a logit is {whole}, where the portable kernels give {expected}"
+                "a logit is {logit}, where the portable kernels give {expected}"
             )));
-        }
-        if whole.to_bits() != cut.to_bits() {
-            return Err(DeviceError(format!("a logit is {whole} in one step, and {cut} in several")));
         }
     }
     Ok(())
@@ -123,22 +170,41 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_kernel_set_passes() {
+    fn every_kernel_set_gives_the_built_in_digest() {
         assert_eq!(STEPS.iter().sum::<usize>(), TOKENS);
         for kernels in Kernels::under_test() {
-            assert_eq!(check(kernels), Ok(()), "{kernels:?}");
+            assert_eq!(check(kernels), Ok(Bits::Golden), "{kernels:?}");
         }
     }
 
     #[test]
-    fn a_wrong_weight_a_nan_or_one_changed_bit_fails() {
+    fn a_wrong_weight_or_a_nan_fails() {
         let mut probe = Probe::new(Kernels::Portable(Portable)).unwrap();
         let right = probe.logits(&[TOKENS]).unwrap();
         let first = VectorId(0);
         probe.device.load_vector(first, &vec![1.0; probe.program[first].length]).unwrap();
         let wrong = probe.logits(&[TOKENS]).unwrap();
-        assert!(judge(&right, &wrong, &wrong).unwrap_err().0.contains("portable"));
-        assert!(judge(&[1.0], &[f32::NAN], &[f32::NAN]).is_err());
-        assert!(judge(&[1.0], &[1.0], &[1.0f32.next_up()]).unwrap_err().0.contains("several"));
+        assert!(require_close(&wrong, &right).unwrap_err().0.contains("portable"));
+        assert!(draw(Kernels::Portable(Portable), &[f32::NAN; 16], 16).is_err());
+    }
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn a_processor_that_adds_in_another_order_gets_a_fingerprint_of_its_own() {
+        use crate::KernelSet;
+        use crate::lanes::avx512_model::{ADDS_EVEN_FIRST, Avx512Model};
+
+        let Some(model) = Avx512Model::detect() else { return };
+        let options = CpuOptions { kernels: KernelSet::Avx512Bf16, ..CpuOptions::default() };
+        let start = || Cpu::checked(options, Kernels::Avx512Bf16Model(model)).unwrap();
+        let usual = start();
+        ADDS_EVEN_FIRST.set(true);
+        let (odd_one, its_twin) = (start(), start());
+        ADDS_EVEN_FIRST.set(false);
+
+        assert_eq!(usual.warning(), None);
+        assert!(odd_one.warning().unwrap().starts_with("the avx512-bf16 kernels round differently"));
+        assert_ne!(odd_one.fingerprint(), usual.fingerprint());
+        assert_eq!(odd_one.fingerprint(), its_twin.fingerprint());
     }
 }

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use baton_engine::DeviceError;
 use baton_model::{Profile, Program};
 
+use crate::check::{Bits, check};
 use crate::device::Share;
 use crate::group::Group;
 use crate::lanes::Kernels;
 use crate::plan::Fusion;
 use crate::stopwatch::Stopwatch;
-use crate::{CpuDevice, CpuError, KernelSet, check};
+use crate::{CpuDevice, CpuError, KernelSet};
 
 /// Rises with every change to a kernel, the sampler or a model's program that can change a bit of a result.
 pub(crate) const NUMERICS_VERSION: u32 = 2;
@@ -42,17 +43,23 @@ impl Default for CpuOptions {
 pub struct Cpu {
     options: CpuOptions,
     kernels: Kernels,
+    /// What the start-up check found.
+    bits: Bits,
     pub(crate) fusion: Fusion,
     group: Arc<Group>,
     profile: Profile,
 }
 
 impl Cpu {
-    /// Checks the options, and checks the kernel set against the portable one on a tiny model.
+    /// Checks the options, and checks the kernel set against golden bits on a tiny model.
     pub fn new(options: CpuOptions) -> Result<Self, CpuError> {
-        let kernels = options.kernels.kernels()?;
-        check::check(kernels).map_err(|fault| CpuError::Check { set: options.kernels, fault: fault.0 })?;
-        Self::with_kernels(options, kernels)
+        Self::checked(options, options.kernels.kernels()?)
+    }
+
+    pub(crate) fn checked(options: CpuOptions, kernels: Kernels) -> Result<Self, CpuError> {
+        let bits =
+            check(kernels).map_err(|fault| CpuError::Check { set: options.kernels, fault: fault.0 })?;
+        Ok(Self { bits, ..Self::with_kernels(options, kernels)? })
     }
 
     pub(crate) fn with_kernels(options: CpuOptions, kernels: Kernels) -> Result<Self, CpuError> {
@@ -62,6 +69,7 @@ impl Cpu {
             _ => Ok(Self {
                 options,
                 kernels,
+                bits: Bits::Golden,
                 fusion: Fusion::On,
                 group: Group::new(options.ranks)?,
                 profile: Profile::default(),
@@ -95,9 +103,23 @@ impl Cpu {
         if ranks == 1 { description } else { format!("{description}, {ranks} ranks") }
     }
 
-    /// All that decides this device's bits, for the worker's fingerprint. The thread count does not.
+    /// All that decides this device's bits, for the worker's fingerprint. Threads and ranks do not, nor does
+    /// a kernel set that gave the golden bits.
     pub fn fingerprint(&self) -> String {
-        let CpuOptions { ranks, kernels, .. } = self.options;
-        format!("cpu/{}/{kernels}/ranks-{ranks}/kernels-{NUMERICS_VERSION}", std::env::consts::ARCH)
+        match &self.bits {
+            Bits::Golden => format!("cpu/{NUMERICS_VERSION}"),
+            Bits::Other { digest } => format!("cpu/{NUMERICS_VERSION}/{}/{digest}", self.options.kernels),
+        }
+    }
+
+    /// What to tell the operator if the kernel set did not give the golden bits.
+    pub fn warning(&self) -> Option<String> {
+        (self.bits != Bits::Golden).then(|| {
+            format!(
+                "the {} kernels round differently on this processor than on others, so they get a fingerprint \
+                 of their own, and a hand-off to another processor may change tokens; try another --cpu-kernels",
+                self.options.kernels
+            )
+        })
     }
 }

@@ -260,13 +260,15 @@ fn the_pool_holds_its_tokens_in_every_cache_group() {
 }
 
 #[test]
-fn the_fingerprint_names_what_decides_bits_and_nothing_else() {
+fn the_fingerprint_names_neither_threads_nor_ranks_nor_the_kernel_set() {
     let cpu = |threads, ranks| {
         Cpu::new(CpuOptions { threads, ranks, kernels: KernelSet::Portable, memory: 1 << 30 })
     };
     let [one, two, split] = [(1, 1), (2, 1), (8, 2)].map(|(threads, ranks)| cpu(threads, ranks).unwrap());
-    assert_eq!(one.fingerprint(), two.fingerprint());
-    assert_ne!(one.fingerprint(), split.fingerprint());
+    let best = Cpu::new(CpuOptions::default()).unwrap();
+    for other in [&two, &split, &best] {
+        assert_eq!(other.fingerprint(), one.fingerprint());
+    }
     assert_eq!([two.description(), split.description()], ["cpu portable x2", "cpu portable x8, 2 ranks"]);
     assert_eq!(cpu(0, 1).err().unwrap().to_string(), "the number of threads is 0; it must be at least 1");
 }

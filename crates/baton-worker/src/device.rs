@@ -71,6 +71,9 @@ fn start_cpu(config: &WorkerConfig, checkpoint: &Checkpoint, ranks: usize) -> Re
         memory: usable_memory()
             .map_or(all.memory, |bytes| (bytes as usize / parts).saturating_sub(host_bytes)),
     })?;
+    if let Some(warning) = cpu.warning() {
+        tracing::warn!("{warning}");
+    }
     let (description, numerics) = (cpu.description(), Some(cpu.fingerprint()));
     let executor =
         ModelExecutor::start(checkpoint, ranks, config.kv_tokens.map(usize::from), move |program| {

@@ -4,6 +4,10 @@
 //! fingerprint. Resume tokens hold both, so what goes into them is spelled out here and outlives any rename.
 
 use baton_core::{OutputFormat, ReasoningFormat, ToolFormat};
+use baton_sampling::DECODING_VERSION;
+
+/// How every device stores keys and values.
+const KV_ENCODING: &str = "bf16";
 
 /// The revision of a checkpoint that is served with format overrides or with custom logit processors.
 pub(crate) fn customized_revision(checkpoint: &str, format: OutputFormat, processors: &[&str]) -> String {
@@ -22,7 +26,13 @@ pub(crate) fn customized_revision(checkpoint: &str, format: OutputFormat, proces
     digest(&[&[checkpoint, &format!("{reasoning} {tools}")], processors].concat())
 }
 
-pub(crate) fn digest(parts: &[&str]) -> String {
+/// `numerics` is all of the device that decides its bits. The release is left out: golden tests see to it
+/// that a version here rises whenever a result moves.
+pub(crate) fn fingerprint(revision: &str, numerics: &str) -> String {
+    digest(&[revision, KV_ENCODING, numerics, &DECODING_VERSION.to_string()])[..16].into()
+}
+
+fn digest(parts: &[&str]) -> String {
     let mut hasher = blake3::Hasher::new();
     for part in parts {
         hasher.update(&(part.len() as u64).to_le_bytes()).update(part.as_bytes());

@@ -61,17 +61,13 @@ pub(crate) fn load(config: &WorkerConfig, processors: Vec<NamedProcessor>) -> Re
         engine =
             warm_up(config.stuck_seconds, executor.aborter(), || engine.with_draft_model(executor, limits))?;
     }
-    let ranks = config.tensor_parallel.get();
-    let fingerprint = |numerics: String| {
-        identity::digest(&[&card.revision, &numerics, &ranks.to_string(), env!("CARGO_PKG_VERSION")])[..16]
-            .into()
-    };
+    let fingerprint = numerics.map(|numerics| identity::fingerprint(&card.revision, &numerics));
     let hello = Hello {
         instance: rand::random(),
         card: card.clone(),
-        fingerprint: numerics.map(fingerprint).unwrap_or_default(),
+        fingerprint: fingerprint.unwrap_or_default(),
         device: description,
-        tensor_parallel: ranks as u32,
+        tensor_parallel: config.tensor_parallel.get() as u32,
         capacity: engine.capacity(),
         window_pages: engine.window_pages(),
         cache_groups: engine.cache_kinds(),

@@ -13,7 +13,8 @@ use baton_fixtures::{self as fixtures, TINY_MODELS};
 use baton_model::Window;
 
 use super::{Conformance, Scenario};
-use crate::{Dice, Outcome, ensure};
+use crate::compare::digest;
+use crate::{Dice, Outcome, digest_bits, ensure};
 
 const REWRITE: &str = "BATON_REWRITE_GOLDEN";
 /// How many of a sequence's last blocks run one to a step.
@@ -85,16 +86,6 @@ impl Conformance<'_> {
         let last = logprobs.last().ok_or("the scenario has no tokens")?;
         Ok(format!("logits {}, log-probs {}, last {last:?}", digest_bits(&logits), digest_bits(&logprobs)))
     }
-}
-
-/// A short digest of the bits of `values`, for a golden case.
-pub fn digest_bits(values: &[f32]) -> String {
-    let bytes: Vec<u8> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
-    digest(&bytes)
-}
-
-fn digest(bytes: &[u8]) -> String {
-    blake3::hash(bytes).to_hex()[..16].to_owned()
 }
 
 /// A file of results, and the version that the code which gives them is at.

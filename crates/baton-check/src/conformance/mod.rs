@@ -15,7 +15,7 @@ use baton_engine::{DeviceError, Executor};
 use baton_model::{AttentionShape, Checkpoint, Window};
 
 pub use self::accuracy::Agreement;
-pub use self::golden::{GoldenCases, GoldenFile, digest_bits};
+pub use self::golden::{GoldenCases, GoldenFile};
 use crate::driver::State;
 use crate::{Dice, Driver, Outcome};
 

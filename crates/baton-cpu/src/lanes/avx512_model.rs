@@ -2,11 +2,17 @@
 #![allow(non_camel_case_types, reason = "the types stand in for those of std::arch")]
 
 use std::array::from_fn;
+use std::cell::Cell;
 
 use bytemuck::cast;
 
 use super::avx2::Avx2;
 use super::avx512::avx512_lanes;
+
+thread_local! {
+    /// Makes this thread play a processor whose `vdpbf16ps` adds a pair's products in the other order.
+    pub(crate) static ADDS_EVEN_FIRST: Cell<bool> = const { Cell::new(false) };
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512Model<const BF16: bool>(());
@@ -106,8 +112,8 @@ intrinsics! {
     // Two fused multiply-adds, the odd element first. Denormals count as zero, going in and coming out.
     _mm512_dpbf16_ps(sums: __m512, a: __m512bh, b: __m512bh) -> __m512 = {
         let (mut sums, [a, b]): (_, [[u32; 16]; 2]) = (sums, cast([a, b]));
-        for j in 0..16 {
-            for shift in [0, 16] {
+        for shift in if ADDS_EVEN_FIRST.get() { [16, 0] } else { [0, 16] } {
+            for j in 0..16 {
                 let element = |pair: u32| flush(f32::from_bits((pair << shift) & 0xffff_0000));
                 sums[j] = flush(element(a[j]).mul_add(element(b[j]), flush(sums[j])));
             }

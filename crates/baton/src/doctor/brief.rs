@@ -31,7 +31,9 @@ pub(super) fn kernel_sets() -> Vec<Finding> {
     let check = |kernels: KernelSet| {
         let default = if kernels == KernelSet::best() { " (the default)" } else { "" };
         let checked = Cpu::new(CpuOptions { kernels, ..CpuOptions::default() });
-        Finding::new(format!("kernels {kernels}{default}"), checked.map(|_| "ok".into()))
+        let outcome =
+            checked.map(|cpu| cpu.warning().map_or("ok".into(), |warning| format!("ok, but {warning}")));
+        Finding::new(format!("kernels {kernels}{default}"), outcome)
     };
     KernelSet::supported().map(check).collect()
 }

@@ -96,7 +96,7 @@ async fn a_trained_model_sorts_digits_in_fewer_passes_than_tokens() {
 }
 
 /// Every strategy and block length, from prompts that share prefixes.
-fn jobs() -> Vec<core::JobSpec> {
+pub(crate) fn jobs() -> Vec<core::JobSpec> {
     use core::Remasking::*;
     let job =
         |length: u32, choices: usize, max_tokens, (block_length, denoising_steps, remasking), temperature| {

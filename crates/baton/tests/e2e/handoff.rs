@@ -124,6 +124,32 @@ async fn streams_are_the_same_through_kill_stop_term_drain_and_resume() {
 }
 
 #[tokio::test]
+#[cfg(target_arch = "x86_64")]
+async fn streams_are_the_same_from_one_rank_on_avx2_to_three_on_portable() {
+    let (model, _turn) = real_model().await;
+    let first = Server::worker(model, &["--cpu-kernels=avx2"]).await;
+    let second = Server::worker(model, &["--cpu-kernels=portable", "--tensor-parallel=3"]).await;
+    let router = Server::router(&[&first, &second], &[]).await;
+    drain(&router, &second, false).await;
+    let requests = requests();
+    let replies = requests.iter().map(async |request| router.complete(request.clone()).await.unwrap());
+    let expected = futures::future::join_all(replies).await;
+
+    let mut calls = open_all(&router, &requests).await;
+    // Paused, the first cannot finish the streams while the second comes back.
+    first.signal(Signal::STOP);
+    drain(&router, &second, true).await;
+    first.signal(Signal::KILL);
+    for (call, expected) in calls.iter_mut().zip(expected) {
+        let summary = call.finish().await;
+        assert_eq!(summary.handoffs, 1);
+        assert_eq!(call.choices, expected.choices);
+        assert_ne!(summary.fingerprint, "");
+        assert_eq!(summary.fingerprint, expected.summary.unwrap().fingerprint);
+    }
+}
+
+#[tokio::test]
 async fn a_stream_waits_for_its_only_worker_to_come_back() {
     let (router, mut worker) = pair(&tiny("llama"), &[]).await;
     let request = GenerateRequest { ignore_eos: true, ..ask("Hi", 3000) };
