@@ -40,9 +40,10 @@ fn embedding(dice: &mut Dice, matrix: &Matrix) -> Vec<bf16> {
     sizes.map(|size: f32| bf16::from_f32(dice.choose(&[-size, size]))).collect()
 }
 
-/// Whole multiples of a power of two, which make outputs about twice as large as inputs.
+/// Whole multiples of a power of two, which make outputs one to two times as large as inputs. Larger queries
+/// and keys would make attention so sharp that rounding them to bf16 looks like a fault.
 fn linear(dice: &mut Dice, matrix: &Matrix) -> Vec<bf16> {
-    let unit = 0.5f32.powi(1 + matrix.inputs.ilog2() as i32 / 2);
+    let unit = 0.5f32.powi(2 + matrix.inputs.ilog2() as i32 / 2);
     (0..matrix.size()).map(|_| bf16::from_f32((dice.below(17) as f32 - 8.0) * unit)).collect()
 }
 
