@@ -44,6 +44,7 @@ impl Scheduler {
             expected_hit,
             follows: None,
             lacks_memory: false,
+            has_preempted: false,
         };
         let rank = waiter.rank();
         self.waiting.insert(self.waiting.partition_point(|other| other.rank() >= rank), waiter);
@@ -67,7 +68,8 @@ impl Scheduler {
             let sequence = &waiter.sequence;
             let room = self.room_for(sequence, held);
             let would_copy = !sequence.has_output() && sequence.prompt_copy_bytes() > 0;
-            let is_held_back = would_copy && has_many_idle_copies
+            // If the copy of the runner that it preempted held it back, that one would start and be preempted forever.
+            let is_held_back = would_copy && has_many_idle_copies && !waiter.has_preempted
                 || lacking.is_some_and(|lacking| !self.may_pass(sequence, lacking));
             if is_held_back || matches!(room, Room::Lacking) {
                 if !is_held_back {
@@ -88,6 +90,7 @@ impl Scheduler {
             if producer.is_some() {
                 index += 1;
             } else if matches!(room, Room::AfterPreemption) {
+                waiter.has_preempted = true;
                 self.preempt_largest(|class| class < priority);
                 held = self.held_bytes();
             } else if self.pool.available() >= need.available
@@ -96,7 +99,9 @@ impl Scheduler {
                 let waiter = self.waiting.remove(index).expect("the waiter was just read");
                 held.add(&waiter.sequence);
                 self.start(slot, waiter.sequence, &need);
-            } else if self.make_room(priority, &need) {
+            } else if self.preemption_helps(priority, &need) {
+                self.waiting[index].has_preempted = true;
+                self.preempt_lowest();
                 held = self.held_bytes();
             } else {
                 return;
@@ -208,8 +213,8 @@ impl Scheduler {
         });
     }
 
-    /// Preempts one runner of a lower class, if the waiter needs that and such runners can free enough.
-    fn make_room(&mut self, priority: Priority, need: &Need) -> bool {
+    /// Whether a waiter needs a runner of a lower class to be preempted, and such runners can free enough.
+    fn preemption_helps(&self, priority: Priority, need: &Need) -> bool {
         let has_slot = self.running.len() < self.capacity.slots as usize;
         if has_slot && self.available_soon() >= need.available {
             return false;
@@ -217,11 +222,7 @@ impl Scheduler {
         let lower = || self.runners().filter(|(_, runner)| runner.sequence.priority < priority);
         let theirs = lower().flat_map(|(_, runner)| runner.tables.held()).chain(self.leftover_pages());
         let freed = self.pool.freed_by(theirs);
-        let helps = lower().next().is_some() && self.pool.available() + freed >= need.available;
-        if helps {
-            self.preempt_lowest();
-        }
-        helps
+        lower().next().is_some() && self.pool.available() + freed >= need.available
     }
 
     /// A runner is not waiting, so the lowest of a class is the shortest, which loses the least work.

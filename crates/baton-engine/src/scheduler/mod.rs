@@ -80,6 +80,8 @@ struct Waiter {
     follows: Option<(SlotId, SequenceId)>,
     /// Whether it lacks host memory, which lets much smaller waiters pass it.
     lacks_memory: bool,
+    /// Whether a runner was preempted for it. Its pages may come free only a step later.
+    has_preempted: bool,
 }
 
 /// What a runner gave up while a queued step still names it.

@@ -88,12 +88,16 @@ fn choices_compute_their_prompt_once_and_copy_its_last_page_in_every_group() {
 #[test]
 fn a_chunk_that_borrows_the_rest_of_the_pool_preempts_nobody() {
     let config = EngineConfig { prefill_tokens: NonZeroUsize::new(56), ..EngineConfig::default() };
-    let mut run = Run::with_groups(FIVE_TO_ONE, 280, 8, config);
-    let streams = run.add(job(20..40, Standard, generate(2, 40, None)));
-    run.await_result(streams);
-    run.add(job(100..700, Standard, generate(1, 1, None)));
-    run.finish_and_check();
-    assert_eq!(run.engine.load().preemptions, 0);
+    // In one of these, the streams need new pages while the first chunk is on the device.
+    for delay in 0..4 {
+        let mut run = Run::with_groups(FIVE_TO_ONE, 250, 8, config.clone());
+        let streams = run.add(job(20..40, Standard, generate(2, 40, None)));
+        run.await_result(streams);
+        (0..4 + delay).for_each(|_| run.step());
+        run.add(job(100..700, Standard, generate(1, 1, None)));
+        run.finish_and_check();
+        assert_eq!(run.engine.load().preemptions, 0, "after {delay} steps");
+    }
 }
 
 #[test]

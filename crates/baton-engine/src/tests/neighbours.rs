@@ -194,3 +194,21 @@ proptest! {
         run.finish_and_check();
     }
 }
+
+#[test]
+fn a_choice_is_not_held_back_by_the_prompt_copy_of_the_one_that_it_preempted() {
+    let second_choice = |given: &[TokenId]| {
+        let mut task = generate(2, 4, None);
+        let Task::Generate(generation) = &mut task else { panic!() };
+        generation.choices = vec![None, Some(given.to_vec())];
+        task
+    };
+    // The pool holds only one of them, and the first one's copy alone is too many idle copies.
+    let mut run =
+        Run::new(14, 4, EngineConfig { prefill_tokens: std::num::NonZeroUsize::new(3), ..within(400) });
+    run.add(job(20..60, Priority::Batch, second_choice(&[TokenId(1)])));
+    run.step();
+    run.add(job(100..120, Priority::Interactive, second_choice(&[])));
+    run.finish_and_check();
+    assert_eq!(run.engine.load().preemptions, 1);
+}
