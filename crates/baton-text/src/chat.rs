@@ -283,8 +283,8 @@ fn message_json((index, message): (usize, &Message)) -> Result<Json> {
 }
 
 fn tool_json((index, tool): (usize, &ToolDefinition)) -> Result<Json> {
-    let mut function = json!({ "name": tool.name });
-    set_unless_empty(&mut function, "description", &tool.description);
+    // A request cannot tell an empty description from none, and many templates fail without one.
+    let mut function = json!({ "name": tool.name, "description": tool.description });
     function["parameters"] = match tool.parameters.trim() {
         "" => json!({ "type": "object", "properties": {} }),
         schema => json_object(&format!("chat.tools[{index}].parameters"), schema)?.into(),

@@ -1,4 +1,4 @@
-//! What `tokenizer_config.json`, `special_tokens_map.json` and `chat_template.jinja` say.
+//! What `tokenizer_config.json`, `special_tokens_map.json` and the template files say.
 
 use baton_core::{Result, TextFiles};
 use serde_json::{Map, Value};
@@ -43,6 +43,8 @@ impl Config {
                 ));
             }
         };
+        let tool_file = text_file(files, "additional_chat_templates/tool_use.jinja")?;
+        let tool_template = tool_file.map(str::to_owned).or(tool_template);
         let add_bos_token = settings.get("add_bos_token") == Some(&Value::Bool(true));
         Ok(Self { named_tokens, add_bos_token, default_template, tool_template })
     }

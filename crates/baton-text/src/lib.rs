@@ -32,8 +32,8 @@ pub struct TextModel {
 }
 
 impl TextModel {
-    /// Reads `tokenizer.json` and, where present, `tokenizer_config.json`, `special_tokens_map.json` and
-    /// `chat_template.jinja`, which overrides the config's template.
+    /// Reads `tokenizer.json` and, where present, `tokenizer_config.json`, `special_tokens_map.json`,
+    /// `chat_template.jinja` and `additional_chat_templates/tool_use.jinja`, which override the config's templates.
     pub fn new(files: &TextFiles) -> Result<Self> {
         let config = Config::read(files)?;
         let tokenizer = Tokenizer::new(files, &config)?;

@@ -386,6 +386,8 @@ fn eos_and_defaults_come_from_both_configs() {
     let defaults = |model| open_fixture(model).defaults();
     let none = ModelDefaults::default();
     assert_eq!(defaults("llama"), none);
+    let likeliest_only = Variant::of("llama3").with_keys(files::GENERATION_CONFIG, json!({"top_p": 0}));
+    assert_eq!(likeliest_only.open().defaults().top_p, Some(f32::MIN_POSITIVE));
     assert_eq!(defaults("llama3"), ModelDefaults { temperature: Some(0.6), top_p: Some(0.9), ..none });
     assert_eq!(
         defaults("mistral"),

@@ -25,10 +25,12 @@ pub(crate) fn defaults(keys: &Keys) -> Result<ModelDefaults, ModelError> {
     let temperature = keys.checked("temperature", |t: f32| t.is_finite() && t >= 0.0, "at least 0")?;
     // Both 0 and -1 are in use for "keep every token".
     let top_k = keys.checked("top_k", |k: i32| k >= -1, "at least 0")?;
+    let top_p = keys.checked("top_p", |p: f32| (0.0..=1.0).contains(&p), "from 0 to 1")?;
     Ok(ModelDefaults {
         temperature: if keys.get("do_sample")? == Some(false) { Some(0.0) } else { temperature },
         top_k: top_k.map(|k| k.max(0) as u32),
-        top_p: keys.checked("top_p", |p: f32| p > 0.0 && p <= 1.0, "above 0 and at most 1")?,
+        // With 0, transformers keeps only the likeliest token. So does the least value that a request may have.
+        top_p: top_p.map(|p| p.max(f32::MIN_POSITIVE)),
         min_p: keys.checked("min_p", |p: f32| (0.0..=1.0).contains(&p), "from 0 to 1")?,
         repetition_penalty: keys.positive("repetition_penalty")?.map(|penalty| penalty as f32),
         max_new_tokens: keys.checked("max_new_tokens", |count: u32| count > 0, "at least 1")?,

@@ -11,8 +11,13 @@ use crate::checkpoint::table::{Header, TensorTable};
 use crate::config::Config;
 use crate::{ModelError, ModelOptions, files};
 
-const OPTIONAL_FILES: [&str; 4] =
-    [files::GENERATION_CONFIG, files::TOKENIZER_CONFIG, files::SPECIAL_TOKENS, files::CHAT_TEMPLATE];
+const OPTIONAL_FILES: [&str; 5] = [
+    files::GENERATION_CONFIG,
+    files::TOKENIZER_CONFIG,
+    files::SPECIAL_TOKENS,
+    files::CHAT_TEMPLATE,
+    files::TOOL_TEMPLATE,
+];
 /// Several times the header of any dense model's file.
 const HEADER_BYTES: u64 = 512 << 10;
 

@@ -5,12 +5,9 @@ use std::fmt::Write as _;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, State, Value};
 
-use super::python::float_repr;
+use super::printing::float_repr;
+use super::{MAX_DEPTH, MAX_INDENT};
 use crate::marks::{self, MARK};
-
-/// Deeper than any JSON that a caller can send; a namespace that holds itself is deeper still.
-const MAX_DEPTH: usize = 200;
-const MAX_INDENT: usize = 64;
 
 pub(super) fn tojson(
     state: &mut State,

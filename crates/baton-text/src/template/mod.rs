@@ -1,7 +1,9 @@
 //! Jinja, set up as transformers sets it up.
 
 mod json;
+mod printing;
 mod python;
+mod source;
 
 use std::sync::Arc;
 
@@ -13,6 +15,10 @@ use crate::model_fault;
 
 /// Instructions that one rendering may run. Published templates take a few hundred for each message.
 const FUEL: u64 = 20_000_000;
+
+/// Deeper than any JSON that a caller can send; a namespace that holds itself is deeper still.
+const MAX_DEPTH: usize = 200;
+const MAX_INDENT: usize = 64;
 
 const NAME: &str = "chat_template";
 
@@ -44,9 +50,7 @@ impl Template {
         });
         python::install(&mut environment, controls);
 
-        // Jinja reads every kind of line ending as a line feed.
-        let source = without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
-        environment.add_template_owned(NAME, source).map_err(broken)?;
+        environment.add_template_owned(NAME, source::adapted(source)).map_err(broken)?;
         Ok(Self(environment))
     }
 
@@ -92,19 +96,4 @@ pub(crate) fn clock(unix_seconds: i64) -> Value {
             .and_then(|time| jiff::fmt::strtime::format(format, time))
             .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
     })
-}
-
-/// `{% generation %}` only labels text for training. A `with` block has the same scope and whitespace.
-fn without_generation_tags(source: &str) -> String {
-    let rename = |piece: &str| {
-        let (tag, rest) = piece.split_once("%}")?;
-        let name = tag.trim_matches(|c: char| c.is_whitespace() || c == '-' || c == '+');
-        matches!(name, "generation" | "endgeneration")
-            .then(|| tag.replace("generation", "with") + "%}" + rest)
-    };
-    source
-        .split("{%")
-        .map(|piece| rename(piece).unwrap_or_else(|| piece.to_owned()))
-        .collect::<Vec<_>>()
-        .join("{%")
 }

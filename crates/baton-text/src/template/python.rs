@@ -2,11 +2,17 @@
 
 use std::sync::Arc;
 
-use minijinja::value::{ValueKind, from_args};
+use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs, from_args};
 use minijinja::{Environment, Error, ErrorKind, Output, State, Value};
 use minijinja_contrib::pycompat;
 
+use super::MAX_INDENT;
+use super::printing::to_text;
 use crate::marks::{self, Controls, MARK};
+
+/// Where Python's `splitlines` splits.
+const LINE_ENDS: [char; 10] =
+    ['\n', '\r', '\u{b}', '\u{c}', '\u{1c}', '\u{1d}', '\u{1e}', '\u{85}', '\u{2028}', '\u{2029}'];
 
 pub(super) fn install(environment: &mut Environment<'static>, controls: &Arc<Controls>) {
     let shared = Arc::clone(controls);
@@ -19,36 +25,91 @@ pub(super) fn install(environment: &mut Environment<'static>, controls: &Arc<Con
         move |state: &mut State, text: Value, old: Value, new: Value, count: Option<Value>| {
             let args: Vec<Value> =
                 [old.to_string().into(), new.to_string().into()].into_iter().chain(count).collect();
-            method(&shared, state, &text.to_string().into(), "replace", &args)
+            let text = to_text(state, &text)?;
+            method(&shared, state, &text, "replace", &args)
         },
     );
-    environment
-        .add_filter("trim", |text: Value, chars: Option<&str>| strip(&text.to_string(), "strip", chars));
+    environment.add_filter("trim", |state: &State, text: Value, chars: Option<&str>| {
+        to_text(state, &text).map(|text| strip(text.as_str().unwrap_or_default(), "strip", chars))
+    });
     environment.add_test("iterable", is_collection);
     environment.add_test("sequence", is_collection);
+    environment.add_filter("string", |state: &State, value: Value| to_text(state, &value));
+    environment.add_filter("format", format);
+    environment.add_filter("indent", indent);
+    environment.add_filter("join", join);
     environment.set_formatter(|output: &mut Output, state: &mut State, value: &Value| {
-        match f64::try_from(value.clone()) {
-            Ok(float) if value.is_number() && !value.is_integer() => {
-                Ok(output.write_str(&float_repr(float))?)
-            }
-            _ => minijinja::escape_formatter(output, state, value),
-        }
+        let text = to_text(state, value)?;
+        minijinja::escape_formatter(output, state, &text)
     });
+}
+
+/// minijinja's `format`, with lists and objects printed as Python prints them.
+fn format(state: &mut State, args: Rest<ValueOrKwargs>) -> Result<Value, Error> {
+    let mut args = args.into_values();
+    for arg in args.iter_mut().filter(|arg| is_collection(arg) && !arg.is_kwargs()) {
+        *arg = to_text(state, arg)?;
+    }
+    let (pattern, values): (&Value, Rest<ValueOrKwargs>) = from_args(&args)?;
+    minijinja::filters::format(state, pattern, values)
+}
+
+/// Jinja's `indent`, which keeps a final line feed and also takes a string as its width.
+fn indent(state: &State, text: &str, args: Rest<ValueOrKwargs>) -> Result<String, Error> {
+    let args = args.into_values();
+    let (width, first, blank, named): (Option<Value>, Option<Value>, Option<Value>, Kwargs) =
+        from_args(&args)?;
+    let prefix = match width.or(named.get("width")?) {
+        Some(width) if width.kind() == ValueKind::String => width.to_string(),
+        Some(width) => " ".repeat(width.as_usize().unwrap_or(0).min(16 * MAX_INDENT)),
+        None => "    ".into(),
+    };
+    let indents_first = first.or(named.get("first")?).is_some_and(|flag| flag.is_true());
+    let indents_blank = blank.or(named.get("blank")?).is_some_and(|flag| flag.is_true());
+    named.assert_all_used()?;
+
+    let mut indented = String::new();
+    for (index, line) in
+        (text.to_owned() + "\n").replace("\r\n", "\n").split_terminator(LINE_ENDS).enumerate()
+    {
+        state.consume_fuel(1 + (prefix.len() + line.len()) as u64 / 64)?;
+        if index > 0 {
+            indented.push('\n');
+        }
+        let is_indented = if index == 0 { indents_first } else { indents_blank || !line.is_empty() };
+        if is_indented {
+            indented.push_str(&prefix);
+        }
+        indented.push_str(line);
+    }
+    Ok(indented)
+}
+
+/// Jinja's `join`, with each item printed as Python prints it.
+fn join(state: &mut State, items: Value, args: Rest<ValueOrKwargs>) -> Result<String, Error> {
+    let args = args.into_values();
+    let (separator, attribute, named): (Option<Value>, Option<Value>, Kwargs) = from_args(&args)?;
+    let separator = separator.or(named.get("d")?).unwrap_or_default().to_string();
+    let items = match attribute.or(named.get("attribute")?) {
+        Some(attribute) => {
+            state.apply_filter("map", &[items, Kwargs::from_iter([("attribute", attribute)]).into()])?
+        }
+        None => items,
+    };
+    named.assert_all_used()?;
+
+    let mut texts = Vec::new();
+    for item in items.try_iter()? {
+        let text = to_text(state, &item)?.to_string();
+        state.consume_fuel(1 + (separator.len() + text.len()) as u64 / 64)?;
+        texts.push(text);
+    }
+    Ok(texts.join(&separator))
 }
 
 fn is_collection(value: &Value) -> bool {
     use ValueKind::{Iterable, Map, Seq, String, Undefined};
     matches!(value.kind(), String | Seq | Map | Iterable | Undefined)
-}
-
-/// Python's `repr` of a float.
-pub(super) fn float_repr(float: f64) -> String {
-    // Rust's debug form turns to an exponent at the same sizes, but writes it without a sign or padding.
-    let text = format!("{float:?}");
-    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
-        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
-        None => text,
-    }
 }
 
 fn method(

@@ -1,10 +1,13 @@
-//! The tokenizer and template files, which this crate only finds and passes on.
+//! The tokenizer and template files, which this crate finds and passes on.
+
+mod added_tokens;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 
 use baton_core::TextFiles;
-use serde::de::IgnoredAny;
-use serde_json::{Map, json};
+use serde_json::{Map, Value, json};
 
 use crate::{ModelError, ModelOptions, files};
 
@@ -22,6 +25,7 @@ pub(super) fn read(folder: &Path, options: &ModelOptions, vocab: usize) -> Resul
     };
     if let Some(path) = &options.chat_template {
         text.insert(files::CHAT_TEMPLATE.to_owned(), read_own_template(path)?.into_bytes());
+        text.remove(files::TOOL_TEMPLATE);
     }
     Ok(text)
 }
@@ -44,15 +48,30 @@ fn read_own_template(path: &Path) -> Result<String, ModelError> {
 
 fn read_published(folder: &Path) -> Result<TextFiles, ModelError> {
     let mut text = TextFiles::new();
-    for name in [files::TOKENIZER, files::TOKENIZER_CONFIG, files::SPECIAL_TOKENS, files::CHAT_TEMPLATE] {
+    let mut config = Map::new();
+    for name in [files::SPECIAL_TOKENS, files::TOKENIZER_CONFIG, files::CHAT_TEMPLATE, files::TOOL_TEMPLATE] {
         let path = folder.join(name);
         let Some(contents) = files::read_optional_text(&path)? else { continue };
-        // Only here is the path known that an error should name.
         if name.ends_with(".json") {
-            files::parse_json::<IgnoredAny>(&path, &contents)?;
+            let keys: Map<String, Value> = files::parse_json(&path, &contents)?;
+            // As in transformers, a config that lists its added tokens takes the older file's place.
+            if keys.contains_key("added_tokens_decoder") {
+                config.clear();
+            }
+            config.extend(keys.into_iter().filter(|(_, value)| !value.is_null()));
         }
         text.insert(name.to_owned(), contents.into_bytes());
     }
+
+    let path = folder.join(files::TOKENIZER);
+    let published = files::read_text(&path)?;
+    let merged = added_tokens::merge(&published, &config).or_else(|error| {
+        // If the tokenizer is sound, the fault is the config's.
+        files::parse_json::<added_tokens::Tokenizer>(&path, &published)?;
+        let problem = format!("has an added_tokens_decoder that is not valid ({error}); correct it");
+        Err(ModelError::file(&folder.join(files::TOKENIZER_CONFIG), problem))
+    })?;
+    text.insert(files::TOKENIZER.to_owned(), merged.unwrap_or(published).into_bytes());
     Ok(text)
 }
 

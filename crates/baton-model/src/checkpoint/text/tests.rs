@@ -1,0 +1,71 @@
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::*;
+
+/// The text files of the `qwen` test tokenizer, with the top-level keys of each changed file replaced.
+fn read_with(changes: &[(&str, Value)]) -> TextFiles {
+    let folder = TempDir::new().unwrap();
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/text/qwen");
+    for name in [files::TOKENIZER, files::TOKENIZER_CONFIG] {
+        std::fs::copy(source.join(name), folder.path().join(name)).unwrap();
+    }
+    for (name, keys) in changes {
+        let path = folder.path().join(name);
+        let text = std::fs::read_to_string(&path).unwrap_or_else(|_| "{}".into());
+        let mut all: Map<String, Value> = serde_json::from_str(&text).unwrap();
+        all.extend(keys.as_object().unwrap().clone());
+        std::fs::write(path, Value::from(all).to_string()).unwrap();
+    }
+    read(folder.path(), &ModelOptions::default(), 512).unwrap()
+}
+
+fn encode(files: &TextFiles, text: &str) -> Vec<u32> {
+    let tokenizer = tokenizers::Tokenizer::from_bytes(&files[files::TOKENIZER]).unwrap();
+    tokenizer.encode(text, false).unwrap().get_ids().to_vec()
+}
+
+/// The ids are those that transformers gives for the same files.
+#[test]
+fn tokens_that_only_the_configs_name_are_added() {
+    let decoder = |tokens: Value| (files::TOKENIZER_CONFIG, json!({ "added_tokens_decoder": tokens }));
+    let none_added = (files::TOKENIZER, json!({"added_tokens": []}));
+    let start = json!({"1": {"content": "<|im_start|>", "special": true}});
+    let stripping = json!({"1": {"content": "<|im_start|>", "special": true, "rstrip": true}});
+    let out_of_order = json!({"1000": {"content": "<y>"}, "999": {"content": "<x>"}});
+    let listed = (files::TOKENIZER_CONFIG, json!({"additional_special_tokens": ["<x>"]}));
+    let named = (files::SPECIAL_TOKENS, json!({"mask_token": {"content": "<x>"}}));
+    for (changes, text, expected) in [
+        (vec![none_added, decoder(start)], "<|im_start|>a", vec![1, 67]),
+        (vec![decoder(stripping)], "<|im_start|> a", vec![1, 67]),
+        (vec![decoder(out_of_order)], "<x><y>", vec![442, 443]),
+        (vec![listed], "<x>", vec![442]),
+        (vec![named], "<x>", vec![442]),
+    ] {
+        assert_eq!(encode(&read_with(&changes), text), expected, "{changes:?}");
+    }
+}
+
+#[test]
+fn a_tokenizer_that_agrees_with_its_config_is_passed_on_as_it_is() {
+    let start = json!({"added_tokens_decoder": {"1": {"content": "<|im_start|>", "special": true}}});
+    let published =
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/text/qwen/tokenizer.json");
+    assert!(
+        read_with(&[(files::TOKENIZER_CONFIG, start)])[files::TOKENIZER] == std::fs::read(published).unwrap()
+    );
+}
+
+#[test]
+fn the_template_for_tools_is_read_unless_a_flag_replaces_the_models() {
+    let folder = TempDir::new().unwrap();
+    std::fs::create_dir(folder.path().join("additional_chat_templates")).unwrap();
+    for name in [files::TOKENIZER, files::TOOL_TEMPLATE, "mine.jinja"] {
+        std::fs::write(folder.path().join(name), "{}").unwrap();
+    }
+    let has_it = |chat_template| {
+        let options = ModelOptions { chat_template, ..ModelOptions::default() };
+        read(folder.path(), &options, 512).unwrap().contains_key(files::TOOL_TEMPLATE)
+    };
+    assert!(has_it(None) && !has_it(Some(folder.path().join("mine.jinja"))));
+}
