@@ -97,6 +97,10 @@ pub enum ReasoningFormat {
     ThinkTags,
     /// Harmony's analysis channel.
     Harmony,
+    /// `[THINK]…[/THINK]`.
+    Mistral,
+    /// Gemma 4's thought channel.
+    Gemma4,
 }
 
 /// How a model writes tool calls.
@@ -114,4 +118,34 @@ pub enum ToolFormat {
     Mistral,
     /// A Harmony message with a recipient.
     Harmony,
+    /// `<|tool_call|>` and a JSON list, as in Granite 3.
+    Granite,
+    /// A JSON list between `<|tool_call|>` and `<|/tool_call|>`, as in Phi-4-mini.
+    Phi4,
+    /// A JSON list between `TOOLCALL` tags, as in Nemotron Nano 2.
+    Nemotron,
+    /// `<function=f>` and `<parameter=a>`, as in Qwen3-Coder, Qwen3.5 and Nemotron 3.
+    Qwen3Coder,
+    /// `<arg_key>` and `<arg_value>`, as in GLM-4.5 and later.
+    Glm,
+    /// `<invoke>` and `<parameter>`, as in MiniMax-M2.
+    Minimax,
+    /// A name and fenced JSON, as in DeepSeek-V3 and R1.
+    DeepseekV3,
+    /// A name and JSON, as in DeepSeek-V3.1.
+    DeepseekV31,
+    /// DSML, as in DeepSeek-V3.2.
+    DeepseekV32,
+    /// DSML with another outer tag, as in DeepSeek-V4.
+    DeepseekV4,
+    /// `functions.f:0` and JSON, as in Kimi K2.
+    Kimi,
+    /// `call:f{a:1}`, as in Gemma 4.
+    Gemma4,
+    /// Python calls between `function_calls` tags, as in OLMo 3.
+    Olmo3,
+    /// A Python list of calls between tags, as in LFM2.
+    Lfm2,
+    /// A bare Python list of calls.
+    Pythonic,
 }

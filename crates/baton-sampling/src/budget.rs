@@ -1,7 +1,7 @@
 //! Closes reasoning that has used up its `thinking_budget`.
 
-use baton_core::TokenId;
-use baton_text::{Output, Phase, Tag, Tokenizer};
+use baton_core::{OutputFormat, TokenId};
+use baton_text::{Output, Phase, ReasoningTags, Tag, Tokenizer};
 
 /// The most tokens, its closing tag included, by which reasoning may overrun.
 const GRACE: u32 = 64;
@@ -40,11 +40,11 @@ impl Budget {
     }
 
     /// What ends reasoning. In Harmony it opens the answer too, unless that would rule out a call or a grammar does it.
-    pub(crate) fn closing(is_harmony: bool, opens_answer: bool) -> Vec<&'static str> {
+    pub(crate) fn closing(format: OutputFormat, opens_answer: bool) -> Vec<&'static str> {
         let [end, start, channel, message] =
-            [Tag::End, Tag::Start, Tag::Channel, Tag::Message].map(Tag::spelling);
-        match (is_harmony, opens_answer) {
-            (false, _) => vec![Tag::ThinkEnd.spelling()],
+            [Tag::END, Tag::START, Tag::CHANNEL, Tag::MESSAGE].map(Tag::spelling);
+        match (Tag::is_harmony(format), opens_answer) {
+            (false, _) => ReasoningTags::of(format).map(|tags| tags.close.spelling()).into_iter().collect(),
             (true, false) => vec![end],
             (true, true) => vec![end, start, "assistant", channel, "final", message],
         }

@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use baton_core::{
-    Draw, Ending, Error, Generation, LogitEdit, MaskTask, NoiseKey, Reason, ReasoningFormat, Result, Rules,
-    Sampling, TokenId,
+    Draw, Ending, Error, Generation, LogitEdit, MaskTask, NoiseKey, Reason, Result, Rules, Sampling, TokenId,
 };
-use baton_text::{Delta, Output, Phase, Tag};
+use baton_text::{Delta, Output, Phase, ReasoningTags, Tag};
 
 use crate::budget::Budget;
 use crate::grammar::{Guide, Mask};
@@ -43,8 +42,8 @@ impl Choice {
         let Model { text, card, vocab_size, .. } = &*rulebook.model;
         let token = |tag: Tag| tag.token(text.tokenizer()).filter(|token| token.0 < *vocab_size);
         let is_harmony = Tag::is_harmony(card.format);
-        let thinks = card.format.reasoning == ReasoningFormat::ThinkTags;
-        let closing = || Budget::closing(is_harmony, generation.tools.is_none() && plan.grammar.is_none());
+        let think_tags = ReasoningTags::of(card.format).into_iter().flat_map(ReasoningTags::pair);
+        let closing = || Budget::closing(card.format, generation.tools.is_none() && plan.grammar.is_none());
         Ok(Self {
             model: Arc::clone(&rulebook.model),
             generation: Arc::clone(generation),
@@ -57,13 +56,9 @@ impl Choice {
             processors: Processors::start(&rulebook.processors, &job.prompt, index)?,
             guide: plan.grammar.as_ref().map(|grammar| Guide::new(grammar, plan.choices)),
             budget: generation.thinking_budget.map(|limit| Budget::new(limit, &closing(), text.tokenizer())),
-            call_token: if is_harmony { Some(Tag::Call) } else { Tag::opening_call(card.format.tools) }
+            call_token: if is_harmony { Some(Tag::CALL) } else { Tag::opening_call(card.format.tools) }
                 .and_then(token),
-            think_tokens: [Tag::Think, Tag::ThinkEnd]
-                .into_iter()
-                .filter(|_| thinks)
-                .filter_map(token)
-                .collect(),
+            think_tokens: think_tags.filter_map(token).collect(),
         })
     }
 

@@ -4,9 +4,9 @@ use serde_json::Value;
 use crate::support::{FAMILIES, Request, Walk, prepare, run_mask_task, running};
 
 /// Schemas, each with a check of a value that is written out by hand.
-type Checked = (&'static str, fn(&Value) -> bool);
+pub(crate) type Checked = (&'static str, fn(&Value) -> bool);
 
-const PERSON: Checked = (
+pub(crate) const PERSON: Checked = (
     r#"{"type": "object", "required": ["name", "age"], "additionalProperties": false, "properties": {
         "name": {"type": "string", "minLength": 1, "maxLength": 4},
         "age": {"type": "integer", "minimum": 18, "exclusiveMaximum": 100},
@@ -20,7 +20,7 @@ const PERSON: Checked = (
     },
 );
 
-const CHAIN: Checked = (
+pub(crate) const CHAIN: Checked = (
     r##"{"properties": {"next": {"anyOf": [{"type": "null"}, {"$ref": "#"}]}, "code": {"$ref": "#/$defs/code"}},
         "required": ["next", "code"], "additionalProperties": false, "type": "object",
         "$defs": {"code": {"type": "string", "pattern": "^[A-C]{2}$"}}}"##,
@@ -56,7 +56,7 @@ fn finished(request: &Request, count: u64, ending: Ending) -> Vec<Walk> {
     walks
 }
 
-fn is_valid(json: &str, (_, check): Checked) -> bool {
+pub(crate) fn is_valid(json: &str, (_, check): Checked) -> bool {
     match serde_json::from_str(json) {
         Ok(value) => check(&value),
         Err(error) => error.to_string().starts_with("number out of range"),

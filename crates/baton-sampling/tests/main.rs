@@ -1,6 +1,8 @@
 //! Tests of `baton-sampling`, through its public interface.
 
 #[cfg(test)]
+mod calls;
+#[cfg(test)]
 mod draws;
 #[cfg(test)]
 mod endings;

@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use baton_core::{
     Draw, Ending, Generation, Job, JobSpec, ModelCard, PageHash, Priority, Result, Rules, Stopping, Task,
-    TokenId, Tool, ToolChoice, ToolUse,
+    TextFiles, TokenId, Tool, ToolChoice, ToolUse,
 };
 use baton_sampling::{Rulebook, Start};
 use baton_text::{Chat, Delta, Message, OutputPlan, TextModel};
@@ -17,12 +17,16 @@ pub(crate) const EOS: TokenId = TokenId(2);
 /// More than any of the tokenizers has.
 pub(crate) const VOCAB_SIZE: u32 = 512;
 
-fn load(family: &str) -> Arc<TextModel> {
+fn files(family: &str) -> TextFiles {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/text").join(family);
     let names = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"];
     let files =
         names.into_iter().filter_map(|name| Some((name.into(), std::fs::read(folder.join(name)).ok()?)));
-    TextModel::new(&files.collect()).unwrap().into()
+    files.collect()
+}
+
+fn load(family: &str) -> Arc<TextModel> {
+    TextModel::new(&files(family)).unwrap().into()
 }
 
 /// A model and a request to it.
@@ -54,6 +58,20 @@ impl Request {
             generation: Generation { choices: vec![Some(Vec::new())], stopping, ..Generation::default() },
             text,
         }
+    }
+
+    /// A request to the `llama3` model, whose tokenizer has gained these special tokens.
+    pub(crate) fn with_special_tokens<'a>(spellings: impl IntoIterator<Item = &'a str>) -> Self {
+        let mut files = files("llama3");
+        let mut tokenizer: serde_json::Value = serde_json::from_slice(&files["tokenizer.json"]).unwrap();
+        let added = tokenizer["added_tokens"].as_array_mut().unwrap();
+        for spelling in spellings {
+            let mut token = added[0].clone();
+            token["content"] = spelling.into();
+            added.push(token);
+        }
+        files.insert("tokenizer.json".into(), tokenizer.to_string().into());
+        Self { text: TextModel::new(&files).unwrap().into(), ..Self::new("llama3") }
     }
 
     pub(crate) fn with(mut self, change: impl FnOnce(&mut Generation)) -> Self {

@@ -10,7 +10,7 @@ use serde_json::{Map, Value as Json, json};
 
 use crate::marks::{Controls, MARK, unmark};
 use crate::template::{self, Template};
-use crate::{Tag, TextModel, history};
+use crate::{ReasoningTags, Tag, TextModel, history};
 
 /// Added to a message that is to be continued, to find its end in the template's output.
 const CONTINUE_HERE: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
@@ -134,7 +134,8 @@ impl TextModel {
         // A think tag in a user's message opens nothing.
         let template_opens = || {
             let text = conversation.render(kept..end).unwrap_or_default();
-            text.trim_end().strip_suffix(Tag::Think.spelling()).is_some_and(|before| !before.ends_with(MARK))
+            let before = ReasoningTags::of(format).and_then(|tags| tags.strip_opening(&text));
+            before.is_some_and(|before| !before.ends_with(MARK))
         };
         let reasoning_open = self.leaves_reasoning_open(&tokens, format)
             && (chat.continue_final_message || Tag::is_harmony(format) || template_opens());

@@ -7,6 +7,7 @@ mod format;
 mod history;
 mod marks;
 mod output;
+mod schema;
 mod template;
 mod tokenizer;
 mod utf8;
@@ -15,8 +16,9 @@ mod vocabulary;
 use baton_core::{Error, OutputFormat, Reason, Result, TextFiles};
 
 pub use chat::{Chat, ChatPrompt, Message, ToolCall, ToolDefinition};
-pub use format::{Tag, end_tokens};
+pub use format::{Arguments, CallForm, PairForm, Pieces, ReasoningTags, Tag, end_tokens};
 pub use output::{Delta, Output, OutputPlan, Phase, ToolCallDelta};
+pub use schema::{PlainString, has_only_keywords, referenced};
 pub use tokenizer::Tokenizer;
 
 use config::Config;

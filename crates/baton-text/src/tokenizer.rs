@@ -3,6 +3,7 @@
 mod slices;
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use baton_core::{Error, Reason, Result, TextFiles, TokenId};
@@ -91,6 +92,14 @@ impl Tokenizer {
     /// Whether output leaves this token out, unless asked to keep special tokens.
     pub fn is_special(&self, token: TokenId) -> bool {
         self.vocabulary.is_special(token)
+    }
+
+    /// The first special token that `text` spells, and where.
+    pub fn find_special(&self, text: &str) -> Option<(Range<usize>, TokenId)> {
+        self.controls.find(text).find_map(|(at, spelling)| {
+            let token = self.token(spelling).filter(|&token| self.is_special(token))?;
+            Some((at..at + spelling.len(), token))
+        })
     }
 
     /// Tokenizes a raw prompt, in which control tokens may be spelled out.
@@ -226,7 +235,7 @@ impl Tokenizer {
 /// Whether an added token that is not special steers the model all the same, as Qwen's `<tool_call>` does.
 /// Some tokenizers also add HTML tags and runs of spaces, which are ordinary text.
 fn is_plain_control(spelling: &str, template: &str) -> bool {
-    let tags = [Tag::Think, Tag::ThinkEnd, Tag::ToolCall, Tag::ToolCallEnd, Tag::ToolCalls];
+    let tags = [Tag::THINK, Tag::THINK_END, Tag::TOOL_CALL, Tag::TOOL_CALL_END, Tag::TOOL_CALLS];
     spelling.starts_with("<|")
         || tags.map(Tag::spelling).contains(&spelling)
         || spelling.starts_with(['<', '[']) && spelling.ends_with(['>', ']']) && template.contains(spelling)

@@ -1,11 +1,15 @@
 //! Tests of `baton-text`, through its public interface.
 
 #[cfg(test)]
+mod calls;
+#[cfg(test)]
 mod history;
 #[cfg(test)]
 mod output;
 #[cfg(test)]
 mod properties;
+#[cfg(test)]
+mod published;
 #[cfg(test)]
 mod support;
 #[cfg(test)]

@@ -21,13 +21,13 @@ fn stops() -> impl Strategy<Value = Vec<String>> {
 }
 
 /// Adds a delta to those before it, as a caller would.
-fn join(whole: &mut Delta, delta: Delta) {
+pub(crate) fn join(whole: &mut Delta, delta: Delta) {
     whole.text += &delta.text;
     whole.reasoning += &delta.reasoning;
     for piece in delta.tool_calls {
         match whole.tool_calls.get_mut(piece.index as usize) {
             Some(call) if piece.id.is_empty() && piece.name.is_empty() => call.arguments += &piece.arguments,
-            None if piece.id.len() == 9 && !piece.name.is_empty() => whole.tool_calls.push(piece),
+            None if !piece.id.is_empty() && !piece.name.is_empty() => whole.tool_calls.push(piece),
             _ => panic!("only a call's first piece has an id and a name: {piece:?}"),
         }
     }

@@ -46,6 +46,7 @@ pub(crate) fn ask(content: &str) -> Chat {
 }
 
 /// A request to one model, from which outputs start.
+#[derive(Clone)]
 pub(crate) struct Request {
     pub(crate) model: &'static Arc<TextModel>,
     pub(crate) format: OutputFormat,

@@ -9,7 +9,7 @@ fn render(model: &TextModel, chat: &Chat) -> baton_core::Result<ChatPrompt> {
     model.chat(chat, model.detected_format())
 }
 
-fn chat_of(case: &Value) -> Chat {
+pub(crate) fn chat_of(case: &Value) -> Chat {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let list = |value: &Value| value.as_array().cloned().unwrap_or_default().into_iter();
     let call = |call: Value| ToolCall {
@@ -201,6 +201,14 @@ fn a_bad_conversation_is_refused_by_name() {
         let error = render(&with_template("qwen", template), &chat).unwrap_err();
         assert!(error.reason == Reason::InvalidRequest && error.message.contains(expected), "{error:?}");
     }
+}
+
+#[test]
+fn a_request_with_tools_takes_the_template_file_for_them() {
+    let model = with_file("qwen", "additional_chat_templates/tool_use.jinja", "{{ tools is none }}").unwrap();
+    let tools = vec![ToolDefinition { name: "f".into(), ..Default::default() }];
+    assert_eq!(render(&model, &Chat { tools, ..ask("Hi") }).unwrap().text, "False");
+    assert!(render(&model, &ask("Hi")).unwrap().text.starts_with("<|im_start|>"));
 }
 
 #[test]

@@ -9,12 +9,26 @@ use baton_sampling::DECODING_VERSION;
 /// How every device stores keys and values.
 const KV_ENCODING: &str = "bf16";
 
-/// The revision of a checkpoint that is served with format overrides or with custom logit processors.
+/// Whether the first release knew this format. It read any later one wrongly, so a model that has one must not
+/// share its revision with that release's workers.
+pub(crate) fn is_original(format: OutputFormat) -> bool {
+    use {ReasoningFormat as Reasoning, ToolFormat as Tools};
+    matches!(format.reasoning, Reasoning::None | Reasoning::ThinkTags | Reasoning::Harmony)
+        && matches!(
+            format.tools,
+            Tools::None | Tools::Hermes | Tools::Llama3 | Tools::Mistral | Tools::Harmony
+        )
+}
+
+/// The revision of a checkpoint that is served with format overrides, with a format that is not original, or
+/// with custom logit processors.
 pub(crate) fn customized_revision(checkpoint: &str, format: OutputFormat, processors: &[&str]) -> String {
     let reasoning = match format.reasoning {
         ReasoningFormat::None => "None",
         ReasoningFormat::ThinkTags => "ThinkTags",
         ReasoningFormat::Harmony => "Harmony",
+        ReasoningFormat::Mistral => "Mistral",
+        ReasoningFormat::Gemma4 => "Gemma4",
     };
     let tools = match format.tools {
         ToolFormat::None => "None",
@@ -22,6 +36,21 @@ pub(crate) fn customized_revision(checkpoint: &str, format: OutputFormat, proces
         ToolFormat::Llama3 => "Llama3",
         ToolFormat::Mistral => "Mistral",
         ToolFormat::Harmony => "Harmony",
+        ToolFormat::Granite => "Granite",
+        ToolFormat::Phi4 => "Phi4",
+        ToolFormat::Nemotron => "Nemotron",
+        ToolFormat::Qwen3Coder => "Qwen3Coder",
+        ToolFormat::Glm => "Glm",
+        ToolFormat::Minimax => "Minimax",
+        ToolFormat::DeepseekV3 => "DeepseekV3",
+        ToolFormat::DeepseekV31 => "DeepseekV31",
+        ToolFormat::DeepseekV32 => "DeepseekV32",
+        ToolFormat::DeepseekV4 => "DeepseekV4",
+        ToolFormat::Kimi => "Kimi",
+        ToolFormat::Gemma4 => "Gemma4",
+        ToolFormat::Olmo3 => "Olmo3",
+        ToolFormat::Lfm2 => "Lfm2",
+        ToolFormat::Pythonic => "Pythonic",
     };
     digest(&[&[checkpoint, &format!("{reasoning} {tools}")], processors].concat())
 }

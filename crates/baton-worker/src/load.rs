@@ -102,7 +102,7 @@ fn card(
 
     // Overrides and processors change the tokens, so a generation must not move to a worker without them.
     let mut revision = checkpoint.revision()?.to_owned();
-    if format != detected || !processors.is_empty() {
+    if format != detected || !identity::is_original(format) || !processors.is_empty() {
         let names: Vec<&str> = processors.iter().map(|(name, _)| name.as_str()).collect();
         revision = identity::customized_revision(&revision, format, &names);
     }

@@ -92,18 +92,6 @@ impl TryFrom<wire::Update> for Update {
 
 impl From<ModelCard> for wire::ModelCard {
     fn from(card: ModelCard) -> Self {
-        let reasoning = match card.format.reasoning {
-            ReasoningFormat::None => wire::ReasoningFormat::Unspecified,
-            ReasoningFormat::ThinkTags => wire::ReasoningFormat::ThinkTags,
-            ReasoningFormat::Harmony => wire::ReasoningFormat::Harmony,
-        };
-        let tools = match card.format.tools {
-            ToolFormat::None => wire::ToolFormat::Unspecified,
-            ToolFormat::Hermes => wire::ToolFormat::Hermes,
-            ToolFormat::Llama3 => wire::ToolFormat::Llama3,
-            ToolFormat::Mistral => wire::ToolFormat::Mistral,
-            ToolFormat::Harmony => wire::ToolFormat::Harmony,
-        };
         Self {
             name: card.name,
             architecture: card.architecture,
@@ -112,8 +100,8 @@ impl From<ModelCard> for wire::ModelCard {
             vocab_size: card.vocab_size,
             eos: numbers(&card.eos),
             defaults: Some(card.defaults.into()),
-            reasoning_format: reasoning.into(),
-            tool_format: tools.into(),
+            reasoning_format: wire::ReasoningFormat::from(card.format.reasoning).into(),
+            tool_format: wire::ToolFormat::from(card.format.tools).into(),
             diffusion: card.diffusion.map(Into::into),
         }
     }
@@ -123,18 +111,9 @@ impl TryFrom<wire::ModelCard> for ModelCard {
     type Error = Error;
 
     fn try_from(card: wire::ModelCard) -> Result<Self> {
-        let reasoning = match required(card.reasoning_format.try_into().ok(), "reasoning_format")? {
-            wire::ReasoningFormat::Unspecified => ReasoningFormat::None,
-            wire::ReasoningFormat::ThinkTags => ReasoningFormat::ThinkTags,
-            wire::ReasoningFormat::Harmony => ReasoningFormat::Harmony,
-        };
-        let tools = match required(card.tool_format.try_into().ok(), "tool_format")? {
-            wire::ToolFormat::Unspecified => ToolFormat::None,
-            wire::ToolFormat::Hermes => ToolFormat::Hermes,
-            wire::ToolFormat::Llama3 => ToolFormat::Llama3,
-            wire::ToolFormat::Mistral => ToolFormat::Mistral,
-            wire::ToolFormat::Harmony => ToolFormat::Harmony,
-        };
+        let reasoning: wire::ReasoningFormat =
+            required(card.reasoning_format.try_into().ok(), "reasoning_format")?;
+        let tools: wire::ToolFormat = required(card.tool_format.try_into().ok(), "tool_format")?;
         Ok(Self {
             name: card.name,
             architecture: card.architecture,
@@ -143,7 +122,7 @@ impl TryFrom<wire::ModelCard> for ModelCard {
             vocab_size: card.vocab_size,
             eos: tokens(card.eos),
             defaults: card.defaults.unwrap_or_default().into(),
-            format: OutputFormat { reasoning, tools },
+            format: OutputFormat { reasoning: reasoning.into(), tools: tools.into() },
             diffusion: card.diffusion.map(Into::into),
         })
     }
@@ -234,6 +213,37 @@ impl From<wire::StepCost> for StepCost {
         let wire::StepCost { per_step, per_token, per_output, per_context, per_pair, window, narrow } = cost;
         let wide = AttentionCost { per_context, per_pair, window };
         Self { per_step, per_token, per_output, wide, narrow: narrow.map(Into::into) }
+    }
+}
+
+/// Converts a format both ways. Its values have the same names on the wire, where `None` is unspecified.
+macro_rules! mirror_format {
+    ($format:ident { $($value:ident),* }) => {
+        impl From<$format> for wire::$format {
+            fn from(format: $format) -> Self {
+                match format {
+                    $format::None => Self::Unspecified,
+                    $($format::$value => Self::$value,)*
+                }
+            }
+        }
+
+        impl From<wire::$format> for $format {
+            fn from(format: wire::$format) -> Self {
+                match format {
+                    wire::$format::Unspecified => Self::None,
+                    $(wire::$format::$value => Self::$value,)*
+                }
+            }
+        }
+    };
+}
+
+mirror_format! { ReasoningFormat { ThinkTags, Harmony, Mistral, Gemma4 } }
+mirror_format! {
+    ToolFormat {
+        Hermes, Llama3, Mistral, Harmony, Granite, Phi4, Nemotron, Qwen3Coder, Glm, Minimax, DeepseekV3,
+        DeepseekV31, DeepseekV32, DeepseekV4, Kimi, Gemma4, Olmo3, Lfm2, Pythonic
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use baton_core::{MaskTask, Result, TokenId};
-use baton_text::{Output, Phase, Tag};
+use baton_text::{Output, Phase, ReasoningTags};
 
 use super::cursor::Cursor;
 use super::quota::Quota;
@@ -21,11 +21,13 @@ impl Guide {
     /// The guide of one of a request's `choices`.
     pub(crate) fn new(grammar: &Arc<Grammar>, choices: usize) -> Self {
         let model = &grammar.compiler.model;
+        let tags = ReasoningTags::of(model.card.format);
+        let think_token = tags.and_then(|tags| tags.open.token(model.text.tokenizer()));
         Self {
             compiler: Arc::clone(&grammar.compiler),
             cursor: Cursor::new(Arc::clone(grammar), Quota { choices }),
             waits: grammar.waits_for_reasoning,
-            think_token: Tag::Think.token(model.text.tokenizer()).filter(|token| token.0 < model.vocab_size),
+            think_token: think_token.filter(|token| token.0 < model.vocab_size),
         }
     }
 
@@ -66,9 +68,11 @@ impl Guide {
 
     /// The tokens that would finish a half-written `</think>` and go on into text that the grammar has not seen.
     pub(crate) fn tokens_past_reasoning(&self, output: &Output) -> impl Iterator<Item = TokenId> {
-        let written = output.partial_tag().len();
-        let rest = &Tag::ThinkEnd.spelling().as_bytes()[written..];
-        let candidates = if written > 0 { self.compiler.straddling.as_slice() } else { &[] };
+        let written = output.partial_tag();
+        let tags = ReasoningTags::of(self.compiler.model.card.format).filter(|_| !written.is_empty());
+        let rest = tags.and_then(|tags| tags.close.spelling().strip_prefix(written));
+        let candidates = if rest.is_some() { self.compiler.straddling.as_slice() } else { &[] };
+        let rest = rest.unwrap_or_default().as_bytes();
         let tokenizer = self.compiler.model.text.tokenizer();
         let runs_past = move |token: &TokenId| {
             tokenizer.token_bytes(*token).strip_prefix(rest).is_some_and(|more| !more.is_empty())

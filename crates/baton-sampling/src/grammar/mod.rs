@@ -1,8 +1,10 @@
 //! Compiles grammars with llguidance, and follows them.
 
 mod cache;
+mod calls;
 mod cursor;
 mod guide;
+mod lark;
 mod mask;
 mod parser;
 mod quota;
@@ -11,7 +13,7 @@ mod source;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use baton_core::{Error, Generation, MAX_CHOICES, Reason, Result, TokenId};
-use baton_text::{Phase, Tag};
+use baton_text::{Phase, ReasoningTags, Tag};
 use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
@@ -55,7 +57,7 @@ pub(crate) struct Grammar {
 struct Compiler {
     model: Arc<Model>,
     factory: ParserFactory,
-    /// The tokens that have more bytes after a `>`, and so can run past the end of a tag.
+    /// The tokens that have more bytes after a `>` or `]`, and so can run past the end of a tag.
     straddling: Vec<TokenId>,
 }
 
@@ -112,7 +114,9 @@ impl Compiler {
     fn new(model: &Arc<Model>) -> Result<Self> {
         let tokenizer = model.text.tokenizer();
         let tokens = || (0..model.vocab_size).map(TokenId);
-        let think_tokens = [Tag::Think, Tag::ThinkEnd].map(|tag| tag.token(tokenizer));
+        let tags = ReasoningTags::of(model.card.format);
+        let think_tokens =
+            tags.map_or([Tag::THINK, Tag::THINK_END], ReasoningTags::pair).map(|tag| tag.token(tokenizer));
         let mut table: Vec<Vec<u8>> = tokens()
             .map(|token| {
                 // A grammar takes these only where it names them, never as the text that they spell.
@@ -133,8 +137,9 @@ impl Compiler {
         })?;
         factory.quiet().limits_mut().verbose_errors = false;
 
-        let straddles =
-            |token: &TokenId| tokenizer.token_bytes(*token).iter().rev().skip(1).any(|&byte| byte == b'>');
+        let straddles = |token: &TokenId| {
+            tokenizer.token_bytes(*token).iter().rev().skip(1).any(|byte| b">]".contains(byte))
+        };
         Ok(Self { model: Arc::clone(model), factory, straddling: tokens().filter(straddles).collect() })
     }
 

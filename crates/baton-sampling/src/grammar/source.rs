@@ -1,20 +1,24 @@
 //! Writes the grammar of a request: its constraint, or the calls that it requires.
 
-use baton_core::{Constraint, Error, Generation, ReasoningFormat, Result, Tool, ToolChoice, ToolFormat};
-use baton_text::{Phase, Tag, Tokenizer};
+use baton_core::{Constraint, Error, Generation, Result, Tool, ToolChoice, ToolFormat};
+use baton_text::{CallForm, Phase, ReasoningTags, Tag, Tokenizer};
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use serde_json::{Map, Value, json};
 
+use super::calls;
+use super::lark::{self, text};
 use crate::Model;
 
 /// Room for a new line and its indentation. Without a bound, greedy decoding can write whitespace for ever.
 const JSON_WHITESPACE: &str = r"[\x20\t\r\n]{1,20}";
 
+/// One of the caller's grammars, with the field that it came from.
+pub(super) type Part = (String, GrammarWithLexer);
+
 pub(super) struct Source {
     /// Lark that puts the model's own tags around the parts, which it knows as `@part0`, `@part1` and so on.
     frame: Option<String>,
-    /// The caller's grammars, each with the field that it came from.
-    parts: Vec<(String, GrammarWithLexer)>,
+    parts: Vec<Part>,
     pub(super) waits_for_reasoning: bool,
 }
 
@@ -29,7 +33,7 @@ impl Source {
         }
         let writer = Writer(model.text.tokenizer());
         let is_harmony = Tag::is_harmony(format);
-        let thinks = !is_harmony && format.reasoning == ReasoningFormat::ThinkTags;
+        let think_tags = ReasoningTags::of(format);
         let required = generation.tools.as_ref().filter(|tools| tools.choice != ToolChoice::Auto);
         Ok(Some(match (&generation.constraint, required) {
             (None, None) => return Ok(None),
@@ -40,23 +44,23 @@ impl Source {
             }
             (Some(constraint), None) => {
                 let writes = |tag| writer.is_named_in(constraint, tag);
-                let needs_frame = is_harmony && !writes(Tag::Channel) && !writes(Tag::Message);
+                let needs_frame = is_harmony && !writes(Tag::CHANNEL) && !writes(Tag::MESSAGE);
                 Self {
                     frame: needs_frame.then(|| writer.harmony_answer(opening)).flatten(),
                     parts: vec![constraint_part(constraint)?],
-                    waits_for_reasoning: thinks && !writes(Tag::Think) && !writes(Tag::ThinkEnd),
+                    waits_for_reasoning: think_tags.is_some_and(|tags| !tags.pair().into_iter().any(writes)),
                 }
             }
             (None, Some(tool_use)) => {
                 let tools: Vec<&Tool> = tool_use.required().collect();
                 let is_one = tool_use.single_call || tool_use.choice != ToolChoice::Required;
-                let frame = if is_harmony {
-                    writer.harmony_call(&tools, opening)?
-                } else {
-                    writer.calls(format.tools, &tools, is_one)
+                let whole_schemas = || tools.iter().copied().map(tool_part).collect::<Result<Vec<_>>>();
+                let (frame, parts) = match CallForm::of(format.tools) {
+                    _ if is_harmony => (writer.harmony_call(&tools, opening)?, whole_schemas()?),
+                    Some(form) => calls::grammar(form, &tools, is_one, writer.0)?,
+                    None => (writer.calls(format.tools, &tools, is_one), whole_schemas()?),
                 };
-                let parts = tools.into_iter().map(tool_part).collect::<Result<_>>()?;
-                Self { frame: Some(frame), parts, waits_for_reasoning: thinks }
+                Self { frame: Some(frame), parts, waits_for_reasoning: think_tags.is_some() }
             }
         }))
     }
@@ -87,7 +91,7 @@ impl Source {
     }
 }
 
-fn constraint_part(constraint: &Constraint) -> Result<(String, GrammarWithLexer)> {
+fn constraint_part(constraint: &Constraint) -> Result<Part> {
     let grammar = match constraint {
         Constraint::JsonSchema(text) => json_grammar(parse_schema(constraint.field(), text)?),
         Constraint::Regex(regex) => GrammarWithLexer::from_regex(regex),
@@ -98,7 +102,12 @@ fn constraint_part(constraint: &Constraint) -> Result<(String, GrammarWithLexer)
     Ok((constraint.field().into(), grammar))
 }
 
-fn tool_part(tool: &Tool) -> Result<(String, GrammarWithLexer)> {
+fn tool_part(tool: &Tool) -> Result<Part> {
+    tool_schema(tool).map(|(field, schema)| (field, json_grammar(schema)))
+}
+
+/// The field to blame for a tool's schema, and that schema.
+pub(super) fn tool_schema(tool: &Tool) -> Result<(String, Map<String, Value>)> {
     let field = format!("the parameters of {:?} in chat.tools", tool.name);
     let mut schema =
         if tool.parameters.trim().is_empty() { Map::new() } else { parse_schema(&field, &tool.parameters)? };
@@ -106,7 +115,7 @@ fn tool_part(tool: &Tool) -> Result<(String, GrammarWithLexer)> {
     if types != "object" && !types.as_array().is_some_and(|types| types.contains(&"object".into())) {
         return Err(Error::invalid(format!("{field} have the type {types}; it must be \"object\"")));
     }
-    Ok((field, json_grammar(schema)))
+    Ok((field, schema))
 }
 
 fn parse_schema(field: &str, text: &str) -> Result<Map<String, Value>> {
@@ -118,15 +127,10 @@ fn parse_schema(field: &str, text: &str) -> Result<Map<String, Value>> {
     }
 }
 
-fn json_grammar(mut schema: Map<String, Value>) -> GrammarWithLexer {
+pub(super) fn json_grammar(mut schema: Map<String, Value>) -> GrammarWithLexer {
     // This replaces a caller's own options, which could lift the bound or have keywords ignored.
     schema.insert("x-guidance".into(), json!({ "whitespace_pattern": JSON_WHITESPACE }));
     GrammarWithLexer::from_json_schema(schema.into())
-}
-
-/// Text as a Lark string.
-fn text(text: &str) -> String {
-    Value::from(text).to_string()
 }
 
 /// One alternative for each tool, from its name and the reference to its schema.
@@ -140,10 +144,7 @@ struct Writer<'a>(&'a Tokenizer);
 
 impl Writer<'_> {
     fn tag(&self, tag: Tag) -> String {
-        match tag.token(self.0).filter(|&token| self.0.is_special(token)) {
-            Some(token) => format!("<[{token}]>"),
-            None => text(tag.spelling()),
-        }
+        lark::tag(tag, self.0)
     }
 
     /// Whether the caller's grammar writes this tag itself.
@@ -161,20 +162,20 @@ impl Writer<'_> {
         };
         let more = |separator: &str| if is_one { String::new() } else { format!("({separator} call)*") };
         let (start, call) = match form {
-            ToolFormat::Mistral if Tag::Args.token(self.0).is_some() => {
+            ToolFormat::Mistral if Tag::ARGS.token(self.0).is_some() => {
                 let call =
-                    any_of(tools, |name, schema| format!("{} {} {schema}", text(name), self.tag(Tag::Args)));
-                (format!("call {}", more("")), format!("{} ({call})", self.tag(Tag::ToolCalls)))
+                    any_of(tools, |name, schema| format!("{} {} {schema}", text(name), self.tag(Tag::ARGS)));
+                (format!("call {}", more("")), format!("{} ({call})", self.tag(Tag::TOOL_CALLS)))
             }
             ToolFormat::Mistral => {
                 let start =
-                    format!(r#"{} ("[" | " [") call {} "]""#, self.tag(Tag::ToolCalls), more(r#"", ""#));
+                    format!(r#"{} ("[" | " [") call {} "]""#, self.tag(Tag::TOOL_CALLS), more(r#"", ""#));
                 (start, object("arguments"))
             }
             // Llama 3's templates take only one call in a message.
             ToolFormat::Llama3 => ("call".into(), object("parameters")),
             _ => {
-                let (open, close) = (self.tag(Tag::ToolCall), self.tag(Tag::ToolCallEnd));
+                let (open, close) = (self.tag(Tag::TOOL_CALL), self.tag(Tag::TOOL_CALL_END));
                 (
                     format!("call {}", more(r#""\n""#)),
                     format!(r#"{open} "\n" ({}) "\n" {close}"#, object("arguments")),
@@ -186,7 +187,7 @@ impl Writer<'_> {
 
     /// `None` when the prompt has already opened the answer.
     fn harmony_answer(&self, opening: Phase) -> Option<String> {
-        let answer = format!(r#""final" {} @part0"#, self.tag(Tag::Message));
+        let answer = format!(r#""final" {} @part0"#, self.tag(Tag::MESSAGE));
         (opening != Phase::Text).then(|| self.harmony_turn(&answer, opening))
     }
 
@@ -196,7 +197,7 @@ impl Writer<'_> {
                 "chat.tools holds {name:?}; this model calls no name with a space"
             )));
         }
-        let before_schema = format!(r#"{} "json" {}"#, self.tag(Tag::Constrain), self.tag(Tag::Message));
+        let before_schema = format!(r#"{} "json" {}"#, self.tag(Tag::CONSTRAIN), self.tag(Tag::MESSAGE));
         let call = any_of(tools, |name, schema| {
             format!("{} {before_schema} {schema}", text(&format!("commentary to=functions.{name} ")))
         });
@@ -206,8 +207,8 @@ impl Writer<'_> {
     /// Free reasoning, if the model wants it, and then a message that runs from its channel's name as `last`.
     fn harmony_turn(&self, last: &str, opening: Phase) -> String {
         let [start, channel, message, end] =
-            [Tag::Start, Tag::Channel, Tag::Message, Tag::End].map(|tag| self.tag(tag));
-        let body = if Tag::End.token(self.0).is_some_and(|token| self.0.is_special(token)) {
+            [Tag::START, Tag::CHANNEL, Tag::MESSAGE, Tag::END].map(|tag| self.tag(tag));
+        let body = if Tag::END.token(self.0).is_some_and(|token| self.0.is_special(token)) {
             format!("body: /(?s:.*)/ {end}")
         } else {
             format!("body[lazy]: /(?s:.*)/ {end}")

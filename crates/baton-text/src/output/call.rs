@@ -24,6 +24,10 @@ pub(super) struct ValueEnd {
 }
 
 impl ValueEnd {
+    pub(super) fn is_in_string(&self) -> bool {
+        self.in_string
+    }
+
     pub(super) fn step(&mut self, c: char) -> Step {
         if self.in_string {
             self.in_string = self.escaped || c != '"';

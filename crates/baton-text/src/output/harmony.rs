@@ -27,13 +27,13 @@ impl Harmony {
     pub(super) fn new(message: Option<String>, generation: &Generation) -> Self {
         let (phase, header) = match message.as_deref() {
             _ if generation.reasoning_open => (Phase::Reasoning, ""),
-            Some(message) if message.ends_with(Tag::End.spelling()) => (Phase::Header, ""),
-            Some(header) if !header.contains(Tag::Message.spelling()) => {
+            Some(message) if message.ends_with(Tag::END.spelling()) => (Phase::Header, ""),
+            Some(header) if !header.contains(Tag::MESSAGE.spelling()) => {
                 (Phase::Header, header.trim_start_matches("assistant"))
             }
             _ => (Phase::Text, ""),
         };
-        let header = header.replace(Tag::Channel.spelling(), CHANNEL).replace(Tag::Constrain.spelling(), " ");
+        let header = header.replace(Tag::CHANNEL.spelling(), CHANNEL).replace(Tag::CONSTRAIN.spelling(), " ");
         Self {
             phase,
             header: header[..header.floor_char_boundary(MAX_HEADER)].into(),
@@ -77,22 +77,22 @@ impl Reader for Harmony {
     }
 
     fn tags(&self) -> Vec<Tag> {
-        vec![Tag::Start, Tag::Channel, Tag::Constrain, Tag::Message, Tag::End, Tag::Call, Tag::Return]
+        vec![Tag::START, Tag::CHANNEL, Tag::CONSTRAIN, Tag::MESSAGE, Tag::END, Tag::CALL, Tag::RETURN]
     }
 
     fn watches(&self, tag: Tag) -> bool {
-        self.phase == Phase::Header || !matches!(tag, Tag::Constrain | Tag::Message)
+        self.phase == Phase::Header || !matches!(tag, Tag::CONSTRAIN | Tag::MESSAGE)
     }
 
     fn tag(&mut self, tag: Tag, _shown: &str, sink: &mut Sink) {
-        if tag == Tag::Message {
+        if tag == Tag::MESSAGE {
             return self.open_body(sink);
         }
-        if self.phase != Phase::Header || !matches!(tag, Tag::Channel | Tag::Constrain) {
+        if self.phase != Phase::Header || !matches!(tag, Tag::CHANNEL | Tag::CONSTRAIN) {
             self.close_message(sink);
         }
-        if matches!(tag, Tag::Start | Tag::Channel | Tag::Constrain) {
-            self.header.push_str(if tag == Tag::Channel { CHANNEL } else { " " });
+        if matches!(tag, Tag::START | Tag::CHANNEL | Tag::CONSTRAIN) {
+            self.header.push_str(if tag == Tag::CHANNEL { CHANNEL } else { " " });
             self.header_has_tag = true;
         }
     }

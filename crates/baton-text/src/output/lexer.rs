@@ -21,7 +21,8 @@ impl Lexer {
             let token = tag.token(tokenizer).filter(|&token| tokenizer.is_special(token));
             special.extend(token.map(|token| (token, tag)));
             // A model that spells out a special token is quoting it. These four are written both ways.
-            if token.is_none() || matches!(tag, Tag::Think | Tag::ThinkEnd | Tag::ToolCall | Tag::ToolCallEnd)
+            if token.is_none()
+                || matches!(tag, Tag::THINK | Tag::THINK_END | Tag::TOOL_CALL | Tag::TOOL_CALL_END)
             {
                 spelled.push(tag);
             }
@@ -39,6 +40,15 @@ impl Lexer {
 
     pub(super) fn watched_special(&self, token: TokenId) -> Option<Tag> {
         self.special.iter().find(|&&(own, tag)| own == token && self.reader.watches(tag)).map(|&(_, tag)| tag)
+    }
+
+    /// Whether these bytes continue the tag that is held. DeepSeek's tags have a special token within them.
+    pub(super) fn continues_tag(&self, bytes: &[u8]) -> bool {
+        let continues = |tag: &Tag| {
+            let rest = tag.spelling().strip_prefix(self.held.as_str());
+            rest.is_some_and(|rest| rest.as_bytes().starts_with(bytes)) && self.reader.watches(*tag)
+        };
+        !self.held.is_empty() && self.spelled.iter().any(continues)
     }
 
     pub(super) fn push_special(&mut self, tag: Tag, is_shown: bool, sink: &mut Sink) {
@@ -76,9 +86,12 @@ impl Lexer {
             }
             Some(_) => self.held.push(c),
             None if self.held.is_empty() => return self.reader.character(c, sink),
-            // No tag holds the start of another, so only `c` itself can begin the next.
+            // The first held character was text, but another tag may begin at any later one.
             None => {
-                self.release(sink);
+                let first = self.held.remove(0);
+                let rest = std::mem::take(&mut self.held);
+                while !self.reader.character(first, sink) {}
+                self.push(&rest, sink);
                 return false;
             }
         }

@@ -4,8 +4,11 @@
 //! sorts the rest, and text then passes the stop strings. Each stage holds back only what it cannot yet decide.
 
 mod call;
+mod calls;
 mod harmony;
 mod lexer;
+mod literal;
+mod pairs;
 mod sink;
 mod stops;
 mod tagged;
@@ -15,7 +18,8 @@ use std::sync::Arc;
 use baton_core::{Ending, Generation, ModelCard, TokenId};
 
 use crate::utf8::Utf8Stream;
-use crate::{Tag, TextModel, end_tokens};
+use crate::{CallForm, Tag, TextModel, end_tokens};
+use calls::Tools;
 use harmony::Harmony;
 use lexer::Lexer;
 use sink::{CallIds, Calls, Sink};
@@ -90,6 +94,7 @@ pub struct OutputPlan {
     reader: Box<dyn Reader>,
     stops: Stops,
     call_ids: CallIds,
+    tool_bytes: usize,
 }
 
 impl OutputPlan {
@@ -100,10 +105,14 @@ impl OutputPlan {
         prompt: &[TokenId],
         generation: &Generation,
     ) -> Self {
+        let form = CallForm::of(card.format.tools);
+        let tools = generation.tools.as_ref().map(|tool_use| Tools::new(tool_use, form)).unwrap_or_default();
+        let tool_bytes = tools.bytes();
         let reader: Box<dyn Reader> = if Tag::is_harmony(card.format) {
             Box::new(Harmony::new(model.last_harmony_message(prompt), generation))
         } else {
-            Box::new(Tagged::new(card.format, generation, model.has_closed_reasoning(prompt)))
+            let has_closed_reasoning = model.has_closed_reasoning(prompt, card.format);
+            Box::new(Tagged::new(card.format, generation, tools, has_closed_reasoning))
         };
         Self {
             model: Arc::clone(model),
@@ -113,12 +122,13 @@ impl OutputPlan {
             reader,
             stops: Stops::new(&generation.stopping.strings),
             call_ids: CallIds::new(prompt, generation),
+            tool_bytes,
         }
     }
 
-    /// About the memory of the stop strings' tables, which are most of it.
+    /// About the memory of the stop strings' tables and the tools' types, which are most of it.
     pub fn bytes(&self) -> usize {
-        self.stops.shared_bytes()
+        self.stops.shared_bytes() + self.tool_bytes
     }
 
     /// The phase that every output starts in.
@@ -164,6 +174,7 @@ impl Output {
             self.lexer.push(&self.characters, &mut sink);
             self.lexer.push_special(tag, self.keep_special_tokens, &mut sink);
         } else if !tokenizer.is_special(token)
+            || self.lexer.continues_tag(tokenizer.token_bytes(token))
             || self.keep_special_tokens && self.lexer.reader().phase() != Phase::ToolCall
         {
             self.utf8.push(tokenizer.token_bytes(token), &mut self.characters);

@@ -27,7 +27,7 @@ impl Delta {
 pub struct ToolCallDelta {
     /// The call's place among its choice's calls.
     pub index: u32,
-    /// Nine letters and digits. Empty but in a call's first piece.
+    /// Nine letters and digits, unless the model writes its own ids. Empty but in a call's first piece.
     pub id: String,
     /// The tool's name. Empty but in a call's first piece.
     pub name: String,
@@ -83,7 +83,11 @@ pub(super) struct Sink<'a> {
 
 impl Sink<'_> {
     pub(super) fn open_call(&mut self, name: &str) {
-        let (index, id) = (self.calls.opened, self.calls.next_id());
+        self.open_call_with_id(name, self.calls.next_id());
+    }
+
+    pub(super) fn open_call_with_id(&mut self, name: &str, id: String) {
+        let index = self.calls.opened;
         self.delta.tool_calls.push(ToolCallDelta {
             index,
             id,

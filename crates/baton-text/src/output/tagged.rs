@@ -1,22 +1,25 @@
-//! Think tags, and tool calls in the Hermes, Llama 3 and Mistral forms.
+//! Text with reasoning between tags. It reads Hermes, Llama 3 and Mistral calls, and passes any other form on.
 
 use std::sync::Arc;
 
-use baton_core::{Constraint, Generation, OutputFormat, ReasoningFormat, ToolFormat};
+use baton_core::{Constraint, Generation, OutputFormat, ToolFormat};
 
 use super::call::{CallObject, Step, ValueEnd};
+use super::calls::{CallRun, Progress, Tools};
 use super::sink::Sink;
 use super::{Phase, Reader};
-use crate::Tag;
+use crate::{CallForm, ReasoningTags, Tag};
 
 #[derive(Clone)]
 pub(super) struct Tagged {
     place: Place,
-    thinks: bool,
+    reasoning: Option<ReasoningTags>,
     has_closed_reasoning: bool,
     /// `None` when the request has no tools.
     form: ToolFormat,
-    tool_names: Arc<[String]>,
+    /// Set for a form that a [`CallRun`] reads.
+    layout: Option<&'static CallForm>,
+    tools: Arc<Tools>,
     /// The answer is JSON, in whose strings a tag is only text.
     answer_is_json: bool,
     /// Whether the text has had anything but whitespace.
@@ -28,7 +31,10 @@ pub(super) struct Tagged {
 #[derive(Clone)]
 enum Place {
     Text,
+    /// At the start of reasoning, where its label may come.
+    ReasoningLabel,
     Reasoning,
+    Run(CallRun),
     /// In `{"name": …, "arguments": …}`.
     Object(CallObject),
     /// Just after `[TOOL_CALLS]`, where a list of objects or a bare name may follow.
@@ -43,16 +49,22 @@ enum Place {
 }
 
 impl Tagged {
-    pub(super) fn new(format: OutputFormat, generation: &Generation, prompt_closed_reasoning: bool) -> Self {
-        let thinks = format.reasoning == ReasoningFormat::ThinkTags;
-        let is_open = thinks && generation.reasoning_open;
-        let tools = generation.tools.iter().flat_map(|tool_use| &tool_use.tools);
+    pub(super) fn new(
+        format: OutputFormat,
+        generation: &Generation,
+        tools: Tools,
+        prompt_closed_reasoning: bool,
+    ) -> Self {
+        let reasoning = ReasoningTags::of(format);
+        let is_open = reasoning.is_some() && generation.reasoning_open;
+        let form = if generation.tools.is_some() { format.tools } else { ToolFormat::None };
         Self {
-            place: if is_open { Place::Reasoning } else { Place::Text },
-            thinks,
-            has_closed_reasoning: thinks && !is_open && prompt_closed_reasoning,
-            form: if generation.tools.is_some() { format.tools } else { ToolFormat::None },
-            tool_names: tools.map(|tool| tool.name.clone()).collect(),
+            place: if is_open { Place::ReasoningLabel } else { Place::Text },
+            reasoning,
+            has_closed_reasoning: !is_open && prompt_closed_reasoning,
+            form,
+            layout: CallForm::of(form),
+            tools: Arc::new(tools),
             answer_is_json: matches!(generation.constraint, Some(Constraint::JsonSchema(_))),
             has_text: false,
             undecided: String::new(),
@@ -61,7 +73,7 @@ impl Tagged {
 
     fn new_object(&self) -> Place {
         Place::Object(CallObject::new(
-            (self.form == ToolFormat::Llama3).then(|| Arc::clone(&self.tool_names)),
+            (self.form == ToolFormat::Llama3).then(|| Arc::clone(&self.tools.names)),
         ))
     }
 
@@ -77,6 +89,30 @@ impl Tagged {
         Place::BeforeArguments
     }
 
+    /// Where a run of calls leaves the output.
+    fn after_run(&mut self, mut run: CallRun, progress: Progress, sink: &mut Sink) -> Place {
+        match progress {
+            Progress::Taken | Progress::Again => Place::Run(run),
+            Progress::Finished if run.undecided.is_empty() => {
+                // Only the very start of an answer can be a bare list of calls.
+                self.has_text = true;
+                Place::AfterCall
+            }
+            Progress::Finished | Progress::Foreign => {
+                self.undecided = std::mem::take(&mut run.undecided);
+                self.give_up_call(sink)
+            }
+        }
+    }
+
+    fn pass_tag(&mut self, mut run: CallRun, tag: Tag, shown: &str, sink: &mut Sink) -> Place {
+        let mut progress = Progress::Again;
+        while progress == Progress::Again {
+            progress = run.tag(tag, shown, sink);
+        }
+        self.after_run(run, progress, sink)
+    }
+
     /// The next place, and whether the character was taken.
     fn advance(&mut self, place: Place, c: char, sink: &mut Sink) -> (Place, bool) {
         match place {
@@ -84,10 +120,23 @@ impl Tagged {
                 (self.new_object(), false)
             }
             Place::Text => {
+                if let Some(layout) =
+                    self.layout.filter(|layout| layout.allows_bare_list && c == '[' && !self.has_text)
+                {
+                    return (
+                        self.pass_tag(CallRun::new(layout, &self.tools, true), Tag("["), "[", sink),
+                        true,
+                    );
+                }
                 self.has_text |= !c.is_whitespace();
                 sink.text.push(c);
                 (place, true)
             }
+            Place::Run(mut run) => {
+                let progress = run.character(c, sink);
+                (self.after_run(run, progress, sink), progress == Progress::Taken)
+            }
+            Place::ReasoningLabel => (Place::Reasoning, false),
             Place::Reasoning => {
                 sink.delta.reasoning.push(c);
                 (place, true)
@@ -107,7 +156,7 @@ impl Tagged {
                 _ => (Place::Name(String::new()), false),
             },
             Place::Name(name) if c == '{' => (self.open_call(&name, sink), false),
-            Place::Name(mut name) if self.may_be_in_name(c) => {
+            Place::Name(mut name) if self.tools.may_be_in_name(c) => {
                 name.push(c);
                 self.hold(c, Place::Name(name))
             }
@@ -132,10 +181,6 @@ impl Tagged {
         self.undecided.push(c);
         (next, true)
     }
-
-    fn may_be_in_name(&self, c: char) -> bool {
-        c.is_alphanumeric() || "_-.".contains(c) || self.tool_names.iter().any(|name| name.contains(c))
-    }
 }
 
 fn continue_call(step: Step, same: Place, sink: &mut Sink) -> (Place, bool) {
@@ -152,48 +197,59 @@ impl Reader for Tagged {
     }
 
     fn phase(&self) -> Phase {
-        match self.place {
+        match &self.place {
             Place::Text | Place::AfterCall => Phase::Text,
-            Place::Reasoning => Phase::Reasoning,
+            Place::Run(run) if !run.is_in_call() => Phase::Text,
+            Place::ReasoningLabel | Place::Reasoning => Phase::Reasoning,
             _ => Phase::ToolCall,
         }
     }
 
     fn tags(&self) -> Vec<Tag> {
-        let think: &[Tag] = if self.thinks { &[Tag::Think, Tag::ThinkEnd] } else { &[] };
-        let call: &[Tag] = match self.form {
-            ToolFormat::Hermes => &[Tag::ToolCall, Tag::ToolCallEnd],
-            ToolFormat::Llama3 => &[Tag::PythonTag],
-            ToolFormat::Mistral => &[Tag::ToolCalls, Tag::CallId, Tag::Args],
-            ToolFormat::None | ToolFormat::Harmony => &[],
+        let mut tags = match self.form {
+            ToolFormat::Hermes => vec![Tag::TOOL_CALL, Tag::TOOL_CALL_END],
+            ToolFormat::Llama3 => vec![Tag::PYTHON_TAG],
+            ToolFormat::Mistral => vec![Tag::TOOL_CALLS, Tag::CALL_ID, Tag::ARGS],
+            _ => self.layout.map(CallRun::tags).unwrap_or_default(),
         };
-        [think, call].concat()
+        if let Some(reasoning) = self.reasoning {
+            tags.extend(reasoning.pair().into_iter().chain(reasoning.label));
+        }
+        tags
     }
 
     fn watches(&self, tag: Tag) -> bool {
-        match (&self.place, tag) {
+        let is = |part: fn(ReasoningTags) -> Option<Tag>| self.reasoning.and_then(part) == Some(tag);
+        match (&self.place, self.layout) {
             (Place::Text, _) if self.answer_is_json && self.has_text => false,
-            (Place::Text, Tag::Think) => !self.has_closed_reasoning,
-            (Place::Text | Place::AfterCall, Tag::ToolCall | Tag::PythonTag | Tag::ToolCalls)
-            | (Place::Reasoning, Tag::ThinkEnd)
-            | (Place::AfterCall, Tag::ToolCallEnd)
-            | (Place::Name(_), Tag::CallId | Tag::Args) => true,
+            (Place::Text, _) if is(|tags| Some(tags.open)) => !self.has_closed_reasoning,
+            (Place::ReasoningLabel, _) if is(|tags| tags.label) => true,
+            (Place::ReasoningLabel | Place::Reasoning, _) => is(|tags| Some(tags.close)),
+            (Place::Run(run), _) => run.watches(tag),
+            (Place::Text | Place::AfterCall, Some(layout)) => layout.openers.contains(&tag.spelling()),
+            (Place::AfterCall, None) if tag == Tag::TOOL_CALL_END => true,
+            (Place::Text | Place::AfterCall, None) => Tag::opening_call(self.form) == Some(tag),
+            (Place::Name(_), _) => matches!(tag, Tag::CALL_ID | Tag::ARGS),
             _ => false,
         }
     }
 
     fn tag(&mut self, tag: Tag, shown: &str, sink: &mut Sink) {
-        self.place = match (std::mem::replace(&mut self.place, Place::Text), tag) {
+        let [open, close] = self.reasoning.map_or([None; 2], |tags| tags.pair().map(Some));
+        self.place = match (std::mem::replace(&mut self.place, Place::Text), self.layout) {
             (Place::Name(name), _) => self.open_call(&name, sink),
-            (_, Tag::Think) => Place::Reasoning,
-            (_, Tag::ThinkEnd) => {
+            (Place::Run(run), _) => self.pass_tag(run, tag, shown, sink),
+            _ if open == Some(tag) => Place::ReasoningLabel,
+            _ if close == Some(tag) => {
                 self.has_closed_reasoning = true;
                 Place::Text
             }
-            (_, Tag::ToolCallEnd) => Place::AfterCall,
+            (Place::ReasoningLabel, _) => Place::Reasoning,
+            (_, Some(layout)) => self.pass_tag(CallRun::new(layout, &self.tools, false), tag, shown, sink),
+            _ if tag == Tag::TOOL_CALL_END => Place::AfterCall,
             _ => {
                 self.undecided.push_str(shown);
-                if tag == Tag::ToolCalls { Place::ListOrName } else { self.new_object() }
+                if tag == Tag::TOOL_CALLS { Place::ListOrName } else { self.new_object() }
             }
         };
     }
@@ -206,6 +262,9 @@ impl Reader for Tagged {
     }
 
     fn flush(&mut self, sink: &mut Sink) {
+        if let Place::Run(run) = &mut self.place {
+            self.undecided = std::mem::take(&mut run.undecided);
+        }
         self.give_up_call(sink);
     }
 

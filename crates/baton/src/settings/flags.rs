@@ -87,8 +87,16 @@ impl Section for WorkerConfig {
         ("sliding-window", "N", "Let a token see only the last N positions and the sinks"),
         ("attention-sinks", "N", "First positions that stay in view of the window"),
         ("chat-template", "FILE", "A Jinja file that replaces the model's chat template"),
-        ("reasoning-format", "none|think-tags|harmony", "How the model marks reasoning [default: detected]"),
-        ("tool-format", "none|hermes|llama3|mistral|harmony", "How it writes tool calls [default: detected]"),
+        (
+            "reasoning-format",
+            "none|think-tags|harmony|mistral|gemma4",
+            "How the model marks reasoning [default: detected]",
+        ),
+        (
+            "tool-format",
+            "FORMAT",
+            "How it writes tool calls: none, hermes, qwen3-coder, … [default: detected]",
+        ),
         ("random-weights", "true|false", "Make the weights up, to benchmark from a config.json alone"),
         ("drain-seconds", "SECONDS", "How long generations that cannot move may go on after SIGTERM"),
         ("stuck-seconds", "SECONDS", "A step that takes longer ends the worker"),

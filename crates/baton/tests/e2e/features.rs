@@ -114,6 +114,27 @@ async fn each_form_of_tool_call_streams_and_resumes() {
 }
 
 #[tokio::test]
+async fn a_model_whose_form_the_first_release_misread_has_a_new_revision() {
+    for (tags, keeps_revision) in [("<tool_call>", true), ("<tool_call><parameter=", false)] {
+        let folder = speaking("qwen");
+        std::fs::write(folder.path().join("chat_template.jinja"), tags).unwrap();
+        let path = folder.path().to_str().unwrap();
+        let (router, _worker) = pair(path, &[]).await;
+        let listed = router.inference().await.list_models(ListModelsRequest {}).await.unwrap();
+        let checkpoint = baton_model::Checkpoint::open(&baton_model::ModelOptions::new(path)).unwrap();
+        assert_eq!(listed.into_inner().models[0].revision == checkpoint.revision().unwrap(), keeps_revision);
+    }
+}
+
+#[tokio::test]
+async fn calls_without_json_stream_and_resume() {
+    for format in ["qwen3-coder", "gemma4", "olmo3"] {
+        let (router, _worker) = pair_speaking("qwen", &["--tool-format", format]).await;
+        check_call(&resumable_answer(&router, calling()).await);
+    }
+}
+
+#[tokio::test]
 async fn think_tags_go_to_reasoning_and_a_grammar_waits_for_them() {
     let (router, _worker) = pair_speaking("qwen", &[]).await;
     let spelled = resumable_answer(&router, constrained(Kind::Regex("<think>plan</think>done".into()))).await;

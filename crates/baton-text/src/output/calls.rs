@@ -1,0 +1,287 @@
+//! Reads a run of tool calls in any form of the [`CallForm`] table.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use baton_core::{ToolChoice, ToolUse};
+
+use super::call::{CallObject, Step, ValueEnd};
+use super::literal::Literal;
+use super::pairs::{Pairs, Parameters};
+use super::sink::Sink;
+use crate::{Arguments, CallForm, Tag};
+
+/// What the readers of one generation share.
+#[derive(Default)]
+pub(super) struct Tools {
+    pub(super) names: Arc<[String]>,
+    /// By name. Empty unless the form needs types.
+    parameters: HashMap<String, Arc<Parameters>>,
+}
+
+impl Tools {
+    pub(super) fn new(tool_use: &ToolUse, form: Option<&CallForm>) -> Self {
+        let needs_types = form.is_some_and(|form| matches!(form.arguments, Arguments::Tagged(_)));
+        let is_required = tool_use.choice != ToolChoice::Auto;
+        let typed = tool_use.tools.iter().filter(|_| needs_types);
+        Self {
+            names: tool_use.tools.iter().map(|tool| tool.name.clone()).collect(),
+            parameters: typed
+                .map(|tool| (tool.name.clone(), Parameters::of(tool, is_required).into()))
+                .collect(),
+        }
+    }
+
+    /// About the memory of the types.
+    pub(super) fn bytes(&self) -> usize {
+        self.parameters.values().map(|parameters| parameters.bytes()).sum()
+    }
+
+    pub(super) fn may_be_in_name(&self, c: char) -> bool {
+        c.is_alphanumeric() || "_-.".contains(c) || self.names.iter().any(|name| name.contains(c))
+    }
+}
+
+/// What became of a character or a tag.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Progress {
+    Taken,
+    /// It was taken, and closed the run.
+    Finished,
+    /// The reader has moved on, and is to be given it again.
+    Again,
+    /// It is text, and so is [`CallRun::undecided`].
+    Foreign,
+}
+
+#[derive(Clone)]
+pub(super) struct CallRun {
+    form: &'static CallForm,
+    tools: Arc<Tools>,
+    place: Place,
+    /// Set until the first call of a run that no tag opened, which must name one of the tools.
+    needs_known_name: bool,
+    /// What may be the start of a call but has no name yet. If it gets none, this was text.
+    pub(super) undecided: String,
+}
+
+#[derive(Clone)]
+enum Place {
+    /// Among the tags before, between and after calls.
+    Outside,
+    /// In a name, or in the whitespace after it.
+    Name(String),
+    /// In `{"name": …, "arguments": …}`.
+    Object(CallObject),
+    BeforeJson,
+    Json(ValueEnd),
+    Literal(Literal),
+    Pairs(Pairs),
+}
+
+impl CallRun {
+    /// Starts before the tag that opens the run, or before the `[` of a bare list.
+    pub(super) fn new(form: &'static CallForm, tools: &Arc<Tools>, is_bare: bool) -> Self {
+        let tools = Arc::clone(tools);
+        Self { form, tools, place: Place::Outside, needs_known_name: is_bare, undecided: String::new() }
+    }
+
+    /// Every tag that a reader of this form may come to watch.
+    pub(super) fn tags(form: &'static CallForm) -> Vec<Tag> {
+        let mut pieces = [form.openers, form.after_name].concat();
+        pieces.extend(frame(form));
+        match form.arguments {
+            Arguments::Tagged(pair) => {
+                pieces.extend([pair.before_key, pair.after_value].iter().chain(pair.after_key));
+            }
+            Arguments::Gemma => pieces.push(Tag::QUOTE.spelling()),
+            Arguments::NamedJson | Arguments::Json | Arguments::Python => {}
+        }
+        pieces.retain(|piece| !piece.trim().is_empty());
+        pieces.sort_unstable();
+        pieces.dedup();
+        pieces.into_iter().map(Tag).collect()
+    }
+
+    /// Whether a call is being read, or may be about to begin.
+    pub(super) fn is_in_call(&self) -> bool {
+        !matches!(self.place, Place::Outside) || !self.undecided.is_empty()
+    }
+
+    pub(super) fn watches(&self, tag: Tag) -> bool {
+        let form = self.form;
+        // Other closing marks, such as `]`, also occur within arguments.
+        let ends_call = tag.0.starts_with('<') && self.is_closing(tag);
+        match &self.place {
+            Place::Outside => frame(form).any(|piece| piece == tag.0),
+            Place::Name(name) if name.is_empty() => false,
+            Place::Name(_) => match form.arguments {
+                Arguments::Tagged(pair) if tag.0 == pair.before_key || ends_call => true,
+                _ => form.after_name.contains(&tag.0),
+            },
+            Place::Object(_) => false,
+            Place::BeforeJson => ends_call,
+            Place::Json(end) => ends_call && !end.is_in_string(),
+            Place::Literal(literal) if tag == Tag::QUOTE => literal.takes_quote_tag(),
+            Place::Literal(literal) => ends_call && !literal.is_in_string(),
+            Place::Pairs(pairs) => pairs.watches(tag) || ends_call && pairs.is_between_pairs(),
+        }
+    }
+
+    fn is_closing(&self, Tag(tag): Tag) -> bool {
+        self.form.after_arguments.contains(&tag) || self.form.close.contains(&tag)
+    }
+
+    /// Takes a watched tag. `shown` is its text, should it turn out to open nothing.
+    pub(super) fn tag(&mut self, tag: Tag, shown: &str, sink: &mut Sink) -> Progress {
+        let mut json = String::new();
+        match &mut self.place {
+            Place::Outside => return self.frame_tag(tag, shown),
+            Place::Name(_) => {
+                self.open_call(sink);
+                return if self.form.after_name.contains(&tag.0) { Progress::Taken } else { Progress::Again };
+            }
+            Place::Literal(literal) if tag == Tag::QUOTE => literal.quote_tag(&mut json),
+            Place::Pairs(pairs) if pairs.watches(tag) => pairs.tag(tag, &mut json),
+            _ => return self.close_call(sink, Progress::Again),
+        }
+        sink.arguments(json.chars());
+        Progress::Taken
+    }
+
+    fn frame_tag(&mut self, tag: Tag, shown: &str) -> Progress {
+        let form = self.form;
+        if !self.is_closing(tag) && !form.between.contains(&tag.0) || !self.undecided.is_empty() {
+            self.undecided.push_str(shown);
+        }
+        if form.before_name.last() == Some(&tag.0) {
+            self.place = Place::Name(String::new());
+        }
+        let is_last = form.close.last().or(form.after_arguments.last()) == Some(&tag.0);
+        if is_last { Progress::Finished } else { Progress::Taken }
+    }
+
+    pub(super) fn character(&mut self, c: char, sink: &mut Sink) -> Progress {
+        let mut json = String::new();
+        let step = match &mut self.place {
+            Place::Outside => return self.frame_character(c),
+            Place::Name(_) => return self.name_character(c, sink),
+            Place::Object(object) => match (object.step(c, sink), object.is_named()) {
+                (Step::Foreign, false) => return Progress::Foreign,
+                (_, false) => return self.hold(c),
+                (step, true) => {
+                    self.undecided.clear();
+                    self.needs_known_name = false;
+                    step
+                }
+            },
+            Place::BeforeJson if c == '{' => {
+                self.place = Place::Json(ValueEnd::default());
+                return Progress::Again;
+            }
+            Place::BeforeJson if c.is_whitespace() => Step::More,
+            Place::BeforeJson => Step::Foreign,
+            Place::Json(end) => {
+                let step = end.step(c);
+                json.extend((step != Step::Foreign).then_some(c));
+                step
+            }
+            Place::Literal(literal) => literal.step(c, &mut json),
+            Place::Pairs(pairs) => match pairs.character(c, &mut json) {
+                true => Step::More,
+                false => Step::Foreign,
+            },
+        };
+        sink.arguments(json.chars());
+        match step {
+            Step::More => Progress::Taken,
+            Step::Last => self.close_call(sink, Progress::Taken),
+            Step::Foreign => self.close_call(sink, Progress::Again),
+        }
+    }
+
+    fn frame_character(&mut self, c: char) -> Progress {
+        self.place = match self.form.arguments {
+            _ if c.is_whitespace() && self.undecided.is_empty() => return Progress::Taken,
+            _ if c.is_whitespace() => return self.hold(c),
+            Arguments::NamedJson if c == '{' => {
+                Place::Object(CallObject::new(self.needs_known_name.then(|| Arc::clone(&self.tools.names))))
+            }
+            Arguments::Python if self.tools.may_be_in_name(c) => Place::Name(String::new()),
+            _ => return Progress::Foreign,
+        };
+        Progress::Again
+    }
+
+    fn name_character(&mut self, c: char, sink: &mut Sink) -> Progress {
+        let Place::Name(name) = &mut self.place else { return Progress::Foreign };
+        let opens_arguments =
+            matches!((self.form.arguments, c), (Arguments::Python, '(') | (Arguments::Gemma, '{'));
+        if opens_arguments && !name.is_empty() {
+            if self.needs_known_name && !self.tools.names.iter().any(|known| known == name.trim_end()) {
+                return Progress::Foreign;
+            }
+            self.open_call(sink);
+            return Progress::Taken;
+        }
+        let continues_name = self.tools.may_be_in_name(c) || c == ':' && self.form.numbers_calls;
+        if !c.is_whitespace() && (!continues_name || name.ends_with(char::is_whitespace)) {
+            return Progress::Foreign;
+        }
+        if !name.is_empty() || !c.is_whitespace() {
+            name.push(c);
+        }
+        self.hold(c)
+    }
+
+    fn hold(&mut self, c: char) -> Progress {
+        self.undecided.push(c);
+        Progress::Taken
+    }
+
+    /// Opens the call whose name has just ended.
+    fn open_call(&mut self, sink: &mut Sink) {
+        let Place::Name(written) = &self.place else { return };
+        let written = written.trim_end();
+        match numbered_name(written).filter(|_| self.form.numbers_calls) {
+            // The model's template finds an earlier call's name in its id.
+            Some(name) => sink.open_call_with_id(name, written.into()),
+            None => sink.open_call(written),
+        }
+        let mut json = String::new();
+        self.place = match self.form.arguments {
+            Arguments::NamedJson | Arguments::Json => Place::BeforeJson,
+            Arguments::Python | Arguments::Gemma => Place::Literal(Literal::arguments(&mut json)),
+            Arguments::Tagged(pair) => Place::Pairs(Pairs::new(
+                pair,
+                self.tools.parameters.get(written).cloned().unwrap_or_default(),
+            )),
+        };
+        sink.arguments(json.chars());
+        self.undecided.clear();
+        self.needs_known_name = false;
+    }
+
+    fn close_call(&mut self, sink: &mut Sink, progress: Progress) -> Progress {
+        if let Place::Pairs(pairs) = std::mem::replace(&mut self.place, Place::Outside) {
+            let mut json = String::new();
+            pairs.finish(&mut json);
+            sink.arguments(json.chars());
+        }
+        sink.close_call();
+        progress
+    }
+}
+
+/// The pieces that stand outside names and arguments.
+fn frame(form: &'static CallForm) -> impl Iterator<Item = &'static str> {
+    let parts = [form.openers, form.open, form.before_name, form.after_arguments, form.between, form.close];
+    parts.into_iter().flatten().copied()
+}
+
+/// The name in `functions.NAME:NUMBER`.
+fn numbered_name(written: &str) -> Option<&str> {
+    let (name, number) = written.rsplit_once(':')?;
+    let name = name.strip_prefix("functions.").unwrap_or(name);
+    (!name.is_empty() && number.bytes().all(|byte| byte.is_ascii_digit())).then_some(name)
+}

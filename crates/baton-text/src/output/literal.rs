@@ -1,0 +1,320 @@
+//! Turns a value into JSON as it streams, whether it is written as JSON, as Python or as Gemma 4 writes it.
+
+use std::fmt::Write as _;
+
+use super::call::Step;
+
+#[derive(Clone, Default)]
+pub(super) struct Literal {
+    /// The open containers, innermost last.
+    containers: Vec<Container>,
+    expects: Expects,
+    /// A comma is written only once another item follows it, as JSON allows none at the end.
+    owes_comma: bool,
+    /// The key, number or keyword being read.
+    word: String,
+    string: Option<Quoted>,
+    /// Whether a value with no quotes had to be taken for a string.
+    has_guessed: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Container {
+    Array,
+    Object,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Expects {
+    Key,
+    Colon,
+    #[default]
+    Value,
+    Comma,
+}
+
+/// The string being read.
+#[derive(Clone)]
+enum Quoted {
+    /// Between Gemma's quote tags, where nothing is escaped.
+    ByTags,
+    ByQuotes(PythonString),
+}
+
+impl Literal {
+    /// Reads keyword arguments, from just after their opening bracket.
+    pub(super) fn arguments(json: &mut String) -> Self {
+        let mut literal = Self::default();
+        literal.open(Container::Object, json);
+        literal
+    }
+
+    /// The JSON of a whole value. With `is_strict`, text that has no quotes is not taken for a string.
+    pub(super) fn convert(text: &str, is_strict: bool) -> Option<String> {
+        let (mut literal, mut json) = (Self::default(), String::new());
+        let mut rest = text.trim().chars();
+        let mut step = Step::More;
+        while step == Step::More {
+            let Some(c) = rest.next() else { break };
+            step = literal.step(c, &mut json);
+        }
+        if step == Step::More && literal.containers.is_empty() {
+            // A word, or an empty string, ends only at what follows it.
+            literal.step(',', &mut json);
+        }
+        let is_whole = literal.containers.is_empty() && literal.expects == Expects::Comma;
+        let is_all = step != Step::Foreign && rest.next().is_none();
+        (is_whole && is_all && !(is_strict && literal.has_guessed)).then_some(json)
+    }
+
+    pub(super) fn is_in_string(&self) -> bool {
+        self.string.is_some()
+    }
+
+    /// Whether Gemma's quote tag would open or close a string here.
+    pub(super) fn takes_quote_tag(&self) -> bool {
+        match self.string {
+            Some(Quoted::ByTags) => true,
+            Some(Quoted::ByQuotes(_)) => false,
+            None => self.is_before_item(),
+        }
+    }
+
+    pub(super) fn quote_tag(&mut self, json: &mut String) {
+        if self.string.is_some() {
+            self.close_string(json);
+        } else {
+            self.open_string(Quoted::ByTags, json);
+        }
+    }
+
+    pub(super) fn step(&mut self, c: char, json: &mut String) -> Step {
+        match &mut self.string {
+            None => return self.step_outside_string(c, json),
+            Some(Quoted::ByTags) => push_escaped(c, json),
+            Some(Quoted::ByQuotes(string)) => match string.step(c, json) {
+                Step::More => {}
+                Step::Last => {
+                    self.close_string(json);
+                    return self.step_after_value();
+                }
+                Step::Foreign => {
+                    self.close_string(json);
+                    return self.step_outside_string(c, json);
+                }
+            },
+        }
+        Step::More
+    }
+
+    fn step_outside_string(&mut self, c: char, json: &mut String) -> Step {
+        let container = self.containers.last().copied();
+        match (c, self.expects) {
+            ('"' | '\'', _) if self.is_before_item() => {
+                self.open_string(Quoted::ByQuotes(PythonString::new(c)), json);
+            }
+            ('{', Expects::Value) if self.word.is_empty() => self.open(Container::Object, json),
+            ('[' | '(', Expects::Value) if self.word.is_empty() => self.open(Container::Array, json),
+            (':' | '=', Expects::Key | Expects::Colon) => {
+                self.finish_word(json);
+                if self.expects != Expects::Colon {
+                    return Step::Foreign;
+                }
+                json.push_str(": ");
+                self.expects = Expects::Value;
+            }
+            (',', Expects::Value | Expects::Comma) => {
+                self.finish_word(json);
+                let Some(container) = container.filter(|_| self.expects == Expects::Comma) else {
+                    return Step::Foreign;
+                };
+                self.owes_comma = true;
+                self.expects = container.first();
+            }
+            ('}' | ']' | ')', _) => {
+                self.finish_word(json);
+                let may_close =
+                    |open: &Container| self.expects == Expects::Comma || self.expects == open.first();
+                let Some(container) = container.filter(may_close) else { return Step::Foreign };
+                json.push(if container == Container::Object { '}' } else { ']' });
+                self.containers.pop();
+                (self.expects, self.owes_comma) = (Expects::Comma, false);
+                return self.step_after_value();
+            }
+            _ if c.is_whitespace() && self.word.is_empty() => {}
+            (_, Expects::Key | Expects::Value) => self.word.push(c),
+            _ => return Step::Foreign,
+        }
+        Step::More
+    }
+
+    fn step_after_value(&self) -> Step {
+        if self.containers.is_empty() { Step::Last } else { Step::More }
+    }
+
+    fn is_before_item(&self) -> bool {
+        self.word.is_empty() && matches!(self.expects, Expects::Key | Expects::Value)
+    }
+
+    fn start_item(&mut self, json: &mut String) {
+        if std::mem::take(&mut self.owes_comma) {
+            json.push_str(", ");
+        }
+    }
+
+    fn finish_item(&mut self) {
+        self.expects = if self.expects == Expects::Key { Expects::Colon } else { Expects::Comma };
+    }
+
+    fn open(&mut self, container: Container, json: &mut String) {
+        self.start_item(json);
+        json.push(if container == Container::Object { '{' } else { '[' });
+        self.containers.push(container);
+        self.expects = container.first();
+    }
+
+    fn open_string(&mut self, string: Quoted, json: &mut String) {
+        self.start_item(json);
+        json.push('"');
+        self.string = Some(string);
+    }
+
+    fn close_string(&mut self, json: &mut String) {
+        json.push('"');
+        self.string = None;
+        self.finish_item();
+    }
+
+    fn finish_word(&mut self, json: &mut String) {
+        let word = std::mem::take(&mut self.word);
+        let word = word.trim_end();
+        if word.is_empty() {
+            return;
+        }
+        self.start_item(json);
+        match scalar(word).filter(|_| self.expects == Expects::Value) {
+            Some(scalar) => json.push_str(&scalar),
+            None => {
+                self.has_guessed = true;
+                push_string(word, json);
+            }
+        }
+        self.finish_item();
+    }
+}
+
+impl Container {
+    /// What each of its items starts with.
+    fn first(self) -> Expects {
+        if self == Self::Object { Expects::Key } else { Expects::Value }
+    }
+}
+
+/// A keyword or a number, as JSON.
+fn scalar(word: &str) -> Option<String> {
+    match word {
+        "true" | "True" => Some("true".into()),
+        "false" | "False" => Some("false".into()),
+        "null" | "None" => Some("null".into()),
+        _ if !word.contains(|c: char| c.is_ascii_digit()) => None,
+        _ => {
+            let number: f64 = word.parse().ok()?;
+            // JSON has no `.5` or `+1`. Every number that it does have keeps its digits.
+            let is_json = number.is_infinite() || serde_json::from_str::<serde_json::Number>(word).is_ok();
+            Some(if is_json { word.into() } else { number.to_string() })
+        }
+    }
+}
+
+/// A string in single, double or triple quotes, from just after its first quote.
+#[derive(Clone)]
+struct PythonString {
+    quote: char,
+    is_triple: bool,
+    is_empty: bool,
+    /// How many quotes have just been read, and may yet end the string.
+    quotes: usize,
+    /// What has been read of an escape sequence, from its backslash on.
+    escape: String,
+}
+
+impl PythonString {
+    fn new(quote: char) -> Self {
+        Self { quote, is_triple: false, is_empty: true, quotes: 0, escape: String::new() }
+    }
+
+    fn step(&mut self, c: char, json: &mut String) -> Step {
+        if !self.escape.is_empty() {
+            return self.continue_escape(c, json);
+        }
+        if c == self.quote {
+            self.quotes += 1;
+            match (self.is_triple, self.is_empty, self.quotes) {
+                (true, _, 3) | (false, false, _) => return Step::Last,
+                (false, true, 2) => (self.is_triple, self.quotes) = (true, 0),
+                _ => {}
+            }
+            return Step::More;
+        }
+        if self.quotes > 0 && !self.is_triple {
+            // Two quotes and no third were an empty string.
+            return Step::Foreign;
+        }
+        for _ in 0..std::mem::take(&mut self.quotes) {
+            push_escaped(self.quote, json);
+        }
+        self.is_empty = false;
+        if c == '\\' {
+            self.escape.push(c);
+        } else {
+            push_escaped(c, json);
+        }
+        Step::More
+    }
+
+    fn continue_escape(&mut self, c: char, json: &mut String) -> Step {
+        let is_valid = match self.escape.len() {
+            1 => "\"'\\/bfnrtuUx\n".contains(c),
+            _ => c.is_ascii_hexdigit(),
+        };
+        if !is_valid {
+            // Python keeps an unknown escape as it is written.
+            self.escape.drain(..).for_each(|c| push_escaped(c, json));
+            return self.step(c, json);
+        }
+        self.escape.push(c);
+        match (self.escape.as_bytes()[1], self.escape.len()) {
+            (b'x', 4) | (b'U', 10) => {
+                let code = u32::from_str_radix(&self.escape[2..], 16).ok();
+                push_escaped(code.and_then(char::from_u32).unwrap_or(char::REPLACEMENT_CHARACTER), json);
+            }
+            (b'u', ..6) | (b'x' | b'U', _) => return Step::More,
+            (b'\'', _) => json.push('\''),
+            (b'\n', _) => {}
+            _ => json.push_str(&self.escape),
+        }
+        self.escape.clear();
+        Step::More
+    }
+}
+
+/// Adds text as a JSON string.
+pub(super) fn push_string(text: &str, json: &mut String) {
+    json.push('"');
+    text.chars().for_each(|c| push_escaped(c, json));
+    json.push('"');
+}
+
+/// Adds a character to a JSON string.
+pub(super) fn push_escaped(c: char, json: &mut String) {
+    match c {
+        '"' | '\\' => json.extend(['\\', c]),
+        '\n' => json.push_str("\\n"),
+        '\r' => json.push_str("\\r"),
+        '\t' => json.push_str("\\t"),
+        ..' ' => {
+            let _ = write!(json, "\\u{:04x}", u32::from(c));
+        }
+        _ => json.push(c),
+    }
+}
