@@ -33,7 +33,7 @@ struct alignas(16) uint4 {
 };
 
 extern "C" {
-float expf(float), exp2f(float), logf(float), sqrtf(float), fmaf(float, float, float);
+float expf(float), exp2f(float), logf(float), sqrtf(float), tanhf(float), fmaf(float, float, float);
 void sincosf(float, float*, float*);
 }
 // Both prefer a number to a NaN.
@@ -82,6 +82,8 @@ inline unsigned round_to_bf16(float value) {
 inline unsigned pack_bf16(float low, float high) { return round_to_bf16(low) | round_to_bf16(high) << 16; }
 
 inline float fast_exp2(float x) { return x < -126.0f ? 0.0f : exp2f(x); }
+
+inline float fast_reciprocal(float x) { return 1.0f / x; }
 
 inline void copy_async(unsigned short* shared, int offset, const void* global, bool wanted) {
   start_copy(shared + offset, global, !wanted);

@@ -72,6 +72,12 @@ impl Batch {
         self.live.retain(|token| outputs.binary_search(token).is_ok() || hidden.binary_search(token).is_ok());
     }
 
+    /// The token in a row of a buffer that has one row for each live token.
+    #[inline(always)]
+    pub(crate) fn token_of(&self, row: usize) -> &Token {
+        &self.tokens[self.live[row] as usize]
+    }
+
     /// The row of a buffer that holds `token`, which is live.
     pub(crate) fn row_of(&self, token: u32) -> usize {
         self.live.partition_point(|live| *live < token)

@@ -1,55 +1,76 @@
 //! Operations in which each result depends on one value of each input.
 
-use std::f32::consts::LOG2_E;
+use baton_model::program::Activation;
 
+use crate::curves::activation;
 use crate::lanes::{LANES, Lanes};
 use crate::rows::{Rows, Writer, for_rows};
 use crate::scratch::Threads;
 
-/// SiLU(gate) × up.
-#[inline(always)]
-pub(crate) fn swiglu<L: Lanes>(lanes: L, gate: L::Vector, up: L::Vector) -> L::Vector {
-    let exponent = lanes.min(lanes.splat(64.0), lanes.mul(gate, lanes.splat(-LOG2_E)));
-    let silu = lanes.div(gate, lanes.add(lanes.splat(1.0), lanes.exp2(exponent)));
-    lanes.mul(silu, up)
-}
-
 pub(crate) fn activate<L: Lanes>(
     lanes: L,
     threads: &mut Threads,
+    function: Activation,
     gate: Rows<'_>,
     up: Rows<'_>,
     to: &Writer<'_>,
 ) {
-    combine(
+    join_rows(
         lanes,
         threads,
         [gate, up],
         to,
         #[inline(always)]
-        |gate, up| swiglu(lanes, gate, up),
+        |gate, up| activation(lanes, function, gate, up),
     );
 }
 
+/// `residual` + `update` × `scale`.
 pub(crate) fn add<L: Lanes>(
     lanes: L,
     threads: &mut Threads,
     residual: Rows<'_>,
     update: Rows<'_>,
+    scale: f32,
     to: &Writer<'_>,
 ) {
-    combine(
+    join_rows(
         lanes,
         threads,
         [residual, update],
         to,
         #[inline(always)]
-        |residual, update| lanes.add(residual, update),
+        |residual, update| lanes.mul_then_add(update, lanes.splat(scale), residual),
+    );
+}
+
+/// Multiplies each row by what `factor` gives for it.
+pub(crate) fn scale<L: Lanes>(
+    lanes: L,
+    threads: &mut Threads,
+    from: Rows<'_>,
+    factor: impl Fn(usize) -> f32 + Sync,
+    to: &Writer<'_>,
+) {
+    for_rows(
+        lanes,
+        threads,
+        from.count,
+        #[inline(always)]
+        |_, rows| {
+            for row in rows {
+                let factor = lanes.splat(factor(row));
+                for (line, values) in from.lines(row).iter().enumerate() {
+                    // SAFETY: each row is one task's.
+                    unsafe { to.write(lanes, row, line * LANES, lanes.mul(lanes.load(values), factor)) };
+                }
+            }
+        },
     );
 }
 
 /// Writes `join` of each pair of vectors of two buffers that are equally wide.
-fn combine<L: Lanes>(
+fn join_rows<L: Lanes>(
     lanes: L,
     threads: &mut Threads,
     [first, second]: [Rows<'_>; 2],

@@ -3,7 +3,7 @@
 use baton_model::Program;
 
 use crate::CpuError;
-use crate::batch::Token;
+use crate::batch::Batch;
 use crate::group::Member;
 use crate::lanes::Lanes;
 use crate::matmul::Matrix;
@@ -14,7 +14,7 @@ pub(crate) struct Lookup<'a> {
     pub(crate) program: &'a Program,
     /// The embeddings of this rank's slice of the vocabulary.
     pub(crate) table: &'a Matrix,
-    pub(crate) tokens: &'a [Token],
+    pub(crate) batch: &'a Batch,
 }
 
 impl Lookup<'_> {
@@ -30,18 +30,18 @@ impl Lookup<'_> {
             self.write_own(lanes, threads, to);
             return Ok(());
         }
-        let (hidden, vocab_stride) = (self.program.hidden, self.program.vocab_stride());
-        let posts = member.exchange(|post| self.write_own(lanes, threads, &Writer::store(post, hidden)))?;
+        let (width, vocab_stride) = (self.table.inputs, self.program.vocab_stride());
+        let posts = member.exchange(|post| self.write_own(lanes, threads, &Writer::store(post, width)))?;
         for_rows(
             lanes,
             threads,
-            self.tokens.len(),
+            self.batch.live.len(),
             #[inline(always)]
             |_, rows| {
                 for row in rows {
-                    let post = posts.of(self.tokens[row].id.index() / vocab_stride);
+                    let post = posts.of(self.batch.token_of(row).id.index() / vocab_stride);
                     // SAFETY: each row is one task's.
-                    unsafe { to.write_all(lanes, row, 0, &post[row * hidden..][..hidden]) };
+                    unsafe { to.write_all(lanes, row, 0, &post[row * width..][..width]) };
                 }
             },
         );
@@ -54,15 +54,16 @@ impl Lookup<'_> {
         for_rows(
             lanes,
             threads,
-            self.tokens.len(),
+            self.batch.live.len(),
             #[inline(always)]
             |scratch, rows| {
+                let embedding = &mut scratch.embedding[..self.table.inputs];
                 for row in rows {
-                    let token = self.tokens[row].id.index();
+                    let token = self.batch.token_of(row).id.index();
                     if own.contains(&token) {
-                        self.table.read_row(token - own.start, &mut scratch.embedding);
+                        self.table.read_row(token - own.start, embedding);
                         // SAFETY: each row is one task's.
-                        unsafe { to.write_all(lanes, row, 0, &scratch.embedding) };
+                        unsafe { to.write_all(lanes, row, 0, embedding) };
                     }
                 }
             },

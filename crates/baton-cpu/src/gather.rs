@@ -2,7 +2,7 @@
 
 use crate::CpuError;
 use crate::group::{Member, Posts};
-use crate::lanes::{LANES, Lanes};
+use crate::lanes::{LANES, Lanes, Line};
 use crate::matmul::InputWriter;
 use crate::memory::Parts;
 use crate::rows::{Rows, Writer, copy_rows, for_rows};
@@ -19,7 +19,7 @@ pub(crate) fn gather<L: Lanes>(
 ) -> Result<(), CpuError> {
     let shares = Shares { rows: from.count, rank_width: from.width, width };
     if let Writer::Inputs(to) = to {
-        // Only matmuls read these values, so they travel as those take them.
+        // Only matmuls read these values, so they travel in bf16.
         let posts = member.exchange(|post| post_inputs(lanes, threads, from, post))?;
         shares.collect_inputs(lanes, threads, &posts, to);
     } else {
@@ -31,8 +31,34 @@ pub(crate) fn gather<L: Lanes>(
     Ok(())
 }
 
+/// The bits of sixteen bf16.
+type Packed = [f32; LANES / 2];
+
+/// Rounds `values` as a matmul does its inputs.
+#[inline(always)]
+fn pack<L: Lanes>(lanes: L, values: &Line) -> Packed {
+    let mut words = [0.0; LANES];
+    lanes.store_inputs(&mut words, lanes.load(values));
+    if L::PAIRED {
+        words.as_chunks().0[0]
+    } else {
+        bytemuck::cast(words.map(|word| (word.to_bits() >> 16) as u16))
+    }
+}
+
+/// Writes what [`Lanes::store_inputs`] would have.
+#[inline(always)]
+fn unpack<L: Lanes>(packed: &Packed, to: &mut [f32]) {
+    if L::PAIRED {
+        to.copy_from_slice(packed);
+    } else {
+        let halves: [u16; LANES] = bytemuck::cast(*packed);
+        to.copy_from_slice(&halves.map(|half| f32::from_bits(u32::from(half) << 16)));
+    }
+}
+
 fn post_inputs<L: Lanes>(lanes: L, threads: &mut Threads, from: Rows<'_>, post: &mut [f32]) {
-    let (post, row_words) = (Parts::new(post), L::words(from.width));
+    let (post, row_words) = (Parts::new(post), from.width / 2);
     for_rows(
         lanes,
         threads,
@@ -42,8 +68,8 @@ fn post_inputs<L: Lanes>(lanes: L, threads: &mut Threads, from: Rows<'_>, post: 
             for row in rows {
                 // SAFETY: each row is one task's.
                 let words = unsafe { post.part(row * row_words, row_words) };
-                for (line, to) in from.lines(row).iter().zip(words.chunks_exact_mut(L::words(LANES))) {
-                    lanes.store_inputs(to, lanes.load(line));
+                for (line, to) in from.lines(row).iter().zip(words.as_chunks_mut().0) {
+                    *to = pack(lanes, line);
                 }
             }
         },
@@ -102,11 +128,11 @@ impl Shares {
                 for rank in 0..posts.count() {
                     let post = posts.of(rank);
                     for row in rows.clone() {
-                        let words = &post[row * L::words(self.rank_width)..][..L::words(self.width_of(rank))];
-                        for (line, words) in words.chunks_exact(L::words(LANES)).enumerate() {
+                        let words = &post[row * self.rank_width / 2..][..self.width_of(rank) / 2];
+                        for (line, words) in words.as_chunks().0.iter().enumerate() {
                             // SAFETY: each row is one task's.
                             let to = unsafe { to.words::<L>(row, rank * self.rank_width + line * LANES) };
-                            to.copy_from_slice(words);
+                            unpack::<L>(words, to);
                         }
                     }
                 }

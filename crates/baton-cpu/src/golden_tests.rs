@@ -1,6 +1,7 @@
 //! Every kernel set gives the bits that `tests/fixtures/golden/cpu.txt` records.
 
 use baton_check::{Conformance, GoldenFile, Scenario};
+use baton_fixtures::FAMILIES;
 use baton_model::ModelExecutor;
 
 use crate::cpu::NUMERICS_VERSION;
@@ -9,12 +10,14 @@ use crate::{Cpu, CpuOptions};
 
 #[test]
 fn every_kernel_set_gives_the_golden_bits() {
+    let mut scenarios = Scenario::golden();
+    scenarios.extend(FAMILIES.map(|model| Scenario { tokens: 48, ..Scenario::of(model) }));
     for kernels in Kernels::under_test() {
         let kit = Conformance::new(move |checkpoint, kv_tokens| {
             let cpu = Cpu::with_kernels(CpuOptions { threads: 1, ..CpuOptions::default() }, kernels)?;
             ModelExecutor::start(checkpoint, 1, Some(kv_tokens), move |program| cpu.device(program))
         });
-        let found = kit.golden_bits(&Scenario::golden()).unwrap();
+        let found = kit.golden_bits(&scenarios).unwrap();
         if let Err(error) = GoldenFile::new("cpu", NUMERICS_VERSION).check(&found) {
             panic!("{kernels:?}: {error}");
         }

@@ -10,10 +10,12 @@ mod batch;
 mod capacity;
 mod check;
 mod cpu;
+mod curves;
 mod device;
 mod elementwise;
 mod embed;
 mod error;
+mod experts;
 mod gather;
 #[cfg(test)]
 mod golden_tests;

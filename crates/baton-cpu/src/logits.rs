@@ -7,12 +7,54 @@ use baton_engine::Pick;
 use baton_model::Program;
 
 use crate::CpuError;
+use crate::curves::soft_cap;
 use crate::group::Member;
-use crate::lanes::Lanes;
+use crate::lanes::{LANES, Lanes, lines_mut};
 use crate::matmul::{Inputs, Matrix, Sink, multiply};
 use crate::memory::{Buffer, Parts};
 use crate::rows::Writer;
 use crate::scratch::Threads;
+
+/// This rank's slice of the output head.
+pub(crate) struct Head<'a> {
+    pub(crate) matrix: &'a Matrix,
+    pub(crate) divisor: f32,
+    pub(crate) soft_cap: Option<f32>,
+}
+
+impl Head<'_> {
+    /// Writes the logits of each of `inputs` to its row of `to`.
+    fn project<L: Lanes>(
+        &self,
+        lanes: L,
+        threads: &mut Threads,
+        inputs: &Inputs,
+        to: &mut [f32],
+        stride: usize,
+    ) {
+        multiply(lanes, threads, self.matrix, inputs, Sink::plain(&Writer::store(to, stride)));
+        if self.divisor == 1.0 && self.soft_cap.is_none() {
+            return;
+        }
+        let (to, width) = (Parts::new(to), self.matrix.outputs.next_multiple_of(LANES));
+        threads.run(inputs.rows(), 1, &|_, claim| {
+            // SAFETY: each row is one task's.
+            let row = unsafe { to.part(claim.start * stride, width) };
+            lanes.enter(
+                #[inline(always)]
+                || {
+                    for line in lines_mut(row) {
+                        let mut logits = lanes.div(lanes.load(line), lanes.splat(self.divisor));
+                        if let Some(cap) = self.soft_cap {
+                            logits = soft_cap(lanes, cap, logits);
+                        }
+                        lanes.store(line, logits);
+                    }
+                },
+            );
+        });
+    }
+}
 
 pub(crate) struct Logits {
     is_first_rank: bool,
@@ -48,12 +90,10 @@ impl Logits {
         lanes: L,
         threads: &mut Threads,
         member: &mut Member,
-        head: &Matrix,
+        head: Head<'_>,
         inputs: &Inputs,
     ) -> Result<(), CpuError> {
-        let mut project = |to: &mut [f32], stride| {
-            multiply(lanes, threads, head, inputs, &Sink::Plain(Writer::store(to, stride)));
-        };
+        let mut project = |to: &mut [f32], stride| head.project(lanes, threads, inputs, to, stride);
         if !self.is_first_rank {
             member.exchange(|post| project(post, self.slice))?;
             return Ok(());

@@ -10,7 +10,7 @@ use crate::scratch::{Scratch, Threads};
 /// The rows that a thread takes at once in work that is light for each row.
 pub(crate) const ROW_GRAIN: usize = 8;
 
-/// A buffer's values in f32, with a row for each live token.
+/// A buffer's values in f32, with a row for each live token, or for each of their choices of an expert.
 #[derive(Clone, Copy)]
 pub(crate) struct Rows<'a> {
     pub(crate) values: &'a [f32],
@@ -35,8 +35,8 @@ impl<'a> Rows<'a> {
 pub(crate) enum Writer<'a> {
     /// Stores them in f32, in rows that are `stride` apart.
     Store { to: Parts<'a, f32>, stride: usize },
-    /// Adds them to such rows.
-    Add { to: Parts<'a, f32>, stride: usize },
+    /// Multiplies them by `scale`, and adds that to such rows.
+    Add { to: Parts<'a, f32>, stride: usize, scale: f32 },
     /// Stores them as the inputs of a matmul.
     Inputs(InputWriter<'a>),
 }
@@ -58,9 +58,9 @@ impl<'a> Writer<'a> {
                 Self::Store { to, stride } => {
                     lanes.store(&mut lines_mut(to.part(row * stride + column, LANES))[0], values);
                 }
-                Self::Add { to, stride } => {
+                Self::Add { to, stride, scale } => {
                     let line = &mut lines_mut(to.part(row * stride + column, LANES))[0];
-                    let sum = lanes.add(lanes.load(line), values);
+                    let sum = lanes.mul_then_add(values, lanes.splat(*scale), lanes.load(line));
                     lanes.store(line, sum);
                 }
                 Self::Inputs(to) => to.write(lanes, row, column, values),

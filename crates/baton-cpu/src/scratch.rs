@@ -4,6 +4,7 @@ use baton_model::Program;
 
 use crate::CpuError;
 use crate::attention::{AttentionScratch, HeadScratch};
+use crate::experts::RouteScratch;
 use crate::matmul::MatmulScratch;
 use crate::memory::Buffer;
 use crate::pool::Pool;
@@ -13,6 +14,7 @@ pub(crate) struct Scratch {
     pub(crate) matmul: MatmulScratch,
     pub(crate) attention: AttentionScratch,
     pub(crate) head: HeadScratch,
+    pub(crate) route: RouteScratch,
     pub(crate) embedding: Buffer,
     pub(crate) sampler: Sampler,
 }
@@ -21,12 +23,14 @@ pub(crate) type Threads = Pool<Scratch>;
 
 /// Starts the `count` threads of a rank, the caller's included.
 pub(crate) fn start_threads(count: usize, program: &Program) -> Result<Threads, CpuError> {
+    let widest_embedding = program.vocab_matrices().iter().map(|&id| program[id].inputs).max().unwrap_or(0);
     Pool::new(count, || {
         Ok(Scratch {
             matmul: MatmulScratch::new()?,
             attention: AttentionScratch::new(program)?,
             head: HeadScratch::new(program)?,
-            embedding: Buffer::new(program.hidden)?,
+            route: RouteScratch::new(program),
+            embedding: Buffer::new(widest_embedding)?,
             sampler: Sampler::default(),
         })
     })

@@ -4,10 +4,10 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use baton_check::{Conformance, Inspect, Scenario, Trial, mixed_layers};
+use baton_check::{Conformance, Finding, Inspect, Scenario, Trial, mixed_layers};
 use baton_core::{Draw, NoiseKey, PageId, SlotId, TokenId};
 use baton_engine::{DeviceError, Executor, Input, Pick, Readback, Row, Step};
-use baton_fixtures::{REAL_MODEL, TINY_MODELS, open_fixture, random_checkpoint};
+use baton_fixtures::{FAMILIES, REAL_MODEL, TINY_MODELS, open_fixture, random_checkpoint};
 use baton_model::program::ProbeWidths;
 use baton_model::{Checkpoint, Device, ModelExecutor, Program, Window};
 use half::bf16;
@@ -30,6 +30,14 @@ fn kit(kernels: Kernels, threads: usize, ranks: usize) -> Conformance<'static> {
     println!("{kernels:?}, {threads} threads, {ranks} ranks");
     Conformance::new(move |checkpoint, kv_tokens| {
         let cpu = Cpu::with_kernels(CpuOptions { threads, ranks, ..CpuOptions::default() }, kernels)?;
+        start(cpu, checkpoint, ranks, Some(kv_tokens))
+    })
+}
+
+fn unfused_kit(kernels: Kernels, ranks: usize) -> Conformance<'static> {
+    Conformance::new(move |checkpoint, kv_tokens| {
+        let mut cpu = Cpu::with_kernels(CpuOptions { ranks, ..CpuOptions::default() }, kernels)?;
+        cpu.fusion = Fusion::Off;
         start(cpu, checkpoint, ranks, Some(kv_tokens))
     })
 }
@@ -61,16 +69,34 @@ fn fusion_changes_no_bit() {
     checkpoints.push(mixed_layers().unwrap());
     for kernels in Kernels::under_test() {
         for ranks in [1, 2] {
-            let unfused = Conformance::new(move |checkpoint, kv_tokens| {
-                let mut cpu = Cpu::with_kernels(CpuOptions { ranks, ..CpuOptions::default() }, kernels)?;
-                cpu.fusion = Fusion::Off;
-                start(cpu, checkpoint, ranks, Some(kv_tokens))
-            });
             for checkpoint in &checkpoints {
-                unfused.has_the_bits_of(&kit(kernels, 2, 1), checkpoint, 48).unwrap();
+                unfused_kit(kernels, ranks).has_the_bits_of(&kit(kernels, 2, 1), checkpoint, 48).unwrap();
             }
         }
     }
+}
+
+/// The golden bits show that all kernel sets agree on these, so one set is enough.
+#[test]
+fn every_family_is_right_and_keeps_its_bits() {
+    let (fused, split, unfused) = (kit(best(), 2, 1), kit(best(), 2, 2), unfused_kit(best(), 1));
+    let check = |model: &str| -> baton_check::Outcome {
+        let checkpoint = open_fixture(model)?;
+        for probe in checkpoint.program().probes(ProbeWidths::Narrow) {
+            let cpu = Cpu::with_kernels(CpuOptions::default(), best())?;
+            for Finding { subject, outcome } in Trial::new(&probe, |probe| cpu.device(probe))?.check_kernels()
+            {
+                outcome.map_err(|error| format!("{subject}: {error}"))?;
+            }
+        }
+        fused.matches_transformers(model, None)?;
+        fused.is_invariant_on(&checkpoint, 64, 1)?;
+        split.has_the_bits_of(&fused, &checkpoint, 48)?;
+        unfused.has_the_bits_of(&fused, &checkpoint, 48)
+    };
+    let failure = |model| check(model).err().map(|error| format!("{model}: {error}"));
+    let failures: Vec<String> = FAMILIES.into_iter().filter_map(failure).collect();
+    assert!(failures.is_empty(), "{failures:#?}");
 }
 
 #[test]
@@ -136,7 +162,7 @@ fn several_blocks_of_keys_are_right_and_invariant() {
 
 #[test]
 fn any_head_size_and_group_matches_the_reference() {
-    for (head_size, heads) in [(16, 1), (32, 7), (80, 3), (112, 5), (272, 2), (16, 100)] {
+    for (head_size, heads) in [(16, 1), (32, 7), (80, 3), (112, 5), (272, 2), (512, 1), (16, 100)] {
         let sizes = [
             ("head_dim", head_size),
             ("num_attention_heads", heads),
@@ -275,7 +301,7 @@ fn the_fingerprint_names_neither_threads_nor_ranks_nor_the_kernel_set() {
 
 /// Prefills two prompts, decodes them, and returns the bits of every draw's token and log-prob.
 fn generate(executor: &mut ModelExecutor, readback: &mut Readback, prompt: u32) -> Vec<(TokenId, u32)> {
-    let mut drawn = Vec::new();
+    let (mut drawn, groups) = (Vec::new(), executor.cache_groups().len() as u32);
     for (position, count) in [(0, prompt)].into_iter().chain((prompt..prompt + 8).map(|at| (at, 1))) {
         let (mut step, mut picks, pages) = (Step::default(), Vec::new(), (position + count).div_ceil(16));
         for sequence in 0..2 {
@@ -284,9 +310,17 @@ fn generate(executor: &mut ModelExecutor, readback: &mut Readback, prompt: u32) 
                 if position == 0 { Input::Token(TokenId(index + sequence)) } else { Input::Slot(slot) }
             };
             step.inputs.extend((0..count).map(input));
-            step.pages.extend((0..pages).map(|page| PageId(2 * page + sequence)));
+            let first_page = step.pages.len() as u32;
+            for group in 0..groups {
+                step.pages.extend((0..pages).map(|page| PageId(2 * (page * groups + group) + sequence)));
+            }
             let part = |length: u32| sequence * length..(sequence + 1) * length;
-            step.rows.push(Row { position, inputs: part(count), pages: part(pages), block: 1 });
+            step.rows.push(Row {
+                position,
+                inputs: part(count),
+                pages: first_page..first_page + pages,
+                block: 1,
+            });
             step.outputs.push(part(count).end - 1);
             let noise = NoiseKey::new(1, sequence, position);
             let draw = Draw { temperature: 0.9, top_p: 0.9, logprobs: Some(2), noise, ..Draw::default() };
@@ -342,19 +376,21 @@ unsafe impl GlobalAlloc for Counting {
 #[test]
 fn steady_steps_allocate_nothing() {
     static COUNT: AtomicUsize = AtomicUsize::new(0);
-    let cpu = Cpu::with_kernels(CpuOptions { threads: 1, ..CpuOptions::default() }, best()).unwrap();
-    let make_device = move |program: &_| {
-        ALLOCATIONS.set(Some(&COUNT));
-        cpu.device(program)
-    };
-    let mut executor =
-        ModelExecutor::start(&open_fixture("qwen3").unwrap(), 1, Some(256), make_device).unwrap();
-    let mut readback = Readback::default();
-    let mut allocations = || {
-        generate(&mut executor, &mut readback, 50);
-        COUNT.swap(0, Ordering::Relaxed)
-    };
-    assert!(allocations() > 0);
-    // The executor's channel allocates once, whenever its thread first has to sleep.
-    assert!((0..4).any(|_| allocations() == 0));
+    for model in ["qwen3", "gemma4-moe", "glm4_moe"] {
+        let cpu = Cpu::with_kernels(CpuOptions { threads: 1, ..CpuOptions::default() }, best()).unwrap();
+        let make_device = move |program: &_| {
+            ALLOCATIONS.set(Some(&COUNT));
+            cpu.device(program)
+        };
+        let mut executor =
+            ModelExecutor::start(&open_fixture(model).unwrap(), 1, Some(256), make_device).unwrap();
+        let mut readback = Readback::default();
+        let mut allocations = || {
+            generate(&mut executor, &mut readback, 50);
+            COUNT.swap(0, Ordering::Relaxed)
+        };
+        assert!(allocations() > 0);
+        // The executor's channel allocates once, whenever its thread first has to sleep.
+        assert!((0..4).any(|_| allocations() == 0), "{model}");
+    }
 }

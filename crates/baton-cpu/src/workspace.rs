@@ -12,8 +12,8 @@ use crate::rows::{Rows, Writer};
 pub(crate) struct Workspace {
     layout: Layout,
     regions: Vec<Region>,
-    /// The number of live tokens, which is that of every buffer's rows.
-    rows: usize,
+    /// The number of live tokens.
+    tokens: usize,
 }
 
 enum Region {
@@ -31,7 +31,7 @@ impl Workspace {
                 Form::Inputs => Region::Inputs(Inputs::new(tokens, region.width)?),
             });
         }
-        Ok(Self { layout: layout.clone(), regions, rows: 0 })
+        Ok(Self { layout: layout.clone(), regions, tokens: 0 })
     }
 
     /// About what a step of `tokens` makes resident.
@@ -41,45 +41,49 @@ impl Workspace {
 
     /// Starts a step of `tokens`.
     pub(crate) fn begin(&mut self, tokens: usize) {
-        self.rows = tokens;
+        self.tokens = tokens;
     }
 
     /// Leaves only the rows of the `live` tokens, in the buffers that are still to be read.
     pub(crate) fn keep_rows(&mut self, live: &[u32]) {
-        if live.len() == self.rows {
+        if live.len() == self.tokens {
             return;
         }
-        for &Place { region, stride, .. } in &self.layout.kept {
+        for &Place { region, stride, rows_per_token, .. } in &self.layout.kept {
             let Region::Rows(values) = &mut self.regions[region] else {
                 unreachable!("the layout keeps only rows")
             };
-            for (row, &token) in live.iter().enumerate() {
-                let start = token as usize * stride;
-                values.copy_within(start..start + stride, row * stride);
+            let length = rows_per_token * stride;
+            for (index, &token) in live.iter().enumerate() {
+                let start = token as usize * length;
+                values.copy_within(start..start + length, index * length);
             }
         }
-        self.rows = live.len();
+        self.tokens = live.len();
     }
 
     /// The buffers, for a kernel that writes none.
     pub(crate) fn sources(&self) -> Sources<'_> {
-        Sources { layout: &self.layout, rows: self.rows, before: &self.regions, after: &[] }
+        Sources { layout: &self.layout, tokens: self.tokens, before: &self.regions, after: &[] }
     }
 
     /// The buffers that a kernel may read, and the writer of its `output`. The outputs of a stacked matmul all
     /// go through the writer of the first.
     pub(crate) fn open<L: Lanes>(&mut self, lanes: L, output: BufferId) -> (Sources<'_>, Writer<'_>) {
-        let Place { region, stride, is_added, .. } = self.layout.place(output);
+        let Place { region, stride, add_scale, .. } = self.layout.place(output);
         let (before, rest) = self.regions.split_at_mut(region);
         let (written, after) = rest.split_first_mut().expect("the layout has this region");
         let writer = match written {
             Region::Rows(values) => {
                 let to = Parts::new(values);
-                if is_added { Writer::Add { to, stride } } else { Writer::Store { to, stride } }
+                match add_scale {
+                    Some(scale) => Writer::Add { to, stride, scale },
+                    None => Writer::Store { to, stride },
+                }
             }
-            Region::Inputs(inputs) => Writer::Inputs(inputs.rewrite(lanes, self.rows, stride)),
+            Region::Inputs(inputs) => Writer::Inputs(inputs.rewrite(lanes, self.tokens, stride)),
         };
-        (Sources { layout: &self.layout, rows: self.rows, before, after }, writer)
+        (Sources { layout: &self.layout, tokens: self.tokens, before, after }, writer)
     }
 }
 
@@ -87,18 +91,18 @@ impl Workspace {
 #[derive(Clone, Copy)]
 pub(crate) struct Sources<'a> {
     layout: &'a Layout,
-    rows: usize,
+    tokens: usize,
     before: &'a [Region],
     after: &'a [Region],
 }
 
 impl<'a> Sources<'a> {
     pub(crate) fn rows(&self, buffer: BufferId) -> Rows<'a> {
-        let Place { region, stride, column, width, .. } = self.layout.place(buffer);
+        let Place { region, stride, column, width, rows_per_token, .. } = self.layout.place(buffer);
         let Region::Rows(values) = self.region(region) else {
             unreachable!("a buffer is stored as rows unless only matmuls read it")
         };
-        Rows { values: &values[column..], count: self.rows, width, stride }
+        Rows { values: &values[column..], count: self.tokens * rows_per_token, width, stride }
     }
 
     /// `None` if the buffer is stored as rows.

@@ -14,19 +14,21 @@ struct Attention {
   // The results of two fragments leave no registers for their queries.
   static constexpr bool SHARED_QUERIES = FRAGMENTS > 1;
 
-  // src/attention.rs also knows the sizes of these two.
+  // src/attention/mod.rs also knows the sizes of these two.
   struct Shared {
-    bf16 keys[TILE_KEYS * TILE_STRIDE], values[TILE_KEYS * TILE_STRIDE];
+    bf16 keys[TILE_KEYS * KEY_STRIDE], values[TILE_KEYS * VALUE_STRIDE];
     typename Total<THREADS, FRAGMENTS>::Values totals;
   };
   struct SharedWithQueries : Shared {
-    uint4 queries[FRAGMENTS][HEAD_SIZE / 16][THREADS];
+    uint4 queries[FRAGMENTS][COLUMNS / 16][THREADS];
   };
 
   const Attend& args;
   const Task& task;
   Total<THREADS, FRAGMENTS> total;
-  uint4 held_queries[HEAD_SIZE / 16];
+  uint4 held_queries[COLUMNS / 16];
+  // A head of several parts is too large to hold, so each tile reads this lane's two queries again.
+  const unsigned *upper_query, *lower_query;
 
   __device__ __forceinline__ Attention(const Attend& args, const Task& task)
       : args(args), task(task), total(shared().totals) {}
@@ -63,26 +65,34 @@ struct Attention {
         u64 offset = query_offset(args, task, clamped(own_query(2 * fragment + half)));
         return reinterpret_cast<const unsigned*>(queries + offset + own_column());
       };
-      const unsigned *upper = pairs_of(0), *lower = pairs_of(1);
+      upper_query = pairs_of(0);
+      lower_query = pairs_of(1);
+      if constexpr (HEAD_PARTS == 1) {
 #pragma unroll
-      for (int d = 0; d < HEAD_SIZE / 16; d++)
-        query_columns(fragment, d) = {upper[8 * d], lower[8 * d], upper[8 * d + 4], lower[8 * d + 4]};
+        for (int d = 0; d < COLUMNS / 16; d++) query_columns(fragment, d) = read_query_columns(d);
+      }
     }
   }
 
-  // Each load of keys, and of values below, serves all the warp's fragments.
-  __device__ __forceinline__ void score_keys(Scores (&scores)[FRAGMENTS]) {
+  __device__ __forceinline__ uint4 read_query_columns(int d) const {
+    return {upper_query[8 * d], lower_query[8 * d], upper_query[8 * d + 4], lower_query[8 * d + 4]};
+  }
+
+  // Adds the products of COLUMNS columns, from `first` on, to the scores. Each load of keys, and of values
+  // below, serves all the warp's fragments.
+  __device__ __forceinline__ void score_keys(Scores (&scores)[FRAGMENTS], int first) {
     int lane = threadIdx.x % WARP;
-    const bf16* row = shared().keys + (lane / 16 * 8 + lane % 8) * TILE_STRIDE + lane / 8 % 2 * 8;
+    const bf16* row = shared().keys + (lane / 16 * 8 + lane % 8) * KEY_STRIDE + lane / 8 % 2 * 8 + first;
 #pragma unroll
-    for (int d = 0; d < HEAD_SIZE / 16; d++) {
+    for (int d = 0; d < COLUMNS / 16; d++) {
       uint4 queries[FRAGMENTS];
 #pragma unroll
-      for (int fragment = 0; fragment < FRAGMENTS; fragment++) queries[fragment] = query_columns(fragment, d);
+      for (int fragment = 0; fragment < FRAGMENTS; fragment++)
+        queries[fragment] = HEAD_PARTS == 1 ? query_columns(fragment, d) : read_query_columns(first / 16 + d);
 #pragma unroll
       for (int k = 0; k < TILE_KEYS / 16; k++) {
         unsigned keys[4];
-        load_matrices(keys, row + 16 * k * TILE_STRIDE + 16 * d);
+        load_matrices(keys, row + 16 * k * KEY_STRIDE + 16 * d);
 #pragma unroll
         for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
           multiply_add(scores[fragment][2 * k], queries[fragment], keys[0], keys[1]);
@@ -92,10 +102,19 @@ struct Attention {
     }
   }
 
+  // Replaces each score by its tanh, which `args.scale` later multiplies by the cap.
+  __device__ __forceinline__ void cap(Scores (&scores)[FRAGMENTS]) const {
+#pragma unroll
+    for (int i = 0; i < FRAGMENTS * TILE_KEYS / 2; i++) {
+      float& score = scores[i / (TILE_KEYS / 2)][i % (TILE_KEYS / 2) / 4][i % 4];
+      score = fmaf(-2.0f, fast_reciprocal(fast_exp2(score * args.cap_scale) + 1.0f), 1.0f);
+    }
+  }
+
   static __device__ __forceinline__ void add_values(Softmax (&splits)[FRAGMENTS],
                                                     const Scores (&weights)[FRAGMENTS]) {
     int lane = threadIdx.x % WARP;
-    const bf16* row = shared().values + lane % 16 * TILE_STRIDE + lane / 16 * 8;
+    const bf16* row = shared().values + lane % 16 * VALUE_STRIDE + lane / 16 * 8;
 #pragma unroll
     for (int k = 0; k < TILE_KEYS / 16; k++) {
       uint4 packed[FRAGMENTS];
@@ -106,9 +125,9 @@ struct Attention {
                             pack_bf16(right[0], right[1]), pack_bf16(right[2], right[3])};
       }
 #pragma unroll
-      for (int d = 0; d < HEAD_SIZE / 16; d++) {
+      for (int d = 0; d < COLUMNS / 16; d++) {
         unsigned values[4];
-        load_matrices_transposed(values, row + 16 * k * TILE_STRIDE + 16 * d);
+        load_matrices_transposed(values, row + 16 * k * VALUE_STRIDE + 16 * d);
 #pragma unroll
         for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
           multiply_add(splits[fragment].values[2 * d], packed[fragment], values[0], values[1]);
@@ -140,9 +159,13 @@ struct Attention {
     bool has_masks = tile < keys.first_unmasked || tile + TILE_KEYS > keys.end_unmasked;
     copier.move_to(tile + TILE_KEYS);
     Scores scores[FRAGMENTS] = {};
-    score_keys(scores);
+#pragma unroll 1
+    for (int first = 0; first < HEAD_SIZE; first += COLUMNS) score_keys(scores, first);
     switch_buffers<WARPS>([&] { copier.fetch(shared().keys, KEYS); });
 
+#ifdef SOFT_CAP
+    cap(scores);
+#endif
     if (has_masks) mask(scores, tile, keys);
     float2 shrink[FRAGMENTS];
 #pragma unroll
@@ -185,14 +208,16 @@ struct Attention {
     float top = total.top(row), weight = total.weight(row);
     if (query >= task.queries) return;
     if (task.partial < 0) {
-      u64 offset = query_offset(args, task, query) + own_column();
+      u64 offset = query_offset(args, task, query) + first_column() + own_column();
+      weight = total_weight(args, task, query, top, weight);
 #pragma unroll
-      for (int i = 0; i < HEAD_SIZE / 8; i++) store_pair(args, offset + 8 * i, total.values(row, i), weight);
+      for (int i = 0; i < COLUMNS / 8; i++) store_pair(args, offset + 8 * i, total.values(row, i), weight);
     } else {
       float2* target = partial_of(args, task, 0, query);
 #pragma unroll
-      for (int i = 0; i < HEAD_SIZE / 8; i++) target[4 * i + own_column() / 2] = total.values(row, i);
-      if (own_column() == 0) target[HEAD_SIZE / 2] = {top, weight};
+      for (int i = 0; i < COLUMNS / 8; i++)
+        target[first_column() / 2 + 4 * i + own_column() / 2] = total.values(row, i);
+      if (first_column() + own_column() == 0) target[HEAD_SIZE / 2] = {top, weight};
     }
   }
 
@@ -219,4 +244,9 @@ KERNEL(attend_wide, 4 * WARP, Attend) {
 
 // For long prefills. With 32 queries to a warp, shared memory's bandwidth no longer bounds the tensor cores.
 // It has no register for a loop over tasks, so its grid has a block for each.
-KERNEL(attend_widest, 8 * WARP, Attend) { Attention<8, 2>(args, task_at(args, blockIdx.y)).run(); }
+// Nor has it room for a soft cap or a head of several parts, which the host never sends here.
+KERNEL(attend_widest, 8 * WARP, Attend) {
+#ifndef SOFT_CAP
+  if constexpr (HEAD_PARTS == 1) Attention<8, 2>(args, task_at(args, blockIdx.y)).run();
+#endif
+}

@@ -1,8 +1,9 @@
 // Types and reductions that the kernels share.
 //
 // The host defines PAGE_TOKENS, SPLIT_KEYS and MAX_TOP_LOGPROBS, and HEAD_SIZE for the kernels that it
-// compiles once for each size of head. It also forbids the compiler to fuse a multiply and an add, so that
-// one formula gives the same bits in every kernel.
+// compiles once for each kind of head. It adds SOFT_CAP and NULL_LOGITS for heads that attend with those.
+// It also forbids the compiler to fuse a multiply and an add, so that one formula gives the same bits in
+// every kernel.
 #pragma once
 
 #include "ptx.cuh"
@@ -61,6 +62,9 @@ __device__ __forceinline__ float4 from_bf16(uint2 bits) {
 }
 __device__ __forceinline__ float4 add(float4 a, float4 b) {
   return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+__device__ __forceinline__ float4 multiply(float4 a, float factor) {
+  return {a.x * factor, a.y * factor, a.z * factor, a.w * factor};
 }
 
 struct Sum {

@@ -10,6 +10,16 @@ constexpr int HALF_HEAD = HEAD_SIZE / 2, PAIRS_PER_LANE = (HALF_HEAD + WARP - 1)
 struct Rotation {
   const float* inverse_frequencies;
   float scale;
+
+  __device__ __forceinline__ void turn(int position, int pair, float& a, float& b) const {
+    float sine, cosine;
+    sincosf(position * inverse_frequencies[pair], &sine, &cosine);
+    sine *= scale;
+    cosine *= scale;
+    float first = a * cosine - b * sine;
+    b = b * cosine + a * sine;
+    a = first;
+  }
 };
 
 // Where a step's keys and values go.
@@ -20,6 +30,10 @@ struct CacheLayer {
 };
 
 __device__ __forceinline__ int own_head() { return (blockIdx.y * blockDim.x + threadIdx.x) / WARP; }
+
+__device__ __forceinline__ const float* head_of(const Source& rows, int index) {
+  return reinterpret_cast<const float*>(rows.at(index * (HEAD_SIZE / 4)));
+}
 
 // One head, spread over a warp. A lane holds both elements of each of its rotation pairs.
 struct Head {
@@ -36,7 +50,7 @@ struct Head {
 
   // `bias` covers the whole row, and may be null.
   __device__ __forceinline__ Head(const Source& rows, int index, const float* bias = nullptr) {
-    const float* source = reinterpret_cast<const float*>(rows.at(index * (HEAD_SIZE / 4)));
+    const float* source = head_of(rows, index);
     each_pair([&](int pair, float& a, float& b) {
       a = source[pair];
       b = source[pair + HALF_HEAD];
@@ -63,15 +77,7 @@ struct Head {
 
   __device__ __forceinline__ Head rotated(const Rotation& rotation, int position) const {
     Head head = *this;
-    head.each_pair([&](int pair, float& a, float& b) {
-      float sine, cosine;
-      sincosf(position * rotation.inverse_frequencies[pair], &sine, &cosine);
-      sine *= rotation.scale;
-      cosine *= rotation.scale;
-      float first = a * cosine - b * sine;
-      b = b * cosine + a * sine;
-      a = first;
-    });
+    head.each_pair([&](int pair, float& a, float& b) { rotation.turn(position, pair, a, b); });
     return head;
   }
 
@@ -125,12 +131,22 @@ struct Rope {
   Rotation rotation;
   Target output;
   int heads, last_position;
+  int pairs;  // Element i pairs with i + `pairs`. Those after all pairs stay as they are.
 };
 
 KERNEL(rope, 128, Rope) {
   int index = own_head(), position = min(args.tokens[blockIdx.x].position, args.last_position);
   if (index >= args.heads) return;
-  Head(args.input, index).rotated(args.rotation, position).store(args.output, index);
+  const float* head = head_of(args.input, index);
+  TargetRow row = own_row(args.output);
+  int lane = threadIdx.x % WARP, first = index * HEAD_SIZE;
+  for (int pair = lane; pair < args.pairs; pair += WARP) {
+    float a = head[pair], b = head[pair + args.pairs];
+    args.rotation.turn(position, pair, a, b);
+    row.store(first + pair, a);
+    row.store(first + pair + args.pairs, b);
+  }
+  for (int i = 2 * args.pairs + lane; i < HEAD_SIZE; i += WARP) row.store(first + i, head[i]);
 }
 
 struct WriteKv {
@@ -160,7 +176,7 @@ struct Rotate {
   float epsilon;
 };
 
-// A warp takes a query head, or a key head and its value head.
+// It rotates whole heads. A warp takes a query head, or a key head and its value head.
 KERNEL(rotate, 128, Rotate) {
   Token token = args.tokens[blockIdx.x];
   int index = own_head();

@@ -25,7 +25,7 @@ struct CopyRows {
   const Token* wanted;  // See `wanted_row`.
 };
 
-// Joins gathered slices, rounds to bf16, or only copies. The grid is (tokens, pieces of a row).
+// Joins gathered slices, rounds to bf16, or only copies. The grid is (rows, pieces of a row).
 KERNEL(copy_rows, 256, CopyRows) {
   int four = own_four();
   if (four < args.output.fours) wanted_row(args.output, args.wanted).store_four(four, *args.input.at(four));
@@ -34,13 +34,35 @@ KERNEL(copy_rows, 256, CopyRows) {
 struct AddRows {
   Source first, second;
   Target sum;  // It may be `first`.
+  float scale;  // Of `second`.
 };
 
-// The grid is (tokens, pieces of a row).
+// The grid is (rows, pieces of a row).
 KERNEL(add_rows, 256, AddRows) {
   int four = own_four();
   if (four >= args.sum.fours) return;
-  own_row(args.sum).store_four(four, add(*args.first.at(four), *args.second.at(four)));
+  own_row(args.sum).store_four(four, add(*args.first.at(four), multiply(*args.second.at(four), args.scale)));
+}
+
+struct ScaleRows {
+  const Token* tokens;
+  Source input;
+  Target output;
+  const float* learned;  // The factor, unless it is null.
+  float constant;  // Else the factor, or with a period its growth.
+  int period, rows_per_token;
+};
+
+// The grid is (rows, pieces of a row).
+KERNEL(scale_rows, 256, ScaleRows) {
+  int four = own_four();
+  if (four >= args.output.fours) return;
+  float factor = args.learned ? *args.learned : args.constant;
+  if (args.period) {
+    int periods = args.tokens[blockIdx.x / args.rows_per_token].position / args.period;
+    factor = 1.0f + args.constant * logf(1.0f + periods);
+  }
+  own_row(args.output).store_four(four, multiply(*args.input.at(four), factor));
 }
 
 struct AddNorm {
@@ -51,10 +73,10 @@ struct AddNorm {
   Target normed;
   const Token* wanted;  // See `wanted_row`.
   int fours;  // The length of the weight, and so of each run of columns that is normed apart.
-  float epsilon;
+  float update_scale, epsilon;
 };
 
-// Adds the update to the input, and stores the RMS norm of that. The grid is (tokens, runs in a row).
+// Adds the update to the input, and stores the RMS norm of that. The grid is (rows, runs in a row).
 KERNEL(add_norm, 1024, AddNorm) {
   __shared__ float by_warp[WARP];
   TargetRow sum = own_row(args.sum), normed = wanted_row(args.normed, args.wanted);
@@ -65,7 +87,7 @@ KERNEL(add_norm, 1024, AddNorm) {
   for (int i = threadIdx.x; i < args.fours; i += blockDim.x) {
     float4 x = *args.input.at(first + i);
     if (args.update.start) {
-      x = add(x, *args.update.at(first + i));
+      x = add(x, multiply(*args.update.at(first + i), args.update_scale));
       sum.store_four(first + i, x);
     }
     squares += x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
@@ -79,18 +101,53 @@ KERNEL(add_norm, 1024, AddNorm) {
   }
 }
 
-struct SiluMultiply {
+enum Activation { SILU, GELU, CLAMPED };
+
+struct Activate {
   Source gate, up;
   Target product;
+  int function;
+  float slope, limit;  // For CLAMPED.
 };
 
-__device__ __forceinline__ float gated(float gate, float up) { return gate / (1.0f + expf(-gate)) * up; }
+__device__ __forceinline__ float gated(const Activate& args, float gate, float up) {
+  if (args.function == SILU) return gate / (1.0f + expf(-gate)) * up;
+  if (args.function == GELU) {
+    // (1 + tanh x) / 2 is the sigmoid of 2 x.
+    float doubled = 1.5957691f * (gate + 0.044715f * gate * gate * gate);
+    return gate / (1.0f + expf(-doubled)) * up;
+  }
+  // Comparisons keep a NaN, which fminf would drop.
+  if (gate > args.limit) gate = args.limit;
+  if (up > args.limit) up = args.limit;
+  if (up < -args.limit) up = -args.limit;
+  return gate / (1.0f + expf(-args.slope * gate)) * (up + 1.0f);
+}
 
-// The grid is (tokens, pieces of a row).
-KERNEL(silu_multiply, 256, SiluMultiply) {
+// The grid is (rows, pieces of a row).
+KERNEL(activate, 256, Activate) {
   int four = own_four();
   if (four >= args.product.fours) return;
   float4 gate = *args.gate.at(four), up = *args.up.at(four);
-  float4 product = {gated(gate.x, up.x), gated(gate.y, up.y), gated(gate.z, up.z), gated(gate.w, up.w)};
+  float4 product = {gated(args, gate.x, up.x), gated(args, gate.y, up.y), gated(args, gate.z, up.z),
+                    gated(args, gate.w, up.w)};
   own_row(args.product).store_four(four, product);
+}
+
+struct CapLogits {
+  Target logits;  // In f32, and changed in place.
+  float divisor;
+  float cap;  // 0 for none.
+};
+
+// The grid is (outputs, pieces of a row).
+KERNEL(cap_logits, 256, CapLogits) {
+  int four = own_four();
+  if (four >= args.logits.fours) return;
+  auto capped = [&](float logit) {
+    logit /= args.divisor;
+    return args.cap != 0 ? args.cap * tanhf(logit / args.cap) : logit;
+  };
+  float4& values = own_row(args.logits).exact[four];
+  values = {capped(values.x), capped(values.y), capped(values.z), capped(values.w)};
 }

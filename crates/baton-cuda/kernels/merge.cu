@@ -40,6 +40,7 @@ __device__ __forceinline__ void merge_columns(const Attend& args, const Task& ta
       total = {fold(total.x, values[i].x), fold(total.y, values[i].y)};
     }
   }
+  weight = total_weight(args, task, query, top, weight);
   if (pair < HEAD_SIZE / 2) store_pair(args, query_offset(args, task, query) + 2 * pair, total, weight);
 }
 

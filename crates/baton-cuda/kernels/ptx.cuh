@@ -37,6 +37,12 @@ __device__ __forceinline__ float fast_exp2(float x) {
   return power;
 }
 
+__device__ __forceinline__ float fast_reciprocal(float x) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
+  return reciprocal;
+}
+
 // Starts to copy 16 bytes to `shared[offset]`. If they are not wanted it writes zeros, and reads nothing.
 // The offset comes apart so that copies with one base share a register.
 __device__ __forceinline__ void copy_async(unsigned short* shared, int offset, const void* global,

@@ -1,23 +1,25 @@
 // How kernels read and write a program's buffers. Widths are counted in fours, the unit of a load.
 //
-// The x of such a kernel's grid is the token.
+// The x of such a kernel's grid is the row. A token has one, or one for each of its experts.
 #pragma once
 
 #include "common.cuh"
 
-// A buffer in f32, with a row for each token.
+// A buffer in f32. If it reaches past the pitch, an all-gather left it as [rank][row][pitch].
 struct Source {
   const float4* start;
-  int pitch;  // From one token's row to the next. With 0, all tokens read the same row.
-  // The width of a row, unless an all-gather left the buffer as [rank][token][slice]. Then that of a slice.
-  int slice;
+  int pitch;  // From one row to the next. With 0, all rows are the same one.
+  int first;  // Where the buffer starts in a row.
 
-  // The block's token's values, from column 4 * `four` on.
-  __device__ __forceinline__ const float4* at(int four) const {
-    if (four < slice) return start + static_cast<u64>(blockIdx.x) * pitch + four;
-    u64 rank = four / slice;
-    return start + (rank * gridDim.x + blockIdx.x) * pitch + four % slice;
+  // The values of one of the step's `rows`, from column 4 * `four` on.
+  __device__ __forceinline__ const float4* at(int four, u64 row, u64 rows) const {
+    four += first;
+    if (four < pitch || pitch == 0) return start + row * pitch + four;
+    return start + (four / pitch * rows + row) * pitch + four % pitch;
   }
+
+  // The same for the block's row.
+  __device__ __forceinline__ const float4* at(int four) const { return at(four, blockIdx.x, gridDim.x); }
 };
 
 // Where a kernel stores its result. Rows follow one another with no gap.
@@ -63,5 +65,5 @@ __device__ __forceinline__ TargetRow wanted_row(const Target& target, const Toke
   return TargetRow(target, tokens[blockIdx.x].state, tokens[blockIdx.x].output);
 }
 
-// For a grid of (tokens, pieces of a row), in which a thread takes one four.
+// For a grid of (rows, pieces of a row), in which a thread takes one four.
 __device__ __forceinline__ int own_four() { return blockIdx.y * blockDim.x + threadIdx.x; }

@@ -4,10 +4,17 @@
 #include "common.cuh"
 
 constexpr int TILE_KEYS = 64;
+// The most columns of a head's result that fit in a warp's registers. src/attention/mod.rs knows this too.
+__device__ constexpr int columns_from(int most) { return HEAD_SIZE % most == 0 ? most : columns_from(most - 16); }
+// A larger head is cut into equal parts, along the grid's z. Each block scores the whole head, and adds up
+// its part of the values.
+constexpr int COLUMNS = columns_from(128), HEAD_PARTS = HEAD_SIZE / COLUMNS;
 // The rows of one tensor-core product.
 constexpr int FRAGMENT_QUERIES = 16;
 // Below every real score, yet finite, so that the difference of two empty maxima is 0.
 constexpr float NO_SCORE = -1e30f;
+
+__device__ __forceinline__ int first_column() { return HEAD_PARTS == 1 ? 0 : blockIdx.z * COLUMNS; }
 
 // A lane's share of one fragment's scores for a tile: two queries, and two of every eight keys.
 typedef float Scores[TILE_KEYS / 8][4];
@@ -26,11 +33,11 @@ __device__ __forceinline__ Fold fold_of(float earlier_top, float later_top, floa
 
 // A lane's share of one fragment's softmax: two queries, and two of every eight columns.
 struct Softmax {
-  float values[HEAD_SIZE / 8][4], top[2], weight[2];
+  float values[COLUMNS / 8][4], top[2], weight[2];
 
   __device__ __forceinline__ void clear() {
 #pragma unroll
-    for (int i = 0; i < HEAD_SIZE / 2; i++) values[i / 4][i % 4] = 0;
+    for (int i = 0; i < COLUMNS / 2; i++) values[i / 4][i % 4] = 0;
     top[0] = top[1] = NO_SCORE;
     weight[0] = weight[1] = 0;
   }
@@ -54,7 +61,7 @@ struct Softmax {
     weight[0] *= factors.x;
     weight[1] *= factors.y;
 #pragma unroll
-    for (int i = 0; i < HEAD_SIZE / 2; i++) values[i / 4][i % 4] *= i % 4 < 2 ? factors.x : factors.y;
+    for (int i = 0; i < COLUMNS / 2; i++) values[i / 4][i % 4] *= i % 4 < 2 ? factors.x : factors.y;
   }
 
   // Turns a tile's scores into weights.
@@ -74,7 +81,7 @@ struct Softmax {
 // lanes that hold the same rows, each keeps the top and the weight of only one.
 template <int THREADS, int FRAGMENTS>
 struct Total {
-  typedef float4 Values[FRAGMENTS][HEAD_SIZE / 8][THREADS];
+  typedef float4 Values[FRAGMENTS][COLUMNS / 8][THREADS];
 
   Values& shared_values;
   float own_top = NO_SCORE, own_weight = 0;
@@ -83,7 +90,7 @@ struct Total {
 #pragma unroll
     for (int fragment = 0; fragment < FRAGMENTS; fragment++)
 #pragma unroll
-      for (int i = 0; i < HEAD_SIZE / 8; i++) values[fragment][i][threadIdx.x] = {0, 0, 0, 0};
+      for (int i = 0; i < COLUMNS / 8; i++) values[fragment][i][threadIdx.x] = {0, 0, 0, 0};
   }
 
   // What the lane that keeps `row` has as `own`.
@@ -118,7 +125,7 @@ struct Total {
       Fold upper = {of_row(2 * fragment, own.earlier), of_row(2 * fragment, own.later)};
       Fold lower = {of_row(2 * fragment + 1, own.earlier), of_row(2 * fragment + 1, own.later)};
 #pragma unroll
-      for (int i = 0; i < HEAD_SIZE / 8; i++) {
+      for (int i = 0; i < COLUMNS / 8; i++) {
         float4& a = shared_values[fragment][i][threadIdx.x];
         const float* b = splits[fragment].values[i];
         a = {upper(a.x, b[0]), upper(a.y, b[1]), lower(a.z, b[2]), lower(a.w, b[3])};

@@ -1,7 +1,7 @@
-// What the attention kernels are given: a list of tasks, which src/attention.rs plans.
+// What the attention kernels are given: a list of tasks, which src/attention/planner.rs plans.
 //
-// Their grid is (KV heads, tasks). The card starts blocks with x running fastest, so the longest tasks,
-// which are listed first, start first for all heads.
+// Their grid is (KV heads, tasks, parts of a head). The card starts blocks with x running fastest, so the
+// longest tasks, which are listed first, start first for all heads.
 #pragma once
 
 #include "pages.cuh"
@@ -36,7 +36,9 @@ struct Attend {
   float* exact;  // The results in f32 and in bf16. One of the two may be null.
   bf16* rounded;
   int group, kv_heads, span;
-  float scale;  // log2(e) over the divisor of the scores.
+  float scale;  // log2(e) over the divisor of the scores. With a soft cap, log2(e) times the cap.
+  float cap_scale;  // With a soft cap: 2 log2(e) over the divisor and the cap.
+  const float* null_logits;  // One for each query head.
 };
 
 __device__ __forceinline__ const Task& task_at(const Attend& args, int index) {
@@ -61,6 +63,17 @@ __device__ __forceinline__ u64 query_offset(const Attend& args, const Task& task
 __device__ __forceinline__ float2* partial_of(const Attend& args, const Task& task, int split, int query) {
   u64 index = task.partial + (split * args.kv_heads + own_kv_head()) * task.queries + query;
   return reinterpret_cast<float2*>(args.partials + index * PARTIAL_FLOATS);
+}
+
+// What a query's weighted values are divided by, given its top score and the weight of all its keys.
+__device__ __forceinline__ float total_weight(const Attend& args, const Task& task, int query, float top,
+                                              float weight) {
+#ifdef NULL_LOGITS
+  constexpr float LOG2_E = 1.44269504f;
+  float logit = args.null_logits[own_kv_head() * args.group + (task.first_query + query) % args.group];
+  weight += fast_exp2(logit * LOG2_E - top * args.scale);
+#endif
+  return weight;
 }
 
 // Divides a pair of weighted values by their total weight, and stores it at `offset` in the results.

@@ -6,7 +6,7 @@
 
 constexpr int TILE_PAGES = TILE_KEYS / PAGE_TOKENS;
 // Sixteen bytes of padding put the eight rows of an ldmatrix in different banks.
-constexpr int TILE_STRIDE = HEAD_SIZE + 8;
+constexpr int KEY_STRIDE = HEAD_SIZE + 8, VALUE_STRIDE = COLUMNS + 8;
 // Where the two parts of a page start.
 constexpr int KEYS = 0, VALUES = PAGE_ELEMENTS;
 
@@ -17,7 +17,7 @@ struct TileCopier {
   static constexpr int OWN_PAGES = WARPS == 1 ? TILE_PAGES : 1;
   static constexpr int PAGE_THREADS = WARPS * WARP * OWN_PAGES / TILE_PAGES;
   // A thread copies 16 bytes at a time, so a page takes several rounds of this many rows.
-  static constexpr int ROW_THREADS = HEAD_SIZE / 8, ROUND_ROWS = PAGE_THREADS / ROW_THREADS;
+  static constexpr int ROW_THREADS = COLUMNS / 8, ROUND_ROWS = PAGE_THREADS / ROW_THREADS;
 
   const Attend& args;
   // These two are read again for each tile, which costs less than the registers to hold them.
@@ -54,19 +54,29 @@ struct TileCopier {
     commit_async();
   }
 
+  // All columns of the keys, or the block's own of the values.
   __device__ __forceinline__ void copy(bf16* target, int part, int first_row, int end_row) const {
+    if (part == VALUES) return copy_columns(target, VALUE_STRIDE, VALUES + first_column(), first_row, end_row);
+#pragma unroll 1
+    for (int first = 0; first < HEAD_SIZE; first += COLUMNS)
+      copy_columns(target + first, KEY_STRIDE, KEYS + first, first_row, end_row);
+  }
+
+  // COLUMNS of each row, from `start` in the head's part of a page.
+  __device__ __forceinline__ void copy_columns(bf16* target, int stride, int start, int first_row,
+                                               int end_row) const {
     int own_row = first_page() * PAGE_TOKENS + row();
-    bf16* to = target + own_row * TILE_STRIDE + column();
+    bf16* to = target + own_row * stride + column();
     int first_wanted = first_row - own_row, end_wanted = end_row - own_row;
 #pragma unroll
     for (int page = 0; page < OWN_PAGES; page++) {
       const bf16* from = args.pages.start + args.pages.keys_offset(pages[page], own_kv_head()) +
-                         (part + row() * HEAD_SIZE + column());
+                         (start + row() * HEAD_SIZE + column());
 #pragma unroll
       for (int down = 0; down < PAGE_TOKENS; down += ROUND_ROWS) {
         int below = page * PAGE_TOKENS + down;
         if (PAGE_TOKENS % ROUND_ROWS == 0 || down + row() < PAGE_TOKENS)
-          copy_async(to, below * TILE_STRIDE, from + down * HEAD_SIZE,
+          copy_async(to, below * stride, from + down * HEAD_SIZE,
                      (first_row == 0 || below >= first_wanted) && below < end_wanted);
       }
     }

@@ -8,6 +8,14 @@ use crate::driver::Address;
 /// Stands for an index that is absent.
 pub(crate) const NONE: i32 = -1;
 
+#[derive(Clone, Copy)]
+#[repr(u32)]
+pub(crate) enum Activation {
+    Silu,
+    Gelu,
+    Clamped,
+}
+
 /// Declares `repr(C)` structs whose fields the crate can set, grouped by type as C does.
 macro_rules! twins {
     ($($(#[$attribute:meta])* $name:ident { $($($field:ident),+: $type:ty;)+ })+) => {$(
@@ -48,7 +56,7 @@ twins! {
     #[derive(Pod, Zeroable)]
     Drawn { taken: TokenLogprob; confidence, entropy: f32; top: [TokenLogprob; MAX_TOP_LOGPROBS as usize]; }
 
-    Source { start: Address; pitch, slice: u32; }
+    Source { start: Address; pitch, first: u32; }
 
     Target { exact, rounded: Address; fours: u32; }
 
@@ -56,7 +64,16 @@ twins! {
 
     CopyRows { input: Source; output: Target; wanted: Address; }
 
-    AddRows { first, second: Source; sum: Target; }
+    AddRows { first, second: Source; sum: Target; scale: f32; }
+
+    ScaleRows {
+        tokens: Address;
+        input: Source;
+        output: Target;
+        learned: Address;
+        constant: f32;
+        period, rows_per_token: u32;
+    }
 
     AddNorm {
         input, update: Source;
@@ -65,10 +82,34 @@ twins! {
         normed: Target;
         wanted: Address;
         fours: u32;
-        epsilon: f32;
+        update_scale, epsilon: f32;
     }
 
-    SiluMultiply { gate, up: Source; product: Target; }
+    Activate { gate, up: Source; product: Target; function: Activation; slope, limit: f32; }
+
+    CapLogits { logits: Target; divisor, cap: f32; }
+
+    Route {
+        logits: Source;
+        selection_bias, expert_scales: Address;
+        choices: Target;
+        experts, per_token, groups, kept_groups, is_softmax, normalizes: u32;
+        scale: f32;
+    }
+
+    ExpertTile { expert, first, count: u32; }
+
+    SortChoices {
+        tokens, choices, sorted, tiles: Address;
+        pitch, token_count, experts, per_token, tile_choices, tile_count: u32;
+    }
+
+    ExpertMatMul {
+        tiles, sorted, weights, biases, inputs, product: Address;
+        output_count, input_count, choices_per_input: u32;
+    }
+
+    Combine { input, choices: Source; output: Target; per_token: u32; }
 
     PickEmbeddings { tokens, slots, gathered: Address; output: Target; vocab_stride: u32; }
 
@@ -89,7 +130,15 @@ twins! {
 
     NormHeads { input: Source; weight: Address; output: Target; heads: u32; epsilon: f32; }
 
-    Rope { tokens: Address; input: Source; rotation: Rotation; output: Target; heads: u32; last_position: i32; }
+    Rope {
+        tokens: Address;
+        input: Source;
+        rotation: Rotation;
+        output: Target;
+        heads: u32;
+        last_position: i32;
+        pairs: u32;
+    }
 
     WriteKv { tokens: Address; keys, values: Source; layer: CacheLayer; kv_heads: u32; }
 
@@ -110,7 +159,8 @@ twins! {
         pages: Pages;
         partials, exact, rounded: Address;
         group, kv_heads, span: u32;
-        scale: f32;
+        scale, cap_scale: f32;
+        null_logits: Address;
     }
 
     Sample { upload, picks, logits, slots, drawn: Address; vocab, stride: u32; }
@@ -127,11 +177,11 @@ twins! {
 }
 
 impl Source {
-    pub(crate) const NONE: Self = Self { start: Address::NULL, pitch: 0, slice: 0 };
+    pub(crate) const NONE: Self = Self { start: Address::NULL, pitch: 0, first: 0 };
 
-    /// `pitch` and `slice` are counted in values here.
-    pub(crate) fn new(start: Address, pitch: usize, slice: usize) -> Self {
-        Self { start, pitch: pitch as u32 / 4, slice: slice as u32 / 4 }
+    /// `pitch` and `first` are counted in values here.
+    pub(crate) fn new(start: Address, pitch: usize, first: usize) -> Self {
+        Self { start, pitch: pitch as u32 / 4, first: first as u32 / 4 }
     }
 }
 

@@ -77,11 +77,13 @@ impl Collective {
         for (name, received, piece) in [("all-gather", &gathered, 0), ("all-to-all", &exchanged, index)] {
             let piece_of = |rank| sent_by(rank)[piece * CHECKED_WORDS..][..CHECKED_WORDS].to_vec();
             let expected: Vec<f32> = (0..count).flat_map(piece_of).collect();
-            require_same_bits(&received.to_vec(0..received.len())?, &expected, CHECKED_WORDS).map_err(|difference| {
-                DeviceError(format!(
-                    "the {name} over {count} GPU(s) gave a wrong result: {difference}; check the links between them with nccl-tests"
-                ))
-            })?;
+            let found = received.to_vec(0..received.len())?;
+            if let Err(difference) = require_same_bits(&found, &expected, CHECKED_WORDS) {
+                let advice = "check the links between them with nccl-tests";
+                return Err(DeviceError(format!(
+                    "the {name} over {count} GPU(s) gave a wrong result: {difference}; {advice}"
+                )));
+            }
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use crate::check::Checker;
 use crate::collective::Collective;
 use crate::driver::{self, Card, Gpu, NcclUniqueId};
 use crate::fingerprint::{RankNumerics, fingerprint};
-use crate::kernels::{Kernels, head_sizes};
+use crate::kernels::Kernels;
 use crate::matmul::Invariance;
 use crate::plan::Fusion;
 use crate::watchdog::Watchdog;
@@ -160,7 +160,7 @@ impl Cuda {
 
     /// Loads the kernels that `program` needs.
     fn checker(&self, gpu: &Arc<Gpu>, program: &Program) -> Result<Checker> {
-        let kernels = Rc::new(Kernels::load(gpu, &head_sizes(program))?);
+        let kernels = Rc::new(Kernels::load(gpu, program)?);
         Ok(Checker { gpu: gpu.clone(), kernels, fusion: self.fusion, graphs: self.graphs })
     }
 

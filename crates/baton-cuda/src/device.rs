@@ -13,6 +13,7 @@ use half::bf16;
 use crate::attention::{AttentionKernel, Policy, WidestUse};
 use crate::collective::Collective;
 use crate::driver::{Buffer, Gpu};
+use crate::experts::ExpertKernel;
 use crate::kernels::Kernels;
 use crate::launcher::Launcher;
 use crate::matmul::Invariance;
@@ -37,6 +38,8 @@ pub struct CudaDevice {
     graphs: BTreeMap<GraphKey, Recording>,
     pub(crate) wants_graphs: bool,
     pub(crate) attention: Policy,
+    /// Set by a check, to use one expert kernel in steps of any size.
+    pub(crate) expert_kernel: Option<ExpertKernel>,
     pub(crate) collective: Option<Collective>,
     /// Set by `reserve`, for the worker's fingerprint.
     pub(crate) invariance: Arc<OnceLock<Invariance>>,
@@ -68,6 +71,7 @@ impl CudaDevice {
             graphs: BTreeMap::new(),
             wants_graphs: false,
             attention: Policy { widest: WidestUse::Never, splits: true },
+            expert_kernel: None,
             collective: None,
             invariance: Arc::default(),
             profile: Profile::default(),
@@ -100,6 +104,7 @@ impl CudaDevice {
             collective: self.collective.as_ref(),
             memory: self.memory()?,
             extent: &self.extent,
+            expert_kernel: self.expert_kernel,
         })
     }
 

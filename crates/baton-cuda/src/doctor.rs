@@ -4,9 +4,8 @@ use std::thread;
 
 use baton_check::Finding;
 use baton_engine::DeviceError;
-use baton_model::{Device, Rank};
+use baton_model::{AttentionShape, Checkpoint, Device, Rank, Window};
 
-use crate::check::sample_program;
 use crate::collective::Collective;
 use crate::driver::{self, Card, Gpu, NcclUniqueId, Version};
 use crate::watchdog::Watchdog;
@@ -72,7 +71,10 @@ fn describe(card: &Card) -> Result<String> {
 
 /// Starts the device of a model with no weights, as a worker would.
 fn rehearse(options: Options, head_size: usize) -> Result<()> {
-    let mut device = Cuda::open(options)?.device(&sample_program(head_size))?;
+    let layer =
+        AttentionShape { heads: 4, kv_heads: 2, head_size, window: Some(Window { span: 37, sinks: 3 }) };
+    let model = Checkpoint::self_test().with_layers(&[layer]);
+    let mut device = Cuda::open(options)?.device(model.program())?;
     let capacity = device.propose_capacity(Some(1))?;
     device.reserve(capacity)
 }

@@ -3,7 +3,7 @@
 use baton_check::{Inspect, KernelTrace};
 use baton_engine::{DeviceError, Step};
 use baton_model::PAGE_TOKENS;
-use baton_model::program::{BufferId, KvLayerId};
+use baton_model::program::{Buffer, BufferId, KvLayerId};
 use half::bf16;
 use half::slice::HalfFloatSliceExt;
 
@@ -43,7 +43,15 @@ fn name_of(launcher: &Launcher<'_>, launch: &Launch) -> String {
         Launch::Copy { .. } => "copy_rows",
         Launch::Add { .. } | Launch::AddBias { .. } => "add_rows",
         Launch::AddNorm(_) => "add_norm",
-        Launch::SiluMultiply { .. } => "silu_multiply",
+        Launch::Scale { .. } => "scale_rows",
+        Launch::Activate { .. } => "activate",
+        Launch::CapLogits { .. } => "cap_logits",
+        Launch::Route { .. } => "route",
+        Launch::SortChoices { .. } => "sort_choices",
+        Launch::Combine { .. } => "combine",
+        Launch::ExpertMatMul(matmul) => {
+            return launcher.tiling(&matmul.sorted).kernel.name().to_string_lossy().into();
+        }
         Launch::MatMul { .. } | Launch::Head { .. } => "matmul",
         Launch::AllGather(_) => "NCCL all-gather",
         Launch::NormHeads { .. } => "norm_heads",
@@ -59,16 +67,17 @@ fn name_of(launcher: &Launcher<'_>, launch: &Launch) -> String {
     name.to_owned()
 }
 
-/// The values of `buffer`, with a row for each token of the step. A trace runs on a lone rank.
+/// The values of `buffer`, with the rows of each token of the step. A trace runs on a lone rank.
 fn read(launcher: &Launcher<'_>, step: &Step, buffer: BufferId, stored: Stored) -> Result<Vec<f32>> {
-    let (tokens, width) = (step.inputs.len(), launcher.program[buffer].width);
+    let Buffer { width, rows_per_token, .. } = launcher.program[buffer];
+    let rows = step.inputs.len() * rows_per_token;
     match stored {
         Stored::Exact(source) => {
-            let block: Vec<f32> = read_block(launcher, source.block, tokens * source.pitch)?;
+            let block: Vec<f32> = read_block(launcher, source.block, rows * source.pitch)?;
             Ok(block.chunks(source.pitch).flat_map(|row| &row[source.column..][..width]).copied().collect())
         }
-        Stored::Rounded(block) => Ok(read_block::<bf16>(launcher, block, tokens * width)?.to_f32_vec()),
-        Stored::HiddenStates => launcher.memory.states.to_vec(0..tokens * width),
+        Stored::Rounded(block) => Ok(read_block::<bf16>(launcher, block, rows * width)?.to_f32_vec()),
+        Stored::HiddenStates => launcher.memory.states.to_vec(0..rows * width),
         Stored::Keys(layer) => read_cache(launcher, step, layer, KvHalf::Keys),
         Stored::Values(layer) => read_cache(launcher, step, layer, KvHalf::Values),
     }

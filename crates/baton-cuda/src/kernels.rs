@@ -1,21 +1,23 @@
 //! The compiled kernels on one card.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use baton_engine::DeviceError;
 use baton_model::Program;
+use baton_model::program::Op;
 
-use crate::attention::{AttentionKernel, PerKernel};
+use crate::attention::{AttentionKernel, HeadKind, PerKernel};
 use crate::driver::{Function, Gpu, Module};
+use crate::experts::{ExpertKernels, MOST_EXPERTS};
 use crate::source::Source;
 use crate::{Result, arguments};
 
 pub(crate) const WARP: usize = 32;
 /// What one thread of the probing kernels loads at a time.
 pub(crate) const LOAD_BYTES: usize = 16;
-/// Attention keeps a head's results in registers, and a larger one would spill.
-const LARGEST_HEAD: usize = 128;
+/// A tile of larger keys would not fit the shared memory of every supported card.
+const LARGEST_HEAD: usize = 512;
 
 pub(crate) struct Kernels {
     /// Covers all that decides their machine code.
@@ -24,7 +26,9 @@ pub(crate) struct Kernels {
     pub(crate) copy_rows: Function<arguments::CopyRows>,
     pub(crate) add_rows: Function<arguments::AddRows>,
     pub(crate) add_norm: Function<arguments::AddNorm>,
-    pub(crate) silu_multiply: Function<arguments::SiluMultiply>,
+    pub(crate) scale_rows: Function<arguments::ScaleRows>,
+    pub(crate) activate: Function<arguments::Activate>,
+    pub(crate) cap_logits: Function<arguments::CapLogits>,
     pub(crate) pick_embeddings: Function<arguments::PickEmbeddings>,
     pub(crate) gather_slices: Function<arguments::GatherSlices>,
     pub(crate) join_logits: Function<arguments::JoinLogits>,
@@ -35,10 +39,12 @@ pub(crate) struct Kernels {
     pub(crate) fill_random: Function<arguments::FillRandom>,
     pub(crate) read_all: Function<arguments::ReadAll>,
     pub(crate) delay: Function<arguments::Delay>,
-    by_head_size: BTreeMap<usize, HeadKernels>,
+    heads: BTreeMap<HeadKind, HeadKernels>,
+    /// `None` for a model without experts.
+    experts: Option<ExpertKernels>,
 }
 
-/// The kernels that are compiled for one size of head.
+/// The kernels that are compiled for one kind of head.
 pub(crate) struct HeadKernels {
     pub(crate) norm_heads: Function<arguments::NormHeads>,
     pub(crate) rope: Function<arguments::Rope>,
@@ -49,28 +55,50 @@ pub(crate) struct HeadKernels {
     pub(crate) occupancy: PerKernel<usize>,
 }
 
-/// Each size of head in `program`.
-pub(crate) fn head_sizes(program: &Program) -> BTreeSet<usize> {
-    program.buffers.iter().filter_map(|buffer| buffer.head_size).collect()
+fn require_supported(program: &Program) -> Result<()> {
+    let refuse = |what: &str, found: usize, most: usize| {
+        let limit = format!("the CUDA kernels take up to {most}");
+        Err(DeviceError(format!("the model's {what} is {found}, and {limit}; use --device cpu")))
+    };
+    let head_size = program.buffers.iter().filter_map(|buffer| buffer.head_size).max().unwrap_or(0);
+    if head_size > LARGEST_HEAD {
+        return refuse("head size", head_size, LARGEST_HEAD);
+    }
+    for op in &program.ops {
+        if let Op::Route(route) = op
+            && route.experts > MOST_EXPERTS
+        {
+            return refuse("number of experts", route.experts, MOST_EXPERTS);
+        }
+    }
+    Ok(())
 }
 
 impl Kernels {
-    pub(crate) fn load(gpu: &Arc<Gpu>, head_sizes: &BTreeSet<usize>) -> Result<Self> {
-        if let Some(head_size) = head_sizes.last().filter(|&&size| size > LARGEST_HEAD) {
-            return Err(DeviceError(format!(
-                "the model's head size is {head_size}, and the CUDA kernels take up to {LARGEST_HEAD}; use --device cpu"
-            )));
+    /// All that `program` needs.
+    pub(crate) fn load(gpu: &Arc<Gpu>, program: &Program) -> Result<Self> {
+        require_supported(program)?;
+        let mut kernels = Self::general(gpu)?;
+        for kind in HeadKind::all_in(program) {
+            kernels.heads.insert(kind, HeadKernels::load(gpu, kind)?);
         }
+        kernels.experts = program.has_experts().then(|| ExpertKernels::load(gpu)).transpose()?;
+        Ok(kernels)
+    }
+
+    /// None for heads or experts.
+    pub(crate) fn general(gpu: &Arc<Gpu>) -> Result<Self> {
         let source = Source::general(gpu.card.capability);
         let module = Module::load(gpu, &source.cubin()?)?;
-        let by_head_size = head_sizes.iter().map(|&size| Ok((size, HeadKernels::load(gpu, size)?)));
         Ok(Self {
             digest: source.digest()?,
             embed: module.function(c"embed")?,
             copy_rows: module.function(c"copy_rows")?,
             add_rows: module.function(c"add_rows")?,
             add_norm: module.function(c"add_norm")?,
-            silu_multiply: module.function(c"silu_multiply")?,
+            scale_rows: module.function(c"scale_rows")?,
+            activate: module.function(c"activate")?,
+            cap_logits: module.function(c"cap_logits")?,
             pick_embeddings: module.function(c"pick_embeddings")?,
             gather_slices: module.function(c"gather_slices")?,
             join_logits: module.function(c"join_logits")?,
@@ -81,23 +109,42 @@ impl Kernels {
             fill_random: module.function(c"fill_random")?,
             read_all: module.function(c"read_all")?,
             delay: module.function(c"delay")?,
-            by_head_size: by_head_size.collect::<Result<_>>()?,
+            heads: BTreeMap::new(),
+            experts: None,
         })
     }
 
-    /// `head_size` is one of those that were loaded.
-    pub(crate) fn for_heads(&self, head_size: usize) -> &HeadKernels {
-        &self.by_head_size[&head_size]
+    /// `kind` is one of the program's.
+    pub(crate) fn for_heads(&self, kind: HeadKind) -> &HeadKernels {
+        &self.heads[&kind]
+    }
+
+    /// For the kernels before attention, which are the same in all kinds of one size.
+    pub(crate) fn for_head_size(&self, size: usize) -> &HeadKernels {
+        let found = self.heads.iter().find(|(kind, _)| kind.size == size);
+        found.expect("each of the program's sizes is loaded").1
+    }
+
+    pub(crate) fn for_experts(&self) -> &ExpertKernels {
+        self.experts.as_ref().expect("they are loaded for a program with experts")
     }
 }
 
 impl HeadKernels {
-    fn load(gpu: &Arc<Gpu>, head_size: usize) -> Result<Self> {
-        let module = Module::load(gpu, &Source::for_heads(gpu.card.capability, head_size).cubin()?)?;
+    fn load(gpu: &Arc<Gpu>, kind: HeadKind) -> Result<Self> {
+        let module = Module::load(gpu, &Source::for_heads(gpu.card.capability, kind).cubin()?)?;
         let mut occupancy = PerKernel::default();
         let [widest, wide, narrow, merge] = AttentionKernel::ALL.map(|kernel| {
-            let (function, bytes) = (module.function(kernel.name())?, kernel.shared_bytes(head_size));
-            if kernel == AttentionKernel::Widest && bytes > gpu.card.block_shared_bytes {
+            let (function, bytes) = (module.function(kernel.name())?, kernel.shared_bytes(kind));
+            // A narrower kernel stands in for one that does not fit.
+            let is_left_out = match kernel {
+                AttentionKernel::Widest => {
+                    kind.parts() > 1 || kind.has_soft_cap || bytes > gpu.card.block_shared_bytes
+                }
+                AttentionKernel::Wide => bytes > gpu.card.block_shared_bytes,
+                AttentionKernel::Narrow | AttentionKernel::Merge => false,
+            };
+            if is_left_out {
                 return Ok(function);
             }
             let function = function.with_shared_memory(bytes)?;

@@ -16,6 +16,7 @@ mod detect;
 mod device;
 mod doctor;
 mod driver;
+mod experts;
 mod fingerprint;
 mod inspect;
 mod kernels;

@@ -1,6 +1,5 @@
 //! The card's measured limits, against which the doctor states its speed.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,7 +26,7 @@ pub struct Peaks {
 
 impl Peaks {
     pub(crate) fn measure(gpu: &Arc<Gpu>) -> Result<Self> {
-        let kernels = Kernels::load(gpu, &BTreeSet::new())?;
+        let kernels = Kernels::general(gpu)?;
         Ok(Self { bytes_per_second: bandwidth(gpu, &kernels)?, flops_per_second: arithmetic(gpu, &kernels)? })
     }
 }

@@ -4,7 +4,7 @@ use baton_core::MAX_TOP_LOGPROBS;
 use baton_model::PAGE_TOKENS;
 
 use crate::Result;
-use crate::attention::SPLIT_KEYS;
+use crate::attention::{HeadKind, SPLIT_KEYS};
 use crate::cache::Entry;
 use crate::driver::{compile, nvrtc_version};
 
@@ -12,10 +12,11 @@ macro_rules! files {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../kernels/", $name)))),*] };
 }
 
-const FILES: [(&str, &str); 15] = files![
+const FILES: [(&str, &str); 18] = files![
     "ptx.cuh",
     "common.cuh",
     "candidates.cuh",
+    "experts.cuh",
     "pages.cuh",
     "rows.cuh",
     "softmax.cuh",
@@ -25,6 +26,8 @@ const FILES: [(&str, &str); 15] = files![
     "heads.cu",
     "attention.cu",
     "merge.cu",
+    "route.cu",
+    "experts.cu",
     "sample.cu",
     "ranks.cu",
     "probes.cu"
@@ -38,7 +41,7 @@ pub(crate) struct Source {
 }
 
 impl Source {
-    /// The kernels that serve heads of any size.
+    /// The kernels that every model needs.
     pub(crate) fn general(capability: u32) -> Self {
         let options = vec![
             format!("--gpu-architecture=sm_{capability}"),
@@ -51,11 +54,17 @@ impl Source {
         Self { units: &["layers.cu", "sample.cu", "ranks.cu", "probes.cu"], options }
     }
 
-    /// The other kernels, for one size of head.
-    pub(crate) fn for_heads(capability: u32, head_size: usize) -> Self {
+    /// The kernels for one kind of head.
+    pub(crate) fn for_heads(capability: u32, kind: HeadKind) -> Self {
         let mut options = Self::general(capability).options;
-        options.push(format!("-DHEAD_SIZE={head_size}"));
+        options.push(format!("-DHEAD_SIZE={}", kind.size));
+        options.extend(kind.has_soft_cap.then(|| "-DSOFT_CAP".to_owned()));
+        options.extend(kind.has_null_logits.then(|| "-DNULL_LOGITS".to_owned()));
         Self { units: &["heads.cu", "attention.cu", "merge.cu"], options }
+    }
+
+    pub(crate) fn for_experts(capability: u32) -> Self {
+        Self { units: &["route.cu", "experts.cu"], ..Self::general(capability) }
     }
 
     /// Covers the compiler, its options and every file, compiled here or not.
@@ -111,11 +120,22 @@ mod tests {
     #[ignore = "needs NVIDIA's NVRTC on the library path"]
     fn real_nvrtc_compiles_every_kernel_without_spills() {
         let kernels: usize = FILES.iter().map(|(_, text)| text.matches("\nKERNEL(").count()).sum();
+        let plain = |size| HeadKind { size, has_soft_cap: false, has_null_logits: false };
+        let kinds = [
+            plain(64),
+            plain(128),
+            plain(256),
+            plain(512),
+            HeadKind { has_null_logits: true, ..plain(64) },
+            HeadKind { has_soft_cap: true, ..plain(128) },
+            HeadKind { has_soft_cap: true, ..plain(256) },
+        ];
         for capability in [80, 90, 100] {
             let general = assert_compiles_cleanly(Source::general(capability));
-            for head_size in [64, 128] {
-                let for_heads = assert_compiles_cleanly(Source::for_heads(capability, head_size));
-                assert_eq!(general + for_heads, kernels);
+            let for_experts = assert_compiles_cleanly(Source::for_experts(capability));
+            for kind in kinds {
+                let for_heads = assert_compiles_cleanly(Source::for_heads(capability, kind));
+                assert_eq!(general + for_experts + for_heads, kernels);
             }
         }
     }

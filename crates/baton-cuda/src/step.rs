@@ -68,7 +68,7 @@ impl StepUpload {
         capacity: Capacity,
     ) -> Result<Self> {
         let planner = |&kind: &AttentionKind| {
-            Planner::new(kind, gpu.card.multiprocessors, kernels.for_heads(kind.head_size).occupancy)
+            Planner::new(kind, gpu.card.multiprocessors, kernels.for_heads(kind.head).occupancy)
         };
         let planners: Vec<Planner> = kinds.iter().map(planner).collect();
         let tokens = bucket(capacity.step_tokens as usize);

@@ -1,9 +1,11 @@
 //! One rank's weights on its card, by their ids in the program.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use baton_model::Program;
-use baton_model::program::{MatrixId, RotationId, VectorId};
+use baton_model::program::{MatrixId, Op, RotationId, VectorId};
+use bytemuck::Pod;
 use half::bf16;
 
 use crate::Result;
@@ -11,10 +13,35 @@ use crate::driver::{Address, Buffer, Gpu};
 use crate::kernels::Kernels;
 use crate::matmul::{CudaMatrix, Invariance, Matmuls, Size};
 
+/// Where one weight lies. Those of a layer's experts share a buffer, so that a kernel finds each by its number.
+struct Place<T> {
+    buffer: Arc<Buffer<T>>,
+    start: usize,
+}
+
+/// Makes room for weights of these `lengths`. The weights of each of the `runs` of ids follow one another.
+fn allocate<T: Pod>(gpu: &Arc<Gpu>, lengths: &[usize], runs: Vec<Vec<usize>>) -> Result<Vec<Place<T>>> {
+    let mut places = BTreeMap::new();
+    for run in runs.into_iter().chain((0..lengths.len()).map(|id| vec![id])) {
+        if run.iter().all(|id| places.contains_key(id)) {
+            continue;
+        }
+        let buffer = Arc::new(Buffer::zeroed(gpu, run.iter().map(|&id| lengths[id]).sum())?);
+        let mut start = 0;
+        for id in run {
+            places.insert(id, Place { buffer: buffer.clone(), start });
+            start += lengths[id];
+        }
+    }
+    Ok(places.into_values().collect())
+}
+
 pub(crate) struct Weights {
     matmuls: Matmuls,
-    matrices: Vec<CudaMatrix>,
-    vectors: Vec<Buffer<f32>>,
+    matrices: Vec<Place<bf16>>,
+    /// The matrices that cuBLASLt multiplies by.
+    dense: BTreeMap<MatrixId, CudaMatrix>,
+    vectors: Vec<Place<f32>>,
     /// The inverse frequencies of each.
     rotations: Vec<Buffer<f32>>,
 }
@@ -22,34 +49,63 @@ pub(crate) struct Weights {
 impl Weights {
     /// Makes room for all of the program's weights.
     pub(crate) fn new(gpu: &Arc<Gpu>, program: &Program) -> Result<Self> {
-        let vocab_matrices = program.vocab_matrices();
-        let matrix = |id: MatrixId| {
-            // Rows of zeros give every rank's head the same size, and keep the rows of logits aligned.
-            let is_head = vocab_matrices.contains(&id);
-            let outputs = if is_head { program.vocab_stride() } else { program[id].outputs };
-            CudaMatrix::zeroed(gpu, Size { outputs, inputs: program[id].inputs }, is_head)
+        let mut sizes: Vec<Size> = program
+            .matrices
+            .iter()
+            .map(|matrix| Size { outputs: matrix.outputs, inputs: matrix.inputs })
+            .collect();
+        let (mut dense, mut expert_matrices, mut expert_biases) = (Vec::new(), Vec::new(), Vec::new());
+        let mut head = None;
+        for op in &program.ops {
+            match op {
+                Op::MatMul(matmul) => dense.push(matmul.matrix),
+                Op::ExpertMatMul(matmul) => {
+                    expert_matrices.push(matmul.matrices.iter().map(|id| id.0).collect());
+                    expert_biases.push(matmul.biases.iter().map(|id| id.0).collect());
+                }
+                Op::Logits(logits) => {
+                    // Rows of zeros give every rank's head the same size, and keep the rows of logits aligned.
+                    sizes[logits.head.0].outputs = program.vocab_stride();
+                    head = Some(logits.head);
+                }
+                _ => {}
+            }
+        }
+
+        let matrix_lengths: Vec<usize> = sizes.iter().map(|size| size.outputs * size.inputs).collect();
+        let matrices = allocate(gpu, &matrix_lengths, expert_matrices)?;
+        let for_cublas = |id: MatrixId| {
+            let values = matrices[id.0].buffer.clone();
+            (id, CudaMatrix { values, size: sizes[id.0], is_head: head == Some(id) })
         };
-        let vectors = program.vectors.iter().map(|vector| Buffer::new(gpu, vector.length));
+        let vector_lengths: Vec<usize> = program.vectors.iter().map(|vector| vector.length).collect();
         let rotations = program.rotations.iter().map(|each| Buffer::holding(gpu, &each.inverse_frequencies));
         Ok(Self {
             matmuls: Matmuls::new(gpu)?,
-            matrices: (0..program.matrices.len()).map(MatrixId).map(matrix).collect::<Result<_>>()?,
-            vectors: vectors.collect::<Result<_>>()?,
+            dense: dense.into_iter().chain(head).map(for_cublas).collect(),
+            matrices,
+            vectors: allocate(gpu, &vector_lengths, expert_biases)?,
             rotations: rotations.collect::<Result<_>>()?,
         })
     }
 
     pub(crate) fn load_matrix(&mut self, id: MatrixId, values: &[bf16]) -> Result<()> {
-        self.matmuls.load(&self.matrices[id.0], values)
+        if let Some(matrix) = self.dense.get(&id) {
+            self.matmuls.add(matrix, values);
+        }
+        let Place { buffer, start } = &self.matrices[id.0];
+        buffer.write_at(*start, values)
     }
 
     pub(crate) fn load_vector(&self, id: VectorId, values: &[f32]) -> Result<()> {
-        self.vectors[id.0].write(values)
+        let Place { buffer, start } = &self.vectors[id.0];
+        buffer.write_at(*start, values)
     }
 
     /// Chooses the algorithms of all matmuls, for steps of up to this many tokens and outputs.
     pub(crate) fn tune(&mut self, kernels: &Kernels, tokens: usize, outputs: usize) -> Result<Invariance> {
-        self.matmuls.tune(kernels, &self.matrices, tokens, outputs)
+        let sizes: Vec<Size> = self.dense.values().map(|matrix| matrix.size).collect();
+        self.matmuls.tune(kernels, &sizes, tokens, outputs)
     }
 
     /// `rows` is a bucket that was tuned, or 0.
@@ -60,15 +116,17 @@ impl Weights {
         outputs: Address,
         rows: usize,
     ) -> Result<()> {
-        self.matmuls.multiply(&self.matrices[id.0], inputs, outputs, rows)
+        self.matmuls.multiply(&self.dense[&id], inputs, outputs, rows)
     }
 
     pub(crate) fn matrix(&self, id: MatrixId) -> Address {
-        self.matrices[id.0].values.address()
+        let Place { buffer, start } = &self.matrices[id.0];
+        buffer.at(*start)
     }
 
     pub(crate) fn vector(&self, id: VectorId) -> Address {
-        self.vectors[id.0].address()
+        let Place { buffer, start } = &self.vectors[id.0];
+        buffer.at(*start)
     }
 
     pub(crate) fn rotation(&self, id: RotationId) -> Address {

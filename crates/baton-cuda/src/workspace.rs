@@ -77,7 +77,7 @@ impl Workspace {
     pub(crate) fn transfer(&self, kernels: &Kernels, transfer: Transfer) -> Result<()> {
         let copy = |from: Address, to: Address, words: usize| {
             let output = arguments::Target::new(to, Address::NULL, words);
-            let input = arguments::Source::new(from, words, words);
+            let input = arguments::Source::new(from, words, 0);
             let arguments = arguments::CopyRows { input, output, wanted: Address::NULL };
             launch_on_rows(&kernels.copy_rows, 1, output, arguments)
         };

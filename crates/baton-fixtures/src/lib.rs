@@ -29,6 +29,28 @@ const CONFIG: &str = "config.json";
 /// | `qwen3` | 128 | 1, 2, 4 | head norms, YaRN |
 pub const TINY_MODELS: [&str; 7] = ["llama", "llama2", "llama3", "mistral", "qwen2", "qwen2-mixed", "qwen3"];
 
+/// One random checkpoint for each further family, in the form in which it is published. All have 512 logits,
+/// and split among 1 or 2 ranks.
+pub const FAMILIES: [&str; 17] = [
+    "llama-biased",
+    "granite",
+    "olmo2",
+    "olmo3",
+    "smollm3",
+    "phi3",
+    "ministral3",
+    "gemma2",
+    "gemma3",
+    "gemma4",
+    "gemma4-moe",
+    "mixtral",
+    "qwen3_moe",
+    "granitemoe",
+    "gpt_oss",
+    "glm4_moe",
+    "minimax_m2",
+];
+
 /// The name of the fixture for SmolLM2-135M-Instruct, whose weights come from the hub or its cache.
 pub const REAL_MODEL: &str = "smollm2-135m";
 
@@ -142,6 +164,8 @@ pub struct Expected {
     pub margins: Vec<f32>,
     /// The final hidden state of the last token.
     pub last_hidden: Vec<f32>,
+    /// The mean absolute error of `logprobs` when transformers computes in bf16, if that was measured.
+    pub bf16_error: Option<f64>,
 }
 
 /// Reads the cases in one file of `tests/fixtures/expected/`.

@@ -3,7 +3,7 @@
 use baton_engine::DeviceError;
 use half::slice::HalfBitsSliceExt;
 
-use crate::program::{MatrixId, Part, VectorId};
+use crate::program::{Adjustment, MatrixId, Part, VectorId};
 use crate::{Checkpoint, Device, ModelError, Program};
 
 impl Checkpoint {
@@ -30,6 +30,10 @@ impl Checkpoint {
         for (index, vector) in program.vectors.iter().enumerate() {
             let mut values = vec![0.0; vector.length];
             stack(&vector.parts, &mut values, |part, into| self.read_f32(part, into))?;
+            if vector.adjustment != Adjustment::NONE {
+                let Adjustment { offset, factor } = vector.adjustment;
+                values.iter_mut().for_each(|value| *value = (*value + offset) * factor);
+            }
             device.load_vector(VectorId(index), &values)?;
         }
         Ok(())
@@ -43,8 +47,8 @@ fn stack<T: Copy + Default>(
     read: impl Fn(&Part, &mut [T]) -> Result<(), ModelError>,
 ) -> Result<(), ModelError> {
     for part in parts {
-        let (values, rest) = into.split_at_mut(part.values().len());
-        let (padding, rest) = rest.split_at_mut(part.padding * part.row_length());
+        let (values, rest) = into.split_at_mut(part.len());
+        let (padding, rest) = rest.split_at_mut(part.padding * part.row_length);
         read(part, values)?;
         padding.fill(T::default());
         into = rest;

@@ -13,10 +13,14 @@ use crate::{Driver, Outcome, ensure};
 /// Limits on the mean absolute error of log-probs.
 const TINY_TOLERANCE: f64 = 0.015;
 const REAL_TOLERANCE: f64 = 0.03;
+/// Where the error of transformers in bf16 is known, the limit is this many times that.
+const BF16_MULTIPLE: f64 = 1.5;
 /// How many times the limit on a mean a single position may reach.
 const PEAK: f64 = 4.0;
 /// Two log-probs that are closer than this many times the limit are a near-tie.
 const NEAR_TIE: f64 = 5.0;
+/// Rounding may tip a near-tie between two experts, which may change this many clear greedy tokens.
+const MOST_REROUTED: usize = 3;
 /// The limit on a hidden state's distance from the right one, over that one's length.
 const HIDDEN_TOLERANCE: f64 = 0.05;
 
@@ -42,6 +46,7 @@ impl Conformance<'_> {
         let mut driver = self.driver(&fixtures::open_fixture(model)?, longest)?;
         let mut total = Agreement::default();
         for case in &cases {
+            let tolerance = case.bf16_error.map_or(tolerance, |error| BF16_MULTIPLE * error);
             let own = score(&mut driver, case, tolerance)
                 .map_err(|error| format!("{model}, prompt of {} tokens: {error}", case.prompt_tokens))?;
             total.tokens += own.tokens;
@@ -85,7 +90,7 @@ fn score(driver: &mut Driver, case: &Expected, tolerance: f64) -> Outcome<Agreem
     driver.forget();
     let sequence = driver.sequence(case.tokens.clone(), 1);
     let last = case.tokens.len() - 1;
-    let (mut errors, mut near_ties) = (Vec::new(), 0);
+    let (mut errors, mut near_ties, mut rerouted) = (Vec::new(), 0, 0);
     for positions in driver.scorable_rows(last, 1) {
         let mut step = Step::default();
         step.outputs = sequence.add_row(&mut step, positions.clone()).collect();
@@ -96,8 +101,10 @@ fn score(driver: &mut Driver, case: &Expected, tolerance: f64) -> Outcome<Agreem
             let (logprob, greedy) = scored.ok_or_else(|| format!("position {position} has no log-probs"))?;
             errors.push(f64::from(logprob - case.logprobs[position]).abs());
             let (wanted, margin) = (case.greedy[position], f64::from(case.margins[position]));
+            let is_off = greedy != wanted && margin >= NEAR_TIE * tolerance;
+            rerouted += usize::from(is_off);
             ensure!(
-                greedy == wanted || margin < NEAR_TIE * tolerance,
+                !is_off || (driver.has_experts && rerouted <= MOST_REROUTED),
                 "the greedy token after position {position} is {greedy}, but {wanted} leads by {margin}"
             );
             near_ties += usize::from(greedy != wanted);

@@ -1,5 +1,5 @@
 use baton_core::{Draw, LogitEdit, LogitEdits, NoiseKey, TokenId};
-use baton_fixtures::{Expected, TINY_MODELS, expected, open_fixture, random_checkpoint};
+use baton_fixtures::{Expected, FAMILIES, TINY_MODELS, expected, open_fixture, random_checkpoint};
 use baton_model::program::ProbeWidths;
 use serde::Deserialize;
 
@@ -25,7 +25,7 @@ fn short_masks() -> [Scenario; 5] {
 
 #[test]
 fn every_program_and_its_shards_compute_what_transformers_does() {
-    for model in TINY_MODELS {
+    for model in TINY_MODELS.into_iter().chain(FAMILIES) {
         // These are stored in f16 and f32, and so are rounded as they load.
         let is_rounded = ["llama2", "qwen2"].contains(&model);
         let most_ranks = if ["llama", "qwen3"].contains(&model) { 4 } else { 2 };
@@ -60,6 +60,18 @@ fn random_weights_are_one_model_on_every_rank_count() {
     assert_eq!(mixed.program().cache.groups.len(), 4);
     for (checkpoint, ranks) in [(&biased, 3), (&biased, 6), (&mixed, 3), (&mixed, 4)] {
         kit(ranks, None).matches_reference_on(checkpoint, 12, 1).unwrap();
+    }
+}
+
+#[test]
+fn the_probes_of_every_family_and_shard_run() {
+    for model in FAMILIES {
+        let shard = open_fixture(model).unwrap().program().shards(2).unwrap().remove(1);
+        for probe in shard.probes(ProbeWidths::Narrow) {
+            let make = |probe: &_| Ok(FaultyDevice::new(InterpreterDevice::alone(probe), None));
+            let last = Trial::new(&probe, make).unwrap().check_kernels().pop().unwrap();
+            assert!(last.subject == "Embed (from slots)" && last.outcome.is_ok(), "{model}: {last:?}");
+        }
     }
 }
 

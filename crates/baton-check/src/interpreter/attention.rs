@@ -7,9 +7,9 @@ use baton_engine::{Row, Step};
 use baton_model::program::{Attend, Cache, KvLayer, Rope};
 use baton_model::{PAGE_TOKENS, Program};
 use candle_core::Device::Cpu;
-use candle_core::{D, Result, Tensor};
+use candle_core::{Result, Tensor};
 
-use super::Interpreter;
+use super::{Interpreter, soft_cap, softmax};
 
 /// A program counts the cache in bytes of bf16. The pool has one f32 for each such value.
 const VALUE_BYTES: usize = 2;
@@ -58,7 +58,7 @@ impl PagePool {
     }
 }
 
-fn positions(row: &Row) -> Range<usize> {
+pub(super) fn positions(row: &Row) -> Range<usize> {
     row.position as usize..row.position as usize + row.inputs.len()
 }
 
@@ -72,11 +72,16 @@ pub(super) fn rotate(program: &Program, rope: &Rope, input: &Tensor, step: &Step
     let scale = f64::from(rotation.scale);
     let (cos, sin) = ((angles.cos()? * scale)?, (angles.sin()? * scale)?);
 
-    let heads = input.reshape((tokens, (), 2 * pairs))?;
+    let head_size = program[rope.input].head_size.expect("only heads are rotated");
+    let heads = input.reshape((tokens, (), head_size))?;
     let (low, high) = (heads.narrow(2, 0, pairs)?, heads.narrow(2, pairs, pairs)?);
     let rotated_low = (low.broadcast_mul(&cos)? - high.broadcast_mul(&sin)?)?;
     let rotated_high = (high.broadcast_mul(&cos)? + low.broadcast_mul(&sin)?)?;
-    Tensor::cat(&[rotated_low, rotated_high], 2)?.reshape(input.shape())
+    let mut parts = vec![rotated_low, rotated_high];
+    if 2 * pairs < head_size {
+        parts.push(heads.narrow(2, 2 * pairs, head_size - 2 * pairs)?);
+    }
+    Tensor::cat(&parts, 2)?.reshape(input.shape())
 }
 
 impl Interpreter {
@@ -98,11 +103,20 @@ impl Interpreter {
                     scores.push(heads.matmul(&keys.narrow(1, seen.start, seen.len())?.t()?)?);
                     seen_values.push(values.narrow(1, seen.start, seen.len())?);
                 }
-                let scores = (Tensor::cat(&scores, 2)? / f64::from(attend.score_divisor))?;
-                attended.push(softmax(&scores)?.matmul(&Tensor::cat(&seen_values, 1)?)?.flatten_all()?);
+                let weights = self.attention_weights(attend, Tensor::cat(&scores, 2)?)?;
+                attended.push(weights.matmul(&Tensor::cat(&seen_values, 1)?)?.flatten_all()?);
             }
         }
         Tensor::stack(&attended, 0)
+    }
+
+    /// From one token's scores, as [KV head, query head within it, key].
+    fn attention_weights(&self, attend: &Attend, scores: Tensor) -> Result<Tensor> {
+        let scores = soft_cap((scores / f64::from(attend.score_divisor))?, attend.soft_cap)?;
+        let Some(null_logits) = attend.null_logits else { return softmax(&scores) };
+        let (kv_heads, group, keys) = scores.dims3()?;
+        let null_logits = self.vectors[&null_logits].reshape((kv_heads, group, 1))?;
+        softmax(&Tensor::cat(&[scores, null_logits], 2)?)?.narrow(2, 0, keys)?.contiguous()
     }
 }
 
@@ -112,9 +126,4 @@ fn visible(window: Option<Window>, position: usize, block: usize) -> [Range<usiz
     let Window { span, sinks } = window.unwrap_or(Window { span: end, sinks: 0 });
     let sinks = sinks.min(end);
     [0..sinks, (position + 1).saturating_sub(span).max(sinks)..end]
-}
-
-fn softmax(scores: &Tensor) -> Result<Tensor> {
-    let powers = scores.broadcast_sub(&scores.max_keepdim(D::Minus1)?)?.exp()?;
-    powers.broadcast_div(&powers.sum_keepdim(D::Minus1)?)
 }

@@ -5,18 +5,21 @@
 mod attention;
 #[cfg(any(test, feature = "conformance"))]
 pub(crate) mod device;
+mod experts;
 
 use std::collections::HashMap;
 
 use baton_core::{Capacity, TokenId};
 use baton_engine::{Input, Step};
 use baton_model::Program;
-use baton_model::program::{BufferId, Embed, Logits, MatMul, MatrixId, Norm, Op, VectorId};
+use baton_model::program::{
+    Activate, Activation, BufferId, Embed, Factor, Logits, MatrixId, Norm, Op, Scale, VectorId,
+};
 use candle_core::Device::Cpu;
 use candle_core::{D, DType, Result, Tensor};
 use half::bf16;
 
-use self::attention::PagePool;
+use self::attention::{PagePool, positions};
 
 /// candle's order of addition follows the shape of a product. So tokens are multiplied in tiles of one
 /// size, which gives each the same bits in any step.
@@ -92,9 +95,16 @@ impl Interpreter {
         let results = match op {
             Op::Embed(embed) => vec![self.embed(embed, step)?],
             Op::Norm(norm) => vec![self.norm(norm)?],
-            Op::MatMul(matmul) => self.matmul(matmul)?,
-            Op::Activate(activate) => vec![(buffers[&activate.gate].silu()? * &buffers[&activate.up])?],
-            Op::Add(add) => vec![(&buffers[&add.residual] + &buffers[&add.update])?],
+            Op::MatMul(matmul) => self
+                .split(&self.linear(&buffers[&matmul.input], matmul.matrix, matmul.bias)?, &matmul.outputs)?,
+            Op::Activate(activate) => vec![self.activate(activate)?],
+            Op::Add(add) => {
+                vec![(&buffers[&add.residual] + (&buffers[&add.update] * f64::from(add.scale))?)?]
+            }
+            Op::Scale(scale) => vec![self.scale(scale, step)?],
+            Op::Slice(slice) => {
+                vec![buffers[&slice.input].narrow(1, slice.start, program[slice.output].width)?]
+            }
             Op::Gather(gather) => {
                 let parts = (self.all_gather)(buffers[&gather.input].clone());
                 vec![Tensor::cat(&parts, 1)?.narrow(1, 0, program[gather.output].width)?]
@@ -106,6 +116,9 @@ impl Interpreter {
                 Vec::new()
             }
             Op::Attend(attend) => vec![self.attend(attend, step)?],
+            Op::Route(route) => vec![self.route(route)?],
+            Op::ExpertMatMul(matmul) => self.expert_matmul(matmul)?,
+            Op::Combine(combine) => vec![self.combine(combine)?],
             Op::KeepWanted => Vec::new(),
             Op::Logits(logits) => {
                 self.finish(logits, step)?;
@@ -140,19 +153,45 @@ impl Interpreter {
         runs.broadcast_div(&sizes)?.broadcast_mul(weight)?.reshape(input.shape())
     }
 
-    fn matmul(&self, matmul: &MatMul) -> Result<Vec<Tensor>> {
-        let mut product = multiply(&self.buffers[&matmul.input], &self.matrices[&matmul.matrix])?;
-        if let Some(bias) = matmul.bias {
-            product = product.broadcast_add(&self.vectors[&bias])?;
-        }
-        let mut outputs = Vec::new();
+    fn linear(&self, rows: &Tensor, matrix: MatrixId, bias: Option<VectorId>) -> Result<Tensor> {
+        let product = multiply(rows, &self.matrices[&matrix])?;
+        bias.map_or(Ok(product.clone()), |bias| product.broadcast_add(&self.vectors[&bias]))
+    }
+
+    /// Cuts the columns of `product` into those of each output.
+    fn split(&self, product: &Tensor, outputs: &[BufferId]) -> Result<Vec<Tensor>> {
+        let mut parts = Vec::new();
         let mut start = 0;
-        for &output in &matmul.outputs {
+        for &output in outputs {
             let width = self.program[output].width;
-            outputs.push(product.narrow(1, start, width)?);
+            parts.push(product.narrow(1, start, width)?);
             start += width;
         }
-        Ok(outputs)
+        Ok(parts)
+    }
+
+    fn activate(&self, activate: &Activate) -> Result<Tensor> {
+        let (gate, up) = (&self.buffers[&activate.gate], &self.buffers[&activate.up]);
+        match activate.function {
+            Activation::Silu => gate.silu()? * up,
+            Activation::Gelu => gate.gelu()? * up,
+            Activation::Clamped { slope, limit } => {
+                let (gate, up, slope) = (gate.minimum(limit)?, up.clamp(-limit, limit)?, f64::from(slope));
+                ((gate * slope)?.silu()? / slope)? * (up + 1.0)?
+            }
+        }
+    }
+
+    fn scale(&self, scale: &Scale, step: &Step) -> Result<Tensor> {
+        let factors = match scale.factor {
+            Factor::Constant(factor) => Tensor::new(factor, &Cpu)?,
+            Factor::Learned(weight) => self.vectors[&weight].clone(),
+            Factor::ByPosition { growth, period } => {
+                let factor = |position: usize| 1.0 + growth * ((position / period) as f32).ln_1p();
+                Tensor::from_iter(step.rows.iter().flat_map(positions).map(factor), &Cpu)?.unsqueeze(1)?
+            }
+        };
+        self.buffers[&scale.input].broadcast_mul(&factors)
     }
 
     fn finish(&mut self, logits: &Logits, step: &Step) -> Result<()> {
@@ -166,10 +205,21 @@ impl Interpreter {
             let outputs =
                 Tensor::from_vec(select(&step.outputs), (step.outputs.len(), self.program.hidden), &Cpu)?;
             let slices = (self.all_gather)(multiply(&outputs, &self.matrices[&logits.head])?);
-            self.logits = Tensor::cat(&slices, 1)?.to_vec2()?;
+            let divided = (Tensor::cat(&slices, 1)? / f64::from(logits.divisor))?;
+            self.logits = soft_cap(divided, logits.soft_cap)?.to_vec2()?;
         }
         Ok(())
     }
+}
+
+fn soft_cap(values: Tensor, cap: Option<f32>) -> Result<Tensor> {
+    let Some(cap) = cap.map(f64::from) else { return Ok(values) };
+    (values / cap)?.tanh()? * cap
+}
+
+fn softmax(scores: &Tensor) -> Result<Tensor> {
+    let powers = scores.broadcast_sub(&scores.max_keepdim(D::Minus1)?)?.exp()?;
+    powers.broadcast_div(&powers.sum_keepdim(D::Minus1)?)
 }
 
 /// `rows` times the transpose of the bf16 `matrix`.

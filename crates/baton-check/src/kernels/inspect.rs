@@ -8,7 +8,7 @@ use baton_model::program::BufferId;
 pub struct KernelTrace {
     /// For messages.
     pub name: String,
-    /// The program's buffers that it stored, each with a row for every token of the step. A buffer that
+    /// The program's buffers that it stored, each with its rows for every token of the step. A buffer that
     /// was fused away is left out, and is checked through those that depend on it.
     pub results: Vec<(BufferId, Vec<f32>)>,
 }
@@ -20,6 +20,7 @@ pub trait Inspect: Device {
 
     /// Runs `step` with the kernels that [`Device::run`] uses, and copies out what each one stores. The step
     /// wants every token's hidden state. The results of [`Embed`](baton_model::program::Embed) and
-    /// [`Attend`](baton_model::program::Attend) must be among them. An error names the kernel that failed.
+    /// [`Attend`](baton_model::program::Attend) must be among them, and so must the logits
+    /// of a [`Route`](baton_model::program::Route). An error names the kernel that failed.
     fn trace(&mut self, step: &Step) -> Result<Vec<KernelTrace>, DeviceError>;
 }

@@ -6,13 +6,13 @@ mod weights;
 
 use baton_core::{SlotId, TokenId};
 use baton_engine::{Input, Pick, Step};
-use baton_model::program::{BufferId, Op};
+use baton_model::program::{BufferId, Op, Route};
 
 pub use self::inspect::{Inspect, KernelTrace};
 pub use self::trial::Trial;
 use self::trial::{OUTPUTS, Trace};
 use crate::sampling::{check_draw, random_draw};
-use crate::{Dice, Finding, Outcome, require_close, require_same_bits};
+use crate::{Dice, Finding, Outcome, ensure, require_close, require_same_bits};
 
 impl<D: Inspect> Trial<D> {
     /// Gives a finding for each result that the device shows. A failure is the last, as all that follows it
@@ -74,7 +74,10 @@ impl<D: Inspect> Trial<D> {
         for output in op.outputs() {
             for (kernel, found) in trace.copies_of(output) {
                 let subject = format!("{} ({})", trace.suspects(kernel), self.describe(output));
-                findings.push(self.adopt(subject, output, found)?);
+                findings.push(match op {
+                    Op::Route(route) => Finding::new(subject, self.adopt_choices(route, found)),
+                    _ => self.adopt(subject, output, found)?,
+                });
             }
         }
         if let Op::Logits(_) = op {
@@ -93,6 +96,29 @@ impl<D: Inspect> Trial<D> {
             self.interpreter.replace(buffer, found)?;
         }
         Ok(Finding::new(subject, outcome))
+    }
+
+    /// The device must choose the interpreter's experts, and give them about the same weights. One token may
+    /// differ, since the last bit of an exponential can decide a near-tie.
+    fn adopt_choices(&mut self, route: &Route, found: &[f32]) -> Outcome<String> {
+        let expected = self.interpreter.values(route.choices)?;
+        ensure!(found.len() == expected.len(), "there are {} values, not {}", found.len(), expected.len());
+        let (count, width) = (route.per_token, self.interpreter.program[route.choices].width);
+        let (mut found_weights, mut expected_weights) = (Vec::new(), Vec::new());
+        let mut has_differed = false;
+        for (token, (found, expected)) in found.chunks(width).zip(expected.chunks(width)).enumerate() {
+            let (experts, wanted) = (&found[..count], &expected[..count]);
+            if experts == wanted {
+                found_weights.extend(&found[count..2 * count]);
+                expected_weights.extend(&expected[count..2 * count]);
+                continue;
+            }
+            let exist = experts.iter().all(|expert| (0.0..route.experts as f32).contains(expert));
+            ensure!(exist && !has_differed, "token {token} has the experts {experts:?}, not {wanted:?}");
+            has_differed = true;
+        }
+        self.interpreter.replace(route.choices, found)?;
+        compare(&found_weights, &expected_weights, count)
     }
 
     fn describe(&self, buffer: BufferId) -> String {

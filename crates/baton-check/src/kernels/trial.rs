@@ -2,7 +2,7 @@
 
 use baton_core::{Capacity, Drawn, PageId};
 use baton_engine::{DeviceError, Pick, Step};
-use baton_model::program::{BufferId, Op};
+use baton_model::program::{Activate, Activation, BufferId, Factor, Op, Scale};
 use baton_model::{PAGE_TOKENS, Program, Receipt};
 
 use super::{Inspect, KernelTrace, weights};
@@ -71,14 +71,7 @@ impl<D: Inspect> Trial<D> {
         probe: &Program,
         make_device: impl FnOnce(&Program) -> Result<D, DeviceError>,
     ) -> Result<Self, DeviceError> {
-        let mut probe = probe.clone();
-        probe.context = LONG;
-        for op in &mut probe.ops {
-            if let Op::Norm(norm) = op {
-                // Too small to change a mean square, which keeps the first norm exact.
-                norm.epsilon = 1e-9;
-            }
-        }
+        let probe = with_telling_settings(probe);
         let mut device = make_device(&probe)?;
         let mut interpreter = Interpreter::new(&probe);
         weights::load(&probe, &mut device, &mut interpreter)
@@ -154,4 +147,26 @@ impl<D: Inspect> Trial<D> {
         self.device.sample(picks)?.wait(&mut drawn, &mut Vec::new())?;
         Ok(drawn)
     }
+}
+
+/// Fits the numbers in a probe to the trial's weights and lengths, so that every cap and limit has an effect.
+fn with_telling_settings(original: &Program) -> Program {
+    const CAP: f32 = 2.0;
+    let mut probe = original.clone();
+    probe.context = LONG;
+    for op in &mut probe.ops {
+        match op {
+            // Too small to change a mean square, which keeps the first norm exact.
+            Op::Norm(norm) => norm.epsilon = 1e-9,
+            Op::Attend(attend) => {
+                attend.score_divisor = (original[attend.layer].head_size as f32).sqrt();
+                attend.soft_cap = attend.soft_cap.and(Some(CAP));
+            }
+            Op::Logits(logits) => logits.soft_cap = logits.soft_cap.and(Some(CAP)),
+            Op::Activate(Activate { function: Activation::Clamped { limit, .. }, .. }) => *limit = CAP,
+            Op::Scale(Scale { factor: Factor::ByPosition { period, .. }, .. }) => *period = LONG / 4,
+            _ => {}
+        }
+    }
+    probe
 }

@@ -2,7 +2,7 @@
 
 use baton_model::Program;
 
-use super::rope::rotate;
+use super::rope::AngleTable;
 use crate::CpuError;
 use crate::lanes::Lanes;
 use crate::memory::Buffer;
@@ -15,8 +15,8 @@ pub(crate) struct Heads<'a> {
     pub(crate) rows: Rows<'a>,
     pub(crate) head_size: usize,
     pub(crate) norm: Option<HeadNorm<'a>>,
-    /// A table from [`Angles`](super::Angles), if the heads are rotated.
-    pub(crate) angles: Option<&'a [f32]>,
+    /// Set if the heads are rotated.
+    pub(crate) angles: Option<&'a AngleTable>,
     /// The token of each row, which is its row in `angles`.
     pub(crate) tokens: &'a [u32],
 }
@@ -36,7 +36,7 @@ pub(crate) struct HeadScratch {
 impl HeadScratch {
     pub(crate) fn new(program: &Program) -> Result<Self, CpuError> {
         let cached = program.cache.layers.iter().map(|layer| layer.head_size);
-        let rotated = program.rotations.iter().map(|rotation| 2 * rotation.inverse_frequencies.len());
+        let rotated = program.buffers.iter().filter_map(|buffer| buffer.head_size);
         let head_size = cached.chain(rotated).max().unwrap_or(0);
         Ok(Self { normed: Buffer::new(head_size)?, rotated: Buffer::new(head_size)? })
     }
@@ -67,7 +67,7 @@ impl Heads<'_> {
         }
         if let Some(angles) = self.angles {
             let rotated = &mut scratch.rotated[..size];
-            rotate(values, &angles[self.tokens[row] as usize * size..], rotated);
+            angles.rotate(self.tokens[row] as usize, values, rotated);
             values = rotated;
         }
         values

@@ -46,6 +46,9 @@ pub(crate) struct Attention<'a> {
     /// The queries that score the sinks, if the layer's window has any.
     pub(crate) sink_queries: Heads<'a>,
     pub(crate) score_divisor: f32,
+    pub(crate) soft_cap: Option<f32>,
+    /// For each query head, the score of a key whose value is zero.
+    pub(crate) null_logits: Option<&'a [f32]>,
 }
 
 impl Attention<'_> {

@@ -9,12 +9,14 @@ use crate::rows::ROW_GRAIN;
 use crate::scratch::Threads;
 
 /// The angles of a step's tokens. Layers that rotate alike share one table.
-pub(crate) struct Angles(Vec<Table>);
+pub(crate) struct Angles(Vec<AngleTable>);
 
-struct Table {
+pub(crate) struct AngleTable {
     rotation: RotationId,
     last_position: Option<usize>,
-    /// A row as long as a head for each token of the step.
+    /// How many of a head's first elements are rotated.
+    width: usize,
+    /// A row of `width` for each token of the step.
     values: Vec<f32>,
 }
 
@@ -26,7 +28,8 @@ impl Angles {
                 && angles.find(rope).is_none()
             {
                 let Rope { rotation, last_position, .. } = *rope;
-                angles.0.push(Table { rotation, last_position, values: Vec::new() });
+                let width = 2 * program[rotation].inverse_frequencies.len();
+                angles.0.push(AngleTable { rotation, last_position, width, values: Vec::new() });
             }
         }
         angles
@@ -36,14 +39,14 @@ impl Angles {
     pub(crate) fn fill(&mut self, program: &Program, tokens: &[Token], threads: &mut Threads) {
         for table in &mut self.0 {
             let rotation = &program[table.rotation];
-            let head_size = 2 * rotation.inverse_frequencies.len();
+            let width = table.width;
             let last_position = table.last_position.unwrap_or(usize::MAX);
-            table.values.resize(tokens.len() * head_size, 0.0);
+            table.values.resize(tokens.len() * width, 0.0);
             let values = Parts::new(&mut table.values);
             threads.run(tokens.len(), ROW_GRAIN, &|_, claim| {
                 for index in claim {
                     // SAFETY: each token is one task's.
-                    let angles = unsafe { values.part(index * head_size, head_size) };
+                    let angles = unsafe { values.part(index * width, width) };
                     fill_angles(rotation, tokens[index].position.min(last_position), angles);
                 }
             });
@@ -51,11 +54,11 @@ impl Angles {
     }
 
     /// The table of one of the program's operations.
-    pub(crate) fn of(&self, rope: &Rope) -> &[f32] {
-        &self.find(rope).expect("each rotation of the program has a table").values
+    pub(crate) fn of(&self, rope: &Rope) -> &AngleTable {
+        self.find(rope).expect("each rotation of the program has a table")
     }
 
-    fn find(&self, rope: &Rope) -> Option<&Table> {
+    fn find(&self, rope: &Rope) -> Option<&AngleTable> {
         self.0
             .iter()
             .find(|table| table.rotation == rope.rotation && table.last_position == rope.last_position)
@@ -71,14 +74,21 @@ fn fill_angles(rope: &Rotation, position: usize, angles: &mut [f32]) {
     }
 }
 
-#[inline(always)]
-pub(super) fn rotate(head: &[f32], angles: &[f32], rotated: &mut [f32]) {
-    let half = head.len() / 2;
-    let (first, second) = (&head[..half], &head[half..][..half]);
-    let (cosines, sines) = (&angles[..half], &angles[half..][..half]);
-    let (to_first, to_second) = rotated[..2 * half].split_at_mut(half);
-    for index in 0..half {
-        to_first[index] = first[index] * cosines[index] - second[index] * sines[index];
-        to_second[index] = second[index] * cosines[index] + first[index] * sines[index];
+impl AngleTable {
+    /// Rotates a head of the step's token number `token`.
+    #[inline(always)]
+    pub(super) fn rotate(&self, token: usize, head: &[f32], rotated: &mut [f32]) {
+        let half = self.width / 2;
+        let angles = &self.values[token * self.width..];
+        let (first, second) = (&head[..half], &head[half..][..half]);
+        let (cosines, sines) = (&angles[..half], &angles[half..][..half]);
+        let (to_first, to_second) = rotated[..2 * half].split_at_mut(half);
+        for index in 0..half {
+            to_first[index] = first[index] * cosines[index] - second[index] * sines[index];
+            to_second[index] = second[index] * cosines[index] + first[index] * sines[index];
+        }
+        if self.width < head.len() {
+            rotated[self.width..].copy_from_slice(&head[self.width..]);
+        }
     }
 }

@@ -19,6 +19,14 @@ pub(super) struct Softmax {
 impl Softmax {
     pub(super) const EMPTY: Self = Self { peak: f32::NEG_INFINITY, totals: [0.0; LANES] };
 
+    /// That of a single key.
+    #[inline(always)]
+    pub(super) fn of_key(score: f32) -> Self {
+        let mut totals = [0.0; LANES];
+        totals[0] = 1.0;
+        Self { peak: score, totals }
+    }
+
     /// Turns a block's `scores` of `keys` into `weights`. The other keys in the same pages get a weight
     /// of zero, whatever their scores were.
     #[inline(always)]

@@ -14,6 +14,7 @@ use super::softmax::Softmax;
 use super::spans::Span;
 use super::{Attention, BLOCK_KEYS, SPAN_QUERIES};
 use crate::CpuError;
+use crate::curves::soft_cap;
 use crate::lanes::{LANES, Lanes, TILE_ROWS, lines, lines_mut};
 use crate::memory::Buffer;
 use crate::rows::Writer;
@@ -84,7 +85,12 @@ impl Task<'_> {
         let (head_size, group) = (self.attention.layer.head_size, self.attention.queries_per_kv_head());
         let rows = self.span.rows.len() * group;
         self.scratch.sums[..rows * head_size].fill(0.0);
-        self.scratch.softmaxes[..rows].fill(Softmax::EMPTY);
+        for (row, softmax) in self.scratch.softmaxes[..rows].iter_mut().enumerate() {
+            *softmax = match self.attention.null_logits {
+                Some(logits) => Softmax::of_key(LOG2_E * logits[self.kv_head * group + row % group]),
+                None => Softmax::EMPTY,
+            };
+        }
         let has_sinks = self.attention.layer.window.is_some_and(|window| window.sinks > 0);
         for keys in &[Keys::Sinks, Keys::Recent][usize::from(!has_sinks)..] {
             self.prepare_queries(lanes, *keys);
@@ -160,7 +166,7 @@ impl Task<'_> {
             let block =
                 Block { pages, head_size, prefetcher: Prefetcher::new(pieces, head_size / 2, foreseen) };
             for tile in row_tiles(rows) {
-                self.scratch.attend_block(lanes, &block, start, tile.clone());
+                self.scratch.attend_block(lanes, &block, start, tile.clone(), attention.soft_cap);
                 self.scratch.fold_block(lanes, head_size, start, tile);
             }
         }
@@ -182,7 +188,14 @@ impl AttentionScratch {
 
     /// Attends from the rows of `tile` to the block of keys that starts at position `start`, and to no other.
     #[inline(always)]
-    fn attend_block<L: Lanes>(&mut self, lanes: L, block: &Block, start: usize, tile: Range<usize>) {
+    fn attend_block<L: Lanes>(
+        &mut self,
+        lanes: L,
+        block: &Block,
+        start: usize,
+        tile: Range<usize>,
+        cap: Option<f32>,
+    ) {
         let (head_size, rows) = (block.head_size, tile.len());
         let visible = &self.visible[tile.clone()];
         let (first, last) = (within(&visible[0], start), within(&visible[rows - 1], start));
@@ -206,6 +219,13 @@ impl AttentionScratch {
             if !keys.is_empty() {
                 let (scores, weights) =
                     (&mut self.scores[row * BLOCK_KEYS..], &mut self.weights[row * BLOCK_KEYS..]);
+                if let Some(cap) = cap {
+                    for line in &mut lines_mut(scores)[pages_of(&keys)] {
+                        // The scores are in powers of two, and so the cap must be.
+                        let capped = soft_cap(lanes, LOG2_E * cap, lanes.load(line));
+                        lanes.store(line, capped);
+                    }
+                }
                 self.block_softmaxes[row] = Softmax::of_block(lanes, keys.clone(), scores, weights);
                 let before = if shared.is_empty() { keys } else { keys.start..2 * shared.start };
                 // SAFETY: as above.

@@ -27,7 +27,7 @@ impl KvWrite<'_> {
             #[inline(always)]
             |scratch, rows| {
                 for row in rows {
-                    let token = &batch.tokens[batch.live[row] as usize];
+                    let token = batch.token_of(row);
                     let page = batch.page(token, layer.group);
                     for (head, value) in values.row(row).chunks_exact(layer.head_size).enumerate() {
                         let key = keys.read(lanes, row, head, &mut scratch.head);

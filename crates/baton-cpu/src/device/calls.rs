@@ -1,15 +1,17 @@
 //! Runs each kernel of a plan. A new operation needs an arm in [`Pass::run_alone`], and nothing else here.
 
 use baton_model::Program;
-use baton_model::program::{self, Attend, BufferId, MatrixId, Op, WriteKv};
+use baton_model::program::{self, Activate, Attend, ExpertMatMul, Factor, MatMul, Op, Scale, WriteKv};
 
 use super::reserved::Reserved;
 use crate::attention::{Angles, Attention, HeadNorm, Heads, KvWrite, Spans};
 use crate::batch::Batch;
 use crate::embed::Lookup;
+use crate::experts::{Choices, Router};
 use crate::gather::gather;
 use crate::group::Member;
 use crate::lanes::Lanes;
+use crate::logits::Head;
 use crate::matmul::{Sink, multiply};
 use crate::norm::norm_rows;
 use crate::plan::{HeadSource, Kernel};
@@ -42,9 +44,13 @@ impl Pass<'_> {
     pub(super) fn run<L: Lanes>(&mut self, lanes: L, kernel: &Kernel) -> Result<(), CpuError> {
         match kernel {
             Kernel::Alone(op) => self.run_alone(lanes, op)?,
-            Kernel::GatedMatMul { input, matrix, output } => {
-                self.matmul(lanes, *input, *matrix, *output, Epilogue::Gate);
+            Kernel::Gated { matmul: Op::MatMul(matmul), activate } => {
+                self.matmul(lanes, matmul, Some(activate))
             }
+            Kernel::Gated { matmul: Op::ExpertMatMul(matmul), activate } => {
+                self.expert_matmul(lanes, matmul, Some(activate))
+            }
+            Kernel::Gated { .. } => unreachable!("only matmuls are gated"),
             Kernel::WriteKv { write, keys } => self.write_kv(lanes, write, keys),
             Kernel::Attend { attend, queries, sink_queries } => {
                 self.attend(lanes, attend, queries, sink_queries)
@@ -59,25 +65,34 @@ impl Pass<'_> {
         match op {
             Op::Embed(embed) => {
                 let (_, to) = workspace.open(lanes, embed.output);
-                let lookup =
-                    Lookup { program, table: &weights[embed.table], tokens: &self.step.batch.tokens };
+                let lookup = Lookup { program, table: &weights[embed.table], batch: &self.step.batch };
                 lookup.run(lanes, threads, self.member, &to)?;
             }
             Op::Norm(norm) => {
                 let (from, to) = workspace.open(lanes, norm.output);
                 norm_rows(lanes, threads, from.rows(norm.input), &weights[norm.weight], norm.epsilon, &to);
             }
-            Op::MatMul(matmul) => {
-                let epilogue = matmul.bias.map_or(Epilogue::None, |bias| Epilogue::Bias(&weights[bias]));
-                self.matmul(lanes, matmul.input, matmul.matrix, matmul.outputs[0], epilogue);
-            }
-            Op::Activate(activate) => {
-                let (from, to) = workspace.open(lanes, activate.output);
-                elementwise::activate(lanes, threads, from.rows(activate.gate), from.rows(activate.up), &to);
+            Op::MatMul(matmul) => self.matmul(lanes, matmul, None),
+            &Op::Activate(Activate { function, gate, up, output }) => {
+                let (from, to) = workspace.open(lanes, output);
+                elementwise::activate(lanes, threads, function, from.rows(gate), from.rows(up), &to);
             }
             Op::Add(add) => {
                 let (from, to) = workspace.open(lanes, add.output);
-                elementwise::add(lanes, threads, from.rows(add.residual), from.rows(add.update), &to);
+                elementwise::add(
+                    lanes,
+                    threads,
+                    from.rows(add.residual),
+                    from.rows(add.update),
+                    add.scale,
+                    &to,
+                );
+            }
+            Op::Scale(scale) => self.scale(lanes, scale),
+            Op::Slice(slice) => {
+                let (from, to) = workspace.open(lanes, slice.output);
+                let (rows, width) = (from.rows(slice.input), program[slice.output].width);
+                copy_rows(lanes, threads, rows.count, |row| &rows.row(row)[slice.start..][..width], &to);
             }
             Op::Gather(program::Gather { input, output }) => {
                 let (from, to) = workspace.open(lanes, *output);
@@ -86,7 +101,7 @@ impl Pass<'_> {
             Op::Rope(rope) => {
                 let (from, to) = workspace.open(lanes, rope.output);
                 let source = HeadSource { rope: Some(rope.clone()), ..HeadSource::plain(rope.input) };
-                let head_size = 2 * program[rope.rotation].inverse_frequencies.len();
+                let head_size = program[rope.input].head_size.expect("only heads are rotated");
                 let reader = HeadReader { from, weights, batch: &self.step.batch, angles: &self.step.angles };
                 reader.heads(&source, head_size).copy_to(lanes, threads, &to);
             }
@@ -94,6 +109,22 @@ impl Pass<'_> {
             Op::Attend(attend) => {
                 let sink_queries = HeadSource::plain(attend.sink_queries.unwrap_or(attend.queries));
                 self.attend(lanes, attend, &HeadSource::plain(attend.queries), &sink_queries);
+            }
+            Op::Route(route) => {
+                let (from, to) = workspace.open(lanes, route.choices);
+                let router = Router {
+                    route,
+                    selection_bias: route.selection_bias.map(|id| &weights[id]),
+                    expert_scales: route.expert_scales.map(|id| &weights[id]),
+                };
+                router.run(lanes, threads, from.rows(route.logits), program[route.choices].width, &to);
+            }
+            Op::ExpertMatMul(matmul) => self.expert_matmul(lanes, matmul, None),
+            Op::Combine(combine) => {
+                let (from, to) = workspace.open(lanes, combine.output);
+                let per_token = program[combine.input].rows_per_token;
+                let choices = Choices { rows: from.rows(combine.choices), per_token };
+                choices.combine(lanes, threads, from.rows(combine.input), &to);
             }
             Op::KeepWanted => {
                 self.step.batch.keep_wanted();
@@ -104,28 +135,52 @@ impl Pass<'_> {
         Ok(())
     }
 
-    fn matmul<L: Lanes>(
-        &mut self,
-        lanes: L,
-        input: BufferId,
-        matrix: MatrixId,
-        output: BufferId,
-        epilogue: Epilogue<'_>,
-    ) {
+    /// With `gate`, it writes the activation of its two outputs instead of them.
+    fn matmul<L: Lanes>(&mut self, lanes: L, matmul: &MatMul, gate: Option<&Activate>) {
         let Reserved { workspace, staged, .. } = self.memory;
-        let (from, to) = workspace.open(lanes, output);
-        let inputs = from.inputs(input).unwrap_or_else(|| {
-            let rows = from.rows(input);
+        let (from, to) = workspace.open(lanes, gate.map_or(matmul.outputs[0], |gate| gate.output));
+        let inputs = from.inputs(matmul.input).unwrap_or_else(|| {
+            let rows = from.rows(matmul.input);
             let to = Writer::Inputs(staged.rewrite(lanes, rows.count, rows.width));
             copy_rows(lanes, self.threads, rows.count, |row| rows.row(row), &to);
             staged
         });
-        let sink = match epilogue {
-            Epilogue::None => Sink::Plain(to),
-            Epilogue::Bias(bias) => Sink::Biased(to, bias),
-            Epilogue::Gate => Sink::Gated(to),
+        let bias = matmul.bias.map(|bias| &self.weights[bias]);
+        let sink = Sink { bias, gate: gate.map(|gate| gate.function), to: &to };
+        multiply(lanes, self.threads, &self.weights[matmul.matrix], inputs, sink);
+    }
+
+    /// `gate` is as for [`Self::matmul`].
+    fn expert_matmul<L: Lanes>(&mut self, lanes: L, matmul: &ExpertMatMul, gate: Option<&Activate>) {
+        let (program, weights) = (self.program, self.weights);
+        let Reserved { workspace, grouped, .. } = self.memory;
+        let (from, to) = workspace.open(lanes, gate.map_or(matmul.outputs[0], |gate| gate.output));
+        let per_token = program[matmul.outputs[0]].rows_per_token;
+        let (choices, rows) =
+            (Choices { rows: from.rows(matmul.choices), per_token }, from.rows(matmul.input));
+        let choices_per_row = per_token / program[matmul.input].rows_per_token;
+        grouped.fill(lanes, self.threads, choices.experts(), rows.width, |choice| {
+            rows.row(choice / choices_per_row)
+        });
+        grouped.multiply(lanes, self.threads, |expert| {
+            let bias = matmul.biases.get(expert).map(|&bias| &weights[bias]);
+            (&weights[matmul.matrices[expert]], Sink { bias, gate: gate.map(|gate| gate.function), to: &to })
+        });
+    }
+
+    fn scale<L: Lanes>(&mut self, lanes: L, scale: &Scale) {
+        let (weights, batch) = (self.weights, &self.step.batch);
+        let rows_per_token = self.program[scale.input].rows_per_token;
+        let factor = |row: usize| match scale.factor {
+            Factor::Constant(factor) => factor,
+            Factor::Learned(weight) => weights[weight][0],
+            Factor::ByPosition { growth, period } => {
+                let periods = batch.token_of(row / rows_per_token).position / period;
+                1.0 + growth * libm::log1pf(periods as f32)
+            }
         };
-        multiply(lanes, self.threads, &self.weights[matrix], inputs, &sink);
+        let (from, to) = self.memory.workspace.open(lanes, scale.output);
+        elementwise::scale(lanes, self.threads, from.rows(scale.input), factor, &to);
     }
 
     fn write_kv<L: Lanes>(&mut self, lanes: L, write: &WriteKv, keys: &HeadSource) {
@@ -155,6 +210,8 @@ impl Pass<'_> {
             queries: reader.heads(queries, layer.head_size),
             sink_queries: reader.heads(sink_queries, layer.head_size),
             score_divisor: attend.score_divisor,
+            soft_cap: attend.soft_cap,
+            null_logits: attend.null_logits.map(|id| &self.weights[id]),
         };
         attention.run(lanes, self.threads, spans, &to);
     }
@@ -171,15 +228,9 @@ impl Pass<'_> {
         let outputs = &batch.outputs;
         let to = Writer::Inputs(staged.rewrite(lanes, outputs.len(), states.width));
         copy_rows(lanes, self.threads, outputs.len(), |output| state_of(outputs[output]), &to);
-        logits.compute(lanes, self.threads, self.member, &self.weights[op.head], staged)
+        let head = Head { matrix: &self.weights[op.head], divisor: op.divisor, soft_cap: op.soft_cap };
+        logits.compute(lanes, self.threads, self.member, head, staged)
     }
-}
-
-/// What a matmul does with its finished sums, before it writes them.
-enum Epilogue<'a> {
-    None,
-    Bias(&'a [f32]),
-    Gate,
 }
 
 /// Finds the values, weights and angles that a [`HeadSource`] names.

@@ -148,7 +148,7 @@ impl Device for CpuDevice {
             }
             .into());
         }
-        let order = if self.plan.is_gated(id) { RowOrder::Gated } else { RowOrder::Plain };
+        let order = if self.plan.gated_matrices.contains(&id) { RowOrder::Gated } else { RowOrder::Plain };
         let source = HostMatrix { values, inputs: self.program[id].inputs, order };
         Ok(self.weights.set_matrix(self.share.kernels, &mut self.threads, id, source)?)
     }

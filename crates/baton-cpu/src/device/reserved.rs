@@ -7,7 +7,7 @@ use baton_model::program::Op;
 use crate::CpuError;
 use crate::attention::KvCache;
 use crate::logits::Logits;
-use crate::matmul::Inputs;
+use crate::matmul::{GroupedInputs, Inputs};
 use crate::plan::Layout;
 use crate::workspace::Workspace;
 
@@ -17,6 +17,8 @@ pub(super) struct Reserved {
     pub(super) workspace: Workspace,
     /// Where a matmul converts an input that is stored as rows.
     pub(super) staged: Inputs,
+    /// Where the inputs of experts are sorted.
+    pub(super) grouped: GroupedInputs,
     pub(super) logits: Logits,
     /// The token that was last drawn into each slot.
     pub(super) slots: Vec<TokenId>,
@@ -25,11 +27,13 @@ pub(super) struct Reserved {
 impl Reserved {
     pub(super) fn new(program: &Program, layout: &Layout, capacity: Capacity) -> Result<Self, CpuError> {
         let (tokens, slots) = (capacity.step_tokens as usize, capacity.slots as usize);
+        let experts = ExpertInputs::largest(program);
         Ok(Self {
             capacity,
             cache: KvCache::new(&program.cache, capacity.pages as usize)?,
             workspace: Workspace::new(layout, tokens)?,
             staged: Inputs::new(tokens, layout.staged_width)?,
+            grouped: GroupedInputs::new(tokens * experts.rows_per_token, experts.width)?,
             logits: Logits::new(program, slots)?,
             slots: vec![TokenId(0); slots],
         })
@@ -38,9 +42,31 @@ impl Reserved {
     /// About what the fullest step makes resident, apart from the KV pool.
     pub(super) fn bytes(program: &Program, layout: &Layout, capacity: Capacity) -> usize {
         let (tokens, slots) = (capacity.step_tokens as usize, capacity.slots as usize);
-        let staged = 4 * tokens * layout.staged_width;
+        let experts = ExpertInputs::largest(program);
+        let staged = 4 * tokens * (layout.staged_width + experts.rows_per_token * experts.width);
         let posts = 2 * 4 * post_words(program, capacity);
         Workspace::bytes(layout, tokens) + staged + Logits::bytes(program, slots) + posts
+    }
+}
+
+/// Bounds on what any expert matmul of a program multiplies.
+#[derive(Default)]
+struct ExpertInputs {
+    rows_per_token: usize,
+    width: usize,
+}
+
+impl ExpertInputs {
+    fn largest(program: &Program) -> Self {
+        let mut largest = Self::default();
+        for op in &program.ops {
+            if let Op::ExpertMatMul(matmul) = op {
+                largest.rows_per_token =
+                    largest.rows_per_token.max(program[matmul.outputs[0]].rows_per_token);
+                largest.width = largest.width.max(program[matmul.input].width);
+            }
+        }
+        largest
     }
 }
 
@@ -49,8 +75,8 @@ pub(super) fn post_words(program: &Program, capacity: Capacity) -> usize {
     let (tokens, slots) = (capacity.step_tokens as usize, capacity.slots as usize);
     let is_split = program.rank.count > 1;
     let words = |op: &Op| match op {
-        Op::Gather(gather) => tokens * program[gather.input].width,
-        Op::Embed(_) if is_split => tokens * program.hidden,
+        Op::Gather(gather) => tokens * program[gather.input].rows_per_token * program[gather.input].width,
+        Op::Embed(embed) if is_split => tokens * program[embed.output].width,
         Op::Logits(_) if is_split => slots * program.vocab_stride(),
         _ => 0,
     };

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::matrix::{Matrix, block_bytes, read_block};
-use super::{BLOCK_INPUTS, DIRECT_ROWS, Inputs};
+use super::{BLOCK_INPUTS, DIRECT_ROWS, InputView};
 use crate::lanes::{LANES, Lanes, prefetch_near};
 use crate::tile::{Strided, Tile, Tiled, cover};
 
@@ -18,7 +18,7 @@ pub(super) unsafe fn multiply<L: Lanes>(
     lanes: L,
     matrix: &Matrix,
     panels: Range<usize>,
-    inputs: &Inputs,
+    inputs: &InputView<'_>,
     sums: Strided,
 ) {
     let (rows, inputs, first_panel) = (inputs.rows(), inputs.chunk(0), panels.start);

@@ -6,36 +6,56 @@ use crate::lanes::{LANES, Lanes};
 use crate::memory::{Buffer, Parts};
 use crate::tile::Strided;
 
-/// Many rows are stored a chunk of columns at a time, in the order that they are read. A few are
-/// stored whole.
 pub(crate) struct Inputs {
     words: Buffer,
-    layout: Layout,
+    layout: InputLayout,
 }
 
+/// Many rows are stored a chunk of columns at a time, in the order that they are read. A few are
+/// stored whole.
 #[derive(Clone, Copy, Default)]
-struct Layout {
+pub(super) struct InputLayout {
+    /// The first word.
+    start: usize,
     rows: usize,
     width: usize,
     row_stride: usize,
     chunk_stride: usize,
 }
 
+impl InputLayout {
+    /// The most words that rows of `width` take, in any kernel set.
+    pub(super) fn room(rows: usize, width: usize) -> usize {
+        rows * width.next_multiple_of(CHUNK_INPUTS)
+    }
+
+    pub(super) fn new<L: Lanes>(start: usize, rows: usize, width: usize) -> Self {
+        let chunk = L::words(CHUNK_INPUTS);
+        let (row_stride, chunk_stride) =
+            if rows <= DIRECT_ROWS { (L::words(width), chunk) } else { (chunk, rows * chunk) };
+        Self { start, rows, width, row_stride, chunk_stride }
+    }
+
+    /// The word that holds one input.
+    #[inline(always)]
+    pub(super) fn word<L: Lanes>(&self, row: usize, column: usize) -> usize {
+        let chunk_start = self.start + column / CHUNK_INPUTS * self.chunk_stride;
+        chunk_start + row * self.row_stride + L::words(column % CHUNK_INPUTS)
+    }
+}
+
 impl Inputs {
     pub(crate) fn new(most_rows: usize, most_width: usize) -> Result<Self, CpuError> {
         Ok(Self {
-            words: Buffer::new(most_rows * most_width.next_multiple_of(CHUNK_INPUTS))?,
-            layout: Layout::default(),
+            words: Buffer::new(InputLayout::room(most_rows, most_width))?,
+            layout: InputLayout::default(),
         })
     }
 
     /// Starts over with `rows` rows of `width` inputs, all of which are to be written.
     pub(crate) fn rewrite<L: Lanes>(&mut self, _: L, rows: usize, width: usize) -> InputWriter<'_> {
-        assert!(rows * width.next_multiple_of(CHUNK_INPUTS) <= self.words.len());
-        let chunk = L::words(CHUNK_INPUTS);
-        let (row_stride, chunk_stride) =
-            if rows <= DIRECT_ROWS { (L::words(width), chunk) } else { (chunk, rows * chunk) };
-        self.layout = Layout { rows, width, row_stride, chunk_stride };
+        assert!(InputLayout::room(rows, width) <= self.words.len());
+        self.layout = InputLayout::new::<L>(0, rows, width);
         InputWriter { words: Parts::new(&mut self.words), layout: self.layout }
     }
 
@@ -45,15 +65,30 @@ impl Inputs {
 
     /// The rows one after another, for checks.
     pub(crate) fn to_vec<L: Lanes>(&self, _: L) -> Vec<f32> {
-        let Layout { rows, width, row_stride, chunk_stride } = self.layout;
+        let InputLayout { rows, width, .. } = self.layout;
         let value = |index: usize| {
             let (row, column) = (index / width, index % width);
-            let word =
-                column / CHUNK_INPUTS * chunk_stride + row * row_stride + L::words(column % CHUNK_INPUTS);
-            let bits = self.words[word].to_bits();
+            let bits = self.words[self.layout.word::<L>(row, column)].to_bits();
             f32::from_bits(if L::PAIRED { bits >> (16 * (column % 2)) << 16 } else { bits })
         };
         (0..rows * width).map(value).collect()
+    }
+
+    pub(super) fn view(&self) -> InputView<'_> {
+        InputView { words: &self.words, layout: self.layout }
+    }
+}
+
+/// The rows of one product, as its kernels read them.
+#[derive(Clone, Copy)]
+pub(super) struct InputView<'a> {
+    pub(super) words: &'a [f32],
+    pub(super) layout: InputLayout,
+}
+
+impl InputView<'_> {
+    pub(super) fn rows(&self) -> usize {
+        self.layout.rows
     }
 
     pub(super) fn width(&self) -> usize {
@@ -63,14 +98,14 @@ impl Inputs {
     /// Every row's part of one chunk, for reading only.
     #[inline(always)]
     pub(super) fn chunk(&self, chunk: usize) -> Strided {
-        let start = self.words[chunk * self.layout.chunk_stride..].as_ptr().cast_mut();
+        let start = self.words[self.layout.start + chunk * self.layout.chunk_stride..].as_ptr().cast_mut();
         Strided { start, stride: self.layout.row_stride }
     }
 }
 
 pub(crate) struct InputWriter<'a> {
     words: Parts<'a, f32>,
-    layout: Layout,
+    layout: InputLayout,
 }
 
 impl<'a> InputWriter<'a> {
@@ -90,9 +125,7 @@ impl<'a> InputWriter<'a> {
     /// No other thread has the same ones.
     #[inline(always)]
     pub(crate) unsafe fn words<L: Lanes>(&self, row: usize, column: usize) -> &'a mut [f32] {
-        let Layout { row_stride, chunk_stride, .. } = self.layout;
-        let start = column / CHUNK_INPUTS * chunk_stride + row * row_stride + L::words(column % CHUNK_INPUTS);
         // SAFETY: the caller's promise.
-        unsafe { self.words.part(start, L::words(LANES)) }
+        unsafe { self.words.part(self.layout.word::<L>(row, column), L::words(LANES)) }
     }
 }

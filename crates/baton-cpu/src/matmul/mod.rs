@@ -2,22 +2,25 @@
 
 pub(crate) mod code;
 mod direct;
+mod grouped;
 mod inputs;
 mod matrix;
+mod sink;
 mod staged;
 #[cfg(test)]
 mod tests;
 
 use std::ops::Range;
 
+pub(crate) use grouped::GroupedInputs;
+use inputs::InputView;
 pub(crate) use inputs::{InputWriter, Inputs};
 pub(crate) use matrix::{HostMatrix, Matrix, RowOrder};
+pub(crate) use sink::Sink;
 
 use crate::CpuError;
-use crate::elementwise::swiglu;
 use crate::lanes::{LANES, Lanes, Line, TILE_ROWS, lines, prefetch_far};
 use crate::memory::Buffer;
-use crate::rows::Writer;
 use crate::scratch::Threads;
 use crate::tile::Strided;
 
@@ -51,61 +54,101 @@ impl MatmulScratch {
     }
 }
 
-/// Where products go. Its rows have room for the outputs rounded up to sixteen.
-pub(crate) enum Sink<'a> {
-    Plain(Writer<'a>),
-    /// Adds one of these values to each finished sum.
-    Biased(Writer<'a>, &'a [f32]),
-    /// Takes SiLU(gate) × up, of a matrix in [`RowOrder::Gated`].
-    Gated(Writer<'a>),
-}
-
 /// Multiplies every row of `inputs` by `matrix`.
 pub(crate) fn multiply<L: Lanes>(
     lanes: L,
     threads: &mut Threads,
     matrix: &Matrix,
     inputs: &Inputs,
-    sink: &Sink<'_>,
+    sink: Sink<'_>,
 ) {
-    let (rows, units) = (inputs.rows(), matrix.panels / UNIT_PANELS);
-    if rows == 0 || units == 0 {
+    if inputs.rows() == 0 || matrix.panels == 0 {
         return;
     }
-    assert_eq!(inputs.width(), matrix.inputs);
-    // A narrow matrix has too few units for many threads, so its rows are cut finer.
-    let bands_to_share = (2 * threads.threads()).div_ceil(units).min(rows / (4 * TILE_ROWS));
-    let bands = rows.div_ceil(TASK_ROWS).max(bands_to_share);
-    let band_rows = rows.div_ceil(bands).next_multiple_of(TILE_ROWS);
-    let tasks = rows.div_ceil(band_rows) * units;
-    let grain = if tasks >= 2 * threads.threads() { TASK_PANELS / UNIT_PANELS } else { 1 };
-    threads.run(tasks, grain, &|scratch, mut claim| {
-        while !claim.is_empty() {
-            let (band, unit) = (claim.start / units, claim.start % units);
-            let taken = claim.len().min(units - unit);
-            claim.start += taken;
-            let rows = band * band_rows..rows.min((band + 1) * band_rows);
+    let inputs = inputs.view();
+    let product = Product { matrix, inputs, sink, tiling: Tiling::new(matrix, inputs, threads.threads()) };
+    let tasks = product.tiling.tasks();
+    threads.run(tasks, Tiling::grain(tasks, threads.threads()), &|scratch, claim| {
+        // SAFETY: each task is claimed once.
+        unsafe { product.run(lanes, claim, &mut scratch.matmul, |row| row) };
+    });
+}
+
+/// How a product is cut into tasks. Each is a band of rows by a unit of panels.
+#[derive(Clone, Copy)]
+struct Tiling {
+    bands: usize,
+    band_rows: usize,
+    units: usize,
+}
+
+impl Tiling {
+    fn new(matrix: &Matrix, inputs: InputView<'_>, threads: usize) -> Self {
+        assert_eq!(inputs.width(), matrix.inputs);
+        let (rows, units) = (inputs.rows(), matrix.panels / UNIT_PANELS);
+        // A narrow matrix has too few units for many threads, so its rows are cut finer.
+        let bands_to_share = (2 * threads).div_ceil(units).min(rows / (4 * TILE_ROWS));
+        let bands = rows.div_ceil(TASK_ROWS).max(bands_to_share);
+        let band_rows = rows.div_ceil(bands).next_multiple_of(TILE_ROWS);
+        Self { bands: rows.div_ceil(band_rows), band_rows, units }
+    }
+
+    fn tasks(self) -> usize {
+        self.bands * self.units
+    }
+
+    /// How many of a job's `tasks` a thread takes at once.
+    fn grain(tasks: usize, threads: usize) -> usize {
+        if tasks >= 2 * threads { TASK_PANELS / UNIT_PANELS } else { 1 }
+    }
+}
+
+struct Product<'a> {
+    matrix: &'a Matrix,
+    inputs: InputView<'a>,
+    sink: Sink<'a>,
+    tiling: Tiling,
+}
+
+impl Product<'_> {
+    /// Does `tasks`, which are at most one grain. `sink_row` says where each row of the inputs goes.
+    ///
+    /// # Safety
+    /// No other thread does the same tasks, and no other row of this job goes to the same row of the sink.
+    unsafe fn run<L: Lanes>(
+        &self,
+        lanes: L,
+        mut tasks: Range<usize>,
+        scratch: &mut MatmulScratch,
+        sink_row: impl Fn(usize) -> usize + Copy,
+    ) {
+        let Self { matrix, ref inputs, sink, tiling: Tiling { band_rows, units, .. } } = *self;
+        while !tasks.is_empty() {
+            let (band, unit) = (tasks.start / units, tasks.start % units);
+            let taken = tasks.len().min(units - unit);
+            tasks.start += taken;
+            let rows = band * band_rows..inputs.rows().min((band + 1) * band_rows);
             let panels = unit * UNIT_PANELS..(unit + taken) * UNIT_PANELS;
-            compute(lanes, (matrix, panels.clone()), (inputs, rows.clone()), &mut scratch.matmul);
+            compute(lanes, (matrix, panels.clone()), (inputs, rows.clone()), scratch);
             let panels = panels.start..panels.end.min(matrix.outputs.div_ceil(LANES));
-            let sums = lines(&scratch.matmul.sums);
+            let sums = lines(&scratch.sums);
             lanes.enter(
                 #[inline(always)]
                 move || {
                     for (row, sums) in rows.zip(sums.chunks_exact(TASK_PANELS)) {
-                        // SAFETY: these rows of these panels are this task's alone.
-                        unsafe { sink.put(lanes, row, panels.start * LANES, &sums[..panels.len()]) };
+                        // SAFETY: the caller's promise.
+                        unsafe { sink.put(lanes, sink_row(row), panels.start, &sums[..panels.len()]) };
                     }
                 },
             );
         }
-    });
+    }
 }
 
 fn compute<L: Lanes>(
     lanes: L,
     (matrix, panels): (&Matrix, Range<usize>),
-    (inputs, rows): (&Inputs, Range<usize>),
+    (inputs, rows): (&InputView<'_>, Range<usize>),
     scratch: &mut MatmulScratch,
 ) {
     assert!(
@@ -119,7 +162,7 @@ fn compute<L: Lanes>(
         prefetch_far(next_patches.cast::<Line>().wrapping_add(line));
     }
     let sums = Strided { start: scratch.sums.as_mut_ptr(), stride: TASK_PANELS * LANES };
-    // SAFETY: the assertions here and in `multiply`.
+    // SAFETY: the assertions here and in `Tiling::new`.
     unsafe {
         if inputs.rows() <= DIRECT_ROWS {
             direct::multiply(lanes, matrix, panels, inputs, sums);
@@ -127,34 +170,6 @@ fn compute<L: Lanes>(
             staged::multiply::<L, true>(lanes, (matrix, panels), (inputs, rows), sums, &mut scratch.staging);
         } else {
             staged::multiply::<L, false>(lanes, (matrix, panels), (inputs, rows), sums, &mut scratch.staging);
-        }
-    }
-}
-
-impl Sink<'_> {
-    /// Takes the products of `row` from output `column` on.
-    ///
-    /// # Safety
-    /// No other thread has the same ones.
-    #[inline(always)]
-    unsafe fn put<L: Lanes>(&self, lanes: L, row: usize, column: usize, sums: &[Line]) {
-        match self {
-            // SAFETY: the caller's promise.
-            Self::Plain(to) => unsafe { to.write_all(lanes, row, column, sums.as_flattened()) },
-            Self::Biased(to, bias) => {
-                for (index, (sum, bias)) in sums.iter().zip(lines(&bias[column..])).enumerate() {
-                    let biased = lanes.add(lanes.load(sum), lanes.load(bias));
-                    // SAFETY: the caller's promise.
-                    unsafe { to.write(lanes, row, column + index * LANES, biased) };
-                }
-            }
-            Self::Gated(to) => {
-                for (index, [gate, up]) in sums.as_chunks().0.iter().enumerate() {
-                    let activated = swiglu(lanes, lanes.load(gate), lanes.load(up));
-                    // SAFETY: the caller's promise.
-                    unsafe { to.write(lanes, row, column / 2 + index * LANES, activated) };
-                }
-            }
         }
     }
 }

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::matrix::{Matrix, Patches, block_bytes, read_block};
-use super::{BLOCK_INPUTS, CHUNK_INPUTS, Inputs, TASK_PANELS};
+use super::{BLOCK_INPUTS, CHUNK_INPUTS, InputView, TASK_PANELS};
 use crate::lanes::{LANES, Lanes, Line, TILE_ROWS, lines_mut, prefetch_far, prefetch_near};
 use crate::tile::{Strided, Tile, Tiled, cover, tile_runs, widen};
 
@@ -19,7 +19,7 @@ pub(super) const STAGING_WORDS: usize = TASK_PANELS * CHUNK_INPUTS * LANES;
 pub(super) unsafe fn multiply<L: Lanes, const WIDE: bool>(
     lanes: L,
     (matrix, panels): (&Matrix, Range<usize>),
-    (inputs, rows): (&Inputs, Range<usize>),
+    (inputs, rows): (&InputView<'_>, Range<usize>),
     sums: Strided,
     staging: &mut [f32],
 ) {

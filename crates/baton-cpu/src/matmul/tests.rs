@@ -7,6 +7,7 @@ use super::*;
 use crate::lanes::portable::Portable;
 use crate::lanes::{Kernels, operand, with_lanes};
 use crate::memory::Arena;
+use crate::rows::Writer;
 use crate::scratch::start_threads;
 
 fn threads(count: usize) -> Threads {
@@ -45,7 +46,7 @@ fn product(kernels: Kernels, threads: &mut Threads, matrix: &Matrix, rows: &[f32
             // SAFETY: there is only this thread.
             unsafe { writer.write(lanes, index / matrix.inputs, index % matrix.inputs, lanes.load(line)) };
         }
-        multiply(lanes, threads, matrix, &inputs, &Sink::Plain(Writer::store(&mut products, stride)));
+        multiply(lanes, threads, matrix, &inputs, Sink::plain(&Writer::store(&mut products, stride)));
     });
     products.chunks(stride).flat_map(|row| &row[..matrix.outputs]).copied().collect()
 }

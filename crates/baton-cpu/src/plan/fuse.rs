@@ -6,9 +6,9 @@
 use std::collections::{HashMap, HashSet};
 
 use baton_model::Program;
-use baton_model::program::{Add, BufferId, KvLayerId, MatMul, MatrixId, Op};
+use baton_model::program::{Add, BufferId, KvLayerId, Op};
 
-use super::{Call, HeadSource, Kernel, readers};
+use super::{Call, HeadSource, Kernel, multiplied_matrices, readers};
 
 pub(super) fn fuse(program: &Program) -> Vec<Call> {
     let matcher = Matcher::new(program);
@@ -23,20 +23,29 @@ struct Matcher<'a> {
     /// The operation that writes each buffer.
     writers: HashMap<BufferId, &'a Op>,
     readers: Vec<Vec<usize>>,
+    /// How many times each matrix is used.
+    matrix_uses: Vec<usize>,
 }
 
 impl<'a> Matcher<'a> {
     fn new(program: &'a Program) -> Self {
+        let mut matrix_uses = vec![0; program.matrices.len()];
+        for matrix in program.ops.iter().flat_map(multiplied_matrices).chain(&program.vocab_matrices()) {
+            matrix_uses[matrix.0] += 1;
+        }
         let writes = |op: &'a Op| op.outputs().into_iter().map(move |output| (output, op));
-        Self { program, writers: program.ops.iter().flat_map(writes).collect(), readers: program.readers() }
+        Self {
+            program,
+            writers: program.ops.iter().flat_map(writes).collect(),
+            readers: program.readers(),
+            matrix_uses,
+        }
     }
 
     fn kernel_for(&self, op: &Op) -> Kernel {
         match op {
             Op::Activate(activate) => match self.gate_matmul([activate.gate, activate.up]) {
-                Some(&MatMul { input, matrix, .. }) => {
-                    Kernel::GatedMatMul { input, matrix, output: activate.output }
-                }
+                Some(matmul) => Kernel::Gated { matmul: matmul.clone(), activate: activate.clone() },
                 None => Kernel::Alone(op.clone()),
             },
             Op::WriteKv(write) => {
@@ -51,20 +60,14 @@ impl<'a> Matcher<'a> {
         }
     }
 
-    /// The matmul that makes just this gate and up, if nothing else needs them or its matrix.
-    fn gate_matmul(&self, gate_and_up: [BufferId; 2]) -> Option<&'a MatMul> {
-        let Op::MatMul(matmul) = self.writers[&gate_and_up[0]] else { return None };
-        let fits = matmul.outputs == gate_and_up
-            && matmul.bias.is_none()
+    /// The matmul that makes just this gate and up, if nothing else needs them or its matrices.
+    fn gate_matmul(&self, gate_and_up: [BufferId; 2]) -> Option<&'a Op> {
+        // Only the two kinds of matmul have several outputs.
+        let matmul = self.writers[&gate_and_up[0]];
+        let fits = matmul.outputs() == gate_and_up
             && gate_and_up.iter().all(|buffer| self.readers[buffer.0].len() == 1)
-            && self.is_used_once(matmul.matrix);
+            && multiplied_matrices(matmul).iter().all(|matrix| self.matrix_uses[matrix.0] == 1);
         fits.then_some(matmul)
-    }
-
-    fn is_used_once(&self, matrix: MatrixId) -> bool {
-        let multiplies = |op: &&Op| matches!(op, Op::MatMul(matmul) if matmul.matrix == matrix);
-        self.program.ops.iter().filter(multiplies).count() == 1
-            && !self.program.vocab_matrices().contains(&matrix)
     }
 
     /// Takes in the rotation that made `heads`, and the norm of each head before that.
@@ -72,7 +75,7 @@ impl<'a> Matcher<'a> {
         let head_size = self.program[layer].head_size;
         let mut source = HeadSource::plain(heads);
         if let Op::Rope(rope) = self.writers[&source.buffer]
-            && 2 * self.program[rope.rotation].inverse_frequencies.len() == head_size
+            && self.program[rope.input].head_size == Some(head_size)
         {
             source.buffer = rope.input;
             source.rope = Some(rope.clone());

@@ -14,11 +14,11 @@ pub(crate) enum Form {
     Inputs,
 }
 
-/// A piece of the workspace, with a row for each token. It holds the outputs of one call at a time.
+/// A piece of the workspace, with room for each token. It holds the outputs of one call at a time.
 #[derive(Clone, Copy)]
 pub(crate) struct Region {
     pub(crate) form: Form,
-    /// That of the widest rows that it ever holds.
+    /// The most values that it ever holds for one token.
     pub(crate) width: usize,
 }
 
@@ -32,8 +32,9 @@ pub(crate) struct Place {
     /// Where it starts in such a row.
     pub(crate) column: usize,
     pub(crate) width: usize,
-    /// Set for the update of a fused add, which is not stored but added to the residual that lies here.
-    pub(crate) is_added: bool,
+    pub(crate) rows_per_token: usize,
+    /// Set for the update of a fused add. It is not stored, but scaled by this and added to the residual here.
+    pub(crate) add_scale: Option<f32>,
 }
 
 #[derive(Clone, Default)]
@@ -50,6 +51,7 @@ pub(crate) struct Layout {
 /// The outputs of one call, with the sums that later replace them in place.
 struct Block {
     form: Form,
+    /// The values for one token.
     width: usize,
     first_call: usize,
     last_call: usize,
@@ -123,19 +125,21 @@ fn find_blocks(program: &Program, calls: &[Call], readers: &[Vec<usize>]) -> Vec
     for (index, call) in calls.iter().enumerate() {
         let outputs = call.outputs();
         let stride = outputs.iter().map(|&output| program[output].width).sum();
-        let mut place = Place { region: 0, stride, column: 0, width: stride, is_added: false };
+        let Some(&first) = outputs.first() else { continue };
+        let rows_per_token = program[first].rows_per_token;
+        let mut place =
+            Place { region: 0, stride, column: 0, width: stride, rows_per_token, add_scale: None };
         let block = match &call.add {
             Some(add) => {
                 let block = block_of[add.residual.0];
-                blocks[block].buffers.push((add.update, Place { is_added: true, ..place }));
+                blocks[block].buffers.push((add.update, Place { add_scale: Some(add.scale), ..place }));
                 block
             }
-            None if outputs.is_empty() => continue,
             None => {
                 let buffers = Vec::new();
                 blocks.push(Block {
                     form: Form::Rows,
-                    width: stride,
+                    width: rows_per_token * stride,
                     first_call: index,
                     last_call: index,
                     buffers,

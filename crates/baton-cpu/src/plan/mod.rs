@@ -5,8 +5,10 @@ mod layout;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashSet;
+
 use baton_model::Program;
-use baton_model::program::{Add, Attend, BufferId, MatrixId, Norm, Op, Rope, WriteKv};
+use baton_model::program::{Activate, Add, Attend, BufferId, MatrixId, Norm, Op, Rope, WriteKv};
 
 pub(crate) use self::layout::{Form, Layout, Place};
 
@@ -14,6 +16,7 @@ pub(crate) use self::layout::{Form, Layout, Place};
 pub(crate) struct Plan {
     pub(crate) calls: Vec<Call>,
     pub(crate) layout: Layout,
+    pub(crate) gated_matrices: HashSet<MatrixId>,
 }
 
 /// Tests turn fusion off, to show that it changes no bit.
@@ -33,14 +36,31 @@ impl Plan {
                 program.ops.iter().map(|op| Call::new(program, Kernel::Alone(op.clone()))).collect()
             }
         };
-        Self { layout: Layout::new(program, &calls, fusion), calls }
+        Self {
+            layout: Layout::new(program, &calls, fusion),
+            gated_matrices: Self::gated_matrices(&calls),
+            calls,
+        }
     }
 
-    /// Whether `matrix` is that of a [`Kernel::GatedMatMul`], which needs it packed in another order.
-    pub(crate) fn is_gated(&self, matrix: MatrixId) -> bool {
-        let gates =
-            |call: &Call| matches!(call.kernel, Kernel::GatedMatMul { matrix: id, .. } if id == matrix);
-        self.calls.iter().any(gates)
+    /// The matrices of every [`Kernel::Gated`], which needs them packed in another order.
+    fn gated_matrices(calls: &[Call]) -> HashSet<MatrixId> {
+        let mut matrices = HashSet::new();
+        for call in calls {
+            if let Kernel::Gated { matmul, .. } = &call.kernel {
+                matrices.extend(multiplied_matrices(matmul));
+            }
+        }
+        matrices
+    }
+}
+
+/// The matrices that a `MatMul` or an `ExpertMatMul` multiplies by. Other operations have none.
+fn multiplied_matrices(op: &Op) -> &[MatrixId] {
+    match op {
+        Op::MatMul(matmul) => std::slice::from_ref(&matmul.matrix),
+        Op::ExpertMatMul(matmul) => &matmul.matrices,
+        _ => &[],
     }
 }
 
@@ -56,11 +76,10 @@ pub(crate) struct Call {
 /// One operation, or several neighbours that a kernel does at once.
 pub(crate) enum Kernel {
     Alone(Op),
-    /// A matmul of a gate and an up projection, and their activation.
-    GatedMatMul {
-        input: BufferId,
-        matrix: MatrixId,
-        output: BufferId,
+    /// A `MatMul` or an `ExpertMatMul` of a gate and an up projection, and their activation.
+    Gated {
+        matmul: Op,
+        activate: Activate,
     },
     /// `keys` replaces the operation's own.
     WriteKv {
@@ -111,12 +130,14 @@ impl Call {
 
 impl Kernel {
     fn name(&self, program: &Program) -> String {
+        let names = |buffers: &[BufferId]| {
+            buffers.iter().map(|&id| program[id].name.as_str()).collect::<Vec<_>>().join(", ")
+        };
         match self {
-            Self::Alone(Op::MatMul(matmul)) => {
-                let outputs: Vec<&str> = matmul.outputs.iter().map(|&id| program[id].name.as_str()).collect();
-                format!("matmul ({})", outputs.join(", "))
-            }
-            Self::GatedMatMul { .. } => "matmul (gated)".to_owned(),
+            Self::Alone(Op::MatMul(matmul)) => format!("matmul ({})", names(&matmul.outputs)),
+            Self::Alone(Op::ExpertMatMul(matmul)) => format!("expert matmul ({})", names(&matmul.outputs)),
+            Self::Gated { matmul: Op::ExpertMatMul(_), .. } => "expert matmul (gated)".to_owned(),
+            Self::Gated { .. } => "matmul (gated)".to_owned(),
             Self::Alone(Op::Logits(_)) => "matmul (logits)".to_owned(),
             Self::Alone(Op::WriteKv(_)) | Self::WriteKv { .. } => "write KV".to_owned(),
             Self::Alone(Op::Attend(_)) | Self::Attend { .. } => "attention".to_owned(),
@@ -127,8 +148,7 @@ impl Kernel {
 
     fn inputs(&self) -> Vec<BufferId> {
         match self {
-            Self::Alone(op) => op.inputs(),
-            Self::GatedMatMul { input, .. } => vec![*input],
+            Self::Alone(op) | Self::Gated { matmul: op, .. } => op.inputs(),
             Self::WriteKv { write, keys } => vec![keys.buffer, write.values],
             Self::Attend { queries, sink_queries, .. } => vec![queries.buffer, sink_queries.buffer],
         }
@@ -137,17 +157,18 @@ impl Kernel {
     fn outputs(&self) -> Vec<BufferId> {
         match self {
             Self::Alone(op) => op.outputs(),
-            Self::GatedMatMul { output, .. } => vec![*output],
+            Self::Gated { activate, .. } => vec![activate.output],
             Self::WriteKv { .. } => Vec::new(),
             Self::Attend { attend, .. } => vec![attend.output],
         }
     }
 
-    /// The buffer that it multiplies by a matrix, if it is a matmul.
+    /// The buffer that it multiplies by a matrix, if it is a matmul of all rows by the same one.
     fn matmul_input(&self) -> Option<BufferId> {
         match self {
-            Self::Alone(Op::MatMul(matmul)) => Some(matmul.input),
-            Self::GatedMatMul { input, .. } => Some(*input),
+            Self::Alone(Op::MatMul(matmul)) | Self::Gated { matmul: Op::MatMul(matmul), .. } => {
+                Some(matmul.input)
+            }
             _ => None,
         }
     }

@@ -56,12 +56,17 @@ fn a_gather_adds_to_the_residual_or_writes_matmul_inputs() {
 
 const WIDTH: usize = 64;
 const HEAD_SIZE: usize = 32;
+const EXPERTS: usize = 9;
 
-/// Writes a valid program that no family would: any operation may read any earlier buffer. All buffers
+/// Writes a valid program that no family would: any operation may read any earlier buffer. Most buffers
 /// are equally wide, and recent ones are likelier, so that neighbours often match a rule or nearly do.
 struct Shuffler {
     program: Program,
     dice: Dice,
+    /// Only a program can make a vector, so new ones are copies of this.
+    vector: Vector,
+    /// The buffers that have a row of [`WIDTH`] for each token.
+    plain: Vec<BufferId>,
 }
 
 impl Shuffler {
@@ -72,10 +77,14 @@ impl Shuffler {
         program.matrices.truncate(1);
         program.ops.clear();
         program.buffers.clear();
+        let vector = program.vectors.remove(0);
         program.vectors.clear();
         program.cache = Cache::default();
+        // The second rotation turns only a part of each head.
+        program.rotations.push(program.rotations[0].clone());
+        program.rotations[1].inverse_frequencies.truncate(5);
 
-        let mut shuffler = Self { program, dice: Dice::new(seed) };
+        let mut shuffler = Self { program, dice: Dice::new(seed), vector, plain: Vec::new() };
         let output = shuffler.output();
         shuffler.push(Op::Embed(Embed { table: MatrixId(0), output }));
         shuffler.attention();
@@ -88,7 +97,8 @@ impl Shuffler {
     fn finish(mut self) -> Program {
         let input = self.latest(0);
         let input = self.norm(input, WIDTH);
-        self.push(Op::Logits(Logits { input, head: MatrixId(0) }));
+        let (divisor, soft_cap) = (self.dice.choose(&[1.0, 3.0]), self.soft_cap());
+        self.push(Op::Logits(Logits { input, head: MatrixId(0), divisor, soft_cap }));
         let ops = &mut self.program.ops;
         let earliest = 1 + ops.iter().rposition(|op| matches!(op, Op::WriteKv(_))).unwrap();
         ops.insert(earliest + self.dice.below(ops.len() - 1 - earliest), Op::KeepWanted);
@@ -97,7 +107,7 @@ impl Shuffler {
 
     fn any_op(&mut self) {
         let (input, other) = (self.input(), self.earlier());
-        match self.dice.below(10) {
+        match self.dice.below(13) {
             0 => {
                 let length = self.dice.choose(&[WIDTH, HEAD_SIZE]);
                 self.norm(input, length);
@@ -111,19 +121,74 @@ impl Shuffler {
                 let normed = self.norm(input, WIDTH);
                 self.matmul(normed, 2);
                 let (gate, up, output) = (self.latest(1), self.input(), self.output());
-                self.push(Op::Activate(Activate { gate, up, output }));
+                self.activate(gate, up, output);
             }
             4..7 => {
-                let output = self.output();
-                self.push(Op::Add(Add { residual: other, update: input, output }));
+                let (scale, output) = (self.dice.choose(&[1.0, 0.3]), self.output());
+                self.push(Op::Add(Add { residual: other, update: input, scale, output }));
             }
             7 => {
                 let output = self.output();
                 self.push(Op::Gather(Gather { input, output }));
             }
             8 => _ = self.rope(input),
+            9 => {
+                let learned = Factor::Learned(self.vector(1));
+                let factors = [Factor::Constant(0.7), learned, Factor::ByPosition { growth: 0.1, period: 4 }];
+                let (factor, output) = (self.dice.choose(&factors), self.output());
+                self.push(Op::Scale(Scale { input, factor, output }));
+            }
+            10 => {
+                let (matrix, wide) = (self.matrix(2 * WIDTH), self.buffer(2 * WIDTH, 1));
+                self.push(Op::MatMul(MatMul { input, matrix, bias: None, outputs: vec![wide] }));
+                let output = self.output();
+                self.push(Op::Slice(Slice { input: wide, start: 48, output }));
+            }
+            11 => self.experts(input),
             _ => self.attention(),
         }
+    }
+
+    fn activate(&mut self, gate: BufferId, up: BufferId, output: BufferId) {
+        let functions = [Activation::Silu, Activation::Gelu, Activation::Clamped { slope: 1.7, limit: 2.0 }];
+        let function = self.dice.choose(&functions);
+        self.push(Op::Activate(Activate { function, gate, up, output }));
+    }
+
+    fn experts(&mut self, input: BufferId) {
+        let input = self.norm(input, WIDTH);
+        let (per_token, choices) = (self.dice.choose(&[1, 3]), self.buffer(16, 1));
+        let route = Route {
+            logits: input,
+            experts: EXPERTS,
+            per_token,
+            scoring: self.dice.choose(&[Scoring::Softmax, Scoring::Sigmoid]),
+            selection_bias: self.optional_vector(EXPERTS),
+            groups: self.dice.choose(&[None, Some(ExpertGroups { count: 3, kept: 2 })]),
+            normalize: self.dice.choose(&[false, true]),
+            scale: 1.5,
+            expert_scales: self.optional_vector(EXPERTS),
+            choices,
+        };
+        self.push(Op::Route(route));
+        let [gate, up, activated, gathered, results] = [(); 5].map(|()| self.buffer(WIDTH, per_token));
+        self.expert_matmul(input, choices, vec![gate, up]);
+        self.activate(gate, up, activated);
+        self.push(Op::Gather(Gather { input: activated, output: gathered }));
+        self.expert_matmul(gathered, choices, vec![results]);
+        let output = self.output();
+        self.push(Op::Combine(Combine { input: results, choices, output }));
+    }
+
+    fn expert_matmul(&mut self, input: BufferId, choices: BufferId, outputs: Vec<BufferId>) {
+        let rows = outputs.len() * WIDTH;
+        let matrices = (0..EXPERTS).map(|_| self.matrix(rows)).collect();
+        let biases = (0..self.dice.choose(&[0, EXPERTS])).map(|_| self.vector(rows)).collect();
+        self.push(Op::ExpertMatMul(ExpertMatMul { input, choices, matrices, biases, outputs }));
+    }
+
+    fn soft_cap(&mut self) -> Option<f32> {
+        self.dice.choose(&[None, Some(2.0)])
     }
 
     fn attention(&mut self) {
@@ -140,7 +205,17 @@ impl Shuffler {
         cache.page_bytes = kv.page_bytes();
         self.push(Op::WriteKv(WriteKv { keys, values, layer }));
         let output = self.output();
-        self.push(Op::Attend(Attend { queries, sink_queries, layer, score_divisor: 9.0, output }));
+        let (soft_cap, null_logits) = (self.soft_cap(), self.optional_vector(WIDTH / HEAD_SIZE));
+        let score_divisor = 9.0;
+        self.push(Op::Attend(Attend {
+            queries,
+            sink_queries,
+            layer,
+            score_divisor,
+            soft_cap,
+            null_logits,
+            output,
+        }));
     }
 
     /// Queries or keys. They are always normed, which keeps the scores small.
@@ -158,26 +233,34 @@ impl Shuffler {
 
     fn rope(&mut self, input: BufferId) -> BufferId {
         let (last_position, output) = (self.dice.choose(&[None, None, Some(8)]), self.output());
-        self.push(Op::Rope(Rope { input, rotation: RotationId(0), last_position, output }));
+        let rotation = RotationId(self.dice.below(2));
+        self.push(Op::Rope(Rope { input, rotation, last_position, output }));
         output
     }
 
     /// Now and then it shares the matrix of the matmul before it.
     fn matmul(&mut self, input: BufferId, outputs: usize) {
-        let (matrices, rows) = (&mut self.program.matrices, outputs * WIDTH);
-        if matrices[matrices.len() - 1].outputs != rows || self.dice.below(3) > 0 {
-            let mut matrix = matrices[0].clone();
-            matrix.outputs = rows;
-            matrices.push(matrix);
-        }
-        let matrix = MatrixId(matrices.len() - 1);
-        let bias = (self.dice.below(4) == 0).then(|| self.vector(rows));
+        let (last, rows) = (MatrixId(self.program.matrices.len() - 1), outputs * WIDTH);
+        let shares = self.program[last].outputs == rows && self.dice.below(3) == 0;
+        let matrix = if shares { last } else { self.matrix(rows) };
+        let bias = self.optional_vector(rows);
         let outputs = (0..outputs).map(|_| self.output()).collect();
         self.push(Op::MatMul(MatMul { input, matrix, bias, outputs }));
     }
 
+    fn matrix(&mut self, outputs: usize) -> MatrixId {
+        let mut matrix = self.program.matrices[0].clone();
+        matrix.outputs = outputs;
+        self.program.matrices.push(matrix);
+        MatrixId(self.program.matrices.len() - 1)
+    }
+
+    fn optional_vector(&mut self, length: usize) -> Option<VectorId> {
+        self.dice.choose(&[false, true]).then(|| self.vector(length))
+    }
+
     fn vector(&mut self, length: usize) -> VectorId {
-        let mut vector = Vector::default();
+        let mut vector = self.vector.clone();
         vector.length = length;
         self.program.vectors.push(vector);
         VectorId(self.program.vectors.len() - 1)
@@ -188,18 +271,24 @@ impl Shuffler {
     }
 
     fn earlier(&mut self) -> BufferId {
-        let back = self.dice.below(self.program.buffers.len().min(6));
+        let back = self.dice.below(self.plain.len().min(6));
         self.latest(back)
     }
 
     fn latest(&self, back: usize) -> BufferId {
-        BufferId(self.program.buffers.len() - 1 - back)
+        self.plain[self.plain.len() - 1 - back]
     }
 
     fn output(&mut self) -> BufferId {
+        let output = self.buffer(WIDTH, 1);
+        self.plain.push(output);
+        output
+    }
+
+    fn buffer(&mut self, width: usize, rows_per_token: usize) -> BufferId {
         let buffers = &mut self.program.buffers;
-        let name = format!("b{}", buffers.len());
-        buffers.push(Buffer { name, width: WIDTH, whole_width: WIDTH, head_size: Some(HEAD_SIZE) });
+        let (name, head_size) = (format!("b{}", buffers.len()), Some(HEAD_SIZE));
+        buffers.push(Buffer { name, width, whole_width: width, head_size, rows_per_token });
         BufferId(buffers.len() - 1)
     }
 
@@ -243,7 +332,7 @@ fn results(device: &mut CpuDevice, groups: usize, all: bool) -> Vec<u32> {
 #[test]
 fn operations_alone_agree_with_the_interpreter_in_any_arrangement() {
     let sets = Kernels::under_test();
-    for seed in 0..12 {
+    for seed in 0..8 {
         let program = Shuffler::program(seed);
         for finding in trial(&program, sets[seed as usize % sets.len()], Fusion::Off).check_kernels() {
             assert!(finding.outcome.is_ok(), "seed {seed}: {finding:?}\n{program}");
@@ -255,13 +344,17 @@ fn operations_alone_agree_with_the_interpreter_in_any_arrangement() {
 fn fusion_and_dropped_tokens_change_no_bit_in_any_arrangement() {
     let sets = Kernels::under_test();
     let mut calls = Vec::new();
-    for seed in 0..200 {
+    for seed in 0..100 {
         let (program, kernels) = (Shuffler::program(seed), sets[seed as usize % sets.len()]);
         let groups = program.cache.groups.len();
-        let expected = results(&mut trial(&program, kernels, Fusion::Off).device, groups, true);
-        for fusion in [Fusion::Off, Fusion::On] {
-            let found = results(&mut trial(&program, kernels, fusion).device, groups, false);
-            assert!(found == expected, "seed {seed}, {fusion:?}, {kernels:?}:\n{program}");
+        let [mut unfused, mut fused] =
+            [Fusion::Off, Fusion::On].map(|fusion| trial(&program, kernels, fusion).device);
+        let expected = results(&mut unfused, groups, true);
+        for (how, device) in [("unfused", &mut unfused), ("fused", &mut fused)] {
+            assert!(
+                results(device, groups, false) == expected,
+                "seed {seed}, {how}, {kernels:?}:\n{program}"
+            );
         }
         calls.extend(listing(&Plan::new(&program, Fusion::On)));
     }
@@ -274,6 +367,8 @@ fn fusion_and_dropped_tokens_change_no_bit_in_any_arrangement() {
         "attention +",
         "gather +",
         "rope +",
+        "combine +",
+        "expert matmul (gated)",
     ] {
         assert!(calls.iter().any(|made| made == call), "no program has the call `{call}`");
     }

@@ -4,26 +4,19 @@
 mod ranks;
 
 use std::rc::Rc;
-use std::slice;
 use std::sync::Arc;
 
 use baton_check::{Finding, Outcome, Trial};
 use baton_engine::DeviceError;
+use baton_model::Program;
 use baton_model::program::ProbeWidths;
-use baton_model::{AttentionShape, Checkpoint, Program, Window};
 
-use crate::attention::{AttentionKernel, WidestUse};
+use crate::attention::{AttentionKernel, HeadKind, WidestUse};
 use crate::driver::Gpu;
-use crate::kernels::{Kernels, head_sizes};
+use crate::experts::ExpertKernel;
+use crate::kernels::Kernels;
 use crate::plan::Fusion;
 use crate::{CudaDevice, Result};
-
-/// A small program that has every kind of operation, for checks that no model is given to.
-pub(crate) fn sample_program(head_size: usize) -> Program {
-    let shape =
-        AttentionShape { heads: 4, kv_heads: 2, head_size, window: Some(Window { span: 37, sinks: 3 }) };
-    Checkpoint::self_test().with_layers(&[shape]).program().clone()
-}
 
 /// What the checks found.
 #[derive(Default)]
@@ -66,13 +59,13 @@ impl Checker {
         Ok(WidestUse::Never)
     }
 
-    /// Checks the kernels that `probe` needs, and then those that it does without.
+    /// Checks the kernels that `probe` needs, and then those that would run its operations one by one.
     pub(crate) fn thoroughly(&self, probe: &Program) -> Result<Vec<Finding>> {
-        let mut checked = self.check_probes(slice::from_ref(probe))?;
-        for head_size in head_sizes(probe) {
-            if !checked.has_failed() {
-                checked.required.extend(self.check_unfused(&sample_program(head_size))?);
-            }
+        let mut checked = Checked::default();
+        let mut trial = self.check_probe(probe, &mut checked)?;
+        if !checked.has_failed() {
+            checked.required.extend(check_unfused(&mut trial)?);
+            checked.required.extend(ranks::check(&self.gpu, &self.kernels, probe)?);
         }
         Ok(checked.required.into_iter().chain(checked.widest).collect())
     }
@@ -90,46 +83,50 @@ impl Checker {
         Ok(checked)
     }
 
-    fn check_probe(&self, probe: &Program, checked: &mut Checked) -> Result<()> {
-        let mut trial = self.trial(probe)?;
+    fn check_probe(&self, probe: &Program, checked: &mut Checked) -> Result<Trial<CudaDevice>> {
+        let mut trial =
+            Trial::new(probe, |probe| CudaDevice::new(&self.gpu, &self.kernels, probe, self.fusion))?;
         checked.required.extend(trial.check_kernels());
         if checked.has_failed() {
-            return Ok(());
+            return Ok(trial);
         }
         let unsplit = "attend_wide and attend_narrow (all splits in one block)";
         checked.required.push(Finding::new(unsplit, unsplit_agrees(&mut trial)));
-        if head_sizes(probe).into_iter().any(|size| self.kernels.for_heads(size).widest_fits()) {
+        if HeadKind::all_in(probe).into_iter().any(|kind| self.kernels.for_heads(kind).widest_fits()) {
             let name = AttentionKernel::Widest.name().to_string_lossy();
             checked.widest.push(Finding::new(name, widest_agrees(&mut trial)));
+        }
+        if probe.has_experts() {
+            checked
+                .required
+                .push(Finding::new("experts_narrow and experts_wide", expert_kernels_agree(&mut trial)));
         }
         if self.graphs {
             checked.required.push(Finding::new("graph replay", graph_agrees(&mut trial)));
         }
-        Ok(())
+        Ok(trial)
     }
+}
 
-    /// Checks that fusing changes no bit, and each kernel that runs an operation alone.
-    fn check_unfused(&self, probe: &Program) -> Result<Vec<Finding>> {
-        let mut trial = self.trial(probe)?;
-        let mut findings = trial.check_kernels();
-        // The model's own probe has reported on the fused kernels, so only a failure is news.
-        findings.retain(|finding| finding.outcome.is_err());
-        if !findings.is_empty() {
-            return Ok(findings);
-        }
-        let mut stopped = Ok(());
-        let same_bits = trial.check_decode_across(|device| stopped = device.stop_fusing());
-        stopped?;
-        for Finding { subject, outcome } in trial.check_kernels() {
-            findings.push(Finding { subject: format!("unfused {subject}"), outcome });
-        }
-        findings.push(Finding::new("fusion", same_bits.map(|()| "the bits of unfused launches".into())));
-        Ok(findings)
+/// Checks that fusing changes no bit, and each kernel that runs an operation alone.
+fn check_unfused(trial: &mut Trial<CudaDevice>) -> Result<Vec<Finding>> {
+    let mut stopped = Ok(());
+    let same_bits = trial.check_decode_across(|device| stopped = device.stop_fusing());
+    stopped?;
+    let mut findings = trial.check_kernels();
+    for finding in &mut findings {
+        finding.subject.insert_str(0, "unfused ");
     }
+    findings.push(Finding::new("fusion", same_bits.map(|()| "the bits of unfused launches".into())));
+    Ok(findings)
+}
 
-    fn trial(&self, probe: &Program) -> Result<Trial<CudaDevice>> {
-        Trial::new(probe, |probe| CudaDevice::new(&self.gpu, &self.kernels, probe, self.fusion))
-    }
+/// The size of a step chooses between the two, so they must give the same bits.
+fn expert_kernels_agree(trial: &mut Trial<CudaDevice>) -> Outcome<String> {
+    trial.device.expert_kernel = Some(ExpertKernel::Narrow);
+    let outcome = trial.check_decode_across(|device| device.expert_kernel = Some(ExpertKernel::Wide));
+    trial.device.expert_kernel = None;
+    outcome.map(|()| "the same bits".into())
 }
 
 /// A large card gives each split of so small a step its own block, which a full step does not.
@@ -142,8 +139,9 @@ fn unsplit_agrees(trial: &mut Trial<CudaDevice>) -> Outcome<String> {
 
 fn widest_agrees(trial: &mut Trial<CudaDevice>) -> Outcome<String> {
     trial.device.attention.widest = WidestUse::Always;
-    trial.check_attention_again()?;
-    Ok("the bits of attend_wide".into())
+    let outcome = trial.check_attention_again();
+    trial.device.attention.widest = WidestUse::Never;
+    outcome.map(|()| "the bits of attend_wide".into())
 }
 
 fn graph_agrees(trial: &mut Trial<CudaDevice>) -> Outcome<String> {

@@ -42,7 +42,7 @@ fn join_slices(gpu: &Arc<Gpu>, kernels: &Kernels, slice: usize) -> Result<Findin
     let width = RANKS * slice - 16;
     let values = Dice::new(7).floats(RANKS * TOKENS * slice, 1.0);
     let (gathered, joined) = (Buffer::holding(gpu, &values)?, Buffer::zeroed(gpu, TOKENS * width)?);
-    let input = Source::new(gathered.address(), slice, slice);
+    let input = Source::new(gathered.address(), slice, 0);
     let output = Target::new(joined.address(), Address::NULL, width);
     launch_on_rows(&kernels.copy_rows, TOKENS, output, CopyRows { input, output, wanted: Address::NULL })?;
 

@@ -96,14 +96,19 @@ impl<T: Pod> Buffer<T> {
 
     /// Replaces the first elements, and waits. Steps use [`Pinned`] instead.
     pub(crate) fn write(&self, values: &[T]) -> Result<()> {
+        self.write_at(0, values)
+    }
+
+    /// Replaces the elements from `start` on, and waits.
+    pub(crate) fn write_at(&self, start: usize, values: &[T]) -> Result<()> {
         if values.is_empty() {
             return Ok(());
         }
-        self.at(values.len());
+        self.at(start + values.len());
         // SAFETY: the driver stages pageable memory before it returns.
         unsafe {
             (self.gpu.driver.cuMemcpyHtoDAsync_v2)(
-                self.start,
+                self.at(start).0,
                 values.as_ptr().cast(),
                 size_of_val(values),
                 self.gpu.stream,

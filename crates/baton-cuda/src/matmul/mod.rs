@@ -37,15 +37,9 @@ impl fmt::Display for Size {
 #[derive(Clone)]
 pub(crate) struct CudaMatrix {
     pub(crate) values: Arc<Buffer<bf16>>,
-    size: Size,
+    pub(crate) size: Size,
     /// Whether only rows of logits are multiplied by it, of which a step has fewer than it has tokens.
-    is_head: bool,
-}
-
-impl CudaMatrix {
-    pub(crate) fn zeroed(gpu: &Arc<Gpu>, size: Size, is_head: bool) -> Result<Self> {
-        Ok(Self { values: Arc::new(Buffer::zeroed(gpu, size.outputs * size.inputs)?), size, is_head })
-    }
+    pub(crate) is_head: bool,
 }
 
 /// What tuning needs to know of the matrices of one size.
@@ -106,19 +100,18 @@ impl Matmuls {
         })
     }
 
-    /// Copies `values` into the first rows of `matrix`.
-    pub(crate) fn load(&mut self, matrix: &CudaMatrix, values: &[bf16]) -> Result<()> {
+    /// Makes `matrix`, whose first rows have these `values`, one of those to tune for.
+    pub(crate) fn add(&mut self, matrix: &CudaMatrix, values: &[bf16]) {
         let group = self.groups.entry(matrix.size).or_insert_with(|| Group::new(matrix, values));
         group.is_head &= matrix.is_head;
-        matrix.values.write(values)
     }
 
-    /// Chooses an algorithm for each size that was loaded, at every bucket up to these counts. `matrices` are
-    /// the program's, in its order.
+    /// Chooses an algorithm for each size that was added, at every bucket up to these counts. `sizes` are those
+    /// of all matrices, in the program's order.
     pub(crate) fn tune(
         &mut self,
         kernels: &Kernels,
-        matrices: &[CudaMatrix],
+        sizes: &[Size],
         tokens: usize,
         outputs: usize,
     ) -> Result<Invariance> {
@@ -141,8 +134,7 @@ impl Matmuls {
             let bytes: Vec<u8> = parts.iter().flat_map(blake3::Hash::as_bytes).copied().collect();
             blake3::keyed_hash(kernels.digest.as_bytes(), &bytes)
         };
-        let orders: Option<Vec<_>> =
-            matrices.iter().map(|matrix| orders.get(&matrix.size).copied()).collect();
+        let orders: Option<Vec<_>> = sizes.iter().map(|size| orders.get(size).copied()).collect();
         let classes: std::result::Result<Vec<_>, _> = classes.into_iter().collect();
         Ok(classes.map(|classes| MatmulBits { shard: digest(classes), orders: orders.map(digest) }))
     }

@@ -3,13 +3,14 @@
 //! A block lives from the launch that it is allocated for to the last one that reads it. So ask for a
 //! launch's operands just before you push it.
 
+use std::collections::HashMap;
 use std::mem;
 
 use baton_model::Program;
-use baton_model::program::{BufferId, Lifetime, Op, Placement};
+use baton_model::program::{Buffer, BufferId, Lifetime, Op, Placement};
 use half::bf16;
 
-use super::{Block, Launch, Output, Plan, Source, Stored, Target};
+use super::{Block, Launch, Output, Plan, SortedChoices, Source, Stored, Target};
 use crate::attention::AttentionKind;
 
 /// The forms in which a buffer is read.
@@ -29,12 +30,13 @@ impl Forms {
 fn forms_of_buffers(program: &Program) -> Vec<Forms> {
     let mut forms = vec![Forms::default(); program.buffers.len()];
     for op in program.ops.iter().rev() {
-        let reads_rounded = match op {
-            Op::MatMul(_) | Op::Attend(_) => true,
-            Op::Gather(gather) => forms[gather.output.0].is_only_rounded(),
-            _ => false,
-        };
         for input in op.inputs() {
+            let reads_rounded = match op {
+                Op::MatMul(_) | Op::Attend(_) => true,
+                Op::ExpertMatMul(matmul) => input == matmul.input,
+                Op::Gather(gather) => forms[gather.output.0].is_only_rounded(),
+                _ => false,
+            };
             forms[input.0].rounded |= reads_rounded;
             forms[input.0].exact |= !reads_rounded;
         }
@@ -48,6 +50,8 @@ pub(super) struct Draft<'a> {
     forms: Vec<Forms>,
     exact: Vec<Option<Source>>,
     rounded: Vec<Option<Block>>,
+    /// By the buffer of a router's choices.
+    pub(super) sorted_choices: HashMap<BufferId, SortedChoices>,
     /// Their sizes are bytes for each token.
     blocks: Vec<Lifetime>,
     launches: Vec<Launch>,
@@ -64,6 +68,7 @@ impl<'a> Draft<'a> {
             forms: forms_of_buffers(program),
             exact: vec![None; program.buffers.len()],
             rounded: vec![None; program.buffers.len()],
+            sorted_choices: HashMap::new(),
             blocks: Vec::new(),
             launches: Vec::new(),
             results: Vec::new(),
@@ -83,10 +88,10 @@ impl<'a> Draft<'a> {
         Plan { launches, results, attention_kinds, token_bytes: size, offsets }
     }
 
-    /// A new block for the next launch to write, with `width` values of type `T` in a row.
-    pub(super) fn allocate<T>(&mut self, width: usize) -> Block {
+    /// A new block for the next launch to write, with this many `values` of type `T` for each token.
+    pub(super) fn allocate<T>(&mut self, values: usize) -> Block {
         let next = self.launches.len();
-        self.blocks.push(Lifetime { kernels: next..=next, size: width * size_of::<T>() });
+        self.blocks.push(Lifetime { kernels: next..=next, size: values * size_of::<T>() });
         Block(self.blocks.len() - 1)
     }
 
@@ -115,10 +120,11 @@ impl<'a> Draft<'a> {
 
     /// Makes room for the next launch to store `buffer`.
     pub(super) fn target(&mut self, buffer: BufferId) -> Target {
-        let (forms, width) = (self.forms[buffer.0], self.program[buffer].width);
-        let mut target = Target { width, ..Target::default() };
+        let Buffer { width, rows_per_token, .. } = self.program[buffer];
+        let forms = self.forms[buffer.0];
+        let mut target = Target { width, rows_per_token, ..Target::default() };
         if !forms.is_only_rounded() {
-            let block = self.allocate::<f32>(width);
+            let block = self.allocate::<f32>(rows_per_token * width);
             self.set_exact(buffer, Source::whole(block, width));
             self.show(buffer, Stored::Exact(Source::whole(block, width)));
             target.exact = Some(block);
@@ -131,13 +137,38 @@ impl<'a> Draft<'a> {
 
     /// Makes room for the next launch to store `buffer` in bf16.
     pub(super) fn allocate_rounded(&mut self, buffer: BufferId) -> Block {
-        let block = self.allocate::<bf16>(self.program[buffer].width);
+        let Buffer { width, rows_per_token, .. } = self.program[buffer];
+        let block = self.allocate::<bf16>(rows_per_token * width);
         self.rounded[buffer.0] = Some(block);
         self.show(buffer, Stored::Rounded(block));
         block
     }
 
-    /// Records where a library has left `buffer`. Follow it with [`Self::round_if_needed`].
+    /// One block for the next launch to store all `outputs` of a product in, side by side and in f32.
+    pub(super) fn allocate_side_by_side(&mut self, outputs: &[BufferId]) -> Block {
+        let pitch = outputs.iter().map(|&output| self.program[output].width).sum();
+        let block = self.allocate::<f32>(self.program[outputs[0]].rows_per_token * pitch);
+        let mut column = 0;
+        for &output in outputs {
+            self.set_exact(output, Source { block, column, pitch });
+            column += self.program[output].width;
+        }
+        block
+    }
+
+    /// Pushes the launch that completes the `outputs` of a product, and any that round them.
+    pub(super) fn push_product(&mut self, launch: Launch, outputs: &[BufferId]) {
+        for &output in outputs {
+            let source = self.exact(output);
+            self.show(output, Stored::Exact(source));
+        }
+        self.push(launch);
+        for &output in outputs {
+            self.round_if_needed(output);
+        }
+    }
+
+    /// Records where `buffer` lies in f32. Follow it with [`Self::round_if_needed`].
     pub(super) fn set_exact(&mut self, buffer: BufferId, source: Source) {
         self.exact[buffer.0] = Some(source);
     }
@@ -145,8 +176,9 @@ impl<'a> Draft<'a> {
     /// Pushes a launch that makes the bf16 form of `buffer`, if something reads that.
     pub(super) fn round_if_needed(&mut self, buffer: BufferId) {
         if self.forms[buffer.0].rounded {
-            let (input, rounded) = (self.exact(buffer), Some(self.allocate_rounded(buffer)));
-            let target = Target { exact: None, rounded, width: self.program[buffer].width };
+            let Buffer { width, rows_per_token, .. } = self.program[buffer];
+            let input = self.exact(buffer);
+            let target = Target::rounded(self.allocate_rounded(buffer), width, rows_per_token);
             self.push(Launch::Copy { input, output: Output::Rows(target) });
         }
     }

@@ -115,7 +115,10 @@ impl<'a> Matcher<'a> {
         let sinks_fit = run
             .sink_rope
             .is_none_or(|sinks| sinks.input == query_rope.input && sinks.rotation == query_rope.rotation);
+        let pairs = self.program[key_rope.rotation].inverse_frequencies.len();
         let ropes_fit = query_rope.rotation == key_rope.rotation
+            && 2 * pairs == self.program[write.layer].head_size
+            && self.program[query_rope.input].head_size == Some(2 * pairs)
             && query_rope.last_position.is_none()
             && key_rope.last_position.is_none();
         norms_fit && sinks_fit && ropes_fit && write.keys == key_rope.output

@@ -1,12 +1,13 @@
 //! One launch, with its operands as places in the workspace. The program's operations explain the fields.
 
-use baton_model::program::{KvLayerId, MatrixId, RotationId, VectorId};
+use baton_model::program::{Activation, Factor, KvLayerId, MatrixId, Rope, RotationId, Route, VectorId};
 
-/// A part of the workspace, with a row for each token. Blocks that are never needed together share memory.
+/// A part of the workspace, with the same room for each token. Blocks that are never needed together share memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Block(pub(super) usize);
 
-/// A buffer in f32. Sizes are counted in values.
+/// A buffer in f32. Sizes are counted in values. If it reaches past the pitch, an all-gather left it as
+/// `[rank][row][pitch]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Source {
     pub(crate) block: Block,
@@ -14,14 +15,12 @@ pub(crate) struct Source {
     pub(crate) column: usize,
     /// The width of a row of the block.
     pub(crate) pitch: usize,
-    /// Its width, unless an all-gather left it as `[rank][token][slice]`. Then that of a slice.
-    pub(crate) slice: usize,
 }
 
 impl Source {
     /// All of a block whose rows are `width` wide.
     pub(crate) fn whole(block: Block, width: usize) -> Self {
-        Self { block, column: 0, pitch: width, slice: width }
+        Self { block, column: 0, pitch: width }
     }
 }
 
@@ -33,6 +32,19 @@ pub(crate) struct Target {
     /// In bf16, for matmuls and for attention.
     pub(crate) rounded: Option<Block>,
     pub(crate) width: usize,
+    pub(crate) rows_per_token: usize,
+}
+
+impl Target {
+    /// In f32 alone.
+    pub(crate) fn exact(block: Block, width: usize, rows_per_token: usize) -> Self {
+        Self { exact: Some(block), rounded: None, width, rows_per_token }
+    }
+
+    /// In bf16 alone.
+    pub(crate) fn rounded(block: Block, width: usize, rows_per_token: usize) -> Self {
+        Self { exact: None, rounded: Some(block), width, rows_per_token }
+    }
 }
 
 /// The result of a kernel that may be the last before the head.
@@ -62,10 +74,17 @@ pub(crate) enum Launch {
     Add {
         first: Source,
         second: Source,
+        scale: f32,
         sum: Target,
     },
+    Scale {
+        input: Source,
+        factor: Factor,
+        output: Target,
+    },
     AddNorm(AddNorm),
-    SiluMultiply {
+    Activate {
+        function: Activation,
         gate: Source,
         up: Source,
         product: Target,
@@ -86,6 +105,11 @@ pub(crate) enum Launch {
         input: Block,
         matrix: MatrixId,
     },
+    /// In place.
+    CapLogits {
+        divisor: f32,
+        soft_cap: Option<f32>,
+    },
     AllGather(AllGather),
     NormHeads {
         input: Source,
@@ -94,9 +118,8 @@ pub(crate) enum Launch {
         output: Target,
     },
     Rope {
+        rope: Rope,
         input: Source,
-        rotation: RotationId,
-        last_position: Option<usize>,
         output: Target,
     },
     WriteKv {
@@ -106,6 +129,22 @@ pub(crate) enum Launch {
     },
     Rotate(Rotate),
     Attend(Attend),
+    Route {
+        route: Route,
+        logits: Source,
+        choices: Target,
+    },
+    SortChoices {
+        choices: Source,
+        sorted: SortedChoices,
+    },
+    ExpertMatMul(ExpertMatMul),
+    Combine {
+        input: Source,
+        choices: Source,
+        per_token: usize,
+        output: Target,
+    },
 }
 
 impl Launch {
@@ -119,6 +158,7 @@ impl Launch {
 pub(crate) struct AddNorm {
     pub(crate) input: Source,
     pub(crate) update: Option<Source>,
+    pub(crate) update_scale: f32,
     /// Stores nothing if there is no update.
     pub(crate) sum: Target,
     pub(crate) weight: VectorId,
@@ -170,7 +210,31 @@ pub(crate) struct Attend {
     /// Its index among the plan's attention kinds.
     pub(crate) kind: usize,
     pub(crate) score_divisor: f32,
+    pub(crate) soft_cap: Option<f32>,
+    pub(crate) null_logits: Option<VectorId>,
     pub(crate) output: Target,
+}
+
+/// A step's choices of experts in the order of the experts, and the tiles that this list is cut into.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SortedChoices {
+    pub(crate) list: Block,
+    pub(crate) tiles: Block,
+    pub(crate) experts: usize,
+    pub(crate) per_token: usize,
+}
+
+/// From bf16 to f32, with the bias.
+#[derive(Debug)]
+pub(crate) struct ExpertMatMul {
+    pub(crate) input: Block,
+    /// How many choices share a row of the input.
+    pub(crate) choices_per_input: usize,
+    pub(crate) sorted: SortedChoices,
+    /// Those of the other experts follow these two on the card.
+    pub(crate) first_matrix: MatrixId,
+    pub(crate) first_bias: Option<VectorId>,
+    pub(crate) product: Block,
 }
 
 /// Where a trace finds a buffer, right after the launch that stored it.

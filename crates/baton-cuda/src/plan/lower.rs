@@ -1,10 +1,11 @@
 //! Turns each operation, or each run that can be fused, into launches.
 
 use baton_model::Program;
-use baton_model::program::{self, BufferId, Embed, Gather, Logits, MatMul, Norm, Op, WriteKv};
+use baton_model::program::{self, Buffer, BufferId, Embed, Gather, Logits, MatMul, Norm, Op, Slice, WriteKv};
 use half::bf16;
 
 use super::draft::Draft;
+use super::experts;
 use super::fusion::{Matcher, NormRun, RotateRun, is_head_norm};
 use super::{
     AddNorm, AllGather, Attend, Block, Fusion, Launch, Output, Plan, Rotate, Source, Stored, Target,
@@ -32,7 +33,8 @@ pub(super) fn lower(program: &Program, fusion: Fusion) -> Plan {
 
 fn alone(draft: &mut Draft<'_>, op: &Op) {
     let launch = match op {
-        Op::Activate(activate) => Launch::SiluMultiply {
+        Op::Activate(activate) => Launch::Activate {
+            function: activate.function,
             gate: draft.exact(activate.gate),
             up: draft.exact(activate.up),
             product: draft.target(activate.output),
@@ -40,7 +42,13 @@ fn alone(draft: &mut Draft<'_>, op: &Op) {
         Op::Add(add) => Launch::Add {
             first: draft.exact(add.residual),
             second: draft.exact(add.update),
+            scale: add.scale,
             sum: draft.target(add.output),
+        },
+        Op::Scale(scale) => Launch::Scale {
+            input: draft.exact(scale.input),
+            factor: scale.factor,
+            output: draft.target(scale.output),
         },
         Op::Norm(norm) if is_head_norm(draft.program, norm) => Launch::NormHeads {
             input: draft.exact(norm.input),
@@ -50,8 +58,7 @@ fn alone(draft: &mut Draft<'_>, op: &Op) {
         },
         Op::Rope(rope) => Launch::Rope {
             input: draft.exact(rope.input),
-            rotation: rope.rotation,
-            last_position: rope.last_position,
+            rope: rope.clone(),
             output: draft.target(rope.output),
         },
         Op::WriteKv(write) => {
@@ -67,6 +74,10 @@ fn alone(draft: &mut Draft<'_>, op: &Op) {
         Op::MatMul(op) => return matmul(draft, op),
         Op::Gather(op) => return gather(draft, op),
         Op::Attend(op) => return attend(draft, op),
+        Op::Slice(op) => return slice(draft, op),
+        Op::Route(op) => return experts::route(draft, op),
+        Op::ExpertMatMul(op) => return experts::matmul(draft, op),
+        Op::Combine(op) => return experts::combine(draft, op),
         Op::Logits(op) => return logits(draft, op),
         // A graph's matmuls have a fixed number of rows, so unwanted tokens are dropped only before the head.
         Op::KeepWanted => return,
@@ -82,7 +93,7 @@ fn embed(draft: &mut Draft<'_>, &Embed { table, output }: &Embed) {
     }
     let width = draft.program[output].width;
     let own = draft.allocate::<bf16>(width);
-    draft.push(Launch::Embed { table, output: Target { exact: None, rounded: Some(own), width } });
+    draft.push(Launch::Embed { table, output: Target::rounded(own, width, 1) });
     let all = all_gather::<bf16>(draft, own, width);
     let pick = Launch::PickEmbeddings { gathered: draft.read(all), output: draft.target(output) };
     draft.push(pick);
@@ -93,12 +104,16 @@ fn add_norm(draft: &mut Draft<'_>, run: &NormRun<'_>) {
     let input = draft.exact(run.add.map_or(input, |add| add.residual));
     let update = run.add.map(|add| draft.exact(add.update));
     let sum = run.add.map(|add| draft.target(add.output)).unwrap_or_default();
-    let Some(logits) = run.logits else {
+    let update_scale = run.add.map_or(1.0, |add| add.scale);
+    let launch =
+        |output| Launch::AddNorm(AddNorm { input, update, update_scale, sum, weight, epsilon, output });
+    if let Some(logits) = run.logits {
+        draft.show(normed, Stored::HiddenStates);
+        head(draft, logits, launch);
+    } else {
         let output = Output::Rows(draft.target(normed));
-        return draft.push(Launch::AddNorm(AddNorm { input, update, sum, weight, epsilon, output }));
-    };
-    draft.show(normed, Stored::HiddenStates);
-    head(draft, logits, |output| Launch::AddNorm(AddNorm { input, update, sum, weight, epsilon, output }));
+        draft.push(launch(output));
+    }
 }
 
 fn logits(draft: &mut Draft<'_>, logits: &Logits) {
@@ -112,6 +127,10 @@ fn head(draft: &mut Draft<'_>, logits: &Logits, keep_wanted: impl FnOnce(Output)
     draft.push(keep_wanted(Output::Wanted(wanted)));
     let input = draft.read(wanted);
     draft.push(Launch::Head { input, matrix: logits.head });
+    let &Logits { divisor, soft_cap, .. } = logits;
+    if divisor != 1.0 || soft_cap.is_some() {
+        draft.push(Launch::CapLogits { divisor, soft_cap });
+    }
 }
 
 fn matmul(draft: &mut Draft<'_>, op: &MatMul) {
@@ -120,27 +139,26 @@ fn matmul(draft: &mut Draft<'_>, op: &MatMul) {
         draft.push(last_launch);
         last_launch = Launch::AddBias { product: draft.read(product), bias };
     }
-    for &output in &op.outputs {
-        let source = draft.exact(output);
-        draft.show(output, Stored::Exact(source));
-    }
-    draft.push(last_launch);
-    for &output in &op.outputs {
-        draft.round_if_needed(output);
-    }
+    draft.push_product(last_launch, &op.outputs);
 }
 
 /// Returns the launch of a matmul without its bias, and the block in which its outputs lie side by side.
 fn multiply(draft: &mut Draft<'_>, op: &MatMul) -> (Launch, Block) {
-    let pitch = draft.program[op.matrix].outputs;
-    let (input, product) = (draft.rounded(op.input), draft.allocate::<f32>(pitch));
-    let mut column = 0;
-    for &output in &op.outputs {
-        let width = draft.program[output].width;
-        draft.set_exact(output, Source { block: product, column, pitch, slice: width });
-        column += width;
-    }
+    let (input, product) = (draft.rounded(op.input), draft.allocate_side_by_side(&op.outputs));
     (Launch::MatMul { input, matrix: op.matrix, product }, product)
+}
+
+/// A slice is read where it lies, unless it spans what several ranks sent, which might cut a head in two.
+fn slice(draft: &mut Draft<'_>, op: &Slice) {
+    let whole = draft.exact(op.input);
+    let input = Source { column: whole.column + op.start, ..whole };
+    if input.column + draft.program[op.output].width <= input.pitch {
+        draft.set_exact(op.output, input);
+        draft.round_if_needed(op.output);
+    } else {
+        let output = Output::Rows(draft.target(op.output));
+        draft.push(Launch::Copy { input, output });
+    }
 }
 
 fn rotate(draft: &mut Draft<'_>, run: &RotateRun<'_>) {
@@ -179,24 +197,27 @@ fn attend(draft: &mut Draft<'_>, op: &program::Attend) {
         layer: op.layer,
         kind: draft.attention_kind(AttentionKind::of(draft.program, op)),
         score_divisor: op.score_divisor,
+        soft_cap: op.soft_cap,
+        null_logits: op.null_logits,
         output: draft.target(op.output),
     };
     draft.push(Launch::Attend(attend));
 }
 
 fn gather(draft: &mut Draft<'_>, &Gather { input, output }: &Gather) {
-    let (slice, width) = (draft.program[input].width, draft.program[output].width);
+    let Buffer { width, rows_per_token, .. } = draft.program[output];
+    let slice = draft.program[input].width;
     if draft.is_only_read_rounded(output) {
         let own = draft.rounded(input);
-        let all = all_gather::<bf16>(draft, own, slice);
+        let all = all_gather::<bf16>(draft, own, rows_per_token * slice);
         // cuBLASLt needs whole rows. The copy that joins them moves each pair of bf16 as one f32.
         let input = Source::whole(draft.read(all), slice / 2);
-        let joined = Target { exact: Some(draft.allocate_rounded(output)), rounded: None, width: width / 2 };
+        let joined = Target::exact(draft.allocate_rounded(output), width / 2, rows_per_token);
         draft.push(Launch::Copy { input, output: Output::Rows(joined) });
     } else {
         // Our own kernels read the slices where they lie.
         let own = block_of_its_own(draft, input);
-        let all = all_gather::<f32>(draft, own, slice);
+        let all = all_gather::<f32>(draft, own, rows_per_token * slice);
         draft.set_exact(output, Source::whole(all, slice));
         draft.round_if_needed(output);
     }
@@ -204,19 +225,17 @@ fn gather(draft: &mut Draft<'_>, &Gather { input, output }: &Gather) {
 
 /// A block that holds `buffer` in f32 and nothing else, as NCCL needs.
 fn block_of_its_own(draft: &mut Draft<'_>, buffer: BufferId) -> Block {
-    let (input, width) = (draft.exact(buffer), draft.program[buffer].width);
+    let Buffer { width, rows_per_token, .. } = draft.program[buffer];
+    let input = draft.exact(buffer);
     if input == Source::whole(input.block, width) {
         return input.block;
     }
-    let copy = draft.allocate::<f32>(width);
-    draft.push(Launch::Copy {
-        input,
-        output: Output::Rows(Target { exact: Some(copy), rounded: None, width }),
-    });
+    let copy = draft.allocate::<f32>(rows_per_token * width);
+    draft.push(Launch::Copy { input, output: Output::Rows(Target::exact(copy, width, rows_per_token)) });
     copy
 }
 
-/// Gathers a block whose rows are `width` values of type `T`, and returns the block of all ranks' slices.
+/// Gathers a block of `width` values of type `T` for each token, and returns the block of all ranks' slices.
 fn all_gather<T>(draft: &mut Draft<'_>, own: Block, width: usize) -> Block {
     let (own, all) = (draft.read(own), draft.allocate::<T>(draft.program.rank.count * width));
     draft.push(Launch::AllGather(AllGather { own, all, row_bytes: width * size_of::<T>() }));

@@ -3,6 +3,7 @@
 //! Every operation has a launch of its own, and some runs of neighbours share one. Both give the same bits.
 
 mod draft;
+mod experts;
 mod fusion;
 mod launch;
 mod lower;
@@ -13,7 +14,8 @@ use baton_model::Program;
 use baton_model::program::BufferId;
 
 pub(crate) use self::launch::{
-    AddNorm, AllGather, Attend, Block, Launch, Output, Rotate, Source, Stored, Target,
+    AddNorm, AllGather, Attend, Block, ExpertMatMul, Launch, Output, Rotate, SortedChoices, Source, Stored,
+    Target,
 };
 use crate::attention::AttentionKind;
 

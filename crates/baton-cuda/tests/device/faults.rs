@@ -16,8 +16,8 @@ fn assert_caught(settings: &[(&str, &str)], options: Options, sign: &str) {
 }
 
 /// What the doctor finds wrong with the kernels.
-fn failed_checks() -> Vec<Finding> {
-    let probes = open_fixture("llama").unwrap().program().probes(ProbeWidths::Real);
+fn failed_checks(model: &str) -> Vec<Finding> {
+    let probes = open_fixture(model).unwrap().program().probes(ProbeWidths::Real);
     let mut findings = Cuda::open(options(1, true)).unwrap().check_kernels(&probes[0]).unwrap();
     findings.retain(|finding| finding.outcome.is_err());
     findings
@@ -49,7 +49,7 @@ fn decode_is_compared_with_prefill_even_where_matmuls_vary() {
 #[test]
 fn a_wrong_widest_kernel_is_named_by_the_doctor_and_left_out_by_a_worker() {
     on_emulator(&[("REPLACE", "Attention<8, 2>"), ("WITH", "Attention<8, 1>")], || {
-        let findings = failed_checks();
+        let findings = failed_checks("llama");
         assert!(matches!(&findings[..], [only] if only.subject == "attend_widest"), "{findings:?}");
         kit(options(1, true)).is_invariant(Scenario { tokens: 300, ..Scenario::of("llama") }).unwrap();
     });
@@ -59,9 +59,23 @@ fn a_wrong_widest_kernel_is_named_by_the_doctor_and_left_out_by_a_worker() {
 fn the_doctor_checks_the_kernels_that_a_model_fuses_away() {
     let bug = [("REPLACE", "head.norm(args.weight, args.epsilon);"), ("WITH", "")];
     on_emulator(&bug, || {
-        let findings = failed_checks();
+        let findings = failed_checks("qwen3");
         let subjects: Vec<&str> = findings.iter().map(|finding| finding.subject.as_str()).collect();
         assert_eq!(subjects, ["unfused norm_heads (q_norm)", "fusion"]);
+    });
+}
+
+/// The error is within a kernel's tolerance, so only the comparison of bits shows it.
+#[test]
+fn the_two_expert_kernels_are_compared_bit_for_bit() {
+    let bug =
+        [("REPLACE", "float sum = sums["), ("WITH", "float sum = (CHOICES > 16 ? 1.001f : 1.0f) * sums[")];
+    on_emulator(&bug, || {
+        let findings = failed_checks("mixtral");
+        assert!(
+            matches!(&findings[..], [only] if only.subject == "experts_narrow and experts_wide"),
+            "{findings:?}"
+        );
     });
 }
 

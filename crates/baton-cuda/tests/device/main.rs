@@ -6,6 +6,7 @@
 mod conformance;
 #[path = "../../../../tests/cuda-emulator/emulator.rs"]
 mod emulator;
+mod families;
 mod faults;
 mod matmuls;
 mod programs;

@@ -4,7 +4,7 @@ use baton_check::{Conformance, Scenario, mixed_layers};
 use baton_cuda::Cuda;
 use baton_engine::Executor;
 use baton_fixtures::{TINY_MODELS, open_folder, random_checkpoint, tiny_model_path};
-use baton_model::program::{Activate, BufferId, Op};
+use baton_model::program::{Activate, Activation, BufferId, Op};
 use baton_model::{AttentionShape, Checkpoint, ModelExecutor, Program, Window};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -15,7 +15,7 @@ use crate::{kit, on_emulator, options, start};
 const SINKS: Option<Window> = Some(Window { span: 21, sinks: 4 });
 
 /// Runs `program` in place of each checkpoint's own. It must have the same weights.
-fn kit_for(program: &Program, ranks: usize, fuses: bool) -> Conformance<'_> {
+pub(crate) fn kit_for(program: &Program, ranks: usize, fuses: bool) -> Conformance<'_> {
     Conformance::new(move |checkpoint, kv_tokens| {
         let cuda = Cuda::open(options(ranks, true))?;
         let (cuda, shards) = (if fuses { cuda } else { cuda.without_fusion() }, program.shards(ranks)?);
@@ -96,7 +96,7 @@ fn inputs_of(op: &mut Op) -> Vec<&mut BufferId> {
         Op::WriteKv(op) => vec![&mut op.keys, &mut op.values],
         Op::Attend(op) => vec![&mut op.queries],
         Op::Logits(op) => vec![&mut op.input],
-        Op::Embed(_) | Op::Gather(_) | Op::KeepWanted => Vec::new(),
+        _ => Vec::new(),
     }
 }
 
@@ -107,7 +107,7 @@ fn gate_attention(program: &mut Program) {
     let output = BufferId(program.buffers.len());
     program.buffers.push(program[up].clone());
     *inputs_of(&mut program.ops[at + 1])[0] = output;
-    program.ops.insert(at + 1, Op::Activate(Activate { gate, up, output }));
+    program.ops.insert(at + 1, Op::Activate(Activate { function: Activation::Silu, gate, up, output }));
 }
 
 /// Makes some operations read another earlier buffer. All buffers have one width.

@@ -115,7 +115,7 @@ fn models_and_pools_are_held_to_the_cards_memory() {
             64,
             "too little for another",
         );
-        assert_refused(Options::default(), &model("head_dim", 256), 64, "head size is 256");
+        assert_refused(Options::default(), &model("head_dim", 1024), 64, "head size is 1024");
         assert_refused(Options::default(), &small, 1 << 20, "lower --kv-tokens");
     });
 }

@@ -98,9 +98,9 @@ impl Checkpoint {
             partial_digest.update(blake3::hash(bytes).as_bytes());
         }
         Ok(Self(Arc::new(Contents {
-            eos: generation::eos([&config_keys, &generation_keys], config.vocab)?,
+            eos: generation::eos(&[&config_keys, &config.keys, &generation_keys], config.vocab)?,
             defaults: generation::defaults(&generation_keys)?,
-            program: config.program(),
+            program: config.program()?,
             config,
             weights,
             text_files,
@@ -115,7 +115,7 @@ impl Checkpoint {
         let keys = Keys::parse(Path::new(files::CONFIG), models::SELF_TEST_CONFIG);
         let config = keys.and_then(|keys| Config::new(&keys)).expect("the built-in config is valid");
         Self(Arc::new(Contents {
-            program: config.program(),
+            program: config.program().expect("the built-in config is valid"),
             config,
             weights: None,
             eos: Vec::new(),
@@ -150,7 +150,7 @@ impl Checkpoint {
         let mut partial_digest = self.0.partial_digest.clone();
         partial_digest.update(&config.attention_layers.len().to_le_bytes());
         Self(Arc::new(Contents {
-            program: config.program(),
+            program: config.program().expect("the keys that built the whole model build any layers of it"),
             config,
             weights: None,
             eos: self.0.eos.clone(),

@@ -62,7 +62,7 @@ fn try_to_load(options: &ModelOptions) {
     assert!(shards[0].weight_bytes() > 0 && crate::program::costs::model_size(&shards).weight_bytes > 0.0);
     for part in shards[0].parts().filter(|_| !options.random_weights).take(3) {
         // A header that points at other bytes can give values that are not finite.
-        let loaded = checkpoint.read_bf16(part, &mut vec![0; part.values().len()]);
+        let loaded = checkpoint.read_bf16(part, &mut vec![0; part.len()]);
         assert!(loaded.err().is_none_or(|error| error.to_string().contains("loads as")));
     }
 }
@@ -72,7 +72,7 @@ proptest! {
 
     #[test]
     fn no_config_panics(
-        model in select(&["llama2", "llama3", "mistral", "qwen3", "sdar"][..]),
+        model in select(&["llama2", "llama3", "mistral", "qwen3", "sdar", "gemma4", "glm4_moe", "gpt_oss", "phi3", "smollm3"][..]),
         name in select(&[files::CONFIG, files::CONFIG, files::CONFIG, files::GENERATION_CONFIG][..]),
         edits in prop::collection::vec(edit(), 1..3),
     ) {

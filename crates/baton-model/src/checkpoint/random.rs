@@ -9,35 +9,46 @@ use half::bf16;
 use crate::program::Part;
 
 const TABLE: usize = 4096;
-/// Rows, and the parts of a vector, start and end at a multiple of this.
+/// A run of this many values comes from one place in the table.
 const PIECE: usize = 16;
 
 /// Fills `into` with the bits of the part's values as bf16.
 pub(super) fn fill(part: &Part, into: &mut [u16]) {
+    let mut name = blake3::Hasher::new();
+    name.update(part.name.as_bytes());
+    if part.origin > 0 {
+        // One tensor may hold several matrices.
+        name.update(&part.origin.to_le_bytes());
+    }
     let mut seed = [0; 8];
-    blake3::Hasher::new().update(part.name.as_bytes()).finalize_xof().fill(&mut seed);
+    name.finalize_xof().fill(&mut seed);
     let seed = u64::from_le_bytes(seed);
     let table = table(part, seed);
-    let (rows, columns) = match part.dimensions[..] {
-        [_, inputs] => (part.rows.clone(), 0..inputs),
-        _ => (0..1, part.rows.clone()),
+    let row_noise = |row: usize| NoiseKey::new(seed, 1, row as u32);
+    let piece = |noise: NoiseKey, piece: usize| {
+        let start = (noise.uniform(TokenId(piece as u32)) * TABLE as f32) as usize;
+        &table[start..start + PIECE]
     };
-    let mut pieces = into.as_chunks_mut::<PIECE>().0.iter_mut();
-    for row in rows {
-        let noise = NoiseKey::new(seed, 1, row as u32);
-        for (piece, values) in (columns.start / PIECE..columns.end / PIECE).zip(&mut pieces) {
-            let start = (noise.uniform(TokenId(piece as u32)) * TABLE as f32) as usize;
-            values.copy_from_slice(&table[start..start + PIECE]);
+    if part.row_length == 1 {
+        for (index, value) in part.rows.clone().zip(into) {
+            *value = piece(row_noise(0), index / PIECE)[index % PIECE];
+        }
+        return;
+    }
+    for (row, values) in part.rows.clone().zip(into.chunks_exact_mut(part.row_length)) {
+        let noise = row_noise(row);
+        for (index, values) in values.as_chunks_mut::<PIECE>().0.iter_mut().enumerate() {
+            values.copy_from_slice(piece(noise, index));
         }
     }
 }
 
 /// Matrices keep the variance of their inputs, so activations stay finite through any depth.
 fn table(part: &Part, seed: u64) -> Vec<u16> {
-    let (middle, reach) = match part.dimensions[..] {
-        [_, inputs] => (0.0, (3.0 / inputs as f32).sqrt()),
-        _ if part.name.ends_with("bias") => (0.0, 0.5),
-        _ => (1.0, 0.25),
+    let (middle, reach) = match part.row_length {
+        1 if part.name.ends_with("bias") => (0.0, 0.5),
+        1 => (1.0, 0.25),
+        inputs => (0.0, (3.0 / inputs as f32).sqrt()),
     };
     let noise = NoiseKey::new(seed, 0, 0);
     let value = |index: usize| middle + reach * (2.0 * noise.uniform(TokenId(index as u32)) - 1.0);

@@ -101,11 +101,17 @@ impl StoredWeights {
         let mut weights = Self { files: Vec::new(), table: TensorTable::new(folder) };
         for name in files::weight_files(folder)? {
             let file = WeightFile::open(folder.join(&name))?;
-            weights.table.add(&name, &file.header()?)?;
+            weights.table.add(&name, &file.header()?, config)?;
             weights.files.push(file);
         }
         let was_tied = config.tied;
-        weights.table.check(config)?;
+        let spare = weights.table.check(config)?;
+        if let Some(first) = spare.first() {
+            tracing::info!(
+                "passing over {} tensors that generating text does not use, such as {first}",
+                spare.len()
+            );
+        }
         // Only now, since comparing the two copies reads them both.
         if was_tied && let Some([embedding, head]) = weights.table.embedding_and_head() {
             config.tied = weights.are_equal(embedding, head)?;
@@ -130,12 +136,13 @@ impl StoredWeights {
     /// Fills `into` with the bits of the part's values as bf16, all of which must be finite.
     pub(super) fn read_bf16(&self, part: &Part, into: &mut [u16]) -> Result<(), ModelError> {
         let entry = self.table.entry(part)?;
-        if entry.dtype == Dtype::BF16 {
-            let offset = entry.offset + 2 * part.values().start as u64;
-            self.files[entry.file].read(offset, bytemuck::cast_slice_mut(into))?;
-        } else {
-            self.convert::<bf16>(part, into.reinterpret_cast_mut())?;
-        }
+        read_part(part, into, |first, run| {
+            if entry.dtype == Dtype::BF16 {
+                self.files[entry.file].read(entry.offset + 2 * first as u64, bytemuck::cast_slice_mut(run))
+            } else {
+                self.convert::<bf16>(entry, first, run.reinterpret_cast_mut())
+            }
+        })?;
         match first_not_finite(into) {
             None => Ok(()),
             Some(index) => Err(self.not_finite(entry, part, index, bf16::from_bits(into[index]).to_f32())),
@@ -144,17 +151,21 @@ impl StoredWeights {
 
     /// Fills `into` with the part's values, all of which must be finite.
     pub(super) fn read_f32(&self, part: &Part, into: &mut [f32]) -> Result<(), ModelError> {
-        self.convert(part, into)?;
+        let entry = self.table.entry(part)?;
+        read_part(part, into, |first, run| self.convert(entry, first, run))?;
         match into.iter().position(|value| !value.is_finite()) {
             None => Ok(()),
-            Some(index) => Err(self.not_finite(self.table.entry(part)?, part, index, into[index])),
+            Some(index) => Err(self.not_finite(entry, part, index, into[index])),
         }
     }
 
     /// The error for `value`, which was loaded at `index` of the part.
     fn not_finite(&self, entry: &Entry, part: &Part, index: usize, value: f32) -> ModelError {
-        let place = [part.rows.start + index / part.row_length(), index % part.row_length()];
-        let place = &place[..part.dimensions.len()];
+        let mut rest = part.place(index);
+        let mut place = part.dimensions.clone();
+        for length in place.iter_mut().rev() {
+            (*length, rest) = (rest % *length, rest / *length);
+        }
         let problem = format!(
             "holds a weight that loads as {value}, at {place:?} of {}; download the model again, or choose a \
              checkpoint whose weights are all finite",
@@ -163,11 +174,10 @@ impl StoredWeights {
         ModelError::file(&self.files[entry.file].path, problem)
     }
 
-    /// Fills `into` with the part's values, from whichever type they are stored in.
-    fn convert<T: WithDType>(&self, part: &Part, into: &mut [T]) -> Result<(), ModelError> {
-        let entry = self.table.entry(part)?;
+    /// Fills `into` with the tensor's values from number `first` on, from whichever type they are stored in.
+    fn convert<T: WithDType>(&self, entry: &Entry, first: usize, into: &mut [T]) -> Result<(), ModelError> {
         let dtype = self.table.dtype(entry)?;
-        for (first, chunk) in part.values().step_by(CHUNK).zip(into.chunks_mut(CHUNK)) {
+        for (first, chunk) in (first..).step_by(CHUNK).zip(into.chunks_mut(CHUNK)) {
             let bytes = self.bytes(entry, first..first + chunk.len())?;
             let values = Tensor::from_raw_buffer(&bytes, dtype, &[chunk.len()], &candle_core::Device::Cpu)
                 .and_then(|stored| stored.to_dtype(T::DTYPE)?.to_vec1())
@@ -183,4 +193,23 @@ impl StoredWeights {
         self.files[entry.file].read(entry.offset + (values.start * size) as u64, &mut bytes)?;
         Ok(bytes)
     }
+}
+
+/// Fills `into` with the part's values. `read` fills a run with those of the tensor, from a given index on.
+fn read_part<T: Copy + Default>(
+    part: &Part,
+    into: &mut [T],
+    read: impl Fn(usize, &mut [T]) -> Result<(), ModelError>,
+) -> Result<(), ModelError> {
+    if into.is_empty() || part.is_contiguous() {
+        return read(part.place(0), into);
+    }
+    let (first, last) = (part.place(0), part.place(into.len() - 1));
+    let mut span = vec![T::default(); last + 1 - first];
+    read(first, &mut span)?;
+    for (row, values) in into.chunks_exact_mut(part.row_length).enumerate() {
+        let stored = span[row * part.row_stride..].iter().step_by(part.column_stride);
+        values.iter_mut().zip(stored).for_each(|(value, stored)| *value = *stored);
+    }
+    Ok(())
 }

@@ -9,7 +9,7 @@ use safetensors::tensor::Metadata;
 
 use crate::ModelError;
 use crate::config::Config;
-use crate::layers::{EMBEDDING, HEAD};
+use crate::layers::{EMBEDDING, ExpertLayout, HEAD};
 use crate::program::Part;
 
 /// The start of a safetensors file.
@@ -50,14 +50,19 @@ impl TensorTable {
     }
 
     /// Adds the tensors of the folder's file `file_name`.
-    pub(crate) fn add(&mut self, file_name: &str, header: &Header) -> Result<(), ModelError> {
+    pub(crate) fn add(
+        &mut self,
+        file_name: &str,
+        header: &Header,
+        config: &Config,
+    ) -> Result<(), ModelError> {
         let path = self.folder.join(file_name);
         for (stored_name, info) in header.tensors.tensors() {
             // Older exports store RoPE's frequencies, which transformers too takes from the config.
             if stored_name.ends_with("rotary_emb.inv_freq") {
                 continue;
             }
-            let name = stored_name.strip_prefix("model.").unwrap_or(&stored_name).to_owned();
+            let name = config.tensor_name(&stored_name);
             let offset = header.data_offset.saturating_add(info.data_offsets.0 as u64);
             let (dtype, dimensions) = (info.dtype, info.shape.clone());
             let entry = Entry { stored_name, file: self.paths.len(), offset, dtype, dimensions };
@@ -71,18 +76,23 @@ impl TensorTable {
 
     /// Checks that the files hold the tensors that `config` calls for, and no other. If that ties the head
     /// to the embedding, either may be stored for both. If both are stored, it unties them in `config`.
-    pub(crate) fn check(&mut self, config: &mut Config) -> Result<(), ModelError> {
+    /// Returns the names of the spare tensors, which play no part in generating text.
+    pub(crate) fn check(&mut self, config: &mut Config) -> Result<Vec<String>, ModelError> {
         config.tied &= self.embedding_and_head().is_none();
         if config.tied
             && let Some(head) = self.entries.remove(HEAD)
         {
             self.entries.insert(EMBEDDING.to_owned(), head);
         }
-        let program = config.program();
+        if self.entries.keys().any(|name| name.ends_with("experts.gate_up_proj")) {
+            config.expert_layout = ExpertLayout::Stacked;
+        }
+        let program = config.program()?;
         program.parts().try_for_each(|part| self.check_part(part))?;
         let used: BTreeSet<&String> = program.parts().map(|part| &part.name).collect();
-        match self.entries.iter().find(|(name, _)| !used.contains(name)) {
-            None => Ok(()),
+        let unused = || self.entries.iter().filter(|(name, _)| !used.contains(name));
+        match unused().find(|(name, _)| !config.is_spare(name)) {
+            None => Ok(unused().map(|(_, entry)| entry.stored_name.clone()).collect()),
             Some((_, entry)) => Err(ModelError::Unsupported(format!(
                 "{} holds {}, which the model in config.json does not use, so Baton would compute another \
                  model than the one trained; choose a checkpoint without it",

@@ -89,21 +89,21 @@ fn revision(options: &ModelOptions) -> String {
 #[test]
 fn settings_that_change_the_arithmetic_are_refused_by_name() {
     let refusals = [
-        (json!({"model_type": "gemma2"}), "model_type = \"gemma2\", which Baton does not support"),
+        (json!({"model_type": "falcon"}), "model_type = \"falcon\", which Baton does not support"),
         (
             json!({"quantization_config": {"quant_method": "awq"}}),
             "quantization_config = {\"quant_method\":\"awq\"}",
         ),
         (json!({"hidden_act": "gelu"}), "hidden_act = \"gelu\""),
-        (json!({"mlp_bias": true}), "mlp_bias = true"),
-        (json!({"attention_bias": true}), "attention_bias = true"),
+        (json!({"model_type": "qwen2", "mlp_bias": true}), "mlp_bias = true"),
+        (json!({"model_type": "mistral", "attention_bias": true}), "attention_bias = true"),
         (json!({"rope_interleaved": true}), "rope_interleaved = true"),
         (json!({"final_logit_softcapping": 30.0}), "final_logit_softcapping = 30.0"),
         (json!({"is_causal": false}), "is_causal = false"),
         (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor = 0.5"),
         (json!({"rope_parameters": {"partial_rotary_factor": 0.5}}), "rope_parameters.partial_rotary_factor"),
         (json!({"rope_scaling": {"type": "dynamic", "factor": 2.0}}), "rope_scaling.type = \"dynamic\""),
-        (json!({"rope_parameters": {"rope_type": "longrope"}}), "rope_parameters.rope_type = \"longrope\""),
+        (json!({"rope_parameters": {"rope_type": "longrope"}}), "has no rope_parameters.short_factor"),
         (json!({"rope_parameters": {"mrope_section": [8, 12]}}), "rope_parameters.mrope_section = [8,12]"),
         (json!({"rope_scaling": {"factor": 2.0}}), "has no rope_scaling.rope_type"),
         (json!({"auto_map": {"AutoModelForCausalLM": "own.Model"}}), "auto_map.AutoModelForCausalLM"),
@@ -147,6 +147,89 @@ fn a_wrong_config_is_refused_with_its_key_and_value() {
     Variant::of("llama3")
         .with_keys(files::GENERATION_CONFIG, json!({"top_p": 1.5}))
         .is_refused("top_p = 1.5");
+}
+
+/// All values that a checkpoint gives its program's weights, in order.
+fn weights_of(checkpoint: &Checkpoint) -> Vec<f32> {
+    let mut all = Vec::new();
+    for part in checkpoint.program().parts() {
+        let mut values = vec![0.0; part.len()];
+        checkpoint.read_f32(part, &mut values).unwrap();
+        all.extend(values);
+    }
+    all
+}
+
+#[test]
+fn a_model_that_transformers_saves_anew_is_the_one_that_was_published() {
+    let mut compared = 0;
+    for entry in fs::read_dir(fixtures::path("resaved")).unwrap().map(Result::unwrap) {
+        let name = entry.file_name().into_string().unwrap();
+        let mut variant = Variant::of(&name);
+        for file in fs::read_dir(entry.path()).unwrap().map(Result::unwrap) {
+            let bytes = fs::read(file.path()).unwrap();
+            variant = variant.with_bytes(file.file_name().to_str().unwrap(), |old| *old = bytes);
+        }
+        let (published, resaved) = (open_fixture(&name), variant.open());
+        let (old, new) = (published.program(), resaved.program());
+        assert_eq!((&old.ops, &old.rotations, &old.cache), (&new.ops, &new.rotations, &new.cache), "{name}");
+        assert!(weights_of(&published) == weights_of(&resaved), "{name}");
+        compared += 1;
+    }
+    assert!(compared >= 10);
+}
+
+#[test]
+fn towers_and_draft_heads_are_passed_over_but_unknown_tensors_are_not() {
+    let with = |model, name: &str| {
+        let tensor = Tensor::zeros(16, DType::BF16, &Cpu).unwrap();
+        Variant::of(model).with_tensors(|all| drop(all.insert(name.into(), tensor)))
+    };
+    for (model, name) in [
+        ("gemma3", "vision_tower.more.weight"),
+        ("glm4_moe", "model.layers.2.eh_proj.weight"),
+        ("gemma4", "model.layers.3.self_attn.k_proj.weight"),
+    ] {
+        assert!(weights_of(&with(model, name).open()) == weights_of(&open_fixture(model)));
+    }
+    for (model, name) in [
+        ("gemma3", "language_model.model.layers.0.more.weight"),
+        ("gemma2", "vision_tower.more.weight"),
+        ("glm4_moe", "model.layers.3.eh_proj.weight"),
+    ] {
+        with(model, name).is_refused(&format!("holds {name}, which"));
+    }
+}
+
+#[test]
+fn a_familys_own_keys_are_checked_before_its_weights() {
+    for (model, changes, words) in [
+        ("mixtral", json!({"num_experts_per_tok": 9}), "num_experts_per_tok = 9"),
+        ("glm4_moe", json!({"n_group": 5}), "n_group = 5"),
+        ("glm4_moe", json!({"partial_rotary_factor": 0.1}), "must be a multiple of 16"),
+        ("gemma4", json!({"num_kv_shared_layers": 3}), "num_kv_shared_layers = 3"),
+        ("gemma4", json!({"use_bidirectional_attention": "all"}), "must be causal"),
+        ("gpt_oss", json!({"quantization_config": {"quant_method": "mxfp4"}}), "quantization_config"),
+        ("smollm3", json!({"no_rope_layers": [1]}), "it must have 2 entries"),
+    ] {
+        let variant = Variant::of(model).with_config(changes).without(files::WEIGHTS);
+        variant.is_refused(words);
+    }
+}
+
+#[test]
+fn sdar_needs_no_keys_beyond_those_that_it_is_published_with() {
+    for model_type in ["sdar", "sdar_moe"] {
+        let checkpoint = random_checkpoint(json!({
+            "model_type": model_type, "vocab_size": 151_936, "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32, "num_experts": if model_type == "sdar" { Value::Null } else { 4.into() },
+        }));
+        assert_eq!(
+            checkpoint.diffusion(),
+            Some(BlockDiffusion { block_size: 4, mask_token: TokenId(151_669) })
+        );
+        assert_eq!(checkpoint.program().has_experts(), model_type == "sdar_moe");
+    }
 }
 
 #[test]
@@ -195,9 +278,9 @@ fn a_tied_head_is_loaded_once_unless_its_stored_copy_differs() {
 fn load(checkpoint: &Checkpoint, ranks: usize) -> Result<(), ModelError> {
     for shard in checkpoint.program().shards(ranks)? {
         for part in shard.parts() {
-            match part.dimensions.len() {
-                1 => checkpoint.read_f32(part, &mut vec![0.0; part.values().len()])?,
-                _ => checkpoint.read_bf16(part, &mut vec![0; part.values().len()])?,
+            match part.row_length {
+                1 => checkpoint.read_f32(part, &mut vec![0.0; part.len()])?,
+                _ => checkpoint.read_bf16(part, &mut vec![0; part.len()])?,
             }
         }
     }

@@ -38,7 +38,7 @@ pub(crate) fn defaults(keys: &Keys) -> Result<ModelDefaults, ModelError> {
 }
 
 /// The union of the files' `eos_token_id`, without ids that the model can never produce.
-pub(crate) fn eos(files: [&Keys; 2], vocab: usize) -> Result<Vec<TokenId>, ModelError> {
+pub(crate) fn eos(files: &[&Keys], vocab: usize) -> Result<Vec<TokenId>, ModelError> {
     let mut ids = Vec::new();
     for keys in files {
         match keys.get::<i64>("eos_token_id") {

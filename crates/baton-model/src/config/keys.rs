@@ -3,10 +3,16 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use super::LayerType;
 use crate::{ModelError, files};
 
 /// No size in a real config comes near this, and a product of two such sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 24;
+/// The most layers, heads, experts, or values in a head. It keeps a model's size in bytes from overflowing.
+pub(super) const MAX_COUNT: usize = 1024;
+/// For these keys, `null` is a setting of its own, and does not stand for the default.
+const NULLABLE: [&str; 4] =
+    ["attn_logit_softcapping", "final_logit_softcapping", "num_key_value_heads", "sliding_window"];
 
 /// A JSON object in a config file, whose errors name the file, the key and its value.
 #[derive(Clone, Debug)]
@@ -20,6 +26,43 @@ pub(crate) struct Keys {
 impl Keys {
     pub(crate) fn parse(path: &Path, text: &str) -> Result<Self, ModelError> {
         Ok(Self { path: path.to_owned(), prefix: String::new(), values: files::parse_json(path, text)? })
+    }
+
+    /// Gives each key that is absent its value in `defaults`, a JSON object.
+    pub(super) fn with_defaults(mut self, defaults: &str) -> Self {
+        let defaults: Map<String, Value> =
+            serde_json::from_str(defaults).expect("a family's defaults are JSON");
+        for (key, default) in defaults {
+            let is_given =
+                self.values.get(&key).is_some_and(|value| !value.is_null() || NULLABLE.contains(&&*key));
+            if !is_given {
+                self.values.insert(key, default);
+            }
+        }
+        self
+    }
+
+    pub(crate) fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
+        self.values.insert(key.to_owned(), value.into());
+        self
+    }
+
+    /// The keys with only the RoPE of one type of layer, for families that have one for each. The older
+    /// spelling, `rope_scaling`, is for the full layers alone.
+    pub(crate) fn with_rope_of(&self, layer_type: LayerType) -> Result<Self, ModelError> {
+        let all = self.nested("rope_parameters")?;
+        let is_type =
+            |name: &str| [LayerType::Full, LayerType::Sliding].iter().any(|known| known.name() == name);
+        if let Some(name) = all.names().find(|name| !is_type(name)) {
+            return Err(all.invalid(name, "it must be under full_attention or sliding_attention"));
+        }
+        let own = self.clone().with("rope_parameters", all.nested(layer_type.name())?);
+        Ok(if layer_type == LayerType::Sliding { own.with("rope_scaling", Value::Null) } else { own })
+    }
+
+    /// The first of several spellings that is set, or else the last.
+    pub(crate) fn first_set<'a, const N: usize>(&self, spellings: [&'a str; N]) -> &'a str {
+        spellings.into_iter().find(|key| self.is_set(key)).unwrap_or(spellings[N - 1])
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
@@ -44,6 +87,25 @@ impl Keys {
         self.get(key)?.ok_or_else(|| self.missing(key))
     }
 
+    /// False if the key is absent.
+    pub(crate) fn flag(&self, key: &str) -> Result<bool, ModelError> {
+        Ok(self.get(key)?.unwrap_or(false))
+    }
+
+    /// A list that must have `length` entries.
+    pub(crate) fn list<T: DeserializeOwned>(
+        &self,
+        key: &str,
+        length: usize,
+    ) -> Result<Option<Vec<T>>, ModelError> {
+        match self.get::<Vec<T>>(key)? {
+            Some(list) if list.len() != length => {
+                Err(self.invalid(key, &format!("it must have {length} entries")))
+            }
+            list => Ok(list),
+        }
+    }
+
     /// The key's value if `holds` for it; `rule` finishes the sentence "it must be".
     pub(crate) fn checked<T: DeserializeOwned + Copy>(
         &self,
@@ -63,6 +125,31 @@ impl Keys {
 
     pub(crate) fn require_size(&self, key: &str) -> Result<usize, ModelError> {
         self.size(key)?.ok_or_else(|| self.missing(key))
+    }
+
+    /// A number of layers, heads or experts.
+    pub(crate) fn require_count(&self, key: &str) -> Result<usize, ModelError> {
+        match self.require_size(key)? {
+            count @ ..=MAX_COUNT => Ok(count),
+            _ => Err(self.unsupported(key, &format!("it must be at most {MAX_COUNT}"))),
+        }
+    }
+
+    /// The length of a row of activations.
+    pub(crate) fn require_width(&self, key: &str) -> Result<usize, ModelError> {
+        match self.require_size(key)? {
+            width if width.is_multiple_of(16) => Ok(width),
+            _ => Err(self.unsupported(key, "it must be a multiple of 16")),
+        }
+    }
+
+    /// A multiplier or a limit.
+    pub(crate) fn factor(&self, key: &str) -> Result<Option<f32>, ModelError> {
+        Ok(self.positive(key)?.map(|value| value as f32))
+    }
+
+    pub(crate) fn require_factor(&self, key: &str) -> Result<f32, ModelError> {
+        Ok(self.require_positive(key)? as f32)
     }
 
     pub(crate) fn positive(&self, key: &str) -> Result<Option<f64>, ModelError> {
@@ -88,7 +175,7 @@ impl Keys {
         ModelError::Unsupported(format!("{path} has {setting}, which Baton does not support; {advice}"))
     }
 
-    fn missing(&self, key: &str) -> ModelError {
+    pub(super) fn missing(&self, key: &str) -> ModelError {
         ModelError::file(
             &self.path,
             format!("has no {}{key}; add it, or download the file again", self.prefix),
@@ -101,5 +188,11 @@ impl Keys {
             value.replace_range(end.., "…");
         }
         format!("{}{key} = {value}", self.prefix)
+    }
+}
+
+impl From<Keys> for Value {
+    fn from(keys: Keys) -> Self {
+        Self::Object(keys.values)
     }
 }

@@ -4,12 +4,13 @@ use std::f64::consts::TAU;
 
 use super::Keys;
 use crate::ModelError;
+use crate::models::Family;
 use crate::program::Rotation;
 
 pub(super) const DEFAULT_THETA: f64 = 10_000.0;
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 /// `finetuned` is a note that some YaRN checkpoints carry.
-const KNOWN_KEYS: [&str; 15] = [
+const KNOWN_KEYS: [&str; 17] = [
     "rope_type",
     "type",
     "rope_theta",
@@ -25,27 +26,30 @@ const KNOWN_KEYS: [&str; 15] = [
     "mscale_all_dim",
     "truncate",
     "finetuned",
+    "long_factor",
+    "short_factor",
 ];
 
 /// Returns the rotation, and the model's context, which YaRN may stretch beyond `context`.
-pub(super) fn read(config: &Keys, head_size: usize, context: usize) -> Result<(Rotation, usize), ModelError> {
+pub(super) fn read(
+    config: &Keys,
+    family: &Family,
+    head_size: usize,
+    context: usize,
+) -> Result<(Rotation, usize), ModelError> {
     let (old, new) = (config.nested("rope_scaling")?, config.nested("rope_parameters")?);
     // As in transformers, the older spelling wins.
     let keys = if old.names().next().is_some() { &old } else { &new };
-    for level in [config, &old, &new] {
-        if level.get::<f64>("partial_rotary_factor")?.is_some_and(|share| share != 1.0) {
-            return Err(level.unsupported("partial_rotary_factor", "whole heads are rotated"));
-        }
-    }
-    let type_key = if keys.is_set("rope_type") { "rope_type" } else { "type" };
+    let type_key = keys.first_set(["rope_type", "type"]);
     let kind: String = match keys.get(type_key)? {
         Some(kind) => kind,
         None if keys.is_set("factor") => keys.require("rope_type")?,
         None => "default".to_owned(),
     };
-    let theta = theta([keys, config, &new])?;
+    let theta = theta([keys, config, &new])?.or(config.positive("default_theta")?).unwrap_or(DEFAULT_THETA);
     let original = config.size(ORIGINAL_CONTEXT)?.or(keys.size(ORIGINAL_CONTEXT)?).unwrap_or(context) as f64;
-    let mut rope = plain(theta, head_size);
+    let rotated = rotated_elements([keys, config, &new], family, head_size)?;
+    let mut rope = plain(theta, rotated);
     let mut context = context;
     match kind.as_str() {
         "default" => {}
@@ -56,14 +60,24 @@ pub(super) fn read(config: &Keys, head_size: usize, context: usize) -> Result<(R
             yarn(&mut rope, keys, theta, original, factor)?;
             context = context.max((original * factor).min(f64::from(1 << 24)) as usize);
         }
+        "longrope" => longrope(&mut rope, keys, original, context)?,
+        "proportional" => {
+            // The pairs are those of a whole head, and all but the first ones stand still.
+            rope = plain(theta, head_size);
+            rope.inverse_frequencies[rotated / 2..].fill(0.0);
+            slow_down(&mut rope, keys.positive("factor")?.unwrap_or(1.0), |_, _| 1.0);
+        }
         _ => {
-            return Err(
-                keys.unsupported(type_key, "the supported kinds are default, linear, llama3 and yarn")
-            );
+            return Err(keys.unsupported(
+                type_key,
+                "the supported kinds are default, linear, llama3, yarn, longrope and proportional",
+            ));
         }
     }
     for level in [&old, &new] {
-        if let Some(name) = level.names().find(|name| !KNOWN_KEYS.contains(name) && level.is_set(name)) {
+        if let Some(name) =
+            level.names().find(|name| !KNOWN_KEYS.contains(name) && !family.reads(name) && level.is_set(name))
+        {
             return Err(level.unsupported(name, "choose a model without it"));
         }
     }
@@ -74,13 +88,37 @@ pub(super) fn read(config: &Keys, head_size: usize, context: usize) -> Result<(R
 }
 
 /// A user who adds `rope_scaling` to a config keeps the base that `rope_parameters` gave.
-fn theta(levels: [&Keys; 3]) -> Result<f64, ModelError> {
+fn theta(levels: [&Keys; 3]) -> Result<Option<f64>, ModelError> {
     for level in levels {
         if let Some(theta) = level.checked("rope_theta", |theta: f64| theta > 1.0, "above 1")? {
-            return Ok(theta);
+            return Ok(Some(theta));
         }
     }
-    Ok(DEFAULT_THETA)
+    Ok(None)
+}
+
+/// How many of a head's elements turn. The first of the `levels` that says so counts.
+fn rotated_elements(levels: [&Keys; 3], family: &Family, head_size: usize) -> Result<usize, ModelError> {
+    const KEY: &str = "partial_rotary_factor";
+    let mut found = None;
+    for level in levels {
+        let Some(share) =
+            level.checked(KEY, |share: f64| share > 0.0 && share <= 1.0, "above 0 and at most 1")?
+        else {
+            continue;
+        };
+        let rotated = (head_size as f64 * share) as usize;
+        if rotated != head_size && !family.reads(KEY) {
+            return Err(level.unsupported(KEY, "this family rotates whole heads"));
+        } else if rotated == 0 || !rotated.is_multiple_of(16) {
+            return Err(level.unsupported(
+                KEY,
+                &format!("it comes to {rotated} elements, which must be a multiple of 16"),
+            ));
+        }
+        found = found.or(Some(rotated));
+    }
+    Ok(found.unwrap_or(head_size))
 }
 
 /// Rounds to f32 where transformers does. `libm` gives the same bits on every worker.
@@ -110,6 +148,21 @@ fn llama3(rope: &mut Rotation, keys: &Keys, original: f64) -> Result<(), ModelEr
     slow_down(rope, keys.require_positive("factor")?, |_, frequency| {
         (high - original * frequency / TAU) / (high - low)
     });
+    Ok(())
+}
+
+/// transformers changes tables once a sequence outgrows the original context. That would change a token's
+/// keys after they were cached, so the model's context decides for all sequences.
+fn longrope(rope: &mut Rotation, keys: &Keys, original: f64, context: usize) -> Result<(), ModelError> {
+    let key = if context as f64 > original { "long_factor" } else { "short_factor" };
+    let pairs = rope.inverse_frequencies.len();
+    let factors = keys.list::<f32>(key, pairs)?.ok_or_else(|| keys.missing(key))?;
+    for (frequency, factor) in rope.inverse_frequencies.iter_mut().zip(factors) {
+        *frequency /= factor;
+    }
+    let stretch = keys.positive("factor")?.unwrap_or(context as f64 / original);
+    let suggested = (1.0 + libm::log(stretch.max(1.0)) / libm::log(original)).sqrt();
+    rope.scale = keys.positive("attention_factor")?.unwrap_or(suggested) as f32;
     Ok(())
 }
 

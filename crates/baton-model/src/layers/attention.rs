@@ -2,7 +2,7 @@
 
 use baton_core::Window;
 
-use crate::program::{BufferId, Builder, Linear, Rotation, Scope};
+use crate::program::{Attend, BufferId, Builder, Factor, KvLayerId, Linear, RmsNorm, Rotation, Scope};
 
 /// The sizes of one attention layer. The layers of a model may differ in all of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,49 +21,132 @@ pub struct AttentionShape {
 #[derive(Clone, Debug)]
 pub(crate) struct Attention {
     pub(crate) shape: AttentionShape,
-    rotation: Rotation,
-    qkv_bias: bool,
-    /// The epsilon of the norm that each query and key head gets before its rotation, if it gets one.
-    head_norm_epsilon: Option<f32>,
+    /// Whether the config makes it a sliding layer. Its window may still be too long to matter.
+    pub(crate) is_sliding: bool,
+    /// `None` for a layer that does not encode positions.
+    pub(crate) rotation: Option<Rotation>,
+    /// Whether one tensor, `qkv_proj`, holds all three projections.
+    pub(crate) fused_qkv: bool,
+    pub(crate) qkv_bias: bool,
+    pub(crate) output_bias: bool,
+    pub(crate) qk_norms: Option<QkNorms>,
+    /// Multiplies the queries.
+    pub(crate) query_factor: Factor,
+    pub(crate) score_divisor: f32,
+    pub(crate) soft_cap: Option<f32>,
+    /// Whether the tensor `sinks` has [a logit for each head](Attend::null_logits).
+    pub(crate) null_logits: bool,
+}
+
+/// The norms of the queries and the keys, before their rotation.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum QkNorms {
+    EachHead(RmsNorm),
+    AllHeads(RmsNorm),
 }
 
 impl Attention {
     pub(crate) fn new(shape: AttentionShape, rotation: Rotation) -> Self {
-        Self { shape, rotation, qkv_bias: false, head_norm_epsilon: None }
+        Self {
+            shape,
+            is_sliding: shape.window.is_some(),
+            rotation: Some(rotation),
+            fused_qkv: false,
+            qkv_bias: false,
+            output_bias: false,
+            qk_norms: None,
+            query_factor: Factor::Constant(1.0),
+            score_divisor: (shape.head_size as f32).sqrt(),
+            soft_cap: None,
+            null_logits: false,
+        }
     }
 
-    pub(crate) fn with_qkv_bias(self) -> Self {
-        Self { qkv_bias: true, ..self }
+    pub(crate) fn with_head_norms(self, norm: RmsNorm) -> Self {
+        Self { qk_norms: Some(QkNorms::EachHead(norm)), ..self }
     }
 
-    pub(crate) fn with_head_norms(self, epsilon: f32) -> Self {
-        Self { head_norm_epsilon: Some(epsilon), ..self }
+    /// The query, key and value projections of an input of `width`.
+    pub(crate) fn projections(&self, weights: &Scope, width: usize) -> [Linear; 3] {
+        let AttentionShape { heads, kv_heads, head_size, .. } = self.shape;
+        let (queries, keys) = (heads * head_size, kv_heads * head_size);
+        let fused = Linear::new(&weights.scope("qkv_proj"), width, queries + 2 * keys, self.qkv_bias);
+        let places = [("q_proj", 0, queries), ("k_proj", queries, keys), ("v_proj", queries + keys, keys)];
+        places.map(|(name, start, outputs)| match self.fused_qkv {
+            true => fused.outputs(name, start..start + outputs),
+            false => Linear::new(&weights.scope(name), width, outputs, self.qkv_bias),
+        })
+    }
+
+    /// Scales and rotates the queries.
+    pub(crate) fn place_queries(&self, p: &mut Builder, queries: BufferId) -> Queries {
+        let queries = p.scale(queries, self.query_factor);
+        let Some(rotation) = &self.rotation else { return Queries { rotated: queries, for_sinks: None } };
+        let rotated = p.rope(queries, rotation, None);
+        let with_sinks = self.shape.window.filter(|window| window.sinks > 0);
+        let for_sinks =
+            with_sinks.map(|window| p.rope(queries, rotation, Some(window.sinks + window.span - 1)));
+        Queries { rotated, for_sinks }
+    }
+
+    /// Rotates the keys, and keeps them and the values in a new layer of the cache.
+    pub(crate) fn cache(&self, p: &mut Builder, keys: BufferId, values: BufferId) -> KvLayerId {
+        let keys = self.rotation.as_ref().map_or(keys, |rotation| p.rope(keys, rotation, None));
+        p.write_kv(keys, values, self.shape.window)
+    }
+
+    /// Attends to `layer` of the cache, and projects the result to `width`.
+    pub(crate) fn attend(
+        &self,
+        p: &mut Builder,
+        queries: Queries,
+        layer: KvLayerId,
+        weights: &Scope,
+        width: usize,
+    ) -> BufferId {
+        let null_logits =
+            self.null_logits.then(|| p.vector(vec![weights.tensor("sinks", &[self.shape.heads])]));
+        let attended = p.attend(queries.rotated, |output| Attend {
+            queries: queries.rotated,
+            sink_queries: queries.for_sinks,
+            layer,
+            score_divisor: self.score_divisor,
+            soft_cap: self.soft_cap,
+            null_logits,
+            output,
+        });
+        let projection = Linear::new(&weights.scope("o_proj"), p.width(attended), width, self.output_bias);
+        let [output] = p.matmul(attended, [projection]);
+        output
     }
 }
 
+/// Queries that are ready for attention.
+#[derive(Clone, Copy)]
+pub(crate) struct Queries {
+    rotated: BufferId,
+    for_sinks: Option<BufferId>,
+}
+
 pub(crate) fn attention(p: &mut Builder, input: BufferId, weights: Scope, options: Attention) -> BufferId {
-    let AttentionShape { heads, kv_heads, head_size, window } = options.shape;
-    let qkv = [
-        Linear::heads(weights.scope("q_proj"), heads, head_size),
-        Linear::heads(weights.scope("k_proj"), kv_heads, head_size),
-        Linear::heads(weights.scope("v_proj"), kv_heads, head_size),
-    ];
-    let [mut queries, mut keys, values] =
-        if options.qkv_bias { p.matmul_with_bias(input, qkv) } else { p.matmul(input, qkv) };
-    if let Some(epsilon) = options.head_norm_epsilon {
-        queries = p.head_norm(queries, weights.scope("q_norm"), epsilon);
-        keys = p.head_norm(keys, weights.scope("k_norm"), epsilon);
-    }
-
-    let rotation = &options.rotation;
-    let rotated_queries = p.rope(queries, rotation, None);
-    let sink_queries = window
-        .filter(|window| window.sinks > 0)
-        .map(|window| p.rope(queries, rotation, Some(window.sinks + window.span - 1)));
-    let rotated_keys = p.rope(keys, rotation, None);
-    let cached = p.write_kv(rotated_keys, values, window);
-    let attended = p.attend(rotated_queries, sink_queries, cached);
-
-    let [output] = p.matmul(attended, [Linear::new(weights.scope("o_proj"), p.hidden())]);
-    output
+    let (width, head_size) = (p.width(input), options.shape.head_size);
+    let [query, key, value] = options.projections(&weights, width);
+    let (query_norm, key_norm) = (weights.scope("q_norm"), weights.scope("k_norm"));
+    let [queries, keys, values] = if let Some(QkNorms::AllHeads(norm)) = options.qk_norms {
+        let [queries, keys, values] = p.matmul(input, [query, key, value.into_heads(head_size)]);
+        let queries = p.rms_norm(queries, query_norm, norm);
+        let keys = p.rms_norm(keys, key_norm, norm);
+        [p.split_heads(queries, head_size), p.split_heads(keys, head_size), values]
+    } else {
+        let [mut queries, mut keys, values] =
+            p.matmul(input, [query, key, value].map(|linear| linear.into_heads(head_size)));
+        if let Some(QkNorms::EachHead(norm)) = options.qk_norms {
+            queries = p.norm_runs(queries, head_size, query_norm, norm);
+            keys = p.norm_runs(keys, head_size, key_norm, norm);
+        }
+        [queries, keys, values]
+    };
+    let queries = options.place_queries(p, queries);
+    let cached = options.cache(p, keys, values);
+    options.attend(p, queries, cached, &weights, width)
 }

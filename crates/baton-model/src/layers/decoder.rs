@@ -1,34 +1,53 @@
 //! What every decoder has around its layers: an embedding, a final norm and the output head.
 
+use crate::ModelError;
 use crate::config::Config;
-use crate::program::{BufferId, Builder, Program, Scope};
+use crate::program::{BufferId, Builder, Factor, Logits, Program, RmsNorm, Scope};
 
 pub(crate) const EMBEDDING: &str = "embed_tokens.weight";
 pub(crate) const HEAD: &str = "lm_head.weight";
 
-/// Which layer a [`Block`] is to build.
+/// Which layer a block is to build.
 pub(crate) struct Layer {
     /// From 0.
     pub(crate) index: usize,
     pub(crate) weights: Scope,
 }
 
-/// Builds one layer on the residual that it is given, and returns the residual after it.
-pub(crate) type Block = fn(&mut Builder, &Config, BufferId, &Layer) -> BufferId;
+/// How a decoder begins and ends.
+pub(crate) struct Decoder<'a> {
+    pub(crate) config: &'a Config,
+    pub(crate) embedding_scale: f32,
+    pub(crate) final_norm: RmsNorm,
+    pub(crate) logit_divisor: f32,
+    pub(crate) logit_cap: Option<f32>,
+}
 
-pub(crate) fn decoder(config: &Config, block: Block) -> Program {
-    let mut p = Builder::new(config.vocab, config.hidden, config.context);
-    let embedding = p.vocab_matrix(EMBEDDING);
-    let head = if config.tied { embedding } else { p.vocab_matrix(HEAD) };
-
-    let mut residual = p.embed(embedding);
-    p.mark_layer_bound(residual);
-    for index in 0..config.attention_layers.len() {
-        let layer = Layer { index, weights: Scope::new(format!("layers.{index}")) };
-        residual = block(&mut p, config, residual, &layer);
-        p.mark_layer_bound(residual);
+impl<'a> Decoder<'a> {
+    pub(crate) fn new(config: &'a Config) -> Self {
+        Self { config, embedding_scale: 1.0, final_norm: config.norm, logit_divisor: 1.0, logit_cap: None }
     }
-    let normed = p.rms_norm(residual, Scope::new("norm"), config.norm_epsilon);
-    p.logits(normed, head);
-    p.finish()
+
+    /// `block` builds one layer on the residual that it is given, and returns the residual after it.
+    pub(crate) fn build(
+        self,
+        mut block: impl FnMut(&mut Builder, &Config, BufferId, &Layer) -> Result<BufferId, ModelError>,
+    ) -> Result<Program, ModelError> {
+        let config = self.config;
+        let mut p = Builder::new(config.vocab, config.hidden, config.context);
+        let table = p.vocab_matrix(EMBEDDING, config.hidden);
+        let head = if config.tied { table } else { p.vocab_matrix(HEAD, config.hidden) };
+
+        let embedding = p.embed(table);
+        let mut residual = p.scale(embedding, Factor::Constant(self.embedding_scale));
+        p.mark_layer_bound(residual);
+        for index in 0..config.attention_layers.len() {
+            let layer = Layer { index, weights: Scope::new(format!("layers.{index}")) };
+            residual = block(&mut p, config, residual, &layer)?;
+            p.mark_layer_bound(residual);
+        }
+        let input = p.rms_norm(residual, Scope::new("norm"), self.final_norm);
+        p.logits(Logits { input, head, divisor: self.logit_divisor, soft_cap: self.logit_cap });
+        Ok(p.finish())
+    }
 }

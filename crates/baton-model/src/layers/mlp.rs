@@ -1,12 +1,45 @@
-//! The feed-forward part of a layer.
+//! The feed-forward part of a dense layer.
 
-use crate::program::{BufferId, Builder, Linear, Scope};
+use crate::program::{Activation, BufferId, Builder, Linear, Scope};
 
-/// down(SiLU(gate(input)) × up(input)), where gate and up are `width` wide.
-pub(crate) fn gated_mlp(p: &mut Builder, input: BufferId, weights: Scope, width: usize) -> BufferId {
-    let linears = ["gate_proj", "up_proj"].map(|name| Linear::new(weights.scope(name), width));
-    let [gate, up] = p.matmul(input, linears);
-    let activated = p.swiglu(gate, up);
-    let [output] = p.matmul(activated, [Linear::new(weights.scope("down_proj"), p.hidden())]);
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Mlp {
+    /// That of the gate, and of the up projection.
+    pub(crate) width: usize,
+    pub(crate) activation: Activation,
+    pub(crate) bias: bool,
+    /// Whether one tensor, `gate_up_proj`, holds the gate's rows and then those of the up projection.
+    pub(crate) fused_gate_up: bool,
+}
+
+impl Mlp {
+    /// The gate and up projections of an input of `hidden`.
+    pub(super) fn gate_and_up(&self, weights: &Scope, hidden: usize) -> [Linear; 2] {
+        if self.fused_gate_up {
+            return self.split_gate_up(&Linear::new(
+                &weights.scope("gate_up_proj"),
+                hidden,
+                2 * self.width,
+                self.bias,
+            ));
+        }
+        ["gate_proj", "up_proj"].map(|name| Linear::new(&weights.scope(name), hidden, self.width, self.bias))
+    }
+
+    pub(super) fn split_gate_up(&self, fused: &Linear) -> [Linear; 2] {
+        [fused.outputs("gate_proj", 0..self.width), fused.outputs("up_proj", self.width..2 * self.width)]
+    }
+
+    pub(super) fn down(&self, weights: &Scope, hidden: usize) -> Linear {
+        Linear::new(&weights.scope("down_proj"), self.width, hidden, self.bias)
+    }
+}
+
+/// down(activation(gate(input), up(input))).
+pub(crate) fn gated_mlp(p: &mut Builder, input: BufferId, weights: Scope, mlp: Mlp) -> BufferId {
+    let hidden = p.width(input);
+    let [gate, up] = p.matmul(input, mlp.gate_and_up(&weights, hidden));
+    let activated = p.activate(mlp.activation, gate, up);
+    let [output] = p.matmul(activated, [mlp.down(&weights, hidden)]);
     output
 }

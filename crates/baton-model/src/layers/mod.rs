@@ -2,9 +2,11 @@
 
 mod attention;
 mod decoder;
+mod experts;
 mod mlp;
 
 pub use self::attention::AttentionShape;
-pub(crate) use self::attention::{Attention, attention};
-pub(crate) use self::decoder::{Block, EMBEDDING, HEAD, Layer, decoder};
-pub(crate) use self::mlp::gated_mlp;
+pub(crate) use self::attention::{Attention, QkNorms, attention};
+pub(crate) use self::decoder::{Decoder, EMBEDDING, HEAD, Layer};
+pub(crate) use self::experts::{ExpertLayout, Routing, experts, route};
+pub(crate) use self::mlp::{Mlp, gated_mlp};

@@ -1,25 +1,28 @@
 //! Llama 2 and 3.x, and models that reuse them, such as SmolLM2.
 
-use super::Family;
-use crate::config::Config;
-use crate::layers::{Layer, attention, gated_mlp};
+use super::{Family, Result};
+use crate::config::{Config, LayerType};
+use crate::layers::{Decoder, Layer, attention, gated_mlp};
 use crate::program::{BufferId, Builder};
 
 pub(super) const LLAMA: Family = Family {
     model_type: "llama",
-    default_context: 2048,
-    default_head_size: None,
-    read_spans: |_, layers| Ok(vec![None; layers]),
+    defaults: r#"{"max_position_embeddings": 2048}"#,
+    own_keys: &["attention_bias", "mlp_bias"],
+    layer_types: |_, layers| Ok(vec![LayerType::Full; layers]),
+    layer_keys: |keys, _, _| Ok(keys.clone()),
+    renames: &[],
+    is_spare: |_, _| false,
     diffusion: false,
-    block,
+    program: |config| Decoder::new(config).build(block),
 };
 
-fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) -> BufferId {
-    let (weights, epsilon) = (&layer.weights, config.norm_epsilon);
-    let normed = p.rms_norm(residual, weights.scope("input_layernorm"), epsilon);
+fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) -> Result<BufferId> {
+    let weights = &layer.weights;
+    let normed = p.rms_norm(residual, weights.scope("input_layernorm"), config.norm);
     let attended = attention(p, normed, weights.scope("self_attn"), config.attention(layer));
     let residual = p.add(residual, attended);
-    let normed = p.rms_norm(residual, weights.scope("post_attention_layernorm"), epsilon);
-    let mixed = gated_mlp(p, normed, weights.scope("mlp"), config.intermediate);
-    p.add(residual, mixed)
+    let normed = p.rms_norm(residual, weights.scope("post_attention_layernorm"), config.norm);
+    let mixed = gated_mlp(p, normed, weights.scope("mlp"), config.mlp);
+    Ok(p.add(residual, mixed))
 }

@@ -1,16 +1,56 @@
 //! The model families, one file each. Nothing else in Baton knows how one differs from another.
 
+mod gemma2;
+mod gemma3;
+mod gemma4;
+mod glm4_moe;
+mod gpt_oss;
+mod granite;
+mod granitemoe;
 mod llama;
+mod minimax_m2;
+mod ministral3;
 mod mistral;
+mod mixtral;
+mod multimodal;
+mod olmo2;
+mod olmo3;
+mod phi3;
 mod qwen2;
 mod qwen3;
+mod qwen3_moe;
 mod sdar;
+mod smollm3;
 
-use crate::ModelError;
-use crate::config::Keys;
-use crate::layers::Block;
+pub(crate) use self::multimodal::text_config;
+use crate::config::{Config, Keys, LayerType};
+use crate::{ModelError, Program};
 
-const ALL: &[&Family] = &[&llama::LLAMA, &mistral::MISTRAL, &qwen2::QWEN2, &qwen3::QWEN3, &sdar::SDAR];
+type Result<T> = std::result::Result<T, ModelError>;
+
+const ALL: &[&Family] = &[
+    &gemma2::GEMMA2,
+    &gemma3::GEMMA3,
+    &gemma4::GEMMA4,
+    &glm4_moe::GLM4_MOE,
+    &gpt_oss::GPT_OSS,
+    &granite::GRANITE,
+    &granitemoe::GRANITEMOE,
+    &llama::LLAMA,
+    &minimax_m2::MINIMAX_M2,
+    &ministral3::MINISTRAL3,
+    &mistral::MISTRAL,
+    &mixtral::MIXTRAL,
+    &olmo2::OLMO2,
+    &olmo3::OLMO3,
+    &phi3::PHI3,
+    &qwen2::QWEN2,
+    &qwen3::QWEN3,
+    &qwen3_moe::QWEN3_MOE,
+    &sdar::SDAR,
+    &sdar::SDAR_MOE,
+    &smollm3::SMOLLM3,
+];
 
 /// The config of [`Checkpoint::self_test`](crate::Checkpoint::self_test). Golden bits depend on every value.
 pub(crate) const SELF_TEST_CONFIG: &str = r#"{
@@ -19,28 +59,58 @@ pub(crate) const SELF_TEST_CONFIG: &str = r#"{
     "tie_word_embeddings": true
 }"#;
 
-/// Reads each layer's attention span from the config, given the number of layers.
-type ReadSpans = fn(&Keys, usize) -> Result<Vec<Option<usize>>, ModelError>;
-
-/// One supported `model_type`. The defaults are those of its config class in transformers.
+/// One supported `model_type`.
 #[derive(Debug)]
 pub(crate) struct Family {
     pub(crate) model_type: &'static str,
-    pub(crate) default_context: usize,
-    /// `None` divides the hidden size among the heads.
-    pub(crate) default_head_size: Option<usize>,
-    pub(crate) read_spans: ReadSpans,
+    /// A JSON object, with the defaults of its config class in transformers.
+    pub(crate) defaults: &'static str,
+    /// The keys that it gives meaning to, among those that other families refuse.
+    pub(crate) own_keys: &'static [&'static str],
+    /// Reads each layer's type, given the number of layers.
+    pub(crate) layer_types: fn(&Keys, usize) -> Result<Vec<LayerType>>,
+    /// The keys that give the heads and the RoPE of the layer with this index and type.
+    pub(crate) layer_keys: fn(&Keys, usize, LayerType) -> Result<Keys>,
+    /// Pieces of published tensor names, each with what transformers calls it today.
+    pub(crate) renames: &'static [(&'static str, &'static str)],
+    /// Whether a tensor that the program does not use is known to play no part in generating text.
+    pub(crate) is_spare: fn(&Config, &str) -> bool,
     /// Whether it fills in masked blocks instead of predicting the next token.
     pub(crate) diffusion: bool,
-    pub(crate) block: Block,
+    pub(crate) program: fn(&Config) -> Result<Program>,
 }
 
 impl Family {
-    pub(crate) fn of(keys: &Keys) -> Result<&'static Self, ModelError> {
+    pub(crate) fn of(keys: &Keys) -> Result<&'static Self> {
         let model_type: String = keys.require("model_type")?;
         ALL.iter().copied().find(|known| known.model_type == model_type).ok_or_else(|| {
             let known = ALL.iter().map(|known| known.model_type).collect::<Vec<_>>().join(", ");
             keys.unsupported("model_type", &format!("choose a model of one of these types: {known}"))
         })
     }
+
+    pub(crate) fn reads(&self, key: &str) -> bool {
+        self.own_keys.contains(&key)
+    }
+}
+
+impl Config {
+    /// What the program calls the tensor that a checkpoint stores as `stored`.
+    pub(crate) fn tensor_name(&self, stored: &str) -> String {
+        let mut name = stored.strip_prefix("model.").unwrap_or(stored);
+        if self.is_multimodal {
+            name = multimodal::without_text_prefix(name);
+        }
+        self.family.renames.iter().fold(name.to_owned(), |name, (old, new)| name.replace(old, new))
+    }
+
+    /// Whether the tensor `name`, which the program does not use, may be passed over.
+    pub(crate) fn is_spare(&self, name: &str) -> bool {
+        (self.is_multimodal && multimodal::is_tower(name)) || (self.family.is_spare)(self, name)
+    }
+}
+
+/// The index of the layer that the tensor `name` belongs to.
+fn layer_of(name: &str) -> Option<usize> {
+    name.strip_prefix("layers.")?.split('.').next()?.parse().ok()
 }

@@ -1,20 +1,26 @@
 //! Qwen3: Qwen2 with normed query and key heads in place of the bias.
 
-use super::Family;
 use super::qwen2::QWEN2;
+use super::{Family, Result};
 use crate::config::Config;
-use crate::layers::{Layer, attention, gated_mlp};
+use crate::layers::{Decoder, Layer, attention, gated_mlp};
 use crate::program::{BufferId, Builder};
 
-pub(super) const QWEN3: Family = Family { model_type: "qwen3", default_head_size: Some(128), block, ..QWEN2 };
+pub(super) const QWEN3: Family = Family {
+    model_type: "qwen3",
+    defaults: r#"{"max_position_embeddings": 32768, "head_dim": 128, "sliding_window": 4096, "max_window_layers": 28}"#,
+    own_keys: &["attention_bias"],
+    program: |config| Decoder::new(config).build(block),
+    ..QWEN2
+};
 
-fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) -> BufferId {
-    let (weights, epsilon) = (&layer.weights, config.norm_epsilon);
-    let normed = p.rms_norm(residual, weights.scope("input_layernorm"), epsilon);
-    let attended =
-        attention(p, normed, weights.scope("self_attn"), config.attention(layer).with_head_norms(epsilon));
+fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) -> Result<BufferId> {
+    let weights = &layer.weights;
+    let options = config.attention(layer).with_head_norms(config.norm);
+    let normed = p.rms_norm(residual, weights.scope("input_layernorm"), config.norm);
+    let attended = attention(p, normed, weights.scope("self_attn"), options);
     let residual = p.add(residual, attended);
-    let normed = p.rms_norm(residual, weights.scope("post_attention_layernorm"), epsilon);
-    let mixed = gated_mlp(p, normed, weights.scope("mlp"), config.intermediate);
-    p.add(residual, mixed)
+    let normed = p.rms_norm(residual, weights.scope("post_attention_layernorm"), config.norm);
+    let mixed = gated_mlp(p, normed, weights.scope("mlp"), config.mlp);
+    Ok(p.add(residual, mixed))
 }

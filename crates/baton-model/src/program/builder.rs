@@ -4,47 +4,6 @@ use baton_core::Window;
 
 use super::*;
 
-/// A module in the checkpoint, such as `layers.3.self_attn`. Its tensors' names start with it.
-#[derive(Clone)]
-pub(crate) struct Scope(String);
-
-impl Scope {
-    pub(crate) fn new(path: impl Into<String>) -> Self {
-        Self(path.into())
-    }
-
-    /// A module within this one.
-    pub(crate) fn scope(&self, name: &str) -> Self {
-        Self(format!("{}.{name}", self.0))
-    }
-
-    fn tensor(&self, name: &str, dimensions: &[usize]) -> Part {
-        Part::whole(self.scope(name).0, dimensions)
-    }
-
-    fn last_name(&self) -> String {
-        self.0.rsplit('.').next().unwrap_or_default().to_owned()
-    }
-}
-
-/// One of the linear layers of a [`MatMul`].
-pub(crate) struct Linear {
-    module: Scope,
-    outputs: usize,
-    head_size: Option<usize>,
-}
-
-impl Linear {
-    pub(crate) fn new(module: Scope, outputs: usize) -> Self {
-        Self { module, outputs, head_size: None }
-    }
-
-    /// A layer whose outputs are attention heads.
-    pub(crate) fn heads(module: Scope, heads: usize, head_size: usize) -> Self {
-        Self { module, outputs: heads * head_size, head_size: Some(head_size) }
-    }
-}
-
 pub(crate) struct Builder(Program);
 
 impl Builder {
@@ -59,8 +18,8 @@ impl Builder {
         program
     }
 
-    pub(crate) fn hidden(&self) -> usize {
-        self.0.hidden
+    pub(crate) fn width(&self, buffer: BufferId) -> usize {
+        self.0[buffer].width
     }
 
     /// Records the residual before the first layer, between two layers or after the last.
@@ -68,53 +27,81 @@ impl Builder {
         self.0.layer_bounds.push(residual);
     }
 
-    /// The tensor `name`, which has one row for each token.
-    pub(crate) fn vocab_matrix(&mut self, name: &str) -> MatrixId {
-        self.matrix(vec![Part::whole(name.to_owned(), &[self.0.vocab, self.0.hidden])])
+    /// The tensor `name`, which has a row of `width` for each token.
+    pub(crate) fn vocab_matrix(&mut self, name: &str, width: usize) -> MatrixId {
+        self.matrix(vec![Part::whole(name.to_owned(), &[self.0.vocab, width])])
     }
 
     pub(crate) fn embed(&mut self, table: MatrixId) -> BufferId {
-        let output = self.buffer("embedding".to_owned(), self.0.hidden, None);
+        let output = self.0.add_buffer(Buffer::new("embedding", self.0[table].inputs));
         self.0.ops.push(Op::Embed(Embed { table, output }));
         output
     }
 
     /// Norms each whole row.
-    pub(crate) fn rms_norm(&mut self, input: BufferId, module: Scope, epsilon: f32) -> BufferId {
-        self.norm(input, self.0[input].width, module, epsilon)
+    pub(crate) fn rms_norm(&mut self, input: BufferId, module: Scope, norm: RmsNorm) -> BufferId {
+        self.norm_runs(input, self.width(input), module, norm)
     }
 
-    /// Norms each head apart, all with the same weights.
-    pub(crate) fn head_norm(&mut self, input: BufferId, module: Scope, epsilon: f32) -> BufferId {
-        self.norm(input, self.head_size(input), module, epsilon)
-    }
-
-    /// Applies linear layers without a bias to one input, as one product.
-    pub(crate) fn matmul<const N: usize>(&mut self, input: BufferId, linears: [Linear; N]) -> [BufferId; N] {
-        self.stacked_matmul(input, linears, None)
-    }
-
-    /// Applies linear layers that all have a bias to one input, as one product.
-    pub(crate) fn matmul_with_bias<const N: usize>(
+    /// Norms each run of `length` columns apart, all with the same weights.
+    pub(crate) fn norm_runs(
         &mut self,
         input: BufferId,
-        linears: [Linear; N],
-    ) -> [BufferId; N] {
-        let bias = |linear: &Linear| linear.module.tensor("bias", &[linear.outputs]);
-        let bias = self.vector(linears.iter().map(bias).collect());
-        self.stacked_matmul(input, linears, Some(bias))
+        length: usize,
+        module: Scope,
+        norm: RmsNorm,
+    ) -> BufferId {
+        let parts = norm.tensor.map(|name| module.tensor(name, &[length])).into_iter().collect();
+        let weight = self.0.add_vector(Vector { length, parts, adjustment: norm.adjustment });
+        let output = self.buffer_like(input, module.last_name());
+        self.0.ops.push(Op::Norm(Norm { input, weight, epsilon: norm.epsilon, output }));
+        output
     }
 
-    /// SiLU(gate) × up.
-    pub(crate) fn swiglu(&mut self, gate: BufferId, up: BufferId) -> BufferId {
+    /// Applies linear layers to one input, as one product. All of them have a bias, or none.
+    pub(crate) fn matmul<const N: usize>(&mut self, input: BufferId, linears: [Linear; N]) -> [BufferId; N] {
+        let (matrix, bias) = self.stack(&linears);
+        let outputs = linears.each_ref().map(|linear| self.linear_output(linear, 1));
+        self.0.ops.push(Op::MatMul(MatMul { input, matrix, bias, outputs: outputs.to_vec() }));
+        outputs
+    }
+
+    pub(crate) fn activate(&mut self, function: Activation, gate: BufferId, up: BufferId) -> BufferId {
         let output = self.buffer_like(gate, "activated".to_owned());
-        self.0.ops.push(Op::Activate(Activate { gate, up, output }));
+        self.0.ops.push(Op::Activate(Activate { function, gate, up, output }));
         output
     }
 
     pub(crate) fn add(&mut self, residual: BufferId, update: BufferId) -> BufferId {
+        self.add_scaled(residual, update, 1.0)
+    }
+
+    pub(crate) fn add_scaled(&mut self, residual: BufferId, update: BufferId, scale: f32) -> BufferId {
         let output = self.buffer_like(residual, format!("after_{}", self.0[update].name));
-        self.0.ops.push(Op::Add(Add { residual, update, output }));
+        self.0.ops.push(Op::Add(Add { residual, update, scale, output }));
+        output
+    }
+
+    pub(crate) fn scale(&mut self, input: BufferId, factor: Factor) -> BufferId {
+        if factor == Factor::Constant(1.0) {
+            return input;
+        }
+        let output = self.buffer_like(input, format!("{}_scaled", self.0[input].name));
+        self.0.ops.push(Op::Scale(Scale { input, factor, output }));
+        output
+    }
+
+    /// `width` columns of `input`, from `start` on.
+    pub(crate) fn slice(&mut self, input: BufferId, start: usize, width: usize) -> BufferId {
+        let output = self.0.add_buffer(Buffer::new(format!("{}_part", self.0[input].name), width));
+        self.0.ops.push(Op::Slice(Slice { input, start, output }));
+        output
+    }
+
+    /// Cuts each row into attention heads, of which a rank keeps only its own.
+    pub(crate) fn split_heads(&mut self, input: BufferId, head_size: usize) -> BufferId {
+        let output = self.slice(input, 0, self.width(input));
+        self.0[output].head_size = Some(head_size);
         output
     }
 
@@ -138,8 +125,8 @@ impl Builder {
 
     /// Keeps the keys and values in a new layer of the cache.
     pub(crate) fn write_kv(&mut self, keys: BufferId, values: BufferId, window: Option<Window>) -> KvLayerId {
-        let head_size = self.head_size(keys);
-        let kv_heads = self.0[keys].width / head_size;
+        let head_size = self.0[keys].head_size.expect("keys are attention heads");
+        let kv_heads = self.width(keys) / head_size;
         let layer = KvLayerId(self.0.cache.layers.len());
         // `finish` chooses the group and the offset, once it knows all layers.
         self.0.cache.layers.push(KvLayer { kv_heads, head_size, window, group: 0, offset: 0 });
@@ -147,66 +134,78 @@ impl Builder {
         layer
     }
 
-    /// See [`Attend`].
+    /// Emits the [`Attend`] that `complete` makes for the output buffer that it is given.
     pub(crate) fn attend(
         &mut self,
         queries: BufferId,
-        sink_queries: Option<BufferId>,
-        layer: KvLayerId,
+        complete: impl FnOnce(BufferId) -> Attend,
     ) -> BufferId {
-        let score_divisor = (self.head_size(queries) as f32).sqrt();
         let output = self.buffer_like(queries, "attended".to_owned());
-        self.0.ops.push(Op::Attend(Attend { queries, sink_queries, layer, score_divisor, output }));
+        self.0.ops.push(Op::Attend(complete(output)));
         output
     }
 
-    pub(crate) fn logits(&mut self, input: BufferId, head: MatrixId) {
-        self.0.ops.push(Op::Logits(Logits { input, head }));
+    /// Emits the [`Route`] that `complete` makes for the buffer of choices that it is given.
+    pub(crate) fn route(&mut self, per_token: usize, complete: impl FnOnce(BufferId) -> Route) -> BufferId {
+        let choices = self.0.add_buffer(Buffer::new("choices", (2 * per_token).next_multiple_of(16)));
+        self.0.ops.push(Op::Route(complete(choices)));
+        choices
     }
 
-    fn norm(&mut self, input: BufferId, length: usize, module: Scope, epsilon: f32) -> BufferId {
-        let weight = self.vector(vec![module.tensor("weight", &[length])]);
-        let output = self.buffer_like(input, module.last_name());
-        self.0.ops.push(Op::Norm(Norm { input, weight, epsilon, output }));
-        output
-    }
-
-    fn stacked_matmul<const N: usize>(
+    /// [`Self::matmul`] for each of a token's `per_token` choices. `experts` has the linear layers of each expert.
+    pub(crate) fn expert_matmul<const N: usize>(
         &mut self,
         input: BufferId,
-        linears: [Linear; N],
-        bias: Option<VectorId>,
+        choices: BufferId,
+        per_token: usize,
+        experts: &[[Linear; N]],
     ) -> [BufferId; N] {
-        let inputs = self.0[input].width;
-        let weight = |linear: &Linear| linear.module.tensor("weight", &[linear.outputs, inputs]);
-        let matrix = self.matrix(linears.iter().map(weight).collect());
-        let outputs =
-            linears.map(|linear| self.buffer(linear.module.last_name(), linear.outputs, linear.head_size));
-        self.0.ops.push(Op::MatMul(MatMul { input, matrix, bias, outputs: outputs.to_vec() }));
+        let (matrices, biases): (Vec<_>, Vec<_>) = experts.iter().map(|linears| self.stack(linears)).unzip();
+        let biases = biases.into_iter().flatten().collect();
+        let outputs = experts[0].each_ref().map(|linear| self.linear_output(linear, per_token));
+        self.0.ops.push(Op::ExpertMatMul(ExpertMatMul {
+            input,
+            choices,
+            matrices,
+            biases,
+            outputs: outputs.to_vec(),
+        }));
         outputs
     }
 
-    fn head_size(&self, heads: BufferId) -> usize {
-        self.0[heads].head_size.expect("the buffer comes from a `Linear::heads`")
+    pub(crate) fn combine(&mut self, input: BufferId, choices: BufferId) -> BufferId {
+        let output = self.0.add_buffer(Buffer::new("combined", self.width(input)));
+        self.0.ops.push(Op::Combine(Combine { input, choices, output }));
+        output
     }
 
-    fn buffer(&mut self, name: String, width: usize, head_size: Option<usize>) -> BufferId {
-        self.0.add_buffer(Buffer { name, width, whole_width: width, head_size })
+    pub(crate) fn logits(&mut self, logits: Logits) {
+        self.0.ops.push(Op::Logits(logits));
     }
 
-    fn buffer_like(&mut self, other: BufferId, name: String) -> BufferId {
-        self.buffer(name, self.0[other].width, self.0[other].head_size)
+    pub(crate) fn vector(&mut self, parts: Vec<Part>) -> VectorId {
+        let length = parts.iter().map(|part| part.rows.len() + part.padding).sum();
+        self.0.add_vector(Vector { length, parts, adjustment: Adjustment::NONE })
     }
 
     fn matrix(&mut self, parts: Vec<Part>) -> MatrixId {
-        let outputs = parts.iter().map(|part| part.rows.len()).sum();
-        self.0.matrices.push(Matrix { outputs, inputs: parts[0].row_length(), parts });
+        let outputs = parts.iter().map(|part| part.rows.len() + part.padding).sum();
+        self.0.matrices.push(Matrix { outputs, inputs: parts[0].row_length, parts });
         MatrixId(self.0.matrices.len() - 1)
     }
 
-    fn vector(&mut self, parts: Vec<Part>) -> VectorId {
-        let length = parts.iter().map(|part| part.rows.len()).sum();
-        self.0.vectors.push(Vector { length, parts });
-        VectorId(self.0.vectors.len() - 1)
+    fn stack(&mut self, linears: &[Linear]) -> (MatrixId, Option<VectorId>) {
+        let matrix = self.matrix(linears.iter().map(|linear| linear.weight.clone()).collect());
+        let biases: Option<Vec<Part>> = linears.iter().map(|linear| linear.bias.clone()).collect();
+        (matrix, biases.map(|parts| self.vector(parts)))
+    }
+
+    fn linear_output(&mut self, linear: &Linear, rows_per_token: usize) -> BufferId {
+        let buffer = Buffer::new(&linear.name, linear.width());
+        self.0.add_buffer(Buffer { head_size: linear.head_size, rows_per_token, ..buffer })
+    }
+
+    fn buffer_like(&mut self, other: BufferId, name: String) -> BufferId {
+        self.0.add_buffer(Buffer { name, ..self.0[other].clone() })
     }
 }

@@ -12,6 +12,10 @@ pub(crate) fn model_size(shards: &[Program]) -> ModelSize {
         for op in &shard.ops {
             match op {
                 Op::MatMul(matmul) => layer_weights += shard[matmul.matrix].size() as f64,
+                Op::ExpertMatMul(matmul) => {
+                    let per_token = shard[matmul.outputs[0]].rows_per_token;
+                    layer_weights += (per_token * shard[matmul.matrices[0]].size()) as f64;
+                }
                 Op::Logits(logits) => head_weights += shard[logits.head].size() as f64,
                 _ => {}
             }

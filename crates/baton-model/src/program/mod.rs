@@ -6,6 +6,8 @@
 mod builder;
 mod cache;
 pub(crate) mod costs;
+mod experts;
+mod modules;
 mod ops;
 mod placement;
 mod probe;
@@ -17,12 +19,17 @@ mod weights;
 use std::fmt;
 use std::ops::{Index, IndexMut, Range};
 
-pub(crate) use self::builder::{Builder, Linear, Scope};
+pub(crate) use self::builder::Builder;
 pub use self::cache::{Cache, KvLayer, PAGE_TOKENS};
-pub use self::ops::{Activate, Add, Attend, Embed, Gather, Logits, MatMul, Norm, Op, Rope, WriteKv};
+pub use self::experts::{Combine, ExpertGroups, ExpertMatMul, Route, Scoring};
+pub(crate) use self::modules::{Linear, RmsNorm, Scope};
+pub use self::ops::{
+    Activate, Activation, Add, Attend, Embed, Factor, Gather, Logits, MatMul, Norm, Op, Rope, Scale, Slice,
+    WriteKv,
+};
 pub use self::placement::{Lifetime, Placement};
 pub use self::probe::ProbeWidths;
-pub(crate) use self::weights::Part;
+pub(crate) use self::weights::{Adjustment, Part};
 pub use self::weights::{Matrix, Vector};
 
 /// What one rank computes in a step.
@@ -80,9 +87,18 @@ pub struct Buffer {
     pub whole_width: usize,
     /// Set if a row is a run of attention heads. Ranks never split a head.
     pub head_size: Option<usize>,
+    /// More than 1 if a token has a row for each of its experts. A token's rows follow one another.
+    pub rows_per_token: usize,
 }
 
-/// The frequencies of a rotary position embedding. Element `i` of a head pairs with `i + head_size / 2`.
+impl Buffer {
+    fn new(name: impl Into<String>, width: usize) -> Self {
+        Self { name: name.into(), width, whole_width: width, head_size: None, rows_per_token: 1 }
+    }
+}
+
+/// The frequencies of a rotary position embedding. With `n` of them, element `i` of a head pairs with element
+/// `i + n`. Elements from `2 × n` on are neither rotated nor scaled.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rotation {
     /// One for each pair. The angle is the f32 product of this and the position.
@@ -153,7 +169,7 @@ impl Program {
         edge(self.rank.index)..edge(self.rank.index + 1)
     }
 
-    /// The matrices that have one row for each token of [`Self::vocab_slice`]: the embedding and the head.
+    /// The matrices that have one row for each token of [`Self::vocab_slice`]: embeddings and the head.
     pub fn vocab_matrices(&self) -> Vec<MatrixId> {
         let matrix = |op: &Op| match op {
             Op::Embed(embed) => Some(embed.table),
@@ -161,8 +177,14 @@ impl Program {
             _ => None,
         };
         let mut matrices: Vec<MatrixId> = self.ops.iter().filter_map(matrix).collect();
+        matrices.sort_unstable();
         matrices.dedup();
         matrices
+    }
+
+    /// Whether any layer is a mixture of experts.
+    pub fn has_experts(&self) -> bool {
+        self.ops.iter().any(|op| matches!(op, Op::Route(_)))
     }
 
     /// For each buffer, the indices of the operations that read it, in rising order. A device needs them
@@ -180,6 +202,11 @@ impl Program {
     fn add_buffer(&mut self, buffer: Buffer) -> BufferId {
         self.buffers.push(buffer);
         BufferId(self.buffers.len() - 1)
+    }
+
+    fn add_vector(&mut self, vector: Vector) -> VectorId {
+        self.vectors.push(vector);
+        VectorId(self.vectors.len() - 1)
     }
 
     /// Puts [`Op::KeepWanted`] as early as it can go. Once the last keys and values are written, a token

@@ -1,6 +1,6 @@
 //! The operations that every device can run.
 
-use super::{BufferId, KvLayerId, MatrixId, RotationId, VectorId};
+use super::{BufferId, Combine, ExpertMatMul, KvLayerId, MatrixId, RotationId, Route, VectorId};
 
 /// One step of the arithmetic, for every token of a step.
 ///
@@ -14,10 +14,15 @@ pub enum Op {
     MatMul(MatMul),
     Activate(Activate),
     Add(Add),
+    Scale(Scale),
+    Slice(Slice),
     Gather(Gather),
     Rope(Rope),
     WriteKv(WriteKv),
     Attend(Attend),
+    Route(Route),
+    ExpertMatMul(ExpertMatMul),
+    Combine(Combine),
     /// From here on, only the tokens whose logits or hidden states the step wants have any effect. A device
     /// may skip the others.
     KeepWanted,
@@ -59,15 +64,33 @@ pub struct MatMul {
     pub outputs: Vec<BufferId>,
 }
 
-/// The gated activation SiLU(gate) × up.
+/// A gated activation.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Activate {
-    /// Goes through SiLU.
+    /// What it computes from the two inputs.
+    pub function: Activation,
+    /// Goes through the curve.
     pub gate: BufferId,
     /// Multiplies that.
     pub up: BufferId,
     /// As wide as either input.
     pub output: BufferId,
+}
+
+/// The function of an [`Activate`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Activation {
+    /// SiLU(gate) × up.
+    Silu,
+    /// GELU(gate) × up, with the GELU that is approximated by tanh.
+    Gelu,
+    /// gate × sigmoid(`slope` × gate) × (up + 1), after the gate is cut off at `limit`, and up at ±`limit`.
+    Clamped {
+        /// See above.
+        slope: f32,
+        /// See above.
+        limit: f32,
+    },
 }
 
 /// Adds an update to the residual.
@@ -77,7 +100,47 @@ pub struct Add {
     pub residual: BufferId,
     /// As wide as the residual.
     pub update: BufferId,
+    /// Multiplies the update first.
+    pub scale: f32,
     /// The sum.
+    pub output: BufferId,
+}
+
+/// Multiplies all values of a token by one number.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Scale {
+    /// The values.
+    pub input: BufferId,
+    /// The number.
+    pub factor: Factor,
+    /// As wide as the input.
+    pub output: BufferId,
+}
+
+/// The number that a [`Scale`] multiplies by.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Factor {
+    /// From the config.
+    Constant(f32),
+    /// A weight of one value.
+    Learned(VectorId),
+    /// 1 + `growth` × ln(1 + position ÷ `period`), where the division rounds down.
+    ByPosition {
+        /// See above.
+        growth: f32,
+        /// See above.
+        period: usize,
+    },
+}
+
+/// Copies some columns of each row.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Slice {
+    /// Whole on every rank.
+    pub input: BufferId,
+    /// The first column. A multiple of 16.
+    pub start: usize,
+    /// Its width is the number of columns.
     pub output: BufferId,
 }
 
@@ -120,13 +183,17 @@ pub struct WriteKv {
 pub struct Attend {
     /// Query head `h` reads KV head `h / (heads / kv_heads)`.
     pub queries: BufferId,
-    /// Set if the window has sinks: the queries that score those. They are rotated as if the window had never
-    /// slid, which keeps the sinks at a distance that the model was trained on.
+    /// The queries that score the window's sinks, if not the same ones. They are rotated as if the window had
+    /// never slid, which keeps the sinks at a distance that the model was trained on.
     pub sink_queries: Option<BufferId>,
-    /// The keys and values.
+    /// The keys and values. Several layers of a model may attend to the same ones.
     pub layer: KvLayerId,
     /// Divides the scores before the softmax.
     pub score_divisor: f32,
+    /// If it is `c`, each divided score `s` becomes c × tanh(s ÷ c).
+    pub soft_cap: Option<f32>,
+    /// A score for each query head that joins the softmax as it is, for a key whose value is zero.
+    pub null_logits: Option<VectorId>,
     /// As wide as the queries.
     pub output: BufferId,
 }
@@ -138,6 +205,10 @@ pub struct Logits {
     pub input: BufferId,
     /// One row for each token of the rank's [`vocab_slice`](super::Program::vocab_slice). It may be the embedding.
     pub head: MatrixId,
+    /// Divides the logits.
+    pub divisor: f32,
+    /// If it is `c`, each divided logit `x` becomes c × tanh(x ÷ c).
+    pub soft_cap: Option<f32>,
 }
 
 /// One thing that an operation refers to. It lets a pass rewrite operations without knowing their kinds.
@@ -158,10 +229,15 @@ impl Op {
             Self::MatMul(_) => "MatMul",
             Self::Activate(_) => "Activate",
             Self::Add(_) => "Add",
+            Self::Scale(_) => "Scale",
+            Self::Slice(_) => "Slice",
             Self::Gather(_) => "Gather",
             Self::Rope(_) => "Rope",
             Self::WriteKv(_) => "WriteKv",
             Self::Attend(_) => "Attend",
+            Self::Route(_) => "Route",
+            Self::ExpertMatMul(_) => "ExpertMatMul",
+            Self::Combine(_) => "Combine",
             Self::KeepWanted => "KeepWanted",
             Self::Logits(_) => "Logits",
         }
@@ -192,23 +268,45 @@ impl Op {
                 operands.extend(outputs.iter_mut().map(Output));
                 operands
             }
-            Self::Activate(Activate { gate, up, output }) => vec![Input(gate), Input(up), Output(output)],
-            Self::Add(Add { residual, update, output }) => {
+            Self::Activate(Activate { gate, up, output, .. }) => vec![Input(gate), Input(up), Output(output)],
+            Self::Add(Add { residual, update, output, .. }) => {
                 vec![Input(residual), Input(update), Output(output)]
             }
-            Self::Gather(Gather { input, output }) | Self::Rope(Rope { input, output, .. }) => {
+            Self::Scale(Scale { input, factor: Factor::Learned(weight), output }) => {
+                vec![Input(input), Vector(weight), Output(output)]
+            }
+            Self::Scale(Scale { input, output, .. })
+            | Self::Slice(Slice { input, output, .. })
+            | Self::Gather(Gather { input, output })
+            | Self::Rope(Rope { input, output, .. }) => {
                 vec![Input(input), Output(output)]
             }
             Self::WriteKv(WriteKv { keys, values, layer }) => {
                 vec![Input(keys), Input(values), KvLayer(layer)]
             }
-            Self::Attend(Attend { queries, sink_queries, layer, output, .. }) => {
+            Self::Attend(Attend { queries, sink_queries, layer, null_logits, output, .. }) => {
                 let mut operands = vec![Input(queries), KvLayer(layer), Output(output)];
                 operands.extend(sink_queries.as_mut().map(Input));
+                operands.extend(null_logits.as_mut().map(Vector));
                 operands
             }
+            Self::Route(Route { logits, selection_bias, expert_scales, choices, .. }) => {
+                let mut operands = vec![Input(logits), Output(choices)];
+                operands.extend(selection_bias.iter_mut().chain(expert_scales).map(Vector));
+                operands
+            }
+            Self::ExpertMatMul(ExpertMatMul { input, choices, matrices, biases, outputs }) => {
+                let mut operands = vec![Input(input), Input(choices)];
+                operands.extend(matrices.iter_mut().map(Matrix));
+                operands.extend(biases.iter_mut().map(Vector));
+                operands.extend(outputs.iter_mut().map(Output));
+                operands
+            }
+            Self::Combine(Combine { input, choices, output }) => {
+                vec![Input(input), Input(choices), Output(output)]
+            }
             Self::KeepWanted => Vec::new(),
-            Self::Logits(Logits { input, head }) => vec![Input(input), Matrix(head)],
+            Self::Logits(Logits { input, head, .. }) => vec![Input(input), Matrix(head)],
         }
     }
 }

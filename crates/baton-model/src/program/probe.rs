@@ -1,6 +1,7 @@
 //! Derives the small programs with which a device checks its kernels before it serves a model.
 
 use std::collections::HashMap;
+use std::slice;
 
 use baton_core::Window;
 
@@ -33,9 +34,15 @@ impl Program {
         let [embedding, layers @ .., logits] = &sections[..] else {
             unreachable!("the layers lie between an embedding and the logits")
         };
+        let producers =
+            self.ops.iter().flat_map(|op| op.outputs().into_iter().map(move |output| (output, op))).collect();
         let mut probes = Vec::new();
         for (layer, bounds) in layers.iter().zip(self.layer_bounds.windows(2)) {
-            let mut copier = Copier::new(self, widths);
+            // A layer that reads another's keys and values cannot run alone, and has no kernels of its own.
+            let kv_layer = |op: &Op| if let Op::WriteKv(write) = op { Some(write.layer) } else { None };
+            let Some(kv_layer) = layer.iter().find_map(kv_layer) else { continue };
+            let mut copier = Copier::new(self, &producers, widths, self[kv_layer].kv_heads);
+            copier.plan_widths(layer);
             copier.copy_ops(embedding);
             copier.join(self.layer_bounds[0], bounds[0]);
             copier.copy_ops(layer);
@@ -48,38 +55,78 @@ impl Program {
         }
         probes
     }
+
+    fn fit_product(
+        &mut self,
+        input: BufferId,
+        outputs: &[BufferId],
+        matrices: &[MatrixId],
+        biases: &[VectorId],
+    ) {
+        let (inputs, outputs) = (self[input].width, outputs.iter().map(|&output| self[output].width).sum());
+        for &matrix in matrices {
+            self[matrix] = Matrix { outputs, inputs, parts: Vec::new() };
+        }
+        for &bias in biases {
+            self[bias].length = outputs;
+        }
+    }
 }
 
 /// Copies operations from a model's program into a probe, with all that they refer to.
 struct Copier<'a> {
     model: &'a Program,
+    /// The operation that writes each of the model's buffers.
+    producers: &'a HashMap<BufferId, &'a Op>,
     widths: ProbeWidths,
-    probe: Program,
     /// A narrow probe has [`NARROW_KV_HEADS`] heads for each this many of the model's.
     kv_heads: usize,
-    vocab_matrices: Vec<MatrixId>,
+    /// The model's buffers whose copies do not get the usual width.
+    planned_widths: HashMap<BufferId, usize>,
+    probe: Program,
     buffers: HashMap<BufferId, BufferId>,
-    matrices: HashMap<MatrixId, MatrixId>,
     kv_layers: HashMap<KvLayerId, KvLayerId>,
 }
 
 impl<'a> Copier<'a> {
-    fn new(model: &'a Program, widths: ProbeWidths) -> Self {
+    fn new(
+        model: &'a Program,
+        producers: &'a HashMap<BufferId, &'a Op>,
+        widths: ProbeWidths,
+        kv_heads: usize,
+    ) -> Self {
         let mut probe = match widths {
             ProbeWidths::Real => Program::empty(model.vocab, model.hidden, model.context),
             ProbeWidths::Narrow => Program::empty(NARROW_VOCAB, NARROW_HIDDEN, model.context),
         };
         probe.rotations.clone_from(&model.rotations);
-        let (buffers, matrices, kv_layers) = Default::default();
-        Self {
-            model,
-            widths,
-            probe,
-            kv_heads: 1,
-            vocab_matrices: model.vocab_matrices(),
-            buffers,
-            matrices,
-            kv_layers,
+        let (planned_widths, buffers, kv_layers) = Default::default();
+        Self { model, producers, widths, kv_heads, planned_widths, probe, buffers, kv_layers }
+    }
+
+    /// Routing keeps its widths, and only the columns that a slice takes are computed at all.
+    fn plan_widths(&mut self, ops: &[Op]) {
+        for op in ops {
+            match op {
+                Op::Route(route) => {
+                    self.planned_widths
+                        .extend([route.logits, route.choices].map(|id| (id, self.model[id].width)));
+                }
+                Op::Slice(slice) => {
+                    self.plan_width_back_to_weights(slice.input, self.usual_width(slice.output))
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn plan_width_back_to_weights(&mut self, buffer: BufferId, width: usize) {
+        self.planned_widths.insert(buffer, width);
+        let producer = self.producers[&buffer];
+        if !matches!(producer, Op::MatMul(_)) {
+            for input in producer.inputs() {
+                self.plan_width_back_to_weights(input, width);
+            }
         }
     }
 
@@ -91,16 +138,23 @@ impl<'a> Copier<'a> {
     }
 
     fn copy_ops(&mut self, ops: &[Op]) {
-        let kv_heads = |op: &Op| {
-            if let Op::Attend(attend) = op { Some(self.model[attend.layer].kv_heads) } else { None }
-        };
-        self.kv_heads = ops.iter().find_map(kv_heads).unwrap_or(1);
         for op in ops {
+            // A layer may read what an earlier one computed for all of them.
+            for input in op.inputs() {
+                if !self.buffers.contains_key(&input) {
+                    self.copy_ops(slice::from_ref(self.producers[&input]));
+                }
+            }
             match op {
                 Op::Gather(Gather { input, output }) => {
                     self.buffers.insert(*output, self.buffers[input]);
                 }
                 Op::KeepWanted => {}
+                // The head is tied to the embedding, since these are by far the largest weights to make up.
+                Op::Logits(logits) => {
+                    let input = self.buffers[&logits.input];
+                    self.probe.ops.push(Op::Logits(Logits { input, head: MatrixId(0), ..logits.clone() }));
+                }
                 _ => self.copy_op(op),
             }
         }
@@ -112,24 +166,28 @@ impl<'a> Copier<'a> {
             match operand {
                 Operand::Input(id) => *id = self.buffers[id],
                 Operand::Output(id) => *id = self.copy_buffer(*id),
-                Operand::Matrix(id) => *id = self.copy_matrix(*id),
+                Operand::Matrix(id) => *id = self.new_matrix(),
                 Operand::Vector(id) => *id = self.copy_vector(*id),
                 Operand::KvLayer(id) => *id = self.copy_kv_layer(*id),
             }
         }
-        self.fit_weights(&op);
+        self.fit_to_buffers(&mut op);
         self.probe.ops.push(op);
     }
 
-    fn copy_buffer(&mut self, id: BufferId) -> BufferId {
+    fn usual_width(&self, id: BufferId) -> usize {
         let original = &self.model[id];
-        let width = match (original.head_size, self.widths) {
+        match (original.head_size, self.widths) {
             (Some(_), _) => self.heads(original.width),
             (None, ProbeWidths::Real) => original.whole_width,
             (None, ProbeWidths::Narrow) if original.whole_width == self.model.hidden => NARROW_HIDDEN,
             (None, ProbeWidths::Narrow) => NARROW_COLUMNS,
-        };
-        let copy = self.probe.add_buffer(Buffer { width, whole_width: width, ..original.clone() });
+        }
+    }
+
+    fn copy_buffer(&mut self, id: BufferId) -> BufferId {
+        let width = self.planned_widths.get(&id).copied().unwrap_or_else(|| self.usual_width(id));
+        let copy = self.probe.add_buffer(Buffer { width, whole_width: width, ..self.model[id].clone() });
         self.buffers.insert(id, copy);
         copy
     }
@@ -142,20 +200,18 @@ impl<'a> Copier<'a> {
         }
     }
 
-    fn copy_matrix(&mut self, id: MatrixId) -> MatrixId {
-        // The head is tied to the embedding, since these are by far the largest weights to make up.
-        let id = if self.vocab_matrices.contains(&id) { self.vocab_matrices[0] } else { id };
-        *self.matrices.entry(id).or_insert_with(|| {
-            // This is the size of the embedding and the head. `fit_weights` corrects that of any other.
-            let (outputs, inputs) = (self.probe.vocab, self.probe.hidden);
-            self.probe.matrices.push(Matrix { outputs, inputs, parts: Vec::new() });
-            MatrixId(self.probe.matrices.len() - 1)
-        })
+    /// [`Self::fit_to_buffers`] gives it its size.
+    fn new_matrix(&mut self) -> MatrixId {
+        self.probe.matrices.push(Matrix::default());
+        MatrixId(self.probe.matrices.len() - 1)
     }
 
     fn copy_vector(&mut self, id: VectorId) -> VectorId {
-        self.probe.vectors.push(Vector { length: self.model[id].length, parts: Vec::new() });
-        VectorId(self.probe.vectors.len() - 1)
+        self.probe.add_vector(Vector {
+            length: self.model[id].length,
+            parts: Vec::new(),
+            adjustment: Adjustment::NONE,
+        })
     }
 
     fn copy_kv_layer(&mut self, id: KvLayerId) -> KvLayerId {
@@ -175,21 +231,27 @@ impl<'a> Copier<'a> {
         })
     }
 
-    /// Gives the weights of a copied operation the sizes that its buffers now have.
-    fn fit_weights(&mut self, op: &Op) {
+    /// Gives a copied operation and its weights the sizes that its buffers now have.
+    fn fit_to_buffers(&mut self, op: &mut Op) {
         let probe = &mut self.probe;
         match op {
+            Op::Embed(embed) => {
+                probe[embed.table].outputs = probe.vocab;
+                probe[embed.table].inputs = probe[embed.output].width;
+            }
             Op::MatMul(matmul) => {
-                let outputs = matmul.outputs.iter().map(|&output| probe[output].width).sum();
-                probe[matmul.matrix].outputs = outputs;
-                probe[matmul.matrix].inputs = probe[matmul.input].width;
-                if let Some(bias) = matmul.bias {
-                    probe[bias].length = outputs;
-                }
+                probe.fit_product(matmul.input, &matmul.outputs, &[matmul.matrix], matmul.bias.as_slice())
+            }
+            Op::ExpertMatMul(matmul) => {
+                probe.fit_product(matmul.input, &matmul.outputs, &matmul.matrices, &matmul.biases)
             }
             Op::Norm(norm) if probe[norm.input].head_size != Some(probe[norm.weight].length) => {
                 probe[norm.weight].length = probe[norm.input].width;
             }
+            Op::Attend(Attend { null_logits: Some(logits), queries, layer, .. }) => {
+                probe[*logits].length = probe[*queries].width / probe[*layer].head_size;
+            }
+            Op::Slice(slice) => slice.start = 0,
             _ => {}
         }
     }

@@ -3,7 +3,7 @@
 //! Every matmul is split by its outputs, and its input is gathered first. So one rank adds up each sum, in
 //! the order that a lone rank would, and the number of ranks changes no bit.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::mem;
 use std::ops::Range;
 
@@ -61,6 +61,8 @@ struct Splitter {
     program: Program,
     /// The buffers of which a rank holds only a part, each with its whole copy once that has been gathered.
     split: HashMap<BufferId, Option<BufferId>>,
+    /// Every rank computes these whole, as a router is too small to be worth a gather.
+    router_logits: HashSet<BufferId>,
 }
 
 impl Splitter {
@@ -77,7 +79,9 @@ impl Splitter {
         program.cache.lay_out_pages();
 
         let ops = mem::take(&mut program.ops);
-        let mut splitter = Self { program, split: HashMap::new() };
+        let logits = |op: &Op| if let Op::Route(route) = op { Some(route.logits) } else { None };
+        let router_logits = ops.iter().filter_map(logits).collect();
+        let mut splitter = Self { program, split: HashMap::new(), router_logits };
         for op in ops {
             splitter.push(op);
         }
@@ -96,8 +100,21 @@ impl Splitter {
                 }
             }
         }
-        if let Op::MatMul(matmul) = &op {
-            self.split_outputs(matmul);
+        match &mut op {
+            Op::MatMul(matmul) if !self.router_logits.contains(&matmul.outputs[0]) => {
+                self.split_product(&matmul.outputs, &[matmul.matrix], matmul.bias.as_slice());
+            }
+            Op::ExpertMatMul(matmul) => self.split_product(&matmul.outputs, &matmul.matrices, &matmul.biases),
+            Op::Slice(slice) if self.program[slice.output].head_size.is_some() => {
+                slice.start += self.split_buffer(slice.output).start;
+            }
+            Op::Attend(Attend { null_logits: Some(logits), .. }) => {
+                let Rank { index, count } = self.program.rank;
+                let logits = &mut self.program[*logits];
+                logits.length /= count;
+                logits.parts[0].rows = index * logits.length..(index + 1) * logits.length;
+            }
+            _ => {}
         }
         self.program.ops.push(op);
     }
@@ -107,7 +124,9 @@ impl Splitter {
         let inputs_are_split = op.inputs().iter().all(|input| self.split.contains_key(input));
         match op {
             Op::Embed(_) | Op::MatMul(_) | Op::Gather(_) | Op::KeepWanted | Op::Logits(_) => false,
-            Op::Activate(_) | Op::Add(_) | Op::Rope(_) => inputs_are_split,
+            Op::Slice(_) | Op::Route(_) | Op::ExpertMatMul(_) => false,
+            Op::Activate(_) | Op::Add(_) | Op::Scale(_) | Op::Rope(_) => inputs_are_split,
+            Op::Combine(combine) => self.split.contains_key(&combine.input),
             Op::Norm(norm) => {
                 inputs_are_split
                     && self.program[norm.input].head_size == Some(self.program[norm.weight].length)
@@ -135,18 +154,17 @@ impl Splitter {
         })
     }
 
-    /// Leaves this rank with its rows of each stacked matrix, and the matching values of the bias.
-    fn split_outputs(&mut self, matmul: &MatMul) {
-        let columns: Vec<Range<usize>> =
-            matmul.outputs.iter().map(|&output| self.split_buffer(output)).collect();
+    /// Leaves this rank with its columns of each output, and the rows of the weights that give those.
+    fn split_product(&mut self, outputs: &[BufferId], matrices: &[MatrixId], biases: &[VectorId]) {
+        let columns: Vec<Range<usize>> = outputs.iter().map(|&output| self.split_buffer(output)).collect();
         let total = columns.iter().map(Range::len).sum();
-        let matrix = &mut self.program[matmul.matrix];
-        matrix.outputs = total;
-        keep_rows(&mut matrix.parts, &columns);
-        if let Some(bias) = matmul.bias {
-            let bias = &mut self.program[bias];
-            bias.length = total;
-            keep_rows(&mut bias.parts, &columns);
+        for &matrix in matrices {
+            self.program[matrix].outputs = total;
+            keep_rows(&mut self.program[matrix].parts, &columns);
+        }
+        for &bias in biases {
+            self.program[bias].length = total;
+            keep_rows(&mut self.program[bias].parts, &columns);
         }
     }
 

@@ -1,4 +1,4 @@
-//! A program's weights, and the rows of the checkpoint's tensors that each is made of.
+//! A program's weights, and the values of the checkpoint's tensors that each is made of.
 
 use std::ops::Range;
 
@@ -15,40 +15,102 @@ pub struct Matrix {
     pub(crate) parts: Vec<Part>,
 }
 
-/// A norm's weights or a bias, in f32.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// A norm's weights, a bias or the like, in f32.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Vector {
     /// The number of values on this rank.
     pub length: usize,
-    /// Joined in this order. A probe's weights are made up, and have none.
+    /// Joined in this order. Without any, the stored values count as zeros.
     pub(crate) parts: Vec<Part>,
+    pub(crate) adjustment: Adjustment,
 }
 
-/// Consecutive rows of one tensor. Each value of a vector counts as a row.
+/// Turns a stored value `x` into `(x + offset) × factor` as it loads.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Adjustment {
+    pub(crate) offset: f32,
+    pub(crate) factor: f32,
+}
+
+impl Adjustment {
+    pub(crate) const NONE: Self = Self { offset: 0.0, factor: 1.0 };
+}
+
+/// Consecutive rows of a matrix that lies somewhere within one tensor. Each value of a vector counts as a row.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Part {
     /// As transformers names it, without the leading `model.`.
     pub(crate) name: String,
     /// Those of the whole tensor.
     pub(crate) dimensions: Vec<usize>,
+    /// The index of row 0's first value among all values of the tensor.
+    pub(crate) origin: usize,
+    /// The distance from a value to the same one in the next row.
+    pub(crate) row_stride: usize,
+    /// The distance between two neighbours in a row.
+    pub(crate) column_stride: usize,
+    pub(crate) row_length: usize,
     pub(crate) rows: Range<usize>,
-    /// Rows of zeros that follow, so that all ranks have the same number of rows.
+    /// Rows of zeros that follow, to fill up a width or to give all ranks the same number of rows.
     pub(crate) padding: usize,
 }
 
 impl Part {
-    pub(super) fn whole(name: String, dimensions: &[usize]) -> Self {
-        Self { name, dimensions: dimensions.to_vec(), rows: 0..dimensions[0], padding: 0 }
+    /// All of a vector, or of a matrix that is stored row by row.
+    pub(crate) fn whole(name: String, dimensions: &[usize]) -> Self {
+        let row_length = dimensions[1..].iter().product();
+        Self {
+            name,
+            dimensions: dimensions.to_vec(),
+            origin: 0,
+            row_stride: row_length,
+            column_stride: 1,
+            row_length,
+            rows: 0..dimensions[0],
+            padding: 0,
+        }
     }
 
-    /// The number of values in a row.
-    pub(crate) fn row_length(&self) -> usize {
-        self.dimensions[1..].iter().product()
+    /// Row `index` of this matrix, as a vector or as a matrix of the tensor's later dimensions.
+    pub(crate) fn entry(self, index: usize) -> Self {
+        let inner = Self::whole(String::new(), &self.dimensions[1..]);
+        Self { name: self.name, dimensions: self.dimensions, origin: index * self.row_stride, ..inner }
     }
 
-    /// Its values among those of the whole tensor.
-    pub(crate) fn values(&self) -> Range<usize> {
-        self.rows.start * self.row_length()..self.rows.end * self.row_length()
+    pub(crate) fn with_rows(self, rows: Range<usize>) -> Self {
+        Self { origin: self.origin + rows.start * self.row_stride, rows: 0..rows.len(), ..self }
+    }
+
+    /// Every second row, from row `first` on.
+    pub(crate) fn alternate_rows(self, first: usize) -> Self {
+        let origin = self.origin + first * self.row_stride;
+        Self { origin, row_stride: 2 * self.row_stride, rows: 0..self.rows.len() / 2, ..self }
+    }
+
+    pub(crate) fn transposed(self) -> Self {
+        Self {
+            row_stride: self.column_stride,
+            column_stride: self.row_stride,
+            row_length: self.rows.len(),
+            rows: 0..self.row_length,
+            ..self
+        }
+    }
+
+    /// The number of its values, without the padding.
+    pub(crate) fn len(&self) -> usize {
+        self.rows.len() * self.row_length
+    }
+
+    /// Where its value number `index` lies in the tensor.
+    pub(crate) fn place(&self, index: usize) -> usize {
+        let (row, column) = (self.rows.start + index / self.row_length, index % self.row_length);
+        self.origin + row * self.row_stride + column * self.column_stride
+    }
+
+    /// Whether its values follow one another in the tensor.
+    pub(crate) fn is_contiguous(&self) -> bool {
+        self.column_stride == 1 && self.row_stride == self.row_length
     }
 }
 

@@ -108,7 +108,7 @@ fn check_headers(download: &Download, weights: &[&str], mut config: Config) -> R
     for (name, start) in weights.iter().zip(download.peek(weights, HEADER_BYTES)?) {
         // A header that is longer, or damaged, is judged once its file is whole.
         let Some(header) = Header::parse(&start) else { return Ok(()) };
-        table.add(name, &header)?;
+        table.add(name, &header, &config)?;
     }
-    table.check(&mut config)
+    table.check(&mut config).map(drop)
 }

@@ -2,57 +2,22 @@
 
 use anyhow::{Context, Result};
 use baton_model::{Checkpoint, ModelOptions};
-use serde_json::json;
 use tempfile::TempDir;
 
 struct BuiltIn {
     name: &'static str,
-    layers: usize,
-    hidden: usize,
-    intermediate: usize,
-    heads: usize,
-    kv_heads: usize,
-    head_size: usize,
-    vocab: usize,
-    tied: bool,
+    config: &'static str,
 }
 
-const BUILT_IN: [BuiltIn; 3] = [
-    // Its widths and its vocabulary are no multiples of the usual tiles.
-    BuiltIn {
-        name: "small",
-        layers: 2,
-        hidden: 192,
-        intermediate: 448,
-        heads: 4,
-        kv_heads: 2,
-        head_size: 64,
-        vocab: 2003,
-        tied: false,
-    },
-    BuiltIn {
-        name: "llama-3.2-1b",
-        layers: 16,
-        hidden: 2048,
-        intermediate: 8192,
-        heads: 32,
-        kv_heads: 8,
-        head_size: 64,
-        vocab: 128_256,
-        tied: true,
-    },
-    BuiltIn {
-        name: "llama-3.1-8b",
-        layers: 32,
-        hidden: 4096,
-        intermediate: 14_336,
-        heads: 32,
-        kv_heads: 8,
-        head_size: 128,
-        vocab: 128_256,
-        tied: false,
-    },
-];
+macro_rules! built_in {
+    ($name:literal) => {
+        BuiltIn { name: $name, config: include_str!(concat!("configs/", $name, ".json")) }
+    };
+}
+
+/// From the smallest up. The first one's widths and vocabulary are no multiples of the usual tiles.
+const BUILT_IN: [BuiltIn; 4] =
+    [built_in!("small"), built_in!("llama-3.2-1b"), built_in!("llama-3.1-8b"), built_in!("qwen3-30b-a3b")];
 
 pub(super) struct Model {
     pub(super) name: String,
@@ -90,23 +55,10 @@ pub(super) fn larger_shapes() -> impl Iterator<Item = &'static str> {
 }
 
 pub(super) const SMALL: &str = BUILT_IN[0].name;
+pub(super) const WITH_EXPERTS: &str = BUILT_IN[3].name;
 
 fn write_config(shape: &BuiltIn) -> Result<TempDir> {
-    let config = json!({
-        "model_type": "llama",
-        "num_hidden_layers": shape.layers,
-        "hidden_size": shape.hidden,
-        "intermediate_size": shape.intermediate,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.kv_heads,
-        "head_dim": shape.head_size,
-        "vocab_size": shape.vocab,
-        "tie_word_embeddings": shape.tied,
-        "max_position_embeddings": 32_768,
-        "rope_theta": 500_000.0,
-        "rms_norm_eps": 1e-5,
-    });
     let folder = tempfile::tempdir()?;
-    std::fs::write(folder.path().join("config.json"), config.to_string())?;
+    std::fs::write(folder.path().join("config.json"), shape.config)?;
     Ok(folder)
 }

@@ -115,7 +115,7 @@ async fn auto_names_an_unusable_card_instead_of_taking_the_cpu() {
 
 #[tokio::test]
 async fn a_failed_rank_ends_its_worker_and_the_stream_goes_on_elsewhere() {
-    // A step has seven exchanges, so this many outlast the start-up but not the stream.
+    // A step has eleven exchanges, so this many outlast the start-up but not the stream.
     let failing = emulator::environment(&LIBRARIES, &[("RANK_FAILS_AFTER", "600")]);
     let mut doomed = Server::start(&mut cuda_worker(&failing, 2, &["--speculate=off"])).await;
     let sound = Server::start(&mut cuda_worker(&emulator::environment(&LIBRARIES, &[]), 2, &[])).await;

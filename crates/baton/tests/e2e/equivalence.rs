@@ -170,6 +170,16 @@ async fn it_holds_where_one_cache_group_frees_pages_beside_a_full_one() {
 }
 
 #[tokio::test]
+async fn it_holds_for_every_family_from_one_rank_to_two() {
+    for model in baton_fixtures::FAMILIES {
+        let workers = |flags: &[&str]| worker_command(&tiny(model), flags);
+        let pressed = ["--kv-tokens=512", "--prefill-tokens=29", "--speculate=ngram", "--tensor-parallel=2"];
+        let outcome = Plain::record(&workers).await.compare(workers(&pressed)).await;
+        assert!(outcome.is_ok(), "{model}: {outcome:?}");
+    }
+}
+
+#[tokio::test]
 async fn it_holds_for_the_real_model() {
     let (model, _turn) = real_model().await;
     let workers = |flags: &[&str]| worker_command(model, flags);

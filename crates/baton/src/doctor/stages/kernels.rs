@@ -8,7 +8,7 @@ use baton_model::program::ProbeWidths;
 use baton_model::{AttentionShape, Checkpoint, Program, Window};
 
 use crate::doctor::device::Device;
-use crate::doctor::models::Model;
+use crate::doctor::models::{Model, SMALL, WITH_EXPERTS};
 use crate::doctor::report::Log;
 
 const DRAWS: usize = 300;
@@ -16,7 +16,7 @@ const DRAWS: usize = 300;
 /// Returns `None` after a failure that leaves nothing to check, as every stage does.
 pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()> {
     let mut findings = Vec::new();
-    for probe in probes(&model.checkpoint) {
+    for probe in log.prepare("its probes", || probes(model))? {
         findings.extend(log.prepare("one layer, kernel by kernel", || device.check_kernels(&probe))?);
         if findings.iter().any(|finding| finding.outcome.is_err()) {
             break;
@@ -40,11 +40,18 @@ pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()
     Some(())
 }
 
-/// Each kind of layer in the model at its real widths, and a narrow one under the window flags.
-fn probes(model: &Checkpoint) -> Vec<Program> {
+/// Each kind of layer in the model at its real widths, and a narrow one under the window flags. The small
+/// shape adds a narrow layer of experts, since the large shape that has them fits few machines.
+fn probes(model: &Model) -> anyhow::Result<Vec<Program>> {
+    let checkpoint = &model.checkpoint;
     let window = Some(Window { span: 37, sinks: 3 });
-    let windowed = model.with_layers(&[AttentionShape { window, ..model.attention_shapes()[0] }]);
-    [model.program().probes(ProbeWidths::Real), windowed.program().probes(ProbeWidths::Narrow)].concat()
+    let windowed = checkpoint.with_layers(&[AttentionShape { window, ..checkpoint.attention_shapes()[0] }]);
+    let mut probes = checkpoint.program().probes(ProbeWidths::Real);
+    probes.extend(windowed.program().probes(ProbeWidths::Narrow));
+    if model.name == SMALL {
+        probes.extend(Model::open(WITH_EXPERTS)?.two_layers().program().probes(ProbeWidths::Narrow));
+    }
+    Ok(probes)
 }
 
 /// The checks of what follows a forward pass, which several ranks do in ways of their own.

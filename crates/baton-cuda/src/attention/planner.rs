@@ -1,122 +1,15 @@
 //! Cuts a step's attention into tasks, one for each block. Any cut gives the same bits.
 
 use std::cmp::Reverse;
-use std::ffi::CStr;
 
 use baton_engine::{Row, Step};
-use baton_model::program::Attend;
-use baton_model::{Program, Window};
 
+use super::AttentionKernel::{self, Merge, Narrow, Wide, Widest};
+use super::{AttentionKind, PerKernel, SPLIT_KEYS, WindowBounds};
 use crate::arguments::{KeyRange, NONE, Task};
-use crate::kernels::WARP;
 
-/// Softmaxes restart at multiples of this position. Changing it changes the bits.
-pub(crate) const SPLIT_KEYS: u32 = 256;
-const TILE_KEYS: usize = 64;
 /// Room for partial results, in queries for each multiprocessor: about 100 MB on an H100.
 const PARTIALS: usize = 1536;
-
-/// The kernels that take lists of tasks, in the order of their launches.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum AttentionKernel {
-    Widest,
-    Wide,
-    Narrow,
-    Merge,
-}
-use AttentionKernel::{Merge, Narrow, Wide, Widest};
-
-/// One of something for each [`AttentionKernel`].
-pub(crate) type PerKernel<T> = [T; 4];
-
-impl AttentionKernel {
-    pub(crate) const ALL: PerKernel<Self> = [Widest, Wide, Narrow, Merge];
-
-    pub(crate) fn name(self) -> &'static CStr {
-        match self {
-            Widest => c"attend_widest",
-            Wide => c"attend_wide",
-            Narrow => c"attend_narrow",
-            Merge => c"merge_splits",
-        }
-    }
-
-    /// The most queries that a block takes at once.
-    pub(crate) fn queries(self) -> u32 {
-        match self {
-            Widest => 256,
-            Wide => 64,
-            Narrow => 16,
-            Merge => 4,
-        }
-    }
-
-    pub(crate) fn threads(self) -> usize {
-        match self {
-            Widest | Merge => 8 * WARP,
-            Wide => 4 * WARP,
-            Narrow => WARP,
-        }
-    }
-
-    /// A padded tile of bf16 keys and one of values, the queries' f32 totals, and for the widest kernel
-    /// the bf16 queries themselves.
-    pub(crate) fn shared_bytes(self, head_size: usize) -> usize {
-        let (tiles, elements) = (2 * TILE_KEYS * (head_size + 8) * 2, self.queries() as usize * head_size);
-        match self {
-            Widest => tiles + elements * (4 + 2),
-            Wide | Narrow => tiles + elements * 4,
-            Merge => 0,
-        }
-    }
-}
-
-/// A layer's window as numbers. With no window, the span is longer than any sequence.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct WindowBounds {
-    pub(crate) span: u32,
-    pub(crate) sinks: u32,
-}
-
-impl From<Option<Window>> for WindowBounds {
-    fn from(window: Option<Window>) -> Self {
-        const ENDLESS: usize = 1 << 30;
-        let Window { span, sinks } = window.unwrap_or(Window { span: ENDLESS, sinks: 0 });
-        Self { span: span.min(ENDLESS) as u32, sinks: sinks.min(ENDLESS) as u32 }
-    }
-}
-
-/// All that decides a layer's tasks. Layers of one kind share their lists.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct AttentionKind {
-    pub(crate) head_size: usize,
-    pub(crate) kv_heads: usize,
-    /// The query heads that share each KV head.
-    pub(crate) group: u32,
-    pub(crate) window: WindowBounds,
-    /// Which of a row's page tables it uses.
-    pub(crate) cache_group: usize,
-}
-
-impl AttentionKind {
-    pub(crate) fn of(program: &Program, attend: &Attend) -> Self {
-        let layer = &program[attend.layer];
-        let heads = program[attend.queries].width / layer.head_size;
-        Self {
-            head_size: layer.head_size,
-            kv_heads: layer.kv_heads,
-            group: (heads / layer.kv_heads) as u32,
-            window: layer.window.into(),
-            cache_group: layer.group,
-        }
-    }
-
-    /// The blocks that share the queries of one merge, in a step whose kernels have these `blocks`.
-    pub(crate) fn merge_depth(&self, blocks: &PerKernel<usize>) -> usize {
-        let queries = if blocks[Wide as usize] > 0 { Wide.queries() } else { self.group };
-        queries.div_ceil(Merge.queries()) as usize
-    }
-}
 
 /// When long rows go to [`AttentionKernel::Widest`], at the head sizes at which it fits the card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -152,12 +45,12 @@ impl Planner {
 
     /// The room that a step's partial results may need. Each has a head of values, a top and a weight.
     pub(crate) fn partial_floats(&self) -> usize {
-        self.partials() * (self.kind.head_size + 2)
+        self.partials() * (self.kind.head.size + 2)
     }
 
     /// How many queries' partial results a step may need.
     fn partials(&self) -> usize {
-        PARTIALS * self.multiprocessors
+        PARTIALS * self.multiprocessors / self.kind.head.parts()
     }
 
     /// The most tasks in all lists, for a step of `tokens`.
@@ -182,7 +75,7 @@ impl Planner {
 
     /// The number of tasks that fills the card.
     fn filling(&self, kernel: AttentionKernel) -> usize {
-        (self.occupancy[kernel as usize] * self.multiprocessors).div_ceil(self.kind.kv_heads).max(1)
+        (self.occupancy[kernel as usize] * self.multiprocessors).div_ceil(self.kind.blocks_per_task()).max(1)
     }
 
     /// Whether the widest tasks, which run in waves of one block for each multiprocessor, fill three
@@ -208,7 +101,7 @@ impl Planner {
             let queries = queries_of(row);
             let kernel = match queries {
                 _ if uses_widest && queries >= Widest.queries() => Widest,
-                _ if queries > Wide.queries() => Wide,
+                _ if queries > Wide.queries() && self.occupancy[Wide as usize] > 0 => Wide,
                 _ => Narrow,
             };
             let page_table = pages + row.page_table(cache_group).start as u32;
@@ -325,10 +218,12 @@ mod tests {
     use rand::{Rng, SeedableRng};
 
     use super::*;
+    use crate::attention::HeadKind;
 
     /// With an H100's occupancy at a head size of 128.
     fn planner(group: u32, window: WindowBounds, multiprocessors: usize) -> Planner {
-        let kind = AttentionKind { head_size: 128, kv_heads: 8, group, window, cache_group: 0 };
+        let head = HeadKind { size: 128, has_soft_cap: false, has_null_logits: false };
+        let kind = AttentionKind { head, kv_heads: 8, group, window, cache_group: 0 };
         Planner::new(kind, multiprocessors, [1, 2, 5, 1])
     }
 

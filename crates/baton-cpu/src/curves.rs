@@ -1,0 +1,94 @@
+//! Activations and caps. They are made of [`Lanes::exp2`], so every kernel set gives the same bits.
+
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
+
+use baton_model::program::Activation;
+
+use crate::lanes::Lanes;
+
+/// 2 to the power of `exponent`, but small enough to divide by.
+#[inline(always)]
+fn bounded_power<L: Lanes>(lanes: L, exponent: L::Vector) -> L::Vector {
+    lanes.exp2(lanes.min(lanes.splat(64.0), exponent))
+}
+
+/// `factor` × sigmoid(`slope` × `x`).
+#[inline(always)]
+pub(crate) fn times_sigmoid<L: Lanes>(lanes: L, factor: L::Vector, slope: f32, x: L::Vector) -> L::Vector {
+    let power = bounded_power(lanes, lanes.mul(x, lanes.splat(-slope * LOG2_E)));
+    lanes.div(factor, lanes.add(lanes.splat(1.0), power))
+}
+
+#[inline(always)]
+pub(crate) fn activation<L: Lanes>(
+    lanes: L,
+    function: Activation,
+    gate: L::Vector,
+    up: L::Vector,
+) -> L::Vector {
+    let one = lanes.splat(1.0);
+    // All three are gate × sigmoid(slope × x) × up.
+    let (gate, slope, x, up) = match function {
+        Activation::Silu => (gate, 1.0, gate, up),
+        Activation::Gelu => {
+            // (1 + tanh(y)) ÷ 2 is sigmoid(2y), and GELU's y is √(2 ÷ π) × this cubic.
+            let cubic =
+                lanes.mul(gate, lanes.mul_then_add(lanes.mul(gate, gate), lanes.splat(0.044_715), one));
+            (gate, 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2, cubic, up)
+        }
+        Activation::Clamped { slope, limit } => {
+            let gate = lanes.min(lanes.splat(limit), gate);
+            let up = lanes.max(lanes.splat(-limit), lanes.min(lanes.splat(limit), up));
+            (gate, slope, gate, lanes.add(up, one))
+        }
+    };
+    lanes.mul(times_sigmoid(lanes, gate, slope, x), up)
+}
+
+/// `cap` × tanh(`x` ÷ `cap`), to within a millionth of the cap.
+#[inline(always)]
+pub(crate) fn soft_cap<L: Lanes>(lanes: L, cap: f32, x: L::Vector) -> L::Vector {
+    let one = lanes.splat(1.0);
+    let power = bounded_power(lanes, lanes.mul(x, lanes.splat(-2.0 * LOG2_E / cap)));
+    lanes.mul(lanes.splat(cap), lanes.div(lanes.sub(one, power), lanes.add(one, power)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::lanes::portable::Portable;
+
+    #[test]
+    fn curves_follow_their_formulas_far_from_zero_and_keep_a_nan() {
+        let lanes = Portable;
+        let activate = |function, gate: f32, up: f32| {
+            f64::from(lanes.to_line(activation(lanes, function, lanes.splat(gate), lanes.splat(up)))[0])
+        };
+        let cap = |x: f32| f64::from(lanes.to_line(soft_cap(lanes, 30.0, lanes.splat(x)))[0]);
+        let clamped = Activation::Clamped { slope: 1.702, limit: 7.0 };
+        let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
+        for input in (-4000..4000).map(|step| step as f32 * 0.01).chain([-1e6, 1e6]) {
+            let x = f64::from(input);
+            let y = (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044_715 * x.powi(3));
+            let cases = [
+                (activate(Activation::Silu, input, 1.0), x * sigmoid(x)),
+                (activate(Activation::Gelu, input, 1.0), x * (1.0 + y.tanh()) / 2.0),
+                (
+                    activate(clamped, input, -input),
+                    x.min(7.0) * sigmoid(1.702 * x.min(7.0)) * (1.0 - x.clamp(-7.0, 7.0)),
+                ),
+                (cap(10.0 * input) / 30.0, (x / 3.0).tanh()),
+            ];
+            for (index, (found, wanted)) in cases.into_iter().enumerate() {
+                assert!(
+                    (found - wanted).abs() < 1e-6 * wanted.abs().max(1.0),
+                    "curve {index} of {x}: {found}"
+                );
+            }
+        }
+        for function in [Activation::Silu, Activation::Gelu, clamped] {
+            assert!(activate(function, f32::NAN, 1.0).is_nan() && activate(function, 1.0, f32::NAN).is_nan());
+        }
+        assert!(cap(f32::NAN).is_nan());
+    }
+}

@@ -1,0 +1,55 @@
+//! A mixture of experts: choosing a token's experts, and adding up their results.
+//!
+//! Their products are a [grouped matmul](crate::matmul::GroupedInputs).
+
+mod route;
+
+pub(crate) use self::route::{RouteScratch, Router};
+use crate::lanes::{LANES, Lanes};
+use crate::rows::{Rows, Writer, for_rows};
+use crate::scratch::Threads;
+
+/// What a router chose. A token's choices are numbered on from those of the token before it.
+#[derive(Clone, Copy)]
+pub(crate) struct Choices<'a> {
+    pub(crate) rows: Rows<'a>,
+    pub(crate) per_token: usize,
+}
+
+impl Choices<'_> {
+    /// The expert of each choice, in order.
+    pub(crate) fn experts(&self) -> impl Iterator<Item = usize> {
+        let tokens = 0..self.rows.count;
+        tokens.flat_map(|token| &self.rows.row(token)[..self.per_token]).map(|&expert| expert as usize)
+    }
+
+    /// Writes each token's weighted sum of its rows of `results`, which has one for each choice.
+    pub(crate) fn combine<L: Lanes>(
+        &self,
+        lanes: L,
+        threads: &mut Threads,
+        results: Rows<'_>,
+        to: &Writer<'_>,
+    ) {
+        for_rows(
+            lanes,
+            threads,
+            self.rows.count,
+            #[inline(always)]
+            |_, tokens| {
+                for token in tokens {
+                    let weights = &self.rows.row(token)[self.per_token..][..self.per_token];
+                    for line in 0..results.width / LANES {
+                        let mut sum = lanes.splat(0.0);
+                        for (choice, &weight) in (token * self.per_token..).zip(weights) {
+                            let result = lanes.load(&results.lines(choice)[line]);
+                            sum = lanes.mul_then_add(result, lanes.splat(weight), sum);
+                        }
+                        // SAFETY: each token is one task's.
+                        unsafe { to.write(lanes, token, line * LANES, sum) };
+                    }
+                }
+            },
+        );
+    }
+}

@@ -1,0 +1,53 @@
+//! What happens to a product's finished sums.
+
+use baton_model::program::Activation;
+
+use crate::curves::activation;
+use crate::lanes::{LANES, Lanes, Line, lines};
+use crate::rows::Writer;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Sink<'a> {
+    /// One value for each output, which is added to its sums.
+    pub(crate) bias: Option<&'a [f32]>,
+    /// Set for a matrix in [`RowOrder::Gated`](super::RowOrder::Gated). It joins each gate with its up.
+    pub(crate) gate: Option<Activation>,
+    /// Its rows have room for the results rounded up to sixteen.
+    pub(crate) to: &'a Writer<'a>,
+}
+
+impl<'a> Sink<'a> {
+    /// Writes the sums as they are.
+    pub(crate) fn plain(to: &'a Writer<'a>) -> Self {
+        Self { bias: None, gate: None, to }
+    }
+
+    /// Takes the sums of `row`, from `first_panel` on.
+    ///
+    /// # Safety
+    /// No other thread has the same ones.
+    #[inline(always)]
+    pub(super) unsafe fn put<L: Lanes>(&self, lanes: L, row: usize, first_panel: usize, sums: &[Line]) {
+        if let Some(function) = self.gate {
+            let up_lines = self.bias.map_or(0, |bias| bias.len() / 2 / LANES);
+            for (line, [gate, up]) in (first_panel / 2..).zip(sums.as_chunks().0) {
+                let (gate, up) = (self.biased(lanes, gate, line), self.biased(lanes, up, up_lines + line));
+                // SAFETY: the caller's promise.
+                unsafe { self.to.write(lanes, row, line * LANES, activation(lanes, function, gate, up)) };
+            }
+        } else {
+            for (line, sums) in (first_panel..).zip(sums) {
+                // SAFETY: the caller's promise.
+                unsafe { self.to.write(lanes, row, line * LANES, self.biased(lanes, sums, line)) };
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn biased<L: Lanes>(&self, lanes: L, sums: &Line, bias_line: usize) -> L::Vector {
+        match self.bias {
+            Some(bias) => lanes.add(lanes.load(sums), lanes.load(&lines(bias)[bias_line])),
+            None => lanes.load(sums),
+        }
+    }
+}

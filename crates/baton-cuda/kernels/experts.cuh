@@ -1,0 +1,9 @@
+// How a step's work is shared out among the blocks of an expert matmul.
+//
+// Choice number c of a step is expert number c % per_token of token c / per_token.
+#pragma once
+
+// Some of the choices that fell on one expert. They follow one another in the sorted list.
+struct ExpertTile {
+  int expert, first, count;
+};

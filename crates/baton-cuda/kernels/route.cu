@@ -1,0 +1,150 @@
+// Chooses each token's experts, sorts the choices by expert, and adds up the experts' results.
+//
+// A row of choices has the numbers of a token's experts in rising order, then their weights, then zeros.
+#include "experts.cuh"
+#include "rows.cuh"
+
+// Each has a thread. src/experts.rs knows this too.
+constexpr int MOST_EXPERTS = 1024;
+
+struct Route {
+  Source logits;
+  const float* selection_bias;  // May be null, as may the scales.
+  const float* expert_scales;
+  Target choices;
+  int experts, per_token;
+  int groups, kept_groups;  // Both 0 if a token may choose any expert.
+  int is_softmax, normalizes;
+  float scale;
+};
+
+// Replaces NaN and minus infinity by the lowest number, so that all candidates have an order.
+__device__ __forceinline__ float comparable(float score) { return fmaxf(score, -3.4e38f); }
+
+// How many of the `scores` beat number `own`. Among equal ones, the earlier wins.
+__device__ __forceinline__ int place_of(const float* scores, int count, int own) {
+  int place = 0;
+  for (int other = 0; other < count; other++)
+    place += scores[other] > scores[own] || (scores[other] == scores[own] && other < own);
+  return place;
+}
+
+__device__ __forceinline__ float sum_of_best_two(const float* scores, int count) {
+  float best = minus_infinity(), second = minus_infinity();
+  for (int i = 0; i < count; i++) {
+    second = fmaxf(second, fminf(best, scores[i]));
+    best = fmaxf(best, scores[i]);
+  }
+  return count > 1 ? best + second : best;
+}
+
+// One block for each token, with one thread for each expert.
+KERNEL(route, MOST_EXPERTS, Route) {
+  __shared__ float scores[MOST_EXPERTS], ranking[MOST_EXPERTS], group_scores[MOST_EXPERTS], by_warp[WARP];
+  __shared__ bool is_chosen[MOST_EXPERTS];
+  int expert = threadIdx.x;
+  bool is_expert = expert < args.experts;
+  float logit = is_expert ? reinterpret_cast<const float*>(args.logits.at(expert / 4))[expert % 4] : 0.0f;
+
+  float score = 1.0f / (1.0f + expf(-logit));
+  if (args.is_softmax) {
+    ranking[expert] = logit;
+    __syncthreads();  // All logits are there.
+    float top = minus_infinity();
+    for (int other = 0; other < args.experts; other++) top = fmaxf(top, ranking[other]);
+    score = is_expert ? expf(logit - top) : 0.0f;
+    score /= reduce_block(score, Sum(), by_warp);
+  }
+  scores[expert] = score;
+  ranking[expert] = comparable(args.selection_bias && is_expert ? score + args.selection_bias[expert] : score);
+  __syncthreads();  // All scores are there.
+
+  if (args.groups) {
+    int size = args.experts / args.groups, group = threadIdx.x;
+    if (group < args.groups) group_scores[group] = comparable(sum_of_best_two(ranking + group * size, size));
+    __syncthreads();  // All groups are scored.
+    if (is_expert && place_of(group_scores, args.groups, expert / size) >= args.kept_groups)
+      ranking[expert] = minus_infinity();
+    __syncthreads();  // The experts of the other groups are out.
+  }
+  is_chosen[expert] = is_expert && place_of(ranking, args.experts, expert) < args.per_token;
+  __syncthreads();  // All choices are made.
+
+  TargetRow row = own_row(args.choices);
+  for (int column = 2 * args.per_token + threadIdx.x; column < 4 * args.choices.fours; column += blockDim.x)
+    row.store(column, 0.0f);
+  if (!is_chosen[expert]) return;
+  int earlier = 0;
+  float total = 0;
+  for (int other = 0; other < args.experts; other++) {
+    if (!is_chosen[other]) continue;
+    earlier += other < expert;
+    total += scores[other];
+  }
+  float weight = (args.normalizes ? score / total : score) * args.scale;
+  row.store(earlier, expert);
+  row.store(args.per_token + earlier, args.expert_scales ? weight * args.expert_scales[expert] : weight);
+}
+
+struct SortChoices {
+  const Token* tokens;
+  const float* choices;
+  int* sorted;
+  ExpertTile* tiles;
+  int pitch;  // The width of a row of choices.
+  int token_count, experts, per_token;
+  int tile_choices, tile_count;  // The tiles that are left over become empty.
+};
+
+// Visits the choices that this thread is to place. Padding has none, and so reads no expert.
+template <class Visit>
+__device__ __forceinline__ void each_choice(const SortChoices& args, Visit visit) {
+  for (int choice = threadIdx.x; choice < args.token_count * args.per_token; choice += blockDim.x) {
+    int token = choice / args.per_token;
+    if (is_padding(args.tokens[token])) continue;
+    visit(choice, static_cast<int>(args.choices[token * args.pitch + choice % args.per_token]));
+  }
+}
+
+// One block, with at least a thread for each expert. The order within an expert varies, and changes no bit.
+KERNEL(sort_choices, MOST_EXPERTS, SortChoices) {
+  __shared__ unsigned counts[MOST_EXPERTS], next_places[MOST_EXPERTS];
+  int expert = threadIdx.x;
+  counts[expert] = 0;
+  for (int tile = threadIdx.x; tile < args.tile_count; tile += blockDim.x) args.tiles[tile] = {0, 0, 0};
+  __syncthreads();  // All counts are zero, and all tiles empty.
+  each_choice(args, [&](int, int chosen) { atomicAdd(&counts[chosen], 1u); });
+  __syncthreads();  // All choices are counted.
+
+  if (expert < args.experts) {
+    int first = 0, tile = 0, count = counts[expert];
+    for (int other = 0; other < expert; other++) {
+      first += counts[other];
+      tile += (counts[other] + args.tile_choices - 1) / args.tile_choices;
+    }
+    next_places[expert] = first;
+    for (int done = 0; done < count; done += args.tile_choices)
+      args.tiles[tile++] = {expert, first + done, min(args.tile_choices, count - done)};
+  }
+  __syncthreads();  // Every expert has its places.
+  each_choice(args, [&](int choice, int chosen) { args.sorted[atomicAdd(&next_places[chosen], 1u)] = choice; });
+}
+
+struct Combine {
+  Source input, choices;
+  Target output;
+  int per_token;
+};
+
+// The grid is (tokens, pieces of a row).
+KERNEL(combine, 256, Combine) {
+  int four = own_four();
+  if (four >= args.output.fours) return;
+  const float* weights = reinterpret_cast<const float*>(args.choices.at(0)) + args.per_token;
+  float4 sum = {0, 0, 0, 0};
+  for (int i = 0; i < args.per_token; i++) {
+    float4 values = *args.input.at(four, blockIdx.x * args.per_token + i, gridDim.x * args.per_token);
+    sum = add(sum, multiply(values, weights[i]));
+  }
+  own_row(args.output).store_four(four, sum);
+}

@@ -1,0 +1,129 @@
+//! The kernels of a mixture of experts as the host sees them. The host never learns a token's experts.
+
+use std::ffi::CStr;
+use std::sync::Arc;
+
+use half::bf16;
+
+use crate::driver::{Function, Gpu, Module};
+use crate::kernels::WARP;
+use crate::source::Source;
+use crate::{Result, arguments};
+
+/// Routing gives each expert a thread of one block.
+pub(crate) const MOST_EXPERTS: usize = 1024;
+
+/// The two sizes of block that multiply by an expert's matrix. Both give the same bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ExpertKernel {
+    Narrow,
+    Wide,
+}
+
+impl ExpertKernel {
+    pub(crate) const THREADS: usize = 4 * WARP;
+
+    pub(crate) fn name(self) -> &'static CStr {
+        match self {
+            Self::Narrow => c"experts_narrow",
+            Self::Wide => c"experts_wide",
+        }
+    }
+
+    /// The rows of a matrix that one block takes.
+    pub(crate) fn outputs(self) -> usize {
+        match self {
+            Self::Narrow => 64,
+            Self::Wide => 128,
+        }
+    }
+
+    /// The most choices in a tile.
+    pub(crate) fn choices(self) -> usize {
+        match self {
+            Self::Narrow => 16,
+            Self::Wide => 64,
+        }
+    }
+
+    /// Each stage holds 64 columns of the weights and of the inputs, in padded rows.
+    fn shared_bytes(self) -> usize {
+        let stages = match self {
+            Self::Narrow => 4,
+            Self::Wide => 3,
+        };
+        stages * (self.outputs() + self.choices()) * (64 + 8) * size_of::<bf16>()
+    }
+}
+
+/// How a step's choices are cut into tiles. It follows from the step's bucket alone, so a graph can hold it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Tiling {
+    pub(crate) kernel: ExpertKernel,
+    /// Enough however the choices fall, and never more than there are choices.
+    pub(crate) tiles: usize,
+}
+
+impl Tiling {
+    /// Unless a check `insists` on one kernel, the narrow one serves while an average expert fills one tile.
+    pub(crate) fn new(choices: usize, experts: usize, insists: Option<ExpertKernel>) -> Self {
+        let are_few = choices <= experts * ExpertKernel::Narrow.choices();
+        let kernel = insists.unwrap_or(if are_few { ExpertKernel::Narrow } else { ExpertKernel::Wide });
+        // Each expert that is used may end in a tile of one choice, and all other tiles are full.
+        let used = experts.min(choices);
+        Self { kernel, tiles: used + (choices - used) / kernel.choices() }
+    }
+}
+
+pub(crate) struct ExpertKernels {
+    pub(crate) route: Function<arguments::Route>,
+    pub(crate) sort_choices: Function<arguments::SortChoices>,
+    pub(crate) combine: Function<arguments::Combine>,
+    narrow: Function<arguments::ExpertMatMul>,
+    wide: Function<arguments::ExpertMatMul>,
+}
+
+impl ExpertKernels {
+    pub(crate) fn load(gpu: &Arc<Gpu>) -> Result<Self> {
+        let module = Module::load(gpu, &Source::for_experts(gpu.card.capability).cubin()?)?;
+        let matmul =
+            |kernel: ExpertKernel| module.function(kernel.name())?.with_shared_memory(kernel.shared_bytes());
+        Ok(Self {
+            route: module.function(c"route")?,
+            sort_choices: module.function(c"sort_choices")?,
+            combine: module.function(c"combine")?,
+            narrow: matmul(ExpertKernel::Narrow)?,
+            wide: matmul(ExpertKernel::Wide)?,
+        })
+    }
+
+    pub(crate) fn matmul(&self, kernel: ExpertKernel) -> &Function<arguments::ExpertMatMul> {
+        match kernel {
+            ExpertKernel::Narrow => &self.narrow,
+            ExpertKernel::Wide => &self.wide,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::StdRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn there_are_tiles_enough_however_the_choices_fall() {
+        let mut random = StdRng::seed_from_u64(1);
+        for _ in 0..2000 {
+            let experts = random.random_range(1..40);
+            // One more than a whole number of tiles is the worst case.
+            let counts: Vec<usize> =
+                (0..experts).map(|_| [0, 1, 16, 17, 65, 129][random.random_range(0..6)]).collect();
+            let choices = counts.iter().sum();
+            let Tiling { kernel, tiles } = Tiling::new(choices, experts, None);
+            let needed: usize = counts.iter().map(|count| count.div_ceil(kernel.choices())).sum();
+            assert!((needed..=choices).contains(&tiles), "{counts:?}");
+        }
+    }
+}

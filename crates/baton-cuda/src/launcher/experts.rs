@@ -1,0 +1,92 @@
+//! The launches of a mixture of experts.
+
+use baton_model::program::{Route, Scoring};
+
+use super::Launcher;
+use crate::experts::{ExpertKernel, MOST_EXPERTS, Tiling};
+use crate::kernels::{WARP, threads_for};
+use crate::plan::{ExpertMatMul, SortedChoices, Source, Target};
+use crate::{Result, arguments};
+
+/// Enough to sort a prefill's choices quickly, and few enough to start at once for a decode's.
+const CHOICES_PER_THREAD: usize = 8;
+
+impl Launcher<'_> {
+    pub(crate) fn tiling(&self, sorted: &SortedChoices) -> Tiling {
+        Tiling::new(self.extent.tokens * sorted.per_token, sorted.experts, self.expert_kernel)
+    }
+
+    pub(super) fn route(&self, route: &Route, logits: Source, choices: Target) -> Result<()> {
+        let arguments = arguments::Route {
+            logits: self.source(logits),
+            selection_bias: self.optional_vector(route.selection_bias),
+            expert_scales: self.optional_vector(route.expert_scales),
+            choices: self.target(choices),
+            experts: route.experts as u32,
+            per_token: route.per_token as u32,
+            groups: route.groups.map_or(0, |groups| groups.count as u32),
+            kept_groups: route.groups.map_or(0, |groups| groups.kept as u32),
+            is_softmax: u32::from(route.scoring == Scoring::Softmax),
+            normalizes: u32::from(route.normalize),
+            scale: route.scale,
+        };
+        let threads = route.experts.next_multiple_of(WARP);
+        self.kernels.for_experts().route.launch([self.extent.tokens, 1, 1], threads, arguments)
+    }
+
+    pub(super) fn sort_choices(&self, choices: Source, sorted: &SortedChoices) -> Result<()> {
+        let (tokens, Tiling { kernel, tiles }) = (self.extent.tokens, self.tiling(sorted));
+        let arguments = arguments::SortChoices {
+            tokens: self.memory.step.tokens(),
+            choices: self.address(choices.block),
+            sorted: self.address(sorted.list),
+            tiles: self.address(sorted.tiles),
+            pitch: choices.pitch as u32,
+            token_count: tokens as u32,
+            experts: sorted.experts as u32,
+            per_token: sorted.per_token as u32,
+            tile_choices: kernel.choices() as u32,
+            tile_count: tiles as u32,
+        };
+        let wanted_threads = sorted.experts.max(tokens * sorted.per_token / CHOICES_PER_THREAD);
+        self.kernels.for_experts().sort_choices.launch(
+            [1, 1, 1],
+            threads_for(wanted_threads, MOST_EXPERTS),
+            arguments,
+        )
+    }
+
+    pub(super) fn expert_matmul(&self, launch: &ExpertMatMul) -> Result<()> {
+        let (matrix, Tiling { kernel, tiles }) =
+            (&self.program[launch.first_matrix], self.tiling(&launch.sorted));
+        let arguments = arguments::ExpertMatMul {
+            tiles: self.address(launch.sorted.tiles),
+            sorted: self.address(launch.sorted.list),
+            weights: self.weights.matrix(launch.first_matrix),
+            biases: self.optional_vector(launch.first_bias),
+            inputs: self.address(launch.input),
+            product: self.address(launch.product),
+            output_count: matrix.outputs as u32,
+            input_count: matrix.inputs as u32,
+            choices_per_input: launch.choices_per_input as u32,
+        };
+        let grid = [matrix.outputs.div_ceil(kernel.outputs()), tiles, 1];
+        self.kernels.for_experts().matmul(kernel).launch(grid, ExpertKernel::THREADS, arguments)
+    }
+
+    pub(super) fn combine(
+        &self,
+        input: Source,
+        choices: Source,
+        per_token: usize,
+        output: Target,
+    ) -> Result<()> {
+        let arguments = arguments::Combine {
+            input: self.source(input),
+            choices: self.source(choices),
+            output: self.target(output),
+            per_token: per_token as u32,
+        };
+        self.on_rows(&self.kernels.for_experts().combine, output, arguments)
+    }
+}

@@ -1,0 +1,82 @@
+//! Every family's tiny checkpoint, and the operations that only some families have.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+
+use baton_cuda::Cuda;
+use baton_fixtures::{FAMILIES, open_fixture, random_checkpoint};
+use baton_model::program::ProbeWidths;
+
+use crate::programs::kit_for;
+use crate::{kit, on_emulator, options};
+
+/// Each start also compares every kernel with the interpreter, on the model's probes.
+#[test]
+fn every_family_matches_transformers_with_the_same_bits_in_any_batch_and_on_two_unfused_ranks() {
+    on_emulator(&[], || {
+        let mut failures = Vec::new();
+        for model in FAMILIES {
+            let (checkpoint, plain) = (open_fixture(model).unwrap(), kit(options(1, true)));
+            let check = || {
+                plain.matches_transformers(model, None)?;
+                plain.is_invariant_on(&checkpoint, 33, 1)?;
+                kit_for(checkpoint.program(), 2, false).has_the_bits_of(&plain, &checkpoint, 33)
+            };
+            failures.extend(check().err().map(|error| format!("{model}: {error}")));
+        }
+        assert!(failures.is_empty(), "{failures:#?}");
+    });
+}
+
+/// A card with little shared memory runs a prefill of the largest heads on the narrow kernel.
+#[test]
+fn heads_of_several_parts_match_the_reference_on_any_card() {
+    for capability in ["90", "89"] {
+        on_emulator(&[("CAPABILITY", capability)], || {
+            let sizes = [("head_dim", 512.into()), ("num_attention_heads", 2.into())];
+            kit(options(1, true)).matches_reference_on(&random_checkpoint(&sizes).unwrap(), 40, 1).unwrap();
+        });
+    }
+}
+
+/// More experts than a warp has lanes, and matrices of several chunks and blocks, the last of each in part.
+#[test]
+fn many_wide_experts_are_right_and_give_the_same_bits_in_any_batch() {
+    on_emulator(&[], || {
+        let checkpoint = random_checkpoint(&[
+            ("model_type", "mixtral".into()),
+            ("hidden_size", 144.into()),
+            ("intermediate_size", 336.into()),
+            ("num_local_experts", 40.into()),
+            ("num_experts_per_tok", 9.into()),
+        ])
+        .unwrap();
+        let probes = checkpoint.program().probes(ProbeWidths::Real);
+        for finding in Cuda::open(options(1, true)).unwrap().check_kernels(&probes[0]).unwrap() {
+            assert!(finding.outcome.is_ok(), "{finding:?}");
+        }
+        kit(options(1, true)).is_invariant_on(&checkpoint, 80, 1).unwrap();
+    });
+}
+
+#[test]
+fn the_doctor_checks_every_kernel_on_a_model_that_has_it() {
+    on_emulator(&[], || {
+        let (cuda, mut names) = (Cuda::open(options(1, true)).unwrap(), BTreeSet::new());
+        for model in ["qwen3_moe", "granite"] {
+            let probes = open_fixture(model).unwrap().program().probes(ProbeWidths::Narrow);
+            for finding in probes.iter().flat_map(|probe| cuda.check_kernels(probe).unwrap()) {
+                assert!(finding.outcome.is_ok(), "{model}: {finding:?}");
+                names.extend(finding.subject.split(' ').map(str::to_owned));
+            }
+        }
+        let files = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("kernels")).unwrap().flatten();
+        for file in files.filter(|file| file.file_name() != "probes.cu") {
+            for declaration in fs::read_to_string(file.path()).unwrap().split("\nKERNEL(").skip(1) {
+                let kernel = declaration.split(',').next().unwrap();
+                assert!(names.contains(kernel), "the doctor does not check {kernel}");
+            }
+        }
+    });
+}

@@ -1,0 +1,52 @@
+//! Refuses the settings that Baton would otherwise ignore, and so compute another model than the one trained.
+
+use super::Keys;
+use crate::ModelError;
+use crate::models::Family;
+
+/// Keys that change the arithmetic when they are set. Only a family that [reads](Family::reads) one may have it.
+const FOREIGN_KEYS: [&str; 20] = [
+    "attention_bias",
+    "attention_chunk_size",
+    "attention_multiplier",
+    "attn_logit_softcapping",
+    "clip_qkv",
+    "dual_chunk_attention_config",
+    "embedding_multiplier",
+    "final_logit_softcapping",
+    "llama_4_scaling",
+    "logit_scale",
+    "logits_scaling",
+    "mlp_bias",
+    "no_rope_layers",
+    "num_experts",
+    "num_local_experts",
+    "per_layer_config",
+    "residual_multiplier",
+    "rope_interleaved",
+    "use_bidirectional_attention",
+    "use_mrope",
+];
+
+pub(super) fn refuse_quantization(keys: &Keys) -> Result<(), ModelError> {
+    match ["quantization_config", "quantization"].into_iter().find(|key| keys.is_set(key)) {
+        Some(key) => Err(keys.unsupported(key, "choose the model's bf16, f16 or f32 release")),
+        None => Ok(()),
+    }
+}
+
+pub(super) fn refuse_foreign_arithmetic(keys: &Keys, family: &Family) -> Result<(), ModelError> {
+    refuse_quantization(keys)?;
+    if let Some(key) = FOREIGN_KEYS.into_iter().find(|key| keys.is_set(key) && !family.reads(key)) {
+        return Err(keys.unsupported(key, "choose a model without it"));
+    }
+    if keys.get("is_causal")? == Some(false) && !family.diffusion {
+        return Err(keys.unsupported("is_causal", "attention must be causal"));
+    }
+    let own_code = keys.nested("auto_map")?;
+    if own_code.is_set("AutoModelForCausalLM") && !family.reads("auto_map") {
+        let advice = "if the model computes the same without its own code, remove that key from a copy";
+        return Err(own_code.unsupported("AutoModelForCausalLM", advice));
+    }
+    Ok(())
+}

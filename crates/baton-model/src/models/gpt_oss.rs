@@ -1,0 +1,40 @@
+//! gpt-oss: experts with biases and a clamped activation, alternating windows, and a learned logit for each head.
+
+use super::llama::LLAMA;
+use super::{Family, Result};
+use crate::config::{Config, LayerType};
+use crate::layers::{Attention, Decoder, ExpertLayout, Layer, Mlp, Routing, attention, experts, route};
+use crate::program::{Activation, BufferId, Builder};
+
+pub(super) const GPT_OSS: Family = Family {
+    model_type: "gpt_oss",
+    defaults: r#"{
+        "max_position_embeddings": 131072, "num_key_value_heads": 8, "head_dim": 64, "sliding_window": 128,
+        "rms_norm_eps": 1e-5, "attention_bias": true, "swiglu_alpha": 1.702, "swiglu_limit": 7.0,
+        "default_theta": 150000,
+        "rope_parameters": {
+            "rope_type": "yarn", "factor": 32.0, "truncate": false, "original_max_position_embeddings": 4096
+        }
+    }"#,
+    own_keys: &["attention_bias", "num_local_experts"],
+    layer_types: |keys, layers| LayerType::with_period(keys, layers, 2),
+    program: |config| Decoder::new(config).build(block),
+    ..LLAMA
+};
+
+fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) -> Result<BufferId> {
+    let weights = &layer.weights;
+    let options = Attention { null_logits: true, ..config.attention(layer) };
+    let routing = Routing { bias: true, ..config.routing("num_local_experts", "num_experts_per_tok")? };
+    let (slope, limit) =
+        (config.keys.require_factor("swiglu_alpha")?, config.keys.require_factor("swiglu_limit")?);
+    let expert = Mlp { activation: Activation::Clamped { slope, limit }, bias: true, ..config.mlp };
+
+    let normed = p.rms_norm(residual, weights.scope("input_layernorm"), config.norm);
+    let attended = attention(p, normed, weights.scope("self_attn"), options);
+    let residual = p.add(residual, attended);
+    let normed = p.rms_norm(residual, weights.scope("post_attention_layernorm"), config.norm);
+    let choices = route(p, normed, weights.scope("mlp.router"), routing);
+    let mixed = experts(p, normed, choices, weights.scope("mlp.experts"), expert, ExpertLayout::Interleaved);
+    Ok(p.add(residual, mixed))
+}

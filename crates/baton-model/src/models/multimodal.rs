@@ -1,0 +1,34 @@
+//! Checkpoints that hold a text model beside encoders of images or sound. Baton serves the text model.
+
+use super::Result;
+use crate::config::Keys;
+
+/// Each `model_type`, with that of its text model unless `text_config` names one.
+const TYPES: [(&str, &str); 4] =
+    [("gemma3", "gemma3_text"), ("gemma4", "gemma4_text"), ("idefics3", "llama"), ("mistral3", "mistral")];
+const TEXT_PREFIXES: [&str; 3] = ["language_model.model.", "language_model.", "text_model."];
+const TOWERS: [&str; 7] = [
+    "audio_tower.",
+    "connector.",
+    "embed_audio.",
+    "embed_vision.",
+    "multi_modal_projector.",
+    "vision_model.",
+    "vision_tower.",
+];
+
+/// The keys of the text model, if `top` is the config of a multimodal one.
+pub(crate) fn text_config(top: &Keys) -> Result<Option<Keys>> {
+    let model_type: String = top.require("model_type")?;
+    let Some((_, text_type)) = TYPES.iter().find(|(known, _)| *known == model_type) else { return Ok(None) };
+    let keys = top.nested("text_config")?;
+    Ok(Some(if keys.is_set("model_type") { keys } else { keys.with("model_type", *text_type) }))
+}
+
+pub(super) fn without_text_prefix(name: &str) -> &str {
+    TEXT_PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name)
+}
+
+pub(super) fn is_tower(name: &str) -> bool {
+    TOWERS.iter().any(|prefix| name.starts_with(prefix))
+}

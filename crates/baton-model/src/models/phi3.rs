@@ -1,0 +1,37 @@
+//! Phi-3 and Phi-4: Mistral with fused tensors, and maybe a partial or a long RoPE.
+
+use super::mistral::MISTRAL;
+use super::{Family, Result};
+use crate::config::{Config, Keys, LayerType};
+use crate::layers::{Attention, Decoder, Layer, Mlp, attention, gated_mlp};
+use crate::program::{BufferId, Builder};
+
+pub(super) const PHI3: Family = Family {
+    model_type: "phi3",
+    defaults: r#"{"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5}"#,
+    own_keys: &["auto_map", "partial_rotary_factor"],
+    layer_keys,
+    program: |config| Decoder::new(config).build(block),
+    ..MISTRAL
+};
+
+fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) -> Result<BufferId> {
+    let weights = &layer.weights;
+    let options = Attention { fused_qkv: true, ..config.attention(layer) };
+    let normed = p.rms_norm(residual, weights.scope("input_layernorm"), config.norm);
+    let attended = attention(p, normed, weights.scope("self_attn"), options);
+    let residual = p.add(residual, attended);
+    let normed = p.rms_norm(residual, weights.scope("post_attention_layernorm"), config.norm);
+    let mixed = gated_mlp(p, normed, weights.scope("mlp"), Mlp { fused_gate_up: true, ..config.mlp });
+    Ok(p.add(residual, mixed))
+}
+
+/// The first releases had other names for `longrope`.
+fn layer_keys(keys: &Keys, _: usize, _: LayerType) -> Result<Keys> {
+    let scaling = keys.nested("rope_scaling")?;
+    let kind: Option<String> = scaling.get(scaling.first_set(["rope_type", "type"]))?;
+    if !matches!(kind.as_deref(), Some("su" | "yarn")) {
+        return Ok(keys.clone());
+    }
+    Ok(keys.clone().with("rope_scaling", scaling.with("rope_type", "longrope")))
+}

@@ -1,0 +1,102 @@
+//! Names the modules of a checkpoint, and describes their weights to the [`Builder`](super::Builder).
+
+use std::ops::Range;
+
+use super::{Adjustment, Part};
+
+/// A module in the checkpoint, such as `layers.3.self_attn`. Its tensors' names start with it.
+#[derive(Clone)]
+pub(crate) struct Scope(String);
+
+impl Scope {
+    pub(crate) fn new(path: impl Into<String>) -> Self {
+        Self(path.into())
+    }
+
+    /// A module within this one.
+    pub(crate) fn scope(&self, name: &str) -> Self {
+        Self(format!("{}.{name}", self.0))
+    }
+
+    pub(crate) fn tensor(&self, name: &str, dimensions: &[usize]) -> Part {
+        Part::whole(self.scope(name).0, dimensions)
+    }
+
+    pub(super) fn last_name(&self) -> String {
+        self.0.rsplit('.').next().unwrap_or_default().to_owned()
+    }
+}
+
+/// One of the linear layers of a matmul.
+#[derive(Clone)]
+pub(crate) struct Linear {
+    /// For the buffer of its outputs.
+    pub(super) name: String,
+    pub(super) weight: Part,
+    pub(super) bias: Option<Part>,
+    pub(super) head_size: Option<usize>,
+}
+
+impl Linear {
+    /// A module as PyTorch's `nn.Linear` stores it.
+    pub(crate) fn new(module: &Scope, inputs: usize, outputs: usize, has_bias: bool) -> Self {
+        let bias = has_bias.then(|| module.tensor("bias", &[outputs]));
+        Self::of_parts(&module.last_name(), module.tensor("weight", &[outputs, inputs]), bias)
+    }
+
+    pub(crate) fn of_parts(name: &str, weight: Part, bias: Option<Part>) -> Self {
+        Self { name: name.to_owned(), weight, bias, head_size: None }
+    }
+
+    /// One of the layers that a checkpoint stores together as this one.
+    pub(crate) fn outputs(&self, name: &str, outputs: Range<usize>) -> Self {
+        let bias = self.bias.clone().map(|bias| bias.with_rows(outputs.clone()));
+        Self::of_parts(name, self.weight.clone().with_rows(outputs), bias)
+    }
+
+    /// Marks its outputs as attention heads.
+    pub(crate) fn into_heads(self, head_size: usize) -> Self {
+        Self { head_size: Some(head_size), ..self }
+    }
+
+    /// Adds outputs that are always zero, up to a multiple of 16.
+    pub(crate) fn padded(mut self) -> Self {
+        for part in [&mut self.weight].into_iter().chain(&mut self.bias) {
+            part.padding = part.rows.len().next_multiple_of(16) - part.rows.len();
+        }
+        self
+    }
+
+    pub(super) fn width(&self) -> usize {
+        self.weight.rows.len() + self.weight.padding
+    }
+}
+
+/// How a family computes and stores its RMS norms.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RmsNorm {
+    pub(super) epsilon: f32,
+    /// The name of the weights within the norm's module, if it has any.
+    pub(super) tensor: Option<&'static str>,
+    pub(super) adjustment: Adjustment,
+}
+
+impl RmsNorm {
+    pub(crate) fn new(epsilon: f32) -> Self {
+        Self { epsilon, tensor: Some("weight"), adjustment: Adjustment::NONE }
+    }
+
+    /// The norm multiplies by one more than each stored weight.
+    pub(crate) fn plus_one(self) -> Self {
+        Self { adjustment: Adjustment { offset: 1.0, factor: 1.0 }, ..self }
+    }
+
+    pub(crate) fn without_weights(self) -> Self {
+        Self { tensor: None, ..self.plus_one() }
+    }
+
+    /// The norm multiplies by the weights in `tensor`, and by `factor`.
+    pub(crate) fn scaled(self, tensor: &'static str, factor: f32) -> Self {
+        Self { tensor: Some(tensor), adjustment: Adjustment { offset: 0.0, factor }, ..self }
+    }
+}
