@@ -30,7 +30,7 @@ fn worker(random: &mut StdRng) -> WorkerSpec {
         per_token: 2e-5,
         per_output: 2e-6,
         wide: AttentionCost { per_context: 5e-8, per_pair: 1e-9, window: 0 },
-        narrow: None,
+        ..StepCost::default()
     };
     let mut load = Load { cost, step_seconds: 0.05, ..Load::default() };
     load.classes[1].running = random.random_range(4..12);

@@ -20,7 +20,7 @@ impl Executor for Immediate {
     }
 
     fn model_size(&self) -> ModelSize {
-        ModelSize { weight_bytes: 1e9, flops_per_token: 1e9, flops_per_output: 1.0 }
+        ModelSize { weight_bytes: 1e9, other_experts: None, flops_per_token: 1e9, flops_per_output: 1.0 }
     }
 
     fn cache_groups(&self) -> &[CacheGroup] {

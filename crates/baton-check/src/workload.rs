@@ -76,7 +76,7 @@ impl Workload {
         let size = executor.model_size();
         for Planned { step, .. } in &counted {
             measurement.tokens += step.inputs.len();
-            measurement.bytes += size.weight_bytes;
+            measurement.bytes += size.step_bytes(step.inputs.len());
             for row in &step.rows {
                 measurement.flops += row.inputs.len() as f64 * size.flops_per_token + size.flops_per_output;
                 for group in executor.cache_groups() {

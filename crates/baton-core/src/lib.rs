@@ -35,5 +35,5 @@ pub use paging::{GroupPaging, Paging};
 pub use report::{Report, Scored};
 pub use rules::{MaskTask, Rules};
 pub use sampling::{Dry, Sampling};
-pub use step_cost::{AttentionCost, AttentionWork, StepCost, StepShape};
+pub use step_cost::{AttentionCost, AttentionWork, OtherExperts, StepCost, StepShape};
 pub use window::Window;

@@ -70,11 +70,33 @@ impl AttentionCost {
     }
 }
 
+/// The weights of a mixture of experts that a step of one token leaves unread, as bytes or as seconds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct OtherExperts {
+    /// All of them together.
+    pub total: f64,
+    /// The share of a layer's experts that one token takes: k of E.
+    pub token_share: f64,
+}
+
+impl OtherExperts {
+    /// How much of [`Self::total`] a step of `tokens` tokens reads.
+    ///
+    /// Tokens are taken to choose evenly and independently, so n of them read E × (1 − (1 − k/E)ⁿ) experts.
+    #[inline]
+    pub fn read_by(&self, tokens: f64) -> f64 {
+        let further_tokens = (tokens - 1.0).max(0.0);
+        self.total * (1.0 - (1.0 - self.token_share).powf(further_tokens))
+    }
+}
+
 /// A worker's measured speed: the seconds that a step takes, as a sum over its [`StepShape`].
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct StepCost {
-    /// For reading the weights.
+    /// For reading the weights that one token needs.
     pub per_step: f64,
+    /// For reading the rest, if the model is a mixture of experts.
+    pub other_experts: Option<OtherExperts>,
     /// For each of [`StepShape::tokens`].
     pub per_token: f64,
     /// For each of [`StepShape::outputs`].
@@ -103,17 +125,30 @@ impl StepCost {
         std::iter::once(&self.wide).chain(&self.narrow)
     }
 
+    /// The seconds for which a step of `tokens` tokens reads weights.
+    #[inline]
+    pub fn weights_seconds(&self, tokens: f64) -> f64 {
+        self.per_step + self.other_experts.map_or(0.0, |experts| experts.read_by(tokens))
+    }
+
+    /// The same for a step that is filled with prefill, and so reads every expert.
+    #[inline]
+    pub fn all_weights_seconds(&self) -> f64 {
+        self.per_step + self.other_experts.map_or(0.0, |experts| experts.total)
+    }
+
     /// The seconds that a step of this shape takes.
     #[inline]
     pub fn seconds(&self, shape: &StepShape) -> f64 {
-        self.per_step
+        self.weights_seconds(shape.tokens as f64)
             + self.per_token * shape.tokens as f64
             + self.per_output * shape.outputs as f64
             + self.wide.seconds(shape.wide)
             + self.narrow.map_or(0.0, |narrow| narrow.seconds(shape.narrow))
     }
 
-    /// The seconds that computing `tokens` tokens from `position` on adds to the steps that hold them.
+    /// The seconds that computing `tokens` tokens from `position` on adds to the steps that hold them,
+    /// beside their reading of weights.
     #[inline]
     pub fn prefill_seconds(&self, position: usize, tokens: usize) -> f64 {
         self.per_token * tokens as i64 as f64
@@ -121,8 +156,8 @@ impl StepCost {
             + self.narrow.map_or(0.0, |narrow| narrow.row_seconds(position, tokens))
     }
 
-    /// The seconds that a token each of `sequences` sequences adds to a step. They see `context_tokens`
-    /// positions together in the wide groups, and are taken to be equally long.
+    /// The seconds that a token each of `sequences` sequences adds to a step, beside its reading of weights.
+    /// They see `context_tokens` positions together in the wide groups, and are taken to be equally long.
     #[inline]
     pub fn decode_seconds(&self, sequences: f64, context_tokens: f64) -> f64 {
         let narrow = self.narrow.map_or(0.0, |narrow| {
@@ -136,7 +171,30 @@ impl StepCost {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::HashSet;
+
     use super::*;
+    use crate::NoiseKey;
+
+    #[test]
+    fn a_step_reads_as_many_experts_as_tokens_that_choose_at_random_do() {
+        let (experts, per_token) = (32, 4);
+        let others = OtherExperts { total: f64::from(experts - per_token), token_share: 4.0 / 32.0 };
+        for tokens in [1, 2, 8, 40] {
+            let distinct_experts = |trial: u64| {
+                let mut read = HashSet::new();
+                for token in 0..tokens {
+                    let mut order: Vec<u32> = (0..experts).collect();
+                    order.sort_by_key(|&expert| NoiseKey::new(trial, token, expert).0);
+                    read.extend(order.into_iter().take(per_token as usize));
+                }
+                read.len() as f64
+            };
+            let mean = (0..300).map(distinct_experts).sum::<f64>() / 300.0;
+            let predicted = f64::from(per_token) + others.read_by(tokens.into());
+            assert!((predicted / mean - 1.0).abs() < 0.02, "{tokens} tokens read {mean}, not {predicted}");
+        }
+    }
 
     #[test]
     fn a_row_costs_the_keys_that_its_tokens_see() {

@@ -72,7 +72,9 @@ pub(crate) struct Outlook {
     pub(crate) running: f64,
     /// A step that only decodes what runs now.
     decode_step: f64,
-    /// How much longer prefill takes for sharing its steps with that.
+    /// The part of a step with prefill that is not the prefill's own work: those decodes, and reading all weights.
+    shared_step: f64,
+    /// How much longer prefill takes for that part.
     stretch: f64,
     classes: [Ahead; 3],
 }
@@ -90,7 +92,9 @@ impl Outlook {
     pub(crate) fn new(capacity: Capacity, footprint: Footprint, load: &Load) -> Self {
         let running: u64 = load.classes.iter().map(|class| u64::from(class.running)).sum();
         let context = load.classes.iter().fold(0, |sum, class| class.context_tokens.saturating_add(sum));
-        let decode_step = load.cost.per_step + load.cost.decode_seconds(running as f64, context as f64);
+        let decoding = load.cost.decode_seconds(running as f64, context as f64);
+        let decode_step = load.cost.weights_seconds(running as f64) + decoding;
+        let shared_step = load.cost.all_weights_seconds() + decoding;
         let pages_of = |class: &Backlog| {
             let entries =
                 u32::try_from(class.context_tokens / u64::from(capacity.page_tokens)).unwrap_or(u32::MAX);
@@ -114,7 +118,8 @@ impl Outlook {
             cost: load.cost,
             running: running as f64,
             decode_step,
-            stretch: 1.0 / (1.0 - decode_step / load.step_seconds).max(LEAST_PREFILL_SHARE),
+            shared_step,
+            stretch: 1.0 / (1.0 - shared_step / load.step_seconds).max(LEAST_PREFILL_SHARE),
             classes: Priority::ALL.map(ahead),
         }
     }
@@ -151,7 +156,7 @@ impl Outlook {
         // A running sequence is half done on average.
         let pages_wait = shortage * demand.usual_output_tokens / 2.0 * self.decode_step;
         let wait = (prefill_ahead * self.stretch).max(pages_wait);
-        let first_token = wait + claim.prefill_seconds * self.stretch + self.decode_step;
+        let first_token = wait + claim.prefill_seconds * self.stretch + self.shared_step;
 
         // Few streams make a worker cheap only if it can start now. Else long prompts would line up for
         // the quietest worker, which is no longer quiet when their turn comes.
@@ -159,8 +164,22 @@ impl Outlook {
         let neighbours = if ready { self.running.min(demand.mean_running) } else { demand.mean_running };
         let own_step = cost.decode_seconds(sequences, claim.context_tokens);
         let work = claim.prefill_seconds + demand.output_tokens * own_step;
-        let slowdown = neighbours * work + demand.mean_queued * claim.prefill_seconds;
+        let slowdown = neighbours * work
+            + demand.mean_queued * claim.prefill_seconds
+            + demand.output_tokens * self.expert_slowdown(neighbours, sequences);
         Estimate { cached_tokens, claim, ready, first_token, cost: first_token + slowdown }
+    }
+
+    /// What `sequences` more streams cost at each token, for the experts that they and their `neighbours` do not share.
+    ///
+    /// A stream brings fewer new experts to a larger batch. If only its neighbours' loss counted, as it does for
+    /// other work, busy workers would look cheap. So this is the mean of their loss and its own, which for work that
+    /// grows evenly with the batch are the same.
+    #[inline]
+    fn expert_slowdown(&self, neighbours: f64, sequences: f64) -> f64 {
+        let Some(experts) = self.cost.other_experts else { return 0.0 };
+        let all_streams_wait = |streams: f64| streams * experts.read_by(streams);
+        (all_streams_wait(neighbours + sequences) - all_streams_wait(neighbours)) / 2.0
     }
 
     /// The share of the running sequences that must end before `claim` fits beside `reserved`.

@@ -1,6 +1,6 @@
 //! Learns what a step costs from the steps that ran, and sizes the next one.
 
-use baton_core::{AttentionCost, StepCost, StepShape};
+use baton_core::{AttentionCost, OtherExperts, StepCost, StepShape};
 
 use crate::{CacheGroup, ModelSize};
 
@@ -84,7 +84,7 @@ impl CostModel {
         }
         let matmul_flops = self.size.flops_per_token * shape.tokens as f64
             + self.size.flops_per_output * shape.outputs as f64;
-        [self.size.weight_bytes, matmul_flops, kv_bytes, attention_flops]
+        [self.size.step_bytes(shape.tokens as usize), matmul_flops, kv_bytes, attention_flops]
     }
 
     /// Moves each rate by the error, in proportion to its share of the step. One stall moves it little.
@@ -106,6 +106,10 @@ impl CostModel {
         };
         StepCost {
             per_step: weights * self.size.weight_bytes,
+            other_experts: self
+                .size
+                .other_experts
+                .map(|bytes| OtherExperts { total: weights * bytes.total, ..bytes }),
             per_token: matmul * self.size.flops_per_token,
             per_output: matmul * self.size.flops_per_output,
             wide: attention_cost(self.wide),
@@ -116,16 +120,29 @@ impl CostModel {
 
 /// The seconds to which a step is filled with prefill.
 pub(crate) fn step_seconds(cost: &StepCost) -> f64 {
-    let wanted = (READS_PER_STEP * cost.per_step).max(TOKENS_PER_STEP * cost.per_token);
-    wanted.clamp(SHORTEST_STEP, LONGEST_STEP).max(FEWEST_READS_PER_STEP * cost.per_step)
+    let reading = cost.all_weights_seconds();
+    let wanted = (READS_PER_STEP * reading).max(TOKENS_PER_STEP * cost.per_token);
+    wanted.clamp(SHORTEST_STEP, LONGEST_STEP).max(FEWEST_READS_PER_STEP * reading)
 }
 
-/// The most of `tokens` tokens from `position` on whose prefill fits into `seconds`.
-pub(crate) fn tokens_within(cost: &StepCost, position: usize, tokens: usize, seconds: f64) -> usize {
+/// The most of `tokens` tokens from `position` on that a step of this `shape` can add and still take at most `seconds`.
+pub(crate) fn tokens_within(
+    cost: &StepCost,
+    shape: &StepShape,
+    position: usize,
+    tokens: usize,
+    seconds: f64,
+) -> usize {
     let (mut fits, mut too_many) = (0, tokens + 1);
     while too_many - fits > 1 {
         let middle = fits.midpoint(too_many);
-        *(if cost.prefill_seconds(position, middle) <= seconds { &mut fits } else { &mut too_many }) = middle;
+        let mut longer = *shape;
+        cost.add_row(&mut longer, position, middle, 0);
+        if cost.seconds(&longer) <= seconds {
+            fits = middle;
+        } else {
+            too_many = middle;
+        }
     }
     fits
 }
@@ -136,8 +153,12 @@ mod tests {
 
     use super::*;
 
-    const SIZE: ModelSize =
-        ModelSize { weight_bytes: 2.7e8, flops_per_token: 2.1e8, flops_per_output: 5.7e7 };
+    const SIZE: ModelSize = ModelSize {
+        weight_bytes: 2.7e8,
+        other_experts: None,
+        flops_per_token: 2.1e8,
+        flops_per_output: 5.7e7,
+    };
     const FIRST_STEPS: FirstSteps = FirstSteps { lone_seconds: 0.1, larger_tokens: 32, larger_seconds: 0.11 };
 
     /// A group for each span; 0 is a full one.
@@ -152,8 +173,12 @@ mod tests {
 
     #[test]
     fn a_wrong_first_guess_converges_on_the_devices_times() {
-        for groups in [groups(&[0]), groups(&[512, 512, 512, 0])] {
-            let mut model = CostModel::new(SIZE, &groups, &FIRST_STEPS);
+        let sparse =
+            ModelSize { other_experts: Some(OtherExperts { total: 1.5e9, token_share: 0.125 }), ..SIZE };
+        for (size, groups) in
+            [(SIZE, groups(&[0])), (SIZE, groups(&[512, 512, 512, 0])), (sparse, groups(&[0]))]
+        {
+            let mut model = CostModel::new(size, &groups, &FIRST_STEPS);
             let device = CostModel { rates: [4e-11, 7e-12, 6e-11, 2e-11], ..model }.cost();
             let shape = |rows: usize, position: usize, tokens: usize| {
                 let mut shape = StepShape::default();
@@ -184,10 +209,22 @@ mod tests {
     }
 
     #[test]
+    fn a_filled_step_is_sized_by_all_the_experts_and_its_chunk_pays_for_reading_them() {
+        let other_experts = Some(OtherExperts { total: 0.007, token_share: 0.125 });
+        let cost = StepCost { per_step: 0.001, other_experts, per_token: 0.000_11, ..StepCost::default() };
+        assert!((step_seconds(&cost) - 16.0 * 0.008).abs() < 1e-9);
+        // The 120 ms that the reading leaves.
+        assert_eq!(tokens_within(&cost, &StepShape::default(), 0, 5000, step_seconds(&cost)), 1090);
+    }
+
+    #[test]
     fn a_chunk_shrinks_as_its_context_grows() {
         let wide = AttentionCost { per_pair: 0.01, ..AttentionCost::default() };
         let cost = StepCost { per_token: 1.0, wide, ..StepCost::default() };
-        assert_eq!([0, 1000].map(|position| tokens_within(&cost, position, 500, 100.0)), [72, 9]);
-        assert_eq!(tokens_within(&cost, 0, 5, 100.0), 5);
+        assert_eq!(
+            [0, 1000].map(|position| tokens_within(&cost, &StepShape::default(), position, 500, 100.0)),
+            [72, 9]
+        );
+        assert_eq!(tokens_within(&cost, &StepShape::default(), 0, 5, 100.0), 5);
     }
 }

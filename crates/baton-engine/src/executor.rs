@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::time::Duration;
 
-use baton_core::{CacheKind, Capacity, Draw, Drawn, PageId, SlotId, TokenId};
+use baton_core::{CacheKind, Capacity, Draw, Drawn, OtherExperts, PageId, SlotId, TokenId};
 
 /// One token that enters a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -128,12 +128,21 @@ pub struct Readback {
 /// The work in a model outside attention, over all its ranks. Measured step times turn it into seconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ModelSize {
-    /// The bytes of weights that every step reads.
+    /// The bytes of weights that a step of one token reads.
     pub weight_bytes: f64,
+    /// The bytes of the rest, if the model is a mixture of experts.
+    pub other_experts: Option<OtherExperts>,
     /// The arithmetic of one token in the layers' matmuls.
     pub flops_per_token: f64,
     /// The arithmetic of one row of logits.
     pub flops_per_output: f64,
+}
+
+impl ModelSize {
+    /// The bytes of weights that a step of `tokens` tokens is expected to read.
+    pub fn step_bytes(&self, tokens: usize) -> f64 {
+        self.weight_bytes + self.other_experts.map_or(0.0, |experts| experts.read_by(tokens as f64))
+    }
 }
 
 /// Layers that keep alike, and so share one page table for each sequence.

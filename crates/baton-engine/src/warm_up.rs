@@ -32,6 +32,7 @@ pub(crate) fn warm_up(executor: &mut impl Executor) -> Result<CostModel, DeviceE
         let pages = (tokens as u32).div_ceil(capacity.page_tokens);
         executor.forward(&Step {
             rows: vec![Row { position: 0, inputs: 0..tokens as u32, pages: 0..pages, block: 1 }],
+            // Equal tokens choose the same experts, so the larger step adds only arithmetic to the lone one.
             inputs: vec![Input::Token(TokenId(0)); tokens],
             pages: (0..groups * pages).map(PageId).collect(),
             outputs: vec![tokens as u32 - 1],

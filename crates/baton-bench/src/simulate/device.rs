@@ -7,8 +7,12 @@ use baton_core::{AttentionWork, CacheKind, Capacity, Drawn, Paging, Window};
 use baton_engine::{CacheGroup, DeviceError, Executor, ModelSize, Pick, Readback, Step, Transfer};
 
 /// 32 layers of width 4,096, with 8 KV heads of 128, an MLP of 14,336, and 128,256 logits.
-const MODEL: ModelSize =
-    ModelSize { weight_bytes: 15.0e9, flops_per_token: 13.96e9, flops_per_output: 1.05e9 };
+const MODEL: ModelSize = ModelSize {
+    weight_bytes: 15.0e9,
+    other_experts: None,
+    flops_per_token: 13.96e9,
+    flops_per_output: 1.05e9,
+};
 /// Over all layers.
 const KV_BYTES_PER_TOKEN: f64 = 131_072.0;
 const FLOPS_PER_PAIR: f64 = 524_288.0;

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use baton_core::Priority::{Batch, Interactive, Standard};
-use baton_core::{Capacity, Load, PageEvent, StepCost};
+use baton_core::{Capacity, Load, OtherExperts, PageEvent, StepCost};
 use baton_dispatch::{Config, Request, WorkerSpec};
 
 use crate::fleet::{Fleet, PAGE, STEP, busy, prompt, request, spec};
@@ -200,6 +200,47 @@ fn a_window_lets_any_length_in_and_caps_the_pages_that_it_needs() {
     let worker = fleet.link(WorkerSpec { window_pages: Some(100), load, ..spec() }, &[]);
     let ticket = fleet.submit(request(1, 5000 * PAGE));
     assert_eq!(fleet.worker_of(ticket), Some(worker));
+}
+
+/// A worker of a model whose tokens take 8 of 128 experts, with this many streams.
+fn with_experts(running: u32) -> WorkerSpec {
+    let other_experts = Some(OtherExperts { total: 0.045, token_share: 0.0625 });
+    let mut load =
+        Load { cost: StepCost { other_experts, per_token: 1e-5, ..spec().load.cost }, ..spec().load };
+    load.classes[1].running = running;
+    WorkerSpec { load, ..spec() }
+}
+
+#[test]
+fn a_prompt_waits_for_all_the_experts_to_be_read_in_each_of_its_steps() {
+    let mut fleet = Fleet::new(Config::default());
+    fleet.link(with_experts(0), &[]);
+    let ticket = fleet.submit(explained(request(1, 10_050)));
+    // Reading takes 50 ms of each step of 100 ms, so 100.5 ms of prefill take twice that, and one step draws.
+    let first_token = fleet.start_of(ticket).unwrap().candidates[0].first_token;
+    assert!((first_token.as_secs_f64() - 0.251).abs() < 1e-4, "{first_token:?}");
+}
+
+#[test]
+fn a_long_output_leaves_its_short_prefix_where_the_streams_would_slow_each_other_with_experts() {
+    let goes_to_its_prefix = |spec: fn(u32) -> WorkerSpec, running| {
+        let mut fleet = Fleet::new(Config::default());
+        fleet.link(spec(0), &[]);
+        let warm = fleet.link(spec(running), &prompt(1, 8000, 0, 8000).pages);
+        let ticket = fleet.submit(Request { max_length: 9000, ..prompt(1, 8000, 1, 8010) });
+        fleet.worker_of(ticket) == Some(warm)
+    };
+    let dense = |running| {
+        let mut spec = with_experts(running);
+        spec.load.cost.other_experts = None;
+        spec
+    };
+    for running in [4, 60] {
+        assert_eq!(
+            [goes_to_its_prefix(dense, running), goes_to_its_prefix(with_experts, running)],
+            [true, false]
+        );
+    }
 }
 
 #[test]

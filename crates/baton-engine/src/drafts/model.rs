@@ -90,7 +90,7 @@ impl<E: Executor> DraftModel<E> {
                 total += gain;
             }
         }
-        let pays = total > cost.per_step + prices.leaving_the_pipeline();
+        let pays = total > cost.weights_seconds(rows.len() as f64) + prices.leaving_the_pipeline();
         rows.truncate(if pays { self.executor.capacity().slots as usize } else { 0 });
         rows
     }
@@ -127,7 +127,7 @@ impl<E: Executor> DraftModel<E> {
                 total += if goes_on { gain } else { 0.0 };
                 goes_on
             });
-            if total <= cost.per_step {
+            if total <= cost.weights_seconds(rows.len() as f64) {
                 break;
             }
         }
@@ -180,9 +180,8 @@ impl<E: Executor> DraftModel<E> {
                 return false;
             };
             let (start, length) = (shadow.computed, tokens.len() + runner.drafts.len());
-            let spare = catch_up_seconds + cost.per_step - cost.seconds(&shape);
             // Two tokens are what a row lacks after all its drafts were right.
-            let count = tokens_within(&cost, start, length - start, spare)
+            let count = tokens_within(&cost, &shape, start, length - start, cost.per_step + catch_up_seconds)
                 .max(2)
                 .min(step_tokens - step.inputs.len());
             let wanted = length.min(start + count);

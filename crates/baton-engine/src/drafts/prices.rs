@@ -11,13 +11,15 @@ pub(super) const MOST_DRAFTS: usize = 15;
 /// The next step, as drafts are added to it.
 ///
 /// Arithmetic hides behind memory traffic until it is about as long, so drafts are nearly free for
-/// one stream and cost a whole token each in a batch that is bound by arithmetic.
+/// one stream and cost a whole token each in a batch that is bound by arithmetic. In a mixture of
+/// experts a draft also adds memory traffic, for the experts that no other token of the step has chosen.
 #[derive(Clone)]
 pub(super) struct Prices {
     cost: StepCost,
     round_trips: RoundTrips,
     /// For each depth, the chance that no row's drafts are right that far.
     unreached: [f64; MOST_DRAFTS],
+    tokens: f64,
     memory: f64,
     arithmetic: f64,
     /// The step with no drafts.
@@ -33,12 +35,22 @@ impl Prices {
             cost.add_row(&mut shape, runner.planned, 1, 1);
         }
         let reading = |(part, work): (&AttentionCost, AttentionWork)| part.per_context * work.context as f64;
-        let memory =
-            cost.per_step + cost.attention().zip([shape.wide, shape.narrow]).map(reading).sum::<f64>();
+        let tokens = shape.tokens as f64;
+        let memory = cost.weights_seconds(tokens)
+            + cost.attention().zip([shape.wide, shape.narrow]).map(reading).sum::<f64>();
         let arithmetic = cost.seconds(&shape) - memory;
         let step = memory.hypot(arithmetic);
-        let token = step / shape.tokens.max(1) as f64;
-        Self { cost: *cost, round_trips, unreached: [1.0; MOST_DRAFTS], memory, arithmetic, step, token }
+        let token = step / tokens.max(1.0);
+        Self {
+            cost: *cost,
+            round_trips,
+            unreached: [1.0; MOST_DRAFTS],
+            tokens,
+            memory,
+            arithmetic,
+            step,
+            token,
+        }
     }
 
     /// What all drafts together must save, since one drafting row ends step-ahead for the whole batch.
@@ -51,11 +63,17 @@ impl Prices {
         self.cost.per_token + self.cost.per_output + attending.sum::<f64>()
     }
 
+    /// The reading of the experts that one more token brings into the step.
+    fn further_experts(&self) -> f64 {
+        self.cost.weights_seconds(self.tokens + 1.0) - self.cost.weights_seconds(self.tokens)
+    }
+
     /// What checking one more draft adds to the step. If it is right, as it is with `chance`, the batch
     /// waits for one more draw, unless another row's drafts were right to the same `depth`.
     fn check(&self, position: usize, depth: usize, chance: f64) -> f64 {
         let before = self.memory.hypot(self.arithmetic);
-        let computing = self.memory.hypot(self.arithmetic + self.arithmetic_at(position)) - before;
+        let memory = self.memory + self.further_experts();
+        let computing = memory.hypot(self.arithmetic + self.arithmetic_at(position)) - before;
         computing + chance * self.unreached[depth] * self.round_trips.redraw
     }
 }
@@ -102,6 +120,8 @@ impl Bet {
             self.chance *= odds;
             self.tokens += self.chance;
             self.seconds += prices.check(position, self.drafts, self.chance);
+            prices.memory += prices.further_experts();
+            prices.tokens += 1.0;
             prices.arithmetic += prices.arithmetic_at(position);
             prices.unreached[self.drafts] *= 1.0 - self.chance;
             self.drafts += 1;

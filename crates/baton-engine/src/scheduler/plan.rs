@@ -112,7 +112,7 @@ impl Scheduler {
                 None => {
                     // Prefill keeps a share even when the decodes alone fill the step.
                     let limit = step_seconds(cost).max(cost.seconds(&decodes) * 4.0 / 3.0);
-                    let fits = tokens_within(cost, position, ready, limit - cost.seconds(&flight.shape));
+                    let fits = tokens_within(cost, &flight.shape, position, ready, limit);
                     fits.max(usize::from(added == 0))
                 }
             };

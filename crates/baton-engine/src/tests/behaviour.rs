@@ -228,6 +228,24 @@ fn drafts_stop_where_their_round_trips_cost_more_than_they_save() {
 }
 
 #[test]
+fn drafts_back_off_where_each_brings_experts_of_its_own() {
+    let drafts = |other_experts| {
+        let config = EngineConfig { speculate: true, ..EngineConfig::default() };
+        let mut run = Run::new(4000, 64, config.clone());
+        let mut toy = Toy::new(run.engine.capacity(), DENSE);
+        toy.other_experts = other_experts;
+        run.engine = Engine::new(toy, config).unwrap();
+        run.add(job((0..48).map(|at| at % toy::VOCAB), Standard, generate(1, 200, None)));
+        run.finish_and_check();
+        let decodes = run.steps().iter().filter(|step| step.rows[0].position >= 48);
+        decodes.map(|step| step.inputs.len() - 1).sum::<usize>()
+    };
+    // All the weights are experts, of which a token takes one in 64, so a draft costs nearly a whole step.
+    let (dense, sparse) = (drafts(None), drafts(Some(OtherExperts { total: 63e6, token_share: 1.0 / 64.0 })));
+    assert!(sparse < dense / 5, "{sparse} of {dense}");
+}
+
+#[test]
 fn a_draft_model_saves_steps_where_no_ngram_repeats() {
     let mut run = Run::new(400, 16, EngineConfig { speculate: true, ..EngineConfig::default() })
         .with_draft_model(100, DENSE);

@@ -111,6 +111,8 @@ pub(super) struct Toy {
     /// How long it idles before a step that was not queued ahead, and before a second draw from one step.
     pub(super) restart: Duration,
     pub(super) redraw: Duration,
+    /// Reading 1e6 bytes takes it 10 ms.
+    pub(super) other_experts: Option<OtherExperts>,
     /// Its idle time before the next draw.
     idle: Duration,
     pub(super) steps: Vec<Step>,
@@ -158,7 +160,12 @@ impl Executor for Toy {
     }
 
     fn model_size(&self) -> ModelSize {
-        ModelSize { weight_bytes: 1e6, flops_per_token: 1e6, flops_per_output: 1.0 }
+        ModelSize {
+            weight_bytes: 1e6,
+            other_experts: self.other_experts,
+            flops_per_token: 1e6,
+            flops_per_output: 1.0,
+        }
     }
 
     fn cache_groups(&self) -> &[CacheGroup] {
@@ -208,7 +215,8 @@ impl Executor for Toy {
         }
         self.logits = step.outputs.iter().map(|&input| Some(states[input as usize])).collect();
         self.hidden = step.hidden.iter().flat_map(|&input| [states[input as usize].value(), 1e6]).collect();
-        self.busy = Duration::from_micros(10_000 + 1000 * step.inputs.len() as u64) / self.speed;
+        let reading_micros = (self.model_size().step_bytes(step.inputs.len()) / 100.0) as u64;
+        self.busy = Duration::from_micros(reading_micros + 1000 * step.inputs.len() as u64) / self.speed;
         self.idle = if self.sampled.is_some() { Duration::ZERO } else { self.restart };
         self.steps_ahead += usize::from(self.sampled.is_some());
         self.steps.push(step.clone());

@@ -23,6 +23,7 @@ pub(crate) fn model_size(shards: &[Program]) -> ModelSize {
     }
     ModelSize {
         weight_bytes: 2.0 * (layer_weights + head_weights),
+        other_experts: None,
         flops_per_token: 2.0 * layer_weights,
         flops_per_output: 2.0 * head_weights,
     }

@@ -93,6 +93,7 @@ fn every_kind_of_report_arrives_as_it_was_sent() {
     reports.extend(endings.map(|ending| Report::Ended { choice: 2, ending }));
     let mut load = Load { used_pages: 3, ..Load::default() };
     load.classes[2].running = 4;
+    load.cost.other_experts = Some(OtherExperts { total: 0.02, token_share: 0.0625 });
     let pages = vec![PageEvent::Stored(1), PageEvent::Evicted(1)];
     let sent = Update { reports: (0..).zip(reports).collect(), pages, load, draining: true };
     assert_eq!(over_the_wire(wire::Update::from(sent.clone())).try_into(), Ok(sent));

@@ -2,7 +2,7 @@
 
 use baton_core::{
     AttentionCost, Backlog, BlockDiffusion, CacheKind, Capacity, Error, Load, ModelCard, ModelDefaults,
-    OutputFormat, PageEvent, ReasoningFormat, Result, StepCost, TokenId, ToolFormat, Window,
+    OtherExperts, OutputFormat, PageEvent, ReasoningFormat, Result, StepCost, TokenId, ToolFormat, Window,
 };
 
 use super::{Hello, PoolScale, Update, Version, malformed, numbers, required, tokens, wire};
@@ -194,7 +194,7 @@ impl From<wire::Load> for Load {
 }
 
 impl From<StepCost> for wire::StepCost {
-    fn from(StepCost { per_step, per_token, per_output, wide, narrow }: StepCost) -> Self {
+    fn from(StepCost { per_step, other_experts, per_token, per_output, wide, narrow }: StepCost) -> Self {
         let AttentionCost { per_context, per_pair, window } = wide;
         Self {
             per_step,
@@ -204,15 +204,32 @@ impl From<StepCost> for wire::StepCost {
             per_pair,
             window,
             narrow: narrow.map(Into::into),
+            other_experts: other_experts.map(Into::into),
         }
     }
 }
 
 impl From<wire::StepCost> for StepCost {
     fn from(cost: wire::StepCost) -> Self {
-        let wire::StepCost { per_step, per_token, per_output, per_context, per_pair, window, narrow } = cost;
+        let wire::StepCost {
+            per_step,
+            per_token,
+            per_output,
+            per_context,
+            per_pair,
+            window,
+            narrow,
+            other_experts,
+        } = cost;
         let wide = AttentionCost { per_context, per_pair, window };
-        Self { per_step, per_token, per_output, wide, narrow: narrow.map(Into::into) }
+        Self {
+            per_step,
+            per_token,
+            per_output,
+            wide,
+            narrow: narrow.map(Into::into),
+            other_experts: other_experts.map(Into::into),
+        }
     }
 }
 
@@ -251,5 +268,6 @@ mirror! {
     ModelDefaults, wire::ModelDefaults { temperature, top_k, top_p, min_p, repetition_penalty, max_new_tokens }
     BlockDiffusion, wire::BlockDiffusion { block_size; mask_token: mask_token.0, TokenId(mask_token) }
     Backlog, wire::Backlog { running, waiting, blocked, prefill_seconds, context_tokens }
+    OtherExperts, wire::OtherExperts { total, token_share }
     AttentionCost, wire::AttentionCost { per_context, per_pair, window }
 }

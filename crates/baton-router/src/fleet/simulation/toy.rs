@@ -115,7 +115,7 @@ impl Executor for ToyDevice {
     }
 
     fn model_size(&self) -> ModelSize {
-        ModelSize { weight_bytes: 1e8, flops_per_token: 1e8, flops_per_output: 1e6 }
+        ModelSize { weight_bytes: 1e8, other_experts: None, flops_per_token: 1e8, flops_per_output: 1e6 }
     }
 
     fn cache_groups(&self) -> &[CacheGroup] {
