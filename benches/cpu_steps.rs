@@ -86,7 +86,8 @@ impl Driver {
     fn step(&mut self, workload: Workload, rows: &[(usize, usize, usize)], times: &mut Times) -> Result<()> {
         let (size, groups) = (self.executor.model_size(), self.executor.cache_groups());
         let (mut step, mut picks) = (Step::default(), Vec::new());
-        let (mut bytes, mut flops) = (size.weight_bytes, 0.0);
+        let (mut bytes, mut flops) =
+            (size.step_bytes(rows.iter().map(|(_, start, end)| end - start).sum()), 0.0);
         for &(request, start, end) in rows {
             let (slot, inputs, pages) =
                 (SlotId(request as u32), step.inputs.len() as u32, step.pages.len() as u32);
