@@ -67,8 +67,8 @@ pub struct ToolCall {
 pub struct ToolDefinition {
     /// The name that a call gives.
     pub name: String,
-    /// What the tool does.
-    pub description: String,
+    /// What the tool does. Templates tell an empty one from none.
+    pub description: Option<String>,
     /// The JSON Schema of its arguments. May be empty.
     pub parameters: String,
 }
@@ -284,8 +284,10 @@ fn message_json((index, message): (usize, &Message)) -> Result<Json> {
 }
 
 fn tool_json((index, tool): (usize, &ToolDefinition)) -> Result<Json> {
-    // A request cannot tell an empty description from none, and many templates fail without one.
-    let mut function = json!({ "name": tool.name, "description": tool.description });
+    let mut function = json!({ "name": tool.name });
+    if let Some(description) = &tool.description {
+        function["description"] = description.as_str().into();
+    }
     function["parameters"] = match tool.parameters.trim() {
         "" => json!({ "type": "object", "properties": {} }),
         schema => json_object(&format!("chat.tools[{index}].parameters"), schema)?.into(),

@@ -208,7 +208,8 @@ fn a_template_that_looks_for_tools_in_the_system_message_finds_them() {
     let template = "{% for message in messages %}{{ message.role }}:{{ message.content }}\
         {{ '<|tool|>' + message['tools'] + '<|/tool|>' if 'tools' in message }};{% endfor %}";
     let model = with_template("qwen", template);
-    let tools = vec![ToolDefinition { name: "f".into(), description: "F".into(), parameters: "{}".into() }];
+    let tools =
+        vec![ToolDefinition { name: "f".into(), description: Some("F".into()), parameters: "{}".into() }];
     let listed = r#"<|tool|>[{"name": "f", "description": "F", "parameters": {}}]<|/tool|>"#;
     for (messages, system) in
         [(vec![say("user", "Hi")], ""), (vec![say("system", "S"), say("user", "Hi")], "S")]

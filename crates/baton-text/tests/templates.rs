@@ -27,7 +27,7 @@ pub(crate) fn chat_of(case: &Value) -> Chat {
     };
     let tool = |tool: Value| ToolDefinition {
         name: text(&tool["function"]["name"]),
-        description: text(&tool["function"]["description"]),
+        description: tool["function"]["description"].as_str().map(Into::into),
         parameters: tool["function"]["parameters"].to_string(),
     };
     Chat {
@@ -88,7 +88,7 @@ fn full_of(text: &str) -> Chat {
     let result = Message { tool_call_id: text.into(), ..say("tool", text) };
     Chat {
         messages: vec![say("system", text), say("user", text), caller, result],
-        tools: vec![ToolDefinition { name: text.into(), description: text.into(), parameters: json }],
+        tools: vec![ToolDefinition { name: text.into(), description: Some(text.into()), parameters: json }],
         template_variables: serde_json::json!({ "date_string": text, "reasoning_effort": text }).to_string(),
         ..Chat::default()
     }

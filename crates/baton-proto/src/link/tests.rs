@@ -154,3 +154,12 @@ fn a_hello_with_an_empty_window_or_absurdly_many_groups_is_malformed() {
         assert!(Hello::try_from(hello).unwrap_err().message.starts_with("a link message has no valid"));
     }
 }
+
+#[test]
+fn a_format_that_the_first_release_lacks_travels_in_a_field_that_it_ignores() {
+    let format = OutputFormat { reasoning: ReasoningFormat::Gemma4, tools: ToolFormat::Granite };
+    let card = ModelCard { format, ..ModelCard::default() };
+    let sent = wire::ModelCard::from(card.clone());
+    assert_eq!((sent.reasoning_format, sent.tool_format), (0, 0));
+    assert_eq!(ModelCard::try_from(sent).unwrap(), card);
+}

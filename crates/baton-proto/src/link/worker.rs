@@ -92,6 +92,10 @@ impl TryFrom<wire::Update> for Update {
 
 impl From<ModelCard> for wire::ModelCard {
     fn from(card: ModelCard) -> Self {
+        let reasoning = wire::ReasoningFormat::from(card.format.reasoning);
+        let tools = wire::ToolFormat::from(card.format.tools);
+        let reasoning_is_later = reasoning > wire::ReasoningFormat::Harmony;
+        let tools_are_later = tools > wire::ToolFormat::Harmony;
         Self {
             name: card.name,
             architecture: card.architecture,
@@ -100,8 +104,10 @@ impl From<ModelCard> for wire::ModelCard {
             vocab_size: card.vocab_size,
             eos: numbers(&card.eos),
             defaults: Some(card.defaults.into()),
-            reasoning_format: wire::ReasoningFormat::from(card.format.reasoning).into(),
-            tool_format: wire::ToolFormat::from(card.format.tools).into(),
+            reasoning_format: if reasoning_is_later { 0 } else { reasoning.into() },
+            later_reasoning_format: if reasoning_is_later { reasoning.into() } else { 0 },
+            tool_format: if tools_are_later { 0 } else { tools.into() },
+            later_tool_format: if tools_are_later { tools.into() } else { 0 },
             diffusion: card.diffusion.map(Into::into),
         }
     }
@@ -114,6 +120,9 @@ impl TryFrom<wire::ModelCard> for ModelCard {
         let reasoning: wire::ReasoningFormat =
             required(card.reasoning_format.try_into().ok(), "reasoning_format")?;
         let tools: wire::ToolFormat = required(card.tool_format.try_into().ok(), "tool_format")?;
+        // At most one field of each pair is set.
+        let (reasoning, tools) =
+            (reasoning.max(card.later_reasoning_format()), tools.max(card.later_tool_format()));
         Ok(Self {
             name: card.name,
             architecture: card.architecture,

@@ -173,6 +173,8 @@ fn message(message: v1::Message) -> Message {
     }
 }
 
-fn definition(v1::Tool { name, description, parameters }: v1::Tool) -> ToolDefinition {
+fn definition(tool: v1::Tool) -> ToolDefinition {
+    let v1::Tool { name, description, parameters, keep_empty_description } = tool;
+    let description = (keep_empty_description || !description.is_empty()).then_some(description);
     ToolDefinition { name, description, parameters }
 }

@@ -82,9 +82,12 @@ fn earlier_call(mut fields: Fields) -> Result<v1::ToolCall> {
 
 fn tool(mut fields: Fields) -> Result<v1::Tool> {
     let mut function = function(&mut fields)?;
+    let name = function.require("name")?;
+    let description: Option<String> = function.take("description")?;
     Ok(v1::Tool {
-        name: function.require("name")?,
-        description: function.take_or_default("description")?,
+        name,
+        keep_empty_description: description.as_deref() == Some(""),
+        description: description.unwrap_or_default(),
         parameters: json_text(function.take_value("parameters")),
     })
 }

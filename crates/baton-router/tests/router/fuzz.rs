@@ -91,7 +91,12 @@ impl Fuzzer {
 
     fn chat(&mut self) -> v1::ChatOptions {
         v1::ChatOptions {
-            tools: self.list(|f| v1::Tool { name: f.text(), description: f.name(), parameters: f.name() }),
+            tools: self.list(|f| v1::Tool {
+                name: f.text(),
+                description: f.name(),
+                parameters: f.name(),
+                ..Default::default()
+            }),
             tool_choice: self.count() as i32,
             tool_name: self.name(),
             single_tool_call: self.flag(),

@@ -55,7 +55,12 @@ async fn every_setting_reaches_the_worker() {
         adaptive: true,
         ignore_model_defaults: false,
     };
-    let tool = v1::Tool { name: "f".into(), description: "Does.".into(), parameters: "{}".into() };
+    let tool = v1::Tool {
+        name: "f".into(),
+        description: "Does.".into(),
+        parameters: "{}".into(),
+        ..Default::default()
+    };
     let chat = v1::ChatOptions {
         tools: vec![tool],
         tool_name: "f".into(),

@@ -162,6 +162,19 @@ async fn every_setting_reaches_the_job_and_null_is_unset() {
 }
 
 #[tokio::test]
+async fn the_template_sees_an_empty_description_but_not_a_missing_one() {
+    let worker = FakeWorker::start();
+    let router = TestRouter::start(&[&worker]).await;
+    let mut lengths = Vec::new();
+    for description in [Value::Null, "".into(), "Adds.".into()] {
+        let tool = json!({ "type": "function", "function": { "name": "add", "description": description } });
+        call(&router, CHAT, chat(json!({ "tools": [tool], "max_tokens": 1 }))).await.json(200);
+        lengths.push(worker.last_job().prompt.len());
+    }
+    assert!(lengths.is_sorted_by(|shorter, longer| shorter < longer), "{lengths:?}");
+}
+
+#[tokio::test]
 async fn reasoning_and_calls_go_both_ways() {
     let script = "<think>Hm.</think><tool_call>\n{\"name\": \"add\", \"arguments\": {\"a\": 1}}\n</tool_call><|im_end|>";
     let worker = FakeWorker::with(|state| state.script = Some(script));

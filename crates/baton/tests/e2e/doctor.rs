@@ -1,6 +1,5 @@
 //! `baton doctor --thorough`, on the CPU and on the emulator, sound and with planted faults.
 
-
 use serde_json::Value;
 
 use crate::cuda::emulator::{Environment, LIBRARIES, environment};

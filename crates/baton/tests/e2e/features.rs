@@ -34,7 +34,7 @@ fn constrained(kind: Kind) -> GenerateRequest {
 }
 
 fn calling() -> GenerateRequest {
-    let tool = |name: &str| Tool { name: name.into(), description: String::new(), parameters: SCHEMA.into() };
+    let tool = |name: &str| Tool { name: name.into(), parameters: SCHEMA.into(), ..Tool::default() };
     let chat = ChatOptions {
         tools: vec![tool("measure"), tool("convert")],
         tool_name: "convert".into(),

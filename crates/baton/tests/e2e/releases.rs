@@ -91,7 +91,7 @@ async fn ask_everything(router: &Server, model: &str) -> Answers {
     let mut answers = Answers::default();
     let constrained =
         |kind| GenerateRequest { constraint: Some(Constraint { kind: Some(kind) }), ..ask("Hi", 6) };
-    let tools = vec![Tool { name: "measure".into(), description: "Measures.".into(), ..Tool::default() }];
+    let tools = vec![Tool { name: "measure".into(), ..Tool::default() }];
     let chat = ChatOptions { tools, tool_choice: ToolChoice::Required.into(), ..ChatOptions::default() };
     let generations = match model {
         "sdar" => vec![GenerateRequest { logprobs: true, ..continue_ids(3..40, 8) }],
