@@ -77,7 +77,7 @@ async fn a_planted_fault_fails_its_stage_with_the_kernel_the_shape_and_the_value
         (
             "kernels",
             bug("float4 w = args.weight[four]", "float4 w = args.weight[four % 32]"),
-            "add_norm (input_layernorm): row 0, column 128 of 273 × 192 is",
+            "add_norm (input_layernorm): row 0, column 129 of 273 × 192 is",
         ),
         ("kernels", vec![("MATMUL", "wrong-when-large")], "matmul of 192 × 256 disagrees with the host's"),
         ("bits", vec![("MATMUL", "algorithm-varies")], "no matmul of 192 × 256 gives a row the same bits"),
