@@ -70,13 +70,21 @@ def limit(model: Path, workload: Workload, machine: Machine) -> float:
     width, layers, heads = config["hidden_size"], config["num_hidden_layers"], config["num_attention_heads"]
     head = config.get("head_dim") or width // heads
     queries, keys = heads * head, config.get("num_key_value_heads", heads) * head
-    body = layers * width * (2 * queries + 2 * keys + 3 * config["intermediate_size"])
+    attention, mlp = (
+        layers * width * (2 * queries + 2 * keys),
+        layers * width * 3 * config["intermediate_size"],
+    )
+    # A dense model counts as one expert that every token takes.
+    experts, chosen = config.get("num_local_experts", 1), config.get("num_experts_per_tok", 1)
+    body = attention + chosen * mlp
     logits = width * config["vocab_size"]
 
     def step(position: int, tokens: int) -> float:
         pairs = tokens * position + tokens * (tokens + 1) / 2
         flops = workload.requests * (2 * body * tokens + 2 * logits + 4 * layers * queries * pairs)
-        read = 2 * (body + logits) + workload.requests * 4 * layers * keys * (position + tokens)
+        experts_read = experts * (1 - (1 - chosen / experts) ** (workload.requests * tokens))
+        read = 2 * (attention + experts_read * mlp + logits)
+        read += workload.requests * 4 * layers * keys * (position + tokens)
         return max(read / machine.bytes_per_second, flops / machine.flops_per_second)
 
     decodes = (step(workload.prompt + done, 1) for done in range(workload.output - 1))
@@ -186,7 +194,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--baton", default="target/release/baton", help="the binary")
     parser.add_argument("--baton-flags", default="", help="for `baton serve`, as --baton-flags='--threads 2'")
-    parser.add_argument("--models", nargs="+", default=models, help="hub ids or folders of Llama models")
+    parser.add_argument("--models", nargs="+", default=models, help="hub ids or folders")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:4])
     parser.add_argument("--peers", nargs="*", choices=installed, default=installed)
     parser.add_argument("--rounds", type=int, default=3)

@@ -46,18 +46,19 @@ def model_config(model: Path) -> dict[str, Any]:
 
 
 def convert_to_gguf(model: Path, path: Path) -> None:
-    """Writes a Llama checkpoint's weights, unchanged in bf16, with no tokenizer."""
+    """Writes the weights of a Llama or a Granite with experts, unchanged in bf16, with no tokenizer."""
     import gguf
     import torch
     from safetensors.torch import load_file
 
     config = model_config(model)
-    if config["model_type"] != "llama":
-        raise SystemExit(f"{model} is of type {config['model_type']}; only llama converts to GGUF here")
+    model_type = config["model_type"]
+    if model_type not in ("llama", "granitemoe"):
+        raise SystemExit(f"{model} is of type {model_type}; only llama and granitemoe convert to GGUF here")
     layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
     kv_heads = config.get("num_key_value_heads", heads)
     head = config.get("head_dim") or config["hidden_size"] // heads
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, model_type)
     writer.add_tokenizer_model("none")
     for add, value in [
         (writer.add_block_count, layers),
@@ -74,20 +75,35 @@ def convert_to_gguf(model: Path, path: Path) -> None:
         add(value)
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base((config.get("rope_parameters") or config)["rope_theta"])
+    if model_type == "granitemoe":
+        writer.add_expert_count(config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
 
-    names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, layers)
+    def add_matrix(name: str, tensor: torch.Tensor) -> None:
+        raw = tensor.bfloat16().contiguous().view(torch.uint8).numpy()
+        writer.add_tensor(name, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
+
+    architecture = gguf.MODEL_ARCH.LLAMA if model_type == "llama" else gguf.MODEL_ARCH.GRANITE_MOE
+    names = gguf.TensorNameMap(architecture, layers)
     for shard in sorted(model.glob("*.safetensors")):
         for key, tensor in load_file(shard).items():
+            if key.endswith("input_linear.weight"):
+                for part, half in zip(("gate", "up"), tensor.chunk(2, dim=1)):
+                    add_matrix(f"blk.{key.split('.')[2]}.ffn_{part}_exps.weight", half)
+                continue
             name = f"{names.get_name(key.removesuffix('.weight'))}.weight"
-            if tensor.ndim == 1:
+            if tensor.ndim == 1 or "router" in key:
                 writer.add_tensor(name, tensor.float().numpy())
                 continue
             if key.endswith(("q_proj.weight", "k_proj.weight")):
                 # llama.cpp rotates neighbouring rows, where transformers pairs a head's two halves.
                 halves = tensor.unflatten(0, (heads if "q_proj" in key else kv_heads, 2, -1))
                 tensor = halves.transpose(1, 2).flatten(0, 2)
-            raw = tensor.bfloat16().contiguous().view(torch.uint8).numpy()
-            writer.add_tensor(name, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
+            add_matrix(name, tensor)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
