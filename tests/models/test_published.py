@@ -54,8 +54,7 @@ def reference(model):
 
 
 @pytest.fixture(scope="module")
-def client(model, reference):
-    """It starts after `reference` has freed its memory."""
+def client(model):
     http = free_address()
     command = [os.environ["BATON"], "serve", "--model", model, "--kv-tokens", "4096"]
     command += ["--listen", free_address(), "--http-listen", http]
@@ -81,7 +80,8 @@ def chat(client, model, messages, thinking=False, **more):
     return reply.choices[0].message
 
 
-def test_logprobs_are_within_half_again_of_what_transformers_loses_in_bf16(client, model, reference):
+# `reference` comes first, so that it has freed its memory before the server starts.
+def test_logprobs_are_within_half_again_of_what_transformers_loses_in_bf16(model, reference, client):
     tokens, in_bf16, in_f32 = reference
     reply = client.completions.create(model=model, prompt=tokens, echo=True, logprobs=0, max_tokens=0)
     served = torch.tensor(reply.choices[0].logprobs.token_logprobs[1:])
@@ -109,6 +109,10 @@ def test_a_tools_result_reaches_the_answer(client, model):
     asked = chat(client, model, messages, tools=[WEATHER])
     [call] = asked.tool_calls
     assert (call.function.name, json.loads(call.function.arguments)) == ("get_temperature", {"city": "Oslo"})
+    if model == SMOL:
+        # Its template leaves out `tool_calls`, and expects an earlier call as the message's text.
+        written = f'{{"name": "{call.function.name}", "arguments": {call.function.arguments}}}'
+        asked.content = f"<tool_call>\n{written}\n</tool_call>"
     messages += [
         asked.model_dump(exclude_none=True),
         {"role": "tool", "tool_call_id": call.id, "content": "17"},
