@@ -18,6 +18,11 @@ use crate::kernels::{Kernels, LOAD_BYTES, threads_for};
 use crate::step::buckets;
 use crate::timing::{read_all, time_once};
 
+/// A matrix of at most this many outputs, such as a router, may have only a few that are not padding.
+const FEW_OUTPUTS: usize = 16;
+/// Two orders of addition can agree on a few outputs by chance, so such a matrix is tried on this many rows.
+const ROWS_FOR_FEW_OUTPUTS: usize = 8;
+
 /// One number of rows that steps are padded to.
 pub(super) struct Bucket {
     pub(super) rows: usize,
@@ -46,7 +51,8 @@ pub(super) struct Probe<'a> {
     pub(super) buckets: Vec<Bucket>,
     pub(super) group: &'a Group,
     pub(super) kernels: &'a Kernels,
-    inputs: Buffer<bf16>,
+    /// Each repeats one random row. There is at least one.
+    inputs: Vec<Buffer<bf16>>,
     outputs: Buffer<f32>,
     differs: Buffer<u32>,
     cache_filler: Buffer<u8>,
@@ -61,7 +67,12 @@ impl<'a> Probe<'a> {
         most_rows: usize,
     ) -> Result<Self> {
         let size = group.first.size;
-        let inputs = repeated(gpu, kernels, &group.probe_row, most_rows)?;
+        let mut row = group.probe_row.to_vec();
+        let mut inputs = Vec::new();
+        for _ in 0..if size.outputs <= FEW_OUTPUTS { ROWS_FOR_FEW_OUTPUTS } else { 1 } {
+            inputs.push(repeated(gpu, kernels, &row, most_rows)?);
+            row.rotate_left(1);
+        }
         let bucket = |rows| Ok(Bucket { rows, problem: Problem::new(size.outputs, size.inputs, rows)? });
         let buckets = buckets(most_rows).map(bucket).collect::<Result<_>>()?;
         let (outputs, differs) = (Buffer::new(gpu, most_rows * size.outputs)?, Buffer::new(gpu, 1)?);
@@ -78,12 +89,27 @@ impl<'a> Probe<'a> {
         if self.cublas.supports(&bucket.problem, algorithm) { self.bits(bucket, algorithm) } else { Ok(None) }
     }
 
-    /// A digest of the output row. `None` if the library refuses the algorithm, or if its rows differ.
+    /// A digest of each input's output row. `None` if the library refuses the algorithm, or if its rows differ.
     pub(super) fn bits(&self, bucket: &Bucket, algorithm: &Algorithm) -> Result<Option<blake3::Hash>> {
+        let mut digest = blake3::Hasher::new();
+        for inputs in &self.inputs {
+            let Some(row) = self.common_row(bucket, algorithm, inputs)? else { return Ok(None) };
+            digest.update(bytemuck::cast_slice(&row));
+        }
+        Ok(Some(digest.finalize()))
+    }
+
+    /// The output that every row of `inputs` gets, if they all get the same.
+    fn common_row(
+        &self,
+        bucket: &Bucket,
+        algorithm: &Algorithm,
+        inputs: &Buffer<bf16>,
+    ) -> Result<Option<Vec<f32>>> {
         // An algorithm that leaves some outputs out must not pass on those of the one before.
         self.outputs.clear_first(bucket.rows * self.size.outputs)?;
         // A fault of the card, unlike a refusal, shows again in the next wait.
-        if self.multiply(bucket, algorithm).is_err() {
+        if self.multiply_inputs(bucket, algorithm, inputs).is_err() {
             return Ok(None);
         }
         self.differs.clear()?;
@@ -93,7 +119,7 @@ impl<'a> Probe<'a> {
         if self.differs.to_vec(0..1)? != [0] {
             return Ok(None);
         }
-        Ok(Some(blake3::hash(bytemuck::cast_slice(&self.output_rows(1)?))))
+        self.output_rows(1).map(Some)
     }
 
     /// First empties the L2 cache, since a step never finds its weights there.
@@ -134,8 +160,12 @@ impl<'a> Probe<'a> {
     }
 
     fn multiply(&self, bucket: &Bucket, algorithm: &Algorithm) -> Result<()> {
+        self.multiply_inputs(bucket, algorithm, &self.inputs[0])
+    }
+
+    fn multiply_inputs(&self, bucket: &Bucket, algorithm: &Algorithm, inputs: &Buffer<bf16>) -> Result<()> {
         let weight = self.group.first.values.address();
-        let operands = Operands { weight, inputs: self.inputs.address(), outputs: self.outputs.address() };
+        let operands = Operands { weight, inputs: inputs.address(), outputs: self.outputs.address() };
         self.cublas.multiply(&bucket.problem, algorithm, operands)
     }
 
