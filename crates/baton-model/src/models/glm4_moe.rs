@@ -3,7 +3,9 @@
 use super::llama::LLAMA;
 use super::{Family, Result, layer_of};
 use crate::config::Config;
-use crate::layers::{Attention, Decoder, Layer, Mlp, QkNorms, Routing, attention, experts, gated_mlp, route};
+use crate::layers::{
+    Attention, Decoder, Layer, Mlp, QkNorms, Routing, experts, gated_mlp, pre_norm_block, route,
+};
 use crate::program::{BufferId, Builder, ExpertGroups};
 
 pub(super) const GLM4_MOE: Family = Family {
@@ -20,15 +22,9 @@ pub(super) const GLM4_MOE: Family = Family {
 };
 
 fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) -> Result<BufferId> {
-    let weights = &layer.weights;
     let qk_norms = config.keys.flag("use_qk_norm")?.then_some(QkNorms::EachHead(config.norm));
     let options = Attention { qk_norms, output_bias: false, ..config.attention(layer) };
-    let normed = p.rms_norm(residual, weights.scope("input_layernorm"), config.norm);
-    let attended = attention(p, normed, weights.scope("self_attn"), options);
-    let residual = p.add(residual, attended);
-    let normed = p.rms_norm(residual, weights.scope("post_attention_layernorm"), config.norm);
-    let mixed = feed_forward(p, config, normed, layer)?;
-    Ok(p.add(residual, mixed))
+    pre_norm_block(p, config, residual, layer, options, |p, normed| feed_forward(p, config, normed, layer))
 }
 
 fn feed_forward(p: &mut Builder, config: &Config, input: BufferId, layer: &Layer) -> Result<BufferId> {

@@ -3,7 +3,7 @@
 use super::llama::LLAMA;
 use super::{Family, Result};
 use crate::config::{Config, LayerType};
-use crate::layers::{Attention, Decoder, ExpertLayout, Layer, Mlp, Routing, attention, experts, route};
+use crate::layers::{Attention, Decoder, ExpertLayout, Layer, Mlp, Routing, experts, pre_norm_block, route};
 use crate::program::{Activation, BufferId, Builder};
 
 pub(super) const GPT_OSS: Family = Family {
@@ -30,11 +30,8 @@ fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) ->
         (config.keys.require_factor("swiglu_alpha")?, config.keys.require_factor("swiglu_limit")?);
     let expert = Mlp { activation: Activation::Clamped { slope, limit }, bias: true, ..config.mlp };
 
-    let normed = p.rms_norm(residual, weights.scope("input_layernorm"), config.norm);
-    let attended = attention(p, normed, weights.scope("self_attn"), options);
-    let residual = p.add(residual, attended);
-    let normed = p.rms_norm(residual, weights.scope("post_attention_layernorm"), config.norm);
-    let choices = route(p, normed, weights.scope("mlp.router"), routing);
-    let mixed = experts(p, normed, choices, weights.scope("mlp.experts"), expert, ExpertLayout::Interleaved);
-    Ok(p.add(residual, mixed))
+    pre_norm_block(p, config, residual, layer, options, |p, normed| {
+        let choices = route(p, normed, weights.scope("mlp.router"), routing);
+        Ok(experts(p, normed, choices, weights.scope("mlp.experts"), expert, ExpertLayout::Interleaved))
+    })
 }

@@ -4,7 +4,7 @@ use super::llama::LLAMA;
 use super::mixtral::MIXTRAL;
 use super::{Family, Result};
 use crate::config::{Config, Keys, LayerType};
-use crate::layers::{Attention, Decoder, Layer, QkNorms, attention, experts, route};
+use crate::layers::{Attention, Decoder, Layer, QkNorms, experts, pre_norm_block, route};
 use crate::program::{BufferId, Builder};
 
 pub(super) const MINIMAX_M2: Family = Family {
@@ -21,14 +21,11 @@ fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) ->
     let weights = &layer.weights;
     let options = Attention { qk_norms: Some(QkNorms::AllHeads(config.norm)), ..config.attention(layer) };
     let routing = config.routing("num_local_experts", "num_experts_per_tok")?;
-    let normed = p.rms_norm(residual, weights.scope("input_layernorm"), config.norm);
-    let attended = attention(p, normed, weights.scope("self_attn"), options);
-    let residual = p.add(residual, attended);
-    let normed = p.rms_norm(residual, weights.scope("post_attention_layernorm"), config.norm);
-    let choices =
-        route(p, normed, weights.scope("mlp.gate"), routing.with_biased_sigmoid(&weights.scope("mlp")));
-    let mixed = experts(p, normed, choices, weights.scope("mlp.experts"), config.mlp, config.expert_layout);
-    Ok(p.add(residual, mixed))
+    pre_norm_block(p, config, residual, layer, options, |p, normed| {
+        let choices =
+            route(p, normed, weights.scope("mlp.gate"), routing.with_biased_sigmoid(&weights.scope("mlp")));
+        Ok(experts(p, normed, choices, weights.scope("mlp.experts"), config.mlp, config.expert_layout))
+    })
 }
 
 /// Published configs give the number of rotated elements instead of their share.

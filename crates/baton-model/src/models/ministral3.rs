@@ -3,7 +3,7 @@
 use super::mistral::MISTRAL;
 use super::{Family, Result};
 use crate::config::Config;
-use crate::layers::{Attention, Decoder, Layer, attention, gated_mlp};
+use crate::layers::{Attention, Decoder, Layer, gated_mlp, pre_norm_block};
 use crate::program::{BufferId, Builder, Factor};
 
 pub(super) const MINISTRAL3: Family = Family {
@@ -17,12 +17,9 @@ pub(super) const MINISTRAL3: Family = Family {
 fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) -> Result<BufferId> {
     let weights = &layer.weights;
     let options = Attention { query_factor: query_factor(config)?, ..config.attention(layer) };
-    let normed = p.rms_norm(residual, weights.scope("input_layernorm"), config.norm);
-    let attended = attention(p, normed, weights.scope("self_attn"), options);
-    let residual = p.add(residual, attended);
-    let normed = p.rms_norm(residual, weights.scope("post_attention_layernorm"), config.norm);
-    let mixed = gated_mlp(p, normed, weights.scope("mlp"), config.mlp);
-    Ok(p.add(residual, mixed))
+    pre_norm_block(p, config, residual, layer, options, |p, normed| {
+        Ok(gated_mlp(p, normed, weights.scope("mlp"), config.mlp))
+    })
 }
 
 fn query_factor(config: &Config) -> Result<Factor> {

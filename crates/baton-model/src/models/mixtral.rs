@@ -3,7 +3,7 @@
 use super::mistral::MISTRAL;
 use super::{Family, Result};
 use crate::config::Config;
-use crate::layers::{Decoder, Layer, attention, experts, route};
+use crate::layers::{Decoder, Layer, experts, pre_norm_block, route};
 use crate::program::{BufferId, Builder};
 
 pub(super) const MIXTRAL: Family = Family {
@@ -25,11 +25,8 @@ pub(super) const MIXTRAL: Family = Family {
 fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) -> Result<BufferId> {
     let weights = &layer.weights;
     let routing = config.routing("num_local_experts", "num_experts_per_tok")?;
-    let normed = p.rms_norm(residual, weights.scope("input_layernorm"), config.norm);
-    let attended = attention(p, normed, weights.scope("self_attn"), config.attention(layer));
-    let residual = p.add(residual, attended);
-    let normed = p.rms_norm(residual, weights.scope("post_attention_layernorm"), config.norm);
-    let choices = route(p, normed, weights.scope("mlp.gate"), routing);
-    let mixed = experts(p, normed, choices, weights.scope("mlp.experts"), config.mlp, config.expert_layout);
-    Ok(p.add(residual, mixed))
+    pre_norm_block(p, config, residual, layer, config.attention(layer), |p, normed| {
+        let choices = route(p, normed, weights.scope("mlp.gate"), routing);
+        Ok(experts(p, normed, choices, weights.scope("mlp.experts"), config.mlp, config.expert_layout))
+    })
 }

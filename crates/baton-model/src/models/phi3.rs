@@ -3,7 +3,7 @@
 use super::mistral::MISTRAL;
 use super::{Family, Result};
 use crate::config::{Config, Keys, LayerType};
-use crate::layers::{Attention, Decoder, Layer, Mlp, attention, gated_mlp};
+use crate::layers::{Attention, Decoder, Layer, Mlp, gated_mlp, pre_norm_block};
 use crate::program::{BufferId, Builder};
 
 pub(super) const PHI3: Family = Family {
@@ -18,12 +18,9 @@ pub(super) const PHI3: Family = Family {
 fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) -> Result<BufferId> {
     let weights = &layer.weights;
     let options = Attention { fused_qkv: true, ..config.attention(layer) };
-    let normed = p.rms_norm(residual, weights.scope("input_layernorm"), config.norm);
-    let attended = attention(p, normed, weights.scope("self_attn"), options);
-    let residual = p.add(residual, attended);
-    let normed = p.rms_norm(residual, weights.scope("post_attention_layernorm"), config.norm);
-    let mixed = gated_mlp(p, normed, weights.scope("mlp"), Mlp { fused_gate_up: true, ..config.mlp });
-    Ok(p.add(residual, mixed))
+    pre_norm_block(p, config, residual, layer, options, |p, normed| {
+        Ok(gated_mlp(p, normed, weights.scope("mlp"), Mlp { fused_gate_up: true, ..config.mlp }))
+    })
 }
 
 /// The first releases had other names for `longrope`.

@@ -3,7 +3,7 @@
 use super::llama::LLAMA;
 use super::{Family, Result};
 use crate::config::{Config, Keys, LayerType};
-use crate::layers::{Attention, Decoder, Layer, attention, gated_mlp};
+use crate::layers::{Attention, Decoder, Layer, gated_mlp, pre_norm_block};
 use crate::program::{BufferId, Builder};
 
 pub(super) const QWEN2: Family = Family {
@@ -18,12 +18,9 @@ pub(super) const QWEN2: Family = Family {
 fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) -> Result<BufferId> {
     let weights = &layer.weights;
     let options = Attention { qkv_bias: true, ..config.attention(layer) };
-    let normed = p.rms_norm(residual, weights.scope("input_layernorm"), config.norm);
-    let attended = attention(p, normed, weights.scope("self_attn"), options);
-    let residual = p.add(residual, attended);
-    let normed = p.rms_norm(residual, weights.scope("post_attention_layernorm"), config.norm);
-    let mixed = gated_mlp(p, normed, weights.scope("mlp"), config.mlp);
-    Ok(p.add(residual, mixed))
+    pre_norm_block(p, config, residual, layer, options, |p, normed| {
+        Ok(gated_mlp(p, normed, weights.scope("mlp"), config.mlp))
+    })
 }
 
 fn layer_types(keys: &Keys, layers: usize) -> Result<Vec<LayerType>> {

@@ -3,7 +3,7 @@
 use super::llama::LLAMA;
 use super::{Family, Result};
 use crate::config::{Config, LayerType};
-use crate::layers::{Decoder, Layer, Mlp, Routing, attention, experts, gated_mlp, route};
+use crate::layers::{Decoder, Layer, Mlp, Routing, experts, gated_mlp, pre_norm_block, route};
 use crate::program::{BufferId, Builder};
 
 pub(super) const QWEN3_MOE: Family = Family {
@@ -16,14 +16,8 @@ pub(super) const QWEN3_MOE: Family = Family {
 };
 
 fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) -> Result<BufferId> {
-    let weights = &layer.weights;
     let options = config.attention(layer).with_head_norms(config.norm);
-    let normed = p.rms_norm(residual, weights.scope("input_layernorm"), config.norm);
-    let attended = attention(p, normed, weights.scope("self_attn"), options);
-    let residual = p.add(residual, attended);
-    let normed = p.rms_norm(residual, weights.scope("post_attention_layernorm"), config.norm);
-    let mixed = feed_forward(p, config, normed, layer)?;
-    Ok(p.add(residual, mixed))
+    pre_norm_block(p, config, residual, layer, options, |p, normed| feed_forward(p, config, normed, layer))
 }
 
 fn feed_forward(p: &mut Builder, config: &Config, input: BufferId, layer: &Layer) -> Result<BufferId> {

@@ -3,7 +3,7 @@
 use super::llama::LLAMA;
 use super::{Family, Result};
 use crate::config::{Config, Keys, LayerType};
-use crate::layers::{Decoder, Layer, attention, gated_mlp};
+use crate::layers::{Decoder, Layer, gated_mlp, pre_norm_block};
 use crate::program::{BufferId, Builder};
 
 pub(super) const SMOLLM3: Family = Family {
@@ -24,12 +24,9 @@ fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) ->
     if layers_with_rope(&config.keys)?.get(layer.index) == Some(&false) {
         options.rotation = None;
     }
-    let normed = p.rms_norm(residual, weights.scope("input_layernorm"), config.norm);
-    let attended = attention(p, normed, weights.scope("self_attn"), options);
-    let residual = p.add(residual, attended);
-    let normed = p.rms_norm(residual, weights.scope("post_attention_layernorm"), config.norm);
-    let mixed = gated_mlp(p, normed, weights.scope("mlp"), config.mlp);
-    Ok(p.add(residual, mixed))
+    pre_norm_block(p, config, residual, layer, options, |p, normed| {
+        Ok(gated_mlp(p, normed, weights.scope("mlp"), config.mlp))
+    })
 }
 
 fn layers_with_rope(keys: &Keys) -> Result<Vec<bool>> {

@@ -1,0 +1,24 @@
+//! The layer that most families have.
+
+use super::{Attention, Layer, attention};
+use crate::ModelError;
+use crate::config::Config;
+use crate::program::{BufferId, Builder};
+
+/// Attention and then `feed_forward`. Each reads a norm of the residual, and its result is added to the residual.
+pub(crate) fn pre_norm_block(
+    p: &mut Builder,
+    config: &Config,
+    residual: BufferId,
+    layer: &Layer,
+    options: Attention,
+    feed_forward: impl FnOnce(&mut Builder, BufferId) -> Result<BufferId, ModelError>,
+) -> Result<BufferId, ModelError> {
+    let weights = &layer.weights;
+    let normed = p.rms_norm(residual, weights.scope("input_layernorm"), config.norm);
+    let attended = attention(p, normed, weights.scope("self_attn"), options);
+    let residual = p.add(residual, attended);
+    let normed = p.rms_norm(residual, weights.scope("post_attention_layernorm"), config.norm);
+    let mixed = feed_forward(p, normed)?;
+    Ok(p.add(residual, mixed))
+}
