@@ -188,6 +188,10 @@ impl Device for CudaDevice {
         self.weights.load_matrix(id, values)
     }
 
+    fn load_packed(&mut self, _: MatrixId, _: baton_quant::Packed<'_>) -> Result<()> {
+        Err(baton_engine::DeviceError("CUDA has no kernels for quantized weights".to_owned()))
+    }
+
     fn load_vector(&mut self, id: VectorId, values: &[f32]) -> Result<()> {
         self.weights.load_vector(id, values)
     }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use baton_core::{Capacity, Drawn};
 use baton_engine::{DeviceError, Pick, Step, Transfer};
+use baton_quant::Packed;
 use half::bf16;
 
 use crate::program::{MatrixId, VectorId};
@@ -27,8 +28,11 @@ pub trait Device {
     /// See [`Receipt`].
     type Receipt: Receipt;
 
-    /// Copies in one of the program's matrices, given row after row.
+    /// Copies in one of the program's bf16 matrices, given row after row.
     fn load_matrix(&mut self, id: MatrixId, values: &[bf16]) -> Result<()>;
+
+    /// Copies in one of the matrices that have an encoding. It must stay packed.
+    fn load_packed(&mut self, id: MatrixId, matrix: Packed<'_>) -> Result<()>;
 
     /// Copies in one of the program's vectors.
     fn load_vector(&mut self, id: VectorId, values: &[f32]) -> Result<()>;

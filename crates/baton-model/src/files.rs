@@ -16,6 +16,9 @@ pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 pub(crate) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+pub(crate) const GPTQ_CONFIG: &str = "quantize_config.json";
+/// ModelOpt's and AutoGPTQ's.
+pub(crate) const QUANTIZATION_CONFIGS: [&str; 2] = ["hf_quant_config.json", GPTQ_CONFIG];
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 

@@ -1,9 +1,10 @@
 //! Copies one rank's weights from the checkpoint to its device.
 
 use baton_engine::DeviceError;
+use baton_quant::Packed;
 use half::slice::HalfBitsSliceExt;
 
-use crate::program::{Adjustment, MatrixId, Part, VectorId};
+use crate::program::{Adjustment, Matrix, MatrixId, Part, VectorId};
 use crate::{Checkpoint, Device, ModelError, Program};
 
 impl Checkpoint {
@@ -19,17 +20,16 @@ impl Checkpoint {
         let others = (0..program.matrices.len()).map(MatrixId).filter(|id| !largest.contains(id)).collect();
         // The largest matrices go first, and their staging is freed early, so loading adds little to the peak.
         for ids in [largest.clone(), others] {
-            let mut staging = vec![0; ids.iter().map(|&id| program[id].size()).max().unwrap_or(0)];
+            let mut staging =
+                vec![0; ids.iter().map(|&id| program[id].bytes().div_ceil(2)).max().unwrap_or(0)];
             for id in ids {
                 proceed()?;
-                let bits = &mut staging[..program[id].size()];
-                stack(&program[id].parts, bits, |part, into| self.read_bf16(part, into))?;
-                device.load_matrix(id, bits.reinterpret_cast())?;
+                self.load_matrix(id, &program[id], &mut staging, device)?;
             }
         }
         for (index, vector) in program.vectors.iter().enumerate() {
             let mut values = vec![0.0; vector.length];
-            stack(&vector.parts, &mut values, |part, into| self.read_f32(part, into))?;
+            stack(&vector.parts, 1, &mut values, |part, into| self.read_f32(part, into))?;
             if vector.adjustment != Adjustment::NONE {
                 let Adjustment { offset, factor } = vector.adjustment;
                 values.iter_mut().for_each(|value| *value = (*value + offset) * factor);
@@ -38,18 +38,42 @@ impl Checkpoint {
         }
         Ok(())
     }
+
+    fn load_matrix(
+        &self,
+        id: MatrixId,
+        matrix: &Matrix,
+        staging: &mut [u16],
+        device: &mut impl Device,
+    ) -> Result<(), DeviceError> {
+        let Matrix { inputs, parts, .. } = matrix;
+        let Some(encoding) = matrix.encoding else {
+            let bits = &mut staging[..matrix.size()];
+            stack(parts, *inputs, bits, |part, into| self.read_bf16(part, into))?;
+            return device.load_matrix(id, bits.reinterpret_cast());
+        };
+        let bytes = &mut bytemuck::cast_slice_mut(staging)[..matrix.bytes()];
+        stack(parts, encoding.row_bytes(*inputs), bytes, |part, into| {
+            self.read_packed(part, encoding, into)
+        })?;
+        let order = self.column_order(&parts[0], encoding)?;
+        device.load_packed(id, Packed { encoding, inputs: *inputs, bytes, order: &order })
+    }
 }
 
-/// Fills `into` with each part and its padding, one after another.
+/// Fills `into` with each part and its padding, one after another. A row takes `row_size` of its items.
 fn stack<T: Copy + Default>(
     parts: &[Part],
+    row_size: usize,
     mut into: &mut [T],
     read: impl Fn(&Part, &mut [T]) -> Result<(), ModelError>,
 ) -> Result<(), ModelError> {
     for part in parts {
-        let (values, rest) = into.split_at_mut(part.len());
-        let (padding, rest) = rest.split_at_mut(part.padding * part.row_length);
-        read(part, values)?;
+        let (values, rest) = into.split_at_mut(part.rows.len() * row_size);
+        let (padding, rest) = rest.split_at_mut(part.padding * row_size);
+        if !values.is_empty() {
+            read(part, values)?;
+        }
         padding.fill(T::default());
         into = rest;
     }

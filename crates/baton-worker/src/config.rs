@@ -8,6 +8,7 @@ use anyhow::{Result, bail, ensure};
 use baton_core::{ReasoningFormat, ToolFormat, Window};
 use baton_edge::{LinkGuard, LinkSettings};
 use baton_model::ModelOptions;
+use baton_quant::{KvEncoding, Scheme};
 use serde::{Deserialize, Serialize};
 
 /// A worker's settings. Start from the default, since later releases add fields.
@@ -45,6 +46,10 @@ pub struct WorkerConfig {
     pub cuda_graphs: bool,
     /// The number of ranks that compute the model together.
     pub tensor_parallel: NonZeroUsize,
+    /// Quantizes a bf16 checkpoint as it loads.
+    pub quantize: Option<Quantize>,
+    /// The bits of a cached key's or value's element: 16 or 8.
+    pub kv_bits: u8,
     /// The size of the KV pool. By default, what the free memory holds.
     pub kv_tokens: Option<NonZeroUsize>,
     /// The prompt tokens in a step. By default, as many as the measured step times allow.
@@ -91,6 +96,19 @@ pub enum DeviceKind {
     Cuda,
 }
 
+/// What the weights of a bf16 checkpoint become as they load.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Quantize {
+    /// 8-bit integers, with a scale for each 32.
+    Int8,
+    /// 4-bit integers, with a scale for each 32.
+    Int4,
+    /// 8-bit floats, with a scale for each output.
+    Fp8,
+}
+
 /// One of several equal parts of a machine's cores, memory and cards. It is for `baton serve` alone.
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,6 +143,8 @@ impl Default for WorkerConfig {
             cpu_kernels: None,
             cuda_graphs: true,
             tensor_parallel: NonZeroUsize::MIN,
+            quantize: None,
+            kv_bits: 16,
             kv_tokens: None,
             prefill_tokens: None,
             step_ahead: true,
@@ -148,6 +168,7 @@ impl WorkerConfig {
         ensure!(!self.model.is_empty(), "model is empty; give a hub id or a folder");
         ensure!(self.model_name.as_deref() != Some(""), "model-name is empty; give a name or leave it out");
         ensure!(self.stuck_seconds > 0, "stuck-seconds is 0; it must be at least 1");
+        ensure!(matches!(self.kv_bits, 8 | 16), "kv-bits is {}; it must be 16 or 8", self.kv_bits);
         if self.attention_sinks > 0 && self.sliding_window.is_none() {
             bail!(
                 "attention-sinks is {}, but there is no window; set sliding-window too",
@@ -175,7 +196,17 @@ impl WorkerConfig {
             random_weights: self.random_weights,
             window: self.sliding_window.map(|span| Window { span: span.get(), sinks: self.attention_sinks }),
             chat_template: self.chat_template.clone(),
+            quantize: self.quantize.map(|quantize| match quantize {
+                Quantize::Int8 => Scheme::Int8,
+                Quantize::Int4 => Scheme::Int4,
+                Quantize::Fp8 => Scheme::Fp8,
+            }),
+            kv_encoding: self.kv_encoding(),
         }
+    }
+
+    pub(crate) fn kv_encoding(&self) -> KvEncoding {
+        if self.kv_bits == 8 { KvEncoding::Int8 } else { KvEncoding::Bf16 }
     }
 
     pub(crate) fn served_name(&self) -> String {

@@ -4,10 +4,8 @@
 //! fingerprint. Resume tokens hold both, so what goes into them is spelled out here and outlives any rename.
 
 use baton_core::{OutputFormat, ReasoningFormat, ToolFormat};
+use baton_quant::KvEncoding;
 use baton_sampling::DECODING_VERSION;
-
-/// How every device stores keys and values.
-const KV_ENCODING: &str = "bf16";
 
 /// Whether the first release knew this format. It read any later one wrongly, so a model that has one must not
 /// share its revision with that release's workers.
@@ -57,8 +55,8 @@ pub(crate) fn customized_revision(checkpoint: &str, format: OutputFormat, proces
 
 /// `numerics` is all of the device that decides its bits. The release is left out: golden tests see to it
 /// that a version here rises whenever a result moves.
-pub(crate) fn fingerprint(revision: &str, numerics: &str) -> String {
-    digest(&[revision, KV_ENCODING, numerics, &DECODING_VERSION.to_string()])[..16].into()
+pub(crate) fn fingerprint(revision: &str, kv: KvEncoding, numerics: &str) -> String {
+    digest(&[revision, kv.name(), numerics, &DECODING_VERSION.to_string()])[..16].into()
 }
 
 fn digest(parts: &[&str]) -> String {

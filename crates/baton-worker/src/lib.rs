@@ -24,5 +24,5 @@ mod watchdog;
 
 pub use baton_core::TokenId;
 pub use baton_sampling::{LogitProcessor, Logits, ProcessorFactory};
-pub use config::{DeviceKind, Share, WorkerConfig};
+pub use config::{DeviceKind, Quantize, Share, WorkerConfig};
 pub use server::Worker;

@@ -61,7 +61,8 @@ pub(crate) fn load(config: &WorkerConfig, processors: Vec<NamedProcessor>) -> Re
         engine =
             warm_up(config.stuck_seconds, executor.aborter(), || engine.with_draft_model(executor, limits))?;
     }
-    let fingerprint = numerics.map(|numerics| identity::fingerprint(&card.revision, &numerics));
+    let fingerprint =
+        numerics.map(|numerics| identity::fingerprint(&card.revision, config.kv_encoding(), &numerics));
     let hello = Hello {
         instance: rand::random(),
         card: card.clone(),

@@ -4,6 +4,7 @@ use baton_core::{Capacity, Draw};
 use baton_engine::{DeviceError, Pick, Step, Transfer};
 use baton_model::program::{MatrixId, Op, VectorId};
 use baton_model::{Device, PAGE_TOKENS, Program};
+use baton_quant::Packed;
 use half::bf16;
 
 use crate::interpreter::device::{InterpreterDevice, InterpreterReceipt};
@@ -66,6 +67,10 @@ impl Device for FaultyDevice {
 
     fn load_matrix(&mut self, id: MatrixId, values: &[bf16]) -> Result<()> {
         self.device.load_matrix(id, values)
+    }
+
+    fn load_packed(&mut self, id: MatrixId, matrix: Packed<'_>) -> Result<()> {
+        self.device.load_packed(id, matrix)
     }
 
     fn load_vector(&mut self, id: VectorId, values: &[f32]) -> Result<()> {

@@ -6,15 +6,14 @@ use baton_core::Window;
 use baton_engine::{Row, Step};
 use baton_model::program::{Attend, Cache, KvLayer, Rope};
 use baton_model::{PAGE_TOKENS, Program};
+use baton_quant::KvEncoding;
 use candle_core::Device::Cpu;
 use candle_core::{Result, Tensor};
 
 use super::{Interpreter, soft_cap, softmax};
 
-/// A program counts the cache in bytes of bf16. The pool has one f32 for each such value.
-const VALUE_BYTES: usize = 2;
-
 /// The pages, laid out as the program says. Within a layer, each token has its keys and then its values.
+/// There is one f32 for each element that the program has room for.
 pub(super) struct PagePool {
     pub(super) values: Vec<f32>,
     pub(super) page_length: usize,
@@ -22,13 +21,19 @@ pub(super) struct PagePool {
 
 impl PagePool {
     pub(super) fn new(cache: &Cache, pages: usize) -> Self {
-        let page_length = cache.page_bytes / VALUE_BYTES;
+        let page_length =
+            cache.page_bytes / cache.layers.first().map_or(1, |layer| layer.encoding.element_bytes());
         Self { values: vec![0.0; pages * page_length], page_length }
     }
 
     /// `rows` has the keys and values of each token of the step.
     pub(super) fn write(&mut self, layer: &KvLayer, step: &Step, rows: &Tensor) -> Result<()> {
-        let rows = rows.to_vec2::<f32>()?;
+        let mut rows = rows.to_vec2::<f32>()?;
+        if layer.encoding == KvEncoding::Int8 {
+            rows.iter_mut()
+                .flat_map(|row| row.chunks_mut(layer.head_size))
+                .for_each(KvEncoding::round_to_int8);
+        }
         for row in &step.rows {
             for (input, position) in row.inputs.clone().zip(positions(row)) {
                 let place = self.place(layer, step, row, position);
@@ -53,8 +58,8 @@ impl PagePool {
     fn place(&self, layer: &KvLayer, step: &Step, row: &Row, position: usize) -> Range<usize> {
         let page = step.pages[row.page_table(layer.group)][position / PAGE_TOKENS];
         let within_page = layer.offset + position % PAGE_TOKENS * layer.token_bytes();
-        let start = page.index() * self.page_length + within_page / VALUE_BYTES;
-        start..start + layer.token_bytes() / VALUE_BYTES
+        let start = page.index() * self.page_length + within_page / layer.encoding.element_bytes();
+        start..start + 2 * layer.kv_heads * layer.head_size
     }
 }
 

@@ -8,6 +8,7 @@ use baton_core::{Capacity, Drawn, SlotId, TokenId};
 use baton_engine::{DeviceError, Pick, Step, Transfer};
 use baton_model::program::{MatrixId, VectorId};
 use baton_model::{Checkpoint, Device, ModelExecutor, PAGE_TOKENS, Program, Receipt};
+use baton_quant::Packed;
 use candle_core::Tensor;
 use half::bf16;
 
@@ -83,6 +84,10 @@ impl Device for InterpreterDevice {
 
     fn load_matrix(&mut self, id: MatrixId, values: &[bf16]) -> Result<()> {
         self.interpreter.set_matrix(id, values.to_vec()).map_err(device_error)
+    }
+
+    fn load_packed(&mut self, id: MatrixId, matrix: Packed<'_>) -> Result<()> {
+        self.interpreter.set_matrix(id, matrix.unpack()).map_err(device_error)
     }
 
     fn load_vector(&mut self, id: VectorId, values: &[f32]) -> Result<()> {

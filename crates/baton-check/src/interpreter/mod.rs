@@ -16,8 +16,7 @@ use baton_model::program::{
     Activate, Activation, BufferId, Embed, Factor, Logits, MatrixId, Norm, Op, Scale, VectorId,
 };
 use candle_core::Device::Cpu;
-use candle_core::{D, DType, Result, Tensor};
-use half::bf16;
+use candle_core::{D, DType, Result, Tensor, WithDType};
 
 use self::attention::{PagePool, positions};
 
@@ -62,7 +61,8 @@ impl Interpreter {
         }
     }
 
-    pub(crate) fn set_matrix(&mut self, id: MatrixId, values: Vec<bf16>) -> Result<()> {
+    /// `values` are bf16, or the unpacked weights of a quantized matrix.
+    pub(crate) fn set_matrix(&mut self, id: MatrixId, values: Vec<impl WithDType>) -> Result<()> {
         let matrix = &self.program[id];
         self.matrices.insert(id, Tensor::from_vec(values, (matrix.outputs, matrix.inputs), &Cpu)?);
         Ok(())
@@ -222,7 +222,7 @@ fn softmax(scores: &Tensor) -> Result<Tensor> {
     powers.broadcast_div(&powers.sum_keepdim(D::Minus1)?)
 }
 
-/// `rows` times the transpose of the bf16 `matrix`.
+/// `rows` times the transpose of `matrix`.
 fn multiply(rows: &Tensor, matrix: &Tensor) -> Result<Tensor> {
     let (tokens, outputs) = (rows.dim(0)?, matrix.dim(0)?);
     let tiles = tokens.div_ceil(TILE_TOKENS);

@@ -2,12 +2,13 @@
 //!
 //! Embeddings are powers of two, and norms and matrices lie on coarse grids. So the first norm and the
 //! product after it are exact in any order of addition, and attention gets the same inputs in every step even
-//! on a device whose matmuls vary with the batch.
+//! on a device whose matmuls vary with the batch. Quantized matrices need no such care, since no library multiplies them.
 
 use std::iter::repeat_n;
 
 use baton_model::program::{Matrix, MatrixId, Op, VectorId};
 use baton_model::{Device, Program};
+use baton_quant::Packed;
 use half::bf16;
 
 use crate::interpreter::Interpreter;
@@ -19,6 +20,17 @@ pub(super) fn load(probe: &Program, device: &mut impl Device, interpreter: &mut 
     let vocab_matrices = probe.vocab_matrices();
     for id in (0..probe.matrices.len()).map(MatrixId) {
         let matrix = &probe[id];
+        if let Some(encoding) = matrix.encoding {
+            let (inputs, seed) = (matrix.inputs, (id.0 as u64) << 32);
+            let size = if vocab_matrices.contains(&id) { 1.0 } else { 1.2 / (inputs as f32).sqrt() };
+            let mut bytes = vec![0; matrix.bytes()];
+            encoding.fill_random(inputs, size, seed, &mut bytes);
+            let packed =
+                Packed { encoding, inputs, bytes: &bytes, order: &encoding.random_order(inputs, seed) };
+            device.load_packed(id, packed)?;
+            interpreter.set_matrix(id, packed.unpack())?;
+            continue;
+        }
         let values =
             if vocab_matrices.contains(&id) { embedding(dice, matrix) } else { linear(dice, matrix) };
         device.load_matrix(id, &values)?;

@@ -153,6 +153,10 @@ impl Device for CpuDevice {
         Ok(self.weights.set_matrix(self.share.kernels, &mut self.threads, id, source)?)
     }
 
+    fn load_packed(&mut self, _: MatrixId, _: baton_quant::Packed<'_>) -> Result<()> {
+        Err(CpuError::Misuse("the CPU has no kernels for quantized weights").into())
+    }
+
     fn load_vector(&mut self, id: VectorId, values: &[f32]) -> Result<()> {
         if values.len() != self.program[id].length {
             return Err(CpuError::Misuse("a vector has another length than in the program").into());

@@ -199,7 +199,14 @@ impl Shuffler {
 
         let cache = &mut self.program.cache;
         let (layer, group) = (KvLayerId(cache.layers.len()), cache.groups.len());
-        let kv = KvLayer { kv_heads: WIDTH / HEAD_SIZE, head_size: HEAD_SIZE, window, group, offset: 0 };
+        let kv = KvLayer {
+            kv_heads: WIDTH / HEAD_SIZE,
+            head_size: HEAD_SIZE,
+            encoding: Default::default(),
+            window,
+            group,
+            offset: 0,
+        };
         cache.layers.push(kv);
         cache.groups.push(window);
         cache.page_bytes = kv.page_bytes();

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::thread;
 
 use super::digest_cache::DigestCache;
-use super::stored::WeightFile;
+use super::weights::WeightFile;
 use crate::ModelError;
 
 /// Each piece is hashed alone, so the digest does not depend on the number of threads.

@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use super::stored::WeightFile;
+use super::weights::WeightFile;
 
 /// Changes whenever an entry's meaning does.
 const FORMAT: &str = "baton weight file digests 1";

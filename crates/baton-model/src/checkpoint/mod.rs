@@ -2,28 +2,32 @@
 
 mod digest;
 mod digest_cache;
+pub(crate) mod encodings;
 mod finite;
 #[cfg(test)]
 mod mutations;
+mod quantized;
 mod random;
+mod read;
 mod stored;
 pub(crate) mod table;
 #[cfg(test)]
 mod tests;
 mod text;
+mod weights;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use baton_core::{BlockDiffusion, ModelDefaults, TextFiles, TokenId};
 use baton_hub::HubSettings;
-use half::bf16;
-use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+use baton_quant::{Encoding, KvEncoding, Scheme};
 
 use self::digest_cache::DigestCache;
+use self::encodings::Encodings;
 use self::stored::StoredWeights;
+use self::weights::Weights;
 use crate::config::{Config, Keys, generation};
-use crate::program::Part;
 use crate::{AttentionShape, ModelError, Program, Window, files, models, source};
 
 /// Which model to open, and the operator's changes to it.
@@ -39,6 +43,10 @@ pub struct ModelOptions {
     pub window: Option<Window>,
     /// A Jinja file that replaces the model's chat template.
     pub chat_template: Option<PathBuf>,
+    /// Quantizes the weights of a checkpoint that is not quantized, as they load.
+    pub quantize: Option<Scheme>,
+    /// How keys and values are cached. It is no part of the revision.
+    pub kv_encoding: KvEncoding,
 }
 
 impl ModelOptions {
@@ -57,7 +65,8 @@ struct Contents {
     config: Config,
     program: Program,
     /// `None` for random weights.
-    weights: Option<StoredWeights>,
+    weights: Option<Box<dyn Weights>>,
+    encodings: Encodings,
     eos: Vec<TokenId>,
     defaults: ModelDefaults,
     text_files: TextFiles,
@@ -84,8 +93,12 @@ impl Checkpoint {
         let generation_path = folder.join(files::GENERATION_CONFIG);
         let generation_text = files::read_optional_text(&generation_path)?.unwrap_or_else(|| "{}".to_owned());
         let generation_keys = Keys::parse(&generation_path, &generation_text)?;
-        let weights =
-            (!options.random_weights).then(|| StoredWeights::open(folder, &mut config)).transpose()?;
+        let quantization_text = config.read_quantization_beside(folder)?;
+        let mut weights: Option<Box<dyn Weights>> = None;
+        if !options.random_weights {
+            weights = Some(Box::new(StoredWeights::open(folder, &mut config)?));
+        }
+        let encodings = Encodings::new(&config, weights.as_deref(), options)?;
         let text_files = text::read(folder, options, config.vocab)?;
 
         let flags =
@@ -97,12 +110,17 @@ impl Checkpoint {
         {
             partial_digest.update(blake3::hash(bytes).as_bytes());
         }
+        // These add nothing for a bf16 model, which keeps the revision that it has always had.
+        for text in [quantization_text.as_deref(), options.quantize.map(Scheme::name)].into_iter().flatten() {
+            partial_digest.update(blake3::hash(text.as_bytes()).as_bytes());
+        }
         Ok(Self(Arc::new(Contents {
             eos: generation::eos(&[&config_keys, &config.keys, &generation_keys], config.vocab)?,
             defaults: generation::defaults(&generation_keys)?,
-            program: config.program()?,
+            program: encodings.program(&config)?,
             config,
             weights,
+            encodings,
             text_files,
             partial_digest,
             revision: OnceLock::new(),
@@ -118,6 +136,7 @@ impl Checkpoint {
             program: config.program().expect("the built-in config is valid"),
             config,
             weights: None,
+            encodings: Encodings::default(),
             eos: Vec::new(),
             defaults: ModelDefaults::default(),
             text_files: TextFiles::default(),
@@ -130,7 +149,7 @@ impl Checkpoint {
     pub fn first_layers(&self, count: usize) -> Self {
         let mut config = self.0.config.clone();
         config.attention_layers.truncate(count);
-        self.with_random_weights(config)
+        self.with_random_weights(config, self.0.encodings.clone())
     }
 
     /// The shape of each layer's attention.
@@ -142,17 +161,25 @@ impl Checkpoint {
     pub fn with_layers(&self, shapes: &[AttentionShape]) -> Self {
         let mut config = self.0.config.clone();
         config.set_layers(shapes);
-        self.with_random_weights(config)
+        self.with_random_weights(config, self.0.encodings.clone())
     }
 
-    fn with_random_weights(&self, config: Config) -> Self {
+    /// The same model with random weights. Every matrix but the routers has `weights`, if that is given.
+    pub fn with_encodings(&self, weights: Option<Encoding>, kv: KvEncoding) -> Self {
+        self.with_random_weights(self.0.config.clone(), Encodings::uniform(weights, kv))
+    }
+
+    fn with_random_weights(&self, config: Config, encodings: Encodings) -> Self {
         // No worker serves such a variant, so its revision need only differ from that of the original.
         let mut partial_digest = self.0.partial_digest.clone();
         partial_digest.update(&config.attention_layers.len().to_le_bytes());
         Self(Arc::new(Contents {
-            program: config.program().expect("the keys that built the whole model build any layers of it"),
+            program: encodings
+                .program(&config)
+                .expect("the keys that built the whole model build any layers of it"),
             config,
             weights: None,
+            encodings,
             eos: self.0.eos.clone(),
             defaults: self.0.defaults,
             text_files: self.0.text_files.clone(),
@@ -193,7 +220,7 @@ impl Checkpoint {
         &self.0.text_files
     }
 
-    /// A digest of the weights, tokenizer, template, configs and window flags. The first call reads
+    /// A digest of the weights, tokenizer, template, configs, window flags and `--quantize`. The first call reads
     /// the weights, unless an earlier start remembered their hashes.
     /// [`ModelExecutor::start`](crate::ModelExecutor::start) makes it while the ranks load.
     pub fn revision(&self) -> Result<&str, ModelError> {
@@ -202,28 +229,8 @@ impl Checkpoint {
         }
         let mut digest = self.0.partial_digest.clone();
         if let Some(weights) = &self.0.weights {
-            digest::add_files(&mut digest, &weights.files, DigestCache::of_user().as_ref())?;
+            digest::add_files(&mut digest, weights.files(), DigestCache::of_user().as_ref())?;
         }
         Ok(self.0.revision.get_or_init(|| digest.finalize().to_hex()[..32].to_owned()))
-    }
-
-    /// Fills `into` with the bits of the part's values as bf16.
-    pub(crate) fn read_bf16(&self, part: &Part, into: &mut [u16]) -> Result<(), ModelError> {
-        match &self.0.weights {
-            Some(weights) => weights.read_bf16(part, into)?,
-            None => random::fill(part, into),
-        }
-        Ok(())
-    }
-
-    /// Fills `into` with the part's values.
-    pub(crate) fn read_f32(&self, part: &Part, into: &mut [f32]) -> Result<(), ModelError> {
-        let Some(weights) = &self.0.weights else {
-            let mut bits = vec![0; into.len()];
-            random::fill(part, &mut bits);
-            bits.reinterpret_cast::<bf16>().convert_to_f32_slice(into);
-            return Ok(());
-        };
-        weights.read_f32(part, into)
     }
 }

@@ -4,6 +4,7 @@
 //! Rows are pieced together from a small table of random values, which is as fast as copying them.
 
 use baton_core::{NoiseKey, TokenId};
+use baton_quant::Encoding;
 use half::bf16;
 
 use crate::program::Part;
@@ -14,15 +15,7 @@ const PIECE: usize = 16;
 
 /// Fills `into` with the bits of the part's values as bf16.
 pub(super) fn fill(part: &Part, into: &mut [u16]) {
-    let mut name = blake3::Hasher::new();
-    name.update(part.name.as_bytes());
-    if part.origin > 0 {
-        // One tensor may hold several matrices.
-        name.update(&part.origin.to_le_bytes());
-    }
-    let mut seed = [0; 8];
-    name.finalize_xof().fill(&mut seed);
-    let seed = u64::from_le_bytes(seed);
+    let seed = seed(part);
     let table = table(part, seed);
     let row_noise = |row: usize| NoiseKey::new(seed, 1, row as u32);
     let piece = |noise: NoiseKey, piece: usize| {
@@ -41,6 +34,24 @@ pub(super) fn fill(part: &Part, into: &mut [u16]) {
             values.copy_from_slice(piece(noise, index));
         }
     }
+}
+
+/// Fills `into` with the part's rows in `encoding`.
+pub(super) fn fill_packed(part: &Part, encoding: Encoding, into: &mut [u8]) {
+    let size = (part.row_length as f32).sqrt().recip();
+    encoding.fill_random(part.row_length, size, seed(part).wrapping_add(part.rows.start as u64), into);
+}
+
+pub(super) fn seed(part: &Part) -> u64 {
+    let mut name = blake3::Hasher::new();
+    name.update(part.name.as_bytes());
+    if part.origin > 0 {
+        // One tensor may hold several matrices.
+        name.update(&part.origin.to_le_bytes());
+    }
+    let mut seed = [0; 8];
+    name.finalize_xof().fill(&mut seed);
+    u64::from_le_bytes(seed)
 }
 
 /// Matrices keep the variance of their inputs, so activations stay finite through any depth.

@@ -1,11 +1,10 @@
-//! Weights in safetensors files. They are read with `pread` and never mapped, so that the process
-//! holds none of their pages, and a file that shrinks gives an error instead of a signal.
+//! Weights in safetensors files.
 
-use std::fs::File;
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use baton_quant::Encoding;
 use candle_core::{Tensor, WithDType};
 use half::bf16;
 use half::slice::HalfBitsSliceExt;
@@ -14,6 +13,7 @@ use safetensors::tensor::Metadata;
 
 use super::finite::first_not_finite;
 use super::table::{Entry, Header, TensorTable};
+use super::weights::{WeightFile, Weights};
 use crate::config::Config;
 use crate::program::Part;
 use crate::{ModelError, files};
@@ -23,27 +23,7 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// How many values are converted or compared at a time.
 const CHUNK: usize = 1 << 16;
 
-pub(super) struct WeightFile {
-    pub(super) path: PathBuf,
-    file: File,
-    pub(super) bytes: u64,
-}
-
 impl WeightFile {
-    pub(super) fn open(path: PathBuf) -> Result<Self, ModelError> {
-        let opened = File::open(&path).and_then(|file| Ok((file.metadata()?.len(), file)));
-        let (bytes, file) = opened.map_err(|error| ModelError::unreadable(&path, &error))?;
-        Ok(Self { path, file, bytes })
-    }
-
-    pub(super) fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), ModelError> {
-        self.file.read_exact_at(into, offset).map_err(|error| ModelError::unreadable(&self.path, &error))
-    }
-
-    pub(super) fn metadata(&self) -> std::io::Result<std::fs::Metadata> {
-        self.file.metadata()
-    }
-
     fn header(&self) -> Result<Header, ModelError> {
         let mut first = [0; 8];
         self.require_bytes(8)?;
@@ -69,21 +49,10 @@ impl WeightFile {
         }
         Ok(Header { tensors: table, data_offset: 8 + length })
     }
-
-    fn require_bytes(&self, needed: u64) -> Result<(), ModelError> {
-        if self.bytes >= needed {
-            return Ok(());
-        }
-        let problem = format!(
-            "is cut off after {} of at least {needed} bytes; delete it and download it again",
-            self.bytes
-        );
-        Err(ModelError::file(&self.path, problem))
-    }
 }
 
 pub(super) struct StoredWeights {
-    pub(super) files: Vec<WeightFile>,
+    files: Vec<WeightFile>,
     table: TensorTable,
 }
 
@@ -112,6 +81,7 @@ impl StoredWeights {
                 spare.len()
             );
         }
+        weights.table.idle_biases().try_for_each(|bias| weights.require_zeros(bias))?;
         // Only now, since comparing the two copies reads them both.
         if was_tied && let Some([embedding, head]) = weights.table.embedding_and_head() {
             config.tied = weights.are_equal(embedding, head)?;
@@ -119,11 +89,17 @@ impl StoredWeights {
         Ok(weights)
     }
 
+    fn require_zeros(&self, entry: &Entry) -> Result<(), ModelError> {
+        let mut values = vec![0f32; entry.length()];
+        self.convert(entry, 0, &mut values)?;
+        if values.iter().all(|&value| value == 0.0) { Ok(()) } else { Err(self.table.unused(entry)) }
+    }
+
     fn are_equal(&self, a: &Entry, b: &Entry) -> Result<bool, ModelError> {
         if (a.dtype, &a.dimensions) != (b.dtype, &b.dimensions) {
             return Ok(false);
         }
-        let length = a.dimensions.iter().product();
+        let length = a.length();
         for start in (0..length).step_by(CHUNK) {
             let values = start..length.min(start + CHUNK);
             if self.bytes(a, values.clone())? != self.bytes(b, values)? {
@@ -131,32 +107,6 @@ impl StoredWeights {
             }
         }
         Ok(true)
-    }
-
-    /// Fills `into` with the bits of the part's values as bf16, all of which must be finite.
-    pub(super) fn read_bf16(&self, part: &Part, into: &mut [u16]) -> Result<(), ModelError> {
-        let entry = self.table.entry(part)?;
-        read_part(part, into, |first, run| {
-            if entry.dtype == Dtype::BF16 {
-                self.files[entry.file].read(entry.offset + 2 * first as u64, bytemuck::cast_slice_mut(run))
-            } else {
-                self.convert::<bf16>(entry, first, run.reinterpret_cast_mut())
-            }
-        })?;
-        match first_not_finite(into) {
-            None => Ok(()),
-            Some(index) => Err(self.not_finite(entry, part, index, bf16::from_bits(into[index]).to_f32())),
-        }
-    }
-
-    /// Fills `into` with the part's values, all of which must be finite.
-    pub(super) fn read_f32(&self, part: &Part, into: &mut [f32]) -> Result<(), ModelError> {
-        let entry = self.table.entry(part)?;
-        read_part(part, into, |first, run| self.convert(entry, first, run))?;
-        match into.iter().position(|value| !value.is_finite()) {
-            None => Ok(()),
-            Some(index) => Err(self.not_finite(entry, part, index, into[index])),
-        }
     }
 
     /// The error for `value`, which was loaded at `index` of the part.
@@ -189,9 +139,49 @@ impl StoredWeights {
 
     fn bytes(&self, entry: &Entry, values: Range<usize>) -> Result<Vec<u8>, ModelError> {
         let size = self.table.dtype(entry)?.size_in_bytes();
-        let mut bytes = vec![0; values.len() * size];
-        self.files[entry.file].read(entry.offset + (values.start * size) as u64, &mut bytes)?;
-        Ok(bytes)
+        entry.read(&self.files, values.start * size..values.end * size)
+    }
+}
+
+impl Weights for StoredWeights {
+    fn files(&self) -> &[WeightFile] {
+        &self.files
+    }
+
+    fn encodings(&self) -> BTreeMap<String, Encoding> {
+        self.table.quantized.iter().map(|(name, tensor)| (name.clone(), tensor.encoding)).collect()
+    }
+
+    fn read_bf16(&self, part: &Part, into: &mut [u16]) -> Result<(), ModelError> {
+        let entry = self.table.entry(part)?;
+        read_part(part, into, |first, run| {
+            if entry.dtype == Dtype::BF16 {
+                self.files[entry.file].read(entry.offset + 2 * first as u64, bytemuck::cast_slice_mut(run))
+            } else {
+                self.convert::<bf16>(entry, first, run.reinterpret_cast_mut())
+            }
+        })?;
+        match first_not_finite(into) {
+            None => Ok(()),
+            Some(index) => Err(self.not_finite(entry, part, index, bf16::from_bits(into[index]).to_f32())),
+        }
+    }
+
+    fn read_f32(&self, part: &Part, into: &mut [f32]) -> Result<(), ModelError> {
+        let entry = self.table.entry(part)?;
+        read_part(part, into, |first, run| self.convert(entry, first, run))?;
+        match into.iter().position(|value| !value.is_finite()) {
+            None => Ok(()),
+            Some(index) => Err(self.not_finite(entry, part, index, into[index])),
+        }
+    }
+
+    fn read_packed(&self, part: &Part, into: &mut [u8]) -> Result<(), ModelError> {
+        self.table.quantized[&part.name].read(&self.files, part, into)
+    }
+
+    fn column_order(&self, part: &Part) -> Result<Vec<u32>, ModelError> {
+        self.table.quantized[&part.name].column_order(&self.files)
     }
 }
 
@@ -201,7 +191,7 @@ fn read_part<T: Copy + Default>(
     into: &mut [T],
     read: impl Fn(usize, &mut [T]) -> Result<(), ModelError>,
 ) -> Result<(), ModelError> {
-    if into.is_empty() || part.is_contiguous() {
+    if part.is_contiguous() {
         return read(part.place(0), into);
     }
     let (first, last) = (part.place(0), part.place(into.len() - 1));

@@ -1,12 +1,15 @@
 //! The tensors that a checkpoint's headers list, checked against its config with no weights read.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use candle_core::DType;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
+use super::quantized::{Mismatch, QuantizedTensor, is_calibration};
+use super::weights::WeightFile;
 use crate::ModelError;
 use crate::config::Config;
 use crate::layers::{EMBEDDING, ExpertLayout, HEAD};
@@ -28,6 +31,7 @@ impl Header {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Entry {
     /// With its `model.`, as errors should give it.
     pub(super) stored_name: String,
@@ -38,15 +42,33 @@ pub(super) struct Entry {
     pub(super) dimensions: Vec<usize>,
 }
 
+impl Entry {
+    /// The number of its values.
+    pub(super) fn length(&self) -> usize {
+        self.dimensions.iter().product()
+    }
+
+    pub(super) fn read(&self, files: &[WeightFile], bytes: Range<usize>) -> Result<Vec<u8>, ModelError> {
+        let mut found = vec![0; bytes.len()];
+        files[self.file].read(self.offset + bytes.start as u64, &mut found)?;
+        Ok(found)
+    }
+}
+
+#[derive(Default)]
 pub(crate) struct TensorTable {
     folder: PathBuf,
     paths: Vec<PathBuf>,
     entries: BTreeMap<String, Entry>,
+    /// The quantized weights, by their names in the program. Filled by [`Self::check`].
+    pub(super) quantized: BTreeMap<String, QuantizedTensor>,
+    /// The biases of quantized layers that have none in the program. GPTQ's tools store zeros for them.
+    idle_biases: BTreeSet<String>,
 }
 
 impl TensorTable {
     pub(crate) fn new(folder: &Path) -> Self {
-        Self { folder: folder.to_owned(), paths: Vec::new(), entries: BTreeMap::new() }
+        Self { folder: folder.to_owned(), ..Self::default() }
     }
 
     /// Adds the tensors of the folder's file `file_name`.
@@ -78,31 +100,64 @@ impl TensorTable {
     /// to the embedding, either may be stored for both. If both are stored, it unties them in `config`.
     /// Returns the names of the spare tensors, which play no part in generating text.
     pub(crate) fn check(&mut self, config: &mut Config) -> Result<Vec<String>, ModelError> {
-        config.tied &= self.embedding_and_head().is_none();
+        let has_module = |weight: &str| self.entries.keys().any(|name| name.starts_with(module_of(weight)));
+        config.tied &= !(has_module(EMBEDDING) && has_module(HEAD));
         if config.tied
             && let Some(head) = self.entries.remove(HEAD)
         {
             self.entries.insert(EMBEDDING.to_owned(), head);
         }
-        if self.entries.keys().any(|name| name.ends_with("experts.gate_up_proj")) {
+        if self.entries.keys().any(|name| name.contains("experts.gate_up_proj")) {
             config.expert_layout = ExpertLayout::Stacked;
         }
         let program = config.program()?;
-        program.parts().try_for_each(|part| self.check_part(part))?;
-        let used: BTreeSet<&String> = program.parts().map(|part| &part.name).collect();
+        program.parts().try_for_each(|part| self.check_part(part, config))?;
+        let mut used: BTreeSet<&String> = program.parts().map(|part| &part.name).collect();
+        used.extend(self.quantized.values().flat_map(|tensor| &tensor.members));
+        let biases = self.quantized.keys().map(|weight| format!("{}bias", module_of(weight)));
+        self.idle_biases =
+            biases.filter(|bias| self.entries.contains_key(bias) && !used.contains(bias)).collect();
+
         let unused = || self.entries.iter().filter(|(name, _)| !used.contains(name));
-        match unused().find(|(name, _)| !config.is_spare(name)) {
+        let is_spare = |name: &str| {
+            config.is_spare(name)
+                || self.idle_biases.contains(name)
+                || (!config.formats.is_empty() && is_calibration(name))
+        };
+        match unused().find(|(name, _)| !is_spare(name)) {
             None => Ok(unused().map(|(_, entry)| entry.stored_name.clone()).collect()),
-            Some((_, entry)) => Err(ModelError::Unsupported(format!(
-                "{} holds {}, which the model in config.json does not use, so Baton would compute another \
-                 model than the one trained; choose a checkpoint without it",
-                self.paths[entry.file].display(),
-                entry.stored_name
-            ))),
+            Some((_, entry)) => Err(self.unused(entry)),
         }
     }
 
-    fn check_part(&self, part: &Part) -> Result<(), ModelError> {
+    /// Those whose values must still be shown to be zeros.
+    pub(super) fn idle_biases(&self) -> impl Iterator<Item = &Entry> {
+        self.idle_biases.iter().map(|name| &self.entries[name])
+    }
+
+    /// The error for a tensor that would change the model's results, but is not in its program.
+    pub(super) fn unused(&self, entry: &Entry) -> ModelError {
+        ModelError::Unsupported(format!(
+            "{} holds {}, which the model in config.json does not use, so Baton would compute another model than \
+             the one trained; choose a checkpoint without it",
+            self.paths[entry.file].display(),
+            entry.stored_name
+        ))
+    }
+
+    fn check_part(&mut self, part: &Part, config: &Config) -> Result<(), ModelError> {
+        let quantized = QuantizedTensor::find(part, &self.entries, &config.formats).map_err(
+            |Mismatch { file, problem }| {
+                ModelError::file(
+                    &self.paths[file],
+                    format!("{problem}; use the config that came with these weights"),
+                )
+            },
+        )?;
+        if let Some(tensor) = quantized {
+            self.quantized.insert(part.name.clone(), tensor);
+            return Ok(());
+        }
         let entry = self.entry(part)?;
         self.dtype(entry)?;
         if entry.dimensions == part.dimensions {
@@ -139,10 +194,16 @@ impl TensorTable {
             Dtype::F16 => Ok(DType::F16),
             Dtype::F32 => Ok(DType::F32),
             other => Err(ModelError::Unsupported(format!(
-                "{} holds {} as {other}, which Baton does not support; choose the model's bf16, f16 or f32 release",
+                "{} holds {} as {other}, which Baton does not support unless config.json names its quantization; \
+                 choose the model's bf16, f16 or f32 release",
                 self.paths[entry.file].display(),
                 entry.stored_name
             ))),
         }
     }
+}
+
+/// The start of the names of all tensors of a weight's module, with its dot.
+fn module_of(weight: &str) -> &str {
+    weight.strip_suffix("weight").unwrap_or(weight)
 }

@@ -342,7 +342,7 @@ fn missing_and_misshapen_tensors_are_found_before_any_weights_are_read() {
 fn a_remembered_digest_is_used_only_while_its_file_and_its_entry_are_unchanged() {
     let copy = Variant::of("mistral");
     let cache = DigestCache { folder: copy.path("digests"), least_bytes: 0, settled: Duration::ZERO };
-    let open = || stored::WeightFile::open(copy.path(files::WEIGHTS)).unwrap();
+    let open = || weights::WeightFile::open(copy.path(files::WEIGHTS)).unwrap();
     let digest = |cache| {
         let mut digest = blake3::Hasher::new();
         digest::add_files(&mut digest, &[open()], cache).unwrap();

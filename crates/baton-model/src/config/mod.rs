@@ -3,6 +3,7 @@
 pub(crate) mod generation;
 mod keys;
 mod layers;
+mod quantization;
 mod rope;
 mod unsupported;
 
@@ -12,6 +13,7 @@ use baton_core::{BlockDiffusion, TokenId};
 
 pub(crate) use self::keys::Keys;
 pub(crate) use self::layers::LayerType;
+pub(crate) use self::quantization::{Format, Packing};
 use crate::layers::{Attention, AttentionShape, ExpertLayout, Layer, Mlp, Routing};
 use crate::models::{self, Family};
 use crate::program::{Activation, RmsNorm};
@@ -42,6 +44,8 @@ pub(crate) struct Config {
     /// Set from the checkpoint's tensors, for families that are published in more than one way.
     pub(crate) expert_layout: ExpertLayout,
     pub(crate) diffusion: Option<BlockDiffusion>,
+    /// The ways in which its safetensors may be quantized.
+    pub(crate) formats: Vec<Format>,
 }
 
 impl Config {
@@ -51,10 +55,13 @@ impl Config {
 
     /// `top` is all of config.json.
     pub(crate) fn new(top: &Keys) -> Result<Self, ModelError> {
-        unsupported::refuse_quantization(top)?;
+        let mut formats = quantization::read(top)?;
         let text_keys = models::text_config(top)?;
         let is_multimodal = text_keys.is_some();
         let keys = text_keys.unwrap_or_else(|| top.clone());
+        if formats.is_empty() {
+            formats = quantization::read(&keys)?;
+        }
         let family = Family::of(&keys)?;
         let keys = keys.with_defaults(family.defaults);
         unsupported::refuse_foreign_arithmetic(&keys, family)?;
@@ -79,6 +86,7 @@ impl Config {
             tied,
             expert_layout: ExpertLayout::Separate,
             diffusion: None,
+            formats,
             keys,
         };
         if family.diffusion {
@@ -91,7 +99,17 @@ impl Config {
         Ok(config)
     }
 
-    /// The program of the whole model.
+    /// Takes the formats from a file in `folder` if config.json names none, and returns that file's text.
+    pub(crate) fn read_quantization_beside(&mut self, folder: &Path) -> Result<Option<String>, ModelError> {
+        if !self.formats.is_empty() {
+            return Ok(None);
+        }
+        let Some((formats, text)) = quantization::read_side_file(folder)? else { return Ok(None) };
+        self.formats = formats;
+        Ok(Some(text))
+    }
+
+    /// The program of the whole model, in bf16.
     pub(crate) fn program(&self) -> Result<Program, ModelError> {
         (self.family.program)(self)
     }

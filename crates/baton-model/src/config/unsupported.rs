@@ -28,15 +28,7 @@ const FOREIGN_KEYS: [&str; 20] = [
     "use_mrope",
 ];
 
-pub(super) fn refuse_quantization(keys: &Keys) -> Result<(), ModelError> {
-    match ["quantization_config", "quantization"].into_iter().find(|key| keys.is_set(key)) {
-        Some(key) => Err(keys.unsupported(key, "choose the model's bf16, f16 or f32 release")),
-        None => Ok(()),
-    }
-}
-
 pub(super) fn refuse_foreign_arithmetic(keys: &Keys, family: &Family) -> Result<(), ModelError> {
-    refuse_quantization(keys)?;
     if let Some(key) = FOREIGN_KEYS.into_iter().find(|key| keys.is_set(key) && !family.reads(key)) {
         return Err(keys.unsupported(key, "choose a model without it"));
     }

@@ -88,6 +88,9 @@ impl Device for Puppet {
     fn load_matrix(&mut self, _: MatrixId, _: &[half::bf16]) -> Result<()> {
         self.act("load")
     }
+    fn load_packed(&mut self, _: MatrixId, _: baton_quant::Packed<'_>) -> Result<()> {
+        self.act("load")
+    }
     fn load_vector(&mut self, _: VectorId, _: &[f32]) -> Result<()> {
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! Writes down a program, one operation at a time. It describes the whole model, and knows nothing of ranks.
 
 use baton_core::Window;
+use baton_quant::KvEncoding;
 
 use super::*;
 
@@ -129,7 +130,8 @@ impl Builder {
         let kv_heads = self.width(keys) / head_size;
         let layer = KvLayerId(self.0.cache.layers.len());
         // `finish` chooses the group and the offset, once it knows all layers.
-        self.0.cache.layers.push(KvLayer { kv_heads, head_size, window, group: 0, offset: 0 });
+        let encoding = KvEncoding::Bf16;
+        self.0.cache.layers.push(KvLayer { kv_heads, head_size, encoding, window, group: 0, offset: 0 });
         self.0.ops.push(Op::WriteKv(WriteKv { keys, values, layer }));
         layer
     }
@@ -190,7 +192,7 @@ impl Builder {
 
     fn matrix(&mut self, parts: Vec<Part>) -> MatrixId {
         let outputs = parts.iter().map(|part| part.rows.len() + part.padding).sum();
-        self.0.matrices.push(Matrix { outputs, inputs: parts[0].row_length, parts });
+        self.0.matrices.push(Matrix { outputs, inputs: parts[0].row_length, encoding: None, parts });
         MatrixId(self.0.matrices.len() - 1)
     }
 

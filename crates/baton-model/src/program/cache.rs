@@ -5,6 +5,7 @@
 //! about the same bytes for a token. Then all pages have one size, and one pool serves every group.
 
 use baton_core::Window;
+use baton_quant::KvEncoding;
 
 /// Tokens in a page, on every device.
 pub const PAGE_TOKENS: usize = 16;
@@ -30,6 +31,8 @@ pub struct KvLayer {
     pub kv_heads: usize,
     /// A multiple of 16.
     pub head_size: usize,
+    /// The same in all layers of a program.
+    pub encoding: KvEncoding,
     /// `None` if it attends to all earlier tokens.
     pub window: Option<Window>,
     /// Which of a row's page tables it uses.
@@ -39,9 +42,9 @@ pub struct KvLayer {
 }
 
 impl KvLayer {
-    /// The bytes of one token's keys and values, in bf16.
+    /// The bytes of one token's keys and values.
     pub fn token_bytes(&self) -> usize {
-        2 * self.kv_heads * self.head_size * 2
+        2 * self.kv_heads * self.encoding.head_bytes(self.head_size)
     }
 
     /// Its part of a page.

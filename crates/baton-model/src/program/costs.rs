@@ -1,32 +1,38 @@
 //! What a step costs in memory traffic and arithmetic, over all ranks, for the engine's estimates.
 
-use baton_core::Window;
+use baton_core::{OtherExperts, Window};
 use baton_engine::{CacheGroup, ModelSize};
 
 use super::{Op, Program};
 
 /// The costs of the matmuls in `shards`.
 pub(crate) fn model_size(shards: &[Program]) -> ModelSize {
-    let (mut layer_weights, mut head_weights) = (0.0, 0.0);
+    let mut size =
+        ModelSize { weight_bytes: 0.0, other_experts: None, flops_per_token: 0.0, flops_per_output: 0.0 };
     for shard in shards {
         for op in &shard.ops {
             match op {
-                Op::MatMul(matmul) => layer_weights += shard[matmul.matrix].size() as f64,
-                Op::ExpertMatMul(matmul) => {
-                    let per_token = shard[matmul.outputs[0]].rows_per_token;
-                    layer_weights += (per_token * shard[matmul.matrices[0]].size()) as f64;
+                Op::MatMul(matmul) => {
+                    size.weight_bytes += shard[matmul.matrix].bytes() as f64;
+                    size.flops_per_token += 2.0 * shard[matmul.matrix].size() as f64;
                 }
-                Op::Logits(logits) => head_weights += shard[logits.head].size() as f64,
+                Op::ExpertMatMul(matmul) => {
+                    let (expert, all) = (&shard[matmul.matrices[0]], matmul.matrices.len() as f64);
+                    let chosen = shard[matmul.outputs[0]].rows_per_token as f64;
+                    size.weight_bytes += chosen * expert.bytes() as f64;
+                    size.flops_per_token += 2.0 * chosen * expert.size() as f64;
+                    let others = OtherExperts { total: 0.0, token_share: chosen / all };
+                    size.other_experts.get_or_insert(others).total += (all - chosen) * expert.bytes() as f64;
+                }
+                Op::Logits(logits) => {
+                    size.weight_bytes += shard[logits.head].bytes() as f64;
+                    size.flops_per_output += 2.0 * shard[logits.head].size() as f64;
+                }
                 _ => {}
             }
         }
     }
-    ModelSize {
-        weight_bytes: 2.0 * (layer_weights + head_weights),
-        other_experts: None,
-        flops_per_token: 2.0 * layer_weights,
-        flops_per_output: 2.0 * head_weights,
-    }
+    size
 }
 
 /// The cache groups of `shards`, each with the costs of its layers' attention.

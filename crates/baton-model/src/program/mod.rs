@@ -6,6 +6,7 @@
 mod builder;
 mod cache;
 pub(crate) mod costs;
+mod encode;
 mod experts;
 mod modules;
 mod ops;
@@ -16,11 +17,13 @@ mod shard;
 mod tests;
 mod weights;
 
+use std::collections::HashSet;
 use std::fmt;
 use std::ops::{Index, IndexMut, Range};
 
 pub(crate) use self::builder::Builder;
 pub use self::cache::{Cache, KvLayer, PAGE_TOKENS};
+pub(crate) use self::encode::Role;
 pub use self::experts::{Combine, ExpertGroups, ExpertMatMul, Route, Scoring};
 pub(crate) use self::modules::{Linear, RmsNorm, Scope};
 pub use self::ops::{
@@ -197,6 +200,12 @@ impl Program {
             }
         }
         readers
+    }
+
+    /// The buffers from which experts are chosen.
+    fn router_logits(&self) -> HashSet<BufferId> {
+        let logits = |op: &Op| if let Op::Route(route) = op { Some(route.logits) } else { None };
+        self.ops.iter().filter_map(logits).collect()
     }
 
     fn add_buffer(&mut self, buffer: Buffer) -> BufferId {

@@ -65,7 +65,7 @@ impl Program {
     ) {
         let (inputs, outputs) = (self[input].width, outputs.iter().map(|&output| self[output].width).sum());
         for &matrix in matrices {
-            self[matrix] = Matrix { outputs, inputs, parts: Vec::new() };
+            (self[matrix].outputs, self[matrix].inputs) = (outputs, inputs);
         }
         for &bias in biases {
             self[bias].length = outputs;
@@ -150,8 +150,8 @@ impl<'a> Copier<'a> {
                     self.buffers.insert(*output, self.buffers[input]);
                 }
                 Op::KeepWanted => {}
-                // The head is tied to the embedding, since these are by far the largest weights to make up.
-                Op::Logits(logits) => {
+                // The head is tied to the embedding if it can be, since these are by far the largest weights to make up.
+                Op::Logits(logits) if self.model[logits.head].encoding == self.probe.matrices[0].encoding => {
                     let input = self.buffers[&logits.input];
                     self.probe.ops.push(Op::Logits(Logits { input, head: MatrixId(0), ..logits.clone() }));
                 }
@@ -166,7 +166,7 @@ impl<'a> Copier<'a> {
             match operand {
                 Operand::Input(id) => *id = self.buffers[id],
                 Operand::Output(id) => *id = self.copy_buffer(*id),
-                Operand::Matrix(id) => *id = self.new_matrix(),
+                Operand::Matrix(id) => *id = self.new_matrix(*id),
                 Operand::Vector(id) => *id = self.copy_vector(*id),
                 Operand::KvLayer(id) => *id = self.copy_kv_layer(*id),
             }
@@ -201,8 +201,8 @@ impl<'a> Copier<'a> {
     }
 
     /// [`Self::fit_to_buffers`] gives it its size.
-    fn new_matrix(&mut self) -> MatrixId {
-        self.probe.matrices.push(Matrix::default());
+    fn new_matrix(&mut self, original: MatrixId) -> MatrixId {
+        self.probe.matrices.push(Matrix { encoding: self.model[original].encoding, ..Matrix::default() });
         MatrixId(self.probe.matrices.len() - 1)
     }
 
@@ -238,6 +238,10 @@ impl<'a> Copier<'a> {
             Op::Embed(embed) => {
                 probe[embed.table].outputs = probe.vocab;
                 probe[embed.table].inputs = probe[embed.output].width;
+            }
+            Op::Logits(logits) => {
+                probe[logits.head].outputs = probe.vocab;
+                probe[logits.head].inputs = probe[logits.input].width;
             }
             Op::MatMul(matmul) => {
                 probe.fit_product(matmul.input, &matmul.outputs, &[matmul.matrix], matmul.bias.as_slice())

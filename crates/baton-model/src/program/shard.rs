@@ -79,8 +79,7 @@ impl Splitter {
         program.cache.lay_out_pages();
 
         let ops = mem::take(&mut program.ops);
-        let logits = |op: &Op| if let Op::Route(route) = op { Some(route.logits) } else { None };
-        let router_logits = ops.iter().filter_map(logits).collect();
+        let router_logits = whole.router_logits();
         let mut splitter = Self { program, split: HashMap::new(), router_logits };
         for op in ops {
             splitter.push(op);

@@ -2,15 +2,19 @@
 
 use std::ops::Range;
 
+use baton_quant::Encoding;
+
 use super::Program;
 
-/// `outputs` rows of `inputs` bf16 values, as transformers stores a linear layer.
+/// `outputs` rows of `inputs` values, as transformers stores a linear layer.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Matrix {
     /// The number of rows on this rank.
     pub outputs: usize,
     /// The length of a row. A multiple of 16.
     pub inputs: usize,
+    /// `None` for bf16. All experts of one product have the same.
+    pub encoding: Option<Encoding>,
     /// Stacked in this order. A probe's weights are made up, and have none.
     pub(crate) parts: Vec<Part>,
 }
@@ -119,14 +123,19 @@ impl Matrix {
     pub fn size(&self) -> usize {
         self.outputs * self.inputs
     }
+
+    /// The memory that it takes before a device lays it out.
+    pub fn bytes(&self) -> usize {
+        self.outputs * self.encoding.map_or(2 * self.inputs, |encoding| encoding.row_bytes(self.inputs))
+    }
 }
 
 impl Program {
     /// The bytes of the weights that this rank loads.
     pub fn weight_bytes(&self) -> usize {
-        let in_matrices: usize = self.matrices.iter().map(Matrix::size).sum();
+        let in_matrices: usize = self.matrices.iter().map(Matrix::bytes).sum();
         let in_vectors: usize = self.vectors.iter().map(|vector| vector.length).sum();
-        2 * in_matrices + 4 * in_vectors
+        in_matrices + 4 * in_vectors
     }
 
     /// All that this rank reads from the checkpoint.

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use baton_hub::{Download, HubSettings, Repository};
 
+use crate::checkpoint::encodings::already_quantized;
 use crate::checkpoint::table::{Header, TensorTable};
 use crate::config::Config;
 use crate::{ModelError, ModelOptions, files};
@@ -84,10 +85,15 @@ fn fetch_model(download: &Download, options: &ModelOptions) -> Result<(), ModelE
     };
     let fetch = |name| require(&[name]).and_then(|()| Ok(download.fetch(&[name])?));
     // These come first, so that a folder with the files that every model has lacks none of them.
-    download.fetch_optional(&[&OPTIONAL_FILES[..], &[files::TOKENIZER]].concat())?;
+    download
+        .fetch_optional(&[&OPTIONAL_FILES[..], &files::QUANTIZATION_CONFIGS, &[files::TOKENIZER]].concat())?;
     fetch(files::CONFIG)?;
     // A model that cannot be served is refused before its weights are fetched.
-    let config = Config::read(&folder.join(files::CONFIG))?;
+    let mut config = Config::read(&folder.join(files::CONFIG))?;
+    config.read_quantization_beside(&folder)?;
+    if let Some(scheme) = options.quantize.filter(|_| !config.formats.is_empty()) {
+        return Err(already_quantized(scheme, &options.model));
+    }
     if options.random_weights {
         return Ok(());
     }

@@ -80,6 +80,8 @@ impl Section for WorkerConfig {
         ("threads", "N", "CPU threads [default: the cores that the container may use]"),
         ("cpu-kernels", "SET", "Force a set of CPU kernels; `baton doctor` lists them"),
         ("cuda-graphs", "true|false", "Replay decode steps as CUDA graphs"),
+        ("quantize", "int8|int4|fp8", "Quantize a bf16 checkpoint as it loads"),
+        ("kv-bits", "16|8", "The size of cached keys and values; 8 about doubles the pool"),
         ("kv-tokens", "N", "The size of the KV pool [default: from the memory]"),
         ("prefill-tokens", "N", "Prompt tokens in a step [default: from measured step times]"),
         ("step-ahead", "true|false", "Queue each step before the last one's tokens are back"),

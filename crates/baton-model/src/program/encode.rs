@@ -1,0 +1,142 @@
+//! Gives a program's matrices and its cache their encodings. A family knows nothing of them.
+
+use std::mem;
+use std::ops::Range;
+
+use baton_quant::{Encoding, KvEncoding};
+
+use super::*;
+use crate::ModelError;
+
+/// What a matrix is for. Some roles suffer more from rounding than others.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// An embedding, or the output head.
+    Vocabulary,
+    /// It chooses experts.
+    Router,
+    /// Any other linear layer.
+    Linear,
+}
+
+impl Program {
+    /// Gives each matrix of the whole model the encoding of its parts; `None` is bf16. A product whose parts
+    /// cannot share a matrix becomes several.
+    pub(crate) fn encode_weights(
+        &mut self,
+        encoding_of: impl Fn(&Part, Role) -> Option<Encoding>,
+    ) -> Result<(), ModelError> {
+        for matrix in self.vocab_matrices() {
+            self[matrix].encoding = encoding_of(&self[matrix].parts[0], Role::Vocabulary);
+        }
+        let router_logits = self.router_logits();
+        for op in mem::take(&mut self.ops) {
+            let Some(product) = Product::of(&op) else {
+                self.ops.push(op);
+                continue;
+            };
+            let role = if router_logits.contains(&product.outputs[0]) { Role::Router } else { Role::Linear };
+            let encodings = self.common_encodings(&product.matrices, |part| encoding_of(part, role))?;
+            for (linears, encoding) in stackable_runs(&encodings) {
+                let piece = self.take_linears(&product, linears);
+                piece.matrices.iter().for_each(|&matrix| self[matrix].encoding = encoding);
+                self.ops.push(piece.in_place_of(&op));
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn encode_cache(&mut self, encoding: KvEncoding) {
+        let layers = self.cache.layers.iter().map(|&layer| KvLayer { encoding, ..layer });
+        self.cache = Cache::group(layers.collect());
+    }
+
+    /// The encoding of each part of `matrices`, which are a layer's experts if there are several.
+    fn common_encodings(
+        &self,
+        matrices: &[MatrixId],
+        encoding_of: impl Fn(&Part) -> Option<Encoding>,
+    ) -> Result<Vec<Option<Encoding>>, ModelError> {
+        let first_parts = &self[matrices[0]].parts;
+        let mut pairs = matrices.iter().flat_map(|&matrix| self[matrix].parts.iter().zip(first_parts));
+        match pairs.find(|(part, first)| encoding_of(part) != encoding_of(first)) {
+            None => Ok(first_parts.iter().map(encoding_of).collect()),
+            Some((part, first)) => Err(ModelError::Unsupported(format!(
+                "{} is quantized otherwise than {}, but Baton needs one scheme for all experts of a layer; \
+                 choose another quantization of this model",
+                part.name, first.name
+            ))),
+        }
+    }
+
+    /// The product of only some linear layers. Runs must be taken from the first on, and the last one keeps
+    /// the product's own matrices and biases.
+    fn take_linears(&mut self, product: &Product, linears: Range<usize>) -> Product {
+        let is_last = linears.end == product.outputs.len();
+        let outputs = product.outputs[linears].to_vec();
+        if is_last {
+            return Product { outputs, ..product.clone() };
+        }
+        let rows: usize = outputs.iter().map(|&output| self[output].width).sum();
+        let mut piece = Product { matrices: Vec::new(), biases: Vec::new(), outputs };
+        for &id in &product.matrices {
+            let parts = self[id].parts.drain(..piece.outputs.len()).collect();
+            self[id].outputs -= rows;
+            piece.matrices.push(MatrixId(self.matrices.len()));
+            self.matrices.push(Matrix { outputs: rows, parts, ..self[id] });
+        }
+        for &id in &product.biases {
+            let parts = self[id].parts.drain(..piece.outputs.len()).collect();
+            self[id].length -= rows;
+            piece.biases.push(self.add_vector(Vector { length: rows, parts, ..self[id] }));
+        }
+        piece
+    }
+}
+
+/// The runs of neighbours that can be stacked into one matrix. Each reordered part has its own order of columns.
+fn stackable_runs(encodings: &[Option<Encoding>]) -> Vec<(Range<usize>, Option<Encoding>)> {
+    let mut runs = Vec::new();
+    let mut start = 0;
+    for run in encodings.chunk_by(|a, b| a == b && !a.is_some_and(|encoding| encoding.reordered)) {
+        runs.push((start..start + run.len(), run[0]));
+        start += run.len();
+    }
+    runs
+}
+
+/// What a [`MatMul`] and an [`ExpertMatMul`] have in common. Each matrix and bias has a part for each output.
+#[derive(Clone)]
+struct Product {
+    matrices: Vec<MatrixId>,
+    biases: Vec<VectorId>,
+    outputs: Vec<BufferId>,
+}
+
+impl Product {
+    fn of(op: &Op) -> Option<Self> {
+        match op.clone() {
+            Op::MatMul(MatMul { matrix, bias, outputs, .. }) => {
+                Some(Self { matrices: vec![matrix], biases: bias.into_iter().collect(), outputs })
+            }
+            Op::ExpertMatMul(ExpertMatMul { matrices, biases, outputs, .. }) => {
+                Some(Self { matrices, biases, outputs })
+            }
+            _ => None,
+        }
+    }
+
+    /// The operation that computes this product from the inputs of `original`.
+    fn in_place_of(self, original: &Op) -> Op {
+        let Self { matrices, biases, outputs } = self;
+        match original {
+            Op::MatMul(matmul) => {
+                Op::MatMul(MatMul { matrix: matrices[0], bias: biases.first().copied(), outputs, ..*matmul })
+            }
+            Op::ExpertMatMul(matmul) => {
+                Op::ExpertMatMul(ExpertMatMul { matrices, biases, outputs, ..*matmul })
+            }
+            _ => unreachable!("only products are cut"),
+        }
+    }
+}
