@@ -51,6 +51,25 @@ pub const FAMILIES: [&str; 17] = [
     "minimax_m2",
 ];
 
+/// One random checkpoint for each quantized format of safetensors, packed by that format's own library. All have
+/// one layer and 512 logits, and split among 1, 2 or 4 ranks.
+pub const QUANTIZED: [&str; 14] = [
+    "fp8-blocks",
+    "fp8-tensors",
+    "fp8-rows",
+    "w8a8",
+    "w8a16-w4a16",
+    "w4a16-actorder",
+    "awq",
+    "gptq",
+    "gptq-desc-act",
+    "gptq-8bit",
+    "mxfp4-gpt-oss",
+    "mxfp4",
+    "nvfp4",
+    "nvfp4-modelopt",
+];
+
 /// The name of the fixture for SmolLM2-135M-Instruct, whose weights come from the hub or its cache.
 pub const REAL_MODEL: &str = "smollm2-135m";
 

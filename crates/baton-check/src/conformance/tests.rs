@@ -1,5 +1,5 @@
 use baton_core::{Draw, LogitEdit, LogitEdits, NoiseKey, TokenId};
-use baton_fixtures::{Expected, FAMILIES, TINY_MODELS, expected, open_fixture, random_checkpoint};
+use baton_fixtures::{Expected, FAMILIES, QUANTIZED, TINY_MODELS, expected, open_fixture, random_checkpoint};
 use baton_model::program::ProbeWidths;
 use serde::Deserialize;
 
@@ -45,6 +45,18 @@ fn every_program_and_its_shards_compute_what_transformers_does() {
         let last = driver.watch_alone(&sequence, rows).unwrap().pop().unwrap();
         assert!(relative_distance(&last.hidden, &case.last_hidden) < 1e-4, "{model}");
     }
+}
+
+#[test]
+fn every_quantized_format_unpacks_to_the_weights_that_its_own_library_reads() {
+    let mut failures = Vec::new();
+    for (model, ranks) in QUANTIZED.into_iter().flat_map(|model| [(model, 1), (model, 4)]) {
+        let agreement = kit(ranks, None).matches_transformers(model, None);
+        if !agreement.as_ref().is_ok_and(|found| found.near_ties == 0 && found.mean_error < 2e-5) {
+            failures.push(format!("{model} on {ranks}: {agreement:?}"));
+        }
+    }
+    assert!(failures.is_empty(), "{failures:#?}");
 }
 
 #[test]

@@ -7,8 +7,21 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 
-use super::tests::Variant;
+use super::tests::{Variant, load};
 use super::*;
+
+const QUANTIZED: [&str; 10] = [
+    "fp8-blocks",
+    "fp8-rows",
+    "w8a8",
+    "w8a16-w4a16",
+    "w4a16-actorder",
+    "awq",
+    "gptq-desc-act",
+    "gptq-8bit",
+    "mxfp4-gpt-oss",
+    "nvfp4",
+];
 
 /// A value to put in the place of one somewhere in a JSON document.
 fn edit() -> impl Strategy<Value = (Index, Value)> {
@@ -92,5 +105,20 @@ proptest! {
         let mut damaged = [&(header.len() as u64).to_le_bytes(), &header[..], data].concat();
         flips.into_iter().for_each(|(byte, bit)| damaged[byte] ^= 1 << bit);
         try_to_load(&Variant::of("mistral").with_bytes(files::WEIGHTS, |bytes| *bytes = damaged).options());
+    }
+
+    #[test]
+    fn no_quantized_checkpoint_panics_with_a_config_that_is_not_its_own(
+        [model, other] in [select(&QUANTIZED[..]), select(&QUANTIZED[..])],
+        edits in prop::collection::vec(edit(), 0..2),
+        is_swapped: bool,
+    ) {
+        let source = crate::fixtures::tiny_model_path(if is_swapped { other } else { model });
+        let config: Value = serde_json::from_slice(&fs::read(source.join(files::CONFIG)).unwrap()).unwrap();
+        let quantization = edited(config["quantization_config"].to_string().as_bytes(), edits);
+        let changes = json!({"quantization_config": serde_json::from_slice::<Value>(&quantization).unwrap()});
+        let variant = Variant::of(model).with_config(changes);
+        let outcome = Checkpoint::open(&variant.options()).and_then(|checkpoint| load(&checkpoint, 2));
+        assert!(outcome.err().is_none_or(|error| !error.to_string().contains('\n')));
     }
 }

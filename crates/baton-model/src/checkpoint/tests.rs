@@ -36,13 +36,13 @@ impl Variant {
         self
     }
 
-    fn without(self, name: &str) -> Self {
+    pub(super) fn without(self, name: &str) -> Self {
         fs::remove_file(self.path(name)).unwrap();
         self
     }
 
     /// Sets the keys of `changes`, and removes those whose value is "absent".
-    fn with_keys(self, name: &str, changes: Value) -> Self {
+    pub(super) fn with_keys(self, name: &str, changes: Value) -> Self {
         self.with_bytes(name, |bytes| {
             let mut keys: serde_json::Map<String, Value> = serde_json::from_slice(bytes).unwrap();
             keys.extend(changes.as_object().unwrap().clone());
@@ -51,7 +51,7 @@ impl Variant {
         })
     }
 
-    fn with_config(self, changes: Value) -> Self {
+    pub(super) fn with_config(self, changes: Value) -> Self {
         self.with_keys(files::CONFIG, changes)
     }
 
@@ -66,23 +66,23 @@ impl Variant {
         ModelOptions::new(self.0.path().to_str().unwrap())
     }
 
-    fn open(&self) -> Checkpoint {
+    pub(super) fn open(&self) -> Checkpoint {
         Checkpoint::open(&self.options()).unwrap()
     }
 
     #[track_caller]
-    fn is_refused(&self, words: &str) {
+    pub(super) fn is_refused(&self, words: &str) {
         assert_refused(&self.options(), words);
     }
 }
 
 #[track_caller]
-fn assert_refused(options: &ModelOptions, words: &str) {
+pub(super) fn assert_refused(options: &ModelOptions, words: &str) {
     let message = Checkpoint::open(options).err().expect(words).to_string();
     assert!(message.contains(words) && !message.contains('\n'), "{message}");
 }
 
-fn revision(options: &ModelOptions) -> String {
+pub(super) fn revision(options: &ModelOptions) -> String {
     Checkpoint::open(options).unwrap().revision().unwrap().to_owned()
 }
 
@@ -90,10 +90,6 @@ fn revision(options: &ModelOptions) -> String {
 fn settings_that_change_the_arithmetic_are_refused_by_name() {
     let refusals = [
         (json!({"model_type": "falcon"}), "model_type = \"falcon\", which Baton does not support"),
-        (
-            json!({"quantization_config": {"quant_method": "awq"}}),
-            "quantization_config = {\"quant_method\":\"awq\"}",
-        ),
         (json!({"hidden_act": "gelu"}), "hidden_act = \"gelu\""),
         (json!({"model_type": "qwen2", "mlp_bias": true}), "mlp_bias = true"),
         (json!({"model_type": "mistral", "attention_bias": true}), "attention_bias = true"),
@@ -209,7 +205,6 @@ fn a_familys_own_keys_are_checked_before_its_weights() {
         ("glm4_moe", json!({"partial_rotary_factor": 0.1}), "must be a multiple of 16"),
         ("gemma4", json!({"num_kv_shared_layers": 3}), "num_kv_shared_layers = 3"),
         ("gemma4", json!({"use_bidirectional_attention": "all"}), "must be causal"),
-        ("gpt_oss", json!({"quantization_config": {"quant_method": "mxfp4"}}), "quantization_config"),
         ("smollm3", json!({"no_rope_layers": [1]}), "it must have 2 entries"),
     ] {
         let variant = Variant::of(model).with_config(changes).without(files::WEIGHTS);
@@ -275,12 +270,20 @@ fn a_tied_head_is_loaded_once_unless_its_stored_copy_differs() {
 }
 
 /// Reads every part of every rank, as loading does.
-fn load(checkpoint: &Checkpoint, ranks: usize) -> Result<(), ModelError> {
+pub(super) fn load(checkpoint: &Checkpoint, ranks: usize) -> Result<(), ModelError> {
     for shard in checkpoint.program().shards(ranks)? {
-        for part in shard.parts() {
-            match part.row_length {
-                1 => checkpoint.read_f32(part, &mut vec![0.0; part.len()])?,
-                _ => checkpoint.read_bf16(part, &mut vec![0; part.len()])?,
+        for part in shard.vectors.iter().flat_map(|vector| &vector.parts) {
+            checkpoint.read_f32(part, &mut vec![0.0; part.len()])?;
+        }
+        for matrix in &shard.matrices {
+            for part in matrix.parts.iter().filter(|part| !part.rows.is_empty()) {
+                let Some(encoding) = matrix.encoding else {
+                    checkpoint.read_bf16(part, &mut vec![0; part.len()])?;
+                    continue;
+                };
+                let size = part.rows.len() * encoding.row_bytes(matrix.inputs);
+                checkpoint.read_packed(part, encoding, &mut vec![0; size])?;
+                checkpoint.column_order(part, encoding)?;
             }
         }
     }

@@ -70,7 +70,8 @@ pub(super) fn read(config: &Keys) -> Result<Vec<Format>> {
         return Ok(Vec::new());
     }
     let keys = config.nested(key)?;
-    // ModelOpt's early exports name only their algorithm.
+    // ModelOpt's early exports name only their algorithm, and some hold a copy of its own file.
+    let keys = if keys.is_set("quantization") { keys.nested("quantization")? } else { keys };
     let method: Option<String> = if keys.is_set("quant_algo") {
         keys.get("quant_method")?
     } else {
@@ -114,12 +115,24 @@ fn fp8(keys: &Keys) -> Result<Format> {
 }
 
 fn modelopt(keys: &Keys) -> Result<Vec<Format>> {
+    if keys.get::<String>("quant_algo")?.as_deref() != Some("MIXED_PRECISION") {
+        return Ok(modelopt_format(keys)?.into_iter().collect());
+    }
+    let layers = keys.nested("quantized_layers")?;
+    let mut formats = Vec::new();
+    for name in layers.names() {
+        formats.extend(modelopt_format(&layers.nested(name)?)?.filter(|format| !formats.contains(format)));
+    }
+    Ok(formats)
+}
+
+fn modelopt_format(keys: &Keys) -> Result<Option<Format>> {
     const ALGORITHMS: [&str; 4] = ["fp8", "fp8_per_channel_per_token", "nvfp4", "w4a16_nvfp4"];
     let format = |algorithm: String| match algorithm.ends_with("nvfp4") {
         true => Format::new(Codes::FP4, 16),
         false => Format::new(Codes::Fp8, WHOLE),
     };
-    Ok(require_one_of(keys, "quant_algo", &ALGORITHMS)?.map(format).into_iter().collect())
+    Ok(require_one_of(keys, "quant_algo", &ALGORITHMS)?.map(format))
 }
 
 fn awq(keys: &Keys) -> Result<Format> {

@@ -1,4 +1,5 @@
 use baton_core::Window;
+use baton_quant::{KvEncoding, Scheme};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::json;
@@ -188,4 +189,18 @@ fn a_block_takes_the_place_of_one_that_has_ended() {
     let blocks =
         [(0..=9, 4), (0..=1, 8), (1..=2, 2), (2..=3, 8)].map(|(kernels, size)| Lifetime { kernels, size });
     assert_eq!(Placement::of(&blocks), Placement { offsets: vec![0, 4, 12, 4], size: 14 });
+}
+
+#[test]
+fn a_steps_cost_counts_packed_bytes_and_tells_a_tokens_experts_from_the_others() {
+    let experts = json!({"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2});
+    let model = random_checkpoint(experts);
+    let packed = model.with_encodings(Some(Scheme::Int4.encoding()), KvEncoding::Bf16);
+    let (attention, expert, head, router) = (64.0 * 640.0, 3.0 * 64.0 * 64.0, 64.0 * 512.0, 64.0 * 16.0);
+    for (checkpoint, weight_bytes) in [(model, 2.0), (packed, 4.5 / 8.0)] {
+        let size = costs::model_size(&checkpoint.program().shards(1).unwrap());
+        assert_eq!(size.weight_bytes, (attention + 2.0 * expert + head) * weight_bytes + 2.0 * router);
+        let others = size.other_experts.unwrap();
+        assert_eq!((others.total, others.token_share), (6.0 * expert * weight_bytes, 0.25));
+    }
 }

@@ -2,6 +2,8 @@
 //! headers alone.
 
 mod read;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 
@@ -82,7 +84,7 @@ impl Candidates<'_> {
     }
 }
 
-/// What is wrong with a quantized tensor: the rest of a sentence that starts with the file of `entry`.
+/// What is wrong with a quantized tensor: the rest of a sentence that starts with the name of its file.
 pub(super) struct Mismatch {
     pub(super) file: usize,
     pub(super) problem: String,
