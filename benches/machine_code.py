@@ -4,7 +4,9 @@
     python3 benches/machine_code.py /tmp/cuda/nvidia/cu13
 
 For each kernel it prints the registers, and the stack, which holds any spills. For one that uses tensor cores it
-also counts the instructions of its inner loop, on the path of a tile in the middle of a split that needs no mask.
+also counts the instructions of its inner loop; for attention, on the path of a tile in the middle of a split that
+needs no mask. A loop within that one counts once, as do those that widen 8-bit keys and values.
+With --weights it compiles the kernels for quantized weights instead of the others.
 """
 
 import argparse
@@ -18,7 +20,26 @@ from pathlib import Path
 
 KERNELS = Path(__file__).parent.parent / "crates/baton-cuda/kernels"
 DEFINES = {"PAGE_TOKENS": 16, "SPLIT_KEYS": 256, "MAX_TOP_LOGPROBS": 20}
-MMA, ASYNC_COPY, MULTIPLY, SHARED_LOADS = "HMMA", "LDGSTS", "FMUL", ("LDSM", "LDS")
+# The layouts of some published formats, as src/packed/layout.rs defines them.
+WEIGHTS = {
+    "int8": {"CODES": "INT8_CODES", "SCALES": "BF16_SCALES", "GROUP": 32},
+    "fp8": {"CODES": "FP8_CODES", "SCALES": "NO_SCALES", "GROUP": 128},
+    "fp8-blocks": {"CODES": "FP8_CODES", "SCALES": "BF16_SCALES", "GROUP": 128},
+    "int4": {"CODES": "INT4_CODES", "SCALES": "BF16_SCALES", "GROUP": 32},
+    "awq": {"CODES": "INT4_CODES", "SCALES": "BF16_SCALES_AND_OFFSETS", "GROUP": 128},
+    "q4_k": {"CODES": "INT4_CODES", "SCALES": "BF16_SCALES_AND_OFFSETS", "GROUP": 32},
+    "mxfp4": {"CODES": "FP4_CODES", "SCALES": "EXPONENT_SCALES", "GROUP": 32},
+    "nvfp4": {"CODES": "FP4_CODES", "SCALES": "FP8_SCALES", "GROUP": 16},
+    "iq4_nl": {
+        "CODES": "TABLE_CODES",
+        "SCALES": "BF16_SCALES",
+        "GROUP": 32,
+        "TABLE": "0xbfad9881,0xf6eaddcf,0x26190d01,0x71594535",
+    },
+}
+MMA, SHARED_LOADS = "HMMA", ("LDSM", "LDS")
+# A path through a loop that leaves out one of these is not the usual one.
+WORK = (MMA, "LDGSTS", "FMUL", "STS")
 
 
 @dataclass
@@ -28,14 +49,14 @@ class Instruction:
     target: str | None
 
 
-def compile_kernels(toolkit: Path, folder: Path, options: list[str]) -> tuple[bytes, str]:
+def compile_kernels(toolkit: Path, units: list[Path], options: list[str]) -> tuple[bytes, str]:
     """Returns the cubin and the compiler's log."""
     ctypes.CDLL(str(next(toolkit.glob("lib/libnvrtc-builtins.so.*"))))
     nvrtc = ctypes.CDLL(str(next(toolkit.glob("lib/libnvrtc.so.*"))))
-    main = "".join(f'#include "{unit.name}"\n' for unit in sorted(folder.glob("*.cu")))
+    main = "".join(f'#include "{unit.name}"\n' for unit in units)
     program = ctypes.c_void_p()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), main.encode(), b"baton.cu", 0, None, None)
-    words = [option.encode() for option in [*options, f"-I{folder}"]]
+    words = [option.encode() for option in [*options, f"-I{units[0].parent}"]]
     status = nvrtc.nvrtcCompileProgram(program, len(words), (ctypes.c_char_p * len(words))(*words))
 
     def fetch(part: str) -> bytes:
@@ -74,7 +95,7 @@ def inner_loop(code: list[Instruction], labels: dict[str, int]) -> Counter[str]:
     start, end = min(around, key=lambda loop: loop[1] - loop[0])
 
     def merit(path: Counter[str]) -> tuple[int, int]:
-        return path[MMA] + path[ASYNC_COPY] + path[MULTIPLY], -path.total()
+        return sum(path[name] for name in WORK), -path.total()
 
     best: dict[int, Counter[str]] = {start: Counter()}
     for index in filter(best.__contains__, range(start, end + 1)):
@@ -94,6 +115,8 @@ def main() -> None:
     parser.add_argument("toolkit", type=Path, help="the folder with bin/nvdisasm and lib/libnvrtc.so.*")
     parser.add_argument("--capability", type=int, default=90)
     parser.add_argument("--head-size", type=int, default=128)
+    parser.add_argument("--kv-bits", type=int, choices=[8, 16], default=16)
+    parser.add_argument("--weights", choices=WEIGHTS)
     parser.add_argument("--kernels", type=Path, default=KERNELS, help="another version's kernels")
     parser.add_argument("--listing", type=Path, help="keeps the disassembly in this file")
     args = parser.parse_args()
@@ -104,8 +127,12 @@ def main() -> None:
         "--fmad=false",
         "--ptxas-options=-v",
     ]
-    options += [f"-D{name}={value}" for name, value in {**DEFINES, "HEAD_SIZE": args.head_size}.items()]
-    cubin, log = compile_kernels(args.toolkit, args.kernels, options)
+    defines = {**DEFINES, "HEAD_SIZE": args.head_size, **WEIGHTS.get(args.weights, {})}
+    if args.kv_bits == 8:
+        defines["INT8_KV"] = 1
+    options += [f"-D{name}={value}" for name, value in defines.items()]
+    units = [unit for unit in sorted(args.kernels.glob("*.cu")) if ("packed" in unit.name) == bool(args.weights)]
+    cubin, log = compile_kernels(args.toolkit, units, options)
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(cubin)
         listing = subprocess.check_output(

@@ -24,14 +24,14 @@ switch_stack:
 
 namespace {
 
-constexpr unsigned WARP = 32, MAX_THREADS = 1024, COPY_BYTES = 16;
+constexpr unsigned WARP = 32, MAX_THREADS = 1024;
 // Not a power of two, so that the stacks do not all fall in the same cache sets.
 constexpr size_t STACK_BYTES = 32 * 1024 + 320;
 
 struct Copy {
   void* shared;
   const void* global;  // Null to fill with zeros.
-  unsigned group;
+  unsigned bytes, group;
 };
 
 struct Thread {
@@ -136,12 +136,12 @@ void wait_for_warp(WarpInstruction instruction, void* operands) {
 }
 
 // The target holds NaNs from now until the thread waits for the copy's group.
-void start_copy(void* shared, const void* global, bool fill_with_zeros) {
-  if ((uintptr_t(shared) | uintptr_t(global)) % COPY_BYTES) forbid("cp.async is misaligned");
+void start_copy(void* shared, const void* global, unsigned bytes, bool fill_with_zeros) {
+  if ((uintptr_t(shared) | uintptr_t(global)) % bytes) forbid("cp.async is misaligned");
   if (shared < dynamic_shared || shared >= dynamic_shared + dynamic_shared_bytes)
     forbid("cp.async writes outside dynamic shared memory");
-  memset(shared, 0xff, COPY_BYTES);
-  self().copies.push_back({shared, fill_with_zeros ? nullptr : global, self().groups_committed});
+  memset(shared, 0xff, bytes);
+  self().copies.push_back({shared, fill_with_zeros ? nullptr : global, bytes, self().groups_committed});
 }
 
 void commit_copies() { self().groups_committed++; }
@@ -151,9 +151,9 @@ void finish_copies(unsigned groups_left_pending) {
   auto copy = copies.begin();
   for (; copy != copies.end() && copy->group + groups_left_pending < self().groups_committed; ++copy) {
     if (copy->global)
-      memcpy(copy->shared, copy->global, COPY_BYTES);
+      memcpy(copy->shared, copy->global, copy->bytes);
     else
-      memset(copy->shared, 0, COPY_BYTES);
+      memset(copy->shared, 0, copy->bytes);
   }
   copies.erase(copies.begin(), copy);
 }

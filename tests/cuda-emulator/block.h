@@ -30,11 +30,17 @@ void run_grid(const Kernel& kernel, Dim3 grid, unsigned threads, unsigned shared
 void* dynamic_shared_memory(unsigned long bytes_used);
 void wait_for_block(int line);
 void wait_for_warp(WarpInstruction instruction, void* operands);
-void start_copy(void* shared, const void* global, bool fill_with_zeros);
+void start_copy(void* shared, const void* global, unsigned bytes, bool fill_with_zeros);
 void commit_copies();
 void finish_copies(unsigned groups_left_pending);
 
-// Warp instructions, from instructions.cpp, and their operands.
+// One thread's instructions, from instructions.cpp.
+unsigned prmt_b32(unsigned a, unsigned b, unsigned c);
+unsigned fma_rn_bf16x2(unsigned a, unsigned b, unsigned c);
+
+// Warp instructions, from there too, and their operands.
+void meet_lanes(void* const* lanes);
+
 struct Shuffle {
   unsigned long value, result;
   int source_lane;

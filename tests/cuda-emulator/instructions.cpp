@@ -1,4 +1,6 @@
-// Warp-wide instructions, with the index formulas of the PTX ISA.
+// Instructions that C++ has no operator for, with the formulas of the PTX ISA.
+#include <bit>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 
@@ -38,7 +40,38 @@ void ldmatrix(void* const* lanes) {
   }
 }
 
+// A double holds the exact result, unless one term is over 2^36 times the other.
+unsigned fma_rn_bf16(float a, float b, float c) {
+  double exact = double(a) * b + c;
+  float nearest = exact;
+  if (std::isnan(nearest)) return 0x7fff;
+  // Rounding to odd first keeps the second rounding from making a tie of what is none.
+  unsigned bits = std::bit_cast<unsigned>(nearest);
+  if (nearest != exact) bits = (bits - (std::abs(nearest) > std::abs(exact))) | 1;
+  return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 }  // namespace
+
+// "Data movement and conversion instructions: prmt", in its generic form.
+unsigned prmt_b32(unsigned a, unsigned b, unsigned c) {
+  uint64_t bytes = uint64_t(b) << 32 | a;
+  unsigned result = 0;
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; i++) {
+    unsigned selector = c >> 4 * i, byte = bytes >> 8 * (selector & 7) & 0xff;
+    result |= (selector & 8 ? (byte >> 7) * 0xff : byte) << 8 * i;
+  }
+  return result;
+}
+
+// "Half precision floating point instructions: fma".
+unsigned fma_rn_bf16x2(unsigned a, unsigned b, unsigned c) {
+  auto half = [&](int i) { return fma_rn_bf16(element(&a, i), element(&b, i), element(&c, i)); };
+  return half(0) | half(1) << 16;
+}
+
+void meet_lanes(void* const*) {}
 
 void shuffle_lanes(void* const* lanes) {
   for (int lane = 0; lane < 32; lane++) {

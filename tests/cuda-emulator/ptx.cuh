@@ -18,6 +18,7 @@ extern "C" __attribute__((weak)) char __start_shared_memory[], __stop_shared_mem
   static void name##_body(const Arguments args)
 
 #define __syncthreads() wait_for_block(__LINE__)
+#define __syncwarp() wait_for_warp(meet_lanes, nullptr)
 
 struct alignas(8) float2 {
   float x, y;
@@ -33,7 +34,8 @@ struct alignas(16) uint4 {
 };
 
 extern "C" {
-float expf(float), exp2f(float), logf(float), sqrtf(float), tanhf(float), fmaf(float, float, float);
+float expf(float), exp2f(float), logf(float), sqrtf(float), tanhf(float), rintf(float);
+float fmaf(float, float, float);
 void sincosf(float, float*, float*);
 }
 // Both prefer a number to a NaN.
@@ -74,6 +76,8 @@ T& dynamic_shared() {
   return *static_cast<T*>(dynamic_shared_memory(sizeof(T)));
 }
 
+inline unsigned thread_index_again() { return threadIdx.x; }
+
 // cvt.rn: to nearest, ties to even, and a NaN stays one.
 inline unsigned round_to_bf16(float value) {
   unsigned bits = __float_as_uint(value);
@@ -81,12 +85,23 @@ inline unsigned round_to_bf16(float value) {
 }
 inline unsigned pack_bf16(float low, float high) { return round_to_bf16(low) | round_to_bf16(high) << 16; }
 
+inline unsigned mask_and_set(unsigned bits, unsigned mask, unsigned set) { return (bits & mask) | set; }
+
+inline unsigned permute_bytes(unsigned low, unsigned high, unsigned picks) { return prmt_b32(low, high, picks); }
+
+inline unsigned multiply_add_pairs(unsigned a, unsigned b, unsigned c) { return fma_rn_bf16x2(a, b, c); }
+
+inline uint4 load_read_only(const void* global) { return *static_cast<const uint4*>(global); }
+
 inline float fast_exp2(float x) { return x < -126.0f ? 0.0f : exp2f(x); }
 
 inline float fast_reciprocal(float x) { return 1.0f / x; }
 
 inline void copy_async(unsigned short* shared, int offset, const void* global, bool wanted) {
-  start_copy(shared + offset, global, !wanted);
+  start_copy(shared + offset, global, 16, !wanted);
+}
+inline void copy_word_async(unsigned short* shared, int offset, const void* global, bool wanted) {
+  start_copy(shared + offset, global, 4, !wanted);
 }
 inline void commit_async() { commit_copies(); }
 template <int PENDING>

@@ -161,7 +161,8 @@ struct Attention {
     Scores scores[FRAGMENTS] = {};
 #pragma unroll 1
     for (int first = 0; first < HEAD_SIZE; first += COLUMNS) score_keys(scores, first);
-    switch_buffers<WARPS>([&] { copier.fetch(shared().keys, KEYS); });
+    switch_buffers<WARPS>([&] { copier.fetch(shared().keys, KEYS); },
+                          [&] { copier.finish(shared().values, VALUES); });
 
 #ifdef SOFT_CAP
     cap(scores);
@@ -180,7 +181,8 @@ struct Attention {
     for (int fragment = 0; fragment < FRAGMENTS; fragment++)
       splits[fragment].weigh(scores[fragment], args.scale);
     add_values(splits, scores);
-    switch_buffers<WARPS>([&] { copier.fetch(shared().values, VALUES); });
+    switch_buffers<WARPS>([&] { copier.fetch(shared().values, VALUES); },
+                          [&] { copier.finish_keys(shared().keys); });
   }
 
   // Folds one of the task's two ranges of keys into `total`.
@@ -192,6 +194,7 @@ struct Attention {
     copier.fetch(shared().values, VALUES, keys.first % TILE_KEYS);
     load_queries(keys.are_sinks ? args.sink_queries : args.queries);
     wait_async<1>();
+    copier.finish(shared().keys, KEYS);
     __syncthreads();  // The first keys are there.
     do {
       Softmax splits[FRAGMENTS];
@@ -244,9 +247,9 @@ KERNEL(attend_wide, 4 * WARP, Attend) {
 
 // For long prefills. With 32 queries to a warp, shared memory's bandwidth no longer bounds the tensor cores.
 // It has no register for a loop over tasks, so its grid has a block for each.
-// Nor has it room for a soft cap or a head of several parts, which the host never sends here.
+// Nor has it room for a soft cap, int8 keys or a head of several parts, which the host never sends here.
 KERNEL(attend_widest, 8 * WARP, Attend) {
-#ifndef SOFT_CAP
+#if !defined(SOFT_CAP) && !defined(INT8_KV)
   if constexpr (HEAD_PARTS == 1) Attention<8, 2>(args, task_at(args, blockIdx.y)).run();
 #endif
 }

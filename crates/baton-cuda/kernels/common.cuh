@@ -1,7 +1,7 @@
 // Types and reductions that the kernels share.
 //
 // The host defines PAGE_TOKENS, SPLIT_KEYS and MAX_TOP_LOGPROBS, and HEAD_SIZE for the kernels that it
-// compiles once for each kind of head. It adds SOFT_CAP and NULL_LOGITS for heads that attend with those.
+// compiles once for each kind of head. It adds SOFT_CAP, NULL_LOGITS and INT8_KV for heads that have those.
 // It also forbids the compiler to fuse a multiply and an add, so that one formula gives the same bits in
 // every kernel.
 #pragma once

@@ -90,23 +90,52 @@ struct Head {
   }
 };
 
+// Stores a token's key if `part` is 0, and its value if it is 1.
+#ifdef INT8_KV
+// It rounds as `KvEncoding::round_to_int8` does. A head that is not finite gets NaN as its scale.
+__device__ __forceinline__ void store_head(const Pages& pages, int page, int index, int token, int part,
+                                           Head head) {
+  unsigned largest = 0;  // As bits, among which a NaN is the largest.
+  head.each_pair([&](int, float& a, float& b) {
+    largest = Max()(largest, Max()(__float_as_uint(a) & 0x7fffffffu, __float_as_uint(b) & 0x7fffffffu));
+  });
+  float reach = __uint_as_float(reduce_lanes(largest, Max()));
+  unsigned scale_bits = is_finite(reach) ? (__float_as_uint(reach / 127.0f) + 0xffff) >> 16 : 0x7fc0;
+  float scale = __uint_as_float(scale_bits << 16);
+
+  HeadCodes& target = pages.head(page, index);
+  if (threadIdx.x % WARP == 0) target.scales[token][part] = scale_bits;
+  auto store = [&](int column, float element) {
+    int code = scale > 0 ? static_cast<int>(rintf(element / scale)) : 0;
+    target.codes[part][column / PIECE][token][column % PIECE] = code;
+  };
+  head.each_pair([&](int pair, float& a, float& b) {
+    store(pair, a);
+    store(pair + HALF_HEAD, b);
+  });
+}
+#else
+__device__ __forceinline__ void store_head(const Pages& pages, int page, int index, int token, int part,
+                                           Head head) {
+  bf16* target = pages.start + pages.keys_offset(page, index) + part * PAGE_ELEMENTS + token * HEAD_SIZE;
+  head.each_pair([&](int pair, float& a, float& b) {
+    target[pair] = to_bf16(a);
+    target[pair + HALF_HEAD] = to_bf16(b);
+  });
+}
+#endif
+
 // Attention multiplies a masked value by zero, so a NaN value would reach tokens that cannot see it.
 // It moves into the key instead, whose masked scores are replaced.
 __device__ __forceinline__ void write_head(const CacheLayer& layer, const Token& token, int index, Head key,
                                            Head value) {
+  if (!is_finite(value.sum_of_squares())) {
+    key.each_pair([](int, float& a, float& b) { a = b = __uint_as_float(0x7fc00000u); });
+    value.each_pair([](int, float& a, float& b) { a = b = 0.0f; });
+  }
   int page = layer.step[token.page_entry + layer.group * token.table_length];
-  bf16* target = layer.pages.start + layer.pages.keys_offset(page, index);
-  target += token.position % PAGE_TOKENS * HEAD_SIZE;
-  bool sound = is_finite(value.sum_of_squares());
-  float not_a_number = __uint_as_float(0x7fc00000u);
-  key.each_pair([&](int pair, float& a, float& b) {
-    target[pair] = to_bf16(sound ? a : not_a_number);
-    target[pair + HALF_HEAD] = to_bf16(sound ? b : not_a_number);
-  });
-  value.each_pair([&](int pair, float& a, float& b) {
-    target[PAGE_ELEMENTS + pair] = to_bf16(sound ? a : 0.0f);
-    target[PAGE_ELEMENTS + pair + HALF_HEAD] = to_bf16(sound ? b : 0.0f);
-  });
+  store_head(layer.pages, page, index, token.position % PAGE_TOKENS, 0, key);
+  store_head(layer.pages, page, index, token.position % PAGE_TOKENS, 1, value);
 }
 
 struct NormHeads {

@@ -1,4 +1,4 @@
-// The layout of one layer's part of a page: [KV head][keys, values][token][HEAD_SIZE].
+// The layout of one layer's part of a page. src/pool.rs reads it too.
 #pragma once
 
 #include "common.cuh"
@@ -6,7 +6,30 @@
 // The keys of one head in one page. Its values follow them.
 constexpr int PAGE_ELEMENTS = PAGE_TOKENS * HEAD_SIZE;
 
+#ifdef INT8_KV
+
+// The columns whose codes are copied at once.
+constexpr int PIECE = 16;
+
+// One head's part of a page. Threads that each take a token of their own read neighbouring bytes.
+struct HeadCodes {
+  signed char codes[2][HEAD_SIZE / PIECE][PAGE_TOKENS][PIECE];  // Of the keys, and of the values.
+  bf16 scales[PAGE_TOKENS][2];
+};
+
 // One layer's keys and values.
+struct Pages {
+  char* start;  // Of its part of page 0.
+  unsigned pitch;  // From one page to the next, in bytes.
+
+  __device__ __forceinline__ HeadCodes& head(unsigned page, int kv_head) const {
+    return reinterpret_cast<HeadCodes*>(start + static_cast<u64>(page) * pitch)[kv_head];
+  }
+};
+
+#else
+
+// One layer's keys and values, as [KV head][keys, values][token][HEAD_SIZE] in each page.
 struct Pages {
   bf16* start;  // Of its part of page 0.
   // From one page to the next, counted in heads' parts. These are 1 KiB or more, so 32 bits span 4 TiB.
@@ -17,3 +40,5 @@ struct Pages {
     return static_cast<unsigned>(page * pitch + kv_head) * static_cast<u64>(2 * PAGE_ELEMENTS);
   }
 };
+
+#endif

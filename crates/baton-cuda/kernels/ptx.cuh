@@ -23,11 +23,44 @@ __device__ __forceinline__ unsigned long long nanoseconds_now() {
   return now;
 }
 
+// `threadIdx.x`, read anew. What follows from it is not hoisted out of a loop that has no register to spare.
+__device__ __forceinline__ unsigned thread_index_again() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 // Rounds both to nearest even.
 __device__ __forceinline__ unsigned pack_bf16(float low, float high) {
   unsigned packed;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
   return packed;
+}
+
+// a times b plus c, for two bf16 at once. It rounds once, to nearest even, and keeps subnormal numbers.
+__device__ __forceinline__ unsigned multiply_add_pairs(unsigned a, unsigned b, unsigned c) {
+  unsigned result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// (bits & mask) | set. Given two constants, the compiler would take two instructions.
+__device__ __forceinline__ unsigned mask_and_set(unsigned bits, unsigned mask, unsigned set) {
+  unsigned result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(set));
+  return result;
+}
+
+// Each of the four low nibbles of `picks` names one of the eight bytes. With 8 added, it takes that byte's sign.
+__device__ __forceinline__ unsigned permute_bytes(unsigned low, unsigned high, unsigned picks) {
+  unsigned result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(picks));
+  return result;
+}
+
+// 16 bytes of global memory that the kernel does not write.
+__device__ __forceinline__ uint4 load_read_only(const void* global) {
+  return __ldg(static_cast<const uint4*>(global));
 }
 
 // Exactly 1 at 0 and exactly 0 at minus infinity, which attention relies on.
@@ -49,6 +82,14 @@ __device__ __forceinline__ void copy_async(unsigned short* shared, int offset, c
                                            bool wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared) + 2 * offset),
                "l"(__cvta_generic_to_global(global)), "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
+// The same for four bytes.
+__device__ __forceinline__ void copy_word_async(unsigned short* shared, int offset, const void* global,
+                                                bool wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(shared) + 2 * offset),
+               "l"(__cvta_generic_to_global(global)), "r"(wanted ? 4 : 0)
                : "memory");
 }
 

@@ -1,6 +1,7 @@
 // Copies tiles of keys and values from their pages to shared memory.
 #pragma once
 
+#include "codes.cuh"
 #include "softmax.cuh"
 #include "tasks.cuh"
 
@@ -16,8 +17,6 @@ template <int WARPS>
 struct TileCopier {
   static constexpr int OWN_PAGES = WARPS == 1 ? TILE_PAGES : 1;
   static constexpr int PAGE_THREADS = WARPS * WARP * OWN_PAGES / TILE_PAGES;
-  // A thread copies 16 bytes at a time, so a page takes several rounds of this many rows.
-  static constexpr int ROW_THREADS = COLUMNS / 8, ROUND_ROWS = PAGE_THREADS / ROW_THREADS;
 
   const Attend& args;
   // These two are read again for each tile, which costs less than the registers to hold them.
@@ -27,8 +26,6 @@ struct TileCopier {
   int pages[OWN_PAGES];
 
   static __device__ __forceinline__ int first_page() { return WARPS == 1 ? 0 : threadIdx.x / PAGE_THREADS; }
-  static __device__ __forceinline__ int row() { return threadIdx.x % PAGE_THREADS / ROW_THREADS; }
-  static __device__ __forceinline__ int column() { return threadIdx.x % PAGE_THREADS % ROW_THREADS * 8; }
 
   // Looks up the pages of the tile that starts at key `start`, once for both its keys and its values.
   __device__ __forceinline__ void move_to(int start) {
@@ -44,7 +41,7 @@ struct TileCopier {
   // `first_row`, and keys past the range, become zeros, since their pages may be stale or missing.
   __device__ __forceinline__ void fetch(bf16* target, int part, int first_row = 0) const {
     int end = keys.end;
-    if (tile < end && (PAGE_THREADS % ROW_THREADS == 0 || row() < ROUND_ROWS)) {
+    if (tile < end && has_work()) {
       // Only a lone warp makes so many copies that a version without the checks pays.
       if (WARPS == 1 && first_row == 0 && tile + TILE_KEYS <= end)
         copy(target, part, 0, TILE_KEYS);
@@ -53,6 +50,90 @@ struct TileCopier {
     }
     commit_async();
   }
+
+  // There are none past the last tile.
+  __device__ __forceinline__ void finish_keys(bf16* target) const {
+    if (tile < keys.end) finish(target, KEYS);
+  }
+
+#ifdef INT8_KV
+  // A thread takes some pieces of one token in each of its pages. It copies their codes to where their bf16 belong,
+  // and widens them there, which needs neither more shared memory nor another barrier.
+  static constexpr int ROW_THREADS = PAGE_THREADS / PAGE_TOKENS;
+
+  struct Share {
+    int row, first_piece;
+
+    __device__ __forceinline__ Share() {
+      unsigned thread = thread_index_again();
+      row = thread % (WARPS * WARP) / PAGE_THREADS * PAGE_TOKENS + thread % PAGE_TOKENS;
+      first_piece = thread % PAGE_THREADS / PAGE_TOKENS;
+    }
+
+    // Whether the thread has the piece that is `skipped` after its first.
+    __device__ __forceinline__ bool has_piece(int part, int skipped) const {
+      return skipped + ROW_THREADS <= pieces(part) || skipped + first_piece < pieces(part);
+    }
+
+    // Of the thread's first piece in one of its pages.
+    __device__ __forceinline__ bf16* place(bf16* target, int part, int page) const {
+      return target + (page * PAGE_TOKENS + row) * (part == KEYS ? KEY_STRIDE : VALUE_STRIDE) + first_piece * PIECE;
+    }
+  };
+
+  static __device__ __forceinline__ bool has_work() { return true; }
+
+  // All columns of the keys, or the block's own of the values.
+  static __device__ constexpr int pieces(int part) { return (part == KEYS ? HEAD_SIZE : COLUMNS) / PIECE; }
+
+  // The token's two scales go behind the codes of the thread's first piece.
+  __device__ __forceinline__ void copy(bf16* target, int part, int first_row, int end_row) const {
+    Share own;
+    if (!own.has_piece(part, 0)) return;
+    int token = own.row % PAGE_TOKENS, first_piece = own.first_piece + (part == KEYS ? 0 : first_column() / PIECE);
+#pragma unroll
+    for (int page = 0; page < OWN_PAGES; page++) {
+      int row = page * PAGE_TOKENS + own.row;
+      bool wanted = row >= first_row && row < end_row;
+      const HeadCodes& head = args.pages.head(pages[page], own_kv_head());
+      bf16* to = own.place(target, part, page);
+      copy_word_async(to, PIECE / 2, head.scales[token], wanted);
+#pragma unroll
+      for (int skipped = 0; skipped < pieces(part); skipped += ROW_THREADS) {
+        if (own.has_piece(part, skipped))
+          copy_async(to, skipped * PIECE, head.codes[part == VALUES][first_piece + skipped][token], wanted);
+      }
+    }
+  }
+
+  // Makes what this thread fetched ready for the tensor cores, once it has arrived: each code times its scale.
+  static __device__ __forceinline__ void finish(bf16* target, int part) {
+    Share own;
+    if (!own.has_piece(part, 0)) return;
+#pragma unroll 1
+    for (int page = 0; page < OWN_PAGES; page++) {
+      uint4* place = reinterpret_cast<uint4*>(own.place(target, part, page));
+      unsigned scale = repeat_half(place[1].x, part == VALUES);
+      auto widen = [&](unsigned bytes, int pair) {
+        return multiply_pairs(widen_int8(spread_bytes(bytes, pair)), scale);
+      };
+      // A lone warp has no other to hide its loads behind. More warps have no registers to unroll with.
+#pragma unroll(WARPS == 1 ? 2 : 1)
+      for (int skipped = 0; skipped < pieces(part); skipped += ROW_THREADS) {
+        if (!own.has_piece(part, skipped)) break;
+        uint4 *piece = place + 2 * skipped, codes = *piece;
+        piece[0] = {widen(codes.x, 0), widen(codes.x, 1), widen(codes.y, 0), widen(codes.y, 1)};
+        piece[1] = {widen(codes.z, 0), widen(codes.z, 1), widen(codes.w, 0), widen(codes.w, 1)};
+      }
+    }
+  }
+#else
+  // A thread copies 16 bytes at a time, so a page takes several rounds of this many rows.
+  static constexpr int ROW_THREADS = COLUMNS / 8, ROUND_ROWS = PAGE_THREADS / ROW_THREADS;
+
+  static __device__ __forceinline__ int row() { return threadIdx.x % PAGE_THREADS / ROW_THREADS; }
+  static __device__ __forceinline__ int column() { return threadIdx.x % PAGE_THREADS % ROW_THREADS * 8; }
+  static __device__ __forceinline__ bool has_work() { return PAGE_THREADS % ROW_THREADS == 0 || row() < ROUND_ROWS; }
 
   // All columns of the keys, or the block's own of the values.
   __device__ __forceinline__ void copy(bf16* target, int part, int first_row, int end_row) const {
@@ -81,19 +162,26 @@ struct TileCopier {
       }
     }
   }
+
+  // A copy of bf16 is ready as it arrives.
+  static __device__ __forceinline__ void finish(bf16*, int) {}
+#endif
 };
 
-// The block has used one of its two buffers. Runs `fetch` to refill that one, and waits for the other.
-template <int WARPS, class Fetch>
-__device__ __forceinline__ void switch_buffers(Fetch fetch) {
+// The block has used one of its two buffers. Runs `fetch` to refill that one, waits for the other, and runs
+// `finish` on it.
+template <int WARPS, class Fetch, class Finish>
+__device__ __forceinline__ void switch_buffers(Fetch fetch, Finish finish) {
   if constexpr (WARPS == 1) {
     // Decode waits for memory and its barriers cost nothing, so it keeps both copies in flight.
     __syncthreads();
     fetch();
     wait_async<1>();
+    finish();
     __syncthreads();
   } else {
     wait_async<0>();
+    finish();
     __syncthreads();  // One buffer is used, and the other is full.
     fetch();
   }

@@ -4,6 +4,7 @@ use baton_core::MAX_TOP_LOGPROBS;
 use bytemuck::{Pod, Zeroable};
 
 use crate::driver::Address;
+use crate::packed::MOST_PRODUCTS;
 
 /// Stands for an index that is absent.
 pub(crate) const NONE: i32 = -1;
@@ -111,6 +112,26 @@ twins! {
 
     Combine { input, choices: Source; output: Target; per_token: u32; }
 
+    PackedMatrix { start: Address; expert_bytes: u64; outputs, inputs: u32; }
+
+    PackedProduct { matrix: PackedMatrix; biases, inputs, results: Address; }
+
+    PackedMatMul {
+        products: [PackedProduct; MOST_PRODUCTS];
+        tokens, tiles, sorted: Address;
+        rows, tile_count, tile_parts, choices_per_input: u32;
+    }
+
+    EmbedPacked { tokens, slots: Address; table: PackedMatrix; output: Target; first_id, end_id, is_reordered: u32; }
+
+    Reordering { matrix: PackedMatrix; reordered: Address; }
+
+    ReorderInputs {
+        reorderings: [Reordering; MOST_PRODUCTS];
+        inputs, choices: Address;
+        pitch, per_token, choices_per_input: u32;
+    }
+
     PickEmbeddings { tokens, slots, gathered: Address; output: Target; vocab_stride: u32; }
 
     #[derive(Pod, Zeroable)]
@@ -189,5 +210,36 @@ impl Target {
     /// `width` is counted in values.
     pub(crate) fn new(exact: Address, rounded: Address, width: usize) -> Self {
         Self { exact, rounded, fours: width as u32 / 4 }
+    }
+}
+
+impl PackedMatrix {
+    const NONE: Self = Self { start: Address::NULL, expert_bytes: 0, outputs: 0, inputs: 0 };
+}
+
+impl Reordering {
+    pub(crate) const NONE: Self = Self { matrix: PackedMatrix::NONE, reordered: Address::NULL };
+}
+
+impl PackedMatMul {
+    /// Without experts, for a kernel whose tiles have `tile_rows`. The places that no product takes have no outputs.
+    pub(crate) fn dense(
+        products: impl IntoIterator<Item = PackedProduct>,
+        rows: usize,
+        tile_rows: usize,
+    ) -> Self {
+        const NULL: Address = Address::NULL;
+        let none = PackedProduct { matrix: PackedMatrix::NONE, biases: NULL, inputs: NULL, results: NULL };
+        let mut products = products.into_iter();
+        Self {
+            products: std::array::from_fn(|_| products.next().unwrap_or(none)),
+            tokens: NULL,
+            tiles: NULL,
+            sorted: NULL,
+            rows: rows as u32,
+            tile_count: rows.div_ceil(tile_rows) as u32,
+            tile_parts: 1,
+            choices_per_input: 1,
+        }
     }
 }

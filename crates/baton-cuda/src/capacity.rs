@@ -10,7 +10,7 @@ use crate::driver::Gpu;
 use crate::kernels::Kernels;
 use crate::plan::Plan;
 use crate::workspace::Workspace;
-use crate::{Result, gibibytes, pool};
+use crate::{Result, gibibytes, pool, weights};
 
 /// Bounds the engine's tables when a model is tiny.
 const MOST_PAGES: usize = 1 << 20;
@@ -65,7 +65,7 @@ pub(crate) fn propose(
 
 /// Refuses a model that cannot fit, before any time goes into loading it.
 pub(crate) fn require_room_for_weights(gpu: &Gpu, program: &Program) -> Result<()> {
-    let (needed, free) = (program.weight_bytes(), gpu.free_bytes()?);
+    let (needed, free) = (weights::bytes(program), gpu.free_bytes()?);
     if needed <= free {
         return Ok(());
     }

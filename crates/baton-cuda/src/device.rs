@@ -8,14 +8,14 @@ use baton_core::Capacity;
 use baton_engine::{DeviceError, Pick, Step, Transfer};
 use baton_model::program::{MatrixId, VectorId};
 use baton_model::{Device, Profile, Program};
+use baton_quant::Packed;
 use half::bf16;
 
 use crate::attention::{AttentionKernel, Policy, WidestUse};
 use crate::collective::Collective;
 use crate::driver::{Buffer, Gpu};
-use crate::experts::ExpertKernel;
 use crate::kernels::Kernels;
-use crate::launcher::Launcher;
+use crate::launcher::{Insisted, Launcher};
 use crate::matmul::Invariance;
 use crate::plan::{Fusion, Plan};
 use crate::recording::Recording;
@@ -38,8 +38,7 @@ pub struct CudaDevice {
     graphs: BTreeMap<GraphKey, Recording>,
     pub(crate) wants_graphs: bool,
     pub(crate) attention: Policy,
-    /// Set by a check, to use one expert kernel in steps of any size.
-    pub(crate) expert_kernel: Option<ExpertKernel>,
+    pub(crate) insisted: Insisted,
     pub(crate) collective: Option<Collective>,
     /// Set by `reserve`, for the worker's fingerprint.
     pub(crate) invariance: Arc<OnceLock<Invariance>>,
@@ -71,7 +70,7 @@ impl CudaDevice {
             graphs: BTreeMap::new(),
             wants_graphs: false,
             attention: Policy { widest: WidestUse::Never, splits: true },
-            expert_kernel: None,
+            insisted: Insisted::default(),
             collective: None,
             invariance: Arc::default(),
             profile: Profile::default(),
@@ -104,7 +103,7 @@ impl CudaDevice {
             collective: self.collective.as_ref(),
             memory: self.memory()?,
             extent: &self.extent,
-            expert_kernel: self.expert_kernel,
+            insisted: self.insisted,
         })
     }
 
@@ -188,8 +187,8 @@ impl Device for CudaDevice {
         self.weights.load_matrix(id, values)
     }
 
-    fn load_packed(&mut self, _: MatrixId, _: baton_quant::Packed<'_>) -> Result<()> {
-        Err(baton_engine::DeviceError("CUDA has no kernels for quantized weights".to_owned()))
+    fn load_packed(&mut self, id: MatrixId, matrix: Packed<'_>) -> Result<()> {
+        self.weights.load_packed(id, matrix)
     }
 
     fn load_vector(&mut self, id: VectorId, values: &[f32]) -> Result<()> {

@@ -15,6 +15,7 @@ use crate::{CudaDevice, Result};
 
 impl Inspect for CudaDevice {
     const SAMPLER: &'static str = "sample";
+    const SHOWS_CACHE: bool = true;
 
     fn trace(&mut self, step: &Step) -> Result<Vec<KernelTrace>> {
         self.start_step(step)?;
@@ -38,6 +39,7 @@ impl Inspect for CudaDevice {
 
 fn name_of(launcher: &Launcher<'_>, launch: &Launch) -> String {
     let name = match launch {
+        Launch::Embed { table, .. } if launcher.program[*table].encoding.is_some() => "embed_packed",
         Launch::Embed { .. } => "embed",
         Launch::PickEmbeddings { .. } => "pick_embeddings",
         Launch::Copy { .. } => "copy_rows",
@@ -52,6 +54,10 @@ fn name_of(launcher: &Launcher<'_>, launch: &Launch) -> String {
         Launch::ExpertMatMul(matmul) => {
             return launcher.tiling(&matmul.sorted).kernel.name().to_string_lossy().into();
         }
+        Launch::PackedMatMul(matmul) => {
+            return launcher.packed_kernel(matmul).name().to_string_lossy().into();
+        }
+        Launch::ReorderInputs(_) => "reorder_inputs",
         Launch::MatMul { .. } | Launch::Head { .. } => "matmul",
         Launch::AllGather(_) => "NCCL all-gather",
         Launch::NormHeads { .. } => "norm_heads",

@@ -1,15 +1,17 @@
 //! The compiled kernels on one card.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use baton_engine::DeviceError;
 use baton_model::Program;
 use baton_model::program::Op;
+use baton_quant::{Encoding, KvEncoding};
 
 use crate::attention::{AttentionKernel, HeadKind, PerKernel};
 use crate::driver::{Function, Gpu, Module};
 use crate::experts::{ExpertKernels, MOST_EXPERTS};
+use crate::packed::{Layout, PackedKernels};
 use crate::source::Source;
 use crate::{Result, arguments};
 
@@ -42,6 +44,7 @@ pub(crate) struct Kernels {
     heads: BTreeMap<HeadKind, HeadKernels>,
     /// `None` for a model without experts.
     experts: Option<ExpertKernels>,
+    packed: BTreeMap<Layout, PackedKernels>,
 }
 
 /// The kernels that are compiled for one kind of head.
@@ -74,6 +77,11 @@ fn require_supported(program: &Program) -> Result<()> {
     Ok(())
 }
 
+/// Those of the program's quantized matrices.
+pub(crate) fn encodings(program: &Program) -> BTreeSet<Encoding> {
+    program.matrices.iter().filter_map(|matrix| matrix.encoding).collect()
+}
+
 impl Kernels {
     /// All that `program` needs.
     pub(crate) fn load(gpu: &Arc<Gpu>, program: &Program) -> Result<Self> {
@@ -83,10 +91,13 @@ impl Kernels {
             kernels.heads.insert(kind, HeadKernels::load(gpu, kind)?);
         }
         kernels.experts = program.has_experts().then(|| ExpertKernels::load(gpu)).transpose()?;
+        for layout in encodings(program).into_iter().map(Layout::of).collect::<BTreeSet<_>>() {
+            kernels.packed.insert(layout, PackedKernels::load(gpu, layout)?);
+        }
         Ok(kernels)
     }
 
-    /// None for heads or experts.
+    /// None for heads, experts or quantized weights.
     pub(crate) fn general(gpu: &Arc<Gpu>) -> Result<Self> {
         let source = Source::general(gpu.card.capability);
         let module = Module::load(gpu, &source.cubin()?)?;
@@ -111,6 +122,7 @@ impl Kernels {
             delay: module.function(c"delay")?,
             heads: BTreeMap::new(),
             experts: None,
+            packed: BTreeMap::new(),
         })
     }
 
@@ -128,6 +140,11 @@ impl Kernels {
     pub(crate) fn for_experts(&self) -> &ExpertKernels {
         self.experts.as_ref().expect("they are loaded for a program with experts")
     }
+
+    /// `encoding` is one of the program's.
+    pub(crate) fn for_packed(&self, encoding: Encoding) -> &PackedKernels {
+        &self.packed[&Layout::of(encoding)]
+    }
 }
 
 impl HeadKernels {
@@ -139,7 +156,9 @@ impl HeadKernels {
             // A narrower kernel stands in for one that does not fit.
             let is_left_out = match kernel {
                 AttentionKernel::Widest => {
-                    kind.parts() > 1 || kind.has_soft_cap || bytes > gpu.card.block_shared_bytes
+                    let needs_registers =
+                        kind.parts() > 1 || kind.has_soft_cap || kind.kv == KvEncoding::Int8;
+                    needs_registers || bytes > gpu.card.block_shared_bytes
                 }
                 AttentionKernel::Wide => bytes > gpu.card.block_shared_bytes,
                 AttentionKernel::Narrow | AttentionKernel::Merge => false,

@@ -22,6 +22,7 @@ mod inspect;
 mod kernels;
 mod launcher;
 mod matmul;
+mod packed;
 mod peaks;
 mod plan;
 mod pool;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use baton_core::PageId;
 use baton_model::PAGE_TOKENS;
 use baton_model::program::{Cache, KvLayer};
+use baton_quant::KvEncoding;
 use half::bf16;
 
 use crate::driver::{Address, Buffer, Gpu};
@@ -25,16 +26,37 @@ fn head_bytes(layer: &KvLayer) -> usize {
     layer.page_bytes() / layer.kv_heads
 }
 
-/// The bytes of a page on the card. Attention counts them in heads, which saves it a register that it cannot
-/// spare. So where heads differ in size, a page is padded to a whole number of each.
+/// What the kernels count the distance between two pages in. For bf16 that is heads, which saves attention a
+/// register that it cannot spare.
+fn pitch_unit(layer: &KvLayer) -> usize {
+    if layer.encoding == KvEncoding::Bf16 { head_bytes(layer) } else { 1 }
+}
+
+/// The bytes of a page on the card. Where layers differ in their units, it is padded to a whole number of each.
 pub(crate) fn page_bytes(cache: &Cache) -> usize {
-    let holds_whole_heads =
-        |bytes: usize| cache.layers.iter().all(|layer| bytes.is_multiple_of(head_bytes(layer)));
+    let holds_whole_units =
+        |bytes: usize| cache.layers.iter().all(|layer| bytes.is_multiple_of(pitch_unit(layer)));
     let mut bytes = cache.page_bytes;
-    while !holds_whole_heads(bytes) {
+    while !holds_whole_units(bytes) {
         bytes += PAGE_TOKENS * size_of::<bf16>();
     }
     bytes
+}
+
+/// One token's key or value, from a head's part of a page of int8.
+fn widen(head: &[bf16], head_size: usize, half: KvHalf, token: usize) -> impl Iterator<Item = bf16> {
+    /// The columns of a token that lie together.
+    const PIECE: usize = 16;
+    let (codes, scales) = head.split_at(PAGE_TOKENS * head_size);
+    let scale = scales[2 * token + half as usize].to_f32();
+    let codes: &[i8] =
+        &bytemuck::cast_slice(codes)[half as usize * PAGE_TOKENS * head_size..][..PAGE_TOKENS * head_size];
+    codes
+        .chunks(PIECE)
+        .skip(token)
+        .step_by(PAGE_TOKENS)
+        .flatten()
+        .map(move |&code| bf16::from_f32(f32::from(code) * scale))
 }
 
 pub(crate) struct Pool {
@@ -50,14 +72,15 @@ impl Pool {
 
     pub(crate) fn pages(&self, layer: &KvLayer) -> arguments::Pages {
         let start = self.values.at(layer.offset / size_of::<bf16>());
-        arguments::Pages { start, pitch: (self.page_bytes / head_bytes(layer)) as u32 }
+        arguments::Pages { start, pitch: (self.page_bytes / pitch_unit(layer)) as u32 }
     }
 
     pub(crate) fn page(&self, page: PageId) -> Address {
         self.values.at(self.start_of(page))
     }
 
-    /// Waits for the card, and returns a row of all heads' keys or values for each page and position.
+    /// Waits for the card, and returns a row of all heads' keys or values for each page and position, as
+    /// attention sees them.
     pub(crate) fn read(
         &self,
         layer: &KvLayer,
@@ -68,9 +91,14 @@ impl Pool {
         let mut rows = Vec::new();
         for (page, position) in tokens {
             let part = &pool[self.start_of(page) + layer.offset / size_of::<bf16>()..];
-            for head in 0..layer.kv_heads {
-                let row = (2 * head + half as usize) * PAGE_TOKENS + position % PAGE_TOKENS;
-                rows.extend(&part[row * layer.head_size..][..layer.head_size]);
+            let token = position % PAGE_TOKENS;
+            for head in part.chunks(head_bytes(layer) / size_of::<bf16>()).take(layer.kv_heads) {
+                match layer.encoding {
+                    KvEncoding::Bf16 => rows.extend(
+                        &head[(half as usize * PAGE_TOKENS + token) * layer.head_size..][..layer.head_size],
+                    ),
+                    KvEncoding::Int8 => rows.extend(widen(head, layer.head_size, half, token)),
+                }
             }
         }
         Ok(rows)

@@ -2,22 +2,27 @@
 
 use baton_core::MAX_TOP_LOGPROBS;
 use baton_model::PAGE_TOKENS;
+use baton_quant::KvEncoding;
 
 use crate::Result;
 use crate::attention::{HeadKind, SPLIT_KEYS};
 use crate::cache::Entry;
 use crate::driver::{compile, nvrtc_version};
+use crate::packed::Layout;
 
 macro_rules! files {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../kernels/", $name)))),*] };
 }
 
-const FILES: [(&str, &str); 18] = files![
+const FILES: [(&str, &str); 23] = files![
     "ptx.cuh",
     "common.cuh",
     "candidates.cuh",
+    "codes.cuh",
     "experts.cuh",
     "pages.cuh",
+    "products.cuh",
+    "records.cuh",
     "rows.cuh",
     "softmax.cuh",
     "tasks.cuh",
@@ -28,6 +33,8 @@ const FILES: [(&str, &str); 18] = files![
     "merge.cu",
     "route.cu",
     "experts.cu",
+    "packed.cu",
+    "packed_rows.cu",
     "sample.cu",
     "ranks.cu",
     "probes.cu"
@@ -60,11 +67,19 @@ impl Source {
         options.push(format!("-DHEAD_SIZE={}", kind.size));
         options.extend(kind.has_soft_cap.then(|| "-DSOFT_CAP".to_owned()));
         options.extend(kind.has_null_logits.then(|| "-DNULL_LOGITS".to_owned()));
+        options.extend((kind.kv == KvEncoding::Int8).then(|| "-DINT8_KV".to_owned()));
         Self { units: &["heads.cu", "attention.cu", "merge.cu"], options }
     }
 
     pub(crate) fn for_experts(capability: u32) -> Self {
         Self { units: &["route.cu", "experts.cu"], ..Self::general(capability) }
+    }
+
+    /// The kernels for one layout of quantized weights.
+    pub(crate) fn for_packed(capability: u32, layout: Layout) -> Self {
+        let mut options = Self::general(capability).options;
+        options.extend(layout.defines());
+        Self { units: &["packed.cu", "packed_rows.cu"], options }
     }
 
     /// Covers the compiler, its options and every file, compiled here or not.
@@ -93,6 +108,10 @@ impl Source {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
+    use baton_quant::Encoding;
+
     use super::*;
 
     fn kernels_with_stack_frames(log: &str) -> Vec<&str> {
@@ -120,7 +139,8 @@ mod tests {
     #[ignore = "needs NVIDIA's NVRTC on the library path"]
     fn real_nvrtc_compiles_every_kernel_without_spills() {
         let kernels: usize = FILES.iter().map(|(_, text)| text.matches("\nKERNEL(").count()).sum();
-        let plain = |size| HeadKind { size, has_soft_cap: false, has_null_logits: false };
+        let plain =
+            |size| HeadKind { size, has_soft_cap: false, has_null_logits: false, kv: KvEncoding::Bf16 };
         let kinds = [
             plain(64),
             plain(128),
@@ -130,13 +150,27 @@ mod tests {
             HeadKind { has_soft_cap: true, ..plain(128) },
             HeadKind { has_soft_cap: true, ..plain(256) },
         ];
-        for capability in [80, 90, 100] {
+        let layouts: BTreeSet<Layout> = Encoding::SAMPLES.into_iter().map(Layout::of).collect();
+        let capabilities = [80, 90, 100];
+        // To save time, the architectures take turns at the quantized variants.
+        let stride = if std::env::var_os("ALL_VARIANTS").is_some() { 1 } else { capabilities.len() };
+        let compile_all = |turn: usize, capability: u32| {
             let general = assert_compiles_cleanly(Source::general(capability));
             let for_experts = assert_compiles_cleanly(Source::for_experts(capability));
-            for kind in kinds {
-                let for_heads = assert_compiles_cleanly(Source::for_heads(capability, kind));
-                assert_eq!(general + for_experts + for_heads, kernels);
+            let mut for_packed = 0;
+            for &layout in layouts.iter().skip(turn % stride).step_by(stride) {
+                for_packed = assert_compiles_cleanly(Source::for_packed(capability, layout));
             }
-        }
+            let with_int8 = kinds.map(|kind| HeadKind { kv: KvEncoding::Int8, ..kind });
+            for kind in kinds.into_iter().chain(with_int8.into_iter().skip(turn % stride).step_by(stride)) {
+                let for_heads = assert_compiles_cleanly(Source::for_heads(capability, kind));
+                assert_eq!(general + for_experts + for_packed + for_heads, kernels);
+            }
+        };
+        std::thread::scope(|scope| {
+            for (turn, capability) in capabilities.into_iter().enumerate() {
+                scope.spawn(move || compile_all(turn, capability));
+            }
+        });
     }
 }

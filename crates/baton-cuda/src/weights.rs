@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use baton_model::Program;
-use baton_model::program::{MatrixId, Op, RotationId, VectorId};
+use baton_model::program::{Matrix, MatrixId, Op, RotationId, VectorId};
+use baton_quant::Packed;
 use bytemuck::Pod;
 use half::bf16;
 
@@ -12,6 +13,7 @@ use crate::Result;
 use crate::driver::{Address, Buffer, Gpu};
 use crate::kernels::Kernels;
 use crate::matmul::{CudaMatrix, Invariance, Matmuls, Size};
+use crate::packed::{PackedMatrix, Shape};
 
 /// Where one weight lies. Those of a layer's experts share a buffer, so that a kernel finds each by its number.
 struct Place<T> {
@@ -36,9 +38,35 @@ fn allocate<T: Pod>(gpu: &Arc<Gpu>, lengths: &[usize], runs: Vec<Vec<usize>>) ->
     Ok(places.into_values().collect())
 }
 
+/// The size of each matrix on the card, and its shape if it is quantized.
+fn sizes(program: &Program) -> Vec<(Size, Option<Shape>)> {
+    let of_vocabulary = program.vocab_matrices();
+    let size = |(index, matrix): (usize, &Matrix)| {
+        // Rows of zeros give every rank's head the same size, and keep the rows of logits aligned.
+        let outputs =
+            if of_vocabulary.contains(&MatrixId(index)) { program.vocab_stride() } else { matrix.outputs };
+        let inputs = matrix.inputs;
+        (Size { outputs, inputs }, matrix.encoding.map(|encoding| Shape { encoding, outputs, inputs }))
+    };
+    program.matrices.iter().enumerate().map(size).collect()
+}
+
+fn matrix_bytes(&(size, shape): &(Size, Option<Shape>)) -> usize {
+    shape.map_or(size.outputs * size.inputs * size_of::<bf16>(), Shape::bytes)
+}
+
+/// The memory that the weights of `program` take on a card.
+pub(crate) fn bytes(program: &Program) -> usize {
+    let in_vectors: usize = program.vectors.iter().map(|vector| vector.length * size_of::<f32>()).sum();
+    in_vectors + sizes(program).iter().map(matrix_bytes).sum::<usize>()
+}
+
 pub(crate) struct Weights {
     matmuls: Matmuls,
+    /// A quantized one has its bytes here, in pairs.
     matrices: Vec<Place<bf16>>,
+    /// By matrix. `None` for bf16.
+    shapes: Vec<Option<Shape>>,
     /// The matrices that cuBLASLt multiplies by.
     dense: BTreeMap<MatrixId, CudaMatrix>,
     vectors: Vec<Place<f32>>,
@@ -49,11 +77,7 @@ pub(crate) struct Weights {
 impl Weights {
     /// Makes room for all of the program's weights.
     pub(crate) fn new(gpu: &Arc<Gpu>, program: &Program) -> Result<Self> {
-        let mut sizes: Vec<Size> = program
-            .matrices
-            .iter()
-            .map(|matrix| Size { outputs: matrix.outputs, inputs: matrix.inputs })
-            .collect();
+        let sizes = sizes(program);
         let (mut dense, mut expert_matrices, mut expert_biases) = (Vec::new(), Vec::new(), Vec::new());
         let mut head = None;
         for op in &program.ops {
@@ -63,27 +87,30 @@ impl Weights {
                     expert_matrices.push(matmul.matrices.iter().map(|id| id.0).collect());
                     expert_biases.push(matmul.biases.iter().map(|id| id.0).collect());
                 }
-                Op::Logits(logits) => {
-                    // Rows of zeros give every rank's head the same size, and keep the rows of logits aligned.
-                    sizes[logits.head.0].outputs = program.vocab_stride();
-                    head = Some(logits.head);
-                }
+                Op::Logits(logits) => head = Some(logits.head),
                 _ => {}
             }
         }
 
-        let matrix_lengths: Vec<usize> = sizes.iter().map(|size| size.outputs * size.inputs).collect();
+        let matrix_lengths: Vec<usize> =
+            sizes.iter().map(|size| matrix_bytes(size) / size_of::<bf16>()).collect();
         let matrices = allocate(gpu, &matrix_lengths, expert_matrices)?;
         let for_cublas = |id: MatrixId| {
             let values = matrices[id.0].buffer.clone();
-            (id, CudaMatrix { values, size: sizes[id.0], is_head: head == Some(id) })
+            (id, CudaMatrix { values, size: sizes[id.0].0, is_head: head == Some(id) })
         };
         let vector_lengths: Vec<usize> = program.vectors.iter().map(|vector| vector.length).collect();
         let rotations = program.rotations.iter().map(|each| Buffer::holding(gpu, &each.inverse_frequencies));
         Ok(Self {
             matmuls: Matmuls::new(gpu)?,
-            dense: dense.into_iter().chain(head).map(for_cublas).collect(),
+            dense: dense
+                .into_iter()
+                .chain(head)
+                .filter(|&id| program[id].encoding.is_none())
+                .map(for_cublas)
+                .collect(),
             matrices,
+            shapes: sizes.iter().map(|&(_, shape)| shape).collect(),
             vectors: allocate(gpu, &vector_lengths, expert_biases)?,
             rotations: rotations.collect::<Result<_>>()?,
         })
@@ -95,6 +122,11 @@ impl Weights {
         }
         let Place { buffer, start } = &self.matrices[id.0];
         buffer.write_at(*start, values)
+    }
+
+    pub(crate) fn load_packed(&self, id: MatrixId, matrix: Packed<'_>) -> Result<()> {
+        let Place { buffer, start } = &self.matrices[id.0];
+        buffer.write_at(*start, &self.packed(id).shape.arrange(matrix))
     }
 
     pub(crate) fn load_vector(&self, id: VectorId, values: &[f32]) -> Result<()> {
@@ -122,6 +154,10 @@ impl Weights {
     pub(crate) fn matrix(&self, id: MatrixId) -> Address {
         let Place { buffer, start } = &self.matrices[id.0];
         buffer.at(*start)
+    }
+
+    pub(crate) fn packed(&self, id: MatrixId) -> PackedMatrix {
+        PackedMatrix { start: self.matrix(id), shape: self.shapes[id.0].expect("the matrix is quantized") }
     }
 
     pub(crate) fn vector(&self, id: VectorId) -> Address {

@@ -27,9 +27,15 @@ impl PagePool {
     }
 
     /// `rows` has the keys and values of each token of the step.
-    pub(super) fn write(&mut self, layer: &KvLayer, step: &Step, rows: &Tensor) -> Result<()> {
+    pub(super) fn write(
+        &mut self,
+        layer: &KvLayer,
+        step: &Step,
+        rows: &Tensor,
+        quantizes: bool,
+    ) -> Result<()> {
         let mut rows = rows.to_vec2::<f32>()?;
-        if layer.encoding == KvEncoding::Int8 {
+        if quantizes && layer.encoding == KvEncoding::Int8 {
             rows.iter_mut()
                 .flat_map(|row| row.chunks_mut(layer.head_size))
                 .for_each(KvEncoding::round_to_int8);

@@ -35,6 +35,8 @@ pub(crate) struct Interpreter {
     matrices: HashMap<MatrixId, Tensor>,
     vectors: HashMap<VectorId, Tensor>,
     pool: PagePool,
+    /// False where the keys and values that it gets have been quantized already.
+    pub(crate) quantizes_cache: bool,
     /// The token that was last drawn for each slot.
     pub(crate) slots: Vec<TokenId>,
     /// What the operations of the newest step gave, with one row for each token.
@@ -54,6 +56,7 @@ impl Interpreter {
             matrices: HashMap::new(),
             vectors: HashMap::new(),
             pool: PagePool::new(&program.cache, 0),
+            quantizes_cache: true,
             slots: Vec::new(),
             buffers: HashMap::new(),
             logits: Vec::new(),
@@ -112,7 +115,7 @@ impl Interpreter {
             Op::Rope(rope) => vec![attention::rotate(program, rope, &buffers[&rope.input], step)?],
             Op::WriteKv(write) => {
                 let rows = Tensor::cat(&[&buffers[&write.keys], &buffers[&write.values]], 1)?;
-                self.pool.write(&program[write.layer], step, &rows)?;
+                self.pool.write(&program[write.layer], step, &rows, self.quantizes_cache)?;
                 Vec::new()
             }
             Op::Attend(attend) => vec![self.attend(attend, step)?],

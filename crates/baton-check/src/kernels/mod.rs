@@ -171,11 +171,13 @@ impl<D: Inspect> Trial<D> {
         self.interpreter.run_op(&embed, &step)?;
         let trace = self.trace(&step)?;
         let (kernel, embedded) = trace.require(embedding)?;
-        let slots = require_same_bits(
-            embedded,
-            &self.interpreter.values(embedding)?,
-            self.interpreter.program.hidden,
-        );
+        let (program, expected) = (&self.interpreter.program, self.interpreter.values(embedding)?);
+        // A device may round the weights of a quantized table.
+        let slots = if matches!(&embed, Op::Embed(embed) if program[embed.table].encoding.is_some()) {
+            require_close(embedded, &expected, program.hidden).map(drop)
+        } else {
+            require_same_bits(embedded, &expected, program.hidden)
+        };
         Ok([
             Finding::new(
                 format!("{} (draws)", D::SAMPLER),

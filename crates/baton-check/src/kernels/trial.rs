@@ -74,6 +74,7 @@ impl<D: Inspect> Trial<D> {
         let probe = with_telling_settings(probe);
         let mut device = make_device(&probe)?;
         let mut interpreter = Interpreter::new(&probe);
+        interpreter.quantizes_cache = !D::SHOWS_CACHE;
         weights::load(&probe, &mut device, &mut interpreter)
             .map_err(|error| DeviceError(error.to_string()))?;
         let groups = probe.cache.groups.len() as u32;

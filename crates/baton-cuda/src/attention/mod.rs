@@ -7,6 +7,7 @@ use std::ffi::CStr;
 
 use baton_model::program::{Attend, Op};
 use baton_model::{Program, Window};
+use baton_quant::KvEncoding;
 
 use self::AttentionKernel::{Merge, Narrow, Wide, Widest};
 pub(crate) use self::planner::{Planner, Policy, WidestUse};
@@ -80,12 +81,14 @@ pub(crate) struct HeadKind {
     pub(crate) size: usize,
     pub(crate) has_soft_cap: bool,
     pub(crate) has_null_logits: bool,
+    pub(crate) kv: KvEncoding,
 }
 
 impl HeadKind {
     fn of(program: &Program, attend: &Attend) -> Self {
         let (has_soft_cap, has_null_logits) = (attend.soft_cap.is_some(), attend.null_logits.is_some());
-        Self { size: program[attend.layer].head_size, has_soft_cap, has_null_logits }
+        let layer = &program[attend.layer];
+        Self { size: layer.head_size, has_soft_cap, has_null_logits, kv: layer.encoding }
     }
 
     /// Each kind that `program` attends with, and one for any other size of head that it has.
@@ -95,7 +98,12 @@ impl HeadKind {
         let mut kinds: BTreeSet<Self> = attends.map(|attend| Self::of(program, attend)).collect();
         for size in program.buffers.iter().filter_map(|buffer| buffer.head_size) {
             if kinds.iter().all(|kind| kind.size != size) {
-                kinds.insert(Self { size, has_soft_cap: false, has_null_logits: false });
+                kinds.insert(Self {
+                    size,
+                    has_soft_cap: false,
+                    has_null_logits: false,
+                    kv: program.cache.layers[0].encoding,
+                });
             }
         }
         kinds

@@ -222,7 +222,8 @@ mod tests {
 
     /// With an H100's occupancy at a head size of 128.
     fn planner(group: u32, window: WindowBounds, multiprocessors: usize) -> Planner {
-        let head = HeadKind { size: 128, has_soft_cap: false, has_null_logits: false };
+        let head =
+            HeadKind { size: 128, has_soft_cap: false, has_null_logits: false, kv: Default::default() };
         let kind = AttentionKind { head, kv_heads: 8, group, window, cache_group: 0 };
         Planner::new(kind, multiprocessors, [1, 2, 5, 1])
     }

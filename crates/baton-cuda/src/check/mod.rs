@@ -1,8 +1,10 @@
 //! Checks a card's kernels against the interpreter: on a model's narrow probes at start-up, and at its own
 //! widths for `baton doctor --thorough`.
 
+mod packed;
 mod ranks;
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -14,7 +16,8 @@ use baton_model::program::ProbeWidths;
 use crate::attention::{AttentionKernel, HeadKind, WidestUse};
 use crate::driver::Gpu;
 use crate::experts::ExpertKernel;
-use crate::kernels::Kernels;
+use crate::kernels::{Kernels, encodings};
+use crate::packed::PackedKernel;
 use crate::plan::Fusion;
 use crate::{CudaDevice, Result};
 
@@ -65,7 +68,7 @@ impl Checker {
         let mut trial = self.check_probe(probe, &mut checked)?;
         if !checked.has_failed() {
             checked.required.extend(check_unfused(&mut trial)?);
-            checked.required.extend(ranks::check(&self.gpu, &self.kernels, probe)?);
+            checked.required.extend(self.check_beyond(std::slice::from_ref(probe))?);
         }
         Ok(checked.required.into_iter().chain(checked.widest).collect())
     }
@@ -79,8 +82,17 @@ impl Checker {
                 return Ok(checked);
             }
         }
-        checked.required.extend(ranks::check(&self.gpu, &self.kernels, &probes[0])?);
+        checked.required.extend(self.check_beyond(probes)?);
         Ok(checked)
+    }
+
+    /// Checks what no trial of the `probes` reaches.
+    fn check_beyond(&self, probes: &[Program]) -> Result<Vec<Finding>> {
+        let mut findings = ranks::check(&self.gpu, &self.kernels, &probes[0])?;
+        for encoding in probes.iter().flat_map(encodings).collect::<BTreeSet<_>>() {
+            findings.extend(packed::check(&self.gpu, &self.kernels, encoding)?);
+        }
+        Ok(findings)
     }
 
     fn check_probe(&self, probe: &Program, checked: &mut Checked) -> Result<Trial<CudaDevice>> {
@@ -100,6 +112,10 @@ impl Checker {
             checked
                 .required
                 .push(Finding::new("experts_narrow and experts_wide", expert_kernels_agree(&mut trial)));
+        }
+        if !encodings(probe).is_empty() {
+            let subject = "packed_narrow, packed_medium, packed_wide and packed_widest";
+            checked.required.push(Finding::new(subject, packed_kernels_agree(&mut trial)));
         }
         if self.graphs {
             checked.required.push(Finding::new("graph replay", graph_agrees(&mut trial)));
@@ -123,9 +139,19 @@ fn check_unfused(trial: &mut Trial<CudaDevice>) -> Result<Vec<Finding>> {
 
 /// The size of a step chooses between the two, so they must give the same bits.
 fn expert_kernels_agree(trial: &mut Trial<CudaDevice>) -> Outcome<String> {
-    trial.device.expert_kernel = Some(ExpertKernel::Narrow);
-    let outcome = trial.check_decode_across(|device| device.expert_kernel = Some(ExpertKernel::Wide));
-    trial.device.expert_kernel = None;
+    trial.device.insisted.expert = Some(ExpertKernel::Narrow);
+    let outcome = trial.check_decode_across(|device| device.insisted.expert = Some(ExpertKernel::Wide));
+    trial.device.insisted.expert = None;
+    outcome.map(|()| "the same bits".into())
+}
+
+/// As the size of a step chooses among these too.
+fn packed_kernels_agree(trial: &mut Trial<CudaDevice>) -> Outcome<String> {
+    let outcome = PackedKernel::ALL[1..].iter().try_for_each(|&kernel| {
+        trial.device.insisted.packed = Some(PackedKernel::Narrow);
+        trial.check_decode_across(|device| device.insisted.packed = Some(kernel))
+    });
+    trial.device.insisted.packed = None;
     outcome.map(|()| "the same bits".into())
 }
 

@@ -13,7 +13,7 @@ const CHOICES_PER_THREAD: usize = 8;
 
 impl Launcher<'_> {
     pub(crate) fn tiling(&self, sorted: &SortedChoices) -> Tiling {
-        Tiling::new(self.extent.tokens * sorted.per_token, sorted.experts, self.expert_kernel)
+        Tiling::new(self.extent.tokens * sorted.per_token, sorted.experts, self.insisted.expert)
     }
 
     pub(super) fn route(&self, route: &Route, logits: Source, choices: Target) -> Result<()> {

@@ -3,6 +3,7 @@
 
 mod experts;
 mod heads;
+mod packed;
 
 use baton_model::Program;
 use baton_model::program::{Activation, Factor, MatrixId, VectorId};
@@ -11,11 +12,19 @@ use crate::collective::Collective;
 use crate::driver::{Address, Function};
 use crate::experts::ExpertKernel;
 use crate::kernels::{Kernels, launch_on_rows, threads_for};
+use crate::packed::PackedKernel;
 use crate::plan::{AddNorm, AllGather, Block, Launch, Output, Plan, Source, Target};
 use crate::step::Extent;
 use crate::weights::Weights;
 use crate::workspace::Workspace;
 use crate::{Result, arguments};
+
+/// The kernels that a check insists on, in steps of any size.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Insisted {
+    pub(crate) expert: Option<ExpertKernel>,
+    pub(crate) packed: Option<PackedKernel>,
+}
 
 pub(crate) struct Launcher<'a> {
     pub(crate) program: &'a Program,
@@ -25,8 +34,7 @@ pub(crate) struct Launcher<'a> {
     pub(crate) collective: Option<&'a Collective>,
     pub(crate) memory: &'a Workspace,
     pub(crate) extent: &'a Extent,
-    /// Set by a check, to use one expert kernel in steps of any size.
-    pub(crate) expert_kernel: Option<ExpertKernel>,
+    pub(crate) insisted: Insisted,
 }
 
 impl Launcher<'_> {
@@ -53,6 +61,8 @@ impl Launcher<'_> {
             Launch::Head { input, matrix } => {
                 weights.multiply(matrix, self.address(input), memory.logits.address(), extent.outputs)
             }
+            Launch::ReorderInputs(ref launch) => self.reorder_inputs(launch),
+            Launch::PackedMatMul(ref launch) => self.packed_matmul(launch),
             Launch::CapLogits { divisor, soft_cap } => self.cap_logits(divisor, soft_cap),
             Launch::AllGather(ref gather) => self.all_gather(gather),
             Launch::NormHeads { input, weight, epsilon, output } => {
@@ -78,6 +88,9 @@ impl Launcher<'_> {
     }
 
     fn embed(&self, table: MatrixId, output: Target) -> Result<()> {
+        if self.program[table].encoding.is_some() {
+            return self.embed_packed(self.weights.packed(table), output);
+        }
         let ids = self.program.vocab_slice();
         let arguments = arguments::Embed {
             tokens: self.memory.step.tokens(),

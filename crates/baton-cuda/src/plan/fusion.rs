@@ -3,6 +3,9 @@
 use baton_model::Program;
 use baton_model::program::{Add, BufferId, Logits, MatMul, Norm, Op, Rope, WriteKv};
 
+use super::packed::Product;
+use crate::packed::MOST_PRODUCTS;
+
 /// Whether `norm` takes each head apart. Such a norm adds in the order of the kernels for heads.
 pub(super) fn is_head_norm(program: &Program, norm: &Norm) -> bool {
     program[norm.input].head_size == Some(program[norm.weight].length)
@@ -82,10 +85,26 @@ impl<'a> Matcher<'a> {
         let Op::MatMul(matmul @ MatMul { bias: Some(_), .. }) = &self.program.ops[first] else {
             return self.rotate_run_without_bias(first);
         };
+        // The kernels for quantized weights add a bias themselves.
+        if self.program[matmul.matrix].encoding.is_some() {
+            return None;
+        }
         let run = RotateRun { matmul: Some(matmul), ..self.rotate_run_without_bias(first + 1)? };
         // The outputs are never stored with their bias, so nothing else may read them.
         let is_private = |&output: &BufferId| self.is_read_only_before(output, first + run.len());
         (matmul.outputs == run.inputs() && matmul.outputs.iter().all(is_private)).then_some(run)
+    }
+
+    /// The products with quantized matrices, from operation `first` on, that one launch can compute.
+    pub(super) fn packed_run(&self, first: usize) -> Option<Vec<Product<'a>>> {
+        let products = self.program.ops[first..].iter().map_while(|op| Product::of(self.program, op));
+        let leader = products.clone().next()?;
+        Some(
+            products
+                .take_while(|product| product.goes_with(self.program, &leader))
+                .take(MOST_PRODUCTS)
+                .collect(),
+        )
     }
 
     fn rotate_run_without_bias(&self, first: usize) -> Option<RotateRun<'a>> {

@@ -105,6 +105,8 @@ pub(crate) enum Launch {
         input: Block,
         matrix: MatrixId,
     },
+    ReorderInputs(ReorderInputs),
+    PackedMatMul(PackedMatMul),
     /// In place.
     CapLogits {
         divisor: f32,
@@ -235,6 +237,46 @@ pub(crate) struct ExpertMatMul {
     pub(crate) first_matrix: MatrixId,
     pub(crate) first_bias: Option<VectorId>,
     pub(crate) product: Block,
+}
+
+/// The rows of inputs that quantized matrices multiply.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum PackedRows {
+    Tokens,
+    /// Those that get logits.
+    Outputs,
+    /// Each is multiplied by its expert's matrix. `per_input` of them share a row of the input.
+    Choices {
+        sorted: SortedChoices,
+        per_input: usize,
+    },
+}
+
+/// Copies bf16 inputs in the order of the columns of each target's matrix.
+#[derive(Debug)]
+pub(crate) struct ReorderInputs {
+    pub(crate) input: Block,
+    pub(crate) rows: PackedRows,
+    /// A router's, with experts.
+    pub(crate) choices: Option<Source>,
+    pub(crate) targets: Vec<(MatrixId, Block)>,
+}
+
+/// Products with matrices of one encoding.
+#[derive(Debug)]
+pub(crate) struct PackedMatMul {
+    pub(crate) products: Vec<PackedProduct>,
+    pub(crate) rows: PackedRows,
+}
+
+/// From bf16 to f32, with the bias. The weights of any other experts follow these on the card.
+#[derive(Debug)]
+pub(crate) struct PackedProduct {
+    pub(crate) input: Block,
+    pub(crate) matrix: MatrixId,
+    pub(crate) bias: Option<VectorId>,
+    /// `None` for the logits.
+    pub(crate) results: Option<Block>,
 }
 
 /// Where a trace finds a buffer, right after the launch that stored it.

@@ -5,11 +5,11 @@ use baton_model::program::{self, Buffer, BufferId, Embed, Gather, Logits, MatMul
 use half::bf16;
 
 use super::draft::Draft;
-use super::experts;
 use super::fusion::{Matcher, NormRun, RotateRun, is_head_norm};
 use super::{
     AddNorm, AllGather, Attend, Block, Fusion, Launch, Output, Plan, Rotate, Source, Stored, Target,
 };
+use super::{experts, packed};
 use crate::attention::AttentionKind;
 
 pub(super) fn lower(program: &Program, fusion: Fusion) -> Plan {
@@ -23,6 +23,9 @@ pub(super) fn lower(program: &Program, fusion: Fusion) -> Plan {
         } else if let Some(run) = matcher.as_ref().and_then(|matcher| matcher.rotate_run(next)) {
             rotate(&mut draft, &run);
             next += run.len();
+        } else if let Some(run) = matcher.as_ref().and_then(|matcher| matcher.packed_run(next)) {
+            packed::products(&mut draft, &run);
+            next += run.len();
         } else {
             alone(&mut draft, op);
             next += 1;
@@ -32,6 +35,9 @@ pub(super) fn lower(program: &Program, fusion: Fusion) -> Plan {
 }
 
 fn alone(draft: &mut Draft<'_>, op: &Op) {
+    if let Some(product) = packed::Product::of(draft.program, op) {
+        return packed::products(draft, &[product]);
+    }
     let launch = match op {
         Op::Activate(activate) => Launch::Activate {
             function: activate.function,
@@ -126,7 +132,11 @@ fn head(draft: &mut Draft<'_>, logits: &Logits, keep_wanted: impl FnOnce(Output)
     let wanted = draft.allocate::<bf16>(draft.program.hidden);
     draft.push(keep_wanted(Output::Wanted(wanted)));
     let input = draft.read(wanted);
-    draft.push(Launch::Head { input, matrix: logits.head });
+    if draft.program[logits.head].encoding.is_some() {
+        packed::head(draft, logits.head, input);
+    } else {
+        draft.push(Launch::Head { input, matrix: logits.head });
+    }
     let &Logits { divisor, soft_cap, .. } = logits;
     if divisor != 1.0 || soft_cap.is_some() {
         draft.push(Launch::CapLogits { divisor, soft_cap });

@@ -7,6 +7,7 @@ mod experts;
 mod fusion;
 mod launch;
 mod lower;
+mod packed;
 #[cfg(test)]
 mod tests;
 
@@ -14,8 +15,8 @@ use baton_model::Program;
 use baton_model::program::BufferId;
 
 pub(crate) use self::launch::{
-    AddNorm, AllGather, Attend, Block, ExpertMatMul, Launch, Output, Rotate, SortedChoices, Source, Stored,
-    Target,
+    AddNorm, AllGather, Attend, Block, ExpertMatMul, Launch, Output, PackedMatMul, PackedProduct, PackedRows,
+    ReorderInputs, Rotate, SortedChoices, Source, Stored, Target,
 };
 use crate::attention::AttentionKind;
 

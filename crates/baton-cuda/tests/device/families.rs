@@ -7,8 +7,10 @@ use std::path::Path;
 use baton_cuda::Cuda;
 use baton_fixtures::{FAMILIES, open_fixture, random_checkpoint};
 use baton_model::program::ProbeWidths;
+use baton_quant::KvEncoding;
 
 use crate::programs::kit_for;
+use crate::quantized::reordered;
 use crate::{kit, on_emulator, options};
 
 /// Each start also compares every kernel with the interpreter, on the model's probes.
@@ -64,11 +66,14 @@ fn many_wide_experts_are_right_and_give_the_same_bits_in_any_batch() {
 fn the_doctor_checks_every_kernel_on_a_model_that_has_it() {
     on_emulator(&[], || {
         let (cuda, mut names) = (Cuda::open(options(1, true)).unwrap(), BTreeSet::new());
-        for model in ["qwen3_moe", "granite"] {
-            let probes = open_fixture(model).unwrap().program().probes(ProbeWidths::Narrow);
+        let [experts, scaled] = ["qwen3_moe", "granite"].map(|model| open_fixture(model).unwrap());
+        let quantized = scaled.with_encodings(Some(reordered()), KvEncoding::Int8);
+        for checkpoint in [experts, scaled, quantized] {
+            let (model, probes) =
+                (checkpoint.architecture(), checkpoint.program().probes(ProbeWidths::Narrow));
             for finding in probes.iter().flat_map(|probe| cuda.check_kernels(probe).unwrap()) {
                 assert!(finding.outcome.is_ok(), "{model}: {finding:?}");
-                names.extend(finding.subject.split(' ').map(str::to_owned));
+                names.extend(finding.subject.split([' ', ',']).map(str::to_owned));
             }
         }
         let files = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("kernels")).unwrap().flatten();

@@ -10,6 +10,7 @@ mod families;
 mod faults;
 mod matmuls;
 mod programs;
+mod quantized;
 mod start_up;
 
 use std::process::Command;

@@ -1,0 +1,207 @@
+// Multiplies by quantized weights on tensor cores. All four kernels give the same bits; products.cuh says why.
+//
+// src/packed/mod.rs also knows the sizes of their blocks and of their shared memory.
+#include "products.cuh"
+
+// A lane's inputs for one slice. They are loaded a chunk ahead of their use.
+template <int ROWS>
+struct InputQueue {
+  const bf16* rows[ROWS / 8];
+  // In the slice, counted from the lane's first in the chunk that is being loaded.
+  int columns_left;
+  uint4 held[SPANS][ROWS / 8];
+
+  __device__ __forceinline__ InputQueue(const PackedProduct& product, const RowTile<ROWS>& tile, int first_chunk,
+                                        int chunks) {
+    int first = first_chunk * CHUNK;
+    columns_left = min(product.matrix.inputs - first, chunks * CHUNK) - threadIdx.x % 4 * 8;
+#pragma unroll
+    for (int n = 0; n < ROWS / 8; n++) {
+      rows[n] = tile.lane_inputs(product, 8 * n) + first;
+#pragma unroll
+      for (int span = 0; span < SPANS; span++) load(span, n);
+    }
+  }
+
+  __device__ __forceinline__ void load(int span, int n) {
+    held[span][n] = span * SPAN < columns_left ? load_read_only(rows[n] + span * SPAN) : uint4{0, 0, 0, 0};
+  }
+
+  __device__ __forceinline__ void next_chunk() {
+    columns_left -= CHUNK;
+#pragma unroll
+    for (int n = 0; n < ROWS / 8; n++) rows[n] += CHUNK;
+  }
+
+  __device__ __forceinline__ uint4 take(int span, int n) {
+    uint4 inputs = held[span][n];
+    load(span, n);
+    return inputs;
+  }
+};
+
+// For few rows, whose speed is that of the memory. A block has few outputs and a warp for each slice, so that even
+// a small matrix is in flight on every multiprocessor. The warps share nothing until they add up their sums, so
+// the inputs go straight to registers.
+template <int ROWS>
+struct SlicedProduct {
+  static constexpr int FRAGMENTS = RECORDS * ROWS / 8, STAGES = 16 / CODE_BITS;
+  static_assert(FRAGMENTS <= SLICES, "each fragment needs a warp to add it up");
+
+  union WarpShared {
+    Record stages[STAGES][RECORDS];
+    float4 sums[FRAGMENTS][WARP];
+  };
+
+  static __device__ __forceinline__ WarpShared& shared(int warp) {
+    return dynamic_shared<WarpShared[SLICES]>()[warp];
+  }
+  static __device__ __forceinline__ int first_output(int m) { return blockIdx.y * WARP_OUTPUTS + m * RECORD_ROWS; }
+
+  static __device__ __forceinline__ void add_slice(const PackedProduct& product, const RowTile<ROWS>& tile) {
+    const PackedMatrix& matrix = product.matrix;
+    int slice = threadIdx.x / WARP, first = slice * slice_chunks(matrix);
+    int count = min(slice_chunks(matrix), matrix.chunks() - first);
+    RecordCopier copiers[RECORDS];
+#pragma unroll
+    for (int m = 0; m < RECORDS; m++) copiers[m].move_to(matrix, tile.expert, first_output(m), first);
+    auto fetch = [&](Record(&stage)[RECORDS], bool is_wanted) {
+#pragma unroll
+      for (int m = 0; m < RECORDS; m++) copiers[m].fetch(stage[m], is_wanted);
+      commit_async();
+    };
+#pragma unroll
+    for (int chunk = 0; chunk < STAGES; chunk++) fetch(shared(slice).stages[chunk], chunk < count);
+
+    InputQueue<ROWS> inputs(product, tile, first, count);
+    WarpSums<ROWS> sums;
+#pragma unroll 1
+    for (int chunk = 0; chunk < count; chunk++) {
+      auto& stage = shared(slice).stages[chunk % STAGES];
+      inputs.next_chunk();
+      wait_async<STAGES - 1>();
+      __syncwarp();  // All lanes' parts of this chunk are there.
+      sums.add_chunk(stage, [&](int span, int n) { return inputs.take(span, n); });
+      __syncwarp();  // Its stage is free.
+      fetch(stage, chunk + STAGES < count);
+    }
+#pragma unroll
+    for (int i = 0; i < FRAGMENTS; i++)
+      shared(slice).sums[i][threadIdx.x % WARP] = sums.fragment(i % RECORDS, i / RECORDS);
+  }
+
+  // A grid may have fewer blocks than tiles where most of those are empty. The empty ones come last.
+  static __device__ __forceinline__ void run(const PackedMatMul& args) {
+    const PackedProduct& product = args.products[blockIdx.z];
+    if (first_output(0) >= product.matrix.outputs) return;
+    for (int index = blockIdx.x; index < args.tile_count; index += gridDim.x) {
+      RowTile<ROWS> tile(args, index);
+      if (tile.count <= 0) return;
+      int fragment = threadIdx.x / WARP;
+      // Loaded this early, the factors arrive with the weights.
+      OutputPair outputs(product, tile.expert, first_output(fragment % RECORDS));
+      add_slice(product, tile);
+      __syncthreads();  // All slices are added up.
+      if (fragment < FRAGMENTS) {
+        float4 totals = {0, 0, 0, 0};
+#pragma unroll
+        for (int slice = 0; slice < SLICES; slice++)
+          totals = add(totals, shared(slice).sums[fragment][threadIdx.x % WARP]);
+        outputs.store(product, tile, fragment / RECORDS * 8, totals);
+      }
+      __syncthreads();  // The next tile may overwrite the sums.
+    }
+  }
+};
+
+// For many rows, whose speed is that of the tensor cores. Each warp has 32 outputs of its own and walks all the
+// slices. It uses each unpacked weight for 64 rows, whose inputs the block shares.
+template <int WARPS>
+struct TiledProduct {
+  static constexpr int ROWS = 64, STAGES = CODE_BITS == 4 ? 3 : 2;
+  // Each warp copies the inputs of this many eights of rows.
+  static constexpr int OWN_EIGHTS = ROWS / 8 / WARPS;
+
+  struct Stage {
+    Record records[WARPS][RECORDS];
+    uint4 inputs[ROWS / 8][SPANS][WARP];
+  };
+
+  RecordCopier copiers[RECORDS];
+  const bf16* rows[OWN_EIGHTS];
+  // Of the columns that are not yet fetched, counted from the lane's first.
+  int columns_left;
+
+  static __device__ __forceinline__ Stage& stage_at(int index) { return dynamic_shared<Stage[STAGES]>()[index]; }
+  static __device__ __forceinline__ int warp() { return threadIdx.x / WARP; }
+  static __device__ __forceinline__ int first_output(int m) {
+    return (blockIdx.y * WARPS + warp()) * WARP_OUTPUTS + m * RECORD_ROWS;
+  }
+
+  // Starts one group of copies, for the next chunk if it is wanted.
+  __device__ __forceinline__ void fetch(Stage& stage, bool is_wanted) {
+    if (is_wanted) {
+#pragma unroll
+      for (int m = 0; m < RECORDS; m++) copiers[m].fetch(stage.records[warp()][m], true);
+      bf16* target = reinterpret_cast<bf16*>(&stage.inputs[warp() * OWN_EIGHTS][0][threadIdx.x % WARP]);
+#pragma unroll
+      for (int n = 0; n < OWN_EIGHTS; n++) {
+#pragma unroll
+        for (int span = 0; span < SPANS; span++)
+          copy_async(target, (n * SPANS + span) * WARP * 8, rows[n] + span * SPAN, span * SPAN < columns_left);
+        rows[n] += CHUNK;
+      }
+      columns_left -= CHUNK;
+    }
+    commit_async();
+  }
+
+  __device__ __forceinline__ void run(const PackedMatMul& args) {
+    const PackedProduct& product = args.products[blockIdx.z];
+    const PackedMatrix& matrix = product.matrix;
+    RowTile<ROWS> tile(args, blockIdx.x);
+    if (tile.count <= 0 || blockIdx.y * WARPS * WARP_OUTPUTS >= matrix.outputs) return;
+#pragma unroll
+    for (int m = 0; m < RECORDS; m++) copiers[m].move_to(matrix, tile.expert, first_output(m), 0);
+#pragma unroll
+    for (int n = 0; n < OWN_EIGHTS; n++) rows[n] = tile.lane_inputs(product, 8 * (warp() * OWN_EIGHTS + n));
+    columns_left = matrix.inputs - threadIdx.x % 4 * 8;
+    int chunks = matrix.chunks();
+#pragma unroll
+    for (int chunk = 0; chunk < STAGES - 1; chunk++) fetch(stage_at(chunk), chunk < chunks);
+
+    float4 totals[RECORDS][ROWS / 8] = {};
+    bool has_outputs = first_output(0) < matrix.outputs;
+    for (int chunk = 0, used = STAGES - 1; chunk < chunks;) {
+      WarpSums<ROWS> sums;
+#pragma unroll 1
+      for (int end = min(chunk + slice_chunks(matrix), chunks); chunk < end; chunk++) {
+        wait_async<STAGES - 2>();
+        __syncthreads();  // This chunk is there, and the stage that was used last is free.
+        fetch(stage_at(used), chunk + STAGES - 1 < chunks);
+        used = used == STAGES - 1 ? 0 : used + 1;
+        const Stage& stage = stage_at(used);
+        auto inputs = [&](int span, int n) { return stage.inputs[n][span][threadIdx.x % WARP]; };
+        if (has_outputs) sums.add_chunk(stage.records[warp()], inputs);
+      }
+#pragma unroll
+      for (int i = 0; i < RECORDS * ROWS / 8; i++) {
+        float4& total = totals[i % RECORDS][i / RECORDS];
+        total = add(total, sums.fragment(i % RECORDS, i / RECORDS));
+      }
+    }
+
+#pragma unroll
+    for (int m = 0; m < RECORDS; m++) {
+      OutputPair outputs(product, tile.expert, first_output(m));
+#pragma unroll
+      for (int n = 0; n < ROWS / 8; n++) outputs.store(product, tile, 8 * n, totals[m][n]);
+    }
+  }
+};
+
+KERNEL(packed_narrow, SLICES * WARP, PackedMatMul) { SlicedProduct<8>::run(args); }
+KERNEL(packed_medium, SLICES * WARP, PackedMatMul) { SlicedProduct<32>::run(args); }
+KERNEL(packed_wide, 4 * WARP, PackedMatMul) { TiledProduct<4>().run(args); }
+// It asks a third less of the L2 cache, but needs a large product to fill the card.
+KERNEL(packed_widest, 8 * WARP, PackedMatMul) { TiledProduct<8>().run(args); }

@@ -1,0 +1,140 @@
+// How a quantized matrix lies on the card, and how a lane unpacks its share. src/packed/layout.rs writes it.
+//
+// The host defines CODES, SCALES and GROUP, and TABLE for codes that pick from one. A weight is its code times
+// its scale plus its offset, rounded to bf16. Each row also has a factor in f32, which multiplies its results.
+#pragma once
+
+#include "codes.cuh"
+
+enum Codes { INT8_CODES, FP8_CODES, INT4_CODES, FP4_CODES, TABLE_CODES };
+enum Scales { NO_SCALES, EXPONENT_SCALES, FP8_SCALES, BF16_SCALES, BF16_SCALES_AND_OFFSETS };
+
+// A record holds 16 rows of one chunk of the columns. Lane l takes eight columns of each span, from 8 (l % 4)
+// on, in the rows l / 4 and l / 4 + 8. The tensor cores never learn of that order, as the inputs come in it too.
+constexpr int RECORD_ROWS = 16, CHUNK = 128, SPAN = 32, SPANS = CHUNK / SPAN;
+constexpr int CODE_BITS = CODES == INT8_CODES || CODES == FP8_CODES ? 8 : 4;
+// The spans of which 16 bytes hold a lane's codes in one row.
+constexpr int LOAD_SPANS = 16 / CODE_BITS;
+// A chunk's groups that one lane has columns in. With groups of 16, half of the lanes have the others.
+constexpr int LANE_GROUPS = GROUP < SPAN ? SPANS : CHUNK / GROUP, LANE_SETS = CHUNK / GROUP / LANE_GROUPS;
+
+// A number for each of a lane's groups. Each `Pair` has that of its upper row, and then that of its lower one.
+template <class Pair>
+struct alignas(LANE_GROUPS * sizeof(Pair)) GroupNumbers {
+  Pair pairs[LANE_GROUPS];
+};
+
+template <class Pair>
+struct RecordNumbers {
+  GroupNumbers<Pair> by_row[8][LANE_SETS];
+
+  __device__ __forceinline__ GroupNumbers<Pair> of(int lane) const {
+    return by_row[lane / 4][lane % 4 * LANE_SETS / 4];
+  }
+};
+
+struct RecordCodes {
+  uint4 codes[2][SPANS / LOAD_SPANS][WARP];  // Of the upper rows, and of the lower ones.
+};
+template <Scales>
+struct RecordOf : RecordCodes {
+  RecordNumbers<unsigned short> scales;
+};
+template <>
+struct RecordOf<NO_SCALES> : RecordCodes {};
+template <>
+struct RecordOf<BF16_SCALES> : RecordCodes {
+  RecordNumbers<unsigned> scales;
+};
+template <>
+struct RecordOf<BF16_SCALES_AND_OFFSETS> : RecordCodes {
+  RecordNumbers<unsigned> scales, offsets;
+};
+typedef RecordOf<SCALES> Record;
+
+// The records, by rows and then by chunks; a factor for each row; and, if the columns are reordered, the input
+// of each. Experts follow one another.
+struct PackedMatrix {
+  const char* start;
+  u64 expert_bytes;
+  int outputs, inputs;  // Both are multiples of 16.
+
+  __device__ __forceinline__ int chunks() const { return (inputs + CHUNK - 1) / CHUNK; }
+
+  // The first of those whose rows start at `output`.
+  __device__ __forceinline__ const Record* records(int expert, int output) const {
+    u64 before = static_cast<unsigned>(output) / RECORD_ROWS * chunks();
+    return reinterpret_cast<const Record*>(start + expert * expert_bytes) + before;
+  }
+
+  __device__ __forceinline__ const float* factors(int expert) const {
+    return reinterpret_cast<const float*>(records(expert, outputs));
+  }
+
+  __device__ __forceinline__ const int* order(int expert) const {
+    return reinterpret_cast<const int*>(factors(expert) + outputs);
+  }
+};
+
+__device__ __forceinline__ unsigned word_of(const uint4& words, int index) {
+  return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
+}
+
+// Columns 2 `pair` and 2 `pair` + 1 of a lane's eight in a span. A word of nibbles has the even columns in its
+// low half, and the odd ones in its high half.
+__device__ __forceinline__ unsigned widen_pair(const uint4& codes, int span, int pair) {
+  unsigned word = word_of(codes, CODE_BITS == 8 ? span % LOAD_SPANS * 2 + pair / 2 : span);
+#ifdef TABLE
+  uint4 table = {TABLE};
+  return widen_int8(permute_bytes(look_up(table, word), look_up(table, word >> 16), 0x0400 + 0x0101 * pair));
+#else
+  if (CODES == INT8_CODES) return widen_int8(spread_bytes(word, pair % 2));
+  if (CODES == FP8_CODES) return widen_fp8(spread_bytes(word, pair % 2));
+  if (CODES == FP4_CODES) return widen_fp4(word >> pair / 2 * 8, pair % 2 * 4);
+  return widen_int4(word >> 4 * pair);
+#endif
+}
+
+// Applies a record's scales and offsets for one lane.
+template <Scales KIND>
+struct Scaler {
+  decltype(RecordOf<KIND>::scales.of(0)) scales, offsets;
+
+  __device__ __forceinline__ void load(const RecordOf<KIND>& record, int lane) {
+    scales = record.scales.of(lane);
+    if constexpr (KIND == BF16_SCALES_AND_OFFSETS) offsets = record.offsets.of(lane);
+  }
+
+  __device__ __forceinline__ unsigned apply(unsigned codes, int span, int half) const {
+    int group = span * LANE_GROUPS / SPANS;
+    unsigned both = scales.pairs[group];
+    if (KIND == EXPONENT_SCALES) both = permute_bytes(both, 0, 0x4140) << 7;
+    if (KIND == FP8_SCALES) both = widen_fp8(spread_bytes(both, 0));
+    if (KIND != BF16_SCALES_AND_OFFSETS) return multiply_pairs(codes, repeat_half(both, half));
+    return multiply_add_pairs(codes, repeat_half(both, half), repeat_half(offsets.pairs[group], half));
+  }
+};
+template <>
+struct Scaler<NO_SCALES> {
+  __device__ __forceinline__ void load(const RecordOf<NO_SCALES>&, int) {}
+  __device__ __forceinline__ unsigned apply(unsigned codes, int, int) const { return codes; }
+};
+
+// Takes one lane through the spans of a record, from the first to the last.
+struct Unpacker {
+  Scaler<SCALES> scaler;
+  uint4 codes[2];
+  // Eight weights in each of the lane's two rows.
+  unsigned pairs[2][4];
+
+  __device__ __forceinline__ void unpack(const Record& record, int lane, int span) {
+    if (span == 0) scaler.load(record, lane);
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      if (span % LOAD_SPANS == 0) codes[half] = record.codes[half][span / LOAD_SPANS][lane];
+#pragma unroll
+      for (int pair = 0; pair < 4; pair++)
+        pairs[half][pair] = scaler.apply(widen_pair(codes[half], span, pair), span, half);
+    }
+  }
+};

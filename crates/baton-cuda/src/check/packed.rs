@@ -1,0 +1,65 @@
+//! Checks the matmuls by quantized weights on rows that are longer than a narrow probe's.
+
+use std::sync::Arc;
+
+use baton_check::{Dice, Finding, Outcome, require_close, require_same_bits};
+use baton_quant::{Encoding, Packed};
+use half::bf16;
+
+use crate::Result;
+use crate::arguments::{PackedMatMul, PackedProduct};
+use crate::driver::{Address, Buffer, Gpu};
+use crate::kernels::Kernels;
+use crate::packed::{PackedKernel, PackedMatrix, Shape};
+
+/// A slice has more chunks than a kernel has stages. The last chunk is short, and the last slice empty.
+const INPUTS: usize = 33 * 128 + 48;
+/// Both end within a block.
+const OUTPUTS: usize = 48;
+const ROWS: usize = 10;
+
+/// The narrowest kernel must agree with the host, and the others must give its bits.
+pub(super) fn check(gpu: &Arc<Gpu>, kernels: &Kernels, encoding: Encoding) -> Result<Vec<Finding>> {
+    let kernels = kernels.for_packed(encoding);
+    // These kernels never see the order of the columns.
+    let shape =
+        Shape { encoding: Encoding { reordered: false, ..encoding }, outputs: OUTPUTS, inputs: INPUTS };
+    let mut bytes = vec![0; OUTPUTS * encoding.row_bytes(INPUTS)];
+    encoding.fill_random(INPUTS, 1.0, 0, &mut bytes);
+    let matrix = Packed { encoding: shape.encoding, inputs: INPUTS, bytes: &bytes, order: &[] };
+    let rows: Vec<bf16> = Dice::new(3).floats(ROWS * INPUTS, 1.0).into_iter().map(bf16::from_f32).collect();
+
+    let (weights, inputs) = (Buffer::holding(gpu, &shape.arrange(matrix))?, Buffer::holding(gpu, &rows)?);
+    let multiply = |kernel: PackedKernel| {
+        let results = Buffer::<f32>::zeroed(gpu, ROWS * OUTPUTS)?;
+        let product = PackedProduct {
+            matrix: PackedMatrix { start: weights.address(), shape }.into(),
+            biases: Address::NULL,
+            inputs: inputs.address(),
+            results: results.address(),
+        };
+        let arguments = PackedMatMul::dense([product], ROWS, kernel.rows());
+        kernels.multiply(kernel, arguments.tile_count as usize, arguments)?;
+        results.to_vec(0..results.len())
+    };
+    let finding = |kernel: PackedKernel, outcome: Outcome<String>| {
+        Finding::new(format!("{} ({encoding})", kernel.name().to_string_lossy()), outcome)
+    };
+
+    let narrow = multiply(PackedKernel::Narrow)?;
+    let error = require_close(&narrow, &on_host(&matrix.unpack(), &rows), OUTPUTS);
+    let accuracy = error.map(|error| format!("rows of {INPUTS}, within {:.2}%", 100.0 * error));
+    let mut findings = vec![finding(PackedKernel::Narrow, accuracy)];
+    for &kernel in &kernels.available()[1..] {
+        let same_bits = require_same_bits(&multiply(kernel)?, &narrow, OUTPUTS);
+        findings.push(finding(kernel, same_bits.map(|()| "the bits of packed_narrow".into())));
+    }
+    Ok(findings)
+}
+
+fn on_host(weights: &[f32], rows: &[bf16]) -> Vec<f32> {
+    let dot = |row: &[bf16], weights: &[f32]| -> f32 {
+        row.iter().zip(weights).map(|(input, weight)| input.to_f32() * weight).sum()
+    };
+    rows.chunks(INPUTS).flat_map(|row| weights.chunks(INPUTS).map(move |weights| dot(row, weights))).collect()
+}
