@@ -12,6 +12,7 @@ use crate::{Cpu, CpuOptions};
 fn every_kernel_set_gives_the_golden_bits() {
     let mut scenarios = Scenario::golden();
     scenarios.extend(FAMILIES.map(|model| Scenario { tokens: 48, ..Scenario::of(model) }));
+    scenarios.extend(Scenario::golden_int8());
     for kernels in Kernels::under_test() {
         let kit = Conformance::new(move |checkpoint, kv_tokens| {
             let cpu = Cpu::with_kernels(CpuOptions { threads: 1, ..CpuOptions::default() }, kernels)?;

@@ -25,7 +25,7 @@ fn start(
     ModelExecutor::start(checkpoint, ranks, kv_tokens, move |program| cpu.device(program))
 }
 
-fn kit(kernels: Kernels, threads: usize, ranks: usize) -> Conformance<'static> {
+pub(crate) fn kit(kernels: Kernels, threads: usize, ranks: usize) -> Conformance<'static> {
     // Shown with a failure, to say where it happened.
     println!("{kernels:?}, {threads} threads, {ranks} ranks");
     Conformance::new(move |checkpoint, kv_tokens| {
@@ -42,11 +42,11 @@ fn unfused_kit(kernels: Kernels, ranks: usize) -> Conformance<'static> {
     })
 }
 
-fn every_set() -> impl Iterator<Item = Conformance<'static>> {
+pub(crate) fn every_set() -> impl Iterator<Item = Conformance<'static>> {
     Kernels::under_test().into_iter().map(|kernels| kit(kernels, 2, 1))
 }
 
-fn best() -> Kernels {
+pub(crate) fn best() -> Kernels {
     KernelSet::best().kernels().unwrap()
 }
 

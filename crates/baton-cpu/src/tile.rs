@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use crate::lanes::{LANES, Lanes, Line, TILE_ROWS};
+use crate::lanes::{Int8Pairs, LANES, Lanes, Line, TILE_ROWS};
 
 /// Rows of words, `stride` apart.
 #[derive(Clone, Copy)]
@@ -89,6 +89,14 @@ impl<L: Lanes, const R: usize, const P: usize> Tile<L, R, P> {
         }
     }
 
+    /// Multiplies every row's sums in one panel by `factors`.
+    #[inline(always)]
+    pub(crate) fn scale(&mut self, panel: usize, factors: L::Vector) {
+        for row in &mut self.sums {
+            row[panel] = self.lanes.mul(row[panel], factors);
+        }
+    }
+
     /// See [`Lanes::settle`].
     #[inline(always)]
     pub(crate) fn settle(&mut self, panel: usize) {
@@ -117,16 +125,52 @@ impl<L: Lanes, const R: usize, const P: usize> Tile<L, R, P> {
                 let line = lanes.load(unsafe { &*lines(panel).add(if WIDE { word } else { 0 }) });
                 *to = if WIDE { line } else { operand(lanes, line, word) };
             }
-            for row in 0..R {
-                // SAFETY: the caller's promise.
-                let input = lanes.splat(unsafe { *inputs.skip(row, pair * L::PAIR_WORDS + word).start });
-                for (sum, operand) in self.sums[row].iter_mut().zip(&operands) {
-                    *sum = lanes.dot(*sum, *operand, input);
-                }
-            }
+            // SAFETY: the caller's promise.
+            unsafe { self.add_operands(&operands, inputs.skip(0, pair * L::PAIR_WORDS + word)) };
             // Reading a line again for its other half is cheaper than a register to keep it in.
             for panel in 0..if WIDE || L::PAIRED { 0 } else { P } {
                 self.settle(panel);
+            }
+        }
+    }
+
+    /// Does what [`Self::add_lines`] does, for pairs of int8.
+    ///
+    /// # Safety
+    /// As for [`Self::add_lines`].
+    #[inline(always)]
+    pub(crate) unsafe fn add_int8(
+        &mut self,
+        pairs: impl Fn(usize) -> *const Int8Pairs,
+        inputs: Strided,
+        pair: usize,
+    ) {
+        let lanes = self.lanes;
+        for word in (0..L::PAIR_WORDS).rev() {
+            let mut operands = [lanes.splat(0.0); P];
+            for (panel, to) in operands.iter_mut().enumerate() {
+                // SAFETY: the caller's promise.
+                *to = lanes.widen_int8(unsafe { &*pairs(panel) }, word);
+            }
+            // SAFETY: the caller's promise.
+            unsafe { self.add_operands(&operands, inputs.skip(0, pair * L::PAIR_WORDS + word)) };
+            for panel in 0..P {
+                self.settle(panel);
+            }
+        }
+    }
+
+    /// Adds the products of each panel's operand and each row's first word of `inputs`.
+    ///
+    /// # Safety
+    /// Those words are readable.
+    #[inline(always)]
+    unsafe fn add_operands(&mut self, operands: &[L::Vector; P], inputs: Strided) {
+        for row in 0..R {
+            // SAFETY: the caller's promise.
+            let input = self.lanes.splat(unsafe { *inputs.skip(row, 0).start });
+            for (sum, operand) in self.sums[row].iter_mut().zip(operands) {
+                *sum = self.lanes.dot(*sum, *operand, input);
             }
         }
     }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use baton_core::TokenId;
 use baton_model::{Checkpoint, ModelOptions, Window};
+use baton_quant::KvEncoding;
 use candle_core::Device::Cpu;
 use candle_core::{DType, Tensor};
 use serde::Deserialize;
@@ -92,7 +93,20 @@ pub fn open_fixture(name: &str) -> Outcome<Checkpoint> {
 
 /// Opens a checkpoint, with `window` in place of its own.
 pub fn open_folder(folder: &Path, window: Option<Window>) -> Outcome<Checkpoint> {
-    Ok(Checkpoint::open(&ModelOptions { window, ..ModelOptions::new(folder.to_string_lossy()) })?)
+    open_with_cache(folder, window, KvEncoding::Bf16)
+}
+
+/// [`open_folder`], with keys and values in any encoding.
+pub fn open_with_cache(
+    folder: &Path,
+    window: Option<Window>,
+    kv_encoding: KvEncoding,
+) -> Outcome<Checkpoint> {
+    Ok(Checkpoint::open(&ModelOptions {
+        window,
+        kv_encoding,
+        ..ModelOptions::new(folder.to_string_lossy())
+    })?)
 }
 
 /// Random weights for a one-layer Llama with four heads of 64, whose config `changes` then overrides.
@@ -120,6 +134,7 @@ pub const POISON: TokenId = TokenId(511);
 pub fn poisoned(
     name: &str,
     window: Option<Window>,
+    kv_encoding: KvEncoding,
     alter_head: impl FnOnce(&mut [f32]),
 ) -> Outcome<Checkpoint> {
     const EMBEDDING: &str = "model.embed_tokens.weight";
@@ -147,7 +162,7 @@ pub fn poisoned(
     let mut config: Value = serde_json::from_slice(&fs::read(source.join(CONFIG))?)?;
     config["tie_word_embeddings"] = false.into();
     fs::write(folder.path().join(CONFIG), config.to_string())?;
-    open_folder(folder.path(), window)
+    open_with_cache(folder.path(), window, kv_encoding)
 }
 
 fn read_tensors(folder: &Path) -> Outcome<HashMap<String, Tensor>> {

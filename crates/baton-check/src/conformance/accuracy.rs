@@ -58,7 +58,7 @@ impl Conformance<'_> {
 
     /// All logits and hidden states are those of the interpreter.
     pub fn matches_reference(&self, scenario: Scenario) -> Outcome {
-        let checkpoint = fixtures::open_folder(&fixtures::tiny_model_path(scenario.model), scenario.window)?;
+        let checkpoint = scenario.checkpoint()?;
         self.matches_reference_on(&checkpoint, scenario.tokens, scenario.block)
             .map_err(|error| format!("{scenario:?}: {error}").into())
     }

@@ -9,8 +9,9 @@ use std::path::{Path, PathBuf};
 
 use baton_core::Draw;
 use baton_engine::{Pick, Step};
-use baton_fixtures::{self as fixtures, TINY_MODELS};
+use baton_fixtures::TINY_MODELS;
 use baton_model::Window;
+use baton_quant::KvEncoding;
 
 use super::{Conformance, Scenario};
 use crate::compare::digest;
@@ -38,6 +39,16 @@ impl Scenario {
         scenarios
     }
 
+    /// An int8 cache under each kind of mask, and with soft caps, null logits and shared layers.
+    pub fn golden_int8() -> Vec<Self> {
+        let mut scenarios = vec![
+            Self { block: 4, ..Self::of("sdar") },
+            Self { tokens: 300, window: Some(Window { span: 263, sinks: 3 }), ..Self::of("llama") },
+        ];
+        scenarios.extend(["gemma2", "gpt_oss", "gemma4"].map(|model| Self { tokens: 48, ..Self::of(model) }));
+        scenarios.into_iter().map(Self::in_int8).collect()
+    }
+
     fn name(&self) -> String {
         let mut name = format!("{}, {} tokens", self.model, self.tokens);
         if let Some(Window { span, sinks }) = self.window {
@@ -45,6 +56,9 @@ impl Scenario {
         }
         if self.block > 1 {
             name += &format!(", blocks of {}", self.block);
+        }
+        if self.kv_encoding != KvEncoding::Bf16 {
+            name += &format!(", {} KV", self.kv_encoding.name());
         }
         name
     }
@@ -58,8 +72,8 @@ impl Conformance<'_> {
     }
 
     fn bits_of(&self, scenario: &Scenario) -> Outcome<String> {
-        let Scenario { model, tokens, window, block } = *scenario;
-        let checkpoint = fixtures::open_folder(&fixtures::tiny_model_path(model), window)?;
+        let Scenario { tokens, block, .. } = *scenario;
+        let checkpoint = scenario.checkpoint()?;
         let mut driver = self.driver(&checkpoint, tokens)?;
         let sequence = driver.sequence(Dice::new(7).tokens(tokens + 1, driver.vocab), block);
         let width = block as usize;

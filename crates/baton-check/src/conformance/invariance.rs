@@ -22,7 +22,7 @@ impl Conformance<'_> {
     /// shares its steps, and in any pages. NaN fills a neighbour, the unwritten ends of its pages, and
     /// the page that stands in for those outside its window.
     pub fn is_invariant(&self, scenario: Scenario) -> Outcome {
-        let checkpoint = fixtures::poisoned(scenario.model, scenario.window, |_| ())?;
+        let checkpoint = fixtures::poisoned(scenario.model, scenario.window, scenario.kv_encoding, |_| ())?;
         self.is_invariant_on(&checkpoint, scenario.tokens, scenario.block)
             .map_err(|error| format!("{scenario:?}: {error}").into())
     }

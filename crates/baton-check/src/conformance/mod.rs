@@ -6,6 +6,7 @@ mod accuracy;
 #[cfg(test)]
 mod faults;
 mod golden;
+mod int8_cache;
 mod invariance;
 mod sampling;
 #[cfg(test)]
@@ -13,6 +14,7 @@ mod tests;
 
 use baton_engine::{DeviceError, Executor};
 use baton_model::{AttentionShape, Checkpoint, Window};
+use baton_quant::KvEncoding;
 
 pub use self::accuracy::Agreement;
 pub use self::golden::{GoldenCases, GoldenFile};
@@ -72,12 +74,19 @@ pub struct Scenario {
     pub window: Option<Window>,
     /// See [`Row::block`](baton_engine::Row::block).
     pub block: u32,
+    /// How its keys and values are cached.
+    pub kv_encoding: KvEncoding,
 }
 
 impl Scenario {
     /// 112 tokens under the model's own mask.
     pub const fn of(model: &'static str) -> Self {
-        Self { model, tokens: 112, window: None, block: 1 }
+        Self { model, tokens: 112, window: None, block: 1, kv_encoding: KvEncoding::Bf16 }
+    }
+
+    fn checkpoint(&self) -> Outcome<Checkpoint> {
+        let folder = baton_fixtures::tiny_model_path(self.model);
+        baton_fixtures::open_with_cache(&folder, self.window, self.kv_encoding)
     }
 
     /// Windows with and without sinks that end inside a page and at its edge, and block masks.

@@ -3,6 +3,7 @@
 use baton_core::{Draw, LogitEdit, LogitEdits, TokenId};
 use baton_engine::{Pick, Step};
 use baton_fixtures::{self as fixtures, POISON};
+use baton_quant::KvEncoding;
 
 use super::Conformance;
 use crate::sampling::{check_draw, check_random_draws};
@@ -19,7 +20,7 @@ impl Conformance<'_> {
     /// masked, fails alone; and one forward pass can be sampled in several goes.
     pub fn samples_ties_and_failures(&self) -> Outcome {
         // Each logit comes four times, a quarter of the vocabulary apart.
-        let checkpoint = fixtures::poisoned("llama", None, |head| {
+        let checkpoint = fixtures::poisoned("llama", None, KvEncoding::Bf16, |head| {
             let quarter = head.len() / 4;
             (1..4).for_each(|copy| head.copy_within(..quarter, copy * quarter));
         })?;

@@ -1,8 +1,7 @@
 //! The pool of KV pages.
 //!
 //! A page is contiguous over the layers of a cache group, so memory becomes resident a page at a time. In a
-//! layer's part, each KV head has its keys and then its values, both as vectors of bf16 pairs. A vector of
-//! keys is two elements of all sixteen tokens. A vector of values is sixteen elements of two tokens.
+//! layer's part, each KV head has a [`HeadPage`].
 //!
 //! A page may hold what any group left in it earlier, so kernels never use the places of unseen tokens.
 
@@ -11,7 +10,7 @@ use baton_model::PAGE_TOKENS;
 use baton_model::program::{Cache, KvLayer};
 
 use crate::CpuError;
-use crate::lanes::{LANES, operand, prefetch_near};
+use crate::lanes::{Int8Pairs, LANES, Line};
 use crate::memory::Buffer;
 
 const _: () = assert!(PAGE_TOKENS == LANES, "a lane owns one key of a page");
@@ -49,12 +48,6 @@ impl KvCache {
         unsafe { to.copy_from(from, self.page_words) };
     }
 
-    /// The words of one head's keys in a page, which is also how far on its values are.
-    #[inline(always)]
-    pub(super) fn half_words(head_size: usize) -> usize {
-        PAGE_TOKENS * head_size / 2
-    }
-
     #[inline(always)]
     fn page(&self, page: PageId) -> *mut f32 {
         assert!(page.index() < self.pages);
@@ -62,48 +55,66 @@ impl KvCache {
     }
 
     #[inline(always)]
-    pub(super) fn keys(&self, page: PageId, layer: &KvLayer, head: usize) -> *mut f32 {
-        let head_words = 2 * Self::half_words(layer.head_size);
+    pub(super) fn head_page(&self, page: PageId, layer: &KvLayer, head: usize) -> HeadPage {
+        let head_words = HeadPage::words(layer);
         let within = layer.offset / 4 + head * head_words;
         assert!(head < layer.kv_heads && within + head_words <= self.page_words);
-        self.page(page).wrapping_add(within)
-    }
-
-    /// Rounds one head's key and value, and writes them as those of `position`, which lies in `page`.
-    ///
-    /// # Safety
-    /// No other thread is reading the page, or writing this head at this position.
-    #[inline(always)]
-    pub(super) unsafe fn write(
-        &self,
-        (page, position): (PageId, usize),
-        (layer, head): (&KvLayer, usize),
-        key: &[f32],
-        value: &[f32],
-    ) {
-        let (keys, token) = (self.keys(page, layer, head), position % PAGE_TOKENS);
-        let values = keys.wrapping_add(Self::half_words(layer.head_size) + token / 2 * layer.head_size);
-        // Stores that miss the cache would wait one after another.
-        (0..layer.head_size / 2).for_each(|pair| prefetch_near(keys.wrapping_add(pair * LANES)));
-        let stretches = key[..layer.head_size].as_chunks().0.iter().zip(value.as_chunks().0);
-        for (stretch, (key, value)) in stretches.enumerate() {
-            for (index, pair) in bytemuck::cast::<_, [u32; 8]>(to_bf16(key)).into_iter().enumerate() {
-                // SAFETY: `keys` has checked the bounds; the rest is the caller's promise.
-                unsafe { keys.cast::<u32>().add((8 * stretch + index) * LANES + token).write(pair) };
-            }
-            for (index, element) in to_bf16(value).into_iter().enumerate() {
-                // SAFETY: as above. The other half of the word is another token's, and is not touched.
-                unsafe { values.cast::<u16>().add(2 * (LANES * stretch + index) + token % 2).write(element) };
-            }
-        }
+        HeadPage(self.page(page).wrapping_add(within))
     }
 }
 
-#[inline(always)]
-fn to_bf16(values: &[f32; LANES]) -> [u16; LANES] {
-    let mut rounded = [0; LANES];
-    for (rounded, value) in rounded.iter_mut().zip(values) {
-        *rounded = operand::round(*value);
+/// One KV head's part of a page: as many vectors of pairs as the head has elements.
+///
+/// The first half are the keys, where a vector is two elements of all sixteen tokens. The rest are the values,
+/// where it is sixteen elements of two tokens. Int8 vectors are followed by a line of scales.
+#[derive(Clone, Copy)]
+pub(super) struct HeadPage(*mut f32);
+
+impl HeadPage {
+    /// Stands for a page that is never read.
+    pub(super) const NONE: Self = Self(std::ptr::null_mut());
+
+    /// Its size, which is a whole number of lines.
+    #[inline(always)]
+    fn words(layer: &KvLayer) -> usize {
+        2 * PAGE_TOKENS * layer.encoding.head_bytes(layer.head_size) / 4
     }
-    rounded
+
+    /// The vector that has elements `16 × panel` and on of the values of token pair number `pair`.
+    #[inline(always)]
+    pub(super) fn value_index(head_size: usize, pair: usize, panel: usize) -> usize {
+        head_size / 2 + pair * (head_size / LANES) + panel
+    }
+
+    #[inline(always)]
+    pub(super) fn keys(self) -> *const Line {
+        self.0.cast()
+    }
+
+    #[inline(always)]
+    pub(super) fn values(self, layer: &KvLayer) -> *const Line {
+        self.keys().wrapping_byte_add(PAGE_TOKENS * layer.head_size * layer.encoding.element_bytes())
+    }
+
+    /// Counts the vectors from a later one, so that the compiler can fold constant indices into addresses.
+    #[inline(always)]
+    pub(super) fn skip<const INT8: bool>(self, vectors: usize) -> Self {
+        Self(if INT8 { self.int8_vector(vectors).cast() } else { self.bf16_vector(vectors).cast() })
+    }
+
+    #[inline(always)]
+    pub(super) fn bf16_vector(self, index: usize) -> *mut Line {
+        self.0.cast::<Line>().wrapping_add(index)
+    }
+
+    #[inline(always)]
+    pub(super) fn int8_vector(self, index: usize) -> *mut Int8Pairs {
+        self.0.cast::<Int8Pairs>().wrapping_add(index)
+    }
+
+    /// Of an int8 page: a pair of bf16 for each token, the scale of its key and that of its value.
+    #[inline(always)]
+    pub(super) fn scales(self, head_size: usize) -> *mut Line {
+        self.int8_vector(head_size).cast()
+    }
 }

@@ -1,16 +1,21 @@
 //! Paged attention.
 //!
 //! A query walks its keys in blocks that are fixed by absolute position, and folds their results in order.
-//! What it computes depends on its own position alone, so prefill and decode give the same bits.
+//! What it computes depends on its own position alone, so prefill and decode give the same bits, and so does
+//! a sequence whose blocks are shared out among threads.
 
+mod block;
 mod cache;
 mod heads;
+mod partials;
 mod prefetch;
 mod products;
 mod rope;
+mod schedule;
 mod softmax;
-mod spans;
 mod task;
+#[cfg(test)]
+mod tests;
 mod write;
 
 use std::ops::Range;
@@ -20,11 +25,11 @@ use baton_model::program::KvLayer;
 
 pub(crate) use self::cache::KvCache;
 pub(crate) use self::heads::{HeadNorm, HeadScratch, Heads};
+use self::partials::Partials;
 pub(crate) use self::rope::Angles;
-use self::spans::Span;
-pub(crate) use self::spans::Spans;
+use self::schedule::{Keys, Schedule, Span};
 pub(crate) use self::task::AttentionScratch;
-use self::task::Task;
+use self::task::Job;
 pub(crate) use self::write::KvWrite;
 use crate::batch::Batch;
 use crate::lanes::Lanes;
@@ -51,30 +56,42 @@ pub(crate) struct Attention<'a> {
     pub(crate) null_logits: Option<&'a [f32]>,
 }
 
+/// The working space that a rank's threads share. It keeps its memory from one layer to the next.
+#[derive(Default)]
+pub(crate) struct AttentionSpace {
+    schedule: Schedule,
+    partials: Partials,
+}
+
 impl Attention<'_> {
-    /// Writes the attention of every live token to `output`. `spans` is only working space.
+    /// Writes the attention of every live token to `output`.
     pub(crate) fn run<L: Lanes>(
         &self,
         lanes: L,
         threads: &mut Threads,
-        spans: &mut Spans,
+        space: &mut AttentionSpace,
         output: &Writer<'_>,
     ) {
-        let spans = spans.cut(self, threads.threads());
-        // A thread's neighbouring tasks have the same head, and so find its keys in the cache.
-        let tasks = self.layer.kv_heads * spans.len();
-        // With only a few tasks each, the next one is likely to be another thread's.
-        let foreseeable = if tasks >= 4 * threads.threads() { tasks } else { 0 };
-        let task = |index: usize| (&spans[index % spans.len()], index / spans.len());
-        threads.run(tasks, 1, &|scratch, claim| {
-            let ((span, kv_head), next) =
-                (task(claim.start), (claim.end < foreseeable).then(|| task(claim.end)));
-            let (scratch, head_scratch) = (&mut scratch.attention, &mut scratch.head);
-            let mut task = Task { attention: self, span, kv_head, next, scratch, head_scratch };
+        let AttentionSpace { schedule, partials } = space;
+        schedule.cut(self, threads.threads());
+        let partials = partials.share(schedule.partial_rows, self.layer.head_size);
+        let job = Job { attention: self, schedule, partials, output };
+        threads.run(schedule.tasks.len(), 1, &|scratch, claim| {
             lanes.enter(
                 #[inline(always)]
-                // SAFETY: spans have rows of their own, and each has one task for each KV head.
-                || unsafe { task.run(lanes, output) },
+                // SAFETY: the pool gives each task to one thread.
+                || unsafe { job.run_task(lanes, claim.start, scratch) },
+            );
+        });
+        threads.run(schedule.splits.len(), schedule.fold_grain(), &|scratch, claim| {
+            lanes.enter(
+                #[inline(always)]
+                || {
+                    for split in &schedule.splits[claim] {
+                        // SAFETY: all tasks are done, and the pool gives each split to one thread.
+                        unsafe { job.fold_split(lanes, split, &mut scratch.attention) };
+                    }
+                },
             );
         });
     }
@@ -84,18 +101,25 @@ impl Attention<'_> {
         self.queries.count() / self.layer.kv_heads
     }
 
-    /// Where a KV head's keys are in `pages` of a span's block that begins at position `start`.
+    /// The positions of those `keys` that a span's token at `position` sees. Neither end falls as it rises.
     #[inline(always)]
-    fn locate(
-        &self,
-        (span, kv_head): (&Span, usize),
-        start: usize,
-        pages: Range<usize>,
-    ) -> ([*mut f32; BLOCK_PAGES], Range<usize>) {
-        let (table, mut keys) = (&self.batch.pages[span.pages.clone()], [std::ptr::null_mut(); BLOCK_PAGES]);
-        for page in pages.clone() {
-            keys[page] = self.cache.keys(table[start / PAGE_TOKENS + page], &self.layer, kv_head);
+    fn visible(&self, span: &Span, keys: Keys, position: usize) -> Range<usize> {
+        let (sinks, window) = self.layer.window.map_or((0, usize::MAX), |window| (window.sinks, window.span));
+        let end = (position + 1).next_multiple_of(span.mask_block);
+        match keys {
+            Keys::Sinks => 0..sinks.min(end),
+            Keys::Recent => (position + 1).saturating_sub(window).max(sinks).min(end)..end,
         }
-        (keys, pages)
     }
+}
+
+/// The part of `keys` in the block that begins at `start`, counted from there.
+#[inline(always)]
+fn within(keys: &Range<usize>, start: usize) -> Range<usize> {
+    keys.start.saturating_sub(start).min(BLOCK_KEYS)..keys.end.saturating_sub(start).min(BLOCK_KEYS)
+}
+
+#[inline(always)]
+fn pages_of(keys: &Range<usize>) -> Range<usize> {
+    keys.start / PAGE_TOKENS..keys.end.div_ceil(PAGE_TOKENS)
 }

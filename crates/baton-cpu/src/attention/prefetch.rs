@@ -1,63 +1,99 @@
-//! Fetching keys and values a little ahead of their use.
+//! Fetching keys and values just ahead of their use.
+//!
+//! Pages lie scattered, so the processor cannot foresee them. A *piece* is the keys or the values of one head in
+//! one page, and a *run* is eight of its vectors. A block reads all its key pieces and then all its value pieces,
+//! and for each run that it reads, it asks for a later one.
+//!
+//! The lead is short, so that lines are still in the first-level cache when they are read. A core can wait for
+//! just so many lines at once, and one that comes from the second level counts among them.
 
 use std::cell::Cell;
 
+use baton_model::PAGE_TOKENS;
+use baton_model::program::KvLayer;
+use baton_quant::KvEncoding;
+
 use super::BLOCK_PAGES;
-use crate::lanes::{LANES, prefetch_far};
+use super::cache::HeadPage;
+use crate::lanes::{LANES, prefetch_near};
 
-/// Pages lie scattered, and memory delivers several of them side by side faster than one by one.
-const STREAMS: usize = 4;
+/// Memory delivers several pieces side by side faster than one by one.
+pub(super) const STREAMS: usize = 4;
+const LINE_BYTES: usize = 64;
 
-/// A queue of pieces of equal length, each the keys or the values of one head in one page.
-pub(super) struct Prefetcher {
-    pieces: [*const f32; 4 * BLOCK_PAGES],
-    count: usize,
-    piece_lines: usize,
-    /// The lines of each stream for one [`Self::advance`].
-    stride: usize,
-    /// The first piece, and the line in it, that are not fetched yet.
-    cursor: Cell<(usize, usize)>,
+/// The pieces from the one that is read to the one that is asked for.
+#[inline(always)]
+fn lead(layer: &KvLayer) -> usize {
+    let is_small = layer.head_size * layer.encoding.element_bytes() < 128;
+    if is_small { 2 * STREAMS } else { STREAMS }
 }
 
-impl Prefetcher {
-    /// `pieces` are in the order of their use. If the thread foresaw them, it has fetched a block's worth
-    /// already and keeps that lead. If not, it goes twice as fast to gain one.
-    #[inline(always)]
-    pub(super) fn new(pieces: impl Iterator<Item = *const f32>, piece_lines: usize, foreseen: bool) -> Self {
-        let (first, stride) = if foreseen { (BLOCK_PAGES, 2) } else { (0, 4) };
-        let mut this = Self {
-            pieces: [std::ptr::null(); _],
-            count: 0,
-            piece_lines,
-            stride,
-            cursor: Cell::new((first, 0)),
-        };
-        pieces.for_each(|piece| {
-            this.pieces[this.count] = piece;
-            this.count += 1;
-        });
-        if !foreseen {
-            (0..piece_lines / stride).for_each(|_| this.advance());
-        }
-        this
+/// The addresses of runs, in the order in which they are asked for. They are never read through.
+pub(super) struct Runs(Vec<usize>);
+
+impl Runs {
+    pub(super) fn new(largest_head: usize) -> Self {
+        Self(vec![0; 2 * BLOCK_PAGES * largest_head / LANES])
     }
 
-    /// To be called for every eight lines that are used.
+    /// What to ask for during a block's `pages`: the rest of them, and the first of the `next` block's.
     #[inline(always)]
-    pub(super) fn advance(&self) {
-        let (first, line) = self.cursor.get();
-        if first >= self.count {
-            return;
+    pub(super) fn during(
+        &mut self,
+        layer: &KvLayer,
+        pages: &[HeadPage],
+        next: &[HeadPage],
+    ) -> Prefetcher<'_> {
+        if layer.encoding == KvEncoding::Int8 {
+            next.iter().for_each(|page| prefetch_near(page.scales(layer.head_size)));
         }
-        let end = line + self.stride;
-        for line in (line..end).step_by(2) {
-            for stream in 0..STREAMS {
-                let at = self.pieces[(first + stream).min(self.count - 1) % self.pieces.len()]
-                    .wrapping_add(line * LANES);
-                prefetch_far(at);
-                prefetch_far(at.wrapping_add(LANES));
+        let (mut starts, mut count, lead) = ([0; 2 * BLOCK_PAGES], 0, lead(layer));
+        pieces(layer, pages).skip(lead).chain(pieces(layer, next).take(lead)).for_each(|start| {
+            starts[count] = start;
+            count += 1;
+        });
+        // The last piece fills up its group.
+        for index in count..count.next_multiple_of(STREAMS) {
+            starts[index] = starts[index - 1];
+        }
+        let (runs, run_bytes) =
+            (layer.head_size / LANES, LANES * PAGE_TOKENS * layer.encoding.element_bytes());
+        let groups = &starts.as_chunks::<STREAMS>().0[..count.div_ceil(STREAMS)];
+        let list = &mut self.0.as_chunks_mut::<STREAMS>().0[..groups.len() * runs];
+        for (index, group) in groups.iter().enumerate() {
+            for (run, to) in list[index * runs..][..runs].iter_mut().enumerate() {
+                *to = group.map(|start| start + run * run_bytes);
             }
         }
-        self.cursor.set(if end < self.piece_lines { (first, end) } else { (first + STREAMS, 0) });
+        Prefetcher(Cell::new(list.as_flattened()))
+    }
+}
+
+/// Where the pieces of a block's `pages` start, in the order of their reading.
+#[inline(always)]
+fn pieces(layer: &KvLayer, pages: &[HeadPage]) -> impl Iterator<Item = usize> {
+    let keys = pages.iter().map(|page| page.keys().addr());
+    keys.chain(pages.iter().map(|page| page.values(layer).addr()))
+}
+
+/// The runs that are still to be asked for.
+pub(super) struct Prefetcher<'a>(Cell<&'a [usize]>);
+
+impl Prefetcher<'_> {
+    /// To be called before a product reads `RUNS` runs.
+    #[inline(always)]
+    pub(super) fn advance<const RUNS: usize, const INT8: bool>(&self) {
+        let Some((runs, rest)) = self.0.get().split_first_chunk::<RUNS>() else { return };
+        self.0.set(rest);
+        for line in 0..if INT8 { 4 } else { 8 } {
+            for start in runs {
+                prefetch_near(std::ptr::without_provenance::<u8>(start + line * LINE_BYTES));
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_done(&self) -> bool {
+        self.0.get().is_empty()
     }
 }

@@ -3,118 +3,149 @@
 use std::ops::Range;
 
 use baton_model::PAGE_TOKENS;
+use baton_quant::KvEncoding;
 
-use super::cache::KvCache;
-use super::prefetch::Prefetcher;
-use super::{BLOCK_KEYS, BLOCK_PAGES};
-use crate::lanes::{LANES, Lanes, Line};
+use super::BLOCK_KEYS;
+use super::block::Block;
+use super::cache::HeadPage;
+use crate::lanes::{LANES, Lanes};
 use crate::tile::{Strided, Tile, Tiled};
 
-const PAGE_PAIRS: usize = PAGE_TOKENS / 2;
+pub(super) const PAGE_PAIRS: usize = PAGE_TOKENS / 2;
 
-/// One KV head's part of a block of keys.
-pub(super) struct Block {
-    /// Where its keys are in each page. Only the pages that the task sees are filled in.
-    pub(super) pages: [*mut f32; BLOCK_PAGES],
-    pub(super) head_size: usize,
-    pub(super) prefetcher: Prefetcher,
-}
-
-impl Block {
-    /// A row for each pair of tokens.
-    #[inline(always)]
-    fn values(&self, page: usize) -> Strided {
-        Strided {
-            start: self.pages[page].wrapping_add(KvCache::half_words(self.head_size)),
-            stride: self.head_size,
-        }
-    }
-
-    /// Adds one row's weighted values of `keys` to its `sums`. The other token of a pair that `keys`
-    /// cuts is replaced by zero, since it may hold anything, and zero times NaN is NaN.
-    ///
-    /// # Safety
-    /// The pages of `keys` are readable, and so is a row of `weights`.
-    #[inline(always)]
-    pub(super) unsafe fn add_edge<L: Lanes>(
-        &self,
-        lanes: L,
-        keys: Range<usize>,
-        weights: Strided,
-        sums: &mut [Line],
-    ) {
-        if keys.is_empty() {
-            return;
-        }
-        for (panel, sums) in sums.iter_mut().enumerate() {
-            let sums = Strided { start: sums.as_mut_ptr(), stride: 0 };
-            // SAFETY: `sums` is one line; the rest is the caller's promise.
-            unsafe {
-                let mut tile = Tile::<L, 1, 1>::load(lanes, sums);
-                for pair in keys.start / 2..keys.end.div_ceil(2) {
-                    let first = if 2 * pair >= keys.start { 0x0000_ffff } else { 0 };
-                    let second = if 2 * pair + 1 < keys.end { 0xffff_0000 } else { 0 };
-                    let values = lanes.load(&*self.values(pair / PAGE_PAIRS).line(pair % PAGE_PAIRS, panel));
-                    tile.add_pairs(0, lanes.keep_bits(values, first | second), weights, pair);
-                }
-                tile.store(sums);
-            }
+/// Adds the products of each row's input pair number `pair`, and of the vector of pairs that `locate` gives
+/// for each panel as a page and an index.
+///
+/// # Safety
+/// The vectors are readable, and `inputs` has `R` readable rows that reach that pair.
+#[inline(always)]
+unsafe fn add_vectors<L: Lanes, const R: usize, const P: usize, const INT8: bool>(
+    tile: &mut Tile<L, R, P>,
+    locate: impl Fn(usize) -> (HeadPage, usize),
+    inputs: Strided,
+    pair: usize,
+) {
+    let codes = |(page, index): (HeadPage, usize)| page.int8_vector(index).cast_const();
+    let line = |(page, index): (HeadPage, usize)| page.bf16_vector(index);
+    // SAFETY: the caller's promise.
+    unsafe {
+        if INT8 {
+            tile.add_int8(|panel| codes(locate(panel)), inputs, pair);
+        } else {
+            tile.add_lines::<false>(|panel| line(locate(panel)), inputs, pair);
         }
     }
 }
 
 /// Queries by keys. A panel is a page.
-pub(super) struct Scores<'a> {
-    pub(super) block: &'a Block,
+pub(super) struct Scores<'a, 'b, const INT8: bool> {
+    pub(super) block: &'a Block<'b>,
     pub(super) queries: Strided,
     pub(super) scores: Strided,
 }
 
-impl Tiled for Scores<'_> {
+impl<const INT8: bool> Tiled for Scores<'_, '_, INT8> {
     #[inline(always)]
     unsafe fn tile<L: Lanes, const R: usize, const P: usize>(&self, lanes: L, first: usize) {
         let Self { block, queries, scores } = *self;
-        let pages: [_; P] =
-            std::array::from_fn(|panel| Strided { start: block.pages[first + panel], stride: LANES });
+        let pages: [_; P] = std::array::from_fn(|panel| block.pages[first + panel]);
         let mut tile = Tile::<L, R, P>::zero(lanes);
         // SAFETY: the caller's promise.
         unsafe {
-            for start in (0..block.head_size / 2).step_by(8) {
-                (0..P).for_each(|_| block.prefetcher.advance());
-                for pair in start..start + 8 {
-                    tile.add_lines::<false>(|panel| pages[panel].line(pair, 0), queries, pair);
+            for run in 0..block.head_size / LANES {
+                block.prefetcher.advance::<P, INT8>();
+                let queries = queries.skip(0, L::words(LANES * run));
+                for pair in 0..8 {
+                    add_vectors::<L, R, P, INT8>(
+                        &mut tile,
+                        |panel| (pages[panel].skip::<INT8>(8 * run), pair),
+                        queries,
+                        pair,
+                    );
                 }
             }
-            tile.store(scores.skip(0, first * LANES));
+            for panel in 0..if INT8 { P } else { 0 } {
+                tile.scale(panel, lanes.first_of_pair(lanes.load(&*pages[panel].scales(block.head_size))));
+            }
+            tile.store(scores.with_stride(BLOCK_KEYS).skip(0, first * LANES));
         }
     }
 }
 
 /// Weights by values. A panel is sixteen elements of the head.
-pub(super) struct Values<'a> {
-    pub(super) block: &'a Block,
+pub(super) struct Values<'a, 'b, const INT8: bool> {
+    pub(super) block: &'a Block<'b>,
     pub(super) pairs: Range<usize>,
     pub(super) weights: Strided,
     pub(super) sums: Strided,
 }
 
-impl Tiled for Values<'_> {
+impl<const INT8: bool> Tiled for Values<'_, '_, INT8> {
     #[inline(always)]
     unsafe fn tile<L: Lanes, const R: usize, const P: usize>(&self, lanes: L, first: usize) {
-        let (block, pairs) = (self.block, self.pairs.clone());
+        let (block, pairs, head_size) = (self.block, self.pairs.clone(), self.block.head_size);
         let (weights, sums) = (self.weights.with_stride(BLOCK_KEYS), self.sums.skip(0, first * LANES));
         // SAFETY: the caller's promise.
         unsafe {
             let mut tile = Tile::<L, R, P>::load(lanes, sums);
-            for page in pairs.start / PAGE_PAIRS..pairs.end.div_ceil(PAGE_PAIRS) {
-                let values = block.values(page).skip(0, first * LANES);
-                (0..P).for_each(|_| block.prefetcher.advance());
-                let (start, weights) = (page * PAGE_PAIRS, weights.skip(0, L::words(page * PAGE_TOKENS)));
+            for index in pairs.start / PAGE_PAIRS..pairs.end.div_ceil(PAGE_PAIRS) {
+                block.prefetcher.advance::<P, INT8>();
+                let (page, start) = (block.pages[index], index * PAGE_PAIRS);
+                let weights = weights.skip(0, L::words(index * PAGE_TOKENS));
                 for pair in pairs.start.saturating_sub(start)..(pairs.end - start).min(PAGE_PAIRS) {
-                    tile.add_lines::<false>(|panel| values.line(pair, panel), weights, pair);
+                    let locate = |panel| (page, HeadPage::value_index(head_size, pair, first) + panel);
+                    add_vectors::<L, R, P, INT8>(&mut tile, locate, weights, pair);
                 }
             }
             tile.store(sums);
+        }
+    }
+}
+
+/// Adds one row's weighted values of `keys` to its `sums`. Where `keys` cuts a pair, the other token's weight
+/// and value are replaced by zero, since they may be anything, and zero times NaN is NaN.
+///
+/// # Safety
+/// The pages of `keys` and a row of `weights` are readable, and `sums` is a head that nothing else is using.
+#[inline(always)]
+pub(super) unsafe fn add_edge<L: Lanes>(
+    lanes: L,
+    block: &Block<'_>,
+    keys: Range<usize>,
+    weights: Strided,
+    sums: Strided,
+) {
+    if keys.is_empty() {
+        return;
+    }
+    for pair in keys.start / 2..keys.end.div_ceil(2) {
+        let first = if 2 * pair >= keys.start { u32::MAX } else { 0 };
+        let second = if 2 * pair + 1 < keys.end { u32::MAX } else { 0 };
+        let pair_mask = first & 0x0000_ffff | second & 0xffff_0000;
+        let word_masks = if L::PAIRED { [pair_mask; 2] } else { [first, second] };
+        let mut kept = [0.0; 2];
+        for word in 0..L::PAIR_WORDS {
+            // SAFETY: the caller's promise.
+            let weight = unsafe { *weights.skip(0, pair * L::PAIR_WORDS + word).start };
+            kept[word] = f32::from_bits(weight.to_bits() & word_masks[word]);
+        }
+        let (page, kept) = (block.pages[pair / PAGE_PAIRS], Strided { start: kept.as_mut_ptr(), stride: 0 });
+        for panel in 0..block.head_size / LANES {
+            let index = HeadPage::value_index(block.head_size, pair % PAGE_PAIRS, panel);
+            let sums = sums.skip(0, panel * LANES);
+            // SAFETY: `kept` is one pair; the rest is the caller's promise.
+            unsafe {
+                let mut tile = Tile::<L, 1, 1>::load(lanes, sums);
+                match block.encoding {
+                    KvEncoding::Bf16 => {
+                        let values = lanes.keep_bits(lanes.load(&*page.bf16_vector(index)), pair_mask);
+                        tile.add_pairs(0, values, kept, 0);
+                    }
+                    // No code is NaN.
+                    KvEncoding::Int8 => tile.add_int8(|_| page.int8_vector(index), kept, 0),
+                }
+                tile.store(sums);
+            }
         }
     }
 }

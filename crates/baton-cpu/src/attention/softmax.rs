@@ -27,14 +27,14 @@ impl Softmax {
         Self { peak: score, totals }
     }
 
-    /// Turns a block's `scores` of `keys` into `weights`. The other keys in the same pages get a weight
-    /// of zero, whatever their scores were.
+    /// Turns a block's `scores` of `keys` into weights, which it gives to `keep` with the number of their page.
+    /// The other keys in the same pages get a weight of zero, whatever their scores were.
     #[inline(always)]
     pub(super) fn of_block<L: Lanes>(
         lanes: L,
         keys: Range<usize>,
         scores: &mut [f32],
-        weights: &mut [f32],
+        mut keep: impl FnMut(usize, L::Vector),
     ) -> Self {
         let whole = keys.start / LANES * LANES..keys.end.next_multiple_of(LANES);
         scores[whole.start..keys.start].fill(f32::NEG_INFINITY);
@@ -46,12 +46,10 @@ impl Softmax {
         }
         let peak = lanes.greatest(peaks);
         let mut totals = lanes.splat(0.0);
-        for (line, to) in
-            scores.iter().zip(weights[L::words(whole.start)..].chunks_exact_mut(L::words(LANES)))
-        {
+        for (page, line) in (whole.start / LANES..).zip(scores) {
             let weight = lanes.exp2(lanes.sub(lanes.load(line), lanes.splat(peak)));
             totals = lanes.add(totals, weight);
-            lanes.store_inputs(to, weight);
+            keep(page, weight);
         }
         Self { peak, totals: lanes.to_line(totals) }
     }

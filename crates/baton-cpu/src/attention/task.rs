@@ -1,39 +1,39 @@
-//! Attention from a span of tokens to one KV head, with all the query heads that share it.
+//! One thread's task: it prepares a span's queries, walks their blocks of keys, and folds the results.
+//!
+//! A row is one query head of one token.
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
+use baton_model::Program;
 use baton_model::program::Op;
-use baton_model::{PAGE_TOKENS, Program};
 
-use super::cache::KvCache;
+use super::block::{Block, BlockScratch, Queries};
+use super::cache::HeadPage;
 use super::heads::HeadScratch;
-use super::prefetch::Prefetcher;
-use super::products::{Block, Scores, Values};
+use super::partials::{BlockResults, SharedPartials};
+use super::prefetch::Runs;
+use super::schedule::{KeyBlock, Keys, Schedule, Span, Split, Task};
 use super::softmax::Softmax;
-use super::spans::Span;
-use super::{Attention, BLOCK_KEYS, SPAN_QUERIES};
+use super::{Attention, BLOCK_PAGES, SPAN_QUERIES};
 use crate::CpuError;
-use crate::curves::soft_cap;
-use crate::lanes::{LANES, Lanes, TILE_ROWS, lines, lines_mut};
+use crate::lanes::{LANES, Lanes, TILE_ROWS, lines};
 use crate::memory::Buffer;
 use crate::rows::Writer;
-use crate::tile::{Strided, cover, row_tiles};
+use crate::scratch::Scratch;
+use crate::tile::row_tiles;
 
-/// One thread's working space. A row is one query head of one token.
+/// One thread's working space.
 pub(crate) struct AttentionScratch {
     queries: Buffer,
-    sums: Buffer,
-    softmaxes: Vec<Softmax>,
     /// The keys that each row sees. Neither end falls from one row to the next.
     visible: Vec<Range<usize>>,
-    scores: Buffer,
-    weights: Buffer,
-    /// A tile's weighted values of one block of keys, and their softmaxes, until they are folded.
-    block_sums: Buffer,
-    block_softmaxes: [Softmax; TILE_ROWS],
-    /// The address of the first keys of the block that this thread has begun to prefetch.
-    foreseen: usize,
+    block: BlockScratch,
+    /// A tile's results for one block of keys, until they are folded.
+    tile_sums: Buffer,
+    tile_softmaxes: [Option<Softmax>; TILE_ROWS],
+    folded: Folded,
+    runs: Runs,
 }
 
 impl AttentionScratch {
@@ -48,85 +48,140 @@ impl AttentionScratch {
         }
         Ok(Self {
             queries: Buffer::new(rows * head_size)?,
-            sums: Buffer::new(rows * head_size)?,
-            softmaxes: vec![Softmax::EMPTY; rows],
             visible: Vec::with_capacity(rows),
-            scores: Buffer::new(TILE_ROWS * BLOCK_KEYS)?,
-            weights: Buffer::new(TILE_ROWS * BLOCK_KEYS)?,
-            block_sums: Buffer::new(TILE_ROWS * head_size)?,
-            block_softmaxes: [Softmax::EMPTY; TILE_ROWS],
-            foreseen: 0,
+            block: BlockScratch::new()?,
+            tile_sums: Buffer::new(TILE_ROWS * head_size)?,
+            runs: Runs::new(head_size),
+            tile_softmaxes: [None; TILE_ROWS],
+            folded: Folded { softmaxes: Vec::with_capacity(rows), sums: Buffer::new(rows * head_size)? },
         })
     }
 }
 
-/// The sinks are scored apart from the other keys, since a query may be rotated differently for them.
-#[derive(Clone, Copy, PartialEq)]
-enum Keys {
-    Sinks,
-    Recent,
-}
-
-pub(super) struct Task<'a> {
+/// What all the tasks of one layer share.
+pub(super) struct Job<'a> {
     pub(super) attention: &'a Attention<'a>,
-    pub(super) span: &'a Span,
-    pub(super) kv_head: usize,
-    /// The span and KV head that this thread is likely to take next.
-    pub(super) next: Option<(&'a Span, usize)>,
-    pub(super) scratch: &'a mut AttentionScratch,
-    pub(super) head_scratch: &'a mut HeadScratch,
+    pub(super) schedule: &'a Schedule,
+    pub(super) partials: SharedPartials<'a>,
+    pub(super) output: &'a Writer<'a>,
 }
 
-impl Task<'_> {
+impl Job<'_> {
     /// # Safety
-    /// No other thread writes this span's columns for this KV head to `output`.
+    /// No other thread runs the same task, or folds a split.
     #[inline(always)]
-    pub(super) unsafe fn run<L: Lanes>(&mut self, lanes: L, output: &Writer<'_>) {
-        let (head_size, group) = (self.attention.layer.head_size, self.attention.queries_per_kv_head());
-        let rows = self.span.rows.len() * group;
-        self.scratch.sums[..rows * head_size].fill(0.0);
-        for (row, softmax) in self.scratch.softmaxes[..rows].iter_mut().enumerate() {
-            *softmax = match self.attention.null_logits {
-                Some(logits) => Softmax::of_key(LOG2_E * logits[self.kv_head * group + row % group]),
-                None => Softmax::EMPTY,
-            };
+    pub(super) unsafe fn run_task<L: Lanes>(&self, lanes: L, index: usize, scratch: &mut Scratch) {
+        let Self { attention, schedule, .. } = *self;
+        let Scratch { attention: scratch, head: head_scratch, .. } = scratch;
+        let task = &schedule.tasks[index];
+        let (span, head_size) = (&schedule.spans[task.span], attention.layer.head_size);
+        let rows = span.rows.len() * attention.queries_per_kv_head();
+        let (mut pages, mut next_pages) = ([HeadPage::NONE; BLOCK_PAGES], [HeadPage::NONE; BLOCK_PAGES]);
+        self.locate(&schedule.blocks[task.blocks.start], task.kv_head, &mut pages);
+        if task.first_partial.is_none() {
+            scratch.folded.begin(attention, rows, task.kv_head);
         }
-        let has_sinks = self.attention.layer.window.is_some_and(|window| window.sinks > 0);
-        for keys in &[Keys::Sinks, Keys::Recent][usize::from(!has_sinks)..] {
-            self.prepare_queries(lanes, *keys);
-            self.walk_blocks(lanes);
-        }
-        for (row, sums) in self.scratch.sums.chunks_exact(head_size).take(rows).enumerate() {
-            let normalizer = self.scratch.softmaxes[row].normalizer(lanes);
-            let (token, column) =
-                (self.span.rows.start + row / group, (self.kv_head * group + row % group) * head_size);
-            for (line, sums) in lines(sums).iter().enumerate() {
-                // SAFETY: the caller's promise.
-                unsafe {
-                    output.write(lanes, token, column + line * LANES, lanes.mul(lanes.load(sums), normalizer))
-                };
+        let mut prepared = None;
+        for block_index in task.blocks.clone() {
+            let key_block = &schedule.blocks[block_index];
+            if prepared.replace(key_block.keys) != Some(key_block.keys) {
+                self.prepare_queries(lanes, task, key_block.keys, scratch, head_scratch);
             }
+            let next = match schedule.block_after(index, block_index) {
+                Some((block, kv_head)) => self.locate(block, kv_head, &mut next_pages),
+                None => &[],
+            };
+            let seen = &pages[key_block.first_page..][..key_block.pages.len()];
+            let block = Block {
+                start: key_block.start,
+                pages: &pages,
+                prefetcher: &scratch.runs.during(&attention.layer, seen, next),
+                head_size,
+                encoding: attention.layer.encoding,
+                soft_cap: attention.soft_cap,
+            };
+            for tile in row_tiles(rows) {
+                let queries = Queries {
+                    values: &scratch.queries[tile.start * head_size..tile.end * head_size],
+                    visible: &scratch.visible[tile.clone()],
+                };
+                let mut results = match task.first_partial {
+                    // SAFETY: each task has partial results of its own.
+                    Some(first) => unsafe { self.partials.rows(first + tile.start, tile.len()) },
+                    None => BlockResults {
+                        softmaxes: &mut scratch.tile_softmaxes[..tile.len()],
+                        sums: &mut scratch.tile_sums[..tile.len() * head_size],
+                    },
+                };
+                block.attend(lanes, queries, &mut scratch.block, &mut results);
+                if task.first_partial.is_none() {
+                    scratch.folded.add(lanes, tile.start, head_size, &results);
+                }
+            }
+            pages = next_pages;
         }
+        if task.first_partial.is_none() {
+            // SAFETY: a span and a KV head that are not split have this one task.
+            unsafe { self.write(lanes, span, task.kv_head, &scratch.folded) };
+        }
+    }
+
+    /// # Safety
+    /// The split's tasks are done, and no other thread folds it.
+    #[inline(always)]
+    pub(super) unsafe fn fold_split<L: Lanes>(
+        &self,
+        lanes: L,
+        split: &Split,
+        scratch: &mut AttentionScratch,
+    ) {
+        let (attention, span) = (self.attention, &self.schedule.spans[split.span]);
+        let rows = span.rows.len() * attention.queries_per_kv_head();
+        scratch.folded.begin(attention, rows, split.kv_head);
+        for first in split.partials.clone().step_by(rows) {
+            // SAFETY: the caller's promise.
+            let results = unsafe { self.partials.rows(first, rows) };
+            scratch.folded.add(lanes, 0, attention.layer.head_size, &results);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.write(lanes, span, split.kv_head, &scratch.folded) };
+    }
+
+    /// Fills in the `pages` of `block` that its span sees, and gives those.
+    #[inline(always)]
+    fn locate<'a>(
+        &self,
+        block: &KeyBlock,
+        kv_head: usize,
+        pages: &'a mut [HeadPage; BLOCK_PAGES],
+    ) -> &'a [HeadPage] {
+        let Attention { batch, cache, layer, .. } = self.attention;
+        let seen = &mut pages[block.first_page..][..block.pages.len()];
+        for (to, &page) in seen.iter_mut().zip(&batch.pages[block.pages.clone()]) {
+            *to = cache.head_page(page, layer, kv_head);
+        }
+        seen
     }
 
     /// Scales the queries that score `keys`, and notes which of those each sees.
     #[inline(always)]
-    fn prepare_queries<L: Lanes>(&mut self, lanes: L, keys: Keys) {
-        let (attention, scratch) = (self.attention, &mut *self.scratch);
+    fn prepare_queries<L: Lanes>(
+        &self,
+        lanes: L,
+        task: &Task,
+        keys: Keys,
+        scratch: &mut AttentionScratch,
+        head_scratch: &mut HeadScratch,
+    ) {
+        let (attention, span) = (self.attention, &self.schedule.spans[task.span]);
         let (head_size, group) = (attention.layer.head_size, attention.queries_per_kv_head());
-        let (sinks, window) =
-            attention.layer.window.map_or((0, usize::MAX), |window| (window.sinks, window.span));
+        let queries = if keys == Keys::Sinks { &attention.sink_queries } else { &attention.queries };
         let scale = lanes.splat(LOG2_E / attention.score_divisor);
         scratch.visible.clear();
-        for (row, position) in self.span.rows.clone().zip(self.span.position..) {
-            let end = (position + 1).next_multiple_of(self.span.block);
-            let slid = (position + 1).saturating_sub(window);
-            let (visible, queries) = match keys {
-                Keys::Sinks => (0..sinks.min(end), &attention.sink_queries),
-                Keys::Recent => (slid.max(sinks).min(end)..end, &attention.queries),
-            };
-            for head in self.kv_head * group..(self.kv_head + 1) * group {
-                let query = queries.read(lanes, row, head, self.head_scratch);
+        for (row, position) in span.rows.clone().zip(span.position..) {
+            let visible = attention.visible(span, keys, position);
+            for head in task.kv_head * group..(task.kv_head + 1) * group {
+                let query = queries.read(lanes, row, head, head_scratch);
                 let to = &mut scratch.queries[scratch.visible.len() * head_size..];
                 for (line, to) in lines(query).iter().zip(to.chunks_exact_mut(L::words(LANES))) {
                     lanes.store_inputs(to, lanes.mul(lanes.load(line), scale));
@@ -136,126 +191,52 @@ impl Task<'_> {
         }
     }
 
+    /// # Safety
+    /// No other thread writes this span's columns for this KV head.
     #[inline(always)]
-    fn walk_blocks<L: Lanes>(&mut self, lanes: L) {
-        let rows = self.scratch.visible.len();
-        let all = self.scratch.visible[0].start..self.scratch.visible[rows - 1].end;
-        if all.is_empty() {
-            return;
-        }
-        let (attention, head_size) = (self.attention, self.attention.layer.head_size);
-        let first = all.start / BLOCK_KEYS * BLOCK_KEYS;
-        let locate =
-            |start| attention.locate((self.span, self.kv_head), start, pages_of(&within(&all, start)));
-        let mut next = locate(first);
-        for start in (first..all.end).step_by(BLOCK_KEYS) {
-            let (pages, seen) = next;
-            next = match self.next {
-                Some(task) if start + BLOCK_KEYS >= all.end => {
-                    attention.locate(task, 0, pages_of(&within(&(0..task.0.position + 1), 0)))
+    unsafe fn write<L: Lanes>(&self, lanes: L, span: &Span, kv_head: usize, folded: &Folded) {
+        let (head_size, group) = (self.attention.layer.head_size, self.attention.queries_per_kv_head());
+        let mut row = 0;
+        for token in span.rows.clone() {
+            for head in kv_head * group..(kv_head + 1) * group {
+                let normalizer = folded.softmaxes[row].normalizer(lanes);
+                for (line, sums) in lines(&folded.sums[row * head_size..][..head_size]).iter().enumerate() {
+                    let values = lanes.mul(lanes.load(sums), normalizer);
+                    // SAFETY: the caller's promise.
+                    unsafe { self.output.write(lanes, token, head * head_size + line * LANES, values) };
                 }
-                _ => locate(start + BLOCK_KEYS),
-            };
-            let blocks = [&pages[seen.clone()], &next.0[next.1.clone()]];
-            let halves =
-                blocks.into_iter().flat_map(|pages| [(pages, 0), (pages, KvCache::half_words(head_size))]);
-            let pieces = halves
-                .flat_map(|(pages, skip)| pages.iter().map(move |keys| keys.cast_const().wrapping_add(skip)));
-            let foreseen =
-                std::mem::replace(&mut self.scratch.foreseen, next.0[0].addr()) == pages[seen.start].addr();
-            let block =
-                Block { pages, head_size, prefetcher: Prefetcher::new(pieces, head_size / 2, foreseen) };
-            for tile in row_tiles(rows) {
-                self.scratch.attend_block(lanes, &block, start, tile.clone(), attention.soft_cap);
-                self.scratch.fold_block(lanes, head_size, start, tile);
+                row += 1;
             }
         }
     }
 }
 
-impl AttentionScratch {
-    /// Folds what [`Self::attend_block`] left into the rows of `tile` that see any of that block.
+/// Each row's softmax and weighted values, over the blocks that have been folded so far.
+struct Folded {
+    softmaxes: Vec<Softmax>,
+    sums: Buffer,
+}
+
+impl Folded {
     #[inline(always)]
-    fn fold_block<L: Lanes>(&mut self, lanes: L, head_size: usize, start: usize, tile: Range<usize>) {
-        for (index, row) in tile.enumerate() {
-            if !within(&self.visible[row], start).is_empty() {
-                let sums = &mut self.sums[row * head_size..][..head_size];
-                let block_sums = &self.block_sums[index * head_size..][..head_size];
-                self.softmaxes[row].fold(lanes, sums, &self.block_softmaxes[index], block_sums);
-            }
-        }
+    fn begin(&mut self, attention: &Attention<'_>, rows: usize, kv_head: usize) {
+        let group = attention.queries_per_kv_head();
+        self.sums[..rows * attention.layer.head_size].fill(0.0);
+        self.softmaxes.clear();
+        self.softmaxes.extend((0..rows).map(|row| match attention.null_logits {
+            Some(logits) => Softmax::of_key(LOG2_E * logits[kv_head * group + row % group]),
+            None => Softmax::EMPTY,
+        }));
     }
 
-    /// Attends from the rows of `tile` to the block of keys that starts at position `start`, and to no other.
+    /// Folds the next block into the rows from `first_row` on.
     #[inline(always)]
-    fn attend_block<L: Lanes>(
-        &mut self,
-        lanes: L,
-        block: &Block,
-        start: usize,
-        tile: Range<usize>,
-        cap: Option<f32>,
-    ) {
-        let (head_size, rows) = (block.head_size, tile.len());
-        let visible = &self.visible[tile.clone()];
-        let (first, last) = (within(&visible[0], start), within(&visible[rows - 1], start));
-        if first.start >= last.end {
-            return;
-        }
-        let strided = |buffer: &mut [f32], stride| Strided { start: buffer.as_mut_ptr(), stride };
-        let queries = strided(&mut self.queries[tile.start * head_size..tile.end * head_size], head_size);
-        let (scores, pages) = (strided(&mut self.scores, BLOCK_KEYS), pages_of(&(first.start..last.end)));
-        // SAFETY: the buffers hold a tile's rows of a block, and the block's pages are readable.
-        unsafe {
-            cover(lanes, &Scores { block, queries, scores }, rows, pages);
-        }
-
-        // The pairs of keys that all rows see go through the tile. Each row does its own before and after.
-        let shared = last.start.div_ceil(2)..first.end / 2;
-        let sums = &mut self.block_sums[..rows * head_size];
-        sums.fill(0.0);
-        for (row, sums) in sums.chunks_exact_mut(head_size).enumerate() {
-            let keys = within(&visible[row], start);
-            if !keys.is_empty() {
-                let (scores, weights) =
-                    (&mut self.scores[row * BLOCK_KEYS..], &mut self.weights[row * BLOCK_KEYS..]);
-                if let Some(cap) = cap {
-                    for line in &mut lines_mut(scores)[pages_of(&keys)] {
-                        // The scores are in powers of two, and so the cap must be.
-                        let capped = soft_cap(lanes, LOG2_E * cap, lanes.load(line));
-                        lanes.store(line, capped);
-                    }
-                }
-                self.block_softmaxes[row] = Softmax::of_block(lanes, keys.clone(), scores, weights);
-                let before = if shared.is_empty() { keys } else { keys.start..2 * shared.start };
-                // SAFETY: as above.
-                unsafe { block.add_edge(lanes, before, strided(weights, 0), lines_mut(sums)) };
-            }
-        }
-        if shared.is_empty() {
-            return;
-        }
-        let (weights, pairs, panels) =
-            (strided(&mut self.weights, BLOCK_KEYS), shared.clone(), 0..head_size / LANES);
-        // SAFETY: as above.
-        unsafe {
-            let tile_sums = strided(sums, head_size);
-            cover(lanes, &Values { block, pairs, weights, sums: tile_sums }, rows, panels);
-            for (row, sums) in sums.chunks_exact_mut(head_size).enumerate() {
-                let after = 2 * shared.end..within(&visible[row], start).end;
-                block.add_edge(lanes, after, weights.skip(row, 0), lines_mut(sums));
-            }
+    fn add<L: Lanes>(&mut self, lanes: L, first_row: usize, head_size: usize, block: &BlockResults<'_>) {
+        for (index, softmax) in block.softmaxes.iter().enumerate() {
+            let Some(softmax) = softmax else { continue };
+            let row = first_row + index;
+            let sums = &mut self.sums[row * head_size..][..head_size];
+            self.softmaxes[row].fold(lanes, sums, softmax, &block.sums[index * head_size..][..head_size]);
         }
     }
-}
-
-/// The part of `keys` in the block that begins at `start`, counted from there.
-#[inline(always)]
-fn within(keys: &Range<usize>, start: usize) -> Range<usize> {
-    keys.start.saturating_sub(start).min(BLOCK_KEYS)..keys.end.saturating_sub(start).min(BLOCK_KEYS)
-}
-
-#[inline(always)]
-fn pages_of(keys: &Range<usize>) -> Range<usize> {
-    keys.start / PAGE_TOKENS..keys.end.div_ceil(PAGE_TOKENS)
 }

@@ -1,10 +1,14 @@
 //! Writes a step's keys and values to their pages.
 
+use baton_model::PAGE_TOKENS;
 use baton_model::program::KvLayer;
+use baton_quant::KvEncoding;
+use half::bf16;
 
+use super::cache::HeadPage;
 use super::{Heads, KvCache};
 use crate::batch::Batch;
-use crate::lanes::Lanes;
+use crate::lanes::{LANES, Lanes, Line, lines, prefetch_near};
 use crate::rows::{Rows, for_rows};
 use crate::scratch::Threads;
 
@@ -29,14 +33,95 @@ impl KvWrite<'_> {
                 for row in rows {
                     let token = batch.token_of(row);
                     let page = batch.page(token, layer.group);
+                    let place = token.position % PAGE_TOKENS;
                     for (head, value) in values.row(row).chunks_exact(layer.head_size).enumerate() {
                         let key = keys.read(lanes, row, head, &mut scratch.head);
+                        let page = cache.head_page(page, layer, head);
                         // SAFETY: `Batch::begin` has checked that no two tokens share a place, and
                         // nothing reads the cache until this job ends.
-                        unsafe { cache.write((page, token.position), (layer, head), key, value) };
+                        unsafe {
+                            match layer.encoding {
+                                KvEncoding::Bf16 => write_bf16(lanes, page, place, key, value),
+                                KvEncoding::Int8 => write_int8(page, place, key, value),
+                            }
+                        }
                     }
                 }
             },
         );
     }
+}
+
+/// Rounds one head's key and value, and writes them as those of the page's token number `place`.
+///
+/// # Safety
+/// The page has this encoding and head size. No other thread is reading it, or writing the same place.
+#[inline(always)]
+unsafe fn write_bf16<L: Lanes>(lanes: L, page: HeadPage, place: usize, key: &[f32], value: &[f32]) {
+    // Stores that miss the cache would wait one after another.
+    (0..key.len() / 2).for_each(|pair| prefetch_near(page.bf16_vector(pair)));
+    for (panel, (key_line, value_line)) in lines(key).iter().zip(lines(value)).enumerate() {
+        for (index, pair) in bytemuck::cast::<_, [u32; 8]>(to_bf16(lanes, key_line)).into_iter().enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe { page.bf16_vector(8 * panel + index).cast::<u32>().add(place).write(pair) };
+        }
+        let values = page.bf16_vector(HeadPage::value_index(key.len(), place / 2, panel)).cast::<u16>();
+        for (lane, element) in to_bf16(lanes, value_line).into_iter().enumerate() {
+            // SAFETY: the caller's promise. The other half of the word is another token's, and is not touched.
+            unsafe { values.add(2 * lane + place % 2).write(element) };
+        }
+    }
+}
+
+/// The same for int8.
+///
+/// # Safety
+/// As for [`write_bf16`].
+#[inline(always)]
+unsafe fn write_int8(page: HeadPage, place: usize, key: &[f32], value: &[f32]) {
+    (0..key.len() / 2).step_by(2).for_each(|pair| prefetch_near(page.int8_vector(pair)));
+    let (key_scale, value_scale) = (int8_scale(key), int8_scale(value));
+    // SAFETY: the caller's promise.
+    unsafe {
+        page.scales(key.len()).cast::<[bf16; 2]>().add(place).write([key_scale, value_scale]);
+        for (panel, (key_line, value_line)) in lines(key).iter().zip(lines(value)).enumerate() {
+            for (index, code) in to_int8(key_line, key_scale).into_iter().enumerate() {
+                (*page.int8_vector(8 * panel + index / 2))[index % 2][place] = code;
+            }
+            let values = page.int8_vector(HeadPage::value_index(key.len(), place / 2, panel));
+            (*values)[place % 2] = to_int8(value_line, value_scale);
+        }
+    }
+}
+
+#[inline(always)]
+fn to_bf16<L: Lanes>(lanes: L, values: &Line) -> [u16; LANES] {
+    let mut words = [0.0; LANES];
+    lanes.store_inputs(&mut words, lanes.load(values));
+    let halves: [u16; 2 * LANES] = bytemuck::cast(words);
+    let mut rounded = [0; LANES];
+    for (lane, rounded) in rounded.iter_mut().enumerate() {
+        *rounded = halves[if L::PAIRED { lane } else { 2 * lane + 1 }];
+    }
+    rounded
+}
+
+/// It is NaN if any element is, and then makes NaN of all that sees the token.
+#[inline(always)]
+fn int8_scale(head: &[f32]) -> bf16 {
+    // Magnitudes are in the order of their bits, in which NaN is above infinity.
+    let largest = f32::from_bits(head.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)));
+    if largest.is_nan() { bf16::NAN } else { KvEncoding::int8_scale(largest) }
+}
+
+/// The codes mean nothing if `scale` is zero, infinite or NaN.
+#[inline(always)]
+fn to_int8(values: &Line, scale: bf16) -> [i8; LANES] {
+    // Adding this rounds to a whole number, ties to even, and leaves that number in the low bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    let (mut codes, scale) = ([0; LANES], scale.to_f32());
+    for (code, value) in codes.iter_mut().zip(values) {
+        *code = (value / scale + ROUNDER).to_bits() as i8;
+    }
+    codes
 }

@@ -4,7 +4,7 @@ use baton_model::Program;
 use baton_model::program::{self, Activate, Attend, ExpertMatMul, Factor, MatMul, Op, Scale, WriteKv};
 
 use super::reserved::Reserved;
-use crate::attention::{Angles, Attention, HeadNorm, Heads, KvWrite, Spans};
+use crate::attention::{Angles, Attention, AttentionSpace, HeadNorm, Heads, KvWrite};
 use crate::batch::Batch;
 use crate::embed::Lookup;
 use crate::experts::{Choices, Router};
@@ -25,7 +25,7 @@ use crate::{CpuError, elementwise};
 pub(super) struct StepState {
     pub(super) batch: Batch,
     pub(super) angles: Angles,
-    pub(super) spans: Spans,
+    pub(super) attention_space: AttentionSpace,
     /// The hidden states to read back. Set by the logits' kernel, and taken by the step's first draw.
     pub(super) hidden: Vec<f32>,
 }
@@ -198,7 +198,7 @@ impl Pass<'_> {
         queries: &HeadSource,
         sink_queries: &HeadSource,
     ) {
-        let StepState { batch, angles, spans, .. } = self.step;
+        let StepState { batch, angles, attention_space, .. } = self.step;
         let Reserved { workspace, cache, .. } = self.memory;
         let (from, to) = workspace.open(lanes, attend.output);
         let layer = self.program[attend.layer];
@@ -213,7 +213,7 @@ impl Pass<'_> {
             soft_cap: attend.soft_cap,
             null_logits: attend.null_logits.map(|id| &self.weights[id]),
         };
-        attention.run(lanes, self.threads, spans, &to);
+        attention.run(lanes, self.threads, attention_space, &to);
     }
 
     fn logits<L: Lanes>(&mut self, lanes: L, op: &program::Logits) -> Result<(), CpuError> {

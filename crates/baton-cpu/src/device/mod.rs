@@ -14,7 +14,7 @@ use half::bf16;
 use self::calls::{Pass, StepState};
 pub use self::receipt::CpuReceipt;
 use self::reserved::{Reserved, post_words};
-use crate::attention::{Angles, Spans};
+use crate::attention::{Angles, AttentionSpace};
 use crate::batch::Batch;
 use crate::group::Member;
 use crate::lanes::{Kernels, with_lanes};
@@ -71,7 +71,7 @@ impl CpuDevice {
             step: StepState {
                 batch: Batch::default(),
                 angles: Angles::new(program),
-                spans: Spans::default(),
+                attention_space: AttentionSpace::default(),
                 hidden: Vec::new(),
             },
             last_receipt: CpuReceipt::default(),

@@ -3,7 +3,7 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::{Lanes, Line, TILE_ROWS, operand};
+use super::{Int8Pairs, Lanes, Line, TILE_ROWS, operand};
 use crate::matmul::code::{Block, Table};
 
 #[derive(Clone, Copy, Debug)]
@@ -122,6 +122,14 @@ impl Lanes for Avx2 {
     #[inline(always)]
     fn to_exponent(self, vector: Halves) -> Halves {
         halves!(|half| _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(vector[half]))))
+    }
+
+    #[inline(always)]
+    fn widen_int8(self, pairs: &Int8Pairs, word: usize) -> Halves {
+        halves!(|half| {
+            let codes = _mm_loadl_epi64(pairs[word].as_ptr().add(8 * half).cast());
+            _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(codes))
+        })
     }
 
     #[inline(always)]

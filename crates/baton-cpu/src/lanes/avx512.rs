@@ -52,7 +52,7 @@ macro_rules! avx512_lanes {
     ($name:ident) => {
         use std::mem::transmute;
 
-        use $crate::lanes::{Lanes, Line, TILE_ROWS, operand};
+        use $crate::lanes::{Int8Pairs, Lanes, Line, TILE_ROWS, operand};
         use $crate::matmul::code::{Block, Table};
 
         impl<const BF16: bool> Lanes for $name<BF16> {
@@ -104,6 +104,17 @@ macro_rules! avx512_lanes {
                         let bits = _mm512_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)), is_odd);
                         let rounded = _mm512_and_si512(bits, _mm512_set1_epi32(!0xffff));
                         _mm512_storeu_ps(to[..16].as_mut_ptr(), _mm512_castsi512_ps(rounded));
+                    }
+                };
+                widen_int8(pairs: &Int8Pairs, word: usize) -> __m512 = {
+                    let first = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(pairs[0].as_ptr().cast())));
+                    let second = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(pairs[1].as_ptr().cast())));
+                    if BF16 {
+                        // The low half of each word is zero, since a code has at most seven significant bits.
+                        let first = _mm512_srli_epi32::<16>(_mm512_castps_si512(first));
+                        _mm512_or_ps(_mm512_castsi512_ps(first), second)
+                    } else {
+                        [first, second][word]
                     }
                 };
                 decode(block: &Block, table: &Table) -> [__m512; 2] = {

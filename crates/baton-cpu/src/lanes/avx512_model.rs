@@ -92,6 +92,9 @@ intrinsics! {
     _mm512_maskz_mov_ps(mask: u16, a: __m512) -> __m512 = from_fn(|j| if mask >> j & 1 == 1 { a[j] } else { 0.0 });
 
     _mm512_and_ps(a: __m512, b: __m512) -> __m512 = from_fn(|j| f32::from_bits(a[j].to_bits() & b[j].to_bits()));
+    _mm512_or_ps(a: __m512, b: __m512) -> __m512 = from_fn(|j| f32::from_bits(a[j].to_bits() | b[j].to_bits()));
+    _mm512_cvtepi8_epi32(a: [u8; 16]) -> __m512i = cast(a.map(|byte| i32::from(byte as i8)));
+    _mm512_cvtepi32_ps(a: __m512i) -> __m512 = cast::<_, [i32; 16]>(a).map(|word| word as f32);
     _mm512_and_si512(a: __m512i, b: __m512i) -> __m512i = from_fn(|j| a[j] & b[j]);
     _mm512_slli_epi32[COUNT: u32](a: __m512i) -> __m512i = cast(cast::<_, [u32; 16]>(a).map(|word| word << COUNT));
     _mm512_srli_epi32[COUNT: u32](a: __m512i) -> __m512i = cast(cast::<_, [u32; 16]>(a).map(|word| word >> COUNT));

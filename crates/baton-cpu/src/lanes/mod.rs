@@ -23,6 +23,9 @@ pub(crate) const LANES: usize = 16;
 /// A vector in memory, and one cache line. Its words hold an f32 each, or the bits of two bf16.
 pub(crate) type Line = [f32; LANES];
 
+/// A vector of pairs in int8: the first of each pair, and then the second of each.
+pub(crate) type Int8Pairs = [[i8; LANES]; 2];
+
 /// The most rows that a tile keeps in registers.
 pub(crate) const TILE_ROWS: usize = 6;
 
@@ -70,6 +73,8 @@ pub(crate) trait Lanes: Copy + Send + Sync {
     fn first_of_pair(self, pairs: Self::Vector) -> Self::Vector;
     /// Shifts each word left by 23, which turns its low bits into an exponent.
     fn to_exponent(self, vector: Self::Vector) -> Self::Vector;
+    /// `pairs` as [`Lanes::dot`] takes them: word number `word` of each pair's [`Lanes::PAIR_WORDS`].
+    fn widen_int8(self, pairs: &Int8Pairs, word: usize) -> Self::Vector;
     /// The two vectors of bf16 pairs that `block` stands for, before its patches.
     fn decode(self, block: &Block, table: &Table) -> [Self::Vector; 2];
 
@@ -107,13 +112,13 @@ pub(crate) trait Lanes: Copy + Send + Sync {
     /// The sum of the lanes, by halves.
     #[inline(always)]
     fn total(self, vector: Self::Vector) -> f32 {
-        fold(self.to_line(vector), |a, b| a + b)
+        fold(self, vector, Join::Sum)
     }
 
     /// The greatest lane. A NaN may or may not be chosen.
     #[inline(always)]
     fn greatest(self, vector: Self::Vector) -> f32 {
-        fold(self.to_line(vector), |a, b| if a > b { a } else { b })
+        fold(self, vector, Join::Greatest)
     }
 
     /// 2 to the power of `x`, for `x` up to 127, within 3 parts in 10⁷. It is exactly 1 at 0, exactly
@@ -136,14 +141,31 @@ pub(crate) trait Lanes: Copy + Send + Sync {
     }
 }
 
+#[derive(Clone, Copy)]
+enum Join {
+    Sum,
+    Greatest,
+}
+
+/// Joins the halves of `vector`, then the halves of the result, and so on. It is written out, since a loop
+/// would be compiled to branches and single lanes.
 #[inline(always)]
-fn fold(mut line: Line, join: impl Fn(f32, f32) -> f32) -> f32 {
-    for half in [8, 4, 2, 1] {
-        for lane in 0..half {
-            line[lane] = join(line[lane], line[lane + half]);
+fn fold<L: Lanes>(lanes: L, vector: L::Vector, join: Join) -> f32 {
+    #[inline(always)]
+    fn halve<L: Lanes, const HALF: usize>(lanes: L, vector: L::Vector, join: Join) -> L::Vector {
+        let mut line = lanes.to_line(vector);
+        for lane in 0..HALF {
+            line[lane] = line[lane + HALF];
+        }
+        match join {
+            Join::Sum => lanes.add(vector, lanes.load(&line)),
+            Join::Greatest => lanes.max(vector, lanes.load(&line)),
         }
     }
-    line[0]
+    let vector = halve::<L, 8>(lanes, vector, join);
+    let vector = halve::<L, 4>(lanes, vector, join);
+    let vector = halve::<L, 2>(lanes, vector, join);
+    lanes.to_line(halve::<L, 1>(lanes, vector, join))[0]
 }
 
 /// `values`, whose length is a multiple of 16, as lines.

@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use super::{LANES, Lanes, Line, TILE_ROWS, operand};
+use super::{Int8Pairs, LANES, Lanes, Line, TILE_ROWS, operand};
 use crate::matmul::code::{Block, Table};
 
 #[derive(Clone, Copy, Debug)]
@@ -98,6 +98,11 @@ impl Lanes for Portable {
     #[inline(always)]
     fn to_exponent(self, vector: Line) -> Line {
         map_bits(vector, |word| word << 23)
+    }
+
+    #[inline(always)]
+    fn widen_int8(self, pairs: &Int8Pairs, word: usize) -> Line {
+        from_fn(|lane| f32::from(pairs[word][lane]))
     }
 
     fn decode(self, block: &Block, table: &Table) -> [Line; 2] {

@@ -1,0 +1,179 @@
+//! Attention from a tile of rows to one block of keys, and to no other.
+//!
+//! An int8 code is exact as a bf16, so the products take the codes as they are. A key's scale then goes on its
+//! score, and a value's on its weight.
+
+use std::f32::consts::LOG2_E;
+use std::ops::Range;
+
+use baton_quant::KvEncoding;
+
+use super::cache::HeadPage;
+use super::partials::BlockResults;
+use super::prefetch::{Prefetcher, STREAMS};
+use super::products::{PAGE_PAIRS, Scores, Values, add_edge};
+use super::softmax::Softmax;
+use super::{BLOCK_KEYS, BLOCK_PAGES, pages_of, within};
+use crate::CpuError;
+use crate::curves::soft_cap;
+use crate::lanes::{LANES, Lanes, TILE_ROWS, lines_mut};
+use crate::memory::Buffer;
+use crate::tile::{Strided, cover};
+
+/// A row of each for every row of a tile.
+pub(super) struct BlockScratch {
+    scores: Buffer,
+    weights: Buffer,
+}
+
+impl BlockScratch {
+    pub(super) fn new() -> Result<Self, CpuError> {
+        Ok(Self {
+            scores: Buffer::new(TILE_ROWS * BLOCK_KEYS)?,
+            weights: Buffer::new(TILE_ROWS * BLOCK_KEYS)?,
+        })
+    }
+}
+
+/// The rows of a tile.
+pub(super) struct Queries<'a> {
+    /// As [`Lanes::store_inputs`] writes them, a head's size apart.
+    pub(super) values: &'a [f32],
+    /// The positions that each sees. Neither end falls from one row to the next.
+    pub(super) visible: &'a [Range<usize>],
+}
+
+/// One KV head's part of a block of keys.
+pub(super) struct Block<'a> {
+    /// The position at which it begins.
+    pub(super) start: usize,
+    /// Only the pages that the span sees are filled in.
+    pub(super) pages: &'a [HeadPage; BLOCK_PAGES],
+    pub(super) prefetcher: &'a Prefetcher<'a>,
+    pub(super) head_size: usize,
+    pub(super) encoding: KvEncoding,
+    pub(super) soft_cap: Option<f32>,
+}
+
+impl Block<'_> {
+    /// `queries` are rows of the span that the block was made for.
+    #[inline(always)]
+    pub(super) fn attend<L: Lanes>(
+        &self,
+        lanes: L,
+        queries: Queries<'_>,
+        scratch: &mut BlockScratch,
+        results: &mut BlockResults<'_>,
+    ) {
+        let (visible, rows) = (queries.visible, queries.visible.len());
+        let seen = within(&(visible[0].start..visible[rows - 1].end), self.start);
+        if seen.is_empty() {
+            results.softmaxes.fill(None);
+            return;
+        }
+        let queries = Strided { start: queries.values.as_ptr().cast_mut(), stride: self.head_size };
+        let scores = Strided { start: scratch.scores.as_mut_ptr(), stride: BLOCK_KEYS };
+        // SAFETY: the buffers hold a tile's rows of a block, and the pages that they see are filled in.
+        unsafe {
+            let pages = pages_of(&seen);
+            match self.encoding {
+                KvEncoding::Bf16 => {
+                    cover(lanes, &Scores::<false> { block: self, queries, scores }, rows, pages)
+                }
+                KvEncoding::Int8 => {
+                    cover(lanes, &Scores::<true> { block: self, queries, scores }, rows, pages)
+                }
+            }
+        }
+        for (row, softmax) in results.softmaxes.iter_mut().enumerate() {
+            let keys = within(&visible[row], self.start);
+            let scores = &mut scratch.scores[row * BLOCK_KEYS..];
+            let weights = &mut scratch.weights[row * BLOCK_KEYS..];
+            *softmax = if keys.is_empty() { None } else { Some(self.weigh(lanes, keys, scores, weights)) };
+        }
+        self.add_values(lanes, visible, &mut scratch.weights, results.sums);
+    }
+
+    /// Turns one row's `scores` of `keys` into the `weights` of their values.
+    #[inline(always)]
+    fn weigh<L: Lanes>(
+        &self,
+        lanes: L,
+        keys: Range<usize>,
+        scores: &mut [f32],
+        weights: &mut [f32],
+    ) -> Softmax {
+        if let Some(cap) = self.soft_cap {
+            for line in &mut lines_mut(scores)[pages_of(&keys)] {
+                // The scores are in powers of two, and so the cap must be.
+                let capped = soft_cap(lanes, LOG2_E * cap, lanes.load(line));
+                lanes.store(line, capped);
+            }
+        }
+        Softmax::of_block(
+            lanes,
+            keys,
+            scores,
+            #[inline(always)]
+            |page, mut weight| {
+                if self.encoding == KvEncoding::Int8 {
+                    // SAFETY: the row sees this page.
+                    let scales = lanes.load(unsafe { &*self.pages[page].scales(self.head_size) });
+                    weight = lanes.mul(weight, lanes.second_of_pair(scales));
+                }
+                lanes.store_inputs(&mut weights[L::words(page * LANES)..], weight);
+            },
+        )
+    }
+
+    /// Sets each row's `sums` to its weighted values.
+    #[inline(always)]
+    fn add_values<L: Lanes>(
+        &self,
+        lanes: L,
+        visible: &[Range<usize>],
+        weights: &mut [f32],
+        sums: &mut [f32],
+    ) {
+        let (rows, panels) = (visible.len(), self.head_size / LANES);
+        assert!(sums.len() == rows * self.head_size);
+        sums.fill(0.0);
+        let weights = Strided { start: weights.as_mut_ptr(), stride: BLOCK_KEYS };
+        let sums = Strided { start: sums.as_mut_ptr(), stride: self.head_size };
+        let keys = |row: usize| within(&visible[row], self.start);
+        // The pairs of keys that all rows see go through the tile. Each row does its own before and after.
+        let pairs = keys(rows - 1).start.div_ceil(2)..keys(0).end / 2;
+        let shared = 2 * pairs.start..2 * pairs.end;
+        // SAFETY: the buffers hold a tile's rows, and the pages that they see are filled in.
+        unsafe {
+            for row in 0..rows {
+                let before = if shared.is_empty() { keys(row) } else { keys(row).start..shared.start };
+                add_edge(lanes, self, before, weights.skip(row, 0), sums.skip(row, 0));
+            }
+            if shared.is_empty() {
+                return;
+            }
+            // A tile that is narrower than the head passes over the pages several times. It must not run ahead
+            // of their fetching, so it then takes a few at a time.
+            let is_paced = panels > L::TILE_PANELS[rows - 1] && !self.prefetcher.is_done();
+            let most_pairs = if is_paced { STREAMS } else { BLOCK_PAGES } * PAGE_PAIRS;
+            let mut first = pairs.start;
+            while first < pairs.end {
+                let end = pairs.end.min(first - first % PAGE_PAIRS + most_pairs);
+                let (block, pairs) = (self, first..end);
+                first = end;
+                match self.encoding {
+                    KvEncoding::Bf16 => {
+                        cover(lanes, &Values::<false> { block, pairs, weights, sums }, rows, 0..panels)
+                    }
+                    KvEncoding::Int8 => {
+                        cover(lanes, &Values::<true> { block, pairs, weights, sums }, rows, 0..panels)
+                    }
+                }
+            }
+            for row in 0..rows {
+                add_edge(lanes, self, shared.end..keys(row).end, weights.skip(row, 0), sums.skip(row, 0));
+            }
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! The results of single blocks of keys, from when one thread computes them until another folds them.
+
+use super::softmax::Softmax;
+use crate::memory::Parts;
+
+#[derive(Default)]
+pub(super) struct Partials {
+    softmaxes: Vec<Option<Softmax>>,
+    sums: Vec<f32>,
+}
+
+impl Partials {
+    /// Makes room for `rows` results.
+    pub(super) fn share(&mut self, rows: usize, head_size: usize) -> SharedPartials<'_> {
+        self.softmaxes.resize(self.softmaxes.len().max(rows), None);
+        self.sums.resize(self.sums.len().max(rows * head_size), 0.0);
+        SharedPartials {
+            softmaxes: Parts::new(&mut self.softmaxes),
+            sums: Parts::new(&mut self.sums),
+            head_size,
+        }
+    }
+}
+
+pub(super) struct SharedPartials<'a> {
+    softmaxes: Parts<'a, Option<Softmax>>,
+    sums: Parts<'a, f32>,
+    head_size: usize,
+}
+
+impl SharedPartials<'_> {
+    /// # Safety
+    /// No other thread is using these rows.
+    #[inline(always)]
+    pub(super) unsafe fn rows(&self, first: usize, count: usize) -> BlockResults<'_> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            BlockResults {
+                softmaxes: self.softmaxes.part(first, count),
+                sums: self.sums.part(first * self.head_size, count * self.head_size),
+            }
+        }
+    }
+}
+
+/// What some rows make of one block of keys.
+pub(super) struct BlockResults<'a> {
+    /// `None` for a row that sees none of the block.
+    pub(super) softmaxes: &'a mut [Option<Softmax>],
+    /// Each row's weighted values.
+    pub(super) sums: &'a mut [f32],
+}

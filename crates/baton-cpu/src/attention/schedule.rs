@@ -1,0 +1,180 @@
+//! Cuts a layer's attention into tasks for the threads. Where it is cut changes no bit.
+
+use std::ops::Range;
+
+use baton_model::PAGE_TOKENS;
+
+use super::{Attention, BLOCK_KEYS, SPAN_QUERIES, pages_of, within};
+use crate::batch::Token;
+
+/// Enough for the threads to finish at about the same time.
+const TASKS_PER_THREAD: usize = 4;
+/// Bounds the memory for the results of split tasks, at 16 MiB of sums.
+const MAX_PARTIAL_WORDS: usize = 4 << 20;
+
+/// Consecutive tokens of one sequence, which share a pass over the keys.
+pub(super) struct Span {
+    /// Its rows of the queries and of the output.
+    pub(super) rows: Range<usize>,
+    /// The first token's.
+    pub(super) position: usize,
+    /// See [`Row::block`](baton_engine::Row::block).
+    pub(super) mask_block: usize,
+    /// Where the sequence's page table starts in [`Batch::pages`](crate::batch::Batch::pages).
+    table: usize,
+    /// In [`Schedule::blocks`], in the order of their folding.
+    blocks: Range<usize>,
+}
+
+/// The sinks are scored apart from the other keys, since a query may be rotated differently for them.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Keys {
+    Sinks,
+    Recent,
+}
+
+/// What a span sees of one block of keys.
+pub(super) struct KeyBlock {
+    pub(super) keys: Keys,
+    /// The position at which the block begins.
+    pub(super) start: usize,
+    /// The first page that the span sees, counted from there.
+    pub(super) first_page: usize,
+    /// All that it sees, in [`Batch::pages`](crate::batch::Batch::pages).
+    pub(super) pages: Range<usize>,
+}
+
+/// Attention from a span to some blocks of one KV head, with all the query heads that share it.
+pub(super) struct Task {
+    /// An index into [`Schedule::spans`].
+    pub(super) span: usize,
+    pub(super) kv_head: usize,
+    /// In [`Schedule::blocks`].
+    pub(super) blocks: Range<usize>,
+    /// Set if the task is one block of a [`Split`]: the first of its rows among the partial results.
+    pub(super) first_partial: Option<usize>,
+}
+
+/// A span and a KV head that have a task for each block, whose results are folded afterwards.
+pub(super) struct Split {
+    pub(super) span: usize,
+    pub(super) kv_head: usize,
+    /// The rows of the partial results, block after block.
+    pub(super) partials: Range<usize>,
+}
+
+#[derive(Default)]
+pub(super) struct Schedule {
+    pub(super) spans: Vec<Span>,
+    pub(super) blocks: Vec<KeyBlock>,
+    pub(super) tasks: Vec<Task>,
+    pub(super) splits: Vec<Split>,
+    /// How many partial results the splits have in all.
+    pub(super) partial_rows: usize,
+}
+
+impl Schedule {
+    pub(super) fn cut(&mut self, attention: &Attention<'_>, threads: usize) {
+        self.cut_spans(attention, threads);
+        self.list_blocks(attention);
+        self.list_tasks(attention, threads);
+    }
+
+    /// How many splits a thread folds at once. A few small ones are not worth waking the others for.
+    pub(super) fn fold_grain(&self) -> usize {
+        const ROWS: usize = 128;
+        (ROWS * self.splits.len() / self.partial_rows.max(1)).max(1)
+    }
+
+    /// The block and the KV head that a thread is likely to go on to, after one of a task's blocks.
+    #[inline(always)]
+    pub(super) fn block_after(&self, task: usize, block: usize) -> Option<(&KeyBlock, usize)> {
+        if block + 1 < self.tasks[task].blocks.end {
+            return Some((&self.blocks[block + 1], self.tasks[task].kv_head));
+        }
+        self.tasks.get(task + 1).map(|next| (&self.blocks[next.blocks.start], next.kv_head))
+    }
+
+    fn cut_spans(&mut self, attention: &Attention<'_>, threads: usize) {
+        let Attention { batch, layer, .. } = attention;
+        let longest = (SPAN_QUERIES / attention.queries_per_kv_head()).max(1);
+        // Shorter spans read the keys more often, but leave no thread without a task.
+        let even_share = (batch.live.len() * layer.kv_heads).div_ceil(TASKS_PER_THREAD * threads);
+        let length = even_share.next_multiple_of(8).min(longest);
+
+        self.spans.clear();
+        let mut previous: Option<&Token> = None;
+        for (row, &index) in batch.live.iter().enumerate() {
+            let token = &batch.tokens[index as usize];
+            let follows =
+                previous.is_some_and(|last| last.row == token.row && last.position + 1 == token.position);
+            match self.spans.last_mut() {
+                Some(span) if follows && span.rows.len() < length => span.rows.end += 1,
+                _ => self.spans.push(Span {
+                    rows: row..row + 1,
+                    position: token.position,
+                    mask_block: batch.rows[token.row].block as usize,
+                    table: batch.rows[token.row].page_table(layer.group).start,
+                    blocks: 0..0,
+                }),
+            }
+            previous = Some(token);
+        }
+    }
+
+    fn list_blocks(&mut self, attention: &Attention<'_>) {
+        self.blocks.clear();
+        for span in &mut self.spans {
+            let first_block = self.blocks.len();
+            let last_position = span.position + span.rows.len() - 1;
+            for keys in [Keys::Sinks, Keys::Recent] {
+                let seen = attention.visible(span, keys, span.position).start
+                    ..attention.visible(span, keys, last_position).end;
+                if seen.is_empty() {
+                    continue;
+                }
+                for start in (seen.start / BLOCK_KEYS * BLOCK_KEYS..seen.end).step_by(BLOCK_KEYS) {
+                    let (pages, table) = (pages_of(&within(&seen, start)), span.table + start / PAGE_TOKENS);
+                    let first_page = pages.start;
+                    let pages = table + pages.start..table + pages.end;
+                    self.blocks.push(KeyBlock { keys, start, first_page, pages });
+                }
+            }
+            span.blocks = first_block..self.blocks.len();
+        }
+    }
+
+    /// Splits whatever would be too large a part of one thread's work.
+    fn list_tasks(&mut self, attention: &Attention<'_>, threads: usize) {
+        let (kv_heads, group) = (attention.layer.kv_heads, attention.queries_per_kv_head());
+        let cost = |span: &Span| span.blocks.len() * span.rows.len();
+        let total_cost = kv_heads * self.spans.iter().map(cost).sum::<usize>();
+        let most_cost = if threads == 1 { total_cost } else { total_cost / (TASKS_PER_THREAD * threads) };
+        let most_partials = MAX_PARTIAL_WORDS / attention.layer.head_size;
+
+        self.tasks.clear();
+        self.splits.clear();
+        self.partial_rows = 0;
+        let mut first_span = 0;
+        // Neighbouring tasks have the same sequence and head, so that a thread finds their keys in its cache.
+        for sequence in self.spans.chunk_by(|a, b| a.table == b.table) {
+            for kv_head in 0..kv_heads {
+                for (index, span) in (first_span..).zip(sequence) {
+                    let (blocks, rows) = (span.blocks.clone(), span.rows.len() * group);
+                    let partials = self.partial_rows..self.partial_rows + blocks.len() * rows;
+                    let task = |blocks, first_partial| Task { span: index, kv_head, blocks, first_partial };
+                    if blocks.len() == 1 || cost(span) <= most_cost || partials.end > most_partials {
+                        self.tasks.push(task(blocks, None));
+                        continue;
+                    }
+                    for (block, first_partial) in blocks.zip(partials.clone().step_by(rows)) {
+                        self.tasks.push(task(block..block + 1, Some(first_partial)));
+                    }
+                    self.partial_rows = partials.end;
+                    self.splits.push(Split { span: index, kv_head, partials });
+                }
+            }
+            first_span += sequence.len();
+        }
+    }
+}
