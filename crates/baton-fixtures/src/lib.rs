@@ -71,6 +71,24 @@ pub const QUANTIZED: [&str; 14] = [
     "nvfp4-modelopt",
 ];
 
+/// Random models as llama.cpp's converter and quantizer wrote them, each in a folder of its own. All have 512
+/// logits, and split among 1 or 2 ranks. Their [`Expected`] results are llama.cpp's, on the unpacked weights.
+pub const GGUF_MODELS: [&str; 13] = [
+    "gguf-llama",
+    "gguf-split",
+    "gguf-mixtral",
+    "gguf-qwen2",
+    "gguf-qwen3",
+    "gguf-qwen3moe",
+    "gguf-granite",
+    "gguf-granitemoe",
+    "gguf-gemma2",
+    "gguf-gemma3",
+    "gguf-gpt-oss",
+    "gguf-olmo2",
+    "gguf-smollm3",
+];
+
 /// The name of the fixture for SmolLM2-135M-Instruct, whose weights come from the hub or its cache.
 pub const REAL_MODEL: &str = "smollm2-135m";
 

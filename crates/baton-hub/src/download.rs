@@ -67,9 +67,14 @@ impl<'a> Download<'a> {
         self.repository.cache().snapshot(&self.listing.commit)
     }
 
+    /// The names of the commit's files, with their folders.
+    pub fn files(&self) -> impl Iterator<Item = &str> {
+        self.listing.files.iter().map(|file| file.name.as_str()).filter(|name| stays_inside(name))
+    }
+
     /// Whether the commit has this file.
     pub fn has(&self, name: &str) -> bool {
-        stays_inside(name) && self.listing.files.iter().any(|file| file.name == name)
+        self.files().any(|file| file == name)
     }
 
     /// Fetches those of `names` that the commit has, and notes in the cache that it lacks the others.

@@ -33,6 +33,11 @@ impl<'a> Repository<'a> {
         Ok(Self { settings, id, revision })
     }
 
+    /// Such as `OWNER/NAME`.
+    pub fn id(&self) -> &'a str {
+        self.id
+    }
+
     pub(crate) fn cache(&self) -> Cache<'a> {
         Cache::new(self.settings, self.id)
     }

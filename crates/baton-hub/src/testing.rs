@@ -35,7 +35,7 @@ pub enum Mishap {
 /// What a test sets, and what it reads back.
 #[derive(Default)]
 pub struct State {
-    /// The commit's files. Those that end in `.safetensors` are weights, and are kept in a store elsewhere.
+    /// The commit's files. Those that end in `.safetensors` or `.gguf` are weights, and are kept in a store elsewhere.
     pub files: BTreeMap<String, Vec<u8>>,
     /// Files are served only to this token.
     pub gate: Option<&'static str>,
@@ -161,7 +161,7 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
 }
 
 fn is_weights(name: &str) -> bool {
-    name.ends_with(".safetensors")
+    name.ends_with(".safetensors") || name.ends_with(".gguf")
 }
 
 impl State {

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::{Checkpoint, ModelOptions, files};
@@ -17,6 +18,11 @@ pub(crate) fn tiny_model_path(name: &str) -> PathBuf {
 
 pub(crate) fn open_fixture(name: &str) -> Checkpoint {
     Checkpoint::open(&ModelOptions::new(tiny_model_path(name).to_string_lossy())).unwrap()
+}
+
+/// The cases in one file of `tests/fixtures/expected/`.
+pub(crate) fn expected<T: DeserializeOwned>(name: &str) -> Vec<T> {
+    serde_json::from_slice(&fs::read(path("expected").join(format!("{name}.json"))).unwrap()).unwrap()
 }
 
 /// Random weights for a one-layer model with four heads of 64, whose config `changes` then overrides.

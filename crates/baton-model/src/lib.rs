@@ -1,7 +1,7 @@
 //! Finds and checks checkpoints, turns each into a [`Program`], and runs that on any [`Device`].
 //!
-//! [`Checkpoint::open`] turns a folder or a hub id into a checked model, and [`ModelExecutor::start`]
-//! loads that on one device for each rank.
+//! [`Checkpoint::open`] turns a folder, a GGUF file or a hub id into a checked model, and
+//! [`ModelExecutor::start`] loads that on one device for each rank.
 
 mod checkpoint;
 mod config;

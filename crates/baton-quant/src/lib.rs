@@ -4,6 +4,7 @@
 //! weight's value. Devices know only encodings, and lay the rows out as their kernels need.
 
 mod encoding;
+mod ggml;
 mod kv;
 mod packed;
 mod quantize;
@@ -12,6 +13,7 @@ mod random;
 mod tests;
 
 pub use encoding::{Codes, Encoding, Offsets, Scales};
+pub use ggml::{BlockType, FloatType};
 pub use kv::KvEncoding;
 pub use packed::{Packed, Row, RowMut};
 pub use quantize::Scheme;

@@ -20,7 +20,7 @@ pub struct WorkerConfig {
     pub model: String,
     /// A branch, tag or commit of a hub model.
     pub revision: Option<String>,
-    /// What callers call the model. By default, the hub id or the folder's name.
+    /// What callers call the model. By default, the hub id, or the name of the folder or the file.
     pub model_name: Option<String>,
     /// Where routers dial. Port 0 takes a free one.
     pub listen: SocketAddr,
@@ -210,16 +210,6 @@ impl WorkerConfig {
     }
 
     pub(crate) fn served_name(&self) -> String {
-        let folder = || {
-            Some(
-                std::path::absolute(&self.model)
-                    .ok()
-                    .filter(|path| path.exists())?
-                    .file_name()?
-                    .to_str()?
-                    .into(),
-            )
-        };
-        self.model_name.clone().or_else(folder).unwrap_or_else(|| self.model.clone())
+        self.model_name.clone().unwrap_or_else(|| self.model_options().short_name())
     }
 }

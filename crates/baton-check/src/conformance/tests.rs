@@ -1,5 +1,7 @@
 use baton_core::{Draw, LogitEdit, LogitEdits, NoiseKey, TokenId};
-use baton_fixtures::{Expected, FAMILIES, QUANTIZED, TINY_MODELS, expected, open_fixture, random_checkpoint};
+use baton_fixtures::{
+    Expected, FAMILIES, GGUF_MODELS, QUANTIZED, TINY_MODELS, expected, open_fixture, random_checkpoint,
+};
 use baton_model::program::ProbeWidths;
 use serde::Deserialize;
 
@@ -57,6 +59,19 @@ fn every_quantized_format_unpacks_to_the_weights_that_its_own_library_reads() {
         }
     }
     assert!(failures.is_empty(), "{failures:#?}");
+}
+
+#[test]
+fn every_gguf_model_and_its_shards_compute_what_llama_cpp_does() {
+    for model in GGUF_MODELS {
+        let most_ranks = if ["gguf-llama", "gguf-granitemoe"].contains(&model) { 4 } else { 2 };
+        // llama.cpp takes GELU from a table in f16.
+        let tolerance = if model.contains("gemma") { 1e-3 } else { 2e-5 };
+        for ranks in [1, most_ranks] {
+            let agreement = kit(ranks, None).matches_transformers(model, None).unwrap();
+            assert!(agreement.mean_error < tolerance, "{model} on {ranks}: {agreement:?}");
+        }
+    }
 }
 
 #[test]

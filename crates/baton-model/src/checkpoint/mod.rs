@@ -4,6 +4,8 @@ mod digest;
 mod digest_cache;
 pub(crate) mod encodings;
 mod finite;
+mod folder;
+pub(crate) mod gguf;
 #[cfg(test)]
 mod mutations;
 mod quantized;
@@ -25,15 +27,15 @@ use baton_quant::{Encoding, KvEncoding, Scheme};
 
 use self::digest_cache::DigestCache;
 use self::encodings::Encodings;
-use self::stored::StoredWeights;
 use self::weights::Weights;
 use crate::config::{Config, Keys, generation};
+use crate::source::Location;
 use crate::{AttentionShape, ModelError, Program, Window, files, models, source};
 
 /// Which model to open, and the operator's changes to it.
 #[derive(Clone, Debug, Default)]
 pub struct ModelOptions {
-    /// A folder, or else a hub id.
+    /// A folder or a GGUF file, or else a hub id. `NAME:TAG` picks one of the GGUF models in a folder or on the hub.
     pub model: String,
     /// A branch, tag or commit of a hub model; `main` by default.
     pub revision: Option<String>,
@@ -53,6 +55,11 @@ impl ModelOptions {
     /// The model as it is published.
     pub fn new(model: impl Into<String>) -> Self {
         Self { model: model.into(), ..Self::default() }
+    }
+
+    /// A name for people: the hub id, or else that of the folder or the file.
+    pub fn short_name(&self) -> String {
+        source::short_name(&self.model)
     }
 }
 
@@ -75,6 +82,23 @@ struct Contents {
     revision: OnceLock<String>,
 }
 
+/// What a model's files hold, in whichever format they are.
+struct Published {
+    config: Config,
+    /// All of config.json, of which `config` may have only the text model's part.
+    config_keys: Keys,
+    generation_keys: Keys,
+    /// `None` for random weights.
+    weights: Option<Box<dyn Weights>>,
+    encodings: Encodings,
+    text_files: TextFiles,
+    /// This and the two other texts are for the revision.
+    config_text: String,
+    generation_text: String,
+    /// What says how the weights are quantized, unless the config does.
+    quantization_text: Option<String>,
+}
+
 impl Checkpoint {
     /// Finds the model, downloads what the cache lacks, and checks its config against its tensors.
     /// It blocks, and may be called inside or outside an async runtime.
@@ -82,24 +106,27 @@ impl Checkpoint {
         Self::read(&source::locate(options, &HubSettings::from_env())?, options)
     }
 
-    fn read(config_path: &Path, options: &ModelOptions) -> Result<Self, ModelError> {
-        let folder = config_path.parent().unwrap_or(config_path);
-        let config_text = files::read_text(config_path)?;
-        let config_keys = Keys::parse(config_path, &config_text)?;
-        let mut config = Config::new(&config_keys)?;
+    pub(crate) fn read(location: &Location, options: &ModelOptions) -> Result<Self, ModelError> {
+        let Published {
+            mut config,
+            config_keys,
+            generation_keys,
+            weights,
+            encodings,
+            mut text_files,
+            config_text,
+            generation_text,
+            quantization_text,
+        } = match location {
+            Location::Config(path) => folder::read(path, options)?,
+            Location::Gguf(parts) => gguf::read(parts, options)?,
+        };
         if let Some(window) = options.window {
             config.set_window(window)?;
         }
-        let generation_path = folder.join(files::GENERATION_CONFIG);
-        let generation_text = files::read_optional_text(&generation_path)?.unwrap_or_else(|| "{}".to_owned());
-        let generation_keys = Keys::parse(&generation_path, &generation_text)?;
-        let quantization_text = config.read_quantization_beside(folder)?;
-        let mut weights: Option<Box<dyn Weights>> = None;
-        if !options.random_weights {
-            weights = Some(Box::new(StoredWeights::open(folder, &mut config)?));
+        if let Some(path) = &options.chat_template {
+            text::replace_template(&mut text_files, path)?;
         }
-        let encodings = Encodings::new(&config, weights.as_deref(), options)?;
-        let text_files = text::read(folder, options, config.vocab)?;
 
         let flags =
             options.window.map(|window| format!("{} {}", window.span, window.sinks)).unwrap_or_default();

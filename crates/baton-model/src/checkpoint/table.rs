@@ -107,7 +107,9 @@ impl TensorTable {
         {
             self.entries.insert(EMBEDDING.to_owned(), head);
         }
-        if self.entries.keys().any(|name| name.contains("experts.gate_up_proj")) {
+        if config.expert_layout == ExpertLayout::Separate
+            && self.entries.keys().any(|name| name.contains("experts.gate_up_proj"))
+        {
             config.expert_layout = ExpertLayout::Stacked;
         }
         let program = config.program()?;

@@ -24,8 +24,12 @@ pub(crate) struct Keys {
 }
 
 impl Keys {
+    pub(crate) fn new(path: &Path, values: Map<String, Value>) -> Self {
+        Self { path: path.to_owned(), prefix: String::new(), values }
+    }
+
     pub(crate) fn parse(path: &Path, text: &str) -> Result<Self, ModelError> {
-        Ok(Self { path: path.to_owned(), prefix: String::new(), values: files::parse_json(path, text)? })
+        Ok(Self::new(path, files::parse_json(path, text)?))
     }
 
     /// Gives each key that is absent its value in `defaults`, a JSON object.
@@ -175,7 +179,7 @@ impl Keys {
         ModelError::Unsupported(format!("{path} has {setting}, which Baton does not support; {advice}"))
     }
 
-    pub(super) fn missing(&self, key: &str) -> ModelError {
+    pub(crate) fn missing(&self, key: &str) -> ModelError {
         ModelError::file(
             &self.path,
             format!("has no {}{key}; add it, or download the file again", self.prefix),

@@ -41,7 +41,7 @@ pub(crate) struct Config {
     pub(crate) context: usize,
     /// Whether the output head is the embedding.
     pub(crate) tied: bool,
-    /// Set from the checkpoint's tensors, for families that are published in more than one way.
+    /// The family's usual one, unless the checkpoint's tensors show another.
     pub(crate) expert_layout: ExpertLayout,
     pub(crate) diffusion: Option<BlockDiffusion>,
     /// The ways in which its safetensors may be quantized.
@@ -84,7 +84,7 @@ impl Config {
             vocab: keys.require_size("vocab_size")?,
             context,
             tied,
-            expert_layout: ExpertLayout::Separate,
+            expert_layout: family.expert_layout,
             diffusion: None,
             formats,
             keys,

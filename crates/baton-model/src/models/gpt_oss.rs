@@ -18,6 +18,7 @@ pub(super) const GPT_OSS: Family = Family {
     }"#,
     own_keys: &["attention_bias", "num_local_experts"],
     layer_types: |keys, layers| LayerType::with_period(keys, layers, 2),
+    expert_layout: ExpertLayout::Interleaved,
     program: |config| Decoder::new(config).build(block),
     ..LLAMA
 };
@@ -32,6 +33,6 @@ fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) ->
 
     pre_norm_block(p, config, residual, layer, options, |p, normed| {
         let choices = route(p, normed, weights.scope("mlp.router"), routing);
-        Ok(experts(p, normed, choices, weights.scope("mlp.experts"), expert, ExpertLayout::Interleaved))
+        Ok(experts(p, normed, choices, weights.scope("mlp.experts"), expert, config.expert_layout))
     })
 }

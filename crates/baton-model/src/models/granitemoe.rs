@@ -21,6 +21,7 @@ pub(super) const GRANITEMOE: Family = Family {
         ("output_linear.weight", "experts.down_proj"),
         ("router.layer.", "router."),
     ],
+    expert_layout: ExpertLayout::Stacked,
     program: |config| decoder(config)?.build(block),
     ..GRANITE
 };
@@ -37,6 +38,6 @@ fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) ->
     let residual = p.add_scaled(residual, attended, scale);
     let normed = p.rms_norm(residual, weights.scope("post_attention_layernorm"), config.norm);
     let choices = route(p, normed, moe.scope("router"), routing);
-    let mixed = experts(p, normed, choices, moe.scope("experts"), config.mlp, ExpertLayout::Stacked);
+    let mixed = experts(p, normed, choices, moe.scope("experts"), config.mlp, config.expert_layout);
     Ok(p.add_scaled(residual, mixed, scale))
 }

@@ -2,7 +2,7 @@
 
 use super::{Family, Result};
 use crate::config::{Config, LayerType};
-use crate::layers::{Decoder, Layer, attention, gated_mlp};
+use crate::layers::{Decoder, ExpertLayout, Layer, attention, gated_mlp};
 use crate::program::{BufferId, Builder};
 
 pub(super) const LLAMA: Family = Family {
@@ -12,6 +12,7 @@ pub(super) const LLAMA: Family = Family {
     layer_types: |_, layers| Ok(vec![LayerType::Full; layers]),
     layer_keys: |keys, _, _| Ok(keys.clone()),
     renames: &[],
+    expert_layout: ExpertLayout::Separate,
     is_spare: |_, _| false,
     diffusion: false,
     program: |config| Decoder::new(config).build(block),

@@ -24,6 +24,7 @@ mod smollm3;
 
 pub(crate) use self::multimodal::text_config;
 use crate::config::{Config, Keys, LayerType};
+use crate::layers::ExpertLayout;
 use crate::{ModelError, Program};
 
 type Result<T> = std::result::Result<T, ModelError>;
@@ -73,6 +74,8 @@ pub(crate) struct Family {
     pub(crate) layer_keys: fn(&Keys, usize, LayerType) -> Result<Keys>,
     /// Pieces of published tensor names, each with what transformers calls it today.
     pub(crate) renames: &'static [(&'static str, &'static str)],
+    /// How its experts are usually stored.
+    pub(crate) expert_layout: ExpertLayout,
     /// Whether a tensor that the program does not use is known to play no part in generating text.
     pub(crate) is_spare: fn(&Config, &str) -> bool,
     /// Whether it fills in masked blocks instead of predicting the next token.

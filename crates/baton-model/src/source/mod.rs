@@ -1,5 +1,7 @@
-//! From a model's name to a folder on this machine, and which files of a hub model are needed.
+//! From a model's name to files on this machine, and which files of a hub model are needed.
 
+mod gguf;
+mod gguf_names;
 #[cfg(test)]
 mod tests;
 
@@ -7,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use baton_hub::{Download, HubSettings, Repository};
 
+use self::gguf_names::{GgufModels, GgufName};
 use crate::checkpoint::encodings::already_quantized;
 use crate::checkpoint::table::{Header, TensorTable};
 use crate::config::Config;
@@ -22,12 +25,20 @@ const OPTIONAL_FILES: [&str; 5] = [
 /// Several times the header of any dense model's file.
 const HEADER_BYTES: u64 = 512 << 10;
 
-/// Returns the path of the model's config.json; its other files lie beside it.
-pub(crate) fn locate(options: &ModelOptions, settings: &HubSettings) -> Result<PathBuf, ModelError> {
-    let name = &options.model;
+/// Where a model's files are on this machine.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Location {
+    /// Its config.json. The other files lie beside it.
+    Config(PathBuf),
+    /// All its parts, in order.
+    Gguf(Vec<PathBuf>),
+}
+
+pub(crate) fn locate(options: &ModelOptions, settings: &HubSettings) -> Result<Location, ModelError> {
+    let (name, tag) = split_tag(&options.model);
     let path = Path::new(name);
     if !path.exists() {
-        return Ok(hub_folder(options, settings)?.join(files::CONFIG));
+        return locate_on_hub(name, tag, options, settings);
     }
     if let Some(revision) = &options.revision {
         return Err(ModelError::NotFound(format!(
@@ -35,19 +46,69 @@ pub(crate) fn locate(options: &ModelOptions, settings: &HubSettings) -> Result<P
         )));
     }
     if path.is_dir() {
-        Ok(path.join(files::CONFIG))
+        let is_for_transformers = tag.is_none() && has_safetensors(|name| files::is_listed(&path.join(name)));
+        let parts = if is_for_transformers { None } else { gguf::parts_in_folder(path, tag)? };
+        Ok(parts.map_or_else(|| Location::Config(path.join(files::CONFIG)), Location::Gguf))
+    } else if tag.is_some() {
+        Err(ModelError::NotFound(format!("{name} is a file; give a tag only with a folder or a hub id")))
+    } else if let Some(parts) = gguf::parts_of_file(path)? {
+        Ok(Location::Gguf(parts))
     } else if options.random_weights {
-        Ok(path.to_owned())
+        Ok(Location::Config(path.to_owned()))
     } else {
         Err(ModelError::NotFound(format!(
-            "{name} is a file; give the folder that holds config.json and the safetensors weights"
+            "{name} is a file; give the folder that holds config.json and the safetensors weights, or a GGUF file"
         )))
     }
 }
 
+/// The hub id, or else the name of the folder or the file, without a GGUF file's part and extension.
+pub(crate) fn short_name(model: &str) -> String {
+    let (name, tag) = split_tag(model);
+    let path = std::path::absolute(name).ok().filter(|path| path.exists());
+    let Some(own) = path.as_deref().and_then(Path::file_name).and_then(|own| own.to_str()) else {
+        return model.to_owned();
+    };
+    match (tag, GgufName::of(own)) {
+        (Some(tag), _) => format!("{own}:{tag}"),
+        (None, Some(file)) if Path::new(name).is_file() && !file.stem.is_empty() => file.stem,
+        (None, _) => own.to_owned(),
+    }
+}
+
+/// Cuts `OWNER/REPO:Q4_K_M` at its colon. A path that exists is left whole.
+fn split_tag(model: &str) -> (&str, Option<&str>) {
+    match model.rsplit_once(':') {
+        Some((name, tag)) if !Path::new(model).exists() => (name, Some(tag)),
+        _ => (model, None),
+    }
+}
+
+fn has_safetensors(has: impl Fn(&str) -> bool) -> bool {
+    has(files::WEIGHTS) || has(files::WEIGHTS_INDEX)
+}
+
+fn locate_on_hub(
+    id: &str,
+    tag: Option<&str>,
+    options: &ModelOptions,
+    settings: &HubSettings,
+) -> Result<Location, ModelError> {
+    let repository = Repository::new(settings, id, options.revision.as_deref());
+    // A repository's own name may end in `.gguf`, but a path that does was meant as a file.
+    if repository.is_err() && GgufName::of(id).is_some() {
+        return Err(ModelError::NotFound(format!(
+            "there is no file {id:?}; give a file that exists, or OWNER/REPO:TAG for a GGUF model on the hub"
+        )));
+    }
+    Ok(match tag {
+        Some(tag) => Location::Gguf(gguf::parts_on_hub(&repository?, tag, options)?),
+        None => Location::Config(hub_folder(&repository?, options)?.join(files::CONFIG)),
+    })
+}
+
 /// The cache folder that holds every needed file. The hub is asked only if there is none yet.
-fn hub_folder(options: &ModelOptions, settings: &HubSettings) -> Result<PathBuf, ModelError> {
-    let repository = Repository::new(settings, &options.model, options.revision.as_deref())?;
+fn hub_folder(repository: &Repository, options: &ModelOptions) -> Result<PathBuf, ModelError> {
     let cached = || Some(repository.cached_folder()).filter(|folder| is_complete(folder, options));
     if let Some(folder) = cached() {
         // Another tool may have cached only some files, and a missing template or EOS token would go unnoticed.
@@ -60,6 +121,10 @@ fn hub_folder(options: &ModelOptions, settings: &HubSettings) -> Result<PathBuf,
     // Another worker may have finished while this one waited.
     if let Some(folder) = cached() {
         return Ok(folder);
+    }
+    let gguf_models = GgufModels::among(download.files());
+    if !gguf_models.is_empty() && !has_safetensors(|name| download.has(name)) {
+        return Err(gguf_models.not_chosen(&options.model, None));
     }
     fetch_model(&download, options)?;
     Ok(download.finish()?)

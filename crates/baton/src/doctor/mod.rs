@@ -33,8 +33,8 @@ pub(crate) struct Args {
     /// What to prove
     #[arg(long, requires = "deep", default_value = "auto")]
     device: DeviceChoice,
-    /// Whose shape to run, with random weights: small, llama-3.2-1b, llama-3.1-8b, qwen3-30b-a3b, a hub id, a folder or a
-    /// config.json [default: small, and on a GPU the other two where they fit]
+    /// Whose shape to run, with random weights: small, llama-3.2-1b, llama-3.1-8b, qwen3-30b-a3b, a hub id, a folder, a
+    /// GGUF file or a config.json [default: small, and on a GPU the other two where they fit]
     #[arg(long, requires = "deep")]
     model: Option<String>,
     /// The ranks of the stages `serving` and `speed`

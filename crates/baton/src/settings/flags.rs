@@ -65,9 +65,13 @@ impl Section for RouterConfig {
 impl Section for WorkerConfig {
     const HEADING: &str = "Worker";
     const FLAGS: &[Flag] = &[
-        ("model", "ID_OR_FOLDER", "A Hugging Face model id, or a folder with a checkpoint"),
+        ("model", "ID_OR_FOLDER", "A Hugging Face model id, a folder, a GGUF file, or OWNER/REPO:Q4_K_M"),
         ("revision", "REF", "A branch, tag or commit of a hub model"),
-        ("model-name", "NAME", "What callers call the model [default: the id, or the folder's name]"),
+        (
+            "model-name",
+            "NAME",
+            "What callers call the model [default: the id, or the folder's or file's name]",
+        ),
         ("listen", "IP:PORT", "Where routers dial"),
         ("http-listen", "IP:PORT", "Where /metrics is served [default: nowhere]"),
         LINK_SECRET_FILE,

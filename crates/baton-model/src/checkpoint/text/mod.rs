@@ -15,19 +15,21 @@ const PLACEHOLDER_TEMPLATE: &str = "{% for message in messages %}{{ message.role
     {% endfor %}{% if add_generation_prompt %}assistant:{% endif %}";
 
 pub(super) fn read(folder: &Path, options: &ModelOptions, vocab: usize) -> Result<TextFiles, ModelError> {
-    let mut text = if files::is_listed(&folder.join(files::TOKENIZER)) {
-        read_published(folder)?
+    if files::is_listed(&folder.join(files::TOKENIZER)) {
+        read_published(folder)
     } else if options.random_weights {
-        placeholder(vocab)?
+        placeholder(vocab)
     } else {
         let problem = "is missing; download it, or write it with transformers' AutoTokenizer.save_pretrained";
-        return Err(ModelError::file(&folder.join(files::TOKENIZER), problem));
-    };
-    if let Some(path) = &options.chat_template {
-        text.insert(files::CHAT_TEMPLATE.to_owned(), read_own_template(path)?.into_bytes());
-        text.remove(files::TOOL_TEMPLATE);
+        Err(ModelError::file(&folder.join(files::TOKENIZER), problem))
     }
-    Ok(text)
+}
+
+/// Puts the template at `path` in the place of all that the model has.
+pub(super) fn replace_template(text: &mut TextFiles, path: &Path) -> Result<(), ModelError> {
+    text.insert(files::CHAT_TEMPLATE.to_owned(), read_own_template(path)?.into_bytes());
+    text.remove(files::TOOL_TEMPLATE);
+    Ok(())
 }
 
 fn read_own_template(path: &Path) -> Result<String, ModelError> {
@@ -76,7 +78,7 @@ fn read_published(folder: &Path) -> Result<TextFiles, ModelError> {
 }
 
 /// A byte-level tokenizer with no merges, in which every id from 256 on decodes to ` t<id>`.
-fn placeholder(vocab: usize) -> Result<TextFiles, ModelError> {
+pub(super) fn placeholder(vocab: usize) -> Result<TextFiles, ModelError> {
     if vocab < 256 {
         return Err(ModelError::Unsupported(format!(
             "vocab_size is {vocab}; without a tokenizer.json it must be at least 256, one token for each byte"

@@ -63,9 +63,8 @@ fn the_template_for_tools_is_read_unless_a_flag_replaces_the_models() {
     for name in [files::TOKENIZER, files::TOOL_TEMPLATE, "mine.jinja"] {
         std::fs::write(folder.path().join(name), "{}").unwrap();
     }
-    let has_it = |chat_template| {
-        let options = ModelOptions { chat_template, ..ModelOptions::default() };
-        read(folder.path(), &options, 512).unwrap().contains_key(files::TOOL_TEMPLATE)
-    };
-    assert!(has_it(None) && !has_it(Some(folder.path().join("mine.jinja"))));
+    let mut text = read(folder.path(), &ModelOptions::default(), 512).unwrap();
+    assert!(text.contains_key(files::TOOL_TEMPLATE));
+    replace_template(&mut text, &folder.path().join("mine.jinja")).unwrap();
+    assert!(!text.contains_key(files::TOOL_TEMPLATE));
 }

@@ -1,3 +1,5 @@
+mod gguf;
+
 use std::collections::BTreeMap;
 use std::fs;
 
@@ -30,10 +32,8 @@ impl Machine {
     /// Fetches the model, and returns its revision as read from the cache.
     fn fetch_with(&self, options: &ModelOptions) -> Result<String, String> {
         let settings = self.hub.settings(self.cache.path());
-        let config = locate(options, &settings).map_err(|error| error.to_string())?;
-        let folder = config.parent().unwrap().to_str().unwrap().to_owned();
-        let checkpoint = Checkpoint::open(&ModelOptions { model: folder, revision: None, ..options.clone() });
-        Ok(checkpoint.unwrap().revision().unwrap().to_owned())
+        let location = locate(options, &settings).map_err(|error| error.to_string())?;
+        Ok(Checkpoint::read(&location, options).unwrap().revision().unwrap().to_owned())
     }
 
     fn fetch(&self) -> Result<String, String> {

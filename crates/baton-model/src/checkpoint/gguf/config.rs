@@ -1,0 +1,236 @@
+//! Turns a file's metadata into the keys of a config.json and a generation_config.json.
+
+use serde_json::{Map, Value, json};
+
+use super::architectures::Architecture;
+use super::tensors::Tensors;
+use crate::ModelError;
+use crate::config::{Keys, LayerType};
+
+const EMBEDDING: &str = "token_embd.weight";
+/// What each pair's frequency is divided by. Llama 3's scaling comes in this form.
+pub(super) const ROPE_FACTORS: &str = "rope_freqs.weight";
+
+/// The keys under the architecture's name that a config.json has under another, and whether each is required.
+const RENAMED: [(&str, &str, bool); 17] = [
+    ("block_count", "num_hidden_layers", true),
+    ("context_length", "max_position_embeddings", true),
+    ("embedding_length", "hidden_size", true),
+    ("feed_forward_length", "intermediate_size", true),
+    ("attention.head_count", "num_attention_heads", true),
+    ("attention.layer_norm_rms_epsilon", "rms_norm_eps", true),
+    ("attention.scale", "attention_multiplier", false),
+    ("attn_logit_softcapping", "attn_logit_softcapping", false),
+    ("final_logit_softcapping", "final_logit_softcapping", false),
+    ("embedding_scale", "embedding_multiplier", false),
+    ("residual_scale", "residual_multiplier", false),
+    ("logit_scale", "logits_scaling", false),
+    ("expert_count", "num_local_experts", false),
+    ("expert_used_count", "num_experts_per_tok", false),
+    ("expert_feed_forward_length", "moe_intermediate_size", false),
+    ("rope.freq_base", "rope_theta", false),
+    ("rope.freq_base_swa", "rope_local_base_freq", false),
+];
+/// The same for the keys of `rope_scaling`.
+const RENAMED_SCALING: [(&str, &str); 7] = [
+    ("rope.scale_linear", "factor"),
+    ("rope.scaling.factor", "factor"),
+    ("rope.scaling.original_context_length", "original_max_position_embeddings"),
+    ("rope.scaling.yarn_attn_factor", "attention_factor"),
+    ("rope.scaling.yarn_beta_fast", "beta_fast"),
+    ("rope.scaling.yarn_beta_slow", "beta_slow"),
+    ("rope.scaling.yarn_truncate", "truncate"),
+];
+/// These change no result. The embedding gives the size of the vocabulary.
+const NOTES: [&str; 3] = ["vocab_size", "tensor_data_layout", "attention.layer_norm_epsilon"];
+/// These change no result if they are 1, or true.
+const NEUTRAL_AT_ONE: [&str; 3] =
+    ["attention.causal", "rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor"];
+/// The starts of keys outside the architecture's own that change the arithmetic.
+const FOREIGN_PREFIXES: [&str; 2] = ["adapter.", "prism."];
+const SAMPLING: [(&str, &str); 5] = [
+    ("general.sampling.temp", "temperature"),
+    ("general.sampling.top_k", "top_k"),
+    ("general.sampling.top_p", "top_p"),
+    ("general.sampling.min_p", "min_p"),
+    ("general.sampling.penalty_repeat", "repetition_penalty"),
+];
+
+/// `rope_factors` are the values of [`ROPE_FACTORS`], if it is there and has been read.
+pub(super) fn model_keys(
+    metadata: &Keys,
+    architecture: &Architecture,
+    tensors: &Tensors,
+    rope_factors: Option<Vec<f32>>,
+) -> Result<Map<String, Value>, ModelError> {
+    let config = serde_json::from_str(architecture.implied).expect("the implied keys are JSON");
+    let mut translation = Translation { metadata, architecture, used: Vec::new(), config };
+    for (name, key, is_required) in RENAMED {
+        match translation.take(name)? {
+            Some(value) => translation.set(key, value),
+            None if is_required => return Err(metadata.missing(&translation.full_name(name))),
+            None => {}
+        }
+    }
+    translation.add_type_and_tensors(tensors);
+    translation.add_heads()?;
+    translation.add_windows()?;
+    translation.add_rope(rope_factors)?;
+    translation.refuse_the_rest()?;
+    Ok(translation.config)
+}
+
+pub(super) fn sampling_keys(metadata: &Keys) -> Result<Map<String, Value>, ModelError> {
+    let mut keys = Map::new();
+    for (name, key) in SAMPLING {
+        keys.extend(metadata.get::<Value>(name)?.map(|value| (key.to_owned(), value)));
+    }
+    Ok(keys)
+}
+
+struct Translation<'a> {
+    metadata: &'a Keys,
+    architecture: &'a Architecture,
+    /// The full names of the keys that have been dealt with.
+    used: Vec<String>,
+    config: Map<String, Value>,
+}
+
+impl Translation<'_> {
+    fn full_name(&self, name: &str) -> String {
+        format!("{}.{name}", self.architecture.name)
+    }
+
+    /// The value of one of the architecture's keys. As in llama.cpp, 0 stands for one that is not set.
+    fn take(&mut self, name: &str) -> Result<Option<Value>, ModelError> {
+        let name = self.full_name(name);
+        let value = self.metadata.get::<Value>(&name)?;
+        self.used.push(name);
+        Ok(value.filter(|value| *value != 0))
+    }
+
+    fn take_size(&mut self, name: &str) -> Result<Option<usize>, ModelError> {
+        self.take(name)?.map(|_| self.metadata.require_size(&self.full_name(name))).transpose()
+    }
+
+    fn require_count(&self, name: &str) -> Result<usize, ModelError> {
+        self.metadata.require_count(&self.full_name(name))
+    }
+
+    fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.config.insert(key.to_owned(), value.into());
+    }
+
+    fn add_type_and_tensors(&mut self, tensors: &Tensors) {
+        let Architecture { model_type, model_type_with_experts, .. } = *self.architecture;
+        let has_experts = self.config.contains_key("num_local_experts");
+        self.set("model_type", model_type_with_experts.filter(|_| has_experts).unwrap_or(model_type));
+        self.set("vocab_size", tensors.get(EMBEDDING).map_or(1, |embedding| embedding.dimensions[0]));
+        self.set("tie_word_embeddings", !tensors.contains_key("output.weight"));
+        self.set("attention_bias", tensors.contains_key("blk.0.attn_output.bias"));
+        self.set("mlp_bias", tensors.contains_key("blk.0.ffn_down.bias"));
+    }
+
+    fn add_heads(&mut self) -> Result<(), ModelError> {
+        let heads = self.require_count("attention.head_count")?;
+        let share = self.metadata.require_size(&self.full_name("embedding_length"))? / heads;
+        let kv_heads = self.take_size("attention.head_count_kv")?.unwrap_or(heads);
+        let head_size = self.take_size("attention.key_length")?.unwrap_or(share);
+        for name in ["attention.value_length", "rope.dimension_count"] {
+            if self.take_size(name)?.is_some_and(|size| size != head_size) {
+                let advice = format!("it must be the size of a head, {head_size}");
+                return Err(self.metadata.unsupported(&self.full_name(name), &advice));
+            }
+        }
+        self.set("num_key_value_heads", kv_heads);
+        self.set("head_dim", head_size);
+        if let Some(layers) = self.architecture.layers_of_odd_query_scale {
+            let is_odd = self.require_count("block_count")? == layers;
+            self.set("query_pre_attn_scalar", if is_odd { share } else { head_size });
+        }
+        // The family that has a `logits_scaling` would otherwise leave its scores undivided.
+        if self.config.contains_key("logits_scaling") && !self.config.contains_key("attention_multiplier") {
+            self.set("attention_multiplier", (head_size as f64).sqrt().recip());
+        }
+        Ok(())
+    }
+
+    fn add_windows(&mut self) -> Result<(), ModelError> {
+        const PATTERN: &str = "attention.sliding_window_pattern";
+        let Some(usual_period) = self.architecture.window_period else { return Ok(()) };
+        if let Some(span) = self.take_size("attention.sliding_window")? {
+            self.set("sliding_window", span);
+        }
+        let layers = self.require_count("block_count")?;
+        let slides = if self.take(PATTERN)?.is_some_and(|pattern| pattern.is_array()) {
+            self.metadata.list(&self.full_name(PATTERN), layers)?.unwrap_or_default()
+        } else {
+            let period = self.take_size(PATTERN)?.unwrap_or(usual_period);
+            (1..=layers).map(|number| !number.is_multiple_of(period)).collect()
+        };
+        let has_window = self.config.contains_key("sliding_window");
+        let types = slides.into_iter().map(|slides: bool| LayerType::sliding_if(slides && has_window).name());
+        self.set("layer_types", types.collect::<Vec<_>>());
+        Ok(())
+    }
+
+    fn add_rope(&mut self, factors: Option<Vec<f32>>) -> Result<(), ModelError> {
+        const TYPE: &str = "rope.scaling.type";
+        const PATTERN: &str = "attention.rope_pattern";
+        self.config.entry("rope_theta").or_insert(10_000.into());
+        if self.take(PATTERN)?.is_some() {
+            let has_rope: Vec<bool> = self.metadata.require(&self.full_name(PATTERN))?;
+            self.set("no_rope_layers", has_rope.into_iter().map(u8::from).collect::<Vec<_>>());
+        }
+        // In the family that has a `logits_scaling`, llama.cpp takes this key to turn RoPE off.
+        if self.take("rope.scaling.finetuned")? == Some(false.into())
+            && self.config.contains_key("logits_scaling")
+        {
+            let advice = "choose a model that encodes positions";
+            return Err(self.metadata.unsupported(&self.full_name("rope.scaling.finetuned"), advice));
+        }
+
+        let mut scaling = self.config.remove("rope_scaling").unwrap_or_else(|| json!({}));
+        for (name, key) in RENAMED_SCALING {
+            if let Some(value) = self.take(name)? {
+                scaling[key] = value;
+            }
+        }
+        let kind = self.take(TYPE)?.unwrap_or_else(|| "linear".into());
+        let is_scaled = kind != "none" && scaling.get("factor").is_some_and(|factor| *factor != 1);
+        if !["none", "linear", "yarn"].iter().any(|known| kind == *known) || (is_scaled && factors.is_some())
+        {
+            let advice = format!("the supported kinds are none, linear and yarn, or else {ROPE_FACTORS}");
+            return Err(self.metadata.unsupported(&self.full_name(TYPE), &advice));
+        }
+        scaling["rope_type"] = if is_scaled { kind } else { "default".into() };
+        if let Some(factors) = factors {
+            // With one table and no factor on the scores, this is all that longrope does.
+            scaling = json!({
+                "rope_type": "longrope", "short_factor": factors, "long_factor": factors, "attention_factor": 1.0,
+            });
+        }
+        self.set("rope_scaling", scaling);
+        Ok(())
+    }
+
+    /// Any other key of the architecture may change the arithmetic, unless it is off.
+    fn refuse_the_rest(&self) -> Result<(), ModelError> {
+        let prefix = self.full_name("");
+        for name in self.metadata.names().filter(|name| !self.used.iter().any(|used| used == name)) {
+            let is_harmless = match name.strip_prefix(&prefix) {
+                None => !FOREIGN_PREFIXES.iter().any(|prefix| name.starts_with(prefix)),
+                Some(own) if NOTES.contains(&own) => true,
+                Some(own) => {
+                    let is_on = NEUTRAL_AT_ONE.contains(&own);
+                    let value: Value = self.metadata.require(name)?;
+                    value == is_on || value == u8::from(is_on)
+                }
+            };
+            if !is_harmless {
+                return Err(self.metadata.unsupported(name, "choose a model without it"));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,87 @@
+//! `baton-check` compares the results of whole models with llama.cpp's.
+
+mod blocks;
+mod refusals;
+mod text;
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use baton_quant::{BlockType, Scheme};
+
+use super::*;
+use crate::Checkpoint;
+use crate::checkpoint::tests::Variant;
+use crate::fixtures::{open_fixture, tiny_model_path};
+
+/// The first file of a tiny model.
+fn file_of(model: &str) -> PathBuf {
+    fs::read_dir(tiny_model_path(model)).unwrap().map(|entry| entry.unwrap().path()).min().unwrap()
+}
+
+fn header_at(path: PathBuf) -> Header {
+    read_header(&WeightFile::open(path).unwrap()).unwrap()
+}
+
+fn revision(options: &ModelOptions) -> String {
+    Checkpoint::open(options).unwrap().revision().unwrap().to_owned()
+}
+
+#[test]
+fn matrices_keep_the_encodings_of_their_file_also_with_random_weights() {
+    use BlockType::*;
+    for (model, types) in [
+        ("gguf-llama", &[Q4_K, Q5_0, Q6_K][..]),
+        ("gguf-qwen3", &[Q5_K, Q5_1, Q6_K, Q8_0]),
+        ("gguf-gpt-oss", &[MXFP4, Q8_0]),
+        ("gguf-smollm3", &[]),
+    ] {
+        let wanted: BTreeSet<_> = types.iter().map(|kind| kind.encoding()).collect();
+        for random_weights in [false, true] {
+            let options =
+                ModelOptions { random_weights, ..ModelOptions::new(file_of(model).to_string_lossy()) };
+            let checkpoint = Checkpoint::open(&options).unwrap();
+            let found = checkpoint.program().matrices.iter().filter_map(|matrix| matrix.encoding);
+            assert_eq!(found.collect::<BTreeSet<_>>(), wanted, "{model}");
+        }
+    }
+}
+
+#[test]
+fn the_revision_follows_the_contents_and_not_the_place() {
+    let copy = || Variant::of("gguf-qwen2");
+    let original = open_fixture("gguf-qwen2").revision().unwrap().to_owned();
+    assert_eq!(revision(&copy().options()), original);
+    let changed = copy().with_bytes("qwen2-Q4_0.gguf", |bytes| *bytes.last_mut().unwrap() ^= 1);
+    assert_ne!(revision(&changed.options()), original);
+}
+
+#[test]
+fn only_a_file_that_is_not_quantized_can_be_quantized_as_it_loads() {
+    let (floats, blocks) = (Variant::of("gguf-smollm3"), Variant::of("gguf-qwen2"));
+    let in_int8 = |variant: &Variant| ModelOptions { quantize: Some(Scheme::Int8), ..variant.options() };
+    let checkpoint = Checkpoint::open(&in_int8(&floats)).unwrap();
+    assert!(
+        checkpoint.program().matrices.iter().all(|matrix| matrix.encoding == Some(Scheme::Int8.encoding()))
+    );
+    assert_ne!(checkpoint.revision().unwrap(), revision(&floats.options()));
+    assert!(Checkpoint::open(&in_int8(&blocks)).err().unwrap().to_string().contains("is quantized already"));
+}
+
+#[test]
+fn gpt_oss_turns_as_it_was_trained_though_older_files_do_not_say_how() {
+    let mut header = header_at(file_of("gguf-gpt-oss"));
+    header.metadata.remove("gpt-oss.rope.scaling.yarn_truncate").unwrap();
+    let program = Listing::new(vec![header]).unwrap().config(None).unwrap().program().unwrap();
+    assert_eq!(program.rotations, open_fixture("gpt_oss").program().rotations);
+}
+
+#[test]
+fn sampling_settings_become_the_defaults() {
+    let mut header = header_at(file_of("gguf-qwen2"));
+    header.metadata.insert("general.sampling.temp".into(), 0.5.into());
+    header.metadata.insert("general.sampling.top_k".into(), 20.into());
+    let keys = config::sampling_keys(&Keys::new(&header.path, header.metadata)).unwrap();
+    let defaults = generation::defaults(&Keys::new(&header.path, keys)).unwrap();
+    assert_eq!((defaults.temperature, defaults.top_k, defaults.top_p), (Some(0.5), Some(20), None));
+}

@@ -1,0 +1,128 @@
+//! Byte-level BPE. A file lists the merges, but only names the way in which text is cut into words.
+
+use serde_json::{Value, json};
+
+use super::{Bpe, Pipeline, Vocabulary};
+use crate::ModelError;
+use crate::config::Keys;
+
+/// What the original tokenizers that share a `tokenizer.ggml.pre` have in common.
+pub(super) struct Split {
+    names: &'static [&'static str],
+    words: Words,
+    /// Whether a word that is a token is taken whole.
+    ignores_merges: bool,
+    /// Whether text is brought into Unicode's composed form, unless the file says otherwise.
+    composes: bool,
+    /// Unless the file says otherwise.
+    pub(super) adds_bos: bool,
+}
+
+enum Words {
+    Gpt2,
+    /// As in GPT-2, once each digit has been set apart.
+    SingleDigits,
+    /// A word is a run of letters. A number has up to this many digits.
+    Letters {
+        digits: u8,
+    },
+    /// A capital after a small letter begins a new word, which may take in a contraction.
+    Cased {
+        digits: u8,
+        contractions: bool,
+    },
+}
+
+const GPT2: Split =
+    Split { names: &["gpt-2"], words: Words::Gpt2, ignores_merges: false, composes: false, adds_bos: false };
+const CL100K: Split = Split { names: &["dbrx"], words: Words::Letters { digits: 3 }, ..GPT2 };
+const SPLITS: [Split; 8] = [
+    GPT2,
+    Split { names: &["smollm", "refact", "starcoder"], words: Words::SingleDigits, ..GPT2 },
+    CL100K,
+    Split { names: &["smaug-bpe"], ignores_merges: true, ..CL100K },
+    Split { names: &["llama-bpe", "llama3", "llama-v3"], ignores_merges: true, adds_bos: true, ..CL100K },
+    Split {
+        names: &["qwen2", "deepseek-r1-qwen"],
+        words: Words::Letters { digits: 1 },
+        composes: true,
+        ..GPT2
+    },
+    Split {
+        names: &["tekken", "pixtral"],
+        words: Words::Cased { digits: 1, contractions: false },
+        ignores_merges: true,
+        adds_bos: true,
+        ..GPT2
+    },
+    Split {
+        names: &["gpt-4o"],
+        words: Words::Cased { digits: 3, contractions: true },
+        ignores_merges: true,
+        ..GPT2
+    },
+];
+
+impl Split {
+    pub(super) fn of(metadata: &Keys) -> Result<&'static Self, ModelError> {
+        const KEY: &str = "tokenizer.ggml.pre";
+        let name: String = metadata.require(KEY)?;
+        SPLITS.iter().find(|split| split.names.contains(&name.as_str())).ok_or_else(|| {
+            let known = SPLITS.map(|split| split.names.join(", ")).join(", ");
+            metadata.unsupported(KEY, &format!("choose a file with one of these: {known}"))
+        })
+    }
+}
+
+impl Words {
+    fn pre_tokenizer(&self) -> Value {
+        const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
+        const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
+        const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
+        const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
+        const SIGNS: &str = r" ?[^\s\p{L}\p{N}]+";
+        const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
+
+        let in_turn = |first, second| json!({"type": "Sequence", "pretokenizers": [first, second]});
+        let pattern = match *self {
+            Self::Gpt2 => return byte_level(true),
+            Self::SingleDigits => {
+                return in_turn(json!({"type": "Digits", "individual_digits": true}), byte_level(true));
+            }
+            Self::Letters { digits } => {
+                format!(r"{CONTRACTION}|{LEAD}\p{{L}}+|\p{{N}}{{1,{digits}}}|{SIGNS}[\r\n]*|{SPACES}")
+            }
+            Self::Cased { digits, contractions } => {
+                let tail = if contractions { format!("{CONTRACTION}?") } else { String::new() };
+                let words = format!("{LEAD}{UPPER}*{LOWER}+{tail}|{LEAD}{UPPER}+{LOWER}*{tail}");
+                format!(r"{words}|\p{{N}}{{1,{digits}}}|{SIGNS}[\r\n/]*|{SPACES}")
+            }
+        };
+        let split =
+            json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+        in_turn(split, byte_level(false))
+    }
+}
+
+fn byte_level(splits_as_gpt2: bool) -> Value {
+    json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits_as_gpt2})
+}
+
+pub(super) fn pipeline<'a>(vocabulary: &Vocabulary<'_>, split: &Split) -> Result<Pipeline<'a>, ModelError> {
+    let Vocabulary { metadata, ids, .. } = vocabulary;
+    let listed: Vec<String> = metadata.require("tokenizer.ggml.merges")?;
+    // The tokenizer library takes no merge that lacks a token.
+    let merge = |line: &String| {
+        let (left, right) = line.split_once(' ')?;
+        let is_known = [left, right, &[left, right].concat()].iter().all(|text| ids.contains_key(*text));
+        is_known.then(|| [left.to_owned(), right.to_owned()])
+    };
+    let merges = listed.iter().filter_map(merge).collect();
+    let composes = metadata.get("tokenizer.ggml.normalizer.nfc")?.unwrap_or(split.composes);
+    Ok(Pipeline {
+        normalizer: if composes { json!({"type": "NFC"}) } else { Value::Null },
+        pre_tokenizer: split.words.pre_tokenizer(),
+        decoder: byte_level(true),
+        model: Bpe { ignore_merges: split.ignores_merges, merges, ..Bpe::default() },
+    })
+}
