@@ -24,7 +24,7 @@ def llama_cpp_source() -> Path:
 def convert(model: Path, path: Path) -> None:
     """Writes the checkpoint in the folder `model` as GGUF, in bf16."""
     converter = llama_cpp_source() / "convert_hf_to_gguf.py"
-    command = [sys.executable, converter, model, "--outtype", "bf16", "--outfile", path]
+    command: list[str | Path] = [sys.executable, converter, model, "--outtype", "bf16", "--outfile", path]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         raise SystemExit(f"llama.cpp could not convert {model}:\n{done.stderr[-2000:]}")

@@ -67,6 +67,10 @@ impl Split {
     pub(super) fn of(metadata: &Keys) -> Result<&'static Self, ModelError> {
         const KEY: &str = "tokenizer.ggml.pre";
         let name: String = metadata.require(KEY)?;
+        // The converter takes Granite 3's tokenizer for Refact's, but it does not set digits apart.
+        if name == "refact" && metadata.require::<String>("general.architecture")?.starts_with("granite") {
+            return Ok(&GPT2);
+        }
         SPLITS.iter().find(|split| split.names.contains(&name.as_str())).ok_or_else(|| {
             let known = SPLITS.map(|split| split.names.join(", ")).join(", ");
             metadata.unsupported(KEY, &format!("choose a file with one of these: {known}"))
