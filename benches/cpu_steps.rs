@@ -2,13 +2,16 @@
 //!
 //! `cargo bench --bench cpu_steps -- --help` lists the options.
 
-use std::time::Instant;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use baton_core::{Draw, LogitEdit, NoiseKey, PageId, SlotId, TokenId};
 use baton_cpu::{Cpu, CpuOptions, KernelSet, MachineLimits};
 use baton_engine::{Executor, Input, Pick, Readback, Row, Step};
-use baton_model::{Checkpoint, ModelExecutor, ModelOptions, PAGE_TOKENS};
+use baton_model::{Checkpoint, KernelTime, ModelExecutor, ModelOptions, PAGE_TOKENS};
+use baton_quant::{KvEncoding, Scheme};
 use clap::Parser;
 
 #[derive(Parser)]
@@ -16,12 +19,18 @@ struct Options {
     /// `solo`, `crowd`, `long-prompt`, `long-context`, or REQUESTSxPROMPT+OUTPUT such as `4x512+16`
     #[arg(default_values = ["solo", "crowd", "long-prompt", "long-context"])]
     workloads: Vec<String>,
-    /// A hub id or a folder
+    /// A hub id, a folder or a GGUF file
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
     /// Needs only the model's config.json
     #[arg(long)]
     random_weights: bool,
+    /// Quantizes a bf16 model as it loads: int8, int4 or fp8
+    #[arg(long, value_parser = parse_scheme)]
+    quantize: Option<Scheme>,
+    /// The size of a cached key's or value's elements: 16 or 8
+    #[arg(long, default_value = "16", value_parser = parse_kv_bits)]
+    kv_bits: KvEncoding,
     #[arg(long, default_value_t = CpuOptions::default().threads)]
     threads: usize,
     #[arg(long, default_value_t = 1)]
@@ -34,9 +43,25 @@ struct Options {
     /// Draws with temperature, top-p, penalties and five top log-probs, instead of greedily
     #[arg(long)]
     sampled: bool,
+    /// Runs each workload once more, and lists the time of each kernel
+    #[arg(long)]
+    profile: bool,
     /// Passed by Cargo
     #[arg(long, hide = true)]
     bench: bool,
+}
+
+fn parse_scheme(name: &str) -> Result<Scheme> {
+    let mut schemes = [Scheme::Int8, Scheme::Int4, Scheme::Fp8].into_iter();
+    schemes.find(|scheme| scheme.name() == name).context("it must be int8, int4 or fp8")
+}
+
+fn parse_kv_bits(bits: &str) -> Result<KvEncoding> {
+    match bits {
+        "16" => Ok(KvEncoding::Bf16),
+        "8" => Ok(KvEncoding::Int8),
+        _ => bail!("it must be 16 or 8"),
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -77,6 +102,8 @@ struct Times {
 struct Driver {
     executor: ModelExecutor,
     limits: MachineLimits,
+    /// The share of the matmuls' arithmetic that is done in integers.
+    integer_share: f64,
     vocab: usize,
     sampled: bool,
 }
@@ -86,8 +113,8 @@ impl Driver {
     fn step(&mut self, workload: Workload, rows: &[(usize, usize, usize)], times: &mut Times) -> Result<()> {
         let (size, groups) = (self.executor.model_size(), self.executor.cache_groups());
         let (mut step, mut picks) = (Step::default(), Vec::new());
-        let (mut bytes, mut flops) =
-            (size.step_bytes(rows.iter().map(|(_, start, end)| end - start).sum()), 0.0);
+        let tokens: usize = rows.iter().map(|(_, start, end)| end - start).sum();
+        let (mut bytes, mut attention_flops) = (size.step_bytes(tokens), 0.0);
         for &(request, start, end) in rows {
             let (slot, inputs, pages) =
                 (SlotId(request as u32), step.inputs.len() as u32, step.pages.len() as u32);
@@ -119,16 +146,18 @@ impl Driver {
                 step.outputs.push(inputs.end - 1);
             }
             step.rows.push(Row { position: start as u32, inputs, pages, block: 1 });
-            flops += (end - start) as f64 * size.flops_per_token;
             for group in groups {
                 let reach = group.kind.window().map_or(usize::MAX, |window| window.span + window.sinks);
                 let pairs: usize = (start..end).map(|position| reach.min(position + 1)).sum();
                 bytes += end.min(reach.saturating_add(end - start - 1)) as f64 * group.kv_bytes_per_token;
-                flops += pairs as f64 * group.flops_per_pair;
+                attention_flops += pairs as f64 * group.flops_per_pair;
             }
         }
-        flops += picks.len() as f64 * size.flops_per_output;
-        times.limit += (bytes / self.limits.bytes_per_second).max(flops / self.limits.flops_per_second);
+        let matmul_ops = tokens as f64 * size.flops_per_token + picks.len() as f64 * size.flops_per_output;
+        let integer_ops = self.integer_share * matmul_ops;
+        let arithmetic = integer_ops / self.limits.integer_ops_per_second
+            + (matmul_ops - integer_ops + attention_flops) / self.limits.flops_per_second;
+        times.limit += (bytes / self.limits.bytes_per_second).max(arithmetic);
 
         let (began, mut readback) = (Instant::now(), Readback::default());
         self.executor.forward(&step)?;
@@ -167,25 +196,55 @@ impl Driver {
     }
 }
 
+/// Lists the kernels, the costliest first.
+fn print_kernels(kernels: BTreeMap<String, KernelTime>) {
+    let total: Duration = kernels.values().map(|kernel| kernel.time).sum();
+    let mut kernels = Vec::from_iter(kernels);
+    kernels.sort_by_key(|(_, kernel)| Reverse(kernel.time));
+    for (name, KernelTime { launches, time }) in kernels {
+        let (share, each) =
+            (100.0 * time.div_duration_f64(total), 1e6 * time.as_secs_f64() / launches as f64);
+        println!("{share:8.1}% {each:10.1} µs × {launches:<7} {name}");
+    }
+}
+
 fn main() -> Result<()> {
-    let Options { workloads: names, model, random_weights, threads, ranks, kernels, runs, sampled, .. } =
-        Options::parse();
+    let Options {
+        workloads: names,
+        model,
+        random_weights,
+        quantize,
+        kv_bits,
+        threads,
+        ranks,
+        kernels,
+        runs,
+        sampled,
+        profile,
+        ..
+    } = Options::parse();
     let workloads = names.iter().map(|name| Workload::parse(name)).collect::<Result<Vec<_>>>()?;
     let limits = MachineLimits::measure(kernels, threads)?;
     let began = Instant::now();
     let cpu = Cpu::new(CpuOptions { threads, ranks, kernels, ..CpuOptions::default() })?;
     let (description, checking) = (cpu.description(), began.elapsed());
-    let checkpoint = Checkpoint::open(&ModelOptions { random_weights, ..ModelOptions::new(&model) })?;
+    let profile = profile.then(|| cpu.profile().clone());
+    let options =
+        ModelOptions { random_weights, quantize, kv_encoding: kv_bits, ..ModelOptions::new(&model) };
+    let checkpoint = Checkpoint::open(&options)?;
     let kv_tokens = workloads.iter().map(|workload| workload.requests * workload.pages() * PAGE_TOKENS).max();
     let executor = ModelExecutor::start(&checkpoint, ranks, kv_tokens, move |program| cpu.device(program))?;
     println!("{model} on {description}: ready in {:.2?}, of which checking {checking:.1?}", began.elapsed());
     println!(
-        "limits: {:.1} GB/s, {:.0} GFLOP/s",
+        "limits: {:.1} GB/s, {:.0} GFLOP/s, {:.0} GOP/s",
         limits.bytes_per_second / 1e9,
-        limits.flops_per_second / 1e9
+        limits.flops_per_second / 1e9,
+        limits.integer_ops_per_second / 1e9
     );
 
-    let mut driver = Driver { executor, limits, vocab: checkpoint.program().vocab, sampled };
+    let program = checkpoint.program();
+    let mut driver =
+        Driver { executor, limits, integer_share: program.integer_share(), vocab: program.vocab, sampled };
     for (name, workload) in names.iter().zip(workloads) {
         let mut all = (0..runs).map(|_| driver.run(workload)).collect::<Result<Vec<_>>>()?;
         all.sort_by(|a, b| (a[0].taken + a[1].taken).total_cmp(&(b[0].taken + b[1].taken)));
@@ -207,6 +266,9 @@ fn main() -> Result<()> {
             }
         }
         println!();
+        if let Some(profile) = &profile {
+            print_kernels(profile.record(|| driver.run(workload).map(drop))?);
+        }
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use crate::{Outcome, ensure};
 
 /// A value may be off by this share of: its row's root mean square, plus half of its own size.
 /// Rounding one kernel's inputs and outputs to bf16 takes up to about half of that.
-const KERNEL_TOLERANCE: f32 = 0.06;
+pub(crate) const KERNEL_TOLERANCE: f32 = 0.06;
 
 /// Fails unless the rows of `width` values in `found` have the bits of those in `expected`.
 pub fn require_same_bits(found: &[f32], expected: &[f32], width: usize) -> Outcome {

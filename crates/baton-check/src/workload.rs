@@ -32,6 +32,8 @@ pub struct Measurement {
     pub bytes: f64,
     /// The arithmetic.
     pub flops: f64,
+    /// The part of it that multiplies weights.
+    pub matmul_flops: f64,
     /// By the host's clock.
     pub elapsed: Duration,
 }
@@ -78,7 +80,9 @@ impl Workload {
             measurement.tokens += step.inputs.len();
             measurement.bytes += size.step_bytes(step.inputs.len());
             for row in &step.rows {
-                measurement.flops += row.inputs.len() as f64 * size.flops_per_token + size.flops_per_output;
+                let matmul_flops = row.inputs.len() as f64 * size.flops_per_token + size.flops_per_output;
+                measurement.matmul_flops += matmul_flops;
+                measurement.flops += matmul_flops;
                 for group in executor.cache_groups() {
                     measurement.add_attention(row, group);
                 }

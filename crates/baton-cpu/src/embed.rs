@@ -30,7 +30,7 @@ impl Lookup<'_> {
             self.write_own(lanes, threads, to);
             return Ok(());
         }
-        let (width, vocab_stride) = (self.table.inputs, self.program.vocab_stride());
+        let (width, vocab_stride) = (self.table.inputs(), self.program.vocab_stride());
         let posts = member.exchange(|post| self.write_own(lanes, threads, &Writer::store(post, width)))?;
         for_rows(
             lanes,
@@ -57,11 +57,11 @@ impl Lookup<'_> {
             self.batch.live.len(),
             #[inline(always)]
             |scratch, rows| {
-                let embedding = &mut scratch.embedding[..self.table.inputs];
+                let embedding = &mut scratch.row[..self.table.inputs()];
                 for row in rows {
                     let token = self.batch.token_of(row).id.index();
                     if own.contains(&token) {
-                        self.table.read_row(token - own.start, embedding);
+                        self.table.read_row(lanes, token - own.start, embedding);
                         // SAFETY: each row is one task's.
                         unsafe { to.write_all(lanes, row, 0, embedding) };
                     }

@@ -18,7 +18,8 @@ fn every_kernel_set_gives_the_golden_bits() {
             let cpu = Cpu::with_kernels(CpuOptions { threads: 1, ..CpuOptions::default() }, kernels)?;
             ModelExecutor::start(checkpoint, 1, Some(kv_tokens), move |program| cpu.device(program))
         });
-        let found = kit.golden_bits(&scenarios).unwrap();
+        let mut found = kit.golden_bits(&scenarios).unwrap();
+        found.extend(kit.golden_bits_of_encodings().unwrap());
         if let Err(error) = GoldenFile::new("cpu", NUMERICS_VERSION).check(&found) {
             panic!("{kernels:?}: {error}");
         }

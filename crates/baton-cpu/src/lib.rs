@@ -28,6 +28,8 @@ mod memory;
 mod norm;
 #[cfg(target_os = "linux")]
 mod numa;
+#[cfg(test)]
+mod packed_tests;
 mod plan;
 mod pool;
 mod rows;

@@ -1,9 +1,9 @@
-//! Measuring the two limits on a step's speed: memory bandwidth and arithmetic.
+//! Measuring the limits on a step's speed: memory bandwidth and arithmetic.
 
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use crate::lanes::{LANES, Lanes, Line, lines, prefetch_near, with_lanes};
+use crate::lanes::{Dot, LANES, Lanes, Line, lines, prefetch_near, with_lanes};
 use crate::memory::{Buffer, Parts};
 use crate::pool::Pool;
 use crate::{CpuError, KernelSet};
@@ -22,6 +22,8 @@ pub struct MachineLimits {
     pub bytes_per_second: f64,
     /// Arithmetic each second in the kernel set's multiply-add, which counts as two operations.
     pub flops_per_second: f64,
+    /// The same in its quickest multiply-add of bytes, which quantized weights use unless they are FP8.
+    pub integer_ops_per_second: f64,
 }
 
 impl MachineLimits {
@@ -41,14 +43,23 @@ impl MachineLimits {
                 with_lanes!(kernels, |lanes| read(lanes, &buffer[claim.start * TASK_WORDS..][..TASK_WORDS]))
             });
         });
-        let (tasks, flops) = (64 * pool.threads(), with_lanes!(kernels, |lanes| multiply(lanes)));
-        let multiplying =
-            quickest(|| pool.run(tasks, 1, &|(), _| _ = with_lanes!(kernels, |lanes| multiply(lanes))));
+        let mut peak = |operands| {
+            let work = || with_lanes!(kernels, |lanes| multiply(lanes, operands));
+            let tasks = 64 * pool.threads();
+            (tasks * work()) as f64 / quickest(|| pool.run(tasks, 1, &|(), _| _ = work()))
+        };
         Ok(Self {
             bytes_per_second: BUFFER_BYTES as f64 / reading,
-            flops_per_second: (tasks * flops) as f64 / multiplying,
+            flops_per_second: peak(Operands::Bf16),
+            integer_ops_per_second: peak(Operands::Bytes),
         })
     }
+}
+
+#[derive(Clone, Copy)]
+enum Operands {
+    Bf16,
+    Bytes,
 }
 
 /// The seconds of the quickest call.
@@ -83,14 +94,48 @@ fn read<L: Lanes>(lanes: L, words: &[f32]) {
 }
 
 /// Runs independent chains of multiply-adds in registers, and returns the number of operations.
-fn multiply<L: Lanes>(lanes: L) -> usize {
-    match L::TILE_PANELS[5] {
-        1 => chains::<L, 6>(lanes),
-        _ => chains::<L, 24>(lanes),
+fn multiply<L: Lanes>(lanes: L, operands: Operands) -> usize {
+    macro_rules! bytes {
+        ($dot:expr) => {{
+            8 * repeat(
+                lanes,
+                #[inline(always)]
+                |sum, factor| {
+                    // Left alone, the compiler would multiply the factors just once.
+                    let factor = lanes.settle(factor);
+                    // SAFETY: the processor has this dot product.
+                    unsafe { lanes.dot_bytes($dot, sum, factor, factor) }
+                },
+            )
+        }};
+    }
+    match (operands, L::DOTS.iter().find(|dot| lanes.has_dot(**dot))) {
+        (Operands::Bf16, _) => {
+            4 / L::PAIR_WORDS
+                * repeat(
+                    lanes,
+                    #[inline(always)]
+                    |sum, factor| lanes.dot(sum, factor, factor),
+                )
+        }
+        (Operands::Bytes, Some(Dot::Unsigned)) => bytes!(Dot::Unsigned),
+        (Operands::Bytes, Some(Dot::Small)) => bytes!(Dot::Small),
+        (Operands::Bytes, _) => bytes!(Dot::Signed),
     }
 }
 
-fn chains<L: Lanes, const CHAINS: usize>(lanes: L) -> usize {
+/// Returns the number of words that went through `step`.
+fn repeat<L: Lanes>(lanes: L, step: impl Fn(L::Vector, L::Vector) -> L::Vector) -> usize {
+    match L::TILE_PANELS[5] {
+        1 => chains::<L, 6>(lanes, step),
+        _ => chains::<L, 24>(lanes, step),
+    }
+}
+
+fn chains<L: Lanes, const CHAINS: usize>(
+    lanes: L,
+    step: impl Fn(L::Vector, L::Vector) -> L::Vector,
+) -> usize {
     const ROUNDS: usize = 40_000;
     lanes.enter(
         #[inline(always)]
@@ -100,11 +145,11 @@ fn chains<L: Lanes, const CHAINS: usize>(lanes: L) -> usize {
             let mut sums = black_box([lanes.splat(0.0); CHAINS]);
             for _ in 0..ROUNDS {
                 for sum in &mut sums {
-                    *sum = lanes.dot(*sum, factor, factor);
+                    *sum = step(*sum, factor);
                 }
             }
             black_box(sums);
         },
     );
-    ROUNDS * CHAINS * LANES * 4 / L::PAIR_WORDS
+    ROUNDS * CHAINS * LANES
 }

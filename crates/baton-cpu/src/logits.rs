@@ -10,7 +10,7 @@ use crate::CpuError;
 use crate::curves::soft_cap;
 use crate::group::Member;
 use crate::lanes::{LANES, Lanes, lines_mut};
-use crate::matmul::{Inputs, Matrix, Sink, multiply};
+use crate::matmul::{Blocks, Inputs, Matrix, Sink, multiply};
 use crate::memory::{Buffer, Parts};
 use crate::rows::Writer;
 use crate::scratch::Threads;
@@ -18,6 +18,7 @@ use crate::scratch::Threads;
 /// This rank's slice of the output head.
 pub(crate) struct Head<'a> {
     pub(crate) matrix: &'a Matrix,
+    pub(crate) blocks: &'a mut Blocks,
     pub(crate) divisor: f32,
     pub(crate) soft_cap: Option<f32>,
 }
@@ -25,18 +26,18 @@ pub(crate) struct Head<'a> {
 impl Head<'_> {
     /// Writes the logits of each of `inputs` to its row of `to`.
     fn project<L: Lanes>(
-        &self,
+        &mut self,
         lanes: L,
         threads: &mut Threads,
         inputs: &Inputs,
         to: &mut [f32],
         stride: usize,
     ) {
-        multiply(lanes, threads, self.matrix, inputs, Sink::plain(&Writer::store(to, stride)));
+        multiply(lanes, threads, self.matrix, inputs, self.blocks, Sink::plain(&Writer::store(to, stride)));
         if self.divisor == 1.0 && self.soft_cap.is_none() {
             return;
         }
-        let (to, width) = (Parts::new(to), self.matrix.outputs.next_multiple_of(LANES));
+        let (to, width) = (Parts::new(to), self.matrix.outputs().next_multiple_of(LANES));
         threads.run(inputs.rows(), 1, &|_, claim| {
             // SAFETY: each row is one task's.
             let row = unsafe { to.part(claim.start * stride, width) };
@@ -90,7 +91,7 @@ impl Logits {
         lanes: L,
         threads: &mut Threads,
         member: &mut Member,
-        head: Head<'_>,
+        mut head: Head<'_>,
         inputs: &Inputs,
     ) -> Result<(), CpuError> {
         let mut project = |to: &mut [f32], stride| head.project(lanes, threads, inputs, to, stride);

@@ -15,7 +15,8 @@ pub(crate) struct Scratch {
     pub(crate) attention: AttentionScratch,
     pub(crate) head: HeadScratch,
     pub(crate) route: RouteScratch,
-    pub(crate) embedding: Buffer,
+    /// Room for a row of any matrix, or of its inputs.
+    pub(crate) row: Buffer,
     pub(crate) sampler: Sampler,
 }
 
@@ -23,14 +24,14 @@ pub(crate) type Threads = Pool<Scratch>;
 
 /// Starts the `count` threads of a rank, the caller's included.
 pub(crate) fn start_threads(count: usize, program: &Program) -> Result<Threads, CpuError> {
-    let widest_embedding = program.vocab_matrices().iter().map(|&id| program[id].inputs).max().unwrap_or(0);
+    let widest = program.matrices.iter().map(|matrix| matrix.inputs).max().unwrap_or(0);
     Pool::new(count, || {
         Ok(Scratch {
             matmul: MatmulScratch::new()?,
             attention: AttentionScratch::new(program)?,
             head: HeadScratch::new(program)?,
             route: RouteScratch::new(program),
-            embedding: Buffer::new(widest_embedding)?,
+            row: Buffer::new(widest)?,
             sampler: Sampler::default(),
         })
     })

@@ -10,13 +10,14 @@ use baton_engine::{DeviceError, Executor, Input, Pick, Readback, Row, Step};
 use baton_fixtures::{FAMILIES, REAL_MODEL, TINY_MODELS, open_fixture, random_checkpoint};
 use baton_model::program::ProbeWidths;
 use baton_model::{Checkpoint, Device, ModelExecutor, Program, Window};
+use baton_quant::{Encoding, KvEncoding};
 use half::bf16;
 
 use crate::lanes::Kernels;
 use crate::plan::Fusion;
 use crate::{Cpu, CpuOptions, KernelSet};
 
-fn start(
+pub(crate) fn start(
     cpu: Cpu,
     checkpoint: &Checkpoint,
     ranks: usize,
@@ -34,7 +35,7 @@ pub(crate) fn kit(kernels: Kernels, threads: usize, ranks: usize) -> Conformance
     })
 }
 
-fn unfused_kit(kernels: Kernels, ranks: usize) -> Conformance<'static> {
+pub(crate) fn unfused_kit(kernels: Kernels, ranks: usize) -> Conformance<'static> {
     Conformance::new(move |checkpoint, kv_tokens| {
         let mut cpu = Cpu::with_kernels(CpuOptions { ranks, ..CpuOptions::default() }, kernels)?;
         cpu.fusion = Fusion::Off;
@@ -376,14 +377,20 @@ unsafe impl GlobalAlloc for Counting {
 #[test]
 fn steady_steps_allocate_nothing() {
     static COUNT: AtomicUsize = AtomicUsize::new(0);
-    for model in ["qwen3", "gemma4-moe", "glm4_moe"] {
+    let reordered = Encoding::SAMPLES.into_iter().find(|encoding| encoding.reordered);
+    for (model, encoding) in
+        [("qwen3", None), ("gemma4-moe", None), ("glm4_moe", None), ("glm4_moe", reordered)]
+    {
+        let mut checkpoint = open_fixture(model).unwrap();
+        if encoding.is_some() {
+            checkpoint = checkpoint.with_encodings(encoding, KvEncoding::Bf16);
+        }
         let cpu = Cpu::with_kernels(CpuOptions { threads: 1, ..CpuOptions::default() }, best()).unwrap();
         let make_device = move |program: &_| {
             ALLOCATIONS.set(Some(&COUNT));
             cpu.device(program)
         };
-        let mut executor =
-            ModelExecutor::start(&open_fixture(model).unwrap(), 1, Some(256), make_device).unwrap();
+        let mut executor = ModelExecutor::start(&checkpoint, 1, Some(256), make_device).unwrap();
         let mut readback = Readback::default();
         let mut allocations = || {
             generate(&mut executor, &mut readback, 50);

@@ -4,10 +4,11 @@ use std::ops::Index;
 
 use baton_model::Program;
 use baton_model::program::{MatrixId, VectorId};
+use baton_quant::Packed;
 
 use crate::CpuError;
 use crate::lanes::{Kernels, with_lanes};
-use crate::matmul::{HostMatrix, Matrix};
+use crate::matmul::{Bf16Matrix, HostMatrix, Matrix, PackedMatrix, RowOrder};
 use crate::memory::Arena;
 use crate::scratch::Threads;
 
@@ -34,19 +35,36 @@ impl Weights {
         self.bytes
     }
 
-    pub(crate) fn set_matrix(
+    pub(crate) fn set_bf16(
         &mut self,
         kernels: Kernels,
         threads: &mut Threads,
         id: MatrixId,
         source: HostMatrix<'_>,
     ) -> Result<(), CpuError> {
-        let may_code = kernels.decodes_quickly();
-        let matrix =
-            with_lanes!(kernels, |lanes| Matrix::pack(lanes, threads, &mut self.arena, source, may_code))?;
+        let (arena, may_code) = (&mut self.arena, kernels.decodes_quickly());
+        let matrix = with_lanes!(kernels, |lanes| Bf16Matrix::pack(lanes, threads, arena, source, may_code))?;
+        self.set_matrix(id, Matrix::Bf16(matrix));
+        Ok(())
+    }
+
+    pub(crate) fn set_packed(
+        &mut self,
+        kernels: Kernels,
+        threads: &mut Threads,
+        id: MatrixId,
+        source: Packed<'_>,
+        order: RowOrder,
+    ) -> Result<(), CpuError> {
+        let arena = &mut self.arena;
+        let matrix = with_lanes!(kernels, |lanes| PackedMatrix::pack(lanes, threads, arena, source, order))?;
+        self.set_matrix(id, Matrix::Packed(matrix));
+        Ok(())
+    }
+
+    fn set_matrix(&mut self, id: MatrixId, matrix: Matrix) {
         self.bytes += matrix.bytes();
         self.matrices[id.0] = Some(matrix);
-        Ok(())
     }
 
     pub(crate) fn set_vector(&mut self, id: VectorId, values: &[f32]) {

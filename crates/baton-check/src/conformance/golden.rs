@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 
 use baton_core::Draw;
 use baton_engine::{Pick, Step};
-use baton_fixtures::TINY_MODELS;
-use baton_model::Window;
-use baton_quant::KvEncoding;
+use baton_fixtures::{self as fixtures, TINY_MODELS};
+use baton_model::{Checkpoint, Window};
+use baton_quant::{Encoding, KvEncoding};
 
 use super::{Conformance, Scenario};
 use crate::compare::digest;
@@ -68,13 +68,26 @@ impl Conformance<'_> {
     /// For each scenario, digests of the bits of all its logits and log-probs, through prefill and then
     /// decode, and its last log-prob, which shows how far a change went.
     pub fn golden_bits(&self, scenarios: &[Scenario]) -> Outcome<GoldenCases> {
-        scenarios.iter().map(|scenario| Ok((scenario.name(), self.bits_of(scenario)?))).collect()
+        let case = |scenario: &Scenario| {
+            let checkpoint = scenario.checkpoint()?;
+            Ok((scenario.name(), self.bits_of(&checkpoint, scenario.tokens, scenario.block)?))
+        };
+        scenarios.iter().map(case).collect()
     }
 
-    fn bits_of(&self, scenario: &Scenario) -> Outcome<String> {
-        let Scenario { tokens, block, .. } = *scenario;
-        let checkpoint = scenario.checkpoint()?;
-        let mut driver = self.driver(&checkpoint, tokens)?;
+    /// The same for a tiny model with random weights, in each of [`Encoding::SAMPLES`].
+    pub fn golden_bits_of_encodings(&self) -> Outcome<GoldenCases> {
+        // Its MLP is wider than the 256 weights that share a factor, and ends in a short group.
+        let model = fixtures::random_checkpoint(&[("intermediate_size", 272.into())])?;
+        let case = |encoding: Encoding| {
+            let checkpoint = model.with_encodings(Some(encoding), KvEncoding::Bf16);
+            Ok((format!("random weights in {encoding}"), self.bits_of(&checkpoint, 24, 1)?))
+        };
+        Encoding::SAMPLES.into_iter().map(case).collect()
+    }
+
+    fn bits_of(&self, checkpoint: &Checkpoint, tokens: usize, block: u32) -> Outcome<String> {
+        let mut driver = self.driver(checkpoint, tokens)?;
         let sequence = driver.sequence(Dice::new(7).tokens(tokens + 1, driver.vocab), block);
         let width = block as usize;
         let prefilled = tokens.saturating_sub(DECODED_BLOCKS * width);

@@ -11,6 +11,7 @@ use baton_model::program::{BufferId, Op, Route};
 pub use self::inspect::{Inspect, KernelTrace};
 pub use self::trial::Trial;
 use self::trial::{OUTPUTS, Trace};
+use crate::compare::{KERNEL_TOLERANCE, require_within};
 use crate::sampling::{check_draw, random_draw};
 use crate::{Dice, Finding, Outcome, ensure, require_close, require_same_bits};
 
@@ -68,7 +69,7 @@ impl<D: Inspect> Trial<D> {
         let last_kernel = trace.kernels.len().checked_sub(1).ok_or("the device shows no kernel")?;
         if let Op::Logits(logits) = op {
             let subject = format!("{} (hidden states)", trace.suspects(last_kernel));
-            findings.push(self.adopt(subject, logits.input, &trace.hidden)?);
+            findings.push(self.adopt(subject, logits.input, &trace.hidden, KERNEL_TOLERANCE)?);
         }
         self.interpreter.run_op(op, step)?;
         for output in op.outputs() {
@@ -76,22 +77,39 @@ impl<D: Inspect> Trial<D> {
                 let subject = format!("{} ({})", trace.suspects(kernel), self.describe(output));
                 findings.push(match op {
                     Op::Route(route) => Finding::new(subject, self.adopt_choices(route, found)),
-                    _ => self.adopt(subject, output, found)?,
+                    _ => self.adopt(subject, output, found, self.tolerance(op))?,
                 });
             }
         }
         if let Op::Logits(_) = op {
-            let outcome =
-                compare(&trace.logits, &self.interpreter.logits.concat(), self.interpreter.program.vocab);
+            let outcome = compare(
+                KERNEL_TOLERANCE,
+                &trace.logits,
+                &self.interpreter.logits.concat(),
+                self.interpreter.program.vocab,
+            );
             findings.push(Finding::new(format!("{} (logits)", trace.suspects(last_kernel)), outcome));
         }
         Ok(())
     }
 
+    /// A device may round the inputs of integer codes to bytes, which is three times as coarse as bf16. That shows
+    /// in a fused activation, where a large gate magnifies the error of a small up.
+    fn tolerance(&self, op: &Op) -> f32 {
+        let is_coarse = matches!(op, Op::Activate(_)) && self.interpreter.program.integer_share() > 0.0;
+        if is_coarse { 3.0 * KERNEL_TOLERANCE } else { KERNEL_TOLERANCE }
+    }
+
     /// Compares the device's values of `buffer` with the interpreter's, and replaces those if they agree.
-    fn adopt(&mut self, subject: String, buffer: BufferId, found: &[f32]) -> Outcome<Finding> {
-        let outcome =
-            compare(found, &self.interpreter.values(buffer)?, self.interpreter.program[buffer].width);
+    fn adopt(
+        &mut self,
+        subject: String,
+        buffer: BufferId,
+        found: &[f32],
+        tolerance: f32,
+    ) -> Outcome<Finding> {
+        let width = self.interpreter.program[buffer].width;
+        let outcome = compare(tolerance, found, &self.interpreter.values(buffer)?, width);
         if outcome.is_ok() {
             self.interpreter.replace(buffer, found)?;
         }
@@ -118,7 +136,7 @@ impl<D: Inspect> Trial<D> {
             has_differed = true;
         }
         self.interpreter.replace(route.choices, found)?;
-        compare(&found_weights, &expected_weights, count)
+        compare(KERNEL_TOLERANCE, &found_weights, &expected_weights, count)
     }
 
     fn describe(&self, buffer: BufferId) -> String {
@@ -191,7 +209,7 @@ impl<D: Inspect> Trial<D> {
     }
 }
 
-fn compare(found: &[f32], expected: &[f32], width: usize) -> Outcome<String> {
-    let error = require_close(found, expected, width)?;
+fn compare(tolerance: f32, found: &[f32], expected: &[f32], width: usize) -> Outcome<String> {
+    let error = require_within(tolerance, found, expected, width)?;
     Ok(format!("{} × {width}, within {:.2}%", expected.len() / width, 100.0 * error))
 }

@@ -137,7 +137,7 @@ impl Pass<'_> {
 
     /// With `gate`, it writes the activation of its two outputs instead of them.
     fn matmul<L: Lanes>(&mut self, lanes: L, matmul: &MatMul, gate: Option<&Activate>) {
-        let Reserved { workspace, staged, .. } = self.memory;
+        let Reserved { workspace, staged, blocks, .. } = self.memory;
         let (from, to) = workspace.open(lanes, gate.map_or(matmul.outputs[0], |gate| gate.output));
         let inputs = from.inputs(matmul.input).unwrap_or_else(|| {
             let rows = from.rows(matmul.input);
@@ -147,7 +147,7 @@ impl Pass<'_> {
         });
         let bias = matmul.bias.map(|bias| &self.weights[bias]);
         let sink = Sink { bias, gate: gate.map(|gate| gate.function), to: &to };
-        multiply(lanes, self.threads, &self.weights[matmul.matrix], inputs, sink);
+        multiply(lanes, self.threads, &self.weights[matmul.matrix], inputs, blocks, sink);
     }
 
     /// `gate` is as for [`Self::matmul`].
@@ -159,12 +159,13 @@ impl Pass<'_> {
         let (choices, rows) =
             (Choices { rows: from.rows(matmul.choices), per_token }, from.rows(matmul.input));
         let choices_per_row = per_token / program[matmul.input].rows_per_token;
-        grouped.fill(lanes, self.threads, choices.experts(), rows.width, |choice| {
+        let matrix = |expert: usize| &weights[matmul.matrices[expert]];
+        grouped.fill(lanes, self.threads, choices.experts(), matrix, |choice| {
             rows.row(choice / choices_per_row)
         });
         grouped.multiply(lanes, self.threads, |expert| {
             let bias = matmul.biases.get(expert).map(|&bias| &weights[bias]);
-            (&weights[matmul.matrices[expert]], Sink { bias, gate: gate.map(|gate| gate.function), to: &to })
+            (matrix(expert), Sink { bias, gate: gate.map(|gate| gate.function), to: &to })
         });
     }
 
@@ -218,7 +219,7 @@ impl Pass<'_> {
 
     fn logits<L: Lanes>(&mut self, lanes: L, op: &program::Logits) -> Result<(), CpuError> {
         let StepState { batch, hidden, .. } = self.step;
-        let Reserved { workspace, staged, logits, .. } = self.memory;
+        let Reserved { workspace, staged, blocks, logits, .. } = self.memory;
         let states = workspace.sources().rows(op.input);
         let state_of = |token: u32| states.row(batch.row_of(token));
         hidden.clear();
@@ -228,7 +229,8 @@ impl Pass<'_> {
         let outputs = &batch.outputs;
         let to = Writer::Inputs(staged.rewrite(lanes, outputs.len(), states.width));
         copy_rows(lanes, self.threads, outputs.len(), |output| state_of(outputs[output]), &to);
-        let head = Head { matrix: &self.weights[op.head], divisor: op.divisor, soft_cap: op.soft_cap };
+        let head =
+            Head { matrix: &self.weights[op.head], blocks, divisor: op.divisor, soft_cap: op.soft_cap };
         logits.compute(lanes, self.threads, self.member, head, staged)
     }
 }

@@ -9,6 +9,7 @@ use baton_core::{Capacity, Drawn, TokenId};
 use baton_engine::{DeviceError, Pick, Step, Transfer};
 use baton_model::program::{MatrixId, VectorId};
 use baton_model::{Device, Program};
+use baton_quant::Packed;
 use half::bf16;
 
 use self::calls::{Pass, StepState};
@@ -79,6 +80,24 @@ impl CpuDevice {
         })
     }
 
+    /// Checked before a matrix of so many `bytes` is packed, so that a model too large is an error and not a kill.
+    fn require_room(&self, bytes: usize) -> std::result::Result<(), CpuError> {
+        let (needed, ranks) = (self.weights.bytes() + bytes, self.program.rank.count);
+        if needed <= self.share.memory {
+            return Ok(());
+        }
+        Err(CpuError::Memory {
+            what: "the weights read so far".to_owned(),
+            needed: needed * ranks,
+            available: self.share.memory * ranks,
+            advice: "use a smaller model or more memory",
+        })
+    }
+
+    fn row_order(&self, id: MatrixId) -> RowOrder {
+        if self.plan.gated_matrices.contains(&id) { RowOrder::Gated } else { RowOrder::Plain }
+    }
+
     /// Runs the plan on `step`, and shows `observe` the workspace after each call.
     fn run_calls(&mut self, step: &Step, mut observe: impl FnMut(&Call, Sources<'_>)) -> Result<()> {
         let Self { program, plan, share, threads, member, weights, memory, step: state, stopwatch, .. } =
@@ -136,25 +155,24 @@ impl Device for CpuDevice {
         if values.len() != self.program[id].size() {
             return Err(CpuError::Misuse("a matrix has another size than in the program").into());
         }
-        // Checked before it is packed, so that a model too large is an error and not a kill.
-        let needed = self.weights.bytes() + size_of_val(values);
-        if needed > self.share.memory {
-            let ranks = self.program.rank.count;
-            return Err(CpuError::Memory {
-                what: "the weights read so far".to_owned(),
-                needed: needed * ranks,
-                available: self.share.memory * ranks,
-                advice: "use a smaller model or more memory",
-            }
-            .into());
-        }
-        let order = if self.plan.gated_matrices.contains(&id) { RowOrder::Gated } else { RowOrder::Plain };
-        let source = HostMatrix { values, inputs: self.program[id].inputs, order };
-        Ok(self.weights.set_matrix(self.share.kernels, &mut self.threads, id, source)?)
+        self.require_room(size_of_val(values))?;
+        let source = HostMatrix { values, inputs: self.program[id].inputs, order: self.row_order(id) };
+        Ok(self.weights.set_bf16(self.share.kernels, &mut self.threads, id, source)?)
     }
 
-    fn load_packed(&mut self, _: MatrixId, _: baton_quant::Packed<'_>) -> Result<()> {
-        Err(CpuError::Misuse("the CPU has no kernels for quantized weights").into())
+    fn load_packed(&mut self, id: MatrixId, matrix: Packed<'_>) -> Result<()> {
+        let expected = &self.program[id];
+        let order_length = if matrix.encoding.reordered { matrix.inputs } else { 0 };
+        let fits = expected.encoding == Some(matrix.encoding)
+            && expected.inputs == matrix.inputs
+            && expected.bytes() == matrix.bytes.len()
+            && order_length == matrix.order.len();
+        if !fits {
+            return Err(CpuError::Misuse("a matrix has another size or encoding than in the program").into());
+        }
+        self.require_room(matrix.bytes.len())?;
+        let order = self.row_order(id);
+        Ok(self.weights.set_packed(self.share.kernels, &mut self.threads, id, matrix, order)?)
     }
 
     fn load_vector(&mut self, id: VectorId, values: &[f32]) -> Result<()> {

@@ -7,7 +7,7 @@ use baton_model::program::Op;
 use crate::CpuError;
 use crate::attention::KvCache;
 use crate::logits::Logits;
-use crate::matmul::{GroupedInputs, Inputs};
+use crate::matmul::{Blocks, GroupedInputs, Inputs};
 use crate::plan::Layout;
 use crate::workspace::Workspace;
 
@@ -17,6 +17,7 @@ pub(super) struct Reserved {
     pub(super) workspace: Workspace,
     /// Where a matmul converts an input that is stored as rows.
     pub(super) staged: Inputs,
+    pub(super) blocks: Blocks,
     /// Where the inputs of experts are sorted.
     pub(super) grouped: GroupedInputs,
     pub(super) logits: Logits,
@@ -33,6 +34,7 @@ impl Reserved {
             cache: KvCache::new(&program.cache, capacity.pages as usize)?,
             workspace: Workspace::new(layout, tokens)?,
             staged: Inputs::new(tokens, layout.staged_width)?,
+            blocks: Blocks::new(tokens, widest_quantized(program))?,
             grouped: GroupedInputs::new(tokens * experts.rows_per_token, experts.width)?,
             logits: Logits::new(program, slots)?,
             slots: vec![TokenId(0); slots],
@@ -43,10 +45,17 @@ impl Reserved {
     pub(super) fn bytes(program: &Program, layout: &Layout, capacity: Capacity) -> usize {
         let (tokens, slots) = (capacity.step_tokens as usize, capacity.slots as usize);
         let experts = ExpertInputs::largest(program);
-        let staged = 4 * tokens * (layout.staged_width + experts.rows_per_token * experts.width);
+        let widths = layout.staged_width + widest_quantized(program) + experts.rows_per_token * experts.width;
+        let staged = 4 * tokens * widths;
         let posts = 2 * 4 * post_words(program, capacity);
         Workspace::bytes(layout, tokens) + staged + Logits::bytes(program, slots) + posts
     }
+}
+
+/// The most inputs that a quantized matrix has, or 0.
+fn widest_quantized(program: &Program) -> usize {
+    let quantized = program.matrices.iter().filter(|matrix| matrix.encoding.is_some());
+    quantized.map(|matrix| matrix.inputs).max().unwrap_or(0)
 }
 
 /// Bounds on what any expert matmul of a program multiplies.

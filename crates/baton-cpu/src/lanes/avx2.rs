@@ -1,4 +1,4 @@
-//! AVX2 with FMA: a vector is two of the sixteen 256-bit registers.
+//! AVX2 with FMA and F16C: a vector is two of the sixteen 256-bit registers.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
@@ -11,11 +11,12 @@ pub(crate) struct Avx2(());
 
 impl Avx2 {
     pub(crate) fn detect() -> Option<Self> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
+        let floats = is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        (is_x86_feature_detected!("avx2") && floats).then_some(Self(()))
     }
 }
 
-type Halves = [__m256; 2];
+pub(super) type Halves = [__m256; 2];
 
 /// Evaluates `$body` for `$half` = 0 and 1.
 macro_rules! halves {
@@ -54,7 +55,7 @@ impl Lanes for Avx2 {
     #[inline(always)]
     fn enter<T>(self, work: impl FnOnce() -> T) -> T {
         #[inline(never)]
-        #[target_feature(enable = "avx2,fma")]
+        #[target_feature(enable = "avx2,fma,f16c")]
         fn avx2<T>(work: impl FnOnce() -> T) -> T {
             work()
         }

@@ -13,7 +13,8 @@ impl<const BF16: bool> Avx512<BF16> {
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl");
-        (base && (!BF16 || is_x86_feature_detected!("avx512bf16"))).then_some(Self(()))
+        let newer = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512vnni");
+        (base && (!BF16 || newer)).then_some(Self(()))
     }
 
     #[inline(always)]

@@ -4,10 +4,11 @@
 use std::array::from_fn;
 use std::cell::Cell;
 
-use bytemuck::cast;
+use bytemuck::{Pod, cast};
 
 use super::avx2::Avx2;
 use super::avx512::avx512_lanes;
+use super::integers::avx512::avx512_integers;
 
 thread_local! {
     /// Makes this thread play a processor whose `vdpbf16ps` adds a pair's products in the other order.
@@ -33,6 +34,12 @@ impl<const BF16: bool> Avx512Model<BF16> {
 }
 
 avx512_lanes!(Avx512Model);
+avx512_integers!(Avx512Model);
+
+/// Without BF16, it plays a Skylake.
+fn has_vnni() -> bool {
+    false
+}
 
 type __m512 = [f32; 16];
 type __m512i = [u8; 64];
@@ -98,10 +105,7 @@ intrinsics! {
     _mm512_and_si512(a: __m512i, b: __m512i) -> __m512i = from_fn(|j| a[j] & b[j]);
     _mm512_slli_epi32[COUNT: u32](a: __m512i) -> __m512i = cast(cast::<_, [u32; 16]>(a).map(|word| word << COUNT));
     _mm512_srli_epi32[COUNT: u32](a: __m512i) -> __m512i = cast(cast::<_, [u32; 16]>(a).map(|word| word >> COUNT));
-    _mm512_add_epi32(a: __m512i, b: __m512i) -> __m512i = {
-        let [a, b]: [[u32; 16]; 2] = cast([a, b]);
-        cast::<[u32; 16], _>(from_fn(|j| a[j].wrapping_add(b[j])))
-    };
+    _mm512_add_epi32(a: __m512i, b: __m512i) -> __m512i = zip_as::<u32, 16>(a, b, u32::wrapping_add);
     _mm512_srlv_epi64(a: __m512i, counts: __m512i) -> __m512i = {
         let [a, counts]: [[u64; 8]; 2] = cast([a, counts]);
         cast::<[u64; 8], _>(from_fn(|j| if counts[j] < 64 { a[j] >> counts[j] } else { 0 }))
@@ -111,6 +115,32 @@ intrinsics! {
         from_fn(|j| if b[j] & 0x80 != 0 { 0 } else { a[(j & 0x30) + usize::from(b[j] & 15)] });
     _mm512_unpacklo_epi8(a: __m512i, b: __m512i) -> __m512i = from_fn(|j| [a, b][j % 2][(j & 0x30) + j % 16 / 2]);
     _mm512_unpackhi_epi8(a: __m512i, b: __m512i) -> __m512i = from_fn(|j| [a, b][j % 2][(j & 0x30) + 8 + j % 16 / 2]);
+
+    _mm512_xor_si512(a: __m512i, b: __m512i) -> __m512i = from_fn(|j| a[j] ^ b[j]);
+    _mm512_min_epu8(a: __m512i, b: __m512i) -> __m512i = from_fn(|j| a[j].min(b[j]));
+    _mm512_abs_epi8(a: __m512i) -> __m512i = a.map(|byte| byte.cast_signed().unsigned_abs());
+    _mm512_movepi8_mask(a: __m512i) -> u64 = (0..64).map(|j| u64::from(a[j] >> 7) << j).sum();
+    _mm512_mask_sub_epi8(kept: __m512i, mask: u64, a: __m512i, b: __m512i) -> __m512i =
+        from_fn(|j| if mask >> j & 1 == 1 { a[j].wrapping_sub(b[j]) } else { kept[j] });
+    _mm512_sllv_epi32(a: __m512i, counts: __m512i) -> __m512i = zip_as::<u32, 16>(a, counts, u32::unbounded_shl);
+    _mm512_srlv_epi32(a: __m512i, counts: __m512i) -> __m512i = zip_as::<u32, 16>(a, counts, u32::unbounded_shr);
+    _mm512_add_epi16(a: __m512i, b: __m512i) -> __m512i = zip_as::<i16, 32>(a, b, i16::wrapping_add);
+    _mm512_cvtph_ps(a: [u8; 32]) -> __m512 = cast::<_, [u16; 16]>(a).map(|bits| half::f16::from_bits(bits).to_f32());
+    _mm512_madd_epi16(a: __m512i, b: __m512i) -> __m512i = {
+        let [a, b]: [[i16; 32]; 2] = cast([a, b]);
+        let product = |j: usize| i32::from(a[j]) * i32::from(b[j]);
+        cast::<[i32; 16], _>(from_fn(|j| product(2 * j).wrapping_add(product(2 * j + 1))))
+    };
+    // The next two multiply unsigned bytes by signed ones. The first saturates.
+    _mm512_maddubs_epi16(a: __m512i, b: __m512i) -> __m512i = {
+        let product = |j: usize| i16::from(a[j]) * i16::from(b[j].cast_signed());
+        cast::<[i16; 32], _>(from_fn(|j| product(2 * j).saturating_add(product(2 * j + 1))))
+    };
+    vpdpbusd(sums: __m512i, a: __m512i, b: __m512i) -> __m512i = {
+        let sums: [i32; 16] = cast(sums);
+        let product = |j: usize| i32::from(a[j]) * i32::from(b[j].cast_signed());
+        cast::<[i32; 16], _>(from_fn(|j| (4 * j..4 * j + 4).map(product).fold(sums[j], i32::wrapping_add)))
+    };
 
     // Two fused multiply-adds, the odd element first. Denormals count as zero, going in and coming out.
     _mm512_dpbf16_ps(sums: __m512, a: __m512bh, b: __m512bh) -> __m512 = {
@@ -128,6 +158,16 @@ intrinsics! {
         let bits = flush(value).to_bits();
         if value.is_nan() { (bits >> 16) as u16 | 0x40 } else { ((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16 }
     });
+}
+
+/// Joins `a` and `b` as `N` integers of type `T`.
+#[inline(always)]
+fn zip_as<T: Pod, const N: usize>(a: __m512i, b: __m512i, join: impl Fn(T, T) -> T) -> __m512i
+where
+    [T; N]: Pod,
+{
+    let (a, b): ([T; N], [T; N]) = (cast(a), cast(b));
+    cast::<[T; N], _>(from_fn(|j| join(a[j], b[j])))
 }
 
 #[inline(always)]

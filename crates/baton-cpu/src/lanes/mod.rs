@@ -9,10 +9,13 @@ pub(crate) mod avx2;
 pub(crate) mod avx512;
 #[cfg(all(test, target_arch = "x86_64"))]
 pub(crate) mod avx512_model;
+mod integers;
 pub(crate) mod operand;
 pub(crate) mod portable;
 mod set;
 
+pub(crate) use integers::Dot;
+use integers::Integers;
 pub use set::KernelSet;
 pub(crate) use set::{Kernels, with_lanes};
 
@@ -33,7 +36,7 @@ pub(crate) const TILE_ROWS: usize = 6;
 ///
 /// The methods become single instructions only inside [`Lanes::enter`], so every function between
 /// that call and them is `#[inline(always)]`.
-pub(crate) trait Lanes: Copy + Send + Sync {
+pub(crate) trait Lanes: Integers<<Self as Lanes>::Vector> + Send + Sync {
     type Vector: Copy;
 
     /// Whether [`Lanes::dot`] takes two bf16 in each word, instead of one that is widened to f32.
@@ -178,6 +181,16 @@ pub(crate) fn lines(values: &[f32]) -> &[Line] {
 #[inline(always)]
 pub(crate) fn lines_mut(values: &mut [f32]) -> &mut [Line] {
     values.as_chunks_mut().0
+}
+
+/// `map`, in a form that is always inlined, and so becomes vector instructions.
+#[inline(always)]
+pub(crate) fn line_of<T: Copy>(items: [T; LANES], convert: impl Fn(T) -> f32) -> Line {
+    let mut line = [0.0; LANES];
+    for lane in 0..LANES {
+        line[lane] = convert(items[lane]);
+    }
+    line
 }
 
 /// Asks for the line at `address`, which need not be valid, to be read in the next moments.

@@ -20,3 +20,9 @@ pub(crate) fn round(value: f32) -> u16 {
 pub(crate) fn of_weight(bits: u16) -> u16 {
     if bits & 0x7fff < (LEAST.to_bits() >> 16) as u16 { bits & 0x8000 } else { bits }
 }
+
+/// The value of a bf16's bits.
+#[inline(always)]
+pub(crate) fn widen(bits: u16) -> f32 {
+    f32::from_bits(u32::from(bits) << 16)
+}

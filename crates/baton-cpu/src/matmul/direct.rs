@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::matrix::{Matrix, block_bytes, read_block};
+use super::panels::{Bf16Matrix, block_bytes, read_block};
 use super::{BLOCK_INPUTS, DIRECT_ROWS, InputView};
 use crate::lanes::{LANES, Lanes, prefetch_near};
 use crate::tile::{Strided, Tile, Tiled, cover};
@@ -16,7 +16,7 @@ const LEAD: usize = 48;
 /// `sums` has a line for each row and panel, and the rows are as wide as the matrix.
 pub(super) unsafe fn multiply<L: Lanes>(
     lanes: L,
-    matrix: &Matrix,
+    matrix: &Bf16Matrix,
     panels: Range<usize>,
     inputs: &InputView<'_>,
     sums: Strided,
@@ -33,7 +33,7 @@ pub(super) unsafe fn multiply<L: Lanes>(
 }
 
 struct Direct<'a, const CODED: bool> {
-    matrix: &'a Matrix,
+    matrix: &'a Bf16Matrix,
     first_panel: usize,
     inputs: Strided,
     sums: Strided,

@@ -4,9 +4,11 @@
 //! They then go through the kernels of any other product, whose bits do not depend on a row's neighbours.
 
 use super::inputs::{InputLayout, InputView};
-use super::{Matrix, Product, Sink, Tiling};
+use super::packed::{BlockLayout, BlockView};
+use super::product::{Operands, Product, Tiling};
+use super::{Matrix, Sink};
 use crate::CpuError;
-use crate::lanes::{LANES, Lanes, lines};
+use crate::lanes::{LANES, Lanes, lines, operand};
 use crate::memory::{Buffer, Parts};
 use crate::rows::for_rows;
 use crate::scratch::Threads;
@@ -17,8 +19,6 @@ pub(crate) struct GroupedInputs {
     entries: Vec<Entry>,
     /// One for each matrix that has any rows.
     groups: Vec<Group>,
-    /// Where each group's tasks end, counted over all groups.
-    task_ends: Vec<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,41 +31,56 @@ struct Entry {
 struct Group {
     matrix: usize,
     first_entry: usize,
-    layout: InputLayout,
+    /// Counted over all groups, as are the words.
+    first_task: usize,
+    first_word: usize,
+    tiling: Tiling,
 }
 
 impl GroupedInputs {
     pub(crate) fn new(most_rows: usize, most_width: usize) -> Result<Self, CpuError> {
+        let words = InputLayout::room(most_rows, most_width).max(BlockLayout::room(most_rows, most_width));
         Ok(Self {
-            words: Buffer::new(InputLayout::room(most_rows, most_width))?,
+            words: Buffer::new(words)?,
             entries: Vec::with_capacity(most_rows),
             groups: Vec::with_capacity(most_rows),
-            task_ends: Vec::with_capacity(most_rows),
         })
     }
 
-    /// Starts over. `matrices` has the number of each row's matrix, and `row` gives a row's `width` inputs.
+    /// Starts over. `choices` has the number of each row's matrix, and `row` gives a row's inputs.
     pub(crate) fn fill<'a, L: Lanes>(
         &mut self,
         lanes: L,
         threads: &mut Threads,
-        matrices: impl Iterator<Item = usize>,
-        width: usize,
+        choices: impl Iterator<Item = usize>,
+        matrix: impl Fn(usize) -> &'a Matrix + Sync,
         row: impl Fn(usize) -> &'a [f32] + Sync,
     ) {
-        self.sort::<L>(matrices, width);
+        self.sort::<L>(choices, &matrix, threads.threads());
         let (words, entries, groups) = (Parts::new(&mut self.words), &self.entries, &self.groups);
         for_rows(
             lanes,
             threads,
             entries.len(),
             #[inline(always)]
-            |_, claim| {
+            |scratch, claim| {
                 for index in claim {
                     let group = &groups[groups.partition_point(|group| group.first_entry <= index) - 1];
-                    for (line, values) in lines(row(entries[index].row as usize)).iter().enumerate() {
-                        let start = group.layout.word::<L>(index - group.first_entry, line * LANES);
+                    let (values, place) = (row(entries[index].row as usize), index - group.first_entry);
+                    if let Matrix::Packed(matrix) = matrix(group.matrix) {
+                        let rounded = &mut scratch.row[..values.len()];
+                        for (rounded, value) in rounded.iter_mut().zip(values) {
+                            *rounded = operand::widen(operand::round(*value));
+                        }
+                        let layout = BlockLayout::new::<L>(matrix, group.first_word, group.tiling);
                         // SAFETY: each row is one task's, and the groups' layouts do not overlap.
+                        unsafe { layout.write_row(lanes, matrix, place, rounded, &words) };
+                        continue;
+                    }
+                    let layout = InputLayout::new::<L>(group.first_word, group.tiling.rows, values.len());
+                    for (line, values) in lines(values).iter().enumerate() {
+                        let start = layout.word::<L>(place, line * LANES);
+                        // SAFETY: as above.
                         lanes.store_inputs(unsafe { words.part(start, L::words(LANES)) }, lanes.load(values));
                     }
                 }
@@ -73,50 +88,60 @@ impl GroupedInputs {
         );
     }
 
-    fn sort<L: Lanes>(&mut self, matrices: impl Iterator<Item = usize>, width: usize) {
+    fn sort<'a, L: Lanes>(
+        &mut self,
+        choices: impl Iterator<Item = usize>,
+        matrix: impl Fn(usize) -> &'a Matrix,
+        threads: usize,
+    ) {
         self.entries.clear();
-        self.entries.extend(matrices.zip(0..).map(|(matrix, row)| Entry { matrix: matrix as u32, row }));
+        self.entries.extend(choices.zip(0..).map(|(matrix, row)| Entry { matrix: matrix as u32, row }));
         self.entries.sort_unstable();
-        assert!(InputLayout::room(self.entries.len(), width) <= self.words.len());
         self.groups.clear();
-        let mut first_entry = 0;
+        let (mut first_entry, mut first_task, mut first_word) = (0, 0, 0);
         for members in self.entries.chunk_by(|a, b| a.matrix == b.matrix) {
-            let start = L::words(InputLayout::room(first_entry, width));
-            let layout = InputLayout::new::<L>(start, members.len(), width);
-            self.groups.push(Group { matrix: members[0].matrix as usize, first_entry, layout });
+            let number = members[0].matrix as usize;
+            let tiling = Tiling::new(matrix(number), members.len(), threads);
+            self.groups.push(Group { matrix: number, first_entry, first_task, first_word, tiling });
             first_entry += members.len();
+            first_task += tiling.tasks();
+            first_word += match matrix(number) {
+                Matrix::Bf16(matrix) => L::words(InputLayout::room(members.len(), matrix.inputs)),
+                Matrix::Packed(matrix) => BlockLayout::new::<L>(matrix, 0, tiling).end(),
+            };
         }
+        assert!(first_word <= self.words.len());
     }
 
     /// Multiplies each row by its matrix, all in one job. `find` gives the matrix of a number, and its sink.
     pub(crate) fn multiply<'a, L: Lanes>(
-        &mut self,
+        &self,
         lanes: L,
         threads: &mut Threads,
         find: impl Fn(usize) -> (&'a Matrix, Sink<'a>) + Sync,
     ) {
-        let Self { words, entries, groups, task_ends } = self;
-        let (words, thread_count) = (&words[..], threads.threads());
-        let product_of = |group: &Group| {
-            let (matrix, sink) = find(group.matrix);
-            let inputs = InputView { words, layout: group.layout };
-            Product { matrix, inputs, sink, tiling: Tiling::new(matrix, inputs, thread_count) }
-        };
-        let mut tasks = 0;
-        task_ends.clear();
-        for group in groups.iter() {
-            tasks += product_of(group).tiling.tasks();
-            task_ends.push(tasks);
-        }
-        threads.run(tasks, Tiling::grain(tasks, thread_count), &|scratch, mut claim| {
+        let Self { words, entries, groups } = self;
+        let tasks = groups.last().map_or(0, |group| group.first_task + group.tiling.tasks());
+        threads.run(tasks, Tiling::grain(tasks, threads.threads()), &|scratch, mut claim| {
             while !claim.is_empty() {
-                let index = task_ends.partition_point(|&end| end <= claim.start);
-                let (product, entries) = (product_of(&groups[index]), &entries[groups[index].first_entry..]);
-                let first_task = task_ends[index] - product.tiling.tasks();
-                let end = claim.end.min(task_ends[index]);
+                let group = &groups[groups.partition_point(|group| group.first_task <= claim.start) - 1];
+                let Group { first_entry, first_task, first_word, tiling, .. } = *group;
+                let (matrix, sink) = find(group.matrix);
+                let operands = match matrix {
+                    Matrix::Bf16(matrix) => {
+                        let layout = InputLayout::new::<L>(first_word, tiling.rows, matrix.inputs);
+                        Operands::Bf16 { matrix, inputs: InputView { words, layout } }
+                    }
+                    Matrix::Packed(matrix) => {
+                        let layout = BlockLayout::new::<L>(matrix, first_word, tiling);
+                        Operands::Packed { matrix, inputs: BlockView { words, layout } }
+                    }
+                };
+                let end = claim.end.min(first_task + tiling.tasks());
                 let own = claim.start - first_task..end - first_task;
+                let sink_row = |row: usize| entries[first_entry + row].row as usize;
                 // SAFETY: each task is claimed once, and each of the caller's rows is in one entry.
-                unsafe { product.run(lanes, own, &mut scratch.matmul, |row| entries[row].row as usize) };
+                unsafe { Product { operands, sink, tiling }.run(lanes, own, &mut scratch.matmul, sink_row) };
                 claim.start = end;
             }
         });

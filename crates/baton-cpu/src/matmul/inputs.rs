@@ -2,7 +2,7 @@
 
 use super::{CHUNK_INPUTS, DIRECT_ROWS};
 use crate::CpuError;
-use crate::lanes::{LANES, Lanes};
+use crate::lanes::{LANES, Lanes, line_of, lines, lines_mut, operand};
 use crate::memory::{Buffer, Parts};
 use crate::tile::Strided;
 
@@ -66,12 +66,11 @@ impl Inputs {
     /// The rows one after another, for checks.
     pub(crate) fn to_vec<L: Lanes>(&self, _: L) -> Vec<f32> {
         let InputLayout { rows, width, .. } = self.layout;
-        let value = |index: usize| {
-            let (row, column) = (index / width, index % width);
-            let bits = self.words[self.layout.word::<L>(row, column)].to_bits();
-            f32::from_bits(if L::PAIRED { bits >> (16 * (column % 2)) << 16 } else { bits })
-        };
-        (0..rows * width).map(value).collect()
+        let mut values = vec![0.0; rows * width];
+        for row in 0..rows {
+            self.view().read_row::<L>(row, &mut values[row * width..][..width]);
+        }
+        values
     }
 
     pub(super) fn view(&self) -> InputView<'_> {
@@ -93,6 +92,22 @@ impl InputView<'_> {
 
     pub(super) fn width(&self) -> usize {
         self.layout.width
+    }
+
+    /// Writes one row to `values`, which has its width.
+    #[inline(always)]
+    pub(super) fn read_row<L: Lanes>(&self, row: usize, values: &mut [f32]) {
+        for (chunk, values) in values.chunks_mut(CHUNK_INPUTS).enumerate() {
+            let words = &self.words[self.layout.word::<L>(row, chunk * CHUNK_INPUTS)..];
+            for (line, words) in lines_mut(values).iter_mut().zip(words.chunks_exact(L::words(LANES))) {
+                *line = if L::PAIRED {
+                    let halves: [u16; LANES] = bytemuck::cast(words.as_chunks::<{ LANES / 2 }>().0[0]);
+                    line_of(halves, operand::widen)
+                } else {
+                    lines(words)[0]
+                };
+            }
+        }
     }
 
     /// Every row's part of one chunk, for reading only.

@@ -1,27 +1,44 @@
-//! A weight matrix, packed into panels of sixteen outputs.
-//!
-//! A panel is a run of vectors, one for each pair of inputs, whose lanes hold the two bf16 weights of
-//! one output each. Two vectors make a block, which is stored as it is or in the 12-bit code.
+//! A weight matrix in the CPU's layout: panels of sixteen outputs, whose weights share a vector.
 
-use bytemuck::{cast, cast_slice, cast_slice_mut};
-use half::bf16;
-use half::slice::HalfFloatSliceExt;
+use super::packed::PackedMatrix;
+use super::panels::Bf16Matrix;
+use crate::lanes::{LANES, Lanes};
 
-use super::code::{BLOCK_WEIGHTS, Block, Code, Patch, Table};
-use super::{BLOCK_INPUTS, UNIT_PANELS};
-use crate::CpuError;
-use crate::lanes::{LANES, Lanes, Line, operand};
-use crate::memory::{Arena, Buffer, Parts};
-use crate::scratch::Threads;
+pub(crate) enum Matrix {
+    Bf16(Bf16Matrix),
+    Packed(PackedMatrix),
+}
 
-/// A weight matrix before it is packed.
-#[derive(Clone, Copy)]
-pub(crate) struct HostMatrix<'a> {
-    /// A row for each output.
-    pub(crate) values: &'a [bf16],
-    pub(crate) inputs: usize,
-    /// How it is to be packed.
-    pub(crate) order: RowOrder,
+impl Matrix {
+    pub(crate) fn outputs(&self) -> usize {
+        match self {
+            Self::Bf16(matrix) => matrix.outputs,
+            Self::Packed(matrix) => matrix.outputs,
+        }
+    }
+
+    pub(crate) fn inputs(&self) -> usize {
+        match self {
+            Self::Bf16(matrix) => matrix.inputs,
+            Self::Packed(matrix) => matrix.inputs(),
+        }
+    }
+
+    /// The memory that it takes, all of which a product reads.
+    pub(crate) fn bytes(&self) -> usize {
+        match self {
+            Self::Bf16(matrix) => matrix.bytes(),
+            Self::Packed(matrix) => matrix.bytes(),
+        }
+    }
+
+    /// Writes the weights of one output to `row`. This is how a tied head serves as the embedding.
+    pub(crate) fn read_row<L: Lanes>(&self, lanes: L, output: usize, row: &mut [f32]) {
+        match self {
+            Self::Bf16(matrix) => matrix.read_row(output, row),
+            Self::Packed(matrix) => matrix.read_row(lanes, output, row),
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,207 +48,12 @@ pub(crate) enum RowOrder {
     Gated,
 }
 
-/// A weight matrix in the CPU's layout.
-pub(crate) struct Matrix {
-    pub(crate) outputs: usize,
-    pub(crate) inputs: usize,
-    /// Padded to whole units with copies of the last output.
-    pub(super) panels: usize,
-    blocks: Buffer,
-    /// `None` if the blocks are plain bf16.
-    coded: Option<Coded>,
-}
-
-struct Coded {
-    table: Table,
-    /// Each panel's patches in order, and then [`Patch::END`].
-    patches: Vec<Patch>,
-    first_patches: Vec<usize>,
-}
-
-/// The bytes of a block.
-pub(super) const fn block_bytes(coded: bool) -> usize {
-    if coded { size_of::<Block>() } else { 2 * BLOCK_WEIGHTS }
-}
-
-impl Matrix {
-    /// Packs `source`, in the 12-bit code if `may_code` is set and the weights suit it.
-    pub(crate) fn pack<L: Lanes>(
-        lanes: L,
-        threads: &mut Threads,
-        arena: &mut Arena,
-        source: HostMatrix<'_>,
-        may_code: bool,
-    ) -> Result<Self, CpuError> {
-        let HostMatrix { values, inputs, order } = source;
-        let outputs = values.len() / inputs;
-        assert!(inputs.is_multiple_of(LANES) && values.len() == outputs * inputs);
-        let values = values.reinterpret_cast();
-        let code = if may_code { Code::fit(values) } else { None };
-        let panels = outputs.div_ceil(LANES).next_multiple_of(UNIT_PANELS);
-        let panel_words = inputs / BLOCK_INPUTS * block_bytes(code.is_some()) / 4;
-        let mut blocks = arena.take(panels * panel_words)?;
-        let mut patches = vec![Vec::new(); panels];
-        let (all_blocks, all_patches) = (Parts::new(&mut blocks), Parts::new(&mut patches));
-        threads.run(panels, 2, &|_, claim| {
-            for panel in claim {
-                let first = if order == RowOrder::Gated {
-                    panel / 2 * LANES + panel % 2 * outputs / 2
-                } else {
-                    panel * LANES
-                };
-                let rows =
-                    std::array::from_fn(|lane| &values[(first + lane).min(outputs - 1) * inputs..][..inputs]);
-                // SAFETY: each panel is one task's.
-                let (to, patches) = unsafe {
-                    (all_blocks.part(panel * panel_words, panel_words), all_patches.part(panel, 1))
-                };
-                lanes.enter(
-                    #[inline(always)]
-                    || pack_panel(&rows, code, to, &mut patches[0]),
-                );
-            }
-        });
-        let coded = code.map(|code| {
-            let mut coded = Coded { table: code.table(), patches: Vec::new(), first_patches: Vec::new() };
-            for panel in patches {
-                coded.first_patches.push(coded.patches.len());
-                coded.patches.extend(panel.into_iter().chain([Patch::END]));
-            }
-            coded
-        });
-        Ok(Self { outputs, inputs, panels, blocks, coded })
-    }
-
-    pub(crate) fn is_coded(&self) -> bool {
-        self.coded.is_some()
-    }
-
-    /// The memory that it takes, all of which a product reads.
-    pub(crate) fn bytes(&self) -> usize {
-        4 * self.blocks.len() + self.coded.as_ref().map_or(0, |coded| size_of_val(&coded.patches[..]))
-    }
-
-    #[inline(always)]
-    pub(super) fn panel_bytes(&self) -> usize {
-        self.inputs / BLOCK_INPUTS * block_bytes(self.is_coded())
-    }
-
-    /// Where a panel starts, or would if there were that many.
-    #[inline(always)]
-    pub(super) fn panel_start(&self, panel: usize) -> *const u8 {
-        self.blocks.as_ptr().cast::<u8>().wrapping_add(panel * self.panel_bytes())
-    }
-
-    #[inline(always)]
-    pub(super) fn table(&self) -> Table {
-        self.coded.as_ref().map_or([0; 16], |coded| coded.table)
-    }
-
-    #[inline(always)]
-    pub(super) fn patches(&self, panel: usize) -> Patches<'_> {
-        Patches(
-            self.coded.as_ref().map_or(&[Patch::END], |coded| &coded.patches[coded.first_patches[panel]..]),
-        )
-    }
-
-    /// Writes the weights of one output to `row`. This is how a tied head serves as the embedding.
-    pub(crate) fn read_row(&self, output: usize, row: &mut [f32]) {
-        let (panel, lane) = (output / LANES, output % LANES);
-        let bytes = &cast_slice::<f32, u8>(&self.blocks)[panel * self.panel_bytes()..][..self.panel_bytes()];
-        let indices = [0, 1, 32, 33].map(|index| index + 2 * lane);
-        let (table, mut patches) = (self.table(), self.patches(panel));
-        let blocks = bytes.chunks_exact(block_bytes(self.is_coded()));
-        for (block, (stored, values)) in blocks.zip(row.as_chunks_mut::<BLOCK_INPUTS>().0).enumerate() {
-            let mut weights = [0; BLOCK_WEIGHTS];
-            for index in indices {
-                weights[index] = match self.coded {
-                    Some(_) => bytemuck::from_bytes::<Block>(stored).weight(&table, index),
-                    None => cast_slice(stored)[index],
-                };
-            }
-            patches.apply(block, &mut weights);
-            *values = indices.map(|index| f32::from_bits(u32::from(weights[index]) << 16));
-        }
-    }
-}
-
-#[inline(always)]
-fn pack_panel(rows: &[&[u16]; LANES], code: Option<Code>, to: &mut [f32], patches: &mut Vec<Patch>) {
-    // Eight pairs of each row at a time, which is a transposition of words that stays in registers.
-    for stretch in 0..rows[0].len() / LANES {
-        let mut vectors = [[0u32; LANES]; 8];
-        for (lane, row) in rows.iter().enumerate() {
-            let pairs: [u32; 8] = cast(row.as_chunks::<LANES>().0[stretch]);
-            for (vector, pair) in vectors.iter_mut().zip(pairs) {
-                vector[lane] = pair;
-            }
-        }
-        for weight in cast_slice_mut(&mut vectors) {
-            *weight = operand::of_weight(*weight);
-        }
-        for (block, weights) in (4 * stretch..).zip(cast_slice::<_, [u16; BLOCK_WEIGHTS]>(&vectors)) {
-            match code {
-                Some(code) => cast_slice_mut(to)[block] = code.encode(weights, block, patches),
-                None => cast_slice_mut(to)[block] = *weights,
-            }
-        }
-    }
-}
-
-/// The patches of a panel that a reader has not passed yet.
-#[derive(Clone, Copy)]
-pub(super) struct Patches<'a>(pub(super) &'a [Patch]);
-
-impl Patches<'_> {
-    /// The next block that has one, or a number beyond all blocks.
-    #[inline(always)]
-    pub(super) fn next_block(&self) -> usize {
-        self.0[0].block as usize
-    }
-
-    #[inline(always)]
-    fn apply(&mut self, block: usize, weights: &mut [u16; BLOCK_WEIGHTS]) {
-        while self.next_block() == block {
-            weights[usize::from(self.0[0].index) % BLOCK_WEIGHTS] = self.0[0].bits;
-            self.0 = &self.0[1..];
-        }
-    }
-
-    /// `vectors`, which are block number `block`, with their patches. Blocks must come in order.
-    #[inline(always)]
-    pub(super) fn mend<L: Lanes>(
-        &mut self,
-        lanes: L,
-        block: usize,
-        vectors: [L::Vector; 2],
-    ) -> [L::Vector; 2] {
-        if self.next_block() != block {
-            return vectors;
-        }
-        let mut lines = [lanes.to_line(vectors[0]), lanes.to_line(vectors[1])];
-        self.apply(block, bytemuck::cast_mut(&mut lines));
-        [lanes.load(&lines[0]), lanes.load(&lines[1])]
-    }
-}
-
-/// The two vectors of the block at `block`, before any patch.
-///
-/// # Safety
-/// `block` points to a block of a matrix that is coded if `CODED` is set, and plain if not.
-#[inline(always)]
-pub(super) unsafe fn read_block<L: Lanes, const CODED: bool>(
-    lanes: L,
-    block: *const u8,
-    table: &Table,
-) -> [L::Vector; 2] {
-    // SAFETY: the caller's promise.
-    unsafe {
-        if CODED {
-            lanes.decode(&*block.cast(), table)
-        } else {
-            let [first, second] = &*block.cast::<[Line; 2]>();
-            [lanes.load(first), lanes.load(second)]
+impl RowOrder {
+    /// The first output of a `panel`, in a matrix of that many `outputs`.
+    pub(super) fn first_output(self, panel: usize, outputs: usize) -> usize {
+        match self {
+            Self::Plain => panel * LANES,
+            Self::Gated => panel / 2 * LANES + panel % 2 * outputs / 2,
         }
     }
 }

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::matrix::{Matrix, Patches, block_bytes, read_block};
+use super::panels::{Bf16Matrix, Patches, block_bytes, read_block};
 use super::{BLOCK_INPUTS, CHUNK_INPUTS, InputView, TASK_PANELS};
 use crate::lanes::{LANES, Lanes, Line, TILE_ROWS, lines_mut, prefetch_far, prefetch_near};
 use crate::tile::{Strided, Tile, Tiled, cover, tile_runs, widen};
@@ -18,7 +18,7 @@ pub(super) const STAGING_WORDS: usize = TASK_PANELS * CHUNK_INPUTS * LANES;
 /// `sums` has a line for each row and panel, and the rows exist and are as wide as the matrix.
 pub(super) unsafe fn multiply<L: Lanes, const WIDE: bool>(
     lanes: L,
-    (matrix, panels): (&Matrix, Range<usize>),
+    (matrix, panels): (&Bf16Matrix, Range<usize>),
     (inputs, rows): (&InputView<'_>, Range<usize>),
     sums: Strided,
     staging: &mut [f32],
@@ -80,7 +80,7 @@ const fn pair_lines(wide: bool) -> usize {
 
 fn stage_chunk<L: Lanes, const WIDE: bool>(
     lanes: L,
-    matrix: &Matrix,
+    matrix: &Bf16Matrix,
     (panel, patches): (usize, &mut Patches),
     columns: Range<usize>,
     to: &mut [Line],

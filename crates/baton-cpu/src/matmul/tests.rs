@@ -7,7 +7,6 @@ use super::*;
 use crate::lanes::portable::Portable;
 use crate::lanes::{Kernels, operand, with_lanes};
 use crate::memory::Arena;
-use crate::rows::Writer;
 use crate::scratch::start_threads;
 
 fn threads(count: usize) -> Threads {
@@ -16,7 +15,11 @@ fn threads(count: usize) -> Threads {
 
 fn pack(threads: &mut Threads, values: &[bf16], inputs: usize, may_code: bool) -> Matrix {
     let source = HostMatrix { values, inputs, order: RowOrder::Plain };
-    Matrix::pack(Portable, threads, &mut Arena::default(), source, may_code).unwrap()
+    Matrix::Bf16(Bf16Matrix::pack(Portable, threads, &mut Arena::default(), source, may_code).unwrap())
+}
+
+fn is_coded(matrix: &Matrix) -> bool {
+    matches!(matrix, Matrix::Bf16(matrix) if matrix.is_coded())
 }
 
 /// Values that the code suits, with a few that need patches: the first, the last, and two in one block.
@@ -37,18 +40,7 @@ fn weights(rng: &mut StdRng, count: usize) -> Vec<bf16> {
 }
 
 fn product(kernels: Kernels, threads: &mut Threads, matrix: &Matrix, rows: &[f32]) -> Vec<f32> {
-    let (count, stride) = (rows.len() / matrix.inputs, matrix.outputs.next_multiple_of(LANES));
-    let (mut inputs, mut products) =
-        (Inputs::new(count, matrix.inputs).unwrap(), vec![f32::NAN; count * stride]);
-    with_lanes!(kernels, |lanes| {
-        let writer = inputs.rewrite(lanes, count, matrix.inputs);
-        for (line, index) in lines(rows).iter().zip((0..).step_by(LANES)) {
-            // SAFETY: there is only this thread.
-            unsafe { writer.write(lanes, index / matrix.inputs, index % matrix.inputs, lanes.load(line)) };
-        }
-        multiply(lanes, threads, matrix, &inputs, Sink::plain(&Writer::store(&mut products, stride)));
-    });
-    products.chunks(stride).flat_map(|row| &row[..matrix.outputs]).copied().collect()
+    with_lanes!(kernels, |lanes| products(lanes, threads, matrix, rows)).unwrap()
 }
 
 #[test]
@@ -57,7 +49,7 @@ fn products_are_right_and_have_the_same_bits_however_they_are_computed() {
     for (outputs, inputs, rows) in [(1, 16, 7), (100, 208, 13), (160, 400, 11), (33, 192, 200)] {
         let values = weights(&mut rng, outputs * inputs);
         let [plain, coded] = [false, true].map(|may_code| pack(&mut several, &values, inputs, may_code));
-        assert!(coded.is_coded() && !plain.is_coded());
+        assert!(is_coded(&coded) && !is_coded(&plain));
         let all: Vec<f32> =
             (0..rows * inputs).map(|_| bf16::from_f32(rng.random_range(-1.0..1.0)).to_f32()).collect();
         for kernels in Kernels::under_test() {
@@ -119,9 +111,9 @@ fn every_bit_pattern_survives_packing_but_the_tiniest_become_zero() {
     }
     for may_code in [false, true] {
         let (matrix, mut row) = (pack(&mut threads, &values, inputs, may_code), vec![0.0; inputs]);
-        assert_eq!(matrix.is_coded(), may_code);
+        assert_eq!(is_coded(&matrix), may_code);
         for (output, expected) in values.chunks(inputs).enumerate() {
-            matrix.read_row(output, &mut row);
+            matrix.read_row(Portable, output, &mut row);
             for (read, weight) in row.iter().zip(expected) {
                 let is_tiny = weight.to_f32().abs() < operand::LEAST;
                 let kept = if is_tiny { bf16::ZERO.copysign(*weight) } else { *weight };

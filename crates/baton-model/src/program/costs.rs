@@ -2,8 +2,31 @@
 
 use baton_core::{OtherExperts, Window};
 use baton_engine::{CacheGroup, ModelSize};
+use baton_quant::Codes;
 
 use super::{Op, Program};
+
+impl Program {
+    /// The share of the weights that a token is multiplied by whose codes are integers. A CPU multiplies those
+    /// in other instructions, with a higher peak.
+    pub fn integer_share(&self) -> f64 {
+        let (mut integers, mut all) = (0, 0);
+        for op in &self.ops {
+            let (matrix, count) = match op {
+                Op::MatMul(matmul) => (&self[matmul.matrix], 1),
+                Op::ExpertMatMul(matmul) => {
+                    (&self[matmul.matrices[0]], self[matmul.outputs[0]].rows_per_token)
+                }
+                _ => continue,
+            };
+            all += count * matrix.size();
+            if matrix.encoding.is_some_and(|encoding| encoding.codes != Codes::Fp8) {
+                integers += count * matrix.size();
+            }
+        }
+        integers as f64 / all.max(1) as f64
+    }
+}
 
 /// The costs of the matmuls in `shards`.
 pub(crate) fn model_size(shards: &[Program]) -> ModelSize {

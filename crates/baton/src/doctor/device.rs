@@ -42,6 +42,9 @@ pub(super) struct Loaded {
 pub(super) struct Limits {
     pub(super) bytes_per_second: f64,
     pub(super) flops_per_second: f64,
+    /// Set for a CPU, which multiplies integer codes as integers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) integer_ops_per_second: Option<f64>,
 }
 
 impl Device {
@@ -152,15 +155,20 @@ impl Device {
     pub(super) fn measure_limits(self, ranks: usize) -> Result<Limits> {
         Ok(match self {
             Self::Cpu(kernels) => {
-                let MachineLimits { bytes_per_second, flops_per_second } =
+                let MachineLimits { bytes_per_second, flops_per_second, integer_ops_per_second } =
                     MachineLimits::measure(kernels, CpuOptions::default().threads)?;
-                Limits { bytes_per_second, flops_per_second }
+                Limits {
+                    bytes_per_second,
+                    flops_per_second,
+                    integer_ops_per_second: Some(integer_ops_per_second),
+                }
             }
             Self::Cuda(options) => {
                 let (card, cards) = (cuda(options, 1)?.measure_peaks()?, ranks as f64);
                 Limits {
                     bytes_per_second: cards * card.bytes_per_second,
                     flops_per_second: cards * card.flops_per_second,
+                    integer_ops_per_second: None,
                 }
             }
         })

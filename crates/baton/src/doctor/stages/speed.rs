@@ -53,8 +53,9 @@ pub(super) fn run(
         return None;
     }
     let mut loaded = log.prepare("loading the model", || device.load(&model.checkpoint, ranks, kv_tokens))?;
+    let integer_share = model.checkpoint.program().integer_share();
     for (name, workload) in workloads(context, CROWD.min(loaded.executor.capacity().slots as usize)) {
-        let speed = log.prepare(&name, || measure(&workload, &mut loaded, limits))?;
+        let speed = log.prepare(&name, || measure(&workload, &mut loaded, limits, integer_share))?;
         log.measured(&name, &speed);
     }
     Some(())
@@ -76,7 +77,7 @@ fn workloads(context: usize, streams: usize) -> [(String, Workload); 3] {
     ]
 }
 
-fn measure(workload: &Workload, loaded: &mut Loaded, limits: Limits) -> Outcome<Speed> {
+fn measure(workload: &Workload, loaded: &mut Loaded, limits: Limits, integer_share: f64) -> Outcome<Speed> {
     let measurement = workload.measure(&mut loaded.executor)?;
     let times = workload.profile(&mut loaded.executor, &loaded.profile)?;
     let (elapsed, busy) = (
@@ -89,10 +90,13 @@ fn measure(workload: &Workload, loaded: &mut Loaded, limits: Limits) -> Outcome<
         kernels.push(KernelShare { name, launches: kernel.launches, seconds, share: seconds / busy });
     }
     kernels.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+    let integer_ops = integer_share * measurement.matmul_flops;
+    let arithmetic = integer_ops / limits.integer_ops_per_second.unwrap_or(limits.flops_per_second)
+        + (measurement.flops - integer_ops) / limits.flops_per_second;
     Ok(Speed {
         tokens_per_second: measurement.tokens as f64 / elapsed,
         bandwidth_share: measurement.bytes / elapsed / limits.bytes_per_second,
-        arithmetic_share: measurement.flops / elapsed / limits.flops_per_second,
+        arithmetic_share: arithmetic / elapsed,
         idle_share: (1.0 - busy / elapsed).max(0.0),
         kernels,
     })
@@ -100,7 +104,8 @@ fn measure(workload: &Workload, loaded: &mut Loaded, limits: Limits) -> Outcome<
 
 impl Display for Limits {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:.1} GB/s, {:.0} GFLOP/s", self.bytes_per_second / 1e9, self.flops_per_second / 1e9)
+        write!(f, "{:.1} GB/s, {:.0} GFLOP/s", self.bytes_per_second / 1e9, self.flops_per_second / 1e9)?;
+        self.integer_ops_per_second.map_or(Ok(()), |ops| write!(f, ", {:.0} GOP/s", ops / 1e9))
     }
 }
 

@@ -1,4 +1,7 @@
-//! The start-up check: a tiny random model and the sampler on the chosen kernel set, against golden bits.
+//! The start-up check: a tiny random model, the sampler and quantized products on the chosen kernel set, against
+//! golden bits.
+
+mod packed;
 
 use baton_check::{digest_bits, require_same_bits};
 use baton_core::{Capacity, Draw, Drawn, NoiseKey, PageId, TokenId};
@@ -16,6 +19,8 @@ type Result<T> = std::result::Result<T, DeviceError>;
 /// The digest of the check's results. It changes with [`NUMERICS_VERSION`](crate::cpu::NUMERICS_VERSION),
 /// or with the check itself.
 const GOLDEN_DIGEST: &str = "f4fef1bfe1ae0422";
+/// The same for the quantized products.
+const GOLDEN_PACKED_DIGEST: &str = "6e481b035f32cd8c";
 /// Steps of these sizes reach every height of tile, each kernel of the matmul, and a second block of keys.
 const STEPS: [usize; 8] = [1, 2, 3, 4, 5, 6, 19, 232];
 const TOKENS: usize = 272;
@@ -40,12 +45,15 @@ pub(crate) fn check(kernels: Kernels) -> Result<Bits> {
     require_same_bits(&probe.logits(&STEPS)?, &logits, vocab)
         .map_err(|error| DeviceError(format!("cutting a prompt into steps changed its logits: {error}")))?;
     let draws = draw(kernels, &logits, vocab)?;
-    let digest = digest_results(&logits, &draws);
-    if digest == GOLDEN_DIGEST {
+    let products = packed::products(kernels, &probe.program)?;
+    let digests =
+        [(digest_results(&logits, &draws), GOLDEN_DIGEST), (digest_bits(&products), GOLDEN_PACKED_DIGEST)];
+    let Some((digest, _)) = digests.into_iter().find(|(digest, golden)| digest != golden) else {
         return Ok(Bits::Golden);
-    }
+    };
     let portable = Kernels::Portable(Portable);
-    require_close(&logits, &Probe::new(portable)?.logits(&[TOKENS])?)?;
+    require_close("a logit", &logits, &Probe::new(portable)?.logits(&[TOKENS])?)?;
+    require_close("a quantized product", &products, &packed::products(portable, &probe.program)?)?;
     if !draws.iter().flat_map(tokens).eq(draw(portable, &logits, vocab)?.iter().flat_map(tokens)) {
         return Err(DeviceError("the sampler drew another token than the portable one".to_owned()));
     }
@@ -88,11 +96,11 @@ fn digest_results(logits: &[f32], draws: &[Drawn]) -> String {
     digest_bits(&values)
 }
 
-fn require_close(logits: &[f32], portable: &[f32]) -> Result<()> {
-    for (logit, expected) in logits.iter().zip(portable) {
-        if !(-TOLERANCE..=TOLERANCE).contains(&(logit - expected)) {
+fn require_close(what: &str, values: &[f32], portable: &[f32]) -> Result<()> {
+    for (value, expected) in values.iter().zip(portable) {
+        if !(-TOLERANCE..=TOLERANCE).contains(&(value - expected)) {
             return Err(DeviceError(format!(
-                "a logit is {logit}, where the portable kernels give {expected}"
+                "{what} is {value}, where the portable kernels give {expected}"
             )));
         }
     }
@@ -184,7 +192,7 @@ mod tests {
         let first = VectorId(0);
         probe.device.load_vector(first, &vec![1.0; probe.program[first].length]).unwrap();
         let wrong = probe.logits(&[TOKENS]).unwrap();
-        assert!(require_close(&wrong, &right).unwrap_err().0.contains("portable"));
+        assert!(require_close("a logit", &wrong, &right).unwrap_err().0.contains("portable"));
         assert!(draw(Kernels::Portable(Portable), &[f32::NAN; 16], 16).is_err());
     }
 

@@ -1,0 +1,56 @@
+//! The start-up check's products with quantized weights, one for each of [`Encoding::SAMPLES`].
+
+use baton_check::require_same_bits;
+use baton_core::{NoiseKey, TokenId};
+use baton_engine::DeviceError;
+use baton_model::Program;
+use baton_quant::{Codes, Encoding, Packed};
+
+use super::Result;
+use crate::lanes::{Kernels, with_lanes};
+use crate::matmul::{self, Matrix, PackedMatrix, RowOrder};
+use crate::memory::Arena;
+use crate::scratch::start_threads;
+
+const OUTPUTS: usize = 32;
+/// A whole tile, and one row more.
+const ROWS: usize = 5;
+/// An odd multiple of 16 makes every encoding take the short blocks. Both fit the threads of the check's model.
+const WIDTHS: [usize; 2] = [160, 48];
+
+/// All the results, which have a spread of about 1. Fails unless a row has the same bits alone as among others.
+pub(super) fn products(kernels: Kernels, program: &Program) -> Result<Vec<f32>> {
+    let (threads, arena, mut all) = (&mut start_threads(1, program)?, &mut Arena::default(), Vec::new());
+    for (encoding, inputs) in
+        Encoding::SAMPLES.into_iter().flat_map(|sample| WIDTHS.map(|width| (sample, width)))
+    {
+        let (bytes, order) = (weights(encoding, inputs), encoding.random_order(inputs, 1));
+        let source = Packed { encoding, inputs, bytes: &bytes, order: &order };
+        let input = |index: usize| 3.0 * (NoiseKey(2).uniform(TokenId(index as u32)) - 0.5);
+        let rows: Vec<f32> = (0..ROWS * inputs).map(input).collect();
+        with_lanes!(kernels, |lanes| {
+            let matrix = Matrix::Packed(PackedMatrix::pack(lanes, threads, arena, source, RowOrder::Plain)?);
+            let together = matmul::products(lanes, threads, &matrix, &rows)?;
+            let alone = matmul::products(lanes, threads, &matrix, &rows[..inputs])?;
+            require_same_bits(&alone, &together[..OUTPUTS], OUTPUTS).map_err(|error| {
+                DeviceError(format!("a row's neighbours changed its product with {encoding}: {error}"))
+            })?;
+            all.extend(together);
+        });
+    }
+    Ok(all)
+}
+
+fn weights(encoding: Encoding, inputs: usize) -> Vec<u8> {
+    let mut bytes = vec![0; OUTPUTS * encoding.row_bytes(inputs)];
+    encoding.fill_random(inputs, (inputs as f32).sqrt().recip(), 1, &mut bytes);
+    // As in GGUF, where only the type of six bits has this encoding.
+    if encoding.codes == Codes::Int8 && encoding.group == 16 {
+        for row in bytes.chunks_exact_mut(encoding.row_bytes(inputs)) {
+            for code in encoding.row_mut(inputs, row).codes {
+                *code = (code.cast_signed() >> 2).cast_unsigned();
+            }
+        }
+    }
+    bytes
+}

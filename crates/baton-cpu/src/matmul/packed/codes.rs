@@ -1,0 +1,208 @@
+//! How codes are stored and multiplied.
+//!
+//! A block of a panel is a few vectors, in which each output has one word. Loaded, a word holds the weights
+//! of four neighbouring inputs as bytes, or of one or two as [`Lanes::dot`] takes them.
+
+use baton_quant::{Codes, Packed};
+
+use super::numbers::{floats, widen_fp8};
+use crate::lanes::{Dot, LANES, Lanes, Line};
+
+/// The instructions that multiply a matrix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Method {
+    /// Inputs are rounded to bytes.
+    Bytes(Dot),
+    /// FP8 codes are widened.
+    Bf16,
+}
+
+#[derive(Clone, Copy)]
+enum Storage {
+    Bytes,
+    /// Bytes from −32 to 31, as GGUF's types of five and six bits give. Three words hold their own weights in
+    /// the low bits of their bytes, and those of a fourth in the bits that are left.
+    SixBits,
+    /// The low halves of a word's bytes are the first four inputs'. The table includes the bias.
+    Nibbles([u8; 16]),
+}
+
+/// The form of one matrix's codes.
+#[derive(Clone, Copy)]
+pub(super) struct CodeForm {
+    pub(super) method: Method,
+    storage: Storage,
+    /// What a loaded weight has more than its code, so that it suits the dot product.
+    pub(super) bias: i32,
+}
+
+const LOW_NIBBLES: u32 = 0x0f0f_0f0f;
+
+impl CodeForm {
+    /// The forms that this processor can multiply `source` in, the quickest first. There is at least one.
+    pub(super) fn options<L: Lanes>(lanes: L, source: &Packed<'_>) -> Vec<Self> {
+        let fits_six_bits =
+            |output| source.row(output).codes.iter().fold(0, |bits, code| bits | code.wrapping_add(32)) < 64;
+        let (storage, lowest, highest) = match source.encoding.codes {
+            Codes::Fp8 => return vec![Self { method: Method::Bf16, storage: Storage::Bytes, bias: 0 }],
+            Codes::Int8 if (0..source.outputs()).all(fits_six_bits) => (Storage::SixBits, -32, 31),
+            Codes::Int8 => (Storage::Bytes, -128, 127),
+            Codes::Nibbles(table) => {
+                let [lowest, highest] = [i8::min, i8::max].map(|pick| table.into_iter().fold(table[0], pick));
+                (Storage::Nibbles(table.map(i8::cast_unsigned)), i32::from(lowest), i32::from(highest))
+            }
+        };
+        let suits = |dot: &&Dot| **dot != Dot::Small || highest - lowest <= Dot::SMALL_LIMIT;
+        let form = |&dot: &Dot| {
+            let is_signed = dot == Dot::Signed && !matches!(storage, Storage::SixBits);
+            let bias = if is_signed { 0 } else { -lowest };
+            let storage = match storage {
+                Storage::Nibbles(table) => Storage::Nibbles(table.map(|code| code.wrapping_add(bias as u8))),
+                other => other,
+            };
+            Self { method: Method::Bytes(dot), storage, bias }
+        };
+        L::DOTS.iter().filter(|dot| lanes.has_dot(**dot)).filter(suits).map(form).collect()
+    }
+
+    /// The size of a stored code.
+    pub(super) fn bits(&self) -> usize {
+        match self.storage {
+            Storage::Bytes => 8,
+            Storage::SixBits => 6,
+            Storage::Nibbles(_) => 4,
+        }
+    }
+
+    /// Stores the codes of one output in one block, as its lane of `vectors`.
+    #[inline(always)]
+    pub(super) fn store(&self, codes: &[u8], lane: usize, vectors: &mut [[[u8; 4]; LANES]]) {
+        let words: &[[u8; 4]] = codes.as_chunks().0;
+        let biased = |word: [u8; 4]| word.map(|code| code.wrapping_add(self.bias as u8));
+        match self.storage {
+            Storage::Bytes => {
+                for (vector, &word @ [a, b, c, d]) in vectors.iter_mut().zip(words) {
+                    // Widening takes the even bytes as one pair, and the odd ones as the next.
+                    vector[lane] = if self.method == Method::Bf16 { [a, c, b, d] } else { biased(word) };
+                }
+            }
+            Storage::SixBits => {
+                for (vectors, words) in
+                    vectors.as_chunks_mut::<3>().0.iter_mut().zip(words.as_chunks::<4>().0)
+                {
+                    let words = words.map(|word| u32::from_le_bytes(biased(word)));
+                    for (index, vector) in vectors.iter_mut().enumerate() {
+                        let spare = words[3] << (6 - 2 * index) & 0xc0c0_c0c0;
+                        vector[lane] = (words[index] | spare).to_le_bytes();
+                    }
+                }
+            }
+            Storage::Nibbles(_) => {
+                for (vector, &[a, b, c, d]) in vectors.iter_mut().zip(words) {
+                    vector[lane] = [a & 15 | c << 4, a >> 4 | c & 0xf0, b & 15 | d << 4, b >> 4 | d & 0xf0];
+                }
+            }
+        }
+    }
+
+    /// The `WORDS` vectors of weights that one block of a panel stands for. `method` is this form's own, as
+    /// a constant.
+    #[inline(always)]
+    pub(super) fn load<L: Lanes, const WORDS: usize>(
+        &self,
+        lanes: L,
+        method: Method,
+        block: &[u8],
+    ) -> [L::Vector; WORDS] {
+        let mut weights = [lanes.splat(0.0); WORDS];
+        match &self.storage {
+            _ if method == Method::Bf16 => {
+                let block = &block[..4 * size_of::<Line>()];
+                for index in 0..4 {
+                    for (pair, pairs) in (2 * index..).zip(widen(lanes, vector(lanes, block, index))) {
+                        if L::PAIRED {
+                            weights[pair] = pairs;
+                        } else {
+                            weights[2 * pair] = lanes.first_of_pair(pairs);
+                            weights[2 * pair + 1] = lanes.second_of_pair(pairs);
+                        }
+                    }
+                }
+            }
+            Storage::Bytes => {
+                let block = &block[..WORDS * size_of::<Line>()];
+                for (index, weights) in weights.iter_mut().enumerate() {
+                    *weights = vector(lanes, block, index);
+                }
+            }
+            Storage::SixBits => {
+                let block = &block[..WORDS / 4 * 3 * size_of::<Line>()];
+                for (set, weights) in weights.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+                    for index in 0..3 {
+                        let stored = vector(lanes, block, 3 * set + index);
+                        weights[index] = lanes.keep_bits(stored, 0x3f3f_3f3f);
+                        let spare = lanes.shift_right(stored, 6 - 2 * index as i32);
+                        weights[3] =
+                            lanes.xor(weights[3], lanes.keep_bits(spare, 0x0303_0303 << (2 * index)));
+                    }
+                }
+            }
+            Storage::Nibbles(table) => {
+                let block = &block[..WORDS / 2 * size_of::<Line>()];
+                for (index, weights) in weights.as_chunks_mut().0.iter_mut().enumerate() {
+                    let [low, high] = nibbles(lanes, vector(lanes, block, index));
+                    *weights = [lanes.look_up(table, low), lanes.look_up(table, high)];
+                }
+            }
+        }
+        weights
+    }
+
+    /// The values of one output's codes, for the first sixteen inputs of `block`.
+    #[inline(always)]
+    pub(super) fn values<L: Lanes>(&self, lanes: L, block: &[u8], lane: usize) -> Line {
+        let mut values = [0.0; LANES];
+        let vectors = self.load::<L, 4>(lanes, Method::Bytes(Dot::Signed), block);
+        for (values, vector) in values.as_chunks_mut().0.iter_mut().zip(vectors) {
+            let word @ [a, c, b, d] = lanes.to_line(vector)[lane].to_le_bytes();
+            *values = match self.method {
+                Method::Bf16 => [a, b, c, d].map(widen_fp8),
+                Method::Bytes(_) => {
+                    word.map(|byte| f32::from(byte.wrapping_sub(self.bias as u8).cast_signed()))
+                }
+            };
+        }
+        values
+    }
+}
+
+#[inline(always)]
+fn vector<L: Lanes>(lanes: L, block: &[u8], index: usize) -> L::Vector {
+    floats(lanes, block, index * size_of::<Line>())
+}
+
+/// The low and the high halves of each byte.
+#[inline(always)]
+fn nibbles<L: Lanes>(lanes: L, bytes: L::Vector) -> [L::Vector; 2] {
+    [lanes.keep_bits(bytes, LOW_NIBBLES), lanes.keep_bits(lanes.shift_right(bytes, 4), LOW_NIBBLES)]
+}
+
+/// The E4M3 in the even bytes of `codes` as bf16, and those in the odd bytes.
+#[inline(always)]
+fn widen<L: Lanes>(lanes: L, codes: L::Vector) -> [L::Vector; 2] {
+    /// The high byte of a normal number, by its code's high half.
+    const HIGH: [u8; 16] = *b"\x3c\x3d\x3e\x3f\x40\x41\x42\x43\xbc\xbd\xbe\xbf\xc0\xc1\xc2\xc3";
+    /// The bits in which zero and the seven denormals differ from what the rule for normal numbers gives.
+    const LOW_CHANGES: [u8; 16] = *b"\x00\x10\xa0\xf0\x40\x70\x20\x10\0\0\0\0\0\0\0\0";
+    const HIGH_CHANGES: [u8; 16] = *b"\x3c\x07\x07\x07\0\0\0\0\0\0\0\0\0\0\0\0";
+    const EVEN: u32 = 0x00ff_00ff;
+    let size = lanes.limit_bytes(lanes.keep_bits(codes, 0x7f7f_7f7f), 8);
+    let low = lanes.keep_bits(lanes.shift_left(codes, 4), !LOW_NIBBLES);
+    let low = lanes.xor(low, lanes.look_up(&LOW_CHANGES, size));
+    let high = lanes.look_up(&HIGH, nibbles(lanes, codes)[1]);
+    let high = lanes.xor(high, lanes.look_up(&HIGH_CHANGES, size));
+    [
+        lanes.xor(lanes.keep_bits(low, EVEN), lanes.keep_bits(lanes.shift_left(high, 8), !EVEN)),
+        lanes.xor(lanes.keep_bits(lanes.shift_right(low, 8), EVEN), lanes.keep_bits(high, !EVEN)),
+    ]
+}

@@ -1,0 +1,245 @@
+//! The product of one unit and one band of rows.
+//!
+//! A block of weights is unpacked into registers once, and every row passes over it. The sums stay in the
+//! first-level cache. So the same code runs at the speed of memory for one row, and of arithmetic for many.
+
+use baton_quant::Offsets;
+
+use super::codes::Method;
+use super::inputs::{SUMMARY_WORDS, Summary};
+use super::matrix::PackedMatrix;
+use super::numbers::Numbers;
+use crate::lanes::{Dot, Lanes, Line, prefetch_near};
+use crate::matmul::UNIT_PANELS;
+
+/// The most rows of a task, so that their sums stay in the first-level cache.
+pub(in crate::matmul) const BAND_ROWS: usize = 128;
+/// The rows whose dot products are made side by side, since each waits on its own last step.
+pub(in crate::matmul) const TILE_ROWS: usize = 4;
+/// How many bytes ahead of the reads the prefetches run. The next unit follows in memory.
+const LEAD: usize = 4096;
+
+/// Sets `sums`, which has an entry for each row of `band`, to the products with one unit.
+pub(in crate::matmul) fn multiply<L: Lanes>(
+    lanes: L,
+    matrix: &PackedMatrix,
+    unit: usize,
+    band: &[f32],
+    sums: &mut [[Line; UNIT_PANELS]],
+) {
+    let unit = matrix.unit(unit);
+    // Compiles the kernel for one method, and for one number of words in a block.
+    macro_rules! run {
+        ($method:expr, $words:literal) => {
+            lanes.enter(
+                #[inline(always)]
+                move || {
+                    if const { L::HOLDS_TWO_PANELS } {
+                        multiply_blocks::<L, $words, 2>(lanes, $method, matrix, unit, band, sums)
+                    } else {
+                        multiply_blocks::<L, $words, 1>(lanes, $method, matrix, unit, band, sums)
+                    }
+                },
+            )
+        };
+    }
+    macro_rules! run_bytes {
+        ($dot:expr) => {
+            if const { $dot.is_among(L::DOTS) } && lanes.has_dot($dot) {
+                match matrix.layout.block {
+                    32 => run!(Method::Bytes($dot), 8),
+                    _ => run!(Method::Bytes($dot), 4),
+                }
+            } else {
+                unreachable!("a matrix is packed for the kernel set that multiplies it")
+            }
+        };
+    }
+    match matrix.form.method {
+        Method::Bf16 if const { L::PAIRED } => run!(Method::Bf16, 8),
+        Method::Bf16 => run!(Method::Bf16, 16),
+        Method::Bytes(Dot::Unsigned) => run_bytes!(Dot::Unsigned),
+        Method::Bytes(Dot::Small) => run_bytes!(Dot::Small),
+        Method::Bytes(Dot::Signed) => run_bytes!(Dot::Signed),
+    }
+}
+
+/// Takes `P` panels at a time. The processor has `method`.
+#[inline(always)]
+fn multiply_blocks<L: Lanes, const WORDS: usize, const P: usize>(
+    lanes: L,
+    method: Method,
+    matrix: &PackedMatrix,
+    unit: &[u8],
+    mut band: &[f32],
+    sums: &mut [[Line; UNIT_PANELS]],
+) {
+    let (layout, record_words) = (&matrix.layout, WORDS + SUMMARY_WORDS);
+    let has_zero_points = matrix.takes_zero_points();
+    let has_offsets = layout.encoding.offsets != Offsets::None;
+    for line in sums.as_flattened_mut() {
+        lanes.store(line, lanes.splat(0.0));
+    }
+    let mut prefetched = 0;
+    for place in layout.places() {
+        while prefetched < place.codes + UNIT_PANELS * layout.code_bytes {
+            for line in 0..4 {
+                prefetch_near(unit.as_ptr().wrapping_add(LEAD + prefetched + line * size_of::<Line>()));
+            }
+            prefetched += 4 * size_of::<Line>();
+        }
+        let records = band.split_off(..sums.len() * record_words).expect("the band has every block");
+        for first_panel in (0..UNIT_PANELS).step_by(P) {
+            let zero = lanes.splat(0.0);
+            let mut block = Block::<L, WORDS, P> {
+                lanes,
+                method,
+                first_panel,
+                has_offsets,
+                has_zero_points,
+                start_factors: [zero; P],
+                weights: [[zero; WORDS]; P],
+                numbers: [Numbers { scales: zero, offsets: zero }; P],
+            };
+            // Written out, since the compiler would keep a loop this long, and the weights in memory.
+            macro_rules! load_panels {
+                ($($index:literal)*) => {$(
+                    if const { $index < P } {
+                        let panel = first_panel + $index;
+                        let codes = &unit[place.codes + panel * layout.code_bytes..];
+                        block.numbers[$index % P] = Numbers::read(lanes, layout, unit, place, panel);
+                        block.weights[$index % P] = matrix.form.load(lanes, method, codes);
+                    }
+                )*};
+            }
+            load_panels!(0 1);
+            if has_zero_points {
+                // SAFETY: `multiply` has checked the method.
+                unsafe { block.set_start_factors(matrix.form.bias) };
+            }
+            let (tiles, rest) = sums.as_chunks_mut::<TILE_ROWS>();
+            let mut records = records.as_ptr();
+            // SAFETY: there is a record for each row of `sums`, and `multiply` has checked the method.
+            unsafe {
+                for tile in tiles {
+                    block.add_to(tile, records);
+                    records = records.add(TILE_ROWS * record_words);
+                }
+                for row in rest {
+                    block.add_to(std::array::from_mut(row), records);
+                    records = records.add(record_words);
+                }
+            }
+        }
+    }
+}
+
+/// One block of the weights of `P` panels, ready to multiply.
+struct Block<L: Lanes, const WORDS: usize, const P: usize> {
+    lanes: L,
+    method: Method,
+    first_panel: usize,
+    has_offsets: bool,
+    has_zero_points: bool,
+    /// What the halves of [`Summary::start`] multiply, if the inputs have zero points.
+    start_factors: [L::Vector; P],
+    weights: [[L::Vector; WORDS]; P],
+    numbers: [Numbers<L>; P],
+}
+
+impl<L: Lanes, const WORDS: usize, const P: usize> Block<L, WORDS, P> {
+    /// A zero point multiplies the sum of an output's weights. Storing those sums would take more time to read.
+    ///
+    /// # Safety
+    /// The processor has the method.
+    #[inline(always)]
+    unsafe fn set_start_factors(&mut self, bias: i32) {
+        let (lanes, Method::Bytes(dot @ (Dot::Unsigned | Dot::Signed))) = (self.lanes, self.method) else {
+            return;
+        };
+        let [ones, bias] = [0x0101_0101, (-bias << 16).cast_unsigned()].map(f32::from_bits);
+        for (factors, weights) in self.start_factors.iter_mut().zip(&self.weights) {
+            let mut sums = lanes.splat(0.0);
+            for weights in weights {
+                // SAFETY: the caller's promise.
+                sums = unsafe { lanes.dot_bytes(dot, sums, *weights, lanes.splat(ones)) };
+            }
+            *factors = lanes.xor(lanes.keep_bits(sums, 0xffff), lanes.splat(bias));
+        }
+    }
+
+    /// Adds its products with `R` rows to their sums.
+    ///
+    /// # Safety
+    /// `records` points to `R` records, and the processor has the method.
+    #[inline(always)]
+    unsafe fn add_to<const R: usize>(&self, sums: &mut [[Line; UNIT_PANELS]; R], records: *const f32) {
+        let Self { lanes, method, .. } = *self;
+        let record = |row: usize| records.wrapping_add(row * (WORDS + SUMMARY_WORDS));
+        // SAFETY: the caller's promise.
+        let summary = |row: usize| unsafe { &*record(row).add(WORDS).cast::<Summary>() };
+        let mut dots = [[lanes.splat(0.0); P]; R];
+        if matches!(method, Method::Bytes(Dot::Unsigned | Dot::Signed)) {
+            for (row, dots) in dots.iter_mut().enumerate() {
+                *dots = [lanes.splat(summary(row).start); P];
+            }
+            if self.has_zero_points {
+                for dots in &mut dots {
+                    for (dot, factors) in dots.iter_mut().zip(self.start_factors) {
+                        *dot = lanes.dot_halves(factors, *dot);
+                    }
+                }
+            }
+        }
+        macro_rules! add_words {
+            ($($step:literal)*) => {$(
+                if const { $step < WORDS } {
+                    // Of a pair of bf16, the second is added first.
+                    let word = if method == Method::Bf16 && !L::PAIRED { $step ^ 1 } else { $step } % WORDS;
+                    for (row, dots) in dots.iter_mut().enumerate() {
+                        // SAFETY: the caller's promise.
+                        let inputs = lanes.splat(unsafe { *record(row).add(word) });
+                        for (sum, weights) in dots.iter_mut().zip(&self.weights) {
+                            *sum = lanes.settle(match method {
+                                // SAFETY: the caller's promise.
+                                Method::Bytes(dot) => unsafe { lanes.dot_bytes(dot, *sum, weights[word], inputs) },
+                                Method::Bf16 => lanes.dot(*sum, weights[word], inputs),
+                            });
+                        }
+                    }
+                }
+            )*};
+        }
+        add_words!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+        for (row, dots) in dots.iter_mut().enumerate() {
+            for (dot, numbers) in dots.iter_mut().zip(&self.numbers) {
+                *dot = self.scaled(*dot, numbers.scales, summary(row));
+            }
+        }
+        if self.has_offsets {
+            for (row, terms) in dots.iter_mut().enumerate() {
+                for (term, numbers) in terms.iter_mut().zip(&self.numbers) {
+                    *term = lanes.mul_then_add(numbers.offsets, lanes.splat(summary(row).total), *term);
+                }
+            }
+        }
+        for (sums, terms) in sums.iter_mut().zip(dots) {
+            for (sum, term) in sums[self.first_panel..][..P].iter_mut().zip(terms) {
+                let new = lanes.add(lanes.load(sum), term);
+                lanes.store(sum, new);
+            }
+        }
+    }
+
+    /// A finished dot product, times the scales of its weights and of its inputs.
+    #[inline(always)]
+    fn scaled(&self, dot: L::Vector, scales: L::Vector, summary: &Summary) -> L::Vector {
+        let lanes = self.lanes;
+        let whole = match self.method {
+            Method::Bf16 => return lanes.mul(dot, scales),
+            Method::Bytes(Dot::Small) => lanes.add_halves(lanes.splat(summary.start), dot),
+            Method::Bytes(_) => dot,
+        };
+        lanes.mul(lanes.to_floats(whole), lanes.mul(scales, lanes.splat(summary.scale)))
+    }
+}

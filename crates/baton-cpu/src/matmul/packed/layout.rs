@@ -1,0 +1,113 @@
+//! Where the bytes of a unit lie. A unit is two panels, and so 32 outputs.
+//!
+//! They are stored in the order in which a product reads them: the codes of each block of inputs follow the
+//! factors and the numbers that first apply to that block. Numbers are the scales of 32 outputs and then
+//! their offsets, and factors are those of the scales and then those of the offsets.
+
+use baton_quant::{Encoding, Offsets};
+
+use crate::lanes::LANES;
+use crate::matmul::UNIT_PANELS;
+
+pub(super) const UNIT_OUTPUTS: usize = UNIT_PANELS * LANES;
+
+#[derive(Clone, Copy)]
+pub(super) struct Layout {
+    pub(super) encoding: Encoding,
+    pub(super) inputs: usize,
+    /// The inputs in a block. All of its weights are in one group.
+    pub(super) block: usize,
+    /// The inputs that share factors.
+    pub(super) span: usize,
+    factor_bytes: usize,
+    number_bytes: usize,
+    /// Those of one panel in one block.
+    pub(super) code_bytes: usize,
+}
+
+/// Where in its unit the bytes for one block start.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Place {
+    /// The block's first input.
+    pub(super) column: usize,
+    pub(super) factors: usize,
+    pub(super) numbers: usize,
+    pub(super) codes: usize,
+}
+
+impl Layout {
+    pub(super) fn new(encoding: Encoding, inputs: usize, block: usize, code_bits: usize) -> Self {
+        let scale = encoding.scales.bytes();
+        let factor = if encoding.scales.factor_span().is_some() { size_of::<f32>() } else { 0 };
+        let (offset, offset_factor) = match encoding.offsets {
+            Offsets::None => (0, 0),
+            Offsets::ZeroPoints => (1, 0),
+            Offsets::Stored => (scale, factor),
+        };
+        Self {
+            encoding,
+            inputs,
+            block,
+            span: encoding.scales.factor_span().unwrap_or(Encoding::WHOLE_ROW),
+            factor_bytes: UNIT_OUTPUTS * (factor + offset_factor),
+            number_bytes: UNIT_OUTPUTS * (scale + offset),
+            code_bytes: LANES * block * code_bits / 8,
+        }
+    }
+
+    pub(super) fn blocks(&self) -> usize {
+        self.inputs / self.block
+    }
+
+    pub(super) fn unit_bytes(&self) -> usize {
+        self.inputs.div_ceil(self.span) * self.factor_bytes
+            + self.encoding.groups(self.inputs) * self.number_bytes
+            + self.blocks() * UNIT_PANELS * self.code_bytes
+    }
+
+    /// The places of a unit's blocks, in order.
+    #[inline(always)]
+    pub(super) fn places(&self) -> Places<'_> {
+        Places { layout: self, next: Place::default(), next_span: 0, next_group: 0 }
+    }
+}
+
+pub(super) struct Places<'a> {
+    layout: &'a Layout,
+    /// Right unless its block starts a span or a group.
+    next: Place,
+    /// The inputs at which the next ones start.
+    next_span: usize,
+    next_group: usize,
+}
+
+impl Iterator for Places<'_> {
+    type Item = Place;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Place> {
+        let (layout, mut place) = (self.layout, self.next);
+        if place.column == layout.inputs {
+            return None;
+        }
+        if place.column == self.next_span {
+            place.factors = place.codes;
+            place.codes += layout.factor_bytes;
+            self.next_span += layout.span;
+        }
+        if place.column == self.next_group {
+            place.numbers = place.codes;
+            place.codes += layout.number_bytes;
+            self.next_group += layout.encoding.group;
+        }
+        let codes = place.codes + UNIT_PANELS * layout.code_bytes;
+        self.next = Place { column: place.column + layout.block, codes, ..place };
+        Some(place)
+    }
+}
+
+/// The `N` bytes from `start`.
+#[inline(always)]
+pub(super) fn bytes_at<const N: usize>(bytes: &[u8], start: usize) -> &[u8; N] {
+    &bytes[start..start + N].as_chunks().0[0]
+}
