@@ -11,6 +11,7 @@ mod doctor;
 mod equivalence;
 mod features;
 mod fuzz;
+mod gguf;
 mod golden;
 mod handoff;
 mod link;
