@@ -1,7 +1,8 @@
 //! The whole device, with quantized weights.
 
-use baton_check::mixed_layers;
+use baton_check::{Finding, Trial, mixed_layers};
 use baton_fixtures::{open_fixture, random_checkpoint, tiny_model_path};
+use baton_model::program::ProbeWidths;
 use baton_model::{Checkpoint, ModelOptions};
 use baton_quant::{Encoding, KvEncoding, Scheme};
 
@@ -34,6 +35,19 @@ fn cases() -> Vec<(String, Checkpoint)> {
         cases.extend(SCHEMES.map(|scheme| (format!("{model}, {scheme:?}"), quantized(model, scheme))));
     }
     cases
+}
+
+/// The golden bits show that all kernel sets agree, so one set is enough here.
+#[test]
+fn each_kernel_agrees_with_plain_arithmetic() {
+    for (name, checkpoint) in cases() {
+        for probe in checkpoint.program().probes(ProbeWidths::Narrow) {
+            let cpu = Cpu::with_kernels(CpuOptions::default(), best()).unwrap();
+            let findings = Trial::new(&probe, |probe| cpu.device(probe)).unwrap().check_kernels();
+            let failure = findings.iter().find(|Finding { outcome, .. }| outcome.is_err());
+            assert!(findings.len() > 12 && failure.is_none(), "{name}: {failure:#?}");
+        }
+    }
 }
 
 #[test]

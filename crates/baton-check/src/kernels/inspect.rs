@@ -21,6 +21,9 @@ pub trait Inspect: Device {
     /// Whether it shows keys and values as it has cached them, so that they must not be quantized again.
     const SHOWS_CACHE: bool = false;
 
+    /// Whether it rounds to bytes the inputs that it multiplies by integer codes.
+    const ROUNDS_TO_BYTES: bool = false;
+
     /// Runs `step` with the kernels that [`Device::run`] uses, and copies out what each one stores. The step
     /// wants every token's hidden state. The results of [`Embed`](baton_model::program::Embed) and
     /// [`Attend`](baton_model::program::Attend) must be among them, and so must the logits

@@ -93,10 +93,12 @@ impl<D: Inspect> Trial<D> {
         Ok(())
     }
 
-    /// A device may round the inputs of integer codes to bytes, which is three times as coarse as bf16. That shows
-    /// in a fused activation, where a large gate magnifies the error of a small up.
+    /// Bytes are about three times as coarse as bf16. That shows in a product, and in what is fused with it.
     fn tolerance(&self, op: &Op) -> f32 {
-        let is_coarse = matches!(op, Op::Activate(_)) && self.interpreter.program.integer_share() > 0.0;
+        let follows_product =
+            matches!(op, Op::MatMul(_) | Op::ExpertMatMul(_) | Op::Activate(_) | Op::Add(_));
+        let is_coarse =
+            D::ROUNDS_TO_BYTES && follows_product && self.interpreter.program.integer_share() > 0.0;
         if is_coarse { 3.0 * KERNEL_TOLERANCE } else { KERNEL_TOLERANCE }
     }
 

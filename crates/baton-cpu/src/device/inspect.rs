@@ -10,6 +10,7 @@ use crate::workspace::Sources;
 
 impl Inspect for CpuDevice {
     const SAMPLER: &'static str = "sampler";
+    const ROUNDS_TO_BYTES: bool = true;
 
     fn trace(&mut self, step: &Step) -> Result<Vec<KernelTrace>> {
         let kernels = self.share.kernels;
