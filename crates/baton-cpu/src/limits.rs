@@ -100,12 +100,8 @@ fn multiply<L: Lanes>(lanes: L, operands: Operands) -> usize {
             8 * repeat(
                 lanes,
                 #[inline(always)]
-                |sum, factor| {
-                    // Left alone, the compiler would multiply the factors just once.
-                    let factor = lanes.settle(factor);
-                    // SAFETY: the processor has this dot product.
-                    unsafe { lanes.dot_bytes($dot, sum, factor, factor) }
-                },
+                // SAFETY: the processor has this dot product. With the sum as a factor, no product can be hoisted.
+                |sum, factor| unsafe { lanes.dot_bytes($dot, sum, sum, factor) },
             )
         }};
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::lanes::{LANES, Lanes, Line, lines, lines_mut};
+use crate::lanes::{LANES, Lanes, Line, lines, lines_mut, prefetch_far};
 use crate::matmul::InputWriter;
 use crate::memory::Parts;
 use crate::scratch::{Scratch, Threads};
@@ -66,6 +66,15 @@ impl<'a> Writer<'a> {
                 Self::Inputs(to) => to.write(lanes, row, column, values),
             }
         }
+    }
+
+    /// Asks for the line that the results of `row` from `column` will go to.
+    #[inline(always)]
+    pub(crate) fn prefetch<L: Lanes>(&self, row: usize, column: usize) {
+        prefetch_far(match self {
+            Self::Store { to, stride } | Self::Add { to, stride, .. } => to.address(row * stride + column),
+            Self::Inputs(to) => to.address::<L>(row, column),
+        });
     }
 
     /// Writes `values` as the results of `row` from `column`.

@@ -125,6 +125,7 @@ intrinsics! {
     _mm512_sllv_epi32(a: __m512i, counts: __m512i) -> __m512i = zip_as::<u32, 16>(a, counts, u32::unbounded_shl);
     _mm512_srlv_epi32(a: __m512i, counts: __m512i) -> __m512i = zip_as::<u32, 16>(a, counts, u32::unbounded_shr);
     _mm512_add_epi16(a: __m512i, b: __m512i) -> __m512i = zip_as::<i16, 32>(a, b, i16::wrapping_add);
+    _mm512_cvtepi32_epi8(a: __m512i) -> [u8; 16] = from_fn(|j| a[4 * j]);
     _mm512_cvtph_ps(a: [u8; 32]) -> __m512 = cast::<_, [u16; 16]>(a).map(|bits| half::f16::from_bits(bits).to_f32());
     _mm512_madd_epi16(a: __m512i, b: __m512i) -> __m512i = {
         let [a, b]: [[i16; 32]; 2] = cast([a, b]);

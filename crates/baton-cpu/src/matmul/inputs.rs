@@ -134,6 +134,12 @@ impl<'a> InputWriter<'a> {
         lanes.store_inputs(unsafe { self.words::<L>(row, column) }, values);
     }
 
+    /// Where an input will be written.
+    #[inline(always)]
+    pub(crate) fn address<L: Lanes>(&self, row: usize, column: usize) -> *const f32 {
+        self.words.address(self.layout.word::<L>(row, column))
+    }
+
     /// The words that hold the sixteen inputs of `row` from `column`, as [`Lanes::store_inputs`] writes them.
     ///
     /// # Safety

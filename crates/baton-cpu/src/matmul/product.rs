@@ -83,6 +83,8 @@ impl Product<'_> {
                     multiply_bf16(lanes, (matrix, panels.clone()), (inputs, rows.clone()), scratch);
                 }
                 Operands::Packed { matrix, inputs } => {
+                    // Each row's results go to other lines, and integer products are too quick to hide those misses.
+                    rows.clone().for_each(|row| sink.prefetch::<L>(sink_row(row), unit));
                     let sums = &mut lines_mut(&mut scratch.sums).as_chunks_mut().0[..rows.len()];
                     packed::multiply(lanes, matrix, unit, inputs.band(rows.clone()), sums);
                 }

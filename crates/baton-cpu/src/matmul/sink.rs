@@ -2,6 +2,7 @@
 
 use baton_model::program::Activation;
 
+use super::UNIT_PANELS;
 use crate::curves::activation;
 use crate::lanes::{LANES, Lanes, Line, lines};
 use crate::rows::Writer;
@@ -20,6 +21,17 @@ impl<'a> Sink<'a> {
     /// Writes the sums as they are.
     pub(crate) fn plain(to: &'a Writer<'a>) -> Self {
         Self { bias: None, gate: None, to }
+    }
+
+    /// Asks for the lines that one unit's sums of `row` will go to.
+    #[inline(always)]
+    pub(super) fn prefetch<L: Lanes>(&self, row: usize, unit: usize) {
+        if self.gate.is_some() {
+            self.to.prefetch::<L>(row, unit * LANES);
+        } else {
+            (0..UNIT_PANELS)
+                .for_each(|panel| self.to.prefetch::<L>(row, (unit * UNIT_PANELS + panel) * LANES));
+        }
     }
 
     /// Takes the sums of `row`, from `first_panel` on.

@@ -83,6 +83,19 @@ impl Integers<Halves> for Avx2 {
     }
 
     #[inline(always)]
+    fn low_bytes(self, words: Halves) -> [u8; 16] {
+        let [low, high] = each_half!(|words| _mm256_and_si256(words, _mm256_set1_epi32(0xff)));
+        // SAFETY: `self` proves the instruction set, and any bits are valid for the transmuted type.
+        unsafe {
+            let halves = _mm256_packus_epi32(_mm256_castps_si256(low), _mm256_castps_si256(high));
+            // Packing works within 128 bits, so the words are put back in order.
+            let order = _mm256_setr_epi32(0, 4, 1, 5, 0, 0, 0, 0);
+            let bytes = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(halves, halves), order);
+            transmute::<__m128i, [u8; 16]>(_mm256_castsi256_si128(bytes))
+        }
+    }
+
+    #[inline(always)]
     fn widen_f16(self, bytes: &[u8; 32]) -> Halves {
         // SAFETY: `self` proves the instruction set, and any bits are valid for the transmuted type.
         unsafe {

@@ -80,6 +80,12 @@ macro_rules! avx512_integers {
             }
 
             #[inline(always)]
+            fn low_bytes(self, words: __m512) -> [u8; 16] {
+                // SAFETY: `self` proves the instruction set.
+                bytemuck::cast(unsafe { _mm512_cvtepi32_epi8(_mm512_castps_si512(words)) })
+            }
+
+            #[inline(always)]
             fn widen_f16(self, bytes: &[u8; 32]) -> __m512 {
                 // SAFETY: `self` proves the instruction set, and the reference has the size that is read.
                 unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(bytes.as_ptr().cast())) }

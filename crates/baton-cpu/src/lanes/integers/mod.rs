@@ -59,6 +59,8 @@ pub(crate) trait Integers<V>: Copy {
     fn dot_halves(self, a: V, b: V) -> V;
     /// Converts each signed word, which is small enough to be exact.
     fn to_floats(self, words: V) -> V;
+    /// The lowest byte of each word.
+    fn low_bytes(self, words: V) -> [u8; 16];
     /// Converts sixteen little-endian f16.
     fn widen_f16(self, bytes: &[u8; 32]) -> V;
     fn shift_left(self, words: V, bits: i32) -> V;

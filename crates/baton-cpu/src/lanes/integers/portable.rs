@@ -50,6 +50,11 @@ impl Integers<Line> for Portable {
         words.map(|word| word.to_bits().cast_signed() as f32)
     }
 
+    #[inline(always)]
+    fn low_bytes(self, words: Line) -> [u8; LANES] {
+        words.map(|word| word.to_bits() as u8)
+    }
+
     fn widen_f16(self, bytes: &[u8; 32]) -> Line {
         from_fn(|lane| f16::from_le_bytes(bytes.as_chunks().0[lane]).to_f32())
     }

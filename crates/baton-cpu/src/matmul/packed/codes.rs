@@ -5,7 +5,8 @@
 
 use baton_quant::{Codes, Packed};
 
-use super::numbers::{floats, widen_fp8};
+use super::layout::read;
+use super::numbers::widen_fp8;
 use crate::lanes::{Dot, LANES, Lanes, Line};
 
 /// The instructions that multiply a matrix.
@@ -23,8 +24,22 @@ enum Storage {
     /// Bytes from −32 to 31, as GGUF's types of five and six bits give. Three words hold their own weights in
     /// the low bits of their bytes, and those of a fourth in the bits that are left.
     SixBits,
-    /// The low halves of a word's bytes are the first four inputs'. The table includes the bias.
-    Nibbles([u8; 16]),
+    /// The low halves of a word's bytes are the first four inputs'.
+    Nibbles,
+    /// The same, but each picks an entry of [`CodeForm::table`].
+    Indices,
+}
+
+impl Storage {
+    /// The size of a stored code.
+    #[inline(always)]
+    fn bits(self) -> usize {
+        match self {
+            Self::Bytes => 8,
+            Self::SixBits => 6,
+            Self::Nibbles | Self::Indices => 4,
+        }
+    }
 }
 
 /// The form of one matrix's codes.
@@ -34,6 +49,8 @@ pub(super) struct CodeForm {
     storage: Storage,
     /// What a loaded weight has more than its code, so that it suits the dot product.
     pub(super) bias: i32,
+    /// The loaded weight for each code of four bits.
+    table: [u8; 16],
 }
 
 const LOW_NIBBLES: u32 = 0x0f0f_0f0f;
@@ -43,35 +60,34 @@ impl CodeForm {
     pub(super) fn options<L: Lanes>(lanes: L, source: &Packed<'_>) -> Vec<Self> {
         let fits_six_bits =
             |output| source.row(output).codes.iter().fold(0, |bits, code| bits | code.wrapping_add(32)) < 64;
+        let mut table = [0; 16];
         let (storage, lowest, highest) = match source.encoding.codes {
-            Codes::Fp8 => return vec![Self { method: Method::Bf16, storage: Storage::Bytes, bias: 0 }],
+            Codes::Fp8 => {
+                return vec![Self { method: Method::Bf16, storage: Storage::Bytes, bias: 0, table }];
+            }
             Codes::Int8 if (0..source.outputs()).all(fits_six_bits) => (Storage::SixBits, -32, 31),
             Codes::Int8 => (Storage::Bytes, -128, 127),
-            Codes::Nibbles(table) => {
-                let [lowest, highest] = [i8::min, i8::max].map(|pick| table.into_iter().fold(table[0], pick));
-                (Storage::Nibbles(table.map(i8::cast_unsigned)), i32::from(lowest), i32::from(highest))
+            Codes::Nibbles(values) => {
+                let [lowest, highest] =
+                    [i8::min, i8::max].map(|pick| values.into_iter().fold(values[0], pick));
+                table = values.map(i8::cast_unsigned);
+                (Storage::Indices, i32::from(lowest), i32::from(highest))
             }
         };
         let suits = |dot: &&Dot| **dot != Dot::Small || highest - lowest <= Dot::SMALL_LIMIT;
         let form = |&dot: &Dot| {
             let is_signed = dot == Dot::Signed && !matches!(storage, Storage::SixBits);
             let bias = if is_signed { 0 } else { -lowest };
-            let storage = match storage {
-                Storage::Nibbles(table) => Storage::Nibbles(table.map(|code| code.wrapping_add(bias as u8))),
-                other => other,
-            };
-            Self { method: Method::Bytes(dot), storage, bias }
+            let table = table.map(|code| code.wrapping_add(bias as u8));
+            let storage = if table.into_iter().eq(0..16) { Storage::Nibbles } else { storage };
+            Self { method: Method::Bytes(dot), storage, bias, table }
         };
         L::DOTS.iter().filter(|dot| lanes.has_dot(**dot)).filter(suits).map(form).collect()
     }
 
     /// The size of a stored code.
     pub(super) fn bits(&self) -> usize {
-        match self.storage {
-            Storage::Bytes => 8,
-            Storage::SixBits => 6,
-            Storage::Nibbles(_) => 4,
-        }
+        self.storage.bits()
     }
 
     /// Stores the codes of one output in one block, as its lane of `vectors`.
@@ -97,7 +113,7 @@ impl CodeForm {
                     }
                 }
             }
-            Storage::Nibbles(_) => {
+            Storage::Nibbles | Storage::Indices => {
                 for (vector, &[a, b, c, d]) in vectors.iter_mut().zip(words) {
                     vector[lane] = [a & 15 | c << 4, a >> 4 | c & 0xf0, b & 15 | d << 4, b >> 4 | d & 0xf0];
                 }
@@ -105,19 +121,48 @@ impl CodeForm {
         }
     }
 
-    /// The `WORDS` vectors of weights that one block of a panel stands for. `method` is this form's own, as
-    /// a constant.
+    /// The `WORDS` vectors of weights that a block stands for, in each of one or two panels. `method` is this form's
+    /// own, as a constant.
     #[inline(always)]
-    pub(super) fn load<L: Lanes, const WORDS: usize>(
+    pub(super) fn load<L: Lanes, const WORDS: usize, const P: usize>(
         &self,
         lanes: L,
         method: Method,
+        blocks: &[u8],
+    ) -> [[L::Vector; WORDS]; P] {
+        // One branch and one check of bounds serve both panels. As a loop, it would leave the weights in memory.
+        macro_rules! panels {
+            ($storage:expr) => {{
+                let lines = if method == Method::Bf16 { 4 } else { WORDS * $storage.bits() / 8 };
+                let size = lines * size_of::<Line>();
+                let blocks = &blocks[..P * size];
+                let mut panels = [self.unpack(lanes, method, $storage, &blocks[..size]); P];
+                if const { P > 1 } {
+                    panels[P - 1] = self.unpack(lanes, method, $storage, &blocks[size..]);
+                }
+                panels
+            }};
+        }
+        match self.storage {
+            _ if method == Method::Bf16 => panels!(Storage::Bytes),
+            Storage::Bytes => panels!(Storage::Bytes),
+            Storage::SixBits => panels!(Storage::SixBits),
+            Storage::Nibbles => panels!(Storage::Nibbles),
+            Storage::Indices => panels!(Storage::Indices),
+        }
+    }
+
+    #[inline(always)]
+    fn unpack<L: Lanes, const WORDS: usize>(
+        &self,
+        lanes: L,
+        method: Method,
+        storage: Storage,
         block: &[u8],
     ) -> [L::Vector; WORDS] {
         let mut weights = [lanes.splat(0.0); WORDS];
-        match &self.storage {
+        match storage {
             _ if method == Method::Bf16 => {
-                let block = &block[..4 * size_of::<Line>()];
                 for index in 0..4 {
                     for (pair, pairs) in (2 * index..).zip(widen(lanes, vector(lanes, block, index))) {
                         if L::PAIRED {
@@ -130,13 +175,11 @@ impl CodeForm {
                 }
             }
             Storage::Bytes => {
-                let block = &block[..WORDS * size_of::<Line>()];
                 for (index, weights) in weights.iter_mut().enumerate() {
                     *weights = vector(lanes, block, index);
                 }
             }
             Storage::SixBits => {
-                let block = &block[..WORDS / 4 * 3 * size_of::<Line>()];
                 for (set, weights) in weights.as_chunks_mut::<4>().0.iter_mut().enumerate() {
                     for index in 0..3 {
                         let stored = vector(lanes, block, 3 * set + index);
@@ -147,11 +190,15 @@ impl CodeForm {
                     }
                 }
             }
-            Storage::Nibbles(table) => {
-                let block = &block[..WORDS / 2 * size_of::<Line>()];
+            Storage::Nibbles => {
+                for (index, weights) in weights.as_chunks_mut().0.iter_mut().enumerate() {
+                    *weights = nibbles(lanes, vector(lanes, block, index));
+                }
+            }
+            Storage::Indices => {
                 for (index, weights) in weights.as_chunks_mut().0.iter_mut().enumerate() {
                     let [low, high] = nibbles(lanes, vector(lanes, block, index));
-                    *weights = [lanes.look_up(table, low), lanes.look_up(table, high)];
+                    *weights = [lanes.look_up(&self.table, low), lanes.look_up(&self.table, high)];
                 }
             }
         }
@@ -162,7 +209,7 @@ impl CodeForm {
     #[inline(always)]
     pub(super) fn values<L: Lanes>(&self, lanes: L, block: &[u8], lane: usize) -> Line {
         let mut values = [0.0; LANES];
-        let vectors = self.load::<L, 4>(lanes, Method::Bytes(Dot::Signed), block);
+        let [vectors] = self.load::<L, 4, 1>(lanes, Method::Bytes(Dot::Signed), block);
         for (values, vector) in values.as_chunks_mut().0.iter_mut().zip(vectors) {
             let word @ [a, c, b, d] = lanes.to_line(vector)[lane].to_le_bytes();
             *values = match self.method {
@@ -178,7 +225,7 @@ impl CodeForm {
 
 #[inline(always)]
 fn vector<L: Lanes>(lanes: L, block: &[u8], index: usize) -> L::Vector {
-    floats(lanes, block, index * size_of::<Line>())
+    lanes.load(&bytemuck::cast(*read::<64>(block, index)))
 }
 
 /// The low and the high halves of each byte.

@@ -5,10 +5,11 @@
 
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable, cast, cast_slice_mut};
+use bytemuck::{Pod, Zeroable, cast_mut};
 
 use super::codes::Method;
 use super::matrix::PackedMatrix;
+use super::rounding::{keep_as_bf16, round_to_bytes};
 use crate::CpuError;
 use crate::lanes::{LANES, Lanes, lines};
 use crate::matmul::inputs::InputView;
@@ -120,80 +121,55 @@ impl BlockLayout {
         let band_start = row - row % self.band_rows;
         let first = self.row_start(band_start) + (row - band_start) * self.record_words;
         let stride = self.band_rows.min(self.rows - band_start) * self.record_words;
-        let (size, form) = (matrix.layout.block, matrix.form);
-        let mut reordered = [0.0; 32];
-        for block in 0..self.blocks {
+        let size = matrix.layout.block;
+        for first_block in (0..self.blocks).step_by(LANES) {
+            let columns = first_block * size..values.len().min((first_block + LANES) * size);
+            let mut reordered;
             let values = if matrix.order.is_empty() {
-                &values[block * size..][..size]
+                &values[columns]
             } else {
-                for (to, &input) in reordered.iter_mut().zip(&matrix.order[block * size..][..size]) {
+                reordered = [0.0; 32 * LANES];
+                for (to, &input) in reordered.iter_mut().zip(&matrix.order[columns.clone()]) {
                     *to = values[input as usize];
                 }
-                &reordered[..size]
+                &reordered[..columns.len()]
             };
+            let start = first + first_block * stride;
             // SAFETY: the caller's promise.
-            let record = unsafe { words.part(first + block * stride, self.record_words) };
-            let (inputs, summary) = record.split_last_chunk_mut().expect("a record ends in a summary");
-            *summary = cast::<Summary, [f32; SUMMARY_WORDS]>(match (form.method, size) {
-                (Method::Bf16, _) => keep_as_bf16(lanes, values, inputs),
-                (Method::Bytes(_), 32) => round_to_bytes::<32>(values, matrix, inputs),
-                (Method::Bytes(_), _) => round_to_bytes::<16>(values, matrix, inputs),
-            });
+            let records = unsafe { Records::new(words, start, stride, self.record_words) };
+            match (matrix.form.method, size) {
+                (Method::Bf16, _) => keep_as_bf16(lanes, lines(values), records),
+                (Method::Bytes(_), 32) => round_to_bytes::<L, 2>(lanes, matrix, lines(values), records),
+                (Method::Bytes(_), _) => round_to_bytes::<L, 1>(lanes, matrix, lines(values), records),
+            }
         }
     }
 }
 
-#[inline(always)]
-fn keep_as_bf16<L: Lanes>(lanes: L, values: &[f32], to: &mut [f32]) -> Summary {
-    let values = lanes.load(&lines(values)[0]);
-    lanes.store_inputs(to, values);
-    Summary { start: 0.0, scale: 1.0, total: lanes.total(values) }
+/// The records of one row, from some block on.
+pub(super) struct Records<'a> {
+    words: &'a Parts<'a, f32>,
+    start: usize,
+    stride: usize,
+    length: usize,
 }
 
-/// Rounds each value to a whole number of steps, and stores that number less the zero point.
-#[inline(always)]
-fn round_to_bytes<const N: usize>(values: &[f32], matrix: &PackedMatrix, to: &mut [f32]) -> Summary {
-    let (values, bytes) = (&values[..N], &mut cast_slice_mut::<f32, i8>(to)[..N]);
-    // Compared by their bits, a NaN is the largest of all, so it reaches the scale and all of the row's results.
-    let (range, middle, steps) = if matrix.takes_zero_points() {
-        let (mut highest, mut lowest) = (0, (-0.0f32).to_bits());
-        for value in values {
-            highest = value.to_bits().cast_signed().max(highest);
-            lowest = value.to_bits().max(lowest);
-        }
-        let (highest, lowest) = (f32::from_bits(highest.cast_unsigned()), f32::from_bits(lowest));
-        // One step is spare, since the zero point is rounded too.
-        (highest - lowest, 0.5 * (highest + lowest), 253.0)
-    } else {
-        let mut largest = 0;
-        for value in values {
-            largest = value.abs().to_bits().max(largest);
-        }
-        (f32::from_bits(largest), 0.0, 127.0)
-    };
-    let scale = if range.is_finite() { range * (1.0 / steps) } else { f32::NAN };
-    // A value that is not zero is at least `operand::LEAST`, so this is finite.
-    let inverse = if range == 0.0 { 0.0 } else { steps / range };
-    let (zero_point, mut sum) = (round(middle * inverse), 0i32);
-    for (byte, value) in bytes.iter_mut().zip(values) {
-        let whole = round(value * inverse);
-        *byte = whole.wrapping_sub(zero_point) as i8;
-        sum = sum.wrapping_add(whole);
+impl<'a> Records<'a> {
+    /// # Safety
+    /// No other thread has the same ones.
+    #[inline(always)]
+    unsafe fn new(words: &'a Parts<'a, f32>, start: usize, stride: usize, length: usize) -> Self {
+        Self { words, start, stride, length }
     }
-    let start = if matrix.takes_zero_points() {
-        zero_point & 0xffff | sum << 16
-    } else {
-        sum.wrapping_mul(-matrix.form.bias)
-    };
-    Summary { start: f32::from_bits(start.cast_unsigned()), scale, total: sum as f32 * scale }
-}
 
-/// The nearest whole number to a small `value`, in instructions that every processor has for vectors.
-#[inline(always)]
-fn round(value: f32) -> i32 {
-    /// Adding this leaves no bits for a fraction.
-    const ROUNDER: f32 = 12_582_912.0;
-    (value + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()).cast_signed()
+    /// The inputs and the summary of a block.
+    #[inline(always)]
+    pub(super) fn of(&mut self, block: usize) -> (&mut [f32], &mut Summary) {
+        // SAFETY: the promise made to `new`, and the result borrows `self`.
+        let record = unsafe { self.words.part(self.start + block * self.stride, self.length) };
+        let (inputs, summary) = record.split_last_chunk_mut().expect("a record ends in a summary");
+        (inputs, cast_mut::<[f32; SUMMARY_WORDS], _>(summary))
+    }
 }
 
 /// The records of one product, as its kernel reads them.

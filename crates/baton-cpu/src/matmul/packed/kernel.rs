@@ -9,15 +9,13 @@ use super::codes::Method;
 use super::inputs::{SUMMARY_WORDS, Summary};
 use super::matrix::PackedMatrix;
 use super::numbers::Numbers;
-use crate::lanes::{Dot, Lanes, Line, prefetch_near};
+use crate::lanes::{Dot, Lanes, Line};
 use crate::matmul::UNIT_PANELS;
 
 /// The most rows of a task, so that their sums stay in the first-level cache.
 pub(in crate::matmul) const BAND_ROWS: usize = 128;
 /// The rows whose dot products are made side by side, since each waits on its own last step.
 pub(in crate::matmul) const TILE_ROWS: usize = 4;
-/// How many bytes ahead of the reads the prefetches run. The next unit follows in memory.
-const LEAD: usize = 4096;
 
 /// Sets `sums`, which has an entry for each row of `band`, to the products with one unit.
 pub(in crate::matmul) fn multiply<L: Lanes>(
@@ -74,48 +72,30 @@ fn multiply_blocks<L: Lanes, const WORDS: usize, const P: usize>(
     mut band: &[f32],
     sums: &mut [[Line; UNIT_PANELS]],
 ) {
-    let (layout, record_words) = (&matrix.layout, WORDS + SUMMARY_WORDS);
+    // As copies, they need not be read again after each store.
+    let (layout, form, record_words) = (&{ matrix.layout }, matrix.form, WORDS + SUMMARY_WORDS);
     let has_zero_points = matrix.takes_zero_points();
     let has_offsets = layout.encoding.offsets != Offsets::None;
     for line in sums.as_flattened_mut() {
         lanes.store(line, lanes.splat(0.0));
     }
-    let mut prefetched = 0;
     for place in layout.places() {
-        while prefetched < place.codes + UNIT_PANELS * layout.code_bytes {
-            for line in 0..4 {
-                prefetch_near(unit.as_ptr().wrapping_add(LEAD + prefetched + line * size_of::<Line>()));
-            }
-            prefetched += 4 * size_of::<Line>();
-        }
         let records = band.split_off(..sums.len() * record_words).expect("the band has every block");
         for first_panel in (0..UNIT_PANELS).step_by(P) {
-            let zero = lanes.splat(0.0);
+            let codes = &unit[place.codes + first_panel * layout.code_bytes..];
             let mut block = Block::<L, WORDS, P> {
                 lanes,
                 method,
                 first_panel,
                 has_offsets,
                 has_zero_points,
-                start_factors: [zero; P],
-                weights: [[zero; WORDS]; P],
-                numbers: [Numbers { scales: zero, offsets: zero }; P],
+                start_factors: [lanes.splat(0.0); P],
+                numbers: Numbers::read(lanes, layout, unit, place, first_panel),
+                weights: form.load(lanes, method, codes),
             };
-            // Written out, since the compiler would keep a loop this long, and the weights in memory.
-            macro_rules! load_panels {
-                ($($index:literal)*) => {$(
-                    if const { $index < P } {
-                        let panel = first_panel + $index;
-                        let codes = &unit[place.codes + panel * layout.code_bytes..];
-                        block.numbers[$index % P] = Numbers::read(lanes, layout, unit, place, panel);
-                        block.weights[$index % P] = matrix.form.load(lanes, method, codes);
-                    }
-                )*};
-            }
-            load_panels!(0 1);
             if has_zero_points {
                 // SAFETY: `multiply` has checked the method.
-                unsafe { block.set_start_factors(matrix.form.bias) };
+                unsafe { block.set_start_factors(form.bias) };
             }
             let (tiles, rest) = sums.as_chunks_mut::<TILE_ROWS>();
             let mut records = records.as_ptr();
@@ -144,7 +124,7 @@ struct Block<L: Lanes, const WORDS: usize, const P: usize> {
     /// What the halves of [`Summary::start`] multiply, if the inputs have zero points.
     start_factors: [L::Vector; P],
     weights: [[L::Vector; WORDS]; P],
-    numbers: [Numbers<L>; P],
+    numbers: Numbers<L, P>,
 }
 
 impl<L: Lanes, const WORDS: usize, const P: usize> Block<L, WORDS, P> {
@@ -212,14 +192,14 @@ impl<L: Lanes, const WORDS: usize, const P: usize> Block<L, WORDS, P> {
         }
         add_words!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
         for (row, dots) in dots.iter_mut().enumerate() {
-            for (dot, numbers) in dots.iter_mut().zip(&self.numbers) {
-                *dot = self.scaled(*dot, numbers.scales, summary(row));
+            for (dot, scales) in dots.iter_mut().zip(self.numbers.scales) {
+                *dot = self.scaled(*dot, scales, summary(row));
             }
         }
         if self.has_offsets {
             for (row, terms) in dots.iter_mut().enumerate() {
-                for (term, numbers) in terms.iter_mut().zip(&self.numbers) {
-                    *term = lanes.mul_then_add(numbers.offsets, lanes.splat(summary(row).total), *term);
+                for (term, offsets) in terms.iter_mut().zip(self.numbers.offsets) {
+                    *term = lanes.mul_then_add(offsets, lanes.splat(summary(row).total), *term);
                 }
             }
         }

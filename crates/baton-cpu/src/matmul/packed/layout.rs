@@ -6,10 +6,12 @@
 
 use baton_quant::{Encoding, Offsets};
 
-use crate::lanes::LANES;
+use crate::lanes::{LANES, prefetch_near};
 use crate::matmul::UNIT_PANELS;
 
 pub(super) const UNIT_OUTPUTS: usize = UNIT_PANELS * LANES;
+/// How many bytes ahead of the reads the prefetches run. The next unit follows in memory.
+const LEAD: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub(super) struct Layout {
@@ -19,6 +21,8 @@ pub(super) struct Layout {
     pub(super) block: usize,
     /// The inputs that share factors.
     pub(super) span: usize,
+    /// The size of one stored scale.
+    pub(super) scale_bytes: usize,
     factor_bytes: usize,
     number_bytes: usize,
     /// Those of one panel in one block.
@@ -49,6 +53,7 @@ impl Layout {
             inputs,
             block,
             span: encoding.scales.factor_span().unwrap_or(Encoding::WHOLE_ROW),
+            scale_bytes: scale,
             factor_bytes: UNIT_OUTPUTS * (factor + offset_factor),
             number_bytes: UNIT_OUTPUTS * (scale + offset),
             code_bytes: LANES * block * code_bits / 8,
@@ -106,8 +111,11 @@ impl Iterator for Places<'_> {
     }
 }
 
-/// The `N` bytes from `start`.
+/// Item number `index` of `N` bytes, which are at most a cache line. Every byte of a unit is read through this,
+/// so its prefetches miss no line.
 #[inline(always)]
-pub(super) fn bytes_at<const N: usize>(bytes: &[u8], start: usize) -> &[u8; N] {
-    &bytes[start..start + N].as_chunks().0[0]
+pub(super) fn read<const N: usize>(bytes: &[u8], index: usize) -> &[u8; N] {
+    let item = &bytes.as_chunks().0[index];
+    prefetch_near(item.as_ptr().wrapping_add(LEAD));
+    item
 }

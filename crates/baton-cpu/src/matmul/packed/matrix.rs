@@ -91,9 +91,9 @@ impl PackedMatrix {
             #[inline(always)]
             || {
                 for place in layout.places() {
-                    let numbers = Numbers::read(lanes, layout, unit, place, panel);
-                    let scale = lanes.splat(lanes.to_line(numbers.scales)[lane]);
-                    let offset = lanes.splat(lanes.to_line(numbers.offsets)[lane]);
+                    let numbers = Numbers::<L, 1>::read(lanes, layout, unit, place, panel);
+                    let scale = lanes.splat(lanes.to_line(numbers.scales[0])[lane]);
+                    let offset = lanes.splat(lanes.to_line(numbers.offsets[0])[lane]);
                     let block = &unit[place.codes + panel * layout.code_bytes..][..layout.code_bytes];
                     for (line, codes) in (place.column / LANES..).zip(block.chunks_exact(line_bytes)) {
                         let codes = lanes.load(&form.values(lanes, codes, lane));

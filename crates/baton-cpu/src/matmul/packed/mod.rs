@@ -10,6 +10,7 @@ mod kernel;
 mod layout;
 mod matrix;
 mod numbers;
+mod rounding;
 #[cfg(test)]
 mod tests;
 

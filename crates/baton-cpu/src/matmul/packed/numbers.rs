@@ -3,28 +3,41 @@
 use baton_quant::{Offsets, Scales};
 use bytemuck::cast;
 
-use super::layout::{Layout, Place, UNIT_OUTPUTS, bytes_at};
+use super::layout::{Layout, Place, UNIT_OUTPUTS, read};
 use crate::lanes::{LANES, Lanes, line_of, operand};
 
-/// Those of one group, for sixteen outputs.
-#[derive(Clone, Copy)]
-pub(super) struct Numbers<L: Lanes> {
-    pub(super) scales: L::Vector,
-    pub(super) offsets: L::Vector,
+/// The `P` vectors whose numbers follow one another from `$start`. `$line` turns the bytes of one into f32.
+macro_rules! widen {
+    ($lanes:ident, $unit:ident, $start:expr, |$bytes:ident: $size:literal| $line:expr) => {{
+        let (all, mut vectors) = (&$unit[$start..][..P * $size], [$lanes.splat(0.0); P]);
+        for (panel, vector) in vectors.iter_mut().enumerate() {
+            let $bytes = read::<$size>(all, panel);
+            *vector = $lanes.load(&$line);
+        }
+        vectors
+    }};
 }
 
-impl<L: Lanes> Numbers<L> {
-    /// Those for the block at `place`, in the first or second `panel` of `unit`.
+/// Those of one group, for `P` panels.
+#[derive(Clone, Copy)]
+pub(super) struct Numbers<L: Lanes, const P: usize> {
+    pub(super) scales: [L::Vector; P],
+    pub(super) offsets: [L::Vector; P],
+}
+
+impl<L: Lanes, const P: usize> Numbers<L, P> {
+    /// Those for the block at `place`, from the first or second `panel` of `unit` on.
     #[inline(always)]
     pub(super) fn read(lanes: L, layout: &Layout, unit: &[u8], place: Place, panel: usize) -> Self {
-        let kind = layout.encoding.scales;
-        let first = panel * LANES;
+        let (kind, first) = (layout.encoding.scales, panel * LANES);
         let scales = with_factors(lanes, kind, unit, place, first);
         let offsets = match layout.encoding.offsets {
-            Offsets::None => lanes.splat(0.0),
+            Offsets::None => [lanes.splat(0.0); P],
             Offsets::ZeroPoints => {
-                let zeros = signed_bytes(lanes, unit, place.numbers + UNIT_OUTPUTS * kind.bytes() + first);
-                lanes.mul(lanes.xor(zeros, lanes.splat(-0.0)), scales)
+                let start = place.numbers + UNIT_OUTPUTS * layout.scale_bytes + first;
+                let negated =
+                    widen!(lanes, unit, start, |bytes: 16| line_of(*bytes, |byte| -widen_int8(byte)));
+                times(lanes, negated, scales)
             }
             Offsets::Stored => with_factors(lanes, kind, unit, place, UNIT_OUTPUTS + first),
         };
@@ -32,37 +45,48 @@ impl<L: Lanes> Numbers<L> {
     }
 }
 
-/// Sixteen of a block's numbers, from number `first` on.
+/// Sixteen of a block's numbers for each panel, from number `first` on.
 #[inline(always)]
-fn with_factors<L: Lanes>(lanes: L, kind: Scales, unit: &[u8], place: Place, first: usize) -> L::Vector {
-    let (numbers, factors) = (place.numbers, place.factors + 4 * first);
-    match kind {
-        Scales::F32 => floats(lanes, unit, numbers + 4 * first),
-        Scales::F16 => lanes.widen_f16(bytes_at(unit, numbers + 2 * first)),
+fn with_factors<L: Lanes, const P: usize>(
+    lanes: L,
+    kind: Scales,
+    unit: &[u8],
+    place: Place,
+    first: usize,
+) -> [L::Vector; P] {
+    let [one_byte, two_bytes, four_bytes] =
+        [place.numbers + first, place.numbers + 2 * first, place.numbers + 4 * first];
+    let numbers = match kind {
+        Scales::F32 => return widen!(lanes, unit, four_bytes, |bytes: 64| cast(*bytes)),
+        Scales::F16 => {
+            return widen!(lanes, unit, two_bytes, |bytes: 32| lanes.to_line(lanes.widen_f16(bytes)));
+        }
         Scales::Bf16 => {
-            let halves: [u16; LANES] = cast(*bytes_at::<32>(unit, numbers + 2 * first));
-            lanes.load(&line_of(halves, operand::widen))
+            return widen!(lanes, unit, two_bytes, |bytes: 32| line_of(cast(*bytes), operand::widen));
         }
-        Scales::Exponent => {
-            let bytes = *bytes_at(unit, numbers + first);
-            lanes.load(&line_of(bytes, |byte| f32::from_bits(u32::from(byte) << 23)))
-        }
-        Scales::Fp8 => {
-            let values = lanes.load(&line_of(*bytes_at(unit, numbers + first), widen_fp8));
-            lanes.mul(values, floats(lanes, unit, factors))
-        }
-        Scales::Int8 => lanes.mul(signed_bytes(lanes, unit, numbers + first), floats(lanes, unit, factors)),
+        Scales::Exponent => return widen!(lanes, unit, one_byte, |bytes: 16| line_of(*bytes, widen_exponent)),
+        Scales::Fp8 => widen!(lanes, unit, one_byte, |bytes: 16| line_of(*bytes, widen_fp8)),
+        Scales::Int8 => widen!(lanes, unit, one_byte, |bytes: 16| line_of(*bytes, widen_int8)),
+    };
+    times(lanes, numbers, widen!(lanes, unit, place.factors + 4 * first, |bytes: 64| cast(*bytes)))
+}
+
+#[inline(always)]
+fn times<L: Lanes, const P: usize>(lanes: L, mut a: [L::Vector; P], b: [L::Vector; P]) -> [L::Vector; P] {
+    for (a, b) in a.iter_mut().zip(b) {
+        *a = lanes.mul(*a, b);
     }
+    a
 }
 
 #[inline(always)]
-pub(super) fn floats<L: Lanes>(lanes: L, bytes: &[u8], start: usize) -> L::Vector {
-    lanes.load(&cast(*bytes_at::<64>(bytes, start)))
+fn widen_int8(byte: u8) -> f32 {
+    f32::from(byte.cast_signed())
 }
 
 #[inline(always)]
-fn signed_bytes<L: Lanes>(lanes: L, bytes: &[u8], start: usize) -> L::Vector {
-    lanes.load(&line_of(*bytes_at(bytes, start), |byte| f32::from(byte.cast_signed())))
+fn widen_exponent(byte: u8) -> f32 {
+    f32::from_bits(u32::from(byte) << 23)
 }
 
 /// The value of an E4M3 byte that is not NaN, without a branch.

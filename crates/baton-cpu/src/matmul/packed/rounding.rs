@@ -1,0 +1,111 @@
+//! Turns up to sixteen blocks of a row into their records. Each block has a lane for its range, scale and sum.
+
+use bytemuck::cast_slice_mut;
+
+use super::inputs::{Records, Summary};
+use super::matrix::PackedMatrix;
+use crate::lanes::{LANES, Lanes, Line, operand};
+
+/// Adding this rounds to a whole number, and leaves that number in the low bits.
+const ROUNDER: f32 = 12_582_912.0;
+
+/// Joins the lanes of each of sixteen vectors into one lane of the result. It overwrites them.
+macro_rules! join_each {
+    ($lanes:ident, $join:ident, $vectors:ident) => {{
+        for index in 0..LANES - 1 {
+            // Each result takes a place that has been read, and is itself read in the next round.
+            let [even, odd] = unzip($lanes, $vectors[2 * index % LANES], $vectors[(2 * index + 1) % LANES]);
+            $vectors[index] = $lanes.$join(even, odd);
+        }
+        $vectors[LANES - 2]
+    }};
+}
+
+#[inline(always)]
+pub(super) fn keep_as_bf16<L: Lanes>(lanes: L, blocks: &[Line], mut records: Records<'_>) {
+    for (index, block) in blocks.iter().enumerate() {
+        let (values, (inputs, summary)) = (lanes.load(block), records.of(index));
+        lanes.store_inputs(inputs, values);
+        *summary = Summary { start: 0.0, scale: 1.0, total: lanes.total(values) };
+    }
+}
+
+/// Rounds each value to a whole number of steps, and stores that number less the zero point. A block is `N` lines.
+#[inline(always)]
+pub(super) fn round_to_bytes<L: Lanes, const N: usize>(
+    lanes: L,
+    matrix: &PackedMatrix,
+    lines: &[Line],
+    mut records: Records<'_>,
+) {
+    let (blocks, zero, rounder) = (lines.as_chunks::<N>().0, lanes.splat(0.0), lanes.splat(ROUNDER));
+    let Steps { scales, inverses, zero_points } = Steps::fit(lanes, blocks, matrix.takes_zero_points());
+    let (inverses, zero_point_line) = (lanes.to_line(inverses), lanes.to_line(zero_points));
+    let mut sums = [zero; LANES];
+    for (index, (block, sum)) in blocks.iter().zip(&mut sums).enumerate() {
+        let bytes = &mut cast_slice_mut::<f32, [u8; LANES]>(&mut records.of(index).0[..4 * N])[..N];
+        let (inverse, zero_point) = (lanes.splat(inverses[index]), lanes.splat(zero_point_line[index]));
+        let mut total = zero;
+        for (line, bytes) in block.iter().zip(bytes) {
+            let rounded = lanes.mul_then_add(lanes.load(line), inverse, rounder);
+            total = lanes.add(total, lanes.sub(rounded, rounder));
+            *bytes = lanes.low_bytes(lanes.sub(rounded, zero_point));
+        }
+        *sum = total;
+    }
+    let sums = join_each!(lanes, add, sums);
+    let short_sums = lanes.keep_bits(lanes.add(sums, rounder), 0xffff);
+    let starts = if matrix.takes_zero_points() {
+        lanes.xor(lanes.keep_bits(lanes.add(zero_points, rounder), 0xffff), lanes.shift_left(short_sums, 16))
+    } else {
+        lanes.dot_halves(short_sums, lanes.splat(f32::from_bits((-matrix.form.bias).cast_unsigned())))
+    };
+    // A NaN or an infinity has made its sum NaN. Through the scale, that reaches all of the row's results.
+    let scales = lanes.mul_then_add(sums, zero, scales);
+    let (starts, totals, scales) =
+        (lanes.to_line(starts), lanes.to_line(lanes.mul(sums, scales)), lanes.to_line(scales));
+    for index in 0..blocks.len().min(LANES) {
+        *records.of(index).1 = Summary { start: starts[index], scale: scales[index], total: totals[index] };
+    }
+}
+
+/// What the values of each block are rounded to.
+struct Steps<L: Lanes> {
+    scales: L::Vector,
+    inverses: L::Vector,
+    zero_points: L::Vector,
+}
+
+impl<L: Lanes> Steps<L> {
+    #[inline(always)]
+    fn fit<const N: usize>(lanes: L, blocks: &[[Line; N]], has_zero_points: bool) -> Self {
+        let (zero, rounder) = (lanes.splat(0.0), lanes.splat(ROUNDER));
+        let (mut highest, mut lowest) = ([zero; LANES], [zero; LANES]);
+        for (block, (highest, lowest)) in blocks.iter().zip(highest.iter_mut().zip(&mut lowest)) {
+            let (first, last) = (lanes.load(&block[0]), lanes.load(&block[N - 1]));
+            (*highest, *lowest) = (lanes.max(first, last), lanes.min(first, last));
+        }
+        let highest = lanes.max(join_each!(lanes, max, highest), zero);
+        let lowest = lanes.min(join_each!(lanes, min, lowest), zero);
+        let (ranges, middles, steps) = if has_zero_points {
+            // One step is spare, since the zero point is rounded too.
+            (lanes.sub(highest, lowest), lanes.mul(lanes.add(highest, lowest), lanes.splat(0.5)), 253.0)
+        } else {
+            (lanes.max(highest, lanes.sub(zero, lowest)), zero, 127.0)
+        };
+        // Only a block of zeros has a range under `operand::LEAST`.
+        let inverses = lanes.div(lanes.splat(steps), lanes.max(ranges, lanes.splat(operand::LEAST)));
+        let zero_points = lanes.sub(lanes.mul_then_add(middles, inverses, rounder), rounder);
+        Self { scales: lanes.mul(ranges, lanes.splat(1.0 / steps)), inverses, zero_points }
+    }
+}
+
+/// The even lanes of `a` and then of `b`, and their odd lanes. The compiler makes shuffles of it.
+#[inline(always)]
+fn unzip<L: Lanes>(lanes: L, a: L::Vector, b: L::Vector) -> [L::Vector; 2] {
+    let (both, mut even, mut odd) = ([lanes.to_line(a), lanes.to_line(b)], [0.0; LANES], [0.0; LANES]);
+    for (lane, pair) in both.as_flattened().as_chunks().0.iter().enumerate() {
+        [even[lane], odd[lane]] = *pair;
+    }
+    [lanes.load(&even), lanes.load(&odd)]
+}
