@@ -25,7 +25,10 @@ fn bits_move_only_with_the_version_in_the_fingerprint() {
         let (cuda, _) = start(options(1, true), &random_checkpoint(&[]).unwrap(), 64).unwrap();
         let fingerprint = cuda.fingerprint().unwrap();
         let version = fingerprint.split(' ').skip_while(|&word| word != "numerics").nth(1).unwrap();
-        let found = kit(options(1, true)).golden_bits(&Scenario::golden()).unwrap();
+        let mut scenarios = Scenario::golden();
+        scenarios
+            .extend(["awq", "nvfp4"].map(|model| Scenario { tokens: 24, ..Scenario::of(model).in_int8() }));
+        let found = kit(options(1, true)).golden_bits(&scenarios).unwrap();
         GoldenFile::new("cuda-emulator", version.parse().unwrap()).check(&found).unwrap();
     });
 }

@@ -1,6 +1,6 @@
 //! Quantized weights, and keys and values of eight bits.
 
-use baton_check::{Driver, Workload};
+use baton_check::Workload;
 use baton_cuda::Cuda;
 use baton_engine::Executor;
 use baton_fixtures::{open_fixture, random_checkpoint};
@@ -32,6 +32,16 @@ fn every_encoding_matches_the_interpreter() {
         for encoding in Encoding::SAMPLES {
             let outcome = kit(options(1, false)).matches_reference_on(&uneven(encoding), 8, 1);
             outcome.unwrap_or_else(|error| panic!("{encoding}: {error}"));
+        }
+    });
+}
+
+/// The GGUF file mixes encodings, and the other has experts.
+#[test]
+fn published_formats_match_their_own_libraries() {
+    on_emulator(&[], || {
+        for model in ["gguf-llama", "mxfp4-gpt-oss"] {
+            kit(options(1, true)).matches_transformers(model, None).unwrap();
         }
     });
 }
@@ -91,16 +101,19 @@ fn int8_keys_and_values_of_any_size_match_the_interpreter() {
 }
 
 #[test]
-fn an_int8_pool_has_almost_twice_the_pages_and_copies_them() {
+fn an_int8_cache_conforms() {
+    on_emulator(&[], || kit(options(1, true)).works_with_an_int8_cache("llama").unwrap());
+}
+
+#[test]
+fn an_int8_pool_has_almost_twice_the_pages() {
     on_emulator(&[("MEMORY_MIB", "96")], || {
         let [plain, int8] = [KvEncoding::Bf16, KvEncoding::Int8].map(|kv| {
             let checkpoint = random_checkpoint(&[]).unwrap().with_encodings(None, kv);
             let cuda = Cuda::open(options(1, false)).unwrap();
             let executor =
                 ModelExecutor::start(&checkpoint, 1, None, move |shard| cuda.device(shard)).unwrap();
-            let pages = executor.capacity().pages;
-            Driver::new(Box::new(executor), checkpoint.program()).check_transfers().unwrap();
-            f64::from(pages)
+            f64::from(executor.capacity().pages)
         });
         // A head of 64 takes 66 bytes instead of 128.
         assert!((1.93..1.95).contains(&(int8 / plain)), "{int8} pages for {plain}");
