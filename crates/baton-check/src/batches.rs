@@ -17,6 +17,8 @@ const NEIGHBOUR_TOKENS: usize = 256;
 /// How far a model's results may be off between two devices, in the terms of a kernel's tolerance.
 /// Each rounds to bf16 in every kernel, and in places of its own.
 const MODEL_TOLERANCE: f32 = 0.15;
+/// The same where a device rounds to bytes, which is three times as coarse.
+const BYTES_TOLERANCE: f32 = 3.0 * MODEL_TOLERANCE;
 /// Rounding may tip a near-tie between two experts, so one token in this many may be further off.
 const REROUTED_SHARE: usize = 10;
 
@@ -25,6 +27,7 @@ pub struct Baseline {
     sequence: Sequence,
     states: Vec<State>,
     has_experts: bool,
+    tolerance: f32,
 }
 
 impl Baseline {
@@ -37,7 +40,8 @@ impl Baseline {
         let tokens = TOKENS.min(driver.context);
         let sequence = driver.sequence(Dice::new(7).tokens(tokens, driver.vocab), 1);
         let states = driver.watch_alone(&sequence, driver.scorable_rows(tokens, 1))?;
-        Ok(Self { sequence, states, has_experts: driver.has_experts })
+        let tolerance = if driver.rounds_to_bytes { BYTES_TOLERANCE } else { MODEL_TOLERANCE };
+        Ok(Self { sequence, states, has_experts: driver.has_experts, tolerance })
     }
 
     /// Fails unless another device computed the same but for rounding. Returns the largest relative error.
@@ -46,7 +50,7 @@ impl Baseline {
         let mut spare_positions = if self.has_experts { self.states.len() / REROUTED_SHARE } else { 0 };
         for (position, (found, expected)) in self.states.chunks(1).zip(other.states.chunks(1)).enumerate() {
             let outcome = compare(position, found, expected, |found, expected| {
-                largest = largest.max(require_within(MODEL_TOLERANCE, found, expected, expected.len())?);
+                largest = largest.max(require_within(self.tolerance, found, expected, expected.len())?);
                 Ok(())
             });
             if outcome.is_err() && spare_positions > 0 {

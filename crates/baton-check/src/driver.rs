@@ -5,6 +5,7 @@ use std::ops::Range;
 use baton_core::{Capacity, Drawn, PageId, TokenId};
 use baton_engine::{Executor, Input, Pick, Readback, Row, Step};
 use baton_model::{PAGE_TOKENS, Program};
+use baton_quant::KvEncoding;
 
 use crate::{Outcome, ensure};
 
@@ -61,6 +62,8 @@ pub struct Driver {
     pub(crate) vocab: usize,
     pub(crate) context: usize,
     pub(crate) has_experts: bool,
+    /// Whether a device may round activations, or keys and values, to bytes.
+    pub(crate) rounds_to_bytes: bool,
     hidden: usize,
     groups: usize,
     used_pages: u32,
@@ -78,6 +81,8 @@ impl Driver {
             vocab,
             context,
             has_experts: program.has_experts(),
+            rounds_to_bytes: program.integer_share() > 0.0
+                || program.cache.layers.iter().any(|layer| layer.encoding == KvEncoding::Int8),
             hidden,
             groups,
             used_pages: 0,

@@ -90,6 +90,7 @@ fn command(stage: Stage, args: &Args) -> Result<Command> {
     command.arg(format!("--tensor-parallel={}", args.tensor_parallel));
     command.arg(format!("--stuck-seconds={}", args.stuck_seconds));
     command.args(args.model.iter().map(|model| format!("--model={model}")));
+    command.args(args.storage.flags());
     if std::env::var_os("RUST_LOG").is_none() {
         command.env("RUST_LOG", "warn");
     }

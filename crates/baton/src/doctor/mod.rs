@@ -15,7 +15,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 
 use self::device::DeviceChoice;
-use self::models::Model;
+use self::models::{Model, Storage};
 use self::report::{Log, Outcome, StageReport};
 use self::stages::Stage;
 use crate::run::say;
@@ -33,10 +33,13 @@ pub(crate) struct Args {
     /// What to prove
     #[arg(long, requires = "deep", default_value = "auto")]
     device: DeviceChoice,
-    /// Whose shape to run, with random weights: small, llama-3.2-1b, llama-3.1-8b, qwen3-30b-a3b, a hub id, a folder, a
-    /// GGUF file or a config.json [default: small, and on a GPU the other two where they fit]
+    /// Whose shape to run, with random weights: small, llama-3.2-1b, llama-3.1-8b, llama-3.1-8b-fp8, llama-3.1-8b-awq,
+    /// qwen3-30b-a3b, a hub id, a folder, a GGUF file or a config.json [default: small, and on a GPU the others where
+    /// they fit]
     #[arg(long, requires = "deep")]
     model: Option<String>,
+    #[command(flatten)]
+    storage: Storage,
     /// The ranks of the stages `serving` and `speed`
     #[arg(long, requires = "deep", value_name = "N", default_value = "1")]
     tensor_parallel: NonZeroUsize,
@@ -62,7 +65,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
         return brief::run().map(|()| ExitCode::SUCCESS);
     }
     // A model that cannot be opened is the caller's mistake, and no finding about the machine.
-    let model = Model::open(args.model.as_deref().unwrap_or(models::SMALL))?;
+    let model = Model::open(args.model.as_deref().unwrap_or(models::SMALL), args.storage)?;
     if let (Some(stage), true) = (args.stage, args.events) {
         stage.run(args, &model, &mut Log::new(&mut |event| say(event.to_json())));
         return Ok(ExitCode::SUCCESS);

@@ -2,7 +2,10 @@
 
 use anyhow::{Context, Result};
 use baton_model::{Checkpoint, ModelOptions};
+use baton_quant::{KvEncoding, Scheme};
 use tempfile::TempDir;
+
+use super::flag_value;
 
 struct BuiltIn {
     name: &'static str,
@@ -16,13 +19,71 @@ macro_rules! built_in {
 }
 
 /// From the smallest up. The first one's widths and vocabulary are no multiples of the usual tiles.
-const BUILT_IN: [BuiltIn; 4] =
-    [built_in!("small"), built_in!("llama-3.2-1b"), built_in!("llama-3.1-8b"), built_in!("qwen3-30b-a3b")];
+const BUILT_IN: [BuiltIn; 6] = [
+    built_in!("small"),
+    built_in!("llama-3.2-1b"),
+    built_in!("llama-3.1-8b-awq"),
+    built_in!("llama-3.1-8b-fp8"),
+    built_in!("llama-3.1-8b"),
+    built_in!("qwen3-30b-a3b"),
+];
+
+/// The flags of a worker that choose how a model is stored.
+#[derive(Clone, Copy, Default, clap::Args)]
+pub(super) struct Storage {
+    /// Quantize the model's weights, as a worker would
+    #[arg(long, requires = "model")]
+    quantize: Option<Quantize>,
+    /// The size of cached keys and values
+    #[arg(long, requires = "deep", default_value = "16")]
+    kv_bits: KvBits,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Quantize {
+    Int8,
+    Int4,
+    Fp8,
+}
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+enum KvBits {
+    #[default]
+    #[value(name = "16")]
+    Sixteen,
+    #[value(name = "8")]
+    Eight,
+}
+
+impl Storage {
+    /// As a worker or another doctor takes them.
+    pub(super) fn flags(self) -> impl Iterator<Item = String> {
+        let quantize = self.quantize.map(|scheme| format!("--quantize={}", flag_value(&scheme)));
+        quantize.into_iter().chain([format!("--kv-bits={}", flag_value(&self.kv_bits))])
+    }
+
+    fn options(self, source: &str) -> ModelOptions {
+        ModelOptions {
+            random_weights: true,
+            quantize: self.quantize.map(|quantize| match quantize {
+                Quantize::Int8 => Scheme::Int8,
+                Quantize::Int4 => Scheme::Int4,
+                Quantize::Fp8 => Scheme::Fp8,
+            }),
+            kv_encoding: match self.kv_bits {
+                KvBits::Sixteen => KvEncoding::Bf16,
+                KvBits::Eight => KvEncoding::Int8,
+            },
+            ..ModelOptions::new(source)
+        }
+    }
+}
 
 pub(super) struct Model {
     pub(super) name: String,
     /// What a worker takes as `--model`.
     pub(super) source: String,
+    pub(super) storage: Storage,
     pub(super) checkpoint: Checkpoint,
     /// Holds a built-in shape's config.json.
     _folder: Option<TempDir>,
@@ -35,7 +96,7 @@ impl Model {
     }
 
     /// `name` is a built-in shape, or else what a worker takes as `--model`.
-    pub(super) fn open(name: &str) -> Result<Self> {
+    pub(super) fn open(name: &str, storage: Storage) -> Result<Self> {
         let built_in = BUILT_IN.iter().find(|shape| shape.name == name);
         let folder = built_in
             .map(write_config)
@@ -43,9 +104,8 @@ impl Model {
             .context("cannot write to the temporary folder; set TMPDIR")?;
         let source =
             folder.as_ref().map_or(name.into(), |folder| folder.path().to_string_lossy().into_owned());
-        let checkpoint =
-            Checkpoint::open(&ModelOptions { random_weights: true, ..ModelOptions::new(&source) })?;
-        Ok(Self { name: name.to_owned(), source, checkpoint, _folder: folder })
+        let checkpoint = Checkpoint::open(&storage.options(&source))?;
+        Ok(Self { name: name.to_owned(), source, storage, checkpoint, _folder: folder })
     }
 }
 
@@ -55,7 +115,8 @@ pub(super) fn larger_shapes() -> impl Iterator<Item = &'static str> {
 }
 
 pub(super) const SMALL: &str = BUILT_IN[0].name;
-pub(super) const WITH_EXPERTS: &str = BUILT_IN[3].name;
+pub(super) const FOUR_BITS: &str = BUILT_IN[2].name;
+pub(super) const WITH_EXPERTS: &str = BUILT_IN[5].name;
 
 fn write_config(shape: &BuiltIn) -> Result<TempDir> {
     let folder = tempfile::tempdir()?;

@@ -126,6 +126,27 @@ async fn a_stage_that_cannot_run_is_skipped_with_the_reason() {
 }
 
 #[tokio::test]
+async fn weights_and_the_cache_can_be_quantized() {
+    let stages =
+        doctor(&["--device=cpu", "--model=small", "--quantize=int4", "--kv-bits=8"], Vec::new()).await;
+    assert_outcomes(&stages, ["passed"; 6]);
+    let [limits, one_stream, ..] = checks(&stages[5]) else { panic!("{stages:#?}") };
+    let figure = |check: &Value, name: &str| check["figures"][name].as_f64().unwrap();
+    let bandwidth = figure(one_stream, "bandwidth_share") * figure(limits, "bytes_per_second");
+    // 865 kB of weights, and 528 bytes for each of about 256 earlier tokens.
+    let token_bytes = bandwidth / figure(one_stream, "tokens_per_second");
+    assert!((0.99e6..1.01e6).contains(&token_bytes), "{token_bytes}");
+}
+
+#[tokio::test]
+async fn a_config_gives_the_encoding() {
+    let config = format!("--model={}/config.json", tiny("awq"));
+    let kernels = on_emulator(&["--stage=kernels", &config], &[]).await.remove(0);
+    let is_packed = kernels.to_string().contains("packed_wide (int4 with f16 scales and zero points");
+    assert!(kernels["outcome"] == "passed" && is_packed, "{kernels:#}");
+}
+
+#[tokio::test]
 async fn a_config_gives_the_shape_and_a_missing_one_is_an_error() {
     let config = format!("--model={}/config.json", tiny("qwen3"));
     let kernels = doctor(&["--device=cpu", "--stage=kernels", &config], Vec::new()).await.remove(0);

@@ -6,9 +6,10 @@ use baton_check::{Baseline, Driver, Outcome};
 use baton_cpu::KernelSet;
 use baton_model::program::ProbeWidths;
 use baton_model::{AttentionShape, Checkpoint, Program, Window};
+use baton_quant::{Encoding, KvEncoding};
 
 use crate::doctor::device::Device;
-use crate::doctor::models::{Model, SMALL, WITH_EXPERTS};
+use crate::doctor::models::{FOUR_BITS, Model, SMALL, Storage, WITH_EXPERTS};
 use crate::doctor::report::Log;
 
 const DRAWS: usize = 300;
@@ -41,7 +42,8 @@ pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()
 }
 
 /// Each kind of layer in the model at its real widths, and a narrow one under the window flags. The small
-/// shape adds a narrow layer of experts, since the large shape that has them fits few machines.
+/// shape adds a narrow layer of experts and a quantized one, since the large shapes that have those fit few
+/// machines. The 4-bit shape adds one in each kind of encoding.
 fn probes(model: &Model) -> anyhow::Result<Vec<Program>> {
     let checkpoint = &model.checkpoint;
     let window = Some(Window { span: 37, sinks: 3 });
@@ -49,7 +51,16 @@ fn probes(model: &Model) -> anyhow::Result<Vec<Program>> {
     let mut probes = checkpoint.program().probes(ProbeWidths::Real);
     probes.extend(windowed.program().probes(ProbeWidths::Narrow));
     if model.name == SMALL {
-        probes.extend(Model::open(WITH_EXPERTS)?.two_layers().program().probes(ProbeWidths::Narrow));
+        probes.extend(
+            Model::open(WITH_EXPERTS, Storage::default())?.two_layers().program().probes(ProbeWidths::Narrow),
+        );
+    }
+    // Reordered columns need every kernel of the family.
+    let is_added =
+        |encoding: &Encoding| model.name == FOUR_BITS || (model.name == SMALL && encoding.reordered);
+    for encoding in Encoding::SAMPLES.into_iter().filter(is_added) {
+        let quantized = checkpoint.first_layers(1).with_encodings(Some(encoding), KvEncoding::Int8);
+        probes.extend(quantized.program().probes(ProbeWidths::Narrow));
     }
     Ok(probes)
 }

@@ -38,13 +38,14 @@ pub(super) fn run(device: Device, model: &Model, ranks: usize, log: &mut Log<'_>
         log.skip("two workers", reason);
         return None;
     }
-    let arguments = [
+    let mut arguments = vec![
         format!("--model={}", model.source),
         "--random-weights".to_owned(),
         format!("--device={}", device.flag()),
         format!("--tensor-parallel={ranks}"),
         format!("--kv-tokens={KV_TOKENS}"),
     ];
+    arguments.extend(model.storage.flags());
 
     let runtime = log.prepare("a runtime", tokio::runtime::Runtime::new)?;
     let mut fleet =
