@@ -48,7 +48,7 @@ impl GgufName {
             let mut rests = TAG_STARTS.iter().filter_map(|start| lower[at..].strip_prefix(start));
             rests.any(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
         };
-        let start = [0].into_iter().chain(after_separators).filter(starts_tag).last()?;
+        let start = [0].into_iter().chain(after_separators).rfind(starts_tag)?;
         let end = lower[start..].find(['-', '.', '/']).map_or(lower.len(), |length| start + length);
         let before = lower[..start].strip_suffix(TAG_PREFIX).map_or(start, str::len);
         Some(&self.stem[before..end])
