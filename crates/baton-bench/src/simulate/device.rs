@@ -1,4 +1,4 @@
-//! A step-time model in place of a GPU: Llama 3.1 8B in bf16, by default on one H100 SXM.
+//! A step-time model in place of a GPU: Llama 3.1 8B, by default in bf16 on one H100 SXM.
 
 use std::fmt;
 use std::time::Duration;
@@ -6,16 +6,17 @@ use std::time::Duration;
 use baton_core::{AttentionWork, CacheKind, Capacity, Drawn, Paging, Window};
 use baton_engine::{CacheGroup, DeviceError, Executor, ModelSize, Pick, Readback, Step, Transfer};
 
-/// 32 layers of width 4,096, with 8 KV heads of 128, an MLP of 14,336, and 128,256 logits.
+/// 32 layers of width 4,096, with 8 KV heads of 128, an MLP of 14,336, and 128,256 logits, in bf16.
 const MODEL: ModelSize = ModelSize {
     weight_bytes: 15.0e9,
     other_experts: None,
     flops_per_token: 13.96e9,
     flops_per_output: 1.05e9,
 };
-/// Over all layers.
+/// Over all layers, in bf16.
 const KV_BYTES_PER_TOKEN: f64 = 131_072.0;
 const FLOPS_PER_PAIR: f64 = 524_288.0;
+const BF16_BITS: f64 = 16.0;
 /// With a window, one layer in this many still attends to everything.
 const LAYERS_PER_FULL: usize = 4;
 /// The shares of a card's peak figures that its kernels are assumed to reach.
@@ -37,6 +38,12 @@ pub(super) struct Card {
     /// Gives three of every four layers a sliding window of this many tokens.
     #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u32).range(1..))]
     sliding_window: Option<u32>,
+    /// The size of a weight with its scales, such as 4.25 for AWQ. Products stay in bf16.
+    #[arg(long, value_name = "BITS", default_value_t = BF16_BITS, value_parser = super::positive)]
+    weight_bits: f64,
+    /// The size of a cached key's or value's element. --kv-tokens is left as it is.
+    #[arg(long, value_name = "BITS", default_value_t = BF16_BITS, value_parser = super::positive)]
+    kv_bits: f64,
     /// Peak memory bandwidth, in GB/s.
     #[arg(long, default_value_t = 3350.0, value_parser = super::positive)]
     pub(super) bandwidth: f64,
@@ -55,6 +62,10 @@ impl Card {
         Paging::new(page_tokens, &self.cache_kinds())
     }
 
+    fn model_size(&self) -> ModelSize {
+        ModelSize { weight_bytes: MODEL.weight_bytes * self.weight_bits / BF16_BITS, ..MODEL }
+    }
+
     fn cache_kinds(&self) -> Vec<CacheKind> {
         let mut kinds = vec![CacheKind::Full];
         if let Some(span) = self.sliding_window {
@@ -68,7 +79,7 @@ impl Card {
         let share = 1.0 / kinds.len() as f64;
         let group = |kind| CacheGroup {
             kind,
-            kv_bytes_per_token: share * KV_BYTES_PER_TOKEN,
+            kv_bytes_per_token: share * KV_BYTES_PER_TOKEN * self.kv_bits / BF16_BITS,
             flops_per_pair: share * FLOPS_PER_PAIR,
         };
         kinds.into_iter().map(group).collect()
@@ -79,7 +90,8 @@ impl Card {
         let (bytes_per_second, flops) = (self.bandwidth * 1e9 * BANDWIDTH_SHARE, self.tflops * 1e12);
         let matmul_flops = MODEL.flops_per_token * step.inputs.len() as f64
             + MODEL.flops_per_output * step.outputs.len() as f64;
-        let matmuls = (MODEL.weight_bytes / bytes_per_second).max(matmul_flops / (flops * MATMUL_SHARE));
+        let matmuls =
+            (self.model_size().weight_bytes / bytes_per_second).max(matmul_flops / (flops * MATMUL_SHARE));
         let mut attention = 0.0;
         for row in &step.rows {
             for group in groups {
@@ -96,13 +108,17 @@ impl Card {
 
 impl fmt::Display for Card {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { kv_tokens, sliding_window, bandwidth, tflops } = self;
+        let Self { kv_tokens, sliding_window, weight_bits, kv_bits, bandwidth, tflops } = *self;
+        let encoding = match [weight_bits, kv_bits] {
+            [BF16_BITS, BF16_BITS] => "in bf16".to_owned(),
+            _ => format!("with {weight_bits}-bit weights and {kv_bits}-bit KV"),
+        };
         let window = sliding_window
             .map(|span| format!(", with a window of {span} on three layers in four,"))
             .unwrap_or_default();
         write!(
             f,
-            "an 8B model in bf16{window} on a card with {bandwidth} GB/s, {tflops} TFLOP/s and {kv_tokens} tokens of KV"
+            "an 8B model {encoding}{window} on a card with {bandwidth} GB/s, {tflops} TFLOP/s and {kv_tokens} tokens of KV"
         )
     }
 }
@@ -137,7 +153,7 @@ impl Executor for Device {
     }
 
     fn model_size(&self) -> ModelSize {
-        MODEL
+        self.card.model_size()
     }
 
     fn cache_groups(&self) -> &[CacheGroup] {

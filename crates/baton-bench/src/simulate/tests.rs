@@ -86,6 +86,16 @@ fn a_window_on_most_layers_cuts_a_steps_reading_and_lets_a_longer_request_fit() 
 }
 
 #[test]
+fn fewer_bits_make_decoding_quicker() {
+    let workload = workload(&[&Vec::from_iter(0..16)]);
+    let card = args("trace --weight-bits 4 --kv-bits 8").card;
+    let outcomes = replay(&workload, card, 1, Policy::Baton, Pace::SpeedUp(1.0)).unwrap();
+    // Each step reads 3.75 GB of weights and 0.54 GB of KV.
+    let decoding = (outcomes[0].ended - outcomes[0].first_token).as_secs_f64();
+    assert!((decoding - 10.0 * 0.0021).abs() < 0.0001, "{outcomes:?}");
+}
+
+#[test]
 fn baton_beats_blind_placement_on_chat_with_windows_too() {
     let flags = "--synthetic chat --requests 200 --workers 2 --speed-up 2 --policy baton,least-loaded --sliding-window 1024";
     let results = simulate(&args(flags)).unwrap();
