@@ -180,6 +180,24 @@ async fn it_holds_for_every_family_from_one_rank_to_two() {
 }
 
 #[tokio::test]
+async fn it_holds_for_every_encoding_from_one_rank_to_two_and_among_kernel_sets() {
+    let published = baton_fixtures::QUANTIZED.map(|model| (model, &[][..]));
+    let at_load = [
+        ("llama", &["--quantize=int8"][..]),
+        ("gpt_oss", &["--quantize=int4", "--kv-bits=8"]),
+        ("gemma4", &["--quantize=fp8", "--kv-bits=8"]),
+        ("qwen2-mixed", &["--kv-bits=8"]),
+    ];
+    for (model, fixed) in published.into_iter().chain(at_load) {
+        let workers = |flags: &[&str]| worker_command(&tiny(model), &[fixed, flags].concat());
+        let pressed = ["--kv-tokens=512", "--prefill-tokens=29", "--speculate=ngram"];
+        let elsewhere = [&pressed[..], &["--tensor-parallel=2", "--cpu-kernels=portable"]].concat();
+        let outcome = Plain::record(&workers).await.compare(workers(&elsewhere)).await;
+        assert!(outcome.is_ok(), "{model} {fixed:?}: {outcome:?}");
+    }
+}
+
+#[tokio::test]
 async fn it_holds_for_the_real_model() {
     let (model, _turn) = real_model().await;
     let workers = |flags: &[&str]| worker_command(model, flags);
