@@ -10,6 +10,8 @@ pub(crate) mod avx512;
 #[cfg(all(test, target_arch = "x86_64"))]
 pub(crate) mod avx512_model;
 mod integers;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod neon;
 pub(crate) mod operand;
 pub(crate) mod portable;
 mod set;
@@ -201,6 +203,11 @@ pub(crate) fn prefetch_near<T>(address: *const T) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
     let _ = address;
 }
 
@@ -211,6 +218,11 @@ pub(crate) fn prefetch_far<T>(address: *const T) {
     // SAFETY: every x86-64 has SSE, and a prefetch never faults.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
     }
     let _ = address;
 }

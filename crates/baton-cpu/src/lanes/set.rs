@@ -5,6 +5,8 @@ use std::str::FromStr;
 
 #[cfg(all(test, target_arch = "x86_64"))]
 use super::avx512_model::Avx512Model;
+#[cfg(target_arch = "aarch64")]
+use super::neon::Neon;
 use super::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 use super::{avx2::Avx2, avx512::Avx512};
@@ -19,12 +21,14 @@ pub enum KernelSet {
     Avx512,
     /// `avx2`: x86-64 with AVX2 and FMA.
     Avx2,
+    /// `neon`: 64-bit ARM with the dot product extension, such as Grace, and Graviton from 2.
+    Neon,
     /// `portable`: any processor.
     Portable,
 }
 
 impl KernelSet {
-    const ALL: [Self; 4] = [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Portable];
+    const ALL: [Self; 5] = [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::Neon, Self::Portable];
 
     /// The sets that this processor can run, the default first.
     pub fn supported() -> impl Iterator<Item = Self> {
@@ -49,7 +53,8 @@ impl KernelSet {
             Self::Avx512 => Avx512::detect().map(Kernels::Avx512),
             #[cfg(target_arch = "x86_64")]
             Self::Avx512Bf16 => Avx512::detect().map(Kernels::Avx512Bf16),
-            #[cfg(not(target_arch = "x86_64"))]
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => Neon::detect().map(Kernels::Neon),
             _ => None,
         }
     }
@@ -65,6 +70,7 @@ impl fmt::Display for KernelSet {
             Self::Avx512Bf16 => "avx512-bf16",
             Self::Avx512 => "avx512",
             Self::Avx2 => "avx2",
+            Self::Neon => "neon",
             Self::Portable => "portable",
         })
     }
@@ -89,6 +95,8 @@ pub(crate) enum Kernels {
     Avx512(Avx512<false>),
     #[cfg(target_arch = "x86_64")]
     Avx512Bf16(Avx512<true>),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
     #[cfg(all(test, target_arch = "x86_64"))]
     Avx512Model(Avx512Model<false>),
     #[cfg(all(test, target_arch = "x86_64"))]
@@ -124,6 +132,8 @@ macro_rules! with_lanes {
             $crate::lanes::Kernels::Avx512($lanes) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::lanes::Kernels::Avx512Bf16($lanes) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::lanes::Kernels::Neon($lanes) => $body,
             #[cfg(all(test, target_arch = "x86_64"))]
             $crate::lanes::Kernels::Avx512Model($lanes) => $body,
             #[cfg(all(test, target_arch = "x86_64"))]
@@ -145,7 +155,14 @@ mod tests {
         }
         assert_eq!(
             "sse".parse::<KernelSet>().unwrap_err().to_string(),
-            "there is no CPU kernel set `sse`; choose one of avx512-bf16, avx512, avx2, portable"
+            "there is no CPU kernel set `sse`; choose one of avx512-bf16, avx512, avx2, neon, portable"
         );
+    }
+
+    #[test]
+    #[cfg(target_arch = "aarch64")]
+    fn neon_is_the_default_where_there_is_a_dot_product() {
+        let has_dot = std::arch::is_aarch64_feature_detected!("dotprod");
+        assert_eq!(KernelSet::best(), if has_dot { KernelSet::Neon } else { KernelSet::Portable });
     }
 }

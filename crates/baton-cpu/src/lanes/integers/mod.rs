@@ -5,12 +5,15 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(super) mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 /// A way to multiply four pairs of bytes in each word. The inputs are signed, and never −128.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Dot {
     /// For unsigned weights. It is VNNI's one instruction.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     Unsigned,
     /// For weights from 0 to [`Dot::SMALL_LIMIT`]. It keeps two 16-bit sums in each word.
     Small,
