@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use baton_core::{Draw, LogitEdit, NoiseKey, PageId, SlotId, TokenId};
 use baton_cpu::{Cpu, CpuOptions, KernelSet, MachineLimits};
 use baton_engine::{Executor, Input, Pick, Readback, Row, Step};
-use baton_model::{Checkpoint, KernelTime, ModelExecutor, ModelOptions, PAGE_TOKENS};
+use baton_model::{Checkpoint, KernelTime, ModelExecutor, ModelOptions, PAGE_TOKENS, Profile};
 use baton_quant::{KvEncoding, Scheme};
 use clap::Parser;
 
@@ -96,6 +96,8 @@ impl Workload {
 struct Times {
     taken: f64,
     limit: f64,
+    /// The limit for attention alone.
+    attention_limit: f64,
     sampling: f64,
 }
 
@@ -114,7 +116,7 @@ impl Driver {
         let (size, groups) = (self.executor.model_size(), self.executor.cache_groups());
         let (mut step, mut picks) = (Step::default(), Vec::new());
         let tokens: usize = rows.iter().map(|(_, start, end)| end - start).sum();
-        let (mut bytes, mut attention_flops) = (size.step_bytes(tokens), 0.0);
+        let (mut kv_bytes, mut attention_flops) = (0.0, 0.0);
         for &(request, start, end) in rows {
             let (slot, inputs, pages) =
                 (SlotId(request as u32), step.inputs.len() as u32, step.pages.len() as u32);
@@ -149,7 +151,7 @@ impl Driver {
             for group in groups {
                 let reach = group.kind.window().map_or(usize::MAX, |window| window.span + window.sinks);
                 let pairs: usize = (start..end).map(|position| reach.min(position + 1)).sum();
-                bytes += end.min(reach.saturating_add(end - start - 1)) as f64 * group.kv_bytes_per_token;
+                kv_bytes += end.min(reach.saturating_add(end - start - 1)) as f64 * group.kv_bytes_per_token;
                 attention_flops += pairs as f64 * group.flops_per_pair;
             }
         }
@@ -157,7 +159,9 @@ impl Driver {
         let integer_ops = self.integer_share * matmul_ops;
         let arithmetic = integer_ops / self.limits.integer_ops_per_second
             + (matmul_ops - integer_ops + attention_flops) / self.limits.flops_per_second;
-        times.limit += (bytes / self.limits.bytes_per_second).max(arithmetic);
+        times.limit += ((size.step_bytes(tokens) + kv_bytes) / self.limits.bytes_per_second).max(arithmetic);
+        times.attention_limit +=
+            (kv_bytes / self.limits.bytes_per_second).max(attention_flops / self.limits.flops_per_second);
 
         let (began, mut readback) = (Instant::now(), Readback::default());
         self.executor.forward(&step)?;
@@ -175,24 +179,42 @@ impl Driver {
 
     /// The times of the prefill and of the decoding.
     fn run(&mut self, workload: Workload) -> Result<[Times; 2]> {
-        let Workload { requests, prompt, output } = workload;
-        let (budget, [mut prefill, mut decode]) =
-            (self.executor.capacity().step_tokens as usize, [Times::default(); 2]);
+        Ok([self.prefill(workload)?, self.decode(workload)?])
+    }
+
+    fn prefill(&mut self, workload: Workload) -> Result<Times> {
+        let Workload { requests, prompt, .. } = workload;
+        let (budget, mut times) = (self.executor.capacity().step_tokens as usize, Times::default());
         for first in (0..requests * prompt).step_by(budget) {
             let clip = |request: usize, token: usize| token.saturating_sub(request * prompt).min(prompt);
             let rows =
                 (0..requests).map(|request| (request, clip(request, first), clip(request, first + budget)));
-            self.step(
-                workload,
-                &rows.filter(|(_, start, end)| start < end).collect::<Vec<_>>(),
-                &mut prefill,
-            )?;
+            self.step(workload, &rows.filter(|(_, start, end)| start < end).collect::<Vec<_>>(), &mut times)?;
         }
+        Ok(times)
+    }
+
+    fn decode(&mut self, workload: Workload) -> Result<Times> {
+        let (Workload { requests, prompt, output }, mut times) = (workload, Times::default());
         for position in prompt..prompt + output - 1 {
             let rows: Vec<_> = (0..requests).map(|request| (request, position, position + 1)).collect();
-            self.step(workload, &rows, &mut decode)?;
+            self.step(workload, &rows, &mut times)?;
         }
-        Ok([prefill, decode])
+        Ok(times)
+    }
+
+    /// Runs the workload once more, and says where its time goes.
+    fn profile(&mut self, workload: Workload, profile: &Profile) -> Result<()> {
+        println!("  prefill");
+        print_kernels(profile.record(|| self.prefill(workload).map(drop))?);
+        let mut times = Times::default();
+        let kernels = profile.record(|| self.decode(workload).map(|decode| times = decode))?;
+        if let Some(attention) = kernels.get("attention") {
+            let share = 100.0 * times.attention_limit / attention.time.as_secs_f64();
+            println!("  decode, with attention at {share:.0}% of its limit");
+            print_kernels(kernels);
+        }
+        Ok(())
     }
 }
 
@@ -267,7 +289,7 @@ fn main() -> Result<()> {
         }
         println!();
         if let Some(profile) = &profile {
-            print_kernels(profile.record(|| driver.run(workload).map(drop))?);
+            driver.profile(workload, profile)?;
         }
     }
     Ok(())
