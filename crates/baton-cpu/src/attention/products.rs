@@ -64,8 +64,10 @@ impl<const INT8: bool> Tiled for Scores<'_, '_, INT8> {
                     );
                 }
             }
-            for panel in 0..if INT8 { P } else { 0 } {
-                tile.scale(panel, lanes.first_of_pair(lanes.load(&*pages[panel].scales(block.head_size))));
+            if INT8 {
+                for (panel, page) in pages.iter().enumerate() {
+                    tile.scale(panel, lanes.first_of_pair(lanes.load(&*page.scales(block.head_size))));
+                }
             }
             tile.store(scores.with_stride(BLOCK_KEYS).skip(0, first * LANES));
         }
