@@ -131,7 +131,9 @@ def main() -> None:
     if args.kv_bits == 8:
         defines["INT8_KV"] = 1
     options += [f"-D{name}={value}" for name, value in defines.items()]
-    units = [unit for unit in sorted(args.kernels.glob("*.cu")) if ("packed" in unit.name) == bool(args.weights)]
+    units = [
+        unit for unit in sorted(args.kernels.glob("*.cu")) if ("packed" in unit.name) == bool(args.weights)
+    ]
     cubin, log = compile_kernels(args.toolkit, units, options)
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(cubin)
