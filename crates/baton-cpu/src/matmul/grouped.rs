@@ -121,8 +121,9 @@ impl GroupedInputs {
         find: impl Fn(usize) -> (&'a Matrix, Sink<'a>) + Sync,
     ) {
         let Self { words, entries, groups } = self;
-        let tasks = groups.last().map_or(0, |group| group.first_task + group.tiling.tasks());
-        threads.run(tasks, Tiling::grain(tasks, threads.threads()), &|scratch, mut claim| {
+        let Some(last) = groups.last() else { return };
+        let tasks = last.first_task + last.tiling.tasks();
+        threads.run(tasks, last.tiling.grain(tasks, threads.threads()), &|scratch, mut claim| {
             while !claim.is_empty() {
                 let group = &groups[groups.partition_point(|group| group.first_task <= claim.start) - 1];
                 let Group { first_entry, first_task, first_word, tiling, .. } = *group;

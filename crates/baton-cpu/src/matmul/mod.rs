@@ -78,7 +78,7 @@ pub(crate) fn multiply<L: Lanes>(
         }
     };
     let (product, tasks) = (Product { operands, sink, tiling }, tiling.tasks());
-    threads.run(tasks, Tiling::grain(tasks, threads.threads()), &|scratch, claim| {
+    threads.run(tasks, tiling.grain(tasks, threads.threads()), &|scratch, claim| {
         // SAFETY: each task is claimed once.
         unsafe { product.run(lanes, claim, &mut scratch.matmul, |row| row) };
     });

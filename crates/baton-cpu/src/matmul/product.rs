@@ -18,20 +18,22 @@ pub(super) struct Tiling {
     pub(super) band_rows: usize,
     outputs: usize,
     units: usize,
+    /// The most that one call of the kernel takes. A row of its sums has room for that many.
+    most_units: usize,
 }
 
 impl Tiling {
     pub(super) fn new(matrix: &Matrix, rows: usize, threads: usize) -> Self {
-        let (most_rows, tile_rows) = match matrix {
-            Matrix::Bf16(_) => (TASK_ROWS, TILE_ROWS),
-            Matrix::Packed(_) => (packed::BAND_ROWS, packed::TILE_ROWS),
+        let (most_rows, tile_rows, most_units) = match matrix {
+            Matrix::Bf16(_) => (TASK_ROWS, TILE_ROWS, TASK_PANELS / UNIT_PANELS),
+            Matrix::Packed(_) => (packed::BAND_ROWS, packed::TILE_ROWS, 1),
         };
         let outputs = matrix.outputs();
         let units = outputs.div_ceil(UNIT_PANELS * LANES);
         // A narrow matrix has too few units for many threads, so its rows are cut finer.
         let bands_to_share = (2 * threads).div_ceil(units).min(rows / (4 * TILE_ROWS));
         let bands = rows.div_ceil(most_rows).max(bands_to_share);
-        Self { rows, band_rows: rows.div_ceil(bands).next_multiple_of(tile_rows), outputs, units }
+        Self { rows, band_rows: rows.div_ceil(bands).next_multiple_of(tile_rows), outputs, units, most_units }
     }
 
     pub(super) fn tasks(self) -> usize {
@@ -39,8 +41,8 @@ impl Tiling {
     }
 
     /// How many of a job's `tasks` a thread takes at once.
-    pub(super) fn grain(tasks: usize, threads: usize) -> usize {
-        if tasks >= 2 * threads { TASK_PANELS / UNIT_PANELS } else { 1 }
+    pub(super) fn grain(self, tasks: usize, threads: usize) -> usize {
+        if tasks >= 2 * threads { self.most_units } else { 1 }
     }
 }
 
@@ -70,8 +72,7 @@ impl Product<'_> {
         sink_row: impl Fn(usize) -> usize + Copy,
     ) {
         let Self { ref operands, sink, tiling } = *self;
-        // The most units that one call of the kernel takes. A row of its sums has room for that many.
-        let most_units = if let Operands::Bf16 { .. } = operands { TASK_PANELS / UNIT_PANELS } else { 1 };
+        let most_units = tiling.most_units;
         while !tasks.is_empty() {
             let (band, unit) = (tasks.start / tiling.units, tasks.start % tiling.units);
             let taken = tasks.len().min(tiling.units - unit).min(most_units);

@@ -42,6 +42,7 @@ unsafe fn vpdpbusd(mut sums: __m256i, weights: __m256i, inputs: __m256i) -> __m2
 impl Integers<Halves> for Avx2 {
     const DOTS: &'static [Dot] = &[Dot::Unsigned, Dot::Small, Dot::Signed];
 
+    #[inline(always)]
     fn has_dot(self, dot: Dot) -> bool {
         dot != Dot::Unsigned || is_x86_feature_detected!("avxvnni")
     }

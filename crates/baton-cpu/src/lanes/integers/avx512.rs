@@ -38,6 +38,7 @@ macro_rules! avx512_integers {
                 if BF16 { &[Dot::Unsigned] } else { &[Dot::Unsigned, Dot::Small, Dot::Signed] };
             const HOLDS_TWO_PANELS: bool = true;
 
+            #[inline(always)]
             fn has_dot(self, dot: Dot) -> bool {
                 dot != Dot::Unsigned || BF16 || has_vnni()
             }

@@ -9,7 +9,7 @@ pub(super) mod avx512;
 mod neon;
 mod portable;
 
-/// A way to multiply four pairs of bytes in each word. The inputs are signed, and never −128.
+/// A way to multiply four pairs of bytes in each word. The inputs are signed, and for [`Dot::Signed`] never −128.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Dot {
     /// For unsigned weights. It is VNNI's one instruction.
@@ -42,6 +42,7 @@ pub(crate) trait Integers<V>: Copy {
     const HOLDS_TWO_PANELS: bool = false;
 
     /// Whether this processor has one of [`Self::DOTS`].
+    #[inline(always)]
     fn has_dot(self, _: Dot) -> bool {
         true
     }

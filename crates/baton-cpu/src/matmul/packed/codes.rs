@@ -19,7 +19,7 @@ pub(super) enum Method {
 }
 
 #[derive(Clone, Copy)]
-enum Storage {
+pub(super) enum Storage {
     Bytes,
     /// Bytes from −32 to 31, as GGUF's types of five and six bits give. Three words hold their own weights in
     /// the low bits of their bytes, and those of a fourth in the bits that are left.
@@ -33,7 +33,7 @@ enum Storage {
 impl Storage {
     /// The size of a stored code.
     #[inline(always)]
-    fn bits(self) -> usize {
+    pub(super) fn bits(self) -> usize {
         match self {
             Self::Bytes => 8,
             Self::SixBits => 6,
@@ -46,7 +46,7 @@ impl Storage {
 #[derive(Clone, Copy)]
 pub(super) struct CodeForm {
     pub(super) method: Method,
-    storage: Storage,
+    pub(super) storage: Storage,
     /// What a loaded weight has more than its code, so that it suits the dot product.
     pub(super) bias: i32,
     /// The loaded weight for each code of four bits.
@@ -152,8 +152,9 @@ impl CodeForm {
         }
     }
 
+    /// The same for one panel. `storage` is this form's own too.
     #[inline(always)]
-    fn unpack<L: Lanes, const WORDS: usize>(
+    pub(super) fn unpack<L: Lanes, const WORDS: usize>(
         &self,
         lanes: L,
         method: Method,

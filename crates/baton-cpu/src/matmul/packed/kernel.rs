@@ -1,11 +1,11 @@
 //! The product of one unit and one band of rows.
 //!
 //! A block of weights is unpacked into registers once, and every row passes over it. The sums stay in the
-//! first-level cache. So the same code runs at the speed of memory for one row, and of arithmetic for many.
+//! first-level cache. So it runs at the speed of memory for a few rows, and of arithmetic for many.
 
 use baton_quant::Offsets;
 
-use super::codes::Method;
+use super::codes::{Method, Storage};
 use super::inputs::{SUMMARY_WORDS, Summary};
 use super::matrix::PackedMatrix;
 use super::numbers::Numbers;
@@ -41,11 +41,21 @@ pub(in crate::matmul) fn multiply<L: Lanes>(
             )
         };
     }
+    macro_rules! run_row {
+        ($dot:expr, $words:literal, $sums:ident) => {
+            lanes.enter(
+                #[inline(always)]
+                move || multiply_row::<L, $words>(lanes, $dot, matrix, unit, band, $sums),
+            )
+        };
+    }
     macro_rules! run_bytes {
         ($dot:expr) => {
             if const { $dot.is_among(L::DOTS) } && lanes.has_dot($dot) {
-                match matrix.layout.block {
-                    32 => run!(Method::Bytes($dot), 8),
+                match (matrix.layout.block, &mut *sums) {
+                    (32, [sums]) => run_row!($dot, 8, sums),
+                    (_, [sums]) => run_row!($dot, 4, sums),
+                    (32, _) => run!(Method::Bytes($dot), 8),
                     _ => run!(Method::Bytes($dot), 4),
                 }
             } else {
@@ -93,14 +103,11 @@ fn multiply_blocks<L: Lanes, const WORDS: usize, const P: usize>(
                 numbers: Numbers::read(lanes, layout, unit, place, first_panel),
                 weights: form.load(lanes, method, codes),
             };
-            if has_zero_points {
-                // SAFETY: `multiply` has checked the method.
-                unsafe { block.set_start_factors(form.bias) };
-            }
             let (tiles, rest) = sums.as_chunks_mut::<TILE_ROWS>();
             let mut records = records.as_ptr();
             // SAFETY: there is a record for each row of `sums`, and `multiply` has checked the method.
             unsafe {
+                block.set_start_factors(form.bias);
                 for tile in tiles {
                     block.add_to(tile, records);
                     records = records.add(TILE_ROWS * record_words);
@@ -110,6 +117,57 @@ fn multiply_blocks<L: Lanes, const WORDS: usize, const P: usize>(
                     records = records.add(record_words);
                 }
             }
+        }
+    }
+}
+
+/// For one row, where each weight is used once. With no branch between the unpacking of a word and its use, the
+/// weights need not wait in registers, of which AVX2 has too few. The processor has `dot`.
+#[inline(always)]
+fn multiply_row<L: Lanes, const WORDS: usize>(
+    lanes: L,
+    dot: Dot,
+    matrix: &PackedMatrix,
+    unit: &[u8],
+    band: &[f32],
+    sums: &mut [Line; UNIT_PANELS],
+) {
+    let (layout, form, method) = (&{ matrix.layout }, matrix.form, Method::Bytes(dot));
+    let has_offsets = layout.encoding.offsets != Offsets::None;
+    *sums = Default::default();
+    for (place, record) in layout.places().zip(band.chunks_exact(WORDS + SUMMARY_WORDS)) {
+        let Numbers { scales, offsets } = Numbers::<L, UNIT_PANELS>::read(lanes, layout, unit, place, 0);
+        macro_rules! add_panels {
+            ($storage:expr, $has_zero_points:literal) => {{
+                let size = WORDS * $storage.bits() / 8 * size_of::<Line>();
+                let codes = &unit[place.codes..][..UNIT_PANELS * size];
+                add_panels!($storage, $has_zero_points, codes[..size], 0);
+                add_panels!($storage, $has_zero_points, codes[size..], 1);
+            }};
+            ($storage:expr, $has_zero_points:literal, $codes:expr, $panel:literal) => {
+                let mut block = Block::<L, WORDS, 1> {
+                    lanes,
+                    method,
+                    first_panel: $panel,
+                    has_offsets,
+                    has_zero_points: $has_zero_points,
+                    start_factors: [lanes.splat(0.0)],
+                    numbers: Numbers { scales: [scales[$panel]], offsets: [offsets[$panel]] },
+                    weights: [form.unpack(lanes, method, $storage, &$codes)],
+                };
+                // SAFETY: `multiply` has checked the method, and the record is whole.
+                unsafe {
+                    block.set_start_factors(form.bias);
+                    block.add_to(std::array::from_mut(sums), record.as_ptr());
+                }
+            };
+        }
+        // The guards leave out code that no matrix needs. Plain nibbles have a table too.
+        match form.storage {
+            Storage::Bytes if dot != Dot::Small => add_panels!(Storage::Bytes, true),
+            Storage::SixBits if dot != Dot::Small => add_panels!(Storage::SixBits, true),
+            Storage::Nibbles if dot != Dot::Signed => add_panels!(Storage::Nibbles, false),
+            _ => add_panels!(Storage::Indices, false),
         }
     }
 }
@@ -134,15 +192,33 @@ impl<L: Lanes, const WORDS: usize, const P: usize> Block<L, WORDS, P> {
     /// The processor has the method.
     #[inline(always)]
     unsafe fn set_start_factors(&mut self, bias: i32) {
-        let (lanes, Method::Bytes(dot @ (Dot::Unsigned | Dot::Signed))) = (self.lanes, self.method) else {
+        let Self {
+            lanes,
+            has_zero_points: true,
+            method: Method::Bytes(dot @ (Dot::Unsigned | Dot::Signed)),
+            ..
+        } = *self
+        else {
             return;
         };
         let [ones, bias] = [0x0101_0101, (-bias << 16).cast_unsigned()].map(f32::from_bits);
         for (factors, weights) in self.start_factors.iter_mut().zip(&self.weights) {
             let mut sums = lanes.splat(0.0);
-            for weights in weights {
-                // SAFETY: the caller's promise.
-                sums = unsafe { lanes.dot_bytes(dot, sums, *weights, lanes.splat(ones)) };
+            // With the ones as its small operand, the cheaper dot product can add signed weights.
+            let is_small =
+                dot == Dot::Signed && const { Dot::Small.is_among(L::DOTS) } && lanes.has_dot(Dot::Small);
+            for &weights in weights {
+                // SAFETY: the caller's promise, and the check above.
+                sums = unsafe {
+                    if is_small {
+                        lanes.dot_bytes(Dot::Small, sums, lanes.splat(ones), weights)
+                    } else {
+                        lanes.dot_bytes(dot, sums, weights, lanes.splat(ones))
+                    }
+                };
+            }
+            if is_small {
+                sums = lanes.add_halves(lanes.splat(0.0), sums);
             }
             *factors = lanes.xor(lanes.keep_bits(sums, 0xffff), lanes.splat(bias));
         }
@@ -180,11 +256,14 @@ impl<L: Lanes, const WORDS: usize, const P: usize> Block<L, WORDS, P> {
                         // SAFETY: the caller's promise.
                         let inputs = lanes.splat(unsafe { *record(row).add(word) });
                         for (sum, weights) in dots.iter_mut().zip(&self.weights) {
-                            *sum = lanes.settle(match method {
+                            *sum = match method {
                                 // SAFETY: the caller's promise.
                                 Method::Bytes(dot) => unsafe { lanes.dot_bytes(dot, *sum, weights[word], inputs) },
                                 Method::Bf16 => lanes.dot(*sum, weights[word], inputs),
-                            });
+                            };
+                            if const { R * P > 1 } {
+                                *sum = lanes.settle(*sum);
+                            }
                         }
                     }
                 }
