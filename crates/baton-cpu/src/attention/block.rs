@@ -16,7 +16,7 @@ use super::softmax::Softmax;
 use super::{BLOCK_KEYS, BLOCK_PAGES, pages_of, within};
 use crate::CpuError;
 use crate::curves::soft_cap;
-use crate::lanes::{LANES, Lanes, TILE_ROWS, lines_mut};
+use crate::lanes::{LANES, Lanes, Line, TILE_ROWS, lines, lines_mut};
 use crate::memory::Buffer;
 use crate::tile::{Strided, cover};
 
@@ -85,43 +85,62 @@ impl Block<'_> {
                 }
             }
         }
-        for (row, softmax) in results.softmaxes.iter_mut().enumerate() {
+        // All peaks come first, so that the processor can work on one row's while it waits for another's.
+        let mut peaks = [None; TILE_ROWS];
+        for (row, peak) in peaks[..rows].iter_mut().enumerate() {
             let keys = within(&visible[row], self.start);
-            let scores = &mut scratch.scores[row * BLOCK_KEYS..];
-            let weights = &mut scratch.weights[row * BLOCK_KEYS..];
-            *softmax = if keys.is_empty() { None } else { Some(self.weigh(lanes, keys, scores, weights)) };
+            if !keys.is_empty() {
+                let scores = &mut scratch.scores[row * BLOCK_KEYS..];
+                self.cap(lanes, &mut lines_mut(scores)[pages_of(&keys)]);
+                *peak = Some(Softmax::mask_and_peak(lanes, &keys, scores));
+            }
+        }
+        for (row, softmax) in results.softmaxes.iter_mut().enumerate() {
+            *softmax = None;
+            if let Some(peak) = peaks[row] {
+                let pages = pages_of(&within(&visible[row], self.start));
+                let scores = lines(&scratch.scores[row * BLOCK_KEYS..]);
+                *softmax =
+                    Some(self.weigh(lanes, pages, scores, peak, &mut scratch.weights[row * BLOCK_KEYS..]));
+            }
         }
         self.add_values(lanes, visible, &mut scratch.weights, results.sums);
     }
 
-    /// Turns one row's `scores` of `keys` into the `weights` of their values.
+    #[inline(always)]
+    fn cap<L: Lanes>(&self, lanes: L, scores: &mut [Line]) {
+        let Some(cap) = self.soft_cap else { return };
+        for line in scores {
+            // The scores are in powers of two, and so the cap must be.
+            let capped = soft_cap(lanes, LOG2_E * cap, lanes.load(line));
+            lanes.store(line, capped);
+        }
+    }
+
+    /// Turns one row's `scores` in `pages` into the `weights` of their values.
     #[inline(always)]
     fn weigh<L: Lanes>(
         &self,
         lanes: L,
-        keys: Range<usize>,
-        scores: &mut [f32],
+        pages: Range<usize>,
+        scores: &[Line],
+        peak: f32,
         weights: &mut [f32],
     ) -> Softmax {
-        if let Some(cap) = self.soft_cap {
-            for line in &mut lines_mut(scores)[pages_of(&keys)] {
-                // The scores are in powers of two, and so the cap must be.
-                let capped = soft_cap(lanes, LOG2_E * cap, lanes.load(line));
-                lanes.store(line, capped);
-            }
-        }
+        let (scores, weights) = (&scores[pages.clone()], &mut weights[L::words(pages.start * LANES)..]);
+        let (pages, is_scaled) = (&self.pages[pages], self.encoding == KvEncoding::Int8);
         Softmax::of_block(
             lanes,
-            keys,
             scores,
+            peak,
             #[inline(always)]
-            |page, mut weight| {
-                if self.encoding == KvEncoding::Int8 {
+            |index, mut weight| {
+                if is_scaled {
                     // SAFETY: the row sees this page.
-                    let scales = lanes.load(unsafe { &*self.pages[page].scales(self.head_size) });
+                    let scales = lanes.load(unsafe { &*pages[index].scales(self.head_size) });
                     weight = lanes.mul(weight, lanes.second_of_pair(scales));
                 }
-                lanes.store_inputs(&mut weights[L::words(page * LANES)..], weight);
+                lanes.store_inputs(&mut weights[L::words(index * LANES)..], weight);
             },
         )
     }

@@ -27,29 +27,33 @@ impl Softmax {
         Self { peak: score, totals }
     }
 
-    /// Turns a block's `scores` of `keys` into weights, which it gives to `keep` with the number of their page.
-    /// The other keys in the same pages get a weight of zero, whatever their scores were.
+    /// The highest of a block's `scores` of `keys`. Those of the other keys in the same pages are set to minus
+    /// infinity, whatever they were.
     #[inline(always)]
-    pub(super) fn of_block<L: Lanes>(
-        lanes: L,
-        keys: Range<usize>,
-        scores: &mut [f32],
-        mut keep: impl FnMut(usize, L::Vector),
-    ) -> Self {
+    pub(super) fn mask_and_peak<L: Lanes>(lanes: L, keys: &Range<usize>, scores: &mut [f32]) -> f32 {
         let whole = keys.start / LANES * LANES..keys.end.next_multiple_of(LANES);
         scores[whole.start..keys.start].fill(f32::NEG_INFINITY);
         scores[keys.end..whole.end].fill(f32::NEG_INFINITY);
-        let scores = lines(&scores[whole.clone()]);
         let mut peaks = lanes.splat(f32::NEG_INFINITY);
-        for line in scores {
+        for line in lines(&scores[whole]) {
             peaks = lanes.max(lanes.load(line), peaks);
         }
-        let peak = lanes.greatest(peaks);
+        lanes.greatest(peaks)
+    }
+
+    /// Turns masked `scores` into weights, which it gives to `keep` with the index of their line.
+    #[inline(always)]
+    pub(super) fn of_block<L: Lanes>(
+        lanes: L,
+        scores: &[Line],
+        peak: f32,
+        mut keep: impl FnMut(usize, L::Vector),
+    ) -> Self {
         let mut totals = lanes.splat(0.0);
-        for (page, line) in (whole.start / LANES..).zip(scores) {
+        for (index, line) in scores.iter().enumerate() {
             let weight = lanes.exp2(lanes.sub(lanes.load(line), lanes.splat(peak)));
             totals = lanes.add(totals, weight);
-            keep(page, weight);
+            keep(index, weight);
         }
         Self { peak, totals: lanes.to_line(totals) }
     }
