@@ -102,7 +102,7 @@ struct Grid {
 struct Fit {
     scale: bf16,
     codes: [f32; GROUP],
-    squared_error: f32,
+    error: f32,
 }
 
 impl Grid {
@@ -110,22 +110,37 @@ impl Grid {
         let mut group = [0.0; GROUP];
         group[..weights.len()].copy_from_slice(weights);
         let largest = extreme(&group);
-        let fits = self.reaches.iter().map(|reach| self.fit(&group, bf16::from_f32(-largest / reach)));
-        fits.min_by(|a, b| a.squared_error.total_cmp(&b.squared_error)).expect("a grid has scales to try")
+        if !largest.is_normal() {
+            return Fit { scale: bf16::ZERO, codes: [0.0; GROUP], error: 0.0 };
+        }
+        // Large weights matter most. Counting all errors alike would clip them, which harms a model more.
+        let squares = group.map(|weight| (weight / largest) * (weight / largest));
+        let mean_square = sum(|index| squares[index]) / GROUP as f32;
+        let importance = squares.map(|square| square + mean_square);
+        let fits = self.reaches.iter().map(|reach| self.fit(&group, &importance, -largest / reach));
+        fits.min_by(|a, b| a.error.total_cmp(&b.error)).expect("a grid has scales to try")
     }
 
-    fn fit(&self, weights: &[f32; GROUP], scale: bf16) -> Fit {
+    /// Rounds to multiples of `step`, and then takes the scale that suits those codes best.
+    fn fit(&self, weights: &[f32; GROUP], importance: &[f32; GROUP], step: f32) -> Fit {
+        let codes = weights.map(|weight| round((weight / step).clamp(self.lowest, self.highest)));
+        let with_codes =
+            |values: &[f32; GROUP]| sum(|index| importance[index] * codes[index] * values[index]);
+        let scale = bf16::from_f32(with_codes(weights) / with_codes(&codes));
         let step = scale.to_f32();
-        let inverse = if step.is_normal() { 1.0 / step } else { 0.0 };
-        let codes = weights.map(|weight| round((weight * inverse).clamp(self.lowest, self.highest)));
-        // Eight sums side by side, so that the compiler can use vectors without changing their order.
-        let mut sums = [0.0; 8];
-        for (index, (weight, code)) in weights.iter().zip(codes).enumerate() {
-            let error = weight - code * step;
-            sums[index % 8] += error * error;
-        }
-        Fit { scale, codes, squared_error: sums.iter().sum() }
+        let miss = |index: usize| weights[index] - codes[index] * step;
+        Fit { scale, codes, error: sum(|index| importance[index] * miss(index) * miss(index)) }
     }
+}
+
+/// Adds a term for each weight of a group. Eight sums run side by side, so that the compiler can use vectors
+/// without changing their order.
+fn sum(term: impl Fn(usize) -> f32) -> f32 {
+    let mut sums = [0.0; 8];
+    for start in (0..GROUP).step_by(8) {
+        sums.iter_mut().enumerate().for_each(|(lane, sum)| *sum += term(start + lane));
+    }
+    sums.iter().sum()
 }
 
 /// The weight that is furthest from zero.

@@ -53,6 +53,17 @@ fn each_scheme_is_as_close_as_its_bits_allow_at_any_width() {
     }
 }
 
+/// A revision names only the scheme, so its bytes must be the same on every machine and in every release.
+#[test]
+fn each_scheme_gives_its_golden_bytes() {
+    let digest = |scheme: Scheme| {
+        let mut bytes = vec![0; 20 * scheme.encoding().row_bytes(208)];
+        scheme.quantize(&weights(20 * 208), 208, &mut bytes);
+        bytes.iter().fold(0u32, |digest, &byte| digest.wrapping_mul(31).wrapping_add(byte.into()))
+    };
+    assert_eq!([Scheme::Int8, Scheme::Int4, Scheme::Fp8].map(digest), [860419096, 2160046259, 764626549]);
+}
+
 #[test]
 fn a_nan_code_or_an_infinite_scale_is_found_in_its_row() {
     let encoding = Scheme::Fp8.encoding();
