@@ -17,10 +17,13 @@ pub(super) fn read(config_path: &Path, options: &ModelOptions) -> Result<Publish
     let generation_path = folder.join(files::GENERATION_CONFIG);
     let generation_text = files::read_optional_text(&generation_path)?.unwrap_or_else(|| "{}".to_owned());
     let generation_keys = Keys::parse(&generation_path, &generation_text)?;
-    let quantization_text = config.read_quantization_beside(folder)?;
+    let mut quantization_text = config.read_quantization_beside(folder)?;
     let mut weights: Option<Box<dyn Weights>> = None;
     if !options.random_weights {
-        weights = Some(Box::new(StoredWeights::open(folder, &mut config)?));
+        let stored = StoredWeights::open(folder, &mut config)?;
+        // A file that is left over beside bf16 weights changes nothing, so it must not change their revision.
+        quantization_text.take_if(|_| stored.encodings().is_empty());
+        weights = Some(Box::new(stored));
     }
     Ok(Published {
         encodings: Encodings::new(&config, weights.as_deref(), options)?,

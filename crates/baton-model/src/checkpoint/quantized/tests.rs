@@ -108,6 +108,13 @@ fn other_spellings_of_a_scheme_give_the_same_model() {
 }
 
 #[test]
+fn a_quantizers_file_beside_bf16_weights_leaves_their_revision() {
+    let with_file =
+        Variant::of("llama3").with_bytes(files::GPTQ_CONFIG, |bytes| *bytes = b"{\"bits\": 4}".into());
+    assert_eq!(revision(&with_file.options()), open_fixture("llama3").revision().unwrap());
+}
+
+#[test]
 fn tensors_that_contradict_their_config_are_named() {
     let gptq = |sym, desc_act| {
         let keys =
