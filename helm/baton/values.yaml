@@ -54,12 +54,12 @@ poolDefaults:
   gpuResource: nvidia.com/gpu
   # The size of /dev/shm, which NCCL uses between GPUs.
   sharedMemory: 1Gi
-  # Keys of `baton worker`'s TOML file, such as revision, kv-tokens or speculate.
+  # Keys of `baton worker`'s TOML file, such as revision, quantize, kv-bits or speculate.
   settings: {}
   # A volume that holds the checkpoint, such as {persistentVolumeClaim: {claimName: models}}.
   # With it nothing is downloaded, and `model` is only the name that callers use.
   modelVolume: {}
-  # The checkpoint's folder inside that volume.
+  # The checkpoint's folder or GGUF file inside that volume.
   modelPath: .
   # A volume for downloads and compiled kernels. Default: an emptyDir, which goes with its pod.
   cacheVolume: {}
