@@ -1,13 +1,14 @@
-//! GGUF models behind a router, which has only what the worker makes of the file's header.
+//! Quantized models behind a router.
 
-use baton_fixtures::{Expected, expected};
+use baton_fixtures::{Expected, QUANTIZED, expected};
 use baton_proto::v1::*;
 use futures::TryStreamExt;
 
 use crate::caller::ask;
+use crate::link::Link;
 use crate::process::{Server, pair, tiny};
 
-/// The mean distance of the log-probs from llama.cpp's on the unpacked weights.
+/// The mean distance of the log-probs from those of transformers or llama.cpp on the unpacked weights.
 async fn score_error(router: &Server, model: &str) -> f32 {
     let case = expected::<Expected>(model).unwrap().remove(0);
     let prompt_token_ids = case.tokens.iter().map(|token| token.0).collect();
@@ -46,4 +47,26 @@ async fn a_gguf_file_is_served_with_its_own_template_and_the_same_tokens_on_two_
         assert!(tokens.len() == 24 && *error < 0.08, "{name}: {results:?}");
         assert_eq!(results[0], results[1], "{name}");
     }
+}
+
+#[tokio::test]
+async fn every_published_format_is_scored_as_transformers_scores_its_unpacked_weights() {
+    let mut errors = Vec::new();
+    for model in QUANTIZED {
+        let (router, _worker) = pair(&tiny(model), &[]).await;
+        errors.push((model, score_error(&router, model).await));
+    }
+    assert!(errors.iter().all(|&(_, error)| error < 0.04), "{errors:?}");
+}
+
+#[tokio::test]
+async fn the_weights_encoding_is_in_the_revision_and_that_of_kv_only_in_the_fingerprint() {
+    let identity = async |flags: &[&str]| {
+        let hello = Link::dial(&Server::worker(&tiny("llama"), flags).await).await.hello;
+        (hello.card.revision, hello.fingerprint)
+    };
+    let plain = identity(&[]).await;
+    let (weights, kv) = (identity(&["--quantize=int8"]).await, identity(&["--kv-bits=8"]).await);
+    assert!(weights.0 != plain.0 && weights.1 != plain.1);
+    assert!(kv.0 == plain.0 && kv.1 != plain.1);
 }
