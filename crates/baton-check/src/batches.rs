@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use baton_engine::Step;
 
-use crate::compare::{require_same_bits, require_within};
+use crate::compare::{BYTE_COARSENESS, require_same_bits, require_within};
 use crate::driver::{Sequence, State};
 use crate::{Dice, Driver, Outcome};
 
@@ -17,8 +17,6 @@ const NEIGHBOUR_TOKENS: usize = 256;
 /// How far a model's results may be off between two devices, in the terms of a kernel's tolerance.
 /// Each rounds to bf16 in every kernel, and in places of its own.
 const MODEL_TOLERANCE: f32 = 0.15;
-/// The same where a device rounds to bytes, which is three times as coarse.
-const BYTES_TOLERANCE: f32 = 3.0 * MODEL_TOLERANCE;
 /// Rounding may tip a near-tie between two experts, so one token in this many may be further off.
 const REROUTED_SHARE: usize = 10;
 
@@ -40,7 +38,8 @@ impl Baseline {
         let tokens = TOKENS.min(driver.context);
         let sequence = driver.sequence(Dice::new(7).tokens(tokens, driver.vocab), 1);
         let states = driver.watch_alone(&sequence, driver.scorable_rows(tokens, 1))?;
-        let tolerance = if driver.rounds_to_bytes { BYTES_TOLERANCE } else { MODEL_TOLERANCE };
+        let tolerance =
+            if driver.rounds_to_bytes { BYTE_COARSENESS * MODEL_TOLERANCE } else { MODEL_TOLERANCE };
         Ok(Self { sequence, states, has_experts: driver.has_experts, tolerance })
     }
 

@@ -5,6 +5,8 @@ use crate::{Outcome, ensure};
 /// A value may be off by this share of: its row's root mean square, plus half of its own size.
 /// Rounding one kernel's inputs and outputs to bf16 takes up to about half of that.
 pub(crate) const KERNEL_TOLERANCE: f32 = 0.06;
+/// How many times as coarse as bf16 it is to round to bytes. A tolerance grows by as much where a device does.
+pub(crate) const BYTE_COARSENESS: f32 = 3.0;
 
 /// Fails unless the rows of `width` values in `found` have the bits of those in `expected`.
 pub fn require_same_bits(found: &[f32], expected: &[f32], width: usize) -> Outcome {

@@ -2,7 +2,7 @@
 
 use crate::CpuError;
 use crate::group::{Member, Posts};
-use crate::lanes::{LANES, Lanes, Line};
+use crate::lanes::{LANES, Lanes, Line, operand};
 use crate::matmul::InputWriter;
 use crate::memory::Parts;
 use crate::rows::{Rows, Writer, copy_rows, for_rows};
@@ -53,7 +53,7 @@ fn unpack<L: Lanes>(packed: &Packed, to: &mut [f32]) {
         to.copy_from_slice(packed);
     } else {
         let halves: [u16; LANES] = bytemuck::cast(*packed);
-        to.copy_from_slice(&halves.map(|half| f32::from_bits(u32::from(half) << 16)));
+        to.copy_from_slice(&halves.map(operand::widen));
     }
 }
 

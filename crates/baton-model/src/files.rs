@@ -38,6 +38,11 @@ pub(crate) fn is_listed(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }
 
+/// `has` says whether a folder or a repository has the file of that name.
+pub(crate) fn has_safetensors(has: impl Fn(&str) -> bool) -> bool {
+    has(WEIGHTS) || has(WEIGHTS_INDEX)
+}
+
 pub(crate) fn read_optional_text(path: &Path) -> Result<Option<String>, ModelError> {
     is_listed(path).then(|| read_text(path)).transpose()
 }

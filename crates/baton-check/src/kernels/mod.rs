@@ -11,7 +11,7 @@ use baton_model::program::{BufferId, Op, Route};
 pub use self::inspect::{Inspect, KernelTrace};
 pub use self::trial::Trial;
 use self::trial::{OUTPUTS, Trace};
-use crate::compare::{KERNEL_TOLERANCE, require_within};
+use crate::compare::{BYTE_COARSENESS, KERNEL_TOLERANCE, require_within};
 use crate::sampling::{check_draw, random_draw};
 use crate::{Dice, Finding, Outcome, ensure, require_close, require_same_bits};
 
@@ -93,13 +93,13 @@ impl<D: Inspect> Trial<D> {
         Ok(())
     }
 
-    /// Bytes are about three times as coarse as bf16. That shows in a product, and in what is fused with it.
+    /// Rounding inputs to bytes shows in a product, and in what is fused with it.
     fn tolerance(&self, op: &Op) -> f32 {
         let follows_product =
             matches!(op, Op::MatMul(_) | Op::ExpertMatMul(_) | Op::Activate(_) | Op::Add(_));
         let is_coarse =
             D::ROUNDS_TO_BYTES && follows_product && self.interpreter.program.integer_share() > 0.0;
-        if is_coarse { 3.0 * KERNEL_TOLERANCE } else { KERNEL_TOLERANCE }
+        if is_coarse { BYTE_COARSENESS * KERNEL_TOLERANCE } else { KERNEL_TOLERANCE }
     }
 
     /// Compares the device's values of `buffer` with the interpreter's, and replaces those if they agree.

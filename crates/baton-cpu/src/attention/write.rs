@@ -8,7 +8,7 @@ use half::bf16;
 use super::cache::HeadPage;
 use super::{Heads, KvCache};
 use crate::batch::Batch;
-use crate::lanes::{LANES, Lanes, Line, lines, prefetch_near};
+use crate::lanes::{LANES, Lanes, Line, ROUNDER, lines, prefetch_near};
 use crate::rows::{Rows, for_rows};
 use crate::scratch::Threads;
 
@@ -117,8 +117,6 @@ fn int8_scale(head: &[f32]) -> bf16 {
 /// The codes mean nothing if `scale` is zero, infinite or NaN.
 #[inline(always)]
 fn to_int8(values: &Line, scale: bf16) -> [i8; LANES] {
-    // Adding this rounds to a whole number, ties to even, and leaves that number in the low bits.
-    const ROUNDER: f32 = 12_582_912.0;
     let (mut codes, scale) = ([0; LANES], scale.to_f32());
     for (code, value) in codes.iter_mut().zip(values) {
         *code = (value / scale + ROUNDER).to_bits() as i8;

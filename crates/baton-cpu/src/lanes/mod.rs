@@ -25,6 +25,9 @@ use crate::matmul::code::{Block, Table};
 
 pub(crate) const LANES: usize = 16;
 
+/// Adding this to a small f32 rounds it to a whole number, ties to even, and leaves that number in the low bits.
+pub(crate) const ROUNDER: f32 = 12_582_912.0;
+
 /// A vector in memory, and one cache line. Its words hold an f32 each, or the bits of two bf16.
 pub(crate) type Line = [f32; LANES];
 
@@ -130,14 +133,14 @@ pub(crate) trait Lanes: Integers<<Self as Lanes>::Vector> + Send + Sync {
     /// 0 from -127 down to minus infinity, and NaN at NaN.
     #[inline(always)]
     fn exp2(self, x: Self::Vector) -> Self::Vector {
-        // Adding this rounds to a whole number, and leaves that number's biased exponent in the low bits.
-        const ROUNDER: f32 = 12_582_912.0 + 127.0;
+        // With the bias of an exponent, the low bits are those of a power of two.
+        const BIASED_ROUNDER: f32 = ROUNDER + 127.0;
         // The minimax fit of 2^f over ±½ whose constant term is 1.
         #[expect(clippy::approx_constant, reason = "the fit moves it slightly from ln 2")]
         const FIT: [f32; 6] = [0.001_326_472_7, 0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0];
         let x = self.max(self.splat(-127.0), x);
-        let rounded = self.add(x, self.splat(ROUNDER));
-        let fraction = self.sub(x, self.sub(rounded, self.splat(ROUNDER)));
+        let rounded = self.add(x, self.splat(BIASED_ROUNDER));
+        let fraction = self.sub(x, self.sub(rounded, self.splat(BIASED_ROUNDER)));
         let mut power = self.splat(FIT[0]);
         for coefficient in &FIT[1..] {
             power = self.mul_then_add(power, fraction, self.splat(*coefficient));

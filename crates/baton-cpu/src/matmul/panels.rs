@@ -139,7 +139,7 @@ impl Bf16Matrix {
                 };
             }
             patches.apply(block, &mut weights);
-            *values = indices.map(|index| f32::from_bits(u32::from(weights[index]) << 16));
+            *values = indices.map(|index| operand::widen(weights[index]));
         }
     }
 }

@@ -59,7 +59,7 @@ pub(super) struct StoredWeights {
 impl StoredWeights {
     /// Checks the files against `config`, and unties its head from its embedding if they are stored and differ.
     pub(super) fn open(folder: &Path, config: &mut Config) -> Result<Self, ModelError> {
-        if ![files::WEIGHTS, files::WEIGHTS_INDEX].iter().any(|name| files::is_listed(&folder.join(name))) {
+        if !files::has_safetensors(|name| files::is_listed(&folder.join(name))) {
             let problem = format!(
                 "has neither {} nor {}; Baton reads weights only as safetensors",
                 files::WEIGHTS,

@@ -46,7 +46,8 @@ pub(crate) fn locate(options: &ModelOptions, settings: &HubSettings) -> Result<L
         )));
     }
     if path.is_dir() {
-        let is_for_transformers = tag.is_none() && has_safetensors(|name| files::is_listed(&path.join(name)));
+        let is_for_transformers =
+            tag.is_none() && files::has_safetensors(|name| files::is_listed(&path.join(name)));
         let parts = if is_for_transformers { None } else { gguf::parts_in_folder(path, tag)? };
         Ok(parts.map_or_else(|| Location::Config(path.join(files::CONFIG)), Location::Gguf))
     } else if tag.is_some() {
@@ -84,10 +85,6 @@ fn split_tag(model: &str) -> (&str, Option<&str>) {
     }
 }
 
-fn has_safetensors(has: impl Fn(&str) -> bool) -> bool {
-    has(files::WEIGHTS) || has(files::WEIGHTS_INDEX)
-}
-
 fn locate_on_hub(
     id: &str,
     tag: Option<&str>,
@@ -123,7 +120,7 @@ fn hub_folder(repository: &Repository, options: &ModelOptions) -> Result<PathBuf
         return Ok(folder);
     }
     let gguf_models = GgufModels::among(download.files());
-    if !gguf_models.is_empty() && !has_safetensors(|name| download.has(name)) {
+    if !gguf_models.is_empty() && !files::has_safetensors(|name| download.has(name)) {
         return Err(gguf_models.not_chosen(&options.model, None));
     }
     fetch_model(&download, options)?;

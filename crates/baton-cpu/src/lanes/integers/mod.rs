@@ -13,7 +13,7 @@ mod portable;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Dot {
     /// For unsigned weights. It is VNNI's one instruction.
-    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only x86-64 has VNNI"))]
     Unsigned,
     /// For weights from 0 to [`Dot::SMALL_LIMIT`]. It keeps two 16-bit sums in each word.
     Small,

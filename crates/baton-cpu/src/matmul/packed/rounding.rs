@@ -4,10 +4,7 @@ use bytemuck::cast_slice_mut;
 
 use super::inputs::{Records, Summary};
 use super::matrix::PackedMatrix;
-use crate::lanes::{LANES, Lanes, Line, operand};
-
-/// Adding this rounds to a whole number, and leaves that number in the low bits.
-const ROUNDER: f32 = 12_582_912.0;
+use crate::lanes::{LANES, Lanes, Line, ROUNDER, operand};
 
 /// Joins the lanes of each of sixteen vectors into one lane of the result. It overwrites them.
 macro_rules! join_each {

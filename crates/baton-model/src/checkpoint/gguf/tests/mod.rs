@@ -11,7 +11,7 @@ use baton_quant::{BlockType, Scheme};
 
 use super::*;
 use crate::Checkpoint;
-use crate::checkpoint::tests::Variant;
+use crate::checkpoint::tests::{Variant, revision};
 use crate::fixtures::{open_fixture, tiny_model_path};
 
 /// The first file of a tiny model.
@@ -21,10 +21,6 @@ fn file_of(model: &str) -> PathBuf {
 
 fn header_at(path: PathBuf) -> Header {
     read_header(&WeightFile::open(path).unwrap()).unwrap()
-}
-
-fn revision(options: &ModelOptions) -> String {
-    Checkpoint::open(options).unwrap().revision().unwrap().to_owned()
 }
 
 #[test]

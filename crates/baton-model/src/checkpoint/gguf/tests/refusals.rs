@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::*;
 use crate::checkpoint::gguf::header::TensorInfo;
+use crate::checkpoint::tests::load;
 
 const FILE: &str = "qwen2-Q4_0.gguf";
 const PARTS: [&str; 2] = ["split-Q8_0-00002-of-00003.gguf", "split-Q8_0-00003-of-00003.gguf"];
@@ -25,24 +26,6 @@ fn assert_header_refused(words: &str, change: impl FnOnce(&mut Header)) {
 
 fn tensor<'a>(header: &'a mut Header, name: &str) -> &'a mut TensorInfo {
     header.tensors.iter_mut().find(|tensor| tensor.name == name).unwrap()
-}
-
-/// Reads every weight, as a worker would.
-fn read_all(checkpoint: &Checkpoint) -> Result<(), ModelError> {
-    let program = checkpoint.program();
-    for matrix in &program.matrices {
-        for part in &matrix.parts {
-            match matrix.encoding {
-                None => checkpoint.read_bf16(part, &mut vec![0; part.len()])?,
-                Some(encoding) => {
-                    let mut bytes = vec![0; part.rows.len() * encoding.row_bytes(matrix.inputs)];
-                    checkpoint.read_packed(part, encoding, &mut bytes)?;
-                }
-            }
-        }
-    }
-    let mut parts = program.vectors.iter().flat_map(|vector| &vector.parts);
-    parts.try_for_each(|part| checkpoint.read_f32(part, &mut vec![0.0; part.len()]))
 }
 
 #[test]
@@ -117,7 +100,7 @@ fn a_weight_or_a_scale_that_is_not_finite_is_refused_as_it_loads() {
         let mut header = header_at(file_of("gguf-qwen2"));
         let start = (header.data_offset + tensor(&mut header, name).offset) as usize;
         let variant = damaged(|bytes| bytes[start..start + 4].fill(0xff));
-        let message = read_all(&Checkpoint::open(&variant.options()).unwrap()).unwrap_err().to_string();
+        let message = load(&variant.open(), 1).unwrap_err().to_string();
         assert!(message.contains(words), "{message}");
     }
 }
@@ -141,7 +124,7 @@ proptest! {
                 bytes[place.index(END_BYTES) + if is_late { end - END_BYTES } else { 0 }] = value;
             }
         });
-        if let Err(error) = Checkpoint::open(&variant.options()).and_then(|checkpoint| read_all(&checkpoint)) {
+        if let Err(error) = Checkpoint::open(&variant.options()).and_then(|checkpoint| load(&checkpoint, 1)) {
             prop_assert!(!error.to_string().contains('\n'));
         }
     }
