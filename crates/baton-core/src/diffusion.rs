@@ -54,6 +54,10 @@ impl Diffusion {
         );
         require!(denoising_steps > 0, "diffusion.denoising_steps is 0; it must be at least 1");
         require!(mask_token == model.mask_token, "the mask token is {mask_token}, which is not this model's");
+        require!(
+            !generation.sampling.allowed_tokens.contains(&mask_token),
+            "allowed_token_ids holds the mask token {mask_token}, which is never output"
+        );
         match self.remasking {
             Remasking::Dynamic(threshold) => {
                 require!(
@@ -112,6 +116,8 @@ fn refuse_token_by_token_settings(generation: &Generation) -> Result<()> {
         ("constraint", constraint.is_some()),
         ("chat.tool_choice", matches!(tool_choice, Some(ToolChoice::Required))),
         ("chat.tool_name", matches!(tool_choice, Some(ToolChoice::Named(_)))),
+        ("chat.tools[].strict or chat.allowed_tools", tools.as_ref().is_some_and(|tools| tools.strict)),
+        ("sampling.bad_words", !sampling.banned_runs.is_empty()),
         ("chat.thinking_budget", thinking_budget.is_some()),
         ("min_tokens", stopping.min_tokens > 0),
         ("sampling.repetition_penalty", sampling.repetition_penalty != 1.0),

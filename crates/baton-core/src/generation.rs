@@ -1,10 +1,10 @@
 //! What a caller asks of a generation.
 
 use crate::error::require;
-use crate::{Diffusion, Error, MAX_CHOICES, ModelCard, Result, Sampling, TokenId};
+use crate::{Diffusion, Error, MAX_CHOICES, ModelCard, OutputFormat, Result, Sampling, TokenId, ToolFormat};
 
 /// The source of a generation's grammar. llguidance bounds its own work by fuel, but only once it has parsed that.
-const MAX_GRAMMAR_BYTES: usize = 256 << 10;
+pub const MAX_GRAMMAR_BYTES: usize = 256 << 10;
 
 /// With the prompt and the tokens so far, this decides every token and every ending.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -72,6 +72,10 @@ pub struct ToolUse {
     pub choice: ToolChoice,
     /// Ends the turn after the first call.
     pub single_call: bool,
+    /// Whether a grammar also holds the calls that the model chooses to make. One always holds a required call.
+    pub strict: bool,
+    /// Whether Baton described the tools in the prompt, as the chat template does not. It asks for Hermes calls.
+    pub described: bool,
 }
 
 /// A function that the model may call.
@@ -101,9 +105,15 @@ impl Generation {
         (0..).zip(&self.choices).filter_map(|(index, given)| Some((index, given.as_deref()?)))
     }
 
-    /// Whether the output follows a grammar: a constraint, or that of a required call.
+    /// Whether the output follows a grammar: a constraint, or that of its calls.
     pub fn has_grammar(&self) -> bool {
-        self.constraint.is_some() || self.tools.as_ref().is_some_and(|tools| tools.choice != ToolChoice::Auto)
+        self.constraint.is_some() || self.tools.as_ref().is_some_and(ToolUse::has_grammar)
+    }
+
+    /// How its output is marked, given the format on the model's card.
+    pub fn format(&self, model: OutputFormat) -> OutputFormat {
+        let is_described = self.tools.as_ref().is_some_and(|tools| tools.described);
+        if is_described { OutputFormat { tools: ToolFormat::Hermes, ..model } } else { model }
     }
 
     /// About how much memory it takes.
@@ -113,7 +123,10 @@ impl Generation {
         let strings: usize = stopping.strings.iter().chain(breakers).map(String::len).sum();
         let given: usize = self.running_choices().map(|(_, given)| size_of_val(given)).sum();
         let lists = size_of_val(&sampling.logit_bias[..]) + size_of_val(&stopping.tokens[..]);
-        strings + given + lists + self.grammar_bytes()
+        let runs: usize =
+            sampling.banned_runs.iter().map(|run| size_of_val(run) + size_of_val(&run[..])).sum();
+        let restrictions = runs + size_of_val(&sampling.allowed_tokens[..]);
+        strings + given + lists + restrictions + self.grammar_bytes()
     }
 
     /// The length of its constraint, and of its tools' names and schemas.
@@ -139,6 +152,10 @@ impl Generation {
         require!(
             self.stopping.min_tokens == 0 || !self.tools.as_ref().is_some_and(ends_at_will),
             "min_tokens cannot hold with chat.single_tool_call, which ends the turn at the first call; unset one"
+        );
+        require!(
+            self.sampling.allowed_tokens.is_empty() || !self.has_grammar(),
+            "allowed_token_ids cannot hold with a grammar, which a required or strict tool also has; leave one out"
         );
         match (&self.diffusion, card.diffusion) {
             (Some(diffusion), Some(model)) => diffusion.check(self, model)?,
@@ -206,10 +223,15 @@ impl Stopping {
 }
 
 impl ToolUse {
-    /// The tools of which one must be called. There are none if the model decides.
-    pub fn required(&self) -> impl Iterator<Item = &Tool> {
+    /// Whether a grammar holds its calls.
+    pub fn has_grammar(&self) -> bool {
+        self.strict || self.choice != ToolChoice::Auto
+    }
+
+    /// The tools that the grammar of its calls allows. There are none if it has no grammar.
+    pub fn in_grammar(&self) -> impl Iterator<Item = &Tool> {
         self.tools.iter().filter(|tool| match &self.choice {
-            ToolChoice::Auto => false,
+            ToolChoice::Auto => self.strict,
             ToolChoice::Required => true,
             ToolChoice::Named(name) => *name == tool.name,
         })
@@ -225,7 +247,7 @@ impl ToolUse {
         if let ToolChoice::Named(name) = &self.choice {
             require!(names.contains(name), "chat.tool_name is {name:?}; it must be one of chat.tools");
         }
-        let bytes = self.required().map(|tool| tool.parameters.len()).sum();
-        check_grammar_size("chat.tools[].parameters, with a call required,", bytes)
+        let bytes = self.in_grammar().map(|tool| tool.parameters.len()).sum();
+        check_grammar_size("chat.tools[].parameters, where they are enforced,", bytes)
     }
 }

@@ -162,7 +162,11 @@ fn check_top_logprobs(count: u32) -> Result<()> {
 }
 
 fn too_long(length: usize, limit: u32, card: &ModelCard, rest: &str) -> Error {
-    let holder = if limit < card.context_length { "a worker's KV pool" } else { "the model's context" };
+    let holder = if limit < card.context_length {
+        "a worker's KV pool or --max-model-len"
+    } else {
+        "the model's context"
+    };
     Error::new(
         Reason::ContextTooLong,
         format!("the prompt has {length} tokens; {holder} holds {limit}{rest}"),

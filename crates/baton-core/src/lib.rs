@@ -25,7 +25,7 @@ pub use diffusion::{BlockDiffusion, Diffusion, MAX_BLOCK_LENGTH, Remasking};
 pub use draw::{Certainty, Draw, Drawn, LogitEdit, LogitEdits, TokenLogprob};
 pub use ending::Ending;
 pub use error::{Error, Reason, Result};
-pub use generation::{Constraint, Generation, Stopping, Tool, ToolChoice, ToolUse};
+pub use generation::{Constraint, Generation, MAX_GRAMMAR_BYTES, Stopping, Tool, ToolChoice, ToolUse};
 pub use ids::{PageId, SequenceId, SlotId, TokenId};
 pub use job::{Job, JobSpec, MAX_CHOICES, MAX_TOP_LOGPROBS, Pooling, Priority, Scoring, Task};
 pub use load::{Backlog, Capacity, Load};

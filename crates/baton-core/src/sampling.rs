@@ -30,6 +30,10 @@ pub struct Sampling {
     pub logit_bias: Vec<(TokenId, f32)>,
     /// Cools sampling in tool calls and under grammars, and warms it in loops.
     pub adaptive: bool,
+    /// Runs of tokens that the output may not complete: the last is masked after the others.
+    pub banned_runs: Vec<Vec<TokenId>>,
+    /// The only tokens that may be drawn. Empty allows all.
+    pub allowed_tokens: Vec<TokenId>,
 }
 
 impl Default for Sampling {
@@ -47,6 +51,8 @@ impl Default for Sampling {
             dry: None,
             logit_bias: Vec::new(),
             adaptive: false,
+            banned_runs: Vec::new(),
+            allowed_tokens: Vec::new(),
         }
     }
 }
@@ -81,10 +87,15 @@ impl Sampling {
     /// Temperatures below this are greedy.
     pub const GREEDY_BELOW: f32 = 1e-5;
 
+    /// Whether it bans runs of tokens, or allows only some tokens.
+    pub fn is_restricted(&self) -> bool {
+        !self.banned_runs.is_empty() || !self.allowed_tokens.is_empty()
+    }
+
     pub(crate) fn check(&self, card: &ModelCard) -> Result<()> {
         let Self { temperature, top_p, min_p, repetition_penalty, lz_penalty, .. } = *self;
         check_number("temperature", temperature, temperature >= 0.0, "at least 0")?;
-        check_number("top_p", top_p, top_p > 0.0 && top_p <= 1.0, "above 0 and at most 1")?;
+        check_number("top_p", top_p, top_p > 0.0 && top_p <= 1.0, "from 0 to 1")?;
         check_number("min_p", min_p, (0.0..=1.0).contains(&min_p), "from 0 to 1")?;
         check_number("repetition_penalty", repetition_penalty, repetition_penalty > 0.0, "above 0")?;
         check_number("lz_penalty", lz_penalty, lz_penalty >= 0.0, "at least 0")?;
@@ -98,6 +109,8 @@ impl Sampling {
             check_number("dry.base", base, base >= 1.0, "at least 1")?;
             require!(allowed_length >= 1, "dry.allowed_length is 0; it must be at least 1");
         }
+        card.check_tokens("bad_words", self.banned_runs.iter().flatten().copied())?;
+        card.check_tokens("allowed_token_ids", self.allowed_tokens.iter().copied())?;
         card.check_tokens("logit_bias", self.logit_bias.iter().map(|&(token, _)| token))?;
         for &(token, bias) in &self.logit_bias {
             require!(

@@ -27,6 +27,8 @@ pub struct WorkerSpec {
     pub capacity: Capacity,
     /// The most pages that a sequence holds, if windows make any length fit the pool.
     pub window_pages: Option<u32>,
+    /// The operator's limit on the tokens of a sequence.
+    pub max_length: Option<u32>,
     /// What each of its model's cache groups keeps. Empty from an earlier release, whose models have one.
     pub cache_groups: Vec<CacheKind>,
     /// Its load and speed.
@@ -36,13 +38,13 @@ pub struct WorkerSpec {
 }
 
 impl WorkerSpec {
-    /// The tokens of the longest sequence that its pool holds, or `usize::MAX` if it holds any.
+    /// The tokens of the longest sequence that it takes, or `usize::MAX` if it takes any.
     pub fn longest_sequence(&self) -> usize {
-        if self.window_pages.is_some() {
-            usize::MAX
-        } else {
-            self.paging().longest_sequence(self.capacity.pages)
-        }
+        let by_pool = match self.window_pages {
+            Some(_) => usize::MAX,
+            None => self.paging().longest_sequence(self.capacity.pages),
+        };
+        self.max_length.map_or(by_pool, |length| by_pool.min(length as usize))
     }
 
     pub(crate) fn paging(&self) -> Paging {

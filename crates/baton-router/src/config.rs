@@ -43,6 +43,9 @@ pub struct RouterConfig {
     pub max_backlog_tokens: usize,
     /// The API keys, as TOML. It is read again when it changes. With none, every caller may do everything.
     pub api_keys_file: Option<PathBuf>,
+    /// The web origins whose pages may call the HTTP routes, such as `https://chat.example.com`, or `*` for any.
+    #[serde(rename = "cors-origin")]
+    pub cors_origins: Vec<String>,
     /// The certificate of both ports, in PEM.
     pub tls_cert: Option<PathBuf>,
     /// Its key.
@@ -82,6 +85,7 @@ impl Default for RouterConfig {
             max_connection_age_seconds: 600.0,
             max_backlog_tokens: 16_384,
             api_keys_file: None,
+            cors_origins: Vec::new(),
             tls_cert: None,
             tls_key: None,
             tls_client_ca: None,

@@ -14,7 +14,7 @@ pub(crate) const HEALTH_MESSAGE_BYTES: usize = KIB;
 /// The calls that one connection may have open. HTTP/2 clients hold further ones back.
 pub(crate) const STREAMS_PER_CONNECTION: u32 = 4096;
 
-/// Names and ids: models, tenants, salts, requests, tools, a session's generations.
+/// Names and ids: models, tenants, salts, requests, tools, a session's generations. Also a bad word.
 pub(crate) const NAME_BYTES: Limit = Limit::bytes(256);
 pub(crate) const MESSAGES: Limit = Limit::entries(16_384);
 pub(crate) const TOOLS: Limit = Limit::entries(512);
@@ -24,15 +24,17 @@ pub(crate) const TEMPLATE_VARIABLES_BYTES: Limit = Limit::bytes(MIB);
 /// Stop strings, and DRY's sequence breakers.
 pub(crate) const STRINGS: Limit = Limit::entries(64);
 pub(crate) const STRING_BYTES: Limit = Limit::bytes(KIB);
+pub(crate) const BAD_WORDS: Limit = Limit::entries(1024);
+pub(crate) const ALLOWED_TOKENS: Limit = Limit::entries(256 * 1024);
 pub(crate) const STOP_TOKENS: Limit = Limit::entries(1024);
 pub(crate) const BIAS_ENTRIES: Limit = Limit::entries(16_384);
 pub(crate) const EMBED_INPUTS: Limit = Limit::entries(2048);
 pub(crate) const DETOKENIZE_TOKENS: Limit = Limit::entries(1024 * 1024);
-/// A larger Tokenize request must fit the context.
+/// A larger prompt must fit the context, even if it is only counted or is to be truncated.
 pub(crate) const ALWAYS_TOKENIZED_BYTES: usize = 2 * MIB;
-/// In an OpenAI body, and in all the JSON of a conversation.
+/// In an HTTP body, and in all the JSON of a conversation.
 const JSON_VALUES: Limit = Limit { most: 1024 * 1024, unit: "JSON values" };
-/// An OpenAI body, by the estimate of [`JsonSize`].
+/// An HTTP body, by the estimate of [`JsonSize`].
 pub(crate) const PARSED_BODY_BYTES: Limit = Limit::parsed(96 * MIB);
 /// The JSON of a conversation, of which a chat template needs several copies.
 pub(crate) const PARSED_CONVERSATION_BYTES: Limit = Limit::parsed(48 * MIB);

@@ -1,12 +1,14 @@
-//! The two protocols that callers speak.
+//! The protocols that callers speak.
 
 use axum::response::Response;
 use baton_core::Error;
 
+use crate::http::Front;
+
 #[derive(Clone, Copy)]
 pub(crate) enum Protocol {
     Grpc,
-    Http,
+    Http(Front),
 }
 
 impl Protocol {
@@ -14,7 +16,7 @@ impl Protocol {
     pub(crate) fn refuse(self, error: Error) -> Response {
         match self {
             Self::Grpc => crate::grpc::refuse(error),
-            Self::Http => crate::openai::refuse(error),
+            Self::Http(front) => crate::http::refuse(front, error),
         }
     }
 }

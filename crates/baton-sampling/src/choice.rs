@@ -11,7 +11,7 @@ use crate::budget::Budget;
 use crate::grammar::{Guide, Mask};
 use crate::penalties::Penalties;
 use crate::processor::Processors;
-use crate::{Logits, Model, Plan, loops};
+use crate::{Logits, Model, Plan, loops, restrictions};
 
 /// The copies of a draw that exist at once, on its way to the device.
 const DRAW_COPIES: usize = 3;
@@ -29,6 +29,8 @@ pub(crate) struct Choice {
     penalties: Penalties,
     processors: Processors,
     guide: Option<Guide>,
+    /// See [`restrictions::allowed_words`].
+    allowed_words: Arc<[u32]>,
     budget: Option<Budget>,
     /// Masked inside reasoning.
     call_token: Option<TokenId>,
@@ -41,9 +43,10 @@ impl Choice {
         let Plan { rulebook, job, generation, .. } = plan;
         let Model { text, card, vocab_size, .. } = &*rulebook.model;
         let token = |tag: Tag| tag.token(text.tokenizer()).filter(|token| token.0 < *vocab_size);
-        let is_harmony = Tag::is_harmony(card.format);
-        let think_tags = ReasoningTags::of(card.format).into_iter().flat_map(ReasoningTags::pair);
-        let closing = || Budget::closing(card.format, generation.tools.is_none() && plan.grammar.is_none());
+        let format = generation.format(card.format);
+        let is_harmony = Tag::is_harmony(format);
+        let think_tags = ReasoningTags::of(format).into_iter().flat_map(ReasoningTags::pair);
+        let closing = || Budget::closing(format, generation.tools.is_none() && plan.grammar.is_none());
         Ok(Self {
             model: Arc::clone(&rulebook.model),
             generation: Arc::clone(generation),
@@ -55,8 +58,9 @@ impl Choice {
             penalties: plan.penalties.clone(),
             processors: Processors::start(&rulebook.processors, &job.prompt, index)?,
             guide: plan.grammar.as_ref().map(|grammar| Guide::new(grammar, plan.choices)),
+            allowed_words: Arc::clone(&plan.allowed_words),
             budget: generation.thinking_budget.map(|limit| Budget::new(limit, &closing(), text.tokenizer())),
-            call_token: if is_harmony { Some(Tag::CALL) } else { Tag::opening_call(card.format.tools) }
+            call_token: if is_harmony { Some(Tag::CALL) } else { Tag::opening_call(format.tools) }
                 .and_then(token),
             think_tokens: think_tags.filter_map(token).collect(),
         })
@@ -85,13 +89,17 @@ impl Choice {
         }
         let stopping = &self.generation.stopping;
         let waiting = self.guide.as_ref().filter(|_| !self.is_guided());
-        when(!stopping.ignore_eos && (self.is_below_minimum() || waiting.is_some()), &self.model.end_tokens)
-            .chain(when(self.is_below_minimum(), &stopping.tokens))
-            .chain(when(self.output.phase() == Phase::Reasoning, self.call_token.as_slice()))
-            .chain(when(self.output.has_closed_reasoning(), &self.think_tokens))
-            .chain(waiting.into_iter().flat_map(|guide| guide.tokens_past_reasoning(&self.output)))
-            // Diffusion draws a whole block before any of it is accepted.
-            .filter(|_| self.generation.diffusion.is_none())
+        when(
+            !stopping.ignore_eos && (self.is_below_minimum() || waiting.is_some_and(Guide::needs_answer)),
+            &self.model.end_tokens,
+        )
+        .chain(when(self.is_below_minimum(), &stopping.tokens))
+        .chain(when(self.output.phase() == Phase::Reasoning, self.call_token.as_slice()))
+        .chain(when(self.output.has_closed_reasoning(), &self.think_tokens))
+        .chain(waiting.into_iter().flat_map(|guide| guide.tokens_past_reasoning(&self.output)))
+        .chain(restrictions::banned_next(&self.generation.sampling, &self.tokens))
+        // Diffusion draws a whole block before any of it is accepted.
+        .filter(|_| self.generation.diffusion.is_none())
     }
 
     /// Fills `words` with what may come next under a grammar that applies.
@@ -111,6 +119,12 @@ impl Choice {
         Ok(())
     }
 
+    /// Fills `words` with what may come next in a request that bans or allows tokens, where no grammar applies.
+    fn restricted_mask(&self, words: &mut Vec<u32>) {
+        self.allowed_words[..].clone_into(words);
+        Mask(words).forbid_unless_last(self.held_tokens());
+    }
+
     /// Checks a token against the masks, and moves the grammar on. True if it ends the turn.
     fn admit(&mut self, token: TokenId) -> Result<bool> {
         let is_end = self.model.end_tokens.contains(&token);
@@ -123,9 +137,14 @@ impl Choice {
             Mask(&mut words).allows(token)
         } else if let Some(guide) = self.guide.as_mut().filter(|_| is_guided) {
             guide.accept(token, &self.output)?
+        } else if let Some(forced) = self.forced_token() {
+            token == forced
+        } else if self.generation.sampling.is_restricted() {
+            let mut words = Vec::new();
+            self.restricted_mask(&mut words);
+            Mask(&mut words).allows(token)
         } else {
-            self.forced_token()
-                .map_or_else(|| !self.held_tokens().any(|held| held == token), |next| next == token)
+            !self.held_tokens().any(|held| held == token)
         };
         if !is_allowed {
             let message = format!("the request's rules do not allow the token {token} here");
@@ -170,10 +189,11 @@ impl Choice {
 
     fn temperature(&self) -> f32 {
         let Sampling { temperature, adaptive, .. } = self.generation.sampling;
+        let is_free = self.guide.as_ref().is_some_and(|guide| guide.is_in_free_text(&self.output));
         let temperature = match self.output.phase() {
             _ if !adaptive || temperature < Sampling::GREEDY_BELOW => temperature,
             Phase::ToolCall => temperature.min(0.3),
-            Phase::Text | Phase::Header if self.is_guided() => 0.6 * temperature,
+            Phase::Text | Phase::Header if self.is_guided() && !is_free => 0.6 * temperature,
             _ => (temperature * loops::warmth(&self.tokens)).min(f32::MAX),
         };
         if temperature < Sampling::GREEDY_BELOW { 0.0 } else { temperature }
@@ -195,7 +215,8 @@ impl Rules for Choice {
 
     fn running_bytes(&self) -> usize {
         let edits = DRAW_COPIES * self.penalties.standing_edits() * size_of::<LogitEdit>();
-        edits + self.guide.as_ref().map_or(0, Guide::running_bytes)
+        let mask = DRAW_COPIES * size_of_val(&*self.allowed_words);
+        edits + mask + self.guide.as_ref().map_or(0, Guide::running_bytes)
     }
 
     fn suspend(&mut self) {
@@ -227,6 +248,8 @@ impl Rules for Choice {
         } else if let Some(token) = self.forced_token() {
             draw.edits.sparse.clear();
             Mask(&mut draw.edits.allowed).allow_only(token);
+        } else if self.generation.sampling.is_restricted() {
+            self.restricted_mask(&mut draw.edits.allowed);
         } else {
             self.held_tokens().for_each(|token| edits.of(token).penalty = f32::INFINITY);
         }
@@ -244,6 +267,9 @@ impl Rules for Choice {
         self.tokens.push(token);
         self.delta.clear();
         self.output.push(token, &mut self.delta);
+        if let Some(guide) = &mut self.guide {
+            guide.follow(&self.output);
+        }
         if let Some(budget) = &mut self.budget {
             budget.accept(was_forced, &self.delta.reasoning);
         }

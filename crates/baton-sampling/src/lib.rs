@@ -10,6 +10,7 @@ mod grammar;
 mod loops;
 mod penalties;
 mod processor;
+mod restrictions;
 
 use std::sync::Arc;
 
@@ -79,6 +80,7 @@ impl Rulebook {
         Ok(Plan {
             grammar: self.grammars.get(generation, outputs.phase())?,
             outputs,
+            allowed_words: restrictions::allowed_words(&generation.sampling, self.model.vocab_size)?.into(),
             choices: generation.choices.len(),
             penalties: Penalties::new(&generation.sampling, &job.prompt, self.model.text.tokenizer()),
             generation: Arc::new(Generation { choices: Vec::new(), ..Generation::clone(generation) }),
@@ -97,6 +99,8 @@ pub struct Plan<'a> {
     choices: usize,
     grammar: Option<Arc<Grammar>>,
     outputs: OutputPlan,
+    /// See [`restrictions::allowed_words`].
+    allowed_words: Arc<[u32]>,
     /// As they stand after the prompt.
     penalties: Penalties,
 }
@@ -112,7 +116,7 @@ pub enum Start {
 impl Plan<'_> {
     /// About the memory of the tables that the choices share, but for the grammar.
     pub fn shared_bytes(&self) -> usize {
-        self.outputs.bytes() + self.penalties.shared_bytes()
+        self.outputs.bytes() + self.penalties.shared_bytes() + size_of_val(&*self.allowed_words)
     }
 
     /// About the memory of the compiled grammar, which other jobs may share.

@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 use crate::grammars::{CHAIN, Checked, PERSON, is_valid};
 use crate::support::{EOS, Request, Walk};
 
-static FIXTURE: LazyLock<Value> =
+pub(crate) static FIXTURE: LazyLock<Value> =
     LazyLock::new(|| serde_json::from_str(include_str!("../../../tests/fixtures/text/calls.json")).unwrap());
 
 /// Every form twice, with its tags spelled out and with special tokens for them, and a reply in that form.
-fn forms() -> Vec<(Request, &'static str)> {
+pub(crate) fn forms() -> Vec<(Request, &'static str)> {
     let mut forms = Vec::new();
     for form in FIXTURE["forms"].as_array().unwrap() {
         let special = form["special_tokens"].as_array().unwrap().iter().map(|tag| tag.as_str().unwrap());

@@ -220,10 +220,8 @@ fn a_bad_grammar_is_refused_by_name() {
         ),
         (requiring(r#"{"if": {}}"#), ["\"g\" in chat.tools", "if"]),
         (requiring(r#"{"type": "array"}"#), ["\"g\" in chat.tools", "must be \"object\""]),
-        (
-            schema("{}").with_tools(ToolChoice::Required, &[("f", "")]),
-            ["constraint", "tool call is required"],
-        ),
+        (schema(r#"{"type": "string", "pattern": "(?!a)"}"#), ["look-around", "set lenient_schemas"]),
+        (requiring(r#"{"propertyNames": {"minLength": 1}}"#), ["propertyNames", "set lenient_schemas"]),
         (Request::new("harmony").with_tools(ToolChoice::Required, &[("a b", "")]), ["chat.tools", "a b"]),
         (formless, ["chat.tools", "--tool-format"]),
     ] {

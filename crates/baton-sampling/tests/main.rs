@@ -19,4 +19,8 @@ mod reasoning;
 #[cfg(test)]
 mod replay;
 #[cfg(test)]
+mod restrictions;
+#[cfg(test)]
+mod strict;
+#[cfg(test)]
 mod support;

@@ -84,7 +84,7 @@ impl Request {
             .iter()
             .map(|&(name, schema)| Tool { name: name.into(), parameters: schema.into() })
             .collect();
-        self.with(|generation| generation.tools = Some(ToolUse { tools, choice, single_call: false }))
+        self.with(|generation| generation.tools = Some(ToolUse { tools, choice, ..ToolUse::default() }))
     }
 
     pub(crate) fn job(&self) -> Job {
@@ -168,7 +168,7 @@ impl Request {
     }
 
     /// What a router makes of these tokens.
-    fn render(&self, tokens: &[TokenId], ending: Ending) -> Delta {
+    pub(crate) fn render(&self, tokens: &[TokenId], ending: Ending) -> Delta {
         let mut output = OutputPlan::new(&self.text, &self.card, &self.prompt, &self.generation).start(0);
         let (mut delta, (&last, rest)) = (Delta::default(), tokens.split_last().unwrap());
         rest.iter().for_each(|&token| output.push(token, &mut delta));

@@ -3,6 +3,8 @@
 
 mod chat;
 mod config;
+mod conversation;
+mod described_tools;
 mod format;
 mod history;
 mod marks;
@@ -18,7 +20,7 @@ use baton_core::{Error, OutputFormat, Reason, Result, TextFiles};
 pub use chat::{Chat, ChatPrompt, Message, ToolCall, ToolDefinition};
 pub use format::{Arguments, CallForm, PairForm, Pieces, ReasoningTags, Tag, end_tokens};
 pub use output::{Delta, Output, OutputPlan, Phase, ToolCallDelta};
-pub use schema::{PlainString, has_only_keywords, referenced};
+pub use schema::{PlainString, Simplifier, WHOLE_OBJECT_KEYWORDS, has_only_keywords, outline, referenced};
 pub use tokenizer::Tokenizer;
 
 use config::Config;

@@ -79,6 +79,11 @@ impl Tokenizer {
         self.inner.token_to_id(spelling).map(TokenId)
     }
 
+    /// A token as the vocabulary spells it, such as `Ġthe`. Empty beyond the vocabulary.
+    pub fn spelling(&self, token: TokenId) -> String {
+        self.inner.id_to_token(token.0).unwrap_or_default()
+    }
+
     /// A token's bytes, which may be part of a character. Empty beyond the vocabulary.
     pub fn token_bytes(&self, token: TokenId) -> &[u8] {
         self.vocabulary.bytes(token)

@@ -11,6 +11,8 @@ mod properties;
 #[cfg(test)]
 mod published;
 #[cfg(test)]
+mod schemas;
+#[cfg(test)]
 mod support;
 #[cfg(test)]
 mod templates;

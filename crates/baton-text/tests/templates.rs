@@ -35,6 +35,7 @@ pub(crate) fn chat_of(case: &Value) -> Chat {
         tools: list(&case["tools"]).map(tool).collect(),
         template_variables: case.get("variables").map(Value::to_string).unwrap_or_default(),
         continue_final_message: case["continues"] == true,
+        omit_generation_prompt: false,
         context: None,
         truncate_to: None,
         now: case["now"].as_i64().unwrap(),
@@ -179,18 +180,12 @@ fn a_bad_conversation_is_refused_by_name() {
         vec![ToolDefinition { name: "f".into(), parameters: parameters.into(), ..Default::default() }]
     };
     let variables = |json: &str| Chat { template_variables: json.into(), ..ask("Hi") };
-    let call = Message {
-        tool_calls: vec![ToolCall { arguments: "[]".into(), ..Default::default() }],
-        ..say("assistant", "")
-    };
     let continued =
         Chat { messages: vec![say("assistant", "a")], continue_final_message: true, ..Chat::default() };
     for (template, chat, expected) in [
         ("a", Chat::default(), "messages is empty"),
         ("a", Chat { messages: vec![say("", "a")], ..Chat::default() }, "messages[0].role"),
-        ("a", Chat { messages: vec![call], ..Chat::default() }, "messages[0].tool_calls[0].arguments"),
         ("{{ tools }}", Chat { tools: tool("{"), ..ask("Hi") }, "chat.tools[0].parameters"),
-        ("{{ messages[0].content }}", Chat { tools: tool(""), ..ask("f") }, "ignores tools"),
         ("a", variables("[1]"), "chat.template_variables must be a JSON object"),
         ("a", variables(r#"{"messages": []}"#), "sets \"messages\""),
         ("a", Chat { continue_final_message: true, ..ask("Hi") }, "must be an assistant's"),
@@ -200,6 +195,42 @@ fn a_bad_conversation_is_refused_by_name() {
     ] {
         let error = render(&with_template("qwen", template), &chat).unwrap_err();
         assert!(error.reason == Reason::InvalidRequest && error.message.contains(expected), "{error:?}");
+    }
+}
+
+#[test]
+fn arguments_that_are_no_object_reach_the_template_as_an_empty_one() {
+    let model = with_template("qwen", "{{ messages[0].tool_calls[0].function.arguments | tojson }}");
+    for arguments in ["{\n   ", "{\"a\": \"b", "[]", "null", "words"] {
+        let tool_calls = vec![ToolCall { arguments: arguments.into(), ..Default::default() }];
+        let chat = Chat { messages: vec![Message { tool_calls, ..say("assistant", "") }], ..Chat::default() };
+        assert_eq!(render(&model, &chat).unwrap().text, "{}");
+    }
+}
+
+#[test]
+fn tools_that_a_template_ignores_are_described_in_its_messages() {
+    let plain = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}";
+    let no_system =
+        format!("{{% if messages[0].role == 'system' %}}{{{{ raise_exception('no') }}}}{{% endif %}}{plain}");
+    let call = ToolCall { name: "f".into(), arguments: r#"{"a": 1}"#.into(), ..Default::default() };
+    let calling = Message { tool_calls: vec![call], ..say("assistant", "So.") };
+    let turns = vec![say("user", "Hi"), calling, say("tool", "1"), say("tool", "2")];
+    let with_system = [vec![say("system", "Be brief.")], turns.clone()].concat();
+    let description = "You can call these tools:\n{\"name\":\"f\",\"parameters\":{}}\n\nTo call one, write its name and \
+        arguments as JSON between tags:\n<tool_call>\n{\"name\": NAME, \"arguments\": ARGUMENTS}\n</tool_call>\nIts result \
+        then comes between <tool_response> tags.";
+    let rest = "Hi[assistant]So.\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\":1}}\n</tool_call>\
+        [user]<tool_response>\n1\n</tool_response>\n<tool_response>\n2\n</tool_response>";
+    for (template, messages, expected) in [
+        (plain, turns.clone(), format!("[system]{description}[user]{rest}")),
+        (plain, with_system, format!("[system]Be brief.\n\n{description}[user]{rest}")),
+        (&no_system, turns, format!("[user]{description}\n\n{rest}")),
+    ] {
+        let tools = vec![ToolDefinition { name: "f".into(), parameters: "{}".into(), ..Default::default() }];
+        let prompt =
+            render(&with_template("qwen", template), &Chat { messages, tools, ..Chat::default() }).unwrap();
+        assert_eq!((prompt.text, prompt.describes_tools), (expected, true));
     }
 }
 

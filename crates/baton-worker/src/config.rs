@@ -52,6 +52,8 @@ pub struct WorkerConfig {
     pub kv_bits: u8,
     /// The size of the KV pool. By default, what the free memory holds.
     pub kv_tokens: Option<NonZeroUsize>,
+    /// The most tokens of a prompt and its output together. By default, the model's context.
+    pub max_model_len: Option<NonZeroUsize>,
     /// The prompt tokens in a step. By default, as many as the measured step times allow.
     pub prefill_tokens: Option<NonZeroUsize>,
     /// Queues each step before the tokens of the one before have come back.
@@ -146,6 +148,7 @@ impl Default for WorkerConfig {
             quantize: None,
             kv_bits: 16,
             kv_tokens: None,
+            max_model_len: None,
             prefill_tokens: None,
             step_ahead: true,
             speculate: "ngram".into(),

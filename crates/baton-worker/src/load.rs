@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use baton_core::{ModelCard, OutputFormat, TextFiles};
 use baton_engine::{Engine, EngineConfig};
 use baton_model::{Checkpoint, ModelExecutor};
@@ -36,6 +36,10 @@ pub(crate) struct Loaded {
 /// Blocks for as long as the download and the loading take.
 pub(crate) fn load(config: &WorkerConfig, processors: Vec<NamedProcessor>) -> Result<Loaded> {
     let checkpoint = Checkpoint::open(&config.model_options())?;
+    let (max_length, context) = (config.max_model_len.map(usize::from), checkpoint.program().context);
+    if let Some(length) = max_length.filter(|&length| length > context) {
+        bail!("max-model-len is {length}; it must be at most the model's context, which is {context}");
+    }
     // First, so that a pool which takes all free memory leaves it its share.
     let draft = draft::start(config, &checkpoint)?;
     let (text, devices) = std::thread::scope(|scope| {
@@ -71,6 +75,7 @@ pub(crate) fn load(config: &WorkerConfig, processors: Vec<NamedProcessor>) -> Re
         tensor_parallel: config.tensor_parallel.get() as u32,
         capacity: engine.capacity(),
         window_pages: engine.window_pages(),
+        max_length: max_length.map(|length| length as u32),
         cache_groups: engine.cache_kinds(),
         ..Hello::default()
     };

@@ -108,7 +108,11 @@ mirror! {
         dry: dry.map(Into::into), dry.map(Into::into);
         logit_bias:
             logit_bias.into_iter().map(|(token, bias)| wire::Bias { token_id: token.0, bias }).collect(),
-            logit_bias.into_iter().map(|entry| (TokenId(entry.token_id), entry.bias)).collect()
+            logit_bias.into_iter().map(|entry| (TokenId(entry.token_id), entry.bias)).collect();
+        banned_runs:
+            banned_runs.iter().map(|run| wire::TokenRun { tokens: numbers(run) }).collect(),
+            banned_runs.into_iter().map(|run| tokens(run.tokens)).collect();
+        allowed_tokens: numbers(&allowed_tokens), tokens(allowed_tokens)
     }
     Dry, wire::Dry { multiplier, base, allowed_length, sequence_breakers }
     Stopping, wire::Stopping {
@@ -119,24 +123,24 @@ mirror! {
 }
 
 impl From<ToolUse> for wire::ToolUse {
-    fn from(ToolUse { tools, choice, single_call }: ToolUse) -> Self {
+    fn from(ToolUse { tools, choice, single_call, strict, described }: ToolUse) -> Self {
         let required = match choice {
             ToolChoice::Auto => None,
             ToolChoice::Required => Some(String::new()),
             ToolChoice::Named(name) => Some(name),
         };
-        Self { tools: tools.into_iter().map(Into::into).collect(), required, single_call }
+        Self { tools: tools.into_iter().map(Into::into).collect(), required, single_call, strict, described }
     }
 }
 
 impl From<wire::ToolUse> for ToolUse {
-    fn from(wire::ToolUse { tools, required, single_call }: wire::ToolUse) -> Self {
+    fn from(wire::ToolUse { tools, required, single_call, strict, described }: wire::ToolUse) -> Self {
         let choice = match required {
             None => ToolChoice::Auto,
             Some(name) if name.is_empty() => ToolChoice::Required,
             Some(name) => ToolChoice::Named(name),
         };
-        Self { tools: tools.into_iter().map(Into::into).collect(), choice, single_call }
+        Self { tools: tools.into_iter().map(Into::into).collect(), choice, single_call, strict, described }
     }
 }
 

@@ -72,6 +72,8 @@ pub struct Hello {
     pub pages: Vec<u64>,
     /// If every cache group has a window and all fit the pool: the most pages that a sequence of any length holds.
     pub window_pages: Option<u32>,
+    /// The operator's limit on the tokens of a prompt and its output together.
+    pub max_length: Option<u32>,
     /// What each of the model's cache groups keeps. Empty from an earlier release, whose models have one.
     pub cache_groups: Vec<CacheKind>,
 }

@@ -40,7 +40,7 @@ fn every_kind_of_job_arrives_as_it_was_sent() {
             stopping: Stopping { max_tokens: Some(5), tokens: tokens(vec![6]), ..Stopping::default() },
             logprobs: Some(0),
             constraint: Some(constraint),
-            tools: Some(ToolUse { tools, choice, single_call: true }),
+            tools: Some(ToolUse { tools, choice, single_call: true, strict: true, described: true }),
             reasoning_open: true,
             thinking_budget: Some(0),
             keep_special_tokens: true,

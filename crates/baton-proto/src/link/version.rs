@@ -1,7 +1,7 @@
 //! The versions of the link. A rolling upgrade mixes releases, so a start names the least version that
 //! it needs, and a router sends it only to a worker whose hello has that version.
 
-use baton_core::JobSpec;
+use baton_core::{JobSpec, Task};
 
 /// A version of the link. It rises when a start gains a field that a worker must not ignore.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -12,13 +12,16 @@ impl Version {
     pub const FIRST: Self = Self(1);
     /// Adds `Start.even_if_draining`.
     pub const EVEN_IF_DRAINING: Self = Self(2);
+    /// Adds banned runs of tokens, allowed tokens, and strict and described tools.
+    pub const RESTRICTIONS: Self = Self(3);
     /// The newest that this release knows.
-    pub const NEWEST: Self = Self::EVEN_IF_DRAINING;
+    pub const NEWEST: Self = Self::RESTRICTIONS;
 
-    /// The least version that has every field that `job` sets. The first has all of today's. A field
-    /// that is added later gets a version above, and a case here for the jobs that set it.
-    pub fn needed_by(_job: &JobSpec) -> Self {
-        Self::FIRST
+    /// The least version that has every field that `job` sets.
+    pub fn needed_by(job: &JobSpec) -> Self {
+        let Task::Generate(generation) = &job.task else { return Self::FIRST };
+        let has_later_tools = generation.tools.as_ref().is_some_and(|tools| tools.strict || tools.described);
+        if has_later_tools || generation.sampling.is_restricted() { Self::RESTRICTIONS } else { Self::FIRST }
     }
 }
 

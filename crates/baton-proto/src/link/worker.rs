@@ -25,6 +25,7 @@ impl From<Hello> for wire::Hello {
             draining: hello.draining,
             pages: hello.pages,
             window_pages: hello.window_pages,
+            max_length: hello.max_length,
             cache_groups: hello.cache_groups.into_iter().map(Into::into).collect(),
         }
     }
@@ -53,6 +54,7 @@ impl TryFrom<wire::Hello> for Hello {
             draining: hello.draining,
             pages: hello.pages,
             window_pages: hello.window_pages,
+            max_length: hello.max_length,
             cache_groups: hello.cache_groups.into_iter().map(TryInto::try_into).collect::<Result<_>>()?,
         })
     }

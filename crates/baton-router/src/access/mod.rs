@@ -45,17 +45,18 @@ impl Gate {
     }
 
     /// Puts a [`Call`] in the extensions of each request but those for health and metrics, or refuses it.
+    /// `protocol_of` says what the caller of a path speaks.
     pub(crate) fn guard(
         &self,
         routes: axum::Router,
         shutdown: &CancellationToken,
-        protocol: Protocol,
+        protocol_of: fn(&str) -> Protocol,
     ) -> axum::Router {
         let (gate, shutdown) = (self.clone(), shutdown.clone());
         routes.layer(from_fn(move |request: Request, next: Next| {
             // HTTP/2 has GOAWAY to send its callers elsewhere.
             let is_late = shutdown.is_cancelled() && request.version() < Version::HTTP_2;
-            let gate = gate.clone();
+            let (gate, protocol) = (gate.clone(), protocol_of(request.uri().path()));
             async move {
                 if is_open_path(request.uri().path()) {
                     return next.run(request).await;
@@ -90,7 +91,7 @@ impl Gate {
 
     fn pass(&self, request: &mut Request) -> Result<Account> {
         let credential = match &self.keys {
-            Some(keys) => Some(Credential { keys: Arc::clone(keys), hash: bearer(request.headers())? }),
+            Some(keys) => Some(Credential { keys: Arc::clone(keys), hash: key_hash(request.headers())? }),
             None => None,
         };
         let access = Access(credential);
@@ -102,17 +103,15 @@ impl Gate {
     }
 }
 
-fn bearer(headers: &HeaderMap) -> Result<blake3::Hash> {
-    let header = headers.get(AUTHORIZATION).and_then(|header| header.to_str().ok()?.split_once(' '));
-    match header {
-        Some((scheme, key)) if scheme.eq_ignore_ascii_case("bearer") => {
-            Ok(blake3::hash(key.trim().as_bytes()))
-        }
-        _ => Err(Error::new(
-            Reason::Unauthenticated,
-            "the API key is missing; send `authorization: Bearer KEY`",
-        )),
-    }
+/// The hash of a request's API key. Anthropic's clients send it in a header of their own.
+fn key_hash(headers: &HeaderMap) -> Result<blake3::Hash> {
+    let header = |name| headers.get(name).and_then(|value: &HeaderValue| value.to_str().ok());
+    let authorization = header(AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
+    let bearer =
+        authorization.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
+    let missing =
+        || Error::new(Reason::Unauthenticated, "the API key is missing; send `authorization: Bearer KEY`");
+    Ok(blake3::hash(bearer.or(header("x-api-key")).ok_or_else(missing)?.trim().as_bytes()))
 }
 
 #[derive(Clone)]

@@ -10,7 +10,7 @@ use futures::stream::FuturesUnordered;
 
 use super::prompt::{Input, plain_tokens};
 use super::size::TOKEN_BYTES;
-use super::{Api, Asked, Call, Size, Terms, pause_for};
+use super::{Api, Asked, Call, Size, Terms, pause_for, token_ids};
 use crate::fleet::Submission;
 use crate::limits;
 use crate::memory::Charge;
@@ -21,21 +21,21 @@ const INPUTS_AT_ONCE: usize = 64;
 
 impl Api {
     pub(crate) async fn embed(&self, call: &Call, request: v1::EmbedRequest) -> Result<v1::EmbedResponse> {
-        let size = Size::of(&request, 0, request.inputs.len());
-        let v1::EmbedRequest { model, inputs, mean_pooling, priority, tenant, request_id } = request;
-        let operation = Operation::Embeddings;
-        let asked = Asked { operation, priority, tenant: &tenant, cache_salt: "", request_id: &request_id };
-        let terms = self.terms(call, self.model(&model), asked)?;
-        let pooling = if mean_pooling { Pooling::Mean } else { Pooling::Last };
+        let numbers = request.token_inputs.iter().map(|input| input.token_ids.len()).sum();
+        let size = Size::of(&request, numbers, request.inputs.len() + request.token_inputs.len());
+        let v1::EmbedRequest { priority, ref tenant, ref request_id, dimensions, .. } = request;
+        let asked = Asked { operation: Operation::Embeddings, priority, tenant, cache_salt: "", request_id };
+        let terms = self.terms(call, self.model(&request.model), asked)?;
         let shared = Arc::clone(&terms);
         let submissions =
-            terms.watch(self.compute(call, size, move || submissions(&shared, inputs, pooling))).await?;
+            terms.watch(self.compute(call, size, move || submissions(&shared, request))).await?;
         let prompt_tokens: u32 = submissions.iter().map(|submission| submission.request.prompt_tokens).sum();
         terms.record.input(prompt_tokens as usize);
         let charge =
             call.account.charge(size_of_val(submissions.as_slice()) + TOKEN_BYTES * prompt_tokens as usize);
         let precedes_drain = terms.model.ready_workers > 0;
-        let embeddings = terms.watch(self.embed_all(&submissions, precedes_drain, &charge)).await?;
+        let embeddings =
+            terms.watch(self.embed_all(&submissions, dimensions, precedes_drain, &charge)).await?;
         terms.record.succeed();
         Ok(v1::EmbedResponse { embeddings, prompt_tokens })
     }
@@ -47,6 +47,7 @@ impl Api {
     async fn embed_all(
         &self,
         submissions: &[Submission],
+        dimensions: Option<u32>,
         precedes_drain: bool,
         charge: &Charge,
     ) -> Result<Vec<v1::Embedding>> {
@@ -65,6 +66,7 @@ impl Api {
             match reports {
                 Ok(mut reports) => {
                     if let Some(Report::Embedded(values)) = reports.pop() {
+                        let values = shortened(values, dimensions)?;
                         charge.add(size_of_val(values.as_slice()));
                         embeddings[index].values = values;
                     }
@@ -84,16 +86,50 @@ impl Api {
     }
 }
 
-fn submissions(terms: &Terms, inputs: Vec<String>, pooling: Pooling) -> Result<Vec<Submission>> {
-    if inputs.is_empty() {
-        return Err(Error::invalid("inputs is empty; send at least one"));
-    }
-    limits::EMBED_INPUTS.check("inputs", inputs.len())?;
-    let submission = |(index, text)| {
-        let job = plain_tokens(Input::Text(text), &terms.model)
-            .and_then(|prompt| terms.job(prompt, Task::Embed(pooling)));
-        let named = |error: Error| Error { message: format!("inputs[{index}]: {}", error.message), ..error };
-        Ok(terms.submission(job.map_err(named)?, 1))
+fn submissions(terms: &Terms, request: v1::EmbedRequest) -> Result<Vec<Submission>> {
+    let v1::EmbedRequest { inputs, token_inputs, mean_pooling, dimensions, truncate_tokens, .. } = request;
+    let problem = match (inputs.is_empty(), token_inputs.is_empty()) {
+        (true, true) => Some("inputs is empty; send at least one"),
+        (false, false) => Some("inputs and token_inputs are both set; set only one"),
+        _ if dimensions == Some(0) => Some("dimensions is 0; it must be at least 1"),
+        _ if truncate_tokens == Some(0) => Some("truncate_tokens is 0; it must be at least 1"),
+        _ => None,
     };
-    inputs.into_iter().enumerate().map(submission).collect()
+    if let Some(problem) = problem {
+        return Err(Error::invalid(problem));
+    }
+    let field = if inputs.is_empty() { "token_inputs" } else { "inputs" };
+    limits::EMBED_INPUTS.check(field, inputs.len() + token_inputs.len())?;
+
+    let pooling = if mean_pooling { Pooling::Mean } else { Pooling::Last };
+    let job = |input: Input| {
+        let is_huge = matches!(&input, Input::Text(text) if text.len() > limits::ALWAYS_TOKENIZED_BYTES);
+        let mut prompt = match input {
+            Input::Tokens(tokens) => tokens,
+            text => plain_tokens(text, truncate_tokens.is_none() || is_huge, &terms.model)?,
+        };
+        if let Some(most) = truncate_tokens {
+            prompt.truncate(most.min(terms.model.context_limit) as usize);
+            prompt.shrink_to_fit();
+        }
+        terms.job(prompt, Task::Embed(pooling))
+    };
+    let submission = |(index, input)| {
+        let named = |error: Error| Error { message: format!("{field}[{index}]: {}", error.message), ..error };
+        Ok(terms.submission(job(input).map_err(named)?, 1))
+    };
+    let token_inputs = token_inputs.into_iter().map(|input| Input::Tokens(token_ids(input.token_ids)));
+    inputs.into_iter().map(Input::Text).chain(token_inputs).enumerate().map(submission).collect()
+}
+
+/// The first `dimensions` values of a vector, scaled to unit length again.
+fn shortened(values: Vec<f32>, dimensions: Option<u32>) -> Result<Vec<f32>> {
+    let Some(wanted) = dimensions.filter(|&wanted| wanted as usize != values.len()) else {
+        return Ok(values);
+    };
+    let kept = values.get(..wanted as usize).ok_or_else(|| {
+        Error::invalid(format!("dimensions is {wanted}; this model's vectors have {}", values.len()))
+    })?;
+    let length = kept.iter().map(|value| value * value).sum::<f32>().sqrt().max(f32::MIN_POSITIVE);
+    Ok(kept.iter().map(|value| value / length).collect())
 }

@@ -3,17 +3,16 @@
 use std::mem::{replace, take};
 use std::sync::Arc;
 
-use baton_core::{
-    Drawn, Error, Generation, Job, Report, Result, Scored, Scoring, Task, TokenId, TokenLogprob, ToolFormat,
-};
+use baton_core::{Drawn, Generation, Job, Report, Result, Scored, Scoring, Task, TokenId, TokenLogprob};
 use baton_proto::v1;
+use prost::Message;
 
 use super::prompt::{Input, Rendering};
-use super::render::Renderer;
+use super::render::{Renderer, Shown};
 use super::request::{self, Delivery};
 use super::resume::{self, Pins, ResumeToken};
 use super::size::{TOKEN_BYTES, generation_bytes};
-use super::{Api, Asked, Call, Generating, Size, Terms};
+use super::{Api, Asked, Call, Generating, Size, Terms, tools};
 use crate::fleet::Submission;
 use crate::limits;
 use crate::memory::Charge;
@@ -131,33 +130,24 @@ fn prepare(
     let seed = request.sampling.as_ref().and_then(|sampling| sampling.seed);
     let mut pins = first_try.as_ref().map_or_else(|| Pins::new(model, seed), |token| token.pins.clone());
     pins.context_limit = pins.context_limit.min(model.card.context_length);
-    let mut generation = request::generation(&request, &pins, &model.card)?;
+    let mut generation = request::generation(&request, &pins, model)?;
 
+    let bytes = request.encoded_len();
     let (messages, ids) = (take(&mut request.messages), take(&mut request.prompt_token_ids));
     let input = Input::one_of("prompt, messages and prompt_token_ids", request.prompt.take(), messages, ids)?;
-    let chat = &*request.chat.get_or_insert_default();
-    if generation.tools.is_some()
-        && model.card.format.tools == ToolFormat::None
-        && !matches!(input, Input::Messages(_))
-    {
-        return Err(Error::invalid("chat.tools is set, but this model has no known way to call tools"));
+    let prompt = Rendering::of(&request, bytes, pins.context_limit, pins.clock).render(input, model)?;
+    if let Some(tool_use) = &mut generation.tools {
+        tool_use.described = prompt.describes_tools;
     }
-    let (omit_bos, max_tokens) = (request.omit_bos, request.max_tokens);
-    let rendering = Rendering {
-        chat,
-        omit_bos,
-        max_tokens,
-        context_limit: pins.context_limit,
-        must_fit: true,
-        clock: pins.clock,
-    };
-    let prompt = rendering.render(input, model)?;
+    tools::settle_grammar(&mut generation, &request, model)?;
 
-    let (explain, shows_logprobs) = (request.explain, request.logprobs || request.top_logprobs > 0);
+    let (explain, shown) = (request.explain, Shown::of(&request));
     let mut received = request.resume.take().map(|resume| resume.choices).unwrap_or_default();
     let resumed: usize =
         received.iter().map(|choice| choice.token_ids.len() + choice.unmask_steps.len()).sum();
-    let job_bytes = generation_bytes(&request, choices) + TOKEN_BYTES * (prompt.tokens.len() + resumed);
+    let prompt_copies = 1 + usize::from(shown.prompt_tokens);
+    let job_bytes =
+        generation_bytes(&request, choices) + TOKEN_BYTES * (prompt_copies * prompt.tokens.len() + resumed);
     let mut token = ResumeToken::new(pins, request, &prompt.tokens);
     if let Some(first_try) = first_try {
         first_try.check(&token, seed)?;
@@ -173,8 +163,7 @@ fn prepare(
     terms.record.input(prompt.tokens.len());
     terms.record.settings(&generation);
     let job = terms.job(prompt.tokens, Task::Generate(Box::new(generation)))?;
-    let renderer =
-        Renderer::new(model, &job.prompt, generation_of(&job), shows_logprobs, prompt.dropped_messages);
+    let renderer = Renderer::new(model, &job.prompt, generation_of(&job), shown, prompt.dropped_messages);
     let mut submission = terms.submission(job, backlog);
     submission.request.explain = explain;
     submission.request.fingerprint.clone_from(&token.fingerprint);

@@ -15,6 +15,7 @@ mod score;
 mod size;
 mod stream;
 mod terms;
+mod tools;
 
 use std::sync::Arc;
 

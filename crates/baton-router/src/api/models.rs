@@ -1,12 +1,13 @@
 //! The calls that need a model's card and tokenizer, and no worker.
 
-use baton_core::{Error, ModelDefaults, Reason, Result, TokenId};
+use baton_core::{Error, ModelDefaults, Reason, Result, TokenId, TokenLogprob};
 use baton_proto::v1;
 use baton_text::ChatPrompt;
 use prost::Message;
 
-use super::prompt::{self, Input, Rendering};
-use super::{Api, Call, Size, token_ids};
+use super::prompt::{Input, Rendering};
+use super::render::shown;
+use super::{Api, Call, Size, token_ids, tools};
 use crate::fleet::Model;
 use crate::limits;
 
@@ -14,8 +15,10 @@ use crate::limits;
 pub(crate) struct SpelledPrompt {
     pub(crate) text: String,
     pub(crate) token_ids: Vec<u32>,
-    /// The text of the first token, if there is one.
-    pub(crate) first_token: String,
+    /// The first token, with no log-prob.
+    pub(crate) first_token: Option<v1::TokenLogprob>,
+    /// The bytes of all the tokens together. They can start with more than the text has, such as a BOS.
+    pub(crate) token_bytes: Vec<u8>,
 }
 
 impl Api {
@@ -30,12 +33,19 @@ impl Api {
         let (model, chat) = (self.model(&model)?, chat.unwrap_or_default());
         let input = Input::one_of("prompt and messages", prompt, messages, Vec::new())?;
         self.compute(call, size, move || {
-            prompt::tool_use(&chat)?;
+            tools::tool_use(&chat)?;
             let (context_limit, clock) = (model.context_limit, crate::time::unix_now());
             let must_fit = bytes > limits::ALWAYS_TOKENIZED_BYTES;
-            let prompt =
-                Rendering { chat: &chat, omit_bos, max_tokens: None, context_limit, must_fit, clock }
-                    .render(input, &model)?;
+            let prompt = Rendering {
+                chat: &chat,
+                omit_bos,
+                max_tokens: None,
+                truncate_to: None,
+                context_limit,
+                must_fit,
+                clock,
+            }
+            .render(input, &model)?;
             Ok(v1::TokenizeResponse {
                 token_ids: prompt.tokens.iter().map(|token| token.0).collect(),
                 text: prompt.text,
@@ -64,26 +74,37 @@ impl Api {
         call: &Call,
         request: &v1::GenerateRequest,
     ) -> Result<SpelledPrompt> {
-        let (model, omit_bos) = (self.model(&request.model)?, request.omit_bos);
-        let input = match &request.prompt {
-            Some(text) => Input::Text(text.clone()),
-            None => Input::Tokens(token_ids(request.prompt_token_ids.clone())),
+        let (model, size, mut request) =
+            (self.model(&request.model)?, Size::of_generate(request), request.clone());
+        let input = match request.prompt.take() {
+            Some(text) => Input::Text(text),
+            None => Input::Tokens(token_ids(std::mem::take(&mut request.prompt_token_ids))),
         };
-        self.compute(call, Size::of_generate(request), move || {
-            let is_text = matches!(input, Input::Text(_));
-            let ChatPrompt { tokens, text, .. } = prompt::plain_prompt(input, omit_bos, &model)?;
+        self.compute(call, size, move || {
+            let rendering = Rendering::of(&request, size.bytes, model.context_limit, 0);
+            let ChatPrompt { tokens, text, .. } = rendering.render(input, &model)?;
             let (length, limit) = (tokens.len(), model.context_limit);
             if length > limit as usize {
                 let message = format!("the prompt has {length} tokens; the context holds {limit}");
                 return Err(Error::new(Reason::ContextTooLong, message));
             }
+            let tokenizer = model.text.tokenizer();
             Ok(SpelledPrompt {
-                text: if is_text { text } else { decode(&model, &tokens, true)? },
-                first_token: decode(&model, &tokens[..length.min(1)], true)?,
+                text: if text.is_empty() { decode(&model, &tokens, true)? } else { text },
+                first_token: tokens
+                    .first()
+                    .map(|&token| shown(tokenizer, TokenLogprob { token, logprob: 0.0 })),
+                token_bytes: tokens.iter().flat_map(|&token| tokenizer.token_bytes(token)).copied().collect(),
                 token_ids: tokens.into_iter().map(|token| token.0).collect(),
             })
         })
         .await
+    }
+
+    /// Spells tokens of a model as its vocabulary does.
+    pub(crate) fn speller(&self, model: &str) -> Result<impl Fn(u32) -> String + Send + use<>> {
+        let model = self.model(model)?;
+        Ok(move |token| model.text.tokenizer().spelling(TokenId(token)))
     }
 
     pub(crate) fn list_models(&self) -> v1::ListModelsResponse {

@@ -1,15 +1,17 @@
 //! From a request's text, messages or ids to the tokens that run.
 
-use baton_core::{Error, Result, TokenId, Tool, ToolChoice, ToolUse};
+use std::sync::LazyLock;
+
+use baton_core::{Error, Result, TokenId};
 use baton_proto::v1;
 use baton_text::{Chat, ChatPrompt, Message, ToolCall, ToolDefinition};
 
 use super::size::conversation_json;
-use super::{known_value, token_ids};
+use super::token_ids;
 use crate::fleet::Model;
 use crate::limits;
 
-/// The room that `truncate_history` leaves when `max_tokens` is unset.
+/// The room that truncating leaves when `max_tokens` is unset.
 const USUAL_OUTPUT_TOKENS: u32 = 256;
 
 pub(super) enum Input {
@@ -47,13 +49,49 @@ pub(super) struct Rendering<'a> {
     pub(super) context_limit: u32,
     /// Whether the prompt must fit the context, which one that is only counted need not.
     pub(super) must_fit: bool,
+    /// Keeps only this many tokens from the end.
+    pub(super) truncate_to: Option<u32>,
     /// What the template reads as the time.
     pub(super) clock: i64,
 }
 
 impl Rendering<'_> {
-    /// The prompt, whose text is empty for an input of tokens.
+    /// That of a generation whose request has this many bytes.
+    pub(super) fn of<'a>(
+        request: &'a v1::GenerateRequest,
+        bytes: usize,
+        context_limit: u32,
+        clock: i64,
+    ) -> Rendering<'a> {
+        static NO_OPTIONS: LazyLock<v1::ChatOptions> = LazyLock::new(Default::default);
+        Rendering {
+            chat: request.chat.as_ref().unwrap_or(&NO_OPTIONS),
+            omit_bos: request.omit_bos,
+            max_tokens: request.max_tokens,
+            context_limit,
+            must_fit: request.truncate_prompt_tokens.is_none() || bytes > limits::ALWAYS_TOKENIZED_BYTES,
+            truncate_to: request.truncate_prompt_tokens,
+            clock,
+        }
+    }
+
+    /// The prompt. Its text is empty for an input of tokens, and once tokens have been cut off.
     pub(super) fn render(&self, input: Input, model: &Model) -> Result<ChatPrompt> {
+        let mut prompt = self.render_whole(input, model)?;
+        let most = match self.truncate_to {
+            None => return Ok(prompt),
+            Some(0) => return Err(Error::invalid("truncate_prompt_tokens is 0; it must be at least 1")),
+            Some(most) if most >= self.context_limit => self.window(),
+            Some(most) => most,
+        };
+        if prompt.tokens.len() > most as usize {
+            prompt.tokens = prompt.tokens.split_off(prompt.tokens.len() - most as usize);
+            prompt.text = String::new();
+        }
+        Ok(prompt)
+    }
+
+    fn render_whole(&self, input: Input, model: &Model) -> Result<ChatPrompt> {
         let (tokens, text) = match input {
             Input::Messages(messages) => {
                 return model.text.chat(&self.conversation(messages)?, model.card.format);
@@ -72,7 +110,14 @@ impl Rendering<'_> {
             }
         };
         let reasoning_open = model.text.leaves_reasoning_open(&tokens, model.card.format);
-        Ok(ChatPrompt { tokens, text, dropped_messages: 0, reasoning_open })
+        Ok(ChatPrompt { tokens, text, reasoning_open, ..ChatPrompt::default() })
+    }
+
+    /// The longest prompt that leaves room for the output.
+    fn window(&self) -> u32 {
+        let output = self.max_tokens.unwrap_or(USUAL_OUTPUT_TOKENS);
+        // No cut could leave room for an output as long as the context, so that asks for half of it.
+        self.context_limit - if output < self.context_limit { output } else { self.context_limit / 2 }
     }
 
     fn context(&self) -> Option<usize> {
@@ -83,6 +128,7 @@ impl Rendering<'_> {
         let options = [
             ("template_variables", !self.chat.template_variables.is_empty()),
             ("continue_final_message", self.chat.continue_final_message),
+            ("omit_generation_prompt", self.chat.omit_generation_prompt),
             ("truncate_history", self.chat.truncate_history),
         ];
         options.into_iter().find_map(|(field, set)| set.then_some(field))
@@ -104,60 +150,24 @@ impl Rendering<'_> {
             limits::PARSED_CONVERSATION_BYTES,
         )?;
         let shown = chat.tools.iter().filter(|_| chat.tool_choice() != v1::ToolChoice::None);
-        // No cut could leave room for an output as long as the context, so that asks for half of it.
-        let output = self.max_tokens.unwrap_or(USUAL_OUTPUT_TOKENS);
-        let window =
-            self.context_limit - if output < self.context_limit { output } else { self.context_limit / 2 };
         Ok(Chat {
             messages: messages.into_iter().map(message).collect(),
             tools: shown.cloned().map(definition).collect(),
             template_variables: chat.template_variables.clone(),
             continue_final_message: chat.continue_final_message,
+            omit_generation_prompt: chat.omit_generation_prompt,
             context: self.context(),
-            truncate_to: chat.truncate_history.then_some(window as usize),
+            truncate_to: chat.truncate_history.then_some(self.window() as usize),
             now: self.clock,
         })
     }
 }
 
 /// Tokenizes the input of a Score or an Embed.
-pub(super) fn plain_tokens(input: Input, model: &Model) -> Result<Vec<TokenId>> {
-    Ok(plain_prompt(input, false, model)?.tokens)
-}
-
-/// The prompt of text or tokens.
-pub(super) fn plain_prompt(input: Input, omit_bos: bool, model: &Model) -> Result<ChatPrompt> {
-    let (chat, context_limit) = (&v1::ChatOptions::default(), model.context_limit);
-    let rendering = Rendering { chat, omit_bos, max_tokens: None, context_limit, must_fit: true, clock: 0 };
-    rendering.render(input, model)
-}
-
-/// The tools that the model may call, if any.
-pub(super) fn tool_use(chat: &v1::ChatOptions) -> Result<Option<ToolUse>> {
-    limits::TOOLS.check("chat.tools", chat.tools.len())?;
-    let schema_bytes = chat.tools.iter().map(|tool| tool.parameters.len()).sum();
-    limits::TOOL_SCHEMA_BYTES.check("chat.tools[].parameters", schema_bytes)?;
-    let longest_name = chat.tools.iter().map(|tool| tool.name.len()).max().unwrap_or(0);
-    limits::NAME_BYTES.check("chat.tools[].name", longest_name)?;
-    limits::NAME_BYTES.check("chat.tool_name", chat.tool_name.len())?;
-
-    let choice = match (known_value("chat.tool_choice", chat.tool_choice)?, chat.tool_name.as_str()) {
-        (v1::ToolChoice::None, "") => return Ok(None),
-        (v1::ToolChoice::None, name) => {
-            let message = format!("chat.tool_name is {name:?}, but chat.tool_choice is NONE; set only one");
-            return Err(Error::invalid(message));
-        }
-        (v1::ToolChoice::Unspecified, "") if chat.tools.is_empty() => return Ok(None),
-        (v1::ToolChoice::Unspecified, "") => ToolChoice::Auto,
-        (v1::ToolChoice::Required, "") => ToolChoice::Required,
-        (_, name) => ToolChoice::Named(name.to_owned()),
-    };
-    let tool = |tool: &v1::Tool| Tool { name: tool.name.clone(), parameters: tool.parameters.clone() };
-    Ok(Some(ToolUse {
-        tools: chat.tools.iter().map(tool).collect(),
-        choice,
-        single_call: chat.single_tool_call,
-    }))
+pub(super) fn plain_tokens(input: Input, must_fit: bool, model: &Model) -> Result<Vec<TokenId>> {
+    let defaults = v1::GenerateRequest::default();
+    let rendering = Rendering { must_fit, ..Rendering::of(&defaults, 0, model.context_limit, 0) };
+    Ok(rendering.render(input, model)?.tokens)
 }
 
 fn message(message: v1::Message) -> Message {
@@ -174,7 +184,7 @@ fn message(message: v1::Message) -> Message {
 }
 
 fn definition(tool: v1::Tool) -> ToolDefinition {
-    let v1::Tool { name, description, parameters, keep_empty_description } = tool;
+    let v1::Tool { name, description, parameters, keep_empty_description, strict: _ } = tool;
     let description = (keep_empty_description || !description.is_empty()).then_some(description);
     ToolDefinition { name, description, parameters }
 }

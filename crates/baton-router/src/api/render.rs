@@ -57,13 +57,36 @@ impl Choice {
     }
 }
 
+/// What a caller asks to see beyond the usual.
+#[derive(Clone, Copy)]
+pub(super) struct Shown {
+    logprobs: bool,
+    /// The stop string or stop token that ended a choice, at the end of its text.
+    stop: bool,
+    special_tokens: bool,
+    pub(super) prompt_tokens: bool,
+}
+
+impl Shown {
+    pub(super) fn of(request: &v1::GenerateRequest) -> Self {
+        Self {
+            logprobs: request.logprobs || request.top_logprobs > 0,
+            stop: request.include_stop,
+            special_tokens: request.keep_special_tokens,
+            prompt_tokens: request.return_prompt_token_ids,
+        }
+    }
+}
+
 pub(super) struct Renderer {
     text: Arc<TextModel>,
     choices: Vec<Choice>,
     /// The choices that have had a token since the last Deltas.
     touched: Vec<u32>,
     stop_strings: Vec<String>,
-    shows_logprobs: bool,
+    shown: Shown,
+    /// Empty unless they are to be shown, and once they have been.
+    prompt_token_ids: Vec<u32>,
     prompt_tokens: u32,
     resumed_tokens: u32,
     new_tokens: u32,
@@ -76,7 +99,7 @@ impl Renderer {
         model: &Model,
         prompt: &[TokenId],
         generation: &Generation,
-        shows_logprobs: bool,
+        shown: Shown,
         dropped_messages: usize,
     ) -> Self {
         let plan = OutputPlan::new(&model.text, &model.card, prompt, generation);
@@ -102,12 +125,19 @@ impl Renderer {
             choices: generation.running_choices().map(choice).collect(),
             touched: Vec::new(),
             stop_strings: generation.stopping.strings.clone(),
-            shows_logprobs,
+            shown,
+            prompt_token_ids: prompt.iter().filter(|_| shown.prompt_tokens).map(|token| token.0).collect(),
             prompt_tokens: prompt.len() as u32,
             resumed_tokens: generation.running_choices().map(|(_, received)| received.len() as u32).sum(),
             new_tokens: 0,
             dropped_messages: dropped_messages as u32,
         }
+    }
+
+    /// What a Started says of the prompt.
+    pub(super) fn started(&mut self) -> v1::Started {
+        let prompt_token_ids = take(&mut self.prompt_token_ids);
+        v1::Started { prompt_tokens: self.prompt_tokens, prompt_token_ids, ..v1::Started::default() }
     }
 
     pub(super) fn add_logprob(&mut self, choice: usize, logprob: f32) {
@@ -152,8 +182,17 @@ impl Renderer {
             Some(ending) => choice.output.push_last(token, ending, &mut choice.released),
             None => choice.output.push(token, &mut choice.released),
         }
-        if let Some(logprob) = logprob.filter(|_| self.shows_logprobs) {
-            let tokenizer = self.text.tokenizer();
+        let tokenizer = self.text.tokenizer();
+        match ending.filter(|_| self.shown.stop) {
+            Some(Ending::StopString(place)) => {
+                choice.released.text.extend(self.stop_strings.get(place as usize).map(String::as_str));
+            }
+            Some(Ending::StopToken(token)) if self.shown.special_tokens || !tokenizer.is_special(token) => {
+                choice.released.text += &tokenizer.token_text(token);
+            }
+            _ => {}
+        }
+        if let Some(logprob) = logprob.filter(|_| self.shown.logprobs) {
             let top = top.into_iter().map(|other| shown(tokenizer, other)).collect();
             choice
                 .logprobs

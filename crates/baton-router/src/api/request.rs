@@ -1,14 +1,15 @@
 //! From a GenerateRequest's settings to a generation's.
 
 use baton_core::{
-    Constraint, Dry, Error, Generation, MAX_CHOICES, ModelCard, ModelDefaults, Result, Sampling, Stopping,
-    TokenId,
+    Constraint, Dry, Error, Generation, MAX_CHOICES, ModelDefaults, Result, Sampling, Stopping, TokenId,
 };
 use baton_proto::v1;
 use baton_proto::v1::constraint::Kind;
+use baton_text::Tokenizer;
 
 use super::resume::Pins;
-use super::{prompt, token_ids};
+use super::{token_ids, tools};
+use crate::fleet::Model;
 use crate::limits;
 
 /// How the caller takes its results.
@@ -39,7 +40,7 @@ pub(super) fn choices(request: &v1::GenerateRequest, delivery: Delivery) -> Resu
 }
 
 /// A generation with no choices yet. [`baton_core::Job`] checks the ranges of its values.
-pub(super) fn generation(request: &v1::GenerateRequest, pins: &Pins, card: &ModelCard) -> Result<Generation> {
+pub(super) fn generation(request: &v1::GenerateRequest, pins: &Pins, model: &Model) -> Result<Generation> {
     // Spelt out in full, so that a field added to the API cannot be overlooked.
     let v1::GenerateRequest {
         ref chat,
@@ -56,7 +57,7 @@ pub(super) fn generation(request: &v1::GenerateRequest, pins: &Pins, card: &Mode
         ref constraint,
         diffusion,
         keep_special_tokens,
-        // These shape the prompt, the choices or the terms.
+        // These shape the prompt, the choices, the grammar, the reply or the terms.
         model: _,
         prompt: _,
         messages: _,
@@ -69,6 +70,10 @@ pub(super) fn generation(request: &v1::GenerateRequest, pins: &Pins, card: &Mode
         request_id: _,
         resume: _,
         explain: _,
+        truncate_prompt_tokens: _,
+        include_stop: _,
+        return_prompt_token_ids: _,
+        lenient_schemas: _,
     } = *request;
     limits::check_strings("stop", stop)?;
     limits::STOP_TOKENS.check("stop_token_ids", stop_token_ids.len())?;
@@ -78,30 +83,36 @@ pub(super) fn generation(request: &v1::GenerateRequest, pins: &Pins, card: &Mode
     let defaults = if sampling.ignore_model_defaults { ModelDefaults::default() } else { pins.defaults() };
     Ok(Generation {
         choices: Vec::new(),
-        sampling: self::sampling(sampling, &defaults, pins.seed)?,
+        sampling: self::sampling(sampling, &defaults, pins.seed, model.text.tokenizer())?,
         stopping: Stopping {
             max_tokens: max_tokens.or(defaults.max_new_tokens.map(|default| default.max(min_tokens))),
             context_limit: pins.context_limit,
             min_tokens,
-            strings: stop.clone(),
+            strings: stop.iter().filter(|string| !string.is_empty()).cloned().collect(),
             tokens: token_ids(stop_token_ids.clone()),
             ignore_eos,
             on_repetition: stop_on_repetition,
         },
         logprobs: (logprobs || top_logprobs > 0 || best_of.is_some()).then_some(top_logprobs),
         constraint: constraint.as_ref().and_then(|constraint| constraint.kind.as_ref()).map(grammar),
-        tools: chat.as_ref().map(prompt::tool_use).transpose()?.flatten(),
+        tools: chat.as_ref().map(tools::tool_use).transpose()?.flatten(),
         reasoning_open: false,
         thinking_budget: chat.as_ref().and_then(|chat| chat.thinking_budget),
         keep_special_tokens,
-        diffusion: super::diffusion::settings(diffusion, card)?,
+        diffusion: super::diffusion::settings(diffusion, &model.card)?,
     })
 }
 
-fn sampling(asked: &v1::Sampling, defaults: &ModelDefaults, seed: u64) -> Result<Sampling> {
+fn sampling(
+    asked: &v1::Sampling,
+    defaults: &ModelDefaults,
+    seed: u64,
+    tokenizer: &Tokenizer,
+) -> Result<Sampling> {
+    limits::ALLOWED_TOKENS.check("sampling.allowed_token_ids", asked.allowed_token_ids.len())?;
     limits::BIAS_ENTRIES.check("sampling.logit_bias", asked.logit_bias.len())?;
     let default = defaults.sampling();
-    Ok(Sampling {
+    let sampling = Sampling {
         temperature: asked.temperature.unwrap_or(default.temperature),
         top_k: asked.top_k.unwrap_or(default.top_k),
         top_p: asked.top_p.unwrap_or(default.top_p),
@@ -114,7 +125,27 @@ fn sampling(asked: &v1::Sampling, defaults: &ModelDefaults, seed: u64) -> Result
         dry: asked.dry.as_ref().map(dry).transpose()?,
         logit_bias: asked.logit_bias.iter().map(|(&token, &bias)| (TokenId(token), bias)).collect(),
         adaptive: asked.adaptive,
-    })
+        banned_runs: banned_runs(&asked.bad_words, tokenizer)?,
+        allowed_tokens: token_ids(asked.allowed_token_ids.clone()),
+    };
+    // A `top_p` of 0 keeps only the likeliest token. A temperature that is wrong stays, so that it is refused.
+    let is_greedy = sampling.top_p == 0.0 && (0.0..f32::INFINITY).contains(&sampling.temperature);
+    Ok(if is_greedy { Sampling { temperature: 0.0, top_p: 1.0, ..sampling } } else { sampling })
+}
+
+/// The tokens of each word, as they are at the start of a text and after a space.
+fn banned_runs(words: &[String], tokenizer: &Tokenizer) -> Result<Vec<Vec<TokenId>>> {
+    limits::BAD_WORDS.check("sampling.bad_words", words.len())?;
+    let mut runs = Vec::new();
+    for word in words {
+        limits::NAME_BYTES.check("sampling.bad_words[]", word.len())?;
+        let word = word.trim_start_matches(' ');
+        if !word.is_empty() {
+            runs.push(tokenizer.encode(word, false)?);
+            runs.push(tokenizer.encode(&format!(" {word}"), false)?);
+        }
+    }
+    Ok(runs)
 }
 
 fn dry(asked: &v1::Dry) -> Result<Dry> {

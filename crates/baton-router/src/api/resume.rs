@@ -78,6 +78,7 @@ impl ResumeToken {
             request_id: String::new(),
             resume: None,
             explain: false,
+            return_prompt_token_ids: false,
             chat: Some(request.chat.unwrap_or_default()),
             sampling: Some(v1::Sampling { seed: None, ..request.sampling.unwrap_or_default() }),
             ..request

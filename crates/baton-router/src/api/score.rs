@@ -91,7 +91,7 @@ impl Api {
         let shared = Arc::clone(&terms);
         let checked = move || {
             let input = Input::one_of("prompt and prompt_token_ids", prompt, Vec::new(), prompt_token_ids)?;
-            shared.job(plain_tokens(input, &shared.model)?, Task::Score(scoring))
+            shared.job(plain_tokens(input, true, &shared.model)?, Task::Score(scoring))
         };
         let job = Arc::new(terms.watch(self.compute(call, size, checked)).await?);
         terms.record.input(job.prompt.len());

@@ -3,7 +3,9 @@
 use baton_proto::v1;
 use prost::Message;
 
+use super::Call;
 use crate::json_size::JsonSize;
+use crate::memory::Charge;
 
 /// A token of a job: its id, and its part of the page hashes.
 pub(super) const TOKEN_BYTES: usize = 5;
@@ -35,8 +37,12 @@ impl Size {
     pub(crate) fn of_generate(request: &v1::GenerateRequest) -> Self {
         let received = request.resume.iter().flat_map(|resume| &resume.choices);
         let resumed: usize = received.clone().map(|one| one.token_ids.len() + one.unmask_steps.len()).sum();
-        let numbers = request.prompt_token_ids.len() + request.stop_token_ids.len() + resumed;
-        let entries = request.stop.len() + received.count();
+        let (allowed, bad_words) = request
+            .sampling
+            .as_ref()
+            .map_or((0, 0), |asked| (asked.allowed_token_ids.len(), asked.bad_words.len()));
+        let numbers = request.prompt_token_ids.len() + request.stop_token_ids.len() + allowed + resumed;
+        let entries = request.stop.len() + bad_words + received.count();
         Self::of(request, numbers, entries).with_conversation(&request.messages, request.chat.as_ref())
     }
 
@@ -44,6 +50,13 @@ impl Size {
         let calls: usize = messages.iter().map(|message| message.tool_calls.len()).sum();
         let entries = messages.len() + calls + chat.map_or(0, |chat| chat.tools.len());
         Self { bytes: self.bytes + ENTRY_BYTES * entries, json: conversation_json(messages, chat) }
+    }
+}
+
+impl Call {
+    /// A charge for requests that wait to be started.
+    pub(crate) fn charge_requests(&self, requests: &[v1::GenerateRequest]) -> Charge {
+        self.account.charge(requests.iter().map(|request| Size::of_generate(request).bytes).sum())
     }
 }
 

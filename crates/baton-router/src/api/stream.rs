@@ -59,6 +59,8 @@ impl Generating {
             seed: self.token.pins.seed,
             resume_token: self.token.text(),
             candidates: placement.candidates,
+            fingerprint: self.token.fingerprint.clone(),
+            ..self.renderer.started()
         }));
         Ok(())
     }

@@ -77,7 +77,9 @@ impl Terms {
         let (length, limit) = (job.prompt.len(), model.context_limit);
         // A generation carries a limit of its own.
         if length > limit as usize && !matches!(job.task, Task::Generate(_)) {
-            let message = format!("the prompt has {length} tokens; a worker's KV pool holds {limit}");
+            let message = format!(
+                "the prompt has {length} tokens; a worker's KV pool or --max-model-len holds {limit}"
+            );
             return Err(Error::new(Reason::ContextTooLong, message));
         }
         Ok(job)

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use baton_core::{Error, ModelCard, Reason, Result};
+use baton_proto::link::Version;
 use baton_text::TextModel;
 use rand::seq::IndexedRandom;
 
@@ -16,10 +17,12 @@ use crate::telemetry::{Metrics, ModelMetrics};
 pub(crate) struct Model {
     pub(crate) card: ModelCard,
     pub(crate) text: Arc<TextModel>,
-    /// The model's context or its workers' KV pools, whichever is smaller.
+    /// The model's context or what its workers take, whichever is smaller.
     pub(crate) context_limit: u32,
     pub(crate) page_tokens: u32,
     pub(crate) ready_workers: u32,
+    /// The newest version of the link that one of its workers knows.
+    pub(crate) link_version: Version,
     /// Those of its name, whatever the revision.
     pub(crate) metrics: Arc<ModelMetrics>,
     has_workers: bool,
@@ -60,6 +63,7 @@ impl Model {
             context_limit: context_limit as u32,
             page_tokens: capacity.page_tokens,
             ready_workers: workers.iter().filter(|worker| !worker.hello.draining).count() as u32,
+            link_version: workers.iter().map(|worker| worker.hello.version).max()?,
             metrics: Arc::new(metrics.model(&card.name)),
             has_workers: true,
         })

@@ -89,6 +89,7 @@ fn spec(hello: &Hello) -> WorkerSpec {
         fingerprint: fingerprint.clone(),
         capacity: *capacity,
         window_pages: hello.window_pages,
+        max_length: hello.max_length,
         cache_groups: hello.cache_groups.clone(),
         load: *load,
         draining: *draining,

@@ -44,7 +44,7 @@ pub(crate) fn routes(
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
     let routes = routes.into_axum_router().layer(map_response(complete::replace_body));
-    Ok(gate.guard(routes, shutdown, Protocol::Grpc).into())
+    Ok(gate.guard(routes, shutdown, |_| Protocol::Grpc).into())
 }
 
 /// Whether the call at this path takes a stream of requests.

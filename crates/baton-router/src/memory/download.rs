@@ -66,10 +66,10 @@ impl Download {
         }
         Poll::Ready(Some(match (self.protocol, self.is_between_messages) {
             (Protocol::Grpc, true) => Ok(Frame::trailers(crate::grpc::trailers(error))),
-            (Protocol::Http, true) => Ok(Frame::data(crate::openai::last_event(error).into())),
+            (Protocol::Http(front), true) => Ok(Frame::data(crate::http::last_event(front, error).into())),
             // gRPC's clients read this as RESOURCE_EXHAUSTED.
             (Protocol::Grpc, false) => Err(axum::Error::new(h2::Error::from(h2::Reason::ENHANCE_YOUR_CALM))),
-            (Protocol::Http, false) => Err(axum::Error::new(error)),
+            (Protocol::Http(_), false) => Err(axum::Error::new(error)),
         }))
     }
 }
@@ -111,7 +111,7 @@ impl HttpBody for Download {
         if let Poll::Ready(Some(Ok(frame))) = &polled {
             self.is_between_messages = match self.protocol {
                 Protocol::Grpc => is_frame_whole,
-                Protocol::Http => frame.data_ref().is_some_and(|data| data.ends_with(b"\n\n")),
+                Protocol::Http(_) => frame.data_ref().is_some_and(|data| data.ends_with(b"\n\n")),
             };
             self.account.set_unread(true);
         }
@@ -146,6 +146,7 @@ mod tests {
     use tokio::sync::oneshot;
 
     use super::*;
+    use crate::http::Front;
     use crate::memory::Budget;
 
     #[tokio::test]
@@ -154,8 +155,8 @@ mod tests {
         for (protocol, frame, ending) in [
             (Protocol::Grpc, "a message", "grpc-status"),
             (Protocol::Grpc, large.as_str(), "ENHANCE_YOUR_CALM"),
-            (Protocol::Http, "data: {}\n\n", "slow_caller"),
-            (Protocol::Http, "{\"choices\": [", "Err("),
+            (Protocol::Http(Front::OpenAi), "data: {}\n\n", "slow_caller"),
+            (Protocol::Http(Front::OpenAi), "{\"choices\": [", "Err("),
         ] {
             let account = Budget::new(1 << 20, Default::default()).open();
             let (kept_by_body, body_dropped) = oneshot::channel::<()>();

@@ -57,7 +57,7 @@ enum Framing {
 impl Upload {
     pub(super) fn new(body: Body, head: &Parts, protocol: Protocol, account: &Account) -> Self {
         let framing = match protocol {
-            Protocol::Http => Framing::Http { received: 0 },
+            Protocol::Http(_) => Framing::Http { received: 0 },
             Protocol::Grpc => {
                 let is_stream = crate::grpc::takes_a_stream(head.uri.path());
                 Framing::Grpc { messages: GrpcMessages::default(), is_stream }
@@ -212,15 +212,15 @@ mod tests {
     use super::*;
     use crate::memory::Budget;
 
+    const HTTP: Protocol = Protocol::Http(crate::http::Front::OpenAi);
+
     const SESSION: &str = "/baton.v1.Inference/Session";
 
     #[tokio::test]
     async fn only_the_end_of_a_large_message_warns_of_its_decoding() {
-        for (protocol, kib, expected) in [
-            (Protocol::Grpc, 8, vec![]),
-            (Protocol::Grpc, 2048, vec![2048, 2049]),
-            (Protocol::Http, 2048, vec![2049]),
-        ] {
+        for (protocol, kib, expected) in
+            [(Protocol::Grpc, 8, vec![]), (Protocol::Grpc, 2048, vec![2048, 2049]), (HTTP, 2048, vec![2049])]
+        {
             let account = Budget::new(16 << 20, Default::default()).open();
             let prefix = [&[0], &(kib * 1024_u32).to_be_bytes()[..]].concat();
             let frames = stream::iter([prefix]).chain(stream::repeat(vec![7; 1024]).take(kib as usize));
@@ -250,7 +250,7 @@ mod tests {
             let frames =
                 stream::iter(kib_each_half_second).map(|kib| Ok::<_, Infallible>(vec![7; kib << 10]));
             let head = axum::http::Request::new(()).into_parts().0;
-            let mut upload = Upload::new(Body::from_stream(frames), &head, Protocol::Http, &account);
+            let mut upload = Upload::new(Body::from_stream(frames), &head, HTTP, &account);
             for _ in kib_each_half_second {
                 upload.frame().await.unwrap().unwrap();
                 sleep(Duration::from_millis(500)).await;
@@ -267,7 +267,7 @@ mod tests {
     async fn only_a_stream_between_its_messages_may_fall_silent() {
         let message: &[u8] = &[0, 0, 0, 0, 2, 7, 7];
         let cases: [(Protocol, &str, &'static [u8], usize, bool); 7] = [
-            (Protocol::Http, "/v1/completions", b"{\"a", 3, true),
+            (HTTP, "/v1/completions", b"{\"a", 3, true),
             (Protocol::Grpc, "/baton.v1.Inference/Generate", &[], 0, true),
             (Protocol::Grpc, "/baton.v1.Inference/Generate", message, 2, true),
             (Protocol::Grpc, SESSION, &[], 0, false),

@@ -17,9 +17,10 @@ use tonic::transport::Server;
 use crate::access::Gate;
 use crate::api::Api;
 use crate::fleet::{Fleet, FleetTask};
+use crate::http::{Cors, Front};
 use crate::protocol::Protocol;
 use crate::telemetry::Metrics;
-use crate::{RouterConfig, grpc, limits, link, openai};
+use crate::{RouterConfig, grpc, limits, link};
 use health::Readiness;
 
 /// Pings find callers that vanished without closing their connection.
@@ -48,6 +49,7 @@ pub struct Router {
     grpc: Listener,
     http: Listener,
     gate: Gate,
+    cors: Cors,
     dialler: LinkDialler,
     api: Api,
     fleet_task: FleetTask,
@@ -58,6 +60,7 @@ impl Router {
     /// Checks the settings, reads the files that they name, and takes both ports.
     pub async fn bind(config: RouterConfig) -> Result<Self, RouterError> {
         config.check().map_err(error)?;
+        let cors = Cors::new(&config.cors_origins).map_err(error)?;
         let (metrics, registry) = Metrics::new();
         let (fleet, fleet_task) =
             Fleet::new(config.dispatch(), Arc::clone(&metrics), Instant::now()).map_err(error)?;
@@ -71,7 +74,7 @@ impl Router {
             Ok(listener.with_limit(config.max_connections).with_tls(tls.clone()))
         };
         let (grpc, http) = (listen("--listen", config.listen)?, listen("--http-listen", config.http_listen)?);
-        Ok(Self { config, grpc, http, gate, dialler, api, fleet_task, registry })
+        Ok(Self { config, grpc, http, gate, cors, dialler, api, fleet_task, registry })
     }
 
     /// Where gRPC is served.
@@ -94,13 +97,14 @@ impl Router {
     /// Serves until `shutdown` is cancelled. Then it turns unready, takes no more connections, and
     /// returns when its calls have ended or the grace period has.
     pub async fn serve(self, shutdown: CancellationToken) -> Result<(), RouterError> {
-        let Self { config, grpc, http, gate, dialler, api, fleet_task, registry } = self;
+        let Self { config, grpc, http, gate, cors, dialler, api, fleet_task, registry } = self;
         let readiness = Readiness { catalog: api.fleet.catalog().clone(), shutdown: shutdown.clone() };
         let (health, reporting) = health::grpc(readiness.clone()).await;
         let grpc_routes = grpc::routes(api.clone(), health, &gate, &shutdown).map_err(failed)?;
         let http_routes =
-            health::http(readiness).merge(metrics_route(registry)).merge(openai::routes(api.clone()));
-        let http_routes = gate.guard(http_routes, &shutdown, Protocol::Http);
+            health::http(readiness).merge(metrics_route(registry)).merge(crate::http::routes(api.clone()));
+        let http_routes = gate.guard(http_routes, &shutdown, |path| Protocol::Http(Front::of(path)));
+        let http_routes = cors.apply(crate::http::with_request_ids(http_routes));
 
         let mut work = JoinSet::new();
         work.spawn(fleet_task.run());

@@ -95,6 +95,7 @@ impl Fuzzer {
                 name: f.text(),
                 description: f.name(),
                 parameters: f.name(),
+                strict: f.flag(),
                 ..Default::default()
             }),
             tool_choice: self.count() as i32,
@@ -104,6 +105,8 @@ impl Fuzzer {
             continue_final_message: self.flag(),
             thinking_budget: self.maybe(Self::number),
             truncate_history: self.0.random(),
+            allowed_tools: self.maybe(|f| f.list(Self::text)).unwrap_or_default(),
+            omit_generation_prompt: self.flag(),
         }
     }
 
@@ -127,6 +130,8 @@ impl Fuzzer {
             logit_bias: self.list(|f| (f.number(), f.float())).into_iter().collect(),
             adaptive: self.flag(),
             ignore_model_defaults: self.flag(),
+            bad_words: self.list(Self::text),
+            allowed_token_ids: self.list(Self::number),
         }
     }
 
@@ -163,6 +168,10 @@ impl Fuzzer {
                 .maybe(|f| f.maybe(|f| v1::Resume { resume_token: f.text(), choices: Vec::new() }))
                 .flatten(),
             explain: self.flag(),
+            truncate_prompt_tokens: self.maybe(Self::number),
+            include_stop: self.flag(),
+            return_prompt_token_ids: self.flag(),
+            lenient_schemas: self.flag(),
         }
     }
 }

@@ -54,6 +54,8 @@ async fn every_setting_reaches_the_worker() {
         logit_bias: [(447, -100.0), (3, 1.5)].into(),
         adaptive: true,
         ignore_model_defaults: false,
+        bad_words: vec!["7".into()],
+        allowed_token_ids: Vec::new(),
     };
     let tool = v1::Tool {
         name: "f".into(),
@@ -63,8 +65,6 @@ async fn every_setting_reaches_the_worker() {
     };
     let chat = v1::ChatOptions {
         tools: vec![tool],
-        tool_name: "f".into(),
-        single_tool_call: true,
         thinking_budget: Some(7),
         template_variables: r#"{"open_thinking": true}"#.into(),
         ..Default::default()
@@ -108,6 +108,8 @@ async fn every_setting_reaches_the_worker() {
         dry: Some(Dry { multiplier: 0.8, base: 1.75, allowed_length: 3, sequence_breakers: Vec::new() }),
         logit_bias: vec![(TokenId(3), 1.5), (TokenId(447), -100.0)],
         adaptive: true,
+        banned_runs: ["7", " 7"].map(|word| encode(word).into_iter().map(TokenId).collect()).into(),
+        allowed_tokens: Vec::new(),
     };
     let stopping = Stopping {
         max_tokens: Some(3),
@@ -126,10 +128,7 @@ async fn every_setting_reaches_the_worker() {
     assert_eq!(generation.constraint, Some(Constraint::Regex("a+".into())));
     assert!(generation.reasoning_open && generation.keep_special_tokens);
     let tools = generation.tools.unwrap();
-    assert_eq!(
-        (tools.tools.len(), tools.choice, tools.single_call),
-        (1, ToolChoice::Named("f".into()), true)
-    );
+    assert_eq!((tools.tools.len(), tools.choice, tools.strict), (1, ToolChoice::Auto, true));
 }
 
 #[tokio::test]

@@ -14,6 +14,7 @@ macro_rules! changed {
 
 mod access;
 mod admission;
+mod anthropic;
 mod fleet;
 mod fuzz;
 mod generate;
@@ -23,9 +24,11 @@ mod links;
 mod memory;
 mod metrics;
 mod openai;
+mod responses;
 mod resume;
 mod rollout;
 mod score;
 mod session;
 mod support;
 mod validation;
+mod vllm;

@@ -10,12 +10,12 @@ use crate::support::{FakeWorker, TestRouter, config, soon, until};
 
 pub(crate) const CHAT: &str = "POST /v1/chat/completions";
 pub(crate) const TEXT_ROUTE: &str = "POST /v1/completions";
-const EMBED: &str = "POST /v1/embeddings";
+pub(crate) const EMBED: &str = "POST /v1/embeddings";
 
 pub(crate) struct Reply {
-    status: u16,
+    pub(crate) status: u16,
     /// In lower case.
-    head: String,
+    pub(crate) head: String,
     pub(crate) body: String,
 }
 
@@ -35,10 +35,23 @@ impl Reply {
     }
 
     #[track_caller]
-    fn chunks(&self) -> Vec<Value> {
+    pub(crate) fn chunks(&self) -> Vec<Value> {
         assert!(self.head.contains("content-type: text/event-stream"), "{}", self.body);
         let frames = self.body.strip_suffix("data: [DONE]\n\n").unwrap().split_terminator("\n\n");
         frames.map(|frame| serde_json::from_str(frame.strip_prefix("data: ").unwrap()).unwrap()).collect()
+    }
+
+    /// Events that each have a name, which is also their `type`.
+    #[track_caller]
+    pub(crate) fn events(&self) -> Vec<Value> {
+        assert!(self.head.contains("content-type: text/event-stream"), "{}", self.body);
+        let event = |frame: &str| {
+            let (name, data) = frame.strip_prefix("event: ").unwrap().split_once("\ndata: ").unwrap();
+            let event: Value = serde_json::from_str(data).unwrap();
+            assert_eq!(event["type"], name);
+            event
+        };
+        self.body.split_terminator("\n\n").map(event).collect()
     }
 }
 
@@ -59,23 +72,30 @@ pub(crate) async fn call(router: &TestRouter, route: &str, body: impl ToString) 
 
 /// A question with seed 0, and these fields too.
 pub(crate) fn chat(fields: Value) -> Value {
-    let mut body = json!({ "messages": [{ "role": "user", "content": "Hi" }], "seed": 0 });
+    merged(json!({ "messages": [{ "role": "user", "content": "Hi" }], "seed": 0 }), fields)
+}
+
+pub(crate) fn merged(mut body: Value, fields: Value) -> Value {
     body.as_object_mut().unwrap().extend(fields.as_object().cloned().unwrap());
     body
 }
 
 /// What one choice's chunks have at a JSON pointer.
-fn pieces<'a>(chunks: &'a [Value], index: usize, pointer: &'a str) -> impl Iterator<Item = &'a Value> {
+pub(crate) fn pieces<'a>(
+    chunks: &'a [Value],
+    index: usize,
+    pointer: &'a str,
+) -> impl Iterator<Item = &'a Value> {
     let choices =
         chunks.iter().map(|chunk| &chunk["choices"][0]).filter(move |choice| choice["index"] == index);
     choices.filter_map(|choice| choice.pointer(pointer)).filter(|piece| !piece.is_null())
 }
 
-fn joined(chunks: &[Value], index: usize, pointer: &str) -> String {
+pub(crate) fn joined(chunks: &[Value], index: usize, pointer: &str) -> String {
     pieces(chunks, index, pointer).map(|piece| piece.as_str().unwrap()).collect()
 }
 
-fn last_generation(worker: &FakeWorker) -> Generation {
+pub(crate) fn last_generation(worker: &FakeWorker) -> Generation {
     let Task::Generate(generation) = worker.last_job().task else { panic!("the job is no generation") };
     *generation
 }
@@ -321,16 +341,46 @@ async fn a_bad_request_names_its_field_in_openais_shape() {
             chat(json!({ "response_format": { "type": "json_schema" } })),
             "response_format.json_schema.schema",
         ),
-        (CHAT, chat(json!({ "add_generation_prompt": false })), "add_generation_prompt"),
+        (
+            CHAT,
+            chat(json!({ "add_generation_prompt": true, "continue_final_message": true })),
+            "add_generation_prompt",
+        ),
         (TEXT_ROUTE, json!({ "prompt": [] }), "prompt"),
         (TEXT_ROUTE, json!({ "prompt": ["a", 1] }), "prompt"),
         (TEXT_ROUTE, json!({ "prompt": ["a", "b"], "n": 65 }), "n"),
         (TEXT_ROUTE, json!({ "prompt": "a", "suffix": "b" }), "suffix"),
         (TEXT_ROUTE, json!({ "prompt": vec!["a"; 100], "stop": "b".repeat(100_000) }), "prompt"),
-        (EMBED, json!({ "input": [1, 2] }), "input"),
-        (EMBED, json!({ "input": "a", "dimensions": 8 }), "dimensions"),
+        (EMBED, json!({ "input": [] }), "input"),
+        // The gRPC API finds these, under other names.
+        (EMBED, json!({ "input": [[1], [9999]] }), "input[1]"),
+        (EMBED, json!({ "input": "a", "dimensions": 0 }), "dimensions"),
+        (EMBED, json!({ "input": "a", "truncate_prompt_tokens": 0 }), "truncate_prompt_tokens"),
+        (TEXT_ROUTE, json!({ "prompt": [9999] }), "prompt"),
+        (TEXT_ROUTE, json!({ "prompt": "a", "logprobs": 21 }), "logprobs"),
+        (CHAT, chat(json!({ "max_completion_tokens": 0 })), "max_completion_tokens"),
+        (CHAT, chat(json!({ "dry_base": 0.5 })), "dry_base"),
+        (CHAT, chat(json!({ "bad_words": vec!["a"; 2000] })), "bad_words"),
+        (CHAT, chat(json!({ "chat_template_kwargs": { "tools": 1 } })), "chat_template_kwargs"),
+        (CHAT, chat(json!({ "tools": [], "tool_choice": "required" })), "tools"),
+        (CHAT, chat(json!({ "guided_regex": "a".repeat(300_000) })), "guided_regex"),
+        (CHAT, chat(json!({ "guided_regex": "a", "allowed_token_ids": [5] })), "allowed_token_ids"),
+        (CHAT, chat(json!({ "guided_regex": "a", "guided_choice": ["a"] })), "guided_choice"),
+        (
+            CHAT,
+            chat(json!({ "structured_outputs": { "structural_tag": "a" } })),
+            "structured_outputs.structural_tag",
+        ),
+        (
+            CHAT,
+            chat(json!({ "structured_outputs": { "grammar": "root ::= gone" } })),
+            "structured_outputs.grammar",
+        ),
+        (CHAT, chat(json!({ "prompt_logprobs": 1, "stream": true })), "prompt_logprobs"),
     ] {
-        let error = call(&router, route, body).await.json(400)["error"].take();
+        let reply = call(&router, route, body).await;
+        let error = reply.json(400)["error"].take();
+        assert!(reply.head.contains("x-request-id: abc"));
         assert_eq!([&error["type"], &error["param"]], ["invalid_request_error", param], "{error}");
         assert!(error["message"].as_str().unwrap().starts_with(param));
     }
@@ -348,7 +398,7 @@ async fn a_bad_request_names_its_field_in_openais_shape() {
         code(TEXT_ROUTE, json!({ "prompt": vec![9; 5000] }).to_string(), 400).await,
         "context_length_exceeded"
     );
-    assert_eq!(code("POST /v1/responses", String::new(), 404).await, "invalid_request");
+    assert_eq!(code("POST /v1/audio/speech", String::new(), 404).await, "invalid_request");
     let dense = call(&router, CHAT, chat(json!({ "stop": vec![0; 1 << 20] }))).await.json(400);
     assert!(dense["error"]["message"].as_str().unwrap().contains("JSON values; the limit is 1048576"));
     Reply::read(open(&router, CHAT, "content-length: 99000000", "").await).await.json(413);

@@ -40,7 +40,8 @@ async fn a_wrong_field_is_named_with_its_value() {
         (|r| (r.prompt, r.prompt_token_ids) = (None, vec![448]), "prompt_token_ids holds the token id 448"),
         (|r| r.max_tokens = Some(0), "max_tokens is 0"),
         (|r| r.min_tokens = 4, "min_tokens is 4"),
-        (|r| r.stop = vec![String::new()], "stop holds an empty string"),
+        (|r| r.truncate_prompt_tokens = Some(0), "truncate_prompt_tokens is 0"),
+        (|r| chat(r).allowed_tools = vec!["f".into()], "chat.allowed_tools holds \"f\""),
         (|r| r.stop_token_ids = vec![448], "stop_token_ids holds the token id 448"),
         (|r| r.n = Some(0), "n is 0"),
         (|r| r.n = Some(u32::MAX), "n is 4294967295; it must be from 1 to 128"),
@@ -56,7 +57,7 @@ async fn a_wrong_field_is_named_with_its_value() {
         (|r| r.top_logprobs = 21, "top_logprobs is 21"),
         (|r| r.priority = 9, "priority is 9"),
         (|r| r.diffusion = Some(Default::default()), "diffusion is set"),
-        (|r| sampling(r).top_p = Some(1.5), "top_p is 1.5; it must be above 0 and at most 1"),
+        (|r| sampling(r).top_p = Some(1.5), "top_p is 1.5; it must be from 0 to 1"),
         (|r| sampling(r).temperature = Some(f32::NAN), "temperature is NaN"),
         (|r| sampling(r).logit_bias = [(448, 1.0)].into(), "logit_bias holds the token id 448"),
         (|r| r.chat.get_or_insert_default().truncate_history = true, "chat.truncate_history is set"),
@@ -109,7 +110,7 @@ async fn a_field_past_its_limit_is_named_with_both_numbers() {
                 chat(r).tools = vec![v1::Tool { parameters: " ".repeat(1 << 19), ..tool("f") }];
                 chat(r).tool_name = "f".into();
             },
-            "with a call required, has 524288 bytes; the limit is 262144",
+            "where they are enforced, has 524288 bytes; the limit is 262144",
         ),
         (
             |r| {
@@ -126,7 +127,10 @@ async fn a_field_past_its_limit_is_named_with_both_numbers() {
 #[tokio::test]
 async fn a_prompt_that_cannot_fit_is_refused_with_both_numbers() {
     let cases: &[(Edit, &str)] = &[
-        (|r| r.prompt = Some("q".repeat(1024)), "has 1024 tokens; a worker's KV pool holds 1024"),
+        (
+            |r| r.prompt = Some("q".repeat(1024)),
+            "has 1024 tokens; a worker's KV pool or --max-model-len holds 1024",
+        ),
         (|r| r.prompt = Some("q".repeat(1 << 22)), "has 4194304 bytes, which make more tokens than"),
         (
             |r| (r.prompt, r.messages) = (None, vec![message("user", &"q".repeat(1 << 22))]),
@@ -170,7 +174,10 @@ async fn the_other_calls_name_their_wrong_fields_too() {
     );
     invalid(client.score(score(0, 0)).await.err(), "set one of prompt and prompt_token_ids");
     invalid(client.score(score(3, 4)).await.err(), "first_position is 4");
-    too_long(client.score(score(65, 0)).await.err(), "has 65 tokens; a worker's KV pool holds 64");
+    too_long(
+        client.score(score(65, 0)).await.err(),
+        "has 65 tokens; a worker's KV pool or --max-model-len holds 64",
+    );
     invalid(client.embed(embed(&[])).await.err(), "inputs is empty");
     invalid(client.embed(embed(&["a", ""])).await.err(), "inputs[1]: the prompt is empty");
     invalid(client.embed(embed(&["a"; 2049])).await.err(), "inputs has 2049 entries");

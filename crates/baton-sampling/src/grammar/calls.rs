@@ -1,4 +1,4 @@
-//! Writes the grammar of required calls in any form of the [`CallForm`] table.
+//! Writes the grammar of calls in any form of the [`CallForm`] table.
 //!
 //! Where arguments are not one JSON object, each value gets a grammar of its own: a plain string is written as
 //! the model would write it, and anything else as JSON, which llguidance holds to its schema.
@@ -7,48 +7,31 @@ use std::collections::{BTreeSet, HashMap};
 use std::fmt::Write as _;
 
 use baton_core::{Error, Result, Tool};
-use baton_text::{Arguments, CallForm, PairForm, PlainString, Tag, Tokenizer, has_only_keywords, referenced};
+use baton_text::{
+    Arguments, CallForm, PairForm, PlainString, Tag, Tokenizer, WHOLE_OBJECT_KEYWORDS, has_only_keywords,
+    referenced,
+};
 use serde_json::{Map, Value, json};
 
 use super::lark::{self, text};
 use super::source::{Part, json_grammar, tool_schema};
+use super::turn::{Bare, Call, Calls, Opening};
 
 /// The characters that end a name or a key in some form.
 const NAME_ENDINGS: &str = "<>\"{}()[],";
 const KEY_ENDINGS: [char; 3] = ['<', '>', '"'];
-/// What no grammar can enforce while it writes an object one argument at a time.
-const WHOLE_OBJECT_KEYWORDS: [&str; 18] = [
-    "$ref",
-    "allOf",
-    "anyOf",
-    "const",
-    "dependencies",
-    "dependentRequired",
-    "dependentSchemas",
-    "else",
-    "enum",
-    "if",
-    "maxProperties",
-    "minProperties",
-    "not",
-    "oneOf",
-    "patternProperties",
-    "propertyNames",
-    "then",
-    "unevaluatedProperties",
-];
 /// Values that are nested deeper than this in Gemma's notation are written as JSON.
 const MOST_NESTING: usize = 4;
 /// A value with a `$ref` is compiled with a copy of its tool's whole schema. This bounds the copies.
 const MOST_COPIED_BYTES: usize = 4 << 20;
 
-/// The frame of the calls, and the JSON grammars that it refers to.
-pub(super) fn grammar(
+/// The grammar of one call, or of several unless `is_one`.
+pub(super) fn in_form(
     form: &CallForm,
     tools: &[&Tool],
     is_one: bool,
     tokenizer: &Tokenizer,
-) -> Result<(String, Vec<Part>)> {
+) -> Result<Calls> {
     let mut writer = Writer {
         form,
         tokenizer,
@@ -58,13 +41,26 @@ pub(super) fn grammar(
         part_numbers: HashMap::new(),
         copied_bytes: 0,
     };
-    let calls = tools.iter().map(|tool| writer.call(tool)).collect::<Result<Vec<_>>>()?.join(" | ");
-    let [open, before, after, between, close] =
-        [form.open, form.before_name, form.after_arguments, form.between, form.close]
-            .map(|pieces| lark::pieces(pieces, tokenizer));
-    let more = if is_one { String::new() } else { format!("({between} call)*") };
-    let Writer { definitions, parts, .. } = writer;
-    Ok((format!("start: {open} call {more} {close}\ncall: {before} ({calls}) {after}\n{definitions}"), parts))
+    let options = tools.iter().map(|tool| writer.call(tool)).collect::<Result<_>>()?;
+    let [before, after, between, close] = [form.before_name, form.after_arguments, form.between, form.close]
+        .map(|pieces| lark::pieces(pieces, tokenizer));
+    let more = if is_one { String::new() } else { format!("({between} {before} call {after})*") };
+    let opening = [form.open, form.before_name].concat();
+    let by_tag = |&tag: &&'static str| {
+        // A tag that is not among the usual pieces stands for the first of them.
+        let place = opening.iter().position(|&piece| piece == tag).unwrap_or(0);
+        Opening { tag, then: lark::pieces(&opening[place + 1..], tokenizer) }
+    };
+    let bare = if form.has_separate_arguments() { Bare::PythonList } else { Bare::JsonList };
+    Ok(Calls {
+        opening: lark::pieces(&opening, tokenizer),
+        tagged_openings: form.openers.iter().map(by_tag).collect(),
+        bare: form.allows_bare_list.then_some(bare),
+        options,
+        rest: format!("{after} {more} {close}"),
+        definitions: writer.definitions,
+        parts: writer.parts,
+    })
 }
 
 struct Writer<'a> {
@@ -95,15 +91,13 @@ struct Property<'a> {
 }
 
 impl Writer<'_> {
-    /// A call from its name to the end of its arguments.
-    fn call(&mut self, tool: &Tool) -> Result<String> {
+    fn call(&mut self, tool: &Tool) -> Result<Call> {
         let (field, root) = tool_schema(tool)?;
         let schema = Schema { field, root: root.into(), bytes: tool.parameters.len() };
         let name = &tool.name;
         let arguments = match self.form.arguments {
             Arguments::NamedJson => {
-                let start = text(&format!("{{\"name\": {}, \"arguments\": ", text(name)));
-                return Ok(format!("{start} {} \"}}\"", self.part(&schema.field, schema.root.clone())));
+                return Ok(Call::object(name, "arguments", &self.part(&schema.field, schema.root.clone())));
             }
             Arguments::Json => self.part(&schema.field, schema.root.clone()),
             Arguments::Tagged(pair) => self.tagged_arguments(pair, &schema)?,
@@ -115,11 +109,12 @@ impl Writer<'_> {
                 "chat.tools holds {name:?}; this model calls no name with {c:?}"
             )));
         }
-        let name = match self.form.numbers_calls {
-            true => format!("{} /[0-9]{{1,4}}/", text(&format!("functions.{name}:"))),
-            false => text(name),
+        let (start, number) = match self.form.numbers_calls {
+            true => (format!("functions.{name}:"), "/[0-9]{1,4}/"),
+            false => (name.clone(), ""),
         };
-        Ok(format!("{name} {} {arguments}", lark::pieces(self.form.after_name, self.tokenizer)))
+        let after_name = lark::pieces(self.form.after_name, self.tokenizer);
+        Ok(Call { name: name.clone(), start, rest: format!("{number} {after_name} {arguments}") })
     }
 
     fn tagged_arguments(&mut self, pair: &PairForm, schema: &Schema) -> Result<String> {
@@ -240,7 +235,7 @@ impl Writer<'_> {
     fn plain_string(&mut self, string: &PlainString, or_null: bool, padding: &str, closing: &str) -> String {
         let mut options: Vec<String> = string.choices.iter().map(|choice| text(choice)).collect();
         if options.is_empty() {
-            let with_tag = format!("/(?s:.*)/ {} /(?s:.*)/", text(closing));
+            let with_tag = lark::containing(closing);
             options.push(format!("(/(?s:.{{{},}})/ & ~({with_tag}))", string.min_length));
         }
         if or_null {
@@ -275,12 +270,7 @@ impl Writer<'_> {
                     "{field} have too many arguments with a $ref; use fewer"
                 )));
             }
-            let mut root = schema.root.clone();
-            move_references(&mut root);
-            if let Value::Object(root) = &mut root {
-                root.retain(|keyword, _| keyword != "$id" && keyword != "$schema");
-            }
-            value["$defs"] = json!({ "tool": root });
+            value["$defs"] = json!({ "tool": as_definition(schema.root.clone()) });
         }
         Ok(self.part(field, value))
     }
@@ -311,7 +301,7 @@ impl Schema {
         let refuse = |keyword: &str| {
             Error::invalid(format!(
                 "{} use {keyword} beside their properties, which cannot be enforced for a model that writes its \
-                 arguments one by one; leave it out",
+                 arguments one by one; leave it out, or set lenient_schemas to go on without it",
                 self.field
             ))
         };
@@ -350,6 +340,15 @@ fn properties(object: &Value) -> Vec<Property<'_>> {
 fn bare_key(key: &str) -> String {
     let is_bare = !key.is_empty() && key.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c));
     if is_bare { key.into() } else { text(key) }
+}
+
+/// A tool's schema, made ready to stand at `#/$defs/tool` in another.
+pub(super) fn as_definition(mut root: Value) -> Value {
+    move_references(&mut root);
+    if let Value::Object(root) = &mut root {
+        root.retain(|keyword, _| keyword != "$id" && keyword != "$schema");
+    }
+    root
 }
 
 /// Points a schema's references into `#/$defs/tool`, where the tool's schema will be. True if it has any.

@@ -69,6 +69,18 @@ impl Cursor {
         }
     }
 
+    /// Forgets the free text so far, so that it costs the parser nothing. `has_text` is false while that is
+    /// only whitespace.
+    pub(super) fn skip_free_text(&mut self, has_text: bool) {
+        let grammar = Arc::clone(&self.grammar);
+        let Some(free_text) = &grammar.free_text else { return };
+        *self = Self::new(Arc::clone(&grammar), self.quota);
+        if has_text {
+            self.tokens.push(free_text.letter);
+            self.known = [Arc::clone(&free_text.allowed)].into();
+        }
+    }
+
     pub(super) fn is_ready(&self) -> bool {
         !self.known.is_empty() || self.pending.as_ref().is_some_and(|advance| advance.outcome.get().is_some())
     }

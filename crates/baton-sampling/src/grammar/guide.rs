@@ -7,10 +7,10 @@ use baton_text::{Output, Phase, ReasoningTags};
 
 use super::cursor::Cursor;
 use super::quota::Quota;
-use super::{Compiler, Grammar, Mask};
+use super::{Grammar, Mask};
 
 pub(crate) struct Guide {
-    compiler: Arc<Compiler>,
+    grammar: Arc<Grammar>,
     cursor: Cursor,
     /// True until the grammar takes its first token, for a model that may reason in think tags before that.
     waits: bool,
@@ -24,7 +24,7 @@ impl Guide {
         let tags = ReasoningTags::of(model.card.format);
         let think_token = tags.and_then(|tags| tags.open.token(model.text.tokenizer()));
         Self {
-            compiler: Arc::clone(&grammar.compiler),
+            grammar: Arc::clone(grammar),
             cursor: Cursor::new(Arc::clone(grammar), Quota { choices }),
             waits: grammar.waits_for_reasoning,
             think_token: think_token.filter(|token| token.0 < model.vocab_size),
@@ -66,14 +66,32 @@ impl Guide {
         self.cursor.accept(token)
     }
 
+    /// Whether the grammar allows any text, and the output has had no part of a call.
+    pub(crate) fn is_in_free_text(&self, output: &Output) -> bool {
+        self.grammar.free_text.is_some() && !output.has_begun_calls()
+    }
+
+    /// Whether the turn must go on after reasoning, to give what the grammar asks for.
+    pub(crate) fn needs_answer(&self) -> bool {
+        self.grammar.free_text.is_none()
+    }
+
+    /// Follows the output, which has just taken the accepted token.
+    pub(crate) fn follow(&mut self, output: &Output) {
+        if self.is_in_free_text(output) && output.partial_tag().is_empty() && !output.is_inside_character() {
+            self.cursor.skip_free_text(output.has_text());
+            self.waits = self.grammar.waits_for_reasoning;
+        }
+    }
+
     /// The tokens that would finish a half-written `</think>` and go on into text that the grammar has not seen.
     pub(crate) fn tokens_past_reasoning(&self, output: &Output) -> impl Iterator<Item = TokenId> {
         let written = output.partial_tag();
-        let tags = ReasoningTags::of(self.compiler.model.card.format).filter(|_| !written.is_empty());
+        let tags = ReasoningTags::of(self.grammar.compiler.model.card.format).filter(|_| !written.is_empty());
         let rest = tags.and_then(|tags| tags.close.spelling().strip_prefix(written));
-        let candidates = if rest.is_some() { self.compiler.straddling.as_slice() } else { &[] };
+        let candidates = if rest.is_some() { self.grammar.compiler.straddling.as_slice() } else { &[] };
         let rest = rest.unwrap_or_default().as_bytes();
-        let tokenizer = self.compiler.model.text.tokenizer();
+        let tokenizer = self.grammar.compiler.model.text.tokenizer();
         let runs_past = move |token: &TokenId| {
             tokenizer.token_bytes(*token).strip_prefix(rest).is_some_and(|more| !more.is_empty())
         };

@@ -35,3 +35,13 @@ pub(super) fn pieces(pieces: &[&str], tokenizer: &Tokenizer) -> String {
     };
     pieces.iter().map(piece).collect::<Vec<_>>().join(" ")
 }
+
+/// A terminal for any text that has `inner` in it.
+pub(super) fn containing(inner: &str) -> String {
+    format!("/(?s:.*)/ {} /(?s:.*)/", text(inner))
+}
+
+/// A terminal for any text that none of these terminals matches.
+pub(super) fn text_but(excluded: &[String]) -> String {
+    format!("/(?s:.*)/ & ~({})", excluded.join(" | "))
+}

@@ -4,11 +4,14 @@ mod cache;
 mod calls;
 mod cursor;
 mod guide;
+mod harmony;
+mod json_calls;
 mod lark;
 mod mask;
 mod parser;
 mod quota;
 mod source;
+mod turn;
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -48,10 +51,19 @@ pub(crate) struct Grammar {
     /// The first mask, then the mask after each forced token.
     first_masks: Vec<Arc<Allowed>>,
     waits_for_reasoning: bool,
+    /// Set for a grammar that allows any text until a call begins.
+    free_text: Option<FreeText>,
     /// About its memory.
     pub(crate) bytes: usize,
     /// About the memory of a copy of `parser`.
     copy_bytes: usize,
+}
+
+/// All text that has no part of a call in it leaves a grammar in one state, which one letter stands for.
+struct FreeText {
+    letter: TokenId,
+    /// The mask after that letter.
+    allowed: Arc<Allowed>,
 }
 
 struct Compiler {
@@ -59,6 +71,8 @@ struct Compiler {
     factory: ParserFactory,
     /// The tokens that have more bytes after a `>` or `]`, and so can run past the end of a tag.
     straddling: Vec<TokenId>,
+    /// A token that starts no tag and no call.
+    letter: Option<TokenId>,
 }
 
 impl Grammars {
@@ -91,10 +105,15 @@ impl Grammars {
             // The whole grammar's error does not say which tool's schema caused it.
             let alone = |(field, part)| Some((field, compiler.compile(part).err()?));
             let (field, why) = source.parts().find_map(alone).unwrap_or((source.field(), why));
-            Error::invalid(format!("{field} cannot be compiled: {why}"))
+            Error::invalid(format!("{field} cannot be compiled: {why}{}", advice(field, &why)))
         })?;
         // Masks that are within the smallest share are within any request's.
-        let first_masks = parser.look_ahead(first, Quota { choices: MAX_CHOICES as usize });
+        let least_quota = Quota { choices: MAX_CHOICES as usize };
+        let first_masks = parser.look_ahead(first, least_quota);
+        let letter = compiler.letter.filter(|_| source.starts_with_free_text);
+        let free_text = letter.and_then(|letter| {
+            Some(FreeText { letter, allowed: parser.copy().advance(letter, least_quota).ok()?.into() })
+        });
         let mask_bytes: usize = first_masks.iter().map(|allowed| size_of_val(&allowed.words[..])).sum();
         let rule_bytes =
             BYTES_PER_PART * source.part_count() + BYTES_PER_SOURCE_BYTE * generation.grammar_bytes();
@@ -102,6 +121,7 @@ impl Grammars {
             bytes: rule_bytes + 2 * parser.copy_bytes() + mask_bytes,
             copy_bytes: parser.copy_bytes(),
             waits_for_reasoning: source.waits_for_reasoning,
+            free_text,
             compiler,
             parser,
             first_masks,
@@ -140,7 +160,12 @@ impl Compiler {
         let straddles = |token: &TokenId| {
             tokenizer.token_bytes(*token).iter().rev().skip(1).any(|byte| b">]".contains(byte))
         };
-        Ok(Self { model: Arc::clone(model), factory, straddling: tokens().filter(straddles).collect() })
+        Ok(Self {
+            model: Arc::clone(model),
+            factory,
+            straddling: tokens().filter(straddles).collect(),
+            letter: tokens().find(|&token| tokenizer.token_bytes(token) == b"a"),
+        })
     }
 
     /// Returns a parser, and its first mask.
@@ -171,4 +196,14 @@ fn explain(error: &str) -> String {
     ];
     let error = WORDING.iter().fold(error.to_owned(), |error, (theirs, ours)| error.replace(theirs, ours));
     error.trim().chars().take(MAX_CHARACTERS).collect()
+}
+
+/// What a caller can do about a schema that is valid, but says something that no grammar can enforce.
+fn advice(field: &str, why: &str) -> &'static str {
+    let is_schema = field.ends_with("json_schema") || field.ends_with("chat.tools");
+    let signs = ["unsupported keywords", "oneOf", "maxProperties only", "not supported"];
+    match is_schema && signs.iter().any(|sign| why.contains(sign)) {
+        true => "; to go on without enforcing that, set lenient_schemas",
+        false => "",
+    }
 }

@@ -1,12 +1,14 @@
-//! Writes the grammar of a request: its constraint, or the calls that it requires.
+//! Writes the grammar of a request: its constraint, its calls, or a choice between them.
 
-use baton_core::{Constraint, Error, Generation, Result, Tool, ToolChoice, ToolFormat};
+use baton_core::{
+    Constraint, Error, Generation, OutputFormat, Result, Tool, ToolChoice, ToolFormat, ToolUse,
+};
 use baton_text::{CallForm, Phase, ReasoningTags, Tag, Tokenizer};
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use serde_json::{Map, Value, json};
 
-use super::calls;
-use super::lark::{self, text};
+use super::harmony::Harmony;
+use super::{calls, json_calls};
 use crate::Model;
 
 /// Room for a new line and its indentation. Without a bound, greedy decoding can write whitespace for ever.
@@ -20,49 +22,30 @@ pub(super) struct Source {
     frame: Option<String>,
     parts: Vec<Part>,
     pub(super) waits_for_reasoning: bool,
+    /// Whether it allows any text until a call begins.
+    pub(super) starts_with_free_text: bool,
 }
 
 impl Source {
     pub(super) fn of(model: &Model, generation: &Generation, opening: Phase) -> Result<Option<Self>> {
-        let format = model.card.format;
+        let format = generation.format(model.card.format);
         if generation.tools.is_some() && format.tools == ToolFormat::None {
             return Err(Error::invalid(
                 "chat.tools is set, but this model writes tool calls in no form that Baton knows; leave them out, \
                  or serve it with --tool-format",
             ));
         }
-        let writer = Writer(model.text.tokenizer());
-        let is_harmony = Tag::is_harmony(format);
-        let think_tags = ReasoningTags::of(format);
-        let required = generation.tools.as_ref().filter(|tools| tools.choice != ToolChoice::Auto);
-        Ok(Some(match (&generation.constraint, required) {
-            (None, None) => return Ok(None),
-            (Some(_), Some(_)) => {
-                return Err(Error::invalid(
-                    "constraint is set and a tool call is required, but the output can follow only one; leave one out",
-                ));
+        let writer = Writer { tokenizer: model.text.tokenizer(), format, opening };
+        let constraint = generation.constraint.as_ref();
+        // A prompt that has opened Harmony's answer leaves no room for a call.
+        let is_answering = Tag::is_harmony(format) && opening == Phase::Text;
+        match &generation.tools {
+            Some(tool_use) if tool_use.choice != ToolChoice::Auto => writer.calls(tool_use, None).map(Some),
+            Some(tool_use) if tool_use.strict && !is_answering => {
+                writer.calls(tool_use, constraint).map(Some)
             }
-            (Some(constraint), None) => {
-                let writes = |tag| writer.is_named_in(constraint, tag);
-                let needs_frame = is_harmony && !writes(Tag::CHANNEL) && !writes(Tag::MESSAGE);
-                Self {
-                    frame: needs_frame.then(|| writer.harmony_answer(opening)).flatten(),
-                    parts: vec![constraint_part(constraint)?],
-                    waits_for_reasoning: think_tags.is_some_and(|tags| !tags.pair().into_iter().any(writes)),
-                }
-            }
-            (None, Some(tool_use)) => {
-                let tools: Vec<&Tool> = tool_use.required().collect();
-                let is_one = tool_use.single_call || tool_use.choice != ToolChoice::Required;
-                let whole_schemas = || tools.iter().copied().map(tool_part).collect::<Result<Vec<_>>>();
-                let (frame, parts) = match CallForm::of(format.tools) {
-                    _ if is_harmony => (writer.harmony_call(&tools, opening)?, whole_schemas()?),
-                    Some(form) => calls::grammar(form, &tools, is_one, writer.0)?,
-                    None => (writer.calls(format.tools, &tools, is_one), whole_schemas()?),
-                };
-                Self { frame: Some(frame), parts, waits_for_reasoning: think_tags.is_some() }
-            }
-        }))
+            _ => constraint.map(|constraint| writer.answer(constraint)).transpose(),
+        }
     }
 
     pub(super) fn whole(&self) -> TopLevelGrammar {
@@ -102,7 +85,7 @@ fn constraint_part(constraint: &Constraint) -> Result<Part> {
     Ok((constraint.field().into(), grammar))
 }
 
-fn tool_part(tool: &Tool) -> Result<Part> {
+pub(super) fn tool_part(tool: &Tool) -> Result<Part> {
     tool_schema(tool).map(|(field, schema)| (field, json_grammar(schema)))
 }
 
@@ -133,90 +116,83 @@ pub(super) fn json_grammar(mut schema: Map<String, Value>) -> GrammarWithLexer {
     GrammarWithLexer::from_json_schema(schema.into())
 }
 
-/// One alternative for each tool, from its name and the reference to its schema.
-fn any_of(tools: &[&Tool], call: impl Fn(&str, &str) -> String) -> String {
-    let calls = tools.iter().enumerate().map(|(index, tool)| call(&tool.name, &format!("@part{index}")));
-    calls.collect::<Vec<_>>().join(" | ")
+/// Writes Lark for one model and one prompt.
+struct Writer<'a> {
+    tokenizer: &'a Tokenizer,
+    format: OutputFormat,
+    /// Where the prompt leaves off.
+    opening: Phase,
 }
 
-/// Writes Lark for one tokenizer.
-struct Writer<'a>(&'a Tokenizer);
-
 impl Writer<'_> {
-    fn tag(&self, tag: Tag) -> String {
-        lark::tag(tag, self.0)
+    fn harmony(&self) -> Option<Harmony<'_>> {
+        Tag::is_harmony(self.format).then_some(Harmony { tokenizer: self.tokenizer, opening: self.opening })
     }
 
     /// Whether the caller's grammar writes this tag itself.
     fn is_named_in(&self, constraint: &Constraint, tag: Tag) -> bool {
         let (Constraint::Regex(source) | Constraint::Lark(source)) = constraint else { return false };
         source.replace('\\', "").contains(tag.spelling())
-            || tag.token(self.0).is_some_and(|token| source.contains(&format!("<[{token}]>")))
+            || tag.token(self.tokenizer).is_some_and(|token| source.contains(&format!("<[{token}]>")))
     }
 
-    fn calls(&self, form: ToolFormat, tools: &[&Tool], is_one: bool) -> String {
-        let object = |key: &str| {
-            any_of(tools, |name, schema| {
-                format!("{} {schema} \"}}\"", text(&format!("{{\"name\": {}, \"{key}\": ", text(name))))
-            })
-        };
-        let more = |separator: &str| if is_one { String::new() } else { format!("({separator} call)*") };
-        let (start, call) = match form {
-            ToolFormat::Mistral if Tag::ARGS.token(self.0).is_some() => {
-                let call =
-                    any_of(tools, |name, schema| format!("{} {} {schema}", text(name), self.tag(Tag::ARGS)));
-                (format!("call {}", more("")), format!("{} ({call})", self.tag(Tag::TOOL_CALLS)))
-            }
-            ToolFormat::Mistral => {
-                let start =
-                    format!(r#"{} ("[" | " [") call {} "]""#, self.tag(Tag::TOOL_CALLS), more(r#"", ""#));
-                (start, object("arguments"))
-            }
-            // Llama 3's templates take only one call in a message.
-            ToolFormat::Llama3 => ("call".into(), object("parameters")),
-            _ => {
-                let (open, close) = (self.tag(Tag::TOOL_CALL), self.tag(Tag::TOOL_CALL_END));
-                (
-                    format!("call {}", more(r#""\n""#)),
-                    format!(r#"{open} "\n" ({}) "\n" {close}"#, object("arguments")),
-                )
-            }
-        };
-        format!("start: {start}\ncall: {call}\n")
+    /// Whether the model may reason in tags before the grammar begins.
+    fn waits_for_reasoning(&self, constraint: Option<&Constraint>) -> bool {
+        let is_named = |tag| constraint.is_some_and(|constraint| self.is_named_in(constraint, tag));
+        ReasoningTags::of(self.format).is_some_and(|tags| !tags.pair().into_iter().any(is_named))
     }
 
-    /// `None` when the prompt has already opened the answer.
-    fn harmony_answer(&self, opening: Phase) -> Option<String> {
-        let answer = format!(r#""final" {} @part0"#, self.tag(Tag::MESSAGE));
-        (opening != Phase::Text).then(|| self.harmony_turn(&answer, opening))
+    fn answer(&self, constraint: &Constraint) -> Result<Source> {
+        let writes_header =
+            [Tag::CHANNEL, Tag::MESSAGE].into_iter().any(|tag| self.is_named_in(constraint, tag));
+        let harmony = self.harmony().filter(|_| !writes_header && self.opening != Phase::Text);
+        Ok(Source {
+            frame: harmony.map(|harmony| harmony.turn(&harmony.answer("@part0"))),
+            parts: vec![constraint_part(constraint)?],
+            waits_for_reasoning: self.waits_for_reasoning(Some(constraint)),
+            starts_with_free_text: false,
+        })
     }
 
-    fn harmony_call(&self, tools: &[&Tool], opening: Phase) -> Result<String> {
-        if let Some(Tool { name, .. }) = tools.iter().find(|tool| tool.name.contains(char::is_whitespace)) {
-            return Err(Error::invalid(format!(
-                "chat.tools holds {name:?}; this model calls no name with a space"
-            )));
-        }
-        let before_schema = format!(r#"{} "json" {}"#, self.tag(Tag::CONSTRAIN), self.tag(Tag::MESSAGE));
-        let call = any_of(tools, |name, schema| {
-            format!("{} {before_schema} {schema}", text(&format!("commentary to=functions.{name} ")))
-        });
-        Ok(self.harmony_turn(&call, opening))
-    }
+    /// Where the model decides, it may instead give an answer, which follows `constraint` if there is one.
+    fn calls(&self, tool_use: &ToolUse, constraint: Option<&Constraint>) -> Result<Source> {
+        let tools: Vec<&Tool> = tool_use.in_grammar().collect();
+        let is_required = tool_use.choice != ToolChoice::Auto;
+        let is_one = tool_use.single_call || matches!(tool_use.choice, ToolChoice::Named(_));
+        // The constraint is the part after those of the calls.
+        let answer = |parts: &[Part]| format!("@part{}", parts.len());
 
-    /// Free reasoning, if the model wants it, and then a message that runs from its channel's name as `last`.
-    fn harmony_turn(&self, last: &str, opening: Phase) -> String {
-        let [start, channel, message, end] =
-            [Tag::START, Tag::CHANNEL, Tag::MESSAGE, Tag::END].map(|tag| self.tag(tag));
-        let body = if Tag::END.token(self.0).is_some_and(|token| self.0.is_special(token)) {
-            format!("body: /(?s:.*)/ {end}")
+        let (frame, mut parts) = if let Some(harmony) = self.harmony() {
+            let parts = tools.iter().copied().map(tool_part).collect::<Result<Vec<_>>>()?;
+            let call = harmony.call(&tools)?;
+            let frame = match constraint {
+                Some(_) => harmony.turn(&format!("{call} | {}", harmony.answer(&answer(&parts)))),
+                None if is_required => harmony.turn(&call),
+                None => harmony.text_or_call(&call),
+            };
+            (frame, parts)
+        } else if self.format.tools == ToolFormat::Llama3 && constraint.is_some() {
+            let parts = tools.iter().copied().map(json_calls::llama3_call).collect::<Result<Vec<_>>>()?;
+            let options: Vec<_> = (0..=parts.len()).map(|index| format!("@part{index}")).collect();
+            (format!("start: {}\n", options.join(" | ")), parts)
         } else {
-            format!("body[lazy]: /(?s:.*)/ {end}")
+            let calls = match CallForm::of(self.format.tools) {
+                Some(form) => calls::in_form(form, &tools, is_one, self.tokenizer)?,
+                None => json_calls::in_format(self.format.tools, &tools, is_one, self.tokenizer)?,
+            };
+            let frame = match constraint {
+                Some(_) => calls.or_answer(&answer(&calls.parts)),
+                None if is_required => calls.required(),
+                None => calls.after_text(self.tokenizer),
+            };
+            (frame, calls.parts)
         };
-        let before = match opening {
-            Phase::Header => format!(r#"({channel} "analysis" {message} body {start} "assistant")?"#),
-            _ => format!(r#"body {start} "assistant""#),
-        };
-        format!("start: {before} {channel} ({last})\n{body}\n")
+        parts.extend(constraint.map(constraint_part).transpose()?);
+        Ok(Source {
+            frame: Some(frame),
+            parts,
+            waits_for_reasoning: self.waits_for_reasoning(constraint),
+            starts_with_free_text: !is_required && constraint.is_none() && self.harmony().is_none(),
+        })
     }
 }

@@ -10,9 +10,9 @@ pub type Pieces = &'static [&'static str];
 #[derive(Debug)]
 pub struct CallForm {
     /// The tags at which text gives way to calls. The usual one comes first.
-    pub(crate) openers: Pieces,
+    pub openers: Pieces,
     /// Whether an answer that starts with `[` is a list of calls too, if it names one of the request's tools.
-    pub(crate) allows_bare_list: bool,
+    pub allows_bare_list: bool,
     /// Before the first call.
     pub open: Pieces,
     /// Opens a call.
@@ -62,6 +62,11 @@ pub struct PairForm {
 }
 
 impl CallForm {
+    /// Whether the arguments are written one at a time, and not as one JSON object.
+    pub fn has_separate_arguments(&self) -> bool {
+        !matches!(self.arguments, Arguments::NamedJson | Arguments::Json)
+    }
+
     /// `None` for Hermes, Llama 3, Mistral and Harmony, which have readers of their own.
     pub fn of(format: ToolFormat) -> Option<&'static Self> {
         Some(match format {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use baton_core::{ToolChoice, ToolUse};
+use baton_core::ToolUse;
 
 use super::call::{CallObject, Step, ValueEnd};
 use super::literal::Literal;
@@ -22,12 +22,11 @@ pub(super) struct Tools {
 impl Tools {
     pub(super) fn new(tool_use: &ToolUse, form: Option<&CallForm>) -> Self {
         let needs_types = form.is_some_and(|form| matches!(form.arguments, Arguments::Tagged(_)));
-        let is_required = tool_use.choice != ToolChoice::Auto;
         let typed = tool_use.tools.iter().filter(|_| needs_types);
         Self {
             names: tool_use.tools.iter().map(|tool| tool.name.clone()).collect(),
             parameters: typed
-                .map(|tool| (tool.name.clone(), Parameters::of(tool, is_required).into()))
+                .map(|tool| (tool.name.clone(), Parameters::of(tool, tool_use.has_grammar()).into()))
                 .collect(),
         }
     }

@@ -124,4 +124,8 @@ impl Reader for Harmony {
     fn has_closed_reasoning(&self) -> bool {
         self.has_closed_reasoning
     }
+
+    fn has_text(&self) -> bool {
+        self.phase == Phase::Text
+    }
 }

@@ -62,6 +62,14 @@ trait Reader: Send + Sync {
     fn flush(&mut self, sink: &mut Sink);
 
     fn has_closed_reasoning(&self) -> bool;
+
+    /// Whether the answer has had anything but whitespace.
+    fn has_text(&self) -> bool;
+
+    /// Whether it is in a call, or among the tags around calls.
+    fn is_among_calls(&self) -> bool {
+        self.phase() == Phase::ToolCall
+    }
 }
 
 /// The output of one choice. Its state is a function of the request and the tokens so far.
@@ -105,14 +113,15 @@ impl OutputPlan {
         prompt: &[TokenId],
         generation: &Generation,
     ) -> Self {
-        let form = CallForm::of(card.format.tools);
+        let format = generation.format(card.format);
+        let form = CallForm::of(format.tools);
         let tools = generation.tools.as_ref().map(|tool_use| Tools::new(tool_use, form)).unwrap_or_default();
         let tool_bytes = tools.bytes();
-        let reader: Box<dyn Reader> = if Tag::is_harmony(card.format) {
+        let reader: Box<dyn Reader> = if Tag::is_harmony(format) {
             Box::new(Harmony::new(model.last_harmony_message(prompt), generation))
         } else {
-            let has_closed_reasoning = model.has_closed_reasoning(prompt, card.format);
-            Box::new(Tagged::new(card.format, generation, tools, has_closed_reasoning))
+            let has_closed_reasoning = model.has_closed_reasoning(prompt, format);
+            Box::new(Tagged::new(format, generation, tools, has_closed_reasoning))
         };
         Self {
             model: Arc::clone(model),
@@ -231,6 +240,16 @@ impl Output {
     /// Whether reasoning has been closed, by the output or at the very end of the prompt.
     pub fn has_closed_reasoning(&self) -> bool {
         self.lexer.reader().has_closed_reasoning()
+    }
+
+    /// Whether the answer has had anything but whitespace. After that, only a tag can open a call.
+    pub fn has_text(&self) -> bool {
+        self.lexer.reader().has_text()
+    }
+
+    /// Whether a call has begun, if only by its opening tag.
+    pub fn has_begun_calls(&self) -> bool {
+        self.calls.opened > 0 || self.lexer.reader().is_among_calls()
     }
 
     /// How many tool calls have been given a name.

@@ -8,7 +8,7 @@ use serde_json::Value as Json;
 
 use super::call::ValueEnd;
 use super::literal::{Literal, push_escaped, push_string};
-use crate::schema::Types;
+use crate::schema::{self, Types};
 use crate::{PairForm, PlainString, Tag, referenced};
 
 /// How the values of one tool's arguments are read.
@@ -33,12 +33,11 @@ impl Default for Reading {
 }
 
 impl Parameters {
-    /// `is_required` says that a grammar writes the call.
-    pub(super) fn of(tool: &Tool, is_required: bool) -> Self {
-        let root: Json =
-            serde_json::from_str(tool.parameters.trim_start_matches('\u{feff}')).unwrap_or_default();
+    /// `has_grammar` says that a grammar writes the call.
+    pub(super) fn of(tool: &Tool, has_grammar: bool) -> Self {
+        let root = schema::parse(&tool.parameters).unwrap_or_default();
         let reading = |schema: &Json| {
-            if !is_required {
+            if !has_grammar {
                 return Reading::Typed(Types::allowed_by(schema, &root));
             }
             match PlainString::of(schema, &root) {

@@ -271,4 +271,12 @@ impl Reader for Tagged {
     fn has_closed_reasoning(&self) -> bool {
         self.has_closed_reasoning
     }
+
+    fn has_text(&self) -> bool {
+        self.has_text
+    }
+
+    fn is_among_calls(&self) -> bool {
+        !matches!(self.place, Place::Text | Place::ReasoningLabel | Place::Reasoning)
+    }
 }

@@ -47,6 +47,7 @@ impl Section for RouterConfig {
         ("max-backlog-tokens", "N", "The most tokens that wait for a slow caller"),
         ("max-connection-age-seconds", "SECONDS", "When callers are told to dial again; 0 is never"),
         ("api-keys-file", "FILE", "The API keys, in TOML [default: no key is needed]"),
+        ("cors-origin", "ORIGIN", "A web origin whose pages may call HTTP, or * for any; may be repeated"),
         ("tls-cert", "FILE", "The certificate chain of both ports, in PEM"),
         ("tls-key", "FILE", "That certificate's key"),
         ("tls-client-ca", "FILE", "The authority that must have signed a caller's certificate"),
@@ -87,6 +88,7 @@ impl Section for WorkerConfig {
         ("quantize", "int8|int4|fp8", "Quantize a bf16 checkpoint as it loads"),
         ("kv-bits", "16|8", "The size of cached keys and values; 8 about doubles the pool"),
         ("kv-tokens", "N", "The size of the KV pool [default: from the memory]"),
+        ("max-model-len", "N", "The most tokens of a prompt and its output [default: the model's context]"),
         ("prefill-tokens", "N", "Prompt tokens in a step [default: from measured step times]"),
         ("step-ahead", "true|false", "Queue each step before the last one's tokens are back"),
         ("speculate", "off|ngram|DRAFT_MODEL", "Check guessed tokens in one step; the output stays the same"),
@@ -113,7 +115,11 @@ impl Section for WorkerConfig {
 impl Section for ClientConfig {
     const HEADING: &str = "Connection";
     const FLAGS: &[Flag] = &[
-        ("router", "HOST:PORT", "The router's gRPC address; https:// before it turns TLS on"),
+        (
+            "router",
+            "HOST:PORT",
+            "A router's gRPC address, or several with commas; https:// before one turns TLS on",
+        ),
         ("api-key", "KEY", "The API key; BATON_API_KEY keeps it out of the list of processes"),
         ("tls-ca", "FILE", "The authority that signs the router's certificate [default: the system's]"),
         ("tls-client-cert", "FILE", "A certificate chain for mutual TLS, in PEM"),

@@ -4,7 +4,7 @@ use rustix::process::Signal;
 use tokio::net::TcpStream;
 use tokio::process::Command;
 
-use crate::caller::ask;
+use crate::caller::{ask, continue_ids};
 use crate::process::{Server, baton, eventually, run, send, serve_command, tiny, worker_command};
 
 async fn children(parent: &Server) -> Vec<u32> {
@@ -47,6 +47,7 @@ async fn what_cannot_start_says_why_in_one_line() {
         (serve_command(&["--threads=none"]), r#"--threads is "none""#),
         (worker_command(&llama, &["--listen", &taken]), "already in use"),
         (worker_command(&llama, &["--attention-sinks=4"]), "set sliding-window too"),
+        (worker_command(&llama, &["--max-model-len=999999"]), "at most the model's context"),
         (baton(&["router"]), "--worker"),
         (baton(&["--config=missing.toml", "status"]), "cannot read missing.toml"),
     ] {
@@ -81,4 +82,13 @@ async fn generate_chat_and_status_talk_to_a_router() {
     let table = run(client(&["status"]), "").await.1;
     let row: Vec<_> = table.lines().nth(1).unwrap().split_whitespace().take(4).collect();
     assert_eq!(row, [&*server.workers().await[0].address, "ready", "llama", "cpu"]);
+}
+
+#[tokio::test]
+async fn max_model_len_ends_answers_and_refuses_prompts() {
+    let server = Server::start(&mut serve_command(&["--model", &tiny("llama"), "--max-model-len=40"])).await;
+    let reply = server.complete(continue_ids(0..30, 99)).await.unwrap();
+    assert_eq!(reply.choices[0].token_ids.len(), 10);
+    let refusal = server.complete(continue_ids(0..41, 1)).await.unwrap_err();
+    assert!(refusal.message().contains("--max-model-len holds 40"), "{refusal}");
 }

@@ -134,6 +134,35 @@ async fn no_chunk_size_thread_count_pool_or_pipeline_changes_a_bit() {
 }
 
 #[tokio::test]
+async fn it_holds_for_restricted_tokens_and_strict_tools() {
+    const TOOL_CALL: TokenId = TokenId(510);
+    let changes: [fn(&mut Generation); 3] = [
+        |job| job.sampling.allowed_tokens = (70..74).map(TokenId).collect(),
+        |job| {
+            job.sampling.logit_bias = vec![(TokenId(70), 40.0), (TokenId(71), 40.0)];
+            job.sampling.banned_runs = vec![vec![TokenId(70); 2], vec![TokenId(71); 3]];
+        },
+        // The bias makes a call begin after a few tokens of text.
+        |job| {
+            let tools = vec![Tool { name: "f".into(), parameters: r#"{"required": ["a"]}"#.into() }];
+            job.tools = Some(ToolUse { tools, strict: true, described: true, ..ToolUse::default() });
+            job.sampling.logit_bias = vec![(TOOL_CALL, 5.0)];
+        },
+    ];
+    let change = |change: fn(&mut Generation)| {
+        let mut job = mixed_jobs().swap_remove(0);
+        let Task::Generate(generation) = &mut job.task else { panic!() };
+        change(generation);
+        JobSpec { prompt: job.prompt.repeat(2), ..job }
+    };
+    let workers = |flags: &[&str]| worker_command(&tiny("llama"), flags);
+    let plain = Plain::of_jobs(&workers, changes.map(change).into()).await;
+    let is_call = |report: &Report| matches!(report, Report::Token { drawn, .. } if drawn.token == TOOL_CALL);
+    assert!(plain.outcomes[2].results.iter().any(is_call));
+    assert_eq!(plain.compare_in_brief(&workers).await, Ok(()));
+}
+
+#[tokio::test]
 async fn it_holds_for_other_architectures_ranks_windows_and_kernels() {
     for (model, fixed) in [
         ("qwen2", &[][..]),

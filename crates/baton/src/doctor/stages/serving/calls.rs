@@ -110,6 +110,8 @@ fn generate_request(generation: &Generation) -> Result<GenerateRequest> {
             logit_bias: sampling.logit_bias.iter().map(|&(token, bias)| (token.0, bias)).collect(),
             adaptive: sampling.adaptive,
             ignore_model_defaults: true,
+            bad_words: Vec::new(),
+            allowed_token_ids: sampling.allowed_tokens.iter().map(|token| token.0).collect(),
         }),
         max_tokens: stopping.max_tokens,
         min_tokens: stopping.min_tokens,

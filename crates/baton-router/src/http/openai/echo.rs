@@ -10,17 +10,17 @@ use futures::future::try_join_all;
 use serde_json::Value;
 
 use super::columns::{self, COLUMNS};
-use super::json::{Json, write_value};
 use crate::api::{Api, Call, SpelledPrompt};
+use crate::http::json::{Json, write_value};
 use crate::memory::Charge;
 
 /// How many positions are written before other tasks get to run.
-const POSITIONS_AT_ONCE: u32 = 32;
+pub(super) const POSITIONS_AT_ONCE: u32 = 32;
 
 pub(super) struct Echo {
     /// A JSON string without its closing quote.
     text: Bytes,
-    pub(super) tokens: usize,
+    pub(super) token_ids: Vec<u32>,
     /// Only with `logprobs`.
     pub(super) scores: Option<Scores>,
     _charge: Charge,
@@ -30,7 +30,7 @@ pub(super) struct Echo {
 pub(super) struct Scores {
     /// The items of each of the [`COLUMNS`], with commas between them.
     pub(super) columns: [Bytes; COLUMNS.len()],
-    /// The characters in all its tokens.
+    /// The characters of its text.
     pub(super) characters: usize,
 }
 
@@ -43,26 +43,30 @@ pub(super) async fn of_each(api: &Api, call: &Call, requests: &[v1::GenerateRequ
     Ok(echoes)
 }
 
+/// A Score on the same terms as this generation, with no prompt yet.
+pub(super) fn scoring(request: &v1::GenerateRequest) -> v1::ScoreRequest {
+    v1::ScoreRequest {
+        model: request.model.clone(),
+        top_logprobs: request.top_logprobs,
+        priority: request.priority,
+        cache_salt: request.cache_salt.clone(),
+        request_id: request.request_id.clone(),
+        ..Default::default()
+    }
+}
+
 impl Echo {
     async fn of(api: &Api, call: &Call, request: &v1::GenerateRequest) -> Result<Self> {
-        let SpelledPrompt { text, token_ids, first_token } = api.spell_prompt(call, request).await?;
-        let mut text = Value::from(text).to_string();
+        let prompt = api.spell_prompt(call, request).await?;
+        let mut text = Value::from(prompt.text.as_str()).to_string();
         text.pop();
-        let (charge, tokens) = (call.account.charge(text.len()), token_ids.len());
+        let charge = call.account.charge(text.len() + size_of_val(prompt.token_ids.as_slice()));
         let mut scores = None;
-        if request.logprobs && tokens > 0 {
-            let scoring = v1::ScoreRequest {
-                model: request.model.clone(),
-                prompt_token_ids: token_ids,
-                top_logprobs: request.top_logprobs,
-                priority: request.priority,
-                cache_salt: request.cache_salt.clone(),
-                request_id: request.request_id.clone(),
-                ..Default::default()
-            };
-            scores = Some(Scores::of(api, call, scoring, first_token, &charge).await?);
+        if request.logprobs && !prompt.token_ids.is_empty() {
+            let _prompt = call.account.charge(prompt.text.len() + prompt.token_bytes.len());
+            scores = Some(Scores::of(api, call, scoring(request), &prompt, &charge).await?);
         }
-        Ok(Self { text: text.into(), tokens, scores, _charge: charge })
+        Ok(Self { text: text.into(), token_ids: prompt.token_ids, scores, _charge: charge })
     }
 
     /// The prompt and then `more`, as one string.
@@ -77,11 +81,16 @@ impl Scores {
         api: &Api,
         call: &Call,
         request: v1::ScoreRequest,
-        first_token: String,
+        prompt: &SpelledPrompt,
         charge: &Charge,
     ) -> Result<Self> {
-        let mut characters = first_token.chars().count();
-        let mut texts = columns::first_cells(first_token).map(|cell| cell.to_string().into_bytes());
+        let (first, characters) =
+            (prompt.first_token.clone().unwrap_or_default(), prompt.text.chars().count());
+        // A BOS, or the space that SentencePiece puts first, is among the tokens but not in the text.
+        let unseen = columns::characters(&prompt.token_bytes).saturating_sub(characters);
+        let mut begun = columns::characters(&first.bytes);
+        let mut texts = columns::first_cells(first.token).map(|cell| cell.to_string().into_bytes());
+        let request = v1::ScoreRequest { prompt_token_ids: prompt.token_ids.clone(), ..request };
         let mut responses = pin!(api.score(call, request).await?);
         while let Some(v1::ScoreResponse { position, token, top, .. }) = responses.try_next().await? {
             let Some(token) = token else { continue };
@@ -89,10 +98,10 @@ impl Scores {
             for (column, text) in COLUMNS.iter().zip(&mut texts) {
                 let before = text.len();
                 text.push(b',');
-                write_value(&(column.cell)(&score, characters), text);
+                write_value(&(column.cell)(&score, begun.saturating_sub(unseen)), text);
                 charge.add(text.len() - before);
             }
-            characters += columns::characters(&score);
+            begun += columns::characters(&score.bytes);
             if position % POSITIONS_AT_ONCE == 0 {
                 tokio::task::yield_now().await;
             }

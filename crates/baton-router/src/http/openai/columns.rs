@@ -3,11 +3,11 @@
 use baton_proto::v1::TokenLogprob;
 use serde_json::{Map, Value};
 
-use super::reply::finite;
+use crate::http::json::finite;
 
 pub(super) struct Column {
     pub(super) name: &'static str,
-    /// The item of a token that has this many characters before it.
+    /// The item of a token that comes after this many characters have begun.
     pub(super) cell: fn(&TokenLogprob, usize) -> Value,
 }
 
@@ -15,7 +15,7 @@ pub(super) const COLUMNS: [Column; 4] = [
     Column { name: "tokens", cell: |score, _| score.token.as_str().into() },
     Column { name: "token_logprobs", cell: |score, _| finite(score.logprob).into() },
     Column { name: "top_logprobs", cell: |score, _| top(score).into() },
-    Column { name: "text_offset", cell: |_, offset| offset.into() },
+    Column { name: "text_offset", cell: |score, begun| offset(score, begun).into() },
 ];
 
 /// The items of a prompt's first token, of which the model predicts nothing.
@@ -23,9 +23,19 @@ pub(super) fn first_cells(token: String) -> [Value; COLUMNS.len()] {
     [token.into(), Value::Null, Value::Null, 0.into()]
 }
 
-/// How far a token moves the offset.
-pub(super) fn characters(score: &TokenLogprob) -> usize {
-    score.token.chars().count()
+/// The characters that begin in these bytes. A token can hold a part of one.
+pub(super) fn characters(bytes: &[u8]) -> usize {
+    bytes.iter().filter(|&&byte| !is_inside_character(byte)).count()
+}
+
+/// The place of the character in which a token starts.
+fn offset(score: &TokenLogprob, begun: usize) -> usize {
+    let continues = score.bytes.first().is_some_and(|&byte| is_inside_character(byte));
+    begun.saturating_sub(continues.into())
+}
+
+fn is_inside_character(byte: u8) -> bool {
+    matches!(byte, 0x80..0xc0)
 }
 
 /// The chosen token is always listed. Of tokens that read the same, the likeliest stands.

@@ -6,11 +6,11 @@ use baton_core::{Error, Reason};
 use baton_proto::v1;
 use serde_json::{Value, json};
 
-use super::failure::Result;
 use crate::api::Api;
+use crate::http::failure::Result;
 use crate::time::unix_now;
 
-pub(super) async fn list(State(api): State<Api>) -> Json<Value> {
+pub(in crate::http) async fn list(State(api): State<Api>) -> Json<Value> {
     let mut models = api.list_models().models;
     // During an upgrade, a model has two revisions.
     models.sort_by(|one, other| one.name.cmp(&other.name));
@@ -18,12 +18,15 @@ pub(super) async fn list(State(api): State<Api>) -> Json<Value> {
     Json(json!({ "object": "list", "data": models.iter().map(described).collect::<Value>() }))
 }
 
-pub(super) async fn retrieve(State(api): State<Api>, Path(name): Path<String>) -> Result<Json<Value>> {
+pub(in crate::http) async fn retrieve(
+    State(api): State<Api>,
+    Path(name): Path<String>,
+) -> Result<Json<Value>> {
     Ok(Json(described(&find(&api, &name)?)))
 }
 
 /// An empty name finds the first model.
-pub(super) fn find(api: &Api, name: &str) -> Result<v1::Model> {
+pub(in crate::http) fn find(api: &Api, name: &str) -> Result<v1::Model> {
     let found = api.list_models().models.into_iter().find(|model| name.is_empty() || model.name == name);
     let missing =
         || Error::new(Reason::ModelNotFound, format!("{name:?} is not among the models of /v1/models"));

@@ -1,70 +1,32 @@
 //! Reads a request's JSON field by field, so that an error can name one and none is overlooked.
 
-use axum::extract::Request;
-use axum::http::StatusCode;
-use axum::http::header::CONTENT_LENGTH;
-use futures::TryStreamExt;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::failure::{Failure, Result};
-use crate::api::{Api, Call, Size};
-use crate::json_size::JsonSize;
-use crate::limits::{self, MESSAGE_BYTES};
+use super::names::Names;
 
 /// A JSON object whose fields are taken out as they are read. A null is a field that is not set.
+#[derive(Default)]
 pub(super) struct Fields {
     /// The object's place in the request, as the start of its fields' names.
     path: String,
     map: Map<String, Value>,
-}
-
-/// Reads a request's body, and has `translate` take all its fields, away from the threads that relay tokens.
-pub(super) async fn read<T: Send + 'static>(
-    api: &Api,
-    call: &Call,
-    request: Request,
-    translate: impl FnOnce(&mut Fields) -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let too_large = || {
-        Failure::invalid(None, format!("the body has over {MESSAGE_BYTES} bytes, which is the limit"))
-            .with_status(StatusCode::PAYLOAD_TOO_LARGE)
-    };
-    let (head, body) = request.into_parts();
-    let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok());
-    let length = header(CONTENT_LENGTH.as_str()).and_then(|length| length.parse().ok()).unwrap_or(0);
-    if length > MESSAGE_BYTES {
-        return Err(too_large());
-    }
-    let request_id = header("x-request-id").map(Value::from);
-
-    let (mut chunks, mut body) = (body.into_data_stream(), Vec::with_capacity(length));
-    let cut_off = |error| Failure::invalid(None, format!("the body was cut off: {error}"));
-    while let Some(chunk) = chunks.try_next().await.map_err(cut_off)? {
-        if body.len() + chunk.len() > MESSAGE_BYTES {
-            return Err(too_large());
-        }
-        body.extend_from_slice(&chunk);
-    }
-
-    // This ends the upload's charge, as the wait for a thread has its own.
-    drop(chunks);
-    let size = Size { bytes: body.len(), json: JsonSize::of([body.as_slice()]) };
-    limits::check_json("the body", size.json, limits::PARSED_BODY_BYTES)?;
-    let work = move || {
-        let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body);
-        let map = serde_json::from_slice(json).map_err(|error| {
-            Failure::invalid(None, format!("the body must be a JSON object: {}", brief(&error)))
-        })?;
-        let mut fields = Fields { path: String::new(), map };
-        fields.map.extend(request_id.map(|id| ("request_id".into(), id)));
-        let translated = translate(&mut fields)?;
-        fields.refuse_the_rest().map(|()| translated)
-    };
-    api.compute(call, size, move || Ok(work())).await?
+    /// What this request calls the gRPC fields. Only those of the body itself are used.
+    pub(super) names: Names,
+    /// Set for the body itself.
+    pub(super) request_id: String,
 }
 
 impl Fields {
+    pub(super) fn parse(body: &[u8]) -> Result<Self> {
+        let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+        let map = serde_json::from_slice(json).map_err(|error| {
+            Failure::invalid(None, format!("the body must be a JSON object: {}", brief(&error)))
+        })?;
+        Ok(Self { names: Names::of(&map), map, ..Self::default() })
+    }
+
     pub(super) fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
         let value = self.take_value(name).map(serde_json::from_value).transpose();
         value.map_err(|error| self.fault(name, &format!("is wrong: {}", brief(&error))))
@@ -93,7 +55,11 @@ impl Fields {
     }
 
     /// Translates each object of a list.
-    pub(super) fn each<T>(&mut self, name: &str, translate: impl Fn(Self) -> Result<T>) -> Result<Vec<T>> {
+    pub(super) fn each<T>(
+        &mut self,
+        name: &str,
+        mut translate: impl FnMut(Self) -> Result<T>,
+    ) -> Result<Vec<T>> {
         let items = match self.take_value(name) {
             None => Vec::new(),
             Some(Value::Array(items)) => items,
@@ -105,8 +71,30 @@ impl Fields {
 
     fn inner(&self, name: &str, value: Value) -> Result<Self> {
         match value {
-            Value::Object(map) => Ok(Self { path: format!("{}{name}.", self.path), map }),
+            Value::Object(map) => Ok(Self { path: format!("{}{name}.", self.path), map, ..Self::default() }),
             _ => Err(self.fault(name, "must be an object")),
+        }
+    }
+
+    /// A string that may only be one of `values`.
+    pub(super) fn one_of(&mut self, name: &str, values: &[&'static str]) -> Result<Option<&'static str>> {
+        let Some(given) = self.take::<String>(name)? else { return Ok(None) };
+        let wrong =
+            || self.fault(name, &format!("is {:?}; it must be {}", brief(&given), values.join(" or ")));
+        values.iter().copied().find(|&value| value == given).map(Some).ok_or_else(wrong)
+    }
+
+    /// A string, or a list of them.
+    pub(super) fn one_or_many(&mut self, name: &str) -> Result<Vec<String>> {
+        if self.peek(name).is_string() { Ok(vec![self.require(name)?]) } else { self.take_or_default(name) }
+    }
+
+    /// A string, or a list of parts whose texts `read_part` gives. Those are joined with line feeds.
+    pub(super) fn text(&mut self, name: &str, read_part: fn(Self) -> Result<String>) -> Result<String> {
+        if self.peek(name).is_array() {
+            Ok(self.each(name, read_part)?.join("\n"))
+        } else {
+            self.take_or_default(name)
         }
     }
 
@@ -125,7 +113,7 @@ impl Fields {
         self.map.retain(|name, _| !names.contains(&name.as_str()));
     }
 
-    fn refuse_the_rest(&self) -> Result<()> {
+    pub(super) fn refuse_the_rest(&self) -> Result<()> {
         match self.map.iter().find(|(_, value)| !value.is_null()) {
             Some((name, _)) => Err(self.fault(&brief(name), "is not supported here; leave it out")),
             None => Ok(()),

@@ -7,8 +7,9 @@ use std::iter::once;
 use axum::body::{Body, Bytes};
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
+use baton_proto::v1::TokenLogprob;
 use futures::{Stream, StreamExt, stream};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::limits::PIECE_BYTES;
 
@@ -96,6 +97,28 @@ impl From<Object> for Json {
     }
 }
 
+/// A value as text that many parts of a reply can share.
+pub(super) fn shared(value: &impl serde::Serialize) -> Bytes {
+    serde_json::to_vec(value).expect("a Vec takes every write").into()
+}
+
+/// JSON has no infinity. This is what OpenAI gives for a token that is all but impossible.
+pub(super) fn finite(logprob: f32) -> f32 {
+    logprob.max(-9999.0)
+}
+
+/// Log-probs as chat completions and Responses list them.
+pub(super) fn logprob_list(logprobs: impl Iterator<Item = TokenLogprob> + Send + 'static) -> Json {
+    fn entry(token: &TokenLogprob) -> Value {
+        json!({ "token": token.token, "logprob": finite(token.logprob), "bytes": token.bytes })
+    }
+    Json::list(logprobs.map(|token| {
+        let mut json = entry(&token);
+        json["top_logprobs"] = token.top.iter().map(entry).collect();
+        Json::Value(json)
+    }))
+}
+
 pub(super) fn write_value(value: &Value, text: &mut Vec<u8>) {
     serde_json::to_writer(text, value).expect("a Vec takes every write");
 }
@@ -146,8 +169,6 @@ impl Iterator for Pieces {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]

@@ -1,6 +1,10 @@
-//! What a tool's JSON Schema says about arguments that are written without quotes.
+//! JSON Schemas: what they say about arguments that are written without quotes, and how a grammar can hold them.
 
-use serde_json::{Map, Value};
+mod simplify;
+
+use serde_json::{Map, Value, json};
+
+pub use simplify::{Simplifier, WHOLE_OBJECT_KEYWORDS};
 
 /// The most subschemas that are visited for one argument, since references can loop or multiply.
 const MOST_VISITS: usize = 256;
@@ -67,6 +71,11 @@ impl Types {
         }
     }
 
+    fn names(self) -> Vec<&'static str> {
+        let all = ["string", "null", "boolean", "number", "array", "object"];
+        all.into_iter().filter(|name| self.includes(Self::named(name))).collect()
+    }
+
     fn of(value: &Value) -> Self {
         match value {
             Value::String(_) => Self::STRING,
@@ -98,6 +107,25 @@ impl Types {
 /// The part of `root` that a schema's `$ref` points to.
 pub fn referenced<'a>(schema: &Value, root: &'a Value) -> Option<&'a Value> {
     root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
+}
+
+/// A tool's schema with only its arguments' names and types, for a grammar that is not to enforce the rest.
+pub fn outline(schema: &str) -> String {
+    let root = parse(schema).unwrap_or_default();
+    let object = referenced(&root, &root).unwrap_or(&root);
+    let mut properties = Map::new();
+    for (key, property) in object["properties"].as_object().into_iter().flatten() {
+        let types = Types::allowed_by(property, &root).names();
+        if !types.is_empty() {
+            properties.insert(key.clone(), json!({ "type": types }));
+        }
+    }
+    json!({ "properties": properties }).to_string()
+}
+
+/// A schema as a caller sent it, or `None` if it is not JSON.
+pub(crate) fn parse(schema: &str) -> Option<Value> {
+    serde_json::from_str(schema.trim_start_matches('\u{feff}')).ok()
 }
 
 /// Whether a schema constrains its value by none but these keywords.

@@ -2,8 +2,6 @@
 
 use std::collections::HashMap;
 
-use axum::Extension;
-use axum::extract::{Request, State};
 use axum::response::Response;
 use baton_core::MAX_CHOICES;
 use baton_proto::v1;
@@ -12,71 +10,78 @@ use serde_json::{Value, json};
 
 use super::columns::{self, COLUMNS};
 use super::echo::{self, Echo, Scores};
-use super::failure::Result;
-use super::fields::{self, Fields};
-use super::json::{Json, Object};
 use super::reply::{self, Dialect};
-use super::settings::{self, Delivery};
-use crate::api::{Api, Call, Completed, CompletedChoice, Logprobs, Size};
+use super::request::{self, Delivery};
+use crate::api::{Call, Completed, CompletedChoice, Logprobs};
+use crate::http::exchange::Exchange;
+use crate::http::failure::Result;
+use crate::http::fields::Fields;
+use crate::http::json::{Json, Object};
 use crate::limits::MESSAGE_BYTES;
 
 /// OpenAI's default on this route.
 const USUAL_MAX_TOKENS: u32 = 16;
 
-struct Asked {
+pub(in crate::http) struct Asked {
     /// One for each prompt.
     requests: Vec<v1::GenerateRequest>,
     delivery: Delivery,
     echo: bool,
 }
 
-pub(super) async fn create(
-    State(api): State<Api>,
-    Extension(call): Extension<Call>,
-    request: Request,
-) -> Result<Response> {
-    let Asked { requests, delivery, echo } = fields::read(&api, &call, request, translate).await?;
-    let call = Call { prompts: requests.len(), ..call };
+pub(in crate::http) async fn answer(mut exchange: Exchange, asked: Asked) -> Result<Response> {
+    let Asked { requests, delivery, echo } = asked;
+    exchange.call.prompts = requests.len();
     let mut echoes = Vec::new();
     if echo {
-        let _requests =
-            call.account.charge(requests.iter().map(|request| Size::of_generate(request).bytes).sum());
-        echoes = echo::of_each(&api, &call, &requests).await?;
+        let _requests = exchange.call.charge_requests(&requests);
+        echoes = echo::of_each(&exchange.api, &exchange.call, &requests).await?;
     }
-    let call = Call { is_admitted: echoes.iter().any(|echo| echo.scores.is_some()), ..call };
+    exchange.call = Call { is_admitted: echoes.iter().any(|echo| echo.scores.is_some()), ..exchange.call };
     let (n, max_tokens) = (requests[0].n() as usize, requests[0].max_tokens());
     if !echo || max_tokens > 0 {
-        return reply::generate(&api, &call, requests, delivery, Text { echoes, n, offsets: HashMap::new() })
+        return reply::generate(&exchange, requests, delivery, Text { echoes, n, offsets: HashMap::new() })
             .await;
     }
 
     // Evaluation harnesses score a text this way, and nothing is generated.
     let request = &requests[0];
-    let model = super::models::find(&api, &request.model)?.name;
-    let request_id = match request.request_id.as_str() {
-        "" => crate::api::new_request_id(),
-        given => given.to_owned(),
-    };
+    let model = super::models::find(&exchange.api, &request.model)?.name;
     let finished = v1::Finished { reason: v1::FinishReason::MaxTokens.into(), ..Default::default() };
     let choice = v1::Choice { finished: Some(finished), ..Default::default() };
     let scored = |echo: &Echo| Completed {
-        started: v1::Started { model: model.clone(), request_id: request_id.clone(), ..Default::default() },
+        started: v1::Started {
+            model: model.clone(),
+            request_id: request.request_id.clone(),
+            prompt_token_ids: echo.token_ids.clone(),
+            ..Default::default()
+        },
         choices: vec![CompletedChoice { choice: choice.clone(), logprobs: Logprobs::default() }; n],
-        summary: v1::Summary { prompt_tokens: echo.tokens as u32, ..Default::default() },
+        summary: v1::Summary { prompt_tokens: echo.token_ids.len() as u32, ..Default::default() },
     };
-    Ok(reply::whole(echoes.iter().map(scored).collect(), Text { echoes, n, offsets: HashMap::new() }, None))
+    let replies = reply::Replies {
+        completed: echoes.iter().map(scored).collect(),
+        scoring: echo::scoring(request),
+        charge: exchange.call.account.charge(0).into(),
+    };
+    reply::whole(&exchange, replies, delivery, Text { echoes, n, offsets: HashMap::new() }).await
 }
 
-fn translate(fields: &mut Fields) -> Result<Asked> {
-    let (delivery, echo) = (settings::delivery(fields)?, fields.take_or_default("echo")?);
-    let mut shared = settings::request(fields)?;
+pub(in crate::http) fn translate(fields: &mut Fields) -> Result<Asked> {
+    fields.names.rename("top_logprobs", "logprobs");
+    let ((mut shared, delivery), echo) = (request::translate(fields)?, fields.take_or_default("echo")?);
     let (n, logprobs) = (*shared.n.get_or_insert(1), fields.take::<u32>("logprobs")?);
     (shared.logprobs, shared.top_logprobs) = (logprobs.is_some(), logprobs.unwrap_or(0));
     shared.best_of = fields.take("best_of")?.filter(|&best_of| best_of != n);
     shared.omit_bos = fields.take("add_special_tokens")? == Some(false);
     let max_tokens = *shared.max_tokens.get_or_insert(USUAL_MAX_TOKENS.max(shared.min_tokens));
-    if max_tokens == 0 && matches!(delivery, Delivery::Events { .. }) {
+    if max_tokens == 0 && delivery.is_streamed {
         return Err(fields.fault("max_tokens", "is 0, so there is nothing to stream"));
+    }
+    if shared.best_of.is_some() && delivery.is_streamed {
+        return Err(
+            fields.fault("best_of", "is set, but a stream cannot wait to learn which choices are best")
+        );
     }
     if !fields.take_or_default::<String>("suffix")?.is_empty() {
         return Err(fields.fault("suffix", "is not supported; write the model's infill tokens in the prompt"));
@@ -86,7 +91,7 @@ fn translate(fields: &mut Fields) -> Result<Asked> {
     match fields.peek("prompt")[0] {
         Value::Number(_) => ids.push(fields.require("prompt")?),
         Value::Array(_) => ids = fields.require("prompt")?,
-        _ => texts = settings::one_or_many(fields, "prompt")?,
+        _ => texts = fields.one_or_many("prompt")?,
     }
     let prompts = texts.len() + ids.len();
     if prompts == 0 {
@@ -121,6 +126,7 @@ impl Dialect for Text {
     const ID_PREFIX: &str = "cmpl";
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = "text_completion";
+    const HAS_PROMPT_IN_CHOICES: bool = true;
 
     fn whole(&mut self, index: usize, choice: v1::Choice, logprobs: Logprobs) -> Object {
         let echo = self.echoes.get(index / self.n);
@@ -131,7 +137,7 @@ impl Dialect for Text {
         let echo = self.echoes.get(index / self.n).filter(|_| !self.offsets.contains_key(&index));
         let next_offset = self.offsets.entry(index).or_insert(first_offset(echo));
         let offset = *next_offset;
-        *next_offset += delta.logprobs.iter().map(columns::characters).sum::<usize>();
+        *next_offset += delta.logprobs.iter().map(|score| columns::characters(&score.bytes)).sum::<usize>();
         choice_json(echo, delta.text, delta.reasoning, delta.logprobs.into(), offset)
     }
 }
@@ -167,7 +173,7 @@ fn logprobs_json(prompt: Option<&Scores>, generated: &Logprobs, offset: usize) -
         let shared = prompt.map(|scores| Json::Raw(scores.columns[index].clone()));
         let own = generated.clone().scan(offset, move |offset, score| {
             let cell = (column.cell)(&score, *offset);
-            *offset += columns::characters(&score);
+            *offset += columns::characters(&score.bytes);
             Some(Json::Value(cell))
         });
         object = object.with(column.name, Json::list(shared.into_iter().chain(own)));

@@ -1,0 +1,165 @@
+//! From the request of an Anthropic message to that of a generation.
+
+use baton_proto::v1;
+
+use super::Asked;
+use crate::http::constraint::{self, Given};
+use crate::http::conversation::{self, Hints};
+use crate::http::failure::Result;
+use crate::http::fields::Fields;
+use crate::http::settings;
+
+/// All that makes the prompt, and the format of the answer.
+struct Prompt {
+    messages: Vec<v1::Message>,
+    chat: v1::ChatOptions,
+    format: Option<Given>,
+}
+
+pub(in crate::http) fn translate(fields: &mut Fields) -> Result<Asked> {
+    if fields.take_value("thread").is_some() {
+        let problem =
+            "is set, but Baton stores nothing between requests; send the whole conversation in messages";
+        return Err(fields.fault("thread", problem));
+    }
+    fields.names.rename("stop", "stop_sequences");
+    let Prompt { messages, chat, format } = prompt(fields)?;
+    let request = v1::GenerateRequest {
+        messages,
+        chat: Some(chat),
+        max_tokens: Some(fields.require("max_tokens")?),
+        stop: fields.take_or_default("stop_sequences")?,
+        constraint: constraint::read(fields, format)?,
+        ..settings::request(fields)?
+    };
+    Ok(Asked { request, is_streamed: fields.take_or_default("stream")? })
+}
+
+pub(in crate::http) fn translate_count(fields: &mut Fields) -> Result<v1::TokenizeRequest> {
+    let Prompt { messages, chat, .. } = prompt(fields)?;
+    Ok(v1::TokenizeRequest {
+        model: fields.take_or_default("model")?,
+        messages,
+        chat: Some(chat),
+        ..Default::default()
+    })
+}
+
+fn prompt(fields: &mut Fields) -> Result<Prompt> {
+    // Every prefix is cached unasked, and no part of a conversation is ever cleared.
+    fields.ignore(&["metadata", "cache_control", "context_management"]);
+    fields.names.rename("chat.single_tool_call", "tool_choice.disable_parallel_tool_use");
+    fields.names.rename("chat.thinking_budget", "thinking.budget_tokens");
+    fields.names.rename("chat.tool_name", "tool_choice.name");
+    fields.names.rename("chat.continue_final_message", "a last message of the assistant's");
+
+    let system = Some(fields.text("system", block_text)?).filter(|text| !text.is_empty());
+    let mut messages = Vec::from_iter(system.map(|text| conversation::message("system", text)));
+    if fields.each("messages", |message| add_message(message, &mut messages))?.is_empty() {
+        return Err(fields.fault("messages", "is empty; send at least one"));
+    }
+    // A last message of the assistant's is the start of the answer.
+    let continues =
+        messages.last().is_some_and(|last| last.role == "assistant" && last.tool_calls.is_empty());
+
+    let (mut thinking, mut output) = (fields.object("thinking")?, fields.object("output_config")?);
+    let kind = thinking.one_of("type", &["enabled", "disabled", "adaptive"])?;
+    let hints = Hints {
+        thinks: Some(matches!(kind, Some("enabled" | "adaptive"))),
+        effort: output.take("effort")?,
+        verbosity: None,
+    };
+    let chat = v1::ChatOptions {
+        tools: fields.each("tools", |mut tool| {
+            tool.expect_type("custom")?;
+            conversation::tool(tool, "input_schema")
+        })?,
+        template_variables: hints.template_variables(fields)?,
+        continue_final_message: continues,
+        thinking_budget: thinking.take("budget_tokens")?,
+        ..tool_choice(fields.object("tool_choice")?)?
+    };
+    let format = match format(&mut output, "format", "output_config.format.schema")? {
+        None => format(fields, "output_format", "output_format.schema")?,
+        newer => newer,
+    };
+    Ok(Prompt { messages, chat, format })
+}
+
+fn format(holder: &mut Fields, name: &str, schema_field: &'static str) -> Result<Option<Given>> {
+    if holder.peek(name).is_null() {
+        return Ok(None);
+    }
+    let mut format = holder.object(name)?;
+    format.expect_type("json_schema")?;
+    constraint::schema_of(&mut format, schema_field).map(Some)
+}
+
+fn tool_choice(mut choice: Fields) -> Result<v1::ChatOptions> {
+    let single_tool_call = choice.take_or_default("disable_parallel_tool_use")?;
+    let mut options = v1::ChatOptions { single_tool_call, ..Default::default() };
+    match choice.one_of("type", &["auto", "any", "tool", "none"])? {
+        Some("any") => options.set_tool_choice(v1::ToolChoice::Required),
+        Some("none") => options.set_tool_choice(v1::ToolChoice::None),
+        Some("tool") => options.tool_name = choice.require("name")?,
+        _ => {}
+    }
+    Ok(options)
+}
+
+fn block_text(mut block: Fields) -> Result<String> {
+    block.expect_type("text")?;
+    block.require("text")
+}
+
+/// Each tool result becomes a message of its own, before the rest of the user's.
+fn add_message(mut fields: Fields, messages: &mut Vec<v1::Message>) -> Result<()> {
+    let role = fields
+        .one_of("role", &["user", "assistant", "system"])?
+        .ok_or_else(|| fields.fault("role", "is missing"))?;
+    let (mut message, mut results) = (conversation::message(role, String::new()), Vec::new());
+    if fields.peek("content").is_array() {
+        fields.each("content", |block| add_block(block, &mut message, &mut results))?;
+    } else {
+        message.content = Some(fields.require("content")?);
+    }
+    let has_only_results = !results.is_empty() && message.content().is_empty();
+    messages.extend(results);
+    if has_only_results {
+        return Ok(());
+    }
+    // The API joins messages of one role that follow each other, and some templates refuse them.
+    match messages.last_mut().filter(|last| last.role == role) {
+        Some(last) => {
+            add_text(last, message.content());
+            last.reasoning += &message.reasoning;
+            last.tool_calls.extend(message.tool_calls);
+        }
+        None => messages.push(message),
+    }
+    Ok(())
+}
+
+fn add_block(mut block: Fields, message: &mut v1::Message, results: &mut Vec<v1::Message>) -> Result<()> {
+    match block.one_of("type", &["text", "thinking", "redacted_thinking", "tool_use", "tool_result"])? {
+        Some("thinking") => message.reasoning += &block.require::<String>("thinking")?,
+        Some("redacted_thinking") => {}
+        Some("tool_use") => message.tool_calls.push(v1::ToolCall {
+            id: block.require("id")?,
+            name: block.require("name")?,
+            arguments: conversation::arguments(block.take_value("input")),
+        }),
+        Some("tool_result") => results.push(v1::Message {
+            tool_call_id: block.require("tool_use_id")?,
+            ..conversation::message("tool", block.text("content", block_text)?)
+        }),
+        _ => add_text(message, &block.require::<String>("text")?),
+    }
+    Ok(())
+}
+
+fn add_text(message: &mut v1::Message, text: &str) {
+    let content = message.content.get_or_insert_default();
+    let separator = if content.is_empty() || text.is_empty() { "" } else { "\n" };
+    content.extend([separator, text]);
+}

@@ -1,0 +1,166 @@
+//! `POST /v1/chat/completions`.
+
+use std::collections::HashSet;
+
+use axum::response::Response;
+use baton_proto::v1;
+use serde_json::{Value, json};
+
+use super::reply::{self, Dialect};
+use super::request::{self, Delivery};
+use crate::api::Logprobs;
+use crate::http::conversation::{self, Hints};
+use crate::http::exchange::Exchange;
+use crate::http::failure::Result;
+use crate::http::fields::Fields;
+use crate::http::json::{Json, Object, logprob_list};
+
+pub(in crate::http) struct Asked {
+    request: v1::GenerateRequest,
+    delivery: Delivery,
+}
+
+pub(in crate::http) async fn answer(exchange: Exchange, asked: Asked) -> Result<Response> {
+    reply::generate(&exchange, vec![asked.request], asked.delivery, Chat::default()).await
+}
+
+pub(in crate::http) fn translate(fields: &mut Fields) -> Result<Asked> {
+    // A prediction only speeds OpenAI up.
+    fields.ignore(&["prediction"]);
+    if fields.take::<Vec<String>>("modalities")?.is_some_and(|kinds| kinds != ["text"]) {
+        return Err(fields.fault("modalities", "must be [\"text\"]"));
+    }
+    let (shared, delivery) = request::translate(fields)?;
+    let request = v1::GenerateRequest {
+        messages: messages(fields)?,
+        chat: Some(options(fields)?),
+        logprobs: fields.take_or_default("logprobs")?,
+        top_logprobs: fields.take_or_default("top_logprobs")?,
+        ..shared
+    };
+    Ok(Asked { request, delivery })
+}
+
+pub(in crate::http) fn messages(fields: &mut Fields) -> Result<Vec<v1::Message>> {
+    let messages = fields.each("messages", message)?;
+    if messages.is_empty() {
+        return Err(fields.fault("messages", "is empty; send at least one"));
+    }
+    Ok(messages)
+}
+
+/// Other fields are let through, since clients send replies back with all that they added to them.
+fn message(mut fields: Fields) -> Result<v1::Message> {
+    let role: String = fields.require("role")?;
+    let mut content = fields.text("content", |mut part| {
+        let kind = part.one_of("type", &["text", "refusal"])?;
+        part.require(kind.unwrap_or("text"))
+    })?;
+    if content.is_empty() {
+        content = fields.take_or_default("refusal")?;
+    }
+    let reasoning = fields.take("reasoning_content")?;
+    Ok(v1::Message {
+        name: fields.take_or_default("name")?,
+        reasoning: reasoning.or(fields.take("reasoning")?).unwrap_or_default(),
+        tool_calls: fields.each("tool_calls", earlier_call)?,
+        tool_call_id: fields.take_or_default("tool_call_id")?,
+        ..conversation::message(&role, content)
+    })
+}
+
+fn function(fields: &mut Fields) -> Result<Fields> {
+    fields.expect_type("function")?;
+    fields.object("function")
+}
+
+fn earlier_call(mut fields: Fields) -> Result<v1::ToolCall> {
+    let mut function = function(&mut fields)?;
+    let arguments = conversation::arguments(function.take_value("arguments"));
+    Ok(v1::ToolCall { id: fields.take_or_default("id")?, name: function.require("name")?, arguments })
+}
+
+pub(in crate::http) fn options(fields: &mut Fields) -> Result<v1::ChatOptions> {
+    if fields.take_or_default("add_special_tokens")? {
+        return Err(
+            fields.fault("add_special_tokens", "is true, but the chat template adds them; leave it out")
+        );
+    }
+    let continue_final_message = fields.take_or_default("continue_final_message")?;
+    let add_generation_prompt = fields.take::<bool>("add_generation_prompt")?;
+    if continue_final_message && add_generation_prompt == Some(true) {
+        return Err(
+            fields.fault("add_generation_prompt", "is true, and so is continue_final_message; set only one")
+        );
+    }
+    let hints = Hints::openai(fields.take("reasoning_effort")?, fields)?;
+    Ok(v1::ChatOptions {
+        tools: fields.each("tools", |mut tool| conversation::tool(function(&mut tool)?, "parameters"))?,
+        template_variables: hints.template_variables(fields)?,
+        continue_final_message,
+        omit_generation_prompt: add_generation_prompt == Some(false),
+        thinking_budget: fields.take("thinking_budget")?,
+        truncate_history: fields.take_or_default("truncate_history")?,
+        ..conversation::openai_tool_choice(fields, |mut choice, kind| choice.object(kind))?
+    })
+}
+
+#[derive(Default)]
+struct Chat {
+    /// The choices whose role has been sent.
+    begun: HashSet<usize>,
+}
+
+impl Dialect for Chat {
+    const ID_PREFIX: &str = "chatcmpl";
+    const OBJECT: &str = "chat.completion";
+    const CHUNK_OBJECT: &str = "chat.completion.chunk";
+    const HAS_PROMPT_IN_CHOICES: bool = false;
+
+    fn whole(&mut self, _: usize, choice: v1::Choice, logprobs: Logprobs) -> Object {
+        let v1::Choice { text, reasoning, tool_calls, .. } = choice;
+        let content = Some(text).filter(|text| !text.is_empty() || tool_calls.is_empty());
+        let mut message = json!({ "role": "assistant", "content": content, "refusal": null });
+        let call = |v1::ToolCall { id, name, arguments }| whole_call(&id, &name, &arguments);
+        add_thought_and_calls(&mut message, reasoning, tool_calls.into_iter().map(call).collect());
+        Object::new(json!({ "message": message })).with("logprobs", logprobs_json(logprobs))
+    }
+
+    fn piece(&mut self, index: usize, delta: v1::Delta) -> Object {
+        let v1::Delta { text, reasoning, tool_calls, logprobs, .. } = delta;
+        let mut delta = if self.begun.insert(index) { json!({ "role": "assistant" }) } else { json!({}) };
+        if !text.is_empty() {
+            delta["content"] = text.into();
+        }
+        let call = |v1::ToolCallDelta { index, id, name, arguments }| {
+            let mut call = match id.as_str() {
+                "" => json!({ "function": { "arguments": arguments } }),
+                _ => whole_call(&id, &name, &arguments),
+            };
+            call["index"] = index.into();
+            call
+        };
+        add_thought_and_calls(&mut delta, reasoning, tool_calls.into_iter().map(call).collect());
+        Object::new(json!({ "delta": delta })).with("logprobs", logprobs_json(logprobs.into()))
+    }
+}
+
+fn whole_call(id: &str, name: &str, arguments: &str) -> Value {
+    json!({ "id": id, "type": "function", "function": { "name": name, "arguments": arguments } })
+}
+
+fn add_thought_and_calls(message: &mut Value, reasoning: String, calls: Vec<Value>) {
+    if !reasoning.is_empty() {
+        message["reasoning_content"] = reasoning.into();
+    }
+    if !calls.is_empty() {
+        message["tool_calls"] = calls.into();
+    }
+}
+
+fn logprobs_json(logprobs: Logprobs) -> Json {
+    if logprobs.is_empty() {
+        return Json::Value(Value::Null);
+    }
+    Object::new(json!({ "refusal": null })).with("content", logprob_list(logprobs)).into()
+}

@@ -1,0 +1,179 @@
+//! A Response, as far as it has been generated. Even a stream ends with the whole of it.
+
+use std::mem::take;
+
+use axum::body::Bytes;
+use baton_proto::v1::{self, FinishReason};
+use serde_json::{Value, json};
+
+use crate::api::Logprobs;
+use crate::http::blocks::Kind;
+use crate::http::failure::Failure;
+use crate::http::json::{Json, Object, logprob_list};
+use crate::memory::Charge;
+use crate::time::unix_now;
+
+/// The request's settings that a Response repeats, as names and JSON.
+pub(super) type Settings = Vec<(&'static str, Bytes)>;
+
+pub(super) struct Draft {
+    settings: Settings,
+    request_id: String,
+    model: String,
+    created_at: i64,
+    pub(super) items: Vec<Item>,
+    /// Those that no text has carried yet.
+    unplaced_logprobs: Vec<Logprobs>,
+    pub(super) finish_reason: Option<FinishReason>,
+    pub(super) summary: Option<v1::Summary>,
+    charge: Charge,
+}
+
+pub(super) struct Item {
+    pub(super) id: String,
+    pub(super) kind: Kind,
+    /// For a call, its arguments.
+    pub(super) text: String,
+    pub(super) logprobs: Vec<Logprobs>,
+}
+
+impl Draft {
+    pub(super) fn new(settings: Settings, charge: Charge) -> Self {
+        charge.add(settings.iter().map(|(_, json)| json.len()).sum());
+        Self {
+            settings,
+            request_id: String::new(),
+            model: String::new(),
+            created_at: unix_now(),
+            items: Vec::new(),
+            unplaced_logprobs: Vec::new(),
+            finish_reason: None,
+            summary: None,
+            charge,
+        }
+    }
+
+    pub(super) fn start(&mut self, started: &v1::Started) {
+        self.request_id.clone_from(&started.request_id);
+        self.model.clone_from(&started.model);
+    }
+
+    pub(super) fn open(&mut self, kind: Kind) {
+        let prefix = match kind {
+            Kind::Reasoning => "rs",
+            Kind::Text => "msg",
+            Kind::Call { .. } => "fc",
+        };
+        let id = format!("{prefix}_{}_{}", self.request_id, self.items.len());
+        self.charge.add(size_of::<Item>() + id.len());
+        self.items.push(Item { id, kind, text: String::new(), logprobs: Vec::new() });
+    }
+
+    pub(super) fn add_logprobs(&mut self, logprobs: Logprobs) {
+        if !logprobs.is_empty() {
+            self.charge.add(size_of::<Logprobs>() + logprobs.encoded().len());
+            self.unplaced_logprobs.push(logprobs);
+        }
+    }
+
+    /// Adds to the last item. If that is text, it takes the log-probs so far, which are also returned.
+    pub(super) fn append(&mut self, text: &str) -> Vec<Logprobs> {
+        let Some(item) = self.items.last_mut() else { return Vec::new() };
+        self.charge.add(text.len());
+        item.text += text;
+        let logprobs = if item.kind == Kind::Text { take(&mut self.unplaced_logprobs) } else { Vec::new() };
+        item.logprobs.extend(logprobs.iter().cloned());
+        logprobs
+    }
+
+    fn is_cut_off(&self) -> bool {
+        matches!(self.finish_reason, Some(FinishReason::MaxTokens | FinishReason::ContextFull))
+    }
+
+    /// That of the whole once it has ended, and so of its last item.
+    pub(super) fn final_status(&self) -> &'static str {
+        if self.is_cut_off() { "incomplete" } else { "completed" }
+    }
+
+    /// The Response before its first item.
+    pub(super) fn in_progress(&self) -> Json {
+        self.object("in_progress").with("output", Json::raw("[]")).into()
+    }
+
+    /// The Response that has ended, or has failed so.
+    pub(super) fn into_json(mut self, failure: Option<&Failure>) -> Json {
+        let mut response = self.object(if failure.is_some() { "failed" } else { self.final_status() });
+        response.fields["error"] = failure.map(Failure::responses_error).into();
+        response.fields["usage"] = self.summary.as_ref().map(usage).into();
+        if self.is_cut_off() {
+            response.fields["incomplete_details"] = json!({ "reason": "max_output_tokens" });
+        }
+        let last_status = if failure.is_some() { "incomplete" } else { self.final_status() };
+        let (items, charge) = (take(&mut self.items), self.charge);
+        let count = items.len();
+        let items = items.into_iter().enumerate().map(move |(index, item)| {
+            let _kept = &charge;
+            item.json(if index + 1 == count { last_status } else { "completed" })
+        });
+        response.with("output", Json::list(items)).into()
+    }
+
+    fn object(&self, status: &str) -> Object {
+        let fields = json!({
+            "id": format!("resp_{}", self.request_id),
+            "object": "response",
+            "created_at": self.created_at,
+            "model": self.model,
+            "status": status,
+            "store": false,
+            "error": null,
+            "incomplete_details": null,
+            "usage": null,
+        });
+        self.settings
+            .iter()
+            .fold(Object::new(fields), |object, (name, json)| object.with(name, Json::Raw(json.clone())))
+    }
+}
+
+impl Item {
+    /// An item that is in progress has no content yet.
+    pub(super) fn json(&self, status: &str) -> Json {
+        let mut item = Object::new(match &self.kind {
+            Kind::Reasoning => json!({ "type": "reasoning", "summary": [] }),
+            Kind::Text => json!({ "type": "message", "role": "assistant" }),
+            Kind::Call { id, name } => {
+                json!({ "type": "function_call", "call_id": id, "name": name, "arguments": self.text })
+            }
+        });
+        (item.fields["id"], item.fields["status"]) = (self.id.as_str().into(), status.into());
+        if matches!(self.kind, Kind::Call { .. }) {
+            return item.into();
+        }
+        let content = (status != "in_progress").then(|| self.part());
+        item.with("content", Json::list(content.into_iter())).into()
+    }
+
+    /// The one part of a message's or of reasoning's content.
+    pub(super) fn part(&self) -> Json {
+        if self.kind == Kind::Reasoning {
+            return Json::Value(json!({ "type": "reasoning_text", "text": self.text }));
+        }
+        let part = Object::new(json!({ "type": "output_text", "text": self.text, "annotations": [] }));
+        part.with("logprobs", logprobs_json(self.logprobs.clone())).into()
+    }
+}
+
+pub(super) fn logprobs_json(logprobs: Vec<Logprobs>) -> Json {
+    logprob_list(logprobs.into_iter().flatten())
+}
+
+fn usage(summary: &v1::Summary) -> Value {
+    json!({
+        "input_tokens": summary.prompt_tokens,
+        "input_tokens_details": { "cached_tokens": summary.cached_tokens, "cache_write_tokens": 0 },
+        "output_tokens": summary.completion_tokens,
+        "output_tokens_details": { "reasoning_tokens": summary.reasoning_tokens },
+        "total_tokens": summary.prompt_tokens + summary.completion_tokens,
+    })
+}

@@ -1,0 +1,205 @@
+//! A conversation in the form that chat templates read.
+
+use std::ops::Range;
+
+use baton_core::{Error, Result};
+use minijinja::Value;
+use serde_json::{Map, Value as Json, json};
+
+use crate::described_tools::{self, Place};
+use crate::marks::Controls;
+use crate::template::{self, Template};
+use crate::{Chat, Message, TextModel, ToolDefinition, history};
+
+/// Added to a message that is to be continued, to find its end in the template's output.
+const CONTINUE_HERE: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
+
+/// A caller's JSON as a template's value, with every string marked.
+fn marked(json: &Json, controls: &Controls) -> Value {
+    match json {
+        Json::String(text) => controls.mark(text).as_ref().into(),
+        Json::Array(items) => items.iter().map(|item| marked(item, controls)).collect(),
+        Json::Object(map) => Value::from_pairs(
+            map.iter().map(|(key, value)| (controls.mark(key).into_owned(), marked(value, controls))),
+        ),
+        scalar => minijinja::value::Serde(scalar).into(),
+    }
+}
+
+/// A [`Chat`] as its template sees it.
+pub(crate) struct Conversation<'a> {
+    template: &'a Template,
+    /// A system message of Baton's own, which goes first.
+    introduction: Option<Value>,
+    /// One for each of the chat's. Those that the template is not to see are none.
+    messages: Vec<Value>,
+    /// How many system messages come first.
+    pub(crate) preamble: usize,
+    tools: Value,
+    /// Whether the messages describe the tools, since the template ignores them.
+    pub(crate) describes_tools: bool,
+    variables: Vec<(String, Value)>,
+    continues: bool,
+    opens_answer: bool,
+}
+
+impl<'a> Conversation<'a> {
+    pub(crate) fn new(model: &'a TextModel, chat: &Chat, controls: &Controls) -> Result<Self> {
+        let for_tools = model.tool_template.as_ref().filter(|_| !chat.tools.is_empty());
+        let template = for_tools.or(model.default_template.as_ref()).ok_or_else(|| {
+            Error::invalid("this model has no chat template; send a prompt, or serve it with --chat-template")
+        })?;
+
+        let mut messages = chat.messages.iter().enumerate().map(message_json).collect::<Result<Vec<_>>>()?;
+        let last =
+            messages.last_mut().ok_or_else(|| Error::invalid("messages is empty; send at least one"))?;
+        if chat.continue_final_message {
+            let (Some("assistant"), Some(content)) = (last["role"].as_str(), last["content"].as_str()) else {
+                return Err(Error::invalid(
+                    "chat.continue_final_message is set, so the last message must be an assistant's, with content",
+                ));
+            };
+            last["content"] = format!("{content}{CONTINUE_HERE}").into();
+        }
+
+        let named =
+            model.named_tokens.iter().map(|(name, spelling)| (name.clone(), spelling.as_str().into()));
+        let mut variables: Vec<(String, Value)> = named.collect();
+        variables.push(("documents".into(), ().into()));
+        variables.push(("strftime_now".into(), template::clock(chat.now)));
+        for (name, value) in json_object("chat.template_variables", &chat.template_variables)? {
+            if matches!(name.as_str(), "messages" | "tools" | "add_generation_prompt") {
+                return Err(Error::invalid(format!(
+                    "chat.template_variables sets {name:?}, which comes from the request's own fields; leave it out"
+                )));
+            }
+            variables.push((name, marked(&value, controls)));
+        }
+
+        let tools = chat.tools.iter().enumerate().map(tool_json).collect::<Result<Vec<_>>>()?;
+        let mut conversation = Self {
+            template,
+            introduction: None,
+            messages: Vec::new(),
+            preamble: history::preamble(&chat.messages),
+            tools: ().into(),
+            describes_tools: false,
+            variables,
+            continues: chat.continue_final_message,
+            opens_answer: !chat.omit_generation_prompt,
+        };
+        if !tools.is_empty() {
+            let shown = tools.iter().map(|tool| marked(tool, controls)).collect();
+            match conversation.place_for_description(&shown) {
+                None => conversation.tools = shown,
+                Some(place) => {
+                    let introduction = described_tools::rewrite(&mut messages, &tools, place);
+                    conversation.introduction = introduction.map(|message| marked(&message, controls));
+                    conversation.describes_tools = true;
+                }
+            }
+        }
+        conversation.messages = messages.iter().map(|message| marked(message, controls)).collect();
+        Ok(conversation)
+    }
+
+    /// `None` if the template shows these tools itself. A short conversation finds out, since the caller's
+    /// could make the template fail for reasons of its own.
+    fn place_for_description(&self, tools: &Value) -> Option<Place> {
+        let probe = |roles: &[&str], tools: Value| {
+            let message = |role: &&str| Value::from_pairs([("role", *role), ("content", "Hello.")]);
+            self.run_template(roles.iter().map(message).collect(), tools, true)
+        };
+        let conversations = [["system", "user"].as_slice(), &["user"]];
+        let without_tools = conversations.map(|roles| probe(roles, ().into()));
+        if conversations.map(|roles| probe(roles, tools.clone())) != without_tools {
+            return None;
+        }
+        let [with_system_message, _] = without_tools;
+        Some(if with_system_message.is_ok() { Place::SystemMessage } else { Place::LastQuestion })
+    }
+
+    fn run_template(&self, messages: Value, tools: Value, opens_answer: bool) -> Result<String> {
+        let own = [("messages", messages), ("tools", tools), ("add_generation_prompt", opens_answer.into())];
+        let given = self.variables.iter().map(|(name, value)| (name.as_str(), value.clone()));
+        self.template.render(Value::from_pairs(given.chain(own)))
+    }
+
+    /// The marked text of the preamble and these messages.
+    pub(crate) fn render(&self, range: Range<usize>) -> Result<String> {
+        let continues = self.continues && range.end == self.messages.len();
+        let messages =
+            self.introduction.iter().chain(&self.messages[..self.preamble]).chain(&self.messages[range]);
+        let messages = messages.filter(|message| !message.is_none()).cloned().collect();
+        let mut text = self.run_template(messages, self.tools.clone(), self.opens_answer && !continues)?;
+        if continues {
+            let at = text.rfind(CONTINUE_HERE.trim_end()).ok_or_else(|| {
+                Error::invalid(
+                    "chat.continue_final_message is set, but the chat template leaves that message out",
+                )
+            })?;
+            // A template that trims the message would have trimmed the caller's own trailing spaces.
+            let end = if text[at..].starts_with(CONTINUE_HERE) { at } else { text[..at].trim_end().len() };
+            text.truncate(end);
+        }
+        Ok(text)
+    }
+}
+
+fn message_json((index, message): (usize, &Message)) -> Result<Json> {
+    if message.role.is_empty() {
+        return Err(Error::invalid(format!(
+            "messages[{index}].role is empty; it must be system, user, assistant, tool or another that the \
+             template knows"
+        )));
+    }
+    let mut json = json!({ "role": message.role });
+    if let Some(content) = &message.content {
+        json["content"] = content.as_str().into();
+    }
+    let Message { name, tool_call_id, reasoning, .. } = message;
+    set_unless_empty(&mut json, "name", name);
+    set_unless_empty(&mut json, "tool_call_id", tool_call_id);
+    // Templates differ in the name that they read.
+    for key in ["reasoning", "reasoning_content", "thinking"] {
+        set_unless_empty(&mut json, key, reasoning);
+    }
+    if !message.tool_calls.is_empty() {
+        let calls = message.tool_calls.iter().map(|call| {
+            // Models write broken arguments and get cut off, and callers send that back with the tool's complaint.
+            let arguments = json_object("arguments", &call.arguments).unwrap_or_default();
+            let mut json =
+                json!({ "type": "function", "function": { "name": call.name, "arguments": arguments } });
+            set_unless_empty(&mut json, "id", &call.id);
+            json
+        });
+        json["tool_calls"] = calls.collect();
+    }
+    Ok(json)
+}
+
+fn tool_json((index, tool): (usize, &ToolDefinition)) -> Result<Json> {
+    let mut function = json!({ "name": tool.name });
+    if let Some(description) = &tool.description {
+        function["description"] = description.as_str().into();
+    }
+    function["parameters"] = match tool.parameters.trim() {
+        "" => json!({ "type": "object", "properties": {} }),
+        schema => json_object(&format!("chat.tools[{index}].parameters"), schema)?.into(),
+    };
+    Ok(json!({ "type": "function", "function": function }))
+}
+
+fn set_unless_empty(object: &mut Json, key: &str, value: &str) {
+    if !value.is_empty() {
+        object[key] = value.into();
+    }
+}
+
+fn json_object(field: &str, text: &str) -> Result<Map<String, Json>> {
+    match text.trim_start_matches('\u{feff}').trim() {
+        "" => Ok(Map::new()),
+        text => serde_json::from_str(text)
+            .map_err(|error| Error::invalid(format!("{field} must be a JSON object: {error}"))),
+    }
+}

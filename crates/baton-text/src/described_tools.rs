@@ -1,0 +1,82 @@
+//! Tells a model of its tools when its chat template does not, and asks for calls in Hermes' form.
+//!
+//! Such a template knows no calls or results either, so those become the text of ordinary messages.
+//! Resume tokens hold a digest of the prompt, so this wording must not change.
+
+use serde_json::{Value, json};
+
+/// Where the description of the tools goes.
+#[derive(Clone, Copy)]
+pub(crate) enum Place {
+    /// After the system message's own text, or in a new one.
+    SystemMessage,
+    /// Before the newest question, for a template that refuses system messages.
+    LastQuestion,
+}
+
+/// Rewrites messages for a template. Each keeps its index, so a result that joins the one before it becomes null.
+/// Returns a system message that is to go before all of them, if one is needed.
+pub(crate) fn rewrite(messages: &mut [Value], tools: &[Value], place: Place) -> Option<Value> {
+    let description = description(tools);
+    let mut introduction = None;
+    match place {
+        Place::SystemMessage => match messages.first_mut().filter(|first| first["role"] == "system") {
+            Some(system) => append(system, "\n\n", &description),
+            None => introduction = Some(json!({ "role": "system", "content": description })),
+        },
+        Place::LastQuestion => {
+            if let Some(question) = messages.iter_mut().rfind(|message| message["role"] == "user") {
+                question["content"] = format!("{description}\n\n{}", content(question)).into();
+            }
+        }
+    }
+
+    let mut first_result = None;
+    for index in 0..messages.len() {
+        if messages[index]["role"] != "tool" {
+            first_result = None;
+            spell_calls(&mut messages[index]);
+            continue;
+        }
+        let result = format!("<tool_response>\n{}\n</tool_response>", content(&messages[index].take()));
+        match first_result {
+            Some(first) => append(&mut messages[first], "\n", &result),
+            None => {
+                messages[index] = json!({ "role": "user", "content": result });
+                first_result = Some(index);
+            }
+        }
+    }
+    introduction
+}
+
+fn description(tools: &[Value]) -> String {
+    let tools: Vec<String> = tools.iter().map(|tool| tool["function"].to_string()).collect();
+    format!(
+        "You can call these tools:\n{}\n\nTo call one, write its name and arguments as JSON between tags:\n\
+         <tool_call>\n{{\"name\": NAME, \"arguments\": ARGUMENTS}}\n</tool_call>\n\
+         Its result then comes between <tool_response> tags.",
+        tools.join("\n")
+    )
+}
+
+fn spell_calls(message: &mut Value) {
+    let calls =
+        message.as_object_mut().and_then(|fields| fields.shift_remove("tool_calls")).unwrap_or_default();
+    for call in calls.as_array().into_iter().flatten() {
+        let (name, arguments) = (&call["function"]["name"], &call["function"]["arguments"]);
+        let call = format!("<tool_call>\n{{\"name\": {name}, \"arguments\": {arguments}}}\n</tool_call>");
+        append(message, "\n", &call);
+    }
+}
+
+fn content(message: &Value) -> &str {
+    message["content"].as_str().unwrap_or_default()
+}
+
+fn append(message: &mut Value, separator: &str, more: &str) {
+    match &mut message["content"] {
+        Value::String(text) if !text.is_empty() => text.extend([separator, more]),
+        content => *content = more.into(),
+    }
+}

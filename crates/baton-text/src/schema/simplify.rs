@@ -1,0 +1,258 @@
+//! Rewrites a JSON Schema into the keywords that a grammar can enforce.
+
+use serde_json::{Map, Value, json};
+
+use super::{has_only_keywords, parse, referenced};
+
+type Keywords = Map<String, Value>;
+
+/// What no grammar can enforce while it writes an object one argument at a time.
+pub const WHOLE_OBJECT_KEYWORDS: [&str; 18] = [
+    "$ref",
+    "allOf",
+    "anyOf",
+    "const",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+    "else",
+    "enum",
+    "if",
+    "maxProperties",
+    "minProperties",
+    "not",
+    "oneOf",
+    "patternProperties",
+    "propertyNames",
+    "then",
+    "unevaluatedProperties",
+];
+
+/// What no grammar can enforce anywhere.
+const UNENFORCEABLE: [&str; 14] = [
+    "contains",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+    "else",
+    "if",
+    "maxContains",
+    "minContains",
+    "not",
+    "propertyNames",
+    "then",
+    "unevaluatedItems",
+    "unevaluatedProperties",
+    "uniqueItems",
+];
+
+/// The formats that llguidance has a pattern for. By the specification, any other is only an annotation.
+const FORMATS: [&str; 10] =
+    ["date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"];
+
+/// The keywords whose value is a schema or a list of them, and those whose value maps names to schemas.
+const HOLD_SCHEMAS: [&str; 8] = [
+    "additionalItems",
+    "additionalProperties",
+    "allOf",
+    "anyOf",
+    "items",
+    "oneOf",
+    "prefixItems",
+    "unevaluatedProperties",
+];
+const NAME_SCHEMAS: [&str; 4] = ["$defs", "definitions", "patternProperties", "properties"];
+
+/// Options, names and tags beyond this many are left as they are, which bounds the work on one keyword.
+const MOST_ITEMS: usize = 256;
+
+/// How schemas are rewritten. Without `lenient`, the result accepts no value that the original refuses.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Simplifier {
+    /// Also drops what cannot be enforced, which the grammar would otherwise refuse by name.
+    pub lenient: bool,
+    /// The schema is that of a tool whose arguments the model writes one at a time.
+    pub one_by_one: bool,
+}
+
+impl Simplifier {
+    /// Leaves `schema` as it is if nothing in it needs to change, or if it is not JSON.
+    pub fn apply(self, schema: &mut String) {
+        let Some(root) = parse(schema) else { return };
+        let mut simple = root.clone();
+        self.visit(&mut simple, &root);
+        if let Some(keywords) = simple.as_object_mut().filter(|_| self.lenient && self.one_by_one) {
+            keywords
+                .retain(|keyword, _| keyword == "$ref" || !WHOLE_OBJECT_KEYWORDS.contains(&keyword.as_str()));
+        }
+        if simple != root {
+            *schema = simple.to_string();
+        }
+    }
+
+    fn visit(self, schema: &mut Value, root: &Value) {
+        let keywords = match schema {
+            Value::Array(schemas) => return schemas.iter_mut().for_each(|schema| self.visit(schema, root)),
+            Value::Object(keywords) => keywords,
+            _ => return,
+        };
+        if keywords.get("not").is_some_and(allows_all) {
+            *schema = false.into();
+            return;
+        }
+        drop_idle_keywords(keywords);
+        close_unevaluated_properties(keywords);
+        match_property_names(keywords, root);
+        separate_tagged_options(keywords, root);
+        if self.lenient {
+            drop_unenforceable(keywords);
+        }
+        for (keyword, value) in keywords {
+            if HOLD_SCHEMAS.contains(&keyword.as_str()) {
+                self.visit(value, root);
+            } else if let Some(named) =
+                value.as_object_mut().filter(|_| NAME_SCHEMAS.contains(&keyword.as_str()))
+            {
+                named.values_mut().for_each(|schema| self.visit(schema, root));
+            }
+        }
+    }
+}
+
+fn allows_all(schema: &Value) -> bool {
+    *schema == true || has_only_keywords(schema, &[])
+}
+
+/// Drops the keywords that refuse no value where they stand.
+fn drop_idle_keywords(keywords: &mut Keywords) {
+    let has = |keyword: &str| keywords.contains_key(keyword);
+    let has_one_item = keywords.get("maxItems").and_then(Value::as_u64).is_some_and(|most| most <= 1);
+    let is_idle = |keyword: &str, value: &Value| match keyword {
+        "format" => !value.as_str().is_some_and(|format| FORMATS.contains(&format)),
+        "uniqueItems" => *value == false || has_one_item,
+        "propertyNames" => {
+            allows_all(value) || value["type"] == "string" && has_only_keywords(value, &["type"])
+        }
+        "unevaluatedItems" | "unevaluatedProperties" => allows_all(value),
+        "dependencies" | "dependentRequired" | "dependentSchemas" => {
+            value.as_object().is_some_and(Map::is_empty)
+        }
+        "not" => *value == false,
+        "if" => !has("then") && !has("else"),
+        "then" | "else" => !has("if"),
+        "minContains" | "maxContains" => !has("contains"),
+        _ => false,
+    };
+    let idle = keywords.iter().filter(|(keyword, value)| is_idle(keyword, value));
+    for keyword in idle.map(|(keyword, _)| keyword.clone()).collect::<Vec<_>>() {
+        keywords.shift_remove(&keyword);
+    }
+}
+
+/// Where no other schema evaluates the same object, `unevaluatedProperties` is `additionalProperties`.
+fn close_unevaluated_properties(keywords: &mut Keywords) {
+    let others = ["$ref", "allOf", "anyOf", "dependentSchemas", "if", "oneOf"];
+    if !others.iter().any(|keyword| keywords.contains_key(*keyword))
+        && let Some(schema) = keywords.shift_remove("unevaluatedProperties")
+    {
+        keywords.entry("additionalProperties").or_insert(schema);
+    }
+}
+
+/// Turns the `propertyNames` of a record into `patternProperties`, if they are a pattern or a list of names.
+fn match_property_names(keywords: &mut Keywords, root: &Value) {
+    let Some(names) = keywords.get("propertyNames") else { return };
+    if keywords.contains_key("properties") || keywords.contains_key("patternProperties") {
+        return;
+    }
+    let names = resolved(names, root);
+    let pattern = if has_only_keywords(names, &["type", "pattern"]) {
+        names["pattern"].as_str().filter(|pattern| is_regular(pattern)).map(str::to_owned)
+    } else if has_only_keywords(names, &["type", "enum", "const"]) {
+        let escaped = |name: &&Value| name.as_str().map(regex_syntax::escape);
+        let names: Option<Vec<_>> = constants(names).and_then(|names| names.iter().map(escaped).collect());
+        names.map(|names| format!("^({})$", names.join("|")))
+    } else {
+        None
+    };
+    let Some(pattern) = pattern else { return };
+    keywords.shift_remove("propertyNames");
+    let values = keywords.insert("additionalProperties".into(), false.into()).unwrap_or(true.into());
+    keywords.insert("patternProperties".into(), json!({ pattern: values }));
+}
+
+/// Turns a `oneOf` of references into `anyOf` if one property tells its options apart, as in pydantic's
+/// discriminated unions. llguidance sees that only where the options are written in place.
+fn separate_tagged_options(keywords: &mut Keywords, root: &Value) {
+    let Some(options) = keywords.get("oneOf").and_then(Value::as_array) else { return };
+    if options.len() > MOST_ITEMS || keywords.contains_key("anyOf") {
+        return;
+    }
+    let objects: Vec<&Value> = options.iter().map(|option| resolved(option, root)).collect();
+    let is_required = |tag: &str| {
+        objects
+            .iter()
+            .all(|object| object["required"].as_array().is_some_and(|keys| keys.iter().any(|key| key == tag)))
+    };
+    let keys =
+        objects.first().and_then(|object| object["properties"].as_object()).into_iter().flat_map(Map::keys);
+    let named =
+        keywords.get("discriminator").and_then(|discriminator| discriminator["propertyName"].as_str());
+    let mut tags =
+        named.into_iter().chain(keys.take(MOST_ITEMS).map(String::as_str).filter(|key| is_required(key)));
+    let Some(tag) = tags.find(|tag| tells_apart(tag, &objects, root)) else { return };
+    let (tag, is_required) = (Value::from(tag), is_required(tag));
+    if is_required && options.iter().all(|option| option.get("$ref").is_none()) {
+        return;
+    }
+    // A tag with a default is optional in each option, but only a value that has it matches just one.
+    if !is_required {
+        let Value::Array(required) = keywords.entry("required").or_insert(json!([])) else { return };
+        required.push(tag);
+    }
+    if let Some(options) = keywords.shift_remove("oneOf") {
+        keywords.insert("anyOf".into(), options);
+    }
+}
+
+/// Whether each object allows other values for the property `tag` than all the rest do.
+fn tells_apart(tag: &str, objects: &[&Value], root: &Value) -> bool {
+    let mut seen = std::collections::HashSet::new();
+    objects.iter().all(|object| {
+        let values =
+            constants(resolved(&object["properties"][tag], root)).filter(|_| object["type"] == "object");
+        values.is_some_and(|values| values.into_iter().all(|value| seen.insert(value)))
+    })
+}
+
+fn drop_unenforceable(keywords: &mut Keywords) {
+    if let Some(options) = keywords.shift_remove("oneOf") {
+        keywords.entry("anyOf").or_insert(options);
+    }
+    // llguidance counts properties only where all that are declared are required.
+    let required = keywords.get("required").and_then(Value::as_array).map_or(0, Vec::len);
+    let can_count = keywords.get("properties").and_then(Value::as_object).map_or(0, Map::len) <= required;
+    keywords.retain(|keyword, value| match keyword.as_str() {
+        "minProperties" | "maxProperties" => can_count,
+        "pattern" => value.as_str().is_some_and(is_regular),
+        keyword => !UNENFORCEABLE.contains(&keyword),
+    });
+}
+
+/// False for a pattern that looks around, refers back or tests for a word's edge.
+fn is_regular(pattern: &str) -> bool {
+    regex_syntax::ast::parse::Parser::new().parse(pattern).is_ok()
+        && !["\\b", "\\B"].iter().any(|edge| pattern.replace("\\\\", "").contains(edge))
+}
+
+fn resolved<'a>(schema: &'a Value, root: &'a Value) -> &'a Value {
+    referenced(schema, root).filter(|_| has_only_keywords(schema, &["$ref"])).unwrap_or(schema)
+}
+
+/// The values of a `const` or a short `enum`.
+fn constants(schema: &Value) -> Option<Vec<&Value>> {
+    match schema.get("const") {
+        Some(value) => Some(vec![value]),
+        None => schema["enum"].as_array().filter(|values| values.len() <= MOST_ITEMS).map(Vec::from_iter),
+    }
+}
