@@ -1,6 +1,6 @@
 """Measures a release build in scenarios that a load generator does not cover. It needs Linux.
 
-    pip install grpcio grpcio-tools h2
+    pip install ./clients/python h2
     python benches/scenarios [NAME ...]
 
 With no names it lists them. BINARY names another `baton` binary.

@@ -4,7 +4,6 @@ import ctypes
 import os
 import random
 import subprocess
-import sys
 import time
 import urllib.request
 from collections.abc import Callable, Iterable, Iterator
@@ -15,14 +14,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import grpc
+from baton.v1 import admin_pb2 as admin
+from baton.v1 import admin_pb2_grpc as admin_services
+from baton.v1 import inference_pb2 as api
+from baton.v1 import inference_pb2_grpc as api_services
 
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = os.environ.get("BINARY", str(ROOT / "target/release/baton"))
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
-
-sys.path.append(str(ROOT / "proto"))
-api, api_services = grpc.protos_and_services("baton/v1/inference.proto")
-admin, admin_services = grpc.protos_and_services("baton/v1/admin.proto")
 
 T = TypeVar("T")
 _random = random.Random(0)

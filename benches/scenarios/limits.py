@@ -89,8 +89,9 @@ def send(run: Fleet, call: str, request: bytes) -> tuple[float, float, str]:
     """The milliseconds that a call takes, the megabytes that it adds at its peak, and its error."""
     processes, error = [run.router, *run.workers], ""
     before, began = sum(process.reset_peak() for process in processes), time.perf_counter()
+    method: Any = run.channel.unary_unary(f"/baton.v1.Inference/{call}")
     try:
-        run.channel.unary_unary(f"/baton.v1.Inference/{call}")(request)
+        method(request)
     except grpc.RpcError as refusal:
         error = f"{refusal.code().name}: {refusal.details()}"
     elapsed = time.perf_counter() - began

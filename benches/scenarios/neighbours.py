@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import grpc
 import h2.connection
@@ -61,8 +62,9 @@ def tiny_model() -> Iterator[str]:
 
 
 def call(run: Fleet, method: str, request: bytes) -> str:
+    stream: Any = run.channel.unary_stream(f"/baton.v1.Inference/{method}")
     try:
-        for _ in run.channel.unary_stream(f"/baton.v1.Inference/{method}")(request):
+        for _ in stream(request):
             pass
     except grpc.RpcError as error:
         return str(error.code().name)

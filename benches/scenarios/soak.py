@@ -3,7 +3,6 @@
 import os
 import random
 import statistics
-import sys
 import tempfile
 import threading
 import time
@@ -14,11 +13,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import baton
 import grpc
-from fleet import ROOT, SMALL, Fleet, Process, admin, api, api_services, background, chat, wait_until
-
-sys.path.append(str(ROOT / "examples/python"))
-import client
+from fleet import SMALL, Fleet, Process, admin, api, api_services, background, chat, wait_until
 
 MINUTES = float(os.environ.get("MINUTES", "20"))
 SECONDS_BETWEEN_KILLS = 20
@@ -58,14 +55,16 @@ class Case:
 def collect(routers: list[str], request: Any, times: list[float]) -> tuple[Case, Any]:
     """Runs a request to its Summary, noting when each token came."""
     case = Case(request, [], {})
-    for event in client.generate(routers, request):
-        if not isinstance(event, api.Delta):
-            case.output.sort(key=lambda token: token[0])
-            return case, event
-        logprobs = [entry.logprob for entry in event.logprobs] or [0.0] * len(event.token_ids)
-        case.output += [(event.choice, *token) for token in zip(event.token_ids, logprobs)]
-        case.texts[event.choice] = case.texts.get(event.choice, "") + event.text
-        times += [time.monotonic()] * len(event.token_ids)
+    with baton.Client(routers, retry_refusals=False) as client:
+        for event in client.generate(request):
+            if isinstance(event, baton.Summary):
+                case.output.sort(key=lambda token: token[0])
+                return case, event
+            if isinstance(event, baton.Delta):
+                logprobs = [entry.logprob for entry in event.logprobs] or [0.0] * len(event.token_ids)
+                case.output += [(event.choice, *token) for token in zip(event.token_ids, logprobs)]
+                case.texts[event.choice] = case.texts.get(event.choice, "") + event.text
+                times += [time.monotonic()] * len(event.token_ids)
     raise AssertionError("a stream ended with no Summary")
 
 
@@ -107,9 +106,9 @@ class Callers:
             if (kind := self.random.random()) < 0.1:
                 return self.misbehave(routers[0], request, reads=kind < 0.06)
             got, summary = collect(routers, request, times)
-        except grpc.RpcError as error:
-            refused = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and not times
-            return self.count("refused" if refused else f"LOST: {error.details()}")
+        except baton.BatonError as error:
+            refused = isinstance(error, baton.Overloaded) and not times
+            return self.count("refused" if refused else f"LOST: {error}")
         if (got.output, got.texts) != (case.output, case.texts):
             return self.count("WRONG")
         self.count("whole")

@@ -1,10 +1,11 @@
 """Serves the real model once, for every test."""
 
 import os
+import signal
 import socket
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +22,7 @@ TEMPLATE = FIXTURES / "text" / "qwen" / "chat_template.jinja"
 class Served:
     grpc: str
     http: str
+    process: subprocess.Popen[str]
 
 
 def free_addresses() -> list[str]:
@@ -29,18 +31,23 @@ def free_addresses() -> list[str]:
 
 
 @contextmanager
-def serve(model: str, template: Path) -> Iterator[Served]:
-    served = Served(*free_addresses())
-    command = [os.environ["BATON"], "serve", "--model", model, "--chat-template", str(template)]
-    command += ["--listen", served.grpc, "--http-listen", served.http, "--device", "cpu"]
+def start(*arguments: str) -> Iterator[Served]:
+    """A `baton` process on free ports, once it is ready."""
+    grpc, http = free_addresses()
+    command = [os.environ["BATON"], *arguments, "--listen", grpc, "--http-listen", http]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("BATON")}
     environment.setdefault("RUST_LOG", "error")
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
         try:
             assert process.stdout and any(line.startswith("ready") for line in process.stdout)
-            yield served
+            yield Served(grpc, http, process)
         finally:
+            process.send_signal(signal.SIGCONT)
             process.terminate()
+
+
+def serve(model: str, template: Path) -> AbstractContextManager[Served]:
+    return start("serve", "--device=cpu", "--model", model, "--chat-template", str(template))
 
 
 @pytest.fixture(scope="session")

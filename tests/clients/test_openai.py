@@ -1,6 +1,7 @@
 """OpenAI's own library, unchanged."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -127,3 +128,47 @@ def test_a_request_that_gets_a_500_is_sent_once(tmp_path: Path) -> None:
         with pytest.raises(openai.InternalServerError, match="no_such_function"):
             client.chat.completions.create(**question(model="llama"))
     assert len(sent) == 1
+
+
+def test_a_response_is_streamed_parsed_and_answered(client: openai.OpenAI) -> None:
+    settings: dict[str, Any] = {"model": MODEL, "input": "What is the capital of France?", "temperature": 0}
+    assert client.responses.parse(**settings, text_format=City).output_parsed.name == "Paris"
+
+    scored = settings | {
+        "max_output_tokens": 8,
+        "top_logprobs": 1,
+        "include": ["message.output_text.logprobs"],
+    }
+    with client.responses.stream(**scored) as stream:
+        text = "".join(event.delta for event in stream if event.type == "response.output_text.delta")
+    assert text == client.responses.create(**scored).output_text and "Paris" in text
+
+    tools = [{"type": "function", "name": "city", "parameters": City.model_json_schema(), "strict": True}]
+    forced = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    with client.responses.stream(**settings, **forced) as stream:
+        (call,) = stream.get_final_response().output
+    assert City.model_validate_json(call.arguments)
+
+    thinking = {"chat_template_kwargs": {"open_thinking": True}}
+    events = list(client.responses.create(**settings, max_output_tokens=4, extra_body=thinking, stream=True))
+    assert events[-1].response.output[0].content[0].text == "".join(getattr(e, "delta", "") for e in events)
+
+
+def test_offsets_point_into_the_echoed_text(client: openai.OpenAI) -> None:
+    lenient = openai.OpenAI(base_url=client.base_url, api_key="unused")
+    reply = lenient.completions.create(model=MODEL, prompt="𝔸鱻 is", echo=True, logprobs=0, max_tokens=0)
+    assert reply.choices[0].logprobs.text_offset[-1] == 2
+
+
+def test_vllms_grammars_and_restrictions(client: openai.OpenAI) -> None:
+    def answer(**fields: object) -> str:
+        return client.chat.completions.create(**QUESTION, extra_body=fields).choices[0].message.content
+
+    assert answer(structured_outputs={"choice": ["Rome", "Paris", "Par"]}) == "Paris"
+    assert "Paris" not in answer(bad_words=["Paris"])
+    nested = """
+        root ::= "(" root ")" | word ("," ws word){1,2}  # A comment.
+        word ::= [A-Z] [^\\x00-\\x60\\u007b-\\U0010ffff]{1,5}
+        ws ::= | " "
+    """
+    assert re.fullmatch(r"\(*[A-Z][a-z]{1,5}(, ?[A-Z][a-z]{1,5}){1,2}\)*", answer(guided_grammar=nested))

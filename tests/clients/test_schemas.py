@@ -2,10 +2,12 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Literal
 
 import jsonschema
 import openai
+import pydantic
+import pytest
 from conftest import MODEL
 
 
@@ -16,6 +18,19 @@ def record(**properties: object) -> dict[str, Any]:
         "required": list(properties),
         "additionalProperties": False,
     }
+
+
+class Cat(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["dog"] = "dog"
+    barks: bool = True
+
+
+class Owner(pydantic.BaseModel, extra="forbid"):
+    pet: Cat | Dog = pydantic.Field(discriminator="kind")
 
 
 WORD = {"type": "string", "minLength": 1, "maxLength": 12}
@@ -32,6 +47,11 @@ SCHEMAS = [
     record(head={"$ref": "#/$defs/node"}) | {"$defs": {"node": record(next=LINK)}},
     {"type": "object", "patternProperties": {"^k[0-9]$": {"const": 1}}, "additionalProperties": False},
     record(share={"allOf": [{"type": "number", "minimum": 0}, {"maximum": 1}]}),
+    record(
+        to=WORD | {"format": "path"}, on={"type": "array", "maxItems": 1, "items": WORD, "uniqueItems": False}
+    ),
+    record(by={"type": "object", "propertyNames": {"enum": ["a.b", "c"]}, "additionalProperties": WORD}),
+    Owner.model_json_schema(),
 ]
 
 
@@ -72,3 +92,18 @@ def test_a_hundred_seeded_generations_validate(client: openai.OpenAI) -> None:
         finished = sum(pool.map(lambda seed: generate(client, seed), range(100)))
     print(f"{finished} of 100 finished and validated")
     assert finished >= 80
+
+
+def test_a_lenient_request_goes_on_without_what_cannot_be_enforced(client: openai.OpenAI) -> None:
+    loose = record(tags={"type": "array", "items": WORD, "maxItems": 2})
+    schema = record(tags=loose["properties"]["tags"] | {"uniqueItems": True, "contains": {"const": "a"}})
+    request: Any = {
+        "model": MODEL,
+        "messages": [{"role": "user", "content": "Make up an example, in JSON."}],
+        "temperature": 0,
+        "response_format": {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}},
+    }
+    with pytest.raises(openai.BadRequestError, match="response_format.json_schema.schema .* lenient_schemas"):
+        client.chat.completions.create(**request)
+    reply = client.chat.completions.create(**request, extra_body={"lenient_schemas": True})
+    jsonschema.validate(json.loads(reply.choices[0].message.content), loose)

@@ -1,6 +1,6 @@
-"""Checks what operators and Python callers rely on, against running processes.
+"""Checks what operators rely on, against running processes.
 
-Usage: PYTHONPATH=proto:examples/python python tests/deploy/live.py BATON_BINARY
+Usage: python tests/deploy/live.py BATON_BINARY
 It needs helm and promtool on the PATH.
 """
 
@@ -13,8 +13,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-
-import client
 
 ROOT = Path(__file__).resolve().parents[2]
 MODEL = ROOT / "tests/fixtures/models/llama"
@@ -49,42 +47,16 @@ def baton(*arguments: str) -> Iterator[Server]:
             process.kill()
 
 
-def check_the_client_resumes(doomed: Server, spare: Server) -> None:
-    request = client.messages.GenerateRequest(
-        prompt="Once", n=2, max_tokens=1500, ignore_eos=True, top_logprobs=5, sampling={"seed": 7}
-    )
-
-    def choices(routers: list[Server], kill: Server | None) -> list[tuple[list[int], str]]:
-        deltas = []
-        for event in client.generate([router.address for router in routers], request):
-            if isinstance(event, client.messages.Delta):
-                deltas.append(event)
-            if kill and len(deltas) == 10:
-                kill.process.kill()
-        by_choice = [[delta for delta in deltas if delta.choice == choice] for choice in range(2)]
-        return [([id for d in own for id in d.token_ids], "".join(d.text for d in own)) for own in by_choice]
-
-    expected = choices([spare], kill=None)
-    assert [len(tokens) for tokens, _ in expected] == [1500, 1500]
-    before = sample(scrape(spare), "baton_router_output_tokens_total")
-    assert choices([doomed, spare], kill=doomed) == expected, "the resumed answer differs"
-    assert sample(scrape(spare), "baton_router_output_tokens_total") > before, "nothing was resumed"
-
-
-def check_the_client_prints(router: Server) -> None:
-    flags = ["Hi", "--router", router.address, "--seed=1", "--max-tokens=20"]
-    printed = subprocess.check_output([sys.executable, client.__file__, *flags])
-    assert printed == subprocess.check_output([sys.argv[1], "generate", *flags], env={})
+def generate(router: Server) -> None:
+    """Some metrics exist only once a request has been served."""
+    command = [sys.argv[1], "generate", "Hi", "--router", router.address, "--max-tokens=20"]
+    subprocess.run(command, env={}, stdout=subprocess.DEVNULL, check=True)
 
 
 def scrape(server: Server) -> str:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(f"http://{server.http_address}/metrics", timeout=60) as response:
         return str(response.read().decode())
-
-
-def sample(metrics: str, name: str) -> float:
-    return sum(float(line.split()[-1]) for line in metrics.splitlines() if line.startswith(name + "{"))
 
 
 def check_metrics(servers: list[Server]) -> None:
@@ -123,11 +95,10 @@ def main() -> None:
     check_the_chart_writes_only_known_settings()
     with ExitStack() as stack:
         worker = stack.enter_context(baton("worker", f"--model={MODEL}", "--device=cpu"))
-        doomed, router = (stack.enter_context(baton("router", "--worker", worker.address)) for _ in range(2))
-        check_the_client_resumes(doomed, router)
-        check_the_client_prints(router)
+        router = stack.enter_context(baton("router", "--worker", worker.address))
+        generate(router)
         check_metrics([router, worker])
-    print("the Python client, the metrics and the chart's settings are in order")
+    print("the metrics and the chart's settings are in order")
 
 
 if __name__ == "__main__":

@@ -73,6 +73,13 @@ enum Command {
         #[command(flatten)]
         client: Flags<ClientConfig>,
     },
+    /// Run a file of requests in OpenAI's batch format, or what an earlier run left of it
+    Batch {
+        #[command(flatten)]
+        args: client::BatchArgs,
+        #[command(flatten)]
+        client: Flags<ClientConfig>,
+    },
     /// Show a router's workers
     Status(Flags<ClientConfig>),
     /// Put load on a router or an OpenAI-compatible server, and report throughput and latency
@@ -132,6 +139,9 @@ fn execute(cli: Cli) -> Result<ExitCode> {
             block_on(Some(1), client::generate(&sources.extract(&client)?, args))?
         }
         Command::Chat { args, client } => block_on(Some(1), client::chat(&sources.extract(&client)?, args))?,
+        Command::Batch { args, client } => {
+            block_on(Some(1), client::batch(&sources.extract(&client)?, args))?
+        }
         Command::Status(client) => block_on(Some(1), client::status(&sources.extract(&client)?))?,
         Command::Bench { client, args } => {
             block_on(Some(1), client::bench(&sources.extract(&client)?, &args))?

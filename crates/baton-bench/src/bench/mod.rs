@@ -13,7 +13,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use clap::value_parser;
-use tonic::transport::Channel;
 
 use self::plan::Workload;
 use self::results::{Goal, Results};
@@ -111,13 +110,8 @@ struct Output {
     html: Option<PathBuf>,
 }
 
-/// Runs the benchmark, and prints its results. `router` is awaited only if it is to be driven, and
-/// `api_key` goes only to it.
-pub async fn run(
-    args: &Args,
-    router: impl Future<Output = Result<Channel>>,
-    api_key: Option<&str>,
-) -> Result<()> {
+/// Runs the benchmark, and prints its results. `router` is called only if it is to be driven.
+pub async fn run(args: &Args, router: impl FnOnce() -> Result<baton_client::Client>) -> Result<()> {
     if let Some(Command::Report { files, html }) = &args.command {
         let all: Vec<_> = files.iter().map(|file| Results::read(file)).collect::<Result<_>>()?;
         return write(html, &html::render(&all)?);
@@ -125,7 +119,7 @@ pub async fn run(
     let (plans, output) = (plan::plans(&args.load)?, &args.output);
     let target = match &args.url {
         Some(url) => Target::openai(url, args.url_key.as_deref(), args.model.as_deref()).await?,
-        None => Target::router(router.await?, api_key, args.model.as_deref()).await?,
+        None => Target::router(router()?, args.model.as_deref()).await?,
     };
     let vocab_size = args.vocab_size.unwrap_or(target.vocab_size);
     drive::warm_up(&target, vocab_size).await?;

@@ -7,11 +7,13 @@ use baton_proto::v1::admin_client::AdminClient;
 use baton_proto::v1::{ListWorkersRequest, WorkerState, WorkerStatus};
 use comfy_table::{Table, presets};
 
-use super::{ClientConfig, refusal};
+use super::ClientConfig;
 
 pub(crate) async fn status(config: &ClientConfig) -> Result<()> {
-    let mut admin = AdminClient::new(config.connect().await?);
-    let fleet = admin.list_workers(ListWorkersRequest {}).await.map_err(refusal)?.into_inner();
+    let client = config.client()?;
+    let listing =
+        client.call(|router| async { AdminClient::new(router).list_workers(ListWorkersRequest {}).await });
+    let fleet = listing.await.map_err(|error| config.explain(error))?;
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header([
         "ADDRESS",

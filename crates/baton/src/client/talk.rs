@@ -2,15 +2,18 @@
 
 use std::io::{IsTerminal, Write};
 
-use anyhow::{Result, bail};
-use baton_proto::v1::generate_response::Event;
+use anyhow::Result;
+use baton_client::{Client, Event};
 use baton_proto::v1::inference_client::InferenceClient;
-use baton_proto::v1::{ChatOptions, FinishReason, GenerateRequest, Message, Priority, Sampling, Summary};
+use baton_proto::v1::{
+    ChatOptions, FinishReason, GenerateRequest, ListModelsRequest, Message, Priority, Sampling, Summary,
+};
 use clap::Args;
+use futures::TryStreamExt;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::signal::ctrl_c;
 
-use super::{ClientConfig, Connection, refusal};
+use super::ClientConfig;
 
 #[derive(Args)]
 pub(crate) struct RequestArgs {
@@ -81,11 +84,15 @@ pub(crate) async fn generate(config: &ClientConfig, args: GenerateArgs) -> Resul
     } else {
         request.messages.push(message("user", prompt));
     }
-    stream(&mut InferenceClient::new(config.connect().await?), request, &mut String::new()).await
+    stream(config, &config.client()?, request, &mut String::new()).await
 }
 
 pub(crate) async fn chat(config: &ClientConfig, args: RequestArgs) -> Result<()> {
-    let mut client = InferenceClient::new(config.connect().await?);
+    let client = config.client()?;
+    // Finds a wrong address or key before the first question has been typed.
+    let listing =
+        client.call(|router| async { InferenceClient::new(router).list_models(ListModelsRequest {}).await });
+    listing.await.map_err(|error| config.explain(error))?;
     let mut request = args.into_request(config);
     request.chat = Some(ChatOptions { truncate_history: true, ..ChatOptions::default() });
     let interactive = std::io::stdin().is_terminal();
@@ -108,7 +115,7 @@ pub(crate) async fn chat(config: &ClientConfig, args: RequestArgs) -> Result<()>
         request.messages.push(message("user", line));
         let mut answer = String::new();
         let streamed = tokio::select! {
-            streamed = stream(&mut client, request.clone(), &mut answer) => streamed,
+            streamed = stream(config, &client, request.clone(), &mut answer) => streamed,
             _ = ctrl_c() => writeln!(std::io::stdout()).map_err(Into::into),
         };
         match streamed {
@@ -124,33 +131,32 @@ pub(crate) async fn chat(config: &ClientConfig, args: RequestArgs) -> Result<()>
 
 /// Prints an answer as it comes, and collects its text.
 async fn stream(
-    client: &mut InferenceClient<Connection>,
+    config: &ClientConfig,
+    client: &Client,
     request: GenerateRequest,
     answer: &mut String,
 ) -> Result<()> {
-    let mut events = client.generate(request).await.map_err(refusal)?.into_inner();
+    let mut events = client.generate(request);
     let (mut seed, mut reason, mut output) = (0, FinishReason::Unspecified, std::io::stdout());
-    while let Some(response) = events.message().await.map_err(refusal)? {
-        match response.event {
-            Some(Event::Started(started)) => seed = started.seed,
-            Some(Event::Delta(delta)) => {
+    while let Some(event) = events.try_next().await.map_err(|error| config.explain(error))? {
+        match event {
+            Event::Started(started) => seed = started.seed,
+            Event::Delta(delta) => {
                 eprint!("{}", delta.reasoning);
                 output.write_all(delta.text.as_bytes())?;
                 output.flush()?;
                 answer.push_str(&delta.text);
             }
-            Some(Event::Finished(finished)) => reason = finished.reason(),
-            Some(Event::Summary(summary)) => {
+            Event::Finished(finished) => reason = finished.reason(),
+            Event::Summary(summary) => {
                 writeln!(output)?;
                 if std::io::stderr().is_terminal() {
                     eprintln!("{}", describe(&summary, seed, reason));
                 }
-                return Ok(());
             }
-            None => {}
         }
     }
-    bail!("the stream ended before the answer did")
+    Ok(())
 }
 
 fn describe(summary: &Summary, seed: u64, reason: FinishReason) -> String {

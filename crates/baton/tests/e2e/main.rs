@@ -2,8 +2,10 @@
 #![allow(clippy::unwrap_used, reason = "the harness is test code too")]
 
 mod access;
+mod batch;
 mod bench;
 mod caller;
+mod client;
 mod commands;
 mod cuda;
 mod diffusion;

@@ -4,7 +4,6 @@ mod grpc;
 mod openai;
 
 use anyhow::{Result, bail};
-use tonic::transport::Channel;
 
 use self::grpc::Grpc;
 use self::openai::OpenAi;
@@ -31,8 +30,8 @@ pub(super) struct Usage {
 }
 
 impl Target {
-    pub(super) async fn router(channel: Channel, api_key: Option<&str>, model: Option<&str>) -> Result<Self> {
-        let client = Grpc::new(channel, api_key)?;
+    pub(super) async fn router(client: baton_client::Client, model: Option<&str>) -> Result<Self> {
+        let client = Grpc(client);
         let models = client.models().await?;
         let model = pick(models.iter().map(|model| model.name.clone()).collect(), model)?;
         let vocab_size =

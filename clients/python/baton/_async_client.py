@@ -1,0 +1,94 @@
+"""The asyncio client."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+
+import grpc
+
+from baton._errors import BatonError, Unreachable, from_rpc_error
+from baton._retry import Routers, Tries, channel_options
+from baton._transcript import Event, Transcript
+from baton.v1.inference_pb2 import GenerateRequest, Summary
+from baton.v1.inference_pb2_grpc import InferenceStub
+
+if TYPE_CHECKING:
+    from baton.v1.inference_pb2_grpc import InferenceAsyncStub
+
+Request = TypeVar("Request")
+Reply = TypeVar("Reply")
+
+
+class AsyncClient:
+    """`Client` for asyncio, with the same arguments. Make it in the event loop that is to use it."""
+
+    def __init__(
+        self,
+        routers: str | Sequence[str] = "localhost:50051",
+        *,
+        api_key: str | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
+        patience: float = 60,
+        keepalive: float = 5,
+        retry_refusals: bool = True,
+    ) -> None:
+        self._routers, options = (
+            Routers(routers, api_key, patience, retry_refusals),
+            channel_options(keepalive),
+        )
+        self._channels = [
+            grpc.aio.secure_channel(address, credentials, options)
+            if credentials
+            else grpc.aio.insecure_channel(address, options)
+            for address in self._routers.addresses
+        ]
+        self._stubs = [cast("InferenceAsyncStub", InferenceStub(channel)) for channel in self._channels]
+
+    async def generate(
+        self, request: GenerateRequest, *, timeout: float | None = None
+    ) -> AsyncGenerator[Event, None]:
+        """See `Client.generate`."""
+        transcript, tries = Transcript(request), Tries(self._routers, timeout)
+        while True:
+            options: Any = tries.begin()
+            responses = self._stubs[tries.router].Generate(transcript.request, **options)
+            error: BatonError = Unreachable("the stream ended before its summary")
+            try:
+                async for response in responses:
+                    if (event := transcript.record(response)) is not None:
+                        tries.received(event)
+                        yield event
+                        if isinstance(event, Summary):
+                            return
+            except grpc.RpcError as failure:
+                error = from_rpc_error(failure)
+            finally:
+                responses.cancel()
+            await asyncio.sleep(tries.pause_after(error))
+
+    async def call(
+        self,
+        method: Callable[["InferenceAsyncStub"], "grpc.aio.UnaryUnaryMultiCallable[Request, Reply]"],
+        request: Request,
+        *,
+        timeout: float | None = None,
+    ) -> Reply:
+        """See `Client.call`."""
+        tries = Tries(self._routers, timeout)
+        while True:
+            options: Any = tries.begin()
+            try:
+                return await method(self._stubs[tries.router])(request, **options)
+            except grpc.RpcError as failure:
+                error = from_rpc_error(failure)
+            await asyncio.sleep(tries.pause_after(error))
+
+    async def close(self) -> None:
+        for channel in self._channels:
+            await channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

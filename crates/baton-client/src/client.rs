@@ -1,0 +1,164 @@
+//! The connections to a fleet's routers.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use futures::stream::BoxStream;
+use tokio::time::Instant;
+use tonic::Status;
+use tonic::metadata::AsciiMetadataValue;
+use tonic::service::Interceptor;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::{Channel, Endpoint};
+
+use crate::generation::Generation;
+use crate::retry::Tries;
+use crate::{Error, ErrorKind, Event, Result, v1};
+
+/// h2 closes a connection whose unread small frames outweigh half its window.
+const CONNECTION_WINDOW: u32 = 1 << 30;
+
+/// A client's settings. Start from the default, since later releases add fields.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Options {
+    /// Sent with every call.
+    pub api_key: Option<String>,
+    /// The time that a call has for all its tries together. By default there is no limit.
+    pub timeout: Option<Duration>,
+    /// How long a call goes on trying while it gets no further. The default is 60 s.
+    pub patience: Duration,
+    /// A router that is silent for this long is pinged, and given up on after as long again. The default is 5 s.
+    pub keepalive: Duration,
+    /// Whether a call waits and tries again before any router has taken it. The default is true. Without it,
+    /// each router is asked once, and only a stream that has begun is retried.
+    pub retry_refusals: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            api_key: None,
+            timeout: None,
+            patience: Duration::from_secs(60),
+            keepalive: Duration::from_secs(5),
+            retry_refusals: true,
+        }
+    }
+}
+
+/// The way to one router, for the generated clients in [`v1`].
+pub type Connection = InterceptedService<Channel, Headers>;
+
+/// Gives a call its API key and what is left of its deadline.
+#[derive(Clone)]
+pub struct Headers {
+    authorization: Option<AsciiMetadataValue>,
+    deadline: Option<Instant>,
+}
+
+impl Interceptor for Headers {
+    fn call(&mut self, mut request: tonic::Request<()>) -> Result<tonic::Request<()>, Status> {
+        if let Some(value) = &self.authorization {
+            request.metadata_mut().insert("authorization", value.clone());
+        }
+        if let Some(deadline) = self.deadline {
+            request.set_timeout(deadline.saturating_duration_since(Instant::now()));
+        }
+        Ok(request)
+    }
+}
+
+/// Calls the routers of one fleet. Its clones share their connections, which are made when first needed.
+#[derive(Clone)]
+pub struct Client(Arc<Shared>);
+
+struct Shared {
+    routers: Vec<Channel>,
+    /// The router that calls go to until it fails.
+    current: AtomicUsize,
+    authorization: Option<AsciiMetadataValue>,
+    options: Options,
+}
+
+impl Client {
+    /// Each address is `HOST:PORT`, with `https://` before it for TLS under the system's authorities.
+    /// This must be called within a Tokio runtime.
+    pub fn new(addresses: impl IntoIterator<Item: AsRef<str>>, options: Options) -> Result<Self> {
+        let endpoint = |address: &str| {
+            let uri = if address.contains("://") { address.to_owned() } else { format!("http://{address}") };
+            Endpoint::new(uri).map_err(|_| invalid(format!("the router {address:?} must be HOST:PORT")))
+        };
+        let endpoints = addresses.into_iter().map(|address| endpoint(address.as_ref()));
+        Self::with_endpoints(endpoints.collect::<Result<_>>()?, options)
+    }
+
+    /// For routers that need more than an address, such as certificates.
+    pub fn with_endpoints(endpoints: Vec<Endpoint>, options: Options) -> Result<Self> {
+        if endpoints.is_empty() {
+            return Err(invalid("the client has no routers; give at least one"));
+        }
+        let authorization = options.api_key.as_ref().map(|key| format!("Bearer {}", key.trim()).parse());
+        let authorization =
+            authorization.transpose().map_err(|_| invalid("the API key must be printable ASCII"))?;
+        let channel = |endpoint: Endpoint| {
+            endpoint
+                .initial_connection_window_size(CONNECTION_WINDOW)
+                .connect_timeout(options.keepalive)
+                .http2_keep_alive_interval(options.keepalive)
+                .keep_alive_timeout(options.keepalive)
+                .connect_lazy()
+        };
+        let routers = endpoints.into_iter().map(channel).collect();
+        Ok(Self(Arc::new(Shared { routers, current: AtomicUsize::new(0), authorization, options })))
+    }
+
+    /// Streams one Started, then Deltas and one Finished for each choice, then one Summary. If a router is lost,
+    /// the stream goes on from the next with the same tokens. Dropping it cancels the generation.
+    pub fn generate(&self, request: v1::GenerateRequest) -> BoxStream<'static, Result<Event>> {
+        Generation::new(self.clone(), request).into_stream()
+    }
+
+    /// Makes any other call, with the same retries. `rpc` runs once for each try, as in
+    /// `client.call(|router| async { InferenceClient::new(router).embed(request.clone()).await })`.
+    pub async fn call<T, Reply>(&self, rpc: impl Fn(Connection) -> Reply) -> Result<T>
+    where
+        Reply: Future<Output = Result<tonic::Response<T>, Status>>,
+    {
+        let mut tries = self.tries();
+        loop {
+            let (router, connection) = self.connection(&tries);
+            let reply = rpc(connection);
+            match tries.in_time(async { Ok(reply.await?) }).await {
+                Ok(response) => return Ok(response.into_inner()),
+                Err(error) => self.fail_over(router, error, &mut tries).await?,
+            }
+        }
+    }
+
+    pub(crate) fn tries(&self) -> Tries {
+        Tries::new(&self.0.options, self.0.routers.len())
+    }
+
+    /// The current router's number, and the way to it.
+    pub(crate) fn connection(&self, tries: &Tries) -> (usize, Connection) {
+        let router = self.0.current.load(Relaxed);
+        let headers = Headers { authorization: self.0.authorization.clone(), deadline: tries.deadline };
+        (router, InterceptedService::new(self.0.routers[router].clone(), headers))
+    }
+
+    /// Moves on from a router that has failed, unless another call already has, and waits for the next try.
+    pub(crate) async fn fail_over(&self, router: usize, error: Error, tries: &mut Tries) -> Result<()> {
+        if matches!(error.kind, ErrorKind::Unreachable | ErrorKind::Unavailable | ErrorKind::Overloaded) {
+            let next = (router + 1) % self.0.routers.len();
+            self.0.current.compare_exchange(router, next, Relaxed, Relaxed).ok();
+        }
+        tries.pause_after(error).await
+    }
+}
+
+fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidRequest, message)
+}

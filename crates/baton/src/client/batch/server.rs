@@ -1,0 +1,125 @@
+//! Sends a batch's requests, and waits out what passes.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use reqwest::header::CONTENT_TYPE;
+use reqwest::{Certificate, Client, Identity, StatusCode, Url};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use super::input::Request;
+use crate::client::ClientConfig;
+
+/// How long a router may be away before the batch stops. A full queue is waited out for any time.
+const PATIENCE: Duration = Duration::from_secs(120);
+const PAUSE: Duration = Duration::from_secs(1);
+/// A router's own limit. It may close the connection on a larger body before its refusal can be read.
+const MOST_BODY_BYTES: usize = 8 << 20;
+
+pub(super) struct Server {
+    client: Client,
+    /// With no `/v1` and no slash at its end.
+    base: String,
+    api_key: Option<String>,
+    /// Until it has answered once, a router that cannot be reached is taken for a wrong address.
+    has_answered: std::cell::Cell<bool>,
+}
+
+pub(super) struct Reply {
+    pub(super) status: StatusCode,
+    pub(super) request_id: Option<String>,
+    pub(super) body: Value,
+}
+
+impl Server {
+    pub(super) fn new(url: &str, config: &ClientConfig) -> Result<Self> {
+        let parsed = Url::parse(url).ok().filter(|parsed| ["http", "https"].contains(&parsed.scheme()));
+        let parsed =
+            parsed.with_context(|| format!("--url is {url:?}; it must be like http://localhost:8000"))?;
+        let read =
+            |path: &Path| std::fs::read(path).with_context(|| format!("cannot read {}", path.display()));
+        let mut client = Client::builder().connect_timeout(Duration::from_secs(10)).no_proxy();
+        if let Some(path) = &config.tls_ca {
+            let authorities = Certificate::from_pem_bundle(&read(path)?).context("tls-ca must be PEM")?;
+            client = authorities
+                .into_iter()
+                .fold(client, |client, authority| client.add_root_certificate(authority));
+        }
+        match (&config.tls_client_cert, &config.tls_client_key) {
+            (Some(cert), Some(key)) => {
+                let pem = [read(cert)?, read(key)?].join(&b'\n');
+                client = client.identity(
+                    Identity::from_pem(&pem).context("tls-client-cert and tls-client-key must be PEM")?,
+                );
+            }
+            (None, None) => {}
+            _ => bail!("tls-client-cert and tls-client-key go together; set both"),
+        }
+        Ok(Self {
+            client: client.build()?,
+            base: parsed.as_str().trim_end_matches('/').trim_end_matches("/v1").to_owned(),
+            api_key: config.api_key.as_ref().map(|key| key.trim().to_owned()),
+            has_answered: false.into(),
+        })
+    }
+
+    /// The reply that stands for a request. An error is one that every other request would meet too.
+    pub(super) async fn send(&self, request: &Request) -> Result<Reply> {
+        if request.body.len() > MOST_BODY_BYTES {
+            let message = format!("the body has over {MOST_BODY_BYTES} bytes, which is the limit");
+            let body = json!({ "error": { "message": message, "code": "invalid_request" } });
+            return Ok(Reply { status: StatusCode::PAYLOAD_TOO_LARGE, request_id: None, body });
+        }
+        let (base, mut away_since) = (&self.base, None);
+        loop {
+            let cause = match self.try_once(request).await {
+                Ok((Reply { status: StatusCode::TOO_MANY_REQUESTS, .. }, wait)) => {
+                    away_since = None;
+                    sleep(wait.unwrap_or(PAUSE)).await;
+                    continue;
+                }
+                Ok((Reply { status, body, request_id }, _)) => {
+                    let message = body["error"]["message"].as_str();
+                    let cause = format!(
+                        "it answered {status}: {}",
+                        message.unwrap_or("this is not a router's reply")
+                    );
+                    match status.as_u16() {
+                        502..=504 => cause,
+                        401 | 403 => bail!("{base} refuses the API key; {cause}"),
+                        200 if body.is_object() => return Ok(Reply { status, body, request_id }),
+                        _ if message.is_some() => return Ok(Reply { status, body, request_id }),
+                        _ => bail!("{base} cannot run the batch; {cause}; check --url"),
+                    }
+                }
+                Err(error) => anyhow::Error::from(error).root_cause().to_string(),
+            };
+            if !self.has_answered.get() || away_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+                bail!(
+                    "cannot reach a router at {base}: {cause}; run this again to go on, or name another with --url"
+                );
+            }
+            sleep(PAUSE).await;
+        }
+    }
+
+    /// Also gives the wait that the router asks for.
+    async fn try_once(&self, request: &Request) -> reqwest::Result<(Reply, Option<Duration>)> {
+        let mut post = self
+            .client
+            .post(format!("{}{}", self.base, request.route))
+            .header(CONTENT_TYPE, "application/json");
+        if let Some(key) = &self.api_key {
+            post = post.bearer_auth(key);
+        }
+        let response = post.body(request.body.clone()).send().await?;
+        self.has_answered.set(true);
+        let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
+        let wait = header("retry-after-ms").and_then(|text| text.parse().ok()).map(Duration::from_millis);
+        let (status, request_id) = (response.status(), header("x-request-id").map(str::to_owned));
+        let body = serde_json::from_slice(&response.bytes().await?).unwrap_or_default();
+        Ok((Reply { status, request_id, body }, wait))
+    }
+}
