@@ -26,6 +26,10 @@ fn what_can_be_said_in_other_keywords_is() {
             json!({ "propertyNames": { "enum": ["a.b", "c"] }, "additionalProperties": { "format": "x" } }),
             json!({ "patternProperties": { "^(a\\.b|c)$": {} }, "additionalProperties": false }),
         ),
+        (
+            json!({ "propertyNames": { "minLength": 1 } }),
+            json!({ "patternProperties": { "^.{1,}$": true }, "additionalProperties": false }),
+        ),
         (json!({ "oneOf": options, "$defs": pets }), json!({ "anyOf": options, "$defs": pets })),
     ] {
         assert_eq!(simplified(&schema, Simplifier::default()), expected);
@@ -43,7 +47,7 @@ fn data_and_names_that_look_like_keywords_are_left_alone() {
 #[test]
 fn only_leniency_drops_what_cannot_be_enforced() {
     let same_tags =
-        json!({ "a": { "type": "object", "properties": { "k": { "const": 1 } }, "required": ["k"] } });
+        json!({ "a": { "type": "object", "properties": { "k": { "const": "x" } }, "required": ["k"] } });
     let options = json!([{ "$ref": "#/$defs/a" }, { "$ref": "#/$defs/a" }]);
     for (schema, expected) in [
         (json!({ "uniqueItems": true, "minItems": 2 }), json!({ "minItems": 2 })),
@@ -56,4 +60,12 @@ fn only_leniency_drops_what_cannot_be_enforced() {
     }
     let spanning = json!({ "anyOf": [{ "required": ["a"] }] });
     assert_eq!(simplified(&spanning, Simplifier { lenient: true, one_by_one: true }), json!({}));
+}
+
+#[test]
+fn references_cannot_multiply_a_schema() {
+    let record = json!({ "propertyNames": { "$ref": "#/$defs/names" } });
+    let schema =
+        json!({ "anyOf": vec![record; 2000], "$defs": { "names": { "const": "a".repeat(100_000) } } });
+    assert!(simplified(&schema, Simplifier::default()).to_string().len() < 6 * schema.to_string().len());
 }

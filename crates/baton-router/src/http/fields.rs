@@ -28,7 +28,7 @@ impl Fields {
     }
 
     pub(super) fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
-        let value = self.take_value(name).map(serde_json::from_value).transpose();
+        let value = self.take_value(name).map(as_integer_if_whole).map(serde_json::from_value).transpose();
         value.map_err(|error| self.fault(name, &format!("is wrong: {}", brief(&error))))
     }
 
@@ -123,6 +123,18 @@ impl Fields {
     pub(super) fn fault(&self, name: &str, problem: &str) -> Failure {
         let param = format!("{}{name}", self.path);
         Failure::invalid(Some(&param), format!("{param} {problem}"))
+    }
+}
+
+/// Data frames write a count as `3.0`.
+fn as_integer_if_whole(value: Value) -> Value {
+    // Beyond this, a float may have lost digits.
+    const EXACT_BELOW: f64 = (1_u64 << 53) as f64;
+    match value.as_f64() {
+        Some(number) if value.is_f64() && number.fract() == 0.0 && number.abs() < EXACT_BELOW => {
+            (number as i64).into()
+        }
+        _ => value,
     }
 }
 

@@ -25,7 +25,7 @@ async fn the_extra_sampling_fields_reach_the_job() {
     let worker = FakeWorker::start();
     let router = TestRouter::start(&[&worker]).await;
     let fields = json!({
-        "max_tokens": 1, "top_p": 0, "stop": "", "bad_words": ["7"], "allowed_token_ids": [70, 71], "priority": -5,
+        "max_tokens": 1.0, "top_p": 0, "stop": "", "bad_words": ["7"], "allowed_token_ids": [70, 71], "priority": -5,
         "dry_multiplier": 0.5, "dry_sequence_breakers": [], "lz_penalty": 0.25, "adaptive": true, "verbosity": "low",
     });
     call(&router, CHAT, chat(fields)).await.json(200);

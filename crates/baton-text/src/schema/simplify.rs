@@ -1,5 +1,8 @@
 //! Rewrites a JSON Schema into the keywords that a grammar can enforce.
 
+use std::cell::Cell;
+use std::collections::HashSet;
+
 use serde_json::{Map, Value, json};
 
 use super::{has_only_keywords, parse, referenced};
@@ -63,8 +66,13 @@ const HOLD_SCHEMAS: [&str; 8] = [
 ];
 const NAME_SCHEMAS: [&str; 4] = ["$defs", "definitions", "patternProperties", "properties"];
 
-/// Options, names and tags beyond this many are left as they are, which bounds the work on one keyword.
-const MOST_ITEMS: usize = 256;
+/// The most options of a union, and properties of each, that are searched for a tag.
+const MOST_SEARCHED: usize = 256;
+/// The most properties that are tried as a union's tag.
+const MOST_TAGS: usize = 4;
+/// References can repeat a part of a schema any number of times. Rewriting reads at most this many bytes of
+/// patterns and constants for each byte of the schema, and leaves the rest as it is.
+const BYTES_READ_PER_BYTE: usize = 4;
 
 /// How schemas are rewritten. Without `lenient`, the result accepts no value that the original refuses.
 #[derive(Clone, Copy, Debug, Default)]
@@ -80,7 +88,10 @@ impl Simplifier {
     pub fn apply(self, schema: &mut String) {
         let Some(root) = parse(schema) else { return };
         let mut simple = root.clone();
-        self.visit(&mut simple, &root);
+        self.visit(
+            &mut simple,
+            &Original { root: &root, unread: Cell::new(BYTES_READ_PER_BYTE * schema.len()) },
+        );
         if let Some(keywords) = simple.as_object_mut().filter(|_| self.lenient && self.one_by_one) {
             keywords
                 .retain(|keyword, _| keyword == "$ref" || !WHOLE_OBJECT_KEYWORDS.contains(&keyword.as_str()));
@@ -90,9 +101,11 @@ impl Simplifier {
         }
     }
 
-    fn visit(self, schema: &mut Value, root: &Value) {
+    fn visit(self, schema: &mut Value, original: &Original) {
         let keywords = match schema {
-            Value::Array(schemas) => return schemas.iter_mut().for_each(|schema| self.visit(schema, root)),
+            Value::Array(schemas) => {
+                return schemas.iter_mut().for_each(|schema| self.visit(schema, original));
+            }
             Value::Object(keywords) => keywords,
             _ => return,
         };
@@ -102,18 +115,18 @@ impl Simplifier {
         }
         drop_idle_keywords(keywords);
         close_unevaluated_properties(keywords);
-        match_property_names(keywords, root);
-        separate_tagged_options(keywords, root);
+        match_property_names(keywords, original);
+        separate_tagged_options(keywords, original);
         if self.lenient {
             drop_unenforceable(keywords);
         }
         for (keyword, value) in keywords {
             if HOLD_SCHEMAS.contains(&keyword.as_str()) {
-                self.visit(value, root);
+                self.visit(value, original);
             } else if let Some(named) =
                 value.as_object_mut().filter(|_| NAME_SCHEMAS.contains(&keyword.as_str()))
             {
-                named.values_mut().for_each(|schema| self.visit(schema, root));
+                named.values_mut().for_each(|schema| self.visit(schema, original));
             }
         }
     }
@@ -159,22 +172,28 @@ fn close_unevaluated_properties(keywords: &mut Keywords) {
     }
 }
 
-/// Turns the `propertyNames` of a record into `patternProperties`, if they are a pattern or a list of names.
-fn match_property_names(keywords: &mut Keywords, root: &Value) {
+/// Turns the `propertyNames` of a record into `patternProperties`, if a pattern can say the same.
+fn match_property_names(keywords: &mut Keywords, original: &Original) {
     let Some(names) = keywords.get("propertyNames") else { return };
     if keywords.contains_key("properties") || keywords.contains_key("patternProperties") {
         return;
     }
-    let names = resolved(names, root);
-    let pattern = if has_only_keywords(names, &["type", "pattern"]) {
-        names["pattern"].as_str().filter(|pattern| is_regular(pattern)).map(str::to_owned)
-    } else if has_only_keywords(names, &["type", "enum", "const"]) {
-        let escaped = |name: &&Value| name.as_str().map(regex_syntax::escape);
-        let names: Option<Vec<_>> = constants(names).and_then(|names| names.iter().map(escaped).collect());
-        names.map(|names| format!("^({})$", names.join("|")))
-    } else {
-        None
-    };
+    let names = original.resolved(names);
+    let pattern =
+        if has_only_keywords(names, &["type", "pattern", "format"]) && names.get("pattern").is_some() {
+            original.read(&names["pattern"]).filter(|pattern| is_regular(pattern)).map(str::to_owned)
+        } else if has_only_keywords(names, &["type", "format"]) && names["format"] == "uuid" {
+            Some("^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$".into())
+        } else if has_only_keywords(names, &["type", "minLength", "maxLength"]) {
+            let most = names["maxLength"].as_u64().map(|most| most.to_string()).unwrap_or_default();
+            Some(format!("^.{{{},{most}}}$", names["minLength"].as_u64().unwrap_or(0)))
+        } else if has_only_keywords(names, &["type", "enum", "const"]) {
+            let escaped: Option<Vec<_>> =
+                constants(names).iter().map(|name| original.read(name).map(regex_syntax::escape)).collect();
+            escaped.filter(|names| !names.is_empty()).map(|names| format!("^({})$", names.join("|")))
+        } else {
+            None
+        };
     let Some(pattern) = pattern else { return };
     keywords.shift_remove("propertyNames");
     let values = keywords.insert("additionalProperties".into(), false.into()).unwrap_or(true.into());
@@ -183,24 +202,26 @@ fn match_property_names(keywords: &mut Keywords, root: &Value) {
 
 /// Turns a `oneOf` of references into `anyOf` if one property tells its options apart, as in pydantic's
 /// discriminated unions. llguidance sees that only where the options are written in place.
-fn separate_tagged_options(keywords: &mut Keywords, root: &Value) {
+fn separate_tagged_options(keywords: &mut Keywords, original: &Original) {
     let Some(options) = keywords.get("oneOf").and_then(Value::as_array) else { return };
-    if options.len() > MOST_ITEMS || keywords.contains_key("anyOf") {
+    if options.len() > MOST_SEARCHED || keywords.contains_key("anyOf") {
         return;
     }
-    let objects: Vec<&Value> = options.iter().map(|option| resolved(option, root)).collect();
+    let objects: Vec<&Value> = options.iter().map(|option| original.resolved(option)).collect();
     let is_required = |tag: &str| {
-        objects
-            .iter()
-            .all(|object| object["required"].as_array().is_some_and(|keys| keys.iter().any(|key| key == tag)))
+        let requires = |keys: &Vec<Value>| keys.iter().take(MOST_SEARCHED).any(|key| key == tag);
+        objects.iter().all(|object| object["required"].as_array().is_some_and(requires))
     };
-    let keys =
-        objects.first().and_then(|object| object["properties"].as_object()).into_iter().flat_map(Map::keys);
+    let properties =
+        objects.first().and_then(|object| object["properties"].as_object()).into_iter().flatten();
+    let constant =
+        properties.take(MOST_SEARCHED).filter(|(_, schema)| !constants(original.resolved(schema)).is_empty());
+    let required = constant.take(MOST_TAGS).map(|(key, _)| key.as_str()).filter(|key| is_required(key));
     let named =
         keywords.get("discriminator").and_then(|discriminator| discriminator["propertyName"].as_str());
-    let mut tags =
-        named.into_iter().chain(keys.take(MOST_ITEMS).map(String::as_str).filter(|key| is_required(key)));
-    let Some(tag) = tags.find(|tag| tells_apart(tag, &objects, root)) else { return };
+    let Some(tag) = named.into_iter().chain(required).find(|tag| tells_apart(tag, &objects, original)) else {
+        return;
+    };
     let (tag, is_required) = (Value::from(tag), is_required(tag));
     if is_required && options.iter().all(|option| option.get("$ref").is_none()) {
         return;
@@ -215,13 +236,13 @@ fn separate_tagged_options(keywords: &mut Keywords, root: &Value) {
     }
 }
 
-/// Whether each object allows other values for the property `tag` than all the rest do.
-fn tells_apart(tag: &str, objects: &[&Value], root: &Value) -> bool {
-    let mut seen = std::collections::HashSet::new();
+/// Whether each object allows other strings for the property `tag` than all the rest do.
+fn tells_apart(tag: &str, objects: &[&Value], original: &Original) -> bool {
+    let mut seen = HashSet::new();
     objects.iter().all(|object| {
-        let values =
-            constants(resolved(&object["properties"][tag], root)).filter(|_| object["type"] == "object");
-        values.is_some_and(|values| values.into_iter().all(|value| seen.insert(value)))
+        let values = constants(original.resolved(&object["properties"][tag]));
+        let is_new = |value| original.read(value).is_some_and(|text| seen.insert(text));
+        object["type"] == "object" && !values.is_empty() && values.iter().all(is_new)
     })
 }
 
@@ -245,14 +266,33 @@ fn is_regular(pattern: &str) -> bool {
         && !["\\b", "\\B"].iter().any(|edge| pattern.replace("\\\\", "").contains(edge))
 }
 
-fn resolved<'a>(schema: &'a Value, root: &'a Value) -> &'a Value {
-    referenced(schema, root).filter(|_| has_only_keywords(schema, &["$ref"])).unwrap_or(schema)
+/// The values of a `const` or an `enum`.
+fn constants(schema: &Value) -> &[Value] {
+    match schema.get("const") {
+        Some(value) => std::slice::from_ref(value),
+        None => schema["enum"].as_array().map_or(&[], Vec::as_slice),
+    }
 }
 
-/// The values of a `const` or a short `enum`.
-fn constants(schema: &Value) -> Option<Vec<&Value>> {
-    match schema.get("const") {
-        Some(value) => Some(vec![value]),
-        None => schema["enum"].as_array().filter(|values| values.len() <= MOST_ITEMS).map(Vec::from_iter),
+/// The schema as it came, which references point into.
+struct Original<'a> {
+    root: &'a Value,
+    /// What is left of the bytes that may be read.
+    unread: Cell<usize>,
+}
+
+impl<'a> Original<'a> {
+    fn resolved<'b>(&self, schema: &'b Value) -> &'b Value
+    where
+        'a: 'b,
+    {
+        referenced(schema, self.root).filter(|_| has_only_keywords(schema, &["$ref"])).unwrap_or(schema)
+    }
+
+    /// `None` for anything but a string, and once too much has been read.
+    fn read<'b>(&self, value: &'b Value) -> Option<&'b str> {
+        let text = value.as_str()?;
+        self.unread.set(self.unread.get().checked_sub(text.len() + 1)?);
+        Some(text)
     }
 }
