@@ -1,6 +1,6 @@
 //! What a worker tells routers about its size, speed and load.
 
-use crate::{Priority, StepCost};
+use crate::{CopyRates, Priority, StepCost, TierPages};
 
 /// The fixed sizes of one engine.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,6 +53,10 @@ pub struct Load {
     pub cost: StepCost,
     /// The seconds to which the engine fills a step when it has prompts to compute.
     pub step_seconds: f64,
+    /// The pages that the lower tiers hold.
+    pub tier_pages: TierPages,
+    /// How fast pages come from those tiers, and from other workers.
+    pub copy_rates: CopyRates,
 }
 
 impl Load {

@@ -1,6 +1,6 @@
 //! The names under which full KV pages are cached.
 
-use crate::TokenId;
+use crate::{Tier, TokenId};
 
 /// Names a full page by its tokens and all that precede them.
 ///
@@ -57,14 +57,14 @@ impl PageHash {
     }
 }
 
-/// A change to the set of pages that a worker can serve from its cache. A page is named by
+/// A change to the set of pages that one of a worker's tiers holds. A page is named by
 /// [`PageHash::short`], under its group's [`report_mask`](crate::GroupPaging::report_mask).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PageEvent {
-    /// The page was computed and can be shared.
-    Stored(u64),
-    /// The page's memory went to other tokens.
-    Evicted(u64),
+    /// The page is in the tier, and can be shared.
+    Stored(Tier, u64),
+    /// The page has left the tier. Another tier may still hold it.
+    Evicted(Tier, u64),
 }
 
 #[cfg(test)]

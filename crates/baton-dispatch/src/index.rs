@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use baton_core::{PageEvent, Paging};
+use baton_core::{PageEvent, Paging, Tier};
 use hashbrown::hash_map::Entry;
 use hashbrown::{HashMap, HashSet};
 
@@ -67,12 +67,12 @@ impl PrefixIndex {
         self.include(worker);
         let held = &mut self.held[usize::from(worker)];
         match event {
-            PageEvent::Stored(page) if held.insert(page) => {
+            PageEvent::Stored(Tier::Device, page) if held.insert(page) => {
                 let holders = self.shards[page as usize % SHARDS].entry(page).or_insert(Holders::NONE);
                 self.crowds.insert(holders, worker);
             }
-            PageEvent::Evicted(page) if held.remove(&page) => self.unlist(worker, page),
-            PageEvent::Stored(_) | PageEvent::Evicted(_) => {}
+            PageEvent::Evicted(Tier::Device, page) if held.remove(&page) => self.unlist(worker, page),
+            PageEvent::Stored(..) | PageEvent::Evicted(..) => {}
         }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use baton_core::{Error, Load, PageEvent, Priority, Reason};
+use baton_core::{Error, Load, PageEvent, Priority, Reason, Tier};
 use hashbrown::HashMap;
 
 use crate::cost::{Claim, Demand};
@@ -157,7 +157,7 @@ impl Pool {
         self.forget_death(spec.instance);
         self.index.set_paging(id.slot, spec.paging());
         self.workers[slot] = Some(Worker::new(id, spec));
-        pages.iter().for_each(|&page| self.index.apply(id.slot, PageEvent::Stored(page)));
+        pages.iter().for_each(|&page| self.index.apply(id.slot, PageEvent::Stored(Tier::Device, page)));
         self.fleet_changed(now);
         id
     }

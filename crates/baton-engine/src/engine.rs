@@ -373,6 +373,7 @@ impl<E: Executor> Engine<E> {
             preemptions: self.scheduler.preemptions,
             cost,
             step_seconds: step_seconds(&cost),
+            ..Load::default()
         }
     }
 

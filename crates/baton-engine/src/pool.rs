@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::mem::ManuallyDrop;
 
-use baton_core::{PageEvent, PageHash, PageId, Paging};
+use baton_core::{PageEvent, PageHash, PageId, Paging, Tier};
 
 /// Names a whole page in the cache. The same tokens have another page in each cache group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -146,7 +146,7 @@ impl Pool {
         }
         self.pages[held.0.index()].name = Some(name);
         self.named.insert(name, held.0);
-        self.events.extend(self.reported_as(name).map(PageEvent::Stored));
+        self.events.extend(self.reported_as(name).map(|page| PageEvent::Stored(Tier::Device, page)));
         None
     }
 
@@ -181,7 +181,7 @@ impl Pool {
         self.unlink(id);
         let name = self.pages[id.index()].name.take()?;
         self.named.remove(&name);
-        self.events.extend(self.reported_as(name).map(PageEvent::Evicted));
+        self.events.extend(self.reported_as(name).map(|page| PageEvent::Evicted(Tier::Device, page)));
         Some(id)
     }
 

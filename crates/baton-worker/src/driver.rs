@@ -194,6 +194,7 @@ impl<E: Executor> Driver<E> {
                 pages: news.pages.clone(),
                 load,
                 draining,
+                prefetched: Vec::new(),
             };
             if let Err(error) = link.updates.try_send(update) {
                 if matches!(error, mpsc::error::TrySendError::Full(_)) {

@@ -196,6 +196,8 @@ impl Commands {
                 Event::Cancel(self.key(id))
             }
             Command::Drain(draining) => Event::Drain(draining),
+            // Routers send none to a worker whose hello has no `page_bytes`.
+            Command::Prefetch(_) => return,
         };
         self.backend.tell(event);
     }

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use baton_core::{Capacity, Drawn, Error, Load, PageEvent, Priority, Report, StepCost};
+use baton_core::{Capacity, Drawn, Error, Load, PageEvent, Priority, Report, StepCost, Tier};
 use baton_dispatch::{Config, Decision, Dispatcher, LinkEnd, Request, Start, Ticket, WorkerId, WorkerSpec};
 
 pub(crate) const PAGE: u32 = 16;
@@ -212,7 +212,11 @@ impl Fleet {
             (job.prefill_left, budget) = (job.prefill_left - computed, budget - computed);
             if job.prefill_left == 0 {
                 let pages = self.live[&job.ticket].0.pages.iter().copied();
-                stored.extend(pages.filter(|&page| worker.cache.insert(page)).map(PageEvent::Stored));
+                stored.extend(
+                    pages
+                        .filter(|&page| worker.cache.insert(page))
+                        .map(|page| PageEvent::Stored(Tier::Device, page)),
+                );
                 reports.push((job_id, job.ticket, token()));
             }
         }

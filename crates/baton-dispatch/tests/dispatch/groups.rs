@@ -1,6 +1,6 @@
 //! Placement on workers whose model has five sliding cache groups and a full one.
 
-use baton_core::{AttentionCost, CacheKind, Load, PageEvent, Paging, Priority, StepCost, Window};
+use baton_core::{AttentionCost, CacheKind, Load, PageEvent, Paging, Priority, StepCost, Tier, Window};
 use baton_dispatch::{Config, Request, WorkerSpec};
 
 use crate::fleet::{Fleet, PAGE, prompt, request, spec};
@@ -58,7 +58,11 @@ fn a_prefix_counts_only_as_far_as_the_windows_can_serve_it() {
     for (evicted, cached_pages) in [(0..0, 50), (0..40, 50), (45..46, 45), (0..41, 0), (20..41, 20)] {
         let mut fleet = Fleet::new(Config::default());
         let worker = fleet.link(grouped(), &[&full[..], &sliding].concat());
-        let events: Vec<_> = sliding[evicted.clone()].iter().copied().map(PageEvent::Evicted).collect();
+        let events: Vec<_> = sliding[evicted.clone()]
+            .iter()
+            .copied()
+            .map(|page| PageEvent::Evicted(Tier::Device, page))
+            .collect();
         fleet.update(worker, &events);
         let ticket = fleet.submit(Request { explain: true, ..prompt(1, 50 * PAGE, 1, 60 * PAGE) });
         assert_eq!(

@@ -1,7 +1,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use baton_core::{CacheKind, PageEvent, Paging, Window};
+use baton_core::{CacheKind, PageEvent, Paging, Tier, Window};
 use baton_dispatch::PrefixIndex;
 use proptest::prelude::*;
 
@@ -45,11 +45,11 @@ proptest! {
             match change {
                 Change::Store(pages) => {
                     set.extend(pages.iter());
-                    pages.iter().for_each(|&page| index.apply(worker, PageEvent::Stored(page)));
+                    pages.iter().for_each(|&page| index.apply(worker, PageEvent::Stored(Tier::Device, page)));
                 }
                 Change::Evict(page) => {
                     set.remove(&page);
-                    index.apply(worker, PageEvent::Evicted(page));
+                    index.apply(worker, PageEvent::Evicted(Tier::Device, page));
                 }
                 Change::Promise(pages) => {
                     index.promise(1, worker, &pages, &index.matches(&pages));
@@ -92,12 +92,12 @@ proptest! {
             let masks: Vec<_> = pagings[which].groups().iter().filter_map(|group| group.report_mask).collect();
             for page in path(leaf, length).iter().flat_map(|page| masks.iter().map(move |mask| page ^ mask)) {
                 sets[which].insert(page);
-                index.apply(WORKERS[which], PageEvent::Stored(page));
+                index.apply(WORKERS[which], PageEvent::Stored(Tier::Device, page));
             }
             for (mask, depth) in evictions {
                 let page = path(leaf, 60)[depth] ^ masks[mask % masks.len()];
                 sets[which].remove(&page);
-                index.apply(WORKERS[which], PageEvent::Evicted(page));
+                index.apply(WORKERS[which], PageEvent::Evicted(Tier::Device, page));
             }
             let pages = path(leaf, 60);
             let matches = index.matches(&pages);

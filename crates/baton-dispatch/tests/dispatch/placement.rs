@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use baton_core::Priority::{Batch, Interactive, Standard};
-use baton_core::{Capacity, Load, OtherExperts, PageEvent, StepCost};
+use baton_core::{Capacity, Load, OtherExperts, PageEvent, StepCost, Tier};
 use baton_dispatch::{Config, Request, WorkerSpec};
 
 use crate::fleet::{Fleet, PAGE, STEP, busy, prompt, request, spec};
@@ -38,7 +38,7 @@ fn an_evicted_page_ends_the_match() {
     let mut fleet = Fleet::new(Config::default());
     let pages = prompt(1, 800, 0, 800).pages;
     let worker = fleet.link(spec(), &pages);
-    fleet.update(worker, &[PageEvent::Evicted(pages[10])]);
+    fleet.update(worker, &[PageEvent::Evicted(Tier::Device, pages[10])]);
     let ticket = fleet.submit(explained(prompt(1, 800, 1, 1000)));
     assert_eq!(fleet.start_of(ticket).unwrap().candidates[0].cached_tokens, 10 * PAGE);
 }
@@ -56,7 +56,7 @@ fn a_restarted_worker_leaves_nothing_stale() {
     assert_eq!((start.worker, start.candidates[0].cached_tokens), (new, 0));
     // What was still on its way from the old link changes nothing.
     assert_eq!(fleet.dispatcher.report(fleet.now, old, old_start.id, &crate::fleet::token()), None);
-    fleet.dispatcher.update_worker(fleet.now, old, &[PageEvent::Stored(7)], spec().load, false);
+    fleet.dispatcher.update_worker(fleet.now, old, &[PageEvent::Stored(Tier::Device, 7)], spec().load, false);
     assert_eq!(fleet.dispatcher.indexes().map(|index| index.pages()).sum::<usize>(), 0);
 }
 

@@ -176,8 +176,9 @@ impl Run {
         }
         for event in news.pages {
             match event {
-                PageEvent::Stored(page) => assert!(self.index.insert(page)),
-                PageEvent::Evicted(page) => assert!(self.index.remove(&page)),
+                PageEvent::Stored(Tier::Device, page) => assert!(self.index.insert(page)),
+                PageEvent::Evicted(Tier::Device, page) => assert!(self.index.remove(&page)),
+                other => panic!("{other:?} from an engine without tiers"),
             }
         }
         assert_eq!(self.index, self.engine.shareable_pages().collect());

@@ -20,6 +20,7 @@ macro_rules! mirror {
 }
 
 mod job;
+mod peer;
 mod report;
 mod scale;
 mod version;
@@ -28,9 +29,11 @@ mod worker;
 use std::time::Duration;
 
 use baton_core::{
-    CacheKind, Capacity, Error, JobSpec, Load, ModelCard, PageEvent, Reason, Report, Result, TokenId,
+    CacheKind, Capacity, Error, JobSpec, Load, ModelCard, PageEvent, Reason, Report, Result, Role, TierPages,
+    TokenId,
 };
 
+pub use peer::{Peer, Prefetch};
 pub use scale::PoolScale;
 pub use version::Version;
 
@@ -68,12 +71,22 @@ pub struct Hello {
     pub load: Load,
     /// Whether the worker refuses new jobs.
     pub draining: bool,
-    /// Every page that can be shared, named as in a [`PageEvent`].
+    /// Every page on the device that can be shared, named as in a [`PageEvent`].
     pub pages: Vec<u64>,
     /// If every cache group has a window and all fit the pool: the most pages that a sequence of any length holds.
     pub window_pages: Option<u32>,
     /// What each of the model's cache groups keeps. Empty from an earlier release, whose models have one.
     pub cache_groups: Vec<CacheKind>,
+    /// Which part of a generation the worker is meant for.
+    pub role: Role,
+    /// The bytes of one cache group's page as it travels, over all ranks. 0 if its pages do not travel.
+    pub page_bytes: u64,
+    /// The most pages that each lower tier holds.
+    pub tier_capacity: TierPages,
+    /// The pages in host memory, named as in a [`PageEvent`].
+    pub host_pages: Vec<u64>,
+    /// The pages on disk, named likewise.
+    pub disk_pages: Vec<u64>,
 }
 
 /// What happened on a worker since its last message.
@@ -81,12 +94,14 @@ pub struct Hello {
 pub struct Update {
     /// News of this link's jobs, by the id of their start, in order.
     pub reports: Vec<(u64, Report)>,
-    /// Changes to the cache, in order.
+    /// Changes to the cache, in order within each tier.
     pub pages: Vec<PageEvent>,
     /// The load after all that.
     pub load: Load,
     /// Whether the worker refuses new jobs. It runs those that it has until they are cancelled.
     pub draining: bool,
+    /// The ids of this link's prefetches that have ended, well or not.
+    pub prefetched: Vec<u64>,
 }
 
 impl wire::Start {
@@ -99,6 +114,17 @@ impl wire::Start {
     #[must_use]
     pub fn even_if_draining(self) -> Self {
         Self { even_if_draining: true, version: self.version.max(Version::EVEN_IF_DRAINING.0), ..self }
+    }
+
+    /// Has the worker fetch the job's pages from `peer` before it computes any.
+    #[must_use]
+    pub fn fetching_from(self, peer: Peer) -> Self {
+        Self { peer: Some(peer.into()), version: self.version.max(Version::PEER_FETCH.0), ..self }
+    }
+
+    /// Takes out the worker to fetch from. One whose address cannot be read is only a miss.
+    pub fn take_peer(&mut self) -> Option<Peer> {
+        self.peer.take()?.try_into().ok()
     }
 
     /// Takes the job out, to be checked against the model.

@@ -94,9 +94,43 @@ fn every_kind_of_report_arrives_as_it_was_sent() {
     let mut load = Load { used_pages: 3, ..Load::default() };
     load.classes[2].running = 4;
     load.cost.other_experts = Some(OtherExperts { total: 0.02, token_share: 0.0625 });
-    let pages = vec![PageEvent::Stored(1), PageEvent::Evicted(1)];
-    let sent = Update { reports: (0..).zip(reports).collect(), pages, load, draining: true };
+    let pages = vec![PageEvent::Stored(Tier::Device, 1), PageEvent::Evicted(Tier::Device, 1)];
+    let sent =
+        Update { reports: (0..).zip(reports).collect(), pages, load, draining: true, prefetched: vec![9] };
     assert_eq!(over_the_wire(wire::Update::from(sent.clone())).try_into(), Ok(sent));
+}
+
+#[test]
+fn a_router_that_knows_no_tiers_hears_only_of_the_device() {
+    let pages = vec![
+        PageEvent::Evicted(Tier::Device, 1),
+        PageEvent::Stored(Tier::Host, 1),
+        PageEvent::Evicted(Tier::Host, 2),
+        PageEvent::Stored(Tier::Disk, 2),
+    ];
+    let (tier_pages, copy_rates) =
+        (TierPages { host: 1, disk: 2 }, CopyRates { host: 3.0, disk: 2.0, peer: 1.0 });
+    let sent =
+        Update { pages, load: Load { tier_pages, copy_rates, ..Load::default() }, ..Update::default() };
+    let message = over_the_wire(wire::Update::from(sent.clone()));
+    assert_eq!((&message.pages[..], &message.stored[..]), (&[1][..], &[false][..]));
+    assert_eq!(message.try_into(), Ok(sent));
+}
+
+#[test]
+fn a_peer_and_a_prefetch_arrive_as_they_were_sent_and_bad_ones_are_told_apart() {
+    let peer = Peer { address: "[::1]:7001".parse().unwrap(), tokens: 32 };
+    let mut start =
+        over_the_wire(wire::Start::new(7, &job(Task::Generate(Box::default()))).fetching_from(peer));
+    assert_eq!((start.version, start.take_peer()), (4, Some(peer)));
+    start.peer = Some(wire::Peer { address: "nowhere".into(), tokens: 32 });
+    assert_eq!(start.take_peer(), None);
+
+    let sent = Prefetch { id: 8, peer, pages: vec![PageHash::root("a", ""), PageHash::root("b", "")] };
+    let mut message = over_the_wire(wire::Prefetch::from(sent.clone()));
+    assert_eq!(message.clone().try_into(), Ok(sent));
+    message.pages.pop();
+    assert!(Prefetch::try_from(message).unwrap_err().message.contains("page hashes"));
 }
 
 #[test]
@@ -104,6 +138,9 @@ fn a_hello_with_no_pool_is_malformed() {
     let mut hello = Hello { pages: vec![5], ..Hello::default() };
     assert!(Hello::try_from(wire::Hello::from(hello.clone())).is_err());
     hello.capacity = Capacity { page_tokens: 16, pages: 1, slots: 1, step_tokens: 1 };
+    (hello.role, hello.page_bytes) = (Role::Decode, 4096);
+    (hello.tier_capacity, hello.host_pages, hello.disk_pages) =
+        (TierPages { host: 3, disk: 4 }, vec![6], vec![7]);
     hello.card.diffusion = Some(BlockDiffusion { block_size: 4, mask_token: TokenId(9) });
     hello.card.format = OutputFormat { reasoning: ReasoningFormat::ThinkTags, tools: ToolFormat::Mistral };
     assert_eq!(over_the_wire(wire::Hello::from(hello.clone())).try_into(), Ok(hello));

@@ -12,8 +12,10 @@ impl Version {
     pub const FIRST: Self = Self(1);
     /// Adds `Start.even_if_draining`.
     pub const EVEN_IF_DRAINING: Self = Self(2);
+    /// Adds `Start.peer` and `Prefetch`, and serves pages to other workers.
+    pub const PEER_FETCH: Self = Self(4);
     /// The newest that this release knows.
-    pub const NEWEST: Self = Self::EVEN_IF_DRAINING;
+    pub const NEWEST: Self = Self::PEER_FETCH;
 
     /// The least version that has every field that `job` sets. The first has all of today's. A field
     /// that is added later gets a version above, and a case here for the jobs that set it.

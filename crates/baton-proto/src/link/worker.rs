@@ -1,8 +1,9 @@
 //! A worker's own state on the wire: its model, sizes, load and cache.
 
 use baton_core::{
-    AttentionCost, Backlog, BlockDiffusion, CacheKind, Capacity, Error, Load, ModelCard, ModelDefaults,
-    OtherExperts, OutputFormat, PageEvent, ReasoningFormat, Result, StepCost, TokenId, ToolFormat, Window,
+    AttentionCost, Backlog, BlockDiffusion, CacheKind, Capacity, CopyRates, Error, Load, ModelCard,
+    ModelDefaults, OtherExperts, OutputFormat, PageEvent, ReasoningFormat, Result, Role, StepCost, Tier,
+    TierPages, TokenId, ToolFormat, Window,
 };
 
 use super::{Hello, PoolScale, Update, Version, malformed, numbers, required, tokens, wire};
@@ -26,6 +27,11 @@ impl From<Hello> for wire::Hello {
             pages: hello.pages,
             window_pages: hello.window_pages,
             cache_groups: hello.cache_groups.into_iter().map(Into::into).collect(),
+            role: wire::Role::from(hello.role).into(),
+            page_bytes: hello.page_bytes,
+            tier_capacity: unless_default(hello.tier_capacity),
+            host_pages: hello.host_pages,
+            disk_pages: hello.disk_pages,
         }
     }
 }
@@ -43,6 +49,7 @@ impl TryFrom<wire::Hello> for Hello {
         }
         Ok(Self {
             version: Version(hello.version),
+            role: hello.role().into(),
             instance: hello.instance,
             card: required(hello.card, "card")?.try_into()?,
             fingerprint: hello.fingerprint,
@@ -54,22 +61,33 @@ impl TryFrom<wire::Hello> for Hello {
             pages: hello.pages,
             window_pages: hello.window_pages,
             cache_groups: hello.cache_groups.into_iter().map(TryInto::try_into).collect::<Result<_>>()?,
+            page_bytes: hello.page_bytes,
+            tier_capacity: hello.tier_capacity.unwrap_or_default().into(),
+            host_pages: hello.host_pages,
+            disk_pages: hello.disk_pages,
         })
     }
 }
 
 impl From<Update> for wire::Update {
     fn from(update: Update) -> Self {
-        let (pages, stored) = update
-            .pages
-            .into_iter()
-            .map(|event| match event {
-                PageEvent::Stored(page) => (page, true),
-                PageEvent::Evicted(page) => (page, false),
-            })
-            .unzip();
-        let reports = update.reports.into_iter().map(Into::into).collect();
-        Self { reports, pages, stored, load: Some(update.load.into()), draining: update.draining }
+        let mut tiers: [wire::PageEvents; 3] = Default::default();
+        for event in update.pages {
+            let (PageEvent::Stored(tier, page) | PageEvent::Evicted(tier, page)) = event;
+            tiers[tier as usize].pages.push(page);
+            tiers[tier as usize].stored.push(matches!(event, PageEvent::Stored(..)));
+        }
+        let [device, host, disk] = tiers;
+        Self {
+            reports: update.reports.into_iter().map(Into::into).collect(),
+            pages: device.pages,
+            stored: device.stored,
+            load: Some(update.load.into()),
+            draining: update.draining,
+            host: unless_default(host),
+            disk: unless_default(disk),
+            prefetched: update.prefetched,
+        }
     }
 }
 
@@ -77,16 +95,49 @@ impl TryFrom<wire::Update> for Update {
     type Error = Error;
 
     fn try_from(update: wire::Update) -> Result<Self> {
-        if update.pages.len() != update.stored.len() {
-            return Err(malformed("page events"));
+        let device = wire::PageEvents { pages: update.pages, stored: update.stored };
+        let tiers = [device, update.host.unwrap_or_default(), update.disk.unwrap_or_default()];
+        let mut pages = Vec::new();
+        for (tier, events) in Tier::ALL.into_iter().zip(tiers) {
+            if events.pages.len() != events.stored.len() {
+                return Err(malformed("page events"));
+            }
+            pages.extend(events.pages.into_iter().zip(events.stored).map(|(page, stored)| {
+                if stored { PageEvent::Stored(tier, page) } else { PageEvent::Evicted(tier, page) }
+            }));
         }
-        let event = |(page, stored)| if stored { PageEvent::Stored(page) } else { PageEvent::Evicted(page) };
         Ok(Self {
             reports: update.reports.into_iter().map(TryInto::try_into).collect::<Result<_>>()?,
-            pages: update.pages.into_iter().zip(update.stored).map(event).collect(),
+            pages,
             load: required(update.load, "load")?.into(),
             draining: update.draining,
+            prefetched: update.prefetched,
         })
+    }
+}
+
+/// Leaves out a message that says nothing, so that a worker without tiers sends no bytes for them.
+fn unless_default<Core: Default + PartialEq + Into<Wire>, Wire>(value: Core) -> Option<Wire> {
+    (value != Core::default()).then(|| value.into())
+}
+
+impl From<Role> for wire::Role {
+    fn from(role: Role) -> Self {
+        match role {
+            Role::Both => Self::Unspecified,
+            Role::Prefill => Self::Prefill,
+            Role::Decode => Self::Decode,
+        }
+    }
+}
+
+impl From<wire::Role> for Role {
+    fn from(role: wire::Role) -> Self {
+        match role {
+            wire::Role::Unspecified => Self::Both,
+            wire::Role::Prefill => Self::Prefill,
+            wire::Role::Decode => Self::Decode,
+        }
     }
 }
 
@@ -185,6 +236,8 @@ impl From<Load> for wire::Load {
             step_seconds: load.step_seconds,
             pool_used_pages: None,
             pool_cached_pages: None,
+            tier_pages: unless_default(load.tier_pages),
+            copy_rates: unless_default(load.copy_rates),
         }
     }
 }
@@ -198,6 +251,8 @@ impl From<wire::Load> for Load {
             preemptions: load.preemptions,
             cost: load.cost.unwrap_or_default().into(),
             step_seconds: load.step_seconds,
+            tier_pages: load.tier_pages.unwrap_or_default().into(),
+            copy_rates: load.copy_rates.unwrap_or_default().into(),
         }
     }
 }
@@ -277,6 +332,8 @@ mirror! {
     ModelDefaults, wire::ModelDefaults { temperature, top_k, top_p, min_p, repetition_penalty, max_new_tokens }
     BlockDiffusion, wire::BlockDiffusion { block_size; mask_token: mask_token.0, TokenId(mask_token) }
     Backlog, wire::Backlog { running, waiting, blocked, prefill_seconds, context_tokens }
+    TierPages, wire::TierPages { host, disk }
+    CopyRates, wire::CopyRates { host, disk, peer }
     OtherExperts, wire::OtherExperts { total, token_share }
     AttentionCost, wire::AttentionCost { per_context, per_pair, window }
 }

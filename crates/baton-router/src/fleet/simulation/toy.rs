@@ -235,6 +235,7 @@ impl ToyWorker {
             }
             Command::Cancel(id) => self.engine.cancel(|job| job == JobKey { link, id }),
             Command::Drain(draining) => self.draining = draining,
+            Command::Prefetch(_) => unreachable!("its pages do not travel"),
         }
     }
 
@@ -266,7 +267,7 @@ impl ToyWorker {
         move |link| {
             let own = reports.iter().filter(|(key, _)| key.link == link);
             let reports = own.map(|(key, report)| (key.id, report.clone())).collect();
-            Update { reports, pages: pages.clone(), load, draining }
+            Update { reports, pages: pages.clone(), load, draining, prefetched: Vec::new() }
         }
     }
 }

@@ -7,7 +7,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use baton_core::{CacheKind, Capacity, Error, Job, JobSpec, Load, ModelCard, PageEvent, Report, StepCost};
+use baton_core::{
+    CacheKind, Capacity, Error, Job, JobSpec, Load, ModelCard, PageEvent, Report, StepCost, Tier,
+};
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::wire::worker_server::{Worker, WorkerServer};
 use baton_proto::link::{Hello, LOADING_MODEL_KEY, PoolScale, Update, Version, wire};
@@ -184,13 +186,25 @@ impl Service {
                 }
                 Some(Command::Cancel(id)) => _ = state.jobs.remove(&(link, id)),
                 Some(Command::Drain(draining)) => state.draining = draining,
+                Some(Command::Prefetch(_)) => unreachable!("its pages do not travel"),
                 None => state.step(link, &mut reports),
             }
             let (load, draining) = (state.load(), state.draining);
             if !reports.is_empty() || sent != (load, draining) || spoke.elapsed() > HEARTBEAT {
-                let pages = state.pages[sent_pages..].iter().map(|&page| PageEvent::Stored(page)).collect();
+                let pages = state.pages[sent_pages..]
+                    .iter()
+                    .map(|&page| PageEvent::Stored(Tier::Device, page))
+                    .collect();
                 (sent_pages, sent, spoke) = (state.pages.len(), (load, draining), Instant::now());
-                router.send(state.say(scale.message(Update { reports, pages, load, draining }))).ok();
+                router
+                    .send(state.say(scale.message(Update {
+                        reports,
+                        pages,
+                        load,
+                        draining,
+                        prefetched: Vec::new(),
+                    })))
+                    .ok();
             }
         }
         self.0.lock().unwrap().jobs.retain(|&(owner, _), _| owner != link);
