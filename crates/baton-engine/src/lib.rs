@@ -13,6 +13,7 @@ mod sequence;
 mod table;
 #[cfg(test)]
 mod tests;
+mod tiers;
 mod warm_up;
 
 pub use drafts::DraftLimits;
@@ -23,3 +24,4 @@ pub use executor::{
 pub use masks::MaskRunner;
 pub use picks::Picks;
 pub use sequence::BYTES_PER_TOKEN;
+pub use tiers::{Arrival, CachedPage, LoadId, PageLoad, PageName, TierIndex, Tiers};

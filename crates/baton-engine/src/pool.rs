@@ -3,14 +3,9 @@
 use std::collections::HashMap;
 use std::mem::ManuallyDrop;
 
-use baton_core::{PageEvent, PageHash, PageId, Paging, Tier};
+use baton_core::{PageEvent, PageId, Paging, Tier};
 
-/// Names a whole page in the cache. The same tokens have another page in each cache group.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct PageName {
-    pub(crate) hash: PageHash,
-    pub(crate) group: usize,
-}
+use crate::{CachedPage, PageName};
 
 /// One reference to a page. It cannot be copied, so it cannot be released twice.
 ///
@@ -39,6 +34,16 @@ struct Page {
     /// Its neighbours in the eviction order, while it has a name and no holder.
     older: Option<PageId>,
     newer: Option<PageId>,
+    /// Whether the lower tiers have been told that its eviction is near. Cleared when it gains a holder.
+    is_offered: bool,
+}
+
+/// What the lower tiers have yet to hear of.
+pub(crate) struct Offloads {
+    pub(crate) stored: Vec<CachedPage>,
+    pub(crate) evicting: Vec<CachedPage>,
+    /// How many allocations ahead of its eviction a page is offered.
+    ahead: usize,
 }
 
 pub(crate) struct Pool {
@@ -55,6 +60,8 @@ pub(crate) struct Pool {
     used: usize,
     /// Taken by the engine after each step.
     pub(crate) events: Vec<PageEvent>,
+    /// Set if there are lower tiers.
+    offloads: Option<Offloads>,
 }
 
 impl Pool {
@@ -69,6 +76,30 @@ impl Pool {
             newest: None,
             used: 0,
             events: Vec::new(),
+            offloads: None,
+        }
+    }
+
+    pub(crate) fn track_offloads(&mut self, ahead: usize) {
+        self.offloads = Some(Offloads { stored: Vec::new(), evicting: Vec::new(), ahead });
+    }
+
+    pub(crate) fn offloads(&mut self) -> Option<&mut Offloads> {
+        self.offloads.as_mut()
+    }
+
+    /// Offers the lower tiers the cached pages that the next allocations would evict.
+    pub(crate) fn offer_coldest(&mut self) {
+        let free = self.available() - self.cached();
+        let Some(offloads) = &mut self.offloads else { return };
+        let mut next = self.oldest;
+        for _ in free..offloads.ahead {
+            let Some(id) = next else { return };
+            let page = &mut self.pages[id.index()];
+            if !std::mem::replace(&mut page.is_offered, true) {
+                offloads.evicting.extend(page.name.map(|name| CachedPage { name, id }));
+            }
+            next = page.newer;
         }
     }
 
@@ -99,6 +130,10 @@ impl Pool {
     /// How many hold the page of this name, if there is one.
     pub(crate) fn holders_of(&self, name: PageName) -> Option<u32> {
         self.named.get(&name).map(|id| self.pages[id.index()].holders)
+    }
+
+    pub(crate) fn place_of(&self, name: PageName) -> Option<PageId> {
+        self.named.get(&name).copied()
     }
 
     pub(crate) fn is_shared(&self, held: &Held) -> bool {
@@ -146,6 +181,9 @@ impl Pool {
         }
         self.pages[held.0.index()].name = Some(name);
         self.named.insert(name, held.0);
+        if let Some(offloads) = &mut self.offloads {
+            offloads.stored.push(CachedPage { name, id: held.0 });
+        }
         self.events.extend(self.reported_as(name).map(|page| PageEvent::Stored(Tier::Device, page)));
         None
     }
@@ -173,6 +211,7 @@ impl Pool {
         let page = &mut self.pages[id.index()];
         self.used += usize::from(page.holders == 0);
         page.holders += 1;
+        page.is_offered = false;
         Held(id)
     }
 
@@ -181,6 +220,9 @@ impl Pool {
         self.unlink(id);
         let name = self.pages[id.index()].name.take()?;
         self.named.remove(&name);
+        if let Some(offloads) = &mut self.offloads {
+            offloads.evicting.push(CachedPage { name, id });
+        }
         self.events.extend(self.reported_as(name).map(|page| PageEvent::Evicted(Tier::Device, page)));
         Some(id)
     }
@@ -203,7 +245,7 @@ impl Pool {
 mod tests {
     use std::collections::VecDeque;
 
-    use baton_core::CacheKind;
+    use baton_core::{CacheKind, PageHash};
     use proptest::prelude::*;
 
     use super::*;

@@ -4,13 +4,13 @@
 //! So the first of them, which routers are told of, is evicted no later than the others.
 
 use std::cmp::Reverse;
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 
 use baton_core::{GroupPaging, PageHash, PageId, Paging};
 
-use crate::pool::{Held, PageName, Pool};
-use crate::{Step, Transfer};
+use crate::pool::{Held, Pool};
+use crate::{PageName, Step, Transfer};
 
 /// After how many of the pages with these hashes a sequence can start, given what the pool has cached.
 pub(crate) fn longest_hit(hashes: &[PageHash], paging: &Paging, pool: &Pool) -> usize {
@@ -91,15 +91,41 @@ impl PageTables {
 
     /// Shares the pages of a hit that [`longest_hit`] has just found.
     pub(crate) fn from_hit(hashes: &[PageHash], paging: &Paging, pool: &mut Pool) -> Self {
-        let mut tables = Self::empty(paging);
+        let (tables, missing) = Self::from_partial_hit(hashes, paging, pool);
+        assert!(missing.is_empty(), "a hit is cached");
+        tables
+    }
+
+    /// Shares the pages of a hit that the pool has, and allocates blank ones for the others. It returns
+    /// the names of those, each with the index of its entry.
+    pub(crate) fn from_partial_hit(
+        hashes: &[PageHash],
+        paging: &Paging,
+        pool: &mut Pool,
+    ) -> (Self, HashMap<PageName, usize>) {
+        let (mut tables, mut missing) = (Self::empty(paging), HashMap::new());
+        // All are shared before any is allocated, since an allocation could evict one of them.
+        let mut shared = Vec::new();
         for (group, table) in tables.0.iter_mut().enumerate() {
             table.gap = table.paging.unseen(hashes.len() * paging.page_tokens());
             for index in table.paging.seen(hashes.len()).into_iter().flatten() {
-                let page = pool.share(PageName { hash: hashes[index], group });
-                table.held.push_back(page.expect("a hit is cached"));
+                let name = PageName { hash: hashes[index], group };
+                let page = pool.share(name);
+                if page.is_none() {
+                    missing.insert(name, index);
+                }
+                shared.push((group, page));
             }
         }
-        tables
+        for (group, page) in shared {
+            let page = page.or_else(|| pool.allocate()).expect("admission has counted these pages");
+            tables.0[group].held.push_back(page);
+        }
+        (tables, missing)
+    }
+
+    pub(crate) fn page(&self, group: usize, index: usize) -> Option<PageId> {
+        self.0[group].page(index)
     }
 
     pub(crate) fn groups(&self) -> &[PageTable] {
@@ -162,10 +188,16 @@ impl PageTables {
 
     /// Offers every group's page at `index` to the cache. Those that the cache already has go to `surplus`.
     pub(crate) fn publish(&mut self, index: usize, hash: PageHash, pool: &mut Pool, surplus: &mut Vec<Held>) {
-        for (group, table) in self.0.iter_mut().enumerate() {
-            let place = table.place(index).expect("a page is published before its window leaves it");
-            surplus.extend(pool.publish(&mut table.held[place], PageName { hash, group }));
+        for group in 0..self.0.len() {
+            surplus.extend(self.publish_one(index, PageName { hash, group }, pool));
         }
+    }
+
+    /// The same for one group's page. It returns the page if the cache already has one of that name.
+    pub(crate) fn publish_one(&mut self, index: usize, name: PageName, pool: &mut Pool) -> Option<Held> {
+        let table = &mut self.0[name.group];
+        let place = table.place(index).expect("a page is published before its window leaves it");
+        pool.publish(&mut table.held[place], name)
     }
 
     /// The pages that [`Self::trim`] would give up.

@@ -4,7 +4,7 @@ use baton_core::{GroupPaging, Priority, Report, SequenceId, SlotId};
 
 use super::memory::Room;
 use super::{Pause, Runner, Scheduler, Waiter};
-use crate::pool::PageName;
+use crate::PageName;
 use crate::sequence::Sequence;
 use crate::table::{PageTable, PageTables, longest_hit};
 
@@ -24,8 +24,11 @@ impl Waiter {
 
 /// What stands between a waiter and running.
 struct Need {
+    /// The pages after which it can start, with those that it must load.
     hit: usize,
-    /// The pages that must be available: the new ones, the hits that nobody holds, and headroom.
+    /// The pages after which it could start with no load.
+    pool_hit: usize,
+    /// The pages that must be available: the new ones, the hits that no sequence holds, and headroom.
     available: usize,
 }
 
@@ -36,7 +39,8 @@ impl Scheduler {
     }
 
     fn enqueue(&mut self, sequence: Sequence) {
-        let expected_hit = longest_hit(sequence.cacheable(), &self.paging, &self.pool);
+        let pool_hit = || longest_hit(sequence.cacheable(), &self.paging, &self.pool);
+        let expected_hit = self.hit_with_tiers(&sequence).unwrap_or_else(pool_hit);
         let waiter = Waiter {
             sequence,
             since: self.planned_steps,
@@ -61,7 +65,7 @@ impl Scheduler {
         // The bytes of the first waiter that lacks host memory.
         let mut lacking = None;
         while let Some(waiter) = self.waiting.get(index) {
-            if self.still_follows(waiter) {
+            if self.still_follows(waiter) || self.holds.contains_key(&waiter.sequence.job) {
                 index += 1;
                 continue;
             }
@@ -81,7 +85,7 @@ impl Scheduler {
                 continue;
             }
             let need = self.need(&waiter.sequence);
-            let producer = self.producer(&waiter.sequence, need.hit);
+            let producer = self.producer(&waiter.sequence, need.pool_hit);
             let waiter = &mut self.waiting[index];
             waiter.lacks_memory = false;
             waiter.follows = producer.map(|(runner, _)| runner);
@@ -120,14 +124,15 @@ impl Scheduler {
 
     fn need(&self, sequence: &Sequence) -> Need {
         let (hashes, length) = (sequence.cacheable(), sequence.extent());
-        let hit = longest_hit(hashes, &self.paging, &self.pool);
+        let pool_hit = longest_hit(hashes, &self.paging, &self.pool);
+        let hit = self.hit_with_tiers(sequence).unwrap_or(pool_hit);
         let (mut available, mut own_growth) = (0, 0);
         for (group, &paging) in self.paging.groups().iter().enumerate() {
             let (mut cached, mut unheld) = (0, 0);
             for index in paging.seen(hit).into_iter().flatten() {
                 cached += 1;
-                unheld +=
-                    usize::from(self.pool.holders_of(PageName { hash: hashes[index], group }) == Some(0));
+                let holders = self.pool.holders_of(PageName { hash: hashes[index], group });
+                unheld += usize::from(holders.unwrap_or(0) == 0);
             }
             let new_pages = (self.paging.pages_for(length) - hit).min(paging.most_pages(length) - cached);
             available += new_pages + unheld;
@@ -136,7 +141,7 @@ impl Scheduler {
         let peers = self.runners().filter(|(_, peer)| peer.sequence.priority >= sequence.priority);
         let their_growth = peers.map(|(_, peer)| self.runner_growth(peer)).reduce(|a, b| a + b);
         let headroom = their_growth.map_or(0, |theirs| theirs + own_growth);
-        Need { hit, available: available + headroom }
+        Need { hit, pool_hit, available: available + headroom }
     }
 
     /// The further pages that a runner may need soon, over all groups.
@@ -187,30 +192,43 @@ impl Scheduler {
     }
 
     fn start(&mut self, slot: SlotId, sequence: Sequence, need: &Need) {
-        let mut tables =
-            PageTables::from_hit(&sequence.cacheable()[..need.hit], &self.paging, &mut self.pool);
+        let (mut tables, missing) =
+            PageTables::from_partial_hit(&sequence.cacheable()[..need.hit], &self.paging, &mut self.pool);
         tables.reserve(sequence.extent(), &self.paging, &mut self.pool);
-        let cached = need.hit * self.paging.page_tokens();
-        if self.not_begun.remove(&sequence.job) {
-            let cached_tokens = cached.min(sequence.prompt_tokens) as u32;
-            self.reports.push((sequence.job, Report::Began { cached_tokens }));
-        }
         let lower =
             self.waiting.iter_mut().rev().take_while(|waiter| waiter.sequence.priority < sequence.priority);
         lower.for_each(|waiter| waiter.passed_by += 1);
         let pause = self.leader(&sequence, need.hit).map(Pause::PromptTail);
+        let loading = (!missing.is_empty()).then(|| self.begin_load(need.hit, missing));
+        let has_its_pages = loading.is_none();
         self.running.push(slot);
         self.runners[slot.index()] = Some(Runner {
             sequence,
             tables,
-            computed: cached,
-            planned: cached,
-            published: need.hit,
+            computed: 0,
+            planned: 0,
+            published: need.pool_hit,
             last_step: 0,
             idle_since: self.planned_steps,
             drafts: Vec::new(),
-            pause,
+            pause: Some(Pause::Load),
+            loading,
         });
+        if has_its_pages {
+            self.begin(slot, need.hit, pause);
+        }
+    }
+
+    /// Lets a runner go on from the end of its hit, once all those pages are in its tables.
+    pub(super) fn begin(&mut self, slot: SlotId, hit: usize, pause: Option<Pause>) {
+        let runner = self.runners[slot.index()].as_mut().expect("only a runner begins");
+        let cached = hit * self.paging.page_tokens();
+        (runner.computed, runner.planned, runner.published) = (cached, cached, hit);
+        (runner.pause, runner.idle_since) = (pause, self.planned_steps);
+        let Sequence { job, prompt_tokens, .. } = runner.sequence;
+        if self.not_begun.remove(&job) {
+            self.reports.push((job, Report::Began { cached_tokens: cached.min(prompt_tokens) as u32 }));
+        }
     }
 
     /// Whether a waiter needs a runner of a lower class to be preempted, and such runners can free enough.
@@ -235,11 +253,16 @@ impl Scheduler {
     }
 
     pub(super) fn preempt(&mut self, slot: SlotId) {
-        let mut sequence = self.vacate(slot).expect("only a runner is preempted");
+        let sequence = self.vacate(slot).expect("only a runner is preempted");
+        self.preemptions += 1;
+        self.requeue(sequence);
+    }
+
+    /// Has a sequence that was running wait again.
+    pub(super) fn requeue(&mut self, mut sequence: Sequence) {
         if let Some(rules) = sequence.rules_mut() {
             rules.suspend();
         }
-        self.preemptions += 1;
         self.enqueue(sequence);
     }
 

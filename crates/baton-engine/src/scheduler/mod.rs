@@ -4,20 +4,23 @@ mod admit;
 mod blocks;
 mod commit;
 mod late;
+mod loads;
 mod memory;
 mod plan;
 mod tails;
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::Arc;
 
 use baton_core::{Backlog, Capacity, Error, Paging, Report, SequenceId, SlotId, StepCost, TokenId};
 
+use self::loads::Loading;
 pub(crate) use self::plan::{Budget, Flight};
 use self::tails::Leader;
 use crate::pool::{Held, Pool};
 use crate::sequence::{Sequence, Work};
 use crate::table::PageTables;
-use crate::{JobKey, Transfer};
+use crate::{JobKey, PageLoad, TierIndex, Transfer};
 
 /// A sequence that holds a slot and pages.
 pub(crate) struct Runner {
@@ -38,6 +41,8 @@ pub(crate) struct Runner {
     pub(crate) drafts: Vec<TokenId>,
     /// Set while it can have no row.
     pause: Option<Pause>,
+    /// Set while its pause is [`Pause::Load`].
+    loading: Option<Loading>,
 }
 
 /// What a runner waits for.
@@ -47,6 +52,8 @@ enum Pause {
     Mask,
     /// Another choice to compute the end of their prompt.
     PromptTail(Leader),
+    /// The pages of its hit that only the lower tiers hold.
+    Load,
 }
 
 impl Runner {
@@ -107,6 +114,10 @@ pub(crate) struct Scheduler {
     leftovers: Vec<(u64, Leftover)>,
     /// Jobs none of whose sequences has run yet.
     not_begun: HashSet<JobKey>,
+    pub(crate) tiers: Option<Arc<dyn TierIndex>>,
+    /// Jobs that may not start yet, each with the pages that it expects to find cached by then.
+    pub(crate) holds: HashMap<JobKey, usize>,
+    begun_loads: u64,
     planned_steps: u64,
     retired_steps: u64,
     pub(crate) preemptions: u64,
@@ -114,6 +125,8 @@ pub(crate) struct Scheduler {
     pub(crate) transfers: Vec<Transfer>,
     /// Taken by the engine after each step.
     pub(crate) reports: Vec<(JobKey, Report)>,
+    /// Taken with the reports.
+    pub(crate) loads: Vec<PageLoad>,
 }
 
 impl Scheduler {
@@ -129,11 +142,15 @@ impl Scheduler {
             waiting: VecDeque::new(),
             leftovers: Vec::new(),
             not_begun: HashSet::new(),
+            tiers: None,
+            holds: HashMap::new(),
+            begun_loads: 0,
             planned_steps: 0,
             retired_steps: 0,
             preemptions: 0,
             transfers: Vec::new(),
             reports: Vec::new(),
+            loads: Vec::new(),
         }
     }
 
@@ -168,6 +185,7 @@ impl Scheduler {
     pub(crate) fn cancel(&mut self, ends: impl Fn(JobKey) -> bool) {
         self.waiting.retain(|waiter| !ends(waiter.sequence.job));
         self.not_begun.retain(|&job| !ends(job));
+        self.holds.retain(|&job, _| !ends(job));
         let slots: Vec<_> =
             self.runners().filter(|(_, runner)| ends(runner.sequence.job)).map(|(slot, _)| slot).collect();
         for slot in slots {
@@ -227,8 +245,10 @@ impl Scheduler {
                 (&mut classes[runner.sequence.priority as usize], runner.sequence.text.len());
             class.running += 1;
             class.context_tokens += length.min(cost.wide.reach()) as u64;
-            if length > runner.planned + 1 {
-                class.prefill_seconds += cost.prefill_seconds(runner.planned, length - runner.planned);
+            let loaded = runner.loading.as_ref().map(|loading| loading.hit * self.paging.page_tokens());
+            let done = loaded.unwrap_or(runner.planned);
+            if length > done + 1 {
+                class.prefill_seconds += cost.prefill_seconds(done, length - done);
             }
         }
         for Waiter { sequence, expected_hit, follows, lacks_memory, .. } in &self.waiting {
@@ -238,8 +258,9 @@ impl Scheduler {
             if *lacks_memory {
                 continue;
             }
-            let cached = expected_hit * self.paging.page_tokens();
-            class.blocked += u32::from(follows.is_none());
+            let fetched = self.holds.get(&sequence.job).map(|&pages| pages.min(sequence.cacheable().len()));
+            let cached = fetched.unwrap_or(0).max(*expected_hit) * self.paging.page_tokens();
+            class.blocked += u32::from(follows.is_none() && fetched.is_none());
             class.prefill_seconds += cost.prefill_seconds(cached, sequence.text.len() - cached);
         }
         classes

@@ -20,7 +20,7 @@ impl Scheduler {
             return None;
         }
         let leads = |runner: &Runner| {
-            runner.sequence.job == sequence.job && !matches!(runner.pause, Some(Pause::PromptTail(_)))
+            runner.sequence.job == sequence.job && matches!(runner.pause, None | Some(Pause::Mask))
         };
         let (slot, runner) = self.runners().find(|(_, runner)| leads(runner) && runner.tables.holds(hit))?;
         Some(Leader { slot, id: runner.sequence.id })

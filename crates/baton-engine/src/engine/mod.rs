@@ -1,6 +1,9 @@
 //! The step-ahead loop.
 
+mod pages;
+
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::time::Duration;
 
 use baton_core::{
@@ -15,7 +18,7 @@ use crate::picks::Picks;
 use crate::scheduler::{Budget, Flight, Scheduler};
 use crate::sequence::{Choice, Sequence, Tokens, Work};
 use crate::warm_up::{paging_of, warm_up};
-use crate::{DeviceError, Executor, Readback, Step};
+use crate::{DeviceError, Executor, PageLoad, Readback, Step, Tiers};
 
 /// How long a draw waits for a mask while the device has nothing to do. An ordinary mask takes far less.
 const MASK_GRACE: Duration = Duration::from_micros(500);
@@ -59,6 +62,8 @@ pub struct News {
     pub reports: Vec<(JobKey, Report)>,
     /// About the cache, in order.
     pub pages: Vec<PageEvent>,
+    /// What sequences have begun to wait for from the lower tiers.
+    pub loads: Vec<PageLoad>,
     /// How long the device worked.
     pub busy: Duration,
     /// How long it waited for the host between two steps, while there was work.
@@ -79,6 +84,7 @@ pub struct Engine<E> {
     round_trips: RoundTrips,
     draft_model: Option<DraftModel<E>>,
     masks: Box<dyn MaskRunner>,
+    tiers: Option<Arc<dyn Tiers<E>>>,
     /// The step whose tokens have not come back yet.
     flight: Option<Flight>,
     /// Retired flights, for their buffers.
@@ -88,6 +94,8 @@ pub struct Engine<E> {
     readback: Readback,
     /// Whether the device has had no work since its last step, so that its idle time is no loss.
     rested: bool,
+    /// Whether the last step neither queued nor retired anything.
+    did_nothing: bool,
     news: News,
     next_sequence: u64,
 }
@@ -103,6 +111,7 @@ impl<E: Executor> Engine<E> {
             round_trips: RoundTrips::default(),
             draft_model: None,
             masks: Box::new(InlineMasks),
+            tiers: None,
             scheduler: Scheduler::new(capacity, paging.clone(), config.running_bytes),
             config,
             paging,
@@ -112,6 +121,7 @@ impl<E: Executor> Engine<E> {
             picks: Picks::default(),
             readback: Readback::default(),
             rested: true,
+            did_nothing: false,
             news: News::default(),
             next_sequence: 0,
         })
@@ -133,6 +143,11 @@ impl<E: Executor> Engine<E> {
     /// The executor.
     pub fn executor(&self) -> &E {
         &self.executor
+    }
+
+    /// How its cache groups map positions to pages.
+    pub fn paging(&self) -> &Paging {
+        &self.paging
     }
 
     /// The executor's sizes.
@@ -177,7 +192,16 @@ impl<E: Executor> Engine<E> {
             self.next_sequence += 1;
             let (id, priority, prompt_tokens) =
                 (SequenceId(self.next_sequence), job.priority, job.prompt.len());
-            self.scheduler.add(Sequence { id, job: key, priority, prompt_tokens, common_tokens, text, work });
+            self.scheduler.add(Sequence {
+                id,
+                job: key,
+                priority,
+                prompt_tokens,
+                common_tokens,
+                failed_loads: 0,
+                text,
+                work,
+            });
         };
         if let Task::Generate(generation) = &job.task {
             for (index, rules) in rules {
@@ -241,6 +265,7 @@ impl<E: Executor> Engine<E> {
     /// the next one depends on is waited for at once, as is every step without step-ahead.
     pub fn step(&mut self) -> Result<(), DeviceError> {
         let next = if self.flight.is_some() && self.drafts_are_due() { None } else { self.launch()? };
+        self.did_nothing = next.is_none() && self.flight.is_none();
         if let Some(previous) = self.flight.take() {
             self.retire(previous)?;
         } else if next.is_none() {
@@ -256,8 +281,9 @@ impl<E: Executor> Engine<E> {
                 self.retire(next)?;
             }
         }
-        self.rested |= self.is_idle();
-        Ok(())
+        self.rested |= self.is_idle() || self.awaits_pages();
+        self.scheduler.pool.offer_coldest();
+        self.offload()
     }
 
     fn drafts_are_due(&mut self) -> bool {
@@ -300,6 +326,7 @@ impl<E: Executor> Engine<E> {
 
     /// Queues the copies that the scheduler has asked for.
     fn transfer(&mut self) -> Result<(), DeviceError> {
+        self.offload()?;
         if !self.scheduler.transfers.is_empty() {
             self.executor.transfer(&self.scheduler.transfers)?;
             self.scheduler.transfers.clear();
@@ -359,6 +386,7 @@ impl<E: Executor> Engine<E> {
         News {
             reports: std::mem::take(&mut self.scheduler.reports),
             pages: std::mem::take(&mut self.scheduler.pool.events),
+            loads: std::mem::take(&mut self.scheduler.loads),
             ..std::mem::take(&mut self.news)
         }
     }

@@ -1,0 +1,109 @@
+//! How pages leave and enter an engine's pool.
+
+use std::sync::Arc;
+
+use baton_core::{PageHash, PageId};
+
+use super::Engine;
+use crate::{Arrival, DeviceError, Executor, JobKey, LoadId, PageName, Tiers};
+
+/// Pages are offered to the tiers this many full steps before their eviction, so that no step waits for the copy.
+const STEPS_AHEAD: usize = 2;
+/// But at most one page in this many of the pool is.
+const POOL_SHARE_AHEAD: usize = 8;
+
+impl<E: Executor> Engine<E> {
+    /// Offers pages to these tiers, and asks in [`News::loads`](crate::News::loads) for those that they hold.
+    #[must_use]
+    pub fn with_tiers(mut self, tiers: Arc<impl Tiers<E> + 'static>) -> Self {
+        let capacity = self.capacity();
+        let step_pages = self.paging.pages_for(capacity.step_tokens as usize) * self.paging.groups().len();
+        let ahead = (STEPS_AHEAD * step_pages).min(capacity.pages as usize / POOL_SHARE_AHEAD);
+        self.scheduler.pool.track_offloads(ahead);
+        self.scheduler.tiers = Some(tiers.clone());
+        self.tiers = Some(tiers);
+        self
+    }
+
+    /// Keeps a job that is added next from starting until [`Self::resume`], while its pages are fetched.
+    /// The load counts its first `expected_tokens` as cached.
+    pub fn hold(&mut self, job: JobKey, expected_tokens: usize) {
+        self.scheduler.holds.insert(job, expected_tokens / self.paging.page_tokens());
+    }
+
+    /// Ends a [`Self::hold`].
+    pub fn resume(&mut self, job: JobKey) {
+        self.scheduler.holds.remove(&job);
+        self.scheduler.admit();
+    }
+
+    /// The hashes of the pages that the waiting sequences of a job could take from the cache, as chains
+    /// that each start at the first page.
+    pub fn cacheable_chains(&self, job: JobKey) -> Vec<Vec<PageHash>> {
+        self.scheduler.cacheable_chains(job)
+    }
+
+    /// Whether the pool has this page.
+    pub fn has_page(&self, name: PageName) -> bool {
+        self.scheduler.pool.holders_of(name).is_some()
+    }
+
+    /// Makes the cached pages of a chain the last to be evicted.
+    pub fn touch(&mut self, hashes: &[PageHash]) {
+        self.scheduler.touch(hashes);
+    }
+
+    /// Calls `copy_out` with the place of each of these pages that the pool has, to queue its copy.
+    pub fn send_pages(
+        &mut self,
+        names: &[PageName],
+        copy_out: impl FnOnce(&mut E, &[Option<PageId>]) -> Result<(), DeviceError>,
+    ) -> Result<(), DeviceError> {
+        let places: Vec<_> = names.iter().map(|&name| self.scheduler.pool.place_of(name)).collect();
+        copy_out(&mut self.executor, &places)
+    }
+
+    /// Calls `copy_in` with a place for each arrival, to queue its copy, and caches those pages. An arrival gets no
+    /// place if it is cached already, if its load is over, or if sequences hold the whole pool.
+    pub fn receive_pages(
+        &mut self,
+        arrivals: &[Arrival],
+        copy_in: impl FnOnce(&mut E, &[Option<PageId>]) -> Result<(), DeviceError>,
+    ) -> Result<(), DeviceError> {
+        let targets: Vec<_> = arrivals.iter().map(|&arrival| self.scheduler.target(arrival)).collect();
+        let places: Vec<_> = targets.iter().map(|target| Some(target.as_ref()?.id())).collect();
+        let queued = self.offload().and_then(|()| copy_in(&mut self.executor, &places));
+        for (arrival, target) in arrivals.iter().zip(targets) {
+            if let Some(target) = target {
+                self.scheduler.fill(arrival.name, target);
+            }
+        }
+        queued.and_then(|()| self.offload())
+    }
+
+    /// Says that no more pages will come for a load. If any is missing, its sequence takes a shorter hit.
+    pub fn finish_load(&mut self, load: LoadId) {
+        self.scheduler.finish_load(load);
+    }
+
+    /// Whether the last step did nothing, and the next will do nothing unless pages arrive or a job comes or goes.
+    pub fn awaits_pages(&self) -> bool {
+        self.did_nothing && self.scheduler.only_awaits_pages()
+    }
+
+    /// Tells the tiers what has entered the cache and what is leaving it. It comes before anything that writes to a page.
+    pub(super) fn offload(&mut self) -> Result<(), DeviceError> {
+        let (Some(tiers), Some(offloads)) = (&self.tiers, self.scheduler.pool.offloads()) else {
+            return Ok(());
+        };
+        if !offloads.stored.is_empty() {
+            tiers.stored(&mut self.executor, &offloads.stored)?;
+            offloads.stored.clear();
+        }
+        if !offloads.evicting.is_empty() {
+            tiers.evicting(&mut self.executor, &offloads.evicting)?;
+            offloads.evicting.clear();
+        }
+        Ok(())
+    }
+}

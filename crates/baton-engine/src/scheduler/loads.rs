@@ -1,0 +1,148 @@
+//! Pages that come into the pool from elsewhere.
+//!
+//! A sequence whose hit reaches into the lower tiers starts as any other does, with its slot and all its pages, and has
+//! no row until the missing ones are filled. If one never comes, it waits again and takes a shorter hit.
+
+use std::collections::HashMap;
+
+use baton_core::{PageHash, PageId, SlotId};
+
+use super::{Pause, Runner, Scheduler};
+use crate::pool::Held;
+use crate::sequence::Sequence;
+use crate::{Arrival, JobKey, LoadId, PageLoad, PageName};
+
+/// After this many failed loads a sequence computes what the pool lacks, whatever the tiers claim to hold.
+const MOST_FAILED_LOADS: u32 = 2;
+
+/// What a runner still waits for.
+pub(super) struct Loading {
+    id: LoadId,
+    /// The whole pages after which it will start.
+    pub(super) hit: usize,
+    /// Each page that has not arrived, with the index of its entry.
+    missing: HashMap<PageName, usize>,
+}
+
+/// Where an arriving page is copied to.
+pub(crate) enum Target {
+    /// An entry in the tables of the runner that loads it.
+    Entry { slot: SlotId, index: usize, id: PageId },
+    /// A page that nobody waits for.
+    Free(Held),
+}
+
+impl Target {
+    pub(crate) fn id(&self) -> PageId {
+        match self {
+            Self::Entry { id, .. } => *id,
+            Self::Free(page) => page.id(),
+        }
+    }
+}
+
+impl Scheduler {
+    /// After how many pages the sequence can start, if it loads what only the lower tiers hold.
+    pub(super) fn hit_with_tiers(&self, sequence: &Sequence) -> Option<usize> {
+        let tiers = self.tiers.as_ref().filter(|_| sequence.failed_loads < MOST_FAILED_LOADS)?;
+        let hashes = sequence.cacheable();
+        Some(self.paging.longest_hit(hashes.len(), |group, mut indices| {
+            indices.find(|&index| {
+                let name = PageName { hash: hashes[index], group };
+                self.pool.holders_of(name).is_none() && !tiers.holds(name)
+            })
+        }))
+    }
+
+    /// Asks the engine's owner for the pages that a runner's tables lack.
+    pub(super) fn begin_load(&mut self, hit: usize, missing: HashMap<PageName, usize>) -> Loading {
+        self.begun_loads += 1;
+        let id = LoadId(self.begun_loads);
+        let mut names: Vec<PageName> = missing.keys().copied().collect();
+        names.sort_unstable_by_key(|name| (missing[name], name.group));
+        self.loads.push(PageLoad { id, names });
+        Loading { id, hit, missing }
+    }
+
+    /// `None` if the runner has been cancelled or preempted since.
+    fn slot_of(&self, load: LoadId) -> Option<SlotId> {
+        let loads = |runner: &Runner| runner.loading.as_ref().is_some_and(|loading| loading.id == load);
+        self.runners().find(|(_, runner)| loads(runner)).map(|(slot, _)| slot)
+    }
+
+    /// Finds an arriving page its place. `None` if it is cached already, no longer wanted, or there is no room.
+    pub(crate) fn target(&mut self, Arrival { name, load }: Arrival) -> Option<Target> {
+        let is_cached = self.pool.holders_of(name).is_some();
+        let Some(load) = load else {
+            return if is_cached { None } else { self.pool.allocate().map(Target::Free) };
+        };
+        let slot = self.slot_of(load)?;
+        let runner = self.runners[slot.index()].as_mut()?;
+        let index = runner.loading.as_mut()?.missing.remove(&name)?;
+        let target = Target::Entry { slot, index, id: runner.tables.page(name.group, index)? };
+        if is_cached {
+            self.fill(name, target);
+            return None;
+        }
+        Some(target)
+    }
+
+    /// Caches a page whose copy has been queued.
+    pub(crate) fn fill(&mut self, name: PageName, target: Target) {
+        let (duplicate, unwanted) = match target {
+            Target::Entry { slot, index, .. } => {
+                let runner =
+                    self.runners[slot.index()].as_mut().expect("a runner stays while its pages arrive");
+                (runner.tables.publish_one(index, name, &mut self.pool), None)
+            }
+            Target::Free(mut page) => (self.pool.publish(&mut page, name), Some(page)),
+        };
+        for page in duplicate.into_iter().chain(unwanted) {
+            self.pool.release(page);
+        }
+    }
+
+    pub(crate) fn finish_load(&mut self, load: LoadId) {
+        let Some(slot) = self.slot_of(load) else { return };
+        let loading = self.runner_mut(slot).and_then(|runner| runner.loading.take());
+        let Loading { hit, missing, .. } = loading.expect("the runner was found by its load");
+        if missing.is_empty() {
+            return self.begin(slot, hit, None);
+        }
+        let mut sequence = self.vacate(slot).expect("the runner was found by its load");
+        sequence.failed_loads += 1;
+        self.requeue(sequence);
+    }
+
+    /// Makes the cached pages of a chain the last to be evicted, its deepest first.
+    pub(crate) fn touch(&mut self, hashes: &[PageHash]) {
+        for &hash in hashes.iter().rev() {
+            for group in 0..self.paging.groups().len() {
+                if let Some(page) = self.pool.share(PageName { hash, group }) {
+                    self.pool.release(page);
+                }
+            }
+        }
+    }
+
+    /// The pages that each waiting sequence of a job could take from the cache. None is a prefix of another.
+    pub(crate) fn cacheable_chains(&self, job: JobKey) -> Vec<Vec<PageHash>> {
+        let own = self.waiting.iter().filter(|waiter| waiter.sequence.job == job);
+        let mut chains: Vec<&[PageHash]> = own.map(|waiter| waiter.sequence.cacheable()).collect();
+        chains.sort_by_key(|chain| std::cmp::Reverse(chain.len()));
+        let mut distinct: Vec<Vec<PageHash>> = Vec::new();
+        for chain in chains.into_iter().filter(|chain| !chain.is_empty()) {
+            // A hash covers all that precedes it, so the last one stands for the chain.
+            if !distinct.iter().any(|longer| longer.get(chain.len() - 1) == chain.last()) {
+                distinct.push(chain.to_vec());
+            }
+        }
+        distinct
+    }
+
+    /// Whether some sequence waits for pages from elsewhere, and every runner does.
+    pub(crate) fn only_awaits_pages(&self) -> bool {
+        let is_awaited = !self.running.is_empty() || !self.holds.is_empty();
+        is_awaited && self.runners().all(|(_, runner)| runner.pause == Some(Pause::Load))
+    }
+}
