@@ -192,6 +192,24 @@ CUresult cuMemHostAlloc(char** out, size_t bytes, unsigned) {
   return allocate(out, bytes, nullptr);
 }
 
+// Registered memory counts as pinned on every card, which the real driver promises only with this flag.
+CUresult cuMemHostRegister_v2(char* start, size_t bytes, unsigned flags) {
+  LOCKED;
+  enum { PORTABLE = 1 };
+  if (!current_card) return CUDA_ERROR_INVALID_CONTEXT;
+  if (flags != PORTABLE) forbid("host memory that several cards copy must be registered as portable");
+  if (planted("no-pinning")) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (bytes == 0 || pinned(start, 1)) return CUDA_ERROR_INVALID_VALUE;
+  allocations[start] = {bytes, nullptr};
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostUnregister(char* start) {
+  LOCKED;
+  if (!current_card) return CUDA_ERROR_INVALID_CONTEXT;
+  return allocations.erase(start) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
 CUresult cuMemFree_v2(char* start) {
   LOCKED;
   return release(start, current_card, lock);

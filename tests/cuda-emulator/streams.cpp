@@ -53,6 +53,25 @@ void drain(Stream* stream, std::unique_lock<std::mutex>& lock) {
   progress.wait(lock, [&] { return run_until(stream, ticket); });
 }
 
+// CUDA_MEMCPY2D has one of these for its source, and then one for its target.
+struct CopySide {
+  enum { HOST = 1, CARD = 2 };
+  size_t x_bytes, y;
+  int memory_type;
+  char *host, *card;
+  void* array;
+  size_t pitch;
+
+  char* start() const { return (memory_type == HOST ? host : card) + y * pitch + x_bytes; }
+};
+
+struct Copy2D {
+  CopySide from, to;
+  size_t width, rows;
+
+  size_t extent(const CopySide& side) const { return (rows - 1) * side.pitch + width; }
+};
+
 bool foreign(Stream* stream) { return !stream || stream->card != current_card; }
 
 }  // namespace
@@ -115,6 +134,28 @@ CUresult cuMemcpyDtoHAsync_v2(char* host, const char* card, size_t bytes, Stream
   return CUDA_SUCCESS;
 }
 
+// With pageable memory the real call may wait for the stream, so steady steps must not make it.
+CUresult cuMemcpy2DAsync_v2(const Copy2D* given, Stream* stream) {
+  LOCKED;
+  Copy2D copy = *given;
+  if (foreign(stream)) return CUDA_ERROR_INVALID_HANDLE;
+  if (copy.rows == 0 || copy.width == 0) return CUDA_ERROR_INVALID_VALUE;
+  for (const CopySide& side : {copy.from, copy.to}) {
+    if (side.pitch < copy.width) return CUDA_ERROR_INVALID_VALUE;
+    if (side.memory_type == CopySide::HOST) {
+      if (!pinned(side.start(), copy.extent(side))) forbid_when_steady();
+    } else if (side.memory_type != CopySide::CARD || !on_card(side.start(), copy.extent(side))) {
+      return CUDA_ERROR_INVALID_VALUE;
+    }
+  }
+  stream->enqueue([=] {
+    for (size_t row = 0; row < copy.rows; row++)
+      memcpy(copy.to.start() + row * copy.to.pitch, copy.from.start() + row * copy.from.pitch, copy.width);
+    return true;
+  });
+  return CUDA_SUCCESS;
+}
+
 CUresult cuMemsetD8Async(char* card, unsigned char value, size_t bytes, Stream* stream) {
   LOCKED;
   if (foreign(stream)) return CUDA_ERROR_INVALID_HANDLE;
@@ -141,6 +182,17 @@ CUresult cuEventRecord(Event* event, Stream* stream) {
   stream->enqueue([time = event->time] { return *time = Clock::now() + pretended_time, true; });
   event->stream = stream;
   event->ticket = stream->issued;
+  return CUDA_SUCCESS;
+}
+
+// It waits for the event's newest record, and not for any later one.
+CUresult cuStreamWaitEvent(Stream* stream, Event* event, unsigned flags) {
+  LOCKED;
+  if (foreign(stream)) return CUDA_ERROR_INVALID_HANDLE;
+  if (flags) return CUDA_ERROR_INVALID_VALUE;
+  if (stream->capture) forbid("the emulator does not capture events");
+  if (!event->stream || planted("dropped-stream-wait")) return CUDA_SUCCESS;
+  stream->enqueue([other = event->stream, ticket = event->ticket] { return run_until(other, ticket); });
   return CUDA_SUCCESS;
 }
 

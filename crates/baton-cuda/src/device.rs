@@ -7,13 +7,13 @@ use std::sync::{Arc, OnceLock};
 use baton_core::Capacity;
 use baton_engine::{DeviceError, Pick, Step, Transfer};
 use baton_model::program::{MatrixId, VectorId};
-use baton_model::{Device, Profile, Program};
+use baton_model::{CopyReceipt, Device, HostMemory, PinGuard, Profile, Program, RankCopies};
 use baton_quant::Packed;
 use half::bf16;
 
 use crate::attention::{AttentionKernel, Policy, WidestUse};
 use crate::collective::Collective;
-use crate::driver::{Buffer, Gpu};
+use crate::driver::{self, Buffer, Gpu};
 use crate::kernels::Kernels;
 use crate::launcher::{Insisted, Launcher};
 use crate::matmul::Invariance;
@@ -110,6 +110,7 @@ impl CudaDevice {
     /// Uploads `step`. Its launches and [`Self::end_step`] follow.
     pub(crate) fn start_step(&mut self, step: &Step) -> Result<()> {
         let memory = reserved(self.memory.as_mut())?;
+        memory.page_copies.order_step(step)?;
         memory.readbacks.next().forward.start.record()?;
         memory.step.send(step, self.attention, &mut self.extent)
     }
@@ -229,7 +230,21 @@ impl Device for CudaDevice {
     }
 
     fn transfer(&mut self, transfer: Transfer) -> Result<()> {
-        self.memory()?.transfer(&self.kernels, transfer)
+        let memory = reserved(self.memory.as_mut())?;
+        memory.page_copies.order_transfer(transfer)?;
+        memory.transfer(&self.kernels, transfer)
+    }
+
+    fn pin(&mut self, memory: &HostMemory) -> Option<PinGuard> {
+        let complain = |error: &DeviceError| {
+            tracing::warn!("{error}; copies of KV pages will hold up steps, so lower --kv-host-tokens");
+        };
+        driver::pin(&self.gpu, memory).inspect_err(complain).ok()
+    }
+
+    fn copy_pages(&mut self, copies: RankCopies) -> Result<CopyReceipt> {
+        let Workspace { page_copies, pool, .. } = reserved(self.memory.as_mut())?;
+        page_copies.queue(pool, &copies)
     }
 
     fn read_logits(&mut self, output: u32, logits: &mut Vec<f32>) -> Result<()> {

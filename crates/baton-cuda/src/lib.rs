@@ -23,6 +23,7 @@ mod kernels;
 mod launcher;
 mod matmul;
 mod packed;
+mod page_copies;
 mod peaks;
 mod plan;
 mod pool;

@@ -8,6 +8,7 @@ use baton_model::Program;
 
 use crate::driver::{Address, Buffer, Gpu};
 use crate::kernels::{Kernels, launch_on_rows};
+use crate::page_copies::PageCopies;
 use crate::plan::{Block, Plan};
 use crate::pool::Pool;
 use crate::readback::Readbacks;
@@ -36,6 +37,8 @@ pub(crate) struct Workspace {
     /// A row for each slot, for logits that are sampled in a later step.
     kept_logits: Buffer<f32>,
     vocab_stride: usize,
+    /// Declared before the pool, since dropping it waits for the copies that use the pool.
+    pub(crate) page_copies: PageCopies,
     pub(crate) pool: Pool,
 }
 
@@ -64,6 +67,7 @@ impl Workspace {
             logits: Buffer::new(gpu, bucket(slots) * vocab_stride)?,
             kept_logits: Buffer::new(gpu, slots * vocab_stride)?,
             vocab_stride,
+            page_copies: PageCopies::new(gpu, program.cache.groups.len(), capacity.pages as usize)?,
             pool: Pool::new(gpu, &program.cache, capacity.pages as usize)?,
             step,
         })

@@ -8,6 +8,7 @@ use baton_quant::Packed;
 use half::bf16;
 
 use crate::program::{MatrixId, VectorId};
+use crate::{HostMemory, PinGuard, RankCopies};
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
@@ -18,6 +19,9 @@ pub trait Receipt: Send + 'static {
     /// returns how long it was busy since the last receipt; for another, that thread's time counts.
     fn wait(self, drawn: &mut Vec<Option<Drawn>>, hidden: &mut Vec<f32>) -> Result<Option<Duration>>;
 }
+
+/// Waits, on another thread than the rank's, until the copies of one [`Device::copy_pages`] have ended.
+pub type CopyReceipt = Box<dyn FnOnce() -> Result<()> + Send>;
 
 /// One rank's device. It is made for one [`Program`](crate::Program), and lives on its rank's thread.
 ///
@@ -52,6 +56,17 @@ pub trait Device {
 
     /// Copies within this rank's memory, after all that was queued before.
     fn transfer(&mut self, transfer: Transfer) -> Result<()>;
+
+    /// Pins host memory for every rank's copies, if that makes them faster. Only rank 0 is asked.
+    fn pin(&mut self, _memory: &HostMemory) -> Option<PinGuard> {
+        None
+    }
+
+    /// Copies whole pages to or from host memory. The copies may overlap later steps, as long as every result is
+    /// the one that running all calls in their order would give. A device that serves as a reference needs none.
+    fn copy_pages(&mut self, _copies: RankCopies) -> Result<CopyReceipt> {
+        Err(DeviceError("this device cannot copy pages to or from the host".into()))
+    }
 
     /// Waits for the step, and replaces `logits` with those of one output. Only rank 0's are
     /// used, but every rank is asked, since each may hold a part.

@@ -14,15 +14,17 @@ mod fixtures;
 mod layers;
 mod load;
 mod models;
+mod pages;
 mod profile;
 pub mod program;
 mod source;
 
 pub use baton_core::Window;
 pub use checkpoint::{Checkpoint, ModelOptions};
-pub use device::{Device, Receipt};
+pub use device::{CopyReceipt, Device, Receipt};
 pub use error::ModelError;
 pub use executor::ModelExecutor;
 pub use layers::AttentionShape;
+pub use pages::{Direction, HostMemory, HostPage, HostPool, PageCopy, Piece, PinGuard, RankCopies};
 pub use profile::{KernelTime, Profile};
 pub use program::{PAGE_TOKENS, Program, Rank};

@@ -6,8 +6,8 @@
 //! A page may hold what any group left in it earlier, so kernels never use the places of unseen tokens.
 
 use baton_core::PageId;
-use baton_model::PAGE_TOKENS;
 use baton_model::program::{Cache, KvLayer};
+use baton_model::{PAGE_TOKENS, RankCopies};
 
 use crate::CpuError;
 use crate::lanes::{Int8Pairs, LANES, Line};
@@ -46,6 +46,13 @@ impl KvCache {
         let (from, to) = (self.page(from), self.page(to));
         // SAFETY: `page` has checked that both pages lie in the pool, and `self` is not shared.
         unsafe { to.copy_from(from, self.page_words) };
+    }
+
+    pub(crate) fn copy_with_host(&mut self, copies: RankCopies) {
+        let page_bytes = 4 * self.page_words;
+        // SAFETY: these are the cache's own pages, and `self` is not shared.
+        let pool = unsafe { std::slice::from_raw_parts_mut(self.start.cast(), self.pages * page_bytes) };
+        copies.copy_with(pool, page_bytes);
     }
 
     #[inline(always)]

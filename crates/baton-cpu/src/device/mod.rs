@@ -8,7 +8,7 @@ mod reserved;
 use baton_core::{Capacity, Drawn, TokenId};
 use baton_engine::{DeviceError, Pick, Step, Transfer};
 use baton_model::program::{MatrixId, VectorId};
-use baton_model::{Device, Program};
+use baton_model::{CopyReceipt, Device, Program, RankCopies};
 use baton_quant::Packed;
 use half::bf16;
 
@@ -211,6 +211,12 @@ impl Device for CpuDevice {
             Transfer::RestoreLogits { slot, output } => logits.restore(slot, output),
         }
         Ok(())
+    }
+
+    /// Steps keep every core busy, so a copy would gain nothing by running beside one.
+    fn copy_pages(&mut self, copies: RankCopies) -> Result<CopyReceipt> {
+        self.memory.cache.copy_with_host(copies);
+        Ok(Box::new(|| Ok(())))
     }
 
     fn read_logits(&mut self, output: u32, logits: &mut Vec<f32>) -> Result<()> {

@@ -28,13 +28,17 @@ functions! { Driver {
     cuMemFree_v2(CUdeviceptr) -> CUresult;
     cuMemHostAlloc(*mut *mut c_void, usize, c_uint) -> CUresult;
     cuMemFreeHost(*mut c_void) -> CUresult;
+    cuMemHostRegister_v2(*mut c_void, usize, c_uint) -> CUresult;
+    cuMemHostUnregister(*mut c_void) -> CUresult;
     cuMemsetD8Async(CUdeviceptr, c_uchar, usize, CUstream) -> CUresult;
     cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream) -> CUresult;
     cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream) -> CUresult;
+    cuMemcpy2DAsync_v2(*const CUDA_MEMCPY2D, CUstream) -> CUresult;
 
     cuStreamCreate(*mut CUstream, c_uint) -> CUresult;
     cuStreamDestroy_v2(CUstream) -> CUresult;
     cuStreamQuery(CUstream) -> CUresult;
+    cuStreamWaitEvent(CUstream, CUevent, c_uint) -> CUresult;
     cuEventCreate(*mut CUevent, c_uint) -> CUresult;
     cuEventDestroy_v2(CUevent) -> CUresult;
     cuEventRecord(CUevent, CUstream) -> CUresult;

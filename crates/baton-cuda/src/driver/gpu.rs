@@ -1,4 +1,4 @@
-//! A card in use: its context and its one stream, with events on that stream.
+//! A card in use: its context and one stream, with events on that stream.
 
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::time::Duration;
@@ -44,6 +44,17 @@ impl Gpu {
             (context, output_of(&action, |stream| (driver.cuStreamCreate)(stream, flags))?)
         };
         Ok(Arc::new(Self { card: card.clone(), watchdog, driver, context, stream, marks: Mutex::default() }))
+    }
+
+    /// The same card, with a stream of its own.
+    pub(crate) fn with_new_stream(&self) -> Result<Arc<Self>> {
+        Self::open(&self.card, self.watchdog.clone())
+    }
+
+    /// Makes all that is queued from now on wait for an event of another stream. The host does not wait.
+    pub(crate) fn queue_after(&self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are live.
+        unsafe { (self.driver.cuStreamWaitEvent)(self.stream, event.handle, 0) }.during("order two streams")
     }
 
     pub(crate) fn bind(&self) -> Result<()> {

@@ -16,7 +16,7 @@ use crate::{Result, gibibytes};
 /// A pointer on the card, as a kernel takes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
-pub(crate) struct Address(u64);
+pub(crate) struct Address(pub(super) u64);
 
 impl Address {
     pub(crate) const NULL: Self = Self(0);

@@ -5,6 +5,7 @@
 
 mod api;
 mod card;
+mod copies;
 mod cublas;
 mod gpu;
 mod graph;
@@ -16,6 +17,7 @@ mod nvrtc;
 
 pub use self::api::driver_present;
 pub(crate) use self::card::{Card, card_count, cards, driver_version};
+pub(crate) use self::copies::{copy_piece, pin};
 pub(crate) use self::cublas::{Algorithm, Cublas, Operands, Problem, cublas_version};
 pub(crate) use self::gpu::{Event, Gpu};
 pub(crate) use self::graph::{Capture, Graph};

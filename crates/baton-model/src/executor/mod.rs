@@ -1,12 +1,13 @@
 //! The engine's [`Executor`] over any [`Device`]: one thread for each rank, fed through a queue.
 
 mod alarm;
+mod copies;
 mod limits;
 mod rank;
 #[cfg(test)]
 mod tests;
 
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
@@ -17,13 +18,13 @@ use baton_engine::{CacheGroup, DeviceError, Executor, ModelSize, Pick, Picks, Re
 use self::alarm::Alarm;
 use self::limits::{Limits, require};
 use self::rank::{Command, RankThread, ReceiptSlot, Reply};
-use crate::program::costs;
+use crate::program::{PageLayout, RankStrips, costs};
 use crate::{Checkpoint, Device, Program};
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
-/// Two commands are in flight in a steady step; the rest is slack for a rank that lags.
-const QUEUE: usize = 8;
+/// Two commands are in flight in a steady step; the rest is slack for copies of pages, and for a rank that lags.
+const QUEUE: usize = 32;
 /// How long a drop waits for the ranks before it leaves them behind.
 const PATIENCE: Duration = Duration::from_secs(10);
 const PATIENCE_AFTER_FAILURE: Duration = Duration::from_secs(1);
@@ -41,6 +42,11 @@ pub struct ModelExecutor {
     limits: Limits,
     size: ModelSize,
     cache_groups: Vec<CacheGroup>,
+    page_layout: PageLayout,
+    /// By rank.
+    strips: Vec<Arc<RankStrips>>,
+    /// To the thread that waits for copies of pages.
+    copies: Sender<copies::Queued>,
     /// Those of the newest step, and the logits that were restored after them.
     outputs: usize,
     /// Set from a `sample` until its `wait`.
@@ -64,11 +70,13 @@ impl ModelExecutor {
         let (running_sender, running) = mpsc::channel();
         let receipt = Arc::new(Mutex::new(None));
         let Program { vocab, context, .. } = *checkpoint.program();
+        let alarm = Arc::new(Alarm::new(reply_sender.clone()));
         let mut executor = Self {
             ranks: Vec::new(),
             replies,
             receipt: receipt.clone(),
-            alarm: Arc::new(Alarm::new(reply_sender.clone())),
+            copies: copies::start_waiter(ranks, Arc::clone(&alarm))?,
+            alarm,
             running,
             steps: Recycler::default(),
             picks: Recycler::default(),
@@ -80,6 +88,11 @@ impl ModelExecutor {
             },
             size: costs::model_size(&shards),
             cache_groups: costs::cache_groups(&shards),
+            page_layout: PageLayout::of(checkpoint.program()),
+            strips: shards
+                .iter()
+                .map(|shard| Arc::new(RankStrips::of(checkpoint.program(), shard)))
+                .collect(),
             outputs: 0,
             sampling: false,
             last_readback: Instant::now(),

@@ -1,7 +1,7 @@
 //! The thread of one rank.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::mpsc::{Receiver, SyncSender, TryRecvError};
+use std::sync::mpsc::{Receiver, Sender, SyncSender, TryRecvError};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
@@ -10,7 +10,7 @@ use baton_core::{Capacity, Drawn};
 use baton_engine::{DeviceError, Picks, Step, Transfer};
 
 use super::alarm::Alarm;
-use crate::{Checkpoint, Device, Program, Receipt};
+use crate::{Checkpoint, CopyReceipt, Device, HostMemory, Program, RankCopies, Receipt};
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
@@ -22,6 +22,8 @@ pub(super) enum Command {
     Reserve(Capacity),
     Forward(Arc<Step>),
     Transfer(Arc<[Transfer]>),
+    Pin(Arc<HostMemory>),
+    CopyPages(RankCopies, Sender<CopyReceipt>),
     ReadLogits(u32, Vec<f32>),
     Sample(Arc<Picks>),
 }
@@ -29,6 +31,7 @@ pub(super) enum Command {
 pub(super) enum Reply {
     Loaded(Capacity),
     Reserved,
+    Pinned,
     Logits(Vec<f32>),
     /// Rank 0 has left a receipt in the [`ReceiptSlot`].
     Sampled(Times),
@@ -118,6 +121,19 @@ impl<D: Device> RankThread<D> {
                 Command::Forward(step) => device.run(&step)?,
                 Command::Transfer(transfers) => {
                     transfers.iter().try_for_each(|&transfer| device.transfer(transfer))?;
+                }
+                Command::Pin(memory) => {
+                    if let Some(guard) = device.pin(&memory) {
+                        memory.keep_pinned(guard);
+                    }
+                    lap();
+                    self.reply(Reply::Pinned);
+                }
+                Command::CopyPages(copies, receipts) => {
+                    // A waiter that has gone has seen a failure, which ends this thread too.
+                    receipts.send(device.copy_pages(copies)?).ok();
+                    // The engine fits the cost of its steps to the busy time, so copies must stay out of it.
+                    lap();
                 }
                 Command::ReadLogits(output, mut logits) => {
                     device.read_logits(output, &mut logits)?;

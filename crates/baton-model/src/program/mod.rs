@@ -10,6 +10,7 @@ mod encode;
 mod experts;
 mod modules;
 mod ops;
+mod page_layout;
 mod placement;
 mod probe;
 mod shard;
@@ -30,6 +31,8 @@ pub use self::ops::{
     Activate, Activation, Add, Attend, Embed, Factor, Gather, Logits, MatMul, Norm, Op, Rope, Scale, Slice,
     WriteKv,
 };
+pub(crate) use self::page_layout::RankStrips;
+pub use self::page_layout::{PageLayout, Strip};
 pub use self::placement::{Lifetime, Placement};
 pub use self::probe::ProbeWidths;
 pub(crate) use self::weights::{Adjustment, Part};

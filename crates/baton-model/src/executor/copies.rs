@@ -1,0 +1,116 @@
+//! Queues copies of pages on the ranks, and waits for them on a thread of its own, so that the engine never does.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
+
+use baton_engine::DeviceError;
+
+use super::alarm::Alarm;
+use super::limits::require;
+use super::rank::{Command, Reply};
+use super::{ModelExecutor, Result, out_of_turn};
+use crate::CopyReceipt;
+use crate::pages::{Batch, HostPage, HostPool, PageCopy, RankCopies};
+use crate::program::PageLayout;
+
+/// A batch that the ranks have been given.
+pub(super) struct Queued {
+    batch: Arc<Batch>,
+    /// Each rank sends one, once it has let go of the batch.
+    receipts: Receiver<CopyReceipt>,
+    on_done: Box<dyn FnOnce(Batch) + Send>,
+}
+
+/// Starts the thread that waits for batches, in their order. It ends with the sender, or when a rank fails.
+pub(super) fn start_waiter(ranks: usize, alarm: Arc<Alarm>) -> Result<Sender<Queued>> {
+    let (sender, queue) = mpsc::channel();
+    let wait_for_all = move || {
+        for Queued { batch, receipts, on_done } in queue.iter() {
+            let wait_for_rank = |_| receipts.recv().map_err(|_| out_of_turn())?();
+            match (0..ranks).try_for_each(wait_for_rank) {
+                Ok(()) => on_done(Arc::into_inner(batch).expect("every rank has let go of the batch")),
+                Err(error) => {
+                    // A card that failed may still be copying, so this memory must never be used again.
+                    std::mem::forget(batch);
+                    queue.try_iter().for_each(|later| std::mem::forget(later.batch));
+                    // A rank that sent no receipt raises the alarm itself, with the real cause.
+                    if error != out_of_turn() {
+                        alarm.raise(error);
+                    }
+                    return;
+                }
+            }
+        }
+    };
+    let spawned = thread::Builder::new().name("baton-copies".into()).spawn(wait_for_all);
+    spawned.map_err(|error| DeviceError(format!("cannot start the thread for page copies: {error}")))?;
+    Ok(sender)
+}
+
+/// Copies take effect in order with the steps. A device may overlap them with steps that do not touch their pages.
+impl ModelExecutor {
+    /// The sizes of the model's pages in host memory.
+    pub fn page_layout(&self) -> &PageLayout {
+        &self.page_layout
+    }
+
+    /// Host memory for this many pages, which is pinned if the device copies faster so. No step may be queued.
+    pub fn host_pool(&mut self, pages: usize) -> Result<HostPool> {
+        let pool = HostPool::new(&self.page_layout, pages)?;
+        self.guard(|this| {
+            this.ranks[0].send(Command::Pin(Arc::clone(&pool.0))).map_err(|_| out_of_turn())?;
+            let Reply::Pinned = this.receive()? else { return Err(out_of_turn()) };
+            Ok(())
+        })?;
+        Ok(pool)
+    }
+
+    /// Queues copies of whole pages to host memory, and returns at once. `on_done` gets them on another thread,
+    /// in their order, unless the device fails.
+    pub fn export(
+        &mut self,
+        copies: Vec<PageCopy<HostPage>>,
+        on_done: impl FnOnce(Vec<HostPage>) + Send + 'static,
+    ) -> Result<()> {
+        self.queue_copies(Batch::Export(copies), |batch| {
+            if let Batch::Export(copies) = batch {
+                on_done(copies.into_iter().map(|copy| copy.host).collect());
+            }
+        })
+    }
+
+    /// Queues copies of whole pages into the pool, and returns at once. `on_done` is called on another thread,
+    /// unless the device fails.
+    pub fn import(
+        &mut self,
+        copies: Vec<PageCopy<Arc<HostPage>>>,
+        on_done: impl FnOnce() + Send + 'static,
+    ) -> Result<()> {
+        self.queue_copies(Batch::Import(copies), |batch| {
+            drop(batch);
+            on_done();
+        })
+    }
+
+    fn queue_copies(&mut self, batch: Batch, on_done: impl FnOnce(Batch) + Send + 'static) -> Result<()> {
+        if batch.copies().next().is_none() {
+            on_done(batch);
+            return Ok(());
+        }
+        self.guard(|this| {
+            for PageCopy { page, host } in batch.copies() {
+                require(page.0 < this.limits.capacity.pages, "a copy of a page outside the pool")?;
+                require(*host.layout() == this.page_layout, "a copy of another model's page")?;
+            }
+            let (batch, (receipt, receipts)) = (Arc::new(batch), mpsc::channel());
+            // The ranks get their references first and the waiter the last one, which it needs to be the only one.
+            let sent = this.ranks.iter().zip(&this.strips).try_for_each(|(rank, strips)| {
+                let copies = RankCopies { batch: Arc::clone(&batch), strips: Arc::clone(strips) };
+                rank.send(Command::CopyPages(copies, receipt.clone())).map_err(|_| out_of_turn())
+            });
+            let queued = Queued { batch, receipts, on_done: Box::new(on_done) };
+            this.copies.send(queued).map_err(|_| out_of_turn()).and(sent)
+        })
+    }
+}

@@ -1,0 +1,111 @@
+//! How a page lies in host memory, on disk and on the wire, whatever the number of ranks.
+//!
+//! It is the page that a lone rank would hold: the layers of one cache group in order, and in each its KV heads in
+//! order. Within a head the bytes are the device's own, which is why pages travel only within one fingerprint.
+
+use super::Program;
+
+/// Rises whenever a device changes how it lays out a head, or this file how it lays out a page.
+const FORMAT_VERSION: u32 = 1;
+
+/// The sizes of a model's pages outside its devices.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PageLayout {
+    group_bytes: Vec<usize>,
+    digest: blake3::Hash,
+}
+
+impl PageLayout {
+    /// `whole` is the program before it is split among ranks.
+    pub(crate) fn of(whole: &Program) -> Self {
+        let mut group_bytes = vec![0; whole.cache.groups.len()];
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&FORMAT_VERSION.to_le_bytes());
+        for layer in &whole.cache.layers {
+            group_bytes[layer.group] += layer.page_bytes();
+            for number in [layer.group, layer.offset, layer.kv_heads, layer.page_bytes()] {
+                hasher.update(&(number as u64).to_le_bytes());
+            }
+        }
+        Self { group_bytes, digest: hasher.finalize() }
+    }
+
+    /// The number of cache groups.
+    pub fn groups(&self) -> usize {
+        self.group_bytes.len()
+    }
+
+    /// The bytes of a page of one cache group.
+    pub fn bytes(&self, group: usize) -> usize {
+        self.group_bytes[group]
+    }
+
+    /// The bytes of the largest page.
+    pub fn most_bytes(&self) -> usize {
+        self.group_bytes.iter().copied().max().unwrap_or(0)
+    }
+
+    /// Differs between any two layouts, those of other releases included.
+    pub fn digest(&self) -> &[u8] {
+        self.digest.as_bytes()
+    }
+}
+
+/// Equal runs of bytes that a rank's page and the whole page share, one for each of some consecutive layers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Strip {
+    /// Where the first run starts in the rank's page. The others follow it with no gap.
+    pub rank_offset: usize,
+    /// Where the first run starts in the whole page.
+    pub whole_offset: usize,
+    /// From one run to the next in the whole page.
+    pub whole_pitch: usize,
+    /// The bytes of each run.
+    pub width: usize,
+    /// The number of runs.
+    pub rows: usize,
+}
+
+/// One rank's part of the pages of each cache group.
+pub(crate) struct RankStrips {
+    /// All that it holds.
+    pub(crate) imported: Vec<Vec<Strip>>,
+    /// The same, without the heads that an earlier rank holds too. So no byte of a page is written twice.
+    pub(crate) exported: Vec<Vec<Strip>>,
+}
+
+impl RankStrips {
+    pub(crate) fn of(whole: &Program, shard: &Program) -> Self {
+        let groups = whole.cache.groups.len();
+        let mut strips = Self { imported: vec![Vec::new(); groups], exported: vec![Vec::new(); groups] };
+        for (layer, own) in whole.cache.layers.iter().zip(&shard.cache.layers) {
+            let first_head_of = |rank: usize| rank * layer.kv_heads / shard.rank.count;
+            let (rank, head_bytes) = (shard.rank.index, layer.page_bytes() / layer.kv_heads);
+            let strip = Strip {
+                rank_offset: own.offset,
+                whole_offset: layer.offset + first_head_of(rank) * head_bytes,
+                whole_pitch: layer.page_bytes(),
+                width: own.page_bytes(),
+                rows: 1,
+            };
+            add(&mut strips.imported[layer.group], strip);
+            if rank == 0 || first_head_of(rank - 1) < first_head_of(rank) {
+                add(&mut strips.exported[layer.group], strip);
+            }
+        }
+        strips
+    }
+}
+
+/// Makes a strip of one run another row of the last strip, if it continues that.
+fn add(strips: &mut Vec<Strip>, next: Strip) {
+    let continues = |last: &&mut Strip| {
+        (last.width, last.whole_pitch) == (next.width, next.whole_pitch)
+            && last.rank_offset + last.rows * last.width == next.rank_offset
+            && last.whole_offset + last.rows * last.whole_pitch == next.whole_offset
+    };
+    match strips.last_mut().filter(continues) {
+        Some(last) => last.rows += 1,
+        None => strips.push(next),
+    }
+}
