@@ -54,6 +54,15 @@ poolDefaults:
   gpuResource: nvidia.com/gpu
   # The size of /dev/shm, which NCCL uses between GPUs.
   sharedMemory: 1Gi
+  # both, prefill or decode. A prefill pool hands its generations to the other pools of its model.
+  role: both
+  # The tokens of evicted KV that each worker keeps in host memory, which its memory request has to cover.
+  # Default: the worker's own, which is none on a CPU.
+  kvHostTokens: null
+  # The tokens of KV that each worker keeps on disk.
+  kvDiskTokens: 0
+  # A volume for those, which no other pod uses. Default: an emptyDir, which goes with its pod.
+  kvDiskVolume: {}
   # Keys of `baton worker`'s TOML file, such as revision, quantize, kv-bits or speculate.
   settings: {}
   # A volume that holds the checkpoint, such as {persistentVolumeClaim: {claimName: models}}.
@@ -107,7 +116,7 @@ tls:
 link:
   # A Secret whose key `secret` is the link secret. Default: the chart makes one, and keeps it across upgrades.
   secret: ""
-  # A Secret with tls.crt, tls.key and ca.crt, for mutual TLS between routers and workers.
+  # A Secret with tls.crt, tls.key and ca.crt, for mutual TLS between routers and workers, and among workers.
   tlsSecret: ""
   # A DNS name in that certificate.
   tlsServerName: baton-worker
@@ -122,7 +131,7 @@ monitoring:
   prometheusUrl: ""
 
 networkPolicy:
-  # Lets only this release's routers reach the workers' link.
+  # Lets only this release's routers and workers reach the workers' link.
   enabled: false
   # The peers that may reach the routers. Empty means any.
   callers: []

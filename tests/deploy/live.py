@@ -106,8 +106,8 @@ def check_metrics(servers: list[Server]) -> None:
     assert not undocumented, f"docs/observability.md lacks {undocumented}"
 
 
-def check_the_chart_writes_only_known_settings() -> None:
-    examples = [f"--values={ROOT}/helm/baton/examples/{name}.yaml" for name in ("gpu", "production")]
+def check_the_chart_writes_only_known_settings(*names: str) -> None:
+    examples = [f"--values={ROOT}/helm/baton/examples/{name}.yaml" for name in names]
     manifests = subprocess.check_output(["helm", "template", ROOT / "helm/baton", *examples], text=True)
     files = re.findall(r"baton\.toml: \|\n((?:    .*\n)+)", manifests)
     assert len(files) == 3
@@ -120,7 +120,8 @@ def check_the_chart_writes_only_known_settings() -> None:
 
 
 def main() -> None:
-    check_the_chart_writes_only_known_settings()
+    check_the_chart_writes_only_known_settings("gpu", "production")
+    check_the_chart_writes_only_known_settings("roles")
     with ExitStack() as stack:
         worker = stack.enter_context(baton("worker", f"--model={MODEL}", "--device=cpu"))
         doomed, router = (stack.enter_context(baton("router", "--worker", worker.address)) for _ in range(2))

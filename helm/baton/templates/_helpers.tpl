@@ -37,11 +37,31 @@ labels:
 {{- if has .name $names }}{{ fail (printf "two pools are named %s; give each its own name" .name) }}{{ end -}}
 {{- $pool := mergeOverwrite (deepCopy $.Values.poolDefaults) (deepCopy .) -}}
 {{- /* A volume has one source, so a pool's replaces the default instead of joining it. */ -}}
-{{- range $key, $volume := pick . "modelVolume" "cacheVolume" }}{{ $_ := set $pool $key $volume }}{{ end -}}
+{{- range $key, $volume := pick . "modelVolume" "cacheVolume" "kvDiskVolume" }}{{ $_ := set $pool $key $volume }}{{ end -}}
 {{- $names = append $names .name -}}
 {{- $pools = append $pools $pool -}}
 {{- end -}}
 {{- toJson $pools -}}
+{{- end }}
+
+{{/* Takes a pool, and gives the settings for its role and its tiers as YAML. Defaults are left to the worker. */}}
+{{- define "baton.cacheSettings" -}}
+{{- if and .kvHostTokens (not (dig "requests" "memory" "" .resources)) (not (dig "limits" "memory" "" .resources)) }}
+{{- fail (printf "pool %s sets kvHostTokens and asks for no memory; set resources.requests.memory to cover it" .name) }}
+{{- end }}
+{{- if and .kvDiskVolume (not .kvDiskTokens) }}
+{{- fail (printf "pool %s has a kvDiskVolume and no kvDiskTokens; set that too" .name) }}
+{{- end }}
+{{- if ne (.role | default "both") "both" }}
+role: {{ .role }}
+{{- end }}
+{{- if not (kindIs "invalid" .kvHostTokens) }}
+kv-host-tokens: {{ int64 .kvHostTokens }}
+{{- end }}
+{{- if .kvDiskTokens }}
+kv-disk: /var/cache/baton-kv/pages
+kv-disk-tokens: {{ int64 .kvDiskTokens }}
+{{- end }}
 {{- end }}
 
 {{/* Takes (list $ device). */}}
@@ -103,6 +123,7 @@ link-secret-file: /etc/baton/link/secret
 link-tls-cert: /etc/baton/link-tls/tls.crt
 link-tls-key: /etc/baton/link-tls/tls.key
 link-tls-ca: /etc/baton/link-tls/ca.crt
+link-tls-server-name: {{ .Values.link.tlsServerName | quote }}
 {{- end }}
 {{- end }}
 

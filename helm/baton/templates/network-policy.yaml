@@ -12,6 +12,9 @@ spec:
       from:
         - podSelector:
             matchLabels: {{- include "baton.routerSelector" $ | nindent 14 }}
+        # Workers fetch KV pages from each other.
+        - podSelector:
+            matchLabels: {{- include "baton.workerSelector" $ | nindent 14 }}
     - ports: [{port: http}]
       from: {{ toJson .scrapers }}
 ---

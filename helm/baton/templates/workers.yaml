@@ -7,7 +7,7 @@
 {{- if .modelVolume }}
 {{- $own = mergeOverwrite $own (dict "model" (printf "/model/%s" .modelPath | clean) "model-name" .model) }}
 {{- end }}
-{{- $all := mergeOverwrite (include "baton.sharedSettings" $ | fromYaml) $own .settings }}
+{{- $all := mergeOverwrite (include "baton.sharedSettings" $ | fromYaml) $own (include "baton.cacheSettings" . | fromYaml) .settings }}
 {{- $settings := include "baton.toml" $all | trim }}
 {{- $drainSeconds := get $all "drain-seconds" }}
 {{- $resources := deepCopy .resources }}
@@ -75,6 +75,9 @@ spec:
             {{- if eq .device "cuda" }}
             - {name: shm, mountPath: /dev/shm}
             {{- end }}
+            {{- if .kvDiskTokens }}
+            - {name: kv-disk, mountPath: /var/cache/baton-kv}
+            {{- end }}
             {{- if .modelVolume }}
             - {name: model, mountPath: /model, readOnly: true}
             {{- end }}
@@ -84,6 +87,9 @@ spec:
         - {{ merge (dict "name" "cache") (.cacheVolume | default (dict "emptyDir" dict)) | toJson }}
         {{- if eq .device "cuda" }}
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ .sharedMemory }}}}
+        {{- end }}
+        {{- if .kvDiskTokens }}
+        - {{ merge (dict "name" "kv-disk") (.kvDiskVolume | default (dict "emptyDir" dict)) | toJson }}
         {{- end }}
         {{- with .modelVolume }}
         - {{ merge (dict "name" "model") . | toJson }}
