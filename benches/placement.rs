@@ -37,7 +37,14 @@ fn worker(random: &mut StdRng) -> WorkerSpec {
     load.classes[1].context_tokens = 8000 * u64::from(load.classes[1].running);
     load.used_pages = 500 * load.classes[1].running;
     let capacity = Capacity { page_tokens: PAGE_TOKENS, pages: 12_000, slots: 256, step_tokens: 8192 };
-    WorkerSpec { capacity, load, ..WorkerSpec::default() }
+    WorkerSpec {
+        capacity,
+        load,
+        shares_pages: true,
+        fingerprint: "f".into(),
+        page_bytes: 2 << 20,
+        ..WorkerSpec::default()
+    }
 }
 
 /// The time from a request's submission to its start: the search, the costs and the credit.
@@ -74,7 +81,7 @@ fn main() {
         dispatcher.add_worker(
             Duration::ZERO,
             worker(random),
-            &conversations.flat_map(pages).collect::<Vec<_>>(),
+            [&conversations.flat_map(pages).collect::<Vec<_>>(), &[], &[]],
         );
     }
     for index in dispatcher.indexes() {

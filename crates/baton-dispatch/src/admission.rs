@@ -6,8 +6,8 @@ use baton_core::{Error, Priority, Reason, Result};
 
 use crate::decision::duration;
 use crate::fair_queue::Holding;
-use crate::index::Matches;
 use crate::pool::Pool;
+use crate::search::Search;
 use crate::{Config, Request};
 
 /// The bounds of the advice on when to retry after an overload.
@@ -15,11 +15,11 @@ const RETRY: (Duration, Duration) = (Duration::from_millis(100), Duration::from_
 
 impl Pool {
     /// The prefill that a request needs where most of it is cached; 0 if none can take it now.
-    pub(crate) fn prefill_seconds(&self, request: &Request, matches: &Matches) -> f64 {
-        let warmest = matches.deepest().and_then(|slot| self.workers.get(usize::from(slot))?.as_ref());
+    pub(crate) fn prefill_seconds(&self, request: &Request, search: &Search) -> f64 {
+        let warmest = search.matches.deepest().and_then(|slot| self.workers.get(usize::from(slot))?.as_ref());
         let able = warmest.into_iter().chain(self.workers()).find(|worker| worker.can_take(request));
         let demand = self.demand(request, request.priority, 0);
-        able.map_or(0.0, |worker| worker.estimate(&demand, matches).claim.prefill_seconds)
+        able.map_or(0.0, |worker| worker.estimate(&demand, search).claim.prefill_seconds)
     }
 
     /// Refuses a request whose first token would come after its deadline even if all went well.
@@ -28,7 +28,7 @@ impl Pool {
         now: Duration,
         request: &Request,
         weight: f64,
-        matches: &Matches,
+        search: &Search,
     ) -> Result<()> {
         let Some(deadline) = request.deadline else { return Ok(()) };
         let left = deadline.saturating_sub(now);
@@ -40,12 +40,12 @@ impl Pool {
         }
         let demand = self.demand(request, request.priority, 0);
         let able = || self.workers().filter(|worker| worker.can_take(request));
-        let estimates = able().map(|worker| worker.estimate(&demand, matches));
+        let estimates = able().map(|worker| worker.estimate(&demand, search));
         let Some(soonest) = estimates.map(|estimate| estimate.first_token).reduce(f64::min) else {
             return Ok(());
         };
 
-        let prefill = self.prefill_seconds(request, matches);
+        let prefill = self.prefill_seconds(request, search);
         let higher: f64 =
             self.queue.classes()[request.priority as usize + 1..].iter().map(|class| class.seconds()).sum();
         let queued = higher + self.queue[request.priority].seconds_ahead(&request.tenant, weight, prefill);

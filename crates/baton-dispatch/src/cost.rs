@@ -3,11 +3,13 @@
 //! The cost is the time to the request's first token, plus the time that it takes from others:
 //! each second of its work delays every stream beside it, and each second of its prefill also delays
 //! the requests behind it. So a cached prefix is worth little on a quiet fleet, where load spreads,
-//! and much on a busy one.
+//! and much on a busy one. A copy of pages delays only its own request.
 
-use baton_core::{Backlog, Capacity, Load, Priority, StepCost};
+use baton_core::{Backlog, Capacity, Load, Priority, Role, StepCost};
 
+use crate::WorkerSpec;
 use crate::footprint::Footprint;
+use crate::reuse::{CopyCost, CopyPlan, Source};
 
 /// The least of a step that an engine leaves to prefill, however much it has to decode.
 const LEAST_PREFILL_SHARE: f64 = 0.25;
@@ -19,17 +21,47 @@ pub(crate) struct Demand {
     pub(crate) prompt_tokens: u32,
     pub(crate) cacheable_tokens: u32,
     pub(crate) sequences: u32,
-    /// The output so far, over all sequences, which a worker has to compute again.
+    /// The output so far, over all sequences, which a worker has to fetch or compute again.
     pub(crate) given_tokens: u32,
     /// The tokens that each sequence is expected to add.
     pub(crate) output_tokens: f64,
     /// The mean output of this model's generations, which tells how soon a worker frees pages.
     pub(crate) usual_output_tokens: f64,
-    /// Running sequences for each worker.
-    pub(crate) mean_running: f64,
+    pub(crate) streams: Streams,
     /// The requests of its class that wait behind it, for each worker. Those that a plan has held
     /// back are ahead of it, so the end of a long line spills over to cold workers.
     pub(crate) mean_queued: f64,
+}
+
+/// The running sequences of a fleet.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Streams {
+    /// For each worker that keeps its generations.
+    pub(crate) mean: f64,
+    /// For each worker that hands them off.
+    pub(crate) mean_on_prefillers: f64,
+    /// Where the next of those would probably go.
+    pub(crate) decoder: Option<Decoder>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Decoder {
+    pub(crate) running: f64,
+    pub(crate) copying: CopyCost,
+}
+
+/// How one worker stands towards one request.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Standing<'a> {
+    /// By tier: the prompt's leading pages that it has in that tier and the faster ones.
+    pub(crate) held_pages: [u32; 3],
+    pub(crate) source: Option<&'a Source>,
+    /// What earlier requests wait to take.
+    pub(crate) reserved: Claim,
+    /// Whether nothing else is in the way.
+    pub(crate) open: bool,
+    pub(crate) role: Role,
+    pub(crate) hands_off: bool,
 }
 
 /// What a request would take of a worker.
@@ -53,7 +85,11 @@ impl Claim {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Estimate {
+    /// The prompt tokens that the worker would not compute.
     pub(crate) cached_tokens: u32,
+    pub(crate) copy: CopyPlan,
+    /// Whether another worker would take over after the first token.
+    pub(crate) hands_off: bool,
     pub(crate) claim: Claim,
     /// Whether the worker can start it now.
     pub(crate) ready: bool,
@@ -64,11 +100,12 @@ pub(crate) struct Estimate {
 /// A worker's load, digested once for each report, as every placement reads it for every worker.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Outlook {
-    capacity: Capacity,
+    pub(crate) capacity: Capacity,
     footprint: Footprint,
     /// The most positions that one token attends to.
     reach: f64,
     cost: StepCost,
+    pub(crate) copying: CopyCost,
     pub(crate) running: f64,
     /// A step that only decodes what runs now.
     decode_step: f64,
@@ -89,7 +126,8 @@ struct Ahead {
 }
 
 impl Outlook {
-    pub(crate) fn new(capacity: Capacity, footprint: Footprint, load: &Load) -> Self {
+    pub(crate) fn new(spec: &WorkerSpec, footprint: Footprint, load: &Load) -> Self {
+        let capacity = spec.capacity;
         let running: u64 = load.classes.iter().map(|class| u64::from(class.running)).sum();
         let context = load.classes.iter().fold(0, |sum, class| class.context_tokens.saturating_add(sum));
         let decoding = load.cost.decode_seconds(running as f64, context as f64);
@@ -116,6 +154,13 @@ impl Outlook {
             footprint,
             reach: held_positions.min(load.cost.wide.reach() as f64),
             cost: load.cost,
+            copying: CopyCost::new(
+                footprint,
+                capacity.page_tokens,
+                spec.page_bytes,
+                load.copy_rates,
+                decode_step,
+            ),
             running: running as f64,
             decode_step,
             shared_step,
@@ -128,46 +173,65 @@ impl Outlook {
         self.classes[priority as usize].has_room
     }
 
-    /// `reserved` is what earlier requests wait to take, and `open` says that nothing else is in the way.
     #[inline]
-    pub(crate) fn estimate(
-        &self,
-        demand: &Demand,
-        cached_pages: u32,
-        reserved: Claim,
-        open: bool,
-    ) -> Estimate {
+    pub(crate) fn estimate(&self, demand: &Demand, standing: Standing) -> Estimate {
         let (cost, page_tokens) = (&self.cost, self.capacity.page_tokens);
-        let cached_tokens = cached_pages.saturating_mul(page_tokens).min(demand.cacheable_tokens);
-        let new_tokens = (demand.prompt_tokens - cached_tokens).saturating_add(demand.given_tokens);
+        let held =
+            standing.held_pages.map(|pages| pages.saturating_mul(page_tokens).min(demand.cacheable_tokens));
+        let tokens = demand.prompt_tokens.saturating_add(demand.given_tokens);
         let sequences = f64::from(demand.sequences);
         let context_tokens = sequences * f64::from(demand.prompt_tokens) + f64::from(demand.given_tokens);
-        let claim = Claim {
+        let mut claim = Claim {
             sequences: demand.sequences,
-            // Cached pages may be in use already. If they are not, the worker makes the job wait for them.
-            pages: self.footprint.pages(new_tokens / page_tokens + demand.sequences, demand.sequences),
+            // Pages on the device may be in use already. If they are not, the worker makes the job wait for them.
+            pages: self
+                .footprint
+                .pages((tokens - held[0]) / page_tokens + demand.sequences, demand.sequences),
             context_tokens: context_tokens.min(sequences * self.reach),
-            prefill_seconds: cost.prefill_seconds(cached_tokens as usize, new_tokens as usize),
+            prefill_seconds: 0.0,
         };
-
-        let prefill_ahead =
-            f64::from(self.classes[demand.priority as usize].prefill_seconds) + reserved.prefill_seconds;
-        let shortage = self.shortage(demand.priority, claim, reserved);
-        // A running sequence is half done on average.
-        let pages_wait = shortage * demand.usual_output_tokens / 2.0 * self.decode_step;
-        let wait = (prefill_ahead * self.stretch).max(pages_wait);
-        let first_token = wait + claim.prefill_seconds * self.stretch + self.shared_step;
+        let shortage = self.shortage(demand.priority, claim, standing.reserved);
+        let ready = standing.open && shortage == 0.0;
 
         // Few streams make a worker cheap only if it can start now. Else long prompts would line up for
         // the quietest worker, which is no longer quiet when their turn comes.
-        let ready = open && shortage == 0.0;
-        let neighbours = if ready { self.running.min(demand.mean_running) } else { demand.mean_running };
+        let usual = if standing.hands_off { demand.streams.mean_on_prefillers } else { demand.streams.mean };
+        let neighbours = if ready { self.running.min(usual) } else { usual };
+        // A decode worker is kept free for streams, so even an idle one is taken to have one.
+        let streams_delayed = if standing.role == Role::Decode { neighbours.max(1.0) } else { neighbours };
+        let delayed = streams_delayed + demand.mean_queued;
+
+        let prefill_after =
+            |prefix: u32| cost.prefill_seconds(prefix as usize, tokens.saturating_sub(prefix) as usize);
+        let computing = |prefix| prefill_after(prefix) * (self.stretch + delayed);
+        let copy = self.copying.cheapest(held, standing.source, computing);
+        claim.prefill_seconds = prefill_after(copy.reuse.tokens());
+
+        let prefill_ahead = f64::from(self.classes[demand.priority as usize].prefill_seconds)
+            + standing.reserved.prefill_seconds;
+        // A running sequence is half done on average.
+        let pages_wait = shortage * demand.usual_output_tokens / 2.0 * self.decode_step;
+        let wait = (prefill_ahead * self.stretch).max(pages_wait);
+        let first_token = wait + copy.seconds + claim.prefill_seconds * self.stretch + self.shared_step;
+
+        let decoder = demand.streams.decoder.filter(|_| standing.hands_off && demand.output_tokens > 1.0);
+        let (beside_output, hand_off) = match decoder {
+            Some(decoder) => (decoder.running, decoder.copying.fetch_seconds(tokens)),
+            None => (neighbours, 0.0),
+        };
         let own_step = cost.decode_seconds(sequences, claim.context_tokens);
-        let work = claim.prefill_seconds + demand.output_tokens * own_step;
-        let slowdown = neighbours * work
-            + demand.mean_queued * claim.prefill_seconds
-            + demand.output_tokens * self.expert_slowdown(neighbours, sequences);
-        Estimate { cached_tokens, claim, ready, first_token, cost: first_token + slowdown }
+        let slowdown = delayed * claim.prefill_seconds
+            + demand.output_tokens
+                * (beside_output * own_step + self.expert_slowdown(beside_output, sequences));
+        Estimate {
+            cached_tokens: copy.reuse.tokens().min(demand.prompt_tokens),
+            copy,
+            hands_off: decoder.is_some(),
+            claim,
+            ready,
+            first_token,
+            cost: first_token + slowdown + hand_off,
+        }
     }
 
     /// What `sequences` more streams cost at each token, for the experts that they and their `neighbours` do not share.

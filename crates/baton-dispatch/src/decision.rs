@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use baton_core::{Error, Priority};
+use baton_core::{Error, PageHash, Priority};
+
+use crate::Reuse;
 
 /// Names an admitted request. Never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -25,7 +27,9 @@ pub struct WorkerId {
 pub enum Decision {
     /// Send a request to a worker, with the tokens that it has so far.
     Start(Start),
-    /// Cancel a job on a draining worker. The request's next start follows.
+    /// Have a worker copy pages from another, with no job.
+    Prefetch(Prefetch),
+    /// Cancel a job that is moving. The request's next start follows.
     Cancel {
         /// Where the job runs.
         worker: WorkerId,
@@ -41,6 +45,13 @@ pub enum Decision {
     },
 }
 
+impl Decision {
+    /// Whether it is a prefetch with this worker at either end.
+    pub(crate) fn is_prefetch_with(&self, worker: WorkerId) -> bool {
+        matches!(self, Self::Prefetch(prefetch) if prefetch.worker == worker || prefetch.peer.worker == worker)
+    }
+}
+
 /// A request's placement.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Start {
@@ -54,8 +65,34 @@ pub struct Start {
     pub priority: Priority,
     /// The worker is draining, and is to accept the job since no other can take it over.
     pub even_if_draining: bool,
+    /// The worker to fetch its pages from.
+    pub peer: Option<Peer>,
     /// With [`Request::explain`](crate::Request::explain): the chosen worker, then the next cheapest.
     pub candidates: Vec<Candidate>,
+}
+
+/// A worker to fetch a sequence's pages from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Peer {
+    /// Which worker.
+    pub worker: WorkerId,
+    /// How many leading tokens it is expected to hold.
+    pub tokens: u32,
+}
+
+/// A copy of one sequence's pages. Tell [`Dispatcher::prefetched`](crate::Dispatcher::prefetched) when it has ended.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Prefetch {
+    /// Where the pages go.
+    pub worker: WorkerId,
+    /// Its id on the link, which no job has.
+    pub id: u64,
+    /// Where they come from.
+    pub peer: Peer,
+    /// The whole pages of the prompt.
+    pub pages: Vec<PageHash>,
+    /// The request that is about to move, whose output the driver adds to `pages`. `None` when a new worker is warmed.
+    pub ticket: Option<Ticket>,
 }
 
 /// How one worker looked for one request.
@@ -63,8 +100,16 @@ pub struct Start {
 pub struct Candidate {
     /// Which worker.
     pub worker: WorkerId,
-    /// The prompt tokens that it has cached, or is about to.
+    /// The prompt tokens that it would not compute.
     pub cached_tokens: u32,
+    /// Where it would get them, and any tokens of the output.
+    pub reuse: Reuse,
+    /// The worker that it would fetch from.
+    pub peer: Option<WorkerId>,
+    /// How long it would copy pages for.
+    pub copying: Duration,
+    /// Whether it would only prefill, and hand the request off after its first token.
+    pub hands_off: bool,
     /// How long its first token would take from now.
     pub first_token: Duration,
     /// What placement minimises.

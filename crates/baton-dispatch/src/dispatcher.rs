@@ -45,6 +45,8 @@ pub struct Counts {
     pub unanswered: usize,
     /// Prompts that a worker is credited with before it has computed them.
     pub promised: usize,
+    /// Requests that run while their next worker copies their pages.
+    pub prefetching: usize,
     /// Records of a tenant's quota, or of its share of a class.
     pub tenant_records: usize,
 }
@@ -67,10 +69,13 @@ impl Dispatcher {
         self.config.worker_wait()
     }
 
-    /// Takes a worker's hello, with the pages that it has cached.
-    pub fn add_worker(&mut self, now: Duration, spec: WorkerSpec, pages: &[u64]) -> WorkerId {
+    /// Takes a worker's hello, with the pages that each of its [tiers](baton_core::Tier) holds.
+    pub fn add_worker(&mut self, now: Duration, spec: WorkerSpec, pages: [&[u64]; 3]) -> WorkerId {
         let serial = self.next_serial();
-        pool_for(&mut self.pools, &self.config, serial, &spec.revision).add_worker(now, serial, spec, pages)
+        let pool = pool_for(&mut self.pools, &self.config, serial, &spec.revision);
+        let id = pool.add_worker(now, serial, spec, pages);
+        self.decisions.extend(pool.warm(id, &mut self.serial).into_iter().map(Decision::Prefetch));
+        id
     }
 
     /// Takes the rest of a worker's update, after its [reports](Self::report).
@@ -89,9 +94,17 @@ impl Dispatcher {
         }
     }
 
+    /// Takes a worker's word that a prefetch has ended, after the [update](Self::update_worker) that it came in.
+    pub fn prefetched(&mut self, now: Duration, worker: WorkerId, id: u64) {
+        if let Some(pool) = self.pools.get_mut(&worker.pool) {
+            pool.prefetched(now, worker, id);
+        }
+    }
+
     /// Forgets a worker whose link ended, and hands its requests off.
     pub fn remove_worker(&mut self, now: Duration, worker: WorkerId, end: LinkEnd) {
         let Some(pool) = self.pools.get_mut(&worker.pool) else { return };
+        self.decisions.retain(|decision| !decision.is_prefetch_with(worker));
         for (serial, error) in pool.remove_worker(now, worker, end) {
             self.fail(Ticket { serial, pool: worker.pool }, error);
         }
@@ -114,7 +127,7 @@ impl Dispatcher {
         let pool = pool_for(&mut self.pools, &self.config, serial, &request.revision);
         let shed = pool.make_room(&self.config, &request, tenant.weight)?;
         let search = pool.search(now, &request);
-        pool.check_deadline(now, &request, tenant.weight, &search.matches)?;
+        pool.check_deadline(now, &request, tenant.weight, &search)?;
 
         let ticket = pool.ticket(serial);
         let error =
@@ -124,7 +137,7 @@ impl Dispatcher {
             tenant: request.tenant.as_str().into(),
             arrived: now,
             tokens: request.tokens(),
-            seconds: pool.prefill_seconds(&request, &search.matches),
+            seconds: pool.prefill_seconds(&request, &search),
             hand_off: false,
         };
         self.quotas.open(now, &request.tenant, tenant, request.billed_tokens());
@@ -150,9 +163,10 @@ impl Dispatcher {
                 entry.accepted = true;
                 worker.answered(id);
                 let refusals = std::mem::take(&mut entry.refusals);
+                entry.run.as_mut()?.stays = refusals.by_ready_worker && class.place(serial).is_none();
                 // It moves on as soon as another worker is ready, unless that has been tried.
-                if worker.draining && !refusals.by_ready_worker {
-                    pool.enqueue(now, serial, true);
+                if worker.draining {
+                    pool.review_move(now, serial);
                 }
             }
             Report::Refused => {
@@ -172,6 +186,10 @@ impl Dispatcher {
                 class.charge(&entry.place.tenant, OUTPUT_SERVICE);
                 self.quotas.charge(now, &entry.place.tenant, 1);
                 pool.index.settle(id);
+                let is_first = !std::mem::replace(&mut entry.run.as_mut()?.has_token, true);
+                if is_first && worker.hands_off {
+                    pool.review_move(now, serial);
+                }
             }
             Report::Scored(_) => entry.losses = Losses::default(),
             Report::Began { .. } | Report::Ended { .. } | Report::Embedded(_) | Report::Failed(_) => {}
@@ -199,17 +217,24 @@ impl Dispatcher {
         {
             self.fail(ticket, error);
         }
-        for pool in self.pools.values_mut().filter(|pool| pool.plan_at.is_some_and(|at| at <= now)) {
-            pool.plan(now, self.config.ageing(), &mut self.serial, &mut self.decisions);
+        for pool in self.pools.values_mut() {
+            pool.give_up_late_prefetches(now);
+            if pool.plan_at.is_some_and(|at| at <= now) {
+                pool.plan(now, self.config.ageing(), &mut self.serial, &mut self.decisions);
+            }
         }
         self.pools.retain(|_, pool| !pool.is_empty());
         self.quotas.sweep(now);
         std::mem::take(&mut self.decisions)
     }
 
-    /// When to poll if nothing happens before. `None` while no request waits.
+    /// When to poll if nothing happens before. `None` while no request waits or moves.
     pub fn next_wakeup(&self) -> Option<Duration> {
-        self.pools.values().flat_map(|pool| [pool.plan_at, pool.next_expiry()]).flatten().min()
+        self.pools
+            .values()
+            .flat_map(|pool| [pool.plan_at, pool.next_expiry(), pool.prefetches.next_deadline()])
+            .flatten()
+            .min()
     }
 
     /// Counts what it holds, in time that grows with the number of workers.
@@ -217,6 +242,7 @@ impl Dispatcher {
         let mut counts = Counts { tenant_records: self.quotas.accounts(), ..Counts::default() };
         for pool in self.pools.values() {
             counts.requests += pool.entries.len();
+            counts.prefetching += pool.prefetches.len();
             counts.promised += pool.index.promises();
             for (queued, class) in counts.queued.iter_mut().zip(pool.queue.classes()) {
                 *queued += class.len();

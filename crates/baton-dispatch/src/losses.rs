@@ -79,6 +79,7 @@ impl Pool {
         }
         self.workers[usize::from(id.slot)] = None;
         self.index.clear(id.slot);
+        self.give_up_prefetches_to(now, id);
         self.fleet_changed(now);
         failures
     }

@@ -10,11 +10,12 @@ use baton_core::Priority;
 
 use crate::cost::{Claim, Estimate};
 use crate::decision::duration;
-use crate::index::Matches;
+use crate::moves::{Move, Route};
 use crate::pool::{Entry, Pool, Run};
 use crate::queue::Turn;
+use crate::search::Search;
 use crate::worker::Worker;
-use crate::{Candidate, Decision, Start};
+use crate::{Candidate, Decision, Peer, Start};
 
 /// How long a plan that left requests waiting stands, unless a worker opens first.
 pub(crate) const REPLAN: Duration = Duration::from_millis(50);
@@ -43,15 +44,13 @@ impl Pool {
         last_id: &mut u64,
         decisions: &mut Vec<Decision>,
     ) {
-        let (mut workers, mut running) = (0, 0.0);
+        let mut workers = 0;
         for worker in self.workers.iter_mut().flatten() {
             (worker.reserved, worker.awaited) = (Claim::default(), None);
-            (workers, running) = (workers + 1, running + worker.outlook.running);
+            workers += 1;
         }
-        let workers = usize::max(workers, 1);
-        self.mean_running = running / workers as f64;
-
-        let most_held = MAX_HELD.min(MAX_ESTIMATES / workers);
+        self.streams = self.count_streams();
+        let most_held = MAX_HELD.min(MAX_ESTIMATES / usize::max(workers, 1));
 
         let mut passed_over = Vec::new();
         let mut held = 0;
@@ -63,7 +62,13 @@ impl Pool {
             let choice = self.choose(now, turn, held >= most_held);
             if let Some(choice) = choice.filter(|choice| choice.estimate.ready) {
                 *last_id += 1;
-                self.start(now, turn, choice, *last_id, decisions);
+                match self.prefetch_route(turn, choice) {
+                    Some(route) => {
+                        let prefetch = self.begin_prefetch(now, turn, route, &choice.estimate, *last_id);
+                        decisions.extend(prefetch.map(Decision::Prefetch));
+                    }
+                    None => self.start(now, turn, choice, *last_id, decisions),
+                }
                 promotions = self.queue.promotions(now, ageing);
                 promotions.retain(|turn| passed_over.iter().all(|(class, _)| *class != turn.class));
                 continue;
@@ -96,10 +101,10 @@ impl Pool {
         }
         let old = entry.search.take().filter(|search| now < search.at + SEARCH_LIFE);
         let entry = self.entries.get(&turn.serial)?;
-        let mut search = old.unwrap_or_else(|| self.search(now, &entry.request));
-        let cheapest = |matches: &Matches| {
+        let mut search = old.unwrap_or_else(|| self.search_again(now, entry));
+        let cheapest = |search: &Search| {
             let eligible = self
-                .choices(now, entry, turn.priority, matches)
+                .choices(now, entry, turn.priority, search)
                 .filter(|choice| choice.estimate.ready || !at_once);
             let costs = eligible.map(|choice| (choice.estimate.cost, choice.slot));
             let (_, slot) =
@@ -107,13 +112,13 @@ impl Pool {
             let demand = self.demand(&entry.request, turn.priority, entry.output_tokens);
             Some(Choice {
                 slot,
-                estimate: self.workers[usize::from(slot)].as_ref()?.estimate(&demand, matches),
+                estimate: self.workers[usize::from(slot)].as_ref()?.estimate(&demand, search),
             })
         };
-        let mut choice = cheapest(&search.matches);
+        let mut choice = cheapest(&search);
         if search.version != self.index_version && choice.is_some_and(|choice| choice.estimate.ready) {
-            search = self.search(now, &entry.request);
-            choice = cheapest(&search.matches);
+            search = self.search_again(now, entry);
+            choice = cheapest(&search);
         }
         self.entries.get_mut(&turn.serial)?.search = Some(search);
         choice
@@ -125,10 +130,23 @@ impl Pool {
         now: Duration,
         entry: &'a Entry,
         priority: Priority,
-        matches: &'a Matches,
+        search: &'a Search,
     ) -> impl Iterator<Item = Choice> + 'a {
         let request = &entry.request;
-        let able = move || self.workers().filter(|worker| entry.may_go_to(worker, self.has_ready_worker));
+        // A request that runs on a ready worker is leaving it only because that one prefills.
+        let prefiller = entry
+            .run
+            .and_then(|run| self.workers[usize::from(run.slot)].as_ref())
+            .filter(|worker| !worker.draining);
+        let is_able = move |worker: &&Worker| {
+            entry.may_go_to(worker, self.has_ready_worker)
+                && prefiller.is_none_or(|prefiller| worker.decodes_for(prefiller))
+        };
+        let bound_to = entry.run.and_then(|run| run.moving.bound_to(now));
+        let bound_to = bound_to.filter(|&id| self.workers().filter(is_able).any(|worker| worker.id == id));
+        let able = move || {
+            self.workers().filter(is_able).filter(move |worker| bound_to.is_none_or(|id| worker.id == id))
+        };
         let alike = |worker: &Worker| worker.books.spec.fingerprint == request.fingerprint;
         let only_alike = !request.fingerprint.is_empty() && able().any(alike);
         let demand = self.demand(request, priority, entry.output_tokens);
@@ -138,7 +156,7 @@ impl Pool {
         let allowed =
             able().filter(move |worker| (!only_alike || alike(worker)) && entry.refusals.allow(now, worker));
         allowed.filter(move |worker| !(is_suspect && self.holds_suspect(worker))).map(move |worker| {
-            let mut estimate = worker.estimate(&demand, matches);
+            let mut estimate = worker.estimate(&demand, search);
             if !estimate.ready {
                 estimate.cost += held;
             }
@@ -156,9 +174,32 @@ impl Pool {
         }
     }
 
+    /// The worker that a choice fetches from, by the request's latest search.
+    fn peer(&self, entry: &Entry, choice: Choice) -> Option<Peer> {
+        if choice.estimate.copy.reuse.peer == 0 {
+            return None;
+        }
+        let source = entry.search.as_ref()?.source_for(self.workers[usize::from(choice.slot)].as_ref()?)?;
+        // A source counts the output of all choices together, and a worker asks about one.
+        let output =
+            entry.request.resumed_tokens.saturating_add(entry.output_tokens) / entry.request.sequences.max(1);
+        let tokens = source.tokens.min(entry.request.prompt_tokens.saturating_add(output));
+        Some(Peer { worker: self.workers[usize::from(source.slot)].as_ref()?.id, tokens })
+    }
+
+    /// Set if the request still runs elsewhere, and can go on there while its pages are copied.
+    fn prefetch_route(&self, turn: Turn, choice: Choice) -> Option<Route> {
+        let entry = self.entries.get(&turn.serial)?;
+        let to = self.workers[usize::from(choice.slot)].as_ref()?.id;
+        entry.run.filter(|run| run.moving.wants_prefetch_to(to))?;
+        Some(Route { peer: self.peer(entry, choice)?, to })
+    }
+
     fn start(&mut self, now: Duration, turn: Turn, choice: Choice, id: u64, decisions: &mut Vec<Decision>) {
         let Turn { serial, class, priority } = turn;
         let candidates = self.candidates(now, turn, choice).unwrap_or_default();
+        let peer = self.entries.get(&serial).and_then(|entry| self.peer(entry, choice));
+        let search = self.entries.get_mut(&serial).and_then(|entry| entry.search.take());
         if let Some(run) = self.end_run(serial)
             && let Some(worker) = &self.workers[usize::from(run.slot)]
         {
@@ -176,28 +217,45 @@ impl Pool {
         let charged = if entry.accepted { 0.0 } else { uncached as f64 };
         self.queue[class].serve(&entry.place.tenant, charged);
         self.queue.started(turn);
-        entry.run = Some(Run { slot: choice.slot, id, priority, charged });
+        entry.run = Some(Run {
+            slot: choice.slot,
+            id,
+            priority,
+            charged,
+            has_token: false,
+            stays: false,
+            moving: Move::default(),
+        });
 
         worker.send(id, serial, priority, choice.estimate.claim);
-        if let Some(search) = entry.search.take() {
+        if let Some(search) = search {
+            if !entry.accepted {
+                let shared_pages = search.most_shared_tokens() / worker.page_tokens();
+                self.hot_prefixes.count(&entry.request.hashes, shared_pages as usize);
+            }
             self.index.promise(id, choice.slot, &entry.request.pages, &search.matches);
         }
         self.index_version += 1;
         let even_if_draining = worker.draining;
-        let start = Start { ticket, worker: worker.id, id, priority, even_if_draining, candidates };
+        let start = Start { ticket, worker: worker.id, id, priority, even_if_draining, peer, candidates };
         decisions.push(Decision::Start(start));
     }
 
     fn candidates(&self, now: Duration, turn: Turn, chosen: Choice) -> Option<Vec<Candidate>> {
         let entry = self.entries.get(&turn.serial).filter(|entry| entry.request.explain)?;
         let search = entry.search.as_ref()?;
-        let choices = self.choices(now, entry, turn.priority, &search.matches);
+        let choices = self.choices(now, entry, turn.priority, search);
         let mut others: Vec<_> = choices.filter(|choice| choice.slot != chosen.slot).collect();
         others.sort_by(|one, other| one.estimate.cost.total_cmp(&other.estimate.cost));
-        let candidate = |Choice { slot, estimate }| {
+        let candidate = |choice: Choice| {
+            let Choice { slot, estimate } = choice;
             Some(Candidate {
                 worker: self.workers[usize::from(slot)].as_ref()?.id,
                 cached_tokens: estimate.cached_tokens,
+                reuse: estimate.copy.reuse,
+                peer: self.peer(entry, choice).map(|peer| peer.worker),
+                copying: duration(estimate.copy.seconds),
+                hands_off: estimate.hands_off,
                 first_token: duration(estimate.first_token),
                 cost: duration(estimate.cost),
             })

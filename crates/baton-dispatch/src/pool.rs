@@ -6,13 +6,16 @@ use std::time::Duration;
 use baton_core::{Error, Load, PageEvent, Priority, Reason, Tier};
 use hashbrown::HashMap;
 
-use crate::cost::{Claim, Demand};
+use crate::cost::{Claim, Demand, Streams};
 use crate::fair_queue::Place;
-use crate::index::{Matches, PrefixIndex};
+use crate::hot_prefixes::HotPrefixes;
+use crate::index::PrefixIndex;
 use crate::losses::Losses;
+use crate::moves::{Move, Prefetches};
 use crate::queue::Queue;
 use crate::refusals::Refusals;
-use crate::worker::{Worker, WorkerSpec};
+use crate::search::Search;
+use crate::worker::{PeerGroup, Worker, WorkerSpec};
 use crate::{Request, Ticket, WorkerId};
 
 /// A guess at the length of a generation, which the first few that end replace.
@@ -23,7 +26,7 @@ const OUTPUT_WINDOW: f64 = 256.0;
 /// Ends the message of an error after which a call may go on. Only a gRPC stream has a resume token.
 pub const RETRY_ADVICE: &str = "retry, with resume if the call has a resume token";
 
-/// An admitted request. It waits, runs, or does both while it is to leave a draining worker.
+/// An admitted request. It waits, runs, or does both while it is to leave its worker.
 #[derive(Debug)]
 pub(crate) struct Entry {
     pub(crate) request: Request,
@@ -65,14 +68,11 @@ pub(crate) struct Run {
     pub(crate) priority: Priority,
     /// The service that its tenant was charged for this start.
     pub(crate) charged: f64,
-}
-
-#[derive(Debug)]
-pub(crate) struct Search {
-    pub(crate) matches: Matches,
-    pub(crate) at: Duration,
-    /// The [`Pool::index_version`] then.
-    pub(crate) version: u64,
+    /// Whether this job has given a token, so that its worker holds all of the request's pages.
+    pub(crate) has_token: bool,
+    /// A ready worker has refused the request for lack of memory, so it is not moved again.
+    pub(crate) stays: bool,
+    pub(crate) moving: Move,
 }
 
 #[derive(Debug)]
@@ -97,8 +97,9 @@ pub(crate) struct Pool {
     /// Whether no worker of this revision is expected any more, so that nothing waits for one.
     retired: bool,
     /// As of the last plan.
-    pub(crate) mean_running: f64,
-
+    pub(crate) streams: Streams,
+    pub(crate) prefetches: Prefetches,
+    pub(crate) hot_prefixes: HotPrefixes,
     usual_output: f64,
     ended_generations: f64,
 }
@@ -118,8 +119,9 @@ impl Pool {
             worker_wait,
             has_ready_worker: false,
             retired: false,
-            mean_running: 0.0,
-
+            streams: Streams::default(),
+            prefetches: Prefetches::default(),
+            hot_prefixes: HotPrefixes::default(),
             usual_output: FIRST_OUTPUT_GUESS,
             ended_generations: 1.0,
         }
@@ -147,7 +149,7 @@ impl Pool {
         now: Duration,
         serial: u64,
         spec: WorkerSpec,
-        pages: &[u64],
+        pages: [&[u64]; 3],
     ) -> WorkerId {
         let slot = self.workers.iter().position(Option::is_none).unwrap_or_else(|| {
             self.workers.push(None);
@@ -155,9 +157,17 @@ impl Pool {
         });
         let id = WorkerId { serial, pool: self.id, slot: slot as u16 };
         self.forget_death(spec.instance);
-        self.index.set_paging(id.slot, spec.paging());
-        self.workers[slot] = Some(Worker::new(id, spec));
-        pages.iter().for_each(|&page| self.index.apply(id.slot, PageEvent::Stored(Tier::Device, page)));
+        self.index.add_worker(id.slot, &spec.paging(), spec.slowest_tier());
+        let peer_group = match self.workers().find(|other| spec.is_peer_of(&other.books.spec)) {
+            Some(peer) => peer.peer_group,
+            None => spec.is_peer_of(&spec).then_some(PeerGroup(serial)),
+        };
+        self.workers[slot] = Some(Worker::new(id, spec, peer_group));
+        for tier in Tier::ALL {
+            pages[tier as usize]
+                .iter()
+                .for_each(|&page| self.index.apply(id.slot, PageEvent::Stored(tier, page)));
+        }
         self.fleet_changed(now);
         id
     }
@@ -185,7 +195,10 @@ impl Pool {
         let Some(worker) = self.worker_mut(id).filter(|worker| worker.draining != draining) else { return };
         worker.draining = draining;
         for serial in worker.books.jobs.values().copied().collect::<Vec<_>>() {
-            if draining { self.enqueue(now, serial, true) } else { self.dequeue(serial) }
+            if let Some(run) = self.entries.get_mut(&serial).and_then(|entry| entry.run.as_mut()) {
+                run.stays = false;
+            }
+            self.review_move(now, serial);
         }
         self.fleet_changed(now);
     }
@@ -203,10 +216,6 @@ impl Pool {
         held.any(|entry| entry.losses.is_suspect())
     }
 
-    pub(crate) fn search(&self, now: Duration, request: &Request) -> Search {
-        Search { matches: self.index.matches(&request.pages), at: now, version: self.index_version }
-    }
-
     pub(crate) fn demand(&self, request: &Request, priority: Priority, gained_tokens: u32) -> Demand {
         let allowed = request.max_length.saturating_sub(request.prompt_tokens);
         Demand {
@@ -217,7 +226,7 @@ impl Pool {
             given_tokens: request.resumed_tokens.saturating_add(gained_tokens),
             output_tokens: self.usual_output.min(allowed.into()),
             usual_output_tokens: self.usual_output,
-            mean_running: self.mean_running,
+            streams: self.streams,
             mean_queued: self.queue[request.priority].len().saturating_sub(1) as f64
                 / self.workers.len().max(1) as f64,
         }
@@ -266,10 +275,16 @@ impl Pool {
 
     /// Takes a request off its worker's books.
     pub(crate) fn end_run(&mut self, serial: u64) -> Option<Run> {
-        let run = self.entries.get_mut(&serial)?.run.take()?;
+        let entry = self.entries.get_mut(&serial)?;
+        let run = entry.run.take()?;
+        // A search from now on must not take the worker to be generating.
+        entry.search.take_if(|_| run.has_token);
         if let Some(worker) = &mut self.workers[usize::from(run.slot)] {
             worker.books.jobs.remove(&run.id);
             worker.answered(run.id);
+        }
+        if let Some(prefetch) = run.moving.awaited {
+            self.forget_prefetch(prefetch);
         }
         self.index.settle(run.id);
         self.index_version += 1;
@@ -344,7 +359,7 @@ impl Pool {
         }
     }
 
-    fn plan_soon(&mut self) {
+    pub(crate) fn plan_soon(&mut self) {
         self.plan_at = (self.queue.len() > 0).then_some(Duration::ZERO);
     }
 
@@ -353,13 +368,14 @@ impl Pool {
         self.plan_soon();
         let has_ready_worker = self.workers().any(|worker| !worker.draining);
         self.has_ready_worker = has_ready_worker;
+        self.assign_roles(now);
         let places = self.queue.classes().iter().flat_map(|class| class.places());
         for serial in places.map(|place| place.serial).collect::<Vec<_>>() {
             self.set_expiry(now, serial);
         }
     }
 
-    /// Works out when a waiting request fails. One that still runs on a draining worker never does.
+    /// Works out when a waiting request fails. One that still runs never does.
     fn set_expiry(&mut self, now: Duration, serial: u64) {
         let Some(entry) = self.entries.get_mut(&serial) else { return };
         let servable =

@@ -14,7 +14,9 @@ pub struct Request {
     pub tenant: String,
     /// How urgent it is.
     pub priority: Priority,
-    /// The [`PageHash::short`] of each whole page of the prompt.
+    /// The hash of each whole page of the prompt, by which workers fetch it.
+    pub hashes: Arc<[PageHash]>,
+    /// The [`PageHash::short`] of each, by which the index knows it.
     pub pages: Arc<[u64]>,
     /// The prompt's length.
     pub prompt_tokens: u32,
@@ -50,10 +52,12 @@ impl Request {
                 .fold((0, 0), |(choices, tokens), (_, given)| (choices + 1, tokens + given.len() as u32)),
             Task::Score(_) | Task::Embed(_) => (1, 0),
         };
+        let hashes: Arc<[PageHash]> = job.page_root().chain(&job.prompt, page_tokens as usize).collect();
         Self {
             revision: revision.to_owned(),
             priority: job.priority,
-            pages: job.page_root().chain(&job.prompt, page_tokens as usize).map(PageHash::short).collect(),
+            pages: hashes.iter().map(|page| page.short()).collect(),
+            hashes,
             prompt_tokens: job.prompt.len() as u32,
             cacheable_tokens: job.cacheable_tokens() as u32,
             sequences,

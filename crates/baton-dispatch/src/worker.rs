@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use baton_core::{CacheKind, Capacity, Load, Paging, Priority};
+use baton_core::{CacheKind, Capacity, Load, Paging, Priority, Role, Tier, TierPages};
 
-use crate::cost::{Claim, Demand, Estimate, Outlook};
+use crate::cost::{Claim, Demand, Estimate, Outlook, Standing};
 use crate::footprint::Footprint;
-use crate::index::Matches;
+use crate::search::Search;
 use crate::{Request, WorkerId};
 
 /// What a worker says of itself in its hello.
@@ -19,12 +19,20 @@ pub struct WorkerSpec {
     pub link_version: u32,
     /// Whether it can be asked to accept a job while it drains.
     pub accepts_while_draining: bool,
+    /// Whether it fetches pages from other workers, and serves them its own.
+    pub shares_pages: bool,
+    /// Which part of a generation it is meant for.
+    pub role: Role,
     /// Its model's revision.
     pub revision: String,
     /// Empty if it cannot promise batch invariance.
     pub fingerprint: String,
     /// Its sizes.
     pub capacity: Capacity,
+    /// The most pages that each of its lower tiers holds.
+    pub tier_capacity: TierPages,
+    /// The bytes of one cache group's page.
+    pub page_bytes: u64,
     /// The most pages that a sequence holds, if windows make any length fit the pool.
     pub window_pages: Option<u32>,
     /// What each of its model's cache groups keeps. Empty from an earlier release, whose models have one.
@@ -45,12 +53,34 @@ impl WorkerSpec {
         }
     }
 
+    /// The last of its tiers that can hold a page.
+    pub fn slowest_tier(&self) -> Tier {
+        match self.tier_capacity {
+            TierPages { disk: 1.., .. } => Tier::Disk,
+            TierPages { host: 1.., .. } => Tier::Host,
+            _ => Tier::Device,
+        }
+    }
+
+    /// Whether pages can travel between the two. Only an equal fingerprint promises equal bits.
+    pub(crate) fn is_peer_of(&self, other: &Self) -> bool {
+        self.shares_pages
+            && other.shares_pages
+            && !self.fingerprint.is_empty()
+            && self.fingerprint == other.fingerprint
+            && self.paging() == other.paging()
+    }
+
     pub(crate) fn paging(&self) -> Paging {
         Paging::new(self.capacity.page_tokens.max(1), &self.cache_groups)
     }
 }
 
-/// A job that was sent to a worker.
+/// Names the workers that can fetch pages from each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct PeerGroup(pub(crate) u64);
+
+/// A job that was sent to a worker, or soon will be.
 #[derive(Clone, Copy, Debug)]
 struct Sent {
     id: u64,
@@ -72,7 +102,12 @@ pub(crate) struct Worker {
     pub(crate) longest: usize,
     pub(crate) link_version: u32,
     pub(crate) draining: bool,
-    /// Of the reported load, with the unanswered jobs counted in.
+    /// `None` if its pages do not travel.
+    pub(crate) peer_group: Option<PeerGroup>,
+    pub(crate) role: Role,
+    /// Whether it only prefills, and has a decoder to hand generations to.
+    pub(crate) hands_off: bool,
+    /// Of the reported load, with the unanswered and the expected jobs counted in.
     pub(crate) outlook: Outlook,
     /// What the requests that the last plan holds back for this worker will take.
     pub(crate) reserved: Claim,
@@ -90,6 +125,8 @@ pub(crate) struct Books {
     /// The request that each of this router's jobs belongs to, by the job's id.
     pub(crate) jobs: BTreeMap<u64, u64>,
     unanswered: Vec<Sent>,
+    /// The jobs whose pages it is prefetching, by the id of the prefetch.
+    expected: Vec<Sent>,
     /// In the update that is being read.
     pub(crate) refused: Vec<Refused>,
     /// Until then it is sent no request that it has refused. Many of those could otherwise take every turn.
@@ -97,7 +134,7 @@ pub(crate) struct Books {
 }
 
 impl Worker {
-    pub(crate) fn new(id: WorkerId, mut spec: WorkerSpec) -> Self {
+    pub(crate) fn new(id: WorkerId, mut spec: WorkerSpec, peer_group: Option<PeerGroup>) -> Self {
         spec.capacity.page_tokens = spec.capacity.page_tokens.max(1);
         let footprint = Footprint::of(&spec);
         Self {
@@ -105,7 +142,10 @@ impl Worker {
             longest: spec.longest_sequence(),
             link_version: spec.link_version,
             draining: spec.draining,
-            outlook: Outlook::new(spec.capacity, footprint, &spec.load),
+            peer_group,
+            role: spec.role,
+            hands_off: false,
+            outlook: Outlook::new(&spec, footprint, &spec.load),
             reserved: Claim::default(),
             awaited: None,
             books: Box::new(Books {
@@ -113,6 +153,7 @@ impl Worker {
                 footprint,
                 jobs: BTreeMap::new(),
                 unanswered: Vec::new(),
+                expected: Vec::new(),
                 refused: Vec::new(),
                 retries_at: Duration::ZERO,
             }),
@@ -134,6 +175,21 @@ impl Worker {
     pub(crate) fn answered(&mut self, id: u64) {
         self.books.unanswered.retain(|sent| sent.id != id);
         self.recount();
+    }
+
+    /// Counts a job in its load while it prefetches that job's pages.
+    pub(crate) fn expect(&mut self, prefetch: u64, priority: Priority, claim: Claim) {
+        self.books.expected.push(Sent { id: prefetch, priority, claim });
+        self.recount();
+    }
+
+    pub(crate) fn no_longer_expect(&mut self, prefetch: u64) {
+        self.books.expected.retain(|expected| expected.id != prefetch);
+        self.recount();
+    }
+
+    pub(crate) fn page_tokens(&self) -> u32 {
+        self.outlook.capacity.page_tokens
     }
 
     /// The requests whose jobs it has accepted.
@@ -162,24 +218,27 @@ impl Worker {
     }
 
     #[inline]
-    pub(crate) fn estimate(&self, demand: &Demand, matches: &Matches) -> Estimate {
-        self.outlook.estimate(
-            demand,
-            matches.pages(self.id.slot),
-            self.reserved,
-            self.is_open(demand.priority),
-        )
+    pub(crate) fn estimate(&self, demand: &Demand, search: &Search) -> Estimate {
+        let standing = Standing {
+            held_pages: search.matches.expected(self.id.slot),
+            source: search.source_for(self),
+            reserved: self.reserved,
+            open: self.is_open(demand.priority),
+            role: self.role,
+            hands_off: self.hands_off,
+        };
+        self.outlook.estimate(demand, standing)
     }
 
     fn recount(&mut self) {
-        let WorkerSpec { capacity, mut load, .. } = self.books.spec;
-        for Sent { priority, claim, .. } in &self.books.unanswered {
+        let mut load = self.books.spec.load;
+        for Sent { priority, claim, .. } in self.books.unanswered.iter().chain(&self.books.expected) {
             let class = &mut load.classes[*priority as usize];
             class.running = class.running.saturating_add(claim.sequences);
             class.context_tokens = class.context_tokens.saturating_add(claim.context_tokens as u64);
             class.prefill_seconds += claim.prefill_seconds;
             load.used_pages = load.used_pages.saturating_add(claim.pages);
         }
-        self.outlook = Outlook::new(capacity, self.books.footprint, &load);
+        self.outlook = Outlook::new(&self.books.spec, self.books.footprint, &load);
     }
 }

@@ -51,7 +51,7 @@ impl Rival {
     pub(super) fn new(rule: Rule, workers: usize, paging: &Paging) -> Self {
         let mut index = PrefixIndex::default();
         for worker in 0..workers {
-            index.set_paging(worker as u16, paging.clone());
+            index.add_worker(worker as u16, paging, baton_core::Tier::Device);
         }
         Self {
             rule,

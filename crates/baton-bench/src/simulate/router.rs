@@ -43,7 +43,7 @@ impl Baton {
         let config =
             Config { max_queued_requests: usize::MAX, max_queued_tokens: u64::MAX, ..Config::default() };
         let mut dispatcher = Dispatcher::new(config)?;
-        let workers = workers.map(|spec| dispatcher.add_worker(Duration::ZERO, spec, &[])).collect();
+        let workers = workers.map(|spec| dispatcher.add_worker(Duration::ZERO, spec, [&[]; 3])).collect();
         Ok(Self { dispatcher, workers, indices: HashMap::new() })
     }
 }

@@ -1,10 +1,10 @@
 use std::time::Duration;
 
-use baton_core::{Capacity, Priority};
+use baton_core::{Capacity, Priority, Role};
 use baton_dispatch::{Config, Counts, LinkEnd, Request, TenantConfig, WorkerSpec};
 use rand::prelude::*;
 
-use crate::fleet::{Fleet, prompt, spec};
+use crate::fleet::{Fleet, prompt, sharing, spec};
 
 fn random_request(random: &mut StdRng, now: Duration) -> Request {
     let tokens = random.random_range(1..400);
@@ -30,20 +30,23 @@ fn random_request(random: &mut StdRng, now: Duration) -> Request {
 fn random_worker(random: &mut StdRng) -> WorkerSpec {
     WorkerSpec {
         revision: ["r", "s"][random.random_range(0..2)].into(),
-        fingerprint: ["", "f", "g"][random.random_range(0..3)].into(),
+        fingerprint: ["", "f", "f", "f", "g"][random.random_range(0..5)].into(),
         link_version: random.random_range(1..=2),
         accepts_while_draining: random.random(),
+        shares_pages: random.random_bool(0.8),
+        role: [Role::Both, Role::Prefill, Role::Decode][random.random_range(0..3)],
         capacity: Capacity {
             pages: random.random_range(20..200),
             slots: random.random_range(1..9),
             ..spec().capacity
         },
-        ..spec()
+        ..sharing()
     }
 }
 
-/// Runs until there have been this many cancels and disconnects.
-fn shake(seed: u64, disruptions: u32) {
+/// Runs until there have been this many cancels and disconnects. Returns the most prefetches that moves
+/// waited for at once.
+fn shake(seed: u64, disruptions: u32) -> usize {
     let random = &mut StdRng::seed_from_u64(seed);
     let default_tenant = TenantConfig::default().with_tokens_per_minute(400_000).with_max_concurrent(12);
     let config = Config {
@@ -54,7 +57,7 @@ fn shake(seed: u64, disruptions: u32) {
         ..Config::default()
     };
     let mut fleet = Fleet::new(config);
-    let mut done = 0;
+    let (mut done, mut most_prefetching) = (0, 0);
     while done < disruptions {
         let worker = fleet.workers.keys().copied().choose(random);
         match (random.random_range(0..100), worker) {
@@ -83,11 +86,16 @@ fn shake(seed: u64, disruptions: u32) {
                     fleet.refuse_with_room(start);
                 }
             }
+            (92..95, _) if !fleet.prefetches.is_empty() => match random.random_range(0..4) {
+                0 => drop(fleet.prefetches.remove(0)),
+                outcome => fleet.end_prefetch(outcome > 1),
+            },
             (76..92, Some(worker)) => fleet.step(worker),
             _ => fleet.wait(Duration::from_millis(random.random_range(0..200))),
         }
         let counts = fleet.dispatcher.counts();
         assert_eq!((counts.requests, counts.running), (fleet.live.len(), fleet.jobs()));
+        most_prefetching = most_prefetching.max(counts.prefetching);
         let indexed: usize = fleet.dispatcher.indexes().map(|index| index.pages()).sum();
         assert_eq!(indexed, fleet.workers.values().map(|worker| worker.cache.len()).sum());
     }
@@ -109,14 +117,17 @@ fn shake(seed: u64, disruptions: u32) {
         fleet.crash(worker);
     }
     assert_eq!(fleet.dispatcher.indexes().count(), 0);
+    most_prefetching
 }
 
 #[test]
 fn ten_thousand_cancels_and_disconnects_leave_every_count_at_zero() {
-    shake(0, 10_000);
+    assert!(shake(0, 10_000) > 1, "no moves overlapped");
 }
 
 #[test]
 fn every_request_ends_exactly_once_from_any_state() {
-    (1..30).for_each(|seed| shake(seed, 40));
+    for seed in 1..30 {
+        shake(seed, 40);
+    }
 }

@@ -4,8 +4,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use baton_core::{Capacity, Drawn, Error, Load, PageEvent, Priority, Report, StepCost, Tier};
-use baton_dispatch::{Config, Decision, Dispatcher, LinkEnd, Request, Start, Ticket, WorkerId, WorkerSpec};
+use baton_core::{
+    Capacity, CopyRates, Drawn, Error, Load, PageEvent, PageHash, Priority, Report, StepCost, Tier, TierPages,
+};
+use baton_dispatch::{
+    Config, Decision, Dispatcher, LinkEnd, Prefetch, Request, Start, Ticket, WorkerId, WorkerSpec,
+};
 
 pub(crate) const PAGE: u32 = 16;
 pub(crate) const STEP: Duration = Duration::from_millis(100);
@@ -17,6 +21,7 @@ pub(crate) fn prompt(topic: u64, shared: u32, own: u64, tokens: u32) -> Request 
         |page: u32| u64::from(page) << 44 | if page < shared / PAGE { topic << 1 } else { own << 1 | 1 };
     Request {
         revision: "r".into(),
+        hashes: (0..tokens / PAGE).map(|page| PageHash(u128::from(name(page)).to_le_bytes())).collect(),
         pages: (0..tokens / PAGE).map(name).collect(),
         prompt_tokens: tokens,
         cacheable_tokens: tokens - 1,
@@ -39,6 +44,19 @@ pub(crate) fn spec() -> WorkerSpec {
         capacity: Capacity { page_tokens: PAGE, pages: 4096, slots: 64, step_tokens: STEP_TOKENS },
         load: Load { cost, step_seconds: STEP.as_secs_f64(), ..Load::default() },
         ..WorkerSpec::default()
+    }
+}
+
+/// A worker whose pages travel. It computes a page in 16 ms, and copies one in 0.1 ms from host memory,
+/// 1 ms from disk and 0.4 ms from a peer.
+pub(crate) fn sharing() -> WorkerSpec {
+    let copy_rates = CopyRates { host: 10e9, disk: 1e9, peer: 2.5e9 };
+    WorkerSpec {
+        shares_pages: true,
+        page_bytes: 1_000_000,
+        tier_capacity: TierPages { host: 1 << 20, disk: 1 << 20 },
+        load: Load { copy_rates, ..spec().load },
+        ..spec()
     }
 }
 
@@ -73,6 +91,8 @@ pub(crate) struct Fleet {
     /// The requests that have not ended, each with the tokens that it is still to get.
     pub(crate) live: BTreeMap<Ticket, (Request, u32)>,
     pub(crate) starts: Vec<Start>,
+    /// Those that their worker has not ended.
+    pub(crate) prefetches: Vec<Prefetch>,
     pub(crate) cancels: Vec<(WorkerId, u64)>,
     pub(crate) failures: Vec<(Ticket, Error)>,
     pub(crate) completed: Vec<Request>,
@@ -87,6 +107,7 @@ impl Fleet {
             workers: BTreeMap::new(),
             live: BTreeMap::new(),
             starts: Vec::new(),
+            prefetches: Vec::new(),
             cancels: Vec::new(),
             failures: Vec::new(),
             completed: Vec::new(),
@@ -107,7 +128,7 @@ impl Fleet {
     }
 
     pub(crate) fn link_again(&mut self, spec: WorkerSpec, pages: &[u64]) -> WorkerId {
-        let id = self.dispatcher.add_worker(self.now, spec.clone(), pages);
+        let id = self.dispatcher.add_worker(self.now, spec.clone(), [pages, &[], &[]]);
         self.workers
             .insert(id, Worker { spec, cache: pages.iter().copied().collect(), jobs: BTreeMap::new() });
         self.poll();
@@ -199,6 +220,31 @@ impl Fleet {
         self.poll();
     }
 
+    /// Ends the oldest prefetch. If it `succeeds`, its worker gets what the peer still has of the pages.
+    pub(crate) fn end_prefetch(&mut self, succeeds: bool) {
+        let Prefetch { worker, id, peer, pages, .. } = self.prefetches.remove(0);
+        if succeeds {
+            self.fetch(worker, peer.worker, pages.iter().map(|page| page.short()));
+        }
+        self.dispatcher.prefetched(self.now, worker, id);
+        self.poll();
+    }
+
+    fn fetch(&mut self, id: WorkerId, peer: WorkerId, pages: impl Iterator<Item = u64>) {
+        let Some(peer) = self.workers.get(&peer) else { return };
+        let sent: Vec<_> = pages.take_while(|page| peer.cache.contains(page)).collect();
+        let Some(worker) = self.workers.get_mut(&id) else { return };
+        worker.cache.extend(&sent);
+        self.update(id, &Vec::from_iter(sent.into_iter().map(|page| PageEvent::Stored(Tier::Device, page))));
+    }
+
+    fn check_peers(&self, one: WorkerId, other: WorkerId) {
+        assert_ne!(one, other);
+        let [one, other] = [one, other].map(|id| &self.workers[&id].spec);
+        assert!(one.shares_pages && other.shares_pages && one.revision == other.revision);
+        assert!(one.fingerprint == other.fingerprint && !one.fingerprint.is_empty());
+    }
+
     pub(crate) fn step(&mut self, id: WorkerId) {
         let worker = self.workers.get_mut(&id).expect("a linked worker");
         let (mut reports, mut stored, mut budget) = (Vec::new(), Vec::new(), STEP_TOKENS);
@@ -253,6 +299,9 @@ impl Fleet {
         for decision in self.dispatcher.poll(self.now) {
             match decision {
                 Decision::Start(start) => {
+                    if let Some(peer) = start.peer {
+                        self.check_peers(start.worker, peer.worker);
+                    }
                     let elsewhere = self.workers.values().flat_map(|worker| worker.jobs.values());
                     assert!(
                         elsewhere.into_iter().all(|job| job.ticket != start.ticket),
@@ -277,6 +326,10 @@ impl Fleet {
                         Job { ticket: start.ticket, priority: start.priority, prefill_left, answered: false };
                     assert!(worker.jobs.insert(start.id, job).is_none());
                     self.starts.push(start);
+                }
+                Decision::Prefetch(prefetch) => {
+                    self.check_peers(prefetch.worker, prefetch.peer.worker);
+                    self.prefetches.push(prefetch);
                 }
                 Decision::Cancel { worker, id } => {
                     self.drop_job(worker, id);

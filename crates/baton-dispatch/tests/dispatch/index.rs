@@ -74,6 +74,42 @@ proptest! {
     }
 
     #[test]
+    fn each_tier_matches_what_it_and_the_faster_ones_hold_together(
+        changes in prop::collection::vec((0..7usize, 0..3usize, 0..8u64, 0..20usize, 1..=20usize, prop::bool::weighted(0.7)), 0..80),
+    ) {
+        let slowest = |which: usize| Tier::ALL[which % 3];
+        let mut index = PrefixIndex::default();
+        let mut sets: [[BTreeSet<u64>; 3]; 7] = Default::default();
+        for (which, worker) in WORKERS.into_iter().enumerate() {
+            index.add_worker(worker, &Paging::new(4, &[]), slowest(which));
+        }
+        for (which, tier, leaf, first, length, is_stored) in changes {
+            for &page in &path(leaf, 40)[first.saturating_sub(10)..][..length] {
+                let event = if is_stored { PageEvent::Stored } else { PageEvent::Evicted };
+                index.apply(WORKERS[which], event(Tier::ALL[tier], page));
+                // A tier that the worker's hello did not name is ignored.
+                if is_stored && Tier::ALL[tier] <= slowest(which) {
+                    sets[which][tier].insert(page);
+                } else {
+                    sets[which][tier].remove(&page);
+                }
+            }
+            let pages = path(leaf, 40);
+            let matches = index.matches(&pages);
+            for (worker, tiers) in WORKERS.into_iter().zip(&sets) {
+                let down_to = |tier: usize| {
+                    pages.iter().take_while(|page| tiers[..=tier].iter().any(|set| set.contains(page))).count() as u32
+                };
+                prop_assert_eq!(matches.held(worker), [0, 1, 2].map(down_to));
+            }
+        }
+        let distinct = |tiers: &[BTreeSet<u64>; 3]| tiers.iter().flatten().collect::<BTreeSet<_>>().len();
+        prop_assert_eq!(index.pages(), sets.iter().map(distinct).sum::<usize>());
+        WORKERS.into_iter().for_each(|worker| index.clear(worker));
+        prop_assert_eq!((index.pages(), index.matches(&path(0, 40)).pages(WORKERS[2])), (0, 0));
+    }
+
+    #[test]
     fn a_worker_with_windows_matches_the_longest_prefix_that_all_its_groups_serve(
         changes in prop::collection::vec((0..7usize, 0..8u64, 1..=60usize, prop::collection::vec((0..3usize, 0..60usize), 0..6)), 0..30),
     ) {
@@ -87,7 +123,7 @@ proptest! {
         let pagings: Vec<_> = models.iter().cycle().take(7).map(|kinds| Paging::new(4, kinds)).collect();
         let mut index = PrefixIndex::default();
         let mut sets = vec![BTreeSet::new(); 7];
-        WORKERS.into_iter().zip(&pagings).for_each(|(worker, paging)| index.set_paging(worker, paging.clone()));
+        WORKERS.into_iter().zip(&pagings).for_each(|(worker, paging)| index.add_worker(worker, paging, Tier::Device));
         for (which, leaf, length, evictions) in changes {
             let masks: Vec<_> = pagings[which].groups().iter().filter_map(|group| group.report_mask).collect();
             for page in path(leaf, length).iter().flat_map(|page| masks.iter().map(move |mask| page ^ mask)) {

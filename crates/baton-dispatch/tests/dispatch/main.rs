@@ -6,5 +6,8 @@ mod fleet;
 mod groups;
 mod hand_off;
 mod index;
+mod moves;
 mod order;
 mod placement;
+mod roles;
+mod tiers;

@@ -6,7 +6,7 @@ use prost::Message;
 use crate::json_size::JsonSize;
 
 /// A token of a job: its id, and its part of the page hashes.
-pub(super) const TOKEN_BYTES: usize = 5;
+pub(super) const TOKEN_BYTES: usize = 6;
 /// A decoded message, tool or string of a list, apart from its text.
 const ENTRY_BYTES: usize = 160;
 /// A choice's output machine, with the text that it may hold back.

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use baton_core::{Diffusion, Error, Job, JobSpec, Reason, Report, Result, Task};
+use baton_core::{Diffusion, Error, Job, JobSpec, PageHash, Reason, Report, Result, Task};
 use baton_dispatch::{RETRY_ADVICE, Request, Start, WorkerId};
 use baton_proto::link::{Version, wire};
 use baton_proto::v1::Candidate;
@@ -44,6 +44,8 @@ pub(crate) struct Outcome {
 pub(super) struct Flight {
     /// What is left to do: each report moves it on.
     spec: JobSpec,
+    /// See [`Job::page_root`].
+    page_root: PageHash,
     pub(super) deadline: Option<Instant>,
     request_id: String,
     pub(super) stages: Stages,
@@ -71,7 +73,17 @@ impl Flight {
         };
         let sent = (submitted, Vec::new());
         (
-            Self { spec: job.into_spec(), deadline, request_id, stages, worker: None, sent, outcome, outlet },
+            Self {
+                page_root: job.page_root(),
+                spec: job.into_spec(),
+                deadline,
+                request_id,
+                stages,
+                worker: None,
+                sent,
+                outcome,
+                outlet,
+            },
             request,
         )
     }
@@ -84,9 +96,7 @@ impl Flight {
         address: SocketAddr,
         candidates: Vec<Candidate>,
     ) -> wire::Start {
-        if self.worker.replace(start.worker).is_some() && self.outcome.placed.is_some() {
-            self.stages.moving("drain");
-        }
+        self.worker = Some(start.worker);
         self.stages.sent(address);
         self.sent = (now, candidates);
         self.spec.priority = start.priority;
@@ -95,12 +105,27 @@ impl Flight {
         if start.even_if_draining { message.even_if_draining() } else { message }
     }
 
-    /// Its worker refused it or was lost, and the dispatcher has queued it again.
-    pub(super) fn come_back(&mut self) {
+    /// Continues the hashes of the prompt's whole `pages` through the output of the first running choice.
+    /// The pages of any other choice are few beside the prompt's, and are fetched at the start.
+    pub(super) fn add_output_pages(&self, pages: &mut Vec<PageHash>, page_tokens: usize) {
+        let Task::Generate(generation) = &self.spec.task else { return };
+        let Some((_, output)) = generation.running_choices().next() else { return };
+        let Some(prompt_tail) = self.spec.prompt.get(pages.len() * page_tokens..) else { return };
+        let parent = pages.last().copied().unwrap_or(self.page_root);
+        pages.extend(parent.chain(&[prompt_tail, output].concat(), page_tokens));
+    }
+
+    /// It is no longer on its worker, for a `cause` that its trace shows.
+    pub(super) fn leave(&mut self, cause: &'static str) {
         if self.outcome.placed.is_some() {
-            self.stages.moving("lost");
+            self.stages.moving(cause);
         }
         self.worker = None;
+    }
+
+    /// Its worker refused it or was lost, and the dispatcher has queued it again.
+    pub(super) fn come_back(&mut self) {
+        self.leave("lost");
         self.stages.waiting();
     }
 

@@ -3,17 +3,17 @@
 use std::collections::BTreeSet;
 
 use baton_core::Result;
-use baton_dispatch::{Counts, Decision, Dispatcher, LinkEnd, Request, Start, Ticket, WorkerId};
-use baton_proto::link::Update;
+use baton_dispatch::{Counts, Decision, Dispatcher, LinkEnd, Prefetch, Request, Start, Ticket, WorkerId};
 use baton_proto::link::wire::link_request::Command;
-use baton_proto::v1::{Candidate, ListWorkersResponse};
+use baton_proto::link::{self, Update};
+use baton_proto::v1::ListWorkersResponse;
 use hashbrown::HashMap;
 use tokio::time::Instant;
 
 use super::run::TicketCell;
 use super::workers::Workers;
 use super::{Flight, LinkEvent, Order, Publisher, Worker};
-use crate::time::{deadline_passed, wire_duration};
+use crate::time::deadline_passed;
 
 /// Tell it of orders and link events, then let it [decide](Self::decide). Dropping it fails every job.
 pub(super) struct FleetState {
@@ -87,8 +87,10 @@ impl FleetState {
     }
 
     fn add_worker(&mut self, now: Instant, mut worker: Worker) -> WorkerId {
-        let pages = std::mem::take(&mut worker.hello.pages);
-        let id = self.dispatcher.add_worker(now - self.epoch, worker.spec(), &pages);
+        let hello = &mut worker.hello;
+        let pages = [&mut hello.pages, &mut hello.host_pages, &mut hello.disk_pages].map(std::mem::take);
+        let id =
+            self.dispatcher.add_worker(now - self.epoch, worker.spec(), pages.each_ref().map(Vec::as_slice));
         let (model, device) = (&worker.hello.card.name, &worker.hello.device);
         tracing::info!(%model, %device, "linked to the worker at {}", worker.address);
         self.publisher.linked(&worker);
@@ -125,6 +127,9 @@ impl FleetState {
             over.push((ticket, result));
         }
         self.dispatcher.update_worker(clock, id, &update.pages, update.load, update.draining);
+        for prefetch in update.prefetched {
+            self.dispatcher.prefetched(clock, id, prefetch);
+        }
         if worker.update(update.load, update.draining) {
             self.publish_catalog(now);
         }
@@ -141,6 +146,7 @@ impl FleetState {
         for decision in self.dispatcher.poll(now - self.epoch) {
             match decision {
                 Decision::Start(start) => self.start(now, start),
+                Decision::Prefetch(prefetch) => self.prefetch(prefetch),
                 Decision::Cancel { worker, id } => self.send(worker, Command::Cancel(id)),
                 Decision::Fail { ticket, error } => self.land(ticket, Err(error)),
             }
@@ -151,15 +157,30 @@ impl FleetState {
     fn start(&mut self, now: Instant, start: Start) {
         let Some(flight) = self.flights.get_mut(&start.ticket) else { return };
         let Some(worker) = self.workers.linked.get(&start.worker) else { return };
-        let candidates = start.candidates.iter().filter_map(|candidate| {
-            Some(Candidate {
-                worker: self.workers.linked.get(&candidate.worker)?.address.to_string(),
-                cached_tokens: candidate.cached_tokens,
-                predicted_first_token: wire_duration(candidate.first_token),
-                cost: wire_duration(candidate.cost),
-            })
-        });
-        worker.send(Command::Start(flight.start(now, &start, worker.address, candidates.collect())));
+        let candidates = start.candidates.iter().filter_map(|candidate| self.workers.explain(candidate));
+        if let Some(left) = flight.worker.and_then(|left| self.workers.linked.get(&left)) {
+            flight.leave(if left.hello.draining { "drain" } else { "prefill" });
+        }
+        let mut message = flight.start(now, &start, worker.address, candidates.collect());
+        if let Some(peer) = start.peer.and_then(|peer| self.workers.locate(peer)) {
+            flight.stages.fetching();
+            message = message.fetching_from(peer);
+        }
+        worker.send(Command::Start(message));
+    }
+
+    fn prefetch(&mut self, prefetch: Prefetch) {
+        let Prefetch { worker, id, peer, mut pages, ticket } = prefetch;
+        let (Some(worker), Some(peer)) = (self.workers.linked.get(&worker), self.workers.locate(peer)) else {
+            return;
+        };
+        let page_tokens = worker.hello.capacity.page_tokens as usize;
+        if let Some(flight) = ticket.and_then(|ticket| self.flights.get(&ticket)) {
+            flight.stages.prefetching();
+            flight.add_output_pages(&mut pages, page_tokens);
+        }
+        pages.truncate(peer.tokens as usize / page_tokens);
+        worker.send(Command::Prefetch(link::Prefetch { id, peer, pages }.into()));
     }
 
     /// Ends a job that a worker may still hold.

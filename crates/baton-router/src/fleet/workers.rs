@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use baton_core::{Error, Load, Reason, Result};
+use baton_core::{Error, Load, Reason, Result, Role};
 use baton_dispatch::{WorkerId, WorkerSpec};
 use baton_proto::link::wire::link_request::Command;
-use baton_proto::link::{Hello, Version, wire};
-use baton_proto::v1::{WorkerState, WorkerStatus};
+use baton_proto::link::{Hello, Peer, Version, wire};
+use baton_proto::v1::{Candidate, TierStatus, WorkerRole, WorkerState, WorkerStatus};
 use baton_text::TextModel;
 use tokio::sync::{mpsc, oneshot};
 
 use super::addresses::{Addresses, DialState};
+use crate::time::wire_duration;
 
 /// A worker at the other end of a live link.
 pub(crate) struct Worker {
@@ -61,6 +62,14 @@ impl Worker {
 
     fn status(&self) -> WorkerStatus {
         let Hello { card, fingerprint, device, tensor_parallel, capacity, load, draining, .. } = &self.hello;
+        let tier = |total_pages, cached_pages, bytes_per_second| {
+            (total_pages > 0).then_some(TierStatus { total_pages, cached_pages, bytes_per_second })
+        };
+        let role = match self.hello.role {
+            Role::Both => WorkerRole::Both,
+            Role::Prefill => WorkerRole::Prefill,
+            Role::Decode => WorkerRole::Decode,
+        };
         WorkerStatus {
             address: self.address.to_string(),
             state: if *draining { WorkerState::Draining } else { WorkerState::Ready }.into(),
@@ -75,6 +84,10 @@ impl Worker {
             used_pages: load.used_pages,
             cached_pages: load.cached_pages,
             preemptions: load.preemptions,
+            role: role.into(),
+            host: tier(self.hello.tier_capacity.host, load.tier_pages.host, load.copy_rates.host),
+            disk: tier(self.hello.tier_capacity.disk, load.tier_pages.disk, load.copy_rates.disk),
+            peer_bytes_per_second: load.copy_rates.peer,
         }
     }
 }
@@ -85,6 +98,10 @@ fn spec(hello: &Hello) -> WorkerSpec {
         instance: hello.instance,
         link_version: hello.version.0,
         accepts_while_draining: hello.version >= Version::EVEN_IF_DRAINING,
+        shares_pages: hello.version >= Version::PEER_FETCH && hello.page_bytes > 0,
+        role: hello.role,
+        tier_capacity: hello.tier_capacity,
+        page_bytes: hello.page_bytes,
         revision: card.revision.clone(),
         fingerprint: fingerprint.clone(),
         capacity: *capacity,
@@ -112,6 +129,28 @@ impl Workers {
         let Some(worker) = self.linked.remove(&id) else { return };
         self.addresses.set(worker.address, Some(DialState::Down));
         worker.drain_calls.into_iter().for_each(|call| _ = call.send(Err(not_linked(worker.address))));
+    }
+
+    /// Where another worker finds this peer.
+    pub(super) fn locate(&self, peer: baton_dispatch::Peer) -> Option<Peer> {
+        Some(Peer { address: self.linked.get(&peer.worker)?.address, tokens: peer.tokens })
+    }
+
+    /// A candidate as `explain` shows it.
+    pub(super) fn explain(&self, candidate: &baton_dispatch::Candidate) -> Option<Candidate> {
+        let address = |worker| Some(self.linked.get(&worker)?.address.to_string());
+        Some(Candidate {
+            worker: address(candidate.worker)?,
+            cached_tokens: candidate.cached_tokens,
+            predicted_first_token: wire_duration(candidate.first_token),
+            cost: wire_duration(candidate.cost),
+            host_tokens: candidate.reuse.host,
+            disk_tokens: candidate.reuse.disk,
+            peer_tokens: candidate.reuse.peer,
+            peer: candidate.peer.and_then(address).unwrap_or_default(),
+            predicted_copy: wire_duration(candidate.copying),
+            hands_off: candidate.hands_off,
+        })
     }
 
     /// In order of address.

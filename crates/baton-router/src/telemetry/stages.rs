@@ -84,6 +84,16 @@ impl Stages {
         self.model.queue_time[self.class].observe(waited.as_secs_f64());
     }
 
+    /// Its start names a peer to fetch pages from.
+    pub(crate) fn fetching(&self) {
+        self.model.peer_starts.inc();
+    }
+
+    /// Its pages are being copied ahead of a move.
+    pub(crate) fn prefetching(&self) {
+        self.model.prefetches.inc();
+    }
+
     pub(crate) fn handed_off(&mut self) {
         (self.placement, self.hand_off) = (None, None);
         self.model.handoffs.inc();

@@ -114,6 +114,7 @@ async fn a_worker_is_found_by_name_and_listed_once() {
         fingerprint: "same".into(),
         page_tokens: 16,
         total_pages: 1 << 16,
+        role: v1::WorkerRole::Both.into(),
         ..Default::default()
     };
     assert_eq!(router.fleet().await.workers, [expected]);

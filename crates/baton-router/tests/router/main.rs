@@ -23,6 +23,7 @@ mod links;
 mod memory;
 mod metrics;
 mod openai;
+mod pages;
 mod resume;
 mod rollout;
 mod score;

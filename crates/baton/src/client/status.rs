@@ -4,7 +4,7 @@ use std::io::Write;
 
 use anyhow::Result;
 use baton_proto::v1::admin_client::AdminClient;
-use baton_proto::v1::{ListWorkersRequest, WorkerState, WorkerStatus};
+use baton_proto::v1::{ListWorkersRequest, TierStatus, WorkerRole, WorkerState, WorkerStatus};
 use comfy_table::{Table, presets};
 
 use super::{ClientConfig, refusal};
@@ -18,10 +18,13 @@ pub(crate) async fn status(config: &ClientConfig) -> Result<()> {
         "STATE",
         "MODEL",
         "DEVICE",
+        "ROLE",
         "RUNNING",
         "WAITING",
         "PAGES USED",
         "CACHED",
+        "HOST",
+        "DISK",
         "PREEMPTED",
         "FINGERPRINT",
     ]);
@@ -37,15 +40,27 @@ fn row(worker: WorkerStatus) -> Vec<String> {
             return vec![worker.address, "connecting".into()];
         }
     };
+    let role = match worker.role() {
+        WorkerRole::Prefill => "prefill",
+        WorkerRole::Decode => "decode",
+        // A router of an earlier release knows no roles.
+        WorkerRole::Both | WorkerRole::Unspecified => "both",
+    };
+    let fill = |tier: Option<TierStatus>| {
+        tier.map_or_else(|| "-".into(), |tier| format!("{}/{}", tier.cached_pages, tier.total_pages))
+    };
     vec![
         worker.address,
         state.into(),
         worker.model,
         worker.device,
+        role.into(),
         worker.running.to_string(),
         worker.waiting.to_string(),
         format!("{}/{}", worker.used_pages, worker.total_pages),
         worker.cached_pages.to_string(),
+        fill(worker.host),
+        fill(worker.disk),
         worker.preemptions.to_string(),
         worker.fingerprint,
     ]

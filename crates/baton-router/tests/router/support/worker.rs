@@ -8,11 +8,12 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use baton_core::{
-    CacheKind, Capacity, Error, Job, JobSpec, Load, ModelCard, PageEvent, Report, StepCost, Tier,
+    CacheKind, Capacity, Error, Job, JobSpec, Load, ModelCard, PageEvent, Report, Role, StepCost, Tier,
+    TierPages,
 };
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::wire::worker_server::{Worker, WorkerServer};
-use baton_proto::link::{Hello, LOADING_MODEL_KEY, PoolScale, Update, Version, wire};
+use baton_proto::link::{Hello, LOADING_MODEL_KEY, PoolScale, Prefetch, Update, Version, wire};
 use futures::stream::BoxStream;
 use futures::{StreamExt, stream};
 use tokio::sync::{mpsc, oneshot};
@@ -37,6 +38,11 @@ pub(crate) struct State {
     pub(crate) fingerprint: String,
     pub(crate) pool_tokens: u32,
     pub(crate) cache_groups: Vec<CacheKind>,
+    pub(crate) role: Role,
+    /// 0 if its pages do not travel.
+    pub(crate) page_bytes: u64,
+    /// What its hello says that its host memory holds.
+    pub(crate) host_pages: Vec<u64>,
     pub(crate) cost: StepCost,
     pub(crate) script: Option<&'static str>,
     /// The steps that it may still take; `None` for no end.
@@ -63,6 +69,10 @@ pub(crate) struct State {
 
     /// Every start that it accepted.
     pub(crate) starts: Vec<(wire::Start, JobSpec)>,
+    /// Every prefetch that it was sent.
+    pub(crate) prefetches: Vec<Prefetch>,
+    /// The ids of the prefetches that its next update says have ended.
+    pub(crate) prefetched: Vec<u64>,
     /// The header of the latest link.
     pub(crate) authorization: Option<String>,
     pub(crate) fetches: usize,
@@ -80,6 +90,7 @@ impl State {
         let mut load =
             Load { used_pages, cached_pages, cost: self.cost, step_seconds: 1.0, ..Load::default() };
         self.jobs.values().for_each(|running| load.classes[running.job.priority as usize].running += 1);
+        load.tier_pages.host = self.host_pages.len() as u64;
         load.classes[2].blocked = self.full.into();
         load
     }
@@ -105,6 +116,10 @@ impl State {
             load: self.load(),
             draining: self.draining,
             pages: self.pages.clone(),
+            role: self.role,
+            page_bytes: self.page_bytes,
+            tier_capacity: TierPages { host: 2 * self.host_pages.len() as u64, disk: 0 },
+            host_pages: self.host_pages.clone(),
             ..Hello::default()
         }
     }
@@ -186,24 +201,23 @@ impl Service {
                 }
                 Some(Command::Cancel(id)) => _ = state.jobs.remove(&(link, id)),
                 Some(Command::Drain(draining)) => state.draining = draining,
-                Some(Command::Prefetch(_)) => unreachable!("its pages do not travel"),
+                Some(Command::Prefetch(prefetch)) => state.prefetches.push(prefetch.try_into().unwrap()),
                 None => state.step(link, &mut reports),
             }
             let (load, draining) = (state.load(), state.draining);
-            if !reports.is_empty() || sent != (load, draining) || spoke.elapsed() > HEARTBEAT {
+            let prefetched = std::mem::take(&mut state.prefetched);
+            if !reports.is_empty()
+                || !prefetched.is_empty()
+                || sent != (load, draining)
+                || spoke.elapsed() > HEARTBEAT
+            {
                 let pages = state.pages[sent_pages..]
                     .iter()
                     .map(|&page| PageEvent::Stored(Tier::Device, page))
                     .collect();
                 (sent_pages, sent, spoke) = (state.pages.len(), (load, draining), Instant::now());
                 router
-                    .send(state.say(scale.message(Update {
-                        reports,
-                        pages,
-                        load,
-                        draining,
-                        prefetched: Vec::new(),
-                    })))
+                    .send(state.say(scale.message(Update { reports, pages, load, draining, prefetched })))
                     .ok();
             }
         }

@@ -1,0 +1,90 @@
+//! The prefixes that requests hit most often, with which a new worker is warmed.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use baton_core::{PageHash, Tier};
+
+use crate::pool::Pool;
+use crate::{Peer, Prefetch, WorkerId};
+
+/// The most prefixes that are counted at once.
+const TRACKED: usize = 32;
+/// A count stops here, so that a prefix which has gone cold is soon forgotten.
+const MOST_HITS: u32 = 64;
+/// A prefix is hot from this count on. Each turn of a conversation hits its own prefix only once.
+const HOT: u32 = 3;
+/// Warming fills at most one part in this many of a worker's pool.
+const POOL_PARTS: usize = 4;
+
+/// Counts by the Misra-Gries rule, which finds the frequent items of a stream in bounded memory.
+#[derive(Debug, Default)]
+pub(crate) struct HotPrefixes(Vec<Counted>);
+
+#[derive(Debug)]
+struct Counted {
+    /// The hash of the prefix's last page, which stands for all of it.
+    name: PageHash,
+    /// A prompt that begins with it.
+    prompt: Arc<[PageHash]>,
+    pages: usize,
+    hits: u32,
+}
+
+impl HotPrefixes {
+    /// Counts a hit of a prompt's first `pages` pages.
+    pub(crate) fn count(&mut self, prompt: &Arc<[PageHash]>, pages: usize) {
+        let Some(&name) = pages.checked_sub(1).and_then(|last| prompt.get(last)) else { return };
+        if let Some(known) = self.0.iter_mut().find(|known| known.name == name) {
+            known.hits = MOST_HITS.min(known.hits + 1);
+        } else if self.0.len() < TRACKED {
+            self.0.push(Counted { name, prompt: Arc::clone(prompt), pages, hits: 1 });
+        } else {
+            self.0.iter_mut().for_each(|other| other.hits -= 1);
+            self.0.retain(|other| other.hits > 0);
+        }
+    }
+
+    fn hottest_first(&self) -> impl Iterator<Item = &[PageHash]> {
+        let mut hot: Vec<_> = self.0.iter().filter(|prefix| prefix.hits >= HOT).collect();
+        hot.sort_by_key(|prefix| Reverse(prefix.hits));
+        hot.into_iter().map(|prefix| &prefix.prompt[..prefix.pages])
+    }
+}
+
+impl Pool {
+    /// The prefetches that give a new worker the hot prefixes which its peers hold. Nothing waits for them.
+    /// `last_id` is the id of the latest job on any link.
+    pub(crate) fn warm(&self, id: WorkerId, last_id: &mut u64) -> Vec<Prefetch> {
+        let mut prefetches = Vec::new();
+        let Some(worker) = self.workers[usize::from(id.slot)].as_ref().filter(|worker| !worker.draining)
+        else {
+            return prefetches;
+        };
+        let paging = worker.books.spec.paging();
+        let mut spare_pages = worker.books.spec.capacity.pages as usize / POOL_PARTS;
+        for prefix in self.hot_prefixes.hottest_first() {
+            let matches = self.index.matches(&prefix.iter().map(|page| page.short()).collect::<Vec<_>>());
+            let mut sources = self.sources(&matches, u32::MAX).into_iter();
+            let Some((_, source)) = sources.find(|(group, _)| Some(*group) == worker.peer_group) else {
+                continue;
+            };
+            let Some(holder) = &self.workers[usize::from(source.slot)] else { continue };
+            let (pages, needed) =
+                (source.tokens / holder.page_tokens(), paging.most_pages(source.tokens as usize));
+            if pages <= matches.held(id.slot)[Tier::Disk as usize] || needed > spare_pages {
+                continue;
+            }
+            spare_pages -= needed;
+            *last_id += 1;
+            prefetches.push(Prefetch {
+                worker: id,
+                id: *last_id,
+                peer: Peer { worker: holder.id, tokens: source.tokens },
+                pages: prefix[..pages as usize].to_vec(),
+                ticket: None,
+            });
+        }
+        prefetches
+    }
+}

@@ -1,0 +1,149 @@
+//! Which worker has cached how much of a prompt, and in which tier.
+
+use std::sync::Arc;
+
+use baton_core::{PageEvent, Paging, Tier};
+use hashbrown::HashMap;
+
+use crate::page_sets::{PageSets, depth_of};
+use crate::promises::Promises;
+
+/// The exact sets of pages that some workers hold, numbered from 0 to 65,534.
+///
+/// A worker's set need not hold a page's parents. A match is the longest prefix that each of its cache groups
+/// can serve, so without windows it ends at the first page that is missing.
+#[derive(Debug, Default)]
+pub struct PrefixIndex {
+    /// By tier: the pages in that tier or a faster one, as a prefix may be spread over several.
+    /// A worker is listed only down to its slowest tier, so a fleet without tiers pays for one level.
+    levels: [PageSets; 3],
+    /// The workers that have a tier below the device.
+    tiered: HashMap<u16, TieredWorker>,
+    promises: Promises,
+}
+
+#[derive(Debug)]
+struct TieredWorker {
+    slowest: Tier,
+    /// For each of its pages, one bit for every tier that holds it.
+    tiers_of: HashMap<u64, u8>,
+}
+
+impl PrefixIndex {
+    /// Records a new worker's cache groups and its slowest tier. Without this it is taken to have no window,
+    /// and only its device.
+    pub fn add_worker(&mut self, worker: u16, paging: &Paging, slowest: Tier) {
+        for level in &mut self.levels[..=slowest as usize] {
+            level.set_paging(worker, paging.clone());
+        }
+        if slowest > Tier::Device {
+            self.tiered.insert(worker, TieredWorker { slowest, tiers_of: HashMap::new() });
+        }
+    }
+
+    /// Records a change to a worker's cache. One that changes nothing is harmless.
+    pub fn apply(&mut self, worker: u16, event: PageEvent) {
+        let (PageEvent::Stored(tier, page) | PageEvent::Evicted(tier, page)) = event;
+        let is_stored = matches!(event, PageEvent::Stored(..));
+        let Some(tiered) = self.tiered.get_mut(&worker) else {
+            if tier == Tier::Device {
+                self.levels[0].set(worker, page, is_stored);
+            }
+            return;
+        };
+        if tier > tiered.slowest {
+            return;
+        }
+        let (before, bit) = (tiered.tiers_of.get(&page).copied().unwrap_or(0), 1 << tier as u8);
+        let after = if is_stored { before | bit } else { before & !bit };
+        if after == 0 {
+            tiered.tiers_of.remove(&page);
+        } else {
+            tiered.tiers_of.insert(page, after);
+        }
+        for level in tier as usize..=tiered.slowest as usize {
+            let this_or_faster = (2 << level) - 1;
+            let is_held = after & this_or_faster != 0;
+            if is_held != (before & this_or_faster != 0) {
+                self.levels[level].set(worker, page, is_held);
+            }
+        }
+    }
+
+    /// Forgets every page that a worker holds, its cache groups and its tiers.
+    pub fn clear(&mut self, worker: u16) {
+        self.tiered.remove(&worker);
+        self.levels.iter_mut().for_each(|level| level.clear(worker));
+    }
+
+    /// Credits a worker with a prompt that was just sent to it, until `id` is [settled](Self::settle).
+    /// `matches` is the search for that prompt, with no change to the index since.
+    pub fn promise(&mut self, id: u64, worker: u16, pages: &Arc<[u64]>, matches: &Matches) {
+        self.levels[0].include(worker);
+        self.promises.add(id, worker, pages, depth_of(&matches.levels[0], worker));
+    }
+
+    /// Ends a promise, because the worker has reported the pages or never will.
+    pub fn settle(&mut self, id: u64) {
+        self.promises.settle(id);
+    }
+
+    /// How many leading `pages` each worker can serve or has been promised.
+    pub fn matches(&self, pages: &[u64]) -> Matches {
+        let levels = self.levels.each_ref().map(|level| level.hit_depths(pages));
+        Matches { promised: self.promises.depths(pages, &levels[0]), levels }
+    }
+
+    /// The pages held, counting each once for every worker that has it in any tier.
+    pub fn pages(&self) -> usize {
+        let on_devices = self.levels[0].sizes().filter(|(worker, _)| !self.tiered.contains_key(worker));
+        on_devices.map(|(_, pages)| pages).sum::<usize>()
+            + self.tiered.values().map(|worker| worker.tiers_of.len()).sum::<usize>()
+    }
+
+    /// The memory that the tables of held pages take.
+    pub fn bytes(&self) -> usize {
+        self.levels.iter().map(PageSets::bytes).sum::<usize>()
+            + self.tiered.values().map(|worker| worker.tiers_of.allocation_size()).sum::<usize>()
+    }
+
+    pub(crate) fn promises(&self) -> usize {
+        self.promises.len()
+    }
+}
+
+/// How many leading pages of one prompt each worker has.
+#[derive(Clone, Debug, Default)]
+pub struct Matches {
+    /// As [`PrefixIndex::levels`], each by worker.
+    levels: [Vec<u32>; 3],
+    /// Empty unless a promise matched.
+    promised: Vec<u32>,
+}
+
+impl Matches {
+    /// The pages that this worker holds in any tier, or has been promised.
+    #[inline]
+    pub fn pages(&self, worker: u16) -> u32 {
+        self.expected(worker)[Tier::Disk as usize]
+    }
+
+    /// By tier: the pages that this worker holds in that tier and the faster ones.
+    #[inline]
+    pub fn held(&self, worker: u16) -> [u32; 3] {
+        let [device, host, disk] = self.levels.each_ref().map(|level| depth_of(level, worker));
+        [device, host.max(device), disk.max(host).max(device)]
+    }
+
+    /// The same, as if its promises had been kept.
+    #[inline]
+    pub(crate) fn expected(&self, worker: u16) -> [u32; 3] {
+        let promised = depth_of(&self.promised, worker);
+        self.held(worker).map(|pages| pages.max(promised))
+    }
+
+    /// A worker that has the most.
+    pub(crate) fn deepest(&self) -> Option<u16> {
+        (0..self.levels[0].len() as u16).max_by_key(|&worker| self.pages(worker))
+    }
+}

@@ -1,0 +1,122 @@
+//! How a worker comes by a prefix without computing it: from its device, its lower tiers or a peer.
+
+use baton_core::CopyRates;
+
+use crate::footprint::Footprint;
+
+/// Stands for a rate that has not been measured. It is hopeful, so that the copy is tried and measured.
+const GUESSED_BYTES_PER_SECOND: f64 = 10e9;
+
+/// The leading tokens of a sequence that a worker need not compute, by where they come from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reuse {
+    /// On its device already, or about to be.
+    pub device: u32,
+    /// From its host memory.
+    pub host: u32,
+    /// From its disk.
+    pub disk: u32,
+    /// From another worker.
+    pub peer: u32,
+}
+
+impl Reuse {
+    /// All of them.
+    pub fn tokens(&self) -> u32 {
+        self.device + self.host + self.disk + self.peer
+    }
+}
+
+/// A [`Reuse`], and the seconds until all of it is on the device.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CopyPlan {
+    pub(crate) reuse: Reuse,
+    pub(crate) seconds: f64,
+}
+
+/// A worker that others could fetch one request's pages from.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Source {
+    pub(crate) slot: u16,
+    /// The leading tokens of the prompt and the output that it holds.
+    pub(crate) tokens: u32,
+    /// Those of them that it need not read from its disk.
+    pub(crate) memory_tokens: u32,
+    pub(crate) disk_page_seconds: f64,
+    /// It goes on generating the request's tokens during the copy, so nobody waits for that.
+    pub(crate) is_generating: bool,
+}
+
+/// What it takes one worker to copy pages to its device.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CopyCost {
+    footprint: Footprint,
+    page_tokens: u32,
+    /// Pages enter and leave a device between its steps, so a copy waits about this long at each end.
+    step_seconds: f64,
+    host_page_seconds: f64,
+    pub(crate) disk_page_seconds: f64,
+    peer_page_seconds: f64,
+}
+
+impl CopyCost {
+    pub(crate) fn new(
+        footprint: Footprint,
+        page_tokens: u32,
+        page_bytes: u64,
+        rates: CopyRates,
+        step_seconds: f64,
+    ) -> Self {
+        let page_seconds =
+            |rate: f64| page_bytes as f64 / if rate > 0.0 { rate } else { GUESSED_BYTES_PER_SECOND };
+        Self {
+            footprint,
+            page_tokens,
+            step_seconds,
+            host_page_seconds: page_seconds(rates.host),
+            disk_page_seconds: page_seconds(rates.disk),
+            peer_page_seconds: page_seconds(rates.peer),
+        }
+    }
+
+    /// The time to fetch this many tokens from a peer's memory.
+    pub(crate) fn fetch_seconds(&self, tokens: u32) -> f64 {
+        2.0 * self.step_seconds + self.pages(tokens) * self.peer_page_seconds
+    }
+
+    /// The cheapest way to a prefix. `held` gives the tokens that the worker has down to each tier, and
+    /// `computing` the cost of computing all that follows a prefix of some length.
+    ///
+    /// A worker always loads what its own tiers hold, so the choice is whether to fetch more.
+    #[inline]
+    pub(crate) fn cheapest(
+        &self,
+        held: [u32; 3],
+        source: Option<&Source>,
+        computing: impl Fn(u32) -> f64,
+    ) -> CopyPlan {
+        let [device, in_memory, local] = held;
+        let reuse = Reuse { device, host: in_memory - device, disk: local - in_memory, peer: 0 };
+        let mut own = CopyPlan { reuse, seconds: 0.0 };
+        if local > device {
+            own.seconds = self.step_seconds
+                + self.pages(reuse.host) * self.host_page_seconds
+                + self.pages(reuse.disk) * self.disk_page_seconds;
+        }
+        let Some(source) = source.filter(|source| source.tokens > local) else { return own };
+        let peer = source.tokens - local;
+        // The peer reads its disk while it sends, so only the slower of the two counts.
+        let slower_by = (source.disk_page_seconds - self.peer_page_seconds).max(0.0);
+        let from_its_disk = self.pages(source.tokens - source.memory_tokens.max(local)) * slower_by;
+        let fetching = self.fetch_seconds(peer) + from_its_disk;
+        if source.is_generating || fetching + computing(source.tokens) < computing(local) {
+            CopyPlan { reuse: Reuse { peer, ..reuse }, seconds: own.seconds + fetching }
+        } else {
+            own
+        }
+    }
+
+    fn pages(&self, tokens: u32) -> f64 {
+        self.footprint.pages(tokens.div_ceil(self.page_tokens), 1).into()
+    }
+}
