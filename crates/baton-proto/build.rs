@@ -8,7 +8,7 @@ use prost::Message;
 use tonic_prost_build::Config;
 
 const PUBLIC: [&str; 2] = ["baton/v1/inference.proto", "baton/v1/admin.proto"];
-const LINK: [&str; 1] = ["baton/link/v1/link.proto"];
+const LINK: [&str; 2] = ["baton/link/v1/link.proto", "baton/link/v1/pages.proto"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto/baton");
@@ -23,6 +23,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .compile_fds_with_config(public, named)?;
     tonic_prost_build::configure()
         .boxed(".baton.link.v1.Job.task.generate")
+        .bytes(".baton.link.v1.ReadPagesResponse.contents")
         .compile_fds(protox::compile(LINK, ["proto"])?)?;
     Ok(())
 }

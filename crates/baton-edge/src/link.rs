@@ -65,7 +65,7 @@ impl Secrets {
     }
 }
 
-/// A router's side of the link. As an interceptor, it adds the secret to each call.
+/// A router's side of the link, and that of a worker which fetches pages from another. As an interceptor, it adds the secret to each call.
 #[derive(Clone)]
 pub struct LinkDialler {
     secrets: Option<Arc<Watched<Secrets>>>,
@@ -83,6 +83,13 @@ impl LinkDialler {
         }
         let tls = uses_tls.then(|| ClientTls::load(settings.tls(), tls_server_name)).transpose()?;
         Ok(Self { secrets: settings.secrets()?, tls: tls.map(Arc::new) })
+    }
+
+    /// For a worker, which presents its own certificate to its peers. Without an authority it trusts
+    /// its own certificate file, which is enough where all workers share one that is self-signed.
+    pub fn for_peers(settings: LinkSettings, tls_server_name: Option<&str>) -> Result<Self> {
+        let tls_ca = settings.tls_ca.or(settings.tls_cert);
+        Self::new(LinkSettings { tls_ca, ..settings }, tls_ca.and(tls_server_name))
     }
 
     /// Where to connect. Ask again for each dial, so that renewed certificates are used.

@@ -5,8 +5,8 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use baton_core::{ReasoningFormat, ToolFormat, Window};
-use baton_edge::{LinkGuard, LinkSettings};
+use baton_core::{ReasoningFormat, Role, ToolFormat, Window};
+use baton_edge::{LinkDialler, LinkGuard, LinkSettings};
 use baton_model::ModelOptions;
 use baton_quant::{KvEncoding, Scheme};
 use serde::{Deserialize, Serialize};
@@ -32,10 +32,14 @@ pub struct WorkerConfig {
     pub link_tls_cert: Option<PathBuf>,
     /// That certificate's key.
     pub link_tls_key: Option<PathBuf>,
-    /// The authority that must have signed a router's certificate.
+    /// The authority that must have signed the certificate of a router, or of another worker.
     pub link_tls_ca: Option<PathBuf>,
+    /// The name in the certificates of the workers that it fetches pages from. By default, their IP addresses.
+    pub link_tls_server_name: Option<String>,
     /// Lets the link listen beyond loopback with neither a secret nor mutual TLS.
     pub allow_open_link: bool,
+    /// Which part of requests routers should send it.
+    pub(crate) role: Role,
     /// What computes.
     pub device: DeviceKind,
     /// The CPU threads of all ranks together. By default, the cores that the container may use.
@@ -52,6 +56,13 @@ pub struct WorkerConfig {
     pub kv_bits: u8,
     /// The size of the KV pool. By default, what the free memory holds.
     pub kv_tokens: Option<NonZeroUsize>,
+    /// The evicted KV that is kept in host memory. By default none on the CPU, and with GPUs twice the pool,
+    /// within a quarter of the memory.
+    pub kv_host_tokens: Option<usize>,
+    /// A folder in which KV is kept across restarts.
+    pub kv_disk: Option<PathBuf>,
+    /// The most KV that this worker keeps there.
+    pub kv_disk_tokens: Option<NonZeroUsize>,
     /// The prompt tokens in a step. By default, as many as the measured step times allow.
     pub prefill_tokens: Option<NonZeroUsize>,
     /// Queues each step before the tokens of the one before have come back.
@@ -137,7 +148,9 @@ impl Default for WorkerConfig {
             link_tls_cert: None,
             link_tls_key: None,
             link_tls_ca: None,
+            link_tls_server_name: None,
             allow_open_link: false,
+            role: Role::Both,
             device: DeviceKind::Auto,
             threads: None,
             cpu_kernels: None,
@@ -146,6 +159,9 @@ impl Default for WorkerConfig {
             quantize: None,
             kv_bits: 16,
             kv_tokens: None,
+            kv_host_tokens: None,
+            kv_disk: None,
+            kv_disk_tokens: None,
             prefill_tokens: None,
             step_ahead: true,
             speculate: "ngram".into(),
@@ -175,18 +191,35 @@ impl WorkerConfig {
                 self.attention_sinks
             );
         }
+        match (&self.kv_disk, self.kv_disk_tokens) {
+            (Some(folder), _) if folder.as_os_str().is_empty() => bail!("kv-disk is empty; give a folder"),
+            (Some(folder), None) => {
+                bail!("kv-disk is {}, but it has no size; set kv-disk-tokens too", folder.display())
+            }
+            (None, Some(tokens)) => {
+                bail!("kv-disk-tokens is {tokens}, but there is no folder; set kv-disk too")
+            }
+            _ => {}
+        }
         ensure!(!self.speculate.is_empty(), "speculate is empty; it must be off, ngram or a draft model");
         Ok(())
     }
 
     pub(crate) fn link_guard(&self) -> Result<LinkGuard> {
-        let settings = LinkSettings {
+        Ok(LinkGuard::new(self.link_settings(), self.listen, self.allow_open_link)?)
+    }
+
+    pub(crate) fn peer_dialler(&self) -> Result<LinkDialler> {
+        Ok(LinkDialler::for_peers(self.link_settings(), self.link_tls_server_name.as_deref())?)
+    }
+
+    fn link_settings(&self) -> LinkSettings<'_> {
+        LinkSettings {
             secret_file: self.link_secret_file.as_deref(),
             tls_cert: self.link_tls_cert.as_deref(),
             tls_key: self.link_tls_key.as_deref(),
             tls_ca: self.link_tls_ca.as_deref(),
-        };
-        Ok(LinkGuard::new(settings, self.listen, self.allow_open_link)?)
+        }
     }
 
     pub(crate) fn model_options(&self) -> ModelOptions {

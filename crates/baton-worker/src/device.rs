@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use baton_cpu::{Cpu, CpuOptions, KernelSet};
 use baton_cuda::Cuda;
-use baton_model::{Checkpoint, ModelExecutor};
+use baton_engine::Executor;
+use baton_model::{Checkpoint, ModelExecutor, PAGE_TOKENS};
 use sysinfo::{MemoryRefreshKind, Process, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System};
 
+use crate::pages::TierSizes;
 use crate::{DeviceKind, WorkerConfig};
 
 /// What a worker holds beside its device and its callers' memory: the tokenizer, the grammar compiler and links.
@@ -15,6 +17,12 @@ const HOST_BYTES: usize = 64 << 20;
 /// The defaults of `caller-memory-mib`. GPUs run more choices at once, and their hosts have memory to spare.
 const CPU_CALLER_MIB: usize = 192;
 const GPU_CALLER_MIB: usize = 1024;
+/// The host memory for pages on their way to or from the disk and other workers.
+const CPU_TRANSIT_BYTES: usize = 64 << 20;
+const GPU_TRANSIT_BYTES: usize = 512 << 20;
+/// With GPUs the host tier is by default this many pools, within one part in so many of the worker's memory.
+const DEFAULT_HOST_POOLS: usize = 2;
+const DEFAULT_HOST_SHARE: usize = 4;
 
 pub(crate) struct Started {
     pub(crate) executor: ModelExecutor,
@@ -24,6 +32,22 @@ pub(crate) struct Started {
     pub(crate) numerics: Option<String>,
     /// The host memory that the worker may hold for callers.
     pub(crate) caller_bytes: usize,
+    pub(crate) tier_sizes: TierSizes,
+}
+
+/// The pages that `kv-host-tokens` asks for, if it is set.
+fn chosen_host_pages(config: &WorkerConfig, checkpoint: &Checkpoint) -> Result<Option<usize>> {
+    let Some(tokens) = config.kv_host_tokens else { return Ok(None) };
+    let cache = &checkpoint.program().cache;
+    let pages = tokens.div_ceil(PAGE_TOKENS).saturating_mul(cache.groups.len());
+    let (needed, usable) = (pages.saturating_mul(cache.page_bytes), own_memory(config).unwrap_or(usize::MAX));
+    ensure!(
+        needed < usable,
+        "kv-host-tokens is {tokens}, which takes {} MiB, and this worker may use {} MiB in all; lower it",
+        needed >> 20,
+        usable >> 20
+    );
+    Ok(Some(pages))
 }
 
 fn caller_bytes(config: &WorkerConfig, default_mib: usize) -> usize {
@@ -40,6 +64,7 @@ pub(crate) fn start(config: &WorkerConfig, checkpoint: &Checkpoint, ranks: usize
 }
 
 fn start_cuda(config: &WorkerConfig, checkpoint: &Checkpoint, ranks: usize) -> Result<Started> {
+    let host_pages = chosen_host_pages(config, checkpoint)?;
     let cuda = Cuda::open(baton_cuda::Options {
         first_card: config.share.index * config.tensor_parallel.get(),
         ranks,
@@ -51,8 +76,14 @@ fn start_cuda(config: &WorkerConfig, checkpoint: &Checkpoint, ranks: usize) -> R
         ModelExecutor::start(checkpoint, ranks, config.kv_tokens.map(usize::from), move |program| {
             cards.device(program)
         })?;
+    let host_pages = host_pages.unwrap_or_else(|| {
+        let affordable =
+            own_memory(config).unwrap_or(0) / DEFAULT_HOST_SHARE / executor.page_layout().most_bytes();
+        affordable.min(DEFAULT_HOST_POOLS * executor.capacity().pages as usize)
+    });
     Ok(Started {
         executor,
+        tier_sizes: TierSizes { host_pages, transit_bytes: GPU_TRANSIT_BYTES },
         description: cuda.description(),
         numerics: cuda.fingerprint(),
         caller_bytes: caller_bytes(config, GPU_CALLER_MIB),
@@ -63,13 +94,14 @@ fn start_cpu(config: &WorkerConfig, checkpoint: &Checkpoint, ranks: usize) -> Re
     let (all, parts) = (CpuOptions::default(), config.share.count.get());
     let own_threads = all.threads / parts + usize::from(config.share.index < all.threads % parts);
     let caller_bytes = caller_bytes(config, CPU_CALLER_MIB);
-    let host_bytes = caller_bytes.saturating_add(HOST_BYTES);
+    let host_pages = chosen_host_pages(config, checkpoint)?.unwrap_or(0);
+    let tier_bytes = host_pages * checkpoint.program().cache.page_bytes;
+    let host_bytes = caller_bytes.saturating_add(HOST_BYTES).saturating_add(tier_bytes);
     let cpu = Cpu::new(CpuOptions {
         threads: config.threads.map_or(own_threads.max(1), usize::from),
         ranks,
         kernels: config.cpu_kernels.as_deref().map_or(Ok(all.kernels), str::parse::<KernelSet>)?,
-        memory: usable_memory()
-            .map_or(all.memory, |bytes| (bytes as usize / parts).saturating_sub(host_bytes)),
+        memory: own_memory(config).map_or(all.memory, |bytes| bytes.saturating_sub(host_bytes)),
     })?;
     if let Some(warning) = cpu.warning() {
         tracing::warn!("{warning}");
@@ -79,7 +111,13 @@ fn start_cpu(config: &WorkerConfig, checkpoint: &Checkpoint, ranks: usize) -> Re
         ModelExecutor::start(checkpoint, ranks, config.kv_tokens.map(usize::from), move |program| {
             cpu.device(program)
         })?;
-    Ok(Started { executor, description, numerics, caller_bytes })
+    let tier_sizes = TierSizes { host_pages, transit_bytes: CPU_TRANSIT_BYTES };
+    Ok(Started { executor, description, numerics, caller_bytes, tier_sizes })
+}
+
+/// This worker's part of the host's memory, in bytes.
+fn own_memory(config: &WorkerConfig) -> Option<usize> {
+    Some(usable_memory()? as usize / config.share.count.get())
 }
 
 /// The machine's memory, or the lowest limit of this process's cgroup and its ancestors. It is the total

@@ -46,7 +46,8 @@ pub(crate) fn start(
     }
 
     let kv_tokens = config.kv_tokens.map_or(MOST_KV_TOKENS, |tokens| tokens.get().min(MOST_KV_TOKENS));
-    let config = WorkerConfig { kv_tokens: NonZeroUsize::new(kv_tokens), ..config.clone() };
+    let config =
+        WorkerConfig { kv_tokens: NonZeroUsize::new(kv_tokens), kv_host_tokens: Some(0), ..config.clone() };
     let limits = DraftLimits {
         vocab: draft.program().vocab.min(target.program().vocab) as u32,
         context: draft.program().context,

@@ -2,7 +2,8 @@
 //!
 //! `load` brings a model up on a `device`. `driver`, one thread, owns the engine and steps it. Each
 //! `link` turns a router's commands into that thread's events, and its updates into messages. Jobs
-//! are prepared in `start` and grammar masks computed in `masks`, both on threads of a `pool`.
+//! are prepared in `start` and grammar masks computed in `masks`, both on threads of a `pool`. `pages` keeps KV
+//! pages outside the device, and fetches them from other workers.
 
 mod config;
 mod device;
@@ -14,6 +15,7 @@ mod load;
 mod masks;
 mod memory;
 mod metrics;
+mod pages;
 mod pool;
 mod progress;
 mod server;

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use baton_engine::JobKey;
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::wire::{self, worker_server};
-use baton_proto::link::{HEARTBEAT, LOADING_MODEL_KEY, PoolScale, Update};
+use baton_proto::link::{HEARTBEAT, LOADING_MODEL_KEY, Peer, PoolScale, Update};
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{AbortHandle, JoinSet};
@@ -141,11 +141,12 @@ struct Commands {
 struct StartedJob {
     key: JobKey,
     even_if_draining: bool,
+    peer: Option<Peer>,
 }
 
 impl StartedJob {
     fn event(self, prepared: Result<Prepared, NotPrepared>) -> Event {
-        Event::Start { key: self.key, prepared, even_if_draining: self.even_if_draining }
+        Event::Start { key: self.key, prepared, even_if_draining: self.even_if_draining, peer: self.peer }
     }
 }
 
@@ -176,7 +177,11 @@ impl Commands {
     fn obey(&mut self, command: Command) {
         let event = match command {
             Command::Start(mut start) => {
-                let job = StartedJob { key: self.key(start.id), even_if_draining: start.even_if_draining };
+                let job = StartedJob {
+                    key: self.key(start.id),
+                    even_if_draining: start.even_if_draining,
+                    peer: start.take_peer(),
+                };
                 match start.take_job().inspect(|spec| self.progress.start(&start, spec)) {
                     Err(error) => job.event(Err(error.into())),
                     Ok(spec) if start::is_quick(&spec) => job.event(self.backend.preparer.prepare(spec)),
@@ -196,8 +201,9 @@ impl Commands {
                 Event::Cancel(self.key(id))
             }
             Command::Drain(draining) => Event::Drain(draining),
-            // Routers send none to a worker whose hello has no `page_bytes`.
-            Command::Prefetch(_) => return,
+            Command::Prefetch(prefetch) => {
+                Event::Prefetch { key: self.key(prefetch.id), prefetch: prefetch.try_into().ok() }
+            }
         };
         self.backend.tell(event);
     }

@@ -12,6 +12,7 @@ use baton_text::TextModel;
 
 use crate::masks::MaskThreads;
 use crate::memory::CallerMemory;
+use crate::pages::{LowerTiers, TierMetrics};
 use crate::watchdog::warm_up;
 use crate::{WorkerConfig, device, draft, identity};
 
@@ -29,12 +30,17 @@ pub(crate) struct Loaded {
     pub(crate) model: Model,
     pub(crate) engine: Engine<ModelExecutor>,
     pub(crate) memory: Arc<CallerMemory>,
+    pub(crate) tiers: Arc<LowerTiers>,
     /// The fields of a hello that never change.
     pub(crate) hello: Hello,
 }
 
 /// Blocks for as long as the download and the loading take.
-pub(crate) fn load(config: &WorkerConfig, processors: Vec<NamedProcessor>) -> Result<Loaded> {
+pub(crate) fn load(
+    config: &WorkerConfig,
+    processors: Vec<NamedProcessor>,
+    metrics: TierMetrics,
+) -> Result<Loaded> {
     let checkpoint = Checkpoint::open(&config.model_options())?;
     // First, so that a pool which takes all free memory leaves it its share.
     let draft = draft::start(config, &checkpoint)?;
@@ -44,7 +50,8 @@ pub(crate) fn load(config: &WorkerConfig, processors: Vec<NamedProcessor>) -> Re
         (text.join(), devices)
     });
     let text = text.map_err(|_| anyhow!("the tokenizer of {} cannot be read", config.model))??;
-    let device::Started { executor, description, numerics, caller_bytes } = devices?;
+    let device::Started { mut executor, description, numerics, caller_bytes, tier_sizes } = devices?;
+    let buffers = tier_sizes.allocate(&mut executor)?;
 
     let card = card(config, &checkpoint, &text, &processors)?;
     let memory = CallerMemory::new(caller_bytes);
@@ -72,14 +79,20 @@ pub(crate) fn load(config: &WorkerConfig, processors: Vec<NamedProcessor>) -> Re
         capacity: engine.capacity(),
         window_pages: engine.window_pages(),
         cache_groups: engine.cache_kinds(),
+        role: config.role,
         ..Hello::default()
     };
+    let tiers = Arc::new(LowerTiers::open(config, &hello, &tier_sizes, buffers, metrics)?);
+    if !tiers.is_empty() {
+        engine = engine.with_tiers(Arc::clone(&tiers));
+    }
     let rulebook = Rulebook::new(Arc::new(text), card.clone());
     let rulebook = processors.into_iter().fold(rulebook, |book, (_, factory)| book.with_processor(factory));
     Ok(Loaded {
         model: Model { card, text_files: checkpoint.text_files().clone(), rulebook },
         engine,
         memory,
+        tiers,
         hello,
     })
 }

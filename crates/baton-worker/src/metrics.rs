@@ -10,6 +10,8 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
+use crate::pages::TierMetrics;
+
 type ByState = Family<[(&'static str, &'static str); 1], Gauge>;
 type Seconds = Counter<f64, AtomicU64>;
 
@@ -19,6 +21,7 @@ pub(crate) struct Metrics {
     pub(crate) prompt_tokens: Counter,
     pub(crate) cached_tokens: Counter,
     pub(crate) output_tokens: Counter,
+    pub(crate) tiers: TierMetrics,
     /// Used, cached and free.
     pages: [Gauge; 3],
     /// Running and waiting.
@@ -49,6 +52,7 @@ impl Metrics {
             prompt_tokens: add(to, "prompt_tokens", "Prompt tokens of the jobs that began"),
             cached_tokens: add(to, "cached_tokens", "Prompt tokens that came from the prefix cache"),
             output_tokens: add(to, "output_tokens", "Tokens that were generated"),
+            tiers: TierMetrics::new(to),
             pages: ["used", "cached", "free"].map(|state| of_state(&pages, state)),
             sequences: ["running", "waiting"].map(|state| of_state(&sequences, state)),
             preemptions: add(to, "preemptions", "Sequences that gave up their pages"),
@@ -73,6 +77,8 @@ impl Metrics {
         for (gauge, count) in self.pages.iter().chain(&self.sequences).zip(counts) {
             gauge.set(count.into());
         }
+        self.tiers.host_pages.set(load.tier_pages.host as i64);
+        self.tiers.disk_pages.set(load.tier_pages.disk as i64);
         self.preemptions.inc_by(load.preemptions - self.preemptions.get());
         self.drafts.inc_by(news.drafts);
         self.accepted_drafts.inc_by(news.accepted_drafts);

@@ -6,9 +6,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use baton_edge::{LinkGuard, Listener, metrics_route};
+use baton_edge::{LinkDialler, LinkGuard, Listener, metrics_route};
 use baton_engine::DeviceError;
 use baton_proto::link::MAX_MESSAGE_BYTES;
+use baton_proto::link::wire::pages_server::PagesServer;
 use baton_proto::link::wire::worker_server::WorkerServer;
 use baton_sampling::ProcessorFactory;
 use tokio::sync::oneshot;
@@ -25,6 +26,7 @@ use crate::driver::{Driver, Event};
 use crate::link::{Backend, LinkService};
 use crate::load::{Loaded, NamedProcessor, load};
 use crate::metrics::Metrics;
+use crate::pages::{PageService, Transfers};
 use crate::start::Preparer;
 use crate::watchdog::Pulse;
 
@@ -36,11 +38,14 @@ const PING_EVERY: Duration = Duration::from_secs(5);
 const LOCAL_RESETS: usize = 1024;
 /// The time given to the last updates, and to ranks that were told to abort.
 const LINGER: Duration = Duration::from_millis(500);
+/// The time given to the last writes to the disk tier.
+const DISK_LINGER: Duration = Duration::from_secs(5);
 
 /// A worker that holds its port and has not loaded its model yet.
 pub struct Worker {
     config: WorkerConfig,
     guard: LinkGuard,
+    dialler: LinkDialler,
     listener: Listener,
     http: Option<Listener>,
     processors: Vec<NamedProcessor>,
@@ -50,10 +55,10 @@ impl Worker {
     /// Checks the settings and takes the ports.
     pub async fn bind(config: WorkerConfig) -> Result<Self> {
         config.check()?;
-        let guard = config.link_guard()?;
+        let (guard, dialler) = (config.link_guard()?, config.peer_dialler()?);
         let listener = Listener::bind("--listen", config.listen)?.with_tls(guard.tls());
         let http = config.http_listen.map(|address| Listener::bind("--http-listen", address)).transpose()?;
-        Ok(Self { config, guard, listener, http, processors: Vec::new() })
+        Ok(Self { config, guard, dialler, listener, http, processors: Vec::new() })
     }
 
     /// Where routers dial.
@@ -81,12 +86,15 @@ impl Worker {
     /// Loads the model, calls `on_ready`, and serves until `shutdown` is cancelled. Then it drains, and
     /// returns when its generations have moved or ended, or the drain time has passed.
     pub async fn serve(self, shutdown: CancellationToken, on_ready: impl FnOnce()) -> Result<()> {
-        let Self { config, guard, listener, http, processors } = self;
+        let Self { config, guard, dialler, listener, http, processors } = self;
         let (health, health_service) = tonic_health::server::health_reporter();
         health.set_service_status("", ServingStatus::NotServing).await;
         health.set_service_status(LIVENESS_SERVICE, ServingStatus::Serving).await;
         let service = Arc::new(LinkService::new(config.served_name()));
         let links = WorkerServer::from_arc(Arc::clone(&service)).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let page_service = Arc::new(PageService::default());
+        let pages =
+            PagesServer::from_arc(Arc::clone(&page_service)).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let closing = CancellationToken::new();
         let _close = closing.clone().drop_guard();
         let (metrics, registry) = Metrics::new(config.served_name());
@@ -97,13 +105,15 @@ impl Worker {
             .http2_max_local_error_reset_streams(Some(LOCAL_RESETS))
             .http2_keepalive_interval(Some(PING_EVERY))
             .http2_keepalive_timeout(Some(2 * PING_EVERY));
-        let routes = Routes::new(health_service).add_service(InterceptedService::new(links, guard));
+        let routes = Routes::new(health_service)
+            .add_service(InterceptedService::new(links, guard.clone()))
+            .add_service(InterceptedService::new(pages, guard));
         let server = listener.serve_grpc(server, routes, closing.cancelled());
         let mut server = std::pin::pin!(server);
 
         let life = async {
-            let (began, to_load) = (Instant::now(), config.clone());
-            let loading = on_thread("load", move || load(&to_load, processors));
+            let (began, to_load, tier_metrics) = (Instant::now(), config.clone(), metrics.tiers.clone());
+            let loading = on_thread("load", move || load(&to_load, processors, tier_metrics));
             let Some(loaded) = shutdown.run_until_cancelled(loading).await else { return Ok(()) };
             let loaded = loaded??;
             let hello = &loaded.hello;
@@ -115,7 +125,9 @@ impl Worker {
                 seconds = format_args!("{:.2}", began.elapsed().as_secs_f64()),
                 "ready"
             );
-            drive(loaded, &config, (&service, &health, metrics), &shutdown, on_ready).await
+            let services =
+                Services { links: &service, pages: &page_service, health: &health, metrics, dialler };
+            drive(loaded, &config, services, &shutdown, on_ready).await
         };
         let lived = tokio::select! {
             lived = life => lived,
@@ -127,21 +139,31 @@ impl Worker {
     }
 }
 
+/// What exists before the model has loaded, and is connected to its engine then.
+struct Services<'a> {
+    links: &'a LinkService,
+    pages: &'a PageService,
+    health: &'a HealthReporter,
+    metrics: Metrics,
+    dialler: LinkDialler,
+}
+
 /// Runs the engine until it has drained, failed or stuck.
 async fn drive(
-    Loaded { model, engine, memory, hello }: Loaded,
+    Loaded { model, engine, memory, tiers, hello }: Loaded,
     config: &WorkerConfig,
-    (service, health, metrics): (&LinkService, &HealthReporter, Metrics),
+    Services { links, pages, health, metrics, dialler }: Services<'_>,
     shutdown: &CancellationToken,
     on_ready: impl FnOnce(),
 ) -> Result<()> {
     let (abort, pulse, (events, inbox)) = (engine.executor().aborter(), Pulse::default(), mpsc::channel());
-    let (beating, recorded) = (pulse.clone(), metrics.clone());
     let model = Arc::new(model);
     let preparer = Preparer::new(Arc::clone(&model), Arc::clone(&memory));
-    let driving =
-        on_thread("engine", move || Driver::new(engine, memory, hello, recorded).run(&inbox, &beating));
-    let backend = service.backend.get_or_init(|| Arc::new(Backend { model, preparer, events, metrics }));
+    let transfers = pages.transfers.get_or_init(|| Arc::new(Transfers::new(tiers, dialler, events.clone())));
+    let (driver, beating) =
+        (Driver::new(engine, memory, hello, metrics.clone(), Arc::clone(transfers)), pulse.clone());
+    let driving = on_thread("engine", move || driver.run(&inbox, &beating));
+    let backend = links.backend.get_or_init(|| Arc::new(Backend { model, preparer, events, metrics }));
     health.set_service_status("", ServingStatus::Serving).await;
     on_ready();
 
@@ -158,7 +180,11 @@ async fn drive(
         );
     };
     tokio::select! {
-        driven = driving => Ok(driven??),
+        driven = driving => {
+            driven??;
+            timeout(DISK_LINGER, transfers.tiers.flush()).await.ok();
+            Ok(())
+        }
         () = draining => Ok(()),
         () = pulse.stuck_for(config.stuck_seconds) => {
             let cause = DeviceError(format!(

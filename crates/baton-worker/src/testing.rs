@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use baton_core::{JobSpec, PageHash, Priority, Task, TokenId};
 
 use crate::load::{Loaded, load};
+use crate::pages::TierMetrics;
 use crate::{DeviceKind, WorkerConfig};
 
 pub(crate) fn tiny_model() -> Loaded {
@@ -15,7 +16,7 @@ pub(crate) fn tiny_model() -> Loaded {
         kv_tokens: NonZeroUsize::new(1024),
         ..WorkerConfig::default()
     };
-    load(&config, Vec::new()).unwrap()
+    load(&config, Vec::new(), TierMetrics::default()).unwrap()
 }
 
 pub(crate) fn job(task: Task) -> JobSpec {

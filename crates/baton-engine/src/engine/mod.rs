@@ -245,9 +245,8 @@ impl<E: Executor> Engine<E> {
         self.scheduler.idle_copy_bytes()
     }
 
-    /// After how many of the pages with these hashes a sequence could start now.
-    #[cfg(test)]
-    pub(crate) fn longest_hit(&self, hashes: &[baton_core::PageHash]) -> usize {
+    /// After how many of the pages with these hashes a sequence could start now, with no load.
+    pub fn longest_hit(&self, hashes: &[baton_core::PageHash]) -> usize {
         crate::table::longest_hit(hashes, &self.paging, &self.scheduler.pool)
     }
 

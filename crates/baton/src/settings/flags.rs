@@ -21,6 +21,8 @@ const LINK_SECRET_FILE: Flag = ("link-secret-file", "FILE", "The secret that rou
 const LINK_TLS_CERT: Flag = ("link-tls-cert", "FILE", "This end's certificate chain for the link, in PEM");
 const LINK_TLS_KEY: Flag = ("link-tls-key", "FILE", "That certificate's key");
 const LINK_TLS_CA: Flag = ("link-tls-ca", "FILE", "The authority that signs the other end's certificate");
+const LINK_TLS_SERVER_NAME: Flag =
+    ("link-tls-server-name", "NAME", "The name in the workers' certificates [default: their IP addresses]");
 
 impl Section for ServeConfig {
     const HEADING: &str = "General";
@@ -54,11 +56,7 @@ impl Section for RouterConfig {
         LINK_TLS_CERT,
         LINK_TLS_KEY,
         LINK_TLS_CA,
-        (
-            "link-tls-server-name",
-            "NAME",
-            "The name in the workers' certificates [default: their IP addresses]",
-        ),
+        LINK_TLS_SERVER_NAME,
     ];
 }
 
@@ -78,7 +76,9 @@ impl Section for WorkerConfig {
         LINK_TLS_CERT,
         LINK_TLS_KEY,
         LINK_TLS_CA,
+        LINK_TLS_SERVER_NAME,
         ("allow-open-link", "true|false", "Listen beyond loopback with neither a secret nor mutual TLS"),
+        ("role", "prefill|decode|both", "Which part of requests routers should send it"),
         ("device", "auto|cpu|cuda", "What computes"),
         ("tensor-parallel", "N", "Cards, or groups of CPU threads, that compute the model together"),
         ("threads", "N", "CPU threads [default: the cores that the container may use]"),
@@ -87,6 +87,9 @@ impl Section for WorkerConfig {
         ("quantize", "int8|int4|fp8", "Quantize a bf16 checkpoint as it loads"),
         ("kv-bits", "16|8", "The size of cached keys and values; 8 about doubles the pool"),
         ("kv-tokens", "N", "The size of the KV pool [default: from the memory]"),
+        ("kv-host-tokens", "N", "Evicted KV kept in host memory [default: 0, or twice the pool with GPUs]"),
+        ("kv-disk", "DIR", "Keep KV in this folder too, across restarts; needs --kv-disk-tokens"),
+        ("kv-disk-tokens", "N", "The most KV that the worker keeps in that folder"),
         ("prefill-tokens", "N", "Prompt tokens in a step [default: from measured step times]"),
         ("step-ahead", "true|false", "Queue each step before the last one's tokens are back"),
         ("speculate", "off|ngram|DRAFT_MODEL", "Check guessed tokens in one step; the output stays the same"),

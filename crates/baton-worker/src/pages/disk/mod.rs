@@ -1,0 +1,242 @@
+//! The tier on disk. It gets every page as it is computed, so that even a worker that is killed finds them again.
+
+mod files;
+#[cfg(test)]
+mod tests;
+
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, Weak, mpsc};
+use std::{io, thread};
+
+use baton_core::{Paging, Tier};
+use baton_engine::PageName;
+use baton_model::{HostPage, HostPool};
+use futures::channel::oneshot;
+use futures::stream::{self, BoxStream, StreamExt};
+
+use self::files::{Files, Record};
+use super::format::{Checksum, PageFormat};
+use super::index::Index;
+use super::{Page, PageStore, PendingPage, buffer_for, lock};
+
+/// The pages that one load reads and checks at once.
+const PARALLEL_READS: usize = 4;
+
+#[derive(Clone)]
+pub(super) struct Entry {
+    slot: usize,
+    contents: Contents,
+}
+
+#[derive(Clone)]
+enum Contents {
+    /// The writer has not come to it, so reads take it from memory.
+    Queued(PendingPage),
+    Written(Checksum),
+}
+
+pub(super) struct State {
+    pub(super) index: Index<Entry>,
+    /// Slots whose page was damaged.
+    free_slots: Vec<usize>,
+    /// The slots from here on have never been used.
+    used_slots: usize,
+    /// Falls to `used_slots` when a write fails, as it does on a full disk.
+    most_slots: usize,
+    queued_writes: usize,
+}
+
+enum Order {
+    Write { name: PageName, slot: usize, page: PendingPage },
+    Flush(oneshot::Sender<()>),
+}
+
+pub(super) struct DiskSettings<'a> {
+    pub(super) folder: &'a Path,
+    pub(super) format: PageFormat,
+    /// In pages; at least 1.
+    pub(super) capacity: usize,
+    /// The most pages that wait in memory for the writer. A slow disk gets no others meanwhile.
+    pub(super) most_queued_writes: usize,
+}
+
+pub(super) struct DiskTier {
+    pub(super) capacity: usize,
+    most_queued_writes: usize,
+    files: Arc<Files>,
+    buffers: HostPool,
+    state: Arc<Mutex<State>>,
+    writer: mpsc::Sender<Order>,
+}
+
+impl DiskTier {
+    /// Finds the pages that an earlier worker of this format left.
+    pub(super) fn open(settings: &DiskSettings, paging: &Paging, buffers: &HostPool) -> io::Result<Self> {
+        let &DiskSettings { folder, format, capacity, most_queued_writes } = settings;
+        let files = Arc::new(Files::open(folder, format, buffers.layout().most_bytes(), capacity)?);
+        let mut records: Vec<_> = files.records().into_iter().enumerate().collect();
+        records.sort_by_key(|(_, record)| record.map(|record| record.serial));
+        let serial = records.last().and_then(|(_, record)| *record).map_or(0, |record| record.serial);
+        let mut state = State {
+            index: Index::new(Tier::Disk, paging),
+            free_slots: Vec::new(),
+            used_slots: records.len(),
+            most_slots: capacity,
+            queued_writes: 0,
+        };
+        for (slot, record) in records {
+            match record.filter(|record| record.name.group < paging.groups().len()) {
+                Some(Record { name, checksum, .. }) => {
+                    let older =
+                        state.index.insert(name, Entry { slot, contents: Contents::Written(checksum) });
+                    state.free_slots.extend(older.map(|entry| entry.slot));
+                }
+                None => state.free_slots.push(slot),
+            }
+        }
+        state.index.take_events();
+
+        let (state, (writer, orders)) = (Arc::new(Mutex::new(state)), mpsc::channel());
+        let work =
+            Writer { files: Arc::downgrade(&files), state: Arc::clone(&state), serial, has_warned: false };
+        thread::Builder::new().name("baton-disk".into()).spawn(move || work.run(&orders))?;
+        Ok(Self { capacity, most_queued_writes, files, buffers: buffers.clone(), state, writer })
+    }
+
+    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    /// Asking counts as a use.
+    pub(super) fn holds(&self, name: PageName) -> bool {
+        self.state().index.get(name).is_some()
+    }
+
+    /// Whether it lacks the page, and can take it now.
+    pub(super) fn wants(&self, name: PageName) -> bool {
+        let mut state = self.state();
+        state.index.get(name).is_none() && state.queued_writes < self.most_queued_writes
+    }
+
+    /// Queues the write of a page that it [`wants`](Self::wants).
+    pub(super) fn write(&self, name: PageName, page: PendingPage) {
+        let mut state = self.state();
+        let Some(slot) = state.take_slot() else { return };
+        state.index.insert(name, Entry { slot, contents: Contents::Queued(page.clone()) });
+        state.queued_writes += 1;
+        self.writer.send(Order::Write { name, slot, page }).ok();
+    }
+
+    /// Waits for the writes that are queued.
+    pub(super) async fn flush(&self) {
+        let (flushed, wait) = oneshot::channel();
+        self.writer.send(Order::Flush(flushed)).ok();
+        wait.await.ok();
+    }
+
+    async fn read_one(&self, name: PageName, mut buffer: HostPage) -> Option<Page> {
+        let Entry { slot, contents } = self.state().index.get(name)?.clone();
+        let checksum = match contents {
+            Contents::Queued(page) => return Some(Page { name, bytes: page.await.ok()? }),
+            Contents::Written(checksum) => checksum,
+        };
+        let files = Arc::clone(&self.files);
+        let read = tokio::task::spawn_blocking(move || {
+            let is_sound =
+                files.read(slot, &mut buffer).is_ok() && files.format.checksum(name, &buffer) == checksum;
+            is_sound.then_some(buffer)
+        });
+        let page = read.await.ok()?.map(|buffer| Page { name, bytes: Arc::new(buffer) });
+        if page.is_none() && self.state().remove(name, slot) {
+            tracing::debug!(slot, "a page on disk is damaged");
+            self.state().free_slots.push(slot);
+        }
+        page
+    }
+}
+
+impl PageStore for DiskTier {
+    fn read(&self, names: Vec<PageName>) -> BoxStream<'_, Page> {
+        let start_read = move |name| async move {
+            let buffer = buffer_for(&self.buffers, name).await;
+            self.read_one(name, buffer)
+        };
+        stream::iter(names).then(start_read).buffered(PARALLEL_READS).filter_map(std::future::ready).boxed()
+    }
+}
+
+impl State {
+    fn take_slot(&mut self) -> Option<usize> {
+        if let Some(slot) = self.free_slots.pop() {
+            return Some(slot);
+        }
+        if self.used_slots < self.most_slots {
+            self.used_slots += 1;
+            return Some(self.used_slots - 1);
+        }
+        self.index.evict().map(|entry| entry.slot)
+    }
+
+    /// `None` if the page has been evicted from that slot meanwhile.
+    fn entry(&mut self, name: PageName, slot: usize) -> Option<&mut Entry> {
+        self.index.peek_mut(name).filter(|entry| entry.slot == slot)
+    }
+
+    /// Returns whether the page was still in that slot.
+    fn remove(&mut self, name: PageName, slot: usize) -> bool {
+        self.entry(name, slot).is_some() && self.index.remove(name).is_some()
+    }
+}
+
+/// One thread makes all writes, so a slot ends up with the last page that was given to it.
+struct Writer {
+    /// Weak, so that the files are unlocked as soon as the tier is dropped.
+    files: Weak<Files>,
+    state: Arc<Mutex<State>>,
+    serial: u64,
+    has_warned: bool,
+}
+
+impl Writer {
+    fn run(mut self, orders: &mpsc::Receiver<Order>) {
+        for order in orders {
+            match order {
+                Order::Write { name, slot, page } => {
+                    let (Ok(page), Some(files)) = (futures::executor::block_on(page), self.files.upgrade())
+                    else {
+                        return;
+                    };
+                    self.write(&files, name, slot, &page);
+                }
+                Order::Flush(flushed) => drop(flushed.send(())),
+            }
+        }
+    }
+
+    fn write(&mut self, files: &Files, name: PageName, slot: usize, page: &[u8]) {
+        self.serial += 1;
+        let checksum = files.format.checksum(name, page);
+        let written = files.write(slot, Record { name, checksum, serial: self.serial }, page);
+        self.finish(name, slot, written.map(|()| checksum));
+    }
+
+    /// A slot whose write failed is never used again, and the files grow no further.
+    fn finish(&mut self, name: PageName, slot: usize, written: io::Result<Checksum>) {
+        let mut state = lock(&self.state);
+        state.queued_writes -= 1;
+        match (written, state.entry(name, slot)) {
+            (Ok(checksum), Some(entry)) => entry.contents = Contents::Written(checksum),
+            (Ok(_), None) => {}
+            (Err(error), _) => {
+                state.remove(name, slot);
+                state.most_slots = state.used_slots;
+                drop(state);
+                if !std::mem::replace(&mut self.has_warned, true) {
+                    tracing::warn!(
+                        "cannot write to --kv-disk, so it holds fewer pages than --kv-disk-tokens: {error}"
+                    );
+                }
+            }
+        }
+    }
+}

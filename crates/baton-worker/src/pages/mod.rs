@@ -1,0 +1,63 @@
+//! KV pages outside the pool: in host memory, on disk, and on other workers.
+//!
+//! Each of those is a [`PageStore`], and so is the `pool` itself when a peer reads it. A page's bits follow from its
+//! name and the fingerprint, so any copy is as good as computing it, and a read that fails is only a miss. `tiers`
+//! takes the pages that the engine offers, and `transfers` brings pages back, off the step loop.
+
+mod disk;
+mod format;
+mod host;
+mod index;
+mod metrics;
+mod peer;
+mod pool;
+mod rates;
+mod tiers;
+mod transfers;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use baton_engine::PageName;
+use baton_model::{HostPage, HostPool};
+use futures::channel::oneshot;
+use futures::future::Shared;
+use futures::stream::BoxStream;
+
+pub(crate) use self::metrics::TierMetrics;
+pub(crate) use self::peer::PageService;
+pub(crate) use self::pool::Export;
+pub(crate) use self::tiers::{LowerTiers, TierSizes};
+pub(crate) use self::transfers::{Arrivals, Fetch, Patience, Transfers, names_in_all_groups};
+
+/// How often a read that lacks a buffer looks for one.
+const BUFFER_POLL: Duration = Duration::from_millis(2);
+
+/// A whole page in host memory.
+pub(crate) struct Page {
+    pub(crate) name: PageName,
+    pub(crate) bytes: Arc<HostPage>,
+}
+
+/// The bytes of a page whose copy from the pool may not have ended yet. It fails only with the device.
+type PendingPage = Shared<oneshot::Receiver<Arc<HostPage>>>;
+
+/// A place that pages can be read from.
+trait PageStore: Send + Sync {
+    /// Those of `names` that it can give whole and unchanged. It leaves out the others, and never fails.
+    fn read(&self, names: Vec<PageName>) -> BoxStream<'_, Page>;
+}
+
+/// Waits for room for a page. Buffers come free as other copies end, so this paces a fast source.
+async fn buffer_for(buffers: &HostPool, name: PageName) -> HostPage {
+    loop {
+        match buffers.allocate(name.group) {
+            Some(buffer) => return buffer,
+            None => tokio::time::sleep(BUFFER_POLL).await,
+        }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,51 @@
+//! How fast pages have lately come from one source.
+
+use std::time::{Duration, Instant};
+
+/// The weight that earlier copies keep at each new one.
+const DECAY: f64 = 0.8;
+/// Routers send no fetch to a worker whose rate is bad, so an old rate is forgotten and measured again.
+const LIFETIME: Duration = Duration::from_secs(60);
+
+/// It divides sums, so a large copy counts for more than a small one, whose time is mostly latency.
+#[derive(Default)]
+pub(super) struct Rate {
+    bytes: f64,
+    seconds: f64,
+    measured: Option<Instant>,
+}
+
+impl Rate {
+    pub(super) fn observe(&mut self, bytes: u64, began: Instant, now: Instant) {
+        let kept = if self.is_fresh(now) { DECAY } else { 0.0 };
+        self.bytes = kept * self.bytes + bytes as f64;
+        self.seconds = kept * self.seconds + (now - began).as_secs_f64();
+        self.measured = Some(now);
+    }
+
+    /// 0 if it is not known.
+    pub(super) fn bytes_per_second(&self, now: Instant) -> f64 {
+        if self.is_fresh(now) && self.seconds > 0.0 { self.bytes / self.seconds } else { 0.0 }
+    }
+
+    fn is_fresh(&self, now: Instant) -> bool {
+        self.measured.is_some_and(|measured| now - measured < LIFETIME)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rate_follows_the_large_copies_and_is_forgotten_in_time() {
+        let (mut rate, start, second) = (Rate::default(), Instant::now(), Duration::from_secs(1));
+        assert_eq!(rate.bytes_per_second(start), 0.0);
+        rate.observe(1000, start, start + second);
+        rate.observe(1, start + second, start + second + second / 100);
+        assert!((980.0..1000.0).contains(&rate.bytes_per_second(start + 2 * second)));
+        assert_eq!(rate.bytes_per_second(start + 2 * LIFETIME), 0.0);
+        rate.observe(50, start + 2 * LIFETIME, start + 2 * LIFETIME + second);
+        assert_eq!(rate.bytes_per_second(start + 2 * LIFETIME + second), 50.0);
+    }
+}

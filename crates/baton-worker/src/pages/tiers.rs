@@ -1,0 +1,212 @@
+//! The tiers below the pool, as the engine sees them.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use baton_core::{PageEvent, Paging, TierPages};
+use baton_engine::{CachedPage, DeviceError, PageName, TierIndex, Tiers};
+use baton_model::{HostPool, ModelExecutor, PageCopy};
+use baton_proto::link::Hello;
+use futures::FutureExt;
+use futures::channel::oneshot;
+
+use super::disk::{DiskSettings, DiskTier};
+use super::format::PageFormat;
+use super::host::HostTier;
+use super::{Page, TierMetrics};
+use crate::WorkerConfig;
+
+/// However large pages are, this many can be in transit.
+const FEWEST_TRANSIT_PAGES: usize = 16;
+
+/// The host memory for pages.
+pub(crate) struct TierSizes {
+    /// Of the host tier. Each cache group's page counts as one.
+    pub(crate) host_pages: usize,
+    /// For pages on their way to or from the disk and other workers.
+    pub(crate) transit_bytes: usize,
+}
+
+pub(crate) struct LowerTiers {
+    /// The memory of the host tier and of all pages in transit.
+    pub(super) buffers: HostPool,
+    pub(super) transit_pages: usize,
+    /// `None` if pages may not leave the process.
+    pub(super) format: Option<PageFormat>,
+    pub(super) paging: Paging,
+    pub(super) host: Option<HostTier>,
+    pub(super) disk: Option<DiskTier>,
+    pub(super) metrics: TierMetrics,
+}
+
+impl TierSizes {
+    /// Allocates that memory. No step may be queued.
+    pub(crate) fn allocate(&self, executor: &mut ModelExecutor) -> Result<HostPool, DeviceError> {
+        let transit_pages = self.transit_pages(executor.page_layout().most_bytes());
+        executor.host_pool(self.host_pages + transit_pages)
+    }
+
+    fn transit_pages(&self, page_bytes: usize) -> usize {
+        (self.transit_bytes / page_bytes).max(FEWEST_TRANSIT_PAGES)
+    }
+}
+
+impl LowerTiers {
+    /// `buffers` come from [`TierSizes::allocate`], and `hello` has the worker's fingerprint and cache groups.
+    pub(crate) fn open(
+        config: &WorkerConfig,
+        hello: &Hello,
+        sizes: &TierSizes,
+        buffers: HostPool,
+        metrics: TierMetrics,
+    ) -> Result<Self> {
+        let paging = Paging::new(hello.capacity.page_tokens, &hello.cache_groups);
+        let mut tiers = Self {
+            transit_pages: sizes.transit_pages(buffers.layout().most_bytes()),
+            format: PageFormat::new(&hello.fingerprint, buffers.layout()),
+            host: (sizes.host_pages > 0).then(|| HostTier::new(sizes.host_pages, &paging)),
+            disk: None,
+            buffers,
+            paging,
+            metrics,
+        };
+        tiers.disk = tiers.open_disk(config)?;
+        Ok(tiers)
+    }
+
+    /// A folder that cannot be there is a mistake in the settings. Any other trouble only costs the tier.
+    fn open_disk(&self, config: &WorkerConfig) -> Result<Option<DiskTier>> {
+        let (Some(folder), Some(tokens)) = (&config.kv_disk, config.kv_disk_tokens) else { return Ok(None) };
+        let Some(format) = self.format else {
+            tracing::warn!(
+                "going on without --kv-disk, since this device has no fingerprint to vouch for its pages"
+            );
+            return Ok(None);
+        };
+        let capacity = self.paging.pages_for(tokens.get()).saturating_mul(self.paging.groups().len());
+        let settings = DiskSettings { folder, format, capacity, most_queued_writes: self.transit_pages / 2 };
+        match DiskTier::open(&settings, &self.paging, &self.buffers) {
+            Ok(disk) => Ok(Some(disk)),
+            Err(error) if !folder.is_dir() && error.kind() != ErrorKind::StorageFull => {
+                bail!("kv-disk is {}, which is no folder and cannot be made one: {error}", folder.display())
+            }
+            Err(error) => {
+                tracing::warn!(
+                    "going on without --kv-disk, since {} cannot be used: {error}",
+                    folder.display()
+                );
+                Ok(None)
+            }
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.host.is_none() && self.disk.is_none()
+    }
+
+    /// Fills in the parts of a hello that tell of the tiers. The next [`Self::take_events`] follows on from it.
+    pub(crate) fn describe(&self, hello: &mut Hello) {
+        hello.page_bytes = self.format.map_or(0, |_| self.buffers.layout().most_bytes() as u64);
+        if let Some(host) = &self.host {
+            hello.tier_capacity.host = host.capacity as u64;
+            hello.host_pages = host.index().reported();
+        }
+        if let Some(disk) = &self.disk {
+            hello.tier_capacity.disk = disk.capacity as u64;
+            hello.disk_pages = disk.state().index.reported();
+        }
+    }
+
+    pub(crate) fn held_pages(&self) -> TierPages {
+        TierPages {
+            host: self.host.as_ref().map_or(0, |host| host.index().len() as u64),
+            disk: self.disk.as_ref().map_or(0, |disk| disk.state().index.len() as u64),
+        }
+    }
+
+    pub(crate) fn take_events(&self) -> impl Iterator<Item = PageEvent> {
+        let of_host = self.host.iter().flat_map(|host| host.index().take_events());
+        of_host.chain(self.disk.iter().flat_map(|disk| disk.state().index.take_events()))
+    }
+
+    /// Keeps a fetched page for which the pool has no room.
+    pub(crate) fn keep(&self, Page { name, bytes }: Page) {
+        let Some(host) = self.host.as_ref().filter(|host| !host.holds(name)) else { return };
+        self.metrics.host.written_bytes.inc_by(bytes.len() as u64);
+        let (sender, pending) = oneshot::channel();
+        sender.send(bytes).ok();
+        host.make_room();
+        host.index().insert(name, pending.shared());
+    }
+
+    /// Waits for the writes to disk that are queued.
+    pub(crate) async fn flush(&self) {
+        if let Some(disk) = &self.disk {
+            disk.flush().await;
+        }
+    }
+
+    /// Copies out each page that the disk or `host` lacks, unless there is no buffer for it.
+    fn save(
+        &self,
+        executor: &mut ModelExecutor,
+        pages: &[CachedPage],
+        host: Option<&HostTier>,
+    ) -> Result<(), DeviceError> {
+        let (mut copies, mut senders) = (Vec::new(), Vec::new());
+        for &CachedPage { name, id } in pages {
+            let host = host.filter(|host| !host.holds(name));
+            let disk = self.disk.as_ref().filter(|disk| disk.wants(name));
+            if host.is_none() && disk.is_none() {
+                continue;
+            }
+            if let Some(host) = host {
+                host.make_room();
+            }
+            let Some(buffer) = self.buffers.allocate(name.group) else { continue };
+            let (sender, pending) = oneshot::channel();
+            let pending = pending.shared();
+            if let Some(host) = host {
+                host.index().insert(name, pending.clone());
+                self.metrics.host.written_bytes.inc_by(buffer.len() as u64);
+            }
+            if let Some(disk) = disk {
+                disk.write(name, pending);
+                self.metrics.disk.written_bytes.inc_by(buffer.len() as u64);
+            }
+            copies.push(PageCopy { page: id, host: buffer });
+            senders.push(sender);
+        }
+        executor.export(copies, |pages| {
+            for (sender, page) in senders.into_iter().zip(pages) {
+                sender.send(Arc::new(page)).ok();
+            }
+        })
+    }
+}
+
+impl TierIndex for LowerTiers {
+    fn holds(&self, name: PageName) -> bool {
+        self.host.as_ref().is_some_and(|host| host.holds(name))
+            || self.disk.as_ref().is_some_and(|disk| disk.holds(name))
+    }
+}
+
+impl Tiers<ModelExecutor> for LowerTiers {
+    fn stored(&self, executor: &mut ModelExecutor, pages: &[CachedPage]) -> Result<(), DeviceError> {
+        // The pool has these pages now, so the host's room is better spent on others.
+        if let Some(mut index) = self.host.as_ref().map(HostTier::index) {
+            pages.iter().for_each(|page| index.demote(page.name));
+        }
+        self.save(executor, pages, None)
+    }
+
+    fn evicting(&self, executor: &mut ModelExecutor, pages: &[CachedPage]) -> Result<(), DeviceError> {
+        // Of more pages than the host tier holds, the first would only be pushed out by the last.
+        let room = self.host.as_ref().map_or(0, |host| host.capacity);
+        let (first, last) = pages.split_at(pages.len().saturating_sub(room));
+        self.save(executor, last, self.host.as_ref())?;
+        self.save(executor, first, None)
+    }
+}
