@@ -13,6 +13,7 @@ mod driver;
 mod interpreter;
 mod jobs;
 mod kernels;
+mod page_copies;
 mod plain_sampler;
 mod sampling;
 mod slots;
@@ -27,6 +28,7 @@ pub use dice::Dice;
 pub use driver::Driver;
 pub use jobs::mixed_jobs;
 pub use kernels::{Inspect, KernelTrace, Trial};
+pub use page_copies::ExportedPages;
 pub use plain_sampler::plain_draw;
 pub use workload::{Measurement, Workload};
 

@@ -30,6 +30,8 @@ mod norm;
 mod numa;
 #[cfg(test)]
 mod packed_tests;
+#[cfg(test)]
+mod page_tests;
 mod plan;
 mod pool;
 mod rows;

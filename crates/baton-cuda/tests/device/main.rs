@@ -9,6 +9,7 @@ mod emulator;
 mod families;
 mod faults;
 mod matmuls;
+mod pages;
 mod programs;
 mod quantized;
 mod start_up;

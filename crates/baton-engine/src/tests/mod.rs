@@ -6,6 +6,7 @@ mod groups;
 mod guided;
 mod neighbours;
 mod property;
+mod tiers;
 mod toy;
 
 use std::collections::BTreeMap;
@@ -110,6 +111,8 @@ struct Run {
     /// What the grammars of all choices hold now.
     grammar_bytes: Arc<AtomicUsize>,
     masks: Option<HeldMasks>,
+    /// Those that nobody has served yet.
+    loads: Vec<PageLoad>,
 }
 
 impl Run {
@@ -129,6 +132,7 @@ impl Run {
             index: [].into(),
             grammar_bytes: Arc::default(),
             masks: None,
+            loads: Vec::new(),
         }
     }
 
@@ -165,6 +169,7 @@ impl Run {
         }
         self.engine.step().unwrap();
         let news = self.engine.take_news();
+        self.loads.extend(news.loads);
         for (JobKey { id, .. }, report) in news.reports {
             let choice = if let Report::Token { choice, .. } = report { choice } else { 0 };
             match report {

@@ -6,7 +6,7 @@ use proptest::sample::{Index, select};
 use super::*;
 
 #[derive(Clone, Debug)]
-enum Action {
+pub(super) enum Action {
     Add(Job),
     Cancel(Index),
     Steps(usize),
@@ -34,7 +34,7 @@ fn denoising() -> impl Strategy<Value = Job> {
     )
 }
 
-fn action() -> impl Strategy<Value = Action> {
+pub(super) fn action() -> impl Strategy<Value = Action> {
     let priority = || select(&Priority::ALL[..]);
     let generation = (prompt(), priority(), 1..6usize, 1..41u32, prop::option::of(0..toy::VOCAB));
     prop_oneof![
@@ -56,7 +56,7 @@ fn action() -> impl Strategy<Value = Action> {
     ]
 }
 
-fn config() -> impl Strategy<Value = EngineConfig> {
+pub(super) fn config() -> impl Strategy<Value = EngineConfig> {
     let running_bytes = prop_oneof![Just(usize::MAX), 0..20_000usize];
     (prop::bool::weighted(0.8), 0..20usize, any::<bool>(), running_bytes).prop_map(
         |(step_ahead, prefill, speculate, running_bytes)| EngineConfig {
@@ -69,7 +69,7 @@ fn config() -> impl Strategy<Value = EngineConfig> {
 }
 
 /// Often one group, and otherwise several, each of which is full or has one of two windows.
-fn cache_kinds() -> impl Strategy<Value = Vec<CacheKind>> {
+pub(super) fn cache_kinds() -> impl Strategy<Value = Vec<CacheKind>> {
     let sliding =
         || (1..14usize, 0..7usize).prop_map(|(span, sinks)| CacheKind::Sliding(Window { span, sinks }));
     let mixed = (sliding(), sliding()).prop_flat_map(|(one, other)| {

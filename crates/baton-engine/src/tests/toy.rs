@@ -87,12 +87,16 @@ pub(super) fn plain_blocks(states: &mut Vec<State>, tokens: &[TokenId], block: u
 }
 
 /// What lies at one place of a page.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 struct Entry {
     group: usize,
     position: usize,
     state: State,
 }
+
+/// A whole page outside the executor.
+#[derive(Clone, PartialEq)]
+pub(super) struct ToyPage(Vec<Option<Entry>>);
 
 #[derive(Default)]
 pub(super) struct Toy {
@@ -131,6 +135,15 @@ impl Toy {
     /// The same model, quick enough to draft with.
     pub(super) fn quick(pages: u32, kinds: &[CacheKind]) -> Self {
         Self { speed: 20, ..Self::new(Capacity { page_tokens: 4, pages, slots: 4, step_tokens: 16 }, kinds) }
+    }
+
+    pub(super) fn read_page(&self, page: PageId) -> ToyPage {
+        let page_tokens = self.capacity.page_tokens as usize;
+        ToyPage(self.entries[page.index() * page_tokens..][..page_tokens].to_vec())
+    }
+
+    pub(super) fn write_page(&mut self, page: PageId, ToyPage(entries): &ToyPage) {
+        self.entries[page.index() * entries.len()..][..entries.len()].copy_from_slice(entries);
     }
 
     /// Where in `entries` a row's position lies in one group.

@@ -24,7 +24,7 @@ use crate::{Checkpoint, Device, Program};
 type Result<T> = std::result::Result<T, DeviceError>;
 
 /// Two commands are in flight in a steady step; the rest is slack for copies of pages, and for a rank that lags.
-const QUEUE: usize = 32;
+const QUEUE: usize = 8;
 /// How long a drop waits for the ranks before it leaves them behind.
 const PATIENCE: Duration = Duration::from_secs(10);
 const PATIENCE_AFTER_FAILURE: Duration = Duration::from_secs(1);

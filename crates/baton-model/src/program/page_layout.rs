@@ -5,9 +5,6 @@
 
 use super::Program;
 
-/// Rises whenever a device changes how it lays out a head, or this file how it lays out a page.
-const FORMAT_VERSION: u32 = 1;
-
 /// The sizes of a model's pages outside its devices.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PageLayout {
@@ -16,11 +13,14 @@ pub struct PageLayout {
 }
 
 impl PageLayout {
+    /// Rises whenever a device changes how it lays out a head, or this file how it lays out a page.
+    pub const VERSION: u32 = 1;
+
     /// `whole` is the program before it is split among ranks.
     pub(crate) fn of(whole: &Program) -> Self {
         let mut group_bytes = vec![0; whole.cache.groups.len()];
         let mut hasher = blake3::Hasher::new();
-        hasher.update(&FORMAT_VERSION.to_le_bytes());
+        hasher.update(&Self::VERSION.to_le_bytes());
         for layer in &whole.cache.layers {
             group_bytes[layer.group] += layer.page_bytes();
             for number in [layer.group, layer.offset, layer.kv_heads, layer.page_bytes()] {

@@ -1,7 +1,7 @@
 //! Keys, TLS and the link's credentials, set up as docs/security.md says.
 
 #[path = "../../../baton-edge/tests/edge/pki.rs"]
-mod pki;
+pub(crate) mod pki;
 
 use std::path::Path;
 

@@ -10,6 +10,7 @@ use self::emulator::{Environment, LIBRARIES};
 use crate::caller::{ask, continue_ids};
 use crate::diffusion;
 use crate::equivalence::Plain;
+use crate::pages::peers_are_equivalent;
 use crate::process::{Server, baton, real_model, serve_command, tiny, worker_command};
 
 fn cuda_worker(environment: &Environment, ranks: usize, flags: &[&str]) -> Command {
@@ -43,6 +44,25 @@ async fn equivalence_holds_on_two_cards_with_a_draft_model() {
 #[tokio::test]
 async fn equivalence_holds_on_four_cards() {
     equivalence_holds(4, "off").await;
+}
+
+/// The first worker's pool is small, so most pages come from the host tier that it has by default.
+#[tokio::test]
+async fn a_job_goes_on_from_the_pages_of_a_peer_with_other_cards() {
+    let environment = emulator::environment(&LIBRARIES, &[]);
+    let workers = |flags: &[&str]| {
+        let mut command = worker_command(&tiny("llama"), flags);
+        command.arg("--device=cuda").envs(environment.clone());
+        command
+    };
+    let plain = Plain::record(&workers).await;
+    peers_are_equivalent(
+        &workers,
+        &plain,
+        &["--kv-tokens=208", "--tensor-parallel=2"],
+        &["--kv-tokens=2048"],
+    )
+    .await;
 }
 
 #[tokio::test]

@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::cuda::emulator::{Environment, LIBRARIES, environment};
 use crate::process::{baton, run, tiny};
 
-const STAGES: [&str; 6] = ["libraries", "kernels", "bits", "serving", "ranks", "speed"];
+const STAGES: [&str; 7] = ["libraries", "kernels", "bits", "pages", "serving", "ranks", "speed"];
 
 /// Returns the report's stages, after checking that the exit status agrees with them.
 async fn doctor(flags: &[&str], environment: Environment) -> Vec<Value> {
@@ -22,7 +22,7 @@ async fn on_emulator(flags: &[&str], settings: &[(&str, &str)]) -> Vec<Value> {
     doctor(flags, environment(&LIBRARIES, settings)).await
 }
 
-fn assert_outcomes(stages: &[Value], expected: [&str; 6]) {
+fn assert_outcomes(stages: &[Value], expected: [&str; 7]) {
     let found: Vec<_> = stages.iter().map(|stage| [&stage["name"], &stage["outcome"]]).collect();
     let expected: Vec<_> = STAGES.into_iter().zip(expected).map(<[&str; 2]>::from).collect();
     assert_eq!(serde_json::json!(found), serde_json::json!(expected), "{stages:#?}");
@@ -49,16 +49,16 @@ fn assert_measured(speed: &Value, attention: &str) {
 #[tokio::test]
 async fn every_stage_passes_on_the_cpu() {
     let stages = doctor(&["--device=cpu"], Vec::new()).await;
-    assert_outcomes(&stages, ["passed"; 6]);
-    assert_measured(&stages[5], "attention");
+    assert_outcomes(&stages, ["passed"; 7]);
+    assert_measured(&stages[6], "attention");
 }
 
 #[tokio::test]
 async fn every_stage_passes_on_the_emulator() {
     // A loaded machine must not make a check look stuck.
     let stages = on_emulator(&["--stuck-seconds=1200"], &[]).await;
-    assert_outcomes(&stages, ["passed"; 6]);
-    assert_measured(&stages[5], "attend_");
+    assert_outcomes(&stages, ["passed"; 7]);
+    assert_measured(&stages[6], "attend_");
     assert!(checks(&stages[0])[0]["detail"].as_str().unwrap().ends_with("/emulator.so"));
     let too_large = checks(&stages[1]).last().unwrap();
     assert!(too_large["model"] == "qwen3-30b-a3b" && too_large["outcome"] == "skipped", "{too_large}");
@@ -81,6 +81,7 @@ async fn a_planted_fault_fails_its_stage_with_the_kernel_the_shape_and_the_value
         ),
         ("kernels", vec![("MATMUL", "wrong-when-large")], "matmul of 192 × 256 disagrees with the host's"),
         ("bits", vec![("MATMUL", "algorithm-varies")], "no matmul of 192 × 256 gives a row the same bits"),
+        ("pages", vec![("FAULT", "dropped-stream-wait")], "an export did not give the pages"),
         ("serving", vec![("MATMUL", "algorithm-varies")], "a crowd: request"),
         (
             "ranks",
@@ -100,7 +101,7 @@ async fn a_planted_fault_fails_its_stage_with_the_kernel_the_shape_and_the_value
 async fn a_crash_or_a_hang_hides_no_later_stage() {
     let overrun = [("REPLACE", "four < args.fours"), ("WITH", "four <= args.fours")];
     let stages = on_emulator(&[], &overrun).await;
-    assert_outcomes(&stages, ["failed"; 6]);
+    assert_outcomes(&stages, ["failed"; 7]);
     let reason = stages[1]["reason"].as_str().unwrap();
     assert!(
         reason.starts_with("small, one layer, kernel by kernel: ") && reason.contains("SIGSEGV"),
@@ -108,8 +109,8 @@ async fn a_crash_or_a_hang_hides_no_later_stage() {
     );
 
     let stages = on_emulator(&["--stuck-seconds=1"], &[("FAULT", "hung-driver")]).await;
-    assert_outcomes(&stages, ["failed"; 6]);
-    assert!(stages[5]["reason"].as_str().unwrap().contains("it did not end in 1s"), "{stages:#?}");
+    assert_outcomes(&stages, ["failed"; 7]);
+    assert!(stages[6]["reason"].as_str().unwrap().contains("it did not end in 1s"), "{stages:#?}");
 }
 
 #[tokio::test]
@@ -121,7 +122,7 @@ async fn a_stage_that_cannot_run_is_skipped_with_the_reason() {
     );
 
     let stages = on_emulator(&["--device=cuda"], &[("CARDS", "0")]).await;
-    assert_outcomes(&stages, ["failed", "skipped", "skipped", "skipped", "skipped", "skipped"]);
+    assert_outcomes(&stages, ["failed", "skipped", "skipped", "skipped", "skipped", "skipped", "skipped"]);
     assert!(stages.iter().all(|stage| stage["reason"].as_str().unwrap().contains("sees no GPU")));
 }
 
@@ -129,8 +130,8 @@ async fn a_stage_that_cannot_run_is_skipped_with_the_reason() {
 async fn weights_and_the_cache_can_be_quantized() {
     let stages =
         doctor(&["--device=cpu", "--model=small", "--quantize=int4", "--kv-bits=8"], Vec::new()).await;
-    assert_outcomes(&stages, ["passed"; 6]);
-    let [limits, one_stream, ..] = checks(&stages[5]) else { panic!("{stages:#?}") };
+    assert_outcomes(&stages, ["passed"; 7]);
+    let [limits, one_stream, ..] = checks(&stages[6]) else { panic!("{stages:#?}") };
     let figure = |check: &Value, name: &str| check["figures"][name].as_f64().unwrap();
     let bandwidth = figure(one_stream, "bandwidth_share") * figure(limits, "bytes_per_second");
     // 865 kB of weights, and 528 bytes for each of about 256 earlier tokens.

@@ -55,18 +55,26 @@ impl Plain {
         self.compare_over(Link::dial(&worker).await).await
     }
 
-    async fn compare_over(&self, mut link: Link) -> Result<u64, String> {
-        assert_eq!(link.hello.fingerprint, self.fingerprint);
-        differences("in a batch", &self.outcomes, &link.run(&self.jobs).await)?;
+    pub(crate) async fn compare_over(&self, mut link: Link) -> Result<u64, String> {
+        self.run_whole(&mut link).await?;
 
         let again = link.run(&self.jobs).await;
         assert!(again.iter().any(|outcome| outcome.cached_tokens > 0));
         differences("on a cache hit", &self.outcomes, &again)?;
 
+        self.run_second_halves(&mut link).await?;
+        Ok(link.load.preemptions)
+    }
+
+    pub(crate) async fn run_whole(&self, link: &mut Link) -> Result<(), String> {
+        assert_eq!(link.hello.fingerprint, self.fingerprint);
+        differences("in a batch", &self.outcomes, &link.run(&self.jobs).await)
+    }
+
+    pub(crate) async fn run_second_halves(&self, link: &mut Link) -> Result<(), String> {
         let (resumed, rests): (Vec<_>, Vec<_>) =
             self.jobs.iter().zip(&self.outcomes).filter_map(second_half).unzip();
-        differences("after a hand-off", &rests, &link.run(&resumed).await)?;
-        Ok(link.load.preemptions)
+        differences("after a hand-off", &rests, &link.run(&resumed).await)
     }
 
     /// The whole suite on two more workers: one with the defaults, and one that is pressed every way.

@@ -41,7 +41,7 @@ async fn open_all(router: &Server, requests: &[GenerateRequest]) -> Vec<Call> {
     calls
 }
 
-async fn drain(router: &Server, worker: &Server, undo: bool) {
+pub(crate) async fn drain(router: &Server, worker: &Server, undo: bool) {
     router
         .admin()
         .await

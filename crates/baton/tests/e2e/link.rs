@@ -2,11 +2,11 @@
 
 use std::collections::VecDeque;
 
-use baton_core::{JobSpec, Load, Report, Task};
+use baton_core::{JobSpec, Load, PageEvent, PageHash, Report, Task};
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::wire::link_response::Message;
 use baton_proto::link::wire::worker_client::WorkerClient;
-use baton_proto::link::{Hello, MAX_MESSAGE_BYTES, Update, wire};
+use baton_proto::link::{Hello, MAX_MESSAGE_BYTES, Peer, Prefetch, Update, wire};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Streaming;
@@ -20,6 +20,8 @@ pub(crate) struct Link {
     pub(crate) load: Load,
     /// A planted fault, which may change the reports of each update as a faulty worker would.
     pub(crate) fault: fn(&mut Vec<(u64, Report)>),
+    /// The worker that every start names to fetch from.
+    pub(crate) peer: Option<Peer>,
     starts: u64,
 }
 
@@ -41,7 +43,7 @@ impl Link {
             panic!()
         };
         let hello = Hello::try_from(hello).unwrap();
-        Self { commands, messages, load: hello.load, hello, fault: |_| (), starts: 0 }
+        Self { commands, messages, load: hello.load, hello, fault: |_| (), peer: None, starts: 0 }
     }
 
     async fn update(&mut self) -> Update {
@@ -53,6 +55,20 @@ impl Link {
         update
     }
 
+    /// Returns how many pages the worker had stored by the time that it acknowledged the prefetch.
+    pub(crate) async fn prefetch(&mut self, peer: Peer, pages: Vec<PageHash>) -> usize {
+        let (id, mut stored) = (self.starts, 0);
+        self.starts += 1;
+        self.commands.send(Command::Prefetch(Prefetch { id, peer, pages }.into()).into()).unwrap();
+        loop {
+            let update = self.update().await;
+            stored += update.pages.iter().filter(|event| matches!(event, PageEvent::Stored(..))).count();
+            if update.prefetched == [id] {
+                return stored;
+            }
+        }
+    }
+
     /// Starts all jobs as soon as the worker takes them, and listens until it is idle again.
     pub(crate) async fn run(&mut self, jobs: &[JobSpec]) -> Vec<Outcome> {
         let (first, mut started) = (self.starts, Vec::new());
@@ -62,7 +78,11 @@ impl Link {
         while !is_idle(&self.load) || !jobs.iter().zip(&outcomes).all(|(job, outcome)| is_over(job, outcome))
         {
             while let Some(job) = unsent.pop_front_if(|job| self.load.has_room(jobs[*job].priority)) {
-                self.commands.send(Command::Start(wire::Start::new(self.starts, &jobs[job])).into()).unwrap();
+                let mut start = wire::Start::new(self.starts, &jobs[job]);
+                if let Some(peer) = self.peer {
+                    start = start.fetching_from(peer);
+                }
+                self.commands.send(Command::Start(start).into()).unwrap();
                 self.starts += 1;
                 started.push(job);
             }

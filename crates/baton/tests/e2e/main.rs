@@ -15,6 +15,7 @@ mod golden;
 mod handoff;
 mod link;
 mod neighbours;
+mod pages;
 mod process;
 mod quantized;
 mod releases;

@@ -224,7 +224,7 @@ async fn a_wrong_otel_variable_is_a_warning_and_an_unknown_protocol_falls_back_t
 }
 
 impl Server {
-    async fn metrics(&mut self) -> String {
+    pub(crate) async fn metrics(&mut self) -> String {
         let url = format!("http://{}/metrics", self.line("HTTP on ").await);
         reqwest::Client::builder()
             .no_proxy()
@@ -241,7 +241,7 @@ impl Server {
 }
 
 /// The sum of the series that start with `prefix`.
-fn total(metrics: &str, prefix: &str) -> f64 {
+pub(crate) fn total(metrics: &str, prefix: &str) -> f64 {
     let series = metrics.lines().filter(|line| line.starts_with(prefix));
     series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
 }

@@ -2,8 +2,6 @@
 
 mod client;
 mod service;
-#[cfg(test)]
-mod tests;
 
 use baton_core::PageHash;
 use baton_engine::PageName;

@@ -3,6 +3,7 @@
 mod bits;
 mod kernels;
 mod libraries;
+mod pages;
 mod ranks;
 mod serving;
 mod speed;
@@ -20,6 +21,8 @@ pub(super) enum Stage {
     Kernels,
     /// The same bits in every size of step, with graphs and without
     Bits,
+    /// KV pages to host memory and back, and between rank counts
+    Pages,
     /// A router and two workers, one of which is killed
     Serving,
     /// Tensor parallelism
@@ -45,6 +48,7 @@ impl Stage {
             Self::Libraries => unreachable!("it runs no model"),
             Self::Kernels => kernels::run(device, model, log),
             Self::Bits => bits::run(device, model, log),
+            Self::Pages => pages::run(device, model, log),
             Self::Serving => serving::run(device, model, ranks, log),
             Self::Ranks => ranks::run(device, model, log),
             Self::Speed => speed::run(device, model, ranks, limits?, log),

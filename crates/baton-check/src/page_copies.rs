@@ -1,0 +1,134 @@
+//! Checks the copies of pages between a device and host memory.
+
+use std::ops::Range;
+use std::sync::{Arc, mpsc};
+
+use baton_core::PageId;
+use baton_engine::{Executor, Readback, Step};
+use baton_model::{HostPage, HostPool, ModelExecutor, PAGE_TOKENS, PageCopy, Program};
+
+use crate::compare::digest;
+use crate::driver::Sequence;
+use crate::{Dice, Outcome, ensure, require_same_bits};
+
+/// The whole pages that travel, in each cache group.
+const PAGES: usize = 3;
+const PROMPT: usize = PAGES * PAGE_TOKENS;
+
+/// A prompt's pages as one executor exported them, and the logits that it gave after them.
+pub struct ExportedPages {
+    sequence: Sequence,
+    /// Other tokens, which overwrite its pages.
+    other: Sequence,
+    pages: Vec<Vec<u8>>,
+    logits: Vec<f32>,
+}
+
+impl ExportedPages {
+    /// The size of pool that the checks need.
+    pub const KV_TOKENS: usize = 2 * (PROMPT + PAGE_TOKENS);
+
+    /// An export must wait for the step that was queued before it, and the step after it must wait for the export.
+    pub fn record(executor: &mut ModelExecutor, program: &Program) -> Outcome<Self> {
+        let (groups, mut dice) = (program.cache.groups.len(), Dice::new(11));
+        let mut sequence_of =
+            || Sequence::new(dice.tokens(PROMPT + 1, program.vocab), groups, &mut (0..).map(PageId));
+        let (sequence, other) = (sequence_of(), sequence_of());
+        let buffers = executor.host_pool(PAGES * groups)?;
+
+        executor.forward(&step(&sequence, 0..PROMPT))?;
+        let pages = export(executor, &buffers, &sequence)?()?;
+        finish_step(executor)?;
+        let logits = last_logits(executor, &sequence)?;
+
+        let wait_for_export = export(executor, &buffers, &sequence)?;
+        executor.forward(&step(&other, 0..PROMPT))?;
+        finish_step(executor)?;
+        ensure!(
+            wait_for_export()? == pages,
+            "an export did not give the pages as they were when it was queued"
+        );
+        Ok(Self { sequence, other, pages, logits })
+    }
+
+    /// Other pages of an executor that imports these give the same logits at once, and export the same bytes.
+    pub fn check_import(&self, executor: &mut ModelExecutor) -> Outcome {
+        let groups = self.sequence.tables.len();
+        let last_page = executor.capacity().pages - 1;
+        let moved = |sequence: &Sequence| {
+            Sequence::new(sequence.tokens.clone(), groups, &mut (0..=last_page).rev().map(PageId))
+        };
+        let (sequence, other) = (moved(&self.sequence), moved(&self.other));
+        let buffers = executor.host_pool(2 * self.pages.len())?;
+        let mut copies = Vec::new();
+        for (PageCopy { page, mut host }, bytes) in
+            whole_pages(&buffers, &sequence)?.into_iter().zip(&self.pages)
+        {
+            host.copy_from_slice(bytes);
+            copies.push(PageCopy { page, host: Arc::new(host) });
+        }
+        executor.forward(&step(&other, 0..PROMPT))?;
+        executor.sample(&[])?;
+        executor.import(copies, || ())?;
+        executor.wait(&mut Readback::default())?;
+        require_same_bits(&last_logits(executor, &sequence)?, &self.logits, self.logits.len())
+            .map_err(|error| format!("imported pages give other logits: {error}"))?;
+        ensure!(export(executor, &buffers, &sequence)?()? == self.pages, "imported pages export other bytes");
+        Ok(())
+    }
+
+    /// The bytes of all the pages.
+    pub fn bytes(&self) -> usize {
+        self.pages.iter().map(Vec::len).sum()
+    }
+
+    /// A digest of those bytes.
+    pub fn digest(&self) -> String {
+        digest(&self.pages.concat())
+    }
+}
+
+fn step(sequence: &Sequence, positions: Range<usize>) -> Step {
+    let mut step = Step::default();
+    step.outputs = vec![sequence.add_row(&mut step, positions).end - 1];
+    step
+}
+
+fn finish_step(executor: &mut ModelExecutor) -> Outcome {
+    executor.sample(&[])?;
+    Ok(executor.wait(&mut Readback::default())?)
+}
+
+fn last_logits(executor: &mut ModelExecutor, sequence: &Sequence) -> Outcome<Vec<f32>> {
+    let mut logits = Vec::new();
+    executor.forward(&step(sequence, PROMPT..PROMPT + 1))?;
+    executor.read_logits(0, &mut logits)?;
+    finish_step(executor).map(|()| logits)
+}
+
+/// A cleared buffer for each whole page of the prompt, so that one which a copy leaves alone shows.
+fn whole_pages(buffers: &HostPool, sequence: &Sequence) -> Outcome<Vec<PageCopy<HostPage>>> {
+    let mut copies = Vec::new();
+    for (group, table) in sequence.tables.iter().enumerate() {
+        for &page in &table[..PAGES] {
+            let mut host = buffers.allocate(group).ok_or("a finished copy has kept its host memory")?;
+            host.fill(0);
+            copies.push(PageCopy { page, host });
+        }
+    }
+    Ok(copies)
+}
+
+/// Queues the export of the prompt's pages, and returns a function that waits for their bytes.
+fn export(
+    executor: &mut ModelExecutor,
+    buffers: &HostPool,
+    sequence: &Sequence,
+) -> Outcome<impl FnOnce() -> Outcome<Vec<Vec<u8>>> + use<>> {
+    let (sender, exported) = mpsc::channel();
+    executor.export(whole_pages(buffers, sequence)?, move |pages| drop(sender.send(pages)))?;
+    Ok(move || {
+        let pages = exported.recv().map_err(|_| "the device failed during an export")?;
+        Ok(pages.iter().map(|page| page.to_vec()).collect())
+    })
+}
