@@ -11,12 +11,13 @@ import sys
 import decoding
 import limits
 import neighbours
+import pages
 import serving
 import soak
 
 scenarios = {
     scenario.__name__: scenario
-    for group in (serving, decoding, limits, neighbours, soak)
+    for group in (serving, decoding, limits, neighbours, pages, soak)
     for scenario in group.SCENARIOS
 }
 if not sys.argv[1:] or not set(sys.argv[1:]) <= scenarios.keys():

@@ -69,9 +69,9 @@ class Process:
         Path(f"/proc/{self.child.pid}/clear_refs").write_text("5")
         return self.megabytes()
 
-    def metric(self, name: str) -> float:
+    def metric(self, name: str, label: str = "") -> float:
         with urllib.request.urlopen(f"http://{self.http}/metrics") as page:
-            samples = (line.split() for line in page.read().decode().splitlines())
+            samples = (line.split() for line in page.read().decode().splitlines() if label in line)
             return next(float(sample[-1]) for sample in samples if sample[0].split("{")[0] == name)
 
 

@@ -25,6 +25,8 @@ SECONDS_BETWEEN_KILLS = 20
 KILLS_BETWEEN_ROUTER_RESTARTS = 6
 CALM_SECONDS = 60
 WORKER = [f"--model={SMALL}", "--threads=1", "--kv-tokens=2048", "--speculate=ngram"]
+# Small enough that both tiers keep evicting.
+TIERS = ["--kv-host-tokens=1024", "--kv-disk-tokens=4096"]
 # A connection of its own, with a window that a few events fill.
 NARROW = [
     ("grpc.use_local_subchannel_pool", 1),
@@ -156,12 +158,18 @@ def holdings(process: Process) -> str:
     return f"{process.megabytes():.0f} MB, {len(os.listdir(f'/proc/{process.child.pid}/fd'))} files"
 
 
+def tier_hits(worker: Process) -> dict[str, int]:
+    tiers = ("host", "disk", "peer")
+    return {tier: round(worker.metric("baton_worker_tier_hits_total", f'tier="{tier}"')) for tier in tiers}
+
+
 def soak() -> None:
     """20 minutes (or MINUTES) at twice capacity, with a worker killed every 20 s and a router every 2 minutes."""
     with ExitStack() as stack, background(1) as pool:
         config = stack.enter_context(tempfile.NamedTemporaryFile("w", suffix=".toml"))
         print("max-queued-requests = 16", file=config, flush=True)
-        run = Fleet(stack, WORKER, 2, [f"--config={config.name}"])
+        worker_flags = [*WORKER, *TIERS, f"--kv-disk={stack.enter_context(tempfile.TemporaryDirectory())}"]
+        run = Fleet(stack, worker_flags, 2, [f"--config={config.name}"])
         router_flags = [f"--config={config.name}", *(f"--worker={worker.address}" for worker in run.workers)]
         # One worker and one router live throughout, so that a leak has time to show.
         worker, router = run.workers[1], Process(stack, "router", *router_flags)
@@ -185,12 +193,16 @@ def soak() -> None:
         windows, cpu = [], time.process_time()
         time.sleep(SECONDS_BETWEEN_KILLS)
         for kill in range(1, kills + 1):
+            if kill % 2 == 0:
+                # It dies while its streams are moving with their pages.
+                worker.child.terminate()
+                time.sleep(random.uniform(0.1, 2))
             worker.kill()
             if kill % KILLS_BETWEEN_ROUTER_RESTARTS == 0:
                 report(f"minute {kill * SECONDS_BETWEEN_KILLS / 60:.0f}")
                 router.kill()
                 router = Process(stack, "router", *router_flags, f"--listen={router.address}")
-            worker = Process(stack, "worker", *WORKER, f"--listen={worker.address}")
+            worker = Process(stack, "worker", *worker_flags, f"--listen={worker.address}")
             wait_until(lambda: all(status.state == admin.WORKER_STATE_READY for status in run.status()))
             windows.append((time.monotonic(), start + (kill + 1) * SECONDS_BETWEEN_KILLS))
             time.sleep(max(windows[-1][1] - time.monotonic(), 0))
@@ -219,6 +231,9 @@ def soak() -> None:
         print(f"the callers took {callers_cores:.2f} cores")
         time.sleep(32)
         report("at rest")
+        hits = tier_hits(run.workers[0])
+        print(f"pages that the surviving worker did not compute: {hits}")
+        assert all(hits.values()), "a tier was never used"
         assert not any(status.used_pages or status.running or status.waiting for status in run.status())
         assert not [outcome for outcome in stormy + calm if outcome.startswith(("LOST", "WRONG"))]
 
