@@ -85,8 +85,8 @@ impl LinkDialler {
         Ok(Self { secrets: settings.secrets()?, tls: tls.map(Arc::new) })
     }
 
-    /// For a worker, which presents its own certificate to its peers. Without an authority it trusts
-    /// its own certificate file, which is enough where all workers share one that is self-signed.
+    /// For a worker, which presents its own certificate to its peers. Without an authority, which would
+    /// make TLS mutual, it trusts the certificates in its own chain.
     pub fn for_peers(settings: LinkSettings, tls_server_name: Option<&str>) -> Result<Self> {
         let tls_ca = settings.tls_ca.or(settings.tls_cert);
         Self::new(LinkSettings { tls_ca, ..settings }, tls_ca.and(tls_server_name))

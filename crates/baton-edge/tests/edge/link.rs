@@ -41,7 +41,10 @@ fn worker(settings: LinkSettings) -> SocketAddr {
 }
 
 async fn dial(worker: SocketAddr, settings: LinkSettings<'_>, name: Option<&str>) -> Result<(), Status> {
-    let dialler = LinkDialler::new(settings, name).unwrap();
+    call(worker, LinkDialler::new(settings, name).unwrap()).await
+}
+
+async fn call(worker: SocketAddr, dialler: LinkDialler) -> Result<(), Status> {
     let channel = dialler.endpoint(worker).unwrap().connect_lazy();
     let request = guarded::ExportTraceServiceRequest::default();
     TraceServiceClient::with_interceptor(channel, dialler).export(request).await.map(drop)
@@ -93,6 +96,23 @@ async fn mutual_tls_takes_only_what_its_authority_signed() {
     let plain = dial(address, LinkSettings::default(), None).await.unwrap_err();
     assert!(plain.message().contains("needs TLS"), "{plain}");
     assert_health_is_open(address).await;
+}
+
+#[tokio::test]
+async fn a_worker_without_an_authority_trusts_the_peers_that_its_own_chain_signed() {
+    fn one_way((cert, key): &(PathBuf, PathBuf)) -> LinkSettings<'_> {
+        LinkSettings { tls_cert: Some(cert), tls_key: Some(key), ..Default::default() }
+    }
+    let (ours, theirs) = (Authority::new(), Authority::new());
+    let (leaf, key) = ours.issue("own");
+    let chain = [leaf, ours.ca()].map(|path| std::fs::read_to_string(path).unwrap()).concat();
+    let dialler = LinkDialler::for_peers(one_way(&(ours.write("chain", &chain), key)), Some("peer")).unwrap();
+    call(worker(one_way(&ours.issue("peer"))), dialler.clone()).await.unwrap();
+    call(worker(one_way(&theirs.issue("peer"))), dialler).await.unwrap_err();
+
+    // A router's server name in a shared config file does not turn a worker's TLS on.
+    let plain = LinkDialler::for_peers(LinkSettings::default(), Some("peer")).unwrap();
+    call(worker(LinkSettings::default()), plain).await.unwrap();
 }
 
 #[test]

@@ -29,6 +29,12 @@ impl HostTier {
         self.index().get(name).is_some()
     }
 
+    /// Makes those of these pages that it holds the first to be evicted, from the last one back.
+    pub(super) fn demote(&self, names: impl IntoIterator<Item = PageName>) {
+        let mut index = self.index();
+        names.into_iter().for_each(|name| index.demote(name));
+    }
+
     /// Comes before an insertion, and before its buffer is allocated, which may then be the evicted page's.
     pub(super) fn make_room(&self) {
         let mut index = self.index();

@@ -196,8 +196,8 @@ impl TierIndex for LowerTiers {
 impl Tiers<ModelExecutor> for LowerTiers {
     fn stored(&self, executor: &mut ModelExecutor, pages: &[CachedPage]) -> Result<(), DeviceError> {
         // The pool has these pages now, so the host's room is better spent on others.
-        if let Some(mut index) = self.host.as_ref().map(HostTier::index) {
-            pages.iter().for_each(|page| index.demote(page.name));
+        if let Some(host) = &self.host {
+            host.demote(pages.iter().map(|page| page.name));
         }
         self.save(executor, pages, None)
     }

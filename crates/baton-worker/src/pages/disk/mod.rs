@@ -3,10 +3,11 @@
 mod files;
 #[cfg(test)]
 mod tests;
+mod writer;
 
+use std::io;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, Weak, mpsc};
-use std::{io, thread};
+use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 
 use baton_core::{Paging, Tier};
 use baton_engine::PageName;
@@ -15,6 +16,7 @@ use futures::channel::oneshot;
 use futures::stream::{self, BoxStream, StreamExt};
 
 use self::files::{Files, Record};
+use self::writer::{Order, Writer};
 use super::format::{Checksum, PageFormat};
 use super::index::Index;
 use super::{Page, PageStore, PendingPage, buffer_for, lock};
@@ -44,11 +46,6 @@ pub(super) struct State {
     /// Falls to `used_slots` when a write fails, as it does on a full disk.
     most_slots: usize,
     queued_writes: usize,
-}
-
-enum Order {
-    Write { name: PageName, slot: usize, page: PendingPage },
-    Flush(oneshot::Sender<()>),
 }
 
 pub(super) struct DiskSettings<'a> {
@@ -96,10 +93,8 @@ impl DiskTier {
         }
         state.index.take_events();
 
-        let (state, (writer, orders)) = (Arc::new(Mutex::new(state)), mpsc::channel());
-        let work =
-            Writer { files: Arc::downgrade(&files), state: Arc::clone(&state), serial, has_warned: false };
-        thread::Builder::new().name("baton-disk".into()).spawn(move || work.run(&orders))?;
+        let state = Arc::new(Mutex::new(state));
+        let writer = Writer::new(&files, &state, serial).start()?;
         Ok(Self { capacity, most_queued_writes, files, buffers: buffers.clone(), state, writer })
     }
 
@@ -115,7 +110,7 @@ impl DiskTier {
     /// Whether it lacks the page, and can take it now.
     pub(super) fn wants(&self, name: PageName) -> bool {
         let mut state = self.state();
-        state.index.get(name).is_none() && state.queued_writes < self.most_queued_writes
+        state.index.get(name).is_none() && state.queued_writes < self.most_queued_writes && state.has_slots()
     }
 
     /// Queues the write of a page that it [`wants`](Self::wants).
@@ -166,6 +161,11 @@ impl PageStore for DiskTier {
 }
 
 impl State {
+    /// False once every write has failed.
+    fn has_slots(&self) -> bool {
+        self.index.len() + self.free_slots.len() > 0 || self.used_slots < self.most_slots
+    }
+
     fn take_slot(&mut self) -> Option<usize> {
         if let Some(slot) = self.free_slots.pop() {
             return Some(slot);
@@ -185,58 +185,5 @@ impl State {
     /// Returns whether the page was still in that slot.
     fn remove(&mut self, name: PageName, slot: usize) -> bool {
         self.entry(name, slot).is_some() && self.index.remove(name).is_some()
-    }
-}
-
-/// One thread makes all writes, so a slot ends up with the last page that was given to it.
-struct Writer {
-    /// Weak, so that the files are unlocked as soon as the tier is dropped.
-    files: Weak<Files>,
-    state: Arc<Mutex<State>>,
-    serial: u64,
-    has_warned: bool,
-}
-
-impl Writer {
-    fn run(mut self, orders: &mpsc::Receiver<Order>) {
-        for order in orders {
-            match order {
-                Order::Write { name, slot, page } => {
-                    let (Ok(page), Some(files)) = (futures::executor::block_on(page), self.files.upgrade())
-                    else {
-                        return;
-                    };
-                    self.write(&files, name, slot, &page);
-                }
-                Order::Flush(flushed) => drop(flushed.send(())),
-            }
-        }
-    }
-
-    fn write(&mut self, files: &Files, name: PageName, slot: usize, page: &[u8]) {
-        self.serial += 1;
-        let checksum = files.format.checksum(name, page);
-        let written = files.write(slot, Record { name, checksum, serial: self.serial }, page);
-        self.finish(name, slot, written.map(|()| checksum));
-    }
-
-    /// A slot whose write failed is never used again, and the files grow no further.
-    fn finish(&mut self, name: PageName, slot: usize, written: io::Result<Checksum>) {
-        let mut state = lock(&self.state);
-        state.queued_writes -= 1;
-        match (written, state.entry(name, slot)) {
-            (Ok(checksum), Some(entry)) => entry.contents = Contents::Written(checksum),
-            (Ok(_), None) => {}
-            (Err(error), _) => {
-                state.remove(name, slot);
-                state.most_slots = state.used_slots;
-                drop(state);
-                if !std::mem::replace(&mut self.has_warned, true) {
-                    tracing::warn!(
-                        "cannot write to --kv-disk, so it holds fewer pages than --kv-disk-tokens: {error}"
-                    );
-                }
-            }
-        }
     }
 }

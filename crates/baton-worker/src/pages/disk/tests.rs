@@ -121,8 +121,7 @@ async fn a_full_disk_keeps_the_slots_that_it_has() {
     let folder = Folder::new();
     let disk = folder.open("a", 10);
     folder.write(&disk, 1..=3).await;
-    let mut writer =
-        Writer { files: Weak::new(), state: Arc::clone(&disk.state), serial: 0, has_warned: false };
+    let mut writer = Writer::new(&disk.files, &disk.state, 0);
     disk.state().queued_writes += 1;
     writer.finish(name(3), 2, Err(io::ErrorKind::StorageFull.into()));
     folder.write(&disk, [4]).await;

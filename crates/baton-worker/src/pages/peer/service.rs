@@ -95,7 +95,9 @@ async fn read_all_tiers(
     let _reading = transfers.begin_serving();
     let (tiers, pool) = (&transfers.tiers, &transfers.pool);
     if let Some(host) = &tiers.host {
-        names = send_from(host, names, &mut sender).await?;
+        let rest = send_from(host, names.clone(), &mut sender).await?;
+        // The peer has the fresher copy now, and a second one would only waste the fleet's memory.
+        host.demote(std::mem::replace(&mut names, rest));
     }
     let Some(disk) = tiers.disk.as_ref().filter(|disk| names.iter().any(|&name| disk.holds(name))) else {
         return send_from(pool, names, &mut sender).await.map(drop);
