@@ -15,6 +15,29 @@ import google.protobuf.message
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _WorkerRole:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _WorkerRoleEnumTypeWrapper(
+    google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_WorkerRole.ValueType], builtins.type
+):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    WORKER_ROLE_UNSPECIFIED: _WorkerRole.ValueType  # 0
+    """The worker has no link."""
+    WORKER_ROLE_BOTH: _WorkerRole.ValueType  # 1
+    WORKER_ROLE_PREFILL: _WorkerRole.ValueType  # 2
+    WORKER_ROLE_DECODE: _WorkerRole.ValueType  # 3
+
+class WorkerRole(_WorkerRole, metaclass=_WorkerRoleEnumTypeWrapper): ...
+
+WORKER_ROLE_UNSPECIFIED: WorkerRole.ValueType  # 0
+"""The worker has no link."""
+WORKER_ROLE_BOTH: WorkerRole.ValueType  # 1
+WORKER_ROLE_PREFILL: WorkerRole.ValueType  # 2
+WORKER_ROLE_DECODE: WorkerRole.ValueType  # 3
+global___WorkerRole = WorkerRole
+
 class _WorkerState:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -85,6 +108,10 @@ class WorkerStatus(google.protobuf.message.Message):
     USED_PAGES_FIELD_NUMBER: builtins.int
     CACHED_PAGES_FIELD_NUMBER: builtins.int
     PREEMPTIONS_FIELD_NUMBER: builtins.int
+    ROLE_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    DISK_FIELD_NUMBER: builtins.int
+    PEER_BYTES_PER_SECOND_FIELD_NUMBER: builtins.int
     address: builtins.str
     state: global___WorkerState.ValueType
     model: builtins.str
@@ -102,6 +129,15 @@ class WorkerStatus(google.protobuf.message.Message):
     cached_pages: builtins.int
     """Pages that only the prefix cache holds."""
     preemptions: builtins.int
+    role: global___WorkerRole.ValueType
+    peer_bytes_per_second: builtins.float
+    """How fast it fetches pages from other workers. 0 until it has been measured."""
+    @property
+    def host(self) -> global___TierStatus:
+        """Set for each tier that the worker has below its device."""
+
+    @property
+    def disk(self) -> global___TierStatus: ...
     def __init__(
         self,
         *,
@@ -118,7 +154,12 @@ class WorkerStatus(google.protobuf.message.Message):
         used_pages: builtins.int = ...,
         cached_pages: builtins.int = ...,
         preemptions: builtins.int = ...,
+        role: global___WorkerRole.ValueType = ...,
+        host: global___TierStatus | None = ...,
+        disk: global___TierStatus | None = ...,
+        peer_bytes_per_second: builtins.float = ...,
     ) -> None: ...
+    def HasField(self, field_name: typing.Literal["disk", b"disk", "host", b"host"]) -> builtins.bool: ...
     def ClearField(
         self,
         field_name: typing.Literal[
@@ -128,14 +169,22 @@ class WorkerStatus(google.protobuf.message.Message):
             b"cached_pages",
             "device",
             b"device",
+            "disk",
+            b"disk",
             "fingerprint",
             b"fingerprint",
+            "host",
+            b"host",
             "model",
             b"model",
             "page_tokens",
             b"page_tokens",
+            "peer_bytes_per_second",
+            b"peer_bytes_per_second",
             "preemptions",
             b"preemptions",
+            "role",
+            b"role",
             "running",
             b"running",
             "state",
@@ -152,6 +201,38 @@ class WorkerStatus(google.protobuf.message.Message):
     ) -> None: ...
 
 global___WorkerStatus = WorkerStatus
+
+@typing.final
+class TierStatus(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOTAL_PAGES_FIELD_NUMBER: builtins.int
+    CACHED_PAGES_FIELD_NUMBER: builtins.int
+    BYTES_PER_SECOND_FIELD_NUMBER: builtins.int
+    total_pages: builtins.int
+    cached_pages: builtins.int
+    bytes_per_second: builtins.float
+    """How fast its pages reach the device. 0 until it has been measured."""
+    def __init__(
+        self,
+        *,
+        total_pages: builtins.int = ...,
+        cached_pages: builtins.int = ...,
+        bytes_per_second: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(
+        self,
+        field_name: typing.Literal[
+            "bytes_per_second",
+            b"bytes_per_second",
+            "cached_pages",
+            b"cached_pages",
+            "total_pages",
+            b"total_pages",
+        ],
+    ) -> None: ...
+
+global___TierStatus = TierStatus
 
 @typing.final
 class DrainWorkerRequest(google.protobuf.message.Message):

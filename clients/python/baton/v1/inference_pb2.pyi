@@ -1208,13 +1208,31 @@ class Candidate(google.protobuf.message.Message):
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     PREDICTED_FIRST_TOKEN_FIELD_NUMBER: builtins.int
     COST_FIELD_NUMBER: builtins.int
+    HOST_TOKENS_FIELD_NUMBER: builtins.int
+    DISK_TOKENS_FIELD_NUMBER: builtins.int
+    PEER_TOKENS_FIELD_NUMBER: builtins.int
+    PEER_FIELD_NUMBER: builtins.int
+    PREDICTED_COPY_FIELD_NUMBER: builtins.int
+    HANDS_OFF_FIELD_NUMBER: builtins.int
     worker: builtins.str
     cached_tokens: builtins.int
+    """The prompt tokens that it would not compute: those on its device, and those that it would copy."""
+    host_tokens: builtins.int
+    """The tokens that it would copy from its host memory, from its disk, and from the worker at `peer`."""
+    disk_tokens: builtins.int
+    peer_tokens: builtins.int
+    peer: builtins.str
+    hands_off: builtins.bool
+    """It would only prefill, and hand the request to a decoder after the first token."""
     @property
     def predicted_first_token(self) -> google.protobuf.duration_pb2.Duration: ...
     @property
     def cost(self) -> google.protobuf.duration_pb2.Duration:
         """What placement minimises."""
+
+    @property
+    def predicted_copy(self) -> google.protobuf.duration_pb2.Duration:
+        """The part of `predicted_first_token` that those copies take."""
 
     def __init__(
         self,
@@ -1223,9 +1241,23 @@ class Candidate(google.protobuf.message.Message):
         cached_tokens: builtins.int = ...,
         predicted_first_token: google.protobuf.duration_pb2.Duration | None = ...,
         cost: google.protobuf.duration_pb2.Duration | None = ...,
+        host_tokens: builtins.int = ...,
+        disk_tokens: builtins.int = ...,
+        peer_tokens: builtins.int = ...,
+        peer: builtins.str = ...,
+        predicted_copy: google.protobuf.duration_pb2.Duration | None = ...,
+        hands_off: builtins.bool = ...,
     ) -> None: ...
     def HasField(
-        self, field_name: typing.Literal["cost", b"cost", "predicted_first_token", b"predicted_first_token"]
+        self,
+        field_name: typing.Literal[
+            "cost",
+            b"cost",
+            "predicted_copy",
+            b"predicted_copy",
+            "predicted_first_token",
+            b"predicted_first_token",
+        ],
     ) -> builtins.bool: ...
     def ClearField(
         self,
@@ -1234,6 +1266,18 @@ class Candidate(google.protobuf.message.Message):
             b"cached_tokens",
             "cost",
             b"cost",
+            "disk_tokens",
+            b"disk_tokens",
+            "hands_off",
+            b"hands_off",
+            "host_tokens",
+            b"host_tokens",
+            "peer",
+            b"peer",
+            "peer_tokens",
+            b"peer_tokens",
+            "predicted_copy",
+            b"predicted_copy",
             "predicted_first_token",
             b"predicted_first_token",
             "worker",

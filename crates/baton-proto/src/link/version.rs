@@ -14,8 +14,10 @@ impl Version {
     pub const EVEN_IF_DRAINING: Self = Self(2);
     /// Adds banned runs of tokens, allowed tokens, and strict and described tools.
     pub const RESTRICTIONS: Self = Self(3);
+    /// Adds `Start.peer` and `Prefetch`, and serves pages to other workers.
+    pub const PEER_FETCH: Self = Self(4);
     /// The newest that this release knows.
-    pub const NEWEST: Self = Self::RESTRICTIONS;
+    pub const NEWEST: Self = Self::PEER_FETCH;
 
     /// The least version that has every field that `job` sets.
     pub fn needed_by(job: &JobSpec) -> Self {

@@ -24,6 +24,7 @@ mod links;
 mod memory;
 mod metrics;
 mod openai;
+mod pages;
 mod responses;
 mod resume;
 mod rollout;

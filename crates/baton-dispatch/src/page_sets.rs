@@ -1,0 +1,183 @@
+//! A set of pages for each worker, searched for all workers at once.
+
+use std::collections::BTreeMap;
+
+use baton_core::Paging;
+use hashbrown::hash_map::Entry;
+use hashbrown::{HashMap, HashSet};
+
+use crate::holders::{Crowds, Holders, NOBODY, members, ones};
+
+/// Many small tables instead of one, so that growing never stalls the router for long.
+const SHARDS: usize = 256;
+/// Pages looked up before any result is used, so that their cache misses overlap.
+const BATCH: usize = 8;
+
+#[derive(Debug)]
+pub(crate) struct PageSets {
+    shards: Box<[HashMap<u64, Holders>; SHARDS]>,
+    crowds: Crowds,
+    /// By worker, so that one can be removed without reading the whole index.
+    held: Vec<HashSet<u64>>,
+    /// The workers that have a cache group with a window.
+    windowed: BTreeMap<u16, Paging>,
+}
+
+impl Default for PageSets {
+    fn default() -> Self {
+        Self {
+            shards: Box::new(std::array::from_fn(|_| HashMap::new())),
+            crowds: Crowds::default(),
+            held: Vec::new(),
+            windowed: BTreeMap::new(),
+        }
+    }
+}
+
+impl PageSets {
+    /// Records a new worker's cache groups. Without this it is taken to have no window.
+    pub(crate) fn set_paging(&mut self, worker: u16, paging: Paging) {
+        self.include(worker);
+        if paging.has_window() {
+            self.windowed.insert(worker, paging);
+        }
+    }
+
+    /// Puts a page in a worker's set, or takes it out. It may be so already.
+    pub(crate) fn set(&mut self, worker: u16, page: u64, is_held: bool) {
+        self.include(worker);
+        let held = &mut self.held[usize::from(worker)];
+        if is_held && held.insert(page) {
+            let holders = self.shards[page as usize % SHARDS].entry(page).or_insert(Holders::NONE);
+            self.crowds.insert(holders, worker);
+        } else if !is_held && held.remove(&page) {
+            self.unlist(worker, page);
+        }
+    }
+
+    /// Forgets every page that a worker holds, and its cache groups.
+    pub(crate) fn clear(&mut self, worker: u16) {
+        self.windowed.remove(&worker);
+        for page in self.held.get_mut(usize::from(worker)).map(std::mem::take).unwrap_or_default() {
+            self.unlist(worker, page);
+        }
+    }
+
+    /// Each worker, with the size of its set.
+    pub(crate) fn sizes(&self) -> impl Iterator<Item = (u16, usize)> {
+        (0..).zip(self.held.iter().map(HashSet::len))
+    }
+
+    /// The memory that the tables of held pages take.
+    pub(crate) fn bytes(&self) -> usize {
+        self.shards.iter().map(HashMap::allocation_size).sum::<usize>()
+            + self.held.iter().map(HashSet::allocation_size).sum::<usize>()
+            + self.crowds.bytes()
+    }
+
+    /// Makes searches give a depth for this worker.
+    pub(crate) fn include(&mut self, worker: u16) {
+        assert_ne!(worker, NOBODY, "too many workers");
+        if usize::from(worker) >= self.held.len() {
+            self.held.resize_with(usize::from(worker) + 1, HashSet::new);
+            self.crowds.reserve(self.held.len());
+        }
+    }
+
+    fn unlist(&mut self, worker: u16, page: u64) {
+        if let Entry::Occupied(mut holders) = self.shards[page as usize % SHARDS].entry(page) {
+            self.crowds.remove(holders.get_mut(), worker);
+            if *holders.get() == Holders::NONE {
+                holders.remove();
+            }
+        }
+    }
+
+    fn holders(&self, page: u64) -> Holders {
+        self.shards[page as usize % SHARDS].get(&page).copied().unwrap_or(Holders::NONE)
+    }
+
+    /// After how many of the prompt's pages each worker could start it.
+    pub(crate) fn hit_depths(&self, pages: &[u64]) -> Vec<u32> {
+        if self.held.is_empty() {
+            return Vec::new();
+        }
+        let mut depths = self.unbroken_depths(pages, 0);
+        if self.windowed.is_empty() {
+            return depths;
+        }
+        // One walk for each report mask serves all workers, and leaves few pages to look up for each.
+        let mut unbroken_by_mask = BTreeMap::from([(0, depths.clone())]);
+        for (&worker, paging) in &self.windowed {
+            let hit = paging.longest_hit(pages.len(), |group, mut indices| {
+                let mask = paging.groups()[group].report_mask?;
+                let unbroken =
+                    unbroken_by_mask.entry(mask).or_insert_with(|| self.unbroken_depths(pages, mask));
+                let first_gap = depth_of(unbroken, worker) as usize;
+                if indices.start <= first_gap {
+                    return indices.contains(&first_gap).then_some(first_gap);
+                }
+                indices.find(|&index| !self.crowds.contains(self.holders(pages[index] ^ mask), worker))
+            });
+            depths[usize::from(worker)] = hit as u32;
+        }
+        depths
+    }
+
+    /// Walks the prompt, under a group's report mask, with the set of workers that have held every page so far.
+    fn unbroken_depths(&self, pages: &[u64], mask: u64) -> Vec<u32> {
+        let mut depths = vec![0; self.held.len()];
+        let mut alive = vec![u64::MAX; self.held.len().div_ceil(64)];
+        let mut depth = 0;
+        for batch in pages.chunks(BATCH) {
+            let mut found = [Holders::NONE; BATCH];
+            for (holders, page) in found.iter_mut().zip(batch) {
+                *holders = self.holders(page ^ mask);
+            }
+            for &holders in &found[..batch.len()] {
+                match holders {
+                    Holders::Many(row) if narrow(&mut alive, self.crowds.row(row), depth, &mut depths) => {
+                        depth += 1
+                    }
+                    Holders::Many(_) => return depths,
+                    Holders::Few(few) => {
+                        // A worker's own set is small, so the rest of the walk stays in a few pages of memory.
+                        let rest = &pages[depth as usize..];
+                        let more = |held: &HashSet<u64>| {
+                            rest.iter().take_while(|&page| held.contains(&(page ^ mask))).count() as u32
+                        };
+                        for worker in members(&alive).take_while(|&worker| worker < self.held.len()) {
+                            depths[worker] = depth
+                                + if few.contains(&(worker as u16)) { more(&self.held[worker]) } else { 0 };
+                        }
+                        return depths;
+                    }
+                }
+            }
+        }
+        if depth > 0 {
+            members(&alive).for_each(|worker| depths[worker] = depth);
+        }
+        depths
+    }
+}
+
+#[inline]
+pub(crate) fn depth_of(depths: &[u32], worker: u16) -> u32 {
+    depths.get(usize::from(worker)).copied().unwrap_or(0)
+}
+
+/// Keeps those of `alive` that are in `row`, gives the others `depth`, and says whether any is left.
+fn narrow(alive: &mut [u64], row: &[u64], depth: u32, depths: &mut [u32]) -> bool {
+    let (lost, kept) =
+        alive.iter().zip(row).fold((0, 0), |(lost, kept), (a, r)| (lost | a & !r, kept | a & r));
+    if lost != 0 {
+        for (index, (alive, row)) in alive.iter_mut().zip(row).enumerate() {
+            if depth > 0 {
+                ones(*alive & !row).for_each(|place| depths[64 * index + place] = depth);
+            }
+            *alive &= row;
+        }
+    }
+    kept != 0
+}
