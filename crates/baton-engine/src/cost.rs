@@ -125,6 +125,11 @@ pub(crate) fn step_seconds(cost: &StepCost) -> f64 {
     wanted.clamp(SHORTEST_STEP, LONGEST_STEP).max(FEWEST_READS_PER_STEP * reading)
 }
 
+/// The same for an engine that is kept for decoding: the shortest step in which prefill does not crawl.
+pub(crate) fn short_step_seconds(cost: &StepCost) -> f64 {
+    (FEWEST_READS_PER_STEP * cost.all_weights_seconds()).max(SHORTEST_STEP)
+}
+
 /// The most of `tokens` tokens from `position` on that a step of this `shape` can add and still take at most `seconds`.
 pub(crate) fn tokens_within(
     cost: &StepCost,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
-use baton_core::{ModelCard, OutputFormat, TextFiles};
+use baton_core::{ModelCard, OutputFormat, Role, TextFiles};
 use baton_engine::{Engine, EngineConfig};
 use baton_model::{Checkpoint, ModelExecutor};
 use baton_proto::link::Hello;
@@ -58,6 +58,7 @@ pub(crate) fn load(
     let engine_config = EngineConfig {
         step_ahead: config.step_ahead,
         prefill_tokens: config.prefill_tokens,
+        short_steps: config.role == Role::Decode,
         speculate: config.speculate != "off",
         running_bytes: memory.running_bytes(),
     };

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_core::{
-    CacheKind, Capacity, Error, Job, Load, PageEvent, Paging, Reason, Report, Rules, SequenceId, Task,
+    CacheKind, Capacity, Error, Job, Load, PageEvent, Paging, Reason, Report, Rules, SequenceId, StepCost,
+    Task,
 };
 
-use crate::cost::{CostModel, step_seconds};
+use crate::cost::{CostModel, short_step_seconds, step_seconds};
 use crate::denoising::Denoising;
 use crate::drafts::{self, DraftLimits, DraftModel, Guesses, RoundTrips};
 use crate::masks::{InlineMasks, MaskRunner};
@@ -34,6 +35,8 @@ pub struct EngineConfig {
     pub step_ahead: bool,
     /// The prompt tokens in a step. By default, as many as the measured step times allow.
     pub prefill_tokens: Option<NonZeroUsize>,
+    /// Fills steps with much less prefill, which keeps the gaps between tokens short and makes long prompts slow.
+    pub short_steps: bool,
     /// Guesses tokens from n-grams of the context and from grammars, and checks them in one step.
     pub speculate: bool,
     /// The host memory that running choices may take in all. Others wait, and the largest are preempted.
@@ -42,7 +45,13 @@ pub struct EngineConfig {
 
 impl Default for EngineConfig {
     fn default() -> Self {
-        Self { step_ahead: true, prefill_tokens: None, speculate: false, running_bytes: usize::MAX }
+        Self {
+            step_ahead: true,
+            prefill_tokens: None,
+            short_steps: false,
+            speculate: false,
+            running_bytes: usize::MAX,
+        }
     }
 }
 
@@ -285,6 +294,11 @@ impl<E: Executor> Engine<E> {
         self.offload()
     }
 
+    /// The seconds to which a step is filled with prefill.
+    fn step_seconds(&self, cost: &StepCost) -> f64 {
+        if self.config.short_steps { short_step_seconds(cost) } else { step_seconds(cost) }
+    }
+
     fn drafts_are_due(&mut self) -> bool {
         self.config.speculate
             && drafts::are_due(
@@ -306,7 +320,11 @@ impl<E: Executor> Engine<E> {
             self.scheduler.await_decodes(self.masks.as_mut(), MASK_GRACE);
             drafts::propose(&mut self.scheduler, &cost, self.round_trips, self.draft_model.as_mut())?;
         }
-        let budget = Budget { cost, prefill_tokens: self.config.prefill_tokens };
+        let budget = Budget {
+            cost,
+            step_seconds: self.step_seconds(&cost),
+            prefill_tokens: self.config.prefill_tokens,
+        };
         let mut flight = self.spare_flights.pop().unwrap_or_default();
         self.scheduler.plan(&budget, &mut self.step, &mut flight);
         self.transfer()?;
@@ -399,7 +417,7 @@ impl<E: Executor> Engine<E> {
             cached_pages: self.scheduler.pool.cached() as u32,
             preemptions: self.scheduler.preemptions,
             cost,
-            step_seconds: step_seconds(&cost),
+            step_seconds: self.step_seconds(&cost),
             ..Load::default()
         }
     }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use baton_core::{Priority, SlotId, StepCost, StepShape};
 
 use super::{Runner, Scheduler};
-use crate::cost::{step_seconds, tokens_within};
+use crate::cost::tokens_within;
 use crate::sequence::Work;
 use crate::{Input, Row, Step};
 
@@ -18,6 +18,7 @@ const RAW_LOGITS_PER_STEP: usize = 16;
 /// How much prefill a step takes.
 pub(crate) struct Budget {
     pub(crate) cost: StepCost,
+    pub(crate) step_seconds: f64,
     /// If this is not set, prefill takes what fits into the step's time.
     pub(crate) prefill_tokens: Option<NonZeroUsize>,
 }
@@ -111,7 +112,7 @@ impl Scheduler {
                 Some(most) => most.get().saturating_sub(added),
                 None => {
                     // Prefill keeps a share even when the decodes alone fill the step.
-                    let limit = step_seconds(cost).max(cost.seconds(&decodes) * 4.0 / 3.0);
+                    let limit = budget.step_seconds.max(cost.seconds(&decodes) * 4.0 / 3.0);
                     let fits = tokens_within(cost, &flight.shape, position, ready, limit);
                     fits.max(usize::from(added == 0))
                 }

@@ -155,13 +155,17 @@ fn batch_prefill_moves_on_under_endless_interactive_prefill() {
 #[test]
 fn a_long_prompt_is_cut_to_the_measured_step_time() {
     let capacity = Capacity { page_tokens: 4, pages: 300, slots: 4, step_tokens: 4096 };
-    let engine = Engine::new(Toy::new(capacity, DENSE), EngineConfig::default()).unwrap();
-    let mut run = Run { engine, ..Run::new(1, 1, EngineConfig::default()) };
-    run.add(job(20..1000, Standard, generate(1, 1, None)));
-    run.finish_and_check();
-    // The toy takes 10 ms a step and 1 ms a token.
-    let chunks: Vec<_> = run.steps().iter().map(|step| step.inputs.len()).collect();
-    assert!(chunks[..chunks.len() - 1].iter().all(|tokens| (150..=180).contains(tokens)), "{chunks:?}");
+    for (short_steps, expected) in [(false, 150..=180), (true, 25..=40)] {
+        let engine =
+            Engine::new(Toy::new(capacity, DENSE), EngineConfig { short_steps, ..EngineConfig::default() })
+                .unwrap();
+        let mut run = Run { engine, ..Run::new(1, 1, EngineConfig::default()) };
+        run.add(job(20..1000, Standard, generate(1, 1, None)));
+        run.finish_and_check();
+        // The toy takes 10 ms a step and 1 ms a token.
+        let chunks: Vec<_> = run.steps().iter().map(|step| step.inputs.len()).collect();
+        assert!(chunks[..chunks.len() - 1].iter().all(|tokens| expected.contains(tokens)), "{chunks:?}");
+    }
 }
 
 #[test]

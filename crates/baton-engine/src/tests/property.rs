@@ -64,6 +64,7 @@ pub(super) fn config() -> impl Strategy<Value = EngineConfig> {
             prefill_tokens: NonZeroUsize::new(prefill),
             speculate,
             running_bytes,
+            short_steps: false,
         },
     )
 }
