@@ -3,7 +3,7 @@
 //! The cost is the time to the request's first token, plus the time that it takes from others:
 //! each second of its work delays every stream beside it, and each second of its prefill also delays
 //! the requests behind it. So a cached prefix is worth little on a quiet fleet, where load spreads,
-//! and much on a busy one. A copy of pages delays only its own request.
+//! and much on a busy one. A copy of pages delays only its own request, but it takes room in the cache.
 
 use baton_core::{Backlog, Capacity, Load, Priority, Role, StepCost};
 
@@ -13,6 +13,8 @@ use crate::reuse::{CopyCost, CopyPlan, Source};
 
 /// The least of a step that an engine leaves to prefill, however much it has to decode.
 const LEAST_PREFILL_SHARE: f64 = 0.25;
+/// A request's first token counts once more for each prefill of this many readings of the weights that it needs.
+const READS_OF_A_LONG_PREFILL: f64 = 24.0;
 
 /// A request's size, and the state of its fleet.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +29,8 @@ pub(crate) struct Demand {
     pub(crate) output_tokens: f64,
     /// The mean output of this model's generations, which tells how soon a worker frees pages.
     pub(crate) usual_output_tokens: f64,
+    /// The share of recent prompts' tokens that were cached.
+    pub(crate) hit_rate: f64,
     pub(crate) streams: Streams,
     /// The requests of its class that wait behind it, for each worker. Those that a plan has held
     /// back are ahead of it, so the end of a long line spills over to cold workers.
@@ -223,6 +227,17 @@ impl Outlook {
         let slowdown = delayed * claim.prefill_seconds
             + demand.output_tokens
                 * (beside_output * own_step + self.expert_slowdown(beside_output, sequences));
+        // A fetched page is a second copy. It pushes out another, which would have been hit as often as any.
+        let crowding = match copy.reuse.peer {
+            0 => 0.0,
+            fetched => {
+                let saved = prefill_after(copy.reuse.tokens() - fetched) - claim.prefill_seconds;
+                demand.hit_rate * delayed * saved
+            }
+        };
+        // The longest prompts make the tail of the times to the first token, so on a busy fleet theirs count for more.
+        let length = claim.prefill_seconds / (READS_OF_A_LONG_PREFILL * cost.all_weights_seconds());
+        let urgency = 1.0 + length.min(demand.streams.mean);
         Estimate {
             cached_tokens: copy.reuse.tokens().min(demand.prompt_tokens),
             copy,
@@ -230,7 +245,7 @@ impl Outlook {
             claim,
             ready,
             first_token,
-            cost: first_token + slowdown + hand_off,
+            cost: urgency * first_token + slowdown + crowding + hand_off,
         }
     }
 

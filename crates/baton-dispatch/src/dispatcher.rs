@@ -161,6 +161,9 @@ impl Dispatcher {
         match report {
             Report::Accepted => {
                 entry.accepted = true;
+                if entry.run?.fetches {
+                    worker.expect_pages_of(id);
+                }
                 worker.answered(id);
                 let refusals = std::mem::take(&mut entry.refusals);
                 entry.run.as_mut()?.stays = refusals.by_ready_worker && class.place(serial).is_none();
@@ -192,7 +195,8 @@ impl Dispatcher {
                 }
             }
             Report::Scored(_) => entry.losses = Losses::default(),
-            Report::Began { .. } | Report::Ended { .. } | Report::Embedded(_) | Report::Failed(_) => {}
+            Report::Began { .. } => worker.no_longer_expect(id),
+            Report::Ended { .. } | Report::Embedded(_) | Report::Failed(_) => {}
         }
         Some(pool.ticket(serial))
     }

@@ -11,6 +11,7 @@ mod decision;
 mod dispatcher;
 mod fair_queue;
 mod footprint;
+mod hit_rate;
 mod holders;
 mod hot_prefixes;
 mod index;

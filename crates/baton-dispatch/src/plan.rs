@@ -222,6 +222,7 @@ impl Pool {
             id,
             priority,
             charged,
+            fetches: peer.is_some(),
             has_token: false,
             stays: false,
             moving: Move::default(),
@@ -230,6 +231,7 @@ impl Pool {
         worker.send(id, serial, priority, choice.estimate.claim);
         if let Some(search) = search {
             if !entry.accepted {
+                self.hit_rate.count(choice.estimate.cached_tokens, entry.request.prompt_tokens);
                 let shared_pages = search.most_shared_tokens() / worker.page_tokens();
                 self.hot_prefixes.count(&entry.request.hashes, shared_pages as usize);
             }

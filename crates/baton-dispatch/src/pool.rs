@@ -8,6 +8,7 @@ use hashbrown::HashMap;
 
 use crate::cost::{Claim, Demand, Streams};
 use crate::fair_queue::Place;
+use crate::hit_rate::HitRate;
 use crate::hot_prefixes::HotPrefixes;
 use crate::index::PrefixIndex;
 use crate::losses::Losses;
@@ -68,6 +69,8 @@ pub(crate) struct Run {
     pub(crate) priority: Priority,
     /// The service that its tenant was charged for this start.
     pub(crate) charged: f64,
+    /// Whether its start named a peer.
+    pub(crate) fetches: bool,
     /// Whether this job has given a token, so that its worker holds all of the request's pages.
     pub(crate) has_token: bool,
     /// A ready worker has refused the request for lack of memory, so it is not moved again.
@@ -98,6 +101,7 @@ pub(crate) struct Pool {
     retired: bool,
     /// As of the last plan.
     pub(crate) streams: Streams,
+    pub(crate) hit_rate: HitRate,
     pub(crate) prefetches: Prefetches,
     pub(crate) hot_prefixes: HotPrefixes,
     usual_output: f64,
@@ -120,6 +124,7 @@ impl Pool {
             has_ready_worker: false,
             retired: false,
             streams: Streams::default(),
+            hit_rate: HitRate::default(),
             prefetches: Prefetches::default(),
             hot_prefixes: HotPrefixes::default(),
             usual_output: FIRST_OUTPUT_GUESS,
@@ -226,6 +231,7 @@ impl Pool {
             given_tokens: request.resumed_tokens.saturating_add(gained_tokens),
             output_tokens: self.usual_output.min(allowed.into()),
             usual_output_tokens: self.usual_output,
+            hit_rate: self.hit_rate.get(),
             streams: self.streams,
             mean_queued: self.queue[request.priority].len().saturating_sub(1) as f64
                 / self.workers.len().max(1) as f64,
@@ -282,6 +288,7 @@ impl Pool {
         if let Some(worker) = &mut self.workers[usize::from(run.slot)] {
             worker.books.jobs.remove(&run.id);
             worker.answered(run.id);
+            worker.no_longer_expect(run.id);
         }
         if let Some(prefetch) = run.moving.awaited {
             self.forget_prefetch(prefetch);

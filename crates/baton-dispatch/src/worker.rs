@@ -125,7 +125,7 @@ pub(crate) struct Books {
     /// The request that each of this router's jobs belongs to, by the job's id.
     pub(crate) jobs: BTreeMap<u64, u64>,
     unanswered: Vec<Sent>,
-    /// The jobs whose pages it is prefetching, by the id of the prefetch.
+    /// What it will take for the pages that it is fetching, by the id of their job or prefetch. Its load lacks that.
     expected: Vec<Sent>,
     /// In the update that is being read.
     pub(crate) refused: Vec<Refused>,
@@ -183,9 +183,19 @@ impl Worker {
         self.recount();
     }
 
-    pub(crate) fn no_longer_expect(&mut self, prefetch: u64) {
-        self.books.expected.retain(|expected| expected.id != prefetch);
-        self.recount();
+    /// Goes on counting the pages of an unanswered job, which takes them only once its fetch has ended.
+    pub(crate) fn expect_pages_of(&mut self, id: u64) {
+        if let Some(&sent) = self.books.unanswered.iter().find(|sent| sent.id == id) {
+            self.books
+                .expected
+                .push(Sent { claim: Claim { pages: sent.claim.pages, ..Claim::default() }, ..sent });
+        }
+    }
+
+    pub(crate) fn no_longer_expect(&mut self, id: u64) {
+        if self.books.expected.extract_if(.., |expected| expected.id == id).count() > 0 {
+            self.recount();
+        }
     }
 
     pub(crate) fn page_tokens(&self) -> u32 {

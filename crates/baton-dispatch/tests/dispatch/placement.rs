@@ -255,3 +255,21 @@ fn figures_that_make_no_sense_stop_no_placement() {
         assert!(tickets.iter().all(|&ticket| fleet.start_of(ticket).is_some()), "{odd}");
     }
 }
+
+#[test]
+fn a_long_prompt_gives_up_fewer_neighbours_for_a_sooner_first_token() {
+    for (prompt_tokens, takes_the_sooner) in [(20, false), (2000, true)] {
+        let with_streams = |running, context_tokens| {
+            let mut load = spec().load;
+            load.cost.wide.per_context = 1e-9;
+            load.classes[1] = baton_core::Backlog { running, context_tokens, ..Default::default() };
+            WorkerSpec { load, ..spec() }
+        };
+        let mut fleet = Fleet::new(Config::default());
+        // Its few streams read so much that prefill beside them takes twice as long.
+        let quieter = fleet.link(with_streams(4, 40_000_000), &[]);
+        let sooner = fleet.link(with_streams(12, 0), &[]);
+        let ticket = fleet.submit(request(1, prompt_tokens));
+        assert_eq!(fleet.worker_of(ticket), Some(if takes_the_sooner { sooner } else { quieter }));
+    }
+}

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use baton_core::Priority::Standard;
-use baton_core::{CopyRates, Load, PageEvent, Tier};
+use baton_core::{CopyRates, Load, PageEvent, Report, Tier};
 use baton_dispatch::{Config, Peer, Request, Reuse, Start, WorkerId, WorkerSpec};
 
-use crate::fleet::{Fleet, PAGE, busy, prompt, request, sharing};
+use crate::fleet::{Fleet, PAGE, STEP, busy, prompt, request, sharing};
 
 /// Of 100 whole pages and one token.
 fn long_prompt() -> Request {
@@ -153,4 +153,44 @@ fn a_new_worker_is_warmed_with_the_prefixes_that_are_hit_often_and_that_fit() {
     small.capacity.pages = 30;
     assert_eq!(warmed_with(small, &[]), [5]);
     assert_eq!(warmed_with(WorkerSpec { fingerprint: "g".into(), ..sharing() }, &[]), [0; 0]);
+}
+
+#[test]
+fn a_fetch_counts_against_its_workers_pages_until_the_job_begins() {
+    let mut fleet = Fleet::new(Config::default());
+    let holder = link_busy(&mut fleet, sharing());
+    store(&mut fleet, holder, Tier::Device, 0..100);
+    fleet.drain(holder, true);
+    let mut small = sharing();
+    small.capacity.pages = 150;
+    let worker = fleet.link(small, &[]);
+    let start = place(&mut fleet);
+    fleet.dispatcher.report(fleet.now, worker, start.id, &Report::Accepted);
+    fleet.update(worker, &[]);
+    let later = fleet.submit(request(2, 100 * PAGE));
+    assert_eq!(fleet.worker_of(later), None);
+    // The pretend worker's load goes on showing no pages, so only the router's count was in the way.
+    fleet.dispatcher.report(fleet.now, worker, start.id, &Report::Began { cached_tokens: 0 });
+    fleet.wait(STEP);
+    assert_eq!(fleet.worker_of(later), Some(worker));
+}
+
+#[test]
+fn a_busy_fleet_whose_prompts_mostly_hit_waits_for_the_holder_rather_than_copy() {
+    for (earlier_hits, fetches) in [(0, true), (10, false)] {
+        let mut fleet = Fleet::new(Config::default());
+        let holder = fleet.link(sharing(), &long_prompt().pages);
+        for _ in 0..earlier_hits {
+            let ticket = fleet.submit(long_prompt());
+            fleet.cancel(ticket);
+        }
+        let with_streams = |mut load: Load| {
+            load.classes[Standard as usize].running = 5;
+            load
+        };
+        fleet.set_load(holder, with_streams(busy(Standard, 1.0)));
+        fleet.link(WorkerSpec { load: with_streams(sharing().load), ..sharing() }, &[]);
+        let ticket = fleet.submit(long_prompt());
+        assert_eq!(fleet.start_of(ticket).is_some_and(|start| start.peer.is_some()), fetches);
+    }
 }
