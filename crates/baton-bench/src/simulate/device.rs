@@ -62,6 +62,11 @@ impl Card {
         Paging::new(page_tokens, &self.cache_kinds())
     }
 
+    /// The bytes of one cache group's page.
+    pub(super) fn page_bytes(&self, page_tokens: u32) -> u64 {
+        (self.cache_groups()[0].kv_bytes_per_token * f64::from(page_tokens)) as u64
+    }
+
     fn model_size(&self) -> ModelSize {
         ModelSize { weight_bytes: MODEL.weight_bytes * self.weight_bits / BF16_BITS, ..MODEL }
     }

@@ -1,5 +1,6 @@
 //! `baton simulate`: replays a trace in virtual time through the real dispatcher and real engines.
 
+mod copies;
 mod device;
 mod fleet;
 mod results;
@@ -7,6 +8,8 @@ mod rivals;
 mod router;
 #[cfg(test)]
 mod tests;
+mod tiers;
+mod worker;
 mod workload;
 
 use std::fmt;
@@ -21,7 +24,7 @@ use clap::{ValueEnum, value_parser};
 use serde::Serialize;
 
 use self::device::Card;
-use self::fleet::{Pace, replay};
+use self::fleet::{Hardware, Pace, replay};
 use self::results::{Point, PolicyCapacity, Results, Run};
 use self::rivals::Rule;
 use self::workload::Workload;
@@ -48,9 +51,6 @@ pub struct Args {
     /// Lays this many copies of the trace over each other. They share no prefix.
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=1000))]
     multiply: u32,
-    /// The number of workers.
-    #[arg(long, default_value_t = 8, value_parser = value_parser!(u16).range(1..=10_000))]
-    workers: u16,
     /// Speeds the trace up to these percentages of the fleet's capacity.
     #[arg(long, value_name = "PERCENT", value_delimiter = ',', default_value = "50,80,95", value_parser = positive)]
     load: Vec<f64>,
@@ -64,7 +64,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    card: Card,
+    hardware: Hardware,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
@@ -103,9 +103,13 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn simulate(args: &Args) -> Result<Results> {
-    let trace = trace(args)?;
-    let workers = usize::from(args.workers);
-    let workload = Workload::new(trace, args.card)?;
+    let hardware = &args.hardware;
+    let Hardware { workers, prefill_workers, card, storage } = *hardware;
+    ensure!(
+        prefill_workers < workers,
+        "--prefill-workers is {prefill_workers}; it must be less than --workers, {workers}"
+    );
+    let workload = Workload::new(trace(args)?, card)?;
     let requests = workload.requests.len();
     let own_rate = requests as f64 / workload.trace.seconds();
 
@@ -120,7 +124,7 @@ fn simulate(args: &Args) -> Result<Results> {
             own_rate.is_finite(),
             "all requests of the trace come at one time, so --load cannot pace it; give --speed-up 1"
         );
-        capacities = on_all_cores(&args.policy, |&policy| measure_capacity(&workload, args, policy))?;
+        capacities = on_all_cores(&args.policy, |&policy| measure_capacity(&workload, hardware, policy))?;
         let highest = capacities.iter().map(|capacity| capacity.requests_per_second).fold(0.0, f64::max);
         points.extend(args.load.iter().map(|&load| {
             let requests_per_second = highest * load / 100.0;
@@ -130,14 +134,18 @@ fn simulate(args: &Args) -> Result<Results> {
     let cases: Vec<_> =
         points.iter().flat_map(|&point| args.policy.iter().map(move |&policy| (point, policy))).collect();
     let runs = on_all_cores(&cases, |&(point, policy)| {
-        let outcomes = replay(&workload, args.card, workers, policy, Pace::SpeedUp(point.speed_up))?;
-        Ok(Run::new(point, policy, &outcomes, workload.prompt_tokens()))
+        let replay = replay(&workload, hardware, policy, Pace::SpeedUp(point.speed_up))?;
+        Ok(Run::new(point, policy, &replay, workload.prompt_tokens()))
     })?;
-    let pooled_hit_rate = workload.pooled_hit_rate(workers * cached_blocks(&workload, args.card));
+    let tier_blocks = (storage.tokens() / u64::from(workload.trace.block_tokens)) as usize;
+    let pooled_hit_rate =
+        workload.pooled_hit_rate(usize::from(workers) * (cached_blocks(&workload, card) + tier_blocks));
     Ok(Results {
         simulated: true,
-        device: args.card.to_string(),
+        device: card.to_string(),
+        storage: storage.to_string(),
         workers,
+        prefill_workers,
         requests,
         pooled_hit_rate,
         capacities,
@@ -163,13 +171,13 @@ fn cached_blocks(workload: &Workload, card: Card) -> usize {
 }
 
 /// The rate at which requests get in while enough are kept in flight to fill the workers one and a half times.
-fn measure_capacity(workload: &Workload, args: &Args, policy: Policy) -> Result<PolicyCapacity> {
-    let (workers, requests) = (usize::from(args.workers), workload.requests.len());
-    let capacity = args.card.capacity(workload.trace.block_tokens);
+fn measure_capacity(workload: &Workload, hardware: &Hardware, policy: Policy) -> Result<PolicyCapacity> {
+    let (workers, requests) = (usize::from(hardware.workers), workload.requests.len());
+    let capacity = hardware.card.capacity(workload.trace.block_tokens);
     let unshared_tokens = workload.prompt_tokens() as f64
-        * (1.0 - workload.pooled_hit_rate(cached_blocks(workload, args.card)));
+        * (1.0 - workload.pooled_hit_rate(cached_blocks(workload, hardware.card)));
     let mean_tokens = unshared_tokens / requests as f64;
-    let paging = args.card.paging(workload.trace.block_tokens);
+    let paging = hardware.card.paging(workload.trace.block_tokens);
     let mean_held: f64 = paging.groups().iter().map(|group| mean_tokens.min(group.kind.reach() as f64)).sum();
     let per_worker = (capacity.tokens() as f64 / mean_held).min(capacity.slots.into());
     let in_flight = (1.5 * per_worker * workers as f64).ceil() as usize;
@@ -180,7 +188,7 @@ fn measure_capacity(workload: &Workload, args: &Args, policy: Policy) -> Result<
         "{requests} requests are too few to find the capacity of {workers} workers, which takes over {}; give --multiply or --speed-up",
         settled + in_flight / 2
     );
-    let outcomes = replay(workload, args.card, workers, policy, Pace::InFlight(in_flight))?;
+    let outcomes = replay(workload, hardware, policy, Pace::InFlight(in_flight))?.outcomes;
     let seconds = (outcomes[requests - 1].arrived - outcomes[settled - 1].arrived).as_secs_f64();
     Ok(PolicyCapacity { policy, requests_per_second: (requests - settled) as f64 / seconds })
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::Policy;
-use super::fleet::Outcome;
+use super::fleet::Replay;
 use crate::table;
 
 #[derive(Debug, Serialize)]
@@ -13,9 +13,12 @@ pub(super) struct Results {
     /// Always true, so that a saved file cannot pass for a measurement.
     pub(super) simulated: bool,
     pub(super) device: String,
-    pub(super) workers: usize,
+    /// Each worker's lower tiers and network.
+    pub(super) storage: String,
+    pub(super) workers: u16,
+    pub(super) prefill_workers: u16,
     pub(super) requests: usize,
-    /// The share of prompt tokens that one cache as large as all the workers' together would serve.
+    /// The share of prompt tokens that one cache as large as all the workers' tiers together would serve.
     pub(super) pooled_hit_rate: f64,
     /// Empty when the trace is replayed at given speeds.
     pub(super) capacities: Vec<PolicyCapacity>,
@@ -45,7 +48,11 @@ pub(super) struct Run {
     pub(super) first_token_seconds: Spread,
     /// Over the requests with two tokens or more, each taken as its own mean.
     pub(super) seconds_per_output_token: Spread,
+    /// Over every token but the first of each request.
+    pub(super) seconds_between_tokens: Spread,
     pub(super) hit_rate: f64,
+    /// The share of requests that moved to another worker.
+    pub(super) handed_off: f64,
 }
 
 #[derive(Debug, Serialize)]
@@ -70,7 +77,9 @@ impl Spread {
 }
 
 impl Run {
-    pub(super) fn new(point: Point, policy: Policy, outcomes: &[Outcome], prompt_tokens: u64) -> Self {
+    pub(super) fn new(point: Point, policy: Policy, replay: &Replay, prompt_tokens: u64) -> Self {
+        let Replay { outcomes, gaps } = replay;
+        let [p50, p99] = [0.5, 0.99].map(|share| gaps.value_at_quantile(share) as f64 / 1e6);
         let first_token = outcomes.iter().map(|it| (it.first_token - it.arrived).as_secs_f64());
         let streams = outcomes.iter().filter(|it| it.tokens > 1);
         let per_token =
@@ -80,12 +89,14 @@ impl Run {
             policy,
             first_token_seconds: Spread::of(first_token),
             seconds_per_output_token: Spread::of(per_token),
+            seconds_between_tokens: Spread { mean: gaps.mean() / 1e6, p50, p99 },
+            handed_off: outcomes.iter().filter(|it| it.workers > 1).count() as f64 / outcomes.len() as f64,
             hit_rate: outcomes.iter().map(|it| f64::from(it.cached_tokens)).sum::<f64>()
                 / prompt_tokens as f64,
         }
     }
 
-    fn row(&self) -> [String; 9] {
+    fn row(&self) -> [String; 10] {
         let Self { point, first_token_seconds: first, seconds_per_output_token: later, .. } = self;
         [
             point.load.map_or_else(|| format!("{}x", point.speed_up), |load| format!("{load}%")),
@@ -96,6 +107,7 @@ impl Run {
             format!("{:.2} s", first.p99),
             format!("{:.1} ms", 1e3 * later.mean),
             format!("{:.1} ms", 1e3 * later.p99),
+            format!("{:.1} ms", 1e3 * self.seconds_between_tokens.p99),
             format!("{:.1}%", 100.0 * self.hit_rate),
         ]
     }
@@ -108,6 +120,10 @@ impl fmt::Display for Results {
             "Simulated: {} requests on {} workers, each {}.",
             self.requests, self.workers, self.device
         )?;
+        writeln!(f, "Each has {}.", self.storage)?;
+        if self.prefill_workers > 0 {
+            writeln!(f, "Under Baton, {} of them prefill and the others decode.", self.prefill_workers)?;
+        }
         if !self.capacities.is_empty() {
             let capacities: Vec<_> = self
                 .capacities
@@ -120,11 +136,25 @@ impl fmt::Display for Results {
                 capacities.join(", ")
             )?;
         }
-        let header =
-            ["load", "requests/s", "policy", "TTFT mean", "p50", "p99", "TPOT mean", "p99", "hit rate"];
+        let header = [
+            "load",
+            "requests/s",
+            "policy",
+            "TTFT mean",
+            "p50",
+            "p99",
+            "TPOT mean",
+            "p99",
+            "gap p99",
+            "hit rate",
+        ];
         let table = table(header, self.runs.iter().map(Run::row));
         writeln!(f, "\n{table}\n")?;
-        writeln!(f, "TTFT is the simulated time to the first token, and TPOT that for each later one.")?;
+        writeln!(
+            f,
+            "TTFT is the simulated time to the first token, and TPOT a request's mean for each later one."
+        )?;
+        writeln!(f, "A gap is the time between any two tokens of a request that follow each other.")?;
         write!(f, "One pooled cache of the same size would hit {:.1}%.", 100.0 * self.pooled_hit_rate)
     }
 }

@@ -1,16 +1,16 @@
-//! Other routers' placement rules. Each sends a request at once, and has Baton's exact index.
+//! Other routers' placement rules. Each sends a request at once, and has Baton's exact index of every tier.
 
 use std::time::Duration;
 
 use anyhow::Result;
 use baton_core::{Paging, Report};
-use baton_dispatch::{Matches, PrefixIndex, Request};
+use baton_dispatch::{Matches, PrefixIndex, Request, WorkerSpec};
 use baton_engine::JobKey;
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 use rand::prelude::*;
 
-use super::router::{Router, Update};
+use super::router::{Command, Router, Update};
 
 /// SGLang balances by load once workers differ by more than both of these,
 const SGLANG_GAP: usize = 64;
@@ -27,7 +27,7 @@ pub(super) enum Rule {
 }
 
 /// What the router has sent to one worker and not yet seen end.
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct Books {
     requests: usize,
     /// The uncached tokens of those that have had no token yet.
@@ -43,21 +43,23 @@ pub(super) struct Rival {
     workers: Vec<Books>,
     /// By job id: the request, and its part of [`Books::prefill_tokens`].
     running: HashMap<u64, (Request, u64)>,
-    starts: Vec<(usize, JobKey)>,
+    starts: Vec<(usize, Command)>,
     random: StdRng,
 }
 
 impl Rival {
-    pub(super) fn new(rule: Rule, workers: usize, paging: &Paging) -> Self {
+    pub(super) fn new(rule: Rule, specs: impl Iterator<Item = WorkerSpec>, paging: &Paging) -> Self {
         let mut index = PrefixIndex::default();
-        for worker in 0..workers {
-            index.add_worker(worker as u16, paging, baton_core::Tier::Device);
+        let mut workers = Vec::new();
+        for (worker, spec) in (0..).zip(specs) {
+            index.add_worker(worker, paging, spec.slowest_tier());
+            workers.push(Books::default());
         }
         Self {
             rule,
             page_tokens: paging.page_tokens() as u32,
             index,
-            workers: vec![Books::default(); workers],
+            workers,
             running: HashMap::new(),
             starts: Vec::new(),
             random: StdRng::seed_from_u64(1),
@@ -123,11 +125,11 @@ impl Router for Rival {
         request.pages.iter().for_each(|&page| *books.pages.entry(page).or_default() += 1);
         self.index.promise(id, worker as u16, &request.pages, &matches);
         self.running.insert(id, (request, uncached));
-        self.starts.push((worker, JobKey { link: id, id }));
+        self.starts.push((worker, Command::Start { job: JobKey { link: id, id }, peer: None }));
         Ok(())
     }
 
-    fn update(&mut self, _: Duration, worker: usize, update: &Update) {
+    fn update(&mut self, _: Duration, worker: usize, update: &mut Update) {
         update.pages.iter().for_each(|&event| self.index.apply(worker as u16, event));
         let books = &mut self.workers[worker];
         for (job, report) in &update.reports {
@@ -150,7 +152,7 @@ impl Router for Rival {
         }
     }
 
-    fn poll(&mut self, _: Duration) -> Result<Vec<(usize, JobKey)>> {
+    fn poll(&mut self, _: Duration) -> Result<Vec<(usize, Command)>> {
         Ok(std::mem::take(&mut self.starts))
     }
 

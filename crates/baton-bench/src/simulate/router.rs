@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use baton_core::{Load, PageEvent, Report};
+use baton_core::{Load, PageEvent, PageHash, Report};
 use baton_dispatch::{Config, Decision, Dispatcher, Request, Ticket, WorkerId, WorkerSpec};
 use baton_engine::JobKey;
 use hashbrown::HashMap;
@@ -14,6 +14,31 @@ pub(super) struct Update {
     pub(super) reports: Vec<(JobKey, Report)>,
     pub(super) pages: Vec<PageEvent>,
     pub(super) load: Load,
+    pub(super) prefetched: Vec<u64>,
+}
+
+/// What a router tells a worker.
+pub(super) enum Command {
+    Start {
+        job: JobKey,
+        peer: Option<Peer>,
+    },
+    /// By the job's id.
+    Cancel(u64),
+    Prefetch {
+        id: u64,
+        peer: Peer,
+        pages: Vec<PageHash>,
+        /// The index of the request whose output follows `pages`.
+        request: Option<usize>,
+    },
+}
+
+/// The worker to fetch from, by its index, and the leading tokens that it should hold.
+#[derive(Clone, Copy)]
+pub(super) struct Peer {
+    pub(super) worker: usize,
+    pub(super) tokens: u32,
 }
 
 pub(super) trait Router {
@@ -22,10 +47,11 @@ pub(super) trait Router {
 
     fn submit(&mut self, now: Duration, index: usize, request: Request) -> Result<()>;
 
-    fn update(&mut self, now: Duration, worker: usize, update: &Update);
+    /// Removes the reports on jobs that it has cancelled, which no caller would see.
+    fn update(&mut self, now: Duration, worker: usize, update: &mut Update);
 
-    /// The jobs to start now, each with its worker.
-    fn poll(&mut self, now: Duration) -> Result<Vec<(usize, JobKey)>>;
+    /// The commands to send now, each with its worker.
+    fn poll(&mut self, now: Duration) -> Result<Vec<(usize, Command)>>;
 
     fn next_wakeup(&self) -> Option<Duration>;
 }
@@ -46,6 +72,29 @@ impl Baton {
         let workers = workers.map(|spec| dispatcher.add_worker(Duration::ZERO, spec, [&[]; 3])).collect();
         Ok(Self { dispatcher, workers, indices: HashMap::new() })
     }
+
+    fn command(&self, decision: Decision) -> Result<(usize, Command)> {
+        let index = |id: WorkerId| self.workers.partition_point(|&worker| worker < id);
+        let peer = |peer: baton_dispatch::Peer| Peer { worker: index(peer.worker), tokens: peer.tokens };
+        Ok(match decision {
+            Decision::Start(start) => {
+                let job = JobKey { link: self.indices[&start.ticket] as u64, id: start.id };
+                (index(start.worker), Command::Start { job, peer: start.peer.map(peer) })
+            }
+            Decision::Cancel { worker, id } => (index(worker), Command::Cancel(id)),
+            Decision::Prefetch(prefetch) => {
+                let request = prefetch.ticket.map(|ticket| self.indices[&ticket]);
+                let command = Command::Prefetch {
+                    id: prefetch.id,
+                    peer: peer(prefetch.peer),
+                    pages: prefetch.pages,
+                    request,
+                };
+                (index(prefetch.worker), command)
+            }
+            Decision::Fail { error, .. } => bail!("the simulated router failed a request: {error}"),
+        })
+    }
 }
 
 impl Router for Baton {
@@ -58,28 +107,24 @@ impl Router for Baton {
         Ok(())
     }
 
-    fn update(&mut self, now: Duration, worker: usize, update: &Update) {
+    fn update(&mut self, now: Duration, worker: usize, update: &mut Update) {
         let worker = self.workers[worker];
-        for (job, report) in &update.reports {
-            if let Some(ticket) = self.dispatcher.report(now, worker, job.id, report)
-                && matches!(report, Report::Token { ending: Some(_), .. })
-            {
+        update.reports.retain(|(job, report)| {
+            let Some(ticket) = self.dispatcher.report(now, worker, job.id, report) else { return false };
+            if matches!(report, Report::Token { ending: Some(_), .. }) {
                 self.dispatcher.finish(ticket);
                 self.indices.remove(&ticket);
             }
-        }
+            true
+        });
         self.dispatcher.update_worker(now, worker, &update.pages, update.load, false);
+        for &id in &update.prefetched {
+            self.dispatcher.prefetched(now, worker, id);
+        }
     }
 
-    fn poll(&mut self, now: Duration) -> Result<Vec<(usize, JobKey)>> {
-        let start = |decision| {
-            let Decision::Start(start) = decision else {
-                bail!("the simulator cannot carry out {decision:?}")
-            };
-            let worker = self.workers.partition_point(|&worker| worker < start.worker);
-            Ok((worker, JobKey { link: self.indices[&start.ticket] as u64, id: start.id }))
-        };
-        self.dispatcher.poll(now).into_iter().map(start).collect()
+    fn poll(&mut self, now: Duration) -> Result<Vec<(usize, Command)>> {
+        self.dispatcher.poll(now).into_iter().map(|decision| self.command(decision)).collect()
     }
 
     fn next_wakeup(&self) -> Option<Duration> {

@@ -1,5 +1,6 @@
 use clap::Parser;
 
+use super::fleet::Outcome;
 use super::*;
 use crate::trace::Record;
 
@@ -22,13 +23,17 @@ fn workload(prompts: &[&[u64]]) -> Workload {
         copy: 0,
     };
     let trace = Trace { block_tokens: 512, records: (0..).zip(prompts).map(record).collect() };
-    Workload::new(trace, args("trace").card).unwrap()
+    Workload::new(trace, args("trace").hardware.card).unwrap()
+}
+
+fn outcomes(workload: &Workload, flags: &str, policy: Policy) -> Vec<Outcome> {
+    replay(workload, &args(&format!("trace {flags}")).hardware, policy, Pace::SpeedUp(1.0)).unwrap().outcomes
 }
 
 #[test]
 fn a_lone_request_takes_the_time_that_the_model_gives_by_hand() {
     let workload = workload(&[&Vec::from_iter(0..16)]);
-    let outcome = replay(&workload, args("trace").card, 1, Policy::Baton, Pace::SpeedUp(1.0)).unwrap()[0];
+    let outcome = outcomes(&workload, "--workers 1", Policy::Baton)[0];
     // 8,193 tokens of 13.96 GFLOP at 593 TFLOP/s, and 33.6 million pairs of 524,288 FLOP at 495 TFLOP/s.
     // The few steps that hold them add their overhead, and a short last one a read of the weights.
     assert!((0.0..0.01).contains(&(outcome.first_token.as_secs_f64() - (0.1927 + 0.0356))), "{outcome:?}");
@@ -43,7 +48,7 @@ fn a_lone_request_takes_the_time_that_the_model_gives_by_hand() {
 fn each_policy_follows_a_prefix_as_its_rule_says() {
     let workload = workload(&[&[1, 2, 3], &[1, 2, 4], &[1, 5, 6, 7], &[8]]);
     let cached = |policy| {
-        let outcomes = replay(&workload, args("trace").card, 64, policy, Pace::SpeedUp(1.0)).unwrap();
+        let outcomes = outcomes(&workload, "--workers 64", policy);
         assert!(outcomes.iter().all(|outcome| outcome.tokens == 11));
         outcomes.iter().map(|outcome| outcome.cached_tokens).collect::<Vec<_>>()
     };
@@ -76,8 +81,7 @@ fn baton_beats_blind_placement_on_chat_and_gives_the_same_figures_twice() {
 #[test]
 fn a_window_on_most_layers_cuts_a_steps_reading_and_lets_a_longer_request_fit() {
     let workload = workload(&[&Vec::from_iter(0..16), &Vec::from_iter(0..16)]);
-    let card = args("trace --sliding-window 1024 --kv-tokens 4096").card;
-    let outcomes = replay(&workload, card, 4, Policy::Baton, Pace::SpeedUp(1.0)).unwrap();
+    let outcomes = outcomes(&workload, "--workers 4 --sliding-window 1024 --kv-tokens 4096", Policy::Baton);
     // Each step reads 15 GB of weights, 0.27 GB of KV in the full layers and 0.1 GB in the others.
     let decoding = (outcomes[0].ended - outcomes[0].first_token).as_secs_f64();
     assert!((decoding - 10.0 * 0.006235).abs() < 0.0001, "{outcomes:?}");
@@ -88,8 +92,7 @@ fn a_window_on_most_layers_cuts_a_steps_reading_and_lets_a_longer_request_fit() 
 #[test]
 fn fewer_bits_make_decoding_quicker() {
     let workload = workload(&[&Vec::from_iter(0..16)]);
-    let card = args("trace --weight-bits 4 --kv-bits 8").card;
-    let outcomes = replay(&workload, card, 1, Policy::Baton, Pace::SpeedUp(1.0)).unwrap();
+    let outcomes = outcomes(&workload, "--workers 1 --weight-bits 4 --kv-bits 8", Policy::Baton);
     // Each step reads 3.75 GB of weights and 0.54 GB of KV.
     let decoding = (outcomes[0].ended - outcomes[0].first_token).as_secs_f64();
     assert!((decoding - 10.0 * 0.0021).abs() < 0.0001, "{outcomes:?}");
@@ -104,9 +107,71 @@ fn baton_beats_blind_placement_on_chat_with_windows_too() {
     assert!(baton.hit_rate > blind.hit_rate, "{results}");
 }
 
+/// Two prompts that each fill most of a small pool, and then the first again.
+fn evicted_and_back() -> Workload {
+    let (first, second) = (Vec::from_iter(0..16), Vec::from_iter(16..32));
+    workload(&[&first, &second, &first])
+}
+
+#[test]
+fn an_evicted_prompt_comes_back_from_a_tier_at_its_bandwidth_under_every_policy() {
+    let last = |flags: &str, policy| {
+        outcomes(&evicted_and_back(), &format!("--workers 1 --kv-tokens 8704 {flags}"), policy)[2]
+    };
+    assert_eq!(last("", Policy::Baton).cached_tokens, 0);
+    for policy in [Policy::Baton, Policy::Sglang] {
+        // The prompt's pages are 1.074 GB, and its last token takes one step of 6.5 ms.
+        for (flags, gigabytes_per_second) in
+            [("--kv-host-tokens 20000", 50.0), ("--kv-disk-tokens 20000 --disk-bandwidth 2", 2.0)]
+        {
+            let outcome = last(flags, policy);
+            let seconds = (outcome.first_token - outcome.arrived).as_secs_f64();
+            assert!((seconds - 1.074 / gigabytes_per_second - 0.0065).abs() < 0.001, "{flags}: {outcome:?}");
+            assert_eq!(outcome.cached_tokens, 16 * 512);
+        }
+    }
+}
+
+#[test]
+fn a_prefix_on_a_busy_worker_is_fetched_at_the_networks_bandwidth() {
+    let (prefix, longer) = (Vec::from_iter(0..16), Vec::from_iter(0..200));
+    let mut workload = workload(&[&prefix, &longer, &prefix]);
+    workload.trace.records[2].seconds = 60.5;
+    let last = |bandwidth: u32| {
+        outcomes(&workload, &format!("--workers 2 --network-bandwidth {bandwidth}"), Policy::Baton)[2]
+    };
+    let [apart, slow, fast] = [0, 5, 10].map(last);
+    assert_eq!([apart, slow, fast].map(|outcome| outcome.cached_tokens), [0, 16 * 512, 16 * 512]);
+    // The prefix's pages are 1.074 GB.
+    let slower_by = (slow.first_token - fast.first_token).as_secs_f64();
+    assert!((slower_by - (1.074 / 5.0 - 1.074 / 10.0)).abs() < 0.001, "{slow:?} {fast:?}");
+}
+
+#[test]
+fn roles_keep_every_token_and_shorten_the_gaps() {
+    let run = |prefillers: u32| {
+        let flags = "--synthetic unshared --requests 200 --workers 4 --speed-up 1 --policy baton --sliding-window 1024";
+        let args = args(&format!("{flags} --prefill-workers {prefillers}"));
+        let workload = Workload::new(trace(&args).unwrap(), args.hardware.card).unwrap();
+        let replay = replay(&workload, &args.hardware, Policy::Baton, Pace::SpeedUp(1.0)).unwrap();
+        let records = workload.trace.records.iter();
+        assert!(
+            records.zip(&replay.outcomes).all(|(record, outcome)| record.output_tokens == outcome.tokens)
+        );
+        let moved = replay.outcomes.iter().filter(|outcome| outcome.workers == 2).count();
+        (moved, replay.gaps.value_at_quantile(0.99))
+    };
+    let ((unmoved, mixed_gap), (moved, gap)) = (run(0), run(2));
+    assert!(
+        unmoved == 0 && moved > 50 && 2 * gap < mixed_gap,
+        "{moved} moved; gaps of {gap} and {mixed_gap} µs"
+    );
+}
+
 #[test]
 fn what_cannot_be_simulated_says_what_to_change() {
     let message = |flags| simulate(&args(flags)).unwrap_err().to_string();
     assert!(message("--synthetic chat --requests 20").ends_with("give --multiply or --speed-up"));
     assert!(message("--synthetic chat --requests 20 --kv-tokens 1000").ends_with("raise --kv-tokens"));
+    assert!(message("--synthetic chat --prefill-workers 8").ends_with("less than --workers, 8"));
 }

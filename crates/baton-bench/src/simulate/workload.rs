@@ -27,14 +27,24 @@ impl Workload {
             longest <= fits,
             "the trace has a request of {longest} tokens, and a worker's pool holds {fits}; raise --kv-tokens"
         );
-        let request = |record| Ok(Request::new(&job(record, trace.block_tokens)?, "", trace.block_tokens));
+        let request = |record| Ok(Request::new(&job(record, trace.block_tokens, 0)?, "", trace.block_tokens));
         let requests = trace.records.iter().map(request).collect::<Result<_>>()?;
         Ok(Self { trace, requests })
     }
 
-    pub(super) fn job(&self, index: usize) -> Result<(Job, Box<dyn Rules>)> {
+    /// The job of a request that has `given` tokens of output so far.
+    pub(super) fn job(&self, index: usize, given: u32) -> Result<(Job, Box<dyn Rules>)> {
         let record = &self.trace.records[index];
-        Ok((job(record, self.trace.block_tokens)?, Box::new(Countdown(record.output_tokens))))
+        Ok((job(record, self.trace.block_tokens, given)?, Box::new(Countdown(record.output_tokens - given))))
+    }
+
+    /// Continues the whole `pages` of a request's prompt through `given` tokens of output.
+    pub(super) fn add_output_pages(&self, index: usize, given: u32, pages: &mut Vec<PageHash>) -> Result<()> {
+        let page_tokens = self.trace.block_tokens as usize;
+        let job = job(&self.trace.records[index], self.trace.block_tokens, 0)?;
+        let rest = [&job.prompt[pages.len() * page_tokens..], &output(given)].concat();
+        pages.extend(pages.last().copied().unwrap_or(job.page_root()).chain(&rest, page_tokens));
+        Ok(())
     }
 
     /// The share of prompt tokens that one least-recently-used cache of this many pages would serve.
@@ -65,8 +75,12 @@ impl Workload {
     }
 }
 
+fn output(tokens: u32) -> Vec<TokenId> {
+    vec![TokenId(0); tokens as usize]
+}
+
 /// Each block's tokens spell its id. None is 0, so output never matches a prompt.
-fn job(record: &Record, block_tokens: u32) -> Result<Job> {
+fn job(record: &Record, block_tokens: u32, given: u32) -> Result<Job> {
     let mut prompt = vec![TokenId(1); record.prompt_tokens as usize];
     for (block, id) in prompt.chunks_mut(block_tokens as usize).zip(&record.blocks) {
         for (token, byte) in block.iter_mut().zip(id.to_le_bytes()) {
@@ -80,7 +94,7 @@ fn job(record: &Record, block_tokens: u32) -> Result<Job> {
         cache_root: PageHash::root("", &record.copy.to_string()),
         priority: Default::default(),
         task: Task::Generate(Box::new(Generation {
-            choices: vec![Some(Vec::new())],
+            choices: vec![Some(output(given))],
             stopping,
             ..Generation::default()
         })),
