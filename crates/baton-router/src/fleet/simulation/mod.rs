@@ -1,10 +1,13 @@
 //! Routers, links and workers together in virtual time, under seeded faults.
 //!
-//! The fleet's state, the dispatcher and the engine are the real ones. The model, the network and the
-//! links' dialling are stand-ins. `BATON_SIMULATION_SEEDS=FIRST..END` chooses the seeds.
+//! The fleet's state, the dispatcher and the engine are the real ones. The model, the network, the
+//! links' dialling and the copying of pages are stand-ins.
+//! `BATON_SIMULATION_SEEDS=FIRST..END` chooses the seeds.
 
 mod caller;
+mod pages;
 mod toy;
+mod worker;
 mod world;
 
 use std::collections::BTreeMap;
@@ -12,6 +15,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use baton_text::TextModel;
+use pages::Fault;
 use world::World;
 
 pub(super) fn address(worker: usize) -> SocketAddr {
@@ -48,8 +52,23 @@ fn every_request_ends_once_with_its_own_tokens_or_a_clear_error_and_nothing_leak
         let paths =
             ["completed", "cancelled", "vanished", "hand-offs", "resumes", "preemptions", "refused starts"];
         let errors = ["DEADLINE_EXCEEDED", "OVERLOADED", "QUOTA", "SLOW_CALLER", "UNAVAILABLE"];
-        for path in paths.into_iter().chain(errors) {
+        let transfers = ["loaded pages", "fetched pages", "prefetched pages"];
+        for path in paths.into_iter().chain(errors).chain(transfers).chain(Fault::ALL.map(Fault::name)) {
             assert!(tally.0.get(path).is_some_and(|&count| count > 0), "no seed led to {path}");
         }
     }
+}
+
+#[test]
+fn a_corrupt_page_that_nobody_checks_fails_the_simulation() {
+    let fails = |seed| {
+        let run = || {
+            let mut tally = Tally::default();
+            let mut world = World::new(seed, &mut tally);
+            world.checks_pages = false;
+            world.run();
+        };
+        std::panic::catch_unwind(run).is_err()
+    };
+    assert!((0..300).any(fails));
 }

@@ -1,4 +1,4 @@
-//! A worker around the real engine. Its model draws each token from a hash of all that the KV pages
+//! A model for the real engine. It draws each token from a hash of all that the KV pages
 //! hold before it, so a lost, doubled or stale token changes every later one.
 //!
 //! Some workers also keep the tokens in sliding cache groups, which must agree with the full one.
@@ -6,15 +6,10 @@
 use std::time::Duration;
 
 use baton_core::{
-    CacheKind, Capacity, Draw, Drawn, Ending, Generation, Job, ModelCard, NoiseKey, Paging, Report, Result,
-    Rules, Task, TokenId, Window,
+    CacheKind, Capacity, Draw, Drawn, Ending, Generation, Job, ModelCard, NoiseKey, PageId, Paging, Result,
+    Rules, TokenId, Window,
 };
-use baton_engine::{
-    CacheGroup, DeviceError, Engine, EngineConfig, Executor, Input, JobKey, ModelSize, Pick, Readback, Step,
-    Transfer,
-};
-use baton_proto::link::wire::link_request::Command;
-use baton_proto::link::{Hello, Update};
+use baton_engine::{CacheGroup, DeviceError, Executor, Input, ModelSize, Pick, Readback, Step, Transfer};
 
 pub(super) const STEP: Duration = Duration::from_millis(10);
 pub(super) const CONTEXT: u32 = 48;
@@ -39,7 +34,7 @@ fn draw(digest: u64, noise: NoiseKey) -> TokenId {
     TokenId(((digest ^ noise.0) % u64::from(VOCABULARY)) as u32)
 }
 
-struct ToyRules {
+pub(super) struct ToyRules {
     seed: u64,
     choice: u32,
     length: usize,
@@ -47,7 +42,7 @@ struct ToyRules {
 }
 
 impl ToyRules {
-    fn new(job: &Job, generation: &Generation, choice: u32) -> Self {
+    pub(super) fn new(job: &Job, generation: &Generation, choice: u32) -> Self {
         Self {
             seed: generation.sampling.seed,
             choice,
@@ -60,7 +55,7 @@ impl ToyRules {
         NoiseKey::new(self.seed, self.choice, self.length as u32)
     }
 
-    fn take(&mut self, token: TokenId) -> Option<Ending> {
+    pub(super) fn take(&mut self, token: TokenId) -> Option<Ending> {
         self.length += 1;
         (token == EOS)
             .then_some(Ending::EndOfSequence)
@@ -91,11 +86,11 @@ pub(super) fn expected(job: &Job, generation: &Generation, choice: u32) -> Vec<T
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-struct Entry {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Hash)]
+pub(super) struct Entry {
     group: usize,
     position: usize,
-    token: TokenId,
+    pub(super) token: TokenId,
 }
 
 pub(super) struct ToyDevice {
@@ -107,6 +102,26 @@ pub(super) struct ToyDevice {
     /// One digest for each output of the newest step.
     outputs: Vec<u64>,
     drawn: Vec<Option<Drawn>>,
+}
+
+impl ToyDevice {
+    /// Its pool holds one whole context and `spare_pages` more.
+    pub(super) fn new(kinds: &[CacheKind], spare_pages: u32, slots: u32) -> Self {
+        let pages = Paging::new(PAGE_TOKENS, kinds).most_pages(CONTEXT as usize) as u32 + spare_pages;
+        let group = |&kind| CacheGroup { kind, kv_bytes_per_token: 1e3, flops_per_pair: 1e3 };
+        Self {
+            capacity: Capacity { page_tokens: PAGE_TOKENS, pages, slots, step_tokens: 16 },
+            groups: kinds.iter().map(group).collect(),
+            pool: vec![Entry::default(); (pages * PAGE_TOKENS) as usize],
+            slots: vec![EOS; slots as usize],
+            outputs: Vec::new(),
+            drawn: Vec::new(),
+        }
+    }
+
+    pub(super) fn page(&mut self, id: PageId) -> &mut [Entry] {
+        &mut self.pool[id.index() * PAGE_TOKENS as usize..][..PAGE_TOKENS as usize]
+    }
 }
 
 impl Executor for ToyDevice {
@@ -184,90 +199,5 @@ impl Executor for ToyDevice {
     fn wait(&mut self, readback: &mut Readback) -> Result<(), DeviceError> {
         *readback = Readback { drawn: std::mem::take(&mut self.drawn), busy: STEP, ..Readback::default() };
         Ok(())
-    }
-}
-
-/// One worker process.
-pub(super) struct ToyWorker {
-    pub(super) engine: Engine<ToyDevice>,
-    pub(super) draining: bool,
-    pub(super) refusals: u64,
-    instance: u64,
-    reports: Vec<(JobKey, Report)>,
-}
-
-impl ToyWorker {
-    /// Its pool holds one whole context and `spare_pages` more.
-    pub(super) fn new(instance: u64, kinds: &[CacheKind], spare_pages: u32, slots: u32) -> Self {
-        let pages = Paging::new(PAGE_TOKENS, kinds).most_pages(CONTEXT as usize) as u32 + spare_pages;
-        let group = |&kind| CacheGroup { kind, kv_bytes_per_token: 1e3, flops_per_pair: 1e3 };
-        let device = ToyDevice {
-            capacity: Capacity { page_tokens: PAGE_TOKENS, pages, slots, step_tokens: 16 },
-            groups: kinds.iter().map(group).collect(),
-            pool: vec![Entry::default(); (pages * PAGE_TOKENS) as usize],
-            slots: vec![EOS; slots as usize],
-            outputs: Vec::new(),
-            drawn: Vec::new(),
-        };
-        let engine = Engine::new(device, EngineConfig::default()).unwrap();
-        Self { engine, draining: false, refusals: 0, instance, reports: Vec::new() }
-    }
-
-    pub(super) fn hello(&self) -> Hello {
-        Hello {
-            instance: self.instance,
-            card: card(),
-            fingerprint: "toy".into(),
-            capacity: self.engine.capacity(),
-            cache_groups: self.engine.cache_kinds(),
-            load: self.engine.load(),
-            draining: self.draining,
-            pages: self.engine.shareable_pages().collect(),
-            ..Hello::default()
-        }
-    }
-
-    pub(super) fn obey(&mut self, link: u64, command: Command) {
-        match command {
-            Command::Start(mut start) => {
-                let job = Job::new(start.take_job().unwrap(), &card()).unwrap();
-                self.start(JobKey { link, id: start.id }, &job, start.even_if_draining);
-            }
-            Command::Cancel(id) => self.engine.cancel(|job| job == JobKey { link, id }),
-            Command::Drain(draining) => self.draining = draining,
-            Command::Prefetch(_) => unreachable!("its pages do not travel"),
-        }
-    }
-
-    fn start(&mut self, key: JobKey, job: &Job, even_if_draining: bool) {
-        if (self.draining && !even_if_draining) || !self.engine.load().has_room(job.priority) {
-            self.refusals += 1;
-            return self.reports.push((key, Report::Refused));
-        }
-        self.reports.push((key, Report::Accepted));
-        let Task::Generate(generation) = &job.task else { panic!("callers only generate") };
-        let mut running: Vec<(u32, Box<dyn Rules>)> = Vec::new();
-        for (choice, given) in generation.running_choices() {
-            let mut rules = ToyRules::new(job, generation, choice);
-            match given.iter().find_map(|&token| rules.take(token)) {
-                Some(ending) => self.reports.push((key, Report::Ended { choice, ending })),
-                None => running.push((choice, Box::new(rules))),
-            }
-        }
-        if !running.is_empty() {
-            self.engine.add(key, job, running);
-        }
-    }
-
-    /// What has happened since the last call, as the update for any link.
-    pub(super) fn news(&mut self) -> impl Fn(u64) -> Update + use<> {
-        let news = self.engine.take_news();
-        let reports = [std::mem::take(&mut self.reports), news.reports].concat();
-        let (pages, load, draining) = (news.pages, self.engine.load(), self.draining);
-        move |link| {
-            let own = reports.iter().filter(|(key, _)| key.link == link);
-            let reports = own.map(|(key, report)| (key.id, report.clone())).collect();
-            Update { reports, pages: pages.clone(), load, draining, prefetched: Vec::new() }
-        }
     }
 }

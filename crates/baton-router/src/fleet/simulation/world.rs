@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use baton_core::{Error, Reason};
+use baton_core::{CacheKind, Error, Reason};
 use baton_dispatch::{Config, LinkEnd, TenantConfig, WorkerId};
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::{Update, wire};
@@ -14,7 +14,9 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 use super::caller::Caller;
-use super::toy::{MODELS, STEP, ToyWorker};
+use super::pages::{Fault, Page, Purpose, Transfer};
+use super::toy::{MODELS, STEP};
+use super::worker::ToyWorker;
 use super::{Tally, address, text_model};
 use crate::fleet::{Fleet, FleetTask, LinkEvent, Worker};
 use crate::telemetry::Metrics;
@@ -23,6 +25,8 @@ use crate::telemetry::Metrics;
 const BUSY: u64 = 600;
 /// How long a router takes to give up on a silent link.
 const SILENCE: u64 = 2000;
+/// How long a worker waits for pages that do not come.
+const PATIENCE: u64 = 3000;
 
 static TEXT: LazyLock<Arc<TextModel>> = LazyLock::new(text_model);
 
@@ -49,6 +53,9 @@ enum Event {
     /// A connection is reset, and both its ends live on.
     Cut,
     Drain(usize, bool),
+    /// A worker's call for pages reaches the worker that is to send them.
+    Read(usize, Box<Transfer>),
+    Deliver(usize, Box<Transfer>, Vec<Page>),
 }
 
 struct Router {
@@ -81,6 +88,12 @@ pub(super) struct World<'a> {
     serial: u64,
     config: Config,
     longest_delay: u64,
+    /// The cache groups of most workers.
+    kinds: &'static [CacheKind],
+    /// The share of transfers that go wrong.
+    fault_rate: f64,
+    /// Turning it off shows that a wrong page would be noticed.
+    pub(super) checks_pages: bool,
     /// The workers that have crashed.
     crashes: u32,
     routers: Vec<Router>,
@@ -101,6 +114,8 @@ impl<'a> World<'a> {
             ..Config::default()
         };
         let longest_delay = *[1, 10, 60].choose(&mut random).unwrap();
+        let (kinds, fault_rate) =
+            (*MODELS.choose(&mut random).unwrap(), *[0.0, 0.3, 0.6].choose(&mut random).unwrap());
         let (now, serial, crashes, events, routers, workers, links, callers) = Default::default();
         let epoch = Instant::now();
         Self {
@@ -112,6 +127,9 @@ impl<'a> World<'a> {
             serial,
             config,
             longest_delay,
+            kinds,
+            fault_rate,
+            checks_pages: true,
             crashes,
             routers,
             workers,
@@ -121,7 +139,7 @@ impl<'a> World<'a> {
     }
 
     pub(super) fn run(mut self) {
-        self.workers = (0..self.random.random_range(1..=3)).map(|_| (self.new_worker(), false)).collect();
+        self.workers = (0..self.random.random_range(1..=4)).map(|_| (self.new_worker(), false)).collect();
         self.routers = (0..self.random.random_range(1..=2)).map(|index| self.new_router(index)).collect();
         self.plan_callers();
         self.plan_faults();
@@ -196,13 +214,9 @@ impl<'a> World<'a> {
     }
 
     fn new_worker(&mut self) -> ToyWorker {
-        let kinds = MODELS.choose(&mut self.random).unwrap();
-        ToyWorker::new(
-            self.random.random(),
-            kinds,
-            self.random.random_range(0..12),
-            self.random.random_range(2..8),
-        )
+        let kinds =
+            if self.random.random_bool(0.8) { self.kinds } else { MODELS.choose(&mut self.random).unwrap() };
+        ToyWorker::new(kinds, &mut self.random)
     }
 
     fn new_router(&mut self, router: usize) -> Router {
@@ -233,7 +247,7 @@ impl<'a> World<'a> {
             Event::Dial { router, worker } => self.dial(router, worker),
             Event::Down(key, command) => {
                 if let Link { worker, at_worker: true, cut: false, .. } = self.links[&key] {
-                    self.workers[worker].0.obey(key, *command);
+                    self.workers[worker].0.handle_command(key, *command);
                     self.publish(worker);
                 }
             }
@@ -297,7 +311,42 @@ impl<'a> World<'a> {
                 self.workers[worker].0.draining = draining;
                 self.publish(worker);
             }
+            Event::Read(worker, transfer) => self.read(worker, transfer),
+            Event::Deliver(worker, transfer, pages) => self.deliver(worker, &transfer, pages),
         }
+    }
+
+    fn read(&mut self, receiver: usize, transfer: Box<Transfer>) {
+        let sender = transfer.peer.map_or(receiver, |address| address.port().into());
+        let mut pages = self.workers[sender].0.send(&transfer);
+        let mut arrival = self.now + self.random.random_range(0..=self.longest_delay);
+        if !pages.is_empty() && self.random.random_bool(self.fault_rate) {
+            let fault = *Fault::ALL.choose(&mut self.random).unwrap();
+            self.tally.add(fault.name(), 1);
+            fault.damage(&mut pages, &mut self.random);
+            match fault {
+                Fault::Lost | Fault::Late => arrival += PATIENCE,
+                Fault::SenderDies => self.at(self.now, Event::CrashWorker(sender)),
+                Fault::ReceiverDies => self.at(self.now, Event::CrashWorker(receiver)),
+                Fault::Cut | Fault::Corrupt => {}
+            }
+        }
+        self.at(arrival, Event::Deliver(receiver, transfer, pages));
+    }
+
+    fn deliver(&mut self, worker: usize, transfer: &Transfer, mut pages: Vec<Page>) {
+        if self.workers[worker].0.instance != transfer.instance {
+            return;
+        }
+        pages.retain(|page| page.is_sound() || !self.checks_pages);
+        let counted_as = match transfer.purpose {
+            Purpose::Load(_) => "loaded pages",
+            Purpose::Start(_) => "fetched pages",
+            Purpose::Prefetch(_) => "prefetched pages",
+        };
+        self.tally.add(counted_as, pages.len() as u64);
+        self.workers[worker].0.receive(transfer.purpose, &pages);
+        self.publish(worker);
     }
 
     fn keys(&self, chosen: impl Fn(&Link) -> bool) -> Vec<u64> {
@@ -333,6 +382,9 @@ impl<'a> World<'a> {
         let update = self.workers[worker].0.news();
         for key in self.keys(|link| link.worker == worker && link.at_worker) {
             self.send(key, Event::Up(key, Box::new(update(key))));
+        }
+        for transfer in std::mem::take(&mut self.workers[worker].0.transfers) {
+            self.within(self.longest_delay, Event::Read(worker, Box::new(transfer)));
         }
         let (toy, stepping) = &mut self.workers[worker];
         if !toy.engine.is_idle() && !std::mem::replace(stepping, true) {

@@ -1,0 +1,197 @@
+//! One worker process: the real engine on the toy model, and its side of the link and of transfers.
+
+use std::sync::Arc;
+
+use baton_core::{CacheKind, Job, Load, Report, Role, Rules, Task, TierPages};
+use baton_engine::{Arrival, Engine, EngineConfig, JobKey, PageName};
+use baton_proto::link::wire::link_request::Command;
+use baton_proto::link::{Hello, Peer, Prefetch, Update, Version};
+use rand::prelude::*;
+
+use super::pages::{HostTier, Page, Purpose, Transfer, names_for};
+use super::toy::{ToyDevice, ToyRules, card};
+
+/// What a worker tells routers that a token of prefill takes. The toy's own steps take the same time
+/// whatever they hold, so no fetch or hand-off would ever pay.
+const SECONDS_PER_TOKEN: f64 = 0.005;
+
+pub(super) struct ToyWorker {
+    pub(super) engine: Engine<ToyDevice>,
+    pub(super) draining: bool,
+    pub(super) refusals: u64,
+    pub(super) instance: u64,
+    /// What it has asked for since the world last looked.
+    pub(super) transfers: Vec<Transfer>,
+    version: Version,
+    role: Role,
+    host: Arc<HostTier>,
+    reports: Vec<(JobKey, Report)>,
+    prefetched: Vec<JobKey>,
+}
+
+impl ToyWorker {
+    pub(super) fn new(kinds: &[CacheKind], random: &mut StdRng) -> Self {
+        let device = ToyDevice::new(kinds, random.random_range(0..12), random.random_range(2..8));
+        let mut engine = Engine::new(device, EngineConfig::default()).unwrap();
+        let version = if random.random_bool(0.15) { Version::EVEN_IF_DRAINING } else { Version::NEWEST };
+        let (mut role, mut host_pages) = (Role::Both, 0);
+        if version >= Version::PEER_FETCH {
+            role = *[Role::Both, Role::Prefill, Role::Decode].choose(random).unwrap();
+            host_pages = *[0, 6, 40].choose(random).unwrap();
+        }
+        let host = Arc::new(HostTier::new(host_pages, engine.paging().clone()));
+        if host_pages > 0 {
+            engine = engine.with_tiers(Arc::clone(&host));
+        }
+        let (draining, refusals, transfers, reports, prefetched) = Default::default();
+        Self {
+            engine,
+            draining,
+            refusals,
+            instance: random.random(),
+            transfers,
+            version,
+            role,
+            host,
+            reports,
+            prefetched,
+        }
+    }
+
+    pub(super) fn hello(&self) -> Hello {
+        Hello {
+            version: self.version,
+            instance: self.instance,
+            card: card(),
+            fingerprint: "toy".into(),
+            capacity: self.engine.capacity(),
+            cache_groups: self.engine.cache_kinds(),
+            load: self.load(),
+            draining: self.draining,
+            pages: self.engine.shareable_pages().collect(),
+            role: self.role,
+            page_bytes: 1000,
+            tier_capacity: TierPages { host: self.host.capacity as u64, disk: 0 },
+            host_pages: self.host.reported(),
+            ..Hello::default()
+        }
+    }
+
+    fn load(&self) -> Load {
+        let mut load = self.engine.load();
+        load.cost.per_token = SECONDS_PER_TOKEN;
+        load
+    }
+
+    pub(super) fn handle_command(&mut self, link: u64, command: Command) {
+        match command {
+            Command::Start(mut start) => {
+                assert!(start.version <= self.version.0, "a start needs a later version");
+                let job = Job::new(start.take_job().unwrap(), &card()).unwrap();
+                self.start(JobKey { link, id: start.id }, &job, start.even_if_draining, start.take_peer());
+            }
+            Command::Cancel(id) => self.engine.cancel(|job| job == JobKey { link, id }),
+            Command::Drain(draining) => self.draining = draining,
+            Command::Prefetch(prefetch) => {
+                assert!(self.version >= Version::PEER_FETCH, "a prefetch needs a later version");
+                let Prefetch { id, peer, pages } = prefetch.try_into().unwrap();
+                self.ask(
+                    Some(peer),
+                    names_for(self.engine.paging(), &pages),
+                    Purpose::Prefetch(JobKey { link, id }),
+                );
+            }
+        }
+    }
+
+    fn start(&mut self, key: JobKey, job: &Job, even_if_draining: bool, peer: Option<Peer>) {
+        if (self.draining && !even_if_draining) || !self.engine.load().has_room(job.priority) {
+            self.refusals += 1;
+            return self.reports.push((key, Report::Refused));
+        }
+        self.reports.push((key, Report::Accepted));
+        let Task::Generate(generation) = &job.task else { panic!("callers only generate") };
+        let mut running: Vec<(u32, Box<dyn Rules>)> = Vec::new();
+        for (choice, given) in generation.running_choices() {
+            let mut rules = ToyRules::new(job, generation, choice);
+            match given.iter().find_map(|&token| rules.take(token)) {
+                Some(ending) => self.reports.push((key, Report::Ended { choice, ending })),
+                None => running.push((choice, Box::new(rules))),
+            }
+        }
+        if running.is_empty() {
+            return;
+        }
+        let Some(peer) = peer else { return self.engine.add(key, job, running) };
+        self.engine.hold(key, peer.tokens as usize);
+        self.engine.add(key, job, running);
+        let chains = self.engine.cacheable_chains(key);
+        let names = chains.iter().flat_map(|chain| names_for(self.engine.paging(), chain)).collect();
+        self.ask(Some(peer), names, Purpose::Start(key));
+    }
+
+    fn ask(&mut self, peer: Option<Peer>, wanted: Vec<PageName>, purpose: Purpose) {
+        let mut names = Vec::new();
+        for name in wanted {
+            if !names.contains(&name) && (peer.is_none() || !self.engine.has_page(name)) {
+                names.push(name);
+            }
+        }
+        let (peer, paging) = (peer.map(|peer| peer.address), self.engine.paging().clone());
+        self.transfers.push(Transfer { peer, names, purpose, instance: self.instance, paging });
+    }
+
+    /// What it has of the pages. A process that has replaced the one that the router named may be unlike it.
+    pub(super) fn send(&mut self, transfer: &Transfer) -> Vec<Page> {
+        let mut pages = Vec::new();
+        if self.version < Version::PEER_FETCH || *self.engine.paging() != transfer.paging {
+            return pages;
+        }
+        let sent = self.engine.send_pages(&transfer.names, |device, places| {
+            for (&name, place) in transfer.names.iter().zip(places) {
+                pages.extend(
+                    place.map(|id| Page::new(name, device.page(id).to_vec())).or(self.host.read(name)),
+                );
+            }
+            Ok(())
+        });
+        sent.unwrap();
+        pages
+    }
+
+    pub(super) fn receive(&mut self, purpose: Purpose, pages: &[Page]) {
+        let load = if let Purpose::Load(load) = purpose { Some(load) } else { None };
+        let arrivals: Vec<_> = pages.iter().map(|page| Arrival { name: page.name, load }).collect();
+        let received = self.engine.receive_pages(&arrivals, |device, places| {
+            for (page, &place) in pages.iter().zip(places) {
+                if let Some(id) = place {
+                    device.page(id).copy_from_slice(&page.entries);
+                }
+            }
+            Ok(())
+        });
+        received.unwrap();
+        match purpose {
+            Purpose::Load(load) => self.engine.finish_load(load),
+            Purpose::Start(job) => self.engine.resume(job),
+            Purpose::Prefetch(key) => self.prefetched.push(key),
+        }
+    }
+
+    /// What has happened since the last call, as the update for any link.
+    pub(super) fn news(&mut self) -> impl Fn(u64) -> Update + use<> {
+        let news = self.engine.take_news();
+        for load in news.loads {
+            self.ask(None, load.names, Purpose::Load(load.id));
+        }
+        let reports = [std::mem::take(&mut self.reports), news.reports].concat();
+        let pages = [news.pages, self.host.take_events()].concat();
+        let (prefetched, load, draining) = (std::mem::take(&mut self.prefetched), self.load(), self.draining);
+        move |link| {
+            let own = reports.iter().filter(|(key, _)| key.link == link);
+            let reports = own.map(|(key, report)| (key.id, report.clone())).collect();
+            let prefetched = prefetched.iter().filter(|key| key.link == link).map(|key| key.id).collect();
+            Update { reports, pages: pages.clone(), load, draining, prefetched }
+        }
+    }
+}
