@@ -61,7 +61,7 @@ poolDefaults:
   kvHostTokens: null
   # The tokens of KV that each worker keeps on disk.
   kvDiskTokens: 0
-  # A volume for those, which no other pod uses. Default: an emptyDir, which goes with its pod.
+  # A volume for those. Default: an emptyDir, which goes with its pod.
   kvDiskVolume: {}
   # Keys of `baton worker`'s TOML file, such as revision, quantize, kv-bits or speculate.
   settings: {}
