@@ -3,16 +3,15 @@
 import os
 import statistics
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 from fleet import ROOT, SMALL, Fleet, Process, Stream, admin, background, fleet, fresh, wait_until
 
 PREFIX = 2000
-ROUNDS = 3
+ROUNDS = 5
 # It holds one prompt, so each request evicts the one before.
 ONE_PROMPT = f"--kv-tokens={PREFIX + 16}"
 HOST = "--kv-host-tokens=16384"
@@ -47,34 +46,40 @@ def serve_only(run: Fleet, chosen: Process) -> None:
     )
 
 
-def compare(run: Fleet, tier: str, before_copying: Callable[[], None]) -> None:
-    """Computes some prompts on the first worker, and then times them again from `tier`."""
-    requests: list[dict[str, Any]] = [fresh(PREFIX + 1, 1) for _ in range(ROUNDS)]
-    computed = [run.generate(request) for request in requests]
-    copied = []
-    for request in requests:
-        before_copying()
-        copied.append(run.generate(request))
+def report(run: Fleet, tier: str, computed: list[Stream], copied: list[Stream]) -> None:
     assert [stream.tokens for stream in copied] == [stream.tokens for stream in computed]
     pages = run.workers[-1].metric("baton_worker_tier_hits_total", f'tier="{tier}"')
     assert pages == ROUNDS * PREFIX // 16, f"{pages:.0f} pages came from {tier}"
-    slow, fast = (
-        statistics.median(map(Stream.first_token_seconds, streams)) for streams in (computed, copied)
-    )
+    slow = statistics.median(map(Stream.first_token_seconds, computed))
+    times = [stream.first_token_seconds() for stream in copied]
+    fast = statistics.median(times)
     print(
-        f"{tier}: {fast * 1e3:.0f} ms, against {slow * 1e3:.0f} ms computed: {slow / fast:.0f} times faster"
+        f"{tier}: {fast * 1e3:.0f} ms (at worst {max(times) * 1e3:.0f}), against {slow * 1e3:.0f} ms computed:"
+        f" {slow / fast:.0f} times faster"
     )
 
 
 def tiers() -> None:
     """The first token after a 2,000-token prefix from host memory, from disk and from a peer."""
+    requests = [fresh(PREFIX + 1, 1) for _ in range(ROUNDS)]
     with fleet(SMALL, ONE_PROMPT, HOST) as run:
-        compare(run, "host", lambda: None)
+        computed = [run.generate(request) for request in requests]
+        report(run, "host", computed, [run.generate(request) for request in requests])
+
     with disk_folder() as folder, fleet(SMALL, ONE_PROMPT, *disk_flags(folder)) as run:
-        compare(run, "disk", lambda: drop_from_page_cache(folder))
-    with fleet(SMALL, count=2) as run:
-        serve_only(run, run.workers[0])
-        compare(run, "peer", lambda: serve_only(run, run.workers[1]))
+        computed, copied = [run.generate(request) for request in requests], []
+        for request in requests:
+            drop_from_page_cache(folder)
+            copied.append(run.generate(request))
+        report(run, "disk", computed, copied)
+
+    with fleet(SMALL, ONE_PROMPT, count=2) as run:
+        computed, copied = [], []
+        for request in requests:
+            for worker, streams in zip(run.workers, (computed, copied)):
+                serve_only(run, worker)
+                streams.append(run.generate(request))
+        report(run, "peer", computed, copied)
 
 
 def unused_tiers() -> None:
@@ -84,7 +89,7 @@ def unused_tiers() -> None:
         runs = {name: stack.enter_context(fleet(SMALL, "--kv-tokens=1536", *flags[name])) for name in flags}
         rates: dict[str, list[float]] = {name: [] for name in runs}
         # The first two rounds fill the pool, and do not count.
-        for _ in range(2 + 5 * ROUNDS):
+        for _ in range(2 + 4 * ROUNDS):
             for name, run in runs.items():
                 rates[name].append(run.throughput([fresh(256, 32) for _ in range(4)]))
         for name in ("host", "disk"):
