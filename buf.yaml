@@ -4,7 +4,7 @@ modules:
 lint:
   use: [STANDARD]
   except:
-    # The services are Inference, Admin and Worker.
+    # The services are Inference, Admin, Worker and Pages.
     - SERVICE_SUFFIX
   ignore_only:
     # Generate and Complete take the same request.

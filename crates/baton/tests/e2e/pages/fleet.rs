@@ -41,7 +41,8 @@ async fn a_drained_stream_takes_its_pages_over_mutual_tls_and_leaves_without_the
     // This worker takes the router's secret, and sends its peers another.
     let odd = link_flags("odd", &format!("other-0123456789abcdef\n{SECRET}"));
     let shared_flags: Vec<&str> = shared.iter().map(String::as_str).collect();
-    let workers = |flags: &[&str]| worker_command(&tiny("llama"), flags);
+    // Without drafts the stream lasts long enough to be moved.
+    let workers = |flags: &[&str]| worker_command(&tiny("llama"), &[flags, &["--speculate=off"]].concat());
     let old = start(&workers, &shared_flags).await;
     for (new_flags, has_the_secret) in [(&shared, true), (&odd, false)] {
         let flags = new_flags.iter().map(String::as_str).chain(["--tensor-parallel=2"]);
@@ -79,7 +80,7 @@ async fn a_worker_gives_no_page_without_its_secret_or_to_another_format() {
 async fn roles_split_a_request_and_either_end_finishes_it_if_the_other_dies() {
     let (model, _turn) = real_model().await;
     let workers = |flags: &[&str]| worker_command(model, flags);
-    let request = request(0, 40);
+    let request = request(0, 80);
     let mut expected: Option<Vec<Choice>> = None;
     for victim in [None, Some("prefill"), Some("decode")] {
         let (prefill, mut decode) =
