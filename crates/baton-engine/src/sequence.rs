@@ -19,7 +19,7 @@ pub(crate) struct Sequence {
     pub(crate) prompt_tokens: usize,
     /// The positions that it may copy from another choice of its job, which end inside a page. 0 if that is not worth a wait.
     pub(crate) common_tokens: usize,
-    /// How many of its loads from the lower tiers have lacked a page.
+    /// How many of its loads from the lower tiers have lacked a page since it was last preempted.
     pub(crate) failed_loads: u32,
     pub(crate) text: Tokens,
     pub(crate) work: Work,

@@ -255,7 +255,7 @@ impl Scheduler {
     pub(super) fn preempt(&mut self, slot: SlotId) {
         let sequence = self.vacate(slot).expect("only a runner is preempted");
         self.preemptions += 1;
-        self.requeue(sequence);
+        self.requeue(Sequence { failed_loads: 0, ..sequence });
     }
 
     /// Has a sequence that was running wait again.

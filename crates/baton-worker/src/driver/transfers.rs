@@ -184,9 +184,7 @@ impl Driver {
         let load = self.engine.load();
         let duration = |seconds: f64| Duration::try_from_secs_f64(seconds.min(3600.0)).unwrap_or_default();
         let silence = SILENCE + duration(SILENT_STEPS * load.step_seconds);
-        Patience {
-            silence,
-            deadline: Instant::now() + silence + duration(load.cost.prefill_seconds(0, tokens)),
-        }
+        let computing = duration(load.cost.prefill_seconds(0, tokens));
+        Patience { silence, computing, deadline: Instant::now() + silence + computing }
     }
 }

@@ -22,7 +22,7 @@ use baton_engine::PageName;
 use baton_model::{HostPage, HostPool};
 use futures::channel::oneshot;
 use futures::future::Shared;
-use futures::stream::BoxStream;
+use futures::stream::{self, BoxStream, Stream, StreamExt};
 
 pub(crate) use self::metrics::TierMetrics;
 pub(crate) use self::peer::PageService;
@@ -56,6 +56,11 @@ async fn buffer_for(buffers: &HostPool, name: PageName) -> HostPage {
             None => tokio::time::sleep(BUFFER_POLL).await,
         }
     }
+}
+
+/// Each name with a buffer for its page. They are taken in order, so that later pages cannot starve the first.
+fn with_buffers(buffers: &HostPool, names: Vec<PageName>) -> impl Stream<Item = (PageName, HostPage)> {
+    stream::iter(names).then(move |name| async move { (name, buffer_for(buffers, name).await) })
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -8,7 +8,7 @@ use baton_model::{HostPage, HostPool, ModelExecutor, PageCopy};
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::sync::oneshot;
 
-use super::{Page, PageStore, buffer_for};
+use super::{Page, PageStore, with_buffers};
 use crate::driver::{Event, TransferEvent};
 
 /// One batch is copied while the one before it is sent.
@@ -62,8 +62,7 @@ impl PoolStore {
 
 impl PageStore for PoolStore {
     fn read(&self, names: Vec<PageName>) -> BoxStream<'_, Page> {
-        stream::iter(names)
-            .then(move |name| async move { (name, buffer_for(&self.buffers, name).await) })
+        with_buffers(&self.buffers, names)
             .ready_chunks(self.batch_pages)
             .map(|wanted| self.export(wanted))
             .buffered(BATCHES_IN_FLIGHT)

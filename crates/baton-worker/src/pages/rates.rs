@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 const DECAY: f64 = 0.8;
 /// Routers send no fetch to a worker whose rate is bad, so an old rate is forgotten and measured again.
 const LIFETIME: Duration = Duration::from_secs(60);
+/// A copy leaves the device to other work, so it may take this much longer than computing would.
+const SLACK: Duration = Duration::from_secs(1);
 
 /// It divides sums, so a large copy counts for more than a small one, whose time is mostly latency.
 #[derive(Default)]
@@ -28,6 +30,12 @@ impl Rate {
         if self.is_fresh(now) && self.seconds > 0.0 { self.bytes / self.seconds } else { 0.0 }
     }
 
+    /// Whether copying `bytes` is worth the wait, if computing them takes this long. An unknown rate is worth a try.
+    pub(super) fn is_worth_copying(&self, bytes: usize, computing: Duration, now: Instant) -> bool {
+        let rate = self.bytes_per_second(now);
+        rate == 0.0 || bytes as f64 / rate <= (computing + SLACK).as_secs_f64()
+    }
+
     fn is_fresh(&self, now: Instant) -> bool {
         self.measured.is_some_and(|measured| now - measured < LIFETIME)
     }
@@ -36,6 +44,17 @@ impl Rate {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_slow_source_is_passed_over_for_large_copies_until_it_is_due_another_try() {
+        let (mut rate, start, second) = (Rate::default(), Instant::now(), Duration::from_secs(1));
+        rate.observe(1000, start, start + second);
+        let now = start + second;
+        assert!(rate.is_worth_copying(500, Duration::ZERO, now));
+        assert!(rate.is_worth_copying(5000, 5 * second, now));
+        assert!(!rate.is_worth_copying(5000, second, now));
+        assert!(rate.is_worth_copying(5000, second, now + LIFETIME));
+    }
 
     #[test]
     fn a_rate_follows_the_large_copies_and_is_forgotten_in_time() {

@@ -53,6 +53,8 @@ pub(crate) struct Fetch {
 pub(crate) struct Patience {
     /// Between two pages.
     pub(crate) silence: Duration,
+    /// About what computing its pages would take.
+    pub(crate) computing: Duration,
     pub(crate) deadline: Instant,
 }
 
@@ -171,7 +173,7 @@ impl Transfers {
     }
 
     async fn copy_from_tiers(&self, mut names: Vec<PageName>, load: Option<LoadId>, patience: Patience) {
-        let LowerTiers { host, disk, metrics, .. } = &*self.tiers;
+        let LowerTiers { host, disk, metrics, buffers, .. } = &*self.tiers;
         if let Some(host) = host {
             let held;
             (held, names) = names.into_iter().partition(|&name| host.holds(name));
@@ -180,6 +182,10 @@ impl Transfers {
         }
         if let Some(disk) = disk {
             names.retain(|&name| disk.holds(name));
+            let bytes = names.iter().map(|name| buffers.layout().bytes(name.group)).sum();
+            if !lock(&self.rates.disk).is_worth_copying(bytes, patience.computing, Instant::now()) {
+                return;
+            }
             let source = Source { store: disk, traffic: &metrics.disk, rate: &self.rates.disk };
             self.copy(source, names, load, Instant::now(), patience).await;
         }

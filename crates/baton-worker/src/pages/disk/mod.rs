@@ -13,13 +13,13 @@ use baton_core::{Paging, Tier};
 use baton_engine::PageName;
 use baton_model::{HostPage, HostPool};
 use futures::channel::oneshot;
-use futures::stream::{self, BoxStream, StreamExt};
+use futures::stream::{BoxStream, StreamExt};
 
 use self::files::{Files, Record};
 use self::writer::{Order, Writer};
 use super::format::{Checksum, PageFormat};
 use super::index::Index;
-use super::{Page, PageStore, PendingPage, buffer_for, lock};
+use super::{Page, PageStore, PendingPage, lock, with_buffers};
 
 /// The pages that one load reads and checks at once.
 const PARALLEL_READS: usize = 4;
@@ -152,11 +152,11 @@ impl DiskTier {
 
 impl PageStore for DiskTier {
     fn read(&self, names: Vec<PageName>) -> BoxStream<'_, Page> {
-        let start_read = move |name| async move {
-            let buffer = buffer_for(&self.buffers, name).await;
-            self.read_one(name, buffer)
-        };
-        stream::iter(names).then(start_read).buffered(PARALLEL_READS).filter_map(std::future::ready).boxed()
+        with_buffers(&self.buffers, names)
+            .map(|(name, buffer)| self.read_one(name, buffer))
+            .buffered(PARALLEL_READS)
+            .filter_map(std::future::ready)
+            .boxed()
     }
 }
 
