@@ -2,6 +2,7 @@
 """Client and server classes corresponding to protobuf-defined services."""
 
 import grpc
+
 from baton.v1 import admin_pb2 as baton_dot_v1_dot_admin__pb2
 
 

@@ -7,9 +7,10 @@ import abc
 import collections.abc
 import typing
 
-import baton.v1.admin_pb2
 import grpc
 import grpc.aio
+
+import baton.v1.admin_pb2
 
 _T = typing.TypeVar("_T")
 
