@@ -19,6 +19,14 @@ pub(crate) struct Search {
     pub(crate) version: u64,
 }
 
+/// The best source of a peer group so far.
+struct Holder<'a> {
+    group: PeerGroup,
+    worker: &'a Worker,
+    /// The pages that it holds, those of them in memory, and its streams. The greatest wins.
+    rank: (u32, u32, Reverse<i64>),
+}
+
 impl Search {
     /// The peer that `worker` would fetch from.
     #[inline]
@@ -66,20 +74,19 @@ impl Pool {
     /// In each peer group, the worker with the longest match. Of equals it is the one that has most in
     /// memory, and then the least busy, which spreads the fetches of a hot prefix.
     pub(crate) fn sources(&self, matches: &Matches, most_tokens: u32) -> Vec<(PeerGroup, Source)> {
-        let mut holders: Vec<(PeerGroup, &Worker)> = Vec::new();
-        let rank = |worker: &Worker| {
-            let [_, in_memory, held] = matches.held(worker.id.slot);
-            (held, in_memory, Reverse(worker.outlook.running as u64))
-        };
+        let mut holders: Vec<Holder> = Vec::new();
         for worker in self.workers() {
             let Some(group) = worker.peer_group else { continue };
-            match holders.iter_mut().find(|(other, _)| *other == group) {
-                Some((_, best)) if rank(worker) > rank(best) => *best = worker,
+            let [_, in_memory, held] = matches.held(worker.id.slot);
+            let holder =
+                Holder { group, worker, rank: (held, in_memory, Reverse(worker.outlook.running as i64)) };
+            match holders.iter_mut().find(|other| other.group == group) {
+                Some(best) if holder.rank > best.rank => *best = holder,
                 Some(_) => {}
-                None => holders.push((group, worker)),
+                None => holders.push(holder),
             }
         }
-        let source = |(group, worker): (PeerGroup, &Worker)| {
+        let source = |Holder { group, worker, .. }| {
             let page_tokens = worker.page_tokens();
             let [_, memory_tokens, tokens] =
                 matches.held(worker.id.slot).map(|pages| pages.min(most_tokens / page_tokens) * page_tokens);
