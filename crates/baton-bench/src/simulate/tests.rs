@@ -135,10 +135,13 @@ fn an_evicted_prompt_comes_back_from_a_tier_at_its_bandwidth_under_every_policy(
 #[test]
 fn a_prefix_on_a_busy_worker_is_fetched_at_the_networks_bandwidth() {
     let (prefix, longer) = (Vec::from_iter(0..16), Vec::from_iter(0..200));
-    let mut workload = workload(&[&prefix, &longer, &prefix]);
-    workload.trace.records[2].seconds = 60.5;
+    // The first two requests let both workers measure their speed.
+    let mut workload = workload(&[&Vec::from_iter(200..300), &Vec::from_iter(300..400), &longer, &prefix]);
+    for (record, seconds) in workload.trace.records.iter_mut().zip([0.0, 0.5, 60.0, 61.0]) {
+        record.seconds = seconds;
+    }
     let last = |bandwidth: u32| {
-        outcomes(&workload, &format!("--workers 2 --network-bandwidth {bandwidth}"), Policy::Baton)[2]
+        outcomes(&workload, &format!("--workers 2 --network-bandwidth {bandwidth}"), Policy::Baton)[3]
     };
     let [apart, slow, fast] = [0, 5, 10].map(last);
     assert_eq!([apart, slow, fast].map(|outcome| outcome.cached_tokens), [0, 16 * 512, 16 * 512]);
