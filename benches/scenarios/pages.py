@@ -89,7 +89,7 @@ def unused_tiers() -> None:
         runs = {name: stack.enter_context(fleet(SMALL, "--kv-tokens=1536", *flags[name])) for name in flags}
         rates: dict[str, list[float]] = {name: [] for name in runs}
         # The first two rounds fill the pool, and do not count.
-        for _ in range(2 + 4 * ROUNDS):
+        for _ in range(2 + 8 * ROUNDS):
             for name, run in runs.items():
                 rates[name].append(run.throughput([fresh(256, 32) for _ in range(4)]))
         for name in ("host", "disk"):

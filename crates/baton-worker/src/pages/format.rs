@@ -20,7 +20,9 @@ impl PageFormat {
     /// It covers the name and the format too, so sound bytes of another page or model fail as damaged ones do.
     pub(super) fn checksum(self, name: PageName, bytes: &[u8]) -> Checksum {
         let mut hasher = blake3::Hasher::new_keyed(&self.0);
-        hasher.update(bytes).update(&name.hash.0).update(&(name.group as u32).to_le_bytes());
+        // XXH3 reads a page several times faster than BLAKE3, and only accidents need to be caught.
+        let contents = twox_hash::XxHash3_128::oneshot(bytes);
+        hasher.update(&contents.to_le_bytes()).update(&name.hash.0).update(&(name.group as u32).to_le_bytes());
         let mut checksum = Checksum::default();
         hasher.finalize_xof().fill(&mut checksum);
         checksum

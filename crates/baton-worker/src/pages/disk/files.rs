@@ -53,6 +53,8 @@ pub(super) struct Files {
     /// Locked while it is open, so that each worker in a folder has files of its own.
     index: File,
     pages: File,
+    /// The same file, for writes that bypass the page cache. Not every file system has those.
+    direct_pages: Option<File>,
     pub(super) format: PageFormat,
     slot_bytes: u64,
 }
@@ -79,13 +81,14 @@ impl Files {
             .or_else(|| (0..MOST_WORKERS).find_map(lock))
             .ok_or_else(|| io::Error::other(format!("{MOST_WORKERS} other workers use it")))?;
 
-        let (index, pages) = (index?, open_private(&path(number, "pages"))?);
+        let (index, pages) = (index?, open_private(&path(number, "pages"), 0)?);
+        let direct_pages = open_private(&path(number, "pages"), libc::O_DIRECT).ok();
         if !has_header(&index) {
             index.set_len(0)?;
             pages.set_len(0)?;
             index.write_all_at(&header, 0)?;
         }
-        let files = Self { index, pages, format, slot_bytes: slot_bytes as u64 };
+        let files = Self { index, pages, direct_pages, format, slot_bytes: slot_bytes as u64 };
         shorten(&files.index, record_offset(slots))?;
         shorten(&files.pages, files.slot_offset(slots))?;
         Ok(files)
@@ -99,7 +102,11 @@ impl Files {
     }
 
     pub(super) fn write(&self, slot: usize, record: Record, page: &[u8]) -> io::Result<()> {
-        self.pages.write_all_at(page, self.slot_offset(slot))?;
+        // Copying into the page cache takes time from the steps. A direct write fails for a page that is not whole blocks.
+        let offset = self.slot_offset(slot);
+        if self.direct_pages.as_ref().is_none_or(|direct| direct.write_all_at(page, offset).is_err()) {
+            self.pages.write_all_at(page, offset)?;
+        }
         self.index.write_all_at(&record.encode(self.format), record_offset(slot))
     }
 
@@ -122,7 +129,7 @@ fn shorten(file: &File, most_bytes: u64) -> io::Result<()> {
 
 /// `None` if another worker has it.
 fn open_locked(path: &Path) -> io::Result<Option<File>> {
-    let file = open_private(path)?;
+    let file = open_private(path, 0)?;
     match file.try_lock() {
         Ok(()) => Ok(Some(file)),
         Err(TryLockError::WouldBlock) => Ok(None),
@@ -131,9 +138,15 @@ fn open_locked(path: &Path) -> io::Result<Option<File>> {
 }
 
 /// Pages give callers' prompts away, so nobody else may own the file, read it, or point it elsewhere.
-fn open_private(path: &Path) -> io::Result<File> {
+fn open_private(path: &Path, flags: i32) -> io::Result<File> {
     let mut options = File::options();
-    options.read(true).write(true).create(true).truncate(false).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+    options
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .mode(0o600)
+        .custom_flags(libc::O_NOFOLLOW | flags);
     let file = options.open(path)?;
     let metadata = file.metadata()?;
     if !metadata.is_file() || metadata.uid() != rustix::process::geteuid().as_raw() {
