@@ -22,7 +22,10 @@ impl PageFormat {
         let mut hasher = blake3::Hasher::new_keyed(&self.0);
         // XXH3 reads a page several times faster than BLAKE3, and only accidents need to be caught.
         let contents = twox_hash::XxHash3_128::oneshot(bytes);
-        hasher.update(&contents.to_le_bytes()).update(&name.hash.0).update(&(name.group as u32).to_le_bytes());
+        hasher
+            .update(&contents.to_le_bytes())
+            .update(&name.hash.0)
+            .update(&(name.group as u32).to_le_bytes());
         let mut checksum = Checksum::default();
         hasher.finalize_xof().fill(&mut checksum);
         checksum
