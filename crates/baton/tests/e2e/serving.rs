@@ -138,12 +138,12 @@ async fn bad_requests_are_named_and_harm_no_other() {
             with(Sampling { logit_bias: [(512, 1.0)].into(), ..Sampling::default() }),
             "logit_bias holds the token id 512",
         ),
-        (
-            with(Sampling { top_p: Some(1.5), ..Sampling::default() }),
-            "top_p is 1.5; it must be above 0 and at most 1",
-        ),
+        (with(Sampling { top_p: Some(1.5), ..Sampling::default() }), "top_p is 1.5; it must be from 0 to 1"),
         (with(Sampling { temperature: Some(f32::NAN), ..Sampling::default() }), "temperature is NaN"),
-        (continue_ids([5; 1024], 4), "the prompt has 1024 tokens; a worker's KV pool holds 1024"),
+        (
+            continue_ids([5; 1024], 4),
+            "the prompt has 1024 tokens; a worker's KV pool or --max-model-len holds 1024",
+        ),
         (GenerateRequest { constraint: Some(schema), ..ask("Hi", 4) }, "uniqueItems"),
         (GenerateRequest { diffusion: Some(Diffusion::default()), ..ask("Hi", 4) }, "diffusion"),
     ] {

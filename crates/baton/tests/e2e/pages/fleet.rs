@@ -80,20 +80,21 @@ async fn a_worker_gives_no_page_without_its_secret_or_to_another_format() {
 async fn roles_split_a_request_and_either_end_finishes_it_if_the_other_dies() {
     let (model, _turn) = real_model().await;
     let workers = |flags: &[&str]| worker_command(model, flags);
-    let request = request(0, 80);
+    let request = request(0, 160);
     let mut expected: Option<Vec<Choice>> = None;
     for victim in [None, Some("prefill"), Some("decode")] {
         let (prefill, mut decode) =
             tokio::join!(start(&workers, &["--role=prefill"]), start(&workers, &["--role=decode"]));
         let router = Server::router(&[&prefill, &decode], &[]).await;
+        // Placement goes by measured speeds, and on a busy machine those may favour the decoder.
+        drain(&router, &decode, false).await;
         let mut call = router.open(request.clone()).await;
+        call.read_tokens(1).await;
+        drain(&router, &decode, true).await;
         match victim {
             None => {}
             // Its pages are on their way, or about to be.
-            Some("prefill") => {
-                call.read_tokens(1).await;
-                prefill.signal(Signal::KILL);
-            }
+            Some("prefill") => prefill.signal(Signal::KILL),
             Some(_) => {
                 let has_begun = async || (decode.tier_metric("hits", "peer").await > 0.0).then_some(());
                 eventually("a fetch", has_begun).await;
