@@ -7,11 +7,6 @@ use tonic::Code;
 use crate::caller::{ask, continue_ids};
 use crate::process::{Server, eventually, pair, real_model, router_command, tiny, worker_command};
 
-async fn two_workers() -> (Server, [Server; 2]) {
-    let workers = [Server::worker(&tiny("llama"), &[]).await, Server::worker(&tiny("llama"), &[]).await];
-    (Server::router(&[&workers[0], &workers[1]], &[]).await, workers)
-}
-
 /// The worker that served a prompt of this family, and how much of it was cached.
 async fn place(router: &Server, family: u32) -> (String, u32) {
     let prompt = (0..1500).map(|at| 10 + (family + at * 7) % 400);
@@ -21,7 +16,10 @@ async fn place(router: &Server, family: u32) -> (String, u32) {
 
 #[tokio::test]
 async fn a_repeated_prefix_goes_back_to_its_worker_even_through_a_new_router() {
-    let (router, workers) = two_workers().await;
+    // Their fingerprints differ. Else a worker that was timed as faster could rightly fetch the other's prefix.
+    let model = tiny("llama");
+    let workers = [Server::worker(&model, &[]).await, Server::worker(&model, &["--kv-bits=8"]).await];
+    let router = Server::router(&[&workers[0], &workers[1]], &[]).await;
     // Each worker gets a prefix of its own from a router that knows no other.
     for (family, worker) in (0..).zip(&workers) {
         assert_eq!(place(&Server::router(&[worker], &[]).await, family).await, (worker.address.clone(), 0));
@@ -88,7 +86,8 @@ async fn a_router_may_start_before_its_worker() {
     worker.signal(Signal::TERM);
     assert!(worker.exit().await.success());
     let router = Server::spawn(&mut router_command(&[&worker], &[])).await;
-    assert_eq!(router.workers().await[0].state(), WorkerState::Connecting);
+    let listed = eventually("the worker's address", async || router.workers().await.pop()).await;
+    assert_eq!(listed.state(), WorkerState::Connecting);
     let _worker = Server::spawn(&mut worker_command(&tiny("llama"), &["--listen", &worker.address])).await;
     router.await_ready_workers(1).await;
     assert_eq!(router.complete(continue_ids([5], 3)).await.unwrap().choices[0].token_ids.len(), 3);
