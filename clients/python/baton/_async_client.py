@@ -32,10 +32,8 @@ class AsyncClient:
         keepalive: float = 5,
         retry_refusals: bool = True,
     ) -> None:
-        self._routers, options = (
-            Routers(routers, api_key, patience, retry_refusals),
-            channel_options(keepalive),
-        )
+        self._routers = Routers(routers, api_key, patience, retry_refusals)
+        options = channel_options(keepalive)
         self._channels = [
             grpc.aio.secure_channel(address, credentials, options)
             if credentials

@@ -39,10 +39,8 @@ class Client:
             retry_refusals: Whether a call waits and tries again before any router has taken it. Without
                 this, each router is asked once, and only a stream that has begun is retried.
         """
-        self._routers, options = (
-            Routers(routers, api_key, patience, retry_refusals),
-            channel_options(keepalive),
-        )
+        self._routers = Routers(routers, api_key, patience, retry_refusals)
+        options = channel_options(keepalive)
         self._channels = [
             grpc.secure_channel(address, credentials, options)
             if credentials
