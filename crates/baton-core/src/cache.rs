@@ -2,29 +2,40 @@
 
 use crate::Window;
 
+/// The recurrent states that a sequence must be able to hold at once: one to read, and one to write.
+pub const STATES_PER_SEQUENCE: usize = 2;
+
 /// What the layers of one cache group keep of a sequence.
-///
-/// Both kinds keep keys and values in pages. A recurrent layer, whose state has a fixed size, would be a third.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CacheKind {
     /// Every position.
     Full,
     /// The positions that later tokens can see through this window. The pages behind it are freed.
     Sliding(Window),
+    /// The state of all recurrent layers, whose size does not grow with the sequence. A model has at most one
+    /// such group, and it is the last.
+    State {
+        /// How many pages of the pool one state fills.
+        pages: usize,
+    },
 }
 
 impl CacheKind {
     /// The window, if there is one.
     pub fn window(self) -> Option<Window> {
         match self {
-            Self::Full => None,
+            Self::Full | Self::State { .. } => None,
             Self::Sliding(window) => Some(window),
         }
     }
 
     /// The most positions that one token sees, its own included.
     pub fn reach(self) -> usize {
-        self.window().map_or(usize::MAX, |Window { span, sinks }| span + sinks)
+        match self {
+            Self::Full => usize::MAX,
+            Self::Sliding(Window { span, sinks }) => span + sinks,
+            Self::State { .. } => 1,
+        }
     }
 }
 

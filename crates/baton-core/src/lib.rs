@@ -21,7 +21,7 @@ mod step_cost;
 mod tier;
 mod window;
 
-pub use cache::CacheKind;
+pub use cache::{CacheKind, STATES_PER_SEQUENCE};
 pub use card::{ModelCard, ModelDefaults, OutputFormat, ReasoningFormat, TextFiles, ToolFormat};
 pub use diffusion::{BlockDiffusion, Diffusion, MAX_BLOCK_LENGTH, Remasking};
 pub use draw::{Certainty, Draw, Drawn, LogitEdit, LogitEdits, TokenLogprob};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{CacheKind, Window};
+use crate::{CacheKind, STATES_PER_SEQUENCE, Window};
 
 /// An odd constant whose multiples differ in many bits.
 const GROUP_MASK_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -24,14 +24,21 @@ pub struct GroupPaging {
 impl GroupPaging {
     /// The indices of the pages that no token from `position` on can see.
     pub fn unseen(self, position: usize) -> Range<usize> {
-        let CacheKind::Sliding(Window { span, sinks }) = self.kind else { return 0..0 };
-        let start = sinks.div_ceil(self.page_tokens).min(position / self.page_tokens);
-        let end = (position + 1).saturating_sub(span) / self.page_tokens;
-        start..end.max(start)
+        match self.kind {
+            CacheKind::Full => 0..0,
+            CacheKind::Sliding(Window { span, sinks }) => {
+                let start = sinks.div_ceil(self.page_tokens).min(position / self.page_tokens);
+                let end = (position + 1).saturating_sub(span) / self.page_tokens;
+                start..end.max(start)
+            }
+            // A snapshot of the state has the index and the hash of the page at whose end it was taken.
+            CacheKind::State { .. } => 0..(position / self.page_tokens).saturating_sub(1),
+        }
     }
 
     /// The indices of the pages that a sequence needs in order to start after `pages` whole pages: those
-    /// of its sinks, and those of its last span. A full group has only the second range.
+    /// of its sinks, and those of its last span. A full group has only the second range, and a state's has
+    /// only the last page in it.
     pub fn seen(self, pages: usize) -> [Range<usize>; 2] {
         let unseen = self.unseen(pages * self.page_tokens);
         [0..unseen.start, unseen.end..pages]
@@ -46,6 +53,7 @@ impl GroupPaging {
             CacheKind::Sliding(Window { span, sinks }) => {
                 pages_for(length).min(pages_for(sinks) + pages_for(span) + 1)
             }
+            CacheKind::State { pages } => STATES_PER_SEQUENCE * pages,
         }
     }
 }
@@ -83,7 +91,7 @@ impl Paging {
 
     /// Whether any group frees pages behind a window.
     pub fn has_window(&self) -> bool {
-        self.groups.iter().any(|group| group.kind != CacheKind::Full)
+        self.groups.iter().any(|group| group.kind.window().is_some())
     }
 
     /// The length of a page table that covers `tokens` positions.

@@ -40,6 +40,30 @@ impl Row {
     }
 }
 
+/// The most states that one row may write.
+pub const MAX_STATE_WRITES: usize = 4;
+
+/// Where one row finds its recurrent state, and where it leaves it.
+///
+/// A state is named by where its pages start in [`Step::state_pages`]. It has as many as its
+/// [`CacheKind::State`] says. Several rows may read one state.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RowState {
+    /// The state before the row's first token. `None` stands for zeros, and is given at position 0 alone.
+    pub read: Option<u32>,
+    /// The row's part of [`Step::state_writes`]: at most [`MAX_STATE_WRITES`], by rising `tokens`, and maybe none.
+    pub writes: Range<u32>,
+}
+
+/// A point in a row at which its state is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StateWrite {
+    /// How many of the row's tokens the state has taken in by then. At least 1.
+    pub tokens: u32,
+    /// The state to overwrite. For one of a row's writes, it may have the pages of the state that the row reads.
+    pub state: u32,
+}
+
 /// One forward pass. No row reads a page that another row of the same step writes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Step {
@@ -47,8 +71,14 @@ pub struct Step {
     pub rows: Vec<Row>,
     /// The tokens of all rows; at most [`Capacity::step_tokens`].
     pub inputs: Vec<Input>,
-    /// The page tables of all rows, one for each cache group.
+    /// The page tables of all rows, one for each cache group but that of a recurrent state.
     pub pages: Vec<PageId>,
+    /// One for each row if the model has recurrent layers, and otherwise none.
+    pub states: Vec<RowState>,
+    /// Those of all rows.
+    pub state_writes: Vec<StateWrite>,
+    /// The pages of the states that the rows read and write.
+    pub state_pages: Vec<PageId>,
     /// The inputs that want logits, in rising order; at most [`Capacity::slots`], and maybe none.
     pub outputs: Vec<u32>,
     /// The inputs whose final, normed hidden state is read back, in rising order.
@@ -56,11 +86,19 @@ pub struct Step {
 }
 
 impl Step {
+    /// The points at which the row with this state stores it.
+    pub fn writes_of(&self, state: &RowState) -> &[StateWrite] {
+        &self.state_writes[state.writes.start as usize..state.writes.end as usize]
+    }
+
     /// Empties the step, keeping its buffers.
     pub fn clear(&mut self) {
         self.rows.clear();
         self.inputs.clear();
         self.pages.clear();
+        self.states.clear();
+        self.state_writes.clear();
+        self.state_pages.clear();
         self.outputs.clear();
         self.hidden.clear();
     }
@@ -70,6 +108,9 @@ impl Step {
         self.rows.clone_from(&other.rows);
         self.inputs.clone_from(&other.inputs);
         self.pages.clone_from(&other.pages);
+        self.states.clone_from(&other.states);
+        self.state_writes.clone_from(&other.state_writes);
+        self.state_pages.clone_from(&other.state_pages);
         self.outputs.clone_from(&other.outputs);
         self.hidden.clone_from(&other.hidden);
     }
@@ -89,7 +130,7 @@ pub struct Pick {
 /// A copy within the device's own memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transfer {
-    /// Copies the keys and values of a whole page, whichever cache group holds it.
+    /// Copies a whole page, whichever cache group holds it.
     Page {
         /// The page to read.
         from: PageId,
@@ -152,9 +193,10 @@ impl ModelSize {
 pub struct CacheGroup {
     /// What its layers keep. Several groups may be of the same kind.
     pub kind: CacheKind,
-    /// The bytes of keys and values that its layers keep of one token, over all ranks.
+    /// The bytes of keys and values that its layers keep of one token, over all ranks. For a recurrent state, the
+    /// bytes that a row reads and writes of it.
     pub kv_bytes_per_token: f64,
-    /// The arithmetic of one query and one key, over its layers and all heads.
+    /// The arithmetic of one query and one key, over its layers and all heads. For a recurrent state, that of one token.
     pub flops_per_pair: f64,
 }
 

@@ -19,6 +19,7 @@ mod warm_up;
 pub use drafts::DraftLimits;
 pub use engine::{Engine, EngineConfig, JobKey, News};
 pub use executor::{
+    MAX_STATE_WRITES, RowState, StateWrite,
     CacheGroup, DeviceError, Executor, Input, ModelSize, Pick, Readback, Row, Step, Transfer,
 };
 pub use masks::MaskRunner;

@@ -4,8 +4,10 @@
 //! group can free its old pages while another attends to everything. The groups are cut so that they need
 //! about the same bytes for a token. Then all pages have one size, and one pool serves every group.
 
-use baton_core::Window;
+use baton_core::{STATES_PER_SEQUENCE, Window};
 use baton_quant::KvEncoding;
+
+use super::{BLOCK_BYTES, State};
 
 /// Tokens in a page, on every device.
 pub const PAGE_TOKENS: usize = 16;
@@ -13,14 +15,19 @@ pub const PAGE_TOKENS: usize = 16;
 /// More groups fill their pages better, but each adds a page table to every sequence and step.
 const MAX_GROUPS: usize = 8;
 
+/// The page of a probe that has no attention. It cuts a state at awkward places.
+const PROBE_PAGE_BYTES: usize = 24 * BLOCK_BYTES;
+
 /// All that a model keeps for a sequence between steps.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cache {
     /// By [`KvLayerId`](super::KvLayerId).
     pub layers: Vec<KvLayer>,
-    /// The window of each group.
+    /// The window of each group of `layers`. There is at least one, though in a probe it may have no layers.
     pub groups: Vec<Option<Window>>,
-    /// The size of a page on this rank: enough for the layers of any one group.
+    /// What the recurrent layers keep.
+    pub state: State,
+    /// The size of a page on this rank: enough for the layers of any one group, and for a page of the state.
     pub page_bytes: usize,
 }
 
@@ -31,6 +38,8 @@ pub struct KvLayer {
     pub kv_heads: usize,
     /// A multiple of 16.
     pub head_size: usize,
+    /// Set if the layer keeps a latent: one head that is both key and value, and a rotated key of this size.
+    pub rotated_size: Option<usize>,
     /// The same in all layers of a program.
     pub encoding: KvEncoding,
     /// `None` if it attends to all earlier tokens.
@@ -44,7 +53,10 @@ pub struct KvLayer {
 impl KvLayer {
     /// The bytes of one token's keys and values.
     pub fn token_bytes(&self) -> usize {
-        2 * self.kv_heads * self.encoding.head_bytes(self.head_size)
+        match self.rotated_size {
+            Some(rotated_size) => self.encoding.head_bytes(self.head_size + rotated_size),
+            None => 2 * self.kv_heads * self.encoding.head_bytes(self.head_size),
+        }
     }
 
     /// Its part of a page.
@@ -54,8 +66,28 @@ impl KvLayer {
 }
 
 impl Cache {
+    /// The pages of a pool that holds `tokens` in every group, and the states of one sequence.
+    pub fn pool_pages(&self, tokens: usize) -> usize {
+        let of_groups = tokens.div_ceil(PAGE_TOKENS).saturating_mul(self.groups.len());
+        of_groups.saturating_add(STATES_PER_SEQUENCE * self.state.pages())
+    }
+
+    /// Groups the layers of a whole model, and fits its state to the pages that this gives.
+    pub(super) fn new(layers: Vec<KvLayer>, state: State) -> Self {
+        let mut cache = Self { state, ..Self::group(layers) };
+        if cache.groups.is_empty() {
+            cache.groups.push(None);
+            cache.page_bytes = PROBE_PAGE_BYTES;
+        }
+        if !cache.state.layers.is_empty() {
+            cache.state.page_blocks = (cache.page_bytes / (cache.state.shares * BLOCK_BYTES)).max(1);
+            cache.page_bytes = cache.page_bytes.max(cache.state.page_bytes());
+        }
+        cache
+    }
+
     /// Cuts the layers into groups, in the way that wastes the least of the pages.
-    pub(super) fn group(layers: Vec<KvLayer>) -> Self {
+    fn group(layers: Vec<KvLayer>) -> Self {
         let by_window = Self::pack(layers.clone(), usize::MAX);
         let most_groups = MAX_GROUPS.max(by_window.groups.len());
         // The best page size is one that some window's first layers fill exactly.
@@ -86,7 +118,7 @@ impl Cache {
             }
             used_bytes[layer.group] += layer.page_bytes();
         }
-        let mut cache = Self { layers, groups, page_bytes: 0 };
+        let mut cache = Self { layers, groups, ..Self::default() };
         cache.lay_out_pages();
         cache
     }
@@ -98,6 +130,6 @@ impl Cache {
             layer.offset = used_bytes[layer.group];
             used_bytes[layer.group] += layer.page_bytes();
         }
-        self.page_bytes = used_bytes.into_iter().max().unwrap_or(0);
+        self.page_bytes = used_bytes.into_iter().fold(self.state.page_bytes(), usize::max);
     }
 }

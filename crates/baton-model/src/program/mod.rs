@@ -8,12 +8,15 @@ mod cache;
 pub(crate) mod costs;
 mod encode;
 mod experts;
+mod latent;
 mod modules;
 mod ops;
 mod page_layout;
 mod placement;
 mod probe;
+mod recurrent;
 mod shard;
+mod state;
 #[cfg(test)]
 mod tests;
 mod weights;
@@ -26,6 +29,7 @@ pub(crate) use self::builder::Builder;
 pub use self::cache::{Cache, KvLayer, PAGE_TOKENS};
 pub(crate) use self::encode::Role;
 pub use self::experts::{Combine, ExpertGroups, ExpertMatMul, Route, Scoring};
+pub use self::latent::{AttendLatent, HeadMatMul, WriteLatent};
 pub(crate) use self::modules::{Linear, RmsNorm, Scope};
 pub use self::ops::{
     Activate, Activation, Add, Attend, Embed, Factor, Gather, Logits, MatMul, Norm, Op, Rope, Scale, Slice,
@@ -35,6 +39,8 @@ pub(crate) use self::page_layout::RankStrips;
 pub use self::page_layout::{PageLayout, Strip};
 pub use self::placement::{Lifetime, Placement};
 pub use self::probe::ProbeWidths;
+pub use self::recurrent::{CONV_TAPS, Conv, Rule, Scan};
+pub use self::state::{BLOCK_BYTES, BlockPlace, State, StateLayer};
 pub(crate) use self::weights::{Adjustment, Part};
 pub use self::weights::{Matrix, Vector};
 
@@ -59,7 +65,7 @@ pub struct Program {
     pub vectors: Vec<Vector>,
     /// By [`RotationId`].
     pub rotations: Vec<Rotation>,
-    /// The keys and values that are kept between steps.
+    /// The keys, values and recurrent state that are kept between steps.
     pub cache: Cache,
     /// The residual before each layer, and after the last one.
     layer_bounds: Vec<BufferId>,
@@ -141,6 +147,7 @@ id!(MatrixId, Matrix, matrices);
 id!(VectorId, Vector, vectors);
 id!(RotationId, Rotation, rotations);
 id!(KvLayerId, KvLayer, cache.layers);
+id!(StateLayerId, StateLayer, cache.state.layers);
 
 impl Program {
     fn empty(vocab: usize, hidden: usize, context: usize) -> Self {
@@ -211,6 +218,18 @@ impl Program {
         self.ops.iter().filter_map(logits).collect()
     }
 
+    /// The products with so few columns that every rank computes them whole, which saves a gather.
+    fn unsplit_outputs(&self) -> HashSet<BufferId> {
+        let of_op = |op: &Op| match op {
+            Op::Route(route) => vec![route.logits],
+            Op::Scale(Scale { factor: Factor::Sigmoid(gates), .. }) => vec![*gates],
+            Op::Scan(Scan { time_steps, rule: Rule::Delta { strengths }, .. }) => vec![*time_steps, *strengths],
+            Op::Scan(scan) => vec![scan.time_steps],
+            _ => Vec::new(),
+        };
+        self.ops.iter().flat_map(of_op).collect()
+    }
+
     fn add_buffer(&mut self, buffer: Buffer) -> BufferId {
         self.buffers.push(buffer);
         BufferId(self.buffers.len() - 1)
@@ -221,10 +240,11 @@ impl Program {
         VectorId(self.vectors.len() - 1)
     }
 
-    /// Puts [`Op::KeepWanted`] as early as it can go. Once the last keys and values are written, a token
-    /// affects only its own results.
+    /// Puts [`Op::KeepWanted`] as early as it can go. After the last write to the cache, a token affects only its
+    /// own results.
     fn insert_keep_wanted(&mut self) {
-        let last_write = self.ops.iter().rposition(|op| matches!(op, Op::WriteKv(_)));
+        let writes = |op: &Op| matches!(op, Op::WriteKv(_) | Op::WriteLatent(_) | Op::Conv(_) | Op::Scan(_));
+        let last_write = self.ops.iter().rposition(writes);
         self.ops.insert(last_write.unwrap_or(0) + 1, Op::KeepWanted);
     }
 }

@@ -1,6 +1,9 @@
 //! The operations that every device can run.
 
-use super::{BufferId, Combine, ExpertMatMul, KvLayerId, MatrixId, RotationId, Route, VectorId};
+use super::{
+    AttendLatent, BufferId, Combine, Conv, ExpertMatMul, HeadMatMul, KvLayerId, MatrixId, RotationId, Route, Rule, Scan,
+    StateLayerId, VectorId, WriteLatent,
+};
 
 /// One step of the arithmetic, for every token of a step.
 ///
@@ -20,6 +23,11 @@ pub enum Op {
     Rope(Rope),
     WriteKv(WriteKv),
     Attend(Attend),
+    HeadMatMul(HeadMatMul),
+    WriteLatent(WriteLatent),
+    AttendLatent(AttendLatent),
+    Conv(Conv),
+    Scan(Scan),
     Route(Route),
     ExpertMatMul(ExpertMatMul),
     Combine(Combine),
@@ -60,7 +68,7 @@ pub struct MatMul {
     pub matrix: MatrixId,
     /// One value for each row of the matrix, added to the finished sum.
     pub bias: Option<VectorId>,
-    /// Their widths add up to the rows of the matrix.
+    /// Their widths add up to the rows of the matrix. A narrow one may be whole on every rank.
     pub outputs: Vec<BufferId>,
 }
 
@@ -71,7 +79,7 @@ pub struct Activate {
     pub function: Activation,
     /// Goes through the curve.
     pub gate: BufferId,
-    /// Multiplies that.
+    /// Multiplies that. It may be the same buffer.
     pub up: BufferId,
     /// As wide as either input.
     pub output: BufferId,
@@ -84,6 +92,10 @@ pub enum Activation {
     Silu,
     /// GELU(gate) × up, with the GELU that is approximated by tanh.
     Gelu,
+    /// sigmoid(gate) × up.
+    Sigmoid,
+    /// max(gate, 0) × up. With one buffer as both, it is the squared ReLU.
+    Relu,
     /// gate × sigmoid(`slope` × gate) × (up + 1), after the gate is cut off at `limit`, and up at ±`limit`.
     Clamped {
         /// See above.
@@ -106,24 +118,28 @@ pub struct Add {
     pub output: BufferId,
 }
 
-/// Multiplies all values of a token by one number.
+/// Multiplies each value by a factor.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Scale {
     /// The values.
     pub input: BufferId,
-    /// The number.
+    /// The factor.
     pub factor: Factor,
     /// As wide as the input.
     pub output: BufferId,
 }
 
-/// The number that a [`Scale`] multiplies by.
+/// What a [`Scale`] multiplies by.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Factor {
     /// From the config.
     Constant(f32),
     /// A weight of one value.
     Learned(VectorId),
+    /// A weight for each column. The input is whole on every rank.
+    Columns(VectorId),
+    /// The sigmoid of the first value in the token's row of this buffer, which is whole on every rank.
+    Sigmoid(BufferId),
     /// 1 + `growth` × ln(1 + position ÷ `period`), where the division rounds down.
     ByPosition {
         /// See above.
@@ -218,6 +234,7 @@ pub(super) enum Operand<'a> {
     Matrix(&'a mut MatrixId),
     Vector(&'a mut VectorId),
     KvLayer(&'a mut KvLayerId),
+    StateLayer(&'a mut StateLayerId),
 }
 
 impl Op {
@@ -235,6 +252,11 @@ impl Op {
             Self::Rope(_) => "Rope",
             Self::WriteKv(_) => "WriteKv",
             Self::Attend(_) => "Attend",
+            Self::HeadMatMul(_) => "HeadMatMul",
+            Self::WriteLatent(_) => "WriteLatent",
+            Self::AttendLatent(_) => "AttendLatent",
+            Self::Conv(_) => "Conv",
+            Self::Scan(_) => "Scan",
             Self::Route(_) => "Route",
             Self::ExpertMatMul(_) => "ExpertMatMul",
             Self::Combine(_) => "Combine",
@@ -256,7 +278,7 @@ impl Op {
     }
 
     pub(super) fn operands(&mut self) -> Vec<Operand<'_>> {
-        use Operand::{Input, KvLayer, Matrix, Output, Vector};
+        use Operand::{Input, KvLayer, Matrix, Output, StateLayer, Vector};
         match self {
             Self::Embed(Embed { table, output }) => vec![Matrix(table), Output(output)],
             Self::Norm(Norm { input, weight, output, .. }) => {
@@ -272,8 +294,11 @@ impl Op {
             Self::Add(Add { residual, update, output, .. }) => {
                 vec![Input(residual), Input(update), Output(output)]
             }
-            Self::Scale(Scale { input, factor: Factor::Learned(weight), output }) => {
+            Self::Scale(Scale { input, factor: Factor::Learned(weight) | Factor::Columns(weight), output }) => {
                 vec![Input(input), Vector(weight), Output(output)]
+            }
+            Self::Scale(Scale { input, factor: Factor::Sigmoid(gates), output }) => {
+                vec![Input(input), Input(gates), Output(output)]
             }
             Self::Scale(Scale { input, output, .. })
             | Self::Slice(Slice { input, output, .. })
@@ -288,6 +313,29 @@ impl Op {
                 let mut operands = vec![Input(queries), KvLayer(layer), Output(output)];
                 operands.extend(sink_queries.as_mut().map(Input));
                 operands.extend(null_logits.as_mut().map(Vector));
+                operands
+            }
+            Self::HeadMatMul(HeadMatMul { input, matrix, output }) => {
+                vec![Input(input), Matrix(matrix), Output(output)]
+            }
+            Self::WriteLatent(WriteLatent { latents, rotated_keys, layer }) => {
+                vec![Input(latents), Input(rotated_keys), KvLayer(layer)]
+            }
+            Self::AttendLatent(AttendLatent { queries, rotated_queries, layer, output, .. }) => {
+                vec![Input(queries), Input(rotated_queries), KvLayer(layer), Output(output)]
+            }
+            Self::Conv(Conv { input, weights, bias, layer, output }) => {
+                let mut operands = vec![Input(input), Vector(weights), StateLayer(layer), Output(output)];
+                operands.extend(bias.as_mut().map(Vector));
+                operands
+            }
+            Self::Scan(Scan { queries, keys, values, time_steps, time_bias, log_rates, rule, layer, output, .. }) => {
+                let mut operands = vec![Input(queries), Input(keys), Input(values), Input(time_steps)];
+                operands.extend([Vector(time_bias), Vector(log_rates), StateLayer(layer), Output(output)]);
+                operands.push(match rule {
+                    Rule::Delta { strengths } => Input(strengths),
+                    Rule::Mamba { skips, .. } => Vector(skips),
+                });
                 operands
             }
             Self::Route(Route { logits, selection_bias, expert_scales, choices, .. }) => {

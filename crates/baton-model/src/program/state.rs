@@ -1,0 +1,74 @@
+//! Where the state of a model's recurrent layers lies in the pages of the pool.
+//!
+//! A state fills a fixed number of ordinary pages, so it is allocated, cached and copied as keys and values are.
+//! Each layer's columns are cut into equal *shares*, and a rank holds some consecutive shares. Every page has the
+//! same run of *blocks* of each share. So a state has the same number of pages for any number of ranks, and a
+//! rank's part of a page is one run of the page that a lone rank would hold.
+
+use std::ops::Range;
+
+/// The unit in which a state is laid out: 256 f32 values.
+pub const BLOCK_BYTES: usize = 1024;
+
+/// The most shares, and so the most ranks, of a model with recurrent layers.
+pub(super) const MAX_SHARES: usize = 8;
+
+/// The state of all recurrent layers of one sequence.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct State {
+    /// By [`StateLayerId`](super::StateLayerId). A model without recurrent layers has none.
+    pub layers: Vec<StateLayer>,
+    /// The shares on this rank. Each has an equal part of the rank's columns of every layer, in their order,
+    /// and that part is a multiple of 16 columns.
+    pub shares: usize,
+    /// How many blocks of each share a page holds.
+    pub page_blocks: usize,
+}
+
+/// What one [`Conv`](super::Conv) or [`Scan`](super::Scan) keeps.
+///
+/// How it lays out a share's blocks is up to the device, but must not depend on the number of ranks. A write
+/// sets every byte of them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StateLayer {
+    /// Its blocks within each share.
+    pub blocks: Range<usize>,
+}
+
+/// Where one block of a state lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BlockPlace {
+    /// An index into the state's pages.
+    pub page: usize,
+    /// In bytes from the start of that page.
+    pub offset: usize,
+}
+
+impl State {
+    /// The blocks of one share.
+    pub fn blocks(&self) -> usize {
+        self.layers.last().map_or(0, |layer| layer.blocks.end)
+    }
+
+    /// The pages that one state fills. 0 without recurrent layers.
+    pub fn pages(&self) -> usize {
+        self.blocks().div_ceil(self.page_blocks.max(1))
+    }
+
+    /// The bytes of one state on this rank.
+    pub fn bytes(&self) -> usize {
+        self.shares * self.blocks() * BLOCK_BYTES
+    }
+
+    /// Finds a block of one of this rank's shares.
+    #[inline]
+    pub fn place(&self, share: usize, block: usize) -> BlockPlace {
+        let within_page = share * self.page_blocks + block % self.page_blocks;
+        BlockPlace { page: block / self.page_blocks, offset: within_page * BLOCK_BYTES }
+    }
+
+    /// The bytes that it uses of a full page on this rank.
+    pub(super) fn page_bytes(&self) -> usize {
+        self.shares * self.page_blocks * BLOCK_BYTES
+    }
+}
