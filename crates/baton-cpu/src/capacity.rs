@@ -12,35 +12,42 @@ const STEP_TOKENS: u32 = 512;
 /// Finished requests stay cached until the pool is full, so in time all of it becomes resident. By
 /// default it takes half of the memory that is left, and no more than this many tokens or one context.
 const DEFAULT_TOKENS: usize = 128 << 10;
+/// With recurrent layers it may take this many states more: for 64 sequences, their own two and two snapshots.
+const DEFAULT_STATES: usize = 256;
 
 /// The sizes of a step, with no pool yet.
 pub(crate) const STEPS: Capacity =
     Capacity { page_tokens: PAGE_TOKENS as u32, pages: 0, slots: SLOTS, step_tokens: STEP_TOKENS };
 
 /// Adds a pool to [`STEPS`], for a rank that may use `memory` bytes and needs `fixed` of them for all else.
-/// The pool holds `kv_tokens` in every cache group.
+/// The pool holds `kv_tokens` in every cache group, and the states of one sequence.
 pub(crate) fn propose(
     program: &Program,
     memory: usize,
     fixed: usize,
     kv_tokens: Option<usize>,
 ) -> Result<Capacity, CpuError> {
-    let groups = program.cache.groups.len().max(1);
-    // Up to the result, a page here stands for one in each group.
-    let page_bytes = (groups * KvCache::page_stride(&program.cache)).max(1);
+    let (cache, page_bytes) = (&program.cache, KvCache::page_stride(&program.cache).max(1));
     let room = memory.saturating_sub(fixed) / page_bytes;
-    let pages = match kv_tokens {
+    let least_tokens = match kv_tokens {
         Some(0) => return Err(CpuError::Zero { name: "the number of KV tokens" }),
-        Some(tokens) => tokens.div_ceil(PAGE_TOKENS),
-        None => (room / 2).clamp(1, DEFAULT_TOKENS.max(program.context).div_ceil(PAGE_TOKENS)),
+        tokens => tokens.unwrap_or(PAGE_TOKENS),
     };
-    if pages > room {
+    let least_pages = cache.pool_pages(least_tokens);
+    if least_pages > room {
+        let tokens = least_tokens.div_ceil(PAGE_TOKENS).saturating_mul(PAGE_TOKENS);
+        let is_hopeless = cache.pool_pages(PAGE_TOKENS) > room;
         return Err(CpuError::Memory {
-            what: format!("the model and a KV pool of {} tokens", pages.saturating_mul(PAGE_TOKENS)),
-            needed: fixed.saturating_add(pages.saturating_mul(page_bytes)).saturating_mul(program.rank.count),
+            what: format!("the model and a KV pool of {tokens} tokens"),
+            needed: fixed.saturating_add(least_pages.saturating_mul(page_bytes)).saturating_mul(program.rank.count),
             available: memory.saturating_mul(program.rank.count),
-            advice: if room == 0 { "use a smaller model or more memory" } else { "lower --kv-tokens" },
+            advice: if is_hopeless { "use a smaller model or more memory" } else { "lower --kv-tokens" },
         });
     }
-    Ok(Capacity { pages: u32::try_from(pages * groups).unwrap_or(u32::MAX), ..STEPS })
+    let most_pages = match kv_tokens {
+        Some(_) => least_pages,
+        None => cache.pool_pages(DEFAULT_TOKENS.max(program.context)) + DEFAULT_STATES * cache.state.pages(),
+    };
+    let pages = (room / 2).clamp(least_pages, most_pages);
+    Ok(Capacity { pages: u32::try_from(pages).unwrap_or(u32::MAX), ..STEPS })
 }

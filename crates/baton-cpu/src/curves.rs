@@ -5,10 +5,11 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 use baton_model::program::Activation;
 
 use crate::lanes::Lanes;
+use crate::lanes::portable::Portable;
 
 /// 2 to the power of `exponent`, but small enough to divide by.
 #[inline(always)]
-fn bounded_power<L: Lanes>(lanes: L, exponent: L::Vector) -> L::Vector {
+pub(crate) fn bounded_power<L: Lanes>(lanes: L, exponent: L::Vector) -> L::Vector {
     lanes.exp2(lanes.min(lanes.splat(64.0), exponent))
 }
 
@@ -19,6 +20,24 @@ pub(crate) fn times_sigmoid<L: Lanes>(lanes: L, factor: L::Vector, slope: f32, x
     lanes.div(factor, lanes.add(lanes.splat(1.0), power))
 }
 
+/// The sigmoid of a single number.
+pub(crate) fn sigmoid(x: f32) -> f32 {
+    times_sigmoid(Portable, Portable.splat(1.0), 1.0, Portable.splat(x))[0]
+}
+
+/// ln(1 + eˣ).
+#[inline(always)]
+pub(crate) fn softplus<L: Lanes>(lanes: L, x: L::Vector) -> L::Vector {
+    // It is max(x, 0) + ln(1 + y) for a y of at most 1, and that logarithm is 2 artanh(z) for a z of at most a third.
+    let y = lanes.exp2(lanes.mul(lanes.keep_bits(x, 0x7fff_ffff), lanes.splat(-LOG2_E)));
+    let z = lanes.div(y, lanes.add(y, lanes.splat(2.0)));
+    let (square, mut series) = (lanes.mul(z, z), lanes.splat(0.0));
+    for power in [13.0, 11.0, 9.0, 7.0, 5.0, 3.0, 1.0] {
+        series = lanes.mul_then_add(series, square, lanes.splat(2.0 / power));
+    }
+    lanes.mul_then_add(series, z, lanes.max(lanes.splat(0.0), x))
+}
+
 #[inline(always)]
 pub(crate) fn activation<L: Lanes>(
     lanes: L,
@@ -27,8 +46,10 @@ pub(crate) fn activation<L: Lanes>(
     up: L::Vector,
 ) -> L::Vector {
     let one = lanes.splat(1.0);
-    // All three are gate × sigmoid(slope × x) × up.
+    // All but ReLU are gate × sigmoid(slope × x) × up.
     let (gate, slope, x, up) = match function {
+        Activation::Relu => return lanes.mul(lanes.max(lanes.splat(0.0), gate), up),
+        Activation::Sigmoid => (one, 1.0, gate, up),
         Activation::Silu => (gate, 1.0, gate, up),
         Activation::Gelu => {
             // (1 + tanh(y)) ÷ 2 is sigmoid(2y), and GELU's y is √(2 ÷ π) × this cubic.
@@ -56,7 +77,6 @@ pub(crate) fn soft_cap<L: Lanes>(lanes: L, cap: f32, x: L::Vector) -> L::Vector 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::lanes::portable::Portable;
 
     #[test]
     fn curves_follow_their_formulas_far_from_zero_and_keep_a_nan() {
@@ -78,6 +98,9 @@ mod tests {
                     x.min(7.0) * sigmoid(1.702 * x.min(7.0)) * (1.0 - x.clamp(-7.0, 7.0)),
                 ),
                 (cap(10.0 * input) / 30.0, (x / 3.0).tanh()),
+                (activate(Activation::Sigmoid, input, 2.0), 2.0 * sigmoid(x)),
+                (activate(Activation::Relu, input, input), x.max(0.0) * x),
+                (f64::from(softplus(lanes, lanes.splat(input))[0]), x.max(0.0) + (-x.abs()).exp().ln_1p()),
             ];
             for (index, (found, wanted)) in cases.into_iter().enumerate() {
                 assert!(
@@ -86,9 +109,9 @@ mod tests {
                 );
             }
         }
-        for function in [Activation::Silu, Activation::Gelu, clamped] {
+        for function in [Activation::Silu, Activation::Gelu, Activation::Sigmoid, Activation::Relu, clamped] {
             assert!(activate(function, f32::NAN, 1.0).is_nan() && activate(function, 1.0, f32::NAN).is_nan());
         }
-        assert!(cap(f32::NAN).is_nan());
+        assert!(cap(f32::NAN).is_nan() && softplus(lanes, lanes.splat(f32::NAN))[0].is_nan());
     }
 }

@@ -69,6 +69,25 @@ pub(crate) fn scale<L: Lanes>(
     );
 }
 
+/// Multiplies each column by its weight.
+pub(crate) fn scale_columns<L: Lanes>(
+    lanes: L,
+    threads: &mut Threads,
+    from: Rows<'_>,
+    weights: &[f32],
+    to: &Writer<'_>,
+) {
+    let weights = Rows { values: weights, stride: 0, ..from };
+    join_rows(
+        lanes,
+        threads,
+        [from, weights],
+        to,
+        #[inline(always)]
+        |values, weights| lanes.mul(values, weights),
+    );
+}
+
 /// Writes `join` of each pair of vectors of two buffers that are equally wide.
 fn join_rows<L: Lanes>(
     lanes: L,

@@ -34,6 +34,7 @@ mod packed_tests;
 mod page_tests;
 mod plan;
 mod pool;
+mod recurrent;
 mod rows;
 mod sampler;
 mod scratch;

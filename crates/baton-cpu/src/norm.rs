@@ -4,15 +4,20 @@ use crate::lanes::{LANES, Lanes, lines, lines_mut};
 use crate::rows::{Rows, Writer, for_rows};
 use crate::scratch::Threads;
 
-/// One over the root of the mean square of `values` plus `epsilon`.
 #[inline(always)]
-fn scale<L: Lanes>(lanes: L, values: &[f32], epsilon: f32) -> L::Vector {
+pub(crate) fn sum_of_squares<L: Lanes>(lanes: L, values: &[f32]) -> f32 {
     let mut squares = lanes.splat(0.0);
     for line in lines(values) {
         let value = lanes.load(line);
         squares = lanes.mul_then_add(value, value, squares);
     }
-    lanes.splat(1.0 / (lanes.total(squares) / values.len() as f32 + epsilon).sqrt())
+    lanes.total(squares)
+}
+
+/// One over the root of the mean square of `values` plus `epsilon`.
+#[inline(always)]
+fn scale<L: Lanes>(lanes: L, values: &[f32], epsilon: f32) -> L::Vector {
+    lanes.splat(1.0 / (sum_of_squares(lanes, values) / values.len() as f32 + epsilon).sqrt())
 }
 
 #[inline(always)]
@@ -24,7 +29,7 @@ pub(crate) fn norm_in_place<L: Lanes>(lanes: L, values: &mut [f32], weights: &[f
     }
 }
 
-/// Norms each run of as many values as `weights` has: the whole row, or one head.
+/// Norms each run of as many values as `weights` has: the whole row, one head, or a group of heads.
 pub(crate) fn norm_rows<L: Lanes>(
     lanes: L,
     threads: &mut Threads,

@@ -29,6 +29,12 @@ impl<'a> Rows<'a> {
     pub(crate) fn lines(&self, index: usize) -> &'a [Line] {
         lines(self.row(index))
     }
+
+    /// Where a value lies or would lie, for a prefetch.
+    #[inline(always)]
+    pub(crate) fn address(&self, row: usize, column: usize) -> *const f32 {
+        self.values.as_ptr().wrapping_add(row * self.stride + column)
+    }
 }
 
 /// Takes a kernel's results. A kernel that writes through it is fused with the add or the matmul that follows.

@@ -8,6 +8,7 @@ use crate::experts::RouteScratch;
 use crate::matmul::MatmulScratch;
 use crate::memory::Buffer;
 use crate::pool::Pool;
+use crate::recurrent::ScanScratch;
 use crate::sampler::Sampler;
 
 pub(crate) struct Scratch {
@@ -15,6 +16,7 @@ pub(crate) struct Scratch {
     pub(crate) attention: AttentionScratch,
     pub(crate) head: HeadScratch,
     pub(crate) route: RouteScratch,
+    pub(crate) scan: ScanScratch,
     /// Room for a row of any matrix, or of its inputs.
     pub(crate) row: Buffer,
     pub(crate) sampler: Sampler,
@@ -31,6 +33,7 @@ pub(crate) fn start_threads(count: usize, program: &Program) -> Result<Threads, 
             attention: AttentionScratch::new(program)?,
             head: HeadScratch::new(program)?,
             route: RouteScratch::new(program),
+            scan: ScanScratch::new()?,
             row: Buffer::new(widest)?,
             sampler: Sampler::default(),
         })

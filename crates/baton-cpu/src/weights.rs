@@ -12,10 +12,11 @@ use crate::matmul::{Bf16Matrix, HostMatrix, Matrix, PackedMatrix, RowOrder};
 use crate::memory::Arena;
 use crate::scratch::Threads;
 
-/// Each entry is `None` until it is loaded.
+/// Each entry is empty until it is loaded.
 pub(crate) struct Weights {
     arena: Arena,
-    matrices: Vec<Option<Matrix>>,
+    /// The matrix of a `HeadMatMul` has a part for each head, and any other has one part.
+    matrices: Vec<Vec<Matrix>>,
     vectors: Vec<Option<Vec<f32>>>,
     /// The memory that the matrices take.
     bytes: usize,
@@ -25,7 +26,7 @@ impl Weights {
     pub(crate) fn new(program: &Program) -> Self {
         Self {
             arena: Arena::default(),
-            matrices: program.matrices.iter().map(|_| None).collect(),
+            matrices: program.matrices.iter().map(|_| Vec::new()).collect(),
             vectors: vec![None; program.vectors.len()],
             bytes: 0,
         }
@@ -35,16 +36,28 @@ impl Weights {
         self.bytes
     }
 
+    /// The matrix of each head of a `HeadMatMul`.
+    pub(crate) fn heads(&self, id: MatrixId) -> &[Matrix] {
+        &self.matrices[id.0]
+    }
+
+    /// Cuts the rows of `source` into equal `parts`, and packs each.
     pub(crate) fn set_bf16(
         &mut self,
         kernels: Kernels,
         threads: &mut Threads,
         id: MatrixId,
         source: HostMatrix<'_>,
+        parts: usize,
     ) -> Result<(), CpuError> {
         let (arena, may_code) = (&mut self.arena, kernels.decodes_quickly());
-        let matrix = with_lanes!(kernels, |lanes| Bf16Matrix::pack(lanes, threads, arena, source, may_code))?;
-        self.set_matrix(id, Matrix::Bf16(matrix));
+        let (mut packed, length) = (Vec::new(), source.values.len() / parts);
+        for part in 0..parts {
+            let source = HostMatrix { values: &source.values[part * length..][..length], ..source };
+            let matrix = with_lanes!(kernels, |lanes| Bf16Matrix::pack(lanes, threads, arena, source, may_code))?;
+            packed.push(Matrix::Bf16(matrix));
+        }
+        self.set_matrix(id, packed);
         Ok(())
     }
 
@@ -58,13 +71,13 @@ impl Weights {
     ) -> Result<(), CpuError> {
         let arena = &mut self.arena;
         let matrix = with_lanes!(kernels, |lanes| PackedMatrix::pack(lanes, threads, arena, source, order))?;
-        self.set_matrix(id, Matrix::Packed(matrix));
+        self.set_matrix(id, vec![Matrix::Packed(matrix)]);
         Ok(())
     }
 
-    fn set_matrix(&mut self, id: MatrixId, matrix: Matrix) {
-        self.bytes += matrix.bytes();
-        self.matrices[id.0] = Some(matrix);
+    fn set_matrix(&mut self, id: MatrixId, parts: Vec<Matrix>) {
+        self.bytes += parts.iter().map(Matrix::bytes).sum::<usize>();
+        self.matrices[id.0] = parts;
     }
 
     pub(crate) fn set_vector(&mut self, id: VectorId, values: &[f32]) {
@@ -76,7 +89,7 @@ impl Index<MatrixId> for Weights {
     type Output = Matrix;
 
     fn index(&self, id: MatrixId) -> &Matrix {
-        self.matrices[id.0].as_ref().expect("every matrix is loaded before the first step")
+        self.matrices[id.0].first().expect("every matrix is loaded before the first step")
     }
 }
 

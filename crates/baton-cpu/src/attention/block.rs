@@ -37,7 +37,7 @@ impl BlockScratch {
 
 /// The rows of a tile.
 pub(super) struct Queries<'a> {
-    /// As [`Lanes::store_inputs`] writes them, a head's size apart.
+    /// As [`Lanes::store_inputs`] writes them, a key's size apart.
     pub(super) values: &'a [f32],
     /// The positions that each sees. Neither end falls from one row to the next.
     pub(super) visible: &'a [Range<usize>],
@@ -49,7 +49,10 @@ pub(super) struct Block<'a> {
     pub(super) start: usize,
     /// Only the pages that the span sees are filled in.
     pub(super) pages: &'a [HeadPage; BLOCK_PAGES],
+    /// The pages of its values. They are the same, unless the layer keeps a latent.
+    pub(super) value_pages: &'a [HeadPage; BLOCK_PAGES],
     pub(super) prefetcher: &'a Prefetcher<'a>,
+    pub(super) key_size: usize,
     pub(super) head_size: usize,
     pub(super) encoding: KvEncoding,
     pub(super) soft_cap: Option<f32>,
@@ -71,7 +74,7 @@ impl Block<'_> {
             results.softmaxes.fill(None);
             return;
         }
-        let queries = Strided { start: queries.values.as_ptr().cast_mut(), stride: self.head_size };
+        let queries = Strided { start: queries.values.as_ptr().cast_mut(), stride: self.key_size };
         let scores = Strided { start: scratch.scores.as_mut_ptr(), stride: BLOCK_KEYS };
         // SAFETY: the buffers hold a tile's rows of a block, and the pages that they see are filled in.
         unsafe {

@@ -1,7 +1,7 @@
 //! The pool of KV pages.
 //!
 //! A page is contiguous over the layers of a cache group, so memory becomes resident a page at a time. In a
-//! layer's part, each KV head has a [`HeadPage`].
+//! layer's part, each KV head has a [`HeadPage`]. Recurrent states lie in pages of the same pool.
 //!
 //! A page may hold what any group left in it earlier, so kernels never use the places of unseen tokens.
 
@@ -61,6 +61,13 @@ impl KvCache {
         self.start.wrapping_add(page.index() * self.page_words)
     }
 
+    /// What lies `offset` bytes into a page.
+    #[inline(always)]
+    pub(crate) fn part<T>(&self, page: PageId, offset: usize) -> *mut T {
+        assert!(offset + size_of::<T>() <= 4 * self.page_words);
+        self.page(page).wrapping_byte_add(offset).cast()
+    }
+
     #[inline(always)]
     pub(super) fn head_page(&self, page: PageId, layer: &KvLayer, head: usize) -> HeadPage {
         let head_words = HeadPage::words(layer);
@@ -73,7 +80,8 @@ impl KvCache {
 /// One KV head's part of a page: as many vectors of pairs as the head has elements.
 ///
 /// The first half are the keys, where a vector is two elements of all sixteen tokens. The rest are the values,
-/// where it is sixteen elements of two tokens. Int8 vectors are followed by a line of scales.
+/// where it is sixteen elements of two tokens. Int8 vectors are followed by a line of scales. A layer that keeps a
+/// latent has only keys, each of which is a latent and then a rotated key.
 #[derive(Clone, Copy)]
 pub(super) struct HeadPage(*mut f32);
 
@@ -81,10 +89,16 @@ impl HeadPage {
     /// Stands for a page that is never read.
     pub(super) const NONE: Self = Self(std::ptr::null_mut());
 
+    /// A bf16 page whose values begin at `values`, and whose keys are never read.
+    #[inline(always)]
+    pub(super) fn of_values(values: *mut f32, head_size: usize) -> Self {
+        Self(values.wrapping_sub(Self::value_index(head_size, 0, 0) * LANES))
+    }
+
     /// Its size, which is a whole number of lines.
     #[inline(always)]
     fn words(layer: &KvLayer) -> usize {
-        2 * PAGE_TOKENS * layer.encoding.head_bytes(layer.head_size) / 4
+        KvLayer { kv_heads: 1, ..*layer }.page_bytes() / 4
     }
 
     /// The vector that has elements `16 × panel` and on of the values of token pair number `pair`.

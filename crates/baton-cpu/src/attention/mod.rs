@@ -7,6 +7,7 @@
 mod block;
 mod cache;
 mod heads;
+mod latent;
 mod partials;
 mod prefetch;
 mod products;
@@ -25,6 +26,7 @@ use baton_model::program::KvLayer;
 
 pub(crate) use self::cache::KvCache;
 pub(crate) use self::heads::{HeadNorm, HeadScratch, Heads};
+pub(crate) use self::latent::LatentWrite;
 use self::partials::Partials;
 pub(crate) use self::rope::Angles;
 use self::schedule::{Keys, Schedule, Span};
@@ -33,7 +35,7 @@ use self::task::Job;
 pub(crate) use self::write::KvWrite;
 use crate::batch::Batch;
 use crate::lanes::Lanes;
-use crate::rows::Writer;
+use crate::rows::{Rows, Writer};
 use crate::scratch::Threads;
 
 /// Changing it changes the bits of the results.
@@ -50,6 +52,8 @@ pub(crate) struct Attention<'a> {
     pub(crate) queries: Heads<'a>,
     /// The queries that score the sinks, if the layer's window has any.
     pub(crate) sink_queries: Heads<'a>,
+    /// Set if the layer keeps a latent. Each head continues its query.
+    pub(crate) rotated_queries: Option<Rows<'a>>,
     pub(crate) score_divisor: f32,
     pub(crate) soft_cap: Option<f32>,
     /// For each query head, the score of a key whose value is zero.
@@ -111,6 +115,12 @@ impl Attention<'_> {
             Keys::Recent => (position + 1).saturating_sub(window).max(sinks).min(end)..end,
         }
     }
+}
+
+/// The elements of a query or a key. Only in a layer that keeps a latent are they more than those of a value.
+#[inline(always)]
+fn key_size(layer: &KvLayer) -> usize {
+    layer.head_size + layer.rotated_size.unwrap_or(0)
 }
 
 /// The part of `keys` in the block that begins at `start`, counted from there.

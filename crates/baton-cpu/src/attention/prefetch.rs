@@ -80,6 +80,12 @@ fn pieces(layer: &KvLayer, pages: &[HeadPage]) -> impl Iterator<Item = usize> {
 pub(super) struct Prefetcher<'a>(Cell<&'a [usize]>);
 
 impl Prefetcher<'_> {
+    /// One that asks for nothing.
+    #[inline(always)]
+    pub(super) fn idle() -> Self {
+        Self(Cell::new(&[]))
+    }
+
     /// To be called before a product reads `RUNS` runs.
     #[inline(always)]
     pub(super) fn advance<const RUNS: usize, const INT8: bool>(&self) {

@@ -52,7 +52,7 @@ impl<const INT8: bool> Tiled for Scores<'_, '_, INT8> {
         let mut tile = Tile::<L, R, P>::zero(lanes);
         // SAFETY: the caller's promise.
         unsafe {
-            for run in 0..block.head_size / LANES {
+            for run in 0..block.key_size / LANES {
                 block.prefetcher.advance::<P, INT8>();
                 let queries = queries.skip(0, L::words(LANES * run));
                 for pair in 0..8 {
@@ -92,7 +92,7 @@ impl<const INT8: bool> Tiled for Values<'_, '_, INT8> {
             let mut tile = Tile::<L, R, P>::load(lanes, sums);
             for index in pairs.start / PAGE_PAIRS..pairs.end.div_ceil(PAGE_PAIRS) {
                 block.prefetcher.advance::<P, INT8>();
-                let (page, start) = (block.pages[index], index * PAGE_PAIRS);
+                let (page, start) = (block.value_pages[index], index * PAGE_PAIRS);
                 let weights = weights.skip(0, L::words(index * PAGE_TOKENS));
                 for pair in pairs.start.saturating_sub(start)..(pairs.end - start).min(PAGE_PAIRS) {
                     let locate = |panel| (page, HeadPage::value_index(head_size, pair, first) + panel);
@@ -131,7 +131,7 @@ pub(super) unsafe fn add_edge<L: Lanes>(
             let weight = unsafe { *weights.skip(0, pair * L::PAIR_WORDS + word).start };
             kept[word] = f32::from_bits(weight.to_bits() & word_masks[word]);
         }
-        let (page, kept) = (block.pages[pair / PAGE_PAIRS], Strided { start: kept.as_mut_ptr(), stride: 0 });
+        let (page, kept) = (block.value_pages[pair / PAGE_PAIRS], Strided { start: kept.as_mut_ptr(), stride: 0 });
         for panel in 0..block.head_size / LANES {
             let index = HeadPage::value_index(block.head_size, pair % PAGE_PAIRS, panel);
             let sums = sums.skip(0, panel * LANES);

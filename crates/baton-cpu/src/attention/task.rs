@@ -11,11 +11,12 @@ use baton_model::program::Op;
 use super::block::{Block, BlockScratch, Queries};
 use super::cache::HeadPage;
 use super::heads::HeadScratch;
+use super::latent::LatentValues;
 use super::partials::{BlockResults, SharedPartials};
-use super::prefetch::Runs;
+use super::prefetch::{Prefetcher, Runs};
 use super::schedule::{KeyBlock, Keys, Schedule, Span, Split, Task};
 use super::softmax::Softmax;
-use super::{Attention, BLOCK_PAGES, SPAN_QUERIES};
+use super::{Attention, BLOCK_PAGES, SPAN_QUERIES, key_size};
 use crate::CpuError;
 use crate::lanes::{LANES, Lanes, TILE_ROWS, lines};
 use crate::memory::Buffer;
@@ -34,17 +35,21 @@ pub(crate) struct AttentionScratch {
     tile_softmaxes: [Option<Softmax>; TILE_ROWS],
     folded: Folded,
     runs: Runs,
+    latent_values: LatentValues,
 }
 
 impl AttentionScratch {
     pub(crate) fn new(program: &Program) -> Result<Self, CpuError> {
-        let (mut rows, mut head_size) = (SPAN_QUERIES, 0);
+        let (mut rows, mut head_size, mut latent_size) = (SPAN_QUERIES, 0, 0);
         for op in &program.ops {
-            if let Op::Attend(attend) = op {
-                let layer = program[attend.layer];
-                rows = rows.max(program[attend.queries].width / layer.head_size / layer.kv_heads);
-                head_size = head_size.max(layer.head_size);
-            }
+            let (queries, layer) = match op {
+                Op::Attend(attend) => (attend.queries, program[attend.layer]),
+                Op::AttendLatent(attend) => (attend.queries, program[attend.layer]),
+                _ => continue,
+            };
+            rows = rows.max(program[queries].width / layer.head_size / layer.kv_heads);
+            head_size = head_size.max(key_size(&layer));
+            latent_size = latent_size.max(layer.rotated_size.map_or(0, |_| layer.head_size));
         }
         Ok(Self {
             queries: Buffer::new(rows * head_size)?,
@@ -52,6 +57,7 @@ impl AttentionScratch {
             block: BlockScratch::new()?,
             tile_sums: Buffer::new(TILE_ROWS * head_size)?,
             runs: Runs::new(head_size),
+            latent_values: LatentValues::new(latent_size)?,
             tile_softmaxes: [None; TILE_ROWS],
             folded: Folded { softmaxes: Vec::with_capacity(rows), sums: Buffer::new(rows * head_size)? },
         })
@@ -81,7 +87,8 @@ impl Job<'_> {
         if task.first_partial.is_none() {
             scratch.folded.begin(attention, rows, task.kv_head);
         }
-        let mut prepared = None;
+        let (key_size, is_latent) = (key_size(&attention.layer), attention.layer.rotated_size.is_some());
+        let (mut copies, mut prepared) = ([HeadPage::NONE; BLOCK_PAGES], None);
         for block_index in task.blocks.clone() {
             let key_block = &schedule.blocks[block_index];
             if prepared.replace(key_block.keys) != Some(key_block.keys) {
@@ -92,17 +99,27 @@ impl Job<'_> {
                 None => &[],
             };
             let seen = &pages[key_block.first_page..][..key_block.pages.len()];
+            let (value_pages, prefetcher) = if is_latent {
+                // SAFETY: these are the layer's pages, and nothing writes the cache during this job.
+                unsafe { scratch.latent_values.fill(head_size, seen, &mut copies[key_block.first_page..]) };
+                // The copy has just read the keys too.
+                (&copies, Prefetcher::idle())
+            } else {
+                (&pages, scratch.runs.during(&attention.layer, seen, next))
+            };
             let block = Block {
                 start: key_block.start,
                 pages: &pages,
-                prefetcher: &scratch.runs.during(&attention.layer, seen, next),
+                value_pages,
+                prefetcher: &prefetcher,
+                key_size,
                 head_size,
                 encoding: attention.layer.encoding,
                 soft_cap: attention.soft_cap,
             };
             for tile in row_tiles(rows) {
                 let queries = Queries {
-                    values: &scratch.queries[tile.start * head_size..tile.end * head_size],
+                    values: &scratch.queries[tile.start * key_size..tile.end * key_size],
                     visible: &scratch.visible[tile.clone()],
                 };
                 let mut results = match task.first_partial {
@@ -174,7 +191,8 @@ impl Job<'_> {
         head_scratch: &mut HeadScratch,
     ) {
         let (attention, span) = (self.attention, &self.schedule.spans[task.span]);
-        let (head_size, group) = (attention.layer.head_size, attention.queries_per_kv_head());
+        let (key_size, group) = (key_size(&attention.layer), attention.queries_per_kv_head());
+        let rotated_size = key_size - attention.layer.head_size;
         let queries = if keys == Keys::Sinks { &attention.sink_queries } else { &attention.queries };
         let scale = lanes.splat(LOG2_E / attention.score_divisor);
         scratch.visible.clear();
@@ -182,9 +200,11 @@ impl Job<'_> {
             let visible = attention.visible(span, keys, position);
             for head in task.kv_head * group..(task.kv_head + 1) * group {
                 let query = queries.read(lanes, row, head, head_scratch);
-                let to = &mut scratch.queries[scratch.visible.len() * head_size..];
-                for (line, to) in lines(query).iter().zip(to.chunks_exact_mut(L::words(LANES))) {
-                    lanes.store_inputs(to, lanes.mul(lanes.load(line), scale));
+                let to = &mut scratch.queries[scratch.visible.len() * key_size..];
+                scale_query(lanes, query, scale, to);
+                if let Some(rotated_queries) = attention.rotated_queries {
+                    let rotated = &rotated_queries.row(row)[head * rotated_size..][..rotated_size];
+                    scale_query(lanes, rotated, scale, &mut to[L::words(query.len())..]);
                 }
                 scratch.visible.push(visible.clone());
             }
@@ -208,6 +228,14 @@ impl Job<'_> {
                 row += 1;
             }
         }
+    }
+}
+
+/// Writes `query` × `scale` as [`Lanes::store_inputs`] does.
+#[inline(always)]
+fn scale_query<L: Lanes>(lanes: L, query: &[f32], scale: L::Vector, to: &mut [f32]) {
+    for (line, to) in lines(query).iter().zip(to.chunks_exact_mut(L::words(LANES))) {
+        lanes.store_inputs(to, lanes.mul(lanes.load(line), scale));
     }
 }
 

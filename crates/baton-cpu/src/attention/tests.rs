@@ -56,6 +56,7 @@ impl OneHead {
             layer,
             queries: heads(&queries),
             sink_queries: heads(&queries),
+            rotated_queries: None,
             score_divisor: 1.0,
             soft_cap: None,
             null_logits: Some(&[1.5]),

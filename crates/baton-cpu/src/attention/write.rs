@@ -58,13 +58,9 @@ impl KvWrite<'_> {
 /// The page has this encoding and head size. No other thread is reading it, or writing the same place.
 #[inline(always)]
 unsafe fn write_bf16<L: Lanes>(lanes: L, page: HeadPage, place: usize, key: &[f32], value: &[f32]) {
-    // Stores that miss the cache would wait one after another.
-    (0..key.len() / 2).for_each(|pair| prefetch_near(page.bf16_vector(pair)));
-    for (panel, (key_line, value_line)) in lines(key).iter().zip(lines(value)).enumerate() {
-        for (index, pair) in bytemuck::cast::<_, [u32; 8]>(to_bf16(lanes, key_line)).into_iter().enumerate() {
-            // SAFETY: the caller's promise.
-            unsafe { page.bf16_vector(8 * panel + index).cast::<u32>().add(place).write(pair) };
-        }
+    // SAFETY: the caller's promise.
+    unsafe { write_key(lanes, page, place, key) };
+    for (panel, value_line) in lines(value).iter().enumerate() {
         let values = page.bf16_vector(HeadPage::value_index(key.len(), place / 2, panel)).cast::<u16>();
         for (lane, element) in to_bf16(lanes, value_line).into_iter().enumerate() {
             // SAFETY: the caller's promise. The other half of the word is another token's, and is not touched.
@@ -73,7 +69,23 @@ unsafe fn write_bf16<L: Lanes>(lanes: L, page: HeadPage, place: usize, key: &[f3
     }
 }
 
-/// The same for int8.
+/// The same for a key alone.
+///
+/// # Safety
+/// As for [`write_bf16`].
+#[inline(always)]
+pub(super) unsafe fn write_key<L: Lanes>(lanes: L, page: HeadPage, place: usize, key: &[f32]) {
+    // Stores that miss the cache would wait one after another.
+    (0..key.len() / 2).for_each(|pair| prefetch_near(page.bf16_vector(pair)));
+    for (panel, line) in lines(key).iter().enumerate() {
+        for (index, pair) in bytemuck::cast::<_, [u32; 8]>(to_bf16(lanes, line)).into_iter().enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe { page.bf16_vector(8 * panel + index).cast::<u32>().add(place).write(pair) };
+        }
+    }
+}
+
+/// Does what [`write_bf16`] does, in int8.
 ///
 /// # Safety
 /// As for [`write_bf16`].

@@ -1,7 +1,8 @@
-//! The start-up check: a tiny random model, the sampler and quantized products on the chosen kernel set, against
-//! golden bits.
+//! The start-up check: a tiny random model, the sampler, quantized products and recurrent layers on the chosen
+//! kernel set, against golden bits.
 
 mod packed;
+pub(crate) mod recurrent;
 
 use baton_check::{digest_bits, require_same_bits};
 use baton_core::{Capacity, Draw, Drawn, NoiseKey, PageId, TokenId};
@@ -21,6 +22,8 @@ type Result<T> = std::result::Result<T, DeviceError>;
 const GOLDEN_DIGEST: &str = "f4fef1bfe1ae0422";
 /// The same for the quantized products.
 const GOLDEN_PACKED_DIGEST: &str = "6e481b035f32cd8c";
+/// The same for the recurrent layers.
+const GOLDEN_RECURRENT_DIGEST: &str = "0";
 /// Steps of these sizes reach every height of tile, each kernel of the matmul, and a second block of keys.
 const STEPS: [usize; 8] = [1, 2, 3, 4, 5, 6, 19, 232];
 const TOKENS: usize = 272;
@@ -46,14 +49,19 @@ pub(crate) fn check(kernels: Kernels) -> Result<Bits> {
         .map_err(|error| DeviceError(format!("cutting a prompt into steps changed its logits: {error}")))?;
     let draws = draw(kernels, &logits, vocab)?;
     let products = packed::products(kernels, &probe.program)?;
-    let digests =
-        [(digest_results(&logits, &draws), GOLDEN_DIGEST), (digest_bits(&products), GOLDEN_PACKED_DIGEST)];
+    let scanned = recurrent::outputs(kernels, &probe.program)?;
+    let digests = [
+        (digest_results(&logits, &draws), GOLDEN_DIGEST),
+        (digest_bits(&products), GOLDEN_PACKED_DIGEST),
+        (digest_bits(&scanned), GOLDEN_RECURRENT_DIGEST),
+    ];
     let Some((digest, _)) = digests.into_iter().find(|(digest, golden)| digest != golden) else {
         return Ok(Bits::Golden);
     };
     let portable = Kernels::Portable(Portable);
     require_close("a logit", &logits, &Probe::new(portable)?.logits(&[TOKENS])?)?;
     require_close("a quantized product", &products, &packed::products(portable, &probe.program)?)?;
+    require_close("a recurrence's output", &scanned, &recurrent::outputs(portable, &probe.program)?)?;
     if !draws.iter().flat_map(tokens).eq(draw(portable, &logits, vocab)?.iter().flat_map(tokens)) {
         return Err(DeviceError("the sampler drew another token than the portable one".to_owned()));
     }
@@ -148,7 +156,7 @@ impl Probe {
                     .collect(),
                 pages: (0..all_pages).map(PageId).collect(),
                 outputs: (0..count).collect(),
-                hidden: Vec::new(),
+                ..Step::default()
             };
             self.device.run(&step)?;
             for output in 0..count {

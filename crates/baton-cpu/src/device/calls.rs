@@ -1,29 +1,31 @@
 //! Runs each kernel of a plan. A new operation needs an arm in [`Pass::run_alone`], and nothing else here.
 
 use baton_model::Program;
-use baton_model::program::{self, Activate, Attend, ExpertMatMul, Factor, MatMul, Op, Scale, WriteKv};
+use baton_model::program::{self, Activate, ExpertMatMul, Factor, HeadMatMul, MatMul, Op, Scale};
 
 use super::reserved::Reserved;
-use crate::attention::{Angles, Attention, AttentionSpace, HeadNorm, Heads, KvWrite};
+use crate::attention::{Angles, AttentionSpace};
 use crate::batch::Batch;
+use crate::curves::sigmoid;
 use crate::embed::Lookup;
 use crate::experts::{Choices, Router};
 use crate::gather::gather;
 use crate::group::Member;
 use crate::lanes::Lanes;
 use crate::logits::Head;
-use crate::matmul::{Sink, multiply};
+use crate::matmul::{Entry, Sink, multiply};
 use crate::norm::norm_rows;
 use crate::plan::{HeadSource, Kernel};
+use crate::recurrent::StateTable;
 use crate::rows::{Writer, copy_rows};
 use crate::scratch::Threads;
 use crate::weights::Weights;
-use crate::workspace::Sources;
 use crate::{CpuError, elementwise};
 
 /// What the kernels need to know of the current step. It keeps its memory from one step to the next.
 pub(super) struct StepState {
     pub(super) batch: Batch,
+    pub(super) states: StateTable,
     pub(super) angles: Angles,
     pub(super) attention_space: AttentionSpace,
     /// The hidden states to read back. Set by the logits' kernel, and taken by the step's first draw.
@@ -98,18 +100,17 @@ impl Pass<'_> {
                 let (from, to) = workspace.open(lanes, *output);
                 gather(lanes, threads, self.member, from.rows(*input), program[*output].width, &to)?;
             }
-            Op::Rope(rope) => {
-                let (from, to) = workspace.open(lanes, rope.output);
-                let source = HeadSource { rope: Some(rope.clone()), ..HeadSource::plain(rope.input) };
-                let head_size = program[rope.input].head_size.expect("only heads are rotated");
-                let reader = HeadReader { from, weights, batch: &self.step.batch, angles: &self.step.angles };
-                reader.heads(&source, head_size).copy_to(lanes, threads, &to);
-            }
+            Op::Rope(rope) => self.rope(lanes, rope),
             Op::WriteKv(write) => self.write_kv(lanes, write, &HeadSource::plain(write.keys)),
             Op::Attend(attend) => {
                 let sink_queries = HeadSource::plain(attend.sink_queries.unwrap_or(attend.queries));
                 self.attend(lanes, attend, &HeadSource::plain(attend.queries), &sink_queries);
             }
+            Op::HeadMatMul(matmul) => self.head_matmul(lanes, matmul),
+            Op::WriteLatent(write) => self.write_latent(lanes, write),
+            Op::AttendLatent(attend) => self.attend_latent(lanes, attend),
+            Op::Conv(conv) => self.conv(lanes, conv),
+            Op::Scan(scan) => self.scan(lanes, scan),
             Op::Route(route) => {
                 let (from, to) = workspace.open(lanes, route.choices);
                 let router = Router {
@@ -146,7 +147,7 @@ impl Pass<'_> {
             staged
         });
         let bias = matmul.bias.map(|bias| &self.weights[bias]);
-        let sink = Sink { bias, gate: gate.map(|gate| gate.function), to: &to };
+        let sink = Sink { bias, gate: gate.map(|gate| gate.function), ..Sink::plain(&to) };
         multiply(lanes, self.threads, &self.weights[matmul.matrix], inputs, blocks, sink);
     }
 
@@ -160,61 +161,41 @@ impl Pass<'_> {
             (Choices { rows: from.rows(matmul.choices), per_token }, from.rows(matmul.input));
         let choices_per_row = per_token / program[matmul.input].rows_per_token;
         let matrix = |expert: usize| &weights[matmul.matrices[expert]];
-        grouped.fill(lanes, self.threads, choices.experts(), matrix, |choice| {
-            rows.row(choice / choices_per_row)
+        grouped.fill(lanes, self.threads, choices.entries(), matrix, |entry| {
+            rows.row(entry.row as usize / choices_per_row)
         });
         grouped.multiply(lanes, self.threads, |expert| {
             let bias = matmul.biases.get(expert).map(|&bias| &weights[bias]);
-            (matrix(expert), Sink { bias, gate: gate.map(|gate| gate.function), to: &to })
+            (matrix(expert), Sink { bias, gate: gate.map(|gate| gate.function), ..Sink::plain(&to) })
         });
     }
 
+    fn head_matmul<L: Lanes>(&mut self, lanes: L, matmul: &HeadMatMul) {
+        let Reserved { workspace, grouped, .. } = self.memory;
+        let (from, to) = workspace.open(lanes, matmul.output);
+        let (rows, heads) = (from.rows(matmul.input), self.weights.heads(matmul.matrix));
+        let (inputs, outputs) = (heads[0].inputs(), heads[0].outputs());
+        let of_head = |matrix| (0..rows.count as u32).map(move |row| Entry { matrix, row });
+        let head_inputs = |Entry { matrix, row }| &rows.row(row as usize)[matrix as usize * inputs..][..inputs];
+        grouped.fill(lanes, self.threads, (0..heads.len() as u32).flat_map(of_head), |head| &heads[head], head_inputs);
+        grouped.multiply(lanes, self.threads, |head| (&heads[head], Sink { column: head * outputs, ..Sink::plain(&to) }));
+    }
+
     fn scale<L: Lanes>(&mut self, lanes: L, scale: &Scale) {
-        let (weights, batch) = (self.weights, &self.step.batch);
-        let rows_per_token = self.program[scale.input].rows_per_token;
-        let factor = |row: usize| match scale.factor {
-            Factor::Constant(factor) => factor,
-            Factor::Learned(weight) => weights[weight][0],
-            Factor::ByPosition { growth, period } => {
+        let (weights, batch, threads) = (self.weights, &self.step.batch, &mut *self.threads);
+        let (from, to) = self.memory.workspace.open(lanes, scale.output);
+        let (rows, rows_per_token) = (from.rows(scale.input), self.program[scale.input].rows_per_token);
+        let factor: &(dyn Fn(usize) -> f32 + Sync) = match scale.factor {
+            Factor::Columns(weight) => return elementwise::scale_columns(lanes, threads, rows, &weights[weight], &to),
+            Factor::Constant(factor) => &move |_| factor,
+            Factor::Learned(weight) => &move |_| weights[weight][0],
+            Factor::Sigmoid(gates) => &move |row| sigmoid(from.rows(gates).row(row / rows_per_token)[0]),
+            Factor::ByPosition { growth, period } => &move |row| {
                 let periods = batch.token_of(row / rows_per_token).position / period;
                 1.0 + growth * libm::log1pf(periods as f32)
-            }
+            },
         };
-        let (from, to) = self.memory.workspace.open(lanes, scale.output);
-        elementwise::scale(lanes, self.threads, from.rows(scale.input), factor, &to);
-    }
-
-    fn write_kv<L: Lanes>(&mut self, lanes: L, write: &WriteKv, keys: &HeadSource) {
-        let StepState { batch, angles, .. } = &*self.step;
-        let Reserved { workspace, cache, .. } = self.memory;
-        let (from, layer) = (workspace.sources(), self.program[write.layer]);
-        let keys = HeadReader { from, weights: self.weights, batch, angles }.heads(keys, layer.head_size);
-        KvWrite { batch, layer, keys, values: from.rows(write.values) }.run(lanes, self.threads, cache);
-    }
-
-    fn attend<L: Lanes>(
-        &mut self,
-        lanes: L,
-        attend: &Attend,
-        queries: &HeadSource,
-        sink_queries: &HeadSource,
-    ) {
-        let StepState { batch, angles, attention_space, .. } = self.step;
-        let Reserved { workspace, cache, .. } = self.memory;
-        let (from, to) = workspace.open(lanes, attend.output);
-        let layer = self.program[attend.layer];
-        let reader = HeadReader { from, weights: self.weights, batch, angles };
-        let attention = Attention {
-            batch,
-            cache,
-            layer,
-            queries: reader.heads(queries, layer.head_size),
-            sink_queries: reader.heads(sink_queries, layer.head_size),
-            score_divisor: attend.score_divisor,
-            soft_cap: attend.soft_cap,
-            null_logits: attend.null_logits.map(|id| &self.weights[id]),
-        };
-        attention.run(lanes, self.threads, attention_space, &to);
+        elementwise::scale(lanes, threads, rows, factor, &to);
     }
 
     fn logits<L: Lanes>(&mut self, lanes: L, op: &program::Logits) -> Result<(), CpuError> {
@@ -232,29 +213,5 @@ impl Pass<'_> {
         let head =
             Head { matrix: &self.weights[op.head], blocks, divisor: op.divisor, soft_cap: op.soft_cap };
         logits.compute(lanes, self.threads, self.member, head, staged)
-    }
-}
-
-/// Finds the values, weights and angles that a [`HeadSource`] names.
-struct HeadReader<'a> {
-    from: Sources<'a>,
-    weights: &'a Weights,
-    batch: &'a Batch,
-    angles: &'a Angles,
-}
-
-impl<'a> HeadReader<'a> {
-    fn heads(&self, source: &HeadSource, head_size: usize) -> Heads<'a> {
-        let Self { from, weights, batch, angles } = *self;
-        Heads {
-            rows: from.rows(source.buffer),
-            head_size,
-            norm: source
-                .norm
-                .as_ref()
-                .map(|norm| HeadNorm { weights: &weights[norm.weight], epsilon: norm.epsilon }),
-            angles: source.rope.as_ref().map(|rope| angles.of(rope)),
-            tokens: &batch.live,
-        }
     }
 }

@@ -1,8 +1,10 @@
 //! One rank's device: it loads a program's weights, runs its plan, and draws tokens.
 
+mod attention_calls;
 mod calls;
 mod inspect;
 mod receipt;
+mod recurrent_calls;
 mod reserved;
 
 use baton_core::{Capacity, Drawn, TokenId};
@@ -21,6 +23,7 @@ use crate::group::Member;
 use crate::lanes::{Kernels, with_lanes};
 use crate::matmul::{HostMatrix, RowOrder};
 use crate::plan::{Call, Fusion, Plan};
+use crate::recurrent::StateTable;
 use crate::scratch::{Threads, start_threads};
 use crate::stopwatch::Stopwatch;
 use crate::weights::Weights;
@@ -71,6 +74,7 @@ impl CpuDevice {
             plan,
             step: StepState {
                 batch: Batch::default(),
+                states: StateTable::default(),
                 angles: Angles::new(program),
                 attention_space: AttentionSpace::default(),
                 hidden: Vec::new(),
@@ -108,6 +112,7 @@ impl CpuDevice {
         }
         stopwatch.start();
         state.batch.begin(step, program.cache.groups.len(), &memory.slots);
+        state.states.begin(step, &program.cache.state)?;
         state.angles.fill(program, &state.batch.tokens, threads);
         memory.workspace.begin(step.inputs.len());
 
@@ -157,7 +162,8 @@ impl Device for CpuDevice {
         }
         self.require_room(size_of_val(values))?;
         let source = HostMatrix { values, inputs: self.program[id].inputs, order: self.row_order(id) };
-        Ok(self.weights.set_bf16(self.share.kernels, &mut self.threads, id, source)?)
+        let parts = self.plan.head_matrices.get(&id).copied().unwrap_or(1);
+        Ok(self.weights.set_bf16(self.share.kernels, &mut self.threads, id, source, parts)?)
     }
 
     fn load_packed(&mut self, id: MatrixId, matrix: Packed<'_>) -> Result<()> {

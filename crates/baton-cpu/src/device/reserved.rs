@@ -9,6 +9,7 @@ use crate::attention::KvCache;
 use crate::logits::Logits;
 use crate::matmul::{Blocks, GroupedInputs, Inputs};
 use crate::plan::Layout;
+use crate::recurrent::ScanSpace;
 use crate::workspace::Workspace;
 
 pub(super) struct Reserved {
@@ -18,8 +19,9 @@ pub(super) struct Reserved {
     /// Where a matmul converts an input that is stored as rows.
     pub(super) staged: Inputs,
     pub(super) blocks: Blocks,
-    /// Where the inputs of experts are sorted.
+    /// Where the inputs of experts or of heads are sorted.
     pub(super) grouped: GroupedInputs,
+    pub(super) scan: ScanSpace,
     pub(super) logits: Logits,
     /// The token that was last drawn into each slot.
     pub(super) slots: Vec<TokenId>,
@@ -28,14 +30,15 @@ pub(super) struct Reserved {
 impl Reserved {
     pub(super) fn new(program: &Program, layout: &Layout, capacity: Capacity) -> Result<Self, CpuError> {
         let (tokens, slots) = (capacity.step_tokens as usize, capacity.slots as usize);
-        let experts = ExpertInputs::largest(program);
+        let grouped = GroupedSize::largest(program);
         Ok(Self {
             capacity,
             cache: KvCache::new(&program.cache, capacity.pages as usize)?,
             workspace: Workspace::new(layout, tokens)?,
             staged: Inputs::new(tokens, layout.staged_width)?,
             blocks: Blocks::new(tokens, widest_quantized(program))?,
-            grouped: GroupedInputs::new(tokens * experts.rows_per_token, experts.width)?,
+            grouped: GroupedInputs::new(tokens * grouped.rows_per_token, grouped.width)?,
+            scan: ScanSpace::new(tokens * ScanSpace::token_words(program))?,
             logits: Logits::new(program, slots)?,
             slots: vec![TokenId(0); slots],
         })
@@ -44,9 +47,9 @@ impl Reserved {
     /// About what the fullest step makes resident, apart from the KV pool.
     pub(super) fn bytes(program: &Program, layout: &Layout, capacity: Capacity) -> usize {
         let (tokens, slots) = (capacity.step_tokens as usize, capacity.slots as usize);
-        let experts = ExpertInputs::largest(program);
-        let widths = layout.staged_width + widest_quantized(program) + experts.rows_per_token * experts.width;
-        let staged = 4 * tokens * widths;
+        let grouped = GroupedSize::largest(program);
+        let widths = layout.staged_width + widest_quantized(program) + grouped.rows_per_token * grouped.width;
+        let staged = 4 * tokens * (widths + ScanSpace::token_words(program));
         let posts = 2 * 4 * post_words(program, capacity);
         Workspace::bytes(layout, tokens) + staged + Logits::bytes(program, slots) + posts
     }
@@ -58,22 +61,27 @@ fn widest_quantized(program: &Program) -> usize {
     quantized.map(|matrix| matrix.inputs).max().unwrap_or(0)
 }
 
-/// Bounds on what any expert matmul of a program multiplies.
+/// Bounds on what any grouped matmul of a program multiplies.
 #[derive(Default)]
-struct ExpertInputs {
+struct GroupedSize {
     rows_per_token: usize,
     width: usize,
 }
 
-impl ExpertInputs {
+impl GroupedSize {
     fn largest(program: &Program) -> Self {
         let mut largest = Self::default();
         for op in &program.ops {
-            if let Op::ExpertMatMul(matmul) = op {
-                largest.rows_per_token =
-                    largest.rows_per_token.max(program[matmul.outputs[0]].rows_per_token);
-                largest.width = largest.width.max(program[matmul.input].width);
-            }
+            let (rows_per_token, width) = match op {
+                Op::ExpertMatMul(matmul) => (program[matmul.outputs[0]].rows_per_token, program[matmul.input].width),
+                Op::HeadMatMul(matmul) => {
+                    let width = program[matmul.matrix].inputs;
+                    (program[matmul.input].width / width, width)
+                }
+                _ => continue,
+            };
+            largest.rows_per_token = largest.rows_per_token.max(rows_per_token);
+            largest.width = largest.width.max(width);
         }
         largest
     }

@@ -6,6 +6,7 @@ mod route;
 
 pub(crate) use self::route::{RouteScratch, Router};
 use crate::lanes::{LANES, Lanes};
+use crate::matmul::Entry;
 use crate::rows::{Rows, Writer, for_rows};
 use crate::scratch::Threads;
 
@@ -17,10 +18,10 @@ pub(crate) struct Choices<'a> {
 }
 
 impl Choices<'_> {
-    /// The expert of each choice, in order.
-    pub(crate) fn experts(&self) -> impl Iterator<Item = usize> {
-        let tokens = 0..self.rows.count;
-        tokens.flat_map(|token| &self.rows.row(token)[..self.per_token]).map(|&expert| expert as usize)
+    /// Each choice's number and expert.
+    pub(crate) fn entries(&self) -> impl Iterator<Item = Entry> {
+        let experts = (0..self.rows.count).flat_map(|token| &self.rows.row(token)[..self.per_token]);
+        experts.zip(0..).map(|(&expert, row)| Entry { matrix: expert as u32, row })
     }
 
     /// Writes each token's weighted sum of its rows of `results`, which has one for each choice.

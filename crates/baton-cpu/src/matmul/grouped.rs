@@ -1,4 +1,4 @@
-//! Products in which each row picks its own matrix, as the choices of experts do.
+//! Products in which each row picks its own matrix, as the choices of experts and the heads of a token do.
 //!
 //! The rows of one matrix are copied together, so a step reads only the matrices that it needs, each once.
 //! They then go through the kernels of any other product, whose bits do not depend on a row's neighbours.
@@ -21,11 +21,13 @@ pub(crate) struct GroupedInputs {
     groups: Vec<Group>,
 }
 
+/// One row of inputs.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Entry {
-    matrix: u32,
-    /// As the caller numbers it.
-    row: u32,
+pub(crate) struct Entry {
+    /// The number of the matrix that multiplies it.
+    pub(crate) matrix: u32,
+    /// The row of that matrix's sink that takes the results.
+    pub(crate) row: u32,
 }
 
 struct Group {
@@ -47,16 +49,16 @@ impl GroupedInputs {
         })
     }
 
-    /// Starts over. `choices` has the number of each row's matrix, and `row` gives a row's inputs.
+    /// Starts over. `row` gives the inputs of each of the `entries`, whose results must not overlap.
     pub(crate) fn fill<'a, L: Lanes>(
         &mut self,
         lanes: L,
         threads: &mut Threads,
-        choices: impl Iterator<Item = usize>,
+        entries: impl Iterator<Item = Entry>,
         matrix: impl Fn(usize) -> &'a Matrix + Sync,
-        row: impl Fn(usize) -> &'a [f32] + Sync,
+        row: impl Fn(Entry) -> &'a [f32] + Sync,
     ) {
-        self.sort::<L>(choices, &matrix, threads.threads());
+        self.sort::<L>(entries, &matrix, threads.threads());
         let (words, entries, groups) = (Parts::new(&mut self.words), &self.entries, &self.groups);
         for_rows(
             lanes,
@@ -66,7 +68,7 @@ impl GroupedInputs {
             |scratch, claim| {
                 for index in claim {
                     let group = &groups[groups.partition_point(|group| group.first_entry <= index) - 1];
-                    let (values, place) = (row(entries[index].row as usize), index - group.first_entry);
+                    let (values, place) = (row(entries[index]), index - group.first_entry);
                     if let Matrix::Packed(matrix) = matrix(group.matrix) {
                         let rounded = &mut scratch.row[..values.len()];
                         for (rounded, value) in rounded.iter_mut().zip(values) {
@@ -90,12 +92,12 @@ impl GroupedInputs {
 
     fn sort<'a, L: Lanes>(
         &mut self,
-        choices: impl Iterator<Item = usize>,
+        entries: impl Iterator<Item = Entry>,
         matrix: impl Fn(usize) -> &'a Matrix,
         threads: usize,
     ) {
         self.entries.clear();
-        self.entries.extend(choices.zip(0..).map(|(matrix, row)| Entry { matrix: matrix as u32, row }));
+        self.entries.extend(entries);
         self.entries.sort_unstable();
         self.groups.clear();
         let (mut first_entry, mut first_task, mut first_word) = (0, 0, 0);
@@ -141,7 +143,7 @@ impl GroupedInputs {
                 let end = claim.end.min(first_task + tiling.tasks());
                 let own = claim.start - first_task..end - first_task;
                 let sink_row = |row: usize| entries[first_entry + row].row as usize;
-                // SAFETY: each task is claimed once, and each of the caller's rows is in one entry.
+                // SAFETY: each task is claimed once, and no two entries have the same results.
                 unsafe { Product { operands, sink, tiling }.run(lanes, own, &mut scratch.matmul, sink_row) };
                 claim.start = end;
             }

@@ -13,7 +13,7 @@ mod staged;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use grouped::GroupedInputs;
+pub(crate) use grouped::{Entry, GroupedInputs};
 use inputs::InputView;
 pub(crate) use inputs::{InputWriter, Inputs};
 pub(crate) use matrix::{Matrix, RowOrder};

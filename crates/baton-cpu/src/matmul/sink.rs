@@ -15,22 +15,24 @@ pub(crate) struct Sink<'a> {
     pub(crate) gate: Option<Activation>,
     /// Its rows have room for the results rounded up to sixteen.
     pub(crate) to: &'a Writer<'a>,
+    /// Where the results start in those rows.
+    pub(crate) column: usize,
 }
 
 impl<'a> Sink<'a> {
     /// Writes the sums as they are.
     pub(crate) fn plain(to: &'a Writer<'a>) -> Self {
-        Self { bias: None, gate: None, to }
+        Self { bias: None, gate: None, to, column: 0 }
     }
 
     /// Asks for the lines that one unit's sums of `row` will go to.
     #[inline(always)]
     pub(super) fn prefetch<L: Lanes>(&self, row: usize, unit: usize) {
         if self.gate.is_some() {
-            self.to.prefetch::<L>(row, unit * LANES);
+            self.to.prefetch::<L>(row, self.column + unit * LANES);
         } else {
             (0..UNIT_PANELS)
-                .for_each(|panel| self.to.prefetch::<L>(row, (unit * UNIT_PANELS + panel) * LANES));
+                .for_each(|panel| self.to.prefetch::<L>(row, self.column + (unit * UNIT_PANELS + panel) * LANES));
         }
     }
 
@@ -45,12 +47,12 @@ impl<'a> Sink<'a> {
             for (line, [gate, up]) in (first_panel / 2..).zip(sums.as_chunks().0) {
                 let (gate, up) = (self.biased(lanes, gate, line), self.biased(lanes, up, up_lines + line));
                 // SAFETY: the caller's promise.
-                unsafe { self.to.write(lanes, row, line * LANES, activation(lanes, function, gate, up)) };
+                unsafe { self.to.write(lanes, row, self.column + line * LANES, activation(lanes, function, gate, up)) };
             }
         } else {
             for (line, sums) in (first_panel..).zip(sums) {
                 // SAFETY: the caller's promise.
-                unsafe { self.to.write(lanes, row, line * LANES, self.biased(lanes, sums, line)) };
+                unsafe { self.to.write(lanes, row, self.column + line * LANES, self.biased(lanes, sums, line)) };
             }
         }
     }

@@ -5,7 +5,7 @@ mod layout;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use baton_model::Program;
 use baton_model::program::{Activate, Add, Attend, BufferId, MatrixId, Norm, Op, Rope, WriteKv};
@@ -17,6 +17,8 @@ pub(crate) struct Plan {
     pub(crate) calls: Vec<Call>,
     pub(crate) layout: Layout,
     pub(crate) gated_matrices: HashSet<MatrixId>,
+    /// The matrix of each `HeadMatMul`, with its number of heads.
+    pub(crate) head_matrices: HashMap<MatrixId, usize>,
 }
 
 /// Tests turn fusion off, to show that it changes no bit.
@@ -39,8 +41,17 @@ impl Plan {
         Self {
             layout: Layout::new(program, &calls, fusion),
             gated_matrices: Self::gated_matrices(&calls),
+            head_matrices: Self::head_matrices(program),
             calls,
         }
+    }
+
+    fn head_matrices(program: &Program) -> HashMap<MatrixId, usize> {
+        let heads = |op: &Op| match op {
+            Op::HeadMatMul(op) => Some((op.matrix, program[op.input].width / program[op.matrix].inputs)),
+            _ => None,
+        };
+        program.ops.iter().filter_map(heads).collect()
     }
 
     /// The matrices of every [`Kernel::Gated`], which needs them packed in another order.
@@ -139,8 +150,9 @@ impl Kernel {
             Self::Gated { matmul: Op::ExpertMatMul(_), .. } => "expert matmul (gated)".to_owned(),
             Self::Gated { .. } => "matmul (gated)".to_owned(),
             Self::Alone(Op::Logits(_)) => "matmul (logits)".to_owned(),
-            Self::Alone(Op::WriteKv(_)) | Self::WriteKv { .. } => "write KV".to_owned(),
-            Self::Alone(Op::Attend(_)) | Self::Attend { .. } => "attention".to_owned(),
+            Self::Alone(Op::HeadMatMul(matmul)) => format!("head matmul ({})", names(&[matmul.output])),
+            Self::Alone(Op::WriteKv(_) | Op::WriteLatent(_)) | Self::WriteKv { .. } => "write KV".to_owned(),
+            Self::Alone(Op::Attend(_) | Op::AttendLatent(_)) | Self::Attend { .. } => "attention".to_owned(),
             Self::Alone(Op::KeepWanted) => "keep wanted".to_owned(),
             Self::Alone(op) => op.name().to_lowercase(),
         }

@@ -1,66 +1,18 @@
-//! What gets fused, and that neither fusion nor the arrangement of operations changes a result.
+//! Random programs.
 
-use baton_check::{Dice, Trial};
-use baton_core::{PageId, TokenId};
-use baton_engine::{Input, Row, Step};
-use baton_fixtures::{open_fixture, random_checkpoint};
+use baton_check::Dice;
+use baton_fixtures::random_checkpoint;
+use baton_model::Window;
 use baton_model::program::*;
-use baton_model::{Device, Receipt, Window};
 
-use super::{Form, Fusion, Plan};
-use crate::lanes::Kernels;
-use crate::{Cpu, CpuDevice, CpuOptions};
-
-/// The calls of a plan. One that adds its result to the residual ends in `+`.
-fn listing(plan: &Plan) -> Vec<String> {
-    plan.calls
-        .iter()
-        .map(|call| format!("{}{}", call.name, if call.add.is_some() { " +" } else { "" }))
-        .collect()
-}
-
-#[test]
-fn a_layer_with_head_norms_takes_eight_calls_and_four_regions() {
-    let checkpoint = random_checkpoint(&[("model_type", "qwen3".into())]).unwrap();
-    let plan = Plan::new(checkpoint.program(), Fusion::On);
-    let expected = [
-        "embed",
-        "norm",
-        "matmul (q_proj, k_proj, v_proj)",
-        "write KV",
-        "keep wanted",
-        "attention",
-        "matmul (o_proj) +",
-        "norm",
-        "matmul (gated)",
-        "matmul (down_proj) +",
-        "norm",
-        "matmul (logits)",
-    ];
-    assert_eq!(listing(&plan), expected);
-
-    let two_layers = Plan::new(open_fixture("qwen3").unwrap().program(), Fusion::On);
-    let forms: Vec<Form> = two_layers.layout.regions.iter().map(|region| region.form).collect();
-    assert_eq!(forms, [Form::Rows, Form::Rows, Form::Inputs, Form::Inputs]);
-}
-
-#[test]
-fn a_gather_adds_to_the_residual_or_writes_matmul_inputs() {
-    let shards = random_checkpoint(&[]).unwrap().program().shards(2).unwrap();
-    let plan = Plan::new(&shards[1], Fusion::On);
-    let gathers = plan.calls.iter().filter(|call| call.name == "gather");
-    let found: Vec<_> =
-        gathers.map(|call| (call.add.is_some(), plan.layout.form(call.outputs()[0]))).collect();
-    assert_eq!(found, [(false, Form::Inputs), (true, Form::Rows)].repeat(2));
-}
-
-const WIDTH: usize = 64;
+pub(super) const WIDTH: usize = 64;
 const HEAD_SIZE: usize = 32;
 const EXPERTS: usize = 9;
+const SHARES: usize = 2;
 
 /// Writes a valid program that no family would: any operation may read any earlier buffer. Most buffers
 /// are equally wide, and recent ones are likelier, so that neighbours often match a rule or nearly do.
-struct Shuffler {
+pub(super) struct Shuffler {
     program: Program,
     dice: Dice,
     /// Only a program can make a vector, so new ones are copies of this.
@@ -70,7 +22,7 @@ struct Shuffler {
 }
 
 impl Shuffler {
-    fn program(seed: u64) -> Program {
+    pub(super) fn program(seed: u64) -> Program {
         let checkpoint = random_checkpoint(&[("head_dim", HEAD_SIZE.into())]).unwrap();
         let mut program = checkpoint.program().probes(ProbeWidths::Narrow).remove(0);
         assert_eq!(program.hidden, WIDTH);
@@ -100,14 +52,15 @@ impl Shuffler {
         let (divisor, soft_cap) = (self.dice.choose(&[1.0, 3.0]), self.soft_cap());
         self.push(Op::Logits(Logits { input, head: MatrixId(0), divisor, soft_cap }));
         let ops = &mut self.program.ops;
-        let earliest = 1 + ops.iter().rposition(|op| matches!(op, Op::WriteKv(_))).unwrap();
+        let writes = |op: &Op| matches!(op, Op::WriteKv(_) | Op::WriteLatent(_) | Op::Conv(_) | Op::Scan(_));
+        let earliest = 1 + ops.iter().rposition(writes).unwrap();
         ops.insert(earliest + self.dice.below(ops.len() - 1 - earliest), Op::KeepWanted);
         self.program
     }
 
     fn any_op(&mut self) {
         let (input, other) = (self.input(), self.earlier());
-        match self.dice.below(13) {
+        match self.dice.below(18) {
             0 => {
                 let length = self.dice.choose(&[WIDTH, HEAD_SIZE]);
                 self.norm(input, length);
@@ -120,7 +73,8 @@ impl Shuffler {
                 // A norm keeps the products from growing with each activation.
                 let normed = self.norm(input, WIDTH);
                 self.matmul(normed, 2);
-                let (gate, up, output) = (self.latest(1), self.input(), self.output());
+                let back = self.dice.choose(&[1, 1, 1, 0]);
+                let (gate, up, output) = (self.latest(back), self.input(), self.output());
                 self.activate(gate, up, output);
             }
             4..7 => {
@@ -134,7 +88,13 @@ impl Shuffler {
             8 => _ = self.rope(input),
             9 => {
                 let learned = Factor::Learned(self.vector(1));
-                let factors = [Factor::Constant(0.7), learned, Factor::ByPosition { growth: 0.1, period: 4 }];
+                let factors = [
+                    Factor::Constant(0.7),
+                    learned,
+                    Factor::ByPosition { growth: 0.1, period: 4 },
+                    Factor::Columns(self.vector(WIDTH)),
+                    Factor::Sigmoid(other),
+                ];
                 let (factor, output) = (self.dice.choose(&factors), self.output());
                 self.push(Op::Scale(Scale { input, factor, output }));
             }
@@ -145,12 +105,16 @@ impl Shuffler {
                 self.push(Op::Slice(Slice { input: wide, start: 48, output }));
             }
             11 => self.experts(input),
+            12 => self.conv(input),
+            13 | 14 => self.scan(input),
+            15 => self.head_matmul(input),
+            16 => self.latent_attention(),
             _ => self.attention(),
         }
     }
 
     fn activate(&mut self, gate: BufferId, up: BufferId, output: BufferId) {
-        let functions = [Activation::Silu, Activation::Gelu, Activation::Clamped { slope: 1.7, limit: 2.0 }];
+        let functions = [Activation::Silu, Activation::Gelu, Activation::Sigmoid, Activation::Relu, Activation::Clamped { slope: 1.7, limit: 2.0 }];
         let function = self.dice.choose(&functions);
         self.push(Op::Activate(Activate { function, gate, up, output }));
     }
@@ -197,19 +161,7 @@ impl Shuffler {
             self.dice.choose(&[None, Some(Window { span: 9, sinks: 0 }), Some(Window { span: 7, sinks: 2 })]);
         let sink_queries = window.filter(|window| window.sinks > 0).map(|_| self.heads());
 
-        let cache = &mut self.program.cache;
-        let (layer, group) = (KvLayerId(cache.layers.len()), cache.groups.len());
-        let kv = KvLayer {
-            kv_heads: WIDTH / HEAD_SIZE,
-            head_size: HEAD_SIZE,
-            encoding: Default::default(),
-            window,
-            group,
-            offset: 0,
-        };
-        cache.layers.push(kv);
-        cache.groups.push(window);
-        cache.page_bytes = kv.page_bytes();
+        let layer = self.kv_layer(window, None);
         self.push(Op::WriteKv(WriteKv { keys, values, layer }));
         let output = self.output();
         let (soft_cap, null_logits) = (self.soft_cap(), self.optional_vector(WIDTH / HEAD_SIZE));
@@ -223,6 +175,77 @@ impl Shuffler {
             null_logits,
             output,
         }));
+    }
+
+    fn latent_attention(&mut self) {
+        let (normed, queries, rotated_queries) = (self.heads(), self.heads(), self.heads());
+        let [latents, rotated_keys] = [0, HEAD_SIZE].map(|start| {
+            let output = self.buffer(HEAD_SIZE, 1);
+            self.push(Op::Slice(Slice { input: normed, start, output }));
+            output
+        });
+        let (layer, output) = (self.kv_layer(None, Some(HEAD_SIZE)), self.output());
+        self.push(Op::WriteLatent(WriteLatent { latents, rotated_keys, layer }));
+        self.push(Op::AttendLatent(AttendLatent { queries, rotated_queries, layer, score_divisor: 9.0, output }));
+    }
+
+    /// A layer in a cache group of its own.
+    fn kv_layer(&mut self, window: Option<Window>, rotated_size: Option<usize>) -> KvLayerId {
+        let cache = &mut self.program.cache;
+        let layer = KvLayer {
+            kv_heads: if rotated_size.is_some() { 1 } else { WIDTH / HEAD_SIZE },
+            head_size: HEAD_SIZE,
+            rotated_size,
+            encoding: Default::default(),
+            window,
+            group: cache.groups.len(),
+            offset: 0,
+        };
+        cache.layers.push(layer);
+        cache.groups.push(window);
+        cache.page_bytes = cache.page_bytes.max(layer.page_bytes());
+        KvLayerId(cache.layers.len() - 1)
+    }
+
+    fn head_matmul(&mut self, input: BufferId) {
+        let (matrix, output) = (self.matrix(WIDTH), self.output());
+        self.program[matrix].inputs = HEAD_SIZE;
+        self.push(Op::HeadMatMul(HeadMatMul { input, matrix, output }));
+    }
+
+    fn conv(&mut self, input: BufferId) {
+        let (weights, bias) = (self.vector(CONV_TAPS * WIDTH), self.optional_vector(WIDTH));
+        let (layer, output) = (self.state_layer(1), self.output());
+        self.push(Op::Conv(Conv { input, weights, bias, layer, output }));
+    }
+
+    fn scan(&mut self, values: BufferId) {
+        let (queries, keys, time_steps) = (self.heads(), self.heads(), self.earlier());
+        let (key_size, first_head) = (self.dice.choose(&[HEAD_SIZE, WIDTH]), self.dice.choose(&[0, 15]));
+        let [time_bias, log_rates, skips] = [(); 3].map(|()| self.vector(first_head + WIDTH / HEAD_SIZE));
+        let rules = [Rule::Delta { strengths: self.earlier() }, Rule::Mamba { skips, least_step: 0.1, most_step: 0.5 }];
+        let rule = self.dice.choose(&rules);
+        let (layer, output) = (self.state_layer(WIDTH / SHARES / 16 * key_size / 16), self.output());
+        self.push(Op::Scan(Scan {
+            queries,
+            keys,
+            values,
+            key_size,
+            first_head,
+            time_steps,
+            time_bias,
+            log_rates,
+            rule,
+            layer,
+            output,
+        }));
+    }
+
+    fn state_layer(&mut self, blocks: usize) -> StateLayerId {
+        let state = &mut self.program.cache.state;
+        (state.shares, state.page_blocks) = (SHARES, self.program.cache.page_bytes / SHARES / BLOCK_BYTES);
+        state.layers.push(StateLayer { blocks: state.blocks()..state.blocks() + blocks });
+        StateLayerId(state.layers.len() - 1)
     }
 
     /// Queries or keys. They are always normed, which keeps the scores small.
@@ -248,7 +271,7 @@ impl Shuffler {
     /// Now and then it shares the matrix of the matmul before it.
     fn matmul(&mut self, input: BufferId, outputs: usize) {
         let (last, rows) = (MatrixId(self.program.matrices.len() - 1), outputs * WIDTH);
-        let shares = self.program[last].outputs == rows && self.dice.below(3) == 0;
+        let shares = self.program[last].outputs == rows && self.program[last].inputs == WIDTH && self.dice.below(3) == 0;
         let matrix = if shares { last } else { self.matrix(rows) };
         let bias = self.optional_vector(rows);
         let outputs = (0..outputs).map(|_| self.output()).collect();
@@ -301,82 +324,5 @@ impl Shuffler {
 
     fn push(&mut self, op: Op) {
         self.program.ops.push(op);
-    }
-}
-
-fn trial(program: &Program, kernels: Kernels, fusion: Fusion) -> Trial<CpuDevice> {
-    let mut cpu = Cpu::with_kernels(CpuOptions { threads: 2, ..CpuOptions::default() }, kernels).unwrap();
-    cpu.fusion = fusion;
-    Trial::new(program, |program| cpu.device(program)).unwrap()
-}
-
-/// The bits of some logits and hidden states of a prompt of 30 tokens. With `all`, the step wants every
-/// token's state, so it drops none.
-fn results(device: &mut CpuDevice, groups: usize, all: bool) -> Vec<u32> {
-    const WANTED: [u32; 3] = [4, 17, 18];
-    let step = Step {
-        rows: vec![Row { position: 0, inputs: 0..30, pages: 0..2, block: 1 }],
-        inputs: (0..30).map(|index| Input::Token(TokenId(7 * index))).collect(),
-        pages: (0..2 * groups as u32).map(PageId).collect(),
-        outputs: vec![17, 29],
-        hidden: if all { (0..30).collect() } else { WANTED.to_vec() },
-    };
-    device.run(&step).unwrap();
-    let (mut values, mut logits) = (Vec::new(), Vec::new());
-    device.sample(&[]).unwrap().wait(&mut Vec::new(), &mut values).unwrap();
-    if all {
-        values =
-            WANTED.iter().flat_map(|&token| &values[token as usize * WIDTH..][..WIDTH]).copied().collect();
-    }
-    for output in 0..2 {
-        device.read_logits(output, &mut logits).unwrap();
-        values.extend(&logits);
-    }
-    assert!(values.iter().all(|value| value.is_finite()));
-    values.into_iter().map(f32::to_bits).collect()
-}
-
-#[test]
-fn operations_alone_agree_with_the_interpreter_in_any_arrangement() {
-    let sets = Kernels::under_test();
-    for seed in 0..8 {
-        let program = Shuffler::program(seed);
-        for finding in trial(&program, sets[seed as usize % sets.len()], Fusion::Off).check_kernels() {
-            assert!(finding.outcome.is_ok(), "seed {seed}: {finding:?}\n{program}");
-        }
-    }
-}
-
-#[test]
-fn fusion_and_dropped_tokens_change_no_bit_in_any_arrangement() {
-    let sets = Kernels::under_test();
-    let mut calls = Vec::new();
-    for seed in 0..100 {
-        let (program, kernels) = (Shuffler::program(seed), sets[seed as usize % sets.len()]);
-        let groups = program.cache.groups.len();
-        let [mut unfused, mut fused] =
-            [Fusion::Off, Fusion::On].map(|fusion| trial(&program, kernels, fusion).device);
-        let expected = results(&mut unfused, groups, true);
-        for (how, device) in [("unfused", &mut unfused), ("fused", &mut fused)] {
-            assert!(
-                results(device, groups, false) == expected,
-                "seed {seed}, {how}, {kernels:?}:\n{program}"
-            );
-        }
-        calls.extend(listing(&Plan::new(&program, Fusion::On)));
-    }
-    for call in [
-        "matmul (gated)",
-        "matmul (gated) +",
-        "activate",
-        "add",
-        "add +",
-        "attention +",
-        "gather +",
-        "rope +",
-        "combine +",
-        "expert matmul (gated)",
-    ] {
-        assert!(calls.iter().any(|made| made == call), "no program has the call `{call}`");
     }
 }
