@@ -5,7 +5,8 @@ use std::ops::Range;
 use baton_engine::Step;
 
 use crate::compare::{BYTE_COARSENESS, require_same_bits, require_within};
-use crate::driver::{Sequence, State};
+use crate::sequence::Sequence;
+use crate::driver::{TokenResult};
 use crate::{Dice, Driver, Outcome};
 
 /// Long enough for a GPU to cut attention into two splits.
@@ -23,7 +24,7 @@ const REROUTED_SHARE: usize = 10;
 /// The logits and hidden states of one random sequence that ran alone.
 pub struct Baseline {
     sequence: Sequence,
-    states: Vec<State>,
+    states: Vec<TokenResult>,
     has_experts: bool,
     tolerance: f32,
 }
@@ -88,11 +89,12 @@ impl Baseline {
     /// Runs the tokens at `positions` at a random place among new sequences of the `neighbours` lengths.
     fn check_among(&self, driver: &mut Driver, positions: Range<usize>, neighbours: Vec<usize>) -> Outcome {
         driver.forget_after(&self.sequence);
+        driver.rewind(&self.sequence, positions.start)?;
         let mut dice = Dice::new((positions.len() + neighbours.len()) as u64);
         let (before, after) = neighbours.split_at(dice.below(neighbours.len() + 1));
         let mut add = |step: &mut Step, lengths: &[usize]| {
             for &length in lengths {
-                let neighbour = driver.sequence(dice.tokens(length, driver.vocab), 1);
+                let neighbour = driver.neighbour(dice.tokens(length, driver.vocab));
                 let inputs = neighbour.add_row(step, 0..length);
                 step.outputs.push(inputs.end - 1);
             }
@@ -115,6 +117,12 @@ impl Driver {
         let last_row = length.saturating_sub(self.longest_row());
         self.prefill(&sequence, last_row)?;
         let mut last_state = |start: usize| {
+            // The state before the last row is still there.
+            if !sequence.can_start_at(start) {
+                let mut step = Step::default();
+                sequence.add_row(&mut step, last_row..start);
+                self.watch(step, 0..0)?;
+            }
             let mut step = Step::default();
             let end = sequence.add_row(&mut step, start..length).end;
             self.watch(step, end - 1..end)
@@ -131,8 +139,8 @@ pub(crate) fn same_bits(found: &[f32], expected: &[f32]) -> Outcome {
 /// Applies `require` to the hidden states and the logits of the tokens from `first_position` on.
 pub(crate) fn compare(
     first_position: usize,
-    found: &[State],
-    expected: &[State],
+    found: &[TokenResult],
+    expected: &[TokenResult],
     mut require: impl FnMut(&[f32], &[f32]) -> Outcome,
 ) -> Outcome {
     for (position, (found, expected)) in (first_position..).zip(found.iter().zip(expected)) {

@@ -3,51 +3,15 @@
 use std::ops::Range;
 
 use baton_core::{Capacity, Drawn, PageId, TokenId};
-use baton_engine::{Executor, Input, Pick, Readback, Row, Step};
+use baton_engine::{Executor, Pick, Readback, Step};
 use baton_model::{PAGE_TOKENS, Program};
 use baton_quant::KvEncoding;
 
+use crate::sequence::{CacheShape, Sequence};
 use crate::{Outcome, ensure};
 
-/// Tokens and the pages that hold their keys and values.
-#[derive(Clone)]
-pub(crate) struct Sequence {
-    pub(crate) tokens: Vec<TokenId>,
-    /// A page table for each cache group.
-    pub(crate) tables: Vec<Vec<PageId>>,
-    pub(crate) block: u32,
-}
-
-impl Sequence {
-    /// Takes as many of the `free` pages as the tokens need in each of `groups` cache groups.
-    pub(crate) fn new(tokens: Vec<TokenId>, groups: usize, free: &mut impl Iterator<Item = PageId>) -> Self {
-        let pages = tokens.len().div_ceil(PAGE_TOKENS);
-        let tables = (0..groups).map(|_| free.take(pages).collect()).collect();
-        Self { tokens, tables, block: 1 }
-    }
-
-    /// Adds a row of the tokens at `positions`, and returns its part of the step's inputs.
-    pub(crate) fn add_row(&self, step: &mut Step, positions: Range<usize>) -> Range<u32> {
-        let (first_input, first_page) = (step.inputs.len() as u32, step.pages.len() as u32);
-        step.inputs.extend(self.tokens[positions.clone()].iter().copied().map(Input::Token));
-        let table_length = positions.end.div_ceil(PAGE_TOKENS);
-        for table in &self.tables {
-            step.pages.extend(&table[..table_length]);
-        }
-        let inputs = first_input..step.inputs.len() as u32;
-        let pages = first_page..first_page + table_length as u32;
-        step.rows.push(Row {
-            position: positions.start as u32,
-            inputs: inputs.clone(),
-            pages,
-            block: self.block,
-        });
-        inputs
-    }
-}
-
 /// What a device computed for one token.
-pub(crate) struct State {
+pub(crate) struct TokenResult {
     /// `None` where the step had no room for this output.
     pub(crate) logits: Option<Vec<f32>>,
     pub(crate) hidden: Vec<f32>,
@@ -64,8 +28,8 @@ pub struct Driver {
     pub(crate) has_experts: bool,
     /// Whether a device may round activations, or keys and values, to bytes.
     pub(crate) rounds_to_bytes: bool,
+    pub(crate) shape: CacheShape,
     hidden: usize,
-    groups: usize,
     used_pages: u32,
 }
 
@@ -73,7 +37,7 @@ impl Driver {
     /// `program` is that of the model which `executor` runs.
     pub fn new(executor: Box<dyn Executor>, program: &Program) -> Self {
         let Program { vocab, context, hidden, .. } = *program;
-        let (capacity, groups) = (executor.capacity(), program.cache.groups.len());
+        let capacity = executor.capacity();
         Self {
             executor,
             capacity,
@@ -83,8 +47,8 @@ impl Driver {
             has_experts: program.has_experts(),
             rounds_to_bytes: program.integer_share() > 0.0
                 || program.cache.layers.iter().any(|layer| layer.encoding == KvEncoding::Int8),
+            shape: CacheShape::of(program),
             hidden,
-            groups,
             used_pages: 0,
         }
     }
@@ -96,9 +60,19 @@ impl Driver {
 
     /// Gives `tokens` the next unused pages.
     pub(crate) fn sequence(&mut self, tokens: Vec<TokenId>, block: u32) -> Sequence {
-        let sequence = Sequence::new(tokens, self.groups, &mut (self.used_pages..).map(PageId));
+        self.with_states(tokens, 2).in_blocks(block)
+    }
+
+    /// A sequence that runs only from its start. It keeps a state only while half of the pool is free.
+    pub(crate) fn neighbour(&mut self, tokens: Vec<TokenId>) -> Sequence {
+        let has_room = self.used_pages as usize + self.shape.state_pages <= self.capacity.pages as usize / 2;
+        self.with_states(tokens, has_room.into())
+    }
+
+    pub(crate) fn with_states(&mut self, tokens: Vec<TokenId>, states: usize) -> Sequence {
+        let sequence = Sequence::new(tokens, self.shape, states, &mut (self.used_pages..).map(PageId));
         self.forget_after(&sequence);
-        Sequence { block, ..sequence }
+        sequence
     }
 
     /// Frees all pages.
@@ -108,7 +82,7 @@ impl Driver {
 
     /// Frees the pages of all sequences that came after `kept`.
     pub(crate) fn forget_after(&mut self, kept: &Sequence) {
-        self.used_pages = kept.tables.iter().flatten().max().map_or(0, |page| page.0 + 1);
+        self.used_pages = kept.pages().max().map_or(0, |page| page.0 + 1);
     }
 
     /// Cuts `0..length` into the longest rows that can have logits for every token.
@@ -137,7 +111,7 @@ impl Driver {
 
     /// Runs `step`, and returns the states of its inputs `watched`. The last ones get the logits that
     /// the step has room for, after any outputs that it already has.
-    pub(crate) fn watch(&mut self, mut step: Step, watched: Range<u32>) -> Outcome<Vec<State>> {
+    pub(crate) fn watch(&mut self, mut step: Step, watched: Range<u32>) -> Outcome<Vec<TokenResult>> {
         let room = self.capacity.slots - step.outputs.len() as u32;
         step.outputs.extend(watched.start.max(watched.end.saturating_sub(room))..watched.end);
         step.outputs.sort_unstable();
@@ -155,7 +129,7 @@ impl Driver {
             hidden.len()
         );
         let states = logits.into_iter().zip(hidden.chunks(self.hidden));
-        Ok(states.map(|(logits, hidden)| State { logits, hidden: hidden.to_vec() }).collect())
+        Ok(states.map(|(logits, hidden)| TokenResult { logits, hidden: hidden.to_vec() }).collect())
     }
 
     /// Runs each of `rows` as a step of its own.
@@ -163,7 +137,7 @@ impl Driver {
         &mut self,
         sequence: &Sequence,
         rows: Vec<Range<usize>>,
-    ) -> Outcome<Vec<State>> {
+    ) -> Outcome<Vec<TokenResult>> {
         let mut states = Vec::new();
         for positions in rows {
             let mut step = Step::default();
@@ -181,6 +155,12 @@ impl Driver {
             self.watch(step, 0..0)?;
         }
         Ok(())
+    }
+
+    /// Lets a row start at `position` of a sequence that has been computed. A state cannot go back, so a
+    /// recurrent model may have to start over.
+    pub(crate) fn rewind(&mut self, sequence: &Sequence, position: usize) -> Outcome {
+        if sequence.can_start_at(position) { Ok(()) } else { self.prefill(sequence, position) }
     }
 
     /// A multiple of every block length.

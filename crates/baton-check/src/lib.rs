@@ -16,7 +16,9 @@ mod kernels;
 mod page_copies;
 mod plain_sampler;
 mod sampling;
+mod sequence;
 mod slots;
+mod states;
 mod transfers;
 mod workload;
 

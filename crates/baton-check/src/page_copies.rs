@@ -8,15 +8,16 @@ use baton_engine::{Executor, Readback, Step};
 use baton_model::{HostPage, HostPool, ModelExecutor, PAGE_TOKENS, PageCopy, Program};
 
 use crate::compare::digest;
-use crate::driver::Sequence;
+use crate::sequence::{CacheShape, Sequence};
 use crate::{Dice, Outcome, ensure, require_same_bits};
 
 /// The whole pages that travel, in each cache group.
 const PAGES: usize = 3;
 const PROMPT: usize = PAGES * PAGE_TOKENS;
 
-/// A prompt's pages as one executor exported them, and the logits that it gave after them.
+/// A prompt's pages and its state as one executor exported them, and the logits that it gave after them.
 pub struct ExportedPages {
+    shape: CacheShape,
     sequence: Sequence,
     /// Other tokens, which overwrite its pages.
     other: Sequence,
@@ -30,11 +31,11 @@ impl ExportedPages {
 
     /// An export must wait for the step that was queued before it, and the step after it must wait for the export.
     pub fn record(executor: &mut ModelExecutor, program: &Program) -> Outcome<Self> {
-        let (groups, mut dice) = (program.cache.groups.len(), Dice::new(11));
+        let (shape, mut dice) = (CacheShape::of(program), Dice::new(11));
         let mut sequence_of =
-            || Sequence::new(dice.tokens(PROMPT + 1, program.vocab), groups, &mut (0..).map(PageId));
+            || Sequence::new(dice.tokens(PROMPT + 1, program.vocab), shape, 1, &mut (0..).map(PageId));
         let (sequence, other) = (sequence_of(), sequence_of());
-        let buffers = executor.host_pool(PAGES * groups)?;
+        let buffers = executor.host_pool(PAGES * shape.groups + shape.state_pages)?;
 
         executor.forward(&step(&sequence, 0..PROMPT))?;
         let pages = export(executor, &buffers, &sequence)?()?;
@@ -48,15 +49,14 @@ impl ExportedPages {
             wait_for_export()? == pages,
             "an export did not give the pages as they were when it was queued"
         );
-        Ok(Self { sequence, other, pages, logits })
+        Ok(Self { shape, sequence, other, pages, logits })
     }
 
     /// Other pages of an executor that imports these give the same logits at once, and export the same bytes.
     pub fn check_import(&self, executor: &mut ModelExecutor) -> Outcome {
-        let groups = self.sequence.tables.len();
         let last_page = executor.capacity().pages - 1;
         let moved = |sequence: &Sequence| {
-            Sequence::new(sequence.tokens.clone(), groups, &mut (0..=last_page).rev().map(PageId))
+            Sequence::new(sequence.tokens.clone(), self.shape, 1, &mut (0..=last_page).rev().map(PageId))
         };
         let (sequence, other) = (moved(&self.sequence), moved(&self.other));
         let buffers = executor.host_pool(2 * self.pages.len())?;
@@ -100,17 +100,21 @@ fn finish_step(executor: &mut ModelExecutor) -> Outcome {
 }
 
 fn last_logits(executor: &mut ModelExecutor, sequence: &Sequence) -> Outcome<Vec<f32>> {
-    let mut logits = Vec::new();
-    executor.forward(&step(sequence, PROMPT..PROMPT + 1))?;
+    let (mut logits, mut step) = (Vec::new(), Step { outputs: vec![0], ..Step::default() });
+    sequence.add_row_with(&mut step, PROMPT..PROMPT + 1, sequence.states.first().map(Vec::as_slice), &[]);
+    executor.forward(&step)?;
     executor.read_logits(0, &mut logits)?;
     finish_step(executor).map(|()| logits)
 }
 
 /// A cleared buffer for each whole page of the prompt, so that one which a copy leaves alone shows.
 fn whole_pages(buffers: &HostPool, sequence: &Sequence) -> Outcome<Vec<PageCopy<HostPage>>> {
+    let of_tables = sequence.tables.iter().map(|table| &table[..PAGES]);
+    // Each page of a state is a group of its own.
+    let groups = of_tables.chain(sequence.states.iter().flat_map(|state| state.chunks(1)));
     let mut copies = Vec::new();
-    for (group, table) in sequence.tables.iter().enumerate() {
-        for &page in &table[..PAGES] {
+    for (group, pages) in groups.enumerate() {
+        for &page in pages {
             let mut host = buffers.allocate(group).ok_or("a finished copy has kept its host memory")?;
             host.fill(0);
             copies.push(PageCopy { page, host });

@@ -27,7 +27,7 @@ pub(crate) fn check_random_draws(driver: &mut Driver, inputs_below: usize, draws
         let count = left.min(driver.capacity.slots as usize).min(dice.choose(&[1, 7, 24, 24]));
         left -= count;
         driver.forget();
-        let sequence = driver.sequence(dice.tokens(count, inputs_below), 1);
+        let sequence = driver.neighbour(dice.tokens(count, inputs_below));
         let mut step = Step::default();
         step.outputs = sequence.add_row(&mut step, 0..count).collect();
         driver.executor.forward(&step)?;

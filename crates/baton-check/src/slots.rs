@@ -3,7 +3,7 @@
 use baton_core::{Draw, Drawn, LogitEdits, NoiseKey, SlotId, TokenId};
 use baton_engine::{Input, Pick, Step};
 
-use crate::driver::Sequence;
+use crate::sequence::Sequence;
 use crate::{Dice, Driver, Outcome, ensure};
 
 const SLOT_STEPS: usize = 6;
@@ -21,6 +21,7 @@ impl Driver {
         }
         let ahead = decode_ahead(self, &sequences)?;
         for (index, sequence) in sequences.iter_mut().enumerate() {
+            self.rewind(sequence, sequence.tokens.len() - SLOT_STEPS - 1)?;
             for (round, ahead) in ahead.iter().enumerate() {
                 let position = sequence.tokens.len() - SLOT_STEPS - 1 + round;
                 let mut step = Step::default();

@@ -3,7 +3,7 @@
 use baton_core::{Draw, SlotId};
 use baton_engine::{Input, Pick, Step, Transfer};
 
-use crate::driver::Sequence;
+use crate::sequence::Sequence;
 use crate::{Dice, Driver, Outcome, ensure};
 
 /// One whole page, and part of a second.
@@ -27,6 +27,12 @@ impl Driver {
             self.executor.transfer(&[Transfer::Page { from: table[1], to: others[1] }])?;
             table[1] = others[1];
         }
+        if let Some(index) = copy.state_at(PROMPT - 1) {
+            for (page, &to) in copy.states[index].iter_mut().zip(&other.states[0]) {
+                self.executor.transfer(&[Transfer::Page { from: *page, to }])?;
+                *page = to;
+            }
+        }
         self.executor.forward(&one_token(&copy, PROMPT - 1))?;
         let copied = self.draw(&[pick(0, None)])?;
         ensure!(copied == plain, "a copied page gave {copied:?}, and its original {plain:?}");
@@ -35,7 +41,7 @@ impl Driver {
         self.executor.forward(&one_token(&original, PROMPT - 1))?;
         self.executor.transfer(&[Transfer::KeepLogits { output: 0, slot }])?;
         self.draw(&[])?;
-        self.executor.forward(&one_token(&other, 3))?;
+        self.executor.forward(&one_token(&other, 0))?;
         self.executor.transfer(&[Transfer::RestoreLogits { slot, output: 2 }])?;
         let kept = self.draw(&[pick(2, Some(slot))])?;
         ensure!(kept == plain, "kept logits gave {kept:?}, and fresh ones {plain:?}");

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use baton_core::{Draw, PageId, SlotId, TokenId};
+use baton_core::{CacheKind, Draw, PageId, SlotId, TokenId};
 use baton_engine::{CacheGroup, Executor, Input, Pick, Readback, Row, Step};
-use baton_model::{KernelTime, PAGE_TOKENS, Profile};
+use baton_model::{KernelTime, PAGE_TOKENS, Profile, Program};
 
-use crate::driver::{Sequence, cut};
+use crate::sequence::{CacheShape, Sequence};
+use crate::driver::{cut};
 use crate::{Outcome, ensure};
 
 /// How many decode steps a profile runs, spread evenly over the workload's.
@@ -28,7 +29,7 @@ pub struct Workload {
 pub struct Measurement {
     /// The tokens that went through the model.
     pub tokens: usize,
-    /// The weights, keys and values that had to be read.
+    /// The weights, keys and values that had to be read, and the states that had to be read and written.
     pub bytes: f64,
     /// The arithmetic.
     pub flops: f64,
@@ -40,10 +41,10 @@ pub struct Measurement {
 
 impl Measurement {
     fn add_attention(&mut self, row: &Row, group: &CacheGroup) {
-        let reach = group.kind.window().map_or(usize::MAX, |window| window.sinks + window.span);
-        let (position, tokens) = (row.position as usize, row.inputs.len());
+        let (reach, position, tokens) = (group.kind.reach(), row.position as usize, row.inputs.len());
         let pairs: usize = (position + 1..=position + tokens).map(|keys| keys.min(reach)).sum();
-        self.bytes += (position.min(reach) + tokens) as f64 * group.kv_bytes_per_token;
+        let read = if matches!(group.kind, CacheKind::State { .. }) { 1 } else { position.min(reach) + tokens };
+        self.bytes += read as f64 * group.kv_bytes_per_token;
         self.flops += pairs as f64 * group.flops_per_pair;
     }
 }
@@ -56,9 +57,10 @@ struct Planned {
 }
 
 impl Workload {
-    /// The KV pool that it needs.
-    pub fn kv_tokens(&self) -> usize {
-        self.prompts.iter().map(|prompt| (prompt + self.steps).next_multiple_of(PAGE_TOKENS)).sum()
+    /// The KV pool that it needs for this model.
+    pub fn kv_tokens(&self, program: &Program) -> usize {
+        let lengths = self.prompts.iter().map(|prompt| (prompt + self.steps).next_multiple_of(PAGE_TOKENS));
+        lengths.sum::<usize>() + CacheShape::of(program).tokens_for_states(self.prompts.len())
     }
 
     /// Runs the workload, and times the part that counts.
@@ -119,7 +121,7 @@ impl Workload {
             let positions = 0..(prompt + self.steps) as u32;
             // Every vocabulary has a token for each byte.
             let tokens = positions.map(|position| TokenId((stream + 7 * position) % 256)).collect();
-            (SlotId(stream), Sequence::new(tokens, executor.cache_groups().len(), &mut pages))
+            (SlotId(stream), Sequence::new(tokens, CacheShape::of_groups(executor.cache_groups()), 1, &mut pages))
         };
         (0..).zip(&self.prompts).map(sequence).collect()
     }
@@ -142,6 +144,7 @@ impl Workload {
     fn decode(&self, executor: &impl Executor, step: usize) -> Planned {
         let mut planned = Planned::default();
         for ((slot, sequence), prompt) in self.sequences(executor).into_iter().zip(&self.prompts) {
+            sequence.assume_state_at(prompt + step);
             let input = sequence.add_row(&mut planned.step, prompt + step..prompt + step + 1).start;
             planned.step.inputs[input as usize] = Input::Slot(slot);
             planned.pick(input, slot);

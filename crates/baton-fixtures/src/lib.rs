@@ -52,6 +52,12 @@ pub const FAMILIES: [&str; 17] = [
     "minimax_m2",
 ];
 
+/// The same for each family that keeps a recurrent state. All split among 1, 2 or 4 ranks.
+pub const HYBRIDS: [&str; 5] = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h", "granitemoehybrid"];
+
+/// The same for each family with latent attention. Both split among 1, 2 or 4 ranks.
+pub const LATENT_MODELS: [&str; 2] = ["deepseek_v3", "kimi_k2"];
+
 /// One random checkpoint for each quantized format of safetensors, packed by that format's own library. All have
 /// one layer and 512 logits, and split among 1, 2 or 4 ranks.
 pub const QUANTIZED: [&str; 14] = [

@@ -8,7 +8,8 @@ use baton_fixtures::{self as fixtures, POISON};
 use baton_model::{Checkpoint, PAGE_TOKENS, Window};
 
 use super::{Conformance, Scenario};
-use crate::driver::{Sequence, State, cut};
+use crate::sequence::Sequence;
+use crate::driver::{TokenResult, cut};
 use crate::{Dice, Driver, Outcome, batches, ensure};
 
 /// Row lengths, in blocks, that start and end on every side of a page's edge.
@@ -59,14 +60,13 @@ impl Conformance<'_> {
         let stale = driver.sequence(vec![POISON; tokens.next_multiple_of(PAGE_TOKENS) + PAGE_TOKENS], 1);
         driver.prefill(&stale, stale.tokens.len())?;
         // Shuffling also moves pages from one cache group to another.
-        let mut pages = stale.tables.concat();
+        let mut pages: Vec<PageId> = stale.pages().collect();
         for index in 1..pages.len() {
             pages.swap(index, dice.below(index + 1));
         }
         let stand_in = pages.pop().ok_or("the sequence has no pages")?;
         let groups = &checkpoint.program().cache.groups;
-        let mut sequence =
-            Sequence { block, ..Sequence::new(sequence.tokens, groups.len(), &mut pages.into_iter()) };
+        let mut sequence = Sequence::new(sequence.tokens, driver.shape, 2, &mut pages.into_iter()).in_blocks(block);
         let neighbours = neighbours(&mut driver, &mut dice)?;
         let mut crowded = Vec::new();
         for positions in ragged_rows(tokens, block as usize, driver.longest_row()) {
@@ -83,13 +83,18 @@ impl Conformance<'_> {
         self.driver(&fixtures::open_fixture(model)?, 64)?.check_slots()
     }
 
+    /// [`Driver::check_states`] on one of the tiny models.
+    pub fn reads_and_writes_states(&self, model: &str) -> Outcome {
+        self.driver(&fixtures::open_fixture(model)?, 64)?.check_states()
+    }
+
     /// [`Driver::check_transfers`] on one of the tiny models.
     pub fn copies_pages_and_keeps_logits(&self, model: &str) -> Outcome {
         self.driver(&fixtures::open_fixture(model)?, 64)?.check_transfers()
     }
 }
 
-fn compare(plain: &[State], other: &[State], how: &str) -> Outcome {
+fn compare(plain: &[TokenResult], other: &[TokenResult], how: &str) -> Outcome {
     batches::compare(0, other, plain, batches::same_bits).map_err(|error| format!("{how}, {error}").into())
 }
 
@@ -126,7 +131,7 @@ fn watch_in_crowd(
     positions: Range<usize>,
     neighbours: &[Sequence],
     dice: &mut Dice,
-) -> Outcome<Vec<State>> {
+) -> Outcome<Vec<TokenResult>> {
     let crowd = &neighbours[..dice.choose(&[0, 1, 3, 4, 8, MAX_NEIGHBOURS]).min(neighbours.len())];
     let (before, after) = crowd.split_at(dice.below(crowd.len() + 1));
     let mut room = driver.capacity.step_tokens as usize - positions.len();
@@ -138,7 +143,8 @@ fn watch_in_crowd(
             let length = end.min(room).min(1 + dice.below(longest));
             if length > 0 {
                 room -= length;
-                let inputs = other.add_row(step, end - length..end);
+                let start = if other.can_start_at(end - length) { end - length } else { 0 };
+                let inputs = other.add_row(step, start..start + length);
                 step.outputs.push(inputs.end - 1);
             }
         }

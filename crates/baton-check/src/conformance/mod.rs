@@ -18,8 +18,12 @@ use baton_quant::KvEncoding;
 
 pub use self::accuracy::Agreement;
 pub use self::golden::{GoldenCases, GoldenFile};
-use crate::driver::State;
+use crate::driver::TokenResult;
+use crate::sequence::CacheShape;
 use crate::{Dice, Driver, Outcome};
+
+/// The most recurrent states that a check holds at once.
+const STATES: usize = 40;
 
 type Start<'a> = dyn Fn(&Checkpoint, usize) -> Result<Box<dyn Executor>, DeviceError> + 'a;
 
@@ -38,11 +42,12 @@ impl<'a> Conformance<'a> {
 
     /// Starts an executor with room for two sequences of `tokens` and some short ones.
     fn driver(&self, checkpoint: &Checkpoint, tokens: usize) -> Outcome<Driver> {
-        Ok(Driver::new((self.start)(checkpoint, 2 * tokens + 1024)?, checkpoint.program()))
+        let for_states = CacheShape::of(checkpoint.program()).tokens_for_states(STATES);
+        Ok(Driver::new((self.start)(checkpoint, 2 * tokens + 1024 + for_states)?, checkpoint.program()))
     }
 
     /// The results for each of a fixed sequence of random tokens.
-    fn states(&self, checkpoint: &Checkpoint, tokens: usize, block: u32) -> Outcome<Vec<State>> {
+    fn states(&self, checkpoint: &Checkpoint, tokens: usize, block: u32) -> Outcome<Vec<TokenResult>> {
         let mut driver = self.driver(checkpoint, tokens)?;
         let sequence = driver.sequence(Dice::new(1).tokens(tokens, checkpoint.program().vocab), block);
         driver.watch_alone(&sequence, driver.scorable_rows(tokens, block))

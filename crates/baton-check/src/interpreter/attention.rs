@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use baton_core::Window;
 use baton_engine::{Row, Step};
-use baton_model::program::{Attend, Cache, KvLayer, Rope};
+use baton_model::program::{Attend, AttendLatent, Cache, KvLayer, Rope};
 use baton_model::{PAGE_TOKENS, Program};
 use baton_quant::KvEncoding;
 use candle_core::Device::Cpu;
@@ -13,7 +13,7 @@ use candle_core::{Result, Tensor};
 use super::{Interpreter, soft_cap, softmax};
 
 /// The pages, laid out as the program says. Within a layer, each token has its keys and then its values.
-/// There is one f32 for each element that the program has room for.
+/// There is one f32 for each element that the program has room for, which is more than a state needs.
 pub(super) struct PagePool {
     pub(super) values: Vec<f32>,
     pub(super) page_length: usize,
@@ -51,21 +51,27 @@ impl PagePool {
 
     /// The keys and the values up to the end of `row`, each as [KV head, position, head size].
     fn read(&self, layer: &KvLayer, step: &Step, row: &Row) -> Result<[Tensor; 2]> {
+        let all = self.read_rows(layer, step, row)?.reshape(((), 2, layer.kv_heads, layer.head_size))?;
+        let all = all.permute((1, 2, 0, 3))?.contiguous()?;
+        Ok([all.get(0)?, all.get(1)?])
+    }
+
+    /// What was written for each position up to the end of `row`.
+    fn read_rows(&self, layer: &KvLayer, step: &Step, row: &Row) -> Result<Tensor> {
         let length = positions(row).end;
         let mut all = Vec::new();
         for position in 0..length {
             all.extend_from_slice(&self.values[self.place(layer, step, row, position)]);
         }
-        let all = Tensor::from_vec(all, (length, 2, layer.kv_heads, layer.head_size), &Cpu)?;
-        let all = all.permute((1, 2, 0, 3))?.contiguous()?;
-        Ok([all.get(0)?, all.get(1)?])
+        Tensor::from_vec(all, (length, ()), &Cpu)
     }
 
     fn place(&self, layer: &KvLayer, step: &Step, row: &Row, position: usize) -> Range<usize> {
         let page = step.pages[row.page_table(layer.group)][position / PAGE_TOKENS];
         let within_page = layer.offset + position % PAGE_TOKENS * layer.token_bytes();
         let start = page.index() * self.page_length + within_page / layer.encoding.element_bytes();
-        start..start + 2 * layer.kv_heads * layer.head_size
+        let second_size = layer.rotated_size.unwrap_or(layer.head_size);
+        start..start + layer.kv_heads * (layer.head_size + second_size)
     }
 }
 
@@ -116,6 +122,24 @@ impl Interpreter {
                 }
                 let weights = self.attention_weights(attend, Tensor::cat(&scores, 2)?)?;
                 attended.push(weights.matmul(&Tensor::cat(&seen_values, 1)?)?.flatten_all()?);
+            }
+        }
+        Tensor::stack(&attended, 0)
+    }
+
+    pub(super) fn attend_latent(&self, attend: &AttendLatent, step: &Step) -> Result<Tensor> {
+        let layer = &self.program[attend.layer];
+        let shape = (step.inputs.len(), self.program[attend.queries].heads(), ());
+        let [plain, rotated] = [attend.queries, attend.rotated_queries].map(|id| self.buffers[&id].reshape(shape));
+        let queries = Tensor::cat(&[plain?, rotated?], 2)?;
+        let mut attended = Vec::new();
+        for row in &step.rows {
+            let keys = self.pool.read_rows(layer, step, row)?;
+            let latents = keys.narrow(1, 0, layer.head_size)?.contiguous()?;
+            for (input, position) in row.inputs.clone().zip(positions(row)) {
+                let scores = queries.get(input as usize)?.matmul(&keys.narrow(0, 0, position + 1)?.t()?)?;
+                let weights = softmax(&(scores / f64::from(attend.score_divisor))?)?;
+                attended.push(weights.matmul(&latents.narrow(0, 0, position + 1)?)?.flatten_all()?);
             }
         }
         Tensor::stack(&attended, 0)

@@ -96,7 +96,7 @@ impl Device for InterpreterDevice {
 
     fn propose_capacity(&mut self, kv_tokens: Option<usize>) -> Result<Capacity> {
         let program = &self.interpreter.program;
-        let pages = kv_tokens.unwrap_or(program.context).div_ceil(PAGE_TOKENS) * program.cache.groups.len();
+        let pages = program.cache.pool_pages(kv_tokens.unwrap_or(program.context));
         Ok(Capacity { page_tokens: PAGE_TOKENS as u32, pages: pages as u32, slots: 64, step_tokens: 96 })
     }
 

@@ -6,6 +6,7 @@ mod attention;
 #[cfg(any(test, feature = "conformance"))]
 pub(crate) mod device;
 mod experts;
+mod recurrent;
 
 use std::collections::HashMap;
 
@@ -13,7 +14,7 @@ use baton_core::{Capacity, TokenId};
 use baton_engine::{Input, Step};
 use baton_model::Program;
 use baton_model::program::{
-    Activate, Activation, BufferId, Embed, Factor, Logits, MatrixId, Norm, Op, Scale, VectorId,
+    Activate, Activation, BufferId, Embed, Factor, HeadMatMul, Logits, MatrixId, Norm, Op, Scale, VectorId,
 };
 use candle_core::Device::Cpu;
 use candle_core::{D, DType, Result, Tensor, WithDType};
@@ -119,6 +120,15 @@ impl Interpreter {
                 Vec::new()
             }
             Op::Attend(attend) => vec![self.attend(attend, step)?],
+            Op::HeadMatMul(matmul) => vec![self.head_matmul(matmul)?],
+            Op::WriteLatent(write) => {
+                let rows = Tensor::cat(&[&buffers[&write.latents], &buffers[&write.rotated_keys]], 1)?;
+                self.pool.write(&program[write.layer], step, &rows, false)?;
+                Vec::new()
+            }
+            Op::AttendLatent(attend) => vec![self.attend_latent(attend, step)?],
+            Op::Conv(conv) => vec![self.conv(conv, step)?],
+            Op::Scan(scan) => vec![self.scan(scan, step)?],
             Op::Route(route) => vec![self.route(route)?],
             Op::ExpertMatMul(matmul) => self.expert_matmul(matmul)?,
             Op::Combine(combine) => vec![self.combine(combine)?],
@@ -161,6 +171,13 @@ impl Interpreter {
         bias.map_or(Ok(product.clone()), |bias| product.broadcast_add(&self.vectors[&bias]))
     }
 
+    fn head_matmul(&self, matmul: &HeadMatMul) -> Result<Tensor> {
+        let heads = self.program[matmul.input].heads();
+        let (inputs, matrices) = (self.buffers[&matmul.input].chunk(heads, 1)?, self.matrices[&matmul.matrix].chunk(heads, 0)?);
+        let products = inputs.iter().zip(&matrices).map(|(input, matrix)| multiply(&input.contiguous()?, matrix));
+        Tensor::cat(&products.collect::<Result<Vec<_>>>()?, 1)
+    }
+
     /// Cuts the columns of `product` into those of each output.
     fn split(&self, product: &Tensor, outputs: &[BufferId]) -> Result<Vec<Tensor>> {
         let mut parts = Vec::new();
@@ -178,6 +195,8 @@ impl Interpreter {
         match activate.function {
             Activation::Silu => gate.silu()? * up,
             Activation::Gelu => gate.gelu()? * up,
+            Activation::Sigmoid => sigmoid(gate)? * up,
+            Activation::Relu => gate.relu()? * up,
             Activation::Clamped { slope, limit } => {
                 let (gate, up, slope) = (gate.minimum(limit)?, up.clamp(-limit, limit)?, f64::from(slope));
                 ((gate * slope)?.silu()? / slope)? * (up + 1.0)?
@@ -188,7 +207,8 @@ impl Interpreter {
     fn scale(&self, scale: &Scale, step: &Step) -> Result<Tensor> {
         let factors = match scale.factor {
             Factor::Constant(factor) => Tensor::new(factor, &Cpu)?,
-            Factor::Learned(weight) => self.vectors[&weight].clone(),
+            Factor::Learned(weight) | Factor::Columns(weight) => self.vectors[&weight].clone(),
+            Factor::Sigmoid(gates) => sigmoid(&self.buffers[&gates].narrow(1, 0, 1)?)?,
             Factor::ByPosition { growth, period } => {
                 let factor = |position: usize| 1.0 + growth * ((position / period) as f32).ln_1p();
                 Tensor::from_iter(step.rows.iter().flat_map(positions).map(factor), &Cpu)?.unsqueeze(1)?
@@ -218,6 +238,10 @@ impl Interpreter {
 fn soft_cap(values: Tensor, cap: Option<f32>) -> Result<Tensor> {
     let Some(cap) = cap.map(f64::from) else { return Ok(values) };
     (values / cap)?.tanh()? * cap
+}
+
+fn sigmoid(values: &Tensor) -> Result<Tensor> {
+    (values.neg()?.exp()? + 1.0)?.recip()
 }
 
 fn softmax(scores: &Tensor) -> Result<Tensor> {

@@ -25,8 +25,8 @@ pub trait Inspect: Device {
     const ROUNDS_TO_BYTES: bool = false;
 
     /// Runs `step` with the kernels that [`Device::run`] uses, and copies out what each one stores. The step
-    /// wants every token's hidden state. The results of [`Embed`](baton_model::program::Embed) and
-    /// [`Attend`](baton_model::program::Attend) must be among them, and so must the logits
+    /// wants every token's hidden state. The results of `Embed`, `Attend`, `AttendLatent` and `Scan`
+    /// must be among them, and so must the logits
     /// of a [`Route`](baton_model::program::Route). An error names the kernel that failed.
     fn trace(&mut self, step: &Step) -> Result<Vec<KernelTrace>, DeviceError>;
 }

@@ -32,7 +32,7 @@ impl<D: Inspect> Trial<D> {
     pub fn check_attention_again(&mut self) -> Outcome {
         let prefill = self.trace(&self.prefill())?;
         let checked = self.checked_prefill.as_ref().ok_or("the kernels have not been checked")?;
-        for output in self.attention_outputs() {
+        for output in self.mixer_outputs() {
             let width = self.interpreter.program[output].width;
             require_same_bits(prefill.require(output)?.1, checked.require(output)?.1, width)?;
         }
@@ -148,16 +148,17 @@ impl<D: Inspect> Trial<D> {
         format!("{}{suffix}", program[buffer].name)
     }
 
-    fn attention_outputs(&self) -> Vec<BufferId> {
+    /// The results of the operations that read earlier tokens.
+    fn mixer_outputs(&self) -> Vec<BufferId> {
         let ops = self.interpreter.program.ops.iter();
-        ops.filter(|op| matches!(op, Op::Attend(_))).flat_map(Op::outputs).collect()
+        ops.filter(|op| matches!(op, Op::Attend(_) | Op::AttendLatent(_) | Op::Scan(_))).flat_map(Op::outputs).collect()
     }
 
-    /// Whether attention gives the last token of the `prefill` the same bits when it runs alone.
+    /// Whether attention and scans give the last token of the `prefill` the same bits when it runs alone.
     fn check_decode(&mut self, prefill: &Trace) -> Outcome<Vec<Finding>> {
         let decode = self.trace(&self.decode())?;
         let mut findings = Vec::new();
-        for output in self.attention_outputs() {
+        for output in self.mixer_outputs() {
             let (kernel, alone) = decode.require(output)?;
             let (_, together) = prefill.require(output)?;
             let outcome = require_same_bits(alone, &together[together.len() - alone.len()..], alone.len())

@@ -2,11 +2,11 @@
 
 use baton_core::{Capacity, Drawn, PageId};
 use baton_engine::{DeviceError, Pick, Step};
-use baton_model::program::{Activate, Activation, BufferId, Factor, Op, Scale};
+use baton_model::program::{Activate, Activation, BufferId, Factor, Op, Rule, Scale, Scan};
 use baton_model::{PAGE_TOKENS, Program, Receipt};
 
 use super::{Inspect, KernelTrace, weights};
-use crate::driver::Sequence;
+use crate::sequence::{CacheShape, Sequence, Snapshot};
 use crate::interpreter::Interpreter;
 use crate::{Dice, Outcome};
 
@@ -39,7 +39,7 @@ impl Trace {
         Ok(self
             .copies_of(buffer)
             .next()
-            .ok_or("the device does not show the results of its embedding and its attention")?)
+            .ok_or("the device does not show the results of its embedding, its attention and its scans")?)
     }
 
     /// The kernels that can be at fault for a result of kernel `last`: it, and those just before it
@@ -77,10 +77,11 @@ impl<D: Inspect> Trial<D> {
         interpreter.quantizes_cache = !D::SHOWS_CACHE;
         weights::load(&probe, &mut device, &mut interpreter)
             .map_err(|error| DeviceError(error.to_string()))?;
-        let groups = probe.cache.groups.len() as u32;
+        let shape = CacheShape::of(&probe);
+        let sequence_pages = PAGES * shape.groups as u32 + shape.state_pages as u32;
         let capacity = Capacity {
             page_tokens: PAGE_TOKENS as u32,
-            pages: 2 * PAGES * groups,
+            pages: 2 * sequence_pages,
             slots: OUTPUTS,
             step_tokens: (LONG + SHORT) as u32,
         };
@@ -90,10 +91,11 @@ impl<D: Inspect> Trial<D> {
         // The pages of the two sequences interleave, and run backwards.
         let mut dice = Dice::new(8);
         let mut sequence = |length, first_page| {
-            let mut pages = (0..PAGES * groups).rev().map(|page| PageId(2 * page + first_page));
-            Sequence::new(dice.tokens(length, probe.vocab), groups as usize, &mut pages)
+            let mut pages = (0..sequence_pages).rev().map(|page| PageId(2 * page + first_page));
+            Sequence::new(dice.tokens(length, probe.vocab), shape, 1, &mut pages)
         };
-        let (long, short) = (sequence(LONG, 0), Sequence { block: BLOCK, ..sequence(SHORT, 1) });
+        let block = if probe.cache.takes_blocks() { BLOCK } else { 1 };
+        let (long, short) = (sequence(LONG, 0), sequence(SHORT, 1).in_blocks(block));
         Ok(Self { interpreter, long, short, checked_prefill: None, device })
     }
 
@@ -101,7 +103,8 @@ impl<D: Inspect> Trial<D> {
     pub(super) fn prefill(&self) -> Step {
         let mut step = Step::default();
         self.short.add_row(&mut step, 0..SHORT);
-        let end = self.long.add_row(&mut step, 0..LONG).end;
+        let for_decode = self.long.states.first().map(|pages| Snapshot { tokens: LONG - 1, pages });
+        let end = self.long.add_row_with(&mut step, 0..LONG, None, for_decode.as_slice()).end;
         step.outputs = (1..=OUTPUTS).map(|number| number * end / OUTPUTS - 1).collect();
         step.hidden = (0..end).collect();
         step
@@ -110,7 +113,7 @@ impl<D: Inspect> Trial<D> {
     /// The last token of the prefill again.
     pub(super) fn decode(&self) -> Step {
         let mut step = Step { outputs: vec![0], hidden: vec![0], ..Step::default() };
-        self.long.add_row(&mut step, LONG - 1..LONG);
+        self.long.add_row_with(&mut step, LONG - 1..LONG, self.long.states.first().map(Vec::as_slice), &[]);
         step
     }
 
@@ -163,6 +166,8 @@ fn with_telling_settings(original: &Program) -> Program {
                 attend.score_divisor = (original[attend.layer].head_size as f32).sqrt();
                 attend.soft_cap = attend.soft_cap.and(Some(CAP));
             }
+            Op::AttendLatent(attend) => attend.score_divisor = (original[attend.layer].head_size as f32).sqrt(),
+            Op::Scan(Scan { rule: Rule::Mamba { least_step, most_step, .. }, .. }) => (*least_step, *most_step) = (0.1, CAP),
             Op::Logits(logits) => logits.soft_cap = logits.soft_cap.and(Some(CAP)),
             Op::Activate(Activate { function: Activation::Clamped { limit, .. }, .. }) => *limit = CAP,
             Op::Scale(Scale { factor: Factor::ByPosition { period, .. }, .. }) => *period = LONG / 4,

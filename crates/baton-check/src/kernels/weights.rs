@@ -37,9 +37,14 @@ pub(super) fn load(probe: &Program, device: &mut impl Device, interpreter: &mut 
         interpreter.set_matrix(id, values)?;
     }
     for id in (0..probe.vectors.len()).map(VectorId) {
+        let is_log_rates = probe.ops.iter().any(|op| matches!(op, Op::Scan(scan) if scan.log_rates == id));
+        let mut values = dice.floats(probe[id].length, 64.0);
         let size = vector_size(probe, id);
-        let values: Vec<f32> =
-            dice.floats(probe[id].length, 64.0).iter().map(|value| value.round() / 64.0 * size).collect();
+        values.iter_mut().for_each(|value| *value = value.round() / 64.0 * size);
+        if is_log_rates {
+            // Slow decays, so that an error in a state shows many tokens later.
+            values.iter_mut().for_each(|value| *value = 2.0 * *value - 3.0);
+        }
         device.load_vector(id, &values)?;
         interpreter.set_vector(id, values)?;
     }

@@ -58,6 +58,11 @@ impl Encodings {
     pub(super) fn program(&self, config: &Config) -> Result<Program, ModelError> {
         let mut program = config.program()?;
         program.encode_weights(|part, role| self.encoding(part, role))?;
+        if self.kv != KvEncoding::Bf16 && program.cache.has_latents() {
+            let refusal = "--kv-bits 8 does not apply to a model with latent attention, whose cache is compressed \
+                           already; leave it out";
+            return Err(ModelError::Unsupported(refusal.to_owned()));
+        }
         program.encode_cache(self.kv);
         Ok(program)
     }
@@ -68,9 +73,15 @@ impl Encodings {
         Some(if scheme.encoding() == encoding { scheme } else { VOCABULARY_SCHEME })
     }
 
+    /// The encoding in which the checkpoint stores the tensor of `part`, unless that is floats.
+    pub(super) fn stored(&self, part: &Part) -> Option<Encoding> {
+        let WeightEncodings::Stored(all) = &self.weights else { return None };
+        all.get(&part.name).copied()
+    }
+
     fn encoding(&self, part: &Part, role: Role) -> Option<Encoding> {
         match (&self.weights, role) {
-            (WeightEncodings::Stored(all), _) => all.get(&part.name).copied(),
+            (WeightEncodings::Stored(_), _) => self.stored(part),
             (WeightEncodings::AtLoad(scheme), Role::Linear) => Some(scheme.encoding()),
             (WeightEncodings::AtLoad(_), Role::Vocabulary) => Some(VOCABULARY_SCHEME.encoding()),
             (WeightEncodings::Configured(encoding), Role::Linear) => Some(*encoding),

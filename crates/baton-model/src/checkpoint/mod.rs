@@ -172,10 +172,11 @@ impl Checkpoint {
         }))
     }
 
-    /// The same model with at most `count` layers, and with random weights.
+    /// The same model with at most `count` layers, and with random weights. A recurrent hybrid keeps one layer
+    /// of each type instead, since its first ones may all be alike.
     pub fn first_layers(&self, count: usize) -> Self {
         let mut config = self.0.config.clone();
-        config.attention_layers.truncate(count);
+        config.keep_layers(count);
         self.with_random_weights(config, self.0.encodings.clone())
     }
 

@@ -58,6 +58,9 @@ pub(super) fn seed(part: &Part) -> u64 {
 fn table(part: &Part, seed: u64) -> Vec<u16> {
     let (middle, reach) = match part.row_length {
         1 if part.name.ends_with("bias") => (0.0, 0.5),
+        // Slow decays, so that a recurrent state has an effect for many tokens.
+        1 if part.name.ends_with("A_log") => (-3.0, 2.0),
+        1 if part.name.ends_with("conv1d.weight") => (0.0, 1.0),
         1 => (1.0, 0.25),
         inputs => (0.0, (3.0 / inputs as f32).sqrt()),
     };

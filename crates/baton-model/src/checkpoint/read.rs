@@ -14,10 +14,24 @@ const QUANTIZED_AT_ONCE: usize = 1 << 24;
 impl Checkpoint {
     /// Fills `into` with the bits of the part's values as bf16.
     pub(crate) fn read_bf16(&self, part: &Part, into: &mut [u16]) -> Result<(), ModelError> {
-        match &self.0.weights {
-            Some(weights) => weights.read_bf16(part, into)?,
-            None => random::fill(part, into),
+        match (&self.0.weights, self.0.encodings.stored(part)) {
+            (Some(_), Some(encoding)) => self.unpack(part, encoding, into)?,
+            (Some(weights), None) => weights.read_bf16(part, into)?,
+            (None, _) => random::fill(part, into),
         }
+        Ok(())
+    }
+
+    /// Rounds a part of a quantized tensor to bf16, for an operation that cannot take it packed.
+    fn unpack(&self, part: &Part, encoding: Encoding, into: &mut [u16]) -> Result<(), ModelError> {
+        let tensor = part.tensor();
+        let mut bytes = vec![0; tensor.rows.len() * encoding.row_bytes(tensor.row_length)];
+        self.read_packed(&tensor, encoding, &mut bytes)?;
+        let order = self.column_order(&tensor, encoding)?;
+        let values = Packed { encoding, inputs: tensor.row_length, bytes: &bytes, order: &order }.unpack();
+        let mut bits = vec![0; values.len()];
+        bits.reinterpret_cast_mut::<bf16>().convert_from_f32_slice(&values);
+        part.pick(&bits, 0, into);
         Ok(())
     }
 

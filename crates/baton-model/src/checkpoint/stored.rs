@@ -194,12 +194,9 @@ fn read_part<T: Copy + Default>(
     if part.is_contiguous() {
         return read(part.place(0), into);
     }
-    let (first, last) = (part.place(0), part.place(into.len() - 1));
-    let mut span = vec![T::default(); last + 1 - first];
-    read(first, &mut span)?;
-    for (row, values) in into.chunks_exact_mut(part.row_length).enumerate() {
-        let stored = span[row * part.row_stride..].iter().step_by(part.column_stride);
-        values.iter_mut().zip(stored).for_each(|(value, stored)| *value = *stored);
-    }
+    let span = part.span();
+    let mut stored = vec![T::default(); span.len()];
+    read(span.start, &mut stored)?;
+    part.pick(&stored, span.start, into);
     Ok(())
 }

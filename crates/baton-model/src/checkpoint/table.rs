@@ -108,7 +108,7 @@ impl TensorTable {
             self.entries.insert(EMBEDDING.to_owned(), head);
         }
         if config.expert_layout == ExpertLayout::Separate
-            && self.entries.keys().any(|name| name.contains("experts.gate_up_proj"))
+            && self.entries.keys().any(|name| name.contains(".experts.down_proj"))
         {
             config.expert_layout = ExpertLayout::Stacked;
         }

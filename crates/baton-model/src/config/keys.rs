@@ -9,10 +9,10 @@ use crate::{ModelError, files};
 /// No size in a real config comes near this, and a product of two such sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 24;
 /// The most layers, heads, experts, or values in a head. It keeps a model's size in bytes from overflowing.
-pub(super) const MAX_COUNT: usize = 1024;
+pub(crate) const MAX_COUNT: usize = 1024;
 /// For these keys, `null` is a setting of its own, and does not stand for the default.
-const NULLABLE: [&str; 4] =
-    ["attn_logit_softcapping", "final_logit_softcapping", "num_key_value_heads", "sliding_window"];
+const NULLABLE: [&str; 5] =
+    ["attn_logit_softcapping", "final_logit_softcapping", "num_key_value_heads", "q_lora_rank", "sliding_window"];
 
 /// A JSON object in a config file, whose errors name the file, the key and its value.
 #[derive(Clone, Debug)]
@@ -29,7 +29,8 @@ impl Keys {
     }
 
     pub(crate) fn parse(path: &Path, text: &str) -> Result<Self, ModelError> {
-        Ok(Self::new(path, files::parse_json(path, text)?))
+        // Python writes an unlimited setting as Infinity, which is not JSON. This number is as long, for errors.
+        Ok(Self::new(path, files::parse_json(path, &text.replace("Infinity", "1.00e308"))?))
     }
 
     /// Gives each key that is absent its value in `defaults`, a JSON object.
@@ -144,6 +145,14 @@ impl Keys {
         match self.require_size(key)? {
             width if width.is_multiple_of(16) => Ok(width),
             _ => Err(self.unsupported(key, "it must be a multiple of 16")),
+        }
+    }
+
+    /// The length of a head, or of a part of one.
+    pub(crate) fn require_head_size(&self, key: &str, most: usize) -> Result<usize, ModelError> {
+        match self.require_width(key)? {
+            size if size <= most => Ok(size),
+            _ => Err(self.unsupported(key, &format!("it must be at most {most}"))),
         }
     }
 

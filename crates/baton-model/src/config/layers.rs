@@ -1,4 +1,4 @@
-//! Each layer's attention, from the config.
+//! Each layer's type and attention, from the config.
 
 use super::keys::MAX_COUNT;
 use super::{Keys, rope};
@@ -6,11 +6,16 @@ use crate::layers::{Attention, AttentionShape};
 use crate::models::Family;
 use crate::{ModelError, Window};
 
-/// transformers' two kinds of attention layer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// transformers' kinds of layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum LayerType {
     Full,
     Sliding,
+    Recurrent,
+    /// An MLP that is a layer of its own.
+    Mlp,
+    /// Experts that are a layer of their own.
+    Experts,
 }
 
 impl LayerType {
@@ -23,7 +28,32 @@ impl LayerType {
         match self {
             Self::Full => "full_attention",
             Self::Sliding => "sliding_attention",
+            Self::Recurrent => "linear_attention",
+            Self::Mlp => "mlp",
+            Self::Experts => "moe",
         }
+    }
+
+    /// The types that `key` lists, if it is set. Each must be among the `known` ones.
+    pub(crate) fn read(
+        keys: &Keys,
+        key: &str,
+        layers: usize,
+        known: &[Self],
+    ) -> Result<Option<Vec<Self>>, ModelError> {
+        let parse = |name: &String| {
+            // Hybrids were published with other names.
+            let name = match name.as_str() {
+                "attention" => Self::Full.name(),
+                "mamba" => Self::Recurrent.name(),
+                name => name,
+            };
+            known.iter().copied().find(|known| known.name() == name).ok_or_else(|| {
+                let names: Vec<&str> = known.iter().map(|known| known.name()).collect();
+                keys.unsupported(key, &format!("a layer must be {}", names.join(" or ")))
+            })
+        };
+        keys.list::<String>(key, layers)?.map(|names| names.iter().map(parse).collect()).transpose()
     }
 
     /// The config's `layer_types`, or else what `default` gives for each layer's index.
@@ -32,16 +62,8 @@ impl LayerType {
         layers: usize,
         default: impl Fn(usize) -> Self,
     ) -> Result<Vec<Self>, ModelError> {
-        let Some(names) = keys.list::<String>("layer_types", layers)? else {
-            return Ok((0..layers).map(default).collect());
-        };
-        let parse = |name: &String| {
-            let known = [Self::Full, Self::Sliding].into_iter().find(|known| known.name() == name);
-            known.ok_or_else(|| {
-                keys.unsupported("layer_types", "a layer must be full_attention or sliding_attention")
-            })
-        };
-        names.iter().map(parse).collect()
+        let listed = Self::read(keys, "layer_types", layers, &[Self::Full, Self::Sliding])?;
+        Ok(listed.unwrap_or_else(|| (0..layers).map(default).collect()))
     }
 
     /// [`Self::list`], where by default every `period`-th layer is full and the others slide.
@@ -50,13 +72,18 @@ impl LayerType {
     }
 }
 
-/// Returns the layers, and the model's context, which RoPE's scaling may stretch.
+/// Returns the attention of a layer of each of `types`, whether or not it has any, and the model's context, which
+/// RoPE's scaling may stretch.
 pub(super) fn read(
     keys: &Keys,
     family: &Family,
+    types: &[LayerType],
     hidden: usize,
 ) -> Result<(Vec<Attention>, usize), ModelError> {
-    let types = (family.layer_types)(keys, keys.require_count("num_hidden_layers")?)?;
+    if !types.iter().any(|kind| matches!(kind, LayerType::Full | LayerType::Sliding)) {
+        let key = keys.first_set(["hybrid_override_pattern", "layers_block_type", "layer_types"]);
+        return Err(keys.unsupported(key, "at least one layer must have attention"));
+    }
     let stated_context = keys.require_size("max_position_embeddings")?;
     let bias = keys.flag("attention_bias")?;
     let mut context = stated_context;

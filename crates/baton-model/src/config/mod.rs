@@ -4,24 +4,28 @@ pub(crate) mod generation;
 mod keys;
 mod layers;
 mod quantization;
+mod recurrent;
 mod rope;
 mod unsupported;
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use baton_core::{BlockDiffusion, TokenId};
 
-pub(crate) use self::keys::Keys;
+pub(crate) use self::keys::{Keys, MAX_COUNT};
 pub(crate) use self::layers::LayerType;
+pub(crate) use self::recurrent::RecurrentKeys;
+pub(crate) use self::rope::yarn_score_factor;
 pub(crate) use self::quantization::{Format, Packing};
-use crate::layers::{Attention, AttentionShape, ExpertLayout, Layer, Mlp, Routing};
+use crate::layers::{Attention, AttentionShape, ExpertLayout, Layer, Mlp, MlpGate, Routing};
 use crate::models::{self, Family};
 use crate::program::{Activation, RmsNorm};
 use crate::{ModelError, PAGE_TOKENS, Program, Window, files};
 
 /// The longest sequence under a window that the operator set. A hand-off replays all of it.
 const WINDOWED_CONTEXT: usize = 131_072;
-const MAX_EXPERTS_PER_TOKEN: usize = 16;
+const MAX_EXPERTS_PER_TOKEN: usize = 32;
 
 /// The settings that all families share. Every width is a multiple of 16.
 #[derive(Clone, Debug)]
@@ -32,6 +36,8 @@ pub(crate) struct Config {
     /// Whether the text model is only a part of the checkpoint.
     pub(crate) is_multimodal: bool,
     /// One for each layer.
+    pub(crate) layer_types: Vec<LayerType>,
+    /// One for each layer. That of a layer whose type has no attention is not used.
     pub(crate) attention_layers: Vec<Attention>,
     pub(crate) mlp: Mlp,
     pub(crate) norm: RmsNorm,
@@ -63,11 +69,12 @@ impl Config {
             formats = quantization::read(&keys)?;
         }
         let family = Family::of(&keys)?;
-        let keys = keys.with_defaults(family.defaults);
+        let keys = (family.common_keys)(keys.with_defaults(family.defaults))?;
         unsupported::refuse_foreign_arithmetic(&keys, family)?;
 
         let hidden = keys.require_width("hidden_size")?;
-        let (attention_layers, context) = layers::read(&keys, family, hidden)?;
+        let layer_types = (family.layer_types)(&keys, keys.require_count("num_hidden_layers")?)?;
+        let (attention_layers, context) = layers::read(&keys, family, &layer_types, hidden)?;
         // A head that is stored is used even if it counts as tied, so tying is the safe default.
         let tied = if is_multimodal {
             top.get("tie_word_embeddings")?.unwrap_or(true)
@@ -77,6 +84,7 @@ impl Config {
         let mut config = Self {
             family,
             is_multimodal,
+            layer_types,
             attention_layers,
             mlp: read_mlp(&keys, family)?,
             norm: RmsNorm::new(keys.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32),
@@ -133,9 +141,14 @@ impl Config {
     /// Puts every layer under `window`, which lets sequences outgrow the model's own context.
     pub(crate) fn set_window(&mut self, window: Window) -> Result<(), ModelError> {
         let Window { span, sinks } = window;
-        if self.diffusion.is_some() {
-            let refusal = "--sliding-window does not apply to a block-diffusion model; leave it out";
-            return Err(ModelError::Unsupported(refusal.to_owned()));
+        let cache = self.program()?.cache;
+        let unfit = [
+            (self.diffusion.is_some(), "a block-diffusion model"),
+            (cache.state.pages() > 0, "a model with recurrent layers"),
+            (cache.has_latents(), "a model with latent attention"),
+        ];
+        if let Some((_, model)) = unfit.iter().find(|(is_unfit, _)| *is_unfit) {
+            return Err(ModelError::Unsupported(format!("--sliding-window does not apply to {model}; leave it out")));
         }
         let own_span = self.windows().map(|own| own.span).min();
         let reach = own_span.unwrap_or(self.context);
@@ -158,6 +171,18 @@ impl Config {
             Attention::new(shape, rope::plain(rope::DEFAULT_THETA, shape.head_size))
         };
         self.attention_layers = shapes.iter().map(layer).collect();
+        self.layer_types = shapes.iter().map(|shape| LayerType::sliding_if(shape.window.is_some())).collect();
+    }
+
+    /// See [`Checkpoint::first_layers`](crate::Checkpoint::first_layers).
+    pub(crate) fn keep_layers(&mut self, count: usize) {
+        if self.layer_types.contains(&LayerType::Recurrent) {
+            let mut seen = HashSet::new();
+            self.layer_types.retain(|&kind| seen.insert(kind));
+        } else {
+            self.layer_types.truncate(count);
+        }
+        self.attention_layers.truncate(self.layer_types.len());
     }
 
     fn windows(&self) -> impl Iterator<Item = Window> {
@@ -193,5 +218,5 @@ fn read_mlp(keys: &Keys, family: &Family) -> Result<Mlp, ModelError> {
         Some(_) => return Err(keys.unsupported(key, "the activation must be silu or gelu_pytorch_tanh")),
     };
     let width = keys.require_width("intermediate_size")?;
-    Ok(Mlp { width, activation, bias: keys.flag("mlp_bias")?, fused_gate_up: false })
+    Ok(Mlp { width, activation, bias: keys.flag("mlp_bias")?, gate: MlpGate::Separate })
 }

@@ -38,8 +38,7 @@ pub(super) fn read(
     context: usize,
 ) -> Result<(Rotation, usize), ModelError> {
     let (old, new) = (config.nested("rope_scaling")?, config.nested("rope_parameters")?);
-    // As in transformers, the older spelling wins.
-    let keys = if old.names().next().is_some() { &old } else { &new };
+    let keys = &scaling(config)?;
     let type_key = keys.first_set(["rope_type", "type"]);
     let kind: String = match keys.get(type_key)? {
         Some(kind) => kind,
@@ -85,6 +84,30 @@ pub(super) fn read(
         return Err(keys.invalid(type_key, "its settings give frequencies that are not finite; correct them"));
     }
     Ok((rope, context))
+}
+
+/// As in transformers, the older spelling wins.
+fn scaling(config: &Keys) -> Result<Keys, ModelError> {
+    let old = config.nested("rope_scaling")?;
+    if old.names().next().is_some() { Ok(old) } else { config.nested("rope_parameters") }
+}
+
+/// What DeepSeek multiplies whole scores by under YaRN, since a rotation's own scale reaches only the rotated part.
+pub(crate) fn yarn_score_factor(config: &Keys) -> Result<f64, ModelError> {
+    let keys = scaling(config)?;
+    let kind: Option<String> = keys.get(keys.first_set(["rope_type", "type"]))?;
+    match nonzero(&keys, "mscale_all_dim")?.filter(|_| kind.is_some_and(|kind| kind != "default")) {
+        Some(weight) => Ok(magnitude(keys.require_positive("factor")?, weight).powi(2)),
+        None => Ok(1.0),
+    }
+}
+
+fn magnitude(factor: f64, weight: f64) -> f64 {
+    1.0 + 0.1 * weight * libm::log(factor.max(1.0))
+}
+
+fn nonzero(keys: &Keys, key: &str) -> Result<Option<f64>, ModelError> {
+    Ok(keys.checked(key, |value: f64| value >= 0.0, "at least 0")?.filter(|&value| value != 0.0))
 }
 
 /// A user who adds `rope_scaling` to a config keeps the base that `rope_parameters` gave.
@@ -167,13 +190,10 @@ fn longrope(rope: &mut Rotation, keys: &Keys, original: f64, context: usize) -> 
 }
 
 fn yarn(rope: &mut Rotation, keys: &Keys, theta: f64, original: f64, factor: f64) -> Result<(), ModelError> {
-    let nonzero = |key: &str| -> Result<Option<f64>, ModelError> {
-        Ok(keys.checked(key, |value: f64| value >= 0.0, "at least 0")?.filter(|&value| value != 0.0))
-    };
     let pairs = rope.inverse_frequencies.len() as f64;
     let pair_that_turns = |times: f64| pairs * libm::log(original / (times * TAU)) / libm::log(theta);
-    let mut first = pair_that_turns(nonzero("beta_fast")?.unwrap_or(32.0));
-    let mut last = pair_that_turns(nonzero("beta_slow")?.unwrap_or(1.0));
+    let mut first = pair_that_turns(nonzero(keys, "beta_fast")?.unwrap_or(32.0));
+    let mut last = pair_that_turns(nonzero(keys, "beta_slow")?.unwrap_or(1.0));
     if keys.get("truncate")?.unwrap_or(true) {
         (first, last) = (first.floor(), last.ceil());
     }
@@ -181,10 +201,9 @@ fn yarn(rope: &mut Rotation, keys: &Keys, theta: f64, original: f64, factor: f64
     let width = if first == last { 0.001 } else { last - first };
     slow_down(rope, factor, |pair, _| (pair as f64 - first) / width);
 
-    let magnitude = |weight: f64| 1.0 + 0.1 * weight * libm::log(factor.max(1.0));
-    let suggested = match (nonzero("mscale")?, nonzero("mscale_all_dim")?) {
-        (Some(rotated), Some(all)) => magnitude(rotated) / magnitude(all),
-        _ => magnitude(1.0),
+    let suggested = match (nonzero(keys, "mscale")?, nonzero(keys, "mscale_all_dim")?) {
+        (Some(rotated), Some(all)) => magnitude(factor, rotated) / magnitude(factor, all),
+        _ => magnitude(factor, 1.0),
     };
     rope.scale = keys.positive("attention_factor")?.unwrap_or(suggested) as f32;
     Ok(())

@@ -1,7 +1,7 @@
 //! Checks each step and pick once, on the host, so that kernels can trust their indices.
 
 use baton_core::{Capacity, SlotId, TokenId};
-use baton_engine::{DeviceError, Input, Pick, Row, Step, Transfer};
+use baton_engine::{DeviceError, Input, MAX_STATE_WRITES, Pick, Row, RowState, Step, Transfer};
 
 use crate::PAGE_TOKENS;
 
@@ -9,8 +9,12 @@ pub(super) struct Limits {
     pub(super) capacity: Capacity,
     pub(super) vocab: usize,
     pub(super) context: usize,
-    /// The number of cache groups.
+    /// The number of cache groups that have page tables.
     pub(super) groups: usize,
+    /// The pages of one recurrent state, or 0.
+    pub(super) state_pages: usize,
+    /// Whether its layers can attend under a block mask.
+    pub(super) takes_blocks: bool,
 }
 
 pub(super) fn require(holds: bool, fault: &str) -> Result<(), DeviceError> {
@@ -28,7 +32,13 @@ impl Limits {
         require((1..=slots as usize).contains(&step.rows.len()), "a step of no rows, or of too many")?;
         require(tokens <= step_tokens as usize, "a step of too many tokens")?;
         require(step.outputs.len() <= slots as usize, "a step of too many outputs")?;
-        require(step.pages.iter().all(|page| page.0 < pages), "a page outside the pool")?;
+        let mut all_pages = step.pages.iter().chain(&step.state_pages);
+        require(all_pages.all(|page| page.0 < pages), "a page outside the pool")?;
+        let states = if self.state_pages > 0 { step.rows.len() } else { 0 };
+        require(step.states.len() == states, "a step whose states do not match its rows")?;
+        for (row, state) in step.rows.iter().zip(&step.states) {
+            self.check_state(step, row, state)?;
+        }
         for input in &step.inputs {
             match *input {
                 Input::Token(token) => self.check_token(token)?,
@@ -57,8 +67,22 @@ impl Limits {
         let has_pages =
             row.page_table(self.groups - 1).end <= step_pages && row.pages.len() * PAGE_TOKENS >= end;
         require(has_pages, "a row with too few pages")?;
+        require(row.block == 1 || self.takes_blocks, "a block mask that the model cannot take")?;
         let aligned = [PAGE_TOKENS, row.position as usize, end].map(|n| n.is_multiple_of(row.block as usize));
         require(aligned == [true; 3], "a row that is not whole blocks")
+    }
+
+    fn check_state(&self, step: &Step, row: &Row, state: &RowState) -> Result<(), DeviceError> {
+        require(state.read.is_none() == (row.position == 0), "a row that starts from the wrong state")?;
+        let listed = state.writes.start <= state.writes.end && state.writes.end as usize <= step.state_writes.len();
+        require(listed && state.writes.len() <= MAX_STATE_WRITES, "a row that writes too many states")?;
+        let writes = step.writes_of(state);
+        let within = writes.iter().all(|write| (1..=row.inputs.len()).contains(&(write.tokens as usize)));
+        let rising = writes.is_sorted_by(|a, b| a.tokens < b.tokens);
+        require(within && rising, "a state to write that is out of place in its row")?;
+        let mut starts = writes.iter().map(|write| write.state).chain(state.read);
+        let has_pages = starts.all(|start| start as usize + self.state_pages <= step.state_pages.len());
+        require(has_pages, "a state with too few pages")
     }
 
     pub(super) fn check_picks(&self, picks: &[Pick], outputs: usize) -> Result<(), DeviceError> {

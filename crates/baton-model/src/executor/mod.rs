@@ -85,6 +85,8 @@ impl ModelExecutor {
                 vocab,
                 context,
                 groups: shards[0].cache.groups.len(),
+                state_pages: shards[0].cache.state.pages(),
+                takes_blocks: shards[0].cache.takes_blocks(),
             },
             size: costs::model_size(&shards),
             cache_groups: costs::cache_groups(&shards),

@@ -2,7 +2,7 @@
 
 use baton_core::Window;
 
-use crate::program::{Attend, BufferId, Builder, Factor, KvLayerId, Linear, RmsNorm, Rotation, Scope};
+use crate::program::{Activation, Attend, BufferId, Builder, Factor, KvLayerId, Linear, RmsNorm, Rotation, Scope};
 
 /// The sizes of one attention layer. The layers of a model may differ in all of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,12 +81,12 @@ impl Attention {
     /// Scales and rotates the queries.
     pub(crate) fn place_queries(&self, p: &mut Builder, queries: BufferId) -> Queries {
         let queries = p.scale(queries, self.query_factor);
-        let Some(rotation) = &self.rotation else { return Queries { rotated: queries, for_sinks: None } };
+        let Some(rotation) = &self.rotation else { return Queries { rotated: queries, for_sinks: None, gate: None } };
         let rotated = p.rope(queries, rotation, None);
         let with_sinks = self.shape.window.filter(|window| window.sinks > 0);
         let for_sinks =
             with_sinks.map(|window| p.rope(queries, rotation, Some(window.sinks + window.span - 1)));
-        Queries { rotated, for_sinks }
+        Queries { rotated, for_sinks, gate: None }
     }
 
     /// Rotates the keys, and keeps them and the values in a new layer of the cache.
@@ -115,6 +115,7 @@ impl Attention {
             null_logits,
             output,
         });
+        let attended = queries.gate.map_or(attended, |gate| p.activate(Activation::Sigmoid, gate, attended));
         let projection = Linear::new(&weights.scope("o_proj"), p.width(attended), width, self.output_bias);
         let [output] = p.matmul(attended, [projection]);
         output
@@ -126,6 +127,8 @@ impl Attention {
 pub(crate) struct Queries {
     rotated: BufferId,
     for_sinks: Option<BufferId>,
+    /// Its sigmoid multiplies what they attend to.
+    gate: Option<BufferId>,
 }
 
 pub(crate) fn attention(p: &mut Builder, input: BufferId, weights: Scope, options: Attention) -> BufferId {
@@ -147,6 +150,28 @@ pub(crate) fn attention(p: &mut Builder, input: BufferId, weights: Scope, option
         [queries, keys, values]
     };
     let queries = options.place_queries(p, queries);
+    let cached = options.cache(p, keys, values);
+    options.attend(p, queries, cached, &weights, width)
+}
+
+/// Attention with a norm of each head, and a gate on its result. `q_proj` has each head's query, and then its gate.
+pub(crate) fn gated_attention(
+    p: &mut Builder,
+    input: BufferId,
+    weights: Scope,
+    options: Attention,
+    norm: RmsNorm,
+) -> BufferId {
+    let (width, AttentionShape { heads, head_size, .. }) = (p.width(input), options.shape);
+    let [_, key, value] = options.projections(&weights, width);
+    let both = Linear::new(&weights.scope("q_proj"), width, 2 * heads * head_size, options.qkv_bias);
+    let query = both.outputs_of_each("q_proj", 2 * head_size, 0..head_size);
+    let gate = both.outputs_of_each("gate", 2 * head_size, head_size..2 * head_size);
+    let [queries, keys, values, gate] =
+        p.matmul(input, [query, key, value, gate].map(|linear| linear.into_heads(head_size)));
+    let queries = p.norm_runs(queries, head_size, weights.scope("q_norm"), norm);
+    let keys = p.norm_runs(keys, head_size, weights.scope("k_norm"), norm);
+    let queries = Queries { gate: Some(gate), ..options.place_queries(p, queries) };
     let cached = options.cache(p, keys, values);
     options.attend(p, queries, cached, &weights, width)
 }

@@ -14,9 +14,22 @@ pub(crate) fn pre_norm_block(
     options: Attention,
     feed_forward: impl FnOnce(&mut Builder, BufferId) -> Result<BufferId, ModelError>,
 ) -> Result<BufferId, ModelError> {
+    let attend = |p: &mut Builder, normed| Ok(attention(p, normed, layer.weights.scope("self_attn"), options));
+    mixer_block(p, config, residual, layer, attend, feed_forward)
+}
+
+/// [`pre_norm_block`] with any `mixer` of tokens in the place of attention.
+pub(crate) fn mixer_block(
+    p: &mut Builder,
+    config: &Config,
+    residual: BufferId,
+    layer: &Layer,
+    mixer: impl FnOnce(&mut Builder, BufferId) -> Result<BufferId, ModelError>,
+    feed_forward: impl FnOnce(&mut Builder, BufferId) -> Result<BufferId, ModelError>,
+) -> Result<BufferId, ModelError> {
     let weights = &layer.weights;
     let normed = p.rms_norm(residual, weights.scope("input_layernorm"), config.norm);
-    let attended = attention(p, normed, weights.scope("self_attn"), options);
+    let attended = mixer(p, normed)?;
     let residual = p.add(residual, attended);
     let normed = p.rms_norm(residual, weights.scope("post_attention_layernorm"), config.norm);
     let mixed = feed_forward(p, normed)?;

@@ -1,7 +1,7 @@
 //! What every decoder has around its layers: an embedding, a final norm and the output head.
 
 use crate::ModelError;
-use crate::config::Config;
+use crate::config::{Config, LayerType};
 use crate::program::{BufferId, Builder, Factor, Logits, Program, RmsNorm, Scope};
 
 pub(crate) const EMBEDDING: &str = "embed_tokens.weight";
@@ -11,6 +11,7 @@ pub(crate) const HEAD: &str = "lm_head.weight";
 pub(crate) struct Layer {
     /// From 0.
     pub(crate) index: usize,
+    pub(crate) kind: LayerType,
     pub(crate) weights: Scope,
 }
 
@@ -41,8 +42,8 @@ impl<'a> Decoder<'a> {
         let embedding = p.embed(table);
         let mut residual = p.scale(embedding, Factor::Constant(self.embedding_scale));
         p.mark_layer_bound(residual);
-        for index in 0..config.attention_layers.len() {
-            let layer = Layer { index, weights: Scope::new(format!("layers.{index}")) };
+        for (index, &kind) in config.layer_types.iter().enumerate() {
+            let layer = Layer { index, kind, weights: Scope::new(format!("layers.{index}")) };
             residual = block(&mut p, config, residual, &layer)?;
             p.mark_layer_bound(residual);
         }

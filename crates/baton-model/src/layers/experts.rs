@@ -1,6 +1,6 @@
 //! A mixture of experts: a router, and one small MLP for each expert.
 
-use super::Mlp;
+use super::{Mlp, MlpGate};
 use crate::program::{BufferId, Builder, ExpertGroups, Linear, Part, Route, Scope, Scoring};
 
 /// How a router chooses and weighs experts. [`Route`] explains the fields.
@@ -46,7 +46,8 @@ impl Routing {
 pub(crate) enum ExpertLayout {
     /// Each is a module of its own, named by its number.
     Separate,
-    /// `gate_up_proj` is [expert, gate then up, input], and `down_proj` is [expert, output, input].
+    /// `gate_up_proj` is [expert, gate then up, input], and `down_proj` is [expert, output, input]. Experts
+    /// without a gate have `up_proj` instead.
     Stacked,
     /// `gate_up_proj` is [expert, input, gate and up in turns], and `down_proj` is [expert, input, output].
     Interleaved,
@@ -91,9 +92,15 @@ pub(crate) fn experts(
     layout: ExpertLayout,
 ) -> BufferId {
     let stored = StoredExperts { weights, mlp, layout, count: choices.experts, hidden: p.width(input) };
-    let (gates_and_ups, downs): (Vec<_>, Vec<_>) =
-        (0..choices.experts).map(|index| stored.linears(index)).unzip();
-    let [gate, up] = p.expert_matmul(input, choices.buffer, choices.per_token, &gates_and_ups);
+    let all = || 0..choices.experts;
+    let [gate, up] = if mlp.gate == MlpGate::None {
+        let ups: Vec<_> = all().map(|index| [stored.lone_up(index)]).collect();
+        [p.expert_matmul(input, choices.buffer, choices.per_token, &ups)[0]; 2]
+    } else {
+        let gates_and_ups: Vec<_> = all().map(|index| stored.gate_and_up(index)).collect();
+        p.expert_matmul(input, choices.buffer, choices.per_token, &gates_and_ups)
+    };
+    let downs: Vec<_> = all().map(|index| [stored.down(index)]).collect();
     let activated = p.activate(mlp.activation, gate, up);
     let [outputs] = p.expert_matmul(activated, choices.buffer, choices.per_token, &downs);
     p.combine(outputs, choices.buffer)
@@ -108,34 +115,46 @@ struct StoredExperts {
 }
 
 impl StoredExperts {
-    /// One expert's gate and up projections, and its down projection.
-    fn linears(&self, index: usize) -> ([Linear; 2], [Linear; 1]) {
-        let Self { weights, mlp, count, hidden, .. } = self;
-        let matrix = |name: &str, rows, columns| weights.tensor(name, &[*count, rows, columns]).entry(index);
-        let bias =
-            |name: &str, length| mlp.bias.then(|| weights.tensor(name, &[*count, length]).entry(index));
-        let (gate_up_bias, down_bias) =
-            (bias("gate_up_proj_bias", 2 * mlp.width), bias("down_proj_bias", *hidden));
+    fn gate_and_up(&self, index: usize) -> [Linear; 2] {
         match self.layout {
-            ExpertLayout::Separate => {
-                let expert = weights.scope(&index.to_string());
-                (mlp.gate_and_up(&expert, *hidden), [mlp.down(&expert, *hidden)])
-            }
+            ExpertLayout::Separate => self.mlp.gate_and_up(&self.module(index), self.hidden),
             ExpertLayout::Stacked => {
-                let gate_up =
-                    Linear::of_parts("", matrix("gate_up_proj", 2 * mlp.width, *hidden), gate_up_bias);
-                let down = Linear::of_parts("down_proj", matrix("down_proj", *hidden, mlp.width), down_bias);
-                (mlp.split_gate_up(&gate_up), [down])
+                self.mlp.split_gate_up(&self.stacked(index, "gate_up_proj", self.hidden, 2 * self.mlp.width))
             }
             ExpertLayout::Interleaved => {
-                let gate_up = matrix("gate_up_proj", *hidden, 2 * mlp.width).transposed();
-                let half = |name, first| {
-                    let bias = gate_up_bias.clone().map(|bias| bias.alternate_rows(first));
-                    Linear::of_parts(name, gate_up.clone().alternate_rows(first), bias)
-                };
-                let down = matrix("down_proj", mlp.width, *hidden).transposed();
-                ([half("gate_proj", 0), half("up_proj", 1)], [Linear::of_parts("down_proj", down, down_bias)])
+                let both = self.stacked(index, "gate_up_proj", self.hidden, 2 * self.mlp.width);
+                [both.alternate_outputs("gate_proj", 0), both.alternate_outputs("up_proj", 1)]
             }
         }
+    }
+
+    /// The up projection of an expert that has no gate.
+    fn lone_up(&self, index: usize) -> Linear {
+        match self.layout {
+            ExpertLayout::Separate => self.mlp.up(&self.module(index), self.hidden),
+            _ => self.stacked(index, "up_proj", self.hidden, self.mlp.width),
+        }
+    }
+
+    fn down(&self, index: usize) -> Linear {
+        match self.layout {
+            ExpertLayout::Separate => self.mlp.down(&self.module(index), self.hidden),
+            _ => self.stacked(index, "down_proj", self.mlp.width, self.hidden),
+        }
+    }
+
+    fn module(&self, index: usize) -> Scope {
+        self.weights.scope(&index.to_string())
+    }
+
+    /// One expert's linear layer in the tensor `name`, which holds those of all.
+    fn stacked(&self, index: usize, name: &str, inputs: usize, outputs: usize) -> Linear {
+        let Self { weights, count, .. } = self;
+        let weight = match self.layout {
+            ExpertLayout::Interleaved => weights.tensor(name, &[*count, inputs, outputs]).entry(index).transposed(),
+            _ => weights.tensor(name, &[*count, outputs, inputs]).entry(index),
+        };
+        let bias = self.mlp.bias.then(|| weights.tensor(&format!("{name}_bias"), &[*count, outputs]).entry(index));
+        Linear::of_parts(name, weight, bias)
     }
 }

@@ -4,11 +4,15 @@ mod attention;
 mod block;
 mod decoder;
 mod experts;
+mod latent;
 mod mlp;
+mod recurrent;
 
 pub use self::attention::AttentionShape;
-pub(crate) use self::attention::{Attention, QkNorms, attention};
-pub(crate) use self::block::pre_norm_block;
+pub(crate) use self::attention::{Attention, QkNorms, attention, gated_attention};
+pub(crate) use self::block::{mixer_block, pre_norm_block};
 pub(crate) use self::decoder::{Decoder, EMBEDDING, HEAD, Layer};
 pub(crate) use self::experts::{ExpertLayout, Routing, experts, route};
-pub(crate) use self::mlp::{Mlp, gated_mlp};
+pub(crate) use self::latent::{LatentAttention, latent_attention};
+pub(crate) use self::mlp::{Mlp, MlpGate, gated_mlp};
+pub(crate) use self::recurrent::{DeltaProjections, Mamba, RecurrentShape, gated_delta, mamba};

@@ -27,7 +27,7 @@ fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) ->
     pre_norm_block(p, config, residual, layer, options, |p, normed| feed_forward(p, config, normed, layer))
 }
 
-fn feed_forward(p: &mut Builder, config: &Config, input: BufferId, layer: &Layer) -> Result<BufferId> {
+pub(super) fn feed_forward(p: &mut Builder, config: &Config, input: BufferId, layer: &Layer) -> Result<BufferId> {
     let (keys, weights) = (&config.keys, layer.weights.scope("mlp"));
     if layer.index < keys.require("first_k_dense_replace")? {
         return Ok(gated_mlp(p, input, weights, config.mlp));
@@ -41,7 +41,7 @@ fn feed_forward(p: &mut Builder, config: &Config, input: BufferId, layer: &Layer
     Ok(p.add(routed, shared))
 }
 
-fn read_routing(config: &Config) -> Result<Routing> {
+pub(super) fn read_routing(config: &Config) -> Result<Routing> {
     let keys = &config.keys;
     let routing = config.routing("n_routed_experts", "num_experts_per_tok")?;
     let (count, kept) = (keys.require_size("n_group")?, keys.require_size("topk_group")?);
@@ -63,7 +63,7 @@ fn read_routing(config: &Config) -> Result<Routing> {
 }
 
 /// The head that predicts further tokens is stored as more layers after the last.
-fn is_draft_head(config: &Config, name: &str) -> bool {
+pub(super) fn is_draft_head(config: &Config, name: &str) -> bool {
     let count_key = config.keys.first_set(["num_nextn_predict_layers", "num_mtp_layers"]);
     let count: usize = config.keys.get(count_key).ok().flatten().unwrap_or(1);
     let beyond_last = layer_of(name).and_then(|layer| layer.checked_sub(config.attention_layers.len()));

@@ -9,6 +9,7 @@ pub(super) const LLAMA: Family = Family {
     model_type: "llama",
     defaults: r#"{"max_position_embeddings": 2048}"#,
     own_keys: &["attention_bias", "mlp_bias"],
+    common_keys: Ok,
     layer_types: |_, layers| Ok(vec![LayerType::Full; layers]),
     layer_keys: |keys, _, _| Ok(keys.clone()),
     renames: &[],

@@ -1,5 +1,6 @@
 //! The model families, one file each. Nothing else in Baton knows how one differs from another.
 
+mod deepseek_v3;
 mod gemma2;
 mod gemma3;
 mod gemma4;
@@ -7,18 +8,22 @@ mod glm4_moe;
 mod gpt_oss;
 mod granite;
 mod granitemoe;
+mod granitemoehybrid;
 mod llama;
 mod minimax_m2;
 mod ministral3;
 mod mistral;
 mod mixtral;
 mod multimodal;
+mod nemotron_h;
 mod olmo2;
 mod olmo3;
 mod phi3;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
 mod qwen3_moe;
+mod qwen3_next;
 mod sdar;
 mod smollm3;
 
@@ -30,6 +35,7 @@ use crate::{ModelError, Program};
 type Result<T> = std::result::Result<T, ModelError>;
 
 const ALL: &[&Family] = &[
+    &deepseek_v3::DEEPSEEK_V3,
     &gemma2::GEMMA2,
     &gemma3::GEMMA3,
     &gemma4::GEMMA4,
@@ -37,17 +43,23 @@ const ALL: &[&Family] = &[
     &gpt_oss::GPT_OSS,
     &granite::GRANITE,
     &granitemoe::GRANITEMOE,
+    &granitemoehybrid::GRANITEMOEHYBRID,
+    &deepseek_v3::KIMI_K2,
     &llama::LLAMA,
     &minimax_m2::MINIMAX_M2,
     &ministral3::MINISTRAL3,
     &mistral::MISTRAL,
     &mixtral::MIXTRAL,
+    &nemotron_h::NEMOTRON_H,
     &olmo2::OLMO2,
     &olmo3::OLMO3,
     &phi3::PHI3,
     &qwen2::QWEN2,
     &qwen3::QWEN3,
+    &qwen3_5::QWEN3_5,
+    &qwen3_5::QWEN3_5_MOE,
     &qwen3_moe::QWEN3_MOE,
+    &qwen3_next::QWEN3_NEXT,
     &sdar::SDAR,
     &sdar::SDAR_MOE,
     &smollm3::SMOLLM3,
@@ -68,6 +80,8 @@ pub(crate) struct Family {
     pub(crate) defaults: &'static str,
     /// The keys that it gives meaning to, among those that other families refuse.
     pub(crate) own_keys: &'static [&'static str],
+    /// Adds the keys that all families share, where this one spells them otherwise or derives them.
+    pub(crate) common_keys: fn(Keys) -> Result<Keys>,
     /// Reads each layer's type, given the number of layers.
     pub(crate) layer_types: fn(&Keys, usize) -> Result<Vec<LayerType>>,
     /// The keys that give the heads and the RoPE of the layer with this index and type.

@@ -4,10 +4,10 @@ use super::Result;
 use crate::config::Keys;
 
 /// Each `model_type`, with that of its text model unless `text_config` names one.
-const TYPES: [(&str, &str); 4] =
-    [("gemma3", "gemma3_text"), ("gemma4", "gemma4_text"), ("idefics3", "llama"), ("mistral3", "mistral")];
+const TYPES: [(&str, &str); 6] =
+    [("gemma3", "gemma3_text"), ("gemma4", "gemma4_text"), ("idefics3", "llama"), ("mistral3", "mistral"), ("qwen3_5", "qwen3_5_text"), ("qwen3_5_moe", "qwen3_5_moe_text")];
 const TEXT_PREFIXES: [&str; 3] = ["language_model.model.", "language_model.", "text_model."];
-const TOWERS: [&str; 7] = [
+const TOWERS: [&str; 8] = [
     "audio_tower.",
     "connector.",
     "embed_audio.",
@@ -15,6 +15,7 @@ const TOWERS: [&str; 7] = [
     "multi_modal_projector.",
     "vision_model.",
     "vision_tower.",
+    "visual.",
 ];
 
 /// The keys of the text model, if `top` is the config of a multimodal one.

@@ -3,7 +3,7 @@
 use super::mistral::MISTRAL;
 use super::{Family, Result};
 use crate::config::{Config, Keys, LayerType};
-use crate::layers::{Attention, Decoder, Layer, Mlp, gated_mlp, pre_norm_block};
+use crate::layers::{Attention, Decoder, Layer, Mlp, MlpGate, gated_mlp, pre_norm_block};
 use crate::program::{BufferId, Builder};
 
 pub(super) const PHI3: Family = Family {
@@ -19,7 +19,7 @@ fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) ->
     let weights = &layer.weights;
     let options = Attention { fused_qkv: true, ..config.attention(layer) };
     pre_norm_block(p, config, residual, layer, options, |p, normed| {
-        Ok(gated_mlp(p, normed, weights.scope("mlp"), Mlp { fused_gate_up: true, ..config.mlp }))
+        Ok(gated_mlp(p, normed, weights.scope("mlp"), Mlp { gate: MlpGate::Fused, ..config.mlp }))
     })
 }
 

@@ -20,11 +20,15 @@ fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) ->
     pre_norm_block(p, config, residual, layer, options, |p, normed| feed_forward(p, config, normed, layer))
 }
 
-fn feed_forward(p: &mut Builder, config: &Config, input: BufferId, layer: &Layer) -> Result<BufferId> {
+pub(super) fn is_dense(config: &Config, layer: &Layer) -> Result<bool> {
+    let dense_layers: Vec<usize> = config.keys.get("mlp_only_layers")?.unwrap_or_default();
+    let period = config.keys.size("decoder_sparse_step")?.unwrap_or(1);
+    Ok(dense_layers.contains(&layer.index) || !(layer.index + 1).is_multiple_of(period))
+}
+
+pub(super) fn feed_forward(p: &mut Builder, config: &Config, input: BufferId, layer: &Layer) -> Result<BufferId> {
     let (keys, weights) = (&config.keys, layer.weights.scope("mlp"));
-    let dense_layers: Vec<usize> = keys.get("mlp_only_layers")?.unwrap_or_default();
-    let period = keys.size("decoder_sparse_step")?.unwrap_or(1);
-    if dense_layers.contains(&layer.index) || !(layer.index + 1).is_multiple_of(period) {
+    if is_dense(config, layer)? {
         return Ok(gated_mlp(p, input, weights, config.mlp));
     }
     let routing =

@@ -7,6 +7,21 @@ use super::*;
 
 pub(crate) struct Builder(Program);
 
+/// See [`WriteLatent`] and [`AttendLatent`].
+pub(crate) struct LatentInputs {
+    pub(crate) latents: BufferId,
+    pub(crate) rotated_keys: BufferId,
+    pub(crate) queries: BufferId,
+    pub(crate) rotated_queries: BufferId,
+}
+
+/// A depthwise convolution's weights for some of its columns.
+pub(crate) struct ConvWeights {
+    /// A row of [`CONV_TAPS`] values for each column.
+    pub(crate) taps: Part,
+    pub(crate) bias: Option<Part>,
+}
+
 impl Builder {
     pub(crate) fn new(vocab: usize, hidden: usize, context: usize) -> Self {
         Self(Program::empty(vocab, hidden, context))
@@ -15,7 +30,7 @@ impl Builder {
     pub(crate) fn finish(self) -> Program {
         let mut program = self.0;
         program.insert_keep_wanted();
-        program.cache = Cache::group(program.cache.layers);
+        program.lay_out_cache();
         program
     }
 
@@ -127,13 +142,52 @@ impl Builder {
     /// Keeps the keys and values in a new layer of the cache.
     pub(crate) fn write_kv(&mut self, keys: BufferId, values: BufferId, window: Option<Window>) -> KvLayerId {
         let head_size = self.0[keys].head_size.expect("keys are attention heads");
-        let kv_heads = self.width(keys) / head_size;
-        let layer = KvLayerId(self.0.cache.layers.len());
-        // `finish` chooses the group and the offset, once it knows all layers.
-        let encoding = KvEncoding::Bf16;
-        self.0.cache.layers.push(KvLayer { kv_heads, head_size, encoding, window, group: 0, offset: 0 });
+        let layer = self.kv_layer(self.0[keys].heads(), head_size);
+        self.0[layer].window = window;
         self.0.ops.push(Op::WriteKv(WriteKv { keys, values, layer }));
         layer
+    }
+
+    /// Keeps the latents and the rotated keys in a new layer of the cache, and attends to them.
+    pub(crate) fn attend_latent(&mut self, latent: LatentInputs, score_divisor: f32) -> BufferId {
+        let LatentInputs { latents, rotated_keys, queries, rotated_queries } = latent;
+        let layer = self.kv_layer(1, self.width(latents));
+        self.0[layer].rotated_size = Some(self.width(rotated_keys));
+        self.0.ops.push(Op::WriteLatent(WriteLatent { latents, rotated_keys, layer }));
+        let output = self.buffer_like(queries, "attended".to_owned());
+        self.0.ops.push(Op::AttendLatent(AttendLatent { queries, rotated_queries, layer, score_divisor, output }));
+        output
+    }
+
+    /// `weights` has the rows of each head's matrix in turn.
+    pub(crate) fn head_matmul(&mut self, input: BufferId, name: &str, weights: Part) -> BufferId {
+        let width = weights.rows.len();
+        let head_size = Some(width / self.0[input].heads());
+        let output = self.0.add_buffer(Buffer { head_size, ..Buffer::new(name, width) });
+        let matrix = self.matrix(vec![weights]);
+        self.0.ops.push(Op::HeadMatMul(HeadMatMul { input, matrix, output }));
+        output
+    }
+
+    pub(crate) fn conv(&mut self, input: BufferId, weights: ConvWeights) -> BufferId {
+        let bias = weights.bias.map(|bias| self.vector(vec![bias]));
+        let weights = self.vector((0..CONV_TAPS).map(|tap| weights.taps.clone().column(tap)).collect());
+        let layer = self.0.add_state_layer();
+        let output = self.buffer_like(input, format!("{}_convolved", self.0[input].name));
+        self.0.ops.push(Op::Conv(Conv { input, weights, bias, layer, output }));
+        output
+    }
+
+    /// Emits the [`Scan`] that `complete` makes for the layer of the state and the output buffer that it is given.
+    pub(crate) fn scan(
+        &mut self,
+        values: BufferId,
+        complete: impl FnOnce(StateLayerId, BufferId) -> Scan,
+    ) -> BufferId {
+        let output = self.buffer_like(values, "scanned".to_owned());
+        let scan = complete(self.0.add_state_layer(), output);
+        self.0.ops.push(Op::Scan(scan));
+        output
     }
 
     /// Emits the [`Attend`] that `complete` makes for the output buffer that it is given.
@@ -188,6 +242,14 @@ impl Builder {
     pub(crate) fn vector(&mut self, parts: Vec<Part>) -> VectorId {
         let length = parts.iter().map(|part| part.rows.len() + part.padding).sum();
         self.0.add_vector(Vector { length, parts, adjustment: Adjustment::NONE })
+    }
+
+    /// [`Self::finish`] chooses its group and its offset, once it knows all layers.
+    fn kv_layer(&mut self, kv_heads: usize, head_size: usize) -> KvLayerId {
+        let encoding = KvEncoding::Bf16;
+        let layer = KvLayer { kv_heads, head_size, rotated_size: None, encoding, window: None, group: 0, offset: 0 };
+        self.0.cache.layers.push(layer);
+        KvLayerId(self.0.cache.layers.len() - 1)
     }
 
     fn matrix(&mut self, parts: Vec<Part>) -> MatrixId {

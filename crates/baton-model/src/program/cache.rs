@@ -72,6 +72,16 @@ impl Cache {
         of_groups.saturating_add(STATES_PER_SEQUENCE * self.state.pages())
     }
 
+    /// Whether any layer keeps a latent.
+    pub fn has_latents(&self) -> bool {
+        self.layers.iter().any(|layer| layer.rotated_size.is_some())
+    }
+
+    /// Whether a row may have a block mask. Recurrent and latent layers are always causal.
+    pub fn takes_blocks(&self) -> bool {
+        self.state.layers.is_empty() && !self.has_latents()
+    }
+
     /// Groups the layers of a whole model, and fits its state to the pages that this gives.
     pub(super) fn new(layers: Vec<KvLayer>, state: State) -> Self {
         let mut cache = Self { state, ..Self::group(layers) };

@@ -1,10 +1,10 @@
 //! What a step costs in memory traffic and arithmetic, over all ranks, for the engine's estimates.
 
-use baton_core::{OtherExperts, Window};
+use baton_core::{CacheKind, OtherExperts, Window};
 use baton_engine::{CacheGroup, ModelSize};
 use baton_quant::Codes;
 
-use super::{Op, Program};
+use super::{CONV_TAPS, HeadMatMul, MatMul, Op, Program, Rule};
 
 impl Program {
     /// The share of the weights that a token is multiplied by whose codes are integers. A CPU multiplies those
@@ -13,7 +13,7 @@ impl Program {
         let (mut integers, mut all) = (0, 0);
         for op in &self.ops {
             let (matrix, count) = match op {
-                Op::MatMul(matmul) => (&self[matmul.matrix], 1),
+                Op::MatMul(MatMul { matrix, .. }) | Op::HeadMatMul(HeadMatMul { matrix, .. }) => (&self[*matrix], 1),
                 Op::ExpertMatMul(matmul) => {
                     (&self[matmul.matrices[0]], self[matmul.outputs[0]].rows_per_token)
                 }
@@ -35,9 +35,9 @@ pub(crate) fn model_size(shards: &[Program]) -> ModelSize {
     for shard in shards {
         for op in &shard.ops {
             match op {
-                Op::MatMul(matmul) => {
-                    size.weight_bytes += shard[matmul.matrix].bytes() as f64;
-                    size.flops_per_token += 2.0 * shard[matmul.matrix].size() as f64;
+                Op::MatMul(MatMul { matrix, .. }) | Op::HeadMatMul(HeadMatMul { matrix, .. }) => {
+                    size.weight_bytes += shard[*matrix].bytes() as f64;
+                    size.flops_per_token += 2.0 * shard[*matrix].size() as f64;
                 }
                 Op::ExpertMatMul(matmul) => {
                     let (expert, all) = (&shard[matmul.matrices[0]], matmul.matrices.len() as f64);
@@ -58,7 +58,7 @@ pub(crate) fn model_size(shards: &[Program]) -> ModelSize {
     size
 }
 
-/// The cache groups of `shards`, each with the costs of its layers' attention.
+/// The cache groups of `shards`, each with the costs of its layers' attention or recurrence.
 pub(crate) fn cache_groups(shards: &[Program]) -> Vec<CacheGroup> {
     let empty = |&window: &Option<Window>| CacheGroup {
         kind: window.into(),
@@ -68,11 +68,44 @@ pub(crate) fn cache_groups(shards: &[Program]) -> Vec<CacheGroup> {
     let mut groups: Vec<CacheGroup> = shards[0].cache.groups.iter().map(empty).collect();
     for shard in shards {
         for op in &shard.ops {
-            let Op::Attend(attend) = op else { continue };
-            let layer = &shard[attend.layer];
+            // A pair takes a product with the key, and one with the value.
+            let (layer, products) = match op {
+                Op::Attend(attend) => (&shard[attend.layer], 2 * shard[attend.queries].width),
+                Op::AttendLatent(attend) => {
+                    (&shard[attend.layer], 2 * shard[attend.queries].width + shard[attend.rotated_queries].width)
+                }
+                _ => continue,
+            };
             groups[layer.group].kv_bytes_per_token += layer.token_bytes() as f64;
-            groups[layer.group].flops_per_pair += 4.0 * shard[attend.queries].width as f64;
+            groups[layer.group].flops_per_pair += 2.0 * products as f64;
         }
     }
+    groups.extend(state_group(shards));
     groups
+}
+
+fn state_group(shards: &[Program]) -> Option<CacheGroup> {
+    let pages = shards[0].cache.state.pages();
+    let bytes: usize = shards.iter().map(|shard| shard.cache.state.bytes()).sum();
+    let flops: usize = shards.iter().map(recurrent_flops).sum();
+    // A row reads its state, and writes it.
+    (pages > 0).then_some(CacheGroup {
+        kind: CacheKind::State { pages },
+        kv_bytes_per_token: 2.0 * bytes as f64,
+        flops_per_pair: flops as f64,
+    })
+}
+
+/// The arithmetic of one token in the recurrent operations.
+fn recurrent_flops(shard: &Program) -> usize {
+    let of_op = |op: &Op| match op {
+        Op::Conv(conv) => 2 * CONV_TAPS * shard[conv.input].width,
+        Op::Scan(scan) => {
+            // Each value of the state decays, is updated and is read out. The delta rule reads it once more.
+            let per_value = if matches!(scan.rule, Rule::Delta { .. }) { 7 } else { 5 };
+            per_value * scan.key_size * shard[scan.values].width
+        }
+        _ => 0,
+    };
+    shard.ops.iter().map(of_op).sum()
 }

@@ -13,8 +13,8 @@ use crate::ModelError;
 pub(crate) enum Role {
     /// An embedding, or the output head.
     Vocabulary,
-    /// It chooses experts.
-    Router,
+    /// It has few outputs, which choose experts, gate a layer or set its decay.
+    Gate,
     /// Any other linear layer.
     Linear,
 }
@@ -29,14 +29,16 @@ impl Program {
         for matrix in self.vocab_matrices() {
             self[matrix].encoding = encoding_of(&self[matrix].parts[0], Role::Vocabulary);
         }
-        let router_logits = self.router_logits();
+        let gates = self.gates();
         for op in mem::take(&mut self.ops) {
             let Some(product) = Product::of(&op) else {
                 self.ops.push(op);
                 continue;
             };
-            let role = if router_logits.contains(&product.outputs[0]) { Role::Router } else { Role::Linear };
-            let encodings = self.common_encodings(&product.matrices, |part| encoding_of(part, role))?;
+            let role = |output| if gates.contains(output) { Role::Gate } else { Role::Linear };
+            let roles: Vec<Role> = product.outputs.iter().map(role).collect();
+            let encodings =
+                self.common_encodings(&product.matrices, |linear, part| encoding_of(part, roles[linear]))?;
             for (linears, encoding) in stackable_runs(&encodings) {
                 let piece = self.take_linears(&product, linears);
                 piece.matrices.iter().for_each(|&matrix| self[matrix].encoding = encoding);
@@ -47,24 +49,26 @@ impl Program {
     }
 
     pub(crate) fn encode_cache(&mut self, encoding: KvEncoding) {
-        let layers = self.cache.layers.iter().map(|&layer| KvLayer { encoding, ..layer });
-        self.cache = Cache::group(layers.collect());
+        self.cache.layers.iter_mut().for_each(|layer| layer.encoding = encoding);
+        self.lay_out_cache();
     }
 
     /// The encoding of each part of `matrices`, which are a layer's experts if there are several.
+    /// `encoding_of` gets a part and its index.
     fn common_encodings(
         &self,
         matrices: &[MatrixId],
-        encoding_of: impl Fn(&Part) -> Option<Encoding>,
+        encoding_of: impl Fn(usize, &Part) -> Option<Encoding>,
     ) -> Result<Vec<Option<Encoding>>, ModelError> {
         let first_parts = &self[matrices[0]].parts;
-        let mut pairs = matrices.iter().flat_map(|&matrix| self[matrix].parts.iter().zip(first_parts));
-        match pairs.find(|(part, first)| encoding_of(part) != encoding_of(first)) {
-            None => Ok(first_parts.iter().map(encoding_of).collect()),
-            Some((part, first)) => Err(ModelError::Unsupported(format!(
+        let common: Vec<_> = first_parts.iter().enumerate().map(|(index, part)| encoding_of(index, part)).collect();
+        let mut parts = matrices.iter().flat_map(|&matrix| self[matrix].parts.iter().enumerate());
+        match parts.find(|&(index, part)| encoding_of(index, part) != common[index]) {
+            None => Ok(common),
+            Some((index, part)) => Err(ModelError::Unsupported(format!(
                 "{} is quantized otherwise than {}, but Baton needs one scheme for all experts of a layer; \
                  choose another quantization of this model",
-                part.name, first.name
+                part.name, first_parts[index].name
             ))),
         }
     }

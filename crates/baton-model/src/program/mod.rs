@@ -22,10 +22,10 @@ mod tests;
 mod weights;
 
 use std::collections::HashSet;
-use std::fmt;
+use std::{fmt, mem};
 use std::ops::{Index, IndexMut, Range};
 
-pub(crate) use self::builder::Builder;
+pub(crate) use self::builder::{Builder, ConvWeights, LatentInputs};
 pub use self::cache::{Cache, KvLayer, PAGE_TOKENS};
 pub(crate) use self::encode::Role;
 pub use self::experts::{Combine, ExpertGroups, ExpertMatMul, Route, Scoring};
@@ -106,6 +106,11 @@ pub struct Buffer {
 impl Buffer {
     fn new(name: impl Into<String>, width: usize) -> Self {
         Self { name: name.into(), width, whole_width: width, head_size: None, rows_per_token: 1 }
+    }
+
+    /// The number of heads in a row on this rank. A row without heads counts as one.
+    pub fn heads(&self) -> usize {
+        self.head_size.map_or(1, |head_size| self.width / head_size)
     }
 }
 
@@ -212,14 +217,9 @@ impl Program {
         readers
     }
 
-    /// The buffers from which experts are chosen.
-    fn router_logits(&self) -> HashSet<BufferId> {
-        let logits = |op: &Op| if let Op::Route(route) = op { Some(route.logits) } else { None };
-        self.ops.iter().filter_map(logits).collect()
-    }
-
-    /// The products with so few columns that every rank computes them whole, which saves a gather.
-    fn unsplit_outputs(&self) -> HashSet<BufferId> {
+    /// The narrow products that choose experts, gate a layer or set its decay. Every rank computes them whole,
+    /// which saves a gather.
+    fn gates(&self) -> HashSet<BufferId> {
         let of_op = |op: &Op| match op {
             Op::Route(route) => vec![route.logits],
             Op::Scale(Scale { factor: Factor::Sigmoid(gates), .. }) => vec![*gates],
@@ -238,6 +238,17 @@ impl Program {
     fn add_vector(&mut self, vector: Vector) -> VectorId {
         self.vectors.push(vector);
         VectorId(self.vectors.len() - 1)
+    }
+
+    /// [`Self::lay_out_cache`] gives it its blocks.
+    fn add_state_layer(&mut self) -> StateLayerId {
+        self.cache.state.layers.push(StateLayer { blocks: 0..0 });
+        StateLayerId(self.cache.state.layers.len() - 1)
+    }
+
+    /// Lays out the cache for the operations of a program that is not split among ranks.
+    fn lay_out_cache(&mut self) {
+        self.cache = Cache::new(mem::take(&mut self.cache.layers), State::of(self));
     }
 
     /// Puts [`Op::KeepWanted`] as early as it can go. After the last write to the cache, a token affects only its

@@ -54,6 +54,33 @@ impl Linear {
         Self::of_parts(name, self.weight.clone().with_rows(outputs), bias)
     }
 
+    /// The layers that a checkpoint stores one after another as this one, from their names and widths.
+    pub(crate) fn cut<const N: usize>(&self, layers: [(&str, usize); N]) -> [Self; N] {
+        let mut end = 0;
+        layers.map(|(name, width)| {
+            end += width;
+            self.outputs(name, end - width..end)
+        })
+    }
+
+    /// One of the layers whose outputs a checkpoint interleaves in this one: it has the outputs `within` each run of
+    /// `period`.
+    pub(crate) fn outputs_of_each(
+        &self,
+        name: &str,
+        period: usize,
+        within: impl Iterator<Item = usize> + Clone,
+    ) -> Self {
+        let bias = self.bias.clone().map(|bias| bias.rows_of_each(period, within.clone()));
+        Self::of_parts(name, self.weight.clone().rows_of_each(period, within), bias)
+    }
+
+    /// Every second output, from number `first` on.
+    pub(crate) fn alternate_outputs(&self, name: &str, first: usize) -> Self {
+        let bias = self.bias.clone().map(|bias| bias.alternate_rows(first));
+        Self::of_parts(name, self.weight.clone().alternate_rows(first), bias)
+    }
+
     /// Marks its outputs as attention heads.
     pub(crate) fn into_heads(self, head_size: usize) -> Self {
         Self { head_size: Some(head_size), ..self }

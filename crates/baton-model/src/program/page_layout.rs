@@ -2,8 +2,11 @@
 //!
 //! It is the page that a lone rank would hold: the layers of one cache group in order, and in each its KV heads in
 //! order. Within a head the bytes are the device's own, which is why pages travel only within one fingerprint.
+//!
+//! Each page of a recurrent state counts as a group of its own, after those of the layers. It has the blocks of each
+//! share in turn.
 
-use super::Program;
+use super::{BLOCK_BYTES, Program, State};
 
 /// The sizes of a model's pages outside its devices.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,10 +30,17 @@ impl PageLayout {
                 hasher.update(&(number as u64).to_le_bytes());
             }
         }
+        let state = &whole.cache.state;
+        for page in 0..state.pages() {
+            group_bytes.push(state.shares * state.blocks_in_page(page) * BLOCK_BYTES);
+            for number in [state.shares, state.blocks_in_page(page)] {
+                hasher.update(&(number as u64).to_le_bytes());
+            }
+        }
         Self { group_bytes, digest: hasher.finalize() }
     }
 
-    /// The number of cache groups.
+    /// The number of cache groups, where a state counts once for each of its pages.
     pub fn groups(&self) -> usize {
         self.group_bytes.len()
     }
@@ -93,8 +103,30 @@ impl RankStrips {
                 add(&mut strips.exported[layer.group], strip);
             }
         }
+        for page in 0..shard.cache.state.pages() {
+            let of_page = state_strips(&shard.cache.state, shard.rank.index, page);
+            strips.imported.push(of_page.clone());
+            strips.exported.push(of_page);
+        }
         strips
     }
+}
+
+/// A rank's part of the page at `index` of a state.
+fn state_strips(state: &State, rank: usize, index: usize) -> Vec<Strip> {
+    let share_bytes = state.blocks_in_page(index) * BLOCK_BYTES;
+    let strip = |share: usize, width: usize| Strip {
+        rank_offset: state.place(share, 0).offset,
+        whole_offset: (rank * state.shares + share) * share_bytes,
+        whole_pitch: width,
+        width,
+        rows: 1,
+    };
+    // In the pool, a gap follows each share of a page that is not full.
+    if state.blocks_in_page(index) < state.page_blocks {
+        return (0..state.shares).map(|share| strip(share, share_bytes)).collect();
+    }
+    vec![strip(0, state.shares * share_bytes)]
 }
 
 /// Makes a strip of one run another row of the last strip, if it continues that.

@@ -13,6 +13,10 @@ const NARROW_HIDDEN: usize = 64;
 /// The width of any other buffer that has no heads.
 const NARROW_COLUMNS: usize = 48;
 const NARROW_KV_HEADS: usize = 2;
+/// The most value heads that share a key head in a scan.
+const NARROW_SCAN_GROUP: usize = 4;
+/// More than one tile of a GPU's latent attention.
+const NARROW_LATENT_HEADS: usize = 20;
 /// Short enough to slide in a probe's sequence. Neither part ends at the edge of a page.
 const LONGEST_WINDOW: Window = Window { span: 37, sinks: 3 };
 
@@ -39,9 +43,11 @@ impl Program {
         let mut probes = Vec::new();
         for (layer, bounds) in layers.iter().zip(self.layer_bounds.windows(2)) {
             // A layer that reads another's keys and values cannot run alone, and has no kernels of its own.
-            let kv_layer = |op: &Op| if let Op::WriteKv(write) = op { Some(write.layer) } else { None };
-            let Some(kv_layer) = layer.iter().find_map(kv_layer) else { continue };
-            let mut copier = Copier::new(self, &producers, widths, self[kv_layer].kv_heads);
+            let has = |name: &str| layer.iter().any(|op| op.name() == name);
+            if has("Attend") && !has("WriteKv") {
+                continue;
+            }
+            let mut copier = Copier::new(self, &producers, widths, self.head_ratio(layer, widths));
             copier.plan_widths(layer);
             copier.copy_ops(embedding);
             copier.join(self.layer_bounds[0], bounds[0]);
@@ -54,6 +60,27 @@ impl Program {
             }
         }
         probes
+    }
+
+    fn head_ratio(&self, layer: &[Op], widths: ProbeWidths) -> HeadRatio {
+        let of_op = |op: &Op| match op {
+            Op::WriteKv(write) => {
+                let model = self[write.layer].kv_heads;
+                Some(HeadRatio { model, probe: model.min(NARROW_KV_HEADS) })
+            }
+            Op::AttendLatent(attend) => {
+                let model = self[attend.queries].heads();
+                Some(HeadRatio { model, probe: model.min(NARROW_LATENT_HEADS) })
+            }
+            Op::Scan(scan) => {
+                let (model, key_heads) = (self[scan.values].heads(), self[scan.keys].width / scan.key_size);
+                let probe = key_heads.min(NARROW_KV_HEADS) * (model / key_heads).min(NARROW_SCAN_GROUP);
+                Some(HeadRatio { model, probe })
+            }
+            _ => None,
+        };
+        let narrow = layer.iter().find_map(of_op).filter(|_| widths == ProbeWidths::Narrow);
+        narrow.unwrap_or(HeadRatio { model: 1, probe: 1 })
     }
 
     fn fit_product(
@@ -73,14 +100,20 @@ impl Program {
     }
 }
 
+/// A probe has `probe` heads for each `model` of the model's.
+#[derive(Clone, Copy)]
+struct HeadRatio {
+    model: usize,
+    probe: usize,
+}
+
 /// Copies operations from a model's program into a probe, with all that they refer to.
 struct Copier<'a> {
     model: &'a Program,
     /// The operation that writes each of the model's buffers.
     producers: &'a HashMap<BufferId, &'a Op>,
     widths: ProbeWidths,
-    /// A narrow probe has [`NARROW_KV_HEADS`] heads for each this many of the model's.
-    kv_heads: usize,
+    head_ratio: HeadRatio,
     /// The model's buffers whose copies do not get the usual width.
     planned_widths: HashMap<BufferId, usize>,
     probe: Program,
@@ -93,7 +126,7 @@ impl<'a> Copier<'a> {
         model: &'a Program,
         producers: &'a HashMap<BufferId, &'a Op>,
         widths: ProbeWidths,
-        kv_heads: usize,
+        head_ratio: HeadRatio,
     ) -> Self {
         let mut probe = match widths {
             ProbeWidths::Real => Program::empty(model.vocab, model.hidden, model.context),
@@ -101,16 +134,29 @@ impl<'a> Copier<'a> {
         };
         probe.rotations.clone_from(&model.rotations);
         let (planned_widths, buffers, kv_layers) = Default::default();
-        Self { model, producers, widths, kv_heads, planned_widths, probe, buffers, kv_layers }
+        Self { model, producers, widths, head_ratio, planned_widths, probe, buffers, kv_layers }
     }
 
-    /// Routing keeps its widths, and only the columns that a slice takes are computed at all.
+    /// Gates and latents keep their widths, and only the columns that a slice takes are computed at all.
     fn plan_widths(&mut self, ops: &[Op]) {
+        self.planned_widths.extend(self.model.gates().into_iter().map(|id| (id, self.model[id].width)));
         for op in ops {
             match op {
                 Op::Route(route) => {
-                    self.planned_widths
-                        .extend([route.logits, route.choices].map(|id| (id, self.model[id].width)));
+                    self.planned_widths.insert(route.choices, self.model[route.choices].width);
+                }
+                Op::WriteLatent(write) => {
+                    for id in [write.latents, write.rotated_keys] {
+                        self.plan_width_back_to_weights(id, self.model[id].width);
+                    }
+                }
+                Op::Scan(scan) => {
+                    let width = match self.widths {
+                        ProbeWidths::Real => self.model[scan.keys].width,
+                        ProbeWidths::Narrow => self.model[scan.keys].width.min(NARROW_KV_HEADS * scan.key_size),
+                    };
+                    self.plan_width_back_to_weights(scan.queries, width);
+                    self.plan_width_back_to_weights(scan.keys, width);
                 }
                 Op::Slice(slice) => {
                     self.plan_width_back_to_weights(slice.input, self.usual_width(slice.output))
@@ -161,6 +207,10 @@ impl<'a> Copier<'a> {
     }
 
     fn copy_op(&mut self, original: &Op) {
+        // A probe gathers nothing, so a row that the model norms whole may have only this rank's heads.
+        if let Op::Norm(Norm { input, output, .. }) | Op::Scale(Scale { input, output, .. }) = original {
+            self.planned_widths.insert(*output, self.probe[self.buffers[input]].width);
+        }
         let mut op = original.clone();
         for operand in op.operands() {
             match operand {
@@ -169,9 +219,10 @@ impl<'a> Copier<'a> {
                 Operand::Matrix(id) => *id = self.new_matrix(*id),
                 Operand::Vector(id) => *id = self.copy_vector(*id),
                 Operand::KvLayer(id) => *id = self.copy_kv_layer(*id),
+                Operand::StateLayer(id) => *id = self.probe.add_state_layer(),
             }
         }
-        self.fit_to_buffers(&mut op);
+        self.fit_to_buffers(&mut op, original);
         self.probe.ops.push(op);
     }
 
@@ -194,10 +245,7 @@ impl<'a> Copier<'a> {
 
     /// The probe's number of heads, or of their columns, for the model's.
     fn heads(&self, count: usize) -> usize {
-        match self.widths {
-            ProbeWidths::Real => count,
-            ProbeWidths::Narrow => count / self.kv_heads * self.kv_heads.min(NARROW_KV_HEADS),
-        }
+        count / self.head_ratio.model * self.head_ratio.probe
     }
 
     /// [`Self::fit_to_buffers`] gives it its size.
@@ -221,7 +269,7 @@ impl<'a> Copier<'a> {
             sinks: sinks.min(LONGEST_WINDOW.sinks),
         };
         let copy = KvLayer {
-            kv_heads: self.heads(original.kv_heads),
+            kv_heads: if original.rotated_size.is_some() { 1 } else { self.heads(original.kv_heads) },
             window: original.window.map(shorten),
             ..original
         };
@@ -232,7 +280,9 @@ impl<'a> Copier<'a> {
     }
 
     /// Gives a copied operation and its weights the sizes that its buffers now have.
-    fn fit_to_buffers(&mut self, op: &mut Op) {
+    fn fit_to_buffers(&mut self, op: &mut Op, original: &Op) {
+        let model = self.model;
+        let norms_runs = matches!(original, Op::Norm(norm) if model[norm.weight].length < model[norm.input].whole_width);
         let probe = &mut self.probe;
         match op {
             Op::Embed(embed) => {
@@ -249,7 +299,20 @@ impl<'a> Copier<'a> {
             Op::ExpertMatMul(matmul) => {
                 probe.fit_product(matmul.input, &matmul.outputs, &matmul.matrices, &matmul.biases)
             }
-            Op::Norm(norm) if probe[norm.input].head_size != Some(probe[norm.weight].length) => {
+            Op::HeadMatMul(matmul) => {
+                probe[matmul.matrix].outputs = probe[matmul.output].width;
+                probe[matmul.matrix].inputs = probe[matmul.input].width / probe[matmul.input].heads();
+            }
+            Op::Conv(conv) => {
+                probe[conv.weights].length = CONV_TAPS * probe[conv.input].width;
+                if let Some(bias) = conv.bias {
+                    probe[bias].length = probe[conv.input].width;
+                }
+            }
+            Op::Scale(Scale { input, factor: Factor::Columns(weights), .. }) => {
+                probe[*weights].length = probe[*input].width;
+            }
+            Op::Norm(norm) if !norms_runs || !probe[norm.input].width.is_multiple_of(probe[norm.weight].length) => {
                 probe[norm.weight].length = probe[norm.input].width;
             }
             Op::Attend(Attend { null_logits: Some(logits), queries, layer, .. }) => {
@@ -269,7 +332,7 @@ impl<'a> Copier<'a> {
             }
         }
         probe.insert_keep_wanted();
-        probe.cache = Cache::group(probe.cache.layers);
+        probe.lay_out_cache();
         probe
     }
 }

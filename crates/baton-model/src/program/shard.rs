@@ -38,14 +38,25 @@ impl Program {
         let divides = |Heads { queries, kv }| {
             queries.is_multiple_of(count) && (kv.is_multiple_of(count) || count.is_multiple_of(kv))
         };
-        self.heads().all(divides) && (count - 1) * vocab_stride(self.vocab, count) < self.vocab
+        self.heads().chain(self.recurrent_heads()).all(divides)
+            && self.cache.state.shares.is_multiple_of(count)
+            && (count - 1) * vocab_stride(self.vocab, count) < self.vocab
     }
 
     fn heads(&self) -> impl Iterator<Item = Heads> {
+        self.ops.iter().filter_map(|op| match op {
+            Op::Attend(Attend { queries, layer, .. }) | Op::AttendLatent(AttendLatent { queries, layer, .. }) => {
+                Some(Heads { queries: self[*queries].heads(), kv: self[*layer].kv_heads })
+            }
+            _ => None,
+        })
+    }
+
+    /// The heads of a scan's values share its keys, as the heads of attention's queries do.
+    fn recurrent_heads(&self) -> impl Iterator<Item = Heads> {
         self.ops.iter().filter_map(|op| {
-            let Op::Attend(attend) = op else { return None };
-            let layer = &self[attend.layer];
-            Some(Heads { queries: self[attend.queries].width / layer.head_size, kv: layer.kv_heads })
+            let Op::Scan(scan) = op else { return None };
+            Some(Heads { queries: self[scan.values].heads(), kv: self[scan.keys].width / scan.key_size })
         })
     }
 }
@@ -61,8 +72,8 @@ struct Splitter {
     program: Program,
     /// The buffers of which a rank holds only a part, each with its whole copy once that has been gathered.
     split: HashMap<BufferId, Option<BufferId>>,
-    /// Every rank computes these whole, as a router is too small to be worth a gather.
-    router_logits: HashSet<BufferId>,
+    /// See [`Program::gates`].
+    gates: HashSet<BufferId>,
 }
 
 impl Splitter {
@@ -76,11 +87,11 @@ impl Splitter {
         for layer in &mut program.cache.layers {
             layer.kv_heads = layer.kv_heads.div_ceil(rank.count);
         }
+        program.cache.state.shares /= rank.count;
         program.cache.lay_out_pages();
 
         let ops = mem::take(&mut program.ops);
-        let router_logits = whole.router_logits();
-        let mut splitter = Self { program, split: HashMap::new(), router_logits };
+        let mut splitter = Self { program, split: HashMap::new(), gates: whole.gates() };
         for op in ops {
             splitter.push(op);
         }
@@ -100,10 +111,23 @@ impl Splitter {
             }
         }
         match &mut op {
-            Op::MatMul(matmul) if !self.router_logits.contains(&matmul.outputs[0]) => {
+            Op::MatMul(matmul) => {
                 self.split_product(&matmul.outputs, &[matmul.matrix], matmul.bias.as_slice());
             }
             Op::ExpertMatMul(matmul) => self.split_product(&matmul.outputs, &matmul.matrices, &matmul.biases),
+            Op::HeadMatMul(matmul) => self.split_product(&[matmul.output], &[matmul.matrix], &[]),
+            Op::Conv(conv) => {
+                let columns = self.split_buffer(conv.output);
+                self.keep_values(conv.weights, &vec![columns.clone(); CONV_TAPS]);
+                if let Some(bias) = conv.bias {
+                    self.keep_values(bias, &[columns]);
+                }
+            }
+            Op::Scan(scan) => {
+                scan.first_head = self.program.rank.index * self.program[scan.values].heads();
+                scan.queries = self.own_key_heads(scan.queries, scan.key_size);
+                scan.keys = self.own_key_heads(scan.keys, scan.key_size);
+            }
             Op::Slice(slice) if self.program[slice.output].head_size.is_some() => {
                 slice.start += self.split_buffer(slice.output).start;
             }
@@ -124,16 +148,20 @@ impl Splitter {
         match op {
             Op::Embed(_) | Op::MatMul(_) | Op::Gather(_) | Op::KeepWanted | Op::Logits(_) => false,
             Op::Slice(_) | Op::Route(_) | Op::ExpertMatMul(_) => false,
+            Op::Scale(Scale { factor: Factor::Columns(_), .. }) => false,
+            Op::Scale(Scale { input, factor: Factor::Sigmoid(_), .. }) => self.split.contains_key(input),
+            // The latents and a scan's gates are whole, and the other inputs of these are the rank's own heads.
+            Op::WriteLatent(_) | Op::Scan(_) => true,
             Op::Activate(_) | Op::Add(_) | Op::Scale(_) | Op::Rope(_) => inputs_are_split,
             Op::Combine(combine) => self.split.contains_key(&combine.input),
             Op::Norm(norm) => {
                 inputs_are_split
                     && self.program[norm.input].head_size == Some(self.program[norm.weight].length)
             }
-            Op::WriteKv(_) | Op::Attend(_) => {
+            Op::WriteKv(_) | Op::Attend(_) | Op::HeadMatMul(_) | Op::AttendLatent(_) | Op::Conv(_) => {
                 assert!(
                     inputs_are_split,
-                    "a rank attends with its own heads, which must not have been gathered"
+                    "a rank works on its own heads, which must not have been gathered"
                 );
                 true
             }
@@ -153,18 +181,44 @@ impl Splitter {
         })
     }
 
+    /// Returns a buffer with the heads of a scan's queries or keys that this rank's values read. With fewer of
+    /// those than ranks, a rank has convolved only a part of its head.
+    fn own_key_heads(&mut self, buffer: BufferId, key_size: usize) -> BufferId {
+        let Rank { index, count } = self.program.rank;
+        let heads = self.program[buffer].whole_width / key_size;
+        if heads.is_multiple_of(count) {
+            return buffer;
+        }
+        let input = self.whole(buffer);
+        if heads == 1 {
+            return input;
+        }
+        let output = self.program.add_buffer(Buffer::new(format!("own_{}", self.program[buffer].name), key_size));
+        self.program.ops.push(Op::Slice(Slice { input, start: index * heads / count * key_size, output }));
+        output
+    }
+
     /// Leaves this rank with its columns of each output, and the rows of the weights that give those.
     fn split_product(&mut self, outputs: &[BufferId], matrices: &[MatrixId], biases: &[VectorId]) {
-        let columns: Vec<Range<usize>> = outputs.iter().map(|&output| self.split_buffer(output)).collect();
+        let own_columns = |&output: &BufferId| match self.gates.contains(&output) {
+            true => 0..self.program[output].width,
+            false => self.split_buffer(output),
+        };
+        let columns: Vec<Range<usize>> = outputs.iter().map(own_columns).collect();
         let total = columns.iter().map(Range::len).sum();
         for &matrix in matrices {
             self.program[matrix].outputs = total;
             keep_rows(&mut self.program[matrix].parts, &columns);
         }
         for &bias in biases {
-            self.program[bias].length = total;
-            keep_rows(&mut self.program[bias].parts, &columns);
+            self.keep_values(bias, &columns);
         }
+    }
+
+    /// Cuts each part of a vector down to its range of `values`.
+    fn keep_values(&mut self, vector: VectorId, values: &[Range<usize>]) {
+        self.program[vector].length = values.iter().map(Range::len).sum();
+        keep_rows(&mut self.program[vector].parts, values);
     }
 
     /// Narrows `buffer` to this rank's columns, and returns those. They may reach past the whole row's end.

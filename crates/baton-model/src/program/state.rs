@@ -7,16 +7,18 @@
 
 use std::ops::Range;
 
+use super::{Op, Program};
+
 /// The unit in which a state is laid out: 256 f32 values.
 pub const BLOCK_BYTES: usize = 1024;
 
 /// The most shares, and so the most ranks, of a model with recurrent layers.
-pub(super) const MAX_SHARES: usize = 8;
+const MAX_SHARES: usize = 8;
 
 /// The state of all recurrent layers of one sequence.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct State {
-    /// By [`StateLayerId`](super::StateLayerId). A model without recurrent layers has none.
+    /// By [`StateLayerId`](super::StateLayerId), which follows the order of the operations. A model without recurrent layers has none.
     pub layers: Vec<StateLayer>,
     /// The shares on this rank. Each has an equal part of the rank's columns of every layer, in their order,
     /// and that part is a multiple of 16 columns.
@@ -45,6 +47,28 @@ pub struct BlockPlace {
 }
 
 impl State {
+    /// Cuts the recurrent layers of a program that is not split among ranks into as many shares as they allow.
+    pub(super) fn of(program: &Program) -> Self {
+        let pieces = |op: &Op| match op {
+            Op::Conv(conv) => Some(program[conv.input].width / 16),
+            Op::Scan(scan) => Some(program[scan.values].heads()),
+            _ => None,
+        };
+        let common_power = program.ops.iter().filter_map(pieces).map(usize::trailing_zeros).min();
+        let Some(common_power) = common_power else { return Self::default() };
+        let shares = MAX_SHARES.min(1 << common_power);
+        let mut state = Self { shares, ..Self::default() };
+        for op in &program.ops {
+            let blocks = match op {
+                Op::Conv(conv) => (program[conv.input].width / shares).div_ceil(64),
+                Op::Scan(scan) => program[scan.values].width / shares / 16 * (scan.key_size / 16),
+                _ => continue,
+            };
+            state.layers.push(StateLayer { blocks: state.blocks()..state.blocks() + blocks });
+        }
+        state
+    }
+
     /// The blocks of one share.
     pub fn blocks(&self) -> usize {
         self.layers.last().map_or(0, |layer| layer.blocks.end)
@@ -53,6 +77,11 @@ impl State {
     /// The pages that one state fills. 0 without recurrent layers.
     pub fn pages(&self) -> usize {
         self.blocks().div_ceil(self.page_blocks.max(1))
+    }
+
+    /// How many blocks of each share the page at `index` holds. The last may have fewer than the others.
+    pub(super) fn blocks_in_page(&self, index: usize) -> usize {
+        self.page_blocks.min(self.blocks() - index * self.page_blocks)
     }
 
     /// The bytes of one state on this rank.

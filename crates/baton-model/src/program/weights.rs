@@ -1,6 +1,7 @@
 //! A program's weights, and the values of the checkpoint's tensors that each is made of.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use baton_quant::Encoding;
 
@@ -49,8 +50,10 @@ pub(crate) struct Part {
     pub(crate) dimensions: Vec<usize>,
     /// The index of row 0's first value among all values of the tensor.
     pub(crate) origin: usize,
-    /// The distance from a value to the same one in the next row.
+    /// The distance from a value to the same one in the next row, or in the next run of rows under a `pattern`.
     pub(crate) row_stride: usize,
+    /// Set if the rows are not evenly spaced, but come in runs: where each row of a run starts within it.
+    pub(crate) pattern: Option<Arc<[usize]>>,
     /// The distance between two neighbours in a row.
     pub(crate) column_stride: usize,
     pub(crate) row_length: usize,
@@ -68,6 +71,7 @@ impl Part {
             dimensions: dimensions.to_vec(),
             origin: 0,
             row_stride: row_length,
+            pattern: None,
             column_stride: 1,
             row_length,
             rows: 0..dimensions[0],
@@ -91,6 +95,35 @@ impl Part {
         Self { origin, row_stride: 2 * self.row_stride, rows: 0..self.rows.len() / 2, ..self }
     }
 
+    /// The rows with the numbers `within` of every run of `period` rows, such as those of each head.
+    pub(crate) fn rows_of_each(self, period: usize, within: impl Iterator<Item = usize>) -> Self {
+        let pattern: Arc<[usize]> = within.map(|row| row * self.row_stride).collect();
+        let rows = 0..self.rows.len() / period * pattern.len();
+        Self { row_stride: period * self.row_stride, pattern: Some(pattern), rows, ..self }
+    }
+
+    /// The first `length` rows of every run of `period` rows, with each such run transposed.
+    pub(crate) fn each_transposed(self, period: usize, length: usize) -> Self {
+        Self {
+            row_stride: period * self.row_stride,
+            pattern: Some((0..self.row_length).map(|column| column * self.column_stride).collect()),
+            column_stride: self.row_stride,
+            row_length: length,
+            rows: 0..self.rows.len() / period * self.row_length,
+            ..self
+        }
+    }
+
+    /// One value of each row, as a vector.
+    pub(crate) fn column(self, index: usize) -> Self {
+        Self { origin: self.origin + index * self.column_stride, row_length: 1, ..self }
+    }
+
+    /// The whole tensor that it is a part of.
+    pub(crate) fn tensor(&self) -> Self {
+        Self::whole(self.name.clone(), &self.dimensions)
+    }
+
     pub(crate) fn transposed(self) -> Self {
         Self {
             row_stride: self.column_stride,
@@ -109,12 +142,33 @@ impl Part {
     /// Where its value number `index` lies in the tensor.
     pub(crate) fn place(&self, index: usize) -> usize {
         let (row, column) = (self.rows.start + index / self.row_length, index % self.row_length);
-        self.origin + row * self.row_stride + column * self.column_stride
+        let row_start = match &self.pattern {
+            None => row * self.row_stride,
+            Some(pattern) => row / pattern.len() * self.row_stride + pattern[row % pattern.len()],
+        };
+        self.origin + row_start + column * self.column_stride
+    }
+
+    /// The places in the tensor among which all its values lie. It must have some.
+    pub(crate) fn span(&self) -> Range<usize> {
+        let starts = || (0..self.rows.len()).map(|row| self.place(row * self.row_length));
+        let row_span = (self.row_length - 1) * self.column_stride + 1;
+        starts().min().unwrap_or(0)..starts().max().unwrap_or(0) + row_span
+    }
+
+    /// Fills `into` with its values. `stored` has those of the tensor, from place `first` on.
+    pub(crate) fn pick<T: Copy>(&self, stored: &[T], first: usize, into: &mut [T]) {
+        for (row, values) in into.chunks_exact_mut(self.row_length).enumerate() {
+            let start = self.place(row * self.row_length) - first;
+            for (value, stored) in values.iter_mut().zip(stored[start..].iter().step_by(self.column_stride)) {
+                *value = *stored;
+            }
+        }
     }
 
     /// Whether its values follow one another in the tensor.
     pub(crate) fn is_contiguous(&self) -> bool {
-        self.column_stride == 1 && self.row_stride == self.row_length
+        self.column_stride == 1 && self.row_stride == self.row_length && self.pattern.is_none()
     }
 }
 

@@ -226,7 +226,8 @@ impl<'a> Shape<'a> {
     fn of(part: &'a Part) -> Self {
         let (leading, &[rows, columns]) =
             part.dimensions.split_last_chunk().expect("the part is of a matrix");
-        let is_transposed = part.column_stride != 1;
+        // A part with a pattern is cut from an ordinary linear layer, whichever way it reads that.
+        let is_transposed = part.column_stride != 1 && part.pattern.is_none();
         let (outputs, inputs) = if is_transposed { (columns, rows) } else { (rows, columns) };
         Self { leading, outputs, inputs, is_transposed }
     }

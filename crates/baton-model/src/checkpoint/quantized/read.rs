@@ -44,7 +44,9 @@ impl QuantizedTensor {
         };
         let matrices = part.dimensions.iter().product::<usize>() / size;
         let matrix = Matrix { index: place(0) / size, count: matrices };
-        let loaded = self.load(files, matrix, output(0)..output(part.rows.len() - 1) + 1)?;
+        let outputs = || (0..part.rows.len()).map(output);
+        let span = outputs().min().unwrap_or(0)..outputs().max().unwrap_or(0) + 1;
+        let loaded = self.load(files, matrix, span)?;
         into.par_chunks_mut(self.encoding.row_bytes(self.inputs)).enumerate().try_for_each(|(row, bytes)| {
             let mut packed = self.encoding.row_mut(self.inputs, bytes);
             self.copy_codes(&loaded, output(row), packed.codes);

@@ -1,0 +1,80 @@
+//! Checks every way in which the engine reads and writes recurrent states.
+
+use std::ops::Range;
+
+use baton_core::PageId;
+use baton_engine::{MAX_STATE_WRITES, Step};
+use baton_model::PAGE_TOKENS;
+
+use crate::batches::{compare, same_bits};
+use crate::driver::TokenResult;
+use crate::sequence::{Sequence, Snapshot};
+use crate::{Dice, Driver, Outcome, ensure};
+
+const TOKENS: usize = 40;
+/// The first lies within the reach of the convolution, and the last two are neighbours.
+const SNAPSHOTS: [usize; MAX_STATE_WRITES] = [2, 16, 31, 32];
+
+impl Driver {
+    /// A state gives the same bits whether it was written inside a row, at its end or over the state that the row
+    /// read. A row that writes elsewhere or nowhere, as one with rejected drafts does, leaves it as it was.
+    pub fn check_states(&mut self) -> Outcome {
+        ensure!(self.shape.state_pages > 0, "the model has no recurrent layers");
+        self.forget();
+        let sequence = self.with_states(Dice::new(12).tokens(TOKENS, self.vocab), MAX_STATE_WRITES + 1);
+        let (spare, states) = sequence.states.split_first().ok_or("the sequence has no state")?;
+        let snapshot = |(tokens, pages): (usize, _)| Snapshot { tokens, pages };
+        let snapshots: Vec<_> = SNAPSHOTS.into_iter().zip(states.iter().map(Vec::as_slice)).map(snapshot).collect();
+        let plain = self.watch_with(&sequence, 0..TOKENS, None, &snapshots)?;
+        let require = |how: &str, start: usize, found: Vec<TokenResult>| -> Outcome {
+            compare(start, &found, &plain[start..], same_bits).map_err(|error| format!("{how}, {error}").into())
+        };
+
+        for &Snapshot { tokens: start, pages } in &snapshots {
+            let found = self.watch_with(&sequence, start..TOKENS, Some(pages), &[])?;
+            require("after a snapshot inside a row", start, found)?;
+            let found = self.watch_with(&sequence, start..start + 1, Some(pages), &[Snapshot { tokens: 1, pages: spare }])?;
+            require("after a row that wrote no state", start, found)?;
+            let found = self.watch_with(&sequence, start + 1..TOKENS, Some(spare), &[])?;
+            require("after a decode that wrote another state", start + 1, found)?;
+        }
+
+        // A sure token and three drafts, of which none or all are accepted.
+        let Snapshot { tokens: start, pages } = snapshots[1];
+        let writes = [Snapshot { tokens: 1, pages }, Snapshot { tokens: 4, pages: spare }];
+        self.watch_with(&sequence, start..start + 4, Some(pages), &writes)?;
+        for Snapshot { tokens, pages } in writes {
+            let found = self.watch_with(&sequence, start + tokens..TOKENS, Some(pages), &[])?;
+            require("after a row that wrote over its own state", start + tokens, found)?;
+        }
+
+        let Snapshot { tokens: start, pages } = snapshots[3];
+        require("beside another row that read its state", start, self.watch_fork(&sequence, start, pages)?)
+    }
+
+    fn watch_with(
+        &mut self,
+        sequence: &Sequence,
+        positions: Range<usize>,
+        read: Option<&[PageId]>,
+        writes: &[Snapshot<'_>],
+    ) -> Outcome<Vec<TokenResult>> {
+        let mut step = Step::default();
+        let inputs = sequence.add_row_with(&mut step, positions, read, writes);
+        self.watch(step, inputs)
+    }
+
+    /// Continues the sequence from the `state` at the page boundary `start`, after a row that goes another way from it.
+    fn watch_fork(&mut self, sequence: &Sequence, start: usize, state: &[PageId]) -> Outcome<Vec<TokenResult>> {
+        let mut fork = self.with_states(Dice::new(13).tokens(TOKENS, self.vocab), 1);
+        let shared = start / PAGE_TOKENS;
+        for (table, own) in fork.tables.iter_mut().zip(&sequence.tables) {
+            table[..shared].copy_from_slice(&own[..shared]);
+        }
+        let mut step = Step::default();
+        let write = Snapshot { tokens: TOKENS - start, pages: &fork.states[0] };
+        fork.add_row_with(&mut step, start..TOKENS, Some(state), &[write]);
+        let inputs = sequence.add_row_with(&mut step, start..TOKENS, Some(state), &[]);
+        self.watch(step, inputs)
+    }
+}

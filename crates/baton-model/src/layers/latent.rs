@@ -1,0 +1,82 @@
+//! Multi-head latent attention, in its absorbed form.
+
+use crate::program::{BufferId, Builder, LatentInputs, Linear, RmsNorm, Rotation, Scope};
+
+/// The sizes and options of a layer of latent attention.
+#[derive(Clone, Debug)]
+pub(crate) struct LatentAttention {
+    pub(crate) heads: usize,
+    /// The width of the bottleneck that the queries go through, if they do.
+    pub(crate) query_rank: Option<usize>,
+    pub(crate) latent_size: usize,
+    /// The part of a query or a key that is not rotated.
+    pub(crate) plain_size: usize,
+    pub(crate) rotated_size: usize,
+    pub(crate) value_size: usize,
+    pub(crate) rotation: Rotation,
+    /// Whether the checkpoint pairs neighbouring elements for the rotation.
+    pub(crate) interleaved: bool,
+    /// Whether the projections from and to the residual have a bias.
+    pub(crate) bias: bool,
+    /// That of the latent, and of the queries' bottleneck.
+    pub(crate) norm: RmsNorm,
+    pub(crate) score_divisor: f32,
+}
+
+impl LatentAttention {
+    /// The last outputs of each run of `period`, ordered so that element `i` pairs with `i + rotated_size / 2`.
+    /// Queries and keys get the same order, so their products do not change.
+    fn rotated_part(&self, linear: &Linear, name: &str, period: usize) -> Linear {
+        let (first, pairs, interleaved) = (period - self.rotated_size, self.rotated_size / 2, self.interleaved);
+        let stored = move |index: usize| if interleaved { 2 * (index % pairs) + index / pairs } else { index };
+        let within = (0..self.rotated_size).map(move |index| first + stored(index));
+        linear.outputs_of_each(name, period, within).into_heads(self.rotated_size)
+    }
+
+    /// The two parts of each head's query, from an input of `width`.
+    fn query_parts(&self, module: &Scope, width: usize) -> [Linear; 2] {
+        let period = self.plain_size + self.rotated_size;
+        let both = Linear::new(module, width, self.heads * period, false);
+        let plain = both.outputs_of_each("q_nope", period, 0..self.plain_size).into_heads(self.plain_size);
+        [plain, self.rotated_part(&both, "q_rope", period)]
+    }
+}
+
+pub(crate) fn latent_attention(
+    p: &mut Builder,
+    input: BufferId,
+    weights: Scope,
+    options: LatentAttention,
+) -> BufferId {
+    let LatentAttention { heads, latent_size, plain_size, value_size, bias, norm, .. } = options;
+    let (hidden, cached) = (p.width(input), latent_size + options.rotated_size);
+    let both = Linear::new(&weights.scope("kv_a_proj_with_mqa"), hidden, cached, bias);
+    let (latent, key) = (both.outputs("latent", 0..latent_size), options.rotated_part(&both, "k_rope", cached));
+    let [queries, rotated_queries, latents, keys] = match options.query_rank {
+        None => {
+            let [plain, rotated] = options.query_parts(&weights.scope("q_proj"), hidden);
+            p.matmul(input, [plain, rotated, latent, key])
+        }
+        Some(rank) => {
+            let narrow = Linear::new(&weights.scope("q_a_proj"), hidden, rank, bias);
+            let [narrow, latents, keys] = p.matmul(input, [narrow, latent, key]);
+            let narrow = p.rms_norm(narrow, weights.scope("q_a_layernorm"), norm);
+            let [plain, rotated] = p.matmul(narrow, options.query_parts(&weights.scope("q_b_proj"), rank));
+            [plain, rotated, latents, keys]
+        }
+    };
+
+    // This tensor makes each head's key and then its value from the latent.
+    let period = plain_size + value_size;
+    let expansion = weights.scope("kv_b_proj").tensor("weight", &[heads * period, latent_size]);
+    let inputs = LatentInputs {
+        queries: p.head_matmul(queries, "q_latent", expansion.clone().each_transposed(period, plain_size)),
+        rotated_queries: p.rope(rotated_queries, &options.rotation, None),
+        rotated_keys: p.rope(keys, &options.rotation, None),
+        latents: p.rms_norm(latents, weights.scope("kv_a_layernorm"), norm),
+    };
+    let attended = p.attend_latent(inputs, options.score_divisor);
+    let values = p.head_matmul(attended, "values", expansion.rows_of_each(period, plain_size..period));
+    let [output] = p.matmul(values, [Linear::new(&weights.scope("o_proj"), heads * value_size, hidden, bias)]);
+    output
+}

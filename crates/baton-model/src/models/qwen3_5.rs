@@ -1,0 +1,44 @@
+//! Qwen3.5, dense and with experts: Qwen3-Next with a tensor for each of the delta rule's inputs.
+
+use super::Family;
+use super::qwen3_next::{QWEN3_NEXT, feed_forward, program};
+use crate::layers::{DeltaProjections, RecurrentShape, gated_mlp};
+use crate::program::{Linear, Scope};
+
+pub(super) const QWEN3_5: Family = Family {
+    model_type: "qwen3_5_text",
+    // The three axes of its positions are equal in text, which makes them the ordinary rotation.
+    own_keys: &["attention_bias", "mrope_interleaved", "mrope_section", "partial_rotary_factor"],
+    program: |config| {
+        program(config, projections, |p, config, input, layer| {
+            Ok(gated_mlp(p, input, layer.weights.scope("mlp"), config.mlp))
+        })
+    },
+    ..QWEN3_NEXT
+};
+
+pub(super) const QWEN3_5_MOE: Family = Family {
+    model_type: "qwen3_5_moe_text",
+    own_keys: &["attention_bias", "mrope_interleaved", "mrope_section", "num_experts", "partial_rotary_factor"],
+    // It has no dense layer, and so no width for one.
+    common_keys: |keys| {
+        let width = keys.require_width("moe_intermediate_size")?;
+        Ok(keys.with("intermediate_size", width))
+    },
+    program: |config| program(config, projections, feed_forward),
+    ..QWEN3_NEXT
+};
+
+fn projections(weights: &Scope, hidden: usize, shape: RecurrentShape) -> DeltaProjections {
+    let linear = |name: &str, outputs: usize| Linear::new(&weights.scope(name), hidden, outputs, false);
+    let [queries, keys, values] = linear("in_proj_qkv", 2 * shape.keys() + shape.values())
+        .cut([("q", shape.keys()), ("k", shape.keys()), ("v", shape.values())]);
+    DeltaProjections {
+        queries,
+        keys,
+        values,
+        gate: linear("in_proj_z", shape.values()),
+        strengths: linear("in_proj_b", shape.value_heads),
+        time_steps: linear("in_proj_a", shape.value_heads),
+    }
+}

@@ -1,0 +1,93 @@
+//! Qwen3-Next: three layers of the gated delta rule for each of gated attention, and experts beside a shared one.
+
+use super::llama::LLAMA;
+use super::{Family, Result, qwen3_moe};
+use crate::config::{Config, Keys, LayerType, RecurrentKeys};
+use crate::layers::{
+    Decoder, DeltaProjections, Layer, Mlp, RecurrentShape, gated_attention, gated_delta, gated_mlp, mixer_block,
+};
+use crate::program::{BufferId, Builder, Factor, Linear, Program, Scope};
+
+pub(super) const QWEN3_NEXT: Family = Family {
+    model_type: "qwen3_next",
+    defaults: r#"{
+        "max_position_embeddings": 32768, "num_key_value_heads": 2, "head_dim": 256, "partial_rotary_factor": 0.25,
+        "full_attention_interval": 4, "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32, "norm_topk_prob": true
+    }"#,
+    own_keys: &["attention_bias", "num_experts", "partial_rotary_factor"],
+    layer_types,
+    // The head that predicts further tokens.
+    is_spare: |_, name| name.starts_with("mtp."),
+    program: |config| program(config, projections, feed_forward),
+    ..LLAMA
+};
+
+const SIZES: RecurrentKeys = RecurrentKeys {
+    key_heads: "linear_num_key_heads",
+    key_size: "linear_key_head_dim",
+    value_heads: "linear_num_value_heads",
+    value_size: "linear_value_head_dim",
+    conv_taps: "linear_conv_kernel_dim",
+    activation: "hidden_act",
+};
+
+/// `projections` gets the delta rule's module, the hidden size and the layer's shape.
+pub(super) fn program(
+    config: &Config,
+    projections: fn(&Scope, usize, RecurrentShape) -> DeltaProjections,
+    feed_forward: fn(&mut Builder, &Config, BufferId, &Layer) -> Result<BufferId>,
+) -> Result<Program> {
+    // All norms but that of the delta rule store their weights less one.
+    let (delta_norm, shape) = (config.norm, SIZES.read(&config.keys)?);
+    let config = Config { norm: config.norm.plus_one(), ..config.clone() };
+    Decoder::new(&config).build(|p, config, residual, layer| {
+        let mixer = |p: &mut Builder, normed| {
+            if layer.kind != LayerType::Recurrent {
+                let weights = layer.weights.scope("self_attn");
+                return Ok(gated_attention(p, normed, weights, config.attention(layer), config.norm));
+            }
+            let weights = layer.weights.scope("linear_attn");
+            let projections = projections(&weights, config.hidden, shape);
+            Ok(gated_delta(p, normed, weights, shape, projections, delta_norm))
+        };
+        mixer_block(p, config, residual, layer, mixer, |p, normed| feed_forward(p, config, normed, layer))
+    })
+}
+
+/// Both tensors have all that belongs to the first key head, then all that belongs to the second, and so on.
+fn projections(weights: &Scope, hidden: usize, shape: RecurrentShape) -> DeltaProjections {
+    let (key, heads) = (shape.key_size, shape.value_heads / shape.key_heads);
+    let value = heads * shape.value_size;
+    let period = 2 * key + 2 * value;
+    let wide = Linear::new(&weights.scope("in_proj_qkvz"), hidden, shape.key_heads * period, false);
+    let narrow = Linear::new(&weights.scope("in_proj_ba"), hidden, 2 * shape.value_heads, false);
+    DeltaProjections {
+        queries: wide.outputs_of_each("q", period, 0..key),
+        keys: wide.outputs_of_each("k", period, key..2 * key),
+        values: wide.outputs_of_each("v", period, 2 * key..2 * key + value),
+        gate: wide.outputs_of_each("z", period, 2 * key + value..period),
+        strengths: narrow.outputs_of_each("b", 2 * heads, 0..heads),
+        time_steps: narrow.outputs_of_each("a", 2 * heads, heads..2 * heads),
+    }
+}
+
+pub(super) fn feed_forward(p: &mut Builder, config: &Config, input: BufferId, layer: &Layer) -> Result<BufferId> {
+    let routed = qwen3_moe::feed_forward(p, config, input, layer)?;
+    if qwen3_moe::is_dense(config, layer)? {
+        return Ok(routed);
+    }
+    let weights = layer.weights.scope("mlp");
+    let mlp = Mlp { width: config.keys.require_width("shared_expert_intermediate_size")?, ..config.mlp };
+    let [gate] = p.matmul(input, [Linear::new(&weights.scope("shared_expert_gate"), config.hidden, 1, false).padded()]);
+    let shared = gated_mlp(p, input, weights.scope("shared_expert"), mlp);
+    let shared = p.scale(shared, Factor::Sigmoid(gate));
+    Ok(p.add(routed, shared))
+}
+
+fn layer_types(keys: &Keys, layers: usize) -> Result<Vec<LayerType>> {
+    let period = keys.require_size("full_attention_interval")?;
+    let by_period = |number: usize| if number.is_multiple_of(period) { LayerType::Full } else { LayerType::Recurrent };
+    let listed = LayerType::read(keys, "layer_types", layers, &[LayerType::Full, LayerType::Recurrent])?;
+    Ok(listed.unwrap_or_else(|| (1..=layers).map(by_period).collect()))
+}
