@@ -1,3 +1,4 @@
+use baton_core::Task;
 use baton_proto::v1;
 use baton_proto::v1::inference_client::InferenceClient;
 use baton_router::TenantConfig;
@@ -5,7 +6,7 @@ use futures::TryStreamExt;
 use tonic::Code;
 
 use crate::support::model::{encode, logits, logprob};
-use crate::support::{FakeWorker, TestRouter, check_error, config, request, soon};
+use crate::support::{FakeWorker, TestRouter, check_error, config, request, soon, until};
 
 #[tokio::test]
 async fn score_reports_each_position_from_the_first_that_is_asked_for() {
@@ -34,23 +35,34 @@ async fn score_reports_each_position_from_the_first_that_is_asked_for() {
 
 #[tokio::test]
 async fn raw_logits_are_computed_in_windows_as_the_caller_reads() {
-    // The router sizes a window by the vocabulary, which here makes it 31 positions.
-    let worker = FakeWorker::with(|state| state.card.vocab_size = 1 << 17);
+    // The router sizes a window by the vocabulary, which here makes it 255 positions.
+    const POSITIONS: u32 = 257;
+    // The connection takes two frames, or some 40 positions, ahead of its caller. So the check comes while far more
+    // than that is left of the first window.
+    const CHECKED_AT: u32 = 128;
+    let worker = FakeWorker::with(|state| state.card.vocab_size = 1 << 14);
     // Enough for the prompt once, and not for both windows' prefixes.
-    let default_tenant = TenantConfig::default().with_tokens_per_minute(34);
+    let default_tenant = TenantConfig::default().with_tokens_per_minute(u64::from(POSITIONS) + 1);
     let router = TestRouter::with(changed!(config(&[&worker]), default_tenant)).await;
+    let windows =
+        || worker.state().starts.iter().filter(|(_, job)| matches!(job.task, Task::Score(_))).count();
+
     let narrow = router.endpoint.clone().initial_stream_window_size(4096).connect().await.unwrap();
-    let request = v1::ScoreRequest { prompt_token_ids: vec![9; 33], raw_logits: true, ..Default::default() };
-    let mut scores = InferenceClient::new(narrow).score(request).await.unwrap().into_inner();
-    for position in 1..=33 {
+    let prompt_token_ids = vec![9; POSITIONS as usize];
+    let scoring = v1::ScoreRequest { prompt_token_ids, raw_logits: true, ..Default::default() };
+    let mut scores = InferenceClient::new(narrow).score(scoring).await.unwrap().into_inner();
+    for position in 1..=POSITIONS {
         let score = soon(scores.message()).await.unwrap().unwrap();
-        assert_eq!((score.position, score.token.is_some()), (position, position < 33));
+        assert_eq!((score.position, score.token.is_some()), (position, position < POSITIONS));
         assert_eq!(score.logits, logits(position).flat_map(f32::to_le_bytes).collect::<Vec<_>>());
-        if position == 1 {
-            assert_eq!(worker.state().starts.len(), 1);
+        if position == CHECKED_AT {
+            // The link keeps its order, so once a later job is through it, the router has had the whole first window.
+            until(async || worker.jobs() == 0).await;
+            router.generate(v1::GenerateRequest { tenant: "other".into(), ..request(3) }).await;
+            assert_eq!(windows(), 1);
         }
     }
-    assert_eq!((scores.message().await.unwrap(), worker.state().starts.len()), (None, 2));
+    assert_eq!((scores.message().await.unwrap(), windows()), (None, 2));
 }
 
 #[tokio::test]
