@@ -2,10 +2,14 @@
 //!
 //! Attention is counted in two parts. The *wide* one is that of the cache groups that see furthest, and the
 //! *narrow* one that of all others. A model whose layers all see equally far has only the first.
+//!
+//! A recurrent state belongs to neither. It is read and written once for each row, and its arithmetic is that of a token.
 
 /// The amount of work in a step. [`StepCost::add_row`] adds to it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct StepShape {
+    /// Runs of one sequence's tokens.
+    pub rows: u64,
     /// Tokens that pass through the layers.
     pub tokens: u64,
     /// Rows of logits.
@@ -97,7 +101,9 @@ pub struct StepCost {
     pub per_step: f64,
     /// For reading the rest, if the model is a mixture of experts.
     pub other_experts: Option<OtherExperts>,
-    /// For each of [`StepShape::tokens`].
+    /// For each of [`StepShape::rows`]: reading and writing its recurrent state. 0 if the model has none.
+    pub per_row: f64,
+    /// For each of [`StepShape::tokens`], in the matmuls and the recurrent layers.
     pub per_token: f64,
     /// For each of [`StepShape::outputs`].
     pub per_output: f64,
@@ -111,6 +117,7 @@ impl StepCost {
     /// Adds to `shape` a row of `tokens` tokens that starts at `position` and wants `outputs` rows of logits.
     #[inline]
     pub fn add_row(&self, shape: &mut StepShape, position: usize, tokens: usize, outputs: usize) {
+        shape.rows += 1;
         shape.tokens += tokens as u64;
         shape.outputs += outputs as u64;
         shape.wide.add_row(self.wide.reach(), position, tokens);
@@ -141,6 +148,7 @@ impl StepCost {
     #[inline]
     pub fn seconds(&self, shape: &StepShape) -> f64 {
         self.weights_seconds(shape.tokens as f64)
+            + self.per_row * shape.rows as f64
             + self.per_token * shape.tokens as f64
             + self.per_output * shape.outputs as f64
             + self.wide.seconds(shape.wide)
@@ -148,10 +156,11 @@ impl StepCost {
     }
 
     /// The seconds that computing `tokens` tokens from `position` on adds to the steps that hold them,
-    /// beside their reading of weights.
+    /// beside their reading of weights. They count as one row.
     #[inline]
     pub fn prefill_seconds(&self, position: usize, tokens: usize) -> f64 {
-        self.per_token * tokens as i64 as f64
+        self.per_row
+            + self.per_token * tokens as i64 as f64
             + self.wide.row_seconds(position, tokens)
             + self.narrow.map_or(0.0, |narrow| narrow.row_seconds(position, tokens))
     }
@@ -163,7 +172,7 @@ impl StepCost {
         let narrow = self.narrow.map_or(0.0, |narrow| {
             (narrow.per_context + narrow.per_pair) * context_tokens.min(sequences * f64::from(narrow.window))
         });
-        (self.per_token + self.per_output) * sequences
+        (self.per_row + self.per_token + self.per_output) * sequences
             + (self.wide.per_context + self.wide.per_pair) * context_tokens
             + narrow
     }
@@ -197,10 +206,11 @@ mod tests {
     }
 
     #[test]
-    fn a_row_costs_the_keys_that_its_tokens_see() {
+    fn a_row_costs_its_state_and_the_keys_that_its_tokens_see() {
         let part = |window| AttentionCost { per_pair: 1.0, per_context: 1000.0, window };
         for (wide, narrow) in [(0, None), (1, None), (5, None), (40, None), (0, Some(12)), (12, Some(5))] {
-            let cost = StepCost { wide: part(wide), narrow: narrow.map(part), ..StepCost::default() };
+            let cost =
+                StepCost { per_row: 0.5, wide: part(wide), narrow: narrow.map(part), ..StepCost::default() };
             for (position, tokens) in [(0, 1), (0, 9), (3, 20), (11, 1), (30, 7)] {
                 let by_hand = |part: &AttentionCost| {
                     let seen = |position: usize| (position + 1).min(part.reach());
@@ -208,7 +218,7 @@ mod tests {
                     let context = seen(position) - 1 + tokens;
                     (pairs + 1000 * context) as f64
                 };
-                let expected: f64 = cost.attention().map(by_hand).sum();
+                let expected = 0.5 + cost.attention().map(by_hand).sum::<f64>();
                 let mut shape = StepShape::default();
                 cost.add_row(&mut shape, position, tokens, 0);
                 assert_eq!([cost.prefill_seconds(position, tokens), cost.seconds(&shape)], [expected; 2]);

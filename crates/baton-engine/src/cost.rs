@@ -1,6 +1,6 @@
 //! Learns what a step costs from the steps that ran, and sizes the next one.
 
-use baton_core::{AttentionCost, OtherExperts, StepCost, StepShape};
+use baton_core::{AttentionCost, CacheKind, OtherExperts, StepCost, StepShape};
 
 use crate::{CacheGroup, ModelSize};
 
@@ -40,11 +40,15 @@ impl AttentionSize {
 
 /// A step's time as four kinds of work, each at its own measured rate.
 pub(crate) struct CostModel {
+    /// Its arithmetic for a token includes the recurrent layers'. Both grow with the tokens alone, so no step could
+    /// tell their rates apart.
     size: ModelSize,
+    /// What a row reads and writes of its recurrent state.
+    state_bytes: f64,
     /// See [`StepCost::wide`].
     wide: AttentionSize,
     narrow: Option<AttentionSize>,
-    /// Seconds for one byte of weights, one matmul flop, one byte of KV, and one attention flop.
+    /// Seconds for one byte of weights, one matmul flop, one byte of KV or state, and one attention flop.
     rates: [f64; 4],
 }
 
@@ -56,9 +60,17 @@ pub(crate) struct FirstSteps {
 }
 
 impl CostModel {
-    pub(crate) fn new(size: ModelSize, groups: &[CacheGroup], first: &FirstSteps) -> Self {
+    pub(crate) fn new(mut size: ModelSize, groups: &[CacheGroup], first: &FirstSteps) -> Self {
         let &FirstSteps { lone_seconds, larger_tokens, larger_seconds } = first;
-        let per_byte = lone_seconds.max(1e-7) / size.weight_bytes;
+        let (states, groups): (Vec<CacheGroup>, Vec<CacheGroup>) =
+            groups.iter().partition(|group| matches!(group.kind, CacheKind::State { .. }));
+        let mut state_bytes = 0.0;
+        for state in states {
+            state_bytes += state.kv_bytes_per_token;
+            size.flops_per_token += state.flops_per_pair;
+        }
+
+        let per_byte = lone_seconds.max(1e-7) / (size.weight_bytes + state_bytes);
         let arithmetic_seconds = (larger_seconds - lone_seconds).max(larger_seconds / 20.0).max(1e-9);
         let per_flop =
             arithmetic_seconds / (size.flops_per_token * larger_tokens as f64 + size.flops_per_output);
@@ -68,7 +80,8 @@ impl CostModel {
             groups.iter().partition(|group| Some(group.kind.reach()) == furthest);
         Self {
             size,
-            wide: AttentionSize::of(&wide).expect("a model has a cache group"),
+            state_bytes,
+            wide: AttentionSize::of(&wide).expect("a model has a group of KV"),
             narrow: AttentionSize::of(&narrow),
             rates: [per_byte, per_flop, per_byte, per_flop],
         }
@@ -76,15 +89,16 @@ impl CostModel {
 
     /// The amount of each kind of work, in the order of the rates.
     fn work(&self, shape: &StepShape) -> [f64; 4] {
-        let (mut kv_bytes, mut attention_flops) = (0.0, 0.0);
+        let mut cache_bytes = self.state_bytes * shape.rows as f64;
+        let mut attention_flops = 0.0;
         for (size, work) in [(Some(self.wide), shape.wide), (self.narrow, shape.narrow)] {
             let Some(size) = size else { continue };
-            kv_bytes += size.kv_bytes_per_token * work.context as f64;
+            cache_bytes += size.kv_bytes_per_token * work.context as f64;
             attention_flops += size.flops_per_pair * work.pairs as f64;
         }
         let matmul_flops = self.size.flops_per_token * shape.tokens as f64
             + self.size.flops_per_output * shape.outputs as f64;
-        [self.size.step_bytes(shape.tokens as usize), matmul_flops, kv_bytes, attention_flops]
+        [self.size.step_bytes(shape.tokens as usize), matmul_flops, cache_bytes, attention_flops]
     }
 
     /// Moves each rate by the error, in proportion to its share of the step. One stall moves it little.
@@ -110,6 +124,7 @@ impl CostModel {
                 .size
                 .other_experts
                 .map(|bytes| OtherExperts { total: weights * bytes.total, ..bytes }),
+            per_row: kv * self.state_bytes,
             per_token: matmul * self.size.flops_per_token,
             per_output: matmul * self.size.flops_per_output,
             wide: attention_cost(self.wide),
@@ -154,7 +169,7 @@ pub(crate) fn tokens_within(
 
 #[cfg(test)]
 mod tests {
-    use baton_core::{CacheKind, Window};
+    use baton_core::Window;
 
     use super::*;
 
@@ -165,6 +180,9 @@ mod tests {
         flops_per_output: 5.7e7,
     };
     const FIRST_STEPS: FirstSteps = FirstSteps { lone_seconds: 0.1, larger_tokens: 32, larger_seconds: 0.11 };
+
+    const STATE: CacheGroup =
+        CacheGroup { kind: CacheKind::State { pages: 100 }, kv_bytes_per_token: 4e7, flops_per_pair: 3e7 };
 
     /// A group for each span; 0 is a full one.
     fn groups(spans: &[usize]) -> Vec<CacheGroup> {
@@ -180,9 +198,13 @@ mod tests {
     fn a_wrong_first_guess_converges_on_the_devices_times() {
         let sparse =
             ModelSize { other_experts: Some(OtherExperts { total: 1.5e9, token_share: 0.125 }), ..SIZE };
-        for (size, groups) in
-            [(SIZE, groups(&[0])), (SIZE, groups(&[512, 512, 512, 0])), (sparse, groups(&[0]))]
-        {
+        let hybrid = [groups(&[0]), vec![STATE]].concat();
+        for (size, groups) in [
+            (SIZE, groups(&[0])),
+            (SIZE, groups(&[512, 512, 512, 0])),
+            (sparse, groups(&[0])),
+            (SIZE, hybrid),
+        ] {
             let mut model = CostModel::new(size, &groups, &FIRST_STEPS);
             let device = CostModel { rates: [4e-11, 7e-12, 6e-11, 2e-11], ..model }.cost();
             let shape = |rows: usize, position: usize, tokens: usize| {
@@ -211,6 +233,18 @@ mod tests {
         assert_eq!(parts(&[0, 0]), [(0, 2.0)]);
         assert_eq!(parts(&[64, 64, 0, 64]), [(0, 1.0), (64, 3.0)]);
         assert_eq!(parts(&[8, 512, 64]), [(512, 1.0), (64, 2.0)]);
+    }
+
+    #[test]
+    fn a_state_costs_bytes_for_each_row_and_arithmetic_for_each_token_and_leaves_attention_alone() {
+        let cost = |groups: &[CacheGroup]| {
+            CostModel { rates: [1.0; 4], ..CostModel::new(SIZE, groups, &FIRST_STEPS) }.cost()
+        };
+        for kv_groups in [groups(&[0]), groups(&[64, 0]), groups(&[64])] {
+            let plain = cost(&kv_groups);
+            let hybrid = cost(&[kv_groups, vec![STATE]].concat());
+            assert_eq!(hybrid, StepCost { per_row: 4e7, per_token: plain.per_token + 3e7, ..plain });
+        }
     }
 
     #[test]

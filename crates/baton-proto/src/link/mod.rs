@@ -19,6 +19,7 @@ macro_rules! mirror {
     )*};
 }
 
+mod groups;
 mod job;
 mod peer;
 mod report;

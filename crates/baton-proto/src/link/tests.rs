@@ -149,7 +149,7 @@ fn a_hello_with_no_pool_is_malformed() {
 /// A worker with 1,000 pages of 16 tokens, half of them in use and a quarter cached.
 fn grouped(cache_groups: &[CacheKind]) -> Hello {
     let narrow = Some(AttentionCost { per_context: 1.0, per_pair: 2.0, window: 64 });
-    let cost = StepCost { narrow, ..StepCost::default() };
+    let cost = StepCost { narrow, per_row: 3.0, ..StepCost::default() };
     Hello {
         capacity: Capacity { page_tokens: 16, pages: 1000, slots: 1, step_tokens: 1 },
         load: Load { used_pages: 500, cached_pages: 250, cost, ..Load::default() },
@@ -161,12 +161,16 @@ fn grouped(cache_groups: &[CacheKind]) -> Hello {
 #[test]
 fn a_router_that_knows_no_groups_sees_a_pool_as_long_as_the_longest_sequence_and_as_full_as_the_true_one() {
     let (full, sliding) = (CacheKind::Full, CacheKind::Sliding(Window { span: 300, sinks: 0 }));
+    let state = CacheKind::State { pages: 100 };
     for (groups, pages) in [
         (&[full][..], 1000),
         (&[sliding, sliding], 1000),
         // A window takes 20 pages.
         (&[sliding, sliding, sliding, sliding, sliding, full], 900),
         (&[full, full, full, full, full, sliding], 196),
+        // A sequence's two states take 200.
+        (&[full, state], 800),
+        (&[full, full, state], 400),
     ] {
         let hello = grouped(groups);
         let update = Update { load: hello.load, ..Update::default() };
@@ -184,12 +188,26 @@ fn a_router_that_knows_no_groups_sees_a_pool_as_long_as_the_longest_sequence_and
 }
 
 #[test]
-fn a_hello_with_an_empty_window_or_absurdly_many_groups_is_malformed() {
-    let empty = wire::CacheGroup { window: Some(wire::Window { span: 0, sinks: 4 }) };
-    for cache_groups in [vec![empty], vec![wire::CacheGroup::default(); 1025]] {
-        let hello = wire::Hello { cache_groups, ..grouped(&[]).into() };
-        assert!(Hello::try_from(hello).unwrap_err().message.starts_with("a link message has no valid"));
+fn a_hello_with_cache_groups_that_no_worker_could_have_is_malformed() {
+    let full = wire::CacheGroup::default();
+    let sliding = |span| wire::CacheGroup { window: Some(wire::Window { span, sinks: 4 }), ..full };
+    let state = |pages| wire::CacheGroup { state_pages: Some(pages), ..full };
+    let read = |cache_groups| Hello::try_from(wire::Hello { cache_groups, ..grouped(&[]).into() });
+    for (cache_groups, fault) in [
+        (vec![sliding(0)], "window"),
+        (vec![full; 1025], "cache groups"),
+        (vec![full, state(0)], "state size: it is 0 pages"),
+        (vec![full, state(500)], "state size: it is 500 pages, in a pool of 1000"),
+        (vec![full, state(u32::MAX)], "state size"),
+        (vec![state(5)], "order"),
+        (vec![full, state(5), full], "order"),
+        (vec![full, state(5), state(5)], "order"),
+        (vec![full, wire::CacheGroup { state_pages: Some(5), ..sliding(8) }], "cache group: one has both"),
+    ] {
+        let message = read(cache_groups).unwrap_err().message;
+        assert!(message.starts_with(&format!("a link message has no valid {fault}")), "{message}");
     }
+    assert_eq!(read(vec![full, state(499)]).unwrap().cache_groups[1], CacheKind::State { pages: 499 });
 }
 
 #[test]

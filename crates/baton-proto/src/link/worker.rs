@@ -1,15 +1,13 @@
 //! A worker's own state on the wire: its model, sizes, load and cache.
 
 use baton_core::{
-    AttentionCost, Backlog, BlockDiffusion, CacheKind, Capacity, CopyRates, Error, Load, ModelCard,
-    ModelDefaults, OtherExperts, OutputFormat, PageEvent, ReasoningFormat, Result, Role, StepCost, Tier,
-    TierPages, TokenId, ToolFormat, Window,
+    AttentionCost, Backlog, BlockDiffusion, Capacity, CopyRates, Error, Load, ModelCard, ModelDefaults,
+    OtherExperts, OutputFormat, PageEvent, ReasoningFormat, Result, Role, StepCost, Tier, TierPages, TokenId,
+    ToolFormat,
 };
 
+use super::groups::cache_kinds;
 use super::{Hello, PoolScale, Update, Version, malformed, numbers, required, tokens, wire};
-
-/// More than any model has layers.
-const MAX_CACHE_GROUPS: usize = 1024;
 
 impl From<Hello> for wire::Hello {
     fn from(hello: Hello) -> Self {
@@ -45,9 +43,7 @@ impl TryFrom<wire::Hello> for Hello {
             .capacity
             .map(Capacity::from)
             .filter(|sizes| sizes.page_tokens > 0 && sizes.pages > 0 && sizes.slots > 0);
-        if hello.cache_groups.len() > MAX_CACHE_GROUPS {
-            return Err(malformed("cache groups"));
-        }
+        let capacity = required(capacity, "capacity")?;
         Ok(Self {
             version: Version(hello.version),
             role: hello.role().into(),
@@ -56,13 +52,13 @@ impl TryFrom<wire::Hello> for Hello {
             fingerprint: hello.fingerprint,
             device: hello.device,
             tensor_parallel: hello.tensor_parallel,
-            capacity: required(capacity, "capacity")?,
+            capacity,
             load: required(hello.load, "load")?.into(),
             draining: hello.draining,
             pages: hello.pages,
             window_pages: hello.window_pages,
             max_length: hello.max_length,
-            cache_groups: hello.cache_groups.into_iter().map(TryInto::try_into).collect::<Result<_>>()?,
+            cache_groups: cache_kinds(hello.cache_groups, capacity)?,
             page_bytes: hello.page_bytes,
             tier_capacity: hello.tier_capacity.unwrap_or_default().into(),
             host_pages: hello.host_pages,
@@ -190,31 +186,6 @@ impl TryFrom<wire::ModelCard> for ModelCard {
     }
 }
 
-impl From<CacheKind> for wire::CacheGroup {
-    fn from(kind: CacheKind) -> Self {
-        // No sequence has more positions than this, so a larger window sees the same.
-        let narrowed = |positions: usize| u32::try_from(positions).unwrap_or(u32::MAX);
-        let window = kind
-            .window()
-            .map(|Window { span, sinks }| wire::Window { span: narrowed(span), sinks: narrowed(sinks) });
-        Self { window }
-    }
-}
-
-impl TryFrom<wire::CacheGroup> for CacheKind {
-    type Error = Error;
-
-    fn try_from(group: wire::CacheGroup) -> Result<Self> {
-        match group.window {
-            None => Ok(Self::Full),
-            Some(wire::Window { span: 0, .. }) => Err(malformed("window")),
-            Some(wire::Window { span, sinks }) => {
-                Ok(Self::Sliding(Window { span: span as usize, sinks: sinks as usize }))
-            }
-        }
-    }
-}
-
 impl From<Capacity> for wire::Capacity {
     fn from(Capacity { page_tokens, pages, slots, step_tokens }: Capacity) -> Self {
         Self { page_tokens, pages, slots, step_tokens, pool_pages: None }
@@ -260,10 +231,12 @@ impl From<wire::Load> for Load {
 }
 
 impl From<StepCost> for wire::StepCost {
-    fn from(StepCost { per_step, other_experts, per_token, per_output, wide, narrow }: StepCost) -> Self {
+    fn from(cost: StepCost) -> Self {
+        let StepCost { per_step, other_experts, per_row, per_token, per_output, wide, narrow } = cost;
         let AttentionCost { per_context, per_pair, window } = wide;
         Self {
             per_step,
+            per_row,
             per_token,
             per_output,
             per_context,
@@ -279,6 +252,7 @@ impl From<wire::StepCost> for StepCost {
     fn from(cost: wire::StepCost) -> Self {
         let wire::StepCost {
             per_step,
+            per_row,
             per_token,
             per_output,
             per_context,
@@ -290,6 +264,7 @@ impl From<wire::StepCost> for StepCost {
         let wide = AttentionCost { per_context, per_pair, window };
         Self {
             per_step,
+            per_row,
             per_token,
             per_output,
             wide,
