@@ -5,6 +5,8 @@
 //! the requests behind it. So a cached prefix is worth little on a quiet fleet, where load spreads,
 //! and much on a busy one. A copy of pages delays only its own request, but it takes room in the cache.
 
+use std::ops::Range;
+
 use baton_core::{Backlog, Capacity, Load, Priority, Role, StepCost};
 
 use crate::WorkerSpec;
@@ -98,6 +100,8 @@ pub(crate) struct Estimate {
     /// Whether the worker can start it now.
     pub(crate) ready: bool,
     pub(crate) first_token: f64,
+    /// What each second of prefill adds to the cost.
+    pub(crate) prefill_weight: f64,
     pub(crate) cost: f64,
 }
 
@@ -245,8 +249,21 @@ impl Outlook {
             claim,
             ready,
             first_token,
+            prefill_weight: urgency * self.stretch + delayed,
             cost: urgency * first_token + slowdown + crowding + hand_off,
         }
+    }
+
+    /// What it saves the fleet that a request computes these pages on the worker that has computed them before.
+    ///
+    /// Only that worker knows where the two prompts part, and leaves a snapshot there. If the request went elsewhere,
+    /// the next one with this prefix would compute it yet again. So the saving is one prefill of the pages.
+    pub(crate) fn worth_of_snapshot(&self, demand: &Demand, pages: Range<u32>, prefill_weight: f64) -> f64 {
+        let prefill_up_to = |pages: u32| {
+            let tokens = pages.saturating_mul(self.capacity.page_tokens).min(demand.cacheable_tokens);
+            self.cost.prefill_seconds(0, tokens as usize)
+        };
+        prefill_weight * (prefill_up_to(pages.end) - prefill_up_to(pages.start))
     }
 
     /// What `sequences` more streams cost at each token, for the experts that they and their `neighbours` do not share.

@@ -54,6 +54,14 @@ impl Crowds {
         }
     }
 
+    /// Calls `visit` with each worker among `holders`.
+    pub(crate) fn for_each(&self, holders: Holders, visit: impl FnMut(usize)) {
+        match holders {
+            Holders::Few(few) => few.into_iter().filter(|&worker| worker != NOBODY).map(usize::from).for_each(visit),
+            Holders::Many(row) => members(self.row(row)).for_each(visit),
+        }
+    }
+
     /// Adds a worker that is not yet among `holders`.
     pub(crate) fn insert(&mut self, holders: &mut Holders, worker: u16) {
         match holders {

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use baton_core::{PageHash, Tier};
+use baton_core::{CacheKind, GroupPaging, PageHash, Paging, Tier};
 
 use crate::pool::Pool;
 use crate::{Peer, Prefetch, WorkerId};
@@ -52,6 +52,15 @@ impl HotPrefixes {
     }
 }
 
+/// The most pages that a cached prefix of `tokens` tokens takes. It has one snapshot, and no state to write.
+fn cached_pages(paging: &Paging, tokens: usize) -> usize {
+    let in_group = |group: &GroupPaging| match group.kind {
+        CacheKind::State { pages } => pages,
+        CacheKind::Full | CacheKind::Sliding(_) => group.most_pages(tokens),
+    };
+    paging.groups().iter().map(in_group).sum()
+}
+
 impl Pool {
     /// The prefetches that give a new worker the hot prefixes which its peers hold. Nothing waits for them.
     /// `last_id` is the id of the latest job on any link.
@@ -70,8 +79,8 @@ impl Pool {
                 continue;
             };
             let Some(holder) = &self.workers[usize::from(source.slot)] else { continue };
-            let (pages, needed) =
-                (source.tokens / holder.page_tokens(), paging.most_pages(source.tokens as usize));
+            let pages = source.tokens / holder.page_tokens();
+            let needed = cached_pages(&paging, source.tokens as usize);
             if pages <= matches.held(id.slot)[Tier::Disk as usize] || needed > spare_pages {
                 continue;
             }

@@ -1,17 +1,19 @@
 //! Which worker has cached how much of a prompt, and in which tier.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use baton_core::{PageEvent, Paging, Tier};
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
-use crate::page_sets::{PageSets, depth_of};
-use crate::promises::Promises;
+use crate::page_sets::{Depths, PageSets, depth_of, snapshot_mask};
+use crate::promises::{Promise, Promises};
 
 /// The exact sets of pages that some workers hold, numbered from 0 to 65,534.
 ///
 /// A worker's set need not hold a page's parents. A match is the longest prefix that each of its cache groups
-/// can serve, so without windows it ends at the first page that is missing.
+/// can serve. Without windows it ends at the first page that is missing or, with a recurrent state, at the last
+/// snapshot before that page.
 #[derive(Debug, Default)]
 pub struct PrefixIndex {
     /// By tier: the pages in that tier or a faster one, as a prefix may be spread over several.
@@ -19,6 +21,8 @@ pub struct PrefixIndex {
     levels: [PageSets; 3],
     /// The workers that have a tier below the device.
     tiered: HashMap<u16, TieredWorker>,
+    /// The workers whose model has a recurrent state.
+    recurrent: HashSet<u16>,
     promises: Promises,
 }
 
@@ -31,10 +35,13 @@ struct TieredWorker {
 
 impl PrefixIndex {
     /// Records a new worker's cache groups and its slowest tier. Without this it is taken to have no window,
-    /// and only its device.
+    /// no state, and only its device.
     pub fn add_worker(&mut self, worker: u16, paging: &Paging, slowest: Tier) {
         for level in &mut self.levels[..=slowest as usize] {
             level.set_paging(worker, paging.clone());
+        }
+        if snapshot_mask(paging).is_some() {
+            self.recurrent.insert(worker);
         }
         if slowest > Tier::Device {
             self.tiered.insert(worker, TieredWorker { slowest, tiers_of: HashMap::new() });
@@ -73,6 +80,7 @@ impl PrefixIndex {
     /// Forgets every page that a worker holds, its cache groups and its tiers.
     pub fn clear(&mut self, worker: u16) {
         self.tiered.remove(&worker);
+        self.recurrent.remove(&worker);
         self.levels.iter_mut().for_each(|level| level.clear(worker));
     }
 
@@ -80,7 +88,9 @@ impl PrefixIndex {
     /// `matches` is the search for that prompt, with no change to the index since.
     pub fn promise(&mut self, id: u64, worker: u16, pages: &Arc<[u64]>, matches: &Matches) {
         self.levels[0].include(worker);
-        self.promises.add(id, worker, pages, depth_of(&matches.levels[0], worker));
+        let parts_at = self.recurrent.contains(&worker).then(|| depth_of(&matches.computed, worker));
+        let promise = Promise { id, worker, pages: Arc::clone(pages), parts_at };
+        self.promises.add(promise, depth_of(&matches.levels[0], worker));
     }
 
     /// Ends a promise, because the worker has reported the pages or never will.
@@ -90,8 +100,20 @@ impl PrefixIndex {
 
     /// How many leading `pages` each worker can serve or has been promised.
     pub fn matches(&self, pages: &[u64]) -> Matches {
-        let levels = self.levels.each_ref().map(|level| level.hit_depths(pages));
-        Matches { promised: self.promises.depths(pages, &levels[0]), levels }
+        let [device, host, disk] = self.levels.each_ref().map(|level| level.depths(pages));
+        let promised = self.promises.depths(pages, &device);
+        let Depths { hits, unbroken } = device;
+        let mut matches = Matches { levels: [hits, host.hits, disk.hits], promised, ..Matches::default() };
+        if self.has_states() {
+            matches.most_pages = matches.deepest().map_or(0, |worker| matches.pages(worker));
+            matches.computed = unbroken;
+        }
+        matches
+    }
+
+    /// Whether any worker's model has a recurrent state.
+    pub(crate) fn has_states(&self) -> bool {
+        !self.recurrent.is_empty()
     }
 
     /// The pages held, counting each once for every worker that has it in any tier.
@@ -119,6 +141,10 @@ pub struct Matches {
     levels: [Vec<u32>; 3],
     /// Empty unless a promise matched.
     promised: Vec<u32>,
+    /// By worker: the pages whose KV its device holds, with a snapshot or without. Empty if the model has no state.
+    computed: Vec<u32>,
+    /// Set with `computed`: the most [pages](Self::pages) of any worker.
+    most_pages: u32,
 }
 
 impl Matches {
@@ -140,6 +166,14 @@ impl Matches {
     pub(crate) fn expected(&self, worker: u16) -> [u32; 3] {
         let promised = depth_of(&self.promised, worker);
         self.held(worker).map(|pages| pages.max(promised))
+    }
+
+    /// The pages whose KV this worker's device holds, beyond the fleet's deepest snapshot. It would compute them
+    /// again, and leave a snapshot at their end. `None` if there are none, or if the model has no state.
+    #[inline]
+    pub(crate) fn unsnapshotted(&self, worker: u16) -> Option<Range<u32>> {
+        let &computed = self.computed.get(usize::from(worker))?;
+        (computed > self.most_pages).then_some(self.most_pages..computed)
     }
 
     /// A worker that has the most.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use baton_core::Paging;
+use baton_core::{CacheKind, Paging};
 use hashbrown::hash_map::Entry;
 use hashbrown::{HashMap, HashSet};
 
@@ -21,6 +21,18 @@ pub(crate) struct PageSets {
     held: Vec<HashSet<u64>>,
     /// The workers that have a cache group with a window.
     windowed: BTreeMap<u16, Paging>,
+    /// The other workers whose model has a recurrent state, by the report mask of their snapshots.
+    /// Each mask has one entry for each worker, which says whether it is such a worker.
+    snapshot_masks: BTreeMap<u64, Vec<bool>>,
+}
+
+/// How many leading pages of one prompt each worker holds.
+#[derive(Default)]
+pub(crate) struct Depths {
+    /// Those after which it could start the prompt.
+    pub(crate) hits: Vec<u32>,
+    /// Those that its widest group of KV holds. Empty if they are the hits, as no worker has a window or a state.
+    pub(crate) unbroken: Vec<u32>,
 }
 
 impl Default for PageSets {
@@ -30,16 +42,21 @@ impl Default for PageSets {
             crowds: Crowds::default(),
             held: Vec::new(),
             windowed: BTreeMap::new(),
+            snapshot_masks: BTreeMap::new(),
         }
     }
 }
 
 impl PageSets {
-    /// Records a new worker's cache groups. Without this it is taken to have no window.
+    /// Records a new worker's cache groups. Without this it is taken to have no window and no state.
     pub(crate) fn set_paging(&mut self, worker: u16, paging: Paging) {
         self.include(worker);
         if paging.has_window() {
             self.windowed.insert(worker, paging);
+        } else if let Some(mask) = snapshot_mask(&paging) {
+            let has_mask = self.snapshot_masks.entry(mask).or_default();
+            has_mask.resize(has_mask.len().max(usize::from(worker) + 1), false);
+            has_mask[usize::from(worker)] = true;
         }
     }
 
@@ -58,6 +75,12 @@ impl PageSets {
     /// Forgets every page that a worker holds, and its cache groups.
     pub(crate) fn clear(&mut self, worker: u16) {
         self.windowed.remove(&worker);
+        self.snapshot_masks.retain(|_, has_mask| {
+            if let Some(has_mask) = has_mask.get_mut(usize::from(worker)) {
+                *has_mask = false;
+            }
+            has_mask.contains(&true)
+        });
         for page in self.held.get_mut(usize::from(worker)).map(std::mem::take).unwrap_or_default() {
             self.unlist(worker, page);
         }
@@ -97,17 +120,49 @@ impl PageSets {
         self.shards[page as usize % SHARDS].get(&page).copied().unwrap_or(Holders::NONE)
     }
 
-    /// After how many of the prompt's pages each worker could start it.
-    pub(crate) fn hit_depths(&self, pages: &[u64]) -> Vec<u32> {
+    pub(crate) fn depths(&self, pages: &[u64]) -> Depths {
         if self.held.is_empty() {
-            return Vec::new();
+            return Depths::default();
         }
-        let mut depths = self.unbroken_depths(pages, 0);
-        if self.windowed.is_empty() {
-            return depths;
+        let mut hits = self.unbroken_depths(pages, 0);
+        if self.windowed.is_empty() && self.snapshot_masks.is_empty() {
+            return Depths { hits, unbroken: Vec::new() };
         }
+        let unbroken = hits.clone();
+        self.shorten_to_windows(pages, &mut hits);
+        for (&mask, has_mask) in &self.snapshot_masks {
+            self.shorten_to_snapshots(pages, mask, has_mask, &mut hits);
+        }
+        Depths { hits, unbroken }
+    }
+
+    /// Shortens the depth of each worker that has this mask to its last snapshot within that depth.
+    /// Snapshots are few, so one walk back from the greatest depth serves all workers.
+    fn shorten_to_snapshots(&self, pages: &[u64], mask: u64, has_mask: &[bool], depths: &mut [u32]) {
+        // By worker: how deep its snapshot may lie, or 0 once one is found.
+        let mut limits = vec![0; depths.len()];
+        for worker in (0..has_mask.len()).filter(|&worker| has_mask[worker]) {
+            limits[worker] = std::mem::take(&mut depths[worker]);
+        }
+        let mut seeking = limits.iter().filter(|&&limit| limit > 0).count();
+        let deepest = limits.iter().copied().max().unwrap_or(0);
+        for depth in (1..=deepest).rev() {
+            self.crowds.for_each(self.holders(pages[depth as usize - 1] ^ mask), |worker| {
+                if depth <= limits[worker] {
+                    (depths[worker], limits[worker]) = (depth, 0);
+                    seeking -= 1;
+                }
+            });
+            if seeking == 0 {
+                return;
+            }
+        }
+    }
+
+    /// Shortens the depth of each worker that has a window to what all its groups can serve.
+    fn shorten_to_windows(&self, pages: &[u64], depths: &mut [u32]) {
         // One walk for each report mask serves all workers, and leaves few pages to look up for each.
-        let mut unbroken_by_mask = BTreeMap::from([(0, depths.clone())]);
+        let mut unbroken_by_mask = BTreeMap::from([(0, depths.to_vec())]);
         for (&worker, paging) in &self.windowed {
             let hit = paging.longest_hit(pages.len(), |group, mut indices| {
                 let mask = paging.groups()[group].report_mask?;
@@ -121,7 +176,6 @@ impl PageSets {
             });
             depths[usize::from(worker)] = hit as u32;
         }
-        depths
     }
 
     /// Walks the prompt, under a group's report mask, with the set of workers that have held every page so far.
@@ -160,6 +214,11 @@ impl PageSets {
         }
         depths
     }
+}
+
+/// The report mask of a model's snapshots, if it has a recurrent state.
+pub(crate) fn snapshot_mask(paging: &Paging) -> Option<u64> {
+    paging.groups().iter().find(|group| matches!(group.kind, CacheKind::State { .. }))?.report_mask
 }
 
 #[inline]

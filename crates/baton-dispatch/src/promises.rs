@@ -5,6 +5,8 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 
+use crate::page_sets::{Depths, depth_of};
+
 #[derive(Debug, Default)]
 pub(crate) struct Promises {
     /// Under the first of their pages that the worker's device lacked.
@@ -15,22 +17,38 @@ pub(crate) struct Promises {
 }
 
 #[derive(Debug)]
-struct Promise {
-    id: u64,
-    worker: u16,
-    pages: Arc<[u64]>,
+pub(crate) struct Promise {
+    pub(crate) id: u64,
+    pub(crate) worker: u16,
+    pub(crate) pages: Arc<[u64]>,
+    /// Set if the model has a recurrent state: the pages whose KV the worker held already. The prompt parts from
+    /// an earlier one there, so it leaves a snapshot there.
+    pub(crate) parts_at: Option<u32>,
+}
+
+impl Promise {
+    /// After how many of `pages` the worker will be able to start. It has the KV of the first `computed` by now.
+    fn depth(&self, pages: &[u64], computed: u32) -> u32 {
+        let shared = shared_pages(pages, &self.pages) as u32;
+        let Some(parts_at) = self.parts_at else { return shared };
+        // A prompt leaves snapshots at its last two page boundaries, and where a waiter parts from it, unless it
+        // has passed that point.
+        if shared as usize + 1 >= self.pages.len() || computed < shared {
+            shared
+        } else if parts_at <= shared {
+            parts_at
+        } else {
+            0
+        }
+    }
 }
 
 impl Promises {
-    /// `held` is how many of the prompt's `pages` the worker's device has already.
-    pub(crate) fn add(&mut self, id: u64, worker: u16, pages: &Arc<[u64]>, held: u32) {
-        let Some(&first_missing) = pages.get(held as usize) else { return };
-        self.by_first_missing.entry(first_missing).or_default().push(Promise {
-            id,
-            worker,
-            pages: pages.clone(),
-        });
-        self.keys.insert(id, first_missing);
+    /// `held` is after how many of the prompt's pages the worker's device could start already.
+    pub(crate) fn add(&mut self, promise: Promise, held: u32) {
+        let Some(&first_missing) = promise.pages.get(held as usize) else { return };
+        self.keys.insert(promise.id, first_missing);
+        self.by_first_missing.entry(first_missing).or_default().push(promise);
     }
 
     pub(crate) fn settle(&mut self, id: u64) {
@@ -45,18 +63,18 @@ impl Promises {
 
     /// By worker, how many leading `pages` it has been promised, given how many each device holds.
     /// Empty if no promise matches.
-    pub(crate) fn depths(&self, pages: &[u64], held: &[u32]) -> Vec<u32> {
+    pub(crate) fn depths(&self, pages: &[u64], held: &Depths) -> Vec<u32> {
         let mut depths = Vec::new();
         if self.by_first_missing.is_empty() {
             return depths;
         }
-        let deepest = held.iter().copied().max().unwrap_or(0) as usize;
+        let deepest = held.hits.iter().copied().max().unwrap_or(0) as usize;
         for promise in
             pages.iter().take(deepest + 1).filter_map(|page| self.by_first_missing.get(page)).flatten()
         {
-            depths.resize(held.len(), 0);
+            depths.resize(held.hits.len(), 0);
             let depth = &mut depths[usize::from(promise.worker)];
-            *depth = (shared_pages(pages, &promise.pages) as u32).max(*depth);
+            *depth = promise.depth(pages, depth_of(&held.unbroken, promise.worker)).max(*depth);
         }
         depths
     }

@@ -79,15 +79,16 @@ impl CopyCost {
         }
     }
 
-    /// The time to fetch this many tokens from a peer's memory.
+    /// The time to fetch this many tokens from a peer's memory, with the snapshot at their end.
     pub(crate) fn fetch_seconds(&self, tokens: u32) -> f64 {
-        2.0 * self.step_seconds + self.pages(tokens) * self.peer_page_seconds
+        2.0 * self.step_seconds + (self.kv_pages(tokens) + self.snapshot_pages()) * self.peer_page_seconds
     }
 
     /// The cheapest way to a prefix. `held` gives the tokens that the worker has down to each tier, and
     /// `computing` the cost of computing all that follows a prefix of some length.
     ///
-    /// A worker always loads what its own tiers hold, so the choice is whether to fetch more.
+    /// A worker always loads what its own tiers hold, so the choice is whether to fetch more. A prefix needs only
+    /// the snapshot at its end, which is taken to come from where its last pages do.
     #[inline]
     pub(crate) fn cheapest(
         &self,
@@ -98,25 +99,36 @@ impl CopyCost {
         let [device, in_memory, local] = held;
         let reuse = Reuse { device, host: in_memory - device, disk: local - in_memory, peer: 0 };
         let mut own = CopyPlan { reuse, seconds: 0.0 };
+        let mut loading_kv = 0.0;
         if local > device {
-            own.seconds = self.step_seconds
-                + self.pages(reuse.host) * self.host_page_seconds
-                + self.pages(reuse.disk) * self.disk_page_seconds;
+            loading_kv = self.step_seconds
+                + self.kv_pages(reuse.host) * self.host_page_seconds
+                + self.kv_pages(reuse.disk) * self.disk_page_seconds;
+            let last_page_seconds = if reuse.disk > 0 { self.disk_page_seconds } else { self.host_page_seconds };
+            own.seconds = loading_kv + self.snapshot_pages() * last_page_seconds;
         }
         let Some(source) = source.filter(|source| source.tokens > local) else { return own };
         let peer = source.tokens - local;
         // The peer reads its disk while it sends, so only the slower of the two counts.
         let slower_by = (source.disk_page_seconds - self.peer_page_seconds).max(0.0);
-        let from_its_disk = self.pages(source.tokens - source.memory_tokens.max(local)) * slower_by;
+        let from_its_disk = match source.tokens - source.memory_tokens.max(local) {
+            0 => 0.0,
+            tokens => (self.kv_pages(tokens) + self.snapshot_pages()) * slower_by,
+        };
         let fetching = self.fetch_seconds(peer) + from_its_disk;
-        if source.is_generating || fetching + computing(source.tokens) < computing(local) {
-            CopyPlan { reuse: Reuse { peer, ..reuse }, seconds: own.seconds + fetching }
+        let loading_snapshot = own.seconds - loading_kv;
+        if source.is_generating || fetching + computing(source.tokens) < loading_snapshot + computing(local) {
+            CopyPlan { reuse: Reuse { peer, ..reuse }, seconds: loading_kv + fetching }
         } else {
             own
         }
     }
 
-    fn pages(&self, tokens: u32) -> f64 {
-        self.footprint.pages(tokens.div_ceil(self.page_tokens), 1).into()
+    fn kv_pages(&self, tokens: u32) -> f64 {
+        self.footprint.kv_pages(tokens.div_ceil(self.page_tokens), 1).into()
+    }
+
+    fn snapshot_pages(&self) -> f64 {
+        self.footprint.state_pages.into()
     }
 }

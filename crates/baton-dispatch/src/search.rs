@@ -43,8 +43,16 @@ impl Search {
 
 impl Pool {
     pub(crate) fn search(&self, now: Duration, request: &Request) -> Search {
-        let matches = self.index.matches(&request.pages);
-        let sources = self.sources(&matches, request.cacheable_tokens.min(request.prompt_tokens));
+        let cacheable_tokens = request.cacheable_tokens.min(request.prompt_tokens);
+        let mut pages = &request.pages[..];
+        // A match of KV can be cut to what the request may take from the cache, but a snapshot beyond that is of no use.
+        if self.index.has_states()
+            && let Some(worker) = self.workers().next()
+        {
+            pages = &pages[..pages.len().min((cacheable_tokens / worker.page_tokens()) as usize)];
+        }
+        let matches = self.index.matches(pages);
+        let sources = self.sources(&matches, cacheable_tokens);
         Search { matches, sources, at: now, version: self.index_version }
     }
 

@@ -239,7 +239,11 @@ impl Worker {
             role: self.role,
             hands_off: self.hands_off,
         };
-        self.outlook.estimate(demand, standing)
+        let mut estimate = self.outlook.estimate(demand, standing);
+        if let Some(pages) = search.matches.unsnapshotted(self.id.slot) {
+            estimate.cost -= self.outlook.worth_of_snapshot(demand, pages, estimate.prefill_weight);
+        }
+        estimate
     }
 
     fn recount(&mut self) {
