@@ -33,7 +33,7 @@ pub use job::{Job, JobSpec, MAX_CHOICES, MAX_TOP_LOGPROBS, Pooling, Priority, Sc
 pub use load::{Backlog, Capacity, Load};
 pub use noise::NoiseKey;
 pub use page_hash::{PageEvent, PageHash};
-pub use paging::{GroupPaging, Paging};
+pub use paging::{END_SNAPSHOTS, GroupPaging, Paging};
 pub use report::{Report, Scored};
 pub use role::Role;
 pub use rules::{MaskTask, Rules};

@@ -7,6 +7,11 @@ use crate::{CacheKind, STATES_PER_SEQUENCE, Window};
 /// An odd constant whose multiples differ in many bits.
 const GROUP_MASK_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 
+/// Between two spaced snapshots lie keys and values of this many times a snapshot's size.
+const KV_PER_SNAPSHOT: usize = 2;
+/// The snapshots that a sequence leaves beside its spaced ones: two at the end of its prompt, and one of its reply.
+pub const END_SNAPSHOTS: usize = 3;
+
 /// How one cache group maps positions to pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GroupPaging {
@@ -87,6 +92,45 @@ impl Paging {
     /// At least one, in the model's order.
     pub fn groups(&self) -> &[GroupPaging] {
         &self.groups
+    }
+
+    /// The groups that keep something of each position, and so have page tables: all but that of a state.
+    pub fn kv_groups(&self) -> &[GroupPaging] {
+        &self.groups[..self.groups.len() - usize::from(self.has_state())]
+    }
+
+    /// The pages that one recurrent state fills. 0 if the model has none.
+    pub fn state_pages(&self) -> usize {
+        match self.groups.last() {
+            Some(&GroupPaging { kind: CacheKind::State { pages }, .. }) => pages,
+            _ => 0,
+        }
+    }
+
+    /// Whether the model has recurrent layers.
+    pub fn has_state(&self) -> bool {
+        self.state_pages() > 0
+    }
+
+    /// The group numbers that name the pages of a snapshot. They follow those of the KV groups, so the end
+    /// of the range is also the count of all group numbers.
+    pub fn snapshot_groups(&self) -> Range<usize> {
+        let first = self.kv_groups().len();
+        first..first + self.state_pages()
+    }
+
+    /// A long sequence leaves a snapshot after every so many pages. That bounds what a hit must compute
+    /// again, while such snapshots take at most a third of the sequence's memory.
+    pub fn snapshot_spacing(&self) -> usize {
+        (KV_PER_SNAPSHOT * self.state_pages()).div_ceil(self.kv_groups().len().max(1)).max(1)
+    }
+
+    /// The pages of a lower tier that holds all that a sequence of `tokens` leaves, its snapshots included.
+    pub fn tier_pages(&self, tokens: usize) -> usize {
+        let pages = self.pages_for(tokens);
+        let snapshots = if pages == 0 { 0 } else { pages / self.snapshot_spacing() + END_SNAPSHOTS };
+        let of_snapshots = snapshots.saturating_mul(self.state_pages());
+        pages.saturating_mul(self.kv_groups().len()).saturating_add(of_snapshots)
     }
 
     /// Whether any group frees pages behind a window.
@@ -221,6 +265,25 @@ mod tests {
                 "{kinds:?} in {pool_pages}"
             );
         }
+    }
+
+    #[test]
+    fn a_state_needs_only_the_snapshot_at_the_end_of_a_hit() {
+        let paging = Paging::new(4, &[FULL, CacheKind::State { pages: 5 }]);
+        let hit = |kv_pages: usize| {
+            paging.longest_hit(20, |group, mut pages| {
+                pages.find(|page| if group == 0 { *page >= kv_pages } else { ![3, 11].contains(page) })
+            })
+        };
+        assert_eq!([3, 4, 11, 12, 20].map(hit), [0, 4, 4, 12, 12]);
+    }
+
+    #[test]
+    fn a_tier_has_room_for_the_snapshots_of_its_tokens() {
+        let hybrid = Paging::new(4, &[FULL, FULL, CacheKind::State { pages: 10 }]);
+        assert_eq!((hybrid.snapshot_spacing(), hybrid.snapshot_groups()), (10, 2..12));
+        assert_eq!([0, 4, 400].map(|tokens| hybrid.tier_pages(tokens)), [0, 2 + 30, 200 + 130]);
+        assert_eq!(Paging::new(4, &[FULL, FULL]).tier_pages(400), 200);
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! The scheduler, the KV page pool and the step-ahead loop. It is pure but for its [`Executor`].
 
+mod chain;
 mod cost;
 mod denoising;
 mod drafts;
@@ -8,6 +9,7 @@ mod executor;
 mod masks;
 mod picks;
 mod pool;
+mod reporter;
 mod scheduler;
 mod sequence;
 mod table;
@@ -16,6 +18,7 @@ mod tests;
 mod tiers;
 mod warm_up;
 
+pub use chain::PageChain;
 pub use drafts::DraftLimits;
 pub use engine::{Engine, EngineConfig, JobKey, News};
 pub use executor::{
@@ -24,5 +27,6 @@ pub use executor::{
 };
 pub use masks::MaskRunner;
 pub use picks::Picks;
+pub use reporter::PageReporter;
 pub use sequence::BYTES_PER_TOKEN;
 pub use tiers::{Arrival, CachedPage, LoadId, PageLoad, PageName, TierIndex, Tiers};

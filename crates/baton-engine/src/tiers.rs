@@ -3,7 +3,7 @@
 //! A copy that is queued on the executor takes effect in order with the steps. So a page may be overwritten as soon as
 //! its copy out is queued, and read as soon as its copy in is.
 
-use baton_core::{PageHash, PageId};
+use baton_core::{PageHash, PageId, Paging};
 
 use crate::DeviceError;
 
@@ -12,8 +12,21 @@ use crate::DeviceError;
 pub struct PageName {
     /// Of its tokens and all that precede them.
     pub hash: PageHash,
-    /// An index into [`Executor::cache_groups`](crate::Executor::cache_groups).
+    /// An index into [`Executor::cache_groups`](crate::Executor::cache_groups). The pages of a snapshot, which
+    /// has the hash of the page at whose end it was taken, count on from there: see [`Paging::snapshot_groups`].
     pub group: usize,
+}
+
+impl PageName {
+    /// The pages of the snapshot with this hash. A model without a state has none.
+    pub fn of_snapshot(paging: &Paging, hash: PageHash) -> impl Iterator<Item = Self> + use<> {
+        paging.snapshot_groups().map(move |group| Self { hash, group })
+    }
+
+    /// Whether it is part of a snapshot.
+    pub fn is_of_snapshot(self, paging: &Paging) -> bool {
+        self.group >= paging.kv_groups().len()
+    }
 }
 
 /// A whole page in the pool.
@@ -55,6 +68,8 @@ pub trait TierIndex: Send + Sync {
 }
 
 /// The tiers below the pool of an engine whose executor is `E`. No method may wait.
+///
+/// A snapshot is offered whole, with its pages side by side and in order.
 pub trait Tiers<E>: TierIndex {
     /// These pages have just entered the cache. Their copies may be queued on `executor`.
     fn stored(&self, executor: &mut E, pages: &[CachedPage]) -> Result<(), DeviceError>;

@@ -1,9 +1,9 @@
 //! The first steps on a device, which give the cost model its start.
 
-use baton_core::{PageId, Paging, TokenId};
+use baton_core::{PageId, Paging, STATES_PER_SEQUENCE, TokenId};
 
 use crate::cost::{CostModel, FirstSteps};
-use crate::{DeviceError, Executor, Input, Pick, Readback, Row, Step};
+use crate::{DeviceError, Executor, Input, Pick, Readback, Row, RowState, StateWrite, Step};
 
 /// The tokens of the step that measures arithmetic.
 const TOKENS: usize = 32;
@@ -14,37 +14,48 @@ const SLOWEST_SECONDS: f64 = 4.0;
 pub(crate) fn paging_of(executor: &impl Executor) -> Result<Paging, DeviceError> {
     let capacity = executor.capacity();
     let kinds: Vec<_> = executor.cache_groups().iter().map(|group| group.kind).collect();
-    if (capacity.pages as usize) < kinds.len() {
-        return Err(DeviceError(format!(
-            "the KV pool has {} pages, and the model needs one for each of its {} cache groups; raise kv-tokens",
-            capacity.pages,
-            kinds.len()
-        )));
+    let paging = Paging::new(capacity.page_tokens, &kinds);
+    if capacity.pages as usize >= paging.most_pages(1) {
+        return Ok(paging);
     }
-    Ok(Paging::new(capacity.page_tokens, &kinds))
+    let for_states = match paging.state_pages() {
+        0 => String::new(),
+        pages => format!(" and {} for a sequence's recurrent state", STATES_PER_SEQUENCE * pages),
+    };
+    Err(DeviceError(format!(
+        "the KV pool has {} pages, and the model needs one for each of its {} cache groups{for_states}; raise kv-tokens",
+        capacity.pages,
+        paging.kv_groups().len()
+    )))
 }
 
 /// It writes to the first pages, so nothing may hold them yet.
-pub(crate) fn warm_up(executor: &mut impl Executor) -> Result<CostModel, DeviceError> {
+pub(crate) fn warm_up(executor: &mut impl Executor, paging: &Paging) -> Result<CostModel, DeviceError> {
     let capacity = executor.capacity();
-    let groups = executor.cache_groups().len() as u32;
+    let (groups, state_pages) = (paging.kv_groups().len() as u32, paging.state_pages() as u32);
     let mut run = |tokens: usize| {
         let pages = (tokens as u32).div_ceil(capacity.page_tokens);
-        executor.forward(&Step {
+        let mut step = Step {
             rows: vec![Row { position: 0, inputs: 0..tokens as u32, pages: 0..pages, block: 1 }],
             // Equal tokens choose the same experts, so the larger step adds only arithmetic to the lone one.
             inputs: vec![Input::Token(TokenId(0)); tokens],
-            pages: (0..groups * pages).map(PageId).collect(),
+            pages: (state_pages..state_pages + groups * pages).map(PageId).collect(),
             outputs: vec![tokens as u32 - 1],
-            hidden: Vec::new(),
-        })?;
+            ..Step::default()
+        };
+        if paging.has_state() {
+            step.states.push(RowState { read: None, writes: 0..1 });
+            step.state_writes.push(StateWrite { tokens: tokens as u32, state: 0 });
+            step.state_pages.extend((0..state_pages).map(PageId));
+        }
+        executor.forward(&step)?;
         executor.sample(&[Pick::default()])?;
         let mut readback = Readback::default();
         executor.wait(&mut readback)?;
         Ok(readback.busy.as_secs_f64())
     };
     let lone_seconds = run(1)?.min(run(1)?);
-    let pool_tokens = (capacity.pages / groups) as usize * capacity.page_tokens as usize;
+    let pool_tokens = ((capacity.pages - state_pages) / groups) as usize * capacity.page_tokens as usize;
     let most = TOKENS.min(capacity.step_tokens as usize).min(pool_tokens);
     let larger_tokens = ((SLOWEST_SECONDS / lone_seconds) as usize).clamp(1, most);
     let first = FirstSteps { lone_seconds, larger_tokens, larger_seconds: run(larger_tokens)? };

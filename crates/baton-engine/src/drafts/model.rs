@@ -46,7 +46,7 @@ impl<E: Executor> DraftModel<E> {
     pub(crate) fn new(mut executor: E, limits: DraftLimits, slots: usize) -> Result<Self, DeviceError> {
         let (pages, paging) = (executor.capacity().pages, paging_of(&executor)?);
         Ok(Self {
-            model: warm_up(&mut executor)?,
+            model: warm_up(&mut executor, &paging)?,
             executor,
             limits: DraftLimits { context: limits.context.min(paging.longest_sequence(pages)), ..limits },
             pool: Pool::new(pages as usize, &paging),

@@ -115,7 +115,7 @@ impl<E: Executor> Engine<E> {
         let capacity = executor.capacity();
         let paging = paging_of(&executor)?;
         Ok(Self {
-            model: warm_up(&mut executor)?,
+            model: warm_up(&mut executor, &paging)?,
             executor,
             round_trips: RoundTrips::default(),
             draft_model: None,

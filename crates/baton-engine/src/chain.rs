@@ -1,0 +1,74 @@
+//! The names of the pages along one sequence, and the prefixes that can be resumed from those that are held.
+
+use baton_core::{PageHash, Paging};
+
+use crate::PageName;
+
+/// The whole pages of a sequence, from its first.
+#[derive(Clone, Copy)]
+pub struct PageChain<'a> {
+    paging: &'a Paging,
+    hashes: &'a [PageHash],
+}
+
+impl<'a> PageChain<'a> {
+    /// The chain of these hashes, in a model that pages in this way.
+    pub fn new(paging: &'a Paging, hashes: &'a [PageHash]) -> Self {
+        Self { paging, hashes }
+    }
+
+    /// Its first `pages` pages.
+    #[must_use]
+    pub fn prefix(self, pages: usize) -> Self {
+        Self { hashes: &self.hashes[..pages], ..self }
+    }
+
+    /// After how many of its pages a sequence can start. A model with a state needs a whole snapshot there.
+    pub fn hit(self, is_held: impl Fn(PageName) -> bool) -> usize {
+        self.hit_by(&is_held, |hash| PageName::of_snapshot(self.paging, hash).all(&is_held))
+    }
+
+    /// The same, as if there were a snapshot after every page.
+    pub fn kv_hit(self, is_held: impl Fn(PageName) -> bool) -> usize {
+        self.hit_by(is_held, |_| true)
+    }
+
+    fn hit_by(self, is_held: impl Fn(PageName) -> bool, has_snapshot: impl Fn(PageHash) -> bool) -> usize {
+        self.paging.longest_hit(self.hashes.len(), |group, mut indices| {
+            indices.find(|&index| {
+                let name = PageName { hash: self.hashes[index], group };
+                if name.is_of_snapshot(self.paging) { !has_snapshot(name.hash) } else { !is_held(name) }
+            })
+        })
+    }
+
+    /// Its pages in every KV group, the earliest first.
+    pub fn kv_names(self) -> impl Iterator<Item = PageName> + 'a {
+        let groups = self.paging.kv_groups().len();
+        self.hashes.iter().flat_map(move |&hash| (0..groups).map(move |group| PageName { hash, group }))
+    }
+
+    /// The same, without the pages that lie behind their group's window at the end of the chain.
+    pub fn seen_kv_names(self) -> impl Iterator<Item = PageName> + 'a {
+        let (groups, position) = (self.paging.kv_groups(), self.hashes.len() * self.paging.page_tokens());
+        let is_seen = move |&(place, name): &(usize, PageName)| {
+            !groups[name.group].unseen(position).contains(&(place / groups.len()))
+        };
+        self.kv_names().enumerate().filter(is_seen).map(|(_, name)| name)
+    }
+
+    /// The pages of the snapshot at its end.
+    pub fn snapshot_names(self) -> impl Iterator<Item = PageName> + 'a {
+        self.hashes.last().into_iter().flat_map(move |&hash| PageName::of_snapshot(self.paging, hash))
+    }
+
+    /// All that a sequence needs in order to start at its end.
+    pub fn names_to_start(self) -> impl Iterator<Item = PageName> + 'a {
+        self.seen_kv_names().chain(self.snapshot_names())
+    }
+
+    /// The first page of each snapshot that could lie beyond its first `pages` pages.
+    pub fn snapshots_after(self, pages: usize) -> impl Iterator<Item = PageName> + 'a {
+        self.hashes[pages..].iter().filter_map(move |&hash| PageName::of_snapshot(self.paging, hash).next())
+    }
+}
