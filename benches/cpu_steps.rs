@@ -7,9 +7,10 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use baton_core::{Draw, LogitEdit, NoiseKey, PageId, SlotId, TokenId};
+use baton_core::{CacheKind, Draw, LogitEdit, NoiseKey, PageId, STATES_PER_SEQUENCE, SlotId, TokenId};
 use baton_cpu::{Cpu, CpuOptions, KernelSet, MachineLimits};
-use baton_engine::{Executor, Input, Pick, Readback, Row, Step};
+use baton_engine::{Executor, Input, Pick, Readback, Row, RowState, StateWrite, Step};
+use baton_model::program::Cache;
 use baton_model::{Checkpoint, KernelTime, ModelExecutor, ModelOptions, PAGE_TOKENS, Profile};
 use baton_quant::{KvEncoding, Scheme};
 use clap::Parser;
@@ -46,6 +47,9 @@ struct Options {
     /// Runs each workload once more, and lists the time of each kernel
     #[arg(long)]
     profile: bool,
+    /// Reports the memory in use after each workload. It never falls, so list the smallest workload first.
+    #[arg(long)]
+    memory: bool,
     /// Passed by Cargo
     #[arg(long, hide = true)]
     bench: bool,
@@ -89,6 +93,11 @@ impl Workload {
     fn pages(self) -> usize {
         (self.prompt + self.output).div_ceil(PAGE_TOKENS)
     }
+
+    /// The pages of the pool that each request ends with.
+    fn pool_pages(self, cache: &Cache) -> usize {
+        cache.pool_pages(self.pages() * PAGE_TOKENS)
+    }
 }
 
 /// The seconds that some steps took, and the fewest that the machine's limits allow.
@@ -104,6 +113,9 @@ struct Times {
 struct Driver {
     executor: ModelExecutor,
     limits: MachineLimits,
+    cache: Cache,
+    /// For each request, which of its states is the current one.
+    current_states: Vec<usize>,
     /// The share of the matmuls' arithmetic that is done in integers.
     integer_share: f64,
     vocab: usize,
@@ -111,24 +123,43 @@ struct Driver {
 }
 
 impl Driver {
+    /// Gives the step's last row its recurrent state. As in the engine, it reads one state and writes another.
+    fn add_state(&mut self, step: &mut Step, workload: Workload, request: usize) {
+        let (pages, row) = (self.cache.state.pages(), &step.rows[step.rows.len() - 1]);
+        let first_page = workload.requests * workload.pages() * self.cache.groups.len();
+        let mut list = |turn: usize| {
+            let (start, state) = (step.state_pages.len() as u32, STATES_PER_SEQUENCE * request + turn);
+            step.state_pages.extend((0..pages).map(|page| PageId((first_page + state * pages + page) as u32)));
+            start
+        };
+        let current = &mut self.current_states[request];
+        let read = (row.position > 0).then(|| list(*current));
+        *current = (*current + 1) % STATES_PER_SEQUENCE;
+        let write = step.state_writes.len() as u32;
+        step.state_writes.push(StateWrite { tokens: row.inputs.len() as u32, state: list(*current) });
+        step.states.push(RowState { read, writes: write..write + 1 });
+    }
+
     /// Runs one step of rows, each given as its request and positions.
     fn step(&mut self, workload: Workload, rows: &[(usize, usize, usize)], times: &mut Times) -> Result<()> {
-        let (size, groups) = (self.executor.model_size(), self.executor.cache_groups());
+        let (size, groups) = (self.executor.model_size(), self.executor.cache_groups().to_vec());
         let (mut step, mut picks) = (Step::default(), Vec::new());
         let tokens: usize = rows.iter().map(|(_, start, end)| end - start).sum();
         let (mut kv_bytes, mut attention_flops) = (0.0, 0.0);
+        let (mut state_bytes, mut state_flops) = (0.0, 0.0);
         for &(request, start, end) in rows {
             let (slot, inputs, pages) =
                 (SlotId(request as u32), step.inputs.len() as u32, step.pages.len() as u32);
-            let prompt_token =
-                |position| TokenId(((request * 7919 + position * 104_729) % self.vocab) as u32);
+            let vocab = self.vocab;
+            let prompt_token = |position| TokenId(((request * 7919 + position * 104_729) % vocab) as u32);
             let input =
                 |at| if at < workload.prompt { Input::Token(prompt_token(at)) } else { Input::Slot(slot) };
             step.inputs.extend((start..end).map(input));
             // Requests that grow together, and their cache groups, take turns at the pool's next page.
             let table_length = end.div_ceil(PAGE_TOKENS);
-            for group in 0..groups.len() {
-                let page_id = |page| (page * workload.requests + request) * groups.len() + group;
+            let kv_groups = self.cache.groups.len();
+            for group in 0..kv_groups {
+                let page_id = |page| (page * workload.requests + request) * kv_groups + group;
                 step.pages.extend((0..table_length).map(|page| PageId(page_id(page) as u32)));
             }
             let (inputs, pages) = (inputs..step.inputs.len() as u32, pages..pages + table_length as u32);
@@ -148,7 +179,13 @@ impl Driver {
                 step.outputs.push(inputs.end - 1);
             }
             step.rows.push(Row { position: start as u32, inputs, pages, block: 1 });
-            for group in groups {
+            for group in &groups {
+                if let CacheKind::State { .. } = group.kind {
+                    self.add_state(&mut step, workload, request);
+                    state_bytes += group.kv_bytes_per_token;
+                    state_flops += (end - start) as f64 * group.flops_per_pair;
+                    continue;
+                }
                 let reach = group.kind.window().map_or(usize::MAX, |window| window.span + window.sinks);
                 let pairs: usize = (start..end).map(|position| reach.min(position + 1)).sum();
                 kv_bytes += end.min(reach.saturating_add(end - start - 1)) as f64 * group.kv_bytes_per_token;
@@ -158,8 +195,9 @@ impl Driver {
         let matmul_ops = tokens as f64 * size.flops_per_token + picks.len() as f64 * size.flops_per_output;
         let integer_ops = self.integer_share * matmul_ops;
         let arithmetic = integer_ops / self.limits.integer_ops_per_second
-            + (matmul_ops - integer_ops + attention_flops) / self.limits.flops_per_second;
-        times.limit += ((size.step_bytes(tokens) + kv_bytes) / self.limits.bytes_per_second).max(arithmetic);
+            + (matmul_ops - integer_ops + attention_flops + state_flops) / self.limits.flops_per_second;
+        let bytes = size.step_bytes(tokens) + kv_bytes + state_bytes;
+        times.limit += (bytes / self.limits.bytes_per_second).max(arithmetic);
         times.attention_limit +=
             (kv_bytes / self.limits.bytes_per_second).max(attention_flops / self.limits.flops_per_second);
 
@@ -230,6 +268,12 @@ fn print_kernels(kernels: BTreeMap<String, KernelTime>) {
     }
 }
 
+fn resident_bytes() -> Result<f64> {
+    let status = std::fs::read_to_string("/proc/self/status").context("--memory needs Linux")?;
+    let size = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
+    Ok(1024.0 * size.context("the process's status has no resident size")?.trim().parse::<f64>()?)
+}
+
 fn main() -> Result<()> {
     let Options {
         workloads: names,
@@ -243,6 +287,7 @@ fn main() -> Result<()> {
         runs,
         sampled,
         profile,
+        memory,
         ..
     } = Options::parse();
     let workloads = names.iter().map(|name| Workload::parse(name)).collect::<Result<Vec<_>>>()?;
@@ -254,7 +299,9 @@ fn main() -> Result<()> {
     let options =
         ModelOptions { random_weights, quantize, kv_encoding: kv_bits, ..ModelOptions::new(&model) };
     let checkpoint = Checkpoint::open(&options)?;
-    let kv_tokens = workloads.iter().map(|workload| workload.requests * workload.pages() * PAGE_TOKENS).max();
+    let cache = checkpoint.program().cache.clone();
+    let pool_pages = workloads.iter().map(|workload| workload.requests * workload.pool_pages(&cache)).max();
+    let kv_tokens = pool_pages.map(|pages| pages.div_ceil(cache.groups.len()) * PAGE_TOKENS);
     let executor = ModelExecutor::start(&checkpoint, ranks, kv_tokens, move |program| cpu.device(program))?;
     println!("{model} on {description}: ready in {:.2?}, of which checking {checking:.1?}", began.elapsed());
     println!(
@@ -265,8 +312,9 @@ fn main() -> Result<()> {
     );
 
     let program = checkpoint.program();
+    let current_states = vec![0; executor.capacity().slots as usize];
     let mut driver =
-        Driver { executor, limits, integer_share: program.integer_share(), vocab: program.vocab, sampled };
+        Driver { executor, limits, cache, current_states, integer_share: program.integer_share(), vocab: program.vocab, sampled };
     for (name, workload) in names.iter().zip(workloads) {
         let mut all = (0..runs).map(|_| driver.run(workload)).collect::<Result<Vec<_>>>()?;
         all.sort_by(|a, b| (a[0].taken + a[1].taken).total_cmp(&(b[0].taken + b[1].taken)));
@@ -288,6 +336,10 @@ fn main() -> Result<()> {
             }
         }
         println!();
+        if memory {
+            let cached = workload.pool_pages(&driver.cache) * driver.cache.page_bytes * ranks;
+            println!("  {:.0} MB of pages for each request, {:.0} MB resident", cached as f64 / 1e6, resident_bytes()? / 1e6);
+        }
         if let Some(profile) = &profile {
             driver.profile(workload, profile)?;
         }
