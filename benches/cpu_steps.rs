@@ -129,7 +129,8 @@ impl Driver {
         let first_page = workload.requests * workload.pages() * self.cache.groups.len();
         let mut list = |turn: usize| {
             let (start, state) = (step.state_pages.len() as u32, STATES_PER_SEQUENCE * request + turn);
-            step.state_pages.extend((0..pages).map(|page| PageId((first_page + state * pages + page) as u32)));
+            step.state_pages
+                .extend((0..pages).map(|page| PageId((first_page + state * pages + page) as u32)));
             start
         };
         let current = &mut self.current_states[request];
@@ -313,8 +314,15 @@ fn main() -> Result<()> {
 
     let program = checkpoint.program();
     let current_states = vec![0; executor.capacity().slots as usize];
-    let mut driver =
-        Driver { executor, limits, cache, current_states, integer_share: program.integer_share(), vocab: program.vocab, sampled };
+    let mut driver = Driver {
+        executor,
+        limits,
+        cache,
+        current_states,
+        integer_share: program.integer_share(),
+        vocab: program.vocab,
+        sampled,
+    };
     for (name, workload) in names.iter().zip(workloads) {
         let mut all = (0..runs).map(|_| driver.run(workload)).collect::<Result<Vec<_>>>()?;
         all.sort_by(|a, b| (a[0].taken + a[1].taken).total_cmp(&(b[0].taken + b[1].taken)));
@@ -338,7 +346,11 @@ fn main() -> Result<()> {
         println!();
         if memory {
             let cached = workload.pool_pages(&driver.cache) * driver.cache.page_bytes * ranks;
-            println!("  {:.0} MB of pages for each request, {:.0} MB resident", cached as f64 / 1e6, resident_bytes()? / 1e6);
+            println!(
+                "  {:.0} MB of pages for each request, {:.0} MB resident",
+                cached as f64 / 1e6,
+                resident_bytes()? / 1e6
+            );
         }
         if let Some(profile) = &profile {
             driver.profile(workload, profile)?;

@@ -39,7 +39,9 @@ pub(crate) fn propose(
         let is_hopeless = cache.pool_pages(PAGE_TOKENS) > room;
         return Err(CpuError::Memory {
             what: format!("the model and a KV pool of {tokens} tokens"),
-            needed: fixed.saturating_add(least_pages.saturating_mul(page_bytes)).saturating_mul(program.rank.count),
+            needed: fixed
+                .saturating_add(least_pages.saturating_mul(page_bytes))
+                .saturating_mul(program.rank.count),
             available: memory.saturating_mul(program.rank.count),
             advice: if is_hopeless { "use a smaller model or more memory" } else { "lower --kv-tokens" },
         });

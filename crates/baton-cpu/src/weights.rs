@@ -54,7 +54,8 @@ impl Weights {
         let (mut packed, length) = (Vec::new(), source.values.len() / parts);
         for part in 0..parts {
             let source = HostMatrix { values: &source.values[part * length..][..length], ..source };
-            let matrix = with_lanes!(kernels, |lanes| Bf16Matrix::pack(lanes, threads, arena, source, may_code))?;
+            let matrix =
+                with_lanes!(kernels, |lanes| Bf16Matrix::pack(lanes, threads, arena, source, may_code))?;
             packed.push(Matrix::Bf16(matrix));
         }
         self.set_matrix(id, packed);

@@ -43,7 +43,12 @@ impl LatentWrite<'_> {
                     // cache until this job ends.
                     unsafe {
                         write_key(lanes, page, place, latents.row(row));
-                        write_key(lanes, page.skip::<false>(layer.head_size / 2), place, rotated_keys.row(row));
+                        write_key(
+                            lanes,
+                            page.skip::<false>(layer.head_size / 2),
+                            place,
+                            rotated_keys.row(row),
+                        );
                     }
                 }
             },
@@ -84,7 +89,8 @@ impl LatentValues {
                 let first = panel * VECTOR_QUADS;
                 (first..first + VECTOR_QUADS).for_each(|vector| prefetch_far(next.bf16_vector(vector)));
                 // SAFETY: the caller's promise.
-                let keys = unsafe { &*page.bf16_vector(first).cast::<[[Quad; VECTOR_QUADS]; VECTOR_QUADS]>() };
+                let keys =
+                    unsafe { &*page.bf16_vector(first).cast::<[[Quad; VECTOR_QUADS]; VECTOR_QUADS]>() };
                 for pair in 0..PAGE_TOKENS / 2 {
                     let mut values = [0; VECTOR_QUADS];
                     for (value, key) in values.iter_mut().zip(keys) {

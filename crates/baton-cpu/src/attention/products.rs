@@ -131,7 +131,8 @@ pub(super) unsafe fn add_edge<L: Lanes>(
             let weight = unsafe { *weights.skip(0, pair * L::PAIR_WORDS + word).start };
             kept[word] = f32::from_bits(weight.to_bits() & word_masks[word]);
         }
-        let (page, kept) = (block.value_pages[pair / PAGE_PAIRS], Strided { start: kept.as_mut_ptr(), stride: 0 });
+        let (page, kept) =
+            (block.value_pages[pair / PAGE_PAIRS], Strided { start: kept.as_mut_ptr(), stride: 0 });
         for panel in 0..block.head_size / LANES {
             let index = HeadPage::value_index(block.head_size, pair % PAGE_PAIRS, panel);
             let sums = sums.skip(0, panel * LANES);

@@ -115,7 +115,12 @@ impl Layer {
     }
 
     /// Runs one step, and gives the scan's outputs.
-    pub(crate) fn run(&mut self, kernels: Kernels, threads: &mut Threads, rows: &[Stretch]) -> Result<Vec<f32>> {
+    pub(crate) fn run(
+        &mut self,
+        kernels: Kernels,
+        threads: &mut Threads,
+        rows: &[Stretch],
+    ) -> Result<Vec<f32>> {
         let Self { shape, ref weights, ref layout, ref cache, .. } = *self;
         let mut table = StateTable::default();
         table.begin(&self.step(rows), layout)?;
@@ -141,7 +146,15 @@ impl Layer {
             false => ScanRule::Mamba { skips, least_step: 0.3, most_step: 1.0 },
         };
         let scan = Recurrence {
-            inputs: ScanInputs { queries, keys, key_size: shape.key_size, time_steps, time_bias, log_rates, rule },
+            inputs: ScanInputs {
+                queries,
+                keys,
+                key_size: shape.key_size,
+                time_steps,
+                time_bias,
+                log_rates,
+                rule,
+            },
             values: Rows { values: &convolved, count, width, stride: width },
             head_size: shape.head_size,
             first_head: 0,

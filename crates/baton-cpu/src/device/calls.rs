@@ -176,9 +176,18 @@ impl Pass<'_> {
         let (rows, heads) = (from.rows(matmul.input), self.weights.heads(matmul.matrix));
         let (inputs, outputs) = (heads[0].inputs(), heads[0].outputs());
         let of_head = |matrix| (0..rows.count as u32).map(move |row| Entry { matrix, row });
-        let head_inputs = |Entry { matrix, row }| &rows.row(row as usize)[matrix as usize * inputs..][..inputs];
-        grouped.fill(lanes, self.threads, (0..heads.len() as u32).flat_map(of_head), |head| &heads[head], head_inputs);
-        grouped.multiply(lanes, self.threads, |head| (&heads[head], Sink { column: head * outputs, ..Sink::plain(&to) }));
+        let head_inputs =
+            |Entry { matrix, row }| &rows.row(row as usize)[matrix as usize * inputs..][..inputs];
+        grouped.fill(
+            lanes,
+            self.threads,
+            (0..heads.len() as u32).flat_map(of_head),
+            |head| &heads[head],
+            head_inputs,
+        );
+        grouped.multiply(lanes, self.threads, |head| {
+            (&heads[head], Sink { column: head * outputs, ..Sink::plain(&to) })
+        });
     }
 
     fn scale<L: Lanes>(&mut self, lanes: L, scale: &Scale) {
@@ -186,7 +195,9 @@ impl Pass<'_> {
         let (from, to) = self.memory.workspace.open(lanes, scale.output);
         let (rows, rows_per_token) = (from.rows(scale.input), self.program[scale.input].rows_per_token);
         let factor: &(dyn Fn(usize) -> f32 + Sync) = match scale.factor {
-            Factor::Columns(weight) => return elementwise::scale_columns(lanes, threads, rows, &weights[weight], &to),
+            Factor::Columns(weight) => {
+                return elementwise::scale_columns(lanes, threads, rows, &weights[weight], &to);
+            }
             Factor::Constant(factor) => &move |_| factor,
             Factor::Learned(weight) => &move |_| weights[weight][0],
             Factor::Sigmoid(gates) => &move |row| sigmoid(from.rows(gates).row(row / rows_per_token)[0]),

@@ -73,7 +73,9 @@ impl GroupedSize {
         let mut largest = Self::default();
         for op in &program.ops {
             let (rows_per_token, width) = match op {
-                Op::ExpertMatMul(matmul) => (program[matmul.outputs[0]].rows_per_token, program[matmul.input].width),
+                Op::ExpertMatMul(matmul) => {
+                    (program[matmul.outputs[0]].rows_per_token, program[matmul.input].width)
+                }
                 Op::HeadMatMul(matmul) => {
                     let width = program[matmul.matrix].inputs;
                     (program[matmul.input].width / width, width)

@@ -31,8 +31,9 @@ impl<'a> Sink<'a> {
         if self.gate.is_some() {
             self.to.prefetch::<L>(row, self.column + unit * LANES);
         } else {
-            (0..UNIT_PANELS)
-                .for_each(|panel| self.to.prefetch::<L>(row, self.column + (unit * UNIT_PANELS + panel) * LANES));
+            (0..UNIT_PANELS).for_each(|panel| {
+                self.to.prefetch::<L>(row, self.column + (unit * UNIT_PANELS + panel) * LANES)
+            });
         }
     }
 
@@ -47,12 +48,21 @@ impl<'a> Sink<'a> {
             for (line, [gate, up]) in (first_panel / 2..).zip(sums.as_chunks().0) {
                 let (gate, up) = (self.biased(lanes, gate, line), self.biased(lanes, up, up_lines + line));
                 // SAFETY: the caller's promise.
-                unsafe { self.to.write(lanes, row, self.column + line * LANES, activation(lanes, function, gate, up)) };
+                unsafe {
+                    self.to.write(
+                        lanes,
+                        row,
+                        self.column + line * LANES,
+                        activation(lanes, function, gate, up),
+                    )
+                };
             }
         } else {
             for (line, sums) in (first_panel..).zip(sums) {
                 // SAFETY: the caller's promise.
-                unsafe { self.to.write(lanes, row, self.column + line * LANES, self.biased(lanes, sums, line)) };
+                unsafe {
+                    self.to.write(lanes, row, self.column + line * LANES, self.biased(lanes, sums, line))
+                };
             }
         }
     }

@@ -111,7 +111,11 @@ impl Convolution<'_> {
                     sum = lanes.load(&bias[panel]);
                 }
                 for tap in 0..CONV_TAPS {
-                    sum = lanes.mul_then_add(lanes.load(&window[tap][panel]), lanes.load(&weights[tap][panel]), sum);
+                    sum = lanes.mul_then_add(
+                        lanes.load(&window[tap][panel]),
+                        lanes.load(&weights[tap][panel]),
+                        sum,
+                    );
                 }
                 // SAFETY: the caller's promise.
                 unsafe { to.write(lanes, token, column, times_sigmoid(lanes, sum, 1.0, sum)) };

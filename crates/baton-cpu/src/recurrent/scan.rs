@@ -23,7 +23,13 @@ pub(crate) struct Recurrence<'a> {
 }
 
 impl Recurrence<'_> {
-    pub(crate) fn run<L: Lanes>(&self, lanes: L, threads: &mut Threads, space: &mut ScanSpace, to: &Writer<'_>) {
+    pub(crate) fn run<L: Lanes>(
+        &self,
+        lanes: L,
+        threads: &mut Threads,
+        space: &mut ScanSpace,
+        to: &Writer<'_>,
+    ) {
         let (panels, key_size) = (self.values.width / LANES, self.inputs.key_size);
         let job = Job {
             scan: self,
@@ -33,7 +39,9 @@ impl Recurrence<'_> {
             share_panels: panels / self.states.layout.shares,
         };
         // A tile's panels share the loads of one key head's queries and keys, but each needs registers of its own.
-        if const { L::TILE_PANELS[TILE_ROWS - 1] >= MAX_PANELS } && job.key_head_panels.is_multiple_of(MAX_PANELS) {
+        if const { L::TILE_PANELS[TILE_ROWS - 1] >= MAX_PANELS }
+            && job.key_head_panels.is_multiple_of(MAX_PANELS)
+        {
             job.run::<L, MAX_PANELS>(lanes, threads);
         } else {
             job.run::<L, 1>(lanes, threads);
@@ -120,7 +128,8 @@ impl Job<'_> {
                 let mut recalled = [lanes.splat(0.0); P];
                 if DELTA && !tokens.is_empty() {
                     // SAFETY: `StateTable::begin` has checked that no other row writes this state.
-                    recalled = unsafe { recall(lanes, &read, self.prepared.key(task.key_head, tokens.start)) };
+                    recalled =
+                        unsafe { recall(lanes, &read, self.prepared.key(task.key_head, tokens.start)) };
                 }
                 let mut writes = states.writes(task.row).iter().peekable();
                 let (mut from, mut is_between) = (read, false);

@@ -106,8 +106,9 @@ impl ScanInputs<'_> {
                         }
                     }
                     // SAFETY: as above.
-                    let (decays, gains) =
-                        unsafe { (all_decays.part(token * heads, heads), all_gains.part(token * heads, heads)) };
+                    let (decays, gains) = unsafe {
+                        (all_decays.part(token * heads, heads), all_gains.part(token * heads, heads))
+                    };
                     self.fill_factors(lanes, token, decays, gains);
                 }
             },

@@ -50,13 +50,19 @@ fn sets_threads_cuts_and_neighbours_change_no_output_and_no_state() {
             vec![(0..9, None, vec![(1, 0), (2, 1), (7, 2)])],
             // Two rows read one state, and a third overwrites its own before its last token.
             vec![(7..8, Some(2), vec![]), (7..15, Some(2), vec![(13, 3)]), (1..6, Some(0), vec![(3, 0)])],
-            vec![(13..20, Some(3), vec![(20, 3)]), (2..20, Some(1), vec![(20, 2)]), (3..20, Some(0), vec![(20, 0)])],
+            vec![
+                (13..20, Some(3), vec![(20, 3)]),
+                (2..20, Some(1), vec![(20, 2)]),
+                (3..20, Some(0), vec![(20, 0)]),
+            ],
         ];
         for kernels in Kernels::under_test() {
             let mut layer = Layer::new(shape, 20).unwrap();
             for step in &steps {
-                let rows: Vec<Stretch> =
-                    step.iter().map(|(tokens, read, writes)| Stretch::new(tokens.clone(), *read, writes)).collect();
+                let rows: Vec<Stretch> = step
+                    .iter()
+                    .map(|(tokens, read, writes)| Stretch::new(tokens.clone(), *read, writes))
+                    .collect();
                 let expected = step.iter().flat_map(|(tokens, ..)| bits(of_tokens(tokens.start, tokens.end)));
                 let found = bits(&layer.run(kernels, three, &rows).unwrap());
                 assert!(found.into_iter().eq(expected), "{shape:?}, {kernels:?}, {step:?}");

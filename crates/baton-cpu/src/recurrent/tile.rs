@@ -63,7 +63,11 @@ impl<L: Lanes, const P: usize> Sums<L, P> {
 /// # Safety
 /// The blocks are readable.
 #[inline(always)]
-unsafe fn load_row<L: Lanes, const P: usize>(lanes: L, blocks: [*mut Block; P], row: usize) -> [L::Vector; P] {
+unsafe fn load_row<L: Lanes, const P: usize>(
+    lanes: L,
+    blocks: [*mut Block; P],
+    row: usize,
+) -> [L::Vector; P] {
     let mut values = [lanes.splat(0.0); P];
     for (values, block) in values.iter_mut().zip(blocks) {
         // SAFETY: the caller's promise.
@@ -77,7 +81,11 @@ unsafe fn load_row<L: Lanes, const P: usize>(lanes: L, blocks: [*mut Block; P], 
 /// # Safety
 /// `tile` has a readable block for each line of the key.
 #[inline(always)]
-pub(super) unsafe fn recall<L: Lanes, const P: usize>(lanes: L, tile: &Blocks<P>, key: &[Line]) -> [L::Vector; P] {
+pub(super) unsafe fn recall<L: Lanes, const P: usize>(
+    lanes: L,
+    tile: &Blocks<P>,
+    key: &[Line],
+) -> [L::Vector; P] {
     let mut sums = Sums::<L, P>::zero(lanes);
     for (blocks, key) in tile.iter().zip(key) {
         for pair in 0..LANES / 2 {
@@ -127,7 +135,8 @@ impl<L: Lanes, const P: usize> Update<'_, L, P> {
             for tile in ahead {
                 tile[block].iter().for_each(|block| prefetch_block(*block));
             }
-            let (query, next_key, from, to) = (&self.query[block], &self.next_key[block], from[block], to[block]);
+            let (query, next_key, from, to) =
+                (&self.query[block], &self.next_key[block], from[block], to[block]);
             for pair in 0..LANES / 2 {
                 for parity in 0..2 {
                     let row = 2 * pair + parity;

@@ -70,7 +70,9 @@ fn results(device: &mut CpuDevice, program: &Program, all: bool) -> Vec<u32> {
         rows: vec![Row { position: 0, inputs: 0..30, pages: 0..2, block: 1 }],
         inputs: (0..30).map(|index| Input::Token(TokenId(7 * index))).collect(),
         pages: (0..2 * program.cache.groups.len() as u32).map(PageId).collect(),
-        states: Vec::from_iter((program.cache.state.pages() > 0).then_some(RowState { read: None, writes: 0..0 })),
+        states: Vec::from_iter(
+            (program.cache.state.pages() > 0).then_some(RowState { read: None, writes: 0..0 }),
+        ),
         outputs: vec![17, 29],
         hidden: if all { (0..30).collect() } else { WANTED.to_vec() },
         ..Step::default()

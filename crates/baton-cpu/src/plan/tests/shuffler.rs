@@ -114,7 +114,13 @@ impl Shuffler {
     }
 
     fn activate(&mut self, gate: BufferId, up: BufferId, output: BufferId) {
-        let functions = [Activation::Silu, Activation::Gelu, Activation::Sigmoid, Activation::Relu, Activation::Clamped { slope: 1.7, limit: 2.0 }];
+        let functions = [
+            Activation::Silu,
+            Activation::Gelu,
+            Activation::Sigmoid,
+            Activation::Relu,
+            Activation::Clamped { slope: 1.7, limit: 2.0 },
+        ];
         let function = self.dice.choose(&functions);
         self.push(Op::Activate(Activate { function, gate, up, output }));
     }
@@ -186,7 +192,13 @@ impl Shuffler {
         });
         let (layer, output) = (self.kv_layer(None, Some(HEAD_SIZE)), self.output());
         self.push(Op::WriteLatent(WriteLatent { latents, rotated_keys, layer }));
-        self.push(Op::AttendLatent(AttendLatent { queries, rotated_queries, layer, score_divisor: 9.0, output }));
+        self.push(Op::AttendLatent(AttendLatent {
+            queries,
+            rotated_queries,
+            layer,
+            score_divisor: 9.0,
+            output,
+        }));
     }
 
     /// A layer in a cache group of its own.
@@ -223,7 +235,10 @@ impl Shuffler {
         let (queries, keys, time_steps) = (self.heads(), self.heads(), self.earlier());
         let (key_size, first_head) = (self.dice.choose(&[HEAD_SIZE, WIDTH]), self.dice.choose(&[0, 15]));
         let [time_bias, log_rates, skips] = [(); 3].map(|()| self.vector(first_head + WIDTH / HEAD_SIZE));
-        let rules = [Rule::Delta { strengths: self.earlier() }, Rule::Mamba { skips, least_step: 0.1, most_step: 0.5 }];
+        let rules = [
+            Rule::Delta { strengths: self.earlier() },
+            Rule::Mamba { skips, least_step: 0.1, most_step: 0.5 },
+        ];
         let rule = self.dice.choose(&rules);
         let (layer, output) = (self.state_layer(WIDTH / SHARES / 16 * key_size / 16), self.output());
         self.push(Op::Scan(Scan {
@@ -271,7 +286,9 @@ impl Shuffler {
     /// Now and then it shares the matrix of the matmul before it.
     fn matmul(&mut self, input: BufferId, outputs: usize) {
         let (last, rows) = (MatrixId(self.program.matrices.len() - 1), outputs * WIDTH);
-        let shares = self.program[last].outputs == rows && self.program[last].inputs == WIDTH && self.dice.below(3) == 0;
+        let shares = self.program[last].outputs == rows
+            && self.program[last].inputs == WIDTH
+            && self.dice.below(3) == 0;
         let matrix = if shares { last } else { self.matrix(rows) };
         let bias = self.optional_vector(rows);
         let outputs = (0..outputs).map(|_| self.output()).collect();
