@@ -1,7 +1,7 @@
 //! Mistakes that a device could make, planted in the interpreter to show that the checks catch them.
 
 use baton_core::{Capacity, Draw};
-use baton_engine::{DeviceError, Pick, Step, Transfer};
+use baton_engine::{DeviceError, Pick, StateWrite, Step, Transfer};
 use baton_model::program::{MatrixId, Op, VectorId};
 use baton_model::{Device, PAGE_TOKENS, Program};
 use baton_quant::Packed;
@@ -23,6 +23,8 @@ pub(super) enum Fault {
     DependsOnBatch,
     ForgetsSlots,
     SkipsPageCopies,
+    WritesStatesLate,
+    AdvancesTheStateThatItReads,
     KeepsOneMoreThanTopK,
     IgnoresMinP,
     DrawsFromNan,
@@ -93,6 +95,21 @@ impl Device for FaultyDevice {
         let mut step = step.clone();
         if self.fault == Some(Fault::IgnoresBlocks) {
             step.rows.iter_mut().for_each(|row| row.block = 1);
+        }
+        for (row, state) in step.rows.iter().zip(&mut step.states) {
+            let tokens = row.inputs.len() as u32;
+            match (self.fault, state.read) {
+                (Some(Fault::WritesStatesLate), _) => {
+                    let writes = &mut step.state_writes[state.writes.start as usize..state.writes.end as usize];
+                    writes.iter_mut().for_each(|write| write.tokens = tokens.min(write.tokens + 1));
+                }
+                (Some(Fault::AdvancesTheStateThatItReads), Some(read)) if state.writes.is_empty() => {
+                    let index = step.state_writes.len() as u32;
+                    step.state_writes.push(StateWrite { tokens, state: read });
+                    state.writes = index..index + 1;
+                }
+                _ => {}
+            }
         }
         self.device.run(&step)?;
         if self.fault == Some(Fault::DependsOnBatch) && step.rows.len() > 3 {

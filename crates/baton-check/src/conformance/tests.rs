@@ -1,6 +1,6 @@
 use baton_core::{Draw, LogitEdit, LogitEdits, NoiseKey, TokenId};
 use baton_fixtures::{
-    Expected, FAMILIES, GGUF_MODELS, QUANTIZED, TINY_MODELS, expected, open_fixture, random_checkpoint,
+    Expected, FAMILIES, GGUF_MODELS, HYBRIDS, LATENT_MODELS, QUANTIZED, TINY_MODELS, expected, open_fixture, random_checkpoint,
 };
 use baton_model::program::ProbeWidths;
 use serde::Deserialize;
@@ -27,10 +27,10 @@ fn short_masks() -> [Scenario; 5] {
 
 #[test]
 fn every_program_and_its_shards_compute_what_transformers_does() {
-    for model in TINY_MODELS.into_iter().chain(FAMILIES) {
+    for model in TINY_MODELS.into_iter().chain(FAMILIES).chain(HYBRIDS).chain(LATENT_MODELS) {
         // These are stored in f16 and f32, and so are rounded as they load.
         let is_rounded = ["llama2", "qwen2"].contains(&model);
-        let most_ranks = if ["llama", "qwen3"].contains(&model) { 4 } else { 2 };
+        let most_ranks = if [&["llama", "qwen3"], &HYBRIDS[..], &LATENT_MODELS].concat().contains(&model) { 4 } else { 2 };
         for ranks in [1, most_ranks] {
             let agreement = kit(ranks, None).matches_transformers(model, None).unwrap();
             assert_eq!(agreement.tokens, 149);
@@ -92,8 +92,9 @@ fn random_weights_are_one_model_on_every_rank_count() {
 
 #[test]
 fn the_probes_of_every_family_and_shard_run() {
-    for model in FAMILIES {
-        let shard = open_fixture(model).unwrap().program().shards(2).unwrap().remove(1);
+    let on_four = HYBRIDS.into_iter().chain(LATENT_MODELS).map(|model| (model, 4));
+    for (model, ranks) in FAMILIES.into_iter().map(|model| (model, 2)).chain(on_four) {
+        let shard = open_fixture(model).unwrap().program().shards(ranks).unwrap().remove(ranks - 1);
         for probe in shard.probes(ProbeWidths::Narrow) {
             let make = |probe: &_| Ok(FaultyDevice::new(InterpreterDevice::alone(probe), None));
             let last = Trial::new(&probe, make).unwrap().check_kernels().pop().unwrap();
@@ -130,6 +131,16 @@ fn a_correct_device_is_invariant() {
 }
 
 #[test]
+fn a_correct_device_keeps_a_state_exact() {
+    for model in ["qwen3_next", "nemotron_h"] {
+        kit(1, None).is_invariant_on(&open_fixture(model).unwrap(), 48, 1).unwrap();
+        kit(2, None).reads_and_writes_states(model).unwrap();
+        kit(2, None).feeds_tokens_through_slots(model).unwrap();
+        kit(2, None).copies_pages_and_keeps_logits(model).unwrap();
+    }
+}
+
+#[test]
 fn a_correct_device_passes_the_samplers_checks() {
     kit(1, None).samples_as_the_plain_sampler(333, 200).unwrap();
     kit(2, None).samples_ties_and_failures().unwrap();
@@ -156,6 +167,8 @@ fn every_planted_fault_is_caught() {
     caught(with(Fault::DependsOnBatch).is_invariant(SHORT), "among others");
     caught(with(Fault::ForgetsSlots).feeds_tokens_through_slots(SHORT.model), "through its slot");
     caught(with(Fault::SkipsPageCopies).copies_pages_and_keeps_logits(SHORT.model), "a copied page");
+    caught(with(Fault::WritesStatesLate).reads_and_writes_states("qwen3_5"), "after a snapshot inside a row");
+    caught(with(Fault::AdvancesTheStateThatItReads).reads_and_writes_states("qwen3_5"), "wrote no state");
     caught(with(Fault::KeepsOneMoreThanTopK).samples_as_the_plain_sampler(333, 300), "plain sampler");
     caught(with(Fault::IgnoresMinP).samples_as_the_plain_sampler(333, 300), "plain sampler");
     caught(with(Fault::DrawsFromNan).samples_ties_and_failures(), "plain sampler None");

@@ -32,7 +32,7 @@ fn program(config: &Config) -> Result<Program> {
 fn layer_keys(keys: &Keys, _: usize, layer_type: LayerType) -> Result<Keys> {
     let own = keys.with_rope_of(layer_type)?;
     Ok(match layer_type {
-        LayerType::Full => own,
         LayerType::Sliding => own.with("rope_theta", keys.require_positive("rope_local_base_freq")?),
+        _ => own,
     })
 }
