@@ -58,6 +58,11 @@ impl Driver {
         self.capacity
     }
 
+    /// Whether the model keeps a recurrent state.
+    pub fn is_recurrent(&self) -> bool {
+        self.shape.state_pages > 0
+    }
+
     /// Gives `tokens` the next unused pages.
     pub(crate) fn sequence(&mut self, tokens: Vec<TokenId>, block: u32) -> Sequence {
         self.with_states(tokens, 2).in_blocks(block)

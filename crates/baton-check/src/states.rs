@@ -19,7 +19,7 @@ impl Driver {
     /// A state gives the same bits whether it was written inside a row, at its end or over the state that the row
     /// read. A row that writes elsewhere or nowhere, as one with rejected drafts does, leaves it as it was.
     pub fn check_states(&mut self) -> Outcome {
-        ensure!(self.shape.state_pages > 0, "the model has no recurrent layers");
+        ensure!(self.is_recurrent(), "the model has no recurrent layers");
         self.forget();
         let sequence = self.with_states(Dice::new(12).tokens(TOKENS, self.vocab), MAX_STATE_WRITES + 1);
         let (spare, states) = sequence.states.split_first().ok_or("the sequence has no state")?;

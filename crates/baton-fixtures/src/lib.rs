@@ -59,8 +59,8 @@ pub const HYBRIDS: [&str; 5] = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotro
 pub const LATENT_MODELS: [&str; 2] = ["deepseek_v3", "kimi_k2"];
 
 /// One random checkpoint for each quantized format of safetensors, packed by that format's own library. All have
-/// one layer and 512 logits, and split among 1, 2 or 4 ranks.
-pub const QUANTIZED: [&str; 14] = [
+/// one layer of each type and 512 logits, and split among 1, 2 or 4 ranks.
+pub const QUANTIZED: [&str; 17] = [
     "fp8-blocks",
     "fp8-tensors",
     "fp8-rows",
@@ -75,6 +75,9 @@ pub const QUANTIZED: [&str; 14] = [
     "mxfp4",
     "nvfp4",
     "nvfp4-modelopt",
+    "fp8-deepseek",
+    "awq-qwen3-next",
+    "nvfp4-nemotron",
 ];
 
 /// Random models as llama.cpp's converter and quantizer wrote them, each in a folder of its own. All have 512

@@ -7,6 +7,8 @@ mod finite;
 mod folder;
 pub(crate) mod gguf;
 #[cfg(test)]
+mod hybrid_tests;
+#[cfg(test)]
 mod mutations;
 mod quantized;
 mod random;

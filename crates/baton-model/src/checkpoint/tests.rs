@@ -184,6 +184,9 @@ fn towers_and_draft_heads_are_passed_over_but_unknown_tensors_are_not() {
     for (model, name) in [
         ("gemma3", "vision_tower.more.weight"),
         ("glm4_moe", "model.layers.2.eh_proj.weight"),
+        ("deepseek_v3", "model.layers.2.eh_proj.weight"),
+        ("qwen3_5", "mtp.fc.weight"),
+        ("nemotron_h", "mtp.layers.0.eh_proj.weight"),
         ("gemma4", "model.layers.3.self_attn.k_proj.weight"),
     ] {
         assert!(weights_of(&with(model, name).open()) == weights_of(&open_fixture(model)));

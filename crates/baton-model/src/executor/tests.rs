@@ -136,7 +136,7 @@ fn step() -> Step {
         inputs: vec![Input::Token(TokenId(7)); 4],
         pages: vec![PageId(3), PageId(0)],
         outputs: vec![1, 2, 3],
-        hidden: Vec::new(),
+        ..Step::default()
     }
 }
 

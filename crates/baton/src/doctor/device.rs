@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use baton_check::{Baseline, Driver, Finding, Trial};
 use baton_cpu::{Cpu, CpuOptions, KernelSet, MachineLimits};
 use baton_cuda::{Cuda, Options};
-use baton_model::{Checkpoint, ModelExecutor, PAGE_TOKENS, Profile, Program};
+use baton_model::{Checkpoint, ModelExecutor, Profile, Program};
 use serde::Serialize;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
@@ -87,7 +87,7 @@ impl Device {
     ) -> Result<()> {
         let shard = &model.program().shards(ranks)?[0];
         let weights = shard.weight_bytes();
-        let pool = kv_tokens.div_ceil(PAGE_TOKENS) * shard.cache.groups.len() * shard.cache.page_bytes;
+        let pool = shard.cache.pool_pages(kv_tokens) * shard.cache.page_bytes;
         let of_rank = weights + pool + weights.min(WORKSPACE_BYTES);
         let (needed, free) = match self {
             Self::Cpu(_) => (copies * ranks * of_rank, free_host_bytes()?),

@@ -18,13 +18,20 @@ macro_rules! built_in {
     };
 }
 
-/// From the smallest up. The first one's widths and vocabulary are no multiples of the usual tiles.
-const BUILT_IN: [BuiltIn; 6] = [
-    built_in!("small"),
+/// The widths and the vocabulary of these are no multiples of the usual tiles. The first is a plain transformer,
+/// and each of the others has another way of keeping a sequence.
+const SMALL_SHAPES: [BuiltIn; 4] =
+    [built_in!("small"), built_in!("small-delta"), built_in!("small-mamba"), built_in!("small-latent")];
+
+/// From the smallest up.
+const REAL_SHAPES: [BuiltIn; 8] = [
+    built_in!("granite-4.0-h-350m"),
+    built_in!("qwen3.5-0.8b"),
     built_in!("llama-3.2-1b"),
     built_in!("llama-3.1-8b-awq"),
     built_in!("llama-3.1-8b-fp8"),
     built_in!("llama-3.1-8b"),
+    built_in!("moonlight-16b-a3b"),
     built_in!("qwen3-30b-a3b"),
 ];
 
@@ -62,6 +69,12 @@ impl Storage {
         quantize.into_iter().chain([format!("--kv-bits={}", flag_value(&self.kv_bits))])
     }
 
+    /// The same for a built-in shape that the user did not name, which keeps a latent in 16 bits whatever the flags.
+    pub(super) fn for_shape(self, name: &str) -> Self {
+        let has_latents = Model::open(name, Self::default()).is_ok_and(|model| model.checkpoint.program().cache.has_latents());
+        if has_latents { Self { kv_bits: KvBits::Sixteen, ..self } } else { self }
+    }
+
     fn options(self, source: &str) -> ModelOptions {
         ModelOptions {
             random_weights: true,
@@ -97,7 +110,7 @@ impl Model {
 
     /// `name` is a built-in shape, or else what a worker takes as `--model`.
     pub(super) fn open(name: &str, storage: Storage) -> Result<Self> {
-        let built_in = BUILT_IN.iter().find(|shape| shape.name == name);
+        let built_in = SMALL_SHAPES.iter().chain(&REAL_SHAPES).find(|shape| shape.name == name);
         let folder = built_in
             .map(write_config)
             .transpose()
@@ -109,14 +122,19 @@ impl Model {
     }
 }
 
-/// The built-in shapes that a GPU runs after the small one. A CPU would take far too long over them.
-pub(super) fn larger_shapes() -> impl Iterator<Item = &'static str> {
-    BUILT_IN[1..].iter().map(|shape| shape.name)
+/// The small shapes after [`SMALL`].
+pub(super) fn other_small_shapes() -> impl Iterator<Item = &'static str> {
+    SMALL_SHAPES[1..].iter().map(|shape| shape.name)
 }
 
-pub(super) const SMALL: &str = BUILT_IN[0].name;
-pub(super) const FOUR_BITS: &str = BUILT_IN[2].name;
-pub(super) const WITH_EXPERTS: &str = BUILT_IN[5].name;
+/// The shapes that only a GPU runs unasked. A CPU would take far too long over them.
+pub(super) fn real_shapes() -> impl Iterator<Item = &'static str> {
+    REAL_SHAPES.iter().map(|shape| shape.name)
+}
+
+pub(super) const SMALL: &str = "small";
+pub(super) const FOUR_BITS: &str = "llama-3.1-8b-awq";
+pub(super) const WITH_EXPERTS: &str = "qwen3-30b-a3b";
 
 fn write_config(shape: &BuiltIn) -> Result<TempDir> {
     let folder = tempfile::tempdir()?;

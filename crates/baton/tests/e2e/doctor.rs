@@ -54,6 +54,14 @@ async fn every_stage_passes_on_the_cpu() {
 }
 
 #[tokio::test]
+async fn the_kernels_of_every_hybrid_and_latent_family_pass_on_the_cpu() {
+    for model in baton_fixtures::HYBRIDS.into_iter().chain(baton_fixtures::LATENT_MODELS) {
+        let stages = doctor(&["--device=cpu", "--stage=kernels", "--model", &tiny(model)], Vec::new()).await;
+        assert_eq!(stages[0]["outcome"], "passed", "{stages:#?}");
+    }
+}
+
+#[tokio::test]
 async fn every_stage_passes_on_the_emulator() {
     // A loaded machine must not make a check look stuck.
     let stages = on_emulator(&["--stuck-seconds=1200"], &[]).await;

@@ -2,6 +2,7 @@
 
 use baton_check::mixed_jobs;
 use baton_core::*;
+use baton_fixtures::{FAMILIES, HYBRIDS, LATENT_MODELS};
 use tokio::process::Command;
 
 use crate::link::{Link, Outcome};
@@ -208,7 +209,7 @@ async fn it_holds_where_one_cache_group_frees_pages_beside_a_full_one() {
 
 #[tokio::test]
 async fn it_holds_for_every_family_from_one_rank_to_two() {
-    for model in baton_fixtures::FAMILIES {
+    for model in FAMILIES.into_iter().chain(HYBRIDS).chain(LATENT_MODELS) {
         let workers = |flags: &[&str]| worker_command(&tiny(model), flags);
         let pressed = ["--kv-tokens=512", "--prefill-tokens=29", "--speculate=ngram", "--tensor-parallel=2"];
         let outcome = Plain::record(&workers).await.compare(workers(&pressed)).await;
@@ -224,6 +225,9 @@ async fn it_holds_for_every_encoding_from_one_rank_to_two_and_among_kernel_sets(
         ("gpt_oss", &["--quantize=int4", "--kv-bits=8"]),
         ("gemma4", &["--quantize=fp8", "--kv-bits=8"]),
         ("qwen2-mixed", &["--kv-bits=8"]),
+        ("qwen3_5", &["--quantize=int4", "--kv-bits=8"]),
+        ("granitemoehybrid", &["--quantize=fp8"]),
+        ("kimi_k2", &["--quantize=int8"]),
     ];
     for (model, fixed) in published.into_iter().chain(at_load) {
         let workers = |flags: &[&str]| worker_command(&tiny(model), &[fixed, flags].concat());

@@ -15,6 +15,7 @@ mod features;
 mod fuzz;
 mod golden;
 mod handoff;
+mod hybrids;
 mod link;
 mod neighbours;
 mod pages;

@@ -76,6 +76,11 @@ pub(super) fn check_draws_and_copies(driver: &mut Driver, log: &mut Log<'_>) {
     log.check("copies", || {
         driver.check_transfers().map(|()| "copied pages and kept logits are exact".into())
     });
+    if driver.is_recurrent() {
+        log.check("recurrent states", || {
+            driver.check_states().map(|()| "snapshots, forks and rejected drafts are exact".into())
+        });
+    }
 }
 
 fn agrees(driver: &mut Driver, cpu: Device, layers: &Checkpoint) -> Outcome<String> {

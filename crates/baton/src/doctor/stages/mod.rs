@@ -21,7 +21,7 @@ pub(super) enum Stage {
     Kernels,
     /// The same bits in every size of step, with graphs and without
     Bits,
-    /// KV pages to host memory and back, and between rank counts
+    /// Pages and recurrent states to host memory and back, and between rank counts
     Pages,
     /// A router and two workers, one of which is killed
     Serving,
@@ -56,17 +56,20 @@ impl Stage {
 
         log.model = Some(first.name.clone());
         run_model(first, log);
-        if args.model.is_some() || matches!(device, Device::Cpu(_)) {
+        if args.model.is_some() {
             return;
         }
-        for name in models::larger_shapes() {
+        // The speed of a small shape says little.
+        let small = models::other_small_shapes().filter(|_| self != Self::Speed);
+        let real = models::real_shapes().filter(|_| matches!(device, Device::Cuda(_)));
+        for name in small.chain(real) {
             log.model = Some(name.to_owned());
             // A hung kernel would cost every shape the same wait.
             if log.has_failed {
                 log.skip("the whole model", "a smaller shape has failed; --model runs this one alone");
                 continue;
             }
-            let Some(model) = log.prepare("its config", || Model::open(name, args.storage)) else { continue };
+            let Some(model) = log.prepare("its config", || Model::open(name, args.storage.for_shape(name))) else { continue };
             match device.require_room(&model.checkpoint, ranks, 0, 1) {
                 Ok(()) => _ = run_model(&model, log),
                 Err(error) => log.skip("the whole model", error),

@@ -46,14 +46,15 @@ pub(super) fn run(
     limits: Limits,
     log: &mut Log<'_>,
 ) -> Option<()> {
-    let context = model.checkpoint.program().context;
-    let kv_tokens = workloads(context, CROWD).iter().map(|(_, workload)| workload.kv_tokens()).max()?;
+    let program = model.checkpoint.program();
+    let context = program.context;
+    let kv_tokens = workloads(context, CROWD).iter().map(|(_, workload)| workload.kv_tokens(program)).max()?;
     if let Err(error) = device.require_room(&model.checkpoint, ranks, kv_tokens, 1) {
         log.skip("the workloads", error);
         return None;
     }
     let mut loaded = log.prepare("loading the model", || device.load(&model.checkpoint, ranks, kv_tokens))?;
-    let integer_share = model.checkpoint.program().integer_share();
+    let integer_share = program.integer_share();
     for (name, workload) in workloads(context, CROWD.min(loaded.executor.capacity().slots as usize)) {
         let speed = log.prepare(&name, || measure(&workload, &mut loaded, limits, integer_share))?;
         log.measured(&name, &speed);

@@ -53,6 +53,9 @@ async fn a_job_goes_on_from_the_pages_of_a_peer_with_another_rank_count() {
         ("qwen2-mixed", mixed_jobs(), &["--kv-bits=8"], &two_ranks, &["--kv-tokens=128"]),
         ("mistral", mixed_jobs(), &[], &[], &two_ranks),
         ("sdar", diffusion::jobs(), &[], &two_ranks, &[]),
+        ("nemotron_h", mixed_jobs(), &[], &all_tiers, &["--tensor-parallel=4"]),
+        ("qwen3_5", mixed_jobs(), &["--kv-bits=8"], &two_ranks, &[]),
+        ("deepseek_v3", mixed_jobs(), &[], &two_ranks, &[]),
     ] {
         println!("{model}");
         let workers = |flags: &[&str]| worker_command(&tiny(model), &[fixed, flags].concat());

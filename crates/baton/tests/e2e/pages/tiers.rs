@@ -18,6 +18,8 @@ async fn evicted_and_preempted_pages_come_back_from_host_memory() {
         ("llama", mixed_jobs(), &[][..], &["--kv-tokens=208", &draft][..]),
         ("qwen2-mixed", mixed_jobs(), &["--kv-bits=8"], &["--kv-tokens=128", "--tensor-parallel=2"]),
         ("sdar", diffusion::jobs(), &[], &["--kv-tokens=208"]),
+        ("qwen3_next", mixed_jobs(), &[], &["--kv-tokens=208", "--tensor-parallel=2"]),
+        ("kimi_k2", mixed_jobs(), &[], &["--kv-tokens=208"]),
     ] {
         let workers = |flags: &[&str]| worker_command(&tiny(model), &[fixed, flags].concat());
         let plain = Plain::of_jobs(&workers, jobs).await;
