@@ -11,6 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+# Its type is that of the hybrids, but all its layers have attention.
+GRANITE_4 = "ibm-granite/granite-4.0-350m"
 OLMO = "allenai/OLMo-2-0425-1B-Instruct"
 SMOL = "HuggingFaceTB/SmolLM3-3B"
 TEXT = (
@@ -34,7 +36,7 @@ def free_address():
         return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
-@pytest.fixture(scope="module", params=[GRANITE, OLMO, SMOL])
+@pytest.fixture(scope="module", params=[GRANITE, GRANITE_4, OLMO, SMOL])
 def model(request):
     return request.param
 

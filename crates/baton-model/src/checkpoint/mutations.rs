@@ -69,8 +69,9 @@ fn try_to_load(options: &ModelOptions) {
         Ok(checkpoint) => checkpoint,
         Err(error) => return assert!(!error.to_string().contains('\n')),
     };
-    let rope = &checkpoint.program().rotations[0];
-    assert!(rope.inverse_frequencies.iter().chain([&rope.scale]).all(|value| value.is_finite()));
+    for rope in &checkpoint.program().rotations {
+        assert!(rope.inverse_frequencies.iter().chain([&rope.scale]).all(|value| value.is_finite()));
+    }
     let shards = checkpoint.program().shards(2).or_else(|_| checkpoint.program().shards(1)).unwrap();
     assert!(shards[0].weight_bytes() > 0 && crate::program::costs::model_size(&shards).weight_bytes > 0.0);
     for part in shards[0].parts().filter(|_| !options.random_weights).take(3) {
@@ -85,7 +86,7 @@ proptest! {
 
     #[test]
     fn no_config_panics(
-        model in select(&["llama2", "llama3", "mistral", "qwen3", "sdar", "gemma4", "glm4_moe", "gpt_oss", "phi3", "smollm3"][..]),
+        model in select(&["llama2", "llama3", "mistral", "qwen3", "sdar", "gemma4", "glm4_moe", "gpt_oss", "phi3", "smollm3", "qwen3_5_moe", "qwen3_next", "granitemoehybrid", "deepseek_v3"][..]),
         name in select(&[files::CONFIG, files::CONFIG, files::CONFIG, files::GENERATION_CONFIG][..]),
         edits in prop::collection::vec(edit(), 1..3),
     ) {
