@@ -1,7 +1,7 @@
 //! Every kernel set gives the bits that `tests/fixtures/golden/cpu.txt` records.
 
 use baton_check::{Conformance, GoldenFile, Scenario};
-use baton_fixtures::FAMILIES;
+use baton_fixtures::{FAMILIES, HYBRIDS, LATENT_MODELS};
 use baton_model::ModelExecutor;
 
 use crate::cpu::NUMERICS_VERSION;
@@ -11,7 +11,8 @@ use crate::{Cpu, CpuOptions};
 #[test]
 fn every_kernel_set_gives_the_golden_bits() {
     let mut scenarios = Scenario::golden();
-    scenarios.extend(FAMILIES.map(|model| Scenario { tokens: 48, ..Scenario::of(model) }));
+    let families = FAMILIES.into_iter().chain(HYBRIDS).chain(LATENT_MODELS);
+    scenarios.extend(families.map(|model| Scenario { tokens: 48, ..Scenario::of(model) }));
     scenarios.extend(Scenario::golden_int8());
     for kernels in Kernels::under_test() {
         let kit = Conformance::new(move |checkpoint, kv_tokens| {

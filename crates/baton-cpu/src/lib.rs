@@ -20,6 +20,8 @@ mod gather;
 #[cfg(test)]
 mod golden_tests;
 mod group;
+#[cfg(test)]
+mod hybrid_tests;
 mod lanes;
 mod limits;
 mod logits;

@@ -31,7 +31,7 @@ fn cases() -> Vec<(String, Checkpoint)> {
             Encoding::SAMPLES.map(|encoding| (format!("{name}, {encoding}"), encoded(&model, encoding))),
         );
     }
-    for model in ["qwen3", "gemma4-moe"] {
+    for model in ["qwen3", "gemma4-moe", "qwen3_next", "deepseek_v3"] {
         cases.extend(SCHEMES.map(|scheme| (format!("{model}, {scheme:?}"), quantized(model, scheme))));
     }
     cases

@@ -5,9 +5,11 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use baton_check::{Conformance, Finding, Inspect, Scenario, Trial, mixed_layers};
-use baton_core::{Draw, NoiseKey, PageId, SlotId, TokenId};
-use baton_engine::{DeviceError, Executor, Input, Pick, Readback, Row, Step};
-use baton_fixtures::{FAMILIES, REAL_MODEL, TINY_MODELS, open_fixture, random_checkpoint};
+use baton_core::{CacheKind, Draw, NoiseKey, PageId, SlotId, TokenId};
+use baton_engine::{DeviceError, Executor, Input, Pick, Readback, Row, RowState, StateWrite, Step};
+use baton_fixtures::{
+    FAMILIES, HYBRIDS, LATENT_MODELS, REAL_MODEL, TINY_MODELS, open_fixture, random_checkpoint,
+};
 use baton_model::program::ProbeWidths;
 use baton_model::{Checkpoint, Device, ModelExecutor, Program, Window};
 use baton_quant::{Encoding, KvEncoding};
@@ -80,8 +82,8 @@ fn fusion_changes_no_bit() {
 /// The golden bits show that all kernel sets agree on these, so one set is enough.
 #[test]
 fn every_family_is_right_and_keeps_its_bits() {
-    let (fused, split, unfused) = (kit(best(), 2, 1), kit(best(), 2, 2), unfused_kit(best(), 1));
-    let check = |model: &str| -> baton_check::Outcome {
+    let (fused, unfused) = (kit(best(), 2, 1), unfused_kit(best(), 1));
+    let check = |model: &str, ranks: usize| -> baton_check::Outcome {
         let checkpoint = open_fixture(model)?;
         for probe in checkpoint.program().probes(ProbeWidths::Narrow) {
             let cpu = Cpu::with_kernels(CpuOptions::default(), best())?;
@@ -92,11 +94,12 @@ fn every_family_is_right_and_keeps_its_bits() {
         }
         fused.matches_transformers(model, None)?;
         fused.is_invariant_on(&checkpoint, 64, 1)?;
-        split.has_the_bits_of(&fused, &checkpoint, 48)?;
+        kit(best(), ranks, ranks).has_the_bits_of(&fused, &checkpoint, 48)?;
         unfused.has_the_bits_of(&fused, &checkpoint, 48)
     };
-    let failure = |model| check(model).err().map(|error| format!("{model}: {error}"));
-    let failures: Vec<String> = FAMILIES.into_iter().filter_map(failure).collect();
+    let failure = |model, ranks| check(model, ranks).err().map(|error| format!("{model}: {error}"));
+    let mut failures: Vec<String> = FAMILIES.into_iter().filter_map(|model| failure(model, 2)).collect();
+    failures.extend(HYBRIDS.into_iter().chain(LATENT_MODELS).filter_map(|model| failure(model, 4)));
     assert!(failures.is_empty(), "{failures:#?}");
 }
 
@@ -302,9 +305,15 @@ fn the_fingerprint_names_neither_threads_nor_ranks_nor_the_kernel_set() {
 
 /// Prefills two prompts, decodes them, and returns the bits of every draw's token and log-prob.
 fn generate(executor: &mut ModelExecutor, readback: &mut Readback, prompt: u32) -> Vec<(TokenId, u32)> {
-    let (mut drawn, groups) = (Vec::new(), executor.cache_groups().len() as u32);
+    let state_pages = match executor.cache_groups().last().unwrap().kind {
+        CacheKind::State { pages } => pages as u32,
+        _ => 0,
+    };
+    let groups = executor.cache_groups().len() as u32 - u32::from(state_pages > 0);
+    let (mut drawn, pool_pages) = (Vec::new(), executor.capacity().pages);
     for (position, count) in [(0, prompt)].into_iter().chain((prompt..prompt + 8).map(|at| (at, 1))) {
         let (mut step, mut picks, pages) = (Step::default(), Vec::new(), (position + count).div_ceil(16));
+        step.state_pages.extend((pool_pages - 2 * state_pages..pool_pages).map(PageId));
         for sequence in 0..2 {
             let slot = SlotId(sequence);
             let input = |index| {
@@ -322,6 +331,11 @@ fn generate(executor: &mut ModelExecutor, readback: &mut Readback, prompt: u32) 
                 pages: first_page..first_page + pages,
                 block: 1,
             });
+            if state_pages > 0 {
+                let state = sequence * state_pages;
+                step.state_writes.push(StateWrite { tokens: count, state });
+                step.states.push(RowState { read: (position > 0).then_some(state), writes: part(1) });
+            }
             step.outputs.push(part(count).end - 1);
             let noise = NoiseKey::new(1, sequence, position);
             let draw = Draw { temperature: 0.9, top_p: 0.9, logprobs: Some(2), noise, ..Draw::default() };
@@ -378,9 +392,15 @@ unsafe impl GlobalAlloc for Counting {
 fn steady_steps_allocate_nothing() {
     static COUNT: AtomicUsize = AtomicUsize::new(0);
     let reordered = Encoding::SAMPLES.into_iter().find(|encoding| encoding.reordered);
-    for (model, encoding) in
-        [("qwen3", None), ("gemma4-moe", None), ("glm4_moe", None), ("glm4_moe", reordered)]
-    {
+    for (model, encoding) in [
+        ("qwen3", None),
+        ("gemma4-moe", None),
+        ("glm4_moe", None),
+        ("glm4_moe", reordered),
+        ("qwen3_next", None),
+        ("nemotron_h", None),
+        ("deepseek_v3", None),
+    ] {
         let mut checkpoint = open_fixture(model).unwrap();
         if encoding.is_some() {
             checkpoint = checkpoint.with_encodings(encoding, KvEncoding::Bf16);

@@ -23,7 +23,7 @@ const GOLDEN_DIGEST: &str = "f4fef1bfe1ae0422";
 /// The same for the quantized products.
 const GOLDEN_PACKED_DIGEST: &str = "6e481b035f32cd8c";
 /// The same for the recurrent layers.
-const GOLDEN_RECURRENT_DIGEST: &str = "0";
+const GOLDEN_RECURRENT_DIGEST: &str = "d409836e2d74c338";
 /// Steps of these sizes reach every height of tile, each kernel of the matmul, and a second block of keys.
 const STEPS: [usize; 8] = [1, 2, 3, 4, 5, 6, 19, 232];
 const TOKENS: usize = 272;

@@ -93,7 +93,7 @@ impl Shuffler {
                     learned,
                     Factor::ByPosition { growth: 0.1, period: 4 },
                     Factor::Columns(self.vector(WIDTH)),
-                    Factor::Sigmoid(other),
+                    Factor::Sigmoid(self.heads()),
                 ];
                 let (factor, output) = (self.dice.choose(&factors), self.output());
                 self.push(Op::Scale(Scale { input, factor, output }));
@@ -235,10 +235,8 @@ impl Shuffler {
         let (queries, keys, time_steps) = (self.heads(), self.heads(), self.earlier());
         let (key_size, first_head) = (self.dice.choose(&[HEAD_SIZE, WIDTH]), self.dice.choose(&[0, 15]));
         let [time_bias, log_rates, skips] = [(); 3].map(|()| self.vector(first_head + WIDTH / HEAD_SIZE));
-        let rules = [
-            Rule::Delta { strengths: self.earlier() },
-            Rule::Mamba { skips, least_step: 0.1, most_step: 0.5 },
-        ];
+        let rules =
+            [Rule::Delta { strengths: self.heads() }, Rule::Mamba { skips, least_step: 0.1, most_step: 0.5 }];
         let rule = self.dice.choose(&rules);
         let (layer, output) = (self.state_layer(WIDTH / SHARES / 16 * key_size / 16), self.output());
         self.push(Op::Scan(Scan {
@@ -263,7 +261,7 @@ impl Shuffler {
         StateLayerId(state.layers.len() - 1)
     }
 
-    /// Queries or keys. They are always normed, which keeps the scores small.
+    /// Queries, keys or gates. They are always normed, which keeps the scores small and the gates from shutting.
     fn heads(&mut self) -> BufferId {
         let (input, length) = (self.input(), self.dice.choose(&[WIDTH, HEAD_SIZE]));
         let normed = self.norm(input, length);
