@@ -19,10 +19,10 @@ pub(crate) use self::tile::ScanScratch;
 
 /// 2⁻⁴⁰, which is added to every query, key and update of a scan, and is its least decay.
 ///
-/// A state that got no input would decay into denormals, on which some processors are a hundred times slower. The
+/// A state that got no input would decay into denormals, on which some processors are far slower. The
 /// offset keeps it near 2⁻⁸⁰ instead, and rounds away in any value above 2⁻¹⁵. Flushing denormals would not do, since
 /// processors differ in which results they flush.
 const FLOOR: f32 = f32::from_bits((127 - 40) << 23);
 
-/// How many tokens ahead a task asks for its inputs and outputs, which lie a row apart.
+/// How many tokens ahead a task asks for its inputs and outputs.
 const TOKEN_LEAD: usize = 4;

@@ -134,7 +134,7 @@ impl Job<'_> {
                 let mut writes = states.writes(task.row).iter().peekable();
                 let (mut from, mut is_between) = (read, false);
                 for (count, token) in (1..).zip(tokens.clone()) {
-                    self.prefetch_token::<L, P>(token + TOKEN_LEAD, task.first_panel, heads[0]);
+                    self.prefetch_token::<L, P>(task, token + TOKEN_LEAD, heads[0]);
                     let written = writes.next_if(|write| write.tokens == count);
                     let written = written.map(|write| self.locate::<P>(task, Some(write.state)));
                     let to = written.as_ref().unwrap_or(&between);
@@ -155,8 +155,17 @@ impl Job<'_> {
     }
 
     #[inline(always)]
-    fn prefetch_token<L: Lanes, const P: usize>(&self, token: usize, first_panel: usize, head: usize) {
-        for panel in first_panel..first_panel + P {
+    fn prefetch_token<L: Lanes, const P: usize>(&self, task: Task<'_>, token: usize, head: usize) {
+        if token >= task.row.tokens.end {
+            return;
+        }
+        for line in self.prepared.key(task.key_head, token) {
+            prefetch_near(line);
+        }
+        for line in self.prepared.query(task.key_head, token) {
+            prefetch_near(line);
+        }
+        for panel in task.first_panel..task.first_panel + P {
             prefetch_near(self.scan.values.address(token, panel * LANES));
             self.to.prefetch::<L>(token, panel * LANES);
         }

@@ -142,8 +142,9 @@ impl<L: Lanes, const P: usize> Update<'_, L, P> {
                     let row = 2 * pair + parity;
                     // SAFETY: the caller's promise.
                     let mut values = unsafe { load_row(lanes, from, row) };
+                    let key = lanes.splat(key[row]);
                     for panel in 0..P {
-                        let added = lanes.mul(lanes.splat(key[row]), self.changes[panel]);
+                        let added = lanes.mul(key, self.changes[panel]);
                         values[panel] = lanes.mul_then_add(values[panel], self.decays[panel], added);
                         // SAFETY: the caller's promise.
                         lanes.store(unsafe { &mut (*to[panel])[row] }, values[panel]);
