@@ -100,7 +100,8 @@ impl Device for FaultyDevice {
             let tokens = row.inputs.len() as u32;
             match (self.fault, state.read) {
                 (Some(Fault::WritesStatesLate), _) => {
-                    let writes = &mut step.state_writes[state.writes.start as usize..state.writes.end as usize];
+                    let writes =
+                        &mut step.state_writes[state.writes.start as usize..state.writes.end as usize];
                     writes.iter_mut().for_each(|write| write.tokens = tokens.min(write.tokens + 1));
                 }
                 (Some(Fault::AdvancesTheStateThatItReads), Some(read)) if state.writes.is_empty() => {

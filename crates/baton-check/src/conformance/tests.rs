@@ -1,6 +1,7 @@
 use baton_core::{Draw, LogitEdit, LogitEdits, NoiseKey, TokenId};
 use baton_fixtures::{
-    Expected, FAMILIES, GGUF_MODELS, HYBRIDS, LATENT_MODELS, QUANTIZED, TINY_MODELS, expected, open_fixture, random_checkpoint,
+    Expected, FAMILIES, GGUF_MODELS, HYBRIDS, LATENT_MODELS, QUANTIZED, TINY_MODELS, expected, open_fixture,
+    random_checkpoint,
 };
 use baton_model::program::ProbeWidths;
 use serde::Deserialize;
@@ -30,7 +31,8 @@ fn every_program_and_its_shards_compute_what_transformers_does() {
     for model in TINY_MODELS.into_iter().chain(FAMILIES).chain(HYBRIDS).chain(LATENT_MODELS) {
         // These are stored in f16 and f32, and so are rounded as they load.
         let is_rounded = ["llama2", "qwen2"].contains(&model);
-        let most_ranks = if [&["llama", "qwen3"], &HYBRIDS[..], &LATENT_MODELS].concat().contains(&model) { 4 } else { 2 };
+        let most_ranks =
+            if [&["llama", "qwen3"], &HYBRIDS[..], &LATENT_MODELS].concat().contains(&model) { 4 } else { 2 };
         for ranks in [1, most_ranks] {
             let agreement = kit(ranks, None).matches_transformers(model, None).unwrap();
             assert_eq!(agreement.tokens, 149);

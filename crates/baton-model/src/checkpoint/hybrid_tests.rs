@@ -26,7 +26,8 @@ fn a_setting_that_no_kernel_computes_is_refused_by_name() {
     ];
     for (model, changes, words) in refusals {
         // serde_json, which makes the changes, does not read Python's Infinity.
-        let finite = |bytes: &mut Vec<u8>| *bytes = String::from_utf8_lossy(bytes).replace("Infinity", "9").into();
+        let finite =
+            |bytes: &mut Vec<u8>| *bytes = String::from_utf8_lossy(bytes).replace("Infinity", "9").into();
         Variant::of(model).with_bytes(files::CONFIG, finite).with_config(changes).is_refused(words);
     }
 }
@@ -35,16 +36,27 @@ fn a_setting_that_no_kernel_computes_is_refused_by_name() {
 fn a_flag_that_such_a_cache_cannot_follow_is_refused_by_name() {
     let window = Some(Window { span: 32, sinks: 0 });
     let options = |model| ModelOptions::new(crate::fixtures::tiny_model_path(model).to_string_lossy());
-    assert_refused(&ModelOptions { window, ..options("qwen3_5") }, "does not apply to a model with recurrent layers");
-    assert_refused(&ModelOptions { window, ..options("kimi_k2") }, "does not apply to a model with latent attention");
-    assert_refused(&ModelOptions { kv_encoding: KvEncoding::Int8, ..options("kimi_k2") }, "--kv-bits 8 does not apply");
+    assert_refused(
+        &ModelOptions { window, ..options("qwen3_5") },
+        "does not apply to a model with recurrent layers",
+    );
+    assert_refused(
+        &ModelOptions { window, ..options("kimi_k2") },
+        "does not apply to a model with latent attention",
+    );
+    assert_refused(
+        &ModelOptions { kv_encoding: KvEncoding::Int8, ..options("kimi_k2") },
+        "--kv-bits 8 does not apply",
+    );
 }
 
 #[test]
 fn an_unlimited_time_step_is_read_as_python_writes_it() {
     let model = open_fixture("nemotron_h");
     let limits = model.program().ops.iter().find_map(|op| match op {
-        Op::Scan(Scan { rule: Rule::Mamba { least_step, most_step, .. }, .. }) => Some([*least_step, *most_step]),
+        Op::Scan(Scan { rule: Rule::Mamba { least_step, most_step, .. }, .. }) => {
+            Some([*least_step, *most_step])
+        }
         _ => None,
     });
     assert_eq!(limits, Some([0.2, f32::MAX]));

@@ -71,7 +71,8 @@ impl Storage {
 
     /// The same for a built-in shape that the user did not name, which keeps a latent in 16 bits whatever the flags.
     pub(super) fn for_shape(self, name: &str) -> Self {
-        let has_latents = Model::open(name, Self::default()).is_ok_and(|model| model.checkpoint.program().cache.has_latents());
+        let has_latents = Model::open(name, Self::default())
+            .is_ok_and(|model| model.checkpoint.program().cache.has_latents());
         if has_latents { Self { kv_bits: KvBits::Sixteen, ..self } } else { self }
     }
 

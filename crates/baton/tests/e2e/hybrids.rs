@@ -47,9 +47,11 @@ async fn a_second_turn_computes_at_most_two_pages_before_its_first_changed_token
     let worker = Server::worker(&tiny("qwen3_next"), &[]).await;
     let mut link = Link::dial(&worker).await;
     let prompt = text(1, 101);
-    let token = |report: &Report| if let Report::Token { drawn, .. } = report { Some(drawn.token) } else { None };
+    let token =
+        |report: &Report| if let Report::Token { drawn, .. } = report { Some(drawn.token) } else { None };
     let first = link.run(&[job(prompt.clone(), "", 70)]).await.remove(0);
-    let whole_turn: Vec<TokenId> = prompt.iter().copied().chain(first.results.iter().filter_map(token)).collect();
+    let whole_turn: Vec<TokenId> =
+        prompt.iter().copied().chain(first.results.iter().filter_map(token)).collect();
     // A template may keep the reply, or rewrite it from within the prompt's end.
     for kept in [whole_turn.len(), prompt.len(), prompt.len() - 9] {
         let second = [&whole_turn[..kept], &text(kept as u32, 40)].concat();
@@ -64,7 +66,8 @@ async fn a_second_turn_computes_at_most_two_pages_before_its_first_changed_token
 async fn requests_that_share_a_system_prompt_compute_it_at_most_twice() {
     let worker = Server::worker(&tiny("granitemoehybrid"), &[]).await;
     let mut link = Link::dial(&worker).await;
-    let jobs = |salt| (2..8).map(move |user| job([text(1, 10 * PAGE as u32), text(user, 70)].concat(), salt, 4));
+    let jobs =
+        |salt| (2..8).map(move |user| job([text(1, 10 * PAGE as u32), text(user, 70)].concat(), salt, 4));
     let together = link.run(&jobs("together").collect::<Vec<_>>()).await;
     let mut in_turn = Vec::new();
     for job in jobs("in turn") {
@@ -80,7 +83,10 @@ async fn requests_that_share_a_system_prompt_compute_it_at_most_twice() {
 #[tokio::test]
 async fn a_stream_keeps_its_bits_when_its_worker_is_killed() {
     for model in ["nemotron_h", "deepseek_v3"] {
-        let (old, new) = (Server::worker(&tiny(model), &[]).await, Server::worker(&tiny(model), &["--tensor-parallel=2"]).await);
+        let (old, new) = (
+            Server::worker(&tiny(model), &[]).await,
+            Server::worker(&tiny(model), &["--tensor-parallel=2"]).await,
+        );
         let router = Server::router(&[&old, &new], &[]).await;
         let request = GenerateRequest { logprobs: true, ..continue_ids((40..140).collect(), 400) };
         drain(&router, &new, false).await;

@@ -69,7 +69,10 @@ impl Stage {
                 log.skip("the whole model", "a smaller shape has failed; --model runs this one alone");
                 continue;
             }
-            let Some(model) = log.prepare("its config", || Model::open(name, args.storage.for_shape(name))) else { continue };
+            let Some(model) = log.prepare("its config", || Model::open(name, args.storage.for_shape(name)))
+            else {
+                continue;
+            };
             match device.require_room(&model.checkpoint, ranks, 0, 1) {
                 Ok(()) => _ = run_model(&model, log),
                 Err(error) => log.skip("the whole model", error),

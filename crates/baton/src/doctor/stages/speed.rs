@@ -48,7 +48,8 @@ pub(super) fn run(
 ) -> Option<()> {
     let program = model.checkpoint.program();
     let context = program.context;
-    let kv_tokens = workloads(context, CROWD).iter().map(|(_, workload)| workload.kv_tokens(program)).max()?;
+    let kv_tokens =
+        workloads(context, CROWD).iter().map(|(_, workload)| workload.kv_tokens(program)).max()?;
     if let Err(error) = device.require_room(&model.checkpoint, ranks, kv_tokens, 1) {
         log.skip("the workloads", error);
         return None;
