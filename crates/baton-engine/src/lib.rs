@@ -12,6 +12,7 @@ mod pool;
 mod reporter;
 mod scheduler;
 mod sequence;
+mod state;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -22,8 +23,8 @@ pub use chain::PageChain;
 pub use drafts::DraftLimits;
 pub use engine::{Engine, EngineConfig, JobKey, News};
 pub use executor::{
-    MAX_STATE_WRITES, RowState, StateWrite,
-    CacheGroup, DeviceError, Executor, Input, ModelSize, Pick, Readback, Row, Step, Transfer,
+    CacheGroup, DeviceError, Executor, Input, MAX_STATE_WRITES, ModelSize, Pick, Readback, Row, RowState,
+    StateWrite, Step, Transfer,
 };
 pub use masks::MaskRunner;
 pub use picks::Picks;

@@ -154,6 +154,16 @@ impl Sequence {
         }
     }
 
+    /// Where the positions end that it may copy from another choice, if they end inside a page.
+    pub(crate) fn tail_end(&self) -> Option<usize> {
+        Some(self.common_tokens).filter(|end| !end.is_multiple_of(self.text.page_tokens))
+    }
+
+    /// The hash of the whole page that ends at `position`, which is also that of a snapshot there.
+    pub(crate) fn hash_at(&self, position: usize) -> PageHash {
+        self.text.names[position / self.text.page_tokens - 1]
+    }
+
     /// The names of the pages that it could take from the cache.
     pub(crate) fn cacheable(&self) -> &[PageHash] {
         &self.text.names[..self.first_wanted() / self.text.page_tokens]

@@ -1,4 +1,4 @@
-//! One sequence's page tables, one for each cache group, and the parts of them that windows leave behind.
+//! One sequence's page tables, one for each group of KV, and the parts of them that windows leave behind.
 //!
 //! Every operation treats groups of one kind alike, and gives up their pages side by side, in the groups' order.
 //! So the first of them, which routers are told of, is evicted no later than the others.
@@ -10,13 +10,11 @@ use std::ops::Range;
 use baton_core::{GroupPaging, PageHash, PageId, Paging};
 
 use crate::pool::{Held, Pool};
-use crate::{PageName, Step, Transfer};
+use crate::{PageChain, PageName, Step, Transfer};
 
 /// After how many of the pages with these hashes a sequence can start, given what the pool has cached.
 pub(crate) fn longest_hit(hashes: &[PageHash], paging: &Paging, pool: &Pool) -> usize {
-    paging.longest_hit(hashes.len(), |group, mut indices| {
-        indices.find(|&index| pool.holders_of(PageName { hash: hashes[index], group }).is_none())
-    })
+    PageChain::new(paging, hashes).hit(|name| pool.has(name))
 }
 
 /// The pages of one sequence in one group: those of its sinks, a gap that its window has left, and the rest.
@@ -86,7 +84,7 @@ pub(crate) struct PageTables(Vec<PageTable>);
 impl PageTables {
     pub(crate) fn empty(paging: &Paging) -> Self {
         let empty = |&paging| PageTable { paging, held: VecDeque::new(), gap: 0..0 };
-        Self(paging.groups().iter().map(empty).collect())
+        Self(paging.kv_groups().iter().map(empty).collect())
     }
 
     /// Shares the pages of a hit that [`longest_hit`] has just found.

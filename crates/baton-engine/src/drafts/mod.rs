@@ -8,6 +8,7 @@ mod ngram;
 mod prices;
 mod round_trips;
 mod shadow;
+mod shadow_states;
 
 use baton_core::{StepCost, TokenId};
 

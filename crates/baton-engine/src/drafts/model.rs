@@ -67,7 +67,7 @@ impl<E: Executor> DraftModel<E> {
         for (slot, place) in (0..).map(SlotId).zip(&mut self.shadows) {
             let owner = scheduler.runner(slot).map(|runner| runner.sequence.id);
             if let Some(stale) = place.take_if(|shadow| Some(shadow.id) != owner) {
-                stale.tables.into_pages().for_each(|page| self.pool.release(page));
+                stale.release(&mut self.pool);
             }
         }
         let (cost, mut rows, mut total) = (self.model.cost(), Vec::new(), 0.0);
@@ -84,7 +84,8 @@ impl<E: Executor> DraftModel<E> {
             let behind = position.saturating_sub(shadow.computed + 1);
             let repays = gain * tokens_left as f64 > cost.prefill_seconds(shadow.computed, behind);
             let beats_other_drafts = runner.drafts.is_empty() || gain > choice.guesses.gain;
-            let fits = self.paging.most_pages(position) <= shadow.tables.held_count() + self.pool.available();
+            let fits =
+                self.paging.most_pages(position) <= shadow.held_count(&self.paging) + self.pool.available();
             if gain > 0.0 && repays && fits && beats_other_drafts && !choice.rules.needs_logits() {
                 rows.push(Drafting { slot, bet });
                 total += gain;
@@ -141,7 +142,9 @@ impl<E: Executor> DraftModel<E> {
         else {
             return false;
         };
-        shadow.catch_up(&runner.sequence, &self.paging, &mut self.pool);
+        if !shadow.catch_up(&runner.sequence, &self.paging, &mut self.pool) {
+            return false;
+        }
         runner.drafts.clear();
         let (Work::Generate(choice), draw, vocab) =
             (&mut runner.sequence.work, &mut shadow.draw, self.limits.vocab)
@@ -197,6 +200,9 @@ impl<E: Executor> DraftModel<E> {
             let inputs = first_input..step.inputs.len() as u32;
             let pages = shadow.tables.write(self.paging.pages_for(end), step);
             step.rows.push(Row { position: start as u32, inputs, pages, block: 1 });
+            if let Some(states) = &mut shadow.states {
+                states.add_row(start..end, end > tokens.len(), step);
+            }
             cost.add_row(&mut shape, start, end - start, usize::from(end == length));
             shadow.computed = end;
             if end == length {
@@ -221,7 +227,7 @@ impl<E: Executor> DraftModel<E> {
 impl<E> Drop for DraftModel<E> {
     fn drop(&mut self) {
         for shadow in self.shadows.drain(..).flatten() {
-            shadow.tables.into_pages().for_each(|page| self.pool.release(page));
+            shadow.release(&mut self.pool);
         }
     }
 }

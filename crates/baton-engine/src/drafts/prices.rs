@@ -12,7 +12,8 @@ pub(super) const MOST_DRAFTS: usize = 15;
 ///
 /// Arithmetic hides behind memory traffic until it is about as long, so drafts are nearly free for
 /// one stream and cost a whole token each in a batch that is bound by arithmetic. In a mixture of
-/// experts a draft also adds memory traffic, for the experts that no other token of the step has chosen.
+/// experts a draft also adds memory traffic, for the experts that no other token of the step has chosen. With a recurrent
+/// state, a row with drafts writes one more state, and the drafts before a wrong one are computed twice.
 #[derive(Clone)]
 pub(super) struct Prices {
     cost: StepCost,
@@ -37,6 +38,7 @@ impl Prices {
         let reading = |(part, work): (&AttentionCost, AttentionWork)| part.per_context * work.context as f64;
         let tokens = shape.tokens as f64;
         let memory = cost.weights_seconds(tokens)
+            + cost.per_row * shape.rows as f64
             + cost.attention().zip([shape.wide, shape.narrow]).map(reading).sum::<f64>();
         let arithmetic = cost.seconds(&shape) - memory;
         let step = memory.hypot(arithmetic);
@@ -68,14 +70,38 @@ impl Prices {
         self.cost.weights_seconds(self.tokens + 1.0) - self.cost.weights_seconds(self.tokens)
     }
 
-    /// What checking one more draft adds to the step. If it is right, as it is with `chance`, the batch
-    /// waits for one more draw, unless another row's drafts were right to the same `depth`.
-    fn check(&self, position: usize, depth: usize, chance: f64) -> f64 {
+    /// What checking one more draft adds to the step. If it is right, the batch waits for one more draw, unless
+    /// another row's drafts were right to the same depth.
+    fn check(&self, draft: Draft) -> f64 {
         let before = self.memory.hypot(self.arithmetic);
-        let memory = self.memory + self.further_experts();
-        let computing = memory.hypot(self.arithmetic + self.arithmetic_at(position)) - before;
-        computing + chance * self.unreached[depth] * self.round_trips.redraw
+        let memory = self.memory + self.further_memory(draft);
+        let computing = memory.hypot(self.arithmetic + self.further_arithmetic(draft)) - before;
+        computing + draft.chance * self.unreached[draft.depth] * self.round_trips.redraw
     }
+
+    fn further_memory(&self, draft: Draft) -> f64 {
+        // A row's cost is one read and one write of its state.
+        let state_write = if draft.depth == 0 { self.cost.per_row / 2.0 } else { 0.0 };
+        self.further_experts() + state_write
+    }
+
+    fn further_arithmetic(&self, draft: Draft) -> f64 {
+        let has_state = self.cost.per_row > 0.0;
+        let fed_again = if has_state { draft.depth as f64 * draft.first_wrong } else { 0.0 };
+        self.arithmetic_at(draft.position) + fed_again * self.cost.per_token
+    }
+}
+
+/// One more draft of a row.
+#[derive(Clone, Copy)]
+struct Draft {
+    position: usize,
+    /// The row's drafts before it.
+    depth: usize,
+    /// The chance that it and all those are right.
+    chance: f64,
+    /// The chance that all those are right and it is not.
+    first_wrong: f64,
 }
 
 /// One row's drafts so far.
@@ -109,20 +135,26 @@ impl Bet {
         if self.drafts == MOST_DRAFTS {
             return 0.0;
         }
-        let chance = self.chance * odds;
-        chance * self.seconds / self.tokens - prices.check(position, self.drafts, chance)
+        let draft = self.next(position, odds);
+        draft.chance * self.seconds / self.tokens - prices.check(draft)
+    }
+
+    fn next(&self, position: usize, odds: f64) -> Draft {
+        let (chance, first_wrong) = (self.chance * odds, self.chance * (1.0 - odds));
+        Draft { position, depth: self.drafts, chance, first_wrong }
     }
 
     /// Adds that draft if it saves time.
     pub(super) fn raise(&mut self, prices: &mut Prices, position: usize, odds: f64) -> bool {
         let pays = self.margin(prices, position, odds) > 0.0;
         if pays {
-            self.chance *= odds;
+            let draft = self.next(position, odds);
+            self.chance = draft.chance;
             self.tokens += self.chance;
-            self.seconds += prices.check(position, self.drafts, self.chance);
-            prices.memory += prices.further_experts();
+            self.seconds += prices.check(draft);
+            prices.memory += prices.further_memory(draft);
             prices.tokens += 1.0;
-            prices.arithmetic += prices.arithmetic_at(position);
+            prices.arithmetic += prices.further_arithmetic(draft);
             prices.unreached[self.drafts] *= 1.0 - self.chance;
             self.drafts += 1;
         }

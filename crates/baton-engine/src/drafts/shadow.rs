@@ -1,8 +1,9 @@
 //! What a draft model keeps of one sequence.
 
-use baton_core::{Draw, Paging, SequenceId, TokenId};
+use baton_core::{Draw, Paging, STATES_PER_SEQUENCE, SequenceId, TokenId};
 
 use super::prices::learn;
+use super::shadow_states::ShadowStates;
 use crate::pool::Pool;
 use crate::sequence::Sequence;
 use crate::table::{PageTables, longest_hit};
@@ -17,6 +18,8 @@ const RECOVERY: f64 = 0.005;
 pub(super) struct Shadow {
     pub(super) id: SequenceId,
     pub(super) tables: PageTables,
+    /// Set by [`Self::catch_up`] if the draft model has recurrent layers. They leave no snapshots.
+    pub(super) states: Option<ShadowStates>,
     /// The positions that the draft model has computed, those of guesses included.
     pub(super) computed: usize,
     published: usize,
@@ -36,6 +39,7 @@ impl Shadow {
         Self {
             id,
             tables: PageTables::empty(paging),
+            states: None,
             computed: 0,
             published: 0,
             guesses: Vec::new(),
@@ -46,19 +50,35 @@ impl Shadow {
         }
     }
 
+    pub(super) fn held_count(&self, paging: &Paging) -> usize {
+        let states = if self.states.is_some() { STATES_PER_SEQUENCE } else { 0 };
+        self.tables.held_count() + states * paging.state_pages()
+    }
+
+    pub(super) fn release(self, pool: &mut Pool) {
+        let of_states = self.states.into_iter().flat_map(ShadowStates::into_pages);
+        for page in self.tables.into_pages().chain(of_states) {
+            pool.release(page);
+        }
+    }
+
     pub(super) fn rest(&mut self) {
         self.odds += RECOVERY * (FIRST_ODDS - self.odds).max(0.0);
     }
 
     /// Learns from the last guesses, forgets the wrong ones, shares pages through the cache, and frees
-    /// those behind its windows.
-    pub(super) fn catch_up(&mut self, sequence: &Sequence, paging: &Paging, pool: &mut Pool) {
+    /// those behind its windows. Returns whether it can guess now.
+    pub(super) fn catch_up(&mut self, sequence: &Sequence, paging: &Paging, pool: &mut Pool) -> bool {
+        if paging.has_state() && self.states.is_none() {
+            let Some(states) = ShadowStates::allocate(paging, pool) else { return false };
+            self.states = Some(states);
+        }
         if self.tables.len() == 0 {
             self.published = longest_hit(sequence.cacheable(), paging, pool);
             self.tables = PageTables::from_hit(&sequence.cacheable()[..self.published], paging, pool);
             self.computed = self.published * paging.page_tokens();
         }
-        let tokens = &sequence.text.tokens;
+        let (tokens, fed) = (&sequence.text.tokens, self.computed);
         for ((position, (guess, class)), &token) in
             (self.guessed_from..).zip(self.guesses.drain(..)).zip(&tokens[self.guessed_from..])
         {
@@ -72,6 +92,9 @@ impl Shadow {
         // The newest token is computed again if need be, as its logits give the first guess.
         self.computed = self.computed.min(tokens.len() - 1);
         self.guessed_from = tokens.len();
+        if let Some(states) = &mut self.states {
+            self.computed = states.resume(fed, self.computed);
+        }
         let mut surplus = Vec::new();
         while self.published < self.computed / paging.page_tokens() {
             self.tables.publish(self.published, sequence.text.names[self.published], pool, &mut surplus);
@@ -80,6 +103,8 @@ impl Shadow {
         // No wrong guess lies before `computed`, so it never goes back behind this point.
         self.tables.trim(self.computed, &mut surplus);
         surplus.into_iter().for_each(|page| pool.release(page));
+        // A state cannot take the newest token in twice, so it then waits for the next.
+        self.computed < tokens.len()
     }
 
     /// Notes a guess, and returns the chance that it is right.

@@ -17,8 +17,9 @@ impl<E: Executor> Engine<E> {
     #[must_use]
     pub fn with_tiers(mut self, tiers: Arc<impl Tiers<E> + 'static>) -> Self {
         let capacity = self.capacity();
-        let step_pages = self.paging.pages_for(capacity.step_tokens as usize) * self.paging.groups().len();
-        let ahead = (STEPS_AHEAD * step_pages).min(capacity.pages as usize / POOL_SHARE_AHEAD);
+        let step_pages = self.paging.pages_for(capacity.step_tokens as usize) * self.paging.kv_groups().len();
+        let ahead = STEPS_AHEAD * (step_pages + self.paging.state_pages());
+        let ahead = ahead.min(capacity.pages as usize / POOL_SHARE_AHEAD);
         self.scheduler.pool.track_offloads(ahead);
         self.scheduler.tiers = Some(tiers.clone());
         self.tiers = Some(tiers);
@@ -45,7 +46,18 @@ impl<E: Executor> Engine<E> {
 
     /// Whether the pool has this page.
     pub fn has_page(&self, name: PageName) -> bool {
-        self.scheduler.pool.holders_of(name).is_some()
+        self.scheduler.pool.has(name)
+    }
+
+    /// Answers a peer that asks which of these pages the pool has. A page of a snapshot counts only if that is whole.
+    /// The snapshots that the peer may go on to read are no longer discarded as their sequences move on.
+    pub fn find_pages(&mut self, names: &[PageName]) -> Vec<bool> {
+        self.scheduler.expect_fetch(names);
+        let pool = &self.scheduler.pool;
+        let is_found = |&name: &PageName| {
+            if name.is_of_snapshot(&self.paging) { pool.has_snapshot(name.hash) } else { pool.has(name) }
+        };
+        names.iter().map(is_found).collect()
     }
 
     /// Makes the cached pages of a chain the last to be evicted.

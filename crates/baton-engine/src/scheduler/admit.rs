@@ -1,12 +1,16 @@
-//! Gives out slots and pages, and takes them back on shortage.
+//! Gives waiters their slots and pages.
 
-use baton_core::{GroupPaging, Priority, Report, SequenceId, SlotId};
+use std::collections::HashMap;
+
+use baton_core::{GroupPaging, PageHash, Priority, Report, SequenceId, SlotId};
 
 use super::memory::Room;
+use super::states::States;
 use super::{Pause, Runner, Scheduler, Waiter};
-use crate::PageName;
 use crate::sequence::Sequence;
+use crate::state::PartialSnapshot;
 use crate::table::{PageTable, PageTables, longest_hit};
+use crate::{PageChain, PageName};
 
 /// A waiter starts only if it and the runners that it cannot preempt all have room for this many more
 /// pages in each cache group. Otherwise it would soon be preempted, and its work lost.
@@ -32,15 +36,22 @@ struct Need {
     available: usize,
 }
 
+/// The pages with which a runner starts.
+struct HitPages {
+    tables: PageTables,
+    states: Option<States>,
+    /// Those that must be loaded, each with the index of its entry.
+    missing: HashMap<PageName, usize>,
+}
+
 impl Scheduler {
     pub(crate) fn add(&mut self, sequence: Sequence) {
         self.not_begun.insert(sequence.job);
         self.enqueue(sequence);
     }
 
-    fn enqueue(&mut self, sequence: Sequence) {
-        let pool_hit = || longest_hit(sequence.cacheable(), &self.paging, &self.pool);
-        let expected_hit = self.hit_with_tiers(&sequence).unwrap_or_else(pool_hit);
+    pub(super) fn enqueue(&mut self, sequence: Sequence) {
+        let expected_hit = self.chain(&sequence).hit(|name| self.can_get(name, &sequence));
         let waiter = Waiter {
             sequence,
             since: self.planned_steps,
@@ -57,6 +68,7 @@ impl Scheduler {
     /// Starts waiters in order of rank. None passes one that lacks a slot or pages, so a long one cannot starve.
     pub(crate) fn admit(&mut self) {
         self.lift_the_passed();
+        self.awaited_pages = 0;
         if self.waiting.is_empty() {
             return;
         }
@@ -91,7 +103,8 @@ impl Scheduler {
             waiter.follows = producer.map(|(runner, _)| runner);
             waiter.expected_hit = producer.map_or(need.hit, |(_, pages)| pages);
             let priority = waiter.sequence.priority;
-            if producer.is_some() {
+            if let Some(((slot, _), pages)) = producer {
+                self.follow(index, slot, pages);
                 index += 1;
             } else if matches!(room, Room::AfterPreemption) {
                 waiter.has_preempted = true;
@@ -105,12 +118,32 @@ impl Scheduler {
                 self.start(slot, waiter.sequence, &need);
             } else if self.preemption_helps(priority, &need) {
                 self.waiting[index].has_preempted = true;
-                self.preempt_lowest();
+                self.preempt(self.lowest_runner());
                 held = self.held_bytes();
             } else {
+                if self.paging.has_state() && self.can_start_soon(&need) {
+                    self.awaited_pages = need.available;
+                }
                 return;
             }
         }
+    }
+
+    /// Has the runner in `slot` store the states that a waiter needs of it, who shares its first `pages` pages.
+    fn follow(&mut self, waiter: usize, slot: SlotId, pages: usize) {
+        let Some(Runner { sequence, states: Some(states), .. }) = &mut self.runners[slot.index()] else {
+            return;
+        };
+        states.snapshots.want_parting(pages);
+        if sequence.job == self.waiting[waiter].sequence.job
+            && let Some(position) = sequence.tail_end()
+        {
+            states.snapshots.want_fork(position);
+        }
+    }
+
+    fn chain<'a>(&'a self, sequence: &'a Sequence) -> PageChain<'a> {
+        PageChain::new(&self.paging, sequence.cacheable())
     }
 
     fn lift_the_passed(&mut self) {
@@ -125,14 +158,17 @@ impl Scheduler {
     fn need(&self, sequence: &Sequence) -> Need {
         let (hashes, length) = (sequence.cacheable(), sequence.extent());
         let pool_hit = longest_hit(hashes, &self.paging, &self.pool);
-        let hit = self.hit_with_tiers(sequence).unwrap_or(pool_hit);
+        let hit = match self.tiers_for(sequence) {
+            Some(_) => self.chain(sequence).hit(|name| self.can_get(name, sequence)),
+            None => pool_hit,
+        };
+        let is_unheld = |name| self.pool.holders_of(name).unwrap_or(0) == 0;
         let (mut available, mut own_growth) = (0, 0);
-        for (group, &paging) in self.paging.groups().iter().enumerate() {
+        for (group, &paging) in self.paging.kv_groups().iter().enumerate() {
             let (mut cached, mut unheld) = (0, 0);
             for index in paging.seen(hit).into_iter().flatten() {
                 cached += 1;
-                let holders = self.pool.holders_of(PageName { hash: hashes[index], group });
-                unheld += usize::from(holders.unwrap_or(0) == 0);
+                unheld += usize::from(is_unheld(PageName { hash: hashes[index], group }));
             }
             let new_pages = (self.paging.pages_for(length) - hit).min(paging.most_pages(length) - cached);
             available += new_pages + unheld;
@@ -141,7 +177,11 @@ impl Scheduler {
         let peers = self.runners().filter(|(_, peer)| peer.sequence.priority >= sequence.priority);
         let their_growth = peers.map(|(_, peer)| self.runner_growth(peer)).reduce(|a, b| a + b);
         let headroom = their_growth.map_or(0, |theirs| theirs + own_growth);
-        Need { hit, pool_hit, available: available + headroom }
+        // It gives the snapshot back after its first row, so those pages also serve as room for taking snapshots.
+        let snapshot = self.chain(sequence).prefix(hit).snapshot_names().filter(|&name| is_unheld(name));
+        let state = self.paging.state_pages();
+        let for_snapshots = if their_growth.is_some() { state } else { snapshot.count() };
+        Need { hit, pool_hit, available: available + headroom + state + for_snapshots }
     }
 
     /// The further pages that a runner may need soon, over all groups.
@@ -151,7 +191,7 @@ impl Scheduler {
                 table.held().filter(|page| self.pool.is_shared(page)).count()
             })
         };
-        self.paging.groups().iter().zip(runner.tables.groups()).map(in_group).sum()
+        self.paging.kv_groups().iter().zip(runner.tables.groups()).map(in_group).sum()
     }
 
     /// The further pages that a sequence may need soon in one group, given how many it shares there with others.
@@ -192,19 +232,23 @@ impl Scheduler {
     }
 
     fn start(&mut self, slot: SlotId, sequence: Sequence, need: &Need) {
-        let (mut tables, missing) =
-            PageTables::from_partial_hit(&sequence.cacheable()[..need.hit], &self.paging, &mut self.pool);
+        let parting = self.parting(&sequence);
+        let HitPages { mut tables, mut states, missing } = self.take_hit(&sequence.cacheable()[..need.hit]);
         tables.reserve(sequence.extent(), &self.paging, &mut self.pool);
+        if let Some((states, pages)) = states.as_mut().zip(parting) {
+            states.snapshots.want_parting(pages);
+        }
         let lower =
             self.waiting.iter_mut().rev().take_while(|waiter| waiter.sequence.priority < sequence.priority);
         lower.for_each(|waiter| waiter.passed_by += 1);
-        let pause = self.leader(&sequence, need.hit).map(Pause::PromptTail);
+        let pause = self.follow_leader(&sequence, need.hit).map(Pause::PromptTail);
         let loading = (!missing.is_empty()).then(|| self.begin_load(need.hit, missing));
         let has_its_pages = loading.is_none();
         self.running.push(slot);
         self.runners[slot.index()] = Some(Runner {
             sequence,
             tables,
+            states,
             computed: 0,
             planned: 0,
             published: need.pool_hit,
@@ -219,80 +263,56 @@ impl Scheduler {
         }
     }
 
+    /// After how many pages the sequence parts from all that have left their KV, if the model has a state. A third
+    /// sequence may well part there too.
+    fn parting(&self, sequence: &Sequence) -> Option<usize> {
+        self.paging.has_state().then(|| self.chain(sequence).kv_hit(|name| self.can_get(name, sequence)))
+    }
+
+    /// Shares what the pool has of a hit, and allocates blank pages for the rest and for a state.
+    fn take_hit(&mut self, hashes: &[PageHash]) -> HitPages {
+        let (paging, pool) = (&self.paging, &mut self.pool);
+        let last_hash = hashes.last().filter(|_| paging.has_state());
+        let snapshot = last_hash.map(|&hash| {
+            pool.keep_snapshot(hash);
+            PartialSnapshot::share(hash, paging, pool)
+        });
+        let (tables, mut missing) = PageTables::from_partial_hit(hashes, paging, pool);
+        missing
+            .extend(snapshot.iter().flat_map(PartialSnapshot::missing).map(|name| (name, hashes.len() - 1)));
+        let snapshot = snapshot.map(|snapshot| snapshot.complete(pool));
+        let states = paging.has_state().then(|| States::new(snapshot, paging, pool));
+        HitPages { tables, states, missing }
+    }
+
     /// Lets a runner go on from the end of its hit, once all those pages are in its tables.
     pub(super) fn begin(&mut self, slot: SlotId, hit: usize, pause: Option<Pause>) {
         let runner = self.runners[slot.index()].as_mut().expect("only a runner begins");
         let cached = hit * self.paging.page_tokens();
         (runner.computed, runner.planned, runner.published) = (cached, cached, hit);
         (runner.pause, runner.idle_since) = (pause, self.planned_steps);
+        if let Some(states) = &mut runner.states {
+            states.begin(cached);
+        }
         let Sequence { job, prompt_tokens, .. } = runner.sequence;
         if self.not_begun.remove(&job) {
             self.reports.push((job, Report::Began { cached_tokens: cached.min(prompt_tokens) as u32 }));
         }
     }
 
+    /// Whether a waiter will have its slot and its pages once the queued steps retire.
+    fn can_start_soon(&self, need: &Need) -> bool {
+        self.running.len() < self.capacity.slots as usize && self.available_soon() >= need.available
+    }
+
     /// Whether a waiter needs a runner of a lower class to be preempted, and such runners can free enough.
     fn preemption_helps(&self, priority: Priority, need: &Need) -> bool {
-        let has_slot = self.running.len() < self.capacity.slots as usize;
-        if has_slot && self.available_soon() >= need.available {
+        if self.can_start_soon(need) {
             return false;
         }
         let lower = || self.runners().filter(|(_, runner)| runner.sequence.priority < priority);
-        let theirs = lower().flat_map(|(_, runner)| runner.tables.held()).chain(self.leftover_pages());
+        let theirs = lower().flat_map(|(_, runner)| runner.held()).chain(self.leftover_pages());
         let freed = self.pool.freed_by(theirs);
         lower().next().is_some() && self.pool.available() + freed >= need.available
-    }
-
-    /// A runner is not waiting, so the lowest of a class is the shortest, which loses the least work.
-    fn preempt_lowest(&mut self) {
-        let lowest = self.runners().min_by_key(|(_, Runner { sequence, .. })| {
-            (sequence.priority, sequence.text.len(), std::cmp::Reverse(sequence.id))
-        });
-        let (slot, _) = lowest.expect("only runners cause a shortage");
-        self.preempt(slot);
-    }
-
-    pub(super) fn preempt(&mut self, slot: SlotId) {
-        let sequence = self.vacate(slot).expect("only a runner is preempted");
-        self.preemptions += 1;
-        self.requeue(Sequence { failed_loads: 0, ..sequence });
-    }
-
-    /// Has a sequence that was running wait again.
-    pub(super) fn requeue(&mut self, mut sequence: Sequence) {
-        if let Some(rules) = sequence.rules_mut() {
-            rules.suspend();
-        }
-        self.enqueue(sequence);
-    }
-
-    /// Gives each runner the pages for its next position. One that gets none sits a step out, while
-    /// preemption frees pages for the step after.
-    pub(crate) fn provision(&mut self) {
-        loop {
-            let mut lacking = 0;
-            for slot in &self.running {
-                let Some(runner) = self.runners[slot.index()].as_mut().filter(|runner| runner.ready() > 0)
-                else {
-                    continue;
-                };
-                let entries = self.paging.pages_for(runner.planned + 1);
-                runner.tables.grow(entries, &mut self.pool, 0);
-                lacking += runner.tables.lacking(entries);
-            }
-            // A lone runner always fits, once its queued step lets its windows move on.
-            if lacking == 0 || self.running.len() == 1 || self.available_once_windows_move() >= lacking {
-                return;
-            }
-            self.preempt_lowest();
-        }
-    }
-
-    /// The pages that will be available once the queued steps retire, with those that their rows leave behind
-    /// windows. A chunk of a long prompt may borrow most of the pool for one step, and that is no shortage.
-    fn available_once_windows_move(&self) -> usize {
-        let queued = self.runners().filter(|(_, runner)| runner.last_step > self.retired_steps);
-        let left_behind = queued.flat_map(|(_, runner)| runner.tables.unseen(runner.planned));
-        self.pool.available() + self.pool.freed_by(left_behind.chain(self.leftover_pages()))
     }
 }

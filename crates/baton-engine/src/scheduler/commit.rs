@@ -3,7 +3,7 @@
 use baton_core::{Drawn, Error, Reason, Report, Result, Scored, SlotId, TokenLogprob};
 
 use super::plan::PlannedRow;
-use super::{Flight, Leftover, Runner, Scheduler};
+use super::{Flight, Runner, Scheduler};
 use crate::picks::Picks;
 use crate::sequence::Work;
 use crate::{DeviceError, Executor, Readback};
@@ -117,19 +117,25 @@ impl Scheduler {
         self.vacate(slot);
     }
 
-    /// Offers the runner's newly whole pages to the cache, and gives up those behind its windows.
+    /// Offers the runner's newly whole pages and its snapshots to the cache, and gives up those behind its windows.
     fn publish(&mut self, slot: SlotId) {
         let Some(runner) = &mut self.runners[slot.index()] else { return };
         let mut surplus = Vec::new();
-        for index in runner.published..runner.computed / self.paging.page_tokens() {
+        if let Some(states) = &mut runner.states {
+            states.resolve_drafts(runner.planned, &mut self.pool, &mut surplus);
+        }
+        // A row that feeds accepted drafts again writes their KV again, so no other sequence may share that yet.
+        let settled = runner.computed.min(runner.row_start());
+        for index in runner.published..settled / self.paging.page_tokens() {
             runner.tables.publish(index, runner.sequence.text.names[index], &mut self.pool, &mut surplus);
             runner.published = index + 1;
         }
-        runner.tables.trim(runner.computed, &mut surplus);
-        let last_step = runner.last_step;
-        for page in surplus {
-            self.release_after(last_step, Leftover::Page(page));
+        if let Some(states) = &mut runner.states {
+            states.publish(settled, &runner.sequence, &self.paging, &mut self.pool, &mut surplus);
         }
+        runner.tables.trim(settled, &mut surplus);
+        let last_step = runner.last_step;
+        self.release_pages_after(last_step, surplus);
     }
 }
 

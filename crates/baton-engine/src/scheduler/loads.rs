@@ -10,7 +10,7 @@ use baton_core::{PageHash, PageId, SlotId};
 use super::{Pause, Runner, Scheduler};
 use crate::pool::Held;
 use crate::sequence::Sequence;
-use crate::{Arrival, JobKey, LoadId, PageLoad, PageName};
+use crate::{Arrival, JobKey, LoadId, PageLoad, PageName, TierIndex};
 
 /// After this many failed loads a sequence computes what the pool lacks, whatever the tiers claim to hold.
 const MOST_FAILED_LOADS: u32 = 2;
@@ -26,7 +26,7 @@ pub(super) struct Loading {
 
 /// Where an arriving page is copied to.
 pub(crate) enum Target {
-    /// An entry in the tables of the runner that loads it.
+    /// A page in the tables or the snapshot of the runner that loads it.
     Entry { slot: SlotId, index: usize, id: PageId },
     /// A page that nobody waits for.
     Free(Held),
@@ -42,16 +42,14 @@ impl Target {
 }
 
 impl Scheduler {
-    /// After how many pages the sequence can start, if it loads what only the lower tiers hold.
-    pub(super) fn hit_with_tiers(&self, sequence: &Sequence) -> Option<usize> {
-        let tiers = self.tiers.as_ref().filter(|_| sequence.failed_loads < MOST_FAILED_LOADS)?;
-        let hashes = sequence.cacheable();
-        Some(self.paging.longest_hit(hashes.len(), |group, mut indices| {
-            indices.find(|&index| {
-                let name = PageName { hash: hashes[index], group };
-                self.pool.holders_of(name).is_none() && !tiers.holds(name)
-            })
-        }))
+    /// The lower tiers, unless there are none or they have failed this sequence too often.
+    pub(super) fn tiers_for(&self, sequence: &Sequence) -> Option<&dyn TierIndex> {
+        self.tiers.as_deref().filter(|_| sequence.failed_loads < MOST_FAILED_LOADS)
+    }
+
+    /// Whether the pool has a page, or the sequence could load it.
+    pub(super) fn can_get(&self, name: PageName, sequence: &Sequence) -> bool {
+        self.pool.has(name) || self.tiers_for(sequence).is_some_and(|tiers| tiers.holds(name))
     }
 
     /// Asks the engine's owner for the pages that a runner's tables lack.
@@ -72,14 +70,18 @@ impl Scheduler {
 
     /// Finds an arriving page its place. `None` if it is cached already, no longer wanted, or there is no room.
     pub(crate) fn target(&mut self, Arrival { name, load }: Arrival) -> Option<Target> {
-        let is_cached = self.pool.holders_of(name).is_some();
+        let is_cached = self.pool.has(name);
         let Some(load) = load else {
             return if is_cached { None } else { self.pool.allocate().map(Target::Free) };
         };
         let slot = self.slot_of(load)?;
         let runner = self.runners[slot.index()].as_mut()?;
         let index = runner.loading.as_mut()?.missing.remove(&name)?;
-        let target = Target::Entry { slot, index, id: runner.tables.page(name.group, index)? };
+        let id = match runner.states.as_ref().filter(|_| name.is_of_snapshot(&self.paging)) {
+            Some(states) => states.loading_page(name, &self.paging)?,
+            None => runner.tables.page(name.group, index)?,
+        };
+        let target = Target::Entry { slot, index, id };
         if is_cached {
             self.fill(name, target);
             return None;
@@ -93,7 +95,11 @@ impl Scheduler {
             Target::Entry { slot, index, .. } => {
                 let runner =
                     self.runners[slot.index()].as_mut().expect("a runner stays while its pages arrive");
-                (runner.tables.publish_one(index, name, &mut self.pool), None)
+                let duplicate = match runner.states.as_mut().filter(|_| name.is_of_snapshot(&self.paging)) {
+                    Some(states) => states.publish_loaded(name, &self.paging, &mut self.pool),
+                    None => runner.tables.publish_one(index, name, &mut self.pool),
+                };
+                (duplicate, None)
             }
             Target::Free(mut page) => (self.pool.publish(&mut page, name), Some(page)),
         };
@@ -114,13 +120,14 @@ impl Scheduler {
         self.requeue(sequence);
     }
 
-    /// Makes the cached pages of a chain the last to be evicted, its deepest first.
+    /// Makes the cached pages of a chain and its deepest snapshot the last to be evicted, the deepest first.
     pub(crate) fn touch(&mut self, hashes: &[PageHash]) {
+        if let Some(&hash) = hashes.iter().rfind(|&&hash| self.pool.has_snapshot(hash)) {
+            self.pool.touch_snapshot(hash);
+        }
         for &hash in hashes.iter().rev() {
-            for group in 0..self.paging.groups().len() {
-                if let Some(page) = self.pool.share(PageName { hash, group }) {
-                    self.pool.release(page);
-                }
+            for group in 0..self.paging.kv_groups().len() {
+                self.pool.touch(PageName { hash, group });
             }
         }
     }

@@ -7,6 +7,9 @@ mod late;
 mod loads;
 mod memory;
 mod plan;
+mod shortage;
+mod snapshots;
+mod states;
 mod tails;
 
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -16,6 +19,7 @@ use baton_core::{Backlog, Capacity, Error, Paging, Report, SequenceId, SlotId, S
 
 use self::loads::Loading;
 pub(crate) use self::plan::{Budget, Flight};
+use self::states::States;
 use self::tails::Leader;
 use crate::pool::{Held, Pool};
 use crate::sequence::{Sequence, Work};
@@ -26,6 +30,8 @@ use crate::{JobKey, PageLoad, TierIndex, Transfer};
 pub(crate) struct Runner {
     pub(crate) sequence: Sequence,
     tables: PageTables,
+    /// Set if the model has recurrent layers.
+    states: Option<States>,
     /// Positions that retired steps have computed.
     computed: usize,
     /// Positions that retired and queued steps compute. One past the tokens when a queued row reads
@@ -66,6 +72,15 @@ impl Runner {
             Work::Generate(choice) if self.planned == known => usize::from(known + 1 < choice.max_length),
             _ => self.sequence.extent().saturating_sub(self.planned),
         }
+    }
+
+    /// Where its next row starts. That is before `planned` if its state has yet to take in some accepted drafts.
+    fn row_start(&self) -> usize {
+        self.states.as_ref().map_or(self.planned, States::position)
+    }
+
+    fn held(&self) -> impl Iterator<Item = &Held> {
+        self.tables.held().chain(self.states.iter().flat_map(States::held))
     }
 
     /// Notes that it has a row up to `end` in this step.
@@ -117,6 +132,9 @@ pub(crate) struct Scheduler {
     pub(crate) tiers: Option<Arc<dyn TierIndex>>,
     /// Jobs that may not start yet, each with the pages that it expects to find cached by then.
     pub(crate) holds: HashMap<JobKey, usize>,
+    /// The pages that the first waiter needs, while it waits only for queued steps to free them. No optional state
+    /// may take them, or a steady flow of snapshots could keep it out.
+    awaited_pages: usize,
     begun_loads: u64,
     planned_steps: u64,
     retired_steps: u64,
@@ -144,6 +162,7 @@ impl Scheduler {
             not_begun: HashSet::new(),
             tiers: None,
             holds: HashMap::new(),
+            awaited_pages: 0,
             begun_loads: 0,
             planned_steps: 0,
             retired_steps: 0,
@@ -201,12 +220,22 @@ impl Scheduler {
     /// Takes a sequence off its slot and pages. Its queued rows become over-runs: the slot stays
     /// empty until they retire, so their results go nowhere.
     fn vacate(&mut self, slot: SlotId) -> Option<Sequence> {
-        let Runner { sequence, tables, last_step, .. } = self.runners[slot.index()].take()?;
+        let Runner { sequence, tables, states, published, last_step, .. } =
+            self.runners[slot.index()].take()?;
         self.running.retain(|&other| other != slot);
-        for leftover in tables.into_pages().map(Leftover::Page).chain([Leftover::Slot(slot)]) {
-            self.release_after(last_step, leftover);
+        if let Some(states) = states {
+            let pages = states.leave(&sequence, published, &self.paging, &mut self.pool);
+            self.release_pages_after(last_step, pages);
         }
+        self.release_pages_after(last_step, tables.into_pages());
+        self.release_after(last_step, Leftover::Slot(slot));
         Some(sequence)
+    }
+
+    fn release_pages_after(&mut self, step: u64, pages: impl IntoIterator<Item = Held>) {
+        for page in pages {
+            self.release_after(step, Leftover::Page(page));
+        }
     }
 
     fn release_after(&mut self, step: u64, leftover: Leftover) {
@@ -227,10 +256,12 @@ impl Scheduler {
 
     /// The references to pages that go once the queued steps retire.
     fn leftover_pages(&self) -> impl Iterator<Item = &Held> {
-        self.leftovers.iter().filter_map(|(_, leftover)| match leftover {
+        let given_up = self.leftovers.iter().filter_map(|(_, leftover)| match leftover {
             Leftover::Page(page) => Some(page),
             Leftover::Slot(_) => None,
-        })
+        });
+        let states = self.runners().filter_map(|(_, runner)| runner.states.as_ref());
+        given_up.chain(states.flat_map(States::written_pages))
     }
 
     /// The pages that will be available by then.

@@ -5,10 +5,11 @@ use std::ops::Range;
 
 use baton_core::{Priority, SlotId, StepCost, StepShape};
 
+use super::states::RowEnds;
 use super::{Runner, Scheduler};
 use crate::cost::tokens_within;
 use crate::sequence::Work;
-use crate::{Input, Row, Step};
+use crate::{Input, MAX_STATE_WRITES, Row, Step};
 
 /// A prompt that higher classes have kept out of this many steps goes first in the next.
 const PATIENCE: u64 = 64;
@@ -86,10 +87,15 @@ impl Scheduler {
             }
             prefilling |= runner.ready() > 1;
             if runner.ready() == 1 {
-                runner.drafts.truncate(spare_outputs);
+                // Tokens that are fed again take no output, so only they can overfill the step.
+                let fed_again = runner.planned - runner.row_start();
+                let room = (self.capacity.step_tokens as usize).saturating_sub(step.inputs.len() + fed_again);
+                runner.drafts.truncate(spare_outputs.min(room.saturating_sub(1)));
                 spare_outputs -= runner.drafts.len();
                 let tokens = 1 + runner.drafts.len();
-                self.add_row(slot, tokens, step, flight);
+                if room > 0 {
+                    self.add_row(slot, tokens, step, flight);
+                }
             }
         }
         if prefilling {
@@ -131,10 +137,10 @@ impl Scheduler {
 
     /// The pages that a row leaves when it takes more than its next position needs: an entry for each other runner.
     pub(super) fn spare_pages(&self) -> usize {
-        (self.running.len() - 1) * self.paging.groups().len()
+        (self.running.len() - 1) * self.paging.kv_groups().len()
     }
 
-    /// Adds a row of at most `tokens` tokens, or fewer if pages or rows of logits run out.
+    /// Adds a row of at most `tokens` new tokens, or fewer if pages, rows of logits or writes of its state run out.
     fn add_row(&mut self, slot: SlotId, tokens: usize, step: &mut Step, flight: &mut Flight) {
         let spare_pages = self.spare_pages();
         let Some(runner) = &mut self.runners[slot.index()] else { return };
@@ -152,27 +158,40 @@ impl Scheduler {
             _ if is_raw => free_outputs.min(RAW_LOGITS_PER_STEP - flight.raw_outputs),
             Work::Score(_) | Work::Generate(_) | Work::Denoise(_) => free_outputs,
         };
-        let end =
+        let mut end =
             (start + tokens).min(runner.tables.len() * self.paging.page_tokens()).min(wanted + most_wanted);
+        let position = runner.row_start();
+        let stops = runner.states.as_ref().map_or_else(Vec::new, |states| {
+            states.snapshots.stops(position..end, &runner.sequence, &self.paging, &mut self.pool)
+        });
+        if let Some(last_write) = stops.get(MAX_STATE_WRITES - 1).filter(|stop| stop.position > start) {
+            end = last_write.position;
+        }
         runner.drafts.truncate(end.saturating_sub(known));
-        if end <= start {
+        if end <= position {
             return;
         }
 
         let first_input = step.inputs.len();
-        if start == known {
+        let tokens = runner.sequence.text.tokens[position..end.min(known)].iter().chain(&runner.drafts);
+        step.inputs.extend(tokens.map(|&token| Input::Token(token)));
+        if start == known && end > known {
             step.inputs.push(Input::Slot(slot));
-        } else {
-            let tokens = runner.sequence.text.tokens[start..end.min(known)].iter().chain(&runner.drafts);
-            step.inputs.extend(tokens.map(|&token| Input::Token(token)));
         }
         let pages = runner.tables.write(self.paging.pages_for(end), step);
         step.rows.push(Row {
-            position: start as u32,
+            position: position as u32,
             inputs: first_input as u32..step.inputs.len() as u32,
             pages,
             block: 1,
         });
+        let mut last_read = None;
+        if let Some(states) = &mut runner.states {
+            let ends = RowEnds { sure: end - runner.drafts.len(), last: end };
+            // A snapshot is held for two steps, in each of which every runner may need an entry.
+            states.provide(stops, ends, &self.paging, &mut self.pool, 2 * spare_pages + self.awaited_pages);
+            last_read = states.add_row(ends, &mut self.pool, step);
+        }
 
         let (first_output, first_hidden) = (step.outputs.len(), step.hidden.len());
         let results = if matches!(runner.sequence.work, Work::Embed { .. }) {
@@ -180,7 +199,7 @@ impl Scheduler {
         } else {
             &mut step.outputs
         };
-        results.extend((wanted..end).map(|position| (first_input + position - start) as u32));
+        results.extend((wanted..end).map(|result| (first_input + result - position) as u32));
         flight.rows.push(PlannedRow {
             slot,
             end,
@@ -188,10 +207,11 @@ impl Scheduler {
             hidden: first_hidden..step.hidden.len(),
             picks: 0..0,
         });
-        flight.cost.add_row(&mut flight.shape, start, end - start, step.outputs.len() - first_output);
+        flight.cost.add_row(&mut flight.shape, position, end - position, step.outputs.len() - first_output);
         flight.raw_outputs += if is_raw { step.outputs.len() - first_output } else { 0 };
         flight.blocks_next |= !runner.drafts.is_empty();
         flight.drafts += runner.drafts.len() as u64;
         runner.queue(end, self.planned_steps + 1);
+        self.release_pages_after(self.planned_steps + 1, last_read.into_iter().flatten());
     }
 }

@@ -1,4 +1,6 @@
 //! The end of a prompt that fills no whole page. One choice computes it, and the others copy its pages.
+//!
+//! If the model has a recurrent state, that choice also stores it there, and the first rows of the others read it.
 
 use baton_core::{SequenceId, SlotId};
 
@@ -13,36 +15,65 @@ pub(super) struct Leader {
 }
 
 impl Scheduler {
-    /// Whom a sequence should copy from, if it starts after `hit` whole pages and lacks only the partial one.
-    pub(super) fn leader(&self, sequence: &Sequence, hit: usize) -> Option<Leader> {
-        let page_tokens = self.paging.page_tokens();
-        if sequence.common_tokens / page_tokens != hit || sequence.common_tokens.is_multiple_of(page_tokens) {
-            return None;
-        }
+    /// Finds whom a sequence should copy from, if it starts after `hit` whole pages and lacks only the partial one.
+    pub(super) fn follow_leader(&mut self, sequence: &Sequence, hit: usize) -> Option<Leader> {
+        let end = sequence.tail_end().filter(|end| end / self.paging.page_tokens() == hit)?;
         let leads = |runner: &Runner| {
             runner.sequence.job == sequence.job && matches!(runner.pause, None | Some(Pause::Mask))
         };
         let (slot, runner) = self.runners().find(|(_, runner)| leads(runner) && runner.tables.holds(hit))?;
-        Some(Leader { slot, id: runner.sequence.id })
+        let leader = Leader { slot, id: runner.sequence.id };
+        if let Some(states) = &mut self.runner_mut(slot)?.states {
+            states.snapshots.want_fork(end);
+        }
+        Some(leader)
     }
 
     /// Lets every choice go on whose leader's prompt is on its way to the device, or whose leader is gone.
     pub(crate) fn copy_prompt_tails(&mut self) {
-        for slot in &self.running {
-            let Some(runner) = self.runner(*slot) else { continue };
-            let Some(Pause::PromptTail(leader)) = runner.pause else { continue };
-            let common = runner.sequence.common_tokens;
-            let leader = self.runner(leader.slot).filter(|runner| runner.sequence.id == leader.id);
-            if leader.is_some_and(|leader| leader.planned < common) {
-                continue;
+        for index in 0..self.running.len() {
+            let slot = self.running[index];
+            if let Some(Pause::PromptTail(leader)) = self.runner(slot).and_then(|runner| runner.pause) {
+                self.copy_prompt_tail(leader, slot);
             }
-            let index = common / self.paging.page_tokens();
-            let copies = leader.and_then(|leader| leader.tables.copies_to(&runner.tables, index));
-            let Some(runner) = &mut self.runners[slot.index()] else { continue };
-            runner.pause = None;
-            if let Some(copies) = copies {
-                self.transfers.extend(copies);
-                runner.planned = common;
+        }
+        if self.paging.has_state() {
+            self.release_forks();
+        }
+    }
+
+    fn copy_prompt_tail(&mut self, leader: Leader, slot: SlotId) {
+        let Ok([source, Some(runner)]) = self.runners.get_disjoint_mut([leader.slot.index(), slot.index()])
+        else {
+            return;
+        };
+        let (source, common) = (source.as_ref(), runner.sequence.common_tokens);
+        let source = source.filter(|source| source.sequence.id == leader.id);
+        if source.is_some_and(|source| source.planned < common) {
+            return;
+        }
+        runner.pause = None;
+        let Some(source) = source else { return };
+        let Some(copies) = source.tables.copies_to(&runner.tables, common / self.paging.page_tokens()) else {
+            return;
+        };
+        if let Some((theirs, ours)) = source.states.as_ref().zip(runner.states.as_mut()) {
+            let Some(fork) = theirs.share_fork(&mut self.pool) else { return };
+            for page in ours.join_fork(fork, common).into_iter().flatten() {
+                self.pool.release(page);
+            }
+        }
+        self.transfers.extend(copies);
+        runner.planned = common;
+    }
+
+    /// A fork serves the choices that start by the time it is computed. Later ones go on from the prompt's last snapshot.
+    fn release_forks(&mut self) {
+        for index in 0..self.running.len() {
+            let Some(runner) = self.runner_mut(self.running[index]) else { continue };
+            let (computed, last_step) = (runner.computed, runner.last_step);
+            if let Some(fork) = runner.states.as_mut().and_then(|states| states.take_fork(computed)) {
+                self.release_pages_after(last_step, fork);
             }
         }
     }

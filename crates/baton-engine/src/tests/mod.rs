@@ -6,8 +6,10 @@ mod groups;
 mod guided;
 mod neighbours;
 mod property;
+mod states;
 mod tiers;
 mod toy;
+mod toy_state;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -204,6 +206,13 @@ impl Run {
             });
             assert_eq!(predicted, self.engine.longest_hit(&hashes));
         }
+    }
+
+    /// Whether its model could run this job. The plain decoder for block diffusion attends to everything.
+    fn can_run(&self, job: &Job) -> bool {
+        let can_denoise = self.kinds.contains(&CacheKind::Full) && !self.engine.paging().has_state();
+        job.diffusion()
+            .is_none_or(|blocks| can_denoise && blocks.block_length <= self.engine.capacity().slots)
     }
 
     fn tokens(&self, id: u64) -> usize {

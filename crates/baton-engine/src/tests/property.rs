@@ -70,7 +70,7 @@ pub(super) fn config() -> impl Strategy<Value = EngineConfig> {
 }
 
 /// Often one group, and otherwise several, each of which is full or has one of two windows.
-pub(super) fn cache_kinds() -> impl Strategy<Value = Vec<CacheKind>> {
+fn cache_kinds() -> impl Strategy<Value = Vec<CacheKind>> {
     let sliding =
         || (1..14usize, 0..7usize).prop_map(|(span, sinks)| CacheKind::Sliding(Window { span, sinks }));
     let mixed = (sliding(), sliding()).prop_flat_map(|(one, other)| {
@@ -79,16 +79,24 @@ pub(super) fn cache_kinds() -> impl Strategy<Value = Vec<CacheKind>> {
     prop_oneof![3 => Just(DENSE.to_vec()), 1 => sliding().prop_map(|kind| vec![kind]), 4 => mixed]
 }
 
+/// Those groups, often with a state after them.
+pub(super) fn model() -> impl Strategy<Value = Vec<CacheKind>> {
+    (cache_kinds(), prop::option::of(1..8usize)).prop_map(|(mut kinds, state_pages)| {
+        kinds.extend(state_pages.map(|pages| CacheKind::State { pages }));
+        kinds
+    })
+}
+
 proptest! {
-    #![proptest_config(seeded(400))]
+    #![proptest_config(seeded(500))]
 
     #[test]
     fn no_token_or_page_is_lost_or_doubled_and_everything_ends(
         config in config(),
-        kinds in cache_kinds(),
-        spare_pages in 0..30u32,
+        kinds in model(),
+        spare_pages in prop_oneof![1 => Just(0), 5 => 0..30u32, 2 => 30..200u32],
         slots in 1..12u32,
-        draft in prop::option::of((1..40u32, cache_kinds())),
+        draft in prop::option::of((0..40u32, model())),
         masks in prop::option::of((any::<u64>(), 1..5u64)),
         actions in prop::collection::vec(action(), 1..40),
     ) {
@@ -96,22 +104,21 @@ proptest! {
         let fewest_pages = Paging::new(4, &kinds).most_pages(80) as u32;
         let mut run = Run::with_groups(&kinds, fewest_pages + spare_pages, slots, config);
         if let Some((entries, kinds)) = draft {
-            run = run.with_draft_model(entries * kinds.len() as u32, &kinds);
+            let fewest_pages = Paging::new(4, &kinds).most_pages(1) as u32;
+            run = run.with_draft_model(fewest_pages + entries * kinds.len() as u32, &kinds);
         }
-        // The plain decoder for block diffusion attends to everything.
-        let can_denoise = kinds.contains(&CacheKind::Full);
         if let Some((seed, odds)) = masks {
             run = run.with_masks(HeldMasks::seeded(seed, odds));
         }
         let mut cancelled = Vec::new();
         for action in actions {
             match action {
-                Action::Add(job) if job.diffusion().is_some_and(|blocks| blocks.block_length > slots || !can_denoise) => {}
+                Action::Add(job) if !run.can_run(&job) => {}
                 Action::Add(job) => drop(run.add(job)),
                 Action::Steps(count) => {
-(0..count).for_each(|_| run.step());
-run.check_predicted_hits();
-}
+                    (0..count).for_each(|_| run.step());
+                    run.check_predicted_hits();
+                }
                 Action::Cancel(_) if run.jobs.is_empty() => {}
                 Action::Cancel(index) => {
                     let id = index.index(run.jobs.len()) as u64;

@@ -5,7 +5,8 @@ use std::sync::Mutex;
 
 use proptest::prelude::*;
 
-use super::property::{Action, action, cache_kinds, config};
+use super::property::{Action, action, config, model};
+use super::states::{HYBRID, STATE_PAGES, reply_of};
 use super::toy::ToyPage;
 use super::*;
 
@@ -118,10 +119,15 @@ impl TieredRun {
         let key = JobKey { link: 0, id: self.run.jobs.len() as u64 };
         self.run.engine.hold(key, job.prompt.len());
         self.run.add(job);
-        let groups = self.run.kinds.len();
-        let hashes = self.run.engine.cacheable_chains(key).concat();
-        let names: Vec<_> =
-            hashes.iter().flat_map(|&hash| (0..groups).map(move |group| PageName { hash, group })).collect();
+        let mut names = Vec::new();
+        for hashes in self.run.engine.cacheable_chains(key) {
+            let chain = PageChain::new(self.run.engine.paging(), &hashes);
+            let asked: Vec<_> = chain.kv_names().chain(chain.snapshots_after(0)).collect();
+            peer.engine.find_pages(&asked);
+            names.extend(
+                chain.kv_names().chain(chain.prefix(peer.engine.longest_hit(&hashes)).snapshot_names()),
+            );
+        }
         let mut pages = Vec::new();
         let copy_out = |toy: &mut Toy, places: &[Option<PageId>]| {
             for (&name, place) in names.iter().zip(places) {
@@ -197,7 +203,7 @@ fn small_engine(kinds: &[CacheKind]) -> Run {
 
 #[test]
 fn an_evicted_prefix_comes_back_as_a_hit() {
-    for kinds in [DENSE, MIXED] {
+    for kinds in [DENSE, MIXED, HYBRID] {
         let mut tiered = TieredRun::new(small_engine(kinds), 100, false, SOUND);
         let hits = [0, 1, 0, 1].map(|family| tiered.run_alone(prompt_of(family, 3)));
         assert_eq!(hits, [0, 0, 40, 40], "{kinds:?}");
@@ -246,7 +252,7 @@ fn a_tier_that_never_gives_what_it_claims_only_costs_time() {
 
 #[test]
 fn a_held_job_closes_the_worker_to_nobody_and_starts_from_its_peers_pages() {
-    for kinds in [DENSE, MIXED] {
+    for kinds in [DENSE, MIXED, HYBRID] {
         let mut peer = Run::with_groups(kinds, 60, 4, EngineConfig::default());
         peer.add(prompt_of(0, 30));
         (0..8).for_each(|_| peer.step());
@@ -261,6 +267,65 @@ fn a_held_job_closes_the_worker_to_nobody_and_starts_from_its_peers_pages() {
     }
 }
 
+/// After how many tokens of `text` the tiers hold a whole snapshot.
+fn snapshots_in(tiered: &TieredRun, text: &[u32]) -> Vec<usize> {
+    let text = job(text.iter().copied(), Priority::Standard, generate(1, 1, None));
+    let is_whole =
+        |hash| PageName::of_snapshot(tiered.run.engine.paging(), hash).all(|name| tiered.tiers.holds(name));
+    let ends = (4..).step_by(4).zip(text.page_root().chain(&text.prompt, 4));
+    ends.filter(|&(_, hash)| is_whole(hash)).map(|(end, _)| end).collect()
+}
+
+#[test]
+fn of_a_replys_snapshots_only_the_last_and_the_spaced_ones_reach_a_tier() {
+    // The first pool is so small that each of them evicts another.
+    for pages in [Paging::new(4, HYBRID).most_pages(100) as u32, 1000] {
+        let run = Run::with_groups(HYBRID, pages, 4, EngineConfig::default());
+        let mut tiered = TieredRun::new(run, 1000, true, SOUND);
+        tiered.run_alone(job(20..34, Priority::Standard, generate(1, 80, None)));
+        let text: Vec<u32> = (20..34).chain(reply_of(&tiered.run, 0)).collect();
+        assert_eq!(snapshots_in(&tiered, &text), [8, 12, 80, 92], "in {pages} pages");
+    }
+}
+
+#[test]
+fn a_sequence_with_a_state_is_preempted_at_the_end_of_a_page_and_computes_nothing_again() {
+    // In all but one of these, the two reach the ends of their pages in different steps.
+    for longer in 41..45 {
+        let run = Run::with_groups(HYBRID, 40 + 3 * STATE_PAGES, 4, EngineConfig::default());
+        let mut tiered = TieredRun::new(run, 300, false, SOUND);
+        tiered.run.add(job(100..100 + longer, Priority::Standard, generate(1, 90, None)));
+        tiered.run.add(job(20..40, Priority::Standard, generate(1, 90, None)));
+        tiered.finish();
+        (0..2).for_each(|id| tiered.run.check(id));
+        assert_eq!(tiered.run.engine.load().preemptions, 1);
+        assert_eq!(tiered.run.computed_tokens(), longer as usize + 20 + 2 * 89);
+    }
+}
+
+#[test]
+fn a_sequence_that_moves_starts_at_its_last_page_though_the_old_worker_has_run_further() {
+    let [mut old, new] = [(); 2].map(|()| Run::with_groups(HYBRID, 400, 4, EngineConfig::default()));
+    let mut new = TieredRun::new(new, 0, false, SOUND);
+    old.add(job(20..34, Priority::Standard, generate(1, 200, None)));
+    let run_to = |old: &mut Run, tokens: usize| {
+        while old.tokens(0) < tokens {
+            old.step();
+        }
+        job((20..34).chain(reply_of(old, 0)), Priority::Standard, generate(1, 1, None))
+    };
+    // The first fetch stands for the prefetch.
+    let first = new.add_fetching(run_to(&mut old, 20), &mut old);
+    new.finish();
+    let seen_by_router = run_to(&mut old, 40);
+    run_to(&mut old, 55);
+    old.engine.cancel(|_| true);
+    let second = new.add_fetching(seen_by_router, &mut old);
+    new.finish();
+    new.run.check(second);
+    assert_eq!([first, second].map(|id| new.run.cached_tokens[&id]), [32, 52]);
+}
+
 fn faults() -> impl Strategy<Value = Faults> {
     (any::<u64>(), prop_oneof![Just(0), 1..30u64], 0..6u64, any::<bool>()).prop_map(
         |(seed, loss_odds, most_delay, keeps_claiming)| Faults {
@@ -273,13 +338,13 @@ fn faults() -> impl Strategy<Value = Faults> {
 }
 
 proptest! {
-    #![proptest_config(seeded(200))]
+    #![proptest_config(seeded(250))]
 
     #[test]
     fn no_lost_or_late_page_changes_a_result_or_leaks(
         config in config(),
-        kinds in cache_kinds(),
-        (spare_pages, slots) in (0..12u32, 1..8u32),
+        kinds in model(),
+        (spare_pages, slots) in (prop_oneof![3 => 0..12u32, 1 => 12..80u32], 1..8u32),
         (tier_pages, writes_through) in (0..150usize, any::<bool>()),
         faults in faults(),
         has_draft_model in prop::bool::weighted(0.2),
@@ -292,13 +357,10 @@ proptest! {
             run = run.with_draft_model(20, DENSE);
         }
         let mut tiered = TieredRun::new(run, tier_pages, writes_through, faults);
-        let can_run = |job: &Job| {
-            job.diffusion().is_none_or(|blocks| blocks.block_length <= slots && kinds.contains(&CacheKind::Full))
-        };
         let mut cancelled = HashMap::new();
         for (action, fetches) in actions {
             match action {
-                Action::Add(job) if !can_run(&job) => {}
+                Action::Add(job) if !tiered.run.can_run(&job) => {}
                 Action::Add(job) if fetches => {
                     peer.add(job.clone());
                     (0..6).for_each(|_| peer.step());

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use baton_core::*;
 
+use super::toy_state::take_in;
 use crate::*;
 
 pub(super) const VOCAB: u32 = 16;
@@ -19,20 +20,24 @@ pub(super) const MASK: TokenId = TokenId(VOCAB + 1);
 
 pub(super) const DENSE: &[CacheKind] = &[CacheKind::Full];
 
-fn mix(a: u64, b: u64) -> u64 {
+pub(super) fn mix(a: u64, b: u64) -> u64 {
     NoiseKey::new(a ^ b.rotate_left(17), 0, 0).0
 }
 
 fn sees(kind: CacheKind, position: usize, earlier: usize) -> bool {
-    kind.window().is_none_or(|Window { span, sinks }| earlier < sinks || earlier + span > position)
+    match kind {
+        CacheKind::Full => true,
+        CacheKind::Sliding(Window { span, sinks }) => earlier < sinks || earlier + span > position,
+        CacheKind::State { .. } => false,
+    }
 }
 
 /// One position's KV entry, which is also its logits and its hidden state.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct State {
-    hash: u64,
-    token: TokenId,
-    poisoned: bool,
+    pub(super) hash: u64,
+    pub(super) token: TokenId,
+    pub(super) poisoned: bool,
 }
 
 impl State {
@@ -44,6 +49,11 @@ impl State {
             poisoned: own.poisoned || seen.poisoned,
             ..own
         })
+    }
+
+    /// Also depends on a recurrent state.
+    fn after(self, running: u64) -> Self {
+        Self { hash: mix(self.hash, running), ..self }
     }
 
     /// Also sees the later tokens of its block.
@@ -73,8 +83,11 @@ impl State {
 
 /// Extends `states` to cover `tokens`, with no pages and no batch.
 pub(super) fn plain(states: &mut Vec<State>, tokens: &[TokenId], kinds: &[CacheKind]) {
+    let has_state = matches!(kinds.last(), Some(CacheKind::State { .. }));
     for (position, &token) in tokens.iter().enumerate().skip(states.len()) {
-        states.push(State::new(token, position, kinds, |earlier| states[earlier]));
+        let state = State::new(token, position, kinds, |earlier| states[earlier]);
+        let running = || tokens[..=position].iter().copied().fold(0, take_in);
+        states.push(if has_state { state.after(running()) } else { state });
     }
 }
 
@@ -88,10 +101,10 @@ pub(super) fn plain_blocks(states: &mut Vec<State>, tokens: &[TokenId], block: u
 
 /// What lies at one place of a page.
 #[derive(Clone, Copy, Default, PartialEq)]
-struct Entry {
-    group: usize,
-    position: usize,
-    state: State,
+pub(super) struct Entry {
+    pub(super) group: usize,
+    pub(super) position: usize,
+    pub(super) state: State,
 }
 
 /// A whole page outside the executor.
@@ -146,6 +159,19 @@ impl Toy {
         self.entries[page.index() * entries.len()..][..entries.len()].copy_from_slice(entries);
     }
 
+    pub(super) fn paging(&self) -> Paging {
+        let kinds: Vec<_> = self.groups.iter().map(|group| group.kind).collect();
+        Paging::new(self.capacity.page_tokens, &kinds)
+    }
+
+    pub(super) fn first_entry(&self, page: PageId) -> Option<Entry> {
+        self.entries[page.index() * self.capacity.page_tokens as usize]
+    }
+
+    pub(super) fn fill_page(&mut self, page: PageId, entry: Entry) {
+        self.write_page(page, &ToyPage(vec![Some(entry); self.capacity.page_tokens as usize]));
+    }
+
     /// Where in `entries` a row's position lies in one group.
     fn place(&self, step: &Step, row: &Row, group: usize, position: usize) -> usize {
         let page_tokens = self.capacity.page_tokens as usize;
@@ -190,7 +216,9 @@ impl Executor for Toy {
         assert!(step.rows.len().max(step.outputs.len()) <= self.capacity.slots as usize);
         assert!(step.pages.iter().all(|page| page.0 < self.capacity.pages));
         let page_tokens = self.capacity.page_tokens as usize;
-        let kinds: Vec<_> = self.groups.iter().map(|group| group.kind).collect();
+        let paging = self.paging();
+        let kinds: Vec<_> = paging.kv_groups().iter().map(|group| group.kind).collect();
+        self.check_state_pages(step);
         // The row and the group that write to each page.
         let (mut states, mut writers) = (Vec::new(), HashMap::new());
         for (index, row) in step.rows.iter().enumerate() {
@@ -202,18 +230,27 @@ impl Executor for Toy {
             assert!(
                 row.position.is_multiple_of(row.block) && row.inputs.len().is_multiple_of(row.block as usize)
             );
+            // The running hash before the row, and after each of its tokens.
+            let mut running = Vec::from_iter(paging.has_state().then(|| self.read_state(step, index)));
             for (position, input) in (row.position as usize..).zip(row.inputs.clone()) {
                 let later = input + 1..input + row.block - position as u32 % row.block;
                 let state = State::new(token(input), position, &kinds, |earlier| {
                     self.read(step, row, position, earlier)
                 });
-                let state = state.seeing(later.map(token));
+                let mut state = state.seeing(later.map(token));
+                if let Some(after) = running.last().map(|&before| take_in(before, token(input))) {
+                    running.push(after);
+                    state = state.after(after);
+                }
                 states.push(state);
                 for group in 0..kinds.len() {
                     let place = self.place(step, row, group, position);
                     self.entries[place] = Some(Entry { group, position, state });
                     writers.insert(place / page_tokens, (index, group));
                 }
+            }
+            if paging.has_state() {
+                self.write_states(step, index, &running[1..]);
             }
         }
         for (index, row) in step.rows.iter().enumerate() {

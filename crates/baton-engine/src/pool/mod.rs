@@ -1,11 +1,13 @@
 //! The KV page pool and its prefix cache.
 
-use std::collections::HashMap;
+mod snapshots;
+
+use std::collections::{HashMap, HashSet};
 use std::mem::ManuallyDrop;
 
-use baton_core::{PageEvent, PageId, Paging, Tier};
+use baton_core::{PageEvent, PageHash, PageId, Paging, Tier};
 
-use crate::{CachedPage, PageName};
+use crate::{CachedPage, PageName, PageReporter};
 
 /// One reference to a page. It cannot be copied, so it cannot be released twice.
 ///
@@ -48,13 +50,15 @@ pub(crate) struct Offloads {
 
 pub(crate) struct Pool {
     capacity: usize,
+    paging: Paging,
     /// Grows as pages are first used, so that a device touches no more memory than it needs.
     pages: Vec<Page>,
     /// Pages with no holder and no name.
     blank: Vec<PageId>,
     named: HashMap<PageName, PageId>,
-    /// The [`report_mask`](baton_core::GroupPaging::report_mask) of each group.
-    report_masks: Vec<Option<u64>>,
+    reporter: PageReporter,
+    /// The snapshots that are provisional.
+    provisional: HashSet<PageHash>,
     oldest: Option<PageId>,
     newest: Option<PageId>,
     used: usize,
@@ -68,10 +72,12 @@ impl Pool {
     pub(crate) fn new(capacity: usize, paging: &Paging) -> Self {
         Self {
             capacity,
+            paging: paging.clone(),
             pages: Vec::new(),
             blank: Vec::new(),
             named: HashMap::new(),
-            report_masks: paging.groups().iter().map(|group| group.report_mask).collect(),
+            reporter: PageReporter::new(paging),
+            provisional: HashSet::new(),
             oldest: None,
             newest: None,
             used: 0,
@@ -91,15 +97,24 @@ impl Pool {
     /// Offers the lower tiers the cached pages that the next allocations would evict.
     pub(crate) fn offer_coldest(&mut self) {
         let free = self.available() - self.cached();
-        let Some(offloads) = &mut self.offloads else { return };
+        let ahead = self.offloads.as_ref().map_or(0, |offloads| offloads.ahead);
         let mut next = self.oldest;
-        for _ in free..offloads.ahead {
+        for _ in free..ahead {
             let Some(id) = next else { return };
             let page = &mut self.pages[id.index()];
-            if !std::mem::replace(&mut page.is_offered, true) {
-                offloads.evicting.extend(page.name.map(|name| CachedPage { name, id }));
-            }
             next = page.newer;
+            let was_offered = std::mem::replace(&mut page.is_offered, true);
+            match page.name.filter(|_| !was_offered) {
+                Some(name) if name.is_of_snapshot(&self.paging) => self.offer_evicted_snapshot(name.hash),
+                Some(name) => self.offer_evicted(CachedPage { name, id }),
+                None => {}
+            }
+        }
+    }
+
+    fn offer_evicted(&mut self, page: CachedPage) {
+        if let Some(offloads) = &mut self.offloads {
+            offloads.evicting.push(page);
         }
     }
 
@@ -120,11 +135,11 @@ impl Pool {
 
     /// The pages that routers are told of, as they know them.
     pub(crate) fn reported(&self) -> impl Iterator<Item = u64> {
-        self.named.keys().filter_map(|&name| self.reported_as(name))
+        self.named.keys().filter_map(|&name| self.reporter.reported_as(name))
     }
 
-    fn reported_as(&self, name: PageName) -> Option<u64> {
-        self.report_masks[name.group].map(|mask| name.hash.short() ^ mask)
+    pub(crate) fn has(&self, name: PageName) -> bool {
+        self.named.contains_key(&name)
     }
 
     /// How many hold the page of this name, if there is one.
@@ -173,6 +188,18 @@ impl Pool {
         Some(self.hold(id))
     }
 
+    /// One more reference to a page that is held.
+    pub(crate) fn hold_again(&mut self, held: &Held) -> Held {
+        self.hold(held.0)
+    }
+
+    /// Makes the page of this name the last to be evicted, if there is one.
+    pub(crate) fn touch(&mut self, name: PageName) {
+        if let Some(page) = self.share(name) {
+            self.release(page);
+        }
+    }
+
     /// Offers a whole, computed page for sharing. If another already has the name, `held` moves to
     /// that one, and the reference to the duplicate comes back to be released.
     pub(crate) fn publish(&mut self, held: &mut Held, name: PageName) -> Option<Held> {
@@ -181,10 +208,12 @@ impl Pool {
         }
         self.pages[held.0.index()].name = Some(name);
         self.named.insert(name, held.0);
-        if let Some(offloads) = &mut self.offloads {
+        self.events.extend(self.reporter.insert(name).map(|page| PageEvent::Stored(Tier::Device, page)));
+        if name.is_of_snapshot(&self.paging) {
+            self.offer_stored_snapshot(name.hash);
+        } else if let Some(offloads) = &mut self.offloads {
             offloads.stored.push(CachedPage { name, id: held.0 });
         }
-        self.events.extend(self.reported_as(name).map(|page| PageEvent::Stored(Tier::Device, page)));
         None
     }
 
@@ -217,14 +246,26 @@ impl Pool {
 
     fn evict(&mut self) -> Option<PageId> {
         let id = self.oldest?;
-        self.unlink(id);
-        let name = self.pages[id.index()].name.take()?;
-        self.named.remove(&name);
-        if let Some(offloads) = &mut self.offloads {
-            offloads.evicting.push(CachedPage { name, id });
+        let name = self.pages[id.index()].name?;
+        if name.is_of_snapshot(&self.paging) {
+            self.evict_snapshot(name.hash);
+        } else {
+            self.offer_evicted(CachedPage { name, id });
+            self.unname(name);
         }
-        self.events.extend(self.reported_as(name).map(|page| PageEvent::Evicted(Tier::Device, page)));
-        Some(id)
+        self.blank.pop()
+    }
+
+    /// Takes the page of this name out of the cache, if there is one.
+    fn unname(&mut self, name: PageName) {
+        let Some(id) = self.named.remove(&name) else { return };
+        self.events.extend(self.reporter.remove(name).map(|page| PageEvent::Evicted(Tier::Device, page)));
+        let page = &mut self.pages[id.index()];
+        page.name = None;
+        if page.holders == 0 {
+            self.unlink(id);
+            self.blank.push(id);
+        }
     }
 
     fn unlink(&mut self, id: PageId) {
@@ -245,7 +286,7 @@ impl Pool {
 mod tests {
     use std::collections::VecDeque;
 
-    use baton_core::{CacheKind, PageHash};
+    use baton_core::CacheKind;
     use proptest::prelude::*;
 
     use super::*;
