@@ -29,6 +29,11 @@ impl CacheKind {
         }
     }
 
+    /// The pages of one state, or 0 for a group of KV.
+    pub fn state_pages(self) -> usize {
+        if let Self::State { pages } = self { pages } else { 0 }
+    }
+
     /// The most positions that one token sees, its own included.
     pub fn reach(self) -> usize {
         match self {

@@ -101,10 +101,7 @@ impl Paging {
 
     /// The pages that one recurrent state fills. 0 if the model has none.
     pub fn state_pages(&self) -> usize {
-        match self.groups.last() {
-            Some(&GroupPaging { kind: CacheKind::State { pages }, .. }) => pages,
-            _ => 0,
-        }
+        self.groups.last().map_or(0, |group| group.kind.state_pages())
     }
 
     /// Whether the model has recurrent layers.

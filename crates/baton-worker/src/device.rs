@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use baton_core::{CacheKind, Paging};
 use baton_cpu::{Cpu, CpuOptions, KernelSet};
 use baton_cuda::Cuda;
 use baton_engine::Executor;
@@ -39,7 +40,9 @@ pub(crate) struct Started {
 fn chosen_host_pages(config: &WorkerConfig, checkpoint: &Checkpoint) -> Result<Option<usize>> {
     let Some(tokens) = config.kv_host_tokens else { return Ok(None) };
     let cache = &checkpoint.program().cache;
-    let pages = tokens.div_ceil(PAGE_TOKENS).saturating_mul(cache.groups.len());
+    let state = Some(CacheKind::State { pages: cache.state.pages() }).filter(|kind| kind.state_pages() > 0);
+    let kinds: Vec<_> = cache.groups.iter().copied().map(CacheKind::from).chain(state).collect();
+    let pages = Paging::new(PAGE_TOKENS as u32, &kinds).tier_pages(tokens);
     let (needed, usable) = (pages.saturating_mul(cache.page_bytes), own_memory(config).unwrap_or(usize::MAX));
     ensure!(
         needed < usable,
@@ -82,8 +85,8 @@ fn start_cuda(config: &WorkerConfig, checkpoint: &Checkpoint, ranks: usize) -> R
         affordable.min(DEFAULT_HOST_POOLS * executor.capacity().pages as usize)
     });
     Ok(Started {
+        tier_sizes: TierSizes::new(config, &executor, host_pages, GPU_TRANSIT_BYTES),
         executor,
-        tier_sizes: TierSizes { host_pages, transit_bytes: GPU_TRANSIT_BYTES },
         description: cuda.description(),
         numerics: cuda.fingerprint(),
         caller_bytes: caller_bytes(config, GPU_CALLER_MIB),
@@ -111,7 +114,7 @@ fn start_cpu(config: &WorkerConfig, checkpoint: &Checkpoint, ranks: usize) -> Re
         ModelExecutor::start(checkpoint, ranks, config.kv_tokens.map(usize::from), move |program| {
             cpu.device(program)
         })?;
-    let tier_sizes = TierSizes { host_pages, transit_bytes: CPU_TRANSIT_BYTES };
+    let tier_sizes = TierSizes::new(config, &executor, host_pages, CPU_TRANSIT_BYTES);
     Ok(Started { executor, description, numerics, caller_bytes, tier_sizes })
 }
 

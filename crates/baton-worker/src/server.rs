@@ -6,6 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
+use baton_core::STATES_PER_SEQUENCE;
 use baton_edge::{LinkDialler, LinkGuard, Listener, metrics_route};
 use baton_engine::DeviceError;
 use baton_proto::link::MAX_MESSAGE_BYTES;
@@ -116,12 +117,17 @@ impl Worker {
             let loading = on_thread("load", move || load(&to_load, processors, tier_metrics));
             let Some(loaded) = shutdown.run_until_cancelled(loading).await else { return Ok(()) };
             let loaded = loaded??;
-            let hello = &loaded.hello;
+            let (hello, paging) = (&loaded.hello, loaded.engine.paging());
+            // This counts as `kv-tokens` does, beside the states of one sequence.
+            let kv_pages = hello.capacity.pages as usize - STATES_PER_SEQUENCE * paging.state_pages();
             tracing::info!(
                 model = hello.card.name,
                 device = hello.device,
-                kv_tokens = hello.capacity.tokens() / hello.cache_groups.len(),
+                kv_tokens = kv_pages * paging.page_tokens() / paging.kv_groups().len(),
                 cache_groups = hello.cache_groups.len(),
+                state_tokens = paging
+                    .has_state()
+                    .then(|| paging.state_pages() * paging.page_tokens() / paging.kv_groups().len()),
                 seconds = format_args!("{:.2}", began.elapsed().as_secs_f64()),
                 "ready"
             );

@@ -1,6 +1,5 @@
 //! The driver's part in moving pages: it starts loads and fetches, and queues their copies between steps.
 
-use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,7 +11,7 @@ use baton_proto::link::Prefetch;
 use tokio::sync::oneshot;
 
 use super::Driver;
-use crate::pages::{Arrivals, Export, Fetch, Patience, names_in_all_groups};
+use crate::pages::{Arrivals, Export, Fetch, Patience, Wanted};
 
 /// A source may be silent for this long, and for a few steps more, since both workers copy between their steps.
 const SILENCE: Duration = Duration::from_secs(3);
@@ -57,7 +56,7 @@ impl Driver {
         match event {
             TransferEvent::Find { names, reply } => {
                 self.stay();
-                reply.send(names.into_iter().map(|name| self.engine.has_page(name)).collect()).ok();
+                reply.send(self.engine.find_pages(&names)).ok();
             }
             TransferEvent::Export(export) => export.queue(&mut self.engine)?,
             TransferEvent::Arrived(arrivals) => self.arrivals.push(arrivals),
@@ -139,14 +138,13 @@ impl Driver {
         // The pages that arrive must not evict the start of their own prefix.
         fetching.chains.iter().for_each(|chain| self.engine.touch(chain));
         let paging = self.engine.paging();
-        let names = fetching.chains.iter().flat_map(|chain| names_in_all_groups(paging, chain));
-        let in_pool: HashSet<PageName> = names.filter(|&name| self.engine.has_page(name)).collect();
+        let in_pool = Wanted { paging, chains: &fetching.chains }.held(|name| self.engine.has_page(name));
         let longest = fetching.chains.iter().map(Vec::len).max().unwrap_or(0);
         let fetch = Fetch {
             peer: fetching.peer,
             chains: Arc::clone(&fetching.chains),
             in_pool,
-            loads_tiers: fetching.purpose == Purpose::Prefetch,
+            is_prefetch: fetching.purpose == Purpose::Prefetch,
             patience: self.patience(longest * paging.page_tokens()),
         };
         let (key, transfers) = (fetching.key, Arc::clone(&self.transfers));

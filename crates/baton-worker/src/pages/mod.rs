@@ -14,6 +14,7 @@ mod pool;
 mod rates;
 mod tiers;
 mod transfers;
+mod wanted;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -28,7 +29,8 @@ pub(crate) use self::metrics::TierMetrics;
 pub(crate) use self::peer::PageService;
 pub(crate) use self::pool::Export;
 pub(crate) use self::tiers::{LowerTiers, TierSizes};
-pub(crate) use self::transfers::{Arrivals, Fetch, Patience, Transfers, names_in_all_groups};
+pub(crate) use self::transfers::{Arrivals, Fetch, Patience, Transfers};
+pub(crate) use self::wanted::Wanted;
 
 /// How often a read that lacks a buffer looks for one.
 const BUFFER_POLL: Duration = Duration::from_millis(2);

@@ -4,14 +4,14 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use baton_core::{PageEvent, Paging, TierPages};
-use baton_engine::{CachedPage, DeviceError, PageName, TierIndex, Tiers};
-use baton_model::{HostPool, ModelExecutor, PageCopy};
+use baton_core::{END_SNAPSHOTS, PageEvent, Paging, TierPages};
+use baton_engine::{CachedPage, DeviceError, Executor, PageName, TierIndex, Tiers};
+use baton_model::{HostPage, HostPool, ModelExecutor, PageCopy};
 use baton_proto::link::Hello;
 use futures::FutureExt;
 use futures::channel::oneshot;
 
-use super::disk::{DiskSettings, DiskTier};
+use super::disk::{DiskSettings, DiskTier, QueuedPages};
 use super::format::PageFormat;
 use super::host::HostTier;
 use super::{Page, TierMetrics};
@@ -19,13 +19,17 @@ use crate::WorkerConfig;
 
 /// However large pages are, this many can be in transit.
 const FEWEST_TRANSIT_PAGES: usize = 16;
+/// And this many snapshots can, so that a peer reads one within a step or two.
+const SNAPSHOTS_IN_TRANSIT: usize = 2;
 
 /// The host memory for pages.
 pub(crate) struct TierSizes {
     /// Of the host tier. Each cache group's page counts as one.
-    pub(crate) host_pages: usize,
+    host_pages: usize,
     /// For pages on their way to or from the disk and other workers.
-    pub(crate) transit_bytes: usize,
+    transit_pages: usize,
+    /// For snapshots that wait for the disk.
+    queued_snapshot_pages: usize,
 }
 
 pub(crate) struct LowerTiers {
@@ -41,14 +45,25 @@ pub(crate) struct LowerTiers {
 }
 
 impl TierSizes {
-    /// Allocates that memory. No step may be queued.
-    pub(crate) fn allocate(&self, executor: &mut ModelExecutor) -> Result<HostPool, DeviceError> {
-        let transit_pages = self.transit_pages(executor.page_layout().most_bytes());
-        executor.host_pool(self.host_pages + transit_pages)
+    /// Pages in transit get at least `transit_bytes`.
+    pub(crate) fn new(
+        config: &WorkerConfig,
+        executor: &ModelExecutor,
+        host_pages: usize,
+        transit_bytes: usize,
+    ) -> Self {
+        let state_pages = executor.cache_groups().iter().map(|group| group.kind.state_pages()).sum::<usize>();
+        let fewest_pages = FEWEST_TRANSIT_PAGES.max(SNAPSHOTS_IN_TRANSIT * state_pages);
+        let transit_pages = (transit_bytes / executor.page_layout().most_bytes()).max(fewest_pages);
+        let writes_snapshots = config.kv_disk.is_some() && state_pages > 0;
+        let queued_snapshot_pages =
+            if writes_snapshots { (END_SNAPSHOTS * state_pages).max(transit_pages / 2) } else { 0 };
+        Self { host_pages, transit_pages, queued_snapshot_pages }
     }
 
-    fn transit_pages(&self, page_bytes: usize) -> usize {
-        (self.transit_bytes / page_bytes).max(FEWEST_TRANSIT_PAGES)
+    /// Allocates that memory. No step may be queued.
+    pub(crate) fn allocate(&self, executor: &mut ModelExecutor) -> Result<HostPool, DeviceError> {
+        executor.host_pool(self.host_pages + self.transit_pages + self.queued_snapshot_pages)
     }
 }
 
@@ -63,7 +78,7 @@ impl LowerTiers {
     ) -> Result<Self> {
         let paging = Paging::new(hello.capacity.page_tokens, &hello.cache_groups);
         let mut tiers = Self {
-            transit_pages: sizes.transit_pages(buffers.layout().most_bytes()),
+            transit_pages: sizes.transit_pages,
             format: PageFormat::new(&hello.fingerprint, buffers.layout()),
             host: (sizes.host_pages > 0).then(|| HostTier::new(sizes.host_pages, &paging)),
             disk: None,
@@ -71,12 +86,12 @@ impl LowerTiers {
             paging,
             metrics,
         };
-        tiers.disk = tiers.open_disk(config)?;
+        tiers.disk = tiers.open_disk(config, sizes)?;
         Ok(tiers)
     }
 
     /// A folder that cannot be there is a mistake in the settings. Any other trouble only costs the tier.
-    fn open_disk(&self, config: &WorkerConfig) -> Result<Option<DiskTier>> {
+    fn open_disk(&self, config: &WorkerConfig, sizes: &TierSizes) -> Result<Option<DiskTier>> {
         let (Some(folder), Some(tokens)) = (&config.kv_disk, config.kv_disk_tokens) else { return Ok(None) };
         let Some(format) = self.format else {
             tracing::warn!(
@@ -84,8 +99,10 @@ impl LowerTiers {
             );
             return Ok(None);
         };
-        let capacity = self.paging.pages_for(tokens.get()).saturating_mul(self.paging.groups().len());
-        let settings = DiskSettings { folder, format, capacity, most_queued_writes: self.transit_pages / 2 };
+        let capacity = self.paging.tier_pages(tokens.get());
+        let most_queued =
+            QueuedPages { of_kv: sizes.transit_pages / 2, of_snapshots: sizes.queued_snapshot_pages };
+        let settings = DiskSettings { folder, format, capacity, most_queued };
         match DiskTier::open(&settings, &self.paging, &self.buffers) {
             Ok(disk) => Ok(Some(disk)),
             Err(error) if !folder.is_dir() && error.kind() != ErrorKind::StorageFull => {
@@ -130,6 +147,15 @@ impl LowerTiers {
         of_host.chain(self.disk.iter().flat_map(|disk| disk.state().index.take_events()))
     }
 
+    /// The answer to a peer that asks for a page. One of a snapshot counts only if that is whole.
+    pub(super) fn can_give(&self, name: PageName) -> bool {
+        if !name.is_of_snapshot(&self.paging) {
+            return self.holds(name);
+        }
+        self.host.as_ref().is_some_and(|host| host.index().has_snapshot(name.hash))
+            || self.disk.as_ref().is_some_and(|disk| disk.state().index.has_snapshot(name.hash))
+    }
+
     /// Keeps a fetched page for which the pool has no room.
     pub(crate) fn keep(&self, Page { name, bytes }: Page) {
         let Some(host) = self.host.as_ref().filter(|host| !host.holds(name)) else { return };
@@ -147,6 +173,12 @@ impl LowerTiers {
         }
     }
 
+    /// Whether two pages that the engine offers one after the other are of one snapshot.
+    fn go_together(&self, page: &CachedPage, next: &CachedPage) -> bool {
+        page.name.is_of_snapshot(&self.paging)
+            && next.name == PageName { group: page.name.group + 1, ..page.name }
+    }
+
     /// Copies out each page that the disk or `host` lacks, unless there is no buffer for it.
     fn save(
         &self,
@@ -155,34 +187,50 @@ impl LowerTiers {
         host: Option<&HostTier>,
     ) -> Result<(), DeviceError> {
         let (mut copies, mut senders) = (Vec::new(), Vec::new());
-        for &CachedPage { name, id } in pages {
-            let host = host.filter(|host| !host.holds(name));
-            let disk = self.disk.as_ref().filter(|disk| disk.wants(name));
-            if host.is_none() && disk.is_none() {
-                continue;
+        for unit in pages.chunk_by(|page, next| self.go_together(page, next)) {
+            // The disk takes all of a snapshot or none.
+            let disk = self.disk.as_ref().filter(|disk| disk.has_room(unit[0].name, unit.len()));
+            for &CachedPage { name, id } in unit {
+                let host = host.filter(|host| !host.holds(name));
+                let is_on_disk = self.disk.as_ref().is_some_and(|disk| disk.holds(name));
+                if let Some((buffer, sender)) = self.reserve(name, host, disk.filter(|_| !is_on_disk)) {
+                    copies.push(PageCopy { page: id, host: buffer });
+                    senders.push(sender);
+                }
             }
-            if let Some(host) = host {
-                host.make_room();
-            }
-            let Some(buffer) = self.buffers.allocate(name.group) else { continue };
-            let (sender, pending) = oneshot::channel();
-            let pending = pending.shared();
-            if let Some(host) = host {
-                host.index().insert(name, pending.clone());
-                self.metrics.host.written_bytes.inc_by(buffer.len() as u64);
-            }
-            if let Some(disk) = disk {
-                disk.write(name, pending);
-                self.metrics.disk.written_bytes.inc_by(buffer.len() as u64);
-            }
-            copies.push(PageCopy { page: id, host: buffer });
-            senders.push(sender);
         }
         executor.export(copies, |pages| {
             for (sender, page) in senders.into_iter().zip(pages) {
                 sender.send(Arc::new(page)).ok();
             }
         })
+    }
+
+    /// Enters a page in these tiers. Returns the buffer to copy it to, and where to send that once it is filled.
+    fn reserve(
+        &self,
+        name: PageName,
+        host: Option<&HostTier>,
+        disk: Option<&DiskTier>,
+    ) -> Option<(HostPage, oneshot::Sender<Arc<HostPage>>)> {
+        if host.is_none() && disk.is_none() {
+            return None;
+        }
+        if let Some(host) = host {
+            host.make_room();
+        }
+        let buffer = self.buffers.allocate(name.group)?;
+        let (sender, pending) = oneshot::channel();
+        let pending = pending.shared();
+        if let Some(host) = host {
+            host.index().insert(name, pending.clone());
+            self.metrics.host.written_bytes.inc_by(buffer.len() as u64);
+        }
+        if let Some(disk) = disk {
+            disk.write(name, pending);
+            self.metrics.disk.written_bytes.inc_by(buffer.len() as u64);
+        }
+        Some((buffer, sender))
     }
 }
 
@@ -205,7 +253,13 @@ impl Tiers<ModelExecutor> for LowerTiers {
     fn evicting(&self, executor: &mut ModelExecutor, pages: &[CachedPage]) -> Result<(), DeviceError> {
         // Of more pages than the host tier holds, the first would only be pushed out by the last.
         let room = self.host.as_ref().map_or(0, |host| host.capacity);
-        let (first, last) = pages.split_at(pages.len().saturating_sub(room));
+        let units = pages.chunk_by(|page, next| self.go_together(page, next));
+        let totals = units.rev().scan(0, |total, unit| {
+            *total += unit.len();
+            Some(*total)
+        });
+        let fitting = totals.take_while(|&total| total <= room).last().unwrap_or(0);
+        let (first, last) = pages.split_at(pages.len() - fitting);
         self.save(executor, last, self.host.as_ref())?;
         self.save(executor, first, None)
     }

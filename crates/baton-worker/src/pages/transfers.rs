@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use baton_core::{CopyRates, PageHash, Paging};
+use baton_core::{CopyRates, PageHash};
 use baton_edge::LinkDialler;
 use baton_engine::{LoadId, PageLoad, PageName, TierIndex};
 use futures::StreamExt;
@@ -19,7 +19,7 @@ use super::metrics::Traffic;
 use super::peer::PeerStore;
 use super::pool::PoolStore;
 use super::rates::Rate;
-use super::{LowerTiers, Page, PageStore, lock};
+use super::{LowerTiers, Page, PageStore, Wanted, lock};
 use crate::driver::{Event, TransferEvent};
 
 /// One batch takes at most this part of the pages in transit, so that several transfers can run at once.
@@ -43,8 +43,8 @@ pub(crate) struct Fetch {
     pub(crate) chains: Arc<[Vec<PageHash>]>,
     /// Those of their pages that the pool has.
     pub(crate) in_pool: HashSet<PageName>,
-    /// Whether to bring in what the lower tiers hold as well. A job loads that by itself when it starts.
-    pub(crate) loads_tiers: bool,
+    /// Whether no job waits for it. It then also brings in what the lower tiers hold, which a job loads as it starts.
+    pub(crate) is_prefetch: bool,
     pub(crate) patience: Patience,
 }
 
@@ -131,13 +131,11 @@ impl Transfers {
     /// Brings in the longest prefix of each chain that this worker and the peer can make up between them.
     pub(crate) async fn fetch(&self, fetch: &Fetch) {
         let Fetch { peer, chains, in_pool, patience, .. } = fetch;
-        let (paging, began) = (&self.tiers.paging, Instant::now());
+        let (wanted, began) = (Wanted { paging: &self.tiers.paging, chains }, Instant::now());
         let is_local = |name| in_pool.contains(&name) || self.tiers.holds(name);
-        let lacks_pages = |chain: &Vec<PageHash>| hit(paging, chain, is_local) < chain.len();
+        let lacking = wanted.questions(is_local);
         let mut found = None;
-        if chains.iter().any(lacks_pages) {
-            let all = chains.iter().flat_map(|chain| names_in_all_groups(paging, chain));
-            let lacking = distinct(all.filter(|&name| !is_local(name)));
+        if !lacking.is_empty() {
             let answer = patience.wait(self.ask_peer(*peer, &lacking)).await;
             match answer.unwrap_or_else(|| Err(anyhow!("it did not answer in time"))) {
                 Ok(answer) => found = Some(answer),
@@ -148,18 +146,17 @@ impl Transfers {
             }
         }
 
-        let on_peer = |name| found.as_ref().is_some_and(|(_, held)| held.contains(&name));
-        let needed = chains.iter().flat_map(|chain| {
-            let hit = hit(paging, chain, |name| on_peer(name) || is_local(name));
-            names_to_start_after(paging, &chain[..hit])
-        });
-        let needed = distinct(needed.filter(|name| !in_pool.contains(name)));
+        let on_peer = |name| found.as_ref().is_some_and(|(_, affirmed)| wanted.is_on_peer(name, affirmed));
+        let is_held = |name| on_peer(name) || is_local(name);
+        let mut needed =
+            if fetch.is_prefetch { wanted.to_prefetch(is_held) } else { wanted.to_start(is_held) };
+        needed.retain(|name| !in_pool.contains(name));
         let (from_peer, from_tiers): (Vec<_>, Vec<_>) = needed.into_iter().partition(|&name| on_peer(name));
         if let Some((store, _)) = &found {
             let source = Source { store, traffic: &self.tiers.metrics.peer, rate: &self.rates.peer };
             self.copy(source, from_peer, None, began, *patience).await;
         }
-        if fetch.loads_tiers {
+        if fetch.is_prefetch {
             self.copy_from_tiers(from_tiers, None, *patience).await;
         }
     }
@@ -224,31 +221,4 @@ impl Transfers {
         }
         missing
     }
-}
-
-/// After how many pages of a chain a sequence could start.
-fn hit(paging: &Paging, chain: &[PageHash], is_held: impl Fn(PageName) -> bool) -> usize {
-    paging.longest_hit(chain.len(), |group, mut indices| {
-        indices.find(|&index| !is_held(PageName { hash: chain[index], group }))
-    })
-}
-
-/// The earliest first.
-pub(crate) fn names_in_all_groups(paging: &Paging, chain: &[PageHash]) -> impl Iterator<Item = PageName> {
-    let groups = paging.groups().len();
-    chain.iter().flat_map(move |&hash| (0..groups).map(move |group| PageName { hash, group }))
-}
-
-/// The same, without the pages that lie behind their group's window.
-fn names_to_start_after(paging: &Paging, chain: &[PageHash]) -> impl Iterator<Item = PageName> {
-    let (groups, position) = (paging.groups(), chain.len() * paging.page_tokens());
-    let names = names_in_all_groups(paging, chain).enumerate();
-    names
-        .filter(move |(place, name)| !groups[name.group].unseen(position).contains(&(place / groups.len())))
-        .map(|(_, name)| name)
-}
-
-fn distinct(names: impl Iterator<Item = PageName>) -> Vec<PageName> {
-    let mut seen = HashSet::new();
-    names.filter(|&name| seen.insert(name)).collect()
 }

@@ -37,15 +37,28 @@ enum Contents {
     Written(Checksum),
 }
 
+/// Pages that wait in memory for the writer. The two kinds are counted apart, so that neither keeps the other out.
+#[derive(Clone, Copy, Default)]
+pub(super) struct QueuedPages {
+    pub(super) of_kv: usize,
+    pub(super) of_snapshots: usize,
+}
+
+impl QueuedPages {
+    fn of_kind(&mut self, is_of_snapshot: bool) -> &mut usize {
+        if is_of_snapshot { &mut self.of_snapshots } else { &mut self.of_kv }
+    }
+}
+
 pub(super) struct State {
     pub(super) index: Index<Entry>,
-    /// Slots whose page was damaged.
+    /// Slots whose page was damaged, or was evicted with the rest of its snapshot.
     free_slots: Vec<usize>,
     /// The slots from here on have never been used.
     used_slots: usize,
     /// Falls to `used_slots` when a write fails, as it does on a full disk.
     most_slots: usize,
-    queued_writes: usize,
+    queued: QueuedPages,
 }
 
 pub(super) struct DiskSettings<'a> {
@@ -53,13 +66,13 @@ pub(super) struct DiskSettings<'a> {
     pub(super) format: PageFormat,
     /// In pages; at least 1.
     pub(super) capacity: usize,
-    /// The most pages that wait in memory for the writer. A slow disk gets no others meanwhile.
-    pub(super) most_queued_writes: usize,
+    /// A slow disk gets no others meanwhile.
+    pub(super) most_queued: QueuedPages,
 }
 
 pub(super) struct DiskTier {
     pub(super) capacity: usize,
-    most_queued_writes: usize,
+    most_queued: QueuedPages,
     files: Arc<Files>,
     buffers: HostPool,
     state: Arc<Mutex<State>>,
@@ -69,7 +82,7 @@ pub(super) struct DiskTier {
 impl DiskTier {
     /// Finds the pages that an earlier worker of this format left.
     pub(super) fn open(settings: &DiskSettings, paging: &Paging, buffers: &HostPool) -> io::Result<Self> {
-        let &DiskSettings { folder, format, capacity, most_queued_writes } = settings;
+        let &DiskSettings { folder, format, capacity, most_queued } = settings;
         let files = Arc::new(Files::open(folder, format, buffers.layout().most_bytes(), capacity)?);
         let mut records: Vec<_> = files.records().into_iter().enumerate().collect();
         records.sort_by_key(|(_, record)| record.map(|record| record.serial));
@@ -79,10 +92,10 @@ impl DiskTier {
             free_slots: Vec::new(),
             used_slots: records.len(),
             most_slots: capacity,
-            queued_writes: 0,
+            queued: QueuedPages::default(),
         };
         for (slot, record) in records {
-            match record.filter(|record| record.name.group < paging.groups().len()) {
+            match record.filter(|record| record.name.group < paging.snapshot_groups().end) {
                 Some(Record { name, checksum, .. }) => {
                     let older =
                         state.index.insert(name, Entry { slot, contents: Contents::Written(checksum) });
@@ -95,7 +108,7 @@ impl DiskTier {
 
         let state = Arc::new(Mutex::new(state));
         let writer = Writer::new(&files, &state, serial).start()?;
-        Ok(Self { capacity, most_queued_writes, files, buffers: buffers.clone(), state, writer })
+        Ok(Self { capacity, most_queued, files, buffers: buffers.clone(), state, writer })
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
@@ -107,18 +120,19 @@ impl DiskTier {
         self.state().index.get(name).is_some()
     }
 
-    /// Whether it lacks the page, and can take it now.
-    pub(super) fn wants(&self, name: PageName) -> bool {
-        let mut state = self.state();
-        state.index.get(name).is_none() && state.queued_writes < self.most_queued_writes && state.has_slots()
+    /// Whether it can take `count` pages like this one now.
+    pub(super) fn has_room(&self, name: PageName, count: usize) -> bool {
+        let (mut state, mut most) = (self.state(), self.most_queued);
+        let most = *most.of_kind(state.index.is_of_snapshot(name));
+        *state.queued_like(name) + count <= most && state.has_slots()
     }
 
-    /// Queues the write of a page that it [`wants`](Self::wants).
+    /// Queues the write of a page that it lacks, and [has room](Self::has_room) for.
     pub(super) fn write(&self, name: PageName, page: PendingPage) {
         let mut state = self.state();
         let Some(slot) = state.take_slot() else { return };
         state.index.insert(name, Entry { slot, contents: Contents::Queued(page.clone()) });
-        state.queued_writes += 1;
+        *state.queued_like(name) += 1;
         self.writer.send(Order::Write { name, slot, page }).ok();
     }
 
@@ -161,6 +175,11 @@ impl PageStore for DiskTier {
 }
 
 impl State {
+    /// The count of the queued pages of this one's kind.
+    fn queued_like(&mut self, name: PageName) -> &mut usize {
+        self.queued.of_kind(self.index.is_of_snapshot(name))
+    }
+
     /// False once every write has failed.
     fn has_slots(&self) -> bool {
         self.index.len() + self.free_slots.len() > 0 || self.used_slots < self.most_slots
@@ -174,7 +193,8 @@ impl State {
             self.used_slots += 1;
             return Some(self.used_slots - 1);
         }
-        self.index.evict().map(|entry| entry.slot)
+        self.free_slots.extend(self.index.evict().into_iter().map(|entry| entry.slot));
+        self.free_slots.pop()
     }
 
     /// `None` if the page has been evicted from that slot meanwhile.

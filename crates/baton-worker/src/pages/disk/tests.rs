@@ -27,7 +27,8 @@ impl Folder {
 
     fn try_open(&self, fingerprint: &str, capacity: usize) -> io::Result<DiskTier> {
         let format = PageFormat::new(fingerprint, self.buffers.layout()).unwrap();
-        let settings = DiskSettings { folder: &self.path(""), format, capacity, most_queued_writes: 100 };
+        let most_queued = QueuedPages { of_kv: 100, of_snapshots: 0 };
+        let settings = DiskSettings { folder: &self.path(""), format, capacity, most_queued };
         DiskTier::open(&settings, &Paging::new(16, &[]), &self.buffers)
     }
 
@@ -122,7 +123,7 @@ async fn a_full_disk_keeps_the_slots_that_it_has() {
     let disk = folder.open("a", 10);
     folder.write(&disk, 1..=3).await;
     let mut writer = Writer::new(&disk.files, &disk.state, 0);
-    disk.state().queued_writes += 1;
+    disk.state().queued.of_kv += 1;
     writer.finish(name(3), 2, Err(io::ErrorKind::StorageFull.into()));
     folder.write(&disk, [4]).await;
     assert_eq!(readable(&disk).await, [2, 4]);

@@ -62,7 +62,7 @@ impl Writer {
     /// A slot whose write failed is never used again, and the files grow no further.
     pub(super) fn finish(&mut self, name: PageName, slot: usize, written: io::Result<Checksum>) {
         let mut state = lock(&self.state);
-        state.queued_writes -= 1;
+        *state.queued_like(name) -= 1;
         match (written, state.entry(name, slot)) {
             (Ok(checksum), Some(entry)) => entry.contents = Contents::Written(checksum),
             (Ok(_), None) => {}

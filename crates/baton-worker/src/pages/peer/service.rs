@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
-use baton_engine::{PageName, TierIndex};
+use baton_engine::PageName;
 use baton_model::HostPage;
 use baton_proto::link::wire::{self, pages_server};
 use futures::channel::mpsc;
@@ -23,14 +23,14 @@ pub(crate) struct PageService {
 }
 
 /// A request that has been checked.
-struct Wanted {
+struct Asked {
     transfers: Arc<Transfers>,
     format: PageFormat,
     names: Vec<PageName>,
 }
 
 impl PageService {
-    fn check(&self, names: Option<wire::PageNames>) -> Result<Wanted, Status> {
+    fn check(&self, names: Option<wire::PageNames>) -> Result<Asked, Status> {
         let transfers = self.transfers.get().cloned();
         let transfers =
             transfers.ok_or_else(|| Status::unavailable("the worker is still loading its model"))?;
@@ -40,7 +40,7 @@ impl PageService {
                 "this worker's pages have another fingerprint or layout than the caller's",
             )
         })?;
-        let own_groups = transfers.tiers.paging.groups().len();
+        let own_groups = transfers.tiers.paging.snapshot_groups().end;
         let names =
             hashes.chunks(16).zip(&groups).map(|(hash, &group)| name_from_wire(hash, group, own_groups));
         let names = names.collect::<Option<Vec<_>>>().filter(|_| hashes.len() == 16 * groups.len());
@@ -49,7 +49,7 @@ impl PageService {
                 "each page needs 16 bytes of hash, and a group below {own_groups}"
             ))
         })?;
-        Ok(Wanted { transfers, format, names })
+        Ok(Asked { transfers, format, names })
     }
 }
 
@@ -61,11 +61,11 @@ impl pages_server::Pages for PageService {
         &self,
         request: Request<wire::FindPagesRequest>,
     ) -> Result<Response<wire::FindPagesResponse>, Status> {
-        let Wanted { transfers, names, .. } = self.check(request.into_inner().names)?;
+        let Asked { transfers, names, .. } = self.check(request.into_inner().names)?;
         let in_pool = transfers.pool.find(names.clone()).await;
         let in_pool = in_pool.ok_or_else(|| Status::unavailable("the worker is stopping"))?;
         let held =
-            names.into_iter().zip(in_pool).map(|(name, in_pool)| in_pool || transfers.tiers.holds(name));
+            names.into_iter().zip(in_pool).map(|(name, in_pool)| in_pool || transfers.tiers.can_give(name));
         Ok(Response::new(wire::FindPagesResponse { held: held.collect() }))
     }
 
@@ -73,7 +73,7 @@ impl pages_server::Pages for PageService {
         &self,
         request: Request<wire::ReadPagesRequest>,
     ) -> Result<Response<Self::ReadPagesStream>, Status> {
-        let Wanted { transfers, format, names } = self.check(request.into_inner().names)?;
+        let Asked { transfers, format, names } = self.check(request.into_inner().names)?;
         let sent_bytes = transfers.tiers.metrics.peer.written_bytes.clone();
         let (sender, pages) = mpsc::channel(0);
         tokio::spawn(async move { read_all_tiers(&transfers, names, sender).await });
