@@ -6,7 +6,7 @@
 For each kernel it prints the registers, and the stack, which holds any spills. For one that uses tensor cores it
 also counts the instructions of its inner loop; for attention, on the path of a tile in the middle of a split that
 needs no mask. A loop within that one counts once, as do those that widen 8-bit keys and values.
-With --weights it compiles the kernels for quantized weights instead of the others.
+With --weights, --latent or --scan it compiles the kernels for those instead of the others.
 """
 
 import argparse
@@ -19,7 +19,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 KERNELS = Path(__file__).parent.parent / "crates/baton-cuda/kernels"
-DEFINES = {"PAGE_TOKENS": 16, "SPLIT_KEYS": 256, "MAX_TOP_LOGPROBS": 20}
+DEFINES = {"PAGE_TOKENS": 16, "SPLIT_KEYS": 256, "MAX_TOP_LOGPROBS": 20, "MAX_STATE_WRITES": 4}
+# DeepSeek V3's latents, and the scans of Qwen3.5 and of Granite 4.0-H.
+LATENT = {"HEAD_SIZE": 512, "ROTATED_SIZE": 64}
+SCANS = {"delta": {"KEY_SIZE": 128, "DELTA_RULE": 1}, "mamba": {"KEY_SIZE": 128}}
 # The layouts of some published formats, as src/packed/layout.rs defines them.
 WEIGHTS = {
     "int8": {"CODES": "INT8_CODES", "SCALES": "BF16_SCALES", "GROUP": 32},
@@ -116,7 +119,10 @@ def main() -> None:
     parser.add_argument("--capability", type=int, default=90)
     parser.add_argument("--head-size", type=int, default=128)
     parser.add_argument("--kv-bits", type=int, choices=[8, 16], default=16)
-    parser.add_argument("--weights", choices=WEIGHTS)
+    others = parser.add_mutually_exclusive_group()
+    others.add_argument("--weights", choices=WEIGHTS)
+    others.add_argument("--latent", action="store_true")
+    others.add_argument("--scan", choices=SCANS)
     parser.add_argument("--kernels", type=Path, default=KERNELS, help="another version's kernels")
     parser.add_argument("--listing", type=Path, help="keeps the disassembly in this file")
     args = parser.parse_args()
@@ -128,12 +134,13 @@ def main() -> None:
         "--ptxas-options=-v",
     ]
     defines = {**DEFINES, "HEAD_SIZE": args.head_size, **WEIGHTS.get(args.weights, {})}
+    defines |= LATENT if args.latent else SCANS.get(args.scan, {})
     if args.kv_bits == 8:
         defines["INT8_KV"] = 1
     options += [f"-D{name}={value}" for name, value in defines.items()]
-    units = [
-        unit for unit in sorted(args.kernels.glob("*.cu")) if ("packed" in unit.name) == bool(args.weights)
-    ]
+    is_wanted = {"packed": args.weights, "latent": args.latent, "scan": args.scan}
+    usual = not any(is_wanted.values())
+    units = [unit for unit in sorted(args.kernels.glob("*.cu")) if is_wanted.get(unit.stem.split("_")[0], usual)]
     cubin, log = compile_kernels(args.toolkit, units, options)
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(cubin)

@@ -5,12 +5,13 @@
 // folded in rising order, sinks first. A tile or a split that a query cannot see changes nothing.
 // So it does not matter which queries share a block, or whether one block folds all the splits or
 // each split has a block and `merge_splits` folds them.
+#include "fragments.cuh"
 #include "tiles.cuh"
 
 // A block of WARPS warps, each of which has FRAGMENTS times 16 of a task's queries.
 template <int WARPS, int FRAGMENTS>
 struct Attention {
-  static constexpr int THREADS = WARPS * WARP, WARP_QUERIES = FRAGMENTS * FRAGMENT_QUERIES;
+  static constexpr int THREADS = WARPS * WARP;
   // The results of two fragments leave no registers for their queries.
   static constexpr bool SHARED_QUERIES = FRAGMENTS > 1;
 
@@ -35,22 +36,7 @@ struct Attention {
 
   static __device__ __forceinline__ Shared& shared() { return dynamic_shared<Shared>(); }
 
-  // A lane holds two of every eight columns, from this one on.
-  static __device__ __forceinline__ int own_column() { return threadIdx.x % 4 * 2; }
-
-  // The task's query in one of this lane's rows, of which it has two in each fragment.
-  static __device__ __forceinline__ int own_query(int row) {
-    return threadIdx.x / WARP * WARP_QUERIES + 8 * row + threadIdx.x % WARP / 4;
-  }
-
-  // Rows past the task's last query repeat it.
-  __device__ __forceinline__ int clamped(int query) const { return min(query, task.queries - 1); }
-
-  __device__ __forceinline__ int position_of(int query) const {
-    return task.row_position + (task.first_query + clamped(query)) / args.group;
-  }
-
-  // This lane's share of a fragment's columns from 16 d on, as the tensor cores take it.
+  // Where the lane keeps what `read_query_columns` gives.
   __device__ __forceinline__ uint4& query_columns(int fragment, int d) {
     if constexpr (SHARED_QUERIES)
       return dynamic_shared<SharedWithQueries>().queries[fragment][d][threadIdx.x];
@@ -62,43 +48,30 @@ struct Attention {
 #pragma unroll
     for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
       auto pairs_of = [&](int half) {
-        u64 offset = query_offset(args, task, clamped(own_query(2 * fragment + half)));
-        return reinterpret_cast<const unsigned*>(queries + offset + own_column());
+        int query = clamped(task, own_query<FRAGMENTS>(2 * fragment + half));
+        return lane_pairs(queries + query_offset(args, task, query));
       };
       upper_query = pairs_of(0);
       lower_query = pairs_of(1);
       if constexpr (HEAD_PARTS == 1) {
 #pragma unroll
-        for (int d = 0; d < COLUMNS / 16; d++) query_columns(fragment, d) = read_query_columns(d);
+        for (int d = 0; d < COLUMNS / 16; d++)
+          query_columns(fragment, d) = read_query_columns(upper_query, lower_query, d);
       }
     }
   }
 
-  __device__ __forceinline__ uint4 read_query_columns(int d) const {
-    return {upper_query[8 * d], lower_query[8 * d], upper_query[8 * d + 4], lower_query[8 * d + 4]};
-  }
-
-  // Adds the products of COLUMNS columns, from `first` on, to the scores. Each load of keys, and of values
-  // below, serves all the warp's fragments.
+  // Adds the products of COLUMNS columns, from `first` on, to the scores.
   __device__ __forceinline__ void score_keys(Scores (&scores)[FRAGMENTS], int first) {
-    int lane = threadIdx.x % WARP;
-    const bf16* row = shared().keys + (lane / 16 * 8 + lane % 8) * KEY_STRIDE + lane / 8 % 2 * 8 + first;
+    const bf16* row = key_row<KEY_STRIDE>(shared().keys) + first;
 #pragma unroll
     for (int d = 0; d < COLUMNS / 16; d++) {
       uint4 queries[FRAGMENTS];
 #pragma unroll
       for (int fragment = 0; fragment < FRAGMENTS; fragment++)
-        queries[fragment] = HEAD_PARTS == 1 ? query_columns(fragment, d) : read_query_columns(first / 16 + d);
-#pragma unroll
-      for (int k = 0; k < TILE_KEYS / 16; k++) {
-        unsigned keys[4];
-        load_matrices(keys, row + 16 * k * KEY_STRIDE + 16 * d);
-#pragma unroll
-        for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
-          multiply_add(scores[fragment][2 * k], queries[fragment], keys[0], keys[1]);
-          multiply_add(scores[fragment][2 * k + 1], queries[fragment], keys[2], keys[3]);
-        }
-      }
+        queries[fragment] = HEAD_PARTS == 1 ? query_columns(fragment, d)
+                                            : read_query_columns(upper_query, lower_query, first / 16 + d);
+      add_scores<KEY_STRIDE>(scores, queries, row + 16 * d);
     }
   }
 
@@ -108,47 +81,6 @@ struct Attention {
     for (int i = 0; i < FRAGMENTS * TILE_KEYS / 2; i++) {
       float& score = scores[i / (TILE_KEYS / 2)][i % (TILE_KEYS / 2) / 4][i % 4];
       score = fmaf(-2.0f, fast_reciprocal(fast_exp2(score * args.cap_scale) + 1.0f), 1.0f);
-    }
-  }
-
-  static __device__ __forceinline__ void add_values(Softmax (&splits)[FRAGMENTS],
-                                                    const Scores (&weights)[FRAGMENTS]) {
-    int lane = threadIdx.x % WARP;
-    const bf16* row = shared().values + lane % 16 * VALUE_STRIDE + lane / 16 * 8;
-#pragma unroll
-    for (int k = 0; k < TILE_KEYS / 16; k++) {
-      uint4 packed[FRAGMENTS];
-#pragma unroll
-      for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
-        const float *left = weights[fragment][2 * k], *right = weights[fragment][2 * k + 1];
-        packed[fragment] = {pack_bf16(left[0], left[1]), pack_bf16(left[2], left[3]),
-                            pack_bf16(right[0], right[1]), pack_bf16(right[2], right[3])};
-      }
-#pragma unroll
-      for (int d = 0; d < COLUMNS / 16; d++) {
-        unsigned values[4];
-        load_matrices_transposed(values, row + 16 * k * VALUE_STRIDE + 16 * d);
-#pragma unroll
-        for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
-          multiply_add(splits[fragment].values[2 * d], packed[fragment], values[0], values[1]);
-          multiply_add(splits[fragment].values[2 * d + 1], packed[fragment], values[2], values[3]);
-        }
-      }
-    }
-  }
-
-  __device__ __forceinline__ void mask(Scores (&scores)[FRAGMENTS], int tile, const KeyRange& keys) const {
-#pragma unroll
-    for (int row = 0; row < 2 * FRAGMENTS; row++) {
-      int fragment = row / 2, half = row % 2, position = position_of(own_query(row));
-      int first_seen = keys.are_sinks ? 0 : max(keys.first, position + 1 - args.span);
-      int end_seen = min(keys.end, (position | (task.block - 1)) + 1);
-      int low = first_seen - tile - own_column(), high = end_seen - tile - own_column();
-#pragma unroll
-      for (int i = 0; i < TILE_KEYS / 4; i++) {
-        int key = i / 2 * 8 + i % 2;
-        if (key < low || key >= high) scores[fragment][i / 2][2 * half + i % 2] = minus_infinity();
-      }
     }
   }
 
@@ -167,20 +99,9 @@ struct Attention {
 #ifdef SOFT_CAP
     cap(scores);
 #endif
-    if (has_masks) mask(scores, tile, keys);
-    float2 shrink[FRAGMENTS];
-#pragma unroll
-    for (int fragment = 0; fragment < FRAGMENTS; fragment++)
-      shrink[fragment] = splits[fragment].raise_tops(scores[fragment], args.scale);
-    // A split's first tile has no earlier terms.
-    if (tile % SPLIT_KEYS != 0) {
-#pragma unroll
-      for (int fragment = 0; fragment < FRAGMENTS; fragment++) splits[fragment].shrink_by(shrink[fragment]);
-    }
-#pragma unroll
-    for (int fragment = 0; fragment < FRAGMENTS; fragment++)
-      splits[fragment].weigh(scores[fragment], args.scale);
-    add_values(splits, scores);
+    if (has_masks) mask(args, task, scores, tile, keys);
+    weigh_tile(splits, scores, tile, args.scale);
+    add_values<VALUE_STRIDE>(splits, scores, shared().values);
     switch_buffers<WARPS>([&] { copier.fetch(shared().values, VALUES); },
                           [&] { copier.finish_keys(shared().keys); });
   }
@@ -206,32 +127,13 @@ struct Attention {
     } while (copier.tile < keys.end);
   }
 
-  __device__ __forceinline__ void store(int row) const {
-    int query = own_query(row);
-    float top = total.top(row), weight = total.weight(row);
-    if (query >= task.queries) return;
-    if (task.partial < 0) {
-      u64 offset = query_offset(args, task, query) + first_column() + own_column();
-      weight = total_weight(args, task, query, top, weight);
-#pragma unroll
-      for (int i = 0; i < COLUMNS / 8; i++) store_pair(args, offset + 8 * i, total.values(row, i), weight);
-    } else {
-      float2* target = partial_of(args, task, 0, query);
-#pragma unroll
-      for (int i = 0; i < COLUMNS / 8; i++)
-        target[first_column() / 2 + 4 * i + own_column() / 2] = total.values(row, i);
-      if (first_column() + own_column() == 0) target[HEAD_SIZE / 2] = {top, weight};
-    }
-  }
-
   __device__ __forceinline__ void run() {
     // A counted loop would hold one more register, and `attend_widest` has none to spare.
     for (const KeyRange* keys = task.keys;; keys++) {
       walk(*keys);
       if (!keys->are_sinks) break;
     }
-#pragma unroll
-    for (int row = 0; row < 2 * FRAGMENTS; row++) store(row);
+    store_results(args, task, total);
   }
 };
 

@@ -1,7 +1,8 @@
 // Types and reductions that the kernels share.
 //
-// The host defines PAGE_TOKENS, SPLIT_KEYS and MAX_TOP_LOGPROBS, and HEAD_SIZE for the kernels that it
-// compiles once for each kind of head. It adds SOFT_CAP, NULL_LOGITS and INT8_KV for heads that have those.
+// The host defines PAGE_TOKENS, SPLIT_KEYS, MAX_TOP_LOGPROBS and MAX_STATE_WRITES, and HEAD_SIZE for the kernels
+// that it compiles once for each kind of head. It adds SOFT_CAP, NULL_LOGITS, INT8_KV and ROTATED_SIZE for heads
+// that have those.
 // It also forbids the compiler to fuse a multiply and an add, so that one formula gives the same bits in
 // every kernel.
 #pragma once
@@ -22,7 +23,8 @@ struct Token {
   int page_entry;  // The word of the upload that names its page in the first cache group.
   int table_length;  // From there to the same entry of the next group.
   int output;  // Its row of logits.
-  int state;  // Its row of the hidden states that are read back.
+  int hidden;  // Its row of the hidden states that are read back.
+  int state_row;  // Its `StateRow`, in a model with recurrent layers.
 };
 
 __device__ __forceinline__ bool is_padding(const Token& token) { return token.page_entry < 0; }
@@ -66,6 +68,12 @@ __device__ __forceinline__ float4 add(float4 a, float4 b) {
 __device__ __forceinline__ float4 multiply(float4 a, float factor) {
   return {a.x * factor, a.y * factor, a.z * factor, a.w * factor};
 }
+__device__ __forceinline__ float4 multiply(float4 a, float4 b) {
+  return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
+}
+__device__ __forceinline__ float sum_of_squares(float4 a) { return a.x * a.x + a.y * a.y + a.z * a.z + a.w * a.w; }
+__device__ __forceinline__ float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+__device__ __forceinline__ float silu(float x) { return x / (1.0f + expf(-x)); }
 
 struct Sum {
   template <class T>
@@ -80,12 +88,12 @@ struct Max {
   }
 };
 
-// Combines each run of LANES lanes in a fixed tree, and gives all of them the result.
-template <int LANES = WARP, class T, class Combine>
+// Combines each set of LANES lanes that lie STRIDE apart in a fixed tree, and gives all of them the result.
+template <int LANES = WARP, int STRIDE = 1, class T, class Combine>
 __device__ __forceinline__ T reduce_lanes(T value, Combine combine) {
 #pragma unroll
   for (int distance = LANES / 2; distance > 0; distance /= 2)
-    value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance * STRIDE));
   return value;
 }
 

@@ -2,18 +2,22 @@
 //
 // One accumulator adds up each result, 16 columns at a time from the first to the last. So its bits depend
 // neither on the other choices of its tile, nor on the tile's size, nor on the number of the rank's outputs.
+//
+// A matrix for each head is the case in which every token chooses every expert, so that nothing needs sorting.
 #include "common.cuh"
 #include "experts.cuh"
 
 struct ExpertMatMul {
-  const ExpertTile* tiles;
+  const ExpertTile* tiles;  // Null for heads, as is the next.
   const int* sorted;
   const bf16* weights;  // [expert][output][input]
   const float* biases;  // [expert][output], or null.
   const bf16* inputs;
-  float* product;  // [choice][output]
+  float* exact;  // The products as [choice][output], in f32 and in bf16. One of the two may be null.
+  bf16* rounded;
   int output_count, input_count;
   int choices_per_input;  // 1 if each choice has an input row of its own.
+  int tokens;  // For heads.
 };
 
 // The columns that are copied to shared memory at a time. The padding keeps an ldmatrix free of conflicts.
@@ -23,7 +27,7 @@ constexpr int EXPERT_WARPS = 4;
 constexpr int CHUNK_ROW_THREADS = CHUNK / 8, CHUNK_ROUND_ROWS = EXPERT_WARPS * WARP / CHUNK_ROW_THREADS;
 
 // A block multiplies OUTPUTS rows of a matrix by CHOICES inputs, and has STAGES chunks on their way or in use.
-// The grid is (pieces of the outputs, tiles). src/experts.rs knows these sizes too.
+// The grid is (pieces of the outputs, tiles, heads). src/experts.rs knows these sizes too.
 template <int OUTPUTS, int CHOICES, int STAGES>
 struct ExpertProduct {
   static constexpr int WARP_OUTPUTS = OUTPUTS / EXPERT_WARPS;
@@ -33,7 +37,7 @@ struct ExpertProduct {
   };
 
   const ExpertMatMul& args;
-  const ExpertTile tile;
+  const ExpertTile tile = own_tile();
   // The rows of `args.inputs` that this thread helps to copy; negative past the tile's end.
   int input_rows[CHOICES / CHUNK_ROUND_ROWS];
   float sums[WARP_OUTPUTS / 16][CHOICES / 8][4];
@@ -44,6 +48,16 @@ struct ExpertProduct {
 
   static __device__ __forceinline__ int first_output() { return blockIdx.x * OUTPUTS; }
   static __device__ __forceinline__ int copied_row() { return threadIdx.x / CHUNK_ROW_THREADS; }
+
+  __device__ __forceinline__ ExpertTile own_tile() const {
+    if (args.tiles) return args.tiles[blockIdx.y];
+    int head = blockIdx.z, first = blockIdx.y * CHOICES;
+    return {head, first, min(CHOICES, args.tokens - first)};
+  }
+
+  __device__ __forceinline__ int choice_at(int index) const {
+    return args.tiles ? args.sorted[tile.first + index] : (tile.first + index) * gridDim.z + tile.expert;
+  }
 
   // Starts one group of copies, which is empty past the last chunk. What lies outside the matrix or the tile
   // becomes zeros.
@@ -101,13 +115,15 @@ struct ExpertProduct {
     for (int n = 0; n < CHOICES / 4; n++) {
       int index = n / 2 * 8 + lane % 4 * 2 + n % 2;
       if (index >= tile.count) continue;
-      float* row = args.product + static_cast<u64>(args.sorted[tile.first + index]) * args.output_count;
+      u64 row = static_cast<u64>(choice_at(index)) * args.output_count;
 #pragma unroll
       for (int m = 0; m < WARP_OUTPUTS / 8; m++) {
         int output = own_output + 8 * m;
         if (output >= args.output_count) continue;
         float sum = sums[m / 2][n / 2][m % 2 * 2 + n % 2];
-        row[output] = args.biases ? sum + args.biases[tile.expert * args.output_count + output] : sum;
+        if (args.biases) sum += args.biases[tile.expert * args.output_count + output];
+        if (args.exact) args.exact[row + output] = sum;
+        if (args.rounded) args.rounded[row + output] = to_bf16(sum);
       }
     }
   }
@@ -117,7 +133,7 @@ struct ExpertProduct {
 #pragma unroll
     for (int round = 0; round < CHOICES / CHUNK_ROUND_ROWS; round++) {
       int index = round * CHUNK_ROUND_ROWS + copied_row();
-      input_rows[round] = index < tile.count ? args.sorted[tile.first + index] / args.choices_per_input : -1;
+      input_rows[round] = index < tile.count ? choice_at(index) / args.choices_per_input : -1;
     }
     for (int chunk = 0; chunk < STAGES - 1; chunk++) fetch(chunk);
     for (int chunk = 0; chunk * CHUNK < args.input_count; chunk++) {
@@ -131,11 +147,7 @@ struct ExpertProduct {
 };
 
 // For decode: small blocks, so that a few experts' weights stream through every multiprocessor.
-KERNEL(experts_narrow, EXPERT_WARPS * WARP, ExpertMatMul) {
-  ExpertProduct<64, 16, 4>{args, args.tiles[blockIdx.y]}.run();
-}
+KERNEL(experts_narrow, EXPERT_WARPS * WARP, ExpertMatMul) { ExpertProduct<64, 16, 4>{args}.run(); }
 
 // For steps that give each expert many tokens.
-KERNEL(experts_wide, EXPERT_WARPS * WARP, ExpertMatMul) {
-  ExpertProduct<128, 64, 3>{args, args.tiles[blockIdx.y]}.run();
-}
+KERNEL(experts_wide, EXPERT_WARPS * WARP, ExpertMatMul) { ExpertProduct<128, 64, 3>{args}.run(); }

@@ -22,13 +22,6 @@ struct Rotation {
   }
 };
 
-// Where a step's keys and values go.
-struct CacheLayer {
-  const int* step;  // The upload, which holds the page tables.
-  Pages pages;
-  int group;
-};
-
 __device__ __forceinline__ int own_head() { return (blockIdx.y * blockDim.x + threadIdx.x) / WARP; }
 
 __device__ __forceinline__ const float* head_of(const Source& rows, int index) {
@@ -133,7 +126,7 @@ __device__ __forceinline__ void write_head(const CacheLayer& layer, const Token&
     key.each_pair([](int, float& a, float& b) { a = b = __uint_as_float(0x7fc00000u); });
     value.each_pair([](int, float& a, float& b) { a = b = 0.0f; });
   }
-  int page = layer.step[token.page_entry + layer.group * token.table_length];
+  int page = layer.page_of(token);
   store_head(layer.pages, page, index, token.position % PAGE_TOKENS, 0, key);
   store_head(layer.pages, page, index, token.position % PAGE_TOKENS, 1, value);
 }

@@ -48,7 +48,9 @@ struct ScaleRows {
   const Token* tokens;
   Source input;
   Target output;
-  const float* learned;  // The factor, unless it is null.
+  const float4* columns;  // A factor for each column, unless it is null.
+  Source gates;  // Else the sigmoid of each token's first gate, unless their start is null.
+  const float* learned;  // Else the factor, unless it is null.
   float constant;  // Else the factor, or with a period its growth.
   int period, rows_per_token;
 };
@@ -57,12 +59,15 @@ struct ScaleRows {
 KERNEL(scale_rows, 256, ScaleRows) {
   int four = own_four();
   if (four >= args.output.fours) return;
+  int token = blockIdx.x / args.rows_per_token;
   float factor = args.learned ? *args.learned : args.constant;
+  if (args.gates.start) factor = sigmoid(args.gates.at(0, token, gridDim.x / args.rows_per_token)->x);
   if (args.period) {
-    int periods = args.tokens[blockIdx.x / args.rows_per_token].position / args.period;
+    int periods = args.tokens[token].position / args.period;
     factor = 1.0f + args.constant * logf(1.0f + periods);
   }
-  own_row(args.output).store_four(four, multiply(*args.input.at(four), factor));
+  float4 input = *args.input.at(four);
+  own_row(args.output).store_four(four, args.columns ? multiply(input, args.columns[four]) : multiply(input, factor));
 }
 
 struct AddNorm {
@@ -90,7 +95,7 @@ KERNEL(add_norm, 1024, AddNorm) {
       x = add(x, multiply(*args.update.at(first + i), args.update_scale));
       sum.store_four(first + i, x);
     }
-    squares += x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
+    squares += sum_of_squares(x);
   }
   float scale = 1.0f / sqrtf(reduce_block(squares, Sum(), by_warp) / (4 * args.fours) + args.epsilon);
   for (int four = threadIdx.x; four < args.fours; four += blockDim.x) {
@@ -101,7 +106,7 @@ KERNEL(add_norm, 1024, AddNorm) {
   }
 }
 
-enum Activation { SILU, GELU, CLAMPED };
+enum Activation { SILU, GELU, SIGMOID, RELU, CLAMPED };
 
 struct Activate {
   Source gate, up;
@@ -111,13 +116,15 @@ struct Activate {
 };
 
 __device__ __forceinline__ float gated(const Activate& args, float gate, float up) {
-  if (args.function == SILU) return gate / (1.0f + expf(-gate)) * up;
+  if (args.function == SILU) return silu(gate) * up;
+  if (args.function == SIGMOID) return sigmoid(gate) * up;
   if (args.function == GELU) {
     // (1 + tanh x) / 2 is the sigmoid of 2 x.
     float doubled = 1.5957691f * (gate + 0.044715f * gate * gate * gate);
     return gate / (1.0f + expf(-doubled)) * up;
   }
   // Comparisons keep a NaN, which fminf would drop.
+  if (args.function == RELU) return (gate < 0.0f ? 0.0f : gate) * up;
   if (gate > args.limit) gate = args.limit;
   if (up > args.limit) up = args.limit;
   if (up < -args.limit) up = -args.limit;

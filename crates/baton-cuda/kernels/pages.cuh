@@ -6,7 +6,22 @@
 // The keys of one head in one page. Its values follow them.
 constexpr int PAGE_ELEMENTS = PAGE_TOKENS * HEAD_SIZE;
 
-#ifdef INT8_KV
+#if defined(ROTATED_SIZE)
+
+// A token's latent, and then its rotated key.
+constexpr int ENTRY_SIZE = HEAD_SIZE + ROTATED_SIZE;
+
+// One layer's latents, as [token][ENTRY_SIZE] in each page.
+struct Pages {
+  char* start;  // Of its part of page 0.
+  unsigned pitch;  // From one page to the next, in bytes.
+
+  __device__ __forceinline__ bf16* entry(unsigned page, int token) const {
+    return reinterpret_cast<bf16*>(start + static_cast<u64>(page) * pitch) + token * ENTRY_SIZE;
+  }
+};
+
+#elif defined(INT8_KV)
 
 // The columns whose codes are copied at once.
 constexpr int PIECE = 16;
@@ -42,3 +57,14 @@ struct Pages {
 };
 
 #endif
+
+// Where a step's keys and values go.
+struct CacheLayer {
+  const int* step;  // The upload, which holds the page tables.
+  Pages pages;
+  int group;
+
+  __device__ __forceinline__ int page_of(const Token& token) const {
+    return step[token.page_entry + group * token.table_length];
+  }
+};

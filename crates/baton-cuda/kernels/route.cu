@@ -46,7 +46,7 @@ KERNEL(route, MOST_EXPERTS, Route) {
   bool is_expert = expert < args.experts;
   float logit = is_expert ? reinterpret_cast<const float*>(args.logits.at(expert / 4))[expert % 4] : 0.0f;
 
-  float score = 1.0f / (1.0f + expf(-logit));
+  float score = sigmoid(logit);
   if (args.is_softmax) {
     ranking[expert] = logit;
     __syncthreads();  // All logits are there.

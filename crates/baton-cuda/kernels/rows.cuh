@@ -62,7 +62,7 @@ __device__ __forceinline__ TargetRow own_row(const Target& target) {
 // the inputs of the head, in bf16. Each token names its row in both. With null, this is `own_row`.
 __device__ __forceinline__ TargetRow wanted_row(const Target& target, const Token* tokens) {
   if (!tokens) return own_row(target);
-  return TargetRow(target, tokens[blockIdx.x].state, tokens[blockIdx.x].output);
+  return TargetRow(target, tokens[blockIdx.x].hidden, tokens[blockIdx.x].output);
 }
 
 // For a grid of (rows, pieces of a row), in which a thread takes one four.

@@ -3,18 +3,29 @@
 
 #include "common.cuh"
 
-constexpr int TILE_KEYS = 64;
 // The most columns of a head's result that fit in a warp's registers. src/attention/mod.rs knows this too.
 __device__ constexpr int columns_from(int most) { return HEAD_SIZE % most == 0 ? most : columns_from(most - 16); }
-// A larger head is cut into equal parts, along the grid's z. Each block scores the whole head, and adds up
-// its part of the values.
+// A larger head is cut into equal parts.
 constexpr int COLUMNS = columns_from(128), HEAD_PARTS = HEAD_SIZE / COLUMNS;
 // The rows of one tensor-core product.
 constexpr int FRAGMENT_QUERIES = 16;
 // Below every real score, yet finite, so that the difference of two empty maxima is 0.
 constexpr float NO_SCORE = -1e30f;
 
-__device__ __forceinline__ int first_column() { return HEAD_PARTS == 1 ? 0 : blockIdx.z * COLUMNS; }
+// `query_group` numbers the sets of a block's warps that have the same queries.
+#ifdef ROTATED_SIZE
+// Two tiles of latents must fit every card's shared memory. Neighbouring warps take the parts.
+constexpr int TILE_KEYS = 32;
+__device__ __forceinline__ int own_part() { return threadIdx.x / WARP % HEAD_PARTS; }
+__device__ __forceinline__ int query_group() { return threadIdx.x / WARP / HEAD_PARTS; }
+#else
+// The parts lie along the grid's z. Each block scores the whole head, and adds up its part of the values.
+constexpr int TILE_KEYS = 64;
+__device__ __forceinline__ int own_part() { return HEAD_PARTS == 1 ? 0 : blockIdx.z; }
+__device__ __forceinline__ int query_group() { return threadIdx.x / WARP; }
+#endif
+
+__device__ __forceinline__ int first_column() { return own_part() * COLUMNS; }
 
 // A lane's share of one fragment's scores for a tile: two queries, and two of every eight keys.
 typedef float Scores[TILE_KEYS / 8][4];
@@ -78,20 +89,23 @@ struct Softmax {
 
 // The same share of the fold of all splits so far, for a warp's FRAGMENTS. It changes only once in a
 // split, so it leaves the registers to the inner loop: its values stay in shared memory, and of the four
-// lanes that hold the same rows, each keeps the top and the weight of only one.
+// lanes that hold the same rows, each keeps the top and the weight of only one. A kernel with registers to
+// spare gives each thread values of its own, with 1 as THREADS.
 template <int THREADS, int FRAGMENTS>
 struct Total {
   typedef float4 Values[FRAGMENTS][COLUMNS / 8][THREADS];
 
-  Values& shared_values;
+  Values& all_values;
   float own_top = NO_SCORE, own_weight = 0;
 
-  __device__ __forceinline__ Total(Values& values) : shared_values(values) {
+  __device__ __forceinline__ Total(Values& values) : all_values(values) {
 #pragma unroll
     for (int fragment = 0; fragment < FRAGMENTS; fragment++)
 #pragma unroll
-      for (int i = 0; i < COLUMNS / 8; i++) values[fragment][i][threadIdx.x] = {0, 0, 0, 0};
+      for (int i = 0; i < COLUMNS / 8; i++) values[fragment][i][thread()] = {0, 0, 0, 0};
   }
+
+  static __device__ __forceinline__ unsigned thread() { return THREADS == 1 ? 0 : threadIdx.x; }
 
   // What the lane that keeps `row` has as `own`.
   static __device__ __forceinline__ float of_row(int row, float own) {
@@ -102,7 +116,7 @@ struct Total {
   __device__ __forceinline__ float weight(int row) const { return of_row(row, own_weight); }
 
   __device__ __forceinline__ float2 values(int row, int i) const {
-    float4 both = shared_values[row / 2][i][threadIdx.x];
+    float4 both = all_values[row / 2][i][thread()];
     return row % 2 ? float2{both.z, both.w} : float2{both.x, both.y};
   }
 
@@ -126,7 +140,7 @@ struct Total {
       Fold lower = {of_row(2 * fragment + 1, own.earlier), of_row(2 * fragment + 1, own.later)};
 #pragma unroll
       for (int i = 0; i < COLUMNS / 8; i++) {
-        float4& a = shared_values[fragment][i][threadIdx.x];
+        float4& a = all_values[fragment][i][thread()];
         const float* b = splits[fragment].values[i];
         a = {upper(a.x, b[0]), upper(a.y, b[1]), lower(a.z, b[2]), lower(a.w, b[3])};
       }

@@ -1,7 +1,7 @@
 // What the attention kernels are given: a list of tasks, which src/attention/planner.rs plans.
 //
-// Their grid is (KV heads, tasks, parts of a head). The card starts blocks with x running fastest, so the
-// longest tasks, which are listed first, start first for all heads.
+// Their grid is (KV heads, tasks, parts of a head), and for latents (1, tasks). The card starts blocks with x
+// running fastest, so the longest tasks, which are listed first, start first for all heads.
 #pragma once
 
 #include "pages.cuh"
@@ -39,6 +39,7 @@ struct Attend {
   float scale;  // log2(e) over the divisor of the scores. With a soft cap, log2(e) times the cap.
   float cap_scale;  // With a soft cap: 2 log2(e) over the divisor and the cap.
   const float* null_logits;  // One for each query head.
+  const bf16* rotated_queries;  // For latents.
 };
 
 __device__ __forceinline__ const Task& task_at(const Attend& args, int index) {
@@ -53,11 +54,16 @@ __device__ __forceinline__ void each_task(const Attend& args, Visit visit) {
 
 __device__ __forceinline__ int own_kv_head() { return blockIdx.x; }
 
-// Where a query of the task lies in `queries` and in the results.
-__device__ __forceinline__ u64 query_offset(const Attend& args, const Task& task, int query) {
+// The number of a query of the task among all of the step's.
+__device__ __forceinline__ u64 query_index(const Attend& args, const Task& task, int query) {
   int index = task.first_query + query;
   u64 token = task.row_start + index / args.group;
-  return ((token * args.kv_heads + own_kv_head()) * args.group + index % args.group) * HEAD_SIZE;
+  return (token * args.kv_heads + own_kv_head()) * args.group + index % args.group;
+}
+
+// Where it lies in `queries` and in the results.
+__device__ __forceinline__ u64 query_offset(const Attend& args, const Task& task, int query) {
+  return query_index(args, task, query) * HEAD_SIZE;
 }
 
 __device__ __forceinline__ float2* partial_of(const Attend& args, const Task& task, int split, int query) {

@@ -1,10 +1,12 @@
 //! The twins of the structs that the kernels take. `kernels/` explains the fields.
 
 use baton_core::MAX_TOP_LOGPROBS;
+use baton_engine::MAX_STATE_WRITES;
 use bytemuck::{Pod, Zeroable};
 
 use crate::driver::Address;
 use crate::packed::MOST_PRODUCTS;
+use crate::recurrent::MOST_CONVS;
 
 /// Stands for an index that is absent.
 pub(crate) const NONE: i32 = -1;
@@ -14,6 +16,8 @@ pub(crate) const NONE: i32 = -1;
 pub(crate) enum Activation {
     Silu,
     Gelu,
+    Sigmoid,
+    Relu,
     Clamped,
 }
 
@@ -29,7 +33,13 @@ macro_rules! twins {
 
 twins! {
     #[derive(Pod, Zeroable)]
-    Token { id, slot, position, page_entry, table_length, output, state: i32; }
+    Token { id, slot, position, page_entry, table_length, output, hidden, state_row: i32; }
+
+    #[derive(Pod, Zeroable)]
+    StateWrite { tokens: u32; state: i32; }
+
+    #[derive(Pod, Zeroable)]
+    StateRow { first_token, tokens: u32; read: i32; write_count: u32; writes: [StateWrite; MAX_STATE_WRITES]; }
 
     #[derive(Debug, PartialEq, Pod, Zeroable)]
     KeyRange { first, end, first_unmasked, end_unmasked, are_sinks: u32; }
@@ -71,6 +81,8 @@ twins! {
         tokens: Address;
         input: Source;
         output: Target;
+        columns: Address;
+        gates: Source;
         learned: Address;
         constant: f32;
         period, rows_per_token: u32;
@@ -106,8 +118,8 @@ twins! {
     }
 
     ExpertMatMul {
-        tiles, sorted, weights, biases, inputs, product: Address;
-        output_count, input_count, choices_per_input: u32;
+        tiles, sorted, weights, biases, inputs, exact, rounded: Address;
+        output_count, input_count, choices_per_input, tokens: u32;
     }
 
     Combine { input, choices: Source; output: Target; per_token: u32; }
@@ -181,7 +193,27 @@ twins! {
         partials, exact, rounded: Address;
         group, kv_heads, span: u32;
         scale, cap_scale: f32;
-        null_logits: Address;
+        null_logits, rotated_queries: Address;
+    }
+
+    WriteLatent { tokens: Address; latents, rotated_keys: Source; layer: CacheLayer; }
+
+    States { step, rows, pool: Address; pitch, page_blocks: u32; }
+
+    StateLayer { first_block, share_columns: u32; }
+
+    Conv { input: Source; weights, bias: Address; output: Target; layer: StateLayer; }
+
+    Convolve { convs: [Conv; MOST_CONVS]; tokens: Address; states: States; shares: u32; }
+
+    Scan {
+        queries, keys, values, time_steps, strengths: Source;
+        time_bias, log_rates, skips: Address;
+        output: Target;
+        states: States;
+        layer: StateLayer;
+        step_tokens, head_size, first_head, group: u32;
+        least_step, most_step, length_epsilon: f32;
     }
 
     Sample { upload, picks, logits, slots, drawn: Address; vocab, stride: u32; }

@@ -31,8 +31,8 @@ fn batch_sizes(bytes: usize, multiprocessors: usize) -> Capacity {
     }
 }
 
-/// Batches in proportion to the card, and a pool with room for `kv_tokens` in every cache group, or else of
-/// the memory that is left.
+/// Batches in proportion to the card, and a pool with room for `kv_tokens` in every cache group and for the
+/// states of one sequence, or else of the memory that is left.
 pub(crate) fn propose(
     gpu: &Arc<Gpu>,
     kernels: &Kernels,
@@ -47,17 +47,20 @@ pub(crate) fn propose(
     // For graphs, and for what cuBLASLt and NCCL load on first use.
     let headroom = gpu.card.bytes / 24;
     let room = free.saturating_sub(headroom);
-    let (affordable, groups) = (room / pool::page_bytes(&program.cache), program.cache.groups.len());
-    let wanted = kv_tokens.map(|tokens| tokens.div_ceil(PAGE_TOKENS).saturating_mul(groups));
-    let pages = wanted.unwrap_or(affordable.min(MOST_PAGES)).max(groups);
+    let cache = &program.cache;
+    let (affordable, least) = (room / pool::page_bytes(cache), cache.pool_pages(1));
+    let pages = kv_tokens.map_or(affordable.min(MOST_PAGES), |tokens| cache.pool_pages(tokens)).max(least);
     if pages > affordable {
-        let advice = if affordable < groups { "use a smaller model" } else { "lower --kv-tokens" };
+        let advice = if affordable < least { "use a smaller model" } else { "lower --kv-tokens" };
+        let tokens_in = |pages: usize| {
+            (pages.saturating_sub(cache.pool_pages(0)) / cache.groups.len()).saturating_mul(PAGE_TOKENS)
+        };
         return Err(DeviceError(format!(
             "GPU {} has {} left after the weights, which holds {} tokens of KV and not {}; {advice}, or raise --tensor-parallel",
             gpu.card.index,
             gibibytes(room),
-            affordable / groups * PAGE_TOKENS,
-            (pages / groups).saturating_mul(PAGE_TOKENS)
+            tokens_in(affordable),
+            tokens_in(pages)
         )));
     }
     Ok(Capacity { pages: pages as u32, ..without_pool })

@@ -64,10 +64,18 @@ fn name_of(launcher: &Launcher<'_>, launch: &Launch) -> String {
         Launch::Rope { .. } => "rope",
         Launch::WriteKv { .. } => "write_kv",
         Launch::Rotate(_) => "rotate",
+        Launch::WriteLatent { .. } => "write_latent",
+        Launch::Convolve(_) => "convolve",
+        Launch::Scan(_) => "scan",
+        Launch::HeadMatMul { .. } => return launcher.head_matmul_kernel().name().to_string_lossy().into(),
         Launch::Attend(attend) => {
             let blocks = &launcher.extent.attention_blocks[attend.kind];
             let launched = AttentionKernel::ALL.into_iter().filter(|&kernel| blocks[kernel as usize] > 0);
-            return launched.map(|kernel| kernel.name().to_string_lossy()).collect::<Vec<_>>().join(" and ");
+            let head = launcher.plan.attention_kinds[attend.kind].head;
+            return launched
+                .map(|kernel| kernel.name(head).to_string_lossy())
+                .collect::<Vec<_>>()
+                .join(" and ");
         }
     };
     name.to_owned()

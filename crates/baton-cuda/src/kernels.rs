@@ -1,17 +1,20 @@
 //! The compiled kernels on one card.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use baton_engine::DeviceError;
 use baton_model::Program;
-use baton_model::program::Op;
-use baton_quant::{Encoding, KvEncoding};
+use baton_model::program::{KvLayer, Op};
+use baton_quant::Encoding;
 
-use crate::attention::{AttentionKernel, HeadKind, PerKernel};
+use crate::attention::{AttentionKernels, HeadKind};
 use crate::driver::{Function, Gpu, Module};
 use crate::experts::{ExpertKernels, MOST_EXPERTS};
 use crate::packed::{Layout, PackedKernels};
+use crate::recurrent::ScanKind;
 use crate::source::Source;
 use crate::{Result, arguments};
 
@@ -20,6 +23,10 @@ pub(crate) const WARP: usize = 32;
 pub(crate) const LOAD_BYTES: usize = 16;
 /// A tile of larger keys would not fit the shared memory of every supported card.
 const LARGEST_HEAD: usize = 512;
+/// Nor would two tiles of latents with larger rotated keys.
+const LARGEST_ROTATED_KEY: usize = 128;
+/// Each part of a latent takes a warp with all the registers that a thread can have.
+const MOST_LATENT_PARTS: usize = 4;
 
 pub(crate) struct Kernels {
     /// Covers all that decides their machine code.
@@ -30,6 +37,7 @@ pub(crate) struct Kernels {
     pub(crate) add_norm: Function<arguments::AddNorm>,
     pub(crate) scale_rows: Function<arguments::ScaleRows>,
     pub(crate) activate: Function<arguments::Activate>,
+    pub(crate) convolve: Function<arguments::Convolve>,
     pub(crate) cap_logits: Function<arguments::CapLogits>,
     pub(crate) pick_embeddings: Function<arguments::PickEmbeddings>,
     pub(crate) gather_slices: Function<arguments::GatherSlices>,
@@ -41,21 +49,22 @@ pub(crate) struct Kernels {
     pub(crate) fill_random: Function<arguments::FillRandom>,
     pub(crate) read_all: Function<arguments::ReadAll>,
     pub(crate) delay: Function<arguments::Delay>,
-    heads: BTreeMap<HeadKind, HeadKernels>,
-    /// `None` for a model without experts.
+    /// By the size of a head.
+    heads: BTreeMap<usize, HeadKernels>,
+    attention: BTreeMap<HeadKind, AttentionKernels>,
+    write_latent: BTreeMap<HeadKind, Function<arguments::WriteLatent>>,
+    scans: BTreeMap<ScanKind, Function<arguments::Scan>>,
+    /// `None` unless [`needs_expert_kernels`].
     experts: Option<ExpertKernels>,
     packed: BTreeMap<Layout, PackedKernels>,
 }
 
-/// The kernels that are compiled for one kind of head.
+/// The kernels before attention, for one size of head.
 pub(crate) struct HeadKernels {
     pub(crate) norm_heads: Function<arguments::NormHeads>,
     pub(crate) rope: Function<arguments::Rope>,
     pub(crate) write_kv: Function<arguments::WriteKv>,
     pub(crate) rotate: Function<arguments::Rotate>,
-    attention: PerKernel<Function<arguments::Attend>>,
-    /// How many blocks of each attention kernel a multiprocessor runs at once: 0 if it does not fit.
-    pub(crate) occupancy: PerKernel<usize>,
 }
 
 fn require_supported(program: &Program) -> Result<()> {
@@ -66,6 +75,19 @@ fn require_supported(program: &Program) -> Result<()> {
     let head_size = program.buffers.iter().filter_map(|buffer| buffer.head_size).max().unwrap_or(0);
     if head_size > LARGEST_HEAD {
         return refuse("head size", head_size, LARGEST_HEAD);
+    }
+    for head in HeadKind::all_in(program) {
+        let Some(rotated_size) = head.rotated_size else { continue };
+        if rotated_size > LARGEST_ROTATED_KEY {
+            return refuse("rotated key's size", rotated_size, LARGEST_ROTATED_KEY);
+        }
+        if head.parts() > MOST_LATENT_PARTS {
+            return Err(DeviceError(format!(
+                "the model's latent has {} values, and the CUDA kernels take up to {MOST_LATENT_PARTS} equal parts, \
+                 each a multiple of 16 up to 128; use --device cpu",
+                head.size
+            )));
+        }
     }
     for op in &program.ops {
         if let Op::Route(route) = op
@@ -82,22 +104,58 @@ pub(crate) fn encodings(program: &Program) -> BTreeSet<Encoding> {
     program.matrices.iter().filter_map(|matrix| matrix.encoding).collect()
 }
 
+/// Whether `program` has a matrix for each expert or for each head. The same kernels multiply by both.
+pub(crate) fn needs_expert_kernels(program: &Program) -> bool {
+    program.has_experts() || program.ops.iter().any(|op| matches!(op, Op::HeadMatMul(_)))
+}
+
+/// The sizes of the heads that `program` norms or rotates.
+fn head_sizes(program: &Program) -> BTreeSet<usize> {
+    let size = |op: &Op| match op {
+        Op::Norm(norm) => program[norm.input].head_size,
+        Op::Rope(rope) => program[rope.input].head_size,
+        _ => None,
+    };
+    program.ops.iter().filter_map(size).collect()
+}
+
 impl Kernels {
     /// All that `program` needs.
     pub(crate) fn load(gpu: &Arc<Gpu>, program: &Program) -> Result<Self> {
         require_supported(program)?;
         let mut kernels = Self::general(gpu)?;
         for kind in HeadKind::all_in(program) {
-            kernels.heads.insert(kind, HeadKernels::load(gpu, kind)?);
+            kernels.load_attention(gpu, kind)?;
         }
-        kernels.experts = program.has_experts().then(|| ExpertKernels::load(gpu)).transpose()?;
+        for size in head_sizes(program) {
+            if let Entry::Vacant(entry) = kernels.heads.entry(size) {
+                let module = Module::load(gpu, &Source::for_head_size(gpu.card.capability, size).cubin()?)?;
+                entry.insert(HeadKernels::find_in(&module)?);
+            }
+        }
+        for kind in ScanKind::all_in(program) {
+            kernels.scans.insert(kind, kind.load(gpu)?);
+        }
+        kernels.experts = needs_expert_kernels(program).then(|| ExpertKernels::load(gpu)).transpose()?;
         for layout in encodings(program).into_iter().map(Layout::of).collect::<BTreeSet<_>>() {
             kernels.packed.insert(layout, PackedKernels::load(gpu, layout)?);
         }
         Ok(kernels)
     }
 
-    /// None for heads, experts or quantized weights.
+    /// Loads the kernels that attend with `kind`, and those that fill its cache.
+    fn load_attention(&mut self, gpu: &Arc<Gpu>, kind: HeadKind) -> Result<()> {
+        let module = Module::load(gpu, &Source::for_attention(gpu.card.capability, kind).cubin()?)?;
+        self.attention.insert(kind, AttentionKernels::load(&gpu.card, &module, kind)?);
+        if kind.is_latent() {
+            self.write_latent.insert(kind, module.function(c"write_latent")?);
+        } else {
+            self.heads.insert(kind.size, HeadKernels::find_in(&module)?);
+        }
+        Ok(())
+    }
+
+    /// None for heads, scans, experts or quantized weights.
     pub(crate) fn general(gpu: &Arc<Gpu>) -> Result<Self> {
         let source = Source::general(gpu.card.capability);
         let module = Module::load(gpu, &source.cubin()?)?;
@@ -109,6 +167,7 @@ impl Kernels {
             add_norm: module.function(c"add_norm")?,
             scale_rows: module.function(c"scale_rows")?,
             activate: module.function(c"activate")?,
+            convolve: module.function(c"convolve")?,
             cap_logits: module.function(c"cap_logits")?,
             pick_embeddings: module.function(c"pick_embeddings")?,
             gather_slices: module.function(c"gather_slices")?,
@@ -121,24 +180,36 @@ impl Kernels {
             read_all: module.function(c"read_all")?,
             delay: module.function(c"delay")?,
             heads: BTreeMap::new(),
+            attention: BTreeMap::new(),
+            write_latent: BTreeMap::new(),
+            scans: BTreeMap::new(),
             experts: None,
             packed: BTreeMap::new(),
         })
     }
 
     /// `kind` is one of the program's.
-    pub(crate) fn for_heads(&self, kind: HeadKind) -> &HeadKernels {
-        &self.heads[&kind]
+    pub(crate) fn for_attention(&self, kind: HeadKind) -> &AttentionKernels {
+        &self.attention[&kind]
     }
 
-    /// For the kernels before attention, which are the same in all kinds of one size.
+    /// `size` is one of the program's.
     pub(crate) fn for_head_size(&self, size: usize) -> &HeadKernels {
-        let found = self.heads.iter().find(|(kind, _)| kind.size == size);
-        found.expect("each of the program's sizes is loaded").1
+        &self.heads[&size]
+    }
+
+    /// `layer` is one of the program's, and keeps latents.
+    pub(crate) fn write_latent(&self, layer: &KvLayer) -> &Function<arguments::WriteLatent> {
+        &self.write_latent[&HeadKind::of_layer(layer)]
+    }
+
+    /// `kind` is one of the program's.
+    pub(crate) fn for_scan(&self, kind: ScanKind) -> &Function<arguments::Scan> {
+        &self.scans[&kind]
     }
 
     pub(crate) fn for_experts(&self) -> &ExpertKernels {
-        self.experts.as_ref().expect("they are loaded for a program with experts")
+        self.experts.as_ref().expect("they are loaded for a program that needs them")
     }
 
     /// `encoding` is one of the program's.
@@ -148,44 +219,13 @@ impl Kernels {
 }
 
 impl HeadKernels {
-    fn load(gpu: &Arc<Gpu>, kind: HeadKind) -> Result<Self> {
-        let module = Module::load(gpu, &Source::for_heads(gpu.card.capability, kind).cubin()?)?;
-        let mut occupancy = PerKernel::default();
-        let [widest, wide, narrow, merge] = AttentionKernel::ALL.map(|kernel| {
-            let (function, bytes) = (module.function(kernel.name())?, kernel.shared_bytes(kind));
-            // A narrower kernel stands in for one that does not fit.
-            let is_left_out = match kernel {
-                AttentionKernel::Widest => {
-                    let needs_registers =
-                        kind.parts() > 1 || kind.has_soft_cap || kind.kv == KvEncoding::Int8;
-                    needs_registers || bytes > gpu.card.block_shared_bytes
-                }
-                AttentionKernel::Wide => bytes > gpu.card.block_shared_bytes,
-                AttentionKernel::Narrow | AttentionKernel::Merge => false,
-            };
-            if is_left_out {
-                return Ok(function);
-            }
-            let function = function.with_shared_memory(bytes)?;
-            occupancy[kernel as usize] = function.occupancy(kernel.threads())?;
-            Result::Ok(function)
-        });
+    fn find_in(module: &Rc<Module>) -> Result<Self> {
         Ok(Self {
             norm_heads: module.function(c"norm_heads")?,
             rope: module.function(c"rope")?,
             write_kv: module.function(c"write_kv")?,
             rotate: module.function(c"rotate")?,
-            attention: [widest?, wide?, narrow?, merge?],
-            occupancy,
         })
-    }
-
-    pub(crate) fn attention(&self, kernel: AttentionKernel) -> &Function<arguments::Attend> {
-        &self.attention[kernel as usize]
-    }
-
-    pub(crate) fn widest_fits(&self) -> bool {
-        self.occupancy[AttentionKernel::Widest as usize] > 0
     }
 }
 

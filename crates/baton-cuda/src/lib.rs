@@ -29,6 +29,7 @@ mod plan;
 mod pool;
 mod readback;
 mod recording;
+mod recurrent;
 mod sampler;
 mod shared_sampling;
 mod source;

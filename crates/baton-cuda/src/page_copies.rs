@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use baton_core::PageId;
 use baton_engine::{Step, Transfer};
+use baton_model::program::Cache;
 use baton_model::{CopyReceipt, Direction, PAGE_TOKENS, RankCopies};
 
 use crate::Result;
@@ -25,7 +26,10 @@ struct NewestBatches {
 pub(crate) struct PageCopies {
     steps: Arc<Gpu>,
     copies: Arc<Gpu>,
+    /// The cache groups that have page tables.
     groups: usize,
+    /// The pages of one recurrent state.
+    state_pages: usize,
     /// Recorded on the steps' stream before each batch.
     before_batch: Event,
     /// By page.
@@ -39,11 +43,12 @@ pub(crate) struct PageCopies {
 }
 
 impl PageCopies {
-    pub(crate) fn new(gpu: &Arc<Gpu>, groups: usize, pages: usize) -> Result<Self> {
+    pub(crate) fn new(gpu: &Arc<Gpu>, cache: &Cache, pages: usize) -> Result<Self> {
         Ok(Self {
             steps: gpu.clone(),
             copies: gpu.with_new_stream()?,
-            groups,
+            groups: cache.groups.len(),
+            state_pages: cache.state.pages(),
             before_batch: Event::new(gpu)?,
             newest: vec![NewestBatches::default(); pages],
             queued: 0,
@@ -84,7 +89,14 @@ impl PageCopies {
             let first = row.position as usize / PAGE_TOKENS;
             (0..self.groups).flat_map(move |group| &step.pages[row.page_table(group)][first..])
         });
-        self.order(step.pages.iter().copied(), written.copied())
+        let written_states = step
+            .state_writes
+            .iter()
+            .flat_map(|write| &step.state_pages[write.state as usize..][..self.state_pages]);
+        self.order(
+            step.pages.iter().chain(&step.state_pages).copied(),
+            written.chain(written_states).copied(),
+        )
     }
 
     /// Comes before the launch of `transfer`.

@@ -1,7 +1,8 @@
-//! The pages that hold keys and values. `kernels/pages.cuh` lays out one layer's part of a page.
+//! The pages that hold keys and values, latents and recurrent states. `kernels/pages.cuh` lays out one layer's
+//! part of a page, and `kernels/state.cuh` finds a state's blocks.
 //!
-//! Pages are never cleared. Attention reads only the positions that its sequence has written, so it does not
-//! matter what a page held before, or for which cache group.
+//! Pages are never cleared. Attention reads only the positions that its sequence has written, and a state is
+//! written whole. So it does not matter what a page held before, or for which cache group.
 
 use std::sync::Arc;
 
@@ -14,7 +15,8 @@ use half::bf16;
 use crate::driver::{Address, Buffer, Gpu};
 use crate::{Result, arguments};
 
-/// The two halves of a head's part of a page.
+/// The two halves of a head's part of a page. A layer with latents has those as its values, and its rotated
+/// keys as its keys.
 #[derive(Clone, Copy)]
 pub(crate) enum KvHalf {
     Keys,
@@ -26,10 +28,10 @@ fn head_bytes(layer: &KvLayer) -> usize {
     layer.page_bytes() / layer.kv_heads
 }
 
-/// What the kernels count the distance between two pages in. For bf16 that is heads, which saves attention a
-/// register that it cannot spare.
+/// What the kernels count the distance between two pages in. For bf16 keys and values that is heads, which saves
+/// attention a register that it cannot spare.
 fn pitch_unit(layer: &KvLayer) -> usize {
-    if layer.encoding == KvEncoding::Bf16 { head_bytes(layer) } else { 1 }
+    if layer.encoding == KvEncoding::Bf16 && layer.rotated_size.is_none() { head_bytes(layer) } else { 1 }
 }
 
 /// The bytes of a page on the card. Where layers differ in their units, it is padded to a whole number of each.
@@ -75,6 +77,10 @@ impl Pool {
         arguments::Pages { start, pitch: (self.page_bytes / pitch_unit(layer)) as u32 }
     }
 
+    pub(crate) fn start(&self) -> Address {
+        self.values.address()
+    }
+
     pub(crate) fn page(&self, page: PageId) -> Address {
         self.values.at(self.start_of(page))
     }
@@ -92,6 +98,14 @@ impl Pool {
         for (page, position) in tokens {
             let part = &pool[self.start_of(page) + layer.offset / size_of::<bf16>()..];
             let token = position % PAGE_TOKENS;
+            if let Some(rotated_size) = layer.rotated_size {
+                let entry = &part[token * (layer.head_size + rotated_size)..];
+                rows.extend(match half {
+                    KvHalf::Values => &entry[..layer.head_size],
+                    KvHalf::Keys => &entry[layer.head_size..][..rotated_size],
+                });
+                continue;
+            }
             for head in part.chunks(head_bytes(layer) / size_of::<bf16>()).take(layer.kv_heads) {
                 match layer.encoding {
                     KvEncoding::Bf16 => rows.extend(

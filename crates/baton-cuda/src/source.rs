@@ -1,6 +1,7 @@
 //! The kernels' source, and its compilation.
 
 use baton_core::MAX_TOP_LOGPROBS;
+use baton_engine::MAX_STATE_WRITES;
 use baton_model::PAGE_TOKENS;
 use baton_quant::KvEncoding;
 
@@ -9,28 +10,34 @@ use crate::attention::{HeadKind, SPLIT_KEYS};
 use crate::cache::Entry;
 use crate::driver::{compile, nvrtc_version};
 use crate::packed::Layout;
+use crate::recurrent::ScanKind;
 
 macro_rules! files {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../kernels/", $name)))),*] };
 }
 
-const FILES: [(&str, &str); 23] = files![
+const FILES: [(&str, &str); 28] = files![
     "ptx.cuh",
     "common.cuh",
     "candidates.cuh",
     "codes.cuh",
     "experts.cuh",
+    "fragments.cuh",
     "pages.cuh",
     "products.cuh",
     "records.cuh",
     "rows.cuh",
     "softmax.cuh",
+    "state.cuh",
     "tasks.cuh",
     "tiles.cuh",
     "layers.cu",
     "heads.cu",
     "attention.cu",
+    "latent.cu",
     "merge.cu",
+    "conv.cu",
+    "scan.cu",
     "route.cu",
     "experts.cu",
     "packed.cu",
@@ -57,18 +64,35 @@ impl Source {
             format!("-DPAGE_TOKENS={PAGE_TOKENS}"),
             format!("-DSPLIT_KEYS={SPLIT_KEYS}"),
             format!("-DMAX_TOP_LOGPROBS={MAX_TOP_LOGPROBS}"),
+            format!("-DMAX_STATE_WRITES={MAX_STATE_WRITES}"),
         ];
-        Self { units: &["layers.cu", "sample.cu", "ranks.cu", "probes.cu"], options }
+        Self { units: &["layers.cu", "conv.cu", "sample.cu", "ranks.cu", "probes.cu"], options }
     }
 
-    /// The kernels for one kind of head.
-    pub(crate) fn for_heads(capability: u32, kind: HeadKind) -> Self {
+    /// The kernels that attend with one kind of head, and those that fill its cache.
+    pub(crate) fn for_attention(capability: u32, kind: HeadKind) -> Self {
         let mut options = Self::general(capability).options;
         options.push(format!("-DHEAD_SIZE={}", kind.size));
         options.extend(kind.has_soft_cap.then(|| "-DSOFT_CAP".to_owned()));
         options.extend(kind.has_null_logits.then(|| "-DNULL_LOGITS".to_owned()));
         options.extend((kind.kv == KvEncoding::Int8).then(|| "-DINT8_KV".to_owned()));
-        Self { units: &["heads.cu", "attention.cu", "merge.cu"], options }
+        let Some(rotated_size) = kind.rotated_size else {
+            return Self { units: &["heads.cu", "attention.cu", "merge.cu"], options };
+        };
+        options.push(format!("-DROTATED_SIZE={rotated_size}"));
+        Self { units: &["latent.cu", "merge.cu"], options }
+    }
+
+    /// The kernels for heads that are only normed or rotated.
+    pub(crate) fn for_head_size(capability: u32, size: usize) -> Self {
+        Self { units: &["heads.cu"], ..Self::for_attention(capability, HeadKind::plain(size)) }
+    }
+
+    pub(crate) fn for_scan(capability: u32, kind: ScanKind) -> Self {
+        let mut options = Self::general(capability).options;
+        options.push(format!("-DKEY_SIZE={}", kind.key_size));
+        options.extend(kind.is_delta_rule.then(|| "-DDELTA_RULE".to_owned()));
+        Self { units: &["scan.cu"], options }
     }
 
     pub(crate) fn for_experts(capability: u32) -> Self {
@@ -120,7 +144,8 @@ mod tests {
         framed.filter_map(|report| report.split_whitespace().next()).collect()
     }
 
-    fn assert_compiles_cleanly(mut source: Source) -> usize {
+    /// Returns the names of its kernels.
+    fn assert_compiles_cleanly(mut source: Source) -> Vec<String> {
         source.options.push("--ptxas-options=-v".to_owned());
         let (cubin, log) = source.compile().unwrap();
         let (options, kernels) = (&source.options, log.matches("Function properties for ").count());
@@ -132,15 +157,17 @@ mod tests {
         assert!(framed.is_empty(), "{options:?}: {framed:?} in\n{log}");
         assert!(!log.contains("warning"), "{log}");
         assert!(cubin.starts_with(b"\x7fELF"));
-        kernels
+        let reports = log.split("Function properties for ").skip(1);
+        reports.filter_map(|report| report.split_whitespace().next()).map(str::to_owned).collect()
     }
 
     #[test]
     #[ignore = "needs NVIDIA's NVRTC on the library path"]
     fn real_nvrtc_compiles_every_kernel_without_spills() {
-        let kernels: usize = FILES.iter().map(|(_, text)| text.matches("\nKERNEL(").count()).sum();
-        let plain =
-            |size| HeadKind { size, has_soft_cap: false, has_null_logits: false, kv: KvEncoding::Bf16 };
+        let declarations = FILES.iter().flat_map(|(_, text)| text.split("\nKERNEL(").skip(1));
+        let kernels: BTreeSet<String> =
+            declarations.filter_map(|declaration| declaration.split(',').next()).map(str::to_owned).collect();
+        let plain = HeadKind::plain;
         let kinds = [
             plain(64),
             plain(128),
@@ -155,17 +182,19 @@ mod tests {
         // To save time, the architectures take turns at the quantized variants.
         let stride = if std::env::var_os("ALL_VARIANTS").is_some() { 1 } else { capabilities.len() };
         let compile_all = |turn: usize, capability: u32| {
-            let general = assert_compiles_cleanly(Source::general(capability));
-            let for_experts = assert_compiles_cleanly(Source::for_experts(capability));
-            let mut for_packed = 0;
-            for &layout in layouts.iter().skip(turn % stride).step_by(stride) {
-                for_packed = assert_compiles_cleanly(Source::for_packed(capability, layout));
-            }
+            let mut sources = vec![Source::general(capability), Source::for_experts(capability)];
+            let own_layouts = layouts.iter().skip(turn % stride).step_by(stride);
+            sources.extend(own_layouts.map(|&layout| Source::for_packed(capability, layout)));
             let with_int8 = kinds.map(|kind| HeadKind { kv: KvEncoding::Int8, ..kind });
-            for kind in kinds.into_iter().chain(with_int8.into_iter().skip(turn % stride).step_by(stride)) {
-                let for_heads = assert_compiles_cleanly(Source::for_heads(capability, kind));
-                assert_eq!(general + for_experts + for_packed + for_heads, kernels);
+            let own_int8 = with_int8.into_iter().skip(turn % stride).step_by(stride);
+            let latent = HeadKind { rotated_size: Some(64), ..plain(512) };
+            let heads = kinds.into_iter().chain(own_int8).chain([latent]);
+            sources.extend(heads.map(|kind| Source::for_attention(capability, kind)));
+            for is_delta_rule in [false, true] {
+                sources.push(Source::for_scan(capability, ScanKind { key_size: 128, is_delta_rule }));
             }
+            let compiled: BTreeSet<String> = sources.into_iter().flat_map(assert_compiles_cleanly).collect();
+            assert_eq!(compiled, kernels);
         };
         std::thread::scope(|scope| {
             for (turn, capability) in capabilities.into_iter().enumerate() {

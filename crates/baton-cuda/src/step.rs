@@ -1,21 +1,22 @@
 //! A step as the card sees it: one upload, which the kernels read instead of taking it as arguments.
 //! That is what lets a graph replay any step of its size.
 //!
-//! The upload is: for each kind of attention layer, where its task lists are; the tokens; the page
-//! tables; the tasks.
+//! The upload is: for each kind of attention layer, where its task lists are; the tokens; with recurrent
+//! layers, a row for each token, of which most may be empty; the pages of the states; the page tables; the tasks.
 
 use std::sync::Arc;
 
-use baton_core::Capacity;
+use baton_core::{Capacity, PageId};
 use baton_engine::{Input, Step};
 use baton_model::{PAGE_TOKENS, Program};
 
 use crate::Result;
-use crate::arguments::{NONE, Task, Token};
+use crate::arguments::{NONE, StateRow, Task, Token};
 use crate::attention::{AttentionKernel, AttentionKind, PerKernel, Planner, Policy};
 use crate::driver::{Address, Gpu};
 use crate::kernels::Kernels;
-use crate::staging::{Staging, words_in};
+use crate::recurrent::{describe_rows, most_state_pages};
+use crate::staging::{Staging, Words, words_in};
 
 const SMALLEST_BUCKET: usize = 8;
 /// No matmul kernel has shorter tiles at such sizes, so finer buckets would save nothing.
@@ -42,6 +43,8 @@ pub(crate) struct Extent {
     pub(crate) tokens: usize,
     /// A bucket, or 0.
     pub(crate) outputs: usize,
+    /// At least the step's rows, and at most `tokens`.
+    pub(crate) rows: usize,
     /// For each kind of attention layer.
     pub(crate) attention_blocks: Vec<PerKernel<usize>>,
 }
@@ -57,6 +60,7 @@ pub(crate) struct StepUpload {
     staging: Staging,
     /// One for each kind of attention layer.
     planners: Vec<Planner>,
+    has_state: bool,
 }
 
 impl StepUpload {
@@ -68,17 +72,20 @@ impl StepUpload {
         capacity: Capacity,
     ) -> Result<Self> {
         let planner = |&kind: &AttentionKind| {
-            Planner::new(kind, gpu.card.multiprocessors, kernels.for_heads(kind.head).occupancy)
+            Planner::new(kind, gpu.card.multiprocessors, kernels.for_attention(kind.head).occupancy)
         };
         let planners: Vec<Planner> = kinds.iter().map(planner).collect();
         let tokens = bucket(capacity.step_tokens as usize);
         let page_tables = capacity.slots as usize * program.cache.groups.len();
         let tasks: usize = planners.iter().map(|planner| planner.most_tasks(tokens)).sum();
+        let has_state = program.cache.state.pages() > 0;
         let words = planners.len() * words_in::<PerKernel<List>>()
             + tokens * words_in::<Token>()
+            + usize::from(has_state) * tokens * words_in::<StateRow>()
+            + most_state_pages(program, capacity.slots as usize)
             + page_tables * program.context.div_ceil(PAGE_TOKENS)
             + tasks * words_in::<Task>();
-        Ok(Self { staging: Staging::new(gpu, words)?, planners })
+        Ok(Self { staging: Staging::new(gpu, words)?, planners, has_state })
     }
 
     /// The room that the partial results of any one layer may need.
@@ -89,7 +96,7 @@ impl StepUpload {
     /// The extent of a graph, which must suit any step of `tokens` that only decodes.
     pub(crate) fn graph_extent(&self, tokens: usize, has_merges: bool) -> Extent {
         let blocks = self.planners.iter().map(|planner| planner.graph_blocks(tokens, has_merges));
-        Extent { tokens, outputs: tokens, attention_blocks: blocks.collect() }
+        Extent { tokens, outputs: tokens, rows: tokens, attention_blocks: blocks.collect() }
     }
 
     pub(crate) fn start(&self) -> Address {
@@ -97,7 +104,15 @@ impl StepUpload {
     }
 
     pub(crate) fn tokens(&self) -> Address {
-        self.staging.at(self.planners.len() * words_in::<PerKernel<List>>())
+        self.staging.at(self.first_token_word())
+    }
+
+    pub(crate) fn state_rows(&self, extent: &Extent) -> Address {
+        self.staging.at(self.first_token_word() + extent.tokens * words_in::<Token>())
+    }
+
+    fn first_token_word(&self) -> usize {
+        self.planners.len() * words_in::<PerKernel<List>>()
     }
 
     pub(crate) fn list(&self, kind: usize, kernel: AttentionKernel) -> Address {
@@ -106,18 +121,25 @@ impl StepUpload {
 
     /// Queues the upload, and replaces `extent` with that of the step.
     pub(crate) fn send(&mut self, step: &Step, policy: Policy, extent: &mut Extent) -> Result<()> {
-        let Self { staging, planners } = self;
+        let Self { staging, planners, has_state } = self;
         extent.tokens = bucket(step.inputs.len());
         extent.outputs = bucket(step.outputs.len());
+        extent.rows = step.rows.len();
         extent.attention_blocks.clear();
         staging.send(|words| {
             let kinds = planners.len();
             words.extend::<PerKernel<List>>(kinds);
-            let pages = words.len() + extent.tokens * words_in::<Token>();
-            describe_tokens(step, pages, words.extend(extent.tokens));
-            for (word, page) in words.extend(step.pages.len()).iter_mut().zip(&step.pages) {
-                *word = page.0;
-            }
+            let token_words = extent.tokens * words_in::<Token>();
+            let row_words = usize::from(*has_state) * extent.tokens * words_in::<StateRow>();
+            let first_token_word = words.len();
+            words.extend::<u32>(token_words + row_words);
+            let state_pages = append_pages(words, &step.state_pages);
+            let pages = append_pages(words, &step.pages);
+            let (tokens, rows) =
+                words.get::<u32>(first_token_word, token_words + row_words).split_at_mut(token_words);
+            let rows = bytemuck::cast_slice_mut(rows);
+            describe_rows(step, state_pages, rows);
+            describe_tokens(step, pages, rows, bytemuck::cast_slice_mut(tokens));
 
             for (kind, planner) in planners.iter_mut().enumerate() {
                 let lists = planner.plan(step, policy, pages as u32);
@@ -132,8 +154,17 @@ impl StepUpload {
     }
 }
 
+/// Returns the word at which they start.
+fn append_pages(words: &mut Words<'_>, pages: &[PageId]) -> usize {
+    let start = words.len();
+    for (word, page) in words.extend(pages.len()).iter_mut().zip(pages) {
+        *word = page.0;
+    }
+    start
+}
+
 /// `pages` is where [`Step::pages`] starts in the upload.
-fn describe_tokens(step: &Step, pages: usize, tokens: &mut [Token]) {
+fn describe_tokens(step: &Step, pages: usize, state_rows: &[StateRow], tokens: &mut [Token]) {
     let padding = Token {
         id: NONE,
         slot: NONE,
@@ -141,7 +172,8 @@ fn describe_tokens(step: &Step, pages: usize, tokens: &mut [Token]) {
         page_entry: NONE,
         table_length: 0,
         output: NONE,
-        state: NONE,
+        hidden: NONE,
+        state_row: NONE,
     };
     tokens.fill(padding);
     for row in &step.rows {
@@ -160,8 +192,13 @@ fn describe_tokens(step: &Step, pages: usize, tokens: &mut [Token]) {
     for (&index, output) in step.outputs.iter().zip(0..) {
         tokens[index as usize].output = output;
     }
-    for (&index, state) in step.hidden.iter().zip(0..) {
-        tokens[index as usize].state = state;
+    for (&index, hidden) in step.hidden.iter().zip(0..) {
+        tokens[index as usize].hidden = hidden;
+    }
+    for (row, number) in state_rows.iter().zip(0..) {
+        for token in &mut tokens[row.first_token as usize..][..row.tokens as usize] {
+            token.state_row = number;
+        }
     }
 }
 

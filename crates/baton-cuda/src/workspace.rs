@@ -67,7 +67,7 @@ impl Workspace {
             logits: Buffer::new(gpu, bucket(slots) * vocab_stride)?,
             kept_logits: Buffer::new(gpu, slots * vocab_stride)?,
             vocab_stride,
-            page_copies: PageCopies::new(gpu, program.cache.groups.len(), capacity.pages as usize)?,
+            page_copies: PageCopies::new(gpu, &program.cache, capacity.pages as usize)?,
             pool: Pool::new(gpu, &program.cache, capacity.pages as usize)?,
             step,
         })

@@ -1,22 +1,25 @@
 //! The attention kernels as the host sees them, and the kinds of layer that they serve.
 
+mod kernels;
 mod planner;
 
 use std::collections::BTreeSet;
 use std::ffi::CStr;
 
-use baton_model::program::{Attend, Op};
+use baton_model::program::{KvLayer, Op};
 use baton_model::{Program, Window};
 use baton_quant::KvEncoding;
 
 use self::AttentionKernel::{Merge, Narrow, Wide, Widest};
+pub(crate) use self::kernels::AttentionKernels;
 pub(crate) use self::planner::{Planner, Policy, WidestUse};
 use crate::kernels::WARP;
 
 /// Softmaxes restart at multiples of this position. Changing it changes the bits.
 pub(crate) const SPLIT_KEYS: u32 = 256;
 const TILE_KEYS: usize = 64;
-/// The most columns of a head's result that one block adds up.
+const TILE_LATENTS: usize = 32;
+/// The most columns of a head's result that one warp adds up.
 const MOST_COLUMNS: usize = 128;
 
 /// The kernels that take lists of tasks, in the order of their launches.
@@ -34,9 +37,11 @@ pub(crate) type PerKernel<T> = [T; 4];
 impl AttentionKernel {
     pub(crate) const ALL: PerKernel<Self> = [Widest, Wide, Narrow, Merge];
 
-    pub(crate) fn name(self) -> &'static CStr {
+    pub(crate) fn name(self, head: HeadKind) -> &'static CStr {
         match self {
             Widest => c"attend_widest",
+            Wide if head.is_latent() => c"attend_latent_wide",
+            Narrow if head.is_latent() => c"attend_latent_narrow",
             Wide => c"attend_wide",
             Narrow => c"attend_narrow",
             Merge => c"merge_splits",
@@ -44,72 +49,79 @@ impl AttentionKernel {
     }
 
     /// The most queries that a block takes at once.
-    pub(crate) fn queries(self) -> u32 {
+    pub(crate) fn queries(self, head: HeadKind) -> u32 {
         match self {
             Widest => 256,
+            Wide if head.is_latent() => 32,
             Wide => 64,
             Narrow => 16,
             Merge => 4,
         }
     }
 
-    pub(crate) fn threads(self) -> usize {
+    pub(crate) fn threads(self, head: HeadKind) -> usize {
         match self {
             Widest | Merge => 8 * WARP,
+            Wide if head.is_latent() => 2 * head.parts() * WARP,
+            Narrow if head.is_latent() => head.parts() * WARP,
             Wide => 4 * WARP,
             Narrow => WARP,
         }
     }
 
     /// A padded tile of bf16 keys and one of values, the queries' f32 totals, and for the widest kernel
-    /// the bf16 queries themselves.
+    /// the bf16 queries themselves. For latents: two padded tiles, and each part's f32 scores for one.
     pub(crate) fn shared_bytes(self, head: HeadKind) -> usize {
-        let columns = head.size / head.parts();
+        let (queries, columns) = (self.queries(head) as usize, head.size / head.parts());
         let tiles = TILE_KEYS * (head.size + 8 + columns + 8) * 2;
-        let elements = self.queries() as usize * columns;
-        match self {
-            Widest => tiles + elements * (4 + 2),
-            Wide | Narrow => tiles + elements * 4,
-            Merge => 0,
+        match (self, head.rotated_size) {
+            (Merge, _) => 0,
+            (_, Some(rotated_size)) => {
+                TILE_LATENTS * (2 * (head.size + rotated_size + 8) * 2 + head.parts() * queries * 4)
+            }
+            (Widest, None) => tiles + queries * columns * (4 + 2),
+            (Wide | Narrow, None) => tiles + queries * columns * 4,
         }
     }
 }
 
-/// What the kernels for heads are compiled for.
+/// What the attention kernels are compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct HeadKind {
     pub(crate) size: usize,
+    /// Set if the head is a latent.
+    pub(crate) rotated_size: Option<usize>,
     pub(crate) has_soft_cap: bool,
     pub(crate) has_null_logits: bool,
     pub(crate) kv: KvEncoding,
 }
 
 impl HeadKind {
-    fn of(program: &Program, attend: &Attend) -> Self {
-        let (has_soft_cap, has_null_logits) = (attend.soft_cap.is_some(), attend.null_logits.is_some());
-        let layer = &program[attend.layer];
-        Self { size: layer.head_size, has_soft_cap, has_null_logits, kv: layer.encoding }
+    /// Of bf16 keys and values, with nothing added.
+    pub(crate) fn plain(size: usize) -> Self {
+        Self { size, rotated_size: None, has_soft_cap: false, has_null_logits: false, kv: KvEncoding::Bf16 }
     }
 
-    /// Each kind that `program` attends with, and one for any other size of head that it has.
+    /// With neither a soft cap nor null logits.
+    pub(crate) fn of_layer(layer: &KvLayer) -> Self {
+        Self { rotated_size: layer.rotated_size, kv: layer.encoding, ..Self::plain(layer.head_size) }
+    }
+
+    /// Each kind that `program` attends with.
     pub(crate) fn all_in(program: &Program) -> BTreeSet<Self> {
-        let attends =
-            program.ops.iter().filter_map(|op| if let Op::Attend(attend) = op { Some(attend) } else { None });
-        let mut kinds: BTreeSet<Self> = attends.map(|attend| Self::of(program, attend)).collect();
-        for size in program.buffers.iter().filter_map(|buffer| buffer.head_size) {
-            if kinds.iter().all(|kind| kind.size != size) {
-                kinds.insert(Self {
-                    size,
-                    has_soft_cap: false,
-                    has_null_logits: false,
-                    kv: program.cache.layers[0].encoding,
-                });
-            }
-        }
-        kinds
+        program.ops.iter().filter_map(|op| AttentionKind::of(program, op)).map(|kind| kind.head).collect()
     }
 
-    /// The blocks that share one head's result: equal parts, each as wide as a warp's registers allow.
+    pub(crate) fn is_latent(self) -> bool {
+        self.rotated_size.is_some()
+    }
+
+    /// That kernel has no registers for anything else.
+    fn suits_the_widest_kernel(self) -> bool {
+        self.parts() == 1 && !self.is_latent() && !self.has_soft_cap && self.kv == KvEncoding::Bf16
+    }
+
+    /// The blocks, or for a latent the warps, that share one head's result: equal parts, each as wide as a warp's registers allow.
     pub(crate) fn parts(self) -> usize {
         let columns =
             (16..=MOST_COLUMNS).rev().find(|&columns| columns % 16 == 0 && self.size.is_multiple_of(columns));
@@ -145,30 +157,51 @@ pub(crate) struct AttentionKind {
 }
 
 impl AttentionKind {
-    pub(crate) fn of(program: &Program, attend: &Attend) -> Self {
-        let layer = &program[attend.layer];
-        let heads = program[attend.queries].width / layer.head_size;
-        Self {
-            head: HeadKind::of(program, attend),
+    /// `None` unless `op` attends.
+    pub(crate) fn of(program: &Program, op: &Op) -> Option<Self> {
+        let (queries, layer) = match op {
+            Op::Attend(attend) => (attend.queries, &program[attend.layer]),
+            Op::AttendLatent(attend) => (attend.queries, &program[attend.layer]),
+            _ => return None,
+        };
+        let mut head = HeadKind::of_layer(layer);
+        if let Op::Attend(attend) = op {
+            head.has_soft_cap = attend.soft_cap.is_some();
+            head.has_null_logits = attend.null_logits.is_some();
+        }
+        let heads = program[queries].width / layer.head_size;
+        Some(Self {
+            head,
             kv_heads: layer.kv_heads,
             group: (heads / layer.kv_heads) as u32,
             window: layer.window.into(),
             cache_group: layer.group,
-        }
+        })
     }
 
-    /// The blocks of one task, but for a merge.
+    /// The most queries of a row that go to the narrow kernel, which is the one that graphs hold. That covers any
+    /// decode, and a few drafts.
+    fn most_narrow_queries(&self) -> u32 {
+        self.group.max(4 * Narrow.queries(self.head))
+    }
+
+    /// The blocks of one task for each KV head, but for a merge.
+    fn blocks_per_head(&self) -> usize {
+        if self.head.is_latent() { 1 } else { self.head.parts() }
+    }
+
     fn blocks_per_task(&self) -> usize {
-        self.kv_heads * self.head.parts()
+        self.kv_heads * self.blocks_per_head()
     }
 
     /// The third size of a kernel's grid, in a step whose kernels have these `blocks`. Merges share out their
     /// queries along it, and the other kernels the parts of a head.
     pub(crate) fn depth(&self, kernel: AttentionKernel, blocks: &PerKernel<usize>) -> usize {
         if kernel != Merge {
-            return self.head.parts();
+            return self.blocks_per_head();
         }
-        let queries = if blocks[Wide as usize] > 0 { Wide.queries() } else { self.group };
-        queries.div_ceil(Merge.queries()) as usize * self.head.parts()
+        let in_a_decode = self.group.min(Narrow.queries(self.head));
+        let queries = if blocks[Wide as usize] > 0 { Wide.queries(self.head) } else { in_a_decode };
+        queries.div_ceil(Merge.queries(self.head)) as usize * self.head.parts()
     }
 }

@@ -70,7 +70,7 @@ impl Planner {
     }
 
     fn most_whole_tasks(&self, tokens: usize) -> usize {
-        tokens * self.kind.group.div_ceil(Narrow.queries()) as usize
+        tokens * self.kind.group.div_ceil(Narrow.queries(self.kind.head)) as usize
     }
 
     /// The number of tasks that fills the card.
@@ -87,9 +87,9 @@ impl Planner {
 
     /// `pages` is where [`Step::pages`] starts in the upload. Each list has its longest task first.
     pub(crate) fn plan(&mut self, step: &Step, policy: Policy, pages: u32) -> &PerKernel<Vec<Task>> {
-        let AttentionKind { group, window, cache_group, .. } = self.kind;
+        let AttentionKind { head, group, window, cache_group, .. } = self.kind;
         let queries_of = |row: &Row| row.inputs.len() as u32 * group;
-        let widest_tasks: u32 = step.rows.iter().map(|row| queries_of(row) / Widest.queries()).sum();
+        let widest_tasks: u32 = step.rows.iter().map(|row| queries_of(row) / Widest.queries(head)).sum();
         let uses_widest = match policy.widest {
             _ if self.occupancy[Widest as usize] == 0 => false,
             WidestUse::Never => false,
@@ -100,13 +100,13 @@ impl Planner {
         for row in &step.rows {
             let queries = queries_of(row);
             let kernel = match queries {
-                _ if uses_widest && queries >= Widest.queries() => Widest,
-                _ if queries > Wide.queries() && self.occupancy[Wide as usize] > 0 => Wide,
+                _ if uses_widest && queries >= Widest.queries(head) => Widest,
+                _ if queries > self.kind.most_narrow_queries() && self.occupancy[Wide as usize] > 0 => Wide,
                 _ => Narrow,
             };
             let page_table = pages + row.page_table(cache_group).start as u32;
-            for first in (0..queries).step_by(kernel.queries() as usize) {
-                let task = whole_task(row, window, group, first..queries.min(first + kernel.queries()));
+            for first in (0..queries).step_by(kernel.queries(head) as usize) {
+                let task = whole_task(row, window, group, first..queries.min(first + kernel.queries(head)));
                 self.tasks[kernel as usize].push(Task { page_table, ..task });
             }
         }
@@ -222,9 +222,7 @@ mod tests {
 
     /// With an H100's occupancy at a head size of 128.
     fn planner(group: u32, window: WindowBounds, multiprocessors: usize) -> Planner {
-        let head =
-            HeadKind { size: 128, has_soft_cap: false, has_null_logits: false, kv: Default::default() };
-        let kind = AttentionKind { head, kv_heads: 8, group, window, cache_group: 0 };
+        let kind = AttentionKind { head: HeadKind::plain(128), kv_heads: 8, group, window, cache_group: 0 };
         Planner::new(kind, multiprocessors, [1, 2, 5, 1])
     }
 
@@ -251,6 +249,17 @@ mod tests {
         assert_eq!(counts(&[(0, 200)]), [0, 13, 0, 0]);
         assert_eq!(counts(&[(0, 1088)]), [0, 68, 0, 0]);
         assert_eq!(counts(&[(4096, 3904), (0, 20), (50, 1)]), [61, 2, 1, 0]);
+    }
+
+    #[test]
+    fn a_decode_of_latents_is_split_into_narrow_tasks_for_any_number_of_heads() {
+        let head = HeadKind { rotated_size: Some(64), ..HeadKind::plain(512) };
+        for (group, expected) in [(8, [0, 0, 128, 1]), (16, [0, 0, 128, 1]), (128, [0, 0, 1024, 8])] {
+            let kind = AttentionKind { head, kv_heads: 1, group, window: None.into(), cache_group: 0 };
+            let mut planner = Planner::new(kind, 132, [0, 1, 2, 1]);
+            let policy = Policy { widest: WidestUse::WhenFull, splits: true };
+            assert_eq!(planner.plan(&step_of([(32_767, 1)]), policy, 0).each_ref().map(Vec::len), expected);
+        }
     }
 
     #[test]

@@ -13,10 +13,11 @@ use baton_engine::DeviceError;
 use baton_model::Program;
 use baton_model::program::ProbeWidths;
 
+use crate::attention::AttentionKernel::{Narrow, Wide, Widest};
 use crate::attention::{AttentionKernel, HeadKind, WidestUse};
 use crate::driver::Gpu;
 use crate::experts::ExpertKernel;
-use crate::kernels::{Kernels, encodings};
+use crate::kernels::{Kernels, encodings, needs_expert_kernels};
 use crate::packed::PackedKernel;
 use crate::plan::Fusion;
 use crate::{CudaDevice, Result};
@@ -102,13 +103,16 @@ impl Checker {
         if checked.has_failed() {
             return Ok(trial);
         }
-        let unsplit = "attend_wide and attend_narrow (all splits in one block)";
-        checked.required.push(Finding::new(unsplit, unsplit_agrees(&mut trial)));
-        if HeadKind::all_in(probe).into_iter().any(|kind| self.kernels.for_heads(kind).widest_fits()) {
-            let name = AttentionKernel::Widest.name().to_string_lossy();
-            checked.widest.push(Finding::new(name, widest_agrees(&mut trial)));
+        // A probe is one layer, which may have no attention.
+        if let Some(head) = HeadKind::all_in(probe).pop_first() {
+            let name = |kernel: AttentionKernel| kernel.name(head).to_string_lossy();
+            let unsplit = format!("{} and {} (all splits in one block)", name(Wide), name(Narrow));
+            checked.required.push(Finding::new(unsplit, unsplit_agrees(&mut trial)));
+            if self.kernels.for_attention(head).widest_fits() {
+                checked.widest.push(Finding::new(name(Widest), widest_agrees(&mut trial)));
+            }
         }
-        if probe.has_experts() {
+        if needs_expert_kernels(probe) {
             checked
                 .required
                 .push(Finding::new("experts_narrow and experts_wide", expert_kernels_agree(&mut trial)));

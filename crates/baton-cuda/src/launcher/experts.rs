@@ -1,11 +1,12 @@
-//! The launches of a mixture of experts.
+//! The launches of a mixture of experts, and the products with a matrix for each head, which use its kernels.
 
-use baton_model::program::{Route, Scoring};
+use baton_model::program::{MatrixId, Route, Scoring};
 
 use super::Launcher;
+use crate::driver::Address;
 use crate::experts::{ExpertKernel, MOST_EXPERTS, Tiling};
 use crate::kernels::{WARP, threads_for};
-use crate::plan::{ExpertMatMul, SortedChoices, Source, Target};
+use crate::plan::{Block, ExpertMatMul, SortedChoices, Source, Target};
 use crate::{Result, arguments};
 
 /// Enough to sort a prefill's choices quickly, and few enough to start at once for a decode's.
@@ -65,12 +66,44 @@ impl Launcher<'_> {
             weights: self.weights.matrix(launch.first_matrix),
             biases: self.optional_vector(launch.first_bias),
             inputs: self.address(launch.input),
-            product: self.address(launch.product),
+            exact: self.address(launch.product),
+            rounded: Address::NULL,
             output_count: matrix.outputs as u32,
             input_count: matrix.inputs as u32,
             choices_per_input: launch.choices_per_input as u32,
+            tokens: self.extent.tokens as u32,
         };
         let grid = [matrix.outputs.div_ceil(kernel.outputs()), tiles, 1];
+        self.kernels.for_experts().matmul(kernel).launch(grid, ExpertKernel::THREADS, arguments)
+    }
+
+    /// Each head is as an expert that every token chooses.
+    pub(crate) fn head_matmul_kernel(&self) -> ExpertKernel {
+        Tiling::new(self.extent.tokens, 1, self.insisted.expert).kernel
+    }
+
+    pub(super) fn head_matmul(
+        &self,
+        input: Block,
+        matrix: MatrixId,
+        heads: usize,
+        output: Target,
+    ) -> Result<()> {
+        let (kernel, tokens, outputs) = (self.head_matmul_kernel(), self.extent.tokens, output.width / heads);
+        let arguments = arguments::ExpertMatMul {
+            tiles: Address::NULL,
+            sorted: Address::NULL,
+            weights: self.weights.matrix(matrix),
+            biases: Address::NULL,
+            inputs: self.address(input),
+            exact: self.optional_address(output.exact),
+            rounded: self.optional_address(output.rounded),
+            output_count: outputs as u32,
+            input_count: self.program[matrix].inputs as u32,
+            choices_per_input: 1,
+            tokens: tokens as u32,
+        };
+        let grid = [outputs.div_ceil(kernel.outputs()), tokens.div_ceil(kernel.choices()), heads];
         self.kernels.for_experts().matmul(kernel).launch(grid, ExpertKernel::THREADS, arguments)
     }
 

@@ -89,10 +89,22 @@ impl Launcher<'_> {
         self.on_heads(kernel, arguments.heads + arguments.kv_heads, arguments)
     }
 
+    pub(super) fn write_latent(&self, latents: Source, rotated_keys: Source, layer: KvLayerId) -> Result<()> {
+        let arguments = arguments::WriteLatent {
+            tokens: self.memory.step.tokens(),
+            latents: self.source(latents),
+            rotated_keys: self.source(rotated_keys),
+            layer: self.cache_layer(layer),
+        };
+        self.kernels.write_latent(&self.program[layer]).launch([self.extent.tokens, 1, 1], WARP, arguments)
+    }
+
     pub(super) fn attend(&self, launch: &Attend) -> Result<()> {
         let (step, kind) = (&self.memory.step, &self.plan.attention_kinds[launch.kind]);
         let (blocks, output) = (&self.extent.attention_blocks[launch.kind], self.target(launch.output));
         for kernel in AttentionKernel::ALL {
+            // A kernel that is ruled out gets no tasks.
+            let Some(function) = self.kernels.for_attention(kind.head).get(kernel) else { continue };
             let arguments = arguments::Attend {
                 step: step.start(),
                 list: step.list(launch.kind, kernel),
@@ -108,9 +120,10 @@ impl Launcher<'_> {
                 scale: launch.soft_cap.map_or(LOG2_E / launch.score_divisor, |cap| LOG2_E * cap),
                 cap_scale: launch.soft_cap.map_or(0.0, |cap| 2.0 * LOG2_E / (launch.score_divisor * cap)),
                 null_logits: self.optional_vector(launch.null_logits),
+                rotated_queries: self.optional_address(launch.rotated_queries),
             };
             let grid = [kind.kv_heads, blocks[kernel as usize].min(TALLEST_GRID), kind.depth(kernel, blocks)];
-            self.kernels.for_heads(kind.head).attention(kernel).launch(grid, kernel.threads(), arguments)?;
+            function.launch(grid, kernel.threads(kind.head), arguments)?;
         }
         Ok(())
     }

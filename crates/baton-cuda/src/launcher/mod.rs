@@ -4,6 +4,7 @@
 mod experts;
 mod heads;
 mod packed;
+mod recurrent;
 
 use baton_model::Program;
 use baton_model::program::{Activation, Factor, MatrixId, VectorId};
@@ -51,7 +52,7 @@ impl Launcher<'_> {
             Launch::Add { first, second, scale, sum } => {
                 self.add(self.source(first), self.source(second), scale, sum)
             }
-            Launch::Scale { input, factor, output } => self.scale(input, factor, output),
+            Launch::Scale { input, factor, gates, output } => self.scale(input, factor, gates, output),
             Launch::AddNorm(ref launch) => self.add_norm(launch),
             Launch::Activate { function, gate, up, product } => self.activate(function, gate, up, product),
             Launch::MatMul { input, matrix, product } => {
@@ -71,7 +72,15 @@ impl Launcher<'_> {
             Launch::Rope { ref rope, input, output } => self.rope(rope, input, output),
             Launch::WriteKv { keys, values, layer } => self.write_kv(keys, values, layer),
             Launch::Rotate(ref launch) => self.rotate(launch),
+            Launch::WriteLatent { latents, rotated_keys, layer } => {
+                self.write_latent(latents, rotated_keys, layer)
+            }
             Launch::Attend(ref launch) => self.attend(launch),
+            Launch::HeadMatMul { input, matrix, heads, output } => {
+                self.head_matmul(input, matrix, heads, output)
+            }
+            Launch::Convolve(ref convs) => self.convolve(convs),
+            Launch::Scan(ref launch) => self.scan(launch),
             Launch::Route { ref route, logits, choices } => self.route(route, logits, choices),
             Launch::SortChoices { choices, ref sorted } => self.sort_choices(choices, sorted),
             Launch::ExpertMatMul(ref launch) => self.expert_matmul(launch),
@@ -146,11 +155,13 @@ impl Launcher<'_> {
         )
     }
 
-    fn scale(&self, input: Source, factor: Factor, output: Target) -> Result<()> {
+    fn scale(&self, input: Source, factor: Factor, gates: Option<Source>, output: Target) -> Result<()> {
         let mut arguments = arguments::ScaleRows {
             tokens: self.memory.step.tokens(),
             input: self.source(input),
             output: self.target(output),
+            columns: Address::NULL,
+            gates: self.optional_source(gates),
             learned: Address::NULL,
             constant: 0.0,
             period: 0,
@@ -159,6 +170,8 @@ impl Launcher<'_> {
         match factor {
             Factor::Constant(factor) => arguments.constant = factor,
             Factor::Learned(weight) => arguments.learned = self.weights.vector(weight),
+            Factor::Columns(weights) => arguments.columns = self.weights.vector(weights),
+            Factor::Sigmoid(_) => {}
             Factor::ByPosition { growth, period } => {
                 arguments.constant = growth;
                 arguments.period = period.min(i32::MAX as usize) as u32;
@@ -179,6 +192,8 @@ impl Launcher<'_> {
         let arguments = match function {
             Activation::Silu => silu,
             Activation::Gelu => arguments::Activate { function: arguments::Activation::Gelu, ..silu },
+            Activation::Sigmoid => arguments::Activate { function: arguments::Activation::Sigmoid, ..silu },
+            Activation::Relu => arguments::Activate { function: arguments::Activation::Relu, ..silu },
             Activation::Clamped { slope, limit } => {
                 arguments::Activate { function: arguments::Activation::Clamped, slope, limit, ..silu }
             }
@@ -198,7 +213,7 @@ impl Launcher<'_> {
         let fours = self.program[launch.weight].length / 4;
         let arguments = arguments::AddNorm {
             input: self.source(launch.input),
-            update: launch.update.map_or(arguments::Source::NONE, |update| self.source(update)),
+            update: self.optional_source(launch.update),
             sum: self.target(launch.sum),
             weight: self.weights.vector(launch.weight),
             normed,
@@ -232,13 +247,20 @@ impl Launcher<'_> {
         self.memory.address(self.plan, block)
     }
 
+    fn optional_address(&self, block: Option<Block>) -> Address {
+        block.map_or(Address::NULL, |block| self.address(block))
+    }
+
     fn source(&self, source: Source) -> arguments::Source {
         arguments::Source::new(self.address(source.block), source.pitch, source.column)
     }
 
-    fn target(&self, target: Target) -> arguments::Target {
-        let address = |block: Option<Block>| block.map_or(Address::NULL, |block| self.address(block));
-        arguments::Target::new(address(target.exact), address(target.rounded), target.width)
+    fn optional_source(&self, source: Option<Source>) -> arguments::Source {
+        source.map_or(arguments::Source::NONE, |source| self.source(source))
+    }
+
+    fn target(&self, Target { exact, rounded, width, .. }: Target) -> arguments::Target {
+        arguments::Target::new(self.optional_address(exact), self.optional_address(rounded), width)
     }
 
     /// The target, and the tokens that choose its rows if it takes only the wanted ones.

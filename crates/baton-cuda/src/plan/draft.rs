@@ -32,7 +32,7 @@ fn forms_of_buffers(program: &Program) -> Vec<Forms> {
     for op in program.ops.iter().rev() {
         for input in op.inputs() {
             let reads_rounded = match op {
-                Op::MatMul(_) | Op::Attend(_) => true,
+                Op::MatMul(_) | Op::HeadMatMul(_) | Op::Attend(_) | Op::AttendLatent(_) => true,
                 Op::ExpertMatMul(matmul) => input == matmul.input,
                 Op::Gather(gather) => forms[gather.output.0].is_only_rounded(),
                 _ => false,
@@ -190,8 +190,9 @@ impl<'a> Draft<'a> {
         self.next_results.push((buffer, stored));
     }
 
-    /// The index of `kind` among the plan's.
-    pub(super) fn attention_kind(&mut self, kind: AttentionKind) -> usize {
+    /// The index among the plan's kinds of the one that `op` attends with.
+    pub(super) fn attention_kind(&mut self, op: &Op) -> usize {
+        let kind = AttentionKind::of(self.program, op).expect("the operation attends");
         self.attention_kinds.iter().position(|known| *known == kind).unwrap_or_else(|| {
             self.attention_kinds.push(kind);
             self.attention_kinds.len() - 1

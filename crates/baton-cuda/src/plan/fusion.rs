@@ -1,10 +1,11 @@
 //! Finds the runs of neighbouring operations that one kernel can do.
 
 use baton_model::Program;
-use baton_model::program::{Add, BufferId, Logits, MatMul, Norm, Op, Rope, WriteKv};
+use baton_model::program::{Add, BufferId, Conv, Logits, MatMul, Norm, Op, Rope, WriteKv};
 
 use super::packed::Product;
 use crate::packed::MOST_PRODUCTS;
+use crate::recurrent::MOST_CONVS;
 
 /// Whether `norm` takes each head apart. Such a norm adds in the order of the kernels for heads.
 pub(super) fn is_head_norm(program: &Program, norm: &Norm) -> bool {
@@ -105,6 +106,18 @@ impl<'a> Matcher<'a> {
                 .take(MOST_PRODUCTS)
                 .collect(),
         )
+    }
+
+    /// The convolutions, from operation `first` on, that one launch can compute: none reads another's output.
+    pub(super) fn conv_run(&self, first: usize) -> Option<Vec<&'a Conv>> {
+        let mut run: Vec<&Conv> = Vec::new();
+        for op in self.program.ops[first..].iter().take(MOST_CONVS) {
+            match op {
+                Op::Conv(conv) if run.iter().all(|earlier| earlier.output != conv.input) => run.push(conv),
+                _ => break,
+            }
+        }
+        (!run.is_empty()).then_some(run)
     }
 
     fn rotate_run_without_bias(&self, first: usize) -> Option<RotateRun<'a>> {

@@ -1,6 +1,8 @@
 //! One launch, with its operands as places in the workspace. The program's operations explain the fields.
 
-use baton_model::program::{Activation, Factor, KvLayerId, MatrixId, Rope, RotationId, Route, VectorId};
+use baton_model::program::{
+    self, Activation, Factor, KvLayerId, MatrixId, Rope, RotationId, Route, VectorId,
+};
 
 /// A part of the workspace, with the same room for each token. Blocks that are never needed together share memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,6 +82,8 @@ pub(crate) enum Launch {
     Scale {
         input: Source,
         factor: Factor,
+        /// Those of [`Factor::Sigmoid`].
+        gates: Option<Source>,
         output: Target,
     },
     AddNorm(AddNorm),
@@ -130,7 +134,21 @@ pub(crate) enum Launch {
         layer: KvLayerId,
     },
     Rotate(Rotate),
+    WriteLatent {
+        latents: Source,
+        rotated_keys: Source,
+        layer: KvLayerId,
+    },
     Attend(Attend),
+    /// On the kernels for experts.
+    HeadMatMul {
+        input: Block,
+        matrix: MatrixId,
+        heads: usize,
+        output: Target,
+    },
+    Convolve(Vec<Conv>),
+    Scan(Scan),
     Route {
         route: Route,
         logits: Source,
@@ -208,12 +226,33 @@ pub(crate) struct Rotate {
 pub(crate) struct Attend {
     pub(crate) queries: Block,
     pub(crate) sink_queries: Block,
+    /// Set for latents.
+    pub(crate) rotated_queries: Option<Block>,
     pub(crate) layer: KvLayerId,
     /// Its index among the plan's attention kinds.
     pub(crate) kind: usize,
     pub(crate) score_divisor: f32,
     pub(crate) soft_cap: Option<f32>,
     pub(crate) null_logits: Option<VectorId>,
+    pub(crate) output: Target,
+}
+
+#[derive(Debug)]
+pub(crate) struct Conv {
+    pub(crate) op: program::Conv,
+    pub(crate) input: Source,
+    pub(crate) output: Target,
+}
+
+#[derive(Debug)]
+pub(crate) struct Scan {
+    pub(crate) op: program::Scan,
+    pub(crate) queries: Source,
+    pub(crate) keys: Source,
+    pub(crate) values: Source,
+    pub(crate) time_steps: Source,
+    /// Set for the delta rule.
+    pub(crate) strengths: Option<Source>,
     pub(crate) output: Target,
 }
 
@@ -285,6 +324,8 @@ pub(crate) enum Stored {
     Exact(Source),
     Rounded(Block),
     HiddenStates,
+    /// Of a layer with latents: its rotated keys.
     Keys(KvLayerId),
+    /// Of a layer with latents: those.
     Values(KvLayerId),
 }

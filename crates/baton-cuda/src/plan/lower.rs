@@ -1,7 +1,9 @@
 //! Turns each operation, or each run that can be fused, into launches.
 
 use baton_model::Program;
-use baton_model::program::{self, Buffer, BufferId, Embed, Gather, Logits, MatMul, Norm, Op, Slice, WriteKv};
+use baton_model::program::{
+    self, AttendLatent, Buffer, BufferId, Embed, Factor, Gather, Logits, MatMul, Norm, Op, Slice, WriteKv,
+};
 use half::bf16;
 
 use super::draft::Draft;
@@ -9,8 +11,7 @@ use super::fusion::{Matcher, NormRun, RotateRun, is_head_norm};
 use super::{
     AddNorm, AllGather, Attend, Block, Fusion, Launch, Output, Plan, Rotate, Source, Stored, Target,
 };
-use super::{experts, packed};
-use crate::attention::AttentionKind;
+use super::{experts, packed, recurrent};
 
 pub(super) fn lower(program: &Program, fusion: Fusion) -> Plan {
     let mut draft = Draft::new(program);
@@ -25,6 +26,9 @@ pub(super) fn lower(program: &Program, fusion: Fusion) -> Plan {
             next += run.len();
         } else if let Some(run) = matcher.as_ref().and_then(|matcher| matcher.packed_run(next)) {
             packed::products(&mut draft, &run);
+            next += run.len();
+        } else if let Some(run) = matcher.as_ref().and_then(|matcher| matcher.conv_run(next)) {
+            recurrent::convs(&mut draft, &run);
             next += run.len();
         } else {
             alone(&mut draft, op);
@@ -54,6 +58,7 @@ fn alone(draft: &mut Draft<'_>, op: &Op) {
         Op::Scale(scale) => Launch::Scale {
             input: draft.exact(scale.input),
             factor: scale.factor,
+            gates: if let Factor::Sigmoid(gates) = scale.factor { Some(draft.exact(gates)) } else { None },
             output: draft.target(scale.output),
         },
         Op::Norm(norm) if is_head_norm(draft.program, norm) => Launch::NormHeads {
@@ -75,11 +80,35 @@ fn alone(draft: &mut Draft<'_>, op: &Op) {
                 layer: write.layer,
             }
         }
+        Op::WriteLatent(write) => {
+            draft.show(write.rotated_keys, Stored::Keys(write.layer));
+            draft.show(write.latents, Stored::Values(write.layer));
+            Launch::WriteLatent {
+                latents: draft.exact(write.latents),
+                rotated_keys: draft.exact(write.rotated_keys),
+                layer: write.layer,
+            }
+        }
+        Op::Attend(attend) => {
+            let kind = draft.attention_kind(op);
+            attend_keys(draft, attend, kind)
+        }
+        Op::AttendLatent(attend) => {
+            let kind = draft.attention_kind(op);
+            attend_latents(draft, attend, kind)
+        }
+        Op::HeadMatMul(matmul) => Launch::HeadMatMul {
+            input: draft.rounded(matmul.input),
+            matrix: matmul.matrix,
+            heads: draft.program[matmul.input].width / draft.program[matmul.matrix].inputs,
+            output: draft.target(matmul.output),
+        },
         Op::Norm(norm) => return add_norm(draft, &NormRun { add: None, norm, logits: None }),
         Op::Embed(op) => return embed(draft, op),
         Op::MatMul(op) => return matmul(draft, op),
         Op::Gather(op) => return gather(draft, op),
-        Op::Attend(op) => return attend(draft, op),
+        Op::Conv(op) => return recurrent::convs(draft, &[op]),
+        Op::Scan(op) => return recurrent::scan(draft, op),
         Op::Slice(op) => return slice(draft, op),
         Op::Route(op) => return experts::route(draft, op),
         Op::ExpertMatMul(op) => return experts::matmul(draft, op),
@@ -200,18 +229,33 @@ fn show_cached(draft: &mut Draft<'_>, write: &WriteKv) {
     draft.show(write.values, Stored::Values(write.layer));
 }
 
-fn attend(draft: &mut Draft<'_>, op: &program::Attend) {
-    let attend = Attend {
+fn attend_keys(draft: &mut Draft<'_>, op: &program::Attend, kind: usize) -> Launch {
+    Launch::Attend(Attend {
         queries: draft.rounded(op.queries),
         sink_queries: draft.rounded(op.sink_queries.unwrap_or(op.queries)),
+        rotated_queries: None,
         layer: op.layer,
-        kind: draft.attention_kind(AttentionKind::of(draft.program, op)),
+        kind,
         score_divisor: op.score_divisor,
         soft_cap: op.soft_cap,
         null_logits: op.null_logits,
         output: draft.target(op.output),
-    };
-    draft.push(Launch::Attend(attend));
+    })
+}
+
+fn attend_latents(draft: &mut Draft<'_>, op: &AttendLatent, kind: usize) -> Launch {
+    let queries = draft.rounded(op.queries);
+    Launch::Attend(Attend {
+        queries,
+        sink_queries: queries,
+        rotated_queries: Some(draft.rounded(op.rotated_queries)),
+        layer: op.layer,
+        kind,
+        score_divisor: op.score_divisor,
+        soft_cap: None,
+        null_logits: None,
+        output: draft.target(op.output),
+    })
 }
 
 fn gather(draft: &mut Draft<'_>, &Gather { input, output }: &Gather) {

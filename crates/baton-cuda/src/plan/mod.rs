@@ -8,6 +8,7 @@ mod fusion;
 mod launch;
 mod lower;
 mod packed;
+mod recurrent;
 #[cfg(test)]
 mod tests;
 
@@ -15,8 +16,8 @@ use baton_model::Program;
 use baton_model::program::BufferId;
 
 pub(crate) use self::launch::{
-    AddNorm, AllGather, Attend, Block, ExpertMatMul, Launch, Output, PackedMatMul, PackedProduct, PackedRows,
-    ReorderInputs, Rotate, SortedChoices, Source, Stored, Target,
+    AddNorm, AllGather, Attend, Block, Conv, ExpertMatMul, Launch, Output, PackedMatMul, PackedProduct,
+    PackedRows, ReorderInputs, Rotate, Scan, SortedChoices, Source, Stored, Target,
 };
 use crate::attention::AttentionKind;
 

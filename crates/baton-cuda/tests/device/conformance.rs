@@ -144,7 +144,7 @@ fn the_sampler_draws_as_the_plain_one() {
 /// One sequence in the pool's first pages.
 fn row_of(position: u32, inputs: Vec<Input>, outputs: Vec<u32>) -> Step {
     let row = Row { position, inputs: 0..inputs.len() as u32, pages: 0..4, block: 1 };
-    Step { rows: vec![row], inputs, pages: (0..4).map(PageId).collect(), outputs, hidden: Vec::new() }
+    Step { rows: vec![row], inputs, pages: (0..4).map(PageId).collect(), outputs, ..Step::default() }
 }
 
 #[test]
