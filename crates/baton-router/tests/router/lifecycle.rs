@@ -58,7 +58,9 @@ async fn a_stopping_router_turns_unready_and_finishes_its_streams() {
 #[tokio::test]
 async fn an_old_connection_keeps_its_open_streams() {
     let worker = FakeWorker::paused();
-    let router = TestRouter::with(changed!(config(&[&worker]), max_connection_age_seconds: 0.5)).await;
+    let router = TestRouter::unlinked(changed!(config(&[&worker]), max_connection_age_seconds: 0.5)).await;
+    // Over HTTP, since a gRPC call that is sent just as its connection grows old may fail.
+    until(async || router.get("/readyz").await.0 == 200).await;
     let channel = router.endpoint.connect().await.unwrap();
     let stream = InferenceClient::new(channel).generate(request(5)).await.unwrap().into_inner();
     tokio::time::sleep(std::time::Duration::from_millis(700)).await;

@@ -116,12 +116,14 @@ async fn a_resume_that_does_not_match_says_what_differs() {
 
 #[tokio::test]
 async fn a_caller_that_stops_reading_is_dropped_and_can_resume() {
-    let worker = FakeWorker::start();
+    // It stops short of the end, so its job goes only once the router has dropped the caller.
+    let worker = FakeWorker::with(|state| state.steps = Some(499));
     let router = TestRouter::with(changed!(config(&[&worker]), max_backlog_tokens: 128)).await;
     let narrow = router.endpoint.clone().initial_stream_window_size(512).connect().await.unwrap();
     let request = GenerateRequest { n: Some(4), ..request(500) };
     let stream = InferenceClient::new(narrow).generate(request.clone()).await.unwrap().into_inner();
     until(async || worker.jobs() == 0).await;
+    worker.run_freely();
 
     let mut reader = Reader { stream, transcript: Transcript::default() };
     check_error(&reader.read_all().await.unwrap_err(), Code::Unavailable, "SLOW_CALLER", "128 tokens behind");
