@@ -30,7 +30,9 @@ impl Footprint {
                     footprint.sliding_groups += 1;
                     footprint.window_pages = footprint.window_pages.saturating_add(pages);
                 }
-                CacheKind::State { pages } => footprint.state_pages = u32::try_from(pages).unwrap_or(u32::MAX),
+                CacheKind::State { pages } => {
+                    footprint.state_pages = u32::try_from(pages).unwrap_or(u32::MAX)
+                }
             }
         }
         footprint

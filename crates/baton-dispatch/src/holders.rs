@@ -57,7 +57,9 @@ impl Crowds {
     /// Calls `visit` with each worker among `holders`.
     pub(crate) fn for_each(&self, holders: Holders, visit: impl FnMut(usize)) {
         match holders {
-            Holders::Few(few) => few.into_iter().filter(|&worker| worker != NOBODY).map(usize::from).for_each(visit),
+            Holders::Few(few) => {
+                few.into_iter().filter(|&worker| worker != NOBODY).map(usize::from).for_each(visit)
+            }
             Holders::Many(row) => members(self.row(row)).for_each(visit),
         }
     }

@@ -6,7 +6,8 @@ use std::time::Duration;
 use baton_core::{Error, Reason};
 
 use crate::WorkerId;
-use crate::pool::{Pool, RETRY_ADVICE};
+use crate::expiry::RETRY_ADVICE;
+use crate::pool::Pool;
 
 /// The deaths in a row that make a request a suspect.
 const SUSPICIOUS_DEATHS: usize = 2;

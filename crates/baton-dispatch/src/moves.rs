@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use crate::cost::Estimate;
 use crate::decision::duration;
-use crate::pool::{Entry, Pool};
+use crate::entry::Entry;
+use crate::pool::Pool;
 use crate::queue::Turn;
 use crate::{Peer, Prefetch, WorkerId};
 

@@ -10,8 +10,9 @@ use baton_core::Priority;
 
 use crate::cost::{Claim, Estimate};
 use crate::decision::duration;
+use crate::entry::{Entry, Run};
 use crate::moves::{Move, Route};
-use crate::pool::{Entry, Pool, Run};
+use crate::pool::Pool;
 use crate::queue::Turn;
 use crate::search::Search;
 use crate::worker::Worker;

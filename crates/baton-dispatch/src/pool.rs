@@ -3,16 +3,17 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use baton_core::{Error, Load, PageEvent, Priority, Reason, Tier};
+use baton_core::{Load, PageEvent, Priority, Tier};
 use hashbrown::HashMap;
 
 use crate::cost::{Claim, Demand, Streams};
+use crate::entry::{Entry, Run};
 use crate::fair_queue::Place;
 use crate::hit_rate::HitRate;
 use crate::hot_prefixes::HotPrefixes;
 use crate::index::PrefixIndex;
 use crate::losses::Losses;
-use crate::moves::{Move, Prefetches};
+use crate::moves::Prefetches;
 use crate::queue::Queue;
 use crate::refusals::Refusals;
 use crate::search::Search;
@@ -23,60 +24,6 @@ use crate::{Request, Ticket, WorkerId};
 const FIRST_OUTPUT_GUESS: f64 = 128.0;
 /// The generations that the mean output length is taken over.
 const OUTPUT_WINDOW: f64 = 256.0;
-
-/// Ends the message of an error after which a call may go on. Only a gRPC stream has a resume token.
-pub const RETRY_ADVICE: &str = "retry, with resume if the call has a resume token";
-
-/// An admitted request. It waits, runs, or does both while it is to leave its worker.
-#[derive(Debug)]
-pub(crate) struct Entry {
-    pub(crate) request: Request,
-    pub(crate) place: Place,
-    pub(crate) run: Option<Run>,
-    /// The output tokens that it has gained through this router.
-    pub(crate) output_tokens: u32,
-    /// Whether any worker has accepted it.
-    pub(crate) accepted: bool,
-    pub(crate) losses: Losses,
-    pub(crate) refusals: Refusals,
-    /// Since when it has waited with no worker that could ever take it.
-    pub(crate) stranded: Option<Duration>,
-    /// Its key in [`Pool::expiries`].
-    pub(crate) expires: Option<Duration>,
-    /// The last search of the index for its prompt.
-    pub(crate) search: Option<Search>,
-    /// Since when plans have held it back for a busy worker although another was open.
-    pub(crate) held_since: Option<Duration>,
-}
-
-impl Entry {
-    /// Whether it could run on this worker once that has room. A request that has begun and has no
-    /// worker may go to a draining one, if none is ready or a ready one has refused it.
-    pub(crate) fn may_go_to(&self, worker: &Worker, any_is_ready: bool) -> bool {
-        let is_last_resort = || {
-            let has_begun = self.accepted || self.request.resumes;
-            let lacks_ready_worker = !any_is_ready || self.refusals.by_ready_worker;
-            lacks_ready_worker && has_begun && self.run.is_none() && worker.books.spec.accepts_while_draining
-        };
-        worker.can_run(&self.request) && (!worker.draining || is_last_resort())
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Run {
-    pub(crate) slot: u16,
-    pub(crate) id: u64,
-    pub(crate) priority: Priority,
-    /// The service that its tenant was charged for this start.
-    pub(crate) charged: f64,
-    /// Whether its start named a peer.
-    pub(crate) fetches: bool,
-    /// Whether this job has given a token, so that its worker holds all of the request's pages.
-    pub(crate) has_token: bool,
-    /// A ready worker has refused the request for lack of memory, so it is not moved again.
-    pub(crate) stays: bool,
-    pub(crate) moving: Move,
-}
 
 #[derive(Debug)]
 pub(crate) struct Pool {
@@ -93,12 +40,12 @@ pub(crate) struct Pool {
     /// When the queue is next worth planning.
     pub(crate) plan_at: Option<Duration>,
     /// The waiting requests that fail at some time, by that time.
-    expiries: BTreeSet<(Duration, u64)>,
-    worker_wait: Duration,
+    pub(crate) expiries: BTreeSet<(Duration, u64)>,
+    pub(crate) worker_wait: Duration,
     /// Whether any worker is not draining.
     pub(crate) has_ready_worker: bool,
     /// Whether no worker of this revision is expected any more, so that nothing waits for one.
-    retired: bool,
+    pub(crate) retired: bool,
     /// As of the last plan.
     pub(crate) streams: Streams,
     pub(crate) hit_rate: HitRate,
@@ -321,51 +268,6 @@ impl Pool {
         }
     }
 
-    pub(crate) fn next_expiry(&self) -> Option<Duration> {
-        Some(self.expiries.first()?.0)
-    }
-
-    /// A waiting request whose time is up, and why.
-    pub(crate) fn expired(&self, now: Duration) -> Option<(u64, Error)> {
-        let &(_, serial) = self.expiries.first().filter(|(expires, _)| *expires <= now)?;
-        let entry = self.entries.get(&serial)?;
-        let error = if entry.request.deadline.is_some_and(|deadline| deadline <= now) {
-            let message = "the deadline passed while the request waited for a worker; allow more time";
-            Error::new(Reason::DeadlineExceeded, message)
-        } else if entry.losses.fails_at.is_some() {
-            entry.losses.blame()
-        } else {
-            Error::new(Reason::Unavailable, self.lack_of_workers(&entry.request))
-        };
-        Some((serial, error))
-    }
-
-    /// Says what a stranded request lacked, and what can still work.
-    fn lack_of_workers(&self, request: &Request) -> String {
-        if self.retired {
-            let message = "the fleet no longer serves the model revision that the request was for; send it \
-                           again from the start, without resume, to a model that the fleet lists";
-            return message.into();
-        }
-        let wait = self.worker_wait;
-        let mut ready = self.workers().filter(|worker| !worker.draining);
-        if !self.has_ready_worker {
-            format!("no worker of this model became ready within {wait:?}; once one is, {RETRY_ADVICE}")
-        } else if ready.all(|worker| worker.link_version < request.link_version) {
-            format!(
-                "the request needs version {} of the link, and no worker with it became ready within {wait:?}; \
-                 upgrade the workers",
-                request.link_version
-            )
-        } else {
-            format!(
-                "no worker whose KV pool holds {} tokens became ready within {wait:?}; once one is, \
-                 {RETRY_ADVICE}",
-                request.max_length
-            )
-        }
-    }
-
     pub(crate) fn plan_soon(&mut self) {
         self.plan_at = (self.queue.len() > 0).then_some(Duration::ZERO);
     }
@@ -380,25 +282,5 @@ impl Pool {
         for serial in places.map(|place| place.serial).collect::<Vec<_>>() {
             self.set_expiry(now, serial);
         }
-    }
-
-    /// Works out when a waiting request fails. One that still runs never does.
-    fn set_expiry(&mut self, now: Duration, serial: u64) {
-        let Some(entry) = self.entries.get_mut(&serial) else { return };
-        let servable =
-            self.workers.iter().flatten().any(|worker| entry.may_go_to(worker, self.has_ready_worker));
-        entry.stranded = if servable { None } else { entry.stranded.or(Some(now)) };
-        let wait = if self.retired { Duration::ZERO } else { self.worker_wait };
-        // A blamed request must not end with the advice to retry it.
-        let given_up = entry.losses.fails_at.or(entry.stranded.map(|since| since + wait));
-        let expires =
-            entry.request.deadline.into_iter().chain(given_up).min().filter(|_| entry.run.is_none());
-        if entry.expires == expires {
-            return;
-        }
-        if let Some(old) = std::mem::replace(&mut entry.expires, expires) {
-            self.expiries.remove(&(old, serial));
-        }
-        self.expiries.extend(expires.map(|expires| (expires, serial)));
     }
 }

@@ -104,7 +104,8 @@ impl CopyCost {
             loading_kv = self.step_seconds
                 + self.kv_pages(reuse.host) * self.host_page_seconds
                 + self.kv_pages(reuse.disk) * self.disk_page_seconds;
-            let last_page_seconds = if reuse.disk > 0 { self.disk_page_seconds } else { self.host_page_seconds };
+            let last_page_seconds =
+                if reuse.disk > 0 { self.disk_page_seconds } else { self.host_page_seconds };
             own.seconds = loading_kv + self.snapshot_pages() * last_page_seconds;
         }
         let Some(source) = source.filter(|source| source.tokens > local) else { return own };

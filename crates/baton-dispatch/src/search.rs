@@ -4,8 +4,9 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use crate::Request;
+use crate::entry::Entry;
 use crate::index::Matches;
-use crate::pool::{Entry, Pool};
+use crate::pool::Pool;
 use crate::reuse::Source;
 use crate::worker::{PeerGroup, Worker};
 

@@ -19,8 +19,8 @@ mod warm_up;
 pub use drafts::DraftLimits;
 pub use engine::{Engine, EngineConfig, JobKey, News};
 pub use executor::{
-    MAX_STATE_WRITES, RowState, StateWrite,
-    CacheGroup, DeviceError, Executor, Input, ModelSize, Pick, Readback, Row, Step, Transfer,
+    CacheGroup, DeviceError, Executor, Input, MAX_STATE_WRITES, ModelSize, Pick, Readback, Row, RowState,
+    StateWrite, Step, Transfer,
 };
 pub use masks::MaskRunner;
 pub use picks::Picks;

@@ -110,25 +110,34 @@ proptest! {
     }
 
     #[test]
-    fn a_worker_with_windows_matches_the_longest_prefix_that_all_its_groups_serve(
+    fn a_worker_with_windows_or_a_state_matches_the_longest_prefix_that_all_its_groups_serve(
         changes in prop::collection::vec((0..7usize, 0..8u64, 1..=60usize, prop::collection::vec((0..3usize, 0..60usize), 0..6)), 0..30),
+        with_states: bool,
     ) {
         let sliding = |span, sinks| CacheKind::Sliding(Window { span, sinks });
-        let models = [
-            vec![sliding(20, 0), sliding(20, 0), CacheKind::Full],
-            vec![sliding(20, 0), sliding(20, 0), CacheKind::Full],
-            vec![sliding(9, 5), sliding(30, 0)],
-            vec![CacheKind::Full],
-        ];
+        let (full, state) = (CacheKind::Full, CacheKind::State { pages: 3 });
+        let models = if with_states {
+            let mut models = vec![vec![full, state]; 4];
+            models.extend([vec![full, full, state], vec![sliding(20, 0), full, state], vec![full]]);
+            models
+        } else {
+            let mixed = vec![sliding(20, 0), sliding(20, 0), full];
+            vec![mixed.clone(), mixed, vec![sliding(9, 5), sliding(30, 0)], vec![full]]
+        };
         let pagings: Vec<_> = models.iter().cycle().take(7).map(|kinds| Paging::new(4, kinds)).collect();
         let mut index = PrefixIndex::default();
         let mut sets = vec![BTreeSet::new(); 7];
         WORKERS.into_iter().zip(&pagings).for_each(|(worker, paging)| index.add_worker(worker, paging, Tier::Device));
         for (which, leaf, length, evictions) in changes {
             let masks: Vec<_> = pagings[which].groups().iter().filter_map(|group| group.report_mask).collect();
-            for page in path(leaf, length).iter().flat_map(|page| masks.iter().map(move |mask| page ^ mask)) {
-                sets[which].insert(page);
-                index.apply(WORKERS[which], PageEvent::Stored(Tier::Device, page));
+            for group in pagings[which].groups() {
+                let Some(mask) = group.report_mask else { continue };
+                let is_kept = |depth: &usize| group.kind != state || depth % 10 == 4 || depth + 1 == length;
+                let pages = path(leaf, length);
+                for page in (0..length).filter(is_kept).map(|depth| pages[depth] ^ mask) {
+                    sets[which].insert(page);
+                    index.apply(WORKERS[which], PageEvent::Stored(Tier::Device, page));
+                }
             }
             for (mask, depth) in evictions {
                 let page = path(leaf, 60)[depth] ^ masks[mask % masks.len()];

@@ -10,4 +10,5 @@ mod moves;
 mod order;
 mod placement;
 mod roles;
+mod state;
 mod tiers;

@@ -223,7 +223,9 @@ impl Program {
         let of_op = |op: &Op| match op {
             Op::Route(route) => vec![route.logits],
             Op::Scale(Scale { factor: Factor::Sigmoid(gates), .. }) => vec![*gates],
-            Op::Scan(Scan { time_steps, rule: Rule::Delta { strengths }, .. }) => vec![*time_steps, *strengths],
+            Op::Scan(Scan { time_steps, rule: Rule::Delta { strengths }, .. }) => {
+                vec![*time_steps, *strengths]
+            }
             Op::Scan(scan) => vec![scan.time_steps],
             _ => Vec::new(),
         };

@@ -1,8 +1,8 @@
 //! The operations that every device can run.
 
 use super::{
-    AttendLatent, BufferId, Combine, Conv, ExpertMatMul, HeadMatMul, KvLayerId, MatrixId, RotationId, Route, Rule, Scan,
-    StateLayerId, VectorId, WriteLatent,
+    AttendLatent, BufferId, Combine, Conv, ExpertMatMul, HeadMatMul, KvLayerId, MatrixId, RotationId, Route,
+    Rule, Scan, StateLayerId, VectorId, WriteLatent,
 };
 
 /// One step of the arithmetic, for every token of a step.
@@ -294,7 +294,11 @@ impl Op {
             Self::Add(Add { residual, update, output, .. }) => {
                 vec![Input(residual), Input(update), Output(output)]
             }
-            Self::Scale(Scale { input, factor: Factor::Learned(weight) | Factor::Columns(weight), output }) => {
+            Self::Scale(Scale {
+                input,
+                factor: Factor::Learned(weight) | Factor::Columns(weight),
+                output,
+            }) => {
                 vec![Input(input), Vector(weight), Output(output)]
             }
             Self::Scale(Scale { input, factor: Factor::Sigmoid(gates), output }) => {
@@ -329,7 +333,18 @@ impl Op {
                 operands.extend(bias.as_mut().map(Vector));
                 operands
             }
-            Self::Scan(Scan { queries, keys, values, time_steps, time_bias, log_rates, rule, layer, output, .. }) => {
+            Self::Scan(Scan {
+                queries,
+                keys,
+                values,
+                time_steps,
+                time_bias,
+                log_rates,
+                rule,
+                layer,
+                output,
+                ..
+            }) => {
                 let mut operands = vec![Input(queries), Input(keys), Input(values), Input(time_steps)];
                 operands.extend([Vector(time_bias), Vector(log_rates), StateLayer(layer), Output(output)]);
                 operands.push(match rule {

@@ -1,10 +1,14 @@
-//! One seed's routers, workers and callers, the network between them, and what goes wrong.
+//! One seed's routers, workers and callers, and the network between them.
+
+mod calls;
+mod faults;
+mod transfers;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use baton_core::{CacheKind, Error, Reason};
+use baton_core::CacheKind;
 use baton_dispatch::{Config, LinkEnd, TenantConfig, WorkerId};
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::{Update, wire};
@@ -14,7 +18,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 use super::caller::Caller;
-use super::pages::{Fault, Page, Purpose, Transfer};
+use super::pages::{Page, Transfer};
 use super::toy::{MODELS, STEP};
 use super::worker::ToyWorker;
 use super::{Tally, address, text_model};
@@ -23,10 +27,6 @@ use crate::telemetry::Metrics;
 
 /// In milliseconds, like every time here: callers come and faults begin until then.
 const BUSY: u64 = 600;
-/// How long a router takes to give up on a silent link.
-const SILENCE: u64 = 2000;
-/// How long a worker waits for pages that do not come.
-const PATIENCE: u64 = 3000;
 
 static TEXT: LazyLock<Arc<TextModel>> = LazyLock::new(text_model);
 
@@ -158,47 +158,6 @@ impl<'a> World<'a> {
         }
     }
 
-    fn plan_callers(&mut self) {
-        for index in 0..self.random.random_range(4..12) {
-            let mut caller = Caller::new(&mut self.random);
-            let at = self.random.random_range(0..BUSY);
-            let later = at + self.random.random_range(1..200);
-            self.at(at, Event::Call(index));
-            match self.random.random_range(0..10) {
-                0 => self.at(later, Event::Cancel(index)),
-                1 => self.at(later, Event::Vanish(index)),
-                2 => caller.deadline = Some(self.instant(later)),
-                3 => {
-                    self.at(at, Event::Sleep(index, true));
-                    self.at(later + 100, Event::Sleep(index, false));
-                }
-                _ => {}
-            }
-            self.callers.push(caller);
-        }
-    }
-
-    fn plan_faults(&mut self) {
-        for _ in 0..self.random.random_range(0..6) {
-            let at = self.random.random_range(0..BUSY);
-            let (router, worker) = (
-                self.random.random_range(0..self.routers.len()),
-                self.random.random_range(0..self.workers.len()),
-            );
-            match self.random.random_range(0..8) {
-                0 | 1 => self.at(at, Event::CrashWorker(worker)),
-                2 => self.at(at, Event::CrashRouter(router)),
-                3 => self.at(at, Event::Partition),
-                4 | 5 => self.at(at, Event::Cut),
-                _ => {
-                    let undone = at + self.random.random_range(1..400);
-                    self.at(at, Event::Drain(worker, true));
-                    self.at(undone, Event::Drain(worker, false));
-                }
-            }
-        }
-    }
-
     fn at(&mut self, time: u64, event: Event) {
         self.serial += 1;
         self.events.insert((time, self.serial), event);
@@ -277,36 +236,10 @@ impl<'a> World<'a> {
                 self.publish(worker);
             }
             Event::Wake(router) => _ = self.routers[router].wakes.take_if(|&mut at| at == self.now),
-            Event::CrashWorker(worker) => {
-                self.workers[worker].0 = self.new_worker();
-                self.crashes += 1;
-                for key in self.keys(|link| link.worker == worker && link.at_worker) {
-                    self.links.get_mut(&key).unwrap().at_worker = false;
-                    // Some of what it sent last gets through.
-                    self.within(self.longest_delay, Event::RouterNotices(key, LinkEnd::Closed));
-                }
-            }
-            Event::CrashRouter(router) => {
-                self.routers[router] = self.new_router(router);
-                for key in self.keys(|link| link.router == router && link.at_router.is_some()) {
-                    self.links.get_mut(&key).unwrap().at_router = None;
-                    self.within(self.longest_delay, Event::WorkerNotices(key));
-                }
-            }
-            Event::Partition => {
-                if let Some(&key) = self.keys(|link| link.at_router.is_some()).choose(&mut self.random) {
-                    self.links.get_mut(&key).unwrap().cut = true;
-                    self.at(self.now + SILENCE, Event::RouterNotices(key, LinkEnd::GivenUp));
-                    self.within(2 * SILENCE, Event::WorkerNotices(key));
-                }
-            }
-            Event::Cut => {
-                if let Some(&key) = self.keys(|link| link.at_router.is_some()).choose(&mut self.random) {
-                    self.links.get_mut(&key).unwrap().cut = true;
-                    self.within(self.longest_delay, Event::RouterNotices(key, LinkEnd::Closed));
-                    self.within(self.longest_delay, Event::WorkerNotices(key));
-                }
-            }
+            Event::CrashWorker(worker) => self.crash_worker(worker),
+            Event::CrashRouter(router) => self.crash_router(router),
+            Event::Partition => self.partition(),
+            Event::Cut => self.cut(),
             Event::Drain(worker, draining) => {
                 self.workers[worker].0.draining = draining;
                 self.publish(worker);
@@ -314,39 +247,6 @@ impl<'a> World<'a> {
             Event::Read(worker, transfer) => self.read(worker, transfer),
             Event::Deliver(worker, transfer, pages) => self.deliver(worker, &transfer, pages),
         }
-    }
-
-    fn read(&mut self, receiver: usize, transfer: Box<Transfer>) {
-        let sender = transfer.peer.map_or(receiver, |address| address.port().into());
-        let mut pages = self.workers[sender].0.send(&transfer);
-        let mut arrival = self.now + self.random.random_range(0..=self.longest_delay);
-        if !pages.is_empty() && self.random.random_bool(self.fault_rate) {
-            let fault = *Fault::ALL.choose(&mut self.random).unwrap();
-            self.tally.add(fault.name(), 1);
-            fault.damage(&mut pages, &mut self.random);
-            match fault {
-                Fault::Lost | Fault::Late => arrival += PATIENCE,
-                Fault::SenderDies => self.at(self.now, Event::CrashWorker(sender)),
-                Fault::ReceiverDies => self.at(self.now, Event::CrashWorker(receiver)),
-                Fault::Cut | Fault::Corrupt => {}
-            }
-        }
-        self.at(arrival, Event::Deliver(receiver, transfer, pages));
-    }
-
-    fn deliver(&mut self, worker: usize, transfer: &Transfer, mut pages: Vec<Page>) {
-        if self.workers[worker].0.instance != transfer.instance {
-            return;
-        }
-        pages.retain(|page| page.is_sound() || !self.checks_pages);
-        let counted_as = match transfer.purpose {
-            Purpose::Load(_) => "loaded pages",
-            Purpose::Start(_) => "fetched pages",
-            Purpose::Prefetch(_) => "prefetched pages",
-        };
-        self.tally.add(counted_as, pages.len() as u64);
-        self.workers[worker].0.receive(transfer.purpose, &pages);
-        self.publish(worker);
     }
 
     fn keys(&self, chosen: impl Fn(&Link) -> bool) -> Vec<u64> {
@@ -430,41 +330,5 @@ impl<'a> World<'a> {
                 }
             }
         }
-    }
-
-    fn call(&mut self, index: usize) {
-        let (now, router) = (self.instant(self.now), self.random.random_range(0..self.routers.len()));
-        let (caller, Router { fleet, metrics, .. }) = (&mut self.callers[index], &self.routers[router]);
-        if caller.done {
-            return;
-        }
-        if caller.call(now, router, fleet, metrics) {
-            self.tally.add("resumes", caller.has_tokens().into());
-        } else {
-            self.within(50, Event::Call(index));
-        }
-    }
-
-    fn failed(&mut self, caller: usize, error: &Error) {
-        match error.reason {
-            Reason::Quota | Reason::Overloaded | Reason::Unavailable | Reason::SlowCaller => {
-                self.tally.add(error.reason.name(), 1);
-                self.within(300, Event::Call(caller));
-            }
-            Reason::DeadlineExceeded
-                if self.callers[caller].deadline.is_some_and(|at| at <= self.instant(self.now)) =>
-            {
-                self.end(caller, error.reason.name());
-            }
-            Reason::Internal if self.crashes >= 2 && error.message.contains("workers in a row died") => {
-                self.end(caller, "present at two crashes");
-            }
-            _ => panic!("nothing explains {error:?}"),
-        }
-    }
-
-    fn end(&mut self, caller: usize, how: &'static str) {
-        assert!(!std::mem::replace(&mut self.callers[caller].done, true), "a request ended twice");
-        self.tally.add(how, 1);
     }
 }

@@ -1,0 +1,78 @@
+//! When a waiting request fails, and what it is told.
+
+use std::time::Duration;
+
+use baton_core::{Error, Reason};
+
+use crate::Request;
+use crate::pool::Pool;
+
+/// Ends the message of an error after which a call may go on. Only a gRPC stream has a resume token.
+pub const RETRY_ADVICE: &str = "retry, with resume if the call has a resume token";
+
+impl Pool {
+    pub(crate) fn next_expiry(&self) -> Option<Duration> {
+        Some(self.expiries.first()?.0)
+    }
+
+    /// A waiting request whose time is up, and why.
+    pub(crate) fn expired(&self, now: Duration) -> Option<(u64, Error)> {
+        let &(_, serial) = self.expiries.first().filter(|(expires, _)| *expires <= now)?;
+        let entry = self.entries.get(&serial)?;
+        let error = if entry.request.deadline.is_some_and(|deadline| deadline <= now) {
+            let message = "the deadline passed while the request waited for a worker; allow more time";
+            Error::new(Reason::DeadlineExceeded, message)
+        } else if entry.losses.fails_at.is_some() {
+            entry.losses.blame()
+        } else {
+            Error::new(Reason::Unavailable, self.lack_of_workers(&entry.request))
+        };
+        Some((serial, error))
+    }
+
+    /// Says what a stranded request lacked, and what can still work.
+    fn lack_of_workers(&self, request: &Request) -> String {
+        if self.retired {
+            let message = "the fleet no longer serves the model revision that the request was for; send it \
+                           again from the start, without resume, to a model that the fleet lists";
+            return message.into();
+        }
+        let wait = self.worker_wait;
+        let mut ready = self.workers().filter(|worker| !worker.draining);
+        if !self.has_ready_worker {
+            format!("no worker of this model became ready within {wait:?}; once one is, {RETRY_ADVICE}")
+        } else if ready.all(|worker| worker.link_version < request.link_version) {
+            format!(
+                "the request needs version {} of the link, and no worker with it became ready within {wait:?}; \
+                 upgrade the workers",
+                request.link_version
+            )
+        } else {
+            format!(
+                "no worker whose KV pool holds {} tokens became ready within {wait:?}; once one is, \
+                 {RETRY_ADVICE}",
+                request.max_length
+            )
+        }
+    }
+
+    /// Works out when a waiting request fails. One that still runs never does.
+    pub(crate) fn set_expiry(&mut self, now: Duration, serial: u64) {
+        let Some(entry) = self.entries.get_mut(&serial) else { return };
+        let servable =
+            self.workers.iter().flatten().any(|worker| entry.may_go_to(worker, self.has_ready_worker));
+        entry.stranded = if servable { None } else { entry.stranded.or(Some(now)) };
+        let wait = if self.retired { Duration::ZERO } else { self.worker_wait };
+        // A blamed request must not end with the advice to retry it.
+        let given_up = entry.losses.fails_at.or(entry.stranded.map(|since| since + wait));
+        let expires =
+            entry.request.deadline.into_iter().chain(given_up).min().filter(|_| entry.run.is_none());
+        if entry.expires == expires {
+            return;
+        }
+        if let Some(old) = std::mem::replace(&mut entry.expires, expires) {
+            self.expiries.remove(&(old, serial));
+        }
+        self.expiries.extend(expires.map(|expires| (expires, serial)));
+    }
+}
