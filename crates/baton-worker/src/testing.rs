@@ -8,15 +8,18 @@ use crate::load::{Loaded, load};
 use crate::pages::TierMetrics;
 use crate::{DeviceKind, WorkerConfig};
 
-pub(crate) fn tiny_model() -> Loaded {
-    let config = WorkerConfig {
-        model: concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/models/llama").into(),
+pub(crate) fn tiny_config(fixture: &str) -> WorkerConfig {
+    WorkerConfig {
+        model: format!("{}/../../tests/fixtures/models/{fixture}", env!("CARGO_MANIFEST_DIR")),
         device: DeviceKind::Cpu,
         threads: NonZeroUsize::new(1),
         kv_tokens: NonZeroUsize::new(1024),
         ..WorkerConfig::default()
-    };
-    load(&config, Vec::new(), TierMetrics::default()).unwrap()
+    }
+}
+
+pub(crate) fn tiny_model() -> Loaded {
+    load(&tiny_config("llama"), Vec::new(), TierMetrics::default()).unwrap()
 }
 
 pub(crate) fn job(task: Task) -> JobSpec {

@@ -12,6 +12,8 @@ mod metrics;
 mod peer;
 mod pool;
 mod rates;
+#[cfg(test)]
+mod tests;
 mod tiers;
 mod transfers;
 mod wanted;
