@@ -23,8 +23,6 @@ pub(crate) const WARP: usize = 32;
 pub(crate) const LOAD_BYTES: usize = 16;
 /// A tile of larger keys would not fit the shared memory of every supported card.
 const LARGEST_HEAD: usize = 512;
-/// Nor would two tiles of latents with larger rotated keys.
-const LARGEST_ROTATED_KEY: usize = 128;
 /// Each part of a latent takes a warp with all the registers that a thread can have.
 const MOST_LATENT_PARTS: usize = 4;
 
@@ -77,11 +75,7 @@ fn require_supported(program: &Program) -> Result<()> {
         return refuse("head size", head_size, LARGEST_HEAD);
     }
     for head in HeadKind::all_in(program) {
-        let Some(rotated_size) = head.rotated_size else { continue };
-        if rotated_size > LARGEST_ROTATED_KEY {
-            return refuse("rotated key's size", rotated_size, LARGEST_ROTATED_KEY);
-        }
-        if head.parts() > MOST_LATENT_PARTS {
+        if head.is_latent() && head.parts() > MOST_LATENT_PARTS {
             return Err(DeviceError(format!(
                 "the model's latent has {} values, and the CUDA kernels take up to {MOST_LATENT_PARTS} equal parts, \
                  each a multiple of 16 up to 128; use --device cpu",

@@ -1,4 +1,6 @@
-use baton_fixtures::{TINY_MODELS, open_fixture, random_checkpoint};
+use std::collections::BTreeSet;
+
+use baton_fixtures::{HYBRIDS, TINY_MODELS, open_fixture, random_checkpoint};
 
 use super::*;
 
@@ -22,6 +24,19 @@ fn without_fusion_no_launch_does_two_operations() {
                 _ => false,
             };
             assert!(!is_fused, "{model}: {launch:?}");
+        }
+    }
+}
+
+#[test]
+fn the_three_convolutions_of_a_layer_share_a_launch_unless_fusion_is_off() {
+    for model in HYBRIDS {
+        let checkpoint = open_fixture(model).unwrap();
+        for (fusion, expected) in [(Fusion::On, 3), (Fusion::Off, 1)] {
+            let launches = Plan::new(checkpoint.program(), fusion).launches;
+            let size = |launch: &Launch| if let Launch::Convolve(convs) = launch { Some(convs.len()) } else { None };
+            let sizes: BTreeSet<usize> = launches.iter().filter_map(size).collect();
+            assert_eq!(sizes, [expected].into(), "{model}");
         }
     }
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use baton_cuda::Cuda;
 use baton_fixtures::{FAMILIES, open_fixture, random_checkpoint};
+use baton_model::Checkpoint;
 use baton_model::program::ProbeWidths;
 use baton_quant::KvEncoding;
 
@@ -13,22 +14,33 @@ use crate::programs::kit_for;
 use crate::quantized::reordered;
 use crate::{kit, on_emulator, options};
 
-/// Each start also compares every kernel with the interpreter, on the model's probes.
+/// Each of the `models` must match transformers, with the same bits in any batch and on unfused `ranks`. Each start
+/// also compares every kernel with the interpreter, on the model's probes.
+pub(crate) fn assert_families_conform(models: &[&str], ranks: usize) {
+    let mut failures = Vec::new();
+    for model in models {
+        let (checkpoint, plain) = (open_fixture(model).unwrap(), kit(options(1, true)));
+        let check = || {
+            plain.matches_transformers(model, None)?;
+            plain.is_invariant_on(&checkpoint, 33, 1)?;
+            kit_for(checkpoint.program(), ranks, false).has_the_bits_of(&plain, &checkpoint, 33)
+        };
+        failures.extend(check().err().map(|error| format!("{model}: {error}")));
+    }
+    assert!(failures.is_empty(), "{failures:#?}");
+}
+
+/// Runs the doctor's checks on the first layer, at its real widths.
+pub(crate) fn assert_kernels_are_right(checkpoint: &Checkpoint) {
+    let probes = checkpoint.program().probes(ProbeWidths::Real);
+    for finding in Cuda::open(options(1, true)).unwrap().check_kernels(&probes[0]).unwrap() {
+        assert!(finding.outcome.is_ok(), "{finding:?}");
+    }
+}
+
 #[test]
 fn every_family_matches_transformers_with_the_same_bits_in_any_batch_and_on_two_unfused_ranks() {
-    on_emulator(&[], || {
-        let mut failures = Vec::new();
-        for model in FAMILIES {
-            let (checkpoint, plain) = (open_fixture(model).unwrap(), kit(options(1, true)));
-            let check = || {
-                plain.matches_transformers(model, None)?;
-                plain.is_invariant_on(&checkpoint, 33, 1)?;
-                kit_for(checkpoint.program(), 2, false).has_the_bits_of(&plain, &checkpoint, 33)
-            };
-            failures.extend(check().err().map(|error| format!("{model}: {error}")));
-        }
-        assert!(failures.is_empty(), "{failures:#?}");
-    });
+    on_emulator(&[], || assert_families_conform(&FAMILIES, 2));
 }
 
 /// A card with little shared memory runs a prefill of the largest heads on the narrow kernel.
@@ -54,10 +66,7 @@ fn many_wide_experts_are_right_and_give_the_same_bits_in_any_batch() {
             ("num_experts_per_tok", 9.into()),
         ])
         .unwrap();
-        let probes = checkpoint.program().probes(ProbeWidths::Real);
-        for finding in Cuda::open(options(1, true)).unwrap().check_kernels(&probes[0]).unwrap() {
-            assert!(finding.outcome.is_ok(), "{finding:?}");
-        }
+        assert_kernels_are_right(&checkpoint);
         kit(options(1, true)).is_invariant_on(&checkpoint, 80, 1).unwrap();
     });
 }
@@ -66,9 +75,9 @@ fn many_wide_experts_are_right_and_give_the_same_bits_in_any_batch() {
 fn the_doctor_checks_every_kernel_on_a_model_that_has_it() {
     on_emulator(&[], || {
         let (cuda, mut names) = (Cuda::open(options(1, true)).unwrap(), BTreeSet::new());
-        let [experts, scaled] = ["qwen3_moe", "granite"].map(|model| open_fixture(model).unwrap());
+        let [experts, scaled, hybrid, latent] = ["qwen3_moe", "granite", "qwen3_5", "kimi_k2"].map(|model| open_fixture(model).unwrap());
         let quantized = scaled.with_encodings(Some(reordered()), KvEncoding::Int8);
-        for checkpoint in [experts, scaled, quantized] {
+        for checkpoint in [experts, scaled, hybrid, latent, quantized] {
             let (model, probes) =
                 (checkpoint.architecture(), checkpoint.program().probes(ProbeWidths::Narrow));
             for finding in probes.iter().flat_map(|probe| cuda.check_kernels(probe).unwrap()) {

@@ -8,10 +8,12 @@ mod conformance;
 mod emulator;
 mod families;
 mod faults;
+mod latent;
 mod matmuls;
 mod pages;
 mod programs;
 mod quantized;
+mod recurrent;
 mod start_up;
 
 use std::process::Command;

@@ -31,6 +31,15 @@ fn pages_travel_between_rank_counts() {
 }
 
 #[test]
+fn states_and_latents_travel_between_rank_counts() {
+    on_emulator(&[], || {
+        for model in ["qwen3_5", "granitemoehybrid", "kimi_k2"] {
+            travel(&open_fixture(model).unwrap(), &[1, 2]);
+        }
+    });
+}
+
+#[test]
 fn a_dropped_wait_between_the_streams_is_caught() {
     let output = try_on_emulator(&[("FAULT", "dropped-stream-wait")], || {
         travel(&open_fixture("llama").unwrap(), &[1])
