@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use baton_core::{CacheKind, GroupPaging, PageHash, Paging, Tier};
+use baton_core::{PageHash, Paging, Tier};
 
 use crate::pool::Pool;
 use crate::{Peer, Prefetch, WorkerId};
@@ -54,11 +54,8 @@ impl HotPrefixes {
 
 /// The most pages that a cached prefix of `tokens` tokens takes. It has one snapshot, and no state to write.
 fn cached_pages(paging: &Paging, tokens: usize) -> usize {
-    let in_group = |group: &GroupPaging| match group.kind {
-        CacheKind::State { pages } => pages,
-        CacheKind::Full | CacheKind::Sliding(_) => group.most_pages(tokens),
-    };
-    paging.groups().iter().map(in_group).sum()
+    let kv_pages: usize = paging.kv_groups().iter().map(|group| group.most_pages(tokens)).sum();
+    kv_pages + paging.state_pages()
 }
 
 impl Pool {

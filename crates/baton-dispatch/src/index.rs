@@ -6,7 +6,7 @@ use std::sync::Arc;
 use baton_core::{PageEvent, Paging, Tier};
 use hashbrown::{HashMap, HashSet};
 
-use crate::page_sets::{Depths, PageSets, depth_of, snapshot_mask};
+use crate::page_sets::{Depths, PageSets, depth_of};
 use crate::promises::{Promise, Promises};
 
 /// The exact sets of pages that some workers hold, numbered from 0 to 65,534.
@@ -40,7 +40,7 @@ impl PrefixIndex {
         for level in &mut self.levels[..=slowest as usize] {
             level.set_paging(worker, paging.clone());
         }
-        if snapshot_mask(paging).is_some() {
+        if paging.has_state() {
             self.recurrent.insert(worker);
         }
         if slowest > Tier::Device {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use baton_core::{CacheKind, Paging};
+use baton_core::Paging;
 use hashbrown::hash_map::Entry;
 use hashbrown::{HashMap, HashSet};
 
@@ -217,8 +217,8 @@ impl PageSets {
 }
 
 /// The report mask of a model's snapshots, if it has a recurrent state.
-pub(crate) fn snapshot_mask(paging: &Paging) -> Option<u64> {
-    paging.groups().iter().find(|group| matches!(group.kind, CacheKind::State { .. }))?.report_mask
+fn snapshot_mask(paging: &Paging) -> Option<u64> {
+    paging.groups().get(paging.kv_groups().len())?.report_mask
 }
 
 #[inline]

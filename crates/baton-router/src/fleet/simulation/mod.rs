@@ -6,6 +6,7 @@
 
 mod caller;
 mod pages;
+mod state;
 mod toy;
 mod worker;
 mod world;
@@ -15,7 +16,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use baton_text::TextModel;
-use pages::Fault;
+use pages::{Fault, PageKind};
 use world::World;
 
 pub(super) fn address(worker: usize) -> SocketAddr {
@@ -52,7 +53,15 @@ fn every_request_ends_once_with_its_own_tokens_or_a_clear_error_and_nothing_leak
         let paths =
             ["completed", "cancelled", "vanished", "hand-offs", "resumes", "preemptions", "refused starts"];
         let errors = ["DEADLINE_EXCEEDED", "OVERLOADED", "QUOTA", "SLOW_CALLER", "UNAVAILABLE"];
-        let transfers = ["loaded pages", "fetched pages", "prefetched pages"];
+        let transfers = [
+            "loaded KV pages",
+            "fetched KV pages",
+            "prefetched KV pages",
+            "loaded snapshot pages",
+            "fetched snapshot pages",
+            "prefetched snapshot pages",
+            "transfers with part of a snapshot",
+        ];
         for path in paths.into_iter().chain(errors).chain(transfers).chain(Fault::ALL.map(Fault::name)) {
             assert!(tally.0.get(path).is_some_and(|&count| count > 0), "no seed led to {path}");
         }
@@ -61,14 +70,16 @@ fn every_request_ends_once_with_its_own_tokens_or_a_clear_error_and_nothing_leak
 
 #[test]
 fn a_corrupt_page_that_nobody_checks_fails_the_simulation() {
-    let fails = |seed| {
+    let fails = |kind, seed| {
         let run = || {
             let mut tally = Tally::default();
             let mut world = World::new(seed, &mut tally);
-            world.checks_pages = false;
+            world.unchecked = Some(kind);
             world.run();
         };
         std::panic::catch_unwind(run).is_err()
     };
-    assert!((0..300).any(fails));
+    for kind in [PageKind::Kv, PageKind::Snapshot] {
+        assert!((0..300).any(|seed| fails(kind, seed)), "{kind:?}");
+    }
 }

@@ -1,12 +1,12 @@
 //! The toy model's pages outside the pool: in a host tier, and on their way with all that can befall them.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::SocketAddr;
 use std::sync::Mutex;
 
 use baton_core::{PageEvent, PageHash, Paging, Tier};
-use baton_engine::{CachedPage, DeviceError, JobKey, LoadId, PageName, TierIndex, Tiers};
+use baton_engine::{CachedPage, DeviceError, JobKey, LoadId, PageName, PageReporter, TierIndex, Tiers};
 use rand::prelude::*;
 
 use super::toy::{Entry, ToyDevice};
@@ -35,13 +35,18 @@ fn checksum(entries: &[Entry]) -> u64 {
 
 /// Pages that a worker has asked for.
 pub(super) struct Transfer {
-    /// `None` if they come from its own host tier.
-    pub(super) peer: Option<SocketAddr>,
-    pub(super) names: Vec<PageName>,
+    pub(super) wanted: Wanted,
     pub(super) purpose: Purpose,
     /// The process that asked, and its model's cache groups.
     pub(super) instance: u64,
     pub(super) paging: Paging,
+}
+
+pub(super) enum Wanted {
+    /// These pages of its own host tier.
+    FromHost(Vec<PageName>),
+    /// The longest prefix of each chain that the peer can make up with the pages that the worker `has`.
+    FromPeer { peer: SocketAddr, chains: Vec<Vec<PageHash>>, has: HashSet<PageName> },
 }
 
 #[derive(Clone, Copy)]
@@ -51,14 +56,24 @@ pub(super) enum Purpose {
     Prefetch(JobKey),
 }
 
-/// The pages that a sequence needs in order to start after all of `chain`.
-pub(super) fn names_for(paging: &Paging, chain: &[PageHash]) -> Vec<PageName> {
-    let mut names = Vec::new();
-    for (group, group_paging) in paging.groups().iter().enumerate() {
-        let indices = group_paging.seen(chain.len()).into_iter().flatten();
-        names.extend(indices.map(|index| PageName { hash: chain[index], group }));
+impl Purpose {
+    /// What its pages of this kind are counted as.
+    pub(super) fn name(self, kind: PageKind) -> &'static str {
+        match (self, kind) {
+            (Self::Load(_), PageKind::Kv) => "loaded KV pages",
+            (Self::Start(_), PageKind::Kv) => "fetched KV pages",
+            (Self::Prefetch(_), PageKind::Kv) => "prefetched KV pages",
+            (Self::Load(_), PageKind::Snapshot) => "loaded snapshot pages",
+            (Self::Start(_), PageKind::Snapshot) => "fetched snapshot pages",
+            (Self::Prefetch(_), PageKind::Snapshot) => "prefetched snapshot pages",
+        }
     }
-    names
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum PageKind {
+    Kv,
+    Snapshot,
 }
 
 /// What can go wrong with a transfer.
@@ -100,33 +115,36 @@ impl Fault {
     }
 }
 
-/// Holds the pages that the pool evicted last.
+/// Holds the pages that the pool evicted last. It drops them one at a time, so it may have part of a snapshot.
 pub(super) struct HostTier {
     pub(super) capacity: usize,
-    paging: Paging,
-    pages: Mutex<VecDeque<Page>>,
-    events: Mutex<Vec<PageEvent>>,
+    contents: Mutex<Contents>,
+}
+
+struct Contents {
+    pages: VecDeque<Page>,
+    reporter: PageReporter,
+    events: Vec<PageEvent>,
 }
 
 impl HostTier {
-    pub(super) fn new(capacity: usize, paging: Paging) -> Self {
-        Self { capacity, paging, pages: Mutex::default(), events: Mutex::default() }
+    pub(super) fn new(capacity: usize, paging: &Paging) -> Self {
+        let contents =
+            Contents { pages: VecDeque::new(), reporter: PageReporter::new(paging), events: Vec::new() };
+        Self { capacity, contents: Mutex::new(contents) }
     }
 
     pub(super) fn read(&self, name: PageName) -> Option<Page> {
-        self.pages.lock().unwrap().iter().find(|page| page.name == name).cloned()
+        self.contents.lock().unwrap().pages.iter().find(|page| page.name == name).cloned()
     }
 
     pub(super) fn reported(&self) -> Vec<u64> {
-        self.pages.lock().unwrap().iter().filter_map(|page| self.reported_as(page.name)).collect()
+        let Contents { pages, reporter, .. } = &*self.contents.lock().unwrap();
+        pages.iter().filter_map(|page| reporter.reported_as(page.name)).collect()
     }
 
     pub(super) fn take_events(&self) -> Vec<PageEvent> {
-        std::mem::take(&mut self.events.lock().unwrap())
-    }
-
-    fn reported_as(&self, name: PageName) -> Option<u64> {
-        Some(name.hash.short() ^ self.paging.groups()[name.group].report_mask?)
+        std::mem::take(&mut self.contents.lock().unwrap().events)
     }
 }
 
@@ -143,12 +161,12 @@ impl Tiers<ToyDevice> for HostTier {
 
     fn evicting(&self, device: &mut ToyDevice, evicted: &[CachedPage]) -> Result<(), DeviceError> {
         for &CachedPage { name, id } in evicted.iter().filter(|page| !self.holds(page.name)) {
-            let (mut pages, mut events) = (self.pages.lock().unwrap(), self.events.lock().unwrap());
-            pages.push_back(Page::new(name, device.page(id).to_vec()));
-            events.extend(self.reported_as(name).map(|page| PageEvent::Stored(Tier::Host, page)));
+            let Contents { pages, reporter, events } = &mut *self.contents.lock().unwrap();
+            pages.push_back(Page::new(name, device.pool.page(id).to_vec()));
+            events.extend(reporter.insert(name).map(|page| PageEvent::Stored(Tier::Host, page)));
             if pages.len() > self.capacity {
                 let oldest = pages.pop_front().unwrap();
-                events.extend(self.reported_as(oldest.name).map(|page| PageEvent::Evicted(Tier::Host, page)));
+                events.extend(reporter.remove(oldest.name).map(|page| PageEvent::Evicted(Tier::Host, page)));
             }
         }
         Ok(())

@@ -1,7 +1,8 @@
 //! A model for the real engine. It draws each token from a hash of all that the KV pages
 //! hold before it, so a lost, doubled or stale token changes every later one.
 //!
-//! Some workers also keep the tokens in sliding cache groups, which must agree with the full one.
+//! Some workers also keep the tokens in sliding cache groups, or in a [recurrent state](super::state). Both must agree
+//! with the full group.
 
 use std::time::Duration;
 
@@ -11,21 +12,28 @@ use baton_core::{
 };
 use baton_engine::{CacheGroup, DeviceError, Executor, Input, ModelSize, Pick, Readback, Step, Transfer};
 
+use super::state::Recurrence;
+
 pub(super) const STEP: Duration = Duration::from_millis(10);
 pub(super) const CONTEXT: u32 = 48;
 const PAGE_TOKENS: u32 = 4;
 const VOCABULARY: u32 = 30;
 const EOS: TokenId = TokenId(0);
 const SLIDING: CacheKind = CacheKind::Sliding(Window { span: 6, sinks: 1 });
-/// The cache groups that a worker may have. The last of each is full.
-pub(super) const MODELS: [&[CacheKind]; 2] = [&[CacheKind::Full], &[SLIDING, SLIDING, CacheKind::Full]];
+/// The cache groups that a worker may have. The last KV group of each is full.
+pub(super) const MODELS: [&[CacheKind]; 4] = [
+    &[CacheKind::Full],
+    &[SLIDING, SLIDING, CacheKind::Full],
+    &[CacheKind::Full, CacheKind::State { pages: 3 }],
+    &[SLIDING, CacheKind::Full, CacheKind::State { pages: 2 }],
+];
 
 pub(super) fn card() -> ModelCard {
     let (name, revision) = ("toy".into(), "one".into());
     ModelCard { name, revision, context_length: CONTEXT, vocab_size: VOCABULARY, ..ModelCard::default() }
 }
 
-fn digest(context: impl Iterator<Item = TokenId>) -> u64 {
+pub(super) fn digest(context: impl Iterator<Item = TokenId>) -> u64 {
     context
         .fold(1, |sum, token| (sum ^ u64::from(token.0)).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29))
 }
@@ -88,16 +96,25 @@ pub(super) fn expected(job: &Job, generation: &Generation, choice: u32) -> Vec<T
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Hash)]
 pub(super) struct Entry {
-    group: usize,
-    position: usize,
+    pub(super) group: usize,
+    pub(super) position: usize,
     pub(super) token: TokenId,
+}
+
+/// What lies at each place of each page.
+pub(super) struct Pages(Vec<Entry>);
+
+impl Pages {
+    pub(super) fn page(&mut self, id: PageId) -> &mut [Entry] {
+        &mut self.0[id.index() * PAGE_TOKENS as usize..][..PAGE_TOKENS as usize]
+    }
 }
 
 pub(super) struct ToyDevice {
     capacity: Capacity,
     groups: Vec<CacheGroup>,
-    /// What lies at each place of each page.
-    pool: Vec<Entry>,
+    paging: Paging,
+    pub(super) pool: Pages,
     slots: Vec<TokenId>,
     /// One digest for each output of the newest step.
     outputs: Vec<u64>,
@@ -107,20 +124,18 @@ pub(super) struct ToyDevice {
 impl ToyDevice {
     /// Its pool holds one whole context and `spare_pages` more.
     pub(super) fn new(kinds: &[CacheKind], spare_pages: u32, slots: u32) -> Self {
-        let pages = Paging::new(PAGE_TOKENS, kinds).most_pages(CONTEXT as usize) as u32 + spare_pages;
+        let paging = Paging::new(PAGE_TOKENS, kinds);
+        let pages = paging.most_pages(CONTEXT as usize) as u32 + spare_pages;
         let group = |&kind| CacheGroup { kind, kv_bytes_per_token: 1e3, flops_per_pair: 1e3 };
         Self {
             capacity: Capacity { page_tokens: PAGE_TOKENS, pages, slots, step_tokens: 16 },
             groups: kinds.iter().map(group).collect(),
-            pool: vec![Entry::default(); (pages * PAGE_TOKENS) as usize],
+            paging,
+            pool: Pages(vec![Entry::default(); (pages * PAGE_TOKENS) as usize]),
             slots: vec![EOS; slots as usize],
             outputs: Vec::new(),
             drawn: Vec::new(),
         }
-    }
-
-    pub(super) fn page(&mut self, id: PageId) -> &mut [Entry] {
-        &mut self.pool[id.index() * PAGE_TOKENS as usize..][..PAGE_TOKENS as usize]
     }
 }
 
@@ -139,27 +154,29 @@ impl Executor for ToyDevice {
 
     fn forward(&mut self, step: &Step) -> Result<(), DeviceError> {
         self.outputs.clear();
-        for row in &step.rows {
+        let kv_groups = self.paging.kv_groups().len();
+        let mut recurrence = Recurrence::new(step, &self.paging);
+        for (index, row) in step.rows.iter().enumerate() {
             let place = |group: usize, position: usize| {
                 let page_tokens = PAGE_TOKENS as usize;
                 let page = step.pages[row.page_table(group)][position / page_tokens];
                 page.index() * page_tokens + position % page_tokens
             };
-            let full_group = self.groups.len() - 1;
+            let full_group = kv_groups - 1;
             for (position, input) in (row.position as usize..).zip(row.inputs.clone()) {
                 let token = match step.inputs[input as usize] {
                     Input::Token(token) => token,
                     Input::Slot(slot) => self.slots[slot.index()],
                 };
-                for group in 0..self.groups.len() {
-                    self.pool[place(group, position)] = Entry { group, position, token };
+                for group in 0..kv_groups {
+                    self.pool.0[place(group, position)] = Entry { group, position, token };
                 }
-                let token_at = |seen: usize| self.pool[place(full_group, seen)].token;
+                let token_at = |seen: usize| self.pool.0[place(full_group, seen)].token;
                 for (group, CacheGroup { kind, .. }) in self.groups.iter().enumerate() {
                     let Some(Window { span, sinks }) = kind.window() else { continue };
                     for seen in (0..position).filter(|&seen| seen < sinks || seen + span > position) {
                         assert_eq!(
-                            self.pool[place(group, seen)],
+                            self.pool.0[place(group, seen)],
                             Entry { group, position: seen, token: token_at(seen) }
                         );
                     }
@@ -168,6 +185,9 @@ impl Executor for ToyDevice {
                     self.outputs.push(digest((0..=position).map(token_at)));
                 }
             }
+            let end = row.position as usize + row.inputs.len();
+            let tokens: Vec<_> = (0..end).map(|seen| self.pool.0[place(full_group, seen)].token).collect();
+            recurrence.run_row(index, &tokens, &mut self.pool);
         }
         Ok(())
     }
@@ -178,7 +198,7 @@ impl Executor for ToyDevice {
                 return Err(DeviceError("the toy model has no logits".into()));
             };
             let [from, to] = [from, to].map(|page| (page.0 * PAGE_TOKENS) as usize);
-            self.pool.copy_within(from..from + PAGE_TOKENS as usize, to);
+            self.pool.0.copy_within(from..from + PAGE_TOKENS as usize, to);
         }
         Ok(())
     }

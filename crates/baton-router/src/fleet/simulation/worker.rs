@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use baton_core::{CacheKind, Job, Load, Report, Role, Rules, Task, TierPages};
-use baton_engine::{Arrival, Engine, EngineConfig, JobKey, PageName};
+use baton_core::{CacheKind, Job, Load, PageHash, Report, Role, Rules, Task, TierPages};
+use baton_engine::{Arrival, Engine, EngineConfig, JobKey, PageChain, PageName, TierIndex};
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::{Hello, Peer, Prefetch, Update, Version};
 use rand::prelude::*;
 
-use super::pages::{HostTier, Page, Purpose, Transfer, names_for};
+use super::pages::{HostTier, Page, Purpose, Transfer, Wanted};
 use super::toy::{ToyDevice, ToyRules, card};
 
 /// What a worker tells routers that a token of prefill takes. The toy's own steps take the same time
@@ -31,7 +31,10 @@ pub(super) struct ToyWorker {
 
 impl ToyWorker {
     pub(super) fn new(kinds: &[CacheKind], random: &mut StdRng) -> Self {
-        let device = ToyDevice::new(kinds, random.random_range(0..12), random.random_range(2..8));
+        // States take room too, and without more of it few sequences would run together or leave a snapshot.
+        let has_state = matches!(kinds.last(), Some(CacheKind::State { .. }));
+        let spare_pages = random.random_range(0..if has_state { 40 } else { 12 });
+        let device = ToyDevice::new(kinds, spare_pages, random.random_range(2..8));
         let mut engine = Engine::new(device, EngineConfig::default()).unwrap();
         let version = if random.random_bool(0.15) { Version::EVEN_IF_DRAINING } else { Version::NEWEST };
         let (mut role, mut host_pages) = (Role::Both, 0);
@@ -39,7 +42,7 @@ impl ToyWorker {
             role = *[Role::Both, Role::Prefill, Role::Decode].choose(random).unwrap();
             host_pages = *[0, 6, 40].choose(random).unwrap();
         }
-        let host = Arc::new(HostTier::new(host_pages, engine.paging().clone()));
+        let host = Arc::new(HostTier::new(host_pages, engine.paging()));
         if host_pages > 0 {
             engine = engine.with_tiers(Arc::clone(&host));
         }
@@ -95,11 +98,7 @@ impl ToyWorker {
             Command::Prefetch(prefetch) => {
                 assert!(self.version >= Version::PEER_FETCH, "a prefetch needs a later version");
                 let Prefetch { id, peer, pages } = prefetch.try_into().unwrap();
-                self.ask(
-                    Some(peer),
-                    names_for(self.engine.paging(), &pages),
-                    Purpose::Prefetch(JobKey { link, id }),
-                );
+                self.fetch(peer, vec![pages], Purpose::Prefetch(JobKey { link, id }));
             }
         }
     }
@@ -125,20 +124,40 @@ impl ToyWorker {
         let Some(peer) = peer else { return self.engine.add(key, job, running) };
         self.engine.hold(key, peer.tokens as usize);
         self.engine.add(key, job, running);
-        let chains = self.engine.cacheable_chains(key);
-        let names = chains.iter().flat_map(|chain| names_for(self.engine.paging(), chain)).collect();
-        self.ask(Some(peer), names, Purpose::Start(key));
+        self.fetch(peer, self.engine.cacheable_chains(key), Purpose::Start(key));
     }
 
-    fn ask(&mut self, peer: Option<Peer>, wanted: Vec<PageName>, purpose: Purpose) {
+    fn fetch(&mut self, peer: Peer, chains: Vec<Vec<PageHash>>, purpose: Purpose) {
+        let groups = self.engine.paging().snapshot_groups().end;
+        let names =
+            chains.iter().flatten().flat_map(|&hash| (0..groups).map(move |group| PageName { hash, group }));
+        let has = names.filter(|&name| self.engine.has_page(name)).collect();
+        self.ask(Wanted::FromPeer { peer: peer.address, chains, has }, purpose);
+    }
+
+    fn ask(&mut self, wanted: Wanted, purpose: Purpose) {
+        let paging = self.engine.paging().clone();
+        self.transfers.push(Transfer { wanted, purpose, instance: self.instance, paging });
+    }
+
+    /// The pages that it would answer with.
+    fn offer(&self, wanted: &Wanted) -> Vec<PageName> {
+        let (chains, has) = match wanted {
+            Wanted::FromHost(names) => return names.clone(),
+            Wanted::FromPeer { chains, has, .. } => (chains, has),
+        };
         let mut names = Vec::new();
-        for name in wanted {
-            if !names.contains(&name) && (peer.is_none() || !self.engine.has_page(name)) {
-                names.push(name);
+        for hashes in chains {
+            let chain = PageChain::new(self.engine.paging(), hashes);
+            let hit =
+                chain.hit(|name| has.contains(&name) || self.engine.has_page(name) || self.host.holds(name));
+            for name in chain.prefix(hit).names_to_start() {
+                if !has.contains(&name) && !names.contains(&name) {
+                    names.push(name);
+                }
             }
         }
-        let (peer, paging) = (peer.map(|peer| peer.address), self.engine.paging().clone());
-        self.transfers.push(Transfer { peer, names, purpose, instance: self.instance, paging });
+        names
     }
 
     /// What it has of the pages. A process that has replaced the one that the router named may be unlike it.
@@ -147,10 +166,11 @@ impl ToyWorker {
         if self.version < Version::PEER_FETCH || *self.engine.paging() != transfer.paging {
             return pages;
         }
-        let sent = self.engine.send_pages(&transfer.names, |device, places| {
-            for (&name, place) in transfer.names.iter().zip(places) {
+        let names = self.offer(&transfer.wanted);
+        let sent = self.engine.send_pages(&names, |device, places| {
+            for (&name, place) in names.iter().zip(places) {
                 pages.extend(
-                    place.map(|id| Page::new(name, device.page(id).to_vec())).or(self.host.read(name)),
+                    place.map(|id| Page::new(name, device.pool.page(id).to_vec())).or(self.host.read(name)),
                 );
             }
             Ok(())
@@ -165,7 +185,7 @@ impl ToyWorker {
         let received = self.engine.receive_pages(&arrivals, |device, places| {
             for (page, &place) in pages.iter().zip(places) {
                 if let Some(id) = place {
-                    device.page(id).copy_from_slice(&page.entries);
+                    device.pool.page(id).copy_from_slice(&page.entries);
                 }
             }
             Ok(())
@@ -182,7 +202,7 @@ impl ToyWorker {
     pub(super) fn news(&mut self) -> impl Fn(u64) -> Update + use<> {
         let news = self.engine.take_news();
         for load in news.loads {
-            self.ask(None, load.names, Purpose::Load(load.id));
+            self.ask(Wanted::FromHost(load.names), Purpose::Load(load.id));
         }
         let reports = [std::mem::take(&mut self.reports), news.reports].concat();
         let pages = [news.pages, self.host.take_events()].concat();

@@ -18,7 +18,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 use super::caller::Caller;
-use super::pages::{Page, Transfer};
+use super::pages::{Page, PageKind, Transfer};
 use super::toy::{MODELS, STEP};
 use super::worker::ToyWorker;
 use super::{Tally, address, text_model};
@@ -92,8 +92,8 @@ pub(super) struct World<'a> {
     kinds: &'static [CacheKind],
     /// The share of transfers that go wrong.
     fault_rate: f64,
-    /// Turning it off shows that a wrong page would be noticed.
-    pub(super) checks_pages: bool,
+    /// Pages of this kind are taken whatever their checksum, to show that a wrong one would be noticed.
+    pub(super) unchecked: Option<PageKind>,
     /// The workers that have crashed.
     crashes: u32,
     routers: Vec<Router>,
@@ -129,7 +129,7 @@ impl<'a> World<'a> {
             longest_delay,
             kinds,
             fault_rate,
-            checks_pages: true,
+            unchecked: None,
             crashes,
             routers,
             workers,
