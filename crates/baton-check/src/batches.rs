@@ -5,8 +5,8 @@ use std::ops::Range;
 use baton_engine::Step;
 
 use crate::compare::{BYTE_COARSENESS, require_same_bits, require_within};
+use crate::driver::TokenResult;
 use crate::sequence::Sequence;
-use crate::driver::{TokenResult};
 use crate::{Dice, Driver, Outcome};
 
 /// Long enough for a GPU to cut attention into two splits.

@@ -125,7 +125,12 @@ impl Sequence {
         }
         let inputs = first_input..step.inputs.len() as u32;
         let pages = first_page..first_page + table_length as u32;
-        step.rows.push(Row { position: positions.start as u32, inputs: inputs.clone(), pages, block: self.block });
+        step.rows.push(Row {
+            position: positions.start as u32,
+            inputs: inputs.clone(),
+            pages,
+            block: self.block,
+        });
         if self.is_recurrent {
             let read = read.map(|pages| list_state(step, pages));
             let first_write = step.state_writes.len() as u32;

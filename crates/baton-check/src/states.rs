@@ -24,16 +24,23 @@ impl Driver {
         let sequence = self.with_states(Dice::new(12).tokens(TOKENS, self.vocab), MAX_STATE_WRITES + 1);
         let (spare, states) = sequence.states.split_first().ok_or("the sequence has no state")?;
         let snapshot = |(tokens, pages): (usize, _)| Snapshot { tokens, pages };
-        let snapshots: Vec<_> = SNAPSHOTS.into_iter().zip(states.iter().map(Vec::as_slice)).map(snapshot).collect();
+        let snapshots: Vec<_> =
+            SNAPSHOTS.into_iter().zip(states.iter().map(Vec::as_slice)).map(snapshot).collect();
         let plain = self.watch_with(&sequence, 0..TOKENS, None, &snapshots)?;
         let require = |how: &str, start: usize, found: Vec<TokenResult>| -> Outcome {
-            compare(start, &found, &plain[start..], same_bits).map_err(|error| format!("{how}, {error}").into())
+            compare(start, &found, &plain[start..], same_bits)
+                .map_err(|error| format!("{how}, {error}").into())
         };
 
         for &Snapshot { tokens: start, pages } in &snapshots {
             let found = self.watch_with(&sequence, start..TOKENS, Some(pages), &[])?;
             require("after a snapshot inside a row", start, found)?;
-            let found = self.watch_with(&sequence, start..start + 1, Some(pages), &[Snapshot { tokens: 1, pages: spare }])?;
+            let found = self.watch_with(
+                &sequence,
+                start..start + 1,
+                Some(pages),
+                &[Snapshot { tokens: 1, pages: spare }],
+            )?;
             require("after a row that wrote no state", start, found)?;
             let found = self.watch_with(&sequence, start + 1..TOKENS, Some(spare), &[])?;
             require("after a decode that wrote another state", start + 1, found)?;
@@ -65,7 +72,12 @@ impl Driver {
     }
 
     /// Continues the sequence from the `state` at the page boundary `start`, after a row that goes another way from it.
-    fn watch_fork(&mut self, sequence: &Sequence, start: usize, state: &[PageId]) -> Outcome<Vec<TokenResult>> {
+    fn watch_fork(
+        &mut self,
+        sequence: &Sequence,
+        start: usize,
+        state: &[PageId],
+    ) -> Outcome<Vec<TokenResult>> {
         let mut fork = self.with_states(Dice::new(13).tokens(TOKENS, self.vocab), 1);
         let shared = start / PAGE_TOKENS;
         for (table, own) in fork.tables.iter_mut().zip(&sequence.tables) {

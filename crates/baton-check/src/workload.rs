@@ -7,8 +7,8 @@ use baton_core::{CacheKind, Draw, PageId, SlotId, TokenId};
 use baton_engine::{CacheGroup, Executor, Input, Pick, Readback, Row, Step};
 use baton_model::{KernelTime, PAGE_TOKENS, Profile, Program};
 
+use crate::driver::cut;
 use crate::sequence::{CacheShape, Sequence};
-use crate::driver::{cut};
 use crate::{Outcome, ensure};
 
 /// How many decode steps a profile runs, spread evenly over the workload's.
@@ -43,7 +43,8 @@ impl Measurement {
     fn add_attention(&mut self, row: &Row, group: &CacheGroup) {
         let (reach, position, tokens) = (group.kind.reach(), row.position as usize, row.inputs.len());
         let pairs: usize = (position + 1..=position + tokens).map(|keys| keys.min(reach)).sum();
-        let read = if matches!(group.kind, CacheKind::State { .. }) { 1 } else { position.min(reach) + tokens };
+        let read =
+            if matches!(group.kind, CacheKind::State { .. }) { 1 } else { position.min(reach) + tokens };
         self.bytes += read as f64 * group.kv_bytes_per_token;
         self.flops += pairs as f64 * group.flops_per_pair;
     }
@@ -121,7 +122,10 @@ impl Workload {
             let positions = 0..(prompt + self.steps) as u32;
             // Every vocabulary has a token for each byte.
             let tokens = positions.map(|position| TokenId((stream + 7 * position) % 256)).collect();
-            (SlotId(stream), Sequence::new(tokens, CacheShape::of_groups(executor.cache_groups()), 1, &mut pages))
+            (
+                SlotId(stream),
+                Sequence::new(tokens, CacheShape::of_groups(executor.cache_groups()), 1, &mut pages),
+            )
         };
         (0..).zip(&self.prompts).map(sequence).collect()
     }

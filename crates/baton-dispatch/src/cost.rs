@@ -101,7 +101,7 @@ pub(crate) struct Estimate {
     pub(crate) ready: bool,
     pub(crate) first_token: f64,
     /// What each second of prefill adds to the cost.
-    pub(crate) prefill_weight: f64,
+    prefill_weight: f64,
     pub(crate) cost: f64,
 }
 
@@ -194,7 +194,7 @@ impl Outlook {
             // Pages on the device may be in use already. If they are not, the worker makes the job wait for them.
             pages: self
                 .footprint
-                .pages((tokens - held[0]) / page_tokens + demand.sequences, demand.sequences),
+                .pages_to_start((tokens - held[0]) / page_tokens + demand.sequences, demand.sequences),
             context_tokens: context_tokens.min(sequences * self.reach),
             prefill_seconds: 0.0,
         };
@@ -258,12 +258,12 @@ impl Outlook {
     ///
     /// Only that worker knows where the two prompts part, and leaves a snapshot there. If the request went elsewhere,
     /// the next one with this prefix would compute it yet again. So the saving is one prefill of the pages.
-    pub(crate) fn worth_of_snapshot(&self, demand: &Demand, pages: Range<u32>, prefill_weight: f64) -> f64 {
+    pub(crate) fn worth_of_snapshot(&self, demand: &Demand, pages: Range<u32>, estimate: &Estimate) -> f64 {
         let prefill_up_to = |pages: u32| {
             let tokens = pages.saturating_mul(self.capacity.page_tokens).min(demand.cacheable_tokens);
-            self.cost.prefill_seconds(0, tokens as usize)
+            self.cost.prefill_seconds(0, tokens.max(estimate.cached_tokens) as usize)
         };
-        prefill_weight * (prefill_up_to(pages.end) - prefill_up_to(pages.start))
+        estimate.prefill_weight * (prefill_up_to(pages.end) - prefill_up_to(pages.start))
     }
 
     /// What `sequences` more streams cost at each token, for the experts that they and their `neighbours` do not share.

@@ -1,6 +1,6 @@
 //! How many of a worker's pages some sequences take, given the model's cache groups.
 
-use baton_core::{CacheKind, STATES_PER_SEQUENCE};
+use baton_core::CacheKind;
 
 use crate::WorkerSpec;
 
@@ -41,8 +41,7 @@ impl Footprint {
     /// The pages of `sequences` equally long, running sequences, whose page tables have `entries` entries together.
     #[inline]
     pub(crate) fn pages(self, entries: u32, sequences: u32) -> u32 {
-        let states = sequences.saturating_mul(STATES_PER_SEQUENCE as u32);
-        self.kv_pages(entries, sequences).saturating_add(states.saturating_mul(self.state_pages))
+        self.kv_pages(entries, sequences).saturating_add(sequences.saturating_mul(self.state_pages))
     }
 
     /// The same without their states.
@@ -51,6 +50,12 @@ impl Footprint {
         let in_windows =
             entries.saturating_mul(self.sliding_groups).min(self.window_pages.saturating_mul(sequences));
         entries.saturating_mul(self.full_groups).saturating_add(in_windows)
+    }
+
+    /// The pages that must be free for such sequences to start. An engine leaves room for one snapshot beside them.
+    #[inline]
+    pub(crate) fn pages_to_start(self, entries: u32, sequences: u32) -> u32 {
+        self.pages(entries, sequences).saturating_add(self.state_pages)
     }
 
     /// A bound on the entries of its page tables that a sequence's widest group reads.

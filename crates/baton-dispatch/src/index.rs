@@ -6,7 +6,7 @@ use std::sync::Arc;
 use baton_core::{PageEvent, Paging, Tier};
 use hashbrown::{HashMap, HashSet};
 
-use crate::page_sets::{Depths, PageSets, depth_of};
+use crate::page_sets::{PageSets, depth_of};
 use crate::promises::{Promise, Promises};
 
 /// The exact sets of pages that some workers hold, numbered from 0 to 65,534.
@@ -102,11 +102,16 @@ impl PrefixIndex {
     pub fn matches(&self, pages: &[u64]) -> Matches {
         let [device, host, disk] = self.levels.each_ref().map(|level| level.depths(pages));
         let promised = self.promises.depths(pages, &device);
-        let Depths { hits, unbroken } = device;
-        let mut matches = Matches { levels: [hits, host.hits, disk.hits], promised, ..Matches::default() };
+        let levels = [device.hits, host.hits, disk.hits];
+        let mut matches = Matches { levels, promised, ..Matches::default() };
         if self.has_states() {
             matches.most_pages = matches.deepest().map_or(0, |worker| matches.pages(worker));
-            matches.computed = unbroken;
+            matches.computed = device.unbroken;
+            for slower in [host.unbroken, disk.unbroken] {
+                for (computed, in_tier) in matches.computed.iter_mut().zip(slower) {
+                    *computed = in_tier.max(*computed);
+                }
+            }
         }
         matches
     }
@@ -141,7 +146,7 @@ pub struct Matches {
     levels: [Vec<u32>; 3],
     /// Empty unless a promise matched.
     promised: Vec<u32>,
-    /// By worker: the pages whose KV its device holds, with a snapshot or without. Empty if the model has no state.
+    /// By worker: the pages whose KV it holds in any tier, with a snapshot or without. Empty if the model has no state.
     computed: Vec<u32>,
     /// Set with `computed`: the most [pages](Self::pages) of any worker.
     most_pages: u32,
@@ -168,7 +173,7 @@ impl Matches {
         self.held(worker).map(|pages| pages.max(promised))
     }
 
-    /// The pages whose KV this worker's device holds, beyond the fleet's deepest snapshot. It would compute them
+    /// The pages whose KV this worker holds, beyond the fleet's deepest snapshot. It would compute them
     /// again, and leave a snapshot at their end. `None` if there are none, or if the model has no state.
     #[inline]
     pub(crate) fn unsnapshotted(&self, worker: u16) -> Option<Range<u32>> {

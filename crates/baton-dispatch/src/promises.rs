@@ -31,9 +31,9 @@ impl Promise {
     fn depth(&self, pages: &[u64], computed: u32) -> u32 {
         let shared = shared_pages(pages, &self.pages) as u32;
         let Some(parts_at) = self.parts_at else { return shared };
-        // A prompt leaves snapshots at its last two page boundaries, and where a waiter parts from it, unless it
-        // has passed that point.
-        if shared as usize + 1 >= self.pages.len() || computed < shared {
+        // A prompt leaves a snapshot where a waiter parts from it, unless it has passed that point. Whatever it left
+        // behind it, as at its last two page boundaries, has been reported with the KV.
+        if computed < shared {
             shared
         } else if parts_at <= shared {
             parts_at

@@ -241,7 +241,7 @@ impl Worker {
         };
         let mut estimate = self.outlook.estimate(demand, standing);
         if let Some(pages) = search.matches.unsnapshotted(self.id.slot) {
-            estimate.cost -= self.outlook.worth_of_snapshot(demand, pages, estimate.prefill_weight);
+            estimate.cost -= self.outlook.worth_of_snapshot(demand, pages, &estimate);
         }
         estimate
     }

@@ -8,8 +8,8 @@ use baton_fixtures::{self as fixtures, POISON};
 use baton_model::{Checkpoint, PAGE_TOKENS, Window};
 
 use super::{Conformance, Scenario};
-use crate::sequence::Sequence;
 use crate::driver::{TokenResult, cut};
+use crate::sequence::Sequence;
 use crate::{Dice, Driver, Outcome, batches, ensure};
 
 /// Row lengths, in blocks, that start and end on every side of a page's edge.
@@ -66,7 +66,8 @@ impl Conformance<'_> {
         }
         let stand_in = pages.pop().ok_or("the sequence has no pages")?;
         let groups = &checkpoint.program().cache.groups;
-        let mut sequence = Sequence::new(sequence.tokens, driver.shape, 2, &mut pages.into_iter()).in_blocks(block);
+        let mut sequence =
+            Sequence::new(sequence.tokens, driver.shape, 2, &mut pages.into_iter()).in_blocks(block);
         let neighbours = neighbours(&mut driver, &mut dice)?;
         let mut crowded = Vec::new();
         for positions in ragged_rows(tokens, block as usize, driver.longest_row()) {

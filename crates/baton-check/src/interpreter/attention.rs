@@ -130,7 +130,8 @@ impl Interpreter {
     pub(super) fn attend_latent(&self, attend: &AttendLatent, step: &Step) -> Result<Tensor> {
         let layer = &self.program[attend.layer];
         let shape = (step.inputs.len(), self.program[attend.queries].heads(), ());
-        let [plain, rotated] = [attend.queries, attend.rotated_queries].map(|id| self.buffers[&id].reshape(shape));
+        let [plain, rotated] =
+            [attend.queries, attend.rotated_queries].map(|id| self.buffers[&id].reshape(shape));
         let queries = Tensor::cat(&[plain?, rotated?], 2)?;
         let mut attended = Vec::new();
         for row in &step.rows {

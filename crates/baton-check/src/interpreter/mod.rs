@@ -173,8 +173,10 @@ impl Interpreter {
 
     fn head_matmul(&self, matmul: &HeadMatMul) -> Result<Tensor> {
         let heads = self.program[matmul.input].heads();
-        let (inputs, matrices) = (self.buffers[&matmul.input].chunk(heads, 1)?, self.matrices[&matmul.matrix].chunk(heads, 0)?);
-        let products = inputs.iter().zip(&matrices).map(|(input, matrix)| multiply(&input.contiguous()?, matrix));
+        let (inputs, matrices) =
+            (self.buffers[&matmul.input].chunk(heads, 1)?, self.matrices[&matmul.matrix].chunk(heads, 0)?);
+        let products =
+            inputs.iter().zip(&matrices).map(|(input, matrix)| multiply(&input.contiguous()?, matrix));
         Tensor::cat(&products.collect::<Result<Vec<_>>>()?, 1)
     }
 

@@ -103,7 +103,9 @@ impl Interpreter {
                 for (column, own) in state.chunks_exact_mut(columns.length).enumerate() {
                     outputs.push(advance(token as usize, column, own));
                 }
-                let Some(write) = step.writes_of(row_state).iter().find(|write| write.tokens == taken) else { continue };
+                let Some(write) = step.writes_of(row_state).iter().find(|write| write.tokens == taken) else {
+                    continue;
+                };
                 for (place, &value) in places(write.state).into_iter().zip(&state) {
                     self.pool.values[place] = value;
                 }

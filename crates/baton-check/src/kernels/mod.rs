@@ -151,7 +151,9 @@ impl<D: Inspect> Trial<D> {
     /// The results of the operations that read earlier tokens.
     fn mixer_outputs(&self) -> Vec<BufferId> {
         let ops = self.interpreter.program.ops.iter();
-        ops.filter(|op| matches!(op, Op::Attend(_) | Op::AttendLatent(_) | Op::Scan(_))).flat_map(Op::outputs).collect()
+        ops.filter(|op| matches!(op, Op::Attend(_) | Op::AttendLatent(_) | Op::Scan(_)))
+            .flat_map(Op::outputs)
+            .collect()
     }
 
     /// Whether attention and scans give the last token of the `prefill` the same bits when it runs alone.

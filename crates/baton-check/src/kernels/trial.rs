@@ -6,8 +6,8 @@ use baton_model::program::{Activate, Activation, BufferId, Factor, Op, Rule, Sca
 use baton_model::{PAGE_TOKENS, Program, Receipt};
 
 use super::{Inspect, KernelTrace, weights};
-use crate::sequence::{CacheShape, Sequence, Snapshot};
 use crate::interpreter::Interpreter;
+use crate::sequence::{CacheShape, Sequence, Snapshot};
 use crate::{Dice, Outcome};
 
 /// The tokens of the long sequence, which a GPU's attention cuts into two splits.
@@ -166,8 +166,12 @@ fn with_telling_settings(original: &Program) -> Program {
                 attend.score_divisor = (original[attend.layer].head_size as f32).sqrt();
                 attend.soft_cap = attend.soft_cap.and(Some(CAP));
             }
-            Op::AttendLatent(attend) => attend.score_divisor = (original[attend.layer].head_size as f32).sqrt(),
-            Op::Scan(Scan { rule: Rule::Mamba { least_step, most_step, .. }, .. }) => (*least_step, *most_step) = (0.1, CAP),
+            Op::AttendLatent(attend) => {
+                attend.score_divisor = (original[attend.layer].head_size as f32).sqrt()
+            }
+            Op::Scan(Scan { rule: Rule::Mamba { least_step, most_step, .. }, .. }) => {
+                (*least_step, *most_step) = (0.1, CAP)
+            }
             Op::Logits(logits) => logits.soft_cap = logits.soft_cap.and(Some(CAP)),
             Op::Activate(Activate { function: Activation::Clamped { limit, .. }, .. }) => *limit = CAP,
             Op::Scale(Scale { factor: Factor::ByPosition { period, .. }, .. }) => *period = LONG / 4,

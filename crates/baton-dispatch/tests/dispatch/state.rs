@@ -56,9 +56,9 @@ fn the_longest_request_leaves_room_for_its_states() {
 }
 
 #[test]
-fn each_choice_claims_states_of_its_own() {
+fn a_request_claims_a_state_for_each_choice_and_room_for_one_snapshot() {
     for sequences in [1, 3] {
-        let pages = 4 + sequences * (1 + 2 * STATE_PAGES);
+        let pages = 4 + sequences * (1 + STATE_PAGES) + STATE_PAGES;
         let starts = |free: u32| {
             let load = Load { used_pages: 4096 - free, ..spec().load };
             starts_beside(load, Request { sequences, ..request(1, 5 * PAGE - 1) })
@@ -71,9 +71,10 @@ fn each_choice_claims_states_of_its_own() {
 fn a_lower_class_gives_way_with_its_states() {
     let mut load = Load { used_pages: 4096, ..spec().load };
     (load.classes[0].running, load.classes[0].context_tokens) = (2, u64::from(100 * PAGE));
+    // Its two states make up for the newcomer's state and snapshot.
     let starts =
         |pages: u32| starts_beside(load, Request { priority: Interactive, ..request(1, pages * PAGE - 1) });
-    assert_eq!([100 + 2 * STATE_PAGES, 101 + 2 * STATE_PAGES].map(starts), [true, false]);
+    assert_eq!([100, 101].map(starts), [true, false]);
 }
 
 #[test]
@@ -109,8 +110,8 @@ fn a_prompt_in_flight_is_credited_only_where_it_will_leave_a_snapshot() {
     for Case { held_before, held_now, shared, credited } in [
         Case { held_before: 0, held_now: 29, shared: 30, credited: 30 },
         Case { held_before: 0, held_now: 30, shared: 30, credited: 0 },
-        Case { held_before: 0, held_now: 60, shared: 58, credited: 0 },
-        Case { held_before: 0, held_now: 60, shared: 59, credited: 59 },
+        Case { held_before: 0, held_now: 58, shared: 59, credited: 59 },
+        Case { held_before: 0, held_now: 58, shared: 60, credited: 60 },
         Case { held_before: 30, held_now: 30, shared: 30, credited: 30 },
         Case { held_before: 30, held_now: 30, shared: 20, credited: 0 },
         Case { held_before: 30, held_now: 50, shared: 40, credited: 30 },
@@ -129,12 +130,16 @@ fn a_prompt_in_flight_is_credited_only_where_it_will_leave_a_snapshot() {
 
 #[test]
 fn a_shared_prefix_goes_back_to_its_kv_until_it_has_a_snapshot_and_is_then_fetched() {
+    Tier::ALL.into_iter().for_each(check_shared_prefix);
+}
+
+fn check_shared_prefix(tier: Tier) {
     let mut fleet = Fleet::new(Config::default());
     let [cold, slower, other] = [0.0, 0.1, 0.1].map(|prefill_seconds| {
         let load = Load { copy_rates: sharing().load.copy_rates, ..busy(Standard, prefill_seconds) };
         fleet.link(hybrid(WorkerSpec { load, ..sharing() }), &[])
     });
-    store(&mut fleet, (slower, Tier::Device), &sharer(1, 50), 60, &[59, 60]);
+    store(&mut fleet, (slower, tier), &sharer(1, 50), 60, &[59, 60]);
     assert_eq!(chosen(&mut fleet, sharer(2, 0)).worker, cold);
     let second = chosen(&mut fleet, sharer(2, 50));
     assert_eq!((second.worker, second.cached_tokens), (slower, 0));

@@ -11,8 +11,13 @@ const MAX_SIZE: usize = 1 << 24;
 /// The most layers, heads, experts, or values in a head. It keeps a model's size in bytes from overflowing.
 pub(crate) const MAX_COUNT: usize = 1024;
 /// For these keys, `null` is a setting of its own, and does not stand for the default.
-const NULLABLE: [&str; 5] =
-    ["attn_logit_softcapping", "final_logit_softcapping", "num_key_value_heads", "q_lora_rank", "sliding_window"];
+const NULLABLE: [&str; 5] = [
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "num_key_value_heads",
+    "q_lora_rank",
+    "sliding_window",
+];
 
 /// A JSON object in a config file, whose errors name the file, the key and its value.
 #[derive(Clone, Debug)]

@@ -15,9 +15,9 @@ use baton_core::{BlockDiffusion, TokenId};
 
 pub(crate) use self::keys::{Keys, MAX_COUNT};
 pub(crate) use self::layers::LayerType;
+pub(crate) use self::quantization::{Format, Packing};
 pub(crate) use self::recurrent::RecurrentKeys;
 pub(crate) use self::rope::yarn_score_factor;
-pub(crate) use self::quantization::{Format, Packing};
 use crate::layers::{Attention, AttentionShape, ExpertLayout, Layer, Mlp, MlpGate, Routing};
 use crate::models::{self, Family};
 use crate::program::{Activation, RmsNorm};
@@ -148,7 +148,9 @@ impl Config {
             (cache.has_latents(), "a model with latent attention"),
         ];
         if let Some((_, model)) = unfit.iter().find(|(is_unfit, _)| *is_unfit) {
-            return Err(ModelError::Unsupported(format!("--sliding-window does not apply to {model}; leave it out")));
+            return Err(ModelError::Unsupported(format!(
+                "--sliding-window does not apply to {model}; leave it out"
+            )));
         }
         let own_span = self.windows().map(|own| own.span).min();
         let reach = own_span.unwrap_or(self.context);

@@ -63,7 +63,8 @@ impl Config {
     pub(crate) fn mamba(&self, names: &RecurrentKeys) -> Result<Mamba, ModelError> {
         let key = self.keys.first_set(["mamba_dt_limit", "time_step_limit"]);
         let limits = self.keys.list::<Float>(key, 2)?;
-        let [least_step, most_step] = limits.map_or([0.0, f32::MAX], |limits| [limits[0].value(), limits[1].value()]);
+        let [least_step, most_step] =
+            limits.map_or([0.0, f32::MAX], |limits| [limits[0].value(), limits[1].value()]);
         if !(0.0..=most_step).contains(&least_step) {
             return Err(self.keys.invalid(key, "it must be two numbers from 0 on, the smaller first"));
         }

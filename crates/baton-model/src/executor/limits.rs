@@ -74,7 +74,8 @@ impl Limits {
 
     fn check_state(&self, step: &Step, row: &Row, state: &RowState) -> Result<(), DeviceError> {
         require(state.read.is_none() == (row.position == 0), "a row that starts from the wrong state")?;
-        let listed = state.writes.start <= state.writes.end && state.writes.end as usize <= step.state_writes.len();
+        let listed =
+            state.writes.start <= state.writes.end && state.writes.end as usize <= step.state_writes.len();
         require(listed && state.writes.len() <= MAX_STATE_WRITES, "a row that writes too many states")?;
         let writes = step.writes_of(state);
         let within = writes.iter().all(|write| (1..=row.inputs.len()).contains(&(write.tokens as usize)));

@@ -2,7 +2,9 @@
 
 use baton_core::Window;
 
-use crate::program::{Activation, Attend, BufferId, Builder, Factor, KvLayerId, Linear, RmsNorm, Rotation, Scope};
+use crate::program::{
+    Activation, Attend, BufferId, Builder, Factor, KvLayerId, Linear, RmsNorm, Rotation, Scope,
+};
 
 /// The sizes of one attention layer. The layers of a model may differ in all of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,7 +83,9 @@ impl Attention {
     /// Scales and rotates the queries.
     pub(crate) fn place_queries(&self, p: &mut Builder, queries: BufferId) -> Queries {
         let queries = p.scale(queries, self.query_factor);
-        let Some(rotation) = &self.rotation else { return Queries { rotated: queries, for_sinks: None, gate: None } };
+        let Some(rotation) = &self.rotation else {
+            return Queries { rotated: queries, for_sinks: None, gate: None };
+        };
         let rotated = p.rope(queries, rotation, None);
         let with_sinks = self.shape.window.filter(|window| window.sinks > 0);
         let for_sinks =

@@ -14,7 +14,8 @@ pub(crate) fn pre_norm_block(
     options: Attention,
     feed_forward: impl FnOnce(&mut Builder, BufferId) -> Result<BufferId, ModelError>,
 ) -> Result<BufferId, ModelError> {
-    let attend = |p: &mut Builder, normed| Ok(attention(p, normed, layer.weights.scope("self_attn"), options));
+    let attend =
+        |p: &mut Builder, normed| Ok(attention(p, normed, layer.weights.scope("self_attn"), options));
     mixer_block(p, config, residual, layer, attend, feed_forward)
 }
 

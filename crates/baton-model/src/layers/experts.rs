@@ -151,10 +151,13 @@ impl StoredExperts {
     fn stacked(&self, index: usize, name: &str, inputs: usize, outputs: usize) -> Linear {
         let Self { weights, count, .. } = self;
         let weight = match self.layout {
-            ExpertLayout::Interleaved => weights.tensor(name, &[*count, inputs, outputs]).entry(index).transposed(),
+            ExpertLayout::Interleaved => {
+                weights.tensor(name, &[*count, inputs, outputs]).entry(index).transposed()
+            }
             _ => weights.tensor(name, &[*count, outputs, inputs]).entry(index),
         };
-        let bias = self.mlp.bias.then(|| weights.tensor(&format!("{name}_bias"), &[*count, outputs]).entry(index));
+        let bias =
+            self.mlp.bias.then(|| weights.tensor(&format!("{name}_bias"), &[*count, outputs]).entry(index));
         Linear::of_parts(name, weight, bias)
     }
 }

@@ -27,8 +27,10 @@ impl LatentAttention {
     /// The last outputs of each run of `period`, ordered so that element `i` pairs with `i + rotated_size / 2`.
     /// Queries and keys get the same order, so their products do not change.
     fn rotated_part(&self, linear: &Linear, name: &str, period: usize) -> Linear {
-        let (first, pairs, interleaved) = (period - self.rotated_size, self.rotated_size / 2, self.interleaved);
-        let stored = move |index: usize| if interleaved { 2 * (index % pairs) + index / pairs } else { index };
+        let (first, pairs, interleaved) =
+            (period - self.rotated_size, self.rotated_size / 2, self.interleaved);
+        let stored =
+            move |index: usize| if interleaved { 2 * (index % pairs) + index / pairs } else { index };
         let within = (0..self.rotated_size).map(move |index| first + stored(index));
         linear.outputs_of_each(name, period, within).into_heads(self.rotated_size)
     }
@@ -51,7 +53,8 @@ pub(crate) fn latent_attention(
     let LatentAttention { heads, latent_size, plain_size, value_size, bias, norm, .. } = options;
     let (hidden, cached) = (p.width(input), latent_size + options.rotated_size);
     let both = Linear::new(&weights.scope("kv_a_proj_with_mqa"), hidden, cached, bias);
-    let (latent, key) = (both.outputs("latent", 0..latent_size), options.rotated_part(&both, "k_rope", cached));
+    let (latent, key) =
+        (both.outputs("latent", 0..latent_size), options.rotated_part(&both, "k_rope", cached));
     let [queries, rotated_queries, latents, keys] = match options.query_rank {
         None => {
             let [plain, rotated] = options.query_parts(&weights.scope("q_proj"), hidden);
@@ -77,6 +80,7 @@ pub(crate) fn latent_attention(
     };
     let attended = p.attend_latent(inputs, options.score_divisor);
     let values = p.head_matmul(attended, "values", expansion.rows_of_each(period, plain_size..period));
-    let [output] = p.matmul(values, [Linear::new(&weights.scope("o_proj"), heads * value_size, hidden, bias)]);
+    let [output] =
+        p.matmul(values, [Linear::new(&weights.scope("o_proj"), heads * value_size, hidden, bias)]);
     output
 }

@@ -54,7 +54,8 @@ pub(crate) fn gated_delta(
     let scanned = scan(p, inputs, &weights, shape, Rule::Delta { strengths });
     let normed = p.norm_runs(scanned, shape.value_size, weights.scope("norm"), norm);
     let gated = p.activate(Activation::Silu, gate, normed);
-    let [output] = p.matmul(gated, [Linear::new(&weights.scope("out_proj"), shape.values(), p.width(input), false)]);
+    let [output] =
+        p.matmul(gated, [Linear::new(&weights.scope("out_proj"), shape.values(), p.width(input), false)]);
     output
 }
 
@@ -75,17 +76,25 @@ pub(crate) fn mamba(p: &mut Builder, input: BufferId, weights: Scope, options: M
     let Mamba { shape, projection_bias, conv_bias, least_step, most_step, norm } = options;
     let (hidden, width) = (p.width(input), shape.values());
     let total = 2 * width + 2 * shape.keys() + shape.value_heads;
-    let [gate, values, keys, queries, time_steps] = Linear::new(&weights.scope("in_proj"), hidden, total, projection_bias)
-        .cut([("z", width), ("x", width), ("B", shape.keys()), ("C", shape.keys()), ("dt", shape.value_heads)]);
+    let [gate, values, keys, queries, time_steps] =
+        Linear::new(&weights.scope("in_proj"), hidden, total, projection_bias).cut([
+            ("z", width),
+            ("x", width),
+            ("B", shape.keys()),
+            ("C", shape.keys()),
+            ("dt", shape.value_heads),
+        ]);
     let (gate, values) = (gate.into_heads(shape.value_size), values.into_heads(shape.value_size));
-    let [gate, values, keys, queries, time_steps] = p.matmul(input, [gate, values, keys, queries, time_steps.padded()]);
+    let [gate, values, keys, queries, time_steps] =
+        p.matmul(input, [gate, values, keys, queries, time_steps.padded()]);
     let [values, keys, queries] = convolve(p, [values, keys, queries], &weights, conv_bias);
     let skips = p.vector(vec![weights.tensor("D", &[shape.value_heads])]);
     let inputs = ScanInputs { queries, keys, values, time_steps };
     let scanned = scan(p, inputs, &weights, shape, Rule::Mamba { skips, least_step, most_step });
     let gated = p.activate(Activation::Silu, gate, scanned);
     let normed = norm_groups(p, gated, shape.key_heads, weights.scope("norm"), norm);
-    let [output] = p.matmul(normed, [Linear::new(&weights.scope("out_proj"), width, hidden, projection_bias)]);
+    let [output] =
+        p.matmul(normed, [Linear::new(&weights.scope("out_proj"), width, hidden, projection_bias)]);
     output
 }
 

@@ -31,7 +31,8 @@ const INNER_EPSILON: f32 = 1e-6;
 
 fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) -> Result<BufferId> {
     let options = attention_options(config, layer)?;
-    let mixer = |p: &mut Builder, normed| Ok(latent_attention(p, normed, layer.weights.scope("self_attn"), options));
+    let mixer =
+        |p: &mut Builder, normed| Ok(latent_attention(p, normed, layer.weights.scope("self_attn"), options));
     mixer_block(p, config, residual, layer, mixer, |p, normed| feed_forward(p, config, normed, layer))
 }
 

@@ -27,7 +27,12 @@ fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) ->
     pre_norm_block(p, config, residual, layer, options, |p, normed| feed_forward(p, config, normed, layer))
 }
 
-pub(super) fn feed_forward(p: &mut Builder, config: &Config, input: BufferId, layer: &Layer) -> Result<BufferId> {
+pub(super) fn feed_forward(
+    p: &mut Builder,
+    config: &Config,
+    input: BufferId,
+    layer: &Layer,
+) -> Result<BufferId> {
     let (keys, weights) = (&config.keys, layer.weights.scope("mlp"));
     if layer.index < keys.require("first_k_dense_replace")? {
         return Ok(gated_mlp(p, input, weights, config.mlp));

@@ -18,7 +18,8 @@ pub(super) const GRANITEMOEHYBRID: Family = Family {
     common_keys,
     layer_types: |keys, layers| {
         let key = keys.first_set(["layers_block_type", "layer_types"]);
-        LayerType::read(keys, key, layers, &[LayerType::Full, LayerType::Recurrent])?.ok_or_else(|| keys.missing(key))
+        LayerType::read(keys, key, layers, &[LayerType::Full, LayerType::Recurrent])?
+            .ok_or_else(|| keys.missing(key))
     },
     renames: &[
         ("moe.input_linear.weight", "moe.experts.gate_up_proj"),
@@ -72,7 +73,8 @@ fn feed_forward(p: &mut Builder, config: &Config, input: BufferId, layer: &Layer
         return Ok(shared);
     }
     let moe = layer.weights.scope("block_sparse_moe");
-    let choices = route(p, input, moe.scope("router"), config.routing("num_local_experts", "num_experts_per_tok")?);
+    let choices =
+        route(p, input, moe.scope("router"), config.routing("num_local_experts", "num_experts_per_tok")?);
     let routed = experts(p, input, choices, moe.scope("experts"), config.mlp, config.expert_layout);
     Ok(p.add(routed, shared))
 }

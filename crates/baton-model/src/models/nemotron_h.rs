@@ -5,7 +5,9 @@ use super::glm4_moe::read_routing;
 use super::llama::LLAMA;
 use super::{Family, Result};
 use crate::config::{Config, Keys, LayerType, RecurrentKeys};
-use crate::layers::{Attention, Decoder, Layer, Mamba, Mlp, MlpGate, attention, experts, gated_mlp, mamba, route};
+use crate::layers::{
+    Attention, Decoder, Layer, Mamba, Mlp, MlpGate, attention, experts, gated_mlp, mamba, route,
+};
 use crate::program::{Activation, BufferId, Builder, Linear, Scope};
 
 pub(super) const NEMOTRON_H: Family = Family {
@@ -101,7 +103,9 @@ fn layer_types(keys: &Keys, layers: usize) -> Result<Vec<LayerType>> {
     }
     let parse = |letter: char| {
         let index = LETTERS.iter().position(|&known| known == letter);
-        index.map(|index| TYPES[index]).ok_or_else(|| keys.unsupported(PATTERN, "a layer must be M, *, - or E"))
+        index
+            .map(|index| TYPES[index])
+            .ok_or_else(|| keys.unsupported(PATTERN, "a layer must be M, *, - or E"))
     };
     keys.require::<String>(PATTERN)?.chars().map(parse).collect()
 }

@@ -19,7 +19,13 @@ pub(super) const QWEN3_5: Family = Family {
 
 pub(super) const QWEN3_5_MOE: Family = Family {
     model_type: "qwen3_5_moe_text",
-    own_keys: &["attention_bias", "mrope_interleaved", "mrope_section", "num_experts", "partial_rotary_factor"],
+    own_keys: &[
+        "attention_bias",
+        "mrope_interleaved",
+        "mrope_section",
+        "num_experts",
+        "partial_rotary_factor",
+    ],
     // It has no dense layer, and so no width for one.
     common_keys: |keys| {
         let width = keys.require_width("moe_intermediate_size")?;
@@ -31,8 +37,11 @@ pub(super) const QWEN3_5_MOE: Family = Family {
 
 fn projections(weights: &Scope, hidden: usize, shape: RecurrentShape) -> DeltaProjections {
     let linear = |name: &str, outputs: usize| Linear::new(&weights.scope(name), hidden, outputs, false);
-    let [queries, keys, values] = linear("in_proj_qkv", 2 * shape.keys() + shape.values())
-        .cut([("q", shape.keys()), ("k", shape.keys()), ("v", shape.values())]);
+    let [queries, keys, values] = linear("in_proj_qkv", 2 * shape.keys() + shape.values()).cut([
+        ("q", shape.keys()),
+        ("k", shape.keys()),
+        ("v", shape.values()),
+    ]);
     DeltaProjections {
         queries,
         keys,

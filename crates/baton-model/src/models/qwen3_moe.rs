@@ -26,7 +26,12 @@ pub(super) fn is_dense(config: &Config, layer: &Layer) -> Result<bool> {
     Ok(dense_layers.contains(&layer.index) || !(layer.index + 1).is_multiple_of(period))
 }
 
-pub(super) fn feed_forward(p: &mut Builder, config: &Config, input: BufferId, layer: &Layer) -> Result<BufferId> {
+pub(super) fn feed_forward(
+    p: &mut Builder,
+    config: &Config,
+    input: BufferId,
+    layer: &Layer,
+) -> Result<BufferId> {
     let (keys, weights) = (&config.keys, layer.weights.scope("mlp"));
     if is_dense(config, layer)? {
         return Ok(gated_mlp(p, input, weights, config.mlp));

@@ -4,7 +4,8 @@ use super::llama::LLAMA;
 use super::{Family, Result, qwen3_moe};
 use crate::config::{Config, Keys, LayerType, RecurrentKeys};
 use crate::layers::{
-    Decoder, DeltaProjections, Layer, Mlp, RecurrentShape, gated_attention, gated_delta, gated_mlp, mixer_block,
+    Decoder, DeltaProjections, Layer, Mlp, RecurrentShape, gated_attention, gated_delta, gated_mlp,
+    mixer_block,
 };
 use crate::program::{BufferId, Builder, Factor, Linear, Program, Scope};
 
@@ -72,14 +73,20 @@ fn projections(weights: &Scope, hidden: usize, shape: RecurrentShape) -> DeltaPr
     }
 }
 
-pub(super) fn feed_forward(p: &mut Builder, config: &Config, input: BufferId, layer: &Layer) -> Result<BufferId> {
+pub(super) fn feed_forward(
+    p: &mut Builder,
+    config: &Config,
+    input: BufferId,
+    layer: &Layer,
+) -> Result<BufferId> {
     let routed = qwen3_moe::feed_forward(p, config, input, layer)?;
     if qwen3_moe::is_dense(config, layer)? {
         return Ok(routed);
     }
     let weights = layer.weights.scope("mlp");
     let mlp = Mlp { width: config.keys.require_width("shared_expert_intermediate_size")?, ..config.mlp };
-    let [gate] = p.matmul(input, [Linear::new(&weights.scope("shared_expert_gate"), config.hidden, 1, false).padded()]);
+    let [gate] = p
+        .matmul(input, [Linear::new(&weights.scope("shared_expert_gate"), config.hidden, 1, false).padded()]);
     let shared = gated_mlp(p, input, weights.scope("shared_expert"), mlp);
     let shared = p.scale(shared, Factor::Sigmoid(gate));
     Ok(p.add(routed, shared))
@@ -87,7 +94,8 @@ pub(super) fn feed_forward(p: &mut Builder, config: &Config, input: BufferId, la
 
 fn layer_types(keys: &Keys, layers: usize) -> Result<Vec<LayerType>> {
     let period = keys.require_size("full_attention_interval")?;
-    let by_period = |number: usize| if number.is_multiple_of(period) { LayerType::Full } else { LayerType::Recurrent };
+    let by_period =
+        |number: usize| if number.is_multiple_of(period) { LayerType::Full } else { LayerType::Recurrent };
     let listed = LayerType::read(keys, "layer_types", layers, &[LayerType::Full, LayerType::Recurrent])?;
     Ok(listed.unwrap_or_else(|| (1..=layers).map(by_period).collect()))
 }

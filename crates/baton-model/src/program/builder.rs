@@ -155,7 +155,13 @@ impl Builder {
         self.0[layer].rotated_size = Some(self.width(rotated_keys));
         self.0.ops.push(Op::WriteLatent(WriteLatent { latents, rotated_keys, layer }));
         let output = self.buffer_like(queries, "attended".to_owned());
-        self.0.ops.push(Op::AttendLatent(AttendLatent { queries, rotated_queries, layer, score_divisor, output }));
+        self.0.ops.push(Op::AttendLatent(AttendLatent {
+            queries,
+            rotated_queries,
+            layer,
+            score_divisor,
+            output,
+        }));
         output
     }
 
@@ -247,7 +253,8 @@ impl Builder {
     /// [`Self::finish`] chooses its group and its offset, once it knows all layers.
     fn kv_layer(&mut self, kv_heads: usize, head_size: usize) -> KvLayerId {
         let encoding = KvEncoding::Bf16;
-        let layer = KvLayer { kv_heads, head_size, rotated_size: None, encoding, window: None, group: 0, offset: 0 };
+        let layer =
+            KvLayer { kv_heads, head_size, rotated_size: None, encoding, window: None, group: 0, offset: 0 };
         self.0.cache.layers.push(layer);
         KvLayerId(self.0.cache.layers.len() - 1)
     }

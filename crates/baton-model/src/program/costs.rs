@@ -13,7 +13,9 @@ impl Program {
         let (mut integers, mut all) = (0, 0);
         for op in &self.ops {
             let (matrix, count) = match op {
-                Op::MatMul(MatMul { matrix, .. }) | Op::HeadMatMul(HeadMatMul { matrix, .. }) => (&self[*matrix], 1),
+                Op::MatMul(MatMul { matrix, .. }) | Op::HeadMatMul(HeadMatMul { matrix, .. }) => {
+                    (&self[*matrix], 1)
+                }
                 Op::ExpertMatMul(matmul) => {
                     (&self[matmul.matrices[0]], self[matmul.outputs[0]].rows_per_token)
                 }
@@ -71,9 +73,10 @@ pub(crate) fn cache_groups(shards: &[Program]) -> Vec<CacheGroup> {
             // A pair takes a product with the key, and one with the value.
             let (layer, products) = match op {
                 Op::Attend(attend) => (&shard[attend.layer], 2 * shard[attend.queries].width),
-                Op::AttendLatent(attend) => {
-                    (&shard[attend.layer], 2 * shard[attend.queries].width + shard[attend.rotated_queries].width)
-                }
+                Op::AttendLatent(attend) => (
+                    &shard[attend.layer],
+                    2 * shard[attend.queries].width + shard[attend.rotated_queries].width,
+                ),
                 _ => continue,
             };
             groups[layer.group].kv_bytes_per_token += layer.token_bytes() as f64;

@@ -61,7 +61,8 @@ impl Program {
         encoding_of: impl Fn(usize, &Part) -> Option<Encoding>,
     ) -> Result<Vec<Option<Encoding>>, ModelError> {
         let first_parts = &self[matrices[0]].parts;
-        let common: Vec<_> = first_parts.iter().enumerate().map(|(index, part)| encoding_of(index, part)).collect();
+        let common: Vec<_> =
+            first_parts.iter().enumerate().map(|(index, part)| encoding_of(index, part)).collect();
         let mut parts = matrices.iter().flat_map(|&matrix| self[matrix].parts.iter().enumerate());
         match parts.find(|&(index, part)| encoding_of(index, part) != common[index]) {
             None => Ok(common),

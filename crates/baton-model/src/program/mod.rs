@@ -22,8 +22,8 @@ mod tests;
 mod weights;
 
 use std::collections::HashSet;
-use std::{fmt, mem};
 use std::ops::{Index, IndexMut, Range};
+use std::{fmt, mem};
 
 pub(crate) use self::builder::{Builder, ConvWeights, LatentInputs};
 pub use self::cache::{Cache, KvLayer, PAGE_TOKENS};

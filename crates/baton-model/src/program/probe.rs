@@ -153,7 +153,9 @@ impl<'a> Copier<'a> {
                 Op::Scan(scan) => {
                     let width = match self.widths {
                         ProbeWidths::Real => self.model[scan.keys].width,
-                        ProbeWidths::Narrow => self.model[scan.keys].width.min(NARROW_KV_HEADS * scan.key_size),
+                        ProbeWidths::Narrow => {
+                            self.model[scan.keys].width.min(NARROW_KV_HEADS * scan.key_size)
+                        }
                     };
                     self.plan_width_back_to_weights(scan.queries, width);
                     self.plan_width_back_to_weights(scan.keys, width);
@@ -282,7 +284,8 @@ impl<'a> Copier<'a> {
     /// Gives a copied operation and its weights the sizes that its buffers now have.
     fn fit_to_buffers(&mut self, op: &mut Op, original: &Op) {
         let model = self.model;
-        let norms_runs = matches!(original, Op::Norm(norm) if model[norm.weight].length < model[norm.input].whole_width);
+        let norms_runs =
+            matches!(original, Op::Norm(norm) if model[norm.weight].length < model[norm.input].whole_width);
         let probe = &mut self.probe;
         match op {
             Op::Embed(embed) => {
@@ -312,7 +315,9 @@ impl<'a> Copier<'a> {
             Op::Scale(Scale { input, factor: Factor::Columns(weights), .. }) => {
                 probe[*weights].length = probe[*input].width;
             }
-            Op::Norm(norm) if !norms_runs || !probe[norm.input].width.is_multiple_of(probe[norm.weight].length) => {
+            Op::Norm(norm)
+                if !norms_runs || !probe[norm.input].width.is_multiple_of(probe[norm.weight].length) =>
+            {
                 probe[norm.weight].length = probe[norm.input].width;
             }
             Op::Attend(Attend { null_logits: Some(logits), queries, layer, .. }) => {

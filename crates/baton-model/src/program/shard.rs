@@ -45,7 +45,8 @@ impl Program {
 
     fn heads(&self) -> impl Iterator<Item = Heads> {
         self.ops.iter().filter_map(|op| match op {
-            Op::Attend(Attend { queries, layer, .. }) | Op::AttendLatent(AttendLatent { queries, layer, .. }) => {
+            Op::Attend(Attend { queries, layer, .. })
+            | Op::AttendLatent(AttendLatent { queries, layer, .. }) => {
                 Some(Heads { queries: self[*queries].heads(), kv: self[*layer].kv_heads })
             }
             _ => None,
@@ -159,10 +160,7 @@ impl Splitter {
                     && self.program[norm.input].head_size == Some(self.program[norm.weight].length)
             }
             Op::WriteKv(_) | Op::Attend(_) | Op::HeadMatMul(_) | Op::AttendLatent(_) | Op::Conv(_) => {
-                assert!(
-                    inputs_are_split,
-                    "a rank works on its own heads, which must not have been gathered"
-                );
+                assert!(inputs_are_split, "a rank works on its own heads, which must not have been gathered");
                 true
             }
         }
@@ -193,7 +191,8 @@ impl Splitter {
         if heads == 1 {
             return input;
         }
-        let output = self.program.add_buffer(Buffer::new(format!("own_{}", self.program[buffer].name), key_size));
+        let output =
+            self.program.add_buffer(Buffer::new(format!("own_{}", self.program[buffer].name), key_size));
         self.program.ops.push(Op::Slice(Slice { input, start: index * heads / count * key_size, output }));
         output
     }

@@ -140,18 +140,26 @@ impl ToyWorker {
         self.transfers.push(Transfer { wanted, purpose, instance: self.instance, paging });
     }
 
-    /// The pages that it would answer with.
-    fn offer(&self, wanted: &Wanted) -> Vec<PageName> {
-        let (chains, has) = match wanted {
+    /// The pages that it answers with.
+    fn offer(&mut self, transfer: &Transfer) -> Vec<PageName> {
+        let (chains, has) = match &transfer.wanted {
             Wanted::FromHost(names) => return names.clone(),
             Wanted::FromPeer { chains, has, .. } => (chains, has),
         };
         let mut names = Vec::new();
         for hashes in chains {
-            let chain = PageChain::new(self.engine.paging(), hashes);
-            let hit =
-                chain.hit(|name| has.contains(&name) || self.engine.has_page(name) || self.host.holds(name));
-            for name in chain.prefix(hit).names_to_start() {
+            let chain = PageChain::new(&transfer.paging, hashes);
+            // The question tells a running sequence that it is about to move, so that it keeps its snapshots.
+            let own_hit = chain.hit(|name| has.contains(&name));
+            let asked = chain.kv_names().chain(chain.snapshots_after(own_hit));
+            self.engine.find_pages(&asked.filter(|name| !has.contains(name)).collect::<Vec<_>>());
+
+            let is_held = |name| has.contains(&name) || self.engine.has_page(name) || self.host.holds(name);
+            let mut needed: Vec<_> = chain.prefix(chain.hit(is_held)).names_to_start().collect();
+            if matches!(transfer.purpose, Purpose::Prefetch(_)) {
+                needed.extend(chain.prefix(chain.kv_hit(is_held)).seen_kv_names());
+            }
+            for name in needed {
                 if !has.contains(&name) && !names.contains(&name) {
                     names.push(name);
                 }
@@ -166,7 +174,7 @@ impl ToyWorker {
         if self.version < Version::PEER_FETCH || *self.engine.paging() != transfer.paging {
             return pages;
         }
-        let names = self.offer(&transfer.wanted);
+        let names = self.offer(transfer);
         let sent = self.engine.send_pages(&names, |device, places| {
             for (&name, place) in names.iter().zip(places) {
                 pages.extend(
