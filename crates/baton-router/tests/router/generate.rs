@@ -320,13 +320,17 @@ async fn nearly_equal_pools_share_one_context_limit() {
 async fn the_context_limit_leaves_every_cache_group_its_pages() {
     use baton_core::{CacheKind, Window};
     let sliding = CacheKind::Sliding(Window { span: 32, sinks: 0 });
-    let groups = vec![sliding, CacheKind::Full, CacheKind::Full];
-    let worker = FakeWorker::with(|state| (state.pool_tokens, state.cache_groups) = (1024, groups));
-    let router = TestRouter::start(&[&worker]).await;
-    let listed = router.client().list_models(v1::ListModelsRequest {}).await.unwrap().into_inner();
-    // The window takes 3 of the 64 pages, and each full group 30.
-    assert_eq!(listed.models[0].context_length, 30 * 16);
-    assert_eq!(router.fleet().await.workers[0].total_pages, 64);
+    // Of the 64 pages, a window takes 3 and two states take 20. The full groups share the rest.
+    for (groups, pages) in [
+        (vec![sliding, CacheKind::Full, CacheKind::Full], 30),
+        (vec![CacheKind::Full, CacheKind::Full, CacheKind::State { pages: 10 }], 22),
+    ] {
+        let worker = FakeWorker::with(|state| (state.pool_tokens, state.cache_groups) = (1024, groups));
+        let router = TestRouter::start(&[&worker]).await;
+        let listed = router.client().list_models(v1::ListModelsRequest {}).await.unwrap().into_inner();
+        assert_eq!(listed.models[0].context_length, pages * 16);
+        assert_eq!(router.fleet().await.workers[0].total_pages, 64);
+    }
 }
 
 #[tokio::test]

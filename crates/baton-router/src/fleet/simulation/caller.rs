@@ -15,6 +15,15 @@ use crate::access::Call;
 use crate::fleet::{Fleet, Outcome, Progress, Run, Submission};
 use crate::telemetry::{Metrics, Operation, Record};
 
+pub(super) struct Asked {
+    pub(super) tenant: &'static str,
+    pub(super) priority: Priority,
+    pub(super) prompt: Vec<TokenId>,
+    pub(super) choices: usize,
+    pub(super) max_tokens: u32,
+    pub(super) seed: u64,
+}
+
 pub(super) struct Caller {
     job: Job,
     tenant: &'static str,
@@ -37,15 +46,20 @@ impl Caller {
         let (shared, own) = (random.random_range(0..16), random.random_range(1..12));
         let prompt = (0..shared).chain((0..own).map(|_| random.random_range(0..30))).map(TokenId).collect();
         let choices = random.random_range(1..=3);
-        let max_tokens = Some(random.random_range(1..24));
+        let max_tokens = random.random_range(1..24);
+        let priority = *Priority::ALL.choose(random).unwrap();
+        Self::asking(Asked { tenant, priority, prompt, choices, max_tokens, seed: random.random() })
+    }
+
+    pub(super) fn asking(Asked { tenant, priority, prompt, choices, max_tokens, seed }: Asked) -> Self {
+        let max_tokens = Some(max_tokens);
         let generation = Generation {
             choices: vec![Some(Vec::new()); choices],
-            sampling: Sampling { seed: random.random(), ..Sampling::default() },
+            sampling: Sampling { seed, ..Sampling::default() },
             stopping: Stopping { max_tokens, context_limit: toy::CONTEXT, ..Stopping::default() },
             ..Generation::default()
         };
-        let (priority, task) =
-            (*Priority::ALL.choose(random).unwrap(), Task::Generate(Box::new(generation.clone())));
+        let task = Task::Generate(Box::new(generation.clone()));
         let spec = JobSpec { prompt, cache_root: PageHash::root(tenant, ""), priority, task };
         let job = Job::new(spec, &toy::card()).unwrap();
         let expected = (0..choices as u32).map(|choice| toy::expected(&job, &generation, choice)).collect();

@@ -29,36 +29,48 @@ pub(super) struct ToyWorker {
     prefetched: Vec<JobKey>,
 }
 
-impl ToyWorker {
-    pub(super) fn new(kinds: &[CacheKind], random: &mut StdRng) -> Self {
+/// How one worker differs from another of the same model.
+pub(super) struct Settings {
+    /// Those of its pool beyond one whole context.
+    pub(super) spare_pages: u32,
+    pub(super) slots: u32,
+    pub(super) version: Version,
+    pub(super) role: Role,
+    pub(super) host_pages: usize,
+}
+
+impl Settings {
+    pub(super) fn random(kinds: &[CacheKind], random: &mut StdRng) -> Self {
         // States take room too, and without more of it few sequences would run together or leave a snapshot.
         let has_state = matches!(kinds.last(), Some(CacheKind::State { .. }));
         let spare_pages = random.random_range(0..if has_state { 40 } else { 12 });
-        let device = ToyDevice::new(kinds, spare_pages, random.random_range(2..8));
-        let mut engine = Engine::new(device, EngineConfig::default()).unwrap();
-        let version = if random.random_bool(0.15) { Version::EVEN_IF_DRAINING } else { Version::NEWEST };
-        let (mut role, mut host_pages) = (Role::Both, 0);
-        if version >= Version::PEER_FETCH {
-            role = *[Role::Both, Role::Prefill, Role::Decode].choose(random).unwrap();
-            host_pages = *[0, 6, 40].choose(random).unwrap();
+        let slots = random.random_range(2..8);
+        if random.random_bool(0.15) {
+            return Self {
+                spare_pages,
+                slots,
+                version: Version::EVEN_IF_DRAINING,
+                role: Role::Both,
+                host_pages: 0,
+            };
         }
+        let role = *[Role::Both, Role::Prefill, Role::Decode].choose(random).unwrap();
+        let host_pages = *[0, 6, 40].choose(random).unwrap();
+        Self { spare_pages, slots, version: Version::NEWEST, role, host_pages }
+    }
+}
+
+impl ToyWorker {
+    pub(super) fn new(kinds: &[CacheKind], settings: Settings, instance: u64) -> Self {
+        let Settings { spare_pages, slots, version, role, host_pages } = settings;
+        let mut engine =
+            Engine::new(ToyDevice::new(kinds, spare_pages, slots), EngineConfig::default()).unwrap();
         let host = Arc::new(HostTier::new(host_pages, engine.paging()));
         if host_pages > 0 {
             engine = engine.with_tiers(Arc::clone(&host));
         }
         let (draining, refusals, transfers, reports, prefetched) = Default::default();
-        Self {
-            engine,
-            draining,
-            refusals,
-            instance: random.random(),
-            transfers,
-            version,
-            role,
-            host,
-            reports,
-            prefetched,
-        }
+        Self { engine, draining, refusals, instance, transfers, version, role, host, reports, prefetched }
     }
 
     pub(super) fn hello(&self) -> Hello {

@@ -2,6 +2,7 @@
 
 mod calls;
 mod faults;
+mod system_prompt;
 mod transfers;
 
 use std::collections::BTreeMap;
@@ -20,7 +21,7 @@ use tokio::time::Instant;
 use super::caller::Caller;
 use super::pages::{Page, PageKind, Transfer};
 use super::toy::{MODELS, STEP};
-use super::worker::ToyWorker;
+use super::worker::{Settings, ToyWorker};
 use super::{Tally, address, text_model};
 use crate::fleet::{Fleet, FleetTask, LinkEvent, Worker};
 use crate::telemetry::Metrics;
@@ -143,6 +144,11 @@ impl<'a> World<'a> {
         self.routers = (0..self.random.random_range(1..=2)).map(|index| self.new_router(index)).collect();
         self.plan_callers();
         self.plan_faults();
+        self.come_to_rest();
+    }
+
+    /// Lets all that is planned happen, and checks that nothing is left.
+    fn come_to_rest(mut self) {
         while let Some(((now, _), event)) = self.events.pop_first() {
             assert!(now < 600_000, "the world has not come to rest");
             self.now = now;
@@ -175,7 +181,8 @@ impl<'a> World<'a> {
     fn new_worker(&mut self) -> ToyWorker {
         let kinds =
             if self.random.random_bool(0.8) { self.kinds } else { MODELS.choose(&mut self.random).unwrap() };
-        ToyWorker::new(kinds, &mut self.random)
+        let settings = Settings::random(kinds, &mut self.random);
+        ToyWorker::new(kinds, settings, self.random.random())
     }
 
     fn new_router(&mut self, router: usize) -> Router {
@@ -320,6 +327,7 @@ impl<'a> World<'a> {
                 match self.callers[caller].read() {
                     Some(Ok(outcome)) => {
                         self.tally.add("hand-offs", outcome.handoffs.into());
+                        self.tally.add("cached tokens", outcome.cached_tokens.unwrap_or(0).into());
                         self.end(
                             caller,
                             if self.callers[caller].cancelled { "cancelled" } else { "completed" },
