@@ -6,21 +6,23 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_check::{require_close, require_same_bits};
+use baton_check::{Dice, require_close, require_same_bits};
 use baton_engine::DeviceError;
 use half::bf16;
+use half::vec::HalfFloatVecExt;
 
 use super::{Group, Size};
 use crate::Result;
 use crate::arguments::{CompareRows, RepeatRow};
-use crate::driver::{Algorithm, Buffer, Cublas, Gpu, Operands, Problem};
+use crate::driver::{Address, Algorithm, Buffer, Cublas, Gpu, Operands, Problem};
 use crate::kernels::{Kernels, LOAD_BYTES, threads_for};
 use crate::step::buckets;
 use crate::timing::{read_all, time_once};
 
-/// A matrix of at most this many outputs, such as a router, may have only a few that are not padding.
+/// A matrix of at most this many outputs, such as a router or a gate, may have only one that is not padding.
 const FEW_OUTPUTS: usize = 16;
-/// Two orders of addition can agree on a few outputs by chance, so such a matrix is tried on this many rows.
+/// Two orders of addition can agree on a few outputs by chance, so such a size is tried on this many rows, and with
+/// random weights in all its outputs.
 const ROWS_FOR_FEW_OUTPUTS: usize = 8;
 
 /// One number of rows that steps are padded to.
@@ -53,6 +55,8 @@ pub(super) struct Probe<'a> {
     pub(super) kernels: &'a Kernels,
     /// Each repeats one random row. There is at least one.
     inputs: Vec<Buffer<bf16>>,
+    /// Set for a size of few outputs, whose own weights only the host's check uses.
+    random_weights: Option<Buffer<bf16>>,
     outputs: Buffer<f32>,
     differs: Buffer<u32>,
     cache_filler: Buffer<u8>,
@@ -69,15 +73,33 @@ impl<'a> Probe<'a> {
         let size = group.first.size;
         let mut row = group.probe_row.to_vec();
         let mut inputs = Vec::new();
-        for _ in 0..if size.outputs <= FEW_OUTPUTS { ROWS_FOR_FEW_OUTPUTS } else { 1 } {
+        let has_few_outputs = size.outputs <= FEW_OUTPUTS;
+        for _ in 0..if has_few_outputs { ROWS_FOR_FEW_OUTPUTS } else { 1 } {
             inputs.push(repeated(gpu, kernels, &row, most_rows)?);
             row.rotate_left(1);
         }
+        let make_up_weights = || {
+            let weights = Dice::new(4).floats(size.outputs * size.inputs, 1.0);
+            Buffer::holding(gpu, &Vec::from_f32_slice(&weights))
+        };
+        let random_weights = has_few_outputs.then(make_up_weights).transpose()?;
         let bucket = |rows| Ok(Bucket { rows, problem: Problem::new(size.outputs, size.inputs, rows)? });
         let buckets = buckets(most_rows).map(bucket).collect::<Result<_>>()?;
         let (outputs, differs) = (Buffer::new(gpu, most_rows * size.outputs)?, Buffer::new(gpu, 1)?);
         let cache_filler = Buffer::zeroed(gpu, 2 * gpu.card.l2_cache_bytes)?;
-        Ok(Self { gpu, cublas, size, buckets, kernels, group, inputs, outputs, differs, cache_filler })
+        Ok(Self {
+            gpu,
+            cublas,
+            size,
+            buckets,
+            kernels,
+            group,
+            inputs,
+            random_weights,
+            outputs,
+            differs,
+            cache_filler,
+        })
     }
 
     /// [`Self::bits`] of an algorithm that was not suggested for this bucket, and so may not run it.
@@ -109,7 +131,7 @@ impl<'a> Probe<'a> {
         // An algorithm that leaves some outputs out must not pass on those of the one before.
         self.outputs.clear_first(bucket.rows * self.size.outputs)?;
         // A fault of the card, unlike a refusal, shows again in the next wait.
-        if self.multiply_inputs(bucket, algorithm, inputs).is_err() {
+        if self.multiply_operands(bucket, algorithm, self.weights(), inputs).is_err() {
             return Ok(None);
         }
         self.differs.clear()?;
@@ -130,7 +152,12 @@ impl<'a> Probe<'a> {
 
     /// Fails unless the algorithm of the first bucket gives what the host does.
     pub(super) fn compare_with_host(&self, algorithm: &Algorithm) -> Result<()> {
-        self.multiply(&self.buckets[0], algorithm)?;
+        self.multiply_operands(
+            &self.buckets[0],
+            algorithm,
+            self.group.first.values.address(),
+            &self.inputs[0],
+        )?;
         let row = self.output_rows(1)?;
         let (found, expected): (Vec<f32>, Vec<f32>) =
             self.group.expected.iter().map(|&(output, product)| (row[output], product)).unzip();
@@ -160,11 +187,20 @@ impl<'a> Probe<'a> {
     }
 
     fn multiply(&self, bucket: &Bucket, algorithm: &Algorithm) -> Result<()> {
-        self.multiply_inputs(bucket, algorithm, &self.inputs[0])
+        self.multiply_operands(bucket, algorithm, self.weights(), &self.inputs[0])
     }
 
-    fn multiply_inputs(&self, bucket: &Bucket, algorithm: &Algorithm, inputs: &Buffer<bf16>) -> Result<()> {
-        let weight = self.group.first.values.address();
+    fn weights(&self) -> Address {
+        self.random_weights.as_ref().unwrap_or(&self.group.first.values).address()
+    }
+
+    fn multiply_operands(
+        &self,
+        bucket: &Bucket,
+        algorithm: &Algorithm,
+        weight: Address,
+        inputs: &Buffer<bf16>,
+    ) -> Result<()> {
         let operands = Operands { weight, inputs: inputs.address(), outputs: self.outputs.address() };
         self.cublas.multiply(&bucket.problem, algorithm, operands)
     }

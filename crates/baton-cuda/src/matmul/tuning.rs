@@ -13,7 +13,7 @@ use crate::cache::Entry;
 use crate::driver::{Algorithm, Card, cublas_version};
 
 /// Rises with any change to how the class is chosen.
-const RULE_VERSION: u32 = 1;
+const RULE_VERSION: u32 = 2;
 /// The most algorithms that are tried for one bucket, of its own and again of others'.
 const CANDIDATES: usize = 32;
 const TIMINGS: usize = 3;

@@ -34,7 +34,8 @@ fn the_three_convolutions_of_a_layer_share_a_launch_unless_fusion_is_off() {
         let checkpoint = open_fixture(model).unwrap();
         for (fusion, expected) in [(Fusion::On, 3), (Fusion::Off, 1)] {
             let launches = Plan::new(checkpoint.program(), fusion).launches;
-            let size = |launch: &Launch| if let Launch::Convolve(convs) = launch { Some(convs.len()) } else { None };
+            let size =
+                |launch: &Launch| if let Launch::Convolve(convs) = launch { Some(convs.len()) } else { None };
             let sizes: BTreeSet<usize> = launches.iter().filter_map(size).collect();
             assert_eq!(sizes, [expected].into(), "{model}");
         }

@@ -63,7 +63,7 @@ fn many_wide_experts_are_right_and_give_the_same_bits_in_any_batch() {
             ("hidden_size", 144.into()),
             ("intermediate_size", 336.into()),
             ("num_local_experts", 40.into()),
-            ("num_experts_per_tok", 9.into()),
+            ("num_experts_per_tok", 22.into()),
         ])
         .unwrap();
         assert_kernels_are_right(&checkpoint);
@@ -75,7 +75,8 @@ fn many_wide_experts_are_right_and_give_the_same_bits_in_any_batch() {
 fn the_doctor_checks_every_kernel_on_a_model_that_has_it() {
     on_emulator(&[], || {
         let (cuda, mut names) = (Cuda::open(options(1, true)).unwrap(), BTreeSet::new());
-        let [experts, scaled, hybrid, latent] = ["qwen3_moe", "granite", "qwen3_5", "kimi_k2"].map(|model| open_fixture(model).unwrap());
+        let [experts, scaled, hybrid, latent] =
+            ["qwen3_moe", "granite", "qwen3_5", "kimi_k2"].map(|model| open_fixture(model).unwrap());
         let quantized = scaled.with_encodings(Some(reordered()), KvEncoding::Int8);
         for checkpoint in [experts, scaled, hybrid, latent, quantized] {
             let (model, probes) =

@@ -87,8 +87,9 @@ fn decode_replays_graphs_and_neither_allocates_nor_waits_for_the_card() {
     // The self-check launches one graph, so the emulator turns strict at the first decode.
     let output = try_on_emulator(&[("STEADY_AFTER", "2")], || {
         let workload = Workload { prompts: vec![40, 3, 270], steps: 6 };
+        let checkpoint = random_checkpoint(&[]).unwrap();
         let (_, mut executor) =
-            start(Options::default(), &random_checkpoint(&[]).unwrap(), workload.kv_tokens()).unwrap();
+            start(Options::default(), &checkpoint, workload.kv_tokens(checkpoint.program())).unwrap();
         workload.measure(&mut executor).unwrap();
         println!("all steps ran");
         // This does wait, and so shows that the emulator was watching.

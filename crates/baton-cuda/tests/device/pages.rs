@@ -57,8 +57,9 @@ fn copies_between_steady_steps_neither_allocate_nor_wait_for_the_card() {
     // The self-check launches one graph, so the emulator turns strict at the first decode.
     on_emulator(&[("STEADY_AFTER", "2")], || {
         let workload = Workload { prompts: vec![40], steps: 3 };
+        let checkpoint = random_checkpoint(&[]).unwrap();
         let (_, mut executor) =
-            start(options(1, true), &random_checkpoint(&[]).unwrap(), workload.kv_tokens()).unwrap();
+            start(options(1, true), &checkpoint, workload.kv_tokens(checkpoint.program())).unwrap();
         let buffers = executor.host_pool(2).unwrap();
         for _ in 0..3 {
             workload.measure(&mut executor).unwrap();

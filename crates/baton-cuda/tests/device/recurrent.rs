@@ -96,7 +96,8 @@ fn export(
 fn a_step_waits_for_the_copies_of_the_states_that_it_writes_and_reads() {
     on_emulator(&[], || {
         let checkpoint = open_fixture("qwen3_5").unwrap();
-        let (cache, (_, mut executor)) = (&checkpoint.program().cache, start(options(1, true), &checkpoint, 16).unwrap());
+        let (cache, (_, mut executor)) =
+            (&checkpoint.program().cache, start(options(1, true), &checkpoint, 16).unwrap());
         let state: Vec<PageId> = (0..cache.state.pages() as u32).map(PageId).collect();
         let (groups, buffers) = (cache.groups.len(), executor.host_pool(2 * state.len()).unwrap());
         let [first, other] = [5, 6].map(|token| writing_step(token, &state, groups));
@@ -105,7 +106,8 @@ fn a_step_waits_for_the_copies_of_the_states_that_it_writes_and_reads() {
         reading.states[0] = RowState { read: Some(0), writes: 0..0 };
         reading.state_writes.clear();
         // It keeps the first step's keys.
-        let other = Step { pages: other.pages.iter().map(|page| PageId(page.0 + groups as u32)).collect(), ..other };
+        let other =
+            Step { pages: other.pages.iter().map(|page| PageId(page.0 + groups as u32)).collect(), ..other };
 
         logits_of(&mut executor, &first);
         let expected = logits_of(&mut executor, &reading);
@@ -114,7 +116,9 @@ fn a_step_waits_for_the_copies_of_the_states_that_it_writes_and_reads() {
         assert_ne!(logits_of(&mut executor, &reading), expected);
 
         let pages = state.iter().zip(exported.recv().unwrap());
-        executor.import(pages.map(|(&page, host)| PageCopy { page, host: Arc::new(host) }).collect(), || ()).unwrap();
+        executor
+            .import(pages.map(|(&page, host)| PageCopy { page, host: Arc::new(host) }).collect(), || ())
+            .unwrap();
         assert_eq!(logits_of(&mut executor, &reading), expected);
     });
 }
