@@ -31,6 +31,15 @@ fn pages_travel_between_rank_counts() {
 }
 
 #[test]
+fn states_and_latents_travel_between_rank_counts() {
+    on_emulator(&[], || {
+        for model in ["qwen3_5", "granitemoehybrid", "kimi_k2"] {
+            travel(&open_fixture(model).unwrap(), &[1, 2]);
+        }
+    });
+}
+
+#[test]
 fn a_dropped_wait_between_the_streams_is_caught() {
     let output = try_on_emulator(&[("FAULT", "dropped-stream-wait")], || {
         travel(&open_fixture("llama").unwrap(), &[1])
@@ -48,8 +57,9 @@ fn copies_between_steady_steps_neither_allocate_nor_wait_for_the_card() {
     // The self-check launches one graph, so the emulator turns strict at the first decode.
     on_emulator(&[("STEADY_AFTER", "2")], || {
         let workload = Workload { prompts: vec![40], steps: 3 };
+        let checkpoint = random_checkpoint(&[]).unwrap();
         let (_, mut executor) =
-            start(options(1, true), &random_checkpoint(&[]).unwrap(), workload.kv_tokens()).unwrap();
+            start(options(1, true), &checkpoint, workload.kv_tokens(checkpoint.program())).unwrap();
         let buffers = executor.host_pool(2).unwrap();
         for _ in 0..3 {
             workload.measure(&mut executor).unwrap();
