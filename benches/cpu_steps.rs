@@ -124,13 +124,11 @@ struct Driver {
 
 impl Driver {
     /// Gives the step's last row its recurrent state. As in the engine, it reads one state and writes another.
-    fn add_state(&mut self, step: &mut Step, workload: Workload, request: usize) {
+    fn add_state(&mut self, step: &mut Step, request: usize) {
         let (pages, row) = (self.cache.state.pages(), &step.rows[step.rows.len() - 1]);
-        let first_page = workload.requests * workload.pages() * self.cache.groups.len();
         let mut list = |turn: usize| {
             let (start, state) = (step.state_pages.len() as u32, STATES_PER_SEQUENCE * request + turn);
-            step.state_pages
-                .extend((0..pages).map(|page| PageId((first_page + state * pages + page) as u32)));
+            step.state_pages.extend((0..pages).map(|page| PageId((state * pages + page) as u32)));
             start
         };
         let current = &mut self.current_states[request];
@@ -148,19 +146,20 @@ impl Driver {
         let tokens: usize = rows.iter().map(|(_, start, end)| end - start).sum();
         let (mut kv_bytes, mut attention_flops) = (0.0, 0.0);
         let (mut state_bytes, mut state_flops) = (0.0, 0.0);
+        // The pool begins with the recurrent states.
+        let state_pages = workload.requests * STATES_PER_SEQUENCE * self.cache.state.pages();
+        let (kv_groups, vocab) = (self.cache.groups.len(), self.vocab);
         for &(request, start, end) in rows {
             let (slot, inputs, pages) =
                 (SlotId(request as u32), step.inputs.len() as u32, step.pages.len() as u32);
-            let vocab = self.vocab;
             let prompt_token = |position| TokenId(((request * 7919 + position * 104_729) % vocab) as u32);
             let input =
                 |at| if at < workload.prompt { Input::Token(prompt_token(at)) } else { Input::Slot(slot) };
             step.inputs.extend((start..end).map(input));
             // Requests that grow together, and their cache groups, take turns at the pool's next page.
             let table_length = end.div_ceil(PAGE_TOKENS);
-            let kv_groups = self.cache.groups.len();
             for group in 0..kv_groups {
-                let page_id = |page| (page * workload.requests + request) * kv_groups + group;
+                let page_id = |page| state_pages + (page * workload.requests + request) * kv_groups + group;
                 step.pages.extend((0..table_length).map(|page| PageId(page_id(page) as u32)));
             }
             let (inputs, pages) = (inputs..step.inputs.len() as u32, pages..pages + table_length as u32);
@@ -182,7 +181,7 @@ impl Driver {
             step.rows.push(Row { position: start as u32, inputs, pages, block: 1 });
             for group in &groups {
                 if let CacheKind::State { .. } = group.kind {
-                    self.add_state(&mut step, workload, request);
+                    self.add_state(&mut step, request);
                     state_bytes += group.kv_bytes_per_token;
                     state_flops += (end - start) as f64 * group.flops_per_pair;
                     continue;

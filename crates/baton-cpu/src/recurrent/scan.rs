@@ -132,7 +132,7 @@ impl Job<'_> {
                         unsafe { recall(lanes, &read, self.prepared.key(task.key_head, tokens.start)) };
                 }
                 let mut writes = states.writes(task.row).iter().peekable();
-                let (mut from, mut is_between) = (read, false);
+                let mut from = read;
                 for (count, token) in (1..).zip(tokens.clone()) {
                     self.prefetch_token::<L, P>(task, token + TOKEN_LEAD, heads[0]);
                     let written = writes.next_if(|write| write.tokens == count);
@@ -146,9 +146,7 @@ impl Job<'_> {
                     recalled = readout.of_next_key;
                     // SAFETY: the caller's promise.
                     unsafe { self.write_outputs(lanes, task, token, &heads, readout.of_query) };
-                    if written.is_some() || !is_between {
-                        (from, is_between) = (*to, written.is_none());
-                    }
+                    from = *to;
                 }
             },
         );
