@@ -16,13 +16,13 @@ constexpr float NO_SCORE = -1e30f;
 #ifdef ROTATED_SIZE
 // Two tiles of latents must fit every card's shared memory. Neighbouring warps take the parts.
 constexpr int TILE_KEYS = 32;
-__device__ __forceinline__ int own_part() { return threadIdx.x / WARP % HEAD_PARTS; }
-__device__ __forceinline__ int query_group() { return threadIdx.x / WARP / HEAD_PARTS; }
+__device__ __forceinline__ unsigned own_part() { return threadIdx.x / WARP % HEAD_PARTS; }
+__device__ __forceinline__ unsigned query_group() { return threadIdx.x / WARP / HEAD_PARTS; }
 #else
 // The parts lie along the grid's z. Each block scores the whole head, and adds up its part of the values.
 constexpr int TILE_KEYS = 64;
-__device__ __forceinline__ int own_part() { return HEAD_PARTS == 1 ? 0 : blockIdx.z; }
-__device__ __forceinline__ int query_group() { return threadIdx.x / WARP; }
+__device__ __forceinline__ unsigned own_part() { return HEAD_PARTS == 1 ? 0 : blockIdx.z; }
+__device__ __forceinline__ unsigned query_group() { return threadIdx.x / WARP; }
 #endif
 
 __device__ __forceinline__ int first_column() { return own_part() * COLUMNS; }
