@@ -27,7 +27,7 @@ fn store(
     snapshots: &[usize],
 ) {
     let (worker, tier) = place;
-    let mask = Paging::new(PAGE, &KINDS).groups()[1].report_mask.unwrap();
+    let mask = Paging::new(PAGE, &KINDS).groups()[1].report_mask.expect("snapshots are reported");
     let snapshots = snapshots.iter().map(|&pages| request.pages[pages - 1] ^ mask);
     let pages = request.pages[..kv_pages].iter().copied().chain(snapshots);
     fleet.update(worker, &pages.map(|page| PageEvent::Stored(tier, page)).collect::<Vec<_>>());
