@@ -1,4 +1,4 @@
-//! A recurrent model's snapshots, on their way through the real tiers.
+//! A recurrent model's snapshots, on their way through the real tiers and to a peer.
 
 use std::num::NonZeroUsize;
 use std::sync::mpsc::{Sender, channel};
@@ -6,8 +6,11 @@ use std::thread::JoinHandle;
 
 use baton_core::{JobSpec, Report, Scoring, Task, TokenId};
 use baton_engine::JobKey;
-use baton_proto::link::{Hello, Update};
+use baton_proto::link::wire::pages_server::PagesServer;
+use baton_proto::link::{Hello, Peer, Update};
 use tokio::sync::{mpsc, oneshot};
+use tonic::transport::Server;
+use tonic::transport::server::TcpIncoming;
 
 use super::*;
 use crate::WorkerConfig;
@@ -29,7 +32,9 @@ struct Running {
     hello: Hello,
     updates: mpsc::Receiver<Update>,
     preparer: Preparer,
-    tiers: Arc<LowerTiers>,
+    transfers: Arc<Transfers>,
+    /// The worker that its starts name.
+    peer: Option<Peer>,
 }
 
 /// What a worker said of one prompt.
@@ -44,13 +49,22 @@ impl Running {
         let preparer = Preparer::new(Arc::new(loaded.model), Arc::clone(&loaded.memory));
         let (events, inbox) = channel();
         let transfers =
-            Transfers::new(Arc::clone(&loaded.tiers), config.peer_dialler().unwrap(), events.clone());
+            Arc::new(Transfers::new(loaded.tiers, config.peer_dialler().unwrap(), events.clone()));
         let metrics = crate::metrics::Metrics::new("tiny".into()).0;
-        let driver = Driver::new(loaded.engine, loaded.memory, loaded.hello, metrics, Arc::new(transfers));
+        let driver = Driver::new(loaded.engine, loaded.memory, loaded.hello, metrics, Arc::clone(&transfers));
         let driver = std::thread::spawn(move || driver.run(&inbox, &Pulse::default()).unwrap());
         let ((hello, greeted), (sender, updates)) = (oneshot::channel(), mpsc::channel(1024));
         events.send(Event::Linked { link: 0, hello, updates: sender }).unwrap();
-        Self { driver, events, hello: greeted.await.unwrap(), updates, preparer, tiers: loaded.tiers }
+        Self { driver, events, hello: greeted.await.unwrap(), updates, preparer, transfers, peer: None }
+    }
+
+    /// Gives its pages to others, on a port of its own.
+    fn serve_pages(&self) -> Peer {
+        let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let address = incoming.local_addr().unwrap();
+        let service = PageService { transfers: Arc::clone(&self.transfers).into() };
+        tokio::spawn(Server::builder().serve_with_incoming(PagesServer::new(service), incoming));
+        Peer { address, tokens: 96 }
     }
 
     /// Scores the end of a prompt of 100 tokens, which starts with `first`.
@@ -60,7 +74,7 @@ impl Running {
             .preparer
             .prepare(JobSpec { prompt: (first..first + 100).map(TokenId).collect(), ..job(task) });
         let key = JobKey { link: 0, id: first.into() };
-        self.events.send(Event::Start { key, prepared, even_if_draining: false, peer: None }).unwrap();
+        self.events.send(Event::Start { key, prepared, even_if_draining: false, peer: self.peer }).unwrap();
         let mut cached_tokens = 0;
         loop {
             for (_, report) in self.updates.recv().await.unwrap().reports {
@@ -78,7 +92,7 @@ impl Running {
         self.events.send(Event::Unlinked(0)).unwrap();
         self.events.send(Event::Stop).unwrap();
         tokio::task::spawn_blocking(move || self.driver.join().unwrap()).await.unwrap();
-        self.tiers.flush().await;
+        self.transfers.tiers.flush().await;
     }
 }
 
@@ -121,4 +135,20 @@ async fn a_snapshot_on_disk_outlives_a_restart_unless_one_of_its_pages_is_damage
         assert_eq!((again.cached_tokens, &again.result), (cached_tokens, &computed.result));
         worker.stop().await;
     }
+}
+
+#[tokio::test]
+async fn a_peer_with_more_ranks_gives_a_snapshot_from_its_pool_or_its_host_memory() {
+    let tensor_parallel = NonZeroUsize::new(2).unwrap();
+    let mut old =
+        Running::start(&WorkerConfig { kv_host_tokens: Some(112), tensor_parallel, ..hybrid() }).await;
+    let computed = [(10, old.score(10).await), (20, old.score(20).await)];
+    let mut new = Running::start(&hybrid()).await;
+    new.peer = Some(old.serve_pages());
+    for (first, computed) in computed {
+        let fetched = new.score(first).await;
+        assert_eq!((fetched.cached_tokens, fetched.result), (96, computed.result));
+    }
+    new.stop().await;
+    old.stop().await;
 }
