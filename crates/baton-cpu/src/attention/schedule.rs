@@ -11,6 +11,8 @@ use crate::batch::Token;
 const TASKS_PER_THREAD: usize = 4;
 /// Bounds the memory for the results of split tasks, at 16 MiB of sums.
 const MAX_PARTIAL_WORDS: usize = 4 << 20;
+/// The same for latent attention, at 256 MiB. One token's 128 heads would fill the other at 16,384 keys.
+const MAX_LATENT_PARTIAL_WORDS: usize = 64 << 20;
 
 /// Consecutive tokens of one sequence, which share a pass over the keys.
 pub(super) struct Span {
@@ -150,7 +152,9 @@ impl Schedule {
         let cost = |span: &Span| span.blocks.len() * span.rows.len();
         let total_cost = kv_heads * self.spans.iter().map(cost).sum::<usize>();
         let most_cost = if threads == 1 { total_cost } else { total_cost / (TASKS_PER_THREAD * threads) };
-        let most_partials = MAX_PARTIAL_WORDS / attention.layer.head_size;
+        let is_latent = attention.layer.rotated_size.is_some();
+        let most_words = if is_latent { MAX_LATENT_PARTIAL_WORDS } else { MAX_PARTIAL_WORDS };
+        let most_partials = most_words / attention.layer.head_size;
 
         self.tasks.clear();
         self.splits.clear();
