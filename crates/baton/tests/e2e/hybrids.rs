@@ -1,15 +1,19 @@
 //! Models with a recurrent state, in real workers: through the cache, drafts, preemption and a crash.
 
+use std::fs;
+
 use baton_check::mixed_jobs;
 use baton_core::{JobSpec, PageHash, Report, Task, TokenId};
 use baton_proto::v1::GenerateRequest;
 use rustix::process::Signal;
+use tempfile::TempDir;
 
 use crate::caller::continue_ids;
 use crate::equivalence::Plain;
 use crate::handoff::drain;
 use crate::link::Link;
 use crate::process::{Server, tiny, worker_command};
+use crate::telemetry::total;
 
 const PAGE: usize = 16;
 
@@ -80,23 +84,52 @@ async fn requests_that_share_a_system_prompt_compute_it_at_most_twice() {
     assert!(together.iter().zip(&in_turn).all(|(one, other)| one.results == other.results));
 }
 
+/// A tiny model with a context in which a stream lasts long enough to be moved.
+fn with_long_context(model: &str) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for file in fs::read_dir(tiny(model)).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    let path = folder.path().join("config.json");
+    let longer = fs::read_to_string(&path).unwrap().replace("embeddings\": 512", "embeddings\": 4096");
+    fs::write(path, longer).unwrap();
+    folder
+}
+
 #[tokio::test]
-async fn a_stream_keeps_its_bits_when_its_worker_is_killed() {
+async fn a_stream_takes_its_cache_along_in_a_drain_and_keeps_its_bits_after_a_kill() {
     for model in ["nemotron_h", "deepseek_v3"] {
-        let (old, new) = (
-            Server::worker(&tiny(model), &[]).await,
-            Server::worker(&tiny(model), &["--tensor-parallel=2"]).await,
-        );
+        let folder = with_long_context(model);
+        let model = folder.path().to_str().unwrap();
+        let old = Server::worker(model, &["--speculate=off"]).await;
+        let flags = ["--speculate=off", "--tensor-parallel=2", "--http-listen=127.0.0.1:0"];
+        let mut new = Server::worker(model, &flags).await;
         let router = Server::router(&[&old, &new], &[]).await;
-        let request = GenerateRequest { logprobs: true, ..continue_ids((40..140).collect(), 400) };
-        drain(&router, &new, false).await;
-        let mut call = router.open(request.clone()).await;
-        call.read_tokens(2).await;
-        old.signal(Signal::STOP);
-        drain(&router, &new, true).await;
+        let request = |salt: &str| GenerateRequest {
+            logprobs: true,
+            cache_salt: salt.into(),
+            ..continue_ids((0..600).map(|at| 40 + 7 * at % 300), 3000)
+        };
+        let begin_on_old = async |salt: &str| {
+            drain(&router, &old, true).await;
+            drain(&router, &new, false).await;
+            let mut call = router.open(request(salt)).await;
+            call.read_tokens(2).await;
+            drain(&router, &new, true).await;
+            call
+        };
+        let expected = router.complete(request("plain")).await.unwrap().choices;
+
+        let mut drained = begin_on_old("drained").await;
+        drain(&router, &old, false).await;
+        assert_eq!(drained.finish().await.handoffs, 1);
+        assert_eq!(drained.choices, expected);
+        // A hit counts only if a snapshot came with the pages.
+        assert!(total(&new.metrics().await, "baton_worker_cached_tokens") >= 592.0);
+
+        let mut killed = begin_on_old("killed").await;
         old.signal(Signal::KILL);
-        call.finish().await;
-        let uncached = GenerateRequest { cache_salt: "anew".into(), ..request };
-        assert_eq!(router.complete(uncached).await.unwrap().choices, call.choices, "{model}");
+        assert_eq!(killed.finish().await.handoffs, 1);
+        assert_eq!(killed.choices, expected);
     }
 }
