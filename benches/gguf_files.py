@@ -7,6 +7,7 @@ Converting needs torch, transformers and sentencepiece, and quantizing needs lla
 """
 
 import ctypes
+import json
 import os
 import subprocess
 import sys
@@ -25,6 +26,9 @@ def convert(model: Path, path: Path) -> None:
     """Writes the checkpoint in the folder `model` as GGUF, in bf16."""
     converter = llama_cpp_source() / "convert_hf_to_gguf.py"
     command: list[str | Path] = [sys.executable, converter, model, "--outtype", "bf16", "--outfile", path]
+    if json.loads((model / "config.json").read_text())["model_type"].startswith(("qwen3_5", "qwen3_next")):
+        # Otherwise the converter demands a draft head, which no benchmark uses.
+        command.append("--no-mtp")
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         raise SystemExit(f"llama.cpp could not convert {model}:\n{done.stderr[-2000:]}")
