@@ -27,6 +27,9 @@ def write(config: dict[str, Any], folder: Path) -> None:
     torch.manual_seed(0)
     settings = AutoConfig.for_model(**config, eos_token_id=2)
     AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16).save_pretrained(folder)
+    # transformers renames Granite's layer types, and llama.cpp's converter knows only the published names.
+    saved = folder / "config.json"
+    saved.write_text(json.dumps(json.loads(saved.read_text()) | config, indent=2))
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download(TOKENIZER, name), folder / name)
 
