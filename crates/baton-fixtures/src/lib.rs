@@ -82,7 +82,7 @@ pub const QUANTIZED: [&str; 17] = [
 
 /// Random models as llama.cpp's converter and quantizer wrote them, each in a folder of its own. All have 512
 /// logits, and split among 1 or 2 ranks. Their [`Expected`] results are llama.cpp's, on the unpacked weights.
-pub const GGUF_MODELS: [&str; 13] = [
+pub const GGUF_MODELS: [&str; 25] = [
     "gguf-llama",
     "gguf-split",
     "gguf-mixtral",
@@ -96,6 +96,18 @@ pub const GGUF_MODELS: [&str; 13] = [
     "gguf-gpt-oss",
     "gguf-olmo2",
     "gguf-smollm3",
+    "gguf-qwen35",
+    "gguf-qwen35-joined",
+    "gguf-qwen35moe",
+    "gguf-qwen3next",
+    "gguf-qwen3next-early",
+    "gguf-granitehybrid",
+    "gguf-granitehybrid-dense",
+    "gguf-granite4",
+    "gguf-nemotron_h",
+    "gguf-nemotron_h_moe",
+    "gguf-deepseek2",
+    "gguf-deepseek2-early",
 ];
 
 /// The name of the fixture for SmolLM2-135M-Instruct, whose weights come from the hub or its cache.

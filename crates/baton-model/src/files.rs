@@ -12,6 +12,8 @@ use crate::ModelError;
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
+/// What Kimi K2 has instead.
+pub(crate) const TIKTOKEN: &str = "tiktoken.model";
 pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
@@ -41,6 +43,11 @@ pub(crate) fn is_listed(path: &Path) -> bool {
 /// `has` says whether a folder or a repository has the file of that name.
 pub(crate) fn has_safetensors(has: impl Fn(&str) -> bool) -> bool {
     has(WEIGHTS) || has(WEIGHTS_INDEX)
+}
+
+/// The file that the tokenizer comes from. `has` is as in [`has_safetensors`].
+pub(crate) fn tokenizer(has: impl Fn(&str) -> bool) -> Option<&'static str> {
+    [TOKENIZER, TIKTOKEN].into_iter().find(|name| has(name))
 }
 
 pub(crate) fn read_optional_text(path: &Path) -> Result<Option<String>, ModelError> {

@@ -17,7 +17,7 @@ mod stored;
 pub(crate) mod table;
 #[cfg(test)]
 mod tests;
-mod text;
+pub(crate) mod text;
 mod weights;
 
 use std::path::{Path, PathBuf};

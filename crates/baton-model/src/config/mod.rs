@@ -49,6 +49,9 @@ pub(crate) struct Config {
     pub(crate) tied: bool,
     /// The family's usual one, unless the checkpoint's tensors show another.
     pub(crate) expert_layout: ExpertLayout,
+    /// Whether the checkpoint has a tensor for each of some projections that transformers stores as one. GGUF
+    /// does, and may quantize each in another way.
+    pub(crate) splits_projections: bool,
     pub(crate) diffusion: Option<BlockDiffusion>,
     /// The ways in which its safetensors may be quantized.
     pub(crate) formats: Vec<Format>,
@@ -93,6 +96,7 @@ impl Config {
             context,
             tied,
             expert_layout: family.expert_layout,
+            splits_projections: false,
             diffusion: None,
             formats,
             keys,

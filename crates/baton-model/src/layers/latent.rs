@@ -1,6 +1,6 @@
 //! Multi-head latent attention, in its absorbed form.
 
-use crate::program::{BufferId, Builder, LatentInputs, Linear, RmsNorm, Rotation, Scope};
+use crate::program::{BufferId, Builder, LatentInputs, Linear, Part, RmsNorm, Rotation, Scope};
 
 /// The sizes and options of a layer of latent attention.
 #[derive(Clone, Debug)]
@@ -16,6 +16,8 @@ pub(crate) struct LatentAttention {
     pub(crate) rotation: Rotation,
     /// Whether the checkpoint pairs neighbouring elements for the rotation.
     pub(crate) interleaved: bool,
+    /// Whether the checkpoint has a tensor for each half of `kv_b_proj`, with that of the keys transposed.
+    pub(crate) splits_expansion: bool,
     /// Whether the projections from and to the residual have a bias.
     pub(crate) bias: bool,
     /// That of the latent, and of the queries' bottleneck.
@@ -42,6 +44,21 @@ impl LatentAttention {
         let plain = both.outputs_of_each("q_nope", period, 0..self.plain_size).into_heads(self.plain_size);
         [plain, self.rotated_part(&both, "q_rope", period)]
     }
+
+    /// The weights that take each head's query into the latent's space, and those that make its value of a latent.
+    fn expansion(&self, weights: &Scope) -> [Part; 2] {
+        let Self { heads, latent_size, plain_size, value_size, .. } = *self;
+        let matrix = |name: &str, rows: usize, columns: usize| {
+            weights.scope(name).tensor("weight", &[heads * rows, columns])
+        };
+        if self.splits_expansion {
+            return [matrix("k_b_proj", latent_size, plain_size), matrix("v_b_proj", value_size, latent_size)];
+        }
+        // This tensor makes each head's key and then its value from the latent.
+        let period = plain_size + value_size;
+        let both = matrix("kv_b_proj", period, latent_size);
+        [both.clone().each_transposed(period, plain_size), both.rows_of_each(period, plain_size..period)]
+    }
 }
 
 pub(crate) fn latent_attention(
@@ -50,7 +67,7 @@ pub(crate) fn latent_attention(
     weights: Scope,
     options: LatentAttention,
 ) -> BufferId {
-    let LatentAttention { heads, latent_size, plain_size, value_size, bias, norm, .. } = options;
+    let LatentAttention { heads, latent_size, value_size, bias, norm, .. } = options;
     let (hidden, cached) = (p.width(input), latent_size + options.rotated_size);
     let both = Linear::new(&weights.scope("kv_a_proj_with_mqa"), hidden, cached, bias);
     let (latent, key) =
@@ -69,17 +86,15 @@ pub(crate) fn latent_attention(
         }
     };
 
-    // This tensor makes each head's key and then its value from the latent.
-    let period = plain_size + value_size;
-    let expansion = weights.scope("kv_b_proj").tensor("weight", &[heads * period, latent_size]);
+    let [to_latent, to_values] = options.expansion(&weights);
     let inputs = LatentInputs {
-        queries: p.head_matmul(queries, "q_latent", expansion.clone().each_transposed(period, plain_size)),
+        queries: p.head_matmul(queries, "q_latent", to_latent),
         rotated_queries: p.rope(rotated_queries, &options.rotation, None),
         rotated_keys: p.rope(keys, &options.rotation, None),
         latents: p.rms_norm(latents, weights.scope("kv_a_layernorm"), norm),
     };
     let attended = p.attend_latent(inputs, options.score_divisor);
-    let values = p.head_matmul(attended, "values", expansion.rows_of_each(period, plain_size..period));
+    let values = p.head_matmul(attended, "values", to_values);
     let [output] =
         p.matmul(values, [Linear::new(&weights.scope("o_proj"), heads * value_size, hidden, bias)]);
     output

@@ -49,6 +49,7 @@ fn attention_options(config: &Config, layer: &Layer) -> Result<LatentAttention> 
         value_size: keys.require_head_size("v_head_dim", MAX_COUNT)?,
         rotation: common.rotation.expect("the config gives every layer a rotation"),
         interleaved: keys.flag("rope_interleave")?,
+        splits_expansion: config.splits_projections,
         bias: common.output_bias,
         norm: RmsNorm::new(INNER_EPSILON),
         score_divisor: (key_size.sqrt() / yarn_score_factor(keys)?) as f32,

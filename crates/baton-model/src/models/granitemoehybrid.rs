@@ -32,7 +32,7 @@ pub(super) const GRANITEMOEHYBRID: Family = Family {
     ..GRANITEMOE
 };
 
-const SIZES: RecurrentKeys = RecurrentKeys {
+pub(crate) const SIZES: RecurrentKeys = RecurrentKeys {
     key_heads: "mamba_n_groups",
     key_size: "mamba_d_state",
     value_heads: "mamba_n_heads",
@@ -67,7 +67,8 @@ fn mixer(p: &mut Builder, config: &Config, input: BufferId, layer: &Layer) -> Re
 
 fn feed_forward(p: &mut Builder, config: &Config, input: BufferId, layer: &Layer) -> Result<BufferId> {
     let width = config.keys.require_width("shared_intermediate_size")?;
-    let mlp = Mlp { width, gate: MlpGate::Fused, ..config.mlp };
+    let gate = if config.splits_projections { MlpGate::Separate } else { MlpGate::Fused };
+    let mlp = Mlp { width, gate, ..config.mlp };
     let shared = gated_mlp(p, input, layer.weights.scope("shared_mlp"), mlp);
     if config.keys.require::<usize>("num_local_experts")? == 0 {
         return Ok(shared);

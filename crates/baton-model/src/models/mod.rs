@@ -27,7 +27,10 @@ mod qwen3_next;
 mod sdar;
 mod smollm3;
 
+pub(crate) use self::granitemoehybrid::SIZES as GRANITE_SIZES;
 pub(crate) use self::multimodal::text_config;
+pub(crate) use self::nemotron_h::SIZES as NEMOTRON_SIZES;
+pub(crate) use self::qwen3_next::SIZES as QWEN_SIZES;
 use crate::config::{Config, Keys, LayerType};
 use crate::layers::ExpertLayout;
 use crate::{ModelError, Program};

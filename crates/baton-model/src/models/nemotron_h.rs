@@ -32,6 +32,14 @@ pub(super) const NEMOTRON_H: Family = Family {
 const PATTERN: &str = "hybrid_override_pattern";
 const LETTERS: [char; 4] = ['M', '*', '-', 'E'];
 const TYPES: [LayerType; 4] = [LayerType::Recurrent, LayerType::Full, LayerType::Mlp, LayerType::Experts];
+pub(crate) const SIZES: RecurrentKeys = RecurrentKeys {
+    key_heads: "n_groups",
+    key_size: "ssm_state_size",
+    value_heads: "mamba_num_heads",
+    value_size: "mamba_head_dim",
+    conv_taps: "conv_kernel",
+    activation: "mamba_hidden_act",
+};
 
 fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) -> Result<BufferId> {
     let weights = layer.weights.scope("mixer");
@@ -52,12 +60,9 @@ fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) ->
 fn mamba_options(config: &Config) -> Result<Mamba> {
     let keys = &config.keys;
     let names = RecurrentKeys {
-        key_heads: keys.first_set(["mamba_n_groups", "n_groups"]),
-        key_size: "ssm_state_size",
-        value_heads: "mamba_num_heads",
-        value_size: "mamba_head_dim",
-        conv_taps: keys.first_set(["mamba_d_conv", "conv_kernel"]),
-        activation: "mamba_hidden_act",
+        key_heads: keys.first_set(["mamba_n_groups", SIZES.key_heads]),
+        conv_taps: keys.first_set(["mamba_d_conv", SIZES.conv_taps]),
+        ..SIZES
     };
     let conv_bias = keys.get("mamba_conv_bias")?.unwrap_or(keys.flag("use_conv_bias")?);
     Ok(Mamba { projection_bias: keys.flag("use_bias")?, conv_bias, ..config.mamba(&names)? })

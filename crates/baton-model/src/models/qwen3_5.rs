@@ -35,7 +35,7 @@ pub(super) const QWEN3_5_MOE: Family = Family {
     ..QWEN3_NEXT
 };
 
-fn projections(weights: &Scope, hidden: usize, shape: RecurrentShape) -> DeltaProjections {
+pub(super) fn projections(weights: &Scope, hidden: usize, shape: RecurrentShape) -> DeltaProjections {
     let linear = |name: &str, outputs: usize| Linear::new(&weights.scope(name), hidden, outputs, false);
     let [queries, keys, values] = linear("in_proj_qkv", 2 * shape.keys() + shape.values()).cut([
         ("q", shape.keys()),

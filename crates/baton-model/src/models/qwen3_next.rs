@@ -1,7 +1,7 @@
 //! Qwen3-Next: three layers of the gated delta rule for each of gated attention, and experts beside a shared one.
 
 use super::llama::LLAMA;
-use super::{Family, Result, qwen3_moe};
+use super::{Family, Result, qwen3_5, qwen3_moe};
 use crate::config::{Config, Keys, LayerType, RecurrentKeys};
 use crate::layers::{
     Decoder, DeltaProjections, Layer, Mlp, RecurrentShape, gated_attention, gated_delta, gated_mlp,
@@ -20,11 +20,13 @@ pub(super) const QWEN3_NEXT: Family = Family {
     layer_types,
     // The head that predicts further tokens.
     is_spare: |_, name| name.starts_with("mtp."),
-    program: |config| program(config, projections, feed_forward),
+    program: |config| {
+        program(config, if config.splits_projections { split_projections } else { projections }, feed_forward)
+    },
     ..LLAMA
 };
 
-const SIZES: RecurrentKeys = RecurrentKeys {
+pub(crate) const SIZES: RecurrentKeys = RecurrentKeys {
     key_heads: "linear_num_key_heads",
     key_size: "linear_key_head_dim",
     value_heads: "linear_num_value_heads",
@@ -71,6 +73,12 @@ fn projections(weights: &Scope, hidden: usize, shape: RecurrentShape) -> DeltaPr
         strengths: narrow.outputs_of_each("b", 2 * heads, 0..heads),
         time_steps: narrow.outputs_of_each("a", 2 * heads, heads..2 * heads),
     }
+}
+
+/// The wide tensor is cut into those of Qwen3.5, and the narrow one stays as it is.
+fn split_projections(weights: &Scope, hidden: usize, shape: RecurrentShape) -> DeltaProjections {
+    let DeltaProjections { strengths, time_steps, .. } = projections(weights, hidden, shape);
+    DeltaProjections { strengths, time_steps, ..qwen3_5::projections(weights, hidden, shape) }
 }
 
 pub(super) fn feed_forward(

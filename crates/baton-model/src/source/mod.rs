@@ -12,6 +12,7 @@ use baton_hub::{Download, HubSettings, Repository};
 use self::gguf_names::{GgufModels, GgufName};
 use crate::checkpoint::encodings::already_quantized;
 use crate::checkpoint::table::{Header, TensorTable};
+use crate::checkpoint::text;
 use crate::config::Config;
 use crate::{ModelError, ModelOptions, files};
 
@@ -132,7 +133,7 @@ fn is_complete(folder: &Path, options: &ModelOptions) -> bool {
     let has_weights = || files::weight_files(folder).is_ok_and(|names| names.iter().all(|name| has(name)));
     has(files::CONFIG)
         && OPTIONAL_FILES.iter().all(|name| has(name) || !files::is_listed(&folder.join(name)))
-        && (options.random_weights || (has(files::TOKENIZER) && has_weights()))
+        && (options.random_weights || (files::tokenizer(has).is_some() && has_weights()))
 }
 
 fn fetch_model(download: &Download, options: &ModelOptions) -> Result<(), ModelError> {
@@ -146,9 +147,10 @@ fn fetch_model(download: &Download, options: &ModelOptions) -> Result<(), ModelE
         ))),
     };
     let fetch = |name| require(&[name]).and_then(|()| Ok(download.fetch(&[name])?));
+    let tokenizer = files::tokenizer(|name| download.has(name)).unwrap_or(files::TOKENIZER);
     // These come first, so that a folder with the files that every model has lacks none of them.
     download
-        .fetch_optional(&[&OPTIONAL_FILES[..], &files::QUANTIZATION_CONFIGS, &[files::TOKENIZER]].concat())?;
+        .fetch_optional(&[&OPTIONAL_FILES[..], &files::QUANTIZATION_CONFIGS, &[tokenizer]].concat())?;
     fetch(files::CONFIG)?;
     // A model that cannot be served is refused before its weights are fetched.
     let mut config = Config::read(&folder.join(files::CONFIG))?;
@@ -159,7 +161,10 @@ fn fetch_model(download: &Download, options: &ModelOptions) -> Result<(), ModelE
     if options.random_weights {
         return Ok(());
     }
-    require(&[files::TOKENIZER])?;
+    require(&[tokenizer])?;
+    if tokenizer == files::TIKTOKEN {
+        text::read(&folder, options, config.vocab)?;
+    }
     if !download.has(files::WEIGHTS) && download.has(files::WEIGHTS_INDEX) {
         fetch(files::WEIGHTS_INDEX)?;
     }

@@ -5,6 +5,8 @@
 mod architectures;
 mod config;
 mod header;
+mod names;
+mod order;
 mod table;
 mod tensors;
 #[cfg(test)]
@@ -101,8 +103,12 @@ impl Listing {
 
     fn config(&self, rope_factors: Option<Vec<f32>>) -> Result<Config, ModelError> {
         let keys = config::model_keys(&self.metadata, self.architecture, &self.tensors, rope_factors)?;
-        // The table finds each of these modules in the tensor that stacks them.
-        Ok(Config { expert_layout: ExpertLayout::Separate, ..Config::new(&Keys::new(&self.path, keys))? })
+        Ok(Config {
+            // The table finds each of these modules in the tensor that stacks them.
+            expert_layout: ExpertLayout::Separate,
+            splits_projections: names::splits_projections(&self.tensors),
+            ..Config::new(&Keys::new(&self.path, keys))?
+        })
     }
 
     fn table(&self, config: &Config) -> Result<Table, ModelError> {

@@ -1,28 +1,62 @@
 //! Finds each tensor of a program among those of the files, with no weights read.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use baton_quant::Encoding;
 
-use super::architectures::{Architecture, StoredName};
-use super::config::ROPE_FACTORS;
-use super::tensors::{Storage, Tensor, Tensors};
+use super::architectures::Architecture;
+use super::config::{DRAFT_LAYERS, ROPE_FACTORS};
+use super::names::{Place, StoredName};
+use super::order::Orders;
+use super::tensors::{Storage, Tensor, Tensors, split_layer};
 use crate::ModelError;
 use crate::config::Config;
 use crate::program::Part;
 
-/// Where one of a program's tensors is stored.
+/// Where and how one of a program's tensors is stored.
 pub(super) struct Entry {
     pub(super) tensor: Tensor,
-    /// Where its first row starts in the file. It may be one of several experts in `tensor`.
+    /// Where its first row starts in the file. `tensor` may hold others too, such as all experts of a layer.
     pub(super) start: u64,
     /// The size of a stored row. Each value of a vector counts as a row.
     pub(super) row_bytes: usize,
-    /// The size of a head, if its rows are stored in [pairs](Architecture::pairs_rows).
-    pub(super) paired_head: Option<usize>,
-    /// What has been added to each value.
-    pub(super) offset: f32,
+    pub(super) orders: Orders,
+    /// Makes the value that transformers has of a stored one.
+    pub(super) restore: Restore,
+}
+
+/// Undoes arithmetic that the converter did on a vector.
+#[derive(Clone, Copy)]
+pub(super) enum Restore {
+    Subtract(f32),
+    /// A file has −exp(x) in the place of x.
+    LogOfNegated,
+}
+
+impl Restore {
+    fn of(architecture: &Architecture, module: &str) -> Self {
+        match module {
+            "ssm_a" => Self::LogOfNegated,
+            // The family adds it again.
+            _ if module.ends_with("norm") && module != "ssm_norm" => Self::Subtract(architecture.norm_offset),
+            _ => Self::Subtract(0.0),
+        }
+    }
+
+    pub(super) fn apply(self, stored: f32) -> f32 {
+        match self {
+            Self::Subtract(offset) => stored - offset,
+            // `libm` gives the same bits on every worker.
+            Self::LogOfNegated => libm::logf(-stored),
+        }
+    }
+}
+
+/// A whole tensor of the program.
+struct Member {
+    whole: Part,
+    stored: StoredName,
 }
 
 /// By the names in the program's parts.
@@ -36,38 +70,46 @@ impl Table {
         config: &Config,
         tensors: &Tensors,
     ) -> Result<Self, ModelError> {
-        let program = config.program()?;
-        let wanted: Vec<(&Part, StoredName)> =
-            program.parts().map(|part| (part, architecture.stored_name(&part.name))).collect();
-        let used: BTreeSet<&str> = wanted.iter().map(|(_, stored)| stored.tensor.as_str()).collect();
-        if let Some(name) = tensors.keys().find(|name| *name != ROPE_FACTORS && !used.contains(name.as_str()))
-        {
+        // What each stored tensor holds, in the order of its rows.
+        let mut contents: BTreeMap<String, BTreeMap<Place, Member>> = BTreeMap::new();
+        for part in config.program()?.parts() {
+            let stored = StoredName::of(&part.name, architecture, tensors);
+            let members = contents.entry(stored.tensor.clone()).or_default();
+            members.insert(stored.place, Member { whole: part.tensor(), stored });
+        }
+        let layers = config.layer_types.len();
+        let draft_layers = layers..layers + config.keys.get(DRAFT_LAYERS)?.unwrap_or(0);
+        let is_spare = |name: &str| {
+            name == ROPE_FACTORS || split_layer(name).is_some_and(|(layer, _)| draft_layers.contains(&layer))
+        };
+        if let Some(name) = tensors.keys().find(|name| !contents.contains_key(*name) && !is_spare(name)) {
             return Err(ModelError::Unsupported(format!(
                 "{} holds {name}, which Baton does not know as a part of this {} model; choose a file without it",
                 path.display(),
                 architecture.name
             )));
         }
-        let experts = wanted.iter().filter_map(|(_, stored)| stored.expert).max().map_or(0, |last| last + 1);
-        let head_size = config.attention_layers[0].shape.head_size;
+
         let mut entries = BTreeMap::new();
-        for (part, stored) in wanted {
-            let Some(tensor) = tensors.get(&stored.tensor) else {
-                return Err(ModelError::corrupt(path, format!("it has no tensor {}", stored.tensor)));
+        for (name, members) in contents {
+            let Some(tensor) = tensors.get(&name) else {
+                return Err(ModelError::corrupt(path, format!("it has no tensor {name}")));
             };
-            let stack = stored.expert.map(|_| experts);
-            let shape: Vec<usize> = stack.into_iter().chain(part.dimensions.iter().copied()).collect();
-            check_shape(path, tensor, &shape)?;
-            let row_bytes = row_bytes(path, tensor, part)?;
-            let entry = Entry {
-                tensor: tensor.clone(),
-                start: tensor.bytes.start
-                    + stored.expert.unwrap_or(0) as u64 * part.dimensions[0] as u64 * row_bytes,
-                row_bytes: row_bytes as usize,
-                paired_head: stored.has_paired_rows.then_some(head_size),
-                offset: stored.offset,
-            };
-            entries.insert(part.name.clone(), entry);
+            let members: Vec<Member> = members.into_values().collect();
+            check_shape(path, tensor, &joint_shape(&members))?;
+            let mut start = tensor.bytes.start;
+            for Member { whole, stored } in members {
+                let row_bytes = row_bytes(path, tensor, &whole)?;
+                let entry = Entry {
+                    tensor: tensor.clone(),
+                    start,
+                    row_bytes: row_bytes as usize,
+                    orders: Orders::of(architecture, config, &stored.module, &whole)?,
+                    restore: Restore::of(architecture, &stored.module),
+                };
+                start += whole.rows.len() as u64 * row_bytes;
+                entries.insert(whole.name, entry);
+            }
         }
         Ok(Self(entries))
     }
@@ -75,17 +117,35 @@ impl Table {
     /// Those of the quantized tensors.
     pub(super) fn encodings(&self) -> BTreeMap<String, Encoding> {
         let encoding = |(name, entry): (&String, &Entry)| match entry.tensor.storage {
-            Storage::Blocks(blocks) => Some((name.clone(), blocks.encoding())),
+            Storage::Blocks(blocks) => {
+                let reordered = entry.orders.columns.is_some();
+                Some((name.clone(), Encoding { reordered, ..blocks.encoding() }))
+            }
             Storage::Floats(_) => None,
         };
         self.0.iter().filter_map(encoding).collect()
     }
 }
 
+/// The shape of the stored tensor that holds all `members`.
+fn joint_shape(members: &[Member]) -> Vec<usize> {
+    let mut shape = members[0].whole.dimensions.clone();
+    match members[0].stored.place {
+        Place::Expert(_) => shape.insert(0, members.len()),
+        Place::Rows(_) => shape[0] = members.iter().map(|member| member.whole.rows.len()).sum(),
+    }
+    shape
+}
+
 fn check_shape(path: &Path, tensor: &Tensor, shape: &[usize]) -> Result<(), ModelError> {
-    // llama.cpp leaves out leading dimensions of 1.
-    let stored = tensor.dimensions.iter().copied().skip_while(|&length| length == 1);
-    if stored.eq(shape.iter().map(|&length| length as u64).skip_while(|&length| length == 1)) {
+    // llama.cpp adds and leaves out dimensions of 1, and gives some tensors a first one for their heads or groups.
+    let wanted: Vec<u64> = shape.iter().map(|&length| length as u64).filter(|&length| length != 1).collect();
+    let mut stored: Vec<u64> = tensor.dimensions.iter().copied().filter(|&length| length != 1).collect();
+    if stored.len() > wanted.len().max(1) {
+        let groups = stored.remove(0);
+        stored[0] = stored[0].saturating_mul(groups);
+    }
+    if stored == wanted {
         return Ok(());
     }
     let Tensor { name, dimensions, .. } = tensor;

@@ -81,6 +81,17 @@ pub(super) struct Tensor {
 /// All tensors of a model, by their names in its files.
 pub(super) type Tensors = BTreeMap<String, Tensor>;
 
+/// `name` is a tensor's name without its layer's prefix.
+pub(super) fn has_in_some_layer(tensors: &Tensors, name: &str) -> bool {
+    tensors.keys().filter_map(|stored| split_layer(stored)).any(|(_, own)| own == name)
+}
+
+/// The layer of a tensor that has one, and the rest of its name.
+pub(super) fn split_layer(name: &str) -> Option<(usize, &str)> {
+    let (layer, own) = name.strip_prefix("blk.")?.split_once('.')?;
+    Some((layer.parse().ok()?, own))
+}
+
 pub(super) fn list(headers: &[Header]) -> Result<Tensors, ModelError> {
     let mut tensors = Tensors::new();
     for (file, header) in headers.iter().enumerate() {

@@ -1,13 +1,13 @@
 //! Reads the rows of a part from GGUF files, on several cores.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use baton_quant::{Encoding, FloatType};
 use half::bf16;
 use rayon::prelude::*;
 
-use super::table::{Entry, Table};
+use super::order::Order;
+use super::table::Table;
 use super::tensors::Storage;
 use crate::ModelError;
 use crate::checkpoint::finite::first_not_finite;
@@ -23,7 +23,8 @@ pub(super) struct GgufWeights {
 }
 
 impl GgufWeights {
-    /// Fills `into` with the part's rows. `convert` makes each of them from its stored bytes.
+    /// Fills `into` with the rows of a part, which must be whole rows of its tensor. `convert` makes each of them
+    /// from its stored bytes.
     fn read_rows<T: Send>(
         &self,
         part: &Part,
@@ -31,21 +32,48 @@ impl GgufWeights {
         convert: impl Fn(&[u8], &mut [T]) + Sync,
     ) -> Result<(), ModelError> {
         let entry = &self.table.0[&part.name];
-        let row_size = into.len() / part.rows.len();
-        let rows_at_once =
-            READ_BYTES.div_ceil(entry.row_bytes).next_multiple_of(entry.paired_head.unwrap_or(1));
+        let (order, row_size) = (entry.orders.rows, into.len() / part.rows.len());
+        let stored_row = |row: usize| {
+            let row = part.place(row * part.row_length) / part.row_length;
+            order.map_or(row, |order| order.stored(row))
+        };
+        let rows_at_once = READ_BYTES.div_ceil(entry.row_bytes).next_multiple_of(order.map_or(1, Order::head_size));
         into.par_chunks_mut(rows_at_once * row_size).enumerate().try_for_each(|(chunk, into)| {
-            let first = part.rows.start + chunk * rows_at_once;
-            let rows = first..first + into.len() / row_size;
-            let span = entry.span(&rows);
-            let mut stored = vec![0; span.len() * entry.row_bytes];
-            self.files[entry.tensor.file]
-                .read(entry.start + (span.start * entry.row_bytes) as u64, &mut stored)?;
-            for (row, into) in rows.zip(into.chunks_exact_mut(row_size)) {
-                let place = entry.stored_row(row) - span.start;
-                convert(&stored[place * entry.row_bytes..][..entry.row_bytes], into);
+            let stored_rows = (chunk * rows_at_once..).map(stored_row);
+            let mut rows: Vec<(&mut [T], usize)> = into.chunks_exact_mut(row_size).zip(stored_rows).collect();
+            rows.sort_unstable_by_key(|&(_, stored)| stored);
+            for neighbours in rows.chunk_by_mut(|(_, stored), (_, next)| stored + 1 == *next) {
+                let (_, first) = neighbours[0];
+                let mut bytes = vec![0; neighbours.len() * entry.row_bytes];
+                self.files[entry.tensor.file].read(entry.start + (first * entry.row_bytes) as u64, &mut bytes)?;
+                for ((row, _), stored) in neighbours.iter_mut().zip(bytes.chunks_exact(entry.row_bytes)) {
+                    convert(stored, row);
+                }
             }
             Ok(())
+        })
+    }
+
+    /// Fills `into` with the values of any part of a tensor that is not quantized.
+    fn read_values<T: Copy + Default + Send>(
+        &self,
+        part: &Part,
+        into: &mut [T],
+        convert: fn(FloatType, &[u8], &mut [T]),
+    ) -> Result<(), ModelError> {
+        let whole = part.tensor();
+        if part.column_stride != 1 || part.row_length != whole.row_length {
+            let mut values = vec![T::default(); whole.len()];
+            self.read_values(&whole, &mut values, convert)?;
+            part.pick(&values, 0, into);
+            return Ok(());
+        }
+        let (floats, columns) = (self.float_type(part), self.table.0[&part.name].orders.columns);
+        self.read_rows(part, into, |stored, row| {
+            convert(floats, stored, row);
+            if let Some(order) = columns {
+                order.restore(row);
+            }
         })
     }
 
@@ -67,20 +95,6 @@ impl GgufWeights {
     }
 }
 
-impl Entry {
-    /// The stored rows among which all of `rows` are.
-    fn span(&self, rows: &Range<usize>) -> Range<usize> {
-        let unit = self.paired_head.unwrap_or(1);
-        rows.start / unit * unit..rows.end.next_multiple_of(unit)
-    }
-
-    fn stored_row(&self, row: usize) -> usize {
-        let Some(head_size) = self.paired_head else { return row };
-        let (within, pairs) = (row % head_size, head_size / 2);
-        row - within + 2 * (within % pairs) + within / pairs
-    }
-}
-
 impl Weights for GgufWeights {
     fn files(&self) -> &[WeightFile] {
         &self.files
@@ -91,8 +105,7 @@ impl Weights for GgufWeights {
     }
 
     fn read_bf16(&self, part: &Part, into: &mut [u16]) -> Result<(), ModelError> {
-        let floats = self.float_type(part);
-        self.read_rows(part, into, |stored, row| floats.to_bf16(stored, row))?;
+        self.read_values(part, into, FloatType::to_bf16)?;
         match first_not_finite(into) {
             None => Ok(()),
             Some(index) => Err(self.not_finite(part, bf16::from_bits(into[index]).to_f32())),
@@ -100,11 +113,9 @@ impl Weights for GgufWeights {
     }
 
     fn read_f32(&self, part: &Part, into: &mut [f32]) -> Result<(), ModelError> {
-        let floats = self.float_type(part);
-        self.read_rows(part, into, |stored, row| floats.to_f32(stored, row))?;
-        // The family adds it again.
-        let offset = self.table.0[&part.name].offset;
-        into.iter_mut().for_each(|value| *value -= offset);
+        self.read_values(part, into, FloatType::to_f32)?;
+        let restore = self.table.0[&part.name].restore;
+        into.iter_mut().for_each(|value| *value = restore.apply(*value));
         match into.iter().find(|value| !value.is_finite()) {
             None => Ok(()),
             Some(&value) => Err(self.not_finite(part, value)),
@@ -116,5 +127,16 @@ impl Weights for GgufWeights {
             unreachable!("only a quantized tensor has an encoding")
         };
         self.read_rows(part, into, |stored, row| blocks.repack(stored, row))
+    }
+
+    /// A block may hold columns of several heads, so they stay where they are, and a device moves its inputs.
+    fn column_order(&self, part: &Part) -> Result<Vec<u32>, ModelError> {
+        let columns = self.table.0[&part.name].orders.columns;
+        let order = columns.expect("only a tensor with an order of columns has a reordered encoding");
+        let mut inputs = vec![0; part.row_length];
+        for input in 0..part.row_length {
+            inputs[order.stored(input)] = input as u32;
+        }
+        Ok(inputs)
     }
 }

@@ -1,8 +1,10 @@
 //! The tokenizer and template files, which this crate finds and passes on.
 
 mod added_tokens;
+pub(super) mod byte_level;
 #[cfg(test)]
 mod tests;
+mod tiktoken;
 
 use std::path::Path;
 
@@ -14,9 +16,9 @@ use crate::{ModelError, ModelOptions, files};
 const PLACEHOLDER_TEMPLATE: &str = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n\
     {% endfor %}{% if add_generation_prompt %}assistant:{% endif %}";
 
-pub(super) fn read(folder: &Path, options: &ModelOptions, vocab: usize) -> Result<TextFiles, ModelError> {
-    if files::is_listed(&folder.join(files::TOKENIZER)) {
-        read_published(folder)
+pub(crate) fn read(folder: &Path, options: &ModelOptions, vocab: usize) -> Result<TextFiles, ModelError> {
+    if files::tokenizer(|name| files::is_listed(&folder.join(name))).is_some() {
+        read_published(folder, vocab)
     } else if options.random_weights {
         placeholder(vocab)
     } else {
@@ -48,7 +50,7 @@ fn read_own_template(path: &Path) -> Result<String, ModelError> {
     }
 }
 
-fn read_published(folder: &Path) -> Result<TextFiles, ModelError> {
+fn read_published(folder: &Path, vocab: usize) -> Result<TextFiles, ModelError> {
     let mut text = TextFiles::new();
     let mut config = Map::new();
     for name in [files::SPECIAL_TOKENS, files::TOKENIZER_CONFIG, files::CHAT_TEMPLATE, files::TOOL_TEMPLATE] {
@@ -66,7 +68,8 @@ fn read_published(folder: &Path) -> Result<TextFiles, ModelError> {
     }
 
     let path = folder.join(files::TOKENIZER);
-    let published = files::read_text(&path)?;
+    let published =
+        if files::is_listed(&path) { files::read_text(&path)? } else { tiktoken::convert(folder, &config, vocab)? };
     let merged = added_tokens::merge(&published, &config).or_else(|error| {
         // If the tokenizer is sound, the fault is the config's.
         files::parse_json::<added_tokens::Tokenizer>(&path, &published)?;
@@ -77,6 +80,14 @@ fn read_published(folder: &Path) -> Result<TextFiles, ModelError> {
     Ok(text)
 }
 
+/// An entry of `added_tokens` in a tokenizer.json. The tokenizer picks these out of a text before all else.
+pub(super) fn added_token(id: usize, content: &str, is_special: bool) -> Value {
+    json!({
+        "id": id, "content": content, "special": is_special,
+        "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+    })
+}
+
 /// A byte-level tokenizer with no merges, in which every id from 256 on decodes to ` t<id>`.
 pub(super) fn placeholder(vocab: usize) -> Result<TextFiles, ModelError> {
     if vocab < 256 {
@@ -84,21 +95,14 @@ pub(super) fn placeholder(vocab: usize) -> Result<TextFiles, ModelError> {
             "vocab_size is {vocab}; without a tokenizer.json it must be at least 256, one token for each byte"
         )));
     }
-    // Byte-level tokenizers write each byte that does not print as the next character from U+0100.
-    let mut substitutes = '\u{100}'..;
-    let bytes = (0..=u8::MAX).map(|byte| match byte {
-        b'!'..=b'~' | 0xA1..=0xAC | 0xAE.. => char::from(byte).to_string(),
-        _ => substitutes.next().into_iter().collect(),
-    });
+    let bytes = byte_level::alphabet().into_iter().map(String::from);
     let words = (256..vocab).map(|id| format!("Ġt{id}"));
     let ids: Map<_, _> = bytes.chain(words).enumerate().map(|(id, token)| (token, id.into())).collect();
-    let byte_level =
-        json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": true});
     let tokenizer = json!({
         "version": "1.0",
         "added_tokens": [],
-        "pre_tokenizer": byte_level,
-        "decoder": byte_level,
+        "pre_tokenizer": byte_level::Words::Gpt2.pre_tokenizer(),
+        "decoder": byte_level::decoder(),
         "model": {"type": "BPE", "vocab": ids, "merges": []},
     });
     Ok(TextFiles::from([

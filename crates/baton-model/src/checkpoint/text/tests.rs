@@ -1,7 +1,11 @@
+use baton_core::TokenId;
+use baton_text::TextModel;
+use serde::Deserialize;
 use serde_json::Value;
 use tempfile::TempDir;
 
 use super::*;
+use crate::fixtures;
 
 /// The text files of the `qwen` test tokenizer, with the top-level keys of each changed file replaced.
 fn read_with(changes: &[(&str, Value)]) -> TextFiles {
@@ -67,4 +71,46 @@ fn the_template_for_tools_is_read_unless_a_flag_replaces_the_models() {
     assert!(text.contains_key(files::TOOL_TEMPLATE));
     replace_template(&mut text, &folder.path().join("mine.jinja")).unwrap();
     assert!(!text.contains_key(files::TOOL_TEMPLATE));
+}
+
+#[test]
+fn kimis_tokenizer_gives_the_ids_that_tiktoken_does() {
+    #[derive(Deserialize)]
+    struct Case {
+        text: String,
+        ids: Vec<TokenId>,
+    }
+
+    let text_files = read(&fixtures::path("tiktoken"), &ModelOptions::default(), 512).unwrap();
+    let model = TextModel::new(&text_files).unwrap();
+    let tokenizer = model.tokenizer();
+    for Case { text, ids } in fixtures::expected("tiktoken") {
+        assert_eq!(tokenizer.encode(&text, true).unwrap(), ids, "{text:?}");
+        assert_eq!(tokenizer.decode(&ids, true), text);
+    }
+    let tags = tokenizer.encode("[BOS]<think><|reserved_token_511|>", false).unwrap();
+    assert_eq!(tokenizer.decode(&tags, false), "<think>");
+}
+
+#[test]
+fn a_damaged_tiktoken_model_is_refused_with_what_is_wrong() {
+    let source = fixtures::path("tiktoken");
+    let sound = files::read_text(&source.join(files::TIKTOKEN)).unwrap();
+    let first_lines = |count: usize| sound.lines().take(count).collect::<Vec<_>>().join("\n");
+    for (damaged, words) in [
+        (sound.replace("AQ== 1\n", "A? 1\n"), "line 2 is not a token in base 64 and the id 1"),
+        (sound.replace("AQ== 1\n", ""), "line 2 is not a token in base 64 and the id 1"),
+        (sound.replace("AQ== 1\n", "AA== 1\n"), "it repeats a token, or lacks a byte"),
+        (first_lines(100), "it repeats a token, or lacks a byte"),
+        (first_lines(300), "has no added token with the id 300"),
+        (files::LFS_POINTER.to_owned(), "is a Git LFS pointer"),
+    ] {
+        let folder = TempDir::new().unwrap();
+        std::fs::copy(source.join(files::TOKENIZER_CONFIG), folder.path().join(files::TOKENIZER_CONFIG)).unwrap();
+        std::fs::write(folder.path().join(files::TIKTOKEN), damaged).unwrap();
+        let message = read(folder.path(), &ModelOptions::default(), 512).unwrap_err().to_string();
+        assert!(message.contains(words), "{message}");
+    }
+    let message = read(&source, &ModelOptions::default(), 300).unwrap_err().to_string();
+    assert!(message.contains("below vocab_size, 300"), "{message}");
 }

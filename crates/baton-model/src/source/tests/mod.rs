@@ -74,6 +74,33 @@ fn a_cache_that_lacks_an_optional_file_gets_it() {
 }
 
 #[test]
+fn a_tiktoken_model_is_fetched_only_where_there_is_no_tokenizer_json() {
+    let contents = |name: &str| fs::read(crate::fixtures::path("tiktoken").join(name)).unwrap();
+    let with_both = || {
+        let machine = Machine::with_hub("kimi_k2");
+        machine.hub.state().files.insert(files::TIKTOKEN.to_owned(), contents(files::TIKTOKEN));
+        machine
+    };
+    let machine = with_both();
+    assert_eq!(machine.fetch(), published("kimi_k2"));
+    assert!(!machine.link(files::TIKTOKEN).exists());
+
+    // Its tokenizer_config.json is still that of another kind of tokenizer.
+    let machine = with_both();
+    machine.hub.state().files.remove(files::TOKENIZER);
+    assert!(machine.fetch().unwrap_err().contains("tokenizer_class = \"PreTrainedTokenizerFast\""));
+    assert_eq!(machine.hub.state().weight_bytes, 0);
+
+    let machine = with_both();
+    machine.hub.state().files.remove(files::TOKENIZER);
+    machine.hub.state().files.insert(files::TOKENIZER_CONFIG.to_owned(), contents(files::TOKENIZER_CONFIG));
+    let revision = machine.fetch().unwrap();
+    machine.hub.state().requests = 0;
+    assert_eq!(machine.fetch(), Ok(revision));
+    assert_eq!(machine.hub.state().requests, 0);
+}
+
+#[test]
 fn a_folder_has_no_revision() {
     let folder = ModelOptions { revision: Some("v1".to_owned()), ..ModelOptions::new(".") };
     let error = Checkpoint::open(&folder).err().unwrap();

@@ -7,12 +7,13 @@ mod text;
 use std::collections::BTreeSet;
 use std::fs;
 
-use baton_quant::{BlockType, Scheme};
+use baton_quant::{BlockType, Encoding, Scheme};
 
 use super::*;
 use crate::Checkpoint;
 use crate::checkpoint::tests::{Variant, revision};
 use crate::fixtures::{open_fixture, tiny_model_path};
+use crate::program::Matrix;
 
 /// The first file of a tiny model.
 fn file_of(model: &str) -> PathBuf {
@@ -70,6 +71,29 @@ fn gpt_oss_turns_as_it_was_trained_though_older_files_do_not_say_how() {
     header.metadata.remove("gpt-oss.rope.scaling.yarn_truncate").unwrap();
     let program = Listing::new(vec![header]).unwrap().config(None).unwrap().program().unwrap();
     assert_eq!(program.rotations, open_fixture("gpt_oss").program().rotations);
+}
+
+#[test]
+fn deepseek_v3_chooses_among_groups_though_older_files_do_not_say_so() {
+    for (experts, groups) in [(256, [8, 4]), (384, [1, 1])] {
+        let mut header = header_at(file_of("gguf-deepseek2"));
+        header.metadata.retain(|key, _| !key.contains("expert_group"));
+        header.metadata.insert("deepseek2.block_count".into(), 61.into());
+        header.metadata.insert("deepseek2.expert_count".into(), experts.into());
+        let listing = Listing::new(vec![header]).unwrap();
+        let keys = config::model_keys(&listing.metadata, listing.architecture, &listing.tensors, None).unwrap();
+        assert_eq!([&keys["n_group"], &keys["topk_group"]], groups);
+    }
+}
+
+#[test]
+fn a_matrix_whose_columns_the_converter_reordered_stays_packed() {
+    let checkpoint = open_fixture("gguf-qwen35");
+    let is_reordered = |matrix: &&Matrix| matrix.encoding.is_some_and(|encoding| encoding.reordered);
+    let reordered: Vec<&Matrix> = checkpoint.program().matrices.iter().filter(is_reordered).collect();
+    let [matrix] = reordered[..] else { panic!("{reordered:?}") };
+    assert_eq!(matrix.parts[0].name, "layers.0.linear_attn.out_proj.weight");
+    assert_eq!(matrix.encoding, Some(Encoding { reordered: true, ..BlockType::Q4_K.encoding() }));
 }
 
 #[test]

@@ -39,7 +39,7 @@ fn metadata_that_baton_cannot_follow_is_refused_by_name() {
         (
             "qwen2.feed_forward_length",
             json!(64),
-            "has the shape [32, 64], but its metadata makes it [64, 64]",
+            "has the shape [64, 32], but its metadata makes it [64, 64]",
         ),
         ("qwen2.rope.dimension_count", json!(16), "qwen2.rope.dimension_count = 16"),
         ("qwen2.rope.scaling.type", json!("longrope"), "qwen2.rope.scaling.type = \"longrope\""),
@@ -52,6 +52,31 @@ fn metadata_that_baton_cannot_follow_is_refused_by_name() {
         ("general.sampling.top_p", json!(2), "top_p = 2"),
     ] {
         assert_header_refused(words, |header| drop(header.metadata.insert(key.into(), value)));
+    }
+}
+
+#[test]
+fn metadata_of_the_hybrids_and_of_deepseek_is_refused_by_name() {
+    for (model, key, value, words) in [
+        ("deepseek2", "expert_gating_func", json!(1), "softmax as in DeepSeek V2"),
+        ("deepseek2", "expert_gating_func", json!(null), "softmax as in DeepSeek V2"),
+        ("deepseek2", "attention.key_length_mla", json!(8), "qk_nope_head_dim = 0"),
+        ("deepseek2", "attention.temperature_scale", json!(0.1), "attention.temperature_scale = 0.1"),
+        ("qwen35", "nextn_predict_layers", json!(3), "below the number of blocks, 3"),
+        ("qwen35", "ssm.inner_size", json!(100), "a multiple of the 8 heads"),
+        ("qwen35", "ssm.conv_kernel", json!(3), "it must be 4"),
+        ("qwen35", "ssm.state_size", json!(null), "has no qwen35.ssm.state_size"),
+        ("qwen35", "attention.recurrent_layers", json!([true, false]), "it must have 3 entries"),
+        ("qwen35", "attention.recurrent_layers", json!([false, true, false]), "holds blk.0.attn_gate.weight"),
+        ("granitehybrid", "attention.head_count_kv", json!([1, 2]), "the same in all layers"),
+        ("granitehybrid", "attention.head_count_kv", json!([0, 0]), "at least one layer must have attention"),
+        ("nemotron_h", "feed_forward_length", json!([0, 16, 32]), "the same in all layers"),
+        ("nemotron_h_moe", "expert_gating_func", json!(1), "it must be 2, a sigmoid"),
+    ] {
+        let mut header = header_at(file_of(&format!("gguf-{model}")));
+        header.metadata.insert(format!("{model}.{key}"), value);
+        let message = check_headers(vec![header], &ModelOptions::default()).expect_err(words).to_string();
+        assert!(message.contains(words), "{message}");
     }
 }
 
@@ -112,7 +137,10 @@ proptest! {
 
     #[test]
     fn no_damaged_header_panics(
-        model in select(&["gguf-gemma2", "gguf-gpt-oss", "gguf-granite", "gguf-qwen3moe"][..]),
+        model in select(&[
+            "gguf-gemma2", "gguf-gpt-oss", "gguf-granite", "gguf-qwen3moe", "gguf-qwen35-joined",
+            "gguf-granitehybrid", "gguf-nemotron_h_moe", "gguf-deepseek2",
+        ][..]),
         edits in prop::collection::vec((any::<Index>(), any::<bool>(), select(&[0, 1, 3, 16, 127, 255u8][..])), 1..4),
     ) {
         // The settings are at the header's start and the tensors at its end, with the vocabulary between them.

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::{Bpe, Pipeline, Vocabulary};
 use crate::ModelError;
+use crate::checkpoint::text::byte_level::{self, Words};
 use crate::config::Keys;
 
 /// What the original tokenizers that share a `tokenizer.ggml.pre` have in common.
@@ -18,25 +19,10 @@ pub(super) struct Split {
     pub(super) adds_bos: bool,
 }
 
-enum Words {
-    Gpt2,
-    /// As in GPT-2, once each digit has been set apart.
-    SingleDigits,
-    /// A word is a run of letters. A number has up to this many digits.
-    Letters {
-        digits: u8,
-    },
-    /// A capital after a small letter begins a new word, which may take in a contraction.
-    Cased {
-        digits: u8,
-        contractions: bool,
-    },
-}
-
 const GPT2: Split =
     Split { names: &["gpt-2"], words: Words::Gpt2, ignores_merges: false, composes: false, adds_bos: false };
-const CL100K: Split = Split { names: &["dbrx"], words: Words::Letters { digits: 3 }, ..GPT2 };
-const SPLITS: [Split; 8] = [
+const CL100K: Split = Split { names: &["dbrx"], words: Words::Letters { digits: 3, marks: false }, ..GPT2 };
+const SPLITS: [Split; 11] = [
     GPT2,
     Split { names: &["smollm", "refact", "starcoder"], words: Words::SingleDigits, ..GPT2 },
     CL100K,
@@ -44,7 +30,7 @@ const SPLITS: [Split; 8] = [
     Split { names: &["llama-bpe", "llama3", "llama-v3"], ignores_merges: true, adds_bos: true, ..CL100K },
     Split {
         names: &["qwen2", "deepseek-r1-qwen"],
-        words: Words::Letters { digits: 1 },
+        words: Words::Letters { digits: 1, marks: false },
         composes: true,
         ..GPT2
     },
@@ -61,6 +47,9 @@ const SPLITS: [Split; 8] = [
         ignores_merges: true,
         ..GPT2
     },
+    Split { names: &["qwen35"], words: Words::Letters { digits: 1, marks: true }, composes: true, ..GPT2 },
+    Split { names: &["deepseek-v3"], words: Words::Deepseek, ..GPT2 },
+    Split { names: &["kimi-k2"], words: Words::Kimi, ignores_merges: true, ..GPT2 },
 ];
 
 impl Split {
@@ -78,40 +67,6 @@ impl Split {
     }
 }
 
-impl Words {
-    fn pre_tokenizer(&self) -> Value {
-        const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
-        const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
-        const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
-        const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
-        const SIGNS: &str = r" ?[^\s\p{L}\p{N}]+";
-        const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
-
-        let in_turn = |first, second| json!({"type": "Sequence", "pretokenizers": [first, second]});
-        let pattern = match *self {
-            Self::Gpt2 => return byte_level(true),
-            Self::SingleDigits => {
-                return in_turn(json!({"type": "Digits", "individual_digits": true}), byte_level(true));
-            }
-            Self::Letters { digits } => {
-                format!(r"{CONTRACTION}|{LEAD}\p{{L}}+|\p{{N}}{{1,{digits}}}|{SIGNS}[\r\n]*|{SPACES}")
-            }
-            Self::Cased { digits, contractions } => {
-                let tail = if contractions { format!("{CONTRACTION}?") } else { String::new() };
-                let words = format!("{LEAD}{UPPER}*{LOWER}+{tail}|{LEAD}{UPPER}+{LOWER}*{tail}");
-                format!(r"{words}|\p{{N}}{{1,{digits}}}|{SIGNS}[\r\n/]*|{SPACES}")
-            }
-        };
-        let split =
-            json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
-        in_turn(split, byte_level(false))
-    }
-}
-
-fn byte_level(splits_as_gpt2: bool) -> Value {
-    json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits_as_gpt2})
-}
-
 pub(super) fn pipeline<'a>(vocabulary: &Vocabulary<'_>, split: &Split) -> Result<Pipeline<'a>, ModelError> {
     let Vocabulary { metadata, ids, .. } = vocabulary;
     let listed: Vec<String> = metadata.require("tokenizer.ggml.merges")?;
@@ -126,7 +81,7 @@ pub(super) fn pipeline<'a>(vocabulary: &Vocabulary<'_>, split: &Split) -> Result
     Ok(Pipeline {
         normalizer: if composes { json!({"type": "NFC"}) } else { Value::Null },
         pre_tokenizer: split.words.pre_tokenizer(),
-        decoder: byte_level(true),
+        decoder: byte_level::decoder(),
         model: Bpe { ignore_merges: split.ignores_merges, merges, ..Bpe::default() },
     })
 }

@@ -10,6 +10,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use self::byte_level::Split;
+use crate::checkpoint::text::added_token;
 use crate::config::Keys;
 use crate::{ModelError, files};
 
@@ -204,10 +205,7 @@ impl<'a> Vocabulary<'a> {
             // An added token keeps its id only if the model's own vocabulary has it too.
             model.vocab.insert(token.text.clone(), id.into());
             if token.is_added() {
-                added_tokens.push(json!({
-                    "id": id, "content": token.text, "special": token.kind == Kind::Control,
-                    "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
-                }));
+                added_tokens.push(added_token(id, &token.text, token.kind == Kind::Control));
             }
         }
         let tokenizer = Tokenizer { version: "1.0", added_tokens, normalizer, pre_tokenizer, decoder, model };

@@ -1,15 +1,26 @@
 //! Turns a file's metadata into the keys of a config.json and a generation_config.json.
 
+pub(super) mod hybrids;
+pub(super) mod latent;
+mod shared;
+
 use serde_json::{Map, Value, json};
 
+pub(super) use self::shared::DRAFT_LAYERS;
 use super::architectures::Architecture;
-use super::tensors::Tensors;
+use super::tensors::{Tensors, has_in_some_layer};
 use crate::ModelError;
 use crate::config::{Keys, LayerType};
 
 const EMBEDDING: &str = "token_embd.weight";
 /// What each pair's frequency is divided by. Llama 3's scaling comes in this form.
 pub(super) const ROPE_FACTORS: &str = "rope_freqs.weight";
+const KV_HEADS: &str = "attention.head_count_kv";
+const KEY_SIZE: &str = "attention.key_length";
+const VALUE_SIZE: &str = "attention.value_length";
+const ROTATED_SIZE: &str = "rope.dimension_count";
+/// In Granite's families, llama.cpp takes this key to turn RoPE on or off. In others it is a note.
+const HAS_ROPE: &str = "rope.scaling.finetuned";
 
 /// The keys under the architecture's name that a config.json has under another, and whether each is required.
 const RENAMED: [(&str, &str, bool); 17] = [
@@ -64,18 +75,21 @@ pub(super) fn model_keys(
     rope_factors: Option<Vec<f32>>,
 ) -> Result<Map<String, Value>, ModelError> {
     let config = serde_json::from_str(architecture.implied).expect("the implied keys are JSON");
-    let mut translation = Translation { metadata, architecture, used: Vec::new(), config };
+    let mut translation = Translation { metadata, architecture, tensors, used: Vec::new(), config };
     for (name, key, is_required) in RENAMED {
         match translation.take(name)? {
             Some(value) => translation.set(key, value),
-            None if is_required => return Err(metadata.missing(&translation.full_name(name))),
+            None if is_required && !architecture.optional_keys.contains(&name) => {
+                return Err(metadata.missing(&translation.full_name(name)));
+            }
             None => {}
         }
     }
-    translation.add_type_and_tensors(tensors);
+    translation.add_type_and_tensors();
     translation.add_heads()?;
     translation.add_windows()?;
     translation.add_rope(rope_factors)?;
+    (architecture.own_keys)(&mut translation)?;
     translation.refuse_the_rest()?;
     Ok(translation.config)
 }
@@ -88,9 +102,21 @@ pub(super) fn sampling_keys(metadata: &Keys) -> Result<Map<String, Value>, Model
     Ok(keys)
 }
 
-struct Translation<'a> {
+/// For the architectures whose layers all have ordinary attention, and rotate whole heads.
+pub(super) fn require_plain_attention(translation: &mut Translation<'_>) -> Result<(), ModelError> {
+    translation.require_head_size(VALUE_SIZE)?;
+    translation.require_head_size(ROTATED_SIZE)?;
+    if translation.take(HAS_ROPE)? == Some(false.into()) && translation.config.contains_key("logits_scaling") {
+        return Err(translation.unsupported(HAS_ROPE, "choose a model that encodes positions"));
+    }
+    Ok(())
+}
+
+/// A config.json in the making.
+pub(super) struct Translation<'a> {
     metadata: &'a Keys,
     architecture: &'a Architecture,
+    tensors: &'a Tensors,
     /// The full names of the keys that have been dealt with.
     used: Vec<String>,
     config: Map<String, Value>,
@@ -113,6 +139,29 @@ impl Translation<'_> {
         self.take(name)?.map(|_| self.metadata.require_size(&self.full_name(name))).transpose()
     }
 
+    fn require_size(&mut self, name: &str) -> Result<usize, ModelError> {
+        self.take_size(name)?.ok_or_else(|| self.metadata.missing(&self.full_name(name)))
+    }
+
+    /// A size that may be listed for each layer, with 0 for the layers that have no use for it.
+    fn take_common_size(&mut self, name: &str) -> Result<Option<usize>, ModelError> {
+        if !self.take(name)?.is_some_and(|value| value.is_array()) {
+            return self.take_size(name);
+        }
+        let mut sizes: Vec<u32> = self.metadata.require(&self.full_name(name))?;
+        sizes.retain(|&size| size != 0);
+        sizes.dedup();
+        match sizes[..] {
+            [] => Ok(None),
+            [size] => Ok(Some(size as usize)),
+            _ => Err(self.unsupported(name, "it must be the same in all layers in which it is not 0")),
+        }
+    }
+
+    fn unsupported(&self, name: &str, advice: &str) -> ModelError {
+        self.metadata.unsupported(&self.full_name(name), advice)
+    }
+
     fn require_count(&self, name: &str) -> Result<usize, ModelError> {
         self.metadata.require_count(&self.full_name(name))
     }
@@ -121,37 +170,56 @@ impl Translation<'_> {
         self.config.insert(key.to_owned(), value.into());
     }
 
-    fn add_type_and_tensors(&mut self, tensors: &Tensors) {
+    fn add_type_and_tensors(&mut self) {
+        let tensors = self.tensors;
         let Architecture { model_type, model_type_with_experts, .. } = *self.architecture;
         let has_experts = self.config.contains_key("num_local_experts");
         self.set("model_type", model_type_with_experts.filter(|_| has_experts).unwrap_or(model_type));
         self.set("vocab_size", tensors.get(EMBEDDING).map_or(1, |embedding| embedding.dimensions[0]));
         self.set("tie_word_embeddings", !tensors.contains_key("output.weight"));
-        self.set("attention_bias", tensors.contains_key("blk.0.attn_output.bias"));
-        self.set("mlp_bias", tensors.contains_key("blk.0.ffn_down.bias"));
+        self.set("attention_bias", has_in_some_layer(tensors, "attn_output.bias"));
+        self.set("mlp_bias", has_in_some_layer(tensors, "ffn_down.bias"));
+    }
+
+    /// The hidden size over the heads.
+    fn head_share(&self) -> Result<usize, ModelError> {
+        let hidden = self.metadata.require_size(&self.full_name("embedding_length"))?;
+        Ok(hidden / self.require_count("attention.head_count")?)
+    }
+
+    fn head_size(&mut self) -> Result<usize, ModelError> {
+        self.take_size(KEY_SIZE)?.map_or_else(|| self.head_share(), Ok)
+    }
+
+    /// Refuses the key if it gives any other size than that of a head.
+    fn require_head_size(&mut self, name: &str) -> Result<(), ModelError> {
+        let head_size = self.head_size()?;
+        if self.take_size(name)?.is_some_and(|size| size != head_size) {
+            return Err(self.unsupported(name, &format!("it must be the size of a head, {head_size}")));
+        }
+        Ok(())
     }
 
     fn add_heads(&mut self) -> Result<(), ModelError> {
         let heads = self.require_count("attention.head_count")?;
-        let share = self.metadata.require_size(&self.full_name("embedding_length"))? / heads;
-        let kv_heads = self.take_size("attention.head_count_kv")?.unwrap_or(heads);
-        let head_size = self.take_size("attention.key_length")?.unwrap_or(share);
-        for name in ["attention.value_length", "rope.dimension_count"] {
-            if self.take_size(name)?.is_some_and(|size| size != head_size) {
-                let advice = format!("it must be the size of a head, {head_size}");
-                return Err(self.metadata.unsupported(&self.full_name(name), &advice));
-            }
-        }
+        let kv_heads = self.take_common_size(KV_HEADS)?.unwrap_or(heads);
+        let head_size = self.head_size()?;
         self.set("num_key_value_heads", kv_heads);
         self.set("head_dim", head_size);
         if let Some(layers) = self.architecture.layers_of_odd_query_scale {
             let is_odd = self.require_count("block_count")? == layers;
-            self.set("query_pre_attn_scalar", if is_odd { share } else { head_size });
+            self.set("query_pre_attn_scalar", if is_odd { self.head_share()? } else { head_size });
         }
-        // The family that has a `logits_scaling` would otherwise leave its scores undivided.
-        if self.config.contains_key("logits_scaling") && !self.config.contains_key("attention_multiplier") {
-            self.set("attention_multiplier", (head_size as f64).sqrt().recip());
+        if self.config.contains_key("logits_scaling") {
+            self.add_usual_attention_multiplier()?;
         }
+        Ok(())
+    }
+
+    /// Without one, Granite's families would leave their scores undivided.
+    fn add_usual_attention_multiplier(&mut self) -> Result<(), ModelError> {
+        let usual = (self.head_size()? as f64).sqrt().recip();
+        self.config.entry("attention_multiplier").or_insert(usual.into());
         Ok(())
     }
 
@@ -182,13 +250,6 @@ impl Translation<'_> {
             let has_rope: Vec<bool> = self.metadata.require(&self.full_name(PATTERN))?;
             self.set("no_rope_layers", has_rope.into_iter().map(u8::from).collect::<Vec<_>>());
         }
-        // In the family that has a `logits_scaling`, llama.cpp takes this key to turn RoPE off.
-        if self.take("rope.scaling.finetuned")? == Some(false.into())
-            && self.config.contains_key("logits_scaling")
-        {
-            let advice = "choose a model that encodes positions";
-            return Err(self.metadata.unsupported(&self.full_name("rope.scaling.finetuned"), advice));
-        }
 
         let mut scaling = self.config.remove("rope_scaling").unwrap_or_else(|| json!({}));
         for (name, key) in RENAMED_SCALING {
@@ -201,7 +262,7 @@ impl Translation<'_> {
         if !["none", "linear", "yarn"].iter().any(|known| kind == *known) || (is_scaled && factors.is_some())
         {
             let advice = format!("the supported kinds are none, linear and yarn, or else {ROPE_FACTORS}");
-            return Err(self.metadata.unsupported(&self.full_name(TYPE), &advice));
+            return Err(self.unsupported(TYPE, &advice));
         }
         scaling["rope_type"] = if is_scaled { kind } else { "default".into() };
         if let Some(factors) = factors {
