@@ -20,6 +20,8 @@ mod gather;
 #[cfg(test)]
 mod golden_tests;
 mod group;
+#[cfg(test)]
+mod hybrid_tests;
 mod lanes;
 mod limits;
 mod logits;
@@ -34,6 +36,7 @@ mod packed_tests;
 mod page_tests;
 mod plan;
 mod pool;
+mod recurrent;
 mod rows;
 mod sampler;
 mod scratch;

@@ -12,6 +12,7 @@ mod pool;
 mod reporter;
 mod scheduler;
 mod sequence;
+mod state;
 mod table;
 #[cfg(test)]
 mod tests;
