@@ -52,7 +52,10 @@ impl LatentAttention {
             weights.scope(name).tensor("weight", &[heads * rows, columns])
         };
         if self.splits_expansion {
-            return [matrix("k_b_proj", latent_size, plain_size), matrix("v_b_proj", value_size, latent_size)];
+            return [
+                matrix("k_b_proj", latent_size, plain_size),
+                matrix("v_b_proj", value_size, latent_size),
+            ];
         }
         // This tensor makes each head's key and then its value from the latent.
         let period = plain_size + value_size;

@@ -57,7 +57,9 @@ impl GgufName {
     /// Projectors for images, draft heads, and the importance matrices that quantizers use, are GGUF files too.
     fn is_language_model(&self) -> bool {
         let name = self.stem.rsplit('/').next().unwrap_or_default().to_ascii_lowercase();
-        !name.contains("mmproj") && !name.starts_with("mtp-") && (self.tag().is_some() || !name.contains("imatrix"))
+        !name.contains("mmproj")
+            && !name.starts_with("mtp-")
+            && (self.tag().is_some() || !name.contains("imatrix"))
     }
 
     /// Whether `wanted` is its tag, or its whole name.

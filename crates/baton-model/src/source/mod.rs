@@ -149,8 +149,7 @@ fn fetch_model(download: &Download, options: &ModelOptions) -> Result<(), ModelE
     let fetch = |name| require(&[name]).and_then(|()| Ok(download.fetch(&[name])?));
     let tokenizer = files::tokenizer(|name| download.has(name)).unwrap_or(files::TOKENIZER);
     // These come first, so that a folder with the files that every model has lacks none of them.
-    download
-        .fetch_optional(&[&OPTIONAL_FILES[..], &files::QUANTIZATION_CONFIGS, &[tokenizer]].concat())?;
+    download.fetch_optional(&[&OPTIONAL_FILES[..], &files::QUANTIZATION_CONFIGS, &[tokenizer]].concat())?;
     fetch(files::CONFIG)?;
     // A model that cannot be served is refused before its weights are fetched.
     let mut config = Config::read(&folder.join(files::CONFIG))?;
@@ -162,6 +161,7 @@ fn fetch_model(download: &Download, options: &ModelOptions) -> Result<(), ModelE
         return Ok(());
     }
     require(&[tokenizer])?;
+    // Only one kind of tiktoken.model can be served.
     if tokenizer == files::TIKTOKEN {
         text::read(&folder, options, config.vocab)?;
     }

@@ -89,7 +89,12 @@ const ALL: &[Architecture] = &[
         model_type_with_experts: Some("granitemoe"),
         ..GRANITE
     },
-    Architecture { name: "granitehybrid", model_type: "granitemoehybrid", own_keys: hybrids::granite_4, ..PAIRED },
+    Architecture {
+        name: "granitehybrid",
+        model_type: "granitemoehybrid",
+        own_keys: hybrids::granite_4,
+        ..PAIRED
+    },
     Architecture { name: "granitemoe", model_type: "granitemoe", ..GRANITE },
     Architecture { name: "llama", model_type: "llama", model_type_with_experts: Some("mixtral"), ..PAIRED },
     Architecture { name: "nemotron_h", ..NEMOTRON_H },

@@ -4,7 +4,8 @@ use super::architectures::Architecture;
 use super::tensors::{Tensors, has_in_some_layer};
 
 /// The modules outside the layers, by their names in a program and in GGUF.
-const OUTER: &[(&str, &str)] = &[("embed_tokens", "token_embd"), ("norm", "output_norm"), ("lm_head", "output")];
+const OUTER: &[(&str, &str)] =
+    &[("embed_tokens", "token_embd"), ("norm", "output_norm"), ("lm_head", "output")];
 /// The same for a layer's own norms.
 const NORMS: &[(&str, &str)] = &[
     ("input_layernorm", "attn_norm"),

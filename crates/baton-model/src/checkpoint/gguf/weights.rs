@@ -37,7 +37,8 @@ impl GgufWeights {
             let row = part.place(row * part.row_length) / part.row_length;
             order.map_or(row, |order| order.stored(row))
         };
-        let rows_at_once = READ_BYTES.div_ceil(entry.row_bytes).next_multiple_of(order.map_or(1, Order::head_size));
+        let rows_at_once =
+            READ_BYTES.div_ceil(entry.row_bytes).next_multiple_of(order.map_or(1, Order::head_size));
         into.par_chunks_mut(rows_at_once * row_size).enumerate().try_for_each(|(chunk, into)| {
             let stored_rows = (chunk * rows_at_once..).map(stored_row);
             let mut rows: Vec<(&mut [T], usize)> = into.chunks_exact_mut(row_size).zip(stored_rows).collect();
@@ -45,7 +46,8 @@ impl GgufWeights {
             for neighbours in rows.chunk_by_mut(|(_, stored), (_, next)| stored + 1 == *next) {
                 let (_, first) = neighbours[0];
                 let mut bytes = vec![0; neighbours.len() * entry.row_bytes];
-                self.files[entry.tensor.file].read(entry.start + (first * entry.row_bytes) as u64, &mut bytes)?;
+                self.files[entry.tensor.file]
+                    .read(entry.start + (first * entry.row_bytes) as u64, &mut bytes)?;
                 for ((row, _), stored) in neighbours.iter_mut().zip(bytes.chunks_exact(entry.row_bytes)) {
                     convert(stored, row);
                 }

@@ -32,11 +32,15 @@ impl Words {
     pub(in super::super) fn pre_tokenizer(&self) -> Value {
         let steps = match *self {
             Self::Gpt2 => return byte_level(true),
-            Self::SingleDigits => vec![json!({"type": "Digits", "individual_digits": true}), byte_level(true)],
+            Self::SingleDigits => {
+                vec![json!({"type": "Digits", "individual_digits": true}), byte_level(true)]
+            }
             Self::Letters { digits, marks } => {
                 let (letter, signs) =
                     if marks { (r"[\p{L}\p{M}]", r" ?[^\s\p{L}\p{M}\p{N}]+") } else { (r"\p{L}", SIGNS) };
-                cut_at(&[&format!(r"{CONTRACTION}|{LEAD}{letter}+|\p{{N}}{{1,{digits}}}|{signs}[\r\n]*|{SPACES}")])
+                cut_at(&[&format!(
+                    r"{CONTRACTION}|{LEAD}{letter}+|\p{{N}}{{1,{digits}}}|{signs}[\r\n]*|{SPACES}"
+                )])
             }
             Self::Cased { digits, contractions } => {
                 let words = cased_words("", contractions);
@@ -66,8 +70,7 @@ fn cased_words(narrowing: &str, contractions: bool) -> String {
 
 /// The steps that set the matches of each pattern apart in turn, and then spell the words as bytes.
 fn cut_at(patterns: &[&str]) -> Vec<Value> {
-    let split =
-        |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+    let split = |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
     patterns.iter().map(split).chain([byte_level(false)]).collect()
 }
 

@@ -68,8 +68,11 @@ fn read_published(folder: &Path, vocab: usize) -> Result<TextFiles, ModelError> 
     }
 
     let path = folder.join(files::TOKENIZER);
-    let published =
-        if files::is_listed(&path) { files::read_text(&path)? } else { tiktoken::convert(folder, &config, vocab)? };
+    let published = if files::is_listed(&path) {
+        files::read_text(&path)?
+    } else {
+        tiktoken::convert(folder, &config, vocab)?
+    };
     let merged = added_tokens::merge(&published, &config).or_else(|error| {
         // If the tokenizer is sound, the fault is the config's.
         files::parse_json::<added_tokens::Tokenizer>(&path, &published)?;

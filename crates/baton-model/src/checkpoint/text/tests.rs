@@ -106,7 +106,8 @@ fn a_damaged_tiktoken_model_is_refused_with_what_is_wrong() {
         (files::LFS_POINTER.to_owned(), "is a Git LFS pointer"),
     ] {
         let folder = TempDir::new().unwrap();
-        std::fs::copy(source.join(files::TOKENIZER_CONFIG), folder.path().join(files::TOKENIZER_CONFIG)).unwrap();
+        std::fs::copy(source.join(files::TOKENIZER_CONFIG), folder.path().join(files::TOKENIZER_CONFIG))
+            .unwrap();
         std::fs::write(folder.path().join(files::TIKTOKEN), damaged).unwrap();
         let message = read(folder.path(), &ModelOptions::default(), 512).unwrap_err().to_string();
         assert!(message.contains(words), "{message}");

@@ -19,7 +19,11 @@ const CLASS: &str = "TikTokenTokenizer";
 const RESERVED_TOKENS: usize = 256;
 
 /// `config` is the folder's tokenizer_config.json, and `vocab` is the number of the model's logits.
-pub(super) fn convert(folder: &Path, config: &Map<String, Value>, vocab: usize) -> Result<String, ModelError> {
+pub(super) fn convert(
+    folder: &Path,
+    config: &Map<String, Value>,
+    vocab: usize,
+) -> Result<String, ModelError> {
     let config_path = folder.join(files::TOKENIZER_CONFIG);
     let config = Keys::new(&config_path, config.clone());
     if config.get::<String>("tokenizer_class")?.is_none_or(|class| class != CLASS) {
@@ -29,7 +33,10 @@ pub(super) fn convert(folder: &Path, config: &Map<String, Value>, vocab: usize) 
     let tokens = read_tokens(&folder.join(files::TIKTOKEN))?;
     let ids: HashMap<&[u8], usize> = tokens.iter().enumerate().map(|(id, token)| (&token[..], id)).collect();
     if ids.len() < tokens.len() || (0..=u8::MAX).any(|byte| !ids.contains_key(&[byte][..])) {
-        return Err(ModelError::corrupt(&folder.join(files::TIKTOKEN), "it repeats a token, or lacks a byte"));
+        return Err(ModelError::corrupt(
+            &folder.join(files::TIKTOKEN),
+            "it repeats a token, or lacks a byte",
+        ));
     }
 
     let alphabet = byte_level::alphabet();
@@ -65,7 +72,12 @@ fn read_tokens(path: &Path) -> Result<Vec<Vec<u8>>, ModelError> {
 }
 
 /// The spellings of the tokens from id `first` on, as far as the model has logits for them.
-fn reserved_tokens(config_path: &Path, config: &Keys, first: usize, vocab: usize) -> Result<Vec<String>, ModelError> {
+fn reserved_tokens(
+    config_path: &Path,
+    config: &Keys,
+    first: usize,
+    vocab: usize,
+) -> Result<Vec<String>, ModelError> {
     let ids = first..vocab.min(first + RESERVED_TOKENS);
     let named = config.nested("added_tokens_decoder")?;
     if let Some(id) = named.names().find(|id| !id.parse().is_ok_and(|id| ids.contains(&id))) {

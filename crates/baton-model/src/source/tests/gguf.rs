@@ -14,7 +14,9 @@ fn machine() -> Machine {
     let mut files: BTreeMap<String, Vec<u8>> =
         SPLIT.iter().map(|name| (format!("Q8_0/{name}"), contents("gguf-split", name))).collect();
     files.insert("tiny-Q4_0.gguf".into(), contents("gguf-qwen2", "qwen2-Q4_0.gguf"));
-    for unwanted in ["README.md", "config.json", "mmproj-tiny-Q8_0.gguf", "mtp-tiny-Q8_0.gguf", "imatrix.gguf"] {
+    for unwanted in
+        ["README.md", "config.json", "mmproj-tiny-Q8_0.gguf", "mtp-tiny-Q8_0.gguf", "imatrix.gguf"]
+    {
         files.insert(unwanted.into(), unwanted.into());
     }
     Machine { hub: MockHub::serving(files), cache: tempfile::tempdir().unwrap() }

@@ -4,8 +4,8 @@ use serde::de::DeserializeOwned;
 
 use super::{HAS_ROPE, KV_HEADS, ROTATED_SIZE, Translation, VALUE_SIZE, require_plain_attention};
 use crate::ModelError;
-use crate::config::{LayerType, RecurrentKeys};
 use crate::checkpoint::gguf::tensors::has_in_some_layer;
+use crate::config::{LayerType, RecurrentKeys};
 use crate::models;
 
 const MLP_WIDTH: &str = "feed_forward_length";

@@ -12,7 +12,8 @@ pub(in super::super) fn deepseek(translation: &mut Translation<'_>) -> Result<()
 
 fn add_experts(translation: &mut Translation<'_>, layers: usize) -> Result<(), ModelError> {
     if translation.take(SCORING)?.is_none() {
-        let advice = "without it, experts are scored with a softmax as in DeepSeek V2; choose V3 or a later model";
+        let advice =
+            "without it, experts are scored with a softmax as in DeepSeek V2; choose V3 or a later model";
         return Err(translation.unsupported(SCORING, advice));
     }
     translation.add_sigmoid_routing()?;

@@ -106,7 +106,8 @@ pub(super) fn sampling_keys(metadata: &Keys) -> Result<Map<String, Value>, Model
 pub(super) fn require_plain_attention(translation: &mut Translation<'_>) -> Result<(), ModelError> {
     translation.require_head_size(VALUE_SIZE)?;
     translation.require_head_size(ROTATED_SIZE)?;
-    if translation.take(HAS_ROPE)? == Some(false.into()) && translation.config.contains_key("logits_scaling") {
+    if translation.take(HAS_ROPE)? == Some(false.into()) && translation.config.contains_key("logits_scaling")
+    {
         return Err(translation.unsupported(HAS_ROPE, "choose a model that encodes positions"));
     }
     Ok(())

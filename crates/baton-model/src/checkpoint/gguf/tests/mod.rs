@@ -81,7 +81,8 @@ fn deepseek_v3_chooses_among_groups_though_older_files_do_not_say_so() {
         header.metadata.insert("deepseek2.block_count".into(), 61.into());
         header.metadata.insert("deepseek2.expert_count".into(), experts.into());
         let listing = Listing::new(vec![header]).unwrap();
-        let keys = config::model_keys(&listing.metadata, listing.architecture, &listing.tensors, None).unwrap();
+        let keys =
+            config::model_keys(&listing.metadata, listing.architecture, &listing.tensors, None).unwrap();
         assert_eq!([&keys["n_group"], &keys["topk_group"]], groups);
     }
 }
