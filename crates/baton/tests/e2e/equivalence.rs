@@ -220,7 +220,7 @@ async fn it_holds_for_every_family_from_one_rank_to_two() {
 #[tokio::test]
 async fn it_holds_for_every_encoding_from_one_rank_to_two_and_among_kernel_sets() {
     let published = baton_fixtures::QUANTIZED.map(|model| (model, &[][..]));
-    let at_load = [
+    let others = [
         ("llama", &["--quantize=int8"][..]),
         ("gpt_oss", &["--quantize=int4", "--kv-bits=8"]),
         ("gemma4", &["--quantize=fp8", "--kv-bits=8"]),
@@ -228,8 +228,10 @@ async fn it_holds_for_every_encoding_from_one_rank_to_two_and_among_kernel_sets(
         ("qwen3_5", &["--quantize=int4", "--kv-bits=8"]),
         ("granitemoehybrid", &["--quantize=fp8"]),
         ("kimi_k2", &["--quantize=int8"]),
+        ("gguf-qwen35", &[]),
+        ("gguf-deepseek2", &[]),
     ];
-    for (model, fixed) in published.into_iter().chain(at_load) {
+    for (model, fixed) in published.into_iter().chain(others) {
         let workers = |flags: &[&str]| worker_command(&tiny(model), &[fixed, flags].concat());
         let pressed = ["--kv-tokens=512", "--prefill-tokens=29", "--speculate=ngram"];
         let elsewhere = [&pressed[..], &["--tensor-parallel=2", "--cpu-kernels=portable"]].concat();

@@ -110,24 +110,24 @@ async fn a_stream_takes_its_cache_along_in_a_drain_and_keeps_its_bits_after_a_ki
             cache_salt: salt.into(),
             ..continue_ids((0..600).map(|at| 40 + 7 * at % 300), 3000)
         };
-        let begin_on_old = async |salt: &str| {
+        let begin_on_old = async |new: &Server, salt: &str| {
             drain(&router, &old, true).await;
-            drain(&router, &new, false).await;
+            drain(&router, new, false).await;
             let mut call = router.open(request(salt)).await;
             call.read_tokens(2).await;
-            drain(&router, &new, true).await;
+            drain(&router, new, true).await;
             call
         };
         let expected = router.complete(request("plain")).await.unwrap().choices;
 
-        let mut drained = begin_on_old("drained").await;
+        let mut drained = begin_on_old(&new, "drained").await;
         drain(&router, &old, false).await;
         assert_eq!(drained.finish().await.handoffs, 1);
         assert_eq!(drained.choices, expected);
         // A hit counts only if a snapshot came with the pages.
         assert!(total(&new.metrics().await, "baton_worker_cached_tokens") >= 592.0);
 
-        let mut killed = begin_on_old("killed").await;
+        let mut killed = begin_on_old(&new, "killed").await;
         old.signal(Signal::KILL);
         assert_eq!(killed.finish().await.handoffs, 1);
         assert_eq!(killed.choices, expected);
