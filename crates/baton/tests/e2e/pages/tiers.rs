@@ -3,6 +3,7 @@
 use std::fs;
 
 use baton_check::mixed_jobs;
+use baton_fixtures::HYBRIDS;
 use rustix::process::Signal;
 
 use super::start;
@@ -25,7 +26,8 @@ async fn evicted_and_preempted_pages_come_back_from_host_memory() {
         let plain = Plain::of_jobs(&workers, jobs).await;
         let mut worker = start(&workers, &[pressed, &["--kv-host-tokens=4096"]].concat()).await;
         let preemptions = plain.compare_over(Link::dial(&worker).await).await.unwrap();
-        assert!(preemptions > 0, "{model}: nothing was preempted");
+        // This pool has room for the states of only one sequence at a time.
+        assert!(preemptions > 0 || HYBRIDS.contains(&model), "{model}: nothing was preempted");
         assert!(worker.tier_metric("hits", "host").await > 0.0, "{model}");
         assert_eq!(worker.tier_metric("misses", "host").await, 0.0, "{model}");
         assert!(!Link::dial(&worker).await.hello.host_pages.is_empty());
