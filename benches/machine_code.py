@@ -140,7 +140,9 @@ def main() -> None:
     options += [f"-D{name}={value}" for name, value in defines.items()]
     is_wanted = {"packed": args.weights, "latent": args.latent, "scan": args.scan}
     usual = not any(is_wanted.values())
-    units = [unit for unit in sorted(args.kernels.glob("*.cu")) if is_wanted.get(unit.stem.split("_")[0], usual)]
+    units = [
+        unit for unit in sorted(args.kernels.glob("*.cu")) if is_wanted.get(unit.stem.split("_")[0], usual)
+    ]
     cubin, log = compile_kernels(args.toolkit, units, options)
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(cubin)

@@ -36,11 +36,11 @@ fn every_encoding_matches_the_interpreter() {
     });
 }
 
-/// The GGUF file mixes encodings, and the other has experts.
+/// The GGUF file mixes encodings, and the next has experts. The last two have recurrent layers and latents.
 #[test]
 fn published_formats_match_their_own_libraries() {
     on_emulator(&[], || {
-        for model in ["gguf-llama", "mxfp4-gpt-oss"] {
+        for model in ["gguf-llama", "mxfp4-gpt-oss", "awq-qwen3-next", "fp8-deepseek"] {
             kit(options(1, true)).matches_transformers(model, None).unwrap();
         }
     });
