@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use baton_core::{PageId, TokenId};
 use baton_engine::{Executor, Input, Readback, Row, RowState, StateWrite, Step};
 use baton_fixtures::{HYBRIDS, open_fixture, random_checkpoint};
-use baton_model::{HostPage, HostPool, ModelExecutor, PageCopy};
+use baton_model::{HostPool, ModelExecutor, PageCopy};
 use baton_quant::{KvEncoding, Scheme};
 
 use crate::families::{assert_families_conform, assert_kernels_are_right};
@@ -77,18 +77,13 @@ fn logits_of(executor: &mut ModelExecutor, step: &Step) -> Vec<f32> {
     logits
 }
 
-/// Queues the export of `state`, whose first page counts as group number `groups`.
-fn export(
-    executor: &mut ModelExecutor,
-    buffers: &HostPool,
-    state: &[PageId],
-    groups: usize,
-) -> mpsc::Receiver<Vec<HostPage>> {
-    let copy = |(&page, group)| PageCopy { page, host: buffers.allocate(group).unwrap() };
-    let (sender, exported) = mpsc::channel();
-    let copies = state.iter().zip(groups..).map(copy).collect();
-    executor.export(copies, move |pages| sender.send(pages).unwrap()).unwrap();
-    exported
+/// Occupies the thread that waits for copies until the result is dropped. The emulator runs nothing until someone
+/// waits, so later copies stay queued unless a step waits for them.
+fn hold_copies(executor: &mut ModelExecutor, buffers: &HostPool) -> mpsc::Sender<()> {
+    let unused = PageCopy { page: PageId(executor.capacity().pages - 1), host: buffers.allocate(0).unwrap() };
+    let (holder, held) = mpsc::channel();
+    executor.export(vec![unused], move |_| held.iter().for_each(drop)).unwrap();
+    holder
 }
 
 /// No keys are copied, so only the state's own pages can make a step wait.
@@ -111,10 +106,16 @@ fn a_step_waits_for_the_copies_of_the_states_that_it_writes_and_reads() {
 
         logits_of(&mut executor, &first);
         let expected = logits_of(&mut executor, &reading);
-        let exported = export(&mut executor, &buffers, &state, groups);
+        let holder = hold_copies(&mut executor, &buffers);
+        let copy = |(&page, group)| PageCopy { page, host: buffers.allocate(group).unwrap() };
+        let (sender, exported) = mpsc::channel();
+        let copies = state.iter().zip(groups..).map(copy).collect();
+        executor.export(copies, move |pages| sender.send(pages).unwrap()).unwrap();
         logits_of(&mut executor, &other);
         assert_ne!(logits_of(&mut executor, &reading), expected);
+        drop(holder);
 
+        let _holder = hold_copies(&mut executor, &buffers);
         let pages = state.iter().zip(exported.recv().unwrap());
         executor
             .import(pages.map(|(&page, host)| PageCopy { page, host: Arc::new(host) }).collect(), || ())
