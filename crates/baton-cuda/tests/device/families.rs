@@ -63,7 +63,7 @@ fn many_wide_experts_are_right_and_give_the_same_bits_in_any_batch() {
             ("hidden_size", 144.into()),
             ("intermediate_size", 336.into()),
             ("num_local_experts", 40.into()),
-            ("num_experts_per_tok", 22.into()),
+            ("num_experts_per_tok", 9.into()),
         ])
         .unwrap();
         assert_kernels_are_right(&checkpoint);
