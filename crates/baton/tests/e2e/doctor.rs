@@ -64,11 +64,23 @@ async fn the_kernels_of_every_hybrid_and_latent_family_pass_on_the_cpu() {
 #[tokio::test]
 async fn every_stage_passes_on_the_emulator() {
     // A loaded machine must not make a check look stuck.
-    let stages = on_emulator(&["--stuck-seconds=1200"], &[]).await;
+    let stages = on_emulator(&["--stuck-seconds=1200", "--model=small"], &[]).await;
     assert_outcomes(&stages, ["passed"; 7]);
     assert_measured(&stages[6], "attend_");
     assert!(checks(&stages[0])[0]["detail"].as_str().unwrap().ends_with("/emulator.so"));
-    let too_large = checks(&stages[1]).last().unwrap();
+}
+
+#[tokio::test]
+async fn the_kernels_of_every_small_shape_pass_on_the_emulator() {
+    // No real shape fits, as the emulator would take many minutes over one.
+    let stages = on_emulator(&["--stuck-seconds=1200", "--stage=kernels"], &[("MEMORY_MIB", "1024")]).await;
+    assert_eq!(stages[0]["outcome"], "passed", "{stages:#?}");
+    for model in ["small-delta", "small-mamba", "small-latent"] {
+        assert!(
+            checks(&stages[0]).iter().any(|check| check["model"] == model && check["outcome"] == "passed")
+        );
+    }
+    let too_large = checks(&stages[0]).last().unwrap();
     assert!(too_large["model"] == "qwen3-30b-a3b" && too_large["outcome"] == "skipped", "{too_large}");
 }
 
@@ -78,7 +90,7 @@ async fn a_planted_fault_fails_its_stage_with_the_kernel_the_shape_and_the_value
     for (stage, settings, words) in [
         (
             "kernels",
-            bug("(1.0f + expf(-gate))", "(1.0f + expf(gate))"),
+            bug("x / (1.0f + expf(-x))", "x / (1.0f + expf(x))"),
             "activate (activated): row 0, column",
         ),
         // The narrow layer of a worker's start-up has no column this far out.
