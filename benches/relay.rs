@@ -238,6 +238,7 @@ async fn first_token_and_idle() -> Result<()> {
     let job = JobSpec {
         prompt: vec![TokenId(9); 12],
         cache_root: PageHash([0; 16]),
+        adapter: None,
         priority: Default::default(),
         task,
     };

@@ -78,7 +78,13 @@ fn step_time(sequences: u32) -> Result<Duration, Box<dyn std::error::Error>> {
         }));
         let prompt = (id..id + PROMPT_TOKENS).map(TokenId).collect();
         let job = Job::new(
-            JobSpec { prompt, cache_root: PageHash::root("", ""), priority: Priority::Standard, task },
+            JobSpec {
+                prompt,
+                cache_root: PageHash::root("", ""),
+                adapter: None,
+                priority: Priority::Standard,
+                task,
+            },
             &card,
         )?;
         engine.add(JobKey { link: 0, id: id.into() }, &job, [(0, Box::new(Endless) as Box<dyn Rules>)]);

@@ -23,8 +23,8 @@ const REROUTED_SHARE: usize = 10;
 
 /// The logits and hidden states of one random sequence that ran alone.
 pub struct Baseline {
-    sequence: Sequence,
-    states: Vec<TokenResult>,
+    pub(crate) sequence: Sequence,
+    pub(crate) states: Vec<TokenResult>,
     has_experts: bool,
     tolerance: f32,
 }
@@ -38,6 +38,12 @@ impl Baseline {
         driver.forget();
         let tokens = TOKENS.min(driver.context);
         let sequence = driver.sequence(Dice::new(7).tokens(tokens, driver.vocab), 1);
+        Self::of(driver, sequence)
+    }
+
+    /// Runs any sequence.
+    pub(crate) fn of(driver: &mut Driver, sequence: Sequence) -> Outcome<Self> {
+        let tokens = sequence.tokens.len();
         let states = driver.watch_alone(&sequence, driver.scorable_rows(tokens, 1))?;
         let tolerance =
             if driver.rounds_to_bytes { BYTE_COARSENESS * MODEL_TOLERANCE } else { MODEL_TOLERANCE };

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use baton_core::{Capacity, Drawn, PageId, TokenId};
 use baton_engine::{Executor, Pick, Readback, Step};
-use baton_model::{PAGE_TOKENS, Program};
+use baton_model::{ModelExecutor, PAGE_TOKENS, Program};
 use baton_quant::KvEncoding;
 
 use crate::sequence::{CacheShape, Sequence};
@@ -19,7 +19,7 @@ pub(crate) struct TokenResult {
 
 /// Runs checks on a model's executor.
 pub struct Driver {
-    pub(crate) executor: Box<dyn Executor>,
+    pub(crate) executor: ModelExecutor,
     pub(crate) capacity: Capacity,
     /// One for all steps, so that a device which appends to it instead of replacing is caught.
     pub(crate) readback: Readback,
@@ -35,7 +35,7 @@ pub struct Driver {
 
 impl Driver {
     /// `program` is that of the model which `executor` runs.
-    pub fn new(executor: Box<dyn Executor>, program: &Program) -> Self {
+    pub fn new(executor: ModelExecutor, program: &Program) -> Self {
         let Program { vocab, context, hidden, .. } = *program;
         let capacity = executor.capacity();
         Self {

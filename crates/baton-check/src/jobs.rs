@@ -10,6 +10,7 @@ pub fn mixed_jobs() -> Vec<JobSpec> {
     let job = |family: u32, length: u32, task| JobSpec {
         prompt: (0..length).map(|at| TokenId(40 + (family * 31 + at % 23 * at % 23 * 7) % 300)).collect(),
         cache_root: PageHash::root("", ""),
+        adapter: None,
         priority: Priority::Standard,
         task,
     };
@@ -81,7 +82,11 @@ pub fn mixed_jobs() -> Vec<JobSpec> {
                 job.sampling.adaptive = true;
             }),
         ),
-        job(1, 70, Task::Score(Scoring { first_position: 50, top_logprobs: 2, raw_logits: true })),
+        job(
+            1,
+            70,
+            Task::Score(Scoring { first_position: 50, top_logprobs: 2, raw_logits: true, processed: None }),
+        ),
         job(3, 40, Task::Embed(Pooling::Mean)),
         job(1, 49, Task::Embed(Pooling::Last)),
     ]

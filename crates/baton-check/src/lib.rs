@@ -4,6 +4,7 @@
 //! model through the engine's `Executor`. Each check's error describes the first difference, so a test
 //! can also assert that a planted fault is caught.
 
+mod adapters;
 mod batches;
 mod compare;
 #[cfg(any(test, feature = "conformance"))]
@@ -22,6 +23,7 @@ mod states;
 mod transfers;
 mod workload;
 
+pub use adapters::AdapterCheck;
 pub use batches::Baseline;
 pub use compare::{digest_bits, require_close, require_same_bits};
 #[cfg(any(test, feature = "conformance"))]

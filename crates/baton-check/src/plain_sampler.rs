@@ -8,14 +8,23 @@ pub fn plain_draw(raw: &[f32], draw: &Draw) -> Option<Drawn> {
         return None;
     }
     let edited = edit(raw, &draw.edits);
+    if draw.processed_logprobs {
+        arg_max(&edited)?;
+    }
     let token = draw.given.map(TokenId::index).or_else(|| choose(&edited, draw))?;
     let mut drawn = Drawn { token: TokenId(token as u32), ..Drawn::default() };
     if let Some(count) = draw.logprobs {
-        let logprobs = log_softmax(raw);
+        let scores = match (draw.processed_logprobs, draw.temperature) {
+            (false, _) => raw.to_vec(),
+            (true, 0.0) => edited.clone(),
+            (true, _) => filter(cool(&edited, draw), draw),
+        };
+        let logprobs = log_softmax(&scores);
         let entry = |id: usize| TokenLogprob { token: TokenId(id as u32), logprob: logprobs[id] as f32 };
         drawn.logprob = Some(entry(token).logprob);
         if count > 0 {
-            drawn.top = likeliest_first(raw).into_iter().take(count as usize).map(entry).collect();
+            let possible = likeliest_first(&scores).into_iter().filter(|&id| scores[id].is_finite());
+            drawn.top = possible.take(count as usize).map(entry).collect();
         }
     }
     if draw.certainty {

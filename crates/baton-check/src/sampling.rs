@@ -67,6 +67,12 @@ pub(crate) fn random_draw(dice: &mut Dice, raw: &[f32]) -> Draw {
         0 => draw.greedy_above = Some(dice.choose(&[1e-5, 0.2, 0.9])),
         // At the lowest temperatures, one rounding of a score changes its probability.
         1 | 2 => draw.certainty = !(1e-6..0.1).contains(&draw.temperature),
+        3 | 4 if draw.logprobs.is_some() && !(1e-6..0.1).contains(&draw.temperature) => {
+            draw.processed_logprobs = true;
+            let likeliest = arg_max(raw).unwrap_or(0);
+            let given = [None, None, Some(likeliest), Some(dice.below(raw.len()))];
+            draw.given = dice.choose(&given).map(|token| TokenId(token as u32));
+        }
         _ => {}
     }
     draw
@@ -144,7 +150,7 @@ fn is_close(got: &Drawn, wanted: &Drawn) -> bool {
         |drawn: &Drawn| drawn.certainty.iter().flat_map(|c| [c.confidence.ln(), c.entropy]).collect();
     let within = |tolerance: f32, got: Vec<f32>, wanted: Vec<f32>| {
         got.len() == wanted.len()
-            && got.iter().zip(wanted).all(|(got, wanted)| (got - wanted).abs() <= tolerance)
+            && got.iter().zip(wanted).all(|(&got, wanted)| got == wanted || (got - wanted).abs() <= tolerance)
     };
     tokens(got) == tokens(wanted)
         && within(LOGPROB_TOLERANCE, logprobs(got), logprobs(wanted))

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use baton_core::{CacheKind, PageId, TokenId};
+use baton_core::{AdapterSlot, CacheKind, PageId, TokenId};
 use baton_engine::{CacheGroup, Input, Row, RowState, StateWrite, Step};
 use baton_model::{PAGE_TOKENS, Program};
 
@@ -43,6 +43,7 @@ pub(crate) struct Sequence {
     /// The pages of each of its states. With two, a row writes the one that it does not read, so it can run again.
     pub(crate) states: Vec<Vec<PageId>>,
     pub(crate) block: u32,
+    pub(crate) adapter: Option<AdapterSlot>,
     is_recurrent: bool,
     /// How many tokens each state will have taken in, once the rows that have been added so far have run.
     state_positions: RefCell<Vec<usize>>,
@@ -69,11 +70,16 @@ impl Sequence {
         let is_recurrent = shape.state_pages > 0;
         let count = if is_recurrent { states } else { 0 };
         let states = (0..count).map(|_| free.take(shape.state_pages).collect()).collect();
-        Self { tokens, tables, states, block: 1, is_recurrent, state_positions: RefCell::new(vec![0; count]) }
+        let state_positions = RefCell::new(vec![0; count]);
+        Self { tokens, tables, states, block: 1, adapter: None, is_recurrent, state_positions }
     }
 
     pub(crate) fn in_blocks(self, block: u32) -> Self {
         Self { block, ..self }
+    }
+
+    pub(crate) fn with_adapter(self, adapter: Option<AdapterSlot>) -> Self {
+        Self { adapter, ..self }
     }
 
     pub(crate) fn pages(&self) -> impl Iterator<Item = PageId> {
@@ -131,6 +137,7 @@ impl Sequence {
             pages,
             block: self.block,
         });
+        step.set_adapter(self.adapter);
         if self.is_recurrent {
             let read = read.map(|pages| list_state(step, pages));
             let first_write = step.state_writes.len() as u32;

@@ -70,6 +70,10 @@ pub struct Draw {
     pub noise: NoiseKey,
     /// Reports the token's log-prob, and this many of the likeliest tokens of the raw logits.
     pub logprobs: Option<u32>,
+    /// Makes those the log-probs of the distribution that the token is drawn from: after the edits, the temperature
+    /// and the filters, or after the edits alone when greedy. The likeliest tokens then leave out any that cannot be
+    /// drawn, and such a `given` token has minus infinity. It never goes with `greedy_above`.
+    pub processed_logprobs: bool,
     /// Takes this token instead of drawing one, to learn its log-prob.
     pub given: Option<TokenId>,
     /// Reports the token's [`Certainty`].
@@ -87,6 +91,7 @@ impl Default for Draw {
             greedy_above: None,
             noise: NoiseKey::default(),
             logprobs: None,
+            processed_logprobs: false,
             given: None,
             certainty: false,
         }

@@ -78,6 +78,10 @@ reasons! {
     ContextTooLong = "CONTEXT_TOO_LONG",
     /// The fleet serves other models.
     ModelNotFound = "MODEL_NOT_FOUND",
+    /// The fleet does not serve the revision that the request pins.
+    RevisionNotFound = "REVISION_NOT_FOUND",
+    /// A worker may not or cannot read an adapter or a checkpoint from its source. Another worker perhaps can.
+    BadSource = "BAD_SOURCE",
     /// No worker has that address.
     WorkerNotFound = "WORKER_NOT_FOUND",
     /// `resume` does not match this request or this model.

@@ -18,6 +18,8 @@ pub struct Generation {
     pub stopping: Stopping,
     /// Reports each token's log-prob, with this many of the likeliest alternatives.
     pub logprobs: Option<u32>,
+    /// Whether those are [processed log-probs](crate::Draw::processed_logprobs).
+    pub processed_logprobs: bool,
     /// A grammar for the text.
     pub constraint: Option<Constraint>,
     /// The tools that the model may call. With `None`, nothing is read as a tool call.
@@ -147,6 +149,16 @@ impl Generation {
             card.check_tokens("resume", given.iter().copied())?;
         }
         self.sampling.check(card)?;
+        if self.processed_logprobs {
+            require!(
+                !self.sampling.adaptive,
+                "processed_logprobs does not go with adaptive sampling, which may take a token without drawing it"
+            );
+            require!(
+                card.diffusion.is_none(),
+                "processed_logprobs does not apply to a block-diffusion model, which keeps only its surest draws"
+            );
+        }
         self.stopping.check(card)?;
         let ends_at_will = |tools: &ToolUse| tools.single_call && tools.choice == ToolChoice::Auto;
         require!(

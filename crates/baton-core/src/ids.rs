@@ -40,6 +40,10 @@ id! {
     SlotId(u32)
 }
 id! {
+    /// A place on the device that holds one adapter's weights.
+    AdapterSlot(u32)
+}
+id! {
     /// One choice of one job inside an engine. Never reused.
     SequenceId(u64)
 }

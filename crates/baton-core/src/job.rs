@@ -3,7 +3,9 @@
 use std::ops::Deref;
 
 use crate::error::require;
-use crate::{Diffusion, Error, Generation, ModelCard, PageHash, Reason, Result, TokenId};
+use crate::{
+    AdapterSpec, Diffusion, Error, Filters, Generation, ModelCard, PageHash, Reason, Result, TokenId,
+};
 
 /// The most choices of one request.
 pub const MAX_CHOICES: u32 = 128;
@@ -39,7 +41,7 @@ pub enum Task {
 }
 
 /// What to report at the positions of a prompt.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Scoring {
     /// Nothing before this is reported. Positions run from 1 to the prompt's length.
     pub first_position: u32,
@@ -47,6 +49,9 @@ pub struct Scoring {
     pub top_logprobs: u32,
     /// Whether to report every logit.
     pub raw_logits: bool,
+    /// Set for [processed log-probs](crate::Draw::processed_logprobs): those that a generation with only these
+    /// sampling settings reports, bit for bit.
+    pub processed: Option<Filters>,
 }
 
 /// How hidden states become one embedding.
@@ -65,6 +70,8 @@ pub struct JobSpec {
     pub prompt: Vec<TokenId>,
     /// Jobs share pages only if they share this. See [`Job::page_root`].
     pub cache_root: PageHash,
+    /// The adapter to compute with, if not the base model alone.
+    pub adapter: Option<AdapterSpec>,
     /// How urgent it is.
     pub priority: Priority,
     /// What to compute.
@@ -95,7 +102,8 @@ impl Job {
                     return Err(too_long(length, limit, card, ", and one must be left for the output"));
                 }
             }
-            Task::Score(Scoring { first_position, top_logprobs, .. }) => {
+            Task::Score(Scoring { first_position, top_logprobs, processed, .. }) => {
+                processed.map_or(Ok(()), Filters::check)?;
                 check_top_logprobs(*top_logprobs)?;
                 require!(
                     *first_position as usize <= length,
@@ -130,10 +138,16 @@ impl Job {
         }
     }
 
-    /// The parent of the prompt's first page. A block length changes every key and value, so it counts.
+    /// The parent of the prompt's first page. An adapter or a block length changes every key and value, so they count.
     pub fn page_root(&self) -> PageHash {
-        self.diffusion()
-            .map_or(self.cache_root, |diffusion| self.cache_root.in_blocks(diffusion.block_length))
+        let mut root = self.cache_root;
+        if let Some(adapter) = &self.adapter {
+            root = root.with_adapter(adapter.digest);
+        }
+        if let Some(diffusion) = self.diffusion() {
+            root = root.in_blocks(diffusion.block_length);
+        }
+        root
     }
 
     /// Set for a generation by block diffusion.

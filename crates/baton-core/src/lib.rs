@@ -1,5 +1,6 @@
 //! The words that every Baton crate shares: ids, page hashes, the validated job, and errors.
 
+mod adapter;
 mod cache;
 mod card;
 mod diffusion;
@@ -21,6 +22,7 @@ mod step_cost;
 mod tier;
 mod window;
 
+pub use adapter::{AdapterDigest, AdapterEntry, AdapterSpec, Residence};
 pub use cache::{CacheKind, STATES_PER_SEQUENCE};
 pub use card::{ModelCard, ModelDefaults, OutputFormat, ReasoningFormat, TextFiles, ToolFormat};
 pub use diffusion::{BlockDiffusion, Diffusion, MAX_BLOCK_LENGTH, Remasking};
@@ -28,7 +30,7 @@ pub use draw::{Certainty, Draw, Drawn, LogitEdit, LogitEdits, TokenLogprob};
 pub use ending::Ending;
 pub use error::{Error, Reason, Result};
 pub use generation::{Constraint, Generation, MAX_GRAMMAR_BYTES, Stopping, Tool, ToolChoice, ToolUse};
-pub use ids::{PageId, SequenceId, SlotId, TokenId};
+pub use ids::{AdapterSlot, PageId, SequenceId, SlotId, TokenId};
 pub use job::{Job, JobSpec, MAX_CHOICES, MAX_TOP_LOGPROBS, Pooling, Priority, Scoring, Task};
 pub use load::{Backlog, Capacity, Load};
 pub use noise::NoiseKey;
@@ -37,7 +39,7 @@ pub use paging::{END_SNAPSHOTS, GroupPaging, Paging};
 pub use report::{Report, Scored};
 pub use role::Role;
 pub use rules::{MaskTask, Rules};
-pub use sampling::{Dry, Sampling};
+pub use sampling::{Dry, Filters, Sampling};
 pub use step_cost::{AttentionCost, AttentionWork, OtherExperts, StepCost, StepShape};
 pub use tier::{CopyRates, Tier, TierPages};
 pub use window::Window;

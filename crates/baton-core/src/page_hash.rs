@@ -1,6 +1,6 @@
 //! The names under which full KV pages are cached.
 
-use crate::{Tier, TokenId};
+use crate::{AdapterDigest, Tier, TokenId};
 
 /// Names a full page by its tokens and all that precede them.
 ///
@@ -22,6 +22,12 @@ impl PageHash {
     pub(crate) fn in_blocks(self, length: u32) -> Self {
         let mut hasher = blake3::Hasher::new_derive_key("baton page root in blocks v1");
         Self::truncate(hasher.update(&self.0).update(&length.to_le_bytes()).finalize())
+    }
+
+    /// This root, for pages that are computed with an adapter.
+    pub(crate) fn with_adapter(self, adapter: AdapterDigest) -> Self {
+        let mut hasher = blake3::Hasher::new_derive_key("baton page root with adapter v1");
+        Self::truncate(hasher.update(&self.0).update(&adapter.0).finalize())
     }
 
     /// The name of the page that follows this one and holds `tokens`.

@@ -57,6 +57,28 @@ impl Default for Sampling {
     }
 }
 
+/// The settings of a [`Sampling`] that treat every token alike, whatever came before it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Filters {
+    /// See [`Sampling::temperature`].
+    pub temperature: f32,
+    /// See [`Sampling::top_k`].
+    pub top_k: u32,
+    /// See [`Sampling::top_p`].
+    pub top_p: f32,
+    /// See [`Sampling::min_p`].
+    pub min_p: f32,
+}
+
+impl Filters {
+    pub(crate) fn check(self) -> Result<()> {
+        let Self { temperature, top_p, min_p, .. } = self;
+        check_number("temperature", temperature, temperature >= 0.0, "at least 0")?;
+        check_number("top_p", top_p, top_p > 0.0 && top_p <= 1.0, "from 0 to 1")?;
+        check_number("min_p", min_p, (0.0..=1.0).contains(&min_p), "from 0 to 1")
+    }
+}
+
 /// The "don't repeat yourself" penalty.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Dry {
@@ -92,11 +114,14 @@ impl Sampling {
         !self.banned_runs.is_empty() || !self.allowed_tokens.is_empty()
     }
 
+    /// Its temperature and filters.
+    pub fn filters(&self) -> Filters {
+        Filters { temperature: self.temperature, top_k: self.top_k, top_p: self.top_p, min_p: self.min_p }
+    }
+
     pub(crate) fn check(&self, card: &ModelCard) -> Result<()> {
-        let Self { temperature, top_p, min_p, repetition_penalty, lz_penalty, .. } = *self;
-        check_number("temperature", temperature, temperature >= 0.0, "at least 0")?;
-        check_number("top_p", top_p, top_p > 0.0 && top_p <= 1.0, "from 0 to 1")?;
-        check_number("min_p", min_p, (0.0..=1.0).contains(&min_p), "from 0 to 1")?;
+        let Self { repetition_penalty, lz_penalty, .. } = *self;
+        self.filters().check()?;
         check_number("repetition_penalty", repetition_penalty, repetition_penalty > 0.0, "above 0")?;
         check_number("lz_penalty", lz_penalty, lz_penalty >= 0.0, "at least 0")?;
         for (field, value) in

@@ -44,4 +44,6 @@ pub struct CopyRates {
     pub disk: f64,
     /// From another worker.
     pub peer: f64,
+    /// For an adapter, from host memory into a slot.
+    pub adapter: f64,
 }

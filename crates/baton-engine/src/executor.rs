@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::time::Duration;
 
-use baton_core::{CacheKind, Capacity, Draw, Drawn, OtherExperts, PageId, SlotId, TokenId};
+use baton_core::{AdapterSlot, CacheKind, Capacity, Draw, Drawn, OtherExperts, PageId, SlotId, TokenId};
 
 /// One token that enters a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,6 +79,8 @@ pub struct Step {
     pub state_writes: Vec<StateWrite>,
     /// The pages of the states that the rows read and write.
     pub state_pages: Vec<PageId>,
+    /// For each row, the slot of the adapter that it is computed with. Empty if no row has one.
+    pub adapters: Vec<Option<AdapterSlot>>,
     /// The inputs that want logits, in rising order; at most [`Capacity::slots`], and maybe none.
     pub outputs: Vec<u32>,
     /// The inputs whose final, normed hidden state is read back, in rising order.
@@ -91,6 +93,14 @@ impl Step {
         &self.state_writes[state.writes.start as usize..state.writes.end as usize]
     }
 
+    /// Makes the newest row use the adapter in `slot`, or none. Once any row has one, every later row must be told.
+    pub fn set_adapter(&mut self, slot: Option<AdapterSlot>) {
+        if slot.is_some() || !self.adapters.is_empty() {
+            self.adapters.resize(self.rows.len() - 1, None);
+            self.adapters.push(slot);
+        }
+    }
+
     /// Empties the step, keeping its buffers.
     pub fn clear(&mut self) {
         self.rows.clear();
@@ -99,6 +109,7 @@ impl Step {
         self.states.clear();
         self.state_writes.clear();
         self.state_pages.clear();
+        self.adapters.clear();
         self.outputs.clear();
         self.hidden.clear();
     }
@@ -111,6 +122,7 @@ impl Step {
         self.states.clone_from(&other.states);
         self.state_writes.clone_from(&other.state_writes);
         self.state_pages.clone_from(&other.state_pages);
+        self.adapters.clone_from(&other.adapters);
         self.outputs.clone_from(&other.outputs);
         self.hidden.clone_from(&other.hidden);
     }
@@ -230,6 +242,11 @@ pub trait Executor {
 
     /// The model's cache groups: at least one, and always the same.
     fn cache_groups(&self) -> &[CacheGroup];
+
+    /// How many adapters the device holds at once. Whoever owns the executor loads them.
+    fn adapter_slots(&self) -> usize {
+        0
+    }
 
     /// Queues a forward pass, and returns at once.
     fn forward(&mut self, step: &Step) -> Result<(), DeviceError>;

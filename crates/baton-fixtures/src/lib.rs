@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use baton_core::TokenId;
-use baton_model::{Checkpoint, ModelOptions, Window};
+use baton_model::{Adapter, Checkpoint, ModelOptions, Source, Window};
 use baton_quant::KvEncoding;
 use candle_core::Device::Cpu;
 use candle_core::{DType, Tensor};
@@ -110,6 +110,35 @@ pub const GGUF_MODELS: [&str; 25] = [
     "gguf-deepseek2-early",
 ];
 
+/// Random LoRA adapters as PEFT saved them. Each is `lora-` and the name of its base model, maybe with `+` and a
+/// variant. Their [`Expected`] results are PEFT's.
+///
+/// | Name | Has |
+/// |---|---|
+/// | `lora-llama` | Every linear layer, with `rank_pattern` and `alpha_pattern`, in f32 |
+/// | `lora-llama+rs` | Queries and values alone, rsLoRA, and rank 256 in one layer |
+/// | `lora-mixtral+modules` | A module for each expert, as transformers 4 had them |
+/// | The others | Every linear layer, routers and stacked experts included |
+pub const ADAPTERS: [&str; 17] = [
+    "lora-llama",
+    "lora-llama+rs",
+    "lora-phi3",
+    "lora-olmo2",
+    "lora-gemma3",
+    "lora-gemma4",
+    "lora-mixtral",
+    "lora-mixtral+modules",
+    "lora-granitemoe",
+    "lora-gpt_oss",
+    "lora-qwen3_next",
+    "lora-nemotron_h",
+    "lora-granitemoehybrid",
+    "lora-deepseek_v3",
+    "lora-awq",
+    "lora-fp8-blocks",
+    "lora-gptq-desc-act",
+];
+
 /// The name of the fixture for SmolLM2-135M-Instruct, whose weights come from the hub or its cache.
 pub const REAL_MODEL: &str = "smollm2-135m";
 
@@ -128,6 +157,22 @@ pub fn open_fixture(name: &str) -> Outcome<Checkpoint> {
         return Ok(Checkpoint::open(&ModelOptions::new("HuggingFaceTB/SmolLM2-135M-Instruct"))?);
     }
     open_folder(&tiny_model_path(name), None)
+}
+
+/// The folder of one of the [`ADAPTERS`].
+pub fn adapter_path(name: &str) -> PathBuf {
+    root().join("adapters").join(name)
+}
+
+/// Opens one of the [`ADAPTERS`], and its base model.
+pub fn open_adapter(name: &str) -> Outcome<(Checkpoint, Adapter)> {
+    let base = name
+        .strip_prefix("lora-")
+        .and_then(|rest| rest.split('+').next())
+        .ok_or("it is no adapter's name")?;
+    let base = open_fixture(base)?;
+    let adapter = Adapter::open(&Source::parse(&adapter_path(name).to_string_lossy())?, &base, |_| Ok(()))?;
+    Ok((base, adapter))
 }
 
 /// Opens a checkpoint, with `window` in place of its own.

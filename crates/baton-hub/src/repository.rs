@@ -48,6 +48,11 @@ impl<'a> Repository<'a> {
         cache.snapshot(&cache.commit_of(self.revision))
     }
 
+    /// [`Self::cached_folder`], for the commit that the revision names on the hub now. Offline, the cache decides.
+    pub fn newest_folder(&self) -> Result<PathBuf, HubError> {
+        if self.settings.offline { Ok(self.cached_folder()) } else { Ok(self.begin_download()?.folder()) }
+    }
+
     /// Asks the hub for the revision's commit and files, and waits for any other download of the model.
     pub fn begin_download(&self) -> Result<Download<'a>, HubError> {
         if self.settings.offline {

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use baton_core::{Capacity, Drawn};
+use baton_core::{AdapterSlot, Capacity, Drawn};
 use baton_engine::{DeviceError, Pick, Step, Transfer};
 use baton_quant::Packed;
 use half::bf16;
 
-use crate::program::{MatrixId, VectorId};
+use crate::program::{AdapterShard, MatrixId, VectorId};
 use crate::{HostMemory, PinGuard, RankCopies};
 
 type Result<T> = std::result::Result<T, DeviceError>;
@@ -23,11 +23,18 @@ pub trait Receipt: Send + 'static {
 /// Waits, on another thread than the rank's, until the copies of one [`Device::copy_pages`] have ended.
 pub type CopyReceipt = Box<dyn FnOnce() -> Result<()> + Send>;
 
+/// Fills one adapter slot, on another thread than the rank's and while its steps go on. It returns once any step that
+/// is queued afterwards would find the adapter there.
+pub type AdapterWriter = Box<dyn FnOnce(&AdapterShard) -> Result<()> + Send>;
+
 /// One rank's device. It is made for one [`Program`](crate::Program), and lives on its rank's thread.
 ///
 /// It owns the program's buffers, and may fuse neighbouring operations if that changes no bit. A token's bits
 /// must not depend on what else is in its step, or on where its sequence was cut into rows. All ranks get
 /// the same calls in the same order.
+///
+/// The weights may be loaded again after [`Self::reserve`], once every step has been waited for. The device then
+/// overwrites them, and keeps its pool, its adapters and all that it has compiled, tuned or recorded.
 pub trait Device {
     /// See [`Receipt`].
     type Receipt: Receipt;
@@ -45,8 +52,14 @@ pub trait Device {
     /// if that is given. The smallest proposal of all ranks counts.
     fn propose_capacity(&mut self, kv_tokens: Option<usize>) -> Result<Capacity>;
 
-    /// Allocates the pool, the slots and all that a step needs.
+    /// Allocates the pool, the slots for tokens and for adapters, and all that a step needs.
     fn reserve(&mut self, capacity: Capacity) -> Result<()>;
+
+    /// Gives up the adapter in `slot`, and returns the way to put another there. Steps that were queued before may
+    /// still read the old one. No later step names the slot until the writer has returned.
+    fn adapter_writer(&mut self, _slot: AdapterSlot) -> Result<AdapterWriter> {
+        Err(DeviceError("this device takes no adapters".into()))
+    }
 
     /// A function that any thread may call to make this rank's collectives fail instead of waiting.
     fn aborter(&self) -> Box<dyn Fn() + Send + Sync>;

@@ -21,6 +21,8 @@ pub(crate) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja
 pub(crate) const GPTQ_CONFIG: &str = "quantize_config.json";
 /// ModelOpt's and AutoGPTQ's.
 pub(crate) const QUANTIZATION_CONFIGS: [&str; 2] = ["hf_quant_config.json", GPTQ_CONFIG];
+pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub(crate) const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 

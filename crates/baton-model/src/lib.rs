@@ -1,8 +1,9 @@
 //! Finds and checks checkpoints, turns each into a [`Program`], and runs that on any [`Device`].
 //!
 //! [`Checkpoint::open`] turns a folder, a GGUF file or a hub id into a checked model, and
-//! [`ModelExecutor::start`] loads that on one device for each rank.
+//! [`ModelExecutor::start`] loads that on one device for each rank. An [`Adapter`] is read for a checkpoint.
 
+mod adapter;
 mod checkpoint;
 mod config;
 mod device;
@@ -19,12 +20,14 @@ mod profile;
 pub mod program;
 mod source;
 
+pub use adapter::Adapter;
 pub use baton_core::Window;
 pub use checkpoint::{Checkpoint, ModelOptions};
-pub use device::{CopyReceipt, Device, Receipt};
+pub use device::{AdapterWriter, CopyReceipt, Device, Receipt};
 pub use error::ModelError;
 pub use executor::ModelExecutor;
 pub use layers::AttentionShape;
 pub use pages::{Direction, HostMemory, HostPage, HostPool, PageCopy, Piece, PinGuard, RankCopies};
 pub use profile::{KernelTime, Profile};
 pub use program::{PAGE_TOKENS, Program, Rank};
+pub use source::Source;

@@ -2,10 +2,18 @@
 
 use baton_engine::DeviceError;
 use baton_quant::Packed;
+use half::bf16;
 use half::slice::HalfBitsSliceExt;
 
 use crate::program::{Adjustment, Matrix, MatrixId, Part, VectorId};
 use crate::{Checkpoint, Device, ModelError, Program};
+
+/// The values of one of a program's weights.
+pub(crate) enum Weight<'a> {
+    Matrix(MatrixId, &'a [bf16]),
+    Packed(MatrixId, Packed<'a>),
+    Vector(VectorId, &'a [f32]),
+}
 
 impl Checkpoint {
     /// Loads the weights of `program`, which is this model's or one of its shards. Gives up between two
@@ -16,6 +24,22 @@ impl Checkpoint {
         device: &mut impl Device,
         proceed: impl Fn() -> Result<(), DeviceError>,
     ) -> Result<(), DeviceError> {
+        self.read_weights(program, |weight| {
+            proceed()?;
+            match weight {
+                Weight::Matrix(id, values) => device.load_matrix(id, values),
+                Weight::Packed(id, matrix) => device.load_packed(id, matrix),
+                Weight::Vector(id, values) => device.load_vector(id, values),
+            }
+        })
+    }
+
+    /// Gives each of the program's weights to `take`.
+    pub(crate) fn read_weights<E: From<ModelError>>(
+        &self,
+        program: &Program,
+        mut take: impl FnMut(Weight<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
         let largest = program.vocab_matrices();
         let others = (0..program.matrices.len()).map(MatrixId).filter(|id| !largest.contains(id)).collect();
         // The largest matrices go first, and their staging is freed early, so loading adds little to the peak.
@@ -23,8 +47,7 @@ impl Checkpoint {
             let mut staging =
                 vec![0; ids.iter().map(|&id| program[id].bytes().div_ceil(2)).max().unwrap_or(0)];
             for id in ids {
-                proceed()?;
-                self.load_matrix(id, &program[id], &mut staging, device)?;
+                self.read_matrix(id, &program[id], &mut staging, &mut take)?;
             }
         }
         for (index, vector) in program.vectors.iter().enumerate() {
@@ -34,30 +57,30 @@ impl Checkpoint {
                 let Adjustment { offset, factor } = vector.adjustment;
                 values.iter_mut().for_each(|value| *value = (*value + offset) * factor);
             }
-            device.load_vector(VectorId(index), &values)?;
+            take(Weight::Vector(VectorId(index), &values))?;
         }
         Ok(())
     }
 
-    fn load_matrix(
+    fn read_matrix<E: From<ModelError>>(
         &self,
         id: MatrixId,
         matrix: &Matrix,
         staging: &mut [u16],
-        device: &mut impl Device,
-    ) -> Result<(), DeviceError> {
+        take: impl FnOnce(Weight<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
         let Matrix { inputs, parts, .. } = matrix;
         let Some(encoding) = matrix.encoding else {
             let bits = &mut staging[..matrix.size()];
             stack(parts, *inputs, bits, |part, into| self.read_bf16(part, into))?;
-            return device.load_matrix(id, bits.reinterpret_cast());
+            return take(Weight::Matrix(id, bits.reinterpret_cast()));
         };
         let bytes = &mut bytemuck::cast_slice_mut(staging)[..matrix.bytes()];
         stack(parts, encoding.row_bytes(*inputs), bytes, |part, into| {
             self.read_packed(part, encoding, into)
         })?;
         let order = self.column_order(&parts[0], encoding)?;
-        device.load_packed(id, Packed { encoding, inputs: *inputs, bytes, order: &order })
+        take(Weight::Packed(id, Packed { encoding, inputs: *inputs, bytes, order: &order }))
     }
 }
 

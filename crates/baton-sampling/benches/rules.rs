@@ -59,7 +59,13 @@ fn main() -> Result<()> {
             };
             let (prompt, task) = (prompt(prompt_length, vocab_size), Task::Generate(generation.into()));
             let job = Job::new(
-                JobSpec { prompt, cache_root: PageHash::root("", ""), priority: Priority::Standard, task },
+                JobSpec {
+                    prompt,
+                    cache_root: PageHash::root("", ""),
+                    adapter: None,
+                    priority: Priority::Standard,
+                    task,
+                },
                 &card,
             )?;
 

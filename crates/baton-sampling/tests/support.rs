@@ -92,6 +92,7 @@ impl Request {
         let spec = JobSpec {
             prompt: self.prompt.clone(),
             cache_root: PageHash::root("", ""),
+            adapter: None,
             priority: Priority::Standard,
             task,
         };

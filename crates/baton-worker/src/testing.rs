@@ -24,5 +24,5 @@ pub(crate) fn tiny_model() -> Loaded {
 
 pub(crate) fn job(task: Task) -> JobSpec {
     let prompt = (10..20).map(TokenId).collect();
-    JobSpec { prompt, cache_root: PageHash::root("", ""), priority: Priority::Standard, task }
+    JobSpec { prompt, cache_root: PageHash::root("", ""), adapter: None, priority: Priority::Standard, task }
 }

@@ -1,6 +1,6 @@
 //! Checks that a device computes the right numbers, up to bf16's rounding.
 
-use baton_core::{Draw, TokenId};
+use baton_core::{AdapterSlot, Draw, TokenId};
 use baton_engine::{Pick, Step};
 use baton_fixtures::{self as fixtures, Expected, REAL_MODEL};
 use baton_model::Checkpoint;
@@ -39,21 +39,15 @@ impl Conformance<'_> {
     /// Log-probs, greedy tokens and the last hidden state are those of transformers in f32, for one of
     /// the tiny models or for the real one. Prompts longer than `max_tokens` are left out.
     pub fn matches_transformers(&self, model: &str, max_tokens: Option<usize>) -> Outcome<Agreement> {
-        let tolerance = if model == REAL_MODEL { REAL_TOLERANCE } else { TINY_TOLERANCE };
-        let mut cases: Vec<Expected> = fixtures::expected(model)?;
-        cases.retain(|case| max_tokens.is_none_or(|limit| case.prompt_tokens <= limit));
-        let longest = cases.iter().map(|case| case.tokens.len()).max().ok_or("no prompt is that short")?;
-        let mut driver = self.driver(&fixtures::open_fixture(model)?, longest)?;
-        let mut total = Agreement::default();
-        for case in &cases {
-            let tolerance = case.bf16_error.map_or(tolerance, |error| BF16_MULTIPLE * error);
-            let own = score(&mut driver, case, tolerance)
-                .map_err(|error| format!("{model}, prompt of {} tokens: {error}", case.prompt_tokens))?;
-            total.tokens += own.tokens;
-            total.near_ties += own.near_ties;
-            total.mean_error += (own.mean_error - total.mean_error) * own.tokens as f64 / total.tokens as f64;
-        }
-        Ok(total)
+        let checkpoint = fixtures::open_fixture(model)?;
+        score_cases(model, max_tokens, |tokens| self.driver(&checkpoint, tokens), None)
+    }
+
+    /// The interpreter on one rank.
+    pub(super) fn reference() -> Conformance<'static> {
+        Conformance::new(|checkpoint, kv_tokens| {
+            interpreter::device::start(checkpoint, 1, kv_tokens, |plain| plain)
+        })
     }
 
     /// All logits and hidden states are those of the interpreter.
@@ -65,9 +59,7 @@ impl Conformance<'_> {
 
     /// [`Self::matches_reference`] for any model, such as a [`random_checkpoint`](fixtures::random_checkpoint).
     pub fn matches_reference_on(&self, checkpoint: &Checkpoint, tokens: usize, block: u32) -> Outcome {
-        let reference = Conformance::new(|checkpoint, kv_tokens| {
-            interpreter::device::start(checkpoint, 1, kv_tokens, |plain| plain)
-        });
+        let reference = Self::reference();
         let (states, wanted) =
             (self.states(checkpoint, tokens, block)?, reference.states(checkpoint, tokens, block)?);
         let mut errors = Vec::new();
@@ -85,10 +77,39 @@ impl Conformance<'_> {
     }
 }
 
+/// Scores the cases in the file `name` of the expected results. `start` gets the length of the longest.
+pub(super) fn score_cases(
+    name: &str,
+    max_tokens: Option<usize>,
+    start: impl FnOnce(usize) -> Outcome<Driver>,
+    adapter: Option<AdapterSlot>,
+) -> Outcome<Agreement> {
+    let tolerance = if name == REAL_MODEL { REAL_TOLERANCE } else { TINY_TOLERANCE };
+    let mut cases: Vec<Expected> = fixtures::expected(name)?;
+    cases.retain(|case| max_tokens.is_none_or(|limit| case.prompt_tokens <= limit));
+    let mut driver =
+        start(cases.iter().map(|case| case.tokens.len()).max().ok_or("no prompt is that short")?)?;
+    let mut total = Agreement::default();
+    for case in &cases {
+        let tolerance = case.bf16_error.map_or(tolerance, |error| BF16_MULTIPLE * error);
+        let own = score(&mut driver, case, adapter, tolerance)
+            .map_err(|error| format!("{name}, prompt of {} tokens: {error}", case.prompt_tokens))?;
+        total.tokens += own.tokens;
+        total.near_ties += own.near_ties;
+        total.mean_error += (own.mean_error - total.mean_error) * own.tokens as f64 / total.tokens as f64;
+    }
+    Ok(total)
+}
+
 /// Feeds transformers' own tokens, so that one near-tie does not change all that follows.
-fn score(driver: &mut Driver, case: &Expected, tolerance: f64) -> Outcome<Agreement> {
+fn score(
+    driver: &mut Driver,
+    case: &Expected,
+    adapter: Option<AdapterSlot>,
+    tolerance: f64,
+) -> Outcome<Agreement> {
     driver.forget();
-    let sequence = driver.sequence(case.tokens.clone(), 1);
+    let sequence = driver.sequence(case.tokens.clone(), 1).with_adapter(adapter);
     let last = case.tokens.len() - 1;
     let (mut errors, mut near_ties, mut rerouted) = (Vec::new(), 0, 0);
     for positions in driver.scorable_rows(last, 1) {

@@ -1,9 +1,9 @@
 //! Mistakes that a device could make, planted in the interpreter to show that the checks catch them.
 
-use baton_core::{Capacity, Draw};
+use baton_core::{AdapterSlot, Capacity, Draw};
 use baton_engine::{DeviceError, Pick, StateWrite, Step, Transfer};
 use baton_model::program::{MatrixId, Op, VectorId};
-use baton_model::{Device, PAGE_TOKENS, Program};
+use baton_model::{AdapterWriter, Device, PAGE_TOKENS, Program};
 use baton_quant::Packed;
 use half::bf16;
 
@@ -27,6 +27,9 @@ pub(super) enum Fault {
     AdvancesTheStateThatItReads,
     KeepsOneMoreThanTopK,
     IgnoresMinP,
+    ReportsRawLogprobs,
+    IgnoresAdapters,
+    UsesTheFirstRowsAdapter,
     DrawsFromNan,
 }
 
@@ -87,6 +90,10 @@ impl Device for FaultyDevice {
         self.device.reserve(capacity)
     }
 
+    fn adapter_writer(&mut self, slot: AdapterSlot) -> Result<AdapterWriter> {
+        self.device.adapter_writer(slot)
+    }
+
     fn aborter(&self) -> Box<dyn Fn() + Send + Sync> {
         self.device.aborter()
     }
@@ -95,6 +102,11 @@ impl Device for FaultyDevice {
         let mut step = step.clone();
         if self.fault == Some(Fault::IgnoresBlocks) {
             step.rows.iter_mut().for_each(|row| row.block = 1);
+        }
+        match (self.fault, step.adapters.first().copied()) {
+            (Some(Fault::IgnoresAdapters), _) => step.adapters.clear(),
+            (Some(Fault::UsesTheFirstRowsAdapter), Some(first)) => step.adapters.fill(first),
+            _ => {}
         }
         for (row, state) in step.rows.iter().zip(&mut step.states) {
             let tokens = row.inputs.len() as u32;
@@ -139,6 +151,7 @@ impl Device for FaultyDevice {
                     draw.top_k = draw.top_k.saturating_add(1)
                 }
                 Some(Fault::IgnoresMinP) => draw.min_p = 0.0,
+                Some(Fault::ReportsRawLogprobs) => draw.processed_logprobs = false,
                 _ => {}
             }
         }

@@ -6,8 +6,9 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use baton_core::Draw;
+use baton_core::{AdapterSlot, Draw};
 use baton_engine::{Pick, Step};
 use baton_fixtures::{self as fixtures, TINY_MODELS};
 use baton_model::{Checkpoint, Window};
@@ -15,7 +16,7 @@ use baton_quant::{Encoding, KvEncoding};
 
 use super::{Conformance, Scenario};
 use crate::compare::digest;
-use crate::{Dice, Outcome, digest_bits, ensure};
+use crate::{Dice, Driver, Outcome, digest_bits, ensure};
 
 const REWRITE: &str = "BATON_REWRITE_GOLDEN";
 /// How many of a sequence's last blocks run one to a step.
@@ -86,33 +87,47 @@ impl Conformance<'_> {
         Encoding::SAMPLES.into_iter().map(case).collect()
     }
 
-    fn bits_of(&self, checkpoint: &Checkpoint, tokens: usize, block: u32) -> Outcome<String> {
-        let mut driver = self.driver(checkpoint, tokens)?;
-        let sequence = driver.sequence(Dice::new(7).tokens(tokens + 1, driver.vocab), block);
-        let width = block as usize;
-        let prefilled = tokens.saturating_sub(DECODED_BLOCKS * width);
-        let mut rows = driver.scorable_rows(prefilled, block);
-        rows.extend((prefilled..tokens).step_by(width).map(|start| start..start + width));
-
-        let (mut logits, mut logprobs) = (Vec::new(), Vec::new());
-        for positions in rows {
-            let mut step = Step::default();
-            step.outputs = sequence.add_row(&mut step, positions.clone()).collect();
-            driver.executor.forward(&step)?;
-            let mut picks = Vec::new();
-            for (output, position) in positions.enumerate() {
-                logits.extend(driver.read_logits(output)?);
-                let given = Some(sequence.tokens[position + 1]);
-                let draw = Draw { given, logprobs: Some(0), ..Draw::default() };
-                picks.push(Pick { output: output as u32, slot: None, draw });
-            }
-            for drawn in driver.draw(&picks)? {
-                logprobs.push(drawn.and_then(|drawn| drawn.logprob).ok_or("a token has no log-prob")?);
-            }
-        }
-        let last = logprobs.last().ok_or("the scenario has no tokens")?;
-        Ok(format!("logits {}, log-probs {}, last {last:?}", digest_bits(&logits), digest_bits(&logprobs)))
+    /// The same for a dense model, experts and latent attention, each with an adapter that PEFT wrote.
+    pub fn golden_bits_of_adapters(&self) -> Outcome<GoldenCases> {
+        let case = |name: &str| {
+            let (base, adapter) = fixtures::open_adapter(name)?;
+            let driver = self.driver_with(&base, Arc::new(adapter), 24)?;
+            Ok((format!("{name}, 24 tokens"), bits(driver, 24, 1, Some(AdapterSlot(0)))?))
+        };
+        ["lora-llama", "lora-deepseek_v3"].into_iter().map(case).collect()
     }
+
+    fn bits_of(&self, checkpoint: &Checkpoint, tokens: usize, block: u32) -> Outcome<String> {
+        bits(self.driver(checkpoint, tokens)?, tokens, block, None)
+    }
+}
+
+fn bits(mut driver: Driver, tokens: usize, block: u32, adapter: Option<AdapterSlot>) -> Outcome<String> {
+    let sequence =
+        driver.sequence(Dice::new(7).tokens(tokens + 1, driver.vocab), block).with_adapter(adapter);
+    let width = block as usize;
+    let prefilled = tokens.saturating_sub(DECODED_BLOCKS * width);
+    let mut rows = driver.scorable_rows(prefilled, block);
+    rows.extend((prefilled..tokens).step_by(width).map(|start| start..start + width));
+
+    let (mut logits, mut logprobs) = (Vec::new(), Vec::new());
+    for positions in rows {
+        let mut step = Step::default();
+        step.outputs = sequence.add_row(&mut step, positions.clone()).collect();
+        driver.executor.forward(&step)?;
+        let mut picks = Vec::new();
+        for (output, position) in positions.enumerate() {
+            logits.extend(driver.read_logits(output)?);
+            let given = Some(sequence.tokens[position + 1]);
+            let draw = Draw { given, logprobs: Some(0), ..Draw::default() };
+            picks.push(Pick { output: output as u32, slot: None, draw });
+        }
+        for drawn in driver.draw(&picks)? {
+            logprobs.push(drawn.and_then(|drawn| drawn.logprob).ok_or("a token has no log-prob")?);
+        }
+    }
+    let last = logprobs.last().ok_or("the scenario has no tokens")?;
+    Ok(format!("logits {}, log-probs {}, last {last:?}", digest_bits(&logits), digest_bits(&logprobs)))
 }
 
 /// A file of results, and the version that the code which gives them is at.

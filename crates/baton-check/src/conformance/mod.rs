@@ -3,6 +3,7 @@
 //! A device's tests make a [`Conformance`] from a function that starts their executor, and call its checks.
 
 mod accuracy;
+mod adapters;
 #[cfg(test)]
 mod faults;
 mod golden;
@@ -12,8 +13,8 @@ mod sampling;
 #[cfg(test)]
 mod tests;
 
-use baton_engine::{DeviceError, Executor};
-use baton_model::{AttentionShape, Checkpoint, Window};
+use baton_engine::DeviceError;
+use baton_model::{AttentionShape, Checkpoint, ModelExecutor, Window};
 use baton_quant::KvEncoding;
 
 pub use self::accuracy::Agreement;
@@ -25,7 +26,7 @@ use crate::{Dice, Driver, Outcome};
 /// The most recurrent states that a check holds at once.
 const STATES: usize = 40;
 
-type Start<'a> = dyn Fn(&Checkpoint, usize) -> Result<Box<dyn Executor>, DeviceError> + 'a;
+type Start<'a> = dyn Fn(&Checkpoint, usize) -> Result<ModelExecutor, DeviceError> + 'a;
 
 /// The checks, for one kind of executor.
 pub struct Conformance<'a> {
@@ -34,10 +35,8 @@ pub struct Conformance<'a> {
 
 impl<'a> Conformance<'a> {
     /// `start` gets a checkpoint, and the number of tokens that the KV pool must hold.
-    pub fn new<E: Executor + 'static>(
-        start: impl Fn(&Checkpoint, usize) -> Result<E, DeviceError> + 'a,
-    ) -> Self {
-        Self { start: Box::new(move |checkpoint, kv_tokens| Ok(Box::new(start(checkpoint, kv_tokens)?))) }
+    pub fn new(start: impl Fn(&Checkpoint, usize) -> Result<ModelExecutor, DeviceError> + 'a) -> Self {
+        Self { start: Box::new(start) }
     }
 
     /// Starts an executor with room for two sequences of `tokens` and some short ones.

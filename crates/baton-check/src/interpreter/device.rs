@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::sync::{Arc, Barrier, Mutex, PoisonError};
 use std::time::Duration;
 
-use baton_core::{Capacity, Drawn, SlotId, TokenId};
+use baton_core::{AdapterSlot, Capacity, Drawn, SlotId, TokenId};
 use baton_engine::{DeviceError, Pick, Step, Transfer};
 use baton_model::program::{MatrixId, VectorId};
-use baton_model::{Checkpoint, Device, ModelExecutor, PAGE_TOKENS, Program, Receipt};
+use baton_model::{AdapterWriter, Checkpoint, Device, ModelExecutor, PAGE_TOKENS, Program, Receipt};
 use baton_quant::Packed;
 use candle_core::Tensor;
 use half::bf16;
@@ -103,6 +103,14 @@ impl Device for InterpreterDevice {
     fn reserve(&mut self, capacity: Capacity) -> Result<()> {
         self.interpreter.allocate(capacity);
         Ok(())
+    }
+
+    fn adapter_writer(&mut self, slot: AdapterSlot) -> Result<AdapterWriter> {
+        let adapters = self.interpreter.adapters.clone();
+        Ok(Box::new(move |shard| {
+            adapters.set(slot, shard);
+            Ok(())
+        }))
     }
 
     fn aborter(&self) -> Box<dyn Fn() + Send + Sync> {

@@ -2,6 +2,7 @@
 //!
 //! transformers checks the programs through it, and it checks each device's kernels in turn.
 
+mod adapters;
 mod attention;
 #[cfg(any(test, feature = "conformance"))]
 pub(crate) mod device;
@@ -19,6 +20,7 @@ use baton_model::program::{
 use candle_core::Device::Cpu;
 use candle_core::{D, DType, Result, Tensor, WithDType};
 
+use self::adapters::Adapters;
 use self::attention::{PagePool, positions};
 
 /// candle's order of addition follows the shape of a product. So tokens are multiplied in tiles of one
@@ -35,6 +37,7 @@ pub(crate) struct Interpreter {
     all_gather: AllGather,
     matrices: HashMap<MatrixId, Tensor>,
     vectors: HashMap<VectorId, Tensor>,
+    pub(crate) adapters: Adapters,
     pool: PagePool,
     /// False where the keys and values that it gets have been quantized already.
     pub(crate) quantizes_cache: bool,
@@ -56,6 +59,7 @@ impl Interpreter {
             all_gather: Box::new(|own| vec![own]),
             matrices: HashMap::new(),
             vectors: HashMap::new(),
+            adapters: Adapters::default(),
             pool: PagePool::new(&program.cache, 0),
             quantizes_cache: true,
             slots: Vec::new(),
@@ -96,7 +100,7 @@ impl Interpreter {
     /// Runs one operation. Those before it must have run on the same step.
     pub(crate) fn run_op(&mut self, op: &Op, step: &Step) -> Result<()> {
         let (program, buffers) = (&self.program, &self.buffers);
-        let results = match op {
+        let mut results = match op {
             Op::Embed(embed) => vec![self.embed(embed, step)?],
             Op::Norm(norm) => vec![self.norm(norm)?],
             Op::MatMul(matmul) => self
@@ -138,6 +142,7 @@ impl Interpreter {
                 Vec::new()
             }
         };
+        self.add_adapters(op, step, &mut results)?;
         for (output, result) in op.outputs().into_iter().zip(results) {
             self.buffers.insert(output, result.contiguous()?);
         }

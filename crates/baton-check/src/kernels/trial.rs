@@ -1,9 +1,11 @@
 //! Runs a probe on a device, and keeps what each kernel gave.
 
-use baton_core::{Capacity, Drawn, PageId};
+use baton_core::{AdapterSlot, Capacity, Drawn, PageId};
 use baton_engine::{DeviceError, Pick, Step};
-use baton_model::program::{Activate, Activation, BufferId, Factor, Op, Rule, Scale, Scan};
-use baton_model::{PAGE_TOKENS, Program, Receipt};
+use baton_model::program::{
+    Activate, Activation, BufferId, Factor, Op, PROBE_ADAPTER_RANK, Rule, Scale, Scan,
+};
+use baton_model::{Adapter, PAGE_TOKENS, Program, Receipt};
 
 use super::{Inspect, KernelTrace, weights};
 use crate::interpreter::Interpreter;
@@ -55,6 +57,7 @@ impl Trace {
 }
 
 /// One of a model's [probes](Program::probes), with random weights, on a device and on the interpreter.
+/// If it has a slot, one of its two sequences has an adapter.
 pub struct Trial<D: Inspect> {
     pub(super) interpreter: Interpreter,
     long: Sequence,
@@ -87,6 +90,12 @@ impl<D: Inspect> Trial<D> {
         };
         device.reserve(capacity)?;
         interpreter.allocate(capacity);
+        let slot = (probe.adapter_slots.count > 0).then_some(AdapterSlot(0));
+        if let Some(slot) = slot {
+            let adapter = Adapter::random(&probe, 1, |place| [16, PROBE_ADAPTER_RANK, 5][place % 3]);
+            device.adapter_writer(slot)?(&adapter.shard(&probe))?;
+            interpreter.adapters.set(slot, &adapter.shard(&probe));
+        }
 
         // The pages of the two sequences interleave, and run backwards.
         let mut dice = Dice::new(8);
@@ -95,7 +104,7 @@ impl<D: Inspect> Trial<D> {
             Sequence::new(dice.tokens(length, probe.vocab), shape, 1, &mut pages)
         };
         let block = if probe.cache.takes_blocks() { BLOCK } else { 1 };
-        let (long, short) = (sequence(LONG, 0), sequence(SHORT, 1).in_blocks(block));
+        let (long, short) = (sequence(LONG, 0).with_adapter(slot), sequence(SHORT, 1).in_blocks(block));
         Ok(Self { interpreter, long, short, checked_prefill: None, device })
     }
 

@@ -31,7 +31,8 @@ fn job(prompt: impl IntoIterator<Item = u32>, priority: Priority, task: Task) ->
     let diffusion = denoises.then_some(BlockDiffusion { block_size: 4, mask_token: toy::MASK });
     let card = ModelCard { context_length: 100_000, vocab_size: 1000, diffusion, ..ModelCard::default() };
     let prompt = prompt.into_iter().map(TokenId).collect();
-    Job::new(JobSpec { prompt, cache_root: PageHash::root("", ""), priority, task }, &card).unwrap()
+    Job::new(JobSpec { prompt, cache_root: PageHash::root("", ""), adapter: None, priority, task }, &card)
+        .unwrap()
 }
 
 fn generate(choices: usize, max_tokens: u32, stop: Option<u32>) -> Task {

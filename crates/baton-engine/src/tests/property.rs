@@ -46,7 +46,7 @@ pub(super) fn action() -> impl Strategy<Value = Action> {
         }),
         1 => (prompt(), priority(), any::<Index>(), any::<bool>()).prop_map(|(prompt, priority, first, raw_logits)| {
             let first_position = first.index(prompt.len() + 1) as u32;
-            Action::Add(job(prompt, priority, Task::Score(Scoring { first_position, top_logprobs: 0, raw_logits })))
+            Action::Add(job(prompt, priority, Task::Score(Scoring { first_position, top_logprobs: 0, raw_logits, processed: None })))
         }),
         1 => (prompt(), priority(), select(&[Pooling::Last, Pooling::Mean][..]))
             .prop_map(|(prompt, priority, pooling)| Action::Add(job(prompt, priority, Task::Embed(pooling)))),

@@ -13,6 +13,7 @@ mod mutations;
 mod quantized;
 mod random;
 mod read;
+mod replace;
 mod stored;
 pub(crate) mod table;
 #[cfg(test)]
@@ -31,6 +32,7 @@ use self::digest_cache::DigestCache;
 use self::encodings::Encodings;
 use self::weights::Weights;
 use crate::config::{Config, Keys, generation};
+use crate::program::AdapterSlots;
 use crate::source::Location;
 use crate::{AttentionShape, ModelError, Program, Window, files, models, source};
 
@@ -70,11 +72,12 @@ impl ModelOptions {
 #[derive(Clone)]
 pub struct Checkpoint(Arc<Contents>);
 
+#[derive(Clone)]
 struct Contents {
     config: Config,
     program: Program,
     /// `None` for random weights.
-    weights: Option<Box<dyn Weights>>,
+    weights: Option<Arc<dyn Weights>>,
     encodings: Encodings,
     eos: Vec<TokenId>,
     defaults: ModelDefaults,
@@ -148,7 +151,7 @@ impl Checkpoint {
             defaults: generation::defaults(&generation_keys)?,
             program: encodings.program(&config)?,
             config,
-            weights,
+            weights: weights.map(Arc::from),
             encodings,
             text_files,
             partial_digest,
@@ -199,6 +202,11 @@ impl Checkpoint {
         self.with_random_weights(self.0.config.clone(), Encodings::uniform(weights, kv))
     }
 
+    /// The same model with random weights, in the encodings of its own.
+    pub fn with_other_weights(&self) -> Self {
+        self.with_random_weights(self.0.config.clone(), self.0.encodings.clone())
+    }
+
     fn with_random_weights(&self, config: Config, encodings: Encodings) -> Self {
         // No worker serves such a variant, so its revision need only differ from that of the original.
         let mut partial_digest = self.0.partial_digest.clone();
@@ -216,6 +224,17 @@ impl Checkpoint {
             partial_digest,
             revision: OnceLock::new(),
         }))
+    }
+
+    /// The same model, whose devices keep this room for adapters. It is no part of the revision.
+    pub fn with_adapter_slots(&self, slots: AdapterSlots) -> Self {
+        let mut contents = Contents::clone(&self.0);
+        contents.program.adapter_slots = slots;
+        Self(Arc::new(contents))
+    }
+
+    pub(crate) fn config(&self) -> &Config {
+        &self.0.config
     }
 
     /// The config's `model_type`.

@@ -1,6 +1,8 @@
 //! Checks each step and pick once, on the host, so that kernels can trust their indices.
 
-use baton_core::{Capacity, SlotId, TokenId};
+use std::sync::Arc;
+
+use baton_core::{AdapterSlot, Capacity, SlotId, TokenId};
 use baton_engine::{DeviceError, Input, MAX_STATE_WRITES, Pick, Row, RowState, Step, Transfer};
 
 use crate::PAGE_TOKENS;
@@ -15,6 +17,27 @@ pub(super) struct Limits {
     pub(super) state_pages: usize,
     /// Whether its layers can attend under a block mask.
     pub(super) takes_blocks: bool,
+    pub(super) slots: SlotLoads,
+}
+
+/// Knows which adapter slots a step may name. A slot has a ticket from its first load on, and each load that has not
+/// ended holds a clone of that.
+pub(super) struct SlotLoads(Vec<Option<Arc<()>>>);
+
+impl SlotLoads {
+    pub(super) fn new(slots: usize) -> Self {
+        Self(vec![None; slots])
+    }
+
+    /// The load ends when the ticket is dropped.
+    pub(super) fn begin_load(&mut self, slot: AdapterSlot) -> Result<Arc<()>, DeviceError> {
+        require(slot.index() < self.0.len(), "an adapter for a slot that it does not have")?;
+        Ok(Arc::clone(self.0[slot.index()].get_or_insert_default()))
+    }
+
+    fn is_ready(&self, slot: AdapterSlot) -> bool {
+        matches!(self.0.get(slot.index()), Some(Some(ticket)) if Arc::strong_count(ticket) == 1)
+    }
 }
 
 pub(super) fn require(holds: bool, fault: &str) -> Result<(), DeviceError> {
@@ -39,6 +62,10 @@ impl Limits {
         for (row, state) in step.rows.iter().zip(&step.states) {
             self.check_state(step, row, state)?;
         }
+        let has_all_adapters = step.adapters.is_empty() || step.adapters.len() == step.rows.len();
+        require(has_all_adapters, "a step whose adapters do not match its rows")?;
+        let are_ready = step.adapters.iter().flatten().all(|&slot| self.slots.is_ready(slot));
+        require(are_ready, "a row whose adapter has not been loaded")?;
         for input in &step.inputs {
             match *input {
                 Input::Token(token) => self.check_token(token)?,

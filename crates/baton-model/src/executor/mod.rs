@@ -6,6 +6,7 @@ mod limits;
 mod rank;
 #[cfg(test)]
 mod tests;
+mod weights;
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
 use std::sync::{Arc, Mutex};
@@ -16,7 +17,7 @@ use baton_core::Capacity;
 use baton_engine::{CacheGroup, DeviceError, Executor, ModelSize, Pick, Picks, Readback, Step, Transfer};
 
 use self::alarm::Alarm;
-use self::limits::{Limits, require};
+use self::limits::{Limits, SlotLoads, require};
 use self::rank::{Command, RankThread, ReceiptSlot, Reply};
 use crate::program::{PageLayout, RankStrips, costs};
 use crate::{Checkpoint, Device, Program};
@@ -47,6 +48,9 @@ pub struct ModelExecutor {
     strips: Vec<Arc<RankStrips>>,
     /// To the thread that waits for copies of pages.
     copies: Sender<copies::Queued>,
+    shards: Arc<[Program]>,
+    /// To the thread that fills adapter slots.
+    adapters: Sender<weights::QueuedAdapter>,
     /// Those of the newest step, and the logits that were restored after them.
     outputs: usize,
     /// Set from a `sample` until its `wait`.
@@ -65,7 +69,7 @@ impl ModelExecutor {
         kv_tokens: Option<usize>,
         make_device: impl Fn(&Program) -> Result<D> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let shards = checkpoint.program().shards(ranks)?;
+        let shards: Arc<[Program]> = checkpoint.program().shards(ranks)?.into();
         let (reply_sender, replies) = mpsc::sync_channel(2 * ranks + 2);
         let (running_sender, running) = mpsc::channel();
         let receipt = Arc::new(Mutex::new(None));
@@ -76,6 +80,8 @@ impl ModelExecutor {
             replies,
             receipt: receipt.clone(),
             copies: copies::start_waiter(ranks, Arc::clone(&alarm))?,
+            adapters: weights::start_loader(Arc::clone(&shards), Arc::clone(&alarm))?,
+            shards: Arc::clone(&shards),
             alarm,
             running,
             steps: Recycler::default(),
@@ -87,6 +93,7 @@ impl ModelExecutor {
                 groups: shards[0].cache.groups.len(),
                 state_pages: shards[0].cache.state.pages(),
                 takes_blocks: shards[0].cache.takes_blocks(),
+                slots: SlotLoads::new(shards[0].adapter_slots.count),
             },
             size: costs::model_size(&shards),
             cache_groups: costs::cache_groups(&shards),
@@ -100,7 +107,7 @@ impl ModelExecutor {
             last_readback: Instant::now(),
         };
         let make_device = Arc::new(make_device);
-        let spawned = shards.into_iter().try_for_each(|shard| {
+        let spawned = shards.iter().cloned().try_for_each(|shard| {
             let (sender, commands) = mpsc::sync_channel(QUEUE);
             executor.ranks.push(sender);
             let name = format!("baton-rank-{}", shard.rank.index);
@@ -186,6 +193,10 @@ impl Executor for ModelExecutor {
 
     fn cache_groups(&self) -> &[CacheGroup] {
         &self.cache_groups
+    }
+
+    fn adapter_slots(&self) -> usize {
+        self.shards[0].adapter_slots.count
     }
 
     fn forward(&mut self, step: &Step) -> Result<()> {

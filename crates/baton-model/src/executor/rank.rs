@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use baton_core::{Capacity, Drawn};
+use baton_core::{AdapterSlot, Capacity, Drawn};
 use baton_engine::{DeviceError, Picks, Step, Transfer};
 
 use super::alarm::Alarm;
-use crate::{Checkpoint, CopyReceipt, Device, HostMemory, Program, RankCopies, Receipt};
+use crate::{AdapterWriter, Checkpoint, CopyReceipt, Device, HostMemory, Program, RankCopies, Receipt};
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
@@ -24,6 +24,9 @@ pub(super) enum Command {
     Transfer(Arc<[Transfer]>),
     Pin(Arc<HostMemory>),
     CopyPages(RankCopies, Sender<CopyReceipt>),
+    AdapterWriter(AdapterSlot, Sender<(usize, AdapterWriter)>),
+    /// With the rank's shard of that checkpoint's program.
+    Reload(Checkpoint, Box<Program>),
     ReadLogits(u32, Vec<f32>),
     Sample(Arc<Picks>),
 }
@@ -32,6 +35,8 @@ pub(super) enum Reply {
     Loaded(Capacity),
     Reserved,
     Pinned,
+    /// A failure here may lie in the files, so it does not raise the alarm.
+    Reloaded(Result<()>),
     Logits(Vec<f32>),
     /// Rank 0 has left a receipt in the [`ReceiptSlot`].
     Sampled(Times),
@@ -134,6 +139,16 @@ impl<D: Device> RankThread<D> {
                     receipts.send(device.copy_pages(copies)?).ok();
                     // The engine fits the cost of its steps to the busy time, so copies must stay out of it.
                     lap();
+                }
+                Command::AdapterWriter(slot, writers) => {
+                    writers.send((self.shard.rank.index, device.adapter_writer(slot)?)).ok();
+                    lap();
+                }
+                Command::Reload(checkpoint, shard) => {
+                    let outcome = checkpoint.load(&shard, device, || self.alarm.check());
+                    lap();
+                    times = Times::default();
+                    self.reply(Reply::Reloaded(outcome));
                 }
                 Command::ReadLogits(output, mut logits) => {
                     device.read_logits(output, &mut logits)?;

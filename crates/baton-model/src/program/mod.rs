@@ -3,6 +3,7 @@
 //! A family in `models/` builds the program of the whole model. Everything else is derived from that: each
 //! rank's share, the tensors to load, the cache groups, the step costs and the probes that check a device.
 
+mod adapters;
 mod builder;
 mod cache;
 pub(crate) mod costs;
@@ -25,6 +26,9 @@ use std::collections::HashSet;
 use std::ops::{Index, IndexMut, Range};
 use std::{fmt, mem};
 
+pub use self::adapters::{
+    AdapterShard, AdapterSlots, LowRank, MAX_ADAPTER_RANK, RANK_UNIT, Target, TargetShape,
+};
 pub(crate) use self::builder::{Builder, ConvWeights, LatentInputs};
 pub use self::cache::{Cache, KvLayer, PAGE_TOKENS};
 pub(crate) use self::encode::Role;
@@ -38,7 +42,7 @@ pub use self::ops::{
 pub(crate) use self::page_layout::RankStrips;
 pub use self::page_layout::{PageLayout, Strip};
 pub use self::placement::{Lifetime, Placement};
-pub use self::probe::ProbeWidths;
+pub use self::probe::{PROBE_ADAPTER_RANK, ProbeWidths};
 pub use self::recurrent::{CONV_TAPS, Conv, Rule, Scan};
 pub use self::state::{BLOCK_BYTES, BlockPlace, State, StateLayer};
 pub(crate) use self::weights::{Adjustment, Part};
@@ -67,6 +71,8 @@ pub struct Program {
     pub rotations: Vec<Rotation>,
     /// The keys, values and recurrent state that are kept between steps.
     pub cache: Cache,
+    /// The room for adapters, which the products then apply.
+    pub adapter_slots: AdapterSlots,
     /// The residual before each layer, and after the last one.
     layer_bounds: Vec<BufferId>,
 }
@@ -167,6 +173,7 @@ impl Program {
             vectors: Vec::new(),
             rotations: Vec::new(),
             cache: Cache::default(),
+            adapter_slots: AdapterSlots::default(),
             layer_bounds: Vec::new(),
         }
     }

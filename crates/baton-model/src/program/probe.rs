@@ -20,6 +20,9 @@ const NARROW_LATENT_HEADS: usize = 20;
 /// Short enough to slide in a probe's sequence. Neither part ends at the edge of a page.
 const LONGEST_WINDOW: Window = Window { span: 37, sinks: 3 };
 
+/// The highest rank of the adapter that a probe has room for.
+pub const PROBE_ADAPTER_RANK: usize = 48;
+
 /// How wide a probe is. Its heads always have the model's size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProbeWidths {
@@ -32,7 +35,22 @@ pub enum ProbeWidths {
 impl Program {
     /// A program for each kind of layer in this one: the embedding, that layer alone, and the logits.
     /// Each runs on a single rank, and its weights are for the caller to make up.
+    ///
+    /// If this one has adapter slots, each comes a second time with one slot, which holds an adapter of rank
+    /// [`PROBE_ADAPTER_RANK`] on every target.
     pub fn probes(&self, widths: ProbeWidths) -> Vec<Self> {
+        let mut probes = self.layer_probes(widths);
+        if self.adapter_slots.count > 0 {
+            let with_slot = |probe: &Self| {
+                let bytes = TargetShape::bytes(probe.adapter_targets(), PROBE_ADAPTER_RANK);
+                Self { adapter_slots: AdapterSlots { count: 1, bytes }, ..probe.clone() }
+            };
+            probes.extend(probes.iter().map(with_slot).collect::<Vec<_>>());
+        }
+        probes
+    }
+
+    fn layer_probes(&self, widths: ProbeWidths) -> Vec<Self> {
         let ends_layer = |op: &Op| op.outputs().iter().any(|output| self.layer_bounds.contains(output));
         let sections: Vec<&[Op]> = self.ops.split_inclusive(ends_layer).collect();
         let [embedding, layers @ .., logits] = &sections[..] else {

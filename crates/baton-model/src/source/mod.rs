@@ -1,7 +1,9 @@
 //! From a model's name to files on this machine, and which files of a hub model are needed.
 
+mod adapter;
 mod gguf;
 mod gguf_names;
+mod named;
 #[cfg(test)]
 mod tests;
 
@@ -9,7 +11,10 @@ use std::path::{Path, PathBuf};
 
 use baton_hub::{Download, HubSettings, Repository};
 
+pub(crate) use self::adapter::locate_adapter;
+use self::adapter::refuse_adapter;
 use self::gguf_names::{GgufModels, GgufName};
+pub use self::named::Source;
 use crate::checkpoint::encodings::already_quantized;
 use crate::checkpoint::table::{Header, TensorTable};
 use crate::checkpoint::text;
@@ -47,9 +52,12 @@ pub(crate) fn locate(options: &ModelOptions, settings: &HubSettings) -> Result<L
         )));
     }
     if path.is_dir() {
-        let is_for_transformers =
-            tag.is_none() && files::has_safetensors(|name| files::is_listed(&path.join(name)));
+        let has = |name: &str| files::is_listed(&path.join(name));
+        let is_for_transformers = tag.is_none() && files::has_safetensors(has);
         let parts = if is_for_transformers { None } else { gguf::parts_in_folder(path, tag)? };
+        if parts.is_none() {
+            refuse_adapter(name, has)?;
+        }
         Ok(parts.map_or_else(|| Location::Config(path.join(files::CONFIG)), Location::Gguf))
     } else if tag.is_some() {
         Err(ModelError::NotFound(format!("{name} is a file; give a tag only with a folder or a hub id")))
@@ -124,6 +132,7 @@ fn hub_folder(repository: &Repository, options: &ModelOptions) -> Result<PathBuf
     if !gguf_models.is_empty() && !files::has_safetensors(|name| download.has(name)) {
         return Err(gguf_models.not_chosen(&options.model, None));
     }
+    refuse_adapter(&options.model, |name| download.has(name))?;
     fetch_model(&download, options)?;
     Ok(download.finish()?)
 }

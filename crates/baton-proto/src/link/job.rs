@@ -1,8 +1,8 @@
 //! Jobs on the wire.
 
 use baton_core::{
-    Constraint, Diffusion, Dry, Error, Generation, JobSpec, PageHash, Pooling, Priority, Remasking, Result,
-    Sampling, Scoring, Stopping, Task, TokenId, Tool, ToolChoice, ToolUse,
+    Constraint, Diffusion, Dry, Error, Filters, Generation, JobSpec, PageHash, Pooling, Priority, Remasking,
+    Result, Sampling, Scoring, Stopping, Task, TokenId, Tool, ToolChoice, ToolUse,
 };
 
 use super::wire::diffusion::Remasking as WireRemasking;
@@ -11,12 +11,10 @@ use super::wire::job::Task as WireTask;
 use super::{numbers, required, tokens, wire};
 
 impl From<&JobSpec> for wire::Job {
-    fn from(JobSpec { prompt, cache_root, priority, task }: &JobSpec) -> Self {
+    fn from(JobSpec { prompt, cache_root, adapter, priority, task }: &JobSpec) -> Self {
         let task = match *task {
             Task::Generate(ref generation) => WireTask::Generate(Box::new((**generation).clone().into())),
-            Task::Score(Scoring { first_position, top_logprobs, raw_logits }) => {
-                WireTask::Score(wire::Scoring { first_position, top_logprobs, raw_logits })
-            }
+            Task::Score(scoring) => WireTask::Score(scoring.into()),
             Task::Embed(pooling) => {
                 WireTask::Embed(wire::Embedding { mean_pooling: pooling == Pooling::Mean })
             }
@@ -24,6 +22,7 @@ impl From<&JobSpec> for wire::Job {
         Self {
             prompt: numbers(prompt),
             cache_root: cache_root.0.into(),
+            adapter: adapter.clone().map(Into::into),
             priority: *priority as u32,
             task: Some(task),
         }
@@ -36,9 +35,7 @@ impl TryFrom<wire::Job> for JobSpec {
     fn try_from(job: wire::Job) -> Result<Self> {
         let task = match required(job.task, "task")? {
             WireTask::Generate(generation) => Task::Generate(Box::new((*generation).try_into()?)),
-            WireTask::Score(wire::Scoring { first_position, top_logprobs, raw_logits }) => {
-                Task::Score(Scoring { first_position, top_logprobs, raw_logits })
-            }
+            WireTask::Score(scoring) => Task::Score(scoring.into()),
             WireTask::Embed(embed) => {
                 Task::Embed(if embed.mean_pooling { Pooling::Mean } else { Pooling::Last })
             }
@@ -46,6 +43,7 @@ impl TryFrom<wire::Job> for JobSpec {
         Ok(Self {
             prompt: tokens(job.prompt),
             cache_root: PageHash(required(job.cache_root.try_into().ok(), "cache_root")?),
+            adapter: job.adapter.map(TryInto::try_into).transpose()?,
             priority: *required(Priority::ALL.get(job.priority as usize), "priority")?,
             task,
         })
@@ -63,6 +61,7 @@ impl From<Generation> for wire::Generation {
             sampling: Some(generation.sampling.into()),
             stopping: Some(generation.stopping.into()),
             logprobs: generation.logprobs,
+            processed_logprobs: generation.processed_logprobs,
             constraint: generation.constraint.map(|constraint| match constraint {
                 Constraint::JsonSchema(text) => WireConstraint::JsonSchema(text),
                 Constraint::Regex(text) => WireConstraint::Regex(text),
@@ -87,6 +86,7 @@ impl TryFrom<wire::Generation> for Generation {
             sampling: required(generation.sampling, "sampling")?.into(),
             stopping: required(generation.stopping, "stopping")?.into(),
             logprobs: generation.logprobs,
+            processed_logprobs: generation.processed_logprobs,
             constraint: generation.constraint.map(|constraint| match constraint {
                 WireConstraint::JsonSchema(text) => Constraint::JsonSchema(text),
                 WireConstraint::Regex(text) => Constraint::Regex(text),
@@ -114,6 +114,11 @@ mirror! {
             banned_runs.into_iter().map(|run| tokens(run.tokens)).collect();
         allowed_tokens: numbers(&allowed_tokens), tokens(allowed_tokens)
     }
+    Scoring, wire::Scoring {
+        first_position, top_logprobs, raw_logits;
+        processed: processed.map(Into::into), processed.map(Into::into)
+    }
+    Filters, wire::Filters { temperature, top_k, top_p, min_p }
     Dry, wire::Dry { multiplier, base, allowed_length, sequence_breakers }
     Stopping, wire::Stopping {
         max_tokens, context_limit, min_tokens, strings, ignore_eos, on_repetition;

@@ -19,6 +19,7 @@ macro_rules! mirror {
     )*};
 }
 
+mod admin;
 mod groups;
 mod job;
 mod peer;
@@ -30,10 +31,11 @@ mod worker;
 use std::time::Duration;
 
 use baton_core::{
-    CacheKind, Capacity, Error, JobSpec, Load, ModelCard, PageEvent, Reason, Report, Result, Role, TierPages,
-    TokenId,
+    AdapterEntry, CacheKind, Capacity, Error, JobSpec, Load, ModelCard, PageEvent, Reason, Report, Result,
+    Role, TierPages, TokenId,
 };
 
+pub use admin::{AdapterResidence, Answer, Checkpoint, Found};
 pub use peer::{Peer, Prefetch};
 pub use scale::PoolScale;
 pub use version::Version;
@@ -56,7 +58,7 @@ pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 pub struct Hello {
     /// The newest version of the link that the worker knows.
     pub version: Version,
-    /// Random for each process, so that one worker under two addresses shows as one.
+    /// Random for each process and each switch of its weights, so that one worker under two addresses shows as one.
     pub instance: u64,
     /// The model.
     pub card: ModelCard,
@@ -90,6 +92,18 @@ pub struct Hello {
     pub host_pages: Vec<u64>,
     /// The pages on disk, named likewise.
     pub disk_pages: Vec<u64>,
+    /// How many adapters the device holds at once. With 0, the worker takes none.
+    pub adapter_slots: u32,
+    /// One for each name that it knows, removed ones included.
+    pub adapters: Vec<AdapterEntry>,
+    /// The adapters that it holds.
+    pub residences: Vec<AdapterResidence>,
+    /// When the process started, in microseconds of Unix time. 0 from an earlier release.
+    pub started_at: u64,
+    /// The revision that it started with. Empty from an earlier release.
+    pub first_revision: String,
+    /// Set once its weights have been switched.
+    pub switched_to: Option<Checkpoint>,
 }
 
 /// What happened on a worker since its last message.
@@ -105,6 +119,12 @@ pub struct Update {
     pub draining: bool,
     /// The ids of this link's prefetches that have ended, well or not.
     pub prefetched: Vec<u64>,
+    /// The entries that the worker has taken, from any router.
+    pub adapters: Vec<AdapterEntry>,
+    /// The adapters that have moved, in order.
+    pub residences: Vec<AdapterResidence>,
+    /// To this link's admin commands.
+    pub answers: Vec<Answer>,
 }
 
 impl wire::Start {
@@ -162,6 +182,14 @@ fn malformed(what: &str) -> Error {
 
 fn required<T>(field: Option<T>, name: &str) -> Result<T> {
     field.ok_or_else(|| malformed(name))
+}
+
+fn all_to_wire<Core: Into<Wire>, Wire>(items: Vec<Core>) -> Vec<Wire> {
+    items.into_iter().map(Into::into).collect()
+}
+
+fn all_from_wire<Wire: TryInto<Core, Error = Error>, Core>(items: Vec<Wire>) -> Result<Vec<Core>> {
+    items.into_iter().map(TryInto::try_into).collect()
 }
 
 fn numbers(tokens: &[TokenId]) -> Vec<u32> {

@@ -30,9 +30,7 @@ impl From<(u64, Report)> for wire::Report {
                 logits,
             }),
             Report::Embedded(values) => Kind::Embedded(wire::Embedded { values }),
-            Report::Failed(error) => {
-                Kind::Failed(wire::Failed { reason: error.reason.name().into(), message: error.message })
-            }
+            Report::Failed(error) => Kind::Failed(error.into()),
         };
         Self { id, kind: Some(kind) }
     }
@@ -61,11 +59,21 @@ impl TryFrom<wire::Report> for (u64, Report) {
                 Report::Scored(Scored { position, token: token.map(Into::into), top: convert(top), logits })
             }
             Kind::Embedded(embedded) => Report::Embedded(embedded.values),
-            Kind::Failed(wire::Failed { reason, message }) => {
-                Report::Failed(Error::new(Reason::from_name(&reason).unwrap_or(Reason::Internal), message))
-            }
+            Kind::Failed(failed) => Report::Failed(failed.into()),
         };
         Ok((id, report))
+    }
+}
+
+impl From<Error> for wire::Failed {
+    fn from(error: Error) -> Self {
+        Self { reason: error.reason.name().into(), message: error.message }
+    }
+}
+
+impl From<wire::Failed> for Error {
+    fn from(wire::Failed { reason, message }: wire::Failed) -> Self {
+        Self::new(Reason::from_name(&reason).unwrap_or(Reason::Internal), message)
     }
 }
 

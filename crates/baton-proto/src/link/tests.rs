@@ -11,6 +11,7 @@ fn job(task: Task) -> JobSpec {
     JobSpec {
         prompt: tokens(vec![1, 2]),
         cache_root: PageHash::root("a", "b"),
+        adapter: None,
         priority: Priority::Batch,
         task,
     }
@@ -19,7 +20,7 @@ fn job(task: Task) -> JobSpec {
 #[test]
 fn every_kind_of_job_arrives_as_it_was_sent() {
     let mut tasks = vec![
-        Task::Score(Scoring { first_position: 1, top_logprobs: 2, raw_logits: true }),
+        Task::Score(Scoring { first_position: 1, top_logprobs: 2, raw_logits: true, processed: None }),
         Task::Embed(Pooling::Mean),
         Task::Embed(Pooling::Last),
         Task::Generate(Box::default()),

@@ -16,11 +16,21 @@ impl Version {
     pub const RESTRICTIONS: Self = Self(3);
     /// Adds `Start.peer` and `Prefetch`, and serves pages to other workers.
     pub const PEER_FETCH: Self = Self(4);
+    /// Adds adapters, switches of weights, and processed log-probs.
+    pub const ADAPTERS: Self = Self(5);
     /// The newest that this release knows.
-    pub const NEWEST: Self = Self::PEER_FETCH;
+    pub const NEWEST: Self = Self::ADAPTERS;
 
     /// The least version that has every field that `job` sets.
     pub fn needed_by(job: &JobSpec) -> Self {
+        let is_processed = match &job.task {
+            Task::Generate(generation) => generation.processed_logprobs,
+            Task::Score(scoring) => scoring.processed.is_some(),
+            Task::Embed(_) => false,
+        };
+        if is_processed || job.adapter.is_some() {
+            return Self::ADAPTERS;
+        }
         let Task::Generate(generation) = &job.task else { return Self::FIRST };
         let has_later_tools = generation.tools.as_ref().is_some_and(|tools| tools.strict || tools.described);
         if has_later_tools || generation.sampling.is_restricted() { Self::RESTRICTIONS } else { Self::FIRST }

@@ -7,7 +7,9 @@ use baton_core::{
 };
 
 use super::groups::cache_kinds;
-use super::{Hello, PoolScale, Update, Version, malformed, numbers, required, tokens, wire};
+use super::{
+    Hello, PoolScale, Update, Version, all_from_wire, all_to_wire, malformed, numbers, required, tokens, wire,
+};
 
 impl From<Hello> for wire::Hello {
     fn from(hello: Hello) -> Self {
@@ -25,12 +27,18 @@ impl From<Hello> for wire::Hello {
             pages: hello.pages,
             window_pages: hello.window_pages,
             max_length: hello.max_length,
-            cache_groups: hello.cache_groups.into_iter().map(Into::into).collect(),
+            cache_groups: all_to_wire(hello.cache_groups),
             role: wire::Role::from(hello.role).into(),
             page_bytes: hello.page_bytes,
             tier_capacity: unless_default(hello.tier_capacity),
             host_pages: hello.host_pages,
             disk_pages: hello.disk_pages,
+            adapter_slots: hello.adapter_slots,
+            adapters: all_to_wire(hello.adapters),
+            residences: all_to_wire(hello.residences),
+            started_at: hello.started_at,
+            first_revision: hello.first_revision,
+            switched_to: hello.switched_to.map(Into::into),
         }
     }
 }
@@ -63,6 +71,12 @@ impl TryFrom<wire::Hello> for Hello {
             tier_capacity: hello.tier_capacity.unwrap_or_default().into(),
             host_pages: hello.host_pages,
             disk_pages: hello.disk_pages,
+            adapter_slots: hello.adapter_slots,
+            adapters: all_from_wire(hello.adapters)?,
+            residences: all_from_wire(hello.residences)?,
+            started_at: hello.started_at,
+            first_revision: hello.first_revision,
+            switched_to: hello.switched_to.map(Into::into),
         })
     }
 }
@@ -77,7 +91,7 @@ impl From<Update> for wire::Update {
         }
         let [device, host, disk] = tiers;
         Self {
-            reports: update.reports.into_iter().map(Into::into).collect(),
+            reports: all_to_wire(update.reports),
             pages: device.pages,
             stored: device.stored,
             load: Some(update.load.into()),
@@ -85,6 +99,9 @@ impl From<Update> for wire::Update {
             host: unless_default(host),
             disk: unless_default(disk),
             prefetched: update.prefetched,
+            adapters: all_to_wire(update.adapters),
+            residences: all_to_wire(update.residences),
+            answers: all_to_wire(update.answers),
         }
     }
 }
@@ -105,11 +122,14 @@ impl TryFrom<wire::Update> for Update {
             }));
         }
         Ok(Self {
-            reports: update.reports.into_iter().map(TryInto::try_into).collect::<Result<_>>()?,
+            reports: all_from_wire(update.reports)?,
             pages,
             load: required(update.load, "load")?.into(),
             draining: update.draining,
             prefetched: update.prefetched,
+            adapters: all_from_wire(update.adapters)?,
+            residences: all_from_wire(update.residences)?,
+            answers: all_from_wire(update.answers)?,
         })
     }
 }
@@ -310,7 +330,7 @@ mirror! {
     BlockDiffusion, wire::BlockDiffusion { block_size; mask_token: mask_token.0, TokenId(mask_token) }
     Backlog, wire::Backlog { running, waiting, blocked, prefill_seconds, context_tokens }
     TierPages, wire::TierPages { host, disk }
-    CopyRates, wire::CopyRates { host, disk, peer }
+    CopyRates, wire::CopyRates { host, disk, peer, adapter }
     OtherExperts, wire::OtherExperts { total, token_share }
     AttentionCost, wire::AttentionCost { per_context, per_pair, window }
 }

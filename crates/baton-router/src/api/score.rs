@@ -87,7 +87,8 @@ impl Api {
         let asked =
             Asked { operation, priority, tenant: &tenant, cache_salt: &cache_salt, request_id: &request_id };
         let terms = self.terms(call, self.model(&model), asked)?;
-        let scoring = Scoring { first_position: first_position.max(1), top_logprobs, raw_logits };
+        let scoring =
+            Scoring { first_position: first_position.max(1), top_logprobs, raw_logits, processed: None };
         let shared = Arc::clone(&terms);
         let checked = move || {
             let input = Input::one_of("prompt and prompt_token_ids", prompt, Vec::new(), prompt_token_ids)?;
@@ -113,7 +114,7 @@ impl Scorer {
     }
 
     async fn start_window(&mut self) -> Result<()> {
-        let Scoring { first_position, top_logprobs, raw_logits } = self.scoring;
+        let Scoring { first_position, top_logprobs, raw_logits, .. } = self.scoring;
         let logits = if raw_logits { self.terms.model.card.vocab_size } else { 0 };
         let position_bytes = size_of::<Report>() + 8 * top_logprobs as usize + 4 * logits as usize;
         let positions = (self.api.score_windows.next_bytes() / position_bytes).max(1);

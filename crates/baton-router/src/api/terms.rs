@@ -73,7 +73,7 @@ impl Terms {
 
     pub(super) fn job(&self, prompt: Vec<TokenId>, task: Task) -> Result<Job> {
         let Self { priority, cache_root, ref model, .. } = *self;
-        let job = Job::new(JobSpec { prompt, cache_root, priority, task }, &model.card)?;
+        let job = Job::new(JobSpec { prompt, cache_root, adapter: None, priority, task }, &model.card)?;
         let (length, limit) = (job.prompt.len(), model.context_limit);
         // A generation carries a limit of its own.
         if length > limit as usize && !matches!(job.task, Task::Generate(_)) {

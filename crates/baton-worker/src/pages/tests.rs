@@ -69,7 +69,8 @@ impl Running {
 
     /// Scores the end of a prompt of 100 tokens, which starts with `first`.
     async fn score(&mut self, first: u32) -> Scored {
-        let task = Task::Score(Scoring { first_position: 100, top_logprobs: 5, raw_logits: false });
+        let task =
+            Task::Score(Scoring { first_position: 100, top_logprobs: 5, raw_logits: false, processed: None });
         let prepared = self
             .preparer
             .prepare(JobSpec { prompt: (first..first + 100).map(TokenId).collect(), ..job(task) });

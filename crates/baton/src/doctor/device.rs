@@ -126,7 +126,7 @@ impl Device {
 
     /// Loads a model for the checks that a [`Driver`] runs.
     pub(super) fn driver(self, model: &Checkpoint, ranks: usize) -> Result<Driver> {
-        Ok(Driver::new(Box::new(self.load(model, ranks, Baseline::KV_TOKENS)?.executor), model.program()))
+        Ok(Driver::new(self.load(model, ranks, Baseline::KV_TOKENS)?.executor, model.program()))
     }
 
     /// Checks each kernel that one of a model's probes needs.

@@ -60,7 +60,7 @@ impl Caller {
             ..Generation::default()
         };
         let task = Task::Generate(Box::new(generation.clone()));
-        let spec = JobSpec { prompt, cache_root: PageHash::root(tenant, ""), priority, task };
+        let spec = JobSpec { prompt, cache_root: PageHash::root(tenant, ""), adapter: None, priority, task };
         let job = Job::new(spec, &toy::card()).unwrap();
         let expected = (0..choices as u32).map(|choice| toy::expected(&job, &generation, choice)).collect();
         let (received, (ended, deadline, run, asleep, cancelled, done)) =

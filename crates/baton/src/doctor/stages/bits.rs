@@ -16,7 +16,7 @@ pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()
             loaded.variance.map_or(Ok("one row has the same bits in every bucket".into()), Err)
         });
     }
-    let mut driver = Driver::new(Box::new(loaded.executor), layers.program());
+    let mut driver = Driver::new(loaded.executor, layers.program());
     let baseline = log.prepare("one sequence alone", || Baseline::record(&mut driver))?;
     log.check("prefill", || prefills(plain, &baseline, &mut driver));
     log.check("decode", || decodes(plain, &baseline, &mut driver));

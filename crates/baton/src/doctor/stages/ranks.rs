@@ -31,7 +31,7 @@ pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()
 
     let load = |ranks| {
         let loaded = device.load(&layers, ranks, Baseline::KV_TOKENS)?;
-        anyhow::Ok((Driver::new(Box::new(loaded.executor), layers.program()), loaded.fingerprint))
+        anyhow::Ok((Driver::new(loaded.executor, layers.program()), loaded.fingerprint))
     };
     let (mut driver, lone_fingerprint) = log.prepare("loading two layers", || load(1))?;
     let alone = log.prepare("one rank", || Baseline::record(&mut driver))?;

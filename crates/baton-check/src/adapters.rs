@@ -1,0 +1,94 @@
+//! Checks that adapters which share a step do not touch one another, or the base model.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use baton_core::AdapterSlot;
+use baton_engine::Step;
+use baton_model::program::{AdapterSlots, MAX_ADAPTER_RANK};
+use baton_model::{Adapter, Checkpoint};
+
+use crate::batches::{compare, same_bits};
+use crate::{Baseline, Dice, Driver, Outcome, ensure};
+
+const TOKENS: usize = 24;
+/// The tokens that each sequence has in each of the shared steps: a long chunk, a short one, and decodes.
+const SHARED_ROWS: [Range<usize>; 4] = [0..19, 19..22, 22..23, 23..24];
+
+/// Made-up adapters for one model.
+pub struct AdapterCheck {
+    /// The model, with a slot for each adapter. The check must run on this one.
+    pub checkpoint: Checkpoint,
+    /// One of rank 16 on every layer, one whose ranks vary, and one on few layers, the first with the highest rank.
+    adapters: [Arc<Adapter>; 3],
+}
+
+impl AdapterCheck {
+    /// Makes up the adapters.
+    pub fn new(checkpoint: &Checkpoint) -> Self {
+        let random = |seed, rank_of: fn(usize) -> usize| {
+            Arc::new(Adapter::random(checkpoint.program(), seed, rank_of))
+        };
+        let adapters = [
+            random(1, |_| 16),
+            random(2, |place| [4, 0, 40, 8, 17][place % 5]),
+            random(3, |place| if place == 0 { MAX_ADAPTER_RANK } else { 8 * usize::from(place % 4 == 3) }),
+        ];
+        let bytes = adapters.iter().map(|adapter| adapter.spec().bytes as usize).max().unwrap_or(0);
+        Self {
+            checkpoint: checkpoint.with_adapter_slots(AdapterSlots { count: adapters.len(), bytes }),
+            adapters,
+        }
+    }
+
+    /// Runs one list of tokens with the base model and with each adapter: alone, all in the same steps, and after an
+    /// adapter has taken another's slot. Returns what each gave alone, the base model first.
+    pub fn run(&self, driver: &mut Driver) -> Outcome<Vec<Baseline>> {
+        driver.forget();
+        let mut alone = vec![record(driver, None)?];
+        for (slot, adapter) in (0..).map(AdapterSlot).zip(&self.adapters) {
+            driver.executor.load_adapter_now(slot, Arc::clone(adapter))?;
+            let own = record(driver, Some(slot))?;
+            ensure!(own.require_same_as(&alone[0]).is_err(), "the adapter in slot {slot} has no effect");
+            alone.push(own);
+        }
+        check_together(driver, &alone)?;
+
+        let (slot, sparse) = (AdapterSlot(0), self.adapters.len() - 1);
+        driver.executor.load_adapter_now(slot, Arc::clone(&self.adapters[sparse]))?;
+        let outcome = record(driver, Some(slot))?.require_same_as(&alone[1 + sparse]);
+        outcome.map_err(|error| format!("in a slot that held another adapter, {error}"))?;
+        let outcome = record(driver, None)?.require_same_as(&alone[0]);
+        outcome.map_err(|error| format!("for the base model, once adapters have run, {error}"))?;
+        Ok(alone)
+    }
+}
+
+pub(crate) fn record(driver: &mut Driver, adapter: Option<AdapterSlot>) -> Outcome<Baseline> {
+    let sequence = driver.sequence(Dice::new(7).tokens(TOKENS, driver.vocab), 1);
+    Baseline::of(driver, sequence.with_adapter(adapter))
+}
+
+/// Runs the sequences again, in steps that they share. One adapter has two rows, which are not neighbours.
+fn check_together(driver: &mut Driver, alone: &[Baseline]) -> Outcome {
+    let order = [1, 0, 2, 1, 3].map(|index| &alone[index]);
+    let sequences =
+        order.map(|own| driver.sequence(own.sequence.tokens.clone(), 1).with_adapter(own.sequence.adapter));
+    for positions in SHARED_ROWS {
+        let mut step = Step::default();
+        for sequence in &sequences {
+            sequence.add_row(&mut step, positions.clone());
+        }
+        let inputs = 0..step.inputs.len() as u32;
+        let states = driver.watch(step, inputs)?;
+        for (found, own) in states.chunks(positions.len()).zip(order) {
+            let whose = own
+                .sequence
+                .adapter
+                .map_or("the base model".into(), |slot| format!("the adapter in slot {slot}"));
+            compare(positions.start, found, &own.states[positions.clone()], same_bits)
+                .map_err(|error| format!("for {whose}, among other adapters, {error}"))?;
+        }
+    }
+    Ok(())
+}

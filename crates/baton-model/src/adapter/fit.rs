@@ -1,0 +1,260 @@
+//! Finds the tensor that each of an adapter's modules updates, and cuts the update as the program cuts that tensor.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::path::Path;
+
+use baton_core::AdapterDigest;
+use half::bf16;
+use half::slice::HalfFloatSliceExt;
+
+use super::config::{MERGE_ADVICE, PeftConfig};
+use super::tensors::Module;
+use super::{Update, truncate};
+use crate::config::Config;
+use crate::layers::{ExpertLayout, HEAD};
+use crate::program::{AdapterShard, MAX_ADAPTER_RANK, Op, Part, Target, TargetShape};
+use crate::{ModelError, Program};
+
+/// PEFT adapts two parameters of one module with one wrapper around the other. This is the way to the inner one.
+const INNER_WRAPPER: &str = ".base_layer";
+
+pub(super) struct Fitted {
+    pub(super) whole: AdapterShard,
+    /// Resume tokens hold it, so what goes into it must not change.
+    pub(super) digest: AdapterDigest,
+}
+
+/// One of the base model's tensors, with the targets that are cut from it.
+struct Tensor {
+    /// 1 unless it stacks the matrices of experts.
+    experts: usize,
+    inputs: usize,
+    outputs: usize,
+    /// Whether a matrix is stored with a row for each input.
+    is_transposed: bool,
+    pieces: Vec<Piece>,
+}
+
+struct Piece {
+    shape: TargetShape,
+    part: Part,
+    /// The rows of the part that are the target's. It has zeros after them.
+    rows: Range<usize>,
+}
+
+/// A module, with the tensor that it updates.
+#[derive(Clone, Copy)]
+struct Fit<'a> {
+    module: &'a Module,
+    tensor: &'a Tensor,
+    rank: usize,
+    scale: f32,
+}
+
+/// `path` is that of the file which holds `modules`.
+pub(super) fn fit(
+    modules: &[Module],
+    peft: &PeftConfig,
+    base: &Config,
+    path: &Path,
+) -> Result<Fitted, ModelError> {
+    let (program, tensors) = tensors(base)?;
+    let mut fits: HashMap<Target, (Fit<'_>, &Piece)> = HashMap::new();
+    let mut digest = blake3::Hasher::new_derive_key("baton adapter v1");
+    for module in modules {
+        let found = find(module, &tensors, peft, base).map_err(|problem| ModelError::file(path, problem))?;
+        let Some(fit) = found else { continue };
+        fit.add_to(&mut digest);
+        for piece in &fit.tensor.pieces {
+            if let Some((twin, _)) = fits.insert(piece.shape.target, (fit, piece)) {
+                let problem =
+                    format!("adapts the same weights twice, as {} and {}", twin.module.name, module.name);
+                return Err(ModelError::file(path, problem));
+            }
+        }
+    }
+    if fits.is_empty() {
+        return Err(ModelError::file(path, "adapts no linear layer that generating text uses"));
+    }
+    let mut whole = AdapterShard::default();
+    for shape in program.adapter_targets() {
+        if let Some((fit, piece)) = fits.get(&shape.target) {
+            fit.append(piece, &mut whole);
+        }
+    }
+    Ok(Fitted { whole, digest: truncate(digest.finalize()) })
+}
+
+/// The model's program, and its linear layers under every name that transformers has had for them. How the
+/// checkpoint itself stores them does not matter, since a target is the same in each variant of the program.
+fn tensors(base: &Config) -> Result<(Program, HashMap<String, Tensor>), ModelError> {
+    let layouts = match base.family.expert_layout {
+        ExpertLayout::Interleaved => [ExpertLayout::Separate, ExpertLayout::Interleaved],
+        _ => [ExpertLayout::Separate, ExpertLayout::Stacked],
+    };
+    let variant =
+        |expert_layout| Config { expert_layout, splits_projections: false, ..base.clone() }.program();
+    let mut tensors = HashMap::new();
+    for layout in layouts {
+        tensors.extend(tensors_of(&variant(layout)?, layout));
+    }
+    Ok((base.program()?, tensors))
+}
+
+fn tensors_of(program: &Program, layout: ExpertLayout) -> HashMap<String, Tensor> {
+    let mut tensors = HashMap::new();
+    for op in &program.ops {
+        for shape in program.targets_of(op) {
+            let part = program.part_of(op, shape.target).clone();
+            let rows = match op {
+                Op::HeadMatMul(_) => {
+                    shape.target.index * shape.outputs..(shape.target.index + 1) * shape.outputs
+                }
+                _ => 0..part.rows.len(),
+            };
+            let tensor = tensors.entry(part.name.clone()).or_insert_with(|| Tensor::new(&part, layout));
+            tensor.pieces.push(Piece { shape, part, rows });
+        }
+    }
+    tensors
+}
+
+impl Tensor {
+    fn new(part: &Part, layout: ExpertLayout) -> Self {
+        let (experts, rows, columns) = match part.dimensions[..] {
+            [experts, rows, columns] => (experts, rows, columns),
+            [rows, columns] => (1, rows, columns),
+            _ => unreachable!("a linear layer is a matrix, or a stack of them"),
+        };
+        let is_transposed = part.dimensions.len() == 3 && layout == ExpertLayout::Interleaved;
+        let (inputs, outputs) = if is_transposed { (rows, columns) } else { (columns, rows) };
+        Self { experts, inputs, outputs, is_transposed, pieces: Vec::new() }
+    }
+
+    fn has_sizes_of(&self, module: &Module) -> bool {
+        (module.down.columns, module.up.rows) == (self.inputs, self.outputs)
+    }
+
+    /// What the value at `place` of the tensor connects.
+    fn weight_at(&self, place: usize) -> Weight {
+        let (expert, within) = (place / (self.inputs * self.outputs), place % (self.inputs * self.outputs));
+        match self.is_transposed {
+            true => Weight { expert, input: within / self.outputs, output: within % self.outputs },
+            false => Weight { expert, input: within % self.inputs, output: within / self.inputs },
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Weight {
+    expert: usize,
+    input: usize,
+    output: usize,
+}
+
+/// `None` for a module that plays no part in generating text. An error is the rest of a sentence about the file.
+fn find<'a>(
+    module: &'a Module,
+    tensors: &'a HashMap<String, Tensor>,
+    peft: &PeftConfig,
+    base: &Config,
+) -> Result<Option<Fit<'a>>, String> {
+    // The file does not say which of a module's parameters a wrapper adapts, so their order and sizes must tell.
+    let (name, parameters) = match module.name.strip_suffix(INNER_WRAPPER) {
+        Some(name) => (name, &["gate_up_proj", "up_proj"][..]),
+        None => (module.name.as_str(), &["weight", "down_proj", "gate_up_proj", "up_proj"][..]),
+    };
+    let tensor_name = |parameter: &str| base.tensor_name(&format!("{name}.{parameter}"));
+    let known =
+        parameters.iter().filter_map(|&parameter| Some((parameter, tensors.get(&tensor_name(parameter))?)));
+    let other_base = || match &peft.base_name {
+        Some(trained_on) => format!("it was trained on {trained_on}, so serve it with that model"),
+        None => "serve it with the model that it was trained on".to_owned(),
+    };
+    let Some((parameter, tensor)) = known.min_by_key(|(_, tensor)| !tensor.has_sizes_of(module)) else {
+        return match tensor_name("weight") {
+            spare if base.is_spare(&spare) => Ok(None),
+            head if head == HEAD => {
+                Err(format!("adapts {name}, but only the layers of blocks take adapters; {MERGE_ADVICE}"))
+            }
+            _ => Err(format!(
+                "adapts {name}, which is not one of this model's linear layers; {}",
+                other_base()
+            )),
+        };
+    };
+    if !tensor.has_sizes_of(module) {
+        return Err(format!(
+            "adapts {name} as a layer of {} inputs and {} outputs, but this model's has {} and {}; {}",
+            module.down.columns,
+            module.up.rows,
+            tensor.inputs,
+            tensor.outputs,
+            other_base()
+        ));
+    }
+    let pattern_name = peft.pattern_name(name, parameter);
+    let (rank, scale) = (peft.rank(&pattern_name), peft.scale(&pattern_name));
+    if rank > MAX_ADAPTER_RANK {
+        return Err(format!(
+            "adapts {name} with rank {rank}, and the most is {MAX_ADAPTER_RANK}; {MERGE_ADVICE}"
+        ));
+    }
+    if module.down.rows != rank * tensor.experts || module.up.columns != module.down.rows {
+        return Err(format!(
+            "has a lora_A of {} rows and a lora_B of {} columns for {name}, but adapter_config.json calls for {}; use \
+             the config that came with these weights",
+            module.down.rows,
+            module.up.columns,
+            rank * tensor.experts
+        ));
+    }
+    if !scale.is_finite() {
+        return Err(format!(
+            "adapts {name} with a scale of {scale}; correct lora_alpha in adapter_config.json"
+        ));
+    }
+    Ok(Some(Fit { module, tensor, rank, scale }))
+}
+
+impl Fit<'_> {
+    fn add_to(&self, digest: &mut blake3::Hasher) {
+        let Module { name, down, up } = self.module;
+        for size in [name.len(), down.rows, down.columns, up.rows] {
+            digest.update(&(size as u64).to_le_bytes());
+        }
+        digest.update(name.as_bytes()).update(&self.scale.to_le_bytes());
+        for factor in [down, up] {
+            digest.update(bytemuck::cast_slice(factor.values.reinterpret_cast()));
+        }
+    }
+
+    /// PEFT stacks the experts' `lora_A`s, and interleaves the columns of their `lora_B`s.
+    fn input_factor(&self, weight: Weight, k: usize) -> bf16 {
+        self.module.down.at(weight.expert * self.rank + k, weight.input)
+    }
+
+    fn output_factor(&self, weight: Weight, k: usize) -> bf16 {
+        self.module.up.at(weight.output, k * self.tensor.experts + weight.expert)
+    }
+
+    fn append(&self, piece: &Piece, whole: &mut AdapterShard) {
+        let Piece { shape, part, rows } = piece;
+        let weight_at =
+            |row: usize, column: usize| self.tensor.weight_at(part.place(row * part.row_length + column));
+        let of_rows: Vec<Weight> = rows.clone().map(|row| weight_at(row, 0)).collect();
+        let of_columns: Vec<Weight> = (0..shape.inputs).map(|column| weight_at(rows.start, column)).collect();
+        // Latent attention multiplies its queries by the transpose of a layer, whose two factors then change places.
+        let runs_backwards = of_columns[0].input == of_columns[1].input;
+        let factor = |is_of_inputs: bool, weight: Weight, k: usize| match is_of_inputs {
+            true => self.input_factor(weight, k),
+            false => self.output_factor(weight, k),
+        };
+        let down = |k: usize, column: usize| factor(!runs_backwards, of_columns[column], k);
+        let up = |row: usize, k: usize| {
+            of_rows.get(row).map_or(bf16::ZERO, |&weight| factor(runs_backwards, weight, k))
+        };
+        Update { shape: *shape, rank: self.rank, scale: self.scale }.append_to(whole, down, up);
+    }
+}

@@ -1,0 +1,136 @@
+//! LoRA adapters as a device sees them.
+//!
+//! A program has no operation for them. If a row of a step names an [`AdapterSlot`](baton_core::AdapterSlot), every
+//! [`MatMul`](super::MatMul), [`ExpertMatMul`](super::ExpertMatMul) and [`HeadMatMul`](super::HeadMatMul) adds that
+//! adapter's [`LowRank`] updates to its outputs for the row's tokens. Other tokens keep the bits that they have in a
+//! program without slots, as do the outputs for which the adapter has no update.
+
+use std::ops::Range;
+
+use half::bf16;
+
+use super::{BufferId, Op, Part, Program};
+
+/// The highest rank of an update.
+pub const MAX_ADAPTER_RANK: usize = 256;
+/// Ranks are filled up with zeros to a multiple of this.
+pub const RANK_UNIT: usize = 16;
+
+/// The room that each rank's device keeps for adapters.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct AdapterSlots {
+    /// How many adapters it holds at once. With 0, no step has one.
+    pub count: usize,
+    /// The most bytes of an [`AdapterShard`]'s values.
+    pub bytes: usize,
+}
+
+/// One linear map within a product, which an adapter may update.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Target {
+    /// One of the product's outputs.
+    pub output: BufferId,
+    /// The expert in an `ExpertMatMul`, and the head among this rank's in a `HeadMatMul`. Otherwise 0.
+    pub index: usize,
+}
+
+/// A [`Target`] with its sizes on one rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TargetShape {
+    /// Which one.
+    pub target: Target,
+    /// The length of an input row, or of one head's part of it. A multiple of 16.
+    pub inputs: usize,
+    /// The width of the output, or of one head's part of it. A multiple of 16.
+    pub outputs: usize,
+}
+
+impl TargetShape {
+    /// The size of an adapter of `rank` on all of `shapes`.
+    pub(super) fn bytes(shapes: impl IntoIterator<Item = Self>, rank: usize) -> usize {
+        let widths: usize = shapes.into_iter().map(|shape| shape.inputs + shape.outputs).sum();
+        widths * rank.next_multiple_of(RANK_UNIT) * size_of::<bf16>()
+    }
+}
+
+/// Adds `up × (scale × (down × input))` to one target's result.
+///
+/// Every rank has all of `down`, and the rows of `up` for its own outputs, so no sum crosses ranks. A device may round
+/// the inputs of both products to bf16, but never to 8 bits. Its order of addition follows from `rank` and the
+/// number of inputs alone.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LowRank {
+    /// What it updates.
+    pub shape: TargetShape,
+    /// A multiple of [`RANK_UNIT`], and at most [`MAX_ADAPTER_RANK`].
+    pub rank: usize,
+    /// See above.
+    pub scale: f32,
+    /// Where its values start in [`AdapterShard::values`]. A multiple of 256.
+    pub offset: usize,
+}
+
+impl LowRank {
+    /// Where `down` lies in [`AdapterShard::values`]: `rank` rows of `inputs` values. PEFT calls it `lora_A`.
+    pub fn down(&self) -> Range<usize> {
+        self.offset..self.offset + self.rank * self.shape.inputs
+    }
+
+    /// Where `up` lies: `outputs` rows of `rank` values. PEFT calls it `lora_B`.
+    pub fn up(&self) -> Range<usize> {
+        let start = self.down().end;
+        start..start + self.shape.outputs * self.rank
+    }
+}
+
+/// One rank's part of an adapter.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct AdapterShard {
+    /// In the order of [`Program::adapter_targets`], with at most one for each. Their ranks and scales may all differ.
+    pub updates: Vec<LowRank>,
+    /// Those of all updates, with no gaps. All are finite.
+    pub values: Vec<bf16>,
+}
+
+impl Program {
+    /// All that an adapter may update, in the order of the operations, then of their outputs, then by index.
+    pub fn adapter_targets(&self) -> Vec<TargetShape> {
+        self.ops.iter().flat_map(|op| self.targets_of(op)).collect()
+    }
+
+    /// Those of [`Self::adapter_targets`] that belong to one operation.
+    pub fn targets_of(&self, op: &Op) -> Vec<TargetShape> {
+        let (inputs, count, heads) = match op {
+            Op::MatMul(matmul) => (self[matmul.matrix].inputs, 1, 1),
+            Op::ExpertMatMul(matmul) => (self[matmul.matrices[0]].inputs, matmul.matrices.len(), 1),
+            Op::HeadMatMul(matmul) => {
+                let heads = self[matmul.input].heads();
+                (self[matmul.matrix].inputs, heads, heads)
+            }
+            _ => return Vec::new(),
+        };
+        let of_output = |output: BufferId| {
+            let outputs = self[output].width / heads;
+            (0..count).map(move |index| TargetShape { target: Target { output, index }, inputs, outputs })
+        };
+        op.outputs().into_iter().flat_map(of_output).collect()
+    }
+
+    /// The weights of one of the targets of `op`. Those of a head are among its rows.
+    pub(crate) fn part_of(&self, op: &Op, target: Target) -> &Part {
+        let (matrix, outputs) = match op {
+            Op::MatMul(matmul) => (matmul.matrix, matmul.outputs.as_slice()),
+            Op::ExpertMatMul(matmul) => (matmul.matrices[target.index], matmul.outputs.as_slice()),
+            Op::HeadMatMul(matmul) => (matmul.matrix, std::slice::from_ref(&matmul.output)),
+            _ => unreachable!("only products have targets"),
+        };
+        let place = outputs.iter().position(|&output| output == target.output);
+        &self[matrix].parts[place.expect("the target is one of the operation's")]
+    }
+
+    /// The bytes that this rank holds of an adapter of `rank` on every linear layer but the experts.
+    pub fn adapter_bytes(&self, rank: usize) -> usize {
+        let dense = self.ops.iter().filter(|op| !matches!(op, Op::ExpertMatMul(_)));
+        TargetShape::bytes(dense.flat_map(|op| self.targets_of(op)), rank)
+    }
+}
