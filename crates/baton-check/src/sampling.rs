@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use baton_core::{Draw, Drawn, LogitEdit, LogitEdits, MAX_TOP_LOGPROBS, NoiseKey, TokenId};
-use baton_engine::{Pick, Step};
+use baton_engine::{Executor, Pick, Step};
 
 use crate::plain_sampler::arg_max;
 use crate::{Dice, Driver, Outcome, ensure, plain_draw};

@@ -1,7 +1,7 @@
 //! Checks step-ahead: a drawn token stays on the device, and the next step reads it there.
 
 use baton_core::{Draw, Drawn, LogitEdits, NoiseKey, SlotId, TokenId};
-use baton_engine::{Input, Pick, Step};
+use baton_engine::{Executor, Input, Pick, Step};
 
 use crate::sequence::Sequence;
 use crate::{Dice, Driver, Outcome, ensure};

@@ -1,7 +1,7 @@
 //! Checks the copies that a device makes within its own memory.
 
 use baton_core::{Draw, SlotId};
-use baton_engine::{Input, Pick, Step, Transfer};
+use baton_engine::{Executor, Input, Pick, Step, Transfer};
 
 use crate::sequence::Sequence;
 use crate::{Dice, Driver, Outcome, ensure};

@@ -1,7 +1,7 @@
 //! Checks that a device computes the right numbers, up to bf16's rounding.
 
 use baton_core::{AdapterSlot, Draw, TokenId};
-use baton_engine::{Pick, Step};
+use baton_engine::{Executor, Pick, Step};
 use baton_fixtures::{self as fixtures, Expected, REAL_MODEL};
 use baton_model::Checkpoint;
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use baton_core::{AdapterSlot, Draw};
-use baton_engine::{Pick, Step};
+use baton_engine::{Executor, Pick, Step};
 use baton_fixtures::{self as fixtures, TINY_MODELS};
 use baton_model::{Checkpoint, Window};
 use baton_quant::{Encoding, KvEncoding};

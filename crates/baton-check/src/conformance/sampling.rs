@@ -1,7 +1,7 @@
 //! Checks a device's sampler on models that are made to test it.
 
 use baton_core::{Draw, LogitEdit, LogitEdits, TokenId};
-use baton_engine::{Pick, Step};
+use baton_engine::{Executor, Pick, Step};
 use baton_fixtures::{self as fixtures, POISON};
 use baton_quant::KvEncoding;
 
