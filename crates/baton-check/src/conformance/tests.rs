@@ -1,7 +1,7 @@
 use baton_core::{Draw, LogitEdit, LogitEdits, NoiseKey, TokenId};
 use baton_fixtures::{
-    Expected, FAMILIES, GGUF_MODELS, HYBRIDS, LATENT_MODELS, QUANTIZED, TINY_MODELS, expected, open_fixture,
-    random_checkpoint,
+    ADAPTERS, Expected, FAMILIES, GGUF_MODELS, HYBRIDS, LATENT_MODELS, QUANTIZED, TINY_MODELS, expected,
+    open_fixture, random_checkpoint,
 };
 use baton_model::program::ProbeWidths;
 use serde::Deserialize;
@@ -10,8 +10,8 @@ use super::accuracy::relative_distance;
 use super::faults::{Fault, FaultyDevice};
 use super::*;
 use crate::interpreter::device::{self, InterpreterDevice};
-use crate::plain_sampler::{cool, edit, filter, log_softmax};
-use crate::{Trial, plain_draw};
+use crate::plain_sampler::filter;
+use crate::{AdapterCheck, Trial, plain_draw};
 
 fn kit(ranks: usize, fault: Option<Fault>) -> Conformance<'static> {
     Conformance::new(move |checkpoint, kv_tokens| {
@@ -77,6 +77,28 @@ fn every_gguf_model_and_its_shards_compute_what_llama_cpp_does() {
 }
 
 #[test]
+fn every_adapter_and_its_shards_compute_what_peft_does() {
+    let on_four = ["lora-llama", "lora-qwen3_next", "lora-nemotron_h", "lora-deepseek_v3", "lora-awq"];
+    let mut failures = Vec::new();
+    for adapter in ADAPTERS {
+        for ranks in [1, if on_four.contains(&adapter) { 4 } else { 2 }] {
+            let agreement = kit(ranks, None).matches_peft(adapter);
+            if !agreement.as_ref().is_ok_and(|found| found.near_ties == 0 && found.mean_error < 2e-5) {
+                failures.push(format!("{adapter} on {ranks}: {agreement:?}"));
+            }
+        }
+    }
+    assert!(failures.is_empty(), "{failures:#?}");
+}
+
+#[test]
+fn a_correct_device_mixes_adapters_and_loads_new_weights() {
+    let model = open_fixture("kimi_k2").unwrap();
+    kit(2, None).applies_adapters(&model).unwrap();
+    kit(2, None).loads_new_weights(&model).unwrap();
+}
+
+#[test]
 fn random_weights_are_one_model_on_every_rank_count() {
     let changes = [
         ("model_type", "qwen2".into()),
@@ -122,6 +144,18 @@ fn a_trial_names_the_kernel_that_is_wrong() {
     ] {
         assert_eq!(last_finding(Some(fault)), (subject.into(), false));
     }
+}
+
+#[test]
+fn a_model_with_slots_has_a_trial_that_finds_a_lost_adapter() {
+    let model = AdapterCheck::new(&random_checkpoint(&[]).unwrap()).checkpoint;
+    let outcomes = |fault| {
+        let make = |probe: &_| Ok(FaultyDevice::new(InterpreterDevice::alone(probe), fault));
+        let passes = |probe| Trial::new(probe, make).unwrap().check_kernels().pop().unwrap().outcome.is_ok();
+        model.program().probes(ProbeWidths::Narrow).iter().map(passes).collect::<Vec<_>>()
+    };
+    assert_eq!(outcomes(None), [true, true]);
+    assert_eq!(outcomes(Some(Fault::IgnoresAdapters)), [true, false]);
 }
 
 #[test]
@@ -173,6 +207,14 @@ fn every_planted_fault_is_caught() {
     caught(with(Fault::AdvancesTheStateThatItReads).reads_and_writes_states("qwen3_5"), "wrote no state");
     caught(with(Fault::KeepsOneMoreThanTopK).samples_as_the_plain_sampler(333, 300), "plain sampler");
     caught(with(Fault::IgnoresMinP).samples_as_the_plain_sampler(333, 300), "plain sampler");
+    caught(
+        with(Fault::ReportsRawLogprobs).samples_as_the_plain_sampler(333, 100),
+        "processed_logprobs: true",
+    );
+    let small = random_checkpoint(&[]).unwrap();
+    caught(with(Fault::IgnoresAdapters).applies_adapters(&small), "has no effect");
+    caught(with(Fault::IgnoresAdapters).matches_peft("lora-llama").map(drop), "lora-llama, prompt");
+    caught(with(Fault::UsesTheFirstRowsAdapter).applies_adapters(&small), "among other adapters");
     caught(with(Fault::DrawsFromNan).samples_ties_and_failures(), "plain sampler None");
 }
 
@@ -203,8 +245,10 @@ fn the_plain_sampler_leaves_the_distribution_that_transformers_warpers_leave() {
     assert_eq!(cases.len(), 36);
     for case in cases {
         let draw = case.draw();
-        let logprobs = log_softmax(&filter(cool(&edit(&case.logits, &draw.edits), &draw), &draw));
-        for (logprob, wanted) in logprobs.iter().zip(&case.probabilities) {
+        for (token, wanted) in (0..).map(TokenId).zip(&case.probabilities) {
+            let scoring =
+                Draw { given: Some(token), logprobs: Some(0), processed_logprobs: true, ..draw.clone() };
+            let logprob = f64::from(plain_draw(&case.logits, &scoring).unwrap().logprob.unwrap());
             assert!(
                 (logprob.exp() - wanted).abs() <= 1e-4 * wanted,
                 "{draw:?}: {} is not {wanted}",

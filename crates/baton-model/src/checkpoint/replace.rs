@@ -69,3 +69,56 @@ impl Program {
         shape
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use serde_json::json;
+
+    use crate::fixtures::{self, open_fixture, random_checkpoint};
+    use crate::{Checkpoint, ModelOptions, files};
+
+    #[test]
+    fn a_checkpoint_of_another_shape_is_refused_by_what_differs() {
+        let old = random_checkpoint(json!({}));
+        random_checkpoint(json!({"eos_token_id": 7})).check_replaces(&old).unwrap();
+        for (change, words) in [
+            (json!({"model_type": "qwen2"}), "it is qwen2, not llama"),
+            (json!({"vocab_size": 640}), "vocabulary: 640, not 512"),
+            (json!({"num_hidden_layers": 2}), "number of layers: 2, not 1"),
+            (json!({"tie_word_embeddings": true}), "output head is tied"),
+            (json!({"rope_theta": 5e5}), "its RoPE"),
+            (
+                json!({"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}),
+                "its quantization",
+            ),
+            (json!({"rms_norm_eps": 1e-3}), "settings of its layers"),
+        ] {
+            let error = random_checkpoint(change).check_replaces(&old).expect_err(words).to_string();
+            assert!(error.contains(words), "{error}");
+        }
+    }
+
+    /// A trainer saves experts stacked, where the published checkpoint has a tensor for each.
+    #[test]
+    fn the_layout_of_the_files_may_change_but_every_weight_must_be_finite() {
+        let folder = tempfile::tempdir().unwrap();
+        let weights = folder.path().join(files::WEIGHTS);
+        for (kind, file) in
+            [("models", files::TOKENIZER), ("resaved", files::CONFIG), ("resaved", files::WEIGHTS)]
+        {
+            fs::copy(fixtures::path(kind).join("mixtral").join(file), folder.path().join(file)).unwrap();
+        }
+        let check = || {
+            let new = Checkpoint::open(&ModelOptions::new(folder.path().to_string_lossy())).unwrap();
+            new.check_replaces(&open_fixture("mixtral"))
+        };
+        check().unwrap();
+
+        let mut bytes = fs::read(&weights).unwrap();
+        *bytes.last_chunk_mut().unwrap() = half::bf16::NAN.to_le_bytes();
+        fs::write(&weights, bytes).unwrap();
+        assert!(check().unwrap_err().to_string().contains("loads as NaN"));
+    }
+}

@@ -3,7 +3,7 @@ mod gguf;
 use std::collections::BTreeMap;
 use std::fs;
 
-use baton_hub::testing::{COMMIT, MODEL, MockHub};
+use baton_hub::testing::{COMMIT, MODEL, MockHub, TAG};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -19,8 +19,12 @@ struct Machine {
 
 impl Machine {
     fn with_hub(model: &str) -> Self {
+        Self::publishing(&tiny_model_path(model))
+    }
+
+    fn publishing(folder: &Path) -> Self {
         let mut published = BTreeMap::new();
-        for entry in fs::read_dir(tiny_model_path(model)).unwrap().map(Result::unwrap) {
+        for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
             published.insert(entry.file_name().into_string().unwrap(), fs::read(entry.path()).unwrap());
         }
         for unwanted in ["README.md", "consolidated.safetensors", "onnx/model.onnx", "pytorch_model.bin"] {
@@ -144,4 +148,35 @@ fn weights_are_not_fetched_for_a_model_that_is_refused_or_random() {
     assert_eq!(machine.hub.state().weight_bytes, 0);
     machine.hub.state().files.remove(files::WEIGHTS);
     assert!(machine.fetch().unwrap_err().contains("acme/tiny has no model.safetensors"));
+}
+
+#[test]
+fn an_adapter_on_the_hub_is_fetched_once_and_named_by_its_commit() {
+    let machine = Machine::publishing(&crate::fixtures::path("adapters/lora-llama"));
+    let settings = machine.hub.settings(machine.cache.path());
+    assert!(machine.fetch().unwrap_err().contains("acme/tiny is a LoRA adapter"));
+
+    let tagged = Source::parse(&format!("{MODEL}@{TAG}")).unwrap();
+    let (folder, pinned) = locate_adapter(&tagged, &settings).unwrap();
+    assert_eq!(pinned.to_string(), format!("{MODEL}@{COMMIT}"));
+    assert_eq!(tagged.at_newest_commit_on(&settings).unwrap(), pinned);
+    let mut sent = machine.hub.state().sent.clone();
+    sent.sort();
+    assert_eq!(sent, [files::ADAPTER_CONFIG, files::ADAPTER_WEIGHTS]);
+
+    machine.hub.state().requests = 0;
+    assert_eq!(locate_adapter(&pinned, &settings).unwrap(), (folder, pinned));
+    assert_eq!(machine.hub.state().requests, 0);
+}
+
+#[test]
+fn a_source_prints_as_it_is_parsed_but_with_its_path_resolved() {
+    let folder = tiny_model_path("llama").canonicalize().unwrap().display().to_string();
+    for text in ["acme/tiny", "acme/tiny@v1", "acme/tiny:Q4_K_M@v1", &folder, &format!("{folder}:Q8_0")] {
+        assert_eq!(Source::parse(text).unwrap().to_string(), text);
+    }
+    assert_eq!(Source::parse(&format!("{folder}/../llama/")).unwrap().to_string(), folder);
+    for text in ["", "/no/such/folder", "../acme/tiny", "acme/tiny@../v1"] {
+        assert!(Source::parse(text).is_err(), "{text}");
+    }
 }

@@ -1,6 +1,6 @@
-//! The same bits in every size of step, in prefill and decode, with graphs and without.
+//! The same bits in every size of step, in prefill and decode, among adapters, with graphs and without.
 
-use baton_check::{Baseline, Driver, Outcome};
+use baton_check::{AdapterCheck, Baseline, Driver, Outcome};
 
 use crate::doctor::device::Device;
 use crate::doctor::models::Model;
@@ -26,6 +26,11 @@ pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()
             .map(|length| format!("token {length} has the same bits in prefill and in decode"))
     });
     drop(driver);
+    log.check("adapters", || {
+        let check = AdapterCheck::new(&layers);
+        check.run(&mut device.driver(&check.checkpoint, 1)?)?;
+        Outcome::Ok("three adapters and the base model have the same bits alone and together".into())
+    });
 
     if is_cuda {
         log.check("decode with graphs", || {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use baton_check::{Baseline, Driver, Outcome};
 use baton_cpu::KernelSet;
-use baton_model::program::ProbeWidths;
+use baton_model::program::{AdapterSlots, ProbeWidths};
 use baton_model::{AttentionShape, Checkpoint, Program, Window};
 use baton_quant::{Encoding, KvEncoding};
 
@@ -41,14 +41,15 @@ pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()
     Some(())
 }
 
-/// Each kind of layer in the model at its real widths, and a narrow one under the window flags. The small
+/// Each kind of layer in the model at its real widths, with and without an adapter, and a narrow one under the window flags. The small
 /// shape adds a narrow layer of experts and a quantized one, since the large shapes that have those fit few
 /// machines. The 4-bit shape adds one in each kind of encoding.
 fn probes(model: &Model) -> anyhow::Result<Vec<Program>> {
     let checkpoint = &model.checkpoint;
     let window = Some(Window { span: 37, sinks: 3 });
     let windowed = checkpoint.with_layers(&[AttentionShape { window, ..checkpoint.attention_shapes()[0] }]);
-    let mut probes = checkpoint.program().probes(ProbeWidths::Real);
+    let with_slot = checkpoint.with_adapter_slots(AdapterSlots { count: 1, bytes: 0 });
+    let mut probes = with_slot.program().probes(ProbeWidths::Real);
     probes.extend(windowed.program().probes(ProbeWidths::Narrow));
     if model.name == SMALL {
         probes.extend(
