@@ -30,6 +30,7 @@ pub struct Driver {
     pub(crate) rounds_to_bytes: bool,
     pub(crate) shape: CacheShape,
     hidden: usize,
+    has_logits: bool,
     used_pages: u32,
 }
 
@@ -49,6 +50,7 @@ impl Driver {
                 || program.cache.layers.iter().any(|layer| layer.encoding == KvEncoding::Int8),
             shape: CacheShape::of(program),
             hidden,
+            has_logits: program.has_logits(),
             used_pages: 0,
         }
     }
@@ -117,7 +119,7 @@ impl Driver {
     /// Runs `step`, and returns the states of its inputs `watched`. The last ones get the logits that
     /// the step has room for, after any outputs that it already has.
     pub(crate) fn watch(&mut self, mut step: Step, watched: Range<u32>) -> Outcome<Vec<TokenResult>> {
-        let room = self.capacity.slots - step.outputs.len() as u32;
+        let room = if self.has_logits { self.capacity.slots - step.outputs.len() as u32 } else { 0 };
         step.outputs.extend(watched.start.max(watched.end.saturating_sub(room))..watched.end);
         step.outputs.sort_unstable();
         step.hidden = watched.clone().collect();

@@ -7,6 +7,8 @@ use baton_core::{AdapterSlot, CacheKind, PageId, TokenId};
 use baton_engine::{CacheGroup, Input, Row, RowState, StateWrite, Step};
 use baton_model::{PAGE_TOKENS, Program};
 
+use crate::images::Images;
+
 /// What a sequence of a model needs pages for.
 #[derive(Clone, Copy)]
 pub(crate) struct CacheShape {
@@ -44,6 +46,7 @@ pub(crate) struct Sequence {
     pub(crate) states: Vec<Vec<PageId>>,
     pub(crate) block: u32,
     pub(crate) adapter: Option<AdapterSlot>,
+    pub(crate) images: Images,
     is_recurrent: bool,
     /// How many tokens each state will have taken in, once the rows that have been added so far have run.
     state_positions: RefCell<Vec<usize>>,
@@ -71,7 +74,16 @@ impl Sequence {
         let count = if is_recurrent { states } else { 0 };
         let states = (0..count).map(|_| free.take(shape.state_pages).collect()).collect();
         let state_positions = RefCell::new(vec![0; count]);
-        Self { tokens, tables, states, block: 1, adapter: None, is_recurrent, state_positions }
+        Self {
+            tokens,
+            tables,
+            states,
+            block: 1,
+            adapter: None,
+            images: Images::default(),
+            is_recurrent,
+            state_positions,
+        }
     }
 
     pub(crate) fn in_blocks(self, block: u32) -> Self {
@@ -80,6 +92,10 @@ impl Sequence {
 
     pub(crate) fn with_adapter(self, adapter: Option<AdapterSlot>) -> Self {
         Self { adapter, ..self }
+    }
+
+    pub(crate) fn with_images(self, images: Images) -> Self {
+        Self { images, ..self }
     }
 
     pub(crate) fn pages(&self) -> impl Iterator<Item = PageId> {
@@ -138,6 +154,7 @@ impl Sequence {
             block: self.block,
         });
         step.set_adapter(self.adapter);
+        self.images.add_to_newest_row(step);
         if self.is_recurrent {
             let read = read.map(|pages| list_state(step, pages));
             let first_write = step.state_writes.len() as u32;

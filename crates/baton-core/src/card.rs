@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{BlockDiffusion, Error, Result, Sampling, TokenId};
+use crate::{BlockDiffusion, EmbeddingCard, Error, ImageCard, Result, Sampling, TokenId};
 
-/// A model's tokenizer and chat template, by file name. Routers fetch them from a worker.
+/// A model's tokenizer, chat template and image preprocessor's settings, by file name. Routers fetch them from a worker.
 pub type TextFiles = BTreeMap<String, Vec<u8>>;
 
 /// All that a router needs to know of a model, apart from its [`TextFiles`].
@@ -30,9 +30,51 @@ pub struct ModelCard {
     pub format: OutputFormat,
     /// Set for a block-diffusion model.
     pub diffusion: Option<BlockDiffusion>,
+    /// What it can be asked for.
+    pub kind: ModelKind,
+    /// Whether it is an encoder, whose every token sees the whole input. An input is then computed in one row of one
+    /// step, and none of it is cached.
+    pub is_encoder: bool,
+    /// Set if it was trained to embed text. Its inputs then get all of the tokenizer's special tokens.
+    pub embedding: Option<EmbeddingCard>,
+    /// Set if it takes images.
+    pub images: Option<ImageCard>,
+}
+
+/// What a model can be asked for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ModelKind {
+    /// It has an output head, so it generates and scores. It embeds too.
+    #[default]
+    Generator,
+    /// It only embeds.
+    Embedder,
+    /// A cross-encoder, which only reranks.
+    Reranker,
 }
 
 impl ModelCard {
+    /// Refuses `task`, which is named as callers know it, unless the model is of one of the `kinds`.
+    pub fn require_kind(&self, task: &str, kinds: &[ModelKind]) -> Result<()> {
+        let (what, own_task) = match self.kind {
+            kind if kinds.contains(&kind) => return Ok(()),
+            ModelKind::Generator => ("a language model", "Generate, Score or Embed"),
+            ModelKind::Embedder => ("an embedding model", "Embed, or POST /v1/embeddings"),
+            ModelKind::Reranker => ("a cross-encoder", "Rerank, or POST /v1/rerank"),
+        };
+        Err(Error::invalid(format!(
+            "{task} does not apply to {}, which is {what}; call {own_task}",
+            self.name
+        )))
+    }
+
+    /// How it takes images, or the error for a request that has some.
+    pub fn require_images(&self) -> Result<&ImageCard> {
+        let refusal =
+            || Error::invalid(format!("the request has an image, but {} takes only text", self.name));
+        self.images.as_ref().ok_or_else(refusal)
+    }
+
     /// Refuses the first of `tokens` that lies outside the vocabulary, naming `field`.
     pub fn check_tokens(&self, field: &str, tokens: impl IntoIterator<Item = TokenId>) -> Result<()> {
         match tokens.into_iter().find(|token| token.0 >= self.vocab_size) {

@@ -4,7 +4,8 @@ use std::ops::Deref;
 
 use crate::error::require;
 use crate::{
-    AdapterSpec, Diffusion, Error, Filters, Generation, ModelCard, PageHash, Reason, Result, TokenId,
+    AdapterSpec, Diffusion, Error, Filters, Generation, Media, ModelCard, ModelKind, PageHash, PageNamer,
+    Pooling, Reason, Result, TokenId,
 };
 
 /// The most choices of one request.
@@ -38,6 +39,11 @@ pub enum Task {
     Score(Scoring),
     /// The pooled final hidden state.
     Embed(Pooling),
+    /// A cross-encoder's score for the query and the document that the prompt joins.
+    Rerank {
+        /// The position from which tokens have the second token type. The prompt's length if none has.
+        second_segment: u32,
+    },
 }
 
 /// What to report at the positions of a prompt.
@@ -54,21 +60,14 @@ pub struct Scoring {
     pub processed: Option<Filters>,
 }
 
-/// How hidden states become one embedding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pooling {
-    /// The last position's.
-    Last,
-    /// The mean over all positions.
-    Mean,
-}
-
 /// The fields of a [`Job`], not yet checked.
 #[derive(Clone, Debug, PartialEq)]
 pub struct JobSpec {
     /// The prompt's tokens.
     pub prompt: Vec<TokenId>,
-    /// Jobs share pages only if they share this. See [`Job::page_root`].
+    /// The images that its placeholder tokens stand for, in their order.
+    pub media: Vec<Media>,
+    /// Jobs share pages only if they share this. See [`Job::page_namer`].
     pub cache_root: PageHash,
     /// The adapter to compute with, if not the base model alone.
     pub adapter: Option<AdapterSpec>,
@@ -80,7 +79,11 @@ pub struct JobSpec {
 
 /// A [`JobSpec`] that its model can run. Everything past the edge trusts it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Job(JobSpec);
+pub struct Job {
+    spec: JobSpec,
+    /// See [`ModelCard::is_encoder`].
+    is_for_encoder: bool,
+}
 
 impl Job {
     /// Checks `spec` against the model. The error names the field at fault.
@@ -88,6 +91,13 @@ impl Job {
         let length = spec.prompt.len();
         require!(length > 0, "the prompt is empty; it needs at least one token");
         card.check_tokens("the prompt", spec.prompt.iter().copied())?;
+        crate::media::check(&spec.media, &spec.prompt, card)?;
+        match spec.task {
+            Task::Generate(_) => card.require_kind("Generate", &[ModelKind::Generator])?,
+            Task::Score(_) => card.require_kind("Score", &[ModelKind::Generator])?,
+            Task::Embed(_) => card.require_kind("Embed", &[ModelKind::Generator, ModelKind::Embedder])?,
+            Task::Rerank { .. } => card.require_kind("Rerank", &[ModelKind::Reranker])?,
+        }
         match &spec.task {
             Task::Score(_) | Task::Embed(_) if card.diffusion.is_some() => {
                 return Err(Error::invalid(
@@ -110,19 +120,22 @@ impl Job {
                     "first_position is {first_position}; it must be at most the prompt's length, {length}"
                 );
             }
+            Task::Rerank { second_segment } => {
+                require!(*second_segment as usize <= length, "the document starts past the prompt's end");
+            }
             Task::Embed(_) => {}
         }
         if length > card.context_length as usize {
             return Err(too_long(length, card.context_length, card, ""));
         }
-        Ok(Self(spec))
+        Ok(Self { spec, is_for_encoder: card.is_encoder })
     }
 
     /// The most tokens that one sequence of this job can come to. A worker's pool must hold them.
     pub fn max_length(&self) -> usize {
         match &self.task {
             Task::Generate(generation) => generation.stopping.max_length(self.prompt.len()),
-            Task::Score(_) | Task::Embed(_) => self.prompt.len(),
+            Task::Score(_) | Task::Embed(_) | Task::Rerank { .. } => self.prompt.len(),
         }
     }
 
@@ -132,14 +145,20 @@ impl Job {
             return self.prompt.len() - self.prompt.len() % diffusion.block_length as usize;
         }
         match &self.task {
+            _ if self.is_for_encoder => 0,
             Task::Generate(_) | Task::Embed(Pooling::Last) => self.prompt.len() - 1,
             Task::Score(scoring) => (scoring.first_position as usize).saturating_sub(1),
-            Task::Embed(Pooling::Mean) => 0,
+            Task::Embed(Pooling::Mean | Pooling::First) | Task::Rerank { .. } => 0,
         }
     }
 
-    /// The parent of the prompt's first page. An adapter or a block length changes every key and value, so they count.
-    pub fn page_root(&self) -> PageHash {
+    /// See [`ModelCard::is_encoder`]. No other job can use its pages.
+    pub fn is_for_encoder(&self) -> bool {
+        self.is_for_encoder
+    }
+
+    /// Names the pages of its sequences. An adapter or a block length changes every key and value, so they count.
+    pub fn page_namer(&self) -> PageNamer {
         let mut root = self.cache_root;
         if let Some(adapter) = &self.adapter {
             root = root.with_adapter(adapter.digest);
@@ -147,7 +166,7 @@ impl Job {
         if let Some(diffusion) = self.diffusion() {
             root = root.in_blocks(diffusion.block_length);
         }
-        root
+        PageNamer::new(root, &self.media)
     }
 
     /// Set for a generation by block diffusion.
@@ -158,7 +177,7 @@ impl Job {
 
     /// Gives up the fields, to be changed and checked again.
     pub fn into_spec(self) -> JobSpec {
-        self.0
+        self.spec
     }
 }
 
@@ -166,7 +185,7 @@ impl Deref for Job {
     type Target = JobSpec;
 
     fn deref(&self) -> &JobSpec {
-        &self.0
+        &self.spec
     }
 }
 

@@ -1,6 +1,6 @@
 //! What a worker tells routers about its size, speed and load.
 
-use crate::{CopyRates, Priority, StepCost, TierPages};
+use crate::{CopyRates, EncoderCost, Priority, StepCost, TierPages};
 
 /// The fixed sizes of one engine.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -57,6 +57,8 @@ pub struct Load {
     pub tier_pages: TierPages,
     /// How fast pages come from those tiers, and from other workers.
     pub copy_rates: CopyRates,
+    /// The speed of its image encoder, if it has one. Images that wait for it count in `prefill_seconds`.
+    pub encoder_cost: EncoderCost,
 }
 
 impl Load {

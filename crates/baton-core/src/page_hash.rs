@@ -1,6 +1,9 @@
 //! The names under which full KV pages are cached.
 
-use crate::{AdapterDigest, Tier, TokenId};
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::{AdapterDigest, Media, MediaDigest, Tier, TokenId};
 
 /// Names a full page by its tokens and all that precede them.
 ///
@@ -63,6 +66,39 @@ impl PageHash {
     }
 }
 
+/// Names the pages of one job's sequences by all that decides their bits.
+#[derive(Clone, Debug)]
+pub struct PageNamer {
+    /// The parent of the first page.
+    root: PageHash,
+    /// The positions of each span of media, in order. All images have the same placeholder tokens, so without their
+    /// digests one caller would be served another's picture.
+    media: Arc<[(Range<usize>, MediaDigest)]>,
+}
+
+impl PageNamer {
+    pub(crate) fn new(root: PageHash, media: &[Media]) -> Self {
+        let spans =
+            media.iter().flat_map(|item| item.spans.iter().map(|span| (span.positions(), item.digest)));
+        Self { root, media: spans.collect() }
+    }
+
+    /// `names` are those of a sequence's first pages. Adds those of the whole pages of `tokens`, which follow them.
+    pub fn extend(&self, names: &mut Vec<PageHash>, tokens: &[TokenId], page_tokens: usize) {
+        for page in tokens.chunks_exact(page_tokens) {
+            let start = names.len() * page_tokens;
+            let mut name = names.last().unwrap_or(&self.root).child(page);
+            let unfinished = &self.media[self.media.partition_point(|(span, _)| span.end <= start)..];
+            for (span, digest) in unfinished.iter().take_while(|(span, _)| span.start < start + page_tokens) {
+                let mut hasher = blake3::Hasher::new_derive_key("baton page with media v1");
+                hasher.update(&name.0).update(&digest.0).update(&(span.start as u64).to_le_bytes());
+                name = PageHash::truncate(hasher.finalize());
+            }
+            names.push(name);
+        }
+    }
+}
+
 /// A change to the set of pages that one of a worker's tiers holds. A page is named by
 /// [`PageHash::short`], under its group's [`report_mask`](crate::GroupPaging::report_mask).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,6 +126,34 @@ mod tests {
             let other = names(root, (0..70).map(|token| if token == changed { 999 } else { token }));
             for page in 0..3 {
                 assert_eq!(plain[page] == other[page], page < changed as usize / 20);
+            }
+        }
+    }
+
+    #[test]
+    fn an_image_renames_the_pages_from_its_first_token_on() {
+        let (root, tokens) = (PageHash::root("", ""), [TokenId(7); 70]);
+        let names = |file: &[u8], start: u32, first_part: usize| {
+            let spans = vec![crate::MediaSpan { start, rows: 1, columns: 2 }];
+            let image = Media {
+                kind: crate::MediaKind::Image,
+                digest: MediaDigest::of(file),
+                bytes: file.into(),
+                spans,
+            };
+            let (namer, mut names) = (PageNamer::new(root, &[image]), Vec::new());
+            namer.extend(&mut names, &tokens[..first_part], 20);
+            let named = 20 * names.len();
+            namer.extend(&mut names, &tokens[named..], 20);
+            names
+        };
+        let plain: Vec<_> = root.chain(&tokens, 20).collect();
+        for start in 0..68 {
+            let (one, other) = (names(b"one", start, 70), names(b"other", start, 70));
+            assert_eq!(one, names(b"one", start, 33));
+            for page in 0..3 {
+                let is_before = page < start as usize / 20;
+                assert_eq!([one[page] == plain[page], one[page] == other[page]], [is_before; 2]);
             }
         }
     }

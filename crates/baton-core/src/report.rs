@@ -35,7 +35,7 @@ pub enum Report {
     },
     /// What the model predicted at the next position of a scored prompt.
     Scored(Scored),
-    /// The embedding, of unit length.
+    /// The embedding, or a cross-encoder's score as a vector of one.
     Embedded(Vec<f32>),
     /// The job cannot go on, on this worker or any other.
     Failed(Error),

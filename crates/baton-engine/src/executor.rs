@@ -4,7 +4,9 @@ use std::fmt;
 use std::ops::Range;
 use std::time::Duration;
 
-use baton_core::{AdapterSlot, CacheKind, Capacity, Draw, Drawn, OtherExperts, PageId, SlotId, TokenId};
+use baton_core::{
+    AdapterSlot, CacheKind, Capacity, Draw, Drawn, OtherExperts, PageId, PooledHead, SlotId, TokenId,
+};
 
 /// One token that enters a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,6 +83,20 @@ pub struct Step {
     pub state_pages: Vec<PageId>,
     /// For each row, the slot of the adapter that it is computed with. Empty if no row has one.
     pub adapters: Vec<Option<AdapterSlot>>,
+    /// Runs of inputs that attend both ways: a token in one also sees those after it, up to the run's end. They rise,
+    /// and each lies within one row whose `block` is 1. A window still starts where it does for the token's position.
+    pub spans: Vec<Range<u32>>,
+    /// For each input, the position by which it is rotated on each of three axes. Empty if every token has its own
+    /// position on all of them.
+    pub rotary_positions: Vec<[u32; 3]>,
+    /// The inputs that the host gives features for, in rising order.
+    pub fed: Vec<u32>,
+    /// A row for each of `fed`, all of one length.
+    pub features: Vec<f32>,
+    /// Runs of inputs that have a cross-encoder's second token type. Devices never read it.
+    pub second_segments: Vec<Range<u32>>,
+    /// Which of the program's stages to run, if not all. See `Op::Pause`.
+    pub stages: Option<Range<u32>>,
     /// The inputs that want logits, in rising order; at most [`Capacity::slots`], and maybe none.
     pub outputs: Vec<u32>,
     /// The inputs whose final, normed hidden state is read back, in rising order.
@@ -101,6 +117,11 @@ impl Step {
         }
     }
 
+    /// The length of a row of [`Self::features`]. 0 if there is none.
+    pub fn feature_width(&self) -> usize {
+        self.features.len().checked_div(self.fed.len()).unwrap_or(0)
+    }
+
     /// Empties the step, keeping its buffers.
     pub fn clear(&mut self) {
         self.rows.clear();
@@ -110,6 +131,12 @@ impl Step {
         self.state_writes.clear();
         self.state_pages.clear();
         self.adapters.clear();
+        self.spans.clear();
+        self.rotary_positions.clear();
+        self.fed.clear();
+        self.features.clear();
+        self.second_segments.clear();
+        self.stages = None;
         self.outputs.clear();
         self.hidden.clear();
     }
@@ -123,6 +150,12 @@ impl Step {
         self.state_writes.clone_from(&other.state_writes);
         self.state_pages.clone_from(&other.state_pages);
         self.adapters.clone_from(&other.adapters);
+        self.spans.clone_from(&other.spans);
+        self.rotary_positions.clone_from(&other.rotary_positions);
+        self.fed.clone_from(&other.fed);
+        self.features.clone_from(&other.features);
+        self.second_segments.clone_from(&other.second_segments);
+        self.stages.clone_from(&other.stages);
         self.outputs.clone_from(&other.outputs);
         self.hidden.clone_from(&other.hidden);
     }
@@ -246,6 +279,11 @@ pub trait Executor {
     /// How many adapters the device holds at once. Whoever owns the executor loads them.
     fn adapter_slots(&self) -> usize {
         0
+    }
+
+    /// What turns a pooled hidden state into an embedding or a score.
+    fn pooled_head(&self) -> &PooledHead {
+        &PooledHead::Normalize
     }
 
     /// Queues a forward pass, and returns at once.

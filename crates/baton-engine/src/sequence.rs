@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_core::{Job, PageHash, Pooling, Priority, Rules, Scoring, SequenceId, Task, TokenId};
+use baton_core::{Job, PageHash, PageNamer, Priority, Rules, Scoring, SequenceId, Task, TokenId};
 
 use crate::JobKey;
 use crate::denoising::Denoising;
@@ -30,14 +30,14 @@ pub(crate) struct Sequence {
 pub(crate) struct Tokens {
     pub(crate) tokens: Arc<Vec<TokenId>>,
     pub(crate) names: Arc<Vec<PageHash>>,
-    root: PageHash,
+    namer: PageNamer,
     page_tokens: usize,
 }
 
 impl Tokens {
     pub(crate) fn new(job: &Job, page_tokens: usize) -> Self {
         let mut text =
-            Self { tokens: Arc::default(), names: Arc::default(), root: job.page_root(), page_tokens };
+            Self { tokens: Arc::default(), names: Arc::default(), namer: job.page_namer(), page_tokens };
         text.extend(&job.prompt);
         text
     }
@@ -51,10 +51,9 @@ impl Tokens {
             return;
         }
         Arc::make_mut(&mut self.tokens).extend_from_slice(tokens);
-        let parent = self.names.last().copied().unwrap_or(self.root);
         let unnamed = &self.tokens[self.names.len() * self.page_tokens..];
         if unnamed.len() >= self.page_tokens {
-            Arc::make_mut(&mut self.names).extend(parent.chain(unnamed, self.page_tokens));
+            self.namer.extend(Arc::make_mut(&mut self.names), unnamed, self.page_tokens);
         }
     }
 }
@@ -87,7 +86,7 @@ impl Work {
             Task::Score(scoring) => {
                 Some(Self::Score(Scoring { first_position: scoring.first_position.max(1), ..scoring }))
             }
-            Task::Embed(Pooling::Last | Pooling::Mean) => {
+            Task::Embed(_) | Task::Rerank { .. } => {
                 Some(Self::Embed { next: job.cacheable_tokens(), sum: Vec::new() })
             }
         }

@@ -110,6 +110,23 @@ pub const GGUF_MODELS: [&str; 25] = [
     "gguf-deepseek2-early",
 ];
 
+/// Random models that embed or rerank, with the files of sentence-transformers. All split among 1 or 2 ranks. Their
+/// results are [`ExpectedEmbedding`]s.
+///
+/// | Name | Kind | Has |
+/// |---|---|---|
+/// | `bert` | Embedder | The mean, normalised; WordPiece; 48 tokens |
+/// | `bert-reranker` | Reranker | Token types, and no sigmoid |
+/// | `xlm-roberta` | Embedder | The class token, not normalised; a default prompt |
+/// | `xlm-roberta-reranker` | Reranker | A sigmoid |
+/// | `qwen3-embedder` | Embedder | A decoder with no output head; the last token, which the tokenizer adds |
+pub const TEXT_ENCODERS: [&str; 5] =
+    ["bert", "bert-reranker", "xlm-roberta", "xlm-roberta-reranker", "qwen3-embedder"];
+
+/// Random models that take images, with their processors' files. All split among 1 or 2 ranks. Their results are
+/// [`ExpectedWithImages`], for a conversation with the files in `tests/fixtures/images/`.
+pub const IMAGE_MODELS: [&str; 4] = ["idefics3", "gemma3-images", "qwen3_vl", "qwen3_5-images"];
+
 /// Random LoRA adapters as PEFT saved them. Each is `lora-` and the name of its base model, maybe with `+` and a
 /// variant. Their [`Expected`] results are PEFT's.
 ///
@@ -284,6 +301,62 @@ pub struct Expected {
     pub last_hidden: Vec<f32>,
     /// The mean absolute error of `logprobs` when transformers computes in bf16, if that was measured.
     pub bf16_error: Option<f64>,
+}
+
+/// What sentence-transformers computed in f32 for one input.
+#[derive(Deserialize)]
+pub struct ExpectedEmbedding {
+    /// The text, or a query and a document.
+    pub texts: Vec<String>,
+    /// Their tokens.
+    pub tokens: Vec<TokenId>,
+    /// The position from which those have the second token type, if any has.
+    pub second_segment: Option<usize>,
+    /// The embedding, or the one score.
+    pub values: Vec<f32>,
+}
+
+/// What transformers computed in f32 for a conversation with images.
+#[derive(Deserialize)]
+pub struct ExpectedWithImages {
+    /// The conversation as transformers takes it. An image part names a file.
+    pub messages: Value,
+    /// The predictions.
+    #[serde(flatten)]
+    pub text: Expected,
+    /// Those of all images, as its processor made them.
+    pub tiles: Vec<ExpectedTile>,
+    /// See [`baton_core::Tile::scale`].
+    pub scale: [f32; 3],
+    /// See [`baton_core::Tile::offset`].
+    pub offset: [f32; 3],
+}
+
+/// One tile of an image.
+#[derive(Deserialize)]
+pub struct ExpectedTile {
+    /// The position of its first token.
+    pub start: u32,
+    /// In pixels.
+    pub width: usize,
+    /// In pixels.
+    pub height: usize,
+    /// Two hexadecimal digits for each value.
+    hex: String,
+}
+
+impl ExpectedTile {
+    /// See [`baton_core::Tile::pixels`].
+    pub fn pixels(&self) -> Vec<u8> {
+        let value =
+            |at: usize| u8::from_str_radix(&self.hex[at..at + 2], 16).expect("the fixture is hexadecimal");
+        (0..self.hex.len()).step_by(2).map(value).collect()
+    }
+}
+
+/// The file of this name in `tests/fixtures/images/`.
+pub fn image_path(name: &str) -> PathBuf {
+    root().join("images").join(name)
 }
 
 /// Reads the cases in one file of `tests/fixtures/expected/`.

@@ -18,6 +18,15 @@ pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 pub(crate) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+/// Where a processor kept its template before transformers had a file for the template alone.
+pub(crate) const PROCESSOR_TEMPLATE: &str = "chat_template.json";
+pub(crate) const PREPROCESSOR_CONFIG: &str = "preprocessor_config.json";
+pub(crate) const PROCESSOR_CONFIG: &str = "processor_config.json";
+/// This and the next three are sentence-transformers'.
+pub(crate) const MODULES: &str = "modules.json";
+pub(crate) const SENTENCE_INPUT: &str = "sentence_bert_config.json";
+pub(crate) const SENTENCE_MODEL: &str = "config_sentence_transformers.json";
+pub(crate) const POOLING: &str = "1_Pooling/config.json";
 pub(crate) const GPTQ_CONFIG: &str = "quantize_config.json";
 /// ModelOpt's and AutoGPTQ's.
 pub(crate) const QUANTIZATION_CONFIGS: [&str; 2] = ["hf_quant_config.json", GPTQ_CONFIG];

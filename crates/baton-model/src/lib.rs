@@ -19,6 +19,7 @@ mod pages;
 mod profile;
 pub mod program;
 mod source;
+mod vision;
 
 pub use adapter::Adapter;
 pub use baton_core::Window;
@@ -31,3 +32,4 @@ pub use pages::{Direction, HostMemory, HostPage, HostPool, PageCopy, Piece, PinG
 pub use profile::{KernelTime, Profile};
 pub use program::{PAGE_TOKENS, Program, Rank};
 pub use source::Source;
+pub use vision::{ImageEncoder, TileEncoding};

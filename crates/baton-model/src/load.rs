@@ -5,7 +5,7 @@ use baton_quant::Packed;
 use half::bf16;
 use half::slice::HalfBitsSliceExt;
 
-use crate::program::{Adjustment, Matrix, MatrixId, Part, VectorId};
+use crate::program::{Adjustment, Matrix, MatrixId, Part, VectorId, Widening};
 use crate::{Checkpoint, Device, ModelError, Program};
 
 /// The values of one of a program's weights.
@@ -92,13 +92,28 @@ fn stack<T: Copy + Default>(
     read: impl Fn(&Part, &mut [T]) -> Result<(), ModelError>,
 ) -> Result<(), ModelError> {
     for part in parts {
-        let (values, rest) = into.split_at_mut(part.rows.len() * row_size);
-        let (padding, rest) = rest.split_at_mut(part.padding * row_size);
-        if !values.is_empty() {
+        let (own, rest) = into.split_at_mut(part.height() * row_size);
+        let (values, padding) = own.split_at_mut((part.height() - part.padding) * row_size);
+        if (part.row_widening, part.column_widening) != (Widening::NONE, Widening::NONE) {
+            let mut stored = vec![T::default(); part.len()];
+            read(part, &mut stored)?;
+            widen(part, &stored, values);
+        } else if !values.is_empty() {
             read(part, values)?;
         }
         padding.fill(T::default());
         into = rest;
     }
     Ok(())
+}
+
+/// Fills `into` with the part's `stored` values, and with the zeros that its widenings put among them.
+fn widen<T: Copy + Default>(part: &Part, stored: &[T], into: &mut [T]) {
+    into.fill(T::default());
+    for (row, values) in stored.chunks(part.row_length).enumerate() {
+        let into = &mut into[part.row_widening.place(row) * part.width()..];
+        for (column, &value) in values.iter().enumerate() {
+            into[part.column_widening.place(column)] = value;
+        }
+    }
 }

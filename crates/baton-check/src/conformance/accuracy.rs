@@ -14,7 +14,7 @@ use crate::{Driver, Outcome, ensure};
 const TINY_TOLERANCE: f64 = 0.015;
 const REAL_TOLERANCE: f64 = 0.03;
 /// Where the error of transformers in bf16 is known, the limit is this many times that.
-const BF16_MULTIPLE: f64 = 1.5;
+pub(super) const BF16_MULTIPLE: f64 = 1.5;
 /// How many times the limit on a mean a single position may reach.
 const PEAK: f64 = 4.0;
 /// Two log-probs that are closer than this many times the limit are a near-tie.

@@ -29,6 +29,8 @@ pub(super) enum Fault {
     IgnoresMinP,
     ReportsRawLogprobs,
     IgnoresAdapters,
+    IgnoresSpans,
+    IgnoresRotaryPositions,
     UsesTheFirstRowsAdapter,
     DrawsFromNan,
 }
@@ -104,6 +106,8 @@ impl Device for FaultyDevice {
             step.rows.iter_mut().for_each(|row| row.block = 1);
         }
         match (self.fault, step.adapters.first().copied()) {
+            (Some(Fault::IgnoresSpans), _) => step.spans.clear(),
+            (Some(Fault::IgnoresRotaryPositions), _) => step.rotary_positions.clear(),
             (Some(Fault::IgnoresAdapters), _) => step.adapters.clear(),
             (Some(Fault::UsesTheFirstRowsAdapter), Some(first)) => step.adapters.fill(first),
             _ => {}

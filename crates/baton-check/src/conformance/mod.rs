@@ -4,6 +4,7 @@
 
 mod accuracy;
 mod adapters;
+mod encoders;
 #[cfg(test)]
 mod faults;
 mod golden;

@@ -1,7 +1,7 @@
 use baton_core::{Draw, LogitEdit, LogitEdits, NoiseKey, TokenId};
 use baton_fixtures::{
-    ADAPTERS, Expected, FAMILIES, GGUF_MODELS, HYBRIDS, LATENT_MODELS, QUANTIZED, TINY_MODELS, expected,
-    open_fixture, random_checkpoint,
+    ADAPTERS, Expected, FAMILIES, GGUF_MODELS, HYBRIDS, IMAGE_MODELS, LATENT_MODELS, QUANTIZED,
+    TEXT_ENCODERS, TINY_MODELS, expected, open_fixture, random_checkpoint,
 };
 use baton_model::program::ProbeWidths;
 use serde::Deserialize;
@@ -96,6 +96,35 @@ fn a_correct_device_mixes_adapters_and_loads_new_weights() {
     let model = open_fixture("kimi_k2").unwrap();
     kit(2, None).applies_adapters(&model).unwrap();
     kit(2, None).loads_new_weights(&model).unwrap();
+}
+
+#[test]
+fn every_encoder_and_its_shards_compute_what_transformers_does() {
+    let mut errors = Vec::new();
+    for ranks in [1, 2] {
+        let (kit, one_rank) = (kit(ranks, None), kit(1, None));
+        errors.extend(TEXT_ENCODERS.map(|model| (model, kit.matches_sentence_transformers(model))));
+        errors
+            .extend(IMAGE_MODELS.map(|model| (model, kit.matches_transformers_on_images(model, &one_rank))));
+    }
+    errors.retain(|(_, error)| !error.as_ref().is_ok_and(|&error| error < 1e-4));
+    assert!(errors.is_empty(), "{errors:#?}");
+}
+
+#[test]
+fn the_probes_of_every_encoder_run() {
+    for model in TEXT_ENCODERS.into_iter().chain(IMAGE_MODELS) {
+        let checkpoint = open_fixture(model).unwrap();
+        let mut programs = vec![checkpoint.program().shards(2).unwrap().remove(1)];
+        programs.extend(
+            checkpoint.image_encoder().unwrap().map(|encoder| encoder.checkpoint().program().clone()),
+        );
+        for probe in programs.iter().flat_map(|program| program.probes(ProbeWidths::Narrow)) {
+            let make = |probe: &_| Ok(FaultyDevice::new(InterpreterDevice::alone(probe), None));
+            let last = Trial::new(&probe, make).unwrap().check_kernels().pop().unwrap();
+            assert!(last.subject == "Embed (from slots)" && last.outcome.is_ok(), "{model}: {last:?}");
+        }
+    }
 }
 
 #[test]
@@ -215,6 +244,15 @@ fn every_planted_fault_is_caught() {
     caught(with(Fault::IgnoresAdapters).applies_adapters(&small), "has no effect");
     caught(with(Fault::IgnoresAdapters).matches_peft("lora-llama").map(drop), "lora-llama, prompt");
     caught(with(Fault::UsesTheFirstRowsAdapter).applies_adapters(&small), "among other adapters");
+    caught(with(Fault::IgnoresSpans).matches_sentence_transformers("bert").map(drop), "is off by");
+    for (fault, model) in
+        [(Fault::IgnoresSpans, "gemma3-images"), (Fault::IgnoresRotaryPositions, "qwen3_vl")]
+    {
+        caught(
+            with(fault).matches_transformers_on_images(model, &kit(1, None)).map(drop),
+            "mean log-prob error",
+        );
+    }
     caught(with(Fault::DrawsFromNan).samples_ties_and_failures(), "plain sampler None");
 }
 

@@ -83,8 +83,16 @@ pub(super) fn rotate(program: &Program, rope: &Rope, input: &Tensor, step: &Step
     let rotation = &program[rope.rotation];
     let (tokens, pairs) = (step.inputs.len(), rotation.inverse_frequencies.len());
     let last_position = rope.last_position.unwrap_or(usize::MAX);
-    let positions = step.rows.iter().flat_map(positions).map(|position| position.min(last_position) as f32);
-    let positions = Tensor::from_iter(positions, &Cpu)?.reshape((tokens, 1, 1))?;
+    let mut of_pairs = Vec::new();
+    for (input, position) in step.rows.iter().flat_map(positions).enumerate() {
+        of_pairs.extend((0..pairs).map(|pair| {
+            match (step.rotary_positions.get(input), rotation.axes.get(pair)) {
+                (Some(on_axes), Some(&axis)) => on_axes[usize::from(axis)] as f32,
+                _ => position.min(last_position) as f32,
+            }
+        }));
+    }
+    let positions = Tensor::from_vec(of_pairs, (tokens, 1, pairs), &Cpu)?;
     let angles = positions.broadcast_mul(&Tensor::new(&rotation.inverse_frequencies[..], &Cpu)?)?;
     let scale = f64::from(rotation.scale);
     let (cos, sin) = ((angles.cos()? * scale)?, (angles.sin()? * scale)?);
@@ -111,7 +119,11 @@ impl Interpreter {
         for row in &step.rows {
             let [keys, values] = self.pool.read(layer, step, row)?;
             for (input, position) in row.inputs.clone().zip(positions(row)) {
-                let [sinks, recent] = visible(layer.window, position, row.block as usize);
+                let end = match step.spans.iter().find(|span| span.contains(&input)) {
+                    Some(span) => position + (span.end - input) as usize,
+                    None => (position + 1).next_multiple_of(row.block as usize),
+                };
+                let [sinks, recent] = visible(layer.window, position, end);
                 let parts = [(sink_queries, sinks), (queries, recent)];
                 let (mut scores, mut seen_values) = (Vec::new(), Vec::new());
                 for (queries, seen) in parts.into_iter().filter(|(_, seen)| !seen.is_empty()) {
@@ -156,9 +168,8 @@ impl Interpreter {
     }
 }
 
-/// The positions of the sinks, and of the other keys, that the token at `position` sees.
-fn visible(window: Option<Window>, position: usize, block: usize) -> [Range<usize>; 2] {
-    let end = (position / block + 1) * block;
+/// The positions of the sinks, and of the other keys, that the token at `position` sees. It sees none from `end` on.
+fn visible(window: Option<Window>, position: usize, end: usize) -> [Range<usize>; 2] {
     let Window { span, sinks } = window.unwrap_or(Window { span: end, sinks: 0 });
     let sinks = sinks.min(end);
     [0..sinks, (position + 1).saturating_sub(span).max(sinks)..end]

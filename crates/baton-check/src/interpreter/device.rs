@@ -97,7 +97,8 @@ impl Device for InterpreterDevice {
     fn propose_capacity(&mut self, kv_tokens: Option<usize>) -> Result<Capacity> {
         let program = &self.interpreter.program;
         let pages = program.cache.pool_pages(kv_tokens.unwrap_or(program.context));
-        Ok(Capacity { page_tokens: PAGE_TOKENS as u32, pages: pages as u32, slots: 64, step_tokens: 96 })
+        let step_tokens = 96 + program.longest_span as u32;
+        Ok(Capacity { page_tokens: PAGE_TOKENS as u32, pages: pages as u32, slots: 64, step_tokens })
     }
 
     fn reserve(&mut self, capacity: Capacity) -> Result<()> {
@@ -118,7 +119,13 @@ impl Device for InterpreterDevice {
     }
 
     fn run(&mut self, step: &Step) -> Result<()> {
-        let ops = self.interpreter.program.ops.clone();
+        let program = &self.interpreter.program;
+        let (stages, all) = (program.stages(), 0..program.ops.len());
+        let range = step
+            .stages
+            .as_ref()
+            .map_or(all, |own| stages[own.start as usize].start..stages[own.end as usize - 1].end);
+        let ops = program.ops[range].to_vec();
         ops.iter().try_for_each(|op| self.interpreter.run_op(op, step)).map_err(device_error)
     }
 

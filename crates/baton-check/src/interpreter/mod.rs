@@ -6,6 +6,7 @@ mod adapters;
 mod attention;
 #[cfg(any(test, feature = "conformance"))]
 pub(crate) mod device;
+mod encoder;
 mod experts;
 mod recurrent;
 
@@ -136,7 +137,15 @@ impl Interpreter {
             Op::Route(route) => vec![self.route(route)?],
             Op::ExpertMatMul(matmul) => self.expert_matmul(matmul)?,
             Op::Combine(combine) => vec![self.combine(combine)?],
-            Op::KeepWanted => Vec::new(),
+            Op::LayerNorm(norm) => vec![self.layer_norm(norm)?],
+            Op::Gelu(gelu) if gelu.is_exact => vec![buffers[&gelu.input].gelu_erf()?],
+            Op::Gelu(gelu) => vec![buffers[&gelu.input].gelu()?],
+            Op::Feed(feed) => vec![self.feed(feed, step)?],
+            Op::Output(output) => {
+                self.hidden = self.rows_of(output.input, &step.hidden)?;
+                Vec::new()
+            }
+            Op::KeepWanted | Op::Pause => Vec::new(),
             Op::Logits(logits) => {
                 self.finish(logits, step)?;
                 Vec::new()
@@ -224,16 +233,18 @@ impl Interpreter {
         self.buffers[&scale.input].broadcast_mul(&factors)
     }
 
+    /// The rows of `buffer` for these inputs, one after another.
+    fn rows_of(&self, buffer: BufferId, inputs: &[u32]) -> Result<Vec<f32>> {
+        let rows = self.buffers[&buffer].to_vec2::<f32>()?;
+        Ok(inputs.iter().flat_map(|&input| &rows[input as usize]).copied().collect())
+    }
+
     fn finish(&mut self, logits: &Logits, step: &Step) -> Result<()> {
-        let states = self.buffers[&logits.input].to_vec2::<f32>()?;
-        let select = |inputs: &[u32]| -> Vec<f32> {
-            inputs.iter().flat_map(|&input| &states[input as usize]).copied().collect()
-        };
-        self.hidden = select(&step.hidden);
+        self.hidden = self.rows_of(logits.input, &step.hidden)?;
         self.logits.clear();
         if !step.outputs.is_empty() {
-            let outputs =
-                Tensor::from_vec(select(&step.outputs), (step.outputs.len(), self.program.hidden), &Cpu)?;
+            let states = self.rows_of(logits.input, &step.outputs)?;
+            let outputs = Tensor::from_vec(states, (step.outputs.len(), self.program.hidden), &Cpu)?;
             let slices = (self.all_gather)(multiply(&outputs, &self.matrices[&logits.head])?);
             let divided = (Tensor::cat(&slices, 1)? / f64::from(logits.divisor))?;
             self.logits = soft_cap(divided, logits.soft_cap)?.to_vec2()?;

@@ -1,6 +1,6 @@
 //! Runs a probe on a device, and keeps what each kernel gave.
 
-use baton_core::{AdapterSlot, Capacity, Drawn, PageId};
+use baton_core::{AdapterSlot, Capacity, Drawn, MediaSpan, PageId};
 use baton_engine::{DeviceError, Pick, Step};
 use baton_model::program::{
     Activate, Activation, BufferId, Factor, Op, PROBE_ADAPTER_RANK, Rule, Scale, Scan,
@@ -8,6 +8,7 @@ use baton_model::program::{
 use baton_model::{Adapter, PAGE_TOKENS, Program, Receipt};
 
 use super::{Inspect, KernelTrace, weights};
+use crate::images::Images;
 use crate::interpreter::Interpreter;
 use crate::sequence::{CacheShape, Sequence, Snapshot};
 use crate::{Dice, Outcome};
@@ -18,6 +19,9 @@ const LONG: usize = 261;
 const SHORT: usize = 12;
 const BLOCK: u32 = 4;
 const PAGES: u32 = LONG.div_ceil(PAGE_TOKENS) as u32;
+/// Where the long sequence has images, if the probe takes features. The second reaches across a GPU's split.
+const IMAGES: [MediaSpan; 2] =
+    [MediaSpan { start: 3, rows: 2, columns: 5 }, MediaSpan { start: 109, rows: 15, columns: 10 }];
 pub(super) const OUTPUTS: u32 = SHORT as u32;
 
 /// All that a device showed of one step.
@@ -105,6 +109,7 @@ impl<D: Inspect> Trial<D> {
         };
         let block = if probe.cache.takes_blocks() { BLOCK } else { 1 };
         let (long, short) = (sequence(LONG, 0).with_adapter(slot), sequence(SHORT, 1).in_blocks(block));
+        let long = long.with_images(Images::random(&probe, &IMAGES, &mut dice));
         Ok(Self { interpreter, long, short, checked_prefill: None, device })
     }
 
@@ -167,6 +172,9 @@ fn with_telling_settings(original: &Program) -> Program {
     const CAP: f32 = 2.0;
     let mut probe = original.clone();
     probe.context = LONG;
+    if probe.longest_span > 0 {
+        probe.longest_span = LONG;
+    }
     for op in &mut probe.ops {
         match op {
             // Too small to change a mean square, which keeps the first norm exact.

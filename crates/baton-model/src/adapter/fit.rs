@@ -174,6 +174,12 @@ fn find<'a>(
     };
     let Some((parameter, tensor)) = known.min_by_key(|(_, tensor)| !tensor.has_sizes_of(module)) else {
         return match tensor_name("weight") {
+            weight if base.other_parts().is_ok_and(|parts| parts.iter().any(|part| part.name == weight)) => {
+                Err(format!(
+                    "adapts {name}, but only the language model's layers take adapters; serve only text with \
+                 --max-image-tokens 0, or {MERGE_ADVICE}"
+                ))
+            }
             spare if base.is_spare(&spare) => Ok(None),
             head if head == HEAD => {
                 Err(format!("adapts {name}, but only the layers of blocks take adapters; {MERGE_ADVICE}"))

@@ -18,6 +18,8 @@ pub(super) fn read(config_path: &Path, options: &ModelOptions) -> Result<Publish
     let generation_text = files::read_optional_text(&generation_path)?.unwrap_or_else(|| "{}".to_owned());
     let generation_keys = Keys::parse(&generation_path, &generation_text)?;
     let mut quantization_text = config.read_quantization_beside(folder)?;
+    let sentence_text = config.read_sentence_files(folder)?;
+    let image_files = config.read_tower(&config_keys, folder, options.max_image_tokens)?;
     let mut weights: Option<Box<dyn Weights>> = None;
     if !options.random_weights {
         let stored = StoredWeights::open(folder, &mut config)?;
@@ -25,9 +27,14 @@ pub(super) fn read(config_path: &Path, options: &ModelOptions) -> Result<Publish
         quantization_text.take_if(|_| stored.encodings().is_empty());
         weights = Some(Box::new(stored));
     }
+    let mut text_files = text::read(folder, options, config.vocab)?;
+    if config.tower.is_some() {
+        text_files.extend(image_files);
+        text::add_processor_template(&mut text_files, folder)?;
+    }
     Ok(Published {
         encodings: Encodings::new(&config, weights.as_deref(), options)?,
-        text_files: text::read(folder, options, config.vocab)?,
+        text_files,
         config,
         config_keys,
         generation_keys,
@@ -35,5 +42,6 @@ pub(super) fn read(config_path: &Path, options: &ModelOptions) -> Result<Publish
         config_text,
         generation_text,
         quantization_text,
+        sentence_text,
     })
 }

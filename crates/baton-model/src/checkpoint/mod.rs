@@ -2,6 +2,7 @@
 
 mod digest;
 mod digest_cache;
+mod encoders;
 pub(crate) mod encodings;
 mod finite;
 mod folder;
@@ -29,6 +30,7 @@ use baton_hub::HubSettings;
 use baton_quant::{Encoding, KvEncoding, Scheme};
 
 use self::digest_cache::DigestCache;
+pub(crate) use self::encoders::PositionFeatures;
 use self::encodings::Encodings;
 use self::weights::Weights;
 use crate::config::{Config, Keys, generation};
@@ -53,6 +55,8 @@ pub struct ModelOptions {
     pub quantize: Option<Scheme>,
     /// How keys and values are cached. It is no part of the revision.
     pub kv_encoding: KvEncoding,
+    /// Scales images down to this many tokens, in a model whose tiles have no fixed size. With 0, it serves only text.
+    pub max_image_tokens: Option<usize>,
 }
 
 impl ModelOptions {
@@ -102,6 +106,8 @@ struct Published {
     generation_text: String,
     /// What says how the weights are quantized, unless the config does.
     quantization_text: Option<String>,
+    /// The files of sentence-transformers, if it has them.
+    sentence_text: Option<String>,
 }
 
 impl Checkpoint {
@@ -122,12 +128,17 @@ impl Checkpoint {
             config_text,
             generation_text,
             quantization_text,
+            sentence_text,
         } = match location {
             Location::Config(path) => folder::read(path, options)?,
             Location::Gguf(parts) => gguf::read(parts, options)?,
         };
         if let Some(window) = options.window {
             config.set_window(window)?;
+        }
+        if config.is_encoder() && options.kv_encoding != KvEncoding::Bf16 {
+            let refusal = "--kv-bits 8 does not apply to an encoder, which caches nothing; leave it out";
+            return Err(ModelError::Unsupported(refusal.to_owned()));
         }
         if let Some(path) = &options.chat_template {
             text::replace_template(&mut text_files, path)?;
@@ -142,8 +153,12 @@ impl Checkpoint {
         {
             partial_digest.update(blake3::hash(bytes).as_bytes());
         }
-        // These add nothing for a bf16 model, which keeps the revision that it has always had.
-        for text in [quantization_text.as_deref(), options.quantize.map(Scheme::name)].into_iter().flatten() {
+        // These add nothing for a bf16 model of text, which keeps the revision that it has always had.
+        let tile_text = config.tower.as_ref().map(|tower| format!("tiles of {}", tower.card.tile_tokens));
+        let scheme_name = options.quantize.map(Scheme::name);
+        let later =
+            [quantization_text.as_deref(), scheme_name, sentence_text.as_deref(), tile_text.as_deref()];
+        for text in later.into_iter().flatten() {
             partial_digest.update(blake3::hash(text.as_bytes()).as_bytes());
         }
         Ok(Self(Arc::new(Contents {

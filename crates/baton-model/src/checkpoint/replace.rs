@@ -14,12 +14,23 @@ impl Checkpoint {
                  tokenizer, the template and the generation settings may change, so start new workers for it"
             )));
         }
-        self.read_weights(self.program(), |_| Ok::<_, ModelError>(()))
+        self.pooled_head()?;
+        self.position_features()?;
+        let encoder = self.image_encoder()?;
+        let mut all = encoder.iter().map(|encoder| encoder.checkpoint()).chain([self]);
+        all.try_for_each(|checkpoint| self.read_weights(checkpoint.program(), |_| Ok(())))
     }
 
     fn first_difference(&self, old: &Self) -> Option<String> {
         if self.architecture() != old.architecture() || self.diffusion() != old.diffusion() {
             return Some(format!("its kind: it is {}, not {}", self.architecture(), old.architecture()));
+        }
+        let tower_shape =
+            |checkpoint: &Self| checkpoint.config().tower.as_ref().map(|tower| tower.program().shape());
+        if self.kind() != old.kind() {
+            return Some("its task".to_owned());
+        } else if self.images() != old.images() || tower_shape(self) != tower_shape(old) {
+            return Some("its image encoder".to_owned());
         }
         let (new, old) = (self.program().shape(), old.program().shape());
         let sizes = [

@@ -73,6 +73,13 @@ impl StoredWeights {
             weights.table.add(&name, &file.header()?, config)?;
             weights.files.push(file);
         }
+        // Fine-tuning tools often drop the tower, and copy the other files as they are.
+        if config.tower.take_if(|tower| !weights.table.has(&tower.positions())).is_some() {
+            tracing::warn!(
+                "{} has no weights for its image encoder, so it serves only text",
+                folder.display()
+            );
+        }
         let was_tied = config.tied;
         let spare = weights.table.check(config)?;
         if let Some(first) = spare.first() {

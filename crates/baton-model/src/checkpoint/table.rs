@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use baton_core::ModelKind;
 use candle_core::DType;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
@@ -101,7 +102,8 @@ impl TensorTable {
     /// Returns the names of the spare tensors, which play no part in generating text.
     pub(crate) fn check(&mut self, config: &mut Config) -> Result<Vec<String>, ModelError> {
         let has_module = |weight: &str| self.entries.keys().any(|name| name.starts_with(module_of(weight)));
-        config.tied &= !(has_module(EMBEDDING) && has_module(HEAD));
+        let has_head = has_module(HEAD);
+        config.tied &= !(config.is_encoder() || (has_module(EMBEDDING) && has_head));
         if config.tied
             && let Some(head) = self.entries.remove(HEAD)
         {
@@ -112,9 +114,14 @@ impl TensorTable {
         {
             config.expert_layout = ExpertLayout::Stacked;
         }
-        let program = config.program()?;
-        program.parts().try_for_each(|part| self.check_part(part, config))?;
-        let mut used: BTreeSet<&String> = program.parts().map(|part| &part.name).collect();
+        // A decoder that was trained to embed is often saved without its output head.
+        if config.embedding.is_some() && config.kind == ModelKind::Generator && !config.tied && !has_head {
+            config.kind = ModelKind::Embedder;
+        }
+        let (program, other_parts) = (config.program()?, config.other_parts()?);
+        let parts = || program.parts().chain(&other_parts);
+        parts().try_for_each(|part| self.check_part(part, config))?;
+        let mut used: BTreeSet<&String> = parts().map(|part| &part.name).collect();
         used.extend(self.quantized.values().flat_map(|tensor| &tensor.members));
         let biases = self.quantized.keys().map(|weight| format!("{}bias", module_of(weight)));
         self.idle_biases =
@@ -130,6 +137,10 @@ impl TensorTable {
             None => Ok(unused().map(|(_, entry)| entry.stored_name.clone()).collect()),
             Some((_, entry)) => Err(self.unused(entry)),
         }
+    }
+
+    pub(super) fn has(&self, part: &Part) -> bool {
+        self.entries.contains_key(&part.name)
     }
 
     /// Those whose values must still be shown to be zeros.

@@ -39,7 +39,7 @@ impl Keys {
     }
 
     /// Gives each key that is absent its value in `defaults`, a JSON object.
-    pub(super) fn with_defaults(mut self, defaults: &str) -> Self {
+    pub(crate) fn with_defaults(mut self, defaults: &str) -> Self {
         let defaults: Map<String, Value> =
             serde_json::from_str(defaults).expect("a family's defaults are JSON");
         for (key, default) in defaults {

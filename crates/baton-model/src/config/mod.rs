@@ -1,17 +1,19 @@
 //! config.json, checked and reduced to what a family builds its program from.
 
+mod embedding;
 pub(crate) mod generation;
+mod images;
 mod keys;
 mod layers;
 mod quantization;
 mod recurrent;
-mod rope;
+pub(crate) mod rope;
 mod unsupported;
 
 use std::collections::HashSet;
 use std::path::Path;
 
-use baton_core::{BlockDiffusion, TokenId};
+use baton_core::{BlockDiffusion, EmbeddingCard, ModelKind, TokenId};
 
 pub(crate) use self::keys::{Keys, MAX_COUNT};
 pub(crate) use self::layers::LayerType;
@@ -20,7 +22,8 @@ pub(crate) use self::recurrent::RecurrentKeys;
 pub(crate) use self::rope::yarn_score_factor;
 use crate::layers::{Attention, AttentionShape, ExpertLayout, Layer, Mlp, MlpGate, Routing};
 use crate::models::{self, Family};
-use crate::program::{Activation, RmsNorm};
+use crate::program::{Activation, Part, RmsNorm};
+use crate::vision::Tower;
 use crate::{ModelError, PAGE_TOKENS, Program, Window, files};
 
 /// The longest sequence under a window that the operator set. A hand-off replays all of it.
@@ -55,6 +58,11 @@ pub(crate) struct Config {
     pub(crate) diffusion: Option<BlockDiffusion>,
     /// The ways in which its safetensors may be quantized.
     pub(crate) formats: Vec<Format>,
+    pub(crate) kind: ModelKind,
+    /// Set for a model that was trained to embed text.
+    pub(crate) embedding: Option<EmbeddingCard>,
+    /// Set if its images are served.
+    pub(crate) tower: Option<Tower>,
 }
 
 impl Config {
@@ -99,8 +107,14 @@ impl Config {
             splits_projections: false,
             diffusion: None,
             formats,
+            kind: ModelKind::Generator,
+            embedding: None,
+            tower: None,
             keys,
         };
+        if family.host_tensors.is_some() {
+            config.set_up_encoder()?;
+        }
         if family.diffusion {
             config.diffusion = Some(config.read_diffusion()?);
             // A sequence's last block is computed whole, whatever its length.
@@ -124,6 +138,25 @@ impl Config {
     /// The program of the whole model, in bf16.
     pub(crate) fn program(&self) -> Result<Program, ModelError> {
         (self.family.program)(self)
+    }
+
+    /// The tensors that it needs beyond those of [`Self::program`].
+    pub(crate) fn other_parts(&self) -> Result<Vec<Part>, ModelError> {
+        let mut parts = Vec::new();
+        if let Some(tower) = &self.tower {
+            parts.extend(tower.program().parts().cloned().chain([tower.positions()]));
+        }
+        if let Some(host_tensors) = self.family.host_tensors {
+            let tensors = host_tensors(self)?;
+            parts.extend([tensors.positions, tensors.token_types]);
+            parts.extend(tensors.classifier.into_iter().filter(|_| self.kind == ModelKind::Reranker));
+        }
+        Ok(parts)
+    }
+
+    /// Whether every token sees the whole input.
+    pub(crate) fn is_encoder(&self) -> bool {
+        self.family.host_tensors.is_some()
     }
 
     /// The attention of `layer`, with none of the options that a family may add.
@@ -150,6 +183,8 @@ impl Config {
             (self.diffusion.is_some(), "a block-diffusion model"),
             (cache.state.pages() > 0, "a model with recurrent layers"),
             (cache.has_latents(), "a model with latent attention"),
+            (self.is_encoder(), "an encoder"),
+            (self.tower.is_some(), "a model that takes images, unless --max-image-tokens is 0"),
         ];
         if let Some((_, model)) = unfit.iter().find(|(is_unfit, _)| *is_unfit) {
             return Err(ModelError::Unsupported(format!(
@@ -219,6 +254,8 @@ impl Config {
 fn read_mlp(keys: &Keys, family: &Family) -> Result<Mlp, ModelError> {
     let key = if family.reads("hidden_activation") { "hidden_activation" } else { "hidden_act" };
     let activation = match keys.get::<String>(key)?.as_deref() {
+        // An encoder's MLP has no gate, and reads its own activation.
+        _ if family.host_tensors.is_some() => Activation::Gelu,
         None | Some("silu" | "swish") => Activation::Silu,
         Some("gelu_pytorch_tanh") => Activation::Gelu,
         Some(_) => return Err(keys.unsupported(key, "the activation must be silu or gelu_pytorch_tanh")),

@@ -7,7 +7,7 @@ use crate::ModelError;
 use crate::models::Family;
 use crate::program::Rotation;
 
-pub(super) const DEFAULT_THETA: f64 = 10_000.0;
+pub(crate) const DEFAULT_THETA: f64 = 10_000.0;
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 /// `finetuned` is a note that some YaRN checkpoints carry.
 const KNOWN_KEYS: [&str; 17] = [
@@ -92,6 +92,16 @@ fn scaling(config: &Keys) -> Result<Keys, ModelError> {
     if old.names().next().is_some() { Ok(old) } else { config.nested("rope_parameters") }
 }
 
+/// The axis of each of `pairs`. Height and width take every third one, until each has as many as `mrope_section` says.
+pub(super) fn interleaved_axes(
+    config: &Keys,
+    pairs: usize,
+    default: [usize; 3],
+) -> Result<Vec<u8>, ModelError> {
+    let sections = scaling(config)?.list::<usize>("mrope_section", 3)?.unwrap_or(default.into());
+    Ok((0..pairs).map(|pair| if pair / 3 < sections[pair % 3] { (pair % 3) as u8 } else { 0 }).collect())
+}
+
 /// What DeepSeek multiplies whole scores by under YaRN, since a rotation's own scale reaches only the rotated part.
 pub(crate) fn yarn_score_factor(config: &Keys) -> Result<f64, ModelError> {
     let keys = scaling(config)?;
@@ -145,12 +155,16 @@ fn rotated_elements(levels: [&Keys; 3], family: &Family, head_size: usize) -> Re
 }
 
 /// Rounds to f32 where transformers does. `libm` gives the same bits on every worker.
-pub(super) fn plain(theta: f64, head_size: usize) -> Rotation {
+pub(crate) fn plain(theta: f64, head_size: usize) -> Rotation {
     let frequency = |pair: usize| {
         let exponent = (2 * pair) as f32 / head_size as f32;
         1.0 / libm::pow(theta, exponent.into()) as f32
     };
-    Rotation { inverse_frequencies: (0..head_size / 2).map(frequency).collect(), scale: 1.0 }
+    Rotation {
+        inverse_frequencies: (0..head_size / 2).map(frequency).collect(),
+        axes: Vec::new(),
+        scale: 1.0,
+    }
 }
 
 /// Moves each frequency towards itself over `factor`, by the `share` of the way for its pair and value.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use baton_core::{AdapterSlot, Capacity, SlotId, TokenId};
 use baton_engine::{DeviceError, Input, MAX_STATE_WRITES, Pick, Row, RowState, Step, Transfer};
 
+use super::stages::Stages;
 use crate::PAGE_TOKENS;
 
 pub(super) struct Limits {
@@ -17,6 +18,7 @@ pub(super) struct Limits {
     pub(super) state_pages: usize,
     /// Whether its layers can attend under a block mask.
     pub(super) takes_blocks: bool,
+    pub(super) stages: Stages,
     pub(super) slots: SlotLoads,
 }
 
@@ -72,7 +74,7 @@ impl Limits {
                 Input::Slot(slot) => self.check_slot(slot)?,
             }
         }
-        for list in [&step.outputs, &step.hidden] {
+        for list in [&step.outputs, &step.hidden, &step.fed] {
             let inside = list.last().is_none_or(|&last| (last as usize) < tokens);
             require(inside && list.is_sorted_by(|a, b| a < b), "outputs that are not rising inputs")?;
         }
@@ -142,7 +144,7 @@ impl Limits {
     }
 
     fn check_token(&self, token: TokenId) -> Result<(), DeviceError> {
-        require(token.index() < self.vocab, "a token outside the vocabulary")
+        require(token.index() < self.vocab.max(1), "a token outside the vocabulary")
     }
 
     fn check_slot(&self, slot: SlotId) -> Result<(), DeviceError> {

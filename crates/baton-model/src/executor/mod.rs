@@ -4,6 +4,7 @@ mod alarm;
 mod copies;
 mod limits;
 mod rank;
+mod stages;
 #[cfg(test)]
 mod tests;
 mod weights;
@@ -13,12 +14,16 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use baton_core::Capacity;
-use baton_engine::{CacheGroup, DeviceError, Executor, ModelSize, Pick, Picks, Readback, Step, Transfer};
+use baton_core::{Capacity, PooledHead};
+use baton_engine::{
+    CacheGroup, DeviceError, Executor, ModelSize, Pick, Picks, Readback, Row, Step, Transfer,
+};
 
 use self::alarm::Alarm;
 use self::limits::{Limits, SlotLoads, require};
 use self::rank::{Command, RankThread, ReceiptSlot, Reply};
+use self::stages::Stages;
+use crate::checkpoint::PositionFeatures;
 use crate::program::{PageLayout, RankStrips, costs};
 use crate::{Checkpoint, Device, Program};
 
@@ -49,6 +54,9 @@ pub struct ModelExecutor {
     /// To the thread that waits for copies of pages.
     copies: Sender<copies::Queued>,
     shards: Arc<[Program]>,
+    pooled_head: PooledHead,
+    /// Set for an encoder of text.
+    position_features: Option<PositionFeatures>,
     /// To the thread that fills adapter slots.
     adapters: Sender<weights::QueuedAdapter>,
     /// Those of the newest step, and the logits that were restored after them.
@@ -82,6 +90,8 @@ impl ModelExecutor {
             copies: copies::start_waiter(ranks, Arc::clone(&alarm))?,
             adapters: weights::start_loader(Arc::clone(&shards), Arc::clone(&alarm))?,
             shards: Arc::clone(&shards),
+            pooled_head: checkpoint.pooled_head()?,
+            position_features: checkpoint.position_features()?,
             alarm,
             running,
             steps: Recycler::default(),
@@ -93,6 +103,7 @@ impl ModelExecutor {
                 groups: shards[0].cache.groups.len(),
                 state_pages: shards[0].cache.state.pages(),
                 takes_blocks: shards[0].cache.takes_blocks(),
+                stages: Stages::of(&shards[0]),
                 slots: SlotLoads::new(shards[0].adapter_slots.count),
             },
             size: costs::model_size(&shards),
@@ -195,6 +206,10 @@ impl Executor for ModelExecutor {
         &self.cache_groups
     }
 
+    fn pooled_head(&self) -> &PooledHead {
+        &self.pooled_head
+    }
+
     fn adapter_slots(&self) -> usize {
         self.shards[0].adapter_slots.count
     }
@@ -203,7 +218,22 @@ impl Executor for ModelExecutor {
         self.guard(|this| {
             this.limits.check_step(step)?;
             this.outputs = step.outputs.len();
-            let step = this.steps.share(|copy| copy.copy_from(step));
+            if this.position_features.is_some() {
+                let is_whole = |(row, span): (&Row, _)| row.position == 0 && &row.inputs == span;
+                let are_whole =
+                    step.spans.len() == step.rows.len() && step.rows.iter().zip(&step.spans).all(is_whole);
+                require(
+                    are_whole && step.fed.is_empty(),
+                    "an encoder's input that is not one row and one span",
+                )?;
+            }
+            let step = this.steps.share(|copy| {
+                copy.copy_from(step);
+                if let Some(features) = &this.position_features {
+                    features.feed(copy);
+                }
+            });
+            this.limits.stages.check(&step)?;
             this.broadcast(|| Command::Forward(step.clone()))
         })
     }

@@ -89,6 +89,8 @@ impl ModelExecutor {
     /// If it fails, the devices may hold a mixture of both, and must be loaded again before they run a step.
     pub fn reload(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let shards = checkpoint.program().shards(self.ranks.len())?;
+        self.pooled_head = checkpoint.pooled_head()?;
+        self.position_features = checkpoint.position_features()?;
         let mut outcome = Ok(());
         self.guard(|this| {
             require(!this.sampling, "new weights while a step runs")?;

@@ -1,8 +1,10 @@
 //! What every decoder has around its layers: an embedding, a final norm and the output head.
 
+use baton_core::ModelKind;
+
 use crate::ModelError;
 use crate::config::{Config, LayerType};
-use crate::program::{BufferId, Builder, Factor, Logits, Program, RmsNorm, Scope};
+use crate::program::{BufferId, Builder, Factor, FeedBase, Logits, Program, RmsNorm, Scope};
 
 pub(crate) const EMBEDDING: &str = "embed_tokens.weight";
 pub(crate) const HEAD: &str = "lm_head.weight";
@@ -37,18 +39,37 @@ impl<'a> Decoder<'a> {
         let config = self.config;
         let mut p = Builder::new(config.vocab, config.hidden, config.context);
         let table = p.vocab_matrix(EMBEDDING, config.hidden);
-        let head = if config.tied { table } else { p.vocab_matrix(HEAD, config.hidden) };
+        let head = match (config.kind, config.tied) {
+            (ModelKind::Generator, true) => Some(table),
+            (ModelKind::Generator, false) => Some(p.vocab_matrix(HEAD, config.hidden)),
+            _ => None,
+        };
 
         let embedding = p.embed(table);
         let mut residual = p.scale(embedding, Factor::Constant(self.embedding_scale));
+        if let Some(tower) = &config.tower {
+            residual = p.feed(FeedBase::Replaced(residual), 0, config.hidden);
+            if tower.card.family.attends_both_ways() {
+                p.allow_spans(tower.card.tile_tokens as usize);
+            }
+        }
         p.mark_layer_bound(residual);
         for (index, &kind) in config.layer_types.iter().enumerate() {
             let layer = Layer { index, kind, weights: Scope::new(format!("layers.{index}")) };
             residual = block(&mut p, config, residual, &layer)?;
+            // Qwen3-VL's first layers each add a further projection of the image, from within its encoder.
+            if config.tower.as_ref().is_some_and(|tower| index + 1 < tower.projections()) {
+                residual = p.feed(FeedBase::Added(residual), (index + 1) * config.hidden, config.hidden);
+            }
             p.mark_layer_bound(residual);
         }
         let input = p.rms_norm(residual, Scope::new("norm"), self.final_norm);
-        p.logits(Logits { input, head, divisor: self.logit_divisor, soft_cap: self.logit_cap });
+        match head {
+            Some(head) => {
+                p.logits(Logits { input, head, divisor: self.logit_divisor, soft_cap: self.logit_cap })
+            }
+            None => p.output(input),
+        }
         Ok(p.finish())
     }
 }

@@ -3,6 +3,7 @@
 mod attention;
 mod block;
 mod decoder;
+mod encoder;
 mod experts;
 mod latent;
 mod mlp;
@@ -12,6 +13,7 @@ pub use self::attention::AttentionShape;
 pub(crate) use self::attention::{Attention, QkNorms, attention, gated_attention};
 pub(crate) use self::block::{mixer_block, pre_norm_block};
 pub(crate) use self::decoder::{Decoder, EMBEDDING, HEAD, Layer};
+pub(crate) use self::encoder::EncoderLayer;
 pub(crate) use self::experts::{ExpertLayout, Routing, experts, route};
 pub(crate) use self::latent::{LatentAttention, latent_attention};
 pub(crate) use self::mlp::{Mlp, MlpGate, gated_mlp};

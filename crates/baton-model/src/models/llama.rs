@@ -16,6 +16,7 @@ pub(super) const LLAMA: Family = Family {
     expert_layout: ExpertLayout::Separate,
     is_spare: |_, _| false,
     diffusion: false,
+    host_tensors: None,
     program: |config| Decoder::new(config).build(block),
 };
 

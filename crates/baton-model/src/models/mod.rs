@@ -1,5 +1,6 @@
 //! The model families, one file each. Nothing else in Baton knows how one differs from another.
 
+mod bert;
 mod deepseek_v3;
 mod gemma2;
 mod gemma3;
@@ -27,6 +28,7 @@ mod qwen3_next;
 mod sdar;
 mod smollm3;
 
+pub(crate) use self::bert::HostTensors;
 pub(crate) use self::granitemoehybrid::SIZES as GRANITE_SIZES;
 pub(crate) use self::multimodal::text_config;
 pub(crate) use self::nemotron_h::SIZES as NEMOTRON_SIZES;
@@ -38,6 +40,7 @@ use crate::{ModelError, Program};
 type Result<T> = std::result::Result<T, ModelError>;
 
 const ALL: &[&Family] = &[
+    &bert::BERT,
     &deepseek_v3::DEEPSEEK_V3,
     &gemma2::GEMMA2,
     &gemma3::GEMMA3,
@@ -63,9 +66,12 @@ const ALL: &[&Family] = &[
     &qwen3_5::QWEN3_5_MOE,
     &qwen3_moe::QWEN3_MOE,
     &qwen3_next::QWEN3_NEXT,
+    &qwen3::QWEN3_VL,
+    &bert::ROBERTA,
     &sdar::SDAR,
     &sdar::SDAR_MOE,
     &smollm3::SMOLLM3,
+    &bert::XLM_ROBERTA,
 ];
 
 /// The config of [`Checkpoint::self_test`](crate::Checkpoint::self_test). Golden bits depend on every value.
@@ -97,6 +103,8 @@ pub(crate) struct Family {
     pub(crate) is_spare: fn(&Config, &str) -> bool,
     /// Whether it fills in masked blocks instead of predicting the next token.
     pub(crate) diffusion: bool,
+    /// Set for an encoder of text.
+    pub(crate) host_tensors: Option<fn(&Config) -> Result<HostTensors>>,
     pub(crate) program: fn(&Config) -> Result<Program>,
 }
 
@@ -120,6 +128,10 @@ impl Config {
         let mut name = stored.strip_prefix("model.").unwrap_or(stored);
         if self.is_multimodal {
             name = multimodal::without_text_prefix(name);
+            // Before transformers 5, Gemma 3's tower had one more module around it.
+            if let Some(rest) = name.strip_prefix("vision_tower.vision_model.") {
+                return format!("vision_tower.{rest}");
+            }
         }
         self.family.renames.iter().fold(name.to_owned(), |name, (old, new)| name.replace(old, new))
     }

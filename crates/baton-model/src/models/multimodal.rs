@@ -1,16 +1,17 @@
-//! Checkpoints that hold a text model beside encoders of images or sound. Baton serves the text model.
+//! Checkpoints that hold a text model beside encoders of images or sound. Those that Baton serves are in `vision/`.
 
 use super::Result;
 use crate::config::Keys;
 
 /// Each `model_type`, with that of its text model unless `text_config` names one.
-const TYPES: [(&str, &str); 6] = [
+const TYPES: [(&str, &str); 7] = [
     ("gemma3", "gemma3_text"),
     ("gemma4", "gemma4_text"),
     ("idefics3", "llama"),
     ("mistral3", "mistral"),
     ("qwen3_5", "qwen3_5_text"),
     ("qwen3_5_moe", "qwen3_5_moe_text"),
+    ("qwen3_vl", "qwen3_vl_text"),
 ];
 const TEXT_PREFIXES: [&str; 3] = ["language_model.model.", "language_model.", "text_model."];
 const TOWERS: [&str; 8] = [

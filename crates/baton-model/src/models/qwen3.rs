@@ -1,5 +1,6 @@
 //! Qwen3: Qwen2 with normed query and key heads in place of the bias.
 
+use super::llama::LLAMA;
 use super::qwen2::QWEN2;
 use super::{Family, Result};
 use crate::config::Config;
@@ -12,6 +13,15 @@ pub(super) const QWEN3: Family = Family {
     own_keys: &["attention_bias"],
     program: |config| Decoder::new(config).build(block),
     ..QWEN2
+};
+
+/// The language model of Qwen3-VL.
+pub(super) const QWEN3_VL: Family = Family {
+    model_type: "qwen3_vl_text",
+    defaults: r#"{"max_position_embeddings": 128000, "head_dim": 128, "default_theta": 5e5}"#,
+    own_keys: &["attention_bias", "mrope_interleaved", "mrope_section"],
+    layer_types: LLAMA.layer_types,
+    ..QWEN3
 };
 
 fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) -> Result<BufferId> {

@@ -29,9 +29,17 @@ impl Builder {
 
     pub(crate) fn finish(self) -> Program {
         let mut program = self.0;
-        program.insert_keep_wanted();
+        // A step that ends at a pause wants nothing, yet the next one needs all its tokens.
+        if !program.ops.contains(&Op::Pause) {
+            program.insert_keep_wanted();
+        }
         program.lay_out_cache();
         program
+    }
+
+    /// See [`Program::longest_span`].
+    pub(crate) fn allow_spans(&mut self, longest: usize) {
+        self.0.longest_span = longest;
     }
 
     pub(crate) fn width(&self, buffer: BufferId) -> usize {
@@ -72,6 +80,36 @@ impl Builder {
         let output = self.buffer_like(input, module.last_name());
         self.0.ops.push(Op::Norm(Norm { input, weight, epsilon: norm.epsilon, output }));
         output
+    }
+
+    pub(crate) fn layer_norm(&mut self, input: BufferId, module: Scope, epsilon: f32) -> BufferId {
+        let width = self.width(input);
+        let [weight, bias] = ["weight", "bias"].map(|name| self.vector(vec![module.tensor(name, &[width])]));
+        let output = self.buffer_like(input, module.last_name());
+        self.0.ops.push(Op::LayerNorm(LayerNorm { input, weight, bias, epsilon, output }));
+        output
+    }
+
+    pub(crate) fn gelu(&mut self, input: BufferId, is_exact: bool) -> BufferId {
+        let output = self.buffer_like(input, "activated".to_owned());
+        self.0.ops.push(Op::Gelu(Gelu { input, is_exact, output }));
+        output
+    }
+
+    /// `width` columns of the step's features, from `start` on.
+    pub(crate) fn feed(&mut self, base: FeedBase, start: usize, width: usize) -> BufferId {
+        let output = self.0.add_buffer(Buffer::new("fed", width));
+        self.0.ops.push(Op::Feed(Feed { base, start, output }));
+        output
+    }
+
+    pub(crate) fn output(&mut self, input: BufferId) {
+        self.0.hidden = self.0.hidden.max(self.width(input));
+        self.0.ops.push(Op::Output(Output { input }));
+    }
+
+    pub(crate) fn pause(&mut self) {
+        self.0.ops.push(Op::Pause);
     }
 
     /// Applies linear layers to one input, as one product. All of them have a bias, or none.
@@ -144,6 +182,16 @@ impl Builder {
         let head_size = self.0[keys].head_size.expect("keys are attention heads");
         let layer = self.kv_layer(self.0[keys].heads(), head_size);
         self.0[layer].window = window;
+        self.0.ops.push(Op::WriteKv(WriteKv { keys, values, layer }));
+        layer
+    }
+
+    /// Keeps the keys and values only until the next layer overwrites them, as an encoder's input is one step.
+    pub(crate) fn write_scratch_kv(&mut self, keys: BufferId, values: BufferId) -> KvLayerId {
+        if self.0.cache.layers.is_empty() {
+            return self.write_kv(keys, values, None);
+        }
+        let layer = KvLayerId(0);
         self.0.ops.push(Op::WriteKv(WriteKv { keys, values, layer }));
         layer
     }
@@ -246,7 +294,7 @@ impl Builder {
     }
 
     pub(crate) fn vector(&mut self, parts: Vec<Part>) -> VectorId {
-        let length = parts.iter().map(|part| part.rows.len() + part.padding).sum();
+        let length = parts.iter().map(Part::height).sum();
         self.0.add_vector(Vector { length, parts, adjustment: Adjustment::NONE })
     }
 
@@ -260,8 +308,8 @@ impl Builder {
     }
 
     fn matrix(&mut self, parts: Vec<Part>) -> MatrixId {
-        let outputs = parts.iter().map(|part| part.rows.len() + part.padding).sum();
-        self.0.matrices.push(Matrix { outputs, inputs: parts[0].row_length, encoding: None, parts });
+        let outputs = parts.iter().map(Part::height).sum();
+        self.0.matrices.push(Matrix { outputs, inputs: parts[0].width(), encoding: None, parts });
         MatrixId(self.0.matrices.len() - 1)
     }
 

@@ -8,6 +8,7 @@ mod builder;
 mod cache;
 pub(crate) mod costs;
 mod encode;
+mod encoder;
 mod experts;
 mod latent;
 mod modules;
@@ -32,6 +33,7 @@ pub use self::adapters::{
 pub(crate) use self::builder::{Builder, ConvWeights, LatentInputs};
 pub use self::cache::{Cache, KvLayer, PAGE_TOKENS};
 pub(crate) use self::encode::Role;
+pub use self::encoder::{Feed, FeedBase, Gelu, LayerNorm, Output};
 pub use self::experts::{Combine, ExpertGroups, ExpertMatMul, Route, Scoring};
 pub use self::latent::{AttendLatent, HeadMatMul, WriteLatent};
 pub(crate) use self::modules::{Linear, RmsNorm, Scope};
@@ -45,7 +47,7 @@ pub use self::placement::{Lifetime, Placement};
 pub use self::probe::{PROBE_ADAPTER_RANK, ProbeWidths};
 pub use self::recurrent::{CONV_TAPS, Conv, Rule, Scan};
 pub use self::state::{BLOCK_BYTES, BlockPlace, State, StateLayer};
-pub(crate) use self::weights::{Adjustment, Part};
+pub(crate) use self::weights::{Adjustment, Part, Widening};
 pub use self::weights::{Matrix, Vector};
 
 /// What one rank computes in a step.
@@ -53,13 +55,15 @@ pub use self::weights::{Matrix, Vector};
 pub struct Program {
     /// Which rank this is.
     pub rank: Rank,
-    /// The number of logits, over all ranks. Any number.
+    /// The number of logits, over all ranks. Any number, and 0 for an encoder of images.
     pub vocab: usize,
-    /// The width of the embeddings and of the final hidden states.
+    /// The width of the embeddings and of the final hidden states, or that of the widest [`Output`].
     pub hidden: usize,
     /// The longest sequence.
     pub context: usize,
-    /// In order. The first is an [`Embed`] and the last is [`Logits`].
+    /// The most tokens that attend both ways, or 0. A step must have room for so many, beside a token in every other slot.
+    pub longest_span: usize,
+    /// In order. The first is an [`Embed`] or a [`Feed`], and the last is [`Logits`] or an [`Output`].
     pub ops: Vec<Op>,
     /// By [`BufferId`].
     pub buffers: Vec<Buffer>,
@@ -126,6 +130,8 @@ impl Buffer {
 pub struct Rotation {
     /// One for each pair. The angle is the f32 product of this and the position.
     pub inverse_frequencies: Vec<f32>,
+    /// For each pair, which of a token's three rotary positions turns it. Empty if no step has those.
+    pub axes: Vec<u8>,
     /// Multiplies the cosine and the sine.
     pub scale: f32,
 }
@@ -167,6 +173,7 @@ impl Program {
             vocab,
             hidden,
             context,
+            longest_span: 0,
             ops: Vec::new(),
             buffers: Vec::new(),
             matrices: Vec::new(),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Adjustment, Part};
+use super::{Adjustment, Part, Widening};
 
 /// A module in the checkpoint, such as `layers.3.self_attn`. Its tensors' names start with it.
 #[derive(Clone)]
@@ -86,6 +86,18 @@ impl Linear {
         Self { head_size: Some(head_size), ..self }
     }
 
+    pub(crate) fn with_wider_outputs(mut self, widening: Widening) -> Self {
+        for part in [&mut self.weight].into_iter().chain(&mut self.bias) {
+            part.row_widening = widening;
+        }
+        self
+    }
+
+    pub(crate) fn with_wider_inputs(mut self, widening: Widening) -> Self {
+        self.weight.column_widening = widening;
+        self
+    }
+
     /// Adds outputs that are always zero, up to a multiple of 16.
     pub(crate) fn padded(mut self) -> Self {
         for part in [&mut self.weight].into_iter().chain(&mut self.bias) {
@@ -95,7 +107,7 @@ impl Linear {
     }
 
     pub(super) fn width(&self) -> usize {
-        self.weight.rows.len() + self.weight.padding
+        self.weight.height()
     }
 }
 

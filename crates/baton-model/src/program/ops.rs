@@ -1,8 +1,8 @@
 //! The operations that every device can run.
 
 use super::{
-    AttendLatent, BufferId, Combine, Conv, ExpertMatMul, HeadMatMul, KvLayerId, MatrixId, RotationId, Route,
-    Rule, Scan, StateLayerId, VectorId, WriteLatent,
+    AttendLatent, BufferId, Combine, Conv, ExpertMatMul, Feed, FeedBase, Gelu, HeadMatMul, KvLayerId,
+    LayerNorm, MatrixId, Output, RotationId, Route, Rule, Scan, StateLayerId, VectorId, WriteLatent,
 };
 
 /// One step of the arithmetic, for every token of a step.
@@ -31,6 +31,16 @@ pub enum Op {
     Route(Route),
     ExpertMatMul(ExpertMatMul),
     Combine(Combine),
+    LayerNorm(LayerNorm),
+    Gelu(Gelu),
+    Feed(Feed),
+    Output(Output),
+    /// Divides the program into stages, so that an image's encoder can run in slices between a language model's steps.
+    ///
+    /// A step may run only some [stages](baton_engine::Step::stages). If the first of them reads a buffer from an earlier stage, the
+    /// device's previous step ended just before it and had the same rows, and the device has kept its buffers. Only a
+    /// step's first stage may have a [`Feed`], and only its last an [`Output`]. Where a step pauses changes no bit.
+    Pause,
     /// From here on, only the tokens whose logits or hidden states the step wants have any effect. A device
     /// may skip the others.
     KeepWanted,
@@ -170,7 +180,7 @@ pub struct Gather {
     pub output: BufferId,
 }
 
-/// Rotates each head for its token's position.
+/// Rotates each head for its token's position, or for its [rotary positions](baton_engine::Step::rotary_positions).
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     /// Queries or keys.
@@ -194,7 +204,7 @@ pub struct WriteKv {
     pub layer: KvLayerId,
 }
 
-/// Attends to the cached keys and values, under the layer's window and each row's block mask.
+/// Attends to the cached keys and values, under the layer's window, each row's block mask and the step's spans.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attend {
     /// Query head `h` reads KV head `h / (heads / kv_heads)`.
@@ -260,6 +270,11 @@ impl Op {
             Self::Route(_) => "Route",
             Self::ExpertMatMul(_) => "ExpertMatMul",
             Self::Combine(_) => "Combine",
+            Self::LayerNorm(_) => "LayerNorm",
+            Self::Gelu(_) => "Gelu",
+            Self::Feed(_) => "Feed",
+            Self::Output(_) => "Output",
+            Self::Pause => "Pause",
             Self::KeepWanted => "KeepWanted",
             Self::Logits(_) => "Logits",
         }
@@ -307,6 +322,8 @@ impl Op {
             Self::Scale(Scale { input, output, .. })
             | Self::Slice(Slice { input, output, .. })
             | Self::Gather(Gather { input, output })
+            | Self::Gelu(Gelu { input, output, .. })
+            | Self::Feed(Feed { base: FeedBase::Replaced(input) | FeedBase::Added(input), output, .. })
             | Self::Rope(Rope { input, output, .. }) => {
                 vec![Input(input), Output(output)]
             }
@@ -368,7 +385,12 @@ impl Op {
             Self::Combine(Combine { input, choices, output }) => {
                 vec![Input(input), Input(choices), Output(output)]
             }
-            Self::KeepWanted => Vec::new(),
+            Self::LayerNorm(LayerNorm { input, weight, bias, output, .. }) => {
+                vec![Input(input), Vector(weight), Vector(bias), Output(output)]
+            }
+            Self::Feed(Feed { base: FeedBase::None, output, .. }) => vec![Output(output)],
+            Self::Output(output) => vec![Input(&mut output.input)],
+            Self::KeepWanted | Self::Pause => Vec::new(),
             Self::Logits(Logits { input, head, .. }) => vec![Input(input), Matrix(head)],
         }
     }

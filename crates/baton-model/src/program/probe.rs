@@ -51,13 +51,15 @@ impl Program {
     }
 
     fn layer_probes(&self, widths: ProbeWidths) -> Vec<Self> {
+        if !self.has_logits() {
+            return vec![self.headless_probe(widths)];
+        }
         let ends_layer = |op: &Op| op.outputs().iter().any(|output| self.layer_bounds.contains(output));
         let sections: Vec<&[Op]> = self.ops.split_inclusive(ends_layer).collect();
         let [embedding, layers @ .., logits] = &sections[..] else {
             unreachable!("the layers lie between an embedding and the logits")
         };
-        let producers =
-            self.ops.iter().flat_map(|op| op.outputs().into_iter().map(move |output| (output, op))).collect();
+        let producers = self.producers();
         let mut probes = Vec::new();
         for (layer, bounds) in layers.iter().zip(self.layer_bounds.windows(2)) {
             // A layer that reads another's keys and values cannot run alone, and has no kernels of its own.
@@ -78,6 +80,56 @@ impl Program {
             }
         }
         probes
+    }
+
+    /// The first layer of a program that has no logits, and maybe no embedding. It gets made-up ones, with features
+    /// added to the embedding.
+    fn headless_probe(&self, widths: ProbeWidths) -> Self {
+        let (before, after) = (self.layer_bounds[0], self.layer_bounds[1]);
+        let end_of = |bound: BufferId| {
+            self.ops.iter().position(|op| op.outputs().contains(&bound)).map_or(0, |at| at + 1)
+        };
+        let layer = &self.ops[end_of(before)..end_of(after)];
+        let model = Self { vocab: NARROW_VOCAB, hidden: self[before].whole_width, ..self.clone() };
+        let producers = self.producers();
+        let mut copier = Copier::new(&model, &producers, widths, self.head_ratio(layer, widths));
+        copier.plan_widths(layer);
+
+        let Self { vocab, hidden, .. } = copier.probe;
+        let (table, [embedding, fed]) =
+            (MatrixId(0), ["embedding", "fed"].map(|name| Buffer::new(name, hidden)));
+        let [embedding, fed] = [embedding, fed].map(|buffer| copier.probe.add_buffer(buffer));
+        copier.probe.matrices.push(Matrix { outputs: vocab, inputs: hidden, ..Matrix::default() });
+        copier.probe.ops.push(Op::Embed(Embed { table, output: embedding }));
+        copier.probe.ops.push(Op::Feed(Feed { base: FeedBase::Added(embedding), start: 0, output: fed }));
+        copier.buffers.insert(before, fed);
+        copier.join(before, before);
+        copier.copy_ops(layer);
+        copier.join(after, after);
+        let weight = copier.probe.add_vector(Vector {
+            length: hidden,
+            parts: Vec::new(),
+            adjustment: Adjustment::NONE,
+        });
+        let normed = copier.probe.add_buffer(Buffer::new("norm", hidden));
+        copier.probe.ops.push(Op::Norm(Norm {
+            input: copier.buffers[&after],
+            weight,
+            epsilon: 1e-6,
+            output: normed,
+        }));
+        copier.probe.ops.push(Op::Logits(Logits {
+            input: normed,
+            head: table,
+            divisor: 1.0,
+            soft_cap: None,
+        }));
+        copier.finish()
+    }
+
+    /// The operation that writes each buffer.
+    fn producers(&self) -> HashMap<BufferId, &Op> {
+        self.ops.iter().flat_map(|op| op.outputs().into_iter().map(move |output| (output, op))).collect()
     }
 
     fn head_ratio(&self, layer: &[Op], widths: ProbeWidths) -> HeadRatio {
@@ -151,6 +203,7 @@ impl<'a> Copier<'a> {
             ProbeWidths::Narrow => Program::empty(NARROW_VOCAB, NARROW_HIDDEN, model.context),
         };
         probe.rotations.clone_from(&model.rotations);
+        probe.longest_span = model.longest_span;
         let (planned_widths, buffers, kv_layers) = Default::default();
         Self { model, producers, widths, head_ratio, planned_widths, probe, buffers, kv_layers }
     }
@@ -215,7 +268,7 @@ impl<'a> Copier<'a> {
                 Op::Gather(Gather { input, output }) => {
                     self.buffers.insert(*output, self.buffers[input]);
                 }
-                Op::KeepWanted => {}
+                Op::KeepWanted | Op::Pause => {}
                 // The head is tied to the embedding if it can be, since these are by far the largest weights to make up.
                 Op::Logits(logits) if self.model[logits.head].encoding == self.probe.matrices[0].encoding => {
                     let input = self.buffers[&logits.input];
@@ -341,6 +394,11 @@ impl<'a> Copier<'a> {
             Op::Attend(Attend { null_logits: Some(logits), queries, layer, .. }) => {
                 probe[*logits].length = probe[*queries].width / probe[*layer].head_size;
             }
+            Op::LayerNorm(norm) => {
+                probe[norm.weight].length = probe[norm.input].width;
+                probe[norm.bias].length = probe[norm.input].width;
+            }
+            Op::Feed(feed) => feed.start = feed.start.min(probe.hidden),
             Op::Slice(slice) => slice.start = 0,
             _ => {}
         }

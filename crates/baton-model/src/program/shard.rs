@@ -149,11 +149,12 @@ impl Splitter {
         match op {
             Op::Embed(_) | Op::MatMul(_) | Op::Gather(_) | Op::KeepWanted | Op::Logits(_) => false,
             Op::Slice(_) | Op::Route(_) | Op::ExpertMatMul(_) => false,
+            Op::LayerNorm(_) | Op::Feed(_) | Op::Output(_) | Op::Pause => false,
             Op::Scale(Scale { factor: Factor::Columns(_), .. }) => false,
             Op::Scale(Scale { input, factor: Factor::Sigmoid(_), .. }) => self.split.contains_key(input),
             // The latents and a scan's gates are whole, and the other inputs of these are the rank's own heads.
             Op::WriteLatent(_) | Op::Scan(_) => true,
-            Op::Activate(_) | Op::Add(_) | Op::Scale(_) | Op::Rope(_) => inputs_are_split,
+            Op::Activate(_) | Op::Gelu(_) | Op::Add(_) | Op::Scale(_) | Op::Rope(_) => inputs_are_split,
             Op::Combine(combine) => self.split.contains_key(&combine.input),
             Op::Norm(norm) => {
                 inputs_are_split

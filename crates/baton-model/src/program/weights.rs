@@ -60,6 +60,26 @@ pub(crate) struct Part {
     pub(crate) rows: Range<usize>,
     /// Rows of zeros that follow, to fill up a width or to give all ranks the same number of rows.
     pub(crate) padding: usize,
+    /// Zeros among its rows. Only an image encoder has these, and that is neither quantized nor split among ranks.
+    pub(crate) row_widening: Widening,
+    /// Zeros among its columns, likewise.
+    pub(crate) column_widening: Widening,
+}
+
+/// Fills each run of `from` rows or columns up to `to` with zeros, since kernels take only multiples of 16.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Widening {
+    pub(crate) from: usize,
+    pub(crate) to: usize,
+}
+
+impl Widening {
+    pub(crate) const NONE: Self = Self { from: 1, to: 1 };
+
+    /// Where number `index` ends up. For a whole number of runs, it is also their new length.
+    pub(crate) fn place(self, index: usize) -> usize {
+        index / self.from * self.to + index % self.from
+    }
 }
 
 impl Part {
@@ -76,6 +96,8 @@ impl Part {
             row_length,
             rows: 0..dimensions[0],
             padding: 0,
+            row_widening: Widening::NONE,
+            column_widening: Widening::NONE,
         }
     }
 
@@ -132,6 +154,16 @@ impl Part {
             rows: 0..self.row_length,
             ..self
         }
+    }
+
+    /// The number of its rows in a matrix, with all zeros.
+    pub(crate) fn height(&self) -> usize {
+        self.row_widening.place(self.rows.len()) + self.padding
+    }
+
+    /// The length of those rows.
+    pub(crate) fn width(&self) -> usize {
+        self.column_widening.place(self.row_length)
     }
 
     /// The number of its values, without the padding.

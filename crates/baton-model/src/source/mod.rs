@@ -21,12 +21,19 @@ use crate::checkpoint::text;
 use crate::config::Config;
 use crate::{ModelError, ModelOptions, files};
 
-const OPTIONAL_FILES: [&str; 5] = [
+const OPTIONAL_FILES: [&str; 12] = [
     files::GENERATION_CONFIG,
     files::TOKENIZER_CONFIG,
     files::SPECIAL_TOKENS,
     files::CHAT_TEMPLATE,
     files::TOOL_TEMPLATE,
+    files::PROCESSOR_TEMPLATE,
+    files::PREPROCESSOR_CONFIG,
+    files::PROCESSOR_CONFIG,
+    files::MODULES,
+    files::SENTENCE_INPUT,
+    files::SENTENCE_MODEL,
+    files::POOLING,
 ];
 /// Several times the header of any dense model's file.
 const HEADER_BYTES: u64 = 512 << 10;
@@ -163,6 +170,7 @@ fn fetch_model(download: &Download, options: &ModelOptions) -> Result<(), ModelE
     // A model that cannot be served is refused before its weights are fetched.
     let mut config = Config::read(&folder.join(files::CONFIG))?;
     config.read_quantization_beside(&folder)?;
+    config.read_sentence_files(&folder)?;
     if let Some(scheme) = options.quantize.filter(|_| !config.formats.is_empty()) {
         return Err(already_quantized(scheme, &options.model));
     }

@@ -1,26 +1,26 @@
 //! Jobs on the wire.
 
 use baton_core::{
-    Constraint, Diffusion, Dry, Error, Filters, Generation, JobSpec, PageHash, Pooling, Priority, Remasking,
-    Result, Sampling, Scoring, Stopping, Task, TokenId, Tool, ToolChoice, ToolUse,
+    Constraint, Diffusion, Dry, Error, Filters, Generation, JobSpec, PageHash, Priority, Remasking, Result,
+    Sampling, Scoring, Stopping, Task, TokenId, Tool, ToolChoice, ToolUse,
 };
 
 use super::wire::diffusion::Remasking as WireRemasking;
 use super::wire::generation::Constraint as WireConstraint;
 use super::wire::job::Task as WireTask;
-use super::{numbers, required, tokens, wire};
+use super::{all_from_wire, all_to_wire, numbers, required, tokens, wire};
 
 impl From<&JobSpec> for wire::Job {
-    fn from(JobSpec { prompt, cache_root, adapter, priority, task }: &JobSpec) -> Self {
+    fn from(JobSpec { prompt, media, cache_root, adapter, priority, task }: &JobSpec) -> Self {
         let task = match *task {
             Task::Generate(ref generation) => WireTask::Generate(Box::new((**generation).clone().into())),
             Task::Score(scoring) => WireTask::Score(scoring.into()),
-            Task::Embed(pooling) => {
-                WireTask::Embed(wire::Embedding { mean_pooling: pooling == Pooling::Mean })
-            }
+            Task::Embed(pooling) => WireTask::Embed(pooling.into()),
+            Task::Rerank { second_segment } => WireTask::Rerank(wire::Reranking { second_segment }),
         };
         Self {
             prompt: numbers(prompt),
+            media: all_to_wire(media.clone()),
             cache_root: cache_root.0.into(),
             adapter: adapter.clone().map(Into::into),
             priority: *priority as u32,
@@ -36,12 +36,12 @@ impl TryFrom<wire::Job> for JobSpec {
         let task = match required(job.task, "task")? {
             WireTask::Generate(generation) => Task::Generate(Box::new((*generation).try_into()?)),
             WireTask::Score(scoring) => Task::Score(scoring.into()),
-            WireTask::Embed(embed) => {
-                Task::Embed(if embed.mean_pooling { Pooling::Mean } else { Pooling::Last })
-            }
+            WireTask::Embed(pooling) => Task::Embed(pooling.into()),
+            WireTask::Rerank(wire::Reranking { second_segment }) => Task::Rerank { second_segment },
         };
         Ok(Self {
             prompt: tokens(job.prompt),
+            media: all_from_wire(job.media)?,
             cache_root: PageHash(required(job.cache_root.try_into().ok(), "cache_root")?),
             adapter: job.adapter.map(TryInto::try_into).transpose()?,
             priority: *required(Priority::ALL.get(job.priority as usize), "priority")?,

@@ -20,6 +20,7 @@ macro_rules! mirror {
 }
 
 mod admin;
+mod encoders;
 mod groups;
 mod job;
 mod peer;

@@ -1,7 +1,7 @@
 //! The versions of the link. A rolling upgrade mixes releases, so a start names the least version that
 //! it needs, and a router sends it only to a worker whose hello has that version.
 
-use baton_core::{JobSpec, Task};
+use baton_core::{JobSpec, Pooling, Task};
 
 /// A version of the link. It rises when a start gains a field that a worker must not ignore.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,15 +18,20 @@ impl Version {
     pub const PEER_FETCH: Self = Self(4);
     /// Adds adapters, switches of weights, and processed log-probs.
     pub const ADAPTERS: Self = Self(5);
+    /// Adds images, reranking, and pooling by the first token.
+    pub const ENCODERS: Self = Self(6);
     /// The newest that this release knows.
-    pub const NEWEST: Self = Self::ADAPTERS;
+    pub const NEWEST: Self = Self::ENCODERS;
 
     /// The least version that has every field that `job` sets.
     pub fn needed_by(job: &JobSpec) -> Self {
+        if !job.media.is_empty() || matches!(job.task, Task::Rerank { .. } | Task::Embed(Pooling::First)) {
+            return Self::ENCODERS;
+        }
         let is_processed = match &job.task {
             Task::Generate(generation) => generation.processed_logprobs,
             Task::Score(scoring) => scoring.processed.is_some(),
-            Task::Embed(_) => false,
+            Task::Embed(_) | Task::Rerank { .. } => false,
         };
         if is_processed || job.adapter.is_some() {
             return Self::ADAPTERS;

@@ -6,6 +6,7 @@ use baton_core::{
     ToolFormat,
 };
 
+use super::encoders::image_card;
 use super::groups::cache_kinds;
 use super::{
     Hello, PoolScale, Update, Version, all_from_wire, all_to_wire, malformed, numbers, required, tokens, wire,
@@ -178,6 +179,10 @@ impl From<ModelCard> for wire::ModelCard {
             tool_format: if tools_are_later { 0 } else { tools.into() },
             later_tool_format: if tools_are_later { tools.into() } else { 0 },
             diffusion: card.diffusion.map(Into::into),
+            kind: wire::ModelKind::from(card.kind).into(),
+            is_encoder: card.is_encoder,
+            embedding: card.embedding.map(Into::into),
+            images: card.images.map(Into::into),
         }
     }
 }
@@ -193,6 +198,7 @@ impl TryFrom<wire::ModelCard> for ModelCard {
         let (reasoning, tools) =
             (reasoning.max(card.later_reasoning_format()), tools.max(card.later_tool_format()));
         Ok(Self {
+            kind: card.kind().into(),
             name: card.name,
             architecture: card.architecture,
             revision: card.revision,
@@ -202,6 +208,9 @@ impl TryFrom<wire::ModelCard> for ModelCard {
             defaults: card.defaults.unwrap_or_default().into(),
             format: OutputFormat { reasoning: reasoning.into(), tools: tools.into() },
             diffusion: card.diffusion.map(Into::into),
+            is_encoder: card.is_encoder,
+            embedding: card.embedding.map(Into::into),
+            images: card.images.and_then(image_card),
         })
     }
 }
@@ -231,6 +240,7 @@ impl From<Load> for wire::Load {
             pool_cached_pages: None,
             tier_pages: unless_default(load.tier_pages),
             copy_rates: unless_default(load.copy_rates),
+            encoder_cost: unless_default(load.encoder_cost),
         }
     }
 }
@@ -246,6 +256,7 @@ impl From<wire::Load> for Load {
             step_seconds: load.step_seconds,
             tier_pages: load.tier_pages.unwrap_or_default().into(),
             copy_rates: load.copy_rates.unwrap_or_default().into(),
+            encoder_cost: load.encoder_cost.unwrap_or_default().into(),
         }
     }
 }

@@ -61,6 +61,7 @@ pub(super) fn read(paths: &[PathBuf], options: &ModelOptions) -> Result<Publishe
         config_text: Value::from(config.keys.clone()).to_string(),
         generation_text: Value::from(generation_keys.clone()).to_string(),
         quantization_text: Some(types),
+        sentence_text: None,
         config_keys: config.keys.clone(),
         generation_keys,
         config,

@@ -11,6 +11,7 @@ use std::path::Path;
 use baton_core::TextFiles;
 use serde_json::{Map, Value, json};
 
+use crate::config::Keys;
 use crate::{ModelError, ModelOptions, files};
 
 const PLACEHOLDER_TEMPLATE: &str = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n\
@@ -25,6 +26,18 @@ pub(crate) fn read(folder: &Path, options: &ModelOptions, vocab: usize) -> Resul
         let problem = "is missing; download it, or write it with transformers' AutoTokenizer.save_pretrained";
         Err(ModelError::file(&folder.join(files::TOKENIZER), problem))
     }
+}
+
+/// A processor's template is the one that knows of images, so it goes before that in the tokenizer's config.
+pub(super) fn add_processor_template(text: &mut TextFiles, folder: &Path) -> Result<(), ModelError> {
+    let path = folder.join(files::PROCESSOR_TEMPLATE);
+    if !text.contains_key(files::CHAT_TEMPLATE)
+        && let Some(json) = files::read_optional_text(&path)?
+    {
+        let template: String = Keys::parse(&path, &json)?.require("chat_template")?;
+        text.insert(files::CHAT_TEMPLATE.to_owned(), template.into_bytes());
+    }
+    Ok(())
 }
 
 /// Puts the template at `path` in the place of all that the model has.

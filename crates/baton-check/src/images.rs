@@ -1,0 +1,78 @@
+//! The images in a check's sequence, as the engine would put them in a step.
+
+use std::iter::repeat_n;
+use std::sync::Arc;
+
+use baton_core::{MediaSpan, grid_position};
+use baton_engine::Step;
+use baton_model::Program;
+
+use crate::Dice;
+
+#[derive(Clone, Default)]
+pub(crate) struct Images {
+    spans: Vec<MediaSpan>,
+    /// For each span, a row for each of its tokens.
+    features: Arc<[Vec<f32>]>,
+    attend_both_ways: bool,
+    have_grid_positions: bool,
+}
+
+impl Images {
+    /// For a sequence of `program`.
+    pub(crate) fn new(program: &Program, spans: Vec<MediaSpan>, features: Vec<Vec<f32>>) -> Self {
+        Self {
+            spans,
+            features: features.into(),
+            attend_both_ways: program.longest_span > 0,
+            have_grid_positions: program.rotations.iter().any(|rotation| !rotation.axes.is_empty()),
+        }
+    }
+
+    /// None unless `program` takes features. A token's values all have one size, as those of a trial's embedding do.
+    pub(crate) fn random(program: &Program, spans: &[MediaSpan], dice: &mut Dice) -> Self {
+        let width = program.feature_width(&program.ops);
+        if width == 0 {
+            return Self::default();
+        }
+        let of_span = |span: &MediaSpan| {
+            let sizes = (0..span.tokens()).flat_map(|token| repeat_n([0.25, 4.0][token % 2], width));
+            sizes.map(|size: f32| dice.choose(&[-size, size])).collect()
+        };
+        Self::new(program, spans.to_vec(), spans.iter().map(of_span).collect())
+    }
+
+    /// Whether a row may end at `position`.
+    #[cfg(any(test, feature = "conformance"))]
+    pub(crate) fn allow_end_at(&self, position: usize) -> bool {
+        let is_inside = |span: &MediaSpan| position > span.start as usize && position < span.positions().end;
+        !self.attend_both_ways || !self.spans.iter().any(is_inside)
+    }
+
+    /// Once any row of a step has rotary positions, this must be called for every later one.
+    pub(crate) fn add_to_newest_row(&self, step: &mut Step) {
+        let (row, earlier) = step.rows.split_last().expect("the step has a row");
+        let (first, end) = (row.position as usize, row.position as usize + row.inputs.len());
+        if self.have_grid_positions && step.rotary_positions.is_empty() {
+            let positions =
+                earlier.iter().flat_map(|row| row.position..row.position + row.inputs.len() as u32);
+            step.rotary_positions.extend(positions.map(|position| [position; 3]));
+        }
+        if self.have_grid_positions || !step.rotary_positions.is_empty() {
+            step.rotary_positions.extend((first..end).map(|position| grid_position(&self.spans, position)));
+        }
+        for (span, features) in self.spans.iter().zip(self.features.iter()) {
+            let (start, width) = (span.start as usize, features.len() / span.tokens());
+            let own = start.max(first)..span.positions().end.min(end);
+            if own.is_empty() {
+                continue;
+            }
+            let input = |position: usize| row.inputs.start + (position - first) as u32;
+            step.fed.extend(input(own.start)..input(own.end));
+            step.features.extend(&features[(own.start - start) * width..(own.end - start) * width]);
+            if self.attend_both_ways {
+                step.spans.push(input(own.start)..input(own.end));
+            }
+        }
+    }
+}

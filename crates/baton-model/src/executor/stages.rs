@@ -1,0 +1,91 @@
+//! Checks the parts of a step that only encoders and images need.
+
+use baton_engine::{DeviceError, Row, Step};
+
+use super::limits::require;
+use crate::Program;
+use crate::program::{Feed, FeedBase, Op};
+
+pub(super) struct Stages {
+    stages: Vec<Stage>,
+    has_logits: bool,
+    has_axes: bool,
+    longest_span: usize,
+    /// The rows of the last step, and the stage that it ended before.
+    paused: (Vec<Row>, usize),
+}
+
+struct Stage {
+    feature_width: usize,
+    /// Whether it starts from features alone, and so reads nothing of an earlier stage.
+    starts_afresh: bool,
+    has_output: bool,
+}
+
+impl Stages {
+    pub(super) fn of(program: &Program) -> Self {
+        let stage = |ops: &[Op]| Stage {
+            feature_width: program.feature_width(ops),
+            starts_afresh: matches!(ops[0], Op::Feed(Feed { base: FeedBase::None, .. })),
+            has_output: matches!(ops.last(), Some(Op::Output(_) | Op::Logits(_))),
+        };
+        Self {
+            stages: program.stages().into_iter().map(|ops| stage(&program.ops[ops])).collect(),
+            has_logits: program.has_logits(),
+            has_axes: program.rotations.iter().any(|rotation| !rotation.axes.is_empty()),
+            longest_span: program.longest_span,
+            paused: (Vec::new(), 0),
+        }
+    }
+
+    pub(super) fn check(&mut self, step: &Step) -> Result<(), DeviceError> {
+        require(self.has_logits || step.outputs.is_empty(), "outputs for a model that has no logits")?;
+        let positions = step.rotary_positions.len();
+        require(
+            positions == 0 || (self.has_axes && positions == step.inputs.len()),
+            "rotary positions that do not fit",
+        )?;
+        self.check_spans(step)?;
+
+        let range = step
+            .stages
+            .clone()
+            .map_or(0..self.stages.len(), |stages| stages.start as usize..stages.end as usize);
+        let stages = self.stages.get(range.clone()).unwrap_or_default();
+        let (Some((first, later)), Some((last, earlier))) = (stages.split_first(), stages.split_last())
+        else {
+            return require(false, "stages that the program lacks");
+        };
+        let are_joined = later.iter().all(|stage| stage.feature_width == 0)
+            && earlier.iter().all(|stage| !stage.has_output);
+        require(
+            are_joined && (last.has_output || step.hidden.is_empty()),
+            "stages that cannot run in one step",
+        )?;
+        let fits = step.features.len() == step.fed.len() * first.feature_width
+            && (first.feature_width > 0 || step.fed.is_empty());
+        require(
+            fits && (!first.starts_afresh || step.fed.len() == step.inputs.len()),
+            "features that do not fit",
+        )?;
+        if self.stages.len() > 1 {
+            let goes_on = self.paused.0 == step.rows && self.paused.1 == range.start;
+            require(first.starts_afresh || goes_on, "a stage whose inputs it does not hold")?;
+            self.paused = (step.rows.clone(), range.end);
+        }
+        Ok(())
+    }
+
+    fn check_spans(&self, step: &Step) -> Result<(), DeviceError> {
+        require(step.spans.is_sorted_by(|a, b| a.end <= b.start), "spans that do not rise")?;
+        for span in &step.spans {
+            let row = step.rows.get(step.rows.partition_point(|row| row.inputs.end <= span.start));
+            let is_within = row.is_some_and(|row| span.end <= row.inputs.end && row.block == 1);
+            require(
+                is_within && (1..=self.longest_span).contains(&span.len()),
+                "a span that does not fit its row",
+            )?;
+        }
+        Ok(())
+    }
+}
