@@ -67,7 +67,7 @@ pub struct StateWrite {
 }
 
 /// One forward pass. No row reads a page that another row of the same step writes.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Step {
     /// At least one, and at most [`Capacity::slots`].
     pub rows: Vec<Row>,
