@@ -10,6 +10,7 @@ pub fn mixed_jobs() -> Vec<JobSpec> {
     let job = |family: u32, length: u32, task| JobSpec {
         prompt: (0..length).map(|at| TokenId(40 + (family * 31 + at % 23 * at % 23 * 7) % 300)).collect(),
         cache_root: PageHash::root("", ""),
+        media: Vec::new(),
         adapter: None,
         priority: Priority::Standard,
         task,
