@@ -1,13 +1,11 @@
 """Real weights: log-probs against transformers, a chat, reasoning and a tool round trip."""
 
 import json
-import os
-import socket
-import subprocess
 
 import openai
 import pytest
 import torch
+from serving import serve
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -31,11 +29,6 @@ WEATHER = {
 }
 
 
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
-
-
 @pytest.fixture(scope="module", params=[GRANITE, GRANITE_4, OLMO, SMOL])
 def model(request):
     return request.param
@@ -57,17 +50,8 @@ def reference(model):
 
 @pytest.fixture(scope="module")
 def client(model):
-    http = free_address()
-    command = [os.environ["BATON"], "serve", "--model", model, "--kv-tokens", "4096"]
-    command += ["--listen", free_address(), "--http-listen", http]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("BATON")}
-    environment.setdefault("RUST_LOG", "error")
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
-        try:
-            assert process.stdout and any(line.startswith("ready") for line in process.stdout)
-            yield openai.OpenAI(base_url=f"http://{http}/v1", api_key="unused", max_retries=0)
-        finally:
-            process.terminate()
+    with serve(model) as address:
+        yield openai.OpenAI(base_url=f"http://{address}/v1", api_key="unused", max_retries=0)
 
 
 def chat(client, model, messages, thinking=False, **more):
