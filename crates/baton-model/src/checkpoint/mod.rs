@@ -2,6 +2,8 @@
 
 mod digest;
 mod digest_cache;
+#[cfg(test)]
+mod encoder_tests;
 mod encoders;
 pub(crate) mod encodings;
 mod finite;

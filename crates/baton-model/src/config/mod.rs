@@ -224,6 +224,9 @@ impl Config {
             self.layer_types.truncate(count);
         }
         self.attention_layers.truncate(self.layer_types.len());
+        if let Some(tower) = &mut self.tower {
+            tower.keep_layers(count);
+        }
     }
 
     fn windows(&self) -> impl Iterator<Item = Window> {

@@ -61,6 +61,13 @@ impl Tower {
         1 + self.taps.len()
     }
 
+    /// Leaves at most `count` layers, for random weights. If any layer had a tap, the first has one.
+    pub(crate) fn keep_layers(&mut self, count: usize) {
+        self.layers = self.layers.min(count);
+        self.taps.truncate(1);
+        self.taps.fill(0);
+    }
+
     pub(crate) fn program(&self) -> Program {
         let patches = self.card.tile_tokens as usize * self.merge * self.merge;
         let mut p = Builder::new(0, self.layer.hidden, patches);

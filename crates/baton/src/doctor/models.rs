@@ -23,6 +23,12 @@ macro_rules! built_in {
 const SMALL_SHAPES: [BuiltIn; 4] =
     [built_in!("small"), built_in!("small-delta"), built_in!("small-mamba"), built_in!("small-latent")];
 
+/// An encoder of text, and two models with an encoder of images whose heads need filling up.
+const ENCODER_SHAPES: [BuiltIn; 3] =
+    [built_in!("small-bert"), built_in!("small-gemma3"), built_in!("small-qwen3-vl")];
+/// A shape with a tower takes images only if it has this file. Qwen's tiles then have up to 16 tokens.
+const PREPROCESSOR_CONFIG: &str = r#"{"max_pixels": 1024}"#;
+
 /// From the smallest up.
 const REAL_SHAPES: [BuiltIn; 8] = [
     built_in!("granite-4.0-h-350m"),
@@ -69,11 +75,9 @@ impl Storage {
         quantize.into_iter().chain([format!("--kv-bits={}", flag_value(&self.kv_bits))])
     }
 
-    /// The same for a built-in shape that the user did not name, which keeps a latent in 16 bits whatever the flags.
+    /// The same for a built-in shape that the user did not name. If that refuses `--kv-bits 8`, it keeps 16 bits.
     pub(super) fn for_shape(self, name: &str) -> Self {
-        let has_latents = Model::open(name, Self::default())
-            .is_ok_and(|model| model.checkpoint.program().cache.has_latents());
-        if has_latents { Self { kv_bits: KvBits::Sixteen, ..self } } else { self }
+        if Model::open(name, self).is_ok() { self } else { Self { kv_bits: KvBits::Sixteen, ..self } }
     }
 
     fn options(self, source: &str) -> ModelOptions {
@@ -111,7 +115,8 @@ impl Model {
 
     /// `name` is a built-in shape, or else what a worker takes as `--model`.
     pub(super) fn open(name: &str, storage: Storage) -> Result<Self> {
-        let built_in = SMALL_SHAPES.iter().chain(&REAL_SHAPES).find(|shape| shape.name == name);
+        let built_in =
+            SMALL_SHAPES.iter().chain(&ENCODER_SHAPES).chain(&REAL_SHAPES).find(|shape| shape.name == name);
         let folder = built_in
             .map(write_config)
             .transpose()
@@ -128,6 +133,10 @@ pub(super) fn other_small_shapes() -> impl Iterator<Item = &'static str> {
     SMALL_SHAPES[1..].iter().map(|shape| shape.name)
 }
 
+pub(super) fn encoder_shapes() -> impl Iterator<Item = &'static str> {
+    ENCODER_SHAPES.iter().map(|shape| shape.name)
+}
+
 /// The shapes that only a GPU runs unasked. A CPU would take far too long over them.
 pub(super) fn real_shapes() -> impl Iterator<Item = &'static str> {
     REAL_SHAPES.iter().map(|shape| shape.name)
@@ -140,5 +149,8 @@ pub(super) const WITH_EXPERTS: &str = "qwen3-30b-a3b";
 fn write_config(shape: &BuiltIn) -> Result<TempDir> {
     let folder = tempfile::tempdir()?;
     std::fs::write(folder.path().join("config.json"), shape.config)?;
+    if encoder_shapes().any(|name| name == shape.name) {
+        std::fs::write(folder.path().join("preprocessor_config.json"), PREPROCESSOR_CONFIG)?;
+    }
     Ok(folder)
 }

@@ -2,12 +2,17 @@
 
 use baton_check::{AdapterCheck, Baseline, Driver, Outcome};
 
+use super::encoders;
 use crate::doctor::device::Device;
 use crate::doctor::models::Model;
 use crate::doctor::report::Log;
 
 pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()> {
     let layers = model.two_layers();
+    encoders::check_bits(device, &layers, log);
+    if layers.is_encoder() {
+        return Some(());
+    }
     let is_cuda = matches!(device, Device::Cuda(_));
     let plain = device.without_graphs();
     let loaded = log.prepare("loading two layers", || plain.load(&layers, 1, Baseline::KV_TOKENS))?;

@@ -29,6 +29,9 @@ pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()
     log.found(findings);
 
     let layers = model.two_layers();
+    if !layers.program().has_logits() {
+        return Some(());
+    }
     let mut driver = log.prepare("loading two layers", || device.driver(&layers, 1))?;
     check_draws_and_copies(&mut driver, log);
     let other =
@@ -41,16 +44,23 @@ pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()
     Some(())
 }
 
-/// Each kind of layer in the model at its real widths, with and without an adapter, and a narrow one under the window flags. The small
+/// Each kind of layer in the model at its real widths, with and without an adapter, and that of its image encoder or else a
+/// narrow one under the window flags. The small
 /// shape adds a narrow layer of experts and a quantized one, since the large shapes that have those fit few
 /// machines. The 4-bit shape adds one in each kind of encoding.
 fn probes(model: &Model) -> anyhow::Result<Vec<Program>> {
     let checkpoint = &model.checkpoint;
-    let window = Some(Window { span: 37, sinks: 3 });
-    let windowed = checkpoint.with_layers(&[AttentionShape { window, ..checkpoint.attention_shapes()[0] }]);
     let with_slot = checkpoint.with_adapter_slots(AdapterSlots { count: 1, bytes: 0 });
     let mut probes = with_slot.program().probes(ProbeWidths::Real);
-    probes.extend(windowed.program().probes(ProbeWidths::Narrow));
+    if let Some(encoder) = checkpoint.image_encoder()? {
+        probes.extend(encoder.checkpoint().program().probes(ProbeWidths::Real));
+    } else if !checkpoint.is_encoder() {
+        let shape = AttentionShape {
+            window: Some(Window { span: 37, sinks: 3 }),
+            ..checkpoint.attention_shapes()[0]
+        };
+        probes.extend(checkpoint.with_layers(&[shape]).program().probes(ProbeWidths::Narrow));
+    }
     if model.name == SMALL {
         probes.extend(
             Model::open(WITH_EXPERTS, Storage::default())?.two_layers().program().probes(ProbeWidths::Narrow),

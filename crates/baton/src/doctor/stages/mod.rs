@@ -1,6 +1,7 @@
 //! The stages of `baton doctor --thorough`.
 
 mod bits;
+mod encoders;
 mod kernels;
 mod libraries;
 mod pages;
@@ -48,6 +49,10 @@ impl Stage {
             Self::Libraries => unreachable!("it runs no model"),
             Self::Kernels => kernels::run(device, model, log),
             Self::Bits => bits::run(device, model, log),
+            _ if !model.checkpoint.program().has_logits() => {
+                log.skip("the whole model", "this stage needs a model that generates");
+                None
+            }
             Self::Pages => pages::run(device, model, log),
             Self::Serving => serving::run(device, model, ranks, log),
             Self::Ranks => ranks::run(device, model, log),
@@ -61,8 +66,9 @@ impl Stage {
         }
         // The speed of a small shape says little.
         let small = models::other_small_shapes().filter(|_| self != Self::Speed);
+        let encoders = models::encoder_shapes().filter(|_| matches!(self, Self::Kernels | Self::Bits));
         let real = models::real_shapes().filter(|_| matches!(device, Device::Cuda(_)));
-        for name in small.chain(real) {
+        for name in small.chain(encoders).chain(real) {
             log.model = Some(name.to_owned());
             // A hung kernel would cost every shape the same wait.
             if log.has_failed {
