@@ -26,7 +26,7 @@ impl Folder {
             fs::create_dir_all(to).unwrap();
             for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
                 let (from, to) = (entry.path(), to.join(entry.file_name()));
-                if from.is_dir() { copy(&from, &to) } else { drop(fs::copy(from, to).unwrap()) }
+                if from.is_dir() { copy(&from, &to) } else { _ = fs::copy(from, to).unwrap() }
             }
         }
         let folder = tempfile::tempdir().unwrap();
@@ -175,8 +175,8 @@ fn what_is_not_served_is_refused_by_name() {
         (Folder::of("idefics3").with_key(files::CONFIG, "image_token_id", json!(512)), "below vocab_size"),
         (Folder::of("idefics3").with_key(files::CONFIG, "scale_factor", json!(3)), "squares of 3"),
         (
-            Folder::of("gemma3-images").with_key(files::CONFIG, "mm_tokens_per_image", json!(9)),
-            "mm_tokens_per_image = 9",
+            Folder::of("gemma3-images").with_key(files::CONFIG, "mm_tokens_per_image", json!(16)),
+            "mm_tokens_per_image = 16",
         ),
         (tower("idefics3", "num_hidden_layers", json!(3)), "no tensor model.vision_model.encoder.layers.2"),
         (tower("qwen3_vl", "deepstack_visual_indexes", json!([1, 3])), "they must be layers"),
