@@ -22,6 +22,17 @@ pub struct WorkerConfig {
     pub revision: Option<String>,
     /// What callers call the model. By default, the hub id, or the name of the folder or the file.
     pub model_name: Option<String>,
+    /// LoRA adapters, each as `NAME=SOURCE`. A source is a folder that PEFT saved, or a hub id.
+    pub adapter: Vec<String>,
+    /// The folders and the hub owners from which routers may have it read adapters and checkpoints.
+    pub allow_source: Vec<String>,
+    /// How many adapters the device holds at once. By default 8 if `adapter` or `allow_source` is set, and otherwise 0.
+    pub adapter_slots: Option<usize>,
+    /// The size of one of those slots on each rank, in MiB. By default, that of LoRA rank 64 on every linear layer but
+    /// the experts, or that of the largest `adapter`.
+    pub adapter_mib: Option<NonZeroUsize>,
+    /// The host memory for all adapters, in MiB. By default, an eighth of the worker's memory.
+    pub adapter_host_mib: Option<NonZeroUsize>,
     /// Where routers dial. Port 0 takes a free one.
     pub listen: SocketAddr,
     /// Where `/metrics` is served, if anywhere. Port 0 takes a free one.
@@ -144,6 +155,11 @@ impl Default for WorkerConfig {
             model: "HuggingFaceTB/SmolLM2-360M-Instruct".into(),
             revision: None,
             model_name: None,
+            adapter: Vec::new(),
+            allow_source: Vec::new(),
+            adapter_slots: None,
+            adapter_mib: None,
+            adapter_host_mib: None,
             listen: ([127, 0, 0, 1], 50061).into(),
             http_listen: None,
             link_secret_file: None,

@@ -85,8 +85,12 @@ impl Sources {
     pub(crate) fn worker_arguments<S: Section>(&self, flags: &Flags<S>) -> Result<Vec<String>> {
         self.extract(flags)?;
         let given: Dict = self.layers(flags).extract()?;
-        let own = given.iter().filter(|(key, _)| !key.ends_with("listen"));
-        Ok(own.filter_map(|(key, value)| Some(format!("--{key}={}", as_text(value)?))).collect())
+        let mut arguments = Vec::new();
+        for (key, value) in given.iter().filter(|(key, _)| !key.ends_with("listen")) {
+            let values = value.as_array().unwrap_or(std::slice::from_ref(value));
+            arguments.extend(values.iter().filter_map(as_text).map(|text| format!("--{key}={text}")));
+        }
+        Ok(arguments)
     }
 
     fn layers<S: Section>(&self, flags: &Flags<S>) -> Figment {
@@ -177,6 +181,19 @@ mod tests {
         assert_eq!(
             workers(&[("BATON_WORKER", "b:1")], &["--worker", "d:1", "--worker", "e:1"]),
             ["d:1", "e:1"]
+        );
+    }
+
+    #[test]
+    fn serve_passes_each_item_of_a_list_on_to_its_workers() {
+        let variables = [("BATON_ALLOW_SOURCE".into(), "/runs, acme".into())];
+        let sources = Sources::read(None, variables.into_iter()).unwrap();
+        let matches = Flags::<WorkerConfig>::augment_args(clap::Command::new("baton").no_binary_name(true))
+            .get_matches_from(["--adapter", "a=/one", "--adapter", "b=acme/two"]);
+        let flags = Flags::<WorkerConfig>::from_arg_matches(&matches).unwrap();
+        assert_eq!(
+            sources.worker_arguments(&flags).unwrap(),
+            ["--adapter=a=/one", "--adapter=b=acme/two", "--allow-source=/runs", "--allow-source=acme"]
         );
     }
 
