@@ -16,6 +16,19 @@ const FEWEST_READS_PER_STEP: f64 = 4.0;
 const SHORTEST_STEP: f64 = 0.025;
 /// How far one step moves the estimate.
 const LEARNING_RATE: f64 = 0.3;
+/// Adapters learn as if they took at least this share of their steps. Their true cost may be many times the first
+/// guess, and the model's own rates should not make up for that meanwhile.
+const LEAST_ADAPTER_SHARE: f64 = 0.5;
+/// The bounds of [`CostModel::adapter_factors`], which noise would otherwise move freely while adapters cost little.
+const ADAPTER_FACTORS: (f64, f64) = (1.0 / 16.0, 256.0);
+
+/// What adapters add to a step.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct AdapterWork {
+    /// Of their weights, each of which is read once.
+    pub(crate) bytes: f64,
+    pub(crate) flops: f64,
+}
 
 /// The attention of several cache groups together.
 #[derive(Clone, Copy)]
@@ -50,6 +63,9 @@ pub(crate) struct CostModel {
     narrow: Option<AttentionSize>,
     /// Seconds for one byte of weights, one matmul flop, one byte of KV or state, and one attention flop.
     rates: [f64; 4],
+    /// How many times as long as the model's own a byte and a flop of an adapter take. They are fitted only so that
+    /// the rates stay those of the base model.
+    adapter_factors: [f64; 2],
 }
 
 /// The first steps on a device: one of a single token, which is bound by memory, and a larger one.
@@ -84,6 +100,7 @@ impl CostModel {
             wide: AttentionSize::of(&wide).expect("a model has a group of KV"),
             narrow: AttentionSize::of(&narrow),
             rates: [per_byte, per_flop, per_byte, per_flop],
+            adapter_factors: [1.0; 2],
         }
     }
 
@@ -102,12 +119,25 @@ impl CostModel {
     }
 
     /// Moves each rate by the error, in proportion to its share of the step. One stall moves it little.
-    pub(crate) fn observe(&mut self, shape: &StepShape, seconds: f64) {
+    pub(crate) fn observe(&mut self, shape: &StepShape, adapters: AdapterWork, seconds: f64) {
         let work = self.work(shape);
-        let predicted = self.cost().seconds(shape);
+        let ([per_byte, per_flop, ..], [of_bytes, of_flops]) = (self.rates, self.adapter_factors);
+        let adapter_parts = [of_bytes * per_byte * adapters.bytes, of_flops * per_flop * adapters.flops];
+        let adapter_seconds: f64 = adapter_parts.iter().sum();
+        let base_seconds = self.cost().seconds(shape);
+        let predicted = base_seconds + adapter_seconds;
         let error = (seconds / predicted).clamp(0.5, 2.0);
+        let mut base_share = 1.0;
+        if adapter_seconds > 0.0 {
+            let share = (adapter_seconds / predicted).max(LEAST_ADAPTER_SHARE);
+            base_share -= share;
+            for (factor, part) in self.adapter_factors.iter_mut().zip(adapter_parts) {
+                *factor *= error.powf(LEARNING_RATE * share * part / adapter_seconds);
+                *factor = factor.clamp(ADAPTER_FACTORS.0, ADAPTER_FACTORS.1);
+            }
+        }
         for (rate, work) in self.rates.iter_mut().zip(work) {
-            *rate *= error.powf(LEARNING_RATE * *rate * work / predicted);
+            *rate *= error.powf(LEARNING_RATE * base_share * *rate * work / base_seconds);
         }
     }
 
@@ -214,7 +244,7 @@ mod tests {
             };
             let steps = [shape(1, 50, 1), shape(1, 0, 128), shape(8, 4000, 1), shape(1, 6000, 32)];
             for step in steps.iter().cycle().take(1000) {
-                model.observe(step, device.seconds(step));
+                model.observe(step, AdapterWork::default(), device.seconds(step));
             }
             for step in steps.iter().chain([&shape(32, 500, 1)]) {
                 let ratio = model.cost().seconds(step) / device.seconds(step);

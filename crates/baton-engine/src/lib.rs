@@ -1,5 +1,6 @@
 //! The scheduler, the KV page pool and the step-ahead loop. It is pure but for its [`Executor`].
 
+mod adapters;
 mod chain;
 mod cost;
 mod denoising;
@@ -19,6 +20,7 @@ mod tests;
 mod tiers;
 mod warm_up;
 
+pub use adapters::AdapterLoad;
 pub use chain::PageChain;
 pub use drafts::DraftLimits;
 pub use engine::{Engine, EngineConfig, JobKey, News};

@@ -1,10 +1,12 @@
 //! What the engine keeps of a sequence wherever it is: its tokens, and what is wanted of them.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use baton_core::{Job, PageHash, Pooling, Priority, Rules, Scoring, SequenceId, Task, TokenId};
+use baton_core::{Draw, Job, PageHash, Pooling, Priority, Rules, Scoring, SequenceId, Task, TokenId};
 
 use crate::JobKey;
+use crate::adapters::Adapter;
 use crate::denoising::Denoising;
 use crate::drafts::Guesses;
 
@@ -16,6 +18,7 @@ pub(crate) struct Sequence {
     pub(crate) id: SequenceId,
     pub(crate) job: JobKey,
     pub(crate) priority: Priority,
+    pub(crate) adapter: Option<Adapter>,
     pub(crate) prompt_tokens: usize,
     /// The positions that it may copy from another choice of its job, which end inside a page. 0 if that is not worth a wait.
     pub(crate) common_tokens: usize,
@@ -62,8 +65,12 @@ impl Tokens {
 pub(crate) enum Work {
     Generate(Choice),
     Denoise(Denoising),
-    /// `first_position` moves on as positions are reported.
-    Score(Scoring),
+    Score {
+        /// Its `first_position` moves on as positions are reported.
+        scoring: Scoring,
+        /// See [`Engine::add_scoring`](crate::Engine::add_scoring).
+        draws: BTreeMap<usize, Draw>,
+    },
     /// `sum` holds the states of the positions from the first one pooled up to `next`.
     Embed {
         next: usize,
@@ -81,11 +88,12 @@ pub(crate) struct Choice {
 
 impl Work {
     /// The work of a job that does not generate.
-    pub(crate) fn of_prompt(job: &Job) -> Option<Self> {
+    pub(crate) fn of_prompt(job: &Job, draws: BTreeMap<usize, Draw>) -> Option<Self> {
         match job.task {
             Task::Generate(_) => None,
             Task::Score(scoring) => {
-                Some(Self::Score(Scoring { first_position: scoring.first_position.max(1), ..scoring }))
+                let scoring = Scoring { first_position: scoring.first_position.max(1), ..scoring };
+                Some(Self::Score { scoring, draws })
             }
             Task::Embed(Pooling::Last | Pooling::Mean) => {
                 Some(Self::Embed { next: job.cacheable_tokens(), sum: Vec::new() })
@@ -111,7 +119,7 @@ impl Sequence {
         let rules = match &self.work {
             Work::Generate(choice) => &choice.rules,
             Work::Denoise(choice) => &choice.rules,
-            Work::Score(_) | Work::Embed { .. } => return 0,
+            Work::Score { .. } | Work::Embed { .. } => return 0,
         };
         self.prompt_copy_bytes() + rules.running_bytes()
     }
@@ -135,7 +143,7 @@ impl Sequence {
         match &self.work {
             Work::Generate(_) => self.text.len() - 1,
             Work::Denoise(choice) => choice.block().start,
-            Work::Score(scoring) => scoring.first_position as usize - 1,
+            Work::Score { scoring, .. } => scoring.first_position as usize - 1,
             Work::Embed { next, .. } => *next,
         }
     }
@@ -150,7 +158,7 @@ impl Sequence {
         match &self.work {
             Work::Generate(choice) => choice.max_length,
             Work::Denoise(choice) => choice.max_length,
-            Work::Score(_) | Work::Embed { .. } => self.text.len(),
+            Work::Score { .. } | Work::Embed { .. } => self.text.len(),
         }
     }
 

@@ -40,7 +40,7 @@ pub(crate) struct Choice {
 
 impl Choice {
     pub(crate) fn new(plan: &Plan, index: u32) -> Result<Self> {
-        let Plan { rulebook, job, generation, .. } = plan;
+        let Plan { rulebook, prompt, generation, .. } = plan;
         let Model { text, card, vocab_size, .. } = &*rulebook.model;
         let token = |tag: Tag| tag.token(text.tokenizer()).filter(|token| token.0 < *vocab_size);
         let format = generation.format(card.format);
@@ -51,12 +51,12 @@ impl Choice {
             model: Arc::clone(&rulebook.model),
             generation: Arc::clone(generation),
             index,
-            prompt_length: job.prompt.len(),
+            prompt_length: prompt.len(),
             tokens: Vec::new(),
             output: plan.outputs.start(index),
             delta: Delta::default(),
             penalties: plan.penalties.clone(),
-            processors: Processors::start(&rulebook.processors, &job.prompt, index)?,
+            processors: Processors::start(&rulebook.processors, prompt, index)?,
             guide: plan.grammar.as_ref().map(|grammar| Guide::new(grammar, plan.choices)),
             allowed_words: Arc::clone(&plan.allowed_words),
             budget: generation.thinking_budget.map(|limit| Budget::new(limit, &closing(), text.tokenizer())),
@@ -227,13 +227,14 @@ impl Rules for Choice {
 
     fn prepare(&mut self, draw: &mut Draw, logits: Option<&[f32]>) -> Result<()> {
         let Model { vocab_size, ref card, .. } = *self.model;
-        let Generation { sampling, logprobs, .. } = &*self.generation;
+        let Generation { sampling, logprobs, processed_logprobs, .. } = &*self.generation;
         draw.temperature = self.temperature();
         (draw.top_k, draw.top_p, draw.min_p) = (sampling.top_k, sampling.top_p, sampling.min_p);
         draw.greedy_above = (sampling.adaptive && draw.temperature > 0.0).then_some(0.9);
         draw.noise =
             NoiseKey::new(sampling.seed, self.index, (self.prompt_length + self.tokens.len()) as u32);
         draw.logprobs = *logprobs;
+        draw.processed_logprobs = *processed_logprobs && logprobs.is_some();
         draw.edits.first_masked = (vocab_size < card.vocab_size).then_some(TokenId(vocab_size));
 
         let mut edits = self.penalties.edits(&mut draw.edits.sparse);

@@ -11,6 +11,7 @@ mod loops;
 mod penalties;
 mod processor;
 mod restrictions;
+mod scoring;
 
 use std::sync::Arc;
 
@@ -76,16 +77,20 @@ impl Rulebook {
         let Task::Generate(generation) = &job.task else {
             return Err(Error::invalid("only a generation has sampling rules"));
         };
-        let outputs = OutputPlan::new(&self.model.text, &self.model.card, &job.prompt, generation);
+        self.plan_for(&job.prompt, generation)
+    }
+
+    fn plan_for<'a>(&'a self, prompt: &'a [TokenId], generation: &Generation) -> Result<Plan<'a>> {
+        let outputs = OutputPlan::new(&self.model.text, &self.model.card, prompt, generation);
         Ok(Plan {
             grammar: self.grammars.get(generation, outputs.phase())?,
             outputs,
             allowed_words: restrictions::allowed_words(&generation.sampling, self.model.vocab_size)?.into(),
             choices: generation.choices.len(),
-            penalties: Penalties::new(&generation.sampling, &job.prompt, self.model.text.tokenizer()),
+            penalties: Penalties::new(&generation.sampling, prompt, self.model.text.tokenizer()),
             generation: Arc::new(Generation { choices: Vec::new(), ..Generation::clone(generation) }),
             rulebook: self,
-            job,
+            prompt,
         })
     }
 }
@@ -93,7 +98,7 @@ impl Rulebook {
 /// What the choices of one job share.
 pub struct Plan<'a> {
     rulebook: &'a Rulebook,
-    job: &'a Job,
+    prompt: &'a [TokenId],
     /// Without its choices' tokens.
     generation: Arc<Generation>,
     choices: usize,

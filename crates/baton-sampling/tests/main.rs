@@ -21,6 +21,8 @@ mod replay;
 #[cfg(test)]
 mod restrictions;
 #[cfg(test)]
+mod scoring;
+#[cfg(test)]
 mod strict;
 #[cfg(test)]
 mod support;

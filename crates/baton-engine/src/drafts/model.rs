@@ -1,12 +1,13 @@
 //! Guesses from a smaller model with the same tokenizer, which has an executor and a pool of its own.
 //!
-//! It computes a sequence only once that is worth drafting for, so a busy worker pays nothing for it.
+//! It computes a sequence only once that is worth drafting for, so a busy worker pays nothing for it. It has no
+//! adapters, so the sequences that have one may accept fewer of its guesses.
 
 use baton_core::{NoiseKey, Paging, SlotId, StepShape, TokenId};
 
 use super::prices::{Bet, Prices};
 use super::shadow::Shadow;
-use crate::cost::{CostModel, tokens_within};
+use crate::cost::{AdapterWork, CostModel, tokens_within};
 use crate::picks::Picks;
 use crate::pool::Pool;
 use crate::scheduler::{Runner, Scheduler};
@@ -157,7 +158,7 @@ impl<E: Executor> DraftModel<E> {
         draw.edits.allowed.truncate(vocab.div_ceil(32) as usize);
         draw.edits.first_masked =
             Some(draw.edits.first_masked.map_or(TokenId(vocab), |id| id.min(TokenId(vocab))));
-        (draw.logprobs, draw.certainty) = (None, true);
+        (draw.logprobs, draw.processed_logprobs, draw.certainty) = (None, false, true);
         prepared
     }
 
@@ -219,7 +220,7 @@ impl<E: Executor> DraftModel<E> {
         self.executor.forward(step)?;
         self.executor.sample(self.picks.as_slice())?;
         self.executor.wait(&mut self.readback)?;
-        self.model.observe(&shape, self.readback.busy.as_secs_f64());
+        self.model.observe(&shape, AdapterWork::default(), self.readback.busy.as_secs_f64());
         Ok(self.readback.busy.as_secs_f64())
     }
 }

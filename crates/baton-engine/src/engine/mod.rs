@@ -1,16 +1,19 @@
 //! The step-ahead loop.
 
 mod pages;
+mod weights;
 
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
 use baton_core::{
-    CacheKind, Capacity, Error, Job, Load, PageEvent, Paging, Reason, Report, Rules, SequenceId, StepCost,
-    Task,
+    CacheKind, Capacity, Draw, Error, Job, Load, PageEvent, Paging, Reason, Report, Rules, SequenceId,
+    StepCost, Task,
 };
 
+use crate::adapters::Adapter;
 use crate::cost::{CostModel, short_step_seconds, step_seconds};
 use crate::denoising::Denoising;
 use crate::drafts::{self, DraftLimits, DraftModel, Guesses, RoundTrips};
@@ -19,7 +22,7 @@ use crate::picks::Picks;
 use crate::scheduler::{Budget, Flight, Scheduler};
 use crate::sequence::{Choice, Sequence, Tokens, Work};
 use crate::warm_up::{paging_of, warm_up};
-use crate::{DeviceError, Executor, PageLoad, Readback, Step, Tiers};
+use crate::{AdapterLoad, DeviceError, Executor, PageLoad, Readback, Step, Tiers};
 
 /// How long a draw waits for a mask while the device has nothing to do. An ordinary mask takes far less.
 const MASK_GRACE: Duration = Duration::from_micros(500);
@@ -73,6 +76,8 @@ pub struct News {
     pub pages: Vec<PageEvent>,
     /// What sequences have begun to wait for from the lower tiers.
     pub loads: Vec<PageLoad>,
+    /// The adapters that sequences have begun to wait for, in order.
+    pub adapter_loads: Vec<AdapterLoad>,
     /// How long the device worked.
     pub busy: Duration,
     /// How long it waited for the host between two steps, while there was work.
@@ -114,6 +119,7 @@ impl<E: Executor> Engine<E> {
     pub fn new(mut executor: E, config: EngineConfig) -> Result<Self, DeviceError> {
         let capacity = executor.capacity();
         let paging = paging_of(&executor)?;
+        let adapter_slots = executor.adapter_slots();
         Ok(Self {
             model: warm_up(&mut executor, &paging)?,
             executor,
@@ -121,7 +127,7 @@ impl<E: Executor> Engine<E> {
             draft_model: None,
             masks: Box::new(InlineMasks),
             tiers: None,
-            scheduler: Scheduler::new(capacity, paging.clone(), config.running_bytes),
+            scheduler: Scheduler::new(capacity, paging.clone(), config.running_bytes, adapter_slots),
             config,
             paging,
             flight: None,
@@ -177,14 +183,24 @@ impl<E: Executor> Engine<E> {
     /// Takes a job. A generation runs the choices in `rules`, each with its index, and with rules that
     /// have accepted the tokens that the job gives it. Other jobs take no rules.
     pub fn add(&mut self, key: JobKey, job: &Job, rules: impl IntoIterator<Item = (u32, Box<dyn Rules>)>) {
+        self.add_job(key, job, rules, BTreeMap::new());
+    }
+
+    /// Takes a Score job. Each of `draws` says how the log-probs are taken from its position on, and without any
+    /// they are those of the raw logits.
+    pub fn add_scoring(&mut self, key: JobKey, job: &Job, draws: BTreeMap<usize, Draw>) {
+        self.add_job(key, job, [], draws);
+    }
+
+    fn check(&self, job: &Job) -> Result<(), Error> {
         let (max_length, longest) = (job.max_length(), self.paging.longest_sequence(self.capacity().pages));
         if max_length > longest {
             let message =
                 format!("the request may come to {max_length} tokens; this KV pool holds {longest}");
-            return self
-                .scheduler
-                .reports
-                .push((key, Report::Failed(Error::new(Reason::ContextTooLong, message))));
+            return Err(Error::new(Reason::ContextTooLong, message));
+        }
+        if job.adapter.is_some() && self.executor.adapter_slots() == 0 {
+            return Err(Error::new(Reason::BadSource, "this worker has no slots for adapters"));
         }
         let Capacity { slots, page_tokens, .. } = self.capacity();
         let lengths = job.diffusion().map(|diffusion| diffusion.block_length);
@@ -193,8 +209,22 @@ impl<E: Executor> Engine<E> {
             let message = format!(
                 "diffusion.block_length is {length}; on this worker it must divide {page_tokens} and be at most {slots}"
             );
-            return self.scheduler.reports.push((key, Report::Failed(Error::invalid(message))));
+            return Err(Error::invalid(message));
         }
+        Ok(())
+    }
+
+    fn add_job(
+        &mut self,
+        key: JobKey,
+        job: &Job,
+        rules: impl IntoIterator<Item = (u32, Box<dyn Rules>)>,
+        score_draws: BTreeMap<usize, Draw>,
+    ) {
+        if let Err(error) = self.check(job) {
+            return self.scheduler.reports.push((key, Report::Failed(error)));
+        }
+        let max_length = job.max_length();
         let prompt = Tokens::new(job, self.paging.page_tokens());
         let common_tokens = self.common_tokens(job);
         let mut add = |text, work| {
@@ -205,6 +235,7 @@ impl<E: Executor> Engine<E> {
                 id,
                 job: key,
                 priority,
+                adapter: job.adapter.as_ref().map(Adapter::from),
                 prompt_tokens,
                 common_tokens,
                 failed_loads: 0,
@@ -224,7 +255,7 @@ impl<E: Executor> Engine<E> {
                 let (seed, guesses) = (generation.sampling.seed, Guesses::default());
                 add(text, Work::Generate(Choice { index, seed, rules, max_length, guesses }));
             }
-        } else if let Some(work) = Work::of_prompt(job) {
+        } else if let Some(work) = Work::of_prompt(job, score_draws) {
             add(prompt, work);
         }
         self.scheduler.admit();
@@ -377,7 +408,7 @@ impl<E: Executor> Engine<E> {
         }
         self.scheduler.retire();
         if flight.shape.tokens > 0 {
-            self.model.observe(&flight.shape, busy.as_secs_f64());
+            self.model.observe(&flight.shape, flight.adapter_work, busy.as_secs_f64());
         }
         self.news.busy += busy;
         self.news.drafts += flight.drafts;
@@ -404,6 +435,7 @@ impl<E: Executor> Engine<E> {
             reports: std::mem::take(&mut self.scheduler.reports),
             pages: std::mem::take(&mut self.scheduler.pool.events),
             loads: std::mem::take(&mut self.scheduler.loads),
+            adapter_loads: std::mem::take(&mut self.scheduler.adapters.loads),
             ..std::mem::take(&mut self.news)
         }
     }

@@ -16,6 +16,12 @@ impl<E: Executor> Engine<E> {
     /// Offers pages to these tiers, and asks in [`News::loads`](crate::News::loads) for those that they hold.
     #[must_use]
     pub fn with_tiers(mut self, tiers: Arc<impl Tiers<E> + 'static>) -> Self {
+        self.set_tiers(tiers);
+        self
+    }
+
+    /// [`Self::with_tiers`], for an engine that has [forgotten its pages](Self::forget_pages).
+    pub fn set_tiers(&mut self, tiers: Arc<impl Tiers<E> + 'static>) {
         let capacity = self.capacity();
         let step_pages = self.paging.pages_for(capacity.step_tokens as usize) * self.paging.kv_groups().len();
         let ahead = STEPS_AHEAD * (step_pages + self.paging.state_pages());
@@ -23,7 +29,6 @@ impl<E: Executor> Engine<E> {
         self.scheduler.pool.track_offloads(ahead);
         self.scheduler.tiers = Some(tiers.clone());
         self.tiers = Some(tiers);
-        self
     }
 
     /// Keeps a job that is added next from starting until [`Self::resume`], while its pages are fetched.
@@ -98,7 +103,8 @@ impl<E: Executor> Engine<E> {
         self.scheduler.finish_load(load);
     }
 
-    /// Whether the last step did nothing, and the next will do nothing unless pages arrive or a job comes or goes.
+    /// Whether the last step did nothing, and the next will do nothing unless pages or an adapter arrive, or a job
+    /// comes or goes.
     pub fn awaits_pages(&self) -> bool {
         self.did_nothing && self.scheduler.only_awaits_pages()
     }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use baton_core::{GroupPaging, PageHash, Priority, Report, SequenceId, SlotId};
 
+use super::adapters::SlotClaims;
 use super::memory::Room;
 use super::states::States;
 use super::{Pause, Runner, Scheduler, Waiter};
@@ -59,6 +60,7 @@ impl Scheduler {
             expected_hit,
             follows: None,
             lacks_memory: false,
+            adapter_wait: None,
             has_preempted: false,
         };
         let rank = waiter.rank();
@@ -66,6 +68,7 @@ impl Scheduler {
     }
 
     /// Starts waiters in order of rank. None passes one that lacks a slot or pages, so a long one cannot starve.
+    /// Any may pass one that lacks its adapter.
     pub(crate) fn admit(&mut self) {
         self.lift_the_passed();
         self.awaited_pages = 0;
@@ -76,6 +79,7 @@ impl Scheduler {
         let has_many_idle_copies = self.has_many_idle_copies();
         // The bytes of the first waiter that lacks host memory.
         let mut lacking = None;
+        let mut claims = SlotClaims::default();
         while let Some(waiter) = self.waiting.get(index) {
             if self.still_follows(waiter) || self.holds.contains_key(&waiter.sequence.job) {
                 index += 1;
@@ -90,16 +94,29 @@ impl Scheduler {
             if is_held_back || matches!(room, Room::Lacking) {
                 if !is_held_back {
                     lacking.get_or_insert(sequence.running_bytes());
+                    claims.keep(self.adapter_slot(waiter));
                 }
                 let waiter = &mut self.waiting[index];
                 (waiter.follows, waiter.lacks_memory) = (None, true);
                 index += 1;
                 continue;
             }
-            let need = self.need(&waiter.sequence);
-            let producer = self.producer(&waiter.sequence, need.pool_hit);
+            let preemptions = self.preemptions;
+            let adapter_wait = self.provide_adapter(index, &mut claims);
             let waiter = &mut self.waiting[index];
-            waiter.lacks_memory = false;
+            (waiter.follows, waiter.lacks_memory, waiter.adapter_wait) = (None, false, adapter_wait);
+            if adapter_wait.is_some() {
+                if self.preemptions != preemptions {
+                    held = self.held_bytes();
+                }
+                index += 1;
+                continue;
+            }
+            claims.runners_changed();
+            let sequence = &self.waiting[index].sequence;
+            let need = self.need(sequence);
+            let producer = self.producer(sequence, need.pool_hit);
+            let waiter = &mut self.waiting[index];
             waiter.follows = producer.map(|(runner, _)| runner);
             waiter.expected_hit = producer.map_or(need.hit, |(_, pages)| pages);
             let priority = waiter.sequence.priority;
@@ -246,6 +263,7 @@ impl Scheduler {
         let has_its_pages = loading.is_none();
         self.running.push(slot);
         self.runners[slot.index()] = Some(Runner {
+            adapter_slot: sequence.adapter.and_then(|adapter| self.adapters.slot_of(adapter)),
             sequence,
             tables,
             states,

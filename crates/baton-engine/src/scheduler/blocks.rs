@@ -93,6 +93,7 @@ impl Scheduler {
             pages,
             block: length as u32,
         });
+        step.set_adapter(runner.adapter_slot);
         if end == block.end {
             step.outputs
                 .extend(choice.sampled().iter().map(|position| (first_input + position - start) as u32));

@@ -61,7 +61,7 @@ impl Scheduler {
                         self.fail(job, error);
                     }
                 }
-                Work::Score(scoring) => {
+                Work::Score { scoring, draws } => {
                     let first_position = row.end + 1 - row.outputs.len();
                     for (position, output) in (first_position..).zip(&mut row.outputs) {
                         if scoring.raw_logits {
@@ -69,6 +69,9 @@ impl Scheduler {
                             flight.logits.push((picks.len(), std::mem::take(&mut logits)));
                         }
                         let draw = picks.add(output, None);
+                        if let Some((_, settings)) = draws.range(..=position).next_back() {
+                            draw.copy_from(settings);
+                        }
                         draw.given = sequence.text.tokens.get(position).copied();
                         draw.logprobs = Some(scoring.top_logprobs);
                     }
@@ -94,7 +97,7 @@ impl Scheduler {
             let outcome = match runner.sequence.work {
                 Work::Generate(_) => runner.take_token(row, drawn, &mut report),
                 Work::Denoise(_) => runner.take_pass(row, drawn, &mut report),
-                Work::Score(_) => runner.take_scores(row, drawn, flight, &mut report),
+                Work::Score { .. } => runner.take_scores(row, drawn, flight, &mut report),
                 Work::Embed { .. } => {
                     let states = &readback.hidden[row.hidden.start * width..row.hidden.end * width];
                     runner.take_states(row, states, &mut report)
@@ -176,7 +179,7 @@ impl Runner {
         report: &mut impl FnMut(Report),
     ) -> Result<Outcome> {
         let length = self.sequence.text.len();
-        if let Work::Score(scoring) = &mut self.sequence.work {
+        if let Work::Score { scoring, .. } = &mut self.sequence.work {
             for (pick, drawn) in row.picks.clone().zip(drawn) {
                 let Drawn { token, logprob, top, .. } = drawn.take().ok_or_else(no_token)?;
                 let position = scoring.first_position;

@@ -147,9 +147,9 @@ impl Scheduler {
         distinct
     }
 
-    /// Whether some sequence waits for pages from elsewhere, and every runner does.
+    /// Whether some sequence waits for pages from elsewhere or for the load of an adapter, and every runner does.
     pub(crate) fn only_awaits_pages(&self) -> bool {
-        let is_awaited = !self.running.is_empty() || !self.holds.is_empty();
+        let is_awaited = !self.running.is_empty() || !self.holds.is_empty() || self.adapters.is_loading();
         is_awaited && self.runners().all(|(_, runner)| runner.pause == Some(Pause::Load))
     }
 }

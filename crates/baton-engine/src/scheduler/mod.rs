@@ -1,5 +1,6 @@
 //! Which sequences hold slots and pages, and which of their tokens go into each step.
 
+mod adapters;
 mod admit;
 mod blocks;
 mod commit;
@@ -15,12 +16,16 @@ mod tails;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
-use baton_core::{Backlog, Capacity, Error, Paging, Report, SequenceId, SlotId, StepCost, TokenId};
+use baton_core::{
+    AdapterSlot, Backlog, Capacity, Error, Paging, Report, SequenceId, SlotId, StepCost, TokenId,
+};
 
+use self::adapters::AdapterWait;
 use self::loads::Loading;
 pub(crate) use self::plan::{Budget, Flight};
 use self::states::States;
 use self::tails::Leader;
+use crate::adapters::AdapterTable;
 use crate::pool::{Held, Pool};
 use crate::sequence::{Sequence, Work};
 use crate::table::PageTables;
@@ -29,6 +34,8 @@ use crate::{JobKey, PageLoad, TierIndex, Transfer};
 /// A sequence that holds a slot and pages.
 pub(crate) struct Runner {
     pub(crate) sequence: Sequence,
+    /// Where its adapter is. No other is loaded there while it runs.
+    adapter_slot: Option<AdapterSlot>,
     tables: PageTables,
     /// Set if the model has recurrent layers.
     states: Option<States>,
@@ -89,7 +96,7 @@ impl Runner {
     }
 }
 
-/// A sequence that waits for a slot, for pages, or for another to compute its prefix.
+/// A sequence that waits for a slot, for pages, for its adapter, or for another to compute its prefix.
 struct Waiter {
     sequence: Sequence,
     /// The step at which it began to wait.
@@ -102,6 +109,8 @@ struct Waiter {
     follows: Option<(SlotId, SequenceId)>,
     /// Whether it lacks host memory, which lets much smaller waiters pass it.
     lacks_memory: bool,
+    /// Set if it lacks its adapter, which lets all others pass it.
+    adapter_wait: Option<AdapterWait>,
     /// Whether a runner was preempted for it. Its pages may come free only a step later.
     has_preempted: bool,
 }
@@ -118,6 +127,7 @@ pub(crate) struct Scheduler {
     /// The host memory that runners may take in all.
     most_bytes: usize,
     pub(crate) pool: Pool,
+    pub(crate) adapters: AdapterTable,
     /// By slot.
     runners: Vec<Option<Runner>>,
     /// The slots in use, in the order that they were given out.
@@ -148,10 +158,11 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub(crate) fn new(capacity: Capacity, paging: Paging, most_bytes: usize) -> Self {
+    pub(crate) fn new(capacity: Capacity, paging: Paging, most_bytes: usize, adapter_slots: usize) -> Self {
         Self {
             capacity,
             pool: Pool::new(capacity.pages as usize, &paging),
+            adapters: AdapterTable::new(adapter_slots),
             paging,
             most_bytes,
             runners: (0..capacity.slots).map(|_| None).collect(),
@@ -282,16 +293,16 @@ impl Scheduler {
                 class.prefill_seconds += cost.prefill_seconds(done, length - done);
             }
         }
-        for Waiter { sequence, expected_hit, follows, lacks_memory, .. } in &self.waiting {
+        for Waiter { sequence, expected_hit, follows, lacks_memory, adapter_wait, .. } in &self.waiting {
             let class = &mut classes[sequence.priority as usize];
             class.waiting += 1;
-            // Jobs that need no such memory pass this one, so it must not close the worker to them.
-            if *lacks_memory {
+            // Jobs that need no such memory or adapter pass this one, so it must not close the worker to them.
+            if *lacks_memory || *adapter_wait == Some(AdapterWait::Slot) {
                 continue;
             }
             let fetched = self.holds.get(&sequence.job).map(|&pages| pages.min(sequence.cacheable().len()));
             let cached = fetched.unwrap_or(0).max(*expected_hit) * self.paging.page_tokens();
-            class.blocked += u32::from(follows.is_none() && fetched.is_none());
+            class.blocked += u32::from(follows.is_none() && fetched.is_none() && adapter_wait.is_none());
             class.prefill_seconds += cost.prefill_seconds(cached, sequence.text.len() - cached);
         }
         classes

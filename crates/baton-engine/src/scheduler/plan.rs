@@ -7,7 +7,7 @@ use baton_core::{Priority, SlotId, StepCost, StepShape};
 
 use super::states::RowEnds;
 use super::{Runner, Scheduler};
-use crate::cost::tokens_within;
+use crate::cost::{AdapterWork, tokens_within};
 use crate::sequence::Work;
 use crate::{Input, MAX_STATE_WRITES, Row, Step};
 
@@ -29,6 +29,7 @@ pub(crate) struct Budget {
 pub(crate) struct Flight {
     pub(super) rows: Vec<PlannedRow>,
     pub(crate) shape: StepShape,
+    pub(crate) adapter_work: AdapterWork,
     /// The cost by which it was planned, whose windows say how much a row adds to `shape`.
     pub(super) cost: StepCost,
     /// Whether the next step's shape depends on this one's results.
@@ -68,6 +69,7 @@ impl Scheduler {
         flight.rows.clear();
         flight.logits.clear();
         flight.raw_outputs = 0;
+        flight.adapter_work = AdapterWork::default();
         flight.cost = budget.cost;
         (flight.shape, flight.blocks_next, flight.drafts, flight.accepted_drafts) = Default::default();
         flight.restored.clear();
@@ -100,6 +102,16 @@ impl Scheduler {
         }
         if prefilling {
             self.plan_prefill(budget, step, flight);
+        }
+        for (row, adapter_slot) in step.rows.iter().zip(&step.adapters) {
+            if let &Some(slot) = adapter_slot {
+                self.adapters.add_row(
+                    slot,
+                    row.inputs.len(),
+                    self.planned_steps + 1,
+                    &mut flight.adapter_work,
+                );
+            }
         }
         self.planned_steps += u64::from(flight.is_open() || !flight.restored.is_empty());
     }
@@ -152,11 +164,11 @@ impl Scheduler {
         runner.tables.grow(self.paging.pages_for(start + tokens), &mut self.pool, spare_pages);
         let wanted = runner.sequence.first_wanted().max(start);
         let free_outputs = self.capacity.slots as usize - step.outputs.len() - flight.restored.len();
-        let is_raw = matches!(runner.sequence.work, Work::Score(scoring) if scoring.raw_logits);
+        let is_raw = matches!(runner.sequence.work, Work::Score { scoring, .. } if scoring.raw_logits);
         let most_wanted = match runner.sequence.work {
             Work::Embed { .. } => tokens,
             _ if is_raw => free_outputs.min(RAW_LOGITS_PER_STEP - flight.raw_outputs),
-            Work::Score(_) | Work::Generate(_) | Work::Denoise(_) => free_outputs,
+            Work::Score { .. } | Work::Generate(_) | Work::Denoise(_) => free_outputs,
         };
         let mut end =
             (start + tokens).min(runner.tables.len() * self.paging.page_tokens()).min(wanted + most_wanted);
@@ -185,6 +197,7 @@ impl Scheduler {
             pages,
             block: 1,
         });
+        step.set_adapter(runner.adapter_slot);
         let mut last_read = None;
         if let Some(states) = &mut runner.states {
             let ends = RowEnds { sure: end - runner.drafts.len(), last: end };

@@ -10,12 +10,13 @@ pub(super) fn denoise(
     mut task: Task,
     diffusion: Diffusion,
     given: usize,
+    adapter: Option<u8>,
 ) -> Job {
     let Task::Generate(generation) = &mut task else { panic!() };
     let tokens: Vec<_> = prompt.iter().copied().map(TokenId).collect();
     let mut unmask_steps = Vec::new();
     for choice in 0..generation.choices.len() {
-        let reports = decode(&tokens, generation, &diffusion, choice as u32);
+        let reports = decode(&tokens, generation, &diffusion, choice as u32, adapter.map(digest));
         let received = reports[..given.min(reports.len() - 1)].iter().map(|report| match report {
             Report::Token { drawn, unmask_step, .. } => (drawn.token, unmask_step.unwrap()),
             _ => panic!(),
@@ -25,7 +26,7 @@ pub(super) fn denoise(
         unmask_steps.push(steps);
     }
     generation.diffusion = Some(Diffusion { unmask_steps, ..diffusion });
-    job(prompt, priority, task)
+    adapted(job(prompt, priority, task), adapter)
 }
 
 pub(super) fn blocks_of(block_length: u32, denoising_steps: u32, remasking: Remasking) -> Diffusion {
@@ -38,6 +39,7 @@ pub(super) fn decode(
     generation: &Generation,
     settings: &Diffusion,
     choice: u32,
+    adapter: Option<AdapterDigest>,
 ) -> Vec<Report> {
     let (block, steps) = (settings.block_length as usize, settings.denoising_steps as usize);
     let fresh = Generation { choices: vec![Some(vec![]); choice as usize + 1], ..generation.clone() };
@@ -48,7 +50,7 @@ pub(super) fn decode(
         tokens.resize(start + block, MASK);
         let mut revealed = BTreeMap::new();
         for pass in 0.. {
-            toy::plain_blocks(&mut states, &tokens, block);
+            toy::plain_blocks(&mut states, &tokens, block, adapter);
             let states: Vec<State> = states.split_off(start);
             let noise =
                 |at: usize| NoiseKey::new(generation.sampling.seed, choice, at as u32).in_pass(pass as u32);
@@ -95,7 +97,7 @@ pub(super) fn decode(
 
 fn plain_job(prompt: std::ops::Range<u32>, max_tokens: u32, diffusion: Diffusion) -> Job {
     let prompt = prompt.map(|token| token % toy::VOCAB).collect();
-    denoise(prompt, Priority::Standard, generate(1, max_tokens, None), diffusion, 0)
+    denoise(prompt, Priority::Standard, generate(1, max_tokens, None), diffusion, 0, None)
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The engine against a toy model: whatever it schedules, every job gets what it would get alone.
 
+mod adapters;
 mod behaviour;
 mod diffusion;
 mod groups;
@@ -27,12 +28,25 @@ pub(crate) fn seeded(cases: u32) -> Config {
 }
 
 fn job(prompt: impl IntoIterator<Item = u32>, priority: Priority, task: Task) -> Job {
-    let denoises = matches!(&task, Task::Generate(generation) if generation.diffusion.is_some());
+    let prompt = prompt.into_iter().map(TokenId).collect();
+    checked(JobSpec { prompt, cache_root: PageHash::root("", ""), adapter: None, priority, task })
+}
+
+fn digest(adapter: u8) -> AdapterDigest {
+    AdapterDigest([adapter; 16])
+}
+
+/// The same job, with the adapter of this number.
+fn adapted(job: Job, adapter: Option<u8>) -> Job {
+    let spec = |adapter| AdapterSpec { digest: digest(adapter), source: String::new(), bytes: 100_000 };
+    checked(JobSpec { adapter: adapter.map(spec), ..JobSpec::clone(&job) })
+}
+
+fn checked(spec: JobSpec) -> Job {
+    let denoises = matches!(&spec.task, Task::Generate(generation) if generation.diffusion.is_some());
     let diffusion = denoises.then_some(BlockDiffusion { block_size: 4, mask_token: toy::MASK });
     let card = ModelCard { context_length: 100_000, vocab_size: 1000, diffusion, ..ModelCard::default() };
-    let prompt = prompt.into_iter().map(TokenId).collect();
-    Job::new(JobSpec { prompt, cache_root: PageHash::root("", ""), adapter: None, priority, task }, &card)
-        .unwrap()
+    Job::new(spec, &card).unwrap()
 }
 
 fn generate(choices: usize, max_tokens: u32, stop: Option<u32>) -> Task {
@@ -51,8 +65,8 @@ type Results = BTreeMap<u32, Vec<Report>>;
 
 /// What the job gives with no engine at all.
 fn expected(job: &Job, kinds: &[CacheKind]) -> Results {
-    let mut prompt = Vec::new();
-    toy::plain(&mut prompt, &job.prompt, kinds);
+    let (mut prompt, adapter) = (Vec::new(), job.adapter.as_ref().map(|adapter| adapter.digest));
+    toy::plain(&mut prompt, &job.prompt, kinds, adapter);
     let only = |reports| Results::from([(0, reports)]);
     match &job.task {
         Task::Generate(generation) => {
@@ -60,14 +74,15 @@ fn expected(job: &Job, kinds: &[CacheKind]) -> Results {
                 if let Some(settings) = &generation.diffusion {
                     return (
                         choice,
-                        diffusion::decode(&job.prompt, generation, settings, choice).split_off(given.len()),
+                        diffusion::decode(&job.prompt, generation, settings, choice, adapter)
+                            .split_off(given.len()),
                     );
                 }
                 let mut rules = ToyRules::new(generation, choice, job.prompt.len());
                 let (mut tokens, mut states, mut reports) =
                     ([&job.prompt, given].concat(), prompt.clone(), vec![]);
                 while !matches!(reports.last(), Some(Report::Token { ending: Some(_), .. })) {
-                    toy::plain(&mut states, &tokens, kinds);
+                    toy::plain(&mut states, &tokens, kinds, adapter);
                     let mut draw = Draw::default();
                     rules.prepare(&mut draw, None).unwrap();
                     let drawn = states.last().unwrap().draw(&draw).unwrap();
@@ -102,6 +117,13 @@ fn expected(job: &Job, kinds: &[CacheKind]) -> Results {
     }
 }
 
+#[derive(Clone, Copy, Debug)]
+struct AdapterSlots {
+    count: usize,
+    /// The steps that a load takes.
+    load_steps: usize,
+}
+
 /// An engine, and all that it has said.
 struct Run {
     engine: Engine<Toy>,
@@ -116,6 +138,12 @@ struct Run {
     masks: Option<HeldMasks>,
     /// Those that nobody has served yet.
     loads: Vec<PageLoad>,
+    /// All that were asked for.
+    adapter_loads: Vec<AdapterLoad>,
+    /// Those that have not ended, each with the steps that it still takes.
+    loading_adapters: Vec<(AdapterLoad, usize)>,
+    /// The steps that each takes in all.
+    adapter_load_steps: usize,
 }
 
 impl Run {
@@ -124,8 +152,19 @@ impl Run {
     }
 
     fn with_groups(kinds: &[CacheKind], pages: u32, slots: u32, config: EngineConfig) -> Self {
-        let capacity = Capacity { page_tokens: 4, pages, slots, step_tokens: 64 };
-        let engine = Engine::new(Toy::new(capacity, kinds), config).unwrap();
+        Self::with_adapters(kinds, pages, slots, config, AdapterSlots { count: 0, load_steps: 0 })
+    }
+
+    fn with_adapters(
+        kinds: &[CacheKind],
+        pages: u32,
+        slots: u32,
+        config: EngineConfig,
+        adapter_slots: AdapterSlots,
+    ) -> Self {
+        let mut toy = Toy::new(Capacity { page_tokens: 4, pages, slots, step_tokens: 64 }, kinds);
+        toy.adapters = vec![None; adapter_slots.count];
+        let engine = Engine::new(toy, config).unwrap();
         Self {
             engine,
             kinds: kinds.to_vec(),
@@ -136,6 +175,9 @@ impl Run {
             grammar_bytes: Arc::default(),
             masks: None,
             loads: Vec::new(),
+            adapter_loads: Vec::new(),
+            loading_adapters: Vec::new(),
+            adapter_load_steps: adapter_slots.load_steps,
         }
     }
 
@@ -170,9 +212,15 @@ impl Run {
         if let Some(masks) = &self.masks {
             masks.run_due();
         }
+        self.finish_adapter_loads();
         self.engine.step().unwrap();
         let news = self.engine.take_news();
         self.loads.extend(news.loads);
+        for load in news.adapter_loads {
+            assert_eq!(self.engine.executor_mut().adapters[load.slot.index()].take(), load.replaces);
+            self.adapter_loads.push(load);
+            self.loading_adapters.push((load, self.adapter_load_steps));
+        }
         for (JobKey { id, .. }, report) in news.reports {
             let choice = if let Report::Token { choice, .. } = report { choice } else { 0 };
             match report {
@@ -194,6 +242,14 @@ impl Run {
             self.grammar_bytes.load(Ordering::Relaxed) <= self.engine.running_bytes(),
             "a waiter holds memory"
         );
+    }
+
+    fn finish_adapter_loads(&mut self) {
+        for (load, _) in self.loading_adapters.extract_if(.., |(_, steps)| *steps == 0) {
+            self.engine.executor_mut().adapters[load.slot.index()] = Some(load.adapter);
+            self.engine.finish_adapter_load(load.slot);
+        }
+        self.loading_adapters.iter_mut().for_each(|(_, steps)| *steps -= 1);
     }
 
     /// From the events alone, a router can tell how much of each job's prompt the engine would find cached.

@@ -19,6 +19,15 @@ fn prompt() -> impl Strategy<Value = Vec<u32>> {
     })
 }
 
+/// The base model, or one of more adapters than there usually are slots.
+fn adapter() -> impl Strategy<Value = Option<u8>> {
+    prop::option::weighted(0.4, 0..4u8)
+}
+
+pub(super) fn adapter_slots() -> impl Strategy<Value = AdapterSlots> {
+    (1..5usize, 0..6usize).prop_map(|(count, load_steps)| AdapterSlots { count, load_steps })
+}
+
 /// Block diffusion, often from the middle of its output.
 fn denoising() -> impl Strategy<Value = Job> {
     use Remasking::*;
@@ -27,29 +36,35 @@ fn denoising() -> impl Strategy<Value = Job> {
         .prop_map(|(length, steps, remasking)| diffusion::blocks_of(length, steps, remasking));
     let task = (1..5usize, 1..41u32, prop::option::of(0..toy::VOCAB))
         .prop_map(|(choices, max_tokens, stop)| generate(choices, max_tokens, stop));
-    (prompt(), select(&Priority::ALL[..]), task, settings, prop_oneof![Just(0), 0..12usize]).prop_map(
-        |(prompt, priority, task, settings, given)| {
-            diffusion::denoise(prompt, priority, task, settings, given)
-        },
-    )
+    (prompt(), select(&Priority::ALL[..]), task, settings, prop_oneof![Just(0), 0..12usize], adapter())
+        .prop_map(|(prompt, priority, task, settings, given, adapter)| {
+            diffusion::denoise(prompt, priority, task, settings, given, adapter)
+        })
 }
 
-pub(super) fn action() -> impl Strategy<Value = Action> {
+/// Any job but block diffusion, on the base model.
+fn left_to_right() -> impl Strategy<Value = Job> {
     let priority = || select(&Priority::ALL[..]);
     let generation = (prompt(), priority(), 1..6usize, 1..41u32, prop::option::of(0..toy::VOCAB));
     prop_oneof![
         6 => generation.prop_map(|(prompt, priority, choices, max_tokens, stop)| {
-            Action::Add(job(prompt, priority, generate(choices, max_tokens, stop)))
+            job(prompt, priority, generate(choices, max_tokens, stop))
         }),
         4 => (prompt(), priority(), 1..6usize, 1..41u32, 0..200usize).prop_map(|(prompt, priority, choices, max_tokens, bytes)| {
-            Action::Add(job(prompt, priority, guided(generate(choices, max_tokens, None), bytes)))
+            job(prompt, priority, guided(generate(choices, max_tokens, None), bytes))
         }),
         1 => (prompt(), priority(), any::<Index>(), any::<bool>()).prop_map(|(prompt, priority, first, raw_logits)| {
             let first_position = first.index(prompt.len() + 1) as u32;
-            Action::Add(job(prompt, priority, Task::Score(Scoring { first_position, top_logprobs: 0, raw_logits, processed: None })))
+            job(prompt, priority, Task::Score(Scoring { first_position, raw_logits, ..Scoring::default() }))
         }),
         1 => (prompt(), priority(), select(&[Pooling::Last, Pooling::Mean][..]))
-            .prop_map(|(prompt, priority, pooling)| Action::Add(job(prompt, priority, Task::Embed(pooling)))),
+            .prop_map(|(prompt, priority, pooling)| job(prompt, priority, Task::Embed(pooling))),
+    ]
+}
+
+pub(super) fn action() -> impl Strategy<Value = Action> {
+    prop_oneof![
+        12 => (left_to_right(), adapter()).prop_map(|(job, adapter)| Action::Add(adapted(job, adapter))),
         3 => denoising().prop_map(Action::Add),
         2 => any::<Index>().prop_map(Action::Cancel),
         6 => (1..12usize).prop_map(Action::Steps),
@@ -95,14 +110,14 @@ proptest! {
         config in config(),
         kinds in model(),
         spare_pages in prop_oneof![1 => Just(0), 5 => 0..30u32, 2 => 30..200u32],
-        slots in 1..12u32,
+        (slots, adapter_slots) in (1..12u32, adapter_slots()),
         draft in prop::option::of((0..40u32, model())),
         masks in prop::option::of((any::<u64>(), 1..5u64)),
         actions in prop::collection::vec(action(), 1..40),
     ) {
         // No job comes to more than 80 tokens.
         let fewest_pages = Paging::new(4, &kinds).most_pages(80) as u32;
-        let mut run = Run::with_groups(&kinds, fewest_pages + spare_pages, slots, config);
+        let mut run = Run::with_adapters(&kinds, fewest_pages + spare_pages, slots, config, adapter_slots);
         if let Some((entries, kinds)) = draft {
             let fewest_pages = Paging::new(4, &kinds).most_pages(1) as u32;
             run = run.with_draft_model(fewest_pages + entries * kinds.len() as u32, &kinds);

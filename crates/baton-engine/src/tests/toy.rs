@@ -41,9 +41,17 @@ pub(super) struct State {
 }
 
 impl State {
-    fn new(token: TokenId, position: usize, kinds: &[CacheKind], entry: impl Fn(usize) -> State) -> Self {
+    fn new(
+        token: TokenId,
+        position: usize,
+        kinds: &[CacheKind],
+        adapter: Option<AdapterDigest>,
+        entry: impl Fn(usize) -> State,
+    ) -> Self {
         let is_seen = |&earlier: &usize| kinds.iter().any(|&kind| sees(kind, position, earlier));
-        let own = State { hash: mix(token.0.into(), position as u64), token, poisoned: token == POISON };
+        let hash = mix(token.0.into(), position as u64);
+        let hash = adapter.map_or(hash, |adapter| mix(hash, adapter.0[0].into()));
+        let own = State { hash, token, poisoned: token == POISON };
         (0..position).filter(is_seen).map(entry).fold(own, |own, seen| State {
             hash: mix(own.hash, seen.hash),
             poisoned: own.poisoned || seen.poisoned,
@@ -82,20 +90,30 @@ impl State {
 }
 
 /// Extends `states` to cover `tokens`, with no pages and no batch.
-pub(super) fn plain(states: &mut Vec<State>, tokens: &[TokenId], kinds: &[CacheKind]) {
+pub(super) fn plain(
+    states: &mut Vec<State>,
+    tokens: &[TokenId],
+    kinds: &[CacheKind],
+    adapter: Option<AdapterDigest>,
+) {
     let has_state = matches!(kinds.last(), Some(CacheKind::State { .. }));
     for (position, &token) in tokens.iter().enumerate().skip(states.len()) {
-        let state = State::new(token, position, kinds, |earlier| states[earlier]);
+        let state = State::new(token, position, kinds, adapter, |earlier| states[earlier]);
         let running = || tokens[..=position].iter().copied().fold(0, take_in);
         states.push(if has_state { state.after(running()) } else { state });
     }
 }
 
 /// [`plain`] under a block mask.
-pub(super) fn plain_blocks(states: &mut Vec<State>, tokens: &[TokenId], block: usize) {
+pub(super) fn plain_blocks(
+    states: &mut Vec<State>,
+    tokens: &[TokenId],
+    block: usize,
+    adapter: Option<AdapterDigest>,
+) {
     for (position, &token) in tokens.iter().enumerate().skip(states.len()) {
         let later = tokens[position + 1..(position / block + 1) * block].iter().copied();
-        states.push(State::new(token, position, DENSE, |earlier| states[earlier]).seeing(later));
+        states.push(State::new(token, position, DENSE, adapter, |earlier| states[earlier]).seeing(later));
     }
 }
 
@@ -118,6 +136,10 @@ pub(super) struct Toy {
     /// By page, then by place.
     entries: Vec<Option<Entry>>,
     slots: HashMap<SlotId, TokenId>,
+    /// By slot. `None` before and during a load.
+    pub(super) adapters: Vec<Option<AdapterDigest>>,
+    /// Makes every logit NaN.
+    pub(super) has_bad_weights: bool,
     logits: Vec<Option<State>>,
     kept_logits: HashMap<SlotId, State>,
     hidden: Vec<f32>,
@@ -134,6 +156,7 @@ pub(super) struct Toy {
     idle: Duration,
     pub(super) steps: Vec<Step>,
     pub(super) transfers: Vec<Transfer>,
+    pub(super) draws: Vec<Draw>,
     /// Forward passes that were queued before the tokens of the one before were waited for.
     pub(super) steps_ahead: usize,
 }
@@ -211,6 +234,10 @@ impl Executor for Toy {
         &self.groups
     }
 
+    fn adapter_slots(&self) -> usize {
+        self.adapters.len()
+    }
+
     fn forward(&mut self, step: &Step) -> Result<(), DeviceError> {
         assert!(!step.rows.is_empty() && step.inputs.len() <= self.capacity.step_tokens as usize);
         assert!(step.rows.len().max(step.outputs.len()) <= self.capacity.slots as usize);
@@ -219,6 +246,8 @@ impl Executor for Toy {
         let paging = self.paging();
         let kinds: Vec<_> = paging.kv_groups().iter().map(|group| group.kind).collect();
         self.check_state_pages(step);
+        assert!(step.adapters.is_empty() || step.adapters.len() == step.rows.len());
+        let mut adapted_tokens = 0;
         // The row and the group that write to each page.
         let (mut states, mut writers) = (Vec::new(), HashMap::new());
         for (index, row) in step.rows.iter().enumerate() {
@@ -230,11 +259,15 @@ impl Executor for Toy {
             assert!(
                 row.position.is_multiple_of(row.block) && row.inputs.len().is_multiple_of(row.block as usize)
             );
+            let slot = step.adapters.get(index).copied().flatten();
+            let adapter =
+                slot.map(|slot| self.adapters[slot.index()].expect("a row whose adapter is not loaded"));
+            adapted_tokens += if adapter.is_some() { row.inputs.len() } else { 0 };
             // The running hash before the row, and after each of its tokens.
             let mut running = Vec::from_iter(paging.has_state().then(|| self.read_state(step, index)));
             for (position, input) in (row.position as usize..).zip(row.inputs.clone()) {
                 let later = input + 1..input + row.block - position as u32 % row.block;
-                let state = State::new(token(input), position, &kinds, |earlier| {
+                let state = State::new(token(input), position, &kinds, adapter, |earlier| {
                     self.read(step, row, position, earlier)
                 });
                 let mut state = state.seeing(later.map(token));
@@ -242,6 +275,7 @@ impl Executor for Toy {
                     running.push(after);
                     state = state.after(after);
                 }
+                state.poisoned |= self.has_bad_weights;
                 states.push(state);
                 for group in 0..kinds.len() {
                     let place = self.place(step, row, group, position);
@@ -266,7 +300,8 @@ impl Executor for Toy {
         self.logits = step.outputs.iter().map(|&input| Some(states[input as usize])).collect();
         self.hidden = step.hidden.iter().flat_map(|&input| [states[input as usize].value(), 1e6]).collect();
         let reading_micros = (self.model_size().step_bytes(step.inputs.len()) / 100.0) as u64;
-        self.busy = Duration::from_micros(reading_micros + 1000 * step.inputs.len() as u64) / self.speed;
+        let computing_micros = 1000 * (step.inputs.len() + adapted_tokens) as u64;
+        self.busy = Duration::from_micros(reading_micros + computing_micros) / self.speed;
         self.idle = if self.sampled.is_some() { Duration::ZERO } else { self.restart };
         self.steps_ahead += usize::from(self.sampled.is_some());
         self.steps.push(step.clone());
@@ -310,6 +345,7 @@ impl Executor for Toy {
             self.slots
                 .extend(pick.slot.map(|slot| (slot, drawn.as_ref().map_or(TokenId(0), |drawn| drawn.token))));
             readback.drawn.push(drawn);
+            self.draws.push(pick.draw.clone());
         }
         assert!(self.sampled.replace(readback).is_none());
         Ok(())

@@ -1,0 +1,56 @@
+//! How the weights on an engine's device change: an adapter enters a slot, or the model gets new ones.
+
+use std::collections::BTreeMap;
+
+use baton_core::{AdapterSlot, Job, JobSpec, ModelCard, PageHash, Priority, Report, Scoring, Task, TokenId};
+
+use super::Engine;
+use crate::pool::Pool;
+use crate::{DeviceError, Executor, JobKey};
+
+/// That of the job which [`Engine::gives_finite_logits`] runs.
+const PROBE: JobKey = JobKey { link: u64::MAX, id: u64::MAX };
+/// The most tokens of that job.
+const PROBE_TOKENS: u32 = 8;
+
+impl<E: Executor> Engine<E> {
+    /// The executor, to load weights into. Steps and copies of pages must be left to the engine.
+    pub fn executor_mut(&mut self) -> &mut E {
+        &mut self.executor
+    }
+
+    /// Says that an [`AdapterLoad`](crate::AdapterLoad) has ended.
+    pub fn finish_adapter_load(&mut self, slot: AdapterSlot) {
+        self.scheduler.finish_adapter_load(slot);
+    }
+
+    /// Runs a few tokens through an idle engine, and says whether all their logits were finite. They fill no page,
+    /// so they neither read the cache nor add to it.
+    pub fn gives_finite_logits(&mut self) -> Result<bool, DeviceError> {
+        let tokens = PROBE_TOKENS.min(self.capacity().page_tokens - 1);
+        let spec = JobSpec {
+            prompt: (0..tokens).map(TokenId).collect(),
+            cache_root: PageHash::root("", ""),
+            adapter: None,
+            priority: Priority::Standard,
+            task: Task::Score(Scoring::default()),
+        };
+        let card = ModelCard { context_length: tokens, vocab_size: tokens, ..ModelCard::default() };
+        let job = Job::new(spec, &card).map_err(|error| DeviceError(error.message))?;
+        self.add_scoring(PROBE, &job, BTreeMap::new());
+        while !self.is_idle() {
+            self.step()?;
+        }
+        let reports: Vec<_> = self.scheduler.reports.extract_if(.., |(key, _)| *key == PROBE).collect();
+        Ok(!reports.iter().any(|(_, report)| matches!(report, Report::Failed(_))))
+    }
+
+    /// Empties the cache of an idle engine and lets go of its tiers, as is needed once the model has other weights.
+    /// No event tells of it. Adapters stay in their slots.
+    pub fn forget_pages(&mut self) {
+        assert!(self.is_idle(), "pages are forgotten only while no sequence holds any");
+        self.scheduler.pool = Pool::new(self.capacity().pages as usize, &self.paging);
+        self.scheduler.tiers = None;
+        self.tiers = None;
+    }
+}
