@@ -1,5 +1,6 @@
 //! What a call's headers say.
 
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::extract::Request;
@@ -9,6 +10,7 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::Access;
+use crate::fleet::Target;
 use crate::memory::Account;
 use crate::time::deadline_passed;
 
@@ -28,6 +30,8 @@ pub(crate) struct Call {
     pub(crate) is_admitted: bool,
     /// How many prompts the request has. Each is a job, and has an even share of the request's backlog.
     pub(crate) prompts: usize,
+    /// What serves the call. Its first part to begin sets this, and the later parts keep to it.
+    pub(crate) target: Arc<OnceLock<Target>>,
     /// What the request's memory is charged to.
     pub(crate) account: Account,
     /// A router that is stopping waits for every one of these.
@@ -46,6 +50,7 @@ impl Call {
             access,
             is_admitted: false,
             prompts: 1,
+            target: Arc::default(),
             account,
             _open: open,
         }

@@ -45,8 +45,7 @@ impl Api {
     ) -> Result<Completing> {
         let generated = request.best_of.or(request.n).unwrap_or(1) as usize;
         let best = request.best_of.map(|_| request.n.unwrap_or(1) as usize);
-        let mut events = self.start(call, request, Delivery::Collected).await?;
-        events.placed().await?;
+        let events = self.start(call, request, Delivery::Collected, None).await?;
         Ok(Completing { events, generated, best, reply: Arc::clone(reply) })
     }
 }

@@ -10,7 +10,7 @@ use futures::stream::FuturesUnordered;
 
 use super::prompt::{Input, plain_tokens};
 use super::size::TOKEN_BYTES;
-use super::{Api, Asked, Call, Size, Terms, pause_for, token_ids};
+use super::{Api, Asked, Call, Size, Terms, Wanted, pause_for, token_ids};
 use crate::fleet::Submission;
 use crate::limits;
 use crate::memory::Charge;
@@ -21,23 +21,27 @@ const INPUTS_AT_ONCE: usize = 64;
 
 impl Api {
     pub(crate) async fn embed(&self, call: &Call, request: v1::EmbedRequest) -> Result<v1::EmbedResponse> {
+        let v1::EmbedRequest { priority, ref tenant, ref request_id, .. } = request;
+        let asked = Asked { operation: Operation::Embeddings, priority, tenant, cache_salt: "", request_id };
+        let wanted = Wanted::new(&request.model, &request.revision);
+        let terms = self.terms(call, self.find(call, &wanted), asked)?;
+        // The caller has nothing before it has all, so all inputs begin again if the revision goes midway.
+        self.begin(terms, &wanted, request, |terms, request| self.embed_on(terms, request)).await
+    }
+
+    async fn embed_on(&self, terms: Arc<Terms>, request: v1::EmbedRequest) -> Result<v1::EmbedResponse> {
         let numbers = request.token_inputs.iter().map(|input| input.token_ids.len()).sum();
         let size = Size::of(&request, numbers, request.inputs.len() + request.token_inputs.len());
-        let v1::EmbedRequest { priority, ref tenant, ref request_id, dimensions, .. } = request;
-        let asked = Asked { operation: Operation::Embeddings, priority, tenant, cache_salt: "", request_id };
-        let terms = self.terms(call, self.model(&request.model), asked)?;
-        let shared = Arc::clone(&terms);
-        let submissions =
-            terms.watch(self.compute(call, size, move || submissions(&shared, request))).await?;
+        let (call, dimensions, shared) = (&terms.call, request.dimensions, Arc::clone(&terms));
+        let submissions = self.compute(call, size, move || submissions(&shared, request)).await?;
         let prompt_tokens: u32 = submissions.iter().map(|submission| submission.request.prompt_tokens).sum();
         terms.record.input(prompt_tokens as usize);
         let charge =
             call.account.charge(size_of_val(submissions.as_slice()) + TOKEN_BYTES * prompt_tokens as usize);
-        let precedes_drain = terms.model.ready_workers > 0;
-        let embeddings =
-            terms.watch(self.embed_all(&submissions, dimensions, precedes_drain, &charge)).await?;
+        let precedes_drain = terms.target.model.ready_workers > 0;
+        let embeddings = self.embed_all(&submissions, dimensions, precedes_drain, &charge).await?;
         terms.record.succeed();
-        Ok(v1::EmbedResponse { embeddings, prompt_tokens })
+        Ok(v1::EmbedResponse { embeddings, prompt_tokens, revision: terms.target.revision() })
     }
 
     /// A quota or a full queue that lets in only some inputs lets in the rest as those end.
@@ -106,10 +110,10 @@ fn submissions(terms: &Terms, request: v1::EmbedRequest) -> Result<Vec<Submissio
         let is_huge = matches!(&input, Input::Text(text) if text.len() > limits::ALWAYS_TOKENIZED_BYTES);
         let mut prompt = match input {
             Input::Tokens(tokens) => tokens,
-            text => plain_tokens(text, truncate_tokens.is_none() || is_huge, &terms.model)?,
+            text => plain_tokens(text, truncate_tokens.is_none() || is_huge, &terms.target.model)?,
         };
         if let Some(most) = truncate_tokens {
-            prompt.truncate(most.min(terms.model.context_limit) as usize);
+            prompt.truncate(most.min(terms.target.model.context_limit) as usize);
             prompt.shrink_to_fit();
         }
         terms.job(prompt, Task::Embed(pooling))

@@ -1,20 +1,21 @@
 //! Validates a generation and hands it to the fleet.
 
-use std::mem::{replace, take};
+use std::mem::take;
 use std::sync::Arc;
 
-use baton_core::{Drawn, Generation, Job, Report, Result, Scored, Scoring, Task, TokenId, TokenLogprob};
+use baton_core::{Generation, Job, Result, Task};
 use baton_proto::v1;
 use prost::Message;
+use tokio_util::sync::CancellationToken;
 
 use super::prompt::{Input, Rendering};
 use super::render::{Renderer, Shown};
 use super::request::{self, Delivery};
 use super::resume::{self, Pins, ResumeToken};
 use super::size::{TOKEN_BYTES, generation_bytes};
-use super::{Api, Asked, Call, Generating, Size, Terms, tools};
+use super::stream::cancelling;
+use super::{Api, Asked, Call, Generating, Size, Terms, Wanted, tools};
 use crate::fleet::Submission;
-use crate::limits;
 use crate::memory::Charge;
 use crate::telemetry::Operation;
 
@@ -28,9 +29,19 @@ struct Prepared {
 }
 
 impl Api {
-    /// Starts a generation, which may yet be refused: see [`Generating::placed`].
+    /// Returns once a worker has taken the generation.
     pub(crate) async fn generate(&self, call: &Call, request: v1::GenerateRequest) -> Result<Generating> {
-        self.start(call, request, Delivery::Streamed).await
+        self.start(call, request, Delivery::Streamed, None).await
+    }
+
+    /// The same, but `cancel` ends the wait for a worker. The choices then end as cancelled.
+    pub(crate) async fn generate_unless(
+        &self,
+        call: &Call,
+        request: v1::GenerateRequest,
+        cancel: &CancellationToken,
+    ) -> Result<Generating> {
+        self.start(call, request, Delivery::Streamed, Some(cancel)).await
     }
 
     pub(super) async fn start(
@@ -38,83 +49,61 @@ impl Api {
         call: &Call,
         mut request: v1::GenerateRequest,
         delivery: Delivery,
+        cancel: Option<&CancellationToken>,
     ) -> Result<Generating> {
+        let wanted = Wanted::new(&request.model, &request.revision);
         let first_try = request.resume.as_ref().map(|resume| ResumeToken::parse(&resume.resume_token));
-        let model = match &first_try {
-            None => self.model(&request.model),
+        let target = match &first_try {
+            None => self.find(call, &wanted),
             Some(Err(error)) => Err(error.clone()),
             Some(Ok(token)) => {
                 if request.request_id.is_empty() {
                     request.request_id.clone_from(&token.request_id);
                 }
-                let name = limits::NAME_BYTES.check("model", request.model.len());
-                name.and_then(|()| {
-                    self.fleet.catalog().borrow().find_revision(&request.model, &token.pins.revision)
-                })
+                self.find_resumed(&wanted, &token.pins)
             }
         };
         let v1::GenerateRequest { priority, ref tenant, ref cache_salt, ref request_id, .. } = request;
         let operation = if request.messages.is_empty() { Operation::TextCompletion } else { Operation::Chat };
-        let terms = self.terms(call, model, Asked { operation, priority, tenant, cache_salt, request_id })?;
-        terms.watch(self.submit(&terms, request, first_try.and_then(Result::ok), delivery)).await
+        let terms = self.terms(call, target, Asked { operation, priority, tenant, cache_salt, request_id })?;
+        if let Some(Ok(token)) = first_try {
+            return terms.watch(self.submit(Arc::clone(&terms), request, Some(token), delivery, cancel)).await;
+        }
+        self.begin(terms, &wanted, request, |terms, request| self.submit(terms, request, None, delivery, cancel))
+            .await
     }
 
     async fn submit(
         &self,
-        terms: &Arc<Terms>,
+        terms: Arc<Terms>,
         request: v1::GenerateRequest,
         first_try: Option<ResumeToken>,
         delivery: Delivery,
+        cancel: Option<&CancellationToken>,
     ) -> Result<Generating> {
         let choices = request::choices(&request, delivery)?;
         if request.explain {
             terms.call.access.check_admin("explain")?;
         }
-        let (call, size, shared) = (&terms.call, Size::of_generate(&request), Arc::clone(terms));
+        let (call, size, shared) = (&terms.call, Size::of_generate(&request), Arc::clone(&terms));
         let backlog = self.backlog.div_ceil(call.prompts);
         let preparing =
             self.compute(call, size, move || prepare(&shared, request, first_try, choices, backlog));
         let Prepared { submission, mut renderer, token, charge } = preparing.await?;
         let submission = Arc::new(submission);
-        let is_admitted = self.rescore(terms, &submission, &mut renderer).await?;
-        let run = self.run(Arc::unwrap_or_clone(submission), is_admitted).await?;
-        Ok(Generating::new(run, renderer, token, Arc::clone(terms), charge))
-    }
-
-    /// Finds the log-probs of a resumed generation's received tokens, if they are wanted. A score has the same
-    /// bits as the draw had, so the sum comes out as in an unbroken stream. Says if the request is now admitted.
-    async fn rescore(
-        &self,
-        terms: &Arc<Terms>,
-        resumed: &Arc<Submission>,
-        renderer: &mut Renderer,
-    ) -> Result<bool> {
-        let (call, generation) = (&terms.call, generation_of(&resumed.job));
-        let is_wanted =
-            |(_, received): &(u32, &[TokenId])| generation.logprobs.is_some() && !received.is_empty();
-        let choices: Vec<_> = generation.running_choices().filter(is_wanted).collect();
-        let mut is_admitted = call.is_admitted;
-        // Each job has a copy of the prompt, so only one is made at a time.
-        for (choice, received) in choices {
-            let job_bytes = TOKEN_BYTES * (resumed.job.prompt.len() + received.len());
-            let (terms, resumed) = (Arc::clone(terms), Arc::clone(resumed));
-            let rescoring =
-                self.compute(call, Size::plain(job_bytes), move || rescoring(&terms, &resumed.job, choice));
-            let rescoring = rescoring.await?;
-            let _charge = call.account.charge(job_bytes + size_of::<Report>() * received.len());
-            for report in self.run(rescoring, replace(&mut is_admitted, true)).await?.collect().await? {
-                if let Report::Scored(Scored { token: Some(TokenLogprob { logprob, .. }), .. })
-                | Report::Token { drawn: Drawn { logprob: Some(logprob), .. }, .. } = report
-                {
-                    renderer.add_logprob(choice as usize, logprob);
-                }
-            }
-        }
-        Ok(is_admitted)
+        let is_admitted = self.rescore(&terms, &submission, &mut renderer).await?;
+        let mut run = self.run(Arc::unwrap_or_clone(submission), is_admitted).await?;
+        let placement = match cancel {
+            Some(cancel) => cancelling(cancel, run.canceller.clone(), run.placed()).await?,
+            None => run.placed().await?,
+        };
+        let mut events = Generating::new(run, renderer, terms, charge);
+        events.start(token, placement.fingerprint, placement.candidates);
+        Ok(events)
     }
 }
 
-fn generation_of(job: &Job) -> &Generation {
+pub(super) fn generation_of(job: &Job) -> &Generation {
     let Task::Generate(generation) = &job.task else { unreachable!("the job was made from a generation") };
     generation
 }
@@ -126,9 +115,9 @@ fn prepare(
     choices: usize,
     backlog: usize,
 ) -> Result<Prepared> {
-    let model = &terms.model;
+    let model = &terms.target.model;
     let seed = request.sampling.as_ref().and_then(|sampling| sampling.seed);
-    let mut pins = first_try.as_ref().map_or_else(|| Pins::new(model, seed), |token| token.pins.clone());
+    let mut pins = first_try.as_ref().map_or_else(|| Pins::new(&terms.target, seed), |token| token.pins.clone());
     pins.context_limit = pins.context_limit.min(model.card.context_length);
     let mut generation = request::generation(&request, &pins, model)?;
 
@@ -168,24 +157,4 @@ fn prepare(
     submission.request.explain = explain;
     submission.request.fingerprint.clone_from(&token.fingerprint);
     Ok(Prepared { submission, renderer, token, charge: terms.call.account.charge_job(job_bytes) })
-}
-
-fn rescoring(terms: &Terms, resumed: &Job, choice: u32) -> Result<Submission> {
-    let received = generation_of(resumed).choices[choice as usize].as_deref().unwrap_or_default();
-    let job = if let Some(mut generation) = resumed.diffusion().map(|_| generation_of(resumed).clone())
-        && let Some(diffusion) = &mut generation.diffusion
-    {
-        // A token's log-prob depends on the pass that revealed it, so the passes run again.
-        diffusion.unmask_steps.clear();
-        generation.choices.fill(None);
-        generation.choices[choice as usize] = Some(Vec::new());
-        generation.stopping.max_tokens = Some(received.len() as u32);
-        terms.job(resumed.prompt.clone(), Task::Generate(Box::new(generation)))?
-    } else {
-        let scoring = Scoring { first_position: resumed.prompt.len() as u32, ..Scoring::default() };
-        terms.job([&resumed.prompt, received].concat(), Task::Score(scoring))?
-    };
-    let mut submission = terms.submission(job, received.len() + 1);
-    submission.request.resumes = true;
-    Ok(submission)
 }

@@ -10,10 +10,12 @@ mod models;
 mod prompt;
 mod render;
 mod request;
+mod rescore;
 mod resume;
 mod score;
 mod size;
 mod stream;
+mod target;
 mod terms;
 mod tools;
 
@@ -22,15 +24,15 @@ use std::sync::Arc;
 use baton_core::{Error, Reason, Result, TokenId};
 
 pub(crate) use crate::access::Call;
-use crate::fleet::{Fleet, Model, Run, Submission};
-use crate::limits;
+use crate::fleet::{Fleet, Run, Submission};
 use crate::telemetry::Metrics;
 pub(crate) use complete::{Completed, CompletedChoice};
 use compute::Queues;
 pub(crate) use logprobs::Logprobs;
 pub(crate) use models::SpelledPrompt;
 pub(crate) use size::{Size, event_bytes};
-pub(crate) use stream::Generating;
+pub(crate) use stream::{Generating, cancelling};
+use target::Wanted;
 pub(crate) use terms::new_request_id;
 use terms::{Asked, Terms};
 
@@ -48,11 +50,6 @@ impl Api {
     pub(crate) fn new(fleet: Fleet, metrics: Arc<Metrics>, backlog: usize, memory: usize) -> Self {
         let (queues, score_windows) = (Arc::new(Queues::new(memory)), score::Windows::new(memory));
         Self { fleet, metrics, backlog, queues, score_windows }
-    }
-
-    fn model(&self, name: &str) -> Result<Arc<Model>> {
-        limits::NAME_BYTES.check("model", name.len())?;
-        self.fleet.catalog().borrow().find(name)
     }
 
     /// Hands a job in. A later job of a request that `is_admitted` waits out its refusals, and may go to a

@@ -7,7 +7,7 @@ use prost::Message;
 
 use super::prompt::{Input, Rendering};
 use super::render::shown;
-use super::{Api, Call, Size, token_ids, tools};
+use super::{Api, Call, Size, Wanted, token_ids, tools};
 use crate::fleet::Model;
 use crate::limits;
 
@@ -19,6 +19,8 @@ pub(crate) struct SpelledPrompt {
     pub(crate) first_token: Option<v1::TokenLogprob>,
     /// The bytes of all the tokens together. They can start with more than the text has, such as a BOS.
     pub(crate) token_bytes: Vec<u8>,
+    /// Whose tokenizer was used.
+    pub(crate) revision: String,
 }
 
 impl Api {
@@ -29,8 +31,9 @@ impl Api {
     ) -> Result<v1::TokenizeResponse> {
         let bytes = request.encoded_len();
         let size = Size::plain(bytes).with_conversation(&request.messages, request.chat.as_ref());
-        let v1::TokenizeRequest { model, prompt, messages, chat, omit_bos } = request;
-        let (model, chat) = (self.model(&model)?, chat.unwrap_or_default());
+        let v1::TokenizeRequest { model, revision, prompt, messages, chat, omit_bos } = request;
+        let target = self.settle(call, &model, &revision)?;
+        let (revision, model, chat) = (target.revision(), target.model, chat.unwrap_or_default());
         let input = Input::one_of("prompt and messages", prompt, messages, Vec::new())?;
         self.compute(call, size, move || {
             tools::tool_use(&chat)?;
@@ -49,6 +52,7 @@ impl Api {
             Ok(v1::TokenizeResponse {
                 token_ids: prompt.tokens.iter().map(|token| token.0).collect(),
                 text: prompt.text,
+                revision,
             })
         })
         .await
@@ -60,10 +64,11 @@ impl Api {
         request: v1::DetokenizeRequest,
     ) -> Result<v1::DetokenizeResponse> {
         limits::DETOKENIZE_TOKENS.check("token_ids", request.token_ids.len())?;
-        let (model, tokens) = (self.model(&request.model)?, token_ids(request.token_ids));
+        let target = self.settle(call, &request.model, &request.revision)?;
+        let (revision, model, tokens) = (target.revision(), target.model, token_ids(request.token_ids));
         self.compute(call, Size::plain(size_of_val(tokens.as_slice())), move || {
             model.card.check_tokens("token_ids", tokens.iter().copied())?;
-            Ok(v1::DetokenizeResponse { text: decode(&model, &tokens, request.keep_special_tokens)? })
+            Ok(v1::DetokenizeResponse { text: decode(&model, &tokens, request.keep_special_tokens)?, revision })
         })
         .await
     }
@@ -74,8 +79,9 @@ impl Api {
         call: &Call,
         request: &v1::GenerateRequest,
     ) -> Result<SpelledPrompt> {
-        let (model, size, mut request) =
-            (self.model(&request.model)?, Size::of_generate(request), request.clone());
+        let target = self.find(call, &Wanted::new(&request.model, &request.revision))?;
+        let (revision, model) = (target.revision(), target.model);
+        let (size, mut request) = (Size::of_generate(request), request.clone());
         let input = match request.prompt.take() {
             Some(text) => Input::Text(text),
             None => Input::Tokens(token_ids(std::mem::take(&mut request.prompt_token_ids))),
@@ -96,15 +102,10 @@ impl Api {
                     .map(|&token| shown(tokenizer, TokenLogprob { token, logprob: 0.0 })),
                 token_bytes: tokens.iter().flat_map(|&token| tokenizer.token_bytes(token)).copied().collect(),
                 token_ids: tokens.into_iter().map(|token| token.0).collect(),
+                revision,
             })
         })
         .await
-    }
-
-    /// Spells tokens of a model as its vocabulary does.
-    pub(crate) fn speller(&self, model: &str) -> Result<impl Fn(u32) -> String + Send + use<>> {
-        let model = self.model(model)?;
-        Ok(move |token| model.text.tokenizer().spelling(TokenId(token)))
     }
 
     pub(crate) fn list_models(&self) -> v1::ListModelsResponse {

@@ -70,7 +70,7 @@ pub(super) struct Shown {
 impl Shown {
     pub(super) fn of(request: &v1::GenerateRequest) -> Self {
         Self {
-            logprobs: request.logprobs || request.top_logprobs > 0,
+            logprobs: request.logprobs || request.top_logprobs > 0 || request.processed_logprobs,
             stop: request.include_stop,
             special_tokens: request.keep_special_tokens,
             prompt_tokens: request.return_prompt_token_ids,
@@ -144,6 +144,11 @@ impl Renderer {
         if let Some(sum) = &mut self.choices[choice].logprob {
             *sum += f64::from(logprob);
         }
+    }
+
+    /// Leaves the sum out of the choice's Finished, as a part of it cannot be known.
+    pub(super) fn forget_logprob(&mut self, choice: usize) {
+        self.choices[choice].logprob = None;
     }
 
     /// Renders reports that came together, with one Delta for each choice. The fleet has checked

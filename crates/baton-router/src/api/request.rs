@@ -1,8 +1,9 @@
-//! From a GenerateRequest's settings to a generation's.
+//! From a request's settings to a job's.
 
 use baton_core::{
-    Constraint, Dry, Error, Generation, MAX_CHOICES, ModelDefaults, Result, Sampling, Stopping, TokenId,
+    Constraint, Dry, Error, Filters, Generation, MAX_CHOICES, ModelDefaults, Reason, Result, Sampling, Stopping, TokenId,
 };
+use baton_proto::link::Version;
 use baton_proto::v1;
 use baton_proto::v1::constraint::Kind;
 use baton_text::Tokenizer;
@@ -11,6 +12,8 @@ use super::resume::Pins;
 use super::{token_ids, tools};
 use crate::fleet::Model;
 use crate::limits;
+
+const ONLY_FILTERS: &str = "a prompt's processed log-probs take only temperature, top_k, top_p and min_p";
 
 /// How the caller takes its results.
 #[derive(Clone, Copy, PartialEq)]
@@ -57,8 +60,10 @@ pub(super) fn generation(request: &v1::GenerateRequest, pins: &Pins, model: &Mod
         ref constraint,
         diffusion,
         keep_special_tokens,
+        processed_logprobs,
         // These shape the prompt, the choices, the grammar, the reply or the terms.
         model: _,
+        revision: _,
         prompt: _,
         messages: _,
         prompt_token_ids: _,
@@ -77,6 +82,9 @@ pub(super) fn generation(request: &v1::GenerateRequest, pins: &Pins, model: &Mod
     } = *request;
     limits::check_strings("stop", stop)?;
     limits::STOP_TOKENS.check("stop_token_ids", stop_token_ids.len())?;
+    if processed_logprobs {
+        check_processes_logprobs(model)?;
+    }
 
     let unset = v1::Sampling::default();
     let sampling = sampling.as_ref().unwrap_or(&unset);
@@ -93,7 +101,8 @@ pub(super) fn generation(request: &v1::GenerateRequest, pins: &Pins, model: &Mod
             ignore_eos,
             on_repetition: stop_on_repetition,
         },
-        logprobs: (logprobs || top_logprobs > 0 || best_of.is_some()).then_some(top_logprobs),
+        logprobs: (logprobs || top_logprobs > 0 || processed_logprobs || best_of.is_some()).then_some(top_logprobs),
+        processed_logprobs,
         constraint: constraint.as_ref().and_then(|constraint| constraint.kind.as_ref()).map(grammar),
         tools: chat.as_ref().map(tools::tool_use).transpose()?.flatten(),
         reasoning_open: false,
@@ -101,6 +110,55 @@ pub(super) fn generation(request: &v1::GenerateRequest, pins: &Pins, model: &Mod
         keep_special_tokens,
         diffusion: super::diffusion::settings(diffusion, &model.card)?,
     })
+}
+
+/// What a Score applies to its log-probs, if they are to be processed. They are read as a generation's are.
+pub(super) fn filters(request: &v1::ScoreRequest, model: &Model) -> Result<Option<Filters>> {
+    if !request.processed_logprobs {
+        return match request.sampling {
+            Some(_) => Err(Error::invalid("sampling is set, but applies to processed_logprobs only")),
+            None => Ok(None),
+        };
+    }
+    check_processes_logprobs(model)?;
+    let unset = v1::Sampling::default();
+    let asked = request.sampling.as_ref().unwrap_or(&unset);
+    let defaults = if asked.ignore_model_defaults { ModelDefaults::default() } else { model.card.defaults };
+    let sampling = sampling(asked, &defaults, 0, model.text.tokenizer())?;
+    if sampling.repetition_penalty != 1.0 {
+        let origin = if asked.repetition_penalty.is_none() { " by the model's default" } else { "" };
+        return Err(Error::invalid(format!(
+            "sampling.repetition_penalty is {}{origin}, but {ONLY_FILTERS}; set it to 1",
+            sampling.repetition_penalty
+        )));
+    }
+    let edits = [
+        ("frequency_penalty", sampling.frequency_penalty != 0.0),
+        ("presence_penalty", sampling.presence_penalty != 0.0),
+        ("lz_penalty", sampling.lz_penalty != 0.0),
+        ("dry", sampling.dry.as_ref().is_some_and(|dry| dry.multiplier != 0.0)),
+        ("logit_bias", !sampling.logit_bias.is_empty()),
+        ("adaptive", sampling.adaptive),
+        ("bad_words", !sampling.banned_runs.is_empty()),
+        ("allowed_token_ids", !sampling.allowed_tokens.is_empty()),
+    ];
+    match edits.into_iter().find(|&(_, is_set)| is_set) {
+        Some((field, _)) => Err(Error::invalid(format!("sampling.{field} is set, but {ONLY_FILTERS}; leave it out"))),
+        None => Ok(Some(sampling.filters())),
+    }
+}
+
+/// Refuses at once what would otherwise wait in the queue for a newer worker.
+fn check_processes_logprobs(model: &Model) -> Result<()> {
+    if model.link_version >= Version::ADAPTERS {
+        return Ok(());
+    }
+    let message = format!(
+        "processed_logprobs needs version {} of the link, and this model's workers have version {}; upgrade them",
+        Version::ADAPTERS.0,
+        model.link_version.0
+    );
+    Err(Error::new(Reason::Unavailable, message))
 }
 
 fn sampling(

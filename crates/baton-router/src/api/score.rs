@@ -16,7 +16,7 @@ use futures::Stream;
 use super::prompt::{Input, plain_tokens};
 use super::render::shown;
 use super::size::TOKEN_BYTES;
-use super::{Api, Asked, Call, Size, Terms};
+use super::{Api, Asked, Call, Size, Terms, Wanted, request};
 use crate::fleet::{Progress, Run};
 use crate::memory::Charge;
 use crate::telemetry::Operation;
@@ -44,6 +44,8 @@ impl Windows {
 struct Scorer {
     api: Api,
     terms: Arc<Terms>,
+    /// Every response repeats it.
+    revision: String,
     /// The whole prompt's, which is never run as it is.
     job: Arc<Job>,
     /// Its first position is the next to be reported.
@@ -70,52 +72,49 @@ impl Api {
         call: &Call,
         request: v1::ScoreRequest,
     ) -> Result<impl Stream<Item = Result<v1::ScoreResponse>> + use<>> {
-        let size = Size::of(&request, request.prompt_token_ids.len(), 0);
-        let v1::ScoreRequest {
-            model,
-            prompt,
-            prompt_token_ids,
-            first_position,
-            top_logprobs,
-            raw_logits,
-            priority,
-            tenant,
-            cache_salt,
-            request_id,
-        } = request;
-        let operation = Operation::Score;
-        let asked =
-            Asked { operation, priority, tenant: &tenant, cache_salt: &cache_salt, request_id: &request_id };
-        let terms = self.terms(call, self.model(&model), asked)?;
-        let scoring =
-            Scoring { first_position: first_position.max(1), top_logprobs, raw_logits, processed: None };
-        let shared = Arc::clone(&terms);
-        let checked = move || {
-            let input = Input::one_of("prompt and prompt_token_ids", prompt, Vec::new(), prompt_token_ids)?;
-            shared.job(plain_tokens(input, true, &shared.model)?, Task::Score(scoring))
-        };
-        let job = Arc::new(terms.watch(self.compute(call, size, checked)).await?);
-        terms.record.input(job.prompt.len());
-
-        let mut scorer = Scorer::new(self.clone(), Arc::clone(&terms), job, scoring);
-        terms.watch(scorer.start_window()).await?;
+        let v1::ScoreRequest { priority, ref tenant, ref cache_salt, ref request_id, .. } = request;
+        let asked = Asked { operation: Operation::Score, priority, tenant, cache_salt, request_id };
+        let wanted = Wanted::new(&request.model, &request.revision);
+        let terms = self.terms(call, self.find(call, &wanted), asked)?;
+        let scorer = self.begin(terms, &wanted, request, |terms, request| self.scorer(terms, request)).await?;
         Ok(futures::stream::try_unfold(scorer, |mut scorer| async {
             let terms = Arc::clone(&scorer.terms);
             Ok(terms.watch(terms.call.in_time(scorer.next())).await?.map(|response| (response, scorer)))
         }))
     }
+
+    /// One whose first window a worker has taken.
+    async fn scorer(&self, terms: Arc<Terms>, request: v1::ScoreRequest) -> Result<Scorer> {
+        let (size, shared) = (Size::of_score(&request), Arc::clone(&terms));
+        let job = Arc::new(self.compute(&terms.call, size, move || whole_job(&shared, request)).await?);
+        terms.record.input(job.prompt.len());
+        let mut scorer = Scorer::new(self.clone(), terms, job);
+        scorer.start_window().await?;
+        Ok(scorer)
+    }
+}
+
+fn whole_job(terms: &Terms, request: v1::ScoreRequest) -> Result<Job> {
+    let model = &terms.target.model;
+    let processed = request::filters(&request, model)?;
+    let v1::ScoreRequest { prompt, prompt_token_ids, first_position, top_logprobs, raw_logits, .. } = request;
+    let scoring = Scoring { first_position: first_position.max(1), top_logprobs, raw_logits, processed };
+    let input = Input::one_of("prompt and prompt_token_ids", prompt, Vec::new(), prompt_token_ids)?;
+    terms.job(plain_tokens(input, true, model)?, Task::Score(scoring))
 }
 
 impl Scorer {
-    fn new(api: Api, terms: Arc<Terms>, job: Arc<Job>, scoring: Scoring) -> Self {
+    fn new(api: Api, terms: Arc<Terms>, job: Arc<Job>) -> Self {
+        let Task::Score(scoring) = job.task else { unreachable!("the job was made from a Score") };
         api.score_windows.scorers.fetch_add(1, Relaxed);
         let _charge = terms.call.account.charge_job(2 * TOKEN_BYTES * job.prompt.len());
-        Self { api, terms, job, scoring, paid_tokens: 0, window: None, reports: VecDeque::new(), _charge }
+        let revision = terms.target.revision();
+        Self { api, terms, revision, job, scoring, paid_tokens: 0, window: None, reports: VecDeque::new(), _charge }
     }
 
     async fn start_window(&mut self) -> Result<()> {
         let Scoring { first_position, top_logprobs, raw_logits, .. } = self.scoring;
-        let logits = if raw_logits { self.terms.model.card.vocab_size } else { 0 };
+        let logits = if raw_logits { self.terms.target.model.card.vocab_size } else { 0 };
         let position_bytes = size_of::<Report>() + 8 * top_logprobs as usize + 4 * logits as usize;
         let positions = (self.api.score_windows.next_bytes() / position_bytes).max(1);
         let last = self.job.prompt.len().min(first_position as usize + positions - 1);
@@ -161,12 +160,13 @@ impl Scorer {
     }
 
     fn response(&self, Scored { position, token, top, logits }: Scored) -> v1::ScoreResponse {
-        let shown = |logprob| shown(self.terms.model.text.tokenizer(), logprob);
+        let shown = |logprob| shown(self.terms.target.model.text.tokenizer(), logprob);
         v1::ScoreResponse {
             position,
             token: token.map(shown),
             top: top.into_iter().map(shown).collect(),
             logits: logits.into_iter().map(f32::to_le_bytes).collect::<Vec<_>>().into_flattened(),
+            revision: self.revision.clone(),
         }
     }
 }

@@ -37,13 +37,20 @@ impl Size {
     pub(crate) fn of_generate(request: &v1::GenerateRequest) -> Self {
         let received = request.resume.iter().flat_map(|resume| &resume.choices);
         let resumed: usize = received.clone().map(|one| one.token_ids.len() + one.unmask_steps.len()).sum();
-        let (allowed, bad_words) = request
-            .sampling
-            .as_ref()
-            .map_or((0, 0), |asked| (asked.allowed_token_ids.len(), asked.bad_words.len()));
-        let numbers = request.prompt_token_ids.len() + request.stop_token_ids.len() + allowed + resumed;
-        let entries = request.stop.len() + bad_words + received.count();
-        Self::of(request, numbers, entries).with_conversation(&request.messages, request.chat.as_ref())
+        let numbers = request.prompt_token_ids.len() + request.stop_token_ids.len() + resumed;
+        let entries = request.stop.len() + received.count();
+        let size = Self::of(request, numbers, entries).with_sampling(request.sampling.as_ref());
+        size.with_conversation(&request.messages, request.chat.as_ref())
+    }
+
+    pub(super) fn of_score(request: &v1::ScoreRequest) -> Self {
+        Self::of(request, request.prompt_token_ids.len(), 0).with_sampling(request.sampling.as_ref())
+    }
+
+    fn with_sampling(self, sampling: Option<&v1::Sampling>) -> Self {
+        let Some(v1::Sampling { allowed_token_ids, bad_words, .. }) = sampling else { return self };
+        let lists = size_of_val(allowed_token_ids.as_slice()) + ENTRY_BYTES * bad_words.len();
+        Self { bytes: self.bytes + lists, ..self }
     }
 
     pub(super) fn with_conversation(self, messages: &[v1::Message], chat: Option<&v1::ChatOptions>) -> Self {

@@ -9,11 +9,13 @@ use baton_core::{Report, Result};
 use baton_proto::v1::generate_response::Event;
 use baton_proto::v1::{self, FinishReason};
 use futures::Stream;
+use tokio_util::sync::CancellationToken;
 
 use super::Terms;
 use super::render::Renderer;
 use super::resume::ResumeToken;
 use super::size::{TOKEN_BYTES, event_bytes};
+use super::target::shown_fingerprint;
 use crate::fleet::{Canceller, Outcome, Progress, Run};
 use crate::memory::Charge;
 
@@ -25,7 +27,6 @@ const YIELD_AFTER_BYTES: usize = 64 << 10;
 pub(crate) struct Generating {
     run: Run,
     renderer: Renderer,
-    token: ResumeToken,
     pub(super) terms: Arc<Terms>,
     /// Empty between polls, and kept for its buffer.
     reports: Vec<Report>,
@@ -37,32 +38,26 @@ pub(crate) struct Generating {
 }
 
 impl Generating {
-    pub(super) fn new(
-        run: Run,
-        renderer: Renderer,
-        token: ResumeToken,
-        terms: Arc<Terms>,
-        job_charge: Charge,
-    ) -> Self {
+    pub(super) fn new(run: Run, renderer: Renderer, terms: Arc<Terms>, job_charge: Charge) -> Self {
         let (reports, events, events_charge) = (Vec::new(), VecDeque::new(), terms.call.account.charge(0));
-        Self { run, renderer, token, terms, reports, events, over: false, job_charge, events_charge }
+        Self { run, renderer, terms, reports, events, over: false, job_charge, events_charge }
     }
 
-    /// Waits until a worker has taken the generation, or it is refused or cancelled. The stream
-    /// is to be read only after this has succeeded.
-    pub(crate) async fn placed(&mut self) -> Result<()> {
-        let placement = self.terms.watch(self.run.placed()).await?;
-        self.token.fingerprint = placement.fingerprint;
+    /// Adds the Started, once a worker with this fingerprint has taken the generation.
+    pub(super) fn start(&mut self, mut token: ResumeToken, fingerprint: String, candidates: Vec<v1::Candidate>) {
+        // The token keeps the worker's own fingerprint, by which a resumed stream finds an equal worker.
+        token.fingerprint = fingerprint;
+        let target = &self.terms.target;
         self.events.push_back(Event::Started(v1::Started {
             request_id: self.terms.request_id.clone(),
-            model: self.terms.model.card.name.clone(),
-            seed: self.token.pins.seed,
-            resume_token: self.token.text(),
-            candidates: placement.candidates,
-            fingerprint: self.token.fingerprint.clone(),
+            model: target.name().to_owned(),
+            revision: target.revision(),
+            seed: token.pins.seed,
+            resume_token: token.text(),
+            candidates,
+            fingerprint: shown_fingerprint(target, &token.fingerprint),
             ..self.renderer.started()
         }));
-        Ok(())
     }
 
     /// What makes the choices that are still open end as cancelled.
@@ -76,7 +71,8 @@ impl Generating {
         self.events_charge.set(self.events.iter().map(event_bytes).sum());
     }
 
-    fn close(&mut self, outcome: Outcome) {
+    fn close(&mut self, mut outcome: Outcome) {
+        outcome.fingerprint = outcome.fingerprint.map(|own| shown_fingerprint(&self.terms.target, &own));
         self.renderer.close(outcome, self.terms.call.arrived, &mut self.events);
         let reasons = || self.renderer.finish_reasons();
         let name =
@@ -107,5 +103,23 @@ impl Stream for Generating {
             }
         }
         Poll::Ready(this.events.pop_front().map(Ok))
+    }
+}
+
+/// Runs `work` to its end, and has `canceller` cancel its job if `cancel` fires before that.
+pub(crate) async fn cancelling<T>(
+    cancel: &CancellationToken,
+    canceller: Canceller,
+    work: impl Future<Output = T>,
+) -> T {
+    let watching = async {
+        cancel.cancelled().await;
+        canceller.cancel();
+        std::future::pending().await
+    };
+    tokio::select! {
+        biased;
+        never = watching => never,
+        output = work => output,
     }
 }

@@ -35,8 +35,7 @@ impl Inference for Service {
     async fn generate(&self, request: Request<v1::GenerateRequest>) -> Reply<Self::GenerateStream> {
         let (call, request) = open(request)?;
         reply(&call, async {
-            let mut events = self.api.generate(&call, request).await?;
-            events.placed().await?;
+            let events = self.api.generate(&call, request).await?;
             Ok(events.map_ok(|event| v1::GenerateResponse { event: Some(event) }).map_err(status).boxed())
         })
         .await

@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Status, Streaming};
 
 use super::status::{session_error, status};
-use crate::api::{Api, Call, Generating, event_bytes};
+use crate::api::{Api, Call, Generating, cancelling, event_bytes};
 use crate::fleet::stopping;
 use crate::limits::{NAME_BYTES, SESSION_GENERATIONS};
 use crate::memory::{Account, Charge, STALLED_AFTER};
@@ -167,11 +167,11 @@ impl Session {
         self.cancels.insert(id.clone(), cancel.clone());
         self.call.account.set_served(true);
         let account = self.call.account.budget().open();
-        let call = Call { arrived: Instant::now(), account, ..self.call.clone() };
+        let call = Call { arrived: Instant::now(), account, target: Default::default(), ..self.call.clone() };
         let (api, responses) = (self.api.clone(), self.responses.clone());
         self.generations.spawn(async move {
             let running = async {
-                let events = api.generate(&call, request).await?;
+                let events = api.generate_unless(&call, request, &cancel).await?;
                 relay(events, &call.account, &id, &responses, &cancel).await
             };
             let last = call.account.unless_aborted(running).await.flatten();
@@ -189,15 +189,8 @@ async fn relay(
     responses: &Responses,
     cancel: &CancellationToken,
 ) -> Result<Event> {
-    // The cancel must get through while a send waits for the caller.
     let canceller = events.canceller();
-    let cancelling = async {
-        cancel.cancelled().await;
-        canceller.cancel();
-        std::future::pending().await
-    };
     let relaying = async {
-        events.placed().await?;
         loop {
             match events.next().await.ok_or_else(stopping)?? {
                 summary @ Event::Summary(_) => return Ok(summary),
@@ -209,11 +202,8 @@ async fn relay(
             }
         }
     };
-    tokio::select! {
-        biased;
-        never = cancelling => never,
-        last = relaying => last,
-    }
+    // The cancel must get through while a send waits for the caller.
+    cancelling(cancel, canceller, relaying).await
 }
 
 #[cfg(test)]

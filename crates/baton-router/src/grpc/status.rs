@@ -21,7 +21,7 @@ fn code(reason: Reason) -> Code {
     match reason {
         Reason::InvalidRequest | Reason::ContextTooLong => Code::InvalidArgument,
         Reason::ModelNotFound | Reason::WorkerNotFound => Code::NotFound,
-        Reason::ResumeMismatch => Code::FailedPrecondition,
+        Reason::ResumeMismatch | Reason::RevisionNotFound | Reason::BadSource => Code::FailedPrecondition,
         Reason::Quota | Reason::Overloaded => Code::ResourceExhausted,
         Reason::DeadlineExceeded => Code::DeadlineExceeded,
         Reason::Unavailable | Reason::SlowCaller => Code::Unavailable,

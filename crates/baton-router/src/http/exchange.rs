@@ -20,6 +20,8 @@ use crate::json_size::JsonSize;
 use crate::limits::{self, MESSAGE_BYTES};
 
 const REQUEST_ID: &str = "x-request-id";
+/// In a request it pins a revision, and in a reply it says which one served.
+pub(super) const REVISION: &str = "baton-revision";
 
 /// A request that has been translated, as its route sees it.
 #[derive(Clone)]
@@ -47,11 +49,14 @@ pub(super) fn post<T: Send + 'static, Answer: Future<Output = Result<Response>> 
                 Ok(translated) => translated,
                 Err(failure) => return failure.response(front),
             };
-            let names = Arc::new(names);
+            let (names, target) = (Arc::new(names), Arc::clone(&call.target));
             let answered = answer(Exchange { api, call, names: Arc::clone(&names) }, asked).await;
             let mut response = answered.unwrap_or_else(|failure| failure.named(&names).response(front));
             if let Ok(id) = HeaderValue::from_str(&request_id) {
                 response.headers_mut().insert(REQUEST_ID, id);
+            }
+            if let Some(revision) = target.get().and_then(|target| target.revision().try_into().ok()) {
+                response.headers_mut().insert(REVISION, revision);
             }
             response
         },
@@ -88,6 +93,7 @@ async fn read<T: Send + 'static>(
     translate: fn(&mut Fields) -> Result<T>,
 ) -> Result<Translated<T>> {
     let header_id = given_id(request.headers());
+    let header_revision = request.headers().get(REVISION).cloned();
     let body = body_of(request).await?;
     let size = Size { bytes: body.len(), json: JsonSize::of([body.as_slice()]) };
     limits::check_json("the body", size.json, limits::PARSED_BODY_BYTES)?;
@@ -97,11 +103,24 @@ async fn read<T: Send + 'static>(
         let request_id = header_id.or(body_id).unwrap_or_else(new_request_id);
         limits::NAME_BYTES.check("request_id", request_id.len())?;
         fields.request_id.clone_from(&request_id);
+        fields.revision = pinned_revision(header_revision.as_ref(), &mut fields)?;
         let asked = translate(&mut fields)?;
         fields.refuse_the_rest()?;
         Ok(Translated { asked, names: fields.names, request_id })
     };
     api.compute(call, size, move || Ok(work())).await?
+}
+
+/// Empty if neither the header nor the body pins one.
+fn pinned_revision(header: Option<&HeaderValue>, fields: &mut Fields) -> Result<String> {
+    let in_body: String = fields.take_or_default("revision")?;
+    let in_header = String::from_utf8_lossy(header.map_or(&[], HeaderValue::as_bytes));
+    if !in_body.is_empty() && !in_header.is_empty() && in_body != in_header {
+        return Err(fields.fault("revision", &format!("is not that of the {REVISION} header; set only one")));
+    }
+    let revision = if in_body.is_empty() { in_header.into_owned() } else { in_body };
+    limits::NAME_BYTES.check("revision", revision.len())?;
+    Ok(revision)
 }
 
 /// The upload's charge ends with this, as the wait for a thread has its own.

@@ -16,6 +16,8 @@ pub(super) struct Fields {
     pub(super) names: Names,
     /// Set for the body itself.
     pub(super) request_id: String,
+    /// The revision that the request pins, or empty. Set for the body itself.
+    pub(super) revision: String,
 }
 
 impl Fields {

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 /// What the routes call each gRPC field, unless one says otherwise.
-const USUAL: [(&str, &str); 30] = [
+const USUAL: [(&str, &str); 31] = [
     ("chat.allowed_tools", "tool_choice"),
     ("chat.continue_final_message", "continue_final_message"),
     ("chat.single_tool_call", "parallel_tool_calls"),
@@ -19,6 +19,7 @@ const USUAL: [(&str, &str); 30] = [
     ("dry.multiplier", "dry_multiplier"),
     ("inputs", "input"),
     ("omit_bos", "add_special_tokens"),
+    ("processed_logprobs", "logprobs_mode"),
     ("prompt_token_ids", "prompt"),
     ("sampling.adaptive", "adaptive"),
     ("sampling.allowed_token_ids", "allowed_token_ids"),

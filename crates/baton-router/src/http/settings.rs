@@ -22,6 +22,7 @@ pub(super) const IDLE_OPENAI_FIELDS: [&str; 7] = [
 pub(super) fn request(fields: &mut Fields) -> Result<v1::GenerateRequest> {
     Ok(v1::GenerateRequest {
         model: fields.take_or_default("model")?,
+        revision: fields.revision.clone(),
         sampling: Some(sampling(fields)?),
         min_tokens: fields.take_or_default("min_tokens")?,
         stop_token_ids: fields.take_or_default("stop_token_ids")?,
@@ -36,6 +37,12 @@ pub(super) fn request(fields: &mut Fields) -> Result<v1::GenerateRequest> {
         request_id: fields.request_id.clone(),
         ..Default::default()
     })
+}
+
+/// Whether log-probs are to be processed. The name and the values are those of vLLM's flag.
+pub(super) fn processes_logprobs(fields: &mut Fields) -> Result<bool> {
+    let mode = fields.one_of("logprobs_mode", &["raw_logprobs", "processed_logprobs"])?;
+    Ok(mode == Some("processed_logprobs"))
 }
 
 /// vLLM's callers ask with -1 for as many tokens as fit.

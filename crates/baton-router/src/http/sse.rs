@@ -44,8 +44,7 @@ pub(super) async fn generate(
     let mut requests = requests.into_iter();
     let first = requests.next().unwrap_or_default();
     let _later = call.charge_requests(requests.as_slice());
-    let mut first = api.generate(call, first).await?;
-    first.placed().await?;
+    let first = api.generate(call, first).await?;
     // Only the first prompt can be refused by a quota. The others wait for theirs while the earlier ones are read.
     let later = requests.map(|request| {
         let (api, call) = (api.clone(), Call { is_admitted: true, ..call.clone() });

@@ -1,6 +1,7 @@
 //! `POST /tokenize` and `/detokenize`, shaped as vLLM's.
 
 use axum::response::{IntoResponse, Response};
+use baton_core::TokenId;
 use baton_proto::v1;
 use serde_json::{Value, json};
 
@@ -8,7 +9,7 @@ use super::exchange::Exchange;
 use super::failure::Result;
 use super::fields::Fields;
 use super::json::{Json, Object};
-use super::openai::{chat, models};
+use super::openai::chat;
 
 pub(super) struct Asked {
     request: v1::TokenizeRequest,
@@ -16,7 +17,8 @@ pub(super) struct Asked {
 }
 
 pub(super) fn translate(fields: &mut Fields) -> Result<Asked> {
-    let mut request = v1::TokenizeRequest { model: fields.take_or_default("model")?, ..Default::default() };
+    let (model, revision) = (fields.take_or_default("model")?, fields.revision.clone());
+    let mut request = v1::TokenizeRequest { model, revision, ..Default::default() };
     if fields.peek("messages").is_null() {
         request.prompt = Some(fields.require("prompt")?);
         request.omit_bos = fields.take("add_special_tokens")? == Some(false);
@@ -27,16 +29,15 @@ pub(super) fn translate(fields: &mut Fields) -> Result<Asked> {
 }
 
 pub(super) async fn answer(Exchange { api, call, .. }: Exchange, asked: Asked) -> Result<Response> {
-    let name = asked.request.model.clone();
-    let tokens = api.tokenize(&call, asked.request).await?.token_ids;
+    let model = api.settle(&call, &asked.request.model, &asked.request.revision)?.model;
+    let v1::TokenizeResponse { token_ids: tokens, revision, .. } = api.tokenize(&call, asked.request).await?;
+    let reply = json!({ "count": tokens.len(), "max_model_len": model.context_limit, "revision": revision });
     let charge = call.account.charge(2 * size_of_val(tokens.as_slice()));
+    let spelling = move |token| Json::Value(model.text.tokenizer().spelling(TokenId(token)).into());
     let spellings = match asked.with_spellings {
-        true => Json::list(
-            tokens.clone().into_iter().map(api.speller(&name)?).map(|text| Json::Value(text.into())),
-        ),
+        true => Json::list(tokens.clone().into_iter().map(spelling)),
         false => Json::Value(Value::Null),
     };
-    let reply = json!({ "count": tokens.len(), "max_model_len": models::find(&api, &name)?.context_length });
     let tokens = tokens.into_iter().map(move |token| {
         let _kept = &charge;
         Json::Value(token.into())
@@ -46,14 +47,14 @@ pub(super) async fn answer(Exchange { api, call, .. }: Exchange, asked: Asked) -
 }
 
 pub(super) fn translate_tokens(fields: &mut Fields) -> Result<v1::DetokenizeRequest> {
-    let model = fields.take_or_default("model")?;
-    Ok(v1::DetokenizeRequest { model, token_ids: fields.require("tokens")?, keep_special_tokens: true })
+    let (model, revision) = (fields.take_or_default("model")?, fields.revision.clone());
+    Ok(v1::DetokenizeRequest { model, revision, token_ids: fields.require("tokens")?, keep_special_tokens: true })
 }
 
 pub(super) async fn detokenize(
     Exchange { api, call, .. }: Exchange,
     request: v1::DetokenizeRequest,
 ) -> Result<Response> {
-    let text = api.detokenize(&call, request).await?.text;
-    Ok(Json::Value(json!({ "prompt": text })).into_response())
+    let v1::DetokenizeResponse { text, revision } = api.detokenize(&call, request).await?;
+    Ok(Json::Value(json!({ "prompt": text, "revision": revision })).into_response())
 }

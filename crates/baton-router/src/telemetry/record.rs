@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use baton_core::{Error, Generation, Reason};
 use tokio::time::Instant;
@@ -11,6 +11,7 @@ use tracing::field::Empty;
 
 use super::{Metrics, ModelMetrics};
 use crate::access::Call;
+use crate::fleet::Target;
 use crate::memory::Account;
 
 /// What a request does, in the words of OpenTelemetry's GenAI conventions.
@@ -35,13 +36,14 @@ fn is_callers_fault(reason: Reason) -> bool {
         Reason::InvalidRequest
         | Reason::ContextTooLong
         | Reason::ModelNotFound
+        | Reason::RevisionNotFound
         | Reason::WorkerNotFound
         | Reason::ResumeMismatch
         | Reason::Quota
         | Reason::SlowCaller
         | Reason::Unauthenticated
         | Reason::PermissionDenied => true,
-        Reason::Overloaded | Reason::DeadlineExceeded | Reason::Unavailable | Reason::Internal => false,
+        Reason::Overloaded | Reason::DeadlineExceeded | Reason::Unavailable | Reason::BadSource | Reason::Internal => false,
     }
 }
 
@@ -53,6 +55,8 @@ pub(crate) struct Record {
     deadline: Option<Instant>,
     pub(crate) account: Account,
     metrics: Arc<Metrics>,
+    /// `None` if the fleet lacks what the request names.
+    target: Mutex<Option<Target>>,
     /// Set when its first job is admitted.
     pub(super) admitted: OnceLock<Arc<ModelMetrics>>,
     input_tokens: AtomicU32,
@@ -61,12 +65,12 @@ pub(crate) struct Record {
 }
 
 impl Record {
-    /// `model` is the name of a model that the fleet has, if the request names one.
+    /// `target` is what the request names, if the fleet has it.
     pub(crate) fn begin(
         metrics: &Arc<Metrics>,
         call: &Call,
         operation: Operation,
-        model: Option<&str>,
+        target: Option<&Target>,
         request_id: &str,
     ) -> Arc<Self> {
         let operation = match operation {
@@ -75,6 +79,7 @@ impl Record {
             Operation::Embeddings => "embeddings",
             Operation::Score => "score",
         };
+        let model = target.map(Target::name);
         let span = tracing::info_span!(
             parent: None,
             "request",
@@ -94,6 +99,9 @@ impl Record {
             gen_ai.response.finish_reasons = Empty,
             gen_ai.usage.input_tokens = Empty,
             gen_ai.usage.output_tokens = Empty,
+            baton.base_model = Empty,
+            baton.adapter = Empty,
+            baton.revision = Empty,
         );
         baton_edge::begin_request(&span, request_id, call.traceparent.as_deref());
         let (admitted, input_tokens, output_tokens, end) = Default::default();
@@ -106,11 +114,16 @@ impl Record {
             deadline,
             account,
             metrics,
+            target: Mutex::new(target.cloned()),
             admitted,
             input_tokens,
             output_tokens,
             end,
         })
+    }
+
+    pub(crate) fn moved_to(&self, target: &Target) {
+        *self.target.lock().unwrap_or_else(PoisonError::into_inner) = Some(target.clone());
     }
 
     pub(crate) fn input(&self, tokens: usize) {
@@ -161,14 +174,22 @@ impl Drop for Record {
         counter.inspect(|counter| _ = counter.inc());
         let [input_tokens, output_tokens] =
             [&self.input_tokens, &self.output_tokens].map(|n| i64::from(n.load(Relaxed)));
+        let target = self.target.get_mut().unwrap_or_else(PoisonError::into_inner).as_ref();
+        let base_model = target.map(|target| target.model.card.name.as_str());
+        let adapter = target.filter(|target| target.adapter.is_some()).map(Target::name);
+        let revision = target.map(Target::revision);
+        let revision = revision.as_deref();
         self.span
+            .record("baton.base_model", base_model)
+            .record("baton.adapter", adapter)
+            .record("baton.revision", revision)
             .record("gen_ai.usage.input_tokens", input_tokens)
             .record("gen_ai.usage.output_tokens", output_tokens)
             .record("error.type", reason)
             .record("otel.status_code", reason.map(|_| "error"));
         let seconds = (now - self.arrived).as_millis() as f64 / 1000.0;
         self.span.in_scope(|| {
-            tracing::info!(outcome, reason, input_tokens, output_tokens, seconds, "request ended")
+            tracing::info!(outcome, reason, base_model, adapter, revision, input_tokens, output_tokens, seconds, "request ended")
         });
     }
 }

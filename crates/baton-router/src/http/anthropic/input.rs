@@ -39,6 +39,7 @@ pub(in crate::http) fn translate_count(fields: &mut Fields) -> Result<v1::Tokeni
     let Prompt { messages, chat, .. } = prompt(fields)?;
     Ok(v1::TokenizeRequest {
         model: fields.take_or_default("model")?,
+        revision: fields.revision.clone(),
         messages,
         chat: Some(chat),
         ..Default::default()

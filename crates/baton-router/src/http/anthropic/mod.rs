@@ -33,6 +33,6 @@ pub(super) async fn count(
     Exchange { api, call, .. }: Exchange,
     request: v1::TokenizeRequest,
 ) -> Result<Response> {
-    let count = api.tokenize(&call, request).await?.token_ids.len();
-    Ok(Json::Value(json!({ "input_tokens": count })).into_response())
+    let v1::TokenizeResponse { token_ids, revision, .. } = api.tokenize(&call, request).await?;
+    Ok(Json::Value(json!({ "input_tokens": token_ids.len(), "revision": revision })).into_response())
 }

@@ -36,6 +36,7 @@ fn empty_message(started: &v1::Started) -> Value {
         "type": "message",
         "role": "assistant",
         "model": started.model,
+        "revision": started.revision,
         "content": [],
         "stop_reason": null,
         "stop_sequence": null,

@@ -21,6 +21,8 @@ pub(super) struct Echo {
     /// A JSON string without its closing quote.
     text: Bytes,
     pub(super) token_ids: Vec<u32>,
+    /// The revision whose tokenizer made those.
+    revision: String,
     /// Only with `logprobs`.
     pub(super) scores: Option<Scores>,
     _charge: Charge,
@@ -36,8 +38,13 @@ pub(super) struct Scores {
 
 /// Only the first prompt can be refused by a quota; the others wait for it.
 pub(super) async fn of_each(api: &Api, call: &Call, requests: &[v1::GenerateRequest]) -> Result<Vec<Echo>> {
-    let mut echoes = vec![Echo::of(api, call, &requests[0]).await?];
     let admitted = Call { is_admitted: true, ..call.clone() };
+    let mut first = Echo::of(api, call, &requests[0]).await?;
+    // The call's revision is settled only once a worker has taken its first Score.
+    if api.settle(call, &requests[0].model, &requests[0].revision)?.revision() != first.revision {
+        first = Echo::of(api, &admitted, &requests[0]).await?;
+    }
+    let mut echoes = vec![first];
     let later: Vec<_> = requests[1..].iter().map(|request| Echo::of(api, &admitted, request)).collect();
     echoes.extend(try_join_all(later).await?);
     Ok(echoes)
@@ -47,7 +54,10 @@ pub(super) async fn of_each(api: &Api, call: &Call, requests: &[v1::GenerateRequ
 pub(super) fn scoring(request: &v1::GenerateRequest) -> v1::ScoreRequest {
     v1::ScoreRequest {
         model: request.model.clone(),
+        revision: request.revision.clone(),
         top_logprobs: request.top_logprobs,
+        processed_logprobs: request.processed_logprobs,
+        sampling: request.sampling.clone().filter(|_| request.processed_logprobs),
         priority: request.priority,
         cache_salt: request.cache_salt.clone(),
         request_id: request.request_id.clone(),
@@ -66,7 +76,7 @@ impl Echo {
             let _prompt = call.account.charge(prompt.text.len() + prompt.token_bytes.len());
             scores = Some(Scores::of(api, call, scoring(request), &prompt, &charge).await?);
         }
-        Ok(Self { text: text.into(), token_ids: prompt.token_ids, scores, _charge: charge })
+        Ok(Self { text: text.into(), token_ids: prompt.token_ids, revision: prompt.revision, scores, _charge: charge })
     }
 
     /// The prompt and then `more`, as one string.

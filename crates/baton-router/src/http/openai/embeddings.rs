@@ -7,7 +7,6 @@ use baton_core::Error;
 use baton_proto::v1;
 use serde_json::{Value, json};
 
-use super::models;
 use crate::http::exchange::Exchange;
 use crate::http::failure::Result;
 use crate::http::fields::Fields;
@@ -22,7 +21,7 @@ pub(in crate::http) struct Asked {
 pub(in crate::http) async fn answer(Exchange { api, call, .. }: Exchange, asked: Asked) -> Result<Response> {
     let Asked { request, as_base64 } = asked;
     let name = request.model.clone();
-    let v1::EmbedResponse { embeddings, prompt_tokens } =
+    let v1::EmbedResponse { embeddings, prompt_tokens, revision } =
         api.embed(&call, request).await.map_err(with_advice)?;
     let charge = call.account.charge(embeddings.iter().map(|one| size_of_val(one.values.as_slice())).sum());
     let entry = move |(index, v1::Embedding { values }): (usize, v1::Embedding)| {
@@ -36,7 +35,8 @@ pub(in crate::http) async fn answer(Exchange { api, call, .. }: Exchange, asked:
     };
     let reply = json!({
         "object": "list",
-        "model": models::find(&api, &name).map_or(name, |model| model.name),
+        "model": api.settle(&call, &name, &revision)?.name(),
+        "revision": revision,
         "usage": { "prompt_tokens": prompt_tokens, "total_tokens": prompt_tokens },
     });
     let reply = Object::new(reply).with("data", Json::list(embeddings.into_iter().enumerate().map(entry)));
@@ -65,6 +65,7 @@ pub(in crate::http) fn translate(fields: &mut Fields) -> Result<Asked> {
     }
     let request = v1::EmbedRequest {
         model: fields.take_or_default("model")?,
+        revision: fields.revision.clone(),
         inputs,
         token_inputs: ids.into_iter().map(|token_ids| v1::TokenIds { token_ids }).collect(),
         dimensions: fields.take("dimensions")?,

@@ -222,8 +222,14 @@ fn has_output(delta: &v1::Delta) -> bool {
 
 fn envelope<D: Dialect>(object: &str, started: &v1::Started) -> Value {
     let id = format!("{}-{}", D::ID_PREFIX, started.request_id);
-    let (model, fingerprint) = (&started.model, fingerprint(&started.fingerprint));
-    json!({ "id": id, "object": object, "created": unix_now(), "model": model, "system_fingerprint": fingerprint })
+    json!({
+        "id": id,
+        "object": object,
+        "created": unix_now(),
+        "model": started.model,
+        "revision": started.revision,
+        "system_fingerprint": fingerprint(&started.fingerprint),
+    })
 }
 
 /// Null where the workers make no promise.

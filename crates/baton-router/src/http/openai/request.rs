@@ -34,6 +34,7 @@ pub(super) fn translate(fields: &mut Fields) -> Result<(v1::GenerateRequest, Del
         n: fields.take("n")?,
         constraint: constraint::read(fields, format)?,
         return_prompt_token_ids: delivery.with_token_ids || delivery.prompt_logprobs.is_some(),
+        processed_logprobs: settings::processes_logprobs(fields)?,
         ..settings::request(fields)?
     };
     Ok((request, delivery))

@@ -52,6 +52,7 @@ pub(in crate::http) fn translate(fields: &mut Fields) -> Result<Asked> {
         stop: fields.one_or_many("stop")?,
         logprobs: include.iter().any(|part| part == "message.output_text.logprobs"),
         top_logprobs: fields.take_or_default("top_logprobs")?,
+        processed_logprobs: settings::processes_logprobs(fields)?,
         constraint: constraint::read(fields, format)?,
         ..settings::request(fields)?
     };

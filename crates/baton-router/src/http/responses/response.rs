@@ -20,6 +20,7 @@ pub(super) struct Draft {
     settings: Settings,
     request_id: String,
     model: String,
+    revision: String,
     created_at: i64,
     pub(super) items: Vec<Item>,
     /// Those that no text has carried yet.
@@ -44,6 +45,7 @@ impl Draft {
             settings,
             request_id: String::new(),
             model: String::new(),
+            revision: String::new(),
             created_at: unix_now(),
             items: Vec::new(),
             unplaced_logprobs: Vec::new(),
@@ -56,6 +58,7 @@ impl Draft {
     pub(super) fn start(&mut self, started: &v1::Started) {
         self.request_id.clone_from(&started.request_id);
         self.model.clone_from(&started.model);
+        self.revision.clone_from(&started.revision);
     }
 
     pub(super) fn open(&mut self, kind: Kind) {
@@ -124,6 +127,7 @@ impl Draft {
             "object": "response",
             "created_at": self.created_at,
             "model": self.model,
+            "revision": self.revision,
             "status": status,
             "store": false,
             "error": null,
