@@ -10,6 +10,7 @@ use std::ops::Range;
 use baton_core::{Backlog, Capacity, Load, Priority, Role, StepCost};
 
 use crate::WorkerSpec;
+use crate::adapters::AdapterDemand;
 use crate::footprint::Footprint;
 use crate::reuse::{CopyCost, CopyPlan, Source};
 
@@ -37,6 +38,7 @@ pub(crate) struct Demand {
     /// The requests of its class that wait behind it, for each worker. Those that a plan has held
     /// back are ahead of it, so the end of a long line spills over to cold workers.
     pub(crate) mean_queued: f64,
+    pub(crate) adapter: Option<AdapterDemand>,
 }
 
 /// The running sequences of a fleet.
@@ -100,6 +102,8 @@ pub(crate) struct Estimate {
     /// Whether the worker can start it now.
     pub(crate) ready: bool,
     pub(crate) first_token: f64,
+    /// The part of that which it waits for its adapter.
+    pub(crate) adapter_load: f64,
     /// What each second of prefill adds to the cost.
     prefill_weight: f64,
     pub(crate) cost: f64,
@@ -116,7 +120,7 @@ pub(crate) struct Outlook {
     pub(crate) copying: CopyCost,
     pub(crate) running: f64,
     /// A step that only decodes what runs now.
-    decode_step: f64,
+    pub(crate) decode_step: f64,
     /// The part of a step with prefill that is not the prefill's own work: those decodes, and reading all weights.
     shared_step: f64,
     /// How much longer prefill takes for that part.
@@ -249,6 +253,7 @@ impl Outlook {
             claim,
             ready,
             first_token,
+            adapter_load: 0.0,
             prefill_weight: urgency * self.stretch + delayed,
             cost: urgency * first_token + slowdown + crowding + hand_off,
         }

@@ -108,6 +108,8 @@ pub struct Candidate {
     pub peer: Option<WorkerId>,
     /// How long it would copy pages for.
     pub copying: Duration,
+    /// How long the request's adapter would take to get into one of its slots.
+    pub adapter_load: Duration,
     /// Whether it would only prefill, and hand the request off after its first token.
     pub hands_off: bool,
     /// How long its first token would take from now.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use baton_core::{Error, Load, PageEvent, Report, Result};
+use baton_core::{Error, Load, PageEvent, Reason, Report, Result};
 
 use crate::fair_queue::Place;
 use crate::losses::Losses;
@@ -23,7 +23,7 @@ const OUTPUT_SERVICE: f64 = 2.0;
 pub struct Dispatcher {
     config: Config,
     /// One for each revision that has workers or requests.
-    pools: BTreeMap<u64, Pool>,
+    pub(crate) pools: BTreeMap<u64, Pool>,
     quotas: Quotas,
     decisions: Vec<Decision>,
     /// The latest number given to a pool, worker, ticket or job.
@@ -47,6 +47,8 @@ pub struct Counts {
     pub promised: usize,
     /// Requests that run while their next worker copies their pages.
     pub prefetching: usize,
+    /// Records of an adapter's use, in a pool or on a worker.
+    pub adapter_records: usize,
     /// Records of a tenant's quota, or of its share of a class.
     pub tenant_records: usize,
 }
@@ -151,7 +153,8 @@ impl Dispatcher {
     /// Takes a worker's report on the job `id`, and returns the request that it is about. `None`
     /// means that the job was cancelled or moved, and the report must be dropped.
     ///
-    /// A refused request goes back to its place in the queue. Any other stays until [`Self::finish`].
+    /// A request that is refused, or fails with [`Reason::BadSource`], goes back to its place in the queue. Any other
+    /// stays until [`Self::finish`].
     pub fn report(&mut self, now: Duration, worker: WorkerId, id: u64, report: &Report) -> Option<Ticket> {
         let pool = self.pools.get_mut(&worker.pool)?;
         let worker = pool.workers[usize::from(worker.slot)].as_mut().filter(|known| known.id == worker)?;
@@ -175,10 +178,11 @@ impl Dispatcher {
             Report::Refused => {
                 let run = entry.run?;
                 worker.books.refused.push(Refused { serial, priority: run.priority });
-                class.charge(&entry.place.tenant, -run.charged);
-                entry.place.hand_off &= entry.accepted;
-                pool.end_run(serial);
-                pool.enqueue(now, serial, false);
+                pool.take_back(now, serial);
+            }
+            Report::Failed(error) if error.reason == Reason::BadSource => {
+                let worker = worker.id;
+                pool.avoid_worker(now, serial, worker, error);
             }
             Report::Token { .. } => {
                 entry.losses = Losses::default();
@@ -195,7 +199,11 @@ impl Dispatcher {
                 }
             }
             Report::Scored(_) => entry.losses = Losses::default(),
-            Report::Began { .. } => worker.no_longer_expect(id),
+            Report::Began { .. } => {
+                entry.run.as_mut()?.has_begun = true;
+                entry.left = None;
+                worker.no_longer_expect(id);
+            }
             Report::Ended { .. } | Report::Embedded(_) | Report::Failed(_) => {}
         }
         Some(pool.ticket(serial))
@@ -247,6 +255,7 @@ impl Dispatcher {
         for pool in self.pools.values() {
             counts.requests += pool.entries.len();
             counts.prefetching += pool.prefetches.len();
+            counts.adapter_records += pool.adapter_requests.len();
             counts.promised += pool.index.promises();
             for (queued, class) in counts.queued.iter_mut().zip(pool.queue.classes()) {
                 *queued += class.len();
@@ -255,6 +264,7 @@ impl Dispatcher {
             }
             for worker in pool.workers() {
                 counts.running += worker.books.jobs.len();
+                counts.adapter_records += worker.books.adapters.jobs.len();
                 counts.unanswered += worker.unanswered();
             }
         }
@@ -266,7 +276,7 @@ impl Dispatcher {
         self.pools.values().map(|pool| &pool.index)
     }
 
-    fn fail(&mut self, ticket: Ticket, error: Error) {
+    pub(crate) fn fail(&mut self, ticket: Ticket, error: Error) {
         self.finish(ticket);
         self.decisions.push(Decision::Fail { ticket, error });
     }

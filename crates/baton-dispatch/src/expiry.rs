@@ -5,6 +5,7 @@ use std::time::Duration;
 use baton_core::{Error, Reason};
 
 use crate::Request;
+use crate::entry::Entry;
 use crate::pool::Pool;
 
 /// Ends the message of an error after which a call may go on. Only a gRPC stream has a resume token.
@@ -24,6 +25,14 @@ impl Pool {
             Error::new(Reason::DeadlineExceeded, message)
         } else if entry.losses.fails_at.is_some() {
             entry.losses.blame()
+        } else if self.retired && !entry.has_begun() {
+            let message = format!(
+                "the fleet no longer serves the revision {:?}; pin one that it lists, or none",
+                self.revision
+            );
+            Error::new(Reason::RevisionNotFound, message)
+        } else if let Some(error) = entry.source_error.as_ref().filter(|_| !self.retired) {
+            Error::new(Reason::BadSource, format!("no worker can read the request's adapter: {error}"))
         } else {
             Error::new(Reason::Unavailable, self.lack_of_workers(&entry.request))
         };
@@ -38,15 +47,17 @@ impl Pool {
             return message.into();
         }
         let wait = self.worker_wait;
-        let mut ready = self.workers().filter(|worker| !worker.draining);
+        let ready = self.workers().filter(|worker| !worker.draining);
         if !self.has_ready_worker {
             format!("no worker of this model became ready within {wait:?}; once one is, {RETRY_ADVICE}")
-        } else if ready.all(|worker| worker.link_version < request.link_version) {
+        } else if ready.clone().all(|worker| worker.link_version < request.link_version) {
             format!(
                 "the request needs version {} of the link, and no worker with it became ready within {wait:?}; \
                  upgrade the workers",
                 request.link_version
             )
+        } else if request.adapter.is_some() && ready.clone().all(|worker| worker.books.spec.adapter_slots == 0) {
+            format!("no worker with slots for adapters became ready within {wait:?}; once one is, {RETRY_ADVICE}")
         } else {
             format!(
                 "no worker whose KV pool holds {} tokens became ready within {wait:?}; once one is, \
@@ -56,15 +67,29 @@ impl Pool {
         }
     }
 
+    /// How long a request waits while no worker can take it. `None` while a switch may bring one.
+    fn patience_of(&self, entry: &Entry) -> Option<Duration> {
+        // A stream waits all the same, since the worker that had its adapter may link again.
+        let is_new = entry.output_tokens == 0 && !entry.request.resumes;
+        let is_unreadable =
+            is_new && entry.source_error.is_some() && !self.workers().any(|worker| entry.can_run_on(worker));
+        if self.retired || is_unreadable {
+            return Some(Duration::ZERO);
+        }
+        self.workers().all(|worker| !worker.books.is_switching).then_some(self.worker_wait)
+    }
+
     /// Works out when a waiting request fails. One that still runs never does.
     pub(crate) fn set_expiry(&mut self, now: Duration, serial: u64) {
-        let Some(entry) = self.entries.get_mut(&serial) else { return };
-        let servable =
-            self.workers.iter().flatten().any(|worker| entry.may_go_to(worker, self.has_ready_worker));
-        entry.stranded = if servable { None } else { entry.stranded.or(Some(now)) };
-        let wait = if self.retired { Duration::ZERO } else { self.worker_wait };
+        let Some(entry) = self.entries.get(&serial) else { return };
+        let any_is_ready = self.has_ready_worker_for(entry);
+        let servable = any_is_ready || self.workers().any(|worker| entry.may_go_to(worker, false));
+        let stranded = if servable { None } else { entry.stranded.or(Some(now)) };
+        let waits_until = stranded.and_then(|since| Some(since.max(self.waits_from) + self.patience_of(entry)?));
         // A blamed request must not end with the advice to retry it.
-        let given_up = entry.losses.fails_at.or(entry.stranded.map(|since| since + wait));
+        let given_up = entry.losses.fails_at.or(waits_until);
+        let Some(entry) = self.entries.get_mut(&serial) else { return };
+        entry.stranded = stranded;
         let expires =
             entry.request.deadline.into_iter().chain(given_up).min().filter(|_| entry.run.is_none());
         if entry.expires == expires {

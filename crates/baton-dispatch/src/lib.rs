@@ -4,6 +4,7 @@
 //! the time as a [`Duration`](std::time::Duration) since any fixed moment, and carries out the
 //! [`Decision`]s that [`Dispatcher::poll`] returns.
 
+mod adapters;
 mod admission;
 mod config;
 mod cost;
@@ -30,8 +31,11 @@ mod request;
 mod reuse;
 mod roles;
 mod search;
+mod spills;
+mod switches;
 mod worker;
 
+pub use adapters::{AdapterCounts, AdapterNeed};
 pub use config::{Config, TenantConfig};
 pub use decision::{Candidate, Decision, Peer, Prefetch, Start, Ticket, WorkerId};
 pub use dispatcher::{Counts, Dispatcher};
@@ -40,4 +44,5 @@ pub use index::{Matches, PrefixIndex};
 pub use losses::LinkEnd;
 pub use request::Request;
 pub use reuse::Reuse;
+pub use spills::spilled;
 pub use worker::WorkerSpec;

@@ -58,11 +58,15 @@ impl Pool {
     pub(crate) fn remove_worker(&mut self, now: Duration, id: WorkerId, end: LinkEnd) -> Vec<(u64, Error)> {
         let Some(worker) = self.worker_mut(id) else { return Vec::new() };
         let held: Vec<u64> = worker.books.jobs.values().copied().collect();
+        let was_switching = worker.books.is_switching;
         // A draining worker is expected to exit.
         if !worker.draining {
             let present = if end == LinkEnd::Closed { held.clone() } else { worker.accepted() };
             let instance = worker.books.spec.instance;
             self.record_death(now, instance, &present);
+        }
+        if was_switching {
+            self.waits_from = now;
         }
         let mut failures = Vec::new();
         for serial in held {

@@ -139,8 +139,9 @@ impl Pool {
             .run
             .and_then(|run| self.workers[usize::from(run.slot)].as_ref())
             .filter(|worker| !worker.draining);
+        let any_is_ready = self.has_ready_worker_for(entry);
         let is_able = move |worker: &&Worker| {
-            entry.may_go_to(worker, self.has_ready_worker)
+            entry.may_go_to(worker, any_is_ready)
                 && prefiller.is_none_or(|prefiller| worker.decodes_for(prefiller))
         };
         let bound_to = entry.run.and_then(|run| run.moving.bound_to(now));
@@ -201,9 +202,11 @@ impl Pool {
         let candidates = self.candidates(now, turn, choice).unwrap_or_default();
         let peer = self.entries.get(&serial).and_then(|entry| self.peer(entry, choice));
         let search = self.entries.get_mut(&serial).and_then(|entry| entry.search.take());
+        let mut left = None;
         if let Some(run) = self.end_run(serial)
             && let Some(worker) = &self.workers[usize::from(run.slot)]
         {
+            left = Some(worker.id);
             decisions.push(Decision::Cancel { worker: worker.id, id: run.id });
         }
         self.dequeue(serial);
@@ -218,18 +221,23 @@ impl Pool {
         let charged = if entry.accepted { 0.0 } else { uncached as f64 };
         self.queue[class].serve(&entry.place.tenant, charged);
         self.queue.started(turn);
+        entry.left = entry.left.or(left);
         entry.run = Some(Run {
             slot: choice.slot,
             id,
             priority,
             charged,
             fetches: peer.is_some(),
+            has_begun: false,
             has_token: false,
             stays: false,
             moving: Move::default(),
         });
 
         worker.send(id, serial, priority, choice.estimate.claim);
+        if let Some(need) = entry.request.adapter {
+            worker.books.adapters.jobs.add(need.digest);
+        }
         if let Some(search) = search {
             if !entry.accepted {
                 self.hit_rate.count(choice.estimate.cached_tokens, entry.request.prompt_tokens);
@@ -258,6 +266,7 @@ impl Pool {
                 reuse: estimate.copy.reuse,
                 peer: self.peer(entry, choice).map(|peer| peer.worker),
                 copying: duration(estimate.copy.seconds),
+                adapter_load: duration(estimate.adapter_load),
                 hands_off: estimate.hands_off,
                 first_token: duration(estimate.first_token),
                 cost: duration(estimate.cost),

@@ -6,6 +6,7 @@ use std::time::Duration;
 use baton_core::{Load, PageEvent, Priority, Tier};
 use hashbrown::HashMap;
 
+use crate::adapters::{AdapterDemand, Uses};
 use crate::cost::{Claim, Demand, Streams};
 use crate::entry::{Entry, Run};
 use crate::fair_queue::Place;
@@ -42,10 +43,16 @@ pub(crate) struct Pool {
     /// The waiting requests that fail at some time, by that time.
     pub(crate) expiries: BTreeSet<(Duration, u64)>,
     pub(crate) worker_wait: Duration,
+    /// A wait for a worker counts from then at the earliest, which is when the latest switch ended.
+    pub(crate) waits_from: Duration,
     /// Whether any worker is not draining.
     pub(crate) has_ready_worker: bool,
     /// Whether no worker of this revision is expected any more, so that nothing waits for one.
     pub(crate) retired: bool,
+    /// Since when new requests have had to wait. Kept only while its model has other revisions.
+    pub(crate) backed_up_since: Option<Duration>,
+    /// The requests of each adapter.
+    pub(crate) adapter_requests: Uses,
     /// As of the last plan.
     pub(crate) streams: Streams,
     pub(crate) hit_rate: HitRate,
@@ -68,8 +75,11 @@ impl Pool {
             plan_at: None,
             expiries: BTreeSet::new(),
             worker_wait,
+            waits_from: Duration::ZERO,
             has_ready_worker: false,
             retired: false,
+            backed_up_since: None,
+            adapter_requests: Uses::default(),
             streams: Streams::default(),
             hit_rate: HitRate::default(),
             prefetches: Prefetches::default(),
@@ -83,13 +93,21 @@ impl Pool {
         Ticket { serial, pool: self.id }
     }
 
-    pub(crate) fn workers(&self) -> impl Iterator<Item = &Worker> {
+    pub(crate) fn workers(&self) -> impl Iterator<Item = &Worker> + Clone {
         self.workers.iter().flatten()
     }
 
     /// `None` if the worker is gone, even though another may have its slot.
+    pub(crate) fn worker(&self, id: WorkerId) -> Option<&Worker> {
+        self.workers.get(usize::from(id.slot))?.as_ref().filter(|worker| worker.id == id)
+    }
+
     pub(crate) fn worker_mut(&mut self, id: WorkerId) -> Option<&mut Worker> {
         self.workers.get_mut(usize::from(id.slot))?.as_mut().filter(|worker| worker.id == id)
+    }
+
+    pub(crate) fn has_ready_worker_for(&self, entry: &Entry) -> bool {
+        self.workers().any(|worker| !worker.draining && entry.can_run_on(worker))
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -182,6 +200,7 @@ impl Pool {
             streams: self.streams,
             mean_queued: self.queue[request.priority].len().saturating_sub(1) as f64
                 / self.workers.len().max(1) as f64,
+            adapter: request.adapter.map(|need| AdapterDemand { need, requests: self.adapter_requests.of(need.digest) }),
         }
     }
 
@@ -195,6 +214,9 @@ impl Pool {
     ) {
         let serial = place.serial;
         self.queue[request.priority].join(&place.tenant, weight);
+        if let Some(need) = request.adapter {
+            self.adapter_requests.add(need.digest);
+        }
         let entry = Entry {
             request,
             place,
@@ -203,6 +225,9 @@ impl Pool {
             accepted: false,
             losses: Losses::default(),
             refusals: Refusals::default(),
+            avoided: Vec::new(),
+            source_error: None,
+            left: None,
             stranded: None,
             expires: None,
             search: Some(search),
@@ -218,6 +243,9 @@ impl Pool {
         let run = self.end_run(serial);
         let entry = Entry { run, ..self.entries.remove(&serial)? };
         self.queue[entry.request.priority].leave(&entry.place.tenant);
+        if let Some(need) = entry.request.adapter {
+            self.adapter_requests.remove(need.digest);
+        }
         if entry.output_tokens > 0 {
             self.ended_generations = OUTPUT_WINDOW.min(self.ended_generations + 1.0);
             let output = f64::from(entry.output_tokens) / f64::from(entry.request.sequences.max(1));
@@ -236,6 +264,9 @@ impl Pool {
             worker.books.jobs.remove(&run.id);
             worker.answered(run.id);
             worker.no_longer_expect(run.id);
+            if let Some(need) = entry.request.adapter {
+                worker.books.adapters.jobs.remove(need.digest);
+            }
         }
         if let Some(prefetch) = run.moving.awaited {
             self.forget_prefetch(prefetch);
@@ -244,6 +275,15 @@ impl Pool {
         self.index_version += 1;
         self.plan_soon();
         Some(run)
+    }
+
+    /// Queues a request again whose worker will not run it, and gives its tenant back what that start was charged.
+    pub(crate) fn take_back(&mut self, now: Duration, serial: u64) {
+        let Some(run) = self.end_run(serial) else { return };
+        let Some(entry) = self.entries.get_mut(&serial) else { return };
+        self.queue[entry.request.priority].charge(&entry.place.tenant, -run.charged);
+        entry.place.hand_off &= entry.accepted;
+        self.enqueue(now, serial, false);
     }
 
     /// Puts a request in the queue at its old place or, from now on, ahead of new work.

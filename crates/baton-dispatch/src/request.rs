@@ -5,11 +5,17 @@ use std::time::Duration;
 
 use baton_core::{Job, PageHash, Priority, Task};
 
+use crate::AdapterNeed;
+
 /// A request's size and terms, without its tokens.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     /// Only workers with this model revision serve it.
     pub revision: String,
+    /// Whether any other revision would do as well. See [`Dispatcher::spill`](crate::Dispatcher::spill).
+    pub may_spill: bool,
+    /// Only workers with slots serve a request that has one.
+    pub adapter: Option<AdapterNeed>,
     /// Whose share and quota it counts against.
     pub tenant: String,
     /// How urgent it is.
@@ -55,6 +61,7 @@ impl Request {
         let hashes: Arc<[PageHash]> = job.page_root().chain(&job.prompt, page_tokens as usize).collect();
         Self {
             revision: revision.to_owned(),
+            adapter: job.adapter.as_ref().map(|spec| AdapterNeed { digest: spec.digest, bytes: spec.bytes }),
             priority: job.priority,
             pages: hashes.iter().map(|page| page.short()).collect(),
             hashes,

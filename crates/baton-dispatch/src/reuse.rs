@@ -5,7 +5,7 @@ use baton_core::CopyRates;
 use crate::footprint::Footprint;
 
 /// Stands for a rate that has not been measured. It is hopeful, so that the copy is tried and measured.
-const GUESSED_BYTES_PER_SECOND: f64 = 10e9;
+pub(crate) const GUESSED_BYTES_PER_SECOND: f64 = 10e9;
 
 /// The leading tokens of a sequence that a worker need not compute, by where they come from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use baton_core::{CacheKind, Capacity, Load, Paging, Priority, Role, Tier, TierPages};
 
+use crate::adapters::Adapters;
 use crate::cost::{Claim, Demand, Estimate, Outlook, Standing};
 use crate::footprint::Footprint;
 use crate::search::Search;
@@ -39,6 +40,8 @@ pub struct WorkerSpec {
     pub max_length: Option<u32>,
     /// What each of its model's cache groups keeps. Empty from an earlier release, whose models have one.
     pub cache_groups: Vec<CacheKind>,
+    /// How many adapters its device holds at once. With 0, it takes none.
+    pub adapter_slots: u32,
     /// Its load and speed.
     pub load: Load,
     /// Whether it refuses new jobs.
@@ -103,6 +106,7 @@ pub(crate) struct Worker {
     /// The most tokens of one sequence.
     pub(crate) longest: usize,
     pub(crate) link_version: u32,
+    takes_adapters: bool,
     pub(crate) draining: bool,
     /// `None` if its pages do not travel.
     pub(crate) peer_group: Option<PeerGroup>,
@@ -133,6 +137,9 @@ pub(crate) struct Books {
     pub(crate) refused: Vec<Refused>,
     /// Until then it is sent no request that it has refused. Many of those could otherwise take every turn.
     pub(crate) retries_at: Duration,
+    pub(crate) adapters: Adapters,
+    /// Whether this router has asked it to switch its weights.
+    pub(crate) is_switching: bool,
 }
 
 impl Worker {
@@ -143,6 +150,7 @@ impl Worker {
             id,
             longest: spec.longest_sequence(),
             link_version: spec.link_version,
+            takes_adapters: spec.adapter_slots > 0,
             draining: spec.draining,
             peer_group,
             role: spec.role,
@@ -151,6 +159,8 @@ impl Worker {
             reserved: Claim::default(),
             awaited: None,
             books: Box::new(Books {
+                adapters: Adapters::new(spec.adapter_slots),
+                is_switching: false,
                 spec,
                 footprint,
                 jobs: BTreeMap::new(),
@@ -214,9 +224,9 @@ impl Worker {
         self.books.unanswered.len()
     }
 
-    /// Whether it has the pool and the link version for this request, draining or not.
+    /// Whether it has the pool, the link version and the slots for this request, draining or not.
     pub(crate) fn can_run(&self, request: &Request) -> bool {
-        request.max_length as usize <= self.longest && request.link_version <= self.link_version
+        request.max_length as usize <= self.longest && request.link_version <= self.link_version && (self.takes_adapters || request.adapter.is_none())
     }
 
     /// Whether it could start this request once it has room.
@@ -242,6 +252,13 @@ impl Worker {
         let mut estimate = self.outlook.estimate(demand, standing);
         if let Some(pages) = search.matches.unsnapshotted(self.id.slot) {
             estimate.cost -= self.outlook.worth_of_snapshot(demand, pages, &estimate);
+        }
+        if let Some(adapter) = &demand.adapter {
+            let stream_seconds = demand.usual_output_tokens * self.outlook.decode_step;
+            let cost = self.books.adapters.cost(adapter, self.books.spec.load.copy_rates.adapter, stream_seconds);
+            estimate.adapter_load = cost.load;
+            estimate.first_token += cost.load;
+            estimate.cost += cost.load + cost.crowding;
         }
         estimate
     }

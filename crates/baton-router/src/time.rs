@@ -9,6 +9,11 @@ pub(crate) fn unix_now() -> i64 {
     UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs() as i64)
 }
 
+/// The same in microseconds.
+pub(crate) fn unix_micros() -> u64 {
+    UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64)
+}
+
 pub(crate) fn deadline_passed() -> Error {
     Error::new(Reason::DeadlineExceeded, "the call's deadline passed; allow more time")
 }

@@ -1,101 +1,116 @@
-//! The models that the router has learnt from its workers.
+//! The models that the router has learnt from its workers, and which of them a request gets.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use baton_core::{Error, ModelCard, Reason, Result};
-use baton_proto::link::Version;
-use baton_text::TextModel;
+use baton_core::{Error, Reason, Result};
 use rand::seq::IndexedRandom;
 
-use super::Worker;
 use super::addresses::Upcoming;
-use crate::telemetry::{Metrics, ModelMetrics};
-
-/// One revision of a model, as its workers stood at one moment.
-#[derive(Clone)]
-pub(crate) struct Model {
-    pub(crate) card: ModelCard,
-    pub(crate) text: Arc<TextModel>,
-    /// The model's context or what its workers take, whichever is smaller.
-    pub(crate) context_limit: u32,
-    pub(crate) page_tokens: u32,
-    pub(crate) ready_workers: u32,
-    /// The newest version of the link that one of its workers knows.
-    pub(crate) link_version: Version,
-    /// Those of its name, whatever the revision.
-    pub(crate) metrics: Arc<ModelMetrics>,
-    has_workers: bool,
-}
-
-impl Model {
-    /// The models of these workers.
-    pub(super) fn all_of<'a>(workers: impl Iterator<Item = &'a Worker>, metrics: &Metrics) -> Vec<Self> {
-        let mut workers: Vec<_> = workers.collect();
-        workers.sort_by_key(|worker| key(&worker.hello.card));
-        let by_model = workers.chunk_by(|one, other| key(&one.hello.card) == key(&other.hello.card));
-        by_model.filter_map(|workers| Self::new(workers, metrics)).collect()
-    }
-
-    pub(super) fn without_workers(&self) -> Self {
-        Self { ready_workers: 0, has_workers: false, ..self.clone() }
-    }
-
-    /// Its name and revision.
-    pub(super) fn key(&self) -> (&str, &str) {
-        key(&self.card)
-    }
-
-    /// `workers` all serve this model.
-    fn new(workers: &[&Worker], metrics: &Metrics) -> Option<Self> {
-        let largest =
-            workers.iter().max_by_key(|worker| (!worker.hello.draining, worker.longest_sequence))?;
-        let (card, capacity) = (&largest.hello.card, largest.hello.capacity);
-        // Pools that are sized from memory differ a little. With the smallest of those as the limit,
-        // a request with no `max_tokens` can run on any of them.
-        let holds = |worker: &Worker| worker.longest_sequence.min(card.context_length as usize);
-        let peers = workers.iter().filter(|worker| worker.hello.draining == largest.hello.draining);
-        let context_limit =
-            peers.map(|worker| holds(worker)).filter(|tokens| 4 * tokens >= 3 * holds(largest)).min()?;
-        Some(Self {
-            card: card.clone(),
-            text: Arc::clone(&largest.text),
-            context_limit: context_limit as u32,
-            page_tokens: capacity.page_tokens,
-            ready_workers: workers.iter().filter(|worker| !worker.hello.draining).count() as u32,
-            link_version: workers.iter().map(|worker| worker.hello.version).max()?,
-            metrics: Arc::new(metrics.model(&card.name)),
-            has_workers: true,
-        })
-    }
-}
-
-fn key(card: &ModelCard) -> (&str, &str) {
-    (&card.name, &card.revision)
-}
+use super::model::{Model, NamedAdapter, Revision};
+use super::registry::AdaptersByModel;
 
 /// The models at one moment.
 #[derive(Default)]
 pub(crate) struct Catalog {
-    /// In order of name and revision.
+    /// The base models, in order of name and then the preferred revision first.
     models: Vec<Arc<Model>>,
+    adapters: AdaptersByModel,
     upcoming: Upcoming,
     /// Whether the router has tried every worker that it found at its start.
     has_started: bool,
 }
 
+/// What a name stands for.
+struct Named<'a> {
+    /// Those of the base model. At least one.
+    revisions: &'a [Arc<Model>],
+    adapter: Option<NamedAdapter>,
+}
+
+impl Named<'_> {
+    fn ready_workers(&self, base: &Model) -> u32 {
+        if self.adapter.is_some() { base.ready_adapter_workers } else { base.ready_workers }
+    }
+
+    fn is_served_by(&self, base: &Model) -> bool {
+        self.adapter.is_none() || base.takes_adapters
+    }
+
+    fn on(&self, base: &Arc<Model>) -> Arc<Model> {
+        match &self.adapter {
+            Some(adapter) => Arc::new(base.with_adapter(adapter.clone())),
+            None => Arc::clone(base),
+        }
+    }
+
+    /// The first ready revision with room. If all are full, each gets requests in proportion to its ready workers.
+    /// The revision `left` is taken only if no other is ready.
+    fn choose(&self, left: Option<&str>) -> Arc<Model> {
+        let ready = self.revisions.iter().filter(|base| self.ready_workers(base) > 0);
+        let mut ready: Vec<_> = ready.collect();
+        if ready.len() > 1 {
+            ready.retain(|base| Some(base.card.revision.as_str()) != left);
+        }
+        let with_room = ready.iter().find(|base| !base.is_full());
+        let drawn = || ready.choose_weighted(&mut rand::rng(), |base| self.ready_workers(base)).ok();
+        let awaited = || self.revisions.iter().find(|base| self.is_served_by(base));
+        self.on(with_room.or_else(drawn).copied().or_else(awaited).unwrap_or(&self.revisions[0]))
+    }
+
+    fn pinned(&self, name: &str, pinned: &str) -> Result<Arc<Model>> {
+        let revision = Revision::parse(pinned);
+        let digest = self.adapter.as_ref().map(|adapter| adapter.spec.digest);
+        let served = self.revisions.iter().filter(|base| self.is_served_by(base));
+        if revision.adapter.is_none_or(|pinned| Some(pinned) == digest)
+            && let Some(base) = served.clone().find(|base| base.card.revision == revision.base)
+        {
+            return Ok(self.on(base));
+        }
+        let served: Vec<_> = served.map(|base| self.on(base).revision()).collect();
+        let name = if name.is_empty() { &self.revisions[0].card.name } else { name };
+        let message = format!(
+            "revision is {pinned:?}; the fleet serves {name:?} at {served:?}; pin one of those, or none"
+        );
+        Err(Error::new(Reason::RevisionNotFound, message))
+    }
+}
+
 impl Catalog {
-    pub(super) fn new(mut models: Vec<Model>, upcoming: Upcoming, has_started: bool) -> Self {
-        models.sort_by(|one, other| one.key().cmp(&other.key()));
-        for revisions in models.chunk_by(|one, other| one.card.name == other.card.name) {
+    pub(super) fn new(
+        mut models: Vec<Model>,
+        adapters: AdaptersByModel,
+        upcoming: Upcoming,
+        has_started: bool,
+    ) -> Self {
+        models.sort_by(|one, other| {
+            let by_name = one.card.name.cmp(&other.card.name);
+            by_name.then(other.preference.cmp(&one.preference)).then(one.key().cmp(&other.key()))
+        });
+        let models = models.into_iter().map(Arc::new).collect();
+        let catalog = Self { models, adapters, upcoming, has_started };
+        for revisions in catalog.by_name() {
             let ready_workers = revisions.iter().map(|model| i64::from(model.ready_workers)).sum();
             revisions[0].metrics.ready_workers.set(ready_workers);
         }
-        Self { models: models.into_iter().map(Arc::new).collect(), upcoming, has_started }
+        catalog
     }
 
+    /// Every revision of every base model.
     pub(crate) fn models(&self) -> &[Arc<Model>] {
         &self.models
+    }
+
+    /// Those, and then each adapter in order of name, on each revision that takes adapters.
+    pub(crate) fn listed(&self) -> Vec<Arc<Model>> {
+        let names: BTreeSet<&str> = self.adapters.values().flat_map(|adapters| adapters.names()).collect();
+        let mut listed = self.models.clone();
+        for name in names.into_iter().filter(|name| self.revisions_of(name).is_none()) {
+            let Some(named) = self.adapter(name) else { continue };
+            let served = named.revisions.iter().filter(|base| named.is_served_by(base));
+            listed.extend(served.map(|base| named.on(base)));
+        }
+        listed
     }
 
     pub(crate) fn has_started(&self) -> bool {
@@ -107,20 +122,39 @@ impl Catalog {
         self.has_started && self.models.iter().any(|model| model.ready_workers > 0)
     }
 
-    /// The model for a new request. During a rolling upgrade, each revision gets requests in
-    /// proportion to its ready workers.
-    pub(crate) fn find(&self, name: &str) -> Result<Arc<Model>> {
-        let revisions = self.revisions(name)?;
-        let drawn = revisions.choose_weighted(&mut rand::rng(), |model| model.ready_workers);
-        Ok(Arc::clone(drawn.unwrap_or(&revisions[0])))
+    /// The model for a new request. Unless it pins a revision, it gets the preferred one that has room.
+    pub(crate) fn find(&self, name: &str, pinned_revision: &str) -> Result<Arc<Model>> {
+        let named = self.named(name)?;
+        if pinned_revision.is_empty() {
+            return Ok(named.choose(None));
+        }
+        named.pinned(name, pinned_revision).or_else(|error| self.check_started().and(Err(error)))
     }
 
-    /// The model that a resumed request began on.
-    pub(crate) fn find_revision(&self, name: &str, revision: &str) -> Result<Arc<Model>> {
-        let any_name = name.is_empty() && !self.models.is_empty();
-        let revisions = if any_name { &self.models } else { self.revisions(name)? };
-        if let Some(model) = revisions.iter().find(|model| model.card.revision == revision) {
-            return Ok(Arc::clone(model));
+    /// The model for an unpinned request that had not begun when its revision went, or turned out to be full.
+    /// The request has been admitted, so it keeps its adapter, whatever has become of the name.
+    pub(crate) fn find_instead(&self, left: &Model) -> Result<Arc<Model>> {
+        let named = Named { revisions: self.base_model("model", &left.card.name)?, adapter: left.adapter.clone() };
+        Ok(named.choose(Some(&left.card.revision)))
+    }
+
+    /// The model that a resumed request began on, by its [`Model::revision`] then.
+    pub(crate) fn find_resumed(&self, name: &str, revision: &str) -> Result<Arc<Model>> {
+        let Revision { base, adapter } = Revision::parse(revision);
+        for model in self.models.iter().filter(|model| model.card.revision == base) {
+            let Some(digest) = adapter else {
+                if name.is_empty() || name == model.card.name {
+                    return Ok(Arc::clone(model));
+                }
+                continue;
+            };
+            let adapters = self.adapters.get(&model.card.name);
+            if let Some(adapter) = adapters.and_then(|adapters| adapters.former(name, digest)) {
+                return Ok(Arc::new(model.with_adapter(adapter)));
+            }
+        }
+        if !name.is_empty() || self.models.is_empty() {
+            self.named(name)?;
         }
         self.check_started()?;
         let message = format!(
@@ -130,46 +164,95 @@ impl Catalog {
         Err(Error::new(Reason::ResumeMismatch, message))
     }
 
-    /// At least one.
-    fn revisions(&self, name: &str) -> Result<&[Arc<Model>]> {
+    /// The revisions of each base model.
+    pub(super) fn by_name(&self) -> impl Iterator<Item = &[Arc<Model>]> {
+        self.models.chunk_by(|one, other| one.card.name == other.card.name)
+    }
+
+    /// What unpinned requests for this adapter get while that has room. Empty if its base model is not listed.
+    pub(super) fn preferred_revision(&self, base_model: &str, adapter: NamedAdapter) -> String {
+        let revisions = self.revisions_of(base_model).unwrap_or_default();
+        let preferred = revisions.iter().find(|base| base.ready_adapter_workers > 0).or(revisions.first());
+        preferred.map(|base| base.with_adapter(adapter).revision()).unwrap_or_default()
+    }
+
+    /// The revisions of the base model that `field` names, or of the only one. At least one.
+    pub(super) fn base_model(&self, field: &str, name: &str) -> Result<&[Arc<Model>]> {
         if self.models.is_empty() {
             return Err(Error::new(Reason::Unavailable, "no worker is ready yet; retry shortly"));
         }
-        let name = if name.is_empty() { self.only_name()? } else { name };
-        let mut by_name = self.models.chunk_by(|one, other| one.card.name == other.card.name);
-        if let Some(revisions) = by_name.find(|revisions| revisions[0].card.name == name) {
-            return Ok(revisions);
+        let name = if name.is_empty() { self.only_name(field)? } else { name };
+        self.revisions_of(name).ok_or_else(|| self.unknown(field, name))
+    }
+
+    /// Whether a base model has this name, or is expected to.
+    pub(super) fn is_base_model(&self, name: &str) -> bool {
+        self.revisions_of(name).is_some() || self.upcoming.names.contains(name)
+    }
+
+    /// A base model's name comes before an adapter's.
+    fn named(&self, name: &str) -> Result<Named<'_>> {
+        if self.revisions_of(name).is_none()
+            && let Some(named) = self.adapter(name)
+        {
+            return Ok(named);
         }
-        self.check_started()?;
+        Ok(Named { revisions: self.base_model("model", name)?, adapter: None })
+    }
+
+    fn revisions_of(&self, name: &str) -> Option<&[Arc<Model>]> {
+        self.by_name().find(|revisions| revisions[0].card.name == name)
+    }
+
+    /// If the workers' settings give the name to adapters of two base models, the first of those has it.
+    fn adapter(&self, name: &str) -> Option<Named<'_>> {
+        self.by_name().find_map(|revisions| {
+            let spec = self.adapters.get(&revisions[0].card.name)?.get(name)?.clone();
+            Some(Named { revisions, adapter: Some(NamedAdapter { name: name.to_owned(), spec }) })
+        })
+    }
+
+    /// The error for a name that is not listed.
+    fn unknown(&self, field: &str, name: &str) -> Error {
+        if let Err(error) = self.check_started() {
+            return error;
+        }
+        let has_it = |base: &String| self.adapters.get(base).is_some_and(|known| known.get(name).is_some());
+        if self.upcoming.names.iter().any(|base| base == name || has_it(base)) {
+            let message = format!("no worker of the model {name:?} is ready; retry once one is");
+            return Error::new(Reason::Unavailable, message);
+        }
         let served = self.served_names();
-        let (reason, message) = if self.upcoming.names.contains(name) {
-            (Reason::Unavailable, format!("no worker of the model {name:?} is ready; retry once one is"))
-        } else if self.upcoming.any_name {
-            let known = format!("the fleet serves {served:?} so far, and some workers have not answered yet");
-            (Reason::Unavailable, format!("model is {name:?}; {known}; check the name, or retry shortly"))
-        } else {
-            (Reason::ModelNotFound, format!("model is {name:?}; the fleet serves {served:?}"))
+        let adapters = served.iter().filter_map(|&base| self.adapters.get(base));
+        let served = match adapters.flat_map(|adapters| adapters.names()).next() {
+            Some(_) => format!("{served:?} and the adapters that it lists"),
+            None => format!("{served:?}"),
         };
-        Err(Error::new(reason, message))
+        if self.upcoming.any_name {
+            let known = format!("the fleet serves {served} so far, and some workers have not answered yet");
+            let message = format!("{field} is {name:?}; {known}; check the name, or retry shortly");
+            return Error::new(Reason::Unavailable, message);
+        }
+        Error::new(Reason::ModelNotFound, format!("{field} is {name:?}; the fleet serves {served}"))
     }
 
     /// Before that, what the catalog lacks proves nothing.
-    fn check_started(&self) -> Result<()> {
+    pub(super) fn check_started(&self) -> Result<()> {
         if self.has_started {
             return Ok(());
         }
         Err(Error::new(Reason::Unavailable, "the router is still finding its workers; retry shortly"))
     }
 
-    fn only_name(&self) -> Result<&str> {
+    fn only_name(&self, field: &str) -> Result<&str> {
         self.check_started()?;
         match *self.served_names() {
             [name] => Ok(name),
-            ref names => Err(Error::invalid(format!("model is empty; it must be one of {names:?}"))),
+            ref names => Err(Error::invalid(format!("{field} is empty; it must be one of {names:?}"))),
         }
     }
 
-    /// The names that have workers or, if none has, all that are listed.
+    /// The names of the base models that have workers or, if none has, of all that are listed.
     fn served_names(&self) -> Vec<&str> {
         let any = self.models.iter().any(|model| model.has_workers);
         let served = self.models.iter().filter(|model| model.has_workers == any);

@@ -139,6 +139,8 @@ impl Flight {
                 self.stages.began(self.spec.prompt.len(), cached_tokens);
             }
             Report::Began { .. } => {}
+            // The dispatcher tries another worker, and fails the job when none is left.
+            Report::Failed(Error { reason: Reason::BadSource, .. }) => self.come_back(),
             Report::Failed(error) => return Err(error),
             result => {
                 let complete = self.advance(now, &result).ok_or_else(|| {

@@ -1,12 +1,16 @@
 //! The workers and the jobs on them. One task owns both; calls and links send it messages.
 
 mod addresses;
+mod admin;
 mod catalog;
 mod flight;
+mod model;
 mod publisher;
+mod registry;
 mod run;
 #[cfg(test)]
 mod simulation;
+mod spills;
 mod state;
 mod task;
 mod workers;
@@ -18,15 +22,21 @@ use std::sync::Arc;
 use baton_core::{Error, Reason, Result};
 use baton_dispatch::{Dispatcher, LinkEnd, RETRY_ADVICE, WorkerId};
 use baton_proto::link::Update;
-use baton_proto::v1::ListWorkersResponse;
+use baton_proto::v1::{
+    AddAdapterRequest, AddAdapterResponse, ListWorkersResponse, UpdateWeightsRequest, UpdateWeightsResponse,
+};
+use futures::{Stream, stream};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::Instant;
 
 use crate::telemetry::Metrics;
 pub(crate) use addresses::DialState;
-pub(crate) use catalog::{Catalog, Model};
+pub(crate) use admin::Lease;
+use admin::{AdminOrder, UpdateEvent};
+pub(crate) use catalog::Catalog;
 use flight::Flight;
 pub(crate) use flight::{Outcome, Submission};
+pub(crate) use model::Model;
 use publisher::Publisher;
 use run::TicketCell;
 pub(crate) use run::{Canceller, Progress, Run};
@@ -43,6 +53,10 @@ enum Order {
     Cancel(TicketCell),
     ListWorkers(oneshot::Sender<ListWorkersResponse>),
     Drain { address: String, draining: bool, done: oneshot::Sender<Result<()>> },
+    Admin { order: Box<AdminOrder>, unix_micros: u64 },
+    /// Each with the revision of a base model.
+    BeginLease(String),
+    EndLease(String),
 }
 
 /// What a link tells the fleet.
@@ -90,6 +104,12 @@ impl Fleet {
         run
     }
 
+    /// For a request with several jobs, one after another: the last worker of its revision does not switch between
+    /// two of them while this lives.
+    pub(crate) fn lease(&self, model: &Model) -> Lease {
+        Lease::new(self.orders.clone(), model.card.revision.clone())
+    }
+
     pub(crate) async fn list_workers(&self) -> Result<ListWorkersResponse> {
         let (reply, answer) = oneshot::channel();
         self.orders.send(Order::ListWorkers(reply)).ok();
@@ -101,6 +121,38 @@ impl Fleet {
         let (done, answer) = oneshot::channel();
         self.orders.send(Order::Drain { address, draining, done }).ok();
         answer.await.map_err(|_| stopping())?
+    }
+
+    /// Returns once the ready workers that can hold the adapter do. `unix_micros` is the time now.
+    pub(crate) async fn add_adapter(&self, request: AddAdapterRequest, unix_micros: u64) -> Result<AddAdapterResponse> {
+        let (reply, answer) = oneshot::channel();
+        self.send_admin(AdminOrder::AddAdapter(request, reply), unix_micros);
+        answer.await.map_err(|_| stopping())?
+    }
+
+    /// Returns once the workers know of the removal.
+    pub(crate) async fn remove_adapter(&self, name: String, unix_micros: u64) -> Result<()> {
+        let (reply, answer) = oneshot::channel();
+        self.send_admin(AdminOrder::RemoveAdapter(name, reply), unix_micros);
+        answer.await.map_err(|_| stopping())?
+    }
+
+    /// The progress of an update, which dropping the stream cancels.
+    pub(crate) fn update_weights(
+        &self,
+        request: UpdateWeightsRequest,
+        unix_micros: u64,
+    ) -> impl Stream<Item = Result<UpdateWeightsResponse>> + use<> {
+        let (progress, events) = mpsc::unbounded_channel();
+        self.send_admin(AdminOrder::UpdateWeights(request, progress), unix_micros);
+        stream::try_unfold(events, async |mut events| match events.recv().await.ok_or_else(stopping)? {
+            UpdateEvent::Progress(progress) => Ok(Some((progress, events))),
+            UpdateEvent::Ended(outcome) => outcome.map(|()| None),
+        })
+    }
+
+    fn send_admin(&self, order: AdminOrder, unix_micros: u64) {
+        self.orders.send(Order::Admin { order: Box::new(order), unix_micros }).ok();
     }
 
     /// Gives the addresses of the workers at the router's start, which is not ready until it has tried them.

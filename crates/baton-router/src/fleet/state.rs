@@ -2,14 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use baton_core::Result;
-use baton_dispatch::{Counts, Decision, Dispatcher, LinkEnd, Prefetch, Request, Start, Ticket, WorkerId};
+use baton_core::{Reason, Result};
+use baton_dispatch::{Counts, Decision, Dispatcher, LinkEnd, Prefetch, Request, Start, Ticket, WorkerId, spilled};
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::{self, Update};
 use baton_proto::v1::ListWorkersResponse;
 use hashbrown::HashMap;
 use tokio::time::Instant;
 
+use super::admin::Admin;
+use super::registry::Registry;
 use super::run::TicketCell;
 use super::workers::Workers;
 use super::{Flight, LinkEvent, Order, Publisher, Worker};
@@ -17,11 +19,15 @@ use crate::time::deadline_passed;
 
 /// Tell it of orders and link events, then let it [decide](Self::decide). Dropping it fails every job.
 pub(super) struct FleetState {
-    publisher: Publisher,
-    dispatcher: Dispatcher,
+    pub(super) publisher: Publisher,
+    pub(super) dispatcher: Dispatcher,
     /// Where the dispatcher's clock starts.
-    epoch: Instant,
-    workers: Workers,
+    pub(super) epoch: Instant,
+    pub(super) workers: Workers,
+    pub(super) registry: Registry,
+    pub(super) admin: Admin,
+    /// The earliest time at which to look again for revisions that are full.
+    pub(super) next_spill: Instant,
     flights: HashMap<Ticket, Flight>,
     /// Kept here because nothing polls the stream of a caller that has stopped reading.
     deadlines: BTreeSet<(Instant, Ticket)>,
@@ -29,15 +35,15 @@ pub(super) struct FleetState {
 
 impl FleetState {
     pub(super) fn new(epoch: Instant, dispatcher: Dispatcher, publisher: Publisher) -> Self {
-        let (workers, flights, deadlines) = Default::default();
-        Self { publisher, dispatcher, epoch, workers, flights, deadlines }
+        let (workers, registry, admin, flights, deadlines) = Default::default();
+        Self { publisher, dispatcher, epoch, workers, registry, admin, next_spill: epoch, flights, deadlines }
     }
 
     /// When to decide again if nothing happens before. `None` while the router is idle.
     pub(super) fn next_wakeup(&self) -> Option<Instant> {
         let planned = self.dispatcher.next_wakeup().map(|at| self.epoch + at);
         let deadline = self.deadlines.first().map(|&(at, _)| at);
-        [planned, deadline, self.publisher.next_change].into_iter().flatten().min()
+        [planned, deadline, self.publisher.next_change, self.admin.next_wakeup()].into_iter().flatten().min()
     }
 
     pub(super) fn obey(&mut self, now: Instant, order: Order) {
@@ -46,9 +52,13 @@ impl FleetState {
             Order::Cancel(cell) => cell.get().into_iter().for_each(|&ticket| self.abort(ticket, Ok(()))),
             Order::ListWorkers(reply) => {
                 let queued = self.dispatcher.counts().queued.iter().sum::<usize>() as u32;
-                reply.send(ListWorkersResponse { workers: self.workers.statuses(), queued }).ok();
+                let workers = self.workers.statuses(|id| self.dispatcher.adapter_counts(id));
+                reply.send(ListWorkersResponse { workers, queued }).ok();
             }
             Order::Drain { address, draining, done } => self.workers.drain(&address, draining, done),
+            Order::Admin { order, unix_micros } => self.begin_admin(now, *order, unix_micros),
+            Order::BeginLease(revision) => self.admin.holds.begin_lease(revision),
+            Order::EndLease(revision) => self.admin.holds.end_lease(&revision),
         }
     }
 
@@ -74,6 +84,7 @@ impl FleetState {
 
     fn admit(&mut self, now: Instant, mut flight: Flight, mut request: Request, cell: &TicketCell) {
         request.deadline = flight.deadline.map(|deadline| deadline - self.epoch);
+        let can_spill = request.may_spill && self.publisher.has_alternative(&request.revision);
         match self.dispatcher.submit(now - self.epoch, request) {
             Ok(ticket) => {
                 cell.get_or_init(|| ticket);
@@ -82,6 +93,7 @@ impl FleetState {
                 self.deadlines.extend(flight.deadline.map(|deadline| (deadline, ticket)));
                 self.flights.insert(ticket, flight);
             }
+            Err(refusal) if can_spill && refusal.reason == Reason::Overloaded => flight.end(Err(spilled())),
             Err(refusal) => flight.end(Err(refusal)),
         }
     }
@@ -93,10 +105,26 @@ impl FleetState {
             self.dispatcher.add_worker(now - self.epoch, worker.spec(), pages.each_ref().map(Vec::as_slice));
         let (model, device) = (&worker.hello.card.name, &worker.hello.device);
         tracing::info!(%model, %device, "linked to the worker at {}", worker.address);
+        self.merge_adapters(id, &mut worker);
+        worker.hold_switch(true);
+        self.admin.holds.set_draining(id, worker.hello.draining);
+        self.admin.note_switch(&worker.hello);
+        self.admin.needs_review = true;
         self.publisher.linked(&worker);
         self.workers.add(id, worker);
         self.publish_catalog(now);
         id
+    }
+
+    /// Takes the adapters of a new worker's hello. It and the model's other workers get the entries that they lack.
+    fn merge_adapters(&mut self, id: WorkerId, worker: &mut Worker) {
+        let news = self.registry.linked(worker.address, &worker.hello);
+        self.workers.of_model(&worker.hello.card.name).for_each(|(_, other)| other.register(&news));
+        worker.register(&self.registry.lacked_by(&worker.hello));
+        worker.hello.adapters = Vec::new();
+        for held in std::mem::take(&mut worker.hello.residences) {
+            self.dispatcher.set_residence(id, held.digest, held.residence);
+        }
     }
 
     fn remove_worker(&mut self, now: Instant, id: WorkerId, end: LinkEnd) {
@@ -104,6 +132,8 @@ impl FleetState {
         self.publisher.unlinked(now, worker);
         self.dispatcher.remove_worker(now - self.epoch, id, end);
         self.workers.remove(id);
+        self.admin.holds.set_draining(id, false);
+        self.admin.needs_review = true;
         self.flights.values_mut().filter(|flight| flight.worker == Some(id)).for_each(Flight::come_back);
         self.publish_catalog(now);
     }
@@ -130,8 +160,17 @@ impl FleetState {
         for prefetch in update.prefetched {
             self.dispatcher.prefetched(clock, id, prefetch);
         }
+        for moved in update.residences {
+            self.dispatcher.set_residence(id, moved.digest, moved.residence);
+        }
+        update.answers.into_iter().for_each(|answer| worker.answered(answer));
         if worker.update(update.load, update.draining) {
+            worker.hold_switch(true);
+            self.admin.holds.set_draining(id, update.draining);
             self.publish_catalog(now);
+        }
+        if !update.adapters.is_empty() {
+            self.take_entries(now, id, &update.adapters);
         }
         over.into_iter().for_each(|(ticket, result)| self.land(ticket, result));
     }
@@ -143,6 +182,8 @@ impl FleetState {
         if self.publisher.next_change.is_some_and(|at| at <= now) {
             self.publish_catalog(now);
         }
+        self.advance_admin(now);
+        self.review_spills(now);
         for decision in self.dispatcher.poll(now - self.epoch) {
             match decision {
                 Decision::Start(start) => self.start(now, start),
@@ -151,6 +192,7 @@ impl FleetState {
                 Decision::Fail { ticket, error } => self.land(ticket, Err(error)),
             }
         }
+        self.review_holds(now);
         debug_assert!(!self.flights.is_empty() || self.holds_nothing(), "{:?}", self.dispatcher.counts());
     }
 
@@ -206,8 +248,10 @@ impl FleetState {
         }
     }
 
-    fn publish_catalog(&mut self, now: Instant) {
-        self.publisher.publish(now, &self.workers);
+    pub(super) fn publish_catalog(&mut self, now: Instant) {
+        self.publisher.publish(now, &self.workers, &mut self.registry);
+        // A new catalog takes no revision to be full.
+        self.next_spill = now;
         self.mark_retired(now);
     }
 

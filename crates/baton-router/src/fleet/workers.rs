@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use baton_core::{Error, Load, Reason, Result, Role};
-use baton_dispatch::{WorkerId, WorkerSpec};
+use baton_core::{AdapterEntry, Error, Load, Reason, Result, Role};
+use baton_dispatch::{AdapterCounts, WorkerId, WorkerSpec};
+use baton_proto::link::wire::admin_command::Kind;
 use baton_proto::link::wire::link_request::Command;
-use baton_proto::link::{Hello, Peer, Version, wire};
+use baton_proto::link::{Answer, Found, Hello, Peer, Version, wire};
 use baton_proto::v1::{Candidate, TierStatus, WorkerRole, WorkerState, WorkerStatus};
 use baton_text::TextModel;
 use tokio::sync::{mpsc, oneshot};
@@ -15,10 +16,13 @@ use tokio::sync::{mpsc, oneshot};
 use super::addresses::{Addresses, DialState};
 use crate::time::wire_duration;
 
+/// Closed with no answer if the link ends first.
+pub(super) type AnswerReceiver = oneshot::Receiver<Result<Found>>;
+
 /// A worker at the other end of a live link.
 pub(crate) struct Worker {
     pub(super) address: SocketAddr,
-    /// Its load and drain state are kept current. Its pages go to the dispatcher.
+    /// Its load and drain state are kept current. Its pages and adapters go to the dispatcher and the registry.
     pub(super) hello: Hello,
     pub(super) text: Arc<TextModel>,
     /// See [`WorkerSpec::longest_sequence`].
@@ -26,6 +30,11 @@ pub(crate) struct Worker {
     commands: mpsc::UnboundedSender<wire::LinkRequest>,
     /// The calls that wait for `hello.draining` to change.
     drain_calls: Vec<oneshot::Sender<Result<()>>>,
+    /// Who waits for the answer to each admin command, by its id.
+    questions: BTreeMap<u64, oneshot::Sender<Result<Found>>>,
+    last_question: u64,
+    /// What it was last told.
+    is_switch_held: bool,
 }
 
 impl Worker {
@@ -36,7 +45,8 @@ impl Worker {
         commands: mpsc::UnboundedSender<wire::LinkRequest>,
     ) -> Self {
         let longest_sequence = spec(&hello).longest_sequence();
-        Self { address, hello, text, longest_sequence, commands, drain_calls: Vec::new() }
+        let (drain_calls, questions, last_question, is_switch_held) = Default::default();
+        Self { address, hello, text, longest_sequence, commands, drain_calls, questions, last_question, is_switch_held }
     }
 
     pub(super) fn spec(&self) -> WorkerSpec {
@@ -46,6 +56,50 @@ impl Worker {
     /// If the link has just broken, the news of that is on its way.
     pub(super) fn send(&self, command: Command) {
         self.commands.send(command.into()).ok();
+    }
+
+    pub(super) fn takes_adapters(&self) -> bool {
+        self.hello.adapter_slots > 0
+    }
+
+    /// The stamp of the latest update that it has taken, or 0.
+    pub(super) fn switched_at(&self) -> u64 {
+        self.hello.switched_to.as_ref().map_or(0, |checkpoint| checkpoint.stamp)
+    }
+
+    /// Sends an admin command, which the worker's link version must have.
+    pub(super) fn ask(&mut self, kind: Kind) -> AnswerReceiver {
+        let (sender, receiver) = oneshot::channel();
+        self.last_question += 1;
+        self.questions.insert(self.last_question, sender);
+        self.send(Command::Admin(wire::AdminCommand { id: self.last_question, kind: Some(kind) }));
+        receiver
+    }
+
+    pub(super) fn answered(&mut self, Answer { id, outcome }: Answer) {
+        if let Some(sender) = self.questions.remove(&id) {
+            sender.send(outcome).ok();
+        }
+    }
+
+    /// A worker of an earlier release is sent nothing.
+    pub(super) fn register(&self, entries: &[AdapterEntry]) {
+        if self.hello.version >= Version::ADAPTERS && !entries.is_empty() {
+            let entries = entries.iter().cloned().map(Into::into).collect();
+            self.send(Command::Register(wire::AdapterEntries { entries }));
+        }
+    }
+
+    pub(super) fn is_switch_held(&self) -> bool {
+        self.is_switch_held
+    }
+
+    /// A worker of an earlier release is never held, as it cannot switch.
+    pub(super) fn hold_switch(&mut self, holds: bool) {
+        if self.hello.version >= Version::ADAPTERS && self.is_switch_held != holds {
+            self.is_switch_held = holds;
+            self.send(Command::HoldSwitch(holds));
+        }
     }
 
     /// Takes its latest state, and says whether it began or ceased to drain.
@@ -60,7 +114,7 @@ impl Worker {
         changed
     }
 
-    fn status(&self) -> WorkerStatus {
+    fn status(&self, adapters: AdapterCounts) -> WorkerStatus {
         let Hello { card, fingerprint, device, tensor_parallel, capacity, load, draining, .. } = &self.hello;
         let tier = |total_pages, cached_pages, bytes_per_second| {
             (total_pages > 0).then_some(TierStatus { total_pages, cached_pages, bytes_per_second })
@@ -88,6 +142,10 @@ impl Worker {
             host: tier(self.hello.tier_capacity.host, load.tier_pages.host, load.copy_rates.host),
             disk: tier(self.hello.tier_capacity.disk, load.tier_pages.disk, load.copy_rates.disk),
             peer_bytes_per_second: load.copy_rates.peer,
+            revision: card.revision.clone(),
+            adapter_slots: self.hello.adapter_slots,
+            device_adapters: adapters.device,
+            host_adapters: adapters.host,
         }
     }
 }
@@ -108,6 +166,7 @@ fn spec(hello: &Hello) -> WorkerSpec {
         window_pages: hello.window_pages,
         max_length: hello.max_length,
         cache_groups: hello.cache_groups.clone(),
+        adapter_slots: hello.adapter_slots,
         load: *load,
         draining: *draining,
     }
@@ -132,6 +191,16 @@ impl Workers {
         worker.drain_calls.into_iter().for_each(|call| _ = call.send(Err(not_linked(worker.address))));
     }
 
+    pub(super) fn at(&self, address: SocketAddr) -> Option<(WorkerId, &Worker)> {
+        self.linked.iter().find(|(_, worker)| worker.address == address).map(|(&id, worker)| (id, worker))
+    }
+
+    /// Those of every revision of a base model.
+    pub(super) fn of_model<'a>(&'a self, name: &'a str) -> impl Iterator<Item = (WorkerId, &'a Worker)> {
+        let own = self.linked.iter().filter(move |(_, worker)| worker.hello.card.name == name);
+        own.map(|(&id, worker)| (id, worker))
+    }
+
     /// Where another worker finds this peer.
     pub(super) fn locate(&self, peer: baton_dispatch::Peer) -> Option<Peer> {
         Some(Peer { address: self.linked.get(&peer.worker)?.address, tokens: peer.tokens })
@@ -150,18 +219,19 @@ impl Workers {
             peer_tokens: candidate.reuse.peer,
             peer: candidate.peer.and_then(address).unwrap_or_default(),
             predicted_copy: wire_duration(candidate.copying),
+            predicted_adapter_load: wire_duration(candidate.adapter_load),
             hands_off: candidate.hands_off,
         })
     }
 
     /// In order of address.
-    pub(super) fn statuses(&self) -> Vec<WorkerStatus> {
+    pub(super) fn statuses(&self, adapters: impl Fn(WorkerId) -> AdapterCounts) -> Vec<WorkerStatus> {
         let connecting = self.addresses.unlinked().map(|address| {
             let state = WorkerState::Connecting.into();
             (address, WorkerStatus { address: address.to_string(), state, ..WorkerStatus::default() })
         });
         let mut statuses: BTreeMap<_, _> = connecting.collect();
-        statuses.extend(self.linked.values().map(|worker| (worker.address, worker.status())));
+        statuses.extend(self.linked.iter().map(|(&id, worker)| (worker.address, worker.status(adapters(id)))));
         statuses.into_values().collect()
     }
 

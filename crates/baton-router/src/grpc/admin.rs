@@ -4,11 +4,14 @@ use std::time::Duration;
 
 use baton_core::{Error, Reason};
 use baton_proto::v1::admin_server::Admin;
-use baton_proto::v1::{DrainWorkerRequest, DrainWorkerResponse, ListWorkersRequest, ListWorkersResponse};
+use baton_proto::v1::{DrainWorkerRequest, DrainWorkerResponse, ListWorkersRequest, ListWorkersResponse, AddAdapterRequest, AddAdapterResponse, RemoveAdapterRequest, RemoveAdapterResponse, UpdateWeightsRequest, UpdateWeightsResponse};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
 use tonic::{Request, Response, Status};
 
 use super::status::status;
 use crate::fleet::Fleet;
+use crate::time::unix_micros;
 
 /// Longer than a worker may be silent, so that only one that declines takes this long.
 const DRAIN_ANSWER: Duration = Duration::from_secs(3);
@@ -24,6 +27,8 @@ fn open_as_admin<T>(request: Request<T>) -> Result<T, Status> {
 
 #[tonic::async_trait]
 impl Admin for Service {
+    type UpdateWeightsStream = BoxStream<'static, Result<UpdateWeightsResponse, Status>>;
+
     async fn list_workers(
         &self,
         request: Request<ListWorkersRequest>,
@@ -41,5 +46,27 @@ impl Admin for Service {
         let declined =
             |_| Err(Error::new(Reason::Unavailable, "the worker kept its state; it may be shutting down"));
         answer.unwrap_or_else(declined).map(|()| Response::new(DrainWorkerResponse {})).map_err(status)
+    }
+
+    async fn add_adapter(&self, request: Request<AddAdapterRequest>) -> Result<Response<AddAdapterResponse>, Status> {
+        let request = open_as_admin(request)?;
+        self.fleet.add_adapter(request, unix_micros()).await.map(Response::new).map_err(status)
+    }
+
+    async fn remove_adapter(
+        &self,
+        request: Request<RemoveAdapterRequest>,
+    ) -> Result<Response<RemoveAdapterResponse>, Status> {
+        let RemoveAdapterRequest { name } = open_as_admin(request)?;
+        self.fleet.remove_adapter(name, unix_micros()).await.map_err(status)?;
+        Ok(Response::new(RemoveAdapterResponse {}))
+    }
+
+    async fn update_weights(
+        &self,
+        request: Request<UpdateWeightsRequest>,
+    ) -> Result<Response<Self::UpdateWeightsStream>, Status> {
+        let progress = self.fleet.update_weights(open_as_admin(request)?, unix_micros());
+        Ok(Response::new(progress.map_err(status).boxed()))
     }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::registry::Registry;
 use super::workers::Workers;
 use super::{Catalog, Model, Worker};
 use crate::telemetry::Metrics;
@@ -17,9 +18,10 @@ const STAYS_LISTED: Duration = Duration::from_secs(60);
 /// For this much longer it is unavailable rather than unknown, since an outage looks just like a removal.
 const STAYS_KNOWN: Duration = Duration::from_secs(600);
 
-/// A worker that was lost without draining, and so is likely to come back as it was.
+/// A worker whose link has ended.
 struct Awaited {
-    revision: String,
+    /// Set if it was lost without draining, and so is likely to come back as it was.
+    revision: Option<String>,
     until: Instant,
 }
 
@@ -30,14 +32,16 @@ pub(super) struct Publisher {
     awaited: BTreeMap<SocketAddr, Awaited>,
     /// By the name of a model that has no worker: when it stops, or stopped, being listed.
     absent: BTreeMap<String, Instant>,
+    /// The ready revisions of each model that has several.
+    pub(super) alternatives: Vec<Vec<Arc<Model>>>,
     /// When the catalog changes next if nothing happens before.
     pub(super) next_change: Option<Instant>,
 }
 
 impl Publisher {
     pub(super) fn new(catalog: watch::Sender<Catalog>, metrics: Arc<Metrics>, worker_wait: Duration) -> Self {
-        let (awaited, absent) = Default::default();
-        Self { catalog, metrics, worker_wait, awaited, absent, next_change: None }
+        let (awaited, absent, alternatives) = Default::default();
+        Self { catalog, metrics, worker_wait, awaited, absent, alternatives, next_change: None }
     }
 
     pub(super) fn linked(&mut self, worker: &Worker) {
@@ -45,10 +49,22 @@ impl Publisher {
     }
 
     pub(super) fn unlinked(&mut self, now: Instant, worker: &Worker) {
-        if !worker.hello.draining {
-            let revision = worker.hello.card.revision.clone();
-            self.awaited.insert(worker.address, Awaited { revision, until: now + self.worker_wait });
-        }
+        let revision = (!worker.hello.draining).then(|| worker.hello.card.revision.clone());
+        self.awaited.insert(worker.address, Awaited { revision, until: now + self.worker_wait });
+    }
+
+    pub(super) fn catalog(&self) -> watch::Ref<'_, Catalog> {
+        self.catalog.borrow()
+    }
+
+    /// Whether a revision has a ready worker.
+    pub(super) fn is_ready(&self, revision: &str) -> bool {
+        self.catalog().models().iter().any(|model| model.card.revision == revision && model.ready_workers > 0)
+    }
+
+    /// Whether this is one of several ready revisions of a model.
+    pub(super) fn has_alternative(&self, revision: &str) -> bool {
+        self.alternatives.iter().flatten().any(|model| model.card.revision == revision)
     }
 
     /// Whether a revision has no ready worker and none is expected: another has taken its name, or it is
@@ -65,11 +81,15 @@ impl Publisher {
         !self.awaits(revision) && own.all(|model| is_replaced(model))
     }
 
-    pub(super) fn publish(&mut self, now: Instant, workers: &Workers) {
+    pub(super) fn publish(&mut self, now: Instant, workers: &Workers, registry: &mut Registry) {
         let mut models = Model::all_of(workers.linked.values(), &self.metrics);
         let served: BTreeSet<String> = models.iter().map(|model| model.card.name.clone()).collect();
         self.awaited.retain(|_, awaited| now < awaited.until);
         self.absent.retain(|name, _| !served.contains(name));
+        // An adapter of a worker's settings stays listed while that worker switches or restarts.
+        registry.retain_settings(|address, model| {
+            self.awaited.contains_key(&address) || !served.contains(model) || workers.at(address).is_some()
+        });
 
         let before = self.catalog.borrow().models().to_vec();
         for old in before {
@@ -90,7 +110,13 @@ impl Publisher {
 
         let mut upcoming = workers.addresses.upcoming();
         upcoming.names.extend(self.absent.keys().cloned());
-        self.catalog.send_replace(Catalog::new(models, upcoming, workers.addresses.first_round_is_over()));
+        let has_started = workers.addresses.first_round_is_over();
+        let catalog = Catalog::new(models, registry.by_model.clone(), upcoming, has_started);
+        let ready = |revisions: &[Arc<Model>]| {
+            revisions.iter().filter(|model| model.ready_workers > 0).cloned().collect::<Vec<_>>()
+        };
+        self.alternatives = catalog.by_name().map(ready).filter(|ready| ready.len() > 1).collect();
+        self.catalog.send_replace(catalog);
     }
 
     /// Whether a revision with no worker stays, so that its requests wait for one.
@@ -104,7 +130,7 @@ impl Publisher {
     }
 
     fn awaits(&self, revision: &str) -> bool {
-        self.awaited.values().any(|awaited| awaited.revision == revision)
+        self.awaited.values().any(|awaited| awaited.revision.as_deref() == Some(revision))
     }
 }
 

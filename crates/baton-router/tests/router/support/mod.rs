@@ -13,6 +13,7 @@ use baton_proto::v1;
 use baton_proto::v1::admin_client::AdminClient;
 use baton_proto::v1::inference_client::InferenceClient;
 use baton_router::{Router, RouterConfig, RouterError};
+use futures::TryStreamExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::task::JoinHandle;
@@ -23,7 +24,7 @@ use tonic_types::StatusExt;
 
 pub(crate) use garble::garbled;
 pub(crate) use reader::{Reader, Transcript};
-pub(crate) use worker::{FakeWorker, State};
+pub(crate) use worker::{FakeWorker, State, adapter};
 
 /// Makes a hang fail its test. It is far beyond what a loaded machine needs.
 pub(crate) async fn soon<T>(future: impl Future<Output = T>) -> T {
@@ -114,7 +115,7 @@ impl TestRouter {
     }
 
     pub(crate) async fn fleet(&self) -> v1::ListWorkersResponse {
-        AdminClient::new(self.channel.clone())
+        self.admin()
             .list_workers(v1::ListWorkersRequest {})
             .await
             .unwrap()
@@ -123,7 +124,28 @@ impl TestRouter {
 
     pub(crate) async fn drain(&self, address: impl ToString, undo: bool) -> Result<(), Status> {
         let request = v1::DrainWorkerRequest { address: address.to_string(), undo };
-        AdminClient::new(self.channel.clone()).drain_worker(request).await.map(drop)
+        self.admin().drain_worker(request).await.map(drop)
+    }
+
+    pub(crate) fn admin(&self) -> AdminClient<Channel> {
+        AdminClient::new(self.channel.clone())
+    }
+
+    /// Adds or replaces an adapter of the only base model.
+    pub(crate) async fn add_adapter(&self, name: &str, source: &str) -> Result<v1::AddAdapterResponse, Status> {
+        let request =
+            v1::AddAdapterRequest { name: name.into(), source: source.into(), replace: true, ..Default::default() };
+        Ok(soon(self.admin().add_adapter(request)).await?.into_inner())
+    }
+
+    pub(crate) async fn remove_adapter(&self, name: &str) -> Result<(), Status> {
+        soon(self.admin().remove_adapter(v1::RemoveAdapterRequest { name: name.into() })).await.map(drop)
+    }
+
+    /// Moves the only base model to the revision that ends `source`, as in `/checkpoints/two`.
+    pub(crate) async fn update(&self, source: &str) -> Result<Vec<v1::UpdateWeightsResponse>, Status> {
+        let request = v1::UpdateWeightsRequest { source: source.into(), ..Default::default() };
+        soon(async { self.admin().update_weights(request).await?.into_inner().try_collect().await }).await
     }
 
     /// Returns with the response's headers.

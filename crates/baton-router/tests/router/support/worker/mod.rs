@@ -1,15 +1,17 @@
 //! A fake worker. It has a thread and a runtime of its own, so that dropping it cuts its
 //! connections as a crash does.
 
+mod admin;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use baton_core::{
-    CacheKind, Capacity, Error, Job, JobSpec, Load, ModelCard, PageEvent, Report, Role, StepCost, Tier,
-    TierPages,
+    AdapterEntry, CacheKind, Capacity, Error, Job, JobSpec, Load, ModelCard, PageEvent, Report, Role,
+    StepCost, Tier, TierPages,
 };
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::wire::worker_server::{Worker, WorkerServer};
@@ -24,6 +26,8 @@ use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::model::{self, Running};
+pub(crate) use admin::adapter;
+use admin::{Admin, Cursor};
 
 const PAGE_TOKENS: u32 = 16;
 const HEARTBEAT: Duration = Duration::from_millis(100);
@@ -66,6 +70,14 @@ pub(crate) struct State {
     pub(crate) failure: Option<Error>,
     /// Changes each message before it is sent.
     pub(crate) garble: Option<Garble>,
+    pub(crate) adapter_slots: u32,
+    /// The sources that it fails to read.
+    pub(crate) unreadable: Vec<&'static str>,
+    /// Drains for a switch, and then waits.
+    pub(crate) delays_switch: bool,
+    /// Ends its next switch in place of the new weights.
+    pub(crate) switch_failure: Option<Error>,
+    pub(crate) started_at: u64,
 
     /// Every start that it accepted.
     pub(crate) starts: Vec<(wire::Start, JobSpec)>,
@@ -82,6 +94,11 @@ pub(crate) struct State {
     /// In the order that they were stored.
     pages: Vec<u64>,
     pub(crate) instance: u64,
+    /// By name.
+    pub(crate) adapters: BTreeMap<String, AdapterEntry>,
+    /// How many switches it was asked for.
+    pub(crate) switches: usize,
+    admin: Admin,
 }
 
 impl State {
@@ -120,7 +137,7 @@ impl State {
             page_bytes: self.page_bytes,
             tier_capacity: TierPages { host: 2 * self.host_pages.len() as u64, disk: 0 },
             host_pages: self.host_pages.clone(),
-            ..Hello::default()
+            ..self.admin_hello()
         }
     }
 
@@ -130,12 +147,13 @@ impl State {
             return vec![Report::Refused];
         }
         let checked = start.take_job().and_then(|spec| Job::new(spec, &self.card));
+        let checked = checked.and_then(|job| self.load_adapter_of(&job).map(|()| job));
         let job = match self.failure.take().map_or(checked, Err) {
             Ok(job) => job,
             Err(error) => return vec![Report::Failed(error)],
         };
         let known: BTreeSet<_> = self.pages.iter().copied().collect();
-        let pages = job.cache_root.chain(&job.prompt, PAGE_TOKENS as usize).map(|page| page.short());
+        let pages = job.page_root().chain(&job.prompt, PAGE_TOKENS as usize).map(|page| page.short());
         let (cached, new): (Vec<_>, Vec<_>) = pages.partition(|page| known.contains(page));
         self.pages.extend(new);
         let cached_tokens = (cached.len() as u32 * PAGE_TOKENS).min(job.cacheable_tokens() as u32);
@@ -170,12 +188,12 @@ impl Service {
         mut commands: Streaming<wire::LinkRequest>,
         router: mpsc::UnboundedSender<wire::LinkResponse>,
     ) {
-        let (link, mut sent_pages, mut sent) = {
+        let (link, mut sent_pages, mut sent, mut cursor) = {
             let mut state = self.0.lock().unwrap();
             state.links += 1;
             let hello = state.hello();
             router.send(state.say(hello)).ok();
-            (state.links, state.pages.len(), (state.load(), state.draining))
+            (state.links, state.pages.len(), (state.load(), state.draining), Cursor::at_hello(&state))
         };
         let scale = PoolScale::of(&self.0.lock().unwrap().hello());
         let (mut ticks, mut spoke) = (tokio::time::interval(Duration::from_millis(1)), Instant::now());
@@ -190,6 +208,7 @@ impl Service {
             let (mut state, mut reports) = (self.0.lock().unwrap(), Vec::new());
             match command {
                 _ if state.frozen => continue,
+                _ if cursor.is_before_a_switch(&state) => break,
                 Some(Command::Start(_)) if state.fragile => {
                     state.instance = rand::random();
                     break;
@@ -202,12 +221,18 @@ impl Service {
                 Some(Command::Cancel(id)) => _ = state.jobs.remove(&(link, id)),
                 Some(Command::Drain(draining)) => state.draining = draining,
                 Some(Command::Prefetch(prefetch)) => state.prefetches.push(prefetch.try_into().unwrap()),
+                Some(Command::Admin(command)) => state.handle_admin(link, command),
+                Some(Command::Register(entries)) => state.register(entries),
+                Some(Command::HoldSwitch(holds)) => state.hold_switch(link, holds),
+                None if state.try_switch() => break,
                 None => state.step(link, &mut reports),
             }
+            let admin_news = cursor.advance(link, &mut state);
             let (load, draining) = (state.load(), state.draining);
             let prefetched = std::mem::take(&mut state.prefetched);
             if !reports.is_empty()
                 || !prefetched.is_empty()
+                || admin_news != Update::default()
                 || sent != (load, draining)
                 || spoke.elapsed() > HEARTBEAT
             {
@@ -216,12 +241,13 @@ impl Service {
                     .map(|&page| PageEvent::Stored(Tier::Device, page))
                     .collect();
                 (sent_pages, sent, spoke) = (state.pages.len(), (load, draining), Instant::now());
-                router
-                    .send(state.say(scale.message(Update { reports, pages, load, draining, prefetched })))
-                    .ok();
+                let update = Update { reports, pages, load, draining, prefetched, ..admin_news };
+                router.send(state.say(scale.message(update))).ok();
             }
         }
-        self.0.lock().unwrap().jobs.retain(|&(owner, _), _| owner != link);
+        let mut state = self.0.lock().unwrap();
+        state.jobs.retain(|&(owner, _), _| owner != link);
+        state.hold_switch(link, false);
     }
 }
 
@@ -306,6 +332,8 @@ impl FakeWorker {
             pool_tokens: 1 << 20,
             cost: StepCost { per_step: 1e-4, per_token: 1e-6, ..StepCost::default() },
             instance: rand::random(),
+            adapter_slots: 8,
+            started_at: UNIX_EPOCH.elapsed().unwrap().as_micros() as u64,
             ..State::default()
         };
         set_up(&mut state);

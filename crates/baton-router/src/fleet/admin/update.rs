@@ -1,0 +1,209 @@
+//! UpdateWeights: has the workers of a model check a checkpoint, and then switch to it one after another.
+
+use std::net::SocketAddr;
+
+use baton_core::{Error, Reason, Result};
+use baton_proto::link::{Checkpoint, Found, Version};
+use baton_proto::v1::{UpdateWeightsRequest, UpdateWeightsResponse};
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+
+use super::reading::{Read, Reading, Subject, unanswered};
+use crate::fleet::{FleetState, Worker};
+
+/// The most workers that an error names.
+const MOST_NAMED: usize = 8;
+
+pub(in crate::fleet) enum UpdateEvent {
+    Progress(UpdateWeightsResponse),
+    Ended(Result<()>),
+}
+
+/// The call is cancelled once this is closed.
+pub(super) type ProgressSender = mpsc::UnboundedSender<UpdateEvent>;
+
+pub(super) struct Update {
+    pub(super) model: String,
+    unix_micros: u64,
+    stage: Stage,
+    /// The worker that is moving to the new revision for it.
+    moving: Option<SocketAddr>,
+    /// Whether the workers that did not have to move have been sent the stamp.
+    has_stamped: bool,
+    progress: ProgressSender,
+}
+
+enum Stage {
+    Checking(Reading),
+    Switching(Checkpoint),
+}
+
+impl FleetState {
+    pub(super) fn begin_update(&mut self, request: UpdateWeightsRequest, progress: ProgressSender, unix_micros: u64) {
+        let UpdateWeightsRequest { model, source } = request;
+        self.drop_cancelled_updates();
+        let checked = self.base_model_name("model", &model).and_then(|model| {
+            if self.admin.updates.iter().any(|update| update.model == model) {
+                let message = format!("an update of {model:?} is under way; call again once it has ended");
+                return Err(Error::new(Reason::Unavailable, message));
+            }
+            self.check_versions(&model)?;
+            let readers = self.workers.of_model(&model).map(|(id, _)| id).collect();
+            Ok((model, Stage::Checking(Reading::new(Subject::Checkpoint, source, readers)?)))
+        });
+        match checked {
+            Ok((model, stage)) => self.admin.updates.push(Update { model, unix_micros, stage, moving: None, has_stamped: false, progress }),
+            Err(error) => _ = progress.send(UpdateEvent::Ended(Err(error))),
+        }
+    }
+
+    pub(super) fn advance_updates(&mut self, now: Instant) {
+        self.drop_cancelled_updates();
+        for mut update in std::mem::take(&mut self.admin.updates) {
+            match self.advance_update(now, &mut update) {
+                Ok(false) => self.admin.updates.push(update),
+                ended => self.end_update(&update, ended.map(drop)),
+            }
+        }
+    }
+
+    /// Tells the update that asked for a switch, if any did, how that has ended.
+    pub(super) fn report_switch(&mut self, address: SocketAddr, outcome: Result<()>) {
+        let Some(mut update) = self.admin.updates.extract_if(.., |update| update.moving == Some(address)).next() else {
+            return;
+        };
+        update.moving = None;
+        if let Err(error) = outcome {
+            let UpdateWeightsResponse { updated_workers, total_workers, .. } = self.progress_of(&update);
+            let message = format!(
+                "the worker at {address} did not switch: {error}; {updated_workers} of the {total_workers} linked \
+                 workers have the new revision; call again to move the rest"
+            );
+            return self.end_update(&update, Err(Error::new(error.reason, message)));
+        }
+        let progress = UpdateWeightsResponse { worker: address.to_string(), ..self.progress_of(&update) };
+        update.progress.send(UpdateEvent::Progress(progress)).ok();
+        self.admin.updates.push(update);
+    }
+
+    /// The worker that is switching for one goes on, and no other follows it.
+    fn drop_cancelled_updates(&mut self) {
+        for update in self.admin.updates.extract_if(.., |update| update.progress.is_closed()) {
+            tracing::warn!(model = %update.model, "the update was cancelled");
+            self.admin.needs_review = true;
+        }
+    }
+
+    /// Whether every worker has the new revision.
+    fn advance_update(&mut self, now: Instant, update: &mut Update) -> Result<bool> {
+        if let Stage::Checking(reading) = &mut update.stage {
+            let Some(reads) = reading.advance(&mut self.workers) else { return Ok(false) };
+            let latest = self.admin.target(&update.model).map_or(0, |target| target.stamp);
+            let stamp = update.unix_micros.max(latest.saturating_add(1));
+            update.stage = Stage::Switching(Checkpoint { stamp, ..agreed_checkpoint(&reads)? });
+            update.progress.send(UpdateEvent::Progress(self.progress_of(update))).ok();
+        }
+        let Stage::Switching(checkpoint) = &update.stage else { return Ok(false) };
+        let model = &update.model;
+        if self.admin.switches.values().any(|switch| switch.model == *model) {
+            return Ok(false);
+        }
+        if let Some(later) = self.admin.target(model).filter(|target| target.stamp > checkpoint.stamp)
+            && later.revision != checkpoint.revision
+        {
+            let message = format!("a later update, to {}, has taken this one's place", later.source);
+            return Err(Error::new(Reason::Unavailable, message));
+        }
+        self.check_versions(model)?;
+
+        let has_revision = |worker: &Worker| worker.hello.card.revision == checkpoint.revision;
+        // A draining worker comes last, as it may be about to exit.
+        let lacking = self.workers.of_model(model).filter(|(_, worker)| !has_revision(worker));
+        if let Some((id, worker)) = lacking.min_by_key(|(_, worker)| (worker.hello.draining, worker.address)) {
+            update.moving = Some(worker.address);
+            self.begin_switch(now, id, checkpoint.clone());
+            return Ok(false);
+        }
+        if self.workers.of_model(model).next().is_none() {
+            return Err(Error::new(Reason::Unavailable, "the model's workers were all lost; call again"));
+        }
+        // Those that had the revision before take the stamp, which makes it the preferred one.
+        if !std::mem::replace(&mut update.has_stamped, true) {
+            let unstamped = self.workers.of_model(model).filter(|(_, worker)| worker.switched_at() < checkpoint.stamp);
+            for id in unstamped.map(|(id, _)| id).collect::<Vec<_>>() {
+                self.begin_switch(now, id, checkpoint.clone());
+            }
+            return self.advance_update(now, update);
+        }
+        self.admin.complete_target(model);
+        Ok(true)
+    }
+
+    fn end_update(&mut self, update: &Update, outcome: Result<()>) {
+        match &outcome {
+            Ok(()) => tracing::info!(model = %update.model, "the update is complete"),
+            Err(error) => tracing::warn!(model = %update.model, "the update failed: {error}"),
+        }
+        update.progress.send(UpdateEvent::Ended(outcome)).ok();
+        self.admin.needs_review = true;
+    }
+
+    fn check_versions(&self, model: &str) -> Result<()> {
+        let old = self.workers.of_model(model).filter(|(_, worker)| worker.hello.version < Version::ADAPTERS);
+        let old: Vec<_> = old.map(|(_, worker)| worker.address).collect();
+        if old.is_empty() {
+            return Ok(());
+        }
+        let message = format!("{} cannot switch weights without an upgrade to this release", named(&old));
+        Err(Error::new(Reason::BadSource, message))
+    }
+
+    fn progress_of(&self, update: &Update) -> UpdateWeightsResponse {
+        let mut progress = UpdateWeightsResponse::default();
+        if let Stage::Switching(checkpoint) = &update.stage {
+            progress.revision.clone_from(&checkpoint.revision);
+        }
+        for (_, worker) in self.workers.of_model(&update.model) {
+            progress.updated_workers += u32::from(worker.hello.card.revision == progress.revision);
+            progress.total_workers += 1;
+        }
+        progress
+    }
+}
+
+/// The checkpoint that every worker has found, if they all have found the same.
+fn agreed_checkpoint(reads: &[Read]) -> Result<Checkpoint> {
+    let failed = reads.iter().filter_map(|read| Some((read.address, read.outcome.as_ref().err()?)));
+    let (addresses, errors): (Vec<_>, Vec<_>) = failed.unzip();
+    if let Some(error) = errors.first() {
+        let message = format!("{} cannot switch to the checkpoint, so none has: {error}", named(&addresses));
+        return Err(Error::new(error.reason, message));
+    }
+    let mut found = reads.iter().filter_map(|read| match &read.outcome {
+        Ok(Found::Checkpoint(checkpoint)) => Some((read.address, checkpoint)),
+        Ok(Found::Adapter(_)) | Err(_) => None,
+    });
+    let (first, checkpoint) = found.next().ok_or_else(unanswered)?;
+    let unlike = found.filter(|(_, other)| other.revision != checkpoint.revision);
+    let unlike: Vec<_> = unlike.map(|(address, _)| address).collect();
+    if unlike.is_empty() {
+        return Ok(checkpoint.clone());
+    }
+    let message = format!(
+        "{} would get another revision from the source than the worker at {first}, so none has switched; \
+         give them the same files and settings",
+        named(&unlike)
+    );
+    Err(Error::new(Reason::BadSource, message))
+}
+
+/// Some workers, as the subject of a sentence.
+fn named(addresses: &[SocketAddr]) -> String {
+    let listed: Vec<_> = addresses.iter().take(MOST_NAMED).map(ToString::to_string).collect();
+    let listed = listed.join(", ");
+    match addresses.len() {
+        1 => format!("the worker at {listed}"),
+        ..=MOST_NAMED => format!("the workers at {listed}"),
+        count => format!("the workers at {listed} and {} more", count - MOST_NAMED),
+    }
+}

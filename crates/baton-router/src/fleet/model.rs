@@ -1,0 +1,158 @@
+//! What a request is served by: one revision of a base model, maybe with an adapter.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use baton_core::{AdapterDigest, AdapterSpec, ModelCard};
+use baton_proto::link::Version;
+use baton_text::TextModel;
+
+use super::Worker;
+use crate::telemetry::{Metrics, ModelMetrics};
+
+/// Parts the base model's revision from the adapter's digest.
+const REVISION_SEPARATOR: char = '+';
+
+/// One revision of a model, as its workers stood at one moment.
+#[derive(Clone)]
+pub(crate) struct Model {
+    /// That of the base model.
+    pub(crate) card: ModelCard,
+    pub(crate) adapter: Option<NamedAdapter>,
+    pub(crate) text: Arc<TextModel>,
+    /// The model's context or what its workers take, whichever is smaller.
+    pub(crate) context_limit: u32,
+    pub(crate) page_tokens: u32,
+    /// For an adapter, only those with slots.
+    pub(crate) ready_workers: u32,
+    /// The newest version of the link that one of its workers knows.
+    pub(crate) link_version: Version,
+    /// Those of the base model's name, whatever the revision.
+    pub(crate) metrics: Arc<ModelMetrics>,
+    pub(super) has_workers: bool,
+    /// Whether any of its workers has slots, and how many of those are ready.
+    pub(super) takes_adapters: bool,
+    pub(super) ready_adapter_workers: u32,
+    pub(super) preference: Preference,
+    /// Kept current by the fleet while the model has several revisions, since it changes too often to be published.
+    is_full: Arc<AtomicBool>,
+}
+
+/// An adapter, and what a caller names it.
+#[derive(Clone, Debug)]
+pub(crate) struct NamedAdapter {
+    pub(crate) name: String,
+    pub(crate) spec: AdapterSpec,
+}
+
+/// Of a model's revisions, unpinned requests get the one where this is greatest. It follows from the workers'
+/// hellos alone, so routers agree on it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Preference {
+    /// The stamp of the latest update to the revision, or 0.
+    switched_at: u64,
+    /// When its first worker started. Earlier releases do not say, and count as the oldest.
+    started_at: u64,
+    ready_workers: u32,
+}
+
+impl Model {
+    /// What callers put in `model`.
+    pub(crate) fn name(&self) -> &str {
+        self.adapter.as_ref().map_or(&self.card.name, |adapter| &adapter.name)
+    }
+
+    /// What callers see and pin: `BASE`, or `BASE+DIGEST` for an adapter.
+    pub(crate) fn revision(&self) -> String {
+        match &self.adapter {
+            Some(adapter) => format!("{}{REVISION_SEPARATOR}{}", self.card.revision, adapter.spec.digest),
+            None => self.card.revision.clone(),
+        }
+    }
+
+    /// The base models of these workers.
+    pub(super) fn all_of<'a>(workers: impl Iterator<Item = &'a Worker>, metrics: &Metrics) -> Vec<Self> {
+        let mut workers: Vec<_> = workers.collect();
+        workers.sort_by_key(|worker| key(&worker.hello.card));
+        let by_model = workers.chunk_by(|one, other| key(&one.hello.card) == key(&other.hello.card));
+        by_model.filter_map(|workers| Self::new(workers, metrics)).collect()
+    }
+
+    pub(super) fn without_workers(&self) -> Self {
+        Self { ready_workers: 0, ready_adapter_workers: 0, has_workers: false, ..self.clone() }
+    }
+
+    pub(super) fn with_adapter(&self, adapter: NamedAdapter) -> Self {
+        Self { adapter: Some(adapter), ready_workers: self.ready_adapter_workers, ..self.clone() }
+    }
+
+    /// The base model's name and revision.
+    pub(super) fn key(&self) -> (&str, &str) {
+        key(&self.card)
+    }
+
+    /// Whether unpinned requests should go to another revision, if that has room.
+    pub(super) fn is_full(&self) -> bool {
+        self.is_full.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn set_full(&self, is_full: bool) {
+        self.is_full.store(is_full, Ordering::Relaxed);
+    }
+
+    /// `workers` all serve this model.
+    fn new(workers: &[&Worker], metrics: &Metrics) -> Option<Self> {
+        let largest =
+            workers.iter().max_by_key(|worker| (!worker.hello.draining, worker.longest_sequence))?;
+        let (card, capacity) = (&largest.hello.card, largest.hello.capacity);
+        // Pools that are sized from memory differ a little. With the smallest of those as the limit,
+        // a request with no `max_tokens` can run on any of them.
+        let holds = |worker: &Worker| worker.longest_sequence.min(card.context_length as usize);
+        let peers = workers.iter().filter(|worker| worker.hello.draining == largest.hello.draining);
+        let context_limit =
+            peers.map(|worker| holds(worker)).filter(|tokens| 4 * tokens >= 3 * holds(largest)).min()?;
+        let ready = workers.iter().filter(|worker| !worker.hello.draining);
+        let ready_workers = ready.clone().count() as u32;
+        let preference = Preference {
+            switched_at: workers.iter().map(|worker| worker.switched_at()).max()?,
+            started_at: workers.iter().map(|worker| worker.hello.started_at).min()?,
+            ready_workers,
+        };
+        Some(Self {
+            card: card.clone(),
+            adapter: None,
+            text: Arc::clone(&largest.text),
+            context_limit: context_limit as u32,
+            page_tokens: capacity.page_tokens,
+            ready_workers,
+            link_version: workers.iter().map(|worker| worker.hello.version).max()?,
+            metrics: Arc::new(metrics.model(&card.name)),
+            has_workers: true,
+            takes_adapters: workers.iter().any(|worker| worker.takes_adapters()),
+            ready_adapter_workers: ready.filter(|worker| worker.takes_adapters()).count() as u32,
+            preference,
+            is_full: Arc::default(),
+        })
+    }
+}
+
+fn key(card: &ModelCard) -> (&str, &str) {
+    (&card.name, &card.revision)
+}
+
+/// The parts of a [`Model::revision`].
+#[derive(Clone, Copy)]
+pub(super) struct Revision<'a> {
+    pub(super) base: &'a str,
+    pub(super) adapter: Option<AdapterDigest>,
+}
+
+impl<'a> Revision<'a> {
+    /// Text that ends in no digest is all taken as the base, where it matches nothing.
+    pub(super) fn parse(text: &'a str) -> Self {
+        let parts = text.split_once(REVISION_SEPARATOR);
+        let with_adapter =
+            parts.and_then(|(base, digest)| Some(Self { base, adapter: Some(digest.parse().ok()?) }));
+        with_adapter.unwrap_or(Self { base: text, adapter: None })
+    }
+}

@@ -1,0 +1,26 @@
+//! Tells new requests which of a model's revisions are full, and sends waiting ones to another.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::FleetState;
+
+/// A review goes through the queues, so it is not made for every event.
+const REVIEW_EVERY: Duration = Duration::from_millis(20);
+
+impl FleetState {
+    pub(super) fn review_spills(&mut self, now: Instant) {
+        if now < self.next_spill {
+            return;
+        }
+        self.next_spill = now + REVIEW_EVERY;
+        for models in &self.publisher.alternatives {
+            let revisions: Vec<_> = models.iter().map(|model| model.card.revision.as_str()).collect();
+            let full = self.dispatcher.spill(now - self.epoch, &revisions);
+            for (model, is_full) in models.iter().zip(full) {
+                model.set_full(is_full);
+            }
+        }
+    }
+}
