@@ -11,6 +11,7 @@ Every message of the API is in `baton.v1.inference_pb2` and `baton.v1.admin_pb2`
 from baton._async_client import AsyncClient
 from baton._client import Client
 from baton._errors import (
+    BadSource,
     BatonError,
     ContextTooLong,
     DeadlineExceeded,
@@ -21,15 +22,17 @@ from baton._errors import (
     PermissionDenied,
     QuotaExceeded,
     ResumeMismatch,
+    RevisionNotFound,
     Unauthenticated,
     Unavailable,
     Unreachable,
 )
 from baton._transcript import Event
-from baton.v1.inference_pb2 import Delta, Finished, GenerateRequest, Message, Sampling, Started, Summary
+from baton.v1.inference_pb2 import Delta, Finished, GenerateRequest, Message, Sampling, ScoreRequest, Started, Summary
 
 __all__ = [
     "AsyncClient",
+    "BadSource",
     "BatonError",
     "Client",
     "ContextTooLong",
@@ -46,7 +49,9 @@ __all__ = [
     "PermissionDenied",
     "QuotaExceeded",
     "ResumeMismatch",
+    "RevisionNotFound",
     "Sampling",
+    "ScoreRequest",
     "Started",
     "Summary",
     "Unauthenticated",

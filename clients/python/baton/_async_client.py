@@ -1,7 +1,7 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import grpc
@@ -9,10 +9,13 @@ import grpc
 from baton._errors import BatonError, Unreachable, from_rpc_error
 from baton._retry import Routers, Tries, channel_options
 from baton._transcript import Event, Transcript
-from baton.v1.inference_pb2 import GenerateRequest, Summary
+from baton.v1.admin_pb2 import (AddAdapterRequest, AddAdapterResponse, ListWorkersRequest, ListWorkersResponse, RemoveAdapterRequest, UpdateWeightsRequest, UpdateWeightsResponse)
+from baton.v1.admin_pb2_grpc import AdminStub
+from baton.v1.inference_pb2 import GenerateRequest, ScoreRequest, ScoreResponse, Summary
 from baton.v1.inference_pb2_grpc import InferenceStub
 
 if TYPE_CHECKING:
+    from baton.v1.admin_pb2_grpc import AdminAsyncStub
     from baton.v1.inference_pb2_grpc import InferenceAsyncStub
 
 Request = TypeVar("Request")
@@ -41,6 +44,7 @@ class AsyncClient:
             for address in self._routers.addresses
         ]
         self._stubs = [cast("InferenceAsyncStub", InferenceStub(channel)) for channel in self._channels]
+        self._admins = [cast("AdminAsyncStub", AdminStub(channel)) for channel in self._channels]
 
     async def generate(
         self, request: GenerateRequest, *, timeout: float | None = None
@@ -72,11 +76,44 @@ class AsyncClient:
         timeout: float | None = None,
     ) -> Reply:
         """See `Client.call`."""
+        return await self._retry(lambda router, options: method(self._stubs[router])(request, **options), timeout)
+
+    async def score(self, request: ScoreRequest, *, timeout: float | None = None) -> list[ScoreResponse]:
+        """See `Client.score`."""
+        return await self._retry(lambda router, options: _collect(self._stubs[router].Score(request, **options)), timeout)
+
+    async def list_workers(self, *, timeout: float | None = None) -> ListWorkersResponse:
+        """See `Client.list_workers`."""
+        request = ListWorkersRequest()
+        return await self._retry(lambda router, options: self._admins[router].ListWorkers(request, **options), timeout)
+
+    async def add_adapter(
+        self, name: str, source: str, *, base_model: str = "", replace: bool = False, timeout: float | None = None
+    ) -> AddAdapterResponse:
+        """See `Client.add_adapter`."""
+        request = AddAdapterRequest(name=name, source=source, base_model=base_model, replace=replace)
+        return await self._retry(lambda router, options: self._admins[router].AddAdapter(request, **options), timeout)
+
+    async def remove_adapter(self, name: str, *, timeout: float | None = None) -> None:
+        """See `Client.remove_adapter`."""
+        request = RemoveAdapterRequest(name=name)
+        await self._retry(lambda router, options: self._admins[router].RemoveAdapter(request, **options), timeout)
+
+    async def update_weights(
+        self, source: str, *, model: str = "", timeout: float | None = None
+    ) -> UpdateWeightsResponse:
+        """See `Client.update_weights`."""
+        request = UpdateWeightsRequest(model=model, source=source)
+        progress = await self._retry(lambda router, options: _collect(self._admins[router].UpdateWeights(request, **options)), timeout)
+        return progress[-1]
+
+    async def _retry(self, attempt: Callable[[int, Any], Awaitable[Reply]], timeout: float | None) -> Reply:
+        """`attempt` makes one try, on the router with this number."""
         tries = Tries(self._routers, timeout)
         while True:
-            options: Any = tries.begin()
+            options = tries.begin()
             try:
-                return await method(self._stubs[tries.router])(request, **options)
+                return await attempt(tries.router, options)
             except grpc.RpcError as failure:
                 error = from_rpc_error(failure)
             await asyncio.sleep(tries.pause_after(error))
@@ -90,3 +127,7 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+async def _collect(replies: AsyncIterable[Reply]) -> list[Reply]:
+    return [reply async for reply in replies]

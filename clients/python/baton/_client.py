@@ -7,9 +7,11 @@ from typing import Self, TypeVar
 import grpc
 
 from baton._errors import BatonError, Unreachable, from_rpc_error
-from baton._retry import Routers, Tries, channel_options
+from baton._retry import CallOptions, Routers, Tries, channel_options
 from baton._transcript import Event, Transcript
-from baton.v1.inference_pb2 import GenerateRequest, Summary
+from baton.v1.admin_pb2 import (AddAdapterRequest, AddAdapterResponse, ListWorkersRequest, ListWorkersResponse, RemoveAdapterRequest, UpdateWeightsRequest, UpdateWeightsResponse)
+from baton.v1.admin_pb2_grpc import AdminStub
+from baton.v1.inference_pb2 import GenerateRequest, ScoreRequest, ScoreResponse, Summary
 from baton.v1.inference_pb2_grpc import InferenceStub
 
 Request = TypeVar("Request")
@@ -48,6 +50,7 @@ class Client:
             for address in self._routers.addresses
         ]
         self._stubs = [InferenceStub(channel) for channel in self._channels]
+        self._admins = [AdminStub(channel) for channel in self._channels]
 
     def generate(
         self, request: GenerateRequest, *, timeout: float | None = None
@@ -83,11 +86,44 @@ class Client:
         timeout: float | None = None,
     ) -> Reply:
         """Makes a call with one reply, with the same retries, as in `call(lambda stub: stub.Embed, request)`."""
+        return self._retry(lambda router, options: method(self._stubs[router])(request, **options), timeout)
+
+    def score(self, request: ScoreRequest, *, timeout: float | None = None) -> list[ScoreResponse]:
+        """Gives the scores of all positions. If a router is lost, the next begins again."""
+        return self._retry(lambda router, options: list(self._stubs[router].Score(request, **options)), timeout)
+
+    def list_workers(self, *, timeout: float | None = None) -> ListWorkersResponse:
+        """The workers as one router sees them. This and the next three need an admin key, if there are keys."""
+        request = ListWorkersRequest()
+        return self._retry(lambda router, options: self._admins[router].ListWorkers(request, **options), timeout)
+
+    def add_adapter(
+        self, name: str, source: str, *, base_model: str = "", replace: bool = False, timeout: float | None = None
+    ) -> AddAdapterResponse:
+        """Gives the fleet the LoRA adapter at `source`, a folder as the workers see it or a hub id."""
+        request = AddAdapterRequest(name=name, source=source, base_model=base_model, replace=replace)
+        return self._retry(lambda router, options: self._admins[router].AddAdapter(request, **options), timeout)
+
+    def remove_adapter(self, name: str, *, timeout: float | None = None) -> None:
+        """Refuses new requests for an adapter. Those that have begun finish."""
+        request = RemoveAdapterRequest(name=name)
+        self._retry(lambda router, options: self._admins[router].RemoveAdapter(request, **options), timeout)
+
+    def update_weights(
+        self, source: str, *, model: str = "", timeout: float | None = None
+    ) -> UpdateWeightsResponse:
+        """Moves a model to the checkpoint at `source`, and returns once all its workers have switched."""
+        request = UpdateWeightsRequest(model=model, source=source)
+        progress = self._retry(lambda router, options: list(self._admins[router].UpdateWeights(request, **options)), timeout)
+        return progress[-1]
+
+    def _retry(self, attempt: Callable[[int, CallOptions], Reply], timeout: float | None) -> Reply:
+        """`attempt` makes one try, on the router with this number."""
         tries = Tries(self._routers, timeout)
         while True:
             options = tries.begin()
             try:
-                return method(self._stubs[tries.router])(request, **options)
+                return attempt(tries.router, options)
             except grpc.RpcError as failure:
                 error = from_rpc_error(failure)
             time.sleep(tries.pause_after(error))

@@ -24,11 +24,19 @@ class ContextTooLong(InvalidRequest):
 
 
 class NotFound(BatonError):
-    """The fleet has no such model or worker."""
+    """The fleet has no such model, adapter or worker."""
 
 
 class ResumeMismatch(BatonError):
     """The stream cannot go on, as the fleet no longer serves the revision that it began on."""
+
+
+class RevisionNotFound(BatonError):
+    """The fleet does not serve the revision that the request pins."""
+
+
+class BadSource(BatonError):
+    """The workers may not or cannot read an adapter or a checkpoint from its source."""
 
 
 class QuotaExceeded(BatonError):
@@ -63,7 +71,12 @@ class InternalError(BatonError):
     """The request broke its workers, or the server is not a router that knows the call."""
 
 
-_BY_REASON: dict[str, type[BatonError]] = {"CONTEXT_TOO_LONG": ContextTooLong, "QUOTA": QuotaExceeded}
+_BY_REASON: dict[str, type[BatonError]] = {
+    "BAD_SOURCE": BadSource,
+    "CONTEXT_TOO_LONG": ContextTooLong,
+    "QUOTA": QuotaExceeded,
+    "REVISION_NOT_FOUND": RevisionNotFound,
+}
 _BY_CODE: dict[StatusCode, type[BatonError]] = {
     StatusCode.INVALID_ARGUMENT: InvalidRequest,
     StatusCode.OUT_OF_RANGE: InvalidRequest,

@@ -29,7 +29,7 @@ pub enum ErrorKind {
     InvalidRequest,
     /// The prompt does not fit the context.
     ContextTooLong,
-    /// The fleet has no such model or worker.
+    /// The fleet has no such model, adapter or worker.
     NotFound,
     /// The stream cannot go on, as the fleet no longer serves the revision that it began on.
     ResumeMismatch,
@@ -49,6 +49,10 @@ pub enum ErrorKind {
     PermissionDenied,
     /// The request broke its workers, or the server is not a router that knows the call.
     Internal,
+    /// The fleet does not serve the revision that the request pins.
+    RevisionNotFound,
+    /// The workers may not or cannot read an adapter or a checkpoint from its source.
+    BadSource,
 }
 
 impl Error {
@@ -64,6 +68,8 @@ impl From<Status> for Error {
         let kind = match (status.code(), reason.as_deref()) {
             (_, Some("CONTEXT_TOO_LONG")) => ErrorKind::ContextTooLong,
             (_, Some("QUOTA")) => ErrorKind::Quota,
+            (_, Some("REVISION_NOT_FOUND")) => ErrorKind::RevisionNotFound,
+            (_, Some("BAD_SOURCE")) => ErrorKind::BadSource,
             (Code::InvalidArgument | Code::OutOfRange, _) => ErrorKind::InvalidRequest,
             (Code::NotFound, _) => ErrorKind::NotFound,
             (Code::FailedPrecondition, _) => ErrorKind::ResumeMismatch,
@@ -80,5 +86,25 @@ impl From<Status> for Error {
         let causes = std::iter::successors(std::error::Error::source(&status), |cause| cause.source());
         let message = causes.last().map_or_else(|| status.message().to_owned(), ToString::to_string);
         Self { kind, message, retry_after: status.get_details_retry_info().and_then(|info| info.retry_delay) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tonic_types::ErrorDetails;
+
+    use super::*;
+
+    #[test]
+    fn reasons_that_share_a_code_are_told_apart() {
+        for (reason, kind) in [
+            ("RESUME_MISMATCH", ErrorKind::ResumeMismatch),
+            ("REVISION_NOT_FOUND", ErrorKind::RevisionNotFound),
+            ("BAD_SOURCE", ErrorKind::BadSource),
+        ] {
+            let details = ErrorDetails::with_error_info(reason, "baton", []);
+            let status = Status::with_error_details(Code::FailedPrecondition, "no", details);
+            assert_eq!(Error::from(status).kind, kind);
+        }
     }
 }

@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::Access;
-use crate::fleet::Target;
+use crate::fleet::{Lease, Model};
 use crate::memory::Account;
 use crate::time::deadline_passed;
 
@@ -30,12 +30,21 @@ pub(crate) struct Call {
     pub(crate) is_admitted: bool,
     /// How many prompts the request has. Each is a job, and has an even share of the request's backlog.
     pub(crate) prompts: usize,
-    /// What serves the call. Its first part to begin sets this, and the later parts keep to it.
-    pub(crate) target: Arc<OnceLock<Target>>,
+    /// Whether the call is served as several generations or Scores, which begin one after another.
+    pub(crate) has_several_requests: bool,
+    /// Set by the first of those to begin. The others keep to it.
+    pub(crate) settled: Arc<OnceLock<Settled>>,
     /// What the request's memory is charged to.
     pub(crate) account: Account,
     /// A router that is stopping waits for every one of these.
     pub(crate) _open: TaskTrackerToken,
+}
+
+/// The revision of a model or an adapter that serves a call.
+pub(crate) struct Settled {
+    pub(crate) model: Arc<Model>,
+    /// Keeps the revision in the fleet for a call that has several requests.
+    pub(crate) _lease: Option<Lease>,
 }
 
 impl Call {
@@ -50,7 +59,8 @@ impl Call {
             access,
             is_admitted: false,
             prompts: 1,
-            target: Arc::default(),
+            has_several_requests: false,
+            settled: Arc::default(),
             account,
             _open: open,
         }
@@ -61,6 +71,11 @@ impl Call {
         let account = crate::memory::Budget::new(1 << 30, Default::default()).open();
         let open = tokio_util::task::TaskTracker::new().token();
         Self { arrived, deadline, ..Self::new(&Request::default(), Access::default(), account, open) }
+    }
+
+    /// What serves the call, once that is settled.
+    pub(crate) fn model(&self) -> Option<&Arc<Model>> {
+        self.settled.get().map(|settled| &settled.model)
     }
 
     /// Runs `work` until the deadline.

@@ -20,7 +20,7 @@ use crate::fleet::stopping;
 use crate::memory::{Account, Budget, meter};
 use crate::protocol::Protocol;
 use crate::telemetry::Metrics;
-pub(crate) use call::Call;
+pub(crate) use call::{Call, Settled};
 use keys::{Key, Keys};
 
 #[derive(Clone)]

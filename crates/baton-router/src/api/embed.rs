@@ -38,10 +38,12 @@ impl Api {
         terms.record.input(prompt_tokens as usize);
         let charge =
             call.account.charge(size_of_val(submissions.as_slice()) + TOKEN_BYTES * prompt_tokens as usize);
-        let precedes_drain = terms.target.model.ready_workers > 0;
+        let precedes_drain = terms.model.ready_workers > 0;
+        // With no ready worker, a lease would hold up the very switch that the inputs wait for.
+        let _lease = precedes_drain.then(|| self.fleet.lease(&terms.model));
         let embeddings = self.embed_all(&submissions, dimensions, precedes_drain, &charge).await?;
         terms.record.succeed();
-        Ok(v1::EmbedResponse { embeddings, prompt_tokens, revision: terms.target.revision() })
+        Ok(v1::EmbedResponse { embeddings, prompt_tokens, revision: terms.model.revision() })
     }
 
     /// A quota or a full queue that lets in only some inputs lets in the rest as those end.
@@ -63,6 +65,7 @@ impl Api {
             for index in waiting.drain(..room.min(waiting.len())) {
                 let mut submission = submissions[index].clone();
                 submission.request.resumes = precedes_drain || admitted;
+                submission.request.may_spill = false;
                 let run = self.fleet.submit(submission);
                 running.push(async move { (index, run.collect().await) });
             }
@@ -110,10 +113,10 @@ fn submissions(terms: &Terms, request: v1::EmbedRequest) -> Result<Vec<Submissio
         let is_huge = matches!(&input, Input::Text(text) if text.len() > limits::ALWAYS_TOKENIZED_BYTES);
         let mut prompt = match input {
             Input::Tokens(tokens) => tokens,
-            text => plain_tokens(text, truncate_tokens.is_none() || is_huge, &terms.target.model)?,
+            text => plain_tokens(text, truncate_tokens.is_none() || is_huge, &terms.model)?,
         };
         if let Some(most) = truncate_tokens {
-            prompt.truncate(most.min(terms.target.model.context_limit) as usize);
+            prompt.truncate(most.min(terms.model.context_limit) as usize);
             prompt.shrink_to_fit();
         }
         terms.job(prompt, Task::Embed(pooling))

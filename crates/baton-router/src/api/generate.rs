@@ -14,7 +14,7 @@ use super::request::{self, Delivery};
 use super::resume::{self, Pins, ResumeToken};
 use super::size::{TOKEN_BYTES, generation_bytes};
 use super::stream::cancelling;
-use super::{Api, Asked, Call, Generating, Size, Terms, Wanted, tools};
+use super::{Api, Asked, Call, Generating, Size, Terms, Wanted, rescore, tools};
 use crate::fleet::Submission;
 use crate::memory::Charge;
 use crate::telemetry::Operation;
@@ -53,7 +53,7 @@ impl Api {
     ) -> Result<Generating> {
         let wanted = Wanted::new(&request.model, &request.revision);
         let first_try = request.resume.as_ref().map(|resume| ResumeToken::parse(&resume.resume_token));
-        let target = match &first_try {
+        let model = match &first_try {
             None => self.find(call, &wanted),
             Some(Err(error)) => Err(error.clone()),
             Some(Ok(token)) => {
@@ -65,12 +65,16 @@ impl Api {
         };
         let v1::GenerateRequest { priority, ref tenant, ref cache_salt, ref request_id, .. } = request;
         let operation = if request.messages.is_empty() { Operation::TextCompletion } else { Operation::Chat };
-        let terms = self.terms(call, target, Asked { operation, priority, tenant, cache_salt, request_id })?;
+        let terms = self.terms(call, model, Asked { operation, priority, tenant, cache_salt, request_id })?;
         if let Some(Ok(token)) = first_try {
-            return terms.watch(self.submit(Arc::clone(&terms), request, Some(token), delivery, cancel)).await;
+            return terms
+                .watch(self.submit(Arc::clone(&terms), request, Some(token), delivery, cancel))
+                .await;
         }
-        self.begin(terms, &wanted, request, |terms, request| self.submit(terms, request, None, delivery, cancel))
-            .await
+        self.begin(terms, &wanted, request, |terms, request| {
+            self.submit(terms, request, None, delivery, cancel)
+        })
+        .await
     }
 
     async fn submit(
@@ -91,7 +95,12 @@ impl Api {
             self.compute(call, size, move || prepare(&shared, request, first_try, choices, backlog));
         let Prepared { submission, mut renderer, token, charge } = preparing.await?;
         let submission = Arc::new(submission);
-        let is_admitted = self.rescore(&terms, &submission, &mut renderer).await?;
+        let rescores = rescore::is_needed(generation_of(&submission.job));
+        let _lease = rescores.then(|| self.fleet.lease(&terms.model));
+        if rescores {
+            self.rescore(&terms, &submission, &mut renderer).await?;
+        }
+        let is_admitted = rescores || call.is_admitted;
         let mut run = self.run(Arc::unwrap_or_clone(submission), is_admitted).await?;
         let placement = match cancel {
             Some(cancel) => cancelling(cancel, run.canceller.clone(), run.placed()).await?,
@@ -115,9 +124,9 @@ fn prepare(
     choices: usize,
     backlog: usize,
 ) -> Result<Prepared> {
-    let model = &terms.target.model;
+    let model = &terms.model;
     let seed = request.sampling.as_ref().and_then(|sampling| sampling.seed);
-    let mut pins = first_try.as_ref().map_or_else(|| Pins::new(&terms.target, seed), |token| token.pins.clone());
+    let mut pins = first_try.as_ref().map_or_else(|| Pins::new(model, seed), |token| token.pins.clone());
     pins.context_limit = pins.context_limit.min(model.card.context_length);
     let mut generation = request::generation(&request, &pins, model)?;
 

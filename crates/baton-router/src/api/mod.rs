@@ -12,10 +12,10 @@ mod render;
 mod request;
 mod rescore;
 mod resume;
+mod revision;
 mod score;
 mod size;
 mod stream;
-mod target;
 mod terms;
 mod tools;
 
@@ -30,9 +30,9 @@ pub(crate) use complete::{Completed, CompletedChoice};
 use compute::Queues;
 pub(crate) use logprobs::Logprobs;
 pub(crate) use models::SpelledPrompt;
+use revision::Wanted;
 pub(crate) use size::{Size, event_bytes};
 pub(crate) use stream::{Generating, cancelling};
-use target::Wanted;
 pub(crate) use terms::new_request_id;
 use terms::{Asked, Terms};
 
@@ -59,6 +59,7 @@ impl Api {
             return Ok(self.fleet.submit(submission));
         }
         submission.request.resumes = true;
+        submission.request.may_spill = false;
         loop {
             let mut run = self.fleet.submit(submission.clone());
             match run.await_placement().await {

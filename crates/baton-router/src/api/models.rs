@@ -32,8 +32,8 @@ impl Api {
         let bytes = request.encoded_len();
         let size = Size::plain(bytes).with_conversation(&request.messages, request.chat.as_ref());
         let v1::TokenizeRequest { model, revision, prompt, messages, chat, omit_bos } = request;
-        let target = self.settle(call, &model, &revision)?;
-        let (revision, model, chat) = (target.revision(), target.model, chat.unwrap_or_default());
+        let model = self.settle(call, &model, &revision)?;
+        let chat = chat.unwrap_or_default();
         let input = Input::one_of("prompt and messages", prompt, messages, Vec::new())?;
         self.compute(call, size, move || {
             tools::tool_use(&chat)?;
@@ -52,7 +52,7 @@ impl Api {
             Ok(v1::TokenizeResponse {
                 token_ids: prompt.tokens.iter().map(|token| token.0).collect(),
                 text: prompt.text,
-                revision,
+                revision: model.revision(),
             })
         })
         .await
@@ -64,11 +64,12 @@ impl Api {
         request: v1::DetokenizeRequest,
     ) -> Result<v1::DetokenizeResponse> {
         limits::DETOKENIZE_TOKENS.check("token_ids", request.token_ids.len())?;
-        let target = self.settle(call, &request.model, &request.revision)?;
-        let (revision, model, tokens) = (target.revision(), target.model, token_ids(request.token_ids));
+        let model = self.settle(call, &request.model, &request.revision)?;
+        let tokens = token_ids(request.token_ids);
         self.compute(call, Size::plain(size_of_val(tokens.as_slice())), move || {
             model.card.check_tokens("token_ids", tokens.iter().copied())?;
-            Ok(v1::DetokenizeResponse { text: decode(&model, &tokens, request.keep_special_tokens)?, revision })
+            let text = decode(&model, &tokens, request.keep_special_tokens)?;
+            Ok(v1::DetokenizeResponse { text, revision: model.revision() })
         })
         .await
     }
@@ -79,8 +80,7 @@ impl Api {
         call: &Call,
         request: &v1::GenerateRequest,
     ) -> Result<SpelledPrompt> {
-        let target = self.find(call, &Wanted::new(&request.model, &request.revision))?;
-        let (revision, model) = (target.revision(), target.model);
+        let model = self.find(call, &Wanted::new(&request.model, &request.revision))?;
         let (size, mut request) = (Size::of_generate(request), request.clone());
         let input = match request.prompt.take() {
             Some(text) => Input::Text(text),
@@ -102,16 +102,14 @@ impl Api {
                     .map(|&token| shown(tokenizer, TokenLogprob { token, logprob: 0.0 })),
                 token_bytes: tokens.iter().flat_map(|&token| tokenizer.token_bytes(token)).copied().collect(),
                 token_ids: tokens.into_iter().map(|token| token.0).collect(),
-                revision,
+                revision: model.revision(),
             })
         })
         .await
     }
 
     pub(crate) fn list_models(&self) -> v1::ListModelsResponse {
-        v1::ListModelsResponse {
-            models: self.fleet.catalog().borrow().models().iter().map(|model| listed(model)).collect(),
-        }
+        v1::ListModelsResponse { models: self.fleet.catalog().borrow().listed().iter().map(listed).collect() }
     }
 }
 
@@ -129,7 +127,7 @@ fn listed(model: &Model) -> v1::Model {
     let card = &model.card;
     let ModelDefaults { temperature, top_k, top_p, min_p, repetition_penalty, .. } = card.defaults;
     v1::Model {
-        name: card.name.clone(),
+        name: model.name().to_owned(),
         architecture: card.architecture.clone(),
         context_length: model.context_limit,
         vocab_size: card.vocab_size,
@@ -142,6 +140,7 @@ fn listed(model: &Model) -> v1::Model {
             ..Default::default()
         }),
         ready_workers: model.ready_workers,
-        revision: card.revision.clone(),
+        revision: model.revision(),
+        base_model: model.adapter.as_ref().map(|_| card.name.clone()).unwrap_or_default(),
     }
 }

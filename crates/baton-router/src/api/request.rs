@@ -1,7 +1,8 @@
 //! From a request's settings to a job's.
 
 use baton_core::{
-    Constraint, Dry, Error, Filters, Generation, MAX_CHOICES, ModelDefaults, Reason, Result, Sampling, Stopping, TokenId,
+    Constraint, Dry, Error, Filters, Generation, MAX_CHOICES, ModelDefaults, Reason, Result, Sampling,
+    Stopping, TokenId,
 };
 use baton_proto::link::Version;
 use baton_proto::v1;
@@ -101,7 +102,8 @@ pub(super) fn generation(request: &v1::GenerateRequest, pins: &Pins, model: &Mod
             ignore_eos,
             on_repetition: stop_on_repetition,
         },
-        logprobs: (logprobs || top_logprobs > 0 || processed_logprobs || best_of.is_some()).then_some(top_logprobs),
+        logprobs: (logprobs || top_logprobs > 0 || processed_logprobs || best_of.is_some())
+            .then_some(top_logprobs),
         processed_logprobs,
         constraint: constraint.as_ref().and_then(|constraint| constraint.kind.as_ref()).map(grammar),
         tools: chat.as_ref().map(tools::tool_use).transpose()?.flatten(),
@@ -143,7 +145,9 @@ pub(super) fn filters(request: &v1::ScoreRequest, model: &Model) -> Result<Optio
         ("allowed_token_ids", !sampling.allowed_tokens.is_empty()),
     ];
     match edits.into_iter().find(|&(_, is_set)| is_set) {
-        Some((field, _)) => Err(Error::invalid(format!("sampling.{field} is set, but {ONLY_FILTERS}; leave it out"))),
+        Some((field, _)) => {
+            Err(Error::invalid(format!("sampling.{field} is set, but {ONLY_FILTERS}; leave it out")))
+        }
         None => Ok(Some(sampling.filters())),
     }
 }

@@ -4,7 +4,7 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 
-use baton_core::{Drawn, Job, Report, Result, Scored, Scoring, Task, TokenId, TokenLogprob};
+use baton_core::{Drawn, Generation, Job, Report, Result, Scored, Scoring, Task, TokenId, TokenLogprob};
 
 use super::generate::generation_of;
 use super::render::Renderer;
@@ -12,26 +12,25 @@ use super::size::TOKEN_BYTES;
 use super::{Api, Size, Terms};
 use crate::fleet::{Progress, Submission};
 
+pub(super) fn is_needed(generation: &Generation) -> bool {
+    generation.logprobs.is_some() && generation.running_choices().any(|(_, received)| !received.is_empty())
+}
+
 impl Api {
-    /// Gives `renderer` the log-probs of the received tokens, if they are wanted. Says if the request is now admitted.
+    /// Gives `renderer` the log-probs of the received tokens.
     pub(super) async fn rescore(
         &self,
         terms: &Arc<Terms>,
         resumed: &Arc<Submission>,
         renderer: &mut Renderer,
-    ) -> Result<bool> {
+    ) -> Result<()> {
         let generation = generation_of(&resumed.job);
-        let has_received = generation.running_choices().any(|(_, received)| !received.is_empty());
-        if generation.logprobs.is_none() || !has_received {
-            return Ok(terms.call.is_admitted);
-        }
         // A Score knows neither the pass that revealed a token, nor the penalties and masks that it was drawn under.
         if generation.diffusion.is_some() || generation.processed_logprobs {
-            self.replay_received(terms, resumed, renderer).await?;
+            self.replay_received(terms, resumed, renderer).await
         } else {
-            self.score_received(terms, resumed, renderer).await?;
+            self.score_received(terms, resumed, renderer).await
         }
-        Ok(true)
     }
 
     async fn score_received(
@@ -48,7 +47,8 @@ impl Api {
         for (choice, received) in choices {
             let job_bytes = TOKEN_BYTES * (resumed.job.prompt.len() + received.len());
             let (terms, resumed) = (Arc::clone(terms), Arc::clone(resumed));
-            let scoring = self.compute(call, Size::plain(job_bytes), move || scoring(&terms, &resumed.job, choice));
+            let scoring =
+                self.compute(call, Size::plain(job_bytes), move || scoring(&terms, &resumed.job, choice));
             let scoring = scoring.await?;
             let _charge = call.account.charge(job_bytes + size_of::<Report>() * received.len());
             for report in self.run(scoring, is_admitted).await?.collect().await? {

@@ -4,13 +4,13 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
-use baton_core::{AdapterDigest, Error, Generation, ModelDefaults, Reason, Result, TokenId};
+use baton_core::{Error, Generation, ModelDefaults, Reason, Result, TokenId};
 use baton_proto::link::wire;
 use baton_proto::v1;
 use prost::Message;
 
 use super::token_ids;
-use crate::fleet::Target;
+use crate::fleet::Model;
 use crate::limits;
 
 /// JavaScript's numbers hold every seed below this.
@@ -24,37 +24,24 @@ pub(super) struct Pins {
     /// What the template reads as the time.
     #[prost(int64, tag = "2")]
     pub(super) clock: i64,
-    /// That of the base model.
+    /// With an adapter, it holds the adapter's digest too.
     #[prost(string, tag = "3")]
     pub(super) revision: String,
     #[prost(uint32, tag = "4")]
     pub(super) context_limit: u32,
     #[prost(message, optional, tag = "5")]
     defaults: Option<wire::ModelDefaults>,
-    /// The adapter's digest. It is empty for a base model, and then adds no byte to the token.
-    #[prost(bytes = "vec", tag = "6")]
-    adapter: Vec<u8>,
 }
 
 impl Pins {
-    pub(super) fn new(target: &Target, seed: Option<u64>) -> Self {
-        let model = &target.model;
+    pub(super) fn new(model: &Model, seed: Option<u64>) -> Self {
         Self {
             seed: seed.unwrap_or_else(|| rand::random_range(0..RANDOM_SEEDS)),
             clock: crate::time::unix_now(),
-            revision: model.card.revision.clone(),
+            revision: model.revision(),
             context_limit: model.context_limit,
             defaults: Some(model.card.defaults.into()),
-            adapter: target.adapter.as_ref().map(|adapter| adapter.spec.digest.0.to_vec()).unwrap_or_default(),
         }
-    }
-
-    pub(super) fn adapter(&self) -> Option<AdapterDigest> {
-        self.adapter.as_slice().try_into().ok().map(AdapterDigest)
-    }
-
-    fn is_well_formed(&self) -> bool {
-        !self.revision.is_empty() && (self.adapter.is_empty() || self.adapter().is_some())
     }
 
     pub(super) fn defaults(&self) -> ModelDefaults {
@@ -106,7 +93,7 @@ impl ResumeToken {
     pub(super) fn parse(text: &str) -> Result<Self> {
         limits::RESUME_TOKEN_BYTES.check("resume.resume_token", text.len())?;
         let token = BASE64.decode(text).ok().and_then(|bytes| Self::decode(bytes.as_slice()).ok());
-        token.filter(|token| token.pins.is_well_formed()).ok_or_else(|| {
+        token.filter(|token| !token.pins.revision.is_empty()).ok_or_else(|| {
             Error::invalid(
                 "resume.resume_token is not a resume token; copy it from the broken stream's Started",
             )

@@ -17,7 +17,7 @@ use super::prompt::{Input, plain_tokens};
 use super::render::shown;
 use super::size::TOKEN_BYTES;
 use super::{Api, Asked, Call, Size, Terms, Wanted, request};
-use crate::fleet::{Progress, Run};
+use crate::fleet::{Lease, Progress, Run};
 use crate::memory::Charge;
 use crate::telemetry::Operation;
 
@@ -54,6 +54,8 @@ struct Scorer {
     paid_tokens: u32,
     /// The running window and its last position.
     window: Option<(Run, u32)>,
+    /// Set while there is a window after that one.
+    lease: Option<Lease>,
     reports: VecDeque<Report>,
     /// For the whole prompt's job and a window's.
     _charge: Charge,
@@ -76,7 +78,8 @@ impl Api {
         let asked = Asked { operation: Operation::Score, priority, tenant, cache_salt, request_id };
         let wanted = Wanted::new(&request.model, &request.revision);
         let terms = self.terms(call, self.find(call, &wanted), asked)?;
-        let scorer = self.begin(terms, &wanted, request, |terms, request| self.scorer(terms, request)).await?;
+        let scorer =
+            self.begin(terms, &wanted, request, |terms, request| self.scorer(terms, request)).await?;
         Ok(futures::stream::try_unfold(scorer, |mut scorer| async {
             let terms = Arc::clone(&scorer.terms);
             Ok(terms.watch(terms.call.in_time(scorer.next())).await?.map(|response| (response, scorer)))
@@ -95,7 +98,7 @@ impl Api {
 }
 
 fn whole_job(terms: &Terms, request: v1::ScoreRequest) -> Result<Job> {
-    let model = &terms.target.model;
+    let model = &terms.model;
     let processed = request::filters(&request, model)?;
     let v1::ScoreRequest { prompt, prompt_token_ids, first_position, top_logprobs, raw_logits, .. } = request;
     let scoring = Scoring { first_position: first_position.max(1), top_logprobs, raw_logits, processed };
@@ -108,13 +111,24 @@ impl Scorer {
         let Task::Score(scoring) = job.task else { unreachable!("the job was made from a Score") };
         api.score_windows.scorers.fetch_add(1, Relaxed);
         let _charge = terms.call.account.charge_job(2 * TOKEN_BYTES * job.prompt.len());
-        let revision = terms.target.revision();
-        Self { api, terms, revision, job, scoring, paid_tokens: 0, window: None, reports: VecDeque::new(), _charge }
+        let revision = terms.model.revision();
+        Self {
+            api,
+            terms,
+            revision,
+            job,
+            scoring,
+            paid_tokens: 0,
+            window: None,
+            lease: None,
+            reports: VecDeque::new(),
+            _charge,
+        }
     }
 
     async fn start_window(&mut self) -> Result<()> {
         let Scoring { first_position, top_logprobs, raw_logits, .. } = self.scoring;
-        let logits = if raw_logits { self.terms.target.model.card.vocab_size } else { 0 };
+        let logits = if raw_logits { self.terms.model.card.vocab_size } else { 0 };
         let position_bytes = size_of::<Report>() + 8 * top_logprobs as usize + 4 * logits as usize;
         let positions = (self.api.score_windows.next_bytes() / position_bytes).max(1);
         let last = self.job.prompt.len().min(first_position as usize + positions - 1);
@@ -130,6 +144,7 @@ impl Scorer {
         submission.request.paid_tokens = paid_tokens;
         let mut run = self.api.run(submission, paid_tokens > 0 || self.terms.call.is_admitted).await?;
         run.placed().await?;
+        self.lease = (last < self.job.prompt.len()).then(|| self.api.fleet.lease(&self.terms.model));
         self.window = Some((run, last as u32));
         Ok(())
     }
@@ -160,7 +175,7 @@ impl Scorer {
     }
 
     fn response(&self, Scored { position, token, top, logits }: Scored) -> v1::ScoreResponse {
-        let shown = |logprob| shown(self.terms.target.model.text.tokenizer(), logprob);
+        let shown = |logprob| shown(self.terms.model.text.tokenizer(), logprob);
         v1::ScoreResponse {
             position,
             token: token.map(shown),

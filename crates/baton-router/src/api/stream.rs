@@ -14,8 +14,8 @@ use tokio_util::sync::CancellationToken;
 use super::Terms;
 use super::render::Renderer;
 use super::resume::ResumeToken;
+use super::revision::shown_fingerprint;
 use super::size::{TOKEN_BYTES, event_bytes};
-use super::target::shown_fingerprint;
 use crate::fleet::{Canceller, Outcome, Progress, Run};
 use crate::memory::Charge;
 
@@ -44,18 +44,23 @@ impl Generating {
     }
 
     /// Adds the Started, once a worker with this fingerprint has taken the generation.
-    pub(super) fn start(&mut self, mut token: ResumeToken, fingerprint: String, candidates: Vec<v1::Candidate>) {
+    pub(super) fn start(
+        &mut self,
+        mut token: ResumeToken,
+        fingerprint: String,
+        candidates: Vec<v1::Candidate>,
+    ) {
         // The token keeps the worker's own fingerprint, by which a resumed stream finds an equal worker.
         token.fingerprint = fingerprint;
-        let target = &self.terms.target;
+        let model = &self.terms.model;
         self.events.push_back(Event::Started(v1::Started {
             request_id: self.terms.request_id.clone(),
-            model: target.name().to_owned(),
-            revision: target.revision(),
+            model: model.name().to_owned(),
+            revision: model.revision(),
             seed: token.pins.seed,
             resume_token: token.text(),
             candidates,
-            fingerprint: shown_fingerprint(target, &token.fingerprint),
+            fingerprint: shown_fingerprint(model, &token.fingerprint),
             ..self.renderer.started()
         }));
     }
@@ -72,7 +77,7 @@ impl Generating {
     }
 
     fn close(&mut self, mut outcome: Outcome) {
-        outcome.fingerprint = outcome.fingerprint.map(|own| shown_fingerprint(&self.terms.target, &own));
+        outcome.fingerprint = outcome.fingerprint.map(|own| shown_fingerprint(&self.terms.model, &own));
         self.renderer.close(outcome, self.terms.call.arrived, &mut self.events);
         let reasons = || self.renderer.finish_reasons();
         let name =

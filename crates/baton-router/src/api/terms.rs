@@ -7,16 +7,18 @@ use baton_dispatch::Request;
 use baton_proto::v1;
 
 use super::{Api, Call, known_value};
-use crate::fleet::{Submission, Target};
+use crate::fleet::{Model, Submission};
 use crate::limits;
 use crate::telemetry::{Operation, Record};
 
 #[derive(Clone)]
 pub(super) struct Terms {
     pub(super) call: Call,
-    pub(super) target: Target,
+    pub(super) model: Arc<Model>,
     pub(super) request_id: String,
     pub(super) record: Arc<Record>,
+    /// Whether its first job may fail in order to be prepared for a revision that has more room.
+    may_spill: bool,
     priority: Priority,
     tenant: String,
     cache_root: PageHash,
@@ -32,8 +34,8 @@ pub(super) struct Asked<'a> {
 }
 
 impl Api {
-    /// Begins a request's record, which is also where a failure to find its `target` goes.
-    pub(super) fn terms(&self, call: &Call, target: Result<Target>, asked: Asked) -> Result<Arc<Terms>> {
+    /// Begins a request's record, which is also where a failure to find its `model` goes.
+    pub(super) fn terms(&self, call: &Call, model: Result<Arc<Model>>, asked: Asked) -> Result<Arc<Terms>> {
         let Asked { operation, priority, tenant, cache_salt, request_id } = asked;
         let names =
             limits::check_names([("tenant", tenant), ("cache_salt", cache_salt), ("request_id", request_id)]);
@@ -41,12 +43,21 @@ impl Api {
             true => new_request_id(),
             false => request_id.to_owned(),
         };
-        let record = Record::begin(&self.metrics, call, operation, target.as_ref().ok(), &request_id);
-        let terms = names.and(target).and_then(|target| {
+        let record = Record::begin(&self.metrics, call, operation, model.as_deref().ok(), &request_id);
+        let terms = names.and(model).and_then(|model| {
             let (tenant, priority) = call.access.grant(tenant, class(priority)?)?;
             let (call, record, cache_root) =
                 (call.clone(), Arc::clone(&record), PageHash::root(&tenant, cache_salt));
-            Ok(Arc::new(Terms { call, target, request_id, record, priority, tenant, cache_root }))
+            Ok(Arc::new(Terms {
+                call,
+                model,
+                request_id,
+                record,
+                may_spill: false,
+                priority,
+                tenant,
+                cache_root,
+            }))
         });
         terms.inspect_err(|error| record.fail(error))
     }
@@ -71,15 +82,20 @@ impl Terms {
         part.await.inspect_err(|error| self.record.fail(error))
     }
 
-    /// The same terms, for a request that is prepared again for another revision.
-    pub(super) fn moved_to(&self, target: Target) -> Arc<Self> {
-        self.record.moved_to(&target);
-        Arc::new(Self { target, ..self.clone() })
+    /// The same terms, for the first try of a request that can be prepared again.
+    pub(super) fn spilling(&self) -> Arc<Self> {
+        Arc::new(Self { may_spill: true, ..self.clone() })
+    }
+
+    /// The same terms, for a later try on another revision.
+    pub(super) fn moved_to(&self, model: Arc<Model>) -> Arc<Self> {
+        self.record.moved_to(&model);
+        Arc::new(Self { model, may_spill: false, ..self.clone() })
     }
 
     pub(super) fn job(&self, prompt: Vec<TokenId>, task: Task) -> Result<Job> {
-        let Self { priority, cache_root, ref target, .. } = *self;
-        let (model, adapter) = (&target.model, target.adapter.as_ref().map(|adapter| adapter.spec.clone()));
+        let Self { priority, cache_root, ref model, .. } = *self;
+        let adapter = model.adapter.as_ref().map(|adapter| adapter.spec.clone());
         let job = Job::new(JobSpec { prompt, cache_root, adapter, priority, task }, &model.card)?;
         let (length, limit) = (job.prompt.len(), model.context_limit);
         // A generation carries a limit of its own.
@@ -94,15 +110,14 @@ impl Terms {
 
     /// Hashes the prompt, so it belongs in [`Api::compute`].
     pub(super) fn submission(&self, job: Job, backlog: usize) -> Submission {
-        let model = &self.target.model;
-        let request = Request::new(&job, &model.card.revision, model.page_tokens);
+        let request = Request::new(&job, &self.model.card.revision, self.model.page_tokens);
         Submission {
             job,
-            request: Request { tenant: self.tenant.clone(), ..request },
+            request: Request { tenant: self.tenant.clone(), may_spill: self.may_spill, ..request },
             deadline: self.call.deadline,
             request_id: self.request_id.clone(),
             record: Arc::clone(&self.record),
-            metrics: Arc::clone(&model.metrics),
+            metrics: Arc::clone(&self.model.metrics),
             backlog,
         }
     }

@@ -167,7 +167,8 @@ impl Session {
         self.cancels.insert(id.clone(), cancel.clone());
         self.call.account.set_served(true);
         let account = self.call.account.budget().open();
-        let call = Call { arrived: Instant::now(), account, target: Default::default(), ..self.call.clone() };
+        let call =
+            Call { arrived: Instant::now(), account, settled: Default::default(), ..self.call.clone() };
         let (api, responses) = (self.api.clone(), self.responses.clone());
         self.generations.spawn(async move {
             let running = async {

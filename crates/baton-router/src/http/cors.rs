@@ -9,7 +9,8 @@ use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 use super::exchange::REVISION;
 
 /// What clients read of a reply, beyond the headers that browsers always show.
-const EXPOSED: [&str; 6] = [REVISION, "request-id", "retry-after", "retry-after-ms", "x-request-id", "x-should-retry"];
+const EXPOSED: [&str; 6] =
+    [REVISION, "request-id", "retry-after", "retry-after-ms", "x-request-id", "x-should-retry"];
 const PREFLIGHT_LASTS: Duration = Duration::from_secs(600);
 
 pub(crate) struct Cors(Option<CorsLayer>);

@@ -49,13 +49,14 @@ pub(super) fn post<T: Send + 'static, Answer: Future<Output = Result<Response>> 
                 Ok(translated) => translated,
                 Err(failure) => return failure.response(front),
             };
-            let (names, target) = (Arc::new(names), Arc::clone(&call.target));
-            let answered = answer(Exchange { api, call, names: Arc::clone(&names) }, asked).await;
+            let names = Arc::new(names);
+            let answered =
+                answer(Exchange { api, call: call.clone(), names: Arc::clone(&names) }, asked).await;
             let mut response = answered.unwrap_or_else(|failure| failure.named(&names).response(front));
             if let Ok(id) = HeaderValue::from_str(&request_id) {
                 response.headers_mut().insert(REQUEST_ID, id);
             }
-            if let Some(revision) = target.get().and_then(|target| target.revision().try_into().ok()) {
+            if let Some(revision) = call.model().and_then(|model| model.revision().try_into().ok()) {
                 response.headers_mut().insert(REVISION, revision);
             }
             response

@@ -38,7 +38,9 @@ impl From<Error> for Failure {
             Reason::InvalidRequest | Reason::ContextTooLong | Reason::ResumeMismatch => {
                 StatusCode::BAD_REQUEST
             }
-            Reason::ModelNotFound | Reason::RevisionNotFound | Reason::WorkerNotFound => StatusCode::NOT_FOUND,
+            Reason::ModelNotFound | Reason::RevisionNotFound | Reason::WorkerNotFound => {
+                StatusCode::NOT_FOUND
+            }
             // Clients would retry a 5xx or a 409, and only the operator can mend this.
             Reason::BadSource => StatusCode::FAILED_DEPENDENCY,
             Reason::Unauthenticated => StatusCode::UNAUTHORIZED,

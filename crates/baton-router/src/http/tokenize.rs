@@ -29,7 +29,7 @@ pub(super) fn translate(fields: &mut Fields) -> Result<Asked> {
 }
 
 pub(super) async fn answer(Exchange { api, call, .. }: Exchange, asked: Asked) -> Result<Response> {
-    let model = api.settle(&call, &asked.request.model, &asked.request.revision)?.model;
+    let model = api.settle(&call, &asked.request.model, &asked.request.revision)?;
     let v1::TokenizeResponse { token_ids: tokens, revision, .. } = api.tokenize(&call, asked.request).await?;
     let reply = json!({ "count": tokens.len(), "max_model_len": model.context_limit, "revision": revision });
     let charge = call.account.charge(2 * size_of_val(tokens.as_slice()));
@@ -48,7 +48,12 @@ pub(super) async fn answer(Exchange { api, call, .. }: Exchange, asked: Asked) -
 
 pub(super) fn translate_tokens(fields: &mut Fields) -> Result<v1::DetokenizeRequest> {
     let (model, revision) = (fields.take_or_default("model")?, fields.revision.clone());
-    Ok(v1::DetokenizeRequest { model, revision, token_ids: fields.require("tokens")?, keep_special_tokens: true })
+    Ok(v1::DetokenizeRequest {
+        model,
+        revision,
+        token_ids: fields.require("tokens")?,
+        keep_special_tokens: true,
+    })
 }
 
 pub(super) async fn detokenize(

@@ -11,7 +11,7 @@ use tracing::field::Empty;
 
 use super::{Metrics, ModelMetrics};
 use crate::access::Call;
-use crate::fleet::Target;
+use crate::fleet::Model;
 use crate::memory::Account;
 
 /// What a request does, in the words of OpenTelemetry's GenAI conventions.
@@ -43,7 +43,25 @@ fn is_callers_fault(reason: Reason) -> bool {
         | Reason::SlowCaller
         | Reason::Unauthenticated
         | Reason::PermissionDenied => true,
-        Reason::Overloaded | Reason::DeadlineExceeded | Reason::Unavailable | Reason::BadSource | Reason::Internal => false,
+        Reason::Overloaded
+        | Reason::DeadlineExceeded
+        | Reason::Unavailable
+        | Reason::BadSource
+        | Reason::Internal => false,
+    }
+}
+
+/// What serves a request, as its log line and its span say.
+struct Served {
+    base_model: String,
+    adapter: Option<String>,
+    revision: String,
+}
+
+impl Served {
+    fn by(model: &Model) -> Self {
+        let adapter = model.adapter.as_ref().map(|adapter| adapter.name.clone());
+        Self { base_model: model.card.name.clone(), adapter, revision: model.revision() }
     }
 }
 
@@ -56,7 +74,7 @@ pub(crate) struct Record {
     pub(crate) account: Account,
     metrics: Arc<Metrics>,
     /// `None` if the fleet lacks what the request names.
-    target: Mutex<Option<Target>>,
+    served: Mutex<Option<Served>>,
     /// Set when its first job is admitted.
     pub(super) admitted: OnceLock<Arc<ModelMetrics>>,
     input_tokens: AtomicU32,
@@ -65,12 +83,12 @@ pub(crate) struct Record {
 }
 
 impl Record {
-    /// `target` is what the request names, if the fleet has it.
+    /// `model` is what the request names, if the fleet has it.
     pub(crate) fn begin(
         metrics: &Arc<Metrics>,
         call: &Call,
         operation: Operation,
-        target: Option<&Target>,
+        model: Option<&Model>,
         request_id: &str,
     ) -> Arc<Self> {
         let operation = match operation {
@@ -79,7 +97,8 @@ impl Record {
             Operation::Embeddings => "embeddings",
             Operation::Score => "score",
         };
-        let model = target.map(Target::name);
+        let served = Mutex::new(model.map(Served::by));
+        let model = model.map(Model::name);
         let span = tracing::info_span!(
             parent: None,
             "request",
@@ -114,7 +133,7 @@ impl Record {
             deadline,
             account,
             metrics,
-            target: Mutex::new(target.cloned()),
+            served,
             admitted,
             input_tokens,
             output_tokens,
@@ -122,8 +141,9 @@ impl Record {
         })
     }
 
-    pub(crate) fn moved_to(&self, target: &Target) {
-        *self.target.lock().unwrap_or_else(PoisonError::into_inner) = Some(target.clone());
+    /// The request is being prepared again, for another revision.
+    pub(crate) fn moved_to(&self, model: &Model) {
+        *self.served.lock().unwrap_or_else(PoisonError::into_inner) = Some(Served::by(model));
     }
 
     pub(crate) fn input(&self, tokens: usize) {
@@ -174,11 +194,10 @@ impl Drop for Record {
         counter.inspect(|counter| _ = counter.inc());
         let [input_tokens, output_tokens] =
             [&self.input_tokens, &self.output_tokens].map(|n| i64::from(n.load(Relaxed)));
-        let target = self.target.get_mut().unwrap_or_else(PoisonError::into_inner).as_ref();
-        let base_model = target.map(|target| target.model.card.name.as_str());
-        let adapter = target.filter(|target| target.adapter.is_some()).map(Target::name);
-        let revision = target.map(Target::revision);
-        let revision = revision.as_deref();
+        let served = self.served.get_mut().unwrap_or_else(PoisonError::into_inner).as_ref();
+        let base_model = served.map(|served| served.base_model.as_str());
+        let adapter = served.and_then(|served| served.adapter.as_deref());
+        let revision = served.map(|served| served.revision.as_str());
         self.span
             .record("baton.base_model", base_model)
             .record("baton.adapter", adapter)
@@ -189,7 +208,17 @@ impl Drop for Record {
             .record("otel.status_code", reason.map(|_| "error"));
         let seconds = (now - self.arrived).as_millis() as f64 / 1000.0;
         self.span.in_scope(|| {
-            tracing::info!(outcome, reason, base_model, adapter, revision, input_tokens, output_tokens, seconds, "request ended")
+            tracing::info!(
+                outcome,
+                reason,
+                base_model,
+                adapter,
+                revision,
+                input_tokens,
+                output_tokens,
+                seconds,
+                "request ended"
+            )
         });
     }
 }

@@ -20,7 +20,8 @@ pub(in crate::http) struct Asked {
     delivery: Delivery,
 }
 
-pub(in crate::http) async fn answer(exchange: Exchange, asked: Asked) -> Result<Response> {
+pub(in crate::http) async fn answer(mut exchange: Exchange, asked: Asked) -> Result<Response> {
+    exchange.call.has_several_requests = asked.delivery.prompt_logprobs.is_some();
     reply::generate(&exchange, vec![asked.request], asked.delivery, Chat::default()).await
 }
 

@@ -32,6 +32,8 @@ pub(in crate::http) struct Asked {
 pub(in crate::http) async fn answer(mut exchange: Exchange, asked: Asked) -> Result<Response> {
     let Asked { requests, delivery, echo } = asked;
     exchange.call.prompts = requests.len();
+    let scores_prompts = (echo && requests[0].logprobs) || delivery.prompt_logprobs.is_some();
+    exchange.call.has_several_requests = requests.len() > 1 || scores_prompts;
     let mut echoes = Vec::new();
     if echo {
         let _requests = exchange.call.charge_requests(&requests);
@@ -46,13 +48,13 @@ pub(in crate::http) async fn answer(mut exchange: Exchange, asked: Asked) -> Res
 
     // Evaluation harnesses score a text this way, and nothing is generated.
     let request = &requests[0];
-    let target = exchange.api.settle(&exchange.call, &request.model, &request.revision)?;
+    let model = exchange.api.settle(&exchange.call, &request.model, &request.revision)?;
     let finished = v1::Finished { reason: v1::FinishReason::MaxTokens.into(), ..Default::default() };
     let choice = v1::Choice { finished: Some(finished), ..Default::default() };
     let scored = |echo: &Echo| Completed {
         started: v1::Started {
-            model: target.name().to_owned(),
-            revision: target.revision(),
+            model: model.name().to_owned(),
+            revision: model.revision(),
             request_id: request.request_id.clone(),
             prompt_token_ids: echo.token_ids.clone(),
             ..Default::default()
@@ -72,7 +74,8 @@ pub(in crate::http) fn translate(fields: &mut Fields) -> Result<Asked> {
     fields.names.rename("top_logprobs", "logprobs");
     let ((mut shared, delivery), echo) = (request::translate(fields)?, fields.take_or_default("echo")?);
     let (n, logprobs) = (*shared.n.get_or_insert(1), fields.take::<u32>("logprobs")?);
-    (shared.logprobs, shared.top_logprobs) = (logprobs.is_some() || shared.processed_logprobs, logprobs.unwrap_or(0));
+    (shared.logprobs, shared.top_logprobs) =
+        (logprobs.is_some() || shared.processed_logprobs, logprobs.unwrap_or(0));
     shared.best_of = fields.take("best_of")?.filter(|&best_of| best_of != n);
     shared.omit_bos = fields.take("add_special_tokens")? == Some(false);
     let max_tokens = *shared.max_tokens.get_or_insert(USUAL_MAX_TOKENS.max(shared.min_tokens));

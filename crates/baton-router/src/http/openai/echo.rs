@@ -40,8 +40,8 @@ pub(super) struct Scores {
 pub(super) async fn of_each(api: &Api, call: &Call, requests: &[v1::GenerateRequest]) -> Result<Vec<Echo>> {
     let admitted = Call { is_admitted: true, ..call.clone() };
     let mut first = Echo::of(api, call, &requests[0]).await?;
-    // The call's revision is settled only once a worker has taken its first Score.
-    if api.settle(call, &requests[0].model, &requests[0].revision)?.revision() != first.revision {
+    // The Score may have begun on a later revision, whose tokenizer could give other tokens.
+    if call.model().is_some_and(|model| model.revision() != first.revision) {
         first = Echo::of(api, &admitted, &requests[0]).await?;
     }
     let mut echoes = vec![first];
@@ -76,7 +76,13 @@ impl Echo {
             let _prompt = call.account.charge(prompt.text.len() + prompt.token_bytes.len());
             scores = Some(Scores::of(api, call, scoring(request), &prompt, &charge).await?);
         }
-        Ok(Self { text: text.into(), token_ids: prompt.token_ids, revision: prompt.revision, scores, _charge: charge })
+        Ok(Self {
+            text: text.into(),
+            token_ids: prompt.token_ids,
+            revision: prompt.revision,
+            scores,
+            _charge: charge,
+        })
     }
 
     /// The prompt and then `more`, as one string.

@@ -1,5 +1,7 @@
 //! `GET /v1/models`.
 
+use std::collections::HashSet;
+
 use axum::Json;
 use axum::extract::{Path, State};
 use baton_core::{Error, Reason};
@@ -12,9 +14,9 @@ use crate::time::unix_now;
 
 pub(in crate::http) async fn list(State(api): State<Api>) -> Json<Value> {
     let mut models = api.list_models().models;
-    // During an upgrade, a model has two revisions.
-    models.sort_by(|one, other| one.name.cmp(&other.name));
-    models.dedup_by(|one, other| one.name == other.name);
+    // During an update a name has two revisions, of which the preferred one comes first.
+    let mut names = HashSet::new();
+    models.retain(|model| names.insert(model.name.clone()));
     Json(json!({ "object": "list", "data": models.iter().map(described).collect::<Value>() }))
 }
 
@@ -22,23 +24,23 @@ pub(in crate::http) async fn retrieve(
     State(api): State<Api>,
     Path(name): Path<String>,
 ) -> Result<Json<Value>> {
-    Ok(Json(described(&find(&api, &name)?)))
-}
-
-/// An empty name finds the first model.
-pub(in crate::http) fn find(api: &Api, name: &str) -> Result<v1::Model> {
-    let found = api.list_models().models.into_iter().find(|model| name.is_empty() || model.name == name);
+    let found = api.list_models().models.into_iter().find(|model| model.name == name);
     let missing =
         || Error::new(Reason::ModelNotFound, format!("{name:?} is not among the models of /v1/models"));
-    Ok(found.ok_or_else(missing)?)
+    Ok(Json(described(&found.ok_or_else(missing)?)))
 }
 
 fn described(model: &v1::Model) -> Value {
+    let parent = Some(&model.base_model).filter(|name| !name.is_empty());
     json!({
         "id": model.name,
         "object": "model",
         "created": unix_now(),
         "owned_by": "baton",
+        "parent": parent,
+        // vLLM gives the path of the weights here, which is no business of a caller's.
+        "root": parent.unwrap_or(&model.name),
+        "revision": model.revision,
         "max_model_len": model.context_length,
     })
 }
