@@ -82,6 +82,7 @@ def test_errors_are_typed_and_a_quota_is_waited_out(router, generate, tmp_path):
         (baton.GenerateRequest(prompt="Hi", n=0), key, baton.InvalidRequest),
         (baton.GenerateRequest(prompt_token_ids=[5] * 5000), key, baton.ContextTooLong),
         (baton.GenerateRequest(prompt="Hi", model="other"), key, baton.NotFound),
+        (baton.GenerateRequest(prompt="Hi", revision="other"), key, baton.RevisionNotFound),
     ]:
         with pytest.raises(error):
             generate(routers, request, api_key=api_key)

@@ -109,7 +109,9 @@ impl Api {
     }
 
     pub(crate) fn list_models(&self) -> v1::ListModelsResponse {
-        v1::ListModelsResponse { models: self.fleet.catalog().borrow().listed().iter().map(listed).collect() }
+        v1::ListModelsResponse {
+            models: self.fleet.catalog().borrow().listed().iter().map(|model| listed(model)).collect(),
+        }
     }
 }
 

@@ -13,6 +13,7 @@ macro_rules! changed {
 }
 
 mod access;
+mod adapter_calls;
 mod admission;
 mod anthropic;
 mod fleet;
@@ -25,6 +26,8 @@ mod memory;
 mod metrics;
 mod openai;
 mod pages;
+mod pins;
+mod processed;
 mod responses;
 mod resume;
 mod rollout;

@@ -41,6 +41,20 @@ async fn choices_with_stops_and_logprobs_resume_at_any_token() {
 }
 
 #[tokio::test]
+async fn processed_logprobs_under_a_penalty_resume_at_any_token() {
+    let sampling = v1::Sampling { seed: Some(0), presence_penalty: Some(0.5), ..Default::default() };
+    let request = GenerateRequest {
+        n: Some(3),
+        stop: vec!["jk".into()],
+        min_tokens: 3,
+        processed_logprobs: true,
+        sampling: Some(sampling),
+        ..request(6)
+    };
+    check_every_break(FakeWorker::start(), request).await;
+}
+
+#[tokio::test]
 async fn reasoning_split_characters_and_tool_calls_resume_at_any_token() {
     let script = "<think>ÿ</think>Ω<tool_call>\n{\"name\": \"f\", \"arguments\": {\"x\": 1}}\n</tool_call>";
     let tools = vec![v1::Tool { name: "f".into(), ..Default::default() }];

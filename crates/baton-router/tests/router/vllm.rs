@@ -254,6 +254,7 @@ async fn only_listed_origins_may_read_replies_and_their_preflight_needs_no_key()
             .iter()
             .all(|line| refusal.head.contains(line))
     );
+    assert!(refusal.head.contains("access-control-expose-headers: baton-revision"));
     Reply::read(open(&router, "GET /v1/models", "x-api-key: night-night-night", "").await).await.json(200);
 
     for wrong in ["a.test", "https://a.test/chat", "https://*.test"] {

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use baton_core::{
-    Drawn, Ending, Error, Generation, Job, ModelCard, Reason, Report, Scored, Scoring, Task, TextFiles,
-    TokenId, TokenLogprob,
+    Drawn, Ending, Error, Filters, Generation, Job, ModelCard, Reason, Report, Scored, Scoring, Task,
+    TextFiles, TokenId, TokenLogprob,
 };
 use baton_text::{Delta, Output, OutputPlan, TextModel};
 
@@ -50,6 +50,14 @@ fn letter(seed: u64, choice: u32, position: usize) -> u32 {
 /// The log-prob of a token at a position of the whole sequence.
 pub(crate) fn logprob(token: u32, position: usize) -> f32 {
     -(((token as usize * 7919 + position * 104_729) % 1009) as f32) / 997.0
+}
+
+/// The same after the filters. A `top_k` rules out all but the letters.
+pub(crate) fn processed_logprob(token: u32, position: usize, filters: Filters) -> f32 {
+    if filters.top_k > 0 && !(LETTER_A..LETTER_A + 26).contains(&token) {
+        return f32::NEG_INFINITY;
+    }
+    logprob(token, position) * filters.top_p / (filters.temperature + 1.0) - filters.min_p
 }
 
 /// The same number of them whatever the card says, as a large vocabulary's would take seconds to send.
@@ -155,9 +163,14 @@ impl Running {
             (stopping.max_tokens == Some(choice.tokens as u32)).then_some(Ending::MaxTokens),
             (position + 1 == stopping.context_limit as usize).then_some(Ending::ContextFull),
         ];
+        let sampling = &generation.sampling;
+        let logprob = match generation.processed_logprobs {
+            true => processed_logprob(token, position, sampling.filters()) - sampling.presence_penalty,
+            false => logprob(token, position),
+        };
         let drawn = Drawn {
             token: TokenId(token),
-            logprob: generation.logprobs.map(|_| logprob(token, position)),
+            logprob: generation.logprobs.map(|_| logprob),
             top: likeliest(generation.logprobs.unwrap_or(0)),
             ..Drawn::default()
         };
@@ -165,7 +178,13 @@ impl Running {
     }
 
     fn score(&self, scoring: Scoring, position: u32) -> Scored {
-        let own = |&token: &TokenId| TokenLogprob { token, logprob: logprob(token.0, position as usize) };
+        let own = |&token: &TokenId| {
+            let logprob = match scoring.processed {
+                Some(filters) => processed_logprob(token.0, position as usize, filters),
+                None => logprob(token.0, position as usize),
+            };
+            TokenLogprob { token, logprob }
+        };
         Scored {
             position,
             token: self.job.prompt.get(position as usize).map(own),
