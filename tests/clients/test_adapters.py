@@ -55,7 +55,9 @@ def test_openais_library_names_an_adapter_pins_it_and_scores_its_rollout(tuned: 
         extra_body=processed,
         extra_headers={"baton-revision": revision},
     )
-    assert scored.choices[0].logprobs.token_logprobs[len(PROMPT) :] == rollout.choices[0].logprobs.token_logprobs
+    assert (
+        scored.choices[0].logprobs.token_logprobs[len(PROMPT) :] == rollout.choices[0].logprobs.token_logprobs
+    )
     of_base = client.completions.create(model="base", prompt=PROMPT, max_tokens=1)
     assert of_base.system_fingerprint != rollout.system_fingerprint
     with pytest.raises(openai.NotFoundError, match="revision_not_found"):
@@ -72,7 +74,9 @@ def test_the_client_adds_scores_and_removes_an_adapter(tuned: Served) -> None:
         request = baton.GenerateRequest(**shared, revision=revision, prompt_token_ids=PROMPT, max_tokens=8)
         (choice,) = client.call(lambda stub: stub.Complete, request).choices
         tokens = [*PROMPT, *choice.token_ids]
-        scores = client.score(baton.ScoreRequest(**shared, prompt_token_ids=tokens, first_position=len(PROMPT)))
+        scores = client.score(
+            baton.ScoreRequest(**shared, prompt_token_ids=tokens, first_position=len(PROMPT))
+        )
         assert [score.token for score in scores[:-1]] == list(choice.logprobs)
         client.remove_adapter("added")
         with pytest.raises(baton.NotFound):

@@ -28,7 +28,16 @@ from baton._errors import (
     Unreachable,
 )
 from baton._transcript import Event
-from baton.v1.inference_pb2 import Delta, Finished, GenerateRequest, Message, Sampling, ScoreRequest, Started, Summary
+from baton.v1.inference_pb2 import (
+    Delta,
+    Finished,
+    GenerateRequest,
+    Message,
+    Sampling,
+    ScoreRequest,
+    Started,
+    Summary,
+)
 
 __all__ = [
     "AsyncClient",

@@ -9,7 +9,15 @@ import grpc
 from baton._errors import BatonError, Unreachable, from_rpc_error
 from baton._retry import Routers, Tries, channel_options
 from baton._transcript import Event, Transcript
-from baton.v1.admin_pb2 import (AddAdapterRequest, AddAdapterResponse, ListWorkersRequest, ListWorkersResponse, RemoveAdapterRequest, UpdateWeightsRequest, UpdateWeightsResponse)
+from baton.v1.admin_pb2 import (
+    AddAdapterRequest,
+    AddAdapterResponse,
+    ListWorkersRequest,
+    ListWorkersResponse,
+    RemoveAdapterRequest,
+    UpdateWeightsRequest,
+    UpdateWeightsResponse,
+)
 from baton.v1.admin_pb2_grpc import AdminStub
 from baton.v1.inference_pb2 import GenerateRequest, ScoreRequest, ScoreResponse, Summary
 from baton.v1.inference_pb2_grpc import InferenceStub
@@ -76,35 +84,53 @@ class AsyncClient:
         timeout: float | None = None,
     ) -> Reply:
         """See `Client.call`."""
-        return await self._retry(lambda router, options: method(self._stubs[router])(request, **options), timeout)
+        return await self._retry(
+            lambda router, options: method(self._stubs[router])(request, **options), timeout
+        )
 
     async def score(self, request: ScoreRequest, *, timeout: float | None = None) -> list[ScoreResponse]:
         """See `Client.score`."""
-        return await self._retry(lambda router, options: _collect(self._stubs[router].Score(request, **options)), timeout)
+        return await self._retry(
+            lambda router, options: _collect(self._stubs[router].Score(request, **options)), timeout
+        )
 
     async def list_workers(self, *, timeout: float | None = None) -> ListWorkersResponse:
         """See `Client.list_workers`."""
         request = ListWorkersRequest()
-        return await self._retry(lambda router, options: self._admins[router].ListWorkers(request, **options), timeout)
+        return await self._retry(
+            lambda router, options: self._admins[router].ListWorkers(request, **options), timeout
+        )
 
     async def add_adapter(
-        self, name: str, source: str, *, base_model: str = "", replace: bool = False, timeout: float | None = None
+        self,
+        name: str,
+        source: str,
+        *,
+        base_model: str = "",
+        replace: bool = False,
+        timeout: float | None = None,
     ) -> AddAdapterResponse:
         """See `Client.add_adapter`."""
         request = AddAdapterRequest(name=name, source=source, base_model=base_model, replace=replace)
-        return await self._retry(lambda router, options: self._admins[router].AddAdapter(request, **options), timeout)
+        return await self._retry(
+            lambda router, options: self._admins[router].AddAdapter(request, **options), timeout
+        )
 
     async def remove_adapter(self, name: str, *, timeout: float | None = None) -> None:
         """See `Client.remove_adapter`."""
         request = RemoveAdapterRequest(name=name)
-        await self._retry(lambda router, options: self._admins[router].RemoveAdapter(request, **options), timeout)
+        await self._retry(
+            lambda router, options: self._admins[router].RemoveAdapter(request, **options), timeout
+        )
 
     async def update_weights(
         self, source: str, *, model: str = "", timeout: float | None = None
     ) -> UpdateWeightsResponse:
         """See `Client.update_weights`."""
         request = UpdateWeightsRequest(model=model, source=source)
-        progress = await self._retry(lambda router, options: _collect(self._admins[router].UpdateWeights(request, **options)), timeout)
+        progress = await self._retry(
+            lambda router, options: _collect(self._admins[router].UpdateWeights(request, **options)), timeout
+        )
         return progress[-1]
 
     async def _retry(self, attempt: Callable[[int, Any], Awaitable[Reply]], timeout: float | None) -> Reply:

@@ -9,7 +9,15 @@ import grpc
 from baton._errors import BatonError, Unreachable, from_rpc_error
 from baton._retry import CallOptions, Routers, Tries, channel_options
 from baton._transcript import Event, Transcript
-from baton.v1.admin_pb2 import (AddAdapterRequest, AddAdapterResponse, ListWorkersRequest, ListWorkersResponse, RemoveAdapterRequest, UpdateWeightsRequest, UpdateWeightsResponse)
+from baton.v1.admin_pb2 import (
+    AddAdapterRequest,
+    AddAdapterResponse,
+    ListWorkersRequest,
+    ListWorkersResponse,
+    RemoveAdapterRequest,
+    UpdateWeightsRequest,
+    UpdateWeightsResponse,
+)
 from baton.v1.admin_pb2_grpc import AdminStub
 from baton.v1.inference_pb2 import GenerateRequest, ScoreRequest, ScoreResponse, Summary
 from baton.v1.inference_pb2_grpc import InferenceStub
@@ -90,19 +98,31 @@ class Client:
 
     def score(self, request: ScoreRequest, *, timeout: float | None = None) -> list[ScoreResponse]:
         """Gives the scores of all positions. If a router is lost, the next begins again."""
-        return self._retry(lambda router, options: list(self._stubs[router].Score(request, **options)), timeout)
+        return self._retry(
+            lambda router, options: list(self._stubs[router].Score(request, **options)), timeout
+        )
 
     def list_workers(self, *, timeout: float | None = None) -> ListWorkersResponse:
         """The workers as one router sees them. This and the next three need an admin key, if there are keys."""
         request = ListWorkersRequest()
-        return self._retry(lambda router, options: self._admins[router].ListWorkers(request, **options), timeout)
+        return self._retry(
+            lambda router, options: self._admins[router].ListWorkers(request, **options), timeout
+        )
 
     def add_adapter(
-        self, name: str, source: str, *, base_model: str = "", replace: bool = False, timeout: float | None = None
+        self,
+        name: str,
+        source: str,
+        *,
+        base_model: str = "",
+        replace: bool = False,
+        timeout: float | None = None,
     ) -> AddAdapterResponse:
         """Gives the fleet the LoRA adapter at `source`, a folder as the workers see it or a hub id."""
         request = AddAdapterRequest(name=name, source=source, base_model=base_model, replace=replace)
-        return self._retry(lambda router, options: self._admins[router].AddAdapter(request, **options), timeout)
+        return self._retry(
+            lambda router, options: self._admins[router].AddAdapter(request, **options), timeout
+        )
 
     def remove_adapter(self, name: str, *, timeout: float | None = None) -> None:
         """Refuses new requests for an adapter. Those that have begun finish."""
@@ -114,7 +134,9 @@ class Client:
     ) -> UpdateWeightsResponse:
         """Moves a model to the checkpoint at `source`, and returns once all its workers have switched."""
         request = UpdateWeightsRequest(model=model, source=source)
-        progress = self._retry(lambda router, options: list(self._admins[router].UpdateWeights(request, **options)), timeout)
+        progress = self._retry(
+            lambda router, options: list(self._admins[router].UpdateWeights(request, **options)), timeout
+        )
         return progress[-1]
 
     def _retry(self, attempt: Callable[[int, CallOptions], Reply], timeout: float | None) -> Reply:

@@ -112,6 +112,10 @@ class WorkerStatus(google.protobuf.message.Message):
     HOST_FIELD_NUMBER: builtins.int
     DISK_FIELD_NUMBER: builtins.int
     PEER_BYTES_PER_SECOND_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    ADAPTER_SLOTS_FIELD_NUMBER: builtins.int
+    DEVICE_ADAPTERS_FIELD_NUMBER: builtins.int
+    HOST_ADAPTERS_FIELD_NUMBER: builtins.int
     address: builtins.str
     state: global___WorkerState.ValueType
     model: builtins.str
@@ -132,6 +136,13 @@ class WorkerStatus(google.protobuf.message.Message):
     role: global___WorkerRole.ValueType
     peer_bytes_per_second: builtins.float
     """How fast it fetches pages from other workers. 0 until it has been measured."""
+    revision: builtins.str
+    """See Model.revision."""
+    adapter_slots: builtins.int
+    """How many adapters its device holds at once."""
+    device_adapters: builtins.int
+    """The adapters in those slots, and all that it has in host memory."""
+    host_adapters: builtins.int
     @property
     def host(self) -> global___TierStatus:
         """Set for each tier that the worker has below its device."""
@@ -158,23 +169,33 @@ class WorkerStatus(google.protobuf.message.Message):
         host: global___TierStatus | None = ...,
         disk: global___TierStatus | None = ...,
         peer_bytes_per_second: builtins.float = ...,
+        revision: builtins.str = ...,
+        adapter_slots: builtins.int = ...,
+        device_adapters: builtins.int = ...,
+        host_adapters: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["disk", b"disk", "host", b"host"]) -> builtins.bool: ...
     def ClearField(
         self,
         field_name: typing.Literal[
+            "adapter_slots",
+            b"adapter_slots",
             "address",
             b"address",
             "cached_pages",
             b"cached_pages",
             "device",
             b"device",
+            "device_adapters",
+            b"device_adapters",
             "disk",
             b"disk",
             "fingerprint",
             b"fingerprint",
             "host",
             b"host",
+            "host_adapters",
+            b"host_adapters",
             "model",
             b"model",
             "page_tokens",
@@ -183,6 +204,8 @@ class WorkerStatus(google.protobuf.message.Message):
             b"peer_bytes_per_second",
             "preemptions",
             b"preemptions",
+            "revision",
+            b"revision",
             "role",
             b"role",
             "running",
@@ -262,3 +285,148 @@ class DrainWorkerResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___DrainWorkerResponse = DrainWorkerResponse
+
+@typing.final
+class AddAdapterRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    BASE_MODEL_FIELD_NUMBER: builtins.int
+    REPLACE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """What callers will put in `model`."""
+    source: builtins.str
+    """A folder that PEFT saved, as the workers see it, or OWNER/NAME on the hub, maybe with
+    @REVISION. The workers' --allow-source must cover it.
+    """
+    base_model: builtins.str
+    """May be empty while the fleet serves one base model."""
+    replace: builtins.bool
+    """Lets the name pass from another adapter to this one. Requests that have begun keep theirs."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        source: builtins.str = ...,
+        base_model: builtins.str = ...,
+        replace: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(
+        self,
+        field_name: typing.Literal[
+            "base_model", b"base_model", "name", b"name", "replace", b"replace", "source", b"source"
+        ],
+    ) -> None: ...
+
+global___AddAdapterRequest = AddAdapterRequest
+
+@typing.final
+class AddAdapterResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REVISION_FIELD_NUMBER: builtins.int
+    WORKERS_FIELD_NUMBER: builtins.int
+    revision: builtins.str
+    """What a request pins to get just these weights. See Model.revision."""
+    workers: builtins.int
+    """The workers that hold it now."""
+    def __init__(
+        self,
+        *,
+        revision: builtins.str = ...,
+        workers: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(
+        self, field_name: typing.Literal["revision", b"revision", "workers", b"workers"]
+    ) -> None: ...
+
+global___AddAdapterResponse = AddAdapterResponse
+
+@typing.final
+class RemoveAdapterRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___RemoveAdapterRequest = RemoveAdapterRequest
+
+@typing.final
+class RemoveAdapterResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___RemoveAdapterResponse = RemoveAdapterResponse
+
+@typing.final
+class UpdateWeightsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """May be empty while the fleet serves one base model."""
+    source: builtins.str
+    """A folder or a GGUF file, as the workers see it, or OWNER/NAME on the hub, maybe with
+    @REVISION. The workers' --allow-source must cover it.
+    """
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        source: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "source", b"source"]) -> None: ...
+
+global___UpdateWeightsRequest = UpdateWeightsRequest
+
+@typing.final
+class UpdateWeightsResponse(google.protobuf.message.Message):
+    """One when the checkpoint has been checked, and one for each worker that has moved."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REVISION_FIELD_NUMBER: builtins.int
+    WORKER_FIELD_NUMBER: builtins.int
+    UPDATED_WORKERS_FIELD_NUMBER: builtins.int
+    TOTAL_WORKERS_FIELD_NUMBER: builtins.int
+    revision: builtins.str
+    """The new one."""
+    worker: builtins.str
+    """The address of the worker that has just moved. Empty in the first message."""
+    updated_workers: builtins.int
+    """Of the model's workers, how many have the new revision, and how many there are."""
+    total_workers: builtins.int
+    def __init__(
+        self,
+        *,
+        revision: builtins.str = ...,
+        worker: builtins.str = ...,
+        updated_workers: builtins.int = ...,
+        total_workers: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(
+        self,
+        field_name: typing.Literal[
+            "revision",
+            b"revision",
+            "total_workers",
+            b"total_workers",
+            "updated_workers",
+            b"updated_workers",
+            "worker",
+            b"worker",
+        ],
+    ) -> None: ...
+
+global___UpdateWeightsResponse = UpdateWeightsResponse

@@ -25,6 +25,21 @@ class AdminStub:
             request_serializer=baton_dot_v1_dot_admin__pb2.DrainWorkerRequest.SerializeToString,
             response_deserializer=baton_dot_v1_dot_admin__pb2.DrainWorkerResponse.FromString,
         )
+        self.AddAdapter = channel.unary_unary(
+            "/baton.v1.Admin/AddAdapter",
+            request_serializer=baton_dot_v1_dot_admin__pb2.AddAdapterRequest.SerializeToString,
+            response_deserializer=baton_dot_v1_dot_admin__pb2.AddAdapterResponse.FromString,
+        )
+        self.RemoveAdapter = channel.unary_unary(
+            "/baton.v1.Admin/RemoveAdapter",
+            request_serializer=baton_dot_v1_dot_admin__pb2.RemoveAdapterRequest.SerializeToString,
+            response_deserializer=baton_dot_v1_dot_admin__pb2.RemoveAdapterResponse.FromString,
+        )
+        self.UpdateWeights = channel.unary_stream(
+            "/baton.v1.Admin/UpdateWeights",
+            request_serializer=baton_dot_v1_dot_admin__pb2.UpdateWeightsRequest.SerializeToString,
+            response_deserializer=baton_dot_v1_dot_admin__pb2.UpdateWeightsResponse.FromString,
+        )
 
 
 class AdminServicer:
@@ -44,6 +59,28 @@ class AdminServicer:
         context.set_details("Method not implemented!")
         raise NotImplementedError("Method not implemented!")
 
+    def AddAdapter(self, request, context):
+        """Gives the workers of a model a LoRA adapter, which callers then name as `model`.
+        Workers that start later get it too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details("Method not implemented!")
+        raise NotImplementedError("Method not implemented!")
+
+    def RemoveAdapter(self, request, context):
+        """Refuses new requests for an adapter. Those that have begun finish."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details("Method not implemented!")
+        raise NotImplementedError("Method not implemented!")
+
+    def UpdateWeights(self, request, context):
+        """Moves a model to another checkpoint of the same shape, one worker after another, and
+        streams the progress. If it fails or is cancelled, call it again to move the rest.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details("Method not implemented!")
+        raise NotImplementedError("Method not implemented!")
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -56,6 +93,21 @@ def add_AdminServicer_to_server(servicer, server):
             servicer.DrainWorker,
             request_deserializer=baton_dot_v1_dot_admin__pb2.DrainWorkerRequest.FromString,
             response_serializer=baton_dot_v1_dot_admin__pb2.DrainWorkerResponse.SerializeToString,
+        ),
+        "AddAdapter": grpc.unary_unary_rpc_method_handler(
+            servicer.AddAdapter,
+            request_deserializer=baton_dot_v1_dot_admin__pb2.AddAdapterRequest.FromString,
+            response_serializer=baton_dot_v1_dot_admin__pb2.AddAdapterResponse.SerializeToString,
+        ),
+        "RemoveAdapter": grpc.unary_unary_rpc_method_handler(
+            servicer.RemoveAdapter,
+            request_deserializer=baton_dot_v1_dot_admin__pb2.RemoveAdapterRequest.FromString,
+            response_serializer=baton_dot_v1_dot_admin__pb2.RemoveAdapterResponse.SerializeToString,
+        ),
+        "UpdateWeights": grpc.unary_stream_rpc_method_handler(
+            servicer.UpdateWeights,
+            request_deserializer=baton_dot_v1_dot_admin__pb2.UpdateWeightsRequest.FromString,
+            response_serializer=baton_dot_v1_dot_admin__pb2.UpdateWeightsResponse.SerializeToString,
         ),
     }
     generic_handler = grpc.method_handlers_generic_handler("baton.v1.Admin", rpc_method_handlers)
@@ -114,6 +166,93 @@ class Admin:
             "/baton.v1.Admin/DrainWorker",
             baton_dot_v1_dot_admin__pb2.DrainWorkerRequest.SerializeToString,
             baton_dot_v1_dot_admin__pb2.DrainWorkerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+        )
+
+    @staticmethod
+    def AddAdapter(
+        request,
+        target,
+        options=(),
+        channel_credentials=None,
+        call_credentials=None,
+        insecure=False,
+        compression=None,
+        wait_for_ready=None,
+        timeout=None,
+        metadata=None,
+    ):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            "/baton.v1.Admin/AddAdapter",
+            baton_dot_v1_dot_admin__pb2.AddAdapterRequest.SerializeToString,
+            baton_dot_v1_dot_admin__pb2.AddAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+        )
+
+    @staticmethod
+    def RemoveAdapter(
+        request,
+        target,
+        options=(),
+        channel_credentials=None,
+        call_credentials=None,
+        insecure=False,
+        compression=None,
+        wait_for_ready=None,
+        timeout=None,
+        metadata=None,
+    ):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            "/baton.v1.Admin/RemoveAdapter",
+            baton_dot_v1_dot_admin__pb2.RemoveAdapterRequest.SerializeToString,
+            baton_dot_v1_dot_admin__pb2.RemoveAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+        )
+
+    @staticmethod
+    def UpdateWeights(
+        request,
+        target,
+        options=(),
+        channel_credentials=None,
+        call_credentials=None,
+        insecure=False,
+        compression=None,
+        wait_for_ready=None,
+        timeout=None,
+        metadata=None,
+    ):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            "/baton.v1.Admin/UpdateWeights",
+            baton_dot_v1_dot_admin__pb2.UpdateWeightsRequest.SerializeToString,
+            baton_dot_v1_dot_admin__pb2.UpdateWeightsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,6 +37,28 @@ class AdminStub:
     to the others.
     """
 
+    AddAdapter: grpc.UnaryUnaryMultiCallable[
+        baton.v1.admin_pb2.AddAdapterRequest,
+        baton.v1.admin_pb2.AddAdapterResponse,
+    ]
+    """Gives the workers of a model a LoRA adapter, which callers then name as `model`.
+    Workers that start later get it too.
+    """
+
+    RemoveAdapter: grpc.UnaryUnaryMultiCallable[
+        baton.v1.admin_pb2.RemoveAdapterRequest,
+        baton.v1.admin_pb2.RemoveAdapterResponse,
+    ]
+    """Refuses new requests for an adapter. Those that have begun finish."""
+
+    UpdateWeights: grpc.UnaryStreamMultiCallable[
+        baton.v1.admin_pb2.UpdateWeightsRequest,
+        baton.v1.admin_pb2.UpdateWeightsResponse,
+    ]
+    """Moves a model to another checkpoint of the same shape, one worker after another, and
+    streams the progress. If it fails or is cancelled, call it again to move the rest.
+    """
+
 class AdminAsyncStub:
     """The fleet as one router sees it. Needs an admin key once keys are configured."""
 
@@ -51,6 +73,28 @@ class AdminAsyncStub:
     ]
     """Stops every router from placing work on a worker, and hands its generations
     to the others.
+    """
+
+    AddAdapter: grpc.aio.UnaryUnaryMultiCallable[
+        baton.v1.admin_pb2.AddAdapterRequest,
+        baton.v1.admin_pb2.AddAdapterResponse,
+    ]
+    """Gives the workers of a model a LoRA adapter, which callers then name as `model`.
+    Workers that start later get it too.
+    """
+
+    RemoveAdapter: grpc.aio.UnaryUnaryMultiCallable[
+        baton.v1.admin_pb2.RemoveAdapterRequest,
+        baton.v1.admin_pb2.RemoveAdapterResponse,
+    ]
+    """Refuses new requests for an adapter. Those that have begun finish."""
+
+    UpdateWeights: grpc.aio.UnaryStreamMultiCallable[
+        baton.v1.admin_pb2.UpdateWeightsRequest,
+        baton.v1.admin_pb2.UpdateWeightsResponse,
+    ]
+    """Moves a model to another checkpoint of the same shape, one worker after another, and
+    streams the progress. If it fails or is cancelled, call it again to move the rest.
     """
 
 class AdminServicer(metaclass=abc.ABCMeta):
@@ -76,6 +120,43 @@ class AdminServicer(metaclass=abc.ABCMeta):
     ):
         """Stops every router from placing work on a worker, and hands its generations
         to the others.
+        """
+
+    @abc.abstractmethod
+    def AddAdapter(
+        self,
+        request: baton.v1.admin_pb2.AddAdapterRequest,
+        context: _ServicerContext,
+    ) -> (
+        baton.v1.admin_pb2.AddAdapterResponse
+        | collections.abc.Awaitable[baton.v1.admin_pb2.AddAdapterResponse]
+    ):
+        """Gives the workers of a model a LoRA adapter, which callers then name as `model`.
+        Workers that start later get it too.
+        """
+
+    @abc.abstractmethod
+    def RemoveAdapter(
+        self,
+        request: baton.v1.admin_pb2.RemoveAdapterRequest,
+        context: _ServicerContext,
+    ) -> (
+        baton.v1.admin_pb2.RemoveAdapterResponse
+        | collections.abc.Awaitable[baton.v1.admin_pb2.RemoveAdapterResponse]
+    ):
+        """Refuses new requests for an adapter. Those that have begun finish."""
+
+    @abc.abstractmethod
+    def UpdateWeights(
+        self,
+        request: baton.v1.admin_pb2.UpdateWeightsRequest,
+        context: _ServicerContext,
+    ) -> (
+        collections.abc.Iterator[baton.v1.admin_pb2.UpdateWeightsResponse]
+        | collections.abc.AsyncIterator[baton.v1.admin_pb2.UpdateWeightsResponse]
+    ):
+        """Moves a model to another checkpoint of the same shape, one worker after another, and
+        streams the progress. If it fails or is cancelled, call it again to move the rest.
         """
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: grpc.Server | grpc.aio.Server) -> None: ...

@@ -152,8 +152,10 @@ class GenerateRequest(google.protobuf.message.Message):
     INCLUDE_STOP_FIELD_NUMBER: builtins.int
     RETURN_PROMPT_TOKEN_IDS_FIELD_NUMBER: builtins.int
     LENIENT_SCHEMAS_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    PROCESSED_LOGPROBS_FIELD_NUMBER: builtins.int
     model: builtins.str
-    """May be empty while the fleet serves one model."""
+    """A model or an adapter. May be empty while the fleet serves one base model."""
     prompt: builtins.str
     """Set exactly one of these three."""
     max_tokens: builtins.int
@@ -193,6 +195,14 @@ class GenerateRequest(google.protobuf.message.Message):
     """Puts the prompt's tokens in Started."""
     lenient_schemas: builtins.bool
     """Leaves out of JSON Schemas what no grammar can enforce, instead of refusing them."""
+    revision: builtins.str
+    """Runs on this revision, or fails with REVISION_NOT_FOUND. For an adapter, BASE pins
+    only the base model's weights, and BASE+DIGEST also those of the adapter.
+    """
+    processed_logprobs: builtins.bool
+    """Reports the log-probs of the distribution that each token is drawn from: after penalties,
+    constraints, the temperature and the filters. Implies logprobs.
+    """
     @property
     def messages(
         self,
@@ -256,6 +266,8 @@ class GenerateRequest(google.protobuf.message.Message):
         include_stop: builtins.bool = ...,
         return_prompt_token_ids: builtins.bool = ...,
         lenient_schemas: builtins.bool = ...,
+        revision: builtins.str = ...,
+        processed_logprobs: builtins.bool = ...,
     ) -> None: ...
     def HasField(
         self,
@@ -341,6 +353,8 @@ class GenerateRequest(google.protobuf.message.Message):
             b"omit_bos",
             "priority",
             b"priority",
+            "processed_logprobs",
+            b"processed_logprobs",
             "prompt",
             b"prompt",
             "prompt_token_ids",
@@ -351,6 +365,8 @@ class GenerateRequest(google.protobuf.message.Message):
             b"resume",
             "return_prompt_token_ids",
             b"return_prompt_token_ids",
+            "revision",
+            b"revision",
             "sampling",
             b"sampling",
             "stop",
@@ -1142,16 +1158,19 @@ class Started(google.protobuf.message.Message):
     FINGERPRINT_FIELD_NUMBER: builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     PROMPT_TOKEN_IDS_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     model: builtins.str
     seed: builtins.int
     resume_token: builtins.str
     """Opaque. Pins what could differ on a second try: the seed, the template's
-    clock, the defaults, the prompt and the model's revision.
+    clock, the defaults, the prompt, the model's revision and the adapter.
     """
     fingerprint: builtins.str
     """That of the worker that took the request. Summary has the one that held throughout."""
     prompt_tokens: builtins.int
+    revision: builtins.str
+    """What serves the whole generation. With an adapter, it is BASE+DIGEST."""
     @property
     def candidates(
         self,
@@ -1175,6 +1194,7 @@ class Started(google.protobuf.message.Message):
         fingerprint: builtins.str = ...,
         prompt_tokens: builtins.int = ...,
         prompt_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        revision: builtins.str = ...,
     ) -> None: ...
     def ClearField(
         self,
@@ -1193,6 +1213,8 @@ class Started(google.protobuf.message.Message):
             b"request_id",
             "resume_token",
             b"resume_token",
+            "revision",
+            b"revision",
             "seed",
             b"seed",
         ],
@@ -1214,6 +1236,7 @@ class Candidate(google.protobuf.message.Message):
     PEER_FIELD_NUMBER: builtins.int
     PREDICTED_COPY_FIELD_NUMBER: builtins.int
     HANDS_OFF_FIELD_NUMBER: builtins.int
+    PREDICTED_ADAPTER_LOAD_FIELD_NUMBER: builtins.int
     worker: builtins.str
     cached_tokens: builtins.int
     """The prompt tokens that it would not compute: those on its device, and those that it would copy."""
@@ -1234,6 +1257,10 @@ class Candidate(google.protobuf.message.Message):
     def predicted_copy(self) -> google.protobuf.duration_pb2.Duration:
         """The part of `predicted_first_token` that those copies take."""
 
+    @property
+    def predicted_adapter_load(self) -> google.protobuf.duration_pb2.Duration:
+        """How long it would take to bring the request's adapter to its device."""
+
     def __init__(
         self,
         *,
@@ -1247,12 +1274,15 @@ class Candidate(google.protobuf.message.Message):
         peer: builtins.str = ...,
         predicted_copy: google.protobuf.duration_pb2.Duration | None = ...,
         hands_off: builtins.bool = ...,
+        predicted_adapter_load: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
     def HasField(
         self,
         field_name: typing.Literal[
             "cost",
             b"cost",
+            "predicted_adapter_load",
+            b"predicted_adapter_load",
             "predicted_copy",
             b"predicted_copy",
             "predicted_first_token",
@@ -1276,6 +1306,8 @@ class Candidate(google.protobuf.message.Message):
             b"peer",
             "peer_tokens",
             b"peer_tokens",
+            "predicted_adapter_load",
+            b"predicted_adapter_load",
             "predicted_copy",
             b"predicted_copy",
             "predicted_first_token",
@@ -1398,7 +1430,9 @@ class TokenLogprob(google.protobuf.message.Message):
     TOP_FIELD_NUMBER: builtins.int
     token_id: builtins.int
     logprob: builtins.float
-    """The natural log of the model's own probability, before any sampling setting."""
+    """The natural log of the model's own probability, before any sampling setting, unless
+    processed_logprobs is set. Score then gives minus infinity to a token that cannot be drawn.
+    """
     token: builtins.str
     """The token as text; `bytes` is exact where that is not valid UTF-8."""
     bytes: builtins.bytes
@@ -1810,6 +1844,9 @@ class ScoreRequest(google.protobuf.message.Message):
     TENANT_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    PROCESSED_LOGPROBS_FIELD_NUMBER: builtins.int
+    SAMPLING_FIELD_NUMBER: builtins.int
     model: builtins.str
     prompt: builtins.str
     """Set exactly one of these two."""
@@ -1821,10 +1858,20 @@ class ScoreRequest(google.protobuf.message.Message):
     tenant: builtins.str
     cache_salt: builtins.str
     request_id: builtins.str
+    revision: builtins.str
+    """As in GenerateRequest."""
+    processed_logprobs: builtins.bool
+    """Reports the log-probs that Generate does with this field and the same `sampling`, bit for bit."""
     @property
     def prompt_token_ids(
         self,
     ) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def sampling(self) -> global___Sampling:
+        """For processed_logprobs. The temperature, top_k, top_p and min_p apply, with the model's defaults
+        as in Generate. The seed is ignored, and a setting that edits logits, such as a penalty, is refused.
+        """
+
     def __init__(
         self,
         *,
@@ -1838,9 +1885,12 @@ class ScoreRequest(google.protobuf.message.Message):
         tenant: builtins.str = ...,
         cache_salt: builtins.str = ...,
         request_id: builtins.str = ...,
+        revision: builtins.str = ...,
+        processed_logprobs: builtins.bool = ...,
+        sampling: global___Sampling | None = ...,
     ) -> None: ...
     def HasField(
-        self, field_name: typing.Literal["_prompt", b"_prompt", "prompt", b"prompt"]
+        self, field_name: typing.Literal["_prompt", b"_prompt", "prompt", b"prompt", "sampling", b"sampling"]
     ) -> builtins.bool: ...
     def ClearField(
         self,
@@ -1855,6 +1905,8 @@ class ScoreRequest(google.protobuf.message.Message):
             b"model",
             "priority",
             b"priority",
+            "processed_logprobs",
+            b"processed_logprobs",
             "prompt",
             b"prompt",
             "prompt_token_ids",
@@ -1863,6 +1915,10 @@ class ScoreRequest(google.protobuf.message.Message):
             b"raw_logits",
             "request_id",
             b"request_id",
+            "revision",
+            b"revision",
+            "sampling",
+            b"sampling",
             "tenant",
             b"tenant",
             "top_logprobs",
@@ -1887,9 +1943,12 @@ class ScoreResponse(google.protobuf.message.Message):
     TOKEN_FIELD_NUMBER: builtins.int
     TOP_FIELD_NUMBER: builtins.int
     LOGITS_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
     position: builtins.int
     logits: builtins.bytes
     """With raw_logits: one little-endian f32 per vocabulary entry."""
+    revision: builtins.str
+    """What served the request. It is the same at every position."""
     @property
     def token(self) -> global___TokenLogprob:
         """The prompt's own token. Unset at the last position, which lies past its end."""
@@ -1905,12 +1964,22 @@ class ScoreResponse(google.protobuf.message.Message):
         token: global___TokenLogprob | None = ...,
         top: collections.abc.Iterable[global___TokenLogprob] | None = ...,
         logits: builtins.bytes = ...,
+        revision: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["token", b"token"]) -> builtins.bool: ...
     def ClearField(
         self,
         field_name: typing.Literal[
-            "logits", b"logits", "position", b"position", "token", b"token", "top", b"top"
+            "logits",
+            b"logits",
+            "position",
+            b"position",
+            "revision",
+            b"revision",
+            "token",
+            b"token",
+            "top",
+            b"top",
         ],
     ) -> None: ...
 
@@ -1929,6 +1998,7 @@ class EmbedRequest(google.protobuf.message.Message):
     TOKEN_INPUTS_FIELD_NUMBER: builtins.int
     DIMENSIONS_FIELD_NUMBER: builtins.int
     TRUNCATE_TOKENS_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
     model: builtins.str
     mean_pooling: builtins.bool
     """Averages over all positions instead of taking the last."""
@@ -1939,6 +2009,8 @@ class EmbedRequest(google.protobuf.message.Message):
     """Keeps this many of each vector's first values, and scales them to unit length again."""
     truncate_tokens: builtins.int
     """Keeps only this many tokens from the start of a longer input, or as many as the context holds."""
+    revision: builtins.str
+    """As in GenerateRequest."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Set either this or token_inputs."""
@@ -1959,6 +2031,7 @@ class EmbedRequest(google.protobuf.message.Message):
         token_inputs: collections.abc.Iterable[global___TokenIds] | None = ...,
         dimensions: builtins.int | None = ...,
         truncate_tokens: builtins.int | None = ...,
+        revision: builtins.str = ...,
     ) -> None: ...
     def HasField(
         self,
@@ -1992,6 +2065,8 @@ class EmbedRequest(google.protobuf.message.Message):
             b"priority",
             "request_id",
             b"request_id",
+            "revision",
+            b"revision",
             "tenant",
             b"tenant",
             "token_inputs",
@@ -2033,7 +2108,10 @@ class EmbedResponse(google.protobuf.message.Message):
 
     EMBEDDINGS_FIELD_NUMBER: builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
+    revision: builtins.str
+    """What served all the inputs."""
     @property
     def embeddings(
         self,
@@ -2043,9 +2121,13 @@ class EmbedResponse(google.protobuf.message.Message):
         *,
         embeddings: collections.abc.Iterable[global___Embedding] | None = ...,
         prompt_tokens: builtins.int = ...,
+        revision: builtins.str = ...,
     ) -> None: ...
     def ClearField(
-        self, field_name: typing.Literal["embeddings", b"embeddings", "prompt_tokens", b"prompt_tokens"]
+        self,
+        field_name: typing.Literal[
+            "embeddings", b"embeddings", "prompt_tokens", b"prompt_tokens", "revision", b"revision"
+        ],
     ) -> None: ...
 
 global___EmbedResponse = EmbedResponse
@@ -2077,10 +2159,13 @@ class TokenizeRequest(google.protobuf.message.Message):
     MESSAGES_FIELD_NUMBER: builtins.int
     CHAT_FIELD_NUMBER: builtins.int
     OMIT_BOS_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
     model: builtins.str
     prompt: builtins.str
     """Set exactly one of these two."""
     omit_bos: builtins.bool
+    revision: builtins.str
+    """As in GenerateRequest."""
     @property
     def messages(
         self,
@@ -2095,6 +2180,7 @@ class TokenizeRequest(google.protobuf.message.Message):
         messages: collections.abc.Iterable[global___Message] | None = ...,
         chat: global___ChatOptions | None = ...,
         omit_bos: builtins.bool = ...,
+        revision: builtins.str = ...,
     ) -> None: ...
     def HasField(
         self, field_name: typing.Literal["_prompt", b"_prompt", "chat", b"chat", "prompt", b"prompt"]
@@ -2114,6 +2200,8 @@ class TokenizeRequest(google.protobuf.message.Message):
             b"omit_bos",
             "prompt",
             b"prompt",
+            "revision",
+            b"revision",
         ],
     ) -> None: ...
     def WhichOneof(
@@ -2128,8 +2216,11 @@ class TokenizeResponse(google.protobuf.message.Message):
 
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
     text: builtins.str
     """The prompt as the chat template rendered it."""
+    revision: builtins.str
+    """Whose tokenizer and template were used."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -2137,8 +2228,11 @@ class TokenizeResponse(google.protobuf.message.Message):
         *,
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         text: builtins.str = ...,
+        revision: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["text", b"text", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(
+        self, field_name: typing.Literal["revision", b"revision", "text", b"text", "token_ids", b"token_ids"]
+    ) -> None: ...
 
 global___TokenizeResponse = TokenizeResponse
 
@@ -2149,8 +2243,11 @@ class DetokenizeRequest(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     KEEP_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
     model: builtins.str
     keep_special_tokens: builtins.bool
+    revision: builtins.str
+    """As in GenerateRequest."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -2159,11 +2256,19 @@ class DetokenizeRequest(google.protobuf.message.Message):
         model: builtins.str = ...,
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         keep_special_tokens: builtins.bool = ...,
+        revision: builtins.str = ...,
     ) -> None: ...
     def ClearField(
         self,
         field_name: typing.Literal[
-            "keep_special_tokens", b"keep_special_tokens", "model", b"model", "token_ids", b"token_ids"
+            "keep_special_tokens",
+            b"keep_special_tokens",
+            "model",
+            b"model",
+            "revision",
+            b"revision",
+            "token_ids",
+            b"token_ids",
         ],
     ) -> None: ...
 
@@ -2174,13 +2279,17 @@ class DetokenizeResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TEXT_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
     text: builtins.str
+    revision: builtins.str
+    """Whose tokenizer was used."""
     def __init__(
         self,
         *,
         text: builtins.str = ...,
+        revision: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["revision", b"revision", "text", b"text"]) -> None: ...
 
 global___DetokenizeResponse = DetokenizeResponse
 
@@ -2223,13 +2332,18 @@ class Model(google.protobuf.message.Message):
     DEFAULT_SAMPLING_FIELD_NUMBER: builtins.int
     READY_WORKERS_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int
+    BASE_MODEL_FIELD_NUMBER: builtins.int
     name: builtins.str
     architecture: builtins.str
     context_length: builtins.int
     vocab_size: builtins.int
     ready_workers: builtins.int
     revision: builtins.str
-    """A digest of the weights, tokenizer, template and config."""
+    """A digest of the weights, tokenizer, template and config. An adapter's is BASE+DIGEST:
+    its base model's revision, and a digest of its own weights.
+    """
+    base_model: builtins.str
+    """For an adapter, the name of the model that it adapts."""
     @property
     def default_sampling(self) -> global___Sampling: ...
     def __init__(
@@ -2242,6 +2356,7 @@ class Model(google.protobuf.message.Message):
         default_sampling: global___Sampling | None = ...,
         ready_workers: builtins.int = ...,
         revision: builtins.str = ...,
+        base_model: builtins.str = ...,
     ) -> None: ...
     def HasField(
         self, field_name: typing.Literal["default_sampling", b"default_sampling"]
@@ -2251,6 +2366,8 @@ class Model(google.protobuf.message.Message):
         field_name: typing.Literal[
             "architecture",
             b"architecture",
+            "base_model",
+            b"base_model",
             "context_length",
             b"context_length",
             "default_sampling",

@@ -14,7 +14,8 @@ class InferenceStub:
     an ErrorInfo with a reason such as CONTEXT_TOO_LONG, QUOTA or OVERLOADED.
     INVALID_ARGUMENT     the request can never succeed
     NOT_FOUND            the fleet serves other models, and never served this one
-    FAILED_PRECONDITION  `resume` does not match this request or this model
+    FAILED_PRECONDITION  `resume` does not match this request or this model, the fleet does
+    not serve `revision`, or no worker can read the adapter's source
     RESOURCE_EXHAUSTED   overloaded or over quota; details carry a RetryInfo
     DEADLINE_EXCEEDED    the deadline passed
     UNAVAILABLE          retry, with `resume` if tokens arrived
@@ -78,7 +79,8 @@ class InferenceServicer:
     an ErrorInfo with a reason such as CONTEXT_TOO_LONG, QUOTA or OVERLOADED.
     INVALID_ARGUMENT     the request can never succeed
     NOT_FOUND            the fleet serves other models, and never served this one
-    FAILED_PRECONDITION  `resume` does not match this request or this model
+    FAILED_PRECONDITION  `resume` does not match this request or this model, the fleet does
+    not serve `revision`, or no worker can read the adapter's source
     RESOURCE_EXHAUSTED   overloaded or over quota; details carry a RetryInfo
     DEADLINE_EXCEEDED    the deadline passed
     UNAVAILABLE          retry, with `resume` if tokens arrived
@@ -191,7 +193,8 @@ class Inference:
     an ErrorInfo with a reason such as CONTEXT_TOO_LONG, QUOTA or OVERLOADED.
     INVALID_ARGUMENT     the request can never succeed
     NOT_FOUND            the fleet serves other models, and never served this one
-    FAILED_PRECONDITION  `resume` does not match this request or this model
+    FAILED_PRECONDITION  `resume` does not match this request or this model, the fleet does
+    not serve `revision`, or no worker can read the adapter's source
     RESOURCE_EXHAUSTED   overloaded or over quota; details carry a RetryInfo
     DEADLINE_EXCEEDED    the deadline passed
     UNAVAILABLE          retry, with `resume` if tokens arrived
