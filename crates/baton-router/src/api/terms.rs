@@ -11,11 +11,14 @@ use crate::fleet::{Model, Submission};
 use crate::limits;
 use crate::telemetry::{Operation, Record};
 
+#[derive(Clone)]
 pub(super) struct Terms {
     pub(super) call: Call,
     pub(super) model: Arc<Model>,
     pub(super) request_id: String,
     pub(super) record: Arc<Record>,
+    /// Whether its first job may fail in order to be prepared for a revision that has more room.
+    may_spill: bool,
     priority: Priority,
     tenant: String,
     cache_root: PageHash,
@@ -40,13 +43,21 @@ impl Api {
             true => new_request_id(),
             false => request_id.to_owned(),
         };
-        let name = model.as_ref().ok().map(|model| model.card.name.as_str());
-        let record = Record::begin(&self.metrics, call, operation, name, &request_id);
+        let record = Record::begin(&self.metrics, call, operation, model.as_deref().ok(), &request_id);
         let terms = names.and(model).and_then(|model| {
             let (tenant, priority) = call.access.grant(tenant, class(priority)?)?;
             let (call, record, cache_root) =
                 (call.clone(), Arc::clone(&record), PageHash::root(&tenant, cache_salt));
-            Ok(Arc::new(Terms { call, model, request_id, record, priority, tenant, cache_root }))
+            Ok(Arc::new(Terms {
+                call,
+                model,
+                request_id,
+                record,
+                may_spill: false,
+                priority,
+                tenant,
+                cache_root,
+            }))
         });
         terms.inspect_err(|error| record.fail(error))
     }
@@ -71,9 +82,21 @@ impl Terms {
         part.await.inspect_err(|error| self.record.fail(error))
     }
 
+    /// The same terms, for the first try of a request that can be prepared again.
+    pub(super) fn spilling(&self) -> Arc<Self> {
+        Arc::new(Self { may_spill: true, ..self.clone() })
+    }
+
+    /// The same terms, for a later try on another revision.
+    pub(super) fn moved_to(&self, model: Arc<Model>) -> Arc<Self> {
+        self.record.moved_to(&model);
+        Arc::new(Self { model, may_spill: false, ..self.clone() })
+    }
+
     pub(super) fn job(&self, prompt: Vec<TokenId>, task: Task) -> Result<Job> {
         let Self { priority, cache_root, ref model, .. } = *self;
-        let job = Job::new(JobSpec { prompt, cache_root, adapter: None, priority, task }, &model.card)?;
+        let adapter = model.adapter.as_ref().map(|adapter| adapter.spec.clone());
+        let job = Job::new(JobSpec { prompt, cache_root, adapter, priority, task }, &model.card)?;
         let (length, limit) = (job.prompt.len(), model.context_limit);
         // A generation carries a limit of its own.
         if length > limit as usize && !matches!(job.task, Task::Generate(_)) {
@@ -90,7 +113,7 @@ impl Terms {
         let request = Request::new(&job, &self.model.card.revision, self.model.page_tokens);
         Submission {
             job,
-            request: Request { tenant: self.tenant.clone(), ..request },
+            request: Request { tenant: self.tenant.clone(), may_spill: self.may_spill, ..request },
             deadline: self.call.deadline,
             request_id: self.request_id.clone(),
             record: Arc::clone(&self.record),
