@@ -1,14 +1,17 @@
 //! A step, in the form that the kernels read.
 
-use baton_core::{PageId, TokenId};
+use baton_core::{AdapterSlot, PageId, TokenId};
 use baton_engine::{Input, Row, Step};
 use baton_model::PAGE_TOKENS;
+
+use crate::matmul::AdaptedRow;
 
 pub(crate) struct Token {
     pub(crate) id: TokenId,
     pub(crate) position: usize,
     /// An index into [`Batch::rows`].
     pub(crate) row: usize,
+    pub(crate) adapter: Option<AdapterSlot>,
 }
 
 #[derive(Default)]
@@ -16,6 +19,8 @@ pub(crate) struct Batch {
     pub(crate) tokens: Vec<Token>,
     /// The token of each row of a buffer. At first all tokens are live.
     pub(crate) live: Vec<u32>,
+    /// The rows of a buffer whose tokens have an adapter, sorted by slot.
+    pub(crate) adapted: Vec<AdaptedRow>,
     pub(crate) rows: Vec<Row>,
     pub(crate) pages: Vec<PageId>,
     pub(crate) outputs: Vec<u32>,
@@ -34,16 +39,18 @@ impl Batch {
         self.tokens.clear();
         for (row, Row { position, inputs, .. }) in step.rows.iter().enumerate() {
             let inputs = &step.inputs[inputs.start as usize..inputs.end as usize];
+            let adapter = step.adapters.get(row).copied().flatten();
             for (input, position) in inputs.iter().zip(*position as usize..) {
                 let id = match *input {
                     Input::Token(id) => id,
                     Input::Slot(slot) => slots[slot.index()],
                 };
-                self.tokens.push(Token { id, position, row });
+                self.tokens.push(Token { id, position, row, adapter });
             }
         }
         self.live.clear();
         self.live.extend(0..self.tokens.len() as u32);
+        self.list_adapted();
         for group in 0..groups {
             self.check_places(group);
         }
@@ -70,6 +77,16 @@ impl Batch {
     pub(crate) fn keep_wanted(&mut self) {
         let (outputs, hidden) = (&self.outputs, &self.hidden);
         self.live.retain(|token| outputs.binary_search(token).is_ok() || hidden.binary_search(token).is_ok());
+        self.list_adapted();
+    }
+
+    fn list_adapted(&mut self) {
+        self.adapted.clear();
+        for (&token, row) in self.live.iter().zip(0..) {
+            let adapter = self.tokens[token as usize].adapter;
+            self.adapted.extend(adapter.map(|slot| AdaptedRow { matrix: 0, slot, row }));
+        }
+        self.adapted.sort_unstable();
     }
 
     /// The token in a row of a buffer that has one row for each live token.

@@ -19,8 +19,8 @@ const DEFAULT_STATES: usize = 256;
 pub(crate) const STEPS: Capacity =
     Capacity { page_tokens: PAGE_TOKENS as u32, pages: 0, slots: SLOTS, step_tokens: STEP_TOKENS };
 
-/// Adds a pool to [`STEPS`], for a rank that may use `memory` bytes and needs `fixed` of them for all else.
-/// The pool holds `kv_tokens` in every cache group, and the states of one sequence.
+/// Adds a pool to [`STEPS`], for a rank that may use `memory` bytes and needs `fixed` of them for all but the
+/// pool and its adapter slots. The pool holds `kv_tokens` in every cache group, and the states of one sequence.
 pub(crate) fn propose(
     program: &Program,
     memory: usize,
@@ -28,6 +28,10 @@ pub(crate) fn propose(
     kv_tokens: Option<usize>,
 ) -> Result<Capacity, CpuError> {
     let (cache, page_bytes) = (&program.cache, KvCache::page_stride(&program.cache).max(1));
+    let slots = program.adapter_slots;
+    let slot_bytes = slots.count.saturating_mul(slots.bytes);
+    let room_without_slots = memory.saturating_sub(fixed) / page_bytes;
+    let fixed = fixed.saturating_add(slot_bytes);
     let room = memory.saturating_sub(fixed) / page_bytes;
     let least_tokens = match kv_tokens {
         Some(0) => return Err(CpuError::Zero { name: "the number of KV tokens" }),
@@ -36,14 +40,26 @@ pub(crate) fn propose(
     let least_pages = cache.pool_pages(least_tokens);
     if least_pages > room {
         let tokens = least_tokens.div_ceil(PAGE_TOKENS).saturating_mul(PAGE_TOKENS);
-        let is_hopeless = cache.pool_pages(PAGE_TOKENS) > room;
+        let advice = match cache.pool_pages(PAGE_TOKENS) {
+            fewest if fewest > room_without_slots => "use a smaller model or more memory",
+            fewest if fewest > room => "lower --adapter-slots or --adapter-mib",
+            _ if least_pages <= room_without_slots => "lower --kv-tokens, --adapter-slots or --adapter-mib",
+            _ => "lower --kv-tokens",
+        };
+        let adapters = match slot_bytes {
+            0 => String::new(),
+            bytes => format!(
+                ", {} MiB of adapter slots",
+                bytes.saturating_mul(program.rank.count).div_ceil(1 << 20)
+            ),
+        };
         return Err(CpuError::Memory {
-            what: format!("the model and a KV pool of {tokens} tokens"),
+            what: format!("the model{adapters} and a KV pool of {tokens} tokens"),
             needed: fixed
                 .saturating_add(least_pages.saturating_mul(page_bytes))
                 .saturating_mul(program.rank.count),
             available: memory.saturating_mul(program.rank.count),
-            advice: if is_hopeless { "use a smaller model or more memory" } else { "lower --kv-tokens" },
+            advice,
         });
     }
     let most_pages = match kv_tokens {

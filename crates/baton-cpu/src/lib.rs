@@ -5,6 +5,7 @@
 //! [`KernelSet`] and the numbers of threads and ranks.
 #![allow(unsafe_code, reason = "kernels use intrinsics, and threads write disjoint parts of one buffer")]
 
+mod adapters;
 mod attention;
 mod batch;
 mod capacity;

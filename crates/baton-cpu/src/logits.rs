@@ -33,7 +33,15 @@ impl Head<'_> {
         to: &mut [f32],
         stride: usize,
     ) {
-        multiply(lanes, threads, self.matrix, inputs, self.blocks, Sink::plain(&Writer::store(to, stride)));
+        multiply(
+            lanes,
+            threads,
+            self.matrix,
+            inputs,
+            self.blocks,
+            Sink::plain(&Writer::store(to, stride)),
+            None,
+        );
         if self.divisor == 1.0 && self.soft_cap.is_none() {
             return;
         }

@@ -4,24 +4,32 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 
 use crate::CpuError;
 
 const HUGE_PAGE: usize = 2 << 20;
+/// A multiple of the ordinary page size of every system.
+const LARGEST_PAGE: usize = 64 << 10;
 
 /// Hands out buffers side by side, so that small ones share huge pages.
 #[derive(Default)]
 pub(crate) struct Arena {
     /// The newest mapping, and the part of it that is not handed out yet.
     open: Option<(Arc<MmapRaw>, Range<usize>)>,
+    /// Buffers that were given back, and are resident still.
+    spares: Vec<Buffer>,
 }
 
 impl Arena {
     /// Address space only. At most one huge page at the end of each mapping is resident but unused.
     const MAPPING_BYTES: usize = 256 << 20;
 
+    /// A spare of just that size, with whatever it holds, or else a zeroed buffer.
     pub(crate) fn take(&mut self, words: usize) -> Result<Buffer, CpuError> {
+        if let Some(index) = self.spares.iter().position(|spare| spare.words == words) {
+            return Ok(self.spares.swap_remove(index));
+        }
         let bytes = words.saturating_mul(4).next_multiple_of(64);
         let (mapping, free) = match self.open.take() {
             Some((mapping, free)) if free.len() >= bytes => (mapping, free),
@@ -29,6 +37,21 @@ impl Arena {
         };
         self.open = Some((mapping.clone(), free.start + bytes..free.end));
         Ok(Buffer { mapping, offset: free.start, words })
+    }
+
+    /// Keeps one of its buffers as a spare.
+    pub(crate) fn give_back(&mut self, buffer: Buffer) {
+        self.spares.push(buffer);
+    }
+
+    /// Returns the spares' memory to the system. Dropping them would not, while their neighbours keep the mapping.
+    pub(crate) fn free_spares(&mut self) {
+        for Buffer { mapping, offset, words } in self.spares.drain(..) {
+            let (start, end) = (offset.next_multiple_of(LARGEST_PAGE), offset + 4 * words);
+            let length = end.saturating_sub(start) / LARGEST_PAGE * LARGEST_PAGE;
+            // SAFETY: these whole pages belong to this buffer alone, and it is gone. A failure only wastes them.
+            let _ = unsafe { mapping.unchecked_advise_range(UncheckedAdvice::DontNeed, start, length) };
+        }
     }
 }
 

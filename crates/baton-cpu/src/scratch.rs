@@ -29,7 +29,7 @@ pub(crate) fn start_threads(count: usize, program: &Program) -> Result<Threads, 
     let widest = program.matrices.iter().map(|matrix| matrix.inputs).max().unwrap_or(0);
     Pool::new(count, || {
         Ok(Scratch {
-            matmul: MatmulScratch::new()?,
+            matmul: MatmulScratch::new(widest)?,
             attention: AttentionScratch::new(program)?,
             head: HeadScratch::new(program)?,
             route: RouteScratch::new(program),

@@ -176,8 +176,9 @@ impl<L: Lanes, const R: usize, const P: usize> Tile<L, R, P> {
     }
 }
 
+/// Word number `word` of a vector of bf16 pairs, as [`Lanes::dot`] takes it.
 #[inline(always)]
-fn operand<L: Lanes>(lanes: L, pairs: L::Vector, word: usize) -> L::Vector {
+pub(crate) fn operand<L: Lanes>(lanes: L, pairs: L::Vector, word: usize) -> L::Vector {
     match word {
         _ if L::PAIRED => pairs,
         0 => lanes.first_of_pair(pairs),

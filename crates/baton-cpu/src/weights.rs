@@ -12,7 +12,7 @@ use crate::matmul::{Bf16Matrix, HostMatrix, Matrix, PackedMatrix, RowOrder};
 use crate::memory::Arena;
 use crate::scratch::Threads;
 
-/// Each entry is empty until it is loaded.
+/// Each entry is empty until it is loaded. A matrix that is loaded again takes the memory of the old one.
 pub(crate) struct Weights {
     arena: Arena,
     /// The matrix of a `HeadMatMul` has a part for each head, and any other has one part.
@@ -36,6 +36,11 @@ impl Weights {
         self.bytes
     }
 
+    /// The part of [`Self::bytes`] that one matrix takes.
+    pub(crate) fn bytes_of(&self, id: MatrixId) -> usize {
+        self.matrices[id.0].iter().map(Matrix::bytes).sum()
+    }
+
     /// The matrix of each head of a `HeadMatMul`.
     pub(crate) fn heads(&self, id: MatrixId) -> &[Matrix] {
         &self.matrices[id.0]
@@ -50,6 +55,7 @@ impl Weights {
         source: HostMatrix<'_>,
         parts: usize,
     ) -> Result<(), CpuError> {
+        self.unload(id);
         let (arena, may_code) = (&mut self.arena, kernels.decodes_quickly());
         let (mut packed, length) = (Vec::new(), source.values.len() / parts);
         for part in 0..parts {
@@ -70,15 +76,25 @@ impl Weights {
         source: Packed<'_>,
         order: RowOrder,
     ) -> Result<(), CpuError> {
+        self.unload(id);
         let arena = &mut self.arena;
         let matrix = with_lanes!(kernels, |lanes| PackedMatrix::pack(lanes, threads, arena, source, order))?;
         self.set_matrix(id, vec![Matrix::Packed(matrix)]);
         Ok(())
     }
 
+    fn unload(&mut self, id: MatrixId) {
+        self.bytes -= self.bytes_of(id);
+        for part in self.matrices[id.0].drain(..) {
+            self.arena.give_back(part.into_buffer());
+        }
+    }
+
     fn set_matrix(&mut self, id: MatrixId, parts: Vec<Matrix>) {
-        self.bytes += parts.iter().map(Matrix::bytes).sum::<usize>();
         self.matrices[id.0] = parts;
+        self.bytes += self.bytes_of(id);
+        // There are some if the new values pack to another size than the old did.
+        self.arena.free_spares();
     }
 
     pub(crate) fn set_vector(&mut self, id: VectorId, values: &[f32]) {

@@ -4,6 +4,7 @@ use baton_model::Program;
 use baton_model::program::{self, Activate, ExpertMatMul, Factor, HeadMatMul, MatMul, Op, Scale};
 
 use super::reserved::Reserved;
+use crate::adapters::Adapters;
 use crate::attention::{Angles, AttentionSpace};
 use crate::batch::Batch;
 use crate::curves::sigmoid;
@@ -13,7 +14,7 @@ use crate::gather::gather;
 use crate::group::Member;
 use crate::lanes::Lanes;
 use crate::logits::Head;
-use crate::matmul::{Entry, Sink, multiply};
+use crate::matmul::{Adapting, Entry, Sink, multiply};
 use crate::norm::norm_rows;
 use crate::plan::{HeadSource, Kernel};
 use crate::recurrent::StateTable;
@@ -36,6 +37,7 @@ pub(super) struct StepState {
 pub(super) struct Pass<'a> {
     pub(super) program: &'a Program,
     pub(super) weights: &'a Weights,
+    pub(super) adapters: &'a Adapters,
     pub(super) threads: &'a mut Threads,
     pub(super) member: &'a mut Member,
     pub(super) memory: &'a mut Reserved,
@@ -138,7 +140,8 @@ impl Pass<'_> {
 
     /// With `gate`, it writes the activation of its two outputs instead of them.
     fn matmul<L: Lanes>(&mut self, lanes: L, matmul: &MatMul, gate: Option<&Activate>) {
-        let Reserved { workspace, staged, blocks, .. } = self.memory;
+        let Reserved { workspace, staged, blocks, low_rank, .. } = self.memory;
+        let adapting = Adapting::new(self.adapters, &self.step.batch, matmul.outputs[0], low_rank);
         let (from, to) = workspace.open(lanes, gate.map_or(matmul.outputs[0], |gate| gate.output));
         let inputs = from.inputs(matmul.input).unwrap_or_else(|| {
             let rows = from.rows(matmul.input);
@@ -148,30 +151,31 @@ impl Pass<'_> {
         });
         let bias = matmul.bias.map(|bias| &self.weights[bias]);
         let sink = Sink { bias, gate: gate.map(|gate| gate.function), ..Sink::plain(&to) };
-        multiply(lanes, self.threads, &self.weights[matmul.matrix], inputs, blocks, sink);
+        multiply(lanes, self.threads, &self.weights[matmul.matrix], inputs, blocks, sink, adapting);
     }
 
     /// `gate` is as for [`Self::matmul`].
     fn expert_matmul<L: Lanes>(&mut self, lanes: L, matmul: &ExpertMatMul, gate: Option<&Activate>) {
         let (program, weights) = (self.program, self.weights);
-        let Reserved { workspace, grouped, .. } = self.memory;
+        let Reserved { workspace, grouped, low_rank, .. } = self.memory;
         let (from, to) = workspace.open(lanes, gate.map_or(matmul.outputs[0], |gate| gate.output));
         let per_token = program[matmul.outputs[0]].rows_per_token;
         let (choices, rows) =
             (Choices { rows: from.rows(matmul.choices), per_token }, from.rows(matmul.input));
         let choices_per_row = per_token / program[matmul.input].rows_per_token;
         let matrix = |expert: usize| &weights[matmul.matrices[expert]];
-        grouped.fill(lanes, self.threads, choices.entries(), matrix, |entry| {
-            rows.row(entry.row as usize / choices_per_row)
-        });
-        grouped.multiply(lanes, self.threads, |expert| {
+        let choice_inputs = |entry: Entry| rows.row(entry.row as usize / choices_per_row);
+        grouped.fill(lanes, self.threads, choices.entries(), matrix, choice_inputs);
+        let narrowed = Adapting::new(self.adapters, &self.step.batch, matmul.outputs[0], low_rank)
+            .and_then(|adapting| grouped.narrow(lanes, self.threads, adapting, per_token, choice_inputs));
+        grouped.multiply(lanes, self.threads, narrowed, |expert| {
             let bias = matmul.biases.get(expert).map(|&bias| &weights[bias]);
             (matrix(expert), Sink { bias, gate: gate.map(|gate| gate.function), ..Sink::plain(&to) })
         });
     }
 
     fn head_matmul<L: Lanes>(&mut self, lanes: L, matmul: &HeadMatMul) {
-        let Reserved { workspace, grouped, .. } = self.memory;
+        let Reserved { workspace, grouped, low_rank, .. } = self.memory;
         let (from, to) = workspace.open(lanes, matmul.output);
         let (rows, heads) = (from.rows(matmul.input), self.weights.heads(matmul.matrix));
         let (inputs, outputs) = (heads[0].inputs(), heads[0].outputs());
@@ -185,7 +189,9 @@ impl Pass<'_> {
             |head| &heads[head],
             head_inputs,
         );
-        grouped.multiply(lanes, self.threads, |head| {
+        let narrowed = Adapting::new(self.adapters, &self.step.batch, matmul.output, low_rank)
+            .and_then(|adapting| grouped.narrow(lanes, self.threads, adapting, 1, head_inputs));
+        grouped.multiply(lanes, self.threads, narrowed, |head| {
             (&heads[head], Sink { column: head * outputs, ..Sink::plain(&to) })
         });
     }

@@ -7,16 +7,17 @@ mod receipt;
 mod recurrent_calls;
 mod reserved;
 
-use baton_core::{Capacity, Drawn, TokenId};
+use baton_core::{AdapterSlot, Capacity, Drawn, TokenId};
 use baton_engine::{DeviceError, Pick, Step, Transfer};
 use baton_model::program::{MatrixId, VectorId};
-use baton_model::{CopyReceipt, Device, Program, RankCopies};
+use baton_model::{AdapterWriter, CopyReceipt, Device, Program, RankCopies};
 use baton_quant::Packed;
 use half::bf16;
 
 use self::calls::{Pass, StepState};
 pub use self::receipt::CpuReceipt;
 use self::reserved::{Reserved, post_words};
+use crate::adapters::Adapters;
 use crate::attention::{Angles, AttentionSpace};
 use crate::batch::Batch;
 use crate::group::Member;
@@ -48,6 +49,7 @@ pub struct CpuDevice {
     threads: Threads,
     member: Member,
     weights: Weights,
+    adapters: Adapters,
     /// Empty until [`Device::reserve`].
     memory: Reserved,
     step: StepState,
@@ -70,6 +72,7 @@ impl CpuDevice {
             threads: start_threads(share.threads, program)?,
             member,
             weights: Weights::new(program),
+            adapters: Adapters::new(program),
             memory: Reserved::new(program, &plan.layout, Capacity::default())?,
             plan,
             step: StepState {
@@ -84,9 +87,10 @@ impl CpuDevice {
         })
     }
 
-    /// Checked before a matrix of so many `bytes` is packed, so that a model too large is an error and not a kill.
-    fn require_room(&self, bytes: usize) -> std::result::Result<(), CpuError> {
-        let (needed, ranks) = (self.weights.bytes() + bytes, self.program.rank.count);
+    /// Checked before so many `bytes` are packed as matrix `id`, so that a model too large is an error and not a kill.
+    fn require_room(&self, id: MatrixId, bytes: usize) -> std::result::Result<(), CpuError> {
+        let (needed, ranks) =
+            (self.weights.bytes() - self.weights.bytes_of(id) + bytes, self.program.rank.count);
         if needed <= self.share.memory {
             return Ok(());
         }
@@ -104,11 +108,25 @@ impl CpuDevice {
 
     /// Runs the plan on `step`, and shows `observe` the workspace after each call.
     fn run_calls(&mut self, step: &Step, mut observe: impl FnMut(&Call, Sources<'_>)) -> Result<()> {
-        let Self { program, plan, share, threads, member, weights, memory, step: state, stopwatch, .. } =
-            self;
+        let Self {
+            program,
+            plan,
+            share,
+            threads,
+            member,
+            weights,
+            adapters,
+            memory,
+            step: state,
+            stopwatch,
+            ..
+        } = self;
         let Capacity { step_tokens, slots, .. } = memory.capacity;
         if step.inputs.len() > step_tokens as usize || step.outputs.len() > slots as usize {
             return Err(CpuError::Misuse("a step exceeds the capacity that was reserved").into());
+        }
+        if !step.adapters.iter().flatten().all(|&slot| adapters.is_filled(slot)) {
+            return Err(CpuError::Misuse("a step names an adapter slot that is empty").into());
         }
         stopwatch.start();
         state.batch.begin(step, program.cache.groups.len(), &memory.slots);
@@ -116,7 +134,7 @@ impl CpuDevice {
         state.angles.fill(program, &state.batch.tokens, threads);
         memory.workspace.begin(step.inputs.len());
 
-        let mut pass = Pass { program, weights, threads, member, memory, step: state };
+        let mut pass = Pass { program, weights, adapters, threads, member, memory, step: state };
         for call in &plan.calls {
             with_lanes!(share.kernels, |lanes| pass.run(lanes, &call.kernel))?;
             stopwatch.lap(&call.name);
@@ -160,7 +178,7 @@ impl Device for CpuDevice {
         if values.len() != self.program[id].size() {
             return Err(CpuError::Misuse("a matrix has another size than in the program").into());
         }
-        self.require_room(size_of_val(values))?;
+        self.require_room(id, size_of_val(values))?;
         let source = HostMatrix { values, inputs: self.program[id].inputs, order: self.row_order(id) };
         let parts = self.plan.head_matrices.get(&id).copied().unwrap_or(1);
         Ok(self.weights.set_bf16(self.share.kernels, &mut self.threads, id, source, parts)?)
@@ -176,7 +194,7 @@ impl Device for CpuDevice {
         if !fits {
             return Err(CpuError::Misuse("a matrix has another size or encoding than in the program").into());
         }
-        self.require_room(matrix.bytes.len())?;
+        self.require_room(id, matrix.bytes.len())?;
         let order = self.row_order(id);
         Ok(self.weights.set_packed(self.share.kernels, &mut self.threads, id, matrix, order)?)
     }
@@ -198,6 +216,11 @@ impl Device for CpuDevice {
     fn reserve(&mut self, capacity: Capacity) -> Result<()> {
         self.memory = Reserved::new(&self.program, &self.plan.layout, capacity)?;
         Ok(self.member.reserve(post_words(&self.program, capacity))?)
+    }
+
+    /// Every step has ended by the time that `run` returns, so none still reads the slot.
+    fn adapter_writer(&mut self, slot: AdapterSlot) -> Result<AdapterWriter> {
+        Ok(self.adapters.writer(self.share.kernels, slot)?)
     }
 
     fn aborter(&self) -> Box<dyn Fn() + Send + Sync> {

@@ -7,7 +7,7 @@ use baton_model::program::Op;
 use crate::CpuError;
 use crate::attention::KvCache;
 use crate::logits::Logits;
-use crate::matmul::{Blocks, GroupedInputs, Inputs};
+use crate::matmul::{Blocks, GroupedInputs, Inputs, LowRankSpace};
 use crate::plan::Layout;
 use crate::recurrent::ScanSpace;
 use crate::workspace::Workspace;
@@ -21,6 +21,7 @@ pub(super) struct Reserved {
     pub(super) blocks: Blocks,
     /// Where the inputs of experts or of heads are sorted.
     pub(super) grouped: GroupedInputs,
+    pub(super) low_rank: LowRankSpace,
     pub(super) scan: ScanSpace,
     pub(super) logits: Logits,
     /// The token that was last drawn into each slot.
@@ -38,6 +39,7 @@ impl Reserved {
             staged: Inputs::new(tokens, layout.staged_width)?,
             blocks: Blocks::new(tokens, widest_quantized(program))?,
             grouped: GroupedInputs::new(tokens * grouped.rows_per_token, grouped.width)?,
+            low_rank: LowRankSpace::new(program, tokens)?,
             scan: ScanSpace::new(tokens * ScanSpace::token_words(program))?,
             logits: Logits::new(program, slots)?,
             slots: vec![TokenId(0); slots],
@@ -49,7 +51,8 @@ impl Reserved {
         let (tokens, slots) = (capacity.step_tokens as usize, capacity.slots as usize);
         let grouped = GroupedSize::largest(program);
         let widths = layout.staged_width + widest_quantized(program) + grouped.rows_per_token * grouped.width;
-        let staged = 4 * tokens * (widths + ScanSpace::token_words(program));
+        let staged =
+            4 * tokens * (widths + LowRankSpace::token_words(program) + ScanSpace::token_words(program));
         let posts = 2 * 4 * post_words(program, capacity);
         Workspace::bytes(layout, tokens) + staged + Logits::bytes(program, slots) + posts
     }

@@ -4,9 +4,10 @@
 //! They then go through the kernels of any other product, whose bits do not depend on a row's neighbours.
 
 use super::inputs::{InputLayout, InputView};
+use super::low_rank::Narrowed;
 use super::packed::{BlockLayout, BlockView};
 use super::product::{Operands, Product, Tiling};
-use super::{Matrix, Sink};
+use super::{AdaptedRow, Adapting, Matrix, Sink};
 use crate::CpuError;
 use crate::lanes::{LANES, Lanes, lines, operand};
 use crate::memory::{Buffer, Parts};
@@ -115,11 +116,40 @@ impl GroupedInputs {
         assert!(first_word <= self.words.len());
     }
 
+    /// Takes the entries through their tokens' adapters, for [`Self::multiply`]. A token has `rows_per_token` rows
+    /// in the sink, and `row` is as for [`Self::fill`].
+    pub(crate) fn narrow<'a, 'b, L: Lanes>(
+        &self,
+        lanes: L,
+        threads: &mut Threads,
+        adapting: Adapting<'a>,
+        rows_per_token: usize,
+        row: impl Fn(Entry) -> &'b [f32] + Sync,
+    ) -> Option<Narrowed<'a>> {
+        let (entries, batch) = (&self.entries, adapting.batch);
+        let adapted = entries.iter().zip(0..).filter_map(|(entry, place)| {
+            let slot = batch.token_of(entry.row as usize / rows_per_token).adapter?;
+            Some(AdaptedRow { matrix: entry.matrix, slot, row: place })
+        });
+        adapting.narrow(lanes, threads, adapted, row(*entries.first()?).len(), &|adapted, to| {
+            let values = lines(row(entries[adapted.row as usize]));
+            lanes.enter(
+                #[inline(always)]
+                || {
+                    for (values, to) in values.iter().zip(to.chunks_exact_mut(L::words(LANES))) {
+                        lanes.store_inputs(to, lanes.load(values));
+                    }
+                },
+            );
+        })
+    }
+
     /// Multiplies each row by its matrix, all in one job. `find` gives the matrix of a number, and its sink.
     pub(crate) fn multiply<'a, L: Lanes>(
         &self,
         lanes: L,
         threads: &mut Threads,
+        narrowed: Option<Narrowed<'_>>,
         find: impl Fn(usize) -> (&'a Matrix, Sink<'a>) + Sync,
     ) {
         let Self { words, entries, groups } = self;
@@ -143,8 +173,10 @@ impl GroupedInputs {
                 let end = claim.end.min(first_task + tiling.tasks());
                 let own = claim.start - first_task..end - first_task;
                 let sink_row = |row: usize| entries[first_entry + row].row as usize;
+                let narrowed = narrowed.and_then(|all| all.of_matrix(group.matrix, first_entry));
+                let product = Product { operands, narrowed, sink, tiling };
                 // SAFETY: each task is claimed once, and no two entries have the same results.
-                unsafe { Product { operands, sink, tiling }.run(lanes, own, &mut scratch.matmul, sink_row) };
+                unsafe { product.run(lanes, own, &mut scratch.matmul, sink_row) };
                 claim.start = end;
             }
         });

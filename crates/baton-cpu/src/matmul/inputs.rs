@@ -110,6 +110,13 @@ impl InputView<'_> {
         }
     }
 
+    /// Copies the words of one row to `to`, which has room for just those.
+    pub(super) fn copy_row<L: Lanes>(&self, row: usize, to: &mut [f32]) {
+        for (chunk, to) in to.chunks_mut(L::words(CHUNK_INPUTS)).enumerate() {
+            to.copy_from_slice(&self.words[self.layout.word::<L>(row, chunk * CHUNK_INPUTS)..][..to.len()]);
+        }
+    }
+
     /// Every row's part of one chunk, for reading only.
     #[inline(always)]
     pub(super) fn chunk(&self, chunk: usize) -> Strided {

@@ -3,6 +3,7 @@
 use super::packed::PackedMatrix;
 use super::panels::Bf16Matrix;
 use crate::lanes::{LANES, Lanes};
+use crate::memory::Buffer;
 
 pub(crate) enum Matrix {
     Bf16(Bf16Matrix),
@@ -29,6 +30,14 @@ impl Matrix {
         match self {
             Self::Bf16(matrix) => matrix.bytes(),
             Self::Packed(matrix) => matrix.bytes(),
+        }
+    }
+
+    /// What it took from its arena.
+    pub(crate) fn into_buffer(self) -> Buffer {
+        match self {
+            Self::Bf16(matrix) => matrix.blocks,
+            Self::Packed(matrix) => matrix.units,
         }
     }
 

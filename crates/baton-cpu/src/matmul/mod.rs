@@ -4,6 +4,8 @@ pub(crate) mod code;
 mod direct;
 mod grouped;
 mod inputs;
+mod lookahead;
+mod low_rank;
 mod matrix;
 mod packed;
 mod panels;
@@ -16,6 +18,8 @@ mod tests;
 pub(crate) use grouped::{Entry, GroupedInputs};
 use inputs::InputView;
 pub(crate) use inputs::{InputWriter, Inputs};
+use lookahead::Lookahead;
+pub(crate) use low_rank::{AdaptedRow, AdapterWeights, Adapting, LowRankSpace, ProductTable};
 pub(crate) use matrix::{Matrix, RowOrder};
 pub(crate) use packed::{Blocks, PackedMatrix};
 pub(crate) use panels::{Bf16Matrix, HostMatrix};
@@ -23,7 +27,7 @@ use product::{Operands, Product, Tiling};
 pub(crate) use sink::Sink;
 
 use crate::CpuError;
-use crate::lanes::{LANES, Lanes};
+use crate::lanes::{LANES, Lanes, TILE_ROWS};
 use crate::memory::Buffer;
 use crate::rows::{Writer, copy_rows};
 use crate::scratch::Threads;
@@ -47,18 +51,25 @@ const TASK_ROWS: usize = 192;
 pub(crate) struct MatmulScratch {
     sums: Buffer,
     staging: Buffer,
+    /// Where the rows of one tile of an adapter are copied together.
+    adapted_rows: Buffer,
+    lookahead: Lookahead,
 }
 
 impl MatmulScratch {
-    pub(crate) fn new() -> Result<Self, CpuError> {
+    /// For matrices of up to `most_inputs`.
+    pub(crate) fn new(most_inputs: usize) -> Result<Self, CpuError> {
         Ok(Self {
             sums: Buffer::new(TASK_ROWS * TASK_PANELS * LANES)?,
             staging: Buffer::new(staged::STAGING_WORDS)?,
+            adapted_rows: Buffer::new(TILE_ROWS * most_inputs)?,
+            lookahead: Lookahead::default(),
         })
     }
 }
 
 /// Multiplies every row of `inputs` by `matrix`. If that is quantized, they are copied to `blocks` first.
+/// With `adapting`, each row is a token, and also gets the updates of that token's adapter.
 pub(crate) fn multiply<L: Lanes>(
     lanes: L,
     threads: &mut Threads,
@@ -66,18 +77,25 @@ pub(crate) fn multiply<L: Lanes>(
     inputs: &Inputs,
     blocks: &mut Blocks,
     sink: Sink<'_>,
+    adapting: Option<Adapting<'_>>,
 ) {
     if inputs.rows() == 0 || matrix.outputs() == 0 {
         return;
     }
     let (inputs, tiling) = (inputs.view(), Tiling::new(matrix, inputs.rows(), threads.threads()));
+    let narrowed = adapting.and_then(|adapting| {
+        let rows = adapting.batch.adapted.iter().copied();
+        adapting.narrow(lanes, threads, rows, inputs.width(), &|row, to| {
+            inputs.copy_row::<L>(row.row as usize, to)
+        })
+    });
     let operands = match matrix {
         Matrix::Bf16(matrix) => Operands::Bf16 { matrix, inputs },
         Matrix::Packed(matrix) => {
             Operands::Packed { matrix, inputs: blocks.fill(lanes, threads, matrix, inputs, tiling) }
         }
     };
-    let (product, tasks) = (Product { operands, sink, tiling }, tiling.tasks());
+    let (product, tasks) = (Product { operands, narrowed, sink, tiling }, tiling.tasks());
     threads.run(tasks, tiling.grain(tasks, threads.threads()), &|scratch, claim| {
         // SAFETY: each task is claimed once.
         unsafe { product.run(lanes, claim, &mut scratch.matmul, |row| row) };
@@ -97,6 +115,14 @@ pub(crate) fn products<L: Lanes>(
     let to = Writer::Inputs(inputs.rewrite(lanes, count, width));
     copy_rows(lanes, threads, count, |row| &rows[row * width..][..width], &to);
     let mut sums = vec![f32::NAN; count * stride];
-    multiply(lanes, threads, matrix, &inputs, &mut blocks, Sink::plain(&Writer::store(&mut sums, stride)));
+    multiply(
+        lanes,
+        threads,
+        matrix,
+        &inputs,
+        &mut blocks,
+        Sink::plain(&Writer::store(&mut sums, stride)),
+        None,
+    );
     Ok(sums.chunks(stride).flat_map(|row| &row[..matrix.outputs()]).copied().collect())
 }

@@ -29,7 +29,7 @@ pub(crate) struct Bf16Matrix {
     pub(crate) inputs: usize,
     /// Padded to whole units with copies of the last output.
     pub(super) panels: usize,
-    blocks: Buffer,
+    pub(super) blocks: Buffer,
     /// `None` if the blocks are plain bf16.
     coded: Option<Coded>,
 }
@@ -145,7 +145,12 @@ impl Bf16Matrix {
 }
 
 #[inline(always)]
-fn pack_panel(rows: &[&[u16]; LANES], code: Option<Code>, to: &mut [f32], patches: &mut Vec<Patch>) {
+pub(super) fn pack_panel(
+    rows: &[&[u16]; LANES],
+    code: Option<Code>,
+    to: &mut [f32],
+    patches: &mut Vec<Patch>,
+) {
     // Eight pairs of each row at a time, which is a transposition of words that stays in registers.
     for stretch in 0..rows[0].len() / LANES {
         let mut vectors = [[0u32; LANES]; 8];

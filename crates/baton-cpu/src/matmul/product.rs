@@ -3,10 +3,12 @@
 use std::ops::Range;
 
 use super::inputs::InputView;
+use super::low_rank::{Narrowed, TaskSums};
 use super::packed::{self, BlockView, PackedMatrix};
 use super::panels::Bf16Matrix;
 use super::{
-    DIRECT_ROWS, MatmulScratch, Matrix, Sink, TASK_PANELS, TASK_ROWS, UNIT_PANELS, WIDE_ROWS, direct, staged,
+    DIRECT_ROWS, MatmulScratch, Matrix, RowOrder, Sink, TASK_PANELS, TASK_ROWS, UNIT_PANELS, WIDE_ROWS,
+    direct, staged,
 };
 use crate::lanes::{LANES, Lanes, Line, TILE_ROWS, lines, lines_mut, prefetch_far};
 use crate::tile::Strided;
@@ -55,6 +57,8 @@ pub(super) enum Operands<'a> {
 
 pub(super) struct Product<'a> {
     pub(super) operands: Operands<'a>,
+    /// Set if an adapter updates any of its rows.
+    pub(super) narrowed: Option<Narrowed<'a>>,
     pub(super) sink: Sink<'a>,
     pub(super) tiling: Tiling,
 }
@@ -71,14 +75,25 @@ impl Product<'_> {
         scratch: &mut MatmulScratch,
         sink_row: impl Fn(usize) -> usize + Copy,
     ) {
-        let Self { ref operands, sink, tiling } = *self;
+        let Self { ref operands, ref narrowed, sink, tiling } = *self;
         let most_units = tiling.most_units;
         while !tasks.is_empty() {
             let (band, unit) = (tasks.start / tiling.units, tasks.start % tiling.units);
             let taken = tasks.len().min(tiling.units - unit).min(most_units);
+            let own_tasks = tasks.start..tasks.start + taken;
             tasks.start += taken;
             let rows = band * tiling.band_rows..tiling.rows.min((band + 1) * tiling.band_rows);
             let panels = unit * UNIT_PANELS..(unit + taken) * UNIT_PANELS;
+            let task = TaskSums {
+                rows: rows.clone(),
+                panels: panels.clone(),
+                order: if sink.gate.is_some() { RowOrder::Gated } else { RowOrder::Plain },
+                stride: most_units * UNIT_PANELS,
+            };
+            if let Some(narrowed) = narrowed {
+                narrowed.list_ups(&task, &mut scratch.lookahead);
+                narrowed.list_next_downs(own_tasks, tiling.tasks(), &mut scratch.lookahead);
+            }
             match operands {
                 Operands::Bf16 { matrix, inputs } => {
                     multiply_bf16(lanes, (matrix, panels.clone()), (inputs, rows.clone()), scratch);
@@ -87,8 +102,19 @@ impl Product<'_> {
                     // Each row's results go to other lines, and integer products are too quick to hide those misses.
                     rows.clone().for_each(|row| sink.prefetch::<L>(sink_row(row), unit));
                     let sums = &mut lines_mut(&mut scratch.sums).as_chunks_mut().0[..rows.len()];
-                    packed::multiply(lanes, matrix, unit, inputs.band(rows.clone()), sums);
+                    packed::multiply(
+                        lanes,
+                        matrix,
+                        unit,
+                        inputs.band(rows.clone()),
+                        sums,
+                        &scratch.lookahead,
+                    );
                 }
+            }
+            if let Some(narrowed) = narrowed {
+                narrowed.add_to(lanes, &task, lines_mut(&mut scratch.sums));
+                scratch.lookahead.clear();
             }
             let panels = panels.start..panels.end.min(tiling.outputs.div_ceil(LANES));
             let sums = lines(&scratch.sums);
@@ -123,14 +149,16 @@ fn multiply_bf16<L: Lanes>(
         prefetch_far(next_patches.cast::<Line>().wrapping_add(line));
     }
     let sums = Strided { start: scratch.sums.as_mut_ptr(), stride: TASK_PANELS * LANES };
+    let MatmulScratch { staging, lookahead, .. } = scratch;
     // SAFETY: the assertion.
     unsafe {
         if inputs.rows() <= DIRECT_ROWS {
+            lookahead.take_all();
             direct::multiply(lanes, matrix, panels, inputs, sums);
         } else if const { !L::PAIRED } && rows.len() >= WIDE_ROWS {
-            staged::multiply::<L, true>(lanes, (matrix, panels), (inputs, rows), sums, &mut scratch.staging);
+            staged::multiply::<L, true>(lanes, (matrix, panels), (inputs, rows), sums, staging, lookahead);
         } else {
-            staged::multiply::<L, false>(lanes, (matrix, panels), (inputs, rows), sums, &mut scratch.staging);
+            staged::multiply::<L, false>(lanes, (matrix, panels), (inputs, rows), sums, staging, lookahead);
         }
     }
 }

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::panels::{Bf16Matrix, Patches, block_bytes, read_block};
-use super::{BLOCK_INPUTS, CHUNK_INPUTS, InputView, TASK_PANELS};
+use super::{BLOCK_INPUTS, CHUNK_INPUTS, InputView, Lookahead, TASK_PANELS};
 use crate::lanes::{LANES, Lanes, Line, TILE_ROWS, lines_mut, prefetch_far, prefetch_near};
 use crate::tile::{Strided, Tile, Tiled, cover, tile_runs, widen};
 
@@ -22,6 +22,7 @@ pub(super) unsafe fn multiply<L: Lanes, const WIDE: bool>(
     (inputs, rows): (&InputView<'_>, Range<usize>),
     sums: Strided,
     staging: &mut [f32],
+    lookahead: &Lookahead,
 ) {
     let together = L::TILE_PANELS[TILE_ROWS - 1];
     let (runs, tiles) = (tile_runs(rows.len()), rows.len().div_ceil(TILE_ROWS));
@@ -29,6 +30,7 @@ pub(super) unsafe fn multiply<L: Lanes, const WIDE: bool>(
     let chunk_bytes = CHUNK_INPUTS / BLOCK_INPUTS * block_bytes(matrix.is_coded());
     let mut patches: [_; TASK_PANELS] =
         std::array::from_fn(|panel| matrix.patches((panels.start + panel).min(panels.end - 1)));
+    lookahead.spread_over(chunks * panels.len().div_ceil(together) * tiles);
     for chunk in 0..chunks {
         let columns = chunk * CHUNK_INPUTS..matrix.inputs.min((chunk + 1) * CHUNK_INPUTS);
         let pairs = columns.len() / 2;
@@ -63,6 +65,7 @@ pub(super) unsafe fn multiply<L: Lanes, const WIDE: bool>(
                     prefetch,
                     prefetch_step,
                     panel_bytes: matrix.panel_bytes(),
+                    lookahead,
                 };
                 // SAFETY: `count` panels of `pairs` pairs are staged; the rest is the caller's promise.
                 unsafe { cover(lanes, &work, height, 0..count) };
@@ -115,7 +118,7 @@ fn stage_chunk<L: Lanes, const WIDE: bool>(
 }
 
 /// Tiles of one height, one below the other.
-struct Staged<const WIDE: bool> {
+struct Staged<'a, const WIDE: bool> {
     staged: *mut f32,
     inputs: Strided,
     sums: Strided,
@@ -127,9 +130,10 @@ struct Staged<const WIDE: bool> {
     prefetch: *const u8,
     prefetch_step: usize,
     panel_bytes: usize,
+    lookahead: &'a Lookahead,
 }
 
-impl<const WIDE: bool> Tiled for Staged<WIDE> {
+impl<const WIDE: bool> Tiled for Staged<'_, WIDE> {
     #[inline(always)]
     unsafe fn tile<L: Lanes, const R: usize, const P: usize>(&self, lanes: L, first: usize) {
         let chunk_words = L::words(CHUNK_INPUTS);
@@ -140,6 +144,7 @@ impl<const WIDE: bool> Tiled for Staged<WIDE> {
         let mut sums = self.sums.with_stride(TASK_PANELS * LANES).skip(0, first * LANES);
         let mut prefetch = self.prefetch.wrapping_add(first * panel_bytes);
         for _ in 0..tiles {
+            self.lookahead.take_turn();
             // SAFETY: the caller's promise.
             unsafe {
                 let mut tile = if fresh { Tile::<L, R, P>::zero(lanes) } else { Tile::load(lanes, sums) };

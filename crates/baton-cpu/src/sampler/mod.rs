@@ -18,6 +18,38 @@ pub(crate) struct Sampler {
     candidates: Vec<filters::Candidate>,
 }
 
+/// A token, with the distribution that it was drawn from.
+struct Chosen<'a> {
+    token: usize,
+    certainty: Option<Certainty>,
+    distribution: Distribution<'a>,
+}
+
+/// The softmax of those of some scores that reach a cutoff.
+#[derive(Clone, Copy)]
+struct Distribution<'a> {
+    scores: &'a [f32],
+    peak: f32,
+    cutoff: f32,
+}
+
+impl Distribution<'_> {
+    /// The log-prob of `token`. It also fills `top` with the `count` likeliest.
+    #[inline(always)]
+    fn logprobs<L: Lanes>(self, lanes: L, token: usize, count: usize, top: &mut Vec<TokenLogprob>) -> f32 {
+        let Self { scores, peak, cutoff } = self;
+        let total = if cutoff == f32::MIN {
+            scan::total_weight(lanes, scores, peak)
+        } else {
+            scan::weight_from(lanes, scores, cutoff, peak)
+        };
+        let log_total = libm::log(total) as f32;
+        likeliest(lanes, scores, cutoff, count, top);
+        top.iter_mut().for_each(|entry| entry.logprob = entry.logprob - peak - log_total);
+        if scores[token] >= cutoff { scores[token] - peak - log_total } else { f32::NEG_INFINITY }
+    }
+}
+
 impl Sampler {
     /// Draws from the first `vocab` of `logits`, which minus infinity pads to whole lines. The result
     /// takes over the buffer `top`. `None` if a logit is not finite, or if every token is masked.
@@ -35,17 +67,18 @@ impl Sampler {
             #[inline(always)]
             move || {
                 let peak = scan::finite_peak(lanes, &raw[..vocab])?;
-                let (token, certainty) = match draw.given {
+                let unprocessed = Distribution { scores: raw, peak, cutoff: f32::MIN };
+                let Chosen { token, certainty, distribution } = match draw.given {
                     Some(given) if given.index() >= vocab => return None,
-                    Some(given) if !draw.certainty => (given.index(), None),
+                    Some(given) if !draw.certainty && !draw.processed_logprobs => {
+                        Chosen { token: given.index(), certainty: None, distribution: unprocessed }
+                    }
                     _ => self.choose(lanes, raw, peak, draw)?,
                 };
                 let mut logprob = None;
                 if let Some(count) = draw.logprobs {
-                    let log_total = libm::log(scan::total_weight(lanes, raw, peak)) as f32;
-                    logprob = Some(raw[token] - peak - log_total);
-                    likeliest(lanes, raw, count as usize, &mut top);
-                    top.iter_mut().for_each(|entry| entry.logprob = entry.logprob - peak - log_total);
+                    let reported = if draw.processed_logprobs { distribution } else { unprocessed };
+                    logprob = Some(reported.logprobs(lanes, token, count as usize, &mut top));
                 }
                 Some(Drawn { token: TokenId(token as u32), logprob, top, certainty })
             },
@@ -53,13 +86,13 @@ impl Sampler {
     }
 
     #[inline(always)]
-    fn choose<L: Lanes>(
-        &mut self,
+    fn choose<'a, L: Lanes>(
+        &'a mut self,
         lanes: L,
-        raw: &[f32],
+        raw: &'a [f32],
         mut peak: f32,
         draw: &Draw,
-    ) -> Option<(usize, Option<Certainty>)> {
+    ) -> Option<Chosen<'a>> {
         let has_edits = draw.edits != LogitEdits::default();
         let rescales = draw.temperature != 0.0 && draw.temperature != 1.0;
         if has_edits || rescales {
@@ -91,13 +124,16 @@ impl Sampler {
             self.edited[likeliest] = peak;
         }
         let row = if has_edits || rescales { &self.edited } else { raw };
+        let is_filtered = !greedy && (draw.given.is_none() || draw.processed_logprobs);
+        let cutoff = if is_filtered {
+            filters::cutoff(lanes, row, peak, draw, &mut self.candidates)
+        } else {
+            f32::MIN
+        };
         let token = match draw.given {
             Some(given) => given.index(),
             None if greedy => likeliest,
-            None => {
-                let cutoff = filters::cutoff(lanes, row, peak, draw, &mut self.candidates);
-                noisy_arg_max(lanes, row, likeliest, cutoff, draw.noise)
-            }
+            None => noisy_arg_max(lanes, row, likeliest, cutoff, draw.noise),
         };
         let mut certainty = None;
         if draw.certainty {
@@ -107,7 +143,7 @@ impl Sampler {
                 entropy: (libm::log(total) + scan::weighted_depth(lanes, row, peak) / total) as f32,
             });
         }
-        Some((token, certainty))
+        Some(Chosen { token, certainty, distribution: Distribution { scores: row, peak, cutoff } })
     }
 }
 
@@ -131,17 +167,17 @@ fn edit(row: &mut [f32], edits: &LogitEdits) {
     row[end..].fill(f32::NEG_INFINITY);
 }
 
-/// Fills `top` with the `count` highest logits, in place of their log-probs.
+/// Fills `top` with the `count` highest logits that reach `cutoff`, in place of their log-probs.
 #[inline(always)]
-fn likeliest<L: Lanes>(lanes: L, row: &[f32], count: usize, top: &mut Vec<TokenLogprob>) {
+fn likeliest<L: Lanes>(lanes: L, row: &[f32], cutoff: f32, count: usize, top: &mut Vec<TokenLogprob>) {
     if count == 0 {
         return;
     }
-    scan::each_from(lanes, row, f32::MIN, |token, logit| {
+    scan::each_from(lanes, row, cutoff, |token, logit| {
         let place = top.partition_point(|entry| entry.logprob >= logit);
         top.insert(place, TokenLogprob { token: TokenId(token as u32), logprob: logit });
         top.truncate(count);
-        top.get(count - 1).map_or(f32::MIN, |last| last.logprob)
+        top.get(count - 1).map_or(cutoff, |last| last.logprob)
     });
 }
 

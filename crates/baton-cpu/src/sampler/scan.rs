@@ -2,7 +2,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use crate::lanes::{LANES, Lanes, Line, lines};
+use crate::lanes::{LANES, Lanes, Line, line_of, lines};
 
 /// The highest value, or minus infinity if there is none above that.
 #[inline(always)]
@@ -45,6 +45,19 @@ pub(super) fn total_weight<L: Lanes>(lanes: L, row: &[f32], peak: f32) -> f64 {
             sums = lanes.add(sums, weights(lanes, line, peak));
         }
         total += f64::from(lanes.total(sums));
+    }
+    total
+}
+
+/// The sum of the [`weights`] of the values that reach `floor`.
+#[inline(always)]
+pub(super) fn weight_from<L: Lanes>(lanes: L, row: &[f32], floor: f32, peak: f32) -> f64 {
+    let mut total = 0.0;
+    for line in lines(row) {
+        if lanes.at_least(lanes.load(line), lanes.splat(floor)) != 0 {
+            let kept = line_of(*line, |value| if value >= floor { value } else { f32::NEG_INFINITY });
+            total += f64::from(lanes.total(weights(lanes, &kept, peak)));
+        }
     }
     total
 }

@@ -10,7 +10,7 @@ use super::inputs::{SUMMARY_WORDS, Summary};
 use super::matrix::PackedMatrix;
 use super::numbers::Numbers;
 use crate::lanes::{Dot, Lanes, Line};
-use crate::matmul::UNIT_PANELS;
+use crate::matmul::{Lookahead, UNIT_PANELS};
 
 /// The most rows of a task, so that their sums stay in the first-level cache.
 pub(in crate::matmul) const BAND_ROWS: usize = 128;
@@ -24,8 +24,14 @@ pub(in crate::matmul) fn multiply<L: Lanes>(
     unit: usize,
     band: &[f32],
     sums: &mut [[Line; UNIT_PANELS]],
+    lookahead: &Lookahead,
 ) {
     let unit = matrix.unit(unit);
+    if sums.len() == 1 {
+        lookahead.take_all();
+    } else {
+        lookahead.spread_over(matrix.layout.blocks());
+    }
     // Compiles the kernel for one method, and for one number of words in a block.
     macro_rules! run {
         ($method:expr, $words:literal) => {
@@ -33,9 +39,9 @@ pub(in crate::matmul) fn multiply<L: Lanes>(
                 #[inline(always)]
                 move || {
                     if const { L::HOLDS_TWO_PANELS } {
-                        multiply_blocks::<L, $words, 2>(lanes, $method, matrix, unit, band, sums)
+                        multiply_blocks::<L, $words, 2>(lanes, $method, matrix, unit, band, sums, lookahead)
                     } else {
-                        multiply_blocks::<L, $words, 1>(lanes, $method, matrix, unit, band, sums)
+                        multiply_blocks::<L, $words, 1>(lanes, $method, matrix, unit, band, sums, lookahead)
                     }
                 },
             )
@@ -81,6 +87,7 @@ fn multiply_blocks<L: Lanes, const WORDS: usize, const P: usize>(
     unit: &[u8],
     mut band: &[f32],
     sums: &mut [[Line; UNIT_PANELS]],
+    lookahead: &Lookahead,
 ) {
     // As copies, they need not be read again after each store.
     let (layout, form, record_words) = (&{ matrix.layout }, matrix.form, WORDS + SUMMARY_WORDS);
@@ -90,6 +97,7 @@ fn multiply_blocks<L: Lanes, const WORDS: usize, const P: usize>(
         lanes.store(line, lanes.splat(0.0));
     }
     for place in layout.places() {
+        lookahead.take_turn();
         let records = band.split_off(..sums.len() * record_words).expect("the band has every block");
         for first_panel in (0..UNIT_PANELS).step_by(P) {
             let codes = &unit[place.codes + first_panel * layout.code_bytes..];

@@ -20,7 +20,7 @@ pub(crate) struct PackedMatrix {
     pub(super) order: Vec<u32>,
     unit_bytes: usize,
     /// The last is padded with copies of the last output.
-    units: Buffer,
+    pub(in crate::matmul) units: Buffer,
 }
 
 impl PackedMatrix {
@@ -113,6 +113,8 @@ impl PackedMatrix {
 }
 
 fn pack_unit(layout: &Layout, form: &CodeForm, rows: &[Row<'_>; UNIT_OUTPUTS], unit: &mut [u8]) {
+    // It may hold the weights that these replace.
+    unit.fill(0);
     let encoding = layout.encoding;
     let (groups, spans) = (encoding.groups(layout.inputs), layout.inputs.div_ceil(layout.span));
     let source_bytes = layout.block * encoding.codes.bits() / 8;

@@ -1,0 +1,107 @@
+//! The product of rows and their adapters' `down`s. It adds in the order of any other bf16 product.
+
+use baton_model::program::RANK_UNIT;
+
+use super::{AdaptedRow, LowRankSpace};
+use crate::adapters::Adapters;
+use crate::lanes::{LANES, Lanes, Line, lines, prefetch_near};
+use crate::matmul::{MatmulScratch, TASK_PANELS};
+use crate::memory::Parts;
+use crate::scratch::Threads;
+use crate::tile::{Strided, Tile, Tiled, cover, row_tiles};
+
+/// How many lines ahead of the reads the prefetches run, over all panels of a tile.
+const LEAD: usize = 48;
+
+/// Writes a row's inputs as [`Lanes::store_inputs`] does.
+pub(in crate::matmul) type ReadRow<'a> = dyn Fn(AdaptedRow, &mut [f32]) + Sync + 'a;
+
+/// Sets the narrow rows of every group in `space`. A task is a tile of a group's rows, with some of its units.
+pub(super) fn multiply<L: Lanes>(
+    lanes: L,
+    threads: &mut Threads,
+    adapters: &Adapters,
+    space: &mut LowRankSpace,
+    width: usize,
+    read_row: &ReadRow<'_>,
+) {
+    let LowRankSpace { rows, groups, narrow } = space;
+    let tiles: usize = groups.iter().map(|group| group.row_tiles()).sum();
+    // Wide tasks are quicker, but a lone row with a high rank should still get every thread.
+    let task_units = if tiles >= threads.threads() { TASK_PANELS } else { 1 };
+    let mut tasks = 0;
+    for group in groups.iter_mut() {
+        group.first_task = tasks;
+        tasks += group.row_tiles() * group.units.div_ceil(task_units);
+    }
+
+    let (narrow, row_words, unit_words) = (Parts::new(narrow), L::words(width), L::words(RANK_UNIT));
+    threads.run(tasks, 1, &|scratch, claim| {
+        let MatmulScratch { sums, adapted_rows, .. } = &mut scratch.matmul;
+        let group = &groups[groups.partition_point(|group| group.first_task <= claim.start) - 1];
+        let (adapter, task) = (&adapters[group.slot], claim.start - group.first_task);
+        let tile =
+            row_tiles(group.rows.len()).nth(task % group.row_tiles()).expect("the group has this tile");
+        let first_unit = task / group.row_tiles() * task_units;
+        let units = first_unit..group.units.min(first_unit + task_units);
+
+        let inputs = &mut adapted_rows[..tile.len() * row_words];
+        for (&row, to) in
+            rows[group.rows.clone()][tile.clone()].iter().zip(inputs.chunks_exact_mut(row_words))
+        {
+            read_row(row, to);
+        }
+        let work = Down {
+            panels: &adapter.down(group.product)[units.start * width / 2..units.end * width / 2],
+            pairs: width / 2,
+            inputs: Strided { start: inputs.as_mut_ptr(), stride: row_words },
+            sums: Strided { start: sums.as_mut_ptr(), stride: TASK_PANELS * LANES },
+        };
+        // SAFETY: the slices above have those panels and rows, and `sums` has room for any task.
+        unsafe { cover(lanes, &work, tile.len(), 0..units.len()) };
+
+        lanes.enter(
+            #[inline(always)]
+            || {
+                for update in adapter.updates(group.product) {
+                    for unit in update.units.start.max(units.start)..update.units.end.min(units.end) {
+                        for (row, sums) in tile.clone().zip(lines(sums).chunks_exact(TASK_PANELS)) {
+                            let scaled =
+                                lanes.mul(lanes.load(&sums[unit - units.start]), lanes.splat(update.scale));
+                            let start = (group.first_unit + unit * group.rows.len() + row) * unit_words;
+                            // SAFETY: each unit of each row is one task's.
+                            lanes.store_inputs(unsafe { narrow.part(start, unit_words) }, scaled);
+                        }
+                    }
+                }
+            },
+        );
+    });
+}
+
+struct Down<'a> {
+    /// Each has a line for each of the `pairs` of inputs.
+    panels: &'a [Line],
+    pairs: usize,
+    inputs: Strided,
+    sums: Strided,
+}
+
+impl Tiled for Down<'_> {
+    #[inline(always)]
+    unsafe fn tile<L: Lanes, const R: usize, const P: usize>(&self, lanes: L, first: usize) {
+        let Self { pairs, inputs, .. } = *self;
+        let panels = Strided { start: self.panels.as_ptr().cast_mut().cast(), stride: pairs * LANES };
+        let panels = panels.skip(first, 0);
+        let mut tile = Tile::<L, R, P>::zero(lanes);
+        for pair in 0..pairs {
+            for panel in 0..P {
+                prefetch_near(panels.line(panel, pair + LEAD / P));
+            }
+            // SAFETY: the caller's promise.
+            unsafe { tile.add_lines::<false>(|panel| panels.line(panel, pair), inputs, pair) };
+        }
+        // SAFETY: the caller's promise.
+        unsafe { tile.store(self.sums.skip(0, first * LANES)) };
+    }
+}

@@ -1,0 +1,152 @@
+//! The updates that adapters make to a product.
+//!
+//! One job before the product takes each adapter's rows through its `down`, into *narrow* rows. The product's own
+//! tasks then take those through `up`, and add the results to their finished sums. So all that is fused with a
+//! product works as it does without adapters, and the sums of other rows are never touched.
+
+mod down;
+mod up;
+mod weights;
+
+use std::ops::Range;
+
+use baton_core::AdapterSlot;
+use baton_model::Program;
+use baton_model::program::{BufferId, MAX_ADAPTER_RANK, RANK_UNIT};
+
+use self::down::ReadRow;
+pub(super) use self::up::{Narrowed, TaskSums};
+pub(crate) use self::weights::{AdapterWeights, ProductTable};
+use crate::CpuError;
+use crate::adapters::Adapters;
+use crate::batch::Batch;
+use crate::lanes::{Lanes, TILE_ROWS};
+use crate::memory::Buffer;
+use crate::scratch::Threads;
+
+/// A row of inputs that has an adapter.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct AdaptedRow {
+    /// The expert or the head that multiplies it, or else 0.
+    pub(crate) matrix: u32,
+    pub(crate) slot: AdapterSlot,
+    /// Its place among all rows of the operation.
+    pub(crate) row: u32,
+}
+
+/// The rows that share a matrix and an adapter, which has updates for that matrix.
+struct Group {
+    slot: AdapterSlot,
+    product: usize,
+    /// Indices into [`LowRankSpace::rows`].
+    rows: Range<usize>,
+    /// The ranks of all its updates together, in units of [`RANK_UNIT`].
+    units: usize,
+    /// Where its narrow rows start, in such units.
+    first_unit: usize,
+    /// Counted over all groups.
+    first_task: usize,
+}
+
+/// The rows of one operation that have adapters. It keeps its memory from one operation to the next.
+pub(crate) struct LowRankSpace {
+    /// Sorted, so the rows of a group follow one another.
+    rows: Vec<AdaptedRow>,
+    groups: Vec<Group>,
+    /// In the form of matmul inputs. A group has the first unit of all its rows, then the second, and so on.
+    narrow: Buffer,
+}
+
+impl LowRankSpace {
+    /// Room for steps of `tokens`.
+    pub(crate) fn new(program: &Program, tokens: usize) -> Result<Self, CpuError> {
+        let narrow = Buffer::new(tokens * Self::token_words(program))?;
+        Ok(Self { rows: Vec::new(), groups: Vec::new(), narrow })
+    }
+
+    /// The most words that one token's narrow rows take in any operation.
+    pub(crate) fn token_words(program: &Program) -> usize {
+        if program.adapter_slots.count == 0 {
+            return 0;
+        }
+        let narrow_rows = |op| {
+            let targets = program.targets_of(op).into_iter().filter(|shape| shape.target.index == 0);
+            let of_token = targets.map(|shape| {
+                let output = &program[shape.target.output];
+                output.rows_per_token * output.width / shape.outputs
+            });
+            of_token.sum::<usize>()
+        };
+        program.ops.iter().map(narrow_rows).max().unwrap_or(0) * MAX_ADAPTER_RANK
+    }
+
+    /// Cuts `rows` into groups, and leaves out those whose adapter has no update for their product.
+    fn sort(&mut self, adapters: &Adapters, first_product: usize, rows: impl Iterator<Item = AdaptedRow>) {
+        self.rows.clear();
+        self.rows.extend(rows);
+        self.rows.sort_unstable();
+        self.groups.clear();
+        let (mut next_row, mut first_unit) = (0, 0);
+        for members in self.rows.chunk_by(|a, b| (a.matrix, a.slot) == (b.matrix, b.slot)) {
+            let (slot, product) = (members[0].slot, first_product + members[0].matrix as usize);
+            let rows = next_row..next_row + members.len();
+            next_row = rows.end;
+            if let Some(last) = adapters[slot].updates(product).last() {
+                let units = last.units.end;
+                self.groups.push(Group { slot, product, rows, units, first_unit, first_task: 0 });
+                first_unit += members.len() * units;
+            }
+        }
+        assert!(first_unit * RANK_UNIT <= self.narrow.len());
+    }
+}
+
+impl Group {
+    fn row_tiles(&self) -> usize {
+        self.rows.len().div_ceil(TILE_ROWS)
+    }
+}
+
+/// The adapters of one operation in one step.
+pub(crate) struct Adapting<'a> {
+    adapters: &'a Adapters,
+    pub(super) batch: &'a Batch,
+    /// The number of the operation's first product.
+    first_product: usize,
+    space: &'a mut LowRankSpace,
+}
+
+impl<'a> Adapting<'a> {
+    /// For the operation that writes `output`. `None` if no live token has an adapter.
+    pub(crate) fn new(
+        adapters: &'a Adapters,
+        batch: &'a Batch,
+        output: BufferId,
+        space: &'a mut LowRankSpace,
+    ) -> Option<Self> {
+        (!batch.adapted.is_empty()).then(|| Self {
+            adapters,
+            batch,
+            first_product: adapters.first_product(output),
+            space,
+        })
+    }
+
+    /// Takes `rows`, of `width` inputs, through their adapters' `down`s. `None` if no adapter updates any of them.
+    pub(super) fn narrow<L: Lanes>(
+        self,
+        lanes: L,
+        threads: &mut Threads,
+        rows: impl Iterator<Item = AdaptedRow>,
+        width: usize,
+        read_row: &ReadRow<'_>,
+    ) -> Option<Narrowed<'a>> {
+        let Self { adapters, first_product, space, .. } = self;
+        space.sort(adapters, first_product, rows);
+        if space.groups.is_empty() {
+            return None;
+        }
+        down::multiply(lanes, threads, adapters, space, width, read_row);
+        Some(Narrowed::new(adapters, first_product, space))
+    }
+}
