@@ -4,14 +4,15 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use baton_core::{CacheKind, Draw, LogitEdit, NoiseKey, PageId, STATES_PER_SEQUENCE, SlotId, TokenId};
+use baton_core::{AdapterSlot, CacheKind, Draw, LogitEdit, NoiseKey, PageId, STATES_PER_SEQUENCE, SlotId, TokenId};
 use baton_cpu::{Cpu, CpuOptions, KernelSet, MachineLimits};
 use baton_engine::{Executor, Input, Pick, Readback, Row, RowState, StateWrite, Step};
-use baton_model::program::Cache;
-use baton_model::{Checkpoint, KernelTime, ModelExecutor, ModelOptions, PAGE_TOKENS, Profile};
+use baton_model::program::{AdapterSlots, Cache};
+use baton_model::{Adapter, Checkpoint, KernelTime, ModelExecutor, ModelOptions, PAGE_TOKENS, Profile};
 use baton_quant::{KvEncoding, Scheme};
 use clap::Parser;
 
@@ -44,6 +45,12 @@ struct Options {
     /// Draws with temperature, top-p, penalties and five top log-probs, instead of greedily
     #[arg(long)]
     sampled: bool,
+    /// Spreads the requests over this many random adapters, and compares each step with that of the base model
+    #[arg(long, default_value_t = 0)]
+    adapters: usize,
+    /// The LoRA rank of those adapters, on every linear layer
+    #[arg(long, default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..=256))]
+    lora_rank: u16,
     /// Runs each workload once more, and lists the time of each kernel
     #[arg(long)]
     profile: bool,
@@ -108,6 +115,8 @@ struct Times {
     /// The limit for attention alone.
     attention_limit: f64,
     sampling: f64,
+    /// The seconds that the same steps took without their adapters.
+    base: f64,
 }
 
 struct Driver {
@@ -120,6 +129,8 @@ struct Driver {
     integer_share: f64,
     vocab: usize,
     sampled: bool,
+    /// Whether each step also runs without its adapters. A machine's speed drifts too much to compare whole runs.
+    compares: bool,
 }
 
 impl Driver {
@@ -179,6 +190,7 @@ impl Driver {
                 step.outputs.push(inputs.end - 1);
             }
             step.rows.push(Row { position: start as u32, inputs, pages, block: 1 });
+            step.set_adapter(request.checked_rem(self.executor.adapter_slots()).map(|slot| AdapterSlot(slot as _)));
             for group in &groups {
                 if let CacheKind::State { .. } = group.kind {
                     self.add_state(&mut step, request);
@@ -201,14 +213,24 @@ impl Driver {
         times.attention_limit +=
             (kv_bytes / self.limits.bytes_per_second).max(attention_flops / self.limits.flops_per_second);
 
+        self.time(&step, &picks, times)?;
+        if self.compares {
+            let mut base = Times::default();
+            self.time(&Step { adapters: Vec::new(), ..step }, &picks, &mut base)?;
+            times.base += base.taken;
+        }
+        Ok(())
+    }
+
+    fn time(&mut self, step: &Step, picks: &[Pick], times: &mut Times) -> Result<()> {
         let (began, mut readback) = (Instant::now(), Readback::default());
-        self.executor.forward(&step)?;
+        self.executor.forward(step)?;
         if self.sampled {
             // A draw of nothing marks the end of the forward pass.
             self.executor.sample(&[])?;
             self.executor.wait(&mut readback)?;
         }
-        self.executor.sample(&picks)?;
+        self.executor.sample(picks)?;
         self.executor.wait(&mut readback)?;
         times.taken += began.elapsed().as_secs_f64();
         times.sampling += readback.busy.as_secs_f64();
@@ -217,6 +239,7 @@ impl Driver {
 
     /// The times of the prefill and of the decoding.
     fn run(&mut self, workload: Workload) -> Result<[Times; 2]> {
+        self.compares = self.executor.adapter_slots() > 0;
         Ok([self.prefill(workload)?, self.decode(workload)?])
     }
 
@@ -243,6 +266,7 @@ impl Driver {
 
     /// Runs the workload once more, and says where its time goes.
     fn profile(&mut self, workload: Workload, profile: &Profile) -> Result<()> {
+        self.compares = false;
         println!("  prefill");
         print_kernels(profile.record(|| self.prefill(workload).map(drop))?);
         let mut times = Times::default();
@@ -286,6 +310,8 @@ fn main() -> Result<()> {
         kernels,
         runs,
         sampled,
+        adapters,
+        lora_rank,
         profile,
         memory,
         ..
@@ -299,10 +325,17 @@ fn main() -> Result<()> {
     let options =
         ModelOptions { random_weights, quantize, kv_encoding: kv_bits, ..ModelOptions::new(&model) };
     let checkpoint = Checkpoint::open(&options)?;
+    let random_adapter = |seed| Arc::new(Adapter::random(checkpoint.program(), seed, |_| lora_rank.into()));
+    let adapters: Vec<_> = (0..adapters as u64).map(random_adapter).collect();
+    let bytes = adapters.first().map_or(0, |adapter| adapter.spec().bytes as usize);
+    let checkpoint = checkpoint.with_adapter_slots(AdapterSlots { count: adapters.len(), bytes });
     let cache = checkpoint.program().cache.clone();
     let pool_pages = workloads.iter().map(|workload| workload.requests * workload.pool_pages(&cache)).max();
     let kv_tokens = pool_pages.map(|pages| pages.div_ceil(cache.groups.len()) * PAGE_TOKENS);
-    let executor = ModelExecutor::start(&checkpoint, ranks, kv_tokens, move |program| cpu.device(program))?;
+    let mut executor = ModelExecutor::start(&checkpoint, ranks, kv_tokens, move |program| cpu.device(program))?;
+    for (slot, adapter) in (0..).map(AdapterSlot).zip(adapters) {
+        executor.load_adapter_now(slot, adapter)?;
+    }
     println!("{model} on {description}: ready in {:.2?}, of which checking {checking:.1?}", began.elapsed());
     println!(
         "limits: {:.1} GB/s, {:.0} GFLOP/s, {:.0} GOP/s",
@@ -321,6 +354,7 @@ fn main() -> Result<()> {
         integer_share: program.integer_share(),
         vocab: program.vocab,
         sampled,
+        compares: false,
     };
     for (name, workload) in names.iter().zip(workloads) {
         let mut all = (0..runs).map(|_| driver.run(workload)).collect::<Result<Vec<_>>>()?;
@@ -343,6 +377,15 @@ fn main() -> Result<()> {
             }
         }
         println!();
+        if driver.compares {
+            let share = |base: f64, taken: f64| 100.0 * base / taken;
+            print!("  {:.1}% of the base model's speed", share(prefill.base + decode.base, taken));
+            if workload.output > 1 {
+                let [prefill, decode] = [prefill, decode].map(|times| share(times.base, times.taken));
+                print!(" (prefill {prefill:.1}%; decode {decode:.1}%)");
+            }
+            println!();
+        }
         if memory {
             let cached = workload.pool_pages(&driver.cache) * driver.cache.page_bytes * ranks;
             println!(

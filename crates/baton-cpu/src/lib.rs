@@ -5,6 +5,8 @@
 //! [`KernelSet`] and the numbers of threads and ranks.
 #![allow(unsafe_code, reason = "kernels use intrinsics, and threads write disjoint parts of one buffer")]
 
+#[cfg(test)]
+mod adapter_tests;
 mod adapters;
 mod attention;
 mod batch;

@@ -158,6 +158,27 @@ mod tests {
 
     #[cfg(target_os = "linux")]
     #[test]
+    fn a_spare_is_taken_again_or_freed_without_its_neighbours() {
+        const WORDS: usize = 100_016;
+        let mut arena = Arena::default();
+        let mut buffers = [WORDS; 3].map(|words| arena.take(words).unwrap());
+        buffers.iter_mut().for_each(|buffer| buffer.fill(1.0));
+        let [before, middle, after] = buffers;
+        let start = middle.as_ptr();
+        arena.give_back(middle);
+        assert_ne!(arena.take(WORDS - 16).unwrap().as_ptr(), start);
+        let again = arena.take(WORDS).unwrap();
+        assert_eq!(again.as_ptr(), start);
+
+        arena.give_back(again);
+        arena.free_spares();
+        // SAFETY: its neighbours keep the mapping. A page that has been freed reads as zeros.
+        assert_eq!(unsafe { start.add(WORDS / 2).read_volatile() }, 0.0);
+        assert!(before.iter().chain(after.iter()).all(|word| *word == 1.0));
+    }
+
+    #[cfg(target_os = "linux")]
+    #[test]
     fn only_what_is_touched_becomes_resident() {
         let mut buffer = Buffer::new(1 << 28).unwrap();
         buffer[1 << 27] = 1.0;

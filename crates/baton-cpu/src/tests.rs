@@ -2,16 +2,17 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use baton_check::{Conformance, Finding, Inspect, Scenario, Trial, mixed_layers};
-use baton_core::{CacheKind, Draw, NoiseKey, PageId, SlotId, TokenId};
+use baton_core::{AdapterSlot, CacheKind, Draw, NoiseKey, PageId, SlotId, TokenId};
 use baton_engine::{DeviceError, Executor, Input, Pick, Readback, Row, RowState, StateWrite, Step};
 use baton_fixtures::{
     FAMILIES, HYBRIDS, LATENT_MODELS, REAL_MODEL, TINY_MODELS, open_fixture, random_checkpoint,
 };
-use baton_model::program::ProbeWidths;
-use baton_model::{Checkpoint, Device, ModelExecutor, Program, Window};
+use baton_model::program::{AdapterSlots, ProbeWidths};
+use baton_model::{Adapter, Checkpoint, Device, ModelExecutor, Program, Window};
 use baton_quant::{Encoding, KvEncoding};
 use half::bf16;
 
@@ -303,7 +304,8 @@ fn the_fingerprint_names_neither_threads_nor_ranks_nor_the_kernel_set() {
     assert_eq!(cpu(0, 1).err().unwrap().to_string(), "the number of threads is 0; it must be at least 1");
 }
 
-/// Prefills two prompts, decodes them, and returns the bits of every draw's token and log-prob.
+/// Prefills two prompts, decodes them, and returns the bits of every draw's token and log-prob. The second
+/// has an adapter if the executor has a slot.
 fn generate(executor: &mut ModelExecutor, readback: &mut Readback, prompt: u32) -> Vec<(TokenId, u32)> {
     let state_pages = match executor.cache_groups().last().unwrap().kind {
         CacheKind::State { pages } => pages as u32,
@@ -331,6 +333,7 @@ fn generate(executor: &mut ModelExecutor, readback: &mut Readback, prompt: u32) 
                 pages: first_page..first_page + pages,
                 block: 1,
             });
+            step.set_adapter((sequence == 1 && executor.adapter_slots() > 0).then_some(AdapterSlot(0)));
             if state_pages > 0 {
                 let state = sequence * state_pages;
                 step.state_writes.push(StateWrite { tokens: count, state });
@@ -410,7 +413,10 @@ fn steady_steps_allocate_nothing() {
             ALLOCATIONS.set(Some(&COUNT));
             cpu.device(program)
         };
-        let mut executor = ModelExecutor::start(&checkpoint, 1, Some(256), make_device).unwrap();
+        let adapter = Arc::new(Adapter::random(checkpoint.program(), 1, |_| 8));
+        let slots = AdapterSlots { count: 1, bytes: adapter.spec().bytes as usize };
+        let mut executor = ModelExecutor::start(&checkpoint.with_adapter_slots(slots), 1, Some(256), make_device).unwrap();
+        executor.load_adapter_now(AdapterSlot(0), adapter).unwrap();
         let mut readback = Readback::default();
         let mut allocations = || {
             generate(&mut executor, &mut readback, 50);

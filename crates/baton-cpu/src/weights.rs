@@ -117,3 +117,32 @@ impl Index<VectorId> for Weights {
         self.vectors[id.0].as_ref().expect("every vector is loaded before the first step")
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use baton_model::Checkpoint;
+    use half::bf16;
+
+    use super::*;
+    use crate::scratch::start_threads;
+    use crate::tests::best;
+
+    #[test]
+    fn a_matrix_that_is_loaded_again_takes_the_place_of_the_old_one() {
+        let (checkpoint, id) = (Checkpoint::self_test(), MatrixId(0));
+        let (mut weights, mut threads) = (Weights::new(checkpoint.program()), start_threads(1, checkpoint.program()).unwrap());
+        let mut load = |values: &[bf16]| {
+            let source = HostMatrix { values, inputs: 64, order: RowOrder::Plain };
+            weights.set_bf16(best(), &mut threads, id, source, 1).unwrap();
+            let mut row = [0.0; 64];
+            with_lanes!(best(), |lanes| weights[id].read_row(lanes, 63, &mut row));
+            assert_eq!(row[63], values[64 * 64 - 1].to_f32());
+            assert_eq!(weights.bytes(), weights[id].bytes());
+            weights[id].start()
+        };
+        let first = load(&[bf16::ONE; 64 * 64]);
+        assert_eq!(load(&[bf16::PI; 64 * 64]), first);
+        // These have too many exponents for the 12-bit code, so they may need more room.
+        load(&Vec::from_iter((0..64 * 64).map(|index| bf16::from_bits(0x3000 + 4 * index))));
+    }
+}

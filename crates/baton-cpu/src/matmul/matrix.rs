@@ -33,6 +33,15 @@ impl Matrix {
         }
     }
 
+    /// Where it lies.
+    #[cfg(test)]
+    pub(crate) fn start(&self) -> *const f32 {
+        match self {
+            Self::Bf16(matrix) => matrix.blocks.as_ptr(),
+            Self::Packed(matrix) => matrix.units.as_ptr(),
+        }
+    }
+
     /// What it took from its arena.
     pub(crate) fn into_buffer(self) -> Buffer {
         match self {

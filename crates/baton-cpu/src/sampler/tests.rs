@@ -4,7 +4,7 @@ use rand::{Rng, SeedableRng};
 
 use super::*;
 use crate::KernelSet;
-use crate::lanes::with_lanes;
+use crate::lanes::{Kernels, with_lanes};
 
 fn token(logits: &[f32], draw: &Draw) -> Option<TokenId> {
     let kernels = KernelSet::best().kernels().unwrap();
@@ -26,6 +26,38 @@ fn skipping_tokens_that_cannot_win_never_changes_the_winner() {
             plain_draw(&logits, &draw).map(|drawn| drawn.token),
             "round {round}"
         );
+    }
+}
+
+#[test]
+fn processed_logprobs_keep_their_bits_whatever_the_set_the_alternatives_and_whether_the_token_is_given() {
+    let mut rng = StdRng::seed_from_u64(5);
+    for round in 0..240 {
+        let logits: Vec<f32> = (0..1104).map(|_| 9.0 * rng.random::<f32>()).collect();
+        let filters = [(0, 1.0, 0.0), (40, 1.0, 0.0), (0, 0.8, 0.0), (0, 1.0, 0.1), (90, 0.9, 0.01)];
+        let (top_k, top_p, min_p) = filters[round % 5];
+        let unprocessed = Draw {
+            temperature: [0.0, 0.6, 1.0, 1.7][round % 4],
+            top_k,
+            top_p,
+            min_p,
+            edits: LogitEdits { first_masked: (round % 3 == 0).then_some(TokenId(900)), ..LogitEdits::default() },
+            noise: NoiseKey(rng.random()),
+            ..Draw::default()
+        };
+        let drawn = token(&logits, &unprocessed);
+        let mut all_bits = Vec::new();
+        for kernels in Kernels::under_test() {
+            for (given, count) in [(None, 0), (None, 5), (drawn, 0), (drawn, 20)] {
+                let draw = Draw { given, logprobs: Some(count), processed_logprobs: true, ..unprocessed.clone() };
+                let found = with_lanes!(kernels, |lanes| Sampler::default().draw(lanes, &logits, 1104, &draw, Vec::new()));
+                let (found, plain) = (found.unwrap(), plain_draw(&logits, &draw).unwrap());
+                assert_eq!((Some(found.token), found.top.len()), (drawn, plain.top.len()), "{draw:?}");
+                assert!((found.logprob.unwrap() - plain.logprob.unwrap()).abs() < 1e-4, "{draw:?}");
+                all_bits.push(found.logprob.unwrap().to_bits());
+            }
+        }
+        assert!(all_bits.iter().all(|bits| *bits == all_bits[0]), "{unprocessed:?}");
     }
 }
 

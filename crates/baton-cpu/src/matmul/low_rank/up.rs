@@ -13,7 +13,7 @@ use crate::adapters::Adapters;
 use crate::lanes::{Lanes, Line};
 use crate::matmul::RowOrder;
 use crate::matmul::lookahead::Lookahead;
-use crate::task::operand;
+use crate::tile::operand;
 
 /// The narrow rows of one operation, or of one of its products.
 #[derive(Clone, Copy)]
