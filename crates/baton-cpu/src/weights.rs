@@ -12,7 +12,7 @@ use crate::matmul::{Bf16Matrix, HostMatrix, Matrix, PackedMatrix, RowOrder};
 use crate::memory::Arena;
 use crate::scratch::Threads;
 
-/// Each entry is empty until it is loaded.
+/// Each entry is empty until it is loaded. A matrix that is loaded again takes the memory of the old one.
 pub(crate) struct Weights {
     arena: Arena,
     /// The matrix of a `HeadMatMul` has a part for each head, and any other has one part.
@@ -36,6 +36,11 @@ impl Weights {
         self.bytes
     }
 
+    /// The part of [`Self::bytes`] that one matrix takes.
+    pub(crate) fn bytes_of(&self, id: MatrixId) -> usize {
+        self.matrices[id.0].iter().map(Matrix::bytes).sum()
+    }
+
     /// The matrix of each head of a `HeadMatMul`.
     pub(crate) fn heads(&self, id: MatrixId) -> &[Matrix] {
         &self.matrices[id.0]
@@ -50,6 +55,7 @@ impl Weights {
         source: HostMatrix<'_>,
         parts: usize,
     ) -> Result<(), CpuError> {
+        self.unload(id);
         let (arena, may_code) = (&mut self.arena, kernels.decodes_quickly());
         let (mut packed, length) = (Vec::new(), source.values.len() / parts);
         for part in 0..parts {
@@ -70,15 +76,25 @@ impl Weights {
         source: Packed<'_>,
         order: RowOrder,
     ) -> Result<(), CpuError> {
+        self.unload(id);
         let arena = &mut self.arena;
         let matrix = with_lanes!(kernels, |lanes| PackedMatrix::pack(lanes, threads, arena, source, order))?;
         self.set_matrix(id, vec![Matrix::Packed(matrix)]);
         Ok(())
     }
 
+    fn unload(&mut self, id: MatrixId) {
+        self.bytes -= self.bytes_of(id);
+        for part in self.matrices[id.0].drain(..) {
+            self.arena.give_back(part.into_buffer());
+        }
+    }
+
     fn set_matrix(&mut self, id: MatrixId, parts: Vec<Matrix>) {
-        self.bytes += parts.iter().map(Matrix::bytes).sum::<usize>();
         self.matrices[id.0] = parts;
+        self.bytes += self.bytes_of(id);
+        // There are some if the new values pack to another size than the old did.
+        self.arena.free_spares();
     }
 
     pub(crate) fn set_vector(&mut self, id: VectorId, values: &[f32]) {
@@ -99,5 +115,34 @@ impl Index<VectorId> for Weights {
 
     fn index(&self, id: VectorId) -> &[f32] {
         self.vectors[id.0].as_ref().expect("every vector is loaded before the first step")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use baton_model::Checkpoint;
+    use half::bf16;
+
+    use super::*;
+    use crate::scratch::start_threads;
+    use crate::tests::best;
+
+    #[test]
+    fn a_matrix_that_is_loaded_again_takes_the_place_of_the_old_one() {
+        let (checkpoint, id) = (Checkpoint::self_test(), MatrixId(0));
+        let (mut weights, mut threads) = (Weights::new(checkpoint.program()), start_threads(1, checkpoint.program()).unwrap());
+        let mut load = |values: &[bf16]| {
+            let source = HostMatrix { values, inputs: 64, order: RowOrder::Plain };
+            weights.set_bf16(best(), &mut threads, id, source, 1).unwrap();
+            let mut row = [0.0; 64];
+            with_lanes!(best(), |lanes| weights[id].read_row(lanes, 63, &mut row));
+            assert_eq!(row[63], values[64 * 64 - 1].to_f32());
+            assert_eq!(weights.bytes(), weights[id].bytes());
+            weights[id].start()
+        };
+        let first = load(&[bf16::ONE; 64 * 64]);
+        assert_eq!(load(&[bf16::PI; 64 * 64]), first);
+        // These have too many exponents for the 12-bit code, so they may need more room.
+        load(&Vec::from_iter((0..64 * 64).map(|index| bf16::from_bits(0x3000 + 4 * index))));
     }
 }
