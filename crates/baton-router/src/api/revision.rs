@@ -72,12 +72,7 @@ impl Api {
     {
         if !wanted.pinned.is_empty() || terms.call.model().is_some() {
             let begun = attempt(Arc::clone(&terms), request).await;
-            // Unlike the dispatcher's error, the catalog's names the revisions that are served.
-            let begun = begun.map_err(|error| match error.reason {
-                Reason::RevisionNotFound => self.find(&terms.call, wanted).err().unwrap_or(error),
-                _ => error,
-            });
-            return self.conclude(&terms, begun);
+            return self.conclude(&terms, wanted, begun);
         }
 
         let encoded = request.encode_to_vec();
@@ -93,12 +88,7 @@ impl Api {
             let request = Request::decode(encoded.as_slice()).expect("the router encoded it");
             begun = attempt(Arc::clone(&terms), request).await;
         }
-        // A caller that pinned nothing does well to try again.
-        let begun = begun.map_err(|error| match error.reason {
-            Reason::RevisionNotFound => Error { reason: Reason::Unavailable, ..error },
-            _ => error,
-        });
-        self.conclude(&terms, begun)
+        self.conclude(&terms, wanted, begun)
     }
 
     /// What to prepare a request for next, if it failed for want of a worker of its revision.
@@ -117,14 +107,30 @@ impl Api {
     }
 
     /// Settles the call on the revision that it has begun on, or records its failure.
-    fn conclude<T>(&self, terms: &Terms, begun: Result<T>) -> Result<T> {
+    fn conclude<T>(&self, terms: &Terms, wanted: &Wanted, begun: Result<T>) -> Result<T> {
         let Terms { call, model, record, .. } = terms;
-        let begun = begun.inspect_err(|error| record.fail(error))?;
+        let begun =
+            begun.map_err(|error| self.explain(error, wanted)).inspect_err(|error| record.fail(error))?;
         call.settled.get_or_init(|| Settled {
             model: Arc::clone(model),
             _lease: call.has_several_requests.then(|| self.fleet.lease(model)),
         });
         Ok(begun)
+    }
+
+    /// Puts the dispatcher's news that a revision is gone in the terms of what the caller asked for.
+    fn explain(&self, error: Error, wanted: &Wanted) -> Error {
+        if error.reason != Reason::RevisionNotFound {
+            return error;
+        }
+        if wanted.pinned.is_empty() {
+            return Error::new(
+                Reason::Unavailable,
+                "the model's revision changed while the request waited; retry",
+            );
+        }
+        // The catalog's error names the revisions that are served.
+        self.fleet.catalog().borrow().find(&wanted.name, &wanted.pinned).err().unwrap_or(error)
     }
 }
 

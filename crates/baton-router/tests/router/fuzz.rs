@@ -172,7 +172,14 @@ impl Fuzzer {
             include_stop: self.flag(),
             return_prompt_token_ids: self.flag(),
             lenient_schemas: self.flag(),
+            revision: self.revision(),
+            processed_logprobs: self.flag(),
         }
+    }
+
+    fn revision(&mut self) -> String {
+        let revisions = ["one", "two", "one+", "+", "one+ff", "one+é"];
+        self.maybe(|f| revisions.choose(&mut f.0).unwrap().to_string()).unwrap_or_default()
     }
 }
 
@@ -191,11 +198,11 @@ async fn arbitrary_requests_are_served_or_refused_as_the_callers_fault() {
     let (mut client, mut served) = (router.client(), 0);
     for seed in 0..1500 {
         let request = Fuzzer(StdRng::seed_from_u64(seed)).generate();
-        let GenerateRequest { model, prompt, messages, chat, omit_bos, .. } = request.clone();
+        let GenerateRequest { model, revision, prompt, messages, chat, omit_bos, .. } = request.clone();
         served += usize::from(is_served(seed, router.open(request).await));
         is_served(
             seed,
-            client.tokenize(v1::TokenizeRequest { model, prompt, messages, chat, omit_bos }).await,
+            client.tokenize(v1::TokenizeRequest { model, revision, prompt, messages, chat, omit_bos }).await,
         );
     }
     assert!((100..1400).contains(&served), "{served} were served, so few cases came near the edge");
@@ -205,12 +212,15 @@ async fn arbitrary_requests_are_served_or_refused_as_the_callers_fault() {
         let f = &mut Fuzzer(StdRng::seed_from_u64(seed));
         let (first_position, top_logprobs, raw_logits) = (f.count(), f.count(), f.flag());
         let (prompt, prompt_token_ids) = (f.maybe(Fuzzer::text), f.some(Fuzzer::number));
+        let sampling = f.maybe(Fuzzer::sampling);
         let score = v1::ScoreRequest {
             prompt,
             prompt_token_ids,
             first_position,
             top_logprobs,
             raw_logits,
+            processed_logprobs: sampling.is_some() || f.flag(),
+            sampling,
             ..Default::default()
         };
         is_served(
@@ -225,7 +235,12 @@ async fn arbitrary_requests_are_served_or_refused_as_the_callers_fault() {
         is_served(
             seed,
             client
-                .detokenize(v1::DetokenizeRequest { token_ids, keep_special_tokens, model: f.name() })
+                .detokenize(v1::DetokenizeRequest {
+                    token_ids,
+                    keep_special_tokens,
+                    model: f.name(),
+                    revision: f.revision(),
+                })
                 .await,
         );
     }

@@ -164,6 +164,7 @@ async fn the_models_defaults_fill_what_is_unset_unless_they_are_ignored() {
         default_sampling: Some(sampling),
         ready_workers: 1,
         revision: "one".into(),
+        base_model: String::new(),
     };
     assert_eq!(models, [expected]);
 }
