@@ -72,7 +72,7 @@ async fn blocks_come_whole_or_as_events_and_go_back_in() {
          \"arguments\": {\"a\": 1}}\n</tool_call>\nuser\n<tool_response>\n2\n</tool_response>\nassistant\n"
     );
     let count = call(&router, "POST /v1/messages/count_tokens", history).await.json(200);
-    assert_eq!(count, json!({ "input_tokens": prompt.len() }));
+    assert_eq!(count, json!({ "input_tokens": prompt.len(), "revision": "one" }));
 }
 
 #[tokio::test]

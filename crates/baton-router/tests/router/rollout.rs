@@ -73,7 +73,7 @@ async fn a_stream_whose_revision_is_replaced_is_told_at_once_to_start_again() {
     until(async || router.fleet().await.queued == 1).await;
     router.drain(new.address, true).await.unwrap();
     router.drain(old.address, false).await.unwrap();
-    check_error(&queued.await.unwrap().err().unwrap(), Code::Unavailable, "UNAVAILABLE", "from the start");
+    assert_eq!(queued.await.unwrap().unwrap().finish().await.started().revision, "two");
 
     old.allow(3);
     reader.read(3).await;

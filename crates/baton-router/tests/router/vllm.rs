@@ -224,12 +224,12 @@ async fn text_and_messages_are_tokenized_and_come_back() {
         .json(200);
     let expected =
         json!({ "count": 3, "max_model_len": 4096, "token_strs": ["7", "Ġ", "8"], "tokens": encode("7 8") });
-    assert_eq!(reply, expected);
+    assert_eq!(reply, merged(expected, json!({ "revision": "one" })));
     let request =
         json!({ "messages": [{ "role": "user", "content": "Hi" }], "add_generation_prompt": false });
     let tokens = call(&router, "POST /tokenize", request).await.json(200)["tokens"].take();
     let text = call(&router, "POST /detokenize", json!({ "tokens": tokens })).await.json(200);
-    assert_eq!(text, json!({ "prompt": "<|im_start|>user\nHi<|im_end|>\n" }));
+    assert_eq!(text, json!({ "prompt": "<|im_start|>user\nHi<|im_end|>\n", "revision": "one" }));
 }
 
 #[tokio::test]
