@@ -55,7 +55,10 @@ impl Entry {
     pub(crate) fn may_go_to(&self, worker: &Worker, any_is_ready: bool) -> bool {
         let is_last_resort = || {
             let lacks_ready_worker = !any_is_ready || self.refusals.by_ready_worker;
-            lacks_ready_worker && self.has_begun() && self.run.is_none() && worker.books.spec.accepts_while_draining
+            lacks_ready_worker
+                && self.has_begun()
+                && self.run.is_none()
+                && worker.books.spec.accepts_while_draining
         };
         self.can_run_on(worker) && (!worker.draining || is_last_resort())
     }

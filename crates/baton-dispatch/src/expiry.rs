@@ -56,8 +56,12 @@ impl Pool {
                  upgrade the workers",
                 request.link_version
             )
-        } else if request.adapter.is_some() && ready.clone().all(|worker| worker.books.spec.adapter_slots == 0) {
-            format!("no worker with slots for adapters became ready within {wait:?}; once one is, {RETRY_ADVICE}")
+        } else if request.adapter.is_some()
+            && ready.clone().all(|worker| worker.books.spec.adapter_slots == 0)
+        {
+            format!(
+                "no worker with slots for adapters became ready within {wait:?}; once one is, {RETRY_ADVICE}"
+            )
         } else {
             format!(
                 "no worker whose KV pool holds {} tokens became ready within {wait:?}; once one is, \
@@ -85,7 +89,8 @@ impl Pool {
         let any_is_ready = self.has_ready_worker_for(entry);
         let servable = any_is_ready || self.workers().any(|worker| entry.may_go_to(worker, false));
         let stranded = if servable { None } else { entry.stranded.or(Some(now)) };
-        let waits_until = stranded.and_then(|since| Some(since.max(self.waits_from) + self.patience_of(entry)?));
+        let waits_until =
+            stranded.and_then(|since| Some(since.max(self.waits_from) + self.patience_of(entry)?));
         // A blamed request must not end with the advice to retry it.
         let given_up = entry.losses.fails_at.or(waits_until);
         let Some(entry) = self.entries.get_mut(&serial) else { return };

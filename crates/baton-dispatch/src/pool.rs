@@ -200,7 +200,9 @@ impl Pool {
             streams: self.streams,
             mean_queued: self.queue[request.priority].len().saturating_sub(1) as f64
                 / self.workers.len().max(1) as f64,
-            adapter: request.adapter.map(|need| AdapterDemand { need, requests: self.adapter_requests.of(need.digest) }),
+            adapter: request
+                .adapter
+                .map(|need| AdapterDemand { need, requests: self.adapter_requests.of(need.digest) }),
         }
     }
 

@@ -27,8 +27,10 @@ impl Pool {
     }
 
     fn review_backlog(&mut self, now: Duration) {
-        let has_room = self.workers().any(|worker| !worker.draining && worker.outlook.has_room(Priority::Standard));
-        let is_backed_up = !has_room || self.queued().any(|entry| !entry.has_begun() && entry.stranded.is_none());
+        let has_room =
+            self.workers().any(|worker| !worker.draining && worker.outlook.has_room(Priority::Standard));
+        let is_backed_up =
+            !has_room || self.queued().any(|entry| !entry.has_begun() && entry.stranded.is_none());
         self.backed_up_since = is_backed_up.then(|| self.backed_up_since.unwrap_or(now));
     }
 
@@ -64,7 +66,10 @@ impl Dispatcher {
             let is_full = is_full(pool);
             for entry in pool.queued().filter(|entry| entry.request.may_spill && !entry.has_begun()) {
                 let has_better = match entry.stranded {
-                    Some(_) => pools.iter().flatten().any(|other| other.id != pool.id && other.can_take(&entry.request)),
+                    Some(_) => pools
+                        .iter()
+                        .flatten()
+                        .any(|other| other.id != pool.id && other.can_take(&entry.request)),
                     None => is_full && with_room.iter().any(|other| other.can_take(&entry.request)),
                 };
                 spilling.extend(has_better.then(|| pool.ticket(entry.place.serial)));

@@ -26,7 +26,8 @@ impl Dispatcher {
     pub fn may_fall_back_on(&self, id: WorkerId) -> bool {
         let Some(pool) = self.pools.get(&id.pool) else { return false };
         let Some(worker) = pool.worker(id) else { return false };
-        let is_between_workers = |entry: &&Entry| entry.has_begun() && entry.run.is_none_or(|run| !run.has_begun);
+        let is_between_workers =
+            |entry: &&Entry| entry.has_begun() && entry.run.is_none_or(|run| !run.has_begun);
         let needs_it = |entry: &Entry| {
             entry.left == Some(id) || (entry.can_run_on(worker) && !pool.has_ready_worker_for(entry))
         };

@@ -226,7 +226,9 @@ impl Worker {
 
     /// Whether it has the pool, the link version and the slots for this request, draining or not.
     pub(crate) fn can_run(&self, request: &Request) -> bool {
-        request.max_length as usize <= self.longest && request.link_version <= self.link_version && (self.takes_adapters || request.adapter.is_none())
+        request.max_length as usize <= self.longest
+            && request.link_version <= self.link_version
+            && (self.takes_adapters || request.adapter.is_none())
     }
 
     /// Whether it could start this request once it has room.
@@ -255,7 +257,8 @@ impl Worker {
         }
         if let Some(adapter) = &demand.adapter {
             let stream_seconds = demand.usual_output_tokens * self.outlook.decode_step;
-            let cost = self.books.adapters.cost(adapter, self.books.spec.load.copy_rates.adapter, stream_seconds);
+            let cost =
+                self.books.adapters.cost(adapter, self.books.spec.load.copy_rates.adapter, stream_seconds);
             estimate.adapter_load = cost.load;
             estimate.first_token += cost.load;
             estimate.cost += cost.load + cost.crowding;

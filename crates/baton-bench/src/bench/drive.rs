@@ -16,14 +16,18 @@ use super::target::Target;
 
 const WARM_UP_PATIENCE: Duration = Duration::from_secs(60);
 
-/// One short request, which opens the connection and shows that the server takes our requests at all.
+/// One short request for each model, which opens the connection and shows that the server takes our requests at all.
 pub(super) async fn warm_up(target: &Target, vocab_size: u32) -> Result<()> {
     let turn = Turn { prompt: vec![Piece { id: 0, tokens: 8 }], output_tokens: 2 };
-    let request = target.generate(turn.tokens(rand::random(), vocab_size), turn.output_tokens, |_| {});
-    let answer = timeout(WARM_UP_PATIENCE, request).await.ok();
-    let answer =
-        answer.with_context(|| format!("a first, short request got no answer in {WARM_UP_PATIENCE:?}"))?;
-    answer.map(drop).context("a first, short request failed")
+    for model in &target.models {
+        let request =
+            target.generate(model, turn.tokens(rand::random(), vocab_size), turn.output_tokens, |_| {});
+        let answer = timeout(WARM_UP_PATIENCE, request).await.ok();
+        let answer = answer
+            .with_context(|| format!("a first, short request got no answer in {WARM_UP_PATIENCE:?}"))?;
+        answer.context("a first, short request failed")?;
+    }
+    Ok(())
 }
 
 pub(super) async fn run(
@@ -48,7 +52,7 @@ pub(super) async fn run(
         }
         due
     };
-    let converse = async |(session, mut due): (&Session, Option<Instant>)| {
+    let converse = async |(session, model, mut due): (&Session, &String, Option<Instant>)| {
         for turn in &session.turns {
             let prompt = turn.tokens(seed, vocab_size);
             let prompt_tokens = prompt.len() as u64;
@@ -56,13 +60,13 @@ pub(super) async fn run(
             let mut stream = Stream::new(due.take().unwrap_or_else(Instant::now), prompt_tokens);
             tally.borrow_mut().sent();
             let on_tokens = |tokens| tally.borrow_mut().tokens(&mut stream, Instant::now(), tokens);
-            let outcome = target.generate(prompt, turn.output_tokens, on_tokens).await;
+            let outcome = target.generate(model, prompt, turn.output_tokens, on_tokens).await;
             tally.borrow_mut().end(&stream, turn.output_tokens, outcome);
             progress.inc(1);
         }
     };
-    let sessions =
-        futures::stream::iter(&plan.sessions).then(async |session| (session, arrive(session).await));
+    let sessions = futures::stream::iter(plan.sessions.iter().zip(target.models.iter().cycle()));
+    let sessions = sessions.then(async |(session, model)| (session, model, arrive(session).await));
     let all = sessions.for_each_concurrent(plan.callers, &converse);
     // Dropping the requests that are still open cancels them.
     let cut_off = timeout_at(began + Duration::from_secs_f64(load.max_seconds), all).await.is_err();

@@ -31,9 +31,10 @@ pub struct Args {
     /// The API key of that server.
     #[arg(long, value_name = "KEY", env = "OPENAI_API_KEY", hide_env_values = true)]
     url_key: Option<String>,
-    /// The model to ask for. Needed only where several are served.
-    #[arg(long)]
-    model: Option<String>,
+    /// The model to ask for, or several that callers take in turn, such as adapters. Needed only where several base
+    /// models are served.
+    #[arg(long, value_delimiter = ',')]
+    model: Vec<String>,
     /// Prompts use token ids below this. Default: a router's vocabulary, or 30000 with --url.
     #[arg(long, value_parser = value_parser!(u32).range(2..))]
     vocab_size: Option<u32>,
@@ -118,15 +119,15 @@ pub async fn run(args: &Args, router: impl FnOnce() -> Result<baton_client::Clie
     }
     let (plans, output) = (plan::plans(&args.load)?, &args.output);
     let target = match &args.url {
-        Some(url) => Target::openai(url, args.url_key.as_deref(), args.model.as_deref()).await?,
-        None => Target::router(router()?, args.model.as_deref()).await?,
+        Some(url) => Target::openai(url, args.url_key.as_deref(), &args.model).await?,
+        None => Target::router(router()?, &args.model).await?,
     };
     let vocab_size = args.vocab_size.unwrap_or(target.vocab_size);
     drive::warm_up(&target, vocab_size).await?;
 
-    let label =
-        output.label.clone().unwrap_or_else(|| format!("{} over {}", target.model, target.protocol()));
-    let mut results = Results { label, model: target.model.clone(), goal: output.goal, runs: Vec::new() };
+    let model = target.models.join(", ");
+    let label = output.label.clone().unwrap_or_else(|| format!("{model} over {}", target.protocol()));
+    let mut results = Results { label, model, goal: output.goal, runs: Vec::new() };
     // Saving before and after each run finds a bad path at once, and keeps what an interrupt would lose.
     output.save(&results)?;
     for plan in &plans {

@@ -1,10 +1,13 @@
 //! A step-time model in place of a GPU: Llama 3.1 8B, by default in bf16 on one H100 SXM.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::time::Duration;
 
 use baton_core::{AttentionWork, CacheKind, Capacity, Drawn, Paging, Window};
 use baton_engine::{CacheGroup, DeviceError, Executor, ModelSize, Pick, Readback, Step, Transfer};
+
+use super::adapters::Adapters;
 
 /// 32 layers of width 4,096, with 8 KV heads of 128, an MLP of 14,336, and 128,256 logits, in bf16.
 const MODEL: ModelSize = ModelSize {
@@ -91,7 +94,8 @@ impl Card {
     }
 
     /// The matmuls, and each row's attention in each group, take the longer of their bytes and their arithmetic.
-    fn seconds(&self, step: &Step, groups: &[CacheGroup]) -> f64 {
+    /// Each adapter in the step is read once.
+    fn seconds(&self, step: &Step, groups: &[CacheGroup], adapter_bytes: f64) -> f64 {
         let (bytes_per_second, flops) = (self.bandwidth * 1e9 * BANDWIDTH_SHARE, self.tflops * 1e12);
         let matmul_flops = MODEL.flops_per_token * step.inputs.len() as f64
             + MODEL.flops_per_output * step.outputs.len() as f64;
@@ -107,7 +111,8 @@ impl Card {
                     reading.max(group.flops_per_pair * work.pairs as f64 / (flops * ATTENTION_SHARE));
             }
         }
-        STEP_OVERHEAD_SECONDS + matmuls + attention
+        let adapters = step.adapters.iter().flatten().collect::<BTreeSet<_>>().len() as f64;
+        STEP_OVERHEAD_SECONDS + matmuls + attention + adapters * adapter_bytes / bytes_per_second
     }
 }
 
@@ -131,6 +136,7 @@ impl fmt::Display for Card {
 /// Computes nothing. Every draw is token 0, and each readback says how long its step would have taken.
 pub(super) struct Device {
     card: Card,
+    adapters: Adapters,
     capacity: Capacity,
     groups: Vec<CacheGroup>,
     /// The time of the forward pass that has not been sampled yet.
@@ -140,9 +146,10 @@ pub(super) struct Device {
 }
 
 impl Device {
-    pub(super) fn new(card: Card, page_tokens: u32) -> Self {
+    pub(super) fn new(card: Card, adapters: Adapters, page_tokens: u32) -> Self {
         Self {
             card,
+            adapters,
             capacity: card.capacity(page_tokens),
             groups: card.cache_groups(),
             queued_seconds: 0.0,
@@ -165,8 +172,12 @@ impl Executor for Device {
         &self.groups
     }
 
+    fn adapter_slots(&self) -> usize {
+        self.adapters.slots() as usize
+    }
+
     fn forward(&mut self, step: &Step) -> Result<(), DeviceError> {
-        self.queued_seconds = self.card.seconds(step, &self.groups);
+        self.queued_seconds = self.card.seconds(step, &self.groups, self.adapters.bytes() as f64);
         Ok(())
     }
 

@@ -9,11 +9,12 @@ use baton_engine::JobKey;
 use hdrhistogram::Histogram;
 
 use super::Policy;
+use super::adapters::Adapters;
 use super::copies::Storage;
 use super::device::Card;
 use super::rivals::Rival;
 use super::router::{Baton, Command, Peer, Router, Update};
-use super::worker::{Delivery, Input, Purpose, Worker};
+use super::worker::{Copying, Delivery, Input, Purpose, Worker};
 use super::workload::Workload;
 
 /// The simulated workers.
@@ -29,6 +30,8 @@ pub(super) struct Hardware {
     pub(super) card: Card,
     #[command(flatten)]
     pub(super) storage: Storage,
+    #[command(flatten)]
+    pub(super) adapters: Adapters,
 }
 
 impl Hardware {
@@ -69,6 +72,8 @@ pub(super) struct Replay {
     pub(super) outcomes: Vec<Outcome>,
     /// The microseconds between every two tokens of a request that follow each other.
     pub(super) gaps: Histogram<u64>,
+    /// The copies of an adapter into a slot.
+    pub(super) adapter_loads: u64,
 }
 
 /// Each happens to the worker that it is queued with.
@@ -76,7 +81,7 @@ enum Event {
     /// The router hears what the worker did between two steps.
     Updated(Update),
     StepEnded(Update),
-    Copied(Delivery),
+    Copied(Input),
 }
 
 struct Fleet<'a> {
@@ -98,7 +103,7 @@ pub(super) fn replay(workload: &Workload, hardware: &Hardware, policy: Policy, p
     let workers: Vec<_> = workers.collect::<Result<_>>()?;
     let specs = workers.iter().map(|worker| worker.spec.clone());
     let router: Box<dyn Router> = match policy.rival() {
-        None => Box::new(Baton::new(specs)?),
+        None => Box::new(Baton::new(specs, hardware.adapters)?),
         Some(rule) => Box::new(Rival::new(rule, specs, &hardware.card.paging(page_tokens))),
     };
     let mut fleet = Fleet {
@@ -108,7 +113,7 @@ pub(super) fn replay(workload: &Workload, hardware: &Hardware, policy: Policy, p
         events: BTreeMap::new(),
         planned_events: 0,
         now: Duration::ZERO,
-        replay: Replay { outcomes: Vec::new(), gaps: Histogram::new(3)? },
+        replay: Replay { outcomes: Vec::new(), gaps: Histogram::new(3)?, adapter_loads: 0 },
         ended: 0,
     };
     while fleet.ended < workload.requests.len() {
@@ -152,7 +157,7 @@ impl Fleet<'_> {
                 // The worker does not wait for the router's answer to its update.
                 self.step(worker)
             }
-            Event::Copied(delivery) => self.give(worker, Input::Pages(delivery)),
+            Event::Copied(input) => self.give(worker, input),
         }
     }
 
@@ -175,6 +180,11 @@ impl Fleet<'_> {
             match input {
                 Input::Command(command) => self.handle_command(index, command)?,
                 Input::Pages(delivery) => self.workers[index].receive(delivery)?,
+                Input::Adapter(load) => {
+                    self.workers[index].engine.finish_adapter_load(load.slot);
+                    self.workers[index].unsent.adapter_loads.push(load);
+                    self.replay.adapter_loads += 1;
+                }
             }
         }
         if has_inputs {
@@ -194,15 +204,10 @@ impl Fleet<'_> {
 
     /// Also begins the loads that the worker's engine has asked for.
     fn take_update(&mut self, index: usize) -> (Update, Duration) {
-        let mut loads = Vec::new();
-        let taken = self.workers[index].take_update(self.now, &mut loads);
-        for mut load in loads {
-            let arrival = self.workers[index].load(self.now, &mut load.names);
-            self.plan(
-                arrival,
-                index,
-                Event::Copied(Delivery { names: load.names, purpose: Purpose::Load(load.id) }),
-            );
+        let mut copies = Vec::new();
+        let taken = self.workers[index].take_update(self.now, &mut copies);
+        for Copying { ends, input } in copies {
+            self.plan(ends, index, Event::Copied(input));
         }
         taken
     }
@@ -258,7 +263,7 @@ impl Fleet<'_> {
         if delivery.names.is_empty() {
             return worker.receive(delivery);
         }
-        self.plan(arrival, index, Event::Copied(delivery));
+        self.plan(arrival, index, Event::Copied(Input::Pages(delivery)));
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! `baton simulate`: replays a trace in virtual time through the real dispatcher and real engines.
 
+mod adapters;
 mod copies;
 mod device;
 mod fleet;
@@ -104,12 +105,12 @@ pub fn run(args: &Args) -> Result<()> {
 
 fn simulate(args: &Args) -> Result<Results> {
     let hardware = &args.hardware;
-    let Hardware { workers, prefill_workers, card, storage } = *hardware;
+    let Hardware { workers, prefill_workers, card, storage, adapters } = *hardware;
     ensure!(
         prefill_workers < workers,
         "--prefill-workers is {prefill_workers}; it must be less than --workers, {workers}"
     );
-    let workload = Workload::new(trace(args)?, card)?;
+    let workload = Workload::new(trace(args)?, hardware)?;
     let requests = workload.requests.len();
     let own_rate = requests as f64 / workload.trace.seconds();
 
@@ -144,6 +145,7 @@ fn simulate(args: &Args) -> Result<Results> {
         simulated: true,
         device: card.to_string(),
         storage: storage.to_string(),
+        adapters: (adapters.count > 0).then(|| adapters.to_string()),
         workers,
         prefill_workers,
         requests,

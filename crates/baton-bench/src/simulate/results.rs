@@ -15,6 +15,8 @@ pub(super) struct Results {
     pub(super) device: String,
     /// Each worker's lower tiers and network.
     pub(super) storage: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) adapters: Option<String>,
     pub(super) workers: u16,
     pub(super) prefill_workers: u16,
     pub(super) requests: usize,
@@ -53,6 +55,8 @@ pub(super) struct Run {
     pub(super) hit_rate: f64,
     /// The share of requests that moved to another worker.
     pub(super) handed_off: f64,
+    /// The copies of an adapter into a slot, for each request.
+    pub(super) adapter_loads: f64,
 }
 
 #[derive(Debug, Serialize)]
@@ -78,7 +82,7 @@ impl Spread {
 
 impl Run {
     pub(super) fn new(point: Point, policy: Policy, replay: &Replay, prompt_tokens: u64) -> Self {
-        let Replay { outcomes, gaps } = replay;
+        let Replay { outcomes, gaps, adapter_loads } = replay;
         let [p50, p99] = [0.5, 0.99].map(|share| gaps.value_at_quantile(share) as f64 / 1e6);
         let first_token = outcomes.iter().map(|it| (it.first_token - it.arrived).as_secs_f64());
         let streams = outcomes.iter().filter(|it| it.tokens > 1);
@@ -91,6 +95,7 @@ impl Run {
             seconds_per_output_token: Spread::of(per_token),
             seconds_between_tokens: Spread { mean: gaps.mean() / 1e6, p50, p99 },
             handed_off: outcomes.iter().filter(|it| it.workers > 1).count() as f64 / outcomes.len() as f64,
+            adapter_loads: *adapter_loads as f64 / outcomes.len() as f64,
             hit_rate: outcomes.iter().map(|it| f64::from(it.cached_tokens)).sum::<f64>()
                 / prompt_tokens as f64,
         }
@@ -121,6 +126,9 @@ impl fmt::Display for Results {
             self.requests, self.workers, self.device
         )?;
         writeln!(f, "Each has {}.", self.storage)?;
+        if let Some(adapters) = &self.adapters {
+            writeln!(f, "Requests use {adapters}.")?;
+        }
         if self.prefill_workers > 0 {
             writeln!(f, "Under Baton, {} of them prefill and the others decode.", self.prefill_workers)?;
         }

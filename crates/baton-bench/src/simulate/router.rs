@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use baton_core::{Load, PageEvent, PageHash, Report};
+use baton_core::{Load, PageEvent, PageHash, Report, Residence};
 use baton_dispatch::{Config, Decision, Dispatcher, Request, Ticket, WorkerId, WorkerSpec};
-use baton_engine::JobKey;
+use baton_engine::{AdapterLoad, JobKey};
 use hashbrown::HashMap;
+
+use super::adapters::Adapters;
 
 /// What a worker says after a step. A job's `link` is its request's index in the trace.
 #[derive(Default)]
@@ -15,6 +17,8 @@ pub(super) struct Update {
     pub(super) pages: Vec<PageEvent>,
     pub(super) load: Load,
     pub(super) prefetched: Vec<u64>,
+    /// Those that have ended.
+    pub(super) adapter_loads: Vec<AdapterLoad>,
 }
 
 /// What a router tells a worker.
@@ -65,11 +69,15 @@ pub(super) struct Baton {
 
 impl Baton {
     /// Its queue has no bound, so that it cannot look fast by refusing requests that its rivals serve.
-    pub(super) fn new(workers: impl Iterator<Item = WorkerSpec>) -> Result<Self> {
+    pub(super) fn new(workers: impl Iterator<Item = WorkerSpec>, adapters: Adapters) -> Result<Self> {
         let config =
             Config { max_queued_requests: usize::MAX, max_queued_tokens: u64::MAX, ..Config::default() };
         let mut dispatcher = Dispatcher::new(config)?;
-        let workers = workers.map(|spec| dispatcher.add_worker(Duration::ZERO, spec, [&[]; 3])).collect();
+        let workers: Vec<_> =
+            workers.map(|spec| dispatcher.add_worker(Duration::ZERO, spec, [&[]; 3])).collect();
+        for &worker in &workers {
+            adapters.digests().for_each(|digest| dispatcher.set_residence(worker, digest, Residence::Host));
+        }
         Ok(Self { dispatcher, workers, indices: HashMap::new() })
     }
 
@@ -118,6 +126,12 @@ impl Router for Baton {
             true
         });
         self.dispatcher.update_worker(now, worker, &update.pages, update.load, false);
+        for load in &update.adapter_loads {
+            if let Some(replaced) = load.replaces {
+                self.dispatcher.set_residence(worker, replaced, Residence::Host);
+            }
+            self.dispatcher.set_residence(worker, load.adapter, Residence::Device);
+        }
         for &id in &update.prefetched {
             self.dispatcher.prefetched(now, worker, id);
         }

@@ -23,7 +23,7 @@ fn workload(prompts: &[&[u64]]) -> Workload {
         copy: 0,
     };
     let trace = Trace { block_tokens: 512, records: (0..).zip(prompts).map(record).collect() };
-    Workload::new(trace, args("trace").hardware.card).unwrap()
+    Workload::new(trace, &args("trace").hardware).unwrap()
 }
 
 fn outcomes(workload: &Workload, flags: &str, policy: Policy) -> Vec<Outcome> {
@@ -155,7 +155,7 @@ fn roles_keep_every_token_and_shorten_the_gaps() {
     let run = |prefillers: u32| {
         let flags = "--synthetic unshared --requests 200 --workers 4 --speed-up 1 --policy baton --sliding-window 1024";
         let args = args(&format!("{flags} --prefill-workers {prefillers}"));
-        let workload = Workload::new(trace(&args).unwrap(), args.hardware.card).unwrap();
+        let workload = Workload::new(trace(&args).unwrap(), &args.hardware).unwrap();
         let replay = replay(&workload, &args.hardware, Policy::Baton, Pace::SpeedUp(1.0)).unwrap();
         let records = workload.trace.records.iter();
         assert!(
@@ -169,6 +169,29 @@ fn roles_keep_every_token_and_shorten_the_gaps() {
         unmoved == 0 && moved > 50 && 2 * gap < mixed_gap,
         "{moved} moved; gaps of {gap} and {mixed_gap} µs"
     );
+}
+
+#[test]
+fn an_adapter_is_copied_in_once_and_read_at_each_step() {
+    let hardware = args("trace --workers 1 --adapters 1 --adapter-mib 1024 --host-bandwidth 10").hardware;
+    let plain = workload(&[&[1], &[2]]);
+    let adapted = Workload::new(plain.trace.clone(), &hardware).unwrap();
+    let plain = outcomes(&plain, "--workers 1", Policy::Baton);
+    let adapted = replay(&adapted, &hardware, Policy::Baton, Pace::SpeedUp(1.0)).unwrap().outcomes;
+    // Its 1.074 GB take 107.4 ms to copy, and 0.4 ms in each of the request's 11 steps.
+    for (index, slower_by) in [0.1074 + 0.0044, 0.0044].into_iter().enumerate() {
+        let seconds = adapted[index].ended.as_secs_f64() - plain[index].ended.as_secs_f64();
+        assert!((seconds - slower_by).abs() < 0.001, "{adapted:?} {plain:?}");
+    }
+}
+
+#[test]
+fn baton_gathers_adapters_that_blind_placement_makes_wait_for_slots() {
+    let flags = "--synthetic unshared --requests 300 --workers 4 --speed-up 2 --policy baton,least-loaded";
+    let results = simulate(&args(&format!("{flags} --adapters 16 --adapter-slots 3"))).unwrap();
+    let [baton, blind] = &results.runs[..] else { panic!("{results}") };
+    assert!(baton.first_token_seconds.mean < blind.first_token_seconds.mean, "{results}");
+    assert!(baton.adapter_loads < blind.adapter_loads, "{results:?}");
 }
 
 #[test]

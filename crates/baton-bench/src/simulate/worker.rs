@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use baton_core::{CopyRates, Load, PageHash, Role, Tier};
 use baton_dispatch::WorkerSpec;
-use baton_engine::{Arrival, Engine, EngineConfig, JobKey, LoadId, PageLoad, PageName};
+use baton_engine::{AdapterLoad, Arrival, Engine, EngineConfig, JobKey, LoadId, PageName};
 
 use super::copies::{Channel, FETCH_LATENCY, MeasuredRate};
 use super::device::Device;
@@ -18,6 +18,14 @@ use super::tiers::LowerTiers;
 pub(super) enum Input {
     Command(Command),
     Pages(Delivery),
+    /// A copy into a slot has ended.
+    Adapter(AdapterLoad),
+}
+
+/// A copy from a worker's own host memory or disk.
+pub(super) struct Copying {
+    pub(super) ends: Duration,
+    pub(super) input: Input,
 }
 
 /// Pages whose copy has ended.
@@ -51,16 +59,18 @@ pub(super) struct Worker {
     host_rate: MeasuredRate,
     disk_rate: MeasuredRate,
     peer_rate: MeasuredRate,
+    adapter_bytes: f64,
+    adapter_rate: MeasuredRate,
 }
 
 impl Worker {
     pub(super) fn new(hardware: &Hardware, page_tokens: u32, role: Role) -> Result<Self> {
-        let Hardware { card, storage, .. } = *hardware;
+        let Hardware { card, storage, adapters, .. } = *hardware;
         let paging = card.paging(page_tokens);
         let tier_capacity = storage.capacity(&paging);
         let tiers = Arc::new(LowerTiers::new(paging, tier_capacity));
         let config = EngineConfig { short_steps: role == Role::Decode, ..EngineConfig::default() };
-        let mut engine = Engine::new(Device::new(card, page_tokens), config)?;
+        let mut engine = Engine::new(Device::new(card, adapters, page_tokens), config)?;
         if storage.tokens() > 0 {
             engine = engine.with_tiers(Arc::clone(&tiers));
         }
@@ -72,6 +82,7 @@ impl Worker {
             tier_capacity,
             page_bytes: card.page_bytes(page_tokens),
             cache_groups: engine.cache_kinds(),
+            adapter_slots: adapters.slots(),
             load: engine.load(),
             ..WorkerSpec::default()
         };
@@ -89,25 +100,36 @@ impl Worker {
             host_rate: MeasuredRate::default(),
             disk_rate: MeasuredRate::default(),
             peer_rate: MeasuredRate::default(),
+            adapter_bytes: adapters.bytes() as f64,
+            adapter_rate: MeasuredRate::default(),
         })
     }
 
     /// What has happened since its last update, and how long its device worked for that.
-    /// The loads that its engine has asked for are added to `loads`.
-    pub(super) fn take_update(&mut self, now: Duration, loads: &mut Vec<PageLoad>) -> (Update, Duration) {
+    /// The copies that its engine has asked for begin, and are added to `copies`.
+    pub(super) fn take_update(&mut self, now: Duration, copies: &mut Vec<Copying>) -> (Update, Duration) {
         let (mut update, news) = (std::mem::take(&mut self.unsent), self.engine.take_news());
         update.reports.extend(news.reports);
         update.pages = news.pages;
         update.pages.extend(self.tiers.take_events());
-        let [host, disk, peer] =
-            [self.host_rate, self.disk_rate, self.peer_rate].map(|rate| rate.bytes_per_second(now));
-        update.load = Load { copy_rates: CopyRates { host, disk, peer }, ..self.engine.load() };
-        loads.extend(news.loads);
+        let rates = [self.host_rate, self.disk_rate, self.peer_rate, self.adapter_rate];
+        let [host, disk, peer, adapter] = rates.map(|rate| rate.bytes_per_second(now));
+        update.load = Load { copy_rates: CopyRates { host, disk, peer, adapter }, ..self.engine.load() };
+        for load in news.adapter_loads {
+            let ends = self.from_host.carry(now, self.adapter_bytes);
+            self.adapter_rate.observe(self.adapter_bytes, now..ends);
+            copies.push(Copying { ends, input: Input::Adapter(load) });
+        }
+        for mut load in news.loads {
+            let ends = self.load(now, &mut load.names);
+            let delivery = Delivery { names: load.names, purpose: Purpose::Load(load.id) };
+            copies.push(Copying { ends, input: Input::Pages(delivery) });
+        }
         (update, news.busy)
     }
 
     /// Begins to copy those of `names` that its lower tiers hold. Leaves only them, and says when they arrive.
-    pub(super) fn load(&mut self, now: Duration, names: &mut Vec<PageName>) -> Duration {
+    fn load(&mut self, now: Duration, names: &mut Vec<PageName>) -> Duration {
         names.retain(|&name| self.tiers.tier_of(name).is_some());
         let [host_bytes, disk_bytes] = [Tier::Host, Tier::Disk].map(|tier| self.bytes_in(tier, names));
         let (from_host, from_disk) =

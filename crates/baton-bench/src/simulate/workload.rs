@@ -4,22 +4,25 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use baton_core::{
-    Draw, Ending, Generation, Job, JobSpec, ModelCard, PageHash, Rules, Stopping, Task, TokenId,
+    AdapterSpec, Draw, Ending, Generation, Job, JobSpec, ModelCard, PageHash, Rules, Stopping, Task, TokenId,
 };
 use baton_dispatch::Request;
 use hashbrown::HashMap;
 
-use super::device::Card;
+use super::fleet::Hardware;
 use crate::trace::{Record, Trace};
 
 pub(super) struct Workload {
     pub(super) trace: Trace,
     /// One for each record.
     pub(super) requests: Vec<Request>,
+    /// Likewise.
+    adapters: Vec<Option<AdapterSpec>>,
 }
 
 impl Workload {
-    pub(super) fn new(trace: Trace, card: Card) -> Result<Self> {
+    pub(super) fn new(trace: Trace, hardware: &Hardware) -> Result<Self> {
+        let card = hardware.card;
         let length = |record: &Record| record.prompt_tokens as usize + record.output_tokens as usize;
         let longest = trace.records.iter().map(length).max().unwrap_or(0);
         let fits = card.paging(trace.block_tokens).longest_sequence(card.capacity(trace.block_tokens).pages);
@@ -27,21 +30,26 @@ impl Workload {
             longest <= fits,
             "the trace has a request of {longest} tokens, and a worker's pool holds {fits}; raise --kv-tokens"
         );
-        let request = |record| Ok(Request::new(&job(record, trace.block_tokens, 0)?, "", trace.block_tokens));
-        let requests = trace.records.iter().map(request).collect::<Result<_>>()?;
-        Ok(Self { trace, requests })
+        let adapters = hardware.adapters.assign(&trace.records);
+        let mut workload = Self { trace, requests: Vec::new(), adapters };
+        for index in 0..workload.trace.records.len() {
+            let (job, _) = workload.job(index, 0)?;
+            workload.requests.push(Request::new(&job, "", workload.trace.block_tokens));
+        }
+        Ok(workload)
     }
 
     /// The job of a request that has `given` tokens of output so far.
     pub(super) fn job(&self, index: usize, given: u32) -> Result<(Job, Box<dyn Rules>)> {
         let record = &self.trace.records[index];
-        Ok((job(record, self.trace.block_tokens, given)?, Box::new(Countdown(record.output_tokens - given))))
+        let job = job(record, self.adapters[index].clone(), self.trace.block_tokens, given)?;
+        Ok((job, Box::new(Countdown(record.output_tokens - given))))
     }
 
     /// Continues the whole `pages` of a request's prompt through `given` tokens of output.
     pub(super) fn add_output_pages(&self, index: usize, given: u32, pages: &mut Vec<PageHash>) -> Result<()> {
         let page_tokens = self.trace.block_tokens as usize;
-        let job = job(&self.trace.records[index], self.trace.block_tokens, 0)?;
+        let (job, _) = self.job(index, 0)?;
         let rest = [&job.prompt[pages.len() * page_tokens..], &output(given)].concat();
         pages.extend(pages.last().copied().unwrap_or(job.page_root()).chain(&rest, page_tokens));
         Ok(())
@@ -80,7 +88,7 @@ fn output(tokens: u32) -> Vec<TokenId> {
 }
 
 /// Each block's tokens spell its id. None is 0, so output never matches a prompt.
-fn job(record: &Record, block_tokens: u32, given: u32) -> Result<Job> {
+fn job(record: &Record, adapter: Option<AdapterSpec>, block_tokens: u32, given: u32) -> Result<Job> {
     let mut prompt = vec![TokenId(1); record.prompt_tokens as usize];
     for (block, id) in prompt.chunks_mut(block_tokens as usize).zip(&record.blocks) {
         for (token, byte) in block.iter_mut().zip(id.to_le_bytes()) {
@@ -92,6 +100,7 @@ fn job(record: &Record, block_tokens: u32, given: u32) -> Result<Job> {
     let spec = JobSpec {
         prompt,
         cache_root: PageHash::root("", &record.copy.to_string()),
+        adapter,
         priority: Default::default(),
         task: Task::Generate(Box::new(Generation {
             choices: vec![Some(output(given))],

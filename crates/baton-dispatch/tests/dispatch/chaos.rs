@@ -1,7 +1,7 @@
 use std::time::Duration;
 
-use baton_core::{Capacity, Priority, Role};
-use baton_dispatch::{Config, Counts, LinkEnd, Request, TenantConfig, WorkerSpec};
+use baton_core::{AdapterDigest, Capacity, Priority, Role};
+use baton_dispatch::{AdapterNeed, Config, Counts, LinkEnd, Request, TenantConfig, WorkerSpec};
 use rand::prelude::*;
 
 use crate::fleet::{Fleet, prompt, sharing, spec};
@@ -18,6 +18,9 @@ fn random_request(random: &mut StdRng, now: Duration) -> Request {
         explain: random.random(),
         resumes: random.random_bool(0.2),
         link_version: random.random_range(1..=2),
+        adapter: random
+            .random_bool(0.3)
+            .then(|| AdapterNeed { digest: AdapterDigest([random.random_range(0..4); 16]), bytes: 1 << 20 }),
         ..prompt(
             random.random_range(0..5),
             random.random_range(0..tokens),
@@ -33,6 +36,7 @@ fn random_worker(random: &mut StdRng) -> WorkerSpec {
         fingerprint: ["", "f", "f", "f", "g"][random.random_range(0..5)].into(),
         link_version: random.random_range(1..=2),
         accepts_while_draining: random.random(),
+        adapter_slots: random.random_range(0..3),
         shares_pages: random.random_bool(0.8),
         role: [Role::Both, Role::Prefill, Role::Decode][random.random_range(0..3)],
         capacity: Capacity {
@@ -81,11 +85,11 @@ fn shake(seed: u64, disruptions: u32) -> usize {
                 done += 1;
             }
             (68..72, Some(worker)) => fleet.drain(worker, random.random_bool(0.4)),
-            (72..76, _) => {
-                if let Some(start) = fleet.unanswered().choose(random) {
-                    fleet.refuse_with_room(start);
-                }
-            }
+            (72..76, _) => match fleet.unanswered().choose(random) {
+                Some(start) if fleet.live[&start.ticket].0.adapter.is_some() => fleet.fail_to_read(start),
+                Some(start) => fleet.refuse_with_room(start),
+                None => {}
+            },
             (92..95, _) if !fleet.prefetches.is_empty() => match random.random_range(0..4) {
                 0 => drop(fleet.prefetches.remove(0)),
                 outcome => fleet.end_prefetch(outcome > 1),

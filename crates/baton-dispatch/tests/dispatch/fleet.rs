@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use baton_core::{
-    Capacity, CopyRates, Drawn, Error, Load, PageEvent, PageHash, Priority, Report, StepCost, Tier, TierPages,
+    Capacity, CopyRates, Drawn, Error, Load, PageEvent, PageHash, Priority, Reason, Report, StepCost, Tier,
+    TierPages,
 };
 use baton_dispatch::{
     Config, Decision, Dispatcher, LinkEnd, Prefetch, Request, Start, Ticket, WorkerId, WorkerSpec,
@@ -50,7 +51,7 @@ pub(crate) fn spec() -> WorkerSpec {
 /// A worker whose pages travel. It computes a page in 16 ms, and copies one in 0.1 ms from host memory,
 /// 1 ms from disk and 0.4 ms from a peer.
 pub(crate) fn sharing() -> WorkerSpec {
-    let copy_rates = CopyRates { host: 10e9, disk: 1e9, peer: 2.5e9 };
+    let copy_rates = CopyRates { host: 10e9, disk: 1e9, peer: 2.5e9, adapter: 0.0 };
     WorkerSpec {
         shares_pages: true,
         page_bytes: 1_000_000,
@@ -220,6 +221,14 @@ impl Fleet {
         self.poll();
     }
 
+    /// Fails a start as a worker does that cannot read its adapter.
+    pub(crate) fn fail_to_read(&mut self, start: &Start) {
+        self.drop_job(start.worker, start.id);
+        let failed = Report::Failed(Error::new(Reason::BadSource, "no such folder"));
+        self.dispatcher.report(self.now, start.worker, start.id, &failed);
+        self.poll();
+    }
+
     /// Ends the oldest prefetch. If it `succeeds`, its worker gets what the peer still has of the pages.
     pub(crate) fn end_prefetch(&mut self, succeeds: bool) {
         let Prefetch { worker, id, peer, pages, .. } = self.prefetches.remove(0);
@@ -315,6 +324,7 @@ impl Fleet {
                     assert!(worker.spec.accepts_while_draining || !start.even_if_draining);
                     assert!(worker.spec.revision == request.revision);
                     assert!(worker.spec.link_version >= request.link_version);
+                    assert!(worker.spec.adapter_slots > 0 || request.adapter.is_none());
                     assert!(
                         worker.spec.window_pages.is_some()
                             || request.max_length as usize <= worker.spec.capacity.tokens()

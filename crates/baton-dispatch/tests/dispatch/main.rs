@@ -1,5 +1,6 @@
 //! The dispatcher, driven as a router drives it, against workers that only keep books.
 
+mod adapters;
 mod admission;
 mod chaos;
 mod fleet;
@@ -9,6 +10,7 @@ mod index;
 mod moves;
 mod order;
 mod placement;
+mod revisions;
 mod roles;
 mod state;
 mod tiers;

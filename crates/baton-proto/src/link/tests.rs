@@ -7,6 +7,12 @@ fn over_the_wire<M: Message + Default>(message: M) -> M {
     M::decode(message.encode_to_vec().as_slice()).unwrap()
 }
 
+const FILTERS: Filters = Filters { temperature: 0.7, top_k: 40, top_p: 0.9, min_p: 0.05 };
+
+fn adapter() -> AdapterSpec {
+    AdapterSpec { digest: AdapterDigest([7; 16]), source: "/sql".into(), bytes: 9 }
+}
+
 fn job(task: Task) -> JobSpec {
     JobSpec {
         prompt: tokens(vec![1, 2]),
@@ -21,6 +27,7 @@ fn job(task: Task) -> JobSpec {
 fn every_kind_of_job_arrives_as_it_was_sent() {
     let mut tasks = vec![
         Task::Score(Scoring { first_position: 1, top_logprobs: 2, raw_logits: true, processed: None }),
+        Task::Score(Scoring { processed: Some(FILTERS), ..Scoring::default() }),
         Task::Embed(Pooling::Mean),
         Task::Embed(Pooling::Last),
         Task::Generate(Box::default()),
@@ -40,6 +47,7 @@ fn every_kind_of_job_arrives_as_it_was_sent() {
             },
             stopping: Stopping { max_tokens: Some(5), tokens: tokens(vec![6]), ..Stopping::default() },
             logprobs: Some(0),
+            processed_logprobs: true,
             constraint: Some(constraint),
             tools: Some(ToolUse { tools, choice, single_call: true, strict: true, described: true }),
             reasoning_open: true,
@@ -55,7 +63,8 @@ fn every_kind_of_job_arrives_as_it_was_sent() {
             Some(Diffusion { block_length: 4, denoising_steps: 3, remasking, mask_token, unmask_steps });
         tasks.push(Task::Generate(Box::new(Generation { diffusion, ..Generation::default() })));
     }
-    for sent in tasks.into_iter().map(job) {
+    let adapted = JobSpec { adapter: Some(adapter()), ..job(Task::Embed(Pooling::Last)) };
+    for sent in tasks.into_iter().map(job).chain([adapted]) {
         assert_eq!(over_the_wire(wire::Start::new(7, &sent)).take_job(), Ok(sent));
     }
 }
@@ -65,6 +74,44 @@ fn a_start_carries_the_least_version_that_it_needs() {
     let start = wire::Start::new(7, &job(Task::Generate(Box::default())));
     assert_eq!(start.version, 1);
     assert_eq!(start.even_if_draining().version, 2);
+    for job in [
+        JobSpec { adapter: Some(adapter()), ..job(Task::Embed(Pooling::Last)) },
+        job(Task::Generate(Box::new(Generation { processed_logprobs: true, ..Generation::default() }))),
+        job(Task::Score(Scoring { processed: Some(FILTERS), ..Scoring::default() })),
+    ] {
+        assert_eq!(wire::Start::new(7, &job).even_if_draining().version, 5);
+    }
+}
+
+#[test]
+fn adapters_and_checkpoints_arrive_as_they_were_sent_unless_a_digest_is_cut() {
+    let adapters = vec![
+        AdapterEntry { name: "sql".into(), stamp: 0, adapter: Some(adapter()) },
+        AdapterEntry { name: "gone".into(), stamp: 5, adapter: None },
+    ];
+    let residences = [Residence::Absent, Residence::Host, Residence::Device]
+        .map(|residence| AdapterResidence { digest: adapter().digest, residence })
+        .to_vec();
+    let checkpoint = Checkpoint { source: "/step-2".into(), revision: "two".into(), stamp: 6 };
+    let hello = Hello {
+        adapter_slots: 8,
+        adapters: adapters.clone(),
+        residences: residences.clone(),
+        started_at: 4,
+        first_revision: "one".into(),
+        switched_to: Some(checkpoint.clone()),
+        ..grouped(&[])
+    };
+    assert_eq!(over_the_wire(wire::Hello::from(hello.clone())).try_into(), Ok(hello));
+
+    let failure = Err(Error::new(Reason::BadSource, "no"));
+    let outcomes = [Ok(Found::Adapter(adapter())), Ok(Found::Checkpoint(checkpoint)), failure];
+    let answers = (0..).zip(outcomes).map(|(id, outcome)| Answer { id, outcome }).collect();
+    let update = Update { adapters, residences, answers, ..Update::default() };
+    let mut message = over_the_wire(wire::Update::from(update.clone()));
+    assert_eq!(message.clone().try_into(), Ok(update));
+    message.residences[0].digest.pop();
+    assert!(Update::try_from(message).unwrap_err().message.contains("adapter digest"));
 }
 
 #[test]
@@ -96,8 +143,14 @@ fn every_kind_of_report_arrives_as_it_was_sent() {
     load.classes[2].running = 4;
     load.cost.other_experts = Some(OtherExperts { total: 0.02, token_share: 0.0625 });
     let pages = vec![PageEvent::Stored(Tier::Device, 1), PageEvent::Evicted(Tier::Device, 1)];
-    let sent =
-        Update { reports: (0..).zip(reports).collect(), pages, load, draining: true, prefetched: vec![9] };
+    let sent = Update {
+        reports: (0..).zip(reports).collect(),
+        pages,
+        load,
+        draining: true,
+        prefetched: vec![9],
+        ..Update::default()
+    };
     assert_eq!(over_the_wire(wire::Update::from(sent.clone())).try_into(), Ok(sent));
 }
 
@@ -110,7 +163,7 @@ fn a_router_that_knows_no_tiers_hears_only_of_the_device() {
         PageEvent::Stored(Tier::Disk, 2),
     ];
     let (tier_pages, copy_rates) =
-        (TierPages { host: 1, disk: 2 }, CopyRates { host: 3.0, disk: 2.0, peer: 1.0 });
+        (TierPages { host: 1, disk: 2 }, CopyRates { host: 3.0, disk: 2.0, peer: 1.0, adapter: 4.0 });
     let sent =
         Update { pages, load: Load { tier_pages, copy_rates, ..Load::default() }, ..Update::default() };
     let message = over_the_wire(wire::Update::from(sent.clone()));

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use baton_core::{Error, Reason, Result};
-use rand::seq::IndexedRandom;
 
 use super::addresses::Upcoming;
 use super::model::{Model, NamedAdapter, Revision};
@@ -19,6 +19,8 @@ pub(crate) struct Catalog {
     upcoming: Upcoming,
     /// Whether the router has tried every worker that it found at its start.
     has_started: bool,
+    /// Counts the requests that found every revision of their model full.
+    turns: AtomicU32,
 }
 
 /// What a name stands for.
@@ -46,16 +48,23 @@ impl Named<'_> {
 
     /// The first ready revision with room. If all are full, each gets requests in proportion to its ready workers.
     /// The revision `left` is taken only if no other is ready.
-    fn choose(&self, left: Option<&str>) -> Arc<Model> {
+    fn choose(&self, left: Option<&str>, turns: &AtomicU32) -> Arc<Model> {
         let ready = self.revisions.iter().filter(|base| self.ready_workers(base) > 0);
         let mut ready: Vec<_> = ready.collect();
         if ready.len() > 1 {
             ready.retain(|base| Some(base.card.revision.as_str()) != left);
         }
-        let with_room = ready.iter().find(|base| !base.is_full());
-        let drawn = || ready.choose_weighted(&mut rand::rng(), |base| self.ready_workers(base)).ok();
-        let awaited = || self.revisions.iter().find(|base| self.is_served_by(base));
-        self.on(with_room.or_else(drawn).copied().or_else(awaited).unwrap_or(&self.revisions[0]))
+        let with_room = ready.iter().copied().find(|base| !base.is_full());
+        let in_turn = || {
+            let shares =
+                ready.iter().flat_map(|&base| std::iter::repeat_n(base, self.ready_workers(base) as usize));
+            let turn =
+                (turns.fetch_add(1, Ordering::Relaxed) as usize).checked_rem(shares.clone().count())?;
+            shares.clone().nth(turn)
+        };
+        let others = || self.revisions.iter().filter(|base| Some(base.card.revision.as_str()) != left);
+        let awaited = || others().min_by_key(|base| (!self.is_served_by(base), base.ready_workers == 0));
+        self.on(with_room.or_else(in_turn).or_else(awaited).unwrap_or(&self.revisions[0]))
     }
 
     fn pinned(&self, name: &str, pinned: &str) -> Result<Arc<Model>> {
@@ -88,7 +97,7 @@ impl Catalog {
             by_name.then(other.preference.cmp(&one.preference)).then(one.key().cmp(&other.key()))
         });
         let models = models.into_iter().map(Arc::new).collect();
-        let catalog = Self { models, adapters, upcoming, has_started };
+        let catalog = Self { models, adapters, upcoming, has_started, turns: AtomicU32::new(0) };
         for revisions in catalog.by_name() {
             let ready_workers = revisions.iter().map(|model| i64::from(model.ready_workers)).sum();
             revisions[0].metrics.ready_workers.set(ready_workers);
@@ -126,7 +135,7 @@ impl Catalog {
     pub(crate) fn find(&self, name: &str, pinned_revision: &str) -> Result<Arc<Model>> {
         let named = self.named(name)?;
         if pinned_revision.is_empty() {
-            return Ok(named.choose(None));
+            return Ok(named.choose(None, &self.turns));
         }
         named.pinned(name, pinned_revision).or_else(|error| self.check_started().and(Err(error)))
     }
@@ -134,8 +143,9 @@ impl Catalog {
     /// The model for an unpinned request that had not begun when its revision went, or turned out to be full.
     /// The request has been admitted, so it keeps its adapter, whatever has become of the name.
     pub(crate) fn find_instead(&self, left: &Model) -> Result<Arc<Model>> {
-        let named = Named { revisions: self.base_model("model", &left.card.name)?, adapter: left.adapter.clone() };
-        Ok(named.choose(Some(&left.card.revision)))
+        let named =
+            Named { revisions: self.base_model("model", &left.card.name)?, adapter: left.adapter.clone() };
+        Ok(named.choose(Some(&left.card.revision), &self.turns))
     }
 
     /// The model that a resumed request began on, by its [`Model::revision`] then.

@@ -52,8 +52,15 @@ enum Order {
     Submit(Box<(Flight, baton_dispatch::Request)>, TicketCell),
     Cancel(TicketCell),
     ListWorkers(oneshot::Sender<ListWorkersResponse>),
-    Drain { address: String, draining: bool, done: oneshot::Sender<Result<()>> },
-    Admin { order: Box<AdminOrder>, unix_micros: u64 },
+    Drain {
+        address: String,
+        draining: bool,
+        done: oneshot::Sender<Result<()>>,
+    },
+    Admin {
+        order: Box<AdminOrder>,
+        unix_micros: u64,
+    },
     /// Each with the revision of a base model.
     BeginLease(String),
     EndLease(String),
@@ -124,7 +131,11 @@ impl Fleet {
     }
 
     /// Returns once the ready workers that can hold the adapter do. `unix_micros` is the time now.
-    pub(crate) async fn add_adapter(&self, request: AddAdapterRequest, unix_micros: u64) -> Result<AddAdapterResponse> {
+    pub(crate) async fn add_adapter(
+        &self,
+        request: AddAdapterRequest,
+        unix_micros: u64,
+    ) -> Result<AddAdapterResponse> {
         let (reply, answer) = oneshot::channel();
         self.send_admin(AdminOrder::AddAdapter(request, reply), unix_micros);
         answer.await.map_err(|_| stopping())?

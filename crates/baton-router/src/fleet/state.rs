@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use baton_core::{Reason, Result};
-use baton_dispatch::{Counts, Decision, Dispatcher, LinkEnd, Prefetch, Request, Start, Ticket, WorkerId, spilled};
+use baton_dispatch::{
+    Counts, Decision, Dispatcher, LinkEnd, Prefetch, Request, Start, Ticket, WorkerId, spilled,
+};
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::{self, Update};
 use baton_proto::v1::ListWorkersResponse;

@@ -46,7 +46,17 @@ impl Worker {
     ) -> Self {
         let longest_sequence = spec(&hello).longest_sequence();
         let (drain_calls, questions, last_question, is_switch_held) = Default::default();
-        Self { address, hello, text, longest_sequence, commands, drain_calls, questions, last_question, is_switch_held }
+        Self {
+            address,
+            hello,
+            text,
+            longest_sequence,
+            commands,
+            drain_calls,
+            questions,
+            last_question,
+            is_switch_held,
+        }
     }
 
     pub(super) fn spec(&self) -> WorkerSpec {
@@ -231,7 +241,8 @@ impl Workers {
             (address, WorkerStatus { address: address.to_string(), state, ..WorkerStatus::default() })
         });
         let mut statuses: BTreeMap<_, _> = connecting.collect();
-        statuses.extend(self.linked.iter().map(|(&id, worker)| (worker.address, worker.status(adapters(id)))));
+        statuses
+            .extend(self.linked.iter().map(|(&id, worker)| (worker.address, worker.status(adapters(id)))));
         statuses.into_values().collect()
     }
 

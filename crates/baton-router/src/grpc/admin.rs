@@ -4,7 +4,11 @@ use std::time::Duration;
 
 use baton_core::{Error, Reason};
 use baton_proto::v1::admin_server::Admin;
-use baton_proto::v1::{DrainWorkerRequest, DrainWorkerResponse, ListWorkersRequest, ListWorkersResponse, AddAdapterRequest, AddAdapterResponse, RemoveAdapterRequest, RemoveAdapterResponse, UpdateWeightsRequest, UpdateWeightsResponse};
+use baton_proto::v1::{
+    AddAdapterRequest, AddAdapterResponse, DrainWorkerRequest, DrainWorkerResponse, ListWorkersRequest,
+    ListWorkersResponse, RemoveAdapterRequest, RemoveAdapterResponse, UpdateWeightsRequest,
+    UpdateWeightsResponse,
+};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use tonic::{Request, Response, Status};
@@ -48,7 +52,10 @@ impl Admin for Service {
         answer.unwrap_or_else(declined).map(|()| Response::new(DrainWorkerResponse {})).map_err(status)
     }
 
-    async fn add_adapter(&self, request: Request<AddAdapterRequest>) -> Result<Response<AddAdapterResponse>, Status> {
+    async fn add_adapter(
+        &self,
+        request: Request<AddAdapterRequest>,
+    ) -> Result<Response<AddAdapterResponse>, Status> {
         let request = open_as_admin(request)?;
         self.fleet.add_adapter(request, unix_micros()).await.map(Response::new).map_err(status)
     }

@@ -192,13 +192,19 @@ impl Dialler {
 
     /// Keeps the fleet told of a link until it breaks, and says why it did.
     async fn serve(&self, Link { worker, connection, updates }: Link) -> Broken {
+        let mut is_draining = false;
         let broken = tokio::select! {
-            Err(broken) = self.relay(worker, updates) => broken,
+            Err(broken) = self.relay(worker, updates, &mut is_draining) => broken,
             broken = until_stalled(connection) => broken,
         };
         let end = if matches!(broken, Broken::Unreachable(_)) { LinkEnd::Closed } else { LinkEnd::GivenUp };
         self.fleet.unlinked(worker, end).await;
-        tracing::warn!("lost the worker at {}: {broken}", self.address);
+        // That is how a worker stops, and how it ends a switch.
+        if is_draining && end == LinkEnd::Closed {
+            tracing::info!("the draining worker at {} has ended its link", self.address);
+        } else {
+            tracing::warn!("lost the worker at {}: {broken}", self.address);
+        }
         broken
     }
 
@@ -206,10 +212,14 @@ impl Dialler {
         &self,
         worker: WorkerId,
         mut updates: Streaming<wire::LinkResponse>,
+        is_draining: &mut bool,
     ) -> Result<Infallible, Broken> {
         loop {
             match next(&mut updates).await? {
-                Message::Update(update) => self.fleet.updated(worker, update.try_into()?).await,
+                Message::Update(update) => {
+                    *is_draining = update.draining;
+                    self.fleet.updated(worker, update.try_into()?).await;
+                }
                 Message::Hello(_) => return Err(Broken::Unusable("it sent a second hello".into())),
             }
         }

@@ -13,19 +13,40 @@ use super::{Broken, Client, unless_silent};
 /// Several times the largest published tokenizer.
 const MOST_BYTES: usize = 256 << 20;
 
-/// By revision. The fleet's catalog is what keeps a model alive.
+#[derive(PartialEq, Eq, Hash)]
+enum Key {
+    Revision(String),
+    Contents(blake3::Hash),
+}
+
+/// The fleet's catalog is what keeps a model alive.
 #[derive(Default)]
-pub(super) struct Texts(Mutex<HashMap<String, Arc<Mutex<Weak<TextModel>>>>>);
+pub(super) struct Texts(Mutex<HashMap<Key, Arc<Mutex<Weak<TextModel>>>>>);
 
 impl Texts {
     /// Links that ask for one revision together wait for the first. If that fails, the next fetches.
     pub(super) async fn get(&self, client: &mut Client, revision: &str) -> Result<Arc<TextModel>, Broken> {
-        let slot = self.slot(revision).await;
+        let slot = self.slot(Key::Revision(revision.to_owned())).await;
         let mut slot = slot.lock().await;
         if let Some(text) = slot.upgrade() {
             return Ok(text);
         }
-        let files = fetch(client, revision).await?;
+        let text = self.parse(fetch(client, revision).await?).await?;
+        *slot = Arc::downgrade(&text);
+        Ok(text)
+    }
+
+    /// New weights mostly come with the same files, and parsing those again would keep a switched worker out for longer.
+    async fn parse(&self, files: TextFiles) -> Result<Arc<TextModel>, Broken> {
+        let mut hasher = blake3::Hasher::new();
+        for (name, bytes) in &files {
+            hasher.update(blake3::hash(name.as_bytes()).as_bytes()).update(blake3::hash(bytes).as_bytes());
+        }
+        let slot = self.slot(Key::Contents(hasher.finalize())).await;
+        let mut slot = slot.lock().await;
+        if let Some(text) = slot.upgrade() {
+            return Ok(text);
+        }
         let parsed = tokio::task::spawn_blocking(move || TextModel::new(&files)).await;
         let text = Arc::new(parsed.map_err(|panic| Broken::Unusable(panic.to_string()))??);
         *slot = Arc::downgrade(&text);
@@ -33,10 +54,10 @@ impl Texts {
     }
 
     /// Also drops the slots of revisions that are gone.
-    async fn slot(&self, revision: &str) -> Arc<Mutex<Weak<TextModel>>> {
+    async fn slot(&self, key: Key) -> Arc<Mutex<Weak<TextModel>>> {
         let mut slots = self.0.lock().await;
         slots.retain(|_, slot| Arc::get_mut(slot).is_none_or(|unused| unused.get_mut().strong_count() > 0));
-        Arc::clone(slots.entry(revision.to_owned()).or_default())
+        Arc::clone(slots.entry(key).or_default())
     }
 }
 

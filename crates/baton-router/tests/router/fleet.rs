@@ -69,23 +69,6 @@ async fn each_model_is_served_by_its_own_workers() {
 }
 
 #[tokio::test]
-async fn two_revisions_of_a_model_both_get_requests_until_one_drains() {
-    let (old, new) = (FakeWorker::start(), FakeWorker::with(|state| state.card.revision = "two".into()));
-    let router = TestRouter::start(&[&old, &new]).await;
-    let starts = |worker: &FakeWorker| worker.state().starts.len();
-    until(async || {
-        router.generate(request(1)).await.summary.is_some() && starts(&old) > 0 && starts(&new) > 0
-    })
-    .await;
-    router.drain(old.address, false).await.unwrap();
-    let before = starts(&new);
-    for _ in 0..20 {
-        router.generate(request(1)).await;
-    }
-    assert_eq!(starts(&new), before + 20);
-}
-
-#[tokio::test]
 async fn a_long_request_goes_to_the_pool_that_holds_it() {
     let (small, large) =
         (FakeWorker::with(|state| state.pool_tokens = 64), FakeWorker::with(|state| state.pool_tokens = 128));
@@ -115,6 +98,8 @@ async fn a_worker_is_found_by_name_and_listed_once() {
         page_tokens: 16,
         total_pages: 1 << 16,
         role: v1::WorkerRole::Both.into(),
+        revision: "one".into(),
+        adapter_slots: 8,
         ..Default::default()
     };
     assert_eq!(router.fleet().await.workers, [expected]);

@@ -12,7 +12,8 @@ use self::openai::OpenAi;
 const SAFE_VOCAB_SIZE: u32 = 30_000;
 
 pub(super) struct Target {
-    pub(super) model: String,
+    /// At least one.
+    pub(super) models: Vec<String>,
     pub(super) vocab_size: u32,
     client: Client,
 }
@@ -30,22 +31,26 @@ pub(super) struct Usage {
 }
 
 impl Target {
-    pub(super) async fn router(client: baton_client::Client, model: Option<&str>) -> Result<Self> {
+    pub(super) async fn router(client: baton_client::Client, wanted: &[String]) -> Result<Self> {
         let client = Grpc(client);
-        let models = client.models().await?;
-        let model = pick(models.iter().map(|model| model.name.clone()).collect(), model)?;
-        let vocab_size =
-            models.iter().find(|known| known.name == model).map_or(SAFE_VOCAB_SIZE, |known| known.vocab_size);
-        Ok(Self { model, vocab_size: vocab_size.max(1), client: Client::Grpc(client) })
+        let served = client.models().await?;
+        let base_models = served.iter().filter(|model| model.base_model.is_empty());
+        let models = match wanted {
+            [] => vec![only(base_models.map(|model| model.name.clone()).collect())?],
+            wanted => wanted.to_vec(),
+        };
+        let known = served.iter().filter(|model| models.contains(&model.name));
+        let vocab_size = known.map(|model| model.vocab_size).min().unwrap_or(SAFE_VOCAB_SIZE);
+        Ok(Self { models, vocab_size: vocab_size.max(1), client: Client::Grpc(client) })
     }
 
-    pub(super) async fn openai(url: &str, api_key: Option<&str>, model: Option<&str>) -> Result<Self> {
+    pub(super) async fn openai(url: &str, api_key: Option<&str>, wanted: &[String]) -> Result<Self> {
         let client = OpenAi::new(url, api_key)?;
-        let model = match model {
-            Some(model) => model.to_owned(),
-            None => pick(client.models().await?, None)?,
+        let models = match wanted {
+            [] => vec![only(client.base_models().await?)?],
+            wanted => wanted.to_vec(),
         };
-        Ok(Self { model, vocab_size: SAFE_VOCAB_SIZE, client: Client::OpenAi(client) })
+        Ok(Self { models, vocab_size: SAFE_VOCAB_SIZE, client: Client::OpenAi(client) })
     }
 
     pub(super) fn protocol(&self) -> &'static str {
@@ -58,23 +63,23 @@ impl Target {
     /// Asks for exactly `output_tokens` greedy tokens, and tells `on_tokens` how many each event holds.
     pub(super) async fn generate(
         &self,
+        model: &str,
         prompt: Vec<u32>,
         output_tokens: u32,
         on_tokens: impl FnMut(u64),
     ) -> Result<Usage> {
         match &self.client {
-            Client::Grpc(client) => client.generate(&self.model, prompt, output_tokens, on_tokens).await,
-            Client::OpenAi(client) => client.generate(&self.model, &prompt, output_tokens, on_tokens).await,
+            Client::Grpc(client) => client.generate(model, prompt, output_tokens, on_tokens).await,
+            Client::OpenAi(client) => client.generate(model, &prompt, output_tokens, on_tokens).await,
         }
     }
 }
 
-fn pick(mut served: Vec<String>, wanted: Option<&str>) -> Result<String> {
+fn only(mut served: Vec<String>) -> Result<String> {
     served.dedup();
-    match (wanted, served.as_slice()) {
-        (Some(wanted), _) => Ok(wanted.to_owned()),
-        (None, [only]) => Ok(only.clone()),
-        (None, []) => bail!("the server has no model yet; wait until it is ready"),
-        (None, _) => bail!("the server has several models: {}; choose one with --model", served.join(", ")),
+    match served.as_slice() {
+        [only] => Ok(only.clone()),
+        [] => bail!("the server has no model yet; wait until it is ready"),
+        _ => bail!("the server has several models: {}; choose one with --model", served.join(", ")),
     }
 }

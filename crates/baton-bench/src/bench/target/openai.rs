@@ -30,14 +30,16 @@ impl OpenAi {
         Ok(Self { client, base, api_key: api_key.map(str::to_owned) })
     }
 
-    pub(super) async fn models(&self) -> Result<Vec<String>> {
+    /// An adapter has a `parent`.
+    pub(super) async fn base_models(&self) -> Result<Vec<String>> {
         let url = format!("{}/models", self.base);
         let body = self.send(self.client.get(&url).timeout(SHORT_CALL)).await?.bytes().await?;
         let list: Value = serde_json::from_slice(&body).unwrap_or_default();
         let models = list["data"]
             .as_array()
             .with_context(|| format!("{url} lists no models; name one with --model"))?;
-        Ok(models.iter().filter_map(|model| Some(model["id"].as_str()?.to_owned())).collect())
+        let base_models = models.iter().filter(|model| model["parent"].is_null());
+        Ok(base_models.filter_map(|model| Some(model["id"].as_str()?.to_owned())).collect())
     }
 
     pub(super) async fn generate(

@@ -107,7 +107,10 @@ impl FleetState {
         let model = &worker.hello.card.name;
         let news = self.registry.merge(model, entries);
         if !news.is_empty() {
-            self.workers.of_model(model).filter(|(other, _)| *other != id).for_each(|(_, other)| other.register(&news));
+            self.workers
+                .of_model(model)
+                .filter(|(other, _)| *other != id)
+                .for_each(|(_, other)| other.register(&news));
             self.publish_catalog(now);
         }
     }
@@ -158,7 +161,10 @@ impl FleetState {
     fn adapter_workers(&self, model: &str) -> Vec<WorkerId> {
         let with_slots = || self.workers.of_model(model).filter(|(_, worker)| worker.takes_adapters());
         let any_is_ready = with_slots().any(|(_, worker)| !worker.hello.draining);
-        with_slots().filter(|(_, worker)| !(any_is_ready && worker.hello.draining)).map(|(id, _)| id).collect()
+        with_slots()
+            .filter(|(_, worker)| !(any_is_ready && worker.hello.draining))
+            .map(|(id, _)| id)
+            .collect()
     }
 
     fn readers(&self, model: &str) -> Result<Vec<WorkerId>> {
@@ -167,7 +173,8 @@ impl FleetState {
             return Ok(readers);
         }
         let is_current = |(_, worker): (_, &Worker)| worker.hello.version >= Version::ADAPTERS;
-        let advice = if self.workers.of_model(model).any(is_current) { "start" } else { "upgrade them, and start" };
+        let advice =
+            if self.workers.of_model(model).any(is_current) { "start" } else { "upgrade them, and start" };
         let message = format!(
             "no worker of {model:?} takes adapters; {advice} them with --allow-source and the folder or hub owner \
              that adapters come from"
@@ -199,7 +206,8 @@ impl FleetState {
                 workers += 1;
                 continue;
             }
-            let cause = read.outcome.as_ref().err().map_or("its source holds another", |error| &error.message);
+            let cause =
+                read.outcome.as_ref().err().map_or("its source holds another", |error| &error.message);
             tracing::warn!(%model, "the worker at {} lacks the adapter {name:?}: {cause}", read.address);
         }
         tracing::info!(%model, digest = %spec.digest, "added the adapter {name:?} from {}", spec.source);

@@ -44,7 +44,11 @@ pub(in crate::fleet) struct Holds {
 
 impl Holds {
     pub(in crate::fleet) fn set_draining(&mut self, id: WorkerId, draining: bool) {
-        if draining { self.draining.insert(id, None) } else { self.draining.remove(&id) };
+        if draining {
+            self.draining.insert(id, None)
+        } else {
+            self.draining.remove(&id)
+        };
     }
 
     pub(in crate::fleet) fn begin_lease(&mut self, revision: String) {
@@ -70,7 +74,8 @@ impl FleetState {
         for (&id, leased_until) in draining {
             let Some(worker) = self.workers.linked.get_mut(&id) else { continue };
             let is_held = worker.is_switch_held();
-            let is_needed = self.dispatcher.has_jobs_on(id) || (is_held && self.dispatcher.may_fall_back_on(id));
+            let is_needed =
+                self.dispatcher.has_jobs_on(id) || (is_held && self.dispatcher.may_fall_back_on(id));
             let revision = &worker.hello.card.revision;
             let is_leased = is_held && leases.contains_key(revision) && !self.publisher.is_ready(revision);
             let until = leased_until.unwrap_or(now + LEASE_WAIT);

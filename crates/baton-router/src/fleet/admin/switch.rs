@@ -30,7 +30,13 @@ pub(super) struct Switch {
 
 impl Switch {
     /// `None` while it is under way.
-    fn outcome(&mut self, now: Instant, address: SocketAddr, workers: &Workers, wait: Duration) -> Option<Result<()>> {
+    fn outcome(
+        &mut self,
+        now: Instant,
+        address: SocketAddr,
+        workers: &Workers,
+        wait: Duration,
+    ) -> Option<Result<()>> {
         if let Ok(answer) = self.answer.try_recv() {
             return Some(answer.map(drop));
         }

@@ -39,7 +39,12 @@ enum Stage {
 }
 
 impl FleetState {
-    pub(super) fn begin_update(&mut self, request: UpdateWeightsRequest, progress: ProgressSender, unix_micros: u64) {
+    pub(super) fn begin_update(
+        &mut self,
+        request: UpdateWeightsRequest,
+        progress: ProgressSender,
+        unix_micros: u64,
+    ) {
         let UpdateWeightsRequest { model, source } = request;
         self.drop_cancelled_updates();
         let checked = self.base_model_name("model", &model).and_then(|model| {
@@ -52,7 +57,14 @@ impl FleetState {
             Ok((model, Stage::Checking(Reading::new(Subject::Checkpoint, source, readers)?)))
         });
         match checked {
-            Ok((model, stage)) => self.admin.updates.push(Update { model, unix_micros, stage, moving: None, has_stamped: false, progress }),
+            Ok((model, stage)) => self.admin.updates.push(Update {
+                model,
+                unix_micros,
+                stage,
+                moving: None,
+                has_stamped: false,
+                progress,
+            }),
             Err(error) => _ = progress.send(UpdateEvent::Ended(Err(error))),
         }
     }
@@ -69,7 +81,9 @@ impl FleetState {
 
     /// Tells the update that asked for a switch, if any did, how that has ended.
     pub(super) fn report_switch(&mut self, address: SocketAddr, outcome: Result<()>) {
-        let Some(mut update) = self.admin.updates.extract_if(.., |update| update.moving == Some(address)).next() else {
+        let Some(mut update) =
+            self.admin.updates.extract_if(.., |update| update.moving == Some(address)).next()
+        else {
             return;
         };
         update.moving = None;
@@ -119,7 +133,8 @@ impl FleetState {
         let has_revision = |worker: &Worker| worker.hello.card.revision == checkpoint.revision;
         // A draining worker comes last, as it may be about to exit.
         let lacking = self.workers.of_model(model).filter(|(_, worker)| !has_revision(worker));
-        if let Some((id, worker)) = lacking.min_by_key(|(_, worker)| (worker.hello.draining, worker.address)) {
+        if let Some((id, worker)) = lacking.min_by_key(|(_, worker)| (worker.hello.draining, worker.address))
+        {
             update.moving = Some(worker.address);
             self.begin_switch(now, id, checkpoint.clone());
             return Ok(false);
@@ -129,7 +144,8 @@ impl FleetState {
         }
         // Those that had the revision before take the stamp, which makes it the preferred one.
         if !std::mem::replace(&mut update.has_stamped, true) {
-            let unstamped = self.workers.of_model(model).filter(|(_, worker)| worker.switched_at() < checkpoint.stamp);
+            let unstamped =
+                self.workers.of_model(model).filter(|(_, worker)| worker.switched_at() < checkpoint.stamp);
             for id in unstamped.map(|(id, _)| id).collect::<Vec<_>>() {
                 self.begin_switch(now, id, checkpoint.clone());
             }

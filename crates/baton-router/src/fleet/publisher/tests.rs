@@ -45,7 +45,11 @@ fn a_model_with_no_worker_is_unlisted_and_freed_and_then_unknown_unless_an_addre
         for (seconds, refusal) in [(59, None), (60, Some(Reason::Unavailable)), (660, Some(last))] {
             wait(state, start + Duration::from_secs(seconds));
             let catalog = fleet.catalog().borrow();
-            assert_eq!(catalog.find("gone", "").err().map(|error| error.reason), refusal, "after {seconds} s");
+            assert_eq!(
+                catalog.find("gone", "").err().map(|error| error.reason),
+                refusal,
+                "after {seconds} s"
+            );
             assert_eq!(catalog.models().len(), 1 + usize::from(refusal.is_none()), "after {seconds} s");
             assert_eq!(tokenizer.strong_count(), usize::from(refusal.is_none()), "after {seconds} s");
         }

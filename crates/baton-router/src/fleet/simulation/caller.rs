@@ -11,8 +11,9 @@ use rand::prelude::*;
 use tokio::time::Instant;
 
 use super::toy;
+use super::weights::FIRST_REVISION;
 use crate::access::Call;
-use crate::fleet::{Fleet, Outcome, Progress, Run, Submission};
+use crate::fleet::{Catalog, Fleet, Model, Outcome, Progress, Run, Submission};
 use crate::telemetry::{Metrics, Operation, Record};
 
 pub(super) struct Asked {
@@ -27,6 +28,15 @@ pub(super) struct Asked {
 pub(super) struct Caller {
     job: Job,
     tenant: &'static str,
+    /// Its `model` and `revision`.
+    pub(super) name: &'static str,
+    pub(super) pinned: &'static str,
+    /// That of its latest try.
+    model: Option<Arc<Model>>,
+    /// Whether that try ended because the revision was gone or full.
+    pub(super) lost_revision: bool,
+    /// Whether that try has had a token.
+    pub(super) gained_tokens: bool,
     expected: Vec<Vec<TokenId>>,
     /// How many of them each choice has received.
     received: Vec<usize>,
@@ -59,29 +69,64 @@ impl Caller {
             stopping: Stopping { max_tokens, context_limit: toy::CONTEXT, ..Stopping::default() },
             ..Generation::default()
         };
-        let task = Task::Generate(Box::new(generation.clone()));
+        let task = Task::Generate(Box::new(generation));
         let spec = JobSpec { prompt, cache_root: PageHash::root(tenant, ""), adapter: None, priority, task };
-        let job = Job::new(spec, &toy::card()).unwrap();
-        let expected = (0..choices as u32).map(|choice| toy::expected(&job, &generation, choice)).collect();
-        let (received, (ended, deadline, run, asleep, cancelled, done)) =
-            (vec![0; choices], Default::default());
-        Self { job, tenant, expected, received, ended, deadline, run, asleep, cancelled, done }
+        Self {
+            job: Job::new(spec, &toy::card(FIRST_REVISION)).unwrap(),
+            tenant,
+            name: "",
+            pinned: "",
+            model: None,
+            lost_revision: false,
+            gained_tokens: false,
+            expected: vec![Vec::new(); choices],
+            received: vec![0; choices],
+            ended: Vec::new(),
+            deadline: None,
+            run: None,
+            asleep: false,
+            cancelled: false,
+            done: false,
+        }
     }
 
     pub(super) fn has_tokens(&self) -> bool {
         self.received.iter().any(|&count| count > 0)
     }
 
-    /// Sends the request with the tokens received so far. False if the router knows no model yet.
+    pub(super) fn has_adapter(&self) -> bool {
+        self.job.adapter.is_some()
+    }
+
+    /// Finds its model as the API does. Until it has had a token, it expects those of whichever it gets.
+    fn find_model(&mut self, catalog: &Catalog) -> Result<Arc<Model>, Error> {
+        let model = match &self.model {
+            Some(first) if self.has_tokens() => return catalog.find_resumed(self.name, &first.revision()),
+            Some(left) if self.lost_revision => catalog.find_instead(left)?,
+            _ => catalog.find(self.name, self.pinned)?,
+        };
+        assert!(self.pinned.is_empty() || self.pinned == model.card.revision, "a pin was ignored");
+        assert_eq!(model.adapter.is_some(), !self.name.is_empty());
+        let adapter = model.adapter.as_ref().map(|adapter| adapter.spec.clone());
+        self.job = Job::new(JobSpec { adapter, ..self.job.clone().into_spec() }, &model.card).unwrap();
+        let Task::Generate(generation) = &self.job.task else { panic!("callers only generate") };
+        for (choice, expected) in (0..).zip(&mut self.expected) {
+            *expected = toy::expected(&self.job, generation, choice, &model.card.revision);
+        }
+        Ok(model)
+    }
+
+    /// Sends the request with the tokens received so far, unless the router has no model for it.
     pub(super) fn call(
         &mut self,
         now: Instant,
         router: usize,
         fleet: &Fleet,
         metrics: &Arc<Metrics>,
-    ) -> bool {
-        let Ok(model) = fleet.catalog().borrow().find("") else { return false };
-        let mut spec = self.job.clone().into_spec();
+    ) -> Result<(), Error> {
+        let model = self.find_model(&fleet.catalog().borrow())?;
+        let adapter = model.adapter.as_ref().map(|adapter| adapter.spec.clone());
+        let mut spec = JobSpec { adapter, ..self.job.clone().into_spec() };
         if let Task::Generate(generation) = &mut spec.task {
             let given =
                 self.expected.iter().zip(&self.received).map(|(tokens, &count)| Some(tokens[..count].into()));
@@ -90,6 +135,7 @@ impl Caller {
         let job = Job::new(spec, &model.card).unwrap();
         let request = Request {
             tenant: self.tenant.into(),
+            may_spill: self.pinned.is_empty() && !self.has_tokens() && !self.lost_revision,
             ..Request::new(&job, &model.card.revision, model.page_tokens)
         };
         let deadline = self.deadline;
@@ -101,7 +147,8 @@ impl Caller {
             router,
         ));
         self.ended = vec![false; self.expected.len()];
-        true
+        (self.model, self.lost_revision, self.gained_tokens) = (Some(model), false, false);
+        Ok(())
     }
 
     /// Reads what waits, and gives the end of this try once that has come.
@@ -134,6 +181,7 @@ impl Caller {
         };
         let (expected, received) = (&self.expected[choice], &mut self.received[choice]);
         assert_eq!(token.as_ref(), expected.get(*received), "token {received} of choice {choice}");
+        self.gained_tokens |= token.is_some();
         *received += usize::from(token.is_some());
         assert_eq!(ends, *received == expected.len(), "the ending of choice {choice}");
         assert!(!std::mem::replace(&mut self.ended[choice], ends), "choice {choice} ended twice");

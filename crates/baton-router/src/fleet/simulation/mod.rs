@@ -1,13 +1,14 @@
 //! Routers, links and workers together in virtual time, under seeded faults.
 //!
 //! The fleet's state, the dispatcher and the engine are the real ones. The model, the network, the
-//! links' dialling and the copying of pages are stand-ins.
+//! links' dialling, the copying of pages and the loading of weights are stand-ins.
 //! `BATON_SIMULATION_SEEDS=FIRST..END` chooses the seeds.
 
 mod caller;
 mod pages;
 mod state;
 mod toy;
+mod weights;
 mod worker;
 mod world;
 
@@ -17,7 +18,7 @@ use std::sync::Arc;
 
 use baton_text::TextModel;
 use pages::{Fault, PageKind};
-use world::World;
+use world::{Flaw, World};
 
 pub(super) fn address(worker: usize) -> SocketAddr {
     SocketAddr::from(([127, 0, 0, 1], worker as u16))
@@ -62,24 +63,41 @@ fn every_request_ends_once_with_its_own_tokens_or_a_clear_error_and_nothing_leak
             "prefetched snapshot pages",
             "transfers with part of a snapshot",
         ];
-        for path in paths.into_iter().chain(errors).chain(transfers).chain(Fault::ALL.map(Fault::name)) {
+        let changes = [
+            "added adapters",
+            "removed adapters",
+            "completed with an adapter",
+            "hand-offs with an adapter",
+            "adapters pushed out of a slot",
+            "starts that could not read their adapter",
+            "complete updates",
+            "failed updates",
+            "switches with no update under way",
+            "requests prepared again",
+            "REVISION_NOT_FOUND",
+        ];
+        let faults = Fault::ALL.map(Fault::name);
+        for path in paths.into_iter().chain(errors).chain(transfers).chain(faults).chain(changes) {
             assert!(tally.0.get(path).is_some_and(|&count| count > 0), "no seed led to {path}");
         }
     }
 }
 
 #[test]
-fn a_corrupt_page_that_nobody_checks_fails_the_simulation() {
-    let fails = |kind, seed| {
+fn a_worker_that_skips_a_check_fails_the_simulation() {
+    let fails = |flaw, seed| {
         let run = || {
             let mut tally = Tally::default();
             let mut world = World::new(seed, &mut tally);
-            world.unchecked = Some(kind);
+            world.flaw = Some(flaw);
             world.run();
         };
         std::panic::catch_unwind(run).is_err()
     };
-    for kind in [PageKind::Kv, PageKind::Snapshot] {
-        assert!((0..300).any(|seed| fails(kind, seed)), "{kind:?}");
+    let unchecked = [PageKind::Kv, PageKind::Snapshot].map(Flaw::Unchecked);
+    for flaw in
+        unchecked.into_iter().chain([Flaw::KeepsOldAdapter, Flaw::KeepsOldWeights])
+    {
+        assert!((0..300).any(|seed| fails(flaw, seed)), "{flaw:?}");
     }
 }

@@ -37,8 +37,9 @@ fn checksum(entries: &[Entry]) -> u64 {
 pub(super) struct Transfer {
     pub(super) wanted: Wanted,
     pub(super) purpose: Purpose,
-    /// The process that asked, and its model's cache groups.
+    /// The process that asked, and its model's revision and cache groups.
     pub(super) instance: u64,
+    pub(super) revision: String,
     pub(super) paging: Paging,
 }
 

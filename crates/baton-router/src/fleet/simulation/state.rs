@@ -11,8 +11,9 @@ use baton_engine::{MAX_STATE_WRITES, Step};
 use super::toy::{Entry, Pages, digest};
 
 /// What each place holds on one page of the state after `tokens`.
-fn entry(group: usize, tokens: &[TokenId]) -> Entry {
-    Entry { group, position: tokens.len(), token: TokenId(digest(tokens.iter().copied()) as u32) }
+fn entry(group: usize, tokens: &[Entry]) -> Entry {
+    let token = TokenId(digest(tokens.iter().map(|entry| entry.token)) as u32);
+    Entry { group, position: tokens.len(), token, weights: tokens.last().map_or(0, |entry| entry.weights) }
 }
 
 /// Runs the recurrent part of one step's rows, and checks that they keep to the executor's contract.
@@ -31,7 +32,7 @@ impl<'a> Recurrence<'a> {
     }
 
     /// `tokens` are those of the row's sequence, up to the row's last.
-    pub(super) fn run_row(&mut self, index: usize, tokens: &[TokenId], pool: &mut Pages) {
+    pub(super) fn run_row(&mut self, index: usize, tokens: &[Entry], pool: &mut Pages) {
         let Some(state) = self.step.states.get(index) else { return };
         let start = self.step.rows[index].position as usize;
         assert_eq!(state.read.is_none(), start == 0, "a row starts from zeros at position 0 alone");

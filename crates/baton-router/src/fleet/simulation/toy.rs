@@ -1,5 +1,5 @@
 //! A model for the real engine. It draws each token from a hash of all that the KV pages
-//! hold before it, so a lost, doubled or stale token changes every later one.
+//! hold before it, so a lost, doubled or stale token changes every later one. So do other weights.
 //!
 //! Some workers also keep the tokens in sliding cache groups, or in a [recurrent state](super::state). Both must agree
 //! with the full group.
@@ -7,12 +7,13 @@
 use std::time::Duration;
 
 use baton_core::{
-    CacheKind, Capacity, Draw, Drawn, Ending, Generation, Job, ModelCard, NoiseKey, PageId, Paging, Result,
-    Rules, TokenId, Window,
+    AdapterDigest, CacheKind, Capacity, Draw, Drawn, Ending, Generation, Job, ModelCard, NoiseKey, PageId,
+    Paging, Result, Rules, TokenId, Window,
 };
 use baton_engine::{CacheGroup, DeviceError, Executor, Input, ModelSize, Pick, Readback, Step, Transfer};
 
 use super::state::Recurrence;
+use super::worker::Settings;
 
 pub(super) const STEP: Duration = Duration::from_millis(10);
 pub(super) const CONTEXT: u32 = 48;
@@ -28,14 +29,20 @@ pub(super) const MODELS: [&[CacheKind]; 4] = [
     &[SLIDING, CacheKind::Full, CacheKind::State { pages: 2 }],
 ];
 
-pub(super) fn card() -> ModelCard {
-    let (name, revision) = ("toy".into(), "one".into());
+pub(super) fn card(revision: &str) -> ModelCard {
+    let (name, revision) = ("toy".into(), revision.into());
     ModelCard { name, revision, context_length: CONTEXT, vocab_size: VOCABULARY, ..ModelCard::default() }
 }
 
 pub(super) fn digest(context: impl Iterator<Item = TokenId>) -> u64 {
     context
         .fold(1, |sum, token| (sum ^ u64::from(token.0)).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29))
+}
+
+/// Stands for all the weights that a token is computed with.
+fn weights_of(revision: &str, adapter: Option<AdapterDigest>) -> u64 {
+    let bytes = revision.bytes().chain(adapter.into_iter().flat_map(|adapter| adapter.0));
+    digest(bytes.map(|byte| TokenId(byte.into())))
 }
 
 fn draw(digest: u64, noise: NoiseKey) -> TokenId {
@@ -83,10 +90,11 @@ impl Rules for ToyRules {
 }
 
 /// A choice's whole output, with no engine.
-pub(super) fn expected(job: &Job, generation: &Generation, choice: u32) -> Vec<TokenId> {
+pub(super) fn expected(job: &Job, generation: &Generation, choice: u32, revision: &str) -> Vec<TokenId> {
+    let weights = weights_of(revision, job.adapter.as_ref().map(|adapter| adapter.digest));
     let (mut rules, mut tokens) = (ToyRules::new(job, generation, choice), job.prompt.clone());
     loop {
-        let token = draw(digest(tokens.iter().copied()), rules.noise());
+        let token = draw(weights ^ digest(tokens.iter().copied()), rules.noise());
         tokens.push(token);
         if rules.take(token).is_some() {
             return tokens.split_off(job.prompt.len());
@@ -99,6 +107,7 @@ pub(super) struct Entry {
     pub(super) group: usize,
     pub(super) position: usize,
     pub(super) token: TokenId,
+    pub(super) weights: u64,
 }
 
 /// What lies at each place of each page.
@@ -115,6 +124,9 @@ pub(super) struct ToyDevice {
     groups: Vec<CacheGroup>,
     paging: Paging,
     pub(super) pool: Pages,
+    pub(super) revision: String,
+    /// By slot. `None` while it is empty or being filled.
+    pub(super) adapters: Vec<Option<AdapterDigest>>,
     slots: Vec<TokenId>,
     /// One digest for each output of the newest step.
     outputs: Vec<u64>,
@@ -123,7 +135,8 @@ pub(super) struct ToyDevice {
 
 impl ToyDevice {
     /// Its pool holds one whole context and `spare_pages` more.
-    pub(super) fn new(kinds: &[CacheKind], spare_pages: u32, slots: u32) -> Self {
+    pub(super) fn new(kinds: &[CacheKind], settings: &Settings, revision: &str) -> Self {
+        let Settings { spare_pages, slots, .. } = *settings;
         let paging = Paging::new(PAGE_TOKENS, kinds);
         let pages = paging.most_pages(CONTEXT as usize) as u32 + spare_pages;
         let group = |&kind| CacheGroup { kind, kv_bytes_per_token: 1e3, flops_per_pair: 1e3 };
@@ -132,6 +145,8 @@ impl ToyDevice {
             groups: kinds.iter().map(group).collect(),
             paging,
             pool: Pages(vec![Entry::default(); (pages * PAGE_TOKENS) as usize]),
+            revision: revision.into(),
+            adapters: vec![None; settings.adapters.slots],
             slots: vec![EOS; slots as usize],
             outputs: Vec::new(),
             drawn: Vec::new(),
@@ -152,6 +167,10 @@ impl Executor for ToyDevice {
         &self.groups
     }
 
+    fn adapter_slots(&self) -> usize {
+        self.adapters.len()
+    }
+
     fn forward(&mut self, step: &Step) -> Result<(), DeviceError> {
         self.outputs.clear();
         let kv_groups = self.paging.kv_groups().len();
@@ -163,13 +182,16 @@ impl Executor for ToyDevice {
                 page.index() * page_tokens + position % page_tokens
             };
             let full_group = kv_groups - 1;
+            let slot = step.adapters.get(index).copied().flatten();
+            let adapter = slot.map(|slot| self.adapters[slot.index()].expect("a row's slot is filled"));
+            let weights = weights_of(&self.revision, adapter);
             for (position, input) in (row.position as usize..).zip(row.inputs.clone()) {
                 let token = match step.inputs[input as usize] {
                     Input::Token(token) => token,
                     Input::Slot(slot) => self.slots[slot.index()],
                 };
                 for group in 0..kv_groups {
-                    self.pool.0[place(group, position)] = Entry { group, position, token };
+                    self.pool.0[place(group, position)] = Entry { group, position, token, weights };
                 }
                 let token_at = |seen: usize| self.pool.0[place(full_group, seen)].token;
                 for (group, CacheGroup { kind, .. }) in self.groups.iter().enumerate() {
@@ -177,17 +199,21 @@ impl Executor for ToyDevice {
                     for seen in (0..position).filter(|&seen| seen < sinks || seen + span > position) {
                         assert_eq!(
                             self.pool.0[place(group, seen)],
-                            Entry { group, position: seen, token: token_at(seen) }
+                            Entry { group, position: seen, token: token_at(seen), weights }
                         );
                     }
                 }
                 if step.outputs.contains(&input) {
-                    self.outputs.push(digest((0..=position).map(token_at)));
+                    self.outputs.push(weights ^ digest((0..=position).map(token_at)));
                 }
             }
             let end = row.position as usize + row.inputs.len();
-            let tokens: Vec<_> = (0..end).map(|seen| self.pool.0[place(full_group, seen)].token).collect();
-            recurrence.run_row(index, &tokens, &mut self.pool);
+            let entries: Vec<_> = (0..end).map(|seen| self.pool.0[place(full_group, seen)]).collect();
+            assert!(
+                entries.iter().all(|entry| entry.weights == weights),
+                "a row reads a page of other weights"
+            );
+            recurrence.run_row(index, &entries, &mut self.pool);
         }
         Ok(())
     }

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use baton_core::{CacheKind, Job, Load, PageHash, Report, Role, Rules, Task, TierPages};
-use baton_engine::{Arrival, Engine, EngineConfig, JobKey, PageChain, PageName, TierIndex};
+use baton_core::{CacheKind, Job, Load, PageHash, Report, Residence, Role, Rules, Task, TierPages};
+use baton_engine::{AdapterLoad, Arrival, Engine, EngineConfig, JobKey, PageChain, PageName, TierIndex};
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::{Hello, Peer, Prefetch, Update, Version};
 use rand::prelude::*;
 
 use super::pages::{HostTier, Page, Purpose, Transfer, Wanted};
 use super::toy::{ToyDevice, ToyRules, card};
+use super::weights::{AdapterSettings, FIRST_REVISION, Weights};
 
 /// What a worker tells routers that a token of prefill takes. The toy's own steps take the same time
 /// whatever they hold, so no fetch or hand-off would ever pay.
@@ -22,14 +23,17 @@ pub(super) struct ToyWorker {
     pub(super) instance: u64,
     /// What it has asked for since the world last looked.
     pub(super) transfers: Vec<Transfer>,
-    version: Version,
-    role: Role,
+    pub(super) adapter_loads: Vec<AdapterLoad>,
+    pub(super) bad_sources: u64,
+    pub(super) weights: Weights,
+    settings: Settings,
     host: Arc<HostTier>,
     reports: Vec<(JobKey, Report)>,
     prefetched: Vec<JobKey>,
 }
 
 /// How one worker differs from another of the same model.
+#[derive(Clone, Copy)]
 pub(super) struct Settings {
     /// Those of its pool beyond one whole context.
     pub(super) spare_pages: u32,
@@ -37,59 +41,115 @@ pub(super) struct Settings {
     pub(super) version: Version,
     pub(super) role: Role,
     pub(super) host_pages: usize,
+    pub(super) adapters: AdapterSettings,
 }
 
 impl Settings {
-    pub(super) fn random(kinds: &[CacheKind], random: &mut StdRng) -> Self {
+    pub(super) fn random(kinds: &[CacheKind], share_of_old: f64, random: &mut StdRng) -> Self {
         // States take room too, and without more of it few sequences would run together or leave a snapshot.
         let has_state = matches!(kinds.last(), Some(CacheKind::State { .. }));
         let spare_pages = random.random_range(0..if has_state { 40 } else { 12 });
         let slots = random.random_range(2..8);
-        if random.random_bool(0.15) {
+        if random.random_bool(share_of_old) {
             return Self {
                 spare_pages,
                 slots,
                 version: Version::EVEN_IF_DRAINING,
                 role: Role::Both,
                 host_pages: 0,
+                adapters: AdapterSettings::default(),
             };
         }
         let role = *[Role::Both, Role::Prefill, Role::Decode].choose(random).unwrap();
         let host_pages = *[0, 6, 40].choose(random).unwrap();
-        Self { spare_pages, slots, version: Version::NEWEST, role, host_pages }
+        Self {
+            spare_pages,
+            slots,
+            version: Version::NEWEST,
+            role,
+            host_pages,
+            adapters: AdapterSettings::random(random),
+        }
     }
+}
+
+fn new_engine(
+    kinds: &[CacheKind],
+    settings: &Settings,
+    revision: &str,
+) -> (Engine<ToyDevice>, Arc<HostTier>) {
+    let mut engine = Engine::new(ToyDevice::new(kinds, settings, revision), EngineConfig::default()).unwrap();
+    let host = Arc::new(HostTier::new(settings.host_pages, engine.paging()));
+    if settings.host_pages > 0 {
+        engine = engine.with_tiers(Arc::clone(&host));
+    }
+    (engine, host)
 }
 
 impl ToyWorker {
     pub(super) fn new(kinds: &[CacheKind], settings: Settings, instance: u64) -> Self {
-        let Settings { spare_pages, slots, version, role, host_pages } = settings;
-        let mut engine =
-            Engine::new(ToyDevice::new(kinds, spare_pages, slots), EngineConfig::default()).unwrap();
-        let host = Arc::new(HostTier::new(host_pages, engine.paging()));
-        if host_pages > 0 {
-            engine = engine.with_tiers(Arc::clone(&host));
+        let (engine, host) = new_engine(kinds, &settings, FIRST_REVISION);
+        let (draining, refusals, transfers, adapter_loads, bad_sources, reports, prefetched) =
+            Default::default();
+        let weights = Weights::new(settings.adapters);
+        Self {
+            engine,
+            draining,
+            refusals,
+            instance,
+            transfers,
+            adapter_loads,
+            bad_sources,
+            weights,
+            settings,
+            host,
+            reports,
+            prefetched,
         }
-        let (draining, refusals, transfers, reports, prefetched) = Default::default();
-        Self { engine, draining, refusals, instance, transfers, version, role, host, reports, prefetched }
     }
 
     pub(super) fn hello(&self) -> Hello {
         Hello {
-            version: self.version,
+            version: self.settings.version,
             instance: self.instance,
-            card: card(),
-            fingerprint: "toy".into(),
+            card: card(&self.weights.revision),
+            fingerprint: self.weights.revision.clone(),
             capacity: self.engine.capacity(),
             cache_groups: self.engine.cache_kinds(),
             load: self.load(),
-            draining: self.draining,
+            draining: self.is_draining(),
             pages: self.engine.shareable_pages().collect(),
-            role: self.role,
+            role: self.settings.role,
             page_bytes: 1000,
             tier_capacity: TierPages { host: self.host.capacity as u64, disk: 0 },
             host_pages: self.host.reported(),
-            ..Hello::default()
+            ..if self.can_switch() { self.weights.hello() } else { Hello::default() }
         }
+    }
+
+    pub(super) fn can_switch(&self) -> bool {
+        self.settings.version >= Version::ADAPTERS
+    }
+
+    fn is_draining(&self) -> bool {
+        self.draining || self.weights.is_switching()
+    }
+
+    /// Whether it has new weights, and so an empty cache and the new `instance`.
+    pub(super) fn finish_switch(&mut self, instance: u64) -> bool {
+        if !self.weights.finish_loading() {
+            return false;
+        }
+        (self.engine, self.host) =
+            new_engine(&self.engine.cache_kinds(), &self.settings, &self.weights.revision);
+        self.instance = instance;
+        true
+    }
+
+    pub(super) fn finish_adapter_load(&mut self, load: AdapterLoad) {
+        self.engine.executor_mut().adapters[load.slot.index()].get_or_insert(load.adapter);
+        self.weights.move_adapter(load.adapter, Residence::Device);
+        self.engine.finish_adapter_load(load.slot);
     }
 
     fn load(&self) -> Load {
@@ -101,26 +161,41 @@ impl ToyWorker {
     pub(super) fn handle_command(&mut self, link: u64, command: Command) {
         match command {
             Command::Start(mut start) => {
-                assert!(start.version <= self.version.0, "a start needs a later version");
-                let job = Job::new(start.take_job().unwrap(), &card()).unwrap();
+                assert!(start.version <= self.settings.version.0, "a start needs a later version");
+                let job = Job::new(start.take_job().unwrap(), &card(&self.weights.revision)).unwrap();
                 self.start(JobKey { link, id: start.id }, &job, start.even_if_draining, start.take_peer());
             }
             Command::Cancel(id) => self.engine.cancel(|job| job == JobKey { link, id }),
             Command::Drain(draining) => self.draining = draining,
             Command::Prefetch(prefetch) => {
-                assert!(self.version >= Version::PEER_FETCH, "a prefetch needs a later version");
+                assert!(self.settings.version >= Version::PEER_FETCH, "a prefetch needs a later version");
                 let Prefetch { id, peer, pages } = prefetch.try_into().unwrap();
                 self.fetch(peer, vec![pages], Purpose::Prefetch(JobKey { link, id }));
             }
+            _ if !self.can_switch() => panic!("a command needs a later version"),
+            Command::Admin(command) => self.weights.handle_command(link, command),
+            Command::Register(register) => {
+                register
+                    .entries
+                    .into_iter()
+                    .for_each(|entry| self.weights.register(entry.try_into().unwrap()));
+            }
+            Command::HoldSwitch(true) => _ = self.weights.holds.insert(link),
+            Command::HoldSwitch(false) => _ = self.weights.holds.remove(&link),
         }
     }
 
     fn start(&mut self, key: JobKey, job: &Job, even_if_draining: bool, peer: Option<Peer>) {
-        if (self.draining && !even_if_draining) || !self.engine.load().has_room(job.priority) {
+        let is_closed = self.weights.is_loading() || (self.is_draining() && !even_if_draining);
+        if is_closed || !self.engine.load().has_room(job.priority) {
             self.refusals += 1;
             return self.reports.push((key, Report::Refused));
         }
         self.reports.push((key, Report::Accepted));
+        if let Some(Err(error)) = job.adapter.as_ref().map(|spec| self.weights.provide(spec)) {
+            self.bad_sources += 1;
+            return self.reports.push((key, Report::Failed(error)));
+        }
         let Task::Generate(generation) = &job.task else { panic!("callers only generate") };
         let mut running: Vec<(u32, Box<dyn Rules>)> = Vec::new();
         for (choice, given) in generation.running_choices() {
@@ -149,7 +224,8 @@ impl ToyWorker {
 
     fn ask(&mut self, wanted: Wanted, purpose: Purpose) {
         let paging = self.engine.paging().clone();
-        self.transfers.push(Transfer { wanted, purpose, instance: self.instance, paging });
+        let revision = self.weights.revision.clone();
+        self.transfers.push(Transfer { wanted, purpose, instance: self.instance, revision, paging });
     }
 
     /// The pages that it answers with.
@@ -183,7 +259,8 @@ impl ToyWorker {
     /// What it has of the pages. A process that has replaced the one that the router named may be unlike it.
     pub(super) fn send(&mut self, transfer: &Transfer) -> Vec<Page> {
         let mut pages = Vec::new();
-        if self.version < Version::PEER_FETCH || *self.engine.paging() != transfer.paging {
+        let is_alike = *self.engine.paging() == transfer.paging && self.weights.revision == transfer.revision;
+        if self.settings.version < Version::PEER_FETCH || !is_alike {
             return pages;
         }
         let names = self.offer(transfer);
@@ -224,14 +301,20 @@ impl ToyWorker {
         for load in news.loads {
             self.ask(Wanted::FromHost(load.names), Purpose::Load(load.id));
         }
+        for replaced in news.adapter_loads.iter().filter_map(|load| load.replaces) {
+            self.weights.move_adapter(replaced, Residence::Host);
+        }
+        self.adapter_loads.extend(news.adapter_loads);
+        let weights_news = self.weights.take_news();
         let reports = [std::mem::take(&mut self.reports), news.reports].concat();
         let pages = [news.pages, self.host.take_events()].concat();
-        let (prefetched, load, draining) = (std::mem::take(&mut self.prefetched), self.load(), self.draining);
+        let (prefetched, load, draining) =
+            (std::mem::take(&mut self.prefetched), self.load(), self.is_draining());
         move |link| {
             let own = reports.iter().filter(|(key, _)| key.link == link);
             let reports = own.map(|(key, report)| (key.id, report.clone())).collect();
             let prefetched = prefetched.iter().filter(|key| key.link == link).map(|key| key.id).collect();
-            Update { reports, pages: pages.clone(), load, draining, prefetched }
+            Update { reports, pages: pages.clone(), load, draining, prefetched, ..weights_news(link) }
         }
     }
 }

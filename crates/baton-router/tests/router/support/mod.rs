@@ -115,11 +115,7 @@ impl TestRouter {
     }
 
     pub(crate) async fn fleet(&self) -> v1::ListWorkersResponse {
-        self.admin()
-            .list_workers(v1::ListWorkersRequest {})
-            .await
-            .unwrap()
-            .into_inner()
+        self.admin().list_workers(v1::ListWorkersRequest {}).await.unwrap().into_inner()
     }
 
     pub(crate) async fn drain(&self, address: impl ToString, undo: bool) -> Result<(), Status> {
@@ -132,9 +128,17 @@ impl TestRouter {
     }
 
     /// Adds or replaces an adapter of the only base model.
-    pub(crate) async fn add_adapter(&self, name: &str, source: &str) -> Result<v1::AddAdapterResponse, Status> {
-        let request =
-            v1::AddAdapterRequest { name: name.into(), source: source.into(), replace: true, ..Default::default() };
+    pub(crate) async fn add_adapter(
+        &self,
+        name: &str,
+        source: &str,
+    ) -> Result<v1::AddAdapterResponse, Status> {
+        let request = v1::AddAdapterRequest {
+            name: name.into(),
+            source: source.into(),
+            replace: true,
+            ..Default::default()
+        };
         Ok(soon(self.admin().add_adapter(request)).await?.into_inner())
     }
 

@@ -33,6 +33,7 @@ impl World<'_> {
     pub(super) fn crash_worker(&mut self, worker: usize) {
         self.workers[worker].0 = self.new_worker();
         self.crashes += 1;
+        self.has_lost_link = true;
         for key in self.keys(|link| link.worker == worker && link.at_worker) {
             self.links.get_mut(&key).unwrap().at_worker = false;
             // Some of what it sent last gets through.
@@ -42,6 +43,8 @@ impl World<'_> {
 
     pub(super) fn crash_router(&mut self, router: usize) {
         self.routers[router] = self.new_router(router);
+        self.updated.take_if(|updated| updated.router == router);
+        self.has_lost_link = true;
         for key in self.keys(|link| link.router == router && link.at_router.is_some()) {
             self.links.get_mut(&key).unwrap().at_router = None;
             self.within(self.longest_delay, Event::WorkerNotices(key));
@@ -49,6 +52,7 @@ impl World<'_> {
     }
 
     pub(super) fn partition(&mut self) {
+        self.has_lost_link = true;
         if let Some(&key) = self.keys(|link| link.at_router.is_some()).choose(&mut self.random) {
             self.links.get_mut(&key).unwrap().cut = true;
             self.at(self.now + SILENCE, Event::RouterNotices(key, LinkEnd::GivenUp));
@@ -57,6 +61,7 @@ impl World<'_> {
     }
 
     pub(super) fn cut(&mut self) {
+        self.has_lost_link = true;
         if let Some(&key) = self.keys(|link| link.at_router.is_some()).choose(&mut self.random) {
             self.links.get_mut(&key).unwrap().cut = true;
             self.within(self.longest_delay, Event::RouterNotices(key, LinkEnd::Closed));

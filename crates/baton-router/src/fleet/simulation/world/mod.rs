@@ -1,5 +1,6 @@
 //! One seed's routers, workers and callers, and the network between them.
 
+mod admin;
 mod calls;
 mod faults;
 mod system_prompt;
@@ -11,6 +12,7 @@ use std::time::Duration;
 
 use baton_core::CacheKind;
 use baton_dispatch::{Config, LinkEnd, TenantConfig, WorkerId};
+use baton_engine::AdapterLoad;
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::{Update, wire};
 use baton_text::TextModel;
@@ -25,6 +27,7 @@ use super::worker::{Settings, ToyWorker};
 use super::{Tally, address, text_model};
 use crate::fleet::{Fleet, FleetTask, LinkEvent, Worker};
 use crate::telemetry::Metrics;
+use admin::{AdminCall, Change, Updated};
 
 /// In milliseconds, like every time here: callers come and faults begin until then.
 const BUSY: u64 = 600;
@@ -57,6 +60,30 @@ enum Event {
     /// A worker's call for pages reaches the worker that is to send them.
     Read(usize, Box<Transfer>),
     Deliver(usize, Box<Transfer>, Vec<Page>),
+    Change(Change),
+    /// The newest admin call's caller goes away.
+    CancelChange,
+    /// These two happen only if the worker is still the same instance.
+    AdapterLoaded {
+        worker: usize,
+        instance: u64,
+        load: AdapterLoad,
+    },
+    WeightsLoaded {
+        worker: usize,
+        instance: u64,
+    },
+}
+
+/// A mistake that workers can be made to make, to show that it would be noticed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Flaw {
+    /// Pages of this kind are taken whatever their checksum.
+    Unchecked(PageKind),
+    /// A slot that has had an adapter keeps it.
+    KeepsOldAdapter,
+    /// A switch changes only the revision in the hello.
+    KeepsOldWeights,
 }
 
 struct Router {
@@ -93,8 +120,15 @@ pub(super) struct World<'a> {
     kinds: &'static [CacheKind],
     /// The share of transfers that go wrong.
     fault_rate: f64,
-    /// Pages of this kind are taken whatever their checksum, to show that a wrong one would be noticed.
-    pub(super) unchecked: Option<PageKind>,
+    pub(super) flaw: Option<Flaw>,
+    /// Whether adapters and weights change while it runs.
+    has_changes: bool,
+    /// Whether any process has crashed or any link has broken, but for a switch.
+    has_lost_link: bool,
+    /// Whether any worker was of a release that cannot switch.
+    had_old_worker: bool,
+    admin_calls: Vec<AdminCall>,
+    updated: Option<Updated>,
     /// The workers that have crashed.
     crashes: u32,
     routers: Vec<Router>,
@@ -118,7 +152,7 @@ impl<'a> World<'a> {
         let (kinds, fault_rate) =
             (*MODELS.choose(&mut random).unwrap(), *[0.0, 0.3, 0.6].choose(&mut random).unwrap());
         let (now, serial, crashes, events, routers, workers, links, callers) = Default::default();
-        let epoch = Instant::now();
+        let (epoch, has_changes) = (Instant::now(), random.random_bool(0.6));
         Self {
             random,
             tally,
@@ -130,7 +164,12 @@ impl<'a> World<'a> {
             longest_delay,
             kinds,
             fault_rate,
-            unchecked: None,
+            flaw: None,
+            has_changes,
+            has_lost_link: false,
+            had_old_worker: false,
+            admin_calls: Vec::new(),
+            updated: None,
             crashes,
             routers,
             workers,
@@ -143,7 +182,15 @@ impl<'a> World<'a> {
         self.workers = (0..self.random.random_range(1..=4)).map(|_| (self.new_worker(), false)).collect();
         self.routers = (0..self.random.random_range(1..=2)).map(|index| self.new_router(index)).collect();
         self.plan_callers();
-        self.plan_faults();
+        if self.has_changes {
+            self.plan_changes();
+        }
+        // Only where nothing else goes wrong can a lost stream be blamed on an update.
+        if self.has_changes && self.random.random_bool(0.4) {
+            self.fault_rate = 0.0;
+        } else {
+            self.plan_faults();
+        }
         self.come_to_rest();
     }
 
@@ -161,7 +208,9 @@ impl<'a> World<'a> {
             assert!(worker.engine.is_idle() && worker.engine.load().used_pages == 0, "a worker leaked");
             self.tally.add("preemptions", worker.engine.load().preemptions);
             self.tally.add("refused starts", worker.refusals);
+            self.tally.add("starts that could not read their adapter", worker.bad_sources);
         }
+        self.check_agreement();
     }
 
     fn at(&mut self, time: u64, event: Event) {
@@ -178,11 +227,18 @@ impl<'a> World<'a> {
         self.epoch + Duration::from_millis(time)
     }
 
+    fn unix_micros(&self) -> u64 {
+        1 + 1000 * self.now
+    }
+
     fn new_worker(&mut self) -> ToyWorker {
         let kinds =
             if self.random.random_bool(0.8) { self.kinds } else { MODELS.choose(&mut self.random).unwrap() };
-        let settings = Settings::random(kinds, &mut self.random);
-        ToyWorker::new(kinds, settings, self.random.random())
+        let settings = Settings::random(kinds, if self.has_changes { 0.03 } else { 0.15 }, &mut self.random);
+        let mut worker = ToyWorker::new(kinds, settings, self.random.random());
+        worker.weights.started_at = self.unix_micros();
+        self.had_old_worker |= !worker.can_switch();
+        worker
     }
 
     fn new_router(&mut self, router: usize) -> Router {
@@ -235,6 +291,7 @@ impl<'a> World<'a> {
                 link.at_worker = false;
                 let worker = link.worker;
                 self.workers[worker].0.engine.cancel(|job| job.link == key);
+                self.workers[worker].0.weights.holds.remove(&key);
                 self.publish(worker);
             }
             Event::Step(worker) => {
@@ -253,6 +310,15 @@ impl<'a> World<'a> {
             }
             Event::Read(worker, transfer) => self.read(worker, transfer),
             Event::Deliver(worker, transfer, pages) => self.deliver(worker, &transfer, pages),
+            Event::Change(change) => self.change(change),
+            Event::CancelChange => _ = self.admin_calls.pop(),
+            Event::AdapterLoaded { worker, instance, .. } | Event::WeightsLoaded { worker, instance }
+                if self.workers[worker].0.instance != instance => {}
+            Event::AdapterLoaded { worker, load, .. } => {
+                self.workers[worker].0.finish_adapter_load(load);
+                self.publish(worker);
+            }
+            Event::WeightsLoaded { worker, .. } => self.finish_switch(worker),
         }
     }
 
@@ -278,8 +344,8 @@ impl<'a> World<'a> {
     }
 
     fn send(&mut self, key: u64, event: Event) {
-        let arrival =
-            &mut self.links.get_mut(&key).unwrap().arrivals[usize::from(matches!(event, Event::Up(..)))];
+        let goes_up = !matches!(event, Event::Down(..));
+        let arrival = &mut self.links.get_mut(&key).unwrap().arrivals[usize::from(goes_up)];
         *arrival = (*arrival).max(self.now + self.random.random_range(0..=self.longest_delay));
         let arrival = *arrival;
         self.at(arrival, event);
@@ -293,6 +359,7 @@ impl<'a> World<'a> {
         for transfer in std::mem::take(&mut self.workers[worker].0.transfers) {
             self.within(self.longest_delay, Event::Read(worker, Box::new(transfer)));
         }
+        self.begin_loads(worker);
         let (toy, stepping) = &mut self.workers[worker];
         if !toy.engine.is_idle() && !std::mem::replace(stepping, true) {
             self.at(self.now + STEP.as_millis() as u64, Event::Step(worker));
@@ -302,6 +369,7 @@ impl<'a> World<'a> {
     /// Does what a router's task and its calls do whenever they are woken.
     fn settle(&mut self, index: usize) {
         let now = self.instant(self.now);
+        self.poll_admin_calls();
         let Router { task, wakes, .. } = &mut self.routers[index];
         while let Ok(order) = task.orders.try_recv() {
             task.state.obey(now, order);
@@ -322,11 +390,16 @@ impl<'a> World<'a> {
         }
         commands.into_iter().for_each(|(key, command)| self.send(key, Event::Down(key, command)));
 
+        self.poll_admin_calls();
         for caller in 0..self.callers.len() {
             if self.callers[caller].run.as_ref().is_some_and(|&(_, router)| router == index) {
                 match self.callers[caller].read() {
                     Some(Ok(outcome)) => {
                         self.tally.add("hand-offs", outcome.handoffs.into());
+                        if self.callers[caller].has_adapter() {
+                            self.tally.add("completed with an adapter", 1);
+                            self.tally.add("hand-offs with an adapter", outcome.handoffs.into());
+                        }
                         self.tally.add("cached tokens", outcome.cached_tokens.unwrap_or(0).into());
                         self.end(
                             caller,

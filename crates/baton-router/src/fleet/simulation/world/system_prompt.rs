@@ -26,6 +26,7 @@ fn computations(kinds: &[CacheKind], milliseconds_apart: u64) -> u64 {
             version: Version::NEWEST,
             role: Role::Both,
             host_pages: 0,
+            adapters: Default::default(),
         };
         world.workers.push((ToyWorker::new(kinds, settings, instance), false));
     }

@@ -2,7 +2,7 @@
 
 use rand::prelude::*;
 
-use super::{Event, World};
+use super::{Event, Flaw, World};
 use crate::fleet::simulation::pages::{Fault, Page, PageKind, Transfer, Wanted};
 
 /// How long a worker waits for pages that do not come.
@@ -36,7 +36,7 @@ impl World<'_> {
         }
         let is_of_snapshot = |page: &Page| page.name.is_of_snapshot(&transfer.paging);
         let kind = |page: &Page| if is_of_snapshot(page) { PageKind::Snapshot } else { PageKind::Kv };
-        pages.retain(|page| page.is_sound() || self.unchecked == Some(kind(page)));
+        pages.retain(|page| page.is_sound() || self.flaw == Some(Flaw::Unchecked(kind(page))));
         for page in &pages {
             self.tally.add(transfer.purpose.name(kind(page)), 1);
         }

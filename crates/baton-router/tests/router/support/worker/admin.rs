@@ -88,7 +88,9 @@ impl State {
         Hello {
             adapter_slots: self.adapter_slots,
             adapters: self.adapters.values().cloned().collect(),
-            residences: residences.map(|(&digest, &residence)| AdapterResidence { digest, residence }).collect(),
+            residences: residences
+                .map(|(&digest, &residence)| AdapterResidence { digest, residence })
+                .collect(),
             started_at: self.started_at,
             first_revision: self.admin.first_revision.as_ref().unwrap_or(&self.card.revision).clone(),
             switched_to: self.admin.switched_to.clone(),
@@ -148,13 +150,18 @@ impl State {
     }
 
     pub(super) fn hold_switch(&mut self, link: u64, holds: bool) {
-        if holds { self.admin.holds.insert(link) } else { self.admin.holds.remove(&link) };
+        if holds {
+            self.admin.holds.insert(link)
+        } else {
+            self.admin.holds.remove(&link)
+        };
     }
 
     /// Whether it has switched just now.
     pub(super) fn try_switch(&mut self) -> bool {
         let is_free = self.jobs.is_empty() && self.admin.holds.is_empty() && !self.delays_switch;
-        let Some(Switch { link, id, checkpoint, was_draining }) = self.admin.switch.take_if(|_| is_free) else {
+        let Some(Switch { link, id, checkpoint, was_draining }) = self.admin.switch.take_if(|_| is_free)
+        else {
             return false;
         };
         self.draining = was_draining;
@@ -186,7 +193,11 @@ impl State {
 
     fn read_checkpoint(&self, source: &str) -> Result<Checkpoint> {
         self.check_readable(source)?;
-        Ok(Checkpoint { source: source.into(), revision: source.rsplit('/').next().unwrap().into(), stamp: 0 })
+        Ok(Checkpoint {
+            source: source.into(),
+            revision: source.rsplit('/').next().unwrap().into(),
+            stamp: 0,
+        })
     }
 
     fn move_adapter(&mut self, digest: AdapterDigest, residence: Residence) {
