@@ -67,9 +67,10 @@ impl Api {
         let operation = if request.messages.is_empty() { Operation::TextCompletion } else { Operation::Chat };
         let terms = self.terms(call, model, Asked { operation, priority, tenant, cache_salt, request_id })?;
         if let Some(Ok(token)) = first_try {
-            return terms
-                .watch(self.submit(Arc::clone(&terms), request, Some(token), delivery, cancel))
-                .await;
+            let resumed = self.submit(Arc::clone(&terms), request, Some(token), delivery, cancel).await;
+            return resumed
+                .map_err(resume::if_revision_is_gone)
+                .inspect_err(|error| terms.record.fail(error));
         }
         self.begin(terms, &wanted, request, |terms, request| {
             self.submit(terms, request, None, delivery, cancel)
@@ -98,14 +99,11 @@ impl Api {
         let rescores = rescore::is_needed(generation_of(&submission.job));
         let _lease = rescores.then(|| self.fleet.lease(&terms.model));
         if rescores {
-            self.rescore(&terms, &submission, &mut renderer).await?;
+            self.rescore(&terms, &submission, &mut renderer, cancel).await?;
         }
         let is_admitted = rescores || call.is_admitted;
         let mut run = self.run(Arc::unwrap_or_clone(submission), is_admitted).await?;
-        let placement = match cancel {
-            Some(cancel) => cancelling(cancel, run.canceller.clone(), run.placed()).await?,
-            None => run.placed().await?,
-        };
+        let placement = cancelling(cancel, run.canceller.clone(), run.placed()).await?;
         let mut events = Generating::new(run, renderer, terms, charge);
         events.start(token, placement.fingerprint, placement.candidates);
         Ok(events)

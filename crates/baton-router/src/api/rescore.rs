@@ -5,12 +5,13 @@ use std::future::poll_fn;
 use std::sync::Arc;
 
 use baton_core::{Drawn, Generation, Job, Report, Result, Scored, Scoring, Task, TokenId, TokenLogprob};
+use tokio_util::sync::CancellationToken;
 
 use super::generate::generation_of;
 use super::render::Renderer;
 use super::size::TOKEN_BYTES;
-use super::{Api, Size, Terms};
-use crate::fleet::{Progress, Submission};
+use super::{Api, Size, Terms, cancelling};
+use crate::fleet::{Progress, Run, Submission};
 
 pub(super) fn is_needed(generation: &Generation) -> bool {
     generation.logprobs.is_some() && generation.running_choices().any(|(_, received)| !received.is_empty())
@@ -23,11 +24,12 @@ impl Api {
         terms: &Arc<Terms>,
         resumed: &Arc<Submission>,
         renderer: &mut Renderer,
+        cancel: Option<&CancellationToken>,
     ) -> Result<()> {
         let generation = generation_of(&resumed.job);
         // A Score knows neither the pass that revealed a token, nor the penalties and masks that it was drawn under.
         if generation.diffusion.is_some() || generation.processed_logprobs {
-            self.replay_received(terms, resumed, renderer).await
+            self.replay_received(terms, resumed, renderer, cancel).await
         } else {
             self.score_received(terms, resumed, renderer).await
         }
@@ -68,6 +70,7 @@ impl Api {
         terms: &Arc<Terms>,
         resumed: &Arc<Submission>,
         renderer: &mut Renderer,
+        cancel: Option<&CancellationToken>,
     ) -> Result<()> {
         let (call, generation) = (&terms.call, generation_of(&resumed.job));
         let job_bytes = TOKEN_BYTES * resumed.job.prompt.len() + generation.bytes();
@@ -77,29 +80,33 @@ impl Api {
         };
         let submission = replaying.await?;
         let _charge = call.account.charge(job_bytes);
-        let mut run = self.run(submission, call.is_admitted).await?;
+        let run = self.run(submission, call.is_admitted).await?;
+        cancelling(cancel, run.canceller.clone(), add_replayed(run, generation, renderer)).await
+    }
+}
 
-        let mut awaited: Vec<&[TokenId]> =
-            generation.choices.iter().map(|received| received.as_deref().unwrap_or_default()).collect();
-        let mut reports = Vec::new();
-        while let Progress::More = poll_fn(|cx| run.poll(cx, &mut reports)).await? {
-            for report in reports.drain(..) {
-                let Report::Token { choice, drawn, .. } = report else { continue };
-                let (choice, Drawn { token, logprob, .. }) = (choice as usize, drawn);
-                match awaited[choice].split_off_first() {
-                    Some(&received) if received == token => {
-                        renderer.add_logprob(choice, logprob.unwrap_or_default());
-                    }
-                    Some(_) => renderer.forget_logprob(choice),
-                    None => {}
+/// Adds the log-probs of the tokens that `run` has in common with the resumed `generation`.
+async fn add_replayed(mut run: Run, generation: &Generation, renderer: &mut Renderer) -> Result<()> {
+    let mut awaited: Vec<&[TokenId]> =
+        generation.choices.iter().map(|received| received.as_deref().unwrap_or_default()).collect();
+    let mut reports = Vec::new();
+    while let Progress::More = poll_fn(|cx| run.poll(cx, &mut reports)).await? {
+        for report in reports.drain(..) {
+            let Report::Token { choice, drawn, .. } = report else { continue };
+            let (choice, Drawn { token, logprob, .. }) = (choice as usize, drawn);
+            match awaited[choice].split_off_first() {
+                Some(&received) if received == token => {
+                    renderer.add_logprob(choice, logprob.unwrap_or_default());
                 }
+                Some(_) => renderer.forget_logprob(choice),
+                None => {}
             }
         }
-        for (choice, _) in awaited.iter().enumerate().filter(|(_, rest)| !rest.is_empty()) {
-            renderer.forget_logprob(choice);
-        }
-        Ok(())
     }
+    for (choice, _) in awaited.iter().enumerate().filter(|(_, rest)| !rest.is_empty()) {
+        renderer.forget_logprob(choice);
+    }
+    Ok(())
 }
 
 /// A Score of one choice's received tokens.

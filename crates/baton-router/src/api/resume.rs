@@ -150,6 +150,16 @@ pub(super) fn received(
     received.into_iter().enumerate().map(choice).collect()
 }
 
+/// A resumed request has pinned nothing itself, so it hears of the loss of its revision as a mismatch.
+pub(super) fn if_revision_is_gone(error: Error) -> Error {
+    if error.reason != Reason::RevisionNotFound {
+        return error;
+    }
+    let message = "the fleet no longer serves the revision that the stream began on; send the request again \
+                   without resume";
+    Error::new(Reason::ResumeMismatch, message)
+}
+
 pub(super) fn mismatch(what: String) -> Error {
     let message = format!("resume does not match this request: {what}; repeat the request as it was");
     Error::new(Reason::ResumeMismatch, message)

@@ -113,10 +113,11 @@ impl Stream for Generating {
 
 /// Runs `work` to its end, and has `canceller` cancel its job if `cancel` fires before that.
 pub(crate) async fn cancelling<T>(
-    cancel: &CancellationToken,
+    cancel: Option<&CancellationToken>,
     canceller: Canceller,
     work: impl Future<Output = T>,
 ) -> T {
+    let Some(cancel) = cancel else { return work.await };
     let watching = async {
         cancel.cancelled().await;
         canceller.cancel();

@@ -204,7 +204,7 @@ async fn relay(
         }
     };
     // The cancel must get through while a send waits for the caller.
-    cancelling(cancel, canceller, relaying).await
+    cancelling(Some(cancel), canceller, relaying).await
 }
 
 #[cfg(test)]

@@ -235,3 +235,45 @@ async fn the_only_worker_switches_after_the_last_job_of_a_call_that_has_begun() 
     assert_eq!(revisions.unwrap(), ["one"; 33]);
     assert_eq!(served_by(&reply)["revision"], "one");
 }
+
+/// A router whose requests go to the paused `old` worker, as the `new` one drains.
+async fn router_before_an_upgrade(old: &FakeWorker, new: &FakeWorker) -> TestRouter {
+    old.allow(0);
+    let router = TestRouter::with(changed!(config(&[old, new]), worker_wait_seconds: 3600.0)).await;
+    router.drain(new.address, false).await.unwrap();
+    router
+}
+
+#[tokio::test]
+async fn an_embed_whose_revision_goes_midway_begins_again_with_all_its_inputs() {
+    let [mut old, new] = old_and_new();
+    let router = router_before_an_upgrade(&old, &new).await;
+    let request = v1::EmbedRequest { inputs: vec!["a".into(); 3], ..Default::default() };
+    let upgrade = async {
+        until(async || old.jobs() == 3).await;
+        router.drain(new.address, true).await.unwrap();
+        router.drain(old.address, false).await.unwrap();
+        old.crash();
+    };
+    let mut client = router.client();
+    let (reply, ()) = tokio::join!(soon(client.embed(request)), upgrade);
+    assert_eq!(reply.unwrap().into_inner().revision, "two");
+    assert_eq!(new.state().starts.len(), 3);
+}
+
+#[tokio::test]
+async fn a_resume_that_waits_while_its_revision_goes_is_a_mismatch() {
+    let [old, new] = old_and_new();
+    let router = router_before_an_upgrade(&old, &new).await;
+    let mut reader = router.open(request(4)).await.unwrap();
+    reader.read(0).await;
+    drop(reader.stream);
+    until(async || old.jobs() == 0).await;
+    router.drain(old.address, false).await.unwrap();
+    let upgrade = async {
+        until(async || router.fleet().await.queued == 1).await;
+        router.drain(new.address, true).await.unwrap();
+    };
+    let (refusal, ()) = tokio::join!(router.refusal(reader.transcript.resumed(&request(4)).0), upgrade);
+    check_error(&refusal, Code::FailedPrecondition, "RESUME_MISMATCH", "without resume");
+}
