@@ -190,7 +190,8 @@ fn nothing_waits_for_a_retired_revision_and_what_runs_goes_on() {
     assert_eq!(fleet.failures.len(), 1);
     fleet.crash(worker);
     assert_eq!(fleet.failures.iter().map(|(ticket, _)| *ticket).collect::<Vec<_>>(), [waiting, running]);
-    assert!(fleet.failures.iter().all(|(_, error)| error.message.contains("without resume")));
+    assert_eq!(fleet.failures[0].1.reason, Reason::RevisionNotFound);
+    assert!(fleet.failures[1].1.message.contains("without resume"));
 }
 
 #[test]

@@ -47,7 +47,7 @@ impl Named<'_> {
     }
 
     /// The first ready revision with room. If all are full, each gets requests in proportion to its ready workers.
-    /// The revision `left` is taken only if no other is ready.
+    /// If none is ready, it is the likeliest to become so. The revision `left` is taken only if no other will do.
     fn choose(&self, left: Option<&str>, turns: &AtomicU32) -> Arc<Model> {
         let ready = self.revisions.iter().filter(|base| self.ready_workers(base) > 0);
         let mut ready: Vec<_> = ready.collect();
@@ -55,16 +55,18 @@ impl Named<'_> {
             ready.retain(|base| Some(base.card.revision.as_str()) != left);
         }
         let with_room = ready.iter().copied().find(|base| !base.is_full());
-        let in_turn = || {
-            let shares =
-                ready.iter().flat_map(|&base| std::iter::repeat_n(base, self.ready_workers(base) as usize));
-            let turn =
-                (turns.fetch_add(1, Ordering::Relaxed) as usize).checked_rem(shares.clone().count())?;
-            shares.clone().nth(turn)
-        };
-        let others = || self.revisions.iter().filter(|base| Some(base.card.revision.as_str()) != left);
-        let awaited = || others().min_by_key(|base| (!self.is_served_by(base), base.ready_workers == 0));
-        self.on(with_room.or_else(in_turn).or_else(awaited).unwrap_or(&self.revisions[0]))
+        let others = self.revisions.iter().filter(|base| Some(base.card.revision.as_str()) != left);
+        let awaited = || others.min_by_key(|base| (!self.is_served_by(base), base.ready_workers == 0));
+        let chosen = with_room.or_else(|| self.in_turn(&ready, turns)).or_else(awaited);
+        self.on(chosen.unwrap_or(&self.revisions[0]))
+    }
+
+    /// Each of `ready` has as many turns in a round as it has ready workers.
+    fn in_turn<'b>(&self, ready: &[&'b Arc<Model>], turns: &AtomicU32) -> Option<&'b Arc<Model>> {
+        let turns_of = |&base: &&'b Arc<Model>| std::iter::repeat_n(base, self.ready_workers(base) as usize);
+        let mut round = ready.iter().flat_map(turns_of);
+        let turn = (turns.fetch_add(1, Ordering::Relaxed) as usize).checked_rem(round.clone().count())?;
+        round.nth(turn)
     }
 
     fn pinned(&self, name: &str, pinned: &str) -> Result<Arc<Model>> {

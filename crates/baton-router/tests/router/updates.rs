@@ -158,23 +158,19 @@ async fn a_stream_that_the_next_worker_cannot_take_comes_back_to_the_one_that_is
 
 #[tokio::test]
 async fn any_router_switches_a_worker_that_starts_after_an_update_and_tries_that_once_for_each_link() {
-    let [first, mut second] = in_order(|_| {});
-    TestRouter::start(&[&first, &second]).await.update("/checkpoints/two").await.unwrap();
-    let router = TestRouter::start(&[&first, &second]).await;
-    second.restart(|state| state.started_at = u64::MAX);
-    until(async || revision(&second) == "two").await;
-
-    let late =
-        FakeWorker::with(|state| (state.started_at, state.unreadable) = (u64::MAX, vec!["/checkpoints/two"]));
-    let other =
-        FakeWorker::with(|state| (state.started_at, state.card.revision) = (u64::MAX, "other".into()));
-    drop(router);
-    let router = TestRouter::start(&[&first, &late, &other]).await;
-    until(async || late.state().switches > 0).await;
+    let first = FakeWorker::start();
+    TestRouter::start(&[&first]).await.update("/checkpoints/two").await.unwrap();
+    let [late, unable, other] = [(); 3].map(|()| FakeWorker::with(|state| state.started_at = u64::MAX));
+    unable.state().unreadable = vec!["/checkpoints/two"];
+    other.state().card.revision = "other".into();
+    let router = TestRouter::unlinked(config(&[&first, &late, &unable, &other])).await;
+    until(async || revision(&late) == "two").await;
+    router.until_linked(4).await;
+    until(async || unable.state().switches > 0).await;
     for _ in 0..10 {
         assert_eq!(served(&router).await, "two");
     }
-    assert_eq!((late.state().switches, other.state().switches), (1, 0));
+    assert_eq!((unable.state().switches, other.state().switches), (1, 0));
 }
 
 #[tokio::test]

@@ -87,8 +87,9 @@ impl Publisher {
         self.awaited.retain(|_, awaited| now < awaited.until);
         self.absent.retain(|name, _| !served.contains(name));
         // An adapter of a worker's settings stays listed while that worker switches or restarts.
+        let linked: BTreeSet<_> = workers.linked.values().map(|worker| worker.address).collect();
         registry.retain_settings(|address, model| {
-            self.awaited.contains_key(&address) || !served.contains(model) || workers.at(address).is_some()
+            linked.contains(&address) || self.awaited.contains_key(&address) || !served.contains(model)
         });
 
         let before = self.catalog.borrow().models().to_vec();

@@ -95,9 +95,7 @@ fn a_worker_that_skips_a_check_fails_the_simulation() {
         std::panic::catch_unwind(run).is_err()
     };
     let unchecked = [PageKind::Kv, PageKind::Snapshot].map(Flaw::Unchecked);
-    for flaw in
-        unchecked.into_iter().chain([Flaw::KeepsOldAdapter, Flaw::KeepsOldWeights])
-    {
+    for flaw in unchecked.into_iter().chain([Flaw::KeepsOldAdapter, Flaw::KeepsOldWeights]) {
         assert!((0..300).any(|seed| fails(flaw, seed)), "{flaw:?}");
     }
 }
