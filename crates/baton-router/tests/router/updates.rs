@@ -183,6 +183,18 @@ async fn a_router_switches_its_only_worker_again_after_a_restart() {
 }
 
 #[tokio::test]
+async fn a_router_forgets_an_update_once_its_workers_are_replaced_with_another_checkpoint() {
+    let mut worker = FakeWorker::start();
+    let router = TestRouter::start(&[&worker]).await;
+    router.update("/checkpoints/two").await.unwrap();
+    for started_with in ["three", "one"] {
+        worker.restart(|state| state.card.revision = started_with.into());
+        until(async || router.fleet().await.workers[0].revision == started_with).await;
+        assert_eq!((served(&router).await, worker.state().switches), (started_with.into(), 0));
+    }
+}
+
+#[tokio::test]
 async fn unpinned_requests_get_the_revision_whose_first_worker_started_last() {
     // Each worker's revision and start. The first release gives no start, and then the most workers decide.
     for (workers, expected) in [

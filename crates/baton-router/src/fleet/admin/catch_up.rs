@@ -35,10 +35,12 @@ impl Target {
             && (self.is_complete || *started_at > self.checkpoint.stamp)
     }
 
-    /// Not so once the model's workers have been replaced with ones that were given another checkpoint.
+    /// Not so once the workers that took the update are gone, and one has been given another checkpoint.
     fn still_holds(&self, workers: &[(WorkerId, &Worker)]) -> bool {
+        let agrees =
+            |worker: &Worker| worker.hello.card.revision == self.checkpoint.revision || self.is_late(worker);
         workers.iter().any(|(_, worker)| worker.switched_at() == self.checkpoint.stamp)
-            || workers.iter().all(|(_, worker)| self.is_late(worker))
+            || workers.iter().all(|(_, worker)| agrees(worker))
     }
 
     /// Whether to ask this worker now.
