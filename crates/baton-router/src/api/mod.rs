@@ -10,7 +10,9 @@ mod models;
 mod prompt;
 mod render;
 mod request;
+mod rescore;
 mod resume;
+mod revision;
 mod score;
 mod size;
 mod stream;
@@ -22,15 +24,15 @@ use std::sync::Arc;
 use baton_core::{Error, Reason, Result, TokenId};
 
 pub(crate) use crate::access::Call;
-use crate::fleet::{Fleet, Model, Run, Submission};
-use crate::limits;
+use crate::fleet::{Fleet, Run, Submission};
 use crate::telemetry::Metrics;
 pub(crate) use complete::{Completed, CompletedChoice};
 use compute::Queues;
 pub(crate) use logprobs::Logprobs;
 pub(crate) use models::SpelledPrompt;
+use revision::Wanted;
 pub(crate) use size::{Size, event_bytes};
-pub(crate) use stream::Generating;
+pub(crate) use stream::{Generating, cancelling};
 pub(crate) use terms::new_request_id;
 use terms::{Asked, Terms};
 
@@ -50,11 +52,6 @@ impl Api {
         Self { fleet, metrics, backlog, queues, score_windows }
     }
 
-    fn model(&self, name: &str) -> Result<Arc<Model>> {
-        limits::NAME_BYTES.check("model", name.len())?;
-        self.fleet.catalog().borrow().find(name)
-    }
-
     /// Hands a job in. A later job of a request that `is_admitted` waits out its refusals, and may go to a
     /// draining worker.
     async fn run(&self, mut submission: Submission, is_admitted: bool) -> Result<Run> {
@@ -62,6 +59,7 @@ impl Api {
             return Ok(self.fleet.submit(submission));
         }
         submission.request.resumes = true;
+        submission.request.may_spill = false;
         loop {
             let mut run = self.fleet.submit(submission.clone());
             match run.await_placement().await {

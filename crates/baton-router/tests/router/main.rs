@@ -13,6 +13,7 @@ macro_rules! changed {
 }
 
 mod access;
+mod adapter_calls;
 mod admission;
 mod anthropic;
 mod fleet;
@@ -25,11 +26,15 @@ mod memory;
 mod metrics;
 mod openai;
 mod pages;
+mod pins;
+mod processed;
+mod registry;
 mod responses;
 mod resume;
 mod rollout;
 mod score;
 mod session;
 mod support;
+mod updates;
 mod validation;
 mod vllm;
