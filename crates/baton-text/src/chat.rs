@@ -3,11 +3,12 @@
 use std::cell::LazyCell;
 use std::collections::HashMap;
 
-use baton_core::{Error, OutputFormat, Reason, Result, TokenId};
+use baton_core::{Error, MediaSpan, OutputFormat, Reason, Result, TokenId};
 
 use crate::conversation::Conversation;
+use crate::images::Images;
 use crate::marks::{Controls, MARK, unmark};
-use crate::{ReasoningTags, Tag, TextModel, history};
+use crate::{PromptImage, ReasoningTags, Tag, TextModel, history};
 
 /// A conversation, and how to make a prompt of it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -37,6 +38,8 @@ pub struct Message {
     pub role: String,
     /// Always text: spelling a control token here does not produce one.
     pub content: Option<String>,
+    /// Text and images, which follow `content`. Where there is no image, the texts are joined by line feeds.
+    pub parts: Vec<Part>,
     /// The speaker's or the tool's name.
     pub name: String,
     /// What an assistant thought before it answered.
@@ -45,6 +48,15 @@ pub struct Message {
     pub tool_calls: Vec<ToolCall>,
     /// The call that a tool's message answers.
     pub tool_call_id: String,
+}
+
+/// A piece of a message's content.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Part {
+    /// Always text, as [`Message::content`] is.
+    Text(String),
+    /// An image that has been laid out.
+    Image(PromptImage),
 }
 
 /// A call in an earlier message.
@@ -74,8 +86,10 @@ pub struct ToolDefinition {
 pub struct ChatPrompt {
     /// The prompt. It can still exceed `truncate_to`, when the newest turn alone does.
     pub tokens: Vec<TokenId>,
-    /// The prompt as the template wrote it.
+    /// The prompt as the template wrote it, with one mark for each image.
     pub text: String,
+    /// The spans of each image of the messages, in their order. `None` for one that `truncate_to` dropped.
+    pub images: Vec<Option<Vec<MediaSpan>>>,
     /// How many messages `truncate_to` dropped.
     pub dropped_messages: usize,
     /// Whether the prompt ends inside reasoning.
@@ -93,23 +107,32 @@ impl TextModel {
         let guarded = LazyCell::new(|| Conversation::new(self, chat, controls));
         let conversation = || guarded.as_ref().map_err(Error::clone);
         let (first, end) = (unguarded.preamble, chat.messages.len());
+        let images = Images::new(&self.tokenizer, &chat.messages)?;
+        let context = chat.context.unwrap_or(usize::MAX);
         // Marks can throw off a template that slices or compares a caller's text. So the text without them is
         // the prompt, as long as it has the very same control tokens.
         let render = |from: usize| -> Result<(String, Vec<TokenId>)> {
+            images.check_fit(&(from..end), context)?;
             let exact = unguarded.render(from..end)?;
-            self.tokenizer.check_fits(&exact, chat.context.unwrap_or(usize::MAX))?;
+            self.tokenizer.check_fits(&exact, context)?;
             let marked = conversation()?.render(from..end)?;
             let spellings = |text| controls.find(text).map(|(_, spelling)| spelling);
             let text =
                 if exact == marked || spellings(&exact).eq(spellings(&marked)) { exact } else { marked };
-            self.tokenizer.encode_marked(&text).map(|tokens| (text, tokens))
+            let tokens = self.tokenizer.encode_marked(&images.expand(&text, &(from..end))?)?;
+            Ok((text, tokens))
         };
 
         let (mut rendered, mut kept) = (render(first), first);
         if let Some(window) = chat.truncate_to.filter(|&window| exceeds(&rendered, window)) {
             let mut counts = HashMap::new();
             let cut = history::cut(&chat.messages, window, |range| {
-                self.tokenizer.count_marked(&conversation()?.render(range)?, window, &mut counts)
+                let placeholders = images.tokens(&range);
+                if placeholders > window {
+                    return Ok(placeholders);
+                }
+                let marked = conversation()?.render(range.clone())?;
+                self.tokenizer.count_marked(&images.expand(&marked, &range)?, window, &mut counts)
             })?;
             // The first cut fits, unless the template or tokenizer makes a longer range come out shorter.
             for cut in history::cut_points(&chat.messages).into_iter().filter(|&point| point >= cut) {
@@ -132,6 +155,7 @@ impl TextModel {
         let reasoning_open = self.leaves_reasoning_open(&tokens, format)
             && (chat.continue_final_message || Tag::is_harmony(format) || template_opens());
         Ok(ChatPrompt {
+            images: images.locate(&tokens, &(kept..end))?,
             tokens,
             text: unmark(&marked),
             dropped_messages: kept - first,

@@ -9,7 +9,7 @@ use serde_json::{Map, Value as Json, json};
 use crate::described_tools::{self, Place};
 use crate::marks::Controls;
 use crate::template::{self, Template};
-use crate::{Chat, Message, TextModel, ToolDefinition, history};
+use crate::{Chat, Message, TextModel, ToolDefinition, history, parts};
 
 /// Added to a message that is to be continued, to find its end in the template's output.
 const CONTINUE_HERE: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
@@ -54,12 +54,12 @@ impl<'a> Conversation<'a> {
         let last =
             messages.last_mut().ok_or_else(|| Error::invalid("messages is empty; send at least one"))?;
         if chat.continue_final_message {
-            let (Some("assistant"), Some(content)) = (last["role"].as_str(), last["content"].as_str()) else {
+            if last["role"] != "assistant" || last.get("content").is_none() {
                 return Err(Error::invalid(
                     "chat.continue_final_message is set, so the last message must be an assistant's, with content",
                 ));
-            };
-            last["content"] = format!("{content}{CONTINUE_HERE}").into();
+            }
+            parts::extend(&mut last["content"], CONTINUE_HERE);
         }
 
         let named =
@@ -88,17 +88,22 @@ impl<'a> Conversation<'a> {
             continues: chat.continue_final_message,
             opens_answer: !chat.omit_generation_prompt,
         };
+        let mut introduction = None;
         if !tools.is_empty() {
             let shown = tools.iter().map(|tool| marked(tool, controls)).collect();
             match conversation.place_for_description(&shown) {
                 None => conversation.tools = shown,
                 Some(place) => {
-                    let introduction = described_tools::rewrite(&mut messages, &tools, place);
-                    conversation.introduction = introduction.map(|message| marked(&message, controls));
+                    introduction = described_tools::rewrite(&mut messages, &tools, place);
                     conversation.describes_tools = true;
                 }
             }
         }
+        if template.needs_parts {
+            let all = introduction.iter_mut().chain(&mut messages);
+            all.filter_map(|message| message.get_mut("content")).for_each(parts::make_list);
+        }
+        conversation.introduction = introduction.map(|message| marked(&message, controls));
         conversation.messages = messages.iter().map(|message| marked(message, controls)).collect();
         Ok(conversation)
     }
@@ -107,7 +112,7 @@ impl<'a> Conversation<'a> {
     /// could make the template fail for reasons of its own.
     fn place_for_description(&self, tools: &Value) -> Option<Place> {
         let probe = |roles: &[&str], tools: Value| {
-            let message = |role: &&str| Value::from_pairs([("role", *role), ("content", "Hello.")]);
+            let message = |role: &&str| template::probe_message(role, self.template.needs_parts);
             self.run_template(roles.iter().map(message).collect(), tools, true)
         };
         let conversations = [["system", "user"].as_slice(), &["user"]];
@@ -154,8 +159,8 @@ fn message_json((index, message): (usize, &Message)) -> Result<Json> {
         )));
     }
     let mut json = json!({ "role": message.role });
-    if let Some(content) = &message.content {
-        json["content"] = content.as_str().into();
+    if let Some(content) = parts::of(message) {
+        json["content"] = content;
     }
     let Message { name, tool_call_id, reasoning, .. } = message;
     set_unless_empty(&mut json, "name", name);

@@ -5,6 +5,8 @@
 
 use serde_json::{Value, json};
 
+use crate::parts;
+
 /// Where the description of the tools goes.
 #[derive(Clone, Copy)]
 pub(crate) enum Place {
@@ -21,12 +23,14 @@ pub(crate) fn rewrite(messages: &mut [Value], tools: &[Value], place: Place) -> 
     let mut introduction = None;
     match place {
         Place::SystemMessage => match messages.first_mut().filter(|first| first["role"] == "system") {
-            Some(system) => append(system, "\n\n", &description),
+            Some(system) => append(system, "\n\n", description),
             None => introduction = Some(json!({ "role": "system", "content": description })),
         },
         Place::LastQuestion => {
             if let Some(question) = messages.iter_mut().rfind(|message| message["role"] == "user") {
-                question["content"] = format!("{description}\n\n{}", content(question)).into();
+                let mut content = Value::from(description + "\n\n");
+                parts::extend(&mut content, question["content"].take());
+                question["content"] = content;
             }
         }
     }
@@ -38,9 +42,11 @@ pub(crate) fn rewrite(messages: &mut [Value], tools: &[Value], place: Place) -> 
             spell_calls(&mut messages[index]);
             continue;
         }
-        let result = format!("<tool_response>\n{}\n</tool_response>", content(&messages[index].take()));
+        let mut result = Value::from("<tool_response>\n");
+        parts::extend(&mut result, messages[index].take()["content"].take());
+        parts::extend(&mut result, "\n</tool_response>");
         match first_result {
-            Some(first) => append(&mut messages[first], "\n", &result),
+            Some(first) => append(&mut messages[first], "\n", result),
             None => {
                 messages[index] = json!({ "role": "user", "content": result });
                 first_result = Some(index);
@@ -66,17 +72,14 @@ fn spell_calls(message: &mut Value) {
     for call in calls.as_array().into_iter().flatten() {
         let (name, arguments) = (&call["function"]["name"], &call["function"]["arguments"]);
         let call = format!("<tool_call>\n{{\"name\": {name}, \"arguments\": {arguments}}}\n</tool_call>");
-        append(message, "\n", &call);
+        append(message, "\n", call);
     }
 }
 
-fn content(message: &Value) -> &str {
-    message["content"].as_str().unwrap_or_default()
-}
-
-fn append(message: &mut Value, separator: &str, more: &str) {
-    match &mut message["content"] {
-        Value::String(text) if !text.is_empty() => text.extend([separator, more]),
-        content => *content = more.into(),
+fn append(message: &mut Value, separator: &str, more: impl Into<Value>) {
+    let content = &mut message["content"];
+    if !content.is_null() && *content != "" {
+        parts::extend(content, separator);
     }
+    parts::extend(content, more);
 }

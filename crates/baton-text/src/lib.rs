@@ -7,8 +7,10 @@ mod conversation;
 mod described_tools;
 mod format;
 mod history;
+mod images;
 mod marks;
 mod output;
+mod parts;
 mod schema;
 mod template;
 mod tokenizer;
@@ -17,11 +19,12 @@ mod vocabulary;
 
 use baton_core::{Error, OutputFormat, Reason, Result, TextFiles};
 
-pub use chat::{Chat, ChatPrompt, Message, ToolCall, ToolDefinition};
+pub use chat::{Chat, ChatPrompt, Message, Part, ToolCall, ToolDefinition};
 pub use format::{Arguments, CallForm, PairForm, Pieces, ReasoningTags, Tag, end_tokens};
+pub use images::PromptImage;
 pub use output::{Delta, Output, OutputPlan, Phase, ToolCallDelta};
 pub use schema::{PlainString, Simplifier, WHOLE_OBJECT_KEYWORDS, has_only_keywords, outline, referenced};
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{InputOptions, Pair, Query, Tokenizer};
 
 use config::Config;
 use template::Template;
@@ -42,7 +45,8 @@ impl TextModel {
         let config = Config::read(files)?;
         let tokenizer = Tokenizer::new(files, &config)?;
         let compile = |source: &Option<String>| {
-            source.as_deref().map(|source| Template::compile(source, &tokenizer.controls)).transpose()
+            let compile = |source| Template::compile(source, &tokenizer.controls, &config.named_tokens);
+            source.as_deref().map(compile).transpose()
         };
         Ok(Self {
             default_template: compile(&config.default_template)?,

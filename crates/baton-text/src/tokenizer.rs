@@ -1,5 +1,6 @@
 //! Text to tokens and back.
 
+mod inputs;
 mod slices;
 
 use std::collections::HashMap;
@@ -14,6 +15,8 @@ use crate::marks::{self, Controls};
 use crate::utf8::Utf8Stream;
 use crate::vocabulary::Vocabulary;
 use crate::{Tag, model_fault};
+use inputs::Frame;
+pub use inputs::{InputOptions, Pair, Query};
 use slices::SLICE_BYTES;
 
 /// Shorter text is always tokenized whole, so that its refusal can give the exact count.
@@ -31,6 +34,8 @@ pub struct Tokenizer {
     /// The token that starts a prompt, if the tokenizer adds one.
     added_bos: Option<TokenId>,
     eos: Option<TokenId>,
+    single_frame: Frame,
+    pair_frame: Frame,
 }
 
 impl Tokenizer {
@@ -51,6 +56,7 @@ impl Tokenizer {
             Some(1) => probe.get_ids().first().copied(),
             _ => named("bos_token").filter(|_| config.add_bos_token),
         };
+        let added_bos = added_bos.map(TokenId);
 
         let template = config.template_sources();
         let added = inner.get_added_vocabulary().get_added_tokens_decoder().values();
@@ -58,7 +64,9 @@ impl Tokenizer {
         Ok(Self {
             controls: Controls::new(controls.map(|token| token.content.clone())).into(),
             vocabulary: Vocabulary::of(&inner)?,
-            added_bos: added_bos.map(TokenId),
+            added_bos,
+            single_frame: Frame::of(&inner, 1, added_bos).map_err(broken)?,
+            pair_frame: Frame::of(&inner, 2, added_bos).map_err(broken)?,
             eos: named("eos_token").map(TokenId),
             inner,
         })
@@ -145,10 +153,13 @@ impl Tokenizer {
         Ok(least > most)
     }
 
-    /// The text of a whole sequence, without the space that SentencePiece puts before one.
+    /// The text of a whole sequence, without the space that SentencePiece and WordPiece put before one.
     pub fn decode(&self, tokens: &[TokenId], keep_special_tokens: bool) -> String {
         let (mut stream, mut text) = (self.utf8_stream(), String::new());
         for &token in tokens.iter().filter(|&&token| keep_special_tokens || !self.is_special(token)) {
+            if self.vocabulary.spelling.word_pieces && self.is_special(token) {
+                stream.push(b" ", &mut text);
+            }
             stream.push(self.token_bytes(token), &mut text);
         }
         stream.flush(&mut text);

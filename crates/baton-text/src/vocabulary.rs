@@ -25,6 +25,8 @@ pub(crate) struct Spelling {
     space: Option<char>,
     /// Encoding puts a space before the text, so decoding a whole text takes one off.
     pub(crate) dummy_space: bool,
+    /// A token starts a word unless it starts with `##`, as in BERT.
+    pub(crate) word_pieces: bool,
 }
 
 impl Vocabulary {
@@ -90,9 +92,14 @@ impl Spelling {
                 self.space = first_char(&decoder["replacement"]);
                 self.dummy_space = decoder["prepend_scheme"] != "never";
             }
+            Some("WordPiece") if decoder["prefix"] == "##" => {
+                self.word_pieces = true;
+                self.dummy_space = true;
+            }
             _ => {
                 return Err(model_fault(format!(
-                    "tokenizer.json has the decoder {decoder}; Baton needs a byte-level or SentencePiece tokenizer"
+                    "tokenizer.json has the decoder {decoder}; Baton needs a byte-level, SentencePiece or \
+                     WordPiece tokenizer"
                 )));
             }
         }
@@ -102,6 +109,12 @@ impl Spelling {
     fn append_bytes(self, token: &str, bytes: &mut Vec<u8>) {
         if self.byte_level && token.chars().all(|c| byte_of(c).is_some()) {
             bytes.extend(token.chars().filter_map(byte_of));
+        } else if self.word_pieces {
+            let rest_of_word = token.strip_prefix("##");
+            if rest_of_word.is_none() && !token.starts_with(['.', ',', '?', '!']) {
+                bytes.push(b' ');
+            }
+            bytes.extend(rest_of_word.unwrap_or(token).as_bytes());
         } else if let Some(byte) = fallback_byte(token).filter(|_| self.byte_fallback) {
             bytes.push(byte);
         } else {

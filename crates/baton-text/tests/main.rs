@@ -5,6 +5,10 @@ mod calls;
 #[cfg(test)]
 mod history;
 #[cfg(test)]
+mod images;
+#[cfg(test)]
+mod inputs;
+#[cfg(test)]
 mod output;
 #[cfg(test)]
 mod properties;

@@ -1,5 +1,5 @@
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
 use baton_core::{Ending, Generation, ModelCard, OutputFormat, TextFiles, TokenId, Tool, ToolUse};
@@ -8,8 +8,18 @@ use baton_text::{Chat, Delta, Message, Output, OutputPlan, TextModel};
 pub(crate) const FAMILIES: [&str; 5] = ["qwen", "llama3", "mistral", "harmony", "sentencepiece"];
 pub(crate) const EOS: TokenId = TokenId(2);
 
+pub(crate) fn fixture(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(path)
+}
+
+/// The tokenizer's files of a tiny checkpoint.
+pub(crate) fn checkpoint_files(model: &str) -> TextFiles {
+    let read = |name: &str| (name.into(), std::fs::read(fixture("models").join(model).join(name)).unwrap());
+    ["tokenizer.json", "tokenizer_config.json"].map(read).into()
+}
+
 pub(crate) fn files(family: &str) -> TextFiles {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures/text").join(family);
+    let folder = fixture("text").join(family);
     let read = |entry: std::fs::DirEntry| {
         (entry.file_name().into_string().unwrap(), std::fs::read(entry.path()).unwrap())
     };

@@ -20,6 +20,7 @@ pub(crate) fn chat_of(case: &Value) -> Chat {
     let message = |message: Value| Message {
         role: text(&message["role"]),
         content: message.get("content").map(text),
+        parts: Vec::new(),
         name: text(&message["name"]),
         reasoning: text(&message["reasoning"]),
         tool_calls: list(&message["tool_calls"]).map(call).collect(),

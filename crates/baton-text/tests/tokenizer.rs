@@ -157,7 +157,7 @@ fn a_broken_file_is_named() {
     assert!(error("tokenizer.json", "{").contains("tokenizer.json cannot be read"));
     assert!(error("tokenizer_config.json", "[]").contains("tokenizer_config.json is not a JSON object"));
 
-    let mut word_pieces = library("qwen");
-    word_pieces.with_decoder(Some(tokenizers::decoders::wordpiece::WordPiece::default()));
-    assert!(error("tokenizer.json", &word_pieces.to_string(false).unwrap()).contains("WordPiece"));
+    let mut for_speech = library("qwen");
+    for_speech.with_decoder(Some(tokenizers::decoders::ctc::CTC::default()));
+    assert!(error("tokenizer.json", &for_speech.to_string(false).unwrap()).contains("CTC"));
 }

@@ -176,6 +176,7 @@ fn message(message: v1::Message) -> Message {
     Message {
         role,
         content,
+        parts: Vec::new(),
         name,
         reasoning,
         tool_calls: tool_calls.into_iter().map(call).collect(),

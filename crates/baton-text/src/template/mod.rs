@@ -11,7 +11,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
 use crate::marks::{Controls, unmark};
-use crate::model_fault;
+use crate::{model_fault, parts};
 
 /// Instructions that one rendering may run. Published templates take a few hundred for each message.
 const FUEL: u64 = 20_000_000;
@@ -21,9 +21,14 @@ const MAX_DEPTH: usize = 200;
 const MAX_INDENT: usize = 64;
 
 const NAME: &str = "chat_template";
+const PROBE_TEXT: &str = "Hello.";
 
 /// A compiled chat template.
-pub(crate) struct Template(Environment<'static>);
+pub(crate) struct Template {
+    environment: Environment<'static>,
+    /// Whether it reads a message's content only as a list of parts, as some models that take images do.
+    pub(crate) needs_parts: bool,
+}
 
 /// Tells `raise_exception` from the template's other failures.
 #[derive(Debug, thiserror::Error)]
@@ -31,7 +36,11 @@ pub(crate) struct Template(Environment<'static>);
 struct Raised;
 
 impl Template {
-    pub(crate) fn compile(source: &str, controls: &Arc<Controls>) -> baton_core::Result<Self> {
+    pub(crate) fn compile(
+        source: &str,
+        controls: &Arc<Controls>,
+        named_tokens: &[(String, String)],
+    ) -> baton_core::Result<Self> {
         let broken = |error: Error| {
             model_fault(format!(
                 "the chat template cannot be compiled: {error}; correct it, or give another with --chat-template"
@@ -51,16 +60,36 @@ impl Template {
         python::install(&mut environment, controls);
 
         environment.add_template_owned(NAME, source::adapted(source)).map_err(broken)?;
-        Ok(Self(environment))
+        let mut template = Self { environment, needs_parts: false };
+        template.needs_parts =
+            !template.shows_text(named_tokens, false) && template.shows_text(named_tokens, true);
+        Ok(template)
+    }
+
+    /// Whether a user's text reaches the prompt when it is given in this form.
+    fn shows_text(&self, named_tokens: &[(String, String)], as_parts: bool) -> bool {
+        let messages: Value = [probe_message("user", as_parts)].into_iter().collect();
+        let named = named_tokens.iter().map(|(name, spelling)| (name.as_str(), spelling.as_str().into()));
+        let own = [("messages", messages), ("strftime_now", clock(0))];
+        self.render(Value::from_pairs(named.chain(own))).is_ok_and(|text| text.contains(PROBE_TEXT))
     }
 
     /// Marked text, from variables whose strings are marked.
     pub(crate) fn render(&self, variables: Value) -> baton_core::Result<String> {
-        self.0
+        self.environment
             .get_template(NAME)
             .and_then(|template| template.render(variables))
             .map_err(|error| explain(&error))
     }
+}
+
+/// A short message, with which to find out how a template behaves.
+pub(crate) fn probe_message(role: &str, as_parts: bool) -> Value {
+    let mut message = serde_json::json!({ "role": role, "content": PROBE_TEXT });
+    if as_parts {
+        parts::make_list(&mut message["content"]);
+    }
+    minijinja::value::Serde(&message).into()
 }
 
 fn explain(error: &Error) -> baton_core::Error {

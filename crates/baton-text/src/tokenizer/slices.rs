@@ -27,14 +27,16 @@ pub(super) fn encode(
         let start = text.floor_char_boundary(end.saturating_sub(overlap));
         let shared = encode(&text[start..end])?;
         let like_before = matching(shared.iter().rev(), tokens.iter().rev());
-        if start > 0 && 2 * like_before <= shared.len() {
+        // WordPiece makes no tokens of white space, and text can be joined anywhere in that.
+        let must_agree = start > 0 && !shared.is_empty();
+        if must_agree && 2 * like_before <= shared.len() {
             overlap = if overlap < OVERLAP_BYTES + STARTS { end - start + 1 } else { 2 * overlap };
             continue;
         }
         let next_end = slice_end(text, end + SLICE_BYTES.max(overlap));
         let slice = encode(&text[start..next_end])?;
         let like_after = matching(shared.iter(), slice.iter());
-        if start > 0 && 2 * like_after <= shared.len() {
+        if must_agree && 2 * like_after <= shared.len() {
             overlap *= 2;
             continue;
         }

@@ -1,0 +1,202 @@
+//! Tokenizes the inputs of models that embed or rerank, with all the special tokens that they were trained on.
+
+use std::borrow::Cow;
+
+use baton_core::{EmbeddingCard, Error, Reason, Result, TokenId};
+use tokenizers::{Encoding, Token};
+
+use super::{QUICK_TO_TOKENIZE, Tokenizer};
+
+/// More tokens than cutting a text short can change at its end. WordPiece reads words of up to 100 characters.
+const CUT_SLACK: usize = 128;
+/// The bytes that are tokenized at first, for each token wanted.
+const USUAL_BYTES_PER_TOKEN: usize = 6;
+/// The bytes that are tokenized at most. White space may make no tokens at all, and must not cost seconds.
+const MOST_BYTES_PER_TOKEN: usize = 64;
+
+/// How a text becomes an input.
+#[derive(Clone, Copy, Debug)]
+pub struct InputOptions<'a> {
+    /// The model's, if it has one. It gives a prefix, the case, and a limit on tokens.
+    pub card: Option<&'a EmbeddingCard>,
+    /// The most tokens, special ones included. The card's limit applies if it is lower.
+    pub max_tokens: usize,
+    /// Cuts the end off a longer text, instead of refusing it. The special tokens stay.
+    pub truncate: bool,
+}
+
+impl InputOptions<'_> {
+    fn limit(&self) -> usize {
+        self.card.map_or(self.max_tokens, |card| self.max_tokens.min(card.max_tokens as usize))
+    }
+
+    fn prefix(&self) -> &str {
+        self.card.map_or("", |card| &card.prefix)
+    }
+
+    /// The tokens that are left for text.
+    fn room(&self, special_tokens: usize) -> Result<usize> {
+        self.limit().checked_sub(special_tokens).ok_or_else(|| {
+            Error::invalid(format!(
+                "an input may have {} tokens, but this model's special tokens alone are {special_tokens}",
+                self.limit()
+            ))
+        })
+    }
+
+    /// Refuses texts that do not fit together, unless they are to be cut.
+    fn check(&self, what: &str, heads: &[&Head], special_tokens: usize) -> Result<()> {
+        let tokens = special_tokens + heads.iter().map(|head| head.tokens.len()).sum::<usize>();
+        let is_whole = heads.iter().all(|head| head.is_whole());
+        if self.truncate || is_whole && tokens <= self.limit() {
+            return Ok(());
+        }
+        let size = match is_whole {
+            true => format!("{tokens} tokens"),
+            false => format!("{} bytes", heads.iter().map(|head| head.text_bytes).sum::<usize>()),
+        };
+        let message = format!(
+            "{what} {size}, which is too long for an input of at most {} tokens; send less text, or ask to \
+             truncate it",
+            self.limit()
+        );
+        Err(Error::new(Reason::ContextTooLong, message))
+    }
+}
+
+/// A cross-encoder's input.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pair {
+    /// The query and the document, with their special tokens.
+    pub tokens: Vec<TokenId>,
+    /// The position at which the second token type starts, if the tokenizer has one.
+    pub second_segment: Option<u32>,
+}
+
+/// A query, tokenized once for all its documents.
+pub struct Query<'a> {
+    tokenizer: &'a Tokenizer,
+    options: InputOptions<'a>,
+    head: Head,
+}
+
+/// The tokens of a text, or of as much of it as an input could need.
+struct Head {
+    tokens: Vec<TokenId>,
+    read_bytes: usize,
+    text_bytes: usize,
+}
+
+impl Head {
+    fn is_whole(&self) -> bool {
+        self.read_bytes == self.text_bytes
+    }
+
+    /// The tokens of the whole text. It is an estimate unless all of that was read.
+    fn full_length(&self) -> usize {
+        self.tokens.len() * self.text_bytes / self.read_bytes.max(1)
+    }
+
+    fn first(&self, count: usize) -> &[TokenId] {
+        &self.tokens[..count.min(self.tokens.len())]
+    }
+}
+
+/// The special tokens that a tokenizer puts around one text, or around a pair.
+pub(super) struct Frame {
+    before: Vec<TokenId>,
+    between: Vec<TokenId>,
+    after: Vec<TokenId>,
+    /// How many of `between` have the first token type, if the second text has another.
+    first_type_between: Option<usize>,
+}
+
+impl Frame {
+    /// Has the tokenizer frame `texts` stand-ins of one token each. `bos` goes first if nothing else does.
+    pub(super) fn of(
+        inner: &tokenizers::Tokenizer,
+        texts: usize,
+        bos: Option<TokenId>,
+    ) -> tokenizers::Result<Self> {
+        const STAND_IN: u32 = u32::MAX;
+        let text = |type_id| Encoding::from_tokens(vec![Token::new(STAND_IN, "a".into(), (0, 1))], type_id);
+        let framed = inner.post_process(text(0), (texts == 2).then(|| text(1)), true)?;
+        let runs = framed.get_ids().split(|&id| id == STAND_IN);
+        let mut runs = runs.map(|run| run.iter().copied().map(TokenId).collect::<Vec<_>>());
+        let mut before = runs.next().unwrap_or_default();
+        let after = runs.next_back().unwrap_or_default();
+        let between = runs.next().unwrap_or_default();
+        let second_type = framed.get_type_ids().iter().skip(before.len() + 1).position(|&kind| kind == 1);
+        if before.is_empty() {
+            before.extend(bos);
+        }
+        Ok(Self { before, between, after, first_type_between: second_type })
+    }
+
+    fn len(&self) -> usize {
+        self.before.len() + self.between.len() + self.after.len()
+    }
+}
+
+impl Tokenizer {
+    /// Tokenizes a text to embed, as sentence-transformers does. Special tokens may be spelled out in it.
+    pub fn encode_input(&self, text: &str, options: InputOptions) -> Result<Vec<TokenId>> {
+        let frame = &self.single_frame;
+        let room = options.room(frame.len())?;
+        let head = self.head(options.prefix(), text, options)?;
+        options.check("the input has", &[&head], frame.len())?;
+        Ok([&frame.before, head.first(room), &frame.after].concat())
+    }
+
+    /// Tokenizes a query, to pair it with documents.
+    pub fn encode_query<'a>(&'a self, query: &str, options: InputOptions<'a>) -> Result<Query<'a>> {
+        Ok(Query { tokenizer: self, options, head: self.head(options.prefix(), query, options)? })
+    }
+
+    fn head(&self, prefix: &str, text: &str, options: InputOptions) -> Result<Head> {
+        let wanted = options.limit().saturating_add(CUT_SLACK);
+        let most_bytes = wanted.saturating_mul(MOST_BYTES_PER_TOKEN).max(QUICK_TO_TOKENIZE);
+        let mut bytes = wanted.saturating_mul(USUAL_BYTES_PER_TOKEN);
+        loop {
+            let read = &text[..text.floor_char_boundary(bytes)];
+            let mut input = if prefix.is_empty() { Cow::from(read) } else { [prefix, read].concat().into() };
+            if options.card.is_some_and(|card| card.lowercases) {
+                // The tokenizer's own normalizer goes by characters too, and so knows no final sigma.
+                input = input.chars().flat_map(char::to_lowercase).collect();
+            }
+            let head = Head {
+                tokens: self.encode(&input, false)?,
+                read_bytes: prefix.len() + read.len(),
+                text_bytes: prefix.len() + text.len(),
+            };
+            if head.is_whole() || head.tokens.len() >= wanted || bytes >= most_bytes {
+                return Ok(head);
+            }
+            bytes = most_bytes.min(2 * bytes);
+        }
+    }
+}
+
+impl Query<'_> {
+    /// The input that scores a document. To truncate it, the longer text is cut first, as in transformers.
+    pub fn pair_with(&self, document: &str) -> Result<Pair> {
+        let frame = &self.tokenizer.pair_frame;
+        let room = self.options.room(frame.len())?;
+        let (query, document) = (&self.head, &self.tokenizer.head("", document, self.options)?);
+        self.options.check("the query and the document have", &[query, document], frame.len())?;
+
+        // The shorter text keeps up to half the room, and the longer one gets the rest.
+        let query_room = if query.full_length() > document.full_length() {
+            room - document.first(room / 2).len()
+        } else {
+            room / 2
+        };
+        let query = query.first(query_room);
+        let document = document.first(room - query.len());
+        let query_end = frame.before.len() + query.len();
+        Ok(Pair {
+            tokens: [&frame.before, query, &frame.between, document, &frame.after].concat(),
+            second_segment: frame.first_type_between.map(|count| (query_end + count) as u32),
+        })
+    }
+}
