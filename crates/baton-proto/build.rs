@@ -19,6 +19,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     named.enable_type_names();
     tonic_prost_build::configure()
         .btree_map(".")
+        .bytes(".baton.v1.Image")
         .codec_path("crate::codec::BoundedCodec")
         .compile_fds_with_config(public, named)?;
     tonic_prost_build::configure()
