@@ -8,6 +8,7 @@ With no names it lists them. BINARY names another `baton` binary.
 
 import sys
 
+import adapters
 import decoding
 import limits
 import neighbours
@@ -17,11 +18,11 @@ import soak
 
 scenarios = {
     scenario.__name__: scenario
-    for group in (serving, decoding, limits, neighbours, pages, soak)
+    for group in (serving, decoding, limits, neighbours, pages, adapters, soak)
     for scenario in group.SCENARIOS
 }
 if not sys.argv[1:] or not set(sys.argv[1:]) <= scenarios.keys():
-    sys.exit("\n".join(f"{name:12} {scenario.__doc__}" for name, scenario in scenarios.items()))
+    sys.exit("\n".join(f"{name:14} {scenario.__doc__}" for name, scenario in scenarios.items()))
 for name in sys.argv[1:]:
     print(f"# {name}: {scenarios[name].__doc__}", flush=True)
     scenarios[name]()
