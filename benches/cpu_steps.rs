@@ -8,7 +8,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use baton_core::{AdapterSlot, CacheKind, Draw, LogitEdit, NoiseKey, PageId, STATES_PER_SEQUENCE, SlotId, TokenId};
+use baton_core::{
+    AdapterSlot, CacheKind, Draw, LogitEdit, NoiseKey, PageId, STATES_PER_SEQUENCE, SlotId, TokenId,
+};
 use baton_cpu::{Cpu, CpuOptions, KernelSet, MachineLimits};
 use baton_engine::{Executor, Input, Pick, Readback, Row, RowState, StateWrite, Step};
 use baton_model::program::{AdapterSlots, Cache};
@@ -190,7 +192,9 @@ impl Driver {
                 step.outputs.push(inputs.end - 1);
             }
             step.rows.push(Row { position: start as u32, inputs, pages, block: 1 });
-            step.set_adapter(request.checked_rem(self.executor.adapter_slots()).map(|slot| AdapterSlot(slot as _)));
+            step.set_adapter(
+                request.checked_rem(self.executor.adapter_slots()).map(|slot| AdapterSlot(slot as _)),
+            );
             for group in &groups {
                 if let CacheKind::State { .. } = group.kind {
                     self.add_state(&mut step, request);
@@ -332,7 +336,8 @@ fn main() -> Result<()> {
     let cache = checkpoint.program().cache.clone();
     let pool_pages = workloads.iter().map(|workload| workload.requests * workload.pool_pages(&cache)).max();
     let kv_tokens = pool_pages.map(|pages| pages.div_ceil(cache.groups.len()) * PAGE_TOKENS);
-    let mut executor = ModelExecutor::start(&checkpoint, ranks, kv_tokens, move |program| cpu.device(program))?;
+    let mut executor =
+        ModelExecutor::start(&checkpoint, ranks, kv_tokens, move |program| cpu.device(program))?;
     for (slot, adapter) in (0..).map(AdapterSlot).zip(adapters) {
         executor.load_adapter_now(slot, adapter)?;
     }

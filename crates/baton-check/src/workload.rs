@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use baton_core::{CacheKind, Draw, PageId, SlotId, TokenId};
+use baton_core::{AdapterSlot, CacheKind, Draw, PageId, SlotId, TokenId};
 use baton_engine::{CacheGroup, Executor, Input, Pick, Readback, Row, Step};
 use baton_model::{KernelTime, PAGE_TOKENS, Profile, Program};
 
@@ -66,13 +66,23 @@ impl Workload {
 
     /// Runs the workload, and times the part that counts.
     pub fn measure(&self, executor: &mut impl Executor) -> Outcome<Measurement> {
-        let prefill = self.prefill(executor);
+        self.measure_with_adapters(executor, &[])
+    }
+
+    /// [`Self::measure`], with the streams spread evenly over the adapters in `slots`. Only the time grows with them:
+    /// the bytes and the arithmetic are the base model's.
+    pub fn measure_with_adapters(
+        &self,
+        executor: &mut impl Executor,
+        slots: &[AdapterSlot],
+    ) -> Outcome<Measurement> {
+        let prefill = self.prefill(executor, slots);
         // A GPU records its graphs in its first step, so a prefill that counts starts with one more.
         run(executor, if self.steps == 0 { &prefill[..1] } else { &prefill })?;
         let counted = if self.steps == 0 {
             prefill
         } else {
-            (0..self.steps).map(|step| self.decode(executor, step)).collect()
+            (0..self.steps).map(|step| self.decode(executor, slots, step)).collect()
         };
         let start = Instant::now();
         run(executor, &counted)?;
@@ -102,12 +112,12 @@ impl Workload {
         profile: &Profile,
     ) -> Outcome<BTreeMap<String, KernelTime>> {
         if self.steps == 0 {
-            let prefill = self.prefill(executor);
+            let prefill = self.prefill(executor, &[]);
             return profile.record(|| run(executor, &prefill));
         }
         let count = PROFILED_STEPS.min(self.steps);
         let middles = (0..count).map(|part| (2 * part + 1) * self.steps / (2 * count));
-        let sample: Vec<Planned> = middles.map(|step| self.decode(executor, step)).collect();
+        let sample: Vec<Planned> = middles.map(|step| self.decode(executor, &[], step)).collect();
         let mut kernels = profile.record(|| run(executor, &sample))?;
         for kernel in kernels.values_mut() {
             kernel.launches = kernel.launches * self.steps / count;
@@ -116,24 +126,24 @@ impl Workload {
         Ok(kernels)
     }
 
-    fn sequences(&self, executor: &impl Executor) -> Vec<(SlotId, Sequence)> {
+    fn sequences(&self, executor: &impl Executor, adapters: &[AdapterSlot]) -> Vec<(SlotId, Sequence)> {
         let mut pages = (0..).map(PageId);
+        let mut adapters = adapters.iter().copied().cycle();
         let sequence = |(stream, prompt): (u32, &usize)| {
             let positions = 0..(prompt + self.steps) as u32;
             // Every vocabulary has a token for each byte.
             let tokens = positions.map(|position| TokenId((stream + 7 * position) % 256)).collect();
-            (
-                SlotId(stream),
-                Sequence::new(tokens, CacheShape::of_groups(executor.cache_groups()), 1, &mut pages),
-            )
+            let sequence =
+                Sequence::new(tokens, CacheShape::of_groups(executor.cache_groups()), 1, &mut pages);
+            (SlotId(stream), sequence.with_adapter(adapters.next()))
         };
         (0..).zip(&self.prompts).map(sequence).collect()
     }
 
-    fn prefill(&self, executor: &impl Executor) -> Vec<Planned> {
+    fn prefill(&self, executor: &impl Executor, adapters: &[AdapterSlot]) -> Vec<Planned> {
         let most = executor.capacity().step_tokens as usize;
         let mut steps = Vec::<Planned>::new();
-        for ((slot, sequence), &prompt) in self.sequences(executor).into_iter().zip(&self.prompts) {
+        for ((slot, sequence), &prompt) in self.sequences(executor, adapters).into_iter().zip(&self.prompts) {
             for positions in cut(prompt, &[most]) {
                 let has_room = |planned: &mut Planned| planned.step.inputs.len() + positions.len() <= most;
                 let mut planned = steps.pop_if(has_room).unwrap_or_default();
@@ -145,9 +155,9 @@ impl Workload {
         steps
     }
 
-    fn decode(&self, executor: &impl Executor, step: usize) -> Planned {
+    fn decode(&self, executor: &impl Executor, adapters: &[AdapterSlot], step: usize) -> Planned {
         let mut planned = Planned::default();
-        for ((slot, sequence), prompt) in self.sequences(executor).into_iter().zip(&self.prompts) {
+        for ((slot, sequence), prompt) in self.sequences(executor, adapters).into_iter().zip(&self.prompts) {
             sequence.assume_state_at(prompt + step);
             let input = sequence.add_row(&mut planned.step, prompt + step..prompt + step + 1).start;
             planned.step.inputs[input as usize] = Input::Slot(slot);

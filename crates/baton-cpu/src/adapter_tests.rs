@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_check::{AdapterCheck, Finding, Outcome, Trial, mixed_layers};
+use baton_check::{AdapterCheck, Finding, Outcome, Trial, Workload, mixed_layers};
 use baton_core::{AdapterSlot, PageId, TokenId};
 use baton_engine::{Executor, Input, Readback, Row, Step};
 use baton_fixtures::{ADAPTERS, open_fixture};
@@ -16,7 +16,8 @@ use crate::tests::{best, kit, start, unfused_kit};
 use crate::{Cpu, CpuOptions};
 
 /// Dense, with biases, with experts, recurrent, and latent.
-const MODELS: [&str; 7] = ["llama", "qwen2", "gemma4-moe", "gpt_oss", "qwen3_5", "granitemoehybrid", "deepseek_v3"];
+const MODELS: [&str; 7] =
+    ["llama", "qwen2", "gemma4-moe", "gpt_oss", "qwen3_5", "granitemoehybrid", "deepseek_v3"];
 const QUANTIZED_MODELS: [&str; 3] = ["awq", "fp8-blocks", "gptq-desc-act"];
 
 fn cpu(threads: usize) -> Cpu {
@@ -65,7 +66,9 @@ fn each_kernel_agrees_with_plain_arithmetic() {
         probes.retain(|probe| probe.adapter_slots.count > 0);
         assert!(!probes.is_empty());
         for probe in probes {
-            for Finding { subject, outcome } in Trial::new(&probe, |probe| cpu(2).device(probe))?.check_kernels() {
+            for Finding { subject, outcome } in
+                Trial::new(&probe, |probe| cpu(2).device(probe))?.check_kernels()
+            {
                 outcome.map_err(|error| format!("{subject}: {error}"))?;
             }
         }
@@ -156,19 +159,37 @@ fn an_adapter_that_overflows_harms_no_other_row() {
 }
 
 #[test]
+fn a_workload_spreads_its_streams_over_the_slots_that_it_is_given() {
+    let checkpoint = AdapterCheck::new(&open_fixture("llama").unwrap()).checkpoint;
+    let mut executor = start(cpu(1), &checkpoint, 1, Some(64)).unwrap();
+    let adapter = Adapter::random(checkpoint.program(), 1, |_| 16);
+    executor.load_adapter_now(AdapterSlot(0), Arc::new(adapter)).unwrap();
+    let workload = Workload { prompts: vec![5, 9, 2], steps: 3 };
+    assert_eq!(workload.measure_with_adapters(&mut executor, &[AdapterSlot(0)]).unwrap().tokens, 9);
+    let error = workload.measure_with_adapters(&mut executor, &[0, 0, 1].map(AdapterSlot)).unwrap_err();
+    assert!(error.to_string().contains("adapter has not been loaded"), "{error}");
+}
+
+#[test]
 fn slots_take_memory_from_the_pool_or_the_error_names_their_flags() {
     let checkpoint = open_fixture("llama").unwrap();
     let pages = |count, kv_tokens| {
-        let cpu = Cpu::with_kernels(CpuOptions { memory: 32 << 20, ..CpuOptions::default() }, best()).unwrap();
+        let cpu =
+            Cpu::with_kernels(CpuOptions { memory: 32 << 20, ..CpuOptions::default() }, best()).unwrap();
         let checkpoint = checkpoint.with_adapter_slots(AdapterSlots { count, bytes: 4 << 20 });
-        start(cpu, &checkpoint, 1, kv_tokens).map(|executor| executor.capacity().pages).map_err(|error| error.0)
+        start(cpu, &checkpoint, 1, kv_tokens)
+            .map(|executor| executor.capacity().pages)
+            .map_err(|error| error.0)
     };
     let (with_one, with_three) = (pages(1, None).unwrap(), pages(3, None).unwrap());
     // The pool takes half of what is left.
     let lost = (with_one - with_three) as usize * checkpoint.program().cache.page_bytes;
     assert!((3 << 20..5 << 20).contains(&lost), "{lost}");
     let error = pages(8, None).unwrap_err();
-    assert!(error.starts_with("the model, 32 MiB of adapter slots and a KV pool of 16 tokens need"), "{error}");
+    assert!(
+        error.starts_with("the model, 32 MiB of adapter slots and a KV pool of 16 tokens need"),
+        "{error}"
+    );
     assert!(error.ends_with("; lower --adapter-slots or --adapter-mib"), "{error}");
     let error = pages(5, Some(16 * with_one as usize)).unwrap_err();
     assert!(error.ends_with("; lower --kv-tokens, --adapter-slots or --adapter-mib"), "{error}");

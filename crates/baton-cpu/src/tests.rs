@@ -415,7 +415,8 @@ fn steady_steps_allocate_nothing() {
         };
         let adapter = Arc::new(Adapter::random(checkpoint.program(), 1, |_| 8));
         let slots = AdapterSlots { count: 1, bytes: adapter.spec().bytes as usize };
-        let mut executor = ModelExecutor::start(&checkpoint.with_adapter_slots(slots), 1, Some(256), make_device).unwrap();
+        let mut executor =
+            ModelExecutor::start(&checkpoint.with_adapter_slots(slots), 1, Some(256), make_device).unwrap();
         executor.load_adapter_now(AdapterSlot(0), adapter).unwrap();
         let mut readback = Readback::default();
         let mut allocations = || {

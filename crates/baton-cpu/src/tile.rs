@@ -72,6 +72,22 @@ impl<L: Lanes, const R: usize, const P: usize> Tile<L, R, P> {
         }
     }
 
+    /// Adds its sums to the lines that `line` gives for each row and panel.
+    ///
+    /// # Safety
+    /// Nothing else is using those lines.
+    #[inline(always)]
+    pub(crate) unsafe fn add_to(&self, line: impl Fn(usize, usize) -> *mut Line) {
+        for row in 0..R {
+            for panel in 0..P {
+                // SAFETY: the caller's promise.
+                let line = unsafe { &mut *line(row, panel) };
+                let sum = self.lanes.add(self.lanes.load(line), self.sums[row][panel]);
+                self.lanes.store(line, sum);
+            }
+        }
+    }
+
     /// Adds the products of a vector of bf16 pairs and each row's input pair number `pair` to one panel.
     ///
     /// # Safety
@@ -176,9 +192,8 @@ impl<L: Lanes, const R: usize, const P: usize> Tile<L, R, P> {
     }
 }
 
-/// Word number `word` of a vector of bf16 pairs, as [`Lanes::dot`] takes it.
 #[inline(always)]
-pub(crate) fn operand<L: Lanes>(lanes: L, pairs: L::Vector, word: usize) -> L::Vector {
+fn operand<L: Lanes>(lanes: L, pairs: L::Vector, word: usize) -> L::Vector {
     match word {
         _ if L::PAIRED => pairs,
         0 => lanes.first_of_pair(pairs),

@@ -6,6 +6,7 @@ use baton_fixtures::{self as fixtures, Expected, REAL_MODEL};
 use baton_model::Checkpoint;
 
 use super::{Conformance, Scenario};
+use crate::compare::BYTE_COARSENESS;
 use crate::interpreter;
 use crate::plain_sampler::log_softmax;
 use crate::{Driver, Outcome, ensure};
@@ -92,6 +93,9 @@ pub(super) fn score_cases(
     let mut total = Agreement::default();
     for case in &cases {
         let tolerance = case.bf16_error.map_or(tolerance, |error| BF16_MULTIPLE * error);
+        // The CPU rounds the inputs of a quantized base model to bytes, and PEFT does not.
+        let is_coarse = adapter.is_some() && driver.rounds_to_bytes;
+        let tolerance = if is_coarse { f64::from(BYTE_COARSENESS) * tolerance } else { tolerance };
         let own = score(&mut driver, case, adapter, tolerance)
             .map_err(|error| format!("{name}, prompt of {} tokens: {error}", case.prompt_tokens))?;
         total.tokens += own.tokens;

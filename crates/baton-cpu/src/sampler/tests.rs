@@ -41,7 +41,10 @@ fn processed_logprobs_keep_their_bits_whatever_the_set_the_alternatives_and_whet
             top_k,
             top_p,
             min_p,
-            edits: LogitEdits { first_masked: (round % 3 == 0).then_some(TokenId(900)), ..LogitEdits::default() },
+            edits: LogitEdits {
+                first_masked: (round % 3 == 0).then_some(TokenId(900)),
+                ..LogitEdits::default()
+            },
             noise: NoiseKey(rng.random()),
             ..Draw::default()
         };
@@ -49,8 +52,15 @@ fn processed_logprobs_keep_their_bits_whatever_the_set_the_alternatives_and_whet
         let mut all_bits = Vec::new();
         for kernels in Kernels::under_test() {
             for (given, count) in [(None, 0), (None, 5), (drawn, 0), (drawn, 20)] {
-                let draw = Draw { given, logprobs: Some(count), processed_logprobs: true, ..unprocessed.clone() };
-                let found = with_lanes!(kernels, |lanes| Sampler::default().draw(lanes, &logits, 1104, &draw, Vec::new()));
+                let draw =
+                    Draw { given, logprobs: Some(count), processed_logprobs: true, ..unprocessed.clone() };
+                let found = with_lanes!(kernels, |lanes| Sampler::default().draw(
+                    lanes,
+                    &logits,
+                    1104,
+                    &draw,
+                    Vec::new()
+                ));
                 let (found, plain) = (found.unwrap(), plain_draw(&logits, &draw).unwrap());
                 assert_eq!((Some(found.token), found.top.len()), (drawn, plain.top.len()), "{draw:?}");
                 assert!((found.logprob.unwrap() - plain.logprob.unwrap()).abs() < 1e-4, "{draw:?}");

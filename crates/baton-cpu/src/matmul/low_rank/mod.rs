@@ -15,7 +15,7 @@ use baton_model::Program;
 use baton_model::program::{BufferId, MAX_ADAPTER_RANK, RANK_UNIT};
 
 use self::down::ReadRow;
-pub(super) use self::up::{Narrowed, TaskSums};
+pub(super) use self::up::{Narrowed, Pieces, TaskSums};
 pub(crate) use self::weights::{AdapterWeights, ProductTable};
 use crate::CpuError;
 use crate::adapters::Adapters;

@@ -10,10 +10,10 @@ use baton_model::program::RANK_UNIT;
 use super::weights::UNIT_LINES;
 use super::{AdaptedRow, Group, LowRankSpace};
 use crate::adapters::Adapters;
-use crate::lanes::{Lanes, Line};
+use crate::lanes::{LANES, Lanes, Line, TILE_ROWS};
 use crate::matmul::RowOrder;
 use crate::matmul::lookahead::Lookahead;
-use crate::tile::operand;
+use crate::tile::{Strided, Tile, Tiled, cover};
 
 /// The narrow rows of one operation, or of one of its products.
 #[derive(Clone, Copy)]
@@ -35,19 +35,27 @@ pub(in crate::matmul) struct TaskSums {
     pub(in crate::matmul) stride: usize,
 }
 
-/// What one update adds to a task's sums.
-struct Piece<'a> {
-    /// The panels of `up` that the task has.
-    up: &'a [Line],
-    /// The line of a row's sums for the first of them, and the lines from one to the next.
+/// What the adapters add to one task's sums. It is listed before the task, so that its weights can be prefetched.
+#[derive(Default)]
+pub(in crate::matmul) struct Pieces(Vec<Piece>);
+
+// SAFETY: its pointers are read only within the task that listed them.
+unsafe impl Send for Pieces {}
+
+/// What one update adds to some rows. A decode has dozens for each task, so all is worked out in advance.
+#[derive(Clone, Copy)]
+struct Piece {
+    /// The first of the `panels` of `up` that the task has.
+    up: *const Line,
+    panels: usize,
+    /// The line of a row's sums for the first of them.
     first_line: usize,
-    line_step: usize,
     /// Those of the group's rows that the task has.
-    rows: &'a [AdaptedRow],
+    rows: *const [AdaptedRow],
     units: usize,
-    /// Where the first unit of the first of those narrow rows lies, and the units from one to the row's next.
-    first_unit: usize,
-    unit_step: usize,
+    /// The first unit of the first of those narrow rows, and the words from there to the row's next unit.
+    narrow: *const f32,
+    unit_stride: usize,
 }
 
 impl<'a> Narrowed<'a> {
@@ -63,9 +71,51 @@ impl<'a> Narrowed<'a> {
         (!groups.is_empty()).then_some(Self { groups, first_row, ..self })
     }
 
-    /// Lists the weights that [`Self::add_to`] will read.
-    pub(in crate::matmul) fn list_ups(&self, task: &TaskSums, lookahead: &mut Lookahead) {
-        self.for_pieces(task, |piece| lookahead.push(piece.up));
+    /// Lists the `pieces` of a task, and their weights.
+    pub(in crate::matmul) fn list_pieces<L: Lanes>(
+        &self,
+        task: &TaskSums,
+        pieces: &mut Pieces,
+        lookahead: &mut Lookahead,
+    ) {
+        let wanted = self.first_row + task.rows.start..self.first_row + task.rows.end;
+        let unit_words = L::words(RANK_UNIT);
+        pieces.0.clear();
+        for group in self.groups {
+            let (adapter, rows) = (&self.adapters[group.slot], &self.space.rows[group.rows.clone()]);
+            let within = rows_within(rows, &wanted);
+            if within.is_empty() {
+                continue;
+            }
+            for update in adapter.updates(group.product) {
+                let Range { start, end } = update.panels;
+                let (panels, first_line) = match task.order {
+                    RowOrder::Plain => {
+                        let first = task.panels.start.max(start);
+                        (
+                            first - start..task.panels.end.min(end).saturating_sub(start),
+                            first - task.panels.start,
+                        )
+                    }
+                    RowOrder::Gated => (task.panels.start / 2..task.panels.end / 2, usize::from(start > 0)),
+                };
+                if panels.is_empty() {
+                    continue;
+                }
+                let up = adapter.up(update, panels.clone());
+                let first_unit = group.first_unit + update.units.start * rows.len() + within.start;
+                lookahead.push(up);
+                pieces.0.push(Piece {
+                    up: up.as_ptr(),
+                    panels: panels.len(),
+                    first_line,
+                    rows: &rows[within.clone()],
+                    units: update.units.len(),
+                    narrow: self.space.narrow.as_ptr().wrapping_add(first_unit * unit_words),
+                    unit_stride: rows.len() * unit_words,
+                });
+            }
+        }
     }
 
     /// Lists the `down`s of the next product, or the share of them that falls to some `tasks` of this one's `count`.
@@ -86,73 +136,29 @@ impl<'a> Narrowed<'a> {
         }
     }
 
-    /// Adds the updates to the finished `sums` of a task.
-    pub(in crate::matmul) fn add_to<L: Lanes>(&self, lanes: L, task: &TaskSums, sums: &mut [Line]) {
-        let (narrow, first_row, stride) =
-            (&self.space.narrow[..], self.first_row + task.rows.start, task.stride);
-        let unit_words = L::words(RANK_UNIT);
-        lanes.enter(
-            #[inline(always)]
-            move || {
-                self.for_pieces(
-                    task,
-                    #[inline(always)]
-                    |piece| {
-                        let (mut line, mut unit) = (piece.first_line, 0);
-                        for weights in piece.up.as_chunks().0 {
-                            let weights = load_unit(lanes, weights);
-                            let start = (piece.first_unit + unit * piece.unit_step) * unit_words;
-                            for (row, inputs) in
-                                piece.rows.iter().zip(narrow[start..].chunks_exact(unit_words))
-                            {
-                                let sum = &mut sums[(row.row as usize - first_row) * stride + line];
-                                let updated = lanes.add(lanes.load(sum), dot_unit(lanes, &weights, inputs));
-                                lanes.store(sum, updated);
-                            }
-                            unit += 1;
-                            if unit == piece.units {
-                                (line, unit) = (line + piece.line_step, 0);
-                            }
-                        }
-                    },
-                );
-            },
-        );
-    }
-
-    #[inline(always)]
-    fn for_pieces(&self, task: &TaskSums, mut visit: impl FnMut(Piece<'a>)) {
-        let wanted = self.first_row + task.rows.start..self.first_row + task.rows.end;
-        for group in self.groups {
-            let (adapter, rows) = (&self.adapters[group.slot], &self.space.rows[group.rows.clone()]);
-            let within = rows_within(rows, &wanted);
-            if within.is_empty() {
-                continue;
-            }
-            for update in adapter.updates(group.product) {
-                let Range { start, end } = update.panels;
-                let (panels, first_line, line_step) = match task.order {
-                    RowOrder::Plain => {
-                        let first = task.panels.start.clamp(start, end);
-                        let panels = first - start..task.panels.end.clamp(start, end) - start;
-                        (panels, first.saturating_sub(task.panels.start), 1)
-                    }
-                    RowOrder::Gated => {
-                        (task.panels.start / 2..task.panels.end / 2, usize::from(start > 0), 2)
-                    }
-                };
-                if panels.is_empty() {
-                    continue;
-                }
-                visit(Piece {
-                    up: adapter.up(update, panels),
-                    first_line,
-                    line_step,
-                    rows: &rows[within.clone()],
-                    units: update.units.len(),
-                    first_unit: group.first_unit + update.units.start * rows.len() + within.start,
-                    unit_step: rows.len(),
-                });
+    /// Adds the `pieces` of a task to its finished `sums`.
+    ///
+    /// # Safety
+    /// [`Self::list_pieces`] has listed them for this task and this kernel set.
+    pub(in crate::matmul) unsafe fn add_pieces<L: Lanes>(
+        &self,
+        lanes: L,
+        task: &TaskSums,
+        pieces: &Pieces,
+        sums: &mut [Line],
+    ) {
+        assert!(task.panels.len() <= task.stride && task.rows.len() * task.stride <= sums.len());
+        let sums = Strided { start: sums.as_mut_ptr().cast(), stride: task.stride * LANES };
+        let (first_row, line_step) =
+            (self.first_row + task.rows.start, if task.order == RowOrder::Gated { 2 } else { 1 });
+        for piece in &pieces.0 {
+            // SAFETY: the caller's promise, and `self` still borrows the rows.
+            let rows = unsafe { &*piece.rows };
+            for (tile, rows) in rows.chunks(TILE_ROWS).enumerate() {
+                let narrow = piece.narrow.wrapping_add(tile * TILE_ROWS * L::words(RANK_UNIT));
+                let work = Up { piece, narrow, rows, first_row, sums, line_step };
+                // SAFETY: the piece lies inside the task, whose sums the assertion has checked.
+                unsafe { cover(lanes, &work, rows.len(), 0..piece.panels) };
             }
         }
     }
@@ -170,27 +176,38 @@ fn rows_within(rows: &[AdaptedRow], wanted: &Range<usize>) -> Range<usize> {
     before(wanted.start)..before(wanted.end)
 }
 
-/// For each pair of a unit's inputs, its [`Lanes::PAIR_WORDS`] operands.
-type UnitWeights<L> = [[<L as Lanes>::Vector; 2]; UNIT_LINES];
-
-#[inline(always)]
-fn load_unit<L: Lanes>(lanes: L, lines: &[Line; UNIT_LINES]) -> UnitWeights<L> {
-    let mut weights = [[lanes.splat(0.0); 2]; UNIT_LINES];
-    for (operands, line) in weights.iter_mut().zip(lines) {
-        for (word, to) in operands[..L::PAIR_WORDS].iter_mut().enumerate() {
-            *to = operand(lanes, lanes.load(line), word);
-        }
-    }
-    weights
+/// One tile of a piece's rows.
+struct Up<'a> {
+    piece: &'a Piece,
+    narrow: *const f32,
+    rows: &'a [AdaptedRow],
+    /// The row of the operation that `sums` starts with.
+    first_row: usize,
+    sums: Strided,
+    /// The lines of a row's sums from one of the piece's panels to the next.
+    line_step: usize,
 }
 
-#[inline(always)]
-fn dot_unit<L: Lanes>(lanes: L, weights: &UnitWeights<L>, inputs: &[f32]) -> L::Vector {
-    let mut sum = lanes.splat(0.0);
-    for (pair, operands) in weights.iter().enumerate() {
-        for word in (0..L::PAIR_WORDS).rev() {
-            sum = lanes.dot(sum, operands[word], lanes.splat(inputs[pair * L::PAIR_WORDS + word]));
+impl Tiled for Up<'_> {
+    #[inline(always)]
+    unsafe fn tile<L: Lanes, const R: usize, const P: usize>(&self, lanes: L, first: usize) {
+        let Piece { up, units, unit_stride, first_line, .. } = *self.piece;
+        let Self { first_row, sums, line_step, .. } = *self;
+        let sums = sums.skip(0, (first_line + first * line_step) * LANES);
+        let rows = &self.rows[..R];
+        let mut weights =
+            Strided { start: up.cast_mut().cast(), stride: units * UNIT_LINES * LANES }.skip(first, 0);
+        let mut narrow = Strided { start: self.narrow.cast_mut(), stride: L::words(RANK_UNIT) };
+        for _ in 0..units {
+            let mut tile = Tile::<L, R, P>::zero(lanes);
+            // SAFETY: the caller's promise.
+            unsafe {
+                for pair in 0..UNIT_LINES {
+                    tile.add_lines::<false>(|panel| weights.line(panel, pair), narrow, pair);
+                }
+                tile.add_to(|row, panel| sums.line(rows[row].row as usize - first_row, panel * line_step));
+            }
+            (weights, narrow) = (weights.skip(0, UNIT_LINES * LANES), narrow.skip(0, unit_stride));
         }
     }
-    sum
 }
