@@ -173,7 +173,7 @@ impl GroupedInputs {
                 let end = claim.end.min(first_task + tiling.tasks());
                 let own = claim.start - first_task..end - first_task;
                 let sink_row = |row: usize| entries[first_entry + row].row as usize;
-                let narrowed = narrowed.and_then(|all| all.of_matrix(group.matrix, first_entry));
+                let narrowed = narrowed.and_then(|all| all.of_rows(first_entry..first_entry + tiling.rows));
                 let product = Product { operands, narrowed, sink, tiling };
                 // SAFETY: each task is claimed once, and no two entries have the same results.
                 unsafe { product.run(lanes, own, &mut scratch.matmul, sink_row) };

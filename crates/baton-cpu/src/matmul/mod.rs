@@ -19,7 +19,6 @@ pub(crate) use grouped::{Entry, GroupedInputs};
 use inputs::InputView;
 pub(crate) use inputs::{InputWriter, Inputs};
 use lookahead::Lookahead;
-use low_rank::Pieces;
 pub(crate) use low_rank::{AdaptedRow, AdapterWeights, Adapting, LowRankSpace, ProductTable};
 pub(crate) use matrix::{Matrix, RowOrder};
 pub(crate) use packed::{Blocks, PackedMatrix};
@@ -54,7 +53,6 @@ pub(crate) struct MatmulScratch {
     staging: Buffer,
     /// Where the rows of one tile of an adapter are copied together.
     adapted_rows: Buffer,
-    pieces: Pieces,
     lookahead: Lookahead,
 }
 
@@ -65,7 +63,6 @@ impl MatmulScratch {
             sums: Buffer::new(TASK_ROWS * TASK_PANELS * LANES)?,
             staging: Buffer::new(staged::STAGING_WORDS)?,
             adapted_rows: Buffer::new(TILE_ROWS * most_inputs)?,
-            pieces: Pieces::default(),
             lookahead: Lookahead::default(),
         })
     }

@@ -91,7 +91,7 @@ impl Product<'_> {
                 stride: most_units * UNIT_PANELS,
             };
             if let Some(narrowed) = narrowed {
-                narrowed.list_pieces::<L>(&task, &mut scratch.pieces, &mut scratch.lookahead);
+                narrowed.list_ups(&task, &mut scratch.lookahead);
                 narrowed.list_next_downs(own_tasks, tiling.tasks(), &mut scratch.lookahead);
             }
             match operands {
@@ -113,8 +113,7 @@ impl Product<'_> {
                 }
             }
             if let Some(narrowed) = narrowed {
-                // SAFETY: they were listed above.
-                unsafe { narrowed.add_pieces(lanes, &task, &scratch.pieces, lines_mut(&mut scratch.sums)) };
+                narrowed.add_to(lanes, &task, lines_mut(&mut scratch.sums));
                 scratch.lookahead.clear();
             }
             let panels = panels.start..panels.end.min(tiling.outputs.div_ceil(LANES));

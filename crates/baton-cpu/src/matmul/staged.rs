@@ -11,6 +11,9 @@ use crate::tile::{Strided, Tile, Tiled, cover, tile_runs, widen};
 /// The words that `multiply` needs for staging.
 pub(super) const STAGING_WORDS: usize = TASK_PANELS * CHUNK_INPUTS * LANES;
 
+/// The pairs of inputs that a tile takes between two turns of a [`Lookahead`].
+const TURN_PAIRS: usize = 16;
+
 /// Sets `sums` to the products of `rows` of `inputs` and `panels`. With `WIDE`, the weights are widened to
 /// f32 as they are staged, which takes twice the stores but spares every tile the work.
 ///
@@ -30,7 +33,7 @@ pub(super) unsafe fn multiply<L: Lanes, const WIDE: bool>(
     let chunk_bytes = CHUNK_INPUTS / BLOCK_INPUTS * block_bytes(matrix.is_coded());
     let mut patches: [_; TASK_PANELS] =
         std::array::from_fn(|panel| matrix.patches((panels.start + panel).min(panels.end - 1)));
-    lookahead.spread_over(chunks * panels.len().div_ceil(together) * tiles);
+    lookahead.spread_over(panels.len().div_ceil(together) * tiles * (matrix.inputs / 2).div_ceil(TURN_PAIRS));
     for chunk in 0..chunks {
         let columns = chunk * CHUNK_INPUTS..matrix.inputs.min((chunk + 1) * CHUNK_INPUTS);
         let pairs = columns.len() / 2;
@@ -143,18 +146,28 @@ impl<const WIDE: bool> Tiled for Staged<'_, WIDE> {
         let mut inputs = self.inputs.with_stride(chunk_words);
         let mut sums = self.sums.with_stride(TASK_PANELS * LANES).skip(0, first * LANES);
         let mut prefetch = self.prefetch.wrapping_add(first * panel_bytes);
+        let turn_pairs = if self.lookahead.is_empty() { pairs } else { TURN_PAIRS };
         for _ in 0..tiles {
-            self.lookahead.take_turn();
             // SAFETY: the caller's promise.
             unsafe {
                 let mut tile = if fresh { Tile::<L, R, P>::zero(lanes) } else { Tile::load(lanes, sums) };
-                for pair in 0..pairs {
-                    for panel in 0..P {
-                        prefetch_far(prefetch.wrapping_add(panel * panel_bytes));
+                let mut start = 0;
+                while start < pairs {
+                    self.lookahead.take_turn();
+                    let end = pairs.min(start + turn_pairs);
+                    for pair in start..end {
+                        for panel in 0..P {
+                            prefetch_far(prefetch.wrapping_add(panel * panel_bytes));
+                        }
+                        prefetch = prefetch.wrapping_add(prefetch_step);
+                        prefetch_near(inputs.skip(R, pair * R * L::PAIR_WORDS).start);
+                        tile.add_lines::<WIDE>(
+                            |panel| staged.line(panel, pair * pair_lines(WIDE)),
+                            inputs,
+                            pair,
+                        );
                     }
-                    prefetch = prefetch.wrapping_add(prefetch_step);
-                    prefetch_near(inputs.skip(R, pair * R * L::PAIR_WORDS).start);
-                    tile.add_lines::<WIDE>(|panel| staged.line(panel, pair * pair_lines(WIDE)), inputs, pair);
+                    start = end;
                 }
                 tile.store(sums);
             }

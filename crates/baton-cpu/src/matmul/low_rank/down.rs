@@ -1,4 +1,7 @@
-//! The product of rows and their adapters' `down`s. It adds in the order of any other bf16 product.
+//! The product of rows and their adapters' `down`s.
+//!
+//! Each half of the inputs makes a dot product of its own, and then the two are added. A few rows of one panel
+//! would otherwise have too few sums to keep the multipliers busy.
 
 use baton_model::program::RANK_UNIT;
 
@@ -10,8 +13,8 @@ use crate::memory::Parts;
 use crate::scratch::Threads;
 use crate::tile::{Strided, Tile, Tiled, cover, row_tiles};
 
-/// How many lines ahead of the reads the prefetches run, over all panels of a tile.
-const LEAD: usize = 48;
+/// How many lines ahead of the reads the prefetches run.
+const LEAD: usize = 16;
 
 /// Writes a row's inputs as [`Lanes::store_inputs`] does.
 pub(in crate::matmul) type ReadRow<'a> = dyn Fn(AdaptedRow, &mut [f32]) + Sync + 'a;
@@ -25,7 +28,7 @@ pub(super) fn multiply<L: Lanes>(
     width: usize,
     read_row: &ReadRow<'_>,
 ) {
-    let LowRankSpace { rows, groups, narrow } = space;
+    let LowRankSpace { rows, groups, narrow, .. } = space;
     let tiles: usize = groups.iter().map(|group| group.row_tiles()).sum();
     // Wide tasks are quicker, but a lone row with a high rank should still get every thread.
     let task_units = if tiles >= threads.threads() { TASK_PANELS } else { 1 };
@@ -92,16 +95,40 @@ impl Tiled for Down<'_> {
     unsafe fn tile<L: Lanes, const R: usize, const P: usize>(&self, lanes: L, first: usize) {
         let Self { pairs, inputs, .. } = *self;
         let panels = Strided { start: self.panels.as_ptr().cast_mut().cast(), stride: pairs * LANES };
-        let panels = panels.skip(first, 0);
-        let mut tile = Tile::<L, R, P>::zero(lanes);
-        for pair in 0..pairs {
-            for panel in 0..P {
-                prefetch_near(panels.line(panel, pair + LEAD / P));
-            }
-            // SAFETY: the caller's promise.
-            unsafe { tile.add_lines::<false>(|panel| panels.line(panel, pair), inputs, pair) };
-        }
+        let (panels, sums, half) = (panels.skip(first, 0), self.sums.skip(0, first * LANES), pairs / 2);
+        let (mut early, mut late) = (Tile::<L, R, P>::zero(lanes), Tile::<L, R, P>::zero(lanes));
+        let has_room_for_both = const { 2 * P <= L::TILE_PANELS[R - 1] };
         // SAFETY: the caller's promise.
-        unsafe { tile.store(self.sums.skip(0, first * LANES)) };
+        unsafe {
+            for pair in 0..half {
+                add_pair(&mut early, panels, inputs, pair);
+                if has_room_for_both {
+                    add_pair(&mut late, panels, inputs, half + pair);
+                }
+            }
+            early.store(sums);
+            if !has_room_for_both {
+                for pair in half..pairs {
+                    add_pair(&mut late, panels, inputs, pair);
+                }
+            }
+            late.add_to(|row, panel| sums.line(row, panel));
+        }
     }
+}
+
+/// # Safety
+/// `P` of the `panels` and `R` rows of `inputs` reach that `pair`.
+#[inline(always)]
+unsafe fn add_pair<L: Lanes, const R: usize, const P: usize>(
+    tile: &mut Tile<L, R, P>,
+    panels: Strided,
+    inputs: Strided,
+    pair: usize,
+) {
+    for panel in 0..P {
+        prefetch_near(panels.line(panel, pair + LEAD));
+    }
+    // SAFETY: the caller's promise.
+    unsafe { tile.add_lines::<false>(|panel| panels.line(panel, pair), inputs, pair) };
 }

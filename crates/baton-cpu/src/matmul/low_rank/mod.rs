@@ -15,12 +15,12 @@ use baton_model::Program;
 use baton_model::program::{BufferId, MAX_ADAPTER_RANK, RANK_UNIT};
 
 use self::down::ReadRow;
-pub(super) use self::up::{Narrowed, Pieces, TaskSums};
+pub(super) use self::up::{Narrowed, TaskSums};
 pub(crate) use self::weights::{AdapterWeights, ProductTable};
 use crate::CpuError;
 use crate::adapters::Adapters;
 use crate::batch::Batch;
-use crate::lanes::{Lanes, TILE_ROWS};
+use crate::lanes::{Lanes, Line, TILE_ROWS};
 use crate::memory::Buffer;
 use crate::scratch::Threads;
 
@@ -46,6 +46,22 @@ struct Group {
     first_unit: usize,
     /// Counted over all groups.
     first_task: usize,
+    /// Indices into [`LowRankSpace::updates`].
+    updates: Range<usize>,
+    /// Its adapter's `down`s for the product after this one, to prefetch.
+    next_down: Lines,
+}
+
+/// One of a group's updates. Every task of the product goes through all of these, so they lie together.
+struct GroupUpdate {
+    up: Lines,
+    /// As [`Update::panels`](weights::Update::panels).
+    panels: Range<usize>,
+    /// Those of the group.
+    rows: Range<usize>,
+    /// Its rank in units, and where its narrow rows start.
+    units: usize,
+    first_unit: usize,
 }
 
 /// The rows of one operation that have adapters. It keeps its memory from one operation to the next.
@@ -53,15 +69,34 @@ pub(crate) struct LowRankSpace {
     /// Sorted, so the rows of a group follow one another.
     rows: Vec<AdaptedRow>,
     groups: Vec<Group>,
+    updates: Vec<GroupUpdate>,
     /// In the form of matmul inputs. A group has the first unit of all its rows, then the second, and so on.
     narrow: Buffer,
+}
+
+/// Weights of an adapter. Lists of these outlive a step, so they cannot hold references.
+#[derive(Clone, Copy)]
+struct Lines {
+    start: *const Line,
+    count: usize,
+}
+
+// SAFETY: an adapter's weights never change, and these are read only while it is borrowed.
+unsafe impl Send for Lines {}
+// SAFETY: as above.
+unsafe impl Sync for Lines {}
+
+impl From<&[Line]> for Lines {
+    fn from(lines: &[Line]) -> Self {
+        Self { start: lines.as_ptr(), count: lines.len() }
+    }
 }
 
 impl LowRankSpace {
     /// Room for steps of `tokens`.
     pub(crate) fn new(program: &Program, tokens: usize) -> Result<Self, CpuError> {
         let narrow = Buffer::new(tokens * Self::token_words(program))?;
-        Ok(Self { rows: Vec::new(), groups: Vec::new(), narrow })
+        Ok(Self { rows: Vec::new(), groups: Vec::new(), updates: Vec::new(), narrow })
     }
 
     /// The most words that one token's narrow rows take in any operation.
@@ -86,16 +121,32 @@ impl LowRankSpace {
         self.rows.extend(rows);
         self.rows.sort_unstable();
         self.groups.clear();
+        self.updates.clear();
         let (mut next_row, mut first_unit) = (0, 0);
         for members in self.rows.chunk_by(|a, b| (a.matrix, a.slot) == (b.matrix, b.slot)) {
             let (slot, product) = (members[0].slot, first_product + members[0].matrix as usize);
             let rows = next_row..next_row + members.len();
             next_row = rows.end;
-            if let Some(last) = adapters[slot].updates(product).last() {
-                let units = last.units.end;
-                self.groups.push(Group { slot, product, rows, units, first_unit, first_task: 0 });
-                first_unit += members.len() * units;
-            }
+            let (adapter, first_update) = (&adapters[slot], self.updates.len());
+            let Some(last) = adapter.updates(product).last() else { continue };
+            self.updates.extend(adapter.updates(product).iter().map(|update| GroupUpdate {
+                up: adapter.up(update).into(),
+                panels: update.panels.clone(),
+                rows: rows.clone(),
+                units: update.units.len(),
+                first_unit: first_unit + update.units.start * rows.len(),
+            }));
+            self.groups.push(Group {
+                slot,
+                product,
+                rows,
+                units: last.units.end,
+                first_unit,
+                first_task: 0,
+                updates: first_update..self.updates.len(),
+                next_down: adapter.down(product + 1).into(),
+            });
+            first_unit += members.len() * last.units.end;
         }
         assert!(first_unit * RANK_UNIT <= self.narrow.len());
     }
@@ -147,6 +198,7 @@ impl<'a> Adapting<'a> {
             return None;
         }
         down::multiply(lanes, threads, adapters, space, width, read_row);
-        Some(Narrowed::new(adapters, first_product, space))
+        // SAFETY: the result borrows the adapters.
+        Some(unsafe { Narrowed::new(space) })
     }
 }

@@ -8,8 +8,7 @@ use std::ops::Range;
 use baton_model::program::RANK_UNIT;
 
 use super::weights::UNIT_LINES;
-use super::{AdaptedRow, Group, LowRankSpace};
-use crate::adapters::Adapters;
+use super::{AdaptedRow, Group, GroupUpdate, LowRankSpace};
 use crate::lanes::{LANES, Lanes, Line, TILE_ROWS};
 use crate::matmul::RowOrder;
 use crate::matmul::lookahead::Lookahead;
@@ -18,10 +17,10 @@ use crate::tile::{Strided, Tile, Tiled, cover};
 /// The narrow rows of one operation, or of one of its products.
 #[derive(Clone, Copy)]
 pub(crate) struct Narrowed<'a> {
-    adapters: &'a Adapters,
-    first_product: usize,
     space: &'a LowRankSpace,
     groups: &'a [Group],
+    /// Those of the `groups`.
+    updates: &'a [GroupUpdate],
     /// The place of the product's first row among the operation's.
     first_row: usize,
 }
@@ -35,91 +34,45 @@ pub(in crate::matmul) struct TaskSums {
     pub(in crate::matmul) stride: usize,
 }
 
-/// What the adapters add to one task's sums. It is listed before the task, so that its weights can be prefetched.
-#[derive(Default)]
-pub(in crate::matmul) struct Pieces(Vec<Piece>);
-
-// SAFETY: its pointers are read only within the task that listed them.
-unsafe impl Send for Pieces {}
-
-/// What one update adds to some rows. A decode has dozens for each task, so all is worked out in advance.
-#[derive(Clone, Copy)]
-struct Piece {
-    /// The first of the `panels` of `up` that the task has.
-    up: *const Line,
-    panels: usize,
-    /// The line of a row's sums for the first of them.
+/// The part of a [`GroupUpdate`] that falls within one task.
+struct Piece<'a> {
+    update: &'a GroupUpdate,
+    /// Counted from the update's first.
+    panels: Range<usize>,
+    /// The line of a row's sums for the first of those.
     first_line: usize,
-    /// Those of the group's rows that the task has.
-    rows: *const [AdaptedRow],
-    units: usize,
-    /// The first unit of the first of those narrow rows, and the words from there to the row's next unit.
-    narrow: *const f32,
-    unit_stride: usize,
+    /// Counted from the group's first.
+    rows: Range<usize>,
 }
 
 impl<'a> Narrowed<'a> {
-    pub(super) fn new(adapters: &'a Adapters, first_product: usize, space: &'a LowRankSpace) -> Self {
-        Self { adapters, first_product, space, groups: &space.groups, first_row: 0 }
+    /// # Safety
+    /// The adapters that `space` was sorted for stay in their slots while this lives.
+    pub(super) unsafe fn new(space: &'a LowRankSpace) -> Self {
+        Self { space, groups: &space.groups, updates: &space.updates, first_row: 0 }
     }
 
-    /// The part for one expert or head, whose rows start at `first_row`. `None` if no adapter updates them.
-    pub(in crate::matmul) fn of_matrix(self, matrix: usize, first_row: usize) -> Option<Self> {
-        let before =
-            |matrix| self.groups.partition_point(|group| group.product < self.first_product + matrix);
-        let groups = &self.groups[before(matrix)..before(matrix + 1)];
-        (!groups.is_empty()).then_some(Self { groups, first_row, ..self })
+    /// The part for one expert or head, which has these `rows` of the operation. `None` if no adapter updates them.
+    pub(in crate::matmul) fn of_rows(self, rows: Range<usize>) -> Option<Self> {
+        let before = |edge| {
+            self.groups.partition_point(|group| (self.space.rows[group.rows.start].row as usize) < edge)
+        };
+        let groups = &self.groups[before(rows.start)..before(rows.end)];
+        let updates = &self.space.updates[groups.first()?.updates.start..groups.last()?.updates.end];
+        Some(Self { groups, updates, first_row: rows.start, ..self })
     }
 
-    /// Lists the `pieces` of a task, and their weights.
-    pub(in crate::matmul) fn list_pieces<L: Lanes>(
-        &self,
-        task: &TaskSums,
-        pieces: &mut Pieces,
-        lookahead: &mut Lookahead,
-    ) {
-        let wanted = self.first_row + task.rows.start..self.first_row + task.rows.end;
-        let unit_words = L::words(RANK_UNIT);
-        pieces.0.clear();
-        for group in self.groups {
-            let (adapter, rows) = (&self.adapters[group.slot], &self.space.rows[group.rows.clone()]);
-            let within = rows_within(rows, &wanted);
-            if within.is_empty() {
-                continue;
-            }
-            for update in adapter.updates(group.product) {
-                let Range { start, end } = update.panels;
-                let (panels, first_line) = match task.order {
-                    RowOrder::Plain => {
-                        let first = task.panels.start.max(start);
-                        (
-                            first - start..task.panels.end.min(end).saturating_sub(start),
-                            first - task.panels.start,
-                        )
-                    }
-                    RowOrder::Gated => (task.panels.start / 2..task.panels.end / 2, usize::from(start > 0)),
-                };
-                if panels.is_empty() {
-                    continue;
-                }
-                let up = adapter.up(update, panels.clone());
-                let first_unit = group.first_unit + update.units.start * rows.len() + within.start;
-                lookahead.push(up);
-                pieces.0.push(Piece {
-                    up: up.as_ptr(),
-                    panels: panels.len(),
-                    first_line,
-                    rows: &rows[within.clone()],
-                    units: update.units.len(),
-                    narrow: self.space.narrow.as_ptr().wrapping_add(first_unit * unit_words),
-                    unit_stride: rows.len() * unit_words,
-                });
-            }
+    /// Lists the weights that [`Self::add_to`] will read.
+    pub(in crate::matmul) fn list_ups(&self, task: &TaskSums, lookahead: &mut Lookahead) {
+        for Piece { update, panels, .. } in self.pieces(task) {
+            let panel_lines = update.units * UNIT_LINES;
+            lookahead
+                .push(update.up.start.wrapping_add(panels.start * panel_lines), panels.len() * panel_lines);
         }
     }
 
-    /// Lists the `down`s of the next product, or the share of them that falls to some `tasks` of this one's `count`.
-    /// Threads share out both jobs in order, so most are asked for by the thread that will read them.
+    /// Lists the share of the next product's `down`s that falls to some `tasks` of this one's `count`. Threads share
+    /// out both jobs in order, so most lines are asked for by the thread that will read them.
     pub(in crate::matmul) fn list_next_downs(
         &self,
         tasks: Range<usize>,
@@ -129,47 +82,66 @@ impl<'a> Narrowed<'a> {
         // On this scale, each group has a length of `count`.
         let share = tasks.start * self.groups.len()..tasks.end * self.groups.len();
         for index in share.start / count..share.end.div_ceil(count) {
-            let group = &self.groups[index];
-            let down = self.adapters[group.slot].down(group.product + 1);
-            let line = |point: usize| point.saturating_sub(index * count).min(count) * down.len() / count;
-            lookahead.push(&down[line(share.start)..line(share.end)]);
+            let down = self.groups[index].next_down;
+            let line = |point: usize| point.saturating_sub(index * count).min(count) * down.count / count;
+            let (start, end) = (line(share.start), line(share.end));
+            lookahead.push(down.start.wrapping_add(start), end - start);
         }
     }
 
-    /// Adds the `pieces` of a task to its finished `sums`.
-    ///
-    /// # Safety
-    /// [`Self::list_pieces`] has listed them for this task and this kernel set.
-    pub(in crate::matmul) unsafe fn add_pieces<L: Lanes>(
-        &self,
-        lanes: L,
-        task: &TaskSums,
-        pieces: &Pieces,
-        sums: &mut [Line],
-    ) {
+    /// Adds the updates to the finished `sums` of a task.
+    pub(in crate::matmul) fn add_to<L: Lanes>(&self, lanes: L, task: &TaskSums, sums: &mut [Line]) {
         assert!(task.panels.len() <= task.stride && task.rows.len() * task.stride <= sums.len());
         let sums = Strided { start: sums.as_mut_ptr().cast(), stride: task.stride * LANES };
-        let (first_row, line_step) =
-            (self.first_row + task.rows.start, if task.order == RowOrder::Gated { 2 } else { 1 });
-        for piece in &pieces.0 {
-            // SAFETY: the caller's promise, and `self` still borrows the rows.
-            let rows = unsafe { &*piece.rows };
-            for (tile, rows) in rows.chunks(TILE_ROWS).enumerate() {
-                let narrow = piece.narrow.wrapping_add(tile * TILE_ROWS * L::words(RANK_UNIT));
-                let work = Up { piece, narrow, rows, first_row, sums, line_step };
-                // SAFETY: the piece lies inside the task, whose sums the assertion has checked.
-                unsafe { cover(lanes, &work, rows.len(), 0..piece.panels) };
+        let narrow = Strided { start: self.space.narrow.as_ptr().cast_mut(), stride: L::words(RANK_UNIT) };
+        let line_step = if task.order == RowOrder::Gated { 2 } else { 1 };
+        for Piece { update, panels, first_line, rows } in self.pieces(task) {
+            let up = Strided {
+                start: update.up.start.cast_mut().cast(),
+                stride: update.units * UNIT_LINES * LANES,
+            };
+            for first in rows.clone().step_by(TILE_ROWS) {
+                let work = Up {
+                    update,
+                    up: up.skip(panels.start, 0),
+                    narrow: narrow.skip(update.first_unit + first, 0),
+                    rows: &self.space.rows[update.rows.start + first..],
+                    first_row: self.first_row + task.rows.start,
+                    sums: sums.skip(0, first_line * LANES),
+                    line_step,
+                };
+                // SAFETY: the piece lies inside its update, and inside the task, whose sums the assertion has checked.
+                unsafe { cover(lanes, &work, TILE_ROWS.min(rows.end - first), 0..panels.len()) };
             }
         }
+    }
+
+    #[inline(always)]
+    fn pieces(&self, task: &TaskSums) -> impl Iterator<Item = Piece<'a>> {
+        let wanted = self.first_row + task.rows.start..self.first_row + task.rows.end;
+        self.updates.iter().filter_map(move |update| {
+            let Range { start, end } = update.panels;
+            let (panels, first_line) = match task.order {
+                RowOrder::Plain => {
+                    let first = task.panels.start.max(start);
+                    (first - start..task.panels.end.min(end).saturating_sub(start), first - task.panels.start)
+                }
+                RowOrder::Gated => (task.panels.start / 2..task.panels.end / 2, usize::from(start > 0)),
+            };
+            if panels.is_empty() {
+                return None;
+            }
+            let rows = rows_within(&self.space.rows[update.rows.clone()], &wanted);
+            (!rows.is_empty()).then_some(Piece { update, panels, first_line, rows })
+        })
     }
 }
 
 /// The indices of those of a group's `rows` that are `wanted`.
 #[inline(always)]
 fn rows_within(rows: &[AdaptedRow], wanted: &Range<usize>) -> Range<usize> {
-    let is_wanted = |row: &AdaptedRow| wanted.contains(&(row.row as usize));
-    // A decode step has one band, and short tasks that a search would slow.
-    if is_wanted(&rows[0]) && is_wanted(&rows[rows.len() - 1]) {
+    // A decode step has one band of rows, and short tasks that a search would slow.
+    if wanted.start <= rows[0].row as usize && (rows[rows.len() - 1].row as usize) < wanted.end {
         return 0..rows.len();
     }
     let before = |edge: usize| rows.partition_point(|row| (row.row as usize) < edge);
@@ -178,8 +150,10 @@ fn rows_within(rows: &[AdaptedRow], wanted: &Range<usize>) -> Range<usize> {
 
 /// One tile of a piece's rows.
 struct Up<'a> {
-    piece: &'a Piece,
-    narrow: *const f32,
+    update: &'a GroupUpdate,
+    up: Strided,
+    /// The first unit of each of the `rows`.
+    narrow: Strided,
     rows: &'a [AdaptedRow],
     /// The row of the operation that `sums` starts with.
     first_row: usize,
@@ -191,23 +165,22 @@ struct Up<'a> {
 impl Tiled for Up<'_> {
     #[inline(always)]
     unsafe fn tile<L: Lanes, const R: usize, const P: usize>(&self, lanes: L, first: usize) {
-        let Piece { up, units, unit_stride, first_line, .. } = *self.piece;
-        let Self { first_row, sums, line_step, .. } = *self;
-        let sums = sums.skip(0, (first_line + first * line_step) * LANES);
-        let rows = &self.rows[..R];
-        let mut weights =
-            Strided { start: up.cast_mut().cast(), stride: units * UNIT_LINES * LANES }.skip(first, 0);
-        let mut narrow = Strided { start: self.narrow.cast_mut(), stride: L::words(RANK_UNIT) };
-        for _ in 0..units {
+        let Self { update, first_row, line_step, .. } = *self;
+        let (rows, sums) = (&self.rows[..R], self.sums.skip(0, first * line_step * LANES));
+        let (mut up, mut narrow) = (self.up.skip(first, 0), self.narrow.with_stride(L::words(RANK_UNIT)));
+        for _ in 0..update.units {
             let mut tile = Tile::<L, R, P>::zero(lanes);
             // SAFETY: the caller's promise.
             unsafe {
                 for pair in 0..UNIT_LINES {
-                    tile.add_lines::<false>(|panel| weights.line(panel, pair), narrow, pair);
+                    tile.add_lines::<false>(|panel| up.line(panel, pair), narrow, pair);
+                    for panel in 0..P {
+                        tile.settle(panel);
+                    }
                 }
                 tile.add_to(|row, panel| sums.line(rows[row].row as usize - first_row, panel * line_step));
             }
-            (weights, narrow) = (weights.skip(0, UNIT_LINES * LANES), narrow.skip(0, unit_stride));
+            (up, narrow) = (up.skip(0, UNIT_LINES * LANES), narrow.skip(update.rows.len(), 0));
         }
     }
 }

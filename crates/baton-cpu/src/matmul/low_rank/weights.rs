@@ -75,8 +75,8 @@ pub(super) struct Update {
     /// Its panels of the stacked `down`s. Each makes one unit of its rank.
     pub(super) units: Range<usize>,
     pub(super) scale: f32,
-    /// The first line of its `up`.
-    up: usize,
+    /// The lines of its `up`.
+    up: Range<usize>,
 }
 
 impl AdapterWeights {
@@ -110,7 +110,7 @@ impl AdapterWeights {
                     panels: first_panel..first_panel + update.shape.outputs / LANES,
                     units,
                     scale: update.scale,
-                    up: append(&shard.values[update.up()], update.rank).start,
+                    up: append(&shard.values[update.up()], update.rank),
                 });
             }
             stacks[products.product_of(members[0])] = Stack { down, updates: first_update..updates.len() };
@@ -130,11 +130,9 @@ impl AdapterWeights {
         self.stacks.get(product).map_or(&[], |stack| &lines(&self.words)[stack.down.clone()])
     }
 
-    /// Some `panels` of an update's `up`, counted from its first.
-    #[inline(always)]
-    pub(super) fn up(&self, update: &Update, panels: Range<usize>) -> &[Line] {
-        let panel_lines = update.units.len() * UNIT_LINES;
-        &lines(&self.words)[update.up + panels.start * panel_lines..update.up + panels.end * panel_lines]
+    /// Each of its panels has [`UNIT_LINES`] for each unit.
+    pub(super) fn up(&self, update: &Update) -> &[Line] {
+        &lines(&self.words)[update.up.clone()]
     }
 }
 
