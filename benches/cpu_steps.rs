@@ -362,6 +362,10 @@ fn main() -> Result<()> {
         compares: false,
     };
     for (name, workload) in names.iter().zip(workloads) {
+        if driver.executor.adapter_slots() > 0 {
+            // The first touch of each page would count against the adapters alone.
+            driver.run(workload)?;
+        }
         let mut all = (0..runs).map(|_| driver.run(workload)).collect::<Result<Vec<_>>>()?;
         all.sort_by(|a, b| (a[0].taken + a[1].taken).total_cmp(&(b[0].taken + b[1].taken)));
         let [prefill, decode] = all[all.len() / 2];

@@ -35,8 +35,7 @@ pub(in crate::matmul) struct TaskSums {
 }
 
 /// The part of a [`GroupUpdate`] that falls within one task.
-struct Piece<'a> {
-    update: &'a GroupUpdate,
+struct Piece {
     /// Counted from the update's first.
     panels: Range<usize>,
     /// The line of a row's sums for the first of those.
@@ -64,7 +63,8 @@ impl<'a> Narrowed<'a> {
 
     /// Lists the weights that [`Self::add_to`] will read.
     pub(in crate::matmul) fn list_ups(&self, task: &TaskSums, lookahead: &mut Lookahead) {
-        for Piece { update, panels, .. } in self.pieces(task) {
+        for update in self.updates {
+            let Some(Piece { panels, .. }) = self.piece(update, task) else { continue };
             let panel_lines = update.units * UNIT_LINES;
             lookahead
                 .push(update.up.start.wrapping_add(panels.start * panel_lines), panels.len() * panel_lines);
@@ -95,7 +95,8 @@ impl<'a> Narrowed<'a> {
         let sums = Strided { start: sums.as_mut_ptr().cast(), stride: task.stride * LANES };
         let narrow = Strided { start: self.space.narrow.as_ptr().cast_mut(), stride: L::words(RANK_UNIT) };
         let line_step = if task.order == RowOrder::Gated { 2 } else { 1 };
-        for Piece { update, panels, first_line, rows } in self.pieces(task) {
+        for update in self.updates {
+            let Some(Piece { panels, first_line, rows }) = self.piece(update, task) else { continue };
             let up = Strided {
                 start: update.up.start.cast_mut().cast(),
                 stride: update.units * UNIT_LINES * LANES,
@@ -117,23 +118,21 @@ impl<'a> Narrowed<'a> {
     }
 
     #[inline(always)]
-    fn pieces(&self, task: &TaskSums) -> impl Iterator<Item = Piece<'a>> {
+    fn piece(&self, update: &GroupUpdate, task: &TaskSums) -> Option<Piece> {
         let wanted = self.first_row + task.rows.start..self.first_row + task.rows.end;
-        self.updates.iter().filter_map(move |update| {
-            let Range { start, end } = update.panels;
-            let (panels, first_line) = match task.order {
-                RowOrder::Plain => {
-                    let first = task.panels.start.max(start);
-                    (first - start..task.panels.end.min(end).saturating_sub(start), first - task.panels.start)
-                }
-                RowOrder::Gated => (task.panels.start / 2..task.panels.end / 2, usize::from(start > 0)),
-            };
-            if panels.is_empty() {
-                return None;
+        let Range { start, end } = update.panels;
+        let (panels, first_line) = match task.order {
+            RowOrder::Plain => {
+                let first = task.panels.start.max(start);
+                (first - start..task.panels.end.min(end).saturating_sub(start), first - task.panels.start)
             }
-            let rows = rows_within(&self.space.rows[update.rows.clone()], &wanted);
-            (!rows.is_empty()).then_some(Piece { update, panels, first_line, rows })
-        })
+            RowOrder::Gated => (task.panels.start / 2..task.panels.end / 2, usize::from(start > 0)),
+        };
+        if panels.is_empty() {
+            return None;
+        }
+        let rows = rows_within(&self.space.rows[update.rows.clone()], &wanted);
+        (!rows.is_empty()).then_some(Piece { panels, first_line, rows })
     }
 }
 
