@@ -8,20 +8,19 @@ use std::ops::Range;
 use baton_model::program::RANK_UNIT;
 
 use super::weights::UNIT_LINES;
-use super::{AdaptedRow, Group, LowRankSpace};
-use crate::adapters::Adapters;
-use crate::lanes::{Lanes, Line};
+use super::{AdaptedRow, Group, GroupUpdate, LowRankSpace};
+use crate::lanes::{LANES, Lanes, Line, TILE_ROWS};
 use crate::matmul::RowOrder;
 use crate::matmul::lookahead::Lookahead;
-use crate::tile::operand;
+use crate::tile::{Strided, Tile, Tiled, cover};
 
 /// The narrow rows of one operation, or of one of its products.
 #[derive(Clone, Copy)]
 pub(crate) struct Narrowed<'a> {
-    adapters: &'a Adapters,
-    first_product: usize,
     space: &'a LowRankSpace,
     groups: &'a [Group],
+    /// Those of the `groups`.
+    updates: &'a [GroupUpdate],
     /// The place of the product's first row among the operation's.
     first_row: usize,
 }
@@ -35,41 +34,45 @@ pub(in crate::matmul) struct TaskSums {
     pub(in crate::matmul) stride: usize,
 }
 
-/// What one update adds to a task's sums.
-struct Piece<'a> {
-    /// The panels of `up` that the task has.
-    up: &'a [Line],
-    /// The line of a row's sums for the first of them, and the lines from one to the next.
+/// The part of a [`GroupUpdate`] that falls within one task.
+struct Piece {
+    /// Counted from the update's first.
+    panels: Range<usize>,
+    /// The line of a row's sums for the first of those.
     first_line: usize,
-    line_step: usize,
-    /// Those of the group's rows that the task has.
-    rows: &'a [AdaptedRow],
-    units: usize,
-    /// Where the first unit of the first of those narrow rows lies, and the units from one to the row's next.
-    first_unit: usize,
-    unit_step: usize,
+    /// Counted from the group's first.
+    rows: Range<usize>,
 }
 
 impl<'a> Narrowed<'a> {
-    pub(super) fn new(adapters: &'a Adapters, first_product: usize, space: &'a LowRankSpace) -> Self {
-        Self { adapters, first_product, space, groups: &space.groups, first_row: 0 }
+    /// # Safety
+    /// The adapters that `space` was sorted for stay in their slots while this lives.
+    pub(super) unsafe fn new(space: &'a LowRankSpace) -> Self {
+        Self { space, groups: &space.groups, updates: &space.updates, first_row: 0 }
     }
 
-    /// The part for one expert or head, whose rows start at `first_row`. `None` if no adapter updates them.
-    pub(in crate::matmul) fn of_matrix(self, matrix: usize, first_row: usize) -> Option<Self> {
-        let before =
-            |matrix| self.groups.partition_point(|group| group.product < self.first_product + matrix);
-        let groups = &self.groups[before(matrix)..before(matrix + 1)];
-        (!groups.is_empty()).then_some(Self { groups, first_row, ..self })
+    /// The part for one expert or head, which has these `rows` of the operation. `None` if no adapter updates them.
+    pub(in crate::matmul) fn of_rows(self, rows: Range<usize>) -> Option<Self> {
+        let before = |edge| {
+            self.groups.partition_point(|group| (self.space.rows[group.rows.start].row as usize) < edge)
+        };
+        let groups = &self.groups[before(rows.start)..before(rows.end)];
+        let updates = &self.space.updates[groups.first()?.updates.start..groups.last()?.updates.end];
+        Some(Self { groups, updates, first_row: rows.start, ..self })
     }
 
     /// Lists the weights that [`Self::add_to`] will read.
     pub(in crate::matmul) fn list_ups(&self, task: &TaskSums, lookahead: &mut Lookahead) {
-        self.for_pieces(task, |piece| lookahead.push(piece.up));
+        for update in self.updates {
+            let Some(Piece { panels, .. }) = self.piece(update, task) else { continue };
+            let panel_lines = update.units * UNIT_LINES;
+            lookahead
+                .push(update.up.start.wrapping_add(panels.start * panel_lines), panels.len() * panel_lines);
+        }
     }
 
-    /// Lists the `down`s of the next product, or the share of them that falls to some `tasks` of this one's `count`.
-    /// Threads share out both jobs in order, so most are asked for by the thread that will read them.
+    /// Lists the share of the next product's `down`s that falls to some `tasks` of this one's `count`. Threads share
+    /// out both jobs in order, so most lines are asked for by the thread that will read them.
     pub(in crate::matmul) fn list_next_downs(
         &self,
         tasks: Range<usize>,
@@ -79,118 +82,104 @@ impl<'a> Narrowed<'a> {
         // On this scale, each group has a length of `count`.
         let share = tasks.start * self.groups.len()..tasks.end * self.groups.len();
         for index in share.start / count..share.end.div_ceil(count) {
-            let group = &self.groups[index];
-            let down = self.adapters[group.slot].down(group.product + 1);
-            let line = |point: usize| point.saturating_sub(index * count).min(count) * down.len() / count;
-            lookahead.push(&down[line(share.start)..line(share.end)]);
+            let down = self.groups[index].next_down;
+            let line = |point: usize| point.saturating_sub(index * count).min(count) * down.count / count;
+            let (start, end) = (line(share.start), line(share.end));
+            lookahead.push(down.start.wrapping_add(start), end - start);
         }
     }
 
     /// Adds the updates to the finished `sums` of a task.
     pub(in crate::matmul) fn add_to<L: Lanes>(&self, lanes: L, task: &TaskSums, sums: &mut [Line]) {
-        let (narrow, first_row, stride) =
-            (&self.space.narrow[..], self.first_row + task.rows.start, task.stride);
-        let unit_words = L::words(RANK_UNIT);
-        lanes.enter(
-            #[inline(always)]
-            move || {
-                self.for_pieces(
-                    task,
-                    #[inline(always)]
-                    |piece| {
-                        let (mut line, mut unit) = (piece.first_line, 0);
-                        for weights in piece.up.as_chunks().0 {
-                            let weights = load_unit(lanes, weights);
-                            let start = (piece.first_unit + unit * piece.unit_step) * unit_words;
-                            for (row, inputs) in
-                                piece.rows.iter().zip(narrow[start..].chunks_exact(unit_words))
-                            {
-                                let sum = &mut sums[(row.row as usize - first_row) * stride + line];
-                                let updated = lanes.add(lanes.load(sum), dot_unit(lanes, &weights, inputs));
-                                lanes.store(sum, updated);
-                            }
-                            unit += 1;
-                            if unit == piece.units {
-                                (line, unit) = (line + piece.line_step, 0);
-                            }
-                        }
-                    },
-                );
-            },
-        );
+        assert!(task.panels.len() <= task.stride && task.rows.len() * task.stride <= sums.len());
+        let sums = Strided { start: sums.as_mut_ptr().cast(), stride: task.stride * LANES };
+        let narrow = Strided { start: self.space.narrow.as_ptr().cast_mut(), stride: L::words(RANK_UNIT) };
+        let line_step = if task.order == RowOrder::Gated { 2 } else { 1 };
+        for update in self.updates {
+            let Some(Piece { panels, first_line, rows }) = self.piece(update, task) else { continue };
+            let up = Strided {
+                start: update.up.start.cast_mut().cast(),
+                stride: update.units * UNIT_LINES * LANES,
+            };
+            for first in rows.clone().step_by(TILE_ROWS) {
+                let work = Up {
+                    update,
+                    up: up.skip(panels.start, 0),
+                    narrow: narrow.skip(update.first_unit + first, 0),
+                    rows: &self.space.rows[update.rows.start + first..],
+                    first_row: self.first_row + task.rows.start,
+                    sums: sums.skip(0, first_line * LANES),
+                    line_step,
+                };
+                // SAFETY: the piece lies inside its update, and inside the task, whose sums the assertion has checked.
+                unsafe { cover(lanes, &work, TILE_ROWS.min(rows.end - first), 0..panels.len()) };
+            }
+        }
     }
 
     #[inline(always)]
-    fn for_pieces(&self, task: &TaskSums, mut visit: impl FnMut(Piece<'a>)) {
+    fn piece(&self, update: &GroupUpdate, task: &TaskSums) -> Option<Piece> {
         let wanted = self.first_row + task.rows.start..self.first_row + task.rows.end;
-        for group in self.groups {
-            let (adapter, rows) = (&self.adapters[group.slot], &self.space.rows[group.rows.clone()]);
-            let within = rows_within(rows, &wanted);
-            if within.is_empty() {
-                continue;
+        let Range { start, end } = update.panels;
+        let (panels, first_line) = match task.order {
+            RowOrder::Plain => {
+                let first = task.panels.start.max(start);
+                (first - start..task.panels.end.min(end).saturating_sub(start), first - task.panels.start)
             }
-            for update in adapter.updates(group.product) {
-                let Range { start, end } = update.panels;
-                let (panels, first_line, line_step) = match task.order {
-                    RowOrder::Plain => {
-                        let first = task.panels.start.clamp(start, end);
-                        let panels = first - start..task.panels.end.clamp(start, end) - start;
-                        (panels, first.saturating_sub(task.panels.start), 1)
-                    }
-                    RowOrder::Gated => {
-                        (task.panels.start / 2..task.panels.end / 2, usize::from(start > 0), 2)
-                    }
-                };
-                if panels.is_empty() {
-                    continue;
-                }
-                visit(Piece {
-                    up: adapter.up(update, panels),
-                    first_line,
-                    line_step,
-                    rows: &rows[within.clone()],
-                    units: update.units.len(),
-                    first_unit: group.first_unit + update.units.start * rows.len() + within.start,
-                    unit_step: rows.len(),
-                });
-            }
+            RowOrder::Gated => (task.panels.start / 2..task.panels.end / 2, usize::from(start > 0)),
+        };
+        if panels.is_empty() {
+            return None;
         }
+        let rows = rows_within(&self.space.rows[update.rows.clone()], &wanted);
+        (!rows.is_empty()).then_some(Piece { panels, first_line, rows })
     }
 }
 
 /// The indices of those of a group's `rows` that are `wanted`.
 #[inline(always)]
 fn rows_within(rows: &[AdaptedRow], wanted: &Range<usize>) -> Range<usize> {
-    let is_wanted = |row: &AdaptedRow| wanted.contains(&(row.row as usize));
-    // A decode step has one band, and short tasks that a search would slow.
-    if is_wanted(&rows[0]) && is_wanted(&rows[rows.len() - 1]) {
+    // A decode step has one band of rows, and short tasks that a search would slow.
+    if wanted.start <= rows[0].row as usize && (rows[rows.len() - 1].row as usize) < wanted.end {
         return 0..rows.len();
     }
     let before = |edge: usize| rows.partition_point(|row| (row.row as usize) < edge);
     before(wanted.start)..before(wanted.end)
 }
 
-/// For each pair of a unit's inputs, its [`Lanes::PAIR_WORDS`] operands.
-type UnitWeights<L> = [[<L as Lanes>::Vector; 2]; UNIT_LINES];
-
-#[inline(always)]
-fn load_unit<L: Lanes>(lanes: L, lines: &[Line; UNIT_LINES]) -> UnitWeights<L> {
-    let mut weights = [[lanes.splat(0.0); 2]; UNIT_LINES];
-    for (operands, line) in weights.iter_mut().zip(lines) {
-        for (word, to) in operands[..L::PAIR_WORDS].iter_mut().enumerate() {
-            *to = operand(lanes, lanes.load(line), word);
-        }
-    }
-    weights
+/// One tile of a piece's rows.
+struct Up<'a> {
+    update: &'a GroupUpdate,
+    up: Strided,
+    /// The first unit of each of the `rows`.
+    narrow: Strided,
+    rows: &'a [AdaptedRow],
+    /// The row of the operation that `sums` starts with.
+    first_row: usize,
+    sums: Strided,
+    /// The lines of a row's sums from one of the piece's panels to the next.
+    line_step: usize,
 }
 
-#[inline(always)]
-fn dot_unit<L: Lanes>(lanes: L, weights: &UnitWeights<L>, inputs: &[f32]) -> L::Vector {
-    let mut sum = lanes.splat(0.0);
-    for (pair, operands) in weights.iter().enumerate() {
-        for word in (0..L::PAIR_WORDS).rev() {
-            sum = lanes.dot(sum, operands[word], lanes.splat(inputs[pair * L::PAIR_WORDS + word]));
+impl Tiled for Up<'_> {
+    #[inline(always)]
+    unsafe fn tile<L: Lanes, const R: usize, const P: usize>(&self, lanes: L, first: usize) {
+        let Self { update, first_row, line_step, .. } = *self;
+        let (rows, sums) = (&self.rows[..R], self.sums.skip(0, first * line_step * LANES));
+        let (mut up, mut narrow) = (self.up.skip(first, 0), self.narrow.with_stride(L::words(RANK_UNIT)));
+        for _ in 0..update.units {
+            let mut tile = Tile::<L, R, P>::zero(lanes);
+            // SAFETY: the caller's promise.
+            unsafe {
+                for pair in 0..UNIT_LINES {
+                    tile.add_lines::<false>(|panel| up.line(panel, pair), narrow, pair);
+                    for panel in 0..P {
+                        tile.settle(panel);
+                    }
+                }
+                tile.add_to(|row, panel| sums.line(rows[row].row as usize - first_row, panel * line_step));
+            }
+            (up, narrow) = (up.skip(0, UNIT_LINES * LANES), narrow.skip(update.rows.len(), 0));
         }
     }
-    sum
 }
