@@ -1,11 +1,8 @@
 // Chooses each token's experts, sorts the choices by expert, and adds up the experts' results.
 //
 // A row of choices has the numbers of a token's experts in rising order, then their weights, then zeros.
-#include "experts.cuh"
 #include "rows.cuh"
-
-// Each has a thread. src/experts.rs knows this too.
-constexpr int MOST_EXPERTS = 1024;
+#include "sorting.cuh"
 
 struct Route {
   Source logits;
@@ -96,38 +93,20 @@ struct SortChoices {
   int tile_choices, tile_count;  // The tiles that are left over become empty.
 };
 
-// Visits the choices that this thread is to place. Padding has none, and so reads no expert.
-template <class Visit>
-__device__ __forceinline__ void each_choice(const SortChoices& args, Visit visit) {
-  for (int choice = threadIdx.x; choice < args.token_count * args.per_token; choice += blockDim.x) {
-    int token = choice / args.per_token;
-    if (is_padding(args.tokens[token])) continue;
-    visit(choice, static_cast<int>(args.choices[token * args.pitch + choice % args.per_token]));
-  }
-}
-
-// One block, with at least a thread for each expert. The order within an expert varies, and changes no bit.
+// One block.
 KERNEL(sort_choices, MOST_EXPERTS, SortChoices) {
-  __shared__ unsigned counts[MOST_EXPERTS], next_places[MOST_EXPERTS];
-  int expert = threadIdx.x;
-  counts[expert] = 0;
+  __shared__ ChoiceSorter sorter;
   for (int tile = threadIdx.x; tile < args.tile_count; tile += blockDim.x) args.tiles[tile] = {0, 0, 0};
-  __syncthreads();  // All counts are zero, and all tiles empty.
-  each_choice(args, [&](int, int chosen) { atomicAdd(&counts[chosen], 1u); });
-  __syncthreads();  // All choices are counted.
-
-  if (expert < args.experts) {
-    int first = 0, tile = 0, count = counts[expert];
-    for (int other = 0; other < expert; other++) {
-      first += counts[other];
-      tile += (counts[other] + args.tile_choices - 1) / args.tile_choices;
+  // Padding has no choices, and so reads no expert.
+  auto each_choice = [&](auto visit) {
+    for (int choice = threadIdx.x; choice < args.token_count * args.per_token; choice += blockDim.x) {
+      int token = choice / args.per_token;
+      if (is_padding(args.tokens[token])) continue;
+      visit(choice, static_cast<int>(args.choices[token * args.pitch + choice % args.per_token]));
     }
-    next_places[expert] = first;
-    for (int done = 0; done < count; done += args.tile_choices)
-      args.tiles[tile++] = {expert, first + done, min(args.tile_choices, count - done)};
-  }
-  __syncthreads();  // Every expert has its places.
-  each_choice(args, [&](int choice, int chosen) { args.sorted[atomicAdd(&next_places[chosen], 1u)] = choice; });
+  };
+  sorter.sort(args.experts, args.tile_choices, args.sorted, each_choice,
+              [&](int number, ExpertTile tile) { args.tiles[number] = tile; });
 }
 
 struct Combine {

@@ -8,7 +8,7 @@ struct LogitEdit {
 
 // An index or a count is negative where the draw has none. Offsets count words of the upload.
 struct Pick {
-  int output, slot, given, logprobs, certainty;
+  int output, slot, given, logprobs, processed, certainty;
   int edits, edit_count, allowed, first_masked;
   unsigned noise_low, noise_high, top_k;
   float temperature, top_p, min_p, greedy_above;
@@ -41,17 +41,20 @@ __device__ __forceinline__ float edited(const LogitEdit& edit, float logit) {
   return fminf(fmaxf(scaled - edit.penalty, -1e30f), 1e30f);
 }
 
-// Reports the likeliest tokens. `own` is the best key among this thread's logits. After each round the
-// whole block searches the winning thread's logits for their next best.
-__device__ __forceinline__ void report_top(const float* logits, int vocab, int count, u64 own, float top,
-                                           float log_sum, TokenLogprob* report, Scratch& scratch) {
+// Reports the likeliest of the tokens that `keeps`; a negative token ends a list of fewer than `count`. `own` is the
+// best key among this thread's logits. After each round the whole block searches the winning thread's logits for
+// their next best.
+template <class Keeps, class LogprobOf>
+__device__ __forceinline__ void report_top(const float* logits, int vocab, int count, u64 own, Keeps keeps,
+                                           LogprobOf logprob_of, TokenLogprob* report, Scratch& scratch) {
   for (int place = 0; place < count; place++) {
     u64 taken = reduce_block(own, Max(), scratch.keys_by_warp), next = 0;
-    if (threadIdx.x == 0) report[place] = {id_of(taken), logit_of(taken) - top - log_sum};
+    if (threadIdx.x == 0) report[place] = {id_of(taken), logprob_of(logit_of(taken))};
+    if (taken == 0) return;
     unsigned winner = id_of(taken) / 4 % blockDim.x;
     each_logit(logits, vocab, winner + threadIdx.x * blockDim.x, blockDim.x * blockDim.x,
                [&](int id, float logit) {
-                 if (key_of(id, logit) < taken) next = Max()(next, key_of(id, logit));
+                 if (key_of(id, logit) < taken && keeps(id, logit)) next = Max()(next, key_of(id, logit));
                });
     next = reduce_block(next, Max(), scratch.keys_by_warp);
     if (threadIdx.x == winner) own = next;
@@ -78,9 +81,10 @@ __device__ __forceinline__ float2 spread(const Candidates& candidates, float tem
   return {sum, logf(sum) - reduce_block(moment, Sum(), candidates.scratch.sums_by_warp) / sum};
 }
 
+// Applies top-k and top-p to the `candidates`, and draws a token unless one is given.
 __device__ __forceinline__ int draw(const Pick& pick, Candidates& candidates, u64 best) {
   float top = candidates.top, temperature = pick.temperature;
-  if (temperature == 0) return id_of(best);
+  if (temperature == 0) return pick.given >= 0 ? pick.given : id_of(best);
   if (pick.greedy_above <= 1 && 1.0f / spread(candidates, 1).x >= pick.greedy_above) return id_of(best);
 
   // One loop for both filters keeps one copy of their code.
@@ -88,6 +92,7 @@ __device__ __forceinline__ int draw(const Pick& pick, Candidates& candidates, u6
   for (int by_share = 0; by_share < 2; by_share++)
     if (by_share ? pick.top_p < 1 : pick.top_k > 0)
       candidates.keep_best(pick.top_k, pick.top_p, by_share ? temperature : 0);
+  if (pick.given >= 0) return pick.given;
 
   float lowest = fmaxf(logf(pick.min_p), -NOISE_RANGE);
   u64 noise = static_cast<u64>(pick.noise_high) << 32 | pick.noise_low;
@@ -97,6 +102,30 @@ __device__ __forceinline__ int draw(const Pick& pick, Candidates& candidates, u6
     if (scaled >= lowest) best = Max()(best, key_of(id, scaled + gumbel(noise, id)));
   });
   return id_of(reduce_block(best, Max(), candidates.scratch.keys_by_warp));
+}
+
+// Reports the likeliest of the tokens that the filters kept, and returns the log-prob of `token` among those.
+// It passes over all logits, since the order of a shortlist varies and would change the sum's bits.
+__device__ __forceinline__ float report_processed(const Pick& pick, const Candidates& candidates, int token,
+                                                  TokenLogprob* report) {
+  float temperature = pick.temperature > 0 ? pick.temperature : 1;
+  float lowest = pick.temperature > 0 ? logf(pick.min_p) : minus_infinity();
+  auto scaled = [&](float logit) { return (logit - candidates.top) / temperature; };
+  auto keeps = [&](int id, float logit) {
+    return logit >= candidates.floor && candidates.allows(id) && scaled(logit) >= lowest;
+  };
+  float sum = 0;
+  u64 own = 0;
+  each_logit(candidates.logits, candidates.end, threadIdx.x, blockDim.x, [&](int id, float logit) {
+    if (!keeps(id, logit)) return;
+    sum += expf(scaled(logit));
+    own = Max()(own, key_of(id, logit));
+  });
+  float log_sum = logf(reduce_block(sum, Sum(), candidates.scratch.sums_by_warp));
+  auto logprob_of = [&](float logit) { return scaled(logit) - log_sum; };
+  report_top(candidates.logits, candidates.end, pick.logprobs, own, keeps, logprob_of, report, candidates.scratch);
+  float logit = candidates.logits[token];
+  return keeps(token, logit) ? logprob_of(logit) : minus_infinity();
 }
 
 // The block's size is a power of two that depends only on the vocabulary, since it fixes the order of sums.
@@ -111,18 +140,20 @@ KERNEL(sample, 1024, Sample) {
     own = Max()(own, is_finite(logit) ? key_of(id, logit) : NOT_FINITE);
   });
   u64 raw_best = reduce_block(own, Max(), scratch.keys_by_warp);
-  float top = logit_of(raw_best), log_sum = 0;
+  float top = logit_of(raw_best), log_sum = 0, processed_logprob = 0;
   int token = raw_best == NOT_FINITE ? -1 : pick.given;
 
-  if (raw_best != NOT_FINITE && pick.logprobs >= 0) {
+  if (raw_best != NOT_FINITE && pick.logprobs >= 0 && !pick.processed) {
     float sum = 0;
     each_logit(logits, args.vocab, threadIdx.x, blockDim.x,
                [&](int, float logit) { sum += expf(logit - top); });
     log_sum = logf(reduce_block(sum, Sum(), scratch.sums_by_warp));
-    report_top(logits, args.vocab, pick.logprobs, own, top, log_sum, drawn.top, scratch);
+    auto keeps_all = [](int, float) { return true; };
+    auto logprob_of = [&](float logit) { return logit - top - log_sum; };
+    report_top(logits, args.vocab, pick.logprobs, own, keeps_all, logprob_of, drawn.top, scratch);
   }
 
-  if (raw_best != NOT_FINITE && (pick.given < 0 || pick.certainty)) {
+  if (raw_best != NOT_FINITE && (pick.given < 0 || pick.processed || pick.certainty)) {
     // An edit keeps the raw logit in place of its bias, for the log-prob of the token that is drawn.
     LogitEdit* edits = reinterpret_cast<LogitEdit*>(args.upload + pick.edits);
     for (int index = threadIdx.x; index < pick.edit_count; index += blockDim.x) {
@@ -139,12 +170,14 @@ KERNEL(sample, 1024, Sample) {
     candidates.top = logit_of(best);
     float temperature = pick.temperature > 0 ? pick.temperature : 1;
     float2 unfiltered = pick.certainty ? spread(candidates, temperature) : float2{1, 0};
-    if (pick.given < 0 && best != 0) token = draw(pick, candidates, best);
+    if (pick.given < 0 || pick.processed) token = best != 0 ? draw(pick, candidates, best) : -1;
     if (threadIdx.x == 0 && token >= 0) {
       bool possible = best != 0 && candidates.allows(token);
       drawn.confidence = possible ? expf((logits[token] - candidates.top) / temperature) / unfiltered.x : 0;
       drawn.entropy = best != 0 ? unfiltered.y : 0;
     }
+    if (pick.processed && pick.logprobs >= 0 && token >= 0)
+      processed_logprob = report_processed(pick, candidates, token, drawn.top);
     __syncthreads();
     for (int index = threadIdx.x; index < pick.edit_count; index += blockDim.x)
       logits[edits[index].token] = edits[index].bias;
@@ -152,7 +185,8 @@ KERNEL(sample, 1024, Sample) {
   }
 
   if (threadIdx.x == 0) {
-    drawn.taken = {token, token < 0 ? 0.0f : logits[token] - top - log_sum};
+    float raw_logprob = token < 0 ? 0.0f : logits[token] - top - log_sum;
+    drawn.taken = {token, pick.processed ? processed_logprob : raw_logprob};
     if (pick.slot >= 0) args.slots[pick.slot] = max(token, 0);
   }
 }

@@ -4,6 +4,7 @@ use baton_core::MAX_TOP_LOGPROBS;
 use baton_engine::MAX_STATE_WRITES;
 use bytemuck::{Pod, Zeroable};
 
+use crate::adapters::MOST_OUTPUTS;
 use crate::driver::Address;
 use crate::packed::MOST_PRODUCTS;
 use crate::recurrent::MOST_CONVS;
@@ -55,7 +56,7 @@ twins! {
 
     #[derive(Pod, Zeroable)]
     Pick {
-        output, slot, given, logprobs, certainty: i32;
+        output, slot, given, logprobs, processed, certainty: i32;
         edits, edit_count, allowed, first_masked: i32;
         noise_low, noise_high, top_k: u32;
         temperature, top_p, min_p, greedy_above: f32;
@@ -142,6 +143,26 @@ twins! {
         reorderings: [Reordering; MOST_PRODUCTS];
         inputs, choices: Address;
         pitch, per_token, choices_per_input: u32;
+    }
+
+    #[derive(Pod, Zeroable)]
+    AdapterTile { slot, expert, first, count: u32; }
+
+    #[derive(Pod, Zeroable)]
+    LowRank { start: u64; rank: u32; scale: f32; }
+
+    AdaptedOutput { results: Address; pitch, width, first_target, first_piece: u32; }
+
+    AdapterProduct {
+        outputs: [AdaptedOutput; MOST_OUTPUTS];
+        tiles, sorted, slots, inputs, partials: Address;
+        slot_bytes: u64;
+        output_count, input_count, splits, choices_per_input: u32;
+    }
+
+    SortAdaptedChoices {
+        runs, tokens, choices, sorted, tiles: Address;
+        pitch, experts, per_token, tile_count: u32;
     }
 
     PickEmbeddings { tokens, slots, gathered: Address; output: Target; vocab_stride: u32; }
@@ -243,6 +264,11 @@ impl Target {
     pub(crate) fn new(exact: Address, rounded: Address, width: usize) -> Self {
         Self { exact, rounded, fours: width as u32 / 4 }
     }
+}
+
+impl AdaptedOutput {
+    pub(crate) const NONE: Self =
+        Self { results: Address::NULL, pitch: 0, width: 0, first_target: 0, first_piece: 0 };
 }
 
 impl PackedMatrix {

@@ -6,9 +6,10 @@ use baton_core::Capacity;
 use baton_engine::DeviceError;
 use baton_model::{PAGE_TOKENS, Program};
 
+use crate::adapters::slots_bytes;
 use crate::driver::Gpu;
 use crate::kernels::Kernels;
-use crate::plan::Plan;
+use crate::plan::Plans;
 use crate::workspace::Workspace;
 use crate::{Result, gibibytes, pool, weights};
 
@@ -37,13 +38,13 @@ pub(crate) fn propose(
     gpu: &Arc<Gpu>,
     kernels: &Kernels,
     program: &Program,
-    plan: &Plan,
+    plans: &Plans,
     kv_tokens: Option<usize>,
 ) -> Result<Capacity> {
     let without_pool = batch_sizes(gpu.card.bytes, gpu.card.multiprocessors);
     // Allocating the rest for a moment is the one exact way to learn its size.
     let free =
-        Workspace::new(gpu, kernels, program, plan, without_pool).and_then(|_rest| gpu.free_bytes())?;
+        Workspace::new(gpu, kernels, program, plans, without_pool).and_then(|_rest| gpu.free_bytes())?;
     // For graphs, and for what cuBLASLt and NCCL load on first use.
     let headroom = gpu.card.bytes / 24;
     let room = free.saturating_sub(headroom);
@@ -55,8 +56,13 @@ pub(crate) fn propose(
         let tokens_in = |pages: usize| {
             (pages.saturating_sub(cache.pool_pages(0)) / cache.groups.len()).saturating_mul(PAGE_TOKENS)
         };
+        let (slots, fewer_slots) = match program.adapter_slots.count {
+            0 => ("", ""),
+            _ => (" and the adapter slots", ", lower --adapter-slots"),
+        };
         return Err(DeviceError(format!(
-            "GPU {} has {} left after the weights, which holds {} tokens of KV and not {}; {advice}, or raise --tensor-parallel",
+            "GPU {} has {} left after the weights{slots}, which holds {} tokens of KV and not {}; \
+             {advice}{fewer_slots}, or raise --tensor-parallel",
             gpu.card.index,
             gibibytes(room),
             tokens_in(affordable),
@@ -66,18 +72,29 @@ pub(crate) fn propose(
     Ok(Capacity { pages: pages as u32, ..without_pool })
 }
 
-/// Refuses a model that cannot fit, before any time goes into loading it.
+/// Refuses a model that cannot fit with its adapter slots, before any time goes into loading it.
 pub(crate) fn require_room_for_weights(gpu: &Gpu, program: &Program) -> Result<()> {
     let (needed, free) = (weights::bytes(program), gpu.free_bytes()?);
-    if needed <= free {
-        return Ok(());
+    let Some(left) = free.checked_sub(needed) else {
+        return Err(DeviceError(format!(
+            "the weights need {} on GPU {}, which has {} free; use a smaller model or a higher --tensor-parallel",
+            gibibytes(needed),
+            gpu.card.index,
+            gibibytes(free)
+        )));
+    };
+    let in_slots = slots_bytes(program);
+    if in_slots > left {
+        return Err(DeviceError(format!(
+            "{} adapter slots need {} on GPU {}, which has {} left after the weights; lower --adapter-slots or \
+             --adapter-mib",
+            program.adapter_slots.count,
+            gibibytes(in_slots),
+            gpu.card.index,
+            gibibytes(left)
+        )));
     }
-    Err(DeviceError(format!(
-        "the weights need {} on GPU {}, which has {} free; use a smaller model or a higher --tensor-parallel",
-        gibibytes(needed),
-        gpu.card.index,
-        gibibytes(free)
-    )))
+    Ok(())
 }
 
 #[cfg(test)]

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
 
-use baton_core::Capacity;
+use baton_core::{AdapterSlot, Capacity};
 use baton_engine::{DeviceError, Pick, Step, Transfer};
 use baton_model::program::{MatrixId, VectorId};
-use baton_model::{CopyReceipt, Device, HostMemory, PinGuard, Profile, Program, RankCopies};
+use baton_model::{AdapterWriter, CopyReceipt, Device, HostMemory, PinGuard, Profile, Program, RankCopies};
 use baton_quant::Packed;
 use half::bf16;
 
@@ -17,7 +17,7 @@ use crate::driver::{self, Buffer, Gpu};
 use crate::kernels::Kernels;
 use crate::launcher::{Insisted, Launcher};
 use crate::matmul::Invariance;
-use crate::plan::{Fusion, Plan};
+use crate::plan::{Adapters, Fusion, Plans};
 use crate::recording::Recording;
 use crate::step::{Extent, bucket, buckets};
 use crate::weights::Weights;
@@ -30,6 +30,7 @@ struct GraphKey {
     tokens: usize,
     /// A step in which no attention is split needs one launch less in each layer.
     has_merges: bool,
+    adapters: Adapters,
 }
 
 /// One rank's card. [`Cuda::device`](crate::Cuda::device) makes it.
@@ -46,7 +47,7 @@ pub struct CudaDevice {
     pub(crate) gpu: Arc<Gpu>,
     kernels: Rc<Kernels>,
     program: Program,
-    plan: Plan,
+    plans: Plans,
     weights: Weights,
     /// Set by `reserve`.
     memory: Option<Workspace>,
@@ -77,7 +78,7 @@ impl CudaDevice {
             gpu: gpu.clone(),
             kernels: kernels.clone(),
             program: program.clone(),
-            plan: Plan::new(program, fusion),
+            plans: Plans::new(program, fusion),
             weights: Weights::new(gpu, program)?,
             memory: None,
             extent: Extent::default(),
@@ -86,23 +87,27 @@ impl CudaDevice {
 
     /// Gives each operation a launch of its own from now on. The weights and the cache stay.
     pub(crate) fn stop_fusing(&mut self) -> Result<()> {
-        let (plan, memory) = (Plan::new(&self.program, Fusion::Off), reserved(self.memory.as_mut())?);
-        memory.blocks = Buffer::new(&self.gpu, memory.most_tokens * plan.token_bytes)?;
+        let (plans, memory) = (Plans::new(&self.program, Fusion::Off), reserved(self.memory.as_mut())?);
+        memory.blocks = Buffer::new(&self.gpu, memory.most_tokens * plans.token_bytes())?;
         self.graphs.clear();
-        self.plan = plan;
+        self.plans = plans;
         Ok(())
     }
 
     /// For the newest step.
     pub(crate) fn launcher(&self) -> Result<Launcher<'_>> {
+        self.launcher_for(&self.extent)
+    }
+
+    fn launcher_for<'a>(&'a self, extent: &'a Extent) -> Result<Launcher<'a>> {
         Ok(Launcher {
             program: &self.program,
-            plan: &self.plan,
+            plan: self.plans.for_step(extent.adapters),
             kernels: &self.kernels,
             weights: &self.weights,
             collective: self.collective.as_ref(),
             memory: self.memory()?,
-            extent: &self.extent,
+            extent,
             insisted: self.insisted,
         })
     }
@@ -130,29 +135,34 @@ impl CudaDevice {
         self.meet()?;
         collective.check()?;
         self.meet()?;
-        collective.connect(&self.plan, memory)?;
+        collective.connect(&self.plans.base, memory)?;
         self.meet()
     }
 
     fn record_graphs(&mut self) -> Result<()> {
         for tokens in buckets(self.memory()?.most_outputs) {
             for has_merges in [false, true] {
-                let extent = self.memory()?.step.graph_extent(tokens, has_merges);
-                let launcher = Launcher { extent: &extent, ..self.launcher()? };
-                let recording = Recording::new(&self.gpu, &launcher).map_err(|error| {
-                    DeviceError(format!("{error}; --cuda-graphs false runs without graphs"))
-                })?;
-                self.graphs.insert(GraphKey { tokens, has_merges }, recording);
+                for &adapters in self.plans.kinds() {
+                    let key = GraphKey { tokens, has_merges, adapters };
+                    self.graphs.insert(key, self.record(key)?);
+                }
             }
         }
         self.meet()
+    }
+
+    fn record(&self, key: GraphKey) -> Result<Recording> {
+        let extent = self.memory()?.step.graph_extent(key.tokens, key.has_merges, key.adapters);
+        Recording::new(&self.gpu, &self.launcher_for(&extent)?)
+            .map_err(|error| DeviceError(format!("{error}; --cuda-graphs false runs without graphs")))
     }
 
     /// The graphs that can run the newest step, if it only decodes.
     fn recording(&self) -> Option<&Recording> {
         let launches = |kernel| self.extent.launches(kernel);
         let prefills = launches(AttentionKernel::Wide) || launches(AttentionKernel::Widest);
-        let key = GraphKey { tokens: self.extent.tokens, has_merges: launches(AttentionKernel::Merge) };
+        let Extent { tokens, adapters, .. } = self.extent;
+        let key = GraphKey { tokens, has_merges: launches(AttentionKernel::Merge), adapters };
         self.graphs.get(&key).filter(|_| !prefills && self.extent.outputs > 0)
     }
 
@@ -197,7 +207,7 @@ impl Device for CudaDevice {
     }
 
     fn propose_capacity(&mut self, kv_tokens: Option<usize>) -> Result<Capacity> {
-        capacity::propose(&self.gpu, &self.kernels, &self.program, &self.plan, kv_tokens)
+        capacity::propose(&self.gpu, &self.kernels, &self.program, &self.plans, kv_tokens)
     }
 
     fn reserve(&mut self, capacity: Capacity) -> Result<()> {
@@ -205,10 +215,15 @@ impl Device for CudaDevice {
         let [tokens, outputs] = [capacity.step_tokens, capacity.slots].map(|rows| bucket(rows as usize));
         let invariance = self.weights.tune(&self.kernels, tokens, outputs)?;
         self.invariance.get_or_init(|| invariance);
-        let memory = Workspace::new(&self.gpu, &self.kernels, &self.program, &self.plan, capacity)?;
+        let memory = Workspace::new(&self.gpu, &self.kernels, &self.program, &self.plans, capacity)?;
         self.prepare_collective(&memory)?;
         self.memory = Some(memory);
         Ok(())
+    }
+
+    fn adapter_writer(&mut self, slot: AdapterSlot) -> Result<AdapterWriter> {
+        let slots = self.memory()?.adapter_slots.as_ref();
+        slots.ok_or_else(|| DeviceError("the device has no adapter slots".into()))?.writer(slot)
     }
 
     fn aborter(&self) -> Box<dyn Fn() + Send + Sync> {
@@ -224,7 +239,7 @@ impl Device for CudaDevice {
         // A profile needs an event after each launch, which a graph has no place for.
         match self.recording().filter(|_| !self.profile.is_recording()) {
             Some(recording) => recording.replay(&self.launcher()?)?,
-            None => self.profiled(|device| device.launcher()?.launch_all(&device.plan.launches))?,
+            None => self.profiled(|device| device.launcher()?.launch_plan())?,
         }
         self.end_step(step)
     }

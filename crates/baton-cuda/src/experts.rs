@@ -69,10 +69,15 @@ impl Tiling {
     pub(crate) fn new(choices: usize, experts: usize, insists: Option<ExpertKernel>) -> Self {
         let are_few = choices <= experts * ExpertKernel::Narrow.choices();
         let kernel = insists.unwrap_or(if are_few { ExpertKernel::Narrow } else { ExpertKernel::Wide });
-        // Each expert that is used may end in a tile of one choice, and all other tiles are full.
-        let used = experts.min(choices);
-        Self { kernel, tiles: used + (choices - used) / kernel.choices() }
+        Self { kernel, tiles: most_tiles(choices, experts, kernel.choices()) }
     }
+}
+
+/// The most tiles that `rows` can need, if each is multiplied by one of these `matrices` and no tile mixes two.
+pub(crate) fn most_tiles(rows: usize, matrices: usize, tile_rows: usize) -> usize {
+    // Each matrix that is used may end in a tile of one row, and all other tiles are full.
+    let used = matrices.min(rows);
+    used + (rows - used) / tile_rows
 }
 
 pub(crate) struct ExpertKernels {

@@ -50,6 +50,9 @@ fn name_of(launcher: &Launcher<'_>, launch: &Launch) -> String {
         Launch::CapLogits { .. } => "cap_logits",
         Launch::Route { .. } => "route",
         Launch::SortChoices { .. } => "sort_choices",
+        Launch::SortAdaptedChoices { .. } => "sort_adapted_choices",
+        Launch::AdapterShrink(_) => "adapter_shrink",
+        Launch::AdapterExpand(_) => "adapter_expand",
         Launch::Combine { .. } => "combine",
         Launch::ExpertMatMul(matmul) => {
             return launcher.tiling(&matmul.sorted).kernel.name().to_string_lossy().into();

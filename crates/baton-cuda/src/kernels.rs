@@ -10,6 +10,7 @@ use baton_model::Program;
 use baton_model::program::{KvLayer, Op};
 use baton_quant::Encoding;
 
+use crate::adapters::AdapterKernels;
 use crate::attention::{AttentionKernels, HeadKind};
 use crate::driver::{Function, Gpu, Module};
 use crate::experts::{ExpertKernels, MOST_EXPERTS};
@@ -55,6 +56,8 @@ pub(crate) struct Kernels {
     /// `None` unless [`needs_expert_kernels`].
     experts: Option<ExpertKernels>,
     packed: BTreeMap<Layout, PackedKernels>,
+    /// `None` without slots for adapters.
+    adapters: Option<AdapterKernels>,
 }
 
 /// The kernels before attention, for one size of head.
@@ -134,6 +137,9 @@ impl Kernels {
         for layout in encodings(program).into_iter().map(Layout::of).collect::<BTreeSet<_>>() {
             kernels.packed.insert(layout, PackedKernels::load(gpu, layout)?);
         }
+        if program.adapter_slots.count > 0 {
+            kernels.adapters = Some(AdapterKernels::load(gpu)?);
+        }
         Ok(kernels)
     }
 
@@ -149,7 +155,7 @@ impl Kernels {
         Ok(())
     }
 
-    /// None for heads, scans, experts or quantized weights.
+    /// None for heads, scans, experts, quantized weights or adapters.
     pub(crate) fn general(gpu: &Arc<Gpu>) -> Result<Self> {
         let source = Source::general(gpu.card.capability);
         let module = Module::load(gpu, &source.cubin()?)?;
@@ -179,6 +185,7 @@ impl Kernels {
             scans: BTreeMap::new(),
             experts: None,
             packed: BTreeMap::new(),
+            adapters: None,
         })
     }
 
@@ -204,6 +211,10 @@ impl Kernels {
 
     pub(crate) fn for_experts(&self) -> &ExpertKernels {
         self.experts.as_ref().expect("they are loaded for a program that needs them")
+    }
+
+    pub(crate) fn for_adapters(&self) -> &AdapterKernels {
+        self.adapters.as_ref().expect("they are loaded for a program with slots")
     }
 
     /// `encoding` is one of the program's.

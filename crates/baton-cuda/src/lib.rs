@@ -5,6 +5,7 @@
 //! each rank. A device turns its program into a plan of launches once, and runs that for every step. The
 //! kernels are in `kernels/`.
 
+mod adapters;
 mod arguments;
 mod attention;
 mod cache;

@@ -121,7 +121,8 @@ impl baton_model::Receipt for CudaReceipt {
 fn unpack(packed: &arguments::Drawn, wanted: &Wanted, mut top: Vec<TokenLogprob>) -> Option<Drawn> {
     let token = TokenId(packed.taken.token.try_into().ok()?);
     top.clear();
-    let entries = packed.top[..wanted.top.unwrap_or(0)].iter();
+    // Filters may leave fewer tokens than were asked for.
+    let entries = packed.top[..wanted.top.unwrap_or(0)].iter().take_while(|entry| entry.token >= 0);
     top.extend(
         entries.map(|entry| TokenLogprob { token: TokenId(entry.token as u32), logprob: entry.logprob }),
     );

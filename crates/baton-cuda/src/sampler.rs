@@ -124,6 +124,7 @@ fn pack(picks: &[Pick], vocab: usize, words: &mut Words<'_>) -> usize {
             slot: pick.slot.map_or(NONE, |slot| slot.0 as i32),
             given: draw.given.map_or(NONE, |token| token.0 as i32),
             logprobs: top_count(pick, vocab).map_or(NONE, |count| count as i32),
+            processed: draw.processed_logprobs.into(),
             certainty: draw.certainty.into(),
             edits: edits_at as i32,
             edit_count: edits.sparse.len() as i32,

@@ -3,6 +3,7 @@
 use baton_core::MAX_TOP_LOGPROBS;
 use baton_engine::MAX_STATE_WRITES;
 use baton_model::PAGE_TOKENS;
+use baton_model::program::MAX_ADAPTER_RANK;
 use baton_quant::KvEncoding;
 
 use crate::Result;
@@ -16,7 +17,7 @@ macro_rules! files {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../kernels/", $name)))),*] };
 }
 
-const FILES: [(&str, &str); 28] = files![
+const FILES: [(&str, &str); 30] = files![
     "ptx.cuh",
     "common.cuh",
     "candidates.cuh",
@@ -28,6 +29,7 @@ const FILES: [(&str, &str); 28] = files![
     "records.cuh",
     "rows.cuh",
     "softmax.cuh",
+    "sorting.cuh",
     "state.cuh",
     "tasks.cuh",
     "tiles.cuh",
@@ -42,6 +44,7 @@ const FILES: [(&str, &str); 28] = files![
     "experts.cu",
     "packed.cu",
     "packed_rows.cu",
+    "adapters.cu",
     "sample.cu",
     "ranks.cu",
     "probes.cu"
@@ -97,6 +100,12 @@ impl Source {
 
     pub(crate) fn for_experts(capability: u32) -> Self {
         Self { units: &["route.cu", "experts.cu"], ..Self::general(capability) }
+    }
+
+    pub(crate) fn for_adapters(capability: u32) -> Self {
+        let mut options = Self::general(capability).options;
+        options.push(format!("-DMAX_ADAPTER_RANK={MAX_ADAPTER_RANK}"));
+        Self { units: &["adapters.cu"], options }
     }
 
     /// The kernels for one layout of quantized weights.
@@ -182,7 +191,7 @@ mod tests {
         // To save time, the architectures take turns at the quantized variants.
         let stride = if std::env::var_os("ALL_VARIANTS").is_some() { 1 } else { capabilities.len() };
         let compile_all = |turn: usize, capability: u32| {
-            let mut sources = vec![Source::general(capability), Source::for_experts(capability)];
+            let mut sources = vec![Source::general(capability), Source::for_experts(capability), Source::for_adapters(capability)];
             let own_layouts = layouts.iter().skip(turn % stride).step_by(stride);
             sources.extend(own_layouts.map(|&layout| Source::for_packed(capability, layout)));
             let with_int8 = kinds.map(|kind| HeadKind { kv: KvEncoding::Int8, ..kind });

@@ -2,7 +2,8 @@
 //! That is what lets a graph replay any step of its size.
 //!
 //! The upload is: for each kind of attention layer, where its task lists are; the tokens; with recurrent
-//! layers, a row for each token, of which most may be empty; the pages of the states; the page tables; the tasks.
+//! layers, a row for each token, of which most may be empty; with adapters, their tables; the pages of the
+//! states; the page tables; the tasks.
 
 use std::sync::Arc;
 
@@ -11,10 +12,12 @@ use baton_engine::{Input, Step};
 use baton_model::{PAGE_TOKENS, Program};
 
 use crate::Result;
+use crate::adapters::{RowSorter, TableSizes};
 use crate::arguments::{NONE, StateRow, Task, Token};
 use crate::attention::{AttentionKernel, AttentionKind, PerKernel, Planner, Policy};
 use crate::driver::{Address, Gpu};
 use crate::kernels::Kernels;
+use crate::plan::Adapters;
 use crate::recurrent::{describe_rows, most_state_pages};
 use crate::staging::{Staging, Words, words_in};
 
@@ -47,6 +50,8 @@ pub(crate) struct Extent {
     pub(crate) rows: usize,
     /// For each kind of attention layer.
     pub(crate) attention_blocks: Vec<PerKernel<usize>>,
+    /// Whether any row has one.
+    pub(crate) adapters: Adapters,
 }
 
 impl Extent {
@@ -56,11 +61,21 @@ impl Extent {
     }
 }
 
+/// Where a step's tables of adapters lie on the card. [`TableSizes`] explains them.
+pub(crate) struct AdapterTables {
+    pub(crate) sizes: TableSizes,
+    pub(crate) tokens: Address,
+    pub(crate) tiles: Address,
+    pub(crate) runs: Address,
+}
+
 pub(crate) struct StepUpload {
     staging: Staging,
     /// One for each kind of attention layer.
     planners: Vec<Planner>,
     has_state: bool,
+    adapter_slots: usize,
+    adapted_rows: RowSorter,
 }
 
 impl StepUpload {
@@ -79,13 +94,16 @@ impl StepUpload {
         let page_tables = capacity.slots as usize * program.cache.groups.len();
         let tasks: usize = planners.iter().map(|planner| planner.most_tasks(tokens)).sum();
         let has_state = program.cache.state.pages() > 0;
+        let adapter_slots = program.adapter_slots.count;
         let words = planners.len() * words_in::<PerKernel<List>>()
             + tokens * words_in::<Token>()
             + usize::from(has_state) * tokens * words_in::<StateRow>()
+            + usize::from(adapter_slots > 0) * TableSizes::new(tokens, adapter_slots).words()
             + most_state_pages(program, capacity.slots as usize)
             + page_tables * program.context.div_ceil(PAGE_TOKENS)
             + tasks * words_in::<Task>();
-        Ok(Self { staging: Staging::new(gpu, words)?, planners, has_state })
+        let staging = Staging::new(gpu, words)?;
+        Ok(Self { staging, planners, has_state, adapter_slots, adapted_rows: RowSorter::default() })
     }
 
     /// The room that the partial results of any one layer may need.
@@ -94,9 +112,9 @@ impl StepUpload {
     }
 
     /// The extent of a graph, which must suit any step of `tokens` that only decodes.
-    pub(crate) fn graph_extent(&self, tokens: usize, has_merges: bool) -> Extent {
+    pub(crate) fn graph_extent(&self, tokens: usize, has_merges: bool, adapters: Adapters) -> Extent {
         let blocks = self.planners.iter().map(|planner| planner.graph_blocks(tokens, has_merges));
-        Extent { tokens, outputs: tokens, rows: tokens, attention_blocks: blocks.collect() }
+        Extent { tokens, outputs: tokens, rows: tokens, attention_blocks: blocks.collect(), adapters }
     }
 
     pub(crate) fn start(&self) -> Address {
@@ -111,6 +129,19 @@ impl StepUpload {
         self.staging.at(self.first_token_word() + extent.tokens * words_in::<Token>())
     }
 
+    /// For a step that has adapters.
+    pub(crate) fn adapter_tables(&self, extent: &Extent) -> AdapterTables {
+        let words_per_token = words_in::<Token>() + usize::from(self.has_state) * words_in::<StateRow>();
+        let start = self.first_token_word() + extent.tokens * words_per_token;
+        let sizes = TableSizes::new(extent.tokens, self.adapter_slots);
+        AdapterTables {
+            sizes,
+            tokens: self.staging.at(start),
+            tiles: self.staging.at(start + sizes.first_tile_word()),
+            runs: self.staging.at(start + sizes.first_run_word()),
+        }
+    }
+
     fn first_token_word(&self) -> usize {
         self.planners.len() * words_in::<PerKernel<List>>()
     }
@@ -121,10 +152,12 @@ impl StepUpload {
 
     /// Queues the upload, and replaces `extent` with that of the step.
     pub(crate) fn send(&mut self, step: &Step, policy: Policy, extent: &mut Extent) -> Result<()> {
-        let Self { staging, planners, has_state } = self;
+        let Self { staging, planners, has_state, adapter_slots, adapted_rows } = self;
         extent.tokens = bucket(step.inputs.len());
         extent.outputs = bucket(step.outputs.len());
         extent.rows = step.rows.len();
+        let has_adapters = step.adapters.iter().any(Option::is_some);
+        extent.adapters = if has_adapters { Adapters::With } else { Adapters::Without };
         extent.attention_blocks.clear();
         staging.send(|words| {
             let kinds = planners.len();
@@ -133,6 +166,10 @@ impl StepUpload {
             let row_words = usize::from(*has_state) * extent.tokens * words_in::<StateRow>();
             let first_token_word = words.len();
             words.extend::<u32>(token_words + row_words);
+            if has_adapters {
+                let sizes = TableSizes::new(extent.tokens, *adapter_slots);
+                adapted_rows.describe(step, sizes, words.extend(sizes.words()));
+            }
             let state_pages = append_pages(words, &step.state_pages);
             let pages = append_pages(words, &step.pages);
             let (tokens, rows) =

@@ -6,10 +6,11 @@ use baton_core::Capacity;
 use baton_engine::Transfer;
 use baton_model::Program;
 
+use crate::adapters::Slots;
 use crate::driver::{Address, Buffer, Gpu};
 use crate::kernels::{Kernels, launch_on_rows};
 use crate::page_copies::PageCopies;
-use crate::plan::{Block, Plan};
+use crate::plan::{Block, Plan, Plans};
 use crate::pool::Pool;
 use crate::readback::Readbacks;
 use crate::sampler::Sampler;
@@ -26,6 +27,8 @@ pub(crate) struct Workspace {
     /// `None` with one rank.
     pub(crate) shared_sampling: Option<SharedSampling>,
     pub(crate) readbacks: Readbacks,
+    /// `None` if the program has none.
+    pub(crate) adapter_slots: Option<Slots>,
     /// The plan's blocks. The rows that pad a step to its bucket hold anything, and affect no other row.
     pub(crate) blocks: Buffer<u8>,
     /// The results of attention's splits, until they are merged.
@@ -47,13 +50,13 @@ impl Workspace {
         gpu: &Arc<Gpu>,
         kernels: &Kernels,
         program: &Program,
-        plan: &Plan,
+        plans: &Plans,
         capacity: Capacity,
     ) -> Result<Self> {
         let Program { rank, hidden, vocab, .. } = *program;
         let (tokens, slots) = (bucket(capacity.step_tokens as usize), capacity.slots as usize);
         let vocab_stride = program.vocab_stride();
-        let step = StepUpload::new(gpu, kernels, program, &plan.attention_kinds, capacity)?;
+        let step = StepUpload::new(gpu, kernels, program, &plans.base.attention_kinds, capacity)?;
         let shared_sampling = (rank.count > 1).then(|| SharedSampling::new(gpu, rank, vocab_stride, slots));
         Ok(Self {
             most_tokens: tokens,
@@ -61,7 +64,8 @@ impl Workspace {
             sampler: Sampler::new(gpu, vocab, rank.count, slots)?,
             shared_sampling: shared_sampling.transpose()?,
             readbacks: Readbacks::new(gpu, slots, tokens * hidden * usize::from(rank.index == 0))?,
-            blocks: Buffer::new(gpu, tokens * plan.token_bytes)?,
+            adapter_slots: (program.adapter_slots.count > 0).then(|| Slots::new(gpu, program)).transpose()?,
+            blocks: Buffer::new(gpu, tokens * plans.token_bytes())?,
             partials: Buffer::new(gpu, step.partial_floats())?,
             states: Buffer::new(gpu, tokens * hidden)?,
             logits: Buffer::new(gpu, bucket(slots) * vocab_stride)?,

@@ -103,28 +103,36 @@ impl Checker {
         if checked.has_failed() {
             return Ok(trial);
         }
-        // A probe is one layer, which may have no attention.
-        if let Some(head) = HeadKind::all_in(probe).pop_first() {
-            let name = |kernel: AttentionKernel| kernel.name(head).to_string_lossy();
-            let unsplit = format!("{} and {} (all splits in one block)", name(Wide), name(Narrow));
-            checked.required.push(Finding::new(unsplit, unsplit_agrees(&mut trial)));
-            if self.kernels.for_attention(head).widest_fits() {
-                checked.widest.push(Finding::new(name(Widest), widest_agrees(&mut trial)));
-            }
-        }
-        if needs_expert_kernels(probe) {
-            checked
-                .required
-                .push(Finding::new("experts_narrow and experts_wide", expert_kernels_agree(&mut trial)));
-        }
-        if !encodings(probe).is_empty() {
-            let subject = "packed_narrow, packed_medium, packed_wide and packed_widest";
-            checked.required.push(Finding::new(subject, packed_kernels_agree(&mut trial)));
+        // A probe with a slot repeats one without, which has compared these kernels already.
+        if probe.adapter_slots.count == 0 {
+            self.compare_alternatives(probe, &mut trial, checked);
         }
         if self.graphs {
             checked.required.push(Finding::new("graph replay", graph_agrees(&mut trial)));
         }
         Ok(trial)
+    }
+
+    /// Compares the bits of the kernels among which a step's size chooses.
+    fn compare_alternatives(&self, probe: &Program, trial: &mut Trial<CudaDevice>, checked: &mut Checked) {
+        // A probe is one layer, which may have no attention.
+        if let Some(head) = HeadKind::all_in(probe).pop_first() {
+            let name = |kernel: AttentionKernel| kernel.name(head).to_string_lossy();
+            let unsplit = format!("{} and {} (all splits in one block)", name(Wide), name(Narrow));
+            checked.required.push(Finding::new(unsplit, unsplit_agrees(trial)));
+            if self.kernels.for_attention(head).widest_fits() {
+                checked.widest.push(Finding::new(name(Widest), widest_agrees(trial)));
+            }
+        }
+        if needs_expert_kernels(probe) {
+            checked
+                .required
+                .push(Finding::new("experts_narrow and experts_wide", expert_kernels_agree(trial)));
+        }
+        if !encodings(probe).is_empty() {
+            let subject = "packed_narrow, packed_medium, packed_wide and packed_widest";
+            checked.required.push(Finding::new(subject, packed_kernels_agree(trial)));
+        }
     }
 }
 

@@ -174,19 +174,29 @@ impl<T: Pod> Pinned<T> {
         Ok(Self { gpu: gpu.clone(), start, len, copied })
     }
 
+    /// Waits until the newest copy has ended.
+    pub(crate) fn wait(&self) -> Result<()> {
+        self.copied.wait()
+    }
+
     pub(crate) fn contents(&mut self) -> Result<&mut [T]> {
-        self.copied.wait()?;
+        self.wait()?;
         // SAFETY: no copy is in flight, and none starts during this borrow.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.start, self.len) })
     }
 
     /// Queues a copy of the first `len` elements to the card.
     pub(crate) fn upload(&mut self, to: &Buffer<T>, len: usize) -> Result<()> {
-        assert!(len <= self.len.min(to.len));
+        self.upload_at(to, 0, len)
+    }
+
+    /// The same, to the elements from `start` on.
+    pub(crate) fn upload_at(&mut self, to: &Buffer<T>, start: usize, len: usize) -> Result<()> {
+        assert!(len <= self.len && start + len <= to.len);
         // SAFETY: both ranges were checked, and the event keeps the host away until the copy ends.
         let status = unsafe {
             (self.gpu.driver.cuMemcpyHtoDAsync_v2)(
-                to.start,
+                to.at(start).0,
                 self.start.cast(),
                 len * size_of::<T>(),
                 self.gpu.stream,

@@ -49,12 +49,12 @@ impl Launcher<'_> {
             tile_choices: kernel.choices() as u32,
             tile_count: tiles as u32,
         };
-        let wanted_threads = sorted.experts.max(tokens * sorted.per_token / CHOICES_PER_THREAD);
-        self.kernels.for_experts().sort_choices.launch(
-            [1, 1, 1],
-            threads_for(wanted_threads, MOST_EXPERTS),
-            arguments,
-        )
+        self.kernels.for_experts().sort_choices.launch([1, 1, 1], self.sorting_threads(sorted), arguments)
+    }
+
+    pub(super) fn sorting_threads(&self, sorted: &SortedChoices) -> usize {
+        let wanted = sorted.experts.max(self.extent.tokens * sorted.per_token / CHOICES_PER_THREAD);
+        threads_for(wanted, MOST_EXPERTS)
     }
 
     pub(super) fn expert_matmul(&self, launch: &ExpertMatMul) -> Result<()> {

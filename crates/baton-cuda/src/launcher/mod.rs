@@ -1,6 +1,7 @@
 //! Queues a plan's launches for one step. None waits, allocates or looks at the step, so any but an
 //! all-gather can be recorded in a graph.
 
+mod adapters;
 mod experts;
 mod heads;
 mod packed;
@@ -39,6 +40,10 @@ pub(crate) struct Launcher<'a> {
 }
 
 impl Launcher<'_> {
+    pub(crate) fn launch_plan(&self) -> Result<()> {
+        self.launch_all(&self.plan.launches)
+    }
+
     pub(crate) fn launch_all(&self, launches: &[Launch]) -> Result<()> {
         launches.iter().try_for_each(|launch| self.launch(launch))
     }
@@ -87,6 +92,9 @@ impl Launcher<'_> {
             Launch::Combine { input, choices, per_token, output } => {
                 self.combine(input, choices, per_token, output)
             }
+            Launch::SortAdaptedChoices { choices, ref sorted } => self.sort_adapted_choices(choices, sorted),
+            Launch::AdapterShrink(ref launch) => self.adapter_shrink(launch),
+            Launch::AdapterExpand(ref launch) => self.adapter_expand(launch),
         }
     }
 

@@ -154,9 +154,7 @@ impl Matmuls {
                 Operands { weight: matrix.values.address(), inputs, outputs },
             ),
             None if rows == 0 => Ok(()),
-            None => {
-                Err(DeviceError("a matrix was loaded after the device was reserved, which is a bug".into()))
-            }
+            None => Err(DeviceError("a matrix was first loaded after tuning, which is a bug".into())),
         }
     }
 }

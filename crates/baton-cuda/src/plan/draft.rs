@@ -7,10 +7,11 @@ use std::collections::HashMap;
 use std::mem;
 
 use baton_model::Program;
-use baton_model::program::{Buffer, BufferId, Lifetime, Op, Placement};
+use baton_model::program::{Buffer, BufferId, Lifetime, Op, Placement, Route};
 use half::bf16;
 
-use super::{Block, Launch, Output, Plan, SortedChoices, Source, Stored, Target};
+use super::{Adapters, Block, Launch, Output, Plan, SortedChoices, Source, Stored, Target};
+use crate::adapters::first_targets;
 use crate::attention::AttentionKind;
 
 /// The forms in which a buffer is read.
@@ -52,6 +53,10 @@ pub(super) struct Draft<'a> {
     rounded: Vec<Option<Block>>,
     /// By the buffer of a router's choices.
     pub(super) sorted_choices: HashMap<BufferId, SortedChoices>,
+    /// The same for the choices of the tokens that have adapters.
+    pub(super) adapted_choices: HashMap<BufferId, SortedChoices>,
+    /// See [`first_targets`]. `None` in a plan without adapters.
+    first_targets: Option<HashMap<BufferId, usize>>,
     /// Their sizes are bytes for each token.
     blocks: Vec<Lifetime>,
     launches: Vec<Launch>,
@@ -62,19 +67,30 @@ pub(super) struct Draft<'a> {
 }
 
 impl<'a> Draft<'a> {
-    pub(super) fn new(program: &'a Program) -> Self {
+    pub(super) fn new(program: &'a Program, adapters: Adapters) -> Self {
         Self {
             program,
             forms: forms_of_buffers(program),
             exact: vec![None; program.buffers.len()],
             rounded: vec![None; program.buffers.len()],
             sorted_choices: HashMap::new(),
+            adapted_choices: HashMap::new(),
+            first_targets: (adapters == Adapters::With).then(|| first_targets(program)),
             blocks: Vec::new(),
             launches: Vec::new(),
             results: Vec::new(),
             next_results: Vec::new(),
             attention_kinds: Vec::new(),
         }
+    }
+
+    pub(super) fn applies_adapters(&self) -> bool {
+        self.first_targets.is_some()
+    }
+
+    /// The place in a slot's table of the first target of a product's `output`.
+    pub(super) fn first_target(&self, output: BufferId) -> usize {
+        self.first_targets.as_ref().expect("the plan applies adapters")[&output]
     }
 
     pub(super) fn push(&mut self, launch: Launch) {
@@ -93,6 +109,14 @@ impl<'a> Draft<'a> {
         let next = self.launches.len();
         self.blocks.push(Lifetime { kernels: next..=next, size: values * size_of::<T>() });
         Block(self.blocks.len() - 1)
+    }
+
+    /// Makes room for the next launch to sort the choices of `route` into tiles of this type.
+    pub(super) fn allocate_sorted<Tile>(&mut self, route: &Route) -> SortedChoices {
+        // Whole eights keep the blocks aligned.
+        let room = route.per_token.next_multiple_of(8);
+        let (list, tiles) = (self.allocate::<u32>(room), self.allocate::<Tile>(room));
+        SortedChoices { list, tiles, experts: route.experts, per_token: route.per_token }
     }
 
     /// Keeps `block` until the next launch has run.

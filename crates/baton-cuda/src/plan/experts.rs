@@ -2,8 +2,9 @@
 
 use baton_model::program::{self, Combine, Route};
 
+use super::adapters::{self, Operands};
 use super::draft::Draft;
-use super::{ExpertMatMul, Launch, SortedChoices};
+use super::{ExpertMatMul, Launch};
 use crate::arguments::ExpertTile;
 
 /// The choices are sorted at once, for all the matmuls that follow.
@@ -11,13 +12,11 @@ pub(super) fn route(draft: &mut Draft<'_>, route: &Route) {
     let (logits, choices) = (draft.exact(route.logits), draft.target(route.choices));
     draft.push(Launch::Route { route: route.clone(), logits, choices });
 
-    // Whole eights keep the blocks aligned.
-    let room = route.per_token.next_multiple_of(8);
-    let (list, tiles) = (draft.allocate::<u32>(room), draft.allocate::<ExpertTile>(room));
-    let sorted = SortedChoices { list, tiles, experts: route.experts, per_token: route.per_token };
+    let sorted = draft.allocate_sorted::<ExpertTile>(route);
     draft.sorted_choices.insert(route.choices, sorted);
     let choices = draft.exact(route.choices);
     draft.push(Launch::SortChoices { choices, sorted });
+    adapters::sort_choices(draft, route);
 }
 
 pub(super) fn matmul(draft: &mut Draft<'_>, op: &program::ExpertMatMul) {
@@ -32,7 +31,9 @@ pub(super) fn matmul(draft: &mut Draft<'_>, op: &program::ExpertMatMul) {
         first_bias: op.biases.first().copied(),
         product: draft.allocate_side_by_side(&op.outputs),
     };
-    draft.push_product(Launch::ExpertMatMul(launch), &op.outputs);
+    let operands = Operands { input: op.input, outputs: &op.outputs, choices: Some(op.choices), heads: 1 };
+    let last_launch = adapters::update(draft, Launch::ExpertMatMul(launch), operands);
+    draft.push_product(last_launch, &op.outputs);
 }
 
 pub(super) fn combine(draft: &mut Draft<'_>, op: &Combine) {

@@ -165,6 +165,14 @@ pub(crate) enum Launch {
         per_token: usize,
         output: Target,
     },
+    /// Its tiles are [`AdapterTile`](crate::arguments::AdapterTile)s.
+    SortAdaptedChoices {
+        choices: Source,
+        sorted: SortedChoices,
+    },
+    AdapterShrink(AdapterProduct),
+    /// In place.
+    AdapterExpand(AdapterProduct),
 }
 
 impl Launch {
@@ -316,6 +324,31 @@ pub(crate) struct PackedProduct {
     pub(crate) bias: Option<VectorId>,
     /// `None` for the logits.
     pub(crate) results: Option<Block>,
+}
+
+/// The updates of a product's outputs, for the rows that have adapters.
+#[derive(Clone, Debug)]
+pub(crate) struct AdapterProduct {
+    pub(crate) input: Block,
+    /// The length of a row of the input, or of one head's part of it.
+    pub(crate) inputs: usize,
+    /// 1 unless each head has a matrix of its own.
+    pub(crate) heads: usize,
+    /// `None` without experts.
+    pub(crate) sorted: Option<SortedChoices>,
+    /// How many choices share a row of the input.
+    pub(crate) choices_per_input: usize,
+    /// What the first of the two launches leaves for the second.
+    pub(crate) partials: Block,
+    pub(crate) outputs: Vec<AdaptedOutput>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct AdaptedOutput {
+    pub(crate) results: Source,
+    pub(crate) width: usize,
+    /// Its place in a slot's table. Those of the other experts or heads follow it.
+    pub(crate) first_target: usize,
 }
 
 /// Where a trace finds a buffer, right after the launch that stored it.

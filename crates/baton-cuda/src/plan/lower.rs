@@ -2,19 +2,20 @@
 
 use baton_model::Program;
 use baton_model::program::{
-    self, AttendLatent, Buffer, BufferId, Embed, Factor, Gather, Logits, MatMul, Norm, Op, Slice, WriteKv,
+    self, AttendLatent, Buffer, BufferId, Embed, Factor, Gather, HeadMatMul, Logits, MatMul, Norm, Op, Slice, WriteKv,
 };
 use half::bf16;
 
+use super::adapters::{self, Operands};
 use super::draft::Draft;
 use super::fusion::{Matcher, NormRun, RotateRun, is_head_norm};
 use super::{
-    AddNorm, AllGather, Attend, Block, Fusion, Launch, Output, Plan, Rotate, Source, Stored, Target,
+    Adapters, AddNorm, AllGather, Attend, Block, Fusion, Launch, Output, Plan, Rotate, Source, Stored, Target,
 };
 use super::{experts, packed, recurrent};
 
-pub(super) fn lower(program: &Program, fusion: Fusion) -> Plan {
-    let mut draft = Draft::new(program);
+pub(super) fn lower(program: &Program, fusion: Fusion, adapters: Adapters) -> Plan {
+    let mut draft = Draft::new(program, adapters);
     let matcher = (fusion == Fusion::On).then(|| Matcher::new(program));
     let mut next = 0;
     while let Some(op) = program.ops.get(next) {
@@ -97,15 +98,10 @@ fn alone(draft: &mut Draft<'_>, op: &Op) {
             let kind = draft.attention_kind(op);
             attend_latents(draft, attend, kind)
         }
-        Op::HeadMatMul(matmul) => Launch::HeadMatMul {
-            input: draft.rounded(matmul.input),
-            matrix: matmul.matrix,
-            heads: draft.program[matmul.input].width / draft.program[matmul.matrix].inputs,
-            output: draft.target(matmul.output),
-        },
         Op::Norm(norm) => return add_norm(draft, &NormRun { add: None, norm, logits: None }),
         Op::Embed(op) => return embed(draft, op),
         Op::MatMul(op) => return matmul(draft, op),
+        Op::HeadMatMul(op) => return head_matmul(draft, op),
         Op::Gather(op) => return gather(draft, op),
         Op::Conv(op) => return recurrent::convs(draft, &[op]),
         Op::Scan(op) => return recurrent::scan(draft, op),
@@ -181,10 +177,26 @@ fn matmul(draft: &mut Draft<'_>, op: &MatMul) {
     draft.push_product(last_launch, &op.outputs);
 }
 
-/// Returns the launch of a matmul without its bias, and the block in which its outputs lie side by side.
+/// Returns the last launch of a matmul without its bias, and the block in which its outputs lie side by side.
 fn multiply(draft: &mut Draft<'_>, op: &MatMul) -> (Launch, Block) {
     let (input, product) = (draft.rounded(op.input), draft.allocate_side_by_side(&op.outputs));
-    (Launch::MatMul { input, matrix: op.matrix, product }, product)
+    let operands = Operands { input: op.input, outputs: &op.outputs, choices: None, heads: 1 };
+    (adapters::update(draft, Launch::MatMul { input, matrix: op.matrix, product }, operands), product)
+}
+
+fn head_matmul(draft: &mut Draft<'_>, op: &HeadMatMul) {
+    let (input, matrix) = (draft.rounded(op.input), op.matrix);
+    let heads = draft.program[op.input].width / draft.program[matrix].inputs;
+    if !draft.applies_adapters() {
+        let output = draft.target(op.output);
+        return draft.push(Launch::HeadMatMul { input, matrix, heads, output });
+    }
+    // Updates are added in f32, so the result is rounded only after them.
+    let outputs = &[op.output];
+    let output = Target::exact(draft.allocate_side_by_side(outputs), draft.program[op.output].width, 1);
+    let operands = Operands { input: op.input, outputs, choices: None, heads };
+    let last_launch = adapters::update(draft, Launch::HeadMatMul { input, matrix, heads, output }, operands);
+    draft.push_product(last_launch, outputs);
 }
 
 /// A slice is read where it lies, unless it spans what several ranks sent, which might cut a head in two.

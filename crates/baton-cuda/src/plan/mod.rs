@@ -2,6 +2,7 @@
 //!
 //! Every operation has a launch of its own, and some runs of neighbours share one. Both give the same bits.
 
+mod adapters;
 mod draft;
 mod experts;
 mod fusion;
@@ -16,7 +17,7 @@ use baton_model::Program;
 use baton_model::program::BufferId;
 
 pub(crate) use self::launch::{
-    AddNorm, AllGather, Attend, Block, Conv, ExpertMatMul, Launch, Output, PackedMatMul, PackedProduct,
+    AdaptedOutput, AdapterProduct, AddNorm, AllGather, Attend, Block, Conv, ExpertMatMul, Launch, Output, PackedMatMul, PackedProduct,
     PackedRows, ReorderInputs, Rotate, Scan, SortedChoices, Source, Stored, Target,
 };
 use crate::attention::AttentionKind;
@@ -29,6 +30,46 @@ pub(crate) enum Fusion {
     Off,
 }
 
+/// Whether a plan's products add the updates of adapters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Default)]
+pub(crate) enum Adapters {
+    #[default]
+    Without,
+    With,
+}
+
+/// A rank's plans. Steps without adapters have their own, so slots cost those steps nothing.
+pub(crate) struct Plans {
+    pub(crate) base: Plan,
+    /// `None` without slots. It attends and gathers as the other does, and uses the same workspace.
+    adapted: Option<Plan>,
+}
+
+impl Plans {
+    pub(crate) fn new(program: &Program, fusion: Fusion) -> Self {
+        let has_slots = program.adapter_slots.count > 0;
+        let adapted = has_slots.then(|| lower::lower(program, fusion, Adapters::With));
+        Self { base: Plan::new(program, fusion), adapted }
+    }
+
+    /// The kinds of step that there is a plan for.
+    pub(crate) fn kinds(&self) -> &'static [Adapters] {
+        if self.adapted.is_some() { &[Adapters::Without, Adapters::With] } else { &[Adapters::Without] }
+    }
+
+    pub(crate) fn for_step(&self, adapters: Adapters) -> &Plan {
+        match adapters {
+            Adapters::Without => &self.base,
+            Adapters::With => self.adapted.as_ref().expect("only a program with slots gets adapters"),
+        }
+    }
+
+    /// The size of a workspace that suits both, for each token that it has room for.
+    pub(crate) fn token_bytes(&self) -> usize {
+        self.base.token_bytes.max(self.adapted.as_ref().map_or(0, |plan| plan.token_bytes))
+    }
+}
+
 /// The forward pass of one rank.
 pub(crate) struct Plan {
     pub(crate) launches: Vec<Launch>,
@@ -37,14 +78,15 @@ pub(crate) struct Plan {
     /// Each different way in which the layers attend. A step has task lists for each.
     pub(crate) attention_kinds: Vec<AttentionKind>,
     /// The size of the workspace, for each token that it has room for.
-    pub(crate) token_bytes: usize,
+    token_bytes: usize,
     /// Where each block starts, in the same unit.
     offsets: Vec<usize>,
 }
 
 impl Plan {
-    pub(crate) fn new(program: &Program, fusion: Fusion) -> Self {
-        lower::lower(program, fusion)
+    /// The one for steps without adapters.
+    fn new(program: &Program, fusion: Fusion) -> Self {
+        lower::lower(program, fusion, Adapters::Without)
     }
 
     /// The first byte of `block`, in a workspace with room for `tokens`. Rows are multiples of 32 bytes and

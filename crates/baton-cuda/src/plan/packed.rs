@@ -4,6 +4,7 @@ use baton_model::Program;
 use baton_model::program::{BufferId, MatrixId, Op, VectorId};
 use half::bf16;
 
+use super::adapters::{self, Operands};
 use super::draft::Draft;
 use super::{Block, Launch, PackedMatMul, PackedProduct, PackedRows, ReorderInputs, Source};
 
@@ -61,7 +62,10 @@ pub(super) fn products(draft: &mut Draft<'_>, run: &[Product<'_>]) {
     };
     let products = run.iter().zip(inputs).map(product).collect();
     let outputs: Vec<BufferId> = run.iter().flat_map(|product| product.outputs).copied().collect();
-    draft.push_product(Launch::PackedMatMul(PackedMatMul { products, rows }), &outputs);
+    // Adapters read the input in its own order, and not in that of a matrix.
+    let operands = Operands { input: run[0].input, outputs: &outputs, choices: run[0].choices, heads: 1 };
+    let last_launch = adapters::update(draft, Launch::PackedMatMul(PackedMatMul { products, rows }), operands);
+    draft.push_product(last_launch, &outputs);
 }
 
 /// The product that gives the logits.

@@ -1,0 +1,38 @@
+// Sorts choices by their expert within one block, and cuts the list into tiles.
+#pragma once
+
+#include "common.cuh"
+#include "experts.cuh"
+
+// Each has a thread. src/experts.rs knows this too.
+constexpr int MOST_EXPERTS = 1024;
+
+// It lies in shared memory. The block has at least a thread for each expert.
+struct ChoiceSorter {
+  unsigned counts[MOST_EXPERTS], next_places[MOST_EXPERTS];
+
+  // `each_choice(visit)` calls `visit(choice, expert)` for this thread's share. `set_tile(number, tile)` comes after a
+  // barrier, so the caller may first empty all tiles. The order within an expert varies, and changes no bit.
+  template <class EachChoice, class SetTile>
+  __device__ __forceinline__ void sort(int experts, int tile_choices, int* sorted, EachChoice each_choice,
+                                       SetTile set_tile) {
+    int expert = threadIdx.x;
+    counts[expert] = 0;
+    __syncthreads();  // All counts are zero.
+    each_choice([&](int, int chosen) { atomicAdd(&counts[chosen], 1u); });
+    __syncthreads();  // All choices are counted.
+
+    if (expert < experts) {
+      int first = 0, tile = 0, count = counts[expert];
+      for (int other = 0; other < expert; other++) {
+        first += counts[other];
+        tile += (counts[other] + tile_choices - 1) / tile_choices;
+      }
+      next_places[expert] = first;
+      for (int done = 0; done < count; done += tile_choices)
+        set_tile(tile++, ExpertTile{expert, first + done, min(tile_choices, count - done)});
+    }
+    __syncthreads();  // Every expert has its places.
+    each_choice([&](int choice, int chosen) { sorted[atomicAdd(&next_places[chosen], 1u)] = choice; });
+  }
+};

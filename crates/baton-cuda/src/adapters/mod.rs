@@ -1,0 +1,83 @@
+//! LoRA adapters on a card. The kernels find a step's rows, and each slot's LoRA ranks and scales, in tables there.
+//! So the launches follow from the step's bucket alone, and one graph replays any mix of adapters.
+
+mod slots;
+mod tiles;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use baton_model::Program;
+use baton_model::program::BufferId;
+
+pub(crate) use self::slots::{Slots, slots_bytes};
+pub(crate) use self::tiles::{RowSorter, TableSizes};
+use crate::driver::{Function, Gpu, Module};
+use crate::kernels::WARP;
+use crate::source::Source;
+use crate::{Result, arguments};
+
+/// The most rows that one block takes.
+const TILE_ROWS: usize = 16;
+/// The most outputs of a product that one launch updates.
+pub(crate) const MOST_OUTPUTS: usize = 8;
+/// The columns of an input that one warp of `adapter_shrink` takes, and the most warps in a block.
+const CHUNK_COLUMNS: usize = 128;
+const SPLIT_CHUNKS: usize = 8;
+/// The warps in a block of `adapter_expand`, and the columns of an output that each takes.
+const EXPAND_WARPS: usize = 4;
+const EXPAND_WARP_OUTPUTS: usize = 64;
+
+/// The parts into which an input of this length is cut, whose sums are added in order.
+pub(crate) fn splits(inputs: usize) -> usize {
+    inputs.div_ceil(SPLIT_CHUNKS * CHUNK_COLUMNS)
+}
+
+/// The blocks of `adapter_expand` that cover an output of this width.
+pub(crate) fn pieces(width: usize) -> usize {
+    width.div_ceil(EXPAND_WARPS * EXPAND_WARP_OUTPUTS)
+}
+
+/// For each output of a product, the place of its first target among [`Program::adapter_targets`].
+pub(crate) fn first_targets(program: &Program) -> HashMap<BufferId, usize> {
+    let mut places = HashMap::new();
+    for (place, shape) in program.adapter_targets().into_iter().enumerate() {
+        places.entry(shape.target.output).or_insert(place);
+    }
+    places
+}
+
+pub(crate) struct AdapterKernels {
+    pub(crate) sort_choices: Function<arguments::SortAdaptedChoices>,
+    shrink: Function<arguments::AdapterProduct>,
+    expand: Function<arguments::AdapterProduct>,
+}
+
+/// How many tiles a product's rows are cut into, and how many heads each of those has.
+#[derive(Clone, Copy)]
+pub(crate) struct Grid {
+    pub(crate) tiles: usize,
+    pub(crate) heads: usize,
+}
+
+impl AdapterKernels {
+    pub(crate) fn load(gpu: &Arc<Gpu>) -> Result<Self> {
+        let module = Module::load(gpu, &Source::for_adapters(gpu.card.capability).cubin()?)?;
+        Ok(Self {
+            sort_choices: module.function(c"sort_adapted_choices")?,
+            shrink: module.function(c"adapter_shrink")?,
+            expand: module.function(c"adapter_expand")?,
+        })
+    }
+
+    pub(crate) fn shrink(&self, grid: Grid, product: arguments::AdapterProduct) -> Result<()> {
+        let warps = (product.input_count as usize).div_ceil(CHUNK_COLUMNS).min(SPLIT_CHUNKS);
+        let pieces = (product.splits * product.output_count) as usize;
+        self.shrink.launch([grid.tiles, pieces, grid.heads], warps * WARP, product)
+    }
+
+    pub(crate) fn expand(&self, grid: Grid, product: arguments::AdapterProduct) -> Result<()> {
+        let pieces = product.outputs.iter().map(|output| pieces(output.width as usize)).sum();
+        self.expand.launch([grid.tiles, pieces, grid.heads], EXPAND_WARPS * WARP, product)
+    }
+}
