@@ -176,19 +176,16 @@ KERNEL(adapter_expand, EXPAND_WARPS * WARP, AdapterProduct) {
   int first_column = (piece * EXPAND_WARPS + threadIdx.x / WARP) * EXPAND_WARP_OUTPUTS;
   if (rank == 0 || first_column >= width) return;
 
-  TileSums sums[GROUPS];
-  auto each_result = [&](auto visit) {
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-      if (tile.rows[half] < 0) continue;
-      float* row = tile.output.results + static_cast<u64>(tile.rows[half]) * tile.output.pitch + first_column;
-#pragma unroll
-      for (int group = 0; group < GROUPS; group++)
-        if (first_column + 16 * group < width)
-          visit(sums[group], half, reinterpret_cast<float4*>(row)[4 * group + threadIdx.x % 4]);
-    }
+  // The lane's four results among each 16 columns, in each of its two rows.
+  auto has_result = [&](int group, int half) { return tile.rows[half] >= 0 && first_column + 16 * group < width; };
+  auto result = [&](int group, int half) -> float4& {
+    float* row = tile.output.results + static_cast<u64>(tile.rows[half]) * tile.output.pitch + first_column;
+    return reinterpret_cast<float4*>(row)[4 * group + threadIdx.x % 4];
   };
-  each_result([](TileSums& group, int half, float4& result) { group.set(half, result); });
+  TileSums sums[GROUPS];
+#pragma unroll
+  for (int index = 0; index < 2 * GROUPS; index++)
+    if (has_result(index / 2, index % 2)) sums[index / 2].set(index % 2, result(index / 2, index % 2));
 
   const bf16* up = tile.down + static_cast<u64>(rank) * args.input_count;
 #pragma unroll 1
@@ -213,7 +210,9 @@ KERNEL(adapter_expand, EXPAND_WARPS * WARP, AdapterProduct) {
     for (int group = 0; group < GROUPS; group++)
       sums[group].add_columns(upper, lower, weights[group][0], weights[group][1]);
   }
-  each_result([](TileSums& group, int half, float4& result) { result = group.get(half); });
+#pragma unroll
+  for (int index = 0; index < 2 * GROUPS; index++)
+    if (has_result(index / 2, index % 2)) result(index / 2, index % 2) = sums[index / 2].get(index % 2);
 }
 
 struct SortAdaptedChoices {
@@ -243,13 +242,12 @@ KERNEL(sort_adapted_choices, MOST_EXPERTS, SortAdaptedChoices) {
   const AdapterTile run = args.runs[blockIdx.x];
   if (run.count == 0) return;
   int first_place = run.first * args.per_token;
-  auto each_choice = [&](auto visit) {
-    for (int index = threadIdx.x; index < run.count * args.per_token; index += blockDim.x) {
-      int token = args.tokens[run.first + index / args.per_token], number = index % args.per_token;
-      visit(token * args.per_token + number, static_cast<int>(args.choices[token * args.pitch + number]));
-    }
+  auto choice_at = [&](int index) {
+    int token = args.tokens[run.first + index / args.per_token], column = index % args.per_token;
+    return Choice{token * args.per_token + column, static_cast<int>(args.choices[token * args.pitch + column])};
   };
-  sorter.sort(args.experts, TILE_ROWS, args.sorted + first_place, each_choice, [&](int number, ExpertTile tile) {
+  auto set_tile = [&](int number, ExpertTile tile) {
     args.tiles[first_tile + number] = {run.slot, tile.expert, first_place + tile.first, tile.count};
-  });
+  };
+  sorter.sort(run.count * args.per_token, args.experts, TILE_ROWS, args.sorted + first_place, choice_at, set_tile);
 }

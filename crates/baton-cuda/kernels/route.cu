@@ -98,15 +98,13 @@ KERNEL(sort_choices, MOST_EXPERTS, SortChoices) {
   __shared__ ChoiceSorter sorter;
   for (int tile = threadIdx.x; tile < args.tile_count; tile += blockDim.x) args.tiles[tile] = {0, 0, 0};
   // Padding has no choices, and so reads no expert.
-  auto each_choice = [&](auto visit) {
-    for (int choice = threadIdx.x; choice < args.token_count * args.per_token; choice += blockDim.x) {
-      int token = choice / args.per_token;
-      if (is_padding(args.tokens[token])) continue;
-      visit(choice, static_cast<int>(args.choices[token * args.pitch + choice % args.per_token]));
-    }
+  auto choice_at = [&](int number) {
+    int token = number / args.per_token;
+    if (is_padding(args.tokens[token])) return Choice{number, -1};
+    return Choice{number, static_cast<int>(args.choices[token * args.pitch + number % args.per_token])};
   };
-  sorter.sort(args.experts, args.tile_choices, args.sorted, each_choice,
-              [&](int number, ExpertTile tile) { args.tiles[number] = tile; });
+  auto set_tile = [&](int number, ExpertTile tile) { args.tiles[number] = tile; };
+  sorter.sort(args.token_count * args.per_token, args.experts, args.tile_choices, args.sorted, choice_at, set_tile);
 }
 
 struct Combine {

@@ -7,19 +7,27 @@
 // Each has a thread. src/experts.rs knows this too.
 constexpr int MOST_EXPERTS = 1024;
 
+struct Choice {
+  int number;
+  int expert;  // Negative to leave the choice out.
+};
+
 // It lies in shared memory. The block has at least a thread for each expert.
 struct ChoiceSorter {
   unsigned counts[MOST_EXPERTS], next_places[MOST_EXPERTS];
 
-  // `each_choice(visit)` calls `visit(choice, expert)` for this thread's share. `set_tile(number, tile)` comes after a
-  // barrier, so the caller may first empty all tiles. The order within an expert varies, and changes no bit.
-  template <class EachChoice, class SetTile>
-  __device__ __forceinline__ void sort(int experts, int tile_choices, int* sorted, EachChoice each_choice,
+  // Sorts `choice_at(0)` and those after it. `set_tile(number, tile)` comes after a barrier, so the caller may first
+  // empty all tiles. The order within an expert varies, and changes no bit.
+  template <class ChoiceAt, class SetTile>
+  __device__ __forceinline__ void sort(int choices, int experts, int tile_choices, int* sorted, ChoiceAt choice_at,
                                        SetTile set_tile) {
     int expert = threadIdx.x;
     counts[expert] = 0;
     __syncthreads();  // All counts are zero.
-    each_choice([&](int, int chosen) { atomicAdd(&counts[chosen], 1u); });
+    for (int index = threadIdx.x; index < choices; index += blockDim.x) {
+      Choice choice = choice_at(index);
+      if (choice.expert >= 0) atomicAdd(&counts[choice.expert], 1u);
+    }
     __syncthreads();  // All choices are counted.
 
     if (expert < experts) {
@@ -33,6 +41,9 @@ struct ChoiceSorter {
         set_tile(tile++, ExpertTile{expert, first + done, min(tile_choices, count - done)});
     }
     __syncthreads();  // Every expert has its places.
-    each_choice([&](int choice, int chosen) { sorted[atomicAdd(&next_places[chosen], 1u)] = choice; });
+    for (int index = threadIdx.x; index < choices; index += blockDim.x) {
+      Choice choice = choice_at(index);
+      if (choice.expert >= 0) sorted[atomicAdd(&next_places[choice.expert], 1u)] = choice.number;
+    }
   }
 };

@@ -191,7 +191,11 @@ mod tests {
         // To save time, the architectures take turns at the quantized variants.
         let stride = if std::env::var_os("ALL_VARIANTS").is_some() { 1 } else { capabilities.len() };
         let compile_all = |turn: usize, capability: u32| {
-            let mut sources = vec![Source::general(capability), Source::for_experts(capability), Source::for_adapters(capability)];
+            let mut sources = vec![
+                Source::general(capability),
+                Source::for_experts(capability),
+                Source::for_adapters(capability),
+            ];
             let own_layouts = layouts.iter().skip(turn % stride).step_by(stride);
             sources.extend(own_layouts.map(|&layout| Source::for_packed(capability, layout)));
             let with_int8 = kinds.map(|kind| HeadKind { kv: KvEncoding::Int8, ..kind });

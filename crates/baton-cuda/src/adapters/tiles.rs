@@ -57,7 +57,8 @@ impl RowSorter {
     /// `words` are as many as `sizes` says.
     pub(crate) fn describe(&mut self, step: &Step, sizes: TableSizes, words: &mut [u32]) {
         let Self(rows) = self;
-        let adapted = |(index, slot): (usize, &Option<AdapterSlot>)| slot.map(|slot| AdaptedRow { slot, index });
+        let adapted =
+            |(index, slot): (usize, &Option<AdapterSlot>)| slot.map(|slot| AdaptedRow { slot, index });
         rows.clear();
         rows.extend(step.adapters.iter().enumerate().filter_map(adapted));
         rows.sort_unstable();

@@ -1,6 +1,7 @@
 //! Checks a card's kernels against the interpreter: on a model's narrow probes at start-up, and at its own
 //! widths for `baton doctor --thorough`.
 
+mod adapters;
 mod packed;
 mod ranks;
 
@@ -12,6 +13,7 @@ use baton_check::{Finding, Outcome, Trial};
 use baton_engine::DeviceError;
 use baton_model::Program;
 use baton_model::program::ProbeWidths;
+use half::bf16;
 
 use crate::attention::AttentionKernel::{Narrow, Wide, Widest};
 use crate::attention::{AttentionKernel, HeadKind, WidestUse};
@@ -93,6 +95,9 @@ impl Checker {
         for encoding in probes.iter().flat_map(encodings).collect::<BTreeSet<_>>() {
             findings.extend(packed::check(&self.gpu, &self.kernels, encoding)?);
         }
+        if probes.iter().any(|probe| probe.adapter_slots.count > 0) {
+            findings.push(adapters::check(&self.gpu, &self.kernels)?);
+        }
         Ok(findings)
     }
 
@@ -134,6 +139,14 @@ impl Checker {
             checked.required.push(Finding::new(subject, packed_kernels_agree(trial)));
         }
     }
+}
+
+/// Each of the `rows` times each row of `weights`. All have this many `inputs`.
+fn products_on_host(weights: &[f32], rows: &[bf16], inputs: usize) -> Vec<f32> {
+    let dot = |row: &[bf16], weights: &[f32]| -> f32 {
+        row.iter().zip(weights).map(|(input, weight)| input.to_f32() * weight).sum()
+    };
+    rows.chunks(inputs).flat_map(|row| weights.chunks(inputs).map(move |weights| dot(row, weights))).collect()
 }
 
 /// Checks that fusing changes no bit, and each kernel that runs an operation alone.

@@ -6,6 +6,7 @@ use baton_check::{Dice, Finding, Outcome, require_close, require_same_bits};
 use baton_quant::{Encoding, Packed};
 use half::bf16;
 
+use super::products_on_host;
 use crate::Result;
 use crate::arguments::{PackedMatMul, PackedProduct};
 use crate::driver::{Address, Buffer, Gpu};
@@ -47,7 +48,7 @@ pub(super) fn check(gpu: &Arc<Gpu>, kernels: &Kernels, encoding: Encoding) -> Re
     };
 
     let narrow = multiply(PackedKernel::Narrow)?;
-    let error = require_close(&narrow, &on_host(&matrix.unpack(), &rows), OUTPUTS);
+    let error = require_close(&narrow, &products_on_host(&matrix.unpack(), &rows, INPUTS), OUTPUTS);
     let accuracy = error.map(|error| format!("rows of {INPUTS}, within {:.2}%", 100.0 * error));
     let mut findings = vec![finding(PackedKernel::Narrow, accuracy)];
     for &kernel in &kernels.available()[1..] {
@@ -55,11 +56,4 @@ pub(super) fn check(gpu: &Arc<Gpu>, kernels: &Kernels, encoding: Encoding) -> Re
         findings.push(finding(kernel, same_bits.map(|()| "the bits of packed_narrow".into())));
     }
     Ok(findings)
-}
-
-fn on_host(weights: &[f32], rows: &[bf16]) -> Vec<f32> {
-    let dot = |row: &[bf16], weights: &[f32]| -> f32 {
-        row.iter().zip(weights).map(|(input, weight)| input.to_f32() * weight).sum()
-    };
-    rows.chunks(INPUTS).flat_map(|row| weights.chunks(INPUTS).map(move |weights| dot(row, weights))).collect()
 }

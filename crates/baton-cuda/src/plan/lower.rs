@@ -2,7 +2,8 @@
 
 use baton_model::Program;
 use baton_model::program::{
-    self, AttendLatent, Buffer, BufferId, Embed, Factor, Gather, HeadMatMul, Logits, MatMul, Norm, Op, Slice, WriteKv,
+    self, AttendLatent, Buffer, BufferId, Embed, Factor, Gather, HeadMatMul, Logits, MatMul, Norm, Op, Slice,
+    WriteKv,
 };
 use half::bf16;
 

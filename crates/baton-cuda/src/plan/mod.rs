@@ -17,8 +17,9 @@ use baton_model::Program;
 use baton_model::program::BufferId;
 
 pub(crate) use self::launch::{
-    AdaptedOutput, AdapterProduct, AddNorm, AllGather, Attend, Block, Conv, ExpertMatMul, Launch, Output, PackedMatMul, PackedProduct,
-    PackedRows, ReorderInputs, Rotate, Scan, SortedChoices, Source, Stored, Target,
+    AdaptedOutput, AdapterProduct, AddNorm, AllGather, Attend, Block, Conv, ExpertMatMul, Launch, Output,
+    PackedMatMul, PackedProduct, PackedRows, ReorderInputs, Rotate, Scan, SortedChoices, Source, Stored,
+    Target,
 };
 use crate::attention::AttentionKind;
 

@@ -64,7 +64,8 @@ pub(super) fn products(draft: &mut Draft<'_>, run: &[Product<'_>]) {
     let outputs: Vec<BufferId> = run.iter().flat_map(|product| product.outputs).copied().collect();
     // Adapters read the input in its own order, and not in that of a matrix.
     let operands = Operands { input: run[0].input, outputs: &outputs, choices: run[0].choices, heads: 1 };
-    let last_launch = adapters::update(draft, Launch::PackedMatMul(PackedMatMul { products, rows }), operands);
+    let last_launch =
+        adapters::update(draft, Launch::PackedMatMul(PackedMatMul { products, rows }), operands);
     draft.push_product(last_launch, &outputs);
 }
 

@@ -1,6 +1,7 @@
 use std::collections::BTreeSet;
 
 use baton_fixtures::{HYBRIDS, TINY_MODELS, open_fixture, random_checkpoint};
+use baton_model::program::AdapterSlots;
 
 use super::*;
 
@@ -11,6 +12,23 @@ fn a_layer_of_each_family_is_nine_launches_on_one_rank() {
         let (program, plan) = (checkpoint.program(), Plan::new(checkpoint.program(), Fusion::On));
         // The embedding, the last norm and the head are the other three.
         assert_eq!(plan.launches.len(), 9 * program.layers() + 3, "{model}: {:#?}", plan.launches);
+    }
+}
+
+#[test]
+fn adapters_add_two_launches_to_each_product_and_none_to_a_step_without_them() {
+    for model in TINY_MODELS {
+        let checkpoint = open_fixture(model).unwrap();
+        let plain = Plan::new(checkpoint.program(), Fusion::On);
+        let with_slots = checkpoint.with_adapter_slots(AdapterSlots { count: 2, bytes: 1 << 20 });
+        let plans = Plans::new(with_slots.program(), Fusion::On);
+        let [without, with] = [Adapters::Without, Adapters::With].map(|adapters| plans.for_step(adapters));
+        assert_eq!(format!("{:?}", without.launches), format!("{:?}", plain.launches), "{model}");
+        assert_eq!(
+            with.launches.len(),
+            plain.launches.len() + 2 * 4 * checkpoint.program().layers(),
+            "{model}"
+        );
     }
 }
 

@@ -1,7 +1,7 @@
 //! The checks that every device must pass.
 
 use baton_check::{GoldenFile, Scenario, plain_draw};
-use baton_core::{Draw, LogitEdit, NoiseKey, PageId, SlotId, TokenId};
+use baton_core::{Draw, Drawn, LogitEdit, NoiseKey, PageId, SlotId, TokenId};
 use baton_cpu::{Cpu, CpuOptions};
 use baton_engine::{Executor, Input, Pick, Readback, Row, Step};
 use baton_fixtures::{REAL_MODEL, TINY_MODELS, open_fixture, random_checkpoint};
@@ -28,7 +28,8 @@ fn bits_move_only_with_the_version_in_the_fingerprint() {
         let mut scenarios = Scenario::golden();
         scenarios
             .extend(["awq", "nvfp4"].map(|model| Scenario { tokens: 24, ..Scenario::of(model).in_int8() }));
-        let found = kit(options(1, true)).golden_bits(&scenarios).unwrap();
+        let mut found = kit(options(1, true)).golden_bits(&scenarios).unwrap();
+        found.extend(kit(options(1, true)).golden_bits_of_adapters().unwrap());
         GoldenFile::new("cuda-emulator", version.parse().unwrap()).check(&found).unwrap();
     });
 }
@@ -142,7 +143,7 @@ fn the_sampler_draws_as_the_plain_one() {
 }
 
 /// One sequence in the pool's first pages.
-fn row_of(position: u32, inputs: Vec<Input>, outputs: Vec<u32>) -> Step {
+pub(crate) fn row_of(position: u32, inputs: Vec<Input>, outputs: Vec<u32>) -> Step {
     let row = Row { position, inputs: 0..inputs.len() as u32, pages: 0..4, block: 1 };
     Step { rows: vec![row], inputs, pages: (0..4).map(PageId).collect(), outputs, ..Step::default() }
 }
@@ -172,6 +173,56 @@ fn picks_with_more_edits_than_one_upload_holds_are_all_drawn() {
         executor.sample(&picks).and_then(|()| executor.wait(&mut readback)).unwrap();
         assert_eq!(readback.drawn, wanted);
     });
+}
+
+/// The last filter keeps more tokens than a shortlist holds. With two ranks, each draws half of the picks.
+#[test]
+fn a_processed_logprob_has_the_same_bits_drawn_or_given_with_any_alternatives_on_any_rank() {
+    on_emulator(&[], || {
+        let checkpoint = random_checkpoint(&[("vocab_size", 5003.into())]).unwrap();
+        let plain = Draw { temperature: 0.7, logprobs: Some(5), processed_logprobs: true, ..Draw::default() };
+        let mut draws = vec![
+            Draw { temperature: 0.0, top_k: 2, ..plain.clone() },
+            Draw { top_k: 3, ..plain.clone() },
+            Draw { top_k: 300, top_p: 0.9, ..plain.clone() },
+            Draw { min_p: 0.2, ..plain.clone() },
+            Draw { temperature: 30.0, top_p: 0.95, ..plain.clone() },
+        ];
+        draws[2].edits.first_masked = Some(TokenId(4000));
+        let [mut one, mut two] = [1, 2].map(|ranks| start(options(ranks, false), &checkpoint, 64).unwrap().1);
+        let drawn = draw_each(&mut one, draws.clone());
+        assert_eq!(drawn.iter().map(|drawn| drawn.top.len()).collect::<Vec<_>>()[..3], [5, 3, 5]);
+
+        let raw = draws.iter().map(|draw| Draw { processed_logprobs: false, ..draw.clone() });
+        let tokens = |drawn: &[Drawn]| drawn.iter().map(|drawn| drawn.token).collect::<Vec<_>>();
+        assert_eq!(tokens(&draw_each(&mut one, raw.collect())), tokens(&drawn));
+
+        let bits =
+            |drawn: &[Drawn]| drawn.iter().map(|drawn| drawn.logprob.unwrap().to_bits()).collect::<Vec<_>>();
+        for (executor, alternatives) in [(&mut one, 0), (&mut two, 20)] {
+            let give = |(draw, drawn): (&Draw, &Drawn)| Draw {
+                given: Some(drawn.token),
+                logprobs: Some(alternatives),
+                ..draw.clone()
+            };
+            assert_eq!(
+                bits(&draw_each(executor, draws.iter().zip(&drawn).map(give).collect())),
+                bits(&drawn)
+            );
+        }
+    });
+}
+
+/// Each draw takes the logits of another token of one prompt.
+fn draw_each(executor: &mut impl Executor, draws: Vec<Draw>) -> Vec<Drawn> {
+    let outputs = 0..draws.len() as u32;
+    let inputs = outputs.clone().map(|token| Input::Token(TokenId(token))).collect();
+    executor.forward(&row_of(0, inputs, outputs.clone().collect())).unwrap();
+    let picks: Vec<Pick> =
+        outputs.zip(draws).map(|(output, draw)| Pick { output, slot: None, draw }).collect();
+    let mut readback = Readback::default();
+    executor.sample(&picks).and_then(|()| executor.wait(&mut readback)).unwrap();
+    readback.drawn.into_iter().map(Option::unwrap).collect()
 }
 
 fn greedy_tokens(mut executor: impl Executor, prompt: &[u32], count: u32) -> Vec<TokenId> {

@@ -7,7 +7,7 @@ use std::path::Path;
 use baton_cuda::Cuda;
 use baton_fixtures::{FAMILIES, open_fixture, random_checkpoint};
 use baton_model::Checkpoint;
-use baton_model::program::ProbeWidths;
+use baton_model::program::{AdapterSlots, ProbeWidths};
 use baton_quant::KvEncoding;
 
 use crate::programs::kit_for;
@@ -78,6 +78,7 @@ fn the_doctor_checks_every_kernel_on_a_model_that_has_it() {
         let [experts, scaled, hybrid, latent] =
             ["qwen3_moe", "granite", "qwen3_5", "kimi_k2"].map(|model| open_fixture(model).unwrap());
         let quantized = scaled.with_encodings(Some(reordered()), KvEncoding::Int8);
+        let experts = experts.with_adapter_slots(AdapterSlots { count: 1, bytes: 0 });
         for checkpoint in [experts, scaled, hybrid, latent, quantized] {
             let (model, probes) =
                 (checkpoint.architecture(), checkpoint.program().probes(ProbeWidths::Narrow));

@@ -3,6 +3,7 @@
 //! A process finds its libraries when it starts, so each test runs itself again as a child.
 #![cfg(test)]
 
+mod adapters;
 mod conformance;
 #[path = "../../../../tests/cuda-emulator/emulator.rs"]
 mod emulator;

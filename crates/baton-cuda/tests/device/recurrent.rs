@@ -66,7 +66,7 @@ fn writing_step(token: u32, state: &[PageId], groups: usize) -> Step {
         state_writes: vec![StateWrite { tokens: 3, state: 0 }],
         state_pages: state.to_vec(),
         outputs: vec![2],
-        hidden: Vec::new(),
+        ..Step::default()
     }
 }
 
