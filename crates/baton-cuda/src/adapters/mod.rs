@@ -47,17 +47,17 @@ pub(crate) fn first_targets(program: &Program) -> HashMap<BufferId, usize> {
     places
 }
 
-pub(crate) struct AdapterKernels {
-    pub(crate) sort_choices: Function<arguments::SortAdaptedChoices>,
-    shrink: Function<arguments::AdapterProduct>,
-    expand: Function<arguments::AdapterProduct>,
-}
-
 /// How many tiles a product's rows are cut into, and how many heads each of those has.
 #[derive(Clone, Copy)]
 pub(crate) struct Grid {
     pub(crate) tiles: usize,
     pub(crate) heads: usize,
+}
+
+pub(crate) struct AdapterKernels {
+    pub(crate) sort_choices: Function<arguments::SortAdaptedChoices>,
+    shrink: Function<arguments::AdapterProduct>,
+    expand: Function<arguments::AdapterProduct>,
 }
 
 impl AdapterKernels {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use baton_check::{Conformance, require_same_bits};
 use baton_core::{AdapterSlot, Draw, PageId, TokenId};
-use baton_cuda::Cuda;
+use baton_cuda::{Cuda, Options};
 use baton_engine::{Executor, Input, Pick, Readback, Row, Step};
 use baton_fixtures::{open_fixture, random_checkpoint};
 use baton_model::program::AdapterSlots;
@@ -61,7 +61,7 @@ fn adapters_of_latent_attention_conform() {
 #[test]
 fn adapters_match_peft() {
     on_emulator(&[], || {
-        for adapter in ["lora-llama+rs", "lora-gptq-desc-act", "lora-qwen3_next"] {
+        for adapter in ["lora-llama+rs", "lora-awq", "lora-qwen3_next"] {
             kit(options(1, true)).matches_peft(adapter).unwrap_or_else(|error| panic!("{adapter}: {error}"));
         }
     });
@@ -78,12 +78,12 @@ fn new_weights_give_the_bits_of_a_fresh_start_through_the_old_graphs() {
 }
 
 /// An executor whose slots are empty, and two adapters that fit them.
-fn start_with_slots(count: usize, graphs: bool) -> (ModelExecutor, [Arc<Adapter>; 2]) {
+fn start_with_slots(count: usize, options: Options) -> (ModelExecutor, [Arc<Adapter>; 2]) {
     // An adapter of the higher LoRA rank takes several copies.
     let checkpoint = random_checkpoint(&[("intermediate_size", 1024.into())]).unwrap();
     let adapters = [256, 16].map(|rank| Arc::new(Adapter::random(checkpoint.program(), 1, |_| rank)));
     let slots = AdapterSlots { count, bytes: adapters[0].spec().bytes as usize };
-    (start(options(1, graphs), &checkpoint.with_adapter_slots(slots), 64).unwrap().1, adapters)
+    (start(options, &checkpoint.with_adapter_slots(slots), 64).unwrap().1, adapters)
 }
 
 /// The first token of one sequence for each of the `adapters`.
@@ -112,7 +112,7 @@ fn first_logits(executor: &mut ModelExecutor) -> Vec<f32> {
 fn a_queued_step_keeps_the_adapter_whose_slot_is_being_filled() {
     let try_with = |settings| {
         try_on_emulator(settings, || {
-            let (mut executor, [old, new]) = start_with_slots(1, false);
+            let (mut executor, [old, new]) = start_with_slots(1, options(2, false));
             executor.load_adapter_now(SLOT, old).unwrap();
             executor.forward(&decode(&[Some(SLOT)])).unwrap();
             let expected = first_logits(&mut executor);
@@ -131,12 +131,15 @@ fn a_queued_step_keeps_the_adapter_whose_slot_is_being_filled() {
 fn any_mix_of_adapters_replays_a_graph_and_filling_a_slot_neither_allocates_nor_waits_for_a_stream() {
     // The self-check launches two graphs, so the emulator turns strict only if each of four steps launches one.
     let output = try_on_emulator(&[("STEADY_AFTER", "6")], || {
-        let (mut executor, [large, small]) = start_with_slots(2, true);
+        let (mut executor, [large, small]) = start_with_slots(2, options(1, true));
         let (first, second) = (Some(AdapterSlot(0)), Some(AdapterSlot(1)));
         let run = |executor: &mut ModelExecutor, adapters: &[Option<AdapterSlot>]| {
             executor.forward(&decode(adapters)).unwrap();
             let pick = Pick { output: 0, slot: None, draw: Draw::default() };
-            executor.sample(&[pick]).and_then(|()| executor.wait(&mut Readback::default())).unwrap();
+            let mut readback = Readback::default();
+            executor.sample(&[pick]).and_then(|()| executor.wait(&mut readback)).unwrap();
+            // A part of a slot that no copy reached would hold NaNs.
+            assert!(readback.drawn[0].is_some(), "the logits are not finite for {adapters:?}");
         };
         executor.load_adapter_now(AdapterSlot(0), large.clone()).unwrap();
         executor.load_adapter_now(AdapterSlot(1), small).unwrap();
@@ -181,7 +184,7 @@ fn slots_take_their_memory_from_the_pool_and_too_many_are_refused() {
 #[test]
 fn a_fault_on_long_rows_fails_the_self_check() {
     let bug = [("REPLACE", "split < args.splits"), ("WITH", "split < 1")];
-    let output =
-        try_on_emulator(&bug, || drop(start_with_slots(1, false))).expect_err("the fault went unnoticed");
+    let output = try_on_emulator(&bug, || drop(start_with_slots(1, options(1, false))))
+        .expect_err("the fault went unnoticed");
     assert!(output.contains("failed its self-check in adapter_shrink and adapter_expand: row 0"), "{output}");
 }
