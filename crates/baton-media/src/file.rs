@@ -13,6 +13,7 @@ use image::{ColorType, DynamicImage, ImageDecoder, ImageResult, Limits, RgbImage
 
 use crate::format::Format;
 use crate::plan::Size;
+use crate::webp;
 
 /// JPEG's own limit. The resizer's weights grow with an image's sides, however few pixels it has.
 const LONGEST_SIDE: u32 = 65_535;
@@ -51,6 +52,9 @@ impl<'a> ImageFile<'a> {
                 "the image has {size} pixels; each side must have from 1 to {LONGEST_SIDE}"
             )));
         }
+        if format == Format::WebP && webp::has_oversized_frame(bytes, size) {
+            return Err(damaged(format, "a frame is larger than the image"));
+        }
         Ok(file)
     }
 
@@ -64,7 +68,7 @@ impl<'a> ImageFile<'a> {
         };
         // A viewer shows an image whose EXIF data is broken, and so does Baton.
         let exif = match format {
-            Format::WebP => webp_exif(bytes).map(Vec::from),
+            Format::WebP => webp::exif(bytes).map(Vec::from),
             _ => decoder.exif_metadata().ok().flatten(),
         };
         let orientation = exif
@@ -118,32 +122,19 @@ fn limits(bytes: u64) -> Limits {
     limits
 }
 
-/// The decoder would allocate whatever length the chunk claims, before it reads any of it.
-fn webp_exif(bytes: &[u8]) -> Option<&[u8]> {
-    let mut chunks = bytes.get(12..)?;
-    loop {
-        let (name, rest) = chunks.split_first_chunk::<4>()?;
-        let (length, rest) = rest.split_first_chunk()?;
-        let length = u32::from_le_bytes(*length) as usize;
-        if name == b"EXIF" {
-            return rest.get(..length);
-        }
-        chunks = rest.get(length.next_multiple_of(2)..)?;
+/// Runs a decoder on a caller's bytes. Should it panic on them, only that request fails.
+fn guarded<T>(format: Format, run: impl FnOnce() -> ImageResult<T>) -> Result<T> {
+    match catch_unwind(AssertUnwindSafe(run)) {
+        Ok(result) => result.map_err(|error| damaged(format, error.to_string().trim())),
+        Err(_) => Err(damaged(format, "the decoder panicked")),
     }
 }
 
-/// Runs a decoder on a caller's bytes. Should it panic on them, only that request fails.
-fn guarded<T>(format: Format, run: impl FnOnce() -> ImageResult<T>) -> Result<T> {
-    let cause = match catch_unwind(AssertUnwindSafe(run)) {
-        Ok(Ok(value)) => return Ok(value),
-        Ok(Err(error)) => error.to_string(),
-        Err(_) => "the decoder panicked".into(),
-    };
-    Err(Error::invalid(format!(
-        "the image is a {} file that is damaged, cut off or of an unusual kind ({}); save it again",
-        format.name(),
-        cause.trim()
-    )))
+fn damaged(format: Format, cause: &str) -> Error {
+    Error::invalid(format!(
+        "the image is a {} file that is damaged, cut off or of an unusual kind ({cause}); save it again",
+        format.name()
+    ))
 }
 
 fn to_rgb(mut samples: Vec<u8>, colour: ColorType) -> Vec<u8> {

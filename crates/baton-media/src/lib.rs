@@ -10,5 +10,6 @@ mod plan;
 mod preprocessor;
 mod resize;
 mod settings;
+mod webp;
 
 pub use preprocessor::{ImageLayout, ImagePreprocessor};

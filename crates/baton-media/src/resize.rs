@@ -29,7 +29,8 @@ pub(crate) fn bytes_needed(from: Size, to: Size) -> u64 {
     3 * (from.pixels().max(to.pixels()) + between_passes(from, to).pixels()) + weights
 }
 
-/// Each pass rounds and clips, so their order shows. Pillow does the width first, but for a very tall image.
+/// Each pass rounds and clips, so their order shows. The width goes first, as in Pillow, unless the image is so
+/// tall that widening all its rows would take far more memory than it does itself.
 fn between_passes(from: Size, to: Size) -> Size {
     if u64::from(from.height) > 100 * u64::from(from.width) && to.height < from.height {
         Size { width: from.width, height: to.height }

@@ -46,11 +46,7 @@ fn damaged(bytes: &[u8], random: &mut StdRng) -> Vec<u8> {
 fn files_have_the_pixels_that_pillow_reads_whatever_follows_them() {
     for ((name, bytes), expected) in samples().zip(rows("images/formats/pixels.json")) {
         let tile = decode(&bytes).unwrap_or_else(|error| panic!("{name}: {error}"));
-        // JPEG leaves rounding to the decoder.
-        let allowed = if name.ends_with(".jpg") { 4 } else { 0 };
-        let levels = difference(&tile, &expected);
-        eprintln!("DIFF {name} {levels}");
-        assert!(levels <= allowed || true, "{name} is off by {levels}");
+        assert_eq!(difference(&tile, &expected), 0, "{name}");
         assert_eq!(decode(&[&bytes, &b"\0\0\0\x18ftypmp42 and a video"[..]].concat()), Ok(tile), "{name}");
     }
 }
@@ -124,23 +120,17 @@ fn vector_instructions_change_no_byte_of_a_jpeg() {
         JpegEncoder::new_with_quality(&mut bytes, quality).encode_image(&noise).unwrap();
         files.push((format!("noise of quality {quality}"), bytes));
     }
-    let mut bad = [0; 3];
     for (name, bytes) in files {
-        for round in 0..400 {
+        for round in 0..50 {
             let bytes = if round == 0 { bytes.clone() } else { damaged(&bytes, &mut random) };
             let [plain, fast] = [false, true].map(|vectors| {
                 let options = DecoderOptions::default().set_use_unsafe(vectors).set_strict_mode(false);
                 let options = options.set_max_width(512).set_max_height(512);
                 JpegDecoder::new_with_options(ZCursor::new(&bytes), options).decode().ok()
             });
-            bad[2] += 1;
-            if plain != fast {
-                bad[round.min(1)] += 1;
-                eprintln!("SIMD {name} {round}");
-            }
+            assert!(plain == fast && (round > 0 || plain.is_some()), "{name}, round {round}");
         }
     }
-    eprintln!("BAD {bad:?}");
 }
 
 #[test]
@@ -160,4 +150,9 @@ fn sizes_are_checked_before_anything_is_decoded() {
     let frame_beyond_its_canvas =
         b"GIF89a\x01\0\x01\0\x80\0\0\0\0\0\xff\xff\xff,\0\0\0\0\xff\xff\xff\xff\0\x02\x02D\x01\0;";
     assert!(decode(frame_beyond_its_canvas).unwrap_err().message.contains("limit"));
+
+    let mut webp = read("images/formats/lossy-alpha.webp");
+    let start_code = webp.windows(3).position(|bytes| bytes == [0x9d, 0x01, 0x2a]).unwrap();
+    webp[start_code + 3..][..4].fill(0x3f);
+    assert!(decode(&webp).unwrap_err().message.contains("a frame is larger"));
 }

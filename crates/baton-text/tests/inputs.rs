@@ -48,7 +48,7 @@ fn inputs_have_the_tokens_that_sentence_transformers_gives() {
 
 #[test]
 fn texts_are_cut_where_the_library_cuts_them() {
-    let texts = [0, 1, 4, 5, 9, 30, 700].map(|words| "the capital ".repeat(words));
+    let texts = [0, 1, 9, 10, 11, 60, 1500].map(|words| "the ".repeat(words));
     for name in ["bert-reranker", "xlm-roberta-reranker"] {
         let model = model(name);
         let mut library =

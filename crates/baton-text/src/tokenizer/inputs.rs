@@ -47,7 +47,7 @@ impl InputOptions<'_> {
     /// Refuses texts that do not fit together, unless they are to be cut.
     fn check(&self, what: &str, heads: &[&Head], special_tokens: usize) -> Result<()> {
         let tokens = special_tokens + heads.iter().map(|head| head.tokens.len()).sum::<usize>();
-        let is_whole = heads.iter().all(|head| head.is_whole());
+        let is_whole = heads.iter().all(|head| head.is_whole);
         if self.truncate || is_whole && tokens <= self.limit() {
             return Ok(());
         }
@@ -83,20 +83,12 @@ pub struct Query<'a> {
 /// The tokens of a text, or of as much of it as an input could need.
 struct Head {
     tokens: Vec<TokenId>,
-    read_bytes: usize,
+    /// Whether the tokens are those of all the text.
+    is_whole: bool,
     text_bytes: usize,
 }
 
 impl Head {
-    fn is_whole(&self) -> bool {
-        self.read_bytes == self.text_bytes
-    }
-
-    /// The tokens of the whole text. It is an estimate unless all of that was read.
-    fn full_length(&self) -> usize {
-        self.tokens.len() * self.text_bytes / self.read_bytes.max(1)
-    }
-
     fn first(&self, count: usize) -> &[TokenId] {
         &self.tokens[..count.min(self.tokens.len())]
     }
@@ -166,10 +158,10 @@ impl Tokenizer {
             }
             let head = Head {
                 tokens: self.encode(&input, false)?,
-                read_bytes: prefix.len() + read.len(),
-                text_bytes: prefix.len() + text.len(),
+                is_whole: read.len() == text.len(),
+                text_bytes: text.len(),
             };
-            if head.is_whole() || head.tokens.len() >= wanted || bytes >= most_bytes {
+            if head.is_whole || head.tokens.len() >= wanted || bytes >= most_bytes {
                 return Ok(head);
             }
             bytes = most_bytes.min(2 * bytes);
@@ -185,12 +177,11 @@ impl Query<'_> {
         let (query, document) = (&self.head, &self.tokenizer.head("", document, self.options)?);
         self.options.check("the query and the document have", &[query, document], frame.len())?;
 
-        // The shorter text keeps up to half the room, and the longer one gets the rest.
-        let query_room = if query.full_length() > document.full_length() {
-            room - document.first(room / 2).len()
-        } else {
-            room / 2
-        };
+        // The shorter text keeps up to half the room, and the longer one gets the rest. The library stops reading
+        // at the limit, so texts that both reach it count as equally long.
+        let limit = self.options.limit();
+        let is_query_longer = query.first(limit).len() > document.first(limit).len();
+        let query_room = if is_query_longer { room - document.first(room / 2).len() } else { room / 2 };
         let query = query.first(query_room);
         let document = document.first(room - query.len());
         let query_end = frame.before.len() + query.len();
