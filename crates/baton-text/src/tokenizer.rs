@@ -34,8 +34,8 @@ pub struct Tokenizer {
     /// The token that starts a prompt, if the tokenizer adds one.
     added_bos: Option<TokenId>,
     eos: Option<TokenId>,
-    single_frame: Frame,
-    pair_frame: Frame,
+    /// The special tokens around one input.
+    frame: Frame,
 }
 
 impl Tokenizer {
@@ -65,8 +65,7 @@ impl Tokenizer {
             controls: Controls::new(controls.map(|token| token.content.clone())).into(),
             vocabulary: Vocabulary::of(&inner)?,
             added_bos,
-            single_frame: Frame::of(&inner, 1, added_bos).map_err(broken)?,
-            pair_frame: Frame::of(&inner, 2, added_bos).map_err(broken)?,
+            frame: Frame::of(&inner, 1, added_bos).map_err(broken)?,
             eos: named("eos_token").map(TokenId),
             inner,
         })

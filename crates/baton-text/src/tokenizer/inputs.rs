@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use baton_core::{EmbeddingCard, Error, Reason, Result, TokenId};
 use tokenizers::{Encoding, Token};
 
-use super::{QUICK_TO_TOKENIZE, Tokenizer};
+use super::{QUICK_TO_TOKENIZE, Tokenizer, failed};
 
 /// More tokens than cutting a text short can change at its end. WordPiece reads words of up to 100 characters.
 const CUT_SLACK: usize = 128;
@@ -77,6 +77,7 @@ pub struct Pair {
 pub struct Query<'a> {
     tokenizer: &'a Tokenizer,
     options: InputOptions<'a>,
+    frame: Frame,
     head: Head,
 }
 
@@ -133,7 +134,7 @@ impl Frame {
 impl Tokenizer {
     /// Tokenizes a text to embed, as sentence-transformers does. Special tokens may be spelled out in it.
     pub fn encode_input(&self, text: &str, options: InputOptions) -> Result<Vec<TokenId>> {
-        let frame = &self.single_frame;
+        let frame = &self.frame;
         let room = options.room(frame.len())?;
         let head = self.head(options.prefix(), text, options)?;
         options.check("the input has", &[&head], frame.len())?;
@@ -142,7 +143,8 @@ impl Tokenizer {
 
     /// Tokenizes a query, to pair it with documents.
     pub fn encode_query<'a>(&'a self, query: &str, options: InputOptions<'a>) -> Result<Query<'a>> {
-        Ok(Query { tokenizer: self, options, head: self.head(options.prefix(), query, options)? })
+        let frame = Frame::of(&self.inner, 2, self.added_bos).map_err(failed)?;
+        Ok(Query { tokenizer: self, options, frame, head: self.head(options.prefix(), query, options)? })
     }
 
     fn head(&self, prefix: &str, text: &str, options: InputOptions) -> Result<Head> {
@@ -172,7 +174,7 @@ impl Tokenizer {
 impl Query<'_> {
     /// The input that scores a document. To truncate it, the longer text is cut first, as in transformers.
     pub fn pair_with(&self, document: &str) -> Result<Pair> {
-        let frame = &self.tokenizer.pair_frame;
+        let frame = &self.frame;
         let room = self.options.room(frame.len())?;
         let (query, document) = (&self.head, &self.tokenizer.head("", document, self.options)?);
         self.options.check("the query and the document have", &[query, document], frame.len())?;
