@@ -261,6 +261,11 @@ impl WorkerConfig {
         if self.kv_bits == 8 { KvEncoding::Int8 } else { KvEncoding::Bf16 }
     }
 
+    /// The folder or hub id of the draft model, if there is one.
+    pub(crate) fn draft_model(&self) -> Option<&str> {
+        Some(self.speculate.as_str()).filter(|name| !matches!(*name, "off" | "ngram"))
+    }
+
     pub(crate) fn served_name(&self) -> String {
         self.model_name.clone().unwrap_or_else(|| self.model_options().short_name())
     }

@@ -57,11 +57,16 @@ fn caller_bytes(config: &WorkerConfig, default_mib: usize) -> usize {
     config.caller_memory_mib.map_or(default_mib, usize::from).saturating_mul(1 << 20)
 }
 
-/// Loads `checkpoint` on the first `ranks` of the worker's ranks.
-pub(crate) fn start(config: &WorkerConfig, checkpoint: &Checkpoint, ranks: usize) -> Result<Started> {
+/// Loads `checkpoint` on the first `ranks` of the worker's ranks, and leaves `adapter_bytes` of host memory to adapters.
+pub(crate) fn start(
+    config: &WorkerConfig,
+    checkpoint: &Checkpoint,
+    ranks: usize,
+    adapter_bytes: usize,
+) -> Result<Started> {
     match config.device {
         DeviceKind::Auto if baton_cuda::sees_a_card() => start_cuda(config, checkpoint, ranks),
-        DeviceKind::Auto | DeviceKind::Cpu => start_cpu(config, checkpoint, ranks),
+        DeviceKind::Auto | DeviceKind::Cpu => start_cpu(config, checkpoint, ranks, adapter_bytes),
         DeviceKind::Cuda => start_cuda(config, checkpoint, ranks),
     }
 }
@@ -93,13 +98,19 @@ fn start_cuda(config: &WorkerConfig, checkpoint: &Checkpoint, ranks: usize) -> R
     })
 }
 
-fn start_cpu(config: &WorkerConfig, checkpoint: &Checkpoint, ranks: usize) -> Result<Started> {
+fn start_cpu(
+    config: &WorkerConfig,
+    checkpoint: &Checkpoint,
+    ranks: usize,
+    adapter_bytes: usize,
+) -> Result<Started> {
     let (all, parts) = (CpuOptions::default(), config.share.count.get());
     let own_threads = all.threads / parts + usize::from(config.share.index < all.threads % parts);
     let caller_bytes = caller_bytes(config, CPU_CALLER_MIB);
     let host_pages = chosen_host_pages(config, checkpoint)?.unwrap_or(0);
     let tier_bytes = host_pages * checkpoint.program().cache.page_bytes;
-    let host_bytes = caller_bytes.saturating_add(HOST_BYTES).saturating_add(tier_bytes);
+    let host_bytes =
+        [caller_bytes, tier_bytes, adapter_bytes].into_iter().fold(HOST_BYTES, usize::saturating_add);
     let cpu = Cpu::new(CpuOptions {
         threads: config.threads.map_or(own_threads.max(1), usize::from),
         ranks,
@@ -119,7 +130,7 @@ fn start_cpu(config: &WorkerConfig, checkpoint: &Checkpoint, ranks: usize) -> Re
 }
 
 /// This worker's part of the host's memory, in bytes.
-fn own_memory(config: &WorkerConfig) -> Option<usize> {
+pub(crate) fn own_memory(config: &WorkerConfig) -> Option<usize> {
     Some(usable_memory()? as usize / config.share.count.get())
 }
 

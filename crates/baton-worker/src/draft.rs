@@ -18,10 +18,7 @@ pub(crate) fn start(
     config: &WorkerConfig,
     target: &Checkpoint,
 ) -> Result<Option<(ModelExecutor, DraftLimits)>> {
-    let name = config.speculate.as_str();
-    if matches!(name, "off" | "ngram") {
-        return Ok(None);
-    }
+    let Some(name) = config.draft_model() else { return Ok(None) };
     ensure!(
         target.diffusion().is_none(),
         "speculate is {name:?}, but a block-diffusion model takes no drafts; leave it out"
@@ -34,16 +31,7 @@ pub(crate) fn start(
         draft.diffusion().is_none(),
         "the draft model {name} is a block-diffusion model, which cannot draft"
     );
-    let (ours, theirs) = (TextModel::new(target.text_files())?, TextModel::new(draft.text_files())?);
-    let (ours, theirs) = (ours.tokenizer(), theirs.tokenizer());
-    let mut ids = (0..ours.vocab_size().max(theirs.vocab_size()) as u32).map(TokenId);
-    if let Some(id) = ids.find(|&id| ours.token_bytes(id) != theirs.token_bytes(id)) {
-        anyhow::bail!(
-            "the draft model {name} has another tokenizer: its token {id} is {:?}, not {:?}; choose one of the same family",
-            theirs.token_text(id),
-            ours.token_text(id)
-        );
-    }
+    check_tokenizer(name, &TextModel::new(target.text_files())?, &TextModel::new(draft.text_files())?)?;
 
     let kv_tokens = config.kv_tokens.map_or(MOST_KV_TOKENS, |tokens| tokens.get().min(MOST_KV_TOKENS));
     let config =
@@ -52,5 +40,19 @@ pub(crate) fn start(
         vocab: draft.program().vocab.min(target.program().vocab) as u32,
         context: draft.program().context,
     };
-    Ok(Some((device::start(&config, &draft, 1)?.executor, limits)))
+    Ok(Some((device::start(&config, &draft, 1, 0)?.executor, limits)))
+}
+
+/// Checks that the draft model called `name` has the tokens of the model that it drafts for.
+pub(crate) fn check_tokenizer(name: &str, target: &TextModel, draft: &TextModel) -> Result<()> {
+    let (ours, theirs) = (target.tokenizer(), draft.tokenizer());
+    let mut ids = (0..ours.vocab_size().max(theirs.vocab_size()) as u32).map(TokenId);
+    if let Some(id) = ids.find(|&id| ours.token_bytes(id) != theirs.token_bytes(id)) {
+        anyhow::bail!(
+            "the draft model {name} has another tokenizer: its token {id} is {:?}, not {:?}; choose one of the same family",
+            theirs.token_text(id),
+            ours.token_text(id)
+        );
+    }
+    Ok(())
 }

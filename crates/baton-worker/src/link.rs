@@ -4,19 +4,21 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use baton_core::Error;
 use baton_engine::JobKey;
+use baton_proto::link::wire::admin_command::Kind;
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::wire::{self, worker_server};
 use baton_proto::link::{HEARTBEAT, LOADING_MODEL_KEY, Peer, PoolScale, Update};
 use futures::stream::{self, BoxStream, StreamExt};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::{AbortHandle, JoinSet};
 use tonic::metadata::MetadataValue;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::driver::Event;
-use crate::load::Model;
+use crate::driver::{AdapterEvent, Event, Served, SwitchEvent};
 use crate::metrics::Metrics;
+use crate::model::Model;
 use crate::progress::Progress;
 use crate::start::{self, NotPrepared, Prepared, Preparer};
 
@@ -26,13 +28,17 @@ const CHUNK_BYTES: usize = 1 << 20;
 
 /// The way to a loaded model and its driver.
 pub(crate) struct Backend {
-    pub(crate) model: Arc<Model>,
-    pub(crate) preparer: Preparer,
+    pub(crate) served: watch::Receiver<Served>,
     pub(crate) events: std::sync::mpsc::Sender<Event>,
     pub(crate) metrics: Metrics,
 }
 
 impl Backend {
+    /// That of the revision which is being served now.
+    fn preparer(&self) -> Arc<Preparer> {
+        Arc::clone(&self.served.borrow().preparer)
+    }
+
     /// If the driver has ended, the process is about to, and every link with it.
     pub(crate) fn tell(&self, event: Event) {
         self.events.send(event).ok();
@@ -52,12 +58,14 @@ impl LinkService {
     }
 
     fn backend(&self) -> Result<Arc<Backend>, Status> {
-        self.backend.get().cloned().ok_or_else(|| {
-            let mut status = Status::unavailable("the worker is still loading its model");
-            let name = MetadataValue::from_bytes(self.model_name.as_bytes());
-            status.metadata_mut().insert_bin(LOADING_MODEL_KEY, name);
-            status
-        })
+        self.backend.get().cloned().ok_or_else(|| self.loading())
+    }
+
+    fn loading(&self) -> Status {
+        let mut status = Status::unavailable("the worker is still loading its model");
+        let name = MetadataValue::from_bytes(self.model_name.as_bytes());
+        status.metadata_mut().insert_bin(LOADING_MODEL_KEY, name);
+        status
     }
 }
 
@@ -74,10 +82,12 @@ impl worker_server::Worker for LinkService {
         let ((hello_sender, hello), (sender, updates)) = (oneshot::channel(), mpsc::channel(MOST_UPDATES));
         backend.tell(Event::Linked { link, hello: hello_sender, updates: sender });
         let hello = hello.await.map_err(|_| Status::unavailable("the worker is stopping"))?;
+        let hello = hello.ok_or_else(|| self.loading())?;
         tracing::debug!(link, "linked");
         let progress = Progress::new(backend.metrics.clone());
         tokio::spawn(
             Commands {
+                preparer: backend.preparer(),
                 backend,
                 link,
                 progress: progress.clone(),
@@ -107,8 +117,8 @@ impl worker_server::Worker for LinkService {
         &self,
         request: Request<wire::FetchTextRequest>,
     ) -> Result<Response<Self::FetchTextStream>, Status> {
-        let (backend, wanted) = (self.backend()?, request.into_inner().revision);
-        let Model { card, text_files, .. } = &*backend.model;
+        let (preparer, wanted) = (self.backend()?.preparer(), request.into_inner().revision);
+        let Model { card, checkpoint, .. } = &*preparer.model;
         if wanted != card.revision {
             return Err(Status::not_found(format!(
                 "this worker has revision {}, not {wanted}",
@@ -116,7 +126,7 @@ impl worker_server::Worker for LinkService {
             )));
         }
         let mut chunks = Vec::new();
-        for (file, bytes) in text_files {
+        for (file, bytes) in checkpoint.text_files() {
             // An empty file still needs a message, to exist on the other side.
             let parts = bytes.chunks(CHUNK_BYTES).chain(bytes.is_empty().then_some(&[][..]));
             chunks.extend(
@@ -130,6 +140,8 @@ impl worker_server::Worker for LinkService {
 /// Reads one link's commands.
 struct Commands {
     backend: Arc<Backend>,
+    /// A switch of weights ends the link, and the driver then drops whatever this has prepared.
+    preparer: Arc<Preparer>,
     link: u64,
     progress: Progress,
     preparing: JoinSet<(StartedJob, Result<Prepared, NotPrepared>)>,
@@ -184,9 +196,9 @@ impl Commands {
                 };
                 match start.take_job().inspect(|spec| self.progress.start(&start, spec)) {
                     Err(error) => job.event(Err(error.into())),
-                    Ok(spec) if start::is_quick(&spec) => job.event(self.backend.preparer.prepare(spec)),
+                    Ok(spec) if start::is_quick(&spec) => job.event(self.preparer.prepare(spec)),
                     Ok(spec) => {
-                        let prepared = self.backend.preparer.queue(spec);
+                        let prepared = self.preparer.queue(spec);
                         let task = self.preparing.spawn(async move { (job, prepared.await) });
                         self.jobs.insert(job.key.id, task);
                         return;
@@ -204,8 +216,25 @@ impl Commands {
             Command::Prefetch(prefetch) => {
                 Event::Prefetch { key: self.key(prefetch.id), prefetch: prefetch.try_into().ok() }
             }
+            Command::Register(wire::AdapterEntries { entries }) => {
+                let readable = entries.into_iter().filter_map(|entry| entry.try_into().ok());
+                Event::Adapter(AdapterEvent::Register(readable.collect()))
+            }
+            Command::HoldSwitch(holds) => Event::HoldSwitch { link: self.link, holds },
+            Command::Admin(wire::AdminCommand { id, kind }) => admin_event(self.key(id), kind),
         };
         self.backend.tell(event);
+    }
+}
+
+fn admin_event(key: JobKey, kind: Option<Kind>) -> Event {
+    match kind {
+        Some(Kind::ReadAdapter(source)) => Event::Adapter(AdapterEvent::ReadSource { key, source }),
+        Some(Kind::ReadCheckpoint(source)) => Event::Switch(SwitchEvent::ReadSource { key, source }),
+        Some(Kind::SwitchTo(target)) => Event::Switch(SwitchEvent::Asked { key, target: target.into() }),
+        None => {
+            Event::Answer { key, outcome: Err(Error::invalid("the worker does not know this admin command")) }
+        }
     }
 }
 

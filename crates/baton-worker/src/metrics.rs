@@ -10,10 +10,36 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
+use crate::adapters::AdapterMetrics;
 use crate::pages::TierMetrics;
 
 type ByState = Family<[(&'static str, &'static str); 1], Gauge>;
 type Seconds = Counter<f64, AtomicU64>;
+
+pub(crate) fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+    let metric = M::default();
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+/// Counts attempts by how they ended.
+#[derive(Clone)]
+pub(crate) struct Outcomes {
+    pub(crate) ok: Counter,
+    pub(crate) failed: Counter,
+}
+
+impl Outcomes {
+    pub(crate) fn new(registry: &mut Registry, name: &str, help: &str) -> Self {
+        let family: Family<[(&'static str, &'static str); 1], Counter> = add(registry, name, help);
+        let of = |outcome| family.get_or_create(&[("outcome", outcome)]).clone();
+        Self { ok: of("ok"), failed: of("failed") }
+    }
+
+    pub(crate) fn count<T, E>(&self, outcome: &Result<T, E>) {
+        if outcome.is_ok() { &self.ok } else { &self.failed }.inc();
+    }
+}
 
 /// Clones share their values.
 #[derive(Clone)]
@@ -22,6 +48,8 @@ pub(crate) struct Metrics {
     pub(crate) cached_tokens: Counter,
     pub(crate) output_tokens: Counter,
     pub(crate) tiers: TierMetrics,
+    pub(crate) adapters: AdapterMetrics,
+    pub(crate) switches: Outcomes,
     /// Used, cached and free.
     pages: [Gauge; 3],
     /// Running and waiting.
@@ -36,11 +64,6 @@ pub(crate) struct Metrics {
 
 impl Metrics {
     pub(crate) fn new(model: String) -> (Self, Registry) {
-        fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
-            let metric = M::default();
-            registry.register(name, help, metric.clone());
-            metric
-        }
         let label = [("model".into(), model.into())];
         let mut registry = Registry::with_prefix_and_labels("baton_worker", label.into_iter());
         let to = &mut registry;
@@ -53,6 +76,8 @@ impl Metrics {
             cached_tokens: add(to, "cached_tokens", "Prompt tokens that came from the prefix cache"),
             output_tokens: add(to, "output_tokens", "Tokens that were generated"),
             tiers: TierMetrics::new(to),
+            adapters: AdapterMetrics::new(to),
+            switches: Outcomes::new(to, "weight_switches", "Switches to the weights of another checkpoint"),
             pages: ["used", "cached", "free"].map(|state| of_state(&pages, state)),
             sequences: ["running", "waiting"].map(|state| of_state(&sequences, state)),
             preemptions: add(to, "preemptions", "Sequences that gave up their pages"),

@@ -25,10 +25,10 @@ use tonic_health::server::HealthReporter;
 use crate::WorkerConfig;
 use crate::driver::{Driver, Event};
 use crate::link::{Backend, LinkService};
-use crate::load::{Loaded, NamedProcessor, load};
+use crate::load::{Loaded, load};
 use crate::metrics::Metrics;
-use crate::pages::{PageService, Transfers};
-use crate::start::Preparer;
+use crate::model::NamedProcessor;
+use crate::pages::PageService;
 use crate::watchdog::Pulse;
 
 /// The health service that is serving for as long as the process answers, loading and draining included.
@@ -156,20 +156,18 @@ struct Services<'a> {
 
 /// Runs the engine until it has drained, failed or stuck.
 async fn drive(
-    Loaded { model, engine, memory, tiers, hello }: Loaded,
+    loaded: Loaded,
     config: &WorkerConfig,
     Services { links, pages, health, metrics, dialler }: Services<'_>,
     shutdown: &CancellationToken,
     on_ready: impl FnOnce(),
 ) -> Result<()> {
-    let (abort, pulse, (events, inbox)) = (engine.executor().aborter(), Pulse::default(), mpsc::channel());
-    let model = Arc::new(model);
-    let preparer = Preparer::new(Arc::clone(&model), Arc::clone(&memory));
-    let transfers = pages.transfers.get_or_init(|| Arc::new(Transfers::new(tiers, dialler, events.clone())));
-    let (driver, beating) =
-        (Driver::new(engine, memory, hello, metrics.clone(), Arc::clone(transfers)), pulse.clone());
+    let (abort, pulse, (events, inbox)) =
+        (loaded.engine.executor().aborter(), Pulse::default(), mpsc::channel());
+    let (driver, beating) = (Driver::new(loaded, metrics.clone(), dialler, events.clone()), pulse.clone());
+    let served = pages.served.get_or_init(|| driver.watch_served());
     let driving = on_thread("engine", move || driver.run(&inbox, &beating));
-    let backend = links.backend.get_or_init(|| Arc::new(Backend { model, preparer, events, metrics }));
+    let backend = links.backend.get_or_init(|| Arc::new(Backend { served: served.clone(), events, metrics }));
     health.set_service_status("", ServingStatus::Serving).await;
     on_ready();
 
@@ -188,6 +186,7 @@ async fn drive(
     tokio::select! {
         driven = driving => {
             driven??;
+            let transfers = Arc::clone(&served.borrow().transfers);
             timeout(DISK_LINGER, transfers.tiers.flush()).await.ok();
             Ok(())
         }

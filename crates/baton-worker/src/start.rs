@@ -1,20 +1,25 @@
 //! Turns a router's start into a job that the engine can take, off the step loop.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use baton_core::{Ending, Error, Job, JobSpec, PageHash, Reason, Result, Rules, Task};
+use baton_core::{Draw, Ending, Error, Job, JobSpec, PageHash, Reason, Result, Rules, Task};
 use baton_engine::BYTES_PER_TOKEN;
+use baton_model::Adapter;
 use baton_sampling::Start;
 use tokio::sync::oneshot;
 
-use crate::load::Model;
+use crate::adapters::Adapters;
 use crate::memory::{CallerMemory, GrammarBytes, Reservation};
+use crate::model::Model;
 use crate::pool::{Pool, width};
 
 /// Below this size, and with no grammar, preparing takes less time than a hop to another thread.
 const FEW_BYTES: usize = 8 << 10;
 /// The memory of a choice that waits, but for its tokens.
 const CHOICE_BYTES: usize = 2 << 10;
+/// The memory of one of a Score job's draws.
+const SCORE_DRAW_BYTES: usize = 256;
 /// Choices that have replayed their tokens keep their grammar's state up to this sum. Others replay them again.
 const REPLAYED_BYTES: usize = 4 << 20;
 
@@ -24,7 +29,15 @@ pub(crate) struct Prepared {
     pub(crate) running: Vec<(u32, Box<dyn Rules>)>,
     /// The choices that their given tokens had already ended.
     pub(crate) ended: Vec<(u32, Ending)>,
-    pub(crate) reservation: Reservation,
+    /// For a Score job with processed log-probs.
+    pub(crate) score_draws: BTreeMap<usize, Draw>,
+    pub(crate) holdings: Holdings,
+}
+
+/// What a job holds in host memory, from before it is prepared until it ends.
+pub(crate) struct Holdings {
+    reservation: Reservation,
+    pub(crate) adapter: Option<Arc<Adapter>>,
 }
 
 /// Why a job does not go to the engine.
@@ -40,10 +53,11 @@ impl From<Error> for NotPrepared {
     }
 }
 
-/// Checks jobs, compiles their grammars and replays the tokens that they start from.
+/// Checks jobs, gets their adapters, compiles their grammars and replays the tokens that they start from.
 pub(crate) struct Preparer {
-    model: Arc<Model>,
+    pub(crate) model: Arc<Model>,
     memory: Arc<CallerMemory>,
+    adapters: Arc<Adapters>,
     /// For work in step with a job's size. Each pool is fair among cache roots.
     ordinary: Pool<PageHash>,
     /// For compiling a new job's grammar, which can take seconds.
@@ -54,8 +68,17 @@ pub(crate) struct Preparer {
 
 /// Whether preparing is sure to be quick.
 pub(crate) fn is_quick(spec: &JobSpec) -> bool {
-    let Task::Generate(generation) = &spec.task else { return true };
-    bytes(spec) < FEW_BYTES && !generation.has_grammar() && generation.sampling.dry.is_none()
+    spec.adapter.is_none() && has_quick_rules(spec)
+}
+
+fn has_quick_rules(spec: &JobSpec) -> bool {
+    match &spec.task {
+        Task::Generate(generation) => {
+            bytes(spec) < FEW_BYTES && !generation.has_grammar() && generation.sampling.dry.is_none()
+        }
+        Task::Score(scoring) => scoring.processed.is_none(),
+        Task::Embed(_) => true,
+    }
 }
 
 /// About the memory of a job before it is prepared, and of its choices' own tokens after.
@@ -69,36 +92,51 @@ fn bytes(spec: &JobSpec) -> usize {
 }
 
 impl Preparer {
-    pub(crate) fn new(model: Arc<Model>, memory: Arc<CallerMemory>) -> Self {
+    pub(crate) fn new(model: Arc<Model>, memory: Arc<CallerMemory>, adapters: Arc<Adapters>) -> Self {
         Self {
             model,
             memory,
+            adapters,
             ordinary: Pool::new("prepare", width(4, 2)),
             compiling: Pool::new("compile", width(4, 2)),
             replaying: Pool::new("replay", width(4, 2)),
         }
     }
 
-    /// Prepares the job on this thread.
+    /// Prepares a job without an adapter on this thread.
     pub(crate) fn prepare(&self, spec: JobSpec) -> Result<Prepared, NotPrepared> {
-        let reservation = self.reserve(&spec)?;
-        prepare(spec, &self.model, reservation, || false)
+        let holdings = self.reserve(&spec)?;
+        prepare(spec, &self.model, holdings, || false)
     }
 
     /// Prepares the job in its turn, unless the future has been dropped by then.
-    pub(crate) fn queue(&self, spec: JobSpec) -> impl Future<Output = Result<Prepared, NotPrepared>> + use<> {
-        let queued = self.reserve(&spec).map(|reservation| {
-            let pool = self.pool_for(&spec.task);
-            let (model, (sender, prepared)) = (Arc::clone(&self.model), oneshot::channel());
-            pool.spawn(spec.priority, spec.cache_root, bytes(&spec) as u64, move || {
-                let prepared = prepare(spec, &model, reservation, || sender.is_closed());
-                sender.send(prepared).ok();
-            });
-            prepared
+    pub(crate) fn queue(
+        self: &Arc<Self>,
+        spec: JobSpec,
+    ) -> impl Future<Output = Result<Prepared, NotPrepared>> + use<> {
+        let (this, holdings) = (Arc::clone(self), self.reserve(&spec));
+        async move { this.prepare_in_turn(spec, holdings?).await }
+    }
+
+    async fn prepare_in_turn(&self, spec: JobSpec, mut holdings: Holdings) -> Result<Prepared, NotPrepared> {
+        if let Some(adapter) = &spec.adapter {
+            match self.adapters.get(adapter).await {
+                Ok(adapter) => holdings.adapter = Some(adapter),
+                Err(error) if error.reason == Reason::Overloaded => return Err(NotPrepared::Refused),
+                Err(error) => return Err(error.into()),
+            }
+        }
+        if has_quick_rules(&spec) {
+            return prepare(spec, &self.model, holdings, || false);
+        }
+        let (model, (sender, prepared)) = (Arc::clone(&self.model), oneshot::channel());
+        self.pool_for(&spec.task).spawn(spec.priority, spec.cache_root, bytes(&spec) as u64, move || {
+            let prepared = prepare(spec, &model, holdings, || sender.is_closed());
+            sender.send(prepared).ok();
         });
         let panicked =
-            || Error::new(Reason::Internal, "preparing the request failed; the worker's log says why");
-        async move { queued?.await.map_err(|_| panicked())? }
+            |_| Error::new(Reason::Internal, "preparing the request failed; the worker's log says why");
+        prepared.await.map_err(panicked)?
     }
 
     fn pool_for(&self, task: &Task) -> &Pool<PageHash> {
@@ -113,17 +151,20 @@ impl Preparer {
         }
     }
 
-    fn reserve(&self, spec: &JobSpec) -> Result<Reservation, NotPrepared> {
+    fn reserve(&self, spec: &JobSpec) -> Result<Holdings, NotPrepared> {
         let mut reservation = self.memory.reservation(spec.priority);
         let grammars = GrammarBytes { all: self.model.rulebook.grammar_bytes(), own: 0 };
-        if reservation.resize(bytes(spec), grammars) { Ok(reservation) } else { Err(NotPrepared::Refused) }
+        if !reservation.resize(bytes(spec), grammars) {
+            return Err(NotPrepared::Refused);
+        }
+        Ok(Holdings { reservation, adapter: None })
     }
 }
 
 fn prepare(
     spec: JobSpec,
     model: &Model,
-    mut reservation: Reservation,
+    mut holdings: Holdings,
     is_cancelled: impl Fn() -> bool,
 ) -> Result<Prepared, NotPrepared> {
     let go_on = || if is_cancelled() { Err(NotPrepared::Refused) } else { Ok(()) };
@@ -133,7 +174,7 @@ fn prepare(
     if let Task::Generate(generation) = &job.task {
         let plan = model.rulebook.plan(&job)?;
         let grammars = GrammarBytes { all: model.rulebook.grammar_bytes(), own: plan.grammar_bytes() };
-        if !reservation.resize(bytes(&job) + plan.shared_bytes(), grammars) {
+        if !holdings.reservation.resize(bytes(&job) + plan.shared_bytes(), grammars) {
             return Err(NotPrepared::Refused);
         }
         let mut replayed = 0;
@@ -151,7 +192,14 @@ fn prepare(
             }
         }
     }
-    Ok(Prepared { job, running, ended, reservation })
+    let score_draws = model.rulebook.score_draws(&job)?;
+    if !score_draws.is_empty() {
+        let grammars = GrammarBytes { all: model.rulebook.grammar_bytes(), own: 0 };
+        if !holdings.reservation.resize(bytes(&job) + score_draws.len() * SCORE_DRAW_BYTES, grammars) {
+            return Err(NotPrepared::Refused);
+        }
+    }
+    Ok(Prepared { job, running, ended, score_draws, holdings })
 }
 
 #[cfg(test)]
@@ -162,12 +210,15 @@ mod tests {
     use baton_core::{Constraint, Generation, Stopping, TokenId};
 
     use super::*;
+    use crate::metrics::Metrics;
     use crate::testing::{job, tiny_model};
 
     #[test]
     fn a_replay_does_not_wait_for_the_grammars_of_new_jobs() {
         let loaded = tiny_model();
-        let preparer = Preparer::new(Arc::new(loaded.model), loaded.memory);
+        let adapters =
+            Adapters::new(loaded.adapters, Metrics::new("tiny".into()).0.adapters, mpsc::channel().0);
+        let preparer = Arc::new(Preparer::new(Arc::new(loaded.model), loaded.memory, adapters));
         let spec = job(Task::Generate(Box::new(Generation {
             choices: vec![Some(vec![TokenId(70)])],
             constraint: Some(Constraint::Regex("(?s).*".into())),

@@ -276,10 +276,20 @@ impl Checkpoint {
         if let Some(revision) = self.0.revision.get() {
             return Ok(revision);
         }
+        let digest = self.digest()?;
+        Ok(self.0.revision.get_or_init(|| digest))
+    }
+
+    /// Whether its open files still have [its revision](Self::revision). It reads them again, as that does.
+    pub fn is_unchanged(&self) -> Result<bool, ModelError> {
+        Ok(self.revision()? == self.digest()?)
+    }
+
+    fn digest(&self) -> Result<String, ModelError> {
         let mut digest = self.0.partial_digest.clone();
         if let Some(weights) = &self.0.weights {
             digest::add_files(&mut digest, weights.files(), DigestCache::of_user().as_ref())?;
         }
-        Ok(self.0.revision.get_or_init(|| digest.finalize().to_hex()[..32].to_owned()))
+        Ok(digest.finalize().to_hex()[..32].to_owned())
     }
 }

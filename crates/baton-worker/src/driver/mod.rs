@@ -1,37 +1,53 @@
 //! The thread that owns the engine. It takes events between steps, and never waits for a link.
 
+mod adapters;
+mod links;
+mod switch;
+#[cfg(test)]
+mod switch_tests;
 mod transfers;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use baton_core::{Load, Report, Task};
+use baton_core::{CopyRates, Load, Report, Result, Task};
+use baton_edge::LinkDialler;
 use baton_engine::{DeviceError, Engine, JobKey, News};
 use baton_model::ModelExecutor;
-use baton_proto::link::{Hello, Peer, Prefetch, Update};
+use baton_proto::link::{Found, Hello, Peer, Prefetch, Update};
 use tokio::runtime::Handle;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
+pub(crate) use self::adapters::AdapterEvent;
+use self::links::Links;
+use self::switch::Switch;
+pub(crate) use self::switch::SwitchEvent;
 pub(crate) use self::transfers::TransferEvent;
 use self::transfers::{Fetching, Purpose};
-use crate::memory::{CallerMemory, Reservation};
+use crate::adapters::Adapters;
+use crate::checkpoints::{Candidate, CheckpointReader};
+use crate::load::Loaded;
+use crate::memory::CallerMemory;
 use crate::metrics::Metrics;
-use crate::pages::{Arrivals, Transfers};
-use crate::start::{NotPrepared, Prepared};
+use crate::pages::{Arrivals, Rate, Transfers};
+use crate::start::{Holdings, NotPrepared, Prepared, Preparer};
 use crate::watchdog::Pulse;
 
-/// How long a stopping worker stays after a job has left it. A job that ended may be followed by the next of
-/// its request. One that was taken away comes back if its new worker refuses it, or if only its link broke.
+/// How long a worker that stops or switches stays after a job has left it. A job that ended may be followed by the next
+/// of its request. One that was taken away comes back if its new worker refuses it, or if only its link broke.
 const AWAIT_RETURN: Duration = Duration::from_secs(2);
+/// How often a worker that is to switch looks whether a job which is being prepared has gone.
+const PREPARING_POLL: Duration = Duration::from_millis(50);
 
 /// All that can happen to the engine.
 pub(crate) enum Event {
     /// A router has dialled. Its hello and its first update leave no gap between them.
     Linked {
         link: u64,
-        hello: oneshot::Sender<Hello>,
+        /// Gets `None` while new weights are being loaded.
+        hello: oneshot::Sender<Option<Hello>>,
         updates: mpsc::Sender<Update>,
     },
     Unlinked(u64),
@@ -49,81 +65,143 @@ pub(crate) enum Event {
         /// `None` if the command cannot be read. It is acknowledged all the same.
         prefetch: Option<Prefetch>,
     },
-    Transfer(TransferEvent),
+    Transfer {
+        /// That of the worker when the transfer began.
+        instance: u64,
+        event: TransferEvent,
+    },
+    Adapter(AdapterEvent),
+    Switch(SwitchEvent),
+    HoldSwitch {
+        link: u64,
+        holds: bool,
+    },
+    /// How an admin command ended.
+    Answer {
+        key: JobKey,
+        outcome: Result<Found>,
+    },
     Drain(bool),
     /// Drains for good, and ends the thread once no job is left.
     Stop,
 }
 
-struct Link {
-    updates: mpsc::Sender<Update>,
-    /// For the next update.
-    reports: Vec<(u64, Report)>,
-    prefetched: Vec<u64>,
+/// What the worker's services need of the revision that it serves.
+#[derive(Clone)]
+pub(crate) struct Served {
+    pub(crate) preparer: Arc<Preparer>,
+    pub(crate) transfers: Arc<Transfers>,
+}
+
+/// What an idle worker does next.
+enum Next {
+    Handle(Box<Event>),
+    Switch,
+    Exit,
 }
 
 pub(crate) struct Driver {
     engine: Engine<ModelExecutor>,
     hello: Hello,
     metrics: Metrics,
-    links: HashMap<u64, Link>,
+    links: Links,
+    /// For work on other threads to report to this one.
+    events: Sender<Event>,
     memory: Arc<CallerMemory>,
-    /// The memory of the jobs in the engine.
-    reservations: HashMap<JobKey, Reservation>,
-    transfers: Arc<Transfers>,
+    /// Those of the jobs in the engine.
+    holdings: HashMap<JobKey, Holdings>,
+    served: Served,
+    /// The services' copy of that.
+    watched: watch::Sender<Served>,
     /// Where loads and fetches run.
     runtime: Handle,
     fetches: Vec<Fetching>,
     /// Pages that have come since the last step.
     arrivals: Vec<Arrivals>,
-    draining: bool,
+    adapters: Arc<Adapters>,
+    /// Of the loads into slots.
+    adapter_rate: Rate,
+    checkpoints: CheckpointReader,
+    /// The checkpoint that a router last asked about, so that a switch to it need not read it again.
+    last_read: Option<Candidate>,
+    switch: Option<Switch>,
+    /// Whether an operator has drained the worker. That outlasts a switch.
+    is_drained: bool,
     stopping: bool,
+    /// Set if it was told to stop while it loaded new weights, which leaves the device unusable.
+    has_stopped: bool,
     /// The earliest time at which a stopping worker that is idle exits.
     stay_until: Instant,
 }
 
 impl Driver {
-    /// It must be called within the runtime that is to run its transfers.
-    pub(crate) fn new(
-        engine: Engine<ModelExecutor>,
-        memory: Arc<CallerMemory>,
-        hello: Hello,
-        metrics: Metrics,
-        transfers: Arc<Transfers>,
-    ) -> Self {
+    /// It must be called within the runtime that is to run its transfers. `events` leads to [`Self::run`].
+    pub(crate) fn new(loaded: Loaded, metrics: Metrics, dialler: LinkDialler, events: Sender<Event>) -> Self {
+        let Loaded { model, engine, memory, tiers, adapters, checkpoints, hello } = loaded;
+        let adapters = Adapters::new(adapters, metrics.adapters.clone(), events.clone());
+        let served = Served {
+            preparer: Arc::new(Preparer::new(Arc::new(model), Arc::clone(&memory), Arc::clone(&adapters))),
+            transfers: Arc::new(Transfers::new(tiers, dialler, events.clone(), hello.instance)),
+        };
         let driver = Self {
             engine,
             hello,
             metrics,
-            links: HashMap::new(),
+            links: Links::default(),
+            events,
             memory,
-            reservations: HashMap::new(),
-            transfers,
+            holdings: HashMap::new(),
+            watched: watch::Sender::new(served.clone()),
+            served,
             runtime: Handle::current(),
             fetches: Vec::new(),
             arrivals: Vec::new(),
-            draining: false,
+            adapters,
+            adapter_rate: Rate::default(),
+            checkpoints,
+            last_read: None,
+            switch: None,
+            is_drained: false,
             stopping: false,
+            has_stopped: false,
             stay_until: Instant::now(),
         };
         driver.metrics.record(&News::default(), &driver.load(), driver.engine.capacity());
+        driver.adapters.take_changes();
         driver
     }
 
+    /// It changes before any router gets the hello of a new revision.
+    pub(crate) fn watch_served(&self) -> watch::Receiver<Served> {
+        self.watched.subscribe()
+    }
+
     fn load(&self) -> Load {
+        let adapter = self.adapter_rate.bytes_per_second(Instant::now());
         Load {
-            tier_pages: self.transfers.tiers.held_pages(),
-            copy_rates: self.transfers.rates(),
+            tier_pages: self.served.transfers.tiers.held_pages(),
+            copy_rates: CopyRates { adapter, ..self.served.transfers.rates() },
             ..self.engine.load()
         }
     }
 
+    fn is_draining(&self) -> bool {
+        self.is_drained || self.stopping || self.drains_to_switch()
+    }
+
     pub(crate) fn run(mut self, events: &Receiver<Event>, pulse: &Pulse) -> Result<(), DeviceError> {
-        loop {
+        while !self.has_stopped {
             let mut first = None;
             if self.engine.is_idle() {
-                let Some(event) = self.await_event(events) else { return Ok(()) };
-                first = Some(event);
+                match self.await_next(events) {
+                    Next::Handle(event) => first = Some(*event),
+                    Next::Switch => {
+                        self.switch_weights(events, pulse)?;
+                        self.import_arrivals()?;
+                        continue;
+                    }
+                    Next::Exit => break,
+                }
             } else if self.engine.awaits_pages() {
                 first = events.recv().ok();
             }
@@ -135,26 +213,38 @@ impl Driver {
             self.import_arrivals()?;
             // A step may be long, and routers hold further work back until they hear.
             if handled > 0 {
-                self.publish();
+                self.publish()?;
             }
             if !self.engine.is_idle() {
                 pulse.during(|| self.engine.step())?;
-                self.publish();
+                self.publish()?;
             }
         }
+        Ok(())
     }
 
-    /// `None` when it is time to exit.
-    fn await_event(&mut self, events: &Receiver<Event>) -> Option<Event> {
-        if !self.stopping {
-            return events.recv().ok();
-        }
+    /// The engine is idle, so any memory that is in use is that of a job which is being prepared.
+    fn await_next(&mut self, events: &Receiver<Event>) -> Next {
+        let handle = |event| Next::Handle(Box::new(event));
+        let Some(mut due) = self.stopping.then_some(self.stay_until).or(self.switch_time()) else {
+            return events.recv().map_or(Next::Exit, handle);
+        };
         loop {
-            match events.recv_timeout(self.stay_until.saturating_duration_since(Instant::now())) {
-                // The engine is idle, so the memory is that of a job which is being prepared.
-                Err(RecvTimeoutError::Timeout) if self.memory.is_in_use() => self.stay(),
-                Err(RecvTimeoutError::Timeout) if self.transfers.is_serving() => self.stay(),
-                event => return event.ok(),
+            match events.recv_timeout(due.saturating_duration_since(Instant::now())) {
+                Ok(event) => return handle(event),
+                Err(RecvTimeoutError::Timeout) if !self.stopping => {
+                    if !self.memory.is_in_use() {
+                        return Next::Switch;
+                    }
+                    due = Instant::now() + PREPARING_POLL;
+                }
+                Err(RecvTimeoutError::Timeout)
+                    if self.memory.is_in_use() || self.served.transfers.is_serving() =>
+                {
+                    self.stay();
+                    due = self.stay_until;
+                }
+                Err(_) => return Next::Exit,
             }
         }
     }
@@ -166,12 +256,13 @@ impl Driver {
     fn handle(&mut self, event: Event) -> Result<(), DeviceError> {
         match event {
             Event::Linked { link, hello, updates } => {
-                self.publish();
+                self.publish()?;
                 let (load, pages) = (self.load(), self.engine.shareable_pages().collect());
-                let mut message = Hello { load, pages, draining: self.draining, ..self.hello.clone() };
-                self.transfers.tiers.describe(&mut message);
-                if hello.send(message).is_ok() {
-                    self.links.insert(link, Link { updates, reports: Vec::new(), prefetched: Vec::new() });
+                let mut message = Hello { load, pages, draining: self.is_draining(), ..self.hello.clone() };
+                self.served.transfers.tiers.describe(&mut message);
+                self.adapters.describe(&mut message);
+                if hello.send(Some(message)).is_ok() {
+                    self.links.insert(link, updates);
                 }
             }
             Event::Unlinked(link) => self.unlink(link),
@@ -179,23 +270,39 @@ impl Driver {
                 self.start(key, prepared, even_if_draining, peer);
             }
             Event::Start { key, prepared: Err(NotPrepared::Failed(error)), .. } => {
-                self.report(key, Report::Failed(error))
+                self.links.report(key, Report::Failed(error))
             }
             Event::Start { key, prepared: Err(NotPrepared::Refused), .. } => {
-                self.report(key, Report::Refused)
+                self.links.report(key, Report::Refused)
             }
-            Event::Cancel(key) => self.engine.cancel(|job| job == key),
-            Event::Prefetch { key, prefetch: Some(prefetch) } if !self.stopping => {
+            Event::Cancel(key) => {
+                if self.holdings.contains_key(&key) {
+                    self.postpone_switch();
+                }
+                self.engine.cancel(|job| job == key);
+            }
+            Event::Prefetch { key, prefetch: Some(prefetch) }
+                if !self.stopping && self.links.contains(key.link) =>
+            {
                 self.prefetch(key.link, prefetch)
             }
-            Event::Prefetch { key, .. } => self.acknowledge_prefetch(key),
-            Event::Transfer(event) => self.handle_transfer(event)?,
+            Event::Prefetch { key, .. } => self.links.acknowledge_prefetch(key),
+            Event::Transfer { instance, event } if instance == self.hello.instance => {
+                self.handle_transfer(event)?
+            }
+            // It began before a switch, so its pages are those of other weights.
+            Event::Transfer { .. } => {}
+            Event::Adapter(event) => self.handle_adapter(event),
+            Event::Switch(event) => self.handle_switch(event),
+            Event::HoldSwitch { link, holds } => self.links.set_hold(link, holds),
+            Event::Answer { key, outcome } => self.links.answer(key, outcome),
             Event::Drain(draining) => {
-                self.draining = draining || self.stopping;
-                tracing::info!(draining = self.draining, "a router changed the drain state");
+                self.is_drained = draining;
+                tracing::info!(draining = self.is_draining(), "a router changed the drain state");
             }
             Event::Stop => {
-                (self.draining, self.stopping) = (true, true);
+                self.stopping = true;
+                self.abandon_switch_to_stop();
                 if self.links.is_empty() {
                     self.stay_until = Instant::now();
                 }
@@ -205,73 +312,69 @@ impl Driver {
     }
 
     fn start(&mut self, key: JobKey, prepared: Prepared, even_if_draining: bool, peer: Option<Peer>) {
-        let Prepared { job, running, ended, reservation } = prepared;
-        if !self.links.contains_key(&key.link) {
+        let Prepared { job, running, ended, score_draws, holdings } = prepared;
+        if !self.links.contains(key.link) {
             return;
         }
-        if (self.draining && !even_if_draining) || !self.engine.load().has_room(job.priority) {
-            return self.report(key, Report::Refused);
+        if (self.is_draining() && !even_if_draining) || !self.engine.load().has_room(job.priority) {
+            return self.links.report(key, Report::Refused);
         }
-        self.report(key, Report::Accepted);
+        self.links.report(key, Report::Accepted);
         for (choice, ending) in ended {
-            self.report(key, Report::Ended { choice, ending });
+            self.links.report(key, Report::Ended { choice, ending });
         }
-        if !running.is_empty() || !matches!(job.task, Task::Generate(_)) {
-            if let Some(peer) = peer {
-                self.engine.hold(key, peer.tokens as usize);
-            }
-            self.engine.add(key, &job, running);
-            if let Some(peer) = peer {
-                self.fetch(key, Purpose::Start, peer.address, self.engine.cacheable_chains(key));
-            }
-            self.reservations.insert(key, reservation);
+        if running.is_empty() && matches!(job.task, Task::Generate(_)) {
+            return;
         }
-    }
-
-    fn report(&mut self, key: JobKey, report: Report) {
-        if let Some(link) = self.links.get_mut(&key.link) {
-            link.reports.push((key.id, report));
+        if let Some(peer) = peer {
+            self.engine.hold(key, peer.tokens as usize);
         }
+        match job.task {
+            Task::Score(_) => self.engine.add_scoring(key, &job, score_draws),
+            _ => self.engine.add(key, &job, running),
+        }
+        if let Some(peer) = peer {
+            self.fetch(key, Purpose::Start, peer.address, self.engine.cacheable_chains(key));
+        }
+        self.holdings.insert(key, holdings);
     }
 
     fn unlink(&mut self, link: u64) {
-        self.links.remove(&link);
+        self.links.remove(link);
+        if self.holdings.keys().any(|job| job.link == link) {
+            self.postpone_switch();
+        }
         self.engine.cancel(|job| job.link == link);
     }
 
-    /// Sends every link one update.
-    fn publish(&mut self) {
-        let (mut news, load, draining) = (self.engine.take_news(), self.load(), self.draining);
-        news.pages.extend(self.transfers.tiers.take_events());
+    /// Begins the loads that the engine has asked for, and sends every link one update.
+    fn publish(&mut self) -> Result<(), DeviceError> {
+        let (mut news, load) = (self.engine.take_news(), self.load());
+        news.pages.extend(self.served.transfers.tiers.take_events());
         news.loads.drain(..).for_each(|load| self.start_load(load));
+        news.adapter_loads.drain(..).try_for_each(|load| self.start_adapter_load(load))?;
         let jobs: HashSet<JobKey> = self.engine.jobs().collect();
-        if self.reservations.extract_if(|key, _| !jobs.contains(key)).count() > 0 {
+        if self.holdings.extract_if(|key, _| !jobs.contains(key)).count() > 0 {
             self.stay();
         }
         self.metrics.record(&news, &load, self.engine.capacity());
         for (key, report) in news.reports {
-            self.report(key, report);
+            self.links.report(key, report);
         }
-        let mut behind = Vec::new();
-        for (&id, link) in &mut self.links {
-            let update = Update {
-                reports: std::mem::take(&mut link.reports),
-                pages: news.pages.clone(),
-                load,
-                draining,
-                prefetched: std::mem::take(&mut link.prefetched),
-            };
-            if let Err(error) = link.updates.try_send(update) {
-                if matches!(error, mpsc::error::TrySendError::Full(_)) {
-                    tracing::warn!(link = id, "dropping a router that has fallen too far behind");
-                }
-                behind.push(id);
-            }
+        let changes = self.adapters.take_changes();
+        let lost = self.links.send(&Update {
+            pages: news.pages,
+            load,
+            draining: self.is_draining(),
+            adapters: changes.entries,
+            residences: changes.residences,
+            ..Update::default()
+        });
+        if lost.is_empty() {
+            return Ok(());
         }
-        if !behind.is_empty() {
-            behind.into_iter().for_each(|link| self.unlink(link));
-            self.publish();
-        }
+        lost.into_iter().for_each(|link| self.unlink(link));
+        self.publish()
     }
 }
 
@@ -283,7 +386,6 @@ mod tests {
 
     use super::*;
     use crate::WorkerConfig;
-    use crate::start::Preparer;
     use crate::testing::{job, tiny_model};
 
     const KEY: JobKey = JobKey { link: 0, id: 0 };
@@ -296,15 +398,12 @@ mod tests {
     }
 
     fn linked() -> Linked {
-        let loaded = tiny_model();
-        let preparer = Preparer::new(Arc::new(loaded.model), Arc::clone(&loaded.memory));
         let dialler = WorkerConfig::default().peer_dialler().unwrap();
-        let transfers = Arc::new(Transfers::new(loaded.tiers, dialler, channel().0));
         let metrics = Metrics::new("tiny".into()).0;
-        let mut driver = Driver::new(loaded.engine, loaded.memory, loaded.hello, metrics, transfers);
+        let mut driver = Driver::new(tiny_model(), metrics, dialler, channel().0);
         let ((hello, _hello), (updates, _updates)) = (oneshot::channel(), mpsc::channel(64));
         driver.handle(Event::Linked { link: KEY.link, hello, updates }).unwrap();
-        let prepared = preparer.prepare(job(Task::Embed(Pooling::Last)));
+        let prepared = driver.served.preparer.prepare(job(Task::Embed(Pooling::Last)));
         assert!(prepared.is_ok());
         Linked {
             driver,
@@ -324,7 +423,7 @@ mod tests {
             let before = Instant::now();
             while !driver.engine.is_idle() {
                 driver.engine.step().unwrap();
-                driver.publish();
+                driver.publish().unwrap();
             }
             if !stops_first {
                 driver.handle(Event::Stop).unwrap();
@@ -343,9 +442,9 @@ mod tests {
                 std::thread::sleep(Duration::from_millis(50));
                 sender.send(start).ok();
             });
-            assert!(driver.await_event(&events).is_some());
+            assert!(matches!(driver.await_next(&events), Next::Handle(_)));
         });
         driver.stay_until = Instant::now();
-        assert!(driver.await_event(&events).is_none());
+        assert!(matches!(driver.await_next(&events), Next::Exit));
     }
 }

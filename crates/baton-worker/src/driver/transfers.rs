@@ -55,7 +55,10 @@ impl Driver {
     pub(super) fn handle_transfer(&mut self, event: TransferEvent) -> Result<(), DeviceError> {
         match event {
             TransferEvent::Find { names, reply } => {
-                self.stay();
+                // Only a stop has a deadline, so peers must not put a switch off.
+                if !self.drains_to_switch() {
+                    self.stay();
+                }
                 reply.send(self.engine.find_pages(&names)).ok();
             }
             TransferEvent::Export(export) => export.queue(&mut self.engine)?,
@@ -89,7 +92,7 @@ impl Driver {
             executor.import(copies, move || drop(waiters))
         })?;
         for page in unplaced.into_iter().filter(|page| !self.engine.has_page(page.name)) {
-            self.transfers.tiers.keep(page);
+            self.served.transfers.tiers.keep(page);
         }
         Ok(())
     }
@@ -97,7 +100,7 @@ impl Driver {
     pub(super) fn start_load(&self, load: PageLoad) {
         let paging = self.engine.paging();
         let patience = self.patience(load.names.len() * paging.page_tokens());
-        let (id, transfers) = (load.id, Arc::clone(&self.transfers));
+        let (id, transfers) = (load.id, Arc::clone(&self.served.transfers));
         self.runtime.spawn(async move {
             transfers.load(load, patience).await;
             transfers.tell(TransferEvent::Loaded(id));
@@ -147,7 +150,7 @@ impl Driver {
             is_prefetch: fetching.purpose == Purpose::Prefetch,
             patience: self.patience(longest * paging.page_tokens()),
         };
-        let (key, transfers) = (fetching.key, Arc::clone(&self.transfers));
+        let (key, transfers) = (fetching.key, Arc::clone(&self.served.transfers));
         self.runtime.spawn(async move {
             transfers.fetch(&fetch).await;
             transfers.tell(TransferEvent::Fetched(key));
@@ -162,18 +165,12 @@ impl Driver {
         chains.iter().for_each(|chain| self.engine.touch(chain));
         match purpose {
             Purpose::Start => self.engine.resume(key),
-            Purpose::Prefetch => self.acknowledge_prefetch(key),
+            Purpose::Prefetch => self.links.acknowledge_prefetch(key),
         }
         let followers: Vec<_> = self.fetches.extract_if(.., |other| other.follows == Some(key)).collect();
         for follower in followers {
             self.spawn_fetch(&follower);
             self.fetches.push(Fetching { follows: None, ..follower });
-        }
-    }
-
-    pub(super) fn acknowledge_prefetch(&mut self, key: JobKey) {
-        if let Some(link) = self.links.get_mut(&key.link) {
-            link.prefetched.push(key.id);
         }
     }
 

@@ -35,6 +35,11 @@ impl HostTier {
         names.into_iter().for_each(|name| index.demote(name));
     }
 
+    pub(super) fn clear(&self) {
+        let mut index = self.index();
+        while !index.evict().is_empty() {}
+    }
+
     /// Comes before an insertion, and before its buffer is allocated, which may then be the evicted page's.
     pub(super) fn make_room(&self) {
         let mut index = self.index();

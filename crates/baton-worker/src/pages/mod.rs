@@ -30,6 +30,7 @@ use futures::stream::{self, BoxStream, Stream, StreamExt};
 pub(crate) use self::metrics::TierMetrics;
 pub(crate) use self::peer::PageService;
 pub(crate) use self::pool::Export;
+pub(crate) use self::rates::Rate;
 pub(crate) use self::tiers::{LowerTiers, TierSizes};
 pub(crate) use self::transfers::{Arrivals, Fetch, Patience, Transfers};
 pub(crate) use self::wanted::Wanted;

@@ -16,6 +16,8 @@ const BATCHES_IN_FLIGHT: usize = 2;
 
 pub(super) struct PoolStore {
     pub(super) events: Sender<Event>,
+    /// That of the worker's hello. The driver takes no event from before a switch of weights.
+    pub(super) instance: u64,
     pub(super) buffers: HostPool,
     /// The most pages in one [`Export`].
     pub(super) batch_pages: usize,
@@ -46,16 +48,21 @@ impl Export {
 }
 
 impl PoolStore {
-    /// Whether the pool has each of these pages. `None` if the worker is stopping.
+    /// If the driver has ended, the process is about to.
+    pub(super) fn tell(&self, event: TransferEvent) {
+        self.events.send(Event::Transfer { instance: self.instance, event }).ok();
+    }
+
+    /// Whether the pool has each of these pages. `None` if the worker is stopping, or switching its weights.
     pub(super) async fn find(&self, names: Vec<PageName>) -> Option<Vec<bool>> {
         let (reply, found) = oneshot::channel();
-        self.events.send(Event::Transfer(TransferEvent::Find { names, reply })).ok()?;
+        self.tell(TransferEvent::Find { names, reply });
         found.await.ok()
     }
 
     async fn export(&self, wanted: Vec<(PageName, HostPage)>) -> Vec<Page> {
         let (reply, pages) = oneshot::channel();
-        self.events.send(Event::Transfer(TransferEvent::Export(Export { wanted, reply }))).ok();
+        self.tell(TransferEvent::Export(Export { wanted, reply }));
         pages.await.unwrap_or_default()
     }
 }

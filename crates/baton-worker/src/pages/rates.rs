@@ -1,4 +1,4 @@
-//! How fast pages have lately come from one source.
+//! How fast bytes have lately come from one source.
 
 use std::time::{Duration, Instant};
 
@@ -11,14 +11,14 @@ const SLACK: Duration = Duration::from_secs(1);
 
 /// It divides sums, so a large copy counts for more than a small one, whose time is mostly latency.
 #[derive(Default)]
-pub(super) struct Rate {
+pub(crate) struct Rate {
     bytes: f64,
     seconds: f64,
     measured: Option<Instant>,
 }
 
 impl Rate {
-    pub(super) fn observe(&mut self, bytes: u64, began: Instant, now: Instant) {
+    pub(crate) fn observe(&mut self, bytes: u64, began: Instant, now: Instant) {
         let kept = if self.is_fresh(now) { DECAY } else { 0.0 };
         self.bytes = kept * self.bytes + bytes as f64;
         self.seconds = kept * self.seconds + (now - began).as_secs_f64();
@@ -26,7 +26,7 @@ impl Rate {
     }
 
     /// 0 if it is not known.
-    pub(super) fn bytes_per_second(&self, now: Instant) -> f64 {
+    pub(crate) fn bytes_per_second(&self, now: Instant) -> f64 {
         if self.is_fresh(now) && self.seconds > 0.0 { self.bytes / self.seconds } else { 0.0 }
     }
 

@@ -23,11 +23,12 @@ const FEWEST_TRANSIT_PAGES: usize = 16;
 const SNAPSHOTS_IN_TRANSIT: usize = 2;
 
 /// The host memory for pages.
+#[derive(Clone, Copy)]
 pub(crate) struct TierSizes {
     /// Of the host tier. Each cache group's page counts as one.
     host_pages: usize,
     /// For pages on their way to or from the disk and other workers.
-    transit_pages: usize,
+    pub(super) transit_pages: usize,
     /// For snapshots that wait for the disk.
     queued_snapshot_pages: usize,
 }
@@ -35,7 +36,7 @@ pub(crate) struct TierSizes {
 pub(crate) struct LowerTiers {
     /// The memory of the host tier and of all pages in transit.
     pub(super) buffers: HostPool,
-    pub(super) transit_pages: usize,
+    pub(super) sizes: TierSizes,
     /// `None` if pages may not leave the process.
     pub(super) format: Option<PageFormat>,
     pub(super) paging: Paging,
@@ -72,26 +73,55 @@ impl LowerTiers {
     pub(crate) fn open(
         config: &WorkerConfig,
         hello: &Hello,
-        sizes: &TierSizes,
+        sizes: TierSizes,
         buffers: HostPool,
         metrics: TierMetrics,
     ) -> Result<Self> {
         let paging = Paging::new(hello.capacity.page_tokens, &hello.cache_groups);
-        let mut tiers = Self {
-            transit_pages: sizes.transit_pages,
-            format: PageFormat::new(&hello.fingerprint, buffers.layout()),
+        let mut tiers = Self::without_disk(&hello.fingerprint, paging, sizes, buffers, metrics);
+        tiers.disk = tiers.open_disk(config)?;
+        Ok(tiers)
+    }
+
+    /// Gives up these tiers' memory and files for empty ones of another fingerprint. It blocks.
+    ///
+    /// The engine must have let go of them. Reads that are still under way stay with the old tiers, and only miss.
+    pub(crate) fn reopen(&self, config: &WorkerConfig, fingerprint: &str) -> Self {
+        if let Some(host) = &self.host {
+            host.clear();
+        }
+        if let Some(disk) = &self.disk {
+            futures::executor::block_on(disk.close());
+        }
+        let (paging, buffers, metrics) = (self.paging.clone(), self.buffers.clone(), self.metrics.clone());
+        let mut tiers = Self::without_disk(fingerprint, paging, self.sizes, buffers, metrics);
+        match tiers.open_disk(config) {
+            Ok(disk) => tiers.disk = disk,
+            Err(error) => tracing::warn!("going on without --kv-disk: {error}"),
+        }
+        tiers
+    }
+
+    fn without_disk(
+        fingerprint: &str,
+        paging: Paging,
+        sizes: TierSizes,
+        buffers: HostPool,
+        metrics: TierMetrics,
+    ) -> Self {
+        Self {
+            sizes,
+            format: PageFormat::new(fingerprint, buffers.layout()),
             host: (sizes.host_pages > 0).then(|| HostTier::new(sizes.host_pages, &paging)),
             disk: None,
             buffers,
             paging,
             metrics,
-        };
-        tiers.disk = tiers.open_disk(config, sizes)?;
-        Ok(tiers)
+        }
     }
 
     /// A folder that cannot be there is a mistake in the settings. Any other trouble only costs the tier.
-    fn open_disk(&self, config: &WorkerConfig, sizes: &TierSizes) -> Result<Option<DiskTier>> {
+    fn open_disk(&self, config: &WorkerConfig) -> Result<Option<DiskTier>> {
         let (Some(folder), Some(tokens)) = (&config.kv_disk, config.kv_disk_tokens) else { return Ok(None) };
         let Some(format) = self.format else {
             tracing::warn!(
@@ -100,8 +130,10 @@ impl LowerTiers {
             return Ok(None);
         };
         let capacity = self.paging.tier_pages(tokens.get());
-        let most_queued =
-            QueuedPages { of_kv: sizes.transit_pages / 2, of_snapshots: sizes.queued_snapshot_pages };
+        let most_queued = QueuedPages {
+            of_kv: self.sizes.transit_pages / 2,
+            of_snapshots: self.sizes.queued_snapshot_pages,
+        };
         let settings = DiskSettings { folder, format, capacity, most_queued };
         match DiskTier::open(&settings, &self.paging, &self.buffers) {
             Ok(disk) => Ok(Some(disk)),

@@ -97,16 +97,32 @@ impl Drop for Serving<'_> {
 }
 
 impl Transfers {
-    pub(crate) fn new(tiers: Arc<LowerTiers>, dialler: LinkDialler, events: Sender<Event>) -> Self {
-        let batch_pages = tiers.transit_pages / BATCHES_IN_TRANSIT;
-        let pool = PoolStore { events, buffers: tiers.buffers.clone(), batch_pages };
+    pub(crate) fn new(
+        tiers: Arc<LowerTiers>,
+        dialler: LinkDialler,
+        events: Sender<Event>,
+        instance: u64,
+    ) -> Self {
+        let batch_pages = tiers.sizes.transit_pages / BATCHES_IN_TRANSIT;
+        let pool = PoolStore { events, instance, buffers: tiers.buffers.clone(), batch_pages };
         Self { tiers, pool, dialler, rates: Rates::default(), serving: AtomicUsize::new(0) }
     }
 
+    /// Those of the worker once it has switched its weights, and become this instance.
+    pub(crate) fn successor(&self, tiers: Arc<LowerTiers>, instance: u64) -> Self {
+        Self::new(tiers, self.dialler.clone(), self.pool.events.clone(), instance)
+    }
+
+    /// It knows no rate for adapters.
     pub(crate) fn rates(&self) -> CopyRates {
         let now = Instant::now();
         let of = |rate: &Mutex<Rate>| lock(rate).bytes_per_second(now);
-        CopyRates { host: of(&self.rates.host), disk: of(&self.rates.disk), peer: of(&self.rates.peer) }
+        CopyRates {
+            host: of(&self.rates.host),
+            disk: of(&self.rates.disk),
+            peer: of(&self.rates.peer),
+            adapter: 0.0,
+        }
     }
 
     pub(super) fn begin_serving(&self) -> Serving<'_> {
@@ -118,9 +134,8 @@ impl Transfers {
         self.serving.load(Ordering::Relaxed) > 0
     }
 
-    /// If the driver has ended, the process is about to.
     pub(crate) fn tell(&self, event: TransferEvent) {
-        self.pool.events.send(Event::Transfer(event)).ok();
+        self.pool.tell(event);
     }
 
     /// Brings in what the lower tiers have of the pages that a sequence waits for.

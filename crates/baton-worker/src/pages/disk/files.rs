@@ -94,6 +94,11 @@ impl Files {
         Ok(files)
     }
 
+    /// If that fails, the next tier only takes other files.
+    pub(super) fn unlock(&self) {
+        self.index.unlock().ok();
+    }
+
     /// The record of each slot that has been used, or `None` where that is damaged.
     pub(super) fn records(&self) -> Vec<Option<Record>> {
         let (mut reader, mut bytes) = (BufReader::new(&self.index), [0; RECORD_BYTES]);

@@ -143,6 +143,12 @@ impl DiskTier {
         wait.await.ok();
     }
 
+    /// Ends its writes, and lets another tier take its files. What it then reads there fails its checksum.
+    pub(super) async fn close(&self) {
+        self.flush().await;
+        self.files.unlock();
+    }
+
     async fn read_one(&self, name: PageName, mut buffer: HostPage) -> Option<Page> {
         let Entry { slot, contents } = self.state().index.get(name)?.clone();
         let checksum = match contents {

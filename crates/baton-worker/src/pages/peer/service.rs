@@ -9,17 +9,19 @@ use baton_proto::link::wire::{self, pages_server};
 use futures::channel::mpsc;
 use futures::stream::{BoxStream, StreamExt};
 use futures::{SinkExt, TryFutureExt};
+use tokio::sync::watch;
 use tonic::codegen::Bytes;
 use tonic::{Request, Response, Status};
 
 use super::{PARALLEL_CHECKSUMS, name_from_wire};
+use crate::driver::Served;
 use crate::pages::format::PageFormat;
 use crate::pages::{Page, PageStore, Transfers};
 
 #[derive(Default)]
 pub(crate) struct PageService {
     /// Set once the model has loaded.
-    pub(crate) transfers: OnceLock<Arc<Transfers>>,
+    pub(crate) served: OnceLock<watch::Receiver<Served>>,
 }
 
 /// A request that has been checked.
@@ -31,7 +33,7 @@ struct Asked {
 
 impl PageService {
     fn check(&self, names: Option<wire::PageNames>) -> Result<Asked, Status> {
-        let transfers = self.transfers.get().cloned();
+        let transfers = self.served.get().map(|served| Arc::clone(&served.borrow().transfers));
         let transfers =
             transfers.ok_or_else(|| Status::unavailable("the worker is still loading its model"))?;
         let wire::PageNames { format, hashes, groups } = names.unwrap_or_default();
@@ -63,7 +65,8 @@ impl pages_server::Pages for PageService {
     ) -> Result<Response<wire::FindPagesResponse>, Status> {
         let Asked { transfers, names, .. } = self.check(request.into_inner().names)?;
         let in_pool = transfers.pool.find(names.clone()).await;
-        let in_pool = in_pool.ok_or_else(|| Status::unavailable("the worker is stopping"))?;
+        let in_pool =
+            in_pool.ok_or_else(|| Status::unavailable("the worker is stopping, or switching its weights"))?;
         let held =
             names.into_iter().zip(in_pool).map(|(name, in_pool)| in_pool || transfers.tiers.can_give(name));
         Ok(Response::new(wire::FindPagesResponse { held: held.collect() }))

@@ -1,0 +1,97 @@
+//! The routers that are linked, and what each has yet to be told.
+
+use std::collections::HashMap;
+
+use baton_core::{Report, Result};
+use baton_engine::JobKey;
+use baton_proto::link::{Answer, Found, Update};
+use tokio::sync::mpsc;
+
+struct Link {
+    updates: mpsc::Sender<Update>,
+    /// For the next update.
+    reports: Vec<(u64, Report)>,
+    prefetched: Vec<u64>,
+    answers: Vec<Answer>,
+    /// What it last said. A router of an earlier release never says.
+    holds_switch: Option<bool>,
+}
+
+/// What is meant for a link that has ended goes nowhere.
+#[derive(Default)]
+pub(super) struct Links(HashMap<u64, Link>);
+
+impl Links {
+    pub(super) fn insert(&mut self, link: u64, updates: mpsc::Sender<Update>) {
+        let (reports, prefetched, answers) = Default::default();
+        self.0.insert(link, Link { updates, reports, prefetched, answers, holds_switch: None });
+    }
+
+    pub(super) fn remove(&mut self, link: u64) {
+        self.0.remove(&link);
+    }
+
+    /// Each router gets the updates that have been sent, and then the end of its stream.
+    pub(super) fn end_all(&mut self) {
+        self.0.clear();
+    }
+
+    pub(super) fn contains(&self, link: u64) -> bool {
+        self.0.contains_key(&link)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn report(&mut self, key: JobKey, report: Report) {
+        if let Some(link) = self.0.get_mut(&key.link) {
+            link.reports.push((key.id, report));
+        }
+    }
+
+    pub(super) fn acknowledge_prefetch(&mut self, key: JobKey) {
+        if let Some(link) = self.0.get_mut(&key.link) {
+            link.prefetched.push(key.id);
+        }
+    }
+
+    pub(super) fn answer(&mut self, key: JobKey, outcome: Result<Found>) {
+        if let Some(link) = self.0.get_mut(&key.link) {
+            link.answers.push(Answer { id: key.id, outcome });
+        }
+    }
+
+    pub(super) fn set_hold(&mut self, link: u64, holds: bool) {
+        if let Some(link) = self.0.get_mut(&link) {
+            link.holds_switch = Some(holds);
+        }
+    }
+
+    /// Whether some router may still bring a stream back.
+    pub(super) fn hold_switch(&self) -> bool {
+        self.0.values().any(|link| link.holds_switch == Some(true))
+    }
+
+    /// Whether some router would not say so.
+    pub(super) fn may_not_hold_switch(&self) -> bool {
+        self.0.values().any(|link| link.holds_switch.is_none())
+    }
+
+    /// Sends every link `common`, with what is for that link alone. Removes and returns those that cannot take it.
+    pub(super) fn send(&mut self, common: &Update) -> Vec<u64> {
+        let is_lost = |id: &u64, link: &mut Link| {
+            let sent = link.updates.try_send(Update {
+                reports: std::mem::take(&mut link.reports),
+                prefetched: std::mem::take(&mut link.prefetched),
+                answers: std::mem::take(&mut link.answers),
+                ..common.clone()
+            });
+            if matches!(sent, Err(mpsc::error::TrySendError::Full(_))) {
+                tracing::warn!(link = id, "dropping a router that has fallen too far behind");
+            }
+            sent.is_err()
+        };
+        self.0.extract_if(is_lost).map(|(id, _)| id).collect()
+    }
+}
