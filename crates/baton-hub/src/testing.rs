@@ -79,6 +79,11 @@ impl MockHub {
         self.state.lock().unwrap()
     }
 
+    /// What `HF_ENDPOINT` must be for another process to use it.
+    pub fn endpoint(&self) -> &str {
+        &self.endpoint
+    }
+
     /// The settings of a machine that uses this hub, and keeps its cache in `cache`.
     pub fn settings(&self, cache: &Path) -> HubSettings {
         let (cache, endpoint) = (cache.to_owned(), self.endpoint.clone());

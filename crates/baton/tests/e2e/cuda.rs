@@ -8,10 +8,10 @@ use tokio::process::Command;
 
 use self::emulator::{Environment, LIBRARIES};
 use crate::caller::{ask, continue_ids};
-use crate::diffusion;
 use crate::equivalence::Plain;
 use crate::pages::peers_are_equivalent;
 use crate::process::{Server, baton, real_model, serve_command, tiny, worker_command};
+use crate::{diffusion, fine_tunes};
 
 fn cuda_worker(environment: &Environment, ranks: usize, flags: &[&str]) -> Command {
     let mut command = worker_command(&tiny("llama"), flags);
@@ -44,6 +44,17 @@ async fn equivalence_holds_on_two_cards_with_a_draft_model() {
 #[tokio::test]
 async fn equivalence_holds_on_four_cards() {
     equivalence_holds(4, "off").await;
+}
+
+#[tokio::test]
+async fn equivalence_holds_for_adapters_and_after_a_switch_of_weights() {
+    let environment = emulator::environment(&LIBRARIES, &[]);
+    let workers = |model: &str, flags: &[&str]| {
+        let mut command = worker_command(model, flags);
+        command.arg("--device=cuda").envs(environment.clone());
+        command
+    };
+    fine_tunes::a_switched_worker_is_equivalent_to_a_fresh_one(&workers, "llama", &[]).await;
 }
 
 /// The first worker's pool is small, so most pages come from the host tier that it has by default.

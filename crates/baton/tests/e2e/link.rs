@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 
-use baton_core::{JobSpec, Load, PageEvent, PageHash, Report, Task};
+use baton_core::{JobSpec, Load, PageEvent, PageHash, Report, Result, Task};
+use baton_proto::link::wire::admin_command::Kind;
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::wire::link_response::Message;
 use baton_proto::link::wire::worker_client::WorkerClient;
-use baton_proto::link::{Hello, MAX_MESSAGE_BYTES, Peer, Prefetch, Update, wire};
+use baton_proto::link::{Found, Hello, MAX_MESSAGE_BYTES, Peer, Prefetch, Update, wire};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Streaming;
@@ -47,12 +48,30 @@ impl Link {
     }
 
     async fn update(&mut self) -> Update {
-        let message = patiently("an update", self.messages.message()).await.unwrap().unwrap().message;
+        self.update_or_end().await.expect("the worker ended the link")
+    }
+
+    async fn update_or_end(&mut self) -> Option<Update> {
+        let message = patiently("an update", self.messages.message()).await.unwrap()?.message;
         let Some(Message::Update(update)) = message else { panic!() };
         let mut update = Update::try_from(update).unwrap();
         (self.fault)(&mut update.reports);
         self.load = update.load;
-        update
+        Some(update)
+    }
+
+    /// The answer to an admin command. `None` if the worker ends the link instead, as it does after a switch.
+    pub(crate) async fn ask(&mut self, kind: Kind) -> Option<Result<Found>> {
+        for command in
+            [Command::HoldSwitch(false), Command::Admin(wire::AdminCommand { id: 0, kind: Some(kind) })]
+        {
+            self.commands.send(command.into()).unwrap();
+        }
+        loop {
+            if let Some(answer) = self.update_or_end().await?.answers.pop() {
+                return Some(answer.outcome);
+            }
+        }
     }
 
     /// Returns how many pages the worker had stored by the time that it acknowledged the prefetch.

@@ -12,6 +12,7 @@ mod diffusion;
 mod doctor;
 mod equivalence;
 mod features;
+mod fine_tunes;
 mod fuzz;
 mod golden;
 mod handoff;
