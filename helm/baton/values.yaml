@@ -70,6 +70,19 @@ poolDefaults:
   modelVolume: {}
   # The checkpoint's folder or GGUF file inside that volume.
   modelPath: .
+  # The LoRA adapters that each worker starts with, from a name to a hub id or a folder, such as
+  # {support: /sources/support}. A pool's own replace these.
+  adapters: {}
+  # The folders and hub owners that `baton adapter add` and `baton update` may name, such as [/sources, my-team].
+  allowSources: []
+  # A volume that holds adapters and new checkpoints. Workers see it read-only, at /sources.
+  sourceVolume: {}
+  # How many adapters a worker's device holds at once, and the MiB of each such slot on each GPU.
+  # Default: the worker's own, which is 8 slots if adapters or allowSources is set, each for LoRA rank 64.
+  adapterSlots: null
+  adapterMib: null
+  # The MiB of all adapters in a worker's host memory. Default: an eighth of its memory.
+  adapterHostMib: null
   # A volume for downloads and compiled kernels. Default: an emptyDir, which goes with its pod.
   cacheVolume: {}
   # How long a worker may take to download and load its model.

@@ -94,6 +94,7 @@ def check_the_chart_writes_only_known_settings(*names: str) -> None:
 def main() -> None:
     check_the_chart_writes_only_known_settings("gpu", "production")
     check_the_chart_writes_only_known_settings("roles")
+    check_the_chart_writes_only_known_settings("adapters")
     with ExitStack() as stack:
         worker = stack.enter_context(baton("worker", f"--model={MODEL}", "--device=cpu"))
         router = stack.enter_context(baton("router", "--worker", worker.address))

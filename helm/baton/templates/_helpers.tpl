@@ -36,8 +36,8 @@ labels:
 {{- range .Values.pools -}}
 {{- if has .name $names }}{{ fail (printf "two pools are named %s; give each its own name" .name) }}{{ end -}}
 {{- $pool := mergeOverwrite (deepCopy $.Values.poolDefaults) (deepCopy .) -}}
-{{- /* A volume has one source, so a pool's replaces the default instead of joining it. */ -}}
-{{- range $key, $volume := pick . "modelVolume" "cacheVolume" "kvDiskVolume" }}{{ $_ := set $pool $key $volume }}{{ end -}}
+{{- /* A volume has one source and an adapter one base model, so a pool's replace the defaults instead of joining them. */ -}}
+{{- range $key, $own := pick . "modelVolume" "cacheVolume" "kvDiskVolume" "sourceVolume" "adapters" }}{{ $_ := set $pool $key $own }}{{ end -}}
 {{- $names = append $names .name -}}
 {{- $pools = append $pools $pool -}}
 {{- end -}}
@@ -61,6 +61,29 @@ kv-host-tokens: {{ int64 .kvHostTokens }}
 {{- if .kvDiskTokens }}
 kv-disk: /var/cache/baton-kv/pages
 kv-disk-tokens: {{ int64 .kvDiskTokens }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a pool, and gives the settings for its adapters and its allowed sources as YAML. */}}
+{{- define "baton.adapterSettings" -}}
+{{- range concat (values (.adapters | default dict)) (.allowSources | default list) }}
+{{- if and (regexMatch "^/sources(/|$)" .) (not $.sourceVolume) }}
+{{- fail (printf "pool %s names %s and has no sourceVolume; set that too" $.name .) }}
+{{- end }}
+{{- end }}
+{{- with .adapters }}
+adapter:
+  {{- range $name, $source := . }}
+  - {{ printf "%s=%s" $name $source | quote }}
+  {{- end }}
+{{- end }}
+{{- with .allowSources }}
+allow-source: {{ toJson . }}
+{{- end }}
+{{- range $key, $size := dict "adapter-slots" .adapterSlots "adapter-mib" .adapterMib "adapter-host-mib" .adapterHostMib }}
+{{- if not (kindIs "invalid" $size) }}
+{{ $key }}: {{ int64 $size }}
+{{- end }}
 {{- end }}
 {{- end }}
 

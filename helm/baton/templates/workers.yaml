@@ -7,7 +7,7 @@
 {{- if .modelVolume }}
 {{- $own = mergeOverwrite $own (dict "model" (printf "/model/%s" .modelPath | clean) "model-name" .model) }}
 {{- end }}
-{{- $all := mergeOverwrite (include "baton.sharedSettings" $ | fromYaml) $own (include "baton.cacheSettings" . | fromYaml) .settings }}
+{{- $all := mergeOverwrite (include "baton.sharedSettings" $ | fromYaml) $own (include "baton.cacheSettings" . | fromYaml) (include "baton.adapterSettings" . | fromYaml) .settings }}
 {{- $settings := include "baton.toml" $all | trim }}
 {{- $drainSeconds := get $all "drain-seconds" }}
 {{- $resources := deepCopy .resources }}
@@ -81,6 +81,9 @@ spec:
             {{- if .modelVolume }}
             - {name: model, mountPath: /model, readOnly: true}
             {{- end }}
+            {{- if .sourceVolume }}
+            - {name: sources, mountPath: /sources, readOnly: true}
+            {{- end }}
             {{- include "baton.secretMounts" $secrets | trim | nindent 12 }}
       volumes:
         - {name: config, configMap: {name: {{ $name }}}}
@@ -93,6 +96,9 @@ spec:
         {{- end }}
         {{- with .modelVolume }}
         - {{ merge (dict "name" "model") . | toJson }}
+        {{- end }}
+        {{- with .sourceVolume }}
+        - {{ merge (dict "name" "sources") . | toJson }}
         {{- end }}
         {{- include "baton.secretVolumes" $secrets | trim | nindent 8 }}
 ---
