@@ -82,6 +82,16 @@ enum Command {
     },
     /// Show a router's workers
     Status(Flags<ClientConfig>),
+    /// Add, remove or list LoRA adapters while the fleet serves
+    #[command(subcommand)]
+    Adapter(client::AdapterCommand),
+    /// Move a model's workers to new weights, one after another, and print the new revision
+    Update {
+        #[command(flatten)]
+        args: client::UpdateArgs,
+        #[command(flatten)]
+        client: Flags<ClientConfig>,
+    },
     /// Put load on a router or an OpenAI-compatible server, and report throughput and latency
     Bench {
         #[command(flatten)]
@@ -143,6 +153,10 @@ fn execute(cli: Cli) -> Result<ExitCode> {
             block_on(Some(1), client::batch(&sources.extract(&client)?, args))?
         }
         Command::Status(client) => block_on(Some(1), client::status(&sources.extract(&client)?))?,
+        Command::Adapter(command) => block_on(Some(1), client::adapter(&sources, command))?,
+        Command::Update { args, client } => {
+            block_on(Some(1), client::update(&sources.extract(&client)?, args))?
+        }
         Command::Bench { client, args } => {
             block_on(Some(1), client::bench(&sources.extract(&client)?, &args))?
         }

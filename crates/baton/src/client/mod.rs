@@ -1,20 +1,27 @@
 //! The commands that call a router.
 
+mod adapter;
 mod batch;
+mod source;
 mod status;
 mod talk;
+mod update;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail};
 use baton_client::{Client, ErrorKind, Options};
 use baton_edge::{ClientTls, TlsFiles};
+use baton_proto::v1::inference_client::InferenceClient;
+use baton_proto::v1::{ListModelsRequest, Model};
 use serde::{Deserialize, Serialize};
 use tonic::transport::Endpoint;
 
+pub(crate) use self::adapter::{AdapterCommand, adapter};
 pub(crate) use self::batch::{BatchArgs, batch};
 pub(crate) use self::status::status;
 pub(crate) use self::talk::{GenerateArgs, RequestArgs, chat, generate};
+pub(crate) use self::update::{UpdateArgs, update};
 
 #[derive(Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -55,6 +62,12 @@ impl ClientConfig {
         // A person wants to hear of a refusal at once, and a benchmark counts it.
         options.retry_refusals = false;
         Ok(Client::with_endpoints(endpoints, options)?)
+    }
+
+    async fn list_models(&self, client: &Client) -> Result<Vec<Model>> {
+        let listing = client
+            .call(|router| async { InferenceClient::new(router).list_models(ListModelsRequest {}).await });
+        Ok(listing.await.map_err(|error| self.explain(error))?.models)
     }
 
     fn tls_files(&self) -> TlsFiles<'_> {

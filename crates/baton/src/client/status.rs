@@ -28,6 +28,9 @@ pub(crate) async fn status(config: &ClientConfig) -> Result<()> {
         "HOST",
         "DISK",
         "PREEMPTED",
+        "ADAPTERS",
+        "SLOTS USED",
+        "REVISION",
         "FINGERPRINT",
     ]);
     table.add_rows(fleet.workers.into_iter().map(row));
@@ -64,6 +67,9 @@ fn row(worker: WorkerStatus) -> Vec<String> {
         fill(worker.host),
         fill(worker.disk),
         worker.preemptions.to_string(),
+        worker.host_adapters.to_string(),
+        format!("{}/{}", worker.device_adapters, worker.adapter_slots),
+        worker.revision,
         worker.fingerprint,
     ]
 }

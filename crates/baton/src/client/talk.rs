@@ -4,9 +4,8 @@ use std::io::{IsTerminal, Write};
 
 use anyhow::Result;
 use baton_client::{Client, Event};
-use baton_proto::v1::inference_client::InferenceClient;
 use baton_proto::v1::{
-    ChatOptions, FinishReason, GenerateRequest, ListModelsRequest, Message, Priority, Sampling, Summary,
+    ChatOptions, FinishReason, GenerateRequest, Message, Priority, Sampling, Started, Summary,
 };
 use clap::Args;
 use futures::TryStreamExt;
@@ -17,9 +16,12 @@ use super::ClientConfig;
 
 #[derive(Args)]
 pub(crate) struct RequestArgs {
-    /// The model to ask, if the router serves several
+    /// The model or adapter to ask [default: the only base model]
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
+    /// Fail unless this revision answers, as `baton status` or `baton adapter list` shows it
+    #[arg(long, value_name = "REVISION")]
+    revision: Option<String>,
     /// A system message
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
@@ -59,6 +61,7 @@ impl RequestArgs {
         };
         GenerateRequest {
             model: self.model.unwrap_or_default(),
+            revision: self.revision.unwrap_or_default(),
             messages: self.system.map(|content| message("system", content)).into_iter().collect(),
             max_tokens: self.max_tokens,
             sampling: Some(Sampling {
@@ -90,9 +93,7 @@ pub(crate) async fn generate(config: &ClientConfig, args: GenerateArgs) -> Resul
 pub(crate) async fn chat(config: &ClientConfig, args: RequestArgs) -> Result<()> {
     let client = config.client()?;
     // Finds a wrong address or key before the first question has been typed.
-    let listing =
-        client.call(|router| async { InferenceClient::new(router).list_models(ListModelsRequest {}).await });
-    listing.await.map_err(|error| config.explain(error))?;
+    config.list_models(&client).await?;
     let mut request = args.into_request(config);
     request.chat = Some(ChatOptions { truncate_history: true, ..ChatOptions::default() });
     let interactive = std::io::stdin().is_terminal();
@@ -137,10 +138,11 @@ async fn stream(
     answer: &mut String,
 ) -> Result<()> {
     let mut events = client.generate(request);
-    let (mut seed, mut reason, mut output) = (0, FinishReason::Unspecified, std::io::stdout());
+    let (mut started, mut reason, mut output) =
+        (Started::default(), FinishReason::Unspecified, std::io::stdout());
     while let Some(event) = events.try_next().await.map_err(|error| config.explain(error))? {
         match event {
-            Event::Started(started) => seed = started.seed,
+            Event::Started(event) => started = event,
             Event::Delta(delta) => {
                 eprint!("{}", delta.reasoning);
                 output.write_all(delta.text.as_bytes())?;
@@ -151,7 +153,7 @@ async fn stream(
             Event::Summary(summary) => {
                 writeln!(output)?;
                 if std::io::stderr().is_terminal() {
-                    eprintln!("{}", describe(&summary, seed, reason));
+                    eprintln!("{}", describe(&summary, &started, reason));
                 }
             }
         }
@@ -159,12 +161,14 @@ async fn stream(
     Ok(())
 }
 
-fn describe(summary: &Summary, seed: u64, reason: FinishReason) -> String {
+fn describe(summary: &Summary, started: &Started, reason: FinishReason) -> String {
     let mut parts = vec![
         format!("{} tokens at {:.0}/s", summary.completion_tokens, summary.decode_tokens_per_second),
         format!("{} of {} prompt tokens cached", summary.cached_tokens, summary.prompt_tokens),
-        format!("seed {seed}"),
+        format!("seed {}", started.seed),
     ];
+    // A router of an earlier release names none.
+    parts.extend((!started.revision.is_empty()).then(|| format!("revision {}", started.revision)));
     parts.extend((summary.handoffs > 0).then(|| format!("hand-offs: {}", summary.handoffs)));
     parts.extend(match reason {
         FinishReason::MaxTokens => Some("cut at max-tokens".into()),
