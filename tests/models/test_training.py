@@ -1,0 +1,44 @@
+"""examples/train.py against a real fleet. The example itself checks that Score repeats each rollout's bits."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+TINY = str(ROOT / "tests/fixtures/models/llama")
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def router(model, tmp_path):
+    command = [os.environ["BATON"], "serve", f"--model={model}", f"--allow-source={tmp_path}"]
+    command += ["--workers=2", "--kv-tokens=4096", "--listen=127.0.0.1:0", "--http-listen=127.0.0.1:0"]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("BATON")}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+        try:
+            listening, _http, ready = (process.stdout.readline().split() for _ in range(3))
+            assert ready == ["ready"]
+            yield listening[-1]
+        finally:
+            process.terminate()
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [(TINY, ["--steps=40"]), (TINY, ["--whole-model", "--learning-rate=2e-3"]), (SMOL, [])],
+    ids=["tiny-adapter", "tiny-whole", "smol-adapter"],
+)
+def test_training_raises_the_reward(model, flags, router, tmp_path):
+    command = [sys.executable, ROOT / "examples/train.py", model, tmp_path, f"--router={router}", *flags]
+    output = subprocess.check_output(command, text=True)
+    print(output)
+    steps = re.findall(r"reward (\S+) gap (\S+) (\S+)", output)
+    rewards, gaps, revisions = zip(*steps, strict=True)
+    assert float(rewards[-1]) > 3 * float(rewards[0])
+    # Stale weights in the fleet would show here.
+    assert max(map(float, gaps)) < 0.1
+    assert len(set(revisions)) > len(revisions) // 2
