@@ -88,12 +88,22 @@ async fn a_key_may_do_what_its_entry_says_for_as_long_as_the_file_lists_it() {
         assert_eq!(request.send().await.unwrap().status(), status, "{path} with {key:?}");
     }
 
-    for (arguments, key, allowed) in
-        [("generate Hi --max-tokens=1", BOB, true), ("status", BOB, false), ("status", ADMIN, true)]
-    {
+    for (arguments, key, allowed) in [
+        ("generate Hi --max-tokens=1", BOB, true),
+        ("status", BOB, false),
+        ("status", ADMIN, true),
+        ("adapter list", BOB, true),
+    ] {
         let mut command = baton(&arguments.split(' ').collect::<Vec<_>>());
         command.env("BATON_ROUTER", &server.address).env("BATON_API_KEY", key);
         assert_eq!(run(command, "").await.0, allowed, "{arguments} with {key}");
+    }
+
+    for arguments in ["adapter add tuned /none", "adapter remove tuned", "update /none"] {
+        let mut command = baton(&arguments.split(' ').collect::<Vec<_>>());
+        command.args(["--router", &server.address, "--api-key", BOB]);
+        let error = run(command, "").await.2;
+        assert!(error.contains("(PermissionDenied)"), "{arguments}: {error}");
     }
 
     files.write("keys.toml", &format!("\u{feff}{}", keys().replace(ALICE, SECRET).replace('\n', "\r\n")));

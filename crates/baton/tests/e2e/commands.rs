@@ -2,16 +2,9 @@
 
 use rustix::process::Signal;
 use tokio::net::TcpStream;
-use tokio::process::Command;
 
 use crate::caller::{ask, continue_ids};
 use crate::process::{Server, baton, eventually, run, send, serve_command, tiny, worker_command};
-
-async fn children(parent: &Server) -> Vec<u32> {
-    let mut pgrep = Command::new("pgrep");
-    pgrep.args(["-P", &parent.pid().to_string()]);
-    run(pgrep, "").await.1.lines().map(|pid| pid.parse().unwrap()).collect()
-}
 
 #[tokio::test]
 async fn serve_restarts_a_worker_and_leaves_no_child_behind() {
@@ -19,9 +12,9 @@ async fn serve_restarts_a_worker_and_leaves_no_child_behind() {
         let mut server = Server::start(&mut serve_command(&["--workers=2", "--model", &tiny("llama")])).await;
         assert!(server.line("  grpcurl -plaintext -d ").await.ends_with("baton.v1.Inference/Generate"));
         server.await_ready_workers(2).await;
-        let first = children(&server).await;
+        let first = server.children().await;
         send(first[0], Signal::KILL);
-        let replaced = async || children(&server).await.iter().any(|child| !first.contains(child));
+        let replaced = async || server.children().await.iter().any(|child| !first.contains(child));
         eventually("a restart", async || replaced().await.then_some(())).await;
         server.await_ready_workers(2).await;
 
@@ -39,7 +32,12 @@ async fn what_cannot_start_says_why_in_one_line() {
     let taken = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let (taken, empty, llama) =
         (taken.local_addr().unwrap().to_string(), tempfile::tempdir().unwrap(), tiny("llama"));
+    let adapter = baton_fixtures::adapter_path("lora-llama").display().to_string();
+    let (named, unnamed) = (format!("--adapter=tuned={adapter}"), format!("--adapter={adapter}"));
     for (command, words) in [
+        (serve_command(&["--model", &adapter]), "as --model, and add --adapter NAME="),
+        (serve_command(&["--model", &tiny("phi3"), &named]), "it was trained on llama"),
+        (serve_command(&["--model", &llama, &unnamed]), "NAME=SOURCE"),
         (serve_command(&["--model", empty.path().to_str().unwrap()]), "config.json"),
         (serve_command(&["--model", &llama, "--tensor-parallel=3"]), "1, 2"),
         (serve_command(&["--model", &llama, "--listen", &taken]), "already in use"),

@@ -59,6 +59,25 @@ pub(crate) async fn drain(router: &Server, worker: &Server, undo: bool) {
     eventually("the drain state", async || done().await.then_some(())).await;
 }
 
+/// Reads what is left of a stream whose router has died, and gets the rest from `router`. Gives the whole choices.
+pub(crate) async fn resume(mut broken: Call, router: &Server, request: &GenerateRequest) -> Vec<Choice> {
+    while broken.next().await.is_ok_and(|more| more) {}
+    assert_eq!(broken.summary, None);
+    broken.choices.resize(request.n.unwrap_or(1) as usize, Choice::default());
+    let received = |choice: &Choice| Received {
+        token_ids: choice.token_ids.clone(),
+        unmask_steps: choice.unmask_steps.clone(),
+    };
+    let resume = Resume {
+        resume_token: broken.started.resume_token,
+        choices: broken.choices.iter().map(received).collect(),
+    };
+    let mut resumed = router.open(GenerateRequest { resume: Some(resume), ..request.clone() }).await;
+    resumed.choices = broken.choices.into_iter().map(|choice| Choice { finished: None, ..choice }).collect();
+    resumed.finish().await;
+    resumed.choices
+}
+
 /// Checks that `requests` give the same choices, however their worker or their router is lost.
 pub(crate) async fn survive_every_loss(model: &str, flags: &[&str], requests: &[GenerateRequest]) {
     let spare = Server::worker(model, flags).await;
@@ -95,24 +114,8 @@ pub(crate) async fn survive_every_loss(model: &str, flags: &[&str], requests: &[
     let router = Server::router(&[&spare], &[]).await;
     let calls = open_all(&router, requests).await;
     router.signal(Signal::KILL);
-    for ((mut broken, request), expected) in calls.into_iter().zip(requests).zip(&expected) {
-        while broken.next().await.is_ok_and(|more| more) {}
-        assert_eq!(broken.summary, None);
-        broken.choices.resize(expected.choices.len(), Choice::default());
-        let received = |choice: &Choice| Received {
-            token_ids: choice.token_ids.clone(),
-            unmask_steps: choice.unmask_steps.clone(),
-        };
-        let resume = Resume {
-            resume_token: broken.started.resume_token,
-            choices: broken.choices.iter().map(received).collect(),
-        };
-        let mut resumed =
-            second_router.open(GenerateRequest { resume: Some(resume), ..request.clone() }).await;
-        resumed.choices =
-            broken.choices.into_iter().map(|choice| Choice { finished: None, ..choice }).collect();
-        resumed.finish().await;
-        assert_eq!(resumed.choices, expected.choices, "after a resume");
+    for ((broken, request), expected) in calls.into_iter().zip(requests).zip(&expected) {
+        assert_eq!(resume(broken, &second_router, request).await, expected.choices, "after a resume");
     }
     second_router.await_idle().await;
 }

@@ -24,3 +24,4 @@ mod quantized;
 mod releases;
 mod serving;
 mod telemetry;
+mod weights;

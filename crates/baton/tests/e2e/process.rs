@@ -146,6 +146,13 @@ impl Server {
         self.child.id().unwrap()
     }
 
+    /// The process ids of the workers of `serve`.
+    pub(crate) async fn children(&self) -> Vec<u32> {
+        let mut pgrep = Command::new("pgrep");
+        pgrep.args(["-P", &self.pid().to_string()]);
+        run(pgrep, "").await.1.lines().map(|pid| pid.parse().unwrap()).collect()
+    }
+
     pub(crate) fn signal(&self, signal: Signal) {
         send(self.pid(), signal);
     }

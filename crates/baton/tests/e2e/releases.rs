@@ -12,7 +12,9 @@ use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::process::Command;
 
 use crate::caller::{ask, continue_ids, seeded};
+use crate::handoff::drain;
 use crate::process::{Server, fixture, pair, router_command, tiny, worker_command};
+use crate::weights::{Sources, request};
 
 fn release_fixture(name: &str) -> PathBuf {
     fixture("").join("releases/57f9fe8").join(name)
@@ -206,6 +208,48 @@ async fn mixed_routers_fill_a_pool_with_cache_groups_to_the_same_length() {
         let choice = router.complete(request).await.unwrap().choices.remove(0);
         assert_eq!(40 + choice.token_ids.len(), 13 * 16, "{release:?}");
     }
+}
+
+#[tokio::test]
+#[ignore = "it needs the last release's binary"]
+async fn mixed_routers_both_follow_a_worker_to_its_new_weights() {
+    let sources = Sources::new();
+    let worker = Server::worker(&tiny("llama"), &[&sources.allow()]).await;
+    let (old, new) = (Release::Old.router(&[&worker]).await, Release::New.router(&[&worker]).await);
+    new.add_adapter("tuned", &sources.adapter(0)).await.unwrap();
+    let before = new.answer(request("llama", 1500)).await;
+    let mut begun = old.open(request("llama", 1500)).await;
+    new.update(&sources.checkpoint(0)).await.unwrap();
+    begun.finish().await;
+    assert!(begun.choices == before.choices);
+
+    let after = new.answer(request("llama", 1500)).await;
+    assert!(after.choices != before.choices);
+    old.await_ready_workers(1).await;
+    assert!(old.answer(request("llama", 1500)).await.choices == after.choices);
+    assert_eq!(old.complete(request("tuned", 1)).await.unwrap_err().code(), tonic::Code::NotFound);
+}
+
+#[tokio::test]
+#[ignore = "it needs the last release's binary"]
+async fn mixed_workers_get_only_the_jobs_and_the_weights_that_they_know() {
+    let sources = Sources::new();
+    let (old, new) =
+        (Release::Old.worker("llama").await, Server::worker(&tiny("llama"), &[&sources.allow()]).await);
+    let router = Release::New.router(&[&old, &new]).await;
+    assert_eq!(router.add_adapter("tuned", &sources.adapter(0)).await.unwrap().workers, 1);
+    let processed = GenerateRequest { processed_logprobs: true, ..request("llama", 8) };
+    for request in [request("tuned", 8), processed] {
+        let explained = GenerateRequest { explain: true, ..request };
+        for reply in futures::future::join_all((0..6).map(|_| router.complete(explained.clone()))).await {
+            let candidates = reply.unwrap().started.unwrap().candidates;
+            assert!(candidates.iter().map(|candidate| &candidate.worker).eq([&new.address]));
+        }
+    }
+    let refusal = router.update(&sources.checkpoint(0)).await.unwrap_err();
+    assert!(refusal.message().contains(&old.address), "{refusal}");
+    drain(&router, &new, false).await;
+    assert_eq!(router.answer(request("llama", 8)).await.choices[0].token_ids.len(), 8);
 }
 
 /// Passes one direction of a connection on, and returns all of it when it ends.
