@@ -4,12 +4,15 @@
 use std::ops::Range;
 
 use super::panels::{Bf16Matrix, Patches, block_bytes, read_block};
-use super::{BLOCK_INPUTS, CHUNK_INPUTS, InputView, TASK_PANELS};
+use super::{BLOCK_INPUTS, CHUNK_INPUTS, InputView, Lookahead, TASK_PANELS};
 use crate::lanes::{LANES, Lanes, Line, TILE_ROWS, lines_mut, prefetch_far, prefetch_near};
 use crate::tile::{Strided, Tile, Tiled, cover, tile_runs, widen};
 
 /// The words that `multiply` needs for staging.
 pub(super) const STAGING_WORDS: usize = TASK_PANELS * CHUNK_INPUTS * LANES;
+
+/// The pairs of inputs that a tile takes between two turns of a [`Lookahead`].
+const TURN_PAIRS: usize = 16;
 
 /// Sets `sums` to the products of `rows` of `inputs` and `panels`. With `WIDE`, the weights are widened to
 /// f32 as they are staged, which takes twice the stores but spares every tile the work.
@@ -22,6 +25,7 @@ pub(super) unsafe fn multiply<L: Lanes, const WIDE: bool>(
     (inputs, rows): (&InputView<'_>, Range<usize>),
     sums: Strided,
     staging: &mut [f32],
+    lookahead: &Lookahead,
 ) {
     let together = L::TILE_PANELS[TILE_ROWS - 1];
     let (runs, tiles) = (tile_runs(rows.len()), rows.len().div_ceil(TILE_ROWS));
@@ -29,6 +33,7 @@ pub(super) unsafe fn multiply<L: Lanes, const WIDE: bool>(
     let chunk_bytes = CHUNK_INPUTS / BLOCK_INPUTS * block_bytes(matrix.is_coded());
     let mut patches: [_; TASK_PANELS] =
         std::array::from_fn(|panel| matrix.patches((panels.start + panel).min(panels.end - 1)));
+    lookahead.spread_over(panels.len().div_ceil(together) * tiles * (matrix.inputs / 2).div_ceil(TURN_PAIRS));
     for chunk in 0..chunks {
         let columns = chunk * CHUNK_INPUTS..matrix.inputs.min((chunk + 1) * CHUNK_INPUTS);
         let pairs = columns.len() / 2;
@@ -63,6 +68,7 @@ pub(super) unsafe fn multiply<L: Lanes, const WIDE: bool>(
                     prefetch,
                     prefetch_step,
                     panel_bytes: matrix.panel_bytes(),
+                    lookahead,
                 };
                 // SAFETY: `count` panels of `pairs` pairs are staged; the rest is the caller's promise.
                 unsafe { cover(lanes, &work, height, 0..count) };
@@ -115,7 +121,7 @@ fn stage_chunk<L: Lanes, const WIDE: bool>(
 }
 
 /// Tiles of one height, one below the other.
-struct Staged<const WIDE: bool> {
+struct Staged<'a, const WIDE: bool> {
     staged: *mut f32,
     inputs: Strided,
     sums: Strided,
@@ -127,9 +133,10 @@ struct Staged<const WIDE: bool> {
     prefetch: *const u8,
     prefetch_step: usize,
     panel_bytes: usize,
+    lookahead: &'a Lookahead,
 }
 
-impl<const WIDE: bool> Tiled for Staged<WIDE> {
+impl<const WIDE: bool> Tiled for Staged<'_, WIDE> {
     #[inline(always)]
     unsafe fn tile<L: Lanes, const R: usize, const P: usize>(&self, lanes: L, first: usize) {
         let chunk_words = L::words(CHUNK_INPUTS);
@@ -139,17 +146,28 @@ impl<const WIDE: bool> Tiled for Staged<WIDE> {
         let mut inputs = self.inputs.with_stride(chunk_words);
         let mut sums = self.sums.with_stride(TASK_PANELS * LANES).skip(0, first * LANES);
         let mut prefetch = self.prefetch.wrapping_add(first * panel_bytes);
+        let turn_pairs = if self.lookahead.is_empty() { pairs } else { TURN_PAIRS };
         for _ in 0..tiles {
             // SAFETY: the caller's promise.
             unsafe {
                 let mut tile = if fresh { Tile::<L, R, P>::zero(lanes) } else { Tile::load(lanes, sums) };
-                for pair in 0..pairs {
-                    for panel in 0..P {
-                        prefetch_far(prefetch.wrapping_add(panel * panel_bytes));
+                let mut start = 0;
+                while start < pairs {
+                    self.lookahead.take_turn();
+                    let end = pairs.min(start + turn_pairs);
+                    for pair in start..end {
+                        for panel in 0..P {
+                            prefetch_far(prefetch.wrapping_add(panel * panel_bytes));
+                        }
+                        prefetch = prefetch.wrapping_add(prefetch_step);
+                        prefetch_near(inputs.skip(R, pair * R * L::PAIR_WORDS).start);
+                        tile.add_lines::<WIDE>(
+                            |panel| staged.line(panel, pair * pair_lines(WIDE)),
+                            inputs,
+                            pair,
+                        );
                     }
-                    prefetch = prefetch.wrapping_add(prefetch_step);
-                    prefetch_near(inputs.skip(R, pair * R * L::PAIR_WORDS).start);
-                    tile.add_lines::<WIDE>(|panel| staged.line(panel, pair * pair_lines(WIDE)), inputs, pair);
+                    start = end;
                 }
                 tile.store(sums);
             }

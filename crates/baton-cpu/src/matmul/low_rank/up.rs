@@ -1,0 +1,186 @@
+//! The product of narrow rows and their adapters' `up`s, inside the tasks of the base product.
+//!
+//! Each unit of a rank makes a dot product of its own, which is then added to the sum. One that went on from the
+//! sum would differ among kernel sets, since a quantized product's sum may be a denormal.
+
+use std::ops::Range;
+
+use baton_model::program::RANK_UNIT;
+
+use super::weights::UNIT_LINES;
+use super::{AdaptedRow, Group, GroupUpdate, LowRankSpace};
+use crate::lanes::{LANES, Lanes, Line, TILE_ROWS};
+use crate::matmul::RowOrder;
+use crate::matmul::lookahead::Lookahead;
+use crate::tile::{Strided, Tile, Tiled, cover};
+
+/// The narrow rows of one operation, or of one of its products.
+#[derive(Clone, Copy)]
+pub(crate) struct Narrowed<'a> {
+    space: &'a LowRankSpace,
+    groups: &'a [Group],
+    /// Those of the `groups`.
+    updates: &'a [GroupUpdate],
+    /// The place of the product's first row among the operation's.
+    first_row: usize,
+}
+
+/// Which sums one task of a product has, and how they lie.
+pub(in crate::matmul) struct TaskSums {
+    pub(in crate::matmul) rows: Range<usize>,
+    pub(in crate::matmul) panels: Range<usize>,
+    pub(in crate::matmul) order: RowOrder,
+    /// The lines from one row's sums to the next.
+    pub(in crate::matmul) stride: usize,
+}
+
+/// The part of a [`GroupUpdate`] that falls within one task.
+struct Piece<'a> {
+    update: &'a GroupUpdate,
+    /// Counted from the update's first.
+    panels: Range<usize>,
+    /// The line of a row's sums for the first of those.
+    first_line: usize,
+    /// Counted from the group's first.
+    rows: Range<usize>,
+}
+
+impl<'a> Narrowed<'a> {
+    /// # Safety
+    /// The adapters that `space` was sorted for stay in their slots while this lives.
+    pub(super) unsafe fn new(space: &'a LowRankSpace) -> Self {
+        Self { space, groups: &space.groups, updates: &space.updates, first_row: 0 }
+    }
+
+    /// The part for one expert or head, which has these `rows` of the operation. `None` if no adapter updates them.
+    pub(in crate::matmul) fn of_rows(self, rows: Range<usize>) -> Option<Self> {
+        let before = |edge| {
+            self.groups.partition_point(|group| (self.space.rows[group.rows.start].row as usize) < edge)
+        };
+        let groups = &self.groups[before(rows.start)..before(rows.end)];
+        let updates = &self.space.updates[groups.first()?.updates.start..groups.last()?.updates.end];
+        Some(Self { groups, updates, first_row: rows.start, ..self })
+    }
+
+    /// Lists the weights that [`Self::add_to`] will read.
+    pub(in crate::matmul) fn list_ups(&self, task: &TaskSums, lookahead: &mut Lookahead) {
+        for Piece { update, panels, .. } in self.pieces(task) {
+            let panel_lines = update.units * UNIT_LINES;
+            lookahead
+                .push(update.up.start.wrapping_add(panels.start * panel_lines), panels.len() * panel_lines);
+        }
+    }
+
+    /// Lists the share of the next product's `down`s that falls to some `tasks` of this one's `count`. Threads share
+    /// out both jobs in order, so most lines are asked for by the thread that will read them.
+    pub(in crate::matmul) fn list_next_downs(
+        &self,
+        tasks: Range<usize>,
+        count: usize,
+        lookahead: &mut Lookahead,
+    ) {
+        // On this scale, each group has a length of `count`.
+        let share = tasks.start * self.groups.len()..tasks.end * self.groups.len();
+        for index in share.start / count..share.end.div_ceil(count) {
+            let down = self.groups[index].next_down;
+            let line = |point: usize| point.saturating_sub(index * count).min(count) * down.count / count;
+            let (start, end) = (line(share.start), line(share.end));
+            lookahead.push(down.start.wrapping_add(start), end - start);
+        }
+    }
+
+    /// Adds the updates to the finished `sums` of a task.
+    pub(in crate::matmul) fn add_to<L: Lanes>(&self, lanes: L, task: &TaskSums, sums: &mut [Line]) {
+        assert!(task.panels.len() <= task.stride && task.rows.len() * task.stride <= sums.len());
+        let sums = Strided { start: sums.as_mut_ptr().cast(), stride: task.stride * LANES };
+        let narrow = Strided { start: self.space.narrow.as_ptr().cast_mut(), stride: L::words(RANK_UNIT) };
+        let line_step = if task.order == RowOrder::Gated { 2 } else { 1 };
+        for Piece { update, panels, first_line, rows } in self.pieces(task) {
+            let up = Strided {
+                start: update.up.start.cast_mut().cast(),
+                stride: update.units * UNIT_LINES * LANES,
+            };
+            for first in rows.clone().step_by(TILE_ROWS) {
+                let work = Up {
+                    update,
+                    up: up.skip(panels.start, 0),
+                    narrow: narrow.skip(update.first_unit + first, 0),
+                    rows: &self.space.rows[update.rows.start + first..],
+                    first_row: self.first_row + task.rows.start,
+                    sums: sums.skip(0, first_line * LANES),
+                    line_step,
+                };
+                // SAFETY: the piece lies inside its update, and inside the task, whose sums the assertion has checked.
+                unsafe { cover(lanes, &work, TILE_ROWS.min(rows.end - first), 0..panels.len()) };
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn pieces(&self, task: &TaskSums) -> impl Iterator<Item = Piece<'a>> {
+        let wanted = self.first_row + task.rows.start..self.first_row + task.rows.end;
+        self.updates.iter().filter_map(move |update| {
+            let Range { start, end } = update.panels;
+            let (panels, first_line) = match task.order {
+                RowOrder::Plain => {
+                    let first = task.panels.start.max(start);
+                    (first - start..task.panels.end.min(end).saturating_sub(start), first - task.panels.start)
+                }
+                RowOrder::Gated => (task.panels.start / 2..task.panels.end / 2, usize::from(start > 0)),
+            };
+            if panels.is_empty() {
+                return None;
+            }
+            let rows = rows_within(&self.space.rows[update.rows.clone()], &wanted);
+            (!rows.is_empty()).then_some(Piece { update, panels, first_line, rows })
+        })
+    }
+}
+
+/// The indices of those of a group's `rows` that are `wanted`.
+#[inline(always)]
+fn rows_within(rows: &[AdaptedRow], wanted: &Range<usize>) -> Range<usize> {
+    // A decode step has one band of rows, and short tasks that a search would slow.
+    if wanted.start <= rows[0].row as usize && (rows[rows.len() - 1].row as usize) < wanted.end {
+        return 0..rows.len();
+    }
+    let before = |edge: usize| rows.partition_point(|row| (row.row as usize) < edge);
+    before(wanted.start)..before(wanted.end)
+}
+
+/// One tile of a piece's rows.
+struct Up<'a> {
+    update: &'a GroupUpdate,
+    up: Strided,
+    /// The first unit of each of the `rows`.
+    narrow: Strided,
+    rows: &'a [AdaptedRow],
+    /// The row of the operation that `sums` starts with.
+    first_row: usize,
+    sums: Strided,
+    /// The lines of a row's sums from one of the piece's panels to the next.
+    line_step: usize,
+}
+
+impl Tiled for Up<'_> {
+    #[inline(always)]
+    unsafe fn tile<L: Lanes, const R: usize, const P: usize>(&self, lanes: L, first: usize) {
+        let Self { update, first_row, line_step, .. } = *self;
+        let (rows, sums) = (&self.rows[..R], self.sums.skip(0, first * line_step * LANES));
+        let (mut up, mut narrow) = (self.up.skip(first, 0), self.narrow.with_stride(L::words(RANK_UNIT)));
+        for _ in 0..update.units {
+            let mut tile = Tile::<L, R, P>::zero(lanes);
+            // SAFETY: the caller's promise.
+            unsafe {
+                for pair in 0..UNIT_LINES {
+                    tile.add_lines::<false>(|panel| up.line(panel, pair), narrow, pair);
+                    for panel in 0..P {
+                        tile.settle(panel);
+                    }
+                }
+                tile.add_to(|row, panel| sums.line(rows[row].row as usize - first_row, panel * line_step));
+            }
+            (up, narrow) = (up.skip(0, UNIT_LINES * LANES), narrow.skip(update.rows.len(), 0));
+        }
+    }
+}
