@@ -1,6 +1,7 @@
 //! Checks a card's kernels against the interpreter: on a model's narrow probes at start-up, and at its own
 //! widths for `baton doctor --thorough`.
 
+mod adapters;
 mod packed;
 mod ranks;
 
@@ -12,6 +13,7 @@ use baton_check::{Finding, Outcome, Trial};
 use baton_engine::DeviceError;
 use baton_model::Program;
 use baton_model::program::ProbeWidths;
+use half::bf16;
 
 use crate::attention::AttentionKernel::{Narrow, Wide, Widest};
 use crate::attention::{AttentionKernel, HeadKind, WidestUse};
@@ -93,6 +95,9 @@ impl Checker {
         for encoding in probes.iter().flat_map(encodings).collect::<BTreeSet<_>>() {
             findings.extend(packed::check(&self.gpu, &self.kernels, encoding)?);
         }
+        if probes.iter().any(|probe| probe.adapter_slots.count > 0) {
+            findings.push(adapters::check(&self.gpu, &self.kernels)?);
+        }
         Ok(findings)
     }
 
@@ -103,29 +108,45 @@ impl Checker {
         if checked.has_failed() {
             return Ok(trial);
         }
-        // A probe is one layer, which may have no attention.
-        if let Some(head) = HeadKind::all_in(probe).pop_first() {
-            let name = |kernel: AttentionKernel| kernel.name(head).to_string_lossy();
-            let unsplit = format!("{} and {} (all splits in one block)", name(Wide), name(Narrow));
-            checked.required.push(Finding::new(unsplit, unsplit_agrees(&mut trial)));
-            if self.kernels.for_attention(head).widest_fits() {
-                checked.widest.push(Finding::new(name(Widest), widest_agrees(&mut trial)));
-            }
-        }
-        if needs_expert_kernels(probe) {
-            checked
-                .required
-                .push(Finding::new("experts_narrow and experts_wide", expert_kernels_agree(&mut trial)));
-        }
-        if !encodings(probe).is_empty() {
-            let subject = "packed_narrow, packed_medium, packed_wide and packed_widest";
-            checked.required.push(Finding::new(subject, packed_kernels_agree(&mut trial)));
+        // A probe with a slot repeats one without, which has compared these kernels already.
+        if probe.adapter_slots.count == 0 {
+            self.compare_alternatives(probe, &mut trial, checked);
         }
         if self.graphs {
             checked.required.push(Finding::new("graph replay", graph_agrees(&mut trial)));
         }
         Ok(trial)
     }
+
+    /// Compares the bits of the kernels among which a step's size chooses.
+    fn compare_alternatives(&self, probe: &Program, trial: &mut Trial<CudaDevice>, checked: &mut Checked) {
+        // A probe is one layer, which may have no attention.
+        if let Some(head) = HeadKind::all_in(probe).pop_first() {
+            let name = |kernel: AttentionKernel| kernel.name(head).to_string_lossy();
+            let unsplit = format!("{} and {} (all splits in one block)", name(Wide), name(Narrow));
+            checked.required.push(Finding::new(unsplit, unsplit_agrees(trial)));
+            if self.kernels.for_attention(head).widest_fits() {
+                checked.widest.push(Finding::new(name(Widest), widest_agrees(trial)));
+            }
+        }
+        if needs_expert_kernels(probe) {
+            checked
+                .required
+                .push(Finding::new("experts_narrow and experts_wide", expert_kernels_agree(trial)));
+        }
+        if !encodings(probe).is_empty() {
+            let subject = "packed_narrow, packed_medium, packed_wide and packed_widest";
+            checked.required.push(Finding::new(subject, packed_kernels_agree(trial)));
+        }
+    }
+}
+
+/// Each of the `rows` times each row of `weights`. All have this many `inputs`.
+fn products_on_host(weights: &[f32], rows: &[bf16], inputs: usize) -> Vec<f32> {
+    let dot = |row: &[bf16], weights: &[f32]| -> f32 {
+        row.iter().zip(weights).map(|(input, weight)| input.to_f32() * weight).sum()
+    };
+    rows.chunks(inputs).flat_map(|row| weights.chunks(inputs).map(move |weights| dot(row, weights))).collect()
 }
 
 /// Checks that fusing changes no bit, and each kernel that runs an operation alone.
