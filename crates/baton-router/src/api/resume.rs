@@ -24,6 +24,7 @@ pub(super) struct Pins {
     /// What the template reads as the time.
     #[prost(int64, tag = "2")]
     pub(super) clock: i64,
+    /// With an adapter, it holds the adapter's digest too.
     #[prost(string, tag = "3")]
     pub(super) revision: String,
     #[prost(uint32, tag = "4")]
@@ -37,7 +38,7 @@ impl Pins {
         Self {
             seed: seed.unwrap_or_else(|| rand::random_range(0..RANDOM_SEEDS)),
             clock: crate::time::unix_now(),
-            revision: model.card.revision.clone(),
+            revision: model.revision(),
             context_limit: model.context_limit,
             defaults: Some(model.card.defaults.into()),
         }
@@ -72,6 +73,7 @@ impl ResumeToken {
         // What is cleared here changes no token, so a second try may change it.
         let settings = v1::GenerateRequest {
             model: String::new(),
+            revision: String::new(),
             priority: 0,
             tenant: String::new(),
             cache_salt: String::new(),
@@ -148,7 +150,17 @@ pub(super) fn received(
     received.into_iter().enumerate().map(choice).collect()
 }
 
-fn mismatch(what: String) -> Error {
+/// A resumed request has pinned nothing itself, so it hears of the loss of its revision as a mismatch.
+pub(super) fn if_revision_is_gone(error: Error) -> Error {
+    if error.reason != Reason::RevisionNotFound {
+        return error;
+    }
+    let message = "the fleet no longer serves the revision that the stream began on; send the request again \
+                   without resume";
+    Error::new(Reason::ResumeMismatch, message)
+}
+
+pub(super) fn mismatch(what: String) -> Error {
     let message = format!("resume does not match this request: {what}; repeat the request as it was");
     Error::new(Reason::ResumeMismatch, message)
 }
