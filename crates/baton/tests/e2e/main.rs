@@ -25,3 +25,4 @@ mod quantized;
 mod releases;
 mod serving;
 mod telemetry;
+mod weights;
