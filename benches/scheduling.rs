@@ -80,6 +80,7 @@ fn step_time(sequences: u32) -> Result<Duration, Box<dyn std::error::Error>> {
         let job = Job::new(
             JobSpec {
                 prompt,
+                media: Vec::new(),
                 cache_root: PageHash::root("", ""),
                 adapter: None,
                 priority: Priority::Standard,

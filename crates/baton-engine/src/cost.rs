@@ -175,6 +175,12 @@ pub(crate) fn short_step_seconds(cost: &StepCost) -> f64 {
     (FEWEST_READS_PER_STEP * cost.all_weights_seconds()).max(SHORTEST_STEP)
 }
 
+/// The same for a model that does not generate. No stream waits between its steps, so they may hold all `step_tokens`.
+pub(crate) fn full_step_seconds(cost: &StepCost, step_tokens: u32) -> f64 {
+    let full = cost.all_weights_seconds() + cost.prefill_seconds(0, step_tokens as usize);
+    full.min(LONGEST_STEP).max(step_seconds(cost))
+}
+
 /// The most of `tokens` tokens from `position` on that a step of this `shape` can add and still take at most `seconds`.
 pub(crate) fn tokens_within(
     cost: &StepCost,

@@ -225,6 +225,11 @@ pub struct ModelSize {
 }
 
 impl ModelSize {
+    /// Whether the model has an output head. One that has none only embeds or reranks.
+    pub fn has_logits(&self) -> bool {
+        self.flops_per_output > 0.0
+    }
+
     /// The bytes of weights that a step of `tokens` tokens is expected to read.
     pub fn step_bytes(&self, tokens: usize) -> f64 {
         self.weight_bytes + self.other_experts.map_or(0.0, |experts| experts.read_by(tokens as f64))
@@ -279,6 +284,11 @@ pub trait Executor {
     /// How many adapters the device holds at once. Whoever owns the executor loads them.
     fn adapter_slots(&self) -> usize {
         0
+    }
+
+    /// Whether the model is a text encoder, each of whose rows must be a whole input and one span.
+    fn is_encoder(&self) -> bool {
+        false
     }
 
     /// What turns a pooled hidden state into an embedding or a score.

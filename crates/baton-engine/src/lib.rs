@@ -7,6 +7,7 @@ mod denoising;
 mod drafts;
 mod engine;
 mod executor;
+mod images;
 mod masks;
 mod picks;
 mod pool;
@@ -28,6 +29,7 @@ pub use executor::{
     CacheGroup, DeviceError, Executor, Input, MAX_STATE_WRITES, ModelSize, Pick, Readback, Row, RowState,
     StateWrite, Step, Transfer,
 };
+pub use images::{Decoding, ImageLimits, ImageNews, Slice, TileEncoder};
 pub use masks::MaskRunner;
 pub use picks::Picks;
 pub use reporter::PageReporter;

@@ -33,6 +33,7 @@ pub(crate) fn paging_of(executor: &impl Executor) -> Result<Paging, DeviceError>
 pub(crate) fn warm_up(executor: &mut impl Executor, paging: &Paging) -> Result<CostModel, DeviceError> {
     let capacity = executor.capacity();
     let (groups, state_pages) = (paging.kv_groups().len() as u32, paging.state_pages() as u32);
+    let has_logits = executor.model_size().has_logits();
     let mut run = |tokens: usize| {
         let pages = (tokens as u32).div_ceil(capacity.page_tokens);
         let mut step = Step {
@@ -40,16 +41,20 @@ pub(crate) fn warm_up(executor: &mut impl Executor, paging: &Paging) -> Result<C
             // Equal tokens choose the same experts, so the larger step adds only arithmetic to the lone one.
             inputs: vec![Input::Token(TokenId(0)); tokens],
             pages: (state_pages..state_pages + groups * pages).map(PageId).collect(),
-            outputs: vec![tokens as u32 - 1],
             ..Step::default()
         };
+        let results = if has_logits { &mut step.outputs } else { &mut step.hidden };
+        results.push(tokens as u32 - 1);
+        if executor.is_encoder() {
+            step.spans.push(0..tokens as u32);
+        }
         if paging.has_state() {
             step.states.push(RowState { read: None, writes: 0..1 });
             step.state_writes.push(StateWrite { tokens: tokens as u32, state: 0 });
             step.state_pages.extend((0..state_pages).map(PageId));
         }
         executor.forward(&step)?;
-        executor.sample(&[Pick::default()])?;
+        executor.sample(&vec![Pick::default(); step.outputs.len()])?;
         let mut readback = Readback::default();
         executor.wait(&mut readback)?;
         Ok(readback.busy.as_secs_f64())

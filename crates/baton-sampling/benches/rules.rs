@@ -61,6 +61,7 @@ fn main() -> Result<()> {
             let job = Job::new(
                 JobSpec {
                     prompt,
+                    media: Vec::new(),
                     cache_root: PageHash::root("", ""),
                     adapter: None,
                     priority: Priority::Standard,

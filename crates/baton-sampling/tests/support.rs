@@ -91,6 +91,7 @@ impl Request {
         let task = Task::Generate(self.generation.clone().into());
         let spec = JobSpec {
             prompt: self.prompt.clone(),
+            media: Vec::new(),
             cache_root: PageHash::root("", ""),
             adapter: None,
             priority: Priority::Standard,

@@ -108,7 +108,7 @@ pub(crate) fn replace_weights(
 fn load(engine: &mut Engine<ModelExecutor>, checkpoint: &Checkpoint, pulse: &Pulse) -> anyhow::Result<()> {
     engine.executor_mut().reload(checkpoint)?;
     require_unchanged(checkpoint)?;
-    ensure!(pulse.during(|| engine.gives_finite_logits())?, "its logits are not finite");
+    ensure!(pulse.during(|| engine.gives_finite_results())?, "its logits are not finite");
     Ok(())
 }
 

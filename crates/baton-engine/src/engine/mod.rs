@@ -1,5 +1,6 @@
 //! The step-ahead loop.
 
+mod images;
 mod pages;
 mod weights;
 
@@ -14,15 +15,16 @@ use baton_core::{
 };
 
 use crate::adapters::Adapter;
-use crate::cost::{CostModel, short_step_seconds, step_seconds};
+use crate::cost::{CostModel, full_step_seconds, short_step_seconds, step_seconds};
 use crate::denoising::Denoising;
 use crate::drafts::{self, DraftLimits, DraftModel, Guesses, RoundTrips};
+use crate::images::{PromptImages, TileQueue};
 use crate::masks::{InlineMasks, MaskRunner};
 use crate::picks::Picks;
 use crate::scheduler::{Budget, Flight, Scheduler};
-use crate::sequence::{Choice, Sequence, Tokens, Work};
+use crate::sequence::{Choice, Layout, Sequence, Tokens, Work};
 use crate::warm_up::{paging_of, warm_up};
-use crate::{AdapterLoad, DeviceError, Executor, PageLoad, Readback, Step, Tiers};
+use crate::{AdapterLoad, DeviceError, Executor, ImageNews, PageLoad, Readback, Step, Tiers};
 
 /// How long a draw waits for a mask while the device has nothing to do. An ordinary mask takes far less.
 const MASK_GRACE: Duration = Duration::from_micros(500);
@@ -78,7 +80,9 @@ pub struct News {
     pub loads: Vec<PageLoad>,
     /// The adapters that sequences have begun to wait for, in order.
     pub adapter_loads: Vec<AdapterLoad>,
-    /// How long the device worked.
+    /// About images and their encoder.
+    pub images: ImageNews,
+    /// How long the device worked on steps.
     pub busy: Duration,
     /// How long it waited for the host between two steps, while there was work.
     pub idle: Duration,
@@ -116,7 +120,8 @@ pub struct Engine<E> {
 
 impl<E: Executor> Engine<E> {
     /// Runs a few short steps, to warm the device up and to measure it.
-    pub fn new(mut executor: E, config: EngineConfig) -> Result<Self, DeviceError> {
+    pub fn new(mut executor: E, mut config: EngineConfig) -> Result<Self, DeviceError> {
+        config.speculate &= executor.model_size().has_logits();
         let capacity = executor.capacity();
         let paging = paging_of(&executor)?;
         let adapter_slots = executor.adapter_slots();
@@ -214,6 +219,25 @@ impl<E: Executor> Engine<E> {
         Ok(())
     }
 
+    fn layout(&self, job: &Job) -> Result<Layout, Error> {
+        if job.is_for_encoder() {
+            let second_segment = match job.task {
+                Task::Rerank { second_segment } => second_segment as usize,
+                _ => job.prompt.len(),
+            };
+            return Ok(Layout::Whole { length: job.prompt.len(), second_segment });
+        }
+        match &self.scheduler.tile_queue {
+            _ if job.media.is_empty() => Ok(Layout::Text),
+            _ if job.diffusion().is_some() => Err(Error::invalid("block diffusion takes no images")),
+            None => Err(Error::invalid("the request has an image, but this worker has no image encoder")),
+            Some(queue) => {
+                queue.check(job)?;
+                Ok(Layout::Images(Arc::new(PromptImages::new(job, queue.encoder.card().family))))
+            }
+        }
+    }
+
     fn add_job(
         &mut self,
         key: JobKey,
@@ -221,9 +245,12 @@ impl<E: Executor> Engine<E> {
         rules: impl IntoIterator<Item = (u32, Box<dyn Rules>)>,
         score_draws: BTreeMap<usize, Draw>,
     ) {
-        if let Err(error) = self.check(job) {
-            return self.scheduler.reports.push((key, Report::Failed(error)));
-        }
+        let checked = self.check(job).and_then(|()| self.layout(job));
+        let checked = checked.and_then(|layout| self.scheduler.check_spans(job, &layout).map(|()| layout));
+        let layout = match checked {
+            Ok(layout) => layout,
+            Err(error) => return self.scheduler.reports.push((key, Report::Failed(error))),
+        };
         let max_length = job.max_length();
         let prompt = Tokens::new(job, self.paging.page_tokens());
         let common_tokens = self.common_tokens(job);
@@ -240,6 +267,7 @@ impl<E: Executor> Engine<E> {
                 common_tokens,
                 failed_loads: 0,
                 text,
+                layout: layout.clone(),
                 work,
             });
         };
@@ -293,6 +321,7 @@ impl<E: Executor> Engine<E> {
     /// Ends every job that `ends` picks, with no report.
     pub fn cancel(&mut self, ends: impl Fn(JobKey) -> bool) {
         self.scheduler.cancel(ends);
+        self.scheduler.provide_tiles();
     }
 
     /// Whether a step would do nothing.
@@ -302,32 +331,55 @@ impl<E: Executor> Engine<E> {
 
     /// Queues the next step, and takes in the tokens of the one before while it runs. A step that
     /// the next one depends on is waited for at once, as is every step without step-ahead.
+    ///
+    /// While images wait for their encoder, every other call runs a slice of that instead. No step is queued then,
+    /// since the two would compete for the device, and neither could be timed.
     pub fn step(&mut self) -> Result<(), DeviceError> {
-        let next = if self.flight.is_some() && self.drafts_are_due() { None } else { self.launch()? };
+        let may_slice = self.flight.is_none() && self.scheduler.is_encoders_turn();
+        if let Some(seconds) = self.due_slice().filter(|_| may_slice) {
+            self.scheduler.run_slice(seconds)?;
+            (self.did_nothing, self.rested) = (false, true);
+        } else {
+            self.step_model()?;
+            self.scheduler.end_models_turn();
+        }
+        self.scheduler.provide_tiles();
+        self.rested |= self.is_idle() || self.awaits_pages();
+        self.scheduler.pool.offer_coldest();
+        self.offload()
+    }
+
+    fn step_model(&mut self) -> Result<(), DeviceError> {
+        let must_wait = self.flight.is_some() && (self.due_slice().is_some() || self.drafts_are_due());
+        let next = if must_wait { None } else { self.launch()? };
         self.did_nothing = next.is_none() && self.flight.is_none();
         if let Some(previous) = self.flight.take() {
             self.retire(previous)?;
-        } else if next.is_none() {
+        } else if next.is_none() && self.due_slice().is_none() {
             self.scheduler.await_late_mask(self.masks.as_mut(), STALL);
         }
         if let Some(mut next) = next {
             let computing = if next.shape.tokens > 0 { self.model.cost().seconds(&next.shape) } else { 0.0 };
             let patience = Duration::try_from_secs_f64(MASK_SHARE_OF_STEP * computing).unwrap_or_default();
             self.sample(&mut next, patience.max(MASK_GRACE))?;
-            if self.config.step_ahead && !next.blocks_next {
+            if self.config.step_ahead && !next.blocks_next && self.due_slice().is_none() {
                 self.flight = Some(next);
             } else {
                 self.retire(next)?;
             }
         }
-        self.rested |= self.is_idle() || self.awaits_pages();
-        self.scheduler.pool.offer_coldest();
-        self.offload()
+        Ok(())
     }
 
     /// The seconds to which a step is filled with prefill.
     fn step_seconds(&self, cost: &StepCost) -> f64 {
-        if self.config.short_steps { short_step_seconds(cost) } else { step_seconds(cost) }
+        if !self.executor.model_size().has_logits() {
+            full_step_seconds(cost, self.capacity().step_tokens)
+        } else if self.config.short_steps {
+            short_step_seconds(cost)
+        } else {
+            step_seconds(cost)
+        }
     }
 
     fn drafts_are_due(&mut self) -> bool {
@@ -346,6 +398,7 @@ impl<E: Executor> Engine<E> {
         self.scheduler.provision();
         self.scheduler.admit();
         self.scheduler.copy_prompt_tails();
+        self.scheduler.provide_tiles();
         self.scheduler.request_masks(self.masks.as_mut());
         if self.config.speculate && self.flight.is_none() {
             self.scheduler.await_decodes(self.masks.as_mut(), MASK_GRACE);
@@ -399,7 +452,7 @@ impl<E: Executor> Engine<E> {
                 self.news.idle += self.readback.idle;
                 self.time_round_trip(&flight, draw);
             }
-            self.scheduler.commit(&mut flight, &mut self.readback);
+            self.scheduler.commit(&mut flight, &mut self.readback, self.executor.pooled_head());
             self.scheduler.request_masks(self.masks.as_mut());
             if !flight.is_open() {
                 break;
@@ -436,6 +489,7 @@ impl<E: Executor> Engine<E> {
             pages: std::mem::take(&mut self.scheduler.pool.events),
             loads: std::mem::take(&mut self.scheduler.loads),
             adapter_loads: std::mem::take(&mut self.scheduler.adapters.loads),
+            images: self.scheduler.tile_queue.as_mut().map(TileQueue::take_news).unwrap_or_default(),
             ..std::mem::take(&mut self.news)
         }
     }
@@ -450,6 +504,7 @@ impl<E: Executor> Engine<E> {
             preemptions: self.scheduler.preemptions,
             cost,
             step_seconds: self.step_seconds(&cost),
+            encoder_cost: self.scheduler.tile_queue.as_ref().map(TileQueue::cost).unwrap_or_default(),
             ..Load::default()
         }
     }

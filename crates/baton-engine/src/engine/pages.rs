@@ -103,8 +103,8 @@ impl<E: Executor> Engine<E> {
         self.scheduler.finish_load(load);
     }
 
-    /// Whether the last step did nothing, and the next will do nothing unless pages or an adapter arrive, or a job
-    /// comes or goes.
+    /// Whether the last step did nothing, and the next will do nothing unless pages, pixels or an adapter arrive, or a
+    /// job comes or goes.
     pub fn awaits_pages(&self) -> bool {
         self.did_nothing && self.scheduler.only_awaits_pages()
     }

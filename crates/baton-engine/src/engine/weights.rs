@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use baton_core::{AdapterSlot, Job, JobSpec, ModelCard, PageHash, Priority, Report, Scoring, Task, TokenId};
+use baton_core::{
+    AdapterSlot, Job, JobSpec, ModelCard, PageHash, Pooling, Priority, Report, Scoring, Task, TokenId,
+};
 
 use super::Engine;
 use crate::pool::Pool;
 use crate::{DeviceError, Executor, JobKey};
 
-/// That of the job which [`Engine::gives_finite_logits`] runs.
+/// That of the job which [`Engine::gives_finite_results`] runs.
 const PROBE: JobKey = JobKey { link: u64::MAX, id: u64::MAX };
 /// The most tokens of that job.
 const PROBE_TOKENS: u32 = 8;
@@ -24,18 +26,22 @@ impl<E: Executor> Engine<E> {
         self.scheduler.finish_adapter_load(slot);
     }
 
-    /// Runs a few tokens through an idle engine, and says whether all their logits were finite. They fill no page,
-    /// so they neither read the cache nor add to it.
-    pub fn gives_finite_logits(&mut self) -> Result<bool, DeviceError> {
+    /// Runs a few tokens through an idle engine, and says whether all their logits were finite, or their hidden
+    /// states if the model has no logits. They fill no page, so they neither read the cache nor add to it.
+    pub fn gives_finite_results(&mut self) -> Result<bool, DeviceError> {
         let tokens = PROBE_TOKENS.min(self.capacity().page_tokens - 1);
+        let has_logits = self.executor.model_size().has_logits();
         let spec = JobSpec {
             prompt: (0..tokens).map(TokenId).collect(),
+            media: Vec::new(),
             cache_root: PageHash::root("", ""),
             adapter: None,
             priority: Priority::Standard,
-            task: Task::Score(Scoring::default()),
+            task: if has_logits { Task::Score(Scoring::default()) } else { Task::Embed(Pooling::Mean) },
         };
-        let card = ModelCard { context_length: tokens, vocab_size: tokens, ..ModelCard::default() };
+        let is_encoder = self.executor.is_encoder();
+        let card =
+            ModelCard { context_length: tokens, vocab_size: tokens, is_encoder, ..ModelCard::default() };
         let job = Job::new(spec, &card).map_err(|error| DeviceError(error.message))?;
         self.add_scoring(PROBE, &job, BTreeMap::new());
         while !self.is_idle() {
@@ -45,12 +51,15 @@ impl<E: Executor> Engine<E> {
         Ok(!reports.iter().any(|(_, report)| matches!(report, Report::Failed(_))))
     }
 
-    /// Empties the cache of an idle engine and lets go of its tiers, as is needed once the model has other weights.
-    /// No event tells of it. Adapters stay in their slots.
+    /// Empties an idle engine's caches of pages and of features, and lets go of its tiers, as is needed once the model has
+    /// other weights. No event tells of it. Adapters stay in their slots.
     pub fn forget_pages(&mut self) {
         assert!(self.is_idle(), "pages are forgotten only while no sequence holds any");
         self.scheduler.pool = Pool::new(self.capacity().pages as usize, &self.paging);
         self.scheduler.tiers = None;
         self.tiers = None;
+        if let Some(queue) = &mut self.scheduler.tile_queue {
+            queue.forget_features();
+        }
     }
 }

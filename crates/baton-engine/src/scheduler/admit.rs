@@ -8,6 +8,7 @@ use super::adapters::SlotClaims;
 use super::memory::Room;
 use super::states::States;
 use super::{Pause, Runner, Scheduler, Waiter};
+use crate::images::HeldTiles;
 use crate::sequence::Sequence;
 use crate::state::PartialSnapshot;
 use crate::table::{PageTable, PageTables, longest_hit};
@@ -180,7 +181,8 @@ impl Scheduler {
             None => pool_hit,
         };
         let is_unheld = |name| self.pool.holders_of(name).unwrap_or(0) == 0;
-        let (mut available, mut own_growth) = (0, 0);
+        let mut available = 0;
+        let mut own_growth = self.span_pages(&sequence.layout, hit * self.paging.page_tokens(), length);
         for (group, &paging) in self.paging.kv_groups().iter().enumerate() {
             let (mut cached, mut unheld) = (0, 0);
             for index in paging.seen(hit).into_iter().flatten() {
@@ -208,7 +210,8 @@ impl Scheduler {
                 table.held().filter(|page| self.pool.is_shared(page)).count()
             })
         };
-        self.paging.kv_groups().iter().zip(runner.tables.groups()).map(in_group).sum()
+        let in_groups: usize = self.paging.kv_groups().iter().zip(runner.tables.groups()).map(in_group).sum();
+        in_groups + self.span_pages(&runner.sequence.layout, runner.planned, runner.sequence.extent())
     }
 
     /// The further pages that a sequence may need soon in one group, given how many it shares there with others.
@@ -264,6 +267,8 @@ impl Scheduler {
         self.running.push(slot);
         self.runners[slot.index()] = Some(Runner {
             adapter_slot: sequence.adapter.and_then(|adapter| self.adapters.slot_of(adapter)),
+            tiles: HeldTiles::new(sequence.layout.images()),
+            passed_by_tiles: 0,
             sequence,
             tables,
             states,

@@ -1,11 +1,11 @@
 //! Asks for a step's draws, and takes in their results.
 
-use baton_core::{Drawn, Error, Reason, Report, Result, Scored, SlotId, TokenLogprob};
+use baton_core::{Drawn, Error, PooledHead, Reason, Report, Result, Scored, SlotId, TokenLogprob};
 
 use super::plan::PlannedRow;
 use super::{Flight, Runner, Scheduler};
 use crate::picks::Picks;
-use crate::sequence::Work;
+use crate::sequence::{Pooled, Work};
 use crate::{DeviceError, Executor, Readback};
 
 /// What a row's results leave of it.
@@ -76,7 +76,7 @@ impl Scheduler {
                         draw.logprobs = Some(scoring.top_logprobs);
                     }
                 }
-                Work::Embed { .. } => {}
+                Work::Embed(_) => {}
             }
             row.picks = first_pick..picks.len();
         }
@@ -84,7 +84,7 @@ impl Scheduler {
     }
 
     /// Takes in the results of the newest picks. The rows that need another draw stay in the flight.
-    pub(crate) fn commit(&mut self, flight: &mut Flight, readback: &mut Readback) {
+    pub(crate) fn commit(&mut self, flight: &mut Flight, readback: &mut Readback, head: &PooledHead) {
         let states = flight.rows.last().map_or(0, |row| row.hidden.end);
         let width = readback.hidden.len().checked_div(states).unwrap_or(0);
         let mut rows = std::mem::take(&mut flight.rows);
@@ -98,9 +98,9 @@ impl Scheduler {
                 Work::Generate(_) => runner.take_token(row, drawn, &mut report),
                 Work::Denoise(_) => runner.take_pass(row, drawn, &mut report),
                 Work::Score { .. } => runner.take_scores(row, drawn, flight, &mut report),
-                Work::Embed { .. } => {
+                Work::Embed(_) => {
                     let states = &readback.hidden[row.hidden.start * width..row.hidden.end * width];
-                    runner.take_states(row, states, &mut report)
+                    runner.take_states(row, states, head, &mut report)
                 }
             };
             match outcome {
@@ -129,7 +129,8 @@ impl Scheduler {
         }
         // A row that feeds accepted drafts again writes their KV again, so no other sequence may share that yet.
         let settled = runner.computed.min(runner.row_start());
-        for index in runner.published..settled / self.paging.page_tokens() {
+        let named_pages = (settled / self.paging.page_tokens()).min(runner.sequence.text.names.len());
+        for index in runner.published..named_pages {
             runner.tables.publish(index, runner.sequence.text.names[index], &mut self.pool, &mut surplus);
             runner.published = index + 1;
         }
@@ -203,28 +204,24 @@ impl Runner {
         &mut self,
         row: &PlannedRow,
         states: &[f32],
+        head: &PooledHead,
         report: &mut impl FnMut(Report),
     ) -> Result<Outcome> {
         self.computed = row.end;
-        let (Work::Embed { next, sum }, false) = (&mut self.sequence.work, row.hidden.is_empty()) else {
+        let (Work::Embed(Pooled { left, count, sum }), false) =
+            (&mut self.sequence.work, row.hidden.is_empty())
+        else {
             return Ok(Outcome::Continues);
         };
         sum.resize(states.len() / row.hidden.len(), 0.0);
         for state in states.chunks_exact(sum.len()) {
             sum.iter_mut().zip(state).for_each(|(total, &value)| *total += f64::from(value));
         }
-        *next = row.end;
-        if row.end < self.sequence.text.len() {
+        left.start = row.end;
+        if left.start < left.end {
             return Ok(Outcome::Continues);
         }
-        let norm = sum.iter().map(|value| value * value).sum::<f64>().sqrt();
-        if !norm.is_normal() {
-            return Err(Error::new(
-                Reason::Internal,
-                format!("the model gave an embedding of length {norm}"),
-            ));
-        }
-        report(Report::Embedded(sum.iter().map(|value| (value / norm) as f32).collect()));
+        report(Report::Embedded(head.apply(sum, *count)?));
         Ok(Outcome::Ends)
     }
 }

@@ -147,9 +147,12 @@ impl Scheduler {
         distinct
     }
 
-    /// Whether some sequence waits for pages from elsewhere or for the load of an adapter, and every runner does.
+    /// Whether some sequence waits for pages from elsewhere, for an adapter or for pixels, and every runner does.
     pub(crate) fn only_awaits_pages(&self) -> bool {
         let is_awaited = !self.running.is_empty() || !self.holds.is_empty() || self.adapters.is_loading();
-        is_awaited && self.runners().all(|(_, runner)| runner.pause == Some(Pause::Load))
+        let waits = |runner: &Runner| {
+            matches!(runner.pause, Some(Pause::Load | Pause::PromptTail(_))) || runner.awaits_tile()
+        };
+        is_awaited && self.turns.class.is_none() && self.runners().all(|(_, runner)| waits(runner))
     }
 }

@@ -10,8 +10,10 @@ mod memory;
 mod plan;
 mod shortage;
 mod snapshots;
+mod spans;
 mod states;
 mod tails;
+mod tiles;
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
@@ -25,7 +27,9 @@ use self::loads::Loading;
 pub(crate) use self::plan::{Budget, Flight};
 use self::states::States;
 use self::tails::Leader;
+use self::tiles::Turns;
 use crate::adapters::AdapterTable;
+use crate::images::{HeldTiles, TileQueue};
 use crate::pool::{Held, Pool};
 use crate::sequence::{Sequence, Work};
 use crate::table::PageTables;
@@ -56,6 +60,9 @@ pub(crate) struct Runner {
     pause: Option<Pause>,
     /// Set while its pause is [`Pause::Load`].
     loading: Option<Loading>,
+    tiles: HeldTiles,
+    /// How many tiles the encoder has finished while it waited for one beside a higher class.
+    passed_by_tiles: u32,
 }
 
 /// What a runner waits for.
@@ -70,15 +77,20 @@ enum Pause {
 }
 
 impl Runner {
-    /// The positions that could go into the next step.
+    /// The positions that could go into the next step, if it had the features of all its later tiles.
     pub(crate) fn ready(&self) -> usize {
         let known = self.sequence.text.len();
         match &self.sequence.work {
-            _ if self.pause.is_some() => 0,
+            _ if self.pause.is_some() || self.awaits_tile() => 0,
             // The newest token is still on the device. It needs a row unless it is sure to be the last.
             Work::Generate(choice) if self.planned == known => usize::from(known + 1 < choice.max_length),
             _ => self.sequence.extent().saturating_sub(self.planned),
         }
+    }
+
+    /// Those of them that come before the first tile that it lacks.
+    fn ready_with_features(&self) -> usize {
+        self.ready().min(self.tiles.frontier.saturating_sub(self.planned))
     }
 
     /// Where its next row starts. That is before `planned` if its state has yet to take in some accepted drafts.
@@ -128,6 +140,9 @@ pub(crate) struct Scheduler {
     most_bytes: usize,
     pub(crate) pool: Pool,
     pub(crate) adapters: AdapterTable,
+    /// Set if the model takes images.
+    pub(crate) tile_queue: Option<TileQueue>,
+    turns: Turns,
     /// By slot.
     runners: Vec<Option<Runner>>,
     /// The slots in use, in the order that they were given out.
@@ -163,6 +178,8 @@ impl Scheduler {
             capacity,
             pool: Pool::new(capacity.pages as usize, &paging),
             adapters: AdapterTable::new(adapter_slots),
+            tile_queue: None,
+            turns: Turns::default(),
             paging,
             most_bytes,
             runners: (0..capacity.slots).map(|_| None).collect(),
@@ -282,6 +299,13 @@ impl Scheduler {
 
     pub(crate) fn backlog(&self, cost: &StepCost) -> [Backlog; 3] {
         let mut classes = [Backlog::default(); 3];
+        // Sequences that share an image wait for its tiles together.
+        let mut counted = HashSet::new();
+        let mut encoder_seconds =
+            |sequence: &Sequence, position| match (&self.tile_queue, sequence.layout.images()) {
+                (Some(queue), Some(images)) => queue.seconds_for(images.tiles_from(position), &mut counted),
+                _ => 0.0,
+            };
         for (_, runner) in self.runners() {
             let (class, length) =
                 (&mut classes[runner.sequence.priority as usize], runner.sequence.text.len());
@@ -292,7 +316,11 @@ impl Scheduler {
             if length > done + 1 {
                 class.prefill_seconds += cost.prefill_seconds(done, length - done);
             }
+            class.prefill_seconds += encoder_seconds(&runner.sequence, done);
         }
+        // Inputs that are embedded leave their slots within a step or two, so as many again may wait for those.
+        let has_short_line = (1..=self.capacity.slots as usize).contains(&self.waiting.len())
+            && self.runners().all(|(_, runner)| matches!(runner.sequence.work, Work::Embed(_)));
         for Waiter { sequence, expected_hit, follows, lacks_memory, adapter_wait, .. } in &self.waiting {
             let class = &mut classes[sequence.priority as usize];
             class.waiting += 1;
@@ -302,8 +330,11 @@ impl Scheduler {
             }
             let fetched = self.holds.get(&sequence.job).map(|&pages| pages.min(sequence.cacheable().len()));
             let cached = fetched.unwrap_or(0).max(*expected_hit) * self.paging.page_tokens();
-            class.blocked += u32::from(follows.is_none() && fetched.is_none() && adapter_wait.is_none());
+            let lacks_room = follows.is_none() && fetched.is_none() && adapter_wait.is_none();
+            let starts_soon = has_short_line && matches!(sequence.work, Work::Embed(_));
+            class.blocked += u32::from(lacks_room && !starts_soon);
             class.prefill_seconds += cost.prefill_seconds(cached, sequence.text.len() - cached);
+            class.prefill_seconds += encoder_seconds(sequence, cached);
         }
         classes
     }

@@ -12,7 +12,7 @@ use crate::sequence::Work;
 use crate::{Input, MAX_STATE_WRITES, Row, Step};
 
 /// A prompt that higher classes have kept out of this many steps goes first in the next.
-const PATIENCE: u64 = 64;
+pub(super) const PATIENCE: u64 = 64;
 /// The most rows of raw logits that a step reads back, as each is a whole vocabulary.
 const RAW_LOGITS_PER_STEP: usize = 16;
 
@@ -45,7 +45,7 @@ pub(crate) struct Flight {
 
 pub(super) struct PlannedRow {
     pub(super) slot: SlotId,
-    /// One past its last position.
+    /// One past the last position that counts as computed. The row itself goes on to the end of a span that this cuts.
     pub(super) end: usize,
     /// Its part of [`Step::outputs`] that has not been picked yet.
     pub(super) outputs: Range<u32>,
@@ -103,6 +103,7 @@ impl Scheduler {
         if prefilling {
             self.plan_prefill(budget, step, flight);
         }
+        self.describe_inputs(flight, step);
         for (row, adapter_slot) in step.rows.iter().zip(&step.adapters) {
             if let &Some(slot) = adapter_slot {
                 self.adapters.add_row(
@@ -118,28 +119,42 @@ impl Scheduler {
 
     fn plan_prefill(&mut self, budget: &Budget, step: &mut Step, flight: &mut Flight) {
         let (decodes, cost) = (flight.shape, &budget.cost);
+        let mut step_seconds = budget.step_seconds;
+        if flight.is_open() {
+            // Streams have waited for the encoder's slice too.
+            step_seconds = (step_seconds - self.turns.slice_seconds).max(step_seconds / 2.0);
+        } else if self.turns.class.is_some() && self.class_of_due_prefill(cost, step_seconds).is_none() {
+            return;
+        }
         let mut order: Vec<_> = self
             .runners()
             .filter(|(_, runner)| runner.ready() > 1 && !runner.is_denoising())
-            .map(|(slot, runner)| (self.urgency(runner), slot, runner.planned, runner.ready()))
+            .map(|(slot, runner)| (self.urgency(runner), slot))
+            // Images go before the prompts of lower classes.
+            .filter(|&(urgency, _)| self.turns.class.is_none_or(|class| urgency >= (false, class)))
             .collect();
-        order.sort_by_key(|&(urgency, ..)| std::cmp::Reverse(urgency));
-        for (_, slot, position, ready) in order {
+        order.sort_by_key(|&(urgency, _)| std::cmp::Reverse(urgency));
+        for (_, slot) in order {
+            let Some(runner) = self.runner(slot) else { continue };
+            let (position, ready, least) =
+                (runner.planned, runner.ready_with_features(), runner.least_tokens());
             let added = (flight.shape.tokens - decodes.tokens) as usize;
             let tokens = match budget.prefill_tokens {
                 Some(most) => most.get().saturating_sub(added),
                 None => {
                     // Prefill keeps a share even when the decodes alone fill the step.
-                    let limit = budget.step_seconds.max(cost.seconds(&decodes) * 4.0 / 3.0);
-                    let fits = tokens_within(cost, &flight.shape, position, ready, limit);
-                    fits.max(usize::from(added == 0))
+                    let limit = step_seconds.max(cost.seconds(&decodes) * 4.0 / 3.0);
+                    tokens_within(cost, &flight.shape, position, ready, limit)
                 }
             };
+            // The first prompt always gets a row, even one that a span takes past the budget.
+            let tokens = if added == 0 { tokens.max(least) } else { tokens };
             let tokens = tokens.min(self.capacity.step_tokens as usize - step.inputs.len());
-            if tokens == 0 {
+            if tokens >= least {
+                self.add_row(slot, tokens.min(ready), step, flight);
+            } else if tokens == 0 || added == 0 {
                 return;
             }
-            self.add_row(slot, tokens.min(ready), step, flight);
         }
     }
 
@@ -166,12 +181,13 @@ impl Scheduler {
         let free_outputs = self.capacity.slots as usize - step.outputs.len() - flight.restored.len();
         let is_raw = matches!(runner.sequence.work, Work::Score { scoring, .. } if scoring.raw_logits);
         let most_wanted = match runner.sequence.work {
-            Work::Embed { .. } => tokens,
+            Work::Embed(_) => tokens,
             _ if is_raw => free_outputs.min(RAW_LOGITS_PER_STEP - flight.raw_outputs),
             Work::Score { .. } | Work::Generate(_) | Work::Denoise(_) => free_outputs,
         };
-        let mut end =
-            (start + tokens).min(runner.tables.len() * self.paging.page_tokens()).min(wanted + most_wanted);
+        let most = (start + tokens).min(runner.tables.len() * self.paging.page_tokens());
+        let most = runner.sequence.layout.span_across(most).map_or(most, |span| span.start.max(start));
+        let mut end = most.min(wanted + most_wanted);
         let position = runner.row_start();
         let stops = runner.states.as_ref().map_or_else(Vec::new, |states| {
             states.snapshots.stops(position..end, &runner.sequence, &self.paging, &mut self.pool)
@@ -184,13 +200,15 @@ impl Scheduler {
             return;
         }
 
+        // If its outputs or its writes run out inside a span, the next row computes the rest of that again.
+        let row_end = runner.sequence.layout.span_across(end).map_or(end, |span| span.end);
         let first_input = step.inputs.len();
-        let tokens = runner.sequence.text.tokens[position..end.min(known)].iter().chain(&runner.drafts);
+        let tokens = runner.sequence.text.tokens[position..row_end.min(known)].iter().chain(&runner.drafts);
         step.inputs.extend(tokens.map(|&token| Input::Token(token)));
         if start == known && end > known {
             step.inputs.push(Input::Slot(slot));
         }
-        let pages = runner.tables.write(self.paging.pages_for(end), step);
+        let pages = runner.tables.write(self.paging.pages_for(row_end), step);
         step.rows.push(Row {
             position: position as u32,
             inputs: first_input as u32..step.inputs.len() as u32,
@@ -207,12 +225,11 @@ impl Scheduler {
         }
 
         let (first_output, first_hidden) = (step.outputs.len(), step.hidden.len());
-        let results = if matches!(runner.sequence.work, Work::Embed { .. }) {
-            &mut step.hidden
-        } else {
-            &mut step.outputs
-        };
-        results.extend((wanted..end).map(|result| (first_input + result - position) as u32));
+        let input_of = |result: usize| (first_input + result - position) as u32;
+        match &runner.sequence.work {
+            Work::Embed(pooled) => step.hidden.extend((wanted..end.min(pooled.left.end)).map(input_of)),
+            _ => step.outputs.extend((wanted..end).map(input_of)),
+        }
         flight.rows.push(PlannedRow {
             slot,
             end,
@@ -220,7 +237,12 @@ impl Scheduler {
             hidden: first_hidden..step.hidden.len(),
             picks: 0..0,
         });
-        flight.cost.add_row(&mut flight.shape, position, end - position, step.outputs.len() - first_output);
+        flight.cost.add_row(
+            &mut flight.shape,
+            position,
+            row_end - position,
+            step.outputs.len() - first_output,
+        );
         flight.raw_outputs += if is_raw { step.outputs.len() - first_output } else { 0 };
         flight.blocks_next |= !runner.drafts.is_empty();
         flight.drafts += runner.drafts.len() as u64;

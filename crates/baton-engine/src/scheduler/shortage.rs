@@ -29,7 +29,7 @@ impl Scheduler {
         self.enqueue(sequence);
     }
 
-    /// Gives each runner the pages for its next position. One that gets none sits a step out, while
+    /// Gives each runner the pages for its shortest next row. One that gets none sits a step out, while
     /// preemption frees pages for the step after.
     pub(crate) fn provision(&mut self) {
         loop {
@@ -39,7 +39,7 @@ impl Scheduler {
                 else {
                     continue;
                 };
-                let entries = self.paging.pages_for(runner.planned + 1);
+                let entries = self.paging.pages_for(runner.planned + runner.least_tokens());
                 runner.tables.grow(entries, &mut self.pool, 0);
                 if runner.tables.len() < entries {
                     lacking += runner.tables.lacking(entries);

@@ -126,7 +126,7 @@ impl Snapshots {
 /// The last two page counts after which the same prompt could start. A chat template may rewrite the end of a prompt in
 /// the next turn, so the last alone would not do. Nothing follows on from an embedding's input, so that has none.
 fn prompt_ends(sequence: &Sequence, paging: &Paging) -> Range<usize> {
-    if matches!(sequence.work, Work::Embed { .. }) {
+    if matches!(sequence.work, Work::Embed(_)) {
         return 0..0;
     }
     let last = (sequence.prompt_tokens - 1) / paging.page_tokens();

@@ -170,7 +170,7 @@ fn a_probe_of_the_weights_leaves_the_cache_alone_and_forgetting_leaves_the_adapt
         cached_tokens(&mut run);
         for has_bad_weights in [true, false] {
             run.engine.executor_mut().has_bad_weights = has_bad_weights;
-            assert_eq!(run.engine.gives_finite_logits(), Ok(!has_bad_weights));
+            assert_eq!(run.engine.gives_finite_results(), Ok(!has_bad_weights));
             let news = run.engine.take_news();
             assert!(news.reports.is_empty() && news.pages.is_empty());
         }

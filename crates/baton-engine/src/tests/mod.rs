@@ -3,13 +3,16 @@
 mod adapters;
 mod behaviour;
 mod diffusion;
+mod encoders;
 mod groups;
 mod guided;
+mod images;
 mod neighbours;
 mod property;
 mod states;
 mod tiers;
 mod toy;
+mod toy_images;
 mod toy_state;
 
 use std::collections::BTreeMap;
@@ -20,7 +23,9 @@ use baton_core::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use self::guided::{GuidedRules, HeldMasks, guided};
+use self::images::RunImages;
 use self::toy::{DENSE, Toy, ToyRules};
+use self::toy_images::PlainJob;
 use crate::*;
 
 pub(crate) fn seeded(cases: u32) -> Config {
@@ -29,7 +34,14 @@ pub(crate) fn seeded(cases: u32) -> Config {
 
 fn job(prompt: impl IntoIterator<Item = u32>, priority: Priority, task: Task) -> Job {
     let prompt = prompt.into_iter().map(TokenId).collect();
-    checked(JobSpec { prompt, cache_root: PageHash::root("", ""), adapter: None, priority, task })
+    checked(JobSpec {
+        prompt,
+        media: vec![],
+        cache_root: PageHash::root("", ""),
+        adapter: None,
+        priority,
+        task,
+    })
 }
 
 fn digest(adapter: u8) -> AdapterDigest {
@@ -45,7 +57,9 @@ fn adapted(job: Job, adapter: Option<u8>) -> Job {
 fn checked(spec: JobSpec) -> Job {
     let denoises = matches!(&spec.task, Task::Generate(generation) if generation.diffusion.is_some());
     let diffusion = denoises.then_some(BlockDiffusion { block_size: 4, mask_token: toy::MASK });
-    let card = ModelCard { context_length: 100_000, vocab_size: 1000, diffusion, ..ModelCard::default() };
+    let images = Some(toy_images::image_card(ImageFamily::Idefics3));
+    let card =
+        ModelCard { context_length: 100_000, vocab_size: 1000, diffusion, images, ..ModelCard::default() };
     Job::new(spec, &card).unwrap()
 }
 
@@ -60,13 +74,21 @@ fn generate(choices: usize, max_tokens: u32, stop: Option<u32>) -> Task {
     }))
 }
 
+/// Those of the whole pages of its prompt.
+fn page_hashes(job: &Job) -> Vec<PageHash> {
+    let mut hashes = Vec::new();
+    job.page_namer().extend(&mut hashes, &job.prompt, 4);
+    hashes
+}
+
 /// A job's results, by choice.
 type Results = BTreeMap<u32, Vec<Report>>;
 
 /// What the job gives with no engine at all.
-fn expected(job: &Job, kinds: &[CacheKind]) -> Results {
+fn expected(plain: PlainJob, kinds: &[CacheKind]) -> Results {
+    let job = plain.job;
     let (mut prompt, adapter) = (Vec::new(), job.adapter.as_ref().map(|adapter| adapter.digest));
-    toy::plain(&mut prompt, &job.prompt, kinds, adapter);
+    toy::plain(&mut prompt, &job.prompt, kinds, plain);
     let only = |reports| Results::from([(0, reports)]);
     match &job.task {
         Task::Generate(generation) => {
@@ -82,7 +104,7 @@ fn expected(job: &Job, kinds: &[CacheKind]) -> Results {
                 let (mut tokens, mut states, mut reports) =
                     ([&job.prompt, given].concat(), prompt.clone(), vec![]);
                 while !matches!(reports.last(), Some(Report::Token { ending: Some(_), .. })) {
-                    toy::plain(&mut states, &tokens, kinds, adapter);
+                    toy::plain(&mut states, &tokens, kinds, plain);
                     let mut draw = Draw::default();
                     rules.prepare(&mut draw, None).unwrap();
                     let drawn = states.last().unwrap().draw(&draw).unwrap();
@@ -107,8 +129,12 @@ fn expected(job: &Job, kinds: &[CacheKind]) -> Results {
             };
             only((scoring.first_position.max(1) as usize..=prompt.len()).map(score).collect())
         }
-        Task::Embed(pooling) => {
-            let pooled = if *pooling == Pooling::Mean { &prompt[..] } else { &prompt[prompt.len() - 1..] };
+        Task::Embed(_) | Task::Rerank { .. } => {
+            let pooled = match job.task {
+                Task::Embed(Pooling::Mean) => &prompt[..],
+                Task::Embed(Pooling::Last) => &prompt[prompt.len() - 1..],
+                _ => &prompt[..1],
+            };
             let sum =
                 [pooled.iter().map(|state| f64::from(state.value())).sum::<f64>(), 1e6 * pooled.len() as f64];
             let norm = (sum[0] * sum[0] + sum[1] * sum[1]).sqrt();
@@ -144,6 +170,7 @@ struct Run {
     loading_adapters: Vec<(AdapterLoad, usize)>,
     /// The steps that each takes in all.
     adapter_load_steps: usize,
+    images: RunImages,
 }
 
 impl Run {
@@ -178,6 +205,7 @@ impl Run {
             adapter_loads: Vec::new(),
             loading_adapters: Vec::new(),
             adapter_load_steps: adapter_slots.load_steps,
+            images: RunImages::default(),
         }
     }
 
@@ -213,8 +241,10 @@ impl Run {
             masks.run_due();
         }
         self.finish_adapter_loads();
+        self.images.finish_decodings(&mut self.engine);
         self.engine.step().unwrap();
         let news = self.engine.take_news();
+        self.images.take_news(news.images);
         self.loads.extend(news.loads);
         for load in news.adapter_loads {
             assert_eq!(self.engine.executor_mut().adapters[load.slot.index()].take(), load.replaces);
@@ -256,7 +286,7 @@ impl Run {
     fn check_predicted_hits(&self) {
         let paging = Paging::new(4, &self.kinds);
         for job in &self.jobs {
-            let hashes: Vec<_> = job.page_root().chain(&job.prompt, 4).collect();
+            let hashes = page_hashes(job);
             let predicted = paging.longest_hit(hashes.len(), |group, mut indices| {
                 let mask = paging.groups()[group].report_mask?;
                 indices.find(|&index| !self.index.contains(&(hashes[index].short() ^ mask)))
@@ -268,8 +298,10 @@ impl Run {
     /// Whether its model could run this job. The plain decoder for block diffusion attends to everything.
     fn can_run(&self, job: &Job) -> bool {
         let can_denoise = self.kinds.contains(&CacheKind::Full) && !self.engine.paging().has_state();
-        job.diffusion()
-            .is_none_or(|blocks| can_denoise && blocks.block_length <= self.engine.capacity().slots)
+        self.holds_spans_of(job)
+            && job
+                .diffusion()
+                .is_none_or(|blocks| can_denoise && blocks.block_length <= self.engine.capacity().slots)
     }
 
     fn tokens(&self, id: u64) -> usize {
@@ -296,8 +328,12 @@ impl Run {
         panic!("the engine never ends");
     }
 
+    fn expected(&self, id: u64) -> Results {
+        expected(PlainJob { job: &self.jobs[id as usize], family: self.images.setup.family }, &self.kinds)
+    }
+
     fn check(&self, id: u64) {
-        assert_eq!(self.results[&id], expected(&self.jobs[id as usize], &self.kinds), "job {id}");
+        assert_eq!(self.results[&id], self.expected(id), "job {id}");
     }
 
     fn finish_and_check(&mut self) {

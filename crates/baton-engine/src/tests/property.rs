@@ -3,6 +3,7 @@ use std::num::NonZeroUsize;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
+use super::images::{ImageSetup, illustrated, salted};
 use super::*;
 
 #[derive(Clone, Debug)]
@@ -62,9 +63,27 @@ fn left_to_right() -> impl Strategy<Value = Job> {
     ]
 }
 
+/// Such a job with a few of a few images, which often start where those of other jobs do.
+fn with_images() -> impl Strategy<Value = Job> {
+    let files = prop::collection::vec((select(&[0, 1, 6][..]), 0..6u8), 1..4);
+    (left_to_right(), files, select(&["", "", "", "another tenant"][..]))
+        .prop_map(|(job, files, salt)| salted(illustrated(job, &files), salt))
+}
+
+pub(super) fn image_setup() -> impl Strategy<Value = ImageSetup> {
+    use ImageFamily::*;
+    (select(&[Idefics3, Qwen3Vl, Gemma3, Gemma3][..]), prop_oneof![0..200usize, Just(1 << 20)], 0..4usize)
+        .prop_map(|(family, feature_bytes, decoding_steps)| ImageSetup {
+            family,
+            feature_bytes,
+            decoding_steps,
+        })
+}
+
 pub(super) fn action() -> impl Strategy<Value = Action> {
     prop_oneof![
-        12 => (left_to_right(), adapter()).prop_map(|(job, adapter)| Action::Add(adapted(job, adapter))),
+        9 => (left_to_right(), adapter()).prop_map(|(job, adapter)| Action::Add(adapted(job, adapter))),
+        5 => (with_images(), adapter()).prop_map(|(job, adapter)| Action::Add(adapted(job, adapter))),
         3 => denoising().prop_map(Action::Add),
         2 => any::<Index>().prop_map(Action::Cancel),
         6 => (1..12usize).prop_map(Action::Steps),
@@ -110,14 +129,14 @@ proptest! {
         config in config(),
         kinds in model(),
         spare_pages in prop_oneof![1 => Just(0), 5 => 0..30u32, 2 => 30..200u32],
-        (slots, adapter_slots) in (1..12u32, adapter_slots()),
+        (slots, adapter_slots, images) in (1..12u32, adapter_slots(), image_setup()),
         draft in prop::option::of((0..40u32, model())),
         masks in prop::option::of((any::<u64>(), 1..5u64)),
         actions in prop::collection::vec(action(), 1..40),
     ) {
         // No job comes to more than 80 tokens.
         let fewest_pages = Paging::new(4, &kinds).most_pages(80) as u32;
-        let mut run = Run::with_adapters(&kinds, fewest_pages + spare_pages, slots, config, adapter_slots);
+        let mut run = Run::with_adapters(&kinds, fewest_pages + spare_pages, slots, config, adapter_slots).with_images(images);
         if let Some((entries, kinds)) = draft {
             let fewest_pages = Paging::new(4, &kinds).most_pages(1) as u32;
             run = run.with_draft_model(fewest_pages + entries * kinds.len() as u32, &kinds);
@@ -150,7 +169,7 @@ proptest! {
                 continue;
             };
             prop_assert_eq!(run.results.get(&id), at_cancel.as_ref());
-            let expected = expected(&run.jobs[id as usize], &kinds);
+            let expected = run.expected(id);
             prop_assert!(at_cancel.iter().flatten().all(|(choice, reports)| expected[choice].starts_with(reports)));
         }
     }

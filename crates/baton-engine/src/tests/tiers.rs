@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use proptest::prelude::*;
 
-use super::property::{Action, action, adapter_slots, config, model};
+use super::property::{Action, action, adapter_slots, config, image_setup, model};
 use super::states::{HYBRID, STATE_PAGES, reply_of};
 use super::toy::ToyPage;
 use super::*;
@@ -175,7 +175,8 @@ impl TieredRun {
         self.steps += 1;
         let is_expecting = !self.on_the_way.is_empty()
             || !self.run.loads.is_empty()
-            || !self.run.loading_adapters.is_empty();
+            || !self.run.loading_adapters.is_empty()
+            || !self.run.images.decoding.is_empty();
         assert!(is_expecting || !self.run.engine.awaits_pages(), "the owner would sleep for ever");
     }
 
@@ -274,7 +275,7 @@ fn snapshots_in(tiered: &TieredRun, text: &[u32]) -> Vec<usize> {
     let text = job(text.iter().copied(), Priority::Standard, generate(1, 1, None));
     let is_whole =
         |hash| PageName::of_snapshot(tiered.run.engine.paging(), hash).all(|name| tiered.tiers.holds(name));
-    let ends = (4..).step_by(4).zip(text.page_root().chain(&text.prompt, 4));
+    let ends = (4..).step_by(4).zip(page_hashes(&text));
     ends.filter(|&(_, hash)| is_whole(hash)).map(|(end, _)| end).collect()
 }
 
@@ -347,15 +348,15 @@ proptest! {
         config in config(),
         kinds in model(),
         (spare_pages, slots) in (prop_oneof![3 => 0..12u32, 1 => 12..80u32], 1..8u32),
-        adapter_slots in adapter_slots(),
+        (adapter_slots, images) in (adapter_slots(), image_setup()),
         (tier_pages, writes_through) in (0..150usize, any::<bool>()),
         faults in faults(),
         has_draft_model in prop::bool::weighted(0.2),
         actions in prop::collection::vec((action(), prop::bool::weighted(0.3)), 1..40),
     ) {
         let pages = Paging::new(4, &kinds).most_pages(80) as u32 + spare_pages;
-        let mut peer = Run::with_adapters(&kinds, pages, slots, config.clone(), adapter_slots);
-        let mut run = Run::with_adapters(&kinds, pages, slots, config, adapter_slots);
+        let mut peer = Run::with_adapters(&kinds, pages, slots, config.clone(), adapter_slots).with_images(images);
+        let mut run = Run::with_adapters(&kinds, pages, slots, config, adapter_slots).with_images(images);
         if has_draft_model {
             run = run.with_draft_model(20, DENSE);
         }

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use baton_core::*;
 
+use super::toy_images::{PlainJob, salt_in_step};
 use super::toy_state::take_in;
 use crate::*;
 
@@ -64,6 +65,12 @@ impl State {
         Self { hash: mix(self.hash, running), ..self }
     }
 
+    /// Also depends on its own salt, and on the tokens and salts of the rest of its span.
+    fn salted(self, own: u64, later: impl Iterator<Item = (TokenId, u64)>) -> Self {
+        let hash = later.fold(self.hash ^ own, |hash, (token, salt)| mix(hash ^ salt, token.0.into()));
+        Self { hash, ..self }
+    }
+
     /// Also sees the later tokens of its block.
     fn seeing(self, later: impl Iterator<Item = TokenId>) -> Self {
         Self { hash: later.fold(self.hash, |hash, token| mix(hash, token.0.into())), ..self }
@@ -90,15 +97,13 @@ impl State {
 }
 
 /// Extends `states` to cover `tokens`, with no pages and no batch.
-pub(super) fn plain(
-    states: &mut Vec<State>,
-    tokens: &[TokenId],
-    kinds: &[CacheKind],
-    adapter: Option<AdapterDigest>,
-) {
+pub(super) fn plain(states: &mut Vec<State>, tokens: &[TokenId], kinds: &[CacheKind], job: PlainJob) {
+    let adapter = job.job.adapter.as_ref().map(|adapter| adapter.digest);
     let has_state = matches!(kinds.last(), Some(CacheKind::State { .. }));
     for (position, &token) in tokens.iter().enumerate().skip(states.len()) {
         let state = State::new(token, position, kinds, adapter, |earlier| states[earlier]);
+        let later = job.later(position).map(|later| (tokens[later], job.salt(later)));
+        let state = state.salted(job.salt(position), later);
         let running = || tokens[..=position].iter().copied().fold(0, take_in);
         states.push(if has_state { state.after(running()) } else { state });
     }
@@ -138,7 +143,10 @@ pub(super) struct Toy {
     slots: HashMap<SlotId, TokenId>,
     /// By slot. `None` before and during a load.
     pub(super) adapters: Vec<Option<AdapterDigest>>,
-    /// Makes every logit NaN.
+    pub(super) has_logits: bool,
+    pub(super) is_encoder: bool,
+    pub(super) head: PooledHead,
+    /// Makes every logit and hidden state NaN.
     pub(super) has_bad_weights: bool,
     logits: Vec<Option<State>>,
     kept_logits: HashMap<SlotId, State>,
@@ -165,7 +173,14 @@ impl Toy {
     pub(super) fn new(capacity: Capacity, kinds: &[CacheKind]) -> Self {
         let group = |&kind| CacheGroup { kind, kv_bytes_per_token: 1.0, flops_per_pair: 1.0 };
         let groups = kinds.iter().map(group).collect();
-        Self { capacity, groups, entries: vec![None; capacity.tokens()], speed: 1, ..Self::default() }
+        Self {
+            capacity,
+            groups,
+            entries: vec![None; capacity.tokens()],
+            speed: 1,
+            has_logits: true,
+            ..Self::default()
+        }
     }
 
     /// The same model, quick enough to draft with.
@@ -226,7 +241,7 @@ impl Executor for Toy {
             weight_bytes: 1e6,
             other_experts: self.other_experts,
             flops_per_token: 1e6,
-            flops_per_output: 1.0,
+            flops_per_output: f64::from(self.has_logits),
         }
     }
 
@@ -238,6 +253,14 @@ impl Executor for Toy {
         self.adapters.len()
     }
 
+    fn is_encoder(&self) -> bool {
+        self.is_encoder
+    }
+
+    fn pooled_head(&self) -> &PooledHead {
+        &self.head
+    }
+
     fn forward(&mut self, step: &Step) -> Result<(), DeviceError> {
         assert!(!step.rows.is_empty() && step.inputs.len() <= self.capacity.step_tokens as usize);
         assert!(step.rows.len().max(step.outputs.len()) <= self.capacity.slots as usize);
@@ -247,6 +270,8 @@ impl Executor for Toy {
         let kinds: Vec<_> = paging.kv_groups().iter().map(|group| group.kind).collect();
         self.check_state_pages(step);
         assert!(step.adapters.is_empty() || step.adapters.len() == step.rows.len());
+        assert!(self.has_logits || step.outputs.is_empty());
+        assert!(!self.is_encoder || step.rows.iter().map(|row| &row.inputs).eq(&step.spans));
         let mut adapted_tokens = 0;
         // The row and the group that write to each page.
         let (mut states, mut writers) = (Vec::new(), HashMap::new());
@@ -270,7 +295,12 @@ impl Executor for Toy {
                 let state = State::new(token(input), position, &kinds, adapter, |earlier| {
                     self.read(step, row, position, earlier)
                 });
-                let mut state = state.seeing(later.map(token));
+                let span = step.spans.iter().find(|span| span.contains(&input));
+                assert!(span.is_none_or(|span| row.inputs.start <= span.start && span.end <= row.inputs.end));
+                let salt = |other: u32| salt_in_step(step, other, position + (other - input) as usize);
+                let rest =
+                    (input + 1..span.map_or(0, |span| span.end)).map(|other| (token(other), salt(other)));
+                let mut state = state.seeing(later.map(token)).salted(salt(input), rest);
                 if let Some(after) = running.last().map(|&before| take_in(before, token(input))) {
                     running.push(after);
                     state = state.after(after);
@@ -298,7 +328,9 @@ impl Executor for Toy {
             }
         }
         self.logits = step.outputs.iter().map(|&input| Some(states[input as usize])).collect();
-        self.hidden = step.hidden.iter().flat_map(|&input| [states[input as usize].value(), 1e6]).collect();
+        let constant = if self.has_bad_weights { f32::NAN } else { 1e6 };
+        self.hidden =
+            step.hidden.iter().flat_map(|&input| [states[input as usize].value(), constant]).collect();
         let reading_micros = (self.model_size().step_bytes(step.inputs.len()) / 100.0) as u64;
         let computing_micros = 1000 * (step.inputs.len() + adapted_tokens) as u64;
         self.busy = Duration::from_micros(reading_micros + computing_micros) / self.speed;

@@ -206,6 +206,10 @@ impl Executor for ModelExecutor {
         &self.cache_groups
     }
 
+    fn is_encoder(&self) -> bool {
+        self.position_features.is_some()
+    }
+
     fn pooled_head(&self) -> &PooledHead {
         &self.pooled_head
     }

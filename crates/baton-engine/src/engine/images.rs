@@ -1,0 +1,44 @@
+//! How an engine's owner gives it an image encoder, and the pixels that it asks for.
+
+use std::any::Any;
+
+use baton_core::{Result, Tile};
+
+use super::Engine;
+use crate::images::TileQueue;
+use crate::{Decoding, DeviceError, Executor, ImageLimits, TileEncoder};
+
+impl<E: Executor> Engine<E> {
+    /// Lets jobs have images. It runs a few short slices, to warm the encoder up and to measure it.
+    pub fn with_image_encoder(
+        mut self,
+        encoder: impl TileEncoder,
+        limits: ImageLimits,
+    ) -> Result<Self, DeviceError> {
+        self.scheduler.tile_queue = Some(TileQueue::new(Box::new(encoder), limits)?);
+        Ok(self)
+    }
+
+    /// The image encoder, if it has one of this type, to load weights into. Slices must be left to the engine.
+    pub fn image_encoder_mut<T: TileEncoder>(&mut self) -> Option<&mut T> {
+        let encoder: &mut dyn Any = self.scheduler.tile_queue.as_mut()?.encoder.as_mut();
+        encoder.downcast_mut()
+    }
+
+    /// Answers a [`Decoding`] with a tile for each span. An error fails the jobs that wait for it.
+    pub fn finish_decoding(&mut self, decoding: &Decoding, tiles: Result<Vec<Tile>>) {
+        let Some(queue) = self.scheduler.tile_queue.as_mut().filter(|_| decoding.is_wanted()) else { return };
+        match tiles {
+            Ok(tiles) => queue.take_pixels(decoding.image, tiles),
+            Err(error) => self.scheduler.fail_image(decoding.image, &error),
+        }
+        self.scheduler.provide_tiles();
+    }
+
+    /// See [`Scheduler::due_slice`](crate::scheduler::Scheduler::due_slice).
+    pub(super) fn due_slice(&self) -> Option<f64> {
+        self.scheduler.tile_queue.as_ref()?;
+        let cost = self.model.cost();
+        self.scheduler.due_slice(&cost, self.step_seconds(&cost))
+    }
+}
