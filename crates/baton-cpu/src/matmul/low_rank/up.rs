@@ -9,7 +9,7 @@ use baton_model::program::RANK_UNIT;
 
 use super::weights::UNIT_LINES;
 use super::{AdaptedRow, Group, GroupUpdate, LowRankSpace};
-use crate::lanes::{LANES, Lanes, Line, TILE_ROWS};
+use crate::lanes::{LANES, Lanes, Line};
 use crate::matmul::RowOrder;
 use crate::matmul::lookahead::Lookahead;
 use crate::tile::{Strided, Tile, Tiled, cover};
@@ -101,7 +101,7 @@ impl<'a> Narrowed<'a> {
                 start: update.up.start.cast_mut().cast(),
                 stride: update.units * UNIT_LINES * LANES,
             };
-            for first in rows.clone().step_by(TILE_ROWS) {
+            for first in rows.clone().step_by(Up::MAX_ROWS) {
                 let work = Up {
                     update,
                     up: up.skip(panels.start, 0),
@@ -112,7 +112,7 @@ impl<'a> Narrowed<'a> {
                     line_step,
                 };
                 // SAFETY: the piece lies inside its update, and inside the task, whose sums the assertion has checked.
-                unsafe { cover(lanes, &work, TILE_ROWS.min(rows.end - first), 0..panels.len()) };
+                unsafe { cover(lanes, &work, Up::MAX_ROWS.min(rows.end - first), 0..panels.len()) };
             }
         }
     }
@@ -162,6 +162,9 @@ struct Up<'a> {
 }
 
 impl Tiled for Up<'_> {
+    /// These have enough sums to keep the multipliers busy, and each taller tile is much more code to compile.
+    const MAX_ROWS: usize = 4;
+
     #[inline(always)]
     unsafe fn tile<L: Lanes, const R: usize, const P: usize>(&self, lanes: L, first: usize) {
         let Self { update, first_row, line_step, .. } = *self;
