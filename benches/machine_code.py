@@ -138,7 +138,7 @@ def main() -> None:
     if args.kv_bits == 8:
         defines["INT8_KV"] = 1
     options += [f"-D{name}={value}" for name, value in defines.items()]
-    is_wanted = {"packed": args.weights, "latent": args.latent, "scan": args.scan}
+    is_wanted = {"packed": args.weights, "latent": args.latent, "scan": args.scan, "adapters": False}
     usual = not any(is_wanted.values())
     units = [
         unit for unit in sorted(args.kernels.glob("*.cu")) if is_wanted.get(unit.stem.split("_")[0], usual)
