@@ -61,7 +61,7 @@ fn adapters_of_latent_attention_conform() {
 #[test]
 fn adapters_match_peft() {
     on_emulator(&[], || {
-        for adapter in ["lora-llama+rs", "lora-awq", "lora-qwen3_next"] {
+        for adapter in ["lora-llama+rs", "lora-gptq-desc-act", "lora-qwen3_next"] {
             kit(options(1, true)).matches_peft(adapter).unwrap_or_else(|error| panic!("{adapter}: {error}"));
         }
     });
