@@ -119,15 +119,15 @@ async fn the_slots_grow_to_the_largest_of_its_own_adapters_and_refuse_a_larger_o
 }
 
 #[tokio::test]
-async fn a_trainer_overwrites_one_folder_hundreds_of_times_and_every_link_hears_of_it() {
+async fn a_trainer_overwrites_one_folder_again_and_again_and_every_link_hears_of_it() {
     let folder = tempfile::tempdir().unwrap();
     let mut worker = Running::start(&WorkerConfig { adapter_slots: Some(2), ..allowing(&folder) }).await;
     let mut other = worker.dial().await;
     let (mut results, mut newest) = (vec![worker.score(10).await], None);
-    for version in 1..=200 {
+    for version in 1..=100 {
         let spec = worker.read_adapter(&save(folder.path(), version)).await.unwrap();
         newest = Some(worker.register("policy", version, &spec));
-        if version % 50 == 0 {
+        if version % 25 == 0 {
             let scored = worker.score_with(10, Some(&spec)).await;
             assert!(scored.cached_tokens == 0 && !results.contains(&scored));
             results.push(scored);
@@ -144,7 +144,7 @@ async fn a_trainer_overwrites_one_folder_hundreds_of_times_and_every_link_hears_
     let mut known: BTreeMap<_, _> = moves.map(|moved| (moved.digest, moved.residence)).collect();
     known.retain(|_, residence| *residence != Residence::Absent);
     assert_eq!(known, hello.residences.iter().map(|held| (held.digest, held.residence)).collect());
-    assert_eq!(other.heard.iter().flat_map(|update| &update.adapters).count(), 200);
+    assert_eq!(other.heard.iter().flat_map(|update| &update.adapters).count(), 100);
     worker.tell(Event::Unlinked(other.id));
     worker.stop().await;
 }

@@ -12,24 +12,24 @@ use super::*;
 use crate::WorkerConfig;
 use crate::testing::{Link, Running, copy_fixture, fixture, tiny_config};
 
-/// Saves the tiny Llama in `folder`, after `change` has had each weight's two bytes.
+/// Saves the tiny Llama in `folder`, after `change` has had the bytes of its weights, which are bf16.
 fn save(folder: &Path, change: impl Fn(&mut [u8])) -> String {
     let source = copy_fixture("models/llama", folder);
     let path = folder.join("model.safetensors");
     let mut bytes = fs::read(&path).unwrap();
     let header = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
-    bytes[header..].chunks_mut(2).for_each(change);
+    change(&mut bytes[header..]);
     fs::write(path, bytes).unwrap();
     source
 }
 
 fn save_step(folder: &TempDir, name: &str, step: u8) -> String {
-    save(&folder.path().join(name), |weight| weight[0] ^= step)
+    save(&folder.path().join(name), |weights| weights.iter_mut().step_by(2).for_each(|low| *low ^= step))
 }
 
-/// Each weight is finite, and their products are not.
+/// The weights of its output head, which come first, are finite and as large as can be.
 fn save_overflowing(folder: &TempDir) -> String {
-    save(&folder.path().join("overflowing"), |weight| weight.fill(0x7f))
+    save(&folder.path().join("overflowing"), |weights| weights[..4096].fill(0x7f))
 }
 
 fn config(folder: &TempDir) -> WorkerConfig {
@@ -126,14 +126,17 @@ async fn a_bad_checkpoint_leaves_the_worker_as_it_was() {
     let mut worker =
         Running::start(&WorkerConfig { speculate: fixture("models/llama"), ..config(&folder) }).await;
     let before = worker.score(10).await;
-    let other_tokenizer = save_step(&folder, "tokenizer", 1);
-    let path = Path::new(&other_tokenizer).join("tokenizer.json");
-    fs::write(&path, fs::read_to_string(&path).unwrap().replace("<tool_call>", "<tool_cell>")).unwrap();
+    let edited = |file: &str, from: &str, to: &str| {
+        let source = save_step(&folder, file, 1);
+        let path = Path::new(&source).join(file);
+        fs::write(&path, fs::read_to_string(&path).unwrap().replace(from, to)).unwrap();
+        source
+    };
     for (source, expected) in [
         (fixture("models/llama"), "--allow-source does not cover it"),
-        (copy_fixture("models/qwen2", &folder.path().join("qwen2")), "it is qwen2, not llama"),
-        (save(&folder.path().join("nan"), |weight| weight.fill(0xff)), "NaN"),
-        (other_tokenizer, "has another tokenizer"),
+        (edited("config.json", "10000.0", "20000.0"), "in its RoPE"),
+        (save(&folder.path().join("nan"), |weights| weights.fill(0xff)), "NaN"),
+        (edited("tokenizer.json", "<tool_call>", "<tool_cell>"), "has another tokenizer"),
     ] {
         let error = worker.read_checkpoint(&source, 1).await.unwrap_err();
         assert!(error.reason == Reason::BadSource && error.message.contains(expected), "{error}");
