@@ -130,7 +130,8 @@ async fn score_repeats_the_processed_log_probs_of_a_rollout() {
             let token = logprob.map(|logprob| TokenLogprob { token, logprob });
             expected.push(Report::Scored(Scored { position, token, top, logits: Vec::new() }));
         }
-        for (processed, is_equal) in [(processed, true), (None, false)] {
+        // A greedy draw with no edit has the raw log-probs.
+        for (processed, is_equal) in [(processed, true), (None, temperature < Sampling::GREEDY_BELOW)] {
             rollout.task =
                 Task::Score(Scoring { first_position, top_logprobs: 3, raw_logits: false, processed });
             let scored = link.run(&[rollout.clone()]).await.remove(0).results;
