@@ -237,6 +237,7 @@ async fn first_token_and_idle() -> Result<()> {
     let task = Task::Generate(Box::new(Generation { choices: vec![Some(Vec::new())], ..Default::default() }));
     let job = JobSpec {
         prompt: vec![TokenId(9); 12],
+        media: Vec::new(),
         cache_root: PageHash([0; 16]),
         adapter: None,
         priority: Default::default(),

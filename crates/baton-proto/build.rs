@@ -25,6 +25,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     tonic_prost_build::configure()
         .boxed(".baton.link.v1.Job.task.generate")
         .bytes(".baton.link.v1.ReadPagesResponse.contents")
+        .bytes(".baton.link.v1.Media")
+        .bytes(".baton.link.v1.FilePiece")
         .compile_fds(protox::compile(LINK, ["proto"])?)?;
     Ok(())
 }

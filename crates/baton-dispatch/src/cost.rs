@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-use baton_core::{Backlog, Capacity, Load, Priority, Role, StepCost};
+use baton_core::{Backlog, Capacity, EncoderCost, Load, MediaSpan, Priority, Role, StepCost};
 
 use crate::WorkerSpec;
 use crate::adapters::AdapterDemand;
@@ -21,10 +21,12 @@ const READS_OF_A_LONG_PREFILL: f64 = 24.0;
 
 /// A request's size, and the state of its fleet.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Demand {
+pub(crate) struct Demand<'a> {
     pub(crate) priority: Priority,
     pub(crate) prompt_tokens: u32,
     pub(crate) cacheable_tokens: u32,
+    /// See [`Request::tiles`](crate::Request::tiles).
+    pub(crate) tiles: &'a [MediaSpan],
     pub(crate) sequences: u32,
     /// The output so far, over all sequences, which a worker has to fetch or compute again.
     pub(crate) given_tokens: u32,
@@ -39,6 +41,15 @@ pub(crate) struct Demand {
     /// back are ahead of it, so the end of a long line spills over to cold workers.
     pub(crate) mean_queued: f64,
     pub(crate) adapter: Option<AdapterDemand>,
+}
+
+impl Demand<'_> {
+    /// The image encoder's time for the tiles that end after `prefix` tokens.
+    #[inline]
+    fn encoding_seconds(&self, prefix: u32, cost: &EncoderCost) -> f64 {
+        let uncovered = self.tiles.iter().rev().take_while(|tile| tile.positions().end > prefix as usize);
+        uncovered.map(|tile| cost.of_tile(tile.tokens())).sum()
+    }
 }
 
 /// The running sequences of a fleet.
@@ -64,6 +75,8 @@ pub(crate) struct Standing<'a> {
     /// By tier: the prompt's leading pages that it has in that tier and the faster ones.
     pub(crate) held_pages: [u32; 3],
     pub(crate) source: Option<&'a Source>,
+    /// A reference, so that placing a request with no image never reads it.
+    pub(crate) encoder_cost: &'a EncoderCost,
     /// What earlier requests wait to take.
     pub(crate) reserved: Claim,
     /// Whether nothing else is in the way.
@@ -213,8 +226,10 @@ impl Outlook {
         let streams_delayed = if standing.role == Role::Decode { neighbours.max(1.0) } else { neighbours };
         let delayed = streams_delayed + demand.mean_queued;
 
-        let prefill_after =
-            |prefix: u32| cost.prefill_seconds(prefix as usize, tokens.saturating_sub(prefix) as usize);
+        let prefill_after = |prefix: u32| {
+            cost.prefill_seconds(prefix as usize, tokens.saturating_sub(prefix) as usize)
+                + demand.encoding_seconds(prefix, standing.encoder_cost)
+        };
         let computing = |prefix| prefill_after(prefix) * (self.stretch + delayed);
         let copy = self.copying.cheapest(held, standing.source, computing);
         claim.prefill_seconds = prefill_after(copy.reuse.tokens());

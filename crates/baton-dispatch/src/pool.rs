@@ -186,12 +186,13 @@ impl Pool {
         held.any(|entry| entry.losses.is_suspect())
     }
 
-    pub(crate) fn demand(&self, request: &Request, priority: Priority, gained_tokens: u32) -> Demand {
+    pub(crate) fn demand<'a>(&self, request: &'a Request, priority: Priority, gained_tokens: u32) -> Demand<'a> {
         let allowed = request.max_length.saturating_sub(request.prompt_tokens);
         Demand {
             priority,
             prompt_tokens: request.prompt_tokens,
             cacheable_tokens: request.cacheable_tokens.min(request.prompt_tokens),
+            tiles: &request.tiles,
             sequences: request.sequences,
             given_tokens: request.resumed_tokens.saturating_add(gained_tokens),
             output_tokens: self.usual_output.min(allowed.into()),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_core::{Job, PageHash, Priority, Task};
+use baton_core::{Job, MediaSpan, PageHash, Priority, Task};
 
 use crate::AdapterNeed;
 
@@ -20,17 +20,20 @@ pub struct Request {
     pub tenant: String,
     /// How urgent it is.
     pub priority: Priority,
-    /// The hash of each whole page of the prompt, by which workers fetch it.
+    /// The hash of each whole page of the prompt, by which workers fetch it. An encoder's job has none, as
+    /// no worker keeps its pages.
     pub hashes: Arc<[PageHash]>,
     /// The [`PageHash::short`] of each, by which the index knows it.
     pub pages: Arc<[u64]>,
+    /// The span of each tile of its images, in order. A worker encodes those that its prefix hit does not cover.
+    pub tiles: Arc<[MediaSpan]>,
     /// The prompt's length.
     pub prompt_tokens: u32,
     /// Those of them that an earlier job of the same call has paid for out of the tenant's rate.
     pub paid_tokens: u32,
     /// See [`Job::cacheable_tokens`].
     pub cacheable_tokens: u32,
-    /// The choices that run and share the prompt; 1 for a score or an embedding.
+    /// The choices that run and share the prompt; 1 for any job but a generation.
     pub sequences: u32,
     /// The output tokens that those choices start from, summed.
     pub resumed_tokens: u32,
@@ -56,15 +59,19 @@ impl Request {
             Task::Generate(generation) => generation
                 .running_choices()
                 .fold((0, 0), |(choices, tokens), (_, given)| (choices + 1, tokens + given.len() as u32)),
-            Task::Score(_) | Task::Embed(_) => (1, 0),
+            Task::Score(_) | Task::Embed(_) | Task::Rerank { .. } => (1, 0),
         };
-        let hashes: Arc<[PageHash]> = job.page_root().chain(&job.prompt, page_tokens as usize).collect();
+        let mut hashes = Vec::new();
+        if !job.is_for_encoder() {
+            job.page_namer().extend(&mut hashes, &job.prompt, page_tokens as usize);
+        }
         Self {
             revision: revision.to_owned(),
             adapter: job.adapter.as_ref().map(|spec| AdapterNeed { digest: spec.digest, bytes: spec.bytes }),
             priority: job.priority,
             pages: hashes.iter().map(|page| page.short()).collect(),
-            hashes,
+            hashes: hashes.into(),
+            tiles: job.media.iter().flat_map(|media| &media.spans).copied().collect(),
             prompt_tokens: job.prompt.len() as u32,
             cacheable_tokens: job.cacheable_tokens() as u32,
             sequences,

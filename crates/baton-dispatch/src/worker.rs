@@ -246,6 +246,7 @@ impl Worker {
         let standing = Standing {
             held_pages: search.matches.expected(self.id.slot),
             source: search.source_for(self),
+            encoder_cost: &self.books.spec.load.encoder_cost,
             reserved: self.reserved,
             open: self.is_open(demand.priority),
             role: self.role,

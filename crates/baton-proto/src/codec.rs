@@ -1,5 +1,5 @@
-//! Prost's codec, with a bound on a request's lists. Two bytes on the wire can decode to 150, so the limit on a
-//! message's size alone would let one request take a gigabyte.
+//! Prost's codec, with bounds on a request's lists and on all but its images. Two bytes on the wire can decode to
+//! 150, so the limit on a message's size alone would let one request take a gigabyte.
 
 use std::collections::HashMap;
 use std::marker::PhantomData;
@@ -16,6 +16,8 @@ use tonic_prost::{ProstDecoder, ProstEncoder};
 
 /// The strings and messages in all the lists of one request.
 const MAX_ENTRIES: usize = 65_536;
+/// The most bytes of a request, apart from its images.
+pub const MAX_TEXT_BYTES: usize = 8 << 20;
 
 /// The fields of each public message, by the name that a field's type gives it.
 static FIELDS: LazyLock<HashMap<String, Vec<FieldDescriptorProto>>> = LazyLock::new(|| {
@@ -51,20 +53,37 @@ impl<U: Name + Default> Decoder for BoundedDecoder<U> {
 
     fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<U>, Status> {
         // Clients share this codec, and a reply may be as long as it likes.
-        if U::NAME.ends_with("Request")
-            && buffer.remaining() > 2 * MAX_ENTRIES
-            && let Some(field) = field_past_limit(&format!(".{}", U::full_name()), buffer.chunk(), &mut 0)
-        {
-            return Err(Status::out_of_range(format!(
-                "{field} takes the request past {MAX_ENTRIES} entries in all its lists, which is the limit"
-            )));
+        if U::NAME.ends_with("Request") && buffer.remaining() > 2 * MAX_ENTRIES {
+            check_request(&format!(".{}", U::full_name()), buffer.chunk())?;
         }
         self.0.decode(buffer)
     }
 }
 
+fn check_request(message: &str, bytes: &[u8]) -> Result<(), Status> {
+    let mut counts = Counts::default();
+    if let Some(field) = field_past_limit(message, bytes, &mut counts) {
+        return Err(Status::out_of_range(format!(
+            "{field} takes the request past {MAX_ENTRIES} entries in all its lists, which is the limit"
+        )));
+    }
+    let text_bytes = bytes.len() - counts.image_bytes;
+    if text_bytes > MAX_TEXT_BYTES {
+        return Err(Status::out_of_range(format!(
+            "the request has {text_bytes} bytes apart from any images; the limit is {MAX_TEXT_BYTES}"
+        )));
+    }
+    Ok(())
+}
+
+#[derive(Default)]
+struct Counts {
+    entries: usize,
+    image_bytes: usize,
+}
+
 /// Counts a message's entries, up to any malformed bytes, where prost stops too. No request's type is recursive.
-fn field_past_limit(message: &str, mut bytes: &[u8], entries: &mut usize) -> Option<&'static str> {
+fn field_past_limit(message: &str, mut bytes: &[u8], counts: &mut Counts) -> Option<&'static str> {
     let fields = FIELDS.get(message)?;
     while let Ok((number, wire_type)) = decode_key(&mut bytes) {
         let field = fields.iter().find(|field| field.number() as u32 == number);
@@ -76,11 +95,14 @@ fn field_past_limit(message: &str, mut bytes: &[u8], entries: &mut usize) -> Opt
         };
         let length = usize::try_from(decode_varint(&mut bytes).ok()?).ok()?;
         let body = bytes.split_off(..length)?;
-        *entries += usize::from(field.label() == Label::Repeated);
-        if *entries > MAX_ENTRIES {
+        if field.type_name() == ".baton.v1.Image" {
+            counts.image_bytes += length;
+        }
+        counts.entries += usize::from(field.label() == Label::Repeated);
+        if counts.entries > MAX_ENTRIES {
             return Some(field.name());
         }
-        if let Some(inner) = field_past_limit(field.type_name(), body, entries) {
+        if let Some(inner) = field_past_limit(field.type_name(), body, counts) {
             return Some(inner);
         }
     }

@@ -3,6 +3,8 @@
 mod codec;
 pub mod link;
 
+pub use codec::MAX_TEXT_BYTES;
+
 /// The public API, `baton.v1`.
 #[allow(missing_docs, clippy::all)]
 pub mod v1 {

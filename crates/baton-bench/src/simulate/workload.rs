@@ -51,7 +51,7 @@ impl Workload {
         let page_tokens = self.trace.block_tokens as usize;
         let (job, _) = self.job(index, 0)?;
         let rest = [&job.prompt[pages.len() * page_tokens..], &output(given)].concat();
-        pages.extend(pages.last().copied().unwrap_or(job.page_root()).chain(&rest, page_tokens));
+        job.page_namer().extend(pages, &rest, page_tokens);
         Ok(())
     }
 
@@ -99,6 +99,7 @@ fn job(record: &Record, adapter: Option<AdapterSpec>, block_tokens: u32, given: 
         Stopping { max_tokens: Some(record.output_tokens), context_limit: u32::MAX, ..Stopping::default() };
     let spec = JobSpec {
         prompt,
+        media: Vec::new(),
         cache_root: PageHash::root("", &record.copy.to_string()),
         adapter,
         priority: Default::default(),

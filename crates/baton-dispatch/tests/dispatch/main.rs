@@ -3,6 +3,7 @@
 mod adapters;
 mod admission;
 mod chaos;
+mod encoders;
 mod fleet;
 mod groups;
 mod hand_off;

@@ -4,6 +4,7 @@ use baton_core::{
     EmbeddingCard, EncoderCost, Error, ImageCard, ImageFamily, Media, MediaDigest, MediaKind, MediaSpan,
     ModelKind, Pooling, Result, TokenId,
 };
+use prost::bytes::Bytes;
 
 use super::wire::media::File;
 use super::{all_to_wire, required, wire};
@@ -18,9 +19,10 @@ mirror! {
 }
 
 impl From<Media> for wire::Media {
+    /// It shares the file's bytes, so starting a job again copies none.
     fn from(media: Media) -> Self {
         let file = match media.kind {
-            MediaKind::Image => File::Image(media.bytes.to_vec()),
+            MediaKind::Image => File::Image(Bytes::from_owner(media.bytes)),
         };
         Self { file: Some(file), spans: all_to_wire(media.spans) }
     }
@@ -32,7 +34,7 @@ impl TryFrom<wire::Media> for Media {
     fn try_from(media: wire::Media) -> Result<Self> {
         let File::Image(bytes) = required(media.file, "media file")?;
         let spans = media.spans.into_iter().map(Into::into).collect();
-        Ok(Self { kind: MediaKind::Image, digest: MediaDigest::of(&bytes), bytes: bytes.into(), spans })
+        Ok(Self { kind: MediaKind::Image, digest: MediaDigest::of(&bytes), bytes: bytes[..].into(), spans })
     }
 }
 

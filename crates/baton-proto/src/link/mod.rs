@@ -21,6 +21,7 @@ macro_rules! mirror {
 
 mod admin;
 mod encoders;
+mod files;
 mod groups;
 mod job;
 mod peer;
@@ -37,6 +38,7 @@ use baton_core::{
 };
 
 pub use admin::{AdapterResidence, Answer, Checkpoint, Found};
+pub use files::IncomingFiles;
 pub use peer::{Peer, Prefetch};
 pub use scale::PoolScale;
 pub use version::Version;

@@ -16,11 +16,22 @@ fn adapter() -> AdapterSpec {
 fn job(task: Task) -> JobSpec {
     JobSpec {
         prompt: tokens(vec![1, 2]),
+        media: Vec::new(),
         cache_root: PageHash::root("a", "b"),
         adapter: None,
         priority: Priority::Batch,
         task,
     }
+}
+
+/// A job with one image for each of these sizes.
+fn with_images(sizes: &[usize]) -> JobSpec {
+    let image = |(start, &size): (u32, &usize)| {
+        let bytes: Vec<u8> = (0..size).map(|at| (at % 251) as u8 ^ start as u8).collect();
+        let spans = vec![MediaSpan { start, rows: 2, columns: 3 }; 2];
+        Media { kind: MediaKind::Image, digest: MediaDigest::of(&bytes), bytes: bytes.into(), spans }
+    };
+    JobSpec { media: (0..).zip(sizes).map(image).collect(), ..job(Task::Generate(Box::default())) }
 }
 
 #[test]
@@ -30,6 +41,9 @@ fn every_kind_of_job_arrives_as_it_was_sent() {
         Task::Score(Scoring { processed: Some(FILTERS), ..Scoring::default() }),
         Task::Embed(Pooling::Mean),
         Task::Embed(Pooling::Last),
+        Task::Embed(Pooling::First),
+        Task::Rerank { second_segment: 0 },
+        Task::Rerank { second_segment: 1 },
         Task::Generate(Box::default()),
     ];
     for (constraint, choice) in [
@@ -64,7 +78,7 @@ fn every_kind_of_job_arrives_as_it_was_sent() {
         tasks.push(Task::Generate(Box::new(Generation { diffusion, ..Generation::default() })));
     }
     let adapted = JobSpec { adapter: Some(adapter()), ..job(Task::Embed(Pooling::Last)) };
-    for sent in tasks.into_iter().map(job).chain([adapted]) {
+    for sent in tasks.into_iter().map(job).chain([adapted, with_images(&[3, 40])]) {
         assert_eq!(over_the_wire(wire::Start::new(7, &sent)).take_job(), Ok(sent));
     }
 }
@@ -80,6 +94,58 @@ fn a_start_carries_the_least_version_that_it_needs() {
         job(Task::Score(Scoring { processed: Some(FILTERS), ..Scoring::default() })),
     ] {
         assert_eq!(wire::Start::new(7, &job).even_if_draining().version, 5);
+    }
+    for job in [with_images(&[1]), job(Task::Embed(Pooling::First)), job(Task::Rerank { second_segment: 1 })] {
+        assert_eq!(wire::Start::new(7, &job).even_if_draining().version, 6);
+    }
+}
+
+#[test]
+fn large_files_go_ahead_of_their_start_in_pieces_that_share_their_bytes() {
+    let mut incoming = IncomingFiles::default();
+    let cases = [(&[9, 100_000][..], 0), (&[100_000; 2], 2), (&[300_000, 1, 128 << 10], 5)];
+    for (id, (sizes, count)) in (1..).zip(cases) {
+        let sent = with_images(sizes);
+        let mut start = wire::Start::new(id, &sent);
+        let pieces = start.take_file_pieces();
+        assert_eq!(pieces.len(), count);
+        assert!(pieces.first().is_none_or(|first| first.contents.as_ptr() == sent.media[0].bytes.as_ptr()));
+        // The piece of a start that never came is left over.
+        incoming.add(wire::FilePiece { id: 99, media: 0, contents: "lost".into() });
+        for piece in pieces {
+            incoming.add(over_the_wire(piece));
+            // Other jobs start and end between the pieces.
+            let mut other = wire::Start::new(50, &with_images(&[4]));
+            incoming.complete(&mut other);
+            assert_eq!(other.take_job(), Ok(with_images(&[4])));
+            incoming.cancel(50);
+        }
+        let mut start = over_the_wire(start);
+        incoming.complete(&mut start);
+        assert!(start.take_job() == Ok(sent), "{sizes:?}");
+    }
+}
+
+#[test]
+fn the_cards_and_the_speed_of_encoders_arrive_as_they_were_sent() {
+    let families = [ImageFamily::Idefics3, ImageFamily::Qwen3Vl, ImageFamily::Gemma3];
+    let kinds = [ModelKind::Generator, ModelKind::Embedder, ModelKind::Reranker];
+    let poolings = [Pooling::Last, Pooling::Mean, Pooling::First];
+    for index in 0..3 {
+        let mut hello = grouped(&[]);
+        hello.load.encoder_cost = EncoderCost { per_token: 0.5, per_pair: 0.25 };
+        hello.card.kind = kinds[index];
+        hello.card.is_encoder = index > 0;
+        hello.card.images =
+            Some(ImageCard { family: families[index], token: TokenId(5), token_pixels: 32, tile_tokens: 64 });
+        hello.card.embedding = Some(EmbeddingCard {
+            pooling: poolings[index],
+            normalizes: index == 1,
+            max_tokens: 256,
+            prefix: "query: ".into(),
+            lowercases: index == 2,
+        });
+        assert_eq!(over_the_wire(wire::Hello::from(hello.clone())).try_into(), Ok(hello));
     }
 }
 

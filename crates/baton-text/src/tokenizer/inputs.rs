@@ -148,6 +148,11 @@ impl Tokenizer {
         Ok([&frame.before, head.first(room), &frame.after].concat())
     }
 
+    /// The special tokens that end an input to embed.
+    pub fn closing_tokens(&self) -> &[TokenId] {
+        &self.single_frame.after
+    }
+
     /// Tokenizes a query, to pair it with documents.
     pub fn encode_query<'a>(&'a self, query: &str, options: InputOptions<'a>) -> Result<Query<'a>> {
         Ok(Query { tokenizer: self, options, head: self.head(options.prefix(), query, options)? })
@@ -180,9 +185,19 @@ impl Tokenizer {
 impl Query<'_> {
     /// The input that scores a document. To truncate it, the longer text is cut first, as in transformers.
     pub fn pair_with(&self, document: &str) -> Result<Pair> {
+        self.pair_with_start_of(document, usize::MAX)
+    }
+
+    /// The same for only the first `tokens` tokens of a document.
+    pub fn pair_with_start_of(&self, document: &str, tokens: usize) -> Result<Pair> {
         let frame = &self.tokenizer.pair_frame;
         let room = self.options.room(frame.len())?;
-        let (query, document) = (&self.head, &self.tokenizer.head("", document, self.options)?);
+        let mut document = self.tokenizer.head("", document, self.options)?;
+        if document.tokens.len() >= tokens {
+            document.tokens.truncate(tokens);
+            document.text_bytes = document.read_bytes;
+        }
+        let (query, document) = (&self.head, &document);
         self.options.check("the query and the document have", &[query, document], frame.len())?;
 
         // The shorter text keeps up to half the room, and the longer one gets the rest.
