@@ -186,7 +186,12 @@ impl Pool {
         held.any(|entry| entry.losses.is_suspect())
     }
 
-    pub(crate) fn demand<'a>(&self, request: &'a Request, priority: Priority, gained_tokens: u32) -> Demand<'a> {
+    pub(crate) fn demand<'a>(
+        &self,
+        request: &'a Request,
+        priority: Priority,
+        gained_tokens: u32,
+    ) -> Demand<'a> {
         let allowed = request.max_length.saturating_sub(request.prompt_tokens);
         Demand {
             priority,

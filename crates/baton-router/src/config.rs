@@ -8,6 +8,7 @@ use baton_dispatch::TenantConfig;
 use baton_edge::{LinkDialler, LinkSettings, ServerTls, TlsFiles};
 use serde::{Deserialize, Serialize};
 
+use crate::limits::MESSAGE_BYTES;
 use crate::link::check_target;
 
 /// A router's settings. Start from the default, since later releases add fields.
@@ -46,6 +47,17 @@ pub struct RouterConfig {
     /// The web origins whose pages may call the HTTP routes, such as `https://chat.example.com`, or `*` for any.
     #[serde(rename = "cors-origin")]
     pub cors_origins: Vec<String>,
+    /// The hosts that images' URLs may be fetched from. Each is `HOST` for any port, or `HOST:PORT`.
+    #[serde(rename = "image-host")]
+    pub image_hosts: Vec<String>,
+    /// How long fetching all the images of a request may take.
+    pub image_fetch_seconds: f64,
+    /// The most images in one request.
+    pub max_images: usize,
+    /// The size of one request's image files together, in MiB.
+    pub max_image_mib: usize,
+    /// The most pixels of one image.
+    pub max_image_pixels: u64,
     /// The certificate of both ports, in PEM.
     pub tls_cert: Option<PathBuf>,
     /// Its key.
@@ -86,6 +98,11 @@ impl Default for RouterConfig {
             max_backlog_tokens: 16_384,
             api_keys_file: None,
             cors_origins: Vec::new(),
+            image_hosts: Vec::new(),
+            image_fetch_seconds: 10.0,
+            max_images: 64,
+            max_image_mib: 24,
+            max_image_pixels: 64_000_000,
             tls_cert: None,
             tls_key: None,
             tls_client_ca: None,
@@ -111,7 +128,10 @@ impl RouterConfig {
             ("shutdown-grace-seconds", self.shutdown_grace_seconds, 0.0, 86_400.0),
             ("max-connection-age-seconds", self.max_connection_age_seconds, 0.0, 86_400.0),
             ("max-connections", self.max_connections as f64, 1.0, 1e8),
-            // The largest message must fit.
+            ("image-fetch-seconds", self.image_fetch_seconds, 0.1, 3600.0),
+            // A worker takes no more than 256 MiB for one start.
+            ("max-image-mib", self.max_image_mib as f64, 0.0, 200.0),
+            // The largest message of text must fit.
             ("caller-memory-mib", self.caller_memory_mib as f64, 32.0, 1e6),
             // One step can bring a token for each choice.
             ("max-backlog-tokens", self.max_backlog_tokens as f64, baton_core::MAX_CHOICES.into(), 1e8),
@@ -126,6 +146,11 @@ impl RouterConfig {
     /// Each half of `caller_memory_mib`, in bytes.
     pub(crate) fn half_caller_memory(&self) -> usize {
         (self.caller_memory_mib << 20) / 2
+    }
+
+    /// The largest request message or body that may hold images. Base64 takes four bytes for every three.
+    pub(crate) fn message_bytes_with_images(&self) -> usize {
+        MESSAGE_BYTES + (self.max_image_mib << 20).div_ceil(3) * 4
     }
 
     pub(crate) fn tls(&self) -> baton_edge::Result<Option<ServerTls>> {

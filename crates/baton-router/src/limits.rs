@@ -7,8 +7,8 @@ use crate::json_size::JsonSize;
 const KIB: usize = 1024;
 const MIB: usize = 1024 * KIB;
 
-/// The bytes of one request message. It also bounds prompts and the text of messages.
-pub(crate) const MESSAGE_BYTES: usize = 8 * MIB;
+/// The bytes of one request message, apart from its images. It also bounds prompts and the text of messages.
+pub(crate) const MESSAGE_BYTES: usize = baton_proto::MAX_TEXT_BYTES;
 /// Health checks need no key, and name only a service.
 pub(crate) const HEALTH_MESSAGE_BYTES: usize = KIB;
 /// The calls that one connection may have open. HTTP/2 clients hold further ones back.
@@ -28,7 +28,8 @@ pub(crate) const BAD_WORDS: Limit = Limit::entries(1024);
 pub(crate) const ALLOWED_TOKENS: Limit = Limit::entries(256 * 1024);
 pub(crate) const STOP_TOKENS: Limit = Limit::entries(1024);
 pub(crate) const BIAS_ENTRIES: Limit = Limit::entries(16_384);
-pub(crate) const EMBED_INPUTS: Limit = Limit::entries(2048);
+/// The inputs of Embed, and the documents of Rerank.
+pub(crate) const INPUTS: Limit = Limit::entries(2048);
 pub(crate) const DETOKENIZE_TOKENS: Limit = Limit::entries(1024 * 1024);
 /// A larger prompt must fit the context, even if it is only counted or is to be truncated.
 pub(crate) const ALWAYS_TOKENIZED_BYTES: usize = 2 * MIB;

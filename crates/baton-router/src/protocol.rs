@@ -12,6 +12,11 @@ pub(crate) enum Protocol {
 }
 
 impl Protocol {
+    /// Whether a request to this path may be as large as images need. gRPC has one limit for all its calls.
+    pub(crate) fn may_hold_images(self, path: &str) -> bool {
+        matches!(self, Self::Grpc) || crate::http::takes_images(path)
+    }
+
     /// The answer to a request that fails outside its route.
     pub(crate) fn refuse(self, error: Error) -> Response {
         match self {

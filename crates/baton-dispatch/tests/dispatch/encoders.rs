@@ -42,7 +42,8 @@ fn with_image(file: &[u8]) -> Request {
         stopping: Stopping { context_limit: 104, ..Stopping::default() },
         ..Generation::default()
     };
-    let images = ImageCard { family: ImageFamily::Idefics3, token: PLACEHOLDER, token_pixels: 8, tile_tokens: 32 };
+    let images =
+        ImageCard { family: ImageFamily::Idefics3, token: PLACEHOLDER, token_pixels: 8, tile_tokens: 32 };
     let card = ModelCard { images: Some(images), ..ModelCard::default() };
     sized_up(vec![image], Task::Generate(Box::new(generation)), card)
 }

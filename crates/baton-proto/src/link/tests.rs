@@ -95,7 +95,8 @@ fn a_start_carries_the_least_version_that_it_needs() {
     ] {
         assert_eq!(wire::Start::new(7, &job).even_if_draining().version, 5);
     }
-    for job in [with_images(&[1]), job(Task::Embed(Pooling::First)), job(Task::Rerank { second_segment: 1 })] {
+    for job in [with_images(&[1]), job(Task::Embed(Pooling::First)), job(Task::Rerank { second_segment: 1 })]
+    {
         assert_eq!(wire::Start::new(7, &job).even_if_draining().version, 6);
     }
 }

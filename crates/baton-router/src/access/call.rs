@@ -11,6 +11,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::Access;
 use crate::fleet::{Lease, Model};
+use crate::limits::MESSAGE_BYTES;
 use crate::memory::Account;
 use crate::time::deadline_passed;
 
@@ -34,6 +35,8 @@ pub(crate) struct Call {
     pub(crate) has_several_requests: bool,
     /// Set by the first of those to begin. The others keep to it.
     pub(crate) settled: Arc<OnceLock<Settled>>,
+    /// The most bytes that its message or body may have.
+    pub(crate) message_bytes: usize,
     /// What the request's memory is charged to.
     pub(crate) account: Account,
     /// A router that is stopping waits for every one of these.
@@ -61,6 +64,7 @@ impl Call {
             prompts: 1,
             has_several_requests: false,
             settled: Arc::default(),
+            message_bytes: MESSAGE_BYTES,
             account,
             _open: open,
         }

@@ -3,7 +3,6 @@
 mod call;
 mod keys;
 
-use std::path::Path;
 use std::sync::Arc;
 
 use axum::extract::Request;
@@ -16,7 +15,9 @@ use baton_edge::{Watched, is_open_path};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::RouterConfig;
 use crate::fleet::stopping;
+use crate::limits::MESSAGE_BYTES;
 use crate::memory::{Account, Budget, meter};
 use crate::protocol::Protocol;
 use crate::telemetry::Metrics;
@@ -28,20 +29,20 @@ pub(crate) struct Gate {
     keys: Option<Arc<Watched<Keys>>>,
     metrics: Arc<Metrics>,
     pub(crate) budget: Budget,
+    /// The largest request that may hold images.
+    pub(crate) message_bytes: usize,
     /// The calls that have passed and not ended.
     pub(crate) calls: TaskTracker,
 }
 
 impl Gate {
-    /// With no keys file, every caller may do everything. `budget_bytes` is the most that calls may hold.
-    pub(crate) fn new(
-        keys_file: Option<&Path>,
-        metrics: Arc<Metrics>,
-        budget_bytes: usize,
-    ) -> baton_edge::Result<Self> {
+    /// With no keys file, every caller may do everything.
+    pub(crate) fn new(config: &RouterConfig, metrics: Arc<Metrics>) -> baton_edge::Result<Self> {
+        let keys_file = config.api_keys_file.as_deref();
         let keys = keys_file.map(|path| Watched::file("--api-keys-file", path, Keys::parse)).transpose()?;
-        let budget = Budget::new(budget_bytes, metrics.caller_memory.clone());
-        Ok(Self { keys: keys.map(Arc::new), metrics, budget, calls: TaskTracker::new() })
+        let budget = Budget::new(config.half_caller_memory(), metrics.caller_memory.clone());
+        let message_bytes = config.message_bytes_with_images();
+        Ok(Self { keys: keys.map(Arc::new), metrics, budget, message_bytes, calls: TaskTracker::new() })
     }
 
     /// Puts a [`Call`] in the extensions of each request but those for health and metrics, or refuses it.
@@ -72,11 +73,13 @@ impl Gate {
     }
 
     async fn serve(&self, protocol: Protocol, mut request: Request, next: Next) -> Response {
-        let account = match self.pass(&mut request) {
+        let may_hold_images = protocol.may_hold_images(request.uri().path());
+        let message_bytes = if may_hold_images { self.message_bytes } else { MESSAGE_BYTES };
+        let account = match self.pass(&mut request, message_bytes) {
             Ok(account) => account,
             Err(error) => return self.refuse(protocol, error),
         };
-        match meter(&account, protocol, request, next).await {
+        match meter(&account, protocol, message_bytes, request, next).await {
             Ok(response) => response,
             Err(error) if account.has_record() => protocol.refuse(error),
             Err(error) => self.refuse(protocol, error),
@@ -89,7 +92,7 @@ impl Gate {
         protocol.refuse(error)
     }
 
-    fn pass(&self, request: &mut Request) -> Result<Account> {
+    fn pass(&self, request: &mut Request, message_bytes: usize) -> Result<Account> {
         let credential = match &self.keys {
             Some(keys) => Some(Credential { keys: Arc::clone(keys), hash: key_hash(request.headers())? }),
             None => None,
@@ -98,7 +101,7 @@ impl Gate {
         access.key()?;
         let account = self.budget.open();
         let call = Call::new(request, access, account.clone(), self.calls.token());
-        request.extensions_mut().insert(call);
+        request.extensions_mut().insert(Call { message_bytes, ..call });
         Ok(account)
     }
 }

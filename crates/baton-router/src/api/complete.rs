@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_core::{Error, Result};
+use baton_core::{Error, Media, Result};
 use baton_proto::v1;
 use baton_proto::v1::generate_response::Event;
 use futures::TryStreamExt;
@@ -17,6 +17,8 @@ pub(crate) struct Completed {
     pub(crate) started: v1::Started,
     pub(crate) choices: Vec<CompletedChoice>,
     pub(crate) summary: v1::Summary,
+    /// What the prompt's placeholder tokens stand for, which a Score of the prompt needs.
+    pub(crate) media: Vec<Media>,
 }
 
 #[derive(Clone)]
@@ -91,7 +93,7 @@ impl Completing {
             choices.sort_by(|one, other| logprob(other).total_cmp(&logprob(one)));
             choices.truncate(best);
         }
-        Ok(Completed { started, choices, summary })
+        Ok(Completed { started, choices, summary, media: events.media })
     }
 }
 

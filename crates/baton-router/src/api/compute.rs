@@ -13,6 +13,8 @@ const TOKENIZER_BYTES_PER_BYTE: usize = 400;
 const SLICE_BYTES: usize = 16 << 10;
 /// About how many copies of a request are made on its way to tokens.
 const COPIES: usize = 16;
+/// And how many of an image's file.
+const FILE_COPIES: usize = 2;
 /// Work on a larger request is followed by giving its memory back to the system.
 const RELEASE_AFTER_BYTES: usize = 1 << 20;
 
@@ -89,7 +91,7 @@ impl Api {
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let _input = call.account.charge(size.bytes);
-        let bytes = size.bytes + size.json.parsed_bytes / COPIES;
+        let bytes = size.bytes + (size.json.parsed_bytes + FILE_COPIES * size.file_bytes) / COPIES;
         // A request's prompts queue as the one request that they are.
         let permits = self.queues.enter(bytes * call.prompts, working_bytes(bytes)).await;
         let computing = tokio::task::spawn_blocking(move || {
@@ -131,7 +133,8 @@ mod tests {
     async fn work_waits_for_memory_behind_its_own_size_and_no_other() {
         let (metrics, _) = Metrics::new();
         let (fleet, _) = Fleet::new(Default::default(), Arc::clone(&metrics), Instant::now()).unwrap();
-        let api = Api::new(fleet, metrics, 128, 1 << 20);
+        let images = crate::api::ImageLoader::new(&Default::default()).unwrap();
+        let api = Api::new(fleet, metrics, images, 128, 1 << 20);
         let call = Call::for_test(Instant::now(), None);
         let release = Arc::new(Barrier::new(2));
         let released = Arc::clone(&release);

@@ -66,6 +66,8 @@ impl Api {
         let v1::GenerateRequest { priority, ref tenant, ref cache_salt, ref request_id, .. } = request;
         let operation = if request.messages.is_empty() { Operation::TextCompletion } else { Operation::Chat };
         let terms = self.terms(call, model, Asked { operation, priority, tenant, cache_salt, request_id })?;
+        let images = terms.watch(self.load_images(call, &terms.model, &mut request.messages)).await?;
+        let terms = terms.with_images(images);
         if let Some(Ok(token)) = first_try {
             let resumed = self.submit(Arc::clone(&terms), request, Some(token), delivery, cancel).await;
             return resumed
@@ -90,7 +92,8 @@ impl Api {
         if request.explain {
             terms.call.access.check_admin("explain")?;
         }
-        let (call, size, shared) = (&terms.call, Size::of_generate(&request), Arc::clone(&terms));
+        let size = Size::of_generate(&request).with_images(&terms.images);
+        let (call, shared) = (&terms.call, Arc::clone(&terms));
         let backlog = self.backlog.div_ceil(call.prompts);
         let preparing =
             self.compute(call, size, move || prepare(&shared, request, first_try, choices, backlog));
@@ -101,10 +104,11 @@ impl Api {
         if rescores {
             self.rescore(&terms, &submission, &mut renderer, cancel).await?;
         }
+        let media = submission.job.media.clone();
         let is_admitted = rescores || call.is_admitted;
         let mut run = self.run(Arc::unwrap_or_clone(submission), is_admitted).await?;
         let placement = cancelling(cancel, run.canceller.clone(), run.placed()).await?;
-        let mut events = Generating::new(run, renderer, terms, charge);
+        let mut events = Generating::new(run, renderer, terms, media, charge);
         events.start(token, placement.fingerprint, placement.candidates);
         Ok(events)
     }
@@ -131,7 +135,9 @@ fn prepare(
     let bytes = request.encoded_len();
     let (messages, ids) = (take(&mut request.messages), take(&mut request.prompt_token_ids));
     let input = Input::one_of("prompt, messages and prompt_token_ids", request.prompt.take(), messages, ids)?;
-    let prompt = Rendering::of(&request, bytes, pins.context_limit, pins.clock).render(input, model)?;
+    let rendering = Rendering::of(&request, bytes, pins.context_limit, pins.clock);
+    let prompt = Rendering { images: &terms.images, ..rendering }.render(input, model)?;
+    let media = terms.images.media(prompt.images);
     if let Some(tool_use) = &mut generation.tools {
         tool_use.described = prompt.describes_tools;
     }
@@ -144,7 +150,7 @@ fn prepare(
     let prompt_copies = 1 + usize::from(shown.prompt_tokens);
     let job_bytes =
         generation_bytes(&request, choices) + TOKEN_BYTES * (prompt_copies * prompt.tokens.len() + resumed);
-    let mut token = ResumeToken::new(pins, request, &prompt.tokens);
+    let mut token = ResumeToken::new(pins, request, &prompt.tokens, &media);
     if let Some(first_try) = first_try {
         first_try.check(&token, seed)?;
         token.fingerprint = first_try.fingerprint;
@@ -158,7 +164,7 @@ fn prepare(
 
     terms.record.input(prompt.tokens.len());
     terms.record.settings(&generation);
-    let job = terms.job(prompt.tokens, Task::Generate(Box::new(generation)))?;
+    let job = terms.job(prompt.tokens, media, Task::Generate(Box::new(generation)))?;
     let renderer = Renderer::new(model, &job.prompt, generation_of(&job), shown, prompt.dropped_messages);
     let mut submission = terms.submission(job, backlog);
     submission.request.explain = explain;

@@ -5,11 +5,14 @@ mod compute;
 mod diffusion;
 mod embed;
 mod generate;
+mod images;
+mod inputs;
 mod logprobs;
 mod models;
 mod prompt;
 mod render;
 mod request;
+mod rerank;
 mod rescore;
 mod resume;
 mod revision;
@@ -28,6 +31,8 @@ use crate::fleet::{Fleet, Run, Submission};
 use crate::telemetry::Metrics;
 pub(crate) use complete::{Completed, CompletedChoice};
 use compute::Queues;
+use images::Images;
+pub(crate) use images::{ImageLoader, ImagePlace};
 pub(crate) use logprobs::Logprobs;
 pub(crate) use models::SpelledPrompt;
 use revision::Wanted;
@@ -40,6 +45,7 @@ use terms::{Asked, Terms};
 pub(crate) struct Api {
     pub(crate) fleet: Fleet,
     metrics: Arc<Metrics>,
+    image_loader: Arc<ImageLoader>,
     backlog: usize,
     queues: Arc<Queues>,
     score_windows: score::Windows,
@@ -47,9 +53,15 @@ pub(crate) struct Api {
 
 impl Api {
     /// `backlog` is the most tokens that may wait for a caller, and `memory` the bytes for work on requests.
-    pub(crate) fn new(fleet: Fleet, metrics: Arc<Metrics>, backlog: usize, memory: usize) -> Self {
+    pub(crate) fn new(
+        fleet: Fleet,
+        metrics: Arc<Metrics>,
+        images: ImageLoader,
+        backlog: usize,
+        memory: usize,
+    ) -> Self {
         let (queues, score_windows) = (Arc::new(Queues::new(memory)), score::Windows::new(memory));
-        Self { fleet, metrics, backlog, queues, score_windows }
+        Self { fleet, metrics, image_loader: Arc::new(images), backlog, queues, score_windows }
     }
 
     /// Hands a job in. A later job of a request that `is_admitted` waits out its refusals, and may go to a

@@ -1,15 +1,17 @@
 //! The calls that need a model's card and tokenizer, and no worker.
 
-use baton_core::{Error, ModelDefaults, Reason, Result, TokenId, TokenLogprob};
+use baton_core::{EmbeddingCard, Error, ModelDefaults, ModelKind, Reason, Result, TokenId, TokenLogprob};
 use baton_proto::v1;
-use baton_text::ChatPrompt;
+use baton_text::{ChatPrompt, InputOptions};
 use prost::Message;
 
 use super::prompt::{Input, Rendering};
 use super::render::shown;
+use super::terms::require_kind;
 use super::{Api, Call, Size, Wanted, token_ids, tools};
 use crate::fleet::Model;
 use crate::limits;
+use crate::telemetry::Operation;
 
 /// A prompt as both text and tokens.
 pub(crate) struct SpelledPrompt {
@@ -27,28 +29,36 @@ impl Api {
     pub(crate) async fn tokenize(
         &self,
         call: &Call,
-        request: v1::TokenizeRequest,
+        mut request: v1::TokenizeRequest,
     ) -> Result<v1::TokenizeResponse> {
+        let model = self.settle(call, &request.model, &request.revision)?;
+        if !request.messages.is_empty() {
+            model.card.require_kind("A conversation", &[ModelKind::Generator])?;
+        }
+        let images = self.load_images(call, &model, &mut request.messages).await?;
         let bytes = request.encoded_len();
         let size = Size::plain(bytes).with_conversation(&request.messages, request.chat.as_ref());
-        let v1::TokenizeRequest { model, revision, prompt, messages, chat, omit_bos } = request;
-        let model = self.settle(call, &model, &revision)?;
+        let v1::TokenizeRequest { prompt, messages, chat, omit_bos, .. } = request;
         let chat = chat.unwrap_or_default();
         let input = Input::one_of("prompt and messages", prompt, messages, Vec::new())?;
-        self.compute(call, size, move || {
+        self.compute(call, size.with_images(&images), move || {
             tools::tool_use(&chat)?;
             let (context_limit, clock) = (model.context_limit, crate::time::unix_now());
             let must_fit = bytes > limits::ALWAYS_TOKENIZED_BYTES;
-            let prompt = Rendering {
+            let rendering = Rendering {
                 chat: &chat,
+                images: &images,
                 omit_bos,
                 max_tokens: None,
                 truncate_to: None,
                 context_limit,
                 must_fit,
                 clock,
-            }
-            .render(input, &model)?;
+            };
+            let prompt = match (input, &model.card.embedding) {
+                (Input::Text(text), Some(card)) if !omit_bos => input_to_embed(text, card, must_fit, &model)?,
+                (input, _) => rendering.render(input, &model)?,
+            };
             Ok(v1::TokenizeResponse {
                 token_ids: prompt.tokens.iter().map(|token| token.0).collect(),
                 text: prompt.text,
@@ -81,6 +91,7 @@ impl Api {
         request: &v1::GenerateRequest,
     ) -> Result<SpelledPrompt> {
         let model = self.find(call, &Wanted::new(&request.model, &request.revision))?;
+        require_kind(&model.card, Operation::TextCompletion)?;
         let (size, mut request) = (Size::of_generate(request), request.clone());
         let input = match request.prompt.take() {
             Some(text) => Input::Text(text),
@@ -115,6 +126,15 @@ impl Api {
     }
 }
 
+/// The tokens that Embed would run. Callers count them to learn what must be cut, so too long a text gets them too.
+fn input_to_embed(text: String, card: &EmbeddingCard, must_fit: bool, model: &Model) -> Result<ChatPrompt> {
+    let card = EmbeddingCard { max_tokens: u32::MAX, ..card.clone() };
+    let max_tokens = if must_fit { model.input_limit() as usize } else { usize::MAX };
+    let options = InputOptions { card: Some(&card), max_tokens, truncate: false };
+    let tokens = model.text.tokenizer().encode_input(&text, options)?;
+    Ok(ChatPrompt { tokens, text: card.prefix + &text, ..ChatPrompt::default() })
+}
+
 /// A token can have a hundred bytes, so the text is measured before it is made.
 fn decode(model: &Model, tokens: &[TokenId], keep_special_tokens: bool) -> Result<String> {
     let (tokenizer, most) = (model.text.tokenizer(), limits::REPLY_BYTES);
@@ -128,6 +148,11 @@ fn decode(model: &Model, tokens: &[TokenId], keep_special_tokens: bool) -> Resul
 fn listed(model: &Model) -> v1::Model {
     let card = &model.card;
     let ModelDefaults { temperature, top_k, top_p, min_p, repetition_penalty, .. } = card.defaults;
+    let kind = match card.kind {
+        ModelKind::Generator => v1::ModelKind::Generator,
+        ModelKind::Embedder => v1::ModelKind::Embedder,
+        ModelKind::Reranker => v1::ModelKind::Reranker,
+    };
     v1::Model {
         name: model.name().to_owned(),
         architecture: card.architecture.clone(),
@@ -144,5 +169,8 @@ fn listed(model: &Model) -> v1::Model {
         ready_workers: model.ready_workers,
         revision: model.revision(),
         base_model: model.adapter.as_ref().map(|_| card.name.clone()).unwrap_or_default(),
+        kind: kind.into(),
+        takes_images: card.images.is_some(),
+        max_input_tokens: model.input_limit(),
     }
 }

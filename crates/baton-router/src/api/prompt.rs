@@ -4,10 +4,12 @@ use std::sync::LazyLock;
 
 use baton_core::{Error, Result, TokenId};
 use baton_proto::v1;
-use baton_text::{Chat, ChatPrompt, Message, ToolCall, ToolDefinition};
+use baton_proto::v1::content_part::Kind;
+use baton_text::{Chat, ChatPrompt, Message, Part, PromptImage, ToolCall, ToolDefinition};
 
+use super::images::extent;
 use super::size::conversation_json;
-use super::token_ids;
+use super::{Images, token_ids};
 use crate::fleet::Model;
 use crate::limits;
 
@@ -44,6 +46,8 @@ impl Input {
 /// All but the input that decides a prompt's tokens.
 pub(super) struct Rendering<'a> {
     pub(super) chat: &'a v1::ChatOptions,
+    /// Those that were taken out of the input's messages.
+    pub(super) images: &'a Images,
     pub(super) omit_bos: bool,
     pub(super) max_tokens: Option<u32>,
     pub(super) context_limit: u32,
@@ -56,7 +60,7 @@ pub(super) struct Rendering<'a> {
 }
 
 impl Rendering<'_> {
-    /// That of a generation whose request has this many bytes.
+    /// That of a generation whose request has this many bytes, and no images.
     pub(super) fn of<'a>(
         request: &'a v1::GenerateRequest,
         bytes: usize,
@@ -64,8 +68,10 @@ impl Rendering<'_> {
         clock: i64,
     ) -> Rendering<'a> {
         static NO_OPTIONS: LazyLock<v1::ChatOptions> = LazyLock::new(Default::default);
+        static NO_IMAGES: LazyLock<Images> = LazyLock::new(Default::default);
         Rendering {
             chat: request.chat.as_ref().unwrap_or(&NO_OPTIONS),
+            images: &NO_IMAGES,
             omit_bos: request.omit_bos,
             max_tokens: request.max_tokens,
             context_limit,
@@ -84,9 +90,9 @@ impl Rendering<'_> {
             Some(most) if most >= self.context_limit => self.window(),
             Some(most) => most,
         };
-        if prompt.tokens.len() > most as usize {
-            prompt.tokens = prompt.tokens.split_off(prompt.tokens.len() - most as usize);
-            prompt.text = String::new();
+        let excess = prompt.tokens.len().saturating_sub(most as usize);
+        if excess > 0 {
+            drop_start(&mut prompt, excess);
         }
         Ok(prompt)
     }
@@ -94,7 +100,7 @@ impl Rendering<'_> {
     fn render_whole(&self, input: Input, model: &Model) -> Result<ChatPrompt> {
         let (tokens, text) = match input {
             Input::Messages(messages) => {
-                return model.text.chat(&self.conversation(messages)?, model.card.format);
+                return model.text.chat(&self.conversation(messages, model)?, model.card.format);
             }
             _ if let Some(field) = self.option_of_messages() => {
                 return Err(Error::invalid(format!("chat.{field} is set, but applies to messages only")));
@@ -134,7 +140,7 @@ impl Rendering<'_> {
         options.into_iter().find_map(|(field, set)| set.then_some(field))
     }
 
-    fn conversation(&self, messages: Vec<v1::Message>) -> Result<Chat> {
+    fn conversation(&self, messages: Vec<v1::Message>, model: &Model) -> Result<Chat> {
         if self.omit_bos {
             return Err(Error::invalid(
                 "omit_bos is set, but with messages the chat template decides on BOS",
@@ -150,13 +156,18 @@ impl Rendering<'_> {
             limits::PARSED_CONVERSATION_BYTES,
         )?;
         let shown = chat.tools.iter().filter(|_| chat.tool_choice() != v1::ToolChoice::None);
+        let images = self.images.lay_out(model)?;
+        // A few small files can stand for megabytes of placeholders.
+        let is_huge =
+            images.iter().map(|image| image.text.len()).sum::<usize>() > limits::ALWAYS_TOKENIZED_BYTES;
+        let mut images = images.into_iter();
         Ok(Chat {
-            messages: messages.into_iter().map(message).collect(),
+            messages: messages.into_iter().map(|one| message(one, &mut images)).collect(),
             tools: shown.cloned().map(definition).collect(),
             template_variables: chat.template_variables.clone(),
             continue_final_message: chat.continue_final_message,
             omit_generation_prompt: chat.omit_generation_prompt,
-            context: self.context(),
+            context: self.context().or(is_huge.then_some(self.context_limit as usize)),
             truncate_to: chat.truncate_history.then_some(self.window() as usize),
             now: self.clock,
         })
@@ -170,13 +181,32 @@ pub(super) fn plain_tokens(input: Input, must_fit: bool, model: &Model) -> Resul
     Ok(rendering.render(input, model)?.tokens)
 }
 
-fn message(message: v1::Message) -> Message {
-    let v1::Message { role, content, name, reasoning, tool_calls, tool_call_id } = message;
+/// Drops the first `count` tokens, and the rest of an image that this would cut in two.
+fn drop_start(prompt: &mut ChatPrompt, mut count: usize) {
+    for image in &mut prompt.images {
+        if let Some(dropped) = image.take_if(|spans| extent(spans).start < count) {
+            count = count.max(extent(&dropped).end);
+        }
+    }
+    for span in prompt.images.iter_mut().flatten().flatten() {
+        span.start -= count as u32;
+    }
+    prompt.tokens = prompt.tokens.split_off(count);
+    prompt.text = String::new();
+}
+
+/// Its image parts take the next of `images`.
+fn message(message: v1::Message, images: &mut impl Iterator<Item = PromptImage>) -> Message {
+    let v1::Message { role, content, parts, name, reasoning, tool_calls, tool_call_id } = message;
+    let part = |part: v1::ContentPart| match part.kind? {
+        Kind::Text(text) => Some(Part::Text(text)),
+        Kind::Image(_) => images.next().map(Part::Image),
+    };
     let call = |v1::ToolCall { id, name, arguments }| ToolCall { id, name, arguments };
     Message {
         role,
         content,
-        parts: Vec::new(),
+        parts: parts.into_iter().filter_map(part).collect(),
         name,
         reasoning,
         tool_calls: tool_calls.into_iter().map(call).collect(),

@@ -113,7 +113,7 @@ async fn add_replayed(mut run: Run, generation: &Generation, renderer: &mut Rend
 fn scoring(terms: &Terms, resumed: &Job, choice: u32) -> Result<Submission> {
     let received = generation_of(resumed).choices[choice as usize].as_deref().unwrap_or_default();
     let scoring = Scoring { first_position: resumed.prompt.len() as u32, ..Scoring::default() };
-    let job = terms.job([&resumed.prompt, received].concat(), Task::Score(scoring))?;
+    let job = terms.job([&resumed.prompt, received].concat(), resumed.media.clone(), Task::Score(scoring))?;
     let mut submission = terms.submission(job, received.len() + 1);
     submission.request.resumes = true;
     Ok(submission)
@@ -134,7 +134,8 @@ fn replay(terms: &Terms, resumed: &Submission) -> Result<Submission> {
     generation.stopping.max_tokens = Some(longest as u32);
     generation.stopping.min_tokens = generation.stopping.min_tokens.min(longest as u32);
     let backlog = longest * generation.running_choices().count() + 1;
-    let job = terms.job(resumed.prompt.clone(), Task::Generate(Box::new(generation)))?;
+    let job =
+        terms.job(resumed.prompt.clone(), resumed.media.clone(), Task::Generate(Box::new(generation)))?;
     let mut submission = terms.submission(job, backlog);
     submission.request.resumes = true;
     submission.request.fingerprint = fingerprint;

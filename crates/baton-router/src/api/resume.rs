@@ -4,7 +4,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
-use baton_core::{Error, Generation, ModelDefaults, Reason, Result, TokenId};
+use baton_core::{Error, Generation, Media, ModelDefaults, Reason, Result, TokenId};
 use baton_proto::link::wire;
 use baton_proto::v1;
 use prost::Message;
@@ -65,11 +65,14 @@ pub(super) struct ResumeToken {
     /// For a resumed request that gives none of its own.
     #[prost(string, tag = "5")]
     pub(super) request_id: String,
+    /// A digest of the prompt's images, or 0 if it has none.
+    #[prost(fixed64, tag = "6")]
+    media: u64,
 }
 
 impl ResumeToken {
-    /// The token of `request`, whose input has been taken out and has become `prompt`.
-    pub(super) fn new(pins: Pins, request: v1::GenerateRequest, prompt: &[TokenId]) -> Self {
+    /// The token of `request`, whose input has been taken out and has become `prompt` and `media`.
+    pub(super) fn new(pins: Pins, request: v1::GenerateRequest, prompt: &[TokenId], media: &[Media]) -> Self {
         // What is cleared here changes no token, so a second try may change it.
         let settings = v1::GenerateRequest {
             model: String::new(),
@@ -87,7 +90,9 @@ impl ResumeToken {
         };
         let settings = digest(&[pins.encode_length_delimited_to_vec(), settings.encode_to_vec()].concat());
         let prompt = digest(&prompt.iter().flat_map(|token| token.0.to_le_bytes()).collect::<Vec<_>>());
-        Self { pins, prompt, settings, fingerprint: String::new(), request_id: String::new() }
+        let files: Vec<u8> = media.iter().flat_map(|item| item.digest.0).collect();
+        let media = if files.is_empty() { 0 } else { digest(&files) };
+        Self { pins, prompt, media, settings, fingerprint: String::new(), request_id: String::new() }
     }
 
     pub(super) fn parse(text: &str) -> Result<Self> {
@@ -111,6 +116,7 @@ impl ResumeToken {
             Some(seed) if seed != pinned => {
                 Err(mismatch(format!("sampling.seed is {seed}, and the first request's was {pinned}")))
             }
+            _ if again.media != self.media => Err(mismatch("the images are not the first request's".into())),
             _ if again.prompt != self.prompt => Err(mismatch("the prompt is not the first request's".into())),
             _ if again.settings != self.settings => {
                 Err(mismatch("the settings are not the first request's".into()))

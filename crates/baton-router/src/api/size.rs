@@ -3,18 +3,21 @@
 use baton_proto::v1;
 use prost::Message;
 
-use super::Call;
+use super::{Call, Images};
 use crate::json_size::JsonSize;
 use crate::memory::Charge;
 
 /// A token of a job: its id, and its part of the page hashes.
 pub(super) const TOKEN_BYTES: usize = 6;
 /// A decoded message, tool or string of a list, apart from its text.
-const ENTRY_BYTES: usize = 160;
+pub(super) const ENTRY_BYTES: usize = 160;
 /// A choice's output machine, with the text that it may hold back.
 const CHOICE_BYTES: usize = 2 << 10;
 /// The tables of stop strings, for each of their bytes.
 const STOP_TABLE_BYTES: usize = 6;
+
+/// What an image counts as, for the text of its placeholder tokens.
+const PLACEHOLDER_BYTES: usize = 16 << 10;
 
 /// The size of a decoded request.
 #[derive(Clone, Copy)]
@@ -22,11 +25,13 @@ pub(crate) struct Size {
     pub(crate) bytes: usize,
     /// The JSON in it that has yet to be parsed.
     pub(crate) json: JsonSize,
+    /// The files of its images, which have a charge of their own and are not in `bytes`.
+    pub(crate) file_bytes: usize,
 }
 
 impl Size {
     pub(crate) fn plain(bytes: usize) -> Self {
-        Self { bytes, json: JsonSize::default() }
+        Self { bytes, json: JsonSize::default(), file_bytes: 0 }
     }
 
     /// For a request that has this many numbers and other entries in its lists.
@@ -54,9 +59,14 @@ impl Size {
     }
 
     pub(super) fn with_conversation(self, messages: &[v1::Message], chat: Option<&v1::ChatOptions>) -> Self {
-        let calls: usize = messages.iter().map(|message| message.tool_calls.len()).sum();
-        let entries = messages.len() + calls + chat.map_or(0, |chat| chat.tools.len());
-        Self { bytes: self.bytes + ENTRY_BYTES * entries, json: conversation_json(messages, chat) }
+        let lists: usize =
+            messages.iter().map(|message| message.tool_calls.len() + message.parts.len()).sum();
+        let entries = messages.len() + lists + chat.map_or(0, |chat| chat.tools.len());
+        Self { bytes: self.bytes + ENTRY_BYTES * entries, json: conversation_json(messages, chat), ..self }
+    }
+
+    pub(super) fn with_images(self, images: &Images) -> Self {
+        Self { bytes: self.bytes + PLACEHOLDER_BYTES * images.count(), file_bytes: images.bytes(), ..self }
     }
 }
 

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use baton_core::{Report, Result};
+use baton_core::{Media, Report, Result};
 use baton_proto::v1::generate_response::Event;
 use baton_proto::v1::{self, FinishReason};
 use futures::Stream;
@@ -28,6 +28,8 @@ pub(crate) struct Generating {
     run: Run,
     renderer: Renderer,
     pub(super) terms: Arc<Terms>,
+    /// That of its prompt.
+    pub(super) media: Vec<Media>,
     /// Empty between polls, and kept for its buffer.
     reports: Vec<Report>,
     events: VecDeque<Event>,
@@ -38,9 +40,15 @@ pub(crate) struct Generating {
 }
 
 impl Generating {
-    pub(super) fn new(run: Run, renderer: Renderer, terms: Arc<Terms>, job_charge: Charge) -> Self {
+    pub(super) fn new(
+        run: Run,
+        renderer: Renderer,
+        terms: Arc<Terms>,
+        media: Vec<Media>,
+        job_charge: Charge,
+    ) -> Self {
         let (reports, events, events_charge) = (Vec::new(), VecDeque::new(), terms.call.account.charge(0));
-        Self { run, renderer, terms, reports, events, over: false, job_charge, events_charge }
+        Self { run, renderer, terms, media, reports, events, over: false, job_charge, events_charge }
     }
 
     /// Adds the Started, once a worker with this fingerprint has taken the generation.

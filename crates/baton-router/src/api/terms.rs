@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
-use baton_core::{Error, Job, JobSpec, PageHash, Priority, Reason, Result, Task, TokenId};
+use baton_core::{
+    Error, Job, JobSpec, Media, ModelCard, ModelKind, PageHash, Priority, Reason, Result, Task, TokenId,
+};
 use baton_dispatch::Request;
+use baton_proto::link::Version;
 use baton_proto::v1;
 
-use super::{Api, Call, known_value};
+use super::{Api, Call, Images, known_value};
 use crate::fleet::{Model, Submission};
 use crate::limits;
 use crate::telemetry::{Operation, Record};
@@ -17,6 +20,8 @@ pub(super) struct Terms {
     pub(super) model: Arc<Model>,
     pub(super) request_id: String,
     pub(super) record: Arc<Record>,
+    /// Taken out of the request's messages. They stay charged for as long as this lives.
+    pub(super) images: Arc<Images>,
     /// Whether its first job may fail in order to be prepared for a revision that has more room.
     may_spill: bool,
     priority: Priority,
@@ -46,6 +51,7 @@ impl Api {
         let record = Record::begin(&self.metrics, call, operation, model.as_deref().ok(), &request_id);
         let terms = names.and(model).and_then(|model| {
             let (tenant, priority) = call.access.grant(tenant, class(priority)?)?;
+            require_kind(&model.card, operation)?;
             let (call, record, cache_root) =
                 (call.clone(), Arc::clone(&record), PageHash::root(&tenant, cache_salt));
             Ok(Arc::new(Terms {
@@ -53,6 +59,7 @@ impl Api {
                 model,
                 request_id,
                 record,
+                images: Arc::default(),
                 may_spill: false,
                 priority,
                 tenant,
@@ -65,6 +72,16 @@ impl Api {
 
 pub(crate) fn new_request_id() -> String {
     format!("{:016x}", rand::random::<u64>())
+}
+
+/// [`Job::new`] checks this too, but a wrong model would first fail for its lack of a template or the like.
+pub(super) fn require_kind(card: &ModelCard, operation: Operation) -> Result<()> {
+    match operation {
+        Operation::Chat | Operation::TextCompletion => card.require_kind("Generate", &[ModelKind::Generator]),
+        Operation::Score => card.require_kind("Score", &[ModelKind::Generator]),
+        Operation::Embeddings => card.require_kind("Embed", &[ModelKind::Generator, ModelKind::Embedder]),
+        Operation::Rerank => card.require_kind("Rerank", &[ModelKind::Reranker]),
+    }
 }
 
 fn class(priority: i32) -> Result<Option<Priority>> {
@@ -82,6 +99,10 @@ impl Terms {
         part.await.inspect_err(|error| self.record.fail(error))
     }
 
+    pub(super) fn with_images(&self, images: Images) -> Arc<Self> {
+        Arc::new(Self { images: Arc::new(images), ..self.clone() })
+    }
+
     /// The same terms, for the first try of a request that can be prepared again.
     pub(super) fn spilling(&self) -> Arc<Self> {
         Arc::new(Self { may_spill: true, ..self.clone() })
@@ -93,10 +114,10 @@ impl Terms {
         Arc::new(Self { model, may_spill: false, ..self.clone() })
     }
 
-    pub(super) fn job(&self, prompt: Vec<TokenId>, task: Task) -> Result<Job> {
+    pub(super) fn job(&self, prompt: Vec<TokenId>, media: Vec<Media>, task: Task) -> Result<Job> {
         let Self { priority, cache_root, ref model, .. } = *self;
         let adapter = model.adapter.as_ref().map(|adapter| adapter.spec.clone());
-        let job = Job::new(JobSpec { prompt, cache_root, adapter, priority, task }, &model.card)?;
+        let job = Job::new(JobSpec { prompt, media, cache_root, adapter, priority, task }, &model.card)?;
         let (length, limit) = (job.prompt.len(), model.context_limit);
         // A generation carries a limit of its own.
         if length > limit as usize && !matches!(job.task, Task::Generate(_)) {
@@ -110,7 +131,12 @@ impl Terms {
 
     /// Hashes the prompt, so it belongs in [`Api::compute`].
     pub(super) fn submission(&self, job: Job, backlog: usize) -> Submission {
-        let request = Request::new(&job, &self.model.card.revision, self.model.page_tokens);
+        let card = &self.model.card;
+        let mut request = Request::new(&job, &card.revision, self.model.page_tokens);
+        // By this the worker knows that the input has its closing token, which earlier routers leave out.
+        if matches!(job.task, Task::Embed(_)) && (card.embedding.is_some() || card.is_encoder) {
+            request.link_version = Version::ENCODERS.0;
+        }
         Submission {
             job,
             request: Request { tenant: self.tenant.clone(), may_spill: self.may_spill, ..request },

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use baton_core::{Diffusion, Error, Job, JobSpec, PageHash, Reason, Report, Result, Task};
+use baton_core::{Diffusion, Error, Job, JobSpec, PageHash, PageNamer, Reason, Report, Result, Task};
 use baton_dispatch::{RETRY_ADVICE, Request, Start, WorkerId};
 use baton_proto::link::{Version, wire};
 use baton_proto::v1::Candidate;
@@ -17,7 +17,7 @@ use crate::telemetry::{ModelMetrics, Record, Stages};
 #[derive(Clone)]
 pub(crate) struct Submission {
     pub(crate) job: Job,
-    /// The fleet fills in its deadline and link version.
+    /// The fleet fills in its deadline, and raises its link version to what the job's fields need.
     pub(crate) request: Request,
     pub(crate) deadline: Option<Instant>,
     pub(crate) request_id: String,
@@ -44,8 +44,9 @@ pub(crate) struct Outcome {
 pub(super) struct Flight {
     /// What is left to do: each report moves it on.
     spec: JobSpec,
-    /// See [`Job::page_root`].
-    page_root: PageHash,
+    page_namer: PageNamer,
+    /// The least that its starts name.
+    link_version: u32,
     pub(super) deadline: Option<Instant>,
     request_id: String,
     pub(super) stages: Stages,
@@ -60,7 +61,7 @@ pub(super) struct Flight {
 impl Flight {
     pub(super) fn new(submission: Submission, outlet: Outlet) -> (Self, Request) {
         let Submission { job, mut request, deadline, request_id, record, metrics, .. } = submission;
-        request.link_version = Version::needed_by(&job).0;
+        request.link_version = request.link_version.max(Version::needed_by(&job).0);
         let stages = Stages::new(record, metrics, job.priority);
         let submitted = Instant::now();
         let outcome = Outcome {
@@ -74,7 +75,8 @@ impl Flight {
         let sent = (submitted, Vec::new());
         (
             Self {
-                page_root: job.page_root(),
+                page_namer: job.page_namer(),
+                link_version: request.link_version,
                 spec: job.into_spec(),
                 deadline,
                 request_id,
@@ -101,7 +103,9 @@ impl Flight {
         self.sent = (now, candidates);
         self.spec.priority = start.priority;
         let (request_id, traceparent) = (self.request_id.clone(), self.stages.traceparent());
-        let message = wire::Start { request_id, traceparent, ..wire::Start::new(start.id, &self.spec) };
+        let version = self.link_version;
+        let message =
+            wire::Start { request_id, traceparent, version, ..wire::Start::new(start.id, &self.spec) };
         if start.even_if_draining { message.even_if_draining() } else { message }
     }
 
@@ -111,8 +115,7 @@ impl Flight {
         let Task::Generate(generation) = &self.spec.task else { return };
         let Some((_, output)) = generation.running_choices().next() else { return };
         let Some(prompt_tail) = self.spec.prompt.get(pages.len() * page_tokens..) else { return };
-        let parent = pages.last().copied().unwrap_or(self.page_root);
-        pages.extend(parent.chain(&[prompt_tail, output].concat(), page_tokens));
+        self.page_namer.extend(pages, &[prompt_tail, output].concat(), page_tokens);
     }
 
     /// It is no longer on its worker, for a `cause` that its trace shows.
@@ -195,6 +198,7 @@ impl Flight {
                 Some(scored.position as usize == self.spec.prompt.len())
             }
             (Task::Embed(_), Report::Embedded(_)) => Some(true),
+            (Task::Rerank { .. }, Report::Embedded(score)) if score.len() == 1 => Some(true),
             _ => None,
         }
     }

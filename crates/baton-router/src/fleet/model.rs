@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use baton_core::{AdapterDigest, AdapterSpec, ModelCard};
+use baton_media::ImagePreprocessor;
 use baton_proto::link::Version;
 use baton_text::TextModel;
 
@@ -20,9 +21,13 @@ pub(crate) struct Model {
     pub(crate) card: ModelCard,
     pub(crate) adapter: Option<NamedAdapter>,
     pub(crate) text: Arc<TextModel>,
+    /// Set if it takes images.
+    pub(crate) image_preprocessor: Option<ImagePreprocessor>,
     /// The model's context or what its workers take, whichever is smaller.
     pub(crate) context_limit: u32,
     pub(crate) page_tokens: u32,
+    /// The most tokens that its ready workers together compute in one step.
+    pub(crate) step_tokens: usize,
     /// For an adapter, only those with slots.
     pub(crate) ready_workers: u32,
     /// The newest version of the link that one of its workers knows.
@@ -68,6 +73,12 @@ impl Model {
             Some(adapter) => format!("{}{REVISION_SEPARATOR}{}", self.card.revision, adapter.spec.digest),
             None => self.card.revision.clone(),
         }
+    }
+
+    /// The most tokens of one input of Embed or Rerank.
+    pub(crate) fn input_limit(&self) -> u32 {
+        let own_limit = self.card.embedding.as_ref().map_or(u32::MAX, |card| card.max_tokens);
+        own_limit.min(self.context_limit)
     }
 
     /// The base models of these workers.
@@ -122,8 +133,10 @@ impl Model {
             card: card.clone(),
             adapter: None,
             text: Arc::clone(&largest.text),
+            image_preprocessor: largest.image_preprocessor.clone(),
             context_limit: context_limit as u32,
             page_tokens: capacity.page_tokens,
+            step_tokens: ready.clone().map(|worker| worker.hello.capacity.step_tokens as usize).sum(),
             ready_workers,
             link_version: workers.iter().map(|worker| worker.hello.version).max()?,
             metrics: Arc::new(metrics.model(&card.name)),

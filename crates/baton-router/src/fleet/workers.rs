@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use baton_core::{AdapterEntry, Error, Load, Reason, Result, Role};
 use baton_dispatch::{AdapterCounts, WorkerId, WorkerSpec};
+use baton_media::ImagePreprocessor;
 use baton_proto::link::wire::admin_command::Kind;
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::{Answer, Found, Hello, Peer, Version, wire};
@@ -25,6 +26,8 @@ pub(crate) struct Worker {
     /// Its load and drain state are kept current. Its pages and adapters go to the dispatcher and the registry.
     pub(super) hello: Hello,
     pub(super) text: Arc<TextModel>,
+    /// Set if its model takes images.
+    pub(super) image_preprocessor: Option<ImagePreprocessor>,
     /// See [`WorkerSpec::longest_sequence`].
     pub(super) longest_sequence: usize,
     commands: mpsc::UnboundedSender<wire::LinkRequest>,
@@ -50,6 +53,7 @@ impl Worker {
             address,
             hello,
             text,
+            image_preprocessor: None,
             longest_sequence,
             commands,
             drain_calls,
@@ -57,6 +61,10 @@ impl Worker {
             last_question,
             is_switch_held,
         }
+    }
+
+    pub(crate) fn with_image_preprocessor(self, image_preprocessor: Option<ImagePreprocessor>) -> Self {
+        Self { image_preprocessor, ..self }
     }
 
     pub(super) fn spec(&self) -> WorkerSpec {

@@ -29,7 +29,7 @@ pub(super) fn response(completed: Completed) -> tonic::Response<v1::CompleteResp
     response
 }
 
-fn encode(Completed { started, choices, summary }: Completed) -> Vec<u8> {
+fn encode(Completed { started, choices, summary, .. }: Completed) -> Vec<u8> {
     let rest = v1::CompleteResponse { started: Some(started), choices: Vec::new(), summary: Some(summary) };
     let mut encoded = vec![0; PREFIX_BYTES];
     encoded.extend(rest.encode_to_vec());

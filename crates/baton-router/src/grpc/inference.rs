@@ -63,6 +63,11 @@ impl Inference for Service {
         reply(&call, self.api.embed(&call, request)).await
     }
 
+    async fn rerank(&self, request: Request<v1::RerankRequest>) -> Reply<v1::RerankResponse> {
+        let (call, request) = open(request)?;
+        reply(&call, self.api.rerank(&call, request)).await
+    }
+
     async fn tokenize(&self, request: Request<v1::TokenizeRequest>) -> Reply<v1::TokenizeResponse> {
         let (call, request) = open(request)?;
         reply(&call, self.api.tokenize(&call, request)).await

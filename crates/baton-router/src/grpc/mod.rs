@@ -18,7 +18,7 @@ use tonic_reflection::server::{Builder, Error};
 
 use crate::access::{Call, Gate};
 use crate::api::Api;
-use crate::limits::{HEALTH_MESSAGE_BYTES, MESSAGE_BYTES};
+use crate::limits::HEALTH_MESSAGE_BYTES;
 use crate::protocol::Protocol;
 pub(crate) use status::{refuse, trailers};
 
@@ -38,7 +38,7 @@ pub(crate) fn routes(
     };
     let admin = AdminServer::new(admin::Service { fleet: api.fleet.clone() });
     let inference = InferenceServer::new(inference::Service { api, shutdown: shutdown.clone() });
-    let routes = Routes::new(inference.max_decoding_message_size(MESSAGE_BYTES))
+    let routes = Routes::new(inference.max_decoding_message_size(gate.message_bytes))
         .add_service(admin)
         .add_service(health.max_decoding_message_size(HEALTH_MESSAGE_BYTES))
         .add_service(reflection().build_v1()?)

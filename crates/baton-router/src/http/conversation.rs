@@ -6,12 +6,6 @@ use serde_json::{Map, Value};
 use super::failure::Result;
 use super::fields::Fields;
 
-pub(super) fn message(role: &str, content: String) -> v1::Message {
-    // Open models' templates know OpenAI's newer name for it rarely, and the older one always.
-    let role = if role == "developer" { "system" } else { role };
-    v1::Message { role: role.into(), content: Some(content), ..Default::default() }
-}
-
 /// The arguments of an earlier call, which some clients send as an object and not as its text.
 pub(super) fn arguments(value: Option<Value>) -> String {
     match value {

@@ -95,8 +95,8 @@ async fn read<T: Send + 'static>(
 ) -> Result<Translated<T>> {
     let header_id = given_id(request.headers());
     let header_revision = request.headers().get(REVISION).cloned();
-    let body = body_of(request).await?;
-    let size = Size { bytes: body.len(), json: JsonSize::of([body.as_slice()]) };
+    let body = body_of(request, call.message_bytes).await?;
+    let size = Size { json: JsonSize::of([body.as_slice()]), ..Size::plain(body.len()) };
     limits::check_json("the body", size.json, limits::PARSED_BODY_BYTES)?;
     let work = move || {
         let mut fields = Fields::parse(&body)?;
@@ -106,6 +106,9 @@ async fn read<T: Send + 'static>(
         fields.request_id.clone_from(&request_id);
         fields.revision = pinned_revision(header_revision.as_ref(), &mut fields)?;
         let asked = translate(&mut fields)?;
+        if body.len().saturating_sub(fields.image_bytes) > MESSAGE_BYTES {
+            return Err(too_large(&format!("{MESSAGE_BYTES} bytes apart from any images")));
+        }
         fields.refuse_the_rest()?;
         Ok(Translated { asked, names: fields.names, request_id })
     };
@@ -124,21 +127,23 @@ fn pinned_revision(header: Option<&HeaderValue>, fields: &mut Fields) -> Result<
     Ok(revision)
 }
 
+fn too_large(limit: &str) -> Failure {
+    Failure::invalid(None, format!("the body has over {limit}, which is the limit"))
+        .with_status(StatusCode::PAYLOAD_TOO_LARGE)
+}
+
 /// The upload's charge ends with this, as the wait for a thread has its own.
-async fn body_of(request: Request) -> Result<Vec<u8>> {
-    let too_large = || {
-        Failure::invalid(None, format!("the body has over {MESSAGE_BYTES} bytes, which is the limit"))
-            .with_status(StatusCode::PAYLOAD_TOO_LARGE)
-    };
+async fn body_of(request: Request, most_bytes: usize) -> Result<Vec<u8>> {
+    let too_large = || too_large(&format!("{most_bytes} bytes"));
     let length = request.headers().get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
     let length = length.unwrap_or(0);
-    if length > MESSAGE_BYTES {
+    if length > most_bytes {
         return Err(too_large());
     }
     let (mut chunks, mut body) = (request.into_body().into_data_stream(), Vec::with_capacity(length));
     let cut_off = |error| Failure::invalid(None, format!("the body was cut off: {error}"));
     while let Some(chunk) = chunks.try_next().await.map_err(cut_off)? {
-        if body.len() + chunk.len() > MESSAGE_BYTES {
+        if body.len() + chunk.len() > most_bytes {
             return Err(too_large());
         }
         body.extend_from_slice(&chunk);

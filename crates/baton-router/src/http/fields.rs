@@ -18,6 +18,8 @@ pub(super) struct Fields {
     pub(super) request_id: String,
     /// The revision that the request pins, or empty. Set for the body itself.
     pub(super) revision: String,
+    /// How much of the body is images. Set for the body itself, once its conversation has been read.
+    pub(super) image_bytes: usize,
 }
 
 impl Fields {
@@ -120,6 +122,11 @@ impl Fields {
             Some((name, _)) => Err(self.fault(&brief(name), "is not supported here; leave it out")),
             None => Ok(()),
         }
+    }
+
+    /// Where this object is in the request, such as `messages[0].content[1]`.
+    pub(super) fn place(&self) -> &str {
+        self.path.trim_end_matches('.')
     }
 
     pub(super) fn fault(&self, name: &str, problem: &str) -> Failure {

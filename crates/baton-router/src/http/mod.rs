@@ -3,6 +3,7 @@
 mod anthropic;
 mod blocks;
 mod constraint;
+mod content;
 mod conversation;
 mod cors;
 mod exchange;
@@ -12,6 +13,7 @@ mod gbnf;
 mod json;
 mod names;
 mod openai;
+mod rerank;
 mod responses;
 mod settings;
 mod sse;
@@ -50,12 +52,20 @@ impl Front {
     }
 }
 
+/// Whether the route at this path takes a conversation, which may hold images.
+pub(crate) fn takes_images(path: &str) -> bool {
+    Front::of(path) != Front::OpenAi || ["/v1/chat/completions", "/tokenize"].contains(&path)
+}
+
 /// Each request must carry its [`Call`](crate::api::Call) as an extension.
 pub(crate) fn routes(api: Api) -> Router {
     let routes = [
         ("/v1/chat/completions", post(chat::translate, chat::answer)),
         ("/v1/completions", post(completions::translate, completions::answer)),
         ("/v1/embeddings", post(embeddings::translate, embeddings::answer)),
+        ("/v1/rerank", post(rerank::translate, rerank::answer)),
+        ("/v2/rerank", post(rerank::translate, rerank::answer)),
+        ("/rerank", post(rerank::translate, rerank::answer)),
         ("/v1/responses", post(responses::translate, responses::answer)),
         ("/v1/messages", post(anthropic::translate, anthropic::answer)),
         ("/v1/messages/count_tokens", post(anthropic::translate_count, anthropic::count)),
@@ -73,7 +83,8 @@ pub(crate) fn routes(api: Api) -> Router {
 async fn unknown(method: Method, uri: Uri) -> Response {
     let message = format!(
         "{method} {} is not served; the routes are POST /v1/chat/completions, /v1/completions, /v1/embeddings, \
-         /v1/responses, /v1/messages, /v1/messages/count_tokens, /tokenize and /detokenize, and GET /v1/models",
+         /v1/rerank, /v1/responses, /v1/messages, /v1/messages/count_tokens, /tokenize and /detokenize, and GET \
+         /v1/models",
         uri.path()
     );
     Failure::invalid(None, message).with_status(StatusCode::NOT_FOUND).response(Front::of(uri.path()))

@@ -2,8 +2,10 @@
 
 use serde_json::{Map, Value};
 
+use crate::api::ImagePlace;
+
 /// What the routes call each gRPC field, unless one says otherwise.
-const USUAL: [(&str, &str); 31] = [
+const USUAL: [(&str, &str); 32] = [
     ("chat.allowed_tools", "tool_choice"),
     ("chat.continue_final_message", "continue_final_message"),
     ("chat.single_tool_call", "parallel_tool_calls"),
@@ -18,6 +20,7 @@ const USUAL: [(&str, &str); 31] = [
     ("dry.base", "dry_base"),
     ("dry.multiplier", "dry_multiplier"),
     ("inputs", "input"),
+    ("max_tokens_per_document", "max_tokens_per_doc"),
     ("omit_bos", "add_special_tokens"),
     ("processed_logprobs", "logprobs_mode"),
     ("prompt_token_ids", "prompt"),
@@ -45,6 +48,8 @@ const LONGEST_NAME: usize = 64;
 pub(super) struct Names {
     /// Pairs of a gRPC name and this request's, which come before the usual ones.
     own: Vec<(&'static str, &'static str)>,
+    /// Where each image is in the gRPC request, and where it is in this one.
+    images: Vec<(ImagePlace, String)>,
     /// The top-level fields that the request set.
     given: Vec<String>,
 }
@@ -52,15 +57,24 @@ pub(super) struct Names {
 impl Names {
     pub(super) fn of(body: &Map<String, Value>) -> Self {
         let given = body.iter().filter(|(name, value)| !value.is_null() && name.len() <= LONGEST_NAME);
-        Self { own: Vec::new(), given: given.take(MOST_FIELDS).map(|(name, _)| name.clone()).collect() }
+        Self { given: given.take(MOST_FIELDS).map(|(name, _)| name.clone()).collect(), ..Self::default() }
     }
 
     pub(super) fn rename(&mut self, grpc: &'static str, http: &'static str) {
         self.own.push((grpc, http));
     }
 
+    pub(super) fn rename_image(&mut self, grpc: ImagePlace, http: String) {
+        self.images.push((grpc, http));
+    }
+
     /// A name such as `stop` is also an ordinary word, so it is taken for a field only at the start.
     pub(super) fn translate(&self, message: &str) -> String {
+        for (grpc, http) in &self.images {
+            if let Some(problem) = message.strip_prefix(&grpc.to_string()) {
+                return format!("{http}{problem}");
+            }
+        }
         let is_in_name = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '.';
         let mut translated = String::new();
         for piece in message.split_inclusive(|c| !is_in_name(c)) {

@@ -1,7 +1,7 @@
 //! `POST /tokenize` and `/detokenize`, shaped as vLLM's.
 
 use axum::response::{IntoResponse, Response};
-use baton_core::TokenId;
+use baton_core::{ModelKind, TokenId};
 use baton_proto::v1;
 use serde_json::{Value, json};
 
@@ -31,7 +31,9 @@ pub(super) fn translate(fields: &mut Fields) -> Result<Asked> {
 pub(super) async fn answer(Exchange { api, call, .. }: Exchange, asked: Asked) -> Result<Response> {
     let model = api.settle(&call, &asked.request.model, &asked.request.revision)?;
     let v1::TokenizeResponse { token_ids: tokens, revision, .. } = api.tokenize(&call, asked.request).await?;
-    let reply = json!({ "count": tokens.len(), "max_model_len": model.context_limit, "revision": revision });
+    let limit =
+        if model.card.kind == ModelKind::Generator { model.context_limit } else { model.input_limit() };
+    let reply = json!({ "count": tokens.len(), "max_model_len": limit, "revision": revision });
     let charge = call.account.charge(2 * size_of_val(tokens.as_slice()));
     let spelling = move |token| Json::Value(model.text.tokenizer().spelling(TokenId(token)).into());
     let spellings = match asked.with_spellings {

@@ -2,6 +2,7 @@
 
 mod discovery;
 mod liveness;
+mod outgoing;
 mod texts;
 
 use std::convert::Infallible;
@@ -17,7 +18,6 @@ use baton_proto::link::wire::worker_client::WorkerClient;
 use baton_proto::link::{Hello, LOADING_MODEL_KEY, MAX_MESSAGE_BYTES, wire};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
-use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
@@ -26,7 +26,8 @@ use tonic::{Code, Status, Streaming};
 use crate::fleet::{DialState, Fleet, Worker};
 pub(crate) use discovery::check_target;
 use liveness::{SILENCE, unless_silent, until_stalled};
-use texts::Texts;
+use outgoing::Outgoing;
+use texts::{Parsed, Texts};
 
 /// How much later than its router a worker may begin to listen, and still count as starting with it.
 const STARTING_TOGETHER: Duration = Duration::from_secs(30);
@@ -179,14 +180,14 @@ impl Dialler {
         let mut client = WorkerClient::with_interceptor(connection.clone(), self.security.clone())
             .max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (commands, outgoing) = mpsc::unbounded_channel();
-        let mut updates =
-            unless_silent(client.link(UnboundedReceiverStream::new(outgoing))).await?.into_inner();
+        let mut updates = unless_silent(client.link(Outgoing::new(outgoing))).await?.into_inner();
         let Message::Hello(hello) = next(&mut updates).await? else {
             return Err(Broken::Unusable("its first message is not a hello".into()));
         };
         let hello = Hello::try_from(hello)?;
-        let text = self.texts.get(&mut client, &hello.card.revision).await?;
-        let linked = self.fleet.linked(Worker::new(self.address, hello, text, commands)).await;
+        let Parsed { text, image_preprocessor } = self.texts.get(&mut client, &hello.card).await?;
+        let worker = Worker::new(self.address, hello, text, commands);
+        let linked = self.fleet.linked(worker.with_image_preprocessor(image_preprocessor)).await;
         Ok(Link { worker: linked.ok_or(Broken::Duplicate)?, connection, updates })
     }
 

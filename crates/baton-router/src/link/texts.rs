@@ -1,9 +1,10 @@
-//! Fetches each revision's tokenizer and chat template once.
+//! Fetches each revision's tokenizer, chat template and image preprocessor once.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use baton_core::TextFiles;
+use baton_core::{ModelCard, TextFiles};
+use baton_media::ImagePreprocessor;
 use baton_proto::link::wire::FetchTextRequest;
 use baton_text::TextModel;
 use tokio::sync::Mutex;
@@ -19,21 +20,36 @@ enum Key {
     Contents(blake3::Hash),
 }
 
+/// What a router makes of a revision's text files.
+pub(super) struct Parsed {
+    pub(super) text: Arc<TextModel>,
+    pub(super) image_preprocessor: Option<ImagePreprocessor>,
+}
+
+#[derive(Default)]
+struct Slot {
+    text: Weak<TextModel>,
+    /// Kept only by revision, since it follows from the card as well as from the files.
+    image_preprocessor: Option<ImagePreprocessor>,
+}
+
 /// The fleet's catalog is what keeps a model alive.
 #[derive(Default)]
-pub(super) struct Texts(Mutex<HashMap<Key, Arc<Mutex<Weak<TextModel>>>>>);
+pub(super) struct Texts(Mutex<HashMap<Key, Arc<Mutex<Slot>>>>);
 
 impl Texts {
     /// Links that ask for one revision together wait for the first. If that fails, the next fetches.
-    pub(super) async fn get(&self, client: &mut Client, revision: &str) -> Result<Arc<TextModel>, Broken> {
-        let slot = self.slot(Key::Revision(revision.to_owned())).await;
+    pub(super) async fn get(&self, client: &mut Client, card: &ModelCard) -> Result<Parsed, Broken> {
+        let slot = self.slot(Key::Revision(card.revision.clone())).await;
         let mut slot = slot.lock().await;
-        if let Some(text) = slot.upgrade() {
-            return Ok(text);
+        if let Some(text) = slot.text.upgrade() {
+            return Ok(Parsed { text, image_preprocessor: slot.image_preprocessor.clone() });
         }
-        let text = self.parse(fetch(client, revision).await?).await?;
-        *slot = Arc::downgrade(&text);
-        Ok(text)
+        let files = fetch(client, &card.revision).await?;
+        let image_preprocessor = card.images.map(|card| ImagePreprocessor::new(&card, &files)).transpose()?;
+        let text = self.parse(files).await?;
+        *slot = Slot { text: Arc::downgrade(&text), image_preprocessor: image_preprocessor.clone() };
+        Ok(Parsed { text, image_preprocessor })
     }
 
     /// New weights mostly come with the same files, and parsing those again would keep a switched worker out for longer.
@@ -44,19 +60,21 @@ impl Texts {
         }
         let slot = self.slot(Key::Contents(hasher.finalize())).await;
         let mut slot = slot.lock().await;
-        if let Some(text) = slot.upgrade() {
+        if let Some(text) = slot.text.upgrade() {
             return Ok(text);
         }
         let parsed = tokio::task::spawn_blocking(move || TextModel::new(&files)).await;
         let text = Arc::new(parsed.map_err(|panic| Broken::Unusable(panic.to_string()))??);
-        *slot = Arc::downgrade(&text);
+        slot.text = Arc::downgrade(&text);
         Ok(text)
     }
 
     /// Also drops the slots of revisions that are gone.
-    async fn slot(&self, key: Key) -> Arc<Mutex<Weak<TextModel>>> {
+    async fn slot(&self, key: Key) -> Arc<Mutex<Slot>> {
         let mut slots = self.0.lock().await;
-        slots.retain(|_, slot| Arc::get_mut(slot).is_none_or(|unused| unused.get_mut().strong_count() > 0));
+        slots.retain(|_, slot| {
+            Arc::get_mut(slot).is_none_or(|unused| unused.get_mut().text.strong_count() > 0)
+        });
         Arc::clone(slots.entry(key).or_default())
     }
 }

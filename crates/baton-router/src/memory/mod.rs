@@ -29,14 +29,16 @@ use download::Download;
 use upload::Upload;
 
 /// Serves a request, and charges both its bodies to `account`. Fails if it is aborted before its reply begins.
+/// `message_bytes` is the size above which its route refuses it.
 pub(crate) async fn meter(
     account: &Account,
     protocol: Protocol,
+    message_bytes: usize,
     request: Request,
     next: Next,
 ) -> Result<Response> {
     let (head, body) = request.into_parts();
-    let upload = Upload::new(body, &head, protocol, account);
+    let upload = Upload::new(body, &head, protocol, message_bytes, account);
     let decodes_next = upload.decodes_next();
     let mut serving = pin!(next.run(Request::from_parts(head, Body::new(upload))));
     // Before it decodes a large message, the thread hands its other tasks over.

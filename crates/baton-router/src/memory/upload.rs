@@ -14,7 +14,6 @@ use http_body::{Frame, SizeHint};
 use tokio::time::{Instant, Sleep, sleep};
 
 use super::{Account, Charge, STALLED_AFTER};
-use crate::limits::MESSAGE_BYTES;
 use crate::protocol::Protocol;
 
 /// How long an unfinished request may send nothing.
@@ -32,6 +31,8 @@ pub(super) struct Upload {
     account: Account,
     /// The buffer of whoever reads the body. It is made as large as a message says that it is, and does not shrink.
     buffer: Charge,
+    /// The size above which that reader refuses a message.
+    most_bytes: usize,
     framing: Framing,
     /// When the request counts as stalled, unless more of it comes.
     due: Instant,
@@ -55,7 +56,13 @@ enum Framing {
 }
 
 impl Upload {
-    pub(super) fn new(body: Body, head: &Parts, protocol: Protocol, account: &Account) -> Self {
+    pub(super) fn new(
+        body: Body,
+        head: &Parts,
+        protocol: Protocol,
+        most_bytes: usize,
+        account: &Account,
+    ) -> Self {
         let framing = match protocol {
             Protocol::Http(_) => Framing::Http { received: 0 },
             Protocol::Grpc => {
@@ -67,6 +74,7 @@ impl Upload {
             body,
             account: account.clone(),
             buffer: account.charge(0),
+            most_bytes,
             framing,
             due: Instant::now() + STALLED_AFTER,
             silence: None,
@@ -84,7 +92,7 @@ impl Upload {
 
     /// A message that is too large costs nothing, since its reader refuses it at once.
     fn expect(&self, message_bytes: usize) {
-        if message_bytes <= MESSAGE_BYTES {
+        if message_bytes <= self.most_bytes {
             self.buffer.raise_to(message_bytes);
         }
     }
@@ -210,6 +218,7 @@ mod tests {
     use http_body_util::BodyExt;
 
     use super::*;
+    use crate::limits::MESSAGE_BYTES;
     use crate::memory::Budget;
 
     const HTTP: Protocol = Protocol::Http(crate::http::Front::OpenAi);
@@ -225,8 +234,13 @@ mod tests {
             let prefix = [&[0], &(kib * 1024_u32).to_be_bytes()[..]].concat();
             let frames = stream::iter([prefix]).chain(stream::repeat(vec![7; 1024]).take(kib as usize));
             let head = axum::http::Request::new(()).into_parts().0;
-            let mut upload =
-                Upload::new(Body::from_stream(frames.map(Ok::<_, Infallible>)), &head, protocol, &account);
+            let mut upload = Upload::new(
+                Body::from_stream(frames.map(Ok::<_, Infallible>)),
+                &head,
+                protocol,
+                MESSAGE_BYTES,
+                &account,
+            );
             let mut warned = Vec::new();
             for index in 0..=kib + 1 {
                 assert_eq!(upload.frame().await.is_some(), index <= kib);
@@ -250,7 +264,7 @@ mod tests {
             let frames =
                 stream::iter(kib_each_half_second).map(|kib| Ok::<_, Infallible>(vec![7; kib << 10]));
             let head = axum::http::Request::new(()).into_parts().0;
-            let mut upload = Upload::new(Body::from_stream(frames), &head, HTTP, &account);
+            let mut upload = Upload::new(Body::from_stream(frames), &head, HTTP, MESSAGE_BYTES, &account);
             for _ in kib_each_half_second {
                 upload.frame().await.unwrap().unwrap();
                 sleep(Duration::from_millis(500)).await;
@@ -284,7 +298,7 @@ mod tests {
             });
             let head = axum::http::Request::post(path).body(()).unwrap().into_parts().0;
             let body = Body::from_stream(bytes.chain(stream::pending()));
-            let mut upload = Upload::new(body, &head, protocol, &account);
+            let mut upload = Upload::new(body, &head, protocol, MESSAGE_BYTES, &account);
             for _ in sent {
                 account.unless_aborted(upload.frame()).await.unwrap();
             }

@@ -15,7 +15,7 @@ use tokio_util::task::TaskTracker;
 use tonic::transport::Server;
 
 use crate::access::Gate;
-use crate::api::Api;
+use crate::api::{Api, ImageLoader};
 use crate::fleet::{Fleet, FleetTask};
 use crate::http::{Cors, Front};
 use crate::protocol::Protocol;
@@ -64,10 +64,9 @@ impl Router {
         let (metrics, registry) = Metrics::new();
         let (fleet, fleet_task) =
             Fleet::new(config.dispatch(), Arc::clone(&metrics), Instant::now()).map_err(error)?;
-        let half_memory = config.half_caller_memory();
-        let gate =
-            Gate::new(config.api_keys_file.as_deref(), Arc::clone(&metrics), half_memory).map_err(error)?;
-        let api = Api::new(fleet, metrics, config.max_backlog_tokens, half_memory);
+        let gate = Gate::new(&config, Arc::clone(&metrics)).map_err(error)?;
+        let images = ImageLoader::new(&config).map_err(error)?;
+        let api = Api::new(fleet, metrics, images, config.max_backlog_tokens, config.half_caller_memory());
         let (tls, dialler) = (config.tls().map_err(error)?, config.link_dialler().map_err(error)?);
         let listen = |flag, address| {
             let listener = Listener::bind(flag, address).map_err(error)?;

@@ -20,6 +20,7 @@ pub(crate) enum Operation {
     Chat,
     TextCompletion,
     Embeddings,
+    Rerank,
     Score,
 }
 
@@ -95,6 +96,7 @@ impl Record {
             Operation::Chat => "chat",
             Operation::TextCompletion => "text_completion",
             Operation::Embeddings => "embeddings",
+            Operation::Rerank => "rerank",
             Operation::Score => "score",
         };
         let served = Mutex::new(model.map(Served::by));

@@ -97,7 +97,7 @@ async fn errors_have_anthropics_shape_and_names() {
     let long = json!([{ "role": "user", "content": "7".repeat(5000) }]);
     for (fields, status, kind, start) in [
         (json!({ "max_tokens": null }), 400, "invalid_request_error", "max_tokens is missing"),
-        (json!({ "messages": image }), 400, "invalid_request_error", "messages[0].content[0].type"),
+        (json!({ "messages": image }), 400, "invalid_request_error", "messages[0].content[0].source"),
         (json!({ "stop_sequences": vec!["a"; 99] }), 400, "invalid_request_error", "stop_sequences has 99"),
         (json!({ "messages": long }), 400, "invalid_request_error", "prompt is too long"),
         (json!({ "model": "other" }), 404, "not_found_error", "model is"),

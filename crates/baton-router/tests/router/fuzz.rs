@@ -14,6 +14,7 @@ use rand::prelude::*;
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
+use crate::support::encoders::{asking, data_url, image, image_at, picture, serving, text};
 use crate::support::{FakeWorker, TestRouter, config, garbled, request, until};
 
 const NUMBERS: [u32; 12] = [0, 1, 2, 3, 20, 21, 128, 447, 448, 511, 512, u32::MAX];
@@ -77,11 +78,37 @@ impl Fuzzer {
         self.maybe(|f| f.some(make)).unwrap_or_default()
     }
 
+    /// A picture, which may be cut off or have a few bytes of its header changed.
+    fn file(&mut self) -> Vec<u8> {
+        let names = ["tall.png", "formats/turned-6.jpg", "formats/lossy.webp", "formats/animated.gif"];
+        let mut file = picture(names.choose(&mut self.0).unwrap());
+        for byte in self.list(Self::number) {
+            file[self.0.random_range(0..40)] = byte as u8;
+        }
+        file.truncate(self.maybe(Self::number).map_or(usize::MAX, |length| length as usize));
+        file
+    }
+
+    /// None of [`TEXTS`] is a URL, so nothing is fetched.
+    fn part(&mut self) -> v1::ContentPart {
+        match self.0.random_range(0..16) {
+            0 => v1::ContentPart::default(),
+            1 => image_at(self.text()),
+            2 => image_at(format!("data:{},{}", self.name(), self.text())),
+            3..6 => image_at(data_url(&self.file())),
+            6..11 => image(&self.file()),
+            _ => text(
+                &["<image>".into(), "<|image_pad|>".into(), self.text()].choose(&mut self.0).unwrap().clone(),
+            ),
+        }
+    }
+
     fn message(&mut self) -> v1::Message {
         let role = ["user", "assistant", "system", "tool"].choose(&mut self.0).unwrap().to_string();
         v1::Message {
             role: self.maybe(Self::text).unwrap_or(role),
             content: (!self.flag()).then(|| self.text()),
+            parts: self.list(Self::part),
             name: self.name(),
             reasoning: self.name(),
             tool_calls: self.list(|f| v1::ToolCall { id: f.name(), name: f.text(), arguments: f.name() }),
@@ -244,6 +271,55 @@ async fn arbitrary_requests_are_served_or_refused_as_the_callers_fault() {
                 .await,
         );
     }
+}
+
+#[tokio::test]
+async fn arbitrary_images_are_served_or_refused_as_the_callers_fault() {
+    for model in ["idefics3", "qwen3_vl", "gemma3-images"] {
+        let ((_worker, router), mut served) = (serving(model).await, 0);
+        for seed in 0..100 {
+            let f = &mut Fuzzer(StdRng::seed_from_u64(seed));
+            let mut request = asking(f.some(Fuzzer::part));
+            request.messages.extend(f.list(Fuzzer::message));
+            request.chat = f.maybe(Fuzzer::chat);
+            request.truncate_prompt_tokens = f.maybe(Fuzzer::number);
+            served += usize::from(is_served(seed, router.open(request).await));
+        }
+        assert!((20..90).contains(&served), "{model} served {served}, so few cases came near the edge");
+    }
+}
+
+#[tokio::test]
+async fn arbitrary_inputs_of_encoders_are_served_or_refused_as_the_callers_fault() {
+    let ((_one, embedder), (_other, reranker)) =
+        (serving("xlm-roberta").await, serving("bert-reranker").await);
+    let mut served = 0;
+    for seed in 0..150 {
+        let f = &mut Fuzzer(StdRng::seed_from_u64(seed));
+        let token_inputs = f.list(|f| v1::TokenIds { token_ids: f.list(Fuzzer::number) });
+        let embed = v1::EmbedRequest {
+            inputs: if token_inputs.is_empty() { f.some(Fuzzer::text) } else { f.list(Fuzzer::text) },
+            token_inputs,
+            mean_pooling: f.flag(),
+            dimensions: f.maybe(Fuzzer::number),
+            truncate_tokens: f.0.random::<bool>().then(|| f.number()),
+            ..Default::default()
+        };
+        let rerank = v1::RerankRequest {
+            query: f.text(),
+            documents: f.some(Fuzzer::text),
+            top_n: f.count(),
+            return_documents: f.flag(),
+            truncate_tokens: f.0.random::<bool>().then(|| f.number()),
+            max_tokens_per_document: f.maybe(Fuzzer::number),
+            priority: f.count() as i32,
+            revision: f.revision(),
+            ..Default::default()
+        };
+        served += usize::from(is_served(seed, embedder.client().embed(embed).await));
+        served += usize::from(is_served(seed, reranker.client().rerank(rerank).await));
+    }
+    assert!((60..270).contains(&served), "{served} were served, so few cases came near the edge");
 }
 
 #[tokio::test]

@@ -165,6 +165,9 @@ async fn the_models_defaults_fill_what_is_unset_unless_they_are_ignored() {
         ready_workers: 1,
         revision: "one".into(),
         base_model: String::new(),
+        kind: v1::ModelKind::Generator.into(),
+        takes_images: false,
+        max_input_tokens: 32,
     };
     assert_eq!(models, [expected]);
 }

@@ -33,7 +33,7 @@ async fn metric(router: &TestRouter, series: &str) -> usize {
     value.unwrap().trim().parse().unwrap()
 }
 
-async fn held(router: &TestRouter) -> usize {
+pub(crate) async fn held(router: &TestRouter) -> usize {
     metric(router, "caller_memory_bytes").await
 }
 

@@ -4,7 +4,7 @@ use baton_proto::v1::GenerateRequest;
 use crate::support::{FakeWorker, TestRouter, request, until};
 
 /// Waits for each of `series`, which is written without its prefix and its model label.
-async fn check_metrics(router: &TestRouter, series: &[&str]) {
+pub(crate) async fn check_metrics(router: &TestRouter, series: &[&str]) {
     for series in series {
         until(async || {
             let text =

@@ -330,7 +330,7 @@ async fn a_bad_request_names_its_field_in_openais_shape() {
     for (route, body, param) in [
         (CHAT, json!({}), "messages"),
         (CHAT, json!({ "messages": [{ "content": "Hi" }] }), "messages[0].role"),
-        (CHAT, json!({ "messages": image }), "messages[0].content[0].type"),
+        (CHAT, json!({ "messages": image }), "messages[0].content[0].image_url"),
         (CHAT, chat(json!({ "max_tokens": -1 })), "max_tokens"),
         (CHAT, chat(json!({ "logit_bias": { "a": 1 } })), "logit_bias"),
         (CHAT, chat(json!({ "use_beam_search": true })), "use_beam_search"),

@@ -91,7 +91,7 @@ async fn what_needs_stored_state_or_built_in_tools_is_refused_with_what_to_send(
         (json!({ "previous_response_id": "resp_1" }), "previous_response_id", "whole conversation in input"),
         (json!({ "background": true }), "background", "use stream"),
         (json!({ "input": [{ "type": "item_reference", "id": "1" }] }), "input[0].type", "the item itself"),
-        (json!({ "input": image }), "input[0].content[0].type", "input_text"),
+        (json!({ "input": image }), "input[0].content[0].image_url", "is missing"),
         (json!({ "input": [] }), "input", "is missing"),
         (json!({ "tools": [{ "type": "web_search" }] }), "tools[0].type", "function"),
         (json!({ "max_output_tokens": 0 }), "max_output_tokens", "at least 1"),

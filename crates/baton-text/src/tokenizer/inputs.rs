@@ -143,7 +143,7 @@ impl Tokenizer {
 
     /// The special tokens that end an input to embed.
     pub fn closing_tokens(&self) -> &[TokenId] {
-        &self.single_frame.after
+        &self.frame.after
     }
 
     /// Tokenizes a query, to pair it with documents.
@@ -189,7 +189,7 @@ impl Query<'_> {
         let mut document = self.tokenizer.head("", document, self.options)?;
         if document.tokens.len() >= tokens {
             document.tokens.truncate(tokens);
-            document.text_bytes = document.read_bytes;
+            document.is_whole = true;
         }
         let (query, document) = (&self.head, &document);
         self.options.check("the query and the document have", &[query, document], frame.len())?;

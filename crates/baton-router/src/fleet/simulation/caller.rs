@@ -70,7 +70,14 @@ impl Caller {
             ..Generation::default()
         };
         let task = Task::Generate(Box::new(generation));
-        let spec = JobSpec { prompt, cache_root: PageHash::root(tenant, ""), adapter: None, priority, task };
+        let spec = JobSpec {
+            prompt,
+            media: Vec::new(),
+            cache_root: PageHash::root(tenant, ""),
+            adapter: None,
+            priority,
+            task,
+        };
         Self {
             job: Job::new(spec, &toy::card(FIRST_REVISION)).unwrap(),
             tenant,

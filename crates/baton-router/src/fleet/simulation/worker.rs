@@ -172,6 +172,7 @@ impl ToyWorker {
                 let Prefetch { id, peer, pages } = prefetch.try_into().unwrap();
                 self.fetch(peer, vec![pages], Purpose::Prefetch(JobKey { link, id }));
             }
+            Command::FilePiece(_) => panic!("only a real link cuts files into pieces"),
             _ if !self.can_switch() => panic!("a command needs a later version"),
             Command::Admin(command) => self.weights.handle_command(link, command),
             Command::Register(register) => {

@@ -4,6 +4,7 @@ use baton_proto::v1;
 
 use super::Asked;
 use crate::http::constraint::{self, Given};
+use crate::http::content::{self, Part, Turn};
 use crate::http::conversation::{self, Hints};
 use crate::http::failure::Result;
 use crate::http::fields::Fields;
@@ -55,10 +56,11 @@ fn prompt(fields: &mut Fields) -> Result<Prompt> {
     fields.names.rename("chat.continue_final_message", "a last message of the assistant's");
 
     let system = Some(fields.text("system", block_text)?).filter(|text| !text.is_empty());
-    let mut messages = Vec::from_iter(system.map(|text| conversation::message("system", text)));
-    if fields.each("messages", |message| add_message(message, &mut messages))?.is_empty() {
+    let mut turns = Vec::from_iter(system.map(|text| Turn::of_text("system", text)));
+    if fields.each("messages", |message| add_message(message, &mut turns))?.is_empty() {
         return Err(fields.fault("messages", "is empty; send at least one"));
     }
+    let messages = content::messages(turns, fields);
     // A last message of the assistant's is the start of the answer.
     let continues =
         messages.last().is_some_and(|last| last.role == "assistant" && last.tool_calls.is_empty());
@@ -114,53 +116,71 @@ fn block_text(mut block: Fields) -> Result<String> {
 }
 
 /// Each tool result becomes a message of its own, before the rest of the user's.
-fn add_message(mut fields: Fields, messages: &mut Vec<v1::Message>) -> Result<()> {
+fn add_message(mut fields: Fields, turns: &mut Vec<Turn>) -> Result<()> {
     let role = fields
         .one_of("role", &["user", "assistant", "system"])?
         .ok_or_else(|| fields.fault("role", "is missing"))?;
-    let (mut message, mut results) = (conversation::message(role, String::new()), Vec::new());
+    let (mut turn, mut results) = (Turn::new(role, Vec::new()), Vec::new());
     if fields.peek("content").is_array() {
-        fields.each("content", |block| add_block(block, &mut message, &mut results))?;
+        fields.each("content", |block| add_block(block, &mut turn, &mut results))?;
     } else {
-        message.content = Some(fields.require("content")?);
+        turn.parts.push(Part::Text(fields.require("content")?));
     }
-    let has_only_results = !results.is_empty() && message.content().is_empty();
-    messages.extend(results);
+    turn.parts.retain(|part| !part.is_empty());
+    let has_only_results = !results.is_empty() && turn.parts.is_empty();
+    turns.extend(results);
     if has_only_results {
         return Ok(());
     }
     // The API joins messages of one role that follow each other, and some templates refuse them.
-    match messages.last_mut().filter(|last| last.role == role) {
+    match turns.last_mut().filter(|last| last.message.role == role) {
         Some(last) => {
-            add_text(last, message.content());
-            last.reasoning += &message.reasoning;
-            last.tool_calls.extend(message.tool_calls);
+            last.parts.extend(turn.parts);
+            last.message.reasoning += &turn.message.reasoning;
+            last.message.tool_calls.extend(turn.message.tool_calls);
         }
-        None => messages.push(message),
+        None => turns.push(turn),
     }
     Ok(())
 }
 
-fn add_block(mut block: Fields, message: &mut v1::Message, results: &mut Vec<v1::Message>) -> Result<()> {
-    match block.one_of("type", &["text", "thinking", "redacted_thinking", "tool_use", "tool_result"])? {
-        Some("thinking") => message.reasoning += &block.require::<String>("thinking")?,
+fn add_block(mut block: Fields, turn: &mut Turn, results: &mut Vec<Turn>) -> Result<()> {
+    let kinds = ["text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"];
+    match block.one_of("type", &kinds)? {
+        Some("thinking") => turn.message.reasoning += &block.require::<String>("thinking")?,
         Some("redacted_thinking") => {}
-        Some("tool_use") => message.tool_calls.push(v1::ToolCall {
+        Some("tool_use") => turn.message.tool_calls.push(v1::ToolCall {
             id: block.require("id")?,
             name: block.require("name")?,
             arguments: conversation::arguments(block.take_value("input")),
         }),
-        Some("tool_result") => results.push(v1::Message {
-            tool_call_id: block.require("tool_use_id")?,
-            ..conversation::message("tool", block.text("content", block_text)?)
-        }),
-        _ => add_text(message, &block.require::<String>("text")?),
+        Some("tool_result") => {
+            let call_id = block.require("tool_use_id")?;
+            results.push(Turn::of_tool(call_id, Part::all_of(&mut block, "content", result_part)?));
+        }
+        kind => turn.parts.push(text_or_image(block, kind)?),
     }
     Ok(())
 }
 
-fn add_text(message: &mut v1::Message, text: &str) {
-    let content = message.content.get_or_insert_default();
-    let separator = if content.is_empty() || text.is_empty() { "" } else { "\n" };
-    content.extend([separator, text]);
+fn result_part(mut block: Fields) -> Result<Part> {
+    let kind = block.one_of("type", &["text", "image"])?;
+    text_or_image(block, kind)
+}
+
+/// An image's `media_type` is ignored, since its file tells what it is.
+fn text_or_image(mut block: Fields, kind: Option<&str>) -> Result<Part> {
+    if kind != Some("image") {
+        return block.require("text").map(Part::Text);
+    }
+    let mut source = block.object("source")?;
+    let url = match source.one_of("type", &["base64", "url"])? {
+        Some("url") => source.require("url")?,
+        _ => {
+            let mut data: String = source.require("data")?;
+            data.insert_str(0, "data:;base64,");
+            data
+        }
+    };
+    Ok(Part::image(&block, url))
 }

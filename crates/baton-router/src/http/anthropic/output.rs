@@ -12,7 +12,7 @@ use crate::http::failure::Failure;
 use crate::http::json::Json;
 use crate::http::sse::{self, EventWriter};
 
-pub(super) fn whole(Completed { started, choices, summary }: Completed) -> Value {
+pub(super) fn whole(Completed { started, choices, summary, .. }: Completed) -> Value {
     let mut choice = choices.into_iter().next().map(|done| done.choice).unwrap_or_default();
     let stop = Stop::of(&choice.finished.take().unwrap_or_default());
     let mut blocks: Vec<(Kind, String)> = Vec::new();

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::reply::{self, Dialect};
 use super::request::{self, Delivery};
 use crate::api::Logprobs;
+use crate::http::content::{self, Part, Turn};
 use crate::http::conversation::{self, Hints};
 use crate::http::exchange::Exchange;
 use crate::http::failure::Result;
@@ -43,31 +44,42 @@ pub(in crate::http) fn translate(fields: &mut Fields) -> Result<Asked> {
 }
 
 pub(in crate::http) fn messages(fields: &mut Fields) -> Result<Vec<v1::Message>> {
-    let messages = fields.each("messages", message)?;
-    if messages.is_empty() {
+    let turns = fields.each("messages", turn)?;
+    if turns.is_empty() {
         return Err(fields.fault("messages", "is empty; send at least one"));
     }
-    Ok(messages)
+    Ok(content::messages(turns, fields))
 }
 
 /// Other fields are let through, since clients send replies back with all that they added to them.
-fn message(mut fields: Fields) -> Result<v1::Message> {
+fn turn(mut fields: Fields) -> Result<Turn> {
     let role: String = fields.require("role")?;
-    let mut content = fields.text("content", |mut part| {
-        let kind = part.one_of("type", &["text", "refusal"])?;
-        part.require(kind.unwrap_or("text"))
-    })?;
-    if content.is_empty() {
-        content = fields.take_or_default("refusal")?;
+    let mut turn = Turn::new(&role, Part::all_of(&mut fields, "content", part)?);
+    if turn.parts.iter().all(Part::is_empty)
+        && let Some(refusal) = fields.take("refusal")?
+    {
+        turn.parts = vec![Part::Text(refusal)];
     }
     let reasoning = fields.take("reasoning_content")?;
-    Ok(v1::Message {
+    turn.message = v1::Message {
         name: fields.take_or_default("name")?,
         reasoning: reasoning.or(fields.take("reasoning")?).unwrap_or_default(),
         tool_calls: fields.each("tool_calls", earlier_call)?,
         tool_call_id: fields.take_or_default("tool_call_id")?,
-        ..conversation::message(&role, content)
-    })
+        ..turn.message
+    };
+    Ok(turn)
+}
+
+/// An image's `detail` is ignored, as the model's preprocessor decides its size.
+fn part(mut part: Fields) -> Result<Part> {
+    let implied = if part.peek("image_url").is_null() { "text" } else { "image_url" };
+    let url = match part.one_of("type", &["text", "image_url", "refusal"])?.unwrap_or(implied) {
+        "image_url" if part.peek("image_url").is_object() => part.object("image_url")?.require("url")?,
+        "image_url" => part.require("image_url")?,
+        text_field => return part.require(text_field).map(Part::Text),
+    };
+    Ok(Part::image(&part, url))
 }
 
 fn function(fields: &mut Fields) -> Result<Fields> {

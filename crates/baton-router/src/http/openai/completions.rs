@@ -61,6 +61,7 @@ pub(in crate::http) async fn answer(mut exchange: Exchange, asked: Asked) -> Res
         },
         choices: vec![CompletedChoice { choice: choice.clone(), logprobs: Logprobs::default() }; n],
         summary: v1::Summary { prompt_tokens: echo.token_ids.len() as u32, ..Default::default() },
+        media: Vec::new(),
     };
     let replies = reply::Replies {
         completed: echoes.iter().map(scored).collect(),

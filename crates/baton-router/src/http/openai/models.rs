@@ -32,6 +32,11 @@ pub(in crate::http) async fn retrieve(
 
 fn described(model: &v1::Model) -> Value {
     let parent = Some(&model.base_model).filter(|name| !name.is_empty());
+    let (kind, max_model_len) = match model.kind() {
+        v1::ModelKind::Unspecified | v1::ModelKind::Generator => ("generator", model.context_length),
+        v1::ModelKind::Embedder => ("embedder", model.max_input_tokens),
+        v1::ModelKind::Reranker => ("reranker", model.max_input_tokens),
+    };
     json!({
         "id": model.name,
         "object": "model",
@@ -41,6 +46,8 @@ fn described(model: &v1::Model) -> Value {
         // vLLM gives the path of the weights here, which is no business of a caller's.
         "root": parent.unwrap_or(&model.name),
         "revision": model.revision,
-        "max_model_len": model.context_length,
+        "max_model_len": max_model_len,
+        "kind": kind,
+        "takes_images": model.takes_images,
     })
 }

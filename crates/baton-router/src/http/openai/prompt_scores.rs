@@ -3,7 +3,7 @@
 use std::pin::pin;
 
 use axum::body::Bytes;
-use baton_core::Result;
+use baton_core::{Media, Result};
 use baton_proto::v1;
 use futures::TryStreamExt;
 use serde_json::{Map, Value, json};
@@ -18,10 +18,11 @@ pub(super) async fn list(
     api: &Api,
     call: &Call,
     request: v1::ScoreRequest,
+    media: Vec<Media>,
     charge: &Charge,
 ) -> Result<Bytes> {
     let mut text = b"[null".to_vec();
-    let mut responses = pin!(api.score(call, request).await?);
+    let mut responses = pin!(api.score_with_media(call, request, media).await?);
     while let Some(v1::ScoreResponse { position, token, top, .. }) = responses.try_next().await? {
         let Some(token) = token else { continue };
         let before = text.len();

@@ -112,7 +112,7 @@ pub(super) async fn whole<D: Dialect>(
             let request = v1::ScoreRequest { prompt_token_ids: ids, top_logprobs, ..scoring.clone() };
             about.push((
                 "prompt_logprobs",
-                prompt_scores::list(&exchange.api, &call, request, &charge).await?,
+                prompt_scores::list(&exchange.api, &call, request, reply.media, &charge).await?,
             ));
             call.is_admitted = true;
         }

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::Asked;
 use super::response::Settings;
 use crate::http::constraint::{self, Given};
+use crate::http::content::{self, Part, Turn};
 use crate::http::conversation::{self, Hints};
 use crate::http::failure::Result;
 use crate::http::fields::Fields;
@@ -21,6 +22,10 @@ const NEED_STATE: [(&str, &str); 3] = [
     ("conversation", "send the whole conversation in input"),
     ("prompt", "send its text in instructions"),
 ];
+
+/// The types of the parts that hold text.
+const TEXT_PARTS: [&str; 6] =
+    ["input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal"];
 
 pub(in crate::http) fn translate(fields: &mut Fields) -> Result<Asked> {
     refuse_state(fields)?;
@@ -107,19 +112,19 @@ fn format(mut format: Fields) -> Result<Option<Given>> {
 
 fn messages(fields: &mut Fields) -> Result<Vec<v1::Message>> {
     let instructions = fields.take::<String>("instructions")?.filter(|text| !text.is_empty());
-    let mut messages = Vec::from_iter(instructions.map(|text| conversation::message("system", text)));
+    let mut turns = Vec::from_iter(instructions.map(|text| Turn::of_text("system", text)));
     if fields.peek("input").is_string() {
-        messages.push(conversation::message("user", fields.require("input")?));
+        turns.push(Turn::of_text("user", fields.require("input")?));
     } else {
-        fields.each("input", |item| add_item(item, &mut messages))?;
+        fields.each("input", |item| add_item(item, &mut turns))?;
     }
-    if messages.is_empty() {
+    if turns.is_empty() {
         return Err(fields.fault("input", "is missing; send text, or a list of items"));
     }
-    Ok(messages)
+    Ok(content::messages(turns, fields))
 }
 
-fn add_item(mut item: Fields, messages: &mut Vec<v1::Message>) -> Result<()> {
+fn add_item(mut item: Fields, turns: &mut Vec<Turn>) -> Result<()> {
     if item.peek("type") == "item_reference" {
         return Err(item.fault(
             "type",
@@ -129,24 +134,23 @@ fn add_item(mut item: Fields, messages: &mut Vec<v1::Message>) -> Result<()> {
     match item.one_of("type", &["message", "reasoning", "function_call", "function_call_output"])? {
         Some("reasoning") => {
             let (content, summary) = (item.text("content", part_text)?, item.text("summary", part_text)?);
-            assistants_turn(messages).reasoning += if content.is_empty() { &summary } else { &content };
+            assistants_turn(turns).message.reasoning += if content.is_empty() { &summary } else { &content };
         }
-        Some("function_call") => assistants_turn(messages).tool_calls.push(v1::ToolCall {
+        Some("function_call") => assistants_turn(turns).message.tool_calls.push(v1::ToolCall {
             id: item.require("call_id")?,
             name: item.require("name")?,
             arguments: conversation::arguments(item.take_value("arguments")),
         }),
-        Some("function_call_output") => messages.push(v1::Message {
-            tool_call_id: item.require("call_id")?,
-            ..conversation::message("tool", item.text("output", part_text)?)
-        }),
+        Some("function_call_output") => {
+            turns.push(Turn::of_tool(item.require("call_id")?, Part::all_of(&mut item, "output", part)?));
+        }
         _ => {
             let role = item.one_of("role", &["user", "assistant", "system", "developer"])?;
-            let (role, text) =
-                (role.ok_or_else(|| item.fault("role", "is missing"))?, item.text("content", part_text)?);
+            let role = role.ok_or_else(|| item.fault("role", "is missing"))?;
+            let parts = Part::all_of(&mut item, "content", part)?;
             match role {
-                "assistant" => *assistants_turn(messages).content.get_or_insert_default() += &text,
-                _ => messages.push(conversation::message(role, text)),
+                "assistant" => go_on(assistants_turn(turns), parts),
+                _ => turns.push(Turn::new(role, parts)),
             }
         }
     }
@@ -154,13 +158,36 @@ fn add_item(mut item: Fields, messages: &mut Vec<v1::Message>) -> Result<()> {
 }
 
 /// The items of one turn, its reasoning, text and calls, are one message to a chat template.
-fn assistants_turn(messages: &mut Vec<v1::Message>) -> &mut v1::Message {
-    let open = messages.pop_if(|last| last.role == "assistant");
-    messages.push_mut(open.unwrap_or_else(|| conversation::message("assistant", String::new())))
+fn assistants_turn(turns: &mut Vec<Turn>) -> &mut Turn {
+    let open = turns.pop_if(|last| last.message.role == "assistant");
+    turns.push_mut(open.unwrap_or_else(|| Turn::new("assistant", Vec::new())))
+}
+
+/// The text of a later item goes on from that of the one before, with nothing between them.
+fn go_on(turn: &mut Turn, mut parts: Vec<Part>) {
+    if let (Some(Part::Text(text)), Some(Part::Text(more))) = (turn.parts.last_mut(), parts.first()) {
+        text.push_str(more);
+        parts.remove(0);
+    }
+    turn.parts.append(&mut parts);
+}
+
+/// An image's `detail` is ignored, as the model's preprocessor decides its size.
+fn part(mut part: Fields) -> Result<Part> {
+    match part.one_of("type", &[&TEXT_PARTS[..], &["input_image"]].concat())? {
+        Some("input_image") if part.take_value("file_id").is_some() => {
+            Err(part.fault("file_id", "is set, but Baton stores no files; send the image in image_url"))
+        }
+        Some("input_image") => part.require("image_url").map(|url| Part::image(&part, url)),
+        kind => text_of(part, kind).map(Part::Text),
+    }
 }
 
 fn part_text(mut part: Fields) -> Result<String> {
-    let kinds = ["input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal"];
-    let is_refusal = part.one_of("type", &kinds)? == Some("refusal");
-    part.require(if is_refusal { "refusal" } else { "text" })
+    let kind = part.one_of("type", &TEXT_PARTS)?;
+    text_of(part, kind)
+}
+
+fn text_of(mut part: Fields, kind: Option<&str>) -> Result<String> {
+    part.require(if kind == Some("refusal") { "refusal" } else { "text" })
 }

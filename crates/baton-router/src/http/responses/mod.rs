@@ -31,7 +31,7 @@ pub(super) async fn answer(exchange: Exchange, asked: Asked) -> Result<Response>
         return sse::generate(&exchange, vec![asked.request], Events::new(draft)).await;
     }
     let charge = Arc::new(call.account.charge(0));
-    let Completed { started, choices, summary } = api.complete(call, asked.request, &charge).await?;
+    let Completed { started, choices, summary, .. } = api.complete(call, asked.request, &charge).await?;
     draft.start(&started);
     for CompletedChoice { choice, logprobs } in choices {
         draft.add_logprobs(logprobs);

@@ -1,5 +1,6 @@
 //! A router in this process, and the calls that tests make of it.
 
+pub(crate) mod encoders;
 pub(crate) mod extremes;
 mod garble;
 pub(crate) mod model;

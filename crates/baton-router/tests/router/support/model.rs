@@ -65,6 +65,11 @@ pub(crate) fn logits(position: u32) -> impl Iterator<Item = f32> {
     (0..448).map(move |token| (token + position) as f32)
 }
 
+/// The score of a pair with this many tokens. Many tie, and some are negative.
+pub(crate) fn relevance(tokens: usize) -> f32 {
+    (tokens % 4) as f32 - 1.5
+}
+
 fn likeliest(count: u32) -> Vec<TokenLogprob> {
     (0..count)
         .map(|rank| TokenLogprob { token: TokenId(LETTER_A + rank), logprob: -1.0 - rank as f32 })
@@ -96,7 +101,7 @@ impl Running {
         match running.job.task.clone() {
             Task::Generate(generation) => running.replay(&generation, card, reports),
             Task::Score(scoring) => running.position = scoring.first_position.max(1),
-            Task::Embed(_) => {}
+            Task::Embed(_) | Task::Rerank { .. } => {}
         }
         running
     }
@@ -141,6 +146,10 @@ impl Running {
             }
             Task::Embed(pooling) => {
                 reports.push(Report::Embedded(vec![self.job.prompt.len() as f32, pooling as u8 as f32]));
+                self.over = true;
+            }
+            Task::Rerank { .. } => {
+                reports.push(Report::Embedded(vec![relevance(self.job.prompt.len())]));
                 self.over = true;
             }
         }

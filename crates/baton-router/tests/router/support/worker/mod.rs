@@ -11,11 +11,13 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use baton_core::{
     AdapterEntry, CacheKind, Capacity, Error, Job, JobSpec, Load, ModelCard, PageEvent, Report, Role,
-    StepCost, Tier, TierPages,
+    StepCost, TextFiles, Tier, TierPages,
 };
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::wire::worker_server::{Worker, WorkerServer};
-use baton_proto::link::{Hello, LOADING_MODEL_KEY, PoolScale, Prefetch, Update, Version, wire};
+use baton_proto::link::{
+    Hello, IncomingFiles, LOADING_MODEL_KEY, PoolScale, Prefetch, Update, Version, wire,
+};
 use futures::stream::BoxStream;
 use futures::{StreamExt, stream};
 use tokio::sync::{mpsc, oneshot};
@@ -39,6 +41,8 @@ type Garble = Box<dyn FnMut(wire::LinkResponse) -> wire::LinkResponse + Send>;
 pub(crate) struct State {
     pub(crate) version: Version,
     pub(crate) card: ModelCard,
+    /// In place of [`model::FILES`].
+    pub(crate) files: Option<TextFiles>,
     pub(crate) fingerprint: String,
     pub(crate) pool_tokens: u32,
     pub(crate) cache_groups: Vec<CacheKind>,
@@ -153,7 +157,9 @@ impl State {
             Err(error) => return vec![Report::Failed(error)],
         };
         let known: BTreeSet<_> = self.pages.iter().copied().collect();
-        let pages = job.page_root().chain(&job.prompt, PAGE_TOKENS as usize).map(|page| page.short());
+        let mut names = Vec::new();
+        job.page_namer().extend(&mut names, &job.prompt, PAGE_TOKENS as usize);
+        let pages = names.into_iter().map(|page| page.short());
         let (cached, new): (Vec<_>, Vec<_>) = pages.partition(|page| known.contains(page));
         self.pages.extend(new);
         let cached_tokens = (cached.len() as u32 * PAGE_TOKENS).min(job.cacheable_tokens() as u32);
@@ -197,6 +203,7 @@ impl Service {
         };
         let scale = PoolScale::of(&self.0.lock().unwrap().hello());
         let (mut ticks, mut spoke) = (tokio::time::interval(Duration::from_millis(1)), Instant::now());
+        let mut files = IncomingFiles::default();
         loop {
             let command = tokio::select! {
                 command = commands.message() => match command {
@@ -214,7 +221,9 @@ impl Service {
                     break;
                 }
                 Some(Command::Start(_)) if state.breaks_links => break,
-                Some(Command::Start(start)) => {
+                Some(Command::FilePiece(piece)) => files.add(piece),
+                Some(Command::Start(mut start)) => {
+                    files.complete(&mut start);
                     let id = start.id;
                     reports.extend(state.start(link, start).into_iter().map(|report| (id, report)));
                 }
@@ -282,7 +291,8 @@ impl Worker for Service {
         _: Request<wire::FetchTextRequest>,
     ) -> Result<Response<Self::FetchTextStream>, Status> {
         self.0.lock().unwrap().fetches += 1;
-        let chunks = model::FILES.iter().flat_map(|(file, bytes)| {
+        let files = self.0.lock().unwrap().files.clone().unwrap_or_else(|| model::FILES.clone());
+        let chunks = files.iter().flat_map(|(file, bytes)| {
             bytes
                 .chunks(1000)
                 .map(|chunk| Ok(wire::FetchTextResponse { file: file.clone(), chunk: chunk.into() }))
