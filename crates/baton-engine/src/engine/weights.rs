@@ -30,6 +30,7 @@ impl<E: Executor> Engine<E> {
         let tokens = PROBE_TOKENS.min(self.capacity().page_tokens - 1);
         let spec = JobSpec {
             prompt: (0..tokens).map(TokenId).collect(),
+            media: Vec::new(),
             cache_root: PageHash::root("", ""),
             adapter: None,
             priority: Priority::Standard,
