@@ -8,6 +8,7 @@ use baton_engine::{DeviceError, Engine};
 use baton_model::{Checkpoint, ModelExecutor};
 use baton_text::TextModel;
 
+use crate::images::DeviceEncoder;
 use crate::model::{Model, ModelSettings};
 use crate::pool::Pool;
 use crate::sources::{AllowedSources, bad_source, without_panic};
@@ -107,8 +108,12 @@ pub(crate) fn replace_weights(
 
 fn load(engine: &mut Engine<ModelExecutor>, checkpoint: &Checkpoint, pulse: &Pulse) -> anyhow::Result<()> {
     engine.executor_mut().reload(checkpoint)?;
+    if let Some(encoder) = engine.image_encoder_mut::<DeviceEncoder>() {
+        encoder.reload(checkpoint)?;
+    }
     require_unchanged(checkpoint)?;
-    ensure!(pulse.during(|| engine.gives_finite_results())?, "its logits are not finite");
+    let results = if checkpoint.program().has_logits() { "logits" } else { "hidden states" };
+    ensure!(pulse.during(|| engine.gives_finite_results())?, "its {results} are not finite");
     Ok(())
 }
 

@@ -76,6 +76,11 @@ pub struct WorkerConfig {
     pub kv_disk: Option<PathBuf>,
     /// The most KV that this worker keeps there.
     pub kv_disk_tokens: Option<NonZeroUsize>,
+    /// The most tokens of an image, in a model that scales images freely. With 0, the worker serves only text.
+    pub max_image_tokens: Option<usize>,
+    /// The host memory for the cached features of images, in MiB. By default, a sixteenth of the worker's memory,
+    /// within 2,048.
+    pub image_cache_mib: Option<usize>,
     /// The prompt tokens in a step. By default, as many as the measured step times allow.
     pub prefill_tokens: Option<NonZeroUsize>,
     /// Queues each step before the tokens of the one before have come back.
@@ -181,6 +186,8 @@ impl Default for WorkerConfig {
             kv_host_tokens: None,
             kv_disk: None,
             kv_disk_tokens: None,
+            max_image_tokens: None,
+            image_cache_mib: None,
             prefill_tokens: None,
             step_ahead: true,
             speculate: "ngram".into(),
@@ -254,6 +261,7 @@ impl WorkerConfig {
                 Quantize::Fp8 => Scheme::Fp8,
             }),
             kv_encoding: self.kv_encoding(),
+            max_image_tokens: self.max_image_tokens,
         }
     }
 

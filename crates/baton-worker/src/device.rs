@@ -38,7 +38,9 @@ pub(crate) struct Started {
 
 /// The pages that `kv-host-tokens` asks for, if it is set.
 fn chosen_host_pages(config: &WorkerConfig, checkpoint: &Checkpoint) -> Result<Option<usize>> {
-    let Some(tokens) = config.kv_host_tokens else { return Ok(None) };
+    // A text encoder publishes no page, so a host tier would stay empty.
+    let tokens = if checkpoint.is_encoder() { Some(0) } else { config.kv_host_tokens };
+    let Some(tokens) = tokens else { return Ok(None) };
     let cache = &checkpoint.program().cache;
     let state = Some(CacheKind::State { pages: cache.state.pages() }).filter(|kind| kind.state_pages() > 0);
     let kinds: Vec<_> = cache.groups.iter().copied().map(CacheKind::from).chain(state).collect();
@@ -57,16 +59,17 @@ fn caller_bytes(config: &WorkerConfig, default_mib: usize) -> usize {
     config.caller_memory_mib.map_or(default_mib, usize::from).saturating_mul(1 << 20)
 }
 
-/// Loads `checkpoint` on the first `ranks` of the worker's ranks, and leaves `adapter_bytes` of host memory to adapters.
+/// Loads `checkpoint` on the first `ranks` of the worker's ranks, and leaves `other_bytes` of host memory to adapters and
+/// images, where the device is the CPU.
 pub(crate) fn start(
     config: &WorkerConfig,
     checkpoint: &Checkpoint,
     ranks: usize,
-    adapter_bytes: usize,
+    other_bytes: usize,
 ) -> Result<Started> {
     match config.device {
         DeviceKind::Auto if baton_cuda::sees_a_card() => start_cuda(config, checkpoint, ranks),
-        DeviceKind::Auto | DeviceKind::Cpu => start_cpu(config, checkpoint, ranks, adapter_bytes),
+        DeviceKind::Auto | DeviceKind::Cpu => start_cpu(config, checkpoint, ranks, other_bytes),
         DeviceKind::Cuda => start_cuda(config, checkpoint, ranks),
     }
 }
@@ -102,7 +105,7 @@ fn start_cpu(
     config: &WorkerConfig,
     checkpoint: &Checkpoint,
     ranks: usize,
-    adapter_bytes: usize,
+    other_bytes: usize,
 ) -> Result<Started> {
     let (all, parts) = (CpuOptions::default(), config.share.count.get());
     let own_threads = all.threads / parts + usize::from(config.share.index < all.threads % parts);
@@ -110,7 +113,7 @@ fn start_cpu(
     let host_pages = chosen_host_pages(config, checkpoint)?.unwrap_or(0);
     let tier_bytes = host_pages * checkpoint.program().cache.page_bytes;
     let host_bytes =
-        [caller_bytes, tier_bytes, adapter_bytes].into_iter().fold(HOST_BYTES, usize::saturating_add);
+        [caller_bytes, tier_bytes, other_bytes].into_iter().fold(HOST_BYTES, usize::saturating_add);
     let cpu = Cpu::new(CpuOptions {
         threads: config.threads.map_or(own_threads.max(1), usize::from),
         ranks,

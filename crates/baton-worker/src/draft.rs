@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, ensure};
-use baton_core::TokenId;
+use baton_core::{ModelKind, TokenId};
 use baton_engine::DraftLimits;
 use baton_model::{Checkpoint, ModelExecutor, ModelOptions};
 use baton_text::TextModel;
@@ -23,13 +23,26 @@ pub(crate) fn start(
         target.diffusion().is_none(),
         "speculate is {name:?}, but a block-diffusion model takes no drafts; leave it out"
     );
-    let options = ModelOptions { random_weights: config.random_weights, ..ModelOptions::new(name) };
+    ensure!(
+        target.kind() == ModelKind::Generator,
+        "speculate is {name:?}, but the model does not generate, so it takes no drafts; leave it out"
+    );
+    // It sees only the placeholder tokens of images.
+    let options = ModelOptions {
+        random_weights: config.random_weights,
+        max_image_tokens: Some(0),
+        ..ModelOptions::new(name)
+    };
     let draft = Checkpoint::open(&options).with_context(|| {
         format!("speculate is {name:?}, which is not off or ngram, and no draft model opens under that name")
     })?;
     ensure!(
         draft.diffusion().is_none(),
         "the draft model {name} is a block-diffusion model, which cannot draft"
+    );
+    ensure!(
+        draft.kind() == ModelKind::Generator,
+        "the draft model {name} does not generate, so it cannot draft"
     );
     check_tokenizer(name, &TextModel::new(target.text_files())?, &TextModel::new(draft.text_files())?)?;
 

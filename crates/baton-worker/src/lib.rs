@@ -4,7 +4,8 @@
 //! `link` turns a router's commands into that thread's events, and its updates into messages. Jobs
 //! are prepared in `start` and grammar masks computed in `masks`, both on threads of a `pool`. `pages` keeps KV
 //! pages outside the device, and fetches them from other workers. `adapters` keeps LoRA adapters in host memory, and
-//! `checkpoints` reads the weights that the driver switches to, both from the `sources` that the operator allows.
+//! `checkpoints` reads the weights that the driver switches to, both from the `sources` that the operator allows. `images`
+//! has the image encoder, and the threads that decode files for it.
 
 mod adapters;
 mod checkpoints;
@@ -13,6 +14,7 @@ mod device;
 mod draft;
 mod driver;
 mod identity;
+mod images;
 mod link;
 mod load;
 mod masks;

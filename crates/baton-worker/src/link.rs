@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use baton_core::Error;
+use baton_core::{Error, JobSpec, Reason, Task};
 use baton_engine::JobKey;
 use baton_proto::link::wire::admin_command::Kind;
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::wire::{self, worker_server};
-use baton_proto::link::{HEARTBEAT, LOADING_MODEL_KEY, Peer, PoolScale, Update};
+use baton_proto::link::{HEARTBEAT, IncomingFiles, LOADING_MODEL_KEY, Peer, PoolScale, Update, Version};
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::{AbortHandle, JoinSet};
@@ -93,6 +93,7 @@ impl worker_server::Worker for LinkService {
                 progress: progress.clone(),
                 preparing: JoinSet::new(),
                 jobs: HashMap::new(),
+                files: IncomingFiles::default(),
             }
             .read(request.into_inner()),
         );
@@ -147,6 +148,7 @@ struct Commands {
     preparing: JoinSet<(StartedJob, Result<Prepared, NotPrepared>)>,
     /// The task in `preparing` of each job, unless that has been cancelled.
     jobs: HashMap<u64, AbortHandle>,
+    files: IncomingFiles,
 }
 
 #[derive(Clone, Copy)]
@@ -186,15 +188,32 @@ impl Commands {
         JobKey { link: self.link, id }
     }
 
+    /// A router from before embedding models leaves out their closing token, which would give wrong vectors.
+    fn take_job(&self, start: &mut wire::Start) -> Result<JobSpec, Error> {
+        let (spec, card) = (start.take_job()?, &self.preparer.model.card);
+        let needs_own_tokens =
+            matches!(spec.task, Task::Embed(_)) && (card.embedding.is_some() || card.is_encoder);
+        if needs_own_tokens && Version(start.version) < Version::ENCODERS {
+            let message = format!(
+                "{} is an embedding model, which this router is too old to tokenize for; upgrade the routers",
+                card.name
+            );
+            return Err(Error::new(Reason::Unavailable, message));
+        }
+        Ok(spec)
+    }
+
     fn obey(&mut self, command: Command) {
         let event = match command {
+            Command::FilePiece(piece) => return self.files.add(piece),
             Command::Start(mut start) => {
+                self.files.complete(&mut start);
                 let job = StartedJob {
                     key: self.key(start.id),
                     even_if_draining: start.even_if_draining,
                     peer: start.take_peer(),
                 };
-                match start.take_job().inspect(|spec| self.progress.start(&start, spec)) {
+                match self.take_job(&mut start).inspect(|spec| self.progress.start(&start, spec)) {
                     Err(error) => job.event(Err(error.into())),
                     Ok(spec) if start::is_quick(&spec) => job.event(self.preparer.prepare(spec)),
                     Ok(spec) => {
@@ -207,6 +226,7 @@ impl Commands {
             }
             Command::Cancel(id) => {
                 self.progress.cancel(id);
+                self.files.cancel(id);
                 if let Some(task) = self.jobs.remove(&id) {
                     task.abort();
                 }

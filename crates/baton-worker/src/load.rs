@@ -3,25 +3,27 @@
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use anyhow::{Result, anyhow, bail};
-use baton_core::Role;
-use baton_engine::{Engine, EngineConfig};
+use anyhow::{Result, anyhow, bail, ensure};
+use baton_core::{ModelKind, Role};
+use baton_engine::{DeviceError, Engine, EngineConfig};
 use baton_model::{Checkpoint, ModelExecutor};
 use baton_proto::link::Hello;
 use baton_text::TextModel;
 
 use crate::adapters::{AdapterSettings, AdapterSetup};
 use crate::checkpoints::CheckpointReader;
+use crate::images::{self, DeviceEncoder, StartedEncoder};
 use crate::masks::MaskThreads;
 use crate::memory::CallerMemory;
 use crate::model::{Model, ModelSettings, NamedProcessor};
 use crate::pages::{LowerTiers, TierMetrics};
-use crate::watchdog::warm_up;
+use crate::watchdog::{Abort, warm_up};
 use crate::{WorkerConfig, device, draft};
 
 pub(crate) struct Loaded {
     pub(crate) model: Model,
     pub(crate) engine: Engine<ModelExecutor>,
+    pub(crate) abort: Abort,
     pub(crate) memory: Arc<CallerMemory>,
     pub(crate) tiers: Arc<LowerTiers>,
     pub(crate) adapters: AdapterSetup,
@@ -44,22 +46,36 @@ pub(crate) fn load(
     if let Some(length) = max_length.filter(|&length| length > context) {
         bail!("max-model-len is {length}; it must be at most the model's context, which is {context}");
     }
+    ensure!(
+        config.role == Role::Both || checkpoint.kind() == ModelKind::Generator,
+        "role is set, but the model does not generate, so its requests have no prefill and decode to split; leave it out"
+    );
     let adapters = adapter_settings.read(&checkpoint, ranks)?;
     let checkpoint = checkpoint.with_adapter_slots(adapters.slots);
-    // First, so that a pool which takes all free memory leaves it its share.
+    // First, so that a pool which takes all free memory leaves them their share.
     let draft = draft::start(config, &checkpoint)?;
+    let image_encoder = DeviceEncoder::start(config, &checkpoint)?;
+    let image_bytes = image_encoder.as_ref().map_or(0, |started| started.cpu_bytes);
+    let other_bytes = adapter_settings.host_bytes.saturating_add(image_bytes);
     let (text, devices) = std::thread::scope(|scope| {
         let text = scope.spawn(|| TextModel::new(checkpoint.text_files()));
-        let devices = device::start(config, &checkpoint, ranks, adapter_settings.host_bytes);
+        let devices = device::start(config, &checkpoint, ranks, other_bytes);
         (text.join(), devices)
     });
     let text = text.map_err(|_| anyhow!("the tokenizer of {} cannot be read", config.model))??;
     let device::Started { mut executor, description, numerics, caller_bytes, tier_sizes } = devices?;
     let buffers = tier_sizes.allocate(&mut executor)?;
 
+    let numerics = match &image_encoder {
+        Some(started) => {
+            numerics.zip(started.numerics.as_ref()).map(|(own, its)| format!("{own} images {its}"))
+        }
+        None => numerics,
+    };
+    let abort = abort_of(&executor, image_encoder.as_ref().map(|started| &started.encoder));
     let settings = ModelSettings { config: config.clone(), name, processors, numerics };
     let model = Model::new(&settings, checkpoint, text)?;
-    let memory = CallerMemory::new(caller_bytes);
+    let memory = CallerMemory::new(caller_bytes, image_encoder.is_some());
     let engine_config = EngineConfig {
         step_ahead: config.step_ahead,
         prefill_tokens: config.prefill_tokens,
@@ -73,6 +89,11 @@ pub(crate) fn load(
     if let Some((executor, limits)) = draft {
         engine =
             warm_up(config.stuck_seconds, executor.aborter(), || engine.with_draft_model(executor, limits))?;
+    }
+    if let Some(StartedEncoder { encoder, .. }) = image_encoder {
+        let limits = images::limits(config, &memory);
+        engine =
+            warm_up(config.stuck_seconds, encoder.aborter(), || engine.with_image_encoder(encoder, limits))?;
     }
     let hello = Hello {
         instance: rand::random(),
@@ -95,5 +116,15 @@ pub(crate) fn load(
         engine = engine.with_tiers(Arc::clone(&tiers));
     }
     let checkpoints = CheckpointReader::new(settings, adapter_settings.allowed);
-    Ok(Loaded { model, engine, memory, tiers, adapters, checkpoints, hello })
+    Ok(Loaded { model, engine, abort, memory, tiers, adapters, checkpoints, hello })
+}
+
+fn abort_of(executor: &ModelExecutor, image_encoder: Option<&DeviceEncoder>) -> Abort {
+    let (of_model, of_encoder) = (executor.aborter(), image_encoder.map(DeviceEncoder::aborter));
+    Arc::new(move |cause: DeviceError| {
+        if let Some(abort) = &of_encoder {
+            abort(cause.clone());
+        }
+        of_model(cause);
+    })
 }

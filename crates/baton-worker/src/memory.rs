@@ -3,6 +3,8 @@
 //! Two thirds are for running choices, and the engine gives those out. The rest, which is counted here, is for
 //! jobs: their prompts and settings, their compiled grammars, and their waiting choices. A job that finds no
 //! room is refused, so its router keeps it or places it elsewhere. The budget never makes a request fail.
+//!
+//! If the model takes images, they have one of the running choices' two thirds.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -11,6 +13,7 @@ use baton_core::Priority;
 
 pub(crate) struct CallerMemory {
     job_bytes: usize,
+    image_bytes: usize,
     reserved: AtomicUsize,
 }
 
@@ -31,13 +34,24 @@ pub(crate) struct GrammarBytes {
 }
 
 impl CallerMemory {
-    pub(crate) fn new(bytes: usize) -> Arc<Self> {
-        Arc::new(Self { job_bytes: bytes / 3, reserved: AtomicUsize::new(0) })
+    pub(crate) fn new(bytes: usize, takes_images: bool) -> Arc<Self> {
+        let image_bytes = if takes_images { bytes / 3 } else { 0 };
+        Arc::new(Self { job_bytes: bytes / 3, image_bytes, reserved: AtomicUsize::new(0) })
     }
 
     /// The part for running choices.
     pub(crate) fn running_bytes(&self) -> usize {
-        2 * self.job_bytes
+        2 * self.job_bytes - self.image_bytes
+    }
+
+    /// The part for images that are being decoded.
+    pub(crate) fn decoding_bytes(&self) -> usize {
+        self.image_bytes / 2
+    }
+
+    /// The part for those that have been, and wait for the encoder.
+    pub(crate) fn pixel_bytes(&self) -> usize {
+        self.image_bytes / 2
     }
 
     /// Whether any job holds a part, as it does from before it is prepared until it ends.
@@ -97,7 +111,7 @@ mod tests {
 
     #[test]
     fn large_jobs_leave_room_for_smaller_ones_and_for_higher_classes() {
-        let memory = CallerMemory::new(192 * MIB);
+        let memory = CallerMemory::new(192 * MIB, false);
         let kinds = [(Priority::Batch, 10 * MIB), (Priority::Batch, MIB), (Priority::Interactive, 4 * MIB)];
         let held = kinds.map(|(priority, bytes)| fill(&memory, priority, bytes));
         assert_eq!(held.each_ref().map(Vec::len), [4, 7, 3]);
@@ -107,7 +121,7 @@ mod tests {
 
     #[test]
     fn a_few_small_jobs_do_not_keep_one_of_any_size_out() {
-        let memory = CallerMemory::new(192 * MIB);
+        let memory = CallerMemory::new(192 * MIB, false);
         for (small, admitted) in [(8 * MIB, 1), (9 * MIB, 0)] {
             let mut others = memory.reservation(Priority::Standard);
             assert!(others.resize(small, GrammarBytes::default()));
@@ -117,7 +131,7 @@ mod tests {
 
     #[test]
     fn grammars_count_and_a_refused_resize_keeps_what_it_had() {
-        let memory = CallerMemory::new(192 * MIB);
+        let memory = CallerMemory::new(192 * MIB, false);
         let mut held = fill(&memory, Priority::Interactive, 20 * MIB);
         assert!(!held[0].resize(21 * MIB, GrammarBytes { all: 16 * MIB, own: 0 }));
         assert_eq!(memory.reserved.load(Ordering::Relaxed), 40 * MIB);

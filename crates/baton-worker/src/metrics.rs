@@ -11,10 +11,11 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
 use crate::adapters::AdapterMetrics;
+use crate::images::ImageMetrics;
 use crate::pages::TierMetrics;
 
 type ByState = Family<[(&'static str, &'static str); 1], Gauge>;
-type Seconds = Counter<f64, AtomicU64>;
+pub(crate) type Seconds = Counter<f64, AtomicU64>;
 
 pub(crate) fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
     let metric = M::default();
@@ -49,6 +50,7 @@ pub(crate) struct Metrics {
     pub(crate) output_tokens: Counter,
     pub(crate) tiers: TierMetrics,
     pub(crate) adapters: AdapterMetrics,
+    pub(crate) images: ImageMetrics,
     pub(crate) switches: Outcomes,
     /// Used, cached and free.
     pages: [Gauge; 3],
@@ -77,6 +79,7 @@ impl Metrics {
             output_tokens: add(to, "output_tokens", "Tokens that were generated"),
             tiers: TierMetrics::new(to),
             adapters: AdapterMetrics::new(to),
+            images: ImageMetrics::new(to),
             switches: Outcomes::new(to, "weight_switches", "Switches to the weights of another checkpoint"),
             pages: ["used", "cached", "free"].map(|state| of_state(&pages, state)),
             sequences: ["running", "waiting"].map(|state| of_state(&sequences, state)),
@@ -105,6 +108,7 @@ impl Metrics {
         self.tiers.host_pages.set(load.tier_pages.host as i64);
         self.tiers.disk_pages.set(load.tier_pages.disk as i64);
         self.preemptions.inc_by(load.preemptions - self.preemptions.get());
+        self.images.record(&news.images);
         self.drafts.inc_by(news.drafts);
         self.accepted_drafts.inc_by(news.accepted_drafts);
         self.idle.inc_by(news.idle.as_secs_f64());

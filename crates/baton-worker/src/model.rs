@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use baton_core::{ModelCard, OutputFormat};
+use baton_media::ImagePreprocessor;
 use baton_model::Checkpoint;
 use baton_sampling::{ProcessorFactory, Rulebook};
 use baton_text::TextModel;
@@ -21,6 +22,8 @@ pub(crate) struct Model {
     pub(crate) checkpoint: Checkpoint,
     pub(crate) text: Arc<TextModel>,
     pub(crate) rulebook: Rulebook,
+    /// Set if it takes images.
+    pub(crate) preprocessor: Option<ImagePreprocessor>,
 }
 
 /// What a worker applies alike to each checkpoint that it serves.
@@ -45,7 +48,11 @@ impl Model {
         for (_, factory) in &settings.processors {
             rulebook = rulebook.with_processor(Arc::clone(factory));
         }
-        Ok(Self { card, fingerprint, checkpoint, text, rulebook })
+        let preprocessor = card.images.map(|images| ImagePreprocessor::new(&images, checkpoint.text_files()));
+        let preprocessor = preprocessor
+            .transpose()
+            .context("its images cannot be served; --max-image-tokens 0 serves only text")?;
+        Ok(Self { card, fingerprint, checkpoint, text, rulebook, preprocessor })
     }
 }
 
@@ -78,5 +85,9 @@ fn card(settings: &ModelSettings, checkpoint: &Checkpoint, text: &TextModel) -> 
         defaults: checkpoint.defaults(),
         diffusion: checkpoint.diffusion(),
         format,
+        kind: checkpoint.kind(),
+        is_encoder: checkpoint.is_encoder(),
+        embedding: checkpoint.embedding().cloned(),
+        images: checkpoint.images(),
     })
 }

@@ -162,8 +162,7 @@ async fn drive(
     shutdown: &CancellationToken,
     on_ready: impl FnOnce(),
 ) -> Result<()> {
-    let (abort, pulse, (events, inbox)) =
-        (loaded.engine.executor().aborter(), Pulse::default(), mpsc::channel());
+    let (abort, pulse, (events, inbox)) = (Arc::clone(&loaded.abort), Pulse::default(), mpsc::channel());
     let (driver, beating) = (Driver::new(loaded, metrics.clone(), dialler, events.clone()), pulse.clone());
     let served = pages.served.get_or_init(|| driver.watch_served());
     let driving = on_thread("engine", move || driver.run(&inbox, &beating));

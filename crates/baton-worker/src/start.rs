@@ -77,18 +77,19 @@ fn has_quick_rules(spec: &JobSpec) -> bool {
             bytes(spec) < FEW_BYTES && !generation.has_grammar() && generation.sampling.dry.is_none()
         }
         Task::Score(scoring) => scoring.processed.is_none(),
-        Task::Embed(_) => true,
+        Task::Embed(_) | Task::Rerank { .. } => true,
     }
 }
 
 /// About the memory of a job before it is prepared, and of its choices' own tokens after.
 fn bytes(spec: &JobSpec) -> usize {
     let prompt = spec.prompt.len() * BYTES_PER_TOKEN;
-    let Task::Generate(generation) = &spec.task else { return prompt + CHOICE_BYTES };
+    let files: usize = spec.media.iter().map(|media| media.bytes.len()).sum();
+    let Task::Generate(generation) = &spec.task else { return prompt + files + CHOICE_BYTES };
     // A choice that has tokens has its own copy of the prompt too.
     let own_tokens = |given: usize| if given == 0 { 0 } else { prompt + 3 * given * BYTES_PER_TOKEN };
     let choices = generation.running_choices().map(|(_, given)| CHOICE_BYTES + own_tokens(given.len()));
-    prompt + generation.bytes() + choices.sum::<usize>()
+    prompt + files + generation.bytes() + choices.sum::<usize>()
 }
 
 impl Preparer {

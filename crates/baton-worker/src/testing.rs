@@ -3,10 +3,14 @@
 use std::fs;
 use std::num::NonZeroUsize;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 use std::thread::JoinHandle;
 
-use baton_core::{AdapterSpec, JobSpec, PageHash, Priority, Report, Result, Scoring, Task, TokenId};
+use baton_core::{
+    AdapterSpec, JobSpec, Media, MediaDigest, MediaKind, PageHash, Priority, Report, Result, Scoring, Task,
+    TokenId,
+};
 use baton_engine::{DeviceError, JobKey};
 use baton_proto::link::{Found, Hello, Peer, Update};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -47,7 +51,19 @@ pub(crate) fn tiny_model() -> Loaded {
 
 pub(crate) fn job(task: Task) -> JobSpec {
     let prompt = (10..20).map(TokenId).collect();
-    JobSpec { prompt, cache_root: PageHash::root("", ""), adapter: None, priority: Priority::Standard, task }
+    JobSpec {
+        prompt,
+        media: Vec::new(),
+        cache_root: PageHash::root("", ""),
+        adapter: None,
+        priority: Priority::Standard,
+        task,
+    }
+}
+
+fn scoring(first: u32) -> JobSpec {
+    let task = Task::Score(Scoring { first_position: 100, top_logprobs: 5, ..Scoring::default() });
+    JobSpec { prompt: (first..first + 100).map(TokenId).collect(), ..job(task) }
 }
 
 /// A driver on its own thread, and a link to it.
@@ -134,12 +150,32 @@ impl Running {
         self.score_with(first, None).await
     }
 
-    /// It starts even on a draining worker.
     pub(crate) async fn score_with(&mut self, first: u32, adapter: Option<&AdapterSpec>) -> Scored {
-        let task = Task::Score(Scoring { first_position: 100, top_logprobs: 5, ..Scoring::default() });
-        let prompt = (first..first + 100).map(TokenId).collect();
-        let prepared =
-            self.served.borrow().preparer.queue(JobSpec { prompt, adapter: adapter.cloned(), ..job(task) });
+        self.run(JobSpec { adapter: adapter.cloned(), ..scoring(first) }).await
+    }
+
+    /// The same, with an image in place of the tokens from the second on.
+    pub(crate) async fn score_image(&mut self, first: u32, file: &[u8]) -> Scored {
+        let model = Arc::clone(&self.served.borrow().preparer.model);
+        let mut spans = model.preprocessor.as_ref().unwrap().lay_out(file, u64::MAX).unwrap().grids;
+        let (mut spec, mut end) = (scoring(first), 1);
+        for span in &mut spans {
+            span.start = end;
+            spec.prompt[span.positions()].fill(model.card.images.unwrap().token);
+            end += span.tokens() as u32;
+        }
+        spec.media.push(Media {
+            kind: MediaKind::Image,
+            digest: MediaDigest::of(file),
+            bytes: file.into(),
+            spans,
+        });
+        self.run(spec).await
+    }
+
+    /// Gives a job's first result. It starts even on a draining worker.
+    async fn run(&mut self, spec: JobSpec) -> Scored {
+        let prepared = self.served.borrow().preparer.queue(spec);
         let (key, prepared) = (self.link.key(), prepared.await);
         self.tell(Event::Start { key, prepared, even_if_draining: true, peer: self.peer });
         let mut cached_tokens = 0;

@@ -10,6 +10,9 @@ use baton_engine::DeviceError;
 /// A warm-up runs several steps, and on a GPU it captures graphs.
 const WARM_UP_STEPS: u64 = 10;
 
+/// Fails every device that a step may wait for, giving the cause. See `ModelExecutor::aborter`.
+pub(crate) type Abort = Arc<dyn Fn(DeviceError) + Send + Sync>;
+
 /// Runs an engine's warm-up, and aborts its device if that never ends.
 pub(crate) fn warm_up<T>(
     stuck_seconds: u32,

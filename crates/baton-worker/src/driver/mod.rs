@@ -1,6 +1,7 @@
 //! The thread that owns the engine. It takes events between steps, and never waits for a link.
 
 mod adapters;
+mod images;
 mod links;
 mod switch;
 #[cfg(test)]
@@ -28,12 +29,13 @@ pub(crate) use self::transfers::TransferEvent;
 use self::transfers::{Fetching, Purpose};
 use crate::adapters::Adapters;
 use crate::checkpoints::{Candidate, CheckpointReader};
+use crate::images::{Decoded, ImageDecoder};
 use crate::load::Loaded;
 use crate::memory::CallerMemory;
 use crate::metrics::Metrics;
 use crate::pages::{Arrivals, Rate, Transfers};
 use crate::start::{Holdings, NotPrepared, Prepared, Preparer};
-use crate::watchdog::Pulse;
+use crate::watchdog::{Abort, Pulse};
 
 /// How long a worker that stops or switches stays after a job has left it. A job that ended may be followed by the next
 /// of its request. One that was taken away comes back if its new worker refuses it, or if only its link broke.
@@ -71,6 +73,7 @@ pub(crate) enum Event {
         event: TransferEvent,
     },
     Adapter(AdapterEvent),
+    Decoded(Decoded),
     Switch(SwitchEvent),
     HoldSwitch {
         link: u64,
@@ -102,6 +105,7 @@ enum Next {
 
 pub(crate) struct Driver {
     engine: Engine<ModelExecutor>,
+    abort: Abort,
     hello: Hello,
     metrics: Metrics,
     links: Links,
@@ -121,6 +125,7 @@ pub(crate) struct Driver {
     adapters: Arc<Adapters>,
     /// Of the loads into slots.
     adapter_rate: Rate,
+    image_decoder: ImageDecoder,
     checkpoints: CheckpointReader,
     /// The checkpoint that a router last asked about, so that a switch to it need not read it again.
     last_read: Option<Candidate>,
@@ -137,7 +142,7 @@ pub(crate) struct Driver {
 impl Driver {
     /// It must be called within the runtime that is to run its transfers. `events` leads to [`Self::run`].
     pub(crate) fn new(loaded: Loaded, metrics: Metrics, dialler: LinkDialler, events: Sender<Event>) -> Self {
-        let Loaded { model, engine, memory, tiers, adapters, checkpoints, hello } = loaded;
+        let Loaded { model, engine, abort, memory, tiers, adapters, checkpoints, hello } = loaded;
         let adapters = Adapters::new(adapters, metrics.adapters.clone(), events.clone());
         let served = Served {
             preparer: Arc::new(Preparer::new(Arc::new(model), Arc::clone(&memory), Arc::clone(&adapters))),
@@ -145,6 +150,8 @@ impl Driver {
         };
         let driver = Self {
             engine,
+            abort,
+            image_decoder: ImageDecoder::new(checkpoints.config(), &memory),
             hello,
             metrics,
             links: Links::default(),
@@ -293,6 +300,7 @@ impl Driver {
             // It began before a switch, so its pages are those of other weights.
             Event::Transfer { .. } => {}
             Event::Adapter(event) => self.handle_adapter(event),
+            Event::Decoded(decoded) => self.finish_decoding(decoded),
             Event::Switch(event) => self.handle_switch(event),
             Event::HoldSwitch { link, holds } => self.links.set_hold(link, holds),
             Event::Answer { key, outcome } => self.links.answer(key, outcome),
@@ -326,6 +334,7 @@ impl Driver {
         if running.is_empty() && matches!(job.task, Task::Generate(_)) {
             return;
         }
+        let peer = peer.filter(|_| !job.is_for_encoder());
         if let Some(peer) = peer {
             self.engine.hold(key, peer.tokens as usize);
         }
@@ -347,11 +356,12 @@ impl Driver {
         self.engine.cancel(|job| job.link == link);
     }
 
-    /// Begins the loads that the engine has asked for, and sends every link one update.
+    /// Begins the loads and decodings that the engine has asked for, and sends every link one update.
     fn publish(&mut self) -> Result<(), DeviceError> {
         let (mut news, load) = (self.engine.take_news(), self.load());
         news.pages.extend(self.served.transfers.tiers.take_events());
         news.loads.drain(..).for_each(|load| self.start_load(load));
+        news.images.decodings.drain(..).for_each(|decoding| self.start_decoding(decoding));
         news.adapter_loads.drain(..).try_for_each(|load| self.start_adapter_load(load))?;
         let jobs: HashSet<JobKey> = self.engine.jobs().collect();
         if self.holdings.extract_if(|key, _| !jobs.contains(key)).count() > 0 {

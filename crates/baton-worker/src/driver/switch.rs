@@ -173,7 +173,7 @@ impl Driver {
         pulse: &Pulse,
     ) -> Result<(), DeviceError> {
         let Some(new) = self.switch.as_ref().and_then(|switch| switch.model.clone()) else { return Ok(()) };
-        let (began, abort) = (Instant::now(), self.engine.executor().aborter());
+        let (began, abort) = (Instant::now(), Arc::clone(&self.abort));
         let draining = Update { load: self.load(), draining: true, ..Update::default() };
         let (engine, old, config, done) =
             (&mut self.engine, &self.served, self.checkpoints.config(), &self.events);

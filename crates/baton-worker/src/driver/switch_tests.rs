@@ -12,9 +12,9 @@ use super::*;
 use crate::WorkerConfig;
 use crate::testing::{Link, Running, copy_fixture, fixture, tiny_config};
 
-/// Saves the tiny Llama in `folder`, after `change` has had the bytes of its weights, which are bf16.
-fn save(folder: &Path, change: impl Fn(&mut [u8])) -> String {
-    let source = copy_fixture("models/llama", folder);
+/// Saves a tiny model in `folder`, after `change` has had the bytes of its weights, which are bf16.
+fn save(model: &str, folder: &Path, change: impl Fn(&mut [u8])) -> String {
+    let source = copy_fixture(&format!("models/{model}"), folder);
     let path = folder.join("model.safetensors");
     let mut bytes = fs::read(&path).unwrap();
     let header = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
@@ -24,12 +24,18 @@ fn save(folder: &Path, change: impl Fn(&mut [u8])) -> String {
 }
 
 fn save_step(folder: &TempDir, name: &str, step: u8) -> String {
-    save(&folder.path().join(name), |weights| weights.iter_mut().step_by(2).for_each(|low| *low ^= step))
+    save_step_of("llama", folder, name, step)
+}
+
+fn save_step_of(model: &str, folder: &TempDir, name: &str, step: u8) -> String {
+    save(model, &folder.path().join(name), |weights| {
+        weights.iter_mut().step_by(2).for_each(|low| *low ^= step)
+    })
 }
 
 /// The weights of its output head, which come first, are finite and as large as can be.
 fn save_overflowing(folder: &TempDir) -> String {
-    save(&folder.path().join("overflowing"), |weights| weights[..4096].fill(0x7f))
+    save("llama", &folder.path().join("overflowing"), |weights| weights[..4096].fill(0x7f))
 }
 
 fn config(folder: &TempDir) -> WorkerConfig {
@@ -135,7 +141,7 @@ async fn a_bad_checkpoint_leaves_the_worker_as_it_was() {
     for (source, expected) in [
         (fixture("models/llama"), "--allow-source does not cover it"),
         (edited("config.json", "10000.0", "20000.0"), "in its RoPE"),
-        (save(&folder.path().join("nan"), |weights| weights.fill(0xff)), "NaN"),
+        (save("llama", &folder.path().join("nan"), |weights| weights.fill(0xff)), "NaN"),
         (edited("tokenizer.json", "<tool_call>", "<tool_cell>"), "has another tokenizer"),
     ] {
         let error = worker.read_checkpoint(&source, 1).await.unwrap_err();
@@ -213,4 +219,22 @@ async fn a_stop_ends_a_switch_that_has_not_begun_to_load() {
     worker.tell(Event::Stop);
     assert_eq!(worker.link.answer(key).await.unwrap().unwrap_err().reason, Reason::Unavailable);
     assert_eq!(worker.exit().await, Ok(()));
+}
+
+#[tokio::test]
+async fn a_switch_reloads_the_image_encoder_and_drops_its_features() {
+    let (folder, file) = (tempfile::tempdir().unwrap(), fs::read(fixture("images/wide.png")).unwrap());
+    let [old, new] =
+        [("old", 0), ("new", 1)].map(|(name, step)| save_step_of("idefics3", &folder, name, step));
+    let mut worker = Running::start(&WorkerConfig { model: old, ..config(&folder) }).await;
+    let before = worker.score_image(10, &file).await;
+    let target = worker.read_checkpoint(&new, 1).await.unwrap();
+    assert_eq!(worker.switch(&target).await, None);
+
+    let mut fresh = Running::start(&WorkerConfig { model: new, ..config(&folder) }).await;
+    let after = worker.score_image(10, &file).await;
+    assert_ne!(after, before);
+    assert_eq!(after, fresh.score_image(10, &file).await);
+    worker.stop().await;
+    fresh.stop().await;
 }

@@ -106,6 +106,8 @@ impl Section for WorkerConfig {
         ("kv-host-tokens", "N", "Evicted KV kept in host memory [default: 0, or twice the pool with GPUs]"),
         ("kv-disk", "DIR", "Keep KV in this folder too, across restarts; needs --kv-disk-tokens"),
         ("kv-disk-tokens", "N", "The most KV that the worker keeps in that folder"),
+        ("max-image-tokens", "N", "Scale images down to N tokens; 0 serves only text [default: the model's]"),
+        ("image-cache-mib", "MIB", "Host memory for encoded images [default: 1/16 of it, within 2048]"),
         ("prefill-tokens", "N", "Prompt tokens in a step [default: from measured step times]"),
         ("step-ahead", "true|false", "Queue each step before the last one's tokens are back"),
         ("speculate", "off|ngram|DRAFT_MODEL", "Check guessed tokens in one step; the output stays the same"),

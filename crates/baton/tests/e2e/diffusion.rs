@@ -122,6 +122,7 @@ pub(crate) fn jobs() -> Vec<core::JobSpec> {
             };
             core::JobSpec {
                 prompt: (0..length).map(|at| core::TokenId(40 + at * at % 300)).collect(),
+                media: Vec::new(),
                 cache_root: core::PageHash::root("", ""),
                 adapter: None,
                 priority: core::Priority::Standard,

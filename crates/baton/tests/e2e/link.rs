@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 
-use baton_core::{JobSpec, Load, PageEvent, PageHash, Report, Result, Task};
+use baton_core::{JobSpec, Load, ModelKind, PageEvent, PageHash, Report, Result, Task};
 use baton_proto::link::wire::admin_command::Kind;
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::wire::link_response::Message;
 use baton_proto::link::wire::worker_client::WorkerClient;
-use baton_proto::link::{Found, Hello, MAX_MESSAGE_BYTES, Peer, Prefetch, Update, wire};
+use baton_proto::link::{Found, Hello, MAX_MESSAGE_BYTES, Peer, Prefetch, Update, Version, wire};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Streaming;
@@ -23,6 +23,8 @@ pub(crate) struct Link {
     pub(crate) fault: fn(&mut Vec<(u64, Report)>),
     /// The worker that every start names to fetch from.
     pub(crate) peer: Option<Peer>,
+    /// Whether its starts for an embedding model say that they have that model's tokens.
+    pub(crate) knows_embedders: bool,
     starts: u64,
 }
 
@@ -44,7 +46,16 @@ impl Link {
             panic!()
         };
         let hello = Hello::try_from(hello).unwrap();
-        Self { commands, messages, load: hello.load, hello, fault: |_| (), peer: None, starts: 0 }
+        Self {
+            commands,
+            messages,
+            load: hello.load,
+            hello,
+            fault: |_| (),
+            peer: None,
+            knows_embedders: true,
+            starts: 0,
+        }
     }
 
     async fn update(&mut self) -> Update {
@@ -98,6 +109,9 @@ impl Link {
         {
             while let Some(job) = unsent.pop_front_if(|job| self.load.has_room(jobs[*job].priority)) {
                 let mut start = wire::Start::new(self.starts, &jobs[job]);
+                if self.knows_embedders && self.hello.card.kind != ModelKind::Generator {
+                    start.version = Version::ENCODERS.0;
+                }
                 if let Some(peer) = self.peer {
                     start = start.fetching_from(peer);
                 }

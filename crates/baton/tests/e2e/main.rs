@@ -11,6 +11,7 @@ mod cuda;
 mod diffusion;
 mod doctor;
 mod equivalence;
+mod equivalence_encoders;
 mod features;
 mod fine_tunes;
 mod fuzz;

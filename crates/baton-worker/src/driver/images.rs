@@ -1,0 +1,22 @@
+//! The driver's part in images: it has the files decoded that the engine asks for.
+
+use std::sync::Arc;
+
+use baton_engine::Decoding;
+
+use super::{Driver, Event};
+use crate::images::Decoded;
+
+impl Driver {
+    pub(super) fn start_decoding(&self, decoding: Decoding) {
+        let (events, model) = (self.events.clone(), Arc::clone(&self.served.preparer.model));
+        self.image_decoder.decode(decoding, model, move |decoded| {
+            events.send(Event::Decoded(decoded)).ok();
+        });
+    }
+
+    pub(super) fn finish_decoding(&mut self, Decoded { decoding, tiles }: Decoded) {
+        self.metrics.images.decodings.count(&tiles);
+        self.engine.finish_decoding(&decoding, tiles);
+    }
+}

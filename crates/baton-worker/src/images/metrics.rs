@@ -1,0 +1,44 @@
+//! What `/metrics` shows of images.
+
+use baton_engine::ImageNews;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+
+use crate::metrics::{Outcomes, Seconds, add};
+
+/// Clones share their values.
+#[derive(Clone)]
+pub(crate) struct ImageMetrics {
+    pub(crate) decodings: Outcomes,
+    pub(super) encoded_tiles: Counter,
+    pub(super) reused_tiles: Counter,
+    encoder_busy: Seconds,
+    cache_bytes: Gauge,
+}
+
+impl ImageMetrics {
+    pub(crate) fn new(registry: &mut Registry) -> Self {
+        let tiles: Family<[(&'static str, &'static str); 1], Counter> = add(
+            registry,
+            "image_tiles",
+            "Tiles that the encoder computed, or that came from the cache of features",
+        );
+        let from = |source| tiles.get_or_create(&[("source", source)]).clone();
+        Self {
+            decodings: Outcomes::new(registry, "image_decodings", "Image files that were decoded"),
+            encoded_tiles: from("encoder"),
+            reused_tiles: from("cache"),
+            encoder_busy: add(registry, "image_encoder_seconds", "Time that the image encoder worked"),
+            cache_bytes: add(registry, "image_cache_bytes", "The size of the cached features of images"),
+        }
+    }
+
+    pub(crate) fn record(&self, news: &ImageNews) {
+        self.encoded_tiles.inc_by(news.encoded_tiles);
+        self.reused_tiles.inc_by(news.reused_tiles);
+        self.encoder_busy.inc_by(news.busy.as_secs_f64());
+        self.cache_bytes.set(news.feature_bytes as i64);
+    }
+}
