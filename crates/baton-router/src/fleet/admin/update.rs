@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::reading::{Read, Reading, Subject, unanswered};
-use crate::fleet::{FleetState, Worker};
+use crate::fleet::FleetState;
 
 /// The most workers that an error names.
 const MOST_NAMED: usize = 8;
@@ -26,11 +26,18 @@ pub(super) struct Update {
     pub(super) model: String,
     unix_micros: u64,
     stage: Stage,
-    /// The worker that is moving to the new revision for it.
-    moving: Option<SocketAddr>,
-    /// Whether the workers that did not have to move have been sent the stamp.
-    has_stamped: bool,
+    /// The switch that it waits for.
+    step: Option<Step>,
     progress: ProgressSender,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Step {
+    /// Such a worker comes last, as it may be about to exit.
+    is_draining: bool,
+    /// If not, it has the revision and only takes the stamp, which makes that the preferred one.
+    moves: bool,
+    address: SocketAddr,
 }
 
 enum Stage {
@@ -57,14 +64,9 @@ impl FleetState {
             Ok((model, Stage::Checking(Reading::new(Subject::Checkpoint, source, readers)?)))
         });
         match checked {
-            Ok((model, stage)) => self.admin.updates.push(Update {
-                model,
-                unix_micros,
-                stage,
-                moving: None,
-                has_stamped: false,
-                progress,
-            }),
+            Ok((model, stage)) => {
+                self.admin.updates.push(Update { model, unix_micros, stage, step: None, progress })
+            }
             Err(error) => _ = progress.send(UpdateEvent::Ended(Err(error))),
         }
     }
@@ -81,12 +83,8 @@ impl FleetState {
 
     /// Tells the update that asked for a switch, if any did, how that has ended.
     pub(super) fn report_switch(&mut self, address: SocketAddr, outcome: Result<()>) {
-        let Some(mut update) =
-            self.admin.updates.extract_if(.., |update| update.moving == Some(address)).next()
-        else {
-            return;
-        };
-        update.moving = None;
+        let has_asked = |update: &mut Update| update.step.is_some_and(|step| step.address == address);
+        let Some(mut update) = self.admin.updates.extract_if(.., has_asked).next() else { return };
         if let Err(error) = outcome {
             let UpdateWeightsResponse { updated_workers, total_workers, .. } = self.progress_of(&update);
             let message = format!(
@@ -95,8 +93,10 @@ impl FleetState {
             );
             return self.end_update(&update, Err(Error::new(error.reason, message)));
         }
-        let progress = UpdateWeightsResponse { worker: address.to_string(), ..self.progress_of(&update) };
-        update.progress.send(UpdateEvent::Progress(progress)).ok();
+        if update.step.take().is_some_and(|step| step.moves) {
+            let progress = UpdateWeightsResponse { worker: address.to_string(), ..self.progress_of(&update) };
+            update.progress.send(UpdateEvent::Progress(progress)).ok();
+        }
         self.admin.updates.push(update);
     }
 
@@ -130,26 +130,18 @@ impl FleetState {
         }
         self.check_versions(model)?;
 
-        let has_revision = |worker: &Worker| worker.hello.card.revision == checkpoint.revision;
-        // A draining worker comes last, as it may be about to exit.
-        let lacking = self.workers.of_model(model).filter(|(_, worker)| !has_revision(worker));
-        if let Some((id, worker)) = lacking.min_by_key(|(_, worker)| (worker.hello.draining, worker.address))
-        {
-            update.moving = Some(worker.address);
+        let steps = self.workers.of_model(model).filter_map(|(id, worker)| {
+            let moves = worker.hello.card.revision != checkpoint.revision;
+            let step = Step { is_draining: worker.hello.draining, moves, address: worker.address };
+            (moves || worker.switched_at() < checkpoint.stamp).then_some((step, id))
+        });
+        if let Some((step, id)) = steps.min() {
+            update.step = Some(step);
             self.begin_switch(now, id, checkpoint.clone());
             return Ok(false);
         }
         if self.workers.of_model(model).next().is_none() {
             return Err(Error::new(Reason::Unavailable, "the model's workers were all lost; call again"));
-        }
-        // Those that had the revision before take the stamp, which makes it the preferred one.
-        if !std::mem::replace(&mut update.has_stamped, true) {
-            let unstamped =
-                self.workers.of_model(model).filter(|(_, worker)| worker.switched_at() < checkpoint.stamp);
-            for id in unstamped.map(|(id, _)| id).collect::<Vec<_>>() {
-                self.begin_switch(now, id, checkpoint.clone());
-            }
-            return self.advance_update(now, update);
         }
         self.admin.complete_target(model);
         Ok(true)
