@@ -60,8 +60,9 @@ def test_openais_library_names_an_adapter_pins_it_and_scores_its_rollout(tuned: 
     )
     of_base = client.completions.create(model="base", prompt=PROMPT, max_tokens=1)
     assert of_base.system_fingerprint != rollout.system_fingerprint
-    with pytest.raises(openai.NotFoundError, match="revision_not_found"):
+    with pytest.raises(openai.NotFoundError) as refusal:
         client.completions.create(model="base", prompt=PROMPT, extra_body={"revision": revision})
+    assert refusal.value.code == "revision_not_found"
 
 
 def test_the_client_adds_scores_and_removes_an_adapter(tuned: Served) -> None:
