@@ -85,7 +85,7 @@ pub(crate) fn picture(name: &str) -> Vec<u8> {
 /// A picture with other data after it, as a phone's motion photo has, and this many bytes in all.
 pub(crate) fn padded(bytes: usize) -> Vec<u8> {
     let mut file = picture("formats/lossy.webp");
-    file.extend((0..251).collect::<Vec<u8>>().repeat(bytes / 251));
+    file.extend((0..251).collect::<Vec<u8>>().repeat(bytes.div_ceil(251)));
     file.truncate(bytes);
     file
 }
