@@ -8,7 +8,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use baton_core::{AdapterSlot, CacheKind, Draw, LogitEdit, NoiseKey, PageId, STATES_PER_SEQUENCE, SlotId, TokenId};
+use baton_core::{
+    AdapterSlot, CacheKind, Draw, LogitEdit, NoiseKey, PageId, STATES_PER_SEQUENCE, SlotId, TokenId,
+};
 use baton_cpu::{Cpu, CpuOptions, KernelSet, MachineLimits};
 use baton_engine::{Executor, Input, Pick, Readback, Row, RowState, StateWrite, Step};
 use baton_model::program::{AdapterSlots, Cache};
@@ -190,7 +192,9 @@ impl Driver {
                 step.outputs.push(inputs.end - 1);
             }
             step.rows.push(Row { position: start as u32, inputs, pages, block: 1 });
-            step.set_adapter(request.checked_rem(self.executor.adapter_slots()).map(|slot| AdapterSlot(slot as _)));
+            step.set_adapter(
+                request.checked_rem(self.executor.adapter_slots()).map(|slot| AdapterSlot(slot as _)),
+            );
             for group in &groups {
                 if let CacheKind::State { .. } = group.kind {
                     self.add_state(&mut step, request);
@@ -332,7 +336,8 @@ fn main() -> Result<()> {
     let cache = checkpoint.program().cache.clone();
     let pool_pages = workloads.iter().map(|workload| workload.requests * workload.pool_pages(&cache)).max();
     let kv_tokens = pool_pages.map(|pages| pages.div_ceil(cache.groups.len()) * PAGE_TOKENS);
-    let mut executor = ModelExecutor::start(&checkpoint, ranks, kv_tokens, move |program| cpu.device(program))?;
+    let mut executor =
+        ModelExecutor::start(&checkpoint, ranks, kv_tokens, move |program| cpu.device(program))?;
     for (slot, adapter) in (0..).map(AdapterSlot).zip(adapters) {
         executor.load_adapter_now(slot, adapter)?;
     }
@@ -357,6 +362,10 @@ fn main() -> Result<()> {
         compares: false,
     };
     for (name, workload) in names.iter().zip(workloads) {
+        if driver.executor.adapter_slots() > 0 {
+            // The first touch of each page would count against the adapters alone.
+            driver.run(workload)?;
+        }
         let mut all = (0..runs).map(|_| driver.run(workload)).collect::<Result<Vec<_>>>()?;
         all.sort_by(|a, b| (a[0].taken + a[1].taken).total_cmp(&(b[0].taken + b[1].taken)));
         let [prefill, decode] = all[all.len() / 2];
