@@ -1,9 +1,10 @@
 //! What the router tells workers about each other's pages.
 
-use baton_core::{PageHash, Role, TokenId};
+use baton_core::{Job, PageHash, Role, TokenId};
 use baton_proto::link::{Peer, Version};
 use baton_proto::v1::{self, GenerateRequest};
 
+use crate::support::encoders::{asking, image, picture};
 use crate::support::model::letters;
 use crate::support::{FakeWorker, State, TestRouter, request, until};
 
@@ -104,6 +105,32 @@ async fn a_draining_worker_streams_on_while_the_pages_of_prompt_and_output_are_c
     let transcript = reader.finish().await;
     assert_eq!((&transcript.choices[0].tokens, transcript.summary().handoffs), (&letters(0, 0, 20), 1));
     assert_eq!(last_peer(&new).map(|peer| peer.address), Some(old.address));
+}
+
+#[tokio::test]
+async fn a_prefetch_names_a_page_of_output_by_the_image_that_reaches_into_it() {
+    let [old, new] = [Some(10), None].map(|steps| {
+        sharing(|state| {
+            state.serve("qwen3_vl");
+            state.steps = steps;
+        })
+    });
+    let router = TestRouter::start(&[&old, &new]).await;
+    router.drain(new.address, false).await.unwrap();
+    let request = GenerateRequest { max_tokens: Some(20), ..asking([image(&picture("wide.png"))]) };
+    let mut reader = router.open(request).await.unwrap();
+    reader.read(10).await;
+    router.drain(new.address, true).await.unwrap();
+    router.drain(old.address, false).await.unwrap();
+    until(async || !new.state().prefetches.is_empty()).await;
+
+    let card = old.state().card.clone();
+    let job = Job::new(old.last_job(), &card).unwrap();
+    assert!(job.media[0].spans[0].positions().contains(&32) && job.prompt.len() < 48);
+    let output = letters(0, 0, 10).into_iter().map(TokenId);
+    let mut pages = Vec::new();
+    job.page_namer().extend(&mut pages, &Vec::from_iter(job.prompt.iter().copied().chain(output)), 16);
+    assert_eq!((pages.len(), &new.state().prefetches[0].pages), (3, &pages));
 }
 
 #[tokio::test]
