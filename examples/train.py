@@ -78,7 +78,9 @@ def logprobs_of(policy: torch.nn.Module, prompt: list[int], tokens: torch.Tensor
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", help="the hub id or folder of the model that the fleet serves")
-    parser.add_argument("folder", type=Path, help="for each step's weights; workers must be allowed to read it")
+    parser.add_argument(
+        "folder", type=Path, help="for each step's weights; workers must be allowed to read it"
+    )
     parser.add_argument("--router", default="localhost:50051")
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--learning-rate", type=float, help="default: 2e-3, or 2e-5 for the whole model")
@@ -113,7 +115,9 @@ def main() -> None:
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            print(f"step {step:2} reward {rollouts.rewards.mean():.3f} gap {gaps.abs().mean():.4f} {revision}")
+            print(
+                f"step {step:2} reward {rollouts.rewards.mean():.3f} gap {gaps.abs().mean():.4f} {revision}"
+            )
 
 
 if __name__ == "__main__":
