@@ -174,7 +174,7 @@ impl Running {
     }
 
     /// Gives a job's first result. It starts even on a draining worker.
-    async fn run(&mut self, spec: JobSpec) -> Scored {
+    pub(crate) async fn run(&mut self, spec: JobSpec) -> Scored {
         let prepared = self.served.borrow().preparer.queue(spec);
         let (key, prepared) = (self.link.key(), prepared.await);
         self.tell(Event::Start { key, prepared, even_if_draining: true, peer: self.peer });

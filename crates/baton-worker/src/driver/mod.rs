@@ -1,6 +1,8 @@
 //! The thread that owns the engine. It takes events between steps, and never waits for a link.
 
 mod adapters;
+#[cfg(test)]
+mod encoder_tests;
 mod images;
 mod links;
 mod switch;

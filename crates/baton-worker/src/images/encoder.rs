@@ -35,6 +35,10 @@ pub(crate) struct StartedEncoder {
 impl DeviceEncoder {
     /// Loads the image encoder of `checkpoint`, if that has one.
     pub(crate) fn start(config: &WorkerConfig, checkpoint: &Checkpoint) -> Result<Option<StartedEncoder>> {
+        if checkpoint.images().is_some() {
+            // The encoder's checkpoint then starts with the digest, and does not read the weights for it again.
+            checkpoint.revision()?;
+        }
         let Some(encoder) = checkpoint.image_encoder()? else { return Ok(None) };
         let program = encoder.checkpoint().program();
         let cpu_bytes = device_bytes(config, program).saturating_add(super::cache_bytes(config));
