@@ -48,7 +48,8 @@ pub(crate) fn load(
     }
     ensure!(
         config.role == Role::Both || checkpoint.kind() == ModelKind::Generator,
-        "role is set, but the model does not generate, so its requests have no prefill and decode to split; leave it out"
+        "role is set, but the model does not generate, so its requests have no prefill and \
+         decode to split; leave it out"
     );
     let adapters = adapter_settings.read(&checkpoint, ranks)?;
     let checkpoint = checkpoint.with_adapter_slots(adapters.slots);

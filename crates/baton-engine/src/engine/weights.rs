@@ -51,8 +51,8 @@ impl<E: Executor> Engine<E> {
         Ok(!reports.iter().any(|(_, report)| matches!(report, Report::Failed(_))))
     }
 
-    /// Empties an idle engine's caches of pages and of features, and lets go of its tiers, as is needed once the model has
-    /// other weights. No event tells of it. Adapters stay in their slots.
+    /// Empties an idle engine's caches of pages and of features, and lets go of its tiers, as is needed once the model
+    /// has other weights. No event tells of it. Adapters stay in their slots.
     pub fn forget_pages(&mut self) {
         assert!(self.is_idle(), "pages are forgotten only while no sequence holds any");
         self.scheduler.pool = Pool::new(self.capacity().pages as usize, &self.paging);

@@ -15,7 +15,7 @@ impl Running {
         let Report::Embedded(found) = result else { panic!("{name}: {result:?}") };
         let errors: Vec<f32> = found.iter().zip(expected).map(|(a, b)| a - b).collect();
         assert!(
-            found.len() == expected.len() && length(&errors) < 0.03 * length(expected).max(1.0),
+            found.len() == expected.len() && length(&errors) < 0.02 * length(expected).max(1.0),
             "{name}"
         );
     }

@@ -75,7 +75,8 @@ impl Budget {
         let layout = preprocessor.lay_out(&decoding.media.bytes, u64::MAX)?;
         if layout.decoding_bytes > self.most_bytes {
             return Err(Error::invalid(format!(
-                "the image has {} x {} pixels, and decoding it takes {} MiB; this worker can spare {} MiB, so scale it down",
+                "the image has {} x {} pixels, and decoding it takes {} MiB; this worker can \
+                 spare {} MiB, so scale it down",
                 layout.width,
                 layout.height,
                 layout.decoding_bytes >> 20,
