@@ -12,6 +12,10 @@ pub(crate) struct Token {
     /// An index into [`Batch::rows`].
     pub(crate) row: usize,
     pub(crate) adapter: Option<AdapterSlot>,
+    /// The position after the last of the [span](Step::spans) that it is in. 0 if it is in none.
+    pub(crate) span_end: usize,
+    /// Its row of [`Step::features`].
+    pub(crate) features: Option<usize>,
 }
 
 #[derive(Default)]
@@ -45,8 +49,16 @@ impl Batch {
                     Input::Token(id) => id,
                     Input::Slot(slot) => slots[slot.index()],
                 };
-                self.tokens.push(Token { id, position, row, adapter });
+                self.tokens.push(Token { id, position, row, adapter, span_end: 0, features: None });
             }
+        }
+        for span in &step.spans {
+            let tokens = &mut self.tokens[span.start as usize..span.end as usize];
+            let end = tokens[0].position + tokens.len();
+            tokens.iter_mut().for_each(|token| token.span_end = end);
+        }
+        for (row, &token) in step.fed.iter().enumerate() {
+            self.tokens[token as usize].features = Some(row);
         }
         self.live.clear();
         self.live.extend(0..self.tokens.len() as u32);

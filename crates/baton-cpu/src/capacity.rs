@@ -15,11 +15,13 @@ const DEFAULT_TOKENS: usize = 128 << 10;
 /// With recurrent layers it may take this many states more: for 64 sequences, their own two and two snapshots.
 const DEFAULT_STATES: usize = 256;
 
-/// The sizes of a step, with no pool yet.
-pub(crate) const STEPS: Capacity =
-    Capacity { page_tokens: PAGE_TOKENS as u32, pages: 0, slots: SLOTS, step_tokens: STEP_TOKENS };
+/// The sizes of a step, with no pool yet. A span cannot be cut, so the longest must fit beside a token of every sequence.
+pub(crate) fn steps(program: &Program) -> Capacity {
+    let step_tokens = STEP_TOKENS.max(program.longest_span as u32 + SLOTS);
+    Capacity { page_tokens: PAGE_TOKENS as u32, pages: 0, slots: SLOTS, step_tokens }
+}
 
-/// Adds a pool to [`STEPS`], for a rank that may use `memory` bytes and needs `fixed` of them for all but the
+/// Adds a pool to [`steps`], for a rank that may use `memory` bytes and needs `fixed` of them for all but the
 /// pool and its adapter slots. The pool holds `kv_tokens` in every cache group, and the states of one sequence.
 pub(crate) fn propose(
     program: &Program,
@@ -67,5 +69,5 @@ pub(crate) fn propose(
         None => cache.pool_pages(DEFAULT_TOKENS.max(program.context)) + DEFAULT_STATES * cache.state.pages(),
     };
     let pages = (room / 2).clamp(least_pages, most_pages);
-    Ok(Capacity { pages: u32::try_from(pages).unwrap_or(u32::MAX), ..STEPS })
+    Ok(Capacity { pages: u32::try_from(pages).unwrap_or(u32::MAX), ..steps(program) })
 }

@@ -66,6 +66,24 @@ pub(crate) fn activation<L: Lanes>(
     lanes.mul(times_sigmoid(lanes, gate, slope, x), up)
 }
 
+/// `x` × Φ(`x`), where Φ is the normal distribution function.
+#[inline(always)]
+pub(crate) fn exact_gelu<L: Lanes>(lanes: L, x: L::Vector) -> L::Vector {
+    // Abramowitz and Stegun's 7.1.26 gives erfc(z) as a polynomial in 1 ÷ (1 + pz), times e to the −z².
+    const P: f32 = 0.327_591_1;
+    const FIT: [f32; 5] = [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6];
+    let (size, one) = (lanes.keep_bits(x, 0x7fff_ffff), lanes.splat(1.0));
+    let t = lanes.div(one, lanes.mul_then_add(size, lanes.splat(P * FRAC_1_SQRT_2), one));
+    let mut series = lanes.splat(FIT[0] / 2.0);
+    for coefficient in &FIT[1..] {
+        series = lanes.mul_then_add(series, t, lanes.splat(coefficient / 2.0));
+    }
+    // The floor keeps the tail out of the denormals, which are slow.
+    let exponent = lanes.max(lanes.splat(-64.0), lanes.mul(lanes.mul(x, x), lanes.splat(-LOG2_E / 2.0)));
+    let tail = lanes.mul(lanes.mul(series, t), lanes.exp2(exponent));
+    lanes.sub(lanes.max(lanes.splat(0.0), x), lanes.mul(size, tail))
+}
+
 /// `cap` × tanh(`x` ÷ `cap`), to within a millionth of the cap.
 #[inline(always)]
 pub(crate) fn soft_cap<L: Lanes>(lanes: L, cap: f32, x: L::Vector) -> L::Vector {
@@ -101,6 +119,7 @@ mod tests {
                 (activate(Activation::Sigmoid, input, 2.0), 2.0 * sigmoid(x)),
                 (activate(Activation::Relu, input, input), x.max(0.0) * x),
                 (f64::from(softplus(lanes, lanes.splat(input))[0]), x.max(0.0) + (-x.abs()).exp().ln_1p()),
+                (f64::from(exact_gelu(lanes, lanes.splat(input))[0]), x * libm::erfc(-x / 2f64.sqrt()) / 2.0),
             ];
             for (index, (found, wanted)) in cases.into_iter().enumerate() {
                 assert!(
@@ -113,5 +132,6 @@ mod tests {
             assert!(activate(function, f32::NAN, 1.0).is_nan() && activate(function, 1.0, f32::NAN).is_nan());
         }
         assert!(cap(f32::NAN).is_nan() && softplus(lanes, lanes.splat(f32::NAN))[0].is_nan());
+        assert!(exact_gelu(lanes, lanes.splat(f32::NAN))[0].is_nan());
     }
 }

@@ -2,8 +2,8 @@
 
 use baton_model::program::Activation;
 
-use crate::curves::activation;
-use crate::lanes::{LANES, Lanes};
+use crate::curves::{activation, exact_gelu};
+use crate::lanes::{LANES, Lanes, lines};
 use crate::rows::{Rows, Writer, for_rows};
 use crate::scratch::Threads;
 
@@ -22,6 +22,58 @@ pub(crate) fn activate<L: Lanes>(
         to,
         #[inline(always)]
         |gate, up| activation(lanes, function, gate, up),
+    );
+}
+
+pub(crate) fn gelu<L: Lanes>(
+    lanes: L,
+    threads: &mut Threads,
+    is_exact: bool,
+    from: Rows<'_>,
+    to: &Writer<'_>,
+) {
+    join_rows(
+        lanes,
+        threads,
+        [from, from],
+        to,
+        #[inline(always)]
+        |x, _| {
+            if is_exact {
+                exact_gelu(lanes, x)
+            } else {
+                activation(lanes, Activation::Gelu, x, lanes.splat(1.0))
+            }
+        },
+    );
+}
+
+/// Copies `base`, and adds to each row what `addend` gives for it, if anything.
+pub(crate) fn add_to_some<'a, L: Lanes>(
+    lanes: L,
+    threads: &mut Threads,
+    base: Rows<'_>,
+    addend: impl Fn(usize) -> Option<&'a [f32]> + Sync,
+    to: &Writer<'_>,
+) {
+    for_rows(
+        lanes,
+        threads,
+        base.count,
+        #[inline(always)]
+        |_, rows| {
+            for row in rows {
+                let addend = addend(row).map(lines);
+                for (line, values) in base.lines(row).iter().enumerate() {
+                    let sum = match addend {
+                        Some(addend) => lanes.add(lanes.load(values), lanes.load(&addend[line])),
+                        None => lanes.load(values),
+                    };
+                    // SAFETY: each row is one task's.
+                    unsafe { to.write(lanes, row, line * LANES, sum) };
+                }
+            }
+        },
     );
 }
 

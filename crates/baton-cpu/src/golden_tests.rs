@@ -22,6 +22,7 @@ fn every_kernel_set_gives_the_golden_bits() {
         let mut found = kit.golden_bits(&scenarios).unwrap();
         found.extend(kit.golden_bits_of_encodings().unwrap());
         found.extend(kit.golden_bits_of_adapters().unwrap());
+        found.extend(kit.golden_bits_of_encoders(&kit).unwrap());
         if let Err(error) = GoldenFile::new("cpu", NUMERICS_VERSION).check(&found) {
             panic!("{kernels:?}: {error}");
         }

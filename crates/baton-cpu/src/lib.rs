@@ -17,6 +17,8 @@ mod curves;
 mod device;
 mod elementwise;
 mod embed;
+#[cfg(test)]
+mod encoder_tests;
 mod error;
 mod experts;
 mod gather;

@@ -1,4 +1,4 @@
-//! RMS norm.
+//! RMS norm and layer norm.
 
 use crate::lanes::{LANES, Lanes, lines, lines_mut};
 use crate::rows::{Rows, Writer, for_rows};
@@ -52,6 +52,47 @@ pub(crate) fn norm_rows<L: Lanes>(
                         // SAFETY: each row is one task's.
                         unsafe { to.write(lanes, row, run * weights.len() + line * LANES, normed) };
                     }
+                }
+            }
+        },
+    );
+}
+
+/// Gives each row a mean of 0 and a variance of 1, and then multiplies it by `weights` and adds `biases`.
+pub(crate) fn layer_norm_rows<L: Lanes>(
+    lanes: L,
+    threads: &mut Threads,
+    from: Rows<'_>,
+    [weights, biases]: [&[f32]; 2],
+    epsilon: f32,
+    to: &Writer<'_>,
+) {
+    for_rows(
+        lanes,
+        threads,
+        from.count,
+        #[inline(always)]
+        |_, rows| {
+            for row in rows {
+                let (values, width) = (from.lines(row), from.width as f32);
+                let (mut sums, mut squares) = (lanes.splat(0.0), lanes.splat(0.0));
+                for value in values {
+                    sums = lanes.add(sums, lanes.load(value));
+                }
+                // With the mean taken off first, a large one costs the variance no precision.
+                let mean = lanes.splat(lanes.total(sums) / width);
+                for value in values {
+                    let centred = lanes.sub(lanes.load(value), mean);
+                    squares = lanes.mul_then_add(centred, centred, squares);
+                }
+                let scale = lanes.splat(1.0 / (lanes.total(squares) / width + epsilon).sqrt());
+                for (line, ((value, weight), bias)) in
+                    values.iter().zip(lines(weights)).zip(lines(biases)).enumerate()
+                {
+                    let normed = lanes.mul(lanes.sub(lanes.load(value), mean), scale);
+                    let result = lanes.mul_then_add(normed, lanes.load(weight), lanes.load(bias));
+                    // SAFETY: each row is one task's.
+                    unsafe { to.write(lanes, row, line * LANES, result) };
                 }
             }
         },

@@ -109,7 +109,7 @@ impl Attention<'_> {
     #[inline(always)]
     fn visible(&self, span: &Span, keys: Keys, position: usize) -> Range<usize> {
         let (sinks, window) = self.layer.window.map_or((0, usize::MAX), |window| (window.sinks, window.span));
-        let end = (position + 1).next_multiple_of(span.mask_block);
+        let end = (position + 1).next_multiple_of(span.mask_block).max(span.shared_end);
         match keys {
             Keys::Sinks => 0..sinks.min(end),
             Keys::Recent => (position + 1).saturating_sub(window).max(sinks).min(end)..end,

@@ -35,8 +35,14 @@ impl Angles {
         angles
     }
 
-    /// Computes those of a new step.
-    pub(crate) fn fill(&mut self, program: &Program, tokens: &[Token], threads: &mut Threads) {
+    /// Computes those of a new step. `rotary` is [`Step::rotary_positions`](baton_engine::Step::rotary_positions).
+    pub(crate) fn fill(
+        &mut self,
+        program: &Program,
+        tokens: &[Token],
+        rotary: &[[u32; 3]],
+        threads: &mut Threads,
+    ) {
         for table in &mut self.0 {
             let rotation = &program[table.rotation];
             let width = table.width;
@@ -47,7 +53,11 @@ impl Angles {
                 for index in claim {
                     // SAFETY: each token is one task's.
                     let angles = unsafe { values.part(index * width, width) };
-                    fill_angles(rotation, tokens[index].position.min(last_position), angles);
+                    let position = |pair: usize| match (rotary.get(index), rotation.axes.get(pair)) {
+                        (Some(positions), Some(&axis)) => positions[usize::from(axis)] as usize,
+                        _ => tokens[index].position,
+                    };
+                    fill_angles(rotation, |pair| position(pair).min(last_position), angles);
                 }
             });
         }
@@ -65,12 +75,12 @@ impl Angles {
     }
 }
 
-/// Writes a head's cosines and then its sines at `position`. `libm` makes them the same on every host.
-fn fill_angles(rope: &Rotation, position: usize, angles: &mut [f32]) {
+/// Writes a head's cosines and then its sines, given each pair's `position`. `libm` makes them the same on every host.
+fn fill_angles(rope: &Rotation, position: impl Fn(usize) -> usize, angles: &mut [f32]) {
     let (cosines, sines) = angles.split_at_mut(angles.len() / 2);
-    for ((cosine, sine), frequency) in cosines.iter_mut().zip(sines).zip(&rope.inverse_frequencies) {
-        let (sin, cos) = libm::sincosf(frequency * position as f32);
-        (*cosine, *sine) = (cos * rope.scale, sin * rope.scale);
+    for (pair, frequency) in rope.inverse_frequencies.iter().enumerate() {
+        let (sin, cos) = libm::sincosf(frequency * position(pair) as f32);
+        (cosines[pair], sines[pair]) = (cos * rope.scale, sin * rope.scale);
     }
 }
 

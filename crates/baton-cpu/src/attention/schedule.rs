@@ -22,6 +22,8 @@ pub(super) struct Span {
     pub(super) position: usize,
     /// See [`Row::block`](baton_engine::Row::block).
     pub(super) mask_block: usize,
+    /// All its tokens see the keys before this position, even those that follow them.
+    pub(super) shared_end: usize,
     /// Where the sequence's page table starts in [`Batch::pages`](crate::batch::Batch::pages).
     table: usize,
     /// In [`Schedule::blocks`], in the order of their folding.
@@ -108,14 +110,18 @@ impl Schedule {
         let mut previous: Option<&Token> = None;
         for (row, &index) in batch.live.iter().enumerate() {
             let token = &batch.tokens[index as usize];
-            let follows =
-                previous.is_some_and(|last| last.row == token.row && last.position + 1 == token.position);
+            let follows = previous.is_some_and(|last| {
+                last.row == token.row
+                    && last.position + 1 == token.position
+                    && last.span_end == token.span_end
+            });
             match self.spans.last_mut() {
                 Some(span) if follows && span.rows.len() < length => span.rows.end += 1,
                 _ => self.spans.push(Span {
                     rows: row..row + 1,
                     position: token.position,
                     mask_block: batch.rows[token.row].block as usize,
+                    shared_end: token.span_end,
                     table: batch.rows[token.row].page_table(layer.group).start,
                     blocks: 0..0,
                 }),

@@ -1,7 +1,10 @@
 //! Runs each kernel of a plan. A new operation needs an arm in [`Pass::run_alone`], and nothing else here.
 
+use baton_engine::Step;
 use baton_model::Program;
-use baton_model::program::{self, Activate, ExpertMatMul, Factor, HeadMatMul, MatMul, Op, Scale};
+use baton_model::program::{
+    self, Activate, BufferId, ExpertMatMul, Factor, Feed, FeedBase, HeadMatMul, MatMul, Op, Scale,
+};
 
 use super::reserved::Reserved;
 use crate::adapters::Adapters;
@@ -15,7 +18,7 @@ use crate::group::Member;
 use crate::lanes::Lanes;
 use crate::logits::Head;
 use crate::matmul::{Adapting, Entry, Sink, multiply};
-use crate::norm::norm_rows;
+use crate::norm::{layer_norm_rows, norm_rows};
 use crate::plan::{HeadSource, Kernel};
 use crate::recurrent::StateTable;
 use crate::rows::{Writer, copy_rows};
@@ -29,7 +32,7 @@ pub(super) struct StepState {
     pub(super) states: StateTable,
     pub(super) angles: Angles,
     pub(super) attention_space: AttentionSpace,
-    /// The hidden states to read back. Set by the logits' kernel, and taken by the step's first draw.
+    /// The hidden states to read back. They are taken by the step's first draw.
     pub(super) hidden: Vec<f32>,
 }
 
@@ -42,6 +45,8 @@ pub(super) struct Pass<'a> {
     pub(super) member: &'a mut Member,
     pub(super) memory: &'a mut Reserved,
     pub(super) step: &'a mut StepState,
+    /// The step as the engine gave it.
+    pub(super) given: &'a Step,
 }
 
 impl Pass<'_> {
@@ -76,6 +81,16 @@ impl Pass<'_> {
                 let (from, to) = workspace.open(lanes, norm.output);
                 norm_rows(lanes, threads, from.rows(norm.input), &weights[norm.weight], norm.epsilon, &to);
             }
+            Op::LayerNorm(norm) => {
+                let (from, to) = workspace.open(lanes, norm.output);
+                let vectors = [&weights[norm.weight], &weights[norm.bias]];
+                layer_norm_rows(lanes, threads, from.rows(norm.input), vectors, norm.epsilon, &to);
+            }
+            Op::Gelu(gelu) => {
+                let (from, to) = workspace.open(lanes, gelu.output);
+                elementwise::gelu(lanes, threads, gelu.is_exact, from.rows(gelu.input), &to);
+            }
+            Op::Feed(feed) => self.feed(lanes, feed),
             Op::MatMul(matmul) => self.matmul(lanes, matmul, None),
             &Op::Activate(Activate { function, gate, up, output }) => {
                 let (from, to) = workspace.open(lanes, output);
@@ -134,6 +149,8 @@ impl Pass<'_> {
                 workspace.keep_rows(&self.step.batch.live);
             }
             Op::Logits(logits) => self.logits(lanes, logits)?,
+            Op::Output(output) => self.keep_hidden(output.input),
+            Op::Pause => {}
         }
         Ok(())
     }
@@ -215,15 +232,43 @@ impl Pass<'_> {
         elementwise::scale(lanes, threads, rows, factor, &to);
     }
 
-    fn logits<L: Lanes>(&mut self, lanes: L, op: &program::Logits) -> Result<(), CpuError> {
+    fn feed<L: Lanes>(&mut self, lanes: L, feed: &Feed) {
+        let (batch, given, width) = (&self.step.batch, self.given, self.program[feed.output].width);
+        let (from, to) = self.memory.workspace.open(lanes, feed.output);
+        let features = |row: usize| {
+            let start = batch.token_of(row).features? * given.feature_width() + feed.start;
+            Some(&given.features[start..][..width])
+        };
+        match feed.base {
+            FeedBase::None => {
+                let row = |row| features(row).expect("the executor checks that every token has features");
+                copy_rows(lanes, self.threads, batch.live.len(), row, &to);
+            }
+            FeedBase::Replaced(base) => {
+                let base = from.rows(base);
+                copy_rows(lanes, self.threads, base.count, |row| features(row).unwrap_or(base.row(row)), &to);
+            }
+            FeedBase::Added(base) => {
+                elementwise::add_to_some(lanes, self.threads, from.rows(base), features, &to)
+            }
+        }
+    }
+
+    /// Keeps the rows of `buffer` that the step wants read back.
+    fn keep_hidden(&mut self, buffer: BufferId) {
         let StepState { batch, hidden, .. } = self.step;
+        let states = self.memory.workspace.sources().rows(buffer);
+        for &token in &batch.hidden {
+            hidden.extend_from_slice(states.row(batch.row_of(token)));
+        }
+    }
+
+    fn logits<L: Lanes>(&mut self, lanes: L, op: &program::Logits) -> Result<(), CpuError> {
+        self.keep_hidden(op.input);
+        let batch = &self.step.batch;
         let Reserved { workspace, staged, blocks, logits, .. } = self.memory;
         let states = workspace.sources().rows(op.input);
         let state_of = |token: u32| states.row(batch.row_of(token));
-        hidden.clear();
-        for &token in &batch.hidden {
-            hidden.extend_from_slice(state_of(token));
-        }
         let outputs = &batch.outputs;
         let to = Writer::Inputs(staged.rewrite(lanes, outputs.len(), states.width));
         copy_rows(lanes, self.threads, outputs.len(), |output| state_of(outputs[output]), &to);

@@ -131,11 +131,12 @@ impl CpuDevice {
         stopwatch.start();
         state.batch.begin(step, program.cache.groups.len(), &memory.slots);
         state.states.begin(step, &program.cache.state)?;
-        state.angles.fill(program, &state.batch.tokens, threads);
+        state.angles.fill(program, &state.batch.tokens, &step.rotary_positions, threads);
+        state.hidden.clear();
         memory.workspace.begin(step.inputs.len());
 
-        let mut pass = Pass { program, weights, adapters, threads, member, memory, step: state };
-        for call in &plan.calls {
+        let mut pass = Pass { program, weights, adapters, threads, member, memory, step: state, given: step };
+        for call in plan.calls_of(step.stages.as_ref()) {
             with_lanes!(share.kernels, |lanes| pass.run(lanes, &call.kernel))?;
             stopwatch.lap(&call.name);
             observe(call, pass.memory.workspace.sources());
@@ -209,7 +210,8 @@ impl Device for CpuDevice {
 
     fn propose_capacity(&mut self, kv_tokens: Option<usize>) -> Result<Capacity> {
         tracing::debug!(rank = self.program.rank.index, bytes = self.weights.bytes(), "packed the weights");
-        let fixed = self.weights.bytes() + Reserved::bytes(&self.program, &self.plan.layout, capacity::STEPS);
+        let fixed = self.weights.bytes()
+            + Reserved::bytes(&self.program, &self.plan.layout, capacity::steps(&self.program));
         Ok(capacity::propose(&self.program, self.share.memory, fixed, kv_tokens)?)
     }
 

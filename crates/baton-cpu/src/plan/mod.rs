@@ -6,6 +6,7 @@ mod layout;
 mod tests;
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
 use baton_model::Program;
 use baton_model::program::{Activate, Add, Attend, BufferId, MatrixId, Norm, Op, Rope, WriteKv};
@@ -15,6 +16,8 @@ pub(crate) use self::layout::{Form, Layout, Place};
 /// All that is decided once, when the device is made.
 pub(crate) struct Plan {
     pub(crate) calls: Vec<Call>,
+    /// The index of each stage's first call, and then the number of calls.
+    stage_starts: Vec<usize>,
     pub(crate) layout: Layout,
     pub(crate) gated_matrices: HashSet<MatrixId>,
     /// The matrix of each `HeadMatMul`, with its number of heads.
@@ -38,12 +41,21 @@ impl Plan {
                 program.ops.iter().map(|op| Call::new(program, Kernel::Alone(op.clone()))).collect()
             }
         };
+        let pauses =
+            (0..calls.len()).filter(|&index| matches!(calls[index].kernel, Kernel::Alone(Op::Pause)));
         Self {
+            stage_starts: [0].into_iter().chain(pauses).chain([calls.len()]).collect(),
             layout: Layout::new(program, &calls, fusion),
             gated_matrices: Self::gated_matrices(&calls),
             head_matrices: Self::head_matrices(program),
             calls,
         }
+    }
+
+    /// The calls of a step that runs these of the program's `stages`, or all of them.
+    pub(crate) fn calls_of(&self, stages: Option<&Range<u32>>) -> &[Call] {
+        let start_of = |stage: u32| self.stage_starts[stage as usize];
+        stages.map_or(&self.calls, |stages| &self.calls[start_of(stages.start)..start_of(stages.end)])
     }
 
     fn head_matrices(program: &Program) -> HashMap<MatrixId, usize> {
