@@ -10,8 +10,8 @@ use baton_dispatch::Request;
 use rand::prelude::*;
 use tokio::time::Instant;
 
-use super::toy;
 use super::weights::FIRST_REVISION;
+use super::{images, toy};
 use crate::access::Call;
 use crate::fleet::{Catalog, Fleet, Model, Outcome, Progress, Run, Submission};
 use crate::telemetry::{Metrics, Operation, Record};
@@ -58,7 +58,16 @@ impl Caller {
         let choices = random.random_range(1..=3);
         let max_tokens = random.random_range(1..24);
         let priority = *Priority::ALL.choose(random).unwrap();
-        Self::asking(Asked { tenant, priority, prompt, choices, max_tokens, seed: random.random() })
+        let caller =
+            Self::asking(Asked { tenant, priority, prompt, choices, max_tokens, seed: random.random() });
+        if random.random_bool(0.3) { caller.showing(random.random_range(0..2)) } else { caller }
+    }
+
+    /// With this image in its prompt, if that is long enough.
+    fn showing(self, file: u8) -> Self {
+        let mut spec = self.job.into_spec();
+        spec.media.extend(images::place(file, &mut spec.prompt));
+        Self { job: Job::new(spec, &toy::card(FIRST_REVISION)).unwrap(), ..self }
     }
 
     pub(super) fn asking(Asked { tenant, priority, prompt, choices, max_tokens, seed }: Asked) -> Self {
@@ -103,6 +112,10 @@ impl Caller {
 
     pub(super) fn has_adapter(&self) -> bool {
         self.job.adapter.is_some()
+    }
+
+    pub(super) fn has_image(&self) -> bool {
+        !self.job.media.is_empty()
     }
 
     /// Finds its model as the API does. Until it has had a token, it expects those of whichever it gets.

@@ -5,6 +5,7 @@
 //! `BATON_SIMULATION_SEEDS=FIRST..END` chooses the seeds.
 
 mod caller;
+mod images;
 mod pages;
 mod state;
 mod toy;
@@ -76,8 +77,11 @@ fn every_request_ends_once_with_its_own_tokens_or_a_clear_error_and_nothing_leak
             "requests prepared again",
             "REVISION_NOT_FOUND",
         ];
+        let images = ["completed with an image", "hand-offs with an image", "hits on an image"];
         let faults = Fault::ALL.map(Fault::name);
-        for path in paths.into_iter().chain(errors).chain(transfers).chain(faults).chain(changes) {
+        for path in
+            paths.into_iter().chain(errors).chain(transfers).chain(faults).chain(changes).chain(images)
+        {
             assert!(tally.0.get(path).is_some_and(|&count| count > 0), "no seed led to {path}");
         }
     }

@@ -12,6 +12,7 @@ use baton_core::{
 };
 use baton_engine::{CacheGroup, DeviceError, Executor, Input, ModelSize, Pick, Readback, Step, Transfer};
 
+use super::images;
 use super::state::Recurrence;
 use super::worker::Settings;
 
@@ -31,7 +32,14 @@ pub(super) const MODELS: [&[CacheKind]; 4] = [
 
 pub(super) fn card(revision: &str) -> ModelCard {
     let (name, revision) = ("toy".into(), revision.into());
-    ModelCard { name, revision, context_length: CONTEXT, vocab_size: VOCABULARY, ..ModelCard::default() }
+    ModelCard {
+        name,
+        revision,
+        context_length: CONTEXT,
+        vocab_size: VOCABULARY,
+        images: Some(images::CARD),
+        ..ModelCard::default()
+    }
 }
 
 pub(super) fn digest(context: impl Iterator<Item = TokenId>) -> u64 {
@@ -92,7 +100,7 @@ impl Rules for ToyRules {
 /// A choice's whole output, with no engine.
 pub(super) fn expected(job: &Job, generation: &Generation, choice: u32, revision: &str) -> Vec<TokenId> {
     let weights = weights_of(revision, job.adapter.as_ref().map(|adapter| adapter.digest));
-    let (mut rules, mut tokens) = (ToyRules::new(job, generation, choice), job.prompt.clone());
+    let (mut rules, mut tokens) = (ToyRules::new(job, generation, choice), images::read_prompt(job));
     loop {
         let token = draw(weights ^ digest(tokens.iter().copied()), rules.noise());
         tokens.push(token);
@@ -190,6 +198,8 @@ impl Executor for ToyDevice {
                     Input::Token(token) => token,
                     Input::Slot(slot) => self.slots[slot.index()],
                 };
+                let feature = step.fed.binary_search(&input).map(|row| step.features[row]);
+                let token = feature.map_or(token, images::token_of);
                 for group in 0..kv_groups {
                     self.pool.0[place(group, position)] = Entry { group, position, token, weights };
                 }

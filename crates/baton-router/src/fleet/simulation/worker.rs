@@ -8,6 +8,7 @@ use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::{Hello, Peer, Prefetch, Update, Version};
 use rand::prelude::*;
 
+use super::images::{self, ToyEncoder};
 use super::pages::{HostTier, Page, Purpose, Transfer, Wanted};
 use super::toy::{ToyDevice, ToyRules, card};
 use super::weights::{AdapterSettings, FIRST_REVISION, Weights};
@@ -79,6 +80,9 @@ fn new_engine(
     revision: &str,
 ) -> (Engine<ToyDevice>, Arc<HostTier>) {
     let mut engine = Engine::new(ToyDevice::new(kinds, settings, revision), EngineConfig::default()).unwrap();
+    if settings.version >= Version::ENCODERS {
+        engine = engine.with_image_encoder(ToyEncoder::default(), images::LIMITS).unwrap();
+    }
     let host = Arc::new(HostTier::new(settings.host_pages, engine.paging()));
     if settings.host_pages > 0 {
         engine = engine.with_tiers(Arc::clone(&host));
@@ -299,6 +303,9 @@ impl ToyWorker {
     /// What has happened since the last call, as the update for any link.
     pub(super) fn news(&mut self) -> impl Fn(u64) -> Update + use<> {
         let news = self.engine.take_news();
+        for decoding in news.images.decodings {
+            self.engine.finish_decoding(&decoding, Ok(images::decode(&decoding.media)));
+        }
         for load in news.loads {
             self.ask(Wanted::FromHost(load.names), Purpose::Load(load.id));
         }

@@ -71,6 +71,11 @@ impl World<'_> {
             Reason::Unavailable if lacks_slots && self.callers[caller].has_adapter() => {
                 self.end(caller, "no slots")
             }
+            Reason::Unavailable
+                if error.message.contains("upgrade the workers") && self.callers[caller].has_image() =>
+            {
+                self.end(caller, "only earlier workers")
+            }
             Reason::Quota | Reason::Overloaded | Reason::Unavailable | Reason::SlowCaller => {
                 self.tally.add(error.reason.name(), 1);
                 self.within(300, Event::Call(caller));

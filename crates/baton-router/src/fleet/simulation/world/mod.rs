@@ -400,6 +400,11 @@ impl<'a> World<'a> {
                             self.tally.add("completed with an adapter", 1);
                             self.tally.add("hand-offs with an adapter", outcome.handoffs.into());
                         }
+                        if self.callers[caller].has_image() {
+                            self.tally.add("completed with an image", 1);
+                            self.tally.add("hand-offs with an image", outcome.handoffs.into());
+                            self.tally.add("hits on an image", (outcome.cached_tokens > Some(0)).into());
+                        }
                         self.tally.add("cached tokens", outcome.cached_tokens.unwrap_or(0).into());
                         self.end(
                             caller,
