@@ -60,7 +60,7 @@ impl Shuffler {
 
     fn any_op(&mut self) {
         let (input, other) = (self.input(), self.earlier());
-        match self.dice.below(18) {
+        match self.dice.below(20) {
             0 => {
                 let length = self.dice.choose(&[WIDTH, HEAD_SIZE]);
                 self.norm(input, length);
@@ -109,6 +109,14 @@ impl Shuffler {
             13 | 14 => self.scan(input),
             15 => self.head_matmul(input),
             16 => self.latent_attention(),
+            17 => {
+                let (weight, bias, output) = (self.vector(WIDTH), self.vector(WIDTH), self.output());
+                self.push(Op::LayerNorm(LayerNorm { input, weight, bias, epsilon: 1e-6, output }));
+            }
+            18 => {
+                let (is_exact, output) = (self.dice.choose(&[false, true]), self.output());
+                self.push(Op::Gelu(Gelu { input, is_exact, output }));
+            }
             _ => self.attention(),
         }
     }
