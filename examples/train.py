@@ -6,7 +6,6 @@ python examples/train.py HuggingFaceTB/SmolLM2-135M-Instruct run
 """
 
 import argparse
-from dataclasses import dataclass
 from pathlib import Path
 
 import baton
@@ -20,14 +19,15 @@ TEMPERATURE = 1.2
 ROLLOUTS, TOKENS = 32, 8
 
 
-@dataclass
 class Rollouts:
-    """Each tensor has a row for each rollout."""
+    """Each tensor has a row for each rollout. One that ends early is padded."""
 
-    tokens: torch.Tensor
-    # Those of the distribution that each token was drawn from, so after the temperature.
-    logprobs: torch.Tensor
-    rewards: torch.Tensor
+    def __init__(self) -> None:
+        self.tokens = torch.zeros(ROLLOUTS, TOKENS, dtype=torch.long)
+        self.is_drawn = torch.zeros(ROLLOUTS, TOKENS, dtype=torch.bool)
+        # Those of the distribution that each token was drawn from, so after the temperature.
+        self.logprobs = torch.zeros(ROLLOUTS, TOKENS)
+        self.rewards = torch.zeros(ROLLOUTS, 1)
 
 
 def reward(text: str) -> float:
@@ -43,14 +43,14 @@ def roll_out(client: baton.Client, model: str, revision: str, prompt: list[int],
         sampling=sampling,
         n=ROLLOUTS,
         max_tokens=TOKENS,
-        ignore_eos=True,
         processed_logprobs=True,
     )
     choices = client.call(lambda stub: stub.Complete, request).choices
-    logprobs = [[token.logprob for token in choice.logprobs] for choice in choices]
 
-    # Score reads a whole rollout in one pass, and still gives the bits that decoding did.
-    for choice, drawn in zip(choices, logprobs, strict=True):
+    rollouts = Rollouts()
+    for row, choice in enumerate(choices):
+        drawn = [token.logprob for token in choice.logprobs]
+        # Score reads a whole rollout in one pass, and still gives the bits that decoding did.
         scoring = baton.ScoreRequest(
             model=model,
             revision=revision,
@@ -59,14 +59,14 @@ def roll_out(client: baton.Client, model: str, revision: str, prompt: list[int],
             sampling=sampling,
             processed_logprobs=True,
         )
-        scored = [position.token.logprob for position in client.score(scoring)[:TOKENS]]
+        scored = [position.token.logprob for position in client.score(scoring)[:-1]]
         assert scored == drawn, f"Score gave {scored}, and the rollout {drawn}"
 
-    return Rollouts(
-        tokens=torch.tensor([list(choice.token_ids) for choice in choices]),
-        logprobs=torch.tensor(logprobs),
-        rewards=torch.tensor([reward(choice.text) for choice in choices]),
-    )
+        rollouts.tokens[row, : len(drawn)] = torch.tensor(choice.token_ids)
+        rollouts.logprobs[row, : len(drawn)] = torch.tensor(drawn)
+        rollouts.is_drawn[row, : len(drawn)] = True
+        rollouts.rewards[row] = reward(choice.text)
+    return rollouts
 
 
 def logprobs_of(policy: torch.nn.Module, prompt: list[int], tokens: torch.Tensor) -> torch.Tensor:
@@ -111,13 +111,12 @@ def main() -> None:
             advantages = rollouts.rewards - rollouts.rewards.mean()
             # PyTorch rounds in other places than Baton. The ratio of their probabilities corrects for that.
             gaps = logprobs_of(policy, prompt, rollouts.tokens) - rollouts.logprobs
-            loss = -(gaps.exp() * advantages[:, None]).mean()
+            loss = -(gaps.exp() * advantages)[rollouts.is_drawn].mean()
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-            print(
-                f"step {step:2} reward {rollouts.rewards.mean():.3f} gap {gaps.abs().mean():.4f} {revision}"
-            )
+            gap = gaps[rollouts.is_drawn].abs().mean()
+            print(f"step {step:2} reward {rollouts.rewards.mean():.3f} gap {gap:.4f} {revision}", flush=True)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def router(model, tmp_path):
 
 @pytest.mark.parametrize(
     ("model", "flags"),
-    [(TINY, ["--steps=40"]), (TINY, ["--whole-model", "--learning-rate=2e-3"]), (SMOL, [])],
+    [(TINY, ["--steps=40"]), (TINY, ["--whole-model", "--learning-rate=2e-3"]), (SMOL, ["--steps=4"])],
     ids=["tiny-adapter", "tiny-whole", "smol-adapter"],
 )
 def test_training_raises_the_reward(model, flags, router, tmp_path):
