@@ -34,7 +34,7 @@ struct alignas(16) uint4 {
 };
 
 extern "C" {
-float expf(float), exp2f(float), logf(float), log1pf(float), sqrtf(float), tanhf(float), rintf(float);
+float erff(float), expf(float), exp2f(float), logf(float), log1pf(float), sqrtf(float), tanhf(float), rintf(float);
 float fmaf(float, float, float);
 void sincosf(float, float*, float*);
 }

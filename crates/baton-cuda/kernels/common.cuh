@@ -25,6 +25,8 @@ struct Token {
   int output;  // Its row of logits.
   int hidden;  // Its row of the hidden states that are read back.
   int state_row;  // Its `StateRow`, in a model with recurrent layers.
+  int feature_row;  // Its row of the step's features.
+  int rotary_positions[3];  // One for each axis. Negative in a step that has none.
 };
 
 __device__ __forceinline__ bool is_padding(const Token& token) { return token.page_entry < 0; }
@@ -74,6 +76,11 @@ __device__ __forceinline__ float4 multiply(float4 a, float4 b) {
 __device__ __forceinline__ float sum_of_squares(float4 a) { return a.x * a.x + a.y * a.y + a.z * a.z + a.w * a.w; }
 __device__ __forceinline__ float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 __device__ __forceinline__ float silu(float x) { return x / (1.0f + expf(-x)); }
+__device__ __forceinline__ float tanh_gelu(float x) {
+  // (1 + tanh y) / 2 is the sigmoid of 2 y.
+  float doubled = 1.5957691f * (x + 0.044715f * x * x * x);
+  return x / (1.0f + expf(-doubled));
+}
 
 struct Sum {
   template <class T>

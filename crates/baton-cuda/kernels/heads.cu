@@ -9,9 +9,12 @@ constexpr int HALF_HEAD = HEAD_SIZE / 2, PAIRS_PER_LANE = (HALF_HEAD + WARP - 1)
 
 struct Rotation {
   const float* inverse_frequencies;
+  const int* axes;  // For each pair, which of a token's rotary positions turns it. May be null.
   float scale;
 
-  __device__ __forceinline__ void turn(int position, int pair, float& a, float& b) const {
+  // `position` is the one to use unless `token` has rotary positions.
+  __device__ __forceinline__ void turn(const Token& token, int position, int pair, float& a, float& b) const {
+    if (axes && token.rotary_positions[0] >= 0) position = token.rotary_positions[axes[pair]];
     float sine, cosine;
     sincosf(position * inverse_frequencies[pair], &sine, &cosine);
     sine *= scale;
@@ -68,9 +71,9 @@ struct Head {
     });
   }
 
-  __device__ __forceinline__ Head rotated(const Rotation& rotation, int position) const {
+  __device__ __forceinline__ Head rotated(const Rotation& rotation, const Token& token, int position) const {
     Head head = *this;
-    head.each_pair([&](int pair, float& a, float& b) { rotation.turn(position, pair, a, b); });
+    head.each_pair([&](int pair, float& a, float& b) { rotation.turn(token, position, pair, a, b); });
     return head;
   }
 
@@ -157,14 +160,15 @@ struct Rope {
 };
 
 KERNEL(rope, 128, Rope) {
-  int index = own_head(), position = min(args.tokens[blockIdx.x].position, args.last_position);
+  const Token& token = args.tokens[blockIdx.x];
+  int index = own_head(), position = min(token.position, args.last_position);
   if (index >= args.heads) return;
   const float* head = head_of(args.input, index);
   TargetRow row = own_row(args.output);
   int lane = threadIdx.x % WARP, first = index * HEAD_SIZE;
   for (int pair = lane; pair < args.pairs; pair += WARP) {
     float a = head[pair], b = head[pair + args.pairs];
-    args.rotation.turn(position, pair, a, b);
+    args.rotation.turn(token, position, pair, a, b);
     row.store(first + pair, a);
     row.store(first + pair + args.pairs, b);
   }
@@ -200,22 +204,22 @@ struct Rotate {
 
 // It rotates whole heads. A warp takes a query head, or a key head and its value head.
 KERNEL(rotate, 128, Rotate) {
-  Token token = args.tokens[blockIdx.x];
-  int index = own_head();
+  const Token& token = args.tokens[blockIdx.x];
+  int index = own_head(), position = token.position;
   if (is_padding(token) || index >= args.heads + args.kv_heads) return;
 
   if (index < args.heads) {
     Head query(args.queries, index, args.query_bias);
     if (args.query_norm) query.norm(args.query_norm, args.epsilon);
-    query.rotated(args.rotation, token.position).store(args.rotated_queries, index);
+    query.rotated(args.rotation, token, position).store(args.rotated_queries, index);
     if (!own_row(args.sink_queries).is_stored()) return;
-    int sink_position = min(token.position, args.last_sink_position);
-    query.rotated(args.rotation, sink_position).store(args.sink_queries, index);
+    int sink_position = min(position, args.last_sink_position);
+    query.rotated(args.rotation, token, sink_position).store(args.sink_queries, index);
     return;
   }
 
   index -= args.heads;
   Head key(args.keys, index, args.key_bias), value(args.values, index, args.value_bias);
   if (args.key_norm) key.norm(args.key_norm, args.epsilon);
-  write_head(args.layer, token, index, key.rotated(args.rotation, token.position), value);
+  write_head(args.layer, token, index, key.rotated(args.rotation, token, position), value);
 }

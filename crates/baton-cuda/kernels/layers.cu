@@ -118,11 +118,7 @@ struct Activate {
 __device__ __forceinline__ float gated(const Activate& args, float gate, float up) {
   if (args.function == SILU) return silu(gate) * up;
   if (args.function == SIGMOID) return sigmoid(gate) * up;
-  if (args.function == GELU) {
-    // (1 + tanh x) / 2 is the sigmoid of 2 x.
-    float doubled = 1.5957691f * (gate + 0.044715f * gate * gate * gate);
-    return gate / (1.0f + expf(-doubled)) * up;
-  }
+  if (args.function == GELU) return tanh_gelu(gate) * up;
   // Comparisons keep a NaN, which fminf would drop.
   if (args.function == RELU) return (gate < 0.0f ? 0.0f : gate) * up;
   if (gate > args.limit) gate = args.limit;

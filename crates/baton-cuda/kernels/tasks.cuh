@@ -19,7 +19,7 @@ struct KeyRange {
 // within the group that shares a KV head.
 struct Task {
   int row_start, row_position, page_table;
-  int block;  // A power of two.
+  int block;  // A power of two. In a span it is endless, so only the keys' end limits what a query sees.
   int first_query, queries;
   KeyRange keys[2];  // The attention sinks, and then the others.
   int partial;  // Where its partial results go; negative if it has all the keys.

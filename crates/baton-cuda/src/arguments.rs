@@ -34,7 +34,10 @@ macro_rules! twins {
 
 twins! {
     #[derive(Pod, Zeroable)]
-    Token { id, slot, position, page_entry, table_length, output, hidden, state_row: i32; }
+    Token {
+        id, slot, position, page_entry, table_length, output, hidden, state_row, feature_row: i32;
+        rotary_positions: [i32; 3];
+    }
 
     #[derive(Pod, Zeroable)]
     StateWrite { tokens: u32; state: i32; }
@@ -100,6 +103,12 @@ twins! {
     }
 
     Activate { gate, up: Source; product: Target; function: Activation; slope, limit: f32; }
+
+    LayerNorm { input: Source; weight, bias: Address; output: Target; epsilon: f32; }
+
+    Gelu { input: Source; output: Target; is_exact: u32; }
+
+    Feed { tokens: Address; base, features: Source; output: Target; is_added: u32; }
 
     CapLogits { logits: Target; divisor, cap: f32; }
 
@@ -180,7 +189,7 @@ twins! {
 
     CacheLayer { step: Address; pages: Pages; group: u32; }
 
-    Rotation { inverse_frequencies: Address; scale: f32; }
+    Rotation { inverse_frequencies, axes: Address; scale: f32; }
 
     NormHeads { input: Source; weight: Address; output: Target; heads: u32; epsilon: f32; }
 

@@ -41,7 +41,10 @@ pub(crate) fn propose(
     plans: &Plans,
     kv_tokens: Option<usize>,
 ) -> Result<Capacity> {
-    let without_pool = batch_sizes(gpu.card.bytes, gpu.card.multiprocessors);
+    let usual = batch_sizes(gpu.card.bytes, gpu.card.multiprocessors);
+    // A span cannot be cut, and must not hold up the other sequences' decodes.
+    let step_tokens = usual.step_tokens.max(program.longest_span as u32 + usual.slots);
+    let without_pool = Capacity { step_tokens, ..usual };
     // Allocating the rest for a moment is the one exact way to learn its size.
     let free =
         Workspace::new(gpu, kernels, program, plans, without_pool).and_then(|_rest| gpu.free_bytes())?;

@@ -1,12 +1,13 @@
 //! One rank's card as a [`Device`].
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
 
 use baton_core::{AdapterSlot, Capacity};
 use baton_engine::{DeviceError, Pick, Step, Transfer};
-use baton_model::program::{MatrixId, VectorId};
+use baton_model::program::{MatrixId, Op, VectorId};
 use baton_model::{AdapterWriter, CopyReceipt, Device, HostMemory, PinGuard, Profile, Program, RankCopies};
 use baton_quant::Packed;
 use half::bf16;
@@ -122,8 +123,18 @@ impl CudaDevice {
 
     pub(crate) fn end_step(&self, step: &Step) -> Result<()> {
         let mut readback = self.memory()?.readbacks.next();
-        readback.step_states = Some(step.hidden.len() * self.program.hidden);
+        readback.step_states = Some(step.hidden.len() * self.hidden_width(step));
         readback.forward.end.record()
+    }
+
+    /// The length of each hidden state that `step` reads back.
+    fn hidden_width(&self, step: &Step) -> usize {
+        let program = &self.program;
+        let end_of = |stages: &Range<u32>| program.stages()[stages.end as usize - 1].end;
+        match program.ops[..step.stages.as_ref().map_or(program.ops.len(), end_of)].last() {
+            Some(Op::Output(output)) => program[output.input].width,
+            _ => program.hidden,
+        }
     }
 
     fn memory(&self) -> Result<&Workspace> {
@@ -157,13 +168,14 @@ impl CudaDevice {
             .map_err(|error| DeviceError(format!("{error}; --cuda-graphs false runs without graphs")))
     }
 
-    /// The graphs that can run the newest step, if it only decodes.
-    fn recording(&self) -> Option<&Recording> {
+    /// The graphs that can run `step`, which is the newest, if it only decodes.
+    fn recording(&self, step: &Step) -> Option<&Recording> {
         let launches = |kernel| self.extent.launches(kernel);
         let prefills = launches(AttentionKernel::Wide) || launches(AttentionKernel::Widest);
         let Extent { tokens, adapters, .. } = self.extent;
         let key = GraphKey { tokens, has_merges: launches(AttentionKernel::Merge), adapters };
-        self.graphs.get(&key).filter(|_| !prefills && self.extent.outputs > 0)
+        let is_plain = step.fed.is_empty() && step.stages.is_none();
+        self.graphs.get(&key).filter(|_| is_plain && !prefills && self.extent.outputs > 0)
     }
 
     /// Runs `work`, and times each of its launches if the first rank is asked for a profile.
@@ -232,14 +244,17 @@ impl Device for CudaDevice {
     }
 
     fn run(&mut self, step: &Step) -> Result<()> {
-        if self.wants_graphs && self.graphs.is_empty() {
+        if self.wants_graphs && self.program.has_logits() && self.graphs.is_empty() {
             self.record_graphs()?;
         }
         self.start_step(step)?;
         // A profile needs an event after each launch, which a graph has no place for.
-        match self.recording().filter(|_| !self.profile.is_recording()) {
+        match self.recording(step).filter(|_| !self.profile.is_recording()) {
             Some(recording) => recording.replay(&self.launcher()?)?,
-            None => self.profiled(|device| device.launcher()?.launch_plan())?,
+            None => self.profiled(|device| {
+                let launcher = device.launcher()?;
+                launcher.launch_all(launcher.plan.launches_of(step.stages.as_ref()))
+            })?,
         }
         self.end_step(step)
     }

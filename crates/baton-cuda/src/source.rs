@@ -17,7 +17,7 @@ macro_rules! files {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../kernels/", $name)))),*] };
 }
 
-const FILES: [(&str, &str); 30] = files![
+const FILES: [(&str, &str); 31] = files![
     "ptx.cuh",
     "common.cuh",
     "candidates.cuh",
@@ -34,6 +34,7 @@ const FILES: [(&str, &str); 30] = files![
     "tasks.cuh",
     "tiles.cuh",
     "layers.cu",
+    "encoder.cu",
     "heads.cu",
     "attention.cu",
     "latent.cu",
@@ -69,7 +70,7 @@ impl Source {
             format!("-DMAX_TOP_LOGPROBS={MAX_TOP_LOGPROBS}"),
             format!("-DMAX_STATE_WRITES={MAX_STATE_WRITES}"),
         ];
-        Self { units: &["layers.cu", "conv.cu", "sample.cu", "ranks.cu", "probes.cu"], options }
+        Self { units: &["layers.cu", "encoder.cu", "conv.cu", "sample.cu", "ranks.cu", "probes.cu"], options }
     }
 
     /// The kernels that attend with one kind of head, and those that fill its cache.
@@ -179,6 +180,7 @@ mod tests {
         let plain = HeadKind::plain;
         let kinds = [
             plain(64),
+            plain(80),
             plain(128),
             plain(256),
             plain(512),

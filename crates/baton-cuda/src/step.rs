@@ -3,7 +3,7 @@
 //!
 //! The upload is: for each kind of attention layer, where its task lists are; the tokens; with recurrent
 //! layers, a row for each token, of which most may be empty; with adapters, their tables; the pages of the
-//! states; the page tables; the tasks.
+//! states; the page tables; the tasks. A step with features sends those in a second upload.
 
 use std::sync::Arc;
 
@@ -52,6 +52,8 @@ pub(crate) struct Extent {
     pub(crate) attention_blocks: Vec<PerKernel<usize>>,
     /// Whether any row has one.
     pub(crate) adapters: Adapters,
+    /// The length of a row of features. 0 if no token has any.
+    pub(crate) feature_width: usize,
 }
 
 impl Extent {
@@ -71,6 +73,7 @@ pub(crate) struct AdapterTables {
 
 pub(crate) struct StepUpload {
     staging: Staging,
+    features: Staging,
     /// One for each kind of attention layer.
     planners: Vec<Planner>,
     has_state: bool,
@@ -103,7 +106,8 @@ impl StepUpload {
             + page_tables * program.context.div_ceil(PAGE_TOKENS)
             + tasks * words_in::<Task>();
         let staging = Staging::new(gpu, words)?;
-        Ok(Self { staging, planners, has_state, adapter_slots, adapted_rows: RowSorter::default() })
+        let features = Staging::new(gpu, tokens * program.feature_width(&program.ops))?;
+        Ok(Self { staging, features, planners, has_state, adapter_slots, adapted_rows: RowSorter::default() })
     }
 
     /// The room that the partial results of any one layer may need.
@@ -114,7 +118,14 @@ impl StepUpload {
     /// The extent of a graph, which must suit any step of `tokens` that only decodes.
     pub(crate) fn graph_extent(&self, tokens: usize, has_merges: bool, adapters: Adapters) -> Extent {
         let blocks = self.planners.iter().map(|planner| planner.graph_blocks(tokens, has_merges));
-        Extent { tokens, outputs: tokens, rows: tokens, attention_blocks: blocks.collect(), adapters }
+        Extent {
+            tokens,
+            outputs: tokens,
+            rows: tokens,
+            attention_blocks: blocks.collect(),
+            adapters,
+            feature_width: 0,
+        }
     }
 
     pub(crate) fn start(&self) -> Address {
@@ -123,6 +134,10 @@ impl StepUpload {
 
     pub(crate) fn tokens(&self) -> Address {
         self.staging.at(self.first_token_word())
+    }
+
+    pub(crate) fn features(&self) -> Address {
+        self.features.at(0)
     }
 
     pub(crate) fn state_rows(&self, extent: &Extent) -> Address {
@@ -152,12 +167,16 @@ impl StepUpload {
 
     /// Queues the upload, and replaces `extent` with that of the step.
     pub(crate) fn send(&mut self, step: &Step, policy: Policy, extent: &mut Extent) -> Result<()> {
-        let Self { staging, planners, has_state, adapter_slots, adapted_rows } = self;
+        let Self { staging, features, planners, has_state, adapter_slots, adapted_rows } = self;
         extent.tokens = bucket(step.inputs.len());
         extent.outputs = bucket(step.outputs.len());
         extent.rows = step.rows.len();
         let has_adapters = step.adapters.iter().any(Option::is_some);
         extent.adapters = if has_adapters { Adapters::With } else { Adapters::Without };
+        extent.feature_width = step.feature_width();
+        if extent.feature_width > 0 {
+            features.send(|words| words.extend(step.features.len()).copy_from_slice(&step.features))?;
+        }
         extent.attention_blocks.clear();
         staging.send(|words| {
             let kinds = planners.len();
@@ -211,6 +230,8 @@ fn describe_tokens(step: &Step, pages: usize, state_rows: &[StateRow], tokens: &
         output: NONE,
         hidden: NONE,
         state_row: NONE,
+        feature_row: NONE,
+        rotary_positions: [NONE; 3],
     };
     tokens.fill(padding);
     for row in &step.rows {
@@ -231,6 +252,12 @@ fn describe_tokens(step: &Step, pages: usize, state_rows: &[StateRow], tokens: &
     }
     for (&index, hidden) in step.hidden.iter().zip(0..) {
         tokens[index as usize].hidden = hidden;
+    }
+    for (&index, row) in step.fed.iter().zip(0..) {
+        tokens[index as usize].feature_row = row;
+    }
+    for (token, positions) in tokens.iter_mut().zip(&step.rotary_positions) {
+        token.rotary_positions = positions.map(|position| position as i32);
     }
     for (row, number) in state_rows.iter().zip(0..) {
         for token in &mut tokens[row.first_token as usize..][..row.tokens as usize] {

@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use baton_model::Program;
-use baton_model::program::{Matrix, MatrixId, Op, RotationId, VectorId};
+use baton_model::program::{Matrix, MatrixId, Op, Rotation, RotationId, VectorId};
 use baton_quant::Packed;
 use bytemuck::Pod;
 use half::bf16;
 
-use crate::Result;
 use crate::driver::{Address, Buffer, Gpu};
 use crate::kernels::Kernels;
 use crate::matmul::{CudaMatrix, Invariance, Matmuls, Size};
 use crate::packed::{PackedMatrix, Shape};
+use crate::{Result, arguments};
 
 /// Where one weight lies. Those of a layer's experts share a buffer, so that a kernel finds each by its number.
 struct Place<T> {
@@ -70,8 +70,25 @@ pub(crate) struct Weights {
     /// The matrices that cuBLASLt multiplies by.
     dense: BTreeMap<MatrixId, CudaMatrix>,
     vectors: Vec<Place<f32>>,
-    /// The inverse frequencies of each.
-    rotations: Vec<Buffer<f32>>,
+    rotations: Vec<CudaRotation>,
+}
+
+struct CudaRotation {
+    inverse_frequencies: Buffer<f32>,
+    /// `None` if it has none.
+    axes: Option<Buffer<u32>>,
+    scale: f32,
+}
+
+impl CudaRotation {
+    fn new(gpu: &Arc<Gpu>, rotation: &Rotation) -> Result<Self> {
+        let axes: Vec<u32> = rotation.axes.iter().copied().map(u32::from).collect();
+        Ok(Self {
+            inverse_frequencies: Buffer::holding(gpu, &rotation.inverse_frequencies)?,
+            axes: (!axes.is_empty()).then(|| Buffer::holding(gpu, &axes)).transpose()?,
+            scale: rotation.scale,
+        })
+    }
 }
 
 impl Weights {
@@ -100,7 +117,7 @@ impl Weights {
             (id, CudaMatrix { values, size: sizes[id.0].0, is_head: head == Some(id) })
         };
         let vector_lengths: Vec<usize> = program.vectors.iter().map(|vector| vector.length).collect();
-        let rotations = program.rotations.iter().map(|each| Buffer::holding(gpu, &each.inverse_frequencies));
+        let rotations = program.rotations.iter().map(|rotation| CudaRotation::new(gpu, rotation));
         Ok(Self {
             matmuls: Matmuls::new(gpu)?,
             dense: dense
@@ -165,7 +182,12 @@ impl Weights {
         buffer.at(*start)
     }
 
-    pub(crate) fn rotation(&self, id: RotationId) -> Address {
-        self.rotations[id.0].address()
+    pub(crate) fn rotation(&self, id: RotationId) -> arguments::Rotation {
+        let CudaRotation { inverse_frequencies, axes, scale } = &self.rotations[id.0];
+        arguments::Rotation {
+            inverse_frequencies: inverse_frequencies.address(),
+            axes: axes.as_ref().map_or(Address::NULL, Buffer::address),
+            scale: *scale,
+        }
     }
 }

@@ -24,7 +24,7 @@ pub(crate) struct Workspace {
     pub(crate) most_outputs: usize,
     pub(crate) step: StepUpload,
     pub(crate) sampler: Sampler,
-    /// `None` with one rank.
+    /// `None` with one rank, or without logits.
     pub(crate) shared_sampling: Option<SharedSampling>,
     pub(crate) readbacks: Readbacks,
     /// `None` if the program has none.
@@ -55,9 +55,10 @@ impl Workspace {
     ) -> Result<Self> {
         let Program { rank, hidden, vocab, .. } = *program;
         let (tokens, slots) = (bucket(capacity.step_tokens as usize), capacity.slots as usize);
-        let vocab_stride = program.vocab_stride();
+        let vocab_stride = if program.has_logits() { program.vocab_stride() } else { 0 };
         let step = StepUpload::new(gpu, kernels, program, &plans.base.attention_kinds, capacity)?;
-        let shared_sampling = (rank.count > 1).then(|| SharedSampling::new(gpu, rank, vocab_stride, slots));
+        let shared_sampling = (rank.count > 1 && program.has_logits())
+            .then(|| SharedSampling::new(gpu, rank, vocab_stride, slots));
         Ok(Self {
             most_tokens: tokens,
             most_outputs: bucket(slots),

@@ -1,6 +1,7 @@
 //! Cuts a step's attention into tasks, one for each block. Any cut gives the same bits.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 
 use baton_engine::{Row, Step};
 
@@ -10,6 +11,9 @@ use crate::arguments::{KeyRange, NONE, Task};
 
 /// Room for partial results, in queries for each multiprocessor: about 100 MB on an H100.
 const PARTIALS: usize = 1536;
+
+/// A block that is longer than any sequence, so that its tokens see all keys of their task.
+const ENDLESS_BLOCK: u32 = 1 << 30;
 
 /// When long rows go to [`AttentionKernel::Widest`], at the head sizes at which it fits the card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,12 +39,14 @@ pub(crate) struct Planner {
     multiprocessors: usize,
     /// The blocks of each kernel that one multiprocessor runs at once.
     occupancy: PerKernel<usize>,
+    /// The newest step's rows, cut at the edges of its spans.
+    rows: Vec<Row>,
     tasks: PerKernel<Vec<Task>>,
 }
 
 impl Planner {
     pub(crate) fn new(kind: AttentionKind, multiprocessors: usize, occupancy: PerKernel<usize>) -> Self {
-        Self { kind, multiprocessors, occupancy, tasks: PerKernel::default() }
+        Self { kind, multiprocessors, occupancy, rows: Vec::new(), tasks: PerKernel::default() }
     }
 
     /// The room that a step's partial results may need. Each has a head of values, a top and a weight.
@@ -88,8 +94,10 @@ impl Planner {
     /// `pages` is where [`Step::pages`] starts in the upload. Each list has its longest task first.
     pub(crate) fn plan(&mut self, step: &Step, policy: Policy, pages: u32) -> &PerKernel<Vec<Task>> {
         let AttentionKind { head, group, window, cache_group, .. } = self.kind;
+        // Latent attention is always causal.
+        cut_at_spans(&step.rows, if head.is_latent() { &[] } else { &step.spans }, &mut self.rows);
         let queries_of = |row: &Row| row.inputs.len() as u32 * group;
-        let widest_tasks: u32 = step.rows.iter().map(|row| queries_of(row) / Widest.queries(head)).sum();
+        let widest_tasks: u32 = self.rows.iter().map(|row| queries_of(row) / Widest.queries(head)).sum();
         let uses_widest = match policy.widest {
             _ if self.occupancy[Widest as usize] == 0 => false,
             WidestUse::Never => false,
@@ -97,7 +105,7 @@ impl Planner {
             WidestUse::Always => true,
         };
         self.tasks.iter_mut().for_each(Vec::clear);
-        for row in &step.rows {
+        for row in &self.rows {
             let queries = queries_of(row);
             let kernel = match queries {
                 _ if uses_widest && queries >= Widest.queries(head) => Widest,
@@ -124,10 +132,32 @@ impl Planner {
     }
 }
 
-fn whole_task(row: &Row, window: WindowBounds, group: u32, queries: std::ops::Range<u32>) -> Task {
+/// Replaces `cut` with `rows`, in which each span has become a row of one endless block.
+fn cut_at_spans(rows: &[Row], spans: &[Range<u32>], cut: &mut Vec<Row>) {
+    cut.clear();
+    let mut spans = spans.iter().peekable();
+    for row in rows {
+        let mut add = |inputs: Range<u32>, block: u32| {
+            if !inputs.is_empty() {
+                let position = row.position + (inputs.start - row.inputs.start);
+                cut.push(Row { position, inputs, pages: row.pages.clone(), block });
+            }
+        };
+        let mut next = row.inputs.start;
+        while let Some(span) = spans.next_if(|span| span.start < row.inputs.end) {
+            add(next..span.start, row.block);
+            add(span.clone(), ENDLESS_BLOCK);
+            next = span.end;
+        }
+        add(next..row.inputs.end, row.block);
+    }
+}
+
+fn whole_task(row: &Row, window: WindowBounds, group: u32, queries: Range<u32>) -> Task {
     let [first_position, last_position] =
         [queries.start, queries.end - 1].map(|query| row.position + query / group);
-    let end_seen = |position: u32| (position + 1).next_multiple_of(row.block);
+    let row_end = row.position + row.inputs.len() as u32;
+    let end_seen = |position: u32| (position + 1).next_multiple_of(row.block).min(row_end);
     let first_seen = |position: u32| (position + 1).saturating_sub(window.span);
     let end = end_seen(last_position);
     let sinks = KeyRange {
@@ -159,7 +189,7 @@ fn whole_task(row: &Row, window: WindowBounds, group: u32, queries: std::ops::Ra
 }
 
 /// The numbers of the splits that hold some of these keys.
-fn splits_of(keys: KeyRange) -> std::ops::Range<u32> {
+fn splits_of(keys: KeyRange) -> Range<u32> {
     if keys.first < keys.end { keys.first / SPLIT_KEYS..keys.end.div_ceil(SPLIT_KEYS) } else { 0..0 }
 }
 

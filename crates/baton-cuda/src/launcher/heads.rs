@@ -2,7 +2,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use baton_model::program::{KvLayerId, Rope, RotationId, VectorId};
+use baton_model::program::{KvLayerId, Rope, VectorId};
 
 use super::Launcher;
 use crate::attention::AttentionKernel;
@@ -40,7 +40,7 @@ impl Launcher<'_> {
         let arguments = arguments::Rope {
             tokens: self.memory.step.tokens(),
             input: self.source(input),
-            rotation: self.rotation(rope.rotation),
+            rotation: self.weights.rotation(rope.rotation),
             output: self.target(output),
             heads: (output.width / head_size) as u32,
             last_position: position_limit(rope.last_position),
@@ -76,7 +76,7 @@ impl Launcher<'_> {
             value_bias: bias_of(launch.values),
             query_norm: self.optional_vector(launch.query_norm),
             key_norm: self.optional_vector(launch.key_norm),
-            rotation: self.rotation(launch.rotation),
+            rotation: self.weights.rotation(launch.rotation),
             rotated_queries: self.target(launch.rotated_queries),
             sink_queries: self.target(launch.sink_queries),
             layer: self.cache_layer(launch.layer),
@@ -131,10 +131,6 @@ impl Launcher<'_> {
     fn on_heads<A>(&self, kernel: &Function<A>, heads: u32, arguments: A) -> Result<()> {
         let grid = [self.extent.tokens, (heads as usize).div_ceil(HEADS_IN_A_BLOCK), 1];
         kernel.launch(grid, HEADS_IN_A_BLOCK * WARP, arguments)
-    }
-
-    fn rotation(&self, id: RotationId) -> arguments::Rotation {
-        arguments::Rotation { inverse_frequencies: self.weights.rotation(id), scale: self.program[id].scale }
     }
 
     fn cache_layer(&self, id: KvLayerId) -> arguments::CacheLayer {

@@ -2,6 +2,7 @@
 //! all-gather can be recorded in a graph.
 
 mod adapters;
+mod encoder;
 mod experts;
 mod heads;
 mod packed;
@@ -40,10 +41,6 @@ pub(crate) struct Launcher<'a> {
 }
 
 impl Launcher<'_> {
-    pub(crate) fn launch_plan(&self) -> Result<()> {
-        self.launch_all(&self.plan.launches)
-    }
-
     pub(crate) fn launch_all(&self, launches: &[Launch]) -> Result<()> {
         launches.iter().try_for_each(|launch| self.launch(launch))
     }
@@ -60,6 +57,9 @@ impl Launcher<'_> {
             Launch::Scale { input, factor, gates, output } => self.scale(input, factor, gates, output),
             Launch::AddNorm(ref launch) => self.add_norm(launch),
             Launch::Activate { function, gate, up, product } => self.activate(function, gate, up, product),
+            Launch::LayerNorm { ref norm, input, output } => self.layer_norm(norm, input, output),
+            Launch::Gelu { input, is_exact, output } => self.gelu(input, is_exact, output),
+            Launch::Feed(ref launch) => self.feed(launch),
             Launch::MatMul { input, matrix, product } => {
                 weights.multiply(matrix, self.address(input), self.address(product), extent.tokens)
             }
@@ -243,7 +243,7 @@ impl Launcher<'_> {
     fn rows_of(&self, output: Output) -> usize {
         match output {
             Output::Rows(target) => self.extent.tokens * target.rows_per_token,
-            Output::Wanted(_) => self.extent.tokens,
+            Output::Wanted(_) | Output::Hidden { .. } => self.extent.tokens,
         }
     }
 
@@ -278,6 +278,10 @@ impl Launcher<'_> {
             Output::Wanted(head_input) => {
                 let (states, width) = (self.memory.states.address(), self.program.hidden);
                 (arguments::Target::new(states, self.address(head_input), width), self.memory.step.tokens())
+            }
+            Output::Hidden { width } => {
+                let states = arguments::Target::new(self.memory.states.address(), Address::NULL, width);
+                (states, self.memory.step.tokens())
             }
         }
     }

@@ -60,6 +60,7 @@ pub(super) struct Draft<'a> {
     /// Their sizes are bytes for each token.
     blocks: Vec<Lifetime>,
     launches: Vec<Launch>,
+    stage_bounds: Vec<usize>,
     results: Vec<Vec<(BufferId, Stored)>>,
     /// What the launch that is pushed next stores.
     next_results: Vec<(BufferId, Stored)>,
@@ -78,6 +79,7 @@ impl<'a> Draft<'a> {
             first_targets: (adapters == Adapters::With).then(|| first_targets(program)),
             blocks: Vec::new(),
             launches: Vec::new(),
+            stage_bounds: vec![0],
             results: Vec::new(),
             next_results: Vec::new(),
             attention_kinds: Vec::new(),
@@ -98,10 +100,16 @@ impl<'a> Draft<'a> {
         self.results.push(mem::take(&mut self.next_results));
     }
 
-    pub(super) fn finish(self) -> Plan {
-        let Self { launches, results, attention_kinds, blocks, .. } = self;
+    /// Blocks are placed as if there were no pause, so those that a later stage reads stay as they are.
+    pub(super) fn end_stage(&mut self) {
+        self.stage_bounds.push(self.launches.len());
+    }
+
+    pub(super) fn finish(mut self) -> Plan {
+        self.end_stage();
+        let Self { launches, stage_bounds, results, attention_kinds, blocks, .. } = self;
         let Placement { offsets, size } = Placement::of(&blocks);
-        Plan { launches, results, attention_kinds, token_bytes: size, offsets }
+        Plan { launches, stage_bounds, results, attention_kinds, token_bytes: size, offsets }
     }
 
     /// A new block for the next launch to write, with this many `values` of type `T` for each token.
@@ -157,6 +165,20 @@ impl<'a> Draft<'a> {
             target.rounded = Some(self.allocate_rounded(buffer));
         }
         target
+    }
+
+    /// Lets the next launch store `buffer` over its `input`, if that has a block to itself which nothing else reads.
+    pub(super) fn target_over(&mut self, input: BufferId, buffer: BufferId) -> Option<Target> {
+        let Buffer { width, rows_per_token, .. } = self.program[buffer];
+        let source = self.exact(input);
+        let sharers = self.exact.iter().flatten().filter(|other| other.block == source.block).count();
+        let is_free = sharers == 1 && self.program.readers()[input.0].len() == 1;
+        if !is_free || source != Source::whole(source.block, width) || self.forms[buffer.0].rounded {
+            return None;
+        }
+        self.set_exact(buffer, source);
+        self.show(buffer, Stored::Exact(source));
+        Some(Target::exact(source.block, width, rows_per_token))
     }
 
     /// Makes room for the next launch to store `buffer` in bf16.

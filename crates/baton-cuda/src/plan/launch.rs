@@ -1,7 +1,7 @@
 //! One launch, with its operands as places in the workspace. The program's operations explain the fields.
 
 use baton_model::program::{
-    self, Activation, Factor, KvLayerId, MatrixId, Rope, RotationId, Route, VectorId,
+    self, Activation, Factor, KvLayerId, LayerNorm, MatrixId, Rope, RotationId, Route, VectorId,
 };
 
 /// A part of the workspace, with the same room for each token. Blocks that are never needed together share memory.
@@ -55,6 +55,10 @@ pub(crate) enum Output {
     Rows(Target),
     /// Only the rows that the step wants: its hidden states, and in this block the bf16 inputs of the head.
     Wanted(Block),
+    /// Only the hidden states that the step wants, in a program with no head.
+    Hidden {
+        width: usize,
+    },
 }
 
 #[derive(Debug)]
@@ -93,6 +97,17 @@ pub(crate) enum Launch {
         up: Source,
         product: Target,
     },
+    LayerNorm {
+        norm: LayerNorm,
+        input: Source,
+        output: Target,
+    },
+    Gelu {
+        input: Source,
+        is_exact: bool,
+        output: Target,
+    },
+    Feed(Feed),
     /// From bf16 to f32.
     MatMul {
         input: Block,
@@ -192,6 +207,22 @@ pub(crate) struct AddNorm {
     pub(crate) weight: VectorId,
     pub(crate) epsilon: f32,
     pub(crate) output: Output,
+}
+
+#[derive(Debug)]
+pub(crate) struct Feed {
+    pub(crate) base: Option<Source>,
+    /// Whether the features are added to the base, rather than take its place.
+    pub(crate) is_added: bool,
+    pub(crate) start: usize,
+    pub(crate) output: Target,
+}
+
+impl Feed {
+    /// Such a launch has nothing to do in a step without features.
+    pub(crate) fn is_in_place(&self) -> bool {
+        self.base.is_some_and(|base| self.output.exact == Some(base.block))
+    }
 }
 
 /// Puts all ranks' `own` blocks one after another in `all`.

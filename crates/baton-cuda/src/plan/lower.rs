@@ -13,7 +13,7 @@ use super::fusion::{Matcher, NormRun, RotateRun, is_head_norm};
 use super::{
     Adapters, AddNorm, AllGather, Attend, Block, Fusion, Launch, Output, Plan, Rotate, Source, Stored, Target,
 };
-use super::{experts, packed, recurrent};
+use super::{encoder, experts, packed, recurrent};
 
 pub(super) fn lower(program: &Program, fusion: Fusion, adapters: Adapters) -> Plan {
     let mut draft = Draft::new(program, adapters);
@@ -69,6 +69,16 @@ fn alone(draft: &mut Draft<'_>, op: &Op) {
             epsilon: norm.epsilon,
             output: draft.target(norm.output),
         },
+        Op::LayerNorm(norm) => Launch::LayerNorm {
+            norm: norm.clone(),
+            input: draft.exact(norm.input),
+            output: draft.target(norm.output),
+        },
+        Op::Gelu(gelu) => Launch::Gelu {
+            input: draft.exact(gelu.input),
+            is_exact: gelu.is_exact,
+            output: draft.target(gelu.output),
+        },
         Op::Rope(rope) => Launch::Rope {
             input: draft.exact(rope.input),
             rope: rope.clone(),
@@ -110,6 +120,9 @@ fn alone(draft: &mut Draft<'_>, op: &Op) {
         Op::Route(op) => return experts::route(draft, op),
         Op::ExpertMatMul(op) => return experts::matmul(draft, op),
         Op::Combine(op) => return experts::combine(draft, op),
+        Op::Feed(op) => return encoder::feed(draft, op),
+        Op::Output(op) => return encoder::output(draft, op),
+        Op::Pause => return draft.end_stage(),
         Op::Logits(op) => return logits(draft, op),
         // A graph's matmuls have a fixed number of rows, so unwanted tokens are dropped only before the head.
         Op::KeepWanted => return,

@@ -4,6 +4,7 @@
 
 mod adapters;
 mod draft;
+mod encoder;
 mod experts;
 mod fusion;
 mod launch;
@@ -13,13 +14,15 @@ mod recurrent;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
+
 use baton_model::Program;
 use baton_model::program::BufferId;
 
 pub(crate) use self::launch::{
-    AdaptedOutput, AdapterProduct, AddNorm, AllGather, Attend, Block, Conv, ExpertMatMul, Launch, Output,
-    PackedMatMul, PackedProduct, PackedRows, ReorderInputs, Rotate, Scan, SortedChoices, Source, Stored,
-    Target,
+    AdaptedOutput, AdapterProduct, AddNorm, AllGather, Attend, Block, Conv, ExpertMatMul, Feed, Launch,
+    Output, PackedMatMul, PackedProduct, PackedRows, ReorderInputs, Rotate, Scan, SortedChoices, Source,
+    Stored, Target,
 };
 use crate::attention::AttentionKind;
 
@@ -74,6 +77,8 @@ impl Plans {
 /// The forward pass of one rank.
 pub(crate) struct Plan {
     pub(crate) launches: Vec<Launch>,
+    /// The launch at which each stage starts, and then the number of launches.
+    stage_bounds: Vec<usize>,
     /// For each launch, the program's buffers that it stores. Only a trace reads these.
     pub(crate) results: Vec<Vec<(BufferId, Stored)>>,
     /// Each different way in which the layers attend. A step has task lists for each.
@@ -88,6 +93,12 @@ impl Plan {
     /// The one for steps without adapters.
     fn new(program: &Program, fusion: Fusion) -> Self {
         lower::lower(program, fusion, Adapters::Without)
+    }
+
+    /// The launches of these stages, or of all.
+    pub(crate) fn launches_of(&self, stages: Option<&Range<u32>>) -> &[Launch] {
+        let bound = |stage: u32| self.stage_bounds[stage as usize];
+        stages.map_or(&self.launches, |stages| &self.launches[bound(stages.start)..bound(stages.end)])
     }
 
     /// The first byte of `block`, in a workspace with room for `tokens`. Rows are multiples of 32 bytes and

@@ -30,6 +30,7 @@ fn bits_move_only_with_the_version_in_the_fingerprint() {
             .extend(["awq", "nvfp4"].map(|model| Scenario { tokens: 24, ..Scenario::of(model).in_int8() }));
         let mut found = kit(options(1, true)).golden_bits(&scenarios).unwrap();
         found.extend(kit(options(1, true)).golden_bits_of_adapters().unwrap());
+        found.extend(kit(options(1, true)).golden_bits_of_encoders(&kit(options(1, true))).unwrap());
         GoldenFile::new("cuda-emulator", version.parse().unwrap()).check(&found).unwrap();
     });
 }

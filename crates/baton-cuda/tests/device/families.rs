@@ -75,11 +75,11 @@ fn many_wide_experts_are_right_and_give_the_same_bits_in_any_batch() {
 fn the_doctor_checks_every_kernel_on_a_model_that_has_it() {
     on_emulator(&[], || {
         let (cuda, mut names) = (Cuda::open(options(1, true)).unwrap(), BTreeSet::new());
-        let [experts, scaled, hybrid, latent] =
-            ["qwen3_moe", "granite", "qwen3_5", "kimi_k2"].map(|model| open_fixture(model).unwrap());
+        let [experts, scaled, hybrid, latent, encoder] =
+            ["qwen3_moe", "granite", "qwen3_5", "kimi_k2", "bert"].map(|model| open_fixture(model).unwrap());
         let quantized = scaled.with_encodings(Some(reordered()), KvEncoding::Int8);
         let experts = experts.with_adapter_slots(AdapterSlots { count: 1, bytes: 0 });
-        for checkpoint in [experts, scaled, hybrid, latent, quantized] {
+        for checkpoint in [experts, scaled, hybrid, latent, encoder, quantized] {
             let (model, probes) =
                 (checkpoint.architecture(), checkpoint.program().probes(ProbeWidths::Narrow));
             for finding in probes.iter().flat_map(|probe| cuda.check_kernels(probe).unwrap()) {

@@ -7,6 +7,7 @@ mod adapters;
 mod conformance;
 #[path = "../../../../tests/cuda-emulator/emulator.rs"]
 mod emulator;
+mod encoders;
 mod families;
 mod faults;
 mod latent;
