@@ -34,8 +34,9 @@ fn checks(stage: &Value) -> &[Value] {
 
 fn assert_measured(speed: &Value, attention: &str) {
     let workloads: Vec<_> = checks(speed).iter().filter(|check| check["model"] == "small").collect();
-    assert_eq!(workloads.len(), 3);
-    for figures in workloads.iter().map(|workload| &workload["figures"]) {
+    assert_eq!(workloads.len(), 4);
+    assert!(workloads[3]["figures"]["share_of_base"].as_f64().unwrap() > 0.0, "{}", workloads[3]);
+    for figures in workloads[..3].iter().map(|workload| &workload["figures"]) {
         for figure in ["tokens_per_second", "bandwidth_share", "arithmetic_share"] {
             assert!(figures[figure].as_f64().unwrap() > 0.0, "{figures}");
         }

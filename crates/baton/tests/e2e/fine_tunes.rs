@@ -52,7 +52,7 @@ fn adapted_jobs(adapters: &[&str]) -> Vec<JobSpec> {
             Task::Score(scoring) => {
                 scoring.processed = Some(Filters { temperature: 0.8, top_k: 400, top_p: 0.9, min_p: 0.0 })
             }
-            Task::Embed(_) => {}
+            Task::Embed(_) | Task::Rerank { .. } => {}
         }
     }
     jobs

@@ -1,5 +1,6 @@
 //! The stages of `baton doctor --thorough`.
 
+mod adapter_speed;
 mod bits;
 mod encoders;
 mod kernels;

@@ -60,7 +60,8 @@ pub(super) fn run(
         let speed = log.prepare(&name, || measure(&workload, &mut loaded, limits, integer_share))?;
         log.measured(&name, &speed);
     }
-    Some(())
+    drop(loaded);
+    super::adapter_speed::run(device, &model.checkpoint, ranks, log)
 }
 
 /// Each is cut to the model's `context`.

@@ -80,6 +80,7 @@ pub(super) async fn call(
                 embeddings.into_iter().map(|embedding| ("the embedding's values".into(), embedding.values)),
             );
         }
+        Task::Rerank { .. } => bail!("a model that generates does not rerank"),
     }
     ensure!(!answer.0.is_empty(), "the answer is empty");
     Ok(answer)
