@@ -27,12 +27,15 @@ from baton._errors import (
     Unavailable,
     Unreachable,
 )
+from baton._parts import image_part, image_url_part, text_part
 from baton._transcript import Event
 from baton.v1.inference_pb2 import (
     Delta,
+    EmbedRequest,
     Finished,
     GenerateRequest,
     Message,
+    RerankRequest,
     Sampling,
     ScoreRequest,
     Started,
@@ -47,6 +50,7 @@ __all__ = [
     "ContextTooLong",
     "DeadlineExceeded",
     "Delta",
+    "EmbedRequest",
     "Event",
     "Finished",
     "GenerateRequest",
@@ -57,6 +61,7 @@ __all__ = [
     "Overloaded",
     "PermissionDenied",
     "QuotaExceeded",
+    "RerankRequest",
     "ResumeMismatch",
     "RevisionNotFound",
     "Sampling",
@@ -66,4 +71,7 @@ __all__ = [
     "Unauthenticated",
     "Unavailable",
     "Unreachable",
+    "image_part",
+    "image_url_part",
+    "text_part",
 ]

@@ -19,7 +19,16 @@ from baton.v1.admin_pb2 import (
     UpdateWeightsResponse,
 )
 from baton.v1.admin_pb2_grpc import AdminStub
-from baton.v1.inference_pb2 import GenerateRequest, ScoreRequest, ScoreResponse, Summary
+from baton.v1.inference_pb2 import (
+    EmbedRequest,
+    EmbedResponse,
+    GenerateRequest,
+    RerankRequest,
+    RerankResponse,
+    ScoreRequest,
+    ScoreResponse,
+    Summary,
+)
 from baton.v1.inference_pb2_grpc import InferenceStub
 
 if TYPE_CHECKING:
@@ -87,6 +96,14 @@ class AsyncClient:
         return await self._retry(
             lambda router, options: method(self._stubs[router])(request, **options), timeout
         )
+
+    async def embed(self, request: EmbedRequest, *, timeout: float | None = None) -> EmbedResponse:
+        """See `Client.embed`."""
+        return await self.call(lambda stub: stub.Embed, request, timeout=timeout)
+
+    async def rerank(self, request: RerankRequest, *, timeout: float | None = None) -> RerankResponse:
+        """See `Client.rerank`."""
+        return await self.call(lambda stub: stub.Rerank, request, timeout=timeout)
 
     async def score(self, request: ScoreRequest, *, timeout: float | None = None) -> list[ScoreResponse]:
         """See `Client.score`."""

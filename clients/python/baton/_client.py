@@ -19,7 +19,16 @@ from baton.v1.admin_pb2 import (
     UpdateWeightsResponse,
 )
 from baton.v1.admin_pb2_grpc import AdminStub
-from baton.v1.inference_pb2 import GenerateRequest, ScoreRequest, ScoreResponse, Summary
+from baton.v1.inference_pb2 import (
+    EmbedRequest,
+    EmbedResponse,
+    GenerateRequest,
+    RerankRequest,
+    RerankResponse,
+    ScoreRequest,
+    ScoreResponse,
+    Summary,
+)
 from baton.v1.inference_pb2_grpc import InferenceStub
 
 Request = TypeVar("Request")
@@ -93,8 +102,16 @@ class Client:
         *,
         timeout: float | None = None,
     ) -> Reply:
-        """Makes a call with one reply, with the same retries, as in `call(lambda stub: stub.Embed, request)`."""
+        """Makes a call with one reply, with the same retries, as in `call(lambda stub: stub.Complete, request)`."""
         return self._retry(lambda router, options: method(self._stubs[router])(request, **options), timeout)
+
+    def embed(self, request: EmbedRequest, *, timeout: float | None = None) -> EmbedResponse:
+        """Gives one embedding for each input, in their order."""
+        return self.call(lambda stub: stub.Embed, request, timeout=timeout)
+
+    def rerank(self, request: RerankRequest, *, timeout: float | None = None) -> RerankResponse:
+        """Orders documents by how well they answer a query, the best first."""
+        return self.call(lambda stub: stub.Rerank, request, timeout=timeout)
 
     def score(self, request: ScoreRequest, *, timeout: float | None = None) -> list[ScoreResponse]:
         """Gives the scores of all positions. If a router is lost, the next begins again."""

@@ -15,6 +15,7 @@ use tonic::transport::{Channel, Endpoint};
 
 use crate::generation::Generation;
 use crate::retry::Tries;
+use crate::v1::inference_client::InferenceClient;
 use crate::{Error, ErrorKind, Event, Result, v1};
 
 /// h2 closes a connection whose unread small frames outweigh half its window.
@@ -121,8 +122,18 @@ impl Client {
         Generation::new(self.clone(), request).into_stream()
     }
 
+    /// Gives one embedding for each input, in their order.
+    pub async fn embed(&self, request: v1::EmbedRequest) -> Result<v1::EmbedResponse> {
+        self.call(|router| async { inference(router).embed(request.clone()).await }).await
+    }
+
+    /// Orders documents by how well they answer a query, the best first.
+    pub async fn rerank(&self, request: v1::RerankRequest) -> Result<v1::RerankResponse> {
+        self.call(|router| async { inference(router).rerank(request.clone()).await }).await
+    }
+
     /// Makes any other call, with the same retries. `rpc` runs once for each try, as in
-    /// `client.call(|router| async { InferenceClient::new(router).embed(request.clone()).await })`.
+    /// `client.call(|router| async { InferenceClient::new(router).tokenize(request.clone()).await })`.
     pub async fn call<T, Reply>(&self, rpc: impl Fn(Connection) -> Reply) -> Result<T>
     where
         Reply: Future<Output = Result<tonic::Response<T>, Status>>,
@@ -157,6 +168,11 @@ impl Client {
         }
         tries.pause_after(error).await
     }
+}
+
+/// A reply with many embeddings or log-probs is larger than tonic takes by default.
+pub(crate) fn inference(connection: Connection) -> InferenceClient<Connection> {
+    InferenceClient::new(connection).max_decoding_message_size(usize::MAX)
 }
 
 fn invalid(message: impl Into<String>) -> Error {

@@ -6,8 +6,8 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, stream};
 use tonic::Streaming;
 
+use crate::client::inference;
 use crate::retry::Tries;
-use crate::v1::inference_client::InferenceClient;
 use crate::{Client, Error, ErrorKind, Event, Result, v1};
 
 pub(crate) struct Generation {
@@ -67,7 +67,7 @@ impl Generation {
             closed => {
                 let connection;
                 (self.router, connection) = self.client.connection(&self.tries);
-                let mut router = InferenceClient::new(connection).max_decoding_message_size(usize::MAX);
+                let mut router = inference(connection);
                 let opening = router.generate(self.request.clone());
                 closed.insert(self.tries.in_time(async { Ok(opening.await?) }).await?.into_inner())
             }

@@ -20,6 +20,7 @@
 mod client;
 mod error;
 mod generation;
+pub mod part;
 mod retry;
 
 pub use baton_proto::v1;

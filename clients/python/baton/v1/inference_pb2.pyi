@@ -118,6 +118,36 @@ FINISH_REASON_REPETITION: FinishReason.ValueType  # 6
 FINISH_REASON_CANCELLED: FinishReason.ValueType  # 7
 global___FinishReason = FinishReason
 
+class _ModelKind:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ModelKindEnumTypeWrapper(
+    google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ModelKind.ValueType], builtins.type
+):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    MODEL_KIND_UNSPECIFIED: _ModelKind.ValueType  # 0
+    """From an older router, whose models are all generators."""
+    MODEL_KIND_GENERATOR: _ModelKind.ValueType  # 1
+    """Generate, Score and Embed."""
+    MODEL_KIND_EMBEDDER: _ModelKind.ValueType  # 2
+    """Embed only."""
+    MODEL_KIND_RERANKER: _ModelKind.ValueType  # 3
+    """Rerank only."""
+
+class ModelKind(_ModelKind, metaclass=_ModelKindEnumTypeWrapper):
+    """What a model can be asked for."""
+
+MODEL_KIND_UNSPECIFIED: ModelKind.ValueType  # 0
+"""From an older router, whose models are all generators."""
+MODEL_KIND_GENERATOR: ModelKind.ValueType  # 1
+"""Generate, Score and Embed."""
+MODEL_KIND_EMBEDDER: ModelKind.ValueType  # 2
+"""Embed only."""
+MODEL_KIND_RERANKER: ModelKind.ValueType  # 3
+"""Rerank only."""
+global___ModelKind = ModelKind
+
 @typing.final
 class GenerateRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -188,6 +218,7 @@ class GenerateRequest(google.protobuf.message.Message):
     truncate_prompt_tokens: builtins.int
     """Keeps only this many tokens from the end of a longer prompt. A number that the context
     cannot hold keeps as many as leave room for max_tokens, or for 256 when that is unset.
+    An image that the cut would split is dropped whole.
     """
     include_stop: builtins.bool
     """Ends the text with the stop string or stop token that ended the choice."""
@@ -414,6 +445,7 @@ class Message(google.protobuf.message.Message):
     REASONING_FIELD_NUMBER: builtins.int
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
     role: builtins.str
     """"system", "user", "assistant", "tool", or another that the template knows."""
     content: builtins.str
@@ -425,6 +457,12 @@ class Message(google.protobuf.message.Message):
     def tool_calls(
         self,
     ) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]: ...
+    @property
+    def parts(
+        self,
+    ) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ContentPart]:
+        """Text and images, in order. They follow `content`, if that is set too."""
+
     def __init__(
         self,
         *,
@@ -434,6 +472,7 @@ class Message(google.protobuf.message.Message):
         reasoning: builtins.str = ...,
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
         tool_call_id: builtins.str = ...,
+        parts: collections.abc.Iterable[global___ContentPart] | None = ...,
     ) -> None: ...
     def HasField(
         self, field_name: typing.Literal["_content", b"_content", "content", b"content"]
@@ -447,6 +486,8 @@ class Message(google.protobuf.message.Message):
             b"content",
             "name",
             b"name",
+            "parts",
+            b"parts",
             "reasoning",
             b"reasoning",
             "role",
@@ -462,6 +503,66 @@ class Message(google.protobuf.message.Message):
     ) -> typing.Literal["content"] | None: ...
 
 global___Message = Message
+
+@typing.final
+class ContentPart(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    IMAGE_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """Always text, as Message.content is."""
+    @property
+    def image(self) -> global___Image:
+        """For a model that lists `takes_images`."""
+
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        image: global___Image | None = ...,
+    ) -> None: ...
+    def HasField(
+        self, field_name: typing.Literal["image", b"image", "kind", b"kind", "text", b"text"]
+    ) -> builtins.bool: ...
+    def ClearField(
+        self, field_name: typing.Literal["image", b"image", "kind", b"kind", "text", b"text"]
+    ) -> None: ...
+    def WhichOneof(
+        self, oneof_group: typing.Literal["kind", b"kind"]
+    ) -> typing.Literal["text", "image"] | None: ...
+
+global___ContentPart = ContentPart
+
+@typing.final
+class Image(google.protobuf.message.Message):
+    """A PNG, JPEG, WebP or GIF file."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: builtins.int
+    URL_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    """The file itself."""
+    url: builtins.str
+    """A `data:` URL, or an http or https URL on a host that the router lists in --image-host."""
+    def __init__(
+        self,
+        *,
+        data: builtins.bytes = ...,
+        url: builtins.str = ...,
+    ) -> None: ...
+    def HasField(
+        self, field_name: typing.Literal["data", b"data", "source", b"source", "url", b"url"]
+    ) -> builtins.bool: ...
+    def ClearField(
+        self, field_name: typing.Literal["data", b"data", "source", b"source", "url", b"url"]
+    ) -> None: ...
+    def WhichOneof(
+        self, oneof_group: typing.Literal["source", b"source"]
+    ) -> typing.Literal["data", "url"] | None: ...
+
+global___Image = Image
 
 @typing.final
 class ChatOptions(google.protobuf.message.Message):
@@ -1164,7 +1265,7 @@ class Started(google.protobuf.message.Message):
     seed: builtins.int
     resume_token: builtins.str
     """Opaque. Pins what could differ on a second try: the seed, the template's
-    clock, the defaults, the prompt, the model's revision and the adapter.
+    clock, the defaults, the prompt, its images, the model's revision and the adapter.
     """
     fingerprint: builtins.str
     """That of the worker that took the request. Summary has the one that held throughout."""
@@ -1553,6 +1654,7 @@ class Summary(google.protobuf.message.Message):
     FINGERPRINT_FIELD_NUMBER: builtins.int
     DROPPED_MESSAGES_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
+    """Those of images included."""
     cached_tokens: builtins.int
     """Prompt tokens that came from the prefix cache."""
     completion_tokens: builtins.int
@@ -2001,14 +2103,18 @@ class EmbedRequest(google.protobuf.message.Message):
     REVISION_FIELD_NUMBER: builtins.int
     model: builtins.str
     mean_pooling: builtins.bool
-    """Averages over all positions instead of taking the last."""
+    """Averages over all positions, instead of pooling as the model's files say. A model with no
+    such files takes the last position.
+    """
     priority: global___Priority.ValueType
     tenant: builtins.str
     request_id: builtins.str
     dimensions: builtins.int
-    """Keeps this many of each vector's first values, and scales them to unit length again."""
+    """Keeps this many of each vector's first values. A vector of unit length is scaled to that again."""
     truncate_tokens: builtins.int
-    """Keeps only this many tokens from the start of a longer input, or as many as the context holds."""
+    """Cuts the end off an input that has more tokens than this, or than the model's max_input_tokens.
+    A text keeps its closing special token. Unset, too long an input is refused.
+    """
     revision: builtins.str
     """As in GenerateRequest."""
     @property
@@ -2018,7 +2124,9 @@ class EmbedRequest(google.protobuf.message.Message):
     @property
     def token_inputs(
         self,
-    ) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenIds]: ...
+    ) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenIds]:
+        """Run as they are, so they must hold the model's special tokens."""
+
     def __init__(
         self,
         *,
@@ -2139,7 +2247,7 @@ class Embedding(google.protobuf.message.Message):
     VALUES_FIELD_NUMBER: builtins.int
     @property
     def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
-        """Of unit length."""
+        """Of unit length, unless the model's sentence-transformers files leave out that step."""
 
     def __init__(
         self,
@@ -2149,6 +2257,172 @@ class Embedding(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["values", b"values"]) -> None: ...
 
 global___Embedding = Embedding
+
+@typing.final
+class RerankRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    QUERY_FIELD_NUMBER: builtins.int
+    DOCUMENTS_FIELD_NUMBER: builtins.int
+    TOP_N_FIELD_NUMBER: builtins.int
+    RETURN_DOCUMENTS_FIELD_NUMBER: builtins.int
+    TRUNCATE_TOKENS_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    MAX_TOKENS_PER_DOCUMENT_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    query: builtins.str
+    top_n: builtins.int
+    """Returns only this many of the best. 0 returns all."""
+    return_documents: builtins.bool
+    """Puts each document's text in its result."""
+    truncate_tokens: builtins.int
+    """Cuts a query and a document that have more tokens together than this, or than the model's
+    max_input_tokens. The longer of the two loses its end first. Unset, too long a pair is refused.
+    """
+    priority: global___Priority.ValueType
+    tenant: builtins.str
+    request_id: builtins.str
+    revision: builtins.str
+    """As in GenerateRequest."""
+    max_tokens_per_document: builtins.int
+    """Reads only this many tokens of each document. A pair that is still too long is then cut too."""
+    @property
+    def documents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        query: builtins.str = ...,
+        documents: collections.abc.Iterable[builtins.str] | None = ...,
+        top_n: builtins.int = ...,
+        return_documents: builtins.bool = ...,
+        truncate_tokens: builtins.int | None = ...,
+        priority: global___Priority.ValueType = ...,
+        tenant: builtins.str = ...,
+        request_id: builtins.str = ...,
+        revision: builtins.str = ...,
+        max_tokens_per_document: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(
+        self,
+        field_name: typing.Literal[
+            "_max_tokens_per_document",
+            b"_max_tokens_per_document",
+            "_truncate_tokens",
+            b"_truncate_tokens",
+            "max_tokens_per_document",
+            b"max_tokens_per_document",
+            "truncate_tokens",
+            b"truncate_tokens",
+        ],
+    ) -> builtins.bool: ...
+    def ClearField(
+        self,
+        field_name: typing.Literal[
+            "_max_tokens_per_document",
+            b"_max_tokens_per_document",
+            "_truncate_tokens",
+            b"_truncate_tokens",
+            "documents",
+            b"documents",
+            "max_tokens_per_document",
+            b"max_tokens_per_document",
+            "model",
+            b"model",
+            "priority",
+            b"priority",
+            "query",
+            b"query",
+            "request_id",
+            b"request_id",
+            "return_documents",
+            b"return_documents",
+            "revision",
+            b"revision",
+            "tenant",
+            b"tenant",
+            "top_n",
+            b"top_n",
+            "truncate_tokens",
+            b"truncate_tokens",
+        ],
+    ) -> None: ...
+    @typing.overload
+    def WhichOneof(
+        self, oneof_group: typing.Literal["_max_tokens_per_document", b"_max_tokens_per_document"]
+    ) -> typing.Literal["max_tokens_per_document"] | None: ...
+    @typing.overload
+    def WhichOneof(
+        self, oneof_group: typing.Literal["_truncate_tokens", b"_truncate_tokens"]
+    ) -> typing.Literal["truncate_tokens"] | None: ...
+
+global___RerankRequest = RerankRequest
+
+@typing.final
+class RerankResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESULTS_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    prompt_tokens: builtins.int
+    """Over all documents, with the query counted once for each."""
+    revision: builtins.str
+    """What served all the documents."""
+    @property
+    def results(
+        self,
+    ) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RerankResult]:
+        """By falling relevance_score, and then by index."""
+
+    def __init__(
+        self,
+        *,
+        results: collections.abc.Iterable[global___RerankResult] | None = ...,
+        prompt_tokens: builtins.int = ...,
+        revision: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(
+        self,
+        field_name: typing.Literal[
+            "prompt_tokens", b"prompt_tokens", "results", b"results", "revision", b"revision"
+        ],
+    ) -> None: ...
+
+global___RerankResponse = RerankResponse
+
+@typing.final
+class RerankResult(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    RELEVANCE_SCORE_FIELD_NUMBER: builtins.int
+    DOCUMENT_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    """The document's place in the request, from 0."""
+    relevance_score: builtins.float
+    """What the model's CrossEncoder in sentence-transformers gives: a logit, or its sigmoid."""
+    document: builtins.str
+    """With return_documents."""
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        relevance_score: builtins.float = ...,
+        document: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(
+        self,
+        field_name: typing.Literal[
+            "document", b"document", "index", b"index", "relevance_score", b"relevance_score"
+        ],
+    ) -> None: ...
+
+global___RerankResult = RerankResult
 
 @typing.final
 class TokenizeRequest(google.protobuf.message.Message):
@@ -2218,7 +2492,7 @@ class TokenizeResponse(google.protobuf.message.Message):
     TEXT_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int
     text: builtins.str
-    """The prompt as the chat template rendered it."""
+    """The prompt as the chat template rendered it, with one mark for each image."""
     revision: builtins.str
     """Whose tokenizer and template were used."""
     @property
@@ -2333,6 +2607,9 @@ class Model(google.protobuf.message.Message):
     READY_WORKERS_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int
     BASE_MODEL_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    TAKES_IMAGES_FIELD_NUMBER: builtins.int
+    MAX_INPUT_TOKENS_FIELD_NUMBER: builtins.int
     name: builtins.str
     architecture: builtins.str
     context_length: builtins.int
@@ -2344,6 +2621,11 @@ class Model(google.protobuf.message.Message):
     """
     base_model: builtins.str
     """For an adapter, the name of the model that it adapts."""
+    kind: global___ModelKind.ValueType
+    takes_images: builtins.bool
+    """Whether messages may hold images."""
+    max_input_tokens: builtins.int
+    """The most tokens of one input of Embed, or of a query and a document in Rerank."""
     @property
     def default_sampling(self) -> global___Sampling: ...
     def __init__(
@@ -2357,6 +2639,9 @@ class Model(google.protobuf.message.Message):
         ready_workers: builtins.int = ...,
         revision: builtins.str = ...,
         base_model: builtins.str = ...,
+        kind: global___ModelKind.ValueType = ...,
+        takes_images: builtins.bool = ...,
+        max_input_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(
         self, field_name: typing.Literal["default_sampling", b"default_sampling"]
@@ -2372,12 +2657,18 @@ class Model(google.protobuf.message.Message):
             b"context_length",
             "default_sampling",
             b"default_sampling",
+            "kind",
+            b"kind",
+            "max_input_tokens",
+            b"max_input_tokens",
             "name",
             b"name",
             "ready_workers",
             b"ready_workers",
             "revision",
             b"revision",
+            "takes_images",
+            b"takes_images",
             "vocab_size",
             b"vocab_size",
         ],

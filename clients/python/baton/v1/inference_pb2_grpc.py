@@ -7,7 +7,7 @@ from baton.v1 import inference_pb2 as baton_dot_v1_dot_inference__pb2
 
 
 class InferenceStub:
-    """Text generation on a fleet of workers.
+    """Text generation, embeddings and reranking on a fleet of workers.
 
     A call's gRPC deadline counts in admission, and cancelling a call frees its
     KV pages. An error's message names the field at fault, and its details carry
@@ -54,6 +54,11 @@ class InferenceStub:
             request_serializer=baton_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
             response_deserializer=baton_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
         )
+        self.Rerank = channel.unary_unary(
+            "/baton.v1.Inference/Rerank",
+            request_serializer=baton_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            response_deserializer=baton_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+        )
         self.Tokenize = channel.unary_unary(
             "/baton.v1.Inference/Tokenize",
             request_serializer=baton_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -72,7 +77,7 @@ class InferenceStub:
 
 
 class InferenceServicer:
-    """Text generation on a fleet of workers.
+    """Text generation, embeddings and reranking on a fleet of workers.
 
     A call's gRPC deadline counts in admission, and cancelling a call frees its
     KV pages. An error's message names the field at fault, and its details carry
@@ -118,8 +123,16 @@ class InferenceServicer:
         context.set_details("Method not implemented!")
         raise NotImplementedError("Method not implemented!")
 
+    def Rerank(self, request, context):
+        """Orders documents by how well they answer a query. Needs a cross-encoder."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details("Method not implemented!")
+        raise NotImplementedError("Method not implemented!")
+
     def Tokenize(self, request, context):
-        """The exact tokens that Generate would run for this input."""
+        """The exact tokens that Generate would run for this input. On a model that was trained
+        to embed or rerank, a `prompt` gets the tokens of one input of Embed.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details("Method not implemented!")
         raise NotImplementedError("Method not implemented!")
@@ -164,6 +177,11 @@ def add_InferenceServicer_to_server(servicer, server):
             request_deserializer=baton_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
             response_serializer=baton_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
         ),
+        "Rerank": grpc.unary_unary_rpc_method_handler(
+            servicer.Rerank,
+            request_deserializer=baton_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+            response_serializer=baton_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
+        ),
         "Tokenize": grpc.unary_unary_rpc_method_handler(
             servicer.Tokenize,
             request_deserializer=baton_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
@@ -186,7 +204,7 @@ def add_InferenceServicer_to_server(servicer, server):
 
 # This class is part of an EXPERIMENTAL API.
 class Inference:
-    """Text generation on a fleet of workers.
+    """Text generation, embeddings and reranking on a fleet of workers.
 
     A call's gRPC deadline counts in admission, and cancelling a call frees its
     KV pages. An error's message names the field at fault, and its details carry
@@ -337,6 +355,35 @@ class Inference:
             "/baton.v1.Inference/Embed",
             baton_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
             baton_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+        )
+
+    @staticmethod
+    def Rerank(
+        request,
+        target,
+        options=(),
+        channel_credentials=None,
+        call_credentials=None,
+        insecure=False,
+        compression=None,
+        wait_for_ready=None,
+        timeout=None,
+        metadata=None,
+    ):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            "/baton.v1.Inference/Rerank",
+            baton_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            baton_dot_v1_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

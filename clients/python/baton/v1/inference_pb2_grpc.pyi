@@ -21,7 +21,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class InferenceStub:
-    """Text generation on a fleet of workers.
+    """Text generation, embeddings and reranking on a fleet of workers.
 
     A call's gRPC deadline counts in admission, and cancelling a call frees its
     KV pages. An error's message names the field at fault, and its details carry
@@ -68,11 +68,19 @@ class InferenceStub:
     ]
     """The model's pooled final hidden state for each input."""
 
+    Rerank: grpc.UnaryUnaryMultiCallable[
+        baton.v1.inference_pb2.RerankRequest,
+        baton.v1.inference_pb2.RerankResponse,
+    ]
+    """Orders documents by how well they answer a query. Needs a cross-encoder."""
+
     Tokenize: grpc.UnaryUnaryMultiCallable[
         baton.v1.inference_pb2.TokenizeRequest,
         baton.v1.inference_pb2.TokenizeResponse,
     ]
-    """The exact tokens that Generate would run for this input."""
+    """The exact tokens that Generate would run for this input. On a model that was trained
+    to embed or rerank, a `prompt` gets the tokens of one input of Embed.
+    """
 
     Detokenize: grpc.UnaryUnaryMultiCallable[
         baton.v1.inference_pb2.DetokenizeRequest,
@@ -85,7 +93,7 @@ class InferenceStub:
     ]
 
 class InferenceAsyncStub:
-    """Text generation on a fleet of workers.
+    """Text generation, embeddings and reranking on a fleet of workers.
 
     A call's gRPC deadline counts in admission, and cancelling a call frees its
     KV pages. An error's message names the field at fault, and its details carry
@@ -131,11 +139,19 @@ class InferenceAsyncStub:
     ]
     """The model's pooled final hidden state for each input."""
 
+    Rerank: grpc.aio.UnaryUnaryMultiCallable[
+        baton.v1.inference_pb2.RerankRequest,
+        baton.v1.inference_pb2.RerankResponse,
+    ]
+    """Orders documents by how well they answer a query. Needs a cross-encoder."""
+
     Tokenize: grpc.aio.UnaryUnaryMultiCallable[
         baton.v1.inference_pb2.TokenizeRequest,
         baton.v1.inference_pb2.TokenizeResponse,
     ]
-    """The exact tokens that Generate would run for this input."""
+    """The exact tokens that Generate would run for this input. On a model that was trained
+    to embed or rerank, a `prompt` gets the tokens of one input of Embed.
+    """
 
     Detokenize: grpc.aio.UnaryUnaryMultiCallable[
         baton.v1.inference_pb2.DetokenizeRequest,
@@ -148,7 +164,7 @@ class InferenceAsyncStub:
     ]
 
 class InferenceServicer(metaclass=abc.ABCMeta):
-    """Text generation on a fleet of workers.
+    """Text generation, embeddings and reranking on a fleet of workers.
 
     A call's gRPC deadline counts in admission, and cancelling a call frees its
     KV pages. An error's message names the field at fault, and its details carry
@@ -219,6 +235,17 @@ class InferenceServicer(metaclass=abc.ABCMeta):
         """The model's pooled final hidden state for each input."""
 
     @abc.abstractmethod
+    def Rerank(
+        self,
+        request: baton.v1.inference_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> (
+        baton.v1.inference_pb2.RerankResponse
+        | collections.abc.Awaitable[baton.v1.inference_pb2.RerankResponse]
+    ):
+        """Orders documents by how well they answer a query. Needs a cross-encoder."""
+
+    @abc.abstractmethod
     def Tokenize(
         self,
         request: baton.v1.inference_pb2.TokenizeRequest,
@@ -227,7 +254,9 @@ class InferenceServicer(metaclass=abc.ABCMeta):
         baton.v1.inference_pb2.TokenizeResponse
         | collections.abc.Awaitable[baton.v1.inference_pb2.TokenizeResponse]
     ):
-        """The exact tokens that Generate would run for this input."""
+        """The exact tokens that Generate would run for this input. On a model that was trained
+        to embed or rerank, a `prompt` gets the tokens of one input of Embed.
+        """
 
     @abc.abstractmethod
     def Detokenize(

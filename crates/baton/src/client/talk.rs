@@ -1,9 +1,10 @@
 //! `baton generate` and `baton chat`. The answer goes to standard output, and all else to standard error.
 
 use std::io::{IsTerminal, Write};
+use std::path::PathBuf;
 
-use anyhow::Result;
-use baton_client::{Client, Event};
+use anyhow::{Context, Result};
+use baton_client::{Client, Event, part};
 use baton_proto::v1::{
     ChatOptions, FinishReason, GenerateRequest, Message, Priority, Sampling, Started, Summary,
 };
@@ -46,6 +47,9 @@ pub(crate) struct GenerateArgs {
     /// Continue the prompt as it is, without the chat template
     #[arg(long, conflicts_with = "system")]
     raw: bool,
+    /// A PNG, JPEG, WebP or GIF file to show before the prompt; may be repeated
+    #[arg(long = "image", value_name = "FILE", conflicts_with = "raw")]
+    images: Vec<PathBuf>,
     #[command(flatten)]
     request: RequestArgs,
 }
@@ -79,13 +83,26 @@ fn message(role: &str, content: String) -> Message {
     Message { role: role.into(), content: Some(content), ..Message::default() }
 }
 
+/// The images come before the text, as models are trained to see them.
+fn message_with_images(images: &[PathBuf], text: String) -> Result<Message> {
+    let mut parts = Vec::new();
+    for path in images {
+        let file = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        parts.push(part::image(file));
+    }
+    parts.push(part::text(text));
+    Ok(Message { role: "user".into(), parts, ..Message::default() })
+}
+
 pub(crate) async fn generate(config: &ClientConfig, args: GenerateArgs) -> Result<()> {
     let prompt = if args.prompt == "-" { std::io::read_to_string(std::io::stdin())? } else { args.prompt };
     let mut request = args.request.into_request(config);
     if args.raw {
         request.prompt = Some(prompt);
-    } else {
+    } else if args.images.is_empty() {
         request.messages.push(message("user", prompt));
+    } else {
+        request.messages.push(message_with_images(&args.images, prompt)?);
     }
     stream(config, &config.client()?, request, &mut String::new()).await
 }

@@ -15,8 +15,11 @@ use crate::client::ClientConfig;
 /// How long a router may be away before the batch stops. A full queue is waited out for any time.
 const PATIENCE: Duration = Duration::from_secs(120);
 const PAUSE: Duration = Duration::from_secs(1);
-/// A router's own limit. It may close the connection on a larger body before its refusal can be read.
-const MOST_BODY_BYTES: usize = 8 << 20;
+/// Every router takes a body of this size. The limit with images is a setting of the router's, and it may close
+/// the connection on a body over that before its refusal can be read.
+const SAFE_BODY_BYTES: usize = 8 << 20;
+/// A larger body is taken for refused once this many connections have been closed on it.
+const MOST_CUT_OFFS: u32 = 3;
 
 pub(super) struct Server {
     client: Client,
@@ -31,6 +34,17 @@ pub(super) struct Reply {
     pub(super) status: StatusCode,
     pub(super) request_id: Option<String>,
     pub(super) body: Value,
+}
+
+impl Reply {
+    fn too_large(bytes: usize) -> Self {
+        let message = format!(
+            "the router keeps closing the connection on this body of {bytes} bytes; a body may have \
+             {SAFE_BODY_BYTES} bytes apart from its images, and those must fit its --max-image-mib"
+        );
+        let body = json!({ "error": { "message": message, "code": "invalid_request" } });
+        Self { status: StatusCode::PAYLOAD_TOO_LARGE, request_id: None, body }
+    }
 }
 
 impl Server {
@@ -67,12 +81,8 @@ impl Server {
 
     /// The reply that stands for a request. An error is one that every other request would meet too.
     pub(super) async fn send(&self, request: &Request) -> Result<Reply> {
-        if request.body.len() > MOST_BODY_BYTES {
-            let message = format!("the body has over {MOST_BODY_BYTES} bytes, which is the limit");
-            let body = json!({ "error": { "message": message, "code": "invalid_request" } });
-            return Ok(Reply { status: StatusCode::PAYLOAD_TOO_LARGE, request_id: None, body });
-        }
         let (base, mut away_since) = (&self.base, None);
+        let mut cut_offs = 0;
         loop {
             let cause = match self.try_once(request).await {
                 Ok((Reply { status: StatusCode::TOO_MANY_REQUESTS, .. }, wait)) => {
@@ -93,6 +103,14 @@ impl Server {
                         _ if message.is_some() => return Ok(Reply { status, body, request_id }),
                         _ => bail!("{base} cannot run the batch; {cause}; check --url"),
                     }
+                }
+                Err(error) if request.body.len() > SAFE_BODY_BYTES && !error.is_connect() => {
+                    cut_offs += 1;
+                    if cut_offs == MOST_CUT_OFFS {
+                        return Ok(Reply::too_large(request.body.len()));
+                    }
+                    sleep(PAUSE).await;
+                    continue;
                 }
                 Err(error) => anyhow::Error::from(error).root_cause().to_string(),
             };
