@@ -24,6 +24,8 @@ router:
     annotations: {}
   # Keys of `baton router`'s TOML file, such as max-queued-requests or tenants.
   settings: {}
+  # The hosts that images' URLs may be fetched from, each HOST or HOST:PORT. Files and data: URLs need none.
+  imageHosts: []
   # Callers dial again after this long, and so spread over new replicas. Open streams go on.
   maxConnectionAgeSeconds: 300
   # How long a stopping router still takes connections, while nodes remove it from the Service.
@@ -83,6 +85,11 @@ poolDefaults:
   adapterMib: null
   # The MiB of all adapters in a worker's host memory. Default: an eighth of its memory.
   adapterHostMib: null
+  # The most tokens of an image, in a model that scales images freely. With 0 the pool serves only text.
+  # Default: the model's.
+  maxImageTokens: null
+  # The MiB of encoded images in a worker's host memory. Default: a sixteenth of its memory, within 2048.
+  imageCacheMib: null
   # A volume for downloads and compiled kernels. Default: an emptyDir, which goes with its pod.
   cacheVolume: {}
   # How long a worker may take to download and load its model.

@@ -95,6 +95,7 @@ def main() -> None:
     check_the_chart_writes_only_known_settings("gpu", "production")
     check_the_chart_writes_only_known_settings("roles")
     check_the_chart_writes_only_known_settings("adapters")
+    check_the_chart_writes_only_known_settings("encoders")
     with ExitStack() as stack:
         worker = stack.enter_context(baton("worker", f"--model={MODEL}", "--device=cpu"))
         router = stack.enter_context(baton("router", "--worker", worker.address))

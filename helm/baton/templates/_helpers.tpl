@@ -87,6 +87,15 @@ allow-source: {{ toJson . }}
 {{- end }}
 {{- end }}
 
+{{/* Takes a pool, and gives the settings for the images in its prompts as YAML. */}}
+{{- define "baton.mediaSettings" -}}
+{{- range $key, $size := dict "max-image-tokens" .maxImageTokens "image-cache-mib" .imageCacheMib }}
+{{- if not (kindIs "invalid" $size) }}
+{{ $key }}: {{ int64 $size }}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{/* Takes (list $ device). */}}
 {{- define "baton.image" -}}
 {{- $root := first . -}}

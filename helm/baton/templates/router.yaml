@@ -5,6 +5,9 @@ http-listen: 0.0.0.0:8000
 worker: ["{{ include "baton.name" . }}-workers.{{ .Release.Namespace }}.svc.{{ .Values.clusterDomain }}.:50061"]
 max-connection-age-seconds: {{ .Values.router.maxConnectionAgeSeconds }}
 shutdown-grace-seconds: {{ .Values.router.shutdownGraceSeconds }}
+{{- with .Values.router.imageHosts }}
+image-host: {{ toJson . }}
+{{- end }}
 {{- if .Values.apiKeys.secret }}
 api-keys-file: /etc/baton/api-keys/keys.toml
 {{- end }}

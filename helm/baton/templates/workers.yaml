@@ -7,7 +7,7 @@
 {{- if .modelVolume }}
 {{- $own = mergeOverwrite $own (dict "model" (printf "/model/%s" .modelPath | clean) "model-name" .model) }}
 {{- end }}
-{{- $all := mergeOverwrite (include "baton.sharedSettings" $ | fromYaml) $own (include "baton.cacheSettings" . | fromYaml) (include "baton.adapterSettings" . | fromYaml) .settings }}
+{{- $all := mergeOverwrite (include "baton.sharedSettings" $ | fromYaml) $own (include "baton.cacheSettings" . | fromYaml) (include "baton.adapterSettings" . | fromYaml) (include "baton.mediaSettings" . | fromYaml) .settings }}
 {{- $settings := include "baton.toml" $all | trim }}
 {{- $drainSeconds := get $all "drain-seconds" }}
 {{- $resources := deepCopy .resources }}
