@@ -51,6 +51,8 @@ poolDefaults:
   replicas: 2
   # cpu or cuda.
   device: cpu
+  # False for a model that embeds or reranks, so that `helm test` does not ask it to generate.
+  generates: true
   # With cuda, each worker asks for this many GPUs.
   tensorParallel: 1
   gpuResource: nvidia.com/gpu

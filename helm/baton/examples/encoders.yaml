@@ -19,5 +19,6 @@ pools:
       - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   - name: embeddings
     model: sentence-transformers/all-MiniLM-L6-v2
+    generates: false
     resources:
       limits: {cpu: 4, memory: 2Gi}

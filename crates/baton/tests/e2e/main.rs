@@ -10,6 +10,7 @@ mod commands;
 mod cuda;
 mod diffusion;
 mod doctor;
+mod encoders;
 mod equivalence;
 mod features;
 mod fine_tunes;

@@ -19,7 +19,9 @@ spec:
         - 'for model; do baton generate --model "$model" --max-tokens 8 --raw Hello; done'
         - sh
         {{- range include "baton.pools" . | fromJsonArray }}
+        {{- if .generates }}
         - {{ get .settings "model-name" | default .model | quote }}
+        {{- end }}
         {{- end }}
       env:
         - name: BATON_ROUTER
