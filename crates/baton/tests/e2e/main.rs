@@ -12,6 +12,7 @@ mod diffusion;
 mod doctor;
 mod encoders;
 mod equivalence;
+mod equivalence_encoders;
 mod features;
 mod fine_tunes;
 mod fuzz;
