@@ -67,7 +67,7 @@ fn spread(adapters: impl Iterator<Item = u8>) -> (Vec<usize>, [usize; 4]) {
     for (own, adapter) in (0..).zip(adapters) {
         let ticket = fleet.submit(adapted(adapter, Request { max_length: 1000, ..request(own, 20) }));
         fleet.run(1);
-        placed.push((adapter, fleet.worker_of(ticket).unwrap()));
+        placed.push((adapter, fleet.worker_of(ticket).expect("the fleet has room")));
     }
     let pairs = Vec::from_iter(BTreeSet::from_iter(placed.iter().copied()));
     let homes = pairs.chunk_by(|one, other| one.0 == other.0).map(<[_]>::len).collect();

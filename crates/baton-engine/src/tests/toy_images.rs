@@ -26,7 +26,7 @@ pub(super) fn image_card(family: ImageFamily) -> ImageCard {
 pub(super) fn grids(file: u8) -> Vec<(u32, u32)> {
     match file {
         100.. => vec![(3, 3); 20],
-        _ if file % 4 == 0 => vec![(3, 3)],
+        _ if file.is_multiple_of(4) => vec![(3, 3)],
         _ if file % 4 == 1 => vec![(2, 3), (1, 1), (2, 2)],
         _ if file % 4 == 2 => vec![(1, 2), (4, 1)],
         _ => vec![(1, 1)],

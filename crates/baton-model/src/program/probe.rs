@@ -96,25 +96,29 @@ impl Program {
         copier.plan_widths(layer);
 
         let Self { vocab, hidden, .. } = copier.probe;
-        let (table, [embedding, fed]) =
-            (MatrixId(0), ["embedding", "fed"].map(|name| Buffer::new(name, hidden)));
-        let [embedding, fed] = [embedding, fed].map(|buffer| copier.probe.add_buffer(buffer));
+        let table = MatrixId(0);
+        let [embedding, fed, entering, normed] = ["embedding", "fed", "embedding norm", "norm"]
+            .map(|name| copier.probe.add_buffer(Buffer::new(name, hidden)));
+        let vector = Vector { length: hidden, parts: Vec::new(), adjustment: Adjustment::NONE };
+        let [weight, bias, last_weight] = [(); 3].map(|()| copier.probe.add_vector(vector.clone()));
         copier.probe.matrices.push(Matrix { outputs: vocab, inputs: hidden, ..Matrix::default() });
         copier.probe.ops.push(Op::Embed(Embed { table, output: embedding }));
         copier.probe.ops.push(Op::Feed(Feed { base: FeedBase::Added(embedding), start: 0, output: fed }));
-        copier.buffers.insert(before, fed);
+        // BERT's layers have no norm before attention, which large inputs would make too sharp to check.
+        copier.probe.ops.push(Op::LayerNorm(LayerNorm {
+            input: fed,
+            weight,
+            bias,
+            epsilon: 1e-6,
+            output: entering,
+        }));
+        copier.buffers.insert(before, entering);
         copier.join(before, before);
         copier.copy_ops(layer);
         copier.join(after, after);
-        let weight = copier.probe.add_vector(Vector {
-            length: hidden,
-            parts: Vec::new(),
-            adjustment: Adjustment::NONE,
-        });
-        let normed = copier.probe.add_buffer(Buffer::new("norm", hidden));
         copier.probe.ops.push(Op::Norm(Norm {
             input: copier.buffers[&after],
-            weight,
+            weight: last_weight,
             epsilon: 1e-6,
             output: normed,
         }));

@@ -56,7 +56,8 @@ async fn an_update_moves_one_worker_after_another_and_can_be_undone() {
 
 #[tokio::test]
 async fn workers_that_cannot_switch_are_named_before_any_moves() {
-    let cases: [(fn(&mut State), &str); 2] = [
+    type SetUp = fn(&mut State);
+    let cases: [(SetUp, &str); 2] = [
         (|state| state.version = Version::PEER_FETCH, "without an upgrade"),
         (|state| state.unreadable = vec!["/checkpoints/two"], "cannot read"),
     ];
@@ -66,7 +67,8 @@ async fn workers_that_cannot_switch_are_named_before_any_moves() {
         let error = router.update("/checkpoints/two").await.unwrap_err();
         check_error(&error, Code::FailedPrecondition, "BAD_SOURCE", words);
         assert!(error.message().starts_with(&format!("the worker at {}", unable.address)), "{error:?}");
-        assert_eq!((able.state().switches, served(&router).await), (0, "one".into()));
+        assert_eq!(served(&router).await, "one");
+        assert_eq!(able.state().switches, 0);
     }
 }
 
