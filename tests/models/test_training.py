@@ -1,12 +1,12 @@
 """examples/train.py against a real fleet. The example itself checks that Score repeats each rollout's bits."""
 
-import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from serving import free_address, serve
 
 ROOT = Path(__file__).parents[2]
 TINY = str(ROOT / "tests/fixtures/models/llama")
@@ -15,16 +15,9 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.fixture
 def router(model, tmp_path):
-    command = [os.environ["BATON"], "serve", f"--model={model}", f"--allow-source={tmp_path}"]
-    command += ["--workers=2", "--kv-tokens=4096", "--listen=127.0.0.1:0", "--http-listen=127.0.0.1:0"]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("BATON")}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
-        try:
-            listening, _http, ready = (process.stdout.readline().split() for _ in range(3))
-            assert ready == ["ready"]
-            yield listening[-1]
-        finally:
-            process.terminate()
+    address = free_address()
+    with serve(model, f"--allow-source={tmp_path}", "--workers=2", grpc=address):
+        yield address
 
 
 @pytest.mark.parametrize(
