@@ -1,6 +1,6 @@
 use std::collections::BTreeSet;
 
-use baton_fixtures::{HYBRIDS, TINY_MODELS, open_fixture, random_checkpoint};
+use baton_fixtures::{HYBRIDS, IMAGE_MODELS, TINY_MODELS, open_fixture, random_checkpoint};
 use baton_model::program::AdapterSlots;
 
 use super::*;
@@ -56,6 +56,21 @@ fn the_three_convolutions_of_a_layer_share_a_launch_unless_fusion_is_off() {
                 |launch: &Launch| if let Launch::Convolve(convs) = launch { Some(convs.len()) } else { None };
             let sizes: BTreeSet<usize> = launches.iter().filter_map(size).collect();
             assert_eq!(sizes, [expected].into(), "{model}");
+        }
+    }
+}
+
+#[test]
+fn a_language_model_takes_features_in_place_and_so_launches_nothing_for_them_in_a_step_of_text() {
+    for model in IMAGE_MODELS {
+        for ranks in [1, 2] {
+            let shards = open_fixture(model).unwrap().program().shards(ranks).unwrap();
+            let in_place = |launch: &Launch| {
+                if let Launch::Feed(feed) = launch { Some(feed.is_in_place()) } else { None }
+            };
+            let found: BTreeSet<bool> =
+                Plan::new(&shards[0], Fusion::On).launches.iter().filter_map(in_place).collect();
+            assert_eq!(found, [true].into(), "{model} on {ranks}");
         }
     }
 }
