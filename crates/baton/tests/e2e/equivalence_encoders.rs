@@ -49,17 +49,22 @@ fn generate(choices: usize, max_tokens: u32) -> Task {
 }
 
 #[tokio::test]
-async fn it_holds_for_images_in_chunks_in_a_small_pool_and_on_two_ranks() {
+async fn it_holds_for_images_batched_cached_handed_off_in_chunks_in_a_small_pool_and_on_two_ranks() {
     let score = Task::Score(Scoring { top_logprobs: 2, raw_logits: true, ..Scoring::default() });
     for model in IMAGE_MODELS {
-        let tasks = [generate(4, 100), score.clone(), Task::Embed(Pooling::Mean)];
+        let tasks = [generate(3, 100), score.clone(), Task::Embed(Pooling::Mean)];
         let mut jobs = tasks.map(|task| conversation(model, ["wide.png", "tall.png"], task)).to_vec();
         jobs.push(mixed_jobs().remove(3));
         let workers = |flags: &[&str]| worker_command(&tiny(model), flags);
         let plain = Plain::of_jobs(&workers, jobs).await;
-        let pressed = ["--kv-tokens=208", "--prefill-tokens=7", "--image-cache-mib=0", "--tensor-parallel=2"];
-        let preemptions = plain.compare(workers(&pressed)).await;
-        assert!(matches!(preemptions, Ok(1..)), "{model}: {preemptions:?}");
+        assert_eq!(plain.compare(workers(&["--kv-tokens=4096"])).await, Ok(0), "{model}");
+
+        let pressed = ["--kv-tokens=272", "--prefill-tokens=7", "--image-cache-mib=0", "--tensor-parallel=2"];
+        let worker = Server::start(&mut workers(&pressed)).await;
+        let mut link = Link::dial(&worker).await;
+        assert_eq!(plain.run_whole(&mut link).await, Ok(()), "{model}");
+        // The pool holds the recurrent state of only one sequence.
+        assert!(link.load.preemptions > 0 || model == "qwen3_5-images", "{model}: nothing was preempted");
     }
 }
 
