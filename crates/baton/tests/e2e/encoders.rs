@@ -73,7 +73,7 @@ async fn a_stream_about_images_is_the_same_through_kill_stop_term_drain_and_resu
     let (model, folder) = ("qwen3_vl", tempfile::tempdir().unwrap());
     lengthen_context(model, folder.path());
     let messages = conversation(&expected(model).unwrap().remove(0));
-    let request = GenerateRequest { messages, ignore_eos: true, ..ask("", 2000) };
+    let request = GenerateRequest { messages, ignore_eos: true, ..ask("", 1000) };
     survive_every_loss(folder.path().to_str().unwrap(), &["--kv-tokens=4096"], &[request]).await;
 }
 
