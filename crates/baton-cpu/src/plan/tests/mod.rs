@@ -106,22 +106,7 @@ fn operations_alone_agree_with_the_interpreter_in_any_arrangement() {
 #[test]
 fn fusion_and_dropped_tokens_change_no_bit_in_any_arrangement() {
     let sets = Kernels::under_test();
-    let mut calls = Vec::new();
-    for seed in 0..100 {
-        let (program, kernels) = (Shuffler::program(seed), sets[seed as usize % sets.len()]);
-        let [mut unfused, mut fused] =
-            [Fusion::Off, Fusion::On].map(|fusion| trial(&program, kernels, fusion).device);
-        let expected = results(&mut unfused, &program, true);
-        for (how, device) in [("unfused", &mut unfused), ("fused", &mut fused)] {
-            assert!(
-                results(device, &program, false) == expected,
-                "seed {seed}, {how}, {kernels:?}:\n{program}"
-            );
-        }
-        calls.extend(listing(&Plan::new(&program, Fusion::On)));
-    }
-    assert!(calls.iter().any(|call| call.starts_with("head matmul") && call.ends_with('+')));
-    for call in [
+    let mut unseen = vec![
         "matmul (gated)",
         "matmul (gated) +",
         "activate",
@@ -133,8 +118,30 @@ fn fusion_and_dropped_tokens_change_no_bit_in_any_arrangement() {
         "combine +",
         "conv +",
         "scan +",
+        "layernorm +",
+        "gelu +",
         "expert matmul (gated)",
-    ] {
-        assert!(calls.iter().any(|made| made == call), "no program has the call `{call}`");
+    ];
+    let mut adds_to_heads = false;
+    // Some fusions are rare, so it goes on past the hundredth program until it has met them all.
+    for seed in 0..1000 {
+        if seed >= 100 && unseen.is_empty() {
+            break;
+        }
+        let (program, kernels) = (Shuffler::program(seed), sets[seed as usize % sets.len()]);
+        let [mut unfused, mut fused] =
+            [Fusion::Off, Fusion::On].map(|fusion| trial(&program, kernels, fusion).device);
+        let expected = results(&mut unfused, &program, true);
+        for (how, device) in [("unfused", &mut unfused), ("fused", &mut fused)] {
+            assert!(
+                results(device, &program, false) == expected,
+                "seed {seed}, {how}, {kernels:?}:\n{program}"
+            );
+        }
+        let calls = listing(&Plan::new(&program, Fusion::On));
+        unseen.retain(|wanted| !calls.iter().any(|call| call == wanted));
+        adds_to_heads |= calls.iter().any(|call| call.starts_with("head matmul") && call.ends_with('+'));
     }
+    assert!(adds_to_heads);
+    assert!(unseen.is_empty(), "no program has the calls {unseen:?}");
 }
