@@ -81,7 +81,8 @@ def compare_crowds(model: str, rounds: int) -> None:
             # This brings every adapter into its slot.
             crowd(run, names, 8, 2)
             for prompt, output in ((128, 128), (8, 128)):
-                base, mixed = [], []
+                base: list[float] = []
+                mixed: list[float] = []
                 for turn in range(rounds):
                     # Each side goes first in every other round, so that a drift favours neither.
                     for rates, served in ((base, [model]), (mixed, names))[:: (-1) ** turn]:
