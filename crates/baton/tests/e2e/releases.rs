@@ -119,6 +119,9 @@ async fn ask_everything(router: &Server, model: &str) -> Answers {
         let embed = EmbedRequest { inputs, mean_pooling: true, ..EmbedRequest::default() };
         answers.embeddings = client.embed(embed).await.unwrap().into_inner();
     }
+    // The last release does not name the revision in these replies.
+    answers.scores.iter_mut().for_each(|score| score.revision.clear());
+    answers.embeddings.revision.clear();
     answers
 }
 
