@@ -7,6 +7,7 @@ use baton_fixtures::{
 };
 use baton_model::{Checkpoint, ModelOptions};
 
+use crate::cuda::emulator;
 use crate::equivalence::Plain;
 use crate::link::Link;
 use crate::process::{Server, run, tiny, worker_command};
@@ -124,6 +125,23 @@ async fn it_holds_for_embeddings_and_scores_however_their_inputs_are_packed() {
             assert_eq!(plain.run_whole(&mut link).await, Ok(()), "{model} {flags:?}");
             assert_eq!(link.load.cached_pages == 0, link.hello.card.is_encoder, "{model}");
         }
+    }
+}
+
+#[tokio::test]
+async fn it_holds_on_the_cuda_emulator() {
+    let environment = emulator::environment(&emulator::LIBRARIES, &[]);
+    let orders = [["wide.png", "tall.png"], ["wide.png", "wide.png"]];
+    let with_images = orders.map(|files| conversation("gemma3-images", files, generate(2, 4)));
+    for (model, jobs) in [("gemma3-images", with_images.to_vec()), ("bert", inputs("bert"))] {
+        let workers = |flags: &[&str]| {
+            let mut command = worker_command(&tiny(model), flags);
+            command.arg("--device=cuda").envs(environment.clone());
+            command
+        };
+        let plain = Plain::of_jobs(&workers, jobs).await;
+        let worker = Server::start(&mut workers(&["--kv-tokens=2048", "--prefill-tokens=29"])).await;
+        assert_eq!(plain.run_whole(&mut Link::dial(&worker).await).await, Ok(()), "{model}");
     }
 }
 
