@@ -12,7 +12,7 @@ use baton_model::{Adapter, Checkpoint, ModelExecutor};
 use baton_quant::KvEncoding;
 
 use crate::quantized::reordered;
-use crate::{kit, on_emulator, options, start, try_on_emulator};
+use crate::{assert_steady_after, kit, on_emulator, options, start, try_on_emulator};
 
 const SLOT: AdapterSlot = AdapterSlot(0);
 
@@ -130,7 +130,7 @@ fn a_queued_step_keeps_the_adapter_whose_slot_is_being_filled() {
 #[test]
 fn any_mix_of_adapters_replays_a_graph_and_filling_a_slot_neither_allocates_nor_waits_for_a_stream() {
     // The self-check launches two graphs, so the emulator turns strict only if each of four steps launches one.
-    let output = try_on_emulator(&[("STEADY_AFTER", "6")], || {
+    assert_steady_after("6", || {
         let (mut executor, [large, small]) = start_with_slots(2, options(1, true));
         let (first, second) = (Some(AdapterSlot(0)), Some(AdapterSlot(1)));
         let run = |executor: &mut ModelExecutor, adapters: &[Option<AdapterSlot>]| {
@@ -148,15 +148,8 @@ fn any_mix_of_adapters_replays_a_graph_and_filling_a_slot_neither_allocates_nor_
         }
         executor.load_adapter_now(AdapterSlot(1), large).unwrap();
         run(&mut executor, &[first, second]);
-        println!("all steps ran");
-        // This does wait, and so shows that the emulator was watching.
-        executor.read_logits(0, &mut Vec::new()).unwrap();
+        executor
     });
-    let output = output.unwrap_err();
-    assert!(
-        output.contains("all steps ran") && output.contains("a steady step allocates or waits"),
-        "{output}"
-    );
 }
 
 #[test]

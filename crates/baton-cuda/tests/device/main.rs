@@ -66,6 +66,21 @@ fn options(ranks: usize, graphs: bool) -> Options {
     Options { ranks, graphs, ..Options::default() }
 }
 
+/// Once so many `graphs` have been launched, `steps` must neither allocate nor wait for the card.
+fn assert_steady_after(graphs: &str, steps: impl FnOnce() -> ModelExecutor) {
+    let output = try_on_emulator(&[("STEADY_AFTER", graphs)], || {
+        let mut executor = steps();
+        println!("all steps ran");
+        // This does wait, and so shows that the emulator was watching.
+        executor.read_logits(0, &mut Vec::new()).unwrap();
+    });
+    let output = output.unwrap_err();
+    assert!(
+        output.contains("all steps ran") && output.contains("a steady step allocates or waits"),
+        "{output}"
+    );
+}
+
 fn start(
     options: Options,
     checkpoint: &Checkpoint,
@@ -87,21 +102,14 @@ fn kit(options: Options) -> Conformance<'static> {
 #[test]
 fn decode_replays_graphs_and_neither_allocates_nor_waits_for_the_card() {
     // The self-check launches one graph, so the emulator turns strict at the first decode.
-    let output = try_on_emulator(&[("STEADY_AFTER", "2")], || {
+    assert_steady_after("2", || {
         let workload = Workload { prompts: vec![40, 3, 270], steps: 6 };
         let checkpoint = random_checkpoint(&[]).unwrap();
         let (_, mut executor) =
             start(Options::default(), &checkpoint, workload.kv_tokens(checkpoint.program())).unwrap();
         workload.measure(&mut executor).unwrap();
-        println!("all steps ran");
-        // This does wait, and so shows that the emulator was watching.
-        executor.read_logits(0, &mut Vec::new()).unwrap();
+        executor
     });
-    let output = output.unwrap_err();
-    assert!(
-        output.contains("all steps ran") && output.contains("a steady step allocates or waits"),
-        "{output}"
-    );
 }
 
 #[test]
