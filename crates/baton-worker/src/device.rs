@@ -137,6 +137,11 @@ pub(crate) fn own_memory(config: &WorkerConfig) -> Option<usize> {
     Some(usable_memory()? as usize / config.share.count.get())
 }
 
+/// One of so many equal `parts` of [`own_memory`]. Where that is unknown, it is too large to limit anything.
+pub(crate) fn memory_share(config: &WorkerConfig, parts: usize) -> usize {
+    own_memory(config).unwrap_or(usize::MAX) / parts
+}
+
 /// The machine's memory, or the lowest limit of this process's cgroup and its ancestors. It is the total
 /// rather than what is free now, so that a restarted worker gets the pool that it had.
 fn usable_memory() -> Option<u64> {

@@ -39,7 +39,7 @@ struct Budget {
 
 impl ImageDecoder {
     pub(crate) fn new(config: &WorkerConfig, memory: &CallerMemory) -> Self {
-        let most_bytes = device::own_memory(config).unwrap_or(usize::MAX) / MOST_MEMORY_SHARE;
+        let most_bytes = device::memory_share(config, MOST_MEMORY_SHARE);
         let permits = permits_for(memory.decoding_bytes()).max(1);
         let budget = Budget { free: Semaphore::new(permits as usize), permits, most_bytes };
         Self { pool: Pool::new("images", width(2, 2)), budget: Arc::new(budget) }

@@ -69,7 +69,7 @@ fn device_bytes(config: &WorkerConfig, program: &Program) -> usize {
     let activations =
         program.context * (WIDEST_ROWS * widest + HIDDEN_ROWS * program.hidden) * size_of::<f32>();
     let pool = program.cache.pool_pages(program.context) * program.cache.page_bytes;
-    let most_workspace = device::own_memory(config).unwrap_or(usize::MAX) / MOST_WORKSPACE_SHARE;
+    let most_workspace = device::memory_share(config, MOST_WORKSPACE_SHARE);
     program.weight_bytes() + (activations + pool).min(most_workspace)
 }
 

@@ -23,7 +23,7 @@ const MOST_DEFAULT_CACHE_BYTES: usize = 2 << 30;
 const STUCK_MARGIN: u32 = 2;
 
 fn cache_bytes(config: &WorkerConfig) -> usize {
-    let share = || device::own_memory(config).unwrap_or(usize::MAX) / DEFAULT_CACHE_SHARE;
+    let share = || device::memory_share(config, DEFAULT_CACHE_SHARE);
     let chosen = config.image_cache_mib.map(|mib| mib.saturating_mul(1 << 20));
     chosen.unwrap_or_else(|| share().min(MOST_DEFAULT_CACHE_BYTES))
 }
