@@ -23,7 +23,7 @@ macro_rules! built_in {
 const SMALL_SHAPES: [BuiltIn; 4] =
     [built_in!("small"), built_in!("small-delta"), built_in!("small-mamba"), built_in!("small-latent")];
 
-/// An encoder of text, and two models with an encoder of images whose heads need filling up.
+/// An encoder of text, and two models with an encoder of images whose heads are padded to a multiple of 16.
 const ENCODER_SHAPES: [BuiltIn; 3] =
     [built_in!("small-bert"), built_in!("small-gemma3"), built_in!("small-qwen3-vl")];
 /// A shape with a tower takes images only if it has this file. Qwen's tiles then have up to 16 tokens.

@@ -20,7 +20,10 @@ pub(super) fn check_bits(device: Device, layers: &Checkpoint, log: &mut Log<'_>)
         let found = features(device, &encoder)?;
         let expected = features(Device::Cpu(KernelSet::Portable), &encoder)?;
         let error = require_close(&found, &expected, encoder.feature_width())?;
-        Ok(format!("the bits of one go, and within {:.2}% of the CPU's portable kernels", 100.0 * error))
+        Ok(format!(
+            "the same bits whole and in slices, and within {:.2}% of the CPU's portable kernels",
+            100.0 * error
+        ))
     });
     Some(())
 }
