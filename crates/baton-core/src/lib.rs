@@ -21,6 +21,7 @@ mod role;
 mod rules;
 mod sampling;
 mod step_cost;
+mod text;
 mod tier;
 mod window;
 
@@ -47,5 +48,6 @@ pub use role::Role;
 pub use rules::{MaskTask, Rules};
 pub use sampling::{Dry, Filters, Sampling};
 pub use step_cost::{AttentionCost, AttentionWork, OtherExperts, StepCost, StepShape};
+pub use text::{decode_text, read_text, without_bom};
 pub use tier::{CopyRates, Tier, TierPages};
 pub use window::Window;
