@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-/// Names an adapter by all that decides its results: its layers, scales and weights.
+/// A digest of everything that decides an adapter's results: its layers, scales and weights.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct AdapterDigest(pub [u8; 16]);
 
@@ -31,7 +31,7 @@ impl FromStr for AdapterDigest {
 /// All that a worker needs to get an adapter that it lacks.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct AdapterSpec {
-    /// What the source must turn out to hold.
+    /// The digest that the files at `source` must have.
     pub digest: AdapterDigest,
     /// An absolute path to a folder, or a hub id with its commit as `OWNER/NAME@COMMIT`.
     pub source: String,
@@ -47,9 +47,10 @@ pub struct AdapterSpec {
 pub struct AdapterEntry {
     /// What callers put in `model`.
     pub name: String,
-    /// When a router made the entry, in microseconds of Unix time, and above that of the entry which it replaced.
-    /// It is 0 for an adapter from a worker's own settings. Routers do not pass those on, so that an adapter which is
-    /// taken out of the settings goes with the last worker that has it.
+    /// When a router made the entry, in microseconds of Unix time. A newer entry always has a greater stamp.
+    ///
+    /// The stamp is 0 for an adapter from a worker's own settings. Routers do not pass such entries on, so an adapter
+    /// that is taken out of the settings disappears with the last worker that has it.
     pub stamp: u64,
     /// `None` once the name has been removed.
     pub adapter: Option<AdapterSpec>,
@@ -62,7 +63,7 @@ impl AdapterEntry {
     }
 }
 
-/// How near an adapter is to a worker's steps.
+/// Where a worker holds an adapter's weights, from the slowest place to the fastest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Residence {
     /// The worker would have to read it from its source.

@@ -29,7 +29,7 @@ impl CacheKind {
         }
     }
 
-    /// The pages of one state, or 0 for a group of KV.
+    /// The number of pages that one recurrent state fills, or 0 for a KV group.
     pub fn state_pages(self) -> usize {
         if let Self::State { pages } = self { pages } else { 0 }
     }

@@ -24,16 +24,16 @@ pub struct ModelCard {
     pub vocab_size: u32,
     /// The tokens that end a turn, from the configs and the tokenizer, in rising order.
     pub eos: Vec<TokenId>,
-    /// What applies where a request is silent.
+    /// The values of the settings that a request leaves out.
     pub defaults: ModelDefaults,
     /// How the model marks reasoning and tool calls.
     pub format: OutputFormat,
     /// Set for a block-diffusion model.
     pub diffusion: Option<BlockDiffusion>,
-    /// What it can be asked for.
+    /// Which calls the model answers.
     pub kind: ModelKind,
-    /// Whether it is an encoder, whose every token sees the whole input. An input is then computed in one row of one
-    /// step, and none of it is cached.
+    /// Whether the model is a text encoder, in which every token sees the whole input. Such an input is computed in
+    /// one row of one step, and is never cached.
     pub is_encoder: bool,
     /// Set if it was trained to embed text. Its inputs then get all of the tokenizer's special tokens.
     pub embedding: Option<EmbeddingCard>,
@@ -41,7 +41,7 @@ pub struct ModelCard {
     pub images: Option<ImageCard>,
 }
 
-/// What a model can be asked for.
+/// Which calls a model answers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ModelKind {
     /// It has an output head, so it generates and scores. It embeds too.
@@ -54,7 +54,7 @@ pub enum ModelKind {
 }
 
 impl ModelCard {
-    /// Refuses `task`, which is named as callers know it, unless the model is of one of the `kinds`.
+    /// Fails unless the model is of one of the `kinds`. `task` is the call's name, for the error message.
     pub fn require_kind(&self, task: &str, kinds: &[ModelKind]) -> Result<()> {
         let (what, own_task) = match self.kind {
             kind if kinds.contains(&kind) => return Ok(()),
@@ -68,7 +68,7 @@ impl ModelCard {
         )))
     }
 
-    /// How it takes images, or the error for a request that has some.
+    /// The model's [`ImageCard`], or the error for a request that sends an image to a model without one.
     pub fn require_images(&self) -> Result<&ImageCard> {
         let refusal =
             || Error::invalid(format!("the request has an image, but {} takes only text", self.name));

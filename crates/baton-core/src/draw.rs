@@ -35,7 +35,7 @@ impl LogitEdit {
     }
 }
 
-/// All that a sequence's history does to its next logits.
+/// Everything that a sequence's earlier tokens do to its next logits.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LogitEdits {
     /// At most one for each token, in any order.
@@ -43,7 +43,7 @@ pub struct LogitEdits {
     /// Empty to allow every token. Otherwise bit `id % 32` of word `id / 32` allows that token, and
     /// tokens past the last word are masked.
     pub allowed: Vec<u32>,
-    /// Masks this id and all above it, which the tokenizer does not have.
+    /// Masks this id and all greater ones. A model may have more logits than its tokenizer has tokens.
     pub first_masked: Option<TokenId>,
 }
 
@@ -70,9 +70,11 @@ pub struct Draw {
     pub noise: NoiseKey,
     /// Reports the token's log-prob, and this many of the likeliest tokens of the raw logits.
     pub logprobs: Option<u32>,
-    /// Makes those the log-probs of the distribution that the token is drawn from: after the edits, the temperature
-    /// and the filters, or after the edits alone when greedy. The likeliest tokens then leave out any that cannot be
-    /// drawn, and such a `given` token has minus infinity. It never goes with `greedy_above`.
+    /// Reports log-probs of the distribution that the token is drawn from, instead of the raw logits. That is the
+    /// distribution after the edits, the temperature and the filters, or after the edits alone when greedy.
+    ///
+    /// Tokens that cannot be drawn are then left out of the likeliest ones, and have minus infinity as a `given`
+    /// token. This is never set together with `greedy_above`.
     pub processed_logprobs: bool,
     /// Takes this token instead of drawing one, to learn its log-prob.
     pub given: Option<TokenId>,
@@ -99,7 +101,7 @@ impl Default for Draw {
 }
 
 impl Draw {
-    /// Returns to the default, keeping the buffers.
+    /// Sets every field to its default, but keeps the allocations.
     pub fn reset(&mut self) {
         let LogitEdits { mut sparse, mut allowed, .. } = std::mem::take(&mut self.edits);
         sparse.clear();
@@ -107,7 +109,7 @@ impl Draw {
         *self = Self { edits: LogitEdits { sparse, allowed, first_masked: None }, ..Self::default() };
     }
 
-    /// Becomes a copy of `other`, keeping the buffers.
+    /// Copies `other` into the existing allocations.
     pub fn copy_from(&mut self, other: &Self) {
         let mut edits = std::mem::take(&mut self.edits);
         edits.sparse.clone_from(&other.edits.sparse);
@@ -135,7 +137,7 @@ pub struct Drawn {
     pub logprob: Option<f32>,
     /// The likeliest tokens, likeliest first, with ties by rising id.
     pub top: Vec<TokenLogprob>,
-    /// If the draw asked for it.
+    /// Set if [`Draw::certainty`] asked for it.
     pub certainty: Option<Certainty>,
 }
 

@@ -5,24 +5,24 @@ use crate::{Error, Reason, Result};
 /// How hidden states become one vector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pooling {
-    /// The last position's.
+    /// The hidden state of the last position.
     Last,
     /// The mean over all positions.
     Mean,
-    /// The first position's, which is the class token of an encoder.
+    /// The hidden state of the first position, which is an encoder's class token.
     First,
 }
 
 /// How a model that was trained to embed text is meant to be used.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EmbeddingCard {
-    /// What applies unless a request asks for the mean.
+    /// The pooling to use unless a request asks for the mean.
     pub pooling: Pooling,
     /// Whether its vectors have unit length.
     pub normalizes: bool,
     /// The most tokens of an input, special ones included.
     pub max_tokens: u32,
-    /// Goes before every text. Mostly empty.
+    /// Text to put before every input. Empty for most models.
     pub prefix: String,
     /// Whether texts are put in lower case before they are tokenized.
     pub lowercases: bool,
@@ -43,13 +43,13 @@ pub enum PooledHead {
 /// A cross-encoder's head: a square layer, tanh, and a layer with one output.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Classifier {
-    /// Row after row.
+    /// The weights of the square layer, row after row.
     pub dense: Vec<f32>,
-    /// One for each row.
+    /// The bias of the square layer.
     pub dense_bias: Vec<f32>,
-    /// The second layer's one row.
+    /// The weights of the output layer.
     pub output: Vec<f32>,
-    /// Its bias.
+    /// The bias of the output layer.
     pub output_bias: f32,
     /// Whether the score is the sigmoid of the result.
     pub has_sigmoid: bool,
@@ -75,7 +75,7 @@ impl PooledHead {
 }
 
 impl Classifier {
-    /// `libm` gives the same bits on every host.
+    /// Runs both layers. It uses `libm`, which gives the same bits on every host.
     fn score(&self, state: &[f32]) -> f32 {
         let rows = self.dense.chunks(state.len()).zip(&self.dense_bias);
         let hidden: Vec<f32> = rows.map(|(row, bias)| libm::tanhf(dot(row, state) + bias)).collect();
@@ -84,7 +84,8 @@ impl Classifier {
     }
 }
 
-/// Every width is a multiple of 16. Sixteen running sums fix the order of addition, and still fit vector registers.
+/// The dot product of two vectors whose length is a multiple of 16. Sixteen running sums fix the order of addition,
+/// and still let the compiler use vector registers.
 fn dot(row: &[f32], vector: &[f32]) -> f32 {
     let mut sums = [0.0; 16];
     for (weights, values) in row.as_chunks::<16>().0.iter().zip(vector.as_chunks::<16>().0) {

@@ -13,7 +13,7 @@ pub struct Error {
     pub reason: Reason,
     /// What was wrong, with its value, and what to do.
     pub message: String,
-    /// When a retry is worth making.
+    /// How long the caller should wait before a retry.
     pub retry_after: Option<Duration>,
 }
 
@@ -34,10 +34,10 @@ impl Error {
         Self { retry_after: Some(wait), ..self }
     }
 
-    /// When a caller should retry. A quota or a full queue always gives a time.
+    /// How long the caller should wait before a retry. Errors for a quota or a full queue always give a time.
     pub fn retry_advice(&self) -> Option<Duration> {
-        let is_passing = matches!(self.reason, Reason::Quota | Reason::Overloaded);
-        self.retry_after.or(is_passing.then_some(Duration::from_secs(1)))
+        let is_temporary = matches!(self.reason, Reason::Quota | Reason::Overloaded);
+        self.retry_after.or(is_temporary.then_some(Duration::from_secs(1)))
     }
 }
 

@@ -1,12 +1,15 @@
 //! What a caller asks of a generation.
 
-use crate::error::require;
-use crate::{Diffusion, Error, MAX_CHOICES, ModelCard, OutputFormat, Result, Sampling, TokenId, ToolFormat};
+use crate::{Diffusion, OutputFormat, Sampling, TokenId, ToolFormat};
 
-/// The source of a generation's grammar. llguidance bounds its own work by fuel, but only once it has parsed that.
+/// The most choices of one request.
+pub const MAX_CHOICES: u32 = 128;
+
+/// The largest grammar source that a request may have. llguidance limits its own work only after it has parsed the
+/// source.
 pub const MAX_GRAMMAR_BYTES: usize = 256 << 10;
 
-/// With the prompt and the tokens so far, this decides every token and every ending.
+/// The settings of a generation. Together with the prompt, they decide every token and every ending.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Generation {
     /// One entry for each choice: the output tokens that it starts from, empty at first.
@@ -18,7 +21,7 @@ pub struct Generation {
     pub stopping: Stopping,
     /// Reports each token's log-prob, with this many of the likeliest alternatives.
     pub logprobs: Option<u32>,
-    /// Whether those are [processed log-probs](crate::Draw::processed_logprobs).
+    /// Whether the reported log-probs are [processed log-probs](crate::Draw::processed_logprobs).
     pub processed_logprobs: bool,
     /// A grammar for the text.
     pub constraint: Option<Constraint>,
@@ -68,15 +71,17 @@ pub enum Constraint {
 /// The tools of a request, and whether one must be called.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct ToolUse {
-    /// At least one.
+    /// The tools that the model may call; never empty.
     pub tools: Vec<Tool>,
     /// Whether one must be called.
     pub choice: ToolChoice,
     /// Ends the turn after the first call.
     pub single_call: bool,
-    /// Whether a grammar also holds the calls that the model chooses to make. One always holds a required call.
+    /// Whether a grammar also constrains the calls that the model chooses to make. A required call is always
+    /// constrained.
     pub strict: bool,
-    /// Whether Baton described the tools in the prompt, as the chat template does not. It asks for Hermes calls.
+    /// Whether Baton described the tools in the prompt itself, because the chat template does not. The description
+    /// asks for calls in the Hermes format.
     pub described: bool,
 }
 
@@ -107,7 +112,7 @@ impl Generation {
         (0..).zip(&self.choices).filter_map(|(index, given)| Some((index, given.as_deref()?)))
     }
 
-    /// Whether the output follows a grammar: a constraint, or that of its calls.
+    /// Whether the output must follow a grammar, from a constraint or from its tools.
     pub fn has_grammar(&self) -> bool {
         self.constraint.is_some() || self.tools.as_ref().is_some_and(ToolUse::has_grammar)
     }
@@ -118,7 +123,7 @@ impl Generation {
         if is_described { OutputFormat { tools: ToolFormat::Hermes, ..model } } else { model }
     }
 
-    /// About how much memory it takes.
+    /// An estimate of the heap memory that the settings take.
     pub fn bytes(&self) -> usize {
         let Self { sampling, stopping, .. } = self;
         let breakers = sampling.dry.iter().flat_map(|dry| &dry.sequence_breakers);
@@ -138,49 +143,6 @@ impl Generation {
             tools.map(|tool| size_of::<Tool>() + tool.name.len() + tool.parameters.len()).sum();
         tools + self.constraint.as_ref().map_or(0, |constraint| constraint.source().len())
     }
-
-    pub(crate) fn check(&self, card: &ModelCard) -> Result<()> {
-        let choices = self.choices.len();
-        require!(
-            (1..=MAX_CHOICES as usize).contains(&choices),
-            "n or best_of is {choices}; it must be from 1 to {MAX_CHOICES}"
-        );
-        for (_, given) in self.running_choices() {
-            card.check_tokens("resume", given.iter().copied())?;
-        }
-        self.sampling.check(card)?;
-        if self.processed_logprobs {
-            require!(
-                !self.sampling.adaptive,
-                "processed_logprobs does not go with adaptive sampling, which may take a token without drawing it"
-            );
-            require!(
-                card.diffusion.is_none(),
-                "processed_logprobs does not apply to a block-diffusion model, which keeps only its surest draws"
-            );
-        }
-        self.stopping.check(card)?;
-        let ends_at_will = |tools: &ToolUse| tools.single_call && tools.choice == ToolChoice::Auto;
-        require!(
-            self.stopping.min_tokens == 0 || !self.tools.as_ref().is_some_and(ends_at_will),
-            "min_tokens cannot hold with chat.single_tool_call, which ends the turn at the first call; unset one"
-        );
-        require!(
-            self.sampling.allowed_tokens.is_empty() || !self.has_grammar(),
-            "allowed_token_ids cannot hold with a grammar, which a required or strict tool also has; leave one out"
-        );
-        match (&self.diffusion, card.diffusion) {
-            (Some(diffusion), Some(model)) => diffusion.check(self, model)?,
-            (None, None) => {}
-            _ => {
-                return Err(Error::invalid(
-                    "diffusion must be set for a block-diffusion model, and for no other",
-                ));
-            }
-        }
-        self.constraint.as_ref().map_or(Ok(()), Constraint::check)?;
-        self.tools.as_ref().map_or(Ok(()), ToolUse::check)
-    }
 }
 
 impl Constraint {
@@ -193,19 +155,10 @@ impl Constraint {
         }
     }
 
-    fn source(&self) -> &str {
+    pub(crate) fn source(&self) -> &str {
         let (Self::JsonSchema(source) | Self::Regex(source) | Self::Lark(source)) = self;
         source
     }
-
-    fn check(&self) -> Result<()> {
-        check_grammar_size(self.field(), self.source().len())
-    }
-}
-
-fn check_grammar_size(field: &str, bytes: usize) -> Result<()> {
-    require!(bytes <= MAX_GRAMMAR_BYTES, "{field} has {bytes} bytes; the limit is {MAX_GRAMMAR_BYTES}");
-    Ok(())
 }
 
 impl Stopping {
@@ -214,52 +167,20 @@ impl Stopping {
         let by_count = self.max_tokens.map_or(usize::MAX, |count| prompt_tokens + count as usize);
         by_count.min(self.context_limit as usize)
     }
-
-    fn check(&self, card: &ModelCard) -> Result<()> {
-        let Self { min_tokens, context_limit, .. } = *self;
-        if let Some(max_tokens) = self.max_tokens {
-            require!(max_tokens > 0, "max_tokens is 0; it must be at least 1");
-            require!(
-                min_tokens <= max_tokens,
-                "min_tokens is {min_tokens}; it must be at most max_tokens, which is {max_tokens}"
-            );
-        }
-        require!(
-            context_limit <= card.context_length,
-            "the context limit is {context_limit}; the model's context is {}",
-            card.context_length
-        );
-        require!(!self.strings.iter().any(String::is_empty), "stop holds an empty string; leave it out");
-        card.check_tokens("stop_token_ids", self.tokens.iter().copied())
-    }
 }
 
 impl ToolUse {
-    /// Whether a grammar holds its calls.
+    /// Whether a grammar constrains the calls.
     pub fn has_grammar(&self) -> bool {
         self.strict || self.choice != ToolChoice::Auto
     }
 
-    /// The tools that the grammar of its calls allows. There are none if it has no grammar.
+    /// The tools that the grammar allows a call to. Empty if no grammar constrains the calls.
     pub fn in_grammar(&self) -> impl Iterator<Item = &Tool> {
         self.tools.iter().filter(|tool| match &self.choice {
             ToolChoice::Auto => self.strict,
             ToolChoice::Required => true,
             ToolChoice::Named(name) => *name == tool.name,
         })
-    }
-
-    fn check(&self) -> Result<()> {
-        require!(!self.tools.is_empty(), "chat.tools is empty, so there is no tool to call");
-        let mut names = std::collections::HashSet::new();
-        for Tool { name, .. } in &self.tools {
-            require!(!name.is_empty(), "chat.tools holds a tool with no name");
-            require!(names.insert(name), "chat.tools holds two tools named {name:?}");
-        }
-        if let ToolChoice::Named(name) = &self.choice {
-            require!(names.contains(name), "chat.tool_name is {name:?}; it must be one of chat.tools");
-        }
-        let bytes = self.in_grammar().map(|tool| tool.parameters.len()).sum();
-        check_grammar_size("chat.tools[].parameters, where they are enforced,", bytes)
     }
 }

@@ -36,7 +36,7 @@ id! {
     PageId(u32)
 }
 id! {
-    /// A cell on the device that holds a sequence's newest token between two steps.
+    /// A running sequence's place on the device, where its newest token stays between two steps.
     SlotId(u32)
 }
 id! {

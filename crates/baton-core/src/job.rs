@@ -8,12 +8,10 @@ use crate::{
     Pooling, Reason, Result, TokenId,
 };
 
-/// The most choices of one request.
-pub const MAX_CHOICES: u32 = 128;
 /// The most alternatives reported at one token.
 pub const MAX_TOP_LOGPROBS: u32 = 20;
 
-/// A class of urgency. A greater one goes first.
+/// A priority class. Greater classes are served first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Priority {
     /// Work that nobody waits for.
@@ -26,7 +24,7 @@ pub enum Priority {
 }
 
 impl Priority {
-    /// Every class, lowest first; `class as usize` is its place here.
+    /// Every class, lowest first. `class as usize` is its index here.
     pub const ALL: [Self; 3] = [Self::Batch, Self::Standard, Self::Interactive];
 }
 
@@ -41,7 +39,8 @@ pub enum Task {
     Embed(Pooling),
     /// A cross-encoder's score for the query and the document that the prompt joins.
     Rerank {
-        /// The position from which tokens have the second token type. The prompt's length if none has.
+        /// The first position that has the second token type, which marks the document. If no token has that type,
+        /// this is the prompt's length.
         second_segment: u32,
     },
 }
@@ -49,14 +48,14 @@ pub enum Task {
 /// What to report at the positions of a prompt.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Scoring {
-    /// Nothing before this is reported. Positions run from 1 to the prompt's length.
+    /// The first position to report. Positions run from 1 to the prompt's length.
     pub first_position: u32,
     /// How many of the likeliest tokens to report.
     pub top_logprobs: u32,
     /// Whether to report every logit.
     pub raw_logits: bool,
-    /// Set for [processed log-probs](crate::Draw::processed_logprobs): those that a generation with only these
-    /// sampling settings reports, bit for bit.
+    /// If set, the job reports [processed log-probs](crate::Draw::processed_logprobs): the same bits that a
+    /// generation reports when these are its only sampling settings.
     pub processed: Option<Filters>,
 }
 
@@ -67,17 +66,17 @@ pub struct JobSpec {
     pub prompt: Vec<TokenId>,
     /// The images that its placeholder tokens stand for, in their order.
     pub media: Vec<Media>,
-    /// Jobs share pages only if they share this. See [`Job::page_namer`].
+    /// The hash of the tenant and the cache salt. Jobs share pages only if they have the same root.
     pub cache_root: PageHash,
     /// The adapter to compute with, if not the base model alone.
     pub adapter: Option<AdapterSpec>,
-    /// How urgent it is.
+    /// The priority class.
     pub priority: Priority,
     /// What to compute.
     pub task: Task,
 }
 
-/// A [`JobSpec`] that its model can run. Everything past the edge trusts it.
+/// A [`JobSpec`] that has been checked against its model. Code that takes a `Job` need not check it again.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Job {
     spec: JobSpec,
@@ -91,7 +90,7 @@ impl Job {
         let length = spec.prompt.len();
         require!(length > 0, "the prompt is empty; it needs at least one token");
         card.check_tokens("the prompt", spec.prompt.iter().copied())?;
-        crate::media::check(&spec.media, &spec.prompt, card)?;
+        crate::validate::check_media(&spec.media, &spec.prompt, card)?;
         match spec.task {
             Task::Generate(_) => card.require_kind("Generate", &[ModelKind::Generator])?,
             Task::Score(_) => card.require_kind("Score", &[ModelKind::Generator])?,
@@ -152,12 +151,13 @@ impl Job {
         }
     }
 
-    /// See [`ModelCard::is_encoder`]. No other job can use its pages.
+    /// Whether the model is a [text encoder](ModelCard::is_encoder). The pages of such a job are never shared.
     pub fn is_for_encoder(&self) -> bool {
         self.is_for_encoder
     }
 
-    /// Names the pages of its sequences. An adapter or a block length changes every key and value, so they count.
+    /// The hasher for this job's pages. The adapter and the block length go into the hashes, because each changes
+    /// every key and value.
     pub fn page_namer(&self) -> PageNamer {
         let mut root = self.cache_root;
         if let Some(adapter) = &self.adapter {
@@ -175,7 +175,7 @@ impl Job {
         generation.diffusion.as_ref()
     }
 
-    /// Gives up the fields, to be changed and checked again.
+    /// Returns the fields, so that they can be changed and checked again.
     pub fn into_spec(self) -> JobSpec {
         self.spec
     }

@@ -1,4 +1,4 @@
-//! The words that every Baton crate shares: ids, page hashes, the validated job, and errors.
+//! The types that every Baton crate shares: ids, page hashes, the validated job, and errors.
 
 mod adapter;
 mod cache;
@@ -23,6 +23,7 @@ mod sampling;
 mod step_cost;
 mod text;
 mod tier;
+mod validate;
 mod window;
 
 pub use adapter::{AdapterDigest, AdapterEntry, AdapterSpec, Residence};
@@ -33,9 +34,11 @@ pub use draw::{Certainty, Draw, Drawn, LogitEdit, LogitEdits, TokenLogprob};
 pub use embedding::{Classifier, EmbeddingCard, PooledHead, Pooling};
 pub use ending::Ending;
 pub use error::{Error, Reason, Result};
-pub use generation::{Constraint, Generation, MAX_GRAMMAR_BYTES, Stopping, Tool, ToolChoice, ToolUse};
+pub use generation::{
+    Constraint, Generation, MAX_CHOICES, MAX_GRAMMAR_BYTES, Stopping, Tool, ToolChoice, ToolUse,
+};
 pub use ids::{AdapterSlot, PageId, SequenceId, SlotId, TokenId};
-pub use job::{Job, JobSpec, MAX_CHOICES, MAX_TOP_LOGPROBS, Priority, Scoring, Task};
+pub use job::{Job, JobSpec, MAX_TOP_LOGPROBS, Priority, Scoring, Task};
 pub use load::{Backlog, Capacity, Load};
 pub use media::{
     EncoderCost, ImageCard, ImageFamily, Media, MediaDigest, MediaKind, MediaSpan, Tile, grid_position,

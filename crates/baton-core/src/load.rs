@@ -16,8 +16,8 @@ pub struct Capacity {
 }
 
 impl Capacity {
-    /// The positions on all pages together. A token takes one in each cache group, so for the length that fits,
-    /// see [`Paging::longest_sequence`](crate::Paging::longest_sequence).
+    /// The number of positions on all pages together. A token takes one position in each cache group, so the longest
+    /// sequence that fits is shorter: see [`Paging::longest_sequence`](crate::Paging::longest_sequence).
     pub fn tokens(&self) -> usize {
         self.pages as usize * self.page_tokens as usize
     }
@@ -30,11 +30,11 @@ pub struct Backlog {
     pub running: u32,
     /// Sequences that wait for a slot, for pages, or for another to compute their prefix.
     pub waiting: u32,
-    /// Those of `waiting` that lack a slot or pages.
+    /// How many of the waiting sequences lack a slot or pages.
     pub blocked: u32,
-    /// The prefill that both kinds have left, in seconds.
+    /// The prefill that the running and waiting sequences still need, in seconds.
     pub prefill_seconds: f64,
-    /// The positions that the running sequences see in their widest cache groups, summed.
+    /// The sum of the running sequences' lengths, each cut to the widest attention window.
     pub context_tokens: u64,
 }
 
@@ -51,7 +51,7 @@ pub struct Load {
     pub preemptions: u64,
     /// The measured speed.
     pub cost: StepCost,
-    /// The seconds to which the engine fills a step when it has prompts to compute.
+    /// The time that the engine aims for in a step with prefill.
     pub step_seconds: f64,
     /// The pages that the lower tiers hold.
     pub tier_pages: TierPages,
@@ -62,11 +62,11 @@ pub struct Load {
 }
 
 impl Load {
-    /// The steps of prefill that a worker holds, so that it never waits for a router between them.
+    /// A worker takes on this many steps' worth of prefill, so that it never waits for a router between two steps.
     const QUEUED_STEPS: f64 = 2.0;
 
-    /// Whether the worker takes another start of this class. Lower classes do not count, since
-    /// the start would go ahead of them.
+    /// Whether the worker would accept another job of this class. Lower classes do not count, since the job would go
+    /// ahead of them.
     pub fn has_room(&self, priority: Priority) -> bool {
         let ahead = &self.classes[priority as usize..];
         ahead.iter().all(|class| class.blocked == 0)

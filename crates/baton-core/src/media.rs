@@ -4,8 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::error::require;
-use crate::{ModelCard, Result, TokenId};
+use crate::TokenId;
 
 /// What a [`Media`] item is, which decides its encoder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,12 +13,12 @@ pub enum MediaKind {
     Image,
 }
 
-/// Names a media item by its bytes.
+/// A digest of a media item's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct MediaDigest(pub [u8; 16]);
 
 impl MediaDigest {
-    /// That of a file.
+    /// Hashes a file.
     pub fn of(bytes: &[u8]) -> Self {
         let hash = blake3::Hasher::new_derive_key("baton media v1").update(bytes).finalize();
         Self(std::array::from_fn(|index| hash.as_bytes()[index]))
@@ -31,7 +30,7 @@ impl MediaDigest {
 pub struct Media {
     /// What it is.
     pub kind: MediaKind,
-    /// That of `bytes`.
+    /// The digest of `bytes`.
     pub digest: MediaDigest,
     /// The file, as the caller sent it.
     pub bytes: Arc<[u8]>,
@@ -45,14 +44,14 @@ impl fmt::Debug for Media {
     }
 }
 
-/// Consecutive placeholder tokens, which stand for a grid, row after row.
+/// The run of placeholder tokens in a prompt that stands for one [`Tile`]. The tokens form a grid, row after row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MediaSpan {
-    /// The position of the first.
+    /// The position of the first token in the prompt.
     pub start: u32,
     /// The grid's height, in tokens.
     pub rows: u32,
-    /// Its width.
+    /// The grid's width, in tokens.
     pub columns: u32,
 }
 
@@ -62,7 +61,7 @@ impl MediaSpan {
         self.rows as usize * self.columns as usize
     }
 
-    /// Their positions in the prompt.
+    /// The positions of its tokens in the prompt.
     pub fn positions(&self) -> Range<usize> {
         self.start as usize..self.start as usize + self.tokens()
     }
@@ -76,7 +75,8 @@ pub fn grid_position<'a>(spans: impl IntoIterator<Item = &'a MediaSpan>, positio
     let mut saved = 0;
     for span in spans.into_iter().take_while(|span| span.start as usize <= position) {
         if span.positions().contains(&position) {
-            let (first, index) = (span.start - saved, position as u32 - span.start);
+            let first = span.start - saved;
+            let index = position as u32 - span.start;
             return [first, first + index / span.columns, first + index % span.columns];
         }
         saved += span.tokens() as u32 - span.rows.max(span.columns);
@@ -87,9 +87,9 @@ pub fn grid_position<'a>(spans: impl IntoIterator<Item = &'a MediaSpan>, positio
 /// A part of an image, or all of it, at the size at which the encoder reads it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tile {
-    /// In pixels. A multiple of [`ImageCard::token_pixels`], as is the height.
+    /// The width in pixels, a multiple of [`ImageCard::token_pixels`].
     pub width: usize,
-    /// In pixels.
+    /// The height in pixels, a multiple of [`ImageCard::token_pixels`].
     pub height: usize,
     /// Red, green and blue for each pixel, row after row.
     pub pixels: Vec<u8>,
@@ -125,14 +125,14 @@ impl ImageFamily {
 /// How a model takes images. The rest is in its preprocessor's files, which are among its text files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ImageCard {
-    /// How it cuts them up.
+    /// How the model cuts an image into tiles.
     pub family: ImageFamily,
-    /// The placeholder.
+    /// The placeholder token, which fills each [`MediaSpan`].
     pub token: TokenId,
     /// The side of the square of pixels that becomes one token.
     pub token_pixels: u32,
-    /// The most tokens of one tile. Where tiles are squares of one size, all have this many. Otherwise a larger
-    /// image is scaled down to it.
+    /// The most tokens of one tile. If a family's tiles are squares of one size, each has exactly this many. In other
+    /// families, a larger image is scaled down to this many.
     pub tile_tokens: u32,
 }
 
@@ -141,37 +141,15 @@ pub struct ImageCard {
 pub struct EncoderCost {
     /// For each token of a tile.
     pub per_token: f64,
-    /// For each pair of them.
+    /// For each pair of tokens in a tile, in attention.
     pub per_pair: f64,
 }
 
 impl EncoderCost {
-    /// For one tile.
+    /// The seconds that a tile of this many tokens takes.
     pub fn of_tile(&self, tokens: usize) -> f64 {
         tokens as f64 * (self.per_token + tokens as f64 * self.per_pair)
     }
-}
-
-/// Checks that the spans of `media` follow one another, and lie on placeholders of `prompt`.
-pub(crate) fn check(media: &[Media], prompt: &[TokenId], card: &ModelCard) -> Result<()> {
-    let mut end = 0;
-    for item in media {
-        let MediaKind::Image = item.kind;
-        let images = card.require_images()?;
-        require!(!item.spans.is_empty(), "an image has no tokens in the prompt");
-        for span in &item.spans {
-            let tokens = prompt.get(span.positions()).filter(|_| span.start as usize >= end);
-            let are_placeholders =
-                tokens.is_some_and(|tokens| tokens.iter().all(|&token| token == images.token));
-            require!(
-                are_placeholders && (1..=images.tile_tokens as usize).contains(&span.tokens()),
-                "the prompt does not hold an image's placeholder tokens at position {}",
-                span.start
-            );
-            end = span.positions().end;
-        }
-    }
-    Ok(())
 }
 
 #[cfg(test)]

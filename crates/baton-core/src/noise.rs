@@ -29,10 +29,10 @@ impl NoiseKey {
         Self(mix(mix(seed, 0), (choice as u64) << 32 | position as u64))
     }
 
-    /// The key for this position in one denoising pass, counted from 0 within its block.
+    /// The key for the same position in one denoising pass. Passes count from 0 within their block.
     #[must_use]
     pub const fn in_pass(self, pass: u32) -> Self {
-        // Above every token id, whose hashes are the key's own noise.
+        // Bit 32 puts the index above every token id, so the new key differs from the old key's noise for any token.
         Self(mix(self.0, 1 << 32 | pass as u64))
     }
 

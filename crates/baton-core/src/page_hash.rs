@@ -1,18 +1,18 @@
-//! The names under which full KV pages are cached.
+//! The hashes under which full KV pages are cached.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use crate::{AdapterDigest, Media, MediaDigest, Tier, TokenId};
 
-/// Names a full page by its tokens and all that precede them.
+/// Identifies a full page by its tokens and all the tokens before them.
 ///
 /// It is 128 bits of BLAKE3, because a collision would serve one caller another's context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PageHash(pub [u8; 16]);
 
 impl PageHash {
-    /// The parent of a first page. Requests share pages only when they share this.
+    /// The hash that a sequence's first page chains from. Requests share pages only if they have the same root.
     pub fn root(tenant: &str, cache_salt: &str) -> Self {
         let mut hasher = blake3::Hasher::new_derive_key("baton page root v1");
         hasher.update(&(tenant.len() as u64).to_le_bytes());
@@ -21,19 +21,19 @@ impl PageHash {
         Self::truncate(hasher.finalize())
     }
 
-    /// This root, for pages that are computed under a block mask of `length`.
+    /// Derives the root for block diffusion with blocks of `length`.
     pub(crate) fn in_blocks(self, length: u32) -> Self {
         let mut hasher = blake3::Hasher::new_derive_key("baton page root in blocks v1");
         Self::truncate(hasher.update(&self.0).update(&length.to_le_bytes()).finalize())
     }
 
-    /// This root, for pages that are computed with an adapter.
+    /// Derives the root for pages that are computed with an adapter.
     pub(crate) fn with_adapter(self, adapter: AdapterDigest) -> Self {
         let mut hasher = blake3::Hasher::new_derive_key("baton page root with adapter v1");
         Self::truncate(hasher.update(&self.0).update(&adapter.0).finalize())
     }
 
-    /// The name of the page that follows this one and holds `tokens`.
+    /// The hash of the page that follows this one and holds `tokens`.
     pub fn child(self, tokens: &[TokenId]) -> Self {
         let mut hasher = blake3::Hasher::new();
         hasher.update(&self.0);
@@ -47,7 +47,7 @@ impl PageHash {
         Self::truncate(hasher.finalize())
     }
 
-    /// The names of the whole pages of `tokens`, which follow this page.
+    /// The hashes of the whole pages of `tokens`, which follow this page.
     pub fn chain(self, tokens: &[TokenId], page_tokens: usize) -> impl Iterator<Item = Self> + '_ {
         tokens.chunks_exact(page_tokens).scan(self, |parent, page| {
             *parent = parent.child(page);
@@ -66,13 +66,13 @@ impl PageHash {
     }
 }
 
-/// Names the pages of one job's sequences by all that decides their bits.
+/// Hashes the pages of one job's sequences, with everything that decides their contents.
 #[derive(Clone, Debug)]
 pub struct PageNamer {
     /// The parent of the first page.
     root: PageHash,
-    /// The positions of each span of media, in order. All images have the same placeholder tokens, so without their
-    /// digests one caller would be served another's picture.
+    /// Each media span's positions and digest, in order. All images have the same placeholder token, so without the
+    /// digests one caller could be served another's picture.
     media: Arc<[(Range<usize>, MediaDigest)]>,
 }
 
@@ -83,18 +83,18 @@ impl PageNamer {
         Self { root, media: spans.collect() }
     }
 
-    /// `names` are those of a sequence's first pages. Adds those of the whole pages of `tokens`, which follow them.
-    pub fn extend(&self, names: &mut Vec<PageHash>, tokens: &[TokenId], page_tokens: usize) {
+    /// Appends the hashes of the whole pages of `tokens` to `hashes`, which holds those of the pages before `tokens`.
+    pub fn extend(&self, hashes: &mut Vec<PageHash>, tokens: &[TokenId], page_tokens: usize) {
         for page in tokens.chunks_exact(page_tokens) {
-            let start = names.len() * page_tokens;
-            let mut name = names.last().unwrap_or(&self.root).child(page);
+            let start = hashes.len() * page_tokens;
+            let mut name = hashes.last().unwrap_or(&self.root).child(page);
             let unfinished = &self.media[self.media.partition_point(|(span, _)| span.end <= start)..];
             for (span, digest) in unfinished.iter().take_while(|(span, _)| span.start < start + page_tokens) {
                 let mut hasher = blake3::Hasher::new_derive_key("baton page with media v1");
                 hasher.update(&name.0).update(&digest.0).update(&(span.start as u64).to_le_bytes());
                 name = PageHash::truncate(hasher.finalize());
             }
-            names.push(name);
+            hashes.push(name);
         }
     }
 }
@@ -113,17 +113,17 @@ pub enum PageEvent {
 mod tests {
     use super::*;
 
-    fn names(root: PageHash, tokens: impl IntoIterator<Item = u32>) -> Vec<PageHash> {
+    fn hashes(root: PageHash, tokens: impl IntoIterator<Item = u32>) -> Vec<PageHash> {
         root.chain(&tokens.into_iter().map(TokenId).collect::<Vec<_>>(), 20).collect()
     }
 
     #[test]
     fn any_changed_token_renames_its_page_and_all_later_ones() {
         let root = PageHash::root("", "");
-        let plain = names(root, 0..70);
+        let plain = hashes(root, 0..70);
         assert_eq!(plain.len(), 3);
         for changed in 0..60 {
-            let other = names(root, (0..70).map(|token| if token == changed { 999 } else { token }));
+            let other = hashes(root, (0..70).map(|token| if token == changed { 999 } else { token }));
             for page in 0..3 {
                 assert_eq!(plain[page] == other[page], page < changed as usize / 20);
             }
@@ -133,7 +133,7 @@ mod tests {
     #[test]
     fn an_image_renames_the_pages_from_its_first_token_on() {
         let (root, tokens) = (PageHash::root("", ""), [TokenId(7); 70]);
-        let names = |file: &[u8], start: u32, first_part: usize| {
+        let hashes = |file: &[u8], start: u32, first_part: usize| {
             let spans = vec![crate::MediaSpan { start, rows: 1, columns: 2 }];
             let image = Media {
                 kind: crate::MediaKind::Image,
@@ -141,16 +141,18 @@ mod tests {
                 bytes: file.into(),
                 spans,
             };
-            let (namer, mut names) = (PageNamer::new(root, &[image]), Vec::new());
-            namer.extend(&mut names, &tokens[..first_part], 20);
-            let named = 20 * names.len();
-            namer.extend(&mut names, &tokens[named..], 20);
-            names
+            let namer = PageNamer::new(root, &[image]);
+            let mut hashes = Vec::new();
+            namer.extend(&mut hashes, &tokens[..first_part], 20);
+            let named = 20 * hashes.len();
+            namer.extend(&mut hashes, &tokens[named..], 20);
+            hashes
         };
         let plain: Vec<_> = root.chain(&tokens, 20).collect();
         for start in 0..68 {
-            let (one, other) = (names(b"one", start, 70), names(b"other", start, 70));
-            assert_eq!(one, names(b"one", start, 33));
+            let one = hashes(b"one", start, 70);
+            let other = hashes(b"other", start, 70);
+            assert_eq!(one, hashes(b"one", start, 33));
             for page in 0..3 {
                 let is_before = page < start as usize / 20;
                 assert_eq!([one[page] == plain[page], one[page] == other[page]], [is_before; 2]);

@@ -7,9 +7,11 @@ use crate::{CacheKind, STATES_PER_SEQUENCE, Window};
 /// An odd constant whose multiples differ in many bits.
 const GROUP_MASK_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// Between two spaced snapshots lie keys and values of this many times a snapshot's size.
+/// A long sequence leaves periodic snapshots. The keys and values between two of them take this many times a
+/// snapshot's memory.
 const KV_PER_SNAPSHOT: usize = 2;
-/// The snapshots that a sequence leaves beside its spaced ones: two at the end of its prompt, and one of its reply.
+/// How many snapshots a sequence leaves besides its periodic ones: two at the end of its prompt, and one at the end
+/// of its reply.
 pub const END_SNAPSHOTS: usize = 3;
 
 /// How one cache group maps positions to pages.
@@ -41,9 +43,10 @@ impl GroupPaging {
         }
     }
 
-    /// The indices of the pages that a sequence needs in order to start after `pages` whole pages: those
-    /// of its sinks, and those of its last span. A full group has only the second range, and a state's has
-    /// only the last page in it.
+    /// The indices of the pages that a sequence needs in order to start after `pages` whole pages.
+    ///
+    /// The first range covers the attention sinks, and the second covers the window. For a full group the second
+    /// range is every page, and for a recurrent state it is the last page alone.
     pub fn seen(self, pages: usize) -> [Range<usize>; 2] {
         let unseen = self.unseen(pages * self.page_tokens);
         [0..unseen.start, unseen.end..pages]
@@ -54,7 +57,7 @@ impl GroupPaging {
         let pages_for = |tokens: usize| tokens.div_ceil(self.page_tokens);
         match self.kind {
             CacheKind::Full => pages_for(length),
-            // A span seldom starts at the start of a page, so it touches one page more than it fills.
+            // A window seldom starts at a page boundary, so it touches one page more than it fills.
             CacheKind::Sliding(Window { span, sinks }) => {
                 pages_for(length).min(pages_for(sinks) + pages_for(span) + 1)
             }
@@ -71,7 +74,7 @@ pub struct Paging {
 }
 
 impl Paging {
-    /// No `kinds` stand for one full group, since the hello of an earlier release names none.
+    /// Empty `kinds` mean one full group, because workers of the first release report no groups.
     pub fn new(page_tokens: u32, kinds: &[CacheKind]) -> Self {
         let page_tokens = page_tokens as usize;
         let kinds = if kinds.is_empty() { &[CacheKind::Full] } else { kinds };
@@ -89,12 +92,12 @@ impl Paging {
         self.page_tokens
     }
 
-    /// At least one, in the model's order.
+    /// The cache groups in the model's order; never empty.
     pub fn groups(&self) -> &[GroupPaging] {
         &self.groups
     }
 
-    /// The groups that keep something of each position, and so have page tables: all but that of a state.
+    /// The groups that have page tables, which are all but the group of a recurrent state.
     pub fn kv_groups(&self) -> &[GroupPaging] {
         &self.groups[..self.groups.len() - usize::from(self.has_state())]
     }
@@ -109,20 +112,20 @@ impl Paging {
         self.state_pages() > 0
     }
 
-    /// The group numbers that name the pages of a snapshot. They follow those of the KV groups, so the end
-    /// of the range is also the count of all group numbers.
+    /// The group numbers that a snapshot's pages are cached under, one for each page. They follow the numbers of the
+    /// KV groups, so the end of the range is also the count of all group numbers.
     pub fn snapshot_groups(&self) -> Range<usize> {
         let first = self.kv_groups().len();
         first..first + self.state_pages()
     }
 
-    /// A long sequence leaves a snapshot after every so many pages. That bounds what a hit must compute
-    /// again, while such snapshots take at most a third of the sequence's memory.
+    /// The number of pages between two periodic snapshots. The spacing limits how much a cache hit must compute
+    /// again, while the snapshots take at most a third of the sequence's memory.
     pub fn snapshot_spacing(&self) -> usize {
         (KV_PER_SNAPSHOT * self.state_pages()).div_ceil(self.kv_groups().len().max(1)).max(1)
     }
 
-    /// The pages of a lower tier that holds all that a sequence of `tokens` leaves, its snapshots included.
+    /// How many pages a lower tier needs for a sequence of `tokens` tokens, including its snapshots.
     pub fn tier_pages(&self, tokens: usize) -> usize {
         let pages = self.pages_for(tokens);
         let snapshots = if pages == 0 { 0 } else { pages / self.snapshot_spacing() + END_SNAPSHOTS };
@@ -145,7 +148,8 @@ impl Paging {
         self.groups.iter().map(|group| group.most_pages(length)).fold(0, usize::saturating_add)
     }
 
-    /// If a sequence of any length fits a pool of `pool_pages`: the most pages that it holds at once.
+    /// The most pages that a sequence of any length holds at once, or `None` if that exceeds `pool_pages`. Only a
+    /// model whose every KV group has a window gives `Some`.
     pub fn window_pages(&self, pool_pages: u32) -> Option<u32> {
         let pages = u32::try_from(self.most_pages(usize::MAX)).ok()?;
         (pages <= pool_pages).then_some(pages)
@@ -156,8 +160,9 @@ impl Paging {
         if self.window_pages(pool_pages).is_some() {
             return usize::MAX;
         }
-        // Not every length fits, so one with more whole pages than the pool does not.
-        let (mut fits, mut too_long) = (0, pool_pages as usize + 1);
+        // Bisect the length in pages. Here a sequence with more pages than the pool never fits.
+        let mut fits = 0;
+        let mut too_long = pool_pages as usize + 1;
         while too_long - fits > 1 {
             let middle = fits.midpoint(too_long);
             if self.most_pages(middle * self.page_tokens) <= pool_pages as usize {
@@ -169,7 +174,8 @@ impl Paging {
         fits * self.page_tokens
     }
 
-    /// The most of a prompt's first `pages` pages after which every group can start a sequence.
+    /// The longest prefix of a prompt, in pages and at most `pages`, that every group has cached enough of to start a
+    /// sequence after it.
     ///
     /// `first_missing` is given a group and a range of page indices, and finds the first that is not cached.
     pub fn longest_hit(
@@ -183,8 +189,8 @@ impl Paging {
         for (index, _) in groups().filter(|(_, group)| group.kind == CacheKind::Full) {
             hit = first_missing(index, 0..hit).unwrap_or(hit);
         }
-        // Every hit that is shorter than this one and passes a missing page would need that page too.
-        // So the next one to try ends just before the page, and all windows are asked again.
+        // If a window lacks a page, every shorter hit that still includes the page needs it too. So the next hit to
+        // try ends just before that page, and all windows are asked again.
         while let Some(missing) = groups()
             .filter(|(_, group)| group.kind != CacheKind::Full)
             .flat_map(|(index, group)| group.seen(hit).map(|range| (index, range)))

@@ -2,8 +2,8 @@
 
 use crate::{Drawn, Ending, Error, TokenLogprob};
 
-/// One piece of news about a job. A job is over once it is refused or failed, once every running
-/// choice has an ending, once its last position is scored, or once it is embedded.
+/// One event in a job's life. A job is over once it is refused or failed, once every running choice has an ending,
+/// once its last position is scored, or once it is embedded.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Report {
     /// The worker took the job, and its load counts it from now on.
@@ -26,11 +26,11 @@ pub enum Report {
         /// Block diffusion: the denoising pass that revealed it, from 1.
         unmask_step: Option<u32>,
     },
-    /// The tokens that a choice was given had already ended it.
+    /// The tokens that a choice resumed from had already ended it.
     Ended {
         /// Which choice.
         choice: u32,
-        /// Why the last of them was the last.
+        /// Why the choice ended.
         ending: Ending,
     },
     /// What the model predicted at the next position of a scored prompt.

@@ -2,7 +2,8 @@
 
 use crate::{Draw, Ending, Result, TokenId};
 
-/// The rules of one choice. Their state is a function of the job and the tokens so far.
+/// The sampling rules of one choice: how to draw its next token, and when it ends. Their state is a function of the
+/// job and the tokens so far.
 ///
 /// The engine calls `prepare`, then `accept`, for each token. `prepare` may come again with no
 /// `accept` between, as after a preemption, and must then give the same draw.
@@ -12,12 +13,13 @@ pub trait Rules: Send {
         false
     }
 
-    /// Hands out the work on the next token's grammar mask, once, so that another thread can do it.
+    /// Returns the task that computes the next token's grammar mask, so that another thread can run it. Each task is
+    /// returned only once.
     fn mask_task(&mut self) -> Option<MaskTask> {
         None
     }
 
-    /// False until that work is done. `prepare` would then do it, or wait for it.
+    /// Whether the next token's mask is known. If it is not, `prepare` computes the mask or waits for its task.
     fn is_ready(&self) -> bool {
         true
     }
@@ -38,14 +40,15 @@ pub trait Rules: Send {
         0
     }
 
-    /// Frees that memory, as the choice must wait. Its next mask task rebuilds it from the tokens.
+    /// Frees the memory that [`Self::running_bytes`] counts, because the choice must wait. The next mask task
+    /// rebuilds it from the tokens.
     fn suspend(&mut self) {}
 }
 
-/// The computing of one grammar mask. When and where it runs changes no result.
+/// The work of computing one grammar mask. When and where it runs changes no result.
 pub struct MaskTask {
     /// A guess at its cost, from the choice's earlier masks. A unit is about a nanosecond.
     pub expected_work: u64,
-    /// Makes the rules ready. It does nothing if they have been dropped or suspended since.
+    /// Computes the mask. It does nothing if the rules have since been dropped or suspended.
     pub run: Box<dyn FnOnce() + Send>,
 }

@@ -1,29 +1,29 @@
 //! The work in a step, and the seconds that it takes.
 //!
-//! Attention is counted in two parts. The *wide* one is that of the cache groups that see furthest, and the
-//! *narrow* one that of all others. A model whose layers all see equally far has only the first.
+//! Attention is counted in two parts. The *wide* part covers the cache groups that see furthest back, and the
+//! *narrow* part covers all other groups. A model whose layers all see equally far has only a wide part.
 //!
-//! A recurrent state belongs to neither. It is read and written once for each row, and its arithmetic is that of a token.
+//! A recurrent state is in neither part. Its bytes count once for each row, and its arithmetic once for each token.
 
 /// The amount of work in a step. [`StepCost::add_row`] adds to it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct StepShape {
-    /// Runs of one sequence's tokens.
+    /// Rows, each of which holds consecutive tokens of one sequence.
     pub rows: u64,
     /// Tokens that pass through the layers.
     pub tokens: u64,
     /// Rows of logits.
     pub outputs: u64,
-    /// In the cache groups that see furthest.
+    /// The attention of the cache groups that see furthest back.
     pub wide: AttentionWork,
-    /// In the other groups.
+    /// The attention of the other groups.
     pub narrow: AttentionWork,
 }
 
 /// The attention of a step, in layers that see equally far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct AttentionWork {
-    /// Tokens whose keys and values are read: the sum of each row's last position, but for a window.
+    /// The number of positions whose keys and values are read, summed over the rows.
     pub context: u64,
     /// Pairs of a query and a key.
     pub pairs: u64,
@@ -34,8 +34,9 @@ impl AttentionWork {
     #[inline]
     pub fn add_row(&mut self, reach: usize, position: usize, tokens: usize) {
         let earlier = position.min(reach - 1) as u64;
-        // Each token sees one more than the last, until the window is full.
-        let (tokens, growing) = (tokens as u64, (reach as u64 - earlier).min(tokens as u64));
+        // The first `growing` tokens each see one position more than the token before. After them the window is full.
+        let tokens = tokens as u64;
+        let growing = (reach as u64 - earlier).min(tokens);
         self.context += earlier + tokens;
         self.pairs += tokens * (earlier + growing) - growing * growing.saturating_sub(1) / 2;
     }
@@ -62,7 +63,7 @@ impl AttentionCost {
     /// The seconds that this work takes.
     #[inline]
     pub fn seconds(&self, work: AttentionWork) -> f64 {
-        // Routers ask this of every worker for every request, and signed numbers convert fastest.
+        // Routers call this for every worker and request, and `i64` converts to `f64` faster than `u64` does.
         self.per_context * work.context as i64 as f64 + self.per_pair * work.pairs as i64 as f64
     }
 
@@ -77,7 +78,7 @@ impl AttentionCost {
 /// The weights of a mixture of experts that a step of one token leaves unread, as bytes or as seconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct OtherExperts {
-    /// All of them together.
+    /// The size or the reading time of all those weights.
     pub total: f64,
     /// The share of a layer's experts that one token takes: k of E.
     pub token_share: f64,
@@ -99,7 +100,7 @@ impl OtherExperts {
 pub struct StepCost {
     /// For reading the weights that one token needs.
     pub per_step: f64,
-    /// For reading the rest, if the model is a mixture of experts.
+    /// For reading the other experts, if the model is a mixture of experts.
     pub other_experts: Option<OtherExperts>,
     /// For each of [`StepShape::rows`]: reading and writing its recurrent state. 0 if the model has none.
     pub per_row: f64,
@@ -138,7 +139,7 @@ impl StepCost {
         self.per_step + self.other_experts.map_or(0.0, |experts| experts.read_by(tokens))
     }
 
-    /// The same for a step that is filled with prefill, and so reads every expert.
+    /// The seconds for which a step reads weights if it is filled with prefill, and so uses every expert.
     #[inline]
     pub fn all_weights_seconds(&self) -> f64 {
         self.per_step + self.other_experts.map_or(0.0, |experts| experts.total)
@@ -155,8 +156,8 @@ impl StepCost {
             + self.narrow.map_or(0.0, |narrow| narrow.seconds(shape.narrow))
     }
 
-    /// The seconds that computing `tokens` tokens from `position` on adds to the steps that hold them,
-    /// beside their reading of weights. They count as one row.
+    /// The seconds that a prefill of `tokens` tokens from `position` on adds to the steps that hold it. The reading
+    /// of weights is not included, and the tokens count as one row.
     #[inline]
     pub fn prefill_seconds(&self, position: usize, tokens: usize) -> f64 {
         self.per_row
@@ -165,8 +166,8 @@ impl StepCost {
             + self.narrow.map_or(0.0, |narrow| narrow.row_seconds(position, tokens))
     }
 
-    /// The seconds that a token each of `sequences` sequences adds to a step, beside its reading of weights.
-    /// They see `context_tokens` positions together in the wide groups, and are taken to be equally long.
+    /// The seconds that decoding one token in each of `sequences` sequences adds to a step, without the reading of
+    /// weights. `context_tokens` is the sum of the sequences' lengths, which are taken to be equal.
     #[inline]
     pub fn decode_seconds(&self, sequences: f64, context_tokens: f64) -> f64 {
         let narrow = self.narrow.map_or(0.0, |narrow| {
@@ -187,7 +188,8 @@ mod tests {
 
     #[test]
     fn a_step_reads_as_many_experts_as_tokens_that_choose_at_random_do() {
-        let (experts, per_token) = (32, 4);
+        let experts = 32;
+        let per_token = 4;
         let others = OtherExperts { total: f64::from(experts - per_token), token_share: 4.0 / 32.0 };
         for tokens in [1, 2, 8, 40] {
             let distinct_experts = |trial: u64| {

@@ -12,7 +12,7 @@ pub enum Tier {
 }
 
 impl Tier {
-    /// Every tier, fastest first; `tier as usize` is its place here.
+    /// Every tier, fastest first. `tier as usize` is its index here.
     pub const ALL: [Self; 3] = [Self::Device, Self::Host, Self::Disk];
 
     /// Its name in metrics and messages.
@@ -34,8 +34,8 @@ pub struct TierPages {
     pub disk: u64,
 }
 
-/// The bytes in a second at which a worker brings pages into its pool, as it measured them.
-/// A rate is 0 until it has been measured.
+/// The measured speeds, in bytes per second, at which a worker copies data to its device. A rate is 0 until it has
+/// been measured.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct CopyRates {
     /// From host memory.

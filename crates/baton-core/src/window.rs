@@ -5,8 +5,8 @@
 /// The sinks are scored as if the query stood at `min(position, sinks + span - 1)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Window {
-    /// At least 1.
+    /// How many of the latest positions a token sees; at least 1.
     pub span: usize,
-    /// May be 0.
+    /// How many of the sequence's first positions every token sees; may be 0.
     pub sinks: usize,
 }

@@ -1,0 +1,8 @@
+//! The checks behind [`Job::new`](crate::Job::new). Each error names the request's field, its value and what is allowed.
+
+mod diffusion;
+mod generation;
+mod media;
+mod sampling;
+
+pub(crate) use media::check_media;
