@@ -1,4 +1,5 @@
-//! Which adapter each of the device's slots holds. The engine names the loads, and its owner copies the weights.
+//! Tracks which adapter is in each of the device's slots. The engine decides on the loads, and its owner copies the
+//! weights.
 
 use std::collections::HashMap;
 
@@ -6,15 +7,15 @@ use baton_core::{AdapterDigest, AdapterSlot, AdapterSpec};
 
 use crate::cost::AdapterWork;
 
-/// An adapter that sequences wait for. The owner puts it in the slot, and then calls
-/// [`Engine::finish_adapter_load`](crate::Engine::finish_adapter_load).
+/// A request to load an adapter that sequences wait for. The engine's owner copies the adapter into the slot, and
+/// then calls [`Engine::finish_adapter_load`](crate::Engine::finish_adapter_load).
 ///
-/// Steps that have been queued may still read the slot's old adapter. No later step names the slot before that call.
+/// Steps that are already queued may still read the slot's old adapter. No new step uses the slot before that call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AdapterLoad {
-    /// Where it goes.
+    /// The slot to fill.
     pub slot: AdapterSlot,
-    /// That of a job which was in the engine when the load was asked for.
+    /// The adapter to load. Some job in the engine used it when the load was requested.
     pub adapter: AdapterDigest,
     /// The adapter that the slot held until then.
     pub replaces: Option<AdapterDigest>,
@@ -37,9 +38,9 @@ impl From<&AdapterSpec> for Adapter {
 pub(crate) struct SlotState {
     pub(crate) adapter: Option<Adapter>,
     pub(crate) is_loading: bool,
-    /// How many steps had been planned when its load ended.
+    /// The number of steps that had been planned when the slot's latest load ended.
     pub(crate) loaded_at: u64,
-    /// The newest step that names it.
+    /// The newest step that uses the slot.
     last_step: u64,
 }
 
@@ -52,14 +53,14 @@ impl SlotState {
 pub(crate) struct AdapterTable {
     slots: Vec<SlotState>,
     /// The slot of each adapter that is in one, or on its way there.
-    places: HashMap<AdapterDigest, AdapterSlot>,
-    /// Taken by the engine after each step.
+    slot_by_adapter: HashMap<AdapterDigest, AdapterSlot>,
+    /// The loads that have been requested. The engine takes them after each step.
     pub(crate) loads: Vec<AdapterLoad>,
 }
 
 impl AdapterTable {
     pub(crate) fn new(slots: usize) -> Self {
-        Self { slots: vec![SlotState::default(); slots], places: HashMap::new(), loads: Vec::new() }
+        Self { slots: vec![SlotState::default(); slots], slot_by_adapter: HashMap::new(), loads: Vec::new() }
     }
 
     pub(crate) fn slots(&self) -> impl ExactSizeIterator<Item = (AdapterSlot, &SlotState)> {
@@ -71,22 +72,22 @@ impl AdapterTable {
     }
 
     pub(crate) fn slot_of(&self, adapter: Adapter) -> Option<AdapterSlot> {
-        self.places.get(&adapter.digest).copied()
+        self.slot_by_adapter.get(&adapter.digest).copied()
     }
 
     pub(crate) fn is_loading(&self) -> bool {
         self.slots.iter().any(|state| state.is_loading)
     }
 
-    /// No runner may have the slot, and no other load.
+    /// Requests a load into a slot, which must have no running sequence and no load under way.
     pub(crate) fn begin_load(&mut self, slot: AdapterSlot, adapter: Adapter) {
         let state = &mut self.slots[slot.index()];
         let replaces = state.adapter.replace(adapter).map(|old| old.digest);
         state.is_loading = true;
         if let Some(old) = replaces {
-            self.places.remove(&old);
+            self.slot_by_adapter.remove(&old);
         }
-        self.places.insert(adapter.digest, slot);
+        self.slot_by_adapter.insert(adapter.digest, slot);
         self.loads.push(AdapterLoad { slot, adapter: adapter.digest, replaces });
     }
 
@@ -96,11 +97,14 @@ impl AdapterTable {
         state.loaded_at = planned_steps;
     }
 
-    /// Notes that a row of `tokens` tokens in this step names the slot, and adds that to the step's `work`.
+    /// Records that a row of `tokens` tokens uses the slot in this step, and adds the row's share to the step's
+    /// `work`.
     pub(crate) fn add_row(&mut self, slot: AdapterSlot, tokens: usize, step: u64, work: &mut AdapterWork) {
         let state = &mut self.slots[slot.index()];
         let bytes = state.adapter.map_or(0.0, |adapter| adapter.bytes as f64);
-        if std::mem::replace(&mut state.last_step, step) != step {
+        // The weights are read once in a step, however many rows use them.
+        if state.last_step != step {
+            state.last_step = step;
             work.bytes += bytes;
         }
         // A weight has two bytes, and takes two operations for each token.

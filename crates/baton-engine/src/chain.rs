@@ -1,4 +1,4 @@
-//! The names of the pages along one sequence, and the prefixes that can be resumed from those that are held.
+//! The chain of a sequence's page hashes, and how long a prefix of it a cache can serve.
 
 use baton_core::{PageHash, Paging};
 
@@ -12,7 +12,7 @@ pub struct PageChain<'a> {
 }
 
 impl<'a> PageChain<'a> {
-    /// The chain of these hashes, in a model that pages in this way.
+    /// Makes the chain of `hashes`, for a model with this `paging`.
     pub fn new(paging: &'a Paging, hashes: &'a [PageHash]) -> Self {
         Self { paging, hashes }
     }
@@ -23,12 +23,13 @@ impl<'a> PageChain<'a> {
         Self { hashes: &self.hashes[..pages], ..self }
     }
 
-    /// After how many of its pages a sequence can start. A model with a state needs a whole snapshot there.
+    /// The length in pages of the longest cache hit, given which pages are held. For a recurrent model, a hit must
+    /// end at a complete snapshot.
     pub fn hit(self, is_held: impl Fn(PageName) -> bool) -> usize {
         self.hit_by(&is_held, |hash| PageName::of_snapshot(self.paging, hash).all(&is_held))
     }
 
-    /// The same, as if there were a snapshot after every page.
+    /// Like [`Self::hit`], but ignores snapshots: the longest prefix whose keys and values are held.
     pub fn kv_hit(self, is_held: impl Fn(PageName) -> bool) -> usize {
         self.hit_by(is_held, |_| true)
     }
@@ -48,9 +49,11 @@ impl<'a> PageChain<'a> {
         self.hashes.iter().flat_map(move |&hash| (0..groups).map(move |group| PageName { hash, group }))
     }
 
-    /// The same, without the pages that lie behind their group's window at the end of the chain.
+    /// Like [`Self::kv_names`], but without the pages that their group's window has left behind at the end of the
+    /// chain.
     pub fn seen_kv_names(self) -> impl Iterator<Item = PageName> + 'a {
-        let (groups, position) = (self.paging.kv_groups(), self.hashes.len() * self.paging.page_tokens());
+        let groups = self.paging.kv_groups();
+        let position = self.hashes.len() * self.paging.page_tokens();
         let is_seen = move |&(place, name): &(usize, PageName)| {
             !groups[name.group].unseen(position).contains(&(place / groups.len()))
         };
@@ -62,7 +65,7 @@ impl<'a> PageChain<'a> {
         self.hashes.last().into_iter().flat_map(move |&hash| PageName::of_snapshot(self.paging, hash))
     }
 
-    /// All that a sequence needs in order to start at its end.
+    /// Every page that a sequence needs in order to start at the end of the chain.
     pub fn names_to_start(self) -> impl Iterator<Item = PageName> + 'a {
         self.seen_kv_names().chain(self.snapshot_names())
     }

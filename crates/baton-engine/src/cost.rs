@@ -1,31 +1,35 @@
 //! Learns what a step costs from the steps that ran, and sizes the next one.
 
+use std::ops::RangeInclusive;
+
 use baton_core::{AttentionCost, CacheKind, OtherExperts, StepCost, StepShape};
 
 use crate::{CacheGroup, ModelSize};
 
-/// A step should be long enough that reading the weights is a small part of it,
+/// A step with prefill lasts this many times as long as reading the weights, so that the reading is a small part of it.
 const READS_PER_STEP: f64 = 16.0;
-/// and hold enough tokens for the kernels to reach their speed,
+/// A step with prefill has time for at least this many tokens, so that the kernels reach their full speed.
 const TOKENS_PER_STEP: f64 = 256.0;
-/// but no longer than a person who reads a stream would notice,
+/// The longest step, in seconds. A person who reads a stream would notice longer gaps between tokens.
 const LONGEST_STEP: f64 = 0.18;
-/// unless the weights are so large that prefill would crawl.
+/// A step with prefill always lasts this many readings of the weights, even beyond [`LONGEST_STEP`]. Otherwise
+/// prefill would crawl on a large model.
 const FEWEST_READS_PER_STEP: f64 = 4.0;
-/// Below this, the host's work for each step would show.
+/// The shortest step with prefill, in seconds. In shorter ones, the host's work for each step would be noticeable.
 const SHORTEST_STEP: f64 = 0.025;
-/// How far one step moves the estimate.
+/// How far one measured step moves the estimates.
 const LEARNING_RATE: f64 = 0.3;
-/// Adapters learn as if they took at least this share of their steps. Their true cost may be many times the first
-/// guess, and the model's own rates should not make up for that meanwhile.
+/// In a step with adapters, at least this share of the prediction's error is blamed on them. Their true cost may be
+/// many times the first guess, and the model's own rates should not drift to make up for that.
 const LEAST_ADAPTER_SHARE: f64 = 0.5;
-/// The bounds of [`CostModel::adapter_factors`], which noise would otherwise move freely while adapters cost little.
-const ADAPTER_FACTORS: (f64, f64) = (1.0 / 16.0, 256.0);
+/// The bounds of each [`AdapterFactors`] field. While adapters cost little, noise would otherwise move the factors
+/// freely.
+const ADAPTER_FACTORS: RangeInclusive<f64> = 1.0 / 16.0..=256.0;
 
 /// What adapters add to a step.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct AdapterWork {
-    /// Of their weights, each of which is read once.
+    /// The bytes of the adapters' weights. Each adapter is read once in a step.
     pub(crate) bytes: f64,
     pub(crate) flops: f64,
 }
@@ -51,24 +55,40 @@ impl AttentionSize {
     }
 }
 
-/// A step's time as four kinds of work, each at its own measured rate.
+/// One number for each kind of work in a step: either its amount, or the seconds that one unit of it takes.
+#[derive(Clone, Copy)]
+struct PerKindOfWork {
+    weight_bytes: f64,
+    matmul_flops: f64,
+    /// The bytes of keys, values and recurrent states.
+    cache_bytes: f64,
+    attention_flops: f64,
+}
+
+/// How many times as long a byte and a flop of an adapter take as those of the model itself.
+#[derive(Clone, Copy)]
+struct AdapterFactors {
+    bytes: f64,
+    flops: f64,
+}
+
+/// Predicts a step's time from four kinds of work, each at its own measured rate.
 pub(crate) struct CostModel {
-    /// Its arithmetic for a token includes the recurrent layers'. Both grow with the tokens alone, so no step could
-    /// tell their rates apart.
+    /// The model's size, with the arithmetic of the recurrent layers added to `flops_per_token`. Both kinds of
+    /// arithmetic grow with the tokens alone, so no measurement could tell their rates apart.
     size: ModelSize,
-    /// What a row reads and writes of its recurrent state.
+    /// The bytes of recurrent state that a row reads and writes.
     state_bytes: f64,
     /// See [`StepCost::wide`].
     wide: AttentionSize,
     narrow: Option<AttentionSize>,
-    /// Seconds for one byte of weights, one matmul flop, one byte of KV or state, and one attention flop.
-    rates: [f64; 4],
-    /// How many times as long as the model's own a byte and a flop of an adapter take. They are fitted only so that
-    /// the rates stay those of the base model.
-    adapter_factors: [f64; 2],
+    /// The seconds that one unit of each kind of work takes.
+    rates: PerKindOfWork,
+    /// These are fitted only to keep the adapters' time out of `rates`.
+    adapter_factors: AdapterFactors,
 }
 
-/// The first steps on a device: one of a single token, which is bound by memory, and a larger one.
+/// The times of the warm-up steps. The step of a single token is bound by memory, and the larger one adds arithmetic.
 pub(crate) struct FirstSteps {
     pub(crate) lone_seconds: f64,
     pub(crate) larger_tokens: usize,
@@ -99,13 +119,18 @@ impl CostModel {
             state_bytes,
             wide: AttentionSize::of(&wide).expect("a model has a group of KV"),
             narrow: AttentionSize::of(&narrow),
-            rates: [per_byte, per_flop, per_byte, per_flop],
-            adapter_factors: [1.0; 2],
+            rates: PerKindOfWork {
+                weight_bytes: per_byte,
+                matmul_flops: per_flop,
+                cache_bytes: per_byte,
+                attention_flops: per_flop,
+            },
+            adapter_factors: AdapterFactors { bytes: 1.0, flops: 1.0 },
         }
     }
 
-    /// The amount of each kind of work, in the order of the rates.
-    fn work(&self, shape: &StepShape) -> [f64; 4] {
+    /// The amount of each kind of work in a step of this shape.
+    fn work(&self, shape: &StepShape) -> PerKindOfWork {
         let mut cache_bytes = self.state_bytes * shape.rows as f64;
         let mut attention_flops = 0.0;
         for (size, work) in [(Some(self.wide), shape.wide), (self.narrow, shape.narrow)] {
@@ -115,15 +140,17 @@ impl CostModel {
         }
         let matmul_flops = self.size.flops_per_token * shape.tokens as f64
             + self.size.flops_per_output * shape.outputs as f64;
-        [self.size.step_bytes(shape.tokens as usize), matmul_flops, cache_bytes, attention_flops]
+        let weight_bytes = self.size.step_bytes(shape.tokens as usize);
+        PerKindOfWork { weight_bytes, matmul_flops, cache_bytes, attention_flops }
     }
 
-    /// Moves each rate by the error, in proportion to its share of the step. One stall moves it little.
+    /// Learns from a step that took `seconds`. Each rate takes the prediction's error in proportion to its share of
+    /// the step. The error is clamped, so that one stall changes little.
     pub(crate) fn observe(&mut self, shape: &StepShape, adapters: AdapterWork, seconds: f64) {
         let work = self.work(shape);
-        let ([per_byte, per_flop, ..], [of_bytes, of_flops]) = (self.rates, self.adapter_factors);
-        let adapter_parts = [of_bytes * per_byte * adapters.bytes, of_flops * per_flop * adapters.flops];
-        let adapter_seconds: f64 = adapter_parts.iter().sum();
+        let reading_adapters = self.adapter_factors.bytes * self.rates.weight_bytes * adapters.bytes;
+        let computing_adapters = self.adapter_factors.flops * self.rates.matmul_flops * adapters.flops;
+        let adapter_seconds = reading_adapters + computing_adapters;
         let base_seconds = self.cost().seconds(shape);
         let predicted = base_seconds + adapter_seconds;
         let error = (seconds / predicted).clamp(0.5, 2.0);
@@ -131,18 +158,30 @@ impl CostModel {
         if adapter_seconds > 0.0 {
             let share = (adapter_seconds / predicted).max(LEAST_ADAPTER_SHARE);
             base_share -= share;
-            for (factor, part) in self.adapter_factors.iter_mut().zip(adapter_parts) {
+            let adjust = |factor: &mut f64, part: f64| {
                 *factor *= error.powf(LEARNING_RATE * share * part / adapter_seconds);
-                *factor = factor.clamp(ADAPTER_FACTORS.0, ADAPTER_FACTORS.1);
-            }
+                *factor = factor.clamp(*ADAPTER_FACTORS.start(), *ADAPTER_FACTORS.end());
+            };
+            adjust(&mut self.adapter_factors.bytes, reading_adapters);
+            adjust(&mut self.adapter_factors.flops, computing_adapters);
         }
-        for (rate, work) in self.rates.iter_mut().zip(work) {
+        let adjust = |rate: &mut f64, work: f64| {
             *rate *= error.powf(LEARNING_RATE * base_share * *rate * work / base_seconds);
-        }
+        };
+        adjust(&mut self.rates.weight_bytes, work.weight_bytes);
+        adjust(&mut self.rates.matmul_flops, work.matmul_flops);
+        adjust(&mut self.rates.cache_bytes, work.cache_bytes);
+        adjust(&mut self.rates.attention_flops, work.attention_flops);
     }
 
+    /// The current rates, in the form that the scheduler and routers use.
     pub(crate) fn cost(&self) -> StepCost {
-        let [weights, matmul, kv, attention] = self.rates;
+        let PerKindOfWork {
+            weight_bytes: weights,
+            matmul_flops: matmul,
+            cache_bytes: kv,
+            attention_flops: attention,
+        } = self.rates;
         let attention_cost = |size: AttentionSize| AttentionCost {
             per_context: kv * size.kv_bytes_per_token,
             per_pair: attention * size.flops_per_pair,
@@ -163,25 +202,27 @@ impl CostModel {
     }
 }
 
-/// The seconds to which a step is filled with prefill.
+/// The time to aim for in a step with prefill.
 pub(crate) fn step_seconds(cost: &StepCost) -> f64 {
     let reading = cost.all_weights_seconds();
     let wanted = (READS_PER_STEP * reading).max(TOKENS_PER_STEP * cost.per_token);
     wanted.clamp(SHORTEST_STEP, LONGEST_STEP).max(FEWEST_READS_PER_STEP * reading)
 }
 
-/// The same for an engine that is kept for decoding: the shortest step in which prefill does not crawl.
+/// The time to aim for on a worker that mainly decodes: the shortest step in which prefill does not crawl.
 pub(crate) fn short_step_seconds(cost: &StepCost) -> f64 {
     (FEWEST_READS_PER_STEP * cost.all_weights_seconds()).max(SHORTEST_STEP)
 }
 
-/// The same for a model that does not generate. No stream waits between its steps, so they may hold all `step_tokens`.
+/// The time to aim for with a model that does not generate. No stream waits between its steps, so a step may hold all
+/// `step_tokens`.
 pub(crate) fn full_step_seconds(cost: &StepCost, step_tokens: u32) -> f64 {
     let full = cost.all_weights_seconds() + cost.prefill_seconds(0, step_tokens as usize);
     full.min(LONGEST_STEP).max(step_seconds(cost))
 }
 
-/// The most of `tokens` tokens from `position` on that a step of this `shape` can add and still take at most `seconds`.
+/// How many of the `tokens` tokens from `position` on can be added to a step of this `shape`, if it may take at most
+/// `seconds`.
 pub(crate) fn tokens_within(
     cost: &StepCost,
     shape: &StepShape,
@@ -189,7 +230,8 @@ pub(crate) fn tokens_within(
     tokens: usize,
     seconds: f64,
 ) -> usize {
-    let (mut fits, mut too_many) = (0, tokens + 1);
+    let mut fits = 0;
+    let mut too_many = tokens + 1;
     while too_many - fits > 1 {
         let middle = fits.midpoint(too_many);
         let mut longer = *shape;
@@ -217,17 +259,29 @@ mod tests {
     };
     const FIRST_STEPS: FirstSteps = FirstSteps { lone_seconds: 0.1, larger_tokens: 32, larger_seconds: 0.11 };
 
+    const DEVICE_RATES: PerKindOfWork = PerKindOfWork {
+        weight_bytes: 4e-11,
+        matmul_flops: 7e-12,
+        cache_bytes: 6e-11,
+        attention_flops: 2e-11,
+    };
+    const UNIT_RATES: PerKindOfWork =
+        PerKindOfWork { weight_bytes: 1.0, matmul_flops: 1.0, cache_bytes: 1.0, attention_flops: 1.0 };
     const STATE: CacheGroup =
         CacheGroup { kind: CacheKind::State { pages: 100 }, kv_bytes_per_token: 4e7, flops_per_pair: 3e7 };
 
-    /// A group for each span; 0 is a full one.
-    fn groups(spans: &[usize]) -> Vec<CacheGroup> {
-        let group = |&span: &usize| CacheGroup {
-            kind: if span == 0 { CacheKind::Full } else { CacheKind::Sliding(Window { span, sinks: 0 }) },
+    /// A group for each window size, where 0 means a full group.
+    fn groups(sizes: &[usize]) -> Vec<CacheGroup> {
+        let group = |&size: &usize| CacheGroup {
+            kind: if size == 0 {
+                CacheKind::Full
+            } else {
+                CacheKind::Sliding(Window { span: size, sinks: 0 })
+            },
             kv_bytes_per_token: 2.3e4,
             flops_per_pair: 6.9e4,
         };
-        spans.iter().map(group).collect()
+        sizes.iter().map(group).collect()
     }
 
     #[test]
@@ -242,7 +296,7 @@ mod tests {
             (SIZE, hybrid),
         ] {
             let mut model = CostModel::new(size, &groups, &FIRST_STEPS);
-            let device = CostModel { rates: [4e-11, 7e-12, 6e-11, 2e-11], ..model }.cost();
+            let device = CostModel { rates: DEVICE_RATES, ..model }.cost();
             let shape = |rows: usize, position: usize, tokens: usize| {
                 let mut shape = StepShape::default();
                 (0..rows).for_each(|_| device.add_row(&mut shape, position, tokens, 1));
@@ -261,9 +315,9 @@ mod tests {
 
     #[test]
     fn the_groups_that_see_furthest_are_costed_apart_from_the_rest() {
-        let parts = |spans: &[usize]| {
+        let parts = |sizes: &[usize]| {
             let cost =
-                CostModel { rates: [1.0; 4], ..CostModel::new(SIZE, &groups(spans), &FIRST_STEPS) }.cost();
+                CostModel { rates: UNIT_RATES, ..CostModel::new(SIZE, &groups(sizes), &FIRST_STEPS) }.cost();
             cost.attention().map(|part| (part.window, part.per_context / 2.3e4)).collect::<Vec<_>>()
         };
         assert_eq!(parts(&[0, 0]), [(0, 2.0)]);
@@ -274,7 +328,7 @@ mod tests {
     #[test]
     fn a_state_costs_bytes_for_each_row_and_arithmetic_for_each_token_and_leaves_attention_alone() {
         let cost = |groups: &[CacheGroup]| {
-            CostModel { rates: [1.0; 4], ..CostModel::new(SIZE, groups, &FIRST_STEPS) }.cost()
+            CostModel { rates: UNIT_RATES, ..CostModel::new(SIZE, groups, &FIRST_STEPS) }.cost()
         };
         for kv_groups in [groups(&[0]), groups(&[64, 0]), groups(&[64])] {
             let plain = cost(&kv_groups);

@@ -8,9 +8,9 @@ use baton_core::{
     Rules, TokenId,
 };
 
-use crate::sequence::Tokens;
+use crate::tokens::Tokens;
 
-/// The sequence's text holds the prompt and the finished blocks. What is here follows it.
+/// The unfinished block of a choice. The prompt and the finished blocks before it are in the sequence's `text`.
 pub(crate) struct Denoising {
     pub(crate) index: u32,
     pub(crate) rules: Box<dyn Rules>,
@@ -20,28 +20,33 @@ pub(crate) struct Denoising {
     remasking: Remasking,
     mask: TokenId,
     seed: u64,
-    /// The block's positions that are not the prompt's.
+    /// The positions of the block that are to be generated. The end of the prompt may take the block's first
+    /// positions.
     open: Range<usize>,
-    /// One for each of those: its token and the pass that revealed it, or `None` while it is masked.
+    /// For each position in `open`, its token and the pass that revealed it, or `None` while it is masked.
     revealed: Vec<Option<(Drawn, u32)>>,
     /// The positions that the next pass samples, in rising order.
     sampled: Vec<usize>,
-    /// Over the whole generation.
+    /// The number of passes so far, over all blocks.
     passes: u32,
     passes_in_block: usize,
-    /// The given tokens of a block that was handed over in part. The caller and the rules have them.
+    /// After a hand-off in the middle of a block, the block's tokens that the caller and the rules already have. They
+    /// are drawn again, but not reported again.
     replayed: VecDeque<TokenId>,
 }
 
 impl Denoising {
-    /// Adds the choice's given tokens to `text`, the prompt, as far as they fill whole blocks.
+    /// Starts the choice with this `index`. The tokens that it resumes from are added to `text`, the prompt, as far
+    /// as they fill whole blocks.
     pub(crate) fn new(
         generation: &Generation,
         diffusion: &Diffusion,
-        (index, rules): (u32, Box<dyn Rules>),
+        index: u32,
+        rules: Box<dyn Rules>,
         text: &mut Tokens,
     ) -> Self {
-        let (prompt, block_length) = (text.len(), diffusion.block_length as usize);
+        let prompt = text.len();
+        let block_length = diffusion.block_length as usize;
         let given = generation.choices[index as usize].as_deref().unwrap_or_default();
         let settled = ((prompt + given.len()) / block_length * block_length).saturating_sub(prompt);
         text.extend(&given[..settled]);
@@ -77,7 +82,7 @@ impl Denoising {
         self.open.end - self.block_length..self.open.end
     }
 
-    /// What follows the text, to the end of the block.
+    /// The model's inputs for the open positions: each revealed token, and the mask token elsewhere.
     pub(crate) fn inputs(&self) -> impl Iterator<Item = TokenId> {
         self.revealed.iter().map(|cell| cell.as_ref().map_or(self.mask, |(drawn, _)| drawn.token))
     }
@@ -86,6 +91,7 @@ impl Denoising {
         &self.sampled
     }
 
+    /// How many positions the next pass must reveal. The first passes of a block take the remainder.
     fn quota(&self) -> usize {
         self.block_length / self.steps + usize::from(self.passes_in_block < self.block_length % self.steps)
     }
@@ -94,7 +100,8 @@ impl Denoising {
         NoiseKey::new(self.seed, self.index, position as u32).in_pass(self.passes_in_block as u32)
     }
 
-    /// Where the masks to reveal do not depend on their draws, only those need logits.
+    /// Chooses the positions that the next pass samples. If the strategy does not look at the draws, only the
+    /// positions to reveal need logits.
     fn choose_sampled(&mut self) {
         let mut masked = std::mem::take(&mut self.sampled);
         masked.clear();
@@ -102,8 +109,8 @@ impl Denoising {
             .extend(self.open.clone().filter(|position| self.revealed[position - self.open.start].is_none()));
         if self.remasking == Remasking::Random {
             // No draw uses the mask token's noise, so it is free to order the positions.
-            let lot = |position: &usize| self.noise(*position).uniform(self.mask);
-            masked.sort_by(|a, b| lot(a).total_cmp(&lot(b)));
+            let rank = |position: &usize| self.noise(*position).uniform(self.mask);
+            masked.sort_by(|a, b| rank(a).total_cmp(&rank(b)));
         }
         if !self.reveals_by_certainty() {
             masked.truncate(self.quota());
@@ -116,7 +123,7 @@ impl Denoising {
         !matches!(self.remasking, Remasking::Sequential | Remasking::Random)
     }
 
-    /// Fills in the draw for the position at this place of [`Self::sampled`].
+    /// Fills in the draw for the position at index `place` of [`Self::sampled`].
     pub(crate) fn prepare(&mut self, place: usize, draw: &mut Draw) -> Result<()> {
         self.rules.prepare(draw, None)?;
         draw.noise = self.noise(self.sampled[place]);
@@ -162,7 +169,7 @@ impl Denoising {
         Ok(None)
     }
 
-    /// Leaves the candidates to reveal. The sorts are stable, so ties go to the leftmost.
+    /// Keeps only the candidates that this pass reveals. The sorts are stable, so ties go to the leftmost.
     fn keep_surest(&self, candidates: &mut Vec<(usize, Drawn)>) {
         let certainty = |(_, drawn): &(usize, Drawn)| -> Certainty { drawn.certainty.unwrap_or_default() };
         let count = if let Remasking::EntropyBounded(bound) = self.remasking {
@@ -174,10 +181,11 @@ impl Denoising {
             sums.take_while(|&sum| sum < bound).count().max(1)
         } else {
             candidates.sort_by(|a, b| certainty(b).confidence.total_cmp(&certainty(a).confidence));
-            let bar = if let Remasking::Dynamic(bar) = self.remasking { bar } else { f32::INFINITY };
+            let threshold =
+                if let Remasking::Dynamic(threshold) = self.remasking { threshold } else { f32::INFINITY };
             candidates
                 .iter()
-                .filter(|candidate| certainty(candidate).confidence > bar)
+                .filter(|candidate| certainty(candidate).confidence > threshold)
                 .count()
                 .max(self.quota())
         };

@@ -1,172 +1,20 @@
 //! The engine's view of a device: a queue of forward passes and draws.
 
 use std::fmt;
-use std::ops::Range;
+
 use std::time::Duration;
 
-use baton_core::{
-    AdapterSlot, CacheKind, Capacity, Draw, Drawn, OtherExperts, PageId, PooledHead, SlotId, TokenId,
-};
+use baton_core::{CacheKind, Capacity, Draw, Drawn, OtherExperts, PageId, PooledHead, SlotId};
 
-/// One token that enters a step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Input {
-    /// A token that the host knows.
-    Token(TokenId),
-    /// The token that an earlier [`Pick`] left in this slot.
-    Slot(SlotId),
-}
-
-/// Consecutive tokens of one sequence: a prefill chunk, a decode, or a check of drafts.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Row {
-    /// The position of the first token. The keys and values of all earlier ones are in `pages`.
-    pub position: u32,
-    /// The row's part of [`Step::inputs`]; never empty. Rows follow one another with no gap.
-    pub inputs: Range<u32>,
-    /// The row's part of [`Step::pages`]: the first cache group's page table, from position 0 to its
-    /// last token. The other groups' tables follow; see [`Self::page_table`].
-    /// Entries that no token of the row can see through the group's window name some other valid page.
-    pub pages: Range<u32>,
-    /// Position i sees j when `j / block <= i / block`, so 1 is the causal mask. It divides the page
-    /// size, the position and the token count.
-    pub block: u32,
-}
-
-impl Row {
-    /// The part of [`Step::pages`] that is this row's page table in a cache group. The groups' tables
-    /// have one length, and follow one another in the order of [`Executor::cache_groups`].
-    pub fn page_table(&self, group: usize) -> Range<usize> {
-        let start = self.pages.start as usize + group * self.pages.len();
-        start..start + self.pages.len()
-    }
-}
-
-/// The most states that one row may write.
-pub const MAX_STATE_WRITES: usize = 4;
-
-/// Where one row finds its recurrent state, and where it leaves it.
-///
-/// A state is named by where its pages start in [`Step::state_pages`]. It has as many as its
-/// [`CacheKind::State`] says. Several rows may read one state.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct RowState {
-    /// The state before the row's first token. `None` stands for zeros, and is given at position 0 alone.
-    pub read: Option<u32>,
-    /// The row's part of [`Step::state_writes`]: at most [`MAX_STATE_WRITES`], by rising `tokens`, and maybe none.
-    pub writes: Range<u32>,
-}
-
-/// A point in a row at which its state is stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct StateWrite {
-    /// How many of the row's tokens the state has taken in by then. At least 1.
-    pub tokens: u32,
-    /// The state to overwrite. For one of a row's writes, it may have the pages of the state that the row reads.
-    pub state: u32,
-}
-
-/// One forward pass. No row reads a page that another row of the same step writes.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Step {
-    /// At least one, and at most [`Capacity::slots`].
-    pub rows: Vec<Row>,
-    /// The tokens of all rows; at most [`Capacity::step_tokens`].
-    pub inputs: Vec<Input>,
-    /// The page tables of all rows, one for each cache group but that of a recurrent state.
-    pub pages: Vec<PageId>,
-    /// One for each row if the model has recurrent layers, and otherwise none.
-    pub states: Vec<RowState>,
-    /// Those of all rows.
-    pub state_writes: Vec<StateWrite>,
-    /// The pages of the states that the rows read and write.
-    pub state_pages: Vec<PageId>,
-    /// For each row, the slot of the adapter that it is computed with. Empty if no row has one.
-    pub adapters: Vec<Option<AdapterSlot>>,
-    /// Runs of inputs that attend both ways: a token in one also sees those after it, up to the run's end. They rise,
-    /// and each lies within one row whose `block` is 1. A window still starts where it does for the token's position.
-    pub spans: Vec<Range<u32>>,
-    /// For each input, the position by which it is rotated on each of three axes. Empty if every token has its own
-    /// position on all of them.
-    pub rotary_positions: Vec<[u32; 3]>,
-    /// The inputs that the host gives features for, in rising order.
-    pub fed: Vec<u32>,
-    /// A row for each of `fed`, all of one length.
-    pub features: Vec<f32>,
-    /// Runs of inputs that have a cross-encoder's second token type. Devices never read it.
-    pub second_segments: Vec<Range<u32>>,
-    /// Which of the program's stages to run, if not all. See `Op::Pause`.
-    pub stages: Option<Range<u32>>,
-    /// The inputs that want logits, in rising order; at most [`Capacity::slots`], and maybe none.
-    pub outputs: Vec<u32>,
-    /// The inputs whose final, normed hidden state is read back, in rising order.
-    pub hidden: Vec<u32>,
-}
-
-impl Step {
-    /// The points at which the row with this state stores it.
-    pub fn writes_of(&self, state: &RowState) -> &[StateWrite] {
-        &self.state_writes[state.writes.start as usize..state.writes.end as usize]
-    }
-
-    /// Makes the newest row use the adapter in `slot`, or none. Once any row has one, every later row must be told.
-    pub fn set_adapter(&mut self, slot: Option<AdapterSlot>) {
-        if slot.is_some() || !self.adapters.is_empty() {
-            self.adapters.resize(self.rows.len() - 1, None);
-            self.adapters.push(slot);
-        }
-    }
-
-    /// The length of a row of [`Self::features`]. 0 if there is none.
-    pub fn feature_width(&self) -> usize {
-        self.features.len().checked_div(self.fed.len()).unwrap_or(0)
-    }
-
-    /// Empties the step, keeping its buffers.
-    pub fn clear(&mut self) {
-        self.rows.clear();
-        self.inputs.clear();
-        self.pages.clear();
-        self.states.clear();
-        self.state_writes.clear();
-        self.state_pages.clear();
-        self.adapters.clear();
-        self.spans.clear();
-        self.rotary_positions.clear();
-        self.fed.clear();
-        self.features.clear();
-        self.second_segments.clear();
-        self.stages = None;
-        self.outputs.clear();
-        self.hidden.clear();
-    }
-
-    /// Becomes a copy of `other`, keeping its buffers.
-    pub fn copy_from(&mut self, other: &Self) {
-        self.rows.clone_from(&other.rows);
-        self.inputs.clone_from(&other.inputs);
-        self.pages.clone_from(&other.pages);
-        self.states.clone_from(&other.states);
-        self.state_writes.clone_from(&other.state_writes);
-        self.state_pages.clone_from(&other.state_pages);
-        self.adapters.clone_from(&other.adapters);
-        self.spans.clone_from(&other.spans);
-        self.rotary_positions.clone_from(&other.rotary_positions);
-        self.fed.clone_from(&other.fed);
-        self.features.clone_from(&other.features);
-        self.second_segments.clone_from(&other.second_segments);
-        self.stages.clone_from(&other.stages);
-        self.outputs.clone_from(&other.outputs);
-        self.hidden.clone_from(&other.hidden);
-    }
-}
+use crate::Step;
 
 /// A draw from one row of the newest step's logits.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pick {
     /// An index into [`Step::outputs`]. Each is picked at most once, so a device may edit it in place.
     pub output: u32,
-    /// Where the token stays for the next step. A draw that fails leaves token 0 there.
+    /// The slot in which the device keeps the token as input to the next step. A draw that fails leaves token 0
+    /// there.
     pub slot: Option<SlotId>,
     /// How to draw.
     pub draw: Draw,
@@ -182,18 +30,18 @@ pub enum Transfer {
         /// Another page, which is overwritten.
         to: PageId,
     },
-    /// Sets logits aside, where later forward passes leave them alone. It comes in place of their pick.
+    /// Saves a row of logits where later forward passes do not overwrite it. The row is then not picked in this step.
     KeepLogits {
         /// An output of the newest step.
         output: u32,
-        /// Each slot has room for one row.
+        /// Where to keep the row. Each slot has room for one.
         slot: SlotId,
     },
     /// Makes kept logits an output of the newest step, to be read or picked like any other.
     RestoreLogits {
         /// Where they were kept.
         slot: SlotId,
-        /// Below [`Capacity::slots`]. It may lie past the step's own outputs.
+        /// The output that they become. It is below [`Capacity::slots`], and may lie past the step's own outputs.
         output: u32,
     },
 }
@@ -207,7 +55,7 @@ pub struct Readback {
     pub hidden: Vec<f32>,
     /// How long the device worked since the last readback.
     pub busy: Duration,
-    /// How long it waited for the host since the last readback.
+    /// How long the device waited for the host since the last readback.
     pub idle: Duration,
 }
 
@@ -216,7 +64,7 @@ pub struct Readback {
 pub struct ModelSize {
     /// The bytes of weights that a step of one token reads.
     pub weight_bytes: f64,
-    /// The bytes of the rest, if the model is a mixture of experts.
+    /// The bytes of the other experts, if the model is a mixture of experts.
     pub other_experts: Option<OtherExperts>,
     /// The arithmetic of one token in the layers' matmuls.
     pub flops_per_token: f64,
@@ -236,17 +84,18 @@ impl ModelSize {
     }
 }
 
-/// Layers that keep alike, and so share one page table for each sequence.
+/// Layers that keep the same part of a sequence, and so share one page table for each sequence.
 ///
-/// A page has the same bytes in every group, so any group may take any page of the one pool.
+/// A group keeps *entries*: one token's keys and values, or a sequence's whole recurrent state. A page has the same
+/// size in every group, so any group may take any page of the one pool.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CacheGroup {
     /// What its layers keep. Several groups may be of the same kind.
     pub kind: CacheKind,
-    /// The bytes of keys and values that its layers keep of one token, over all ranks. For a recurrent state, the
-    /// bytes that a row reads and writes of it.
+    /// The memory traffic of a row for each entry that it sees, over all the group's layers and ranks. Keys and
+    /// values are read, and a recurrent state is both read and written.
     pub kv_bytes_per_token: f64,
-    /// The arithmetic of one query and one key, over its layers and all heads. For a recurrent state, that of one token.
+    /// The arithmetic of one token for each entry that it sees, over all the group's layers and heads.
     pub flops_per_pair: f64,
 }
 
@@ -286,7 +135,7 @@ pub trait Executor {
         0
     }
 
-    /// Whether the model is a text encoder, each of whose rows must be a whole input and one span.
+    /// Whether the model is a text encoder. Each row must then be a whole input, which attends both ways.
     fn is_encoder(&self) -> bool {
         false
     }

@@ -1,5 +1,9 @@
-//! The scheduler, the KV page pool and the step-ahead loop. It is pure but for its [`Executor`].
+//! The scheduler, the KV page pool and the step-ahead loop.
+//!
+//! Start reading at [`Engine::step`]. The crate has no I/O, threads or clock. It reaches those through four traits,
+//! which the engine's *owner* (the worker) implements: [`Executor`], [`MaskRunner`], [`TileEncoder`] and [`Tiers`].
 
+mod acceptance;
 mod adapters;
 mod chain;
 mod cost;
@@ -8,30 +12,33 @@ mod drafts;
 mod engine;
 mod executor;
 mod images;
+mod job_key;
+mod lookup;
 mod masks;
+mod page_pool;
+mod page_table;
 mod picks;
-mod pool;
 mod reporter;
 mod scheduler;
 mod sequence;
 mod state;
-mod table;
+mod step;
 #[cfg(test)]
 mod tests;
 mod tiers;
+mod tokens;
 mod warm_up;
 
 pub use adapters::AdapterLoad;
 pub use chain::PageChain;
 pub use drafts::DraftLimits;
-pub use engine::{Engine, EngineConfig, JobKey, News};
-pub use executor::{
-    CacheGroup, DeviceError, Executor, Input, MAX_STATE_WRITES, ModelSize, Pick, Readback, Row, RowState,
-    StateWrite, Step, Transfer,
-};
+pub use engine::{Engine, EngineConfig, News};
+pub use executor::{CacheGroup, DeviceError, Executor, ModelSize, Pick, Readback, Transfer};
 pub use images::{Decoding, ImageLimits, ImageNews, Slice, TileEncoder};
+pub use job_key::JobKey;
 pub use masks::MaskRunner;
 pub use picks::Picks;
 pub use reporter::PageReporter;
 pub use sequence::BYTES_PER_TOKEN;
+pub use step::{Input, MAX_STATE_WRITES, Row, RowState, StateWrite, Step};
 pub use tiers::{Arrival, CachedPage, LoadId, PageLoad, PageName, TierIndex, Tiers};

@@ -6,12 +6,13 @@ use baton_core::{MaskTask, Priority};
 
 use crate::JobKey;
 
-/// Runs the engine's [`MaskTask`]s. It holds the threads and the clock that the engine does without.
+/// Runs the engine's [`MaskTask`]s. The engine has no threads and no clock, so the implementation provides both.
 pub trait MaskRunner: Send {
     /// Runs the task, now or later.
     fn spawn(&mut self, job: JobKey, priority: Priority, task: MaskTask);
 
-    /// Returns once `is_done` holds, which only the end of a task can bring about, or after `patience`.
+    /// Blocks until `is_done` returns true, or for at most `patience`. Only the end of a task can change what
+    /// `is_done` returns.
     fn wait(&mut self, is_done: &mut dyn FnMut() -> bool, patience: Duration);
 }
 

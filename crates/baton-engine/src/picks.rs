@@ -7,7 +7,7 @@ use crate::Pick;
 /// The picks of one step.
 #[derive(Default)]
 pub struct Picks {
-    /// Those past `len` only keep their buffers.
+    /// The entries from `len` on are unused, and are kept for their buffers.
     picks: Vec<Pick>,
     len: usize,
 }
@@ -17,12 +17,13 @@ impl Picks {
         self.len
     }
 
-    /// In the order that they were added.
+    /// The picks, in the order that they were added.
     pub fn as_slice(&self) -> &[Pick] {
         &self.picks[..self.len]
     }
 
-    /// Also frees each large buffer that the last picks had no use for, or one request's would stay for ever.
+    /// Empties the list. It also frees each large buffer that the last picks did not need, which would otherwise
+    /// outlive the request that grew it.
     pub(crate) fn clear(&mut self) {
         const USUAL_EDITS: usize = 1024;
         for (index, pick) in self.picks.iter_mut().enumerate() {
@@ -42,7 +43,8 @@ impl Picks {
         }
         let pick = &mut self.picks[self.len];
         self.len += 1;
-        (pick.output, pick.slot) = (output, slot);
+        pick.output = output;
+        pick.slot = slot;
         pick.draw.reset();
         &mut pick.draw
     }

@@ -1,4 +1,4 @@
-//! Which of the pages in a pool or a tier routers are told of.
+//! Decides which of the pages in a tier are reported to routers.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -17,7 +17,7 @@ pub struct PageReporter {
 }
 
 impl PageReporter {
-    /// For an empty tier.
+    /// Makes the reporter of an empty tier.
     pub fn new(paging: &Paging) -> Self {
         Self { paging: paging.clone(), snapshot_pages: HashMap::new() }
     }
@@ -49,7 +49,8 @@ impl PageReporter {
         self.snapshot_pages.get(&hash) == Some(&self.paging.state_pages())
     }
 
-    /// What routers know of a page that the tier has. Of a snapshot's pages, the first stands for all.
+    /// The short hash under which a page in the tier is reported, if it is. A snapshot is reported under its first
+    /// page.
     pub fn reported_as(&self, name: PageName) -> Option<u64> {
         self.short_name(name).filter(|_| name.group < self.paging.groups().len())
     }

@@ -1,20 +1,19 @@
-//! What the engine keeps of a sequence wherever it is: its tokens, and what is wanted of them.
+//! The part of a sequence that lasts while it waits or runs: its tokens, and the work to do on them.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_core::{
-    Draw, Job, PageHash, PageNamer, Pooling, Priority, Rules, Scoring, SequenceId, Task, TokenId,
-};
+use baton_core::{Draw, Job, PageHash, Pooling, Priority, Rules, Scoring, SequenceId, Task};
 
 use crate::JobKey;
 use crate::adapters::Adapter;
 use crate::denoising::Denoising;
-use crate::drafts::Guesses;
 use crate::images::PromptImages;
+use crate::lookup::LookupDrafts;
+use crate::tokens::Tokens;
 
-/// The host memory of one token of a sequence: its id, and its part of its page's name.
+/// The host memory of one token of a sequence: its id, and its share of its page's hash.
 pub const BYTES_PER_TOKEN: usize = 5;
 
 /// One choice of a generation, or a prompt to score or embed.
@@ -24,20 +23,21 @@ pub(crate) struct Sequence {
     pub(crate) priority: Priority,
     pub(crate) adapter: Option<Adapter>,
     pub(crate) prompt_tokens: usize,
-    /// The positions that it may copy from another choice of its job, which end inside a page. 0 if that is not worth a wait.
+    /// The number of prompt tokens that the sequence may copy from another choice of its job, including a partial
+    /// last page. 0 if copying is not worthwhile.
     pub(crate) common_tokens: usize,
     /// How many of its loads from the lower tiers have lacked a page since it was last preempted.
     pub(crate) failed_loads: u32,
     pub(crate) text: Tokens,
-    pub(crate) layout: Layout,
+    pub(crate) layout: PromptLayout,
     pub(crate) work: Work,
 }
 
 /// What the rows of a sequence need to know of its prompt, beside the tokens.
 #[derive(Clone)]
-pub(crate) enum Layout {
+pub(crate) enum PromptLayout {
     Text,
-    /// It is a text encoder's input, and so one span. See [`Task::Rerank`] for the second segment.
+    /// A text encoder's input, all of which attends both ways. See [`Task::Rerank`] for the second segment.
     Whole {
         length: usize,
         second_segment: usize,
@@ -45,14 +45,14 @@ pub(crate) enum Layout {
     Images(Arc<PromptImages>),
 }
 
-impl Layout {
+impl PromptLayout {
     pub(crate) fn images(&self) -> Option<&PromptImages> {
         let Self::Images(images) = self else { return None };
         Some(images)
     }
 
-    /// The spans that attend both ways and have a token at `position` or after it, in order.
-    pub(crate) fn spans_from(&self, position: usize) -> impl Iterator<Item = Range<usize>> {
+    /// The ranges of positions that attend both ways and reach `position` or beyond, in order.
+    pub(crate) fn bidirectional_from(&self, position: usize) -> impl Iterator<Item = Range<usize>> {
         let (whole, tiles) = match self {
             &Self::Whole { length, .. } if position < length => (Some(0..length), &[][..]),
             Self::Images(images) if images.family.attends_both_ways() => (None, images.tiles_from(position)),
@@ -61,51 +61,18 @@ impl Layout {
         tiles.iter().map(|tile| tile.span.positions()).chain(whole)
     }
 
-    /// The one of those spans that a row would cut if it stopped before `end`.
-    pub(crate) fn span_across(&self, end: usize) -> Option<Range<usize>> {
-        self.spans_from(end).next().filter(|span| span.start < end)
+    /// The bidirectional range that a row would cut in two by ending at `end`, if there is one.
+    pub(crate) fn bidirectional_across(&self, end: usize) -> Option<Range<usize>> {
+        self.bidirectional_from(end).next().filter(|range| range.start < end)
     }
 
-    /// The tokens of the longest of those spans, if there is one.
-    pub(crate) fn longest_span_from(&self, position: usize) -> Option<usize> {
-        self.spans_from(position).map(|span| span.len()).max()
-    }
-}
-
-/// Tokens, with the names of their whole pages. Clones share them until one is extended.
-#[derive(Clone)]
-pub(crate) struct Tokens {
-    pub(crate) tokens: Arc<Vec<TokenId>>,
-    pub(crate) names: Arc<Vec<PageHash>>,
-    /// `None` for a text encoder's input. Its pages are scratch, and without names they never enter a cache.
-    namer: Option<PageNamer>,
-    page_tokens: usize,
-}
-
-impl Tokens {
-    pub(crate) fn new(job: &Job, page_tokens: usize) -> Self {
-        let namer = (!job.is_for_encoder()).then(|| job.page_namer());
-        let mut text = Self { tokens: Arc::default(), names: Arc::default(), namer, page_tokens };
-        text.extend(&job.prompt);
-        text
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        self.tokens.len()
-    }
-
-    pub(crate) fn extend(&mut self, tokens: &[TokenId]) {
-        if tokens.is_empty() {
-            return;
-        }
-        Arc::make_mut(&mut self.tokens).extend_from_slice(tokens);
-        let unnamed = &self.tokens[self.names.len() * self.page_tokens..];
-        if let Some(namer) = self.namer.as_ref().filter(|_| unnamed.len() >= self.page_tokens) {
-            namer.extend(Arc::make_mut(&mut self.names), unnamed, self.page_tokens);
-        }
+    /// The length of the longest of [`Self::bidirectional_from`], if there is any.
+    pub(crate) fn longest_bidirectional_from(&self, position: usize) -> Option<usize> {
+        self.bidirectional_from(position).map(|range| range.len()).max()
     }
 }
 
+/// What is to be computed for a sequence, and how far that has come.
 pub(crate) enum Work {
     Generate(Choice),
     Denoise(Denoising),
@@ -115,11 +82,11 @@ pub(crate) enum Work {
         /// See [`Engine::add_scoring`](crate::Engine::add_scoring).
         draws: BTreeMap<usize, Draw>,
     },
-    Embed(Pooled),
+    Embed(PooledSum),
 }
 
-/// The hidden states of an input that is embedded or reranked.
-pub(crate) struct Pooled {
+/// The running sum of the hidden states of an input that is embedded or reranked.
+pub(crate) struct PooledSum {
     /// The positions whose states are still to be added.
     pub(crate) left: Range<usize>,
     /// How many positions are pooled in all.
@@ -132,7 +99,7 @@ pub(crate) struct Choice {
     pub(crate) seed: u64,
     pub(crate) rules: Box<dyn Rules>,
     pub(crate) max_length: usize,
-    pub(crate) guesses: Guesses,
+    pub(crate) lookups: LookupDrafts,
 }
 
 impl Work {
@@ -152,7 +119,7 @@ impl Work {
     }
 
     fn pooling(positions: Range<usize>) -> Self {
-        Self::Embed(Pooled { count: positions.len(), left: positions, sum: Vec::new() })
+        Self::Embed(PooledSum { count: positions.len(), left: positions, sum: Vec::new() })
     }
 }
 
@@ -202,8 +169,8 @@ impl Sequence {
         }
     }
 
-    /// The positions that must be computed for its next result.
-    pub(crate) fn extent(&self) -> usize {
+    /// How many positions must be computed before the sequence has its next result.
+    pub(crate) fn needed_positions(&self) -> usize {
         if let Work::Denoise(choice) = &self.work { choice.block().end } else { self.text.len() }
     }
 
@@ -216,18 +183,18 @@ impl Sequence {
         }
     }
 
-    /// Where the positions end that it may copy from another choice, if they end inside a page.
+    /// The end of the prompt tokens that the sequence may copy from another choice, if that lies inside a page.
     pub(crate) fn tail_end(&self) -> Option<usize> {
         Some(self.common_tokens).filter(|end| !end.is_multiple_of(self.text.page_tokens))
     }
 
     /// The hash of the whole page that ends at `position`, which is also that of a snapshot there.
     pub(crate) fn hash_at(&self, position: usize) -> PageHash {
-        self.text.names[position / self.text.page_tokens - 1]
+        self.text.hashes[position / self.text.page_tokens - 1]
     }
 
-    /// The names of the pages that it could take from the cache.
+    /// The hashes of the pages that the sequence could take from the cache.
     pub(crate) fn cacheable(&self) -> &[PageHash] {
-        self.text.names.get(..self.first_wanted() / self.text.page_tokens).unwrap_or_default()
+        self.text.hashes.get(..self.first_wanted() / self.text.page_tokens).unwrap_or_default()
     }
 }

@@ -2,50 +2,51 @@
 
 use baton_core::{PageHash, PageId, Paging};
 
-use crate::pool::{Held, Pool};
+use crate::page_pool::{PagePool, PageRef};
 use crate::{PageName, Step};
 
 /// A reference to each page of a state, in order.
 #[derive(Debug)]
-pub(crate) struct State(Vec<Held>);
+pub(crate) struct RecurrentState(Vec<PageRef>);
 
-impl State {
-    /// A state to write to, unless that would leave fewer than `spare` pages available.
-    pub(crate) fn allocate(paging: &Paging, pool: &mut Pool, spare: usize) -> Option<Self> {
+impl RecurrentState {
+    /// Allocates a state to write to, unless that would leave fewer than `spare` pages available.
+    pub(crate) fn allocate(paging: &Paging, pool: &mut PagePool, spare: usize) -> Option<Self> {
         if pool.available() < paging.state_pages() + spare {
             return None;
         }
         paging.snapshot_groups().map(|_| pool.allocate()).collect::<Option<_>>().map(Self)
     }
 
-    /// Further references to the same pages.
-    pub(crate) fn share(&self, pool: &mut Pool) -> Self {
+    /// Takes another reference to each of its pages.
+    pub(crate) fn share(&self, pool: &mut PagePool) -> Self {
         Self(self.0.iter().map(|page| pool.hold_again(page)).collect())
     }
 
-    pub(crate) fn held(&self) -> impl Iterator<Item = &Held> {
+    pub(crate) fn held(&self) -> impl Iterator<Item = &PageRef> {
         self.0.iter()
     }
 
-    /// Where the page lies that would have this name in a snapshot.
+    /// The page of this state that corresponds to the snapshot page `name`.
     pub(crate) fn page(&self, name: PageName, paging: &Paging) -> PageId {
         self.0[name.group - paging.snapshot_groups().start].id()
     }
 
-    /// Appends its pages to the step, and returns the number by which rows name it there.
+    /// Appends the state's pages to the step, and returns the index by which rows refer to it.
     pub(crate) fn add_to(&self, step: &mut Step) -> u32 {
         let start = step.state_pages.len() as u32;
-        step.state_pages.extend(self.0.iter().map(Held::id));
+        step.state_pages.extend(self.0.iter().map(PageRef::id));
         start
     }
 
-    /// Offers it to the cache as the snapshot with this hash, and gives all its references up to `surplus`.
+    /// Publishes the state as the snapshot with this hash. All its references go to `surplus`, for the caller to
+    /// release.
     pub(crate) fn publish(
         mut self,
         hash: PageHash,
         paging: &Paging,
-        pool: &mut Pool,
-        surplus: &mut Vec<Held>,
+        pool: &mut PagePool,
+        surplus: &mut Vec<PageRef>,
     ) {
         for name in PageName::of_snapshot(paging, hash) {
             surplus.extend(self.publish_one(name, paging, pool));
@@ -53,15 +54,20 @@ impl State {
         surplus.extend(self);
     }
 
-    /// Offers one page to the cache. It returns the page if the cache already has one of that name.
-    pub(crate) fn publish_one(&mut self, name: PageName, paging: &Paging, pool: &mut Pool) -> Option<Held> {
+    /// Publishes one page. See [`PagePool::publish`] for the result.
+    pub(crate) fn publish_one(
+        &mut self,
+        name: PageName,
+        paging: &Paging,
+        pool: &mut PagePool,
+    ) -> Option<PageRef> {
         pool.publish(&mut self.0[name.group - paging.snapshot_groups().start], name)
     }
 }
 
-impl IntoIterator for State {
-    type Item = Held;
-    type IntoIter = std::vec::IntoIter<Held>;
+impl IntoIterator for RecurrentState {
+    type Item = PageRef;
+    type IntoIter = std::vec::IntoIter<PageRef>;
 
     fn into_iter(self) -> Self::IntoIter {
         self.0.into_iter()
@@ -69,10 +75,10 @@ impl IntoIterator for State {
 }
 
 /// The pages that the pool has of a snapshot. They are held, so that no allocation evicts them.
-pub(crate) struct PartialSnapshot(Vec<(PageName, Option<Held>)>);
+pub(crate) struct PartialSnapshot(Vec<(PageName, Option<PageRef>)>);
 
 impl PartialSnapshot {
-    pub(crate) fn share(hash: PageHash, paging: &Paging, pool: &mut Pool) -> Self {
+    pub(crate) fn share(hash: PageHash, paging: &Paging, pool: &mut PagePool) -> Self {
         Self(PageName::of_snapshot(paging, hash).map(|name| (name, pool.share(name))).collect())
     }
 
@@ -80,11 +86,11 @@ impl PartialSnapshot {
         self.0.iter().filter(|(_, page)| page.is_none()).map(|&(name, _)| name)
     }
 
-    /// Allocates blank pages for the missing ones. The pool must have that many.
-    pub(crate) fn complete(self, pool: &mut Pool) -> State {
-        let page = |(_, shared): (_, Option<Held>)| {
+    /// Allocates pages for the missing parts. The pool must have enough available.
+    pub(crate) fn complete(self, pool: &mut PagePool) -> RecurrentState {
+        let page = |(_, shared): (_, Option<PageRef>)| {
             shared.or_else(|| pool.allocate()).expect("admission has counted these pages")
         };
-        State(self.0.into_iter().map(page).collect())
+        RecurrentState(self.0.into_iter().map(page).collect())
     }
 }

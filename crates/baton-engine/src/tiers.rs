@@ -7,13 +7,14 @@ use baton_core::{PageHash, PageId, Paging};
 
 use crate::DeviceError;
 
-/// Names a whole page wherever it is kept. The same tokens have another page in each cache group.
+/// Identifies a whole page in any tier. The same tokens have a different page in each cache group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PageName {
-    /// Of its tokens and all that precede them.
+    /// The hash of the page's tokens and all before them. A snapshot has the hash of the page at whose end it was
+    /// taken.
     pub hash: PageHash,
-    /// An index into [`Executor::cache_groups`](crate::Executor::cache_groups). The pages of a snapshot, which
-    /// has the hash of the page at whose end it was taken, count on from there: see [`Paging::snapshot_groups`].
+    /// An index into [`Executor::cache_groups`](crate::Executor::cache_groups), or for a page of a snapshot, one of
+    /// [`Paging::snapshot_groups`].
     pub group: usize,
 }
 
@@ -34,11 +35,11 @@ impl PageName {
 pub struct CachedPage {
     /// What it holds.
     pub name: PageName,
-    /// Where it lies until the next step or copy is queued.
+    /// Its place in the pool, which is valid until the next step or copy is queued.
     pub id: PageId,
 }
 
-/// Names a [`PageLoad`]. Never reused.
+/// Identifies a [`PageLoad`]. Never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LoadId(pub(crate) u64);
 
@@ -46,9 +47,9 @@ pub struct LoadId(pub(crate) u64);
 /// [`Engine::receive_pages`](crate::Engine::receive_pages), and then calls [`Engine::finish_load`](crate::Engine::finish_load).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PageLoad {
-    /// For those two calls.
+    /// The id to pass to both calls.
     pub id: LoadId,
-    /// The earliest first.
+    /// The pages, in the order of the sequence.
     pub names: Vec<PageName>,
 }
 
@@ -71,10 +72,10 @@ pub trait TierIndex: Send + Sync {
 ///
 /// A snapshot is offered whole, with its pages side by side and in order.
 pub trait Tiers<E>: TierIndex {
-    /// These pages have just entered the cache. Their copies may be queued on `executor`.
+    /// Called when pages have entered the prefix cache. The tiers may queue copies of them on `executor`.
     fn stored(&self, executor: &mut E, pages: &[CachedPage]) -> Result<(), DeviceError>;
 
-    /// These pages will soon be overwritten, in this order, so any copy of them must be queued now. A page is
-    /// usually named twice: as it nears its eviction, and when that comes.
+    /// Called for pages that will soon be overwritten, in this order, so any copy must be queued now. A page is
+    /// usually announced twice: when its eviction is near, and when it happens.
     fn evicting(&self, executor: &mut E, pages: &[CachedPage]) -> Result<(), DeviceError>;
 }

@@ -7,7 +7,7 @@ use crate::{DeviceError, Executor, Input, Pick, Readback, Row, RowState, StateWr
 
 /// The tokens of the step that measures arithmetic.
 const TOKENS: usize = 32;
-/// That step takes fewer tokens if each could cost as much as a lone one and they would pass this.
+/// The larger step has fewer tokens if it could otherwise take longer than this, judging by the step of one token.
 const SLOWEST_SECONDS: f64 = 4.0;
 
 /// How the executor's model uses its pool. It fails if the pool could hold no sequence at all.
@@ -29,10 +29,12 @@ pub(crate) fn paging_of(executor: &impl Executor) -> Result<Paging, DeviceError>
     )))
 }
 
-/// It writes to the first pages, so nothing may hold them yet.
+/// Times a few steps, and returns a cost model that starts from them. The steps overwrite the first pages, so no
+/// sequence may hold any yet.
 pub(crate) fn warm_up(executor: &mut impl Executor, paging: &Paging) -> Result<CostModel, DeviceError> {
     let capacity = executor.capacity();
-    let (groups, state_pages) = (paging.kv_groups().len() as u32, paging.state_pages() as u32);
+    let groups = paging.kv_groups().len() as u32;
+    let state_pages = paging.state_pages() as u32;
     let has_logits = executor.model_size().has_logits();
     let mut run = |tokens: usize| {
         let pages = (tokens as u32).div_ceil(capacity.page_tokens);

@@ -1,16 +1,16 @@
-//! Guesses from a smaller model with the same tokenizer, which has an executor and a pool of its own.
+//! Drafts from a smaller model with the same tokenizer, which has an executor and a page pool of its own.
 //!
-//! It computes a sequence only once that is worth drafting for, so a busy worker pays nothing for it. It has no
-//! adapters, so the sequences that have one may accept fewer of its guesses.
+//! The draft model computes a sequence only once drafting for it would save time, so a busy worker pays nothing. It
+//! has no adapters, so sequences that use one may accept fewer of its drafts.
 
 use baton_core::{NoiseKey, Paging, SlotId, StepShape, TokenId};
 
-use super::prices::{Bet, Prices};
-use super::shadow::Shadow;
+use super::costs::{DraftCosts, RowEstimate};
+use super::sequence::DraftSequence;
 use crate::cost::{AdapterWork, CostModel, tokens_within};
+use crate::page_pool::PagePool;
 use crate::picks::Picks;
-use crate::pool::Pool;
-use crate::scheduler::{Runner, Scheduler};
+use crate::scheduler::{RunningSequence, Scheduler};
 use crate::sequence::Work;
 use crate::warm_up::{paging_of, warm_up};
 use crate::{DeviceError, Executor, Input, Readback, Row, Step};
@@ -18,26 +18,26 @@ use crate::{DeviceError, Executor, Input, Readback, Row, Step};
 /// What a draft model can take.
 #[derive(Clone, Copy, Debug)]
 pub struct DraftLimits {
-    /// The ids below this are both models'.
+    /// The token ids below this exist in both models.
     pub vocab: u32,
     /// The draft model's context length.
     pub context: usize,
 }
 
 /// A sequence that is still being drafted for in this step.
-struct Drafting {
+struct DraftingRow {
     slot: SlotId,
-    bet: Bet,
+    estimate: RowEstimate,
 }
 
 pub(crate) struct DraftModel<E> {
     executor: E,
     limits: DraftLimits,
     paging: Paging,
-    pool: Pool,
-    model: CostModel,
-    /// By the slot of their sequence.
-    shadows: Vec<Option<Shadow>>,
+    pool: PagePool,
+    cost_model: CostModel,
+    /// What the draft model keeps of each running sequence, by the sequence's slot.
+    sequences: Vec<Option<DraftSequence>>,
     step: Step,
     picks: Picks,
     readback: Readback,
@@ -45,54 +45,60 @@ pub(crate) struct DraftModel<E> {
 
 impl<E: Executor> DraftModel<E> {
     pub(crate) fn new(mut executor: E, limits: DraftLimits, slots: usize) -> Result<Self, DeviceError> {
-        let (pages, paging) = (executor.capacity().pages, paging_of(&executor)?);
+        let pages = executor.capacity().pages;
+        let paging = paging_of(&executor)?;
         Ok(Self {
-            model: warm_up(&mut executor, &paging)?,
+            cost_model: warm_up(&mut executor, &paging)?,
             executor,
             limits: DraftLimits { context: limits.context.min(paging.longest_sequence(pages)), ..limits },
-            pool: Pool::new(pages as usize, &paging),
+            pool: PagePool::new(pages as usize, &paging),
             paging,
-            shadows: (0..slots).map(|_| None).collect(),
+            sequences: (0..slots).map(|_| None).collect(),
             step: Step::default(),
             picks: Picks::default(),
             readback: Readback::default(),
         })
     }
 
-    pub(super) fn would_pay(&mut self, scheduler: &Scheduler, prices: &Prices) -> bool {
-        !self.worthwhile(scheduler, prices).is_empty()
+    pub(super) fn would_pay(&mut self, scheduler: &Scheduler, costs: &DraftCosts) -> bool {
+        !self.worthwhile(scheduler, costs).is_empty()
     }
 
-    /// The sequences whose first guess should save time, if together they pay for a pass.
-    fn worthwhile(&mut self, scheduler: &Scheduler, prices: &Prices) -> Vec<Drafting> {
-        for (slot, place) in (0..).map(SlotId).zip(&mut self.shadows) {
+    /// The sequences for which a first draft should save time. Empty unless together they save more than a pass of
+    /// the draft model costs.
+    fn worthwhile(&mut self, scheduler: &Scheduler, costs: &DraftCosts) -> Vec<DraftingRow> {
+        for (slot, place) in (0..).map(SlotId).zip(&mut self.sequences) {
             let owner = scheduler.runner(slot).map(|runner| runner.sequence.id);
-            if let Some(stale) = place.take_if(|shadow| Some(shadow.id) != owner) {
+            if let Some(stale) = place.take_if(|drafted| Some(drafted.id) != owner) {
                 stale.release(&mut self.pool);
             }
         }
-        let (cost, mut rows, mut total) = (self.model.cost(), Vec::new(), 0.0);
-        for (slot, runner) in scheduler.runners().filter(|(_, runner)| runner.ready() == 1) {
+        let cost = self.cost_model.cost();
+        let mut rows = Vec::new();
+        let mut total = 0.0;
+        for (slot, runner) in scheduler.runners().filter(|(_, runner)| runner.ready_tokens() == 1) {
             let Work::Generate(choice) = &runner.sequence.work else { continue };
-            let shadow = self.shadows[slot.index()]
-                .get_or_insert_with(|| Shadow::new(runner.sequence.id, &self.paging));
-            shadow.rest();
-            let (position, bet) = (runner.planned + 1, Bet::new(prices));
-            let gain = bet.margin(prices, position, shadow.odds)
+            let drafted = self.sequences[slot.index()]
+                .get_or_insert_with(|| DraftSequence::new(runner.sequence.id, &self.paging));
+            drafted.recover_acceptance();
+            let position = runner.planned + 1;
+            let estimate = RowEstimate::new(costs);
+            let gain = estimate.saving_of_next_draft(costs, position, drafted.acceptance)
                 - cost.prefill_seconds(position, 1)
                 - cost.per_output;
             let tokens_left = choice.max_length.min(self.limits.context).saturating_sub(position + 1);
-            let behind = position.saturating_sub(shadow.computed + 1);
-            let repays = gain * tokens_left as f64 > cost.prefill_seconds(shadow.computed, behind);
-            let beats_other_drafts = runner.drafts.is_empty() || gain > choice.guesses.gain;
+            let behind = position.saturating_sub(drafted.computed + 1);
+            // The draft model must first compute the tokens that it has not seen.
+            let repays = gain * tokens_left as f64 > cost.prefill_seconds(drafted.computed, behind);
+            let beats_other_drafts = runner.drafts.is_empty() || gain > choice.lookups.gain;
             let fits =
-                self.paging.most_pages(position) <= shadow.held_count(&self.paging) + self.pool.available();
+                self.paging.most_pages(position) <= drafted.held_count(&self.paging) + self.pool.available();
             if gain > 0.0 && repays && fits && beats_other_drafts && !choice.rules.needs_logits() {
-                rows.push(Drafting { slot, bet });
+                rows.push(DraftingRow { slot, estimate });
                 total += gain;
             }
         }
-        let pays = total > cost.weights_seconds(rows.len() as f64) + prices.leaving_the_pipeline();
+        let pays = total > cost.weights_seconds(rows.len() as f64) + costs.least_total_saving();
         rows.truncate(if pays { self.executor.capacity().slots as usize } else { 0 });
         rows
     }
@@ -101,30 +107,31 @@ impl<E: Executor> DraftModel<E> {
     pub(super) fn propose(
         &mut self,
         scheduler: &mut Scheduler,
-        mut prices: Prices,
+        mut costs: DraftCosts,
     ) -> Result<(), DeviceError> {
-        let mut rows = self.worthwhile(scheduler, &prices);
+        let mut rows = self.worthwhile(scheduler, &costs);
         rows.retain(|row| self.begin(row.slot, scheduler));
         while !rows.is_empty() {
-            let seconds = self.pass(&mut rows, scheduler, prices.step)? / rows.len().max(1) as f64;
-            let (cost, mut drawn, mut total) = (self.model.cost(), self.readback.drawn.iter(), 0.0);
-            rows.retain_mut(|Drafting { slot, bet }| {
-                let (Some(Some(drawn)), Some(runner), Some(shadow)) =
-                    (drawn.next(), scheduler.runner_mut(*slot), &mut self.shadows[slot.index()])
-                else {
-                    return false;
-                };
-                let odds = shadow.guess(drawn.token, drawn.certainty.unwrap_or_default().confidence);
-                bet.spend(seconds);
-                if !bet.raise(&mut prices, shadow.computed, odds) {
+            let seconds = self.pass(&mut rows, scheduler, costs.step)? / rows.len().max(1) as f64;
+            let cost = self.cost_model.cost();
+            let mut drawn = self.readback.drawn.iter();
+            let mut total = 0.0;
+            rows.retain_mut(|DraftingRow { slot, estimate }| {
+                let Some(Some(drawn)) = drawn.next() else { return false };
+                let Some(runner) = scheduler.runner_mut(*slot) else { return false };
+                let Some(drafted) = &mut self.sequences[slot.index()] else { return false };
+                let acceptance = drafted.guess(drawn.token, drawn.certainty.unwrap_or_default().confidence);
+                estimate.spend(seconds);
+                if !estimate.try_add_draft(&mut costs, drafted.computed, acceptance) {
                     return false;
                 }
                 runner.drafts.push(drawn.token);
                 // A grammar's mask is known for the first token only.
-                shadow.draw.edits.allowed.clear();
-                let next = shadow.computed + 1;
-                let gain =
-                    bet.margin(&prices, next, shadow.odds) - cost.prefill_seconds(next, 1) - cost.per_output;
+                drafted.draw.edits.allowed.clear();
+                let next = drafted.computed + 1;
+                let gain = estimate.saving_of_next_draft(&costs, next, drafted.acceptance)
+                    - cost.prefill_seconds(next, 1)
+                    - cost.per_output;
                 let goes_on = gain > 0.0 && next + 1 < max_length(runner).min(self.limits.context);
                 total += if goes_on { gain } else { 0.0 };
                 goes_on
@@ -137,60 +144,61 @@ impl<E: Executor> DraftModel<E> {
         Ok(())
     }
 
-    /// Takes the sequence's own draw, so that both models see the same settings and the same noise.
+    /// Prepares to draft for a sequence, and says whether that is possible now. It copies the sequence's own draw, so
+    /// that both models sample with the same settings and noise.
     fn begin(&mut self, slot: SlotId, scheduler: &mut Scheduler) -> bool {
-        let (Some(runner), Some(shadow)) = (scheduler.runner_mut(slot), &mut self.shadows[slot.index()])
-        else {
-            return false;
-        };
-        if !shadow.catch_up(&runner.sequence, &self.paging, &mut self.pool) {
+        let Some(runner) = scheduler.runner_mut(slot) else { return false };
+        let Some(drafted) = &mut self.sequences[slot.index()] else { return false };
+        if !drafted.catch_up(&runner.sequence, &self.paging, &mut self.pool) {
             return false;
         }
         runner.drafts.clear();
-        let (Work::Generate(choice), draw, vocab) =
-            (&mut runner.sequence.work, &mut shadow.draw, self.limits.vocab)
-        else {
-            return false;
-        };
+        let Work::Generate(choice) = &mut runner.sequence.work else { return false };
+        let draw = &mut drafted.draw;
+        let vocab = self.limits.vocab;
         draw.reset();
         let prepared = choice.rules.is_ready() && choice.rules.prepare(draw, None).is_ok();
         draw.edits.sparse.retain(|edit| edit.token.0 < vocab);
         draw.edits.allowed.truncate(vocab.div_ceil(32) as usize);
         draw.edits.first_masked =
             Some(draw.edits.first_masked.map_or(TokenId(vocab), |id| id.min(TokenId(vocab))));
-        (draw.logprobs, draw.processed_logprobs, draw.certainty) = (None, false, true);
+        draw.logprobs = None;
+        draw.processed_logprobs = false;
+        draw.certainty = true;
         prepared
     }
 
-    /// Computes what each row's shadow lacks, spending about `catch_up_seconds` on those far behind.
-    /// The rows that have a guess in the readback stay. Returns the time that it took.
+    /// Runs one step of the draft model, and returns its time in seconds.
+    ///
+    /// Each row computes the tokens that the draft model has not seen, within about `catch_up_seconds` for all rows
+    /// together. Only the rows that reach the end of their sequence stay in `rows`, and each has its draft in the
+    /// readback.
     fn pass(
         &mut self,
-        rows: &mut Vec<Drafting>,
+        rows: &mut Vec<DraftingRow>,
         scheduler: &Scheduler,
         catch_up_seconds: f64,
     ) -> Result<f64, DeviceError> {
-        let (cost, mut shape) = (self.model.cost(), StepShape::default());
-        let (step, step_tokens) = (&mut self.step, self.executor.capacity().step_tokens as usize);
+        let cost = self.cost_model.cost();
+        let mut shape = StepShape::default();
+        let step = &mut self.step;
+        let step_tokens = self.executor.capacity().step_tokens as usize;
         step.clear();
         self.picks.clear();
-        rows.retain(|&Drafting { slot, .. }| {
-            let (Some(runner), Some(shadow)) = (scheduler.runner(slot), &mut self.shadows[slot.index()])
-            else {
-                return false;
-            };
-            let (Work::Generate(choice), tokens) = (&runner.sequence.work, &runner.sequence.text.tokens)
-            else {
-                return false;
-            };
-            let (start, length) = (shadow.computed, tokens.len() + runner.drafts.len());
-            // Two tokens are what a row lacks after all its drafts were right.
+        rows.retain(|&DraftingRow { slot, .. }| {
+            let Some(runner) = scheduler.runner(slot) else { return false };
+            let Some(drafted) = &mut self.sequences[slot.index()] else { return false };
+            let Work::Generate(choice) = &runner.sequence.work else { return false };
+            let tokens = &runner.sequence.text.tokens;
+            let start = drafted.computed;
+            let length = tokens.len() + runner.drafts.len();
+            // A row lacks two tokens after all its drafts were right, so it always gets that many.
             let count = tokens_within(&cost, &shape, start, length - start, cost.per_step + catch_up_seconds)
                 .max(2)
                 .min(step_tokens - step.inputs.len());
             let wanted = length.min(start + count);
-            shadow.tables.grow(self.paging.pages_for(wanted), &mut self.pool, 0);
-            let end = wanted.min(shadow.tables.len() * self.paging.page_tokens());
+            drafted.tables.grow(self.paging.pages_for(wanted), &mut self.pool, 0);
+            let end = wanted.min(drafted.tables.len() * self.paging.page_tokens());
             if end == start {
                 return false;
             }
@@ -199,16 +207,16 @@ impl<E: Executor> DraftModel<E> {
                 |&token: &TokenId| Input::Token(if token.0 < self.limits.vocab { token } else { TokenId(0) });
             step.inputs.extend(tokens.iter().chain(&runner.drafts).skip(start).take(end - start).map(known));
             let inputs = first_input..step.inputs.len() as u32;
-            let pages = shadow.tables.write(self.paging.pages_for(end), step);
+            let pages = drafted.tables.write(self.paging.pages_for(end), step);
             step.rows.push(Row { position: start as u32, inputs, pages, block: 1 });
-            if let Some(states) = &mut shadow.states {
+            if let Some(states) = &mut drafted.states {
                 states.add_row(start..end, end > tokens.len(), step);
             }
             cost.add_row(&mut shape, start, end - start, usize::from(end == length));
-            shadow.computed = end;
+            drafted.computed = end;
             if end == length {
                 let draw = self.picks.add(step.outputs.len() as u32, None);
-                draw.copy_from(&shadow.draw);
+                draw.copy_from(&drafted.draw);
                 draw.noise = NoiseKey::new(choice.seed, choice.index, length as u32);
                 step.outputs.push(step.inputs.len() as u32 - 1);
             }
@@ -220,19 +228,19 @@ impl<E: Executor> DraftModel<E> {
         self.executor.forward(step)?;
         self.executor.sample(self.picks.as_slice())?;
         self.executor.wait(&mut self.readback)?;
-        self.model.observe(&shape, AdapterWork::default(), self.readback.busy.as_secs_f64());
+        self.cost_model.observe(&shape, AdapterWork::default(), self.readback.busy.as_secs_f64());
         Ok(self.readback.busy.as_secs_f64())
     }
 }
 
 impl<E> Drop for DraftModel<E> {
     fn drop(&mut self) {
-        for shadow in self.shadows.drain(..).flatten() {
-            shadow.release(&mut self.pool);
+        for drafted in self.sequences.drain(..).flatten() {
+            drafted.release(&mut self.pool);
         }
     }
 }
 
-fn max_length(runner: &Runner) -> usize {
+fn max_length(runner: &RunningSequence) -> usize {
     if let Work::Generate(choice) = &runner.sequence.work { choice.max_length } else { 0 }
 }

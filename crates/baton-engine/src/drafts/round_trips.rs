@@ -4,16 +4,16 @@ use std::time::Duration;
 
 /// How far one measurement moves an estimate.
 const LEARNING_RATE: f64 = 0.2;
-/// What is left of the estimates after a step without drafts. Only steps with drafts can correct them, so
-/// estimates that have stopped all drafting must not last.
+/// The estimates shrink by this factor in each step without drafts. Only steps with drafts can correct them, so an
+/// estimate that has stopped all drafting must not last.
 const DECAY: f64 = 0.998;
 
-/// Measured, in seconds. On a GPU these can be a large part of a step.
+/// The measured waits between host and device, in seconds. On a GPU they can be a large part of a step.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct RoundTrips {
     /// The device idles this long before a step that could not be queued ahead.
     pub(super) restart: f64,
-    /// Each further draw from one step's logits, which the host asks for once it has accepted a draft.
+    /// The time of each further draw from one step's logits. The host asks for such a draw after each accepted draft.
     pub(super) redraw: f64,
 }
 

@@ -9,7 +9,8 @@ use crate::images::TileQueue;
 use crate::{Decoding, DeviceError, Executor, ImageLimits, TileEncoder};
 
 impl<E: Executor> Engine<E> {
-    /// Lets jobs have images. It runs a few short slices, to warm the encoder up and to measure it.
+    /// Adds an image encoder, so that jobs may have images. It runs a few short slices to warm the encoder up and
+    /// measure it.
     pub fn with_image_encoder(
         mut self,
         encoder: impl TileEncoder,
@@ -19,7 +20,7 @@ impl<E: Executor> Engine<E> {
         Ok(self)
     }
 
-    /// The image encoder, if it has one of this type, to load weights into. Slices must be left to the engine.
+    /// The image encoder, if it is of type `T`. Use this only to load weights, and never to run the encoder.
     pub fn image_encoder_mut<T: TileEncoder>(&mut self) -> Option<&mut T> {
         let encoder: &mut dyn Any = self.scheduler.tile_queue.as_mut()?.encoder.as_mut();
         encoder.downcast_mut()
@@ -35,10 +36,10 @@ impl<E: Executor> Engine<E> {
         self.scheduler.provide_tiles();
     }
 
-    /// See [`Scheduler::due_slice`](crate::scheduler::Scheduler::due_slice).
+    /// The seconds for which the image encoder should run before the next step, if it should run at all.
     pub(super) fn due_slice(&self) -> Option<f64> {
         self.scheduler.tile_queue.as_ref()?;
-        let cost = self.model.cost();
+        let cost = self.cost_model.cost();
         self.scheduler.due_slice(&cost, self.step_seconds(&cost))
     }
 }

@@ -8,27 +8,29 @@ use baton_core::{Capacity, Draw, Error, Job, Reason, Report, Rules, SequenceId, 
 use super::Engine;
 use crate::adapters::Adapter;
 use crate::denoising::Denoising;
-use crate::drafts::Guesses;
 use crate::images::PromptImages;
-use crate::sequence::{Choice, Layout, Sequence, Tokens, Work};
+use crate::lookup::LookupDrafts;
+use crate::sequence::{Choice, PromptLayout, Sequence, Work};
+use crate::tokens::Tokens;
 use crate::{Executor, JobKey};
 
 impl<E: Executor> Engine<E> {
-    /// Takes a job. A generation runs the choices in `rules`, each with its index, and with rules that
-    /// have accepted the tokens that the job gives it. Other jobs take no rules.
+    /// Adds a job. For a generation, `rules` has the index and the rules of each choice that is to run, and those
+    /// rules must already have accepted the tokens that the choice resumes from. For other jobs `rules` is empty.
     pub fn add(&mut self, key: JobKey, job: &Job, rules: impl IntoIterator<Item = (u32, Box<dyn Rules>)>) {
         self.add_job(key, job, rules, BTreeMap::new());
     }
 
-    /// Takes a Score job. Each of `draws` says how the log-probs are taken from its position on, and without any
-    /// they are those of the raw logits.
+    /// Adds a Score job. `draws` maps a position to the settings for the log-probs from there on. If it is empty, the
+    /// log-probs are those of the raw logits.
     pub fn add_scoring(&mut self, key: JobKey, job: &Job, draws: BTreeMap<usize, Draw>) {
         self.add_job(key, job, [], draws);
     }
 
-    /// Gives the layout of a job that this engine can run.
-    fn check(&self, job: &Job) -> Result<Layout, Error> {
-        let (max_length, longest) = (job.max_length(), self.paging.longest_sequence(self.capacity().pages));
+    /// Checks that this engine can run the job, and returns the layout of its prompt.
+    fn check(&self, job: &Job) -> Result<PromptLayout, Error> {
+        let max_length = job.max_length();
+        let longest = self.paging.longest_sequence(self.capacity().pages);
         if max_length > longest {
             let message =
                 format!("the request may come to {max_length} tokens; this KV pool holds {longest}");
@@ -47,25 +49,25 @@ impl<E: Executor> Engine<E> {
             return Err(Error::invalid(message));
         }
         let layout = self.layout(job)?;
-        self.scheduler.check_spans(job, &layout)?;
+        self.scheduler.check_bidirectional(job, &layout)?;
         Ok(layout)
     }
 
-    fn layout(&self, job: &Job) -> Result<Layout, Error> {
+    fn layout(&self, job: &Job) -> Result<PromptLayout, Error> {
         if job.is_for_encoder() {
             let second_segment = match job.task {
                 Task::Rerank { second_segment } => second_segment as usize,
                 _ => job.prompt.len(),
             };
-            return Ok(Layout::Whole { length: job.prompt.len(), second_segment });
+            return Ok(PromptLayout::Whole { length: job.prompt.len(), second_segment });
         }
         match &self.scheduler.tile_queue {
-            _ if job.media.is_empty() => Ok(Layout::Text),
+            _ if job.media.is_empty() => Ok(PromptLayout::Text),
             _ if job.diffusion().is_some() => Err(Error::invalid("block diffusion takes no images")),
             None => Err(Error::invalid("the request has an image, but this worker has no image encoder")),
             Some(queue) => {
                 queue.check(job)?;
-                Ok(Layout::Images(Arc::new(PromptImages::new(job, queue.encoder.card().family))))
+                Ok(PromptLayout::Images(Arc::new(PromptImages::new(job, queue.encoder.card().family))))
             }
         }
     }
@@ -86,14 +88,12 @@ impl<E: Executor> Engine<E> {
         let common_tokens = self.common_tokens(job);
         let mut add = |text, work| {
             self.next_sequence += 1;
-            let (id, priority, prompt_tokens) =
-                (SequenceId(self.next_sequence), job.priority, job.prompt.len());
             self.scheduler.add(Sequence {
-                id,
+                id: SequenceId(self.next_sequence),
                 job: key,
-                priority,
+                priority: job.priority,
                 adapter: job.adapter.as_ref().map(Adapter::from),
-                prompt_tokens,
+                prompt_tokens: job.prompt.len(),
                 common_tokens,
                 failed_loads: 0,
                 text,
@@ -105,13 +105,14 @@ impl<E: Executor> Engine<E> {
             for (index, rules) in rules {
                 let mut text = prompt.clone();
                 if let Some(diffusion) = &generation.diffusion {
-                    let choice = Denoising::new(generation, diffusion, (index, rules), &mut text);
+                    let choice = Denoising::new(generation, diffusion, index, rules, &mut text);
                     add(text, Work::Denoise(choice));
                     continue;
                 }
                 text.extend(generation.choices[index as usize].as_deref().unwrap_or_default());
-                let (seed, guesses) = (generation.sampling.seed, Guesses::default());
-                add(text, Work::Generate(Choice { index, seed, rules, max_length, guesses }));
+                let seed = generation.sampling.seed;
+                let lookups = LookupDrafts::default();
+                add(text, Work::Generate(Choice { index, seed, rules, max_length, lookups }));
             }
         } else if let Some(work) = Work::of_prompt(job, score_draws) {
             add(prompt, work);
@@ -120,10 +121,13 @@ impl<E: Executor> Engine<E> {
         self.scheduler.suspend_waiters(key);
     }
 
-    /// A choice that copies the end of the prompt starts a step later, so together they must save a page's work.
+    /// The prompt tokens that a job's later choices copy from the first, or 0 if copying is not worthwhile. A choice
+    /// that copies the prompt's partial last page starts a step later, so together the copies must save a page of
+    /// work.
     fn common_tokens(&self, job: &Job) -> usize {
         let Task::Generate(generation) = &job.task else { return 0 };
-        let (common, page_tokens) = (job.cacheable_tokens(), self.paging.page_tokens());
+        let common = job.cacheable_tokens();
+        let page_tokens = self.paging.page_tokens();
         let copies = generation.running_choices().count().saturating_sub(1);
         if copies * (common % page_tokens) >= page_tokens { common } else { 0 }
     }

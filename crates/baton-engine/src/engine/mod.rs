@@ -16,16 +16,17 @@ use crate::drafts::{self, DraftLimits, DraftModel, RoundTrips};
 use crate::images::TileQueue;
 use crate::masks::{InlineMasks, MaskRunner};
 use crate::picks::Picks;
-use crate::scheduler::{Budget, Flight, Scheduler};
+use crate::scheduler::{PrefillBudget, Scheduler, StepPlan};
 use crate::warm_up::{paging_of, warm_up};
-use crate::{AdapterLoad, DeviceError, Executor, ImageNews, PageLoad, Readback, Step, Tiers};
+use crate::{AdapterLoad, DeviceError, Executor, ImageNews, JobKey, PageLoad, Readback, Step, Tiers};
 
 /// How long a draw waits for a mask while the device has nothing to do. An ordinary mask takes far less.
 const MASK_GRACE: Duration = Duration::from_micros(500);
-/// While the device computes a step, the wait is free for this share of the step's expected time.
+/// While the device computes a step, waiting for masks costs nothing. The wait lasts at most this share of the step's
+/// expected time.
 const MASK_SHARE_OF_STEP: f64 = 0.75;
-/// How long a step waits when every runner lacks its mask. New jobs are heard of only after it.
-const STALL: Duration = Duration::from_millis(2);
+/// How long [`Engine::step`] waits when every running sequence lacks its mask. New jobs are noticed only afterwards.
+const LATE_MASK_WAIT: Duration = Duration::from_millis(2);
 
 /// How an engine runs. Nothing here changes a result.
 #[derive(Clone, Debug)]
@@ -36,7 +37,7 @@ pub struct EngineConfig {
     pub prefill_tokens: Option<NonZeroUsize>,
     /// Fills steps with much less prefill, which keeps the gaps between tokens short and makes long prompts slow.
     pub short_steps: bool,
-    /// Guesses tokens from n-grams of the context and from grammars, and checks them in one step.
+    /// Turns on speculative decoding, with drafts from n-grams of the context and from grammars.
     pub speculate: bool,
     /// The host memory that running choices may take in all. Others wait, and the largest are preempted.
     pub running_bytes: usize,
@@ -54,35 +55,26 @@ impl Default for EngineConfig {
     }
 }
 
-/// Names a job within an engine.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct JobKey {
-    /// Where the job came from.
-    pub link: u64,
-    /// Its id there.
-    pub id: u64,
-}
-
-/// What happened since the news was last taken.
+/// What has happened in an engine since its owner last called [`Engine::take_news`].
 #[derive(Debug, Default)]
 pub struct News {
-    /// About jobs, in order. The engine gives neither `Accepted`, `Refused` nor `Ended`.
+    /// The reports about jobs, in order. `Accepted`, `Refused` and `Ended` never come from the engine.
     pub reports: Vec<(JobKey, Report)>,
-    /// About the cache, in order.
+    /// The changes to the prefix cache, in order.
     pub pages: Vec<PageEvent>,
-    /// What sequences have begun to wait for from the lower tiers.
+    /// The pages that the owner is to load from the lower tiers.
     pub loads: Vec<PageLoad>,
-    /// The adapters that sequences have begun to wait for, in order.
+    /// The adapters that the owner is to load, in order.
     pub adapter_loads: Vec<AdapterLoad>,
-    /// About images and their encoder.
+    /// The images to decode, and the work of the image encoder.
     pub images: ImageNews,
     /// How long the device worked on steps.
     pub busy: Duration,
-    /// How long it waited for the host between two steps, while there was work.
+    /// How long the device waited for the host between two steps, while there was work.
     pub idle: Duration,
-    /// The drafts that were checked.
+    /// The number of drafts that were verified.
     pub drafts: u64,
-    /// Those of them that were right.
+    /// The number of drafts that were right.
     pub accepted_drafts: u64,
 }
 
@@ -92,35 +84,35 @@ pub struct Engine<E> {
     config: EngineConfig,
     paging: Paging,
     scheduler: Scheduler,
-    model: CostModel,
+    cost_model: CostModel,
     round_trips: RoundTrips,
     draft_model: Option<DraftModel<E>>,
     masks: Box<dyn MaskRunner>,
     tiers: Option<Arc<dyn Tiers<E>>>,
-    /// The step whose tokens have not come back yet.
-    flight: Option<Flight>,
-    /// Retired flights, for their buffers.
-    spare_flights: Vec<Flight>,
+    /// The step on the device whose tokens have not come back yet.
+    in_flight: Option<StepPlan>,
+    /// The plans of finished steps, kept to reuse their buffers.
+    spare_plans: Vec<StepPlan>,
     step: Step,
     picks: Picks,
     readback: Readback,
-    /// Whether the device has had no work since its last step, so that its idle time is no loss.
-    rested: bool,
-    /// Whether the last step neither queued nor retired anything.
+    /// Whether the device has been without work since its last step. That idle time is not counted as a loss.
+    was_idle: bool,
+    /// Whether the last call of [`Self::step`] neither queued nor finished a step.
     did_nothing: bool,
     news: News,
     next_sequence: u64,
 }
 
 impl<E: Executor> Engine<E> {
-    /// Runs a few short steps, to warm the device up and to measure it.
+    /// Makes an engine. It runs a few short steps to warm the device up and measure it.
     pub fn new(mut executor: E, mut config: EngineConfig) -> Result<Self, DeviceError> {
         config.speculate &= executor.model_size().has_logits();
         let capacity = executor.capacity();
         let paging = paging_of(&executor)?;
         let adapter_slots = executor.adapter_slots();
         Ok(Self {
-            model: warm_up(&mut executor, &paging)?,
+            cost_model: warm_up(&mut executor, &paging)?,
             executor,
             round_trips: RoundTrips::default(),
             draft_model: None,
@@ -129,12 +121,12 @@ impl<E: Executor> Engine<E> {
             scheduler: Scheduler::new(capacity, paging.clone(), config.running_bytes, adapter_slots),
             config,
             paging,
-            flight: None,
-            spare_flights: Vec::new(),
+            in_flight: None,
+            spare_plans: Vec::new(),
             step: Step::default(),
             picks: Picks::default(),
             readback: Readback::default(),
-            rested: true,
+            was_idle: true,
             did_nothing: false,
             news: News::default(),
             next_sequence: 0,
@@ -147,7 +139,7 @@ impl<E: Executor> Engine<E> {
         Ok(self)
     }
 
-    /// Has grammar masks computed there. By default they are computed within a step, which waits for them.
+    /// Makes `masks` compute the grammar masks. By default the step loop computes them itself.
     #[must_use]
     pub fn with_mask_runner(mut self, masks: impl MaskRunner + 'static) -> Self {
         self.masks = Box::new(masks);
@@ -174,7 +166,8 @@ impl<E: Executor> Engine<E> {
         self.paging.groups().iter().map(|group| group.kind).collect()
     }
 
-    /// If every group has a window and all fit the pool: the most pages that a sequence of any length holds at once.
+    /// The most pages that a sequence of any length holds at once. `None` unless every group has a window and the
+    /// pool holds them all.
     pub fn window_pages(&self) -> Option<u32> {
         self.paging.window_pages(self.capacity().pages)
     }
@@ -194,12 +187,12 @@ impl<E: Executor> Engine<E> {
         self.scheduler.idle_copy_bytes()
     }
 
-    /// After how many of the pages with these hashes a sequence could start now, with no load.
+    /// The length in pages of the cache hit that a prompt with these page hashes would get from the pool alone.
     pub fn longest_hit(&self, hashes: &[baton_core::PageHash]) -> usize {
-        crate::table::longest_hit(hashes, &self.paging, &self.scheduler.pool)
+        crate::page_table::longest_hit(hashes, &self.paging, &self.scheduler.pool)
     }
 
-    /// Ends every job that `ends` picks, with no report.
+    /// Cancels every job for which `ends` is true. No report is made.
     pub fn cancel(&mut self, ends: impl Fn(JobKey) -> bool) {
         self.scheduler.cancel(ends);
         self.scheduler.provide_tiles();
@@ -207,52 +200,57 @@ impl<E: Executor> Engine<E> {
 
     /// Whether a step would do nothing.
     pub fn is_idle(&self) -> bool {
-        self.flight.is_none() && self.scheduler.is_empty()
+        self.in_flight.is_none() && self.scheduler.is_empty()
     }
 
-    /// Queues the next step, and takes in the tokens of the one before while it runs. A step that
-    /// the next one depends on is waited for at once, as is every step without step-ahead.
+    /// Advances the engine by one step.
     ///
-    /// While images wait for their encoder, every other call runs a slice of that instead. No step is queued then,
-    /// since the two would compete for the device, and neither could be timed.
+    /// It queues the next forward pass, and then reads the tokens of the previous one while the device works. A step
+    /// is waited for at once if the next one depends on its results, or if step-ahead is off.
+    ///
+    /// While images wait for the encoder, every other call runs a slice of the encoder instead. No step is queued
+    /// meanwhile, since the two would compete for the device and neither could be timed.
     pub fn step(&mut self) -> Result<(), DeviceError> {
-        let may_slice = self.flight.is_none() && self.scheduler.is_encoders_turn();
+        let may_slice = self.in_flight.is_none() && self.scheduler.is_encoders_turn();
         if let Some(seconds) = self.due_slice().filter(|_| may_slice) {
             self.scheduler.run_slice(seconds)?;
-            (self.did_nothing, self.rested) = (false, true);
+            self.did_nothing = false;
+            self.was_idle = true;
         } else {
             self.step_model()?;
             self.scheduler.end_models_turn();
         }
         self.scheduler.provide_tiles();
-        self.rested |= self.is_idle() || self.awaits_pages();
+        self.was_idle |= self.is_idle() || self.awaits_pages();
         self.scheduler.pool.offer_coldest();
         self.offload()
     }
 
+    /// One turn of the language model: launch the next step, finish the previous one, and sample the next.
     fn step_model(&mut self) -> Result<(), DeviceError> {
-        let must_wait = self.flight.is_some() && (self.due_slice().is_some() || self.drafts_are_due());
+        let must_wait = self.in_flight.is_some() && (self.due_slice().is_some() || self.drafts_are_due());
         let next = if must_wait { None } else { self.launch()? };
-        self.did_nothing = next.is_none() && self.flight.is_none();
-        if let Some(previous) = self.flight.take() {
-            self.retire(previous)?;
+        self.did_nothing = next.is_none() && self.in_flight.is_none();
+        if let Some(previous) = self.in_flight.take() {
+            self.finish_step(previous)?;
         } else if next.is_none() && self.due_slice().is_none() {
-            self.scheduler.await_late_mask(self.masks.as_mut(), STALL);
+            self.scheduler.await_late_mask(self.masks.as_mut(), LATE_MASK_WAIT);
         }
         if let Some(mut next) = next {
-            let computing = if next.shape.tokens > 0 { self.model.cost().seconds(&next.shape) } else { 0.0 };
+            let computing =
+                if next.shape.tokens > 0 { self.cost_model.cost().seconds(&next.shape) } else { 0.0 };
             let patience = Duration::try_from_secs_f64(MASK_SHARE_OF_STEP * computing).unwrap_or_default();
             self.sample(&mut next, patience.max(MASK_GRACE))?;
             if self.config.step_ahead && !next.blocks_next && self.due_slice().is_none() {
-                self.flight = Some(next);
+                self.in_flight = Some(next);
             } else {
-                self.retire(next)?;
+                self.finish_step(next)?;
             }
         }
         Ok(())
     }
 
-    /// The seconds to which a step is filled with prefill.
+    /// The time to aim for in a step with prefill.
     fn step_seconds(&self, cost: &StepCost) -> f64 {
         if !self.executor.model_size().has_logits() {
             full_step_seconds(cost, self.capacity().step_tokens)
@@ -267,43 +265,46 @@ impl<E: Executor> Engine<E> {
         self.config.speculate
             && drafts::are_due(
                 &mut self.scheduler,
-                &self.model.cost(),
+                &self.cost_model.cost(),
                 self.round_trips,
                 self.draft_model.as_mut(),
             )
     }
 
-    fn launch(&mut self) -> Result<Option<Flight>, DeviceError> {
-        let cost = self.model.cost();
-        self.scheduler.shed_memory();
-        self.scheduler.provision();
+    /// Plans the next step and queues its forward pass. Returns `None` if no sequence can make progress.
+    fn launch(&mut self) -> Result<Option<StepPlan>, DeviceError> {
+        let cost = self.cost_model.cost();
+        self.scheduler.preempt_for_memory();
+        self.scheduler.grow_or_preempt();
         self.scheduler.admit();
         self.scheduler.copy_prompt_tails();
         self.scheduler.provide_tiles();
         self.scheduler.request_masks(self.masks.as_mut());
-        if self.config.speculate && self.flight.is_none() {
+        if self.config.speculate && self.in_flight.is_none() {
             self.scheduler.await_decodes(self.masks.as_mut(), MASK_GRACE);
             drafts::propose(&mut self.scheduler, &cost, self.round_trips, self.draft_model.as_mut())?;
         }
-        let budget = Budget {
+        let budget = PrefillBudget {
             cost,
             step_seconds: self.step_seconds(&cost),
             prefill_tokens: self.config.prefill_tokens,
         };
-        let mut flight = self.spare_flights.pop().unwrap_or_default();
-        self.scheduler.plan(&budget, &mut self.step, &mut flight);
+        let mut plan = self.spare_plans.pop().unwrap_or_default();
+        self.scheduler.plan(&budget, &mut self.step, &mut plan);
         self.transfer()?;
-        if flight.is_open() {
+        if plan.is_open() {
             self.executor.forward(&self.step)?;
         }
+        // Choices may now copy a prompt that this forward pass computes.
         self.scheduler.copy_prompt_tails();
-        self.scheduler.plan_restores(&self.step, &mut flight);
+        // A late mask may have arrived, so that logits which were set aside can be sampled with this step.
+        self.scheduler.plan_restores(&self.step, &mut plan);
         self.transfer()?;
-        if !flight.is_open() {
-            self.spare_flights.push(flight);
+        if !plan.is_open() {
+            self.spare_plans.push(plan);
             return Ok(None);
         }
-        Ok(Some(flight))
+        Ok(Some(plan))
     }
 
     /// Queues the copies that the scheduler has asked for.
@@ -316,45 +317,47 @@ impl<E: Executor> Engine<E> {
         Ok(())
     }
 
-    /// Queues the flight's next draws, after waiting at most `patience` for their masks.
-    fn sample(&mut self, flight: &mut Flight, patience: Duration) -> Result<(), DeviceError> {
-        self.scheduler.await_draws(flight, self.masks.as_mut(), patience);
-        self.scheduler.pick(flight, &mut self.picks, &mut self.executor)?;
+    /// Queues the step's next draws, after waiting at most `patience` for their grammar masks.
+    fn sample(&mut self, plan: &mut StepPlan, patience: Duration) -> Result<(), DeviceError> {
+        self.scheduler.await_draws(plan, self.masks.as_mut(), patience);
+        self.scheduler.pick(plan, &mut self.picks, &mut self.executor)?;
         self.transfer()?;
         self.executor.sample(self.picks.as_slice())
     }
 
-    fn retire(&mut self, mut flight: Flight) -> Result<(), DeviceError> {
+    /// Waits for a step's tokens and commits them. After each accepted draft it samples the same step again.
+    fn finish_step(&mut self, mut plan: StepPlan) -> Result<(), DeviceError> {
         let mut busy = Duration::ZERO;
         for draw in 0.. {
             self.executor.wait(&mut self.readback)?;
             busy += self.readback.busy;
-            if !std::mem::take(&mut self.rested) {
+            if !std::mem::take(&mut self.was_idle) {
                 self.news.idle += self.readback.idle;
-                self.time_round_trip(&flight, draw);
+                self.time_round_trip(&plan, draw);
             }
-            self.scheduler.commit(&mut flight, &mut self.readback, self.executor.pooled_head());
+            self.scheduler.commit(&mut plan, &mut self.readback, self.executor.pooled_head());
             self.scheduler.request_masks(self.masks.as_mut());
-            if !flight.is_open() {
+            if !plan.is_open() {
                 break;
             }
-            self.sample(&mut flight, MASK_GRACE)?;
+            self.sample(&mut plan, MASK_GRACE)?;
         }
-        self.scheduler.retire();
-        if flight.shape.tokens > 0 {
-            self.model.observe(&flight.shape, flight.adapter_work, busy.as_secs_f64());
+        self.scheduler.finish_step();
+        if plan.shape.tokens > 0 {
+            self.cost_model.observe(&plan.shape, plan.adapter_work, busy.as_secs_f64());
         }
         self.news.busy += busy;
-        self.news.drafts += flight.drafts;
-        self.news.accepted_drafts += flight.accepted_drafts;
-        self.spare_flights.push(flight);
+        self.news.drafts += plan.drafts;
+        self.news.accepted_drafts += plan.accepted_drafts;
+        self.spare_plans.push(plan);
         Ok(())
     }
 
-    /// Learns from the readback of a flight's `draw`, counted from 0, what drafts cost beyond their arithmetic.
-    fn time_round_trip(&mut self, flight: &Flight, draw: usize) {
+    /// Learns what drafts cost beyond their arithmetic, from the readback of the step's draw number `draw`, counted
+    /// from 0.
+    fn time_round_trip(&mut self, plan: &StepPlan, draw: usize) {
         let Readback { busy, idle, .. } = self.readback;
-        match (flight.drafts, draw) {
+        match (plan.drafts, draw) {
             (0, _) => self.round_trips.decay(),
             // Without step-ahead the device idles before every step, with drafts or without.
             (_, 0) if !self.config.step_ahead => {}
@@ -377,7 +380,7 @@ impl<E: Executor> Engine<E> {
 
     /// The load now.
     pub fn load(&self) -> Load {
-        let cost = self.model.cost();
+        let cost = self.cost_model.cost();
         Load {
             classes: self.scheduler.backlog(&cost),
             used_pages: self.scheduler.pool.used() as u32,

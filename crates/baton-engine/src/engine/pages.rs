@@ -9,11 +9,12 @@ use crate::{Arrival, DeviceError, Executor, JobKey, LoadId, PageName, Tiers};
 
 /// Pages are offered to the tiers this many full steps before their eviction, so that no step waits for the copy.
 const STEPS_AHEAD: usize = 2;
-/// But at most one page in this many of the pool is.
+/// At most one page in this many of the pool is offered early.
 const POOL_SHARE_AHEAD: usize = 8;
 
 impl<E: Executor> Engine<E> {
-    /// Offers pages to these tiers, and asks in [`News::loads`](crate::News::loads) for those that they hold.
+    /// Adds lower tiers. The engine offers them its pages, and asks in [`News::loads`](crate::News::loads) for the
+    /// pages that they hold.
     #[must_use]
     pub fn with_tiers(mut self, tiers: Arc<impl Tiers<E> + 'static>) -> Self {
         self.set_tiers(tiers);
@@ -31,8 +32,8 @@ impl<E: Executor> Engine<E> {
         self.tiers = Some(tiers);
     }
 
-    /// Keeps a job that is added next from starting until [`Self::resume`], while its pages are fetched.
-    /// The load counts its first `expected_tokens` as cached.
+    /// Keeps a job from starting until [`Self::resume`], while its pages are fetched from a peer. Call this before
+    /// adding the job. The reported load counts the job's first `expected_tokens` as cached.
     pub fn hold(&mut self, job: JobKey, expected_tokens: usize) {
         self.scheduler.holds.insert(job, expected_tokens / self.paging.page_tokens());
     }
@@ -54,8 +55,10 @@ impl<E: Executor> Engine<E> {
         self.scheduler.pool.has(name)
     }
 
-    /// Answers a peer that asks which of these pages the pool has. A page of a snapshot counts only if that is whole.
-    /// The snapshots that the peer may go on to read are no longer discarded as their sequences move on.
+    /// Tells a peer which of these pages the pool has. A page of a snapshot counts only if the whole snapshot is
+    /// there.
+    ///
+    /// Running sequences then stop discarding the snapshots that the peer may go on to read.
     pub fn find_pages(&mut self, names: &[PageName]) -> Vec<bool> {
         self.scheduler.expect_fetch(names);
         let pool = &self.scheduler.pool;
@@ -70,7 +73,8 @@ impl<E: Executor> Engine<E> {
         self.scheduler.touch(hashes);
     }
 
-    /// Calls `copy_out` with the place of each of these pages that the pool has, to queue its copy.
+    /// Calls `copy_out` with the id of each of these pages, or `None` if the pool lacks it, so that it can queue the
+    /// copies.
     pub fn send_pages(
         &mut self,
         names: &[PageName],
@@ -80,14 +84,14 @@ impl<E: Executor> Engine<E> {
         copy_out(&mut self.executor, &places)
     }
 
-    /// Calls `copy_in` with a place for each arrival, to queue its copy, and caches those pages. An arrival gets no
-    /// place if it is cached already, if its load is over, or if sequences hold the whole pool.
+    /// Calls `copy_in` with a page for each arrival, so that it can queue the copies, and then caches those pages. An
+    /// arrival gets `None` if it is cached already, if its load is over, or if sequences hold the whole pool.
     pub fn receive_pages(
         &mut self,
         arrivals: &[Arrival],
         copy_in: impl FnOnce(&mut E, &[Option<PageId>]) -> Result<(), DeviceError>,
     ) -> Result<(), DeviceError> {
-        let targets: Vec<_> = arrivals.iter().map(|&arrival| self.scheduler.target(arrival)).collect();
+        let targets: Vec<_> = arrivals.iter().map(|&arrival| self.scheduler.place_arrival(arrival)).collect();
         let places: Vec<_> = targets.iter().map(|target| Some(target.as_ref()?.id())).collect();
         let queued = self.offload().and_then(|()| copy_in(&mut self.executor, &places));
         for (arrival, target) in arrivals.iter().zip(targets) {
@@ -103,17 +107,17 @@ impl<E: Executor> Engine<E> {
         self.scheduler.finish_load(load);
     }
 
-    /// Whether the last step did nothing, and the next will do nothing unless pages, pixels or an adapter arrive, or a
-    /// job comes or goes.
+    /// Whether the engine can only wait for its owner. The last step did nothing, and so will the next, unless pages,
+    /// pixels or an adapter arrive, or a job is added or cancelled.
     pub fn awaits_pages(&self) -> bool {
-        self.did_nothing && self.scheduler.only_awaits_pages()
+        self.did_nothing && self.scheduler.only_awaits_owner()
     }
 
-    /// Tells the tiers what has entered the cache and what is leaving it. It comes before anything that writes to a page.
+    /// Tells the tiers which pages have entered the cache and which are leaving it. This must be called before
+    /// anything that writes to a page is queued.
     pub(super) fn offload(&mut self) -> Result<(), DeviceError> {
-        let (Some(tiers), Some(offloads)) = (&self.tiers, self.scheduler.pool.offloads()) else {
-            return Ok(());
-        };
+        let Some(tiers) = &self.tiers else { return Ok(()) };
+        let Some(offloads) = self.scheduler.pool.offloads() else { return Ok(()) };
         if !offloads.stored.is_empty() {
             tiers.stored(&mut self.executor, &offloads.stored)?;
             offloads.stored.clear();

@@ -7,16 +7,16 @@ use baton_core::{
 };
 
 use super::Engine;
-use crate::pool::Pool;
+use crate::page_pool::PagePool;
 use crate::{DeviceError, Executor, JobKey};
 
-/// That of the job which [`Engine::gives_finite_results`] runs.
+/// The key of the job that [`Engine::gives_finite_results`] runs.
 const PROBE: JobKey = JobKey { link: u64::MAX, id: u64::MAX };
-/// The most tokens of that job.
+/// The longest prompt of the [`PROBE`] job.
 const PROBE_TOKENS: u32 = 8;
 
 impl<E: Executor> Engine<E> {
-    /// The executor, to load weights into. Steps and copies of pages must be left to the engine.
+    /// The executor. Use this only to load weights, and leave steps and copies of pages to the engine.
     pub fn executor_mut(&mut self) -> &mut E {
         &mut self.executor
     }
@@ -26,8 +26,8 @@ impl<E: Executor> Engine<E> {
         self.scheduler.finish_adapter_load(slot);
     }
 
-    /// Runs a few tokens through an idle engine, and says whether all their logits were finite, or their hidden
-    /// states if the model has no logits. They fill no page, so they neither read the cache nor add to it.
+    /// Runs a few tokens through an idle engine, and says whether all logits were finite. For a model without logits
+    /// it checks the hidden states. The tokens fill no page, so the cache is neither read nor changed.
     pub fn gives_finite_results(&mut self) -> Result<bool, DeviceError> {
         let tokens = PROBE_TOKENS.min(self.capacity().page_tokens - 1);
         let has_logits = self.executor.model_size().has_logits();
@@ -51,11 +51,11 @@ impl<E: Executor> Engine<E> {
         Ok(!reports.iter().any(|(_, report)| matches!(report, Report::Failed(_))))
     }
 
-    /// Empties an idle engine's caches of pages and of features, and lets go of its tiers, as is needed once the model
-    /// has other weights. No event tells of it. Adapters stay in their slots.
+    /// Empties an idle engine's prefix cache and image features, and drops its tiers. Call it once the model has new
+    /// weights. It emits no page events, and adapters stay in their slots.
     pub fn forget_pages(&mut self) {
         assert!(self.is_idle(), "pages are forgotten only while no sequence holds any");
-        self.scheduler.pool = Pool::new(self.capacity().pages as usize, &self.paging);
+        self.scheduler.pool = PagePool::new(self.capacity().pages as usize, &self.paging);
         self.scheduler.tiers = None;
         self.tiers = None;
         if let Some(queue) = &mut self.scheduler.tile_queue {

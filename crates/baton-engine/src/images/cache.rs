@@ -1,10 +1,10 @@
-//! The features of the tiles that were used last.
+//! A least-recently-used cache of the image encoder's results.
 
 use std::sync::Arc;
 
 use lru::LruCache;
 
-use super::prompt::TileKey;
+use super::keys::TileKey;
 
 pub(super) struct FeatureCache {
     most_bytes: usize,
@@ -41,13 +41,13 @@ impl FeatureCache {
         Some(Arc::clone(&entry.features))
     }
 
-    /// It must not have the tile yet. It may pass its bound, until [`Self::make_room`].
+    /// Adds a tile that is not yet cached. The cache may exceed its size limit until the next [`Self::make_room`].
     pub(super) fn insert(&mut self, tile: TileKey, features: Vec<f32>) {
         self.bytes += size_of_val(&features[..]);
         self.entries.put(tile, Entry { features: features.into(), has_been_used: false });
     }
 
-    /// Evicts what no runner holds until `bytes` more would fit, and says whether they do.
+    /// Evicts unpinned tiles until `bytes` more would fit, and says whether they do.
     pub(super) fn make_room(&mut self, bytes: usize) -> bool {
         while self.bytes + bytes > self.most_bytes {
             let oldest = self.entries.iter().rev().find(|(_, entry)| Arc::strong_count(&entry.features) == 1);

@@ -1,8 +1,11 @@
 //! The way from an image in a prompt to the features that steps take for its tokens.
 //!
-//! The engine's owner decodes files, and a [`TileEncoder`] computes. The engine decides what is needed, and when.
+//! The engine's owner decodes each file into tiles, and a [`TileEncoder`] turns each tile into features. The engine
+//! decides which of them are needed, and when. The encoder runs in *slices*, which take turns with the language
+//! model's steps.
 
 mod cache;
+mod keys;
 mod prompt;
 mod queue;
 mod speed;
@@ -13,8 +16,9 @@ use std::time::Duration;
 
 use baton_core::{ImageCard, Media, PageHash, Priority, Tile};
 
-pub(crate) use self::prompt::{HeldTiles, ImageKey, PromptImages};
-pub(crate) use self::queue::{TileQueue, Want};
+pub(crate) use self::keys::ImageKey;
+pub(crate) use self::prompt::{HeldTiles, PromptImages};
+pub(crate) use self::queue::{TileQueue, TileRequest};
 use crate::DeviceError;
 
 /// An image encoder on a device of its own. It works on one tile at a time.
@@ -28,10 +32,10 @@ pub trait TileEncoder: Any + Send {
     /// The arithmetic of each stage, for a tile of this many tokens.
     fn stage_flops(&self, tokens: usize) -> Vec<f64>;
 
-    /// Takes the next tile. The one before has ended, or has been abandoned.
+    /// Starts a new tile. The previous one must have ended or been abandoned.
     fn begin(&mut self, tile: &Tile);
 
-    /// Runs one stage of that tile, and as many more as come to at most `flops`, and waits for them.
+    /// Runs one slice of the current tile, and waits for it: one stage, and as many more as fit within `flops`.
     fn advance(&mut self, flops: f64) -> Result<Slice, DeviceError>;
 
     /// Drops the tile that has begun.
@@ -40,35 +44,36 @@ pub trait TileEncoder: Any + Send {
 
 /// What one [`TileEncoder::advance`] did.
 pub struct Slice {
-    /// Its arithmetic.
+    /// The slice's arithmetic.
     pub flops: f64,
-    /// Its time.
+    /// How long the slice took.
     pub took: Duration,
-    /// Set if it ended the tile: a row for each token.
+    /// The tile's features, one row for each token, if this was its last slice.
     pub features: Option<Vec<f32>>,
 }
 
 /// What images may take of an engine. Nothing here changes a result.
 #[derive(Clone, Copy, Debug)]
 pub struct ImageLimits {
-    /// The host memory for features. One tile may pass it.
+    /// The host memory for features. The cache may exceed it by one tile.
     pub feature_bytes: usize,
-    /// The host memory for the pixels of images that wait for the encoder. Two images may pass it.
+    /// The host memory for the pixels of images that wait for the encoder. Two images are always decoded, even if
+    /// they exceed it.
     pub pixel_bytes: usize,
     /// A job fails if one stage of one of its tiles is expected to take longer.
     pub longest_stage: Duration,
 }
 
-/// An image whose tiles the engine waits for. Its owner answers with
+/// A request to decode an image into tiles. The engine's owner answers with
 /// [`Engine::finish_decoding`](crate::Engine::finish_decoding).
 #[derive(Debug)]
 pub struct Decoding {
     pub(crate) image: ImageKey,
     /// The file, and the grids of its tiles.
     pub media: Media,
-    /// That of the job which asked first.
+    /// The priority of the job that asked first.
     pub priority: Priority,
-    /// That of every job which waits for it.
+    /// The cache root of the jobs that wait for the image.
     pub cache_root: PageHash,
     wanted: Weak<()>,
 }
@@ -80,17 +85,17 @@ impl Decoding {
     }
 }
 
-/// What has happened to images since the news was last taken.
+/// The part of [`News`](crate::News) that is about images.
 #[derive(Debug, Default)]
 pub struct ImageNews {
-    /// The images that sequences have begun to wait for.
+    /// The images that the owner is to decode.
     pub decodings: Vec<Decoding>,
     /// How long the encoder worked.
     pub busy: Duration,
-    /// The tiles that it finished.
+    /// The number of tiles that were encoded.
     pub encoded_tiles: u64,
-    /// The tiles that sequences took from the cache of features instead.
+    /// The number of tiles whose features came from the cache instead.
     pub reused_tiles: u64,
-    /// The size of that cache now.
+    /// The current size of the cache of features.
     pub feature_bytes: usize,
 }

@@ -1,46 +1,20 @@
-//! The tiles of one prompt, and those of them that a runner holds the features of.
+//! The tiles of one prompt, and the features that a running sequence holds for them.
 
 use std::collections::VecDeque;
-use std::hash::{DefaultHasher, Hash, Hasher};
+
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_core::{ImageFamily, Job, Media, MediaDigest, MediaSpan, PageHash, grid_position};
+use baton_core::{ImageFamily, Job, Media, MediaSpan, grid_position};
 
 use super::cache::FeatureCache;
+use super::keys::{ImageKey, TileKey};
 use crate::Step;
-
-/// Names an image among those of all jobs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct ImageKey {
-    /// Without it, a quick answer would tell one tenant that another had sent the same picture.
-    pub(super) cache_root: PageHash,
-    digest: MediaDigest,
-    /// A hash of its tiles' shapes, so that a job whose spans do not fit its file fails alone.
-    grids: u64,
-}
-
-impl ImageKey {
-    fn new(cache_root: PageHash, media: &Media) -> Self {
-        let mut grids = DefaultHasher::new();
-        for span in &media.spans {
-            (span.rows, span.columns).hash(&mut grids);
-        }
-        Self { cache_root, digest: media.digest, grids: grids.finish() }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct TileKey {
-    pub(crate) image: ImageKey,
-    /// Its place among the image's tiles.
-    pub(super) index: usize,
-}
 
 pub(crate) struct PromptTile {
     pub(crate) key: TileKey,
     pub(crate) span: MediaSpan,
-    /// Its image's place among those of the prompt.
+    /// The index of its image in [`PromptImages::media`].
     pub(crate) media: usize,
 }
 
@@ -48,7 +22,7 @@ pub(crate) struct PromptTile {
 pub(crate) struct PromptImages {
     pub(crate) family: ImageFamily,
     pub(super) media: Vec<Media>,
-    /// By position.
+    /// The tiles of all the images, in the order of the prompt.
     tiles: Vec<PromptTile>,
 }
 
@@ -74,21 +48,24 @@ impl PromptImages {
     }
 }
 
-/// The features of a runner's next tiles, which the cache keeps for as long as they are held here.
+/// The features of a running sequence's next tiles. The cache cannot evict them while they are held here.
 ///
-/// It holds no tile behind one that it lacks. So steps alone can use up all that runners hold, and a full cache never
-/// waits for the encoder.
+/// A sequence holds no tile beyond the first one that it lacks. So steps alone can consume every held tile, and a
+/// full cache never has to wait for the encoder.
 pub(crate) struct HeldTiles {
-    /// Each with the positions of its tokens.
+    /// Each tile's positions in the prompt, and its features.
     tiles: VecDeque<(Range<usize>, Arc<[f32]>)>,
-    /// Where the first tile starts that it lacks, or `usize::MAX` if it lacks none.
-    pub(crate) frontier: usize,
+    /// The position of the first tile whose features the sequence lacks, or `usize::MAX` if it lacks none.
+    pub(crate) first_missing: usize,
 }
 
 impl HeldTiles {
     pub(crate) fn new(images: Option<&PromptImages>) -> Self {
         let first = images.and_then(|images| images.tiles.first());
-        Self { tiles: VecDeque::new(), frontier: first.map_or(usize::MAX, |tile| tile.span.start as usize) }
+        Self {
+            tiles: VecDeque::new(),
+            first_missing: first.map_or(usize::MAX, |tile| tile.span.start as usize),
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -98,17 +75,18 @@ impl HeldTiles {
     /// Lets go of the tiles that end by `position`, and takes what the cache has of the next ones.
     pub(super) fn refill(&mut self, images: &PromptImages, position: usize, cache: &mut FeatureCache) {
         self.tiles.retain(|(positions, _)| positions.end > position);
-        self.frontier = usize::MAX;
+        self.first_missing = usize::MAX;
         for tile in &images.tiles_from(position)[self.tiles.len()..] {
             let Some(features) = cache.hold(tile.key) else {
-                self.frontier = tile.span.start as usize;
+                self.first_missing = tile.span.start as usize;
                 return;
             };
             self.tiles.push_back((tile.span.positions(), features));
         }
     }
 
-    /// Adds the features of a row that computes these positions, and whose first token is this input of the step.
+    /// Adds to the step the features that a row needs. `row` is the row's positions, and `first_input` is the index
+    /// of its first token in the step.
     pub(crate) fn feed(&self, row: Range<usize>, first_input: usize, step: &mut Step) {
         for (positions, features) in &self.tiles {
             let fed = positions.start.max(row.start)..positions.end.min(row.end);

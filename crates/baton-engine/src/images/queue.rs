@@ -6,31 +6,32 @@ use std::sync::Arc;
 use baton_core::{EncoderCost, Error, Job, Priority, Result, Tile};
 
 use super::cache::FeatureCache;
-use super::prompt::{HeldTiles, ImageKey, PromptImages, PromptTile, TileKey};
-use super::speed::{Speed, tile_flops};
+use super::keys::{ImageKey, TileKey};
+use super::prompt::{HeldTiles, PromptImages, PromptTile};
+use super::speed::{EncoderSpeed, tile_flops};
 use super::{Decoding, ImageLimits, ImageNews, TileEncoder};
 use crate::DeviceError;
 
-/// This many images are decoded ahead whatever their size, so that the encoder need not wait for the next,
+/// This many images are decoded ahead whatever their size, so that the encoder need not wait for the next one.
 const FEWEST_DECODED: usize = 2;
-/// and never more than this many.
+/// The most images that are decoded ahead.
 const MOST_DECODED: usize = 16;
 
 /// A runner that lacks the features of a tile.
-pub(crate) struct Want<'a> {
+pub(crate) struct TileRequest<'a> {
     pub(crate) priority: Priority,
     pub(crate) images: &'a PromptImages,
     pub(crate) held: &'a HeldTiles,
 }
 
-impl Want<'_> {
-    /// From the first that it lacks.
+impl TileRequest<'_> {
+    /// The runner's tiles, from the first one that it lacks.
     fn tiles(&self) -> &[PromptTile] {
-        self.images.tiles_from(self.held.frontier)
+        self.images.tiles_from(self.held.first_missing)
     }
 }
 
-/// An image that has been asked for.
+/// An image whose decoding has been requested.
 struct Pixels {
     /// Set once it has been decoded.
     tiles: Option<Vec<Tile>>,
@@ -42,7 +43,7 @@ pub(crate) struct TileQueue {
     pub(crate) encoder: Box<dyn TileEncoder>,
     limits: ImageLimits,
     tile_flops: EncoderCost,
-    speed: Speed,
+    speed: EncoderSpeed,
     cache: FeatureCache,
     pixels: HashMap<ImageKey, Pixels>,
     /// The tile that the next slice works on, if one can run.
@@ -55,7 +56,7 @@ pub(crate) struct TileQueue {
 impl TileQueue {
     pub(crate) fn new(mut encoder: Box<dyn TileEncoder>, limits: ImageLimits) -> Result<Self, DeviceError> {
         Ok(Self {
-            speed: Speed::measure(encoder.as_mut())?,
+            speed: EncoderSpeed::measure(encoder.as_mut())?,
             tile_flops: tile_flops(encoder.as_ref()),
             encoder,
             limits,
@@ -68,7 +69,8 @@ impl TileQueue {
     }
 
     pub(crate) fn cost(&self) -> EncoderCost {
-        let (EncoderCost { per_token, per_pair }, rate) = (self.tile_flops, self.speed.seconds_per_flop());
+        let EncoderCost { per_token, per_pair } = self.tile_flops;
+        let rate = self.speed.seconds_per_flop();
         EncoderCost { per_token: per_token * rate, per_pair: per_pair * rate }
     }
 
@@ -87,51 +89,55 @@ impl TileQueue {
         )))
     }
 
-    /// The encoder's time for the tiles that are neither cached nor `counted`. It adds them to those.
+    /// The encoder's time for those `tiles` that are neither cached nor in `counted`. It adds them to `counted`.
     pub(crate) fn seconds_for(&self, tiles: &[PromptTile], counted: &mut HashSet<TileKey>) -> f64 {
         let lacking = tiles.iter().filter(|tile| !self.cache.has(tile.key) && counted.insert(tile.key));
         lacking.map(|tile| self.cost().of_tile(tile.span.tokens())).sum()
     }
 
-    /// Brings up to date what a runner holds, whose next row starts at `position`.
+    /// Updates the tiles that a runner holds, given that its next row starts at `position`.
     pub(crate) fn refill(&mut self, held: &mut HeldTiles, images: &PromptImages, position: usize) {
         held.refill(images, position, &mut self.cache);
     }
 
-    /// Decides what to decode and what to encode. `wants` are in the order in which they should be served.
-    pub(crate) fn plan(&mut self, wants: &[Want]) {
-        self.ask_for_pixels(wants);
+    /// Decides what to decode and what to encode. `requests` are in the order in which they should be served.
+    pub(crate) fn plan(&mut self, requests: &[TileRequest]) {
+        self.ask_for_pixels(requests);
         let is_within_bound = self.cache.make_room(0);
         if self.has_begun {
-            if wants.iter().any(|want| Some(want.tiles()[0].key) == self.next) {
+            if requests.iter().any(|request| Some(request.tiles()[0].key) == self.next) {
                 return;
             }
             self.encoder.abandon();
             self.has_begun = false;
         }
         self.next = None;
-        let Some(first) = wants.first() else { return };
+        let Some(first) = requests.first() else { return };
         let tile = &first.tiles()[0];
         if self.pixels[&tile.key.image].tiles.is_none() {
             return;
         }
         let bytes = tile.span.tokens() * self.encoder.feature_width() * size_of::<f32>();
-        // A runner that holds nothing may pass the bound, or a tile that is larger than the cache would never run.
+        // A runner that holds no tile may exceed the cache's limit. Otherwise a tile that is larger than the cache
+        // would never run.
         if self.cache.make_room(bytes) || (is_within_bound && first.held.is_empty()) {
             self.next = Some(tile.key);
         }
     }
 
     /// Asks for the first few images that have a tile to encode, and drops the pixels of all others.
-    fn ask_for_pixels(&mut self, wants: &[Want]) {
+    fn ask_for_pixels(&mut self, requests: &[TileRequest]) {
         let token_bytes = 3 * (self.encoder.card().token_pixels as usize).pow(2);
-        let (mut kept, mut bytes) = (HashMap::new(), 0);
-        for (want, tile) in wants.iter().flat_map(|want| want.tiles().iter().map(move |tile| (want, tile))) {
+        let mut kept = HashMap::new();
+        let mut bytes = 0;
+        for (request, tile) in
+            requests.iter().flat_map(|request| request.tiles().iter().map(move |tile| (request, tile)))
+        {
             let image = tile.key.image;
             if self.cache.touch(tile.key) || kept.contains_key(&image) {
                 continue;
             }
-            let media = &want.images.media[tile.media];
+            let media = &request.images.media[tile.media];
             bytes += token_bytes * media.spans.iter().map(|span| span.tokens()).sum::<usize>();
             if kept.len() == MOST_DECODED || (kept.len() >= FEWEST_DECODED && bytes > self.limits.pixel_bytes)
             {
@@ -142,7 +148,7 @@ impl TileQueue {
                 self.news.decodings.push(Decoding {
                     image,
                     media: media.clone(),
-                    priority: want.priority,
+                    priority: request.priority,
                     cache_root: image.cache_root,
                     wanted: Arc::downgrade(&wanted),
                 });
@@ -163,7 +169,7 @@ impl TileQueue {
     }
 
     /// Runs a slice of about `seconds`.
-    pub(crate) fn encode(&mut self, seconds: f64) -> Result<Progress, DeviceError> {
+    pub(crate) fn encode(&mut self, seconds: f64) -> Result<SliceProgress, DeviceError> {
         let tile = self.next.expect("a slice runs only while there is a tile for it");
         if !self.has_begun {
             let tiles = self.pixels[&tile.image].tiles.as_ref().expect("the next tile has been decoded");
@@ -173,16 +179,18 @@ impl TileQueue {
         let slice = self.encoder.advance(seconds / self.speed.seconds_per_flop())?;
         self.speed.observe(&slice);
         self.news.busy += slice.took;
-        let progress = Progress { seconds: slice.took.as_secs_f64(), has_ended: slice.features.is_some() };
+        let progress =
+            SliceProgress { seconds: slice.took.as_secs_f64(), has_ended: slice.features.is_some() };
         if let Some(features) = slice.features {
             self.cache.insert(tile, features);
             self.news.encoded_tiles += 1;
-            (self.next, self.has_begun) = (None, false);
+            self.next = None;
+            self.has_begun = false;
         }
         Ok(progress)
     }
 
-    /// No runner may hold any.
+    /// Empties the cache of features. No runner may hold a tile.
     pub(crate) fn forget_features(&mut self) {
         self.cache.clear();
     }
@@ -196,8 +204,8 @@ impl TileQueue {
     }
 }
 
-/// What a slice came to.
-pub(crate) struct Progress {
+/// The result of one slice.
+pub(crate) struct SliceProgress {
     pub(crate) seconds: f64,
     /// Whether it ended its tile.
     pub(crate) has_ended: bool,

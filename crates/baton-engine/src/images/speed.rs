@@ -7,29 +7,29 @@ use baton_core::{EncoderCost, ImageCard, Tile};
 use super::{Slice, TileEncoder};
 use crate::DeviceError;
 
-/// The warm-up begins with a tile of this many tokens,
+/// The size in tokens of the first tile of the warm-up.
 const FIRST_TOKENS: usize = 16;
-/// and takes larger ones until their first stages last this long, so that fixed costs do not hide the speed.
+/// The warm-up takes larger tiles until their first stages last this long, so that fixed costs do not hide the speed.
 const LONG_ENOUGH: Duration = Duration::from_millis(20);
-/// Those stages: the embedding of patches, and one layer.
+/// The stages that the warm-up runs: the embedding of patches, and one layer.
 const WARM_UP_STAGES: usize = 3;
 /// The weight that earlier slices keep with each new one.
-const MEMORY: f64 = 0.9;
+const DECAY: f64 = 0.9;
 
-/// Sums over the recent slices, in which a small one, whose time is mostly fixed costs, counts for little.
-pub(super) struct Speed {
+/// Decaying sums over the recent slices. A small slice, whose time is mostly fixed costs, counts for little in them.
+pub(super) struct EncoderSpeed {
     flops: f64,
     seconds: f64,
 }
 
-impl Speed {
+impl EncoderSpeed {
     /// Runs the start of a few blank tiles, which also warms the device up.
     pub(super) fn measure(encoder: &mut dyn TileEncoder) -> Result<Self, DeviceError> {
         let card = encoder.card();
         let mut tokens = FIRST_TOKENS.min(card.tile_tokens as usize);
         loop {
-            let (first, second) =
-                (Self::of_blank(encoder, &card, tokens)?, Self::of_blank(encoder, &card, tokens)?);
+            let first = Self::of_blank(encoder, &card, tokens)?;
+            let second = Self::of_blank(encoder, &card, tokens)?;
             let quicker = if first.seconds < second.seconds { first } else { second };
             tokens *= 4;
             if quicker.seconds >= LONG_ENOUGH.as_secs_f64() || tokens > card.tile_tokens as usize {
@@ -52,11 +52,11 @@ impl Speed {
         self.seconds / self.flops
     }
 
-    /// One stall moves it little.
+    /// Learns from a slice. Its time is capped, so that one stall changes little.
     pub(super) fn observe(&mut self, slice: &Slice) {
         let expected = slice.flops * self.seconds_per_flop();
-        self.seconds = MEMORY * self.seconds + slice.took.as_secs_f64().min(2.0 * expected);
-        self.flops = MEMORY * self.flops + slice.flops;
+        self.seconds = DECAY * self.seconds + slice.took.as_secs_f64().min(2.0 * expected);
+        self.flops = DECAY * self.flops + slice.flops;
     }
 }
 

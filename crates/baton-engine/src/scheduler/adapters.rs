@@ -1,37 +1,39 @@
 //! Gives the adapters of waiters their slots on the device.
 //!
-//! A waiter whose adapter has no slot lets all others pass. It takes a slot that no runner uses, or else one whose
-//! runners are all of lower classes. Failing both, it waits, and in time *closes* one slot to later sequences, so that
-//! its runners come to an end.
+//! Any sequence may overtake a waiter whose adapter has no slot. The waiter takes a slot that no runner uses, or else
+//! a slot whose runners are all of lower classes. If there is neither, it waits, and after a while it *closes* one
+//! slot: no later sequence may start on that slot, so it becomes free once its runners end.
 
 use std::collections::HashSet;
 
 use baton_core::{AdapterDigest, AdapterSlot, Priority};
 
-use super::{Scheduler, Waiter};
+use super::{Scheduler, WaitingSequence};
 use crate::adapters::Adapter;
 
 /// A waiter closes a slot once it has waited this many steps. Until then, one may well come free by itself.
-const PATIENCE: u64 = 32;
+const STEPS_BEFORE_CLOSING: u64 = 32;
 
-/// What stands between a waiter and its adapter.
+/// Why a waiter cannot use its adapter yet.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum AdapterWait {
-    /// It is on its way into a slot.
+    /// The adapter is being loaded into a slot.
     Load,
-    /// It has no slot, or its slot is closed.
+    /// The adapter has no slot, or its slot is closed.
     Slot,
 }
 
-/// What the waiters that came earlier in one pass of admission ask of the later ones.
+/// The claims on adapter slots that earlier waiters have made in one pass of admission. Later waiters must respect
+/// them.
 #[derive(Default)]
 pub(super) struct SlotClaims {
-    /// Each with the adapter for which it was closed.
+    /// The closed slots, each with the adapter that waits for it.
     closed: Vec<(AdapterSlot, AdapterDigest)>,
-    /// Those of waiters that lack only host memory, which would otherwise lose each of the two while they await the other.
+    /// The slots of waiters that lack only host memory. Without this, such a waiter could lose its slot while it
+    /// waits for memory, and its memory while it waits for a slot.
     kept: Vec<AdapterSlot>,
-    /// By slot. It is worked out when it is first needed, and must be cleared when a runner comes or goes.
-    usage: Option<Vec<Usage>>,
+    /// The usage of each slot. It is computed when first needed, and must be cleared when a runner starts or stops.
+    usage: Option<Vec<SlotUsage>>,
 }
 
 impl SlotClaims {
@@ -48,24 +50,25 @@ impl SlotClaims {
     }
 }
 
-/// The runners of one slot.
+/// A summary of the runners that use one adapter slot.
 #[derive(Clone, Copy, Default)]
-struct Usage {
+struct SlotUsage {
     /// `None` if it has no runner.
     highest_class: Option<Priority>,
-    /// Of all together.
+    /// The total length of the runners.
     tokens: usize,
-    /// The most positions that any one may still compute.
+    /// The most positions that any one runner may still compute.
     most_left: usize,
 }
 
 impl Scheduler {
     /// The slot that has the waiter's adapter, or soon will.
-    pub(super) fn adapter_slot(&self, waiter: &Waiter) -> Option<AdapterSlot> {
+    pub(super) fn adapter_slot(&self, waiter: &WaitingSequence) -> Option<AdapterSlot> {
         self.adapters.slot_of(waiter.sequence.adapter?)
     }
 
-    /// Does what can be done to get the adapter of the waiter at `index` a slot. `None` if that needs nothing more.
+    /// Tries to get a slot for the adapter of the waiter at `index`. Returns `None` if the waiter needs no adapter or
+    /// can use it now.
     pub(super) fn provide_adapter(&mut self, index: usize, claims: &mut SlotClaims) -> Option<AdapterWait> {
         let waiter = &self.waiting[index];
         let adapter = waiter.sequence.adapter?;
@@ -86,10 +89,10 @@ impl Scheduler {
         let usage_of = |slot: &AdapterSlot| usage[slot.index()];
         let settled = self.adapters.slots().filter(|(_, state)| !state.is_loading);
         let candidates = settled.map(|(slot, _)| slot).filter(|slot| !claims.kept.contains(slot));
-        let (within_reach, others): (Vec<_>, Vec<_>) =
+        let (takeable, others): (Vec<_>, Vec<_>) =
             candidates.partition(|slot| usage_of(slot).highest_class < Some(priority));
 
-        if let Some(slot) = self.cheapest_slot(&within_reach, &usage) {
+        if let Some(slot) = self.cheapest_slot(&takeable, &usage) {
             self.waiting[index].has_preempted |= usage_of(&slot).highest_class.is_some();
             self.preempt_runners_of(slot);
             self.adapters.begin_load(slot, adapter);
@@ -97,8 +100,9 @@ impl Scheduler {
             return AdapterWait::Load;
         }
         let has_closed_one = claims.closed.iter().any(|&(_, digest)| digest == adapter.digest);
-        if self.planned_steps - since >= PATIENCE && !has_closed_one {
-            // This bound only falls while a slot is closed, so the choice cannot go round in circles.
+        if self.planned_steps - since >= STEPS_BEFORE_CLOSING && !has_closed_one {
+            // `most_left` only falls while a slot is closed, so later passes keep choosing a slot that is about to
+            // empty.
             let open = others.into_iter().filter(|&slot| !claims.is_closed(slot));
             let soonest = open.min_by_key(|slot| usage_of(slot).most_left);
             claims.closed.extend(soonest.map(|slot| (slot, adapter.digest)));
@@ -107,11 +111,12 @@ impl Scheduler {
         AdapterWait::Slot
     }
 
-    fn slot_usage(&self) -> Vec<Usage> {
-        let mut all = vec![Usage::default(); self.adapters.slots().len()];
+    fn slot_usage(&self) -> Vec<SlotUsage> {
+        let mut all = vec![SlotUsage::default(); self.adapters.slots().len()];
         for (_, runner) in self.runners() {
             let Some(slot) = runner.adapter_slot else { continue };
-            let (usage, sequence) = (&mut all[slot.index()], &runner.sequence);
+            let usage = &mut all[slot.index()];
+            let sequence = &runner.sequence;
             usage.highest_class = usage.highest_class.max(Some(sequence.priority));
             usage.tokens += sequence.text.len();
             usage.most_left = usage.most_left.max(sequence.max_length().saturating_sub(runner.computed));
@@ -119,15 +124,18 @@ impl Scheduler {
         all
     }
 
-    /// Of slots without runners: one that no waiter wants, then an empty one, then the least recently used.
-    /// Of others, the one that loses the least work of the lowest class.
-    fn cheapest_slot(&self, slots: &[AdapterSlot], usage: &[Usage]) -> Option<AdapterSlot> {
+    /// Chooses which of `slots` to load an adapter into.
+    ///
+    /// A slot without runners comes first: one that no waiter wants, then an empty one, then the least recently used.
+    /// Otherwise it is the slot whose runners are of the lowest class and would lose the least work.
+    fn cheapest_slot(&self, slots: &[AdapterSlot], usage: &[SlotUsage]) -> Option<AdapterSlot> {
         if slots.len() < 2 {
             return slots.first().copied();
         }
         let wanted: HashSet<_> = self.waiting.iter().filter_map(|waiter| self.adapter_slot(waiter)).collect();
         slots.iter().copied().min_by_key(|slot| {
-            let (usage, state) = (usage[slot.index()], self.adapters.state(*slot));
+            let usage = usage[slot.index()];
+            let state = self.adapters.state(*slot);
             (
                 usage.highest_class,
                 usage.tokens,

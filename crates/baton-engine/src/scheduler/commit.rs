@@ -2,13 +2,13 @@
 
 use baton_core::{Drawn, Error, PooledHead, Reason, Report, Result, Scored, SlotId, TokenLogprob};
 
-use super::plan::PlannedRow;
-use super::{Flight, Runner, Scheduler};
+use super::step_plan::PlannedRow;
+use super::{RunningSequence, Scheduler, StepPlan};
 use crate::picks::Picks;
-use crate::sequence::{Pooled, Work};
+use crate::sequence::{PooledSum, Work};
 use crate::{DeviceError, Executor, Readback};
 
-/// What a row's results leave of it.
+/// What becomes of a row once its results are in.
 #[derive(PartialEq)]
 pub(super) enum Outcome {
     /// The sequence goes on in a later step.
@@ -19,16 +19,16 @@ pub(super) enum Outcome {
 }
 
 impl Scheduler {
-    /// Replaces `picks` with the draws that the flight's rows need now.
+    /// Replaces `picks` with the draws that the step's rows need now.
     pub(crate) fn pick(
         &mut self,
-        flight: &mut Flight,
+        plan: &mut StepPlan,
         picks: &mut Picks,
         executor: &mut impl Executor,
     ) -> Result<(), DeviceError> {
         picks.clear();
         let mut logits = Vec::new();
-        for row in &mut flight.rows {
+        for row in &mut plan.rows {
             let Some(runner) = &mut self.runners[row.slot.index()] else { continue };
             if !runner.has_mask()
                 && let Some(output) = row.outputs.next()
@@ -38,7 +38,8 @@ impl Scheduler {
                 continue;
             }
             let sequence = &mut runner.sequence;
-            let (first_pick, job) = (picks.len(), sequence.job);
+            let first_pick = picks.len();
+            let job = sequence.job;
             match &mut sequence.work {
                 Work::Generate(choice) => {
                     let Some(output) = row.outputs.next() else { continue };
@@ -66,7 +67,7 @@ impl Scheduler {
                     for (position, output) in (first_position..).zip(&mut row.outputs) {
                         if scoring.raw_logits {
                             executor.read_logits(output, &mut logits)?;
-                            flight.logits.push((picks.len(), std::mem::take(&mut logits)));
+                            plan.logits.push((picks.len(), std::mem::take(&mut logits)));
                         }
                         let draw = picks.add(output, None);
                         if let Some((_, settings)) = draws.range(..=position).next_back() {
@@ -83,13 +84,13 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Takes in the results of the newest picks. The rows that need another draw stay in the flight.
-    pub(crate) fn commit(&mut self, flight: &mut Flight, readback: &mut Readback, head: &PooledHead) {
-        let states = flight.rows.last().map_or(0, |row| row.hidden.end);
-        let width = readback.hidden.len().checked_div(states).unwrap_or(0);
-        let mut rows = std::mem::take(&mut flight.rows);
+    /// Takes in the results of the newest picks. The rows that need another draw stay in `plan`.
+    pub(crate) fn commit(&mut self, plan: &mut StepPlan, readback: &mut Readback, head: &PooledHead) {
+        let hidden_rows = plan.rows.last().map_or(0, |row| row.hidden.end);
+        let width = readback.hidden.len().checked_div(hidden_rows).unwrap_or(0);
+        let mut rows = std::mem::take(&mut plan.rows);
         rows.retain(|row| {
-            // An over-run: its sequence ended or was preempted after the step was planned.
+            // The sequence may have ended or been preempted after the step was planned. Its result is then discarded.
             let Some(runner) = &mut self.runners[row.slot.index()] else { return false };
             let job = runner.sequence.job;
             let mut report = |report| self.reports.push((job, report));
@@ -97,10 +98,10 @@ impl Scheduler {
             let outcome = match runner.sequence.work {
                 Work::Generate(_) => runner.take_token(row, drawn, &mut report),
                 Work::Denoise(_) => runner.take_pass(row, drawn, &mut report),
-                Work::Score { .. } => runner.take_scores(row, drawn, flight, &mut report),
+                Work::Score { .. } => runner.take_scores(row, drawn, plan, &mut report),
                 Work::Embed(_) => {
                     let states = &readback.hidden[row.hidden.start * width..row.hidden.end * width];
-                    runner.take_states(row, states, head, &mut report)
+                    runner.take_hidden_states(row, states, head, &mut report)
                 }
             };
             match outcome {
@@ -111,16 +112,16 @@ impl Scheduler {
             }
             false
         });
-        flight.accepted_drafts += rows.len() as u64;
-        flight.rows = rows;
+        plan.accepted_drafts += rows.len() as u64;
+        plan.rows = rows;
     }
 
     fn end(&mut self, slot: SlotId) {
         self.publish(slot);
-        self.vacate(slot);
+        self.remove_runner(slot);
     }
 
-    /// Offers the runner's newly whole pages and its snapshots to the cache, and gives up those behind its windows.
+    /// Publishes the runner's newly completed pages and snapshots, and releases the pages behind its windows.
     fn publish(&mut self, slot: SlotId) {
         let Some(runner) = &mut self.runners[slot.index()] else { return };
         let mut surplus = Vec::new();
@@ -129,9 +130,9 @@ impl Scheduler {
         }
         // A row that feeds accepted drafts again writes their KV again, so no other sequence may share that yet.
         let settled = runner.computed.min(runner.row_start());
-        let named_pages = (settled / self.paging.page_tokens()).min(runner.sequence.text.names.len());
+        let named_pages = (settled / self.paging.page_tokens()).min(runner.sequence.text.hashes.len());
         for index in runner.published..named_pages {
-            runner.tables.publish(index, runner.sequence.text.names[index], &mut self.pool, &mut surplus);
+            runner.tables.publish(index, runner.sequence.text.hashes[index], &mut self.pool, &mut surplus);
             runner.published = index + 1;
         }
         if let Some(states) = &mut runner.states {
@@ -143,7 +144,8 @@ impl Scheduler {
     }
 }
 
-impl Runner {
+impl RunningSequence {
+    /// Takes in a generation's next token, and checks it against the row's next draft. A row of prefill has no token.
     fn take_token(
         &mut self,
         row: &PlannedRow,
@@ -172,11 +174,12 @@ impl Runner {
         Ok(if ending.is_some() { Outcome::Ends } else { Outcome::Continues })
     }
 
+    /// Reports the log-probs of the positions that a row has scored.
     fn take_scores(
         &mut self,
         row: &PlannedRow,
         drawn: &mut [Option<Drawn>],
-        flight: &mut Flight,
+        plan: &mut StepPlan,
         report: &mut impl FnMut(Report),
     ) -> Result<Outcome> {
         let length = self.sequence.text.len();
@@ -187,7 +190,7 @@ impl Runner {
                 let token = logprob
                     .filter(|_| (position as usize) < length)
                     .map(|logprob| TokenLogprob { token, logprob });
-                let logits = flight
+                let logits = plan
                     .logits
                     .iter_mut()
                     .find(|(of, _)| *of == pick)
@@ -200,7 +203,8 @@ impl Runner {
         Ok(if row.end == length { Outcome::Ends } else { Outcome::Continues })
     }
 
-    fn take_states(
+    /// Adds a row's hidden states to the pooled sum, and reports the result after the last of them.
+    fn take_hidden_states(
         &mut self,
         row: &PlannedRow,
         states: &[f32],
@@ -208,14 +212,17 @@ impl Runner {
         report: &mut impl FnMut(Report),
     ) -> Result<Outcome> {
         self.computed = row.end;
-        let (Work::Embed(Pooled { left, count, sum }), false) =
-            (&mut self.sequence.work, row.hidden.is_empty())
-        else {
+        let Work::Embed(PooledSum { left, count, sum }) = &mut self.sequence.work else {
             return Ok(Outcome::Continues);
         };
+        if row.hidden.is_empty() {
+            return Ok(Outcome::Continues);
+        }
         sum.resize(states.len() / row.hidden.len(), 0.0);
         for state in states.chunks_exact(sum.len()) {
-            sum.iter_mut().zip(state).for_each(|(total, &value)| *total += f64::from(value));
+            for (total, &value) in sum.iter_mut().zip(state) {
+                *total += f64::from(value);
+            }
         }
         left.start = row.end;
         if left.start < left.end {

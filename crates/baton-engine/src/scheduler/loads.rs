@@ -1,38 +1,39 @@
-//! Pages that come into the pool from elsewhere.
+//! Pages that come into the pool from a lower tier or a peer.
 //!
-//! A sequence whose hit reaches into the lower tiers starts as any other does, with its slot and all its pages, and has
-//! no row until the missing ones are filled. If one never comes, it waits again and takes a shorter hit.
+//! A sequence whose hit reaches into the lower tiers is admitted like any other, with its slot and all its pages. It
+//! gets no row until the missing pages are filled. If one never arrives, the sequence waits again and takes a shorter
+//! hit.
 
 use std::collections::HashMap;
 
 use baton_core::{PageHash, PageId, SlotId};
 
-use super::{Pause, Runner, Scheduler};
-use crate::pool::Held;
+use super::{Pause, RunningSequence, Scheduler};
+use crate::page_pool::PageRef;
 use crate::sequence::Sequence;
 use crate::{Arrival, JobKey, LoadId, PageLoad, PageName, TierIndex};
 
 /// After this many failed loads a sequence computes what the pool lacks, whatever the tiers claim to hold.
 const MOST_FAILED_LOADS: u32 = 2;
 
-/// What a runner still waits for.
+/// The load that a runner waits for.
 pub(super) struct Loading {
     id: LoadId,
-    /// The whole pages after which it will start.
+    /// The length of its hit, in pages.
     pub(super) hit: usize,
     /// Each page that has not arrived, with the index of its entry.
     missing: HashMap<PageName, usize>,
 }
 
 /// Where an arriving page is copied to.
-pub(crate) enum Target {
+pub(crate) enum ArrivalTarget {
     /// A page in the tables or the snapshot of the runner that loads it.
     Entry { slot: SlotId, index: usize, id: PageId },
     /// A page that nobody waits for.
-    Free(Held),
+    Free(PageRef),
 }
 
-impl Target {
+impl ArrivalTarget {
     pub(crate) fn id(&self) -> PageId {
         match self {
             Self::Entry { id, .. } => *id,
@@ -62,17 +63,18 @@ impl Scheduler {
         Loading { id, hit, missing }
     }
 
-    /// `None` if the runner has been cancelled or preempted since.
+    /// The slot of the runner that waits for this load. `None` if the runner has since been cancelled or preempted.
     fn slot_of(&self, load: LoadId) -> Option<SlotId> {
-        let loads = |runner: &Runner| runner.loading.as_ref().is_some_and(|loading| loading.id == load);
+        let loads =
+            |runner: &RunningSequence| runner.loading.as_ref().is_some_and(|loading| loading.id == load);
         self.runners().find(|(_, runner)| loads(runner)).map(|(slot, _)| slot)
     }
 
-    /// Finds an arriving page its place. `None` if it is cached already, no longer wanted, or there is no room.
-    pub(crate) fn target(&mut self, Arrival { name, load }: Arrival) -> Option<Target> {
+    /// Finds the page to copy an arrival into. `None` if it is cached already, no longer wanted, or there is no room.
+    pub(crate) fn place_arrival(&mut self, Arrival { name, load }: Arrival) -> Option<ArrivalTarget> {
         let is_cached = self.pool.has(name);
         let Some(load) = load else {
-            return if is_cached { None } else { self.pool.allocate().map(Target::Free) };
+            return if is_cached { None } else { self.pool.allocate().map(ArrivalTarget::Free) };
         };
         let slot = self.slot_of(load)?;
         let runner = self.runners[slot.index()].as_mut()?;
@@ -81,7 +83,7 @@ impl Scheduler {
             Some(states) => states.loading_page(name, &self.paging)?,
             None => runner.tables.page(name.group, index)?,
         };
-        let target = Target::Entry { slot, index, id };
+        let target = ArrivalTarget::Entry { slot, index, id };
         if is_cached {
             self.fill(name, target);
             return None;
@@ -90,9 +92,9 @@ impl Scheduler {
     }
 
     /// Caches a page whose copy has been queued.
-    pub(crate) fn fill(&mut self, name: PageName, target: Target) {
+    pub(crate) fn fill(&mut self, name: PageName, target: ArrivalTarget) {
         let (duplicate, unwanted) = match target {
-            Target::Entry { slot, index, .. } => {
+            ArrivalTarget::Entry { slot, index, .. } => {
                 let runner =
                     self.runners[slot.index()].as_mut().expect("a runner stays while its pages arrive");
                 let duplicate = match runner.states.as_mut().filter(|_| name.is_of_snapshot(&self.paging)) {
@@ -101,13 +103,14 @@ impl Scheduler {
                 };
                 (duplicate, None)
             }
-            Target::Free(mut page) => (self.pool.publish(&mut page, name), Some(page)),
+            ArrivalTarget::Free(mut page) => (self.pool.publish(&mut page, name), Some(page)),
         };
         for page in duplicate.into_iter().chain(unwanted) {
             self.pool.release(page);
         }
     }
 
+    /// Starts the runner of a load that has ended. If a page is still missing, the runner becomes a waiter again.
     pub(crate) fn finish_load(&mut self, load: LoadId) {
         let Some(slot) = self.slot_of(load) else { return };
         let loading = self.runner_mut(slot).and_then(|runner| runner.loading.take());
@@ -115,12 +118,13 @@ impl Scheduler {
         if missing.is_empty() {
             return self.begin(slot, hit, None);
         }
-        let mut sequence = self.vacate(slot).expect("the runner was found by its load");
+        let mut sequence = self.remove_runner(slot).expect("the runner was found by its load");
         sequence.failed_loads += 1;
         self.requeue(sequence);
     }
 
-    /// Makes the cached pages of a chain and its deepest snapshot the last to be evicted, the deepest first.
+    /// Marks the cached pages of a chain, and its deepest snapshot, as recently used. The deepest pages will be
+    /// evicted first.
     pub(crate) fn touch(&mut self, hashes: &[PageHash]) {
         if let Some(&hash) = hashes.iter().rfind(|&&hash| self.pool.has_snapshot(hash)) {
             self.pool.touch_snapshot(hash);
@@ -147,10 +151,11 @@ impl Scheduler {
         distinct
     }
 
-    /// Whether some sequence waits for pages from elsewhere, for an adapter or for pixels, and every runner does.
-    pub(crate) fn only_awaits_pages(&self) -> bool {
+    /// Whether no runner can make progress, and some sequence waits for the engine's owner to bring pages, an adapter
+    /// or pixels.
+    pub(crate) fn only_awaits_owner(&self) -> bool {
         let is_awaited = !self.running.is_empty() || !self.holds.is_empty() || self.adapters.is_loading();
-        let waits = |runner: &Runner| {
+        let waits = |runner: &RunningSequence| {
             matches!(runner.pause, Some(Pause::Load | Pause::PromptTail(_))) || runner.awaits_tile()
         };
         is_awaited && self.turns.class.is_none() && self.runners().all(|(_, runner)| waits(runner))

@@ -1,16 +1,17 @@
-//! The host memory of running choices, which is given out and taken back as pages are.
+//! Shares out the host memory that running choices need, such as that of their grammar parsers.
 //!
-//! A choice that waits gives most of it up. So a shortage only delays a choice, and never decides how it ends.
+//! A choice frees most of that memory while it waits. So a shortage only delays a choice, and never changes how it
+//! ends.
 
 use std::cmp::Reverse;
 
 use baton_core::Priority;
 
-use super::{Runner, Scheduler};
+use super::{RunningSequence, Scheduler};
 use crate::JobKey;
 use crate::sequence::Sequence;
 
-/// A choice may pass one that lacks memory only if that one needs this many times as much.
+/// A choice may overtake one that lacks memory only if the latter needs at least this many times as much.
 const MUCH_LARGER: usize = 4;
 
 /// The bytes that runners take, by class.
@@ -31,8 +32,8 @@ impl HeldBytes {
     }
 }
 
-/// What stands between a waiter and its memory.
-pub(super) enum Room {
+/// Whether there is enough host memory for a waiter.
+pub(super) enum MemoryRoom {
     Enough,
     /// There would be enough without the runners of lower classes.
     AfterPreemption,
@@ -52,36 +53,38 @@ impl Scheduler {
         self.held_bytes().total()
     }
 
-    pub(super) fn room_for(&self, sequence: &Sequence, held: HeldBytes) -> Room {
+    pub(super) fn room_for(&self, sequence: &Sequence, held: HeldBytes) -> MemoryRoom {
         let bytes = sequence.running_bytes();
         let wanted = self.wanted_bytes(bytes);
         let fits_beside = |others: usize| bytes == 0 || others == 0 || others + wanted <= self.most_bytes;
         if fits_beside(held.total()) {
-            Room::Enough
+            MemoryRoom::Enough
         } else if fits_beside(held.of_at_least(sequence.priority)) {
-            Room::AfterPreemption
+            MemoryRoom::AfterPreemption
         } else {
-            Room::Lacking
+            MemoryRoom::Lacking
         }
     }
 
-    /// A choice leaves as much again free. It can grow into that, and a smaller one can still start.
+    /// The memory that must be free for a choice of `bytes` to start. The margin lets it grow, and lets a smaller
+    /// choice start beside it.
     fn wanted_bytes(&self, bytes: usize) -> usize {
         bytes + bytes.min(self.most_bytes / 8)
     }
 
-    /// Whether a choice may start ahead of one that lacks room for its `lacking` bytes. Only much smaller
-    /// ones may, and only while they alone would leave it room, so that a stream of them cannot starve it.
-    pub(super) fn may_pass(&self, sequence: &Sequence, lacking: usize) -> bool {
-        let (bytes, is_small) = (sequence.running_bytes(), |bytes: &usize| MUCH_LARGER * bytes <= lacking);
-        let bytes_of = |(_, runner): (_, &Runner)| runner.sequence.running_bytes();
+    /// Whether a choice may overtake a waiter that needs `lacking` bytes and has no room. Only much smaller choices
+    /// may, and only while they would together leave it room, so that a stream of them cannot starve it.
+    pub(super) fn may_overtake(&self, sequence: &Sequence, lacking: usize) -> bool {
+        let bytes = sequence.running_bytes();
+        let is_small = |bytes: &usize| MUCH_LARGER * bytes <= lacking;
+        let bytes_of = |(_, runner): (_, &RunningSequence)| runner.sequence.running_bytes();
         let of_small_ones = || self.runners().map(bytes_of).filter(is_small).sum::<usize>();
         bytes == 0
             || is_small(&bytes) && of_small_ones() + bytes + self.wanted_bytes(lacking) <= self.most_bytes
     }
 
-    /// Whether choices should make no more copies of their prompts for now. Preempted ones keep theirs,
-    /// and would otherwise pile up without bound.
+    /// Whether waiters hold so many copies of prompts that no new choice should make one. A preempted choice keeps
+    /// its copy, so they could otherwise pile up without bound.
     pub(super) fn has_many_idle_copies(&self) -> bool {
         self.idle_copy_bytes() > self.most_bytes / 4
     }
@@ -92,10 +95,10 @@ impl Scheduler {
         started.map(Sequence::prompt_copy_bytes).sum()
     }
 
-    /// Preempts the runner that takes the most memory, of those whose class `is_open` to that.
-    pub(super) fn preempt_largest(&mut self, is_open: impl Fn(Priority) -> bool) {
-        let open = self.runners().filter(|(_, runner)| is_open(runner.sequence.priority));
-        let largest = open.max_by_key(|(_, runner)| {
+    /// Preempts the runner that takes the most memory, among the classes for which `may_preempt` is true.
+    pub(super) fn preempt_largest(&mut self, may_preempt: impl Fn(Priority) -> bool) {
+        let candidates = self.runners().filter(|(_, runner)| may_preempt(runner.sequence.priority));
+        let largest = candidates.max_by_key(|(_, runner)| {
             let sequence = &runner.sequence;
             (sequence.running_bytes(), Reverse(sequence.priority), sequence.id)
         });
@@ -103,9 +106,9 @@ impl Scheduler {
         self.preempt(slot);
     }
 
-    /// Preempts until the runners are within their memory, or only one takes any. The largest go first, whatever
-    /// their class, so that a grammar which grows pays for that itself.
-    pub(crate) fn shed_memory(&mut self) {
+    /// Preempts until the runners fit the memory limit, or only one of them takes any memory. The largest go first
+    /// whatever their class, so that a growing grammar pays for its own growth.
+    pub(crate) fn preempt_for_memory(&mut self) {
         let holders = |scheduler: &Self| {
             scheduler.runners().filter(|(_, runner)| runner.sequence.running_bytes() > 0).count()
         };
@@ -114,7 +117,7 @@ impl Scheduler {
         }
     }
 
-    /// Frees what the waiting choices of a new job took in replaying their tokens.
+    /// Frees the memory that a new job's waiting choices took to replay their tokens.
     pub(crate) fn suspend_waiters(&mut self, job: JobKey) {
         let own = self.waiting.iter_mut().filter(|waiter| waiter.sequence.job == job);
         for rules in own.filter_map(|waiter| waiter.sequence.rules_mut()) {

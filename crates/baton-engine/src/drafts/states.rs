@@ -4,28 +4,31 @@ use std::ops::Range;
 
 use baton_core::Paging;
 
-use crate::pool::{Held, Pool};
-use crate::state::State;
+use crate::page_pool::{PagePool, PageRef};
+use crate::state::RecurrentState;
 use crate::{RowState, StateWrite, Step};
 
-/// Guesses enter only one of the two states, so that the other is there to go back to.
-pub(super) struct ShadowStates {
-    sure: State,
+/// Two states, of which only one ever takes in guesses. After a wrong guess, the draft model goes back to the other.
+pub(super) struct DraftStates {
+    /// The state after tokens that the sequence really has.
+    sure: RecurrentState,
     /// The tokens that `sure` has taken in.
     sure_position: usize,
-    /// Out of date unless the newest row fed a guess.
-    guessed: State,
+    /// The state after the guesses. It is stale unless the newest row fed a guess.
+    guessed: RecurrentState,
 }
 
-impl ShadowStates {
+impl DraftStates {
     /// `None` if the pool has no room for them.
-    pub(super) fn allocate(paging: &Paging, pool: &mut Pool) -> Option<Self> {
-        let sure = State::allocate(paging, pool, paging.state_pages())?;
-        let guessed = State::allocate(paging, pool, 0).expect("the first state left room for the second");
+    pub(super) fn allocate(paging: &Paging, pool: &mut PagePool) -> Option<Self> {
+        let sure = RecurrentState::allocate(paging, pool, paging.state_pages())?;
+        let guessed =
+            RecurrentState::allocate(paging, pool, 0).expect("the first state left room for the second");
         Some(Self { sure, sure_position: 0, guessed })
     }
 
-    /// The position to go on from, if rows have fed `fed` tokens of which the first `right` may stay.
+    /// Returns the position to continue from, given that rows have fed `fed` tokens and the first `right` of them
+    /// were right.
     pub(super) fn resume(&mut self, fed: usize, right: usize) -> usize {
         if right == fed && fed > self.sure_position {
             std::mem::swap(&mut self.sure, &mut self.guessed);
@@ -34,7 +37,7 @@ impl ShadowStates {
         self.sure_position
     }
 
-    /// Adds the read and the write of a row, which feeds either tokens of the sequence or a guess.
+    /// Adds a row's state read and state write to the step. The row feeds either real tokens or a guess.
     pub(super) fn add_row(&mut self, positions: Range<usize>, is_guess: bool, step: &mut Step) {
         let source = if positions.start == self.sure_position { &self.sure } else { &self.guessed };
         let read = (positions.start > 0).then(|| source.add_to(step));
@@ -48,7 +51,7 @@ impl ShadowStates {
         }
     }
 
-    pub(super) fn into_pages(self) -> impl Iterator<Item = Held> {
+    pub(super) fn into_pages(self) -> impl Iterator<Item = PageRef> {
         self.sure.into_iter().chain(self.guessed)
     }
 }

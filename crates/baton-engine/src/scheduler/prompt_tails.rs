@@ -1,35 +1,31 @@
-//! The end of a prompt that fills no whole page. One choice computes it, and the others copy its pages.
+//! A prompt's *tail* is its partial last page, which the prefix cache cannot share. One choice of a job, the
+//! *leader*, computes the tail, and the other choices copy it.
 //!
-//! If the model has a recurrent state, that choice also stores it there, and the first rows of the others read it.
+//! With a recurrent model, the leader also saves its state at the end of the tail. The first rows of the other
+//! choices read that *fork*.
 
-use baton_core::{SequenceId, SlotId};
+use baton_core::SlotId;
 
-use super::{Pause, Runner, Scheduler};
+use super::{Pause, RunnerId, RunningSequence, Scheduler};
 use crate::sequence::Sequence;
 
-/// The choice that computes the prompt for another of its job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Leader {
-    slot: SlotId,
-    id: SequenceId,
-}
-
 impl Scheduler {
-    /// Finds whom a sequence should copy from, if it starts after `hit` whole pages and lacks only the partial one.
-    pub(super) fn follow_leader(&mut self, sequence: &Sequence, hit: usize) -> Option<Leader> {
+    /// Finds the leader for a sequence whose hit of `hit` pages leaves only the tail to compute.
+    pub(super) fn follow_leader(&mut self, sequence: &Sequence, hit: usize) -> Option<RunnerId> {
         let end = sequence.tail_end().filter(|end| end / self.paging.page_tokens() == hit)?;
-        let leads = |runner: &Runner| {
+        let leads = |runner: &RunningSequence| {
             runner.sequence.job == sequence.job && matches!(runner.pause, None | Some(Pause::Mask))
         };
         let (slot, runner) = self.runners().find(|(_, runner)| leads(runner) && runner.tables.holds(hit))?;
-        let leader = Leader { slot, id: runner.sequence.id };
+        let leader = RunnerId { slot, id: runner.sequence.id };
         if let Some(states) = &mut self.runner_mut(slot)?.states {
             states.snapshots.want_fork(end);
         }
         Some(leader)
     }
 
-    /// Lets every choice go on whose leader's prompt is on its way to the device, or whose leader is gone.
+    /// Copies the tail for each choice whose leader's prompt has been queued. A choice whose leader is gone computes
+    /// the tail itself.
     pub(crate) fn copy_prompt_tails(&mut self) {
         for index in 0..self.running.len() {
             let slot = self.running[index];
@@ -42,12 +38,13 @@ impl Scheduler {
         }
     }
 
-    fn copy_prompt_tail(&mut self, leader: Leader, slot: SlotId) {
+    fn copy_prompt_tail(&mut self, leader: RunnerId, slot: SlotId) {
         let Ok([source, Some(runner)]) = self.runners.get_disjoint_mut([leader.slot.index(), slot.index()])
         else {
             return;
         };
-        let (source, common) = (source.as_ref(), runner.sequence.common_tokens);
+        let source = source.as_ref();
+        let common = runner.sequence.common_tokens;
         let source = source.filter(|source| source.sequence.id == leader.id);
         if source.is_some_and(|source| source.planned < common) {
             return;
@@ -71,7 +68,8 @@ impl Scheduler {
     fn release_forks(&mut self) {
         for index in 0..self.running.len() {
             let Some(runner) = self.runner_mut(self.running[index]) else { continue };
-            let (computed, last_step) = (runner.computed, runner.last_step);
+            let computed = runner.computed;
+            let last_step = runner.last_step;
             if let Some(fork) = runner.states.as_mut().and_then(|states| states.take_fork(computed)) {
                 self.release_pages_after(last_step, fork);
             }

@@ -1,15 +1,25 @@
-//! Guesses that a sequence goes on as it did after the same tokens before.
+//! Drafts that need no model. A sequence is guessed to go on as it did after the same tokens before (prompt lookup).
 
 use std::collections::HashMap;
 
 use baton_core::TokenId;
 
-use super::prices::learn;
+use crate::acceptance::learn;
 
 /// The n-gram lengths that are indexed, longest first.
 const ORDERS: [usize; 2] = [4, 2];
-/// The chance that a guess is right before any is seen, for a match of 2, 4, 8 and 16 tokens or more.
-const FIRST_ODDS: [f64; 4] = [0.2, 0.45, 0.7, 0.85];
+/// The initial acceptance rates after a match of at least 2, 4, 8 and 16 tokens.
+const FIRST_ACCEPTANCE: [f64; 4] = [0.2, 0.45, 0.7, 0.85];
+
+/// What a sequence keeps for drafting without a model.
+#[derive(Default)]
+pub(crate) struct LookupDrafts {
+    pub(crate) ngrams: Ngrams,
+    /// The next tokens that its grammar forces.
+    pub(crate) forced: Vec<TokenId>,
+    /// The seconds that its newest drafts from `ngrams` or `forced` are expected to save.
+    pub(crate) gain: f64,
+}
 
 /// An earlier place whose tokens are those that the sequence now ends in.
 #[derive(Clone, Copy)]
@@ -20,8 +30,9 @@ struct Match {
 }
 
 impl Match {
+    /// The index of this match's acceptance rate.
     fn class(self) -> usize {
-        (self.length.ilog2() as usize - 1).min(FIRST_ODDS.len() - 1)
+        (self.length.ilog2() as usize - 1).min(FIRST_ACCEPTANCE.len() - 1)
     }
 
     fn extended(self) -> Self {
@@ -29,42 +40,45 @@ impl Match {
     }
 }
 
-/// Follows one sequence at a constant cost per token.
+/// An index of one sequence's n-grams, which takes constant time for each new token.
 pub(crate) struct Ngrams {
     /// For each n-gram's digest, the position after its newest occurrence.
     after: HashMap<u64, u32>,
     seen: usize,
     current: Option<Match>,
-    /// Learnt from every generated token, drafted or not, so that backing off loses nothing.
-    odds: [f64; FIRST_ODDS.len()],
+    /// The acceptance rate for each class of match. It is learnt from every generated token, drafted or not, so it
+    /// stays current while nothing is drafted.
+    acceptance: [f64; FIRST_ACCEPTANCE.len()],
 }
 
 impl Default for Ngrams {
     fn default() -> Self {
-        Self { after: HashMap::new(), seen: 0, current: None, odds: FIRST_ODDS }
+        Self { after: HashMap::new(), seen: 0, current: None, acceptance: FIRST_ACCEPTANCE }
     }
 }
 
 impl Ngrams {
-    /// The tokens that it has followed or skipped.
+    /// The number of tokens that have been indexed or skipped.
     pub(crate) fn seen(&self) -> usize {
         self.seen
     }
 
-    /// Leaves the tokens before `position` out, if it has not come to them.
+    /// Skips the tokens before `position` that have not been indexed yet.
     pub(crate) fn skip_to(&mut self, position: usize) {
         if position > self.seen {
-            (self.seen, self.current) = (position, None);
+            self.seen = position;
+            self.current = None;
         }
     }
 
-    /// Catches up with `tokens`, of which the first `prompt_tokens` were not generated.
+    /// Indexes the new tokens at the end of `tokens`. The first `prompt_tokens` do not count towards the acceptance
+    /// rates.
     pub(crate) fn follow(&mut self, tokens: &[TokenId], prompt_tokens: usize) {
         for end in self.seen + 1..=tokens.len() {
             if let Some(current) = self.current {
                 let right = tokens[current.next] == tokens[end - 1];
                 if end > prompt_tokens {
-                    learn(&mut self.odds[current.class()], right);
+                    learn(&mut self.acceptance[current.class()], right);
                 }
                 self.current = right.then(|| current.extended());
             }
@@ -89,12 +103,12 @@ impl Ngrams {
                 .iter()
                 .cycle()
                 .zip(places)
-                .map(|(&token, place)| (token, self.odds[place.class()]))
+                .map(|(&token, place)| (token, self.acceptance[place.class()]))
         })
     }
 }
 
-/// A collision costs only a wrong guess.
+/// Hashes an n-gram. A collision costs only a wrong guess.
 fn digest(tokens: &[TokenId]) -> u64 {
     tokens.iter().fold(1, |sum, token| sum.wrapping_mul(0x9E37_79B9_7F4A_7C15).wrapping_add(token.0.into()))
 }

@@ -1,7 +1,7 @@
 //! One sequence's page tables, one for each group of KV, and the parts of them that windows leave behind.
 //!
-//! Every operation treats groups of one kind alike, and gives up their pages side by side, in the groups' order.
-//! So the first of them, which routers are told of, is evicted no later than the others.
+//! Groups of one kind release their pages together, in the groups' order. Routers are told only of the first such
+//! group, and its pages are thus evicted no later than those of the others.
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};
@@ -9,24 +9,25 @@ use std::ops::Range;
 
 use baton_core::{GroupPaging, PageHash, PageId, Paging};
 
-use crate::pool::{Held, Pool};
+use crate::page_pool::{PagePool, PageRef};
 use crate::{PageChain, PageName, Step, Transfer};
 
-/// After how many of the pages with these hashes a sequence can start, given what the pool has cached.
-pub(crate) fn longest_hit(hashes: &[PageHash], paging: &Paging, pool: &Pool) -> usize {
+/// The length in pages of the cache hit that the pool gives a prompt with these page hashes.
+pub(crate) fn longest_hit(hashes: &[PageHash], paging: &Paging, pool: &PagePool) -> usize {
     PageChain::new(paging, hashes).hit(|name| pool.has(name))
 }
 
-/// The pages of one sequence in one group: those of its sinks, a gap that its window has left, and the rest.
+/// The pages of one sequence in one group. With a sliding window, the entries between the sinks and the window are a
+/// *gap* that holds no pages.
 #[derive(Debug)]
 pub(crate) struct PageTable {
     paging: GroupPaging,
-    held: VecDeque<Held>,
+    held: VecDeque<PageRef>,
     gap: Range<usize>,
 }
 
 impl PageTable {
-    pub(crate) fn held(&self) -> impl Iterator<Item = &Held> {
+    pub(crate) fn held(&self) -> impl Iterator<Item = &PageRef> {
         self.held.iter()
     }
 
@@ -53,22 +54,23 @@ impl PageTable {
         unseen.start..unseen.end - self.gap.len()
     }
 
-    /// Widens the gap by one page and gives that page up, unless a token from `position` on can see it.
-    fn trim_one(&mut self, position: usize) -> Option<Held> {
+    /// Moves one page from behind the window into the gap, and returns it. `None` if every page is still visible from
+    /// `position`.
+    fn trim_one(&mut self, position: usize) -> Option<PageRef> {
         let place = self.unseen_places(position).next()?;
         self.gap = place..place + self.gap.len() + 1;
         self.held.remove(place)
     }
 
     /// Each page with the index of its entry.
-    fn into_entries(self) -> impl Iterator<Item = (usize, Held)> {
+    fn into_entries(self) -> impl Iterator<Item = (usize, PageRef)> {
         let indices = (0..self.gap.start).chain(self.gap.end..);
         indices.zip(self.held)
     }
 
-    /// Appends the first `pages` entries. Those in the gap name the page after it, and are never read.
+    /// Appends the first `pages` entries to `out`. Entries in the gap repeat the page after it, and are never read.
     fn write(&self, pages: usize, out: &mut Vec<PageId>) {
-        let mut ids = self.held.iter().map(Held::id).take(pages - self.gap.len()).peekable();
+        let mut ids = self.held.iter().map(PageRef::id).take(pages - self.gap.len()).peekable();
         out.extend(ids.by_ref().take(self.gap.start));
         if let Some(&filler) = ids.peek() {
             out.extend(std::iter::repeat_n(filler, self.gap.len()));
@@ -88,20 +90,21 @@ impl PageTables {
     }
 
     /// Shares the pages of a hit that [`longest_hit`] has just found.
-    pub(crate) fn from_hit(hashes: &[PageHash], paging: &Paging, pool: &mut Pool) -> Self {
+    pub(crate) fn from_hit(hashes: &[PageHash], paging: &Paging, pool: &mut PagePool) -> Self {
         let (tables, missing) = Self::from_partial_hit(hashes, paging, pool);
         assert!(missing.is_empty(), "a hit is cached");
         tables
     }
 
-    /// Shares the pages of a hit that the pool has, and allocates blank ones for the others. It returns
-    /// the names of those, each with the index of its entry.
+    /// Makes the tables for a hit that may reach into the lower tiers. It shares the pages that the pool has, and
+    /// allocates the others. It also returns the names of those others, each with its index in the table.
     pub(crate) fn from_partial_hit(
         hashes: &[PageHash],
         paging: &Paging,
-        pool: &mut Pool,
+        pool: &mut PagePool,
     ) -> (Self, HashMap<PageName, usize>) {
-        let (mut tables, mut missing) = (Self::empty(paging), HashMap::new());
+        let mut tables = Self::empty(paging);
+        let mut missing = HashMap::new();
         // All are shared before any is allocated, since an allocation could evict one of them.
         let mut shared = Vec::new();
         for (group, table) in tables.0.iter_mut().enumerate() {
@@ -135,7 +138,7 @@ impl PageTables {
         self.0.iter().map(PageTable::len).min().unwrap_or(0)
     }
 
-    pub(crate) fn held(&self) -> impl Iterator<Item = &Held> {
+    pub(crate) fn held(&self) -> impl Iterator<Item = &PageRef> {
         self.0.iter().flat_map(PageTable::held)
     }
 
@@ -143,8 +146,9 @@ impl PageTables {
         self.0.iter().map(|table| table.held.len()).sum()
     }
 
-    /// Allocates all that each group holds at once on the way to `length` tokens. The pool must have that many.
-    pub(crate) fn reserve(&mut self, length: usize, paging: &Paging, pool: &mut Pool) {
+    /// Allocates the pages for `length` tokens, or as many as a group with a window holds at once. The pool must have
+    /// enough available.
+    pub(crate) fn reserve(&mut self, length: usize, paging: &Paging, pool: &mut PagePool) {
         for table in &mut self.0 {
             while table.len() < paging.pages_for(length) && table.held.len() < table.paging.most_pages(length)
             {
@@ -160,7 +164,7 @@ impl PageTables {
 
     /// Allocates until every group has `entries` entries, or until one more would leave fewer than `spare` pages
     /// available. An entry is of use only once every group has it, so it is added to all of them or to none.
-    pub(crate) fn grow(&mut self, entries: usize, pool: &mut Pool, spare: usize) {
+    pub(crate) fn grow(&mut self, entries: usize, pool: &mut PagePool, spare: usize) {
         for next in self.len() + 1..=entries {
             if pool.available() < self.lacking(next) + spare {
                 return;
@@ -184,27 +188,38 @@ impl PageTables {
         self.0.iter().zip(&target.0).map(copy).collect()
     }
 
-    /// Offers every group's page at `index` to the cache. Those that the cache already has go to `surplus`.
-    pub(crate) fn publish(&mut self, index: usize, hash: PageHash, pool: &mut Pool, surplus: &mut Vec<Held>) {
+    /// Publishes every group's page at `index`. Duplicates of pages that the cache already has go to `surplus`.
+    pub(crate) fn publish(
+        &mut self,
+        index: usize,
+        hash: PageHash,
+        pool: &mut PagePool,
+        surplus: &mut Vec<PageRef>,
+    ) {
         for group in 0..self.0.len() {
             surplus.extend(self.publish_one(index, PageName { hash, group }, pool));
         }
     }
 
-    /// The same for one group's page. It returns the page if the cache already has one of that name.
-    pub(crate) fn publish_one(&mut self, index: usize, name: PageName, pool: &mut Pool) -> Option<Held> {
+    /// Publishes one group's page at `index`. See [`PagePool::publish`] for the result.
+    pub(crate) fn publish_one(
+        &mut self,
+        index: usize,
+        name: PageName,
+        pool: &mut PagePool,
+    ) -> Option<PageRef> {
         let table = &mut self.0[name.group];
         let place = table.place(index).expect("a page is published before its window leaves it");
         pool.publish(&mut table.held[place], name)
     }
 
     /// The pages that [`Self::trim`] would give up.
-    pub(crate) fn unseen(&self, position: usize) -> impl Iterator<Item = &Held> {
+    pub(crate) fn unseen(&self, position: usize) -> impl Iterator<Item = &PageRef> {
         self.0.iter().flat_map(move |table| table.held.range(table.unseen_places(position)))
     }
 
     /// Moves the pages that no token from `position` on can see to `surplus`, earliest first.
-    pub(crate) fn trim(&mut self, position: usize, surplus: &mut Vec<Held>) {
+    pub(crate) fn trim(&mut self, position: usize, surplus: &mut Vec<PageRef>) {
         loop {
             let before = surplus.len();
             surplus.extend(self.0.iter_mut().filter_map(|table| table.trim_one(position)));
@@ -224,7 +239,7 @@ impl PageTables {
     }
 
     /// All pages, deepest first: the order in which they should be evicted.
-    pub(crate) fn into_pages(self) -> impl Iterator<Item = Held> {
+    pub(crate) fn into_pages(self) -> impl Iterator<Item = PageRef> {
         let mut entries: Vec<_> = self.0.into_iter().flat_map(PageTable::into_entries).collect();
         entries.sort_by_key(|&(index, _)| Reverse(index));
         entries.into_iter().map(|(_, page)| page)

@@ -1,17 +1,17 @@
 //! Rows whose grammar mask is not ready when their step is sampled.
 //!
-//! Such a row keeps its logits on the device and sits out, until a later step samples them. Its draw is the
-//! same whenever that is, so a slow grammar delays its own tokens and changes none.
+//! Such a row's logits are saved on the device, and its sequence gets no rows until a later step samples them. The
+//! draw is the same whenever it happens, so a slow grammar delays its own tokens but changes none.
 
 use std::time::Duration;
 
 use baton_core::SlotId;
 
-use super::plan::PlannedRow;
-use super::{Flight, Pause, Runner, Scheduler};
+use super::step_plan::PlannedRow;
+use super::{Pause, RunningSequence, Scheduler, StepPlan};
 use crate::{MaskRunner, Step, Transfer};
 
-impl Runner {
+impl RunningSequence {
     /// Whether its next token can be drawn without waiting for a mask.
     pub(crate) fn has_mask(&self) -> bool {
         self.sequence.rules().is_none_or(|rules| rules.is_ready())
@@ -21,7 +21,8 @@ impl Runner {
         self.pause == Some(Pause::Mask) && self.has_mask()
     }
 
-    /// Sets one output of its row aside, and gives up the drafts after it.
+    /// Pauses the runner until its mask is ready, and drops its drafts. Returns the copy that saves the logits of
+    /// `output`.
     pub(super) fn keep_logits(&mut self, row: &mut PlannedRow, output: u32) -> Transfer {
         self.pause = Some(Pause::Mask);
         self.planned = self.sequence.text.len();
@@ -36,22 +37,22 @@ impl Scheduler {
     /// Starts the work on every mask that a runner now needs.
     pub(crate) fn request_masks(&mut self, masks: &mut dyn MaskRunner) {
         for slot in &self.running {
-            let Some(Runner { sequence, .. }) = &mut self.runners[slot.index()] else { continue };
+            let Some(RunningSequence { sequence, .. }) = &mut self.runners[slot.index()] else { continue };
             if let Some(task) = sequence.rules_mut().and_then(|rules| rules.mask_task()) {
                 masks.spawn(sequence.job, sequence.priority, task);
             }
         }
     }
 
-    /// Waits a while for the masks of the rows that the flight draws for.
-    pub(crate) fn await_draws(&self, flight: &Flight, masks: &mut dyn MaskRunner, patience: Duration) {
-        let drawing = flight.rows.iter().filter(|row| !row.outputs.is_empty());
+    /// Waits at most `patience` for the masks of the rows that this step samples.
+    pub(crate) fn await_draws(&self, plan: &StepPlan, masks: &mut dyn MaskRunner, patience: Duration) {
+        let drawing = plan.rows.iter().filter(|row| !row.outputs.is_empty());
         self.await_masks(drawing.map(|row| row.slot), masks, patience);
     }
 
-    /// Waits a while for the masks of the runners that decode next.
+    /// Waits at most `patience` for the masks of the runners that decode next.
     pub(crate) fn await_decodes(&self, masks: &mut dyn MaskRunner, patience: Duration) {
-        let decoding = self.runners().filter(|(_, runner)| runner.ready() == 1);
+        let decoding = self.runners().filter(|(_, runner)| runner.ready_tokens() == 1);
         self.await_masks(decoding.map(|(slot, _)| slot), masks, patience);
     }
 
@@ -71,22 +72,22 @@ impl Scheduler {
         }
     }
 
-    /// Waits a while for any late mask, when there is nothing else to do.
+    /// Waits at most `patience` for any late mask. Call it only when there is nothing else to do.
     pub(crate) fn await_late_mask(&self, masks: &mut dyn MaskRunner, patience: Duration) {
         if self.runners().any(|(_, runner)| runner.pause == Some(Pause::Mask)) {
             masks.wait(&mut || self.runners().any(|(_, runner)| runner.can_restore_logits()), patience);
         }
     }
 
-    /// Adds a row for each of the flight's `restored` slots, once the step's forward pass is queued. Such a row
-    /// computes nothing, and draws from its kept logits.
-    pub(crate) fn plan_restores(&mut self, step: &Step, flight: &mut Flight) {
-        for (output, &slot) in (step.outputs.len() as u32..).zip(&flight.restored) {
+    /// Adds a row for each of the plan's `restored` slots, after the step's forward pass is queued. Such a row
+    /// computes nothing, and draws from its saved logits.
+    pub(crate) fn plan_restores(&mut self, step: &Step, plan: &mut StepPlan) {
+        for (output, &slot) in (step.outputs.len() as u32..).zip(&plan.restored) {
             let runner = self.runners[slot.index()].as_mut().expect("planning takes no runner off its slot");
             runner.pause = None;
             runner.queue(runner.planned, self.planned_steps);
             let hidden = step.hidden.len()..step.hidden.len();
-            flight.rows.push(PlannedRow {
+            plan.rows.push(PlannedRow {
                 slot,
                 end: runner.planned,
                 outputs: output..output + 1,

@@ -8,28 +8,31 @@ use crate::scheduler::Scheduler;
 /// The most drafts in one row.
 pub(super) const MOST_DRAFTS: usize = 15;
 
-/// The next step, as drafts are added to it.
+/// The expected time of the next step, which grows as drafts are added to it.
 ///
-/// Arithmetic hides behind memory traffic until it is about as long, so drafts are nearly free for
-/// one stream and cost a whole token each in a batch that is bound by arithmetic. In a mixture of
-/// experts a draft also adds memory traffic, for the experts that no other token of the step has chosen. With a recurrent
-/// state, a row with drafts writes one more state, and the drafts before a wrong one are computed twice.
+/// A device computes while it reads memory, so a step's time is modelled as the hypotenuse of the two. Drafts are
+/// thus nearly free for one stream, and cost a whole token each in a batch that is bound by arithmetic.
+///
+/// In a mixture of experts, a draft also reads the experts that no other token of the step has chosen. With a
+/// recurrent state, a row with drafts writes one more state, and the drafts before a wrong one are computed twice.
 #[derive(Clone)]
-pub(super) struct Prices {
+pub(super) struct DraftCosts {
     cost: StepCost,
     round_trips: RoundTrips,
     /// For each depth, the chance that no row's drafts are right that far.
     unreached: [f64; MOST_DRAFTS],
     tokens: f64,
+    /// The seconds of memory traffic.
     memory: f64,
+    /// The seconds of arithmetic.
     arithmetic: f64,
-    /// The step with no drafts.
+    /// The seconds of the step without any drafts.
     pub(super) step: f64,
-    /// One row's share of that.
+    /// One row's share of `step`, which is the time of a token without speculation.
     pub(super) token: f64,
 }
 
-impl Prices {
+impl DraftCosts {
     pub(super) fn new(scheduler: &Scheduler, cost: &StepCost, round_trips: RoundTrips) -> Self {
         let mut shape = StepShape::default();
         for (_, runner) in scheduler.runners() {
@@ -55,8 +58,9 @@ impl Prices {
         }
     }
 
-    /// What all drafts together must save, since one drafting row ends step-ahead for the whole batch.
-    pub(super) fn leaving_the_pipeline(&self) -> f64 {
+    /// The seconds that all drafts together must save, since one row with drafts suspends step-ahead for the whole
+    /// batch.
+    pub(super) fn least_total_saving(&self) -> f64 {
         self.round_trips.restart + LEAST_GAIN * self.step
     }
 
@@ -65,14 +69,14 @@ impl Prices {
         self.cost.per_token + self.cost.per_output + attending.sum::<f64>()
     }
 
-    /// The reading of the experts that one more token brings into the step.
+    /// The seconds for reading the experts that one more token brings into the step.
     fn further_experts(&self) -> f64 {
         self.cost.weights_seconds(self.tokens + 1.0) - self.cost.weights_seconds(self.tokens)
     }
 
-    /// What checking one more draft adds to the step. If it is right, the batch waits for one more draw, unless
-    /// another row's drafts were right to the same depth.
-    fn check(&self, draft: Draft) -> f64 {
+    /// The seconds that verifying one more draft adds to the step. If the draft is right, the batch waits for one
+    /// more draw, unless another row's drafts were right to the same depth.
+    fn verification_seconds(&self, draft: Draft) -> f64 {
         let before = self.memory.hypot(self.arithmetic);
         let memory = self.memory + self.further_memory(draft);
         let computing = memory.hypot(self.arithmetic + self.further_arithmetic(draft)) - before;
@@ -96,33 +100,35 @@ impl Prices {
 #[derive(Clone, Copy)]
 struct Draft {
     position: usize,
-    /// The row's drafts before it.
+    /// The number of drafts before it in its row.
     depth: usize,
-    /// The chance that it and all those are right.
+    /// The chance that this draft and all before it are right.
     chance: f64,
-    /// The chance that all those are right and it is not.
+    /// The chance that this draft is the first wrong one.
     first_wrong: f64,
 }
 
-/// One row's drafts so far.
+/// The expected yield and time of one row, given the drafts that it has so far.
 #[derive(Clone, Copy)]
-pub(super) struct Bet {
+pub(super) struct RowEstimate {
     drafts: usize,
-    /// The chance that all of them are right.
+    /// The chance that all its drafts are right.
     chance: f64,
-    /// The tokens that the row is expected to yield, and the time that it takes.
+    /// The tokens that the row is expected to yield.
     tokens: f64,
+    /// The row's share of the step's time, plus the time spent on its drafts.
     seconds: f64,
 }
 
-impl Bet {
-    pub(super) fn new(prices: &Prices) -> Self {
-        Self { drafts: 0, chance: 1.0, tokens: 1.0, seconds: prices.token }
+impl RowEstimate {
+    pub(super) fn new(costs: &DraftCosts) -> Self {
+        Self { drafts: 0, chance: 1.0, tokens: 1.0, seconds: costs.token }
     }
 
-    /// Counts a guess that must be right for the drafts to be, but that another step checks.
-    pub(super) fn assume(&mut self, odds: f64) {
-        self.chance *= odds;
+    /// Accounts for a guessed token that the queued step verifies. The row's drafts are of use only if that guess is
+    /// right.
+    pub(super) fn assume(&mut self, acceptance: f64) {
+        self.chance *= acceptance;
     }
 
     /// Counts time spent on guessing.
@@ -130,45 +136,41 @@ impl Bet {
         self.seconds += seconds;
     }
 
-    /// What one more draft with these odds would save, at the row's rate so far.
-    pub(super) fn margin(&self, prices: &Prices, position: usize, odds: f64) -> f64 {
+    /// The seconds that one more draft would save, if it is right with the chance `acceptance`. A token is valued at
+    /// the row's time per token so far.
+    pub(super) fn saving_of_next_draft(&self, costs: &DraftCosts, position: usize, acceptance: f64) -> f64 {
         if self.drafts == MOST_DRAFTS {
             return 0.0;
         }
-        let draft = self.next(position, odds);
-        draft.chance * self.seconds / self.tokens - prices.check(draft)
+        let draft = self.next(position, acceptance);
+        draft.chance * self.seconds / self.tokens - costs.verification_seconds(draft)
     }
 
-    fn next(&self, position: usize, odds: f64) -> Draft {
-        let (chance, first_wrong) = (self.chance * odds, self.chance * (1.0 - odds));
+    fn next(&self, position: usize, acceptance: f64) -> Draft {
+        let chance = self.chance * acceptance;
+        let first_wrong = self.chance * (1.0 - acceptance);
         Draft { position, depth: self.drafts, chance, first_wrong }
     }
 
-    /// Adds that draft if it saves time.
-    pub(super) fn raise(&mut self, prices: &mut Prices, position: usize, odds: f64) -> bool {
-        let pays = self.margin(prices, position, odds) > 0.0;
+    /// Adds one more draft if that is expected to save time, and says whether it did.
+    pub(super) fn try_add_draft(&mut self, costs: &mut DraftCosts, position: usize, acceptance: f64) -> bool {
+        let pays = self.saving_of_next_draft(costs, position, acceptance) > 0.0;
         if pays {
-            let draft = self.next(position, odds);
+            let draft = self.next(position, acceptance);
             self.chance = draft.chance;
             self.tokens += self.chance;
-            self.seconds += prices.check(draft);
-            prices.memory += prices.further_memory(draft);
-            prices.tokens += 1.0;
-            prices.arithmetic += prices.further_arithmetic(draft);
-            prices.unreached[self.drafts] *= 1.0 - self.chance;
+            self.seconds += costs.verification_seconds(draft);
+            costs.memory += costs.further_memory(draft);
+            costs.tokens += 1.0;
+            costs.arithmetic += costs.further_arithmetic(draft);
+            costs.unreached[self.drafts] *= 1.0 - self.chance;
             self.drafts += 1;
         }
         pays
     }
 
-    /// The seconds saved against decoding those tokens one at a time.
-    pub(super) fn gain(&self, prices: &Prices) -> f64 {
-        self.tokens * prices.token - self.seconds
+    /// The seconds that the row's drafts save, compared with decoding its tokens one at a time.
+    pub(super) fn gain(&self, costs: &DraftCosts) -> f64 {
+        self.tokens * costs.token - self.seconds
     }
-}
-
-/// Moves the odds of a kind of guess towards what became of one.
-pub(super) fn learn(odds: &mut f64, was_right: bool) {
-    const RATE: f64 = 0.08;
-    *odds += RATE * (f64::from(u8::from(was_right)) - *odds);
 }

@@ -1,14 +1,15 @@
-//! Snapshots in the pool. Each is whole or useless, so its pages are offered to the tiers and evicted together.
+//! Snapshots of recurrent states in the pool. A partial snapshot is useless, so its pages are offered to the tiers
+//! and evicted together.
 //!
-//! A reply leaves a snapshot after every page, and only its last is worth keeping. Those are *provisional*: they serve
-//! hits as any other does, but reach no lower tier, and their sequence discards each once it has a newer one.
+//! A reply leaves a snapshot after every page, and only the last is worth keeping. These snapshots are *provisional*:
+//! they serve cache hits, but reach no lower tier, and their sequence discards each one once it has a newer one.
 
 use baton_core::PageHash;
 
-use super::Pool;
+use super::PagePool;
 use crate::{CachedPage, PageName};
 
-impl Pool {
+impl PagePool {
     pub(crate) fn has_snapshot(&self, hash: PageHash) -> bool {
         self.reporter.has_snapshot(hash)
     }
@@ -20,7 +21,7 @@ impl Pool {
         }
     }
 
-    /// Makes a provisional snapshot a lasting one.
+    /// Makes a provisional snapshot permanent.
     pub(crate) fn keep_snapshot(&mut self, hash: PageHash) {
         if self.provisional.remove(&hash) {
             self.offer_stored_snapshot(hash);
@@ -58,7 +59,8 @@ impl Pool {
         }
     }
 
-    /// The pages of a snapshot, or none if it is not one for the lower tiers.
+    /// The pages of a snapshot to offer to the lower tiers. Empty if it is incomplete or provisional, or if there are
+    /// no tiers.
     fn offered_pages(&self, hash: PageHash) -> Vec<CachedPage> {
         if self.offloads.is_none() || !self.has_snapshot(hash) || self.provisional.contains(&hash) {
             return Vec::new();
@@ -67,12 +69,13 @@ impl Pool {
         PageName::of_snapshot(&self.paging, hash).map(cached).collect()
     }
 
-    /// Takes the names of all its pages. One that a sequence holds becomes blank when that releases it.
+    /// Removes all of a snapshot's pages from the cache. A page that a sequence holds becomes free once it is
+    /// released.
     pub(super) fn evict_snapshot(&mut self, hash: PageHash) {
         self.offer_evicted_snapshot(hash);
         self.provisional.remove(&hash);
         for name in PageName::of_snapshot(&self.paging, hash) {
-            self.unname(name);
+            self.remove_from_cache(name);
         }
     }
 }

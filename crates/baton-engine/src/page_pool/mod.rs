@@ -11,18 +11,19 @@ use crate::{CachedPage, PageName, PageReporter};
 
 /// One reference to a page. It cannot be copied, so it cannot be released twice.
 ///
-/// Dropping one does not release it, since a queued step may still name the page. It is a bug, which debug builds catch.
+/// It must be given to [`PagePool::release`]. Dropping it cannot release the page, since a queued step may still use it,
+/// so debug builds panic on a drop.
 #[derive(Debug)]
 #[must_use = "a page that is not released is lost to the pool"]
-pub(crate) struct Held(PageId);
+pub(crate) struct PageRef(PageId);
 
-impl Held {
+impl PageRef {
     pub(crate) fn id(&self) -> PageId {
         self.0
     }
 }
 
-impl Drop for Held {
+impl Drop for PageRef {
     fn drop(&mut self) {
         debug_assert!(std::thread::panicking(), "page {} was dropped without being released", self.0);
     }
@@ -33,14 +34,14 @@ struct Page {
     holders: u32,
     /// Set from when the page is published until it is evicted.
     name: Option<PageName>,
-    /// Its neighbours in the eviction order, while it has a name and no holder.
+    /// The page's neighbours in the list of evictable pages, which holds every page with a name and no holder.
     older: Option<PageId>,
     newer: Option<PageId>,
     /// Whether the lower tiers have been told that its eviction is near. Cleared when it gains a holder.
     is_offered: bool,
 }
 
-/// What the lower tiers have yet to hear of.
+/// The pages that the lower tiers have not yet been told about.
 pub(crate) struct Offloads {
     pub(crate) stored: Vec<CachedPage>,
     pub(crate) evicting: Vec<CachedPage>,
@@ -48,33 +49,36 @@ pub(crate) struct Offloads {
     ahead: usize,
 }
 
-pub(crate) struct Pool {
+/// The pages on the device. A page is *used* while a sequence holds it, *cached* while it has a name but no holder,
+/// and otherwise *free*.
+pub(crate) struct PagePool {
     capacity: usize,
     paging: Paging,
     /// Grows as pages are first used, so that a device touches no more memory than it needs.
     pages: Vec<Page>,
     /// Pages with no holder and no name.
-    blank: Vec<PageId>,
+    free: Vec<PageId>,
     named: HashMap<PageName, PageId>,
     reporter: PageReporter,
-    /// The snapshots that are provisional.
+    /// The hashes of the provisional snapshots. See the `snapshots` module.
     provisional: HashSet<PageHash>,
+    /// The two ends of the list of evictable pages.
     oldest: Option<PageId>,
     newest: Option<PageId>,
     used: usize,
-    /// Taken by the engine after each step.
+    /// The changes to the cache. The engine takes them after each step.
     pub(crate) events: Vec<PageEvent>,
     /// Set if there are lower tiers.
     offloads: Option<Offloads>,
 }
 
-impl Pool {
+impl PagePool {
     pub(crate) fn new(capacity: usize, paging: &Paging) -> Self {
         Self {
             capacity,
             paging: paging.clone(),
             pages: Vec::new(),
-            blank: Vec::new(),
+            free: Vec::new(),
             named: HashMap::new(),
             reporter: PageReporter::new(paging),
             provisional: HashSet::new(),
@@ -96,10 +100,10 @@ impl Pool {
 
     /// Offers the lower tiers the cached pages that the next allocations would evict.
     pub(crate) fn offer_coldest(&mut self) {
-        let free = self.available() - self.cached();
+        let free_pages = self.available() - self.cached();
         let ahead = self.offloads.as_ref().map_or(0, |offloads| offloads.ahead);
         let mut next = self.oldest;
-        for _ in free..ahead {
+        for _ in free_pages..ahead {
             let Some(id) = next else { return };
             let page = &mut self.pages[id.index()];
             next = page.newer;
@@ -125,7 +129,7 @@ impl Pool {
 
     /// Pages that have a name and no holder.
     pub(crate) fn cached(&self) -> usize {
-        self.pages.len() - self.used - self.blank.len()
+        self.pages.len() - self.used - self.free.len()
     }
 
     /// How many times `allocate` would succeed.
@@ -133,7 +137,7 @@ impl Pool {
         self.capacity - self.used
     }
 
-    /// The pages that routers are told of, as they know them.
+    /// The cached pages that are reported to routers, by the short hashes that routers use.
     pub(crate) fn reported(&self) -> impl Iterator<Item = u64> {
         self.named.keys().filter_map(|&name| self.reporter.reported_as(name))
     }
@@ -142,7 +146,7 @@ impl Pool {
         self.named.contains_key(&name)
     }
 
-    /// How many hold the page of this name, if there is one.
+    /// The number of references to the page of this name, if the pool has it.
     pub(crate) fn holders_of(&self, name: PageName) -> Option<u32> {
         self.named.get(&name).map(|id| self.pages[id.index()].holders)
     }
@@ -151,24 +155,29 @@ impl Pool {
         self.named.get(&name).copied()
     }
 
-    pub(crate) fn is_shared(&self, held: &Held) -> bool {
+    pub(crate) fn is_shared(&self, held: &PageRef) -> bool {
         self.pages[held.0.index()].holders > 1
     }
 
     /// How many pages releasing all these references would make available.
-    pub(crate) fn freed_by<'a>(&self, references: impl Iterator<Item = &'a Held>) -> usize {
+    pub(crate) fn freed_by<'a>(&self, references: impl Iterator<Item = &'a PageRef>) -> usize {
         let mut counts = HashMap::<PageId, u32>::new();
-        let is_last = |held: &&Held| {
+        let is_last = |held: &&PageRef| {
             let id = held.0;
             let holders = self.pages[id.index()].holders;
-            holders == 1 || *counts.entry(id).and_modify(|count| *count += 1).or_insert(1) == holders
+            if holders == 1 {
+                return true;
+            }
+            let count = counts.entry(id).or_default();
+            *count += 1;
+            *count == holders
         };
         references.filter(is_last).count()
     }
 
-    /// A page to write to. It evicts a cached one only when there is no other.
-    pub(crate) fn allocate(&mut self) -> Option<Held> {
-        let id = match self.blank.pop() {
+    /// Allocates a page to write to. It evicts a cached page only if no page is free.
+    pub(crate) fn allocate(&mut self) -> Option<PageRef> {
+        let id = match self.free.pop() {
             Some(id) => id,
             None if self.pages.len() < self.capacity => {
                 self.pages.push(Page::default());
@@ -179,8 +188,8 @@ impl Pool {
         Some(self.hold(id))
     }
 
-    /// The page of this name, to read from.
-    pub(crate) fn share(&mut self, name: PageName) -> Option<Held> {
+    /// Takes a reference to the cached page of this name, to read from.
+    pub(crate) fn share(&mut self, name: PageName) -> Option<PageRef> {
         let id = *self.named.get(&name)?;
         if self.pages[id.index()].holders == 0 {
             self.unlink(id);
@@ -189,7 +198,7 @@ impl Pool {
     }
 
     /// One more reference to a page that is held.
-    pub(crate) fn hold_again(&mut self, held: &Held) -> Held {
+    pub(crate) fn hold_again(&mut self, held: &PageRef) -> PageRef {
         self.hold(held.0)
     }
 
@@ -200,9 +209,11 @@ impl Pool {
         }
     }
 
-    /// Offers a whole, computed page for sharing. If another already has the name, `held` moves to
-    /// that one, and the reference to the duplicate comes back to be released.
-    pub(crate) fn publish(&mut self, held: &mut Held, name: PageName) -> Option<Held> {
+    /// Adds a whole, computed page to the prefix cache.
+    ///
+    /// If the cache already has a page of that name, `held` is pointed at the cached page instead, and the reference
+    /// to the duplicate is returned for the caller to release.
+    pub(crate) fn publish(&mut self, held: &mut PageRef, name: PageName) -> Option<PageRef> {
         if let Some(original) = self.share(name) {
             return Some(std::mem::replace(held, original));
         }
@@ -217,8 +228,8 @@ impl Pool {
         None
     }
 
-    /// Pages are evicted in the order of their last release.
-    pub(crate) fn release(&mut self, held: Held) {
+    /// Gives up a reference. Cached pages are evicted in the order of their last release.
+    pub(crate) fn release(&mut self, held: PageRef) {
         let id = ManuallyDrop::new(held).0;
         let page = &mut self.pages[id.index()];
         page.holders -= 1;
@@ -227,7 +238,7 @@ impl Pool {
         }
         self.used -= 1;
         if page.name.is_none() {
-            return self.blank.push(id);
+            return self.free.push(id);
         }
         page.older = self.newest;
         match self.newest.replace(id) {
@@ -236,12 +247,12 @@ impl Pool {
         }
     }
 
-    fn hold(&mut self, id: PageId) -> Held {
+    fn hold(&mut self, id: PageId) -> PageRef {
         let page = &mut self.pages[id.index()];
         self.used += usize::from(page.holders == 0);
         page.holders += 1;
         page.is_offered = false;
-        Held(id)
+        PageRef(id)
     }
 
     fn evict(&mut self) -> Option<PageId> {
@@ -251,26 +262,28 @@ impl Pool {
             self.evict_snapshot(name.hash);
         } else {
             self.offer_evicted(CachedPage { name, id });
-            self.unname(name);
+            self.remove_from_cache(name);
         }
-        self.blank.pop()
+        self.free.pop()
     }
 
     /// Takes the page of this name out of the cache, if there is one.
-    fn unname(&mut self, name: PageName) {
+    fn remove_from_cache(&mut self, name: PageName) {
         let Some(id) = self.named.remove(&name) else { return };
         self.events.extend(self.reporter.remove(name).map(|page| PageEvent::Evicted(Tier::Device, page)));
         let page = &mut self.pages[id.index()];
         page.name = None;
         if page.holders == 0 {
             self.unlink(id);
-            self.blank.push(id);
+            self.free.push(id);
         }
     }
 
+    /// Takes a page out of the list of evictable pages.
     fn unlink(&mut self, id: PageId) {
         let page = &mut self.pages[id.index()];
-        let (older, newer) = (page.older.take(), page.newer.take());
+        let older = page.older.take();
+        let newer = page.newer.take();
         match older {
             Some(older) => self.pages[older.index()].newer = newer,
             None => self.oldest = newer,
@@ -298,8 +311,8 @@ mod tests {
         fn no_page_is_lost_or_doubly_held_and_the_oldest_is_evicted(
             moves in prop::collection::vec((0..4u8, any::<prop::sample::Index>(), 0..12u8), 0..200),
         ) {
-            let mut pool = Pool::new(8, &Paging::new(4, &[CacheKind::Full; 2]));
-            let mut held: Vec<Held> = Vec::new();
+            let mut pool = PagePool::new(8, &Paging::new(4, &[CacheKind::Full; 2]));
+            let mut held: Vec<PageRef> = Vec::new();
             let mut names: HashMap<PageId, PageName> = HashMap::new();
             let mut eviction_order: VecDeque<PageId> = VecDeque::new();
             for (action, pick, name) in moves {
@@ -307,7 +320,8 @@ mod tests {
                 let mut released = None;
                 match action {
                     0 => {
-                        let (available, must_evict) = (pool.available(), pool.available() == eviction_order.len());
+                        let available = pool.available();
+                        let must_evict = pool.available() == eviction_order.len();
                         let page = pool.allocate();
                         prop_assert_eq!(page.is_some(), available > 0);
                         if let Some(page) = page {
@@ -341,7 +355,7 @@ mod tests {
                     pool.release(page);
                 }
                 eviction_order.retain(|id| held.iter().all(|page| page.id() != *id));
-                let distinct: std::collections::HashSet<_> = held.iter().map(Held::id).collect();
+                let distinct: std::collections::HashSet<_> = held.iter().map(PageRef::id).collect();
                 prop_assert_eq!((pool.used(), pool.cached()), (distinct.len(), eviction_order.len()));
             }
             held.into_iter().for_each(|page| pool.release(page));
@@ -352,6 +366,6 @@ mod tests {
     #[cfg(debug_assertions)]
     #[should_panic = "without being released"]
     fn a_page_that_is_dropped_is_caught() {
-        drop(Pool::new(1, &Paging::new(4, &[CacheKind::Full])).allocate());
+        drop(PagePool::new(1, &Paging::new(4, &[CacheKind::Full])).allocate());
     }
 }
