@@ -155,6 +155,10 @@ impl Sequence {
         }
     }
 
+    pub(crate) fn wants_raw_logits(&self) -> bool {
+        matches!(self.work, Work::Score { scoring, .. } if scoring.raw_logits)
+    }
+
     pub(crate) fn has_output(&self) -> bool {
         self.first_wanted() >= self.prompt_tokens
     }

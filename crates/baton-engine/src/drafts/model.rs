@@ -73,7 +73,7 @@ impl<E: Executor> DraftModel<E> {
                 stale.release(&mut self.pool);
             }
         }
-        let cost = self.cost_model.cost();
+        let own_cost = self.cost_model.cost();
         let mut rows = Vec::new();
         let mut total = 0.0;
         for (slot, runner) in scheduler.runners().filter(|(_, runner)| runner.ready_tokens() == 1) {
@@ -84,12 +84,12 @@ impl<E: Executor> DraftModel<E> {
             let position = runner.planned + 1;
             let estimate = RowEstimate::new(costs);
             let gain = estimate.saving_of_next_draft(costs, position, drafted.acceptance)
-                - cost.prefill_seconds(position, 1)
-                - cost.per_output;
+                - own_cost.prefill_seconds(position, 1)
+                - own_cost.per_output;
             let tokens_left = choice.max_length.min(self.limits.context).saturating_sub(position + 1);
             let behind = position.saturating_sub(drafted.computed + 1);
             // The draft model must first compute the tokens that it has not seen.
-            let repays = gain * tokens_left as f64 > cost.prefill_seconds(drafted.computed, behind);
+            let repays = gain * tokens_left as f64 > own_cost.prefill_seconds(drafted.computed, behind);
             let beats_other_drafts = runner.drafts.is_empty() || gain > choice.lookups.gain;
             let fits =
                 self.paging.most_pages(position) <= drafted.held_count(&self.paging) + self.pool.available();
@@ -98,7 +98,7 @@ impl<E: Executor> DraftModel<E> {
                 total += gain;
             }
         }
-        let pays = total > cost.weights_seconds(rows.len() as f64) + costs.least_total_saving();
+        let pays = total > own_cost.weights_seconds(rows.len() as f64) + costs.least_total_saving();
         rows.truncate(if pays { self.executor.capacity().slots as usize } else { 0 });
         rows
     }
@@ -113,7 +113,7 @@ impl<E: Executor> DraftModel<E> {
         rows.retain(|row| self.begin(row.slot, scheduler));
         while !rows.is_empty() {
             let seconds = self.pass(&mut rows, scheduler, costs.step)? / rows.len().max(1) as f64;
-            let cost = self.cost_model.cost();
+            let own_cost = self.cost_model.cost();
             let mut drawn = self.readback.drawn.iter();
             let mut total = 0.0;
             rows.retain_mut(|DraftingRow { slot, estimate }| {
@@ -130,13 +130,13 @@ impl<E: Executor> DraftModel<E> {
                 drafted.draw.edits.allowed.clear();
                 let next = drafted.computed + 1;
                 let gain = estimate.saving_of_next_draft(&costs, next, drafted.acceptance)
-                    - cost.prefill_seconds(next, 1)
-                    - cost.per_output;
+                    - own_cost.prefill_seconds(next, 1)
+                    - own_cost.per_output;
                 let goes_on = gain > 0.0 && next + 1 < max_length(runner).min(self.limits.context);
                 total += if goes_on { gain } else { 0.0 };
                 goes_on
             });
-            if total <= cost.weights_seconds(rows.len() as f64) {
+            if total <= own_cost.weights_seconds(rows.len() as f64) {
                 break;
             }
         }
@@ -179,7 +179,7 @@ impl<E: Executor> DraftModel<E> {
         scheduler: &Scheduler,
         catch_up_seconds: f64,
     ) -> Result<f64, DeviceError> {
-        let cost = self.cost_model.cost();
+        let own_cost = self.cost_model.cost();
         let mut shape = StepShape::default();
         let step = &mut self.step;
         let step_tokens = self.executor.capacity().step_tokens as usize;
@@ -193,9 +193,10 @@ impl<E: Executor> DraftModel<E> {
             let start = drafted.computed;
             let length = tokens.len() + runner.drafts.len();
             // A row lacks two tokens after all its drafts were right, so it always gets that many.
-            let count = tokens_within(&cost, &shape, start, length - start, cost.per_step + catch_up_seconds)
-                .max(2)
-                .min(step_tokens - step.inputs.len());
+            let count =
+                tokens_within(&own_cost, &shape, start, length - start, own_cost.per_step + catch_up_seconds)
+                    .max(2)
+                    .min(step_tokens - step.inputs.len());
             let wanted = length.min(start + count);
             drafted.tables.grow(self.paging.pages_for(wanted), &mut self.pool, 0);
             let end = wanted.min(drafted.tables.len() * self.paging.page_tokens());
@@ -212,7 +213,7 @@ impl<E: Executor> DraftModel<E> {
             if let Some(states) = &mut drafted.states {
                 states.add_row(start..end, end > tokens.len(), step);
             }
-            cost.add_row(&mut shape, start, end - start, usize::from(end == length));
+            own_cost.add_row(&mut shape, start, end - start, usize::from(end == length));
             drafted.computed = end;
             if end == length {
                 let draw = self.picks.add(step.outputs.len() as u32, None);

@@ -297,7 +297,7 @@ impl<E: Executor> Engine<E> {
         }
         // Choices may now copy a prompt that this forward pass computes.
         self.scheduler.copy_prompt_tails();
-        // A late mask may have arrived, so that logits which were set aside can be sampled with this step.
+        // Logits that were saved for a late mask are sampled with this step, if that mask has arrived.
         self.scheduler.plan_restores(&self.step, &mut plan);
         self.transfer()?;
         if !plan.is_open() {

@@ -11,8 +11,8 @@ use crate::{CachedPage, PageName, PageReporter};
 
 /// One reference to a page. It cannot be copied, so it cannot be released twice.
 ///
-/// It must be given to [`PagePool::release`]. Dropping it cannot release the page, since a queued step may still use it,
-/// so debug builds panic on a drop.
+/// It must be given to [`PagePool::release`]. Dropping it cannot release the page, since a queued step may still use
+/// it, so debug builds panic on a drop.
 #[derive(Debug)]
 #[must_use = "a page that is not released is lost to the pool"]
 pub(crate) struct PageRef(PageId);

@@ -84,7 +84,8 @@ impl Scheduler {
     }
 
     fn find_slot(&mut self, index: usize, adapter: Adapter, claims: &mut SlotClaims) -> AdapterWait {
-        let (priority, since) = (self.waiting[index].sequence.priority, self.waiting[index].since);
+        let priority = self.waiting[index].sequence.priority;
+        let since = self.waiting[index].since;
         let usage = claims.usage.take().unwrap_or_else(|| self.slot_usage());
         let usage_of = |slot: &AdapterSlot| usage[slot.index()];
         let settled = self.adapters.slots().filter(|(_, state)| !state.is_loading);

@@ -1,8 +1,8 @@
 //! Decides which sequences hold slots and pages, and which of their tokens go into each step.
 //!
-//! A sequence is either a *waiter* ([`WaitingSequence`]) or a *runner* ([`RunningSequence`]). `admit` turns waiters into runners, and
-//! `preempt` turns runners back into waiters. In each step, `plan` gives the runners their rows, and `commit` takes
-//! in the results. The other modules each add one feature to those four.
+//! A sequence is either a *waiter* ([`WaitingSequence`]) or a *runner* ([`RunningSequence`]). `admit` turns waiters
+//! into runners, and `preempt` turns runners back into waiters. In each step, `plan` gives the runners their rows,
+//! and `commit` takes in the results. The other modules each add one feature to those four.
 
 mod adapters;
 mod admit;

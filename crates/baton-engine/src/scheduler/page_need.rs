@@ -86,7 +86,7 @@ impl Scheduler {
         (growth + shared()).min(pages_to_come)
     }
 
-    /// Whether a waiter will have its slot and its pages once the queued steps retire.
+    /// Whether a waiter will have its slot and its pages once the queued steps finish.
     pub(super) fn can_start_soon(&self, need: &PageNeed) -> bool {
         self.running.len() < self.capacity.slots as usize && self.available_soon() >= need.available
     }

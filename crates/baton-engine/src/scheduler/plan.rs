@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 
 use baton_core::{Priority, SlotId, StepCost};
 
+use super::snapshots::SavePoint;
 use super::states::RowEnds;
 use super::step_plan::{PlannedRow, StepPlan};
 use super::{MOST_STEPS_PASSED_OVER, RunningSequence, Scheduler};
@@ -28,6 +29,16 @@ pub(super) struct Urgency {
     /// Whether the runner has had no row for [`MOST_STEPS_PASSED_OVER`] steps.
     is_overdue: bool,
     class: Priority,
+}
+
+/// How far a runner's next row goes.
+struct RowBounds {
+    /// The first position whose logits or hidden state are wanted.
+    first_result: usize,
+    /// One past the last position that will count as computed.
+    end: usize,
+    /// Where the row should save its recurrent state.
+    save_points: Vec<SavePoint>,
 }
 
 impl Scheduler {
@@ -137,24 +148,23 @@ impl Scheduler {
         (self.running.len() - 1) * self.paging.kv_groups().len()
     }
 
-    /// Adds a row of at most `tokens` new tokens, or fewer if pages, rows of logits or writes of its state run out.
-    fn add_row(&mut self, slot: SlotId, tokens: usize, step: &mut Step, plan: &mut StepPlan) {
+    /// Allocates the pages for a row of `tokens` new tokens, and cuts the row where pages, the step's outputs or the
+    /// writes of its state run out. `None` if nothing is left of it.
+    fn fit_row(&mut self, slot: SlotId, tokens: usize, step: &Step, plan: &StepPlan) -> Option<RowBounds> {
         let spare_pages = self.spare_pages();
-        let Some(runner) = &mut self.runners[slot.index()] else { return };
-        if let Work::Denoise(_) = runner.sequence.work {
-            return self.add_block_row(slot, tokens, step, plan);
-        }
+        let runner = self.runners[slot.index()].as_mut()?;
         let start = runner.planned;
-        let known = runner.sequence.text.len();
         // Drafts and a window's long prompt may take more pages, but not those that others will need.
         runner.tables.grow(self.paging.pages_for(start + tokens), &mut self.pool, spare_pages);
-        // The row ends where its tokens, its pages, the step's outputs or its state writes run out.
+
         let first_result = runner.sequence.first_wanted().max(start);
         let free_outputs = self.capacity.slots as usize - step.outputs.len() - plan.restored.len();
-        let is_raw = matches!(runner.sequence.work, Work::Score { scoring, .. } if scoring.raw_logits);
+
         let most_results = match runner.sequence.work {
             Work::Embed(_) => tokens,
-            _ if is_raw => free_outputs.min(RAW_LOGITS_PER_STEP - plan.raw_outputs),
+            _ if runner.sequence.wants_raw_logits() => {
+                free_outputs.min(RAW_LOGITS_PER_STEP - plan.raw_outputs)
+            }
             Work::Score { .. } | Work::Generate(_) | Work::Denoise(_) => free_outputs,
         };
         let most = (start + tokens).min(runner.tables.len() * self.paging.page_tokens());
@@ -169,10 +179,23 @@ impl Scheduler {
         {
             end = last_write.position;
         }
-        runner.drafts.truncate(end.saturating_sub(known));
-        if end <= position {
-            return;
+        runner.drafts.truncate(end.saturating_sub(runner.sequence.text.len()));
+        (end > position).then_some(RowBounds { first_result, end, save_points })
+    }
+
+    /// Adds a row of at most `tokens` new tokens to the step.
+    fn add_row(&mut self, slot: SlotId, tokens: usize, step: &mut Step, plan: &mut StepPlan) {
+        if self.runner(slot).is_some_and(|runner| matches!(runner.sequence.work, Work::Denoise(_))) {
+            return self.add_block_row(slot, tokens, step, plan);
         }
+        let Some(RowBounds { first_result, end, save_points }) = self.fit_row(slot, tokens, step, plan)
+        else {
+            return;
+        };
+        let spare_pages = self.spare_pages();
+        let Some(runner) = &mut self.runners[slot.index()] else { return };
+        let position = runner.row_start();
+        let known = runner.sequence.text.len();
 
         // A row never ends inside a bidirectional range. If its outputs or state writes run out there, it computes
         // the whole range, and the next row computes the part after `end` again.
@@ -180,7 +203,8 @@ impl Scheduler {
         let first_input = step.inputs.len();
         let tokens = runner.sequence.text.tokens[position..row_end.min(known)].iter().chain(&runner.drafts);
         step.inputs.extend(tokens.map(|&token| Input::Token(token)));
-        if start == known && end > known {
+        // With step-ahead, the newest token is not known yet, and the device reads it from the slot.
+        if runner.planned == known && end > known {
             step.inputs.push(Input::Slot(slot));
         }
         let pages = runner.tables.write(self.paging.pages_for(row_end), step);
@@ -220,7 +244,9 @@ impl Scheduler {
             picks: 0..0,
         });
         plan.cost.add_row(&mut plan.shape, position, row_end - position, step.outputs.len() - first_output);
-        plan.raw_outputs += if is_raw { step.outputs.len() - first_output } else { 0 };
+        if runner.sequence.wants_raw_logits() {
+            plan.raw_outputs += step.outputs.len() - first_output;
+        }
         plan.blocks_next |= !runner.drafts.is_empty();
         plan.drafts += runner.drafts.len() as u64;
         runner.queue(end, self.planned_steps + 1);

@@ -64,7 +64,8 @@ impl Scheduler {
         runner.planned = common;
     }
 
-    /// A fork serves the choices that start by the time it is computed. Later ones go on from the prompt's last snapshot.
+    /// Releases the forks that have been computed. A fork serves only the choices that have started by then, and
+    /// later choices go on from the prompt's last snapshot.
     fn release_forks(&mut self) {
         for index in 0..self.running.len() {
             let Some(runner) = self.runner_mut(self.running[index]) else { continue };

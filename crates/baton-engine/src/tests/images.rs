@@ -26,7 +26,7 @@ const ROOMY: ImageSetup =
 /// A run's images, and all that its engine has said of them.
 pub(super) struct RunImages {
     pub(super) setup: ImageSetup,
-    /// Those that have not ended, each with the steps that it still takes.
+    /// The decodings that have not ended, each with the steps that it still takes.
     pub(super) decoding: Vec<(Decoding, usize)>,
     /// The files that have been decoded, in order.
     decoded: Vec<u8>,
@@ -78,7 +78,7 @@ impl Run {
         Self { engine, images: RunImages { setup, ..RunImages::default() }, ..self }
     }
 
-    /// Whether the pool holds a job's windows together with one of its spans.
+    /// Whether the pool holds a job's windows together with one of its images.
     pub(super) fn holds_spans_of(&self, job: &Job) -> bool {
         let spans = job.media.iter().flat_map(|media| &media.spans);
         let longest =

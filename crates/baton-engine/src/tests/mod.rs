@@ -74,7 +74,7 @@ fn generate(choices: usize, max_tokens: u32, stop: Option<u32>) -> Task {
     }))
 }
 
-/// Those of the whole pages of its prompt.
+/// The hashes of the whole pages of a job's prompt.
 fn page_hashes(job: &Job) -> Vec<PageHash> {
     let mut hashes = Vec::new();
     job.page_namer().extend(&mut hashes, &job.prompt, 4);
@@ -162,13 +162,13 @@ struct Run {
     /// What the grammars of all choices hold now.
     grammar_bytes: Arc<AtomicUsize>,
     masks: Option<HeldMasks>,
-    /// Those that nobody has served yet.
+    /// The page loads that nobody has served yet.
     loads: Vec<PageLoad>,
-    /// All that were asked for.
+    /// Every adapter load that the engine has asked for.
     adapter_loads: Vec<AdapterLoad>,
-    /// Those that have not ended, each with the steps that it still takes.
+    /// The adapter loads that have not ended, each with the steps that it still takes.
     loading_adapters: Vec<(AdapterLoad, usize)>,
-    /// The steps that each takes in all.
+    /// The steps that an adapter load takes in all.
     adapter_load_steps: usize,
     images: RunImages,
 }

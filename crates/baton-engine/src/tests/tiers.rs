@@ -84,7 +84,7 @@ struct TieredRun {
     tiers: Arc<ToyTiers>,
     faults: Faults,
     steps: u64,
-    /// Each with the step at which it comes.
+    /// The deliveries on their way, each with the step at which it comes.
     on_the_way: Vec<(u64, Delivery)>,
 }
 

@@ -60,18 +60,19 @@ impl State {
         })
     }
 
-    /// Also depends on a recurrent state.
+    /// The same entry, made to depend on a recurrent state too.
     fn after(self, running: u64) -> Self {
         Self { hash: mix(self.hash, running), ..self }
     }
 
-    /// Also depends on its own salt, and on the tokens and salts of the rest of its span.
+    /// The same entry, made to depend on its own salt, and on the tokens and salts of the rest of its bidirectional
+    /// range.
     fn salted(self, own: u64, later: impl Iterator<Item = (TokenId, u64)>) -> Self {
         let hash = later.fold(self.hash ^ own, |hash, (token, salt)| mix(hash ^ salt, token.0.into()));
         Self { hash, ..self }
     }
 
-    /// Also sees the later tokens of its block.
+    /// The same entry, made to depend on the later tokens of its block.
     fn seeing(self, later: impl Iterator<Item = TokenId>) -> Self {
         Self { hash: later.fold(self.hash, |hash, token| mix(hash, token.0.into())), ..self }
     }
@@ -138,10 +139,10 @@ pub(super) struct ToyPage(Vec<Option<Entry>>);
 pub(super) struct Toy {
     capacity: Capacity,
     groups: Vec<CacheGroup>,
-    /// By page, then by place.
+    /// The KV entries, by page and then by place within the page.
     entries: Vec<Option<Entry>>,
     slots: HashMap<SlotId, TokenId>,
-    /// By slot. `None` before and during a load.
+    /// The adapter in each slot. `None` before and during a load.
     pub(super) adapters: Vec<Option<AdapterDigest>>,
     pub(super) has_logits: bool,
     pub(super) is_encoder: bool,

@@ -22,7 +22,7 @@ pub(super) fn image_card(family: ImageFamily) -> ImageCard {
     ImageCard { family, token: PLACEHOLDER, token_pixels: 1, tile_tokens: TILE_TOKENS as u32 }
 }
 
-/// The rows and columns of each tile of a file. Those from 100 on have twenty.
+/// The rows and columns of each tile of a file. Files from 100 on have twenty tiles.
 pub(super) fn grids(file: u8) -> Vec<(u32, u32)> {
     match file {
         100.. => vec![(3, 3); 20],
@@ -51,7 +51,7 @@ fn features(file: u8, tile: u8, token: usize) -> [f32; FEATURE_WIDTH] {
     [(mix(mix(file.into(), tile.into()), token as u64) >> 44) as f32, token as f32]
 }
 
-/// 0 for a token of plain text.
+/// The salt of one token, which is 0 for a token of plain text.
 fn salt(position: usize, features: &[f32], rotary: [u32; 3], is_second_segment: bool) -> u64 {
     let axes = rotary.into_iter().filter(|_| rotary != [position as u32; 3]);
     let parts =
@@ -59,7 +59,7 @@ fn salt(position: usize, features: &[f32], rotary: [u32; 3], is_second_segment: 
     parts.fold(0, |salt, part| mix(salt, part.into()))
 }
 
-/// That of one of a step's inputs.
+/// The salt of one of a step's inputs.
 pub(super) fn salt_in_step(step: &Step, input: u32, position: usize) -> u64 {
     assert_eq!(step.features.len(), step.fed.len() * FEATURE_WIDTH);
     assert!(step.rotary_positions.is_empty() || step.rotary_positions.len() == step.inputs.len());
@@ -106,7 +106,7 @@ impl PlainJob<'_> {
     }
 }
 
-/// A stage takes it 5 ms for each token.
+/// An image encoder in which each stage takes 5 ms for each token.
 pub(super) struct ToyEncoder {
     family: ImageFamily,
     /// The tile that has begun, and the stages that it has run.
