@@ -1,18 +1,16 @@
 //! Where each worker holds its adapters, and what it costs to bring one in.
 
-use std::time::Duration;
-
-use baton_core::{AdapterDigest, Error, Residence};
+use baton_core::{AdapterDigest, Residence};
 use hashbrown::HashMap;
 
-use crate::pool::Pool;
 use crate::reuse::GUESSED_BYTES_PER_SECOND;
-use crate::{Dispatcher, WorkerId};
 
-/// What it takes to read an adapter from its source. Workers do not measure that, as a source may be anywhere.
+/// A guess at the fixed time and the speed of reading an adapter from its source. Workers do not measure these, as a
+/// source may be anywhere.
 const SOURCE_SECONDS: f64 = 0.1;
 const SOURCE_BYTES_PER_SECOND: f64 = 200e6;
-/// Added on a worker that has failed to read the adapter, so that it tries again only when others are far behind.
+/// The cost that is added on a worker which has failed to read the adapter, so that it is tried again only when the
+/// others are far behind.
 const FAILED_READ_SECONDS: f64 = 10.0;
 
 /// The adapter that a request runs with.
@@ -29,31 +27,31 @@ pub struct AdapterNeed {
 pub struct AdapterCounts {
     /// In its slots.
     pub device: u32,
-    /// In host memory, which includes those.
+    /// In host memory, including the adapters that are also in slots.
     pub host: u32,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct AdapterDemand {
     pub(crate) need: AdapterNeed,
-    /// The pool's requests for it that have not ended.
+    /// The number of unfinished requests for the adapter, over the whole revision.
     pub(crate) requests: u32,
 }
 
-/// In seconds.
+/// What a request's adapter adds to its cost on one worker, in seconds.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct AdapterCost {
-    /// Until the adapter is in a slot.
+    /// The time until the adapter is in a slot.
     pub(crate) load: f64,
-    /// What other adapters lose by its taking that slot.
+    /// The time that requests for other adapters lose because this adapter takes a slot.
     pub(crate) crowding: f64,
 }
 
-/// How many of something each adapter has. One with none has no entry.
+/// A count of requests or jobs for each adapter. An adapter whose count is 0 has no entry.
 #[derive(Debug, Default)]
-pub(crate) struct Uses(HashMap<AdapterDigest, u32>);
+pub(crate) struct AdapterUseCounts(HashMap<AdapterDigest, u32>);
 
-impl Uses {
+impl AdapterUseCounts {
     pub(crate) fn of(&self, digest: AdapterDigest) -> u32 {
         self.0.get(&digest).copied().unwrap_or(0)
     }
@@ -69,7 +67,7 @@ impl Uses {
         }
     }
 
-    /// The adapters that have any.
+    /// The number of adapters whose count is above 0.
     pub(crate) fn len(&self) -> usize {
         self.0.len()
     }
@@ -79,10 +77,12 @@ impl Uses {
 #[derive(Debug, Default)]
 pub(crate) struct Adapters {
     slots: u32,
-    /// An absent adapter is here only if the worker has failed to read it.
+    /// Where the worker holds each adapter. [`Residence::Absent`] marks an adapter that the worker has failed to
+    /// read.
     residences: HashMap<AdapterDigest, Residence>,
-    /// This router's jobs. Those of other routers keep slots busy too, which a worker does not report.
-    pub(crate) jobs: Uses,
+    /// This router's jobs on the worker, by adapter. Other routers' jobs keep slots busy too, but a worker does not
+    /// report them.
+    pub(crate) jobs: AdapterUseCounts,
 }
 
 impl Adapters {
@@ -90,7 +90,29 @@ impl Adapters {
         Self { slots, ..Self::default() }
     }
 
-    /// `copy_rate` is the worker's into a slot, and `stream_seconds` how long a usual generation takes on it.
+    pub(crate) fn set_residence(&mut self, digest: AdapterDigest, residence: Residence) {
+        match residence {
+            Residence::Absent => self.residences.remove(&digest),
+            Residence::Host | Residence::Device => self.residences.insert(digest, residence),
+        };
+    }
+
+    /// Records that the worker could not read an adapter, unless it has reported holding it.
+    pub(crate) fn note_failed_read(&mut self, digest: AdapterDigest) {
+        self.residences.entry(digest).or_insert(Residence::Absent);
+    }
+
+    pub(crate) fn counts(&self) -> AdapterCounts {
+        let mut counts = AdapterCounts::default();
+        for &residence in self.residences.values() {
+            counts.device += u32::from(residence == Residence::Device);
+            counts.host += u32::from(residence >= Residence::Host);
+        }
+        counts
+    }
+
+    /// The cost of running a request's adapter on this worker. `copy_rate` is the worker's speed from host memory
+    /// into a slot, and `stream_seconds` is how long a typical generation takes there.
     pub(crate) fn cost(&self, demand: &AdapterDemand, copy_rate: f64, stream_seconds: f64) -> AdapterCost {
         let AdapterNeed { digest, bytes } = demand.need;
         let residence = self.residences.get(&digest);
@@ -108,7 +130,8 @@ impl Adapters {
             return AdapterCost { load, crowding: 0.0 };
         }
 
-        let (busy, slots) = (self.jobs.len() as f64, f64::from(self.slots));
+        let busy = self.jobs.len() as f64;
+        let slots = f64::from(self.slots);
         // Each adapter beyond the slots waits until the streams of another have all ended.
         let turns = if residence == Some(&Residence::Device) { 0.0 } else { (busy + 1.0 - slots).max(0.0) };
         let slot_wait = turns * stream_seconds / 2.0;
@@ -116,45 +139,5 @@ impl Adapters {
         // requests share that cost, so a rare adapter stays on one worker and a popular one spreads.
         let crowding = stream_seconds * (busy / slots).min(1.0).powi(2) / f64::from(demand.requests.max(1));
         AdapterCost { load: load + slot_wait, crowding }
-    }
-}
-
-impl Pool {
-    /// Takes a request back from a worker that cannot read its adapter, and keeps it away from that worker.
-    pub(crate) fn avoid_worker(&mut self, now: Duration, serial: u64, id: WorkerId, error: &Error) {
-        let Some(entry) = self.entries.get_mut(&serial) else { return };
-        entry.avoided.push(id);
-        entry.source_error.get_or_insert_with(|| error.clone());
-        if let Some(need) = entry.request.adapter
-            && let Some(worker) = self.worker_mut(id)
-        {
-            worker.books.adapters.residences.entry(need.digest).or_default();
-        }
-        self.take_back(now, serial);
-    }
-}
-
-impl Dispatcher {
-    /// Takes a worker's word, from its hello or an update, on where it holds an adapter now.
-    pub fn set_residence(&mut self, worker: WorkerId, digest: AdapterDigest, residence: Residence) {
-        let Some(worker) = self.pools.get_mut(&worker.pool).and_then(|pool| pool.worker_mut(worker)) else {
-            return;
-        };
-        let residences = &mut worker.books.adapters.residences;
-        match residence {
-            Residence::Absent => residences.remove(&digest),
-            Residence::Host | Residence::Device => residences.insert(digest, residence),
-        };
-    }
-
-    /// Counts a worker's adapters, in time that grows with their number.
-    pub fn adapter_counts(&self, worker: WorkerId) -> AdapterCounts {
-        let worker = self.pools.get(&worker.pool).and_then(|pool| pool.worker(worker));
-        let mut counts = AdapterCounts::default();
-        for &residence in worker.iter().flat_map(|worker| worker.books.adapters.residences.values()) {
-            counts.device += u32::from(residence == Residence::Device);
-            counts.host += u32::from(residence >= Residence::Host);
-        }
-        counts
     }
 }

@@ -17,7 +17,8 @@ pub struct Config {
     pub max_queued_requests: usize,
     /// The most prompt tokens that wait for one model.
     pub max_queued_tokens: u64,
-    /// The wait that lifts a request by one class, when higher classes keep passing it.
+    /// How long a class must wait, while a higher class keeps overtaking it, before it gets some of that class's
+    /// starts.
     pub ageing_seconds: f64,
     /// How long a request waits while no worker can serve it.
     pub worker_wait_seconds: f64,
@@ -54,19 +55,19 @@ pub struct TenantConfig {
 }
 
 impl TenantConfig {
-    /// With this share of service.
+    /// Sets [`Self::weight`].
     #[must_use]
     pub fn with_weight(self, weight: f64) -> Self {
         Self { weight, ..self }
     }
 
-    /// With this quota of tokens.
+    /// Sets [`Self::tokens_per_minute`].
     #[must_use]
     pub fn with_tokens_per_minute(self, tokens: u64) -> Self {
         Self { tokens_per_minute: Some(tokens), ..self }
     }
 
-    /// With this quota of requests.
+    /// Sets [`Self::max_concurrent`].
     #[must_use]
     pub fn with_max_concurrent(self, requests: u32) -> Self {
         Self { max_concurrent: Some(requests), ..self }

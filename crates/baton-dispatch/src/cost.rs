@@ -1,9 +1,10 @@
 //! What it would cost, in seconds, to run one request on one worker.
 //!
-//! The cost is the time to the request's first token, plus the time that it takes from others:
-//! each second of its work delays every stream beside it, and each second of its prefill also delays
-//! the requests behind it. So a cached prefix is worth little on a quiet fleet, where load spreads,
-//! and much on a busy one. A copy of pages delays only its own request, but it takes room in the cache.
+//! The cost is the time to the request's first token, plus the time that the request takes from others. Each second
+//! of its work delays every stream beside it, and each second of its prefill also delays the requests behind it.
+//!
+//! So a cached prefix is worth little on a quiet fleet, where the load spreads, and much on a busy one. A copy of
+//! pages delays only its own request, but it takes room in the cache. `docs/routing.md` has the whole formula.
 
 use std::ops::Range;
 
@@ -12,14 +13,15 @@ use baton_core::{Backlog, Capacity, EncoderCost, Load, MediaSpan, Priority, Role
 use crate::WorkerSpec;
 use crate::adapters::AdapterDemand;
 use crate::footprint::Footprint;
-use crate::reuse::{CopyCost, CopyPlan, Source};
+use crate::reuse::{CopyCost, CopyPlan, FetchSource};
 
-/// The least of a step that an engine leaves to prefill, however much it has to decode.
+/// The smallest share of a step that an engine leaves to prefill, however much it has to decode.
 const LEAST_PREFILL_SHARE: f64 = 0.25;
-/// A request's first token counts once more for each prefill of this many readings of the weights that it needs.
+/// The weight of a request's time to first token rises by 1 for each so many readings of the weights that its prefill
+/// lasts.
 const READS_OF_A_LONG_PREFILL: f64 = 24.0;
 
-/// A request's size, and the state of its fleet.
+/// What the cost needs to know of a request and of its fleet. It is the same for every worker.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Demand<'a> {
     pub(crate) priority: Priority,
@@ -36,9 +38,10 @@ pub(crate) struct Demand<'a> {
     pub(crate) usual_output_tokens: f64,
     /// The share of recent prompts' tokens that were cached.
     pub(crate) hit_rate: f64,
-    pub(crate) streams: Streams,
-    /// The requests of its class that wait behind it, for each worker. Those that a plan has held
-    /// back are ahead of it, so the end of a long line spills over to cold workers.
+    pub(crate) streams: StreamCounts,
+    /// The number of requests of its class that wait behind it, divided by the number of workers. Requests that the
+    /// plan has already held back do not count, so those at the end of a long queue go to workers with no cached
+    /// prefix.
     pub(crate) mean_queued: f64,
     pub(crate) adapter: Option<AdapterDemand>,
 }
@@ -52,34 +55,34 @@ impl Demand<'_> {
     }
 }
 
-/// The running sequences of a fleet.
+/// The numbers of running sequences across a fleet.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Streams {
-    /// For each worker that keeps its generations.
+pub(crate) struct StreamCounts {
+    /// The mean over the workers that keep their generations.
     pub(crate) mean: f64,
-    /// For each worker that hands them off.
+    /// The mean over the prefill workers that hand their generations off.
     pub(crate) mean_on_prefillers: f64,
-    /// Where the next of those would probably go.
-    pub(crate) decoder: Option<Decoder>,
+    /// The worker that the next such hand-off would probably go to.
+    pub(crate) decoder: Option<DecodeWorker>,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Decoder {
+pub(crate) struct DecodeWorker {
     pub(crate) running: f64,
     pub(crate) copying: CopyCost,
 }
 
-/// How one worker stands towards one request.
+/// What the cost needs to know of one worker for one request, besides its [`LoadSummary`].
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Standing<'a> {
-    /// By tier: the prompt's leading pages that it has in that tier and the faster ones.
+pub(crate) struct WorkerContext<'a> {
+    /// For each tier, how many of the prompt's leading pages the worker has in that tier or a faster one.
     pub(crate) held_pages: [u32; 3],
-    pub(crate) source: Option<&'a Source>,
+    pub(crate) source: Option<&'a FetchSource>,
     /// A reference, so that placing a request with no image never reads it.
     pub(crate) encoder_cost: &'a EncoderCost,
-    /// What earlier requests wait to take.
+    /// What the requests that are held back for this worker will take of it.
     pub(crate) reserved: Claim,
-    /// Whether nothing else is in the way.
+    /// Whether the worker has room for this class, and no earlier request is held back for it.
     pub(crate) open: bool,
     pub(crate) role: Role,
     pub(crate) hands_off: bool,
@@ -104,6 +107,7 @@ impl Claim {
     }
 }
 
+/// The prediction for one request on one worker. All times are in seconds.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Estimate {
     /// The prompt tokens that the worker would not compute.
@@ -115,16 +119,17 @@ pub(crate) struct Estimate {
     /// Whether the worker can start it now.
     pub(crate) ready: bool,
     pub(crate) first_token: f64,
-    /// The part of that which it waits for its adapter.
+    /// The part of `first_token` that is spent waiting for the request's adapter.
     pub(crate) adapter_load: f64,
     /// What each second of prefill adds to the cost.
     prefill_weight: f64,
     pub(crate) cost: f64,
 }
 
-/// A worker's load, digested once for each report, as every placement reads it for every worker.
+/// A worker's load, in the form that the cost needs. It is computed once for each report, because every placement
+/// reads it for every worker.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Outlook {
+pub(crate) struct LoadSummary {
     pub(crate) capacity: Capacity,
     footprint: Footprint,
     /// The most positions that one token attends to.
@@ -132,25 +137,26 @@ pub(crate) struct Outlook {
     cost: StepCost,
     pub(crate) copying: CopyCost,
     pub(crate) running: f64,
-    /// A step that only decodes what runs now.
+    /// The seconds of a step that only decodes the running sequences.
     pub(crate) decode_step: f64,
-    /// The part of a step with prefill that is not the prefill's own work: those decodes, and reading all weights.
+    /// The seconds of a step with prefill that are not the prefill's own work: the decodes, and the reading of all
+    /// weights.
     shared_step: f64,
-    /// How much longer prefill takes for that part.
+    /// The factor by which `shared_step` slows prefill down.
     stretch: f64,
-    classes: [Ahead; 3],
+    classes: [WorkAhead; 3],
 }
 
-/// What a request of one class finds in its way. Lower classes give way, so they do not count.
+/// The work on a worker that goes ahead of a request of one class. Lower classes give way, so they do not count.
 #[derive(Clone, Copy, Debug)]
-struct Ahead {
+struct WorkAhead {
     has_room: bool,
     prefill_seconds: f32,
     pages: f32,
     slots: f32,
 }
 
-impl Outlook {
+impl LoadSummary {
     pub(crate) fn new(spec: &WorkerSpec, footprint: Footprint, load: &Load) -> Self {
         let capacity = spec.capacity;
         let running: u64 = load.classes.iter().map(|class| u64::from(class.running)).sum();
@@ -166,7 +172,7 @@ impl Outlook {
         let ahead = |priority: Priority| {
             let (lower, staying) = load.classes.split_at(priority as usize);
             let lower_pages: f32 = lower.iter().map(pages_of).sum();
-            Ahead {
+            WorkAhead {
                 has_room: load.has_room(priority),
                 prefill_seconds: staying.iter().map(|class| class.prefill_seconds as f32).sum(),
                 pages: (load.used_pages as f32 - lower_pages).max(0.0),
@@ -179,13 +185,7 @@ impl Outlook {
             footprint,
             reach: held_positions.min(load.cost.wide.reach() as f64),
             cost: load.cost,
-            copying: CopyCost::new(
-                footprint,
-                capacity.page_tokens,
-                spec.page_bytes,
-                load.copy_rates,
-                decode_step,
-            ),
+            copying: CopyCost::new(spec, footprint, load.copy_rates, decode_step),
             running: running as f64,
             decode_step,
             shared_step,
@@ -199,10 +199,11 @@ impl Outlook {
     }
 
     #[inline]
-    pub(crate) fn estimate(&self, demand: &Demand, standing: Standing) -> Estimate {
-        let (cost, page_tokens) = (&self.cost, self.capacity.page_tokens);
+    pub(crate) fn estimate(&self, demand: &Demand, worker: WorkerContext) -> Estimate {
+        let cost = &self.cost;
+        let page_tokens = self.capacity.page_tokens;
         let held =
-            standing.held_pages.map(|pages| pages.saturating_mul(page_tokens).min(demand.cacheable_tokens));
+            worker.held_pages.map(|pages| pages.saturating_mul(page_tokens).min(demand.cacheable_tokens));
         let tokens = demand.prompt_tokens.saturating_add(demand.given_tokens);
         let sequences = f64::from(demand.sequences);
         let context_tokens = sequences * f64::from(demand.prompt_tokens) + f64::from(demand.given_tokens);
@@ -215,33 +216,33 @@ impl Outlook {
             context_tokens: context_tokens.min(sequences * self.reach),
             prefill_seconds: 0.0,
         };
-        let shortage = self.shortage(demand.priority, claim, standing.reserved);
-        let ready = standing.open && shortage == 0.0;
+        let shortage = self.shortage(demand.priority, claim, worker.reserved);
+        let ready = worker.open && shortage == 0.0;
 
-        // Few streams make a worker cheap only if it can start now. Else long prompts would line up for
-        // the quietest worker, which is no longer quiet when their turn comes.
-        let usual = if standing.hands_off { demand.streams.mean_on_prefillers } else { demand.streams.mean };
+        // Having few streams makes a worker cheap only if it can start the request now. Otherwise long prompts would
+        // line up for the quietest worker, which is no longer quiet when their turn comes.
+        let usual = if worker.hands_off { demand.streams.mean_on_prefillers } else { demand.streams.mean };
         let neighbours = if ready { self.running.min(usual) } else { usual };
         // A decode worker is kept free for streams, so even an idle one is taken to have one.
-        let streams_delayed = if standing.role == Role::Decode { neighbours.max(1.0) } else { neighbours };
+        let streams_delayed = if worker.role == Role::Decode { neighbours.max(1.0) } else { neighbours };
         let delayed = streams_delayed + demand.mean_queued;
 
         let prefill_after = |prefix: u32| {
             cost.prefill_seconds(prefix as usize, tokens.saturating_sub(prefix) as usize)
-                + demand.encoding_seconds(prefix, standing.encoder_cost)
+                + demand.encoding_seconds(prefix, worker.encoder_cost)
         };
         let computing = |prefix| prefill_after(prefix) * (self.stretch + delayed);
-        let copy = self.copying.cheapest(held, standing.source, computing);
+        let copy = self.copying.cheapest(held, worker.source, computing);
         claim.prefill_seconds = prefill_after(copy.reuse.tokens());
 
         let prefill_ahead = f64::from(self.classes[demand.priority as usize].prefill_seconds)
-            + standing.reserved.prefill_seconds;
+            + worker.reserved.prefill_seconds;
         // A running sequence is half done on average.
         let pages_wait = shortage * demand.usual_output_tokens / 2.0 * self.decode_step;
         let wait = (prefill_ahead * self.stretch).max(pages_wait);
         let first_token = wait + copy.seconds + claim.prefill_seconds * self.stretch + self.shared_step;
 
-        let decoder = demand.streams.decoder.filter(|_| standing.hands_off && demand.output_tokens > 1.0);
+        let decoder = demand.streams.decoder.filter(|_| worker.hands_off && demand.output_tokens > 1.0);
         let (beside_output, hand_off) = match decoder {
             Some(decoder) => (decoder.running, decoder.copying.fetch_seconds(tokens)),
             None => (neighbours, 0.0),
@@ -274,10 +275,12 @@ impl Outlook {
         }
     }
 
-    /// What it saves the fleet that a request computes these pages on the worker that has computed them before.
+    /// What the fleet saves if a request to a recurrent model computes `pages` on the worker that has computed them
+    /// before.
     ///
-    /// Only that worker knows where the two prompts part, and leaves a snapshot there. If the request went elsewhere,
-    /// the next one with this prefix would compute it yet again. So the saving is one prefill of the pages.
+    /// Only that worker knows where the two prompts diverge, so only it leaves a snapshot there. If the request went
+    /// elsewhere, the next one with this prefix would compute it yet again. So the saving is one prefill of the
+    /// pages.
     pub(crate) fn worth_of_snapshot(&self, demand: &Demand, pages: Range<u32>, estimate: &Estimate) -> f64 {
         let prefill_up_to = |pages: u32| {
             let tokens = pages.saturating_mul(self.capacity.page_tokens).min(demand.cacheable_tokens);
@@ -286,11 +289,12 @@ impl Outlook {
         estimate.prefill_weight * (prefill_up_to(pages.end) - prefill_up_to(pages.start))
     }
 
-    /// What `sequences` more streams cost at each token, for the experts that they and their `neighbours` do not share.
+    /// What `sequences` more streams cost at each token in a mixture of experts, by making a step with `neighbours`
+    /// streams read more experts.
     ///
     /// A stream brings fewer new experts to a larger batch. If only its neighbours' loss counted, as it does for
-    /// other work, busy workers would look cheap. So this is the mean of their loss and its own, which for work that
-    /// grows evenly with the batch are the same.
+    /// other work, busy workers would look cheap. So the cost is the mean of the neighbours' loss and the stream's
+    /// own. For work that grows linearly with the batch, the two are equal.
     #[inline]
     fn expert_slowdown(&self, neighbours: f64, sequences: f64) -> f64 {
         let Some(experts) = self.cost.other_experts else { return 0.0 };

@@ -6,20 +6,21 @@ use baton_core::{Error, PageHash, Priority};
 
 use crate::Reuse;
 
-/// Names an admitted request. Never reused.
+/// Identifies an admitted request. Never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ticket {
     /// Rises with the time of arrival.
     pub(crate) serial: u64,
-    pub(crate) pool: u64,
+    pub(crate) revision_id: u64,
 }
 
-/// Names one link to a worker. Never reused, so a worker that links again has another.
+/// Identifies one link to a worker. Never reused, so a worker that links again gets a new id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct WorkerId {
     pub(crate) serial: u64,
-    pub(crate) pool: u64,
-    pub(crate) slot: u16,
+    pub(crate) revision_id: u64,
+    /// The worker's index within its revision. A later worker may reuse it.
+    pub(crate) number: u16,
 }
 
 /// One thing to do. Decisions must be carried out in their order.
@@ -63,7 +64,7 @@ pub struct Start {
     pub id: u64,
     /// The class to give the job: the request's own, or a higher one that it has aged into.
     pub priority: Priority,
-    /// The worker is draining, and is to accept the job since no other can take it over.
+    /// Asks a draining worker to accept the job all the same, because no other worker can take it over.
     pub even_if_draining: bool,
     /// The worker to fetch its pages from.
     pub peer: Option<Peer>,
@@ -95,14 +96,14 @@ pub struct Prefetch {
     pub ticket: Option<Ticket>,
 }
 
-/// How one worker looked for one request.
+/// The estimate for one request on one worker, as `explain` reports it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Candidate {
     /// Which worker.
     pub worker: WorkerId,
     /// The prompt tokens that it would not compute.
     pub cached_tokens: u32,
-    /// Where it would get them, and any tokens of the output.
+    /// Where the worker would get those tokens, and any cached tokens of the output.
     pub reuse: Reuse,
     /// The worker that it would fetch from.
     pub peer: Option<WorkerId>,
@@ -118,7 +119,7 @@ pub struct Candidate {
     pub cost: Duration,
 }
 
-/// Converts an estimate, which a worker's odd figures could have made negative, huge or NaN.
+/// Converts an estimate in seconds. A worker's odd figures could have made it negative, huge or NaN.
 pub(crate) fn duration(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds.min(1e9)).unwrap_or_default()
 }

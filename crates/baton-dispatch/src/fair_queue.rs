@@ -6,22 +6,23 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 
-/// A request's place in its class. It is the same whenever the request is put back.
+/// A request's entry in the queue of its class. A request that is put back gets the same position again.
 #[derive(Clone, Debug)]
-pub(crate) struct Place {
+pub(crate) struct QueueEntry {
     pub(crate) serial: u64,
     pub(crate) tenant: Arc<str>,
     pub(crate) arrived: Duration,
-    /// What it counts against the queue's bound.
+    /// Its tokens, which count against the queue's bound.
     pub(crate) tokens: u64,
-    /// The prefill that it was expected to need when it arrived.
+    /// The seconds of prefill that it was expected to need when it arrived.
     pub(crate) seconds: f64,
+    /// Whether it comes from another worker, and so goes ahead of new work.
     pub(crate) hand_off: bool,
 }
 
-/// One tenant's standing. It lives while the tenant has requests in this class.
+/// One tenant's service and waiting requests in this class. It exists while the tenant has requests in the class.
 #[derive(Debug, Default)]
-struct Share {
+struct TenantShare {
     weight: f64,
     requests: u32,
     /// The tokens of service that it has had, divided by its weight.
@@ -31,21 +32,29 @@ struct Share {
     waiting_seconds: f64,
 }
 
-impl Share {
-    /// The bits of a float that is not negative sort as it does.
-    fn turn(&self) -> Option<(u64, u64)> {
-        Some((self.service.to_bits(), *self.waiting.first()?))
+impl TenantShare {
+    /// `None` if the tenant has no waiting request.
+    fn rank(&self) -> Option<TenantRank> {
+        Some(TenantRank { service_bits: self.service.to_bits(), first_serial: *self.waiting.first()? })
     }
+}
+
+/// The order in which waiting tenants are served: the least service first, and then the oldest request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct TenantRank {
+    /// The bits of a float that is not negative sort as the float does.
+    service_bits: u64,
+    first_serial: u64,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct FairQueue {
-    places: BTreeMap<u64, Place>,
+    places: BTreeMap<u64, QueueEntry>,
     hand_offs: BTreeSet<u64>,
-    shares: HashMap<Arc<str>, Share>,
-    /// The [`Share::turn`] of each tenant that waits.
-    turns: BTreeSet<(u64, u64)>,
-    /// The service that the last tenant to start had had by then.
+    shares: HashMap<Arc<str>, TenantShare>,
+    /// One for each tenant that waits.
+    ranks: BTreeSet<TenantRank>,
+    /// The service of the tenant that started a request last, as it was before that start.
     last_served: f64,
     tokens: u64,
 }
@@ -54,8 +63,11 @@ impl FairQueue {
     /// Counts a new request. A tenant that was not waiting is brought level with those that are,
     /// so that idle time earns no credit.
     pub(crate) fn join(&mut self, tenant: &Arc<str>, weight: f64) {
-        let level = self.turns.first().map_or(self.last_served, |&(service, _)| f64::from_bits(service));
-        let share = self.shares.entry(tenant.clone()).or_insert_with(|| Share { weight, ..Share::default() });
+        let level = self.ranks.first().map_or(self.last_served, |rank| f64::from_bits(rank.service_bits));
+        let share = self
+            .shares
+            .entry(tenant.clone())
+            .or_insert_with(|| TenantShare { weight, ..TenantShare::default() });
         share.requests += 1;
         if share.waiting.is_empty() {
             share.service = share.service.max(level);
@@ -64,16 +76,16 @@ impl FairQueue {
 
     /// Undoes [`Self::join`] for a request that no longer waits.
     pub(crate) fn leave(&mut self, tenant: &str) {
-        if self.edit(tenant, |share| {
+        let remaining = self.edit(tenant, |share| {
             share.requests -= 1;
-            share.requests == 0
-        }) == Some(true)
-        {
+            share.requests
+        });
+        if remaining == Some(0) {
             self.shares.remove(tenant);
         }
     }
 
-    pub(crate) fn insert(&mut self, place: Place) {
+    pub(crate) fn insert(&mut self, place: QueueEntry) {
         if place.hand_off {
             self.hand_offs.insert(place.serial);
         } else {
@@ -87,7 +99,7 @@ impl FairQueue {
         self.places.insert(place.serial, place);
     }
 
-    pub(crate) fn remove(&mut self, serial: u64) -> Option<Place> {
+    pub(crate) fn remove(&mut self, serial: u64) -> Option<QueueEntry> {
         let place = self.places.remove(&serial)?;
         self.tokens -= place.tokens;
         if !self.hand_offs.remove(&serial) {
@@ -103,10 +115,11 @@ impl FairQueue {
 
     /// The request whose turn it is.
     pub(crate) fn next(&self) -> Option<u64> {
-        self.hand_offs.first().copied().or_else(|| Some(self.turns.first()?.1))
+        self.hand_offs.first().copied().or_else(|| Some(self.ranks.first()?.first_serial))
     }
 
-    /// Counts the prompt tokens of a start, which sets the level for tenants that arrive later.
+    /// Charges a tenant for the prompt tokens of a start. It also sets the service at which later tenants join an
+    /// empty queue.
     pub(crate) fn serve(&mut self, tenant: &str, tokens: f64) {
         self.last_served = self.shares.get(tenant).map_or(self.last_served, |share| share.service);
         self.charge(tenant, tokens);
@@ -129,8 +142,8 @@ impl FairQueue {
     }
 
     /// What each waiting tenant has in the queue. Hand-offs are not part of it.
-    pub(crate) fn holdings(&self) -> impl Iterator<Item = Holding<'_>> {
-        self.waiting().map(|(tenant, share)| Holding {
+    pub(crate) fn tenant_backlogs(&self) -> impl Iterator<Item = TenantBacklog<'_>> {
+        self.waiting().map(|(tenant, share)| TenantBacklog {
             tenant,
             weight: share.weight,
             requests: share.waiting.len(),
@@ -139,12 +152,12 @@ impl FairQueue {
         })
     }
 
-    pub(crate) fn place(&self, serial: u64) -> Option<&Place> {
+    pub(crate) fn place(&self, serial: u64) -> Option<&QueueEntry> {
         self.places.get(&serial)
     }
 
-    /// Oldest first.
-    pub(crate) fn places(&self) -> impl Iterator<Item = &Place> {
+    /// The waiting requests, oldest first.
+    pub(crate) fn places(&self) -> impl Iterator<Item = &QueueEntry> {
         self.places.values()
     }
 
@@ -160,31 +173,32 @@ impl FairQueue {
         self.shares.len()
     }
 
-    fn waiting(&self) -> impl Iterator<Item = (&str, &Share)> {
-        self.turns.iter().filter_map(|(_, first)| {
-            let tenant = &self.places.get(first)?.tenant;
+    fn waiting(&self) -> impl Iterator<Item = (&str, &TenantShare)> {
+        self.ranks.iter().filter_map(|rank| {
+            let tenant = &self.places.get(&rank.first_serial)?.tenant;
             Some((&**tenant, self.shares.get(tenant)?))
         })
     }
 
-    /// The one way to change a share, which keeps its turn in step.
-    fn edit<T>(&mut self, tenant: &str, change: impl FnOnce(&mut Share) -> T) -> Option<T> {
+    /// Changes a tenant's share, and keeps `ranks` up to date. Every change to `service` or `waiting` must go through
+    /// here.
+    fn edit<T>(&mut self, tenant: &str, change: impl FnOnce(&mut TenantShare) -> T) -> Option<T> {
         let share = self.shares.get_mut(tenant)?;
-        if let Some(turn) = share.turn() {
-            self.turns.remove(&turn);
+        if let Some(rank) = share.rank() {
+            self.ranks.remove(&rank);
         }
         let result = change(share);
-        self.turns.extend(share.turn());
+        self.ranks.extend(share.rank());
         Some(result)
     }
 }
 
-/// One tenant's part of a class.
-pub(crate) struct Holding<'a> {
+/// What one tenant has waiting in a class.
+pub(crate) struct TenantBacklog<'a> {
     pub(crate) tenant: &'a str,
     pub(crate) weight: f64,
     pub(crate) requests: usize,
     pub(crate) tokens: u64,
-    /// Oldest first.
+    /// The serials of its requests, oldest first.
     pub(crate) serials: std::collections::btree_set::Iter<'a, u64>,
 }

@@ -4,7 +4,7 @@ use baton_core::CacheKind;
 
 use crate::WorkerSpec;
 
-/// A model's cache groups in a few numbers, as every placement reads them for every worker.
+/// A summary of a model's cache groups. It is small because every placement reads it for every worker.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Footprint {
     full_groups: u32,
@@ -17,7 +17,7 @@ pub(crate) struct Footprint {
 
 impl Footprint {
     pub(crate) fn of(spec: &WorkerSpec) -> Self {
-        // An earlier release names no groups. It has one, and gives only the pages of its window.
+        // A worker of the first release reports no groups. It has one, and gives only the pages of its window.
         if let (Some(window_pages), []) = (spec.window_pages, &spec.cache_groups[..]) {
             return Self { full_groups: 0, sliding_groups: 1, window_pages, state_pages: 0 };
         }
@@ -44,7 +44,7 @@ impl Footprint {
         self.kv_pages(entries, sequences).saturating_add(sequences.saturating_mul(self.state_pages))
     }
 
-    /// The same without their states.
+    /// Like [`Self::pages`], but without the recurrent states.
     #[inline]
     pub(crate) fn kv_pages(self, entries: u32, sequences: u32) -> u32 {
         let in_windows =
@@ -58,7 +58,7 @@ impl Footprint {
         self.pages(entries, sequences).saturating_add(self.state_pages)
     }
 
-    /// A bound on the entries of its page tables that a sequence's widest group reads.
+    /// An upper bound on the page table entries that a sequence reads in its widest group.
     pub(crate) fn most_seen_entries(self) -> u32 {
         if self.full_groups > 0 { u32::MAX } else { self.window_pages }
     }

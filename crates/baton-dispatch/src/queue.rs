@@ -7,25 +7,25 @@ use baton_core::Priority;
 
 use crate::fair_queue::FairQueue;
 
-/// The starts that higher classes get for each one of an aged request. Without this bound, a flood
-/// that had waited long enough would take over the class above it.
+/// Higher classes get this many starts for each start of an aged request. Without this bound, a flood that had waited
+/// long enough would take over the class above it.
 const STARTS_PER_PROMOTION: u32 = 3;
 
 #[derive(Debug, Default)]
-pub(crate) struct Queue {
+pub(crate) struct ClassQueues {
     classes: [FairQueue; 3],
-    passed: [Passed; 3],
+    overtaken: [Overtaken; 3],
 }
 
-/// What has overtaken a waiting class since its last start.
+/// The starts of higher classes that have overtaken a waiting class since its own last start.
 #[derive(Clone, Copy, Debug, Default)]
-struct Passed {
+struct Overtaken {
     starts: u32,
-    /// The class of the latest of them.
+    /// The class of the latest such start.
     by: Priority,
 }
 
-/// A request's turn.
+/// A request that is next in line.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Turn {
     pub(crate) serial: u64,
@@ -35,17 +35,17 @@ pub(crate) struct Turn {
     pub(crate) priority: Priority,
 }
 
-impl Queue {
-    /// The turns that ageing has earned, at most one for each class.
+impl ClassQueues {
+    /// The turns that aged requests get in a higher class, at most one for each class. The last is to be taken first.
     pub(crate) fn promotions(&self, now: Duration, ageing: Duration) -> Vec<Turn> {
         let promotion = |class: Priority| {
-            let passed =
-                Some(self.passed[class as usize]).filter(|passed| passed.starts >= STARTS_PER_PROMOTION)?;
+            let overtaken = Some(self.overtaken[class as usize])
+                .filter(|overtaken| overtaken.starts >= STARTS_PER_PROMOTION)?;
             let waited = now.saturating_sub(self[class].places().next()?.arrived);
-            let aged = waited >= ageing * (passed.by as u32 - class as u32);
-            Some(Turn { serial: self[class].next().filter(|_| aged)?, class, priority: passed.by })
+            let aged = waited >= ageing * (overtaken.by as u32 - class as u32);
+            Some(Turn { serial: self[class].next().filter(|_| aged)?, class, priority: overtaken.by })
         };
-        // The last is taken first.
+
         Priority::ALL.into_iter().filter_map(promotion).collect()
     }
 
@@ -57,10 +57,10 @@ impl Queue {
 
     /// Notes that a request started, ahead of any in lower classes.
     pub(crate) fn started(&mut self, turn: Turn) {
-        self.passed[turn.class as usize] = Passed::default();
-        for (passed, lower) in self.passed.iter_mut().zip(&self.classes).take(turn.class as usize) {
-            let starts = if lower.len() == 0 { 0 } else { passed.starts.saturating_add(1) };
-            *passed = Passed { starts, by: turn.priority };
+        self.overtaken[turn.class as usize] = Overtaken::default();
+        for (overtaken, lower) in self.overtaken.iter_mut().zip(&self.classes).take(turn.class as usize) {
+            let starts = if lower.len() == 0 { 0 } else { overtaken.starts.saturating_add(1) };
+            *overtaken = Overtaken { starts, by: turn.priority };
         }
     }
 
@@ -77,7 +77,7 @@ impl Queue {
     }
 }
 
-impl Index<Priority> for Queue {
+impl Index<Priority> for ClassQueues {
     type Output = FairQueue;
 
     fn index(&self, class: Priority) -> &FairQueue {
@@ -85,7 +85,7 @@ impl Index<Priority> for Queue {
     }
 }
 
-impl IndexMut<Priority> for Queue {
+impl IndexMut<Priority> for ClassQueues {
     fn index_mut(&mut self, class: Priority) -> &mut FairQueue {
         &mut self.classes[class as usize]
     }

@@ -13,8 +13,8 @@ const MINUTE: Duration = Duration::from_secs(60);
 /// When a tenant's running requests will end is unknown, so this is only a pace for its retries.
 const CONCURRENCY_RETRY: Duration = Duration::from_secs(1);
 
-/// An account lives while its tenant has requests or has not paid off its tokens, so callers that
-/// make up tenant names leave nothing behind.
+/// An account for each tenant that has requests or owes tokens. Callers that make up tenant names thus leave nothing
+/// behind.
 #[derive(Debug, Default)]
 pub(crate) struct Quotas {
     accounts: HashMap<String, Account>,
@@ -31,7 +31,8 @@ struct Account {
 }
 
 impl Account {
-    fn earning(&self, tokens: u64) -> Duration {
+    /// How long the tenant takes to earn this many tokens.
+    fn time_to_earn(&self, tokens: u64) -> Duration {
         self.config
             .tokens_per_minute
             .map_or(Duration::ZERO, |rate| duration(60.0 * tokens as f64 / rate as f64))
@@ -48,7 +49,7 @@ impl Quotas {
             return Err(Error::new(Reason::Quota, message).retry_after(CONCURRENCY_RETRY));
         }
         // A prompt of over a minute's tokens passes when nothing is owed; it could never pass otherwise.
-        let wait = (account.paid_off + account.earning(tokens).min(MINUTE)).saturating_sub(now + MINUTE);
+        let wait = (account.paid_off + account.time_to_earn(tokens).min(MINUTE)).saturating_sub(now + MINUTE);
         match account.config.tokens_per_minute {
             Some(rate) if !wait.is_zero() => {
                 let message = format!(
@@ -74,14 +75,14 @@ impl Quotas {
     /// Counts tokens of an open request. They may put its tenant in debt, but never stop it.
     pub(crate) fn charge(&mut self, now: Duration, tenant: &str, tokens: u64) {
         if let Some(account) = self.accounts.get_mut(tenant) {
-            account.paid_off = account.paid_off.max(now) + account.earning(tokens);
+            account.paid_off = account.paid_off.max(now) + account.time_to_earn(tokens);
         }
     }
 
     /// Ends a request, and gives back the tokens that it was charged for but no worker saw.
     pub(crate) fn close(&mut self, tenant: &str, unused_tokens: u64) {
         let Some(account) = self.accounts.get_mut(tenant) else { return };
-        account.paid_off = account.paid_off.saturating_sub(account.earning(unused_tokens));
+        account.paid_off = account.paid_off.saturating_sub(account.time_to_earn(unused_tokens));
         account.requests -= 1;
         if account.requests > 0 {
             return;

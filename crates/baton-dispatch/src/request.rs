@@ -14,22 +14,22 @@ pub struct Request {
     pub revision: String,
     /// Whether any other revision would do as well. See [`Dispatcher::spill`](crate::Dispatcher::spill).
     pub may_spill: bool,
-    /// Only workers with slots serve a request that has one.
+    /// The request's adapter. Only workers with adapter slots serve a request that has one.
     pub adapter: Option<AdapterNeed>,
     /// Whose share and quota it counts against.
     pub tenant: String,
-    /// How urgent it is.
+    /// Its priority class.
     pub priority: Priority,
     /// The hash of each whole page of the prompt, by which workers fetch it. An encoder's job has none, as
     /// no worker keeps its pages.
     pub hashes: Arc<[PageHash]>,
-    /// The [`PageHash::short`] of each, by which the index knows it.
+    /// The [`PageHash::short`] of each of `hashes`, which is what the prefix index uses.
     pub pages: Arc<[u64]>,
     /// The span of each tile of its images, in order. A worker encodes those that its prefix hit does not cover.
     pub tiles: Arc<[MediaSpan]>,
     /// The prompt's length.
     pub prompt_tokens: u32,
-    /// Those of them that an earlier job of the same call has paid for out of the tenant's rate.
+    /// The prompt tokens that an earlier job of the same call has already counted against the tenant's rate.
     pub paid_tokens: u32,
     /// See [`Job::cacheable_tokens`].
     pub cacheable_tokens: u32,
@@ -37,7 +37,7 @@ pub struct Request {
     pub sequences: u32,
     /// The output tokens that those choices start from, summed.
     pub resumed_tokens: u32,
-    /// Whether it continues what has begun: a stream of an earlier call, or a call that has several jobs.
+    /// Whether it continues earlier work: a stream of an earlier call, or a call that has several jobs.
     pub resumes: bool,
     /// Only workers that know this version of the link serve it.
     pub link_version: u32,
@@ -52,15 +52,15 @@ pub struct Request {
 }
 
 impl Request {
-    /// Sizes up `job` for workers with this revision and page size. It hashes the whole prompt, so
-    /// call it away from the task that owns the dispatcher.
+    /// Describes `job` for workers with this revision and page size. It hashes the whole prompt, so do not call it on
+    /// the task that owns the dispatcher.
     pub fn new(job: &Job, revision: &str, page_tokens: u32) -> Self {
-        let (sequences, resumed_tokens) = match &job.task {
-            Task::Generate(generation) => generation
-                .running_choices()
-                .fold((0, 0), |(choices, tokens), (_, given)| (choices + 1, tokens + given.len() as u32)),
-            Task::Score(_) | Task::Embed(_) | Task::Rerank { .. } => (1, 0),
-        };
+        let mut sequences = 1;
+        let mut resumed_tokens = 0;
+        if let Task::Generate(generation) = &job.task {
+            sequences = generation.running_choices().count() as u32;
+            resumed_tokens = generation.running_choices().map(|(_, given)| given.len() as u32).sum();
+        }
         let mut hashes = Vec::new();
         if !job.is_for_encoder() {
             job.page_namer().extend(&mut hashes, &job.prompt, page_tokens as usize);
@@ -82,12 +82,12 @@ impl Request {
         }
     }
 
-    /// The tokens that it brings, which count against the queue's bound.
+    /// Its prompt and resumed tokens, which count against the queue's bound.
     pub(crate) fn tokens(&self) -> u64 {
         u64::from(self.prompt_tokens) + u64::from(self.resumed_tokens)
     }
 
-    /// Those that count against the tenant's rate.
+    /// The tokens that count against the tenant's rate.
     pub(crate) fn billed_tokens(&self) -> u64 {
         self.tokens().saturating_sub(self.paid_tokens.into())
     }

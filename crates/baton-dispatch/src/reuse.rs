@@ -1,10 +1,12 @@
-//! How a worker comes by a prefix without computing it: from its device, its lower tiers or a peer.
+//! How a worker gets a prefix without computing it: from its device, its lower tiers or a peer.
 
 use baton_core::CopyRates;
 
+use crate::WorkerSpec;
 use crate::footprint::Footprint;
 
-/// Stands for a rate that has not been measured. It is hopeful, so that the copy is tried and measured.
+/// Used for a rate that has not been measured. It is optimistic, so that the copy is tried and the rate gets
+/// measured.
 pub(crate) const GUESSED_BYTES_PER_SECOND: f64 = 10e9;
 
 /// The leading tokens of a sequence that a worker need not compute, by where they come from.
@@ -21,7 +23,7 @@ pub struct Reuse {
 }
 
 impl Reuse {
-    /// All of them.
+    /// The tokens from all four places together.
     pub fn tokens(&self) -> u32 {
         self.device + self.host + self.disk + self.peer
     }
@@ -36,14 +38,14 @@ pub(crate) struct CopyPlan {
 
 /// A worker that others could fetch one request's pages from.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Source {
-    pub(crate) slot: u16,
+pub(crate) struct FetchSource {
+    pub(crate) worker_number: u16,
     /// The leading tokens of the prompt and the output that it holds.
     pub(crate) tokens: u32,
-    /// Those of them that it need not read from its disk.
+    /// How many of those tokens it has on its device or in host memory.
     pub(crate) memory_tokens: u32,
     pub(crate) disk_page_seconds: f64,
-    /// It goes on generating the request's tokens during the copy, so nobody waits for that.
+    /// Whether it goes on generating the request's tokens during the copy, so that no caller waits for the copy.
     pub(crate) is_generating: bool,
 }
 
@@ -60,18 +62,12 @@ pub(crate) struct CopyCost {
 }
 
 impl CopyCost {
-    pub(crate) fn new(
-        footprint: Footprint,
-        page_tokens: u32,
-        page_bytes: u64,
-        rates: CopyRates,
-        step_seconds: f64,
-    ) -> Self {
+    pub(crate) fn new(spec: &WorkerSpec, footprint: Footprint, rates: CopyRates, step_seconds: f64) -> Self {
         let page_seconds =
-            |rate: f64| page_bytes as f64 / if rate > 0.0 { rate } else { GUESSED_BYTES_PER_SECOND };
+            |rate: f64| spec.page_bytes as f64 / if rate > 0.0 { rate } else { GUESSED_BYTES_PER_SECOND };
         Self {
             footprint,
-            page_tokens,
+            page_tokens: spec.capacity.page_tokens,
             step_seconds,
             host_page_seconds: page_seconds(rates.host),
             disk_page_seconds: page_seconds(rates.disk),
@@ -84,8 +80,8 @@ impl CopyCost {
         2.0 * self.step_seconds + (self.kv_pages(tokens) + self.snapshot_pages()) * self.peer_page_seconds
     }
 
-    /// The cheapest way to a prefix. `held` gives the tokens that the worker has down to each tier, and
-    /// `computing` the cost of computing all that follows a prefix of some length.
+    /// The cheapest way to get a prefix. `held` gives, for each tier, the tokens that the worker has there or in a
+    /// faster tier. `computing` gives the cost of computing everything after a prefix of some length.
     ///
     /// A worker always loads what its own tiers hold, so the choice is whether to fetch more. A prefix needs only
     /// the snapshot at its end, which is taken to come from where its last pages do.
@@ -93,7 +89,7 @@ impl CopyCost {
     pub(crate) fn cheapest(
         &self,
         held: [u32; 3],
-        source: Option<&Source>,
+        source: Option<&FetchSource>,
         computing: impl Fn(u32) -> f64,
     ) -> CopyPlan {
         let [device, in_memory, local] = held;

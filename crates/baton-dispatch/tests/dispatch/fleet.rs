@@ -92,7 +92,7 @@ pub(crate) struct Fleet {
     /// The requests that have not ended, each with the tokens that it is still to get.
     pub(crate) live: BTreeMap<Ticket, (Request, u32)>,
     pub(crate) starts: Vec<Start>,
-    /// Those that their worker has not ended.
+    /// The prefetches that their worker has not ended.
     pub(crate) prefetches: Vec<Prefetch>,
     pub(crate) cancels: Vec<(WorkerId, u64)>,
     pub(crate) failures: Vec<(Ticket, Error)>,

@@ -1,4 +1,4 @@
-//! The dispatcher, driven as a router drives it, against workers that only keep books.
+//! The dispatcher, driven as a router drives it, against pretend workers that compute nothing.
 
 mod adapters;
 mod admission;

@@ -1,29 +1,33 @@
 //! Which worker has cached how much of a prompt, and in which tier.
 
+mod credits;
+mod holders;
+mod page_sets;
+
 use std::ops::Range;
 use std::sync::Arc;
 
 use baton_core::{PageEvent, Paging, Tier};
 use hashbrown::{HashMap, HashSet};
 
-use crate::page_sets::{PageSets, depth_of};
-use crate::promises::{Promise, Promises};
+use self::credits::{Credit, Credits};
+use self::page_sets::{PageSets, depth_of};
 
-/// The exact sets of pages that some workers hold, numbered from 0 to 65,534.
+/// The exact set of pages that each worker holds. Workers are numbered from 0 to 65,534.
 ///
-/// A worker's set need not hold a page's parents. A match is the longest prefix that each of its cache groups
-/// can serve. Without windows it ends at the first page that is missing or, with a recurrent state, at the last
+/// A worker may hold a page without the pages before it. A match is the longest prefix that each of the worker's
+/// cache groups can serve. Without windows, it ends at the first missing page or, with a recurrent state, at the last
 /// snapshot before that page.
 #[derive(Debug, Default)]
 pub struct PrefixIndex {
-    /// By tier: the pages in that tier or a faster one, as a prefix may be spread over several.
-    /// A worker is listed only down to its slowest tier, so a fleet without tiers pays for one level.
+    /// For each tier, the pages in that tier or a faster one, since a prefix may be spread over several tiers. A
+    /// worker is listed only down to its slowest tier, so a fleet without tiers uses only the first level.
     levels: [PageSets; 3],
     /// The workers that have a tier below the device.
     tiered: HashMap<u16, TieredWorker>,
     /// The workers whose model has a recurrent state.
     recurrent: HashSet<u16>,
-    promises: Promises,
+    credits: Credits,
 }
 
 #[derive(Debug)]
@@ -61,7 +65,8 @@ impl PrefixIndex {
         if tier > tiered.slowest {
             return;
         }
-        let (before, bit) = (tiered.tiers_of.get(&page).copied().unwrap_or(0), 1 << tier as u8);
+        let before = tiered.tiers_of.get(&page).copied().unwrap_or(0);
+        let bit = 1 << tier as u8;
         let after = if is_stored { before | bit } else { before & !bit };
         if after == 0 {
             tiered.tiers_of.remove(&page);
@@ -81,29 +86,32 @@ impl PrefixIndex {
     pub fn clear(&mut self, worker: u16) {
         self.tiered.remove(&worker);
         self.recurrent.remove(&worker);
-        self.levels.iter_mut().for_each(|level| level.clear(worker));
+        for level in &mut self.levels {
+            level.clear(worker);
+        }
     }
 
-    /// Credits a worker with a prompt that was just sent to it, until `id` is [settled](Self::settle).
-    /// `matches` is the search for that prompt, with no change to the index since.
+    /// Credits a worker with a prompt that was just sent to it, as if it had the pages already, until
+    /// [`Self::settle`] is called for `id`. `matches` must be the result of [`Self::matches`] for that prompt, with
+    /// no change to the index since.
     pub fn promise(&mut self, id: u64, worker: u16, pages: &Arc<[u64]>, matches: &Matches) {
         self.levels[0].include(worker);
-        let parts_at = self.recurrent.contains(&worker).then(|| depth_of(&matches.computed, worker));
-        let promise = Promise { id, worker, pages: Arc::clone(pages), parts_at };
-        self.promises.add(promise, depth_of(&matches.levels[0], worker));
+        let diverges_at = self.recurrent.contains(&worker).then(|| depth_of(&matches.computed, worker));
+        let credit = Credit { id, worker, pages: Arc::clone(pages), diverges_at };
+        self.credits.add(credit, depth_of(&matches.levels[0], worker));
     }
 
-    /// Ends a promise, because the worker has reported the pages or never will.
+    /// Ends a credit, because the worker has reported the pages or never will.
     pub fn settle(&mut self, id: u64) {
-        self.promises.settle(id);
+        self.credits.remove(id);
     }
 
-    /// How many leading `pages` each worker can serve or has been promised.
+    /// How many of the leading `pages` each worker can serve or is credited with.
     pub fn matches(&self, pages: &[u64]) -> Matches {
         let [device, host, disk] = self.levels.each_ref().map(|level| level.depths(pages));
-        let promised = self.promises.depths(pages, &device);
+        let credited = self.credits.depths(pages, &device);
         let levels = [device.hits, host.hits, disk.hits];
-        let mut matches = Matches { levels, promised, ..Matches::default() };
+        let mut matches = Matches { levels, credited, ..Matches::default() };
         if self.has_states() {
             matches.most_pages = matches.deepest().map_or(0, |worker| matches.pages(worker));
             matches.computed = device.unbroken;
@@ -134,18 +142,18 @@ impl PrefixIndex {
             + self.tiered.values().map(|worker| worker.tiers_of.allocation_size()).sum::<usize>()
     }
 
-    pub(crate) fn promises(&self) -> usize {
-        self.promises.len()
+    pub(crate) fn credits(&self) -> usize {
+        self.credits.len()
     }
 }
 
 /// How many leading pages of one prompt each worker has.
 #[derive(Clone, Debug, Default)]
 pub struct Matches {
-    /// As [`PrefixIndex::levels`], each by worker.
+    /// For each of [`PrefixIndex::levels`], the length of each worker's match.
     levels: [Vec<u32>; 3],
-    /// Empty unless a promise matched.
-    promised: Vec<u32>,
+    /// By worker, the pages that it is credited with. Empty unless a credit matched.
+    credited: Vec<u32>,
     /// By worker: the pages whose KV it holds in any tier, with a snapshot or without. Empty if the model has no state.
     computed: Vec<u32>,
     /// Set with `computed`: the most [pages](Self::pages) of any worker.
@@ -153,7 +161,7 @@ pub struct Matches {
 }
 
 impl Matches {
-    /// The pages that this worker holds in any tier, or has been promised.
+    /// The pages that this worker holds in any tier, or is credited with.
     #[inline]
     pub fn pages(&self, worker: u16) -> u32 {
         self.expected(worker)[Tier::Disk as usize]
@@ -166,11 +174,11 @@ impl Matches {
         [device, host.max(device), disk.max(host).max(device)]
     }
 
-    /// The same, as if its promises had been kept.
+    /// Like [`Self::held`], but including the pages that the worker is credited with.
     #[inline]
     pub(crate) fn expected(&self, worker: u16) -> [u32; 3] {
-        let promised = depth_of(&self.promised, worker);
-        self.held(worker).map(|pages| pages.max(promised))
+        let credited = depth_of(&self.credited, worker);
+        self.held(worker).map(|pages| pages.max(credited))
     }
 
     /// The pages whose KV this worker holds, beyond the fleet's deepest snapshot. It would compute them
@@ -181,7 +189,7 @@ impl Matches {
         (computed > self.most_pages).then_some(self.most_pages..computed)
     }
 
-    /// A worker that has the most.
+    /// A worker with the longest match.
     pub(crate) fn deepest(&self) -> Option<u16> {
         (0..self.levels[0].len() as u16).max_by_key(|&worker| self.pages(worker))
     }

@@ -6,32 +6,33 @@ use baton_core::Paging;
 use hashbrown::hash_map::Entry;
 use hashbrown::{HashMap, HashSet};
 
-use crate::holders::{Crowds, Holders, NOBODY, members, ones};
+use super::holders::{HolderBitmaps, Holders, NOBODY, members, ones};
 
-/// Many small tables instead of one, so that growing never stalls the router for long.
+/// The index has many small tables instead of one, so that growing a table never stalls the router for long.
 const SHARDS: usize = 256;
-/// Pages looked up before any result is used, so that their cache misses overlap.
+/// This many pages are looked up before any result is used, so that their CPU cache misses overlap.
 const BATCH: usize = 8;
 
 #[derive(Debug)]
 pub(crate) struct PageSets {
     shards: Box<[HashMap<u64, Holders>; SHARDS]>,
-    crowds: Crowds,
-    /// By worker, so that one can be removed without reading the whole index.
+    bitmaps: HolderBitmaps,
+    /// Each worker's own set, so that a worker can be removed without reading the whole index.
     held: Vec<HashSet<u64>>,
     /// The workers that have a cache group with a window.
     windowed: BTreeMap<u16, Paging>,
-    /// The other workers whose model has a recurrent state, by the report mask of their snapshots.
-    /// Each mask has one entry for each worker, which says whether it is such a worker.
+    /// The workers that have a recurrent state and no window. For each report mask of snapshots, a flag by worker
+    /// says whether the worker uses that mask.
     snapshot_masks: BTreeMap<u64, Vec<bool>>,
 }
 
 /// How many leading pages of one prompt each worker holds.
 #[derive(Default)]
 pub(crate) struct Depths {
-    /// Those after which it could start the prompt.
+    /// By worker, the length of the hit that it could start the prompt from.
     pub(crate) hits: Vec<u32>,
-    /// Those that its widest group of KV holds. Empty if they are the hits, as no worker has a window or a state.
+    /// By worker, the leading pages that its widest KV group holds. Empty if no worker has a window or a state, since
+    /// they are then the hits.
     pub(crate) unbroken: Vec<u32>,
 }
 
@@ -39,7 +40,7 @@ impl Default for PageSets {
     fn default() -> Self {
         Self {
             shards: Box::new(std::array::from_fn(|_| HashMap::new())),
-            crowds: Crowds::default(),
+            bitmaps: HolderBitmaps::default(),
             held: Vec::new(),
             windowed: BTreeMap::new(),
             snapshot_masks: BTreeMap::new(),
@@ -60,13 +61,13 @@ impl PageSets {
         }
     }
 
-    /// Puts a page in a worker's set, or takes it out. It may be so already.
+    /// Adds a page to a worker's set or removes it. It does nothing if the set is already so.
     pub(crate) fn set(&mut self, worker: u16, page: u64, is_held: bool) {
         self.include(worker);
         let held = &mut self.held[usize::from(worker)];
         if is_held && held.insert(page) {
             let holders = self.shards[page as usize % SHARDS].entry(page).or_insert(Holders::NONE);
-            self.crowds.insert(holders, worker);
+            self.bitmaps.insert(holders, worker);
         } else if !is_held && held.remove(&page) {
             self.unlist(worker, page);
         }
@@ -95,7 +96,7 @@ impl PageSets {
     pub(crate) fn bytes(&self) -> usize {
         self.shards.iter().map(HashMap::allocation_size).sum::<usize>()
             + self.held.iter().map(HashSet::allocation_size).sum::<usize>()
-            + self.crowds.bytes()
+            + self.bitmaps.bytes()
     }
 
     /// Makes searches give a depth for this worker.
@@ -103,13 +104,13 @@ impl PageSets {
         assert_ne!(worker, NOBODY, "too many workers");
         if usize::from(worker) >= self.held.len() {
             self.held.resize_with(usize::from(worker) + 1, HashSet::new);
-            self.crowds.reserve(self.held.len());
+            self.bitmaps.reserve(self.held.len());
         }
     }
 
     fn unlist(&mut self, worker: u16, page: u64) {
         if let Entry::Occupied(mut holders) = self.shards[page as usize % SHARDS].entry(page) {
-            self.crowds.remove(holders.get_mut(), worker);
+            self.bitmaps.remove(holders.get_mut(), worker);
             if *holders.get() == Holders::NONE {
                 holders.remove();
             }
@@ -147,9 +148,10 @@ impl PageSets {
         let mut seeking = limits.iter().filter(|&&limit| limit > 0).count();
         let deepest = limits.iter().copied().max().unwrap_or(0);
         for depth in (1..=deepest).rev() {
-            self.crowds.for_each(self.holders(pages[depth as usize - 1] ^ mask), |worker| {
+            self.bitmaps.for_each(self.holders(pages[depth as usize - 1] ^ mask), |worker| {
                 if depth <= limits[worker] {
-                    (depths[worker], limits[worker]) = (depth, 0);
+                    depths[worker] = depth;
+                    limits[worker] = 0;
                     seeking -= 1;
                 }
             });
@@ -172,13 +174,14 @@ impl PageSets {
                 if indices.start <= first_gap {
                     return indices.contains(&first_gap).then_some(first_gap);
                 }
-                indices.find(|&index| !self.crowds.contains(self.holders(pages[index] ^ mask), worker))
+                indices.find(|&index| !self.bitmaps.contains(self.holders(pages[index] ^ mask), worker))
             });
             depths[usize::from(worker)] = hit as u32;
         }
     }
 
-    /// Walks the prompt, under a group's report mask, with the set of workers that have held every page so far.
+    /// By worker, how many leading pages it holds without a gap, in the group with this report mask. One walk along
+    /// the prompt keeps a bitmap of the workers that have held every page so far.
     fn unbroken_depths(&self, pages: &[u64], mask: u64) -> Vec<u32> {
         let mut depths = vec![0; self.held.len()];
         let mut alive = vec![u64::MAX; self.held.len().div_ceil(64)];
@@ -190,7 +193,7 @@ impl PageSets {
             }
             for &holders in &found[..batch.len()] {
                 match holders {
-                    Holders::Many(row) if narrow(&mut alive, self.crowds.row(row), depth, &mut depths) => {
+                    Holders::Many(row) if narrow(&mut alive, self.bitmaps.row(row), depth, &mut depths) => {
                         depth += 1
                     }
                     Holders::Many(_) => return depths,
@@ -201,8 +204,9 @@ impl PageSets {
                             rest.iter().take_while(|&page| held.contains(&(page ^ mask))).count() as u32
                         };
                         for worker in members(&alive).take_while(|&worker| worker < self.held.len()) {
-                            depths[worker] = depth
-                                + if few.contains(&(worker as u16)) { more(&self.held[worker]) } else { 0 };
+                            let holds_this_page = few.contains(&(worker as u16));
+                            depths[worker] =
+                                depth + if holds_this_page { more(&self.held[worker]) } else { 0 };
                         }
                         return depths;
                     }
@@ -210,7 +214,9 @@ impl PageSets {
             }
         }
         if depth > 0 {
-            members(&alive).for_each(|worker| depths[worker] = depth);
+            for worker in members(&alive) {
+                depths[worker] = depth;
+            }
         }
         depths
     }
@@ -226,14 +232,17 @@ pub(crate) fn depth_of(depths: &[u32], worker: u16) -> u32 {
     depths.get(usize::from(worker)).copied().unwrap_or(0)
 }
 
-/// Keeps those of `alive` that are in `row`, gives the others `depth`, and says whether any is left.
+/// Removes from the bitmap `alive` the workers that are not in `row`, and sets their depth to `depth`. Returns
+/// whether any worker is left.
 fn narrow(alive: &mut [u64], row: &[u64], depth: u32, depths: &mut [u32]) -> bool {
     let (lost, kept) =
         alive.iter().zip(row).fold((0, 0), |(lost, kept), (a, r)| (lost | a & !r, kept | a & r));
     if lost != 0 {
         for (index, (alive, row)) in alive.iter_mut().zip(row).enumerate() {
             if depth > 0 {
-                ones(*alive & !row).for_each(|place| depths[64 * index + place] = depth);
+                for bit in ones(*alive & !row) {
+                    depths[64 * index + bit] = depth;
+                }
             }
             *alive &= row;
         }

@@ -4,14 +4,11 @@ use std::time::Duration;
 
 use baton_core::{Error, Reason};
 
+use super::entry::RequestEntry;
+use super::{RETRY_ADVICE, RevisionState};
 use crate::Request;
-use crate::entry::Entry;
-use crate::pool::Pool;
 
-/// Ends the message of an error after which a call may go on. Only a gRPC stream has a resume token.
-pub const RETRY_ADVICE: &str = "retry, with resume if the call has a resume token";
-
-impl Pool {
+impl RevisionState {
     pub(crate) fn next_expiry(&self) -> Option<Duration> {
         Some(self.expiries.first()?.0)
     }
@@ -28,7 +25,7 @@ impl Pool {
         } else if self.retired && !entry.has_begun() {
             let message = format!(
                 "the fleet no longer serves the revision {:?}; pin one that it lists, or none",
-                self.revision
+                self.name
             );
             Error::new(Reason::RevisionNotFound, message)
         } else if let Some(error) = entry.source_error.as_ref().filter(|_| !self.retired) {
@@ -39,7 +36,7 @@ impl Pool {
         Some((serial, error))
     }
 
-    /// Says what a stranded request lacked, and what can still work.
+    /// The message for a request that no worker could take. It says what was lacking, and what the caller can do.
     fn lack_of_workers(&self, request: &Request) -> String {
         if self.retired {
             let message = "the fleet no longer serves the model revision that the request was for; send it \
@@ -57,7 +54,7 @@ impl Pool {
                 request.link_version
             )
         } else if request.adapter.is_some()
-            && ready.clone().all(|worker| worker.books.spec.adapter_slots == 0)
+            && ready.clone().all(|worker| worker.details.spec.adapter_slots == 0)
         {
             format!(
                 "no worker with slots for adapters became ready within {wait:?}; once one is, {RETRY_ADVICE}"
@@ -71,32 +68,34 @@ impl Pool {
         }
     }
 
-    /// How long a request waits while no worker can take it. `None` while a switch may bring one.
-    fn patience_of(&self, entry: &Entry) -> Option<Duration> {
-        // A stream waits all the same, since the worker that had its adapter may link again.
+    /// How long a request waits while no worker can take it. `None` means no limit, while a worker switches its
+    /// weights.
+    fn longest_wait_of(&self, entry: &RequestEntry) -> Option<Duration> {
+        // Only a new request fails at once if no worker can read its adapter. A stream waits, since the worker that
+        // had the adapter may link again.
         let is_new = entry.output_tokens == 0 && !entry.request.resumes;
         let is_unreadable =
             is_new && entry.source_error.is_some() && !self.workers().any(|worker| entry.can_run_on(worker));
         if self.retired || is_unreadable {
             return Some(Duration::ZERO);
         }
-        self.workers().all(|worker| !worker.books.is_switching).then_some(self.worker_wait)
+        self.workers().all(|worker| !worker.details.is_switching).then_some(self.worker_wait)
     }
 
-    /// Works out when a waiting request fails. One that still runs never does.
+    /// Updates the time at which a waiting request fails. A request that still runs somewhere has no such time.
     pub(crate) fn set_expiry(&mut self, now: Duration, serial: u64) {
         let Some(entry) = self.entries.get(&serial) else { return };
         let any_is_ready = self.has_ready_worker_for(entry);
         let servable = any_is_ready || self.workers().any(|worker| entry.may_go_to(worker, false));
-        let stranded = if servable { None } else { entry.stranded.or(Some(now)) };
+        let stranded_since = if servable { None } else { entry.stranded_since.or(Some(now)) };
         let waits_until =
-            stranded.and_then(|since| Some(since.max(self.waits_from) + self.patience_of(entry)?));
+            stranded_since.and_then(|since| Some(since.max(self.waits_from) + self.longest_wait_of(entry)?));
         // A blamed request must not end with the advice to retry it.
         let given_up = entry.losses.fails_at.or(waits_until);
         let Some(entry) = self.entries.get_mut(&serial) else { return };
-        entry.stranded = stranded;
+        entry.stranded_since = stranded_since;
         let expires =
-            entry.request.deadline.into_iter().chain(given_up).min().filter(|_| entry.run.is_none());
+            entry.request.deadline.into_iter().chain(given_up).min().filter(|_| entry.job.is_none());
         if entry.expires == expires {
             return;
         }

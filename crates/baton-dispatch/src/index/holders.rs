@@ -3,11 +3,11 @@
 /// Marks an unused place of [`Holders::Few`], so no worker has this number.
 pub(crate) const NOBODY: u16 = u16::MAX;
 
-/// Most pages are on one worker; a shared system prompt is on all of them.
+/// The workers that hold a page. Most pages are on one worker, but a shared system prompt is on all of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Holders {
     Few([u16; 3]),
-    /// A row of the [`Crowds`].
+    /// The index of a bitmap in [`HolderBitmaps`].
     Many(u32),
 }
 
@@ -15,16 +15,16 @@ impl Holders {
     pub(crate) const NONE: Self = Self::Few([NOBODY; 3]);
 }
 
-/// One row of bits for each page that more than three workers hold.
+/// A bitmap of workers, called a row, for each page that more than three workers hold.
 #[derive(Debug, Default)]
-pub(crate) struct Crowds {
+pub(crate) struct HolderBitmaps {
     /// The words in a row.
     width: usize,
     words: Vec<u64>,
     free_rows: Vec<u32>,
 }
 
-impl Crowds {
+impl HolderBitmaps {
     /// Widens the rows, if need be, to hold this many workers.
     pub(crate) fn reserve(&mut self, workers: usize) {
         let width = workers.div_ceil(64);
@@ -36,7 +36,8 @@ impl Crowds {
             words.extend_from_slice(row);
             words.resize(words.len() + width - self.width, 0);
         }
-        (self.width, self.words) = (width, words);
+        self.width = width;
+        self.words = words;
     }
 
     pub(crate) fn row(&self, row: u32) -> &[u64] {
@@ -120,7 +121,7 @@ pub(crate) fn members(row: &[u64]) -> impl Iterator<Item = usize> {
     row.iter().enumerate().flat_map(|(index, &word)| ones(word).map(move |place| 64 * index + place))
 }
 
-/// The places of a word's set bits.
+/// The indices of a word's set bits.
 pub(crate) fn ones(mut word: u64) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
         let place = (word != 0).then(|| word.trailing_zeros() as usize)?;

@@ -5,13 +5,12 @@ use std::time::Duration;
 
 use baton_core::{Error, Reason};
 
+use super::{RETRY_ADVICE, RevisionState};
 use crate::WorkerId;
-use crate::expiry::RETRY_ADVICE;
-use crate::pool::Pool;
 
-/// The deaths in a row that make a request a suspect.
+/// A request becomes a *suspect* once this many workers in a row have died while they held it.
 const SUSPICIOUS_DEATHS: usize = 2;
-/// The lost links in a row that end a request, whatever their cause.
+/// A request fails once it has lost this many links in a row, whatever the cause.
 const MOST_LOST_LINKS: u32 = 5;
 /// How long a blamed request waits for one of its workers to link again, which shows that it did not die.
 const RELINK_WAIT: Duration = Duration::from_secs(3);
@@ -19,10 +18,10 @@ const RELINK_WAIT: Duration = Duration::from_secs(3);
 /// How a link ended. Either way the worker is taken to have died, unless the same process links again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LinkEnd {
-    /// From the other side.
+    /// The worker closed the link.
     Closed,
-    /// The router gave it up, as silent, slow or garbled. Only the jobs that the worker had accepted were
-    /// at that death, as the others may never have reached it.
+    /// The router gave the link up, because it was silent, slow or garbled. Only the jobs that the worker had
+    /// accepted count as present at its death, as the others may never have reached it.
     GivenUp,
 }
 
@@ -32,12 +31,13 @@ pub(crate) struct Losses {
     links: u32,
     /// The instances of the workers that died while they held it.
     deaths: Vec<u64>,
-    /// Set while it is blamed for those deaths. It is not placed, and fails at this time.
+    /// Set while the request is blamed for those deaths. It is then not placed, and fails at this time.
     pub(crate) fails_at: Option<Duration>,
 }
 
 impl Losses {
-    /// No two suspects share a worker, so the next death tells which of them is the cause.
+    /// Whether the request may be what kills its workers. No two suspects share a worker, so the next death tells
+    /// which of them is the cause.
     pub(crate) fn is_suspect(&self) -> bool {
         self.deaths.len() >= SUSPICIOUS_DEATHS
     }
@@ -53,16 +53,16 @@ impl Losses {
     }
 }
 
-impl Pool {
+impl RevisionState {
     /// Hands a worker's requests off, and returns those that have to fail instead.
     pub(crate) fn remove_worker(&mut self, now: Duration, id: WorkerId, end: LinkEnd) -> Vec<(u64, Error)> {
         let Some(worker) = self.worker_mut(id) else { return Vec::new() };
-        let held: Vec<u64> = worker.books.jobs.values().copied().collect();
-        let was_switching = worker.books.is_switching;
+        let held: Vec<u64> = worker.details.jobs.values().copied().collect();
+        let was_switching = worker.details.is_switching;
         // A draining worker is expected to exit.
         if !worker.draining {
             let present = if end == LinkEnd::Closed { held.clone() } else { worker.accepted() };
-            let instance = worker.books.spec.instance;
+            let instance = worker.details.spec.instance;
             self.record_death(now, instance, &present);
         }
         if was_switching {
@@ -70,7 +70,7 @@ impl Pool {
         }
         let mut failures = Vec::new();
         for serial in held {
-            self.end_run(serial);
+            self.end_job(serial);
             self.enqueue(now, serial, true);
             let Some(entry) = self.entries.get_mut(&serial) else { continue };
             entry.losses.links += 1;
@@ -82,15 +82,15 @@ impl Pool {
                 failures.push((serial, Error::new(Reason::Unavailable, message)));
             }
         }
-        self.workers[usize::from(id.slot)] = None;
-        self.index.clear(id.slot);
+        self.workers[usize::from(id.number)] = None;
+        self.index.clear(id.number);
         self.give_up_prefetches_to(now, id);
         self.fleet_changed(now);
         failures
     }
 
-    /// Blames the suspect that has been at more deaths than any other of the `held` requests. If there
-    /// is a tie, none is blamed yet.
+    /// Counts a worker's death against the `held` requests. If one of them is a suspect and has seen more deaths than
+    /// every other, it is blamed.
     fn record_death(&mut self, now: Duration, instance: u64, held: &[u64]) {
         for serial in held {
             if let Some(entry) = self.entries.get_mut(serial) {

@@ -5,27 +5,27 @@ use std::sync::Arc;
 
 use baton_core::{PageHash, Paging, Tier};
 
-use crate::pool::Pool;
+use super::RevisionState;
 use crate::{Peer, Prefetch, WorkerId};
 
 /// The most prefixes that are counted at once.
 const TRACKED: usize = 32;
 /// A count stops here, so that a prefix which has gone cold is soon forgotten.
 const MOST_HITS: u32 = 64;
-/// A prefix is hot from this count on. Each turn of a conversation hits its own prefix only once.
+/// A prefix is hot from this many hits on. One conversation does not reach it, as each turn hits a new prefix.
 const HOT: u32 = 3;
 /// Warming fills at most one part in this many of a worker's pool.
 const POOL_PARTS: usize = 4;
 
-/// Counts by the Misra-Gries rule, which finds the frequent items of a stream in bounded memory.
+/// Counts hits with the Misra-Gries algorithm, which finds the frequent items of a stream in bounded memory.
 #[derive(Debug, Default)]
-pub(crate) struct HotPrefixes(Vec<Counted>);
+pub(crate) struct HotPrefixes(Vec<CountedPrefix>);
 
 #[derive(Debug)]
-struct Counted {
+struct CountedPrefix {
     /// The hash of the prefix's last page, which stands for all of it.
     name: PageHash,
-    /// A prompt that begins with it.
+    /// A prompt that begins with the prefix.
     prompt: Arc<[PageHash]>,
     pages: usize,
     hits: u32,
@@ -38,9 +38,11 @@ impl HotPrefixes {
         if let Some(known) = self.0.iter_mut().find(|known| known.name == name) {
             known.hits = MOST_HITS.min(known.hits + 1);
         } else if self.0.len() < TRACKED {
-            self.0.push(Counted { name, prompt: Arc::clone(prompt), pages, hits: 1 });
+            self.0.push(CountedPrefix { name, prompt: Arc::clone(prompt), pages, hits: 1 });
         } else {
-            self.0.iter_mut().for_each(|other| other.hits -= 1);
+            for other in &mut self.0 {
+                other.hits -= 1;
+            }
             self.0.retain(|other| other.hits > 0);
         }
     }
@@ -58,27 +60,26 @@ fn cached_pages(paging: &Paging, tokens: usize) -> usize {
     kv_pages + paging.state_pages()
 }
 
-impl Pool {
+impl RevisionState {
     /// The prefetches that give a new worker the hot prefixes which its peers hold. Nothing waits for them.
     /// `last_id` is the id of the latest job on any link.
     pub(crate) fn warm(&self, id: WorkerId, last_id: &mut u64) -> Vec<Prefetch> {
         let mut prefetches = Vec::new();
-        let Some(worker) = self.workers[usize::from(id.slot)].as_ref().filter(|worker| !worker.draining)
-        else {
+        let Some(worker) = self.worker_at(id.number).filter(|worker| !worker.draining) else {
             return prefetches;
         };
-        let paging = worker.books.spec.paging();
-        let mut spare_pages = worker.books.spec.capacity.pages as usize / POOL_PARTS;
+        let paging = worker.details.spec.paging();
+        let mut spare_pages = worker.details.spec.capacity.pages as usize / POOL_PARTS;
         for prefix in self.hot_prefixes.hottest_first() {
             let matches = self.index.matches(&prefix.iter().map(|page| page.short()).collect::<Vec<_>>());
             let mut sources = self.sources(&matches, u32::MAX).into_iter();
             let Some((_, source)) = sources.find(|(group, _)| Some(*group) == worker.peer_group) else {
                 continue;
             };
-            let Some(holder) = &self.workers[usize::from(source.slot)] else { continue };
+            let Some(holder) = &self.workers[usize::from(source.worker_number)] else { continue };
             let pages = source.tokens / holder.page_tokens();
             let needed = cached_pages(&paging, source.tokens as usize);
-            if pages <= matches.held(id.slot)[Tier::Disk as usize] || needed > spare_pages {
+            if pages <= matches.held(id.number)[Tier::Disk as usize] || needed > spare_pages {
                 continue;
             }
             spare_pages -= needed;

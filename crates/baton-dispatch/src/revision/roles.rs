@@ -1,12 +1,12 @@
-//! Prefill apart from decode. A prefill worker hands each generation off after its first token, for as long as
-//! a decoder can fetch from it. Without one it is a worker like any other.
+//! Disaggregated prefill and decode. A prefill worker hands each generation off after its first token, as long as
+//! some decoding worker can fetch pages from it. Otherwise it is a worker like any other.
 
 use std::time::Duration;
 
 use baton_core::Role;
 
-use crate::cost::{Decoder, Streams};
-use crate::pool::Pool;
+use super::RevisionState;
+use crate::cost::{DecodeWorker, StreamCounts};
 use crate::worker::Worker;
 
 impl Worker {
@@ -19,7 +19,7 @@ impl Worker {
     }
 }
 
-impl Pool {
+impl RevisionState {
     /// Works out which workers hand off, after any change to the fleet.
     pub(crate) fn assign_roles(&mut self, now: Duration) {
         let prefillers = self.workers().filter(|worker| worker.role == Role::Prefill);
@@ -31,31 +31,34 @@ impl Pool {
         for id in changed {
             let Some(worker) = self.worker_mut(id) else { continue };
             worker.hands_off = !worker.hands_off;
-            for serial in worker.books.jobs.values().copied().collect::<Vec<_>>() {
+            for serial in worker.details.jobs.values().copied().collect::<Vec<_>>() {
                 self.review_move(now, serial);
             }
         }
     }
 
-    /// Counts the running sequences, apart for the workers that hand off and those that keep them.
-    pub(crate) fn count_streams(&self) -> Streams {
+    /// Counts the running sequences, separately for the workers that hand generations off and for those that keep
+    /// them.
+    pub(crate) fn count_streams(&self) -> StreamCounts {
         let mean = |hands_off: bool| {
             let alike = self.workers().filter(|worker| worker.hands_off == hands_off);
-            let (workers, running) = alike.fold((0.0, 0.0), |(workers, running), worker| {
-                (workers + 1.0, running + worker.outlook.running)
-            });
-            running / f64::max(workers, 1.0)
+            let running = alike.clone().fold(0.0, |sum, worker| sum + worker.load_summary.running);
+            running / alike.count().max(1) as f64
         };
         if !self.workers().any(|worker| worker.hands_off) {
-            return Streams { mean: mean(false), ..Streams::default() };
+            return StreamCounts { mean: mean(false), ..StreamCounts::default() };
         }
         let decoders = self.workers().filter(|worker| worker.role != Role::Prefill && !worker.draining);
-        let quietest =
-            decoders.map(|worker| &worker.outlook).min_by(|one, other| one.running.total_cmp(&other.running));
-        Streams {
+        let quietest = decoders
+            .map(|worker| &worker.load_summary)
+            .min_by(|one, other| one.running.total_cmp(&other.running));
+        StreamCounts {
             mean: mean(false),
             mean_on_prefillers: mean(true),
-            decoder: quietest.map(|outlook| Decoder { running: outlook.running, copying: outlook.copying }),
+            decoder: quietest.map(|load_summary| DecodeWorker {
+                running: load_summary.running,
+                copying: load_summary.copying,
+            }),
         }
     }
 }

@@ -7,54 +7,29 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use super::RevisionState;
+use super::entry::{Move, RequestEntry};
 use crate::cost::Estimate;
 use crate::decision::duration;
-use crate::entry::Entry;
-use crate::pool::Pool;
 use crate::queue::Turn;
 use crate::{Peer, Prefetch, WorkerId};
 
-/// A prefetch is given up after this long, plus [`PATIENCE`] times what it should take.
+/// A prefetch is given up after this long, plus [`WAIT_FACTOR`] times its predicted duration.
 const LEAST_WAIT: Duration = Duration::from_secs(2);
-const PATIENCE: f64 = 4.0;
+const WAIT_FACTOR: f64 = 4.0;
 /// How long a request waits for room on the worker that has prefetched it, before it considers others.
-const LOYALTY: Duration = Duration::from_secs(1);
-/// After this many prefetches for one move, it goes ahead without another.
-const MOST_PREFETCHES: u32 = 3;
-
-/// How far the move of a running job has come.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Move {
-    /// The id of the prefetch that it waits for. It is not in the queue meanwhile.
-    pub(crate) awaited: Option<u64>,
-    prefetches: u32,
-    /// Where the latest prefetch went, once that has ended.
-    prefetched_to: Option<WorkerId>,
-    /// Until then it goes to no other worker.
-    loyal_until: Duration,
-}
-
-impl Move {
-    /// The one worker that it may go to now, if there is one.
-    pub(crate) fn bound_to(&self, now: Duration) -> Option<WorkerId> {
-        self.prefetched_to.filter(|_| now < self.loyal_until)
-    }
-
-    pub(crate) fn wants_prefetch_to(&self, worker: WorkerId) -> bool {
-        self.prefetched_to != Some(worker) && self.prefetches < MOST_PREFETCHES
-    }
-}
+const WAIT_FOR_ROOM: Duration = Duration::from_secs(1);
 
 /// The prefetches that moves wait for.
 #[derive(Debug, Default)]
 pub(crate) struct Prefetches {
-    by_id: BTreeMap<u64, Pending>,
-    /// When each is given up, with its id.
+    by_id: BTreeMap<u64, PendingPrefetch>,
+    /// The time at which each prefetch is given up, with its id.
     deadlines: BTreeSet<(Duration, u64)>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Pending {
+struct PendingPrefetch {
     serial: u64,
     from: WorkerId,
     to: WorkerId,
@@ -72,40 +47,41 @@ impl Prefetches {
     }
 }
 
-impl Pool {
+impl RevisionState {
     /// Whether a request runs on a worker that it should leave.
-    pub(crate) fn should_move(&self, entry: &Entry) -> bool {
-        let Some(run) = entry.run.filter(|run| !run.stays) else { return false };
-        let Some(worker) = &self.workers[usize::from(run.slot)] else { return false };
-        worker.draining || (worker.hands_off && run.has_token)
+    pub(crate) fn should_move(&self, entry: &RequestEntry) -> bool {
+        let Some(job) = entry.job.filter(|job| !job.stays) else { return false };
+        let Some(worker) = &self.workers[usize::from(job.worker_number)] else { return false };
+        worker.draining || (worker.hands_off && job.has_token)
     }
 
-    /// Queues a running request to move, or takes it out of the queue, as its worker's state now asks.
+    /// Queues a running request if it should now leave its worker, and otherwise takes it out of the queue.
     pub(crate) fn review_move(&mut self, now: Duration, serial: u64) {
         let Some(entry) = self.entries.get(&serial) else { return };
-        let Some(run) = entry.run else { return };
-        // The end of its prefetch brings it here again.
-        if run.moving.awaited.is_some() {
+        let Some(job) = entry.job else { return };
+        // This is called again when the prefetch ends.
+        if job.moving.awaited.is_some() {
             return;
         }
         if self.should_move(entry) { self.enqueue(now, serial, true) } else { self.dequeue(serial) }
     }
 
-    /// Takes a running request out of the queue until `to` has copied its pages. It counts in the load of `to`
-    /// meanwhile, so that its room is still there afterwards.
+    /// Takes a running request out of the queue until `route.to` has copied its pages. Meanwhile the request counts
+    /// in that worker's load, so that there is still room for it afterwards.
     pub(crate) fn begin_prefetch(
         &mut self,
         now: Duration,
         turn: Turn,
-        route: Route,
+        route: PrefetchRoute,
         estimate: &Estimate,
         id: u64,
     ) -> Option<Prefetch> {
-        let (Turn { serial, priority, .. }, Route { peer, to }) = (turn, route);
+        let Turn { serial, priority, .. } = turn;
+        let PrefetchRoute { peer, to } = route;
         self.dequeue(serial);
         let ticket = self.ticket(serial);
         let entry = self.entries.get_mut(&serial)?;
-        let moving = &mut entry.run.as_mut()?.moving;
+        let moving = &mut entry.job.as_mut()?.moving;
         moving.awaited = Some(id);
         moving.prefetches += 1;
         entry.search = None;
@@ -113,18 +89,19 @@ impl Pool {
         self.worker_mut(to)?.expect(id, priority, estimate.claim);
 
         // Copies that share either end share its bandwidth.
-        let rivals =
+        let competing =
             self.prefetches.by_id.values().filter(|other| other.from == peer.worker || other.to == to);
+        let competing_seconds: f64 = competing.map(|other| other.seconds).sum();
         let seconds = estimate.copy.seconds;
-        let deadline = now
-            + LEAST_WAIT
-            + duration(PATIENCE * (seconds + rivals.map(|other| other.seconds).sum::<f64>()));
-        self.prefetches.by_id.insert(id, Pending { serial, from: peer.worker, to, seconds, deadline });
+        let deadline = now + LEAST_WAIT + duration(WAIT_FACTOR * (seconds + competing_seconds));
+        self.prefetches
+            .by_id
+            .insert(id, PendingPrefetch { serial, from: peer.worker, to, seconds, deadline });
         self.prefetches.deadlines.insert((deadline, id));
         Some(Prefetch { worker: to, id, peer, pages, ticket: Some(ticket) })
     }
 
-    /// Takes a worker's word that a prefetch has ended. One that no move waits for is ignored.
+    /// Records that a prefetch has ended. It is ignored unless a move waits for it.
     pub(crate) fn prefetched(&mut self, now: Duration, worker: WorkerId, id: u64) {
         if self.prefetches.by_id.get(&id).is_some_and(|pending| pending.to == worker) {
             self.end_prefetch(now, id);
@@ -156,11 +133,15 @@ impl Pool {
     }
 
     fn end_prefetch(&mut self, now: Duration, id: u64) {
-        let Some(&Pending { serial, to, .. }) = self.prefetches.by_id.get(&id) else { return };
+        let Some(&PendingPrefetch { serial, to, .. }) = self.prefetches.by_id.get(&id) else { return };
         self.forget_prefetch(id);
-        if let Some(run) = self.entries.get_mut(&serial).and_then(|entry| entry.run.as_mut()) {
-            run.moving =
-                Move { awaited: None, prefetched_to: Some(to), loyal_until: now + LOYALTY, ..run.moving };
+        if let Some(job) = self.entries.get_mut(&serial).and_then(|entry| entry.job.as_mut()) {
+            job.moving = Move {
+                awaited: None,
+                prefetched_to: Some(to),
+                bound_until: now + WAIT_FOR_ROOM,
+                ..job.moving
+            };
         }
         self.review_move(now, serial);
     }
@@ -168,7 +149,7 @@ impl Pool {
 
 /// The two ends of a prefetch.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Route {
+pub(crate) struct PrefetchRoute {
     pub(crate) peer: Peer,
     pub(crate) to: WorkerId,
 }

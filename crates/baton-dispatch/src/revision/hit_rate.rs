@@ -1,6 +1,6 @@
 //! The share of recent prompts' tokens that were cached.
 
-/// What a prompt still counts for after each later one, so that the rate is that of the last few hundred.
+/// Each new prompt multiplies the weight of the earlier ones by this, so the rate covers the last few hundred.
 const DECAY: f64 = 1.0 - 1.0 / 256.0;
 
 #[derive(Debug, Default)]
