@@ -7,46 +7,54 @@ use baton_core::{
 };
 use baton_text::{Delta, Output, Phase, ReasoningTags, Tag};
 
-use crate::budget::Budget;
 use crate::grammar::{Guide, Mask};
+use crate::model_info::ModelInfo;
 use crate::penalties::Penalties;
 use crate::processor::Processors;
-use crate::{Logits, Model, Plan, loops, restrictions};
+use crate::thinking_budget::ThinkingBudget;
+use crate::{JobRules, Logits, loops, restrictions};
 
-/// The copies of a draw that exist at once, on its way to the device.
+/// How many copies of a draw exist at once on its way to the device.
 const DRAW_COPIES: usize = 3;
+/// Adaptive sampling uses at most this temperature inside a tool call.
+const TOOL_CALL_TEMPERATURE: f32 = 0.3;
+/// Adaptive sampling multiplies the temperature by this under a grammar.
+const GRAMMAR_TEMPERATURE_FACTOR: f32 = 0.6;
+/// Adaptive sampling takes the likeliest token if it has at least this probability.
+const GREEDY_PROBABILITY: f32 = 0.9;
 
-pub(crate) struct Choice {
-    model: Arc<Model>,
+pub(crate) struct ChoiceRules {
+    model: Arc<ModelInfo>,
     generation: Arc<Generation>,
     index: u32,
     prompt_length: usize,
     /// The output so far.
     tokens: Vec<TokenId>,
     output: Output,
-    /// What the newest token released.
+    /// The text that the newest token released.
     delta: Delta,
     penalties: Penalties,
     processors: Processors,
     guide: Option<Guide>,
-    /// See [`restrictions::allowed_words`].
-    allowed_words: Arc<[u32]>,
-    budget: Option<Budget>,
-    /// Masked inside reasoning.
+    /// See [`restrictions::base_mask`].
+    base_mask: Arc<[u32]>,
+    budget: Option<ThinkingBudget>,
+    /// The token that opens a tool call, which is masked inside reasoning.
     call_token: Option<TokenId>,
-    /// Masked after reasoning.
+    /// The tokens that open and close reasoning, which are masked once it has ended.
     think_tokens: Vec<TokenId>,
 }
 
-impl Choice {
-    pub(crate) fn new(plan: &Plan, index: u32) -> Result<Self> {
-        let Plan { rulebook, prompt, generation, .. } = plan;
-        let Model { text, card, vocab_size, .. } = &*rulebook.model;
+impl ChoiceRules {
+    pub(crate) fn new(plan: &JobRules, index: u32) -> Result<Self> {
+        let JobRules { rulebook, prompt, generation, .. } = plan;
+        let ModelInfo { text, card, vocab_size, .. } = &*rulebook.model;
         let token = |tag: Tag| tag.token(text.tokenizer()).filter(|token| token.0 < *vocab_size);
         let format = generation.format(card.format);
         let is_harmony = Tag::is_harmony(format);
         let think_tags = ReasoningTags::of(format).into_iter().flat_map(ReasoningTags::pair);
-        let closing = || Budget::closing(format, generation.tools.is_none() && plan.grammar.is_none());
+        let closing =
+            || ThinkingBudget::closing(format, generation.tools.is_none() && plan.grammar.is_none());
         Ok(Self {
             model: Arc::clone(&rulebook.model),
             generation: Arc::clone(generation),
@@ -58,8 +66,10 @@ impl Choice {
             penalties: plan.penalties.clone(),
             processors: Processors::start(&rulebook.processors, prompt, index)?,
             guide: plan.grammar.as_ref().map(|grammar| Guide::new(grammar, plan.choices)),
-            allowed_words: Arc::clone(&plan.allowed_words),
-            budget: generation.thinking_budget.map(|limit| Budget::new(limit, &closing(), text.tokenizer())),
+            base_mask: Arc::clone(&plan.base_mask),
+            budget: generation
+                .thinking_budget
+                .map(|limit| ThinkingBudget::new(limit, &closing(), text.tokenizer())),
             call_token: if is_harmony { Some(Tag::CALL) } else { Tag::opening_call(format.tools) }
                 .and_then(token),
             think_tokens: think_tags.filter_map(token).collect(),
@@ -83,50 +93,52 @@ impl Choice {
     }
 
     /// The tokens that may not come next, whatever a grammar says.
-    fn held_tokens(&self) -> impl Iterator<Item = TokenId> {
+    fn forbidden_tokens(&self) -> impl Iterator<Item = TokenId> {
         fn when(condition: bool, tokens: &[TokenId]) -> impl Iterator<Item = TokenId> {
             if condition { tokens } else { &[] }.iter().copied()
         }
         let stopping = &self.generation.stopping;
-        let waiting = self.guide.as_ref().filter(|_| !self.is_guided());
-        when(
-            !stopping.ignore_eos && (self.is_below_minimum() || waiting.is_some_and(Guide::needs_answer)),
-            &self.model.end_tokens,
-        )
-        .chain(when(self.is_below_minimum(), &stopping.tokens))
-        .chain(when(self.output.phase() == Phase::Reasoning, self.call_token.as_slice()))
-        .chain(when(self.output.has_closed_reasoning(), &self.think_tokens))
-        .chain(waiting.into_iter().flat_map(|guide| guide.tokens_past_reasoning(&self.output)))
-        .chain(restrictions::banned_next(&self.generation.sampling, &self.tokens))
-        // Diffusion draws a whole block before any of it is accepted.
-        .filter(|_| self.generation.diffusion.is_none())
+        // A grammar that waits for the end of reasoning.
+        let waiting_guide = self.guide.as_ref().filter(|_| !self.is_guided());
+        let must_go_on = self.is_below_minimum() || waiting_guide.is_some_and(Guide::needs_answer);
+        when(must_go_on && !stopping.ignore_eos, &self.model.end_tokens)
+            .chain(when(self.is_below_minimum(), &stopping.tokens))
+            .chain(when(self.output.phase() == Phase::Reasoning, self.call_token.as_slice()))
+            .chain(when(self.output.has_closed_reasoning(), &self.think_tokens))
+            .chain(waiting_guide.into_iter().flat_map(|guide| guide.tokens_past_reasoning(&self.output)))
+            .chain(restrictions::banned_next(&self.generation.sampling, &self.tokens))
+            // Block diffusion draws a whole block before any of it is accepted, so none of these rules can hold.
+            .filter(|_| self.generation.diffusion.is_none())
     }
 
-    /// Fills `words` with what may come next under a grammar that applies.
+    /// Fills `words` with the bitmask of the tokens that may come next, while a grammar applies.
     fn guided_mask(&mut self, words: &mut Vec<u32>) -> Result<()> {
         let Some(guide) = &mut self.guide else { return Ok(()) };
         let mut mask = Mask(words);
         let can_end = guide.fill(&mut mask, &self.output)?;
         let must_end = mask.is_empty();
         if must_end || can_end && !self.generation.stopping.ignore_eos {
-            self.model.end_tokens.iter().for_each(|&token| mask.allow(token));
+            for &token in &self.model.end_tokens {
+                mask.allow(token);
+            }
         }
         if let Some(token) = self.forced_token().filter(|&token| mask.allows(token)) {
             mask.allow_only(token);
         } else if !must_end {
-            mask.forbid_unless_last(self.held_tokens());
+            mask.forbid_unless_last(self.forbidden_tokens());
         }
         Ok(())
     }
 
-    /// Fills `words` with what may come next in a request that bans or allows tokens, where no grammar applies.
+    /// Fills `words` with the bitmask of the tokens that may come next, for a request that bans or allows tokens
+    /// while no grammar applies.
     fn restricted_mask(&self, words: &mut Vec<u32>) {
-        self.allowed_words[..].clone_into(words);
-        Mask(words).forbid_unless_last(self.held_tokens());
+        self.base_mask[..].clone_into(words);
+        Mask(words).forbid_unless_last(self.forbidden_tokens());
     }
 
-    /// Checks a token against the masks, and moves the grammar on. True if it ends the turn.
-    fn admit(&mut self, token: TokenId) -> Result<bool> {
+    /// Checks that the masks allow a token, and advances the grammar by it. Returns whether the token ends the turn.
+    fn check_and_advance(&mut self, token: TokenId) -> Result<bool> {
         let is_end = self.model.end_tokens.contains(&token);
         let is_guided = self.is_guided();
         let is_allowed = if token.0 >= self.model.vocab_size {
@@ -144,7 +156,7 @@ impl Choice {
             self.restricted_mask(&mut words);
             Mask(&mut words).allows(token)
         } else {
-            !self.held_tokens().any(|held| held == token)
+            !self.forbidden_tokens().any(|forbidden| forbidden == token)
         };
         if !is_allowed {
             let message = format!("the request's rules do not allow the token {token} here");
@@ -168,12 +180,12 @@ impl Choice {
             _ => false,
         };
         let length = self.tokens.len();
-        let watches = stopping.on_repetition && length > stopping.min_tokens as usize;
+        let checks_for_loops = stopping.on_repetition && length > stopping.min_tokens as usize;
         let ending = if let Some(index) = self.output.stop_string() {
             Ending::StopString(index)
         } else if has_made_its_call || is_finished {
             self.end_of_turn()
-        } else if watches && self.output.phase() == Phase::Text && loops::is_stuck(&self.tokens) {
+        } else if checks_for_loops && self.output.phase() == Phase::Text && loops::is_stuck(&self.tokens) {
             Ending::Repetition
         } else if stopping.max_tokens.is_some_and(|most| length >= most as usize) {
             Ending::MaxTokens
@@ -192,15 +204,17 @@ impl Choice {
         let is_free = self.guide.as_ref().is_some_and(|guide| guide.is_in_free_text(&self.output));
         let temperature = match self.output.phase() {
             _ if !adaptive || temperature < Sampling::GREEDY_BELOW => temperature,
-            Phase::ToolCall => temperature.min(0.3),
-            Phase::Text | Phase::Header if self.is_guided() && !is_free => 0.6 * temperature,
-            _ => (temperature * loops::warmth(&self.tokens)).min(f32::MAX),
+            Phase::ToolCall => temperature.min(TOOL_CALL_TEMPERATURE),
+            Phase::Text | Phase::Header if self.is_guided() && !is_free => {
+                GRAMMAR_TEMPERATURE_FACTOR * temperature
+            }
+            _ => (temperature * loops::temperature_factor(&self.tokens)).min(f32::MAX),
         };
         if temperature < Sampling::GREEDY_BELOW { 0.0 } else { temperature }
     }
 }
 
-impl Rules for Choice {
+impl Rules for ChoiceRules {
     fn needs_logits(&self) -> bool {
         self.processors.needs_logits()
     }
@@ -214,8 +228,8 @@ impl Rules for Choice {
     }
 
     fn running_bytes(&self) -> usize {
-        let edits = DRAW_COPIES * self.penalties.standing_edits() * size_of::<LogitEdit>();
-        let mask = DRAW_COPIES * size_of_val(&*self.allowed_words);
+        let edits = DRAW_COPIES * self.penalties.persistent_edits() * size_of::<LogitEdit>();
+        let mask = DRAW_COPIES * size_of_val(&*self.base_mask);
         edits + mask + self.guide.as_ref().map_or(0, Guide::running_bytes)
     }
 
@@ -226,11 +240,13 @@ impl Rules for Choice {
     }
 
     fn prepare(&mut self, draw: &mut Draw, logits: Option<&[f32]>) -> Result<()> {
-        let Model { vocab_size, ref card, .. } = *self.model;
+        let ModelInfo { vocab_size, ref card, .. } = *self.model;
         let Generation { sampling, logprobs, processed_logprobs, .. } = &*self.generation;
         draw.temperature = self.temperature();
-        (draw.top_k, draw.top_p, draw.min_p) = (sampling.top_k, sampling.top_p, sampling.min_p);
-        draw.greedy_above = (sampling.adaptive && draw.temperature > 0.0).then_some(0.9);
+        draw.top_k = sampling.top_k;
+        draw.top_p = sampling.top_p;
+        draw.min_p = sampling.min_p;
+        draw.greedy_above = (sampling.adaptive && draw.temperature > 0.0).then_some(GREEDY_PROBABILITY);
         draw.noise =
             NoiseKey::new(sampling.seed, self.index, (self.prompt_length + self.tokens.len()) as u32);
         draw.logprobs = *logprobs;
@@ -252,13 +268,15 @@ impl Rules for Choice {
         } else if self.generation.sampling.is_restricted() {
             self.restricted_mask(&mut draw.edits.allowed);
         } else {
-            self.held_tokens().for_each(|token| edits.of(token).penalty = f32::INFINITY);
+            for token in self.forbidden_tokens() {
+                edits.of(token).penalty = f32::INFINITY;
+            }
         }
         Ok(())
     }
 
     fn accept(&mut self, token: TokenId) -> Result<Option<Ending>> {
-        if self.admit(token)? {
+        if self.check_and_advance(token)? {
             return Ok(Some(self.end_of_turn()));
         }
         if !self.is_below_minimum() && self.generation.stopping.tokens.contains(&token) {

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use baton_core::{LogitEdit, TokenId};
 
-/// Large enough to rule a token out, and small enough that sums of it are not infinity, which would mask.
+/// The largest penalty. It rules a token out in practice, but sums of it stay finite, since infinity would mask the
+/// token.
 pub(crate) const MAX_PENALTY: f32 = 1e30;
 
-/// Where each token's edit stands in a list.
+/// The index of each token's edit in a list.
 type Places = HashMap<TokenId, usize>;
 
 /// A list with at most one edit for each token.
@@ -30,18 +31,19 @@ impl EditTable {
 
 /// The edits that last from one token to the next.
 #[derive(Clone)]
-pub(crate) struct Standing {
-    /// Those of the settings and the prompt, which all choices share.
+pub(crate) struct PersistentEdits {
+    /// The edits that follow from the settings and the prompt, which all choices share.
     shared: Arc<EditTable>,
-    /// Those of this choice's output.
+    /// The edits that follow from this choice's output.
     own: EditTable,
-    /// For each of `own`, its place in a draw's list: that of the shared edit which it replaces, or a later one.
+    /// For each edit in `own`, its index in a draw's list. It takes the index of the shared edit for the same token,
+    /// or else one after all shared edits.
     own_places: Vec<usize>,
-    /// The length of that list.
+    /// The number of distinct tokens in `shared` and `own`.
     len: usize,
 }
 
-impl Standing {
+impl PersistentEdits {
     pub(crate) fn new(shared: EditTable) -> Self {
         Self {
             len: shared.list.len(),
@@ -85,26 +87,27 @@ impl Standing {
     }
 }
 
-/// The edits of one draw: a copy of the standing ones, and those that hold for this token only.
+/// The edits of one draw: a copy of the persistent edits, and those that apply to this token only.
 pub(crate) struct Edits<'a> {
     list: &'a mut Vec<LogitEdit>,
-    standing: &'a Standing,
-    passing: Places,
+    persistent: &'a PersistentEdits,
+    transient: Places,
 }
 
 impl<'a> Edits<'a> {
-    pub(crate) fn new(standing: &'a Standing, list: &'a mut Vec<LogitEdit>) -> Self {
-        standing.write(list);
-        Self { list, standing, passing: Places::new() }
+    pub(crate) fn new(persistent: &'a PersistentEdits, list: &'a mut Vec<LogitEdit>) -> Self {
+        persistent.write(list);
+        Self { list, persistent, transient: Places::new() }
     }
 
     pub(crate) fn of(&mut self, token: TokenId) -> &mut LogitEdit {
-        match self.standing.place(token) {
+        match self.persistent.place(token) {
             Some(place) => &mut self.list[place],
-            None => find_or_add(self.list, &mut self.passing, token),
+            None => find_or_add(self.list, &mut self.transient, token),
         }
     }
 
+    /// Subtracts `penalty` from a token's logit in this draw.
     pub(crate) fn penalise(&mut self, token: TokenId, penalty: f32) {
         self.of(token).penalty += penalty.min(MAX_PENALTY);
     }

@@ -1,17 +1,18 @@
-//! From a sequence's tokens to its logit edits and its ending.
+//! Turns a sequence's tokens into the settings of its next draw, and decides when it ends.
 //!
-//! A [`Rulebook`] serves one model. It makes a [`Plan`] for each job, and the plan starts the
-//! [`Rules`] of each choice, from no tokens or from those that the choice already has.
+//! There are three levels. A [`Rulebook`] serves one model, and makes a [`JobRules`] for each job. That starts the
+//! [`Rules`] of each choice, from no tokens or from the tokens that the choice resumes from.
 
-mod budget;
 mod choice;
 mod edits;
 mod grammar;
 mod loops;
+mod model_info;
 mod penalties;
 mod processor;
 mod restrictions;
 mod scoring;
+mod thinking_budget;
 
 use std::sync::Arc;
 
@@ -20,38 +21,27 @@ use baton_text::{OutputPlan, TextModel};
 
 pub use processor::{LogitProcessor, Logits, ProcessorFactory};
 
-use choice::Choice;
-use grammar::{Grammar, Grammars};
+use choice::ChoiceRules;
+use grammar::{Grammar, GrammarStore};
+use model_info::ModelInfo;
 use penalties::Penalties;
 
-/// Rises with every change that can turn the same logits into another token: to the noise, a penalty, a
-/// grammar's masks or the order in which block diffusion reveals tokens. A worker's fingerprint names it.
+/// Raise this with every change that can turn the same logits into another token: to the noise, a penalty, a
+/// grammar's masks, or the order in which block diffusion reveals tokens. It is part of a worker's fingerprint.
 pub const DECODING_VERSION: u32 = 1;
 
 /// The sampling rules of one model.
 pub struct Rulebook {
-    model: Arc<Model>,
-    grammars: Grammars,
+    model: Arc<ModelInfo>,
+    grammars: GrammarStore,
     processors: Vec<Arc<dyn ProcessorFactory>>,
-}
-
-/// What all the jobs of a model share.
-struct Model {
-    text: Arc<TextModel>,
-    card: ModelCard,
-    /// The ids below this are both the tokenizer's and the model's.
-    vocab_size: u32,
-    end_tokens: Vec<TokenId>,
 }
 
 impl Rulebook {
     /// The rules of the model with this card.
     pub fn new(text: Arc<TextModel>, card: ModelCard) -> Self {
-        let vocab_size = card.vocab_size.min(text.tokenizer().vocab_size() as u32);
-        let mut end_tokens = baton_text::end_tokens(text.tokenizer(), &card);
-        end_tokens.retain(|token| token.0 < vocab_size);
-        let model = Arc::new(Model { text, card, vocab_size, end_tokens });
-        Self { grammars: Grammars::new(Arc::clone(&model)), model, processors: Vec::new() }
+        let model = Arc::new(ModelInfo::new(text, card));
+        Self { grammars: GrammarStore::new(Arc::clone(&model)), model, processors: Vec::new() }
     }
 
     /// Adds a custom logit processor. Processors run in the order that they were added.
@@ -66,26 +56,27 @@ impl Rulebook {
         self.grammars.must_compile(generation)
     }
 
-    /// About the memory of the compiled grammars that are in use. Each counts once, however many share it.
+    /// An estimate of the memory of the compiled grammars that are in use. Each counts once, however many jobs share
+    /// it.
     pub fn grammar_bytes(&self) -> usize {
         self.grammars.used_bytes()
     }
 
     /// Checks a generation, compiles its grammar and reads its prompt. That takes time, so call it, and
-    /// [`Plan::start`], off the step loop.
-    pub fn plan<'a>(&'a self, job: &'a Job) -> Result<Plan<'a>> {
+    /// [`JobRules::start`], off the step loop.
+    pub fn plan<'a>(&'a self, job: &'a Job) -> Result<JobRules<'a>> {
         let Task::Generate(generation) = &job.task else {
             return Err(Error::invalid("only a generation has sampling rules"));
         };
         self.plan_for(&job.prompt, generation)
     }
 
-    fn plan_for<'a>(&'a self, prompt: &'a [TokenId], generation: &Generation) -> Result<Plan<'a>> {
+    fn plan_for<'a>(&'a self, prompt: &'a [TokenId], generation: &Generation) -> Result<JobRules<'a>> {
         let outputs = OutputPlan::new(&self.model.text, &self.model.card, prompt, generation);
-        Ok(Plan {
+        Ok(JobRules {
             grammar: self.grammars.get(generation, outputs.phase())?,
             outputs,
-            allowed_words: restrictions::allowed_words(&generation.sampling, self.model.vocab_size)?.into(),
+            base_mask: restrictions::base_mask(&generation.sampling, self.model.vocab_size)?.into(),
             choices: generation.choices.len(),
             penalties: Penalties::new(&generation.sampling, prompt, self.model.text.tokenizer()),
             generation: Arc::new(Generation { choices: Vec::new(), ..Generation::clone(generation) }),
@@ -95,22 +86,23 @@ impl Rulebook {
     }
 }
 
-/// What the choices of one job share.
-pub struct Plan<'a> {
+/// The part of the sampling rules that all choices of one job share.
+pub struct JobRules<'a> {
     rulebook: &'a Rulebook,
     prompt: &'a [TokenId],
-    /// Without its choices' tokens.
+    /// The job's settings, without its choices' tokens.
     generation: Arc<Generation>,
+    /// The number of choices, including any that have ended.
     choices: usize,
     grammar: Option<Arc<Grammar>>,
     outputs: OutputPlan,
-    /// See [`restrictions::allowed_words`].
-    allowed_words: Arc<[u32]>,
-    /// As they stand after the prompt.
+    /// See [`restrictions::base_mask`].
+    base_mask: Arc<[u32]>,
+    /// The penalties after the prompt. Each choice starts from a clone.
     penalties: Penalties,
 }
 
-/// A choice, after the tokens that it was given.
+/// The state of a choice after the tokens that it resumes from.
 pub enum Start {
     /// It has more tokens to come.
     Running(Box<dyn Rules>),
@@ -118,13 +110,13 @@ pub enum Start {
     Ended(Ending),
 }
 
-impl Plan<'_> {
-    /// About the memory of the tables that the choices share, but for the grammar.
+impl JobRules<'_> {
+    /// An estimate of the memory of the tables that the choices share, apart from the grammar.
     pub fn shared_bytes(&self) -> usize {
-        self.outputs.bytes() + self.penalties.shared_bytes() + size_of_val(&*self.allowed_words)
+        self.outputs.bytes() + self.penalties.shared_bytes() + size_of_val(&*self.base_mask)
     }
 
-    /// About the memory of the compiled grammar, which other jobs may share.
+    /// An estimate of the memory of the compiled grammar, which other jobs may share.
     pub fn grammar_bytes(&self) -> usize {
         self.grammar.as_ref().map_or(0, |grammar| grammar.bytes)
     }
@@ -133,7 +125,7 @@ impl Plan<'_> {
     ///
     /// Tokens that these rules could not have produced are a [`Reason::ResumeMismatch`].
     pub fn start(&self, choice: u32, given: &[TokenId]) -> Result<Start> {
-        let mut rules = Choice::new(self, choice)?;
+        let mut rules = ChoiceRules::new(self, choice)?;
         if self.generation.diffusion.is_some() && rules.has_processors() {
             return Err(Error::invalid("a custom logit processor cannot run on a block-diffusion model"));
         }

@@ -16,15 +16,20 @@ pub(crate) fn is_stuck(output: &[TokenId]) -> bool {
 }
 
 /// The factor by which adaptive sampling raises the temperature, as recent 3-grams grow less varied.
-pub(crate) fn warmth(output: &[TokenId]) -> f32 {
+pub(crate) fn temperature_factor(output: &[TokenId]) -> f32 {
     const WINDOW: usize = 128;
     let mut grams: Vec<&[TokenId]> = output[output.len().saturating_sub(WINDOW)..].windows(3).collect();
     let all = grams.len();
     grams.sort_unstable();
     grams.dedup();
-    let under = |percent: usize| 100 * grams.len() < percent * all;
-    [(15, 1.8), (25, 1.4), (35, 1.2)]
-        .into_iter()
-        .find(|&(percent, _)| under(percent))
-        .map_or(1.0, |(_, by)| by)
+    let distinct_under = |percent: usize| 100 * grams.len() < percent * all;
+    if distinct_under(15) {
+        1.8
+    } else if distinct_under(25) {
+        1.4
+    } else if distinct_under(35) {
+        1.2
+    } else {
+        1.0
+    }
 }

@@ -36,7 +36,7 @@ pub trait LogitProcessor: Send {
 /// The processors of one choice. Every call into them turns a panic into that request's error.
 pub(crate) struct Processors {
     list: Vec<Box<dyn LogitProcessor>>,
-    /// Asked after each token, where a panic can be reported.
+    /// Whether any processor needs logits. It is asked again after each token, where a panic can still be reported.
     needs_logits: bool,
 }
 
@@ -48,14 +48,14 @@ impl Processors {
     ) -> Result<Self, Error> {
         let mut processors = Self { list: Vec::new(), needs_logits: false };
         for factory in factories {
-            processors.list.extend(contain(|| factory.start(prompt, choice))?);
+            processors.list.extend(catch_panic(|| factory.start(prompt, choice))?);
         }
         processors.ask_needs()?;
         Ok(processors)
     }
 
     fn ask_needs(&mut self) -> Result<(), Error> {
-        self.needs_logits = contain(|| self.list.iter().any(|processor| processor.needs_logits()))?;
+        self.needs_logits = catch_panic(|| self.list.iter().any(|processor| processor.needs_logits()))?;
         Ok(())
     }
 
@@ -68,13 +68,13 @@ impl Processors {
     }
 
     pub(crate) fn process(&self, logits: &mut Logits) -> Result<(), Error> {
-        contain(|| self.list.iter().try_for_each(|processor| processor.process(logits)))?
+        catch_panic(|| self.list.iter().try_for_each(|processor| processor.process(logits)))?
             .map_err(Error::invalid)
     }
 
     pub(crate) fn accept(&mut self, token: TokenId) -> Result<(), Error> {
         for processor in &mut self.list {
-            contain(|| processor.accept(token))?;
+            catch_panic(|| processor.accept(token))?;
         }
         self.ask_needs()
     }
@@ -84,12 +84,12 @@ impl Drop for Processors {
     fn drop(&mut self) {
         for processor in self.list.drain(..) {
             // The choice is over, so there is nothing left to fail. The panic hook has logged it.
-            contain(|| drop(processor)).ok();
+            catch_panic(|| drop(processor)).ok();
         }
     }
 }
 
-fn contain<T>(call: impl FnOnce() -> T) -> Result<T, Error> {
+fn catch_panic<T>(call: impl FnOnce() -> T) -> Result<T, Error> {
     catch_unwind(AssertUnwindSafe(call)).map_err(|panic| {
         let owned = panic.downcast_ref::<String>().map(String::as_str);
         let message = owned.or(panic.downcast_ref::<&str>().copied()).unwrap_or("it gave no message");

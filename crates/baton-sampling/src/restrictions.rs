@@ -4,9 +4,9 @@ use baton_core::{Error, Result, Sampling, TokenId};
 
 use crate::grammar::Mask;
 
-/// The mask of a request that bans runs of tokens or allows only some, before any is banned. It is empty for
-/// other requests. `vocab_size` is the number of tokens that can be drawn at all.
-pub(crate) fn allowed_words(sampling: &Sampling, vocab_size: u32) -> Result<Vec<u32>> {
+/// The base bitmask of a request that bans runs of tokens or allows only some tokens, before any run is banned. It is
+/// empty for other requests. `vocab_size` is the number of tokens that can be drawn at all.
+pub(crate) fn base_mask(sampling: &Sampling, vocab_size: u32) -> Result<Vec<u32>> {
     if let Some(token) = sampling.allowed_tokens.iter().find(|token| token.0 >= vocab_size) {
         return Err(Error::invalid(format!(
             "allowed_token_ids holds the token id {token}; the tokenizer's ids are below {vocab_size}"
@@ -15,9 +15,13 @@ pub(crate) fn allowed_words(sampling: &Sampling, vocab_size: u32) -> Result<Vec<
     let mut words = Vec::new();
     let mut mask = Mask(&mut words);
     if !sampling.allowed_tokens.is_empty() {
-        sampling.allowed_tokens.iter().for_each(|&token| mask.allow(token));
+        for &token in &sampling.allowed_tokens {
+            mask.allow(token);
+        }
     } else if !sampling.banned_runs.is_empty() {
-        (0..vocab_size).for_each(|token| mask.allow(TokenId(token)));
+        for token in 0..vocab_size {
+            mask.allow(TokenId(token));
+        }
     }
     Ok(words)
 }

@@ -9,20 +9,22 @@ use baton_core::{
 use baton_text::ReasoningTags;
 
 use crate::Rulebook;
-use crate::choice::Choice;
+use crate::choice::ChoiceRules;
 
 impl Rulebook {
-    /// For a Score job with processed log-probs, how a generation with its filters would draw from each of these
-    /// positions on. Other jobs have none. It takes time in step with the prompt, so call it off the step loop.
+    /// For a Score job with processed log-probs, the draws that a generation with the same filters would make. Each
+    /// applies from its position until the next. Other jobs get none. The time that this takes grows with the prompt,
+    /// so call it off the step loop.
     ///
-    /// Even such a generation masks tokens, and some only in or after its reasoning. So its rules are run over the
-    /// scored tokens, and start afresh wherever a turn ends.
+    /// Even a generation with only filters masks some tokens, and which ones depends on its reasoning. So its rules
+    /// are run over the scored tokens, and start afresh wherever a turn ends.
     pub fn score_draws(&self, job: &Job) -> Result<BTreeMap<usize, Draw>> {
         let mut draws = BTreeMap::new();
         let Task::Score(Scoring { first_position, processed: Some(filters), .. }) = job.task else {
             return Ok(draws);
         };
-        let (tokens, first) = (&job.prompt, first_position.max(1) as usize);
+        let tokens = &job.prompt;
+        let first = first_position.max(1) as usize;
         let start = self.end_of_reasoning(&tokens[..first]).unwrap_or(first);
         let mut rules = self.plain_rules(&tokens[..start], filters)?;
         let mut draw = Draw::default();
@@ -52,7 +54,7 @@ impl Rulebook {
         (tokens[last] == close).then_some(last + 1)
     }
 
-    fn plain_rules(&self, prompt: &[TokenId], filters: Filters) -> Result<Choice> {
+    fn plain_rules(&self, prompt: &[TokenId], filters: Filters) -> Result<ChoiceRules> {
         let Filters { temperature, top_k, top_p, min_p } = filters;
         let generation = Generation {
             sampling: Sampling { temperature, top_k, top_p, min_p, ..Sampling::default() },
@@ -62,7 +64,7 @@ impl Rulebook {
             reasoning_open: self.model.text.leaves_reasoning_open(prompt, self.model.card.format),
             ..Generation::default()
         };
-        let rules = Choice::new(&self.plan_for(prompt, &generation)?, 0)?;
+        let rules = ChoiceRules::new(&self.plan_for(prompt, &generation)?, 0)?;
         if rules.has_processors() {
             return Err(Error::invalid(
                 "Score has no processed_logprobs on a worker with a custom logit processor; take them from Generate",

@@ -1,4 +1,4 @@
-//! The checks behind [`Job::new`](crate::Job::new). Each error names the request's field, its value and what is allowed.
+//! The checks behind [`Job::new`](crate::Job::new). Each error names a field, its value and what is allowed.
 
 mod diffusion;
 mod generation;

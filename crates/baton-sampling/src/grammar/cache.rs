@@ -8,13 +8,13 @@ use baton_text::Phase;
 
 use super::Grammar;
 
-/// The most that is kept of grammars which no job uses.
+/// The limits on the number and the size of the cached grammars that no job uses.
 const UNUSED_GRAMMARS: usize = 64;
 const UNUSED_BYTES: usize = 16 << 20;
 
-/// The most recently used first.
+/// The grammars, the most recently used first.
 #[derive(Default)]
-pub(super) struct Cache(VecDeque<Entry>);
+pub(super) struct GrammarCache(VecDeque<Entry>);
 
 struct Entry {
     constraint: Option<Constraint>,
@@ -34,7 +34,7 @@ impl Entry {
     }
 }
 
-impl Cache {
+impl GrammarCache {
     pub(super) fn has_source_of(&self, generation: &Generation) -> bool {
         self.0.iter().any(|entry| entry.has_source_of(generation))
     }
@@ -48,7 +48,8 @@ impl Cache {
         Some(grammar)
     }
 
-    /// If another thread has compiled the same grammar meanwhile, that one is kept and returned.
+    /// Adds a grammar, and returns the cached one. That is another thread's if it has compiled the same grammar
+    /// meanwhile.
     pub(super) fn insert(
         &mut self,
         generation: &Generation,
@@ -66,7 +67,8 @@ impl Cache {
             bytes: grammar.bytes + generation.grammar_bytes(),
             grammar: Arc::clone(&grammar),
         });
-        let (mut count, mut bytes) = (0, 0);
+        let mut count = 0;
+        let mut bytes = 0;
         self.0.retain(|entry| {
             if entry.is_used() {
                 return true;

@@ -14,7 +14,7 @@ use baton_text::{
 use serde_json::{Map, Value, json};
 
 use super::lark::{self, text};
-use super::source::{Part, json_grammar, tool_schema};
+use super::parts::{Part, json_grammar, tool_schema};
 use super::turn::{Bare, Call, Calls, Opening};
 
 /// The characters that end a name or a key in some form.
@@ -32,7 +32,7 @@ pub(super) fn in_form(
     is_one: bool,
     tokenizer: &Tokenizer,
 ) -> Result<Calls> {
-    let mut writer = Writer {
+    let mut writer = CallWriter {
         form,
         tokenizer,
         definitions: String::new(),
@@ -63,7 +63,7 @@ pub(super) fn in_form(
     })
 }
 
-struct Writer<'a> {
+struct CallWriter<'a> {
     form: &'a CallForm,
     tokenizer: &'a Tokenizer,
     /// The rules and terminals so far, as Lark.
@@ -78,7 +78,7 @@ struct Writer<'a> {
 
 /// One tool's schema.
 struct Schema {
-    /// What an error blames.
+    /// The name by which errors refer to the schema.
     field: String,
     root: Value,
     bytes: usize,
@@ -90,7 +90,13 @@ struct Property<'a> {
     is_required: bool,
 }
 
-impl Writer<'_> {
+/// One argument in a separated list.
+struct ListItem {
+    lark: String,
+    is_required: bool,
+}
+
+impl CallWriter<'_> {
     fn call(&mut self, tool: &Tool) -> Result<Call> {
         let (field, root) = tool_schema(tool)?;
         let schema = Schema { field, root: root.into(), bytes: tool.parameters.len() };
@@ -128,7 +134,8 @@ impl Writer<'_> {
             let padding = if pair.pads_values { text(padding) } else { String::new() };
             format!("{} {flag} {} {padding}", pieces(first), pieces(last))
         };
-        let (closing, closing_rest) = (pair.after_value, pieces(&[padding, pair.after_value]));
+        let closing = pair.after_value;
+        let closing_rest = pieces(&[padding, pair.after_value]);
 
         let mut arguments = String::new();
         for Property { key, schema: value, is_required } in schema.arguments()? {
@@ -165,7 +172,7 @@ impl Writer<'_> {
         let mut items = Vec::new();
         for Property { key, schema: value, is_required } in schema.arguments()? {
             let item = format!("{} {}", text(&(bare_key(key) + "=")), self.json_or_boolean(schema, value)?);
-            items.push((item, is_required));
+            items.push(ListItem { lark: item, is_required });
         }
         Ok(format!("\"(\" {} \")\"", self.separated(items, ", ")))
     }
@@ -176,13 +183,13 @@ impl Writer<'_> {
         mut properties: Vec<Property>,
         depth: usize,
     ) -> Result<String> {
-        // Its template shows the model keys in this order.
+        // Gemma's template shows the model its keys in this order.
         properties.sort_by_cached_key(|property| property.key.to_lowercase());
         let mut items = Vec::new();
         for Property { key, schema: value, is_required } in properties {
             let item =
                 format!("{} {}", text(&(bare_key(key) + ":")), self.gemma_value(schema, value, depth)?);
-            items.push((item, is_required));
+            items.push(ListItem { lark: item, is_required });
         }
         Ok(format!("\"{{\" {} \"}}\"", self.separated(items, ",")))
     }
@@ -210,12 +217,15 @@ impl Writer<'_> {
         }
     }
 
-    /// The items in their order, with `separator` between those that are written. Each says if it is required.
-    fn separated(&mut self, items: Vec<(String, bool)>, separator: &str) -> String {
-        // Going backwards: what may follow an earlier item, and the ways to begin at this item or a later one.
-        let (mut rest, mut starts, mut may_be_empty) = (String::new(), Vec::new(), true);
-        for (item, is_required) in items.into_iter().rev() {
-            let item = self.define("rule", item);
+    /// The Lark for `items` in their order, with `separator` between those that are written.
+    fn separated(&mut self, items: Vec<ListItem>, separator: &str) -> String {
+        // The items are visited last first. `rest` is what may follow an earlier item, and `starts` has the ways to
+        // begin the list at this item or a later one.
+        let mut rest = String::new();
+        let mut starts = Vec::new();
+        let mut may_be_empty = true;
+        for ListItem { lark, is_required } in items.into_iter().rev() {
+            let item = self.define("rule", lark);
             if is_required {
                 starts.clear();
                 may_be_empty = false;
@@ -279,7 +289,7 @@ impl Writer<'_> {
         let number = *self.part_numbers.entry(schema.to_string()).or_insert(self.parts.len());
         if number == self.parts.len() {
             let schema = if let Value::Object(schema) = schema { schema } else { Map::new() };
-            self.parts.push((field.into(), json_grammar(schema)));
+            self.parts.push(Part { field: field.into(), grammar: json_grammar(schema) });
         }
         format!("@part{number}")
     }
@@ -342,7 +352,7 @@ fn bare_key(key: &str) -> String {
     if is_bare { key.into() } else { text(key) }
 }
 
-/// A tool's schema, made ready to stand at `#/$defs/tool` in another.
+/// Rewrites a tool's schema so that it can be embedded in another schema at `#/$defs/tool`.
 pub(super) fn as_definition(mut root: Value) -> Value {
     move_references(&mut root);
     if let Value::Object(root) = &mut root {
@@ -355,7 +365,11 @@ pub(super) fn as_definition(mut root: Value) -> Value {
 fn move_references(schema: &mut Value) -> bool {
     let mut has_any = false;
     match schema {
-        Value::Array(items) => items.iter_mut().for_each(|item| has_any |= move_references(item)),
+        Value::Array(items) => {
+            for item in items {
+                has_any |= move_references(item);
+            }
+        }
         Value::Object(keywords) => {
             for (keyword, value) in keywords {
                 let Some(reference) = value.as_str().filter(|_| keyword == "$ref") else {

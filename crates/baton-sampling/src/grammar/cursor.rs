@@ -8,30 +8,32 @@ use baton_core::{Error, MaskTask, Reason, Result, TokenId};
 use llguidance::CancellationHandle;
 
 use super::Grammar;
-use super::parser::{Allowed, Parser};
-use super::quota::{Quota, Usage};
+use super::parser::{AllowedTokens, Parser};
+use super::quota::{GrammarQuota, Usage};
 
-/// Masks are computed ahead only while one takes less work than this, and the parser's copy less memory.
+/// Masks are computed ahead, for drafts, only while one mask takes less work than this and a copy of the parser less
+/// memory.
 const LOOK_AHEAD_WORK: u64 = 1 << 20;
 const LOOK_AHEAD_BYTES: usize = 4 << 20;
 
 pub(super) struct Cursor {
     grammar: Arc<Grammar>,
-    quota: Quota,
-    /// All that the grammar has taken.
+    quota: GrammarQuota,
+    /// Every token that the grammar has accepted.
     tokens: Vec<TokenId>,
     /// The next token's mask, then the mask after each forced token. Empty until `pending` is done.
-    known: VecDeque<Arc<Allowed>>,
+    known: VecDeque<Arc<AllowedTokens>>,
     pending: Option<Arc<Advance>>,
     parser: Arc<SharedParser>,
     /// How many of `tokens` have been given to `parser`.
     given: usize,
-    /// As of the last advance that was taken in.
+    /// The parser's usage as of the last [`Advance`] whose outcome was read.
     usage: Usage,
+    /// Whether the next [`Advance`] should also compute the masks after forced tokens.
     wants_drafts: bool,
 }
 
-/// The choice's own parser, which one thread at a time moves on.
+/// The choice's own parser. Any thread may advance it, one at a time.
 #[derive(Default)]
 struct SharedParser {
     /// Copied from the grammar's when it is first needed.
@@ -39,23 +41,24 @@ struct SharedParser {
     cancellation: OnceLock<CancellationHandle>,
 }
 
-/// Some tokens to give to the parser, and what came of that.
+/// The work of giving some tokens to the parser and computing the next mask. The first thread that needs the outcome
+/// does the work.
 struct Advance {
     grammar: Arc<Grammar>,
     parser: Arc<SharedParser>,
     tokens: Vec<TokenId>,
-    quota: Quota,
+    quota: GrammarQuota,
     looks_ahead: bool,
     outcome: OnceLock<Result<Advanced>>,
 }
 
 struct Advanced {
-    masks: Vec<Arc<Allowed>>,
+    masks: Vec<Arc<AllowedTokens>>,
     usage: Usage,
 }
 
 impl Cursor {
-    pub(super) fn new(grammar: Arc<Grammar>, quota: Quota) -> Self {
+    pub(super) fn new(grammar: Arc<Grammar>, quota: GrammarQuota) -> Self {
         Self {
             usage: grammar.parser.usage(),
             known: grammar.first_masks.iter().cloned().collect(),
@@ -69,8 +72,8 @@ impl Cursor {
         }
     }
 
-    /// Forgets the free text so far, so that it costs the parser nothing. `has_text` is false while that is
-    /// only whitespace.
+    /// Restarts the grammar after free text, so that long text costs the parser nothing. `has_text` is false while
+    /// the text is only whitespace.
     pub(super) fn skip_free_text(&mut self, has_text: bool) {
         let grammar = Arc::clone(&self.grammar);
         let Some(free_text) = &grammar.free_text else { return };
@@ -103,10 +106,12 @@ impl Cursor {
 
     fn advance(&mut self) -> Arc<Advance> {
         let advance = self.pending.get_or_insert_with(|| {
+            let tokens = self.tokens[self.given..].to_vec();
+            self.given = self.tokens.len();
             Arc::new(Advance {
                 grammar: Arc::clone(&self.grammar),
                 parser: Arc::clone(&self.parser),
-                tokens: self.tokens[std::mem::replace(&mut self.given, self.tokens.len())..].to_vec(),
+                tokens,
                 quota: self.quota,
                 looks_ahead: std::mem::take(&mut self.wants_drafts),
                 outcome: OnceLock::new(),
@@ -116,7 +121,7 @@ impl Cursor {
     }
 
     /// The next token's mask. Unless that is ready, this computes it, or waits for the thread that does.
-    pub(super) fn allowed(&mut self) -> Result<&Allowed> {
+    pub(super) fn allowed(&mut self) -> Result<&AllowedTokens> {
         if self.known.is_empty() {
             let advance = self.advance();
             let advanced = advance.outcome().as_ref().map_err(Clone::clone)?;
@@ -127,7 +132,7 @@ impl Cursor {
         Ok(&self.known[0])
     }
 
-    /// False for a token that the grammar does not allow.
+    /// Advances by a token. Returns false, and does nothing, if the grammar does not allow the token.
     pub(super) fn accept(&mut self, token: TokenId) -> Result<bool> {
         let allowed = self.allowed()?;
         if !super::mask::allows(&allowed.words, token) {
@@ -142,7 +147,7 @@ impl Cursor {
         Ok(true)
     }
 
-    /// Adds the forced tokens that are known, and has the next task look for more.
+    /// Appends the forced tokens that are known, and asks the next task to look for more.
     pub(super) fn forced(&mut self, tokens: &mut Vec<TokenId>) {
         self.wants_drafts = true;
         if self.is_ready() && self.allowed().is_ok() {
@@ -194,7 +199,7 @@ impl Advance {
             .get_or_init(|| catch_unwind(AssertUnwindSafe(|| self.compute())).unwrap_or_else(panicked))
     }
 
-    /// After an error the parser is not put back, which frees it at once.
+    /// Advances the parser. After an error the parser is not put back, which frees its memory at once.
     fn compute(&self) -> Result<Advanced> {
         let mut place = self.parser.parser.lock().unwrap_or_else(PoisonError::into_inner);
         let mut parser = place.take().unwrap_or_else(|| {

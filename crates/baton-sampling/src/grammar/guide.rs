@@ -6,42 +6,43 @@ use baton_core::{MaskTask, Result, TokenId};
 use baton_text::{Output, Phase, ReasoningTags};
 
 use super::cursor::Cursor;
-use super::quota::Quota;
+use super::quota::GrammarQuota;
 use super::{Grammar, Mask};
 
 pub(crate) struct Guide {
     grammar: Arc<Grammar>,
     cursor: Cursor,
-    /// True until the grammar takes its first token, for a model that may reason in think tags before that.
-    waits: bool,
+    /// Whether the model may still reason in think tags before the grammar applies. It is cleared when the grammar
+    /// takes its first token.
+    allows_reasoning: bool,
     think_token: Option<TokenId>,
 }
 
 impl Guide {
-    /// The guide of one of a request's `choices`.
+    /// Makes the guide of one choice, in a request with this many `choices`.
     pub(crate) fn new(grammar: &Arc<Grammar>, choices: usize) -> Self {
         let model = &grammar.compiler.model;
         let tags = ReasoningTags::of(model.card.format);
         let think_token = tags.and_then(|tags| tags.open.token(model.text.tokenizer()));
         Self {
             grammar: Arc::clone(grammar),
-            cursor: Cursor::new(Arc::clone(grammar), Quota { choices }),
-            waits: grammar.waits_for_reasoning,
+            cursor: Cursor::new(Arc::clone(grammar), GrammarQuota { choices }),
+            allows_reasoning: grammar.waits_for_reasoning,
             think_token: think_token.filter(|token| token.0 < model.vocab_size),
         }
     }
 
-    /// False while it waits for reasoning to end.
+    /// Whether the grammar constrains the next token. It does not during reasoning that comes before it.
     pub(crate) fn applies(&self, output: &Output) -> bool {
-        !(self.waits && output.phase() == Phase::Reasoning)
+        !(self.allows_reasoning && output.phase() == Phase::Reasoning)
     }
 
     /// The token that may open reasoning here, outside the grammar.
     fn opener(&self, output: &Output) -> Option<TokenId> {
-        self.think_token.filter(|_| self.waits && !output.has_closed_reasoning())
+        self.think_token.filter(|_| self.allows_reasoning && !output.has_closed_reasoning())
     }
 
-    /// Sets the tokens that continue the output, and says whether it may also end here.
+    /// Sets `mask` to the tokens that may continue the output, and says whether the output may also end here.
     pub(crate) fn fill(&mut self, mask: &mut Mask, output: &Output) -> Result<bool> {
         let allowed = self.cursor.allowed()?;
         let can_end = allowed.can_end;
@@ -57,12 +58,12 @@ impl Guide {
         Ok(self.applies(output) && self.fill(&mut mask, output)? && mask.is_empty())
     }
 
-    /// False for a token that the grammar does not allow.
+    /// Advances by a token. Returns false if the grammar does not allow the token.
     pub(crate) fn accept(&mut self, token: TokenId, output: &Output) -> Result<bool> {
         if self.opener(output) == Some(token) {
             return Ok(true);
         }
-        self.waits = false;
+        self.allows_reasoning = false;
         self.cursor.accept(token)
     }
 
@@ -76,11 +77,11 @@ impl Guide {
         self.grammar.free_text.is_none()
     }
 
-    /// Follows the output, which has just taken the accepted token.
+    /// Call this after `output` has taken an accepted token. It lets the parser skip free text.
     pub(crate) fn follow(&mut self, output: &Output) {
         if self.is_in_free_text(output) && output.partial_tag().is_empty() && !output.is_inside_character() {
             self.cursor.skip_free_text(output.has_text());
-            self.waits = self.grammar.waits_for_reasoning;
+            self.allows_reasoning = self.grammar.waits_for_reasoning;
         }
     }
 
@@ -98,7 +99,7 @@ impl Guide {
         candidates.iter().copied().filter(runs_past)
     }
 
-    /// Adds the tokens of the text that must come next, or of its start.
+    /// Appends the tokens that the grammar forces next, as far as they are known.
     pub(crate) fn forced(&mut self, tokens: &mut Vec<TokenId>) {
         self.cursor.forced(tokens);
     }

@@ -7,7 +7,7 @@ use super::lark::{self, text};
 
 pub(super) struct Harmony<'a> {
     pub(super) tokenizer: &'a Tokenizer,
-    /// Where the prompt leaves off.
+    /// The phase of the output at the end of the prompt.
     pub(super) opening: Phase,
 }
 
@@ -16,12 +16,14 @@ impl Harmony<'_> {
         lark::tag(tag, self.tokenizer)
     }
 
-    /// The last message of a turn whose answer is this Lark, from its channel's name on.
+    /// The Lark of a turn's last message, from its channel's name on, if that message is an answer that matches the
+    /// Lark `answer`.
     pub(super) fn answer(&self, answer: &str) -> String {
         format!(r#""final" {} {answer}"#, self.tag(Tag::MESSAGE))
     }
 
-    /// The last message of a turn that calls one of `tools`, whose schemas are the first parts.
+    /// The Lark of a turn's last message, if that message calls one of `tools`. The tools' schemas must be the first
+    /// parts.
     pub(super) fn call(&self, tools: &[&Tool]) -> Result<String> {
         if let Some(Tool { name, .. }) = tools.iter().find(|tool| tool.name.contains(char::is_whitespace)) {
             return Err(Error::invalid(format!(
@@ -44,7 +46,8 @@ impl Harmony<'_> {
         format!("{turn}TEXT: {}\n", lark::text_but(&tags))
     }
 
-    /// Free reasoning, if the model wants it, and then a message that runs from its channel's name as `last`.
+    /// The Lark of a whole turn: optional free reasoning, and then a last message that matches `last` from its
+    /// channel's name on.
     pub(super) fn turn(&self, last: &str) -> String {
         let [start, channel, message, end] =
             [Tag::START, Tag::CHANNEL, Tag::MESSAGE, Tag::END].map(|tag| self.tag(tag));

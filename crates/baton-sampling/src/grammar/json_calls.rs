@@ -6,7 +6,7 @@ use serde_json::{Map, json};
 
 use super::calls::as_definition;
 use super::lark;
-use super::source::{Part, json_grammar, tool_part, tool_schema};
+use super::parts::{Part, json_grammar, tool_part, tool_schema};
 use super::turn::{Bare, Call, Calls, Opening};
 
 /// The grammar of one call, or of several unless `is_one`.
@@ -50,7 +50,8 @@ pub(super) fn in_format(
             ..opened_by(Tag::PYTHON_TAG, "")
         },
         _ => {
-            let (open, close) = (tag(Tag::TOOL_CALL), tag(Tag::TOOL_CALL_END));
+            let open = tag(Tag::TOOL_CALL);
+            let close = tag(Tag::TOOL_CALL_END);
             Calls {
                 options: objects("arguments"),
                 rest: format!(r#""\n" {close} {}"#, more(&format!(r#""\n" {open} "\n" call "\n" {close}"#))),
@@ -61,8 +62,8 @@ pub(super) fn in_format(
     Ok(Calls { parts: tools.iter().copied().map(tool_part).collect::<Result<_>>()?, ..calls })
 }
 
-/// A whole Llama 3 call as a schema. It starts as a JSON answer does, and the lexer can follow both only if
-/// they are cut into the same pieces.
+/// A whole Llama 3 call as one JSON schema. A call starts as a JSON answer does, and the lexer can follow both only
+/// if both are cut into the same lexemes.
 pub(super) fn llama3_call(tool: &Tool) -> Result<Part> {
     let (field, schema) = tool_schema(tool)?;
     let keywords = [
@@ -72,5 +73,6 @@ pub(super) fn llama3_call(tool: &Tool) -> Result<Part> {
         ("additionalProperties", json!(false)),
         ("$defs", json!({ "tool": as_definition(schema.into()) })),
     ];
-    Ok((field, json_grammar(Map::from_iter(keywords.map(|(keyword, value)| (keyword.to_owned(), value))))))
+    let call_schema = Map::from_iter(keywords.map(|(keyword, value)| (keyword.to_owned(), value)));
+    Ok(Part { field, grammar: json_grammar(call_schema) })
 }

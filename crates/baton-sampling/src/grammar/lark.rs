@@ -16,7 +16,7 @@ pub(super) fn tag(tag: Tag, tokenizer: &Tokenizer) -> String {
     }
 }
 
-/// A tag that may hold a special token within it, as the text before that token and the Lark of the rest.
+/// Splits a tag at its first special token. Returns the text before that token, and the Lark for the rest.
 pub(super) fn split_at_token<'a>(tag: &'a str, tokenizer: &Tokenizer) -> (&'a str, String) {
     match tokenizer.find_special(tag) {
         None => (tag, String::new()),

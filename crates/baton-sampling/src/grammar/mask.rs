@@ -5,12 +5,12 @@ use baton_core::TokenId;
 /// See [`LogitEdits::allowed`](baton_core::LogitEdits::allowed).
 pub(crate) struct Mask<'a>(pub(crate) &'a mut Vec<u32>);
 
-fn place(token: TokenId) -> (usize, u32) {
+fn word_and_bit(token: TokenId) -> (usize, u32) {
     (token.index() / 32, 1 << (token.0 % 32))
 }
 
 pub(super) fn allows(words: &[u32], token: TokenId) -> bool {
-    let (word, bit) = place(token);
+    let (word, bit) = word_and_bit(token);
     words.get(word).is_some_and(|word| word & bit != 0)
 }
 
@@ -25,7 +25,7 @@ impl Mask<'_> {
     }
 
     pub(crate) fn allow(&mut self, token: TokenId) {
-        let (word, bit) = place(token);
+        let (word, bit) = word_and_bit(token);
         self.0.resize(self.0.len().max(word + 1), 0);
         self.0[word] |= bit;
     }
@@ -35,9 +35,10 @@ impl Mask<'_> {
         self.allow(token);
     }
 
-    /// True if the token had been allowed.
+    /// Forbids a token, and says whether it had been allowed.
     pub(super) fn forbid(&mut self, token: TokenId) -> bool {
-        let ((word, bit), was_allowed) = (place(token), self.allows(token));
+        let (word, bit) = word_and_bit(token);
+        let was_allowed = self.allows(token);
         if was_allowed {
             self.0[word] &= !bit;
         }
@@ -48,7 +49,9 @@ impl Mask<'_> {
     pub(crate) fn forbid_unless_last(&mut self, tokens: impl Iterator<Item = TokenId>) {
         let forbidden: Vec<TokenId> = tokens.filter(|&token| self.forbid(token)).collect();
         if !forbidden.is_empty() && self.is_empty() {
-            forbidden.into_iter().for_each(|token| self.allow(token));
+            for token in forbidden {
+                self.allow(token);
+            }
         }
     }
 }

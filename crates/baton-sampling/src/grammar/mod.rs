@@ -9,6 +9,7 @@ mod json_calls;
 mod lark;
 mod mask;
 mod parser;
+mod parts;
 mod quota;
 mod source;
 mod turn;
@@ -24,63 +25,66 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 pub(crate) use guide::Guide;
 pub(crate) use mask::Mask;
 
-use crate::Model;
-use cache::Cache;
-use parser::{Allowed, Parser};
-use quota::Quota;
-use source::Source;
+use crate::model_info::ModelInfo;
+use cache::GrammarCache;
+use parser::{AllowedTokens, Parser};
+use quota::GrammarQuota;
+use source::GrammarSource;
 
-/// The compiler recurses once for each link in a chain of definitions. Untouched stack costs no memory.
+/// The stack of the thread that compiles a grammar. llguidance recurses once for each link in a chain of definitions.
+/// Untouched stack costs no memory.
 const COMPILER_STACK_BYTES: usize = 512 << 20;
-/// llguidance does not give the size of its compiled rules. It is about this for each schema and byte of source.
+/// llguidance does not report the size of its compiled rules. These two constants estimate it from the number of
+/// schemas and the length of the source.
 const BYTES_PER_PART: usize = 10 << 10;
 const BYTES_PER_SOURCE_BYTE: usize = 16;
 
-pub(crate) struct Grammars {
-    model: Arc<Model>,
+pub(crate) struct GrammarStore {
+    model: Arc<ModelInfo>,
     /// Built for the first grammar, since it takes time and memory that most workers never need.
     compiler: OnceLock<Result<Arc<Compiler>>>,
-    cache: Mutex<Cache>,
+    cache: Mutex<GrammarCache>,
 }
 
 /// A compiled grammar. It never changes, so every choice of every job that has it shares it.
 pub(crate) struct Grammar {
     compiler: Arc<Compiler>,
-    /// As it stands before the first token. A choice copies it once it runs and needs a mask of its own.
+    /// The parser before the first token. A choice copies it once it needs a mask that is not in `first_masks`.
     parser: Parser,
     /// The first mask, then the mask after each forced token.
-    first_masks: Vec<Arc<Allowed>>,
+    first_masks: Vec<Arc<AllowedTokens>>,
     waits_for_reasoning: bool,
     /// Set for a grammar that allows any text until a call begins.
     free_text: Option<FreeText>,
-    /// About its memory.
+    /// An estimate of the grammar's memory.
     pub(crate) bytes: usize,
-    /// About the memory of a copy of `parser`.
+    /// An estimate of the memory of a copy of `parser`.
     copy_bytes: usize,
 }
 
-/// All text that has no part of a call in it leaves a grammar in one state, which one letter stands for.
+/// A shortcut through free text. Any text without the start of a call leaves the grammar in the same state, so the
+/// parser is given one letter in its place.
 struct FreeText {
     letter: TokenId,
     /// The mask after that letter.
-    allowed: Arc<Allowed>,
+    allowed: Arc<AllowedTokens>,
 }
 
 struct Compiler {
-    model: Arc<Model>,
+    model: Arc<ModelInfo>,
     factory: ParserFactory,
     /// The tokens that have more bytes after a `>` or `]`, and so can run past the end of a tag.
     straddling: Vec<TokenId>,
-    /// A token that starts no tag and no call.
+    /// A token that starts no tag and no call. See [`FreeText`].
     letter: Option<TokenId>,
 }
 
-impl Grammars {
-    pub(crate) fn new(model: Arc<Model>) -> Self {
+impl GrammarStore {
+    pub(crate) fn new(model: Arc<ModelInfo>) -> Self {
         Self { model, compiler: OnceLock::new(), cache: Mutex::default() }
     }
 
-    fn cache(&self) -> MutexGuard<'_, Cache> {
+    fn cache(&self) -> MutexGuard<'_, GrammarCache> {
         self.cache.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -99,7 +103,7 @@ impl Grammars {
         {
             return Ok(Some(known));
         }
-        let Some(source) = Source::of(&self.model, generation, opening)? else { return Ok(None) };
+        let Some(source) = GrammarSource::of(&self.model, generation, opening)? else { return Ok(None) };
         let compiler = self.compiler.get_or_init(|| Compiler::new(&self.model).map(Arc::new)).clone()?;
         let (parser, first) = compiler.compile(source.whole()).map_err(|why| {
             // The whole grammar's error does not say which tool's schema caused it.
@@ -107,8 +111,8 @@ impl Grammars {
             let (field, why) = source.parts().find_map(alone).unwrap_or((source.field(), why));
             Error::invalid(format!("{field} cannot be compiled: {why}{}", advice(field, &why)))
         })?;
-        // Masks that are within the smallest share are within any request's.
-        let least_quota = Quota { choices: MAX_CHOICES as usize };
+        // These masks are shared by all requests, so they must fit the smallest quota that any choice can have.
+        let least_quota = GrammarQuota { choices: MAX_CHOICES as usize };
         let first_masks = parser.look_ahead(first, least_quota);
         let letter = compiler.letter.filter(|_| source.starts_with_free_text);
         let free_text = letter.and_then(|letter| {
@@ -131,7 +135,7 @@ impl Grammars {
 }
 
 impl Compiler {
-    fn new(model: &Arc<Model>) -> Result<Self> {
+    fn new(model: &Arc<ModelInfo>) -> Result<Self> {
         let tokenizer = model.text.tokenizer();
         let tokens = || (0..model.vocab_size).map(TokenId);
         let tags = ReasoningTags::of(model.card.format);
@@ -147,7 +151,8 @@ impl Compiler {
                 [marker.as_slice(), tokenizer.token_bytes(token)].concat()
             })
             .collect();
-        // Which tokens end a turn, and when, is up to the request. llguidance gets one that no model has.
+        // llguidance needs an end token, but the request decides which tokens end a turn, and when. So it gets one
+        // that no model has.
         table.push(b"\xff<end of grammar>".into());
 
         let trie = TokTrie::from(&TokRxInfo::new(model.vocab_size + 1, model.vocab_size), &table);
@@ -169,7 +174,7 @@ impl Compiler {
     }
 
     /// Returns a parser, and its first mask.
-    fn compile(&self, grammar: TopLevelGrammar) -> Result<(Parser, Allowed), String> {
+    fn compile(&self, grammar: TopLevelGrammar) -> Result<(Parser, AllowedTokens), String> {
         let work = || {
             let parser = self.factory.create_parser(grammar).map_err(|error| explain(&error.to_string()))?;
             Parser::new(&self.model, parser)
@@ -185,7 +190,7 @@ impl Compiler {
     }
 }
 
-/// llguidance's error, in a caller's words and of a length that fits a status message.
+/// Rewords llguidance's error for a caller, and cuts it to a length that fits a status message.
 fn explain(error: &str) -> String {
     const MAX_CHARACTERS: usize = 600;
     const WORDING: [(&str, &str); 4] = [

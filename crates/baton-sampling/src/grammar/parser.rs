@@ -1,7 +1,7 @@
 //! llguidance's parser, with a count of its work and memory.
 //!
-//! Its lexer is built as masks need it, so what a mask costs depends on every call before. A choice therefore
-//! has a copy of its own, which gets the same calls for each token whether that is drawn or replayed.
+//! The lexer is built lazily, so the cost of a mask depends on every call before it. Each choice therefore has its
+//! own copy of the parser, which gets the same calls for a token whether that token is drawn or replayed.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -11,28 +11,28 @@ use llguidance::earley::ParserStats;
 use llguidance::panic_utils::catch_unwind;
 use llguidance::{CancellationHandle, TokenParser};
 
-use super::quota::{Quota, Usage};
+use super::quota::{GrammarQuota, Usage};
 use super::{Mask, explain};
-use crate::Model;
+use crate::model_info::ModelInfo;
 
-/// The work in a unit of the lexer's fuel, and in an Earley item.
+/// The units of work, about a nanosecond each, in one unit of the lexer's fuel and in one Earley item.
 const WORK_PER_FUEL: u64 = 16;
 const WORK_PER_ITEM: u64 = 32;
 /// What the parser keeps for each item and row of its chart, with the slack of its vectors.
 const BYTES_PER_ITEM: usize = 8;
 const BYTES_PER_ROW: usize = 128;
 const BYTES_PER_STATE: usize = 128;
-/// What a copy takes besides. These are fitted to the allocations of schemas, tool lists and regexes.
+/// The other memory of a copy. These constants are fitted to the allocations of schemas, tool lists and regexes.
 const LEAST_BYTES: usize = 24 << 10;
 const BYTES_PER_LEXEME: usize = 256;
 const BYTES_PER_REGEX_NODE: usize = 64;
 /// The most masks that are computed ahead, for drafts.
 const MOST_FORCED: usize = 16;
 /// A mask that allows more tokens than this is taken to force none.
-const MOST_RIVALS: usize = 64;
+const MOST_CANDIDATES: usize = 64;
 
 /// What a grammar allows after some tokens.
-pub(super) struct Allowed {
+pub(super) struct AllowedTokens {
     /// See [`LogitEdits::allowed`](baton_core::LogitEdits::allowed).
     pub(super) words: Vec<u32>,
     pub(super) can_end: bool,
@@ -41,7 +41,7 @@ pub(super) struct Allowed {
 }
 
 pub(super) struct Parser {
-    model: Arc<Model>,
+    model: Arc<ModelInfo>,
     inner: TokenParser,
     usage: Usage,
     /// The chart's part of `usage.bytes`. The rest is the lexer's growth.
@@ -51,8 +51,11 @@ pub(super) struct Parser {
 }
 
 impl Parser {
-    /// Also computes the first mask, which shows up a grammar that matches nothing.
-    pub(super) fn new(model: &Arc<Model>, mut inner: TokenParser) -> Result<(Self, Allowed), String> {
+    /// Returns a parser and its first mask. Computing that mask also detects a grammar that matches nothing.
+    pub(super) fn new(
+        model: &Arc<ModelInfo>,
+        mut inner: TokenParser,
+    ) -> Result<(Self, AllowedTokens), String> {
         inner.start_without_prompt();
         let mut parser = Self {
             model: Arc::clone(model),
@@ -69,7 +72,7 @@ impl Parser {
         Ok((parser, allowed))
     }
 
-    /// A plain clone would share its lexer, and so its limits.
+    /// A deep copy. A plain clone would share the lexer, and so its limits.
     pub(super) fn copy(&self) -> Self {
         Self { model: Arc::clone(&self.model), inner: self.inner.deep_clone(), ..*self }
     }
@@ -82,24 +85,26 @@ impl Parser {
         self.inner.enable_cancellation()
     }
 
-    /// About the memory of a copy. Its tables have no slack, and it holds the source of every lexeme too.
+    /// An estimate of the memory of a copy. A copy's tables have no spare capacity, but it also holds the source of
+    /// every lexeme.
     pub(super) fn copy_bytes(&self) -> usize {
         let stats = self.inner.parser.lexer_stats();
         let lexemes = BYTES_PER_LEXEME * stats.num_regexps + BYTES_PER_REGEX_NODE * stats.num_ast_nodes;
         LEAST_BYTES + lexemes + self.lexer_bytes() * 3 / 4
     }
 
-    /// llguidance's own count leaves out much of each state, such as its set of lexemes.
+    /// An estimate of the lexer's memory. llguidance's own count leaves out much of each state, such as its set of
+    /// lexemes.
     fn lexer_bytes(&self) -> usize {
         let stats = self.inner.parser.lexer_stats();
         stats.num_bytes + stats.num_states * (BYTES_PER_STATE + stats.num_regexps / 8)
     }
 
     /// Takes a token that the last mask allowed, and computes the next mask. An error leaves it unusable.
-    pub(super) fn advance(&mut self, token: TokenId, quota: Quota) -> Result<Allowed> {
+    pub(super) fn advance(&mut self, token: TokenId, quota: GrammarQuota) -> Result<AllowedTokens> {
         let before = self.inner.parser_stats().clone();
-        let (fuel, captures) =
-            (self.inner.parser.lexer_stats().total_fuel_spent, self.inner.captures().len());
+        let fuel = self.inner.parser.lexer_stats().total_fuel_spent;
+        let captures = self.inner.captures().len();
         self.call(|inner| inner.consume_token(token.0)).map_err(failed)?;
         let chart = self.inner.parser_stats().delta(&before);
         self.call(TokenParser::check_stop).map_err(failed)?;
@@ -120,25 +125,26 @@ impl Parser {
         quota.check(self.usage).map(|()| allowed)
     }
 
-    /// `first`, and the masks after each token of the text that must follow it, or of that text's start.
+    /// Returns `first`, followed by the mask after each token that the grammar then forces.
     ///
-    /// A copy computes them, since drafts must not bring the choice nearer to a limit. They end before any
-    /// token at which the choice would meet one.
-    pub(super) fn look_ahead(&self, first: Allowed, quota: Quota) -> Vec<Arc<Allowed>> {
+    /// A copy of the parser computes them, since drafts must not bring the choice nearer to its quota. The list ends
+    /// before any token at which the choice would exceed that quota.
+    pub(super) fn look_ahead(&self, first: AllowedTokens, quota: GrammarQuota) -> Vec<Arc<AllowedTokens>> {
         let mut copy = None;
-        let next = |last: &Allowed| {
+        let next = |last: &AllowedTokens| {
             let token = last.forced?;
             copy.get_or_insert_with(|| self.copy()).advance(token, quota).ok()
         };
         std::iter::successors(Some(first), next).take(MOST_FORCED).map(Arc::new).collect()
     }
 
-    fn allowed(&mut self) -> Result<Allowed, String> {
+    fn allowed(&mut self) -> Result<AllowedTokens, String> {
         let can_end = self.call(|inner| Ok::<_, String>(inner.is_accepting()))?;
         if self.inner.stopped() {
-            return Ok(Allowed { words: Vec::new(), can_end, forced: None });
+            return Ok(AllowedTokens { words: Vec::new(), can_end, forced: None });
         }
-        let (set, vocab_size) = (self.call(TokenParser::compute_mask)?, self.model.vocab_size);
+        let set = self.call(TokenParser::compute_mask)?;
+        let vocab_size = self.model.vocab_size;
         let mut words: Vec<u32> =
             set.as_slice().iter().copied().take(vocab_size.div_ceil(32) as usize).collect();
         let mut mask = Mask(&mut words);
@@ -146,19 +152,19 @@ impl Parser {
         if !can_end && mask.is_empty() {
             return Err("no token can continue it".into());
         }
-        let is_narrow = !can_end && set.num_set() <= MOST_RIVALS;
-        let rivals: Vec<TokenId> = if is_narrow { set.iter().map(TokenId).collect() } else { Vec::new() };
-        Ok(Allowed { words, can_end, forced: self.forced_among(&rivals) })
+        let is_narrow = !can_end && set.num_set() <= MOST_CANDIDATES;
+        let candidates: Vec<TokenId> = if is_narrow { set.iter().map(TokenId).collect() } else { Vec::new() };
+        Ok(AllowedTokens { words, can_end, forced: self.forced_among(&candidates) })
     }
 
-    fn forced_among(&self, rivals: &[TokenId]) -> Option<TokenId> {
+    fn forced_among(&self, candidates: &[TokenId]) -> Option<TokenId> {
         let bytes = |token: &TokenId| self.model.text.tokenizer().token_bytes(*token);
         let agree = |one: &[u8], other: &[u8]| one.starts_with(other) || other.starts_with(one);
-        let is_forced = |token: &TokenId| rivals.iter().all(|other| agree(bytes(token), bytes(other)));
-        rivals.iter().copied().filter(is_forced).max_by_key(|token| bytes(token).len())
+        let is_forced = |token: &TokenId| candidates.iter().all(|other| agree(bytes(token), bytes(other)));
+        candidates.iter().copied().filter(is_forced).max_by_key(|token| bytes(token).len())
     }
 
-    /// Turns a panic in llguidance into an error too.
+    /// Calls llguidance, and turns its error or its panic into a message for the caller.
     fn call<T, E: ToString>(
         &mut self,
         call: impl FnOnce(&mut TokenParser) -> Result<T, E>,
@@ -168,7 +174,8 @@ impl Parser {
     }
 }
 
-/// Each new item is looked for among those of its row, so wide rows, as ambiguity makes them, cost their square.
+/// The work of the Earley parser. Each new item is compared with the others in its row, so the wide rows of an
+/// ambiguous grammar cost the square of their width.
 fn earley_work(stats: &ParserStats) -> u64 {
     let items = stats.all_items as u64;
     items * (WORK_PER_ITEM + items / stats.rows.max(1) as u64)

@@ -1,17 +1,17 @@
 //! A request's budget for following its grammar, and one choice's share of it.
 //!
-//! Both sides are counts, never times, and a choice is charged for its own parser alone. So it meets its
+//! Budget and usage are counts, never times, and a choice is charged only for its own parser. So a choice meets its
 //! limit at the same token on every worker, whatever else runs there.
 
 use baton_core::{Error, Result};
 
-/// The memory by which the parsers of a request's choices may grow, in all. They take turns where a worker
-/// cannot hold that at once, so only one choice's most must fit.
+/// How much the parsers of a request's choices may grow in all. If a worker cannot hold that much at once, the
+/// choices take turns, so only [`MOST_CHOICE_BYTES`] must fit.
 const REQUEST_BYTES: usize = 512 << 20;
 const MOST_CHOICE_BYTES: usize = 64 << 20;
-/// The work of those parsers, in units of about a nanosecond.
+/// The work that those parsers may do in all, in units of about a nanosecond.
 const REQUEST_WORK: u64 = 1 << 30;
-/// Each token earns its choice more of both, so that an ordinary grammar allows long output.
+/// Each token raises its choice's limits by these amounts, so that an ordinary grammar allows long output.
 const BYTES_PER_TOKEN: usize = 16 << 10;
 const WORK_PER_TOKEN: u64 = 1 << 20;
 
@@ -27,12 +27,12 @@ pub(super) struct Usage {
 
 /// One choice's share.
 #[derive(Clone, Copy)]
-pub(super) struct Quota {
-    /// All of the request's, those that have ended included, so that a hand-off changes no share.
+pub(super) struct GrammarQuota {
+    /// The number of the request's choices. It includes those that have ended, so that a hand-off changes no share.
     pub(super) choices: usize,
 }
 
-impl Quota {
+impl GrammarQuota {
     pub(super) fn check(self, usage: Usage) -> Result<()> {
         let most_bytes = MOST_CHOICE_BYTES.min(REQUEST_BYTES / self.choices + BYTES_PER_TOKEN * usage.tokens);
         let most_work = REQUEST_WORK / self.choices as u64 + WORK_PER_TOKEN * usage.tokens as u64;

@@ -5,20 +5,16 @@ use baton_core::{
 };
 use baton_text::{CallForm, Phase, ReasoningTags, Tag, Tokenizer};
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
-use serde_json::{Map, Value, json};
 
 use super::harmony::Harmony;
+use super::parts::{Part, constraint_part, tool_part};
 use super::{calls, json_calls};
-use crate::Model;
+use crate::model_info::ModelInfo;
 
-/// Room for a new line and its indentation. Without a bound, greedy decoding can write whitespace for ever.
-const JSON_WHITESPACE: &str = r"[\x20\t\r\n]{1,20}";
-
-/// One of the caller's grammars, with the field that it came from.
-pub(super) type Part = (String, GrammarWithLexer);
-
-pub(super) struct Source {
-    /// Lark that puts the model's own tags around the parts, which it knows as `@part0`, `@part1` and so on.
+/// A request's whole grammar, before it is compiled.
+pub(super) struct GrammarSource {
+    /// Lark that puts the model's own tags around the parts, and refers to them as `@part0`, `@part1` and so on.
+    /// `None` if the only part is the whole grammar.
     frame: Option<String>,
     parts: Vec<Part>,
     pub(super) waits_for_reasoning: bool,
@@ -26,8 +22,8 @@ pub(super) struct Source {
     pub(super) starts_with_free_text: bool,
 }
 
-impl Source {
-    pub(super) fn of(model: &Model, generation: &Generation, opening: Phase) -> Result<Option<Self>> {
+impl GrammarSource {
+    pub(super) fn of(model: &ModelInfo, generation: &Generation, opening: Phase) -> Result<Option<Self>> {
         let format = generation.format(model.card.format);
         if generation.tools.is_some() && format.tools == ToolFormat::None {
             return Err(Error::invalid(
@@ -35,7 +31,7 @@ impl Source {
                  or serve it with --tool-format",
             ));
         }
-        let writer = Writer { tokenizer: model.text.tokenizer(), format, opening };
+        let writer = SourceWriter { tokenizer: model.text.tokenizer(), format, opening };
         let constraint = generation.constraint.as_ref();
         // A prompt that has opened Harmony's answer leaves no room for a call.
         let is_answering = Tag::is_harmony(format) && opening == Phase::Text;
@@ -50,81 +46,40 @@ impl Source {
 
     pub(super) fn whole(&self) -> TopLevelGrammar {
         let parts = self.parts.iter().enumerate();
-        let parts = parts.map(|(index, (_, part))| GrammarWithLexer {
+        let parts = parts.map(|(index, part)| GrammarWithLexer {
             name: Some(format!("part{index}")),
-            ..part.clone()
+            ..part.grammar.clone()
         });
         let frame = self.frame.clone().map(GrammarWithLexer::from_lark);
         TopLevelGrammar { grammars: frame.into_iter().chain(parts).collect(), max_tokens: None }
     }
 
-    /// Each part of a framed grammar alone, with its field.
+    /// Each part of a framed grammar as a grammar of its own, with its field. Compiling them one by one finds the
+    /// part at fault.
     pub(super) fn parts(&self) -> impl Iterator<Item = (&str, TopLevelGrammar)> {
         let framed = self.parts.iter().filter(|_| self.frame.is_some());
-        framed.map(|(field, part)| (field.as_str(), TopLevelGrammar::from_grammar(part.clone())))
+        framed.map(|part| (part.field.as_str(), TopLevelGrammar::from_grammar(part.grammar.clone())))
     }
 
     pub(super) fn part_count(&self) -> usize {
         self.parts.len()
     }
 
-    /// The field to blame for the whole.
+    /// The field that an error names if no single part is at fault.
     pub(super) fn field(&self) -> &str {
-        if let [(field, _)] = self.parts.as_slice() { field } else { "chat.tools" }
+        if let [part] = self.parts.as_slice() { &part.field } else { "chat.tools" }
     }
-}
-
-fn constraint_part(constraint: &Constraint) -> Result<Part> {
-    let grammar = match constraint {
-        Constraint::JsonSchema(text) => json_grammar(parse_schema(constraint.field(), text)?),
-        Constraint::Regex(regex) => GrammarWithLexer::from_regex(regex),
-        Constraint::Lark(lark) => {
-            GrammarWithLexer::from_lark(lark.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
-        }
-    };
-    Ok((constraint.field().into(), grammar))
-}
-
-pub(super) fn tool_part(tool: &Tool) -> Result<Part> {
-    tool_schema(tool).map(|(field, schema)| (field, json_grammar(schema)))
-}
-
-/// The field to blame for a tool's schema, and that schema.
-pub(super) fn tool_schema(tool: &Tool) -> Result<(String, Map<String, Value>)> {
-    let field = format!("the parameters of {:?} in chat.tools", tool.name);
-    let mut schema =
-        if tool.parameters.trim().is_empty() { Map::new() } else { parse_schema(&field, &tool.parameters)? };
-    let types = schema.insert("type".into(), "object".into()).unwrap_or_else(|| "object".into());
-    if types != "object" && !types.as_array().is_some_and(|types| types.contains(&"object".into())) {
-        return Err(Error::invalid(format!("{field} have the type {types}; it must be \"object\"")));
-    }
-    Ok((field, schema))
-}
-
-fn parse_schema(field: &str, text: &str) -> Result<Map<String, Value>> {
-    match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
-        Ok(Value::Object(schema)) => Ok(schema),
-        Ok(Value::Bool(true)) => Ok(Map::new()),
-        Ok(_) => Err(Error::invalid(format!("{field} must be a JSON object, such as {{}} for any value"))),
-        Err(error) => Err(Error::invalid(format!("{field} must be JSON: {error}"))),
-    }
-}
-
-pub(super) fn json_grammar(mut schema: Map<String, Value>) -> GrammarWithLexer {
-    // This replaces a caller's own options, which could lift the bound or have keywords ignored.
-    schema.insert("x-guidance".into(), json!({ "whitespace_pattern": JSON_WHITESPACE }));
-    GrammarWithLexer::from_json_schema(schema.into())
 }
 
 /// Writes Lark for one model and one prompt.
-struct Writer<'a> {
+struct SourceWriter<'a> {
     tokenizer: &'a Tokenizer,
     format: OutputFormat,
-    /// Where the prompt leaves off.
+    /// The phase of the output at the end of the prompt.
     opening: Phase,
 }
 
-impl Writer<'_> {
+impl SourceWriter<'_> {
     fn harmony(&self) -> Option<Harmony<'_>> {
         Tag::is_harmony(self.format).then_some(Harmony { tokenizer: self.tokenizer, opening: self.opening })
     }
@@ -142,11 +97,11 @@ impl Writer<'_> {
         ReasoningTags::of(self.format).is_some_and(|tags| !tags.pair().into_iter().any(is_named))
     }
 
-    fn answer(&self, constraint: &Constraint) -> Result<Source> {
+    fn answer(&self, constraint: &Constraint) -> Result<GrammarSource> {
         let writes_header =
             [Tag::CHANNEL, Tag::MESSAGE].into_iter().any(|tag| self.is_named_in(constraint, tag));
         let harmony = self.harmony().filter(|_| !writes_header && self.opening != Phase::Text);
-        Ok(Source {
+        Ok(GrammarSource {
             frame: harmony.map(|harmony| harmony.turn(&harmony.answer("@part0"))),
             parts: vec![constraint_part(constraint)?],
             waits_for_reasoning: self.waits_for_reasoning(Some(constraint)),
@@ -154,8 +109,9 @@ impl Writer<'_> {
         })
     }
 
-    /// Where the model decides, it may instead give an answer, which follows `constraint` if there is one.
-    fn calls(&self, tool_use: &ToolUse, constraint: Option<&Constraint>) -> Result<Source> {
+    /// The grammar of a turn with tool calls. If no call is required, the model may give an answer instead, which
+    /// follows `constraint` if there is one.
+    fn calls(&self, tool_use: &ToolUse, constraint: Option<&Constraint>) -> Result<GrammarSource> {
         let tools: Vec<&Tool> = tool_use.in_grammar().collect();
         let is_required = tool_use.choice != ToolChoice::Auto;
         let is_one = tool_use.single_call || matches!(tool_use.choice, ToolChoice::Named(_));
@@ -188,7 +144,7 @@ impl Writer<'_> {
             (frame, calls.parts)
         };
         parts.extend(constraint.map(constraint_part).transpose()?);
-        Ok(Source {
+        Ok(GrammarSource {
             frame: Some(frame),
             parts,
             waits_for_reasoning: self.waits_for_reasoning(constraint),

@@ -3,7 +3,7 @@
 use baton_text::Tokenizer;
 
 use super::lark::{self, text};
-use super::source::Part;
+use super::parts::Part;
 
 /// The Lark of a turn's calls, in pieces. It may refer to the rule `call`, which is any one of `options`.
 #[derive(Default)]
@@ -66,12 +66,13 @@ impl Calls {
         format!("start: {answer} | {} call {}\n{}", self.opening, self.rest, self.rules())
     }
 
-    /// Free text, which turns into calls wherever the reader of the output would take it to.
+    /// The grammar of free text that turns into calls wherever the output's parser would see a call begin.
     ///
     /// The lexer never backs up. So the start of a call is one terminal with the text before it, and `TEXT`
     /// cannot run past that start.
     pub(super) fn after_text(&self, tokenizer: &Tokenizer) -> String {
-        let (mut ways, mut terminals) = (vec!["TEXT".to_owned()], Vec::new());
+        let mut ways = vec!["TEXT".to_owned()];
+        let mut terminals = Vec::new();
         let mut not_text = Vec::new();
         for (index, Opening { tag, then }) in self.tagged_openings.iter().enumerate() {
             let (spelled, token) = lark::split_at_token(tag, tokenizer);
@@ -115,7 +116,7 @@ impl Bare {
         }
     }
 
-    /// A terminal for every answer that the reader would take for this call, however it is laid out.
+    /// A terminal for every answer that the output's parser would take for this call, however it is laid out.
     fn read_as(self, call: &Call) -> String {
         let names_it = format!(r#""{{" /(?s:.*)/ "\"name\"" /\s*:\s*/ {}"#, text(&text(&call.name)));
         match self {

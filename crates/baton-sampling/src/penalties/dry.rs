@@ -1,7 +1,7 @@
 //! The DRY penalty, on tokens that would extend an earlier run.
 //!
-//! Searching the context at every token would cost more as the context grows. A suffix automaton instead
-//! knows, for each of the context's endings, which tokens have followed it, and grows in constant amortised time.
+//! Searching the context at every token would cost more as the context grows. A suffix automaton instead knows which
+//! tokens have followed each suffix of the context, and grows in constant amortised time.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -15,18 +15,20 @@ const LONGEST_MATCH: u32 = 50;
 
 /// Clones share the settings and the prompt's part of the automaton.
 #[derive(Clone)]
-pub(super) struct Dry {
+pub(super) struct DryPenalty {
     settings: Arc<baton_core::Dry>,
-    /// Whether each token of the prompt is a sequence breaker, and each further one of the output.
+    /// Whether each token of the prompt is a sequence breaker.
     prompt_breakers: Arc<HashMap<TokenId, bool>>,
+    /// The same for the tokens of the output that the prompt does not have.
     breakers: HashMap<TokenId, bool>,
     automaton: Automaton,
-    /// How many of the context's last tokens a match may cover, and the state of those tokens.
+    /// How many of the context's last tokens a match may cover.
     reach: u32,
+    /// The automaton's state for the last `reach` tokens.
     ending: State,
 }
 
-impl Dry {
+impl DryPenalty {
     pub(super) fn new(settings: &baton_core::Dry, prompt: &[TokenId], tokenizer: &Tokenizer) -> Self {
         let mut dry = Self {
             settings: Arc::new(settings.clone()),
@@ -74,7 +76,8 @@ impl Dry {
     pub(super) fn apply(&self, edits: &mut Edits) {
         let baton_core::Dry { multiplier, base, allowed_length, .. } = *self.settings;
         let mut seen = HashSet::new();
-        let (mut state, mut length) = (self.ending, self.reach);
+        let mut state = self.ending;
+        let mut length = self.reach;
         while length >= allowed_length.max(1) {
             // `powi` does not promise the same bits on every machine.
             let penalty =
@@ -90,7 +93,7 @@ impl Dry {
     }
 }
 
-/// Stands for the runs of tokens that end at the same places in the context.
+/// A state of the automaton. It stands for all runs of tokens that end at the same positions in the context.
 type State = u32;
 
 /// The state of the empty run.
@@ -119,7 +122,7 @@ impl Graph {
 
 #[derive(Clone)]
 struct Automaton {
-    /// As it stood after the prompt.
+    /// The automaton after the prompt, which all choices share.
     shared: Arc<Graph>,
     /// The nodes that were added since, and the edges that were added or changed.
     own: Graph,

@@ -3,14 +3,16 @@
 use baton_core::{OutputFormat, TokenId};
 use baton_text::{Output, Phase, ReasoningTags, Tag, Tokenizer};
 
-/// The most tokens, its closing tag included, by which reasoning may overrun.
+/// The most tokens by which reasoning may overrun its budget, including its closing tag. It is closed earlier at the
+/// end of a sentence.
 const GRACE: u32 = 64;
 
 /// The most tokens that it takes to finish a character.
 const REST_OF_CHARACTER: u32 = 3;
 
-pub(crate) struct Budget {
+pub(crate) struct ThinkingBudget {
     limit: u32,
+    /// The tokens that are forced in order to end reasoning.
     closing: Vec<TokenId>,
     /// How many of `closing` have been forced so far.
     closed: usize,
@@ -20,7 +22,7 @@ pub(crate) struct Budget {
     after_digit: bool,
 }
 
-impl Budget {
+impl ThinkingBudget {
     /// `closing` is the tags and text that end reasoning.
     pub(crate) fn new(limit: u32, closing: &[&str], tokenizer: &Tokenizer) -> Self {
         let tokens = |text: &&str| match tokenizer.token(text) {
@@ -39,7 +41,8 @@ impl Budget {
         }
     }
 
-    /// What ends reasoning. In Harmony it opens the answer too, unless that would rule out a call or a grammar does it.
+    /// The tags and text that end reasoning. With `opens_answer`, Harmony's also open the answer. That is wrong if
+    /// the model may still call a tool, or if a grammar opens the answer itself.
     pub(crate) fn closing(format: OutputFormat, opens_answer: bool) -> Vec<&'static str> {
         let [end, start, channel, message] =
             [Tag::END, Tag::START, Tag::CHANNEL, Tag::MESSAGE].map(Tag::spelling);
@@ -64,7 +67,7 @@ impl Budget {
         self.closing.get(self.closed).copied()
     }
 
-    /// Takes the reasoning that a token released.
+    /// Follows the output by one token. `reasoning` is the reasoning text that the token released.
     pub(crate) fn accept(&mut self, was_forced: bool, reasoning: &str) {
         self.closed = if was_forced { (self.closed + 1) % self.closing.len() } else { 0 };
         for c in reasoning.chars() {
