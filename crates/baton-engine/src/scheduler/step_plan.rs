@@ -45,6 +45,7 @@ impl StepPlan {
     pub(crate) fn is_open(&self) -> bool {
         !self.rows.is_empty()
     }
+
     /// Empties the plan for a step that is planned with `cost`, keeping its buffers.
     pub(super) fn reset(&mut self, cost: StepCost) {
         self.rows.clear();
