@@ -11,7 +11,7 @@ use baton_core::{
     Constraint, Draw, Dry, Generation, Job, JobSpec, ModelCard, PageHash, Priority, Sampling, Stopping, Task,
     TokenId,
 };
-use baton_sampling::{Plan, Rulebook, Start};
+use baton_sampling::{JobRules, Rulebook, Start};
 use baton_text::TextModel;
 use rand::{Rng, SeedableRng};
 
@@ -91,7 +91,7 @@ fn prompt(length: usize, vocab_size: u32) -> Vec<TokenId> {
     (0..length).map(|_| TokenId(f64::from(vocab_size).powf(rng.random()) as u32 - 1)).collect()
 }
 
-fn time_per_token(plan: &Plan, output: &[TokenId]) -> Result<Duration> {
+fn time_per_token(plan: &JobRules, output: &[TokenId]) -> Result<Duration> {
     let Start::Running(mut rules) = plan.start(0, &[])? else {
         return Err("the choice ended at once".into());
     };
