@@ -1,4 +1,4 @@
-//! How a router proves itself to a worker: a shared secret, mutual TLS, or both.
+//! Authenticates the link between a router and a worker, with a shared secret, mutual TLS, or both.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -17,7 +17,7 @@ const SHORTEST_SECRET: usize = 16;
 /// The link's settings, which mean the same on a router and on a worker.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct LinkSettings<'a> {
-    /// `--link-secret-file`: one secret a line. A router sends the first, and a worker takes any.
+    /// `--link-secret-file`: one secret a line. A router sends the first, and a worker accepts any of them.
     pub secret_file: Option<&'a Path>,
     /// `--link-tls-cert`: this side's certificate.
     pub tls_cert: Option<&'a Path>,
@@ -38,9 +38,11 @@ impl<'a> LinkSettings<'a> {
     }
 }
 
+/// The secrets of `--link-secret-file`, each as the value of an `authorization` header.
 struct Secrets {
+    /// The first secret, which this process sends when it dials.
     sent: AsciiMetadataValue,
-    /// Hashes, which have one length and compare in constant time.
+    /// All the secrets, as hashes, because those compare in constant time.
     accepted: Vec<blake3::Hash>,
 }
 
@@ -49,9 +51,9 @@ impl Secrets {
         const ADVICE: &str = "make one with `openssl rand -hex 32`";
         let mut headers = Vec::new();
         for (number, secret) in (1..).zip(text.lines().map(str::trim)).filter(|(_, line)| !line.is_empty()) {
-            let is_fit =
+            let is_valid =
                 secret.len() >= SHORTEST_SECRET && secret.bytes().all(|byte| byte.is_ascii_graphic());
-            let header = AsciiMetadataValue::try_from(format!("Bearer {secret}")).ok().filter(|_| is_fit);
+            let header = AsciiMetadataValue::try_from(format!("Bearer {secret}")).ok().filter(|_| is_valid);
             headers.push(header.ok_or_else(|| {
                 format!(
                     "has a bad secret on line {number}; it must be {SHORTEST_SECRET} or more ASCII \
@@ -65,7 +67,8 @@ impl Secrets {
     }
 }
 
-/// A router's side of the link, and that of a worker which fetches pages from another. As an interceptor, it adds the secret to each call.
+/// The side of the link that connects: a router, or a worker that fetches pages from another worker. As an
+/// interceptor, it adds the secret to each call.
 #[derive(Clone)]
 pub struct LinkDialler {
     secrets: Option<Arc<Watched<Secrets>>>,
@@ -85,8 +88,8 @@ impl LinkDialler {
         Ok(Self { secrets: settings.secrets()?, tls: tls.map(Arc::new) })
     }
 
-    /// For a worker, which presents its own certificate to its peers. Without an authority, which would
-    /// make TLS mutual, it trusts the certificates in its own chain.
+    /// For a worker that dials other workers. A worker with one-way TLS has no `--link-tls-ca`, so it trusts the
+    /// certificates of its own chain instead.
     pub fn for_peers(settings: LinkSettings, tls_server_name: Option<&str>) -> Result<Self> {
         let tls_ca = settings.tls_ca.or(settings.tls_cert);
         Self::new(LinkSettings { tls_ca, ..settings }, tls_ca.and(tls_server_name))
@@ -113,7 +116,7 @@ impl Interceptor for LinkDialler {
     }
 }
 
-/// A worker's side of the link. As an interceptor, it refuses a call that lacks the secret.
+/// The side of the link that listens, which is a worker. As an interceptor, it refuses a call that lacks the secret.
 #[derive(Clone)]
 pub struct LinkGuard {
     secrets: Option<Arc<Watched<Secrets>>>,
@@ -121,7 +124,7 @@ pub struct LinkGuard {
 }
 
 impl LinkGuard {
-    /// Refuses a link that anyone could use from another machine, unless `allow_open` waives that.
+    /// Fails if anyone on another machine could use the link, unless `allow_open` is set.
     pub fn new(settings: LinkSettings, listen: SocketAddr, allow_open: bool) -> Result<Self> {
         let guard = Self { secrets: settings.secrets()?, tls: ServerTls::load(settings.tls())? };
         let is_guarded = guard.secrets.is_some() || guard.tls.as_ref().is_some_and(ServerTls::is_mutual);
@@ -143,13 +146,13 @@ impl LinkGuard {
 impl Interceptor for LinkGuard {
     fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status> {
         let Some(secrets) = &self.secrets else { return Ok(request) };
-        let fault = match request.metadata().get(HEADER) {
+        let problem = match request.metadata().get(HEADER) {
             Some(sent) if secrets.current().accepted.contains(&blake3::hash(sent.as_bytes())) => {
                 return Ok(request);
             }
             Some(_) => "the link secret is wrong",
             None => "the link secret is missing",
         };
-        Err(Status::unauthenticated(format!("{fault}; give the router this worker's --link-secret-file")))
+        Err(Status::unauthenticated(format!("{problem}; give the router this worker's --link-secret-file")))
     }
 }

@@ -22,35 +22,33 @@ impl NamedFile {
         Self { setting, path: path.to_owned() }
     }
 
-    /// The file's text, without a byte-order mark.
     pub(crate) fn read(&self) -> Result<String> {
-        let bytes =
-            std::fs::read(&self.path).map_err(|error| self.fault(format!("cannot be read: {error}")))?;
-        let text = String::from_utf8(bytes).map_err(|_| self.fault("is not text; save it as UTF-8"))?;
-        Ok(text.trim_start_matches('\u{feff}').to_owned())
+        baton_core::read_text(&self.path).map_err(|error| self.error(format!("cannot be read: {error}")))
     }
 
-    pub(crate) fn fault(&self, fault: impl std::fmt::Display) -> Error {
-        Error(format!("{} (from {}) {fault}", self.path.display(), self.setting))
+    /// The error "PATH (from SETTING) PROBLEM".
+    pub(crate) fn error(&self, problem: impl std::fmt::Display) -> Error {
+        Error(format!("{} (from {}) {problem}", self.path.display(), self.setting))
     }
 }
 
+/// Makes a value from the texts of its files, which come in the order of the files.
 type Parse<T> = Box<dyn Fn(&[String]) -> Result<T> + Send + Sync>;
 
-/// A value that follows its files. A thread of its own reads them twice a second, so a slow disk holds no
-/// request up. While they are missing or wrong, the last good value stands and one warning says why.
+/// A value that is reloaded when its files change. A separate thread reads the files twice a second, so a slow disk
+/// delays no request. While a file is missing or wrong, the last good value stays, and one warning says why.
 pub struct Watched<T>(watch::Receiver<Arc<T>>);
 
 impl<T: Send + Sync + 'static> Watched<T> {
-    /// Follows the file that `flag`, such as `--api-keys-file`, names. `parse` gets its text without a byte-order mark,
-    /// and its error continues the sentence "PATH (from FLAG) ...".
+    /// Watches the file that `flag`, such as `--api-keys-file`, names. `parse` gets the file's text, and its error
+    /// continues the sentence "PATH (from FLAG) ...".
     pub fn file(
         flag: &'static str,
         path: &Path,
         parse: impl Fn(&str) -> Result<T, String> + Send + Sync + 'static,
     ) -> Result<Self> {
         let file = NamedFile::new(flag, path);
-        Self::files(vec![file.clone()], move |texts| parse(&texts[0]).map_err(|fault| file.fault(fault)))
+        Self::files(vec![file.clone()], move |texts| parse(&texts[0]).map_err(|problem| file.error(problem)))
     }
 
     pub(crate) fn files(
@@ -79,7 +77,8 @@ impl<T: Send + Sync + 'static> Watched<T> {
 struct Watcher<T> {
     files: Vec<NamedFile>,
     parse: Parse<T>,
-    /// What the last check found, good or not. Contents are compared, as Kubernetes swaps links.
+    /// What the last check read, good or not. Contents are compared rather than modification times, because
+    /// Kubernetes updates a Secret by swapping a symbolic link.
     seen: Result<Vec<String>>,
     value: watch::Sender<Arc<T>>,
 }
@@ -128,7 +127,10 @@ mod tests {
         assert_eq!(*number.current(), 1);
 
         for (text, expected) in [(Some("2"), 2), (Some("two"), 2), (None, 2), (Some("3"), 3)] {
-            text.map_or_else(|| std::fs::remove_file(&path), |text| std::fs::write(&path, text)).unwrap();
+            match text {
+                Some(text) => std::fs::write(&path, text).unwrap(),
+                None => std::fs::remove_file(&path).unwrap(),
+            }
             watcher.check();
             assert_eq!(*number.current(), expected, "after {text:?}");
         }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tracing::field::{Field, Visit};
@@ -18,7 +19,7 @@ use super::{is_ours, is_traced};
 use crate::{Error, Result};
 
 /// The form of a log line.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum LogFormat {
     /// For people.
@@ -29,24 +30,26 @@ pub enum LogFormat {
 }
 
 pub(super) fn layer<S: Subscriber + for<'a> LookupSpan<'a>>(format: LogFormat) -> Result<impl Layer<S>> {
-    let wanted = std::env::var("RUST_LOG").ok().filter(|wanted| !wanted.is_empty());
-    let wanted = EnvFilter::try_new(wanted.as_deref().unwrap_or("warn,baton=info"));
-    let wanted = wanted.map_err(|error| Error(format!("RUST_LOG is wrong: {error}; try RUST_LOG=debug")))?;
-    // Libraries' finer levels can show headers and the text that is being tokenized.
+    let directives = std::env::var("RUST_LOG").ok().filter(|directives| !directives.is_empty());
+    let wanted = EnvFilter::try_new(directives.as_deref().unwrap_or("warn,baton=info"))
+        .map_err(|error| Error(format!("RUST_LOG is wrong: {error}; try RUST_LOG=debug")))?;
+    // Libraries' debug and trace lines are never logged, as they can show headers and the text of prompts.
     let safe = filter_fn(|metadata| is_ours(metadata) || *metadata.level() <= Level::INFO);
+    // A request's spans pass at any level, because the log lines inside them take their ids from them.
     let holds_ids = filter_fn(|metadata| metadata.is_span() && is_traced(metadata));
     Ok(tracing_subscriber::fmt::layer()
         .with_ansi(false)
         // Reporting a closed stderr on stderr would panic.
         .log_internal_errors(false)
-        .event_format(Lines(format))
+        .event_format(LineFormatter(format))
         .with_writer(std::io::stderr)
         .with_filter(wanted.and(safe).or(holds_ids)))
 }
 
-struct Lines(LogFormat);
+/// Writes an event, and the ids of the request that it belongs to, as one line.
+struct LineFormatter(LogFormat);
 
-impl<S, N> FormatEvent<S, N> for Lines
+impl<S, N> FormatEvent<S, N> for LineFormatter
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
     N: for<'a> FormatFields<'a> + 'static,
@@ -76,11 +79,14 @@ where
         // Text from outside must not be able to forge a line or steer a terminal.
         let message = message.as_str().unwrap_or_default().replace(char::is_control, " ");
         write!(line, "{time} {level:>5} {message}")?;
-        fields.0.iter().try_for_each(|(name, value)| write!(line, " {name}={value}"))?;
+        for (name, value) in &fields.0 {
+            write!(line, " {name}={value}")?;
+        }
         writeln!(line)
     }
 }
 
+/// An event's fields, in the order in which they were recorded.
 #[derive(Default)]
 struct Fields(Map<String, Value>);
 

@@ -18,7 +18,7 @@ use crate::{Error, Result};
 pub use context::{begin_request, traceparent};
 pub use logs::LogFormat;
 
-/// The longest that a dead collector can hold up an exit.
+/// The longest that a dead collector can delay an exit.
 const FLUSH_TIME: Duration = Duration::from_secs(2);
 
 /// The process's logs and traces. Dropping it sends the spans that are left.
@@ -29,7 +29,7 @@ impl Telemetry {
     /// collector. `service` is the default of `OTEL_SERVICE_NAME`. Call it once.
     pub fn start(service: &'static str, format: LogFormat) -> Result<Self> {
         let mut warnings = Vec::new();
-        // Spans are made with no collector too, since their trace ids join the logs of two processes.
+        // Spans are made even without a collector, since their trace ids link a router's log to a worker's.
         let provider = otlp::provider(service, &mut warnings);
         let traces = tracing_opentelemetry::layer()
             .with_tracer(provider.tracer("baton"))
@@ -65,7 +65,7 @@ fn is_ours(metadata: &Metadata) -> bool {
     metadata.target().starts_with("baton")
 }
 
-/// `RUST_LOG` has no say in this, so that quiet logs do not break traces.
+/// Whether a span or an event goes into traces. This ignores `RUST_LOG`, so that quiet logs do not break traces.
 fn is_traced(metadata: &Metadata) -> bool {
     is_ours(metadata) && *metadata.level() <= Level::INFO
 }

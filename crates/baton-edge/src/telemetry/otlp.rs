@@ -1,6 +1,6 @@
 //! Sends spans to the collector that the standard `OTEL_*` variables name.
 //!
-//! Spans wait in a bounded queue for a thread of their own, and are dropped when it is full.
+//! A separate thread exports the spans from a bounded queue. While the queue is full, new spans are dropped.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -18,12 +18,12 @@ use crate::{ClientTls, Error, Result, TlsFiles, root_cause};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A wrong variable stops no process, as OpenTelemetry specifies. What is wrong is added to `warnings`, since
-/// there is no log yet.
+/// As OpenTelemetry specifies, a wrong variable does not stop the process. The problem is added to `warnings`,
+/// since the log has not started yet.
 pub(super) fn provider(service: &'static str, warnings: &mut Vec<String>) -> SdkTracerProvider {
     let provider = SdkTracerProvider::builder().with_resource(resource(service));
-    let is = |name, value: &str| variable(name).is_some_and(|found| found.eq_ignore_ascii_case(value));
-    let is_off = is("OTEL_SDK_DISABLED", "true") || is("OTEL_TRACES_EXPORTER", "none");
+    let is_set_to = |name, value: &str| variable(name).is_some_and(|found| found.eq_ignore_ascii_case(value));
+    let is_off = is_set_to("OTEL_SDK_DISABLED", "true") || is_set_to("OTEL_TRACES_EXPORTER", "none");
     let Some(endpoint) = otlp_variable("ENDPOINT").filter(|_| !is_off) else { return provider.build() };
     match Exporter::new(&endpoint, protocol(warnings)) {
         Ok(exporter) => provider.with_batch_exporter(exporter).build(),
@@ -51,11 +51,13 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
+/// The exporter's variable for traces, or else the one for all signals.
 fn otlp_variable(suffix: &str) -> Option<String> {
     variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{suffix}"))
         .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{suffix}")))
 }
 
+/// Describes this process. `service` is its name, unless the environment gives one.
 fn resource(service: &'static str) -> Resource {
     let builder =
         || Resource::builder().with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
@@ -75,6 +77,7 @@ fn cannot_export(error: impl std::error::Error) -> Error {
 struct Exporter {
     otlp: opentelemetry_otlp::SpanExporter,
     runtime: Handle,
+    /// Whether the last export failed, so that the log reports each change only once.
     failing: AtomicBool,
 }
 
@@ -88,7 +91,7 @@ impl Exporter {
         let otlp = if protocol == Protocol::Grpc {
             builder.with_tonic().with_channel(channel(endpoint, timeout)?).build()
         } else {
-            let client = Http::new(endpoint, timeout)?;
+            let client = HttpTransport::new(endpoint, timeout)?;
             builder.with_http().with_protocol(protocol).with_http_client(client).build()
         };
         Ok(Self { otlp: otlp.map_err(cannot_export)?, runtime: runtime.clone(), failing: false.into() })
@@ -107,7 +110,8 @@ fn background_runtime() -> std::io::Result<Handle> {
 impl SpanExporter for Exporter {
     async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
         let result = self.runtime.block_on(self.otlp.export(batch));
-        match (&result, self.failing.swap(result.is_err(), Ordering::Relaxed)) {
+        let was_failing = self.failing.swap(result.is_err(), Ordering::Relaxed);
+        match (&result, was_failing) {
             (Err(error), false) => tracing::warn!("dropping spans until the collector takes them: {error}"),
             (Ok(()), true) => tracing::info!("the collector takes spans again"),
             _ => {}
@@ -139,40 +143,42 @@ fn channel(endpoint: &str, timeout: Duration) -> Result<Channel> {
 
 const TLS_VARIABLES: [&str; 3] = ["CLIENT_CERTIFICATE", "CLIENT_KEY", "CERTIFICATE"];
 
-/// The exporter's own adapter is for another release of reqwest than the one that downloads models.
+/// Lets the exporter use the workspace's reqwest. Its built-in transport would add a second release of that crate.
 #[derive(Debug)]
-struct Http(reqwest::Client);
+struct HttpTransport(reqwest::Client);
 
-impl Http {
+impl HttpTransport {
     fn new(endpoint: &str, timeout: Duration) -> Result<Self> {
         if !["http://", "https://"].iter().any(|scheme| endpoint.starts_with(scheme)) {
             return Err(Error("OTEL_EXPORTER_OTLP_ENDPOINT must start with http:// or https://".into()));
         }
         let read = |path: String| {
-            std::fs::read(&path)
+            baton_core::read_text(path.as_ref())
                 .map_err(|error| Error(format!("{path} (from OTEL_*) cannot be read: {error}")))
         };
         let [cert, key, ca] = TLS_VARIABLES.map(|name| otlp_variable(name).map(read).transpose());
         let mut client = reqwest::Client::builder().timeout(timeout);
-        for root in reqwest::Certificate::from_pem_bundle(&ca?.unwrap_or_default()).map_err(cannot_export)? {
+        let authorities = ca?.unwrap_or_default();
+        for root in reqwest::Certificate::from_pem_bundle(authorities.as_bytes()).map_err(cannot_export)? {
             client = client.add_root_certificate(root);
         }
         if let Some((cert, key)) = cert?.zip(key?) {
-            client = client
-                .identity(reqwest::Identity::from_pem(&[cert, key].join(&b'\n')).map_err(cannot_export)?);
+            let identity = reqwest::Identity::from_pem(format!("{cert}\n{key}").as_bytes());
+            client = client.identity(identity.map_err(cannot_export)?);
         }
         client.build().map(Self).map_err(cannot_export)
     }
 }
 
 #[async_trait::async_trait]
-impl HttpClient for Http {
+impl HttpClient for HttpTransport {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
         // The URL may hold a password, so errors go without it.
         let answer =
             self.0.execute(request.try_into()?).await.map_err(|error| root_cause(&error.without_url()))?;
         let mut response = Response::new(Bytes::new());
-        (*response.status_mut(), *response.headers_mut()) = (answer.status(), answer.headers().clone());
+        *response.status_mut() = answer.status();
+        *response.headers_mut() = answer.headers().clone();
         *response.body_mut() = answer.bytes().await?;
         Ok(response)
     }

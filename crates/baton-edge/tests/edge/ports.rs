@@ -12,7 +12,9 @@ use crate::listener;
 use crate::pki::Authority;
 
 fn serve(listener: Listener) -> SocketAddr {
-    let (address, mut registry, seconds) = (listener.address(), Registry::default(), latency_histogram());
+    let address = listener.address();
+    let mut registry = Registry::default();
+    let seconds = latency_histogram();
     seconds.observe(0.3);
     registry.register("wait_seconds", "Waits", seconds);
     let routes = metrics_route(registry).route("/private", get(async || "private"));
@@ -40,7 +42,8 @@ async fn a_taken_port_is_one_sentence() {
 }
 
 async fn get_path(address: SocketAddr, path: &str) -> std::io::Result<String> {
-    let (mut socket, mut response) = (TcpStream::connect(address).await?, String::new());
+    let mut socket = TcpStream::connect(address).await?;
+    let mut response = String::new();
     socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
     socket.read_to_string(&mut response).await?;
     Ok(response)
@@ -66,8 +69,8 @@ async fn a_full_port_serves_only_the_open_paths_however_many_idle_connections_co
 #[tokio::test(start_paused = true)]
 async fn a_connection_beyond_the_limit_is_closed_long_before_an_idle_one() {
     let address = serve(listener().with_limit(1));
-    let (first, mut second) =
-        (TcpStream::connect(address).await.unwrap(), TcpStream::connect(address).await.unwrap());
+    let first = TcpStream::connect(address).await.unwrap();
+    let mut second = TcpStream::connect(address).await.unwrap();
     tokio::time::sleep(Duration::from_secs(10)).await;
     tokio::time::resume();
     assert_eq!(
