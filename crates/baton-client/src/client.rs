@@ -14,11 +14,12 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
 
 use crate::generation::Generation;
-use crate::retry::Tries;
+use crate::retry::RetryState;
 use crate::v1::inference_client::InferenceClient;
 use crate::{Error, ErrorKind, Event, Result, v1};
 
-/// h2 closes a connection whose unread small frames outweigh half its window.
+/// The HTTP/2 window of a connection. It is large because the h2 crate closes a connection whose small unread frames
+/// take more than half the window, and a token's frame is small.
 const CONNECTION_WINDOW: u32 = 1 << 30;
 
 /// A client's settings. Start from the default, since later releases add fields.
@@ -27,13 +28,13 @@ const CONNECTION_WINDOW: u32 = 1 << 30;
 pub struct Options {
     /// Sent with every call.
     pub api_key: Option<String>,
-    /// The time that a call has for all its tries together. By default there is no limit.
+    /// The time that a call has for all its attempts together. By default there is no limit.
     pub timeout: Option<Duration>,
-    /// How long a call goes on trying while it gets no further. The default is 60 s.
+    /// How long a call keeps retrying without making progress. The default is 60 s.
     pub patience: Duration,
-    /// A router that is silent for this long is pinged, and given up on after as long again. The default is 5 s.
+    /// A router that is silent for this long is pinged, and is given up on if the ping takes as long again. The default is 5 s.
     pub keepalive: Duration,
-    /// Whether a call waits and tries again before any router has taken it. The default is true. Without it,
+    /// Whether a call that no router has accepted yet waits and tries again. The default is true. If false,
     /// each router is asked once, and only a stream that has begun is retried.
     pub retry_refusals: bool,
 }
@@ -50,7 +51,7 @@ impl Default for Options {
     }
 }
 
-/// The way to one router, for the generated clients in [`v1`].
+/// A connection to one router, for the generated clients in [`v1`].
 pub type Connection = InterceptedService<Channel, Headers>;
 
 /// Gives a call its API key and what is left of its deadline.
@@ -78,14 +79,14 @@ pub struct Client(Arc<Shared>);
 
 struct Shared {
     routers: Vec<Channel>,
-    /// The router that calls go to until it fails.
+    /// The index of the router that all calls go to until it fails.
     current: AtomicUsize,
     authorization: Option<AsciiMetadataValue>,
     options: Options,
 }
 
 impl Client {
-    /// Each address is `HOST:PORT`, with `https://` before it for TLS under the system's authorities.
+    /// Each address is `HOST:PORT` or `[IPV6]:PORT`, with `https://` before it for TLS under the system's authorities.
     /// This must be called within a Tokio runtime.
     pub fn new(addresses: impl IntoIterator<Item: AsRef<str>>, options: Options) -> Result<Self> {
         let endpoint = |address: &str| {
@@ -132,45 +133,51 @@ impl Client {
         self.call(|router| async { inference(router).rerank(request.clone()).await }).await
     }
 
-    /// Makes any other call, with the same retries. `rpc` runs once for each try, as in
+    /// Makes any other call, with the same retries. `rpc` runs once for each attempt, as in
     /// `client.call(|router| async { InferenceClient::new(router).tokenize(request.clone()).await })`.
     pub async fn call<T, Reply>(&self, rpc: impl Fn(Connection) -> Reply) -> Result<T>
     where
         Reply: Future<Output = Result<tonic::Response<T>, Status>>,
     {
-        let mut tries = self.tries();
+        let mut retries = self.retry_state();
         loop {
-            let (router, connection) = self.connection(&tries);
+            let (router, connection) = self.connection(&retries);
             let reply = rpc(connection);
-            match tries.in_time(async { Ok(reply.await?) }).await {
+            match retries.within_deadline(async { Ok(reply.await?) }).await {
                 Ok(response) => return Ok(response.into_inner()),
-                Err(error) => self.fail_over(router, error, &mut tries).await?,
+                Err(error) => self.fail_over(router, error, &mut retries).await?,
             }
         }
     }
 
-    pub(crate) fn tries(&self) -> Tries {
-        Tries::new(&self.0.options, self.0.routers.len())
+    pub(crate) fn retry_state(&self) -> RetryState {
+        RetryState::new(&self.0.options, self.0.routers.len())
     }
 
-    /// The current router's number, and the way to it.
-    pub(crate) fn connection(&self, tries: &Tries) -> (usize, Connection) {
+    /// The current router's index, and a connection to it.
+    pub(crate) fn connection(&self, retries: &RetryState) -> (usize, Connection) {
         let router = self.0.current.load(Relaxed);
-        let headers = Headers { authorization: self.0.authorization.clone(), deadline: tries.deadline };
+        let headers = Headers { authorization: self.0.authorization.clone(), deadline: retries.deadline };
         (router, InterceptedService::new(self.0.routers[router].clone(), headers))
     }
 
-    /// Moves on from a router that has failed, unless another call already has, and waits for the next try.
-    pub(crate) async fn fail_over(&self, router: usize, error: Error, tries: &mut Tries) -> Result<()> {
+    /// Switches from a failed router to the next, unless another call has already done so. Then waits until the next
+    /// attempt is due, or returns `error` if the call should give up.
+    pub(crate) async fn fail_over(
+        &self,
+        router: usize,
+        error: Error,
+        retries: &mut RetryState,
+    ) -> Result<()> {
         if matches!(error.kind, ErrorKind::Unreachable | ErrorKind::Unavailable | ErrorKind::Overloaded) {
             let next = (router + 1) % self.0.routers.len();
             self.0.current.compare_exchange(router, next, Relaxed, Relaxed).ok();
         }
-        tries.pause_after(error).await
+        retries.pause_after(error).await
     }
 }
 
-/// A reply with many embeddings or log-probs is larger than tonic takes by default.
+/// A client with no limit on replies, since one with many embeddings or log-probs passes tonic's default limit.
 pub(crate) fn inference(connection: Connection) -> InferenceClient<Connection> {
     InferenceClient::new(connection).max_decoding_message_size(usize::MAX)
 }

@@ -8,7 +8,7 @@ use tonic_types::StatusExt;
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// The failure of a call, after every try that was worth making.
+/// The failure of a call, after any retries.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 #[non_exhaustive]
@@ -17,7 +17,7 @@ pub struct Error {
     pub kind: ErrorKind,
     /// What was wrong, and what to do.
     pub message: String,
-    /// When the router asked to be called again.
+    /// How long the router asked the caller to wait before it calls again.
     pub retry_after: Option<Duration>,
 }
 
@@ -63,7 +63,7 @@ impl Error {
 
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
-        // A router gives every error of its own a reason. One without comes from the connection or a proxy.
+        // A router gives each of its errors a reason. An error without a reason comes from the connection or a proxy.
         let reason = status.get_details_error_info().map(|info| info.reason);
         let kind = match (status.code(), reason.as_deref()) {
             (_, Some("CONTEXT_TOO_LONG")) => ErrorKind::ContextTooLong,

@@ -1,4 +1,4 @@
-//! Joins the tries of one generation into one stream.
+//! Joins the attempts at one generation into one stream, by resuming each from the tokens received so far.
 
 use std::collections::HashSet;
 
@@ -7,29 +7,31 @@ use futures::{StreamExt, stream};
 use tonic::Streaming;
 
 use crate::client::inference;
-use crate::retry::Tries;
+use crate::retry::RetryState;
 use crate::{Client, Error, ErrorKind, Event, Result, v1};
 
 pub(crate) struct Generation {
     client: Client,
-    /// Once it has started, its `resume` holds all that has been received.
+    /// The request for the next attempt. Once the stream has started, its `resume` holds all the tokens received.
     request: v1::GenerateRequest,
-    tries: Tries,
-    /// The router of the latest try, and its stream while that is open.
+    retries: RetryState,
+    /// The index of the router that the latest attempt went to.
     router: usize,
+    /// The latest attempt's stream, while it is open.
     responses: Option<Streaming<v1::GenerateResponse>>,
-    /// What the caller has been given, which a resumed stream sends again.
+    /// Whether the caller has been given `Started`. A resumed stream sends it again.
     has_started: bool,
+    /// The choices whose `Finished` the caller has been given. A resumed stream sends those again too.
     finished: HashSet<u32>,
 }
 
 impl Generation {
     pub(crate) fn new(client: Client, request: v1::GenerateRequest) -> Self {
-        let tries = client.tries();
+        let retries = client.retry_state();
         Self {
             client,
             request,
-            tries,
+            retries,
             router: 0,
             responses: None,
             has_started: false,
@@ -54,30 +56,32 @@ impl Generation {
                 Ok(_) => {}
                 Err(error) => {
                     self.responses = None;
-                    self.client.fail_over(self.router, error, &mut self.tries).await?;
+                    self.client.fail_over(self.router, error, &mut self.retries).await?;
                 }
             }
         }
     }
 
-    /// `None` is an event of a later release.
+    /// The router's next event, after opening a stream if none is open. `None` is an event that this release does
+    /// not know.
     async fn receive(&mut self) -> Result<Option<Event>> {
         let responses = match &mut self.responses {
             Some(responses) => responses,
             closed => {
-                let connection;
-                (self.router, connection) = self.client.connection(&self.tries);
-                let mut router = inference(connection);
-                let opening = router.generate(self.request.clone());
-                closed.insert(self.tries.in_time(async { Ok(opening.await?) }).await?.into_inner())
+                let (router, connection) = self.client.connection(&self.retries);
+                self.router = router;
+                let mut client = inference(connection);
+                let opening = client.generate(self.request.clone());
+                let response = self.retries.within_deadline(async { Ok(opening.await?) }).await?;
+                closed.insert(response.into_inner())
             }
         };
-        let response = self.tries.in_time(async { Ok(responses.message().await?) }).await?;
+        let response = self.retries.within_deadline(async { Ok(responses.message().await?) }).await?;
         let cut_off = || Error::new(ErrorKind::Unreachable, "the stream ended before its summary");
         Ok(response.ok_or_else(cut_off)?.event)
     }
 
-    /// Keeps what a later try needs of an event, and says whether it is new to the caller.
+    /// Saves what a resumed attempt needs from an event, and returns whether the event is new to the caller.
     fn record(&mut self, event: &Event) -> bool {
         let choices = self.request.n.unwrap_or(1) as usize;
         match event {
@@ -85,7 +89,7 @@ impl Generation {
                 let resume = self.request.resume.get_or_insert_default();
                 resume.resume_token.clone_from(&started.resume_token);
                 resume.choices.resize_with(choices, Default::default);
-                self.tries.started();
+                self.retries.started();
                 !std::mem::replace(&mut self.has_started, true)
             }
             Event::Delta(delta) => {
@@ -96,7 +100,7 @@ impl Generation {
                     received.token_ids.extend(&delta.token_ids);
                     received.unmask_steps.extend(&delta.unmask_steps);
                 }
-                self.tries.progressed();
+                self.retries.progressed();
                 true
             }
             Event::Finished(finished) => self.finished.insert(finished.choice),
