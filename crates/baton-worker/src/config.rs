@@ -1,4 +1,6 @@
-//! What an operator can set.
+//! The worker's settings.
+//!
+//! Each field is a flag, a `BATON_*` variable and a key of the settings file. Its doc comment is the flag's help.
 
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
@@ -9,110 +11,169 @@ use baton_core::{ReasoningFormat, Role, ToolFormat, Window};
 use baton_edge::{LinkDialler, LinkGuard, LinkSettings};
 use baton_model::ModelOptions;
 use baton_quant::{KvEncoding, Scheme};
+use clap::{ArgAction, Args, Command, FromArgMatches};
+use serde::de::{DeserializeOwned, IntoDeserializer};
 use serde::{Deserialize, Serialize};
 
 /// A worker's settings. Start from the default, since later releases add fields.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Args, Serialize, Deserialize)]
+#[command(next_help_heading = "Worker")]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 #[non_exhaustive]
 pub struct WorkerConfig {
-    /// A folder, or a hub id.
+    /// A Hugging Face model id, a folder, a GGUF file, `OWNER/REPO:Q4_K_M`, or an s3://, gs:// or az:// URL.
+    #[arg(long, value_name = "ID_OR_FOLDER", default_value = "HuggingFaceTB/SmolLM2-360M-Instruct")]
     pub model: String,
     /// A branch, tag or commit of a hub model.
+    #[arg(long, value_name = "REF")]
     pub revision: Option<String>,
-    /// What callers call the model. By default, the hub id, or the name of the folder or the file.
+    /// The name that callers use for the model. By default, the hub id, or the name of the folder or file.
+    #[arg(long, value_name = "NAME")]
     pub model_name: Option<String>,
-    /// LoRA adapters, each as `NAME=SOURCE`. A source is a folder that PEFT saved, or a hub id.
+    /// A LoRA adapter from a PEFT folder, a hub id, or an s3://, gs:// or az:// URL. May be repeated.
+    #[arg(long, value_name = "NAME=SOURCE", value_delimiter = ',')]
     pub adapter: Vec<String>,
-    /// The folders and the hub owners from which routers may have it read adapters and checkpoints.
+    /// A folder, a hub owner, or an s3://, gs:// or az:// bucket or prefix that admin calls may load adapters and
+    /// weights from. May be repeated.
+    #[arg(long, value_name = "FOLDER|OWNER|URL", value_delimiter = ',')]
     pub allow_source: Vec<String>,
-    /// How many adapters the device holds at once. By default 8 if `adapter` or `allow_source` is set, and otherwise 0.
+    /// How many adapters the device holds at once. By default 8 with `--adapter` or `--allow-source`, and
+    /// otherwise 0.
+    #[arg(long, value_name = "N")]
     pub adapter_slots: Option<usize>,
-    /// The size of one of those slots on each rank, in MiB. By default, that of LoRA rank 64 on every linear layer but
-    /// the experts, or that of the largest `adapter`.
+    /// The size of one adapter slot on each rank. By default, enough for LoRA rank 64 on every linear layer except
+    /// the experts, or for the largest `--adapter`.
+    #[arg(long, value_name = "MIB")]
     pub adapter_mib: Option<NonZeroUsize>,
-    /// The host memory for all adapters, in MiB. By default, an eighth of the worker's memory.
+    /// The host memory for all adapters. By default, an eighth of the worker's memory.
+    #[arg(long, value_name = "MIB")]
     pub adapter_host_mib: Option<NonZeroUsize>,
-    /// Where routers dial. Port 0 takes a free one.
+    /// Where routers and other workers connect. Port 0 takes a free port.
+    #[arg(long, value_name = "IP:PORT", default_value = "127.0.0.1:50061")]
     pub listen: SocketAddr,
-    /// Where `/metrics` is served, if anywhere. Port 0 takes a free one.
+    /// Where `/metrics` is served. By default, nowhere.
+    #[arg(long, value_name = "IP:PORT")]
     pub http_listen: Option<SocketAddr>,
-    /// The secrets, one a line, of which a router must send one.
+    /// A file with the secret that routers and workers share.
+    #[arg(long, value_name = "FILE")]
     pub link_secret_file: Option<PathBuf>,
-    /// The worker's certificate chain, which turns TLS on.
+    /// This process's certificate chain for the link between routers and workers, in PEM.
+    #[arg(long, value_name = "FILE")]
     pub link_tls_cert: Option<PathBuf>,
-    /// That certificate's key.
+    /// The private key of `--link-tls-cert`.
+    #[arg(long, value_name = "FILE")]
     pub link_tls_key: Option<PathBuf>,
-    /// The authority that must have signed the certificate of a router, or of another worker.
+    /// The authority that signs the certificate at the other end of the link.
+    #[arg(long, value_name = "FILE")]
     pub link_tls_ca: Option<PathBuf>,
-    /// The name in the certificates of the workers that it fetches pages from. By default, their IP addresses.
+    /// The name that the workers' certificates must hold. By default, their IP addresses.
+    #[arg(long, value_name = "NAME")]
     pub link_tls_server_name: Option<String>,
-    /// Lets the link listen beyond loopback with neither a secret nor mutual TLS.
+    /// Listen beyond loopback with neither a secret nor mutual TLS.
+    #[arg(long, value_name = "true|false", default_value_t = false)]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub allow_open_link: bool,
-    /// Which part of requests routers should send it.
+    /// Which part of each request routers should send to this worker.
+    #[arg(long, value_name = "prefill|decode|both", default_value = "both", value_parser = by_name::<Role>)]
     pub(crate) role: Role,
-    /// What computes.
+    /// The device that runs the model.
+    #[arg(long, value_name = "auto|cpu|cuda", default_value = "auto", value_parser = by_name::<DeviceKind>)]
     pub device: DeviceKind,
-    /// The CPU threads of all ranks together. By default, the cores that the container may use.
-    pub threads: Option<NonZeroUsize>,
-    /// Forces a set of CPU kernels, by name.
-    pub cpu_kernels: Option<String>,
-    /// Replays decode steps as CUDA graphs.
-    pub cuda_graphs: bool,
-    /// The number of ranks that compute the model together.
+    /// The number of ranks that compute the model together. A rank is a GPU, or a group of CPU threads.
+    #[arg(long, value_name = "N", default_value = "1")]
     pub tensor_parallel: NonZeroUsize,
-    /// Quantizes a bf16 checkpoint as it loads.
+    /// The CPU threads of all ranks together. By default, the cores that the container may use.
+    #[arg(long, value_name = "N")]
+    pub threads: Option<NonZeroUsize>,
+    /// Force a set of CPU kernels. `baton doctor` lists the sets.
+    #[arg(long, value_name = "SET")]
+    pub cpu_kernels: Option<String>,
+    /// Replay decode steps as CUDA graphs.
+    #[arg(long, value_name = "true|false", default_value_t = true)]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    pub cuda_graphs: bool,
+    /// Quantize a bf16 checkpoint as it loads.
+    #[arg(long, value_name = "int8|int4|fp8", value_parser = by_name::<Quantize>)]
     pub quantize: Option<Quantize>,
-    /// The bits of a cached key's or value's element: 16 or 8.
+    /// The bits of each element of the KV cache. 8 about doubles the tokens that fit.
+    #[arg(long, value_name = "16|8", default_value_t = 16)]
     pub kv_bits: u8,
-    /// The size of the KV pool. By default, what the free memory holds.
+    /// The size of the device's KV cache. By default, as much as the free memory holds.
+    #[arg(long, value_name = "N")]
     pub kv_tokens: Option<NonZeroUsize>,
-    /// The most tokens of a prompt and its output together. By default, the model's context.
+    /// The most tokens of a prompt and its output together. By default, the model's context length.
+    #[arg(long, value_name = "N")]
     pub max_model_len: Option<NonZeroUsize>,
-    /// The evicted KV that is kept in host memory. By default none on the CPU, and with GPUs twice the pool,
-    /// within a quarter of the memory.
+    /// How much evicted KV is kept in host memory. By default none on the CPU, and with GPUs twice `--kv-tokens`,
+    /// up to a quarter of the memory.
+    #[arg(long, value_name = "N")]
     pub kv_host_tokens: Option<usize>,
-    /// A folder in which KV is kept across restarts.
+    /// A folder in which KV is kept across restarts. Needs `--kv-disk-tokens`.
+    #[arg(long, value_name = "DIR")]
     pub kv_disk: Option<PathBuf>,
-    /// The most KV that this worker keeps there.
+    /// The most KV that this worker keeps in `--kv-disk`.
+    #[arg(long, value_name = "N")]
     pub kv_disk_tokens: Option<NonZeroUsize>,
-    /// The most tokens of an image, in a model that scales images freely. With 0, the worker serves only text.
+    /// Scale images down to this many tokens, where the model allows it. 0 serves only text. By default, the
+    /// model's own limit.
+    #[arg(long, value_name = "N")]
     pub max_image_tokens: Option<usize>,
-    /// The host memory for the cached features of images, in MiB. By default, a sixteenth of the worker's memory,
-    /// within 2,048.
+    /// The host memory for encoded images. By default, a sixteenth of the worker's memory, up to 2048.
+    #[arg(long, value_name = "MIB")]
     pub image_cache_mib: Option<usize>,
-    /// The prompt tokens in a step. By default, as many as the measured step times allow.
+    /// The most prompt tokens in one step. By default, chosen from measured step times.
+    #[arg(long, value_name = "N")]
     pub prefill_tokens: Option<NonZeroUsize>,
-    /// Queues each step before the tokens of the one before have come back.
+    /// Queue each step before the previous step's tokens have come back.
+    #[arg(long, value_name = "true|false", default_value_t = true)]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub step_ahead: bool,
-    /// `off`, `ngram`, or the folder or hub id of a draft model, whose guesses join the n-grams'.
+    /// How tokens are guessed for speculative decoding, which never changes the output. A draft model is named as
+    /// in `--model`, and is used together with n-grams.
+    #[arg(long, value_name = "off|ngram|DRAFT_MODEL", default_value = "ngram")]
     pub speculate: String,
-    /// Lets a token see only this many of the last positions, and the sinks.
+    /// Let a token attend only to the last N positions and the attention sinks.
+    #[arg(long, value_name = "N")]
     pub sliding_window: Option<NonZeroUsize>,
-    /// The first positions, which stay in view of a sliding window.
+    /// How many of the first positions stay visible outside `--sliding-window`.
+    #[arg(long, value_name = "N", default_value_t = 0)]
     pub attention_sinks: usize,
     /// A Jinja file that replaces the model's chat template.
+    #[arg(long, value_name = "FILE")]
     pub chat_template: Option<PathBuf>,
-    /// Overrides how the model is taken to mark reasoning.
+    /// How the model marks its reasoning. By default, detected.
+    #[arg(long, value_name = "none|think-tags|harmony|mistral|gemma4")]
+    #[arg(value_parser = by_name::<ReasoningFormat>)]
     pub(crate) reasoning_format: Option<ReasoningFormat>,
-    /// Overrides how the model is taken to write tool calls.
+    /// How the model writes tool calls, such as `none`, `hermes` or `qwen3-coder`. By default, detected.
+    #[arg(long, value_name = "FORMAT", value_parser = by_name::<ToolFormat>)]
     pub(crate) tool_format: Option<ToolFormat>,
-    /// Makes the weights up, so that only a config.json is needed.
+    /// Use random weights, to benchmark a model from its config.json alone.
+    #[arg(long, value_name = "true|false", default_value_t = false)]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub random_weights: bool,
-    /// How long a worker that is told to stop goes on with the generations that no other takes over.
+    /// How long a worker that is told to stop goes on with generations that no other worker takes over.
+    #[arg(long, value_name = "SECONDS", default_value_t = 600)]
     pub drain_seconds: u32,
-    /// A step that takes longer ends the worker.
+    /// The worker exits if one step takes longer than this.
+    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
     pub stuck_seconds: u32,
-    /// The host memory for callers' jobs and their running choices, in MiB. Beyond it, they wait. By default,
-    /// 192 on the CPU and 1,024 with GPUs.
+    /// The host memory for requests. Those that do not fit wait. By default, 192 on the CPU and 1024 with GPUs.
+    #[arg(long, value_name = "MIB")]
     pub caller_memory_mib: Option<NonZeroUsize>,
-    /// The part of the machine that is this worker's.
+    /// The part of the machine that this worker may use.
     #[doc(hidden)]
+    #[arg(skip)]
     #[serde(skip)]
     pub share: Share,
 }
 
-/// What computes.
+/// Parses a flag's value as the enum variant that has this name in the settings file.
+fn by_name<T: DeserializeOwned>(name: &str) -> Result<T, serde::de::value::Error> {
+    T::deserialize(name.into_deserializer())
+}
+
+/// The kind of device that runs the model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
@@ -130,15 +191,15 @@ pub enum DeviceKind {
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Quantize {
-    /// 8-bit integers, with a scale for each 32.
+    /// 8-bit integers, with a scale for every 32 weights.
     Int8,
-    /// 4-bit integers, with a scale for each 32.
+    /// 4-bit integers, with a scale for every 32 weights.
     Int4,
-    /// 8-bit floats, with a scale for each output.
+    /// 8-bit floats, with a scale for each output channel.
     Fp8,
 }
 
-/// One of several equal parts of a machine's cores, memory and cards. It is for `baton serve` alone.
+/// One of several equal parts of a machine's cores, memory and GPUs. Only `baton serve` sets it.
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Share {
@@ -155,53 +216,10 @@ impl Default for Share {
 }
 
 impl Default for WorkerConfig {
+    /// The settings that an empty command line gives.
     fn default() -> Self {
-        Self {
-            model: "HuggingFaceTB/SmolLM2-360M-Instruct".into(),
-            revision: None,
-            model_name: None,
-            adapter: Vec::new(),
-            allow_source: Vec::new(),
-            adapter_slots: None,
-            adapter_mib: None,
-            adapter_host_mib: None,
-            listen: ([127, 0, 0, 1], 50061).into(),
-            http_listen: None,
-            link_secret_file: None,
-            link_tls_cert: None,
-            link_tls_key: None,
-            link_tls_ca: None,
-            link_tls_server_name: None,
-            allow_open_link: false,
-            role: Role::Both,
-            device: DeviceKind::Auto,
-            threads: None,
-            cpu_kernels: None,
-            cuda_graphs: true,
-            tensor_parallel: NonZeroUsize::MIN,
-            quantize: None,
-            kv_bits: 16,
-            kv_tokens: None,
-            max_model_len: None,
-            kv_host_tokens: None,
-            kv_disk: None,
-            kv_disk_tokens: None,
-            max_image_tokens: None,
-            image_cache_mib: None,
-            prefill_tokens: None,
-            step_ahead: true,
-            speculate: "ngram".into(),
-            sliding_window: None,
-            attention_sinks: 0,
-            chat_template: None,
-            reasoning_format: None,
-            tool_format: None,
-            random_weights: false,
-            drain_seconds: 600,
-            stuck_seconds: 30,
-            caller_memory_mib: None,
-            share: Share::default(),
-        }
+        let no_flags = Self::augment_args(Command::new("worker")).get_matches_from(["worker"]);
+        Self::from_arg_matches(&no_flags).expect("every setting is optional or has a default")
     }
 }
 

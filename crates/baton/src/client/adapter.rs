@@ -1,4 +1,4 @@
-//! `baton adapter`.
+//! `baton adapter`, which adds, removes and lists LoRA adapters.
 
 use std::io::Write;
 
@@ -15,21 +15,22 @@ use crate::settings::{Flags, Sources};
 pub(crate) enum AdapterCommand {
     /// Give the workers of a model an adapter, and print its revision
     Add {
-        /// What callers will give as the model
+        /// The name that callers will give as the model
         name: String,
-        /// A folder that PEFT saved, or OWNER/NAME[@REVISION] on the hub. The workers read it
+        /// A folder that PEFT saved, OWNER/NAME[@REVISION] on the hub, or an s3://, gs:// or az:// URL. The
+        /// workers read it
         #[arg(value_parser = source::for_workers)]
         source: String,
         /// The model that it adapts, if the router serves several
         #[arg(long, value_name = "NAME")]
         base_model: Option<String>,
-        /// Take the name from the adapter that has it. Running requests keep that one
+        /// Replace an adapter that already has this name. Running requests keep the old adapter
         #[arg(long)]
         replace: bool,
         #[command(flatten)]
         client: Flags<ClientConfig>,
     },
-    /// Refuse new requests for an adapter. Running ones finish
+    /// Refuse new requests for an adapter. Running requests finish
     Remove {
         /// The adapter's name
         name: String,

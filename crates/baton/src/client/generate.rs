@@ -59,7 +59,7 @@ impl RequestArgs {
         let priority = match self.priority.as_deref() {
             Some("batch") => Priority::Batch,
             Some("standard") => Priority::Standard,
-            // The key may not allow more.
+            // An API key may not allow the interactive class, so the router chooses.
             None if config.api_key.is_some() => Priority::Unspecified,
             _ => Priority::Interactive,
         };
@@ -104,12 +104,12 @@ pub(crate) async fn generate(config: &ClientConfig, args: GenerateArgs) -> Resul
     } else {
         request.messages.push(message_with_images(&args.images, prompt)?);
     }
-    stream(config, &config.client()?, request, &mut String::new()).await
+    print_answer(config, &config.client()?, request, &mut String::new()).await
 }
 
 pub(crate) async fn chat(config: &ClientConfig, args: RequestArgs) -> Result<()> {
     let client = config.client()?;
-    // Finds a wrong address or key before the first question has been typed.
+    // This call finds a wrong address or key before the first question has been typed.
     config.list_models(&client).await?;
     let mut request = args.into_request(config);
     request.chat = Some(ChatOptions { truncate_history: true, ..ChatOptions::default() });
@@ -133,7 +133,7 @@ pub(crate) async fn chat(config: &ClientConfig, args: RequestArgs) -> Result<()>
         request.messages.push(message("user", line));
         let mut answer = String::new();
         let streamed = tokio::select! {
-            streamed = stream(config, &client, request.clone(), &mut answer) => streamed,
+            streamed = print_answer(config, &client, request.clone(), &mut answer) => streamed,
             _ = ctrl_c() => writeln!(std::io::stdout()).map_err(Into::into),
         };
         match streamed {
@@ -147,16 +147,17 @@ pub(crate) async fn chat(config: &ClientConfig, args: RequestArgs) -> Result<()>
     }
 }
 
-/// Prints an answer as it comes, and collects its text.
-async fn stream(
+/// Prints an answer as it comes, and appends its text to `answer`.
+async fn print_answer(
     config: &ClientConfig,
     client: &Client,
     request: GenerateRequest,
     answer: &mut String,
 ) -> Result<()> {
     let mut events = client.generate(request);
-    let (mut started, mut reason, mut output) =
-        (Started::default(), FinishReason::Unspecified, std::io::stdout());
+    let mut output = std::io::stdout();
+    let mut started = Started::default();
+    let mut reason = FinishReason::Unspecified;
     while let Some(event) = events.try_next().await.map_err(|error| config.explain(error))? {
         match event {
             Event::Started(event) => started = event,
@@ -184,13 +185,17 @@ fn describe(summary: &Summary, started: &Started, reason: FinishReason) -> Strin
         format!("{} of {} prompt tokens cached", summary.cached_tokens, summary.prompt_tokens),
         format!("seed {}", started.seed),
     ];
-    // A router of an earlier release names none.
-    parts.extend((!started.revision.is_empty()).then(|| format!("revision {}", started.revision)));
-    parts.extend((summary.handoffs > 0).then(|| format!("hand-offs: {}", summary.handoffs)));
-    parts.extend(match reason {
-        FinishReason::MaxTokens => Some("cut at max-tokens".into()),
-        FinishReason::ContextFull => Some("the context is full".into()),
-        _ => None,
-    });
+    // A router of an earlier release reports no revision.
+    if !started.revision.is_empty() {
+        parts.push(format!("revision {}", started.revision));
+    }
+    if summary.handoffs > 0 {
+        parts.push(format!("hand-offs: {}", summary.handoffs));
+    }
+    match reason {
+        FinishReason::MaxTokens => parts.push("cut at max-tokens".into()),
+        FinishReason::ContextFull => parts.push("the context is full".into()),
+        _ => {}
+    }
     format!("[{}]", parts.join(", "))
 }

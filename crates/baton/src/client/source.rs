@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, anyhow};
 
 /// Makes a path that exists here absolute, since workers have working directories of their own. Anything else is a
-/// hub id, or a path that only they can see.
+/// hub id, a URL, or a path that only the workers can see.
 pub(super) fn for_workers(source: &str) -> Result<String> {
     // `FOLDER:Q4_K_M` picks one of the GGUF models in a folder.
     let without_tag = source.rsplit_once(':').map_or(source, |(path, _)| path);
@@ -26,7 +26,7 @@ mod tests {
         for (source, absolute) in [("./src/client", "src/client"), ("src:Q4_K_M", "src:Q4_K_M")] {
             assert_eq!(Path::new(&for_workers(source).unwrap()), here.join(absolute));
         }
-        for source in ["owner/name", "owner/name:Q4_K_M@main", "/only/on/workers", ""] {
+        for source in ["owner/name", "owner/name:Q4_K_M@main", "s3://bucket/run", "/only/on/workers", ""] {
             assert_eq!(for_workers(source).unwrap(), source);
         }
     }

@@ -12,8 +12,8 @@ use super::{ClientConfig, source};
 
 #[derive(Args)]
 pub(crate) struct UpdateArgs {
-    /// A checkpoint of the same shape: a folder, a GGUF file, or OWNER/NAME[@REVISION] on the hub. The
-    /// workers read it
+    /// A checkpoint of the same shape: a folder, a GGUF file, OWNER/NAME[@REVISION] on the hub, or an s3://,
+    /// gs:// or az:// URL. The workers read it
     #[arg(value_parser = source::for_workers)]
     source: String,
     /// The model to update, if the router serves several
@@ -28,7 +28,9 @@ pub(crate) async fn update(config: &ClientConfig, args: UpdateArgs) -> Result<()
         client.call(|router| async { AdminClient::new(router).update_weights(request.clone()).await });
     let mut steps = starting.await.map_err(|error| config.explain(error))?;
     let mut revision = String::new();
-    while let Some(step) = steps.message().await.map_err(|status| explain_stop(config, status.into()))? {
+    while let Some(step) =
+        steps.message().await.map_err(|status| explain_interruption(config, status.into()))?
+    {
         eprintln!("{}", describe(&step));
         revision = step.revision;
     }
@@ -44,7 +46,7 @@ fn describe(step: &UpdateWeightsResponse) -> String {
     format!("[{updated_workers}/{total_workers}] {event}")
 }
 
-fn explain_stop(config: &ClientConfig, error: baton_client::Error) -> anyhow::Error {
+fn explain_interruption(config: &ClientConfig, error: baton_client::Error) -> anyhow::Error {
     match error.kind {
         ErrorKind::Unreachable => {
             anyhow!(

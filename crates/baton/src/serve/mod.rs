@@ -1,28 +1,31 @@
-//! `baton serve`: a router in this process, and its workers as children that are kept alive.
+//! `baton serve`: a router in this process, and its workers as child processes that are restarted when they die.
 
-use std::net::SocketAddr;
+mod example;
+mod metrics;
+mod supervisor;
+
 use std::num::NonZeroUsize;
-use std::process::{ExitCode, ExitStatus};
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use baton_router::{Router, RouterConfig};
 use baton_worker::Share;
+use clap::Args;
+use futures::future::{join_all, select_all};
 use serde::{Deserialize, Serialize};
-use tokio::process::Command;
+use tokio_util::sync::CancellationToken;
 
-use crate::child::{Process, worker_command};
-use crate::run::{LAST_WORDS, LISTENING, READY, say, serve_router};
+use self::example::ExampleCall;
+use self::supervisor::Supervisor;
+use crate::run::serve_router;
 use crate::signals;
 
-/// The pause before a restart doubles from the first to the second while a worker keeps dying young.
-const RESTART_PAUSES: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(30));
-/// A worker that dies sooner after it was ready has died young.
-const HEALTHY_AFTER: Duration = Duration::from_secs(5);
-
-#[derive(Serialize, Deserialize)]
+/// The settings that `baton serve` has beside those of the router and the worker.
+#[derive(Args, Serialize, Deserialize)]
+#[command(next_help_heading = "General")]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub(crate) struct ServeConfig {
+    /// The number of worker processes, which divide the cores, memory and GPUs among them
+    #[arg(long, value_name = "N", default_value_t = Self::default().workers)]
     workers: NonZeroUsize,
 }
 
@@ -32,109 +35,47 @@ impl Default for ServeConfig {
     }
 }
 
-/// Reads `INDEX/COUNT`.
+/// Parses the `INDEX/COUNT` of `baton worker --supervised`.
 pub(crate) fn parse_share(text: &str) -> Result<Share> {
     let (index, count) = text.split_once('/').context("it must be INDEX/COUNT")?;
     Ok(Share { index: index.parse()?, count: count.parse()? })
 }
 
+/// Returns only after every worker has exited, so that nothing is printed after the error that this returns.
 pub(crate) async fn run(
     config: ServeConfig,
-    mut router: RouterConfig,
+    router: RouterConfig,
     worker_arguments: Vec<String>,
-) -> Result<ExitCode> {
+) -> Result<()> {
     let shutdown = signals::shutdown()?;
     let mut workers = Vec::new();
     for index in 0..config.workers.get() {
-        let share = Share { index, count: config.workers };
-        workers.push(Supervisor::start(&worker_arguments, share)?);
+        workers.push(Supervisor::start(&worker_arguments, Share { index, count: config.workers })?);
     }
-    let served = async {
-        for worker in &mut workers {
-            let Some(address) = worker.await_address().await? else { return worker.failure().await };
-            router.workers.push(address.to_string());
-        }
-        let flags = grpcurl_flags(&router);
-        let router = Router::bind(router).await?;
-        let address = router.address();
-        let supervising = futures::future::select_all(workers.iter_mut().map(|worker| Box::pin(worker.keep_alive())));
-        tokio::select! {
-            served = serve_router(router, shutdown, move || suggest_a_request(address, &flags)) => served.map(|()| ExitCode::SUCCESS),
-            (failure, ..) = supervising => failure,
-        }
-    }
-    .await;
-    // The router has finished its streams, so there is nothing left to drain.
-    for worker in &mut workers {
-        worker.process.lifeline = None;
-    }
-    for Supervisor { process, .. } in &mut workers {
-        tokio::time::timeout(LAST_WORDS, process.child.wait()).await.ok();
-        process.child.kill().await.ok();
-    }
-    served
+    let outcome = route_and_supervise(router, &mut workers, shutdown).await;
+    // The router has finished its streams by now, so the workers have nothing left to drain.
+    join_all(workers.into_iter().map(Supervisor::stop)).await;
+    outcome
 }
 
-fn grpcurl_flags(router: &RouterConfig) -> String {
-    let flags = [
-        Some(if router.tls_cert.is_some() { "-cacert CA_FILE" } else { "-plaintext" }),
-        router.tls_client_ca.as_ref().map(|_| "-cert CERT_FILE -key KEY_FILE"),
-        router.api_keys_file.as_ref().map(|_| r#"-H "authorization: Bearer $BATON_API_KEY""#),
-    ];
-    flags.into_iter().flatten().collect::<Vec<_>>().join(" ")
-}
-
-fn suggest_a_request(address: SocketAddr, flags: &str) {
-    let local = address.ip().is_unspecified() || address.ip() == std::net::Ipv4Addr::LOCALHOST;
-    let target = if local { format!("localhost:{}", address.port()) } else { address.to_string() };
-    let request = r#"{"messages":[{"role":"user","content":"Hi"}]}"#;
-    say(format_args!("Try:\n  grpcurl {flags} -d '{request}' {target} baton.v1.Inference/Generate"));
-}
-
-struct Supervisor {
-    command: Command,
-    process: Process,
-}
-
-impl Supervisor {
-    fn start(arguments: &[String], share: Share) -> Result<Self> {
-        let mut command = worker_command(arguments, share)?;
-        Ok(Self { process: Process::spawn(&mut command)?, command })
+/// Runs the router until `shutdown` is cancelled, or until a worker fails to start.
+async fn route_and_supervise(
+    mut config: RouterConfig,
+    workers: &mut [Supervisor],
+    shutdown: CancellationToken,
+) -> Result<()> {
+    let mut addresses = Vec::new();
+    for worker in &mut *workers {
+        addresses.push(worker.await_addresses().await?);
     }
+    config.workers.extend(addresses.iter().map(|worker| worker.link.to_string()));
+    metrics::include_workers(addresses)?;
 
-    /// Learns where the worker listens. Restarts take the same address, as the router dials that.
-    async fn await_address(&mut self) -> Result<Option<SocketAddr>> {
-        let Some(address) = self.process.await_line(LISTENING).await? else { return Ok(None) };
-        self.command.env("BATON_LISTEN", &address);
-        Ok(Some(address.parse()?))
-    }
-
-    /// Returns only if the worker never gets ready.
-    async fn keep_alive(&mut self) -> Result<ExitCode> {
-        if self.process.await_line(READY).await?.is_none() {
-            return self.failure().await;
-        }
-        let (shortest, longest) = RESTART_PAUSES;
-        let (mut pause, mut ready_since) = (shortest / 2, Some(Instant::now()));
-        loop {
-            let status = self.process.child.wait().await?;
-            let was_healthy = ready_since.is_some_and(|since| since.elapsed() > HEALTHY_AFTER);
-            pause = if was_healthy { shortest } else { longest.min(2 * pause) };
-            tracing::warn!(%status, ?pause, "a worker has ended; restarting it");
-            tokio::time::sleep(pause).await;
-            self.process = Process::spawn(&mut self.command)?;
-            ready_since = self.process.await_line(READY).await?.map(|_| Instant::now());
-        }
-    }
-
-    /// A worker that exits by itself has printed its error.
-    async fn failure(&mut self) -> Result<ExitCode> {
-        let status: ExitStatus = self.process.child.wait().await?;
-        match status.code() {
-            Some(code @ 1..=255) => Ok(ExitCode::from(code as u8)),
-            _ => bail!(
-                "a worker ended before it was ready ({status}); if it was killed, it may have run out of memory"
-            ),
-        }
+    let router = Router::bind(config.clone()).await?;
+    let example = ExampleCall::new(&config, router.address());
+    let supervising = select_all(workers.iter_mut().map(|worker| Box::pin(worker.keep_alive())));
+    tokio::select! {
+        served = serve_router(router, shutdown, example.print()) => served,
+        (Err(failure), ..) = supervising => Err(failure),
     }
 }

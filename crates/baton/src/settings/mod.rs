@@ -1,107 +1,45 @@
-//! Settings: flags over `BATON_*` variables over a TOML file, all under the same keys.
+//! Settings. A flag wins over a `BATON_*` variable, and a variable wins over the TOML file.
+//!
+//! Each setting is one field of a [`Section`], such as `WorkerConfig`. The field's clap attributes give its flag, help
+//! and default. [`Flags`] collects the flags that were given, and [`Sources`] merges them with the variables and the
+//! file through figment. `schema` describes the file in JSON Schema.
 
+mod expected;
 mod flags;
+mod schema;
 mod sources;
 
-use std::marker::PhantomData;
-
 use baton_edge::LogFormat;
-use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
+use clap::Args;
 use figment::value::{Dict, Value};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::flags::Flags;
+pub(crate) use self::schema::schema;
 pub(crate) use self::sources::Sources;
 
-/// The settings of every command.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-pub(crate) struct LogConfig {
-    pub(crate) log_format: LogFormat,
-}
-
-/// A struct of settings.
-pub(crate) trait Section: Default + Serialize + DeserializeOwned {
-    /// What `--help` lists the flags under.
-    const HEADING: &str;
-    const FLAGS: &[flags::Flag];
-    /// Whether the flags pass down to every subcommand.
-    const GLOBAL: bool = false;
-
-    /// Every key, with its default. An optional key's is empty.
+/// A struct of settings, whose flags have the same names as its serde keys.
+pub(crate) trait Section: Args + Default + Serialize + DeserializeOwned {
+    /// Every key, with its default. The default of an optional key is [`Value::Empty`].
     fn defaults() -> Dict {
         Value::serialize(Self::default()).ok().and_then(Value::into_dict).unwrap_or_default()
     }
-}
 
-/// The flags of a section that were given, as text.
-pub(crate) struct Flags<S> {
-    given: Dict,
-    section: PhantomData<S>,
-}
-
-/// A scalar as it would be typed, or `None` for anything else.
-fn as_text(value: &Value) -> Option<String> {
-    match value {
-        Value::String(_, text) => Some(text.clone()),
-        Value::Bool(_, flag) => Some(flag.to_string()),
-        Value::Num(..) => value.to_i128().map(|whole| whole.to_string()).or_else(|| {
-            value
-                .to_u128()
-                .map(|whole| whole.to_string())
-                .or_else(|| value.to_f64().map(|real| real.to_string()))
-        }),
-        _ => None,
+    /// The flags as the struct declares them.
+    fn flags() -> Vec<clap::Arg> {
+        Self::augment_args(clap::Command::new("section")).get_arguments().cloned().collect()
     }
 }
 
-impl<S: Section> Args for Flags<S> {
-    fn augment_args(mut command: Command) -> Command {
-        let defaults = S::defaults();
-        for &(key, value_name, help) in S::FLAGS {
-            // In `serve`, a key that both have is listed once.
-            if command.get_arguments().any(|arg| arg.get_id() == key) {
-                continue;
-            }
-            let default = defaults.get(key);
-            let help = default
-                .and_then(as_text)
-                .map_or(help.into(), |default| format!("{help} [default: {default}]"));
-            let arg = Arg::new(key)
-                .long(key)
-                .value_name(value_name)
-                .help(help)
-                .help_heading(S::HEADING)
-                .global(S::GLOBAL);
-            command = command.arg(match default {
-                Some(Value::Bool(..)) => arg.num_args(0..=1).default_missing_value("true"),
-                Some(Value::Array(..)) => arg.action(ArgAction::Append).value_delimiter(','),
-                _ => arg,
-            });
-        }
-        command
-    }
+impl<S: Args + Default + Serialize + DeserializeOwned> Section for S {}
 
-    fn augment_args_for_update(command: Command) -> Command {
-        Self::augment_args(command)
-    }
-}
-
-impl<S: Section> FromArgMatches for Flags<S> {
-    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let mut given = Dict::new();
-        for (key, default) in S::defaults() {
-            let Ok(Some(texts)) = matches.try_get_many::<String>(&key) else { continue };
-            let mut texts: Vec<_> = texts.cloned().collect();
-            let value =
-                if default.as_array().is_some() { Some(texts.into()) } else { texts.pop().map(Value::from) };
-            given.extend(value.map(|value| (key, value)));
-        }
-        Ok(Self { given, section: PhantomData })
-    }
-
-    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        self.given.extend(Self::from_arg_matches(matches)?.given);
-        Ok(())
-    }
+/// The settings that every command has.
+#[derive(Default, Args, Serialize, Deserialize)]
+#[command(next_help_heading = "General")]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub(crate) struct LogConfig {
+    /// The format of the log on standard error
+    #[arg(long, global = true, value_name = "text|json", default_value = "text")]
+    pub(crate) log_format: LogFormat,
 }

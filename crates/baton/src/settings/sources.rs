@@ -1,5 +1,6 @@
-//! Reads the file and the environment, layers them under the flags, and says where a bad value came from.
+//! Reads the settings file and the environment, merges them with the flags, and says where a bad value came from.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
@@ -9,139 +10,172 @@ use figment::error::Kind;
 use figment::providers::{Format, Serialized, Toml};
 use figment::value::{Dict, Value};
 
-use super::flags::all_keys;
-use super::{Flags, Section, as_text};
+use super::expected::Expected;
+use super::{Flags, Section};
 
-const PREFIX: &str = "BATON_";
+const VARIABLE_PREFIX: &str = "BATON_";
 
-/// The settings of every section that do not come from flags.
-#[derive(Default)]
+/// The settings that the file and the environment give, for every section.
 pub(crate) struct Sources {
-    path: PathBuf,
+    file_path: PathBuf,
     file: Dict,
-    variables: Vec<(String, String)>,
+    /// The text of each `BATON_*` variable, by key.
+    variables: BTreeMap<String, String>,
 }
 
 impl Sources {
-    /// A key that no command knows is an error.
+    /// Fails on a key or a variable that is not among `known_keys`.
     pub(crate) fn read(
-        path: Option<&Path>,
+        file_path: Option<&Path>,
         environment: impl Iterator<Item = (OsString, OsString)>,
+        known_keys: &[String],
     ) -> Result<Self> {
-        let (known, mut sources) = (all_keys(), Self::default());
-        if let Some(path) = path {
-            let text =
-                std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-            sources.path = path.into();
-            sources.file = Toml::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
-                anyhow!("{} is not valid TOML: {}", path.display(), error.to_string().trim_end())
-            })?;
-        }
-        if let Some(key) = sources.file.keys().find(|key| !known.contains(key)) {
-            let meant = key.to_lowercase().replace('_', "-");
-            let advice = if known.contains(&meant) {
-                format!("write {meant}")
-            } else {
-                "keys are the flags' names".into()
-            };
-            bail!("{} sets {key}, which is not a setting; {advice}", sources.path.display());
-        }
-        for (name, value) in environment {
-            let name = name.to_string_lossy();
-            let Some(key) = name.strip_prefix(PREFIX).map(|key| key.to_lowercase().replace('_', "-")) else {
-                continue;
-            };
-            if known.contains(&key) {
-                let value = value.into_string().map_err(|_| anyhow!("{name} is not valid UTF-8"))?;
-                sources.variables.extend((!value.is_empty()).then_some((key, value)));
-            } else if key != "config" && !is_service_link(&key) {
-                bail!(
-                    "{name} is not a setting; variables are the flags' names, as BATON_KV_TOKENS is --kv-tokens"
-                );
-            }
-        }
-        Ok(sources)
-    }
-
-    /// One section's settings.
-    pub(crate) fn extract<S: Section>(&self, flags: &Flags<S>) -> Result<S> {
-        let layers = self.layers(flags);
-        layers.extract_lossy().map_err(|error| {
-            let key = error.path.first().cloned().unwrap_or_default();
-            let place = if flags.given.contains_key(&key) {
-                format!("--{key}")
-            } else if self.variables.iter().any(|(set, _)| *set == key) {
-                format!("{PREFIX}{}", key.to_uppercase().replace('-', "_"))
-            } else {
-                format!("{} in {}", error.path.join("."), self.path.display())
-            };
-            let value = layers.find_value(&error.path.join(".")).ok().as_ref().and_then(as_text);
-            let value = value.map_or("wrong".into(), |text| format!("{text:?}"));
-            anyhow!("{place} is {value}; {}", explain(&error.kind))
+        Ok(Self {
+            file_path: file_path.map(Path::to_owned).unwrap_or_default(),
+            file: file_path.map(|path| read_file(path, known_keys)).transpose()?.unwrap_or_default(),
+            variables: read_variables(environment, known_keys)?,
         })
     }
 
-    /// The flags with which `serve` starts its workers. The addresses to listen on are the router's.
+    /// One section's settings, from all three sources and the defaults.
+    pub(crate) fn extract<S: Section>(&self, flags: &Flags<S>) -> Result<S> {
+        let merged = self.merge(flags);
+        merged.extract_lossy().map_err(|error| {
+            let key = error.path.first().cloned().unwrap_or_default();
+            let dotted_path = error.path.join(".");
+            let place = if flags.given.contains_key(&key) {
+                format!("--{key}")
+            } else if self.variables.contains_key(&key) {
+                format!("{VARIABLE_PREFIX}{}", key.to_uppercase().replace('-', "_"))
+            } else {
+                format!("{dotted_path} in {}", self.file_path.display())
+            };
+            let text = merged.find_value(&dotted_path).ok().as_ref().and_then(scalar_text);
+            let value = text.map_or("wrong".into(), |text| format!("{text:?}"));
+            anyhow!("{place} is {value}; {}", advice(&error.kind))
+        })
+    }
+
+    /// Checks one section's settings, and writes them as flags for the workers of `baton serve`. The addresses to
+    /// listen on are left out, because they are the router's.
     pub(crate) fn worker_arguments<S: Section>(&self, flags: &Flags<S>) -> Result<Vec<String>> {
         self.extract(flags)?;
-        let given: Dict = self.layers(flags).extract()?;
+        let settings: Dict = self.merge(flags).extract()?;
         let mut arguments = Vec::new();
-        for (key, value) in given.iter().filter(|(key, _)| !key.ends_with("listen")) {
-            let values = value.as_array().unwrap_or(std::slice::from_ref(value));
-            arguments.extend(values.iter().filter_map(as_text).map(|text| format!("--{key}={text}")));
+        for (key, value) in settings.iter().filter(|(key, _)| !key.ends_with("listen")) {
+            let items = value.as_array().unwrap_or(std::slice::from_ref(value));
+            arguments.extend(items.iter().filter_map(scalar_text).map(|text| format!("--{key}={text}")));
         }
         Ok(arguments)
     }
 
-    fn layers<S: Section>(&self, flags: &Flags<S>) -> Figment {
-        let defaults = S::defaults();
-        let mut file = self.file.clone();
-        file.retain(|key, _| defaults.contains_key(key));
-        for (key, value) in &mut file {
-            if defaults[key].as_array().is_some() && value.as_str().is_some() {
-                *value = vec![value.clone()].into();
+    /// The values that were given for the keys of section `S`, without its defaults.
+    fn merge<S: Section>(&self, flags: &Flags<S>) -> Figment {
+        let mut file = Dict::new();
+        let mut variables = Dict::new();
+        for (key, default) in S::defaults() {
+            if let Some(value) = self.file.get(&key) {
+                file.insert(key.clone(), file_value(value, &default));
+            }
+            if let Some(text) = self.variables.get(&key) {
+                variables.insert(key, variable_value(text, &default));
             }
         }
-        let variable = |(key, text): &(String, String)| {
-            let value = match defaults.get(key)? {
-                Value::Array(..) => text.split(',').map(str::trim).collect::<Vec<_>>().into(),
-                Value::Dict(..) => text.parse().unwrap_or_else(|never| match never {}),
-                _ => text.as_str().into(),
-            };
-            Some((key.clone(), value))
-        };
-        let variables: Dict = self.variables.iter().filter_map(variable).collect();
-        [file, variables, flags.given.clone()]
-            .into_iter()
-            .map(Serialized::defaults)
-            .fold(Figment::new(), Figment::merge)
+        Figment::from(Serialized::defaults(file))
+            .merge(Serialized::defaults(variables))
+            .merge(Serialized::defaults(&flags.given))
     }
 }
 
-/// Kubernetes gives every pod such variables for each Service, and ours are called baton-something.
-fn is_service_link(key: &str) -> bool {
+fn read_file(path: &Path, known_keys: &[String]) -> Result<Dict> {
+    let name = path.display();
+    let text = baton_core::read_text(path).with_context(|| format!("cannot read {name}"))?;
+    let file: Dict = Toml::from_str(&text).map_err(|error| {
+        let offset = error.span().map_or(0, |span| span.start);
+        let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+        anyhow!("{name} is not valid TOML on line {line}: {}", error.message().replace('\n', "; "))
+    })?;
+    if let Some(unknown) = file.keys().find(|key| !known_keys.contains(key)) {
+        let meant = to_key(unknown);
+        if known_keys.contains(&meant) {
+            bail!("{name} sets {unknown}, which is not a setting; write {meant}");
+        }
+        bail!("{name} sets {unknown}, which is not a setting; keys are the flags' names");
+    }
+    Ok(file)
+}
+
+/// An empty variable counts as unset.
+fn read_variables(
+    environment: impl Iterator<Item = (OsString, OsString)>,
+    known_keys: &[String],
+) -> Result<BTreeMap<String, String>> {
+    let mut variables = BTreeMap::new();
+    for (name, value) in environment {
+        let name = name.to_string_lossy();
+        let Some(key) = name.strip_prefix(VARIABLE_PREFIX).map(to_key) else { continue };
+        if known_keys.contains(&key) {
+            let text = value.into_string().map_err(|_| anyhow!("{name} is not valid UTF-8"))?;
+            if !text.is_empty() {
+                variables.insert(key, text);
+            }
+        } else if key != "config" && !is_kubernetes_service_variable(&key) {
+            bail!(
+                "{name} is not a setting; variables are the flags' names, as BATON_KV_TOKENS is --kv-tokens"
+            );
+        }
+    }
+    Ok(variables)
+}
+
+/// Turns `KV_TOKENS` into `kv-tokens`.
+fn to_key(name: &str) -> String {
+    name.to_lowercase().replace('_', "-")
+}
+
+/// For a Service named `baton` or `baton-router`, Kubernetes gives every pod variables such as `BATON_PORT` and
+/// `BATON_ROUTER_SERVICE_HOST`.
+fn is_kubernetes_service_variable(key: &str) -> bool {
     key.ends_with("service-host") || key.split('-').any(|word| word == "port")
 }
 
-/// Says in plain words what serde says in Rust's.
-fn explain(kind: &Kind) -> String {
-    match kind {
-        Kind::InvalidType(_, expected) | Kind::InvalidValue(_, expected) => {
-            let plain = match expected.as_str() {
-                "a boolean" => "true or false",
-                "usize" | "u32" | "u64" => "a whole number, at least 0",
-                "f64" => "a number",
-                other if other.starts_with("a nonzero") => "a whole number, at least 1",
-                other if other.starts_with("struct") => "a table",
-                other => other,
-            };
-            format!("it must be {plain}")
+/// In the file, a lone string stands for a list of one item.
+fn file_value(value: &Value, default: &Value) -> Value {
+    match (default, value) {
+        (Value::Array(..), Value::String(..)) => vec![value.clone()].into(),
+        _ => value.clone(),
+    }
+}
+
+/// In a variable, commas separate the items of a list, and a table is written as `{key=value}`.
+fn variable_value(text: &str, default: &Value) -> Value {
+    match default {
+        Value::Array(..) => text.split(',').map(str::trim).collect::<Vec<_>>().into(),
+        Value::Dict(..) => {
+            let Ok(table) = text.parse();
+            table
         }
-        Kind::UnknownVariant(_, choices) => format!("it must be one of {}", choices.join(", ")),
+        _ => text.into(),
+    }
+}
+
+/// A string, number or boolean as it would be typed in a flag.
+fn scalar_text(value: &Value) -> Option<String> {
+    match value {
+        Value::String(_, text) => Some(text.clone()),
+        Value::Bool(..) | Value::Num(..) => serde_json::to_string(value).ok(),
+        _ => None,
+    }
+}
+
+/// Tells an operator what a right value is, without the names of Rust's types.
+fn advice(error: &Kind) -> String {
+    if let Some(expected) = Expected::from_error(error) {
+        return format!("it must be {expected}");
+    }
+    match error {
+        Kind::InvalidType(_, expected) | Kind::InvalidValue(_, expected) => format!("it must be {expected}"),
         Kind::UnknownField(_, keys) => format!("the keys there are {}", keys.join(", ")),
-        Kind::Message(message) if message.contains("socket address") => {
-            "it must be IP:PORT, such as 127.0.0.1:50051".into()
-        }
         other => other.to_string(),
     }
 }
@@ -154,19 +188,24 @@ mod tests {
 
     use super::*;
 
+    fn known_keys() -> Vec<String> {
+        RouterConfig::defaults().into_keys().chain(WorkerConfig::defaults().into_keys()).collect()
+    }
+
     fn settings<S: Section>(file: &str, variables: &[(&str, &str)], flags: &[&str]) -> Result<S, String> {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("bâton settings.toml");
         std::fs::write(&path, file).unwrap();
         let matches = Flags::<S>::augment_args(clap::Command::new("baton").no_binary_name(true))
             .get_matches_from(flags);
-        Sources::read(Some(&path), variables.iter().map(|&(name, value)| (name.into(), value.into())))
+        let environment = variables.iter().map(|&(name, value)| (name.into(), value.into()));
+        Sources::read(Some(&path), environment, &known_keys())
             .and_then(|sources| sources.extract(&Flags::from_arg_matches(&matches).unwrap()))
             .map_err(|error| error.to_string().replace(path.to_str().unwrap(), "FILE"))
     }
 
     #[test]
-    fn flags_win_over_variables_and_those_over_the_file() {
+    fn flags_win_over_variables_and_variables_over_the_file() {
         let file = "\u{feff}\r\nthreads = 1\r\n\r\nkv-tokens = 1\r\nstep-ahead = false\r\nworker = 'a:1'\r\n";
         let variables =
             [("BATON_THREADS", "2"), ("BATON_KV_TOKENS", "2"), ("BATON_MODEL", "007"), ("BATON_DEVICE", "")];
@@ -187,7 +226,7 @@ mod tests {
     #[test]
     fn serve_passes_each_item_of_a_list_on_to_its_workers() {
         let variables = [("BATON_ALLOW_SOURCE".into(), "/runs, acme".into())];
-        let sources = Sources::read(None, variables.into_iter()).unwrap();
+        let sources = Sources::read(None, variables.into_iter(), &known_keys()).unwrap();
         let matches = Flags::<WorkerConfig>::augment_args(clap::Command::new("baton").no_binary_name(true))
             .get_matches_from(["--adapter", "a=/one", "--adapter", "b=acme/two"]);
         let flags = Flags::<WorkerConfig>::from_arg_matches(&matches).unwrap();
@@ -218,6 +257,7 @@ mod tests {
             r#"--step-ahead is "maybe"; it must be true or false"#
         );
         assert!(error("", &[], &["--listen", ":1"]).contains("it must be IP:PORT"));
+        assert!(error("\nmodel = llama", &[], &[]).starts_with("FILE is not valid TOML on line 2: "));
         let nested = settings::<RouterConfig>("[tenants.a]\nwieght = 2", &[], &[]).unwrap_err();
         assert!(nested.starts_with("tenants.a.wieght in FILE") && nested.contains("weight"), "{nested}");
     }

@@ -1,4 +1,4 @@
-//! Sends a batch's requests, and waits out what passes.
+//! Sends a batch's requests over HTTP, and retries while the router is overloaded or away.
 
 use std::path::Path;
 use std::time::Duration;
@@ -12,21 +12,21 @@ use tokio::time::{Instant, sleep};
 use super::input::Request;
 use crate::client::ClientConfig;
 
-/// How long a router may be away before the batch stops. A full queue is waited out for any time.
+/// How long a router may be away before the batch stops. There is no such limit for a full queue.
 const PATIENCE: Duration = Duration::from_secs(120);
 const PAUSE: Duration = Duration::from_secs(1);
-/// Every router takes a body of this size. The limit with images is a setting of the router's, and it may close
-/// the connection on a body over that before its refusal can be read.
+/// Every router takes a body of this size. A larger body may pass the router's limit for images, and the router may
+/// then close the connection before its refusal can be read.
 const SAFE_BODY_BYTES: usize = 8 << 20;
-/// A larger body is taken for refused once this many connections have been closed on it.
+/// A body over [`SAFE_BODY_BYTES`] counts as refused once the router has closed this many connections during it.
 const MOST_CUT_OFFS: u32 = 3;
 
-pub(super) struct Server {
+pub(super) struct HttpRouter {
     client: Client,
-    /// With no `/v1` and no slash at its end.
+    /// The router's URL, with no `/v1` and no slash at its end.
     base: String,
     api_key: Option<String>,
-    /// Until it has answered once, a router that cannot be reached is taken for a wrong address.
+    /// Until the router has answered once, a failure to reach it means a wrong address, and is not retried.
     has_answered: std::cell::Cell<bool>,
 }
 
@@ -34,6 +34,8 @@ pub(super) struct Reply {
     pub(super) status: StatusCode,
     pub(super) request_id: Option<String>,
     pub(super) body: Value,
+    /// How long the router asks the caller to wait before it tries again.
+    retry_after: Option<Duration>,
 }
 
 impl Reply {
@@ -43,29 +45,31 @@ impl Reply {
              {SAFE_BODY_BYTES} bytes apart from its images, and those must fit its --max-image-mib"
         );
         let body = json!({ "error": { "message": message, "code": "invalid_request" } });
-        Self { status: StatusCode::PAYLOAD_TOO_LARGE, request_id: None, body }
+        Self { status: StatusCode::PAYLOAD_TOO_LARGE, request_id: None, body, retry_after: None }
     }
 }
 
-impl Server {
+impl HttpRouter {
     pub(super) fn new(url: &str, config: &ClientConfig) -> Result<Self> {
         let parsed = Url::parse(url).ok().filter(|parsed| ["http", "https"].contains(&parsed.scheme()));
         let parsed =
             parsed.with_context(|| format!("--url is {url:?}; it must be like http://localhost:8000"))?;
-        let read =
-            |path: &Path| std::fs::read(path).with_context(|| format!("cannot read {}", path.display()));
+        let read = |path: &Path| {
+            baton_core::read_text(path).with_context(|| format!("cannot read {}", path.display()))
+        };
         let mut client = Client::builder().connect_timeout(Duration::from_secs(10)).no_proxy();
         if let Some(path) = &config.tls_ca {
-            let authorities = Certificate::from_pem_bundle(&read(path)?).context("tls-ca must be PEM")?;
-            client = authorities
-                .into_iter()
-                .fold(client, |client, authority| client.add_root_certificate(authority));
+            let authorities = Certificate::from_pem_bundle(read(path)?.as_bytes());
+            for authority in authorities.context("tls-ca must be PEM")? {
+                client = client.add_root_certificate(authority);
+            }
         }
         match (&config.tls_client_cert, &config.tls_client_key) {
             (Some(cert), Some(key)) => {
-                let pem = [read(cert)?, read(key)?].join(&b'\n');
+                let pem = format!("{}\n{}", read(cert)?, read(key)?);
                 client = client.identity(
-                    Identity::from_pem(&pem).context("tls-client-cert and tls-client-key must be PEM")?,
+                    Identity::from_pem(pem.as_bytes())
+                        .context("tls-client-cert and tls-client-key must be PEM")?,
                 );
             }
             (None, None) => {}
@@ -79,19 +83,22 @@ impl Server {
         })
     }
 
-    /// The reply that stands for a request. An error is one that every other request would meet too.
+    /// Gives the router's final reply to a request, which may be a refusal. An error means that every other request
+    /// would fail too, so the batch stops.
     pub(super) async fn send(&self, request: &Request) -> Result<Reply> {
-        let (base, mut away_since) = (&self.base, None);
+        let base = &self.base;
+        let mut away_since = None;
         let mut cut_offs = 0;
         loop {
             let cause = match self.try_once(request).await {
-                Ok((Reply { status: StatusCode::TOO_MANY_REQUESTS, .. }, wait)) => {
+                Ok(Reply { status: StatusCode::TOO_MANY_REQUESTS, retry_after, .. }) => {
                     away_since = None;
-                    sleep(wait.unwrap_or(PAUSE)).await;
+                    sleep(retry_after.unwrap_or(PAUSE)).await;
                     continue;
                 }
-                Ok((Reply { status, body, request_id }, _)) => {
-                    let message = body["error"]["message"].as_str();
+                Ok(reply) => {
+                    let status = reply.status;
+                    let message = reply.body["error"]["message"].as_str();
                     let cause = format!(
                         "it answered {status}: {}",
                         message.unwrap_or("this is not a router's reply")
@@ -99,8 +106,8 @@ impl Server {
                     match status.as_u16() {
                         502..=504 => cause,
                         401 | 403 => bail!("{base} refuses the API key; {cause}"),
-                        200 if body.is_object() => return Ok(Reply { status, body, request_id }),
-                        _ if message.is_some() => return Ok(Reply { status, body, request_id }),
+                        200 if reply.body.is_object() => return Ok(reply),
+                        _ if message.is_some() => return Ok(reply),
                         _ => bail!("{base} cannot run the batch; {cause}; check --url"),
                     }
                 }
@@ -123,8 +130,7 @@ impl Server {
         }
     }
 
-    /// Also gives the wait that the router asks for.
-    async fn try_once(&self, request: &Request) -> reqwest::Result<(Reply, Option<Duration>)> {
+    async fn try_once(&self, request: &Request) -> reqwest::Result<Reply> {
         let mut post = self
             .client
             .post(format!("{}{}", self.base, request.route))
@@ -135,9 +141,11 @@ impl Server {
         let response = post.body(request.body.clone()).send().await?;
         self.has_answered.set(true);
         let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
-        let wait = header("retry-after-ms").and_then(|text| text.parse().ok()).map(Duration::from_millis);
-        let (status, request_id) = (response.status(), header("x-request-id").map(str::to_owned));
+        let retry_after =
+            header("retry-after-ms").and_then(|text| text.parse().ok()).map(Duration::from_millis);
+        let request_id = header("x-request-id").map(str::to_owned);
+        let status = response.status();
         let body = serde_json::from_slice(&response.bytes().await?).unwrap_or_default();
-        Ok((Reply { status, request_id, body }, wait))
+        Ok(Reply { status, request_id, body, retry_after })
     }
 }

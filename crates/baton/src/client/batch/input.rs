@@ -19,7 +19,7 @@ const ROUTES: [&str; 6] = [
 ];
 
 pub(super) struct Line {
-    /// From 1.
+    /// The line's number in the file, from 1.
     pub(super) number: u64,
     pub(super) custom_id: Option<String>,
     /// The error says what is wrong with the line.
@@ -31,8 +31,14 @@ pub(super) struct Request {
     pub(super) body: String,
 }
 
-/// The lines that are not blank, with their numbers.
-fn texts(path: &Path) -> Result<impl Iterator<Item = Result<(u64, Vec<u8>)>>> {
+/// A line of the file before it is parsed.
+struct RawLine {
+    number: u64,
+    bytes: Vec<u8>,
+}
+
+/// The lines that are not blank. The file is decoded as a stream, since it may be larger than the memory.
+fn raw_lines(path: &Path) -> Result<impl Iterator<Item = Result<RawLine>>> {
     let unreadable = || format!("cannot read {}", path.display());
     let file = File::open(path).with_context(unreadable)?;
     ensure!(
@@ -42,27 +48,29 @@ fn texts(path: &Path) -> Result<impl Iterator<Item = Result<(u64, Vec<u8>)>>> {
     );
     let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
     let lines = BufReader::new(text).split(b'\n').zip(1..);
-    let lines = lines.map(move |(line, number)| Ok((number, line.with_context(unreadable)?)));
-    Ok(lines.filter(|line| !line.as_ref().is_ok_and(|(_, text)| text.trim_ascii().is_empty())))
+    let lines =
+        lines.map(move |(line, number)| Ok(RawLine { number, bytes: line.with_context(unreadable)? }));
+    Ok(lines.filter(|line| !line.as_ref().is_ok_and(|line| line.bytes.trim_ascii().is_empty())))
 }
 
+/// The number of lines that are not blank.
 pub(super) fn count(path: &Path) -> Result<u64> {
-    texts(path)?.try_fold(0, |count, line| line.map(|_| count + 1))
+    raw_lines(path)?.try_fold(0, |count, line| line.map(|_| count + 1))
 }
 
 pub(super) fn lines(path: &Path) -> Result<impl Iterator<Item = Result<Line>>> {
-    Ok(texts(path)?.map(|line| line.map(|(number, text)| Line::parse(number, &text))))
+    Ok(raw_lines(path)?.map(|line| line.map(Line::parse)))
 }
 
 impl Line {
-    fn parse(number: u64, text: &[u8]) -> Self {
-        match serde_json::from_slice::<Map<String, Value>>(text) {
+    fn parse(RawLine { number, bytes }: RawLine) -> Self {
+        match serde_json::from_slice::<Map<String, Value>>(&bytes) {
             Ok(fields) => {
                 let custom_id = fields.get("custom_id").and_then(Value::as_str).map(str::to_owned);
-                let request = custom_id
-                    .as_ref()
-                    .ok_or("custom_id must be a string".into())
-                    .and_then(|_| request(fields));
+                let request = match custom_id {
+                    Some(_) => parse_request(fields),
+                    None => Err("custom_id must be a string".into()),
+                };
                 Self { number, custom_id, request }
             }
             Err(error) => {
@@ -72,10 +80,10 @@ impl Line {
         }
     }
 
-    /// Makes it a bad line if an earlier good one had its `custom_id`. `seen` holds theirs.
-    pub(super) fn checked_against(mut self, seen: &mut HashSet<String>) -> Self {
+    /// Makes this line invalid if an earlier valid line had the same `custom_id`. `seen_ids` collects those ids.
+    pub(super) fn reject_duplicate(mut self, seen_ids: &mut HashSet<String>) -> Self {
         if let (Some(id), Ok(_)) = (&self.custom_id, &self.request)
-            && !seen.insert(id.clone())
+            && !seen_ids.insert(id.clone())
         {
             self.request = Err("an earlier line has the same custom_id".into());
         }
@@ -83,11 +91,9 @@ impl Line {
     }
 }
 
-fn request(mut fields: Map<String, Value>) -> Result<Request, String> {
-    if fields
-        .get("method")
-        .is_some_and(|method| !method.as_str().is_some_and(|name| name.eq_ignore_ascii_case("POST")))
-    {
+fn parse_request(mut fields: Map<String, Value>) -> Result<Request, String> {
+    let is_post = |method: &Value| method.as_str().is_some_and(|name| name.eq_ignore_ascii_case("POST"));
+    if !fields.get("method").is_none_or(is_post) {
         return Err("method must be POST".into());
     }
     let route = ROUTES.into_iter().find(|route| fields.get("url").is_some_and(|url| url == route));
@@ -98,7 +104,7 @@ fn request(mut fields: Map<String, Value>) -> Result<Request, String> {
     if body.get("stream").is_some_and(|stream| *stream == true) {
         return Err("body.stream is true, but a batch takes whole replies".into());
     }
-    // Any positive priority is the batch class.
+    // Over HTTP, any positive priority selects the batch class.
     body.insert("priority".into(), 1.into());
     Ok(Request { route, body: Value::from(body).to_string() })
 }

@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
+use super::http::Reply;
 use super::input::Line;
-use super::server::Reply;
 
-/// How every line starts.
+/// How every result starts. A last line that starts like this and has no newline is a result that was cut off.
 const LINE_START: &[u8] = br#"{"id":"batch_req_"#;
 
 pub(super) struct Output {
@@ -21,27 +21,27 @@ pub(super) struct Output {
 
 /// What earlier runs have written.
 #[derive(Default)]
-pub(super) struct Earlier {
+pub(super) struct EarlierResults {
     /// The `custom_id` of each request that the router answered.
     answered: HashSet<String>,
     /// The error of each line that could not be sent. Once such a line is corrected, it runs.
-    complaints: HashSet<Value>,
+    invalid_lines: HashSet<Value>,
 }
 
-impl Earlier {
+impl EarlierResults {
     pub(super) fn has(&self, line: &Line) -> bool {
         match &line.request {
             Ok(_) => line.custom_id.as_ref().is_some_and(|id| self.answered.contains(id)),
-            Err(problem) => self.complaints.contains(&complaint(line, problem)),
+            Err(problem) => self.invalid_lines.contains(&line_error(line, problem)),
         }
     }
 
-    /// False if the text is not a result.
+    /// Records one line of the output file. Returns false if the line is not a result.
     fn add(&mut self, text: &[u8]) -> bool {
         let Ok(result) = serde_json::from_slice::<Value>(text) else { return false };
         match (result["custom_id"].as_str(), &result["response"], &result["error"]) {
             (Some(id), Value::Object(_), _) => _ = self.answered.insert(id.to_owned()),
-            (_, _, error @ Value::Object(_)) => _ = self.complaints.insert(error.clone()),
+            (_, _, error @ Value::Object(_)) => _ = self.invalid_lines.insert(error.clone()),
             _ => return false,
         }
         true
@@ -49,8 +49,8 @@ impl Earlier {
 }
 
 impl Output {
-    /// Opens the file to add to it, less a last line that a kill has cut off.
-    pub(super) fn open(path: &Path) -> Result<(Self, Earlier)> {
+    /// Opens the file for appending, and reads its results. A last line that a kill has cut off is removed.
+    pub(super) fn open(path: &Path) -> Result<(Self, EarlierResults)> {
         let name = path.display();
         let file = File::options().read(true).append(true).create(true).open(path);
         let file = file.with_context(|| format!("cannot write {name}"))?;
@@ -62,7 +62,9 @@ impl Output {
             bail!("another batch is writing {name}; wait for it to end");
         }
 
-        let (mut earlier, mut reader, mut text) = (Earlier::default(), BufReader::new(&file), Vec::new());
+        let mut earlier = EarlierResults::default();
+        let mut reader = BufReader::new(&file);
+        let mut text = Vec::new();
         let mut whole_bytes = 0;
         for number in 1_u64.. {
             text.clear();
@@ -81,7 +83,7 @@ impl Output {
         Ok((Self { file, path: path.to_owned() }, earlier))
     }
 
-    /// One write for each line, so that a kill can cut only the last.
+    /// Appends a result with a single write, so that a kill can damage only the last line.
     pub(super) fn append(&mut self, result: &Value) -> Result<()> {
         let written = self.file.write_all(format!("{result}\n").as_bytes());
         written.with_context(|| format!("cannot write {}", self.path.display()))
@@ -97,16 +99,18 @@ fn result(line: &Line, response: Value, error: Value) -> Value {
     json!({ "id": id, "custom_id": line.custom_id, "response": response, "error": error })
 }
 
-fn complaint(line: &Line, problem: &str) -> Value {
+fn line_error(line: &Line, problem: &str) -> Value {
     json!({ "code": "invalid_request", "message": format!("line {}: {problem}", line.number) })
 }
 
-pub(super) fn unreadable(line: &Line, problem: &str) -> Value {
-    result(line, Value::Null, complaint(line, problem))
+/// The result of a line that could not be sent.
+pub(super) fn invalid(line: &Line, problem: &str) -> Value {
+    result(line, Value::Null, line_error(line, problem))
 }
 
-/// A refusal is in the reply's body, where OpenAI puts it, and in `error` too, so that one field shows every failure.
-pub(super) fn answered(line: &Line, Reply { status, request_id, body }: Reply) -> Value {
+/// The result of a request that the router answered. A refusal is in the response's body, where OpenAI puts it, and
+/// also in `error`, so that this one field shows every failure.
+pub(super) fn answered(line: &Line, Reply { status, request_id, body, .. }: Reply) -> Value {
     let refusal = &body["error"];
     let error = (!status.is_success()).then(
         || json!({ "code": refusal.get("code").unwrap_or(&refusal["type"]), "message": refusal["message"] }),

@@ -1,75 +1,75 @@
-//! `baton status`.
+//! `baton status`: one router's view of the fleet, once or continuously, as tables or as JSON.
+
+mod json;
+mod tables;
+mod watch;
 
 use std::io::Write;
+use std::time::Duration;
 
 use anyhow::Result;
+use baton_client::Client;
 use baton_proto::v1::admin_client::AdminClient;
-use baton_proto::v1::{ListWorkersRequest, TierStatus, WorkerRole, WorkerState, WorkerStatus};
-use comfy_table::{Table, presets};
+use baton_proto::v1::{ListWorkersRequest, ListWorkersResponse, WorkerRole, WorkerState, WorkerStatus};
+use clap::Args;
 
 use super::ClientConfig;
 
-pub(crate) async fn status(config: &ClientConfig) -> Result<()> {
-    let client = config.client()?;
-    let listing =
-        client.call(|router| async { AdminClient::new(router).list_workers(ListWorkersRequest {}).await });
-    let fleet = listing.await.map_err(|error| config.explain(error))?;
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header([
-        "ADDRESS",
-        "STATE",
-        "MODEL",
-        "DEVICE",
-        "ROLE",
-        "RUNNING",
-        "WAITING",
-        "PAGES USED",
-        "CACHED",
-        "HOST",
-        "DISK",
-        "PREEMPTED",
-        "ADAPTERS",
-        "SLOTS USED",
-        "REVISION",
-        "FINGERPRINT",
-    ]);
-    table.add_rows(fleet.workers.into_iter().map(row));
-    Ok(writeln!(std::io::stdout(), "{}\n\n{} queued in the router", table.trim_fmt(), fleet.queued)?)
+#[derive(Args)]
+pub(crate) struct StatusArgs {
+    /// Print JSON. With --watch, print one object on each line
+    #[arg(long)]
+    json: bool,
+    /// Keep the view up to date until Ctrl-C, and wait for a router that is away
+    #[arg(long)]
+    watch: bool,
+    /// The time between two updates of --watch
+    #[arg(long, value_name = "SECONDS", default_value = "1", requires = "watch", value_parser = parse_interval)]
+    interval: Duration,
 }
 
-fn row(worker: WorkerStatus) -> Vec<String> {
-    let state = match worker.state() {
+fn parse_interval(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.01..=86_400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("it must be a number from 0.01 to 86400")
+}
+
+pub(crate) async fn status(config: &ClientConfig, args: StatusArgs) -> Result<()> {
+    if args.watch {
+        return watch::watch(config, &args).await;
+    }
+    let fleet = list_workers(&config.client()?).await.map_err(|error| config.explain(error))?;
+    let text = if args.json { format!("{:#}", json::fleet(&fleet)) } else { tables::fleet(&fleet) };
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+async fn list_workers(client: &Client) -> baton_client::Result<ListWorkersResponse> {
+    client.call(|router| async { AdminClient::new(router).list_workers(ListWorkersRequest {}).await }).await
+}
+
+/// Whether the router has a link to the worker. Without one, it knows little more than the worker's address.
+fn is_linked(worker: &WorkerStatus) -> bool {
+    matches!(worker.state(), WorkerState::Ready | WorkerState::Draining)
+}
+
+fn state_name(worker: &WorkerStatus) -> &'static str {
+    match worker.state() {
         WorkerState::Ready => "ready",
         WorkerState::Draining => "draining",
-        WorkerState::Connecting | WorkerState::Unspecified => {
-            return vec![worker.address, "connecting".into()];
-        }
-    };
-    let role = match worker.role() {
+        WorkerState::Connecting if !worker.loading_model.is_empty() => "loading",
+        WorkerState::Connecting | WorkerState::Unspecified => "connecting",
+    }
+}
+
+fn role_name(worker: &WorkerStatus) -> &'static str {
+    match worker.role() {
         WorkerRole::Prefill => "prefill",
         WorkerRole::Decode => "decode",
         // A router of an earlier release knows no roles.
         WorkerRole::Both | WorkerRole::Unspecified => "both",
-    };
-    let fill = |tier: Option<TierStatus>| {
-        tier.map_or_else(|| "-".into(), |tier| format!("{}/{}", tier.cached_pages, tier.total_pages))
-    };
-    vec![
-        worker.address,
-        state.into(),
-        worker.model,
-        worker.device,
-        role.into(),
-        worker.running.to_string(),
-        worker.waiting.to_string(),
-        format!("{}/{}", worker.used_pages, worker.total_pages),
-        worker.cached_pages.to_string(),
-        fill(worker.host),
-        fill(worker.disk),
-        worker.preemptions.to_string(),
-        worker.host_adapters.to_string(),
-        format!("{}/{}", worker.device_adapters, worker.adapter_slots),
-        worker.revision,
-        worker.fingerprint,
-    ]
+    }
+}
+
+/// Converts a protobuf duration that may be missing.
+fn seconds(duration: Option<impl TryInto<Duration>>) -> Option<f64> {
+    duration?.try_into().ok().map(|duration: Duration| duration.as_secs_f64())
 }
