@@ -47,7 +47,7 @@ async fn serve(files: &[(&str, &Path)]) -> Server {
     Server::start(&mut with_files(serve_command(&["--model", &tiny("llama")]), files)).await
 }
 
-/// Asks as Kubernetes does: with no key and no TLS.
+/// Checks health as Kubernetes does: with no key and no TLS.
 async fn health(server: &Server) -> ServingStatus {
     let mut health = HealthClient::new(server.channel().await);
     health.check(HealthCheckRequest::default()).await.unwrap().into_inner().status()
@@ -57,7 +57,8 @@ async fn health(server: &Server) -> ServingStatus {
 async fn a_key_may_do_what_its_entry_says_for_as_long_as_the_file_lists_it() {
     let files = Authority::new();
     let mut server = serve(&[("--api-keys-file", &files.write("keys.toml", &keys()))]).await;
-    let (inference, mut admin) = (server.inference().await, server.admin().await);
+    let inference = server.inference().await;
+    let mut admin = server.admin().await;
     let refusal = async |request| inference.clone().complete(request).await.err().map(|status| status.code());
     let urgent = || GenerateRequest { priority: Priority::Interactive.into(), ..ask("Hi", 1) };
     let explained = || GenerateRequest { explain: true, ..ask("Hi", 1) };
@@ -78,8 +79,8 @@ async fn a_key_may_do_what_its_entry_says_for_as_long_as_the_file_lists_it() {
     admin.list_workers(with_key(ADMIN, ListWorkersRequest {})).await.unwrap();
     assert_eq!(health(&server).await, ServingStatus::Serving);
 
-    let (http, client) =
-        (server.line("HTTP on ").await, reqwest::Client::builder().no_proxy().build().unwrap());
+    let http = server.line("HTTP on ").await;
+    let client = reqwest::Client::builder().no_proxy().build().unwrap();
     for (path, key, status) in
         [("v1/models", "", 401), ("v1/models", SECRET, 401), ("readyz", "", 200), ("metrics", "", 200)]
     {
@@ -131,8 +132,8 @@ async fn one_tenant_cannot_hit_the_cache_of_another() {
 async fn a_worker_links_only_to_a_router_that_has_its_secret() {
     let files = Authority::new();
     let (secret, wrong) = (files.write("secret", SECRET), files.write("wrong", ALICE));
-    let worker = with_files(worker_command(&tiny("llama"), &[]), &[("--link-secret-file", &secret)]);
-    let worker = Server::start(&mut { worker }).await;
+    let mut command = with_files(worker_command(&tiny("llama"), &[]), &[("--link-secret-file", &secret)]);
+    let worker = Server::start(&mut command).await;
     let mut open = WorkerClient::new(worker.channel().await);
     let link = open.link(tokio_stream::pending::<LinkRequest>()).await.unwrap_err();
     let text = open.fetch_text(FetchTextRequest::default()).await.unwrap_err();
@@ -165,7 +166,8 @@ async fn a_worker_beyond_loopback_does_not_start_with_an_open_link() {
 #[tokio::test]
 async fn serve_works_with_mutual_tls_on_its_ports_and_on_its_link() {
     let (callers, fleet) = (Authority::new(), Authority::new());
-    let ((cert, key), (link_cert, link_key)) = (callers.issue("127.0.0.1"), fleet.issue("127.0.0.1"));
+    let (cert, key) = callers.issue("127.0.0.1");
+    let (link_cert, link_key) = fleet.issue("127.0.0.1");
     let server = serve(&[
         ("--tls-cert", &cert),
         ("--tls-key", &key),

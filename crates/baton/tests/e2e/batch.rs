@@ -11,7 +11,7 @@ fn line(id: &str, url: &str, body: Value) -> String {
     json!({ "custom_id": id, "method": "POST", "url": url, "body": body }).to_string()
 }
 
-/// By line of the input: the text of its first choice, or else its status or its error.
+/// For each line of the input, the text of the reply's first choice, or else its status or its error.
 fn results(path: &Path) -> BTreeMap<u32, String> {
     let mut results = BTreeMap::new();
     for line in std::fs::read_to_string(path).unwrap().lines() {
@@ -51,7 +51,7 @@ async fn a_batch_runs_every_line_once_however_its_output_was_cut() {
         line("c", "/v1/embeddings", json!({ "input": "Hi" })),
     ];
     lines.extend((0..30).map(text));
-    // As PowerShell saves it.
+    // The input is encoded as PowerShell would save it.
     let saved = format!("\u{feff}{}", lines.join("\r\n"));
     std::fs::write(&input, saved.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()).unwrap();
     assert_eq!(batch(&output).await, (true, String::new(), "31 answered, 4 failed, 0 done before\n".into()));

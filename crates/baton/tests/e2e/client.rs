@@ -12,7 +12,8 @@ use crate::process::{Server, baton, patiently, run, tiny};
 
 fn client(routers: &[&Server], timeout: Option<Duration>) -> Client {
     let mut options = Options::default();
-    (options.timeout, options.keepalive) = (timeout, Duration::from_secs(1));
+    options.timeout = timeout;
+    options.keepalive = Duration::from_secs(1);
     Client::new(routers.iter().map(|router| &router.address), options).unwrap()
 }
 

@@ -19,7 +19,7 @@ fn cuda_worker(environment: &Environment, ranks: usize, flags: &[&str]) -> Comma
     command
 }
 
-/// The plain run has no graphs, so this also shows that they change no bit.
+/// The reference run has no CUDA graphs, so this also shows that graphs change no bit.
 async fn equivalence_holds(ranks: usize, drafts: &str) {
     let environment = emulator::environment(&LIBRARIES, &[]);
     let eager =
@@ -146,7 +146,7 @@ async fn auto_names_an_unusable_card_instead_of_taking_the_cpu() {
 
 #[tokio::test]
 async fn a_failed_rank_ends_its_worker_and_the_stream_goes_on_elsewhere() {
-    // A step has eleven exchanges, so this many outlast the start-up but not the stream.
+    // The ranks make eleven exchanges in a step, so this count is reached after start-up and before the stream ends.
     let failing = emulator::environment(&LIBRARIES, &[("RANK_FAILS_AFTER", "600")]);
     let mut doomed = Server::start(&mut cuda_worker(&failing, 2, &["--speculate=off"])).await;
     let sound = Server::start(&mut cuda_worker(&emulator::environment(&LIBRARIES, &[]), 2, &[])).await;

@@ -28,7 +28,7 @@ fn denoised(
 }
 
 /// All five strategies, on prompts that end before, on and after a block's edge, one with an EOS in
-/// its last block. The cases were chosen to hang on no near-tie.
+/// its last block. No case depends on a near-tie between two logits.
 pub(crate) async fn match_the_plain_decoder(router: &Server) {
     let cases: Vec<Value> =
         serde_json::from_slice(&std::fs::read(fixture("expected/sdar.json")).unwrap()).unwrap();

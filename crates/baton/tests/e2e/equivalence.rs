@@ -78,7 +78,7 @@ impl Plain {
         differences("after a hand-off", &rests, &link.run(&resumed).await)
     }
 
-    /// The whole suite on two more workers: one with the defaults, and one that is pressed every way.
+    /// The whole suite on two more workers: one with the defaults, and one whose settings are all as tight as they can be.
     pub(crate) async fn compare_in_brief(&self, workers: Workers<'_>) -> Result<(), String> {
         self.compare(workers(&["--kv-tokens=2048", "--speculate=ngram"])).await?;
         let pressed = [&SMALL_POOL[..], &["--prefill-tokens=7", "--threads=3", "--speculate=off"]].concat();
@@ -202,7 +202,7 @@ async fn it_holds_where_one_cache_group_frees_pages_beside_a_full_one() {
     let workers = |flags: &[&str]| worker_command(&tiny("qwen2-mixed"), flags);
     let plain = Plain::record(&workers).await;
     plain.compare(workers(&["--kv-tokens=2048", "--speculate=ngram"])).await.unwrap();
-    // Of these 16 pages the window takes 3, so they hold a sequence as long as the small pool does.
+    // The window takes 3 of these 16 pages, so the longest sequence that fits is the same as in the small pool.
     let pressed = workers(&["--kv-tokens=128", "--prefill-tokens=7"]);
     assert!(plain.compare(pressed).await.unwrap() > 0, "nothing was preempted");
 }
@@ -273,7 +273,7 @@ async fn it_holds_beside_a_grammar_whose_masks_are_late() {
 async fn a_grammar_meets_its_limit_at_the_same_token_after_a_hand_off() {
     let mut job = guided(ambiguous(), 128, 190);
     let Task::Generate(generation) = &mut job.task else { panic!() };
-    // The other choices have ended, which leaves this one its small share.
+    // The other choices have ended, so this choice is left with only its own small share.
     generation.choices[1..].fill(None);
     let [first, second] =
         [Server::worker(&tiny("llama"), &[]).await, Server::worker(&tiny("llama"), &[]).await];

@@ -8,7 +8,7 @@ use tonic::Code;
 use crate::caller::{ask, continue_ids, seeded};
 use crate::process::{Server, fixture, pair, tiny};
 
-/// Few enough values that a random model gets to the end of one.
+/// This allows so few values that a random model reaches the end of one.
 const SCHEMA: &str = r#"{"type": "object", "required": ["unit"], "additionalProperties": false,
     "properties": {"unit": {"enum": ["Celsius", "kelvin"]}}}"#;
 
@@ -52,7 +52,7 @@ fn reason(choice: &Choice) -> FinishReason {
     choice.finished.as_ref().unwrap().reason()
 }
 
-/// The answer, having checked that a stream gives it too, and that it can be resumed after any token.
+/// Gives a request's answer, after checking that a stream gives the same one and can be resumed after any token.
 async fn resumable_answer(router: &Server, request: GenerateRequest) -> Choice {
     let mut stream = router.open(request.clone()).await;
     stream.finish().await;

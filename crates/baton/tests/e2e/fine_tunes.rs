@@ -34,11 +34,13 @@ fn trained(model: &str) -> BTreeMap<String, Vec<u8>> {
     let mut files = files_of(Path::new(&tiny(model)));
     let bytes = files.get_mut("model.safetensors").unwrap();
     let header = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
-    bytes[header..].iter_mut().step_by(2).for_each(|byte| *byte ^= 2);
+    for byte in bytes[header..].iter_mut().step_by(2) {
+        *byte ^= 2;
+    }
     files
 }
 
-/// [`mixed_jobs`], which take turns among these adapters and the base. Every other one has processed log-probs.
+/// [`mixed_jobs`], spread in turn over these adapters and the base model. Every second job has processed log-probs.
 fn adapted_jobs(adapters: &[&str]) -> Vec<JobSpec> {
     let specs = adapters.iter().map(|name| Some(open_adapter(name).unwrap().1.spec().clone()));
     let turns: Vec<_> = specs.chain([None]).collect();
@@ -58,7 +60,7 @@ fn adapted_jobs(adapters: &[&str]) -> Vec<JobSpec> {
     jobs
 }
 
-/// The plain worker has a slot for each adapter. The other has one for both, and is pressed in every other way too.
+/// The reference worker has a slot for each adapter. The other has one slot for both, and tight settings throughout.
 #[tokio::test]
 async fn no_neighbour_slot_preemption_draft_or_rank_changes_a_bit_of_an_adapters_results() {
     let (model, allowed) = (tiny("llama"), allow(&fixture("adapters")));
@@ -79,7 +81,9 @@ pub(crate) async fn a_switched_worker_is_equivalent_to_a_fresh_one(
     flags: &[&str],
 ) {
     let folder = tempfile::tempdir().unwrap();
-    trained(model).into_iter().for_each(|(name, bytes)| fs::write(folder.path().join(name), bytes).unwrap());
+    for (name, bytes) in trained(model) {
+        fs::write(folder.path().join(name), bytes).unwrap();
+    }
     let source = folder.path().to_str().unwrap();
     let allowed = [allow(&fixture("adapters")), allow(folder.path())];
     let flags = [&allowed.each_ref().map(String::as_str)[..], flags].concat();

@@ -1,4 +1,4 @@
-//! The promise across releases: a fingerprint never gives other results than it once did.
+//! The promise across releases: workers with the same fingerprint always give the same results.
 //!
 //! This covers what lies between the kernels and the sampling rules, which have golden files of their own.
 

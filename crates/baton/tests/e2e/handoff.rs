@@ -90,7 +90,7 @@ pub(crate) async fn survive_every_loss(model: &str, flags: &[&str], requests: &[
         let router = Server::router(&[&victim, &spare], &[]).await;
         drain(&router, &spare, false).await;
         let mut calls = open_all(&router, requests).await;
-        // Paused, the victim cannot finish the streams while the rest is arranged.
+        // The worker that will be lost is paused, so that it cannot finish the streams during the set-up.
         victim.signal(Signal::STOP);
         drain(&router, &spare, true).await;
         if signal != Some(Signal::STOP) {
@@ -139,7 +139,7 @@ async fn streams_are_the_same_from_one_rank_on_avx2_to_three_on_portable() {
     let expected = futures::future::join_all(replies).await;
 
     let mut calls = open_all(&router, &requests).await;
-    // Paused, the first cannot finish the streams while the second comes back.
+    // The first worker is paused, so that it cannot finish the streams while the second comes back.
     first.signal(Signal::STOP);
     drain(&router, &second, true).await;
     first.signal(Signal::KILL);
@@ -176,7 +176,7 @@ async fn a_stopping_worker_takes_a_stream_back_and_finishes_it_if_the_hand_off_f
     let expected = router.complete(request.clone()).await.unwrap().choices;
     let mut call = router.open(request).await;
     drain(&router, &second, true).await;
-    // The stream is taken from the first and sent to the second, which goes before it has read that.
+    // The stream is taken from the first worker and sent to the second, which is lost before it reads the start.
     second.signal(Signal::STOP);
     first.signal(Signal::TERM);
     let is_emptied = |status: &WorkerStatus| status.state() == WorkerState::Draining && status.running == 0;

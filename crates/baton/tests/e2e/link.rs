@@ -23,8 +23,9 @@ pub(crate) struct Link {
     pub(crate) fault: fn(&mut Vec<(u64, Report)>),
     /// The worker that every start names to fetch from.
     pub(crate) peer: Option<Peer>,
-    /// Whether its starts for an embedding model say that they have that model's tokens.
+    /// Whether starts for an embedding model name the link version that such a model needs. An old router's do not.
     pub(crate) knows_embedders: bool,
+    /// The id of the next start or prefetch.
     starts: u64,
 }
 
@@ -32,7 +33,7 @@ pub(crate) struct Link {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Outcome {
     pub(crate) cached_tokens: u32,
-    /// By choice, and in order within each.
+    /// The job's results, sorted by choice and then in the order of arrival.
     pub(crate) results: Vec<Report>,
 }
 
@@ -87,7 +88,8 @@ impl Link {
 
     /// Returns how many pages the worker had stored by the time that it acknowledged the prefetch.
     pub(crate) async fn prefetch(&mut self, peer: Peer, pages: Vec<PageHash>) -> usize {
-        let (id, mut stored) = (self.starts, 0);
+        let id = self.starts;
+        let mut stored = 0;
         self.starts += 1;
         self.commands.send(Command::Prefetch(Prefetch { id, peer, pages }.into()).into()).unwrap();
         loop {
@@ -101,7 +103,8 @@ impl Link {
 
     /// Starts all jobs as soon as the worker takes them, and listens until it is idle again.
     pub(crate) async fn run(&mut self, jobs: &[JobSpec]) -> Vec<Outcome> {
-        let (first, mut started) = (self.starts, Vec::new());
+        let first = self.starts;
+        let mut started = Vec::new();
         let mut unsent: VecDeque<usize> = (0..jobs.len()).collect();
         let mut outcomes = vec![Outcome::default(); jobs.len()];
         let is_idle = |load: &Load| (load.running(), load.waiting(), load.used_pages) == (0, 0, 0);

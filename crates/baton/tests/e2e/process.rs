@@ -9,7 +9,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 use tokio::sync::{Mutex, MutexGuard};
 
-/// Long enough for a loaded machine and a first download. It only turns a hang into a failure.
+/// How long any wait in a test may take. It allows for a busy machine and a first download, and only ends hangs.
 const PATIENCE: Duration = Duration::from_secs(600);
 
 pub(crate) fn fixture(path: &str) -> PathBuf {
@@ -81,7 +81,7 @@ pub(crate) fn serve_command(flags: &[&str]) -> Command {
     command
 }
 
-/// Whether it succeeded, its standard output, and its standard error.
+/// Runs a command to its end. Gives whether it succeeded, its standard output, and its standard error.
 pub(crate) async fn run(mut command: Command, input: &str) -> (bool, String, String) {
     let mut child =
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
@@ -104,7 +104,7 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    /// Returns once it listens.
+    /// Returns once the process listens, which may be before it is ready.
     pub(crate) async fn spawn(command: &mut Command) -> Self {
         let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
         let output = BufReader::new(child.stdout.take().unwrap()).lines();
@@ -113,7 +113,7 @@ impl Server {
         server
     }
 
-    /// Returns once it is ready.
+    /// Returns once the process is ready.
     pub(crate) async fn start(command: &mut Command) -> Self {
         let mut server = Self::spawn(command).await;
         server.line("ready").await;

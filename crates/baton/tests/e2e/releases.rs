@@ -55,7 +55,7 @@ impl Release {
     }
 }
 
-/// Sets most of what a generation can.
+/// A request that sets most of the fields of a generation.
 fn elaborate() -> GenerateRequest {
     let sampling = Sampling {
         top_k: Some(50),
@@ -120,7 +120,9 @@ async fn ask_everything(router: &Server, model: &str) -> Answers {
         answers.embeddings = client.embed(embed).await.unwrap().into_inner();
     }
     // The last release does not name the revision in these replies.
-    answers.scores.iter_mut().for_each(|score| score.revision.clear());
+    for score in &mut answers.scores {
+        score.revision.clear();
+    }
     answers.embeddings.revision.clear();
     answers
 }
@@ -194,7 +196,7 @@ async fn mixed_workers_hand_streams_to_each_other_under_a_router_of_either_relea
         leaving.signal(Signal::TERM);
         let summary = call.finish().await;
         assert_eq!((summary.handoffs, summary.completion_tokens), (1, 3000), "{case}");
-        // Releases promise each other's tokens only while they share a fingerprint.
+        // Two releases must give the same tokens only if they have the same fingerprint.
         assert!(call.choices == unmoved || summary.fingerprint.is_empty(), "{case}");
         assert!(leaving.exit().await.success(), "{case}");
     }

@@ -93,7 +93,7 @@ async fn roles_split_a_request_and_either_end_finishes_it_if_the_other_dies() {
         drain(&router, &decode, true).await;
         match victim {
             None => {}
-            // Its pages are on their way, or about to be.
+            // The stream's pages are now being transferred, or are about to be.
             Some("prefill") => prefill.signal(Signal::KILL),
             Some(_) => {
                 let has_begun = async || (decode.tier_metric("hits", "peer").await > 0.0).then_some(());
@@ -105,7 +105,7 @@ async fn roles_split_a_request_and_either_end_finishes_it_if_the_other_dies() {
         if victim.is_none() {
             assert_eq!(summary.handoffs, 1);
             assert!(decode.tier_metric("hits", "peer").await >= 37.0);
-            // The plain run: one worker, and nothing cached.
+            // The reference run: one worker, and nothing cached.
             drain(&router, &prefill, false).await;
             let uncached = GenerateRequest { cache_salt: "anew".into(), ..request.clone() };
             expected = Some(router.complete(uncached).await.unwrap().choices);

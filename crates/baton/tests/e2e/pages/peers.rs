@@ -24,7 +24,7 @@ fn peer(address: &str) -> Peer {
     Peer { address: address.parse().unwrap(), tokens: 144 }
 }
 
-/// A worker with the `second` flags finishes the jobs that one with the `first` has run, from that one's pages.
+/// Runs jobs on a worker with the `first` flags, and finishes them from its pages on a worker with the `second` flags.
 pub(crate) async fn peers_are_equivalent(
     workers: Workers<'_>,
     plain: &Plain,
@@ -63,7 +63,7 @@ async fn a_job_goes_on_from_the_pages_of_a_peer_with_another_rank_count() {
     }
 }
 
-/// A prompt of nine whole pages, which only those of one salt share.
+/// A prompt of nine whole pages, which only jobs with the same salt share.
 fn long_job(salt: &str) -> [JobSpec; 1] {
     [JobSpec { cache_root: PageHash::root("", salt), ..mixed_jobs().remove(5) }]
 }
@@ -108,7 +108,7 @@ enum Fault {
     Lost,
     Corrupt,
     Short,
-    /// It has the sound contents and checksum of the page before it.
+    /// The page has the valid contents and checksum of the page before it.
     Swapped,
     /// It names a cache group that the model lacks.
     Misnamed,
@@ -117,7 +117,7 @@ enum Fault {
     Late,
 }
 
-/// Stands between two workers.
+/// A proxy between two workers, which damages the pages that pass through it.
 struct FaultyPeer {
     source: PagesClient<Channel>,
     fault: Fault,

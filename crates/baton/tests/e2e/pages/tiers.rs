@@ -1,4 +1,4 @@
-//! Host memory and disk.
+//! Pages that come back from host memory and from disk.
 
 use std::fs;
 
@@ -63,7 +63,9 @@ async fn a_disk_serves_a_restarted_worker_of_another_rank_count_unless_it_is_dam
 
     let pages = folder.path().join("kv-0.pages");
     let mut bytes = fs::read(&pages).unwrap();
-    bytes.iter_mut().step_by(20_011).for_each(|byte| *byte ^= 1);
+    for byte in bytes.iter_mut().step_by(20_011) {
+        *byte ^= 1;
+    }
     fs::write(&pages, bytes).unwrap();
     assert_eq!(run_and_stop(&[]).await, [true, true]);
 

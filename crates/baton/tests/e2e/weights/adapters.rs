@@ -12,7 +12,7 @@ use crate::caller::Call;
 use crate::handoff::{drain, resume};
 use crate::process::{Server, eventually, serve_command, tiny};
 
-/// Enough for a stream to outlast the moment between its first token and a signal to its worker.
+/// Enough tokens that a stream is still running when its worker is signalled after the first.
 const LONG: u32 = 1500;
 
 async fn worker(flags: &[&str]) -> Server {

@@ -23,18 +23,18 @@ impl Sources {
         Self(tempfile::tempdir().unwrap())
     }
 
-    /// The flag that lets a worker read them.
+    /// The flag that lets a worker read this folder.
     pub(crate) fn allow(&self) -> String {
         format!("--allow-source={}", self.0.path().display())
     }
 
-    /// Each `variant` has other weights.
+    /// Writes an adapter. Each `variant` has different weights.
     pub(crate) fn adapter(&self, variant: usize) -> String {
         let fixture = baton_fixtures::adapter_path("lora-llama");
         self.copy(&fixture, &format!("adapter-{variant}"), |file| flip_signs(file, variant))
     }
 
-    /// Each `variant` has other weights, and none has those of the fixture.
+    /// Writes a checkpoint. Each `variant` has different weights, and none has the fixture's.
     pub(crate) fn checkpoint(&self, variant: usize) -> String {
         self.copy(tiny("llama").as_ref(), &format!("checkpoint-{variant}"), |file| flip_signs(file, variant))
     }

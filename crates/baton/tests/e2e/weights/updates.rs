@@ -11,7 +11,7 @@ use super::{Answer, Sources, request};
 use crate::caller::seeded;
 use crate::process::{Server, eventually, pair, send, serve_command, tiny};
 
-/// Those of the callers that keep a fleet busy.
+/// The requests with which callers keep a fleet busy.
 fn requests() -> [GenerateRequest; 3] {
     let long = GenerateRequest { sampling: seeded(2), ..request("llama", 400) };
     [request("llama", 8), request("tuned", 40), long]
