@@ -3,9 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
-use futures::stream::BoxStream;
 use tokio::time::Instant;
 use tonic::Status;
 use tonic::metadata::AsciiMetadataValue;
@@ -13,43 +11,13 @@ use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
 
-use crate::generation::Generation;
 use crate::retry::RetryState;
 use crate::v1::inference_client::InferenceClient;
-use crate::{Error, ErrorKind, Event, Result, v1};
+use crate::{Error, ErrorKind, Options, Result, v1};
 
 /// The HTTP/2 window of a connection. It is large because the h2 crate closes a connection whose small unread frames
 /// take more than half the window, and a token's frame is small.
 const CONNECTION_WINDOW: u32 = 1 << 30;
-
-/// A client's settings. Start from the default, since later releases add fields.
-#[derive(Clone)]
-#[non_exhaustive]
-pub struct Options {
-    /// Sent with every call.
-    pub api_key: Option<String>,
-    /// The time that a call has for all its attempts together. By default there is no limit.
-    pub timeout: Option<Duration>,
-    /// How long a call keeps retrying without making progress. The default is 60 s.
-    pub patience: Duration,
-    /// A router that is silent for this long is pinged, and is given up on if the ping takes as long again. The default is 5 s.
-    pub keepalive: Duration,
-    /// Whether a call that no router has accepted yet waits and tries again. The default is true. If false,
-    /// each router is asked once, and only a stream that has begun is retried.
-    pub retry_refusals: bool,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            api_key: None,
-            timeout: None,
-            patience: Duration::from_secs(60),
-            keepalive: Duration::from_secs(5),
-            retry_refusals: true,
-        }
-    }
-}
 
 /// A connection to one router, for the generated clients in [`v1`].
 pub type Connection = InterceptedService<Channel, Headers>;
@@ -115,12 +83,6 @@ impl Client {
         };
         let routers = endpoints.into_iter().map(channel).collect();
         Ok(Self(Arc::new(Shared { routers, current: AtomicUsize::new(0), authorization, options })))
-    }
-
-    /// Streams one Started, then Deltas and one Finished for each choice, then one Summary. If a router is lost,
-    /// the stream goes on from the next with the same tokens. Dropping it cancels the generation.
-    pub fn generate(&self, request: v1::GenerateRequest) -> BoxStream<'static, Result<Event>> {
-        Generation::new(self.clone(), request).into_stream()
     }
 
     /// Gives one embedding for each input, in their order.

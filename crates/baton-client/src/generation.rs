@@ -10,7 +10,15 @@ use crate::client::inference;
 use crate::retry::RetryState;
 use crate::{Client, Error, ErrorKind, Event, Result, v1};
 
-pub(crate) struct Generation {
+impl Client {
+    /// Streams one Started, then Deltas and one Finished for each choice, then one Summary. If a router is lost,
+    /// the stream goes on from the next with the same tokens. Dropping it cancels the generation.
+    pub fn generate(&self, request: v1::GenerateRequest) -> BoxStream<'static, Result<Event>> {
+        Generation::new(self.clone(), request).into_stream()
+    }
+}
+
+struct Generation {
     client: Client,
     /// The request for the next attempt. Once the stream has started, its `resume` holds all the tokens received.
     request: v1::GenerateRequest,
@@ -26,7 +34,7 @@ pub(crate) struct Generation {
 }
 
 impl Generation {
-    pub(crate) fn new(client: Client, request: v1::GenerateRequest) -> Self {
+    fn new(client: Client, request: v1::GenerateRequest) -> Self {
         let retries = client.retry_state();
         Self {
             client,
@@ -39,7 +47,7 @@ impl Generation {
         }
     }
 
-    pub(crate) fn into_stream(self) -> BoxStream<'static, Result<Event>> {
+    fn into_stream(self) -> BoxStream<'static, Result<Event>> {
         let events = stream::try_unfold(Some(self), |generation| async {
             let Some(mut generation) = generation else { return Ok(None) };
             let event = generation.next().await?;

@@ -20,10 +20,12 @@
 mod client;
 mod error;
 mod generation;
+mod options;
 pub mod part;
 mod retry;
 
 pub use baton_proto::v1;
 pub use baton_proto::v1::generate_response::Event;
-pub use client::{Client, Connection, Headers, Options};
+pub use client::{Client, Connection, Headers};
 pub use error::{Error, ErrorKind, Result};
+pub use options::Options;
