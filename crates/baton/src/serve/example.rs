@@ -44,7 +44,11 @@ impl ExampleCall {
             Some(ModelKind::Reranker) => ("Rerank", r#"{"query":"A greeting","documents":["Hi","Goodbye"]}"#),
             Some(ModelKind::Unspecified) | None => ("ListModels", "{}"),
         };
-        let Self { target, grpcurl_flags, .. } = self;
+        let Self { mut target, grpcurl_flags, .. } = self;
+        // A shell would take the brackets of an IPv6 address for a pattern.
+        if target.starts_with('[') {
+            target = format!("'{target}'");
+        }
         say(format_args!(
             "Try:\n  grpcurl {grpcurl_flags} -d '{request}' {target} baton.v1.Inference/{method}"
         ));

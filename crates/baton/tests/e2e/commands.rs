@@ -77,13 +77,13 @@ async fn what_cannot_start_says_why_in_one_line() {
 
 #[tokio::test]
 async fn serve_says_last_that_a_worker_was_killed_while_it_loaded() {
-    // The workers wait for ever to read their chat template from this pipe.
+    // The workers keep loading for as long as this hub does not answer them.
+    let silent_hub = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let folder = tempfile::tempdir().unwrap();
-    let template = folder.path().join("template");
-    assert!(std::process::Command::new("mkfifo").arg(&template).status().unwrap().success());
     let log = folder.path().join("log");
-    let mut command = serve_command(&["--workers=2", "--model", &tiny("llama")]);
-    command.arg("--chat-template").arg(&template);
+    let mut command = serve_command(&["--workers=2", "--model=acme/model"]);
+    command.env("HF_ENDPOINT", format!("http://{}", silent_hub.local_addr().unwrap()));
+    command.env("HF_HUB_CACHE", folder.path()).env("HF_HUB_OFFLINE", "0").env("NO_PROXY", "127.0.0.1");
     command.env("RUST_LOG", "info").stderr(std::fs::File::create(&log).unwrap());
 
     let mut server = Server::spawn(&mut command).await;
