@@ -1,4 +1,4 @@
-//! Checks that adapters which share a step do not touch one another, or the base model.
+//! Checks that adapters which share a step affect neither one another nor the base model.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,19 +12,20 @@ use crate::batches::{compare, same_bits};
 use crate::{Baseline, Dice, Driver, Outcome, ensure};
 
 const TOKENS: usize = 24;
-/// The tokens that each sequence has in each of the shared steps: a long chunk, a short one, and decodes.
+/// The positions that every sequence computes in each shared step: a long chunk, a short chunk, and two decodes.
 const SHARED_ROWS: [Range<usize>; 4] = [0..19, 19..22, 22..23, 23..24];
 
-/// Made-up adapters for one model.
+/// A check with random adapters for one model.
 pub struct AdapterCheck {
-    /// The model, with a slot for each adapter. The check must run on this one.
+    /// The model, with a slot for each adapter. The check's driver must run this checkpoint.
     pub checkpoint: Checkpoint,
-    /// One of rank 16 on every layer, one whose ranks vary, and one on few layers, the first with the highest rank.
+    /// The first has LoRA rank 16 on every layer, and the second has varying ranks. The third updates only a few
+    /// layers, and has the highest possible rank on the first of them.
     adapters: [Arc<Adapter>; 3],
 }
 
 impl AdapterCheck {
-    /// Makes up the adapters.
+    /// Makes the random adapters.
     pub fn new(checkpoint: &Checkpoint) -> Self {
         let random = |seed, rank_of: fn(usize) -> usize| {
             Arc::new(Adapter::random(checkpoint.program(), seed, rank_of))
@@ -41,8 +42,8 @@ impl AdapterCheck {
         }
     }
 
-    /// Runs one list of tokens with the base model and with each adapter: alone, all in the same steps, and after an
-    /// adapter has taken another's slot. Returns what each gave alone, the base model first.
+    /// Runs one list of tokens with the base model and with each adapter: alone, then all in the same steps, then after
+    /// one adapter has replaced another in its slot. Returns the results of running alone, with the base model's first.
     pub fn run(&self, driver: &mut Driver) -> Outcome<Vec<Baseline>> {
         driver.forget();
         let mut alone = vec![record(driver, None)?];
@@ -69,7 +70,7 @@ pub(crate) fn record(driver: &mut Driver, adapter: Option<AdapterSlot>) -> Outco
     Baseline::of(driver, sequence.with_adapter(adapter))
 }
 
-/// Runs the sequences again, in steps that they share. One adapter has two rows, which are not neighbours.
+/// Runs the sequences again in shared steps. One adapter has two rows, which are not adjacent.
 fn check_together(driver: &mut Driver, alone: &[Baseline]) -> Outcome {
     let order = [1, 0, 2, 1, 3].map(|index| &alone[index]);
     let sequences =

@@ -13,12 +13,12 @@ use crate::{Dice, Driver, Outcome};
 const TOKENS: usize = 300;
 /// Long enough for more splits than a GPU merges at once.
 const LONG_CONTEXT: usize = 8500;
-/// The longest row of a neighbour.
+/// The longest row of a *neighbour*: another sequence that only shares a step with the one being checked.
 const NEIGHBOUR_TOKENS: usize = 256;
-/// How far a model's results may be off between two devices, in the terms of a kernel's tolerance.
-/// Each rounds to bf16 in every kernel, and in places of its own.
+/// How far a model's results may differ between two devices, measured like a kernel's tolerance. It is larger, because
+/// each device rounds to bf16 in every kernel, and at different points.
 const MODEL_TOLERANCE: f32 = 0.15;
-/// Rounding may tip a near-tie between two experts, so one token in this many may be further off.
+/// One token in this many may exceed the tolerance, since rounding can flip a near-tie between two experts.
 const REROUTED_SHARE: usize = 10;
 
 /// The logits and hidden states of one random sequence that ran alone.
@@ -30,10 +30,10 @@ pub struct Baseline {
 }
 
 impl Baseline {
-    /// The KV pool that these checks need, with the largest steps that any device takes.
+    /// The tokens that the page pool must hold for these checks, with the largest steps that any device takes.
     pub const KV_TOKENS: usize = 32 << 10;
 
-    /// Runs the sequence. It stays in the driver's first pages for the checks below.
+    /// Runs a random sequence alone. It stays in the driver's first pages, for `check_prefill` and `check_decode`.
     pub fn record(driver: &mut Driver) -> Outcome<Self> {
         driver.forget();
         let tokens = TOKENS.min(driver.context);
@@ -41,7 +41,7 @@ impl Baseline {
         Self::of(driver, sequence)
     }
 
-    /// Runs any sequence.
+    /// Runs `sequence` alone.
     pub(crate) fn of(driver: &mut Driver, sequence: Sequence) -> Outcome<Self> {
         let tokens = sequence.tokens.len();
         let states = driver.watch_alone(&sequence, driver.scorable_rows(tokens, 1))?;
@@ -50,7 +50,7 @@ impl Baseline {
         Ok(Self { sequence, states, has_experts: driver.has_experts, tolerance })
     }
 
-    /// Fails unless another device computed the same but for rounding. Returns the largest relative error.
+    /// Fails unless `other`, from another device, is the same up to rounding. Returns the largest relative error.
     pub fn require_close_to(&self, other: &Self) -> Outcome<f32> {
         let mut largest = 0f32;
         let mut spare_positions = if self.has_experts { self.states.len() / REROUTED_SHARE } else { 0 };
@@ -73,7 +73,7 @@ impl Baseline {
         compare(0, &self.states, &other.states, same_bits)
     }
 
-    /// Computes the end of the sequence again, in a step that neighbours' prompts fill to `tokens`.
+    /// Computes the end of the sequence again, in a step that other prompts fill up to `tokens` tokens.
     pub fn check_prefill(&self, driver: &mut Driver, tokens: usize) -> Outcome {
         let own = self.states.len().min(tokens - tokens / 4);
         let longest = NEIGHBOUR_TOKENS.min(driver.context);
@@ -92,7 +92,7 @@ impl Baseline {
         Ok(())
     }
 
-    /// Runs the tokens at `positions` at a random place among new sequences of the `neighbours` lengths.
+    /// Computes `positions` again, at a random place in a step among new sequences with the lengths in `neighbours`.
     fn check_among(&self, driver: &mut Driver, positions: Range<usize>, neighbours: Vec<usize>) -> Outcome {
         driver.forget_after(&self.sequence);
         driver.rewind(&self.sequence, positions.start)?;
@@ -123,7 +123,8 @@ impl Driver {
         let last_row = length.saturating_sub(self.longest_row());
         self.prefill(&sequence, last_row)?;
         let mut last_state = |start: usize| {
-            // The state before the last row is still there.
+            // A recurrent model first needs its state at `start`. The state from before the last row is still there to
+            // compute it from.
             if !sequence.can_start_at(start) {
                 let mut step = Step::default();
                 sequence.add_row(&mut step, last_row..start);

@@ -2,10 +2,10 @@
 
 use crate::{Outcome, ensure};
 
-/// A value may be off by this share of: its row's root mean square, plus half of its own size.
-/// Rounding one kernel's inputs and outputs to bf16 takes up to about half of that.
+/// A value may be off by this fraction of the sum of its row's root mean square and half its own magnitude. Rounding
+/// one kernel's inputs and outputs to bf16 takes up to about half of that allowance.
 pub(crate) const KERNEL_TOLERANCE: f32 = 0.06;
-/// How many times as coarse as bf16 it is to round to bytes. A tolerance grows by as much where a device does.
+/// The factor by which a tolerance grows where a device rounds to 8 bits instead of bf16.
 pub(crate) const BYTE_COARSENESS: f32 = 3.0;
 
 /// Fails unless the rows of `width` values in `found` have the bits of those in `expected`.
@@ -17,8 +17,8 @@ pub fn require_same_bits(found: &[f32], expected: &[f32], width: usize) -> Outco
     }
 }
 
-/// Fails unless `found` is `expected` but for one kernel's rounding. Returns the largest error, in the
-/// terms of [`KERNEL_TOLERANCE`].
+/// Fails unless `found` equals `expected` up to one kernel's rounding. Returns the largest error, measured like
+/// [`KERNEL_TOLERANCE`].
 pub fn require_close(found: &[f32], expected: &[f32], width: usize) -> Outcome<f32> {
     require_within(KERNEL_TOLERANCE, found, expected, width)
 }

@@ -19,12 +19,12 @@ impl Dice {
         self.noise.uniform(TokenId(self.throws))
     }
 
-    /// A whole number from 0 up to `bound`.
+    /// A whole number from 0 up to, but not including, `bound`.
     pub fn below(&mut self, bound: usize) -> usize {
         (f64::from(self.uniform()) * bound as f64) as usize
     }
 
-    /// Spread evenly between `-limit` and `limit`.
+    /// `count` numbers, drawn uniformly between `-limit` and `limit`.
     pub fn floats(&mut self, count: usize, limit: f32) -> Vec<f32> {
         (0..count).map(|_| (2.0 * self.uniform() - 1.0) * limit).collect()
     }

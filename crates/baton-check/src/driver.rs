@@ -12,7 +12,7 @@ use crate::{Outcome, ensure};
 
 /// What a device computed for one token.
 pub(crate) struct TokenResult {
-    /// `None` where the step had no room for this output.
+    /// `None` if the step had no room for this token among its outputs.
     pub(crate) logits: Option<Vec<f32>>,
     pub(crate) hidden: Vec<f32>,
 }
@@ -21,12 +21,12 @@ pub(crate) struct TokenResult {
 pub struct Driver {
     pub(crate) executor: ModelExecutor,
     pub(crate) capacity: Capacity,
-    /// One for all steps, so that a device which appends to it instead of replacing is caught.
+    /// Reused for all steps, which catches a device that appends to it instead of replacing its contents.
     pub(crate) readback: Readback,
     pub(crate) vocab: usize,
     pub(crate) context: usize,
     pub(crate) has_experts: bool,
-    /// Whether a device may round activations, or keys and values, to bytes.
+    /// Whether a device may round activations, or keys and values, to 8 bits.
     pub(crate) rounds_to_bytes: bool,
     pub(crate) shape: CacheShape,
     hidden: usize,
@@ -35,7 +35,7 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// `program` is that of the model which `executor` runs.
+    /// `program` is the whole program of the model that `executor` runs.
     pub fn new(executor: ModelExecutor, program: &Program) -> Self {
         let Program { vocab, context, hidden, .. } = *program;
         let capacity = executor.capacity();
@@ -65,17 +65,18 @@ impl Driver {
         self.shape.state_pages > 0
     }
 
-    /// Gives `tokens` the next unused pages.
+    /// A sequence of `tokens` in the next unused pages. `block` is the size of its diffusion blocks, or 1.
     pub(crate) fn sequence(&mut self, tokens: Vec<TokenId>, block: u32) -> Sequence {
         self.with_states(tokens, 2).in_blocks(block)
     }
 
-    /// A sequence that runs only from its start. It keeps a state only while half of the pool is free.
+    /// A sequence whose rows always start at position 0. It gets a recurrent state only while half of the pool is free.
     pub(crate) fn neighbour(&mut self, tokens: Vec<TokenId>) -> Sequence {
         let has_room = self.used_pages as usize + self.shape.state_pages <= self.capacity.pages as usize / 2;
         self.with_states(tokens, has_room.into())
     }
 
+    /// A sequence of `tokens` in the next unused pages, with this many recurrent states if the model has any.
     pub(crate) fn with_states(&mut self, tokens: Vec<TokenId>, states: usize) -> Sequence {
         let sequence = Sequence::new(tokens, self.shape, states, &mut (self.used_pages..).map(PageId));
         self.forget_after(&sequence);
@@ -116,8 +117,8 @@ impl Driver {
         Ok(drawn.clone())
     }
 
-    /// Runs `step`, and returns the states of its inputs `watched`. The last ones get the logits that
-    /// the step has room for, after any outputs that it already has.
+    /// Runs `step`, and returns the results of its inputs in `watched`. Each gets its hidden state. The last ones also
+    /// get logits, as many as the step has room for beside the outputs that it already has.
     pub(crate) fn watch(&mut self, mut step: Step, watched: Range<u32>) -> Outcome<Vec<TokenResult>> {
         let room = if self.has_logits { self.capacity.slots - step.outputs.len() as u32 } else { 0 };
         step.outputs.extend(watched.start.max(watched.end.saturating_sub(room))..watched.end);
@@ -139,7 +140,7 @@ impl Driver {
         Ok(states.map(|(logits, hidden)| TokenResult { logits, hidden: hidden.to_vec() }).collect())
     }
 
-    /// Runs each of `rows` as a step of its own.
+    /// Runs each of `rows` as a step of its own, and returns the results of all their tokens.
     pub(crate) fn watch_alone(
         &mut self,
         sequence: &Sequence,
@@ -164,13 +165,13 @@ impl Driver {
         Ok(())
     }
 
-    /// Lets a row start at `position` of a sequence that has been computed. A state cannot go back, so a
-    /// recurrent model may have to start over.
+    /// Prepares a computed sequence for a row that starts at `position`. A recurrent state cannot go back, so such a
+    /// model may have to prefill again.
     pub(crate) fn rewind(&mut self, sequence: &Sequence, position: usize) -> Outcome {
         if sequence.can_start_at(position) { Ok(()) } else { self.prefill(sequence, position) }
     }
 
-    /// A multiple of every block length.
+    /// The most tokens in a row, rounded down to a multiple of every diffusion block's size.
     pub(crate) fn longest_row(&self) -> usize {
         self.capacity.step_tokens as usize / PAGE_TOKENS * PAGE_TOKENS
     }

@@ -16,8 +16,8 @@ pub(crate) struct Text {
 }
 
 impl Driver {
-    /// For an encoder of text: whether inputs of many lengths have the same bits alone and packed into one step, and
-    /// when only their first tokens are wanted.
+    /// Checks that a text encoder gives inputs of many lengths the same bits alone, packed into one step, and when only
+    /// one token's result is wanted.
     pub fn check_packed_inputs(&mut self) -> Outcome {
         let mut dice = Dice::new(3);
         let mut text = |length: usize| {
@@ -73,8 +73,8 @@ pub(crate) fn encode_tile(
     }
 }
 
-/// Whether a random tile of up to 64 tokens has the same bits in one go and stage by stage, after another tile was
-/// given up halfway. `executor` runs the encoder's checkpoint. Returns the features.
+/// Checks that a random tile of up to 64 tokens gives the same bits in one step and stage by stage, even after another
+/// tile was abandoned halfway. `executor` runs the encoder's checkpoint. Returns the tile's features.
 pub fn check_slices(encoder: &ImageEncoder, executor: &mut ModelExecutor) -> Outcome<Vec<f32>> {
     let card = encoder.card();
     let most = if card.family.has_grid_positions() { card.tile_tokens.min(64) } else { card.tile_tokens };

@@ -29,7 +29,8 @@ impl Images {
         }
     }
 
-    /// None unless `program` takes features. A token's values all have one size, as those of a trial's embedding do.
+    /// Random features, or no images if `program` takes none. All values of a token have one magnitude, as in a trial's
+    /// embedding, which keeps the first norm exact.
     pub(crate) fn random(program: &Program, spans: &[MediaSpan], dice: &mut Dice) -> Self {
         let width = program.feature_width(&program.ops);
         if width == 0 {
@@ -49,7 +50,8 @@ impl Images {
         !self.attend_both_ways || !self.spans.iter().any(is_inside)
     }
 
-    /// Once any row of a step has rotary positions, this must be called for every later one.
+    /// Adds the features, spans and rotary positions of the step's last row. Once a row of the step has rotary
+    /// positions, this must be called for every later row.
     pub(crate) fn add_to_newest_row(&self, step: &mut Step) {
         let (row, earlier) = step.rows.split_last().expect("the step has a row");
         let (first, end) = (row.position as usize, row.position as usize + row.inputs.len());

@@ -43,7 +43,9 @@ pub fn mixed_jobs() -> Vec<JobSpec> {
             1,
             64,
             generate(12, &|job| {
-                (job.sampling.top_k, job.sampling.top_p, job.sampling.min_p) = (40, 0.9, 0.02)
+                job.sampling.top_k = 40;
+                job.sampling.top_p = 0.9;
+                job.sampling.min_p = 0.02;
             }),
         ),
         job(
@@ -51,13 +53,14 @@ pub fn mixed_jobs() -> Vec<JobSpec> {
             150,
             generate(20, &|job| {
                 job.sampling.dry = Some(Dry { multiplier: 0.8, ..Dry::default() });
-                let Sampling { repetition_penalty, frequency_penalty, presence_penalty, lz_penalty, .. } =
-                    &mut job.sampling;
-                (*repetition_penalty, *frequency_penalty, *presence_penalty, *lz_penalty) =
-                    (1.3, 0.5, -0.4, 0.3);
+                job.sampling.repetition_penalty = 1.3;
+                job.sampling.frequency_penalty = 0.5;
+                job.sampling.presence_penalty = -0.4;
+                job.sampling.lz_penalty = 0.3;
             }),
         ),
-        // It ends before its limit, so with step-ahead its last row is an over-run.
+        // This job stops before its limit, so with step-ahead one more row has been planned for it, and must be
+        // discarded.
         job(
             2,
             15,
@@ -67,12 +70,13 @@ pub fn mixed_jobs() -> Vec<JobSpec> {
                     (5, vec![TokenId(70), TokenId(71), TokenId(72)]);
             }),
         ),
-        // It loops, so drafts are right.
+        // This job repeats one token, so its drafts are accepted.
         job(
             2,
             17,
             generate(30, &|job| {
-                (job.sampling.temperature, job.sampling.logit_bias) = (0.0, favourites(&[90]))
+                job.sampling.temperature = 0.0;
+                job.sampling.logit_bias = favourites(&[90]);
             }),
         ),
         job(

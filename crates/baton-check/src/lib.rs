@@ -1,8 +1,10 @@
 //! The checks that every device must pass. A worker's start-up, `baton doctor` and the tests share them.
 //!
-//! A [`Trial`] compares a device's kernels, one by one, with a plain interpreter. A [`Driver`] runs a whole
-//! model through the engine's `Executor`. Each check's error describes the first difference, so a test
-//! can also assert that a planted fault is caught.
+//! - A [`Trial`] compares a device's kernels, one by one, with a plain interpreter.
+//! - A [`Driver`] runs a whole model through the engine's `Executor`, and checks that its bits depend on nothing else.
+//! - `Conformance`, for tests only, compares whole models with the recorded results of transformers.
+//!
+//! Each check's error describes the first difference, so a test can also assert that a planted fault is caught.
 
 mod adapters;
 mod batches;
@@ -39,10 +41,10 @@ pub use page_copies::ExportedPages;
 pub use plain_sampler::plain_draw;
 pub use workload::{Measurement, Workload};
 
-/// The error says what differed, and where.
+/// The result of a check. The error says what differed, and where.
 pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-/// One thing that was looked for or checked.
+/// One line of a report: something that was looked for or checked, and the result.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Finding {
     /// Such as "NVRTC", or a kernel's name.
@@ -58,7 +60,7 @@ impl Finding {
     }
 }
 
-/// Returns an error with this message unless the condition holds, which it never does for a NaN.
+/// Returns an error with this message unless the condition holds. A comparison with NaN does not hold, so it fails.
 macro_rules! ensure {
     ($condition:expr, $($message:tt)*) => {
         let holds: bool = $condition;

@@ -11,7 +11,7 @@ use crate::compare::digest;
 use crate::sequence::{CacheShape, Sequence};
 use crate::{Dice, Outcome, ensure, require_same_bits};
 
-/// The whole pages that travel, in each cache group.
+/// The number of full pages that are copied, in each cache group.
 const PAGES: usize = 3;
 const PROMPT: usize = PAGES * PAGE_TOKENS;
 
@@ -19,7 +19,7 @@ const PROMPT: usize = PAGES * PAGE_TOKENS;
 pub struct ExportedPages {
     shape: CacheShape,
     sequence: Sequence,
-    /// Other tokens, which overwrite its pages.
+    /// A sequence of other tokens in the same pages, which is run to overwrite them.
     other: Sequence,
     pages: Vec<Vec<u8>>,
     logits: Vec<f32>,
@@ -29,7 +29,8 @@ impl ExportedPages {
     /// The size of pool that the checks need.
     pub const KV_TOKENS: usize = 2 * (PROMPT + PAGE_TOKENS);
 
-    /// An export must wait for the step that was queued before it, and the step after it must wait for the export.
+    /// Runs a prompt and exports its pages. It checks that an export waits for the step before it, and that the step
+    /// after it does not overwrite the pages too early.
     pub fn record(executor: &mut ModelExecutor, program: &Program) -> Outcome<Self> {
         let (shape, mut dice) = (CacheShape::of(program), Dice::new(11));
         let mut sequence_of =
@@ -52,7 +53,8 @@ impl ExportedPages {
         Ok(Self { shape, sequence, other, pages, logits })
     }
 
-    /// Other pages of an executor that imports these give the same logits at once, and export the same bytes.
+    /// Imports the pages into other pages of `executor`. They must give the same logits in the very next step, and
+    /// export as the same bytes.
     pub fn check_import(&self, executor: &mut ModelExecutor) -> Outcome {
         let last_page = executor.capacity().pages - 1;
         let moved = |sequence: &Sequence| {
@@ -77,12 +79,12 @@ impl ExportedPages {
         Ok(())
     }
 
-    /// The bytes of all the pages.
+    /// The total size of the pages.
     pub fn bytes(&self) -> usize {
         self.pages.iter().map(Vec::len).sum()
     }
 
-    /// A digest of those bytes.
+    /// A digest of the pages' bytes.
     pub fn digest(&self) -> String {
         digest(&self.pages.concat())
     }
@@ -107,7 +109,7 @@ fn last_logits(executor: &mut ModelExecutor, sequence: &Sequence) -> Outcome<Vec
     finish_step(executor).map(|()| logits)
 }
 
-/// A cleared buffer for each whole page of the prompt, so that one which a copy leaves alone shows.
+/// A zeroed host page for each full page of the prompt. The zeros reveal a copy that did nothing.
 fn whole_pages(buffers: &HostPool, sequence: &Sequence) -> Outcome<Vec<PageCopy<HostPage>>> {
     let of_tables = sequence.tables.iter().map(|table| &table[..PAGES]);
     // Each page of a state is a group of its own.

@@ -69,7 +69,8 @@ pub(crate) fn cool(edited: &[f32], draw: &Draw) -> Vec<f32> {
     edited.iter().map(|logit| logit / temperature).collect()
 }
 
-/// Applies top-k, top-p and min-p. Each masks what lies below some score, so ties stay together.
+/// Applies top-k, top-p and min-p. Each masks the scores below some threshold, so tied tokens are kept or dropped
+/// together.
 pub(crate) fn filter(mut scores: Vec<f32>, draw: &Draw) -> Vec<f32> {
     let mask_below = |scores: &mut [f32], floor: f32| {
         scores.iter_mut().filter(|score| **score < floor).for_each(|score| *score = f32::NEG_INFINITY);

@@ -8,13 +8,14 @@ use baton_engine::{Executor, Pick, Step};
 use crate::plain_sampler::arg_max;
 use crate::{Dice, Driver, Outcome, ensure, plain_draw};
 
-/// How far a device's sums may move a filter's edge, as a share of its setting.
+/// How far a device's rounding may move the threshold of top-p or min-p, as a fraction of the setting.
 const EDGE_SLACK: f32 = 1e-4;
 const LOGPROB_TOLERANCE: f32 = 2e-4;
 const CERTAINTY_TOLERANCE: f32 = 1e-3;
 
 impl Driver {
-    /// `draws` random mixes of edits, masks, temperature, filters and reports give what [`plain_draw`] gives.
+    /// Checks that `draws` random combinations of edits, masks, temperature, filters and log-probs give what
+    /// [`plain_draw`] gives.
     pub fn check_sampler(&mut self, draws: usize) -> Outcome {
         check_random_draws(self, self.vocab, draws)
     }
@@ -85,7 +86,7 @@ fn random_edits(dice: &mut Dice, raw: &[f32], has_ties: bool) -> LogitEdits {
     tokens.extend(arg_max(raw).filter(|_| count > 0).map(|best| TokenId(best as u32)));
     for token in tokens.into_iter().rev() {
         edits.sparse.push(if has_ties {
-            // Cancelling the logit first makes the edited ones equal to the bit.
+            // The bias cancels the logit, so that edited logits tie exactly.
             LogitEdit {
                 token,
                 bias: -raw[token.index()],

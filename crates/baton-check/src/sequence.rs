@@ -12,7 +12,7 @@ use crate::images::Images;
 /// What a sequence of a model needs pages for.
 #[derive(Clone, Copy)]
 pub(crate) struct CacheShape {
-    /// The cache groups that have page tables.
+    /// The number of cache groups that have page tables.
     pub(crate) groups: usize,
     /// The pages of one recurrent state, or 0.
     pub(crate) state_pages: usize,
@@ -42,7 +42,8 @@ pub(crate) struct Sequence {
     pub(crate) tokens: Vec<TokenId>,
     /// A page table for each cache group.
     pub(crate) tables: Vec<Vec<PageId>>,
-    /// The pages of each of its states. With two, a row writes the one that it does not read, so it can run again.
+    /// The pages of each recurrent state. With two states, a row writes the one that it does not read, so the row can
+    /// run again.
     pub(crate) states: Vec<Vec<PageId>>,
     pub(crate) block: u32,
     pub(crate) adapter: Option<AdapterSlot>,
@@ -112,7 +113,7 @@ impl Sequence {
         self.state_positions.borrow().iter().position(|&taken| taken == position).filter(|_| position > 0)
     }
 
-    /// Notes that its first state has taken in `position` tokens by some other way than its rows.
+    /// Records that the first state has taken in `position` tokens, although no row of this value wrote it.
     pub(crate) fn assume_state_at(&self, position: usize) {
         if let Some(taken) = self.state_positions.borrow_mut().first_mut() {
             *taken = position;
@@ -131,7 +132,8 @@ impl Sequence {
         self.add_row_with(step, positions, read.map(|read| &self.states[read][..]), write.as_slice())
     }
 
-    /// [`Self::add_row`], with the state to read and those to write. Only a recurrent model heeds them.
+    /// [`Self::add_row`], with the state to read and the states to write. They are ignored unless the model is
+    /// recurrent.
     pub(crate) fn add_row_with(
         &self,
         step: &mut Step,

@@ -9,7 +9,7 @@ use crate::{Dice, Driver, Outcome, ensure};
 const SLOT_STEPS: usize = 6;
 
 impl Driver {
-    /// Tokens that stay in their slots while steps run ahead give what tokens fed by the host give.
+    /// Checks that tokens which stay in their slots on the device give the same draws as tokens that the host feeds in.
     pub fn check_slots(&mut self) -> Outcome {
         self.forget();
         let mut dice = Dice::new(3);
@@ -41,7 +41,8 @@ impl Driver {
     }
 }
 
-/// One of the draws fails, which must leave token 0 in its slot.
+/// The draw of one sequence in one round. One of them masks every token and fails, which must leave token 0 in its
+/// slot.
 fn slot_draw(sequence: usize, round: usize) -> Draw {
     let allowed = if (sequence, round) == (1, 2) { vec![0] } else { Vec::new() };
     Draw {

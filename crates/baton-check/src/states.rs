@@ -12,12 +12,14 @@ use crate::sequence::{Sequence, Snapshot};
 use crate::{Dice, Driver, Outcome, ensure};
 
 const TOKENS: usize = 40;
-/// The first lies within the reach of the convolution, and the last two are neighbours.
+/// After how many tokens a state is written. The first is within the convolution's width of the start, and the last two
+/// are adjacent.
 const SNAPSHOTS: [usize; MAX_STATE_WRITES] = [2, 16, 31, 32];
 
 impl Driver {
-    /// A state gives the same bits whether it was written inside a row, at its end or over the state that the row
-    /// read. A row that writes elsewhere or nowhere, as one with rejected drafts does, leaves it as it was.
+    /// Checks that a state gives the same bits whether it was written inside a row, at a row's end or over the state
+    /// that the row read. Also checks that a row which writes elsewhere or nowhere, as with rejected drafts, leaves the
+    /// state unchanged.
     pub fn check_states(&mut self) -> Outcome {
         ensure!(self.is_recurrent(), "the model has no recurrent layers");
         self.forget();
@@ -46,7 +48,7 @@ impl Driver {
             require("after a decode that wrote another state", start + 1, found)?;
         }
 
-        // A sure token and three drafts, of which none or all are accepted.
+        // One accepted token and three drafts. The two states written are for accepting none of the drafts, and all.
         let Snapshot { tokens: start, pages } = snapshots[1];
         let writes = [Snapshot { tokens: 1, pages }, Snapshot { tokens: 4, pages: spare }];
         self.watch_with(&sequence, start..start + 4, Some(pages), &writes)?;
@@ -71,7 +73,8 @@ impl Driver {
         self.watch(step, inputs)
     }
 
-    /// Continues the sequence from the `state` at the page boundary `start`, after a row that goes another way from it.
+    /// Continues the sequence from `state`, at the page boundary `start`. An earlier row of the same step continues
+    /// from that state with other tokens.
     fn watch_fork(
         &mut self,
         sequence: &Sequence,

@@ -10,8 +10,8 @@ use crate::{Dice, Driver, Outcome, ensure};
 const PROMPT: usize = 27;
 
 impl Driver {
-    /// A copied page gives the logits that its original gives. Logits that are kept over other steps
-    /// give the same draw, and leave it in its slot on every rank.
+    /// Checks that a copied page gives the same logits as its original. Also checks that logits which are kept across
+    /// other steps give the same draw, and leave its token in the slot on every rank.
     pub fn check_transfers(&mut self) -> Outcome {
         self.forget();
         let mut dice = Dice::new(5);

@@ -14,11 +14,10 @@ use crate::{Outcome, ensure};
 /// How many decode steps a profile runs, spread evenly over the workload's.
 const PROFILED_STEPS: usize = 4;
 
-/// Prompts of these lengths are prefilled, and then all decode together. The decode is what counts, or
-/// the prefill if there are no `steps`.
+/// Prompts that are prefilled, and then all decode together. The decode is measured, or the prefill if `steps` is 0.
 #[derive(Clone, Debug)]
 pub struct Workload {
-    /// One for each stream.
+    /// The length of each stream's prompt.
     pub prompts: Vec<usize>,
     /// The tokens that each stream then draws.
     pub steps: usize,
@@ -31,11 +30,11 @@ pub struct Measurement {
     pub tokens: usize,
     /// The weights, keys and values that had to be read, and the states that had to be read and written.
     pub bytes: f64,
-    /// The arithmetic.
+    /// The floating-point operations.
     pub flops: f64,
-    /// The part of it that multiplies weights.
+    /// The part of `flops` that multiplies weights.
     pub matmul_flops: f64,
-    /// By the host's clock.
+    /// The wall-clock time on the host.
     pub elapsed: Duration,
 }
 
@@ -58,13 +57,13 @@ struct Planned {
 }
 
 impl Workload {
-    /// The KV pool that it needs for this model.
+    /// The tokens that the page pool must hold to run this workload on `program`.
     pub fn kv_tokens(&self, program: &Program) -> usize {
         let lengths = self.prompts.iter().map(|prompt| (prompt + self.steps).next_multiple_of(PAGE_TOKENS));
         lengths.sum::<usize>() + CacheShape::of(program).tokens_for_states(self.prompts.len())
     }
 
-    /// Runs the workload, and times the part that counts.
+    /// Runs the workload, and times its measured part.
     pub fn measure(&self, executor: &mut impl Executor) -> Outcome<Measurement> {
         self.measure_with_adapters(executor, &[])
     }
@@ -77,7 +76,7 @@ impl Workload {
         slots: &[AdapterSlot],
     ) -> Outcome<Measurement> {
         let prefill = self.prefill(executor, slots);
-        // A GPU records its graphs in its first step, so a prefill that counts starts with one more.
+        // A GPU records its graphs in its first step, so a measured prefill is preceded by one warm-up step.
         run(executor, if self.steps == 0 { &prefill[..1] } else { &prefill })?;
         let counted = if self.steps == 0 {
             prefill
@@ -104,8 +103,8 @@ impl Workload {
         Ok(measurement)
     }
 
-    /// Each kernel's launches and time over the part that counts. A decode's are scaled up from some of its
-    /// steps, which need the keys and values that [`Self::measure`] left.
+    /// Each kernel's launches and time over the measured part. For a decode, they are scaled up from a few of its
+    /// steps, which read the keys and values that [`Self::measure`] left.
     pub fn profile(
         &self,
         executor: &mut impl Executor,
@@ -178,7 +177,7 @@ impl Planned {
     }
 }
 
-/// Runs each step one ahead of its readback.
+/// Runs the steps as the engine's step-ahead loop does: each is queued before the one before it is read back.
 fn run(executor: &mut impl Executor, steps: &[Planned]) -> Outcome {
     let mut readback = Readback::default();
     executor.forward(&steps[0].step)?;

@@ -30,8 +30,8 @@ const CONFIG: &str = "config.json";
 /// | `qwen3` | 128 | 1, 2, 4 | head norms, YaRN |
 pub const TINY_MODELS: [&str; 7] = ["llama", "llama2", "llama3", "mistral", "qwen2", "qwen2-mixed", "qwen3"];
 
-/// One random checkpoint for each further family, in the form in which it is published. All have 512 logits,
-/// and split among 1 or 2 ranks.
+/// One random checkpoint for each further family, in the form in which it is published. All have 512 logits, and split
+/// among 1 or 2 ranks. `tests/fixtures/scripts/families.py` writes them.
 pub const FAMILIES: [&str; 17] = [
     "llama-biased",
     "granite",
@@ -52,10 +52,10 @@ pub const FAMILIES: [&str; 17] = [
     "minimax_m2",
 ];
 
-/// The same for each family that keeps a recurrent state. All split among 1, 2 or 4 ranks.
+/// Like [`FAMILIES`], for each family that keeps a recurrent state. All split among 1, 2 or 4 ranks.
 pub const HYBRIDS: [&str; 5] = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h", "granitemoehybrid"];
 
-/// The same for each family with latent attention. Both split among 1, 2 or 4 ranks.
+/// Like [`FAMILIES`], for each family with latent attention. Both split among 1, 2 or 4 ranks.
 pub const LATENT_MODELS: [&str; 2] = ["deepseek_v3", "kimi_k2"];
 
 /// One random checkpoint for each quantized format of safetensors, packed by that format's own library. All have
@@ -163,12 +163,12 @@ fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures")
 }
 
-/// The folder of one of the [`TINY_MODELS`].
+/// The folder of the checkpoint `name` in `tests/fixtures/models/`.
 pub fn tiny_model_path(name: &str) -> PathBuf {
     root().join("models").join(name)
 }
 
-/// Opens one of the [`TINY_MODELS`], or the [`REAL_MODEL`].
+/// Opens a checkpoint of `tests/fixtures/models/`, or the [`REAL_MODEL`].
 pub fn open_fixture(name: &str) -> Outcome<Checkpoint> {
     if name == REAL_MODEL {
         return Ok(Checkpoint::open(&ModelOptions::new("HuggingFaceTB/SmolLM2-135M-Instruct"))?);
@@ -225,13 +225,14 @@ pub fn random_checkpoint(changes: &[(&str, Value)]) -> Outcome<Checkpoint> {
     Ok(Checkpoint::open(&options)?)
 }
 
-/// The last token of the tiny models' vocabulary.
+/// The token that gives NaN in a [`poisoned`] model. It is the last of the tiny models' vocabulary.
 pub const POISON: TokenId = TokenId(511);
 
-/// An untied copy of a tiny model in which [`POISON`] turns all that sees it into NaN. `alter_head` gets
-/// the values of the head.
+/// An untied copy of a tiny model in which the token [`POISON`] gives NaN, and so does every token that attends to it.
+/// `alter_head` may change the values of the output head.
 ///
-/// Weights must be finite. So only that token's embedding uses column 0, where the first norm overflows.
+/// Baton refuses weights that are not finite, so the NaN comes from an overflow: the first norm has a huge weight in
+/// column 0, and only that token's embedding uses that column.
 pub fn poisoned(
     name: &str,
     window: Option<Window>,
@@ -324,7 +325,7 @@ pub struct ExpectedWithImages {
     /// The predictions.
     #[serde(flatten)]
     pub text: Expected,
-    /// Those of all images, as its processor made them.
+    /// The tiles of all images, as the model's processor made them.
     pub tiles: Vec<ExpectedTile>,
     /// See [`baton_core::Tile::scale`].
     pub scale: [f32; 3],

@@ -26,7 +26,7 @@ pub(crate) struct ImageFile<'a> {
     decoder: Box<dyn ImageDecoder + 'a>,
     orientation: Orientation,
     file_bytes: u64,
-    /// Once it is upright.
+    /// The size after the EXIF orientation is applied.
     pub(crate) size: Size,
 }
 
@@ -122,7 +122,7 @@ fn limits(bytes: u64) -> Limits {
     limits
 }
 
-/// Runs a decoder on a caller's bytes. Should it panic on them, only that request fails.
+/// Runs a decoder on a caller's bytes. If it panics, only that request fails.
 fn guarded<T>(format: Format, run: impl FnOnce() -> ImageResult<T>) -> Result<T> {
     match catch_unwind(AssertUnwindSafe(run)) {
         Ok(result) => result.map_err(|error| damaged(format, error.to_string().trim())),

@@ -1,6 +1,6 @@
-//! Tells what a file is by its content.
+//! Recognizes an image file's format from its content.
 
-use baton_core::{Error, Result};
+use baton_core::{Error, Result, without_bom};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Format {
@@ -11,7 +11,7 @@ pub(crate) enum Format {
 }
 
 impl Format {
-    /// The error for any other file says what it seems to be.
+    /// For an unsupported file, the error says what the file seems to be.
     pub(crate) fn of(bytes: &[u8]) -> Result<Self> {
         match bytes {
             [0x89, b'P', b'N', b'G', ..] => Ok(Self::Png),
@@ -38,7 +38,8 @@ impl Format {
     pub(crate) fn is_cut_off(self, bytes: &[u8]) -> bool {
         match self {
             Self::Png => !holds(bytes, b"IEND"),
-            // The decoder would paint what is missing grey. A thumbnail before the scans has an end marker too.
+            // The decoder would silently paint the missing part grey. Only the scans are searched, since a thumbnail
+            // before them has an end marker too.
             Self::Jpeg => !jpeg_scans(bytes).is_some_and(|scans| holds(scans, &[0xff, 0xd9])),
             Self::WebP => {
                 let length = u32::from_le_bytes([bytes[4], bytes[5], bytes[6], bytes[7]]);
@@ -50,7 +51,7 @@ impl Format {
     }
 }
 
-/// Searches from the end, where the markers that close a file are.
+/// Whether `bytes` contains `marker`. It searches from the end, where a file's closing markers are.
 fn holds(bytes: &[u8], marker: &[u8]) -> bool {
     bytes.windows(marker.len()).rev().any(|window| window == marker)
 }
@@ -71,7 +72,7 @@ fn jpeg_scans(mut bytes: &[u8]) -> Option<&[u8]> {
 fn describe_other(bytes: &[u8]) -> &'static str {
     let start = &bytes[..bytes.len().min(1024)];
     let text = String::from_utf8_lossy(start).to_lowercase();
-    let text = text.trim_start_matches('\u{feff}').trim_start();
+    let text = without_bom(&text).trim_start();
     match start {
         [] => "empty",
         [_, _, _, _, b'f', b't', b'y', b'p', brands @ ..] => {

@@ -1,5 +1,5 @@
-//! The sizes that an image goes through. Token counts hang on how these round, so every operation on floats is in
-//! the order in which transformers does it.
+//! The sizes that an image is resized to. Token counts depend on how these are rounded, so every floating-point
+//! operation is in the same order as in transformers.
 
 use std::fmt;
 
@@ -26,7 +26,8 @@ impl Size {
         u64::from(self.width) * u64::from(self.height)
     }
 
-    /// Sets the longer side, and scales the other with it. That is rounded down, and then passed through `adjust`.
+    /// Sets the longer side to `side`, and scales the shorter side in proportion. The shorter side is rounded down, and
+    /// then passed through `adjust`.
     fn with_longer_side(self, side: u32, adjust: impl Fn(u32) -> u32) -> Self {
         let ratio = f64::from(self.width) / f64::from(self.height);
         if self.width >= self.height {
@@ -52,7 +53,7 @@ impl fmt::Display for Size {
 pub(crate) enum Sizing {
     /// Idefics3's square tiles of `side`. The image's longer side is first scaled to `longest_edge`, if that is set.
     Squares { longest_edge: Option<u32>, side: u32, splits: bool },
-    /// Qwen's one tile of about the image's shape, whose pixels lie between the two.
+    /// Qwen's single tile of about the image's shape, whose number of pixels lies between these two.
     Area { min_pixels: u64, max_pixels: u64 },
     /// One tile of this size.
     Fixed(Size),
@@ -60,14 +61,14 @@ pub(crate) enum Sizing {
     Unchanged(Option<Size>),
 }
 
-/// What becomes of an image.
+/// How one image is resized and cut into tiles.
 pub(crate) struct Plan {
-    /// It is first resized to each of these in turn.
+    /// The image is first resized to each of these sizes in turn.
     pub(crate) sizes: Vec<Size>,
-    /// It is then cut into this many rows of tiles, which may be none.
+    /// It is then cut into this many rows of tiles, which may be 0.
     pub(crate) rows: u32,
     pub(crate) columns: u32,
-    /// The size of every tile. The last one shows the whole image.
+    /// The size of every tile. After the tiles that are cut out, one more shows the whole image.
     pub(crate) tile: Size,
 }
 
@@ -131,7 +132,7 @@ fn fit_area(image: Size, min_pixels: u64, max_pixels: u64, card: &ImageCard) -> 
         grid = [width, height].map(|side| (side * growth / unit).ceil());
     }
 
-    // Rounding up can pass a small limit on tokens, for which the encoder has no room.
+    // Rounding up can exceed a small limit on tokens, and the encoder has no room for more.
     let [mut columns, mut rows] = grid.map(|tokens| tokens as u32);
     while u64::from(columns) * u64::from(rows) > u64::from(card.tile_tokens) {
         if columns >= rows { columns -= 1 } else { rows -= 1 }

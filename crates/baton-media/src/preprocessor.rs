@@ -1,4 +1,4 @@
-//! An image's way to its tokens and its tiles.
+//! Turns an image file into its tokens in a prompt, and into its tiles.
 
 use baton_core::{Error, ImageCard, ImageFamily, MediaSpan, Result, TextFiles, Tile};
 use image::RgbImage;
@@ -15,7 +15,7 @@ pub struct ImagePreprocessor {
     settings: Settings,
 }
 
-/// What an image's header tells.
+/// What follows from an image's header alone.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ImageLayout {
     /// In pixels, once the image is upright.
@@ -24,7 +24,7 @@ pub struct ImageLayout {
     pub height: u32,
     /// The control token that a chat template writes for an image.
     pub mark: &'static str,
-    /// What takes the mark's place before the prompt is tokenized.
+    /// The text that replaces `mark` before the prompt is tokenized.
     pub text: String,
     /// The grid of each tile, in the order of `text`. Each `start` is 0, as the prompt is not known yet.
     pub grids: Vec<MediaSpan>,
@@ -39,7 +39,7 @@ impl ImagePreprocessor {
         Ok(Self { card: *card, settings: Settings::read(card, files)? })
     }
 
-    /// Lays an image out without decoding it. Refuses one of more than `max_pixels`.
+    /// Works out an image's tokens and tiles without decoding it. Refuses an image of more than `max_pixels`.
     pub fn lay_out(&self, bytes: &[u8], max_pixels: u64) -> Result<ImageLayout> {
         let file = ImageFile::open(bytes, max_pixels)?;
         let plan = Plan::new(file.size, &self.settings.sizing, &self.card)?;

@@ -29,8 +29,9 @@ pub(crate) fn bytes_needed(from: Size, to: Size) -> u64 {
     3 * (from.pixels().max(to.pixels()) + between_passes(from, to).pixels()) + weights
 }
 
-/// Each pass rounds and clips, so their order shows. The width goes first, as in Pillow, unless the image is so
-/// tall that widening all its rows would take far more memory than it does itself.
+/// The size between the two passes. Each pass rounds and clips, so their order affects the pixels. The width goes
+/// first, as in Pillow, unless the image is so tall that widening all its rows would take far more memory than the
+/// image.
 fn between_passes(from: Size, to: Size) -> Size {
     if u64::from(from.height) > 100 * u64::from(from.width) && to.height < from.height {
         Size { width: from.width, height: to.height }
@@ -65,7 +66,8 @@ fn resize_with(resizer: &mut Resizer, mut image: RgbImage, to: Size, filter: Fil
     image
 }
 
-/// The library's own takes its sine from the system, whereas `libm` gives the same bits on every host.
+/// The Lanczos kernel. The library's own version takes its sine from the system, whereas `libm` gives the same bits on
+/// every host.
 fn lanczos(x: f64) -> f64 {
     let sinc = |x: f64| if x == 0.0 { 1.0 } else { libm::sin(PI * x) / (PI * x) };
     if x.abs() < LANCZOS_LOBES { sinc(x) * sinc(x / LANCZOS_LOBES) } else { 0.0 }

@@ -1,6 +1,6 @@
 //! What a checkpoint's files say of preprocessing. Where they are silent, transformers' defaults apply.
 
-use baton_core::{Error, ImageCard, ImageFamily, Reason, Result, TextFiles};
+use baton_core::{Error, ImageCard, ImageFamily, Reason, Result, TextFiles, decode_text};
 use serde_json::Value;
 
 use crate::plan::{Size, Sizing};
@@ -17,7 +17,7 @@ const CLIP_DEVIATION: [f64; 3] = [0.268_629_54, 0.261_302_58, 0.275_777_11];
 pub(crate) struct Settings {
     pub(crate) sizing: Sizing,
     pub(crate) filter: Filter,
-    /// Those of every [`baton_core::Tile`].
+    /// With `offset`, turns a pixel's bytes into the encoder's inputs. See [`baton_core::Tile`].
     pub(crate) scale: [f32; 3],
     pub(crate) offset: [f32; 3],
 }
@@ -141,8 +141,9 @@ impl Keys {
     /// A missing file has no keys.
     fn read(files: &TextFiles, file: &'static str) -> Result<Self> {
         let Some(bytes) = files.get(file) else { return Ok(Self { file, json: Value::Null }) };
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        match serde_json::from_slice(bytes) {
+        let text =
+            decode_text(bytes).map_err(|error| model_fault(format!("{file} cannot be read: {error}")))?;
+        match serde_json::from_str(&text) {
             Ok(object) => Ok(Self { file, json: Value::Object(object) }),
             Err(error) => Err(model_fault(format!("{file} is not a JSON object: {error}"))),
         }

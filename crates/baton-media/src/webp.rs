@@ -1,4 +1,4 @@
-//! Reads those chunks of a WebP file for which the decoder would allocate whatever they claim.
+//! Reads the chunks of a WebP file for which the decoder would allocate as much memory as they claim to need.
 
 use crate::plan::Size;
 

@@ -1,4 +1,4 @@
-//! The few fixtures that this crate's own tests need. `baton-fixtures` builds on this crate, so it cannot serve them.
+//! The few fixtures that this crate's own tests need. They cannot use `baton-fixtures`, which depends on this crate.
 
 use std::fs;
 use std::path::{Path, PathBuf};

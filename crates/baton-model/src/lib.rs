@@ -1,7 +1,10 @@
 //! Finds and checks checkpoints, turns each into a [`Program`], and runs that on any [`Device`].
 //!
-//! [`Checkpoint::open`] turns a folder, a GGUF file or a hub id into a checked model, and
-//! [`ModelExecutor::start`] loads that on one device for each rank. An [`Adapter`] is read for a checkpoint.
+//! [`Checkpoint::open`] turns a folder, a GGUF file or a hub id into a checked model, and [`ModelExecutor::start`]
+//! loads that model on one device for each rank. An [`Adapter`] is read for one checkpoint.
+//!
+//! To follow a model from its files to a device, read `checkpoint`, `config`, `models`, `program` and `executor`, in
+//! that order. `docs/programs.md` explains programs, and how to add a family.
 
 mod adapter;
 mod checkpoint;

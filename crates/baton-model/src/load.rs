@@ -16,8 +16,8 @@ pub(crate) enum Weight<'a> {
 }
 
 impl Checkpoint {
-    /// Loads the weights of `program`, which is this model's or one of its shards. Gives up between two
-    /// matrices once `proceed` fails.
+    /// Loads the weights of `program`, which is this model's program or one of its shards. `proceed` is called before
+    /// each weight, and an error from it stops the load.
     pub fn load(
         &self,
         program: &Program,
@@ -34,7 +34,7 @@ impl Checkpoint {
         })
     }
 
-    /// Gives each of the program's weights to `take`.
+    /// Reads each of the program's weights in turn, and passes it to `take`.
     pub(crate) fn read_weights<E: From<ModelError>>(
         &self,
         program: &Program,
@@ -42,7 +42,8 @@ impl Checkpoint {
     ) -> Result<(), E> {
         let largest = program.vocab_matrices();
         let others = (0..program.matrices.len()).map(MatrixId).filter(|id| !largest.contains(id)).collect();
-        // The largest matrices go first, and their staging is freed early, so loading adds little to the peak.
+        // The vocabulary's matrices are the largest. They go first and their staging buffer is freed before the rest
+        // load, so that loading adds little to the peak of memory.
         for ids in [largest.clone(), others] {
             let mut staging =
                 vec![0; ids.iter().map(|&id| program[id].bytes().div_ceil(2)).max().unwrap_or(0)];
@@ -84,7 +85,7 @@ impl Checkpoint {
     }
 }
 
-/// Fills `into` with each part and its padding, one after another. A row takes `row_size` of its items.
+/// Fills `into` with each part and its padding, one after another. A row is `row_size` items of `into`.
 fn stack<T: Copy + Default>(
     parts: &[Part],
     row_size: usize,
@@ -107,7 +108,7 @@ fn stack<T: Copy + Default>(
     Ok(())
 }
 
-/// Fills `into` with the part's `stored` values, and with the zeros that its widenings put among them.
+/// Fills `into` with the part's `stored` values, and with zeros where its rows or columns are widened.
 fn widen<T: Copy + Default>(part: &Part, stored: &[T], into: &mut [T]) {
     into.fill(T::default());
     for (row, values) in stored.chunks(part.row_length).enumerate() {

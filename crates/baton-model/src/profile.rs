@@ -7,18 +7,20 @@ use std::time::Duration;
 /// All launches of one kernel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct KernelTime {
-    /// How many there were.
+    /// The number of launches.
     pub launches: usize,
-    /// How long they ran, without the gaps between them.
+    /// Their total running time, without the gaps between them.
     pub time: Duration,
 }
 
-/// The times that a model's first rank measures on request. Clones share them.
+/// The time that rank 0's device spends in each kernel, measured only inside [`Self::record`]. Clones share the
+/// measurements.
 #[derive(Clone, Default)]
 pub struct Profile(Arc<Mutex<Option<BTreeMap<String, KernelTime>>>>);
 
 impl Profile {
-    /// Measures the steps that `work` runs and waits for. That slows them, so time them in another run.
+    /// Measures the kernels of the steps that `work` runs and waits for. Measuring slows the steps, so time whole steps
+    /// in a separate run.
     pub fn record<E>(&self, work: impl FnOnce() -> Result<(), E>) -> Result<BTreeMap<String, KernelTime>, E> {
         *self.times() = Some(BTreeMap::new());
         let outcome = work();

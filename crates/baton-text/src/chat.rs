@@ -23,7 +23,7 @@ pub struct Chat {
     pub continue_final_message: bool,
     /// Ends the prompt after the last message, without opening the assistant's.
     pub omit_generation_prompt: bool,
-    /// Refuses a prompt that has far more tokens than this, without tokenizing all of it.
+    /// The model's context. A prompt that is far longer is refused without tokenizing all of it.
     pub context: Option<usize>,
     /// Drops the oldest turns of a prompt that would have more tokens than this.
     pub truncate_to: Option<usize>,
@@ -55,7 +55,7 @@ pub struct Message {
 pub enum Part {
     /// Always text, as [`Message::content`] is.
     Text(String),
-    /// An image that has been laid out.
+    /// An image whose tokens have been worked out.
     Image(PromptImage),
 }
 
@@ -75,7 +75,7 @@ pub struct ToolCall {
 pub struct ToolDefinition {
     /// The name that a call gives.
     pub name: String,
-    /// What the tool does. Templates tell an empty one from none.
+    /// What the tool does. A template can tell an empty description from none.
     pub description: Option<String>,
     /// The JSON Schema of its arguments. May be empty.
     pub parameters: String,
@@ -86,7 +86,7 @@ pub struct ToolDefinition {
 pub struct ChatPrompt {
     /// The prompt. It can still exceed `truncate_to`, when the newest turn alone does.
     pub tokens: Vec<TokenId>,
-    /// The prompt as the template wrote it, with one mark for each image.
+    /// The prompt as the template wrote it, with one control token for each image.
     pub text: String,
     /// The spans of each image of the messages, in their order. `None` for one that `truncate_to` dropped.
     pub images: Vec<Option<Vec<MediaSpan>>>,
@@ -94,7 +94,8 @@ pub struct ChatPrompt {
     pub dropped_messages: usize,
     /// Whether the prompt ends inside reasoning.
     pub reasoning_open: bool,
-    /// Whether Baton described the tools, since the template ignores them. It asks for calls in Hermes' form.
+    /// Whether Baton described the tools in the messages, because the template ignores them. The description asks for
+    /// calls in Hermes' form.
     pub describes_tools: bool,
 }
 
@@ -103,15 +104,16 @@ impl TextModel {
     pub fn chat(&self, chat: &Chat, format: OutputFormat) -> Result<ChatPrompt> {
         let controls = &self.tokenizer.controls;
         let unguarded = Conversation::new(self, chat, &Controls::default())?;
-        // Megabytes of messages that do not fit are refused before they are copied a second time.
+        // The guarded copy is made lazily, so that megabytes of messages that do not fit are refused before they are
+        // copied again.
         let guarded = LazyCell::new(|| Conversation::new(self, chat, controls));
         let conversation = || guarded.as_ref().map_err(Error::clone);
         let (first, end) = (unguarded.preamble, chat.messages.len());
         let images = Images::new(&self.tokenizer, &chat.messages)?;
         let context = chat.context.unwrap_or(usize::MAX);
-        // Marks can throw off a template that slices or compares a caller's text. So the text without them is
-        // the prompt, as long as it has the very same control tokens.
-        let render = |from: usize| -> Result<(String, Vec<TokenId>)> {
+        // Guards can confuse a template that slices or compares a caller's text. So the conversation is rendered both
+        // ways, and the unguarded text is used if it has exactly the same control tokens.
+        let render = |from: usize| -> Result<Rendered> {
             images.check_fit(&(from..end), context)?;
             let exact = unguarded.render(from..end)?;
             self.tokenizer.check_fits(&exact, context)?;
@@ -120,7 +122,7 @@ impl TextModel {
             let text =
                 if exact == marked || spellings(&exact).eq(spellings(&marked)) { exact } else { marked };
             let tokens = self.tokenizer.encode_marked(&images.expand(&text, &(from..end))?)?;
-            Ok((text, tokens))
+            Ok(Rendered { text, tokens })
         };
 
         let (mut rendered, mut kept) = (render(first), first);
@@ -134,7 +136,7 @@ impl TextModel {
                 let marked = conversation()?.render(range.clone())?;
                 self.tokenizer.count_marked(&images.expand(&marked, &range)?, window, &mut counts)
             })?;
-            // The first cut fits, unless the template or tokenizer makes a longer range come out shorter.
+            // The first cut fits, unless the template or the tokenizer turns more messages into fewer tokens.
             for cut in history::cut_points(&chat.messages).into_iter().filter(|&point| point >= cut) {
                 if cut != kept {
                     (rendered, kept) = (render(cut), cut);
@@ -144,9 +146,10 @@ impl TextModel {
                 }
             }
         }
-        let ((marked, tokens), conversation) = (rendered?, conversation()?);
+        let Rendered { text: marked, tokens } = rendered?;
+        let conversation = conversation()?;
 
-        // A think tag in a user's message opens nothing.
+        // Only a tag that the template wrote opens reasoning, and not one in a caller's message.
         let template_opens = || {
             let text = conversation.render(kept..end).unwrap_or_default();
             let before = ReasoningTags::of(format).and_then(|tags| tags.strip_opening(&text));
@@ -165,9 +168,15 @@ impl TextModel {
     }
 }
 
-fn exceeds(rendered: &Result<(String, Vec<TokenId>)>, window: usize) -> bool {
+struct Rendered {
+    /// What the template wrote. It may still have guards.
+    text: String,
+    tokens: Vec<TokenId>,
+}
+
+fn exceeds(rendered: &Result<Rendered>, window: usize) -> bool {
     match rendered {
-        Ok((_, tokens)) => tokens.len() > window,
+        Ok(rendered) => rendered.tokens.len() > window,
         Err(error) => error.reason == Reason::ContextTooLong,
     }
 }

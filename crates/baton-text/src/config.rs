@@ -1,16 +1,18 @@
 //! What `tokenizer_config.json`, `special_tokens_map.json` and the template files say.
 
-use baton_core::{Result, TextFiles};
+use std::borrow::Cow;
+
+use baton_core::{Result, TextFiles, decode_text};
 use serde_json::{Map, Value};
 
 use crate::model_fault;
 
 pub(crate) struct Config {
-    /// Such as `bos_token`, with its spelling. Templates see these as variables.
+    /// Each named special token, such as `bos_token`, with its spelling. Templates see these as variables.
     pub(crate) named_tokens: Vec<(String, String)>,
     pub(crate) add_bos_token: bool,
     pub(crate) default_template: Option<String>,
-    /// Takes the default's place when a request has tools.
+    /// Replaces the default template when a request has tools.
     pub(crate) tool_template: Option<String>,
 }
 
@@ -29,11 +31,9 @@ impl Config {
             })
             .collect();
 
-        let (default_template, tool_template) = match (
-            text_file(files, "chat_template.jinja")?,
-            settings.get("chat_template"),
-        ) {
-            (Some(source), _) => (Some(source.to_owned()), None),
+        let template_file = text_file(files, "chat_template.jinja")?;
+        let (default_template, tool_template) = match (template_file, settings.get("chat_template")) {
+            (Some(source), _) => (Some(source.into_owned()), None),
             (None, Some(Value::String(source))) => (Some(source.clone()), None),
             (None, Some(Value::Array(list))) => (named(list, "default"), named(list, "tool_use")),
             (None, None) => (None, None),
@@ -44,7 +44,7 @@ impl Config {
             }
         };
         let tool_file = text_file(files, "additional_chat_templates/tool_use.jinja")?;
-        let tool_template = tool_file.map(str::to_owned).or(tool_template);
+        let tool_template = tool_file.map(Cow::into_owned).or(tool_template);
         let add_bos_token = settings.get("add_bos_token") == Some(&Value::Bool(true));
         Ok(Self { named_tokens, add_bos_token, default_template, tool_template })
     }
@@ -53,7 +53,7 @@ impl Config {
         self.named_tokens.iter().find(|(key, _)| key == name).map(|(_, spelling)| spelling.as_str())
     }
 
-    /// The source of every template, to search for what they mention.
+    /// The sources of all templates, joined, for searching.
     pub(crate) fn template_sources(&self) -> String {
         self.default_template.iter().chain(&self.tool_template).map(String::as_str).collect()
     }
@@ -64,16 +64,16 @@ fn named(templates: &[Value], name: &str) -> Option<String> {
     entry["template"].as_str().map(str::to_owned)
 }
 
-/// A file's text, less any byte-order mark.
-pub(crate) fn text_file<'a>(files: &'a TextFiles, name: &str) -> Result<Option<&'a str>> {
+/// The text of the file `name`, if the model has it.
+pub(crate) fn text_file<'a>(files: &'a TextFiles, name: &str) -> Result<Option<Cow<'a, str>>> {
     let Some(bytes) = files.get(name) else { return Ok(None) };
-    match str::from_utf8(bytes) {
-        Ok(text) if !text.contains('\0') => Ok(Some(text.trim_start_matches('\u{feff}'))),
+    match decode_text(bytes) {
+        Ok(text) if !text.contains('\0') => Ok(Some(text)),
         _ => Err(model_fault(format!("{name} is not UTF-8 text; save it as UTF-8"))),
     }
 }
 
 fn json_object(files: &TextFiles, name: &str) -> Result<Map<String, Value>> {
     let Some(text) = text_file(files, name)? else { return Ok(Map::new()) };
-    serde_json::from_str(text).map_err(|error| model_fault(format!("{name} is not a JSON object: {error}")))
+    serde_json::from_str(&text).map_err(|error| model_fault(format!("{name} is not a JSON object: {error}")))
 }

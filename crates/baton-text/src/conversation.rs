@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_core::{Error, Result};
+use baton_core::{Error, Result, without_bom};
 use minijinja::Value;
 use serde_json::{Map, Value as Json, json};
 
@@ -11,10 +11,10 @@ use crate::marks::Controls;
 use crate::template::{self, Template};
 use crate::{Chat, Message, TextModel, ToolDefinition, history, parts};
 
-/// Added to a message that is to be continued, to find its end in the template's output.
+/// Appended to a message that is to be continued, so that its end can be found in the template's output.
 const CONTINUE_HERE: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
-/// A caller's JSON as a template's value, with every string marked.
+/// A caller's JSON as a template's value, with every string guarded.
 fn marked(json: &Json, controls: &Controls) -> Value {
     match json {
         Json::String(text) => controls.mark(text).as_ref().into(),
@@ -29,17 +29,20 @@ fn marked(json: &Json, controls: &Controls) -> Value {
 /// A [`Chat`] as its template sees it.
 pub(crate) struct Conversation<'a> {
     template: &'a Template,
-    /// A system message of Baton's own, which goes first.
+    /// A system message that Baton adds before all others, to describe the tools.
     introduction: Option<Value>,
-    /// One for each of the chat's. Those that the template is not to see are none.
+    /// One value for each of the chat's messages. It is `none` for a tool result that was merged into the one before
+    /// it.
     messages: Vec<Value>,
-    /// How many system messages come first.
+    /// The number of system messages at the start, which truncation never drops.
     pub(crate) preamble: usize,
     tools: Value,
     /// Whether the messages describe the tools, since the template ignores them.
     pub(crate) describes_tools: bool,
     variables: Vec<(String, Value)>,
+    /// Whether the last message is to be continued.
     continues: bool,
+    /// Whether the prompt ends by opening the assistant's turn.
     opens_answer: bool,
 }
 
@@ -108,8 +111,8 @@ impl<'a> Conversation<'a> {
         Ok(conversation)
     }
 
-    /// `None` if the template shows these tools itself. A short conversation finds out, since the caller's
-    /// could make the template fail for reasons of its own.
+    /// Where Baton must describe these tools, or `None` if the template shows them itself. To find out, it renders
+    /// short made-up conversations, since the caller's could make the template fail for other reasons.
     fn place_for_description(&self, tools: &Value) -> Option<Place> {
         let probe = |roles: &[&str], tools: Value| {
             let message = |role: &&str| template::probe_message(role, self.template.needs_parts);
@@ -130,7 +133,7 @@ impl<'a> Conversation<'a> {
         self.template.render(Value::from_pairs(given.chain(own)))
     }
 
-    /// The marked text of the preamble and these messages.
+    /// Renders the preamble and the messages in `range`. The result has any guards that the messages have.
     pub(crate) fn render(&self, range: Range<usize>) -> Result<String> {
         let continues = self.continues && range.end == self.messages.len();
         let messages =
@@ -165,13 +168,14 @@ fn message_json((index, message): (usize, &Message)) -> Result<Json> {
     let Message { name, tool_call_id, reasoning, .. } = message;
     set_unless_empty(&mut json, "name", name);
     set_unless_empty(&mut json, "tool_call_id", tool_call_id);
-    // Templates differ in the name that they read.
+    // Templates differ in which of these keys they read.
     for key in ["reasoning", "reasoning_content", "thinking"] {
         set_unless_empty(&mut json, key, reasoning);
     }
     if !message.tool_calls.is_empty() {
         let calls = message.tool_calls.iter().map(|call| {
-            // Models write broken arguments and get cut off, and callers send that back with the tool's complaint.
+            // Models write broken or cut-off arguments, and callers send those back along with the tool's error. So
+            // they are not refused.
             let arguments = json_object("arguments", &call.arguments).unwrap_or_default();
             let mut json =
                 json!({ "type": "function", "function": { "name": call.name, "arguments": arguments } });
@@ -202,7 +206,7 @@ fn set_unless_empty(object: &mut Json, key: &str, value: &str) {
 }
 
 fn json_object(field: &str, text: &str) -> Result<Map<String, Json>> {
-    match text.trim_start_matches('\u{feff}').trim() {
+    match without_bom(text).trim() {
         "" => Ok(Map::new()),
         text => serde_json::from_str(text)
             .map_err(|error| Error::invalid(format!("{field} must be a JSON object: {error}"))),

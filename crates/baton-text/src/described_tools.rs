@@ -1,7 +1,7 @@
 //! Tells a model of its tools when its chat template does not, and asks for calls in Hermes' form.
 //!
-//! Such a template knows no calls or results either, so those become the text of ordinary messages.
-//! Resume tokens hold a digest of the prompt, so this wording must not change.
+//! Such a template ignores calls and results too, so those become the text of ordinary messages. Resume tokens hold a
+//! digest of the prompt, so the wording that the model sees must not change.
 
 use serde_json::{Value, json};
 
@@ -16,8 +16,8 @@ pub(crate) enum Place {
     LastQuestion,
 }
 
-/// Rewrites messages for a template. Each keeps its index, so a result that joins the one before it becomes null.
-/// Returns a system message that is to go before all of them, if one is needed.
+/// Rewrites `messages` to describe `tools`, and to spell out calls and results. Every message keeps its index, so a
+/// result that is merged into the one before it becomes null. Returns a system message to put first, if one is needed.
 pub(crate) fn rewrite(messages: &mut [Value], tools: &[Value], place: Place) -> Option<Value> {
     let description = description(tools);
     let mut introduction = None;

@@ -6,21 +6,24 @@ use baton_core::Result;
 
 use crate::Message;
 
-/// How many messages start the conversation and are never dropped.
+/// The number of system messages that start the conversation. They are never dropped.
 pub(crate) fn preamble(messages: &[Message]) -> usize {
     messages.iter().take_while(|message| matches!(message.role.as_str(), "system" | "developer")).count()
 }
 
-/// The places where a cut may fall, in order: the first is no cut, and each other starts a turn.
+/// The indices of the messages at which the kept history may start, in order. The first drops nothing, and each of the
+/// others is a user's message.
 pub(crate) fn cut_points(messages: &[Message]) -> Vec<usize> {
     let first = preamble(messages);
     [first].into_iter().chain((first + 1..messages.len()).filter(|&at| messages[at].role == "user")).collect()
 }
 
-/// The first message to keep after the preamble. `size` counts the tokens of the preamble and a range.
+/// The index of the first message to keep after the preamble. `size` counts the tokens of the preamble and a range of
+/// messages.
 ///
-/// The conversation is replayed request by request, and the cut moves only where an earlier request would
-/// have overflowed. So it depends on nothing later, and stays put as the conversation grows.
+/// The conversation is replayed request by request. Whenever a request would have overflowed `window`, the cut moves on
+/// until that request fills at most half of it. So the cut stays in place for many turns, and cached prefixes stay
+/// valid.
 pub(crate) fn cut(
     messages: &[Message],
     window: usize,
@@ -32,7 +35,7 @@ pub(crate) fn cut(
         (cuts[0] + 1..messages.len()).filter(|&at| answered(at)).chain([messages.len()]).collect();
 
     let (mut cuts, mut ends) = (cuts.as_slice(), ends.as_slice());
-    // Each search starts where the last one ended, as a conversation's turns tend to be alike.
+    // Each search starts from the previous search's answer, since a conversation's turns tend to be of similar length.
     let (mut overflow, mut kept) = (0, 0);
     while let Some(found) = first(ends, overflow, |end| Ok(size(cuts[0]..end)? > window))? {
         overflow = found;
@@ -44,8 +47,8 @@ pub(crate) fn cut(
     Ok(cuts[0])
 }
 
-/// The index of the first item that passes, given that all after it pass too. It looks outwards from
-/// `guess`, since each test renders a prompt.
+/// The index of the first item that passes, given that all later items pass too. Each test renders a prompt, so the
+/// search gallops outwards from `guess`.
 fn first(
     items: &[usize],
     guess: usize,

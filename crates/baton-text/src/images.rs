@@ -1,4 +1,4 @@
-//! Puts images' placeholder tokens where a template wrote their marks, and finds them again in the prompt.
+//! Puts images' placeholder tokens where a template wrote their control tokens, and then finds them in the prompt.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -7,14 +7,14 @@ use baton_core::{Error, MediaSpan, Reason, Result, TokenId};
 
 use crate::{Message, Part, Tokenizer, history, model_fault};
 
-/// How an image is written in a prompt. Its preprocessor gives all but the placeholder, which is on the model's card.
+/// How an image is written in a prompt. `placeholder` comes from the model's card, and the rest from its preprocessor.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PromptImage {
     /// The control token that the template writes for an image.
     pub mark: &'static str,
-    /// What takes the mark's place. It is trusted: control tokens may be spelled out in it.
+    /// The text that replaces `mark`. It is trusted, so it may spell out control tokens.
     pub text: String,
-    /// The token that `text` has once for each cell of the grids.
+    /// The token that `text` has once for each cell of `grids`.
     pub placeholder: TokenId,
     /// The grid of each tile. Their `start` is ignored.
     pub grids: Vec<MediaSpan>,
@@ -24,7 +24,7 @@ pub struct PromptImage {
 pub(crate) struct Images<'a> {
     tokenizer: &'a Tokenizer,
     all: Vec<Held<'a>>,
-    /// How many system messages come first, which every prompt shows.
+    /// The number of system messages at the start, which are in every prompt.
     preamble: usize,
 }
 
@@ -40,7 +40,7 @@ impl<'a> Images<'a> {
         for (message, Message { parts, .. }) in messages.iter().enumerate() {
             for part in parts {
                 let Part::Image(image) = part else { continue };
-                // Only control tokens are kept out of a caller's text.
+                // A caller could spell out any token that is not a control token, and so fake an image.
                 for spelling in [image.mark, &tokenizer.spelling(image.placeholder)] {
                     if !tokenizer.controls.contains(spelling) {
                         return Err(model_fault(format!(
@@ -58,12 +58,12 @@ impl<'a> Images<'a> {
         held.message < self.preamble || messages.contains(&held.message)
     }
 
-    /// Those of the preamble and these messages.
+    /// The images of the preamble and of these messages.
     fn shown(&self, messages: &Range<usize>) -> impl Iterator<Item = &PromptImage> {
         self.all.iter().filter(|held| self.is_shown(held, messages)).map(|held| held.image)
     }
 
-    /// The placeholders of the preamble and these messages.
+    /// The number of placeholder tokens in the preamble and these messages.
     pub(crate) fn tokens(&self, messages: &Range<usize>) -> usize {
         self.shown(messages).flat_map(|image| &image.grids).map(MediaSpan::tokens).sum()
     }
@@ -81,7 +81,8 @@ impl<'a> Images<'a> {
         Ok(())
     }
 
-    /// Replaces each mark in the marked text of the preamble and these messages.
+    /// Replaces each image's control token with the image's text. `marked` is the rendering of the preamble and these
+    /// messages.
     pub(crate) fn expand<'t>(&self, marked: &'t str, messages: &Range<usize>) -> Result<Cow<'t, str>> {
         let images: Vec<&PromptImage> = self.shown(messages).collect();
         let Some(mark) = images.first().map(|image| image.mark) else { return Ok(marked.into()) };

@@ -1,18 +1,18 @@
 //! Keeps a caller's text from becoming control tokens.
 //!
-//! Before a template sees a caller's string, a mark goes before every character that could start a control
-//! token. The marks travel through the template with the text, and the tokenizer starts no control token at
-//! one. Marking first characters, not whole spellings, also covers a token that only comes together when the
-//! template joins two strings or cuts something out of one.
+//! Before a template sees a caller's string, a *guard* character is put before every character that could start a
+//! control token. Guards pass through the template with the text, and the tokenizer starts no control token at a
+//! guarded character. Guarding first characters, instead of whole spellings, also covers a token that only forms when
+//! the template joins two strings or cuts something out of one.
 
 use std::borrow::Cow;
 
-/// A Unicode noncharacter. Doubled, it stands for itself.
+/// The guard, a Unicode noncharacter. If a caller's text has one, that is guarded too.
 pub(crate) const MARK: char = '\u{fdd0}';
 
 const BRACKETS: [char; 2] = ['<', '['];
 
-/// The spellings that only a template may turn into tokens.
+/// The spellings of the control tokens, which only a template may turn into tokens.
 #[derive(Default)]
 pub(crate) struct Controls {
     /// Sorted.
@@ -44,7 +44,7 @@ impl Controls {
         lengths.iter().rev().filter_map(|&length| text.get(..length)).find(|start| self.contains(start))
     }
 
-    /// The offset and spelling of each control token in marked text.
+    /// The offset and spelling of each control token in guarded text, leaving out those that start at a guard.
     pub(crate) fn find<'a>(&self, marked: &'a str) -> impl Iterator<Item = (usize, &'a str)> {
         let mut is_marked = false;
         marked.char_indices().filter_map(move |(at, c)| {
@@ -54,13 +54,15 @@ impl Controls {
         })
     }
 
+    /// Puts a guard before every character of `text` that could start a control token.
     pub(crate) fn mark<'a>(&self, text: &'a str) -> Cow<'a, str> {
         if !text.contains(MARK) && !self.openers.iter().any(|&opener| text.contains(opener)) {
             return text.into();
         }
         let mut marked = String::with_capacity(text.len());
         for (at, c) in text.char_indices() {
-            // A letter is marked only before a whole spelling, or `role == "user"` would stop working.
+            // Brackets are always guarded, but a letter only if a whole spelling follows. Otherwise a template's `role
+            // == "user"` could stop matching.
             let is_opener = || BRACKETS.contains(&c) || self.at_start(&text[at..]).is_some();
             if c == MARK || self.openers.contains(&c) && is_opener() {
                 marked.push(MARK);
@@ -71,7 +73,7 @@ impl Controls {
     }
 }
 
-/// Each character of marked text, and whether it is marked.
+/// Each character of guarded text, and whether it has a guard.
 pub(crate) fn characters(marked: &str) -> impl Iterator<Item = (char, bool)> {
     let mut chars = marked.chars();
     std::iter::from_fn(move || match chars.next()? {

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::{Message, Part};
 
-/// A list if the message has an image, and otherwise a string.
+/// The message's content: a list of parts if it has an image, and otherwise a string.
 pub(crate) fn of(message: &Message) -> Option<Value> {
     if message.parts.is_empty() {
         return message.content.as_deref().map(Value::from);
@@ -29,7 +29,7 @@ pub(crate) fn make_list(content: &mut Value) {
     }
 }
 
-/// Adds `more` to the end of `content`. Text that meets text becomes one part, since templates may trim each.
+/// Appends `more` to `content`. Adjacent texts are merged into one part, since templates may trim each part.
 pub(crate) fn extend(content: &mut Value, more: impl Into<Value>) {
     match (content, more.into()) {
         (_, Value::Null) => {}

@@ -19,11 +19,11 @@ use inputs::Frame;
 pub use inputs::{InputOptions, Pair, Query};
 use slices::SLICE_BYTES;
 
-/// Shorter text is always tokenized whole, so that its refusal can give the exact count.
+/// Text of up to this many bytes is always tokenized whole, so that a refusal can give its exact number of tokens.
 const QUICK_TO_TOKENIZE: usize = 64 << 10;
-/// So is text with up to this many bytes for each token allowed, which may well fit.
+/// Text with up to this many bytes for each allowed token is also tokenized whole, since it may well fit.
 const BYTES_PER_TOKEN: usize = 6;
-/// More tokens than cutting a slice out of its text can add.
+/// An upper bound on the tokens that cutting a slice out of a text can add.
 const SLICE_SLACK: usize = 32;
 
 /// A model's tokenizer.
@@ -34,7 +34,7 @@ pub struct Tokenizer {
     /// The token that starts a prompt, if the tokenizer adds one.
     added_bos: Option<TokenId>,
     eos: Option<TokenId>,
-    /// The special tokens around one input.
+    /// The special tokens around an input to embed.
     frame: Frame,
 }
 
@@ -46,8 +46,8 @@ impl Tokenizer {
                 "the model has no tokenizer.json; save one with transformers' AutoTokenizer.save_pretrained",
             )
         })?;
-        let mut inner = tokenizers::Tokenizer::from_bytes(json).map_err(broken)?;
-        // Some checkpoints keep the settings of their training run.
+        let mut inner = tokenizers::Tokenizer::from_bytes(json.as_bytes()).map_err(broken)?;
+        // Some checkpoints still have the padding and truncation of their training run.
         inner.with_padding(None).with_truncation(None).map_err(broken)?;
 
         let named = |name| config.named_token(name).and_then(|spelling| inner.token_to_id(spelling));
@@ -138,7 +138,8 @@ impl Tokenizer {
         Ok(())
     }
 
-    /// Counts long text a slice at a time, until it is past `most`.
+    /// Whether `text` clearly has more than `most` tokens. Long text is counted a slice at a time, only until it is
+    /// past `most`.
     fn overflows(&self, text: &str, most: usize) -> Result<bool> {
         if text.len() <= QUICK_TO_TOKENIZE.max(most.saturating_mul(BYTES_PER_TOKEN)) {
             return Ok(false);
@@ -172,7 +173,7 @@ impl Tokenizer {
         Utf8Stream::new(self.vocabulary.spelling.byte_fallback)
     }
 
-    /// Tokenizes a template's output, starting no control token at a mark.
+    /// Tokenizes a template's output. No control token starts at a guarded character.
     pub(crate) fn encode_marked(&self, marked: &str) -> Result<Vec<TokenId>> {
         let (text, places) = unmark_with_places(marked);
         let mut spelled =
@@ -181,7 +182,8 @@ impl Tokenizer {
             return self.encode(&text, false);
         }
 
-        // A wedge hides each spelling while added tokens are picked out, and goes before the rest is tokenized.
+        // The caller's text spells a control token. A separator inside that spelling hides it while added tokens are
+        // matched, and is removed before the rest is tokenized.
         let wedge = ('\u{fdd1}'..='\u{fdef}').find(|&c| !text.contains(c)).ok_or_else(|| {
             Error::invalid("the messages hold every noncharacter from U+FDD1 to U+FDEF; remove them")
         })?;
@@ -207,7 +209,8 @@ impl Tokenizer {
         pieces.tokenize(|piece| {
             let mut tokens = Vec::new();
             for token in model.tokenize(piece.get())? {
-                // A model may have a control token among its ordinary pieces too.
+                // Some vocabularies also have a control token among their ordinary pieces. It is then tokenized
+                // character by character.
                 if self.controls.contains(&token.value) && piece.get().contains(&token.value) {
                     for c in token.value.chars() {
                         tokens.extend(model.tokenize(c.encode_utf8(&mut [0; 4]))?);
@@ -221,8 +224,8 @@ impl Tokenizer {
         Ok(ids(&pieces.into_encoding(None, 0, OffsetType::None)?))
     }
 
-    /// How many tokens a template's output has, or some number over `most`. Each stretch between control tokens
-    /// is tokenized once for all the calls that share `counts`.
+    /// The number of tokens in a template's output, or some number above `most`. `counts` caches the count of each
+    /// stretch between control tokens, across calls.
     pub(crate) fn count_marked(
         &self,
         marked: &str,
@@ -247,8 +250,8 @@ impl Tokenizer {
     }
 }
 
-/// Whether an added token that is not special steers the model all the same, as Qwen's `<tool_call>` does.
-/// Some tokenizers also add HTML tags and runs of spaces, which are ordinary text.
+/// Whether an added token that is not special is a control token all the same, as Qwen's `<tool_call>` is. Some
+/// tokenizers also add HTML tags and runs of spaces, which are ordinary text.
 fn is_plain_control(spelling: &str, template: &str) -> bool {
     let tags = [Tag::THINK, Tag::THINK_END, Tag::TOOL_CALL, Tag::TOOL_CALL_END, Tag::TOOL_CALLS];
     spelling.starts_with("<|")
@@ -256,7 +259,7 @@ fn is_plain_control(spelling: &str, template: &str) -> bool {
         || spelling.starts_with(['<', '[']) && spelling.ends_with(['>', ']']) && template.contains(spelling)
 }
 
-/// The text, and the byte offsets of its marked characters.
+/// The text without its guards, and the byte offsets in it of the characters that had one.
 fn unmark_with_places(marked: &str) -> (String, Vec<usize>) {
     let (mut text, mut places) = (String::with_capacity(marked.len()), Vec::new());
     for (c, is_marked) in marks::characters(marked) {

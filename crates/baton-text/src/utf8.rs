@@ -1,9 +1,10 @@
 //! Bytes to text, as they arrive.
 
-/// Holds back the start of a character until its end arrives, and nothing else.
+/// Decodes UTF-8 in pieces. It holds back only the start of a character whose end has not arrived.
 pub(crate) struct Utf8Stream {
     held: Vec<u8>,
-    /// SentencePiece writes a U+FFFD for each bad byte, where byte-level tokenizers write one for each bad sequence.
+    /// Whether each bad byte becomes a U+FFFD, as in SentencePiece. Byte-level tokenizers write one for each bad
+    /// sequence.
     replace_each_byte: bool,
 }
 
@@ -29,7 +30,7 @@ impl Utf8Stream {
         self.held.drain(..self.held.len() - unfinished);
     }
 
-    /// Gives up on the character that is held, if there is one.
+    /// Replaces any unfinished character with U+FFFD.
     pub(crate) fn flush(&mut self, text: &mut String) {
         self.replace(self.held.len(), text);
         self.held.clear();

@@ -69,6 +69,7 @@ impl Vocabulary {
 }
 
 impl Spelling {
+    /// Sets the fields that a decoder of `tokenizer.json` implies.
     fn learn(&mut self, decoder: &Value) -> Result<()> {
         let first_char = |text: &Value| text.as_str().and_then(|text| text.chars().next());
         match decoder["type"].as_str() {
@@ -128,7 +129,8 @@ fn fallback_byte(token: &str) -> Option<u8> {
     u8::from_str_radix(digits, 16).ok()
 }
 
-/// Printable bytes stand for themselves. The other 68 take the code points from 256 on, in order.
+/// The byte that `c` spells in a byte-level vocabulary. Printable bytes stand for themselves, and the other 68 take the
+/// code points from 256 on, in order.
 fn byte_of(c: char) -> Option<u8> {
     match c as u32 {
         code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => Some(code as u8),

@@ -11,18 +11,20 @@ use crate::interpreter;
 use crate::plain_sampler::log_softmax;
 use crate::{Driver, Outcome, ensure};
 
-/// Limits on the mean absolute error of log-probs.
+/// The limit on the mean absolute error of a tiny model's log-probs.
 const TINY_TOLERANCE: f64 = 0.015;
+/// The same limit for the real model.
 const REAL_TOLERANCE: f64 = 0.03;
-/// Where the error of transformers in bf16 is known, the limit is this many times that.
+/// Where the error of transformers in bf16 is known, the limit is this multiple of it.
 pub(super) const BF16_MULTIPLE: f64 = 1.5;
-/// How many times the limit on a mean a single position may reach.
+/// The error at a single position may be this many times the limit on the mean.
 const PEAK: f64 = 4.0;
 /// Two log-probs that are closer than this many times the limit are a near-tie.
 const NEAR_TIE: f64 = 5.0;
-/// Rounding may tip a near-tie between two experts, which may change this many clear greedy tokens.
+/// How many greedy tokens may differ without a near-tie in a model with experts, since rounding can flip a near-tie
+/// between two experts.
 const MOST_REROUTED: usize = 3;
-/// The limit on a hidden state's distance from the right one, over that one's length.
+/// The limit on a hidden state's distance from the expected one, relative to the length of the expected one.
 const HIDDEN_TOLERANCE: f64 = 0.05;
 
 /// How close a device came to transformers.
@@ -78,7 +80,8 @@ impl Conformance<'_> {
     }
 }
 
-/// Scores the cases in the file `name` of the expected results. `start` gets the length of the longest.
+/// Scores the cases in the file `name` of the expected results. `start` makes the driver, given the length of the
+/// longest case.
 pub(super) fn score_cases(
     name: &str,
     max_tokens: Option<usize>,

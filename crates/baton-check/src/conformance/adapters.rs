@@ -42,8 +42,8 @@ impl Conformance<'_> {
         found.iter().zip(&expected).try_for_each(|(found, expected)| found.require_same_as(expected))
     }
 
-    /// A device that has run `checkpoint` and then loads other weights gives the bits of one that started with those,
-    /// also with the adapter that it holds. The checkpoint must not be a random one.
+    /// Checks that a device which has run other weights, and then loads `checkpoint`, gives the same bits as one that
+    /// started with `checkpoint`, with and without an adapter. The checkpoint must not have random weights.
     pub fn loads_new_weights(&self, checkpoint: &Checkpoint) -> Outcome {
         let other = checkpoint.with_other_weights();
         let adapter = Arc::new(Adapter::random(checkpoint.program(), 1, |_| 8));

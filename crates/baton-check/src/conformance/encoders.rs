@@ -14,9 +14,9 @@ use crate::images::Images;
 use crate::plain_sampler::log_softmax;
 use crate::{Outcome, check_slices, digest_bits, ensure};
 
-/// The limit on an embedding's distance from the right one, over that one's length. It is a cosine of 0.9995.
+/// The limit on an embedding's distance from the expected one, relative to its length. It equals a cosine of 0.9995.
 const EMBEDDING_TOLERANCE: f64 = 0.031;
-/// The same for a cross-encoder's scores, all as one vector.
+/// The same limit for a cross-encoder's scores, taken together as one vector.
 const SCORE_TOLERANCE: f64 = 0.05;
 
 impl Conformance<'_> {

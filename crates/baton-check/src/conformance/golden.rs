@@ -1,7 +1,7 @@
-//! Results that may change only together with a version, and the files that record them.
+//! Golden files, which record results that may change only when a version number is raised.
 //!
-//! `BATON_REWRITE_GOLDEN=1` makes [`GoldenFile::check`] write what it found. It adds new cases at any time,
-//! but changes a recorded one only under a higher version.
+//! With `BATON_REWRITE_GOLDEN=1`, [`GoldenFile::check`] writes what it found. It adds new cases at any time, but
+//! changes a recorded case only if the version has risen.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -19,7 +19,7 @@ use crate::compare::digest;
 use crate::{Dice, Driver, Outcome, digest_bits, ensure};
 
 const REWRITE: &str = "BATON_REWRITE_GOLDEN";
-/// How many of a sequence's last blocks run one to a step.
+/// How many of a sequence's last blocks are run one block to a step, as in a decode.
 const DECODED_BLOCKS: usize = 6;
 
 /// One line of text for each named case.
@@ -66,8 +66,8 @@ impl Scenario {
 }
 
 impl Conformance<'_> {
-    /// For each scenario, digests of the bits of all its logits and log-probs, through prefill and then
-    /// decode, and its last log-prob, which shows how far a change went.
+    /// Runs each scenario through prefill and then decode. Returns digests of the bits of all its logits and log-probs,
+    /// and its last log-prob, which shows how large a change is.
     pub fn golden_bits(&self, scenarios: &[Scenario]) -> Outcome<GoldenCases> {
         let case = |scenario: &Scenario| {
             let checkpoint = scenario.checkpoint()?;
@@ -76,7 +76,7 @@ impl Conformance<'_> {
         scenarios.iter().map(case).collect()
     }
 
-    /// The same for a tiny model with random weights, in each of [`Encoding::SAMPLES`].
+    /// [`Self::golden_bits`] for a tiny model with random weights, in each of [`Encoding::SAMPLES`].
     pub fn golden_bits_of_encodings(&self) -> Outcome<GoldenCases> {
         // Its MLP is wider than the 256 weights that share a factor, and ends in a short group.
         let model = fixtures::random_checkpoint(&[("intermediate_size", 272.into())])?;
@@ -87,7 +87,8 @@ impl Conformance<'_> {
         Encoding::SAMPLES.into_iter().map(case).collect()
     }
 
-    /// The same for a dense model, experts and latent attention, each with an adapter that PEFT wrote.
+    /// [`Self::golden_bits`] for a dense model, and for one with experts and latent attention, each with an adapter
+    /// that PEFT wrote.
     pub fn golden_bits_of_adapters(&self) -> Outcome<GoldenCases> {
         let case = |name: &str| {
             let (base, adapter) = fixtures::open_adapter(name)?;
@@ -130,7 +131,7 @@ fn bits(mut driver: Driver, tokens: usize, block: u32, adapter: Option<AdapterSl
     Ok(format!("logits {}, log-probs {}, last {last:?}", digest_bits(&logits), digest_bits(&logprobs)))
 }
 
-/// A file of results, and the version that the code which gives them is at.
+/// A file of recorded results, and the current version of the code that computes them.
 pub struct GoldenFile {
     path: PathBuf,
     version: u32,

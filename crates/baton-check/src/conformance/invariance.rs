@@ -14,14 +14,14 @@ use crate::{Dice, Driver, Outcome, batches, ensure};
 
 /// Row lengths, in blocks, that start and end on every side of a page's edge.
 const RAGGED: [usize; 12] = [1, 1, 13, 1, 1, 17, 2, 33, 1, 7, 16, 70];
-/// How many of a sequence's last blocks run one to a step.
+/// How many of a sequence's last blocks are run one block to a step, as in a decode.
 const DECODED_BLOCKS: usize = 6;
 const MAX_NEIGHBOURS: usize = 18;
 
 impl Conformance<'_> {
-    /// Logits and hidden states have the same bits however the sequence is cut into rows, whatever
-    /// shares its steps, and in any pages. NaN fills a neighbour, the unwritten ends of its pages, and
-    /// the page that stands in for those outside its window.
+    /// Checks that logits and hidden states have the same bits however the sequence is cut into rows, whatever shares
+    /// its steps, and in any pages. To expose stray reads, NaN fills one neighbour, the unwritten ends of the
+    /// sequence's pages, and the page that replaces those outside its window.
     pub fn is_invariant(&self, scenario: Scenario) -> Outcome {
         let checkpoint = fixtures::poisoned(scenario.model, scenario.window, scenario.kv_encoding, |_| ())?;
         self.is_invariant_on(&checkpoint, scenario.tokens, scenario.block)
@@ -106,7 +106,7 @@ fn ragged_rows(tokens: usize, block: usize, longest: usize) -> Vec<Range<usize>>
     rows
 }
 
-/// Does what the engine does to the pages that no token from `position` on can see.
+/// Replaces the pages that no token from `position` on can see with `stand_in`, as the engine does.
 fn drop_unseen_pages(table: &mut [PageId], position: usize, window: Option<Window>, stand_in: PageId) {
     let Some(Window { span, sinks }) = window else { return };
     let unseen = sinks.div_ceil(PAGE_TOKENS)..(position + 1).saturating_sub(span) / PAGE_TOKENS;

@@ -46,7 +46,7 @@ impl<'a> Conformance<'a> {
         Ok(Driver::new((self.start)(checkpoint, 2 * tokens + 1024 + for_states)?, checkpoint.program()))
     }
 
-    /// The results for each of a fixed sequence of random tokens.
+    /// The results for each token of a fixed random sequence.
     fn states(&self, checkpoint: &Checkpoint, tokens: usize, block: u32) -> Outcome<Vec<TokenResult>> {
         let mut driver = self.driver(checkpoint, tokens)?;
         let sequence = driver.sequence(Dice::new(1).tokens(tokens, checkpoint.program().vocab), block);
@@ -77,7 +77,7 @@ pub struct Scenario {
     pub tokens: usize,
     /// Replaces the model's own window.
     pub window: Option<Window>,
-    /// See [`Row::block`](baton_engine::Row::block).
+    /// The size of a diffusion block, or 1. See [`Row::block`](baton_engine::Row::block).
     pub block: u32,
     /// How its keys and values are cached.
     pub kv_encoding: KvEncoding,

@@ -16,8 +16,8 @@ impl Conformance<'_> {
         self.driver(&checkpoint, 64)?.check_sampler(draws)
     }
 
-    /// Ties are kept together by filters and go to the lowest id; a row with NaN, or with every token
-    /// masked, fails alone; and one forward pass can be sampled in several goes.
+    /// Checks that filters keep ties together and that the lowest id wins one, that a row with NaN or with every token
+    /// masked fails alone, and that one forward pass can be sampled in several calls.
     pub fn samples_ties_and_failures(&self) -> Outcome {
         // Each logit comes four times, a quarter of the vocabulary apart.
         let checkpoint = fixtures::poisoned("llama", None, KvEncoding::Bf16, |head| {

@@ -12,8 +12,8 @@ use candle_core::{Result, Tensor};
 
 use super::{Interpreter, soft_cap, softmax};
 
-/// The pages, laid out as the program says. Within a layer, each token has its keys and then its values.
-/// There is one f32 for each element that the program has room for, which is more than a state needs.
+/// The interpreter's page pool. Within a layer, each token has its keys and then its values. The pool has one f32 for
+/// each element of the cache's encoding, which is more room than a recurrent state needs.
 pub(super) struct PagePool {
     pub(super) values: Vec<f32>,
     pub(super) page_length: usize,
@@ -158,7 +158,7 @@ impl Interpreter {
         Tensor::stack(&attended, 0)
     }
 
-    /// From one token's scores, as [KV head, query head within it, key].
+    /// The softmax of one token's scores, which are laid out as [KV head, query head within it, key].
     fn attention_weights(&self, attend: &Attend, scores: Tensor) -> Result<Tensor> {
         let scores = soft_cap((scores / f64::from(attend.score_divisor))?, attend.soft_cap)?;
         let Some(null_logits) = attend.null_logits else { return softmax(&scores) };
@@ -168,7 +168,8 @@ impl Interpreter {
     }
 }
 
-/// The positions of the sinks, and of the other keys, that the token at `position` sees. It sees none from `end` on.
+/// The positions of the attention sinks, and those of the other keys, that the token at `position` sees. It sees
+/// nothing from `end` on.
 fn visible(window: Option<Window>, position: usize, end: usize) -> [Range<usize>; 2] {
     let Window { span, sinks } = window.unwrap_or(Window { span: end, sinks: 0 });
     let sinks = sinks.min(end);

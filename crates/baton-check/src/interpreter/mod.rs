@@ -1,6 +1,6 @@
 //! Runs a program in the plainest way: on candle, in f32, one operation at a time.
 //!
-//! transformers checks the programs through it, and it checks each device's kernels in turn.
+//! Tests compare it with transformers, which checks the programs. Each device's kernels are in turn compared with it.
 
 mod adapters;
 mod attention;
@@ -40,11 +40,11 @@ pub(crate) struct Interpreter {
     vectors: HashMap<VectorId, Tensor>,
     pub(crate) adapters: Adapters,
     pool: PagePool,
-    /// False where the keys and values that it gets have been quantized already.
+    /// False if the keys and values that the interpreter is given have already been quantized.
     pub(crate) quantizes_cache: bool,
     /// The token that was last drawn for each slot.
     pub(crate) slots: Vec<TokenId>,
-    /// What the operations of the newest step gave, with one row for each token.
+    /// The results of the newest step's operations, each with one row for each token.
     buffers: HashMap<BufferId, Tensor>,
     /// A row for each output of the newest step.
     pub(crate) logits: Vec<Vec<f32>>,

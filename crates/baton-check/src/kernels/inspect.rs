@@ -1,4 +1,4 @@
-//! What a device shows of its work to a trial.
+//! How a device exposes each kernel's results to a [`Trial`](super::Trial).
 
 use baton_engine::{DeviceError, Step};
 use baton_model::Device;
@@ -6,10 +6,10 @@ use baton_model::program::BufferId;
 
 /// One kernel of a traced step.
 pub struct KernelTrace {
-    /// For messages.
+    /// The kernel's name, for messages.
     pub name: String,
-    /// The program's buffers that it stored, each with its rows for every token of the step. A buffer that
-    /// was fused away is left out, and is checked through those that depend on it.
+    /// The program's buffers that the kernel stored, each with a row for every token of the step. A buffer that fusion
+    /// removed is left out, and is checked through the buffers that depend on it.
     pub results: Vec<(BufferId, Vec<f32>)>,
 }
 
@@ -18,15 +18,15 @@ pub trait Inspect: Device {
     /// The name of the kernel that draws tokens, for messages.
     const SAMPLER: &'static str;
 
-    /// Whether it shows keys and values as it has cached them, so that they must not be quantized again.
+    /// Whether its traces show keys and values as they were cached, so that the interpreter must not quantize them
+    /// again.
     const SHOWS_CACHE: bool = false;
 
-    /// Whether it rounds to bytes the inputs that it multiplies by integer codes.
+    /// Whether it rounds a matmul's inputs to 8 bits when the weights are quantized to integers.
     const ROUNDS_TO_BYTES: bool = false;
 
-    /// Runs `step` with the kernels that [`Device::run`] uses, and copies out what each one stores. The step
-    /// wants every token's hidden state. The results of `Embed`, `Attend`, `AttendLatent` and `Scan`
-    /// must be among them, and so must the logits
-    /// of a [`Route`](baton_model::program::Route). An error names the kernel that failed.
+    /// Runs `step` with the kernels that [`Device::run`] uses, and copies out what each one stores. The step asks for
+    /// every token's hidden state. The traces must include the results of `Embed`, `Attend`, `AttendLatent` and `Scan`,
+    /// and the logits of a [`Route`](baton_model::program::Route). An error names the kernel that failed.
     fn trace(&mut self, step: &Step) -> Result<Vec<KernelTrace>, DeviceError>;
 }

@@ -16,8 +16,8 @@ use crate::sampling::{check_draw, random_draw};
 use crate::{Dice, Finding, Outcome, ensure, require_close, require_same_bits};
 
 impl<D: Inspect> Trial<D> {
-    /// Gives a finding for each result that the device shows. A failure is the last, as all that follows it
-    /// has wrong inputs.
+    /// Returns a finding for each result that the device exposes. It stops at the first failure, since all later
+    /// kernels have wrong inputs.
     pub fn check_kernels(&mut self) -> Vec<Finding> {
         let mut findings = Vec::new();
         if let Err(error) = self.check_all(&mut findings) {
@@ -45,7 +45,7 @@ impl<D: Inspect> Trial<D> {
     /// After [`Self::check_kernels`]: whether a decode's logits keep their bits when `change` is made.
     pub fn check_decode_across(&mut self, change: impl FnOnce(&mut D)) -> Outcome {
         let expected = self.decode_logits()?;
-        // Another step in between keeps a decode that did nothing from passing on the old results.
+        // A different step runs in between, so that a decode which did nothing cannot pass with the old results.
         self.trace(&self.short_prefill())?;
         change(&mut self.device);
         require_same_bits(&self.decode_logits()?, &expected, expected.len())
@@ -63,8 +63,8 @@ impl<D: Inspect> Trial<D> {
         Ok(())
     }
 
-    /// Runs `op` on the interpreter, and compares the results that the device showed. The interpreter goes on
-    /// from the device's values, so that rounding errors do not pile up.
+    /// Runs `op` on the interpreter, and compares its results with the device's. The interpreter then continues from
+    /// the device's values, so that rounding errors do not accumulate.
     fn check_op(&mut self, op: &Op, step: &Step, trace: &Trace, findings: &mut Vec<Finding>) -> Outcome {
         let last_kernel = trace.kernels.len().checked_sub(1).ok_or("the device shows no kernel")?;
         if let Op::Logits(logits) = op {
@@ -93,7 +93,8 @@ impl<D: Inspect> Trial<D> {
         Ok(())
     }
 
-    /// Rounding inputs to bytes shows in a product, and in what is fused with it.
+    /// The tolerance for the results of `op`. Rounding inputs to 8 bits affects a matmul, and any operation that is
+    /// fused with it.
     fn tolerance(&self, op: &Op) -> f32 {
         let follows_product =
             matches!(op, Op::MatMul(_) | Op::ExpertMatMul(_) | Op::Activate(_) | Op::Gelu(_) | Op::Add(_));
@@ -102,7 +103,8 @@ impl<D: Inspect> Trial<D> {
         if is_coarse { BYTE_COARSENESS * KERNEL_TOLERANCE } else { KERNEL_TOLERANCE }
     }
 
-    /// Compares the device's values of `buffer` with the interpreter's, and replaces those if they agree.
+    /// Compares the device's values of `buffer` with the interpreter's. If they agree, the interpreter continues from
+    /// the device's.
     fn adopt(
         &mut self,
         subject: String,
@@ -159,7 +161,8 @@ impl<D: Inspect> Trial<D> {
     /// Whether attention and scans give the last token of the `prefill` the same bits when it runs alone.
     fn check_decode(&mut self, prefill: &Trace) -> Outcome<Vec<Finding>> {
         let mut findings = Vec::new();
-        // An encoder never decodes, and its norm rounds, which lets a library's matmul show the size of the step.
+        // An encoder never decodes. Its layer norm also makes the next matmul inexact, so a library's matmul could give
+        // other bits in a smaller step.
         if self.interpreter.program.ops.iter().any(|op| matches!(op, Op::LayerNorm(_))) {
             return Ok(findings);
         }
@@ -176,7 +179,7 @@ impl<D: Inspect> Trial<D> {
         Ok(findings)
     }
 
-    /// Draws from some logits, and embeds the tokens from the slots where that leaves them.
+    /// Checks draws from some logits, and then that the drawn tokens are embedded from their slots.
     fn check_sampler(&mut self) -> Outcome<[Finding; 2]> {
         let mut step = self.short_prefill();
         let logits = self.trace(&step)?.logits;

@@ -15,8 +15,9 @@ use crate::{Dice, Outcome};
 
 /// The tokens of the long sequence, which a GPU's attention cuts into two splits.
 const LONG: usize = 261;
-/// The tokens of the short one, and its diffusion block.
+/// The tokens of the short sequence.
 const SHORT: usize = 12;
+/// The size of the short sequence's diffusion blocks.
 const BLOCK: u32 = 4;
 const PAGES: u32 = LONG.div_ceil(PAGE_TOKENS) as u32;
 /// Where the long sequence has images, if the probe takes features. The second reaches across a GPU's split.
@@ -24,7 +25,7 @@ const IMAGES: [MediaSpan; 2] =
     [MediaSpan { start: 3, rows: 2, columns: 5 }, MediaSpan { start: 109, rows: 15, columns: 10 }];
 pub(super) const OUTPUTS: u32 = SHORT as u32;
 
-/// All that a device showed of one step.
+/// Everything that a device exposed of one step.
 pub(super) struct Trace {
     pub(super) kernels: Vec<KernelTrace>,
     pub(super) hidden: Vec<f32>,
@@ -32,7 +33,7 @@ pub(super) struct Trace {
 }
 
 impl Trace {
-    /// The values of `buffer` from each kernel that stored them, with its index. A later copy may be rounded.
+    /// Each copy of `buffer` that a kernel stored, with that kernel's index. A later copy may be rounded.
     pub(super) fn copies_of(&self, buffer: BufferId) -> impl Iterator<Item = (usize, &[f32])> {
         self.kernels.iter().enumerate().filter_map(move |(index, kernel)| {
             let (_, values) = kernel.results.iter().find(|(shown, _)| *shown == buffer)?;
@@ -48,8 +49,8 @@ impl Trace {
             .ok_or("the device does not show the results of its embedding, its attention and its scans")?)
     }
 
-    /// The kernels that can be at fault for a result of kernel `last`: it, and those just before it
-    /// that showed nothing.
+    /// The names of the kernels that may be at fault for a result of kernel `last`: that kernel, and those just before
+    /// it that exposed nothing.
     pub(super) fn suspects(&self, last: usize) -> String {
         let shown = self.kernels[..last].iter().rposition(|kernel| !kernel.results.is_empty());
         let first = shown.map_or(0, |shown| shown + 1);
@@ -60,15 +61,15 @@ impl Trace {
     }
 }
 
-/// One of a model's [probes](Program::probes), with random weights, on a device and on the interpreter.
-/// If it has a slot, one of its two sequences has an adapter.
+/// Runs one of a model's [probes](Program::probes), with random weights, on both a device and the interpreter. If the
+/// probe has an adapter slot, one of the two sequences uses an adapter.
 pub struct Trial<D: Inspect> {
     pub(super) interpreter: Interpreter,
     long: Sequence,
     short: Sequence,
     /// What the device showed of the prefill, once the kernels have been checked.
     pub(super) checked_prefill: Option<Trace>,
-    /// A caller may change how it computes, to compare the ways.
+    /// The device. A caller may change its settings between checks, to compare two ways of computing.
     pub device: D,
 }
 
@@ -167,7 +168,8 @@ impl<D: Inspect> Trial<D> {
     }
 }
 
-/// Fits the numbers in a probe to the trial's weights and lengths, so that every cap and limit has an effect.
+/// Adjusts a probe's constants to the random weights and the short sequences of the check, so that every cap and limit
+/// has an effect.
 fn with_telling_settings(original: &Program) -> Program {
     const CAP: f32 = 2.0;
     let mut probe = original.clone();

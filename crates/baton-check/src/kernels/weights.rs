@@ -1,8 +1,8 @@
 //! The random weights of a trial.
 //!
-//! Embeddings are powers of two, and norms and matrices lie on coarse grids. So the first norm and the
-//! product after it are exact in any order of addition, and attention gets the same inputs in every step even
-//! on a device whose matmuls vary with the batch. Quantized matrices need no such care, since no library multiplies them.
+//! Embeddings are powers of two, and norms and matrices lie on coarse grids. So the first norm and the matmul after it
+//! are exact in any order of addition, and attention gets the same inputs in every step, even on a device whose matmuls
+//! vary with the batch. Quantized matrices need no such care, since only Baton's own kernels multiply them.
 
 use std::iter::repeat_n;
 
@@ -71,7 +71,7 @@ fn vector_size(probe: &Program, id: VectorId) -> f32 {
         if norm.weight != id {
             continue;
         }
-        // Logits get a spread that a sampler can work with, and attention gets clear favourites.
+        // These sizes give the logits a spread that suits a sampler, and make attention far from uniform.
         if matches!(probe.ops[index + 1], Op::Logits(_)) {
             return 3.0 / (probe.hidden as f32).sqrt();
         } else if probe[norm.input].head_size.is_some() {

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::config::Keys;
 use crate::{ModelError, files};
 
-/// The keys that turn on another method than plain LoRA, each with the name of that.
+/// The keys that turn on a method other than plain LoRA, each with that method's name.
 const VARIANTS: [(&str, &str); 11] = [
     ("use_dora", "DoRA"),
     ("modules_to_save", "saved modules"),
@@ -22,9 +22,9 @@ const VARIANTS: [(&str, &str); 11] = [
     ("kasa_config", "KaSA"),
     ("monteclora_config", "MonteCLoRA"),
 ];
-/// The starts of the names of the initialisations that also change the base model's weights.
+/// Prefixes of the `init_lora_weights` values that also change the base model's weights.
 const CHANGE_THE_BASE: [&str; 6] = ["pissa", "olora", "corda", "astra", "loftq", "lora_ga"];
-/// What the operator can do about any of these.
+/// What the operator can do about an adapter that Baton refuses.
 pub(super) const MERGE_ADVICE: &str =
     "merge the adapter into its base with PEFT, and serve the result as a model";
 
@@ -33,16 +33,17 @@ pub(super) struct PeftConfig {
     alphas: Setting<f64>,
     /// Whether alpha is divided by the rank's square root, instead of by the rank.
     is_rank_stabilized: bool,
-    /// The ends of the names of the parameters that it adapts directly, rather than through their modules.
+    /// Suffixes of the names of the parameters that are adapted directly, instead of through their modules.
     target_parameters: Vec<String>,
-    /// The model that it says it was trained on. Only messages use it, since it is often a path on another machine.
+    /// The model that the adapter says it was trained on. Only messages use it, since it is often a path on another
+    /// machine.
     pub(super) base_name: Option<String>,
 }
 
-/// A value for each module.
+/// A setting that may differ from module to module.
 struct Setting<T> {
     default: T,
-    /// The first that matches a module's name counts.
+    /// The first pattern that matches a module's name gives its value.
     patterns: Vec<(Regex, T)>,
 }
 
@@ -78,7 +79,7 @@ impl PeftConfig {
         })
     }
 
-    /// The name that patterns are matched against, for the adapter of `module`'s `parameter`.
+    /// The name that `rank_pattern` and `alpha_pattern` are matched against, for the adapter of `module`'s `parameter`.
     pub(super) fn pattern_name(&self, module: &str, parameter: &str) -> String {
         let full = format!("{module}.{parameter}");
         let is_direct = self.target_parameters.iter().any(|end| full.ends_with(end));

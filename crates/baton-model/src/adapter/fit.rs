@@ -16,16 +16,17 @@ use crate::layers::{ExpertLayout, HEAD};
 use crate::program::{AdapterShard, MAX_ADAPTER_RANK, Op, Part, Target, TargetShape};
 use crate::{ModelError, Program};
 
-/// PEFT adapts two parameters of one module with one wrapper around the other. This is the way to the inner one.
+/// To adapt two parameters of one module, PEFT nests two wrappers. The inner wrapper's name ends in this.
 const INNER_WRAPPER: &str = ".base_layer";
 
+/// An adapter's updates for the whole model.
 pub(super) struct Fitted {
     pub(super) whole: AdapterShard,
-    /// Resume tokens hold it, so what goes into it must not change.
+    /// Resume tokens hold this digest, so the way in which it is computed must not change.
     pub(super) digest: AdapterDigest,
 }
 
-/// One of the base model's tensors, with the targets that are cut from it.
+/// One of the base model's tensors, with the program's targets that are cut from it.
 struct Tensor {
     /// 1 unless it stacks the matrices of experts.
     experts: usize,
@@ -36,14 +37,15 @@ struct Tensor {
     pieces: Vec<Piece>,
 }
 
+/// A target, and where its base weights lie in their tensor.
 struct Piece {
     shape: TargetShape,
     part: Part,
-    /// The rows of the part that are the target's. It has zeros after them.
+    /// The rows of `part` that belong to the target. Any further outputs of the target are padding.
     rows: Range<usize>,
 }
 
-/// A module, with the tensor that it updates.
+/// One of the adapter's modules, with the tensor that it updates.
 #[derive(Clone, Copy)]
 struct Fit<'a> {
     module: &'a Module,
@@ -52,7 +54,7 @@ struct Fit<'a> {
     scale: f32,
 }
 
-/// `path` is that of the file which holds `modules`.
+/// Turns an adapter's `modules` into updates of the program of `base`. Errors name `path`, the adapter's weights file.
 pub(super) fn fit(
     modules: &[Module],
     peft: &PeftConfig,
@@ -86,8 +88,8 @@ pub(super) fn fit(
     Ok(Fitted { whole, digest: truncate(digest.finalize()) })
 }
 
-/// The model's program, and its linear layers under every name that transformers has had for them. How the
-/// checkpoint itself stores them does not matter, since a target is the same in each variant of the program.
+/// The model's program, and its linear layers under every name that transformers has used for them. An adapter may use
+/// any of these names, however the checkpoint stores the layers, since each layout gives the same targets.
 fn tensors(base: &Config) -> Result<(Program, HashMap<String, Tensor>), ModelError> {
     let layouts = match base.family.expert_layout {
         ExpertLayout::Interleaved => [ExpertLayout::Separate, ExpertLayout::Interleaved],
@@ -136,7 +138,7 @@ impl Tensor {
         (module.down.columns, module.up.rows) == (self.inputs, self.outputs)
     }
 
-    /// What the value at `place` of the tensor connects.
+    /// The expert, input and output of the value at index `place` of the tensor.
     fn weight_at(&self, place: usize) -> Weight {
         let (expert, within) = (place / (self.inputs * self.outputs), place % (self.inputs * self.outputs));
         match self.is_transposed {
@@ -153,14 +155,16 @@ struct Weight {
     output: usize,
 }
 
-/// `None` for a module that plays no part in generating text. An error is the rest of a sentence about the file.
+/// Finds the tensor that `module` updates. Returns `None` for a module that text generation does not use. An error is
+/// the rest of a sentence that starts with the file's name.
 fn find<'a>(
     module: &'a Module,
     tensors: &'a HashMap<String, Tensor>,
     peft: &PeftConfig,
     base: &Config,
 ) -> Result<Option<Fit<'a>>, String> {
-    // The file does not say which of a module's parameters a wrapper adapts, so their order and sizes must tell.
+    // The file does not say which of a module's parameters a wrapper adapts, so that is inferred from the nesting and
+    // the sizes.
     let (name, parameters) = match module.name.strip_suffix(INNER_WRAPPER) {
         Some(name) => (name, &["gate_up_proj", "up_proj"][..]),
         None => (module.name.as_str(), &["weight", "down_proj", "gate_up_proj", "up_proj"][..]),
@@ -251,7 +255,7 @@ impl Fit<'_> {
             |row: usize, column: usize| self.tensor.weight_at(part.place(row * part.row_length + column));
         let of_rows: Vec<Weight> = rows.clone().map(|row| weight_at(row, 0)).collect();
         let of_columns: Vec<Weight> = (0..shape.inputs).map(|column| weight_at(rows.start, column)).collect();
-        // Latent attention multiplies its queries by the transpose of a layer, whose two factors then change places.
+        // Latent attention multiplies its queries by the transpose of a layer. There, `lora_A` and `lora_B` swap roles.
         let runs_backwards = of_columns[0].input == of_columns[1].input;
         let factor = |is_of_inputs: bool, weight: Weight, k: usize| match is_of_inputs {
             true => self.input_factor(weight, k),

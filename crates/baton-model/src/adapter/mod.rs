@@ -24,14 +24,15 @@ use crate::{Checkpoint, ModelError, Program, files};
 #[derive(Debug)]
 pub struct Adapter {
     spec: AdapterSpec,
-    /// As a lone rank holds it.
+    /// The adapter for the whole model, as a single rank would hold it.
     whole: AdapterShard,
 }
 
 impl Adapter {
-    /// Finds a folder that PEFT saved, downloads it if the cache lacks it, and reads it for `base`. It blocks.
+    /// Finds a folder that PEFT saved, downloads it if the cache lacks it, and reads it for the model `base`. It
+    /// blocks.
     ///
-    /// `check_bytes` gets the size of the weights file before that is read, and may refuse it.
+    /// `check_bytes` is given the size of the weights file before the file is read, and may refuse it.
     pub fn open(
         source: &Source,
         base: &Checkpoint,
@@ -54,8 +55,8 @@ impl Adapter {
         Ok(Self::new(whole, digest, source.to_string()))
     }
 
-    /// Made-up weights for the program of a whole model, for checks and benchmarks. `rank_of` gets the place of each
-    /// of its [targets](Program::adapter_targets), and gives 0 to leave that one alone.
+    /// Random weights for the program of a whole model, for checks and benchmarks. `rank_of` gets the index of each of
+    /// the program's [targets](Program::adapter_targets), and returns its LoRA rank, or 0 for no update.
     pub fn random(program: &Program, seed: u64, rank_of: impl Fn(usize) -> usize) -> Self {
         let mut whole = AdapterShard::default();
         for (place, shape) in program.adapter_targets().into_iter().enumerate() {
@@ -63,7 +64,8 @@ impl Adapter {
             if rank == 0 {
                 continue;
             }
-            // Each product keeps the variance of its input, so the scale is the update's size beside the base's result.
+            // Each matrix keeps the variance of its input, so `scale` is the size of the update relative to the base
+            // model's result.
             let values = |stream: u32, inputs: usize| {
                 let (noise, reach) =
                     (NoiseKey::new(seed, stream, place as u32), (3.0 / inputs as f32).sqrt());
@@ -87,13 +89,13 @@ impl Adapter {
         Self { spec: AdapterSpec { digest, source, bytes }, whole }
     }
 
-    /// Its digest, its size, and its source with the commit that was read.
+    /// The adapter's digest, its size, and its source with the commit that was read.
     pub fn spec(&self) -> &AdapterSpec {
         &self.spec
     }
 }
 
-/// A [`LowRank`] whose rank has not been filled up yet, and whose values have no place yet.
+/// A [`LowRank`] before its rank is padded and its values are stored.
 #[derive(Clone, Copy)]
 struct Update {
     shape: TargetShape,
@@ -102,7 +104,7 @@ struct Update {
 }
 
 impl Update {
-    /// `down` and `up` give the value at a row and a column of those matrices.
+    /// Appends the update to `shard`. `down` and `up` return the value at a row and a column of their matrix.
     fn append_to(
         self,
         shard: &mut AdapterShard,

@@ -10,16 +10,16 @@ use super::Adapter;
 use crate::Program;
 use crate::program::{AdapterShard, LowRank, Op, Target, TargetShape};
 
-/// What one rank keeps of one of the whole model's updates.
+/// The part of one of the whole model's updates that one rank keeps.
 struct Share {
     whole: LowRank,
     shape: TargetShape,
-    /// The rows of `up` that it takes. Zeros fill up the rest of its outputs.
+    /// The rows of `up` that the rank takes. Its remaining outputs are padding.
     rows: Range<usize>,
 }
 
 impl Adapter {
-    /// Its part for `program`, which is its model's program or one of the shards of that.
+    /// The part of the adapter for `program`, which is the base model's program or one of its shards.
     pub fn shard(&self, program: &Program) -> Cow<'_, AdapterShard> {
         if program.rank.count == 1 {
             return Cow::Borrowed(&self.whole);
@@ -56,7 +56,7 @@ impl Adapter {
     }
 }
 
-/// The whole model's target of which `own` is a part, and the outputs of it that this rank computes.
+/// Maps a rank's target `own` to the whole model's target, and to the range of its outputs that this rank computes.
 fn in_whole_model(program: &Program, op: &Op, own: TargetShape) -> (Target, Range<usize>) {
     let rows = program.part_of(op, own.target).rows.clone();
     if matches!(op, Op::HeadMatMul(_)) {

@@ -15,7 +15,7 @@ use crate::{ModelError, files};
 /// PEFT puts this before the name that a module has in the base model.
 const PREFIX: &str = "base_model.model.";
 
-/// A stored matrix, row after row.
+/// A `lora_A` or a `lora_B`, row after row.
 pub(super) struct Factor {
     pub(super) rows: usize,
     pub(super) columns: usize,

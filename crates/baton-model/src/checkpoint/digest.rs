@@ -34,7 +34,7 @@ fn recall_or_hash(file: &WeightFile, cache: &DigestCache) -> Result<Vec<u8>, Mod
     if let Some(hashes) = cache.get(key) {
         return Ok(hashes);
     }
-    // If the file changes meanwhile, it never has this key again.
+    // If the file changes while it is hashed, its key changes too, so the stale entry is never found.
     let hashes = hash_file(file)?;
     cache.put(key, &hashes);
     Ok(hashes)

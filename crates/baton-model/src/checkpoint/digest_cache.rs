@@ -1,7 +1,7 @@
 //! Remembers the hashes of large weight files between starts.
 //!
-//! An entry is named by all that identifies a file's contents short of reading them, and carries a
-//! checksum. So one that is stale or damaged is not found, and the file is hashed again.
+//! An entry's key covers everything that identifies a file's contents short of reading them all, and the entry has a
+//! checksum. So a stale or damaged entry is not found, and the file is hashed again.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -14,7 +14,8 @@ use super::weights::WeightFile;
 const FORMAT: &str = "baton weight file digests 1";
 /// A smaller file is hashed too quickly to be worth an entry.
 const LEAST_BYTES: u64 = 64 << 20;
-/// File times are coarse, so a file that changed more recently could change again and keep its time.
+/// The least age of a file that gets an entry. File times are coarse, so a newer file could change again and keep its
+/// time.
 const SETTLED: Duration = Duration::from_secs(2);
 const SAMPLES: u64 = 16;
 const SAMPLE_BYTES: usize = 4096;
@@ -25,7 +26,7 @@ pub(super) struct DigestCache {
     pub(super) settled: Duration,
 }
 
-/// Stands for one state of one file.
+/// Identifies one version of one file.
 #[derive(Clone, Copy)]
 pub(super) struct Key(blake3::Hash);
 
@@ -40,7 +41,8 @@ impl DigestCache {
     /// `None` for a file that is small, or whose changes might go unseen.
     pub(super) fn key(&self, file: &WeightFile) -> Option<Key> {
         let metadata = file.metadata().ok()?;
-        // No program can set a file's ctime. A whole second means an image or a mount that does not keep it.
+        // Unlike mtime, ctime cannot be set by a program. A ctime of whole seconds suggests a container image or a
+        // mount that does not keep it.
         let changed =
             UNIX_EPOCH + Duration::new(metadata.ctime().try_into().ok()?, metadata.ctime_nsec() as u32);
         let has_settled = SystemTime::now().duration_since(changed).is_ok_and(|age| age >= self.settled);

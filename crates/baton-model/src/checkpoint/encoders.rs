@@ -1,4 +1,4 @@
-//! What a checkpoint has beside its program: an image encoder, and the tensors that the host applies for a text encoder.
+//! What a checkpoint has beside its program: an image encoder, or the tensors that the host applies for a text encoder.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use crate::program::Part;
 use crate::{ImageEncoder, ModelError};
 
 impl Checkpoint {
-    /// What it can be asked for.
+    /// Whether the model generates, embeds or reranks.
     pub fn kind(&self) -> ModelKind {
         self.0.config.kind
     }
@@ -20,24 +20,24 @@ impl Checkpoint {
         self.0.config.is_encoder()
     }
 
-    /// Set if it was trained to embed text.
+    /// Set if the model was trained to embed text.
     pub fn embedding(&self) -> Option<&EmbeddingCard> {
         self.0.config.embedding.as_ref()
     }
 
-    /// Set if it takes images.
+    /// Set if the model takes images.
     pub fn images(&self) -> Option<ImageCard> {
         self.0.config.tower.as_ref().map(|tower| tower.card)
     }
 
-    /// Its image encoder, if it takes images. That is always in bf16.
+    /// The image encoder, if the model takes images. It is never quantized.
     pub fn image_encoder(&self) -> Result<Option<ImageEncoder>, ModelError> {
         let Some(tower) = &self.0.config.tower else { return Ok(None) };
         let contents = Contents { program: tower.program(), ..Contents::clone(&self.0) };
         ImageEncoder::new(Self(Arc::new(contents)), tower.clone()).map(Some)
     }
 
-    /// What turns its pooled hidden states into embeddings or scores.
+    /// The head that turns pooled hidden states into embeddings or scores.
     pub(crate) fn pooled_head(&self) -> Result<PooledHead, ModelError> {
         let config = &self.0.config;
         if let (ModelKind::Reranker, Some(host_tensors)) = (config.kind, config.family.host_tensors) {
@@ -77,13 +77,14 @@ impl Checkpoint {
 pub(crate) struct PositionFeatures {
     positions: Vec<f32>,
     token_types: Vec<f32>,
-    /// See [`HostTensors`](crate::models::HostTensors).
+    /// See [`HostTensors::padding_token`](crate::config::HostTensors::padding_token).
     padding_token: Option<usize>,
     width: usize,
 }
 
 impl PositionFeatures {
-    /// Gives every input of `step`, whose rows are whole inputs, the sum of its two embeddings.
+    /// Sets each token's features in `step` to the sum of its position's and its type's embeddings. Each row of the
+    /// step must be a whole input.
     pub(crate) fn feed(&self, step: &mut Step) {
         let width = self.width;
         // XLM-RoBERTa has only one token type, also for a pair of texts.

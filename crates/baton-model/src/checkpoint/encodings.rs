@@ -9,6 +9,7 @@ use crate::config::Config;
 use crate::program::{Part, Role};
 use crate::{ModelError, ModelOptions, Program};
 
+/// How a checkpoint's weights and its KV cache are encoded.
 #[derive(Clone, Default)]
 pub(super) struct Encodings {
     weights: WeightEncodings,
@@ -19,7 +20,7 @@ pub(super) struct Encodings {
 enum WeightEncodings {
     #[default]
     Bf16,
-    /// Those of the quantized tensors, by name.
+    /// The encodings of the checkpoint's quantized tensors, by name.
     Stored(BTreeMap<String, Encoding>),
     /// The checkpoint is bf16, and is quantized as it loads.
     AtLoad(Scheme),
@@ -67,13 +68,13 @@ impl Encodings {
         Ok(program)
     }
 
-    /// The scheme that makes `encoding` of the stored weights, unless they are stored in it.
+    /// The scheme that quantizes the stored weights into `encoding` as they load. `None` without `--quantize`.
     pub(super) fn scheme(&self, encoding: Encoding) -> Option<Scheme> {
         let WeightEncodings::AtLoad(scheme) = self.weights else { return None };
         Some(if scheme.encoding() == encoding { scheme } else { VOCABULARY_SCHEME })
     }
 
-    /// The encoding in which the checkpoint stores the tensor of `part`, unless that is floats.
+    /// The encoding in which the checkpoint stores the tensor of `part`, or `None` if that tensor is not quantized.
     pub(super) fn stored(&self, part: &Part) -> Option<Encoding> {
         let WeightEncodings::Stored(all) = &self.weights else { return None };
         all.get(&part.name).copied()

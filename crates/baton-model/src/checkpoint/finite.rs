@@ -2,7 +2,7 @@
 
 /// The exponent's bits in a bf16, which are all set in a NaN and in an infinity.
 const EXPONENT: u16 = 0x7f80;
-/// Times this, a `u16` is repeated in all eight parts of a `u128`.
+/// Multiplying by this repeats a `u16` in all eight lanes of a `u128`.
 const EACH: u128 = u128::MAX / 0xffff;
 
 /// The index of the first value that is not finite, among the bits of bf16 values.

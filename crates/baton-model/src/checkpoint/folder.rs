@@ -23,7 +23,7 @@ pub(super) fn read(config_path: &Path, options: &ModelOptions) -> Result<Publish
     let mut weights: Option<Box<dyn Weights>> = None;
     if !options.random_weights {
         let stored = StoredWeights::open(folder, &mut config)?;
-        // A file that is left over beside bf16 weights changes nothing, so it must not change their revision.
+        // A leftover quantization file beside bf16 weights has no effect, so it must not change their revision.
         quantization_text.take_if(|_| stored.encodings().is_empty());
         weights = Some(Box::new(stored));
     }

@@ -47,7 +47,7 @@ pub struct ModelOptions {
     pub model: String,
     /// A branch, tag or commit of a hub model; `main` by default.
     pub revision: Option<String>,
-    /// Makes the weights up, so that only a config.json is needed. `model` may then name that file.
+    /// Uses random weights, so that only a config.json is needed. `model` may then name that file.
     pub random_weights: bool,
     /// Replaces every layer's window.
     pub window: Option<Window>,
@@ -62,7 +62,7 @@ pub struct ModelOptions {
 }
 
 impl ModelOptions {
-    /// The model as it is published.
+    /// The options for the model as it is published.
     pub fn new(model: impl Into<String>) -> Self {
         Self { model: model.into(), ..Self::default() }
     }
@@ -73,8 +73,7 @@ impl ModelOptions {
     }
 }
 
-/// A model that Baton can serve. It holds its weight files open, but none of their contents.
-/// Clones share one value.
+/// A model that Baton can serve. It keeps its weight files open, but holds no weights in memory. Clones are cheap.
 #[derive(Clone)]
 pub struct Checkpoint(Arc<Contents>);
 
@@ -88,7 +87,7 @@ struct Contents {
     eos: Vec<TokenId>,
     defaults: ModelDefaults,
     text_files: TextFiles,
-    /// Of all but the weights.
+    /// The revision's digest so far. It covers everything but the weight files.
     partial_digest: blake3::Hasher,
     revision: OnceLock<String>,
 }
@@ -103,12 +102,12 @@ struct Published {
     weights: Option<Box<dyn Weights>>,
     encodings: Encodings,
     text_files: TextFiles,
-    /// This and the two other texts are for the revision.
+    /// The text of config.json. The revision digests it, and each of the texts below.
     config_text: String,
     generation_text: String,
-    /// What says how the weights are quantized, unless the config does.
+    /// The text that says how the weights are quantized, if config.json does not.
     quantization_text: Option<String>,
-    /// The files of sentence-transformers, if it has them.
+    /// The files of sentence-transformers, if the model has them.
     sentence_text: Option<String>,
 }
 
@@ -155,7 +154,8 @@ impl Checkpoint {
         {
             partial_digest.update(blake3::hash(bytes).as_bytes());
         }
-        // These add nothing for a bf16 model of text, which keeps the revision that it has always had.
+        // A text that is absent adds nothing to the digest. Revisions must stay the same across releases, so a new
+        // input to the digest must be optional in this way.
         let tile_text = config.tower.as_ref().map(|tower| format!("tiles of {}", tower.card.tile_tokens));
         let scheme_name = options.quantize.map(Scheme::name);
         let later =
@@ -194,8 +194,8 @@ impl Checkpoint {
         }))
     }
 
-    /// The same model with at most `count` layers, and with random weights. A recurrent hybrid keeps one layer
-    /// of each type instead, since its first ones may all be alike.
+    /// The same model with at most `count` layers, and with random weights. A recurrent hybrid instead keeps one layer
+    /// of each type, since its first layers may all be alike.
     pub fn first_layers(&self, count: usize) -> Self {
         let mut config = self.0.config.clone();
         config.keep_layers(count);
@@ -214,12 +214,13 @@ impl Checkpoint {
         self.with_random_weights(config, self.0.encodings.clone())
     }
 
-    /// The same model with random weights. Every matrix but the routers has `weights`, if that is given.
+    /// The same model with random weights. Every matrix but those of routers and gates has the encoding `weights`, or
+    /// is bf16 if that is `None`.
     pub fn with_encodings(&self, weights: Option<Encoding>, kv: KvEncoding) -> Self {
         self.with_random_weights(self.0.config.clone(), Encodings::uniform(weights, kv))
     }
 
-    /// The same model with random weights, in the encodings of its own.
+    /// The same model with random weights, in the same encodings.
     pub fn with_other_weights(&self) -> Self {
         self.with_random_weights(self.0.config.clone(), self.0.encodings.clone())
     }
@@ -243,7 +244,7 @@ impl Checkpoint {
         }))
     }
 
-    /// The same model, whose devices keep this room for adapters. It is no part of the revision.
+    /// The same model, with these adapter slots on its devices. The revision does not change.
     pub fn with_adapter_slots(&self, slots: AdapterSlots) -> Self {
         let mut contents = Contents::clone(&self.0);
         contents.program.adapter_slots = slots;
@@ -286,9 +287,9 @@ impl Checkpoint {
         &self.0.text_files
     }
 
-    /// A digest of the weights, tokenizer, template, configs, window flags and `--quantize`. The first call reads
-    /// the weights, unless an earlier start remembered their hashes.
-    /// [`ModelExecutor::start`](crate::ModelExecutor::start) makes it while the ranks load.
+    /// A digest of the weights, tokenizer, template, configs, window flags and `--quantize`. The first call reads all
+    /// weights, unless an earlier process cached their hashes. [`ModelExecutor::start`](crate::ModelExecutor::start)
+    /// makes that call while the ranks load.
     pub fn revision(&self) -> Result<&str, ModelError> {
         if let Some(revision) = self.0.revision.get() {
             return Ok(revision);
@@ -297,7 +298,7 @@ impl Checkpoint {
         Ok(self.0.revision.get_or_init(|| digest))
     }
 
-    /// Whether its open files still have [its revision](Self::revision). It reads them again, as that does.
+    /// Digests the open files again, and returns whether they still have the model's [revision](Self::revision).
     pub fn is_unchanged(&self) -> Result<bool, ModelError> {
         Ok(self.revision()? == self.digest()?)
     }

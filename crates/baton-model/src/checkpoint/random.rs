@@ -1,7 +1,7 @@
-//! Weights made from nothing but the config, for benchmarks.
+//! Random weights that need only the config, for benchmarks.
 //!
-//! A value depends only on its tensor's name and its place, so all rank counts compute one model.
-//! Rows are pieced together from a small table of random values, which is as fast as copying them.
+//! A value depends only on its tensor's name and its index, so every number of ranks computes the same model. Rows are
+//! pieced together from a small table of random values, which is as fast as copying them.
 
 use baton_core::{NoiseKey, TokenId};
 use baton_quant::Encoding;
@@ -10,7 +10,7 @@ use half::bf16;
 use crate::program::Part;
 
 const TABLE: usize = 4096;
-/// A run of this many values comes from one place in the table.
+/// This many consecutive values are copied from one place in the table.
 const PIECE: usize = 16;
 
 /// Fills `into` with the bits of the part's values as bf16.
@@ -54,7 +54,8 @@ pub(super) fn seed(part: &Part) -> u64 {
     u64::from_le_bytes(seed)
 }
 
-/// Matrices keep the variance of their inputs, so activations stay finite through any depth.
+/// The random values that a part's rows are copied from. A matrix keeps the variance of its inputs, so activations stay
+/// finite at any depth.
 fn table(part: &Part, seed: u64) -> Vec<u16> {
     let (middle, reach) = match part.row_length {
         1 if part.name.ends_with("bias") => (0.0, 0.5),

@@ -1,4 +1,4 @@
-//! Gives the values of a part: as they are stored, quantized on the way, or made up.
+//! Reads the values of a part: as they are stored, quantized on the way, or random.
 
 use baton_quant::{Encoding, Packed, Scheme};
 use half::bf16;

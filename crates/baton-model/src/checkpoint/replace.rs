@@ -5,8 +5,8 @@ use crate::program::{Adjustment, Matrix};
 use crate::{ModelError, Program};
 
 impl Checkpoint {
-    /// Checks that this differs from `old` in nothing that a device was set up for. Then it reads every weight, so
-    /// that a bad one shows before any of the old ones is overwritten.
+    /// Checks that this checkpoint differs from `old` in nothing that a device was set up for. Then it reads every
+    /// weight, so that a bad one is found before any old weight is overwritten.
     pub fn check_replaces(&self, old: &Self) -> Result<(), ModelError> {
         if let Some(difference) = self.first_difference(old) {
             return Err(ModelError::Unsupported(format!(
@@ -63,7 +63,8 @@ impl Checkpoint {
 }
 
 impl Program {
-    /// All that a device is set up for, but for the room for adapters. It leaves out where the weights come from.
+    /// The program without its adapter slots, its buffers' names and the sources of its weights. A device that was set
+    /// up for one program can load the weights of any other with the same shape.
     pub(crate) fn shape(&self) -> Self {
         let mut shape = self.clone();
         shape.adapter_slots = Default::default();

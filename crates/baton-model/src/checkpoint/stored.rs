@@ -73,7 +73,7 @@ impl StoredWeights {
             weights.table.add(&name, &file.header()?, config)?;
             weights.files.push(file);
         }
-        // Fine-tuning tools often drop the tower, and copy the other files as they are.
+        // Fine-tuning tools often drop the image encoder's weights, but copy its config files.
         if config.tower.take_if(|tower| !weights.table.has(&tower.positions())).is_some() {
             tracing::warn!(
                 "{} has no weights for its image encoder, so it serves only text",
@@ -89,7 +89,7 @@ impl StoredWeights {
             );
         }
         weights.table.idle_biases().try_for_each(|bias| weights.require_zeros(bias))?;
-        // Only now, since comparing the two copies reads them both.
+        // Comparing the two tensors reads both of them, so it comes after the cheap checks.
         if was_tied && let Some([embedding, head]) = weights.table.embedding_and_head() {
             config.tied = weights.are_equal(embedding, head)?;
         }
@@ -192,7 +192,8 @@ impl Weights for StoredWeights {
     }
 }
 
-/// Fills `into` with the part's values. `read` fills a run with those of the tensor, from a given index on.
+/// Fills `into` with the part's values. `read` fills a slice with consecutive values of the tensor, from a given index
+/// on.
 fn read_part<T: Copy + Default>(
     part: &Part,
     into: &mut [T],

@@ -1,4 +1,4 @@
-//! The tensors that a checkpoint's headers list, checked against its config with no weights read.
+//! The tensors that the headers of safetensors files list, checked against the config without reading any weights.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -32,11 +32,12 @@ impl Header {
     }
 }
 
+/// Where and how one tensor is stored in a safetensors file.
 #[derive(Clone)]
 pub(super) struct Entry {
-    /// With its `model.`, as errors should give it.
+    /// The name in the file, including any `model.`. Errors use this name.
     pub(super) stored_name: String,
-    /// Files count in the order in which they were added.
+    /// The index of its file, in the order in which the files were added.
     pub(super) file: usize,
     pub(super) offset: u64,
     pub(super) dtype: Dtype,
@@ -56,6 +57,7 @@ impl Entry {
     }
 }
 
+/// All tensors of a checkpoint, by their names in the program.
 #[derive(Default)]
 pub(crate) struct TensorTable {
     folder: PathBuf,
@@ -63,7 +65,7 @@ pub(crate) struct TensorTable {
     entries: BTreeMap<String, Entry>,
     /// The quantized weights, by their names in the program. Filled by [`Self::check`].
     pub(super) quantized: BTreeMap<String, QuantizedTensor>,
-    /// The biases of quantized layers that have none in the program. GPTQ's tools store zeros for them.
+    /// Stored biases of quantized layers that have no bias in the program. GPTQ's tools write these, filled with zeros.
     idle_biases: BTreeSet<String>,
 }
 
@@ -97,9 +99,11 @@ impl TensorTable {
         Ok(())
     }
 
-    /// Checks that the files hold the tensors that `config` calls for, and no other. If that ties the head
-    /// to the embedding, either may be stored for both. If both are stored, it unties them in `config`.
-    /// Returns the names of the spare tensors, which play no part in generating text.
+    /// Checks that the files hold the tensors that `config` calls for, and no others except those that are safe to
+    /// ignore. Returns the names of the ignored tensors.
+    ///
+    /// It also corrects `config` from the tensors: the layout of the experts, a missing output head, and tying. A tied
+    /// model may store either its head or its embedding. If it stores both, it is untied.
     pub(crate) fn check(&mut self, config: &mut Config) -> Result<Vec<String>, ModelError> {
         let has_module = |weight: &str| self.entries.keys().any(|name| name.starts_with(module_of(weight)));
         let has_head = has_module(HEAD);
@@ -143,7 +147,7 @@ impl TensorTable {
         self.entries.contains_key(&part.name)
     }
 
-    /// Those whose values must still be shown to be zeros.
+    /// The stored biases that the program does not use. The caller must check that they are all zeros.
     pub(super) fn idle_biases(&self) -> impl Iterator<Item = &Entry> {
         self.idle_biases.iter().map(|name| &self.entries[name])
     }

@@ -10,12 +10,12 @@ use baton_quant::Encoding;
 use crate::ModelError;
 use crate::program::Part;
 
-/// Files whose tensors have been checked against the program. Tensors go by the names in its parts.
+/// Weight files whose tensors have been checked against the program. Tensors are named as in the program.
 pub(super) trait Weights: Send + Sync {
-    /// All that the revision digests.
+    /// The files that the revision digests.
     fn files(&self) -> &[WeightFile];
 
-    /// Those of the quantized tensors.
+    /// The encodings of the quantized tensors.
     fn encodings(&self) -> BTreeMap<String, Encoding>;
 
     /// Fills `into` with the bits of the part's values as bf16, all of which must be finite.
@@ -24,7 +24,7 @@ pub(super) trait Weights: Send + Sync {
     /// Fills `into` with the part's values, all of which must be finite.
     fn read_f32(&self, part: &Part, into: &mut [f32]) -> Result<(), ModelError>;
 
-    /// Fills `into` with the rows of a part of a quantized tensor, of which there is at least one.
+    /// Fills `into` with the packed rows of a part of a quantized tensor. The part has at least one row.
     fn read_packed(&self, part: &Part, into: &mut [u8]) -> Result<(), ModelError>;
 
     /// The [order](baton_quant::Packed::order) of the columns of a tensor whose encoding is reordered.
@@ -33,8 +33,8 @@ pub(super) trait Weights: Send + Sync {
     }
 }
 
-/// It is read with `pread` and never mapped, so that the process holds none of its pages, and a file that
-/// shrinks gives an error instead of a signal.
+/// An open file of weights. It is read with `pread` and never mapped, so that its pages do not count as the process's
+/// memory, and so that a file that shrinks gives an error instead of a signal.
 pub(super) struct WeightFile {
     pub(super) path: PathBuf,
     file: File,

@@ -1,4 +1,4 @@
-//! What an encoder is for, and the files in which sentence-transformers says how to embed with a model.
+//! Whether a model embeds or reranks, and how: from config.json, and from the files of sentence-transformers.
 
 use std::path::Path;
 
@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::{Config, Keys};
 use crate::{ModelError, files};
 
-/// Each way of pooling: its name in newer files, its flag in older ones, and what it is in Baton.
+/// Each way of pooling: its name in newer files, its flag in older files, and Baton's equivalent if there is one.
 const POOLINGS: [(&str, &str, Option<Pooling>); 6] = [
     ("cls", "pooling_mode_cls_token", Some(Pooling::First)),
     ("mean", "pooling_mode_mean_tokens", Some(Pooling::Mean)),
@@ -29,7 +29,7 @@ struct Module {
     class: String,
 }
 
-/// Reads a folder's files, and keeps their texts for the revision.
+/// Reads a folder's JSON files, and collects their texts, which the model's revision digests.
 struct Reader<'a> {
     folder: &'a Path,
     texts: String,
@@ -46,7 +46,8 @@ impl Reader<'_> {
 }
 
 impl Config {
-    /// Decides an encoder's kind and its context from config.json. With no other file, it embeds by the mean.
+    /// Decides from config.json whether an encoder embeds or reranks, and what its context is. Unless other files say
+    /// otherwise, it embeds by the normalized mean.
     pub(super) fn set_up_encoder(&mut self) -> Result<(), ModelError> {
         let host_tensors = self.family.host_tensors.expect("it is an encoder");
         let unused_positions = host_tensors(self)?.padding_token.map_or(0, |token| token.saturating_add(1));
@@ -76,7 +77,7 @@ impl Config {
         Ok(())
     }
 
-    /// Takes in sentence-transformers' files, if `folder` has them, and returns their texts.
+    /// Applies the files of sentence-transformers, if `folder` has them, and returns their texts.
     pub(crate) fn read_sentence_files(&mut self, folder: &Path) -> Result<Option<String>, ModelError> {
         let path = folder.join(files::MODULES);
         let Some(texts) = files::read_optional_text(&path)? else { return Ok(None) };
@@ -103,7 +104,8 @@ impl Config {
         let normalizes = match classes[..] {
             ["Transformer", "Pooling"] => false,
             ["Transformer", "Pooling", "Normalize"] => true,
-            // Such as a language model that reranks by its logits.
+            // A decoder with no pooling, such as one that reranks by its logits, is served as an ordinary language
+            // model.
             _ if !self.is_encoder() && !classes.contains(&"Pooling") => return Ok(None),
             _ => {
                 return Err(ModelError::Unsupported(format!(

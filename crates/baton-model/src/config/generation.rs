@@ -5,7 +5,8 @@ use baton_core::{ModelDefaults, TokenId};
 use super::Keys;
 use crate::ModelError;
 
-/// Defaults that transformers would apply and Baton does not, each with the value that changes nothing.
+/// Keys of generation_config.json that transformers would apply and Baton does not, each with the value that has no
+/// effect.
 const UNUSED_DEFAULTS: [(&str, f64); 7] = [
     ("bad_words_ids", 0.0),
     ("begin_suppress_tokens", 0.0),
@@ -29,7 +30,8 @@ pub(crate) fn defaults(keys: &Keys) -> Result<ModelDefaults, ModelError> {
     Ok(ModelDefaults {
         temperature: if keys.get("do_sample")? == Some(false) { Some(0.0) } else { temperature },
         top_k: top_k.map(|k| k.max(0) as u32),
-        // With 0, transformers keeps only the likeliest token. So does the least value that a request may have.
+        // With a top_p of 0, transformers keeps only the likeliest token. Baton needs a value above 0, and the smallest
+        // one does the same.
         top_p: top_p.map(|p| p.max(f32::MIN_POSITIVE)),
         min_p: keys.checked("min_p", |p: f32| (0.0..=1.0).contains(&p), "from 0 to 1")?,
         repetition_penalty: keys.positive("repetition_penalty")?.map(|penalty| penalty as f32),

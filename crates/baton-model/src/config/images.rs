@@ -8,12 +8,12 @@ use super::{Config, Keys, rope};
 use crate::vision::Tower;
 use crate::{ModelError, files};
 
-/// Bounds a tower's workspace, whatever a preprocessor's config says.
+/// Bounds an image encoder's workspace, whatever a preprocessor's config says.
 const MOST_TILE_TOKENS: usize = 16_384;
 
 impl Config {
-    /// Gives the model its tower, if Baton has that and `folder` has its preprocessor's settings. Returns those files.
-    /// `top` is all of config.json, and `limit` is `--max-image-tokens`.
+    /// Adds the image encoder, if Baton supports it and `folder` has the preprocessor's settings, and returns the files
+    /// of those settings. `top` is all of config.json, and `limit` is `--max-image-tokens`.
     pub(crate) fn read_tower(
         &mut self,
         top: &Keys,

@@ -1,3 +1,5 @@
+//! Reads typed values from JSON config files, with errors that name the file and the key.
+
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
@@ -23,7 +25,7 @@ const NULLABLE: [&str; 5] = [
 #[derive(Clone, Debug)]
 pub(crate) struct Keys {
     path: PathBuf,
-    /// The way to this object from the top of the file, such as `rope_scaling.`.
+    /// The path to this object from the top of the file, such as `rope_scaling.`.
     prefix: String,
     values: Map<String, Value>,
 }
@@ -34,7 +36,8 @@ impl Keys {
     }
 
     pub(crate) fn parse(path: &Path, text: &str) -> Result<Self, ModelError> {
-        // Python writes an unlimited setting as Infinity, which is not JSON. This number is as long, for errors.
+        // Python writes an unlimited setting as Infinity, which is not JSON. The replacement has the same length, so
+        // that positions in errors stay right.
         Ok(Self::new(path, files::parse_json(path, &text.replace("Infinity", "1.00e308"))?))
     }
 
@@ -57,8 +60,8 @@ impl Keys {
         self
     }
 
-    /// The keys with only the RoPE of one type of layer, for families that have one for each. The older
-    /// spelling, `rope_scaling`, is for the full layers alone.
+    /// These keys with only the RoPE settings of one type of layer, for families that have separate settings for each
+    /// type. The older spelling, `rope_scaling`, applies only to the full layers.
     pub(crate) fn with_rope_of(&self, layer_type: LayerType) -> Result<Self, ModelError> {
         let all = self.nested("rope_parameters")?;
         let is_type =
@@ -116,7 +119,7 @@ impl Keys {
         }
     }
 
-    /// The key's value if `holds` for it; `rule` finishes the sentence "it must be".
+    /// The key's value, which must pass `holds`. For the error, `rule` finishes the sentence "it must be".
     pub(crate) fn checked<T: DeserializeOwned + Copy>(
         &self,
         key: &str,

@@ -72,8 +72,8 @@ impl LayerType {
     }
 }
 
-/// Returns the attention of a layer of each of `types`, whether or not it has any, and the model's context, which
-/// RoPE's scaling may stretch.
+/// Returns the attention of each layer, and the model's context, which RoPE scaling may extend. Layers without
+/// attention get an entry too.
 pub(super) fn read(
     keys: &Keys,
     family: &Family,

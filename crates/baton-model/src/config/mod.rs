@@ -26,7 +26,8 @@ use crate::program::{Activation, Part, RmsNorm};
 use crate::vision::Tower;
 use crate::{ModelError, PAGE_TOKENS, Program, Window, files};
 
-/// The longest sequence under a window that the operator set. A hand-off replays all of it.
+/// The context of a model under `--sliding-window`. It has a limit because a hand-off to another worker recomputes the
+/// whole sequence.
 const WINDOWED_CONTEXT: usize = 131_072;
 const MAX_EXPERTS_PER_TOKEN: usize = 32;
 
@@ -34,34 +35,35 @@ const MAX_EXPERTS_PER_TOKEN: usize = 32;
 #[derive(Clone, Debug)]
 pub(crate) struct Config {
     pub(crate) family: &'static Family,
-    /// Those of the text model, with the family's defaults. A family reads its own settings from them.
+    /// The text model's part of config.json, with the family's defaults filled in. A family reads its own settings from
+    /// here.
     pub(crate) keys: Keys,
     /// Whether the text model is only a part of the checkpoint.
     pub(crate) is_multimodal: bool,
     /// One for each layer.
     pub(crate) layer_types: Vec<LayerType>,
-    /// One for each layer. That of a layer whose type has no attention is not used.
+    /// One for each layer. The entry of a layer without attention is not used.
     pub(crate) attention_layers: Vec<Attention>,
     pub(crate) mlp: Mlp,
     pub(crate) norm: RmsNorm,
     pub(crate) hidden: usize,
     pub(crate) vocab: usize,
-    /// The longest sequence.
+    /// The most tokens that a sequence may have.
     pub(crate) context: usize,
     /// Whether the output head is the embedding.
     pub(crate) tied: bool,
-    /// The family's usual one, unless the checkpoint's tensors show another.
+    /// The family's usual layout, unless the checkpoint's tensors show another.
     pub(crate) expert_layout: ExpertLayout,
-    /// Whether the checkpoint has a tensor for each of some projections that transformers stores as one. GGUF
-    /// does, and may quantize each in another way.
+    /// Whether some projections that transformers fuses into one tensor are stored as separate tensors. GGUF files do
+    /// that, and may quantize each differently.
     pub(crate) splits_projections: bool,
     pub(crate) diffusion: Option<BlockDiffusion>,
-    /// The ways in which its safetensors may be quantized.
+    /// The quantization formats that the config names for the safetensors files.
     pub(crate) formats: Vec<Format>,
     pub(crate) kind: ModelKind,
     /// Set for a model that was trained to embed text.
     pub(crate) embedding: Option<EmbeddingCard>,
-    /// Set if its images are served.
+    /// The image encoder, if the model's images are served.
     pub(crate) tower: Option<Tower>,
 }
 
@@ -86,7 +88,8 @@ impl Config {
         let hidden = keys.require_width("hidden_size")?;
         let layer_types = (family.layer_types)(&keys, keys.require_count("num_hidden_layers")?)?;
         let (attention_layers, context) = layers::read(&keys, family, &layer_types, hidden)?;
-        // A head that is stored is used even if it counts as tied, so tying is the safe default.
+        // If the files hold an output head, it is used even when the config says that it is tied. So tying is the safe
+        // default.
         let tied = if is_multimodal {
             top.get("tie_word_embeddings")?.unwrap_or(true)
         } else {
@@ -117,15 +120,16 @@ impl Config {
         }
         if family.diffusion {
             config.diffusion = Some(config.read_diffusion()?);
-            // A sequence's last block is computed whole, whatever its length.
+            // A sequence's last block is always computed whole, so the context must be a whole number of blocks.
             config.context = (config.context / PAGE_TOKENS).max(1) * PAGE_TOKENS;
         }
-        // The family reads its own keys as it builds, so a wrong one must show now, before any download.
+        // A family reads its own keys only as it builds its program. Building it now reports a bad key before any
+        // download.
         config.program()?;
         Ok(config)
     }
 
-    /// Takes the formats from a file in `folder` if config.json names none, and returns that file's text.
+    /// If config.json names no quantization, reads it from a separate file in `folder`, and returns that file's text.
     pub(crate) fn read_quantization_beside(&mut self, folder: &Path) -> Result<Option<String>, ModelError> {
         if !self.formats.is_empty() {
             return Ok(None);
@@ -140,7 +144,8 @@ impl Config {
         (self.family.program)(self)
     }
 
-    /// The tensors that it needs beyond those of [`Self::program`].
+    /// The tensors that the model needs beyond those of [`Self::program`]: an image encoder's, and those that the host
+    /// applies.
     pub(crate) fn other_parts(&self) -> Result<Vec<Part>, ModelError> {
         let mut parts = Vec::new();
         if let Some(tower) = &self.tower {
@@ -154,7 +159,7 @@ impl Config {
         Ok(parts)
     }
 
-    /// Whether every token sees the whole input.
+    /// Whether this is a text encoder, in which every token sees the whole input.
     pub(crate) fn is_encoder(&self) -> bool {
         self.family.host_tensors.is_some()
     }
@@ -206,7 +211,7 @@ impl Config {
         Ok(())
     }
 
-    /// Replaces the layers with ones of these shapes, for a model whose weights are random.
+    /// Replaces the layers with attention layers of these shapes, for a model whose weights are random.
     pub(crate) fn set_layers(&mut self, shapes: &[AttentionShape]) {
         let layer = |&shape: &AttentionShape| {
             Attention::new(shape, rope::plain(rope::DEFAULT_THETA, shape.head_size))

@@ -18,9 +18,9 @@ const WHOLE: usize = Encoding::WHOLE_ROW;
 pub(crate) struct Format {
     pub(crate) packing: Packing,
     pub(crate) codes: Codes,
-    /// The outputs that share a scale, unless the tensor has one for each output or one for all.
+    /// The number of outputs that share a scale, unless the tensor has one scale for each output or one for all.
     pub(crate) block_rows: usize,
-    /// The inputs that share it.
+    /// The number of inputs that share a scale.
     pub(crate) group: usize,
     pub(crate) zero_points: bool,
     /// Whether the inputs of a group need not be neighbours.
@@ -43,7 +43,8 @@ impl Format {
         Self { packing: Packing::Rows, codes, block_rows: 1, group, zero_points: false, reordered: false }
     }
 
-    /// The encoding that published tensors of this format tend to have. It stands in where there are none.
+    /// The encoding that published tensors of this format usually have. Random weights use it, since they have no
+    /// tensors to show one.
     pub(crate) fn usual_encoding(&self) -> Encoding {
         let scales = match (self.codes, self.group) {
             (Codes::FP4, 16) => Scales::Fp8,
@@ -70,7 +71,7 @@ pub(super) fn read(config: &Keys) -> Result<Vec<Format>> {
         return Ok(Vec::new());
     }
     let keys = config.nested(key)?;
-    // ModelOpt's early exports name only their algorithm, and some hold a copy of its own file.
+    // ModelOpt's early exports name only their algorithm, and some nest a copy of ModelOpt's own config file here.
     let keys = if keys.is_set("quantization") { keys.nested("quantization")? } else { keys };
     let method: Option<String> = if keys.is_set("quant_algo") {
         keys.get("quant_method")?
@@ -91,7 +92,8 @@ pub(super) fn read(config: &Keys) -> Result<Vec<Format>> {
     }
 }
 
-/// The formats that a file in `folder` names, with its text. Some tools write one instead of changing config.json.
+/// The formats that a separate file in `folder` names, and that file's text. Some tools write such a file instead of
+/// changing config.json.
 pub(crate) fn read_side_file(folder: &Path) -> Result<Option<(Vec<Format>, String)>> {
     for name in files::QUANTIZATION_CONFIGS {
         let path = folder.join(name);
@@ -215,7 +217,8 @@ fn compressed_weights(keys: &Keys) -> Result<Format> {
     Ok(Format { zero_points, reordered, ..format })
 }
 
-/// With the block that `key` gives as outputs and inputs. Without one, no row is cut.
+/// The format whose blocks `key` gives, as numbers of outputs and inputs. If `key` is not set, a scale covers a whole
+/// row.
 fn in_blocks(keys: &Keys, key: &str, codes: Codes) -> Result<Format> {
     match keys.list::<usize>(key, 2)?.as_deref() {
         None => Ok(Format::new(codes, WHOLE)),
@@ -249,7 +252,7 @@ fn integer_codes(keys: &Keys, key: &str) -> Result<Codes> {
     }
 }
 
-/// The key's value in lower case, if it has one.
+/// The key's value in lower case, if it is set. It must be among the `known` values.
 fn require_one_of(keys: &Keys, key: &str, known: &[&str]) -> Result<Option<String>> {
     match keys.get::<String>(key)?.map(|value| value.to_lowercase()) {
         Some(value) if !known.contains(&value.as_str()) => {

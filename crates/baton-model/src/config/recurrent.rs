@@ -7,7 +7,7 @@ use crate::ModelError;
 use crate::layers::{Mamba, RecurrentShape};
 use crate::program::{CONV_TAPS, Scan};
 
-/// What a family calls each setting.
+/// The config keys under which a family keeps the settings of its recurrent layers.
 pub(crate) struct RecurrentKeys {
     pub(crate) key_heads: &'static str,
     pub(crate) key_size: &'static str,
@@ -40,7 +40,7 @@ impl RecurrentKeys {
     }
 }
 
-/// A number as transformers saves it.
+/// A number as transformers saves it. Infinity is an object with the key `__float__`.
 #[derive(Deserialize)]
 #[serde(untagged)]
 enum Float {

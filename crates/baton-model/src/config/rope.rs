@@ -86,13 +86,14 @@ pub(super) fn read(
     Ok((rope, context))
 }
 
-/// As in transformers, the older spelling wins.
+/// The object with the RoPE's settings. As in transformers, `rope_scaling` wins over the newer `rope_parameters`.
 fn scaling(config: &Keys) -> Result<Keys, ModelError> {
     let old = config.nested("rope_scaling")?;
     if old.names().next().is_some() { Ok(old) } else { config.nested("rope_parameters") }
 }
 
-/// The axis of each of `pairs`. Height and width take every third one, until each has as many as `mrope_section` says.
+/// For multimodal RoPE, the axis that rotates each pair: time, height or width. Height and width each take every third
+/// pair, until they have as many as `mrope_section` says.
 pub(super) fn interleaved_axes(
     config: &Keys,
     pairs: usize,
@@ -102,7 +103,8 @@ pub(super) fn interleaved_axes(
     Ok((0..pairs).map(|pair| if pair / 3 < sections[pair % 3] { (pair % 3) as u8 } else { 0 }).collect())
 }
 
-/// What DeepSeek multiplies whole scores by under YaRN, since a rotation's own scale reaches only the rotated part.
+/// The factor by which DeepSeek multiplies attention scores under YaRN. A rotation's own scale would reach only the
+/// rotated part of a head.
 pub(crate) fn yarn_score_factor(config: &Keys) -> Result<f64, ModelError> {
     let keys = scaling(config)?;
     let kind: Option<String> = keys.get(keys.first_set(["rope_type", "type"]))?;
@@ -120,7 +122,8 @@ fn nonzero(keys: &Keys, key: &str) -> Result<Option<f64>, ModelError> {
     Ok(keys.checked(key, |value: f64| value >= 0.0, "at least 0")?.filter(|&value| value != 0.0))
 }
 
-/// A user who adds `rope_scaling` to a config keeps the base that `rope_parameters` gave.
+/// The first `rope_theta` among `levels`. So a user who adds `rope_scaling` to a config keeps the base that
+/// `rope_parameters` gave.
 fn theta(levels: [&Keys; 3]) -> Result<Option<f64>, ModelError> {
     for level in levels {
         if let Some(theta) = level.checked("rope_theta", |theta: f64| theta > 1.0, "above 1")? {
@@ -130,7 +133,7 @@ fn theta(levels: [&Keys; 3]) -> Result<Option<f64>, ModelError> {
     Ok(None)
 }
 
-/// How many of a head's elements turn. The first of the `levels` that says so counts.
+/// How many elements of a head are rotated. The first of `levels` that has a `partial_rotary_factor` decides.
 fn rotated_elements(levels: [&Keys; 3], family: &Family, head_size: usize) -> Result<usize, ModelError> {
     const KEY: &str = "partial_rotary_factor";
     let mut found = None;
@@ -154,7 +157,8 @@ fn rotated_elements(levels: [&Keys; 3], family: &Family, head_size: usize) -> Re
     Ok(found.unwrap_or(head_size))
 }
 
-/// Rounds to f32 where transformers does. `libm` gives the same bits on every worker.
+/// RoPE with no scaling. It rounds to f32 where transformers does, and uses `libm` to get the same bits on every
+/// worker.
 pub(crate) fn plain(theta: f64, head_size: usize) -> Rotation {
     let frequency = |pair: usize| {
         let exponent = (2 * pair) as f32 / head_size as f32;
@@ -167,7 +171,8 @@ pub(crate) fn plain(theta: f64, head_size: usize) -> Rotation {
     }
 }
 
-/// Moves each frequency towards itself over `factor`, by the `share` of the way for its pair and value.
+/// Blends each frequency with that frequency divided by `factor`. `share` gets the pair's index and its frequency, and
+/// returns the weight of the divided one.
 fn slow_down(rope: &mut Rotation, factor: f64, share: impl Fn(usize, f64) -> f64) {
     for (pair, frequency) in rope.inverse_frequencies.iter_mut().enumerate() {
         let plain = f64::from(*frequency);
@@ -176,7 +181,8 @@ fn slow_down(rope: &mut Rotation, factor: f64, share: impl Fn(usize, f64) -> f64
     }
 }
 
-/// Slows the pairs that turn fewer than `low` times in the original context, and none above `high`.
+/// Llama 3's scaling. Pairs that turn fewer than `low` times in the original context are slowed fully, pairs that turn
+/// more than `high` times not at all, and the rest in part.
 fn llama3(rope: &mut Rotation, keys: &Keys, original: f64) -> Result<(), ModelError> {
     let (low, high) = (keys.require_positive("low_freq_factor")?, keys.require_positive("high_freq_factor")?);
     if high <= low {
@@ -188,8 +194,8 @@ fn llama3(rope: &mut Rotation, keys: &Keys, original: f64) -> Result<(), ModelEr
     Ok(())
 }
 
-/// transformers changes tables once a sequence outgrows the original context. That would change a token's
-/// keys after they were cached, so the model's context decides for all sequences.
+/// transformers switches from the short factors to the long ones once a sequence outgrows the original context. That
+/// would change keys that are already cached, so Baton chooses by the model's context, for all sequences.
 fn longrope(rope: &mut Rotation, keys: &Keys, original: f64, context: usize) -> Result<(), ModelError> {
     let key = if context as f64 > original { "long_factor" } else { "short_factor" };
     let pairs = rope.inverse_frequencies.len();

@@ -1,10 +1,12 @@
-//! Refuses the settings that Baton would otherwise ignore, and so compute another model than the one trained.
+//! Refuses settings that Baton does not implement. Ignoring one would compute a different model from the one that was
+//! trained.
 
 use super::Keys;
 use crate::ModelError;
 use crate::models::Family;
 
-/// Keys that change the arithmetic when they are set. Only a family that [reads](Family::reads) one may have it.
+/// Keys that change the arithmetic when they are set. A config may set one only if its family lists the key in
+/// [`Family::own_keys`].
 const FOREIGN_KEYS: [&str; 20] = [
     "attention_bias",
     "attention_chunk_size",

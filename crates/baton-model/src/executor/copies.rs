@@ -14,15 +14,15 @@ use crate::CopyReceipt;
 use crate::pages::{Batch, HostPage, HostPool, PageCopy, RankCopies};
 use crate::program::PageLayout;
 
-/// A batch that the ranks have been given.
+/// A batch of copies that has been sent to the ranks.
 pub(super) struct Queued {
     batch: Arc<Batch>,
-    /// Each rank sends one, once it has let go of the batch.
+    /// Each rank sends one receipt, once it has dropped its reference to the batch.
     receipts: Receiver<CopyReceipt>,
     on_done: Box<dyn FnOnce(Batch) + Send>,
 }
 
-/// Starts the thread that waits for batches, in their order. It ends with the sender, or when a rank fails.
+/// Starts the thread that waits for each batch in turn. The thread ends when the sender is dropped or a rank fails.
 pub(super) fn start_waiter(ranks: usize, alarm: Arc<Alarm>) -> Result<Sender<Queued>> {
     let (sender, queue) = mpsc::channel();
     let wait_for_all = move || {
@@ -31,10 +31,10 @@ pub(super) fn start_waiter(ranks: usize, alarm: Arc<Alarm>) -> Result<Sender<Que
             match (0..ranks).try_for_each(wait_for_rank) {
                 Ok(()) => on_done(Arc::into_inner(batch).expect("every rank has let go of the batch")),
                 Err(error) => {
-                    // A card that failed may still be copying, so this memory must never be used again.
+                    // A GPU that failed may still be copying, so this host memory must never be reused.
                     std::mem::forget(batch);
                     queue.try_iter().for_each(|later| std::mem::forget(later.batch));
-                    // A rank that sent no receipt raises the alarm itself, with the real cause.
+                    // A rank that sent no receipt reports its own failure, which has the real cause.
                     if error != out_of_turn() {
                         alarm.raise(error);
                     }
@@ -55,7 +55,8 @@ impl ModelExecutor {
         &self.page_layout
     }
 
-    /// Host memory for this many pages, which is pinned if the device copies faster so. No step may be queued.
+    /// Allocates host memory for this many pages, and pins it if that makes the device's copies faster. No step may be
+    /// in flight.
     pub fn host_pool(&mut self, pages: usize) -> Result<HostPool> {
         let pool = HostPool::new(&self.page_layout, pages)?;
         self.guard(|this| {
@@ -66,8 +67,8 @@ impl ModelExecutor {
         Ok(pool)
     }
 
-    /// Queues copies of whole pages to host memory, and returns at once. `on_done` gets them on another thread,
-    /// in their order, unless the device fails.
+    /// Queues copies of whole pages to host memory, and returns at once. Unless the device fails, `on_done` gets the
+    /// pages on another thread, in the order of `copies`.
     pub fn export(
         &mut self,
         copies: Vec<PageCopy<HostPage>>,
@@ -104,7 +105,8 @@ impl ModelExecutor {
                 require(*host.layout() == this.page_layout, "a copy of another model's page")?;
             }
             let (batch, (receipt, receipts)) = (Arc::new(batch), mpsc::channel());
-            // The ranks get their references first and the waiter the last one, which it needs to be the only one.
+            // The ranks get clones of the `Arc`, and the waiting thread gets the original. It takes the batch back out
+            // once all clones are dropped.
             let sent = this.ranks.iter().zip(&this.strips).try_for_each(|(rank, strips)| {
                 let copies = RankCopies { batch: Arc::clone(&batch), strips: Arc::clone(strips) };
                 rank.send(Command::CopyPages(copies, receipt.clone())).map_err(|_| out_of_turn())

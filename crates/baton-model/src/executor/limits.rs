@@ -8,6 +8,7 @@ use baton_engine::{DeviceError, Input, MAX_STATE_WRITES, Pick, Row, RowState, St
 use super::stages::Stages;
 use crate::PAGE_TOKENS;
 
+/// The limits that every step, pick and transfer must keep to.
 pub(super) struct Limits {
     pub(super) capacity: Capacity,
     pub(super) vocab: usize,
@@ -16,14 +17,14 @@ pub(super) struct Limits {
     pub(super) groups: usize,
     /// The pages of one recurrent state, or 0.
     pub(super) state_pages: usize,
-    /// Whether its layers can attend under a block mask.
+    /// Whether the model's layers can attend under block diffusion's mask.
     pub(super) takes_blocks: bool,
     pub(super) stages: Stages,
     pub(super) slots: SlotLoads,
 }
 
-/// Knows which adapter slots a step may name. A slot has a ticket from its first load on, and each load that has not
-/// ended holds a clone of that.
+/// Tracks which adapter slots a step may name. A slot gets a ticket at its first load, and each load in progress holds
+/// a clone of it. So a slot is ready when it has a ticket and no clone is left.
 pub(super) struct SlotLoads(Vec<Option<Arc<()>>>);
 
 impl SlotLoads {
@@ -31,7 +32,7 @@ impl SlotLoads {
         Self(vec![None; slots])
     }
 
-    /// The load ends when the ticket is dropped.
+    /// Marks `slot` as loading until the returned ticket is dropped.
     pub(super) fn begin_load(&mut self, slot: AdapterSlot) -> Result<Arc<()>, DeviceError> {
         require(slot.index() < self.0.len(), "an adapter for a slot that it does not have")?;
         Ok(Arc::clone(self.0[slot.index()].get_or_insert_default()))
@@ -42,6 +43,7 @@ impl SlotLoads {
     }
 }
 
+/// Fails unless `holds`. `fault` describes what the engine gave the device.
 pub(super) fn require(holds: bool, fault: &str) -> Result<(), DeviceError> {
     if holds {
         Ok(())

@@ -29,19 +29,20 @@ use crate::{Checkpoint, Device, Program};
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
-/// Two commands are in flight in a steady step; the rest is slack for copies of pages, and for a rank that lags.
+/// A steady step has two commands in flight. The rest is slack for copies of pages, and for a rank that lags.
 const QUEUE: usize = 8;
-/// How long a drop waits for the ranks before it leaves them behind.
+/// How long dropping the executor waits for the ranks' threads to end.
 const PATIENCE: Duration = Duration::from_secs(10);
 const PATIENCE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
-/// A model loaded on its devices. After one error, every call returns that error.
+/// A model loaded on its devices. After one call has failed, every call returns the same error.
 pub struct ModelExecutor {
+    /// The command queue of each rank's thread.
     ranks: Vec<SyncSender<Command>>,
     replies: Receiver<Reply>,
     receipt: Arc<dyn ReceiptSlot>,
     alarm: Arc<Alarm>,
-    /// Nothing is sent; it disconnects once every rank has freed its device.
+    /// Nothing is ever sent on this channel. It disconnects once every rank has freed its device.
     running: Receiver<()>,
     steps: Recycler<Step>,
     picks: Recycler<Picks>,
@@ -49,19 +50,19 @@ pub struct ModelExecutor {
     size: ModelSize,
     cache_groups: Vec<CacheGroup>,
     page_layout: PageLayout,
-    /// By rank.
+    /// Each rank's part of a whole page.
     strips: Vec<Arc<RankStrips>>,
-    /// To the thread that waits for copies of pages.
+    /// The queue of the thread that waits for copies of pages.
     copies: Sender<copies::Queued>,
     shards: Arc<[Program]>,
     pooled_head: PooledHead,
-    /// Set for an encoder of text.
+    /// Set for a text encoder.
     position_features: Option<PositionFeatures>,
-    /// To the thread that fills adapter slots.
+    /// The queue of the thread that fills adapter slots.
     adapters: Sender<weights::QueuedAdapter>,
-    /// Those of the newest step, and the logits that were restored after them.
+    /// The number of outputs that can be sampled: the newest step's, and any logits that were restored after them.
     outputs: usize,
-    /// Set from a `sample` until its `wait`.
+    /// True from a call of `sample` until the matching `wait`.
     sampling: bool,
     last_readback: Instant,
 }
@@ -122,10 +123,16 @@ impl ModelExecutor {
             let (sender, commands) = mpsc::sync_channel(QUEUE);
             executor.ranks.push(sender);
             let name = format!("baton-rank-{}", shard.rank.index);
-            let (replies, alarm) = (reply_sender.clone(), executor.alarm.clone());
-            let rank = RankThread::<D> { shard, commands, replies, receipt: receipt.clone(), alarm };
-            let (checkpoint, make_device, running) =
-                (checkpoint.clone(), make_device.clone(), running_sender.clone());
+            let rank = RankThread::<D> {
+                shard,
+                commands,
+                replies: reply_sender.clone(),
+                receipt: receipt.clone(),
+                alarm: executor.alarm.clone(),
+            };
+            let checkpoint = checkpoint.clone();
+            let make_device = make_device.clone();
+            let running = running_sender.clone();
             let body = move || {
                 rank.run(checkpoint, kv_tokens, move |shard| make_device(shard));
                 drop(running);
@@ -142,8 +149,8 @@ impl ModelExecutor {
         Ok(executor)
     }
 
-    /// A function with which a watchdog on another thread fails this executor, giving the cause.
-    /// It aborts every rank's collectives, and wakes the engine if that waits for a stuck rank.
+    /// Returns a function with which a watchdog on another thread can fail this executor. That aborts every rank's
+    /// collectives, and wakes the engine if it is waiting for a stuck rank.
     pub fn aborter(&self) -> impl Fn(DeviceError) + Send + Sync + use<> {
         let alarm = Arc::clone(&self.alarm);
         move |cause| drop(alarm.raise(cause))
@@ -172,7 +179,7 @@ impl ModelExecutor {
         Ok(())
     }
 
-    /// Runs `action` unless something has failed, and fails every rank if it does.
+    /// Runs `action`, unless the executor has already failed. If `action` fails, every rank is made to fail too.
     fn guard(&mut self, action: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         self.alarm.check()?;
         action(self).map_err(|error| self.alarm.raise(error))
@@ -188,7 +195,8 @@ impl ModelExecutor {
     }
 }
 
-/// A rank that ends raises the alarm first, so its own error takes the place of this one.
+/// The error for a closed channel or a wrong reply. A rank that stops reports its own error first, and callers see that
+/// one instead.
 fn out_of_turn() -> DeviceError {
     DeviceError("a rank stopped, or answered out of turn".to_owned())
 }
@@ -259,7 +267,7 @@ impl Executor for ModelExecutor {
         self.guard(|this| {
             require(!this.sampling, "a read of logits between a sample and its wait")?;
             require((output as usize) < this.outputs, "a read of an output that the step lacks")?;
-            // Rank 0 comes first, and so gets the caller's buffer.
+            // Rank 0 gets its command first, and so gets the caller's buffer. The other ranks get an empty one.
             this.broadcast(|| Command::ReadLogits(output, mem::take(logits)))?;
             let Reply::Logits(read) = this.receive()? else { return Err(out_of_turn()) };
             *logits = read;
@@ -269,7 +277,8 @@ impl Executor for ModelExecutor {
 
     fn sample(&mut self, picks: &[Pick]) -> Result<()> {
         self.guard(|this| {
-            require(!mem::replace(&mut this.sampling, true), "two samples with no wait between")?;
+            require(!this.sampling, "two samples with no wait between")?;
+            this.sampling = true;
             this.limits.check_picks(picks, this.outputs)?;
             let picks = this.picks.share(|copy| copy.copy_from(picks));
             this.broadcast(|| Command::Sample(picks.clone()))
@@ -278,10 +287,11 @@ impl Executor for ModelExecutor {
 
     fn wait(&mut self, readback: &mut Readback) -> Result<()> {
         self.guard(|this| {
-            require(mem::take(&mut this.sampling), "a wait with no sample")?;
+            require(this.sampling, "a wait with no sample")?;
+            this.sampling = false;
             let Reply::Sampled(times) = this.receive()? else { return Err(out_of_turn()) };
             let device_busy = this.receipt.wait(&mut readback.drawn, &mut readback.hidden)?;
-            // An aborted collective may have let the step end, with wrong values.
+            // After a collective was aborted, a step can still end, but its values are wrong.
             this.alarm.check()?;
             let start = mem::replace(&mut this.last_readback, Instant::now());
             (readback.busy, readback.idle) = match device_busy {
@@ -303,7 +313,7 @@ impl Drop for ModelExecutor {
     }
 }
 
-/// Values that the ranks read together, each reused once no rank holds it.
+/// Buffers that all ranks read. Each is reused once no rank holds it, so that a step allocates nothing.
 #[derive(Default)]
 struct Recycler<T>(Vec<Arc<T>>);
 

@@ -14,10 +14,11 @@ use crate::{AdapterWriter, Checkpoint, CopyReceipt, Device, HostMemory, Program,
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
-/// How long a rank looks for its next command before it sleeps. It covers the host's work between
-/// two steps when step-ahead is off, and so saves a wake-up in each.
+/// How long a rank polls for its next command before it blocks. That covers the engine's work between two steps when
+/// step-ahead is off, and so saves a wake-up in each step.
 const LINGER: Duration = Duration::from_micros(200);
 
+/// What the engine's thread asks of a rank. Most commands are calls of the [`Device`] method of the same name.
 pub(super) enum Command {
     Reserve(Capacity),
     Forward(Arc<Step>),
@@ -25,22 +26,23 @@ pub(super) enum Command {
     Pin(Arc<HostMemory>),
     CopyPages(RankCopies, Sender<CopyReceipt>),
     AdapterWriter(AdapterSlot, Sender<(usize, AdapterWriter)>),
-    /// With the rank's shard of that checkpoint's program.
+    /// Loads new weights. The program is this rank's shard of the new checkpoint's.
     Reload(Checkpoint, Box<Program>),
     ReadLogits(u32, Vec<f32>),
     Sample(Arc<Picks>),
 }
 
+/// What a rank tells the engine's thread.
 pub(super) enum Reply {
     Loaded(Capacity),
     Reserved,
     Pinned,
-    /// A failure here may lie in the files, so it does not raise the alarm.
+    /// A failure here may be the fault of the checkpoint's files, so it does not fail the executor.
     Reloaded(Result<()>),
     Logits(Vec<f32>),
     /// Rank 0 has left a receipt in the [`ReceiptSlot`].
     Sampled(Times),
-    /// The [`Alarm`] has the cause.
+    /// Some thread has failed, and the executor's `alarm` has the cause.
     Failed,
 }
 
@@ -51,7 +53,7 @@ pub(super) struct Times {
     pub(super) idle: Duration,
 }
 
-/// Carries a receipt to the host, hiding its type without a box for each.
+/// Carries rank 0's receipt to the engine's thread. The trait hides the device's type without boxing each receipt.
 pub(super) trait ReceiptSlot: Send + Sync {
     fn wait(&self, drawn: &mut Vec<Option<Drawn>>, hidden: &mut Vec<f32>) -> Result<Option<Duration>>;
 }
@@ -72,14 +74,15 @@ pub(super) struct RankThread<D: Device> {
 }
 
 impl<D: Device> RankThread<D> {
-    /// Runs until the host hangs up or a rank fails.
+    /// Runs until the executor is dropped or a rank fails.
     pub(super) fn run(
         self,
         checkpoint: Checkpoint,
         kv_tokens: Option<usize>,
         make_device: impl FnOnce(&Program) -> Result<D>,
     ) {
-        // It outlives a failure until the alarm is raised, as freeing it may wait for a collective.
+        // The device is dropped only after a failure has been reported, since freeing it may wait for a collective that
+        // the report aborts.
         let mut device = None;
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let device = device.insert(make_device(&self.shard)?);
@@ -135,9 +138,9 @@ impl<D: Device> RankThread<D> {
                     self.reply(Reply::Pinned);
                 }
                 Command::CopyPages(copies, receipts) => {
-                    // A waiter that has gone has seen a failure, which ends this thread too.
+                    // If the waiting thread has ended, a rank has failed, and this thread is about to end too.
                     receipts.send(device.copy_pages(copies)?).ok();
-                    // The engine fits the cost of its steps to the busy time, so copies must stay out of it.
+                    // The engine estimates the cost of steps from the busy time, so copies must not count as busy.
                     lap();
                 }
                 Command::AdapterWriter(slot, writers) => {
@@ -174,7 +177,7 @@ impl<D: Device> RankThread<D> {
         let start = Instant::now();
         loop {
             match self.commands.try_recv() {
-                // Yielding lets the host have this core, if it shares it.
+                // Yielding lets the engine's thread run, if it shares this core.
                 Err(TryRecvError::Empty) if start.elapsed() < LINGER => thread::yield_now(),
                 Err(_) => return self.commands.recv().ok(),
                 Ok(command) => return Some(command),
@@ -183,7 +186,7 @@ impl<D: Device> RankThread<D> {
     }
 
     fn reply(&self, reply: Reply) {
-        // A host that has hung up has closed the commands too, which ends this thread.
+        // Sending fails only if the executor was dropped. That closes the command queue too, which ends this thread.
         let _ = self.replies.send(reply);
     }
 }

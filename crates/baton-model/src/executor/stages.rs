@@ -6,18 +6,22 @@ use super::limits::require;
 use crate::Program;
 use crate::program::{Feed, FeedBase, Op};
 
+/// What the program's stages allow of a step.
 pub(super) struct Stages {
     stages: Vec<Stage>,
     has_logits: bool,
+    /// Whether any RoPE takes three positions for each token.
     has_axes: bool,
     longest_span: usize,
-    /// The rows of the last step, and the stage that it ended before.
-    paused: (Vec<Row>, usize),
+    /// The rows of the previous step.
+    previous_rows: Vec<Row>,
+    /// The stage after the last one that the previous step ran.
+    next_stage: usize,
 }
 
 struct Stage {
     feature_width: usize,
-    /// Whether it starts from features alone, and so reads nothing of an earlier stage.
+    /// Whether the stage starts from features alone, and so reads nothing from an earlier stage.
     starts_afresh: bool,
     has_output: bool,
 }
@@ -34,7 +38,8 @@ impl Stages {
             has_logits: program.has_logits(),
             has_axes: program.rotations.iter().any(|rotation| !rotation.axes.is_empty()),
             longest_span: program.longest_span,
-            paused: (Vec::new(), 0),
+            previous_rows: Vec::new(),
+            next_stage: 0,
         }
     }
 
@@ -69,9 +74,10 @@ impl Stages {
             "features that do not fit",
         )?;
         if self.stages.len() > 1 {
-            let goes_on = self.paused.0 == step.rows && self.paused.1 == range.start;
+            let goes_on = self.previous_rows == step.rows && self.next_stage == range.start;
             require(first.starts_afresh || goes_on, "a stage whose inputs it does not hold")?;
-            self.paused = (step.rows.clone(), range.end);
+            self.previous_rows = step.rows.clone();
+            self.next_stage = range.end;
         }
         Ok(())
     }

@@ -15,21 +15,21 @@ use super::rank::{Command, Reply};
 use super::{ModelExecutor, Result, out_of_turn};
 use crate::{Adapter, AdapterWriter, Checkpoint, Program};
 
-/// An adapter whose slot the ranks have been told to give up.
+/// An adapter that is to be loaded, once each rank has released its slot.
 pub(super) struct QueuedAdapter {
     adapter: Arc<Adapter>,
-    /// Each rank sends one, with its index.
+    /// Each rank sends its index and its writer.
     writers: Receiver<(usize, AdapterWriter)>,
     on_done: Box<dyn FnOnce(Duration) + Send>,
 }
 
-/// Starts the thread that fills slots, in the order asked. It ends with the sender, or when a rank fails.
+/// Starts the thread that fills adapter slots in order. The thread ends when the sender is dropped or a rank fails.
 pub(super) fn start_loader(shards: Arc<[Program]>, alarm: Arc<Alarm>) -> Result<Sender<QueuedAdapter>> {
     let (sender, queue) = mpsc::channel();
     let load_all = move || {
         for QueuedAdapter { adapter, writers, on_done } in queue {
             let writers: Vec<_> = writers.iter().take(shards.len()).collect();
-            // A rank that sent no writer raises the alarm itself, with the real cause.
+            // A rank that sent no writer reports its own failure, which has the real cause.
             if writers.len() < shards.len() {
                 return;
             }
@@ -55,9 +55,12 @@ impl ModelExecutor {
         &self.shards
     }
 
-    /// Begins to put `adapter`, which must [fit](Adapter::shard_bytes), in `slot`, and returns at once. Steps that have
-    /// been queued still get the slot's old adapter, and no later one may name the slot until `on_done` has been called.
-    /// That happens on another thread, with the time that the copy took, unless the device fails.
+    /// Starts to load `adapter` into `slot`, and returns at once. The adapter must [fit](Adapter::shard_bytes) the
+    /// slot.
+    ///
+    /// Steps that are already queued still get the slot's old adapter, and no later step may name the slot until
+    /// `on_done` has been called. Unless the device fails, `on_done` is called on another thread, with the time that
+    /// the copy took.
     pub fn load_adapter(
         &mut self,
         slot: AdapterSlot,
@@ -86,7 +89,8 @@ impl ModelExecutor {
     /// Overwrites the weights with those of a checkpoint that [can replace](Checkpoint::check_replaces) them, and
     /// blocks until that is done. Every step must have been waited for. The pool and the adapters stay as they are.
     ///
-    /// If it fails, the devices may hold a mixture of both, and must be loaded again before they run a step.
+    /// After a failure the devices may hold a mix of old and new weights, and must be loaded again before they run a
+    /// step.
     pub fn reload(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let shards = checkpoint.program().shards(self.ranks.len())?;
         self.pooled_head = checkpoint.pooled_head()?;

@@ -11,19 +11,20 @@ use crate::program::{
 pub struct AttentionShape {
     /// The number of query heads.
     pub heads: usize,
-    /// It divides `heads`.
+    /// The number of KV heads, which divides `heads`.
     pub kv_heads: usize,
     /// A multiple of 16.
     pub head_size: usize,
-    /// `None` if it attends to all earlier tokens.
+    /// `None` if the layer attends to all earlier tokens.
     pub window: Option<Window>,
 }
 
-/// All that sets one attention layer apart from another.
+/// The options of one attention layer.
 #[derive(Clone, Debug)]
 pub(crate) struct Attention {
     pub(crate) shape: AttentionShape,
-    /// Whether the config makes it a sliding layer. Its window may still be too long to matter.
+    /// Whether the config makes this a sliding layer. Even then `shape.window` is `None` if the window covers the whole
+    /// context.
     pub(crate) is_sliding: bool,
     /// `None` for a layer that does not encode positions.
     pub(crate) rotation: Option<Rotation>,
@@ -36,7 +37,7 @@ pub(crate) struct Attention {
     pub(crate) query_factor: Factor,
     pub(crate) score_divisor: f32,
     pub(crate) soft_cap: Option<f32>,
-    /// Whether the tensor `sinks` has [a logit for each head](Attend::null_logits).
+    /// Whether the layer has the tensor `sinks`, with [a learned logit for each head](Attend::null_logits).
     pub(crate) null_logits: bool,
 }
 
@@ -131,10 +132,11 @@ impl Attention {
 pub(crate) struct Queries {
     rotated: BufferId,
     for_sinks: Option<BufferId>,
-    /// Its sigmoid multiplies what they attend to.
+    /// If set, its sigmoid multiplies the result of attention.
     gate: Option<BufferId>,
 }
 
+/// A whole attention module: the projections, any norms, RoPE, the write to the cache, attention and `o_proj`.
 pub(crate) fn attention(p: &mut Builder, input: BufferId, weights: Scope, options: Attention) -> BufferId {
     let (width, head_size) = (p.width(input), options.shape.head_size);
     let [query, key, value] = options.projections(&weights, width);
@@ -158,7 +160,8 @@ pub(crate) fn attention(p: &mut Builder, input: BufferId, weights: Scope, option
     options.attend(p, queries, cached, &weights, width)
 }
 
-/// Attention with a norm of each head, and a gate on its result. `q_proj` has each head's query, and then its gate.
+/// Attention that normalizes each query and key head, and gates its result. For each head, `q_proj` has the rows of the
+/// query and then those of the gate.
 pub(crate) fn gated_attention(
     p: &mut Builder,
     input: BufferId,

@@ -19,7 +19,7 @@ pub(crate) fn pre_norm_block(
     mixer_block(p, config, residual, layer, attend, feed_forward)
 }
 
-/// [`pre_norm_block`] with any `mixer` of tokens in the place of attention.
+/// [`pre_norm_block`] with any `mixer` in the place of attention, such as a recurrent layer or latent attention.
 pub(crate) fn mixer_block(
     p: &mut Builder,
     config: &Config,

@@ -9,15 +9,16 @@ use crate::program::{BufferId, Builder, Factor, FeedBase, Logits, Program, RmsNo
 pub(crate) const EMBEDDING: &str = "embed_tokens.weight";
 pub(crate) const HEAD: &str = "lm_head.weight";
 
-/// Which layer a block is to build.
+/// The layer that a family's block is asked to build.
 pub(crate) struct Layer {
-    /// From 0.
+    /// The layer's number, from 0.
     pub(crate) index: usize,
     pub(crate) kind: LayerType,
+    /// The layer's module in the checkpoint, such as `layers.3`.
     pub(crate) weights: Scope,
 }
 
-/// How a decoder begins and ends.
+/// The options of what comes before and after a decoder's layers.
 pub(crate) struct Decoder<'a> {
     pub(crate) config: &'a Config,
     pub(crate) embedding_scale: f32,
@@ -31,7 +32,8 @@ impl<'a> Decoder<'a> {
         Self { config, embedding_scale: 1.0, final_norm: config.norm, logit_divisor: 1.0, logit_cap: None }
     }
 
-    /// `block` builds one layer on the residual that it is given, and returns the residual after it.
+    /// Builds the whole program. `block` is called for each layer with the residual before it, and returns the residual
+    /// after it.
     pub(crate) fn build(
         self,
         mut block: impl FnMut(&mut Builder, &Config, BufferId, &Layer) -> Result<BufferId, ModelError>,
@@ -57,7 +59,7 @@ impl<'a> Decoder<'a> {
         for (index, &kind) in config.layer_types.iter().enumerate() {
             let layer = Layer { index, kind, weights: Scope::new(format!("layers.{index}")) };
             residual = block(&mut p, config, residual, &layer)?;
-            // Qwen3-VL's first layers each add a further projection of the image, from within its encoder.
+            // Qwen3-VL's DeepStack: each of the first layers adds features from an inner layer of the image encoder.
             if config.tower.as_ref().is_some_and(|tower| index + 1 < tower.projections()) {
                 residual = p.feed(FeedBase::Added(residual), (index + 1) * config.hidden, config.hidden);
             }

@@ -13,7 +13,7 @@ pub(crate) struct EncoderLayer {
     /// See [`Gelu::is_exact`](crate::program::Gelu::is_exact).
     pub(crate) has_exact_gelu: bool,
     pub(crate) epsilon: f32,
-    /// For heads of the [widened](Self::widening) size.
+    /// The RoPE, if there is one. It is for heads of the [padded](Self::widening) size.
     pub(crate) rotation: Option<Rotation>,
 }
 
@@ -40,8 +40,8 @@ impl EncoderLayer {
         })
     }
 
-    /// Fills a head, such as SigLIP's of 72, up to a multiple of 16. Each half gets its own zeros, so that a rotation
-    /// still pairs the same elements.
+    /// Pads a head, such as SigLIP's of 72, to a multiple of 16. Each half is padded separately, so that RoPE still
+    /// pairs the same elements.
     pub(crate) fn widening(&self) -> Widening {
         let half = self.hidden / self.heads / 2;
         if half.is_multiple_of(8) {
@@ -51,12 +51,12 @@ impl EncoderLayer {
         }
     }
 
-    /// A layer of `hidden` inputs and outputs.
+    /// A linear layer of `hidden` inputs and outputs, with a bias.
     pub(crate) fn square(&self, module: Scope) -> Linear {
         Linear::new(&module, self.hidden, self.hidden, true)
     }
 
-    /// `projections` make the queries, keys and values, and `output` takes what they attend to.
+    /// `projections` compute the queries, keys and values, and `output` projects the result of attention.
     pub(crate) fn attention(
         &self,
         p: &mut Builder,

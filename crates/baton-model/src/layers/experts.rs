@@ -44,12 +44,12 @@ impl Routing {
 /// How a checkpoint stores a layer's experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ExpertLayout {
-    /// Each is a module of its own, named by its number.
+    /// Each expert is a module of its own, named by its number.
     Separate,
     /// `gate_up_proj` is [expert, gate then up, input], and `down_proj` is [expert, output, input]. Experts
     /// without a gate have `up_proj` instead.
     Stacked,
-    /// `gate_up_proj` is [expert, input, gate and up in turns], and `down_proj` is [expert, input, output].
+    /// `gate_up_proj` is [expert, input, alternating gate and up], and `down_proj` is [expert, input, output].
     Interleaved,
 }
 
@@ -61,7 +61,7 @@ pub(crate) struct Choices {
     per_token: usize,
 }
 
-/// `weights` is the router's linear layer.
+/// Chooses each token's experts. `weights` is the module of the router's linear layer.
 pub(crate) fn route(p: &mut Builder, input: BufferId, weights: Scope, routing: Routing) -> Choices {
     let Routing { experts, per_token, bias, scoring, groups, normalize, scale, .. } = routing;
     let [logits] = p.matmul(input, [Linear::new(&weights, p.width(input), experts, bias).padded()]);
@@ -106,6 +106,7 @@ pub(crate) fn experts(
     p.combine(outputs, choices.buffer)
 }
 
+/// Finds each expert's linear layers in the checkpoint.
 struct StoredExperts {
     weights: Scope,
     mlp: Mlp,
@@ -147,7 +148,7 @@ impl StoredExperts {
         self.weights.scope(&index.to_string())
     }
 
-    /// One expert's linear layer in the tensor `name`, which holds those of all.
+    /// One expert's linear layer within the tensor `name`, which stacks the layers of all experts.
     fn stacked(&self, index: usize, name: &str, inputs: usize, outputs: usize) -> Linear {
         let Self { weights, count, .. } = self;
         let weight = match self.layout {

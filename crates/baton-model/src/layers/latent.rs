@@ -6,28 +6,28 @@ use crate::program::{BufferId, Builder, LatentInputs, Linear, Part, RmsNorm, Rot
 #[derive(Clone, Debug)]
 pub(crate) struct LatentAttention {
     pub(crate) heads: usize,
-    /// The width of the bottleneck that the queries go through, if they do.
+    /// The width of the queries' low-rank bottleneck, if they have one.
     pub(crate) query_rank: Option<usize>,
     pub(crate) latent_size: usize,
-    /// The part of a query or a key that is not rotated.
+    /// The size of the part of a query or key head that is not rotated.
     pub(crate) plain_size: usize,
     pub(crate) rotated_size: usize,
     pub(crate) value_size: usize,
     pub(crate) rotation: Rotation,
     /// Whether the checkpoint pairs neighbouring elements for the rotation.
     pub(crate) interleaved: bool,
-    /// Whether the checkpoint has a tensor for each half of `kv_b_proj`, with that of the keys transposed.
+    /// Whether the checkpoint stores the two halves of `kv_b_proj` as separate tensors, with the keys' half transposed.
     pub(crate) splits_expansion: bool,
     /// Whether the projections from and to the residual have a bias.
     pub(crate) bias: bool,
-    /// That of the latent, and of the queries' bottleneck.
+    /// The norm of the latent, and of the queries' bottleneck.
     pub(crate) norm: RmsNorm,
     pub(crate) score_divisor: f32,
 }
 
 impl LatentAttention {
-    /// The last outputs of each run of `period`, ordered so that element `i` pairs with `i + rotated_size / 2`.
-    /// Queries and keys get the same order, so their products do not change.
+    /// The layer made of the last `rotated_size` outputs of each run of `period`, reordered so that element `i` pairs
+    /// with `i + rotated_size / 2`. Queries and keys get the same order, so their dot products do not change.
     fn rotated_part(&self, linear: &Linear, name: &str, period: usize) -> Linear {
         let (first, pairs, interleaved) =
             (period - self.rotated_size, self.rotated_size / 2, self.interleaved);
@@ -45,7 +45,8 @@ impl LatentAttention {
         [plain, self.rotated_part(&both, "q_rope", period)]
     }
 
-    /// The weights that take each head's query into the latent's space, and those that make its value of a latent.
+    /// Two sets of matrices, each with one for each head. The first projects a query into the latent's space, and the
+    /// second projects an attended latent into a value.
     fn expansion(&self, weights: &Scope) -> [Part; 2] {
         let Self { heads, latent_size, plain_size, value_size, .. } = *self;
         let matrix = |name: &str, rows: usize, columns: usize| {
@@ -57,7 +58,8 @@ impl LatentAttention {
                 matrix("v_b_proj", value_size, latent_size),
             ];
         }
-        // This tensor makes each head's key and then its value from the latent.
+        // For each head, this tensor has the rows that compute its key from the latent, and then those that compute its
+        // value.
         let period = plain_size + value_size;
         let both = matrix("kv_b_proj", period, latent_size);
         [both.clone().each_transposed(period, plain_size), both.rows_of_each(period, plain_size..period)]

@@ -4,7 +4,7 @@ use crate::program::{Activation, BufferId, Builder, Linear, Scope};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Mlp {
-    /// That of the gate, and of the up projection.
+    /// The width of the gate, and of the up projection.
     pub(crate) width: usize,
     pub(crate) activation: Activation,
     pub(crate) bias: bool,
@@ -18,7 +18,7 @@ pub(crate) enum MlpGate {
     Separate,
     /// One tensor, `gate_up_proj`, holds the gate's rows and then those of the up projection.
     Fused,
-    /// It has none, and the up projection takes its place.
+    /// There is no gate. The up projection serves as both inputs of the activation.
     None,
 }
 

@@ -1,4 +1,6 @@
-//! The parts that model families share, each written once in terms of a program's operations.
+//! The building blocks that model families share, each written once in terms of a program's operations.
+//!
+//! In every function here, `p` builds the program, and `weights` is the checkpoint's module that holds the tensors.
 
 mod attention;
 mod block;

@@ -7,7 +7,7 @@ use crate::program::{
 /// The sizes of a recurrent layer.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RecurrentShape {
-    /// It divides `value_heads`.
+    /// The number of key heads, which divides `value_heads`.
     pub(crate) key_heads: usize,
     pub(crate) key_size: usize,
     pub(crate) value_heads: usize,
@@ -36,7 +36,7 @@ pub(crate) struct DeltaProjections {
     pub(crate) time_steps: Linear,
 }
 
-/// Gated DeltaNet. `norm` is that of each head's result.
+/// Gated DeltaNet. `norm` is applied to each head's result.
 pub(crate) fn gated_delta(
     p: &mut Builder,
     input: BufferId,
@@ -59,7 +59,7 @@ pub(crate) fn gated_delta(
     output
 }
 
-/// All that sets one Mamba-2 layer apart from another.
+/// The options of one Mamba-2 layer.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Mamba {
     /// Mamba calls the key heads groups, and the key size the state size.
@@ -68,7 +68,7 @@ pub(crate) struct Mamba {
     pub(crate) conv_bias: bool,
     pub(crate) least_step: f32,
     pub(crate) most_step: f32,
-    /// That of each group's result.
+    /// The norm that is applied to each group's result.
     pub(crate) norm: RmsNorm,
 }
 
@@ -138,7 +138,8 @@ fn scan(p: &mut Builder, inputs: ScanInputs, weights: &Scope, shape: RecurrentSh
     })
 }
 
-/// Norms each of `groups` runs of columns apart. Unlike in a norm of each head, every column has its own weight.
+/// Normalizes each of `groups` runs of columns separately. Unlike in a norm of each head, every column has its own
+/// weight.
 fn norm_groups(p: &mut Builder, input: BufferId, groups: usize, module: Scope, norm: RmsNorm) -> BufferId {
     if groups == 1 {
         return p.rms_norm(input, module, norm);

@@ -11,9 +11,9 @@ use crate::program::{Builder, FeedBase, Part, Scope};
 pub(crate) struct HostTensors {
     pub(crate) positions: Part,
     pub(crate) token_types: Part,
-    /// Set if positions count from the one after this token's id, and skip that token.
+    /// Set for RoBERTa, whose positions start at this token's id plus one, and do not count padding tokens.
     pub(crate) padding_token: Option<usize>,
-    /// A cross-encoder's two layers, each as its weights and its bias.
+    /// The weights and the bias of a cross-encoder's hidden layer, then those of its output layer.
     pub(crate) classifier: [Part; 4],
 }
 

@@ -14,7 +14,7 @@ pub(super) const DEEPSEEK_V3: Family = Family {
         "qk_rope_head_dim": 64, "v_head_dim": 128, "rope_interleave": true, "first_k_dense_replace": 3,
         "n_shared_experts": 1, "n_group": 8, "topk_group": 4, "norm_topk_prob": true, "routed_scaling_factor": 2.5
     }"#,
-    // Published checkpoints bring code of their own, which computes what transformers does.
+    // `auto_map` is allowed because the code that published checkpoints bring computes the same as transformers.
     own_keys: &["attention_bias", "auto_map"],
     common_keys,
     is_spare: is_draft_head,
@@ -26,7 +26,7 @@ pub(super) const KIMI_K2: Family = Family { model_type: "kimi_k2", ..DEEPSEEK_V3
 
 const MAX_LATENT_SIZE: usize = 512;
 const MAX_ROTATED_SIZE: usize = 64;
-/// The norms inside attention ignore the config's.
+/// The epsilon of the norms inside attention, which ignore `rms_norm_eps`.
 const INNER_EPSILON: f32 = 1e-6;
 
 fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) -> Result<BufferId> {
@@ -56,9 +56,9 @@ fn attention_options(config: &Config, layer: &Layer) -> Result<LatentAttention> 
     })
 }
 
-/// Only the part of a head that is rotated counts as its size.
+/// Sets `head_dim` to the size of the rotated part of a head, since that is what RoPE is computed for.
 fn common_keys(keys: Keys) -> Result<Keys> {
-    // The code that comes with a checkpoint reads these, and transformers assumes them.
+    // A checkpoint's own code reads these keys, while transformers assumes these values.
     for (key, assumed) in [("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")] {
         if keys.get::<String>(key)?.is_some_and(|value| value != assumed) {
             return Err(keys.unsupported(key, &format!("it must be {assumed}")));

@@ -7,7 +7,7 @@ use crate::config::{Config, Keys, LayerType};
 
 pub(super) const GEMMA3: Family = Family {
     model_type: "gemma3_text",
-    // The published multimodal configs leave out all that has its default.
+    // The published multimodal configs leave out every key that has its default value.
     defaults: r#"{
         "vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
         "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131072,

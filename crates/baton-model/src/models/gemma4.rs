@@ -52,13 +52,13 @@ fn program(config: &Config) -> Result<Program> {
     decoder.build(|p, config, residual, layer| shared.block(p, config, residual, layer))
 }
 
-/// What later layers take from earlier ones.
+/// What later layers reuse from earlier ones.
 struct Shared {
-    /// From this layer on, each attends to the keys and values of the last earlier layer of its type.
+    /// From this layer on, each layer attends to the keys and values of the last earlier layer of its type.
     first_sharing: usize,
-    /// Each layer's own embedding, side by side.
+    /// The extra embedding of each layer, side by side.
     layer_inputs: Option<BufferId>,
-    /// Those of the latest full layer, and of the latest sliding one.
+    /// The cache layer and the shape of the latest full layer, then those of the latest sliding layer.
     caches: [Option<(KvLayerId, AttentionShape)>; 2],
 }
 
@@ -156,7 +156,7 @@ impl Shared {
     }
 }
 
-/// An input for each layer: a second embedding, plus a projection of the first.
+/// An extra input for each layer: a second embedding of the token, plus a projection of its first embedding.
 fn layer_inputs(p: &mut Builder, config: &Config, embedding: BufferId) -> Result<Option<BufferId>> {
     let keys = &config.keys;
     if keys.require::<usize>("hidden_size_per_layer_input")? == 0 {
@@ -177,7 +177,7 @@ fn layer_inputs(p: &mut Builder, config: &Config, embedding: BufferId) -> Result
     Ok(Some(p.scale(sum, Factor::Constant(FRAC_1_SQRT_2))))
 }
 
-/// The update that this layer's part of `all` the layer inputs makes to the residual.
+/// The update that this layer's extra input makes to the residual. `all` has the extra inputs of all layers.
 fn gate_layer_input(
     p: &mut Builder,
     config: &Config,
@@ -200,7 +200,7 @@ fn first_sharing_layer(keys: &Keys) -> Result<usize> {
     Ok(keys.require_size("num_hidden_layers")?.saturating_sub(keys.require("num_kv_shared_layers")?))
 }
 
-/// Published checkpoints hold key and value weights even for the layers that share those of others.
+/// Published checkpoints hold key and value weights even for the layers that reuse an earlier layer's keys and values.
 fn is_spare(config: &Config, name: &str) -> bool {
     let first_sharing = first_sharing_layer(&config.keys).unwrap_or(usize::MAX);
     let sharing_layers = first_sharing..config.attention_layers.len();

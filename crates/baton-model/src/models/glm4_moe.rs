@@ -67,7 +67,7 @@ pub(super) fn read_routing(config: &Config) -> Result<Routing> {
     })
 }
 
-/// The head that predicts further tokens is stored as more layers after the last.
+/// Whether the tensor `name` belongs to the multi-token prediction head, which is stored as more layers after the last.
 pub(super) fn is_draft_head(config: &Config, name: &str) -> bool {
     let count_key = config.keys.first_set(["num_nextn_predict_layers", "num_mtp_layers"]);
     let count: usize = config.keys.get(count_key).ok().flatten().unwrap_or(1);

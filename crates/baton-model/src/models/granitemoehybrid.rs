@@ -80,7 +80,7 @@ fn feed_forward(p: &mut Builder, config: &Config, input: BufferId, layer: &Layer
     Ok(p.add(routed, shared))
 }
 
-/// The size of Mamba's heads may be left out, or be "auto".
+/// Derives the size of Mamba's heads, which a config may leave out or set to "auto".
 fn common_keys(keys: Keys) -> Result<Keys> {
     let width = keys.require_count("mamba_expand")? * keys.require_size("hidden_size")?;
     let size = width / keys.require_count(SIZES.value_heads)?;

@@ -28,7 +28,7 @@ fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) ->
     })
 }
 
-/// Published configs give the number of rotated elements instead of their share.
+/// Published configs give the number of rotated elements, where other families give their fraction of a head.
 fn layer_keys(keys: &Keys, _: usize, _: LayerType) -> Result<Keys> {
     let rotated = keys.size("rotary_dim")?.filter(|_| !keys.is_set("partial_rotary_factor"));
     let Some(rotated) = rotated else { return Ok(keys.clone()) };

@@ -1,4 +1,4 @@
-//! The model families, one file each. Nothing else in Baton knows how one differs from another.
+//! The model families, one file each. `docs/programs.md` says how to add one.
 
 mod bert;
 mod deepseek_v3;
@@ -39,6 +39,7 @@ use crate::{ModelError, Program};
 
 type Result<T> = std::result::Result<T, ModelError>;
 
+/// Every supported family, by `model_type`.
 const ALL: &[&Family] = &[
     &bert::BERT,
     &deepseek_v3::DEEPSEEK_V3,
@@ -74,37 +75,46 @@ const ALL: &[&Family] = &[
     &bert::XLM_ROBERTA,
 ];
 
-/// The config of [`Checkpoint::self_test`](crate::Checkpoint::self_test). Golden bits depend on every value.
+/// The config of [`Checkpoint::self_test`](crate::Checkpoint::self_test). Changing any value changes the recorded
+/// results that devices compare themselves with.
 pub(crate) const SELF_TEST_CONFIG: &str = r#"{
     "model_type": "qwen3", "vocab_size": 96, "hidden_size": 64, "intermediate_size": 208,
     "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64,
     "tie_word_embeddings": true
 }"#;
 
-/// One supported `model_type`.
+/// One supported `model_type`: how to read its config, and how to build its program.
+///
+/// A family copies the fields that it does not set from a similar one, with `..LLAMA` or the like.
 #[derive(Debug)]
 pub(crate) struct Family {
+    /// The value of `model_type` in config.json.
     pub(crate) model_type: &'static str,
-    /// A JSON object, with the defaults of its config class in transformers.
+    /// A JSON object, with the defaults of the family's config class in transformers.
     pub(crate) defaults: &'static str,
-    /// The keys that it gives meaning to, among those that other families refuse.
+    /// The keys that this family supports, out of those that are otherwise refused because they change the arithmetic.
+    /// See `config/unsupported.rs`.
     pub(crate) own_keys: &'static [&'static str],
-    /// Adds the keys that all families share, where this one spells them otherwise or derives them.
+    /// Sets the keys that all families share, such as `head_dim`, if this family spells them differently or derives
+    /// them. It may also refuse settings.
     pub(crate) common_keys: fn(Keys) -> Result<Keys>,
     /// Reads each layer's type, given the number of layers.
     pub(crate) layer_types: fn(&Keys, usize) -> Result<Vec<LayerType>>,
-    /// The keys that give the heads and the RoPE of the layer with this index and type.
+    /// The config as one layer sees it, given that layer's index and type. The layer's heads and RoPE are read from the
+    /// result.
     pub(crate) layer_keys: fn(&Keys, usize, LayerType) -> Result<Keys>,
-    /// Pieces of published tensor names, each with what transformers calls it today.
+    /// Substrings of published tensor names, each with its replacement in the names that the program uses.
     pub(crate) renames: &'static [(&'static str, &'static str)],
-    /// How its experts are usually stored.
+    /// How the family's checkpoints usually store their experts.
     pub(crate) expert_layout: ExpertLayout,
-    /// Whether a tensor that the program does not use is known to play no part in generating text.
+    /// Whether a stored tensor that the program does not use is safe to ignore, such as one of a draft head. Any other
+    /// unused tensor is an error.
     pub(crate) is_spare: fn(&Config, &str) -> bool,
-    /// Whether it fills in masked blocks instead of predicting the next token.
+    /// Whether the model fills in blocks of masked tokens instead of predicting the next token.
     pub(crate) diffusion: bool,
-    /// Set for an encoder of text.
+    /// Set for a text encoder. It names the tensors that the host applies outside the program.
     pub(crate) host_tensors: Option<fn(&Config) -> Result<HostTensors>>,
+    /// Builds the program of the whole model.
     pub(crate) program: fn(&Config) -> Result<Program>,
 }
 
@@ -117,6 +127,7 @@ impl Family {
         })
     }
 
+    /// Whether `key` is one of [`Self::own_keys`].
     pub(crate) fn reads(&self, key: &str) -> bool {
         self.own_keys.contains(&key)
     }
@@ -136,7 +147,7 @@ impl Config {
         self.family.renames.iter().fold(name.to_owned(), |name, (old, new)| name.replace(old, new))
     }
 
-    /// Whether the tensor `name`, which the program does not use, may be passed over.
+    /// Whether the tensor `name`, which the program does not use, is safe to ignore.
     pub(crate) fn is_spare(&self, name: &str) -> bool {
         (self.is_multimodal && multimodal::is_tower(name)) || (self.family.is_spare)(self, name)
     }

@@ -3,7 +3,7 @@
 use super::Result;
 use crate::config::Keys;
 
-/// Each `model_type`, with that of its text model unless `text_config` names one.
+/// Each multimodal `model_type`, with the type that its text model has unless `text_config` names another.
 const TYPES: [(&str, &str); 7] = [
     ("gemma3", "gemma3_text"),
     ("gemma4", "gemma4_text"),

@@ -18,12 +18,12 @@ pub(super) const NEMOTRON_H: Family = Family {
         "mamba_head_dim": 64, "n_groups": 8, "conv_kernel": 4, "use_conv_bias": true, "n_group": 1, "topk_group": 1,
         "norm_topk_prob": true, "routed_scaling_factor": 1.0
     }"#,
-    // Published checkpoints bring code of their own, which computes what transformers does.
+    // `auto_map` is allowed because the code that published checkpoints bring computes the same as transformers.
     own_keys: &["auto_map", "mlp_bias"],
     common_keys,
     layer_types,
     renames: &[("backbone.", ""), ("embeddings.", "embed_tokens."), ("norm_f.", "norm.")],
-    // The head that predicts further tokens.
+    // The multi-token prediction head.
     is_spare: |_, name| name.starts_with("mtp."),
     program: |config| Decoder::new(config).build(block),
     ..LLAMA
@@ -56,7 +56,7 @@ fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) ->
     Ok(p.add(residual, mixed))
 }
 
-/// Where a setting has two keys, the first is the older one, and wins as in transformers.
+/// Where a setting has two keys, the older one comes first and wins, as in transformers.
 fn mamba_options(config: &Config) -> Result<Mamba> {
     let keys = &config.keys;
     let names = RecurrentKeys {
@@ -68,7 +68,7 @@ fn mamba_options(config: &Config) -> Result<Mamba> {
     Ok(Mamba { projection_bias: keys.flag("use_bias")?, conv_bias, ..config.mamba(&names)? })
 }
 
-/// The routed experts may work in a narrower space than the residual.
+/// A layer of experts. The routed experts may work at a narrower width than the residual, between two projections.
 fn mixture(p: &mut Builder, config: &Config, input: BufferId, weights: Scope, mlp: Mlp) -> Result<BufferId> {
     let keys = &config.keys;
     let narrow = keys.is_set("moe_latent_size").then(|| keys.require_width("moe_latent_size")).transpose()?;

@@ -23,7 +23,7 @@ fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) ->
     })
 }
 
-/// The first releases had other names for `longrope`.
+/// Translates `su` and `yarn`, which the first Phi-3 checkpoints used as names for `longrope`.
 fn layer_keys(keys: &Keys, _: usize, _: LayerType) -> Result<Keys> {
     let scaling = keys.nested("rope_scaling")?;
     let kind: Option<String> = scaling.get(scaling.first_set(["rope_type", "type"]))?;

@@ -7,7 +7,7 @@ use crate::program::{Linear, Scope};
 
 pub(super) const QWEN3_5: Family = Family {
     model_type: "qwen3_5_text",
-    // The three axes of its positions are equal in text, which makes them the ordinary rotation.
+    // Its RoPE has three axes. For text all three positions are equal, which gives the ordinary rotation.
     own_keys: &["attention_bias", "mrope_interleaved", "mrope_section", "partial_rotary_factor"],
     program: |config| {
         program(config, projections, |p, config, input, layer| {
@@ -26,7 +26,7 @@ pub(super) const QWEN3_5_MOE: Family = Family {
         "num_experts",
         "partial_rotary_factor",
     ],
-    // It has no dense layer, and so no width for one.
+    // The model has no dense layer, so its config lacks the `intermediate_size` that every family must have.
     common_keys: |keys| {
         let width = keys.require_width("moe_intermediate_size")?;
         Ok(keys.with("intermediate_size", width))

@@ -18,7 +18,7 @@ pub(super) const QWEN3_NEXT: Family = Family {
     }"#,
     own_keys: &["attention_bias", "num_experts", "partial_rotary_factor"],
     layer_types,
-    // The head that predicts further tokens.
+    // The multi-token prediction head.
     is_spare: |_, name| name.starts_with("mtp."),
     program: |config| {
         program(config, if config.splits_projections { split_projections } else { projections }, feed_forward)
@@ -35,13 +35,13 @@ pub(crate) const SIZES: RecurrentKeys = RecurrentKeys {
     activation: "hidden_act",
 };
 
-/// `projections` gets the delta rule's module, the hidden size and the layer's shape.
+/// `projections` finds the delta rule's linear layers, given their module, the hidden size and the layer's shape.
 pub(super) fn program(
     config: &Config,
     projections: fn(&Scope, usize, RecurrentShape) -> DeltaProjections,
     feed_forward: fn(&mut Builder, &Config, BufferId, &Layer) -> Result<BufferId>,
 ) -> Result<Program> {
-    // All norms but that of the delta rule store their weights less one.
+    // Every norm but the delta rule's multiplies by one plus its stored weight.
     let (delta_norm, shape) = (config.norm, SIZES.read(&config.keys)?);
     let config = Config { norm: config.norm.plus_one(), ..config.clone() };
     Decoder::new(&config).build(|p, config, residual, layer| {
@@ -58,7 +58,8 @@ pub(super) fn program(
     })
 }
 
-/// Both tensors have all that belongs to the first key head, then all that belongs to the second, and so on.
+/// Qwen3-Next fuses the projections into two tensors. Each has all rows of the first key head, then all rows of the
+/// second, and so on.
 fn projections(weights: &Scope, hidden: usize, shape: RecurrentShape) -> DeltaProjections {
     let (key, heads) = (shape.key_size, shape.value_heads / shape.key_heads);
     let value = heads * shape.value_size;
@@ -75,7 +76,7 @@ fn projections(weights: &Scope, hidden: usize, shape: RecurrentShape) -> DeltaPr
     }
 }
 
-/// The wide tensor is cut into those of Qwen3.5, and the narrow one stays as it is.
+/// GGUF files split `in_proj_qkvz` into Qwen3.5's tensors, but keep `in_proj_ba` fused.
 fn split_projections(weights: &Scope, hidden: usize, shape: RecurrentShape) -> DeltaProjections {
     let DeltaProjections { strengths, time_steps, .. } = projections(weights, hidden, shape);
     DeltaProjections { strengths, time_steps, ..qwen3_5::projections(weights, hidden, shape) }

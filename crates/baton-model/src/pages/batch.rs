@@ -15,7 +15,7 @@ pub struct PageCopy<Host> {
     pub host: Host,
 }
 
-/// Which way a batch of pages goes.
+/// The direction of a batch of copies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
     /// From the pool to host memory.
@@ -24,7 +24,7 @@ pub enum Direction {
     Import,
 }
 
-/// Owns the host pages until every rank's copies have ended, so that nobody else touches them.
+/// A batch of copies. It owns its host pages until every rank's copies have ended, so that nothing else touches them.
 pub(crate) enum Batch {
     Export(Vec<PageCopy<HostPage>>),
     Import(Vec<PageCopy<Arc<HostPage>>>),
@@ -41,12 +41,12 @@ impl Batch {
     }
 }
 
-/// One strip of one page.
+/// The copy of one [`Strip`] of one page.
 #[derive(Clone, Copy)]
 pub struct Piece {
-    /// In the rank's pool.
+    /// The page in the rank's pool.
     pub page: PageId,
-    /// The start of the whole page in host memory. In an export, only this rank writes the strip's part of it.
+    /// The start of the whole page in host memory. In an export, only this rank writes the strip's bytes.
     pub host: *mut u8,
     /// Which bytes are copied. They lie within both pages.
     pub strip: Strip,
@@ -59,7 +59,7 @@ pub struct RankCopies {
 }
 
 impl RankCopies {
-    /// Which way they go.
+    /// The direction of all the copies.
     pub fn direction(&self) -> Direction {
         match *self.batch {
             Batch::Export(_) => Direction::Export,
@@ -67,7 +67,7 @@ impl RankCopies {
         }
     }
 
-    /// All that this rank copies.
+    /// Every strip that this rank copies.
     pub fn pieces(&self) -> impl Iterator<Item = Piece> {
         let strips = match self.direction() {
             Direction::Export => &self.strips.exported,

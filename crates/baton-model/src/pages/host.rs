@@ -21,18 +21,18 @@ pub struct HostMemory {
 }
 
 struct FreePages {
-    /// Taken first, since they are resident already.
+    /// Pages that were used and freed. They are reused first, since they are already resident.
     returned: Vec<usize>,
     untouched: std::ops::Range<usize>,
 }
 
 impl HostMemory {
-    /// Its first byte. It stays mapped for as long as a guard given for it lives.
+    /// The first byte. The memory stays mapped for as long as its [`PinGuard`] lives.
     pub fn start(&self) -> *mut u8 {
         self.mapping.as_mut_ptr()
     }
 
-    /// Its size.
+    /// The size of the mapping.
     pub fn bytes(&self) -> usize {
         self.mapping.len()
     }
@@ -51,7 +51,7 @@ impl HostMemory {
 pub struct HostPool(pub(crate) Arc<HostMemory>);
 
 impl HostPool {
-    /// Memory that is not pinned. [`ModelExecutor::host_pool`](crate::ModelExecutor::host_pool) makes pools that are.
+    /// Maps memory that is not pinned. [`ModelExecutor::host_pool`](crate::ModelExecutor::host_pool) also pins it.
     pub fn new(layout: &PageLayout, pages: usize) -> Result<Self, DeviceError> {
         let bytes = pages.max(1).saturating_mul(layout.most_bytes());
         let mapping = MmapOptions::new().len(bytes).no_reserve_swap().map_anon().map_err(|error| {
@@ -69,7 +69,7 @@ impl HostPool {
         &self.0.layout
     }
 
-    /// Room for a page of one cache group, which holds what its last user left. `None` if all are in use.
+    /// Takes a page for cache group `group`, or returns `None` if all are in use. The page is not cleared.
     pub fn allocate(&self, group: usize) -> Option<HostPage> {
         let (layout, mut free) = (self.layout(), self.0.free());
         let bytes = layout.bytes(group);
@@ -78,7 +78,7 @@ impl HostPool {
     }
 }
 
-/// The bytes of one page, as [`PageLayout`] has them. They return to their pool when this is dropped.
+/// The bytes of one page, laid out as [`PageLayout`] says. Dropping it returns the page to its pool.
 pub struct HostPage {
     memory: Arc<HostMemory>,
     index: usize,

@@ -1,13 +1,14 @@
-//! Writes down a program, one operation at a time. It describes the whole model, and knows nothing of ranks.
+//! Builds the program of a whole model, one operation at a time. Sharding among ranks comes later.
 
 use baton_core::Window;
 use baton_quant::KvEncoding;
 
 use super::*;
 
+/// Each method appends an operation to the program, and returns the buffers that the operation writes.
 pub(crate) struct Builder(Program);
 
-/// See [`WriteLatent`] and [`AttendLatent`].
+/// The inputs of a [`WriteLatent`] and of the [`AttendLatent`] after it.
 pub(crate) struct LatentInputs {
     pub(crate) latents: BufferId,
     pub(crate) rotated_keys: BufferId,
@@ -29,7 +30,8 @@ impl Builder {
 
     pub(crate) fn finish(self) -> Program {
         let mut program = self.0;
-        // A step that ends at a pause wants nothing, yet the next one needs all its tokens.
+        // Only the last stage has results that are wanted, but each stage needs every token of the one before it. So a
+        // program with stages skips no tokens.
         if !program.ops.contains(&Op::Pause) {
             program.insert_keep_wanted();
         }
@@ -37,7 +39,7 @@ impl Builder {
         program
     }
 
-    /// See [`Program::longest_span`].
+    /// Lets up to `longest` tokens attend to each other in both directions. See [`Program::longest_span`].
     pub(crate) fn allow_spans(&mut self, longest: usize) {
         self.0.longest_span = longest;
     }
@@ -51,7 +53,7 @@ impl Builder {
         self.0.layer_bounds.push(residual);
     }
 
-    /// The tensor `name`, which has a row of `width` for each token.
+    /// Declares the matrix in the tensor `name`, which has a row of `width` for each token of the vocabulary.
     pub(crate) fn vocab_matrix(&mut self, name: &str, width: usize) -> MatrixId {
         self.matrix(vec![Part::whole(name.to_owned(), &[self.0.vocab, width])])
     }
@@ -62,12 +64,12 @@ impl Builder {
         output
     }
 
-    /// Norms each whole row.
+    /// An RMS norm over each whole row.
     pub(crate) fn rms_norm(&mut self, input: BufferId, module: Scope, norm: RmsNorm) -> BufferId {
         self.norm_runs(input, self.width(input), module, norm)
     }
 
-    /// Norms each run of `length` columns apart, all with the same weights.
+    /// An RMS norm over each run of `length` columns, such as a head. All runs use the same weights.
     pub(crate) fn norm_runs(
         &mut self,
         input: BufferId,
@@ -96,7 +98,7 @@ impl Builder {
         output
     }
 
-    /// `width` columns of the step's features, from `start` on.
+    /// Reads `width` columns of the step's features, from column `start` on.
     pub(crate) fn feed(&mut self, base: FeedBase, start: usize, width: usize) -> BufferId {
         let output = self.0.add_buffer(Buffer::new("fed", width));
         self.0.ops.push(Op::Feed(Feed { base, start, output }));
@@ -112,7 +114,7 @@ impl Builder {
         self.0.ops.push(Op::Pause);
     }
 
-    /// Applies linear layers to one input, as one product. All of them have a bias, or none.
+    /// Applies several linear layers to one input, as one matmul. Either all of them have a bias, or none has.
     pub(crate) fn matmul<const N: usize>(&mut self, input: BufferId, linears: [Linear; N]) -> [BufferId; N] {
         let (matrix, bias) = self.stack(&linears);
         let outputs = linears.each_ref().map(|linear| self.linear_output(linear, 1));
@@ -145,21 +147,21 @@ impl Builder {
         output
     }
 
-    /// `width` columns of `input`, from `start` on.
+    /// Copies `width` columns of `input`, from column `start` on.
     pub(crate) fn slice(&mut self, input: BufferId, start: usize, width: usize) -> BufferId {
         let output = self.0.add_buffer(Buffer::new(format!("{}_part", self.0[input].name), width));
         self.0.ops.push(Op::Slice(Slice { input, start, output }));
         output
     }
 
-    /// Cuts each row into attention heads, of which a rank keeps only its own.
+    /// Marks a buffer's columns as attention heads, so that each rank keeps only its own heads.
     pub(crate) fn split_heads(&mut self, input: BufferId, head_size: usize) -> BufferId {
         let output = self.slice(input, 0, self.width(input));
         self.0[output].head_size = Some(head_size);
         output
     }
 
-    /// See [`Rope`].
+    /// Rotates each head. [`Rope::last_position`] explains `last_position`.
     pub(crate) fn rope(
         &mut self,
         input: BufferId,
@@ -186,7 +188,8 @@ impl Builder {
         layer
     }
 
-    /// Keeps the keys and values only until the next layer overwrites them, as an encoder's input is one step.
+    /// Writes the keys and values to the cache's only layer, which each later layer overwrites. An encoder needs no
+    /// more, because it computes a whole input in one step.
     pub(crate) fn write_scratch_kv(&mut self, keys: BufferId, values: BufferId) -> KvLayerId {
         if self.0.cache.layers.is_empty() {
             return self.write_kv(keys, values, None);
@@ -213,7 +216,7 @@ impl Builder {
         output
     }
 
-    /// `weights` has the rows of each head's matrix in turn.
+    /// Multiplies each head by a matrix of its own. `weights` has the rows of those matrices, head after head.
     pub(crate) fn head_matmul(&mut self, input: BufferId, name: &str, weights: Part) -> BufferId {
         let width = weights.rows.len();
         let head_size = Some(width / self.0[input].heads());
@@ -232,7 +235,7 @@ impl Builder {
         output
     }
 
-    /// Emits the [`Scan`] that `complete` makes for the layer of the state and the output buffer that it is given.
+    /// Appends a [`Scan`]. `complete` makes it, given its new state layer and its output buffer.
     pub(crate) fn scan(
         &mut self,
         values: BufferId,
@@ -244,7 +247,7 @@ impl Builder {
         output
     }
 
-    /// Emits the [`Attend`] that `complete` makes for the output buffer that it is given.
+    /// Appends an [`Attend`]. `complete` makes it, given its output buffer.
     pub(crate) fn attend(
         &mut self,
         queries: BufferId,
@@ -255,14 +258,15 @@ impl Builder {
         output
     }
 
-    /// Emits the [`Route`] that `complete` makes for the buffer of choices that it is given.
+    /// Appends a [`Route`]. `complete` makes it, given the buffer for its choices.
     pub(crate) fn route(&mut self, per_token: usize, complete: impl FnOnce(BufferId) -> Route) -> BufferId {
         let choices = self.0.add_buffer(Buffer::new("choices", (2 * per_token).next_multiple_of(16)));
         self.0.ops.push(Op::Route(complete(choices)));
         choices
     }
 
-    /// [`Self::matmul`] for each of a token's `per_token` choices. `experts` has the linear layers of each expert.
+    /// A [`Self::matmul`] for each of the `per_token` experts that a token chose. `experts` has the linear layers of
+    /// each expert.
     pub(crate) fn expert_matmul<const N: usize>(
         &mut self,
         input: BufferId,
@@ -298,7 +302,7 @@ impl Builder {
         self.0.add_vector(Vector { length, parts, adjustment: Adjustment::NONE })
     }
 
-    /// [`Self::finish`] chooses its group and its offset, once it knows all layers.
+    /// Adds a layer to the cache. [`Self::finish`] chooses its group and its offset, once all layers are known.
     fn kv_layer(&mut self, kv_heads: usize, head_size: usize) -> KvLayerId {
         let encoding = KvEncoding::Bf16;
         let layer =
@@ -313,6 +317,7 @@ impl Builder {
         MatrixId(self.0.matrices.len() - 1)
     }
 
+    /// Stacks the layers' weights into one matrix, and their biases into one vector.
     fn stack(&mut self, linears: &[Linear]) -> (MatrixId, Option<VectorId>) {
         let matrix = self.matrix(linears.iter().map(|linear| linear.weight.clone()).collect());
         let biases: Option<Vec<Part>> = linears.iter().map(|linear| linear.bias.clone()).collect();

@@ -1,8 +1,8 @@
 //! Where each layer's keys and values lie in the pages of the pool.
 //!
-//! Layers with the same window form groups, and a sequence has one page table for each group. So a windowed
-//! group can free its old pages while another attends to everything. The groups are cut so that they need
-//! about the same bytes for a token. Then all pages have one size, and one pool serves every group.
+//! Layers with the same window form groups, and a sequence has one page table for each group. So a windowed group can
+//! free its old pages while another group keeps all of its pages. Layers are divided so that all groups need about the
+//! same bytes for a token. All pages then have one size, and one pool serves every group.
 
 use baton_core::{STATES_PER_SEQUENCE, Window};
 use baton_quant::KvEncoding;
@@ -15,15 +15,16 @@ pub const PAGE_TOKENS: usize = 16;
 /// More groups fill their pages better, but each adds a page table to every sequence and step.
 const MAX_GROUPS: usize = 8;
 
-/// The page of a probe that has no attention. It cuts a state at awkward places.
+/// The page size of a probe that has no attention layer. It is chosen so that pages end in the middle of a state's
+/// layers, which tests the kernels' addressing.
 const PROBE_PAGE_BYTES: usize = 24 * BLOCK_BYTES;
 
 /// All that a model keeps for a sequence between steps.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cache {
-    /// By [`KvLayerId`](super::KvLayerId).
+    /// Indexed by [`KvLayerId`](super::KvLayerId).
     pub layers: Vec<KvLayer>,
-    /// The window of each group of `layers`. There is at least one, though in a probe it may have no layers.
+    /// The window of each group of `layers`. There is always a group, even in a probe that has no attention layer.
     pub groups: Vec<Option<Window>>,
     /// What the recurrent layers keep.
     pub state: State,
@@ -34,19 +35,20 @@ pub struct Cache {
 /// The keys and values of one attention layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KvLayer {
-    /// This rank's KV heads.
+    /// The number of KV heads on this rank.
     pub kv_heads: usize,
     /// A multiple of 16.
     pub head_size: usize,
-    /// Set if the layer keeps a latent: one head that is both key and value, and a rotated key of this size.
+    /// Set for latent attention, to the size of the rotated key. Such a layer keeps that key and one head, the latent,
+    /// which serves as both key and value.
     pub rotated_size: Option<usize>,
     /// The same in all layers of a program.
     pub encoding: KvEncoding,
-    /// `None` if it attends to all earlier tokens.
+    /// `None` if the layer attends to all earlier tokens.
     pub window: Option<Window>,
-    /// Which of a row's page tables it uses.
+    /// The cache group, which selects one of a row's page tables.
     pub group: usize,
-    /// Where its [`Self::page_bytes`] start within a page. How it lays those out is up to the device.
+    /// Where the layer's [`Self::page_bytes`] start within a page. The device chooses the layout within them.
     pub offset: usize,
 }
 
@@ -59,14 +61,14 @@ impl KvLayer {
         }
     }
 
-    /// Its part of a page.
+    /// The bytes that the layer takes in each page of its group.
     pub fn page_bytes(&self) -> usize {
         PAGE_TOKENS * self.token_bytes()
     }
 }
 
 impl Cache {
-    /// The pages of a pool that holds `tokens` in every group, and the states of one sequence.
+    /// The number of pages that hold `tokens` tokens in every group, and the recurrent states of one sequence.
     pub fn pool_pages(&self, tokens: usize) -> usize {
         let of_groups = tokens.div_ceil(PAGE_TOKENS).saturating_mul(self.groups.len());
         of_groups.saturating_add(STATES_PER_SEQUENCE * self.state.pages())
@@ -77,12 +79,13 @@ impl Cache {
         self.layers.iter().any(|layer| layer.rotated_size.is_some())
     }
 
-    /// Whether a row may have a block mask. Recurrent and latent layers are always causal.
+    /// Whether a row may have block diffusion's attention mask. Recurrent and latent layers are always causal.
     pub fn takes_blocks(&self) -> bool {
         self.state.layers.is_empty() && !self.has_latents()
     }
 
-    /// Groups the layers of a whole model, and fits its state to the pages that this gives.
+    /// Groups the layers of a whole model, which sets the page size, and then lays the recurrent state out in pages of
+    /// that size.
     pub(super) fn new(layers: Vec<KvLayer>, state: State) -> Self {
         let mut cache = Self { state, ..Self::group(layers) };
         if cache.groups.is_empty() {
@@ -96,11 +99,12 @@ impl Cache {
         cache
     }
 
-    /// Cuts the layers into groups, in the way that wastes the least of the pages.
+    /// Divides the layers into the groups that leave the fewest bytes of a token's pages unused.
     fn group(layers: Vec<KvLayer>) -> Self {
         let by_window = Self::pack(layers.clone(), usize::MAX);
         let most_groups = MAX_GROUPS.max(by_window.groups.len());
-        // The best page size is one that some window's first layers fill exactly.
+        // The best page size is one that the first few layers of some window fill exactly, so only such sizes are
+        // tried.
         let mut sizes: Vec<usize> =
             by_window.layers.iter().map(|layer| layer.offset + layer.page_bytes()).collect();
         sizes.sort_unstable();

@@ -7,8 +7,8 @@ use baton_quant::Codes;
 use super::{CONV_TAPS, HeadMatMul, MatMul, Op, Program, Rule};
 
 impl Program {
-    /// The share of the weights that a token is multiplied by whose codes are integers. A CPU multiplies those
-    /// in other instructions, with a higher peak.
+    /// Of the weights that a token is multiplied by, the fraction that is quantized to integers. A CPU multiplies
+    /// integers with other instructions, which have a higher peak rate.
     pub fn integer_share(&self) -> f64 {
         let (mut integers, mut all) = (0, 0);
         for op in &self.ops {
@@ -30,7 +30,7 @@ impl Program {
     }
 }
 
-/// The costs of the matmuls in `shards`.
+/// The bytes read and the arithmetic done by the matmuls of all `shards`.
 pub fn model_size(shards: &[Program]) -> ModelSize {
     let mut size =
         ModelSize { weight_bytes: 0.0, other_experts: None, flops_per_token: 0.0, flops_per_output: 0.0 };
@@ -70,7 +70,7 @@ pub fn cache_groups(shards: &[Program]) -> Vec<CacheGroup> {
     let mut groups: Vec<CacheGroup> = shards[0].cache.groups.iter().map(empty).collect();
     for shard in shards {
         for op in &shard.ops {
-            // A pair takes a product with the key, and one with the value.
+            // Each pair of a query and a cached token takes one dot product with the key, and one with the value.
             let (layer, products) = match op {
                 Op::Attend(attend) => (&shard[attend.layer], 2 * shard[attend.queries].width),
                 Op::AttendLatent(attend) => (

@@ -1,4 +1,4 @@
-//! Gives a program's matrices and its cache their encodings. A family knows nothing of them.
+//! Records in a program how its matrices and its cache are quantized. Model families never deal with encodings.
 
 use std::mem;
 use std::ops::Range;
@@ -8,20 +8,20 @@ use baton_quant::{Encoding, KvEncoding};
 use super::*;
 use crate::ModelError;
 
-/// What a matrix is for. Some roles suffer more from rounding than others.
+/// What a matrix is for. Quantization hurts some roles more than others, so they may get different encodings.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
     /// An embedding, or the output head.
     Vocabulary,
-    /// It has few outputs, which choose experts, gate a layer or set its decay.
+    /// A narrow layer whose outputs choose experts, gate a layer or set a scan's decay.
     Gate,
     /// Any other linear layer.
     Linear,
 }
 
 impl Program {
-    /// Gives each matrix of the whole model the encoding of its parts; `None` is bf16. A product whose parts
-    /// cannot share a matrix becomes several.
+    /// Gives each matrix of the whole model the encoding that `encoding_of` returns for its parts, where `None` is
+    /// bf16. A matmul whose parts have different encodings is split into several matmuls.
     pub(crate) fn encode_weights(
         &mut self,
         encoding_of: impl Fn(&Part, Role) -> Option<Encoding>,
@@ -53,8 +53,8 @@ impl Program {
         self.lay_out_cache();
     }
 
-    /// The encoding of each part of `matrices`, which are a layer's experts if there are several.
-    /// `encoding_of` gets a part and its index.
+    /// The encoding of each part, which must be the same in all `matrices`. There are several matrices only for a
+    /// layer's experts. `encoding_of` gets a part's index and the part.
     fn common_encodings(
         &self,
         matrices: &[MatrixId],
@@ -74,8 +74,8 @@ impl Program {
         }
     }
 
-    /// The product of only some linear layers. Runs must be taken from the first on, and the last one keeps
-    /// the product's own matrices and biases.
+    /// Splits the layers `linears` off `product`, into a product of their own. Ranges must be taken in order. The last
+    /// range keeps what is left of the original matrices and biases.
     fn take_linears(&mut self, product: &Product, linears: Range<usize>) -> Product {
         let is_last = linears.end == product.outputs.len();
         let outputs = product.outputs[linears].to_vec();
@@ -99,7 +99,8 @@ impl Program {
     }
 }
 
-/// The runs of neighbours that can be stacked into one matrix. Each reordered part has its own order of columns.
+/// The runs of neighbouring parts that can share a matrix. A part with reordered columns shares with none, since each
+/// such part has its own order.
 fn stackable_runs(encodings: &[Option<Encoding>]) -> Vec<(Range<usize>, Option<Encoding>)> {
     let mut runs = Vec::new();
     let mut start = 0;

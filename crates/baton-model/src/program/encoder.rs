@@ -1,4 +1,4 @@
-//! The operations of encoders, and those that bring an encoder's results into a language model.
+//! The operations of encoders, and the one that brings an encoder's results into a language model.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ pub struct LayerNorm {
     pub input: BufferId,
     /// Multiplies the normed values. As long as a row.
     pub weight: VectorId,
-    /// Is then added.
+    /// Is added after the weight has been applied.
     pub bias: VectorId,
     /// Is added to the variance.
     pub epsilon: f32,
@@ -24,36 +24,37 @@ pub struct LayerNorm {
 pub struct Gelu {
     /// The values.
     pub input: BufferId,
-    /// Whether it is x × Φ(x), to within 1e-6 × |x|, rather than the approximation by tanh.
+    /// Whether to compute x × Φ(x), to within 1e-6 × |x|, instead of the approximation by tanh.
     pub is_exact: bool,
     /// As wide as the input.
     pub output: BufferId,
 }
 
-/// Brings in some columns of the step's [features](baton_engine::Step::features).
+/// Reads some columns of the step's [features](baton_engine::Step::features): rows of values that the host gives for
+/// some tokens, such as an image's embeddings.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Feed {
-    /// What they are joined with.
+    /// The buffer that the features replace or are added to, if any.
     pub base: FeedBase,
-    /// The first column. A multiple of 16. The output's width is their number.
+    /// The first column to read, a multiple of 16. The output's width is the number of columns.
     pub start: usize,
     /// Whole on every rank.
     pub output: BufferId,
 }
 
-/// What a [`Feed`] joins the features with. A token that has none keeps its row of the buffer, bit for bit.
+/// What a [`Feed`] combines the features with. A token without features keeps its row of the buffer, bit for bit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FeedBase {
-    /// Nothing. Every token of the step has features.
+    /// There is no buffer, so every token of the step must have features.
     None,
-    /// They take the place of the token's row.
+    /// The features replace the token's row of this buffer.
     Replaced(BufferId),
-    /// They are added to it.
+    /// The features are added to the token's row of this buffer.
     Added(BufferId),
 }
 
-/// Ends a stage of a program that has no [`Logits`](super::Logits): keeps the rows that the step wants read back
-/// as its hidden states.
+/// Ends a stage of a program that has no [`Logits`](super::Logits). The rows that the step asks for are read back as
+/// its hidden states.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Output {
     /// Whole on every rank, and at most [`Program::hidden`] wide. A later stage may read it too.
@@ -61,7 +62,7 @@ pub struct Output {
 }
 
 impl Program {
-    /// Whether it ends in logits. Otherwise its steps have no outputs, and nothing is ever picked from them.
+    /// Whether the program ends in logits. If not, its steps have no outputs, and no token is ever sampled.
     pub fn has_logits(&self) -> bool {
         matches!(self.ops.last(), Some(Op::Logits(_)))
     }
@@ -77,7 +78,7 @@ impl Program {
         self.ops.split(|op| *op == Op::Pause).map(stage).collect()
     }
 
-    /// The length of the rows of features that these of its operations read. 0 if they read none.
+    /// The length of a row of the features that `ops` read, or 0 if they read none.
     pub fn feature_width(&self, ops: &[Op]) -> usize {
         let end = |op: &Op| if let Op::Feed(feed) = op { feed.start + self[feed.output].width } else { 0 };
         ops.iter().map(end).max().unwrap_or(0)

@@ -9,41 +9,41 @@ use super::{BufferId, MatrixId, VectorId};
 pub struct Route {
     /// The router's logits, whole on every rank. Columns from `experts` on are padding.
     pub logits: BufferId,
-    /// How many there are.
+    /// The number of experts.
     pub experts: usize,
-    /// How many each token gets.
+    /// The number of experts that each token chooses.
     pub per_token: usize,
     /// How logits become scores. A chosen expert's weight starts as its score.
     pub scoring: Scoring,
-    /// Is added to the scores to choose by, but not to the weights.
+    /// Is added to the scores when experts are chosen, but is no part of their weights.
     pub selection_bias: Option<VectorId>,
     /// Set if a token's experts must come from only some groups.
     pub groups: Option<ExpertGroups>,
     /// Whether the weights are divided by their sum.
     pub normalize: bool,
-    /// Then multiplies the weights.
+    /// Multiplies the weights, after `normalize`.
     pub scale: f32,
-    /// Then multiplies each expert's weight by its own value.
+    /// One factor for each expert, which multiplies that expert's weight last.
     pub expert_scales: Option<VectorId>,
-    /// A row has the numbers of the chosen experts in rising order, as f32, then their weights, then zeros.
+    /// The output. A row has the indices of the chosen experts in rising order, as f32, then their weights, then zeros.
     pub choices: BufferId,
 }
 
 /// How a router's logits become scores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scoring {
-    /// Over all experts.
+    /// A softmax over all experts.
     Softmax,
-    /// Of each logit alone.
+    /// The sigmoid of each logit.
     Sigmoid,
 }
 
-/// Equal runs of consecutive experts. A group ranks by the sum of its two best biased scores.
+/// Divides the experts into equal groups of neighbours. Groups are ranked by the sum of their two best biased scores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ExpertGroups {
-    /// How many there are.
+    /// The number of groups.
     pub count: usize,
-    /// How many of the best ones a token chooses from.
+    /// A token chooses its experts from this many of the best groups.
     pub kept: usize,
 }
 

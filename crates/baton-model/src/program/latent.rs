@@ -1,14 +1,15 @@
 //! The operations of latent attention, in which all heads share one compressed key and value for each token.
 //!
-//! Prefill and decode both use the absorbed form: queries are taken into the latent's space, and the attended
-//! latents out of it. Expanding the latents for a prefill would be less arithmetic, but would give other bits.
+//! Prefill and decode both use the absorbed form: queries are projected into the latent's space, and the attended
+//! latents are projected back into values. Expanding the latents into keys and values would take less arithmetic in a
+//! prefill, but would give other bits than a decode does.
 
 use super::{BufferId, KvLayerId, MatrixId};
 
 /// Multiplies each head of a row by a matrix of its own.
 #[derive(Clone, Debug, PartialEq)]
 pub struct HeadMatMul {
-    /// Heads as long as a row of the matrix.
+    /// Each of its heads is as long as a row of the matrix.
     pub input: BufferId,
     /// The first head's rows, then the second's, and so on. It is always bf16.
     pub matrix: MatrixId,
@@ -23,7 +24,7 @@ pub struct WriteLatent {
     pub latents: BufferId,
     /// One head, as wide as the layer's `rotated_size`.
     pub rotated_keys: BufferId,
-    /// Where they go.
+    /// The layer of the cache to write to.
     pub layer: KvLayerId,
 }
 

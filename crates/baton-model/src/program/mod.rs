@@ -1,7 +1,8 @@
 //! A model as plain data: a list of operations on named buffers, with the weights and the cache that they use.
 //!
-//! A family in `models/` builds the program of the whole model. Everything else is derived from that: each
-//! rank's share, the tensors to load, the cache groups, the step costs and the probes that check a device.
+//! A family in `models/` builds the program of the whole model. Everything else is derived from that program: each
+//! rank's shard, the tensors to load, the cache groups, the costs of a step, and the one-layer probes that check a
+//! device's kernels.
 
 mod adapters;
 mod builder;
@@ -53,29 +54,32 @@ pub use self::weights::{Matrix, Vector};
 /// What one rank computes in a step.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Program {
-    /// Which rank this is.
+    /// The rank that runs this program.
     pub rank: Rank,
-    /// The number of logits, over all ranks. Any number, and 0 for an encoder of images.
+    /// The number of logits, over all ranks. It need not be a multiple of anything, and is 0 for an image encoder.
     pub vocab: usize,
-    /// The width of the embeddings and of the final hidden states, or that of the widest [`Output`].
+    /// The width of the embeddings and of the final hidden states. In a program without logits, it is the width of the
+    /// widest [`Output`].
     pub hidden: usize,
-    /// The longest sequence.
+    /// The most tokens that a sequence may have.
     pub context: usize,
-    /// The most tokens that attend both ways, or 0. A step must have room for so many, beside a token in every other slot.
+    /// The most tokens in one span, a run of tokens that attend to each other in both directions. It is 0 if attention
+    /// is always causal. A step must have room for a whole span, and for one token of every other slot.
     pub longest_span: usize,
-    /// In order. The first is an [`Embed`] or a [`Feed`], and the last is [`Logits`] or an [`Output`].
+    /// The operations, in the order in which they run. The first is an [`Embed`] or a [`Feed`], and the last is
+    /// [`Logits`] or an [`Output`].
     pub ops: Vec<Op>,
-    /// By [`BufferId`].
+    /// Indexed by [`BufferId`].
     pub buffers: Vec<Buffer>,
-    /// By [`MatrixId`].
+    /// Indexed by [`MatrixId`].
     pub matrices: Vec<Matrix>,
-    /// By [`VectorId`].
+    /// Indexed by [`VectorId`].
     pub vectors: Vec<Vector>,
-    /// By [`RotationId`].
+    /// Indexed by [`RotationId`].
     pub rotations: Vec<Rotation>,
     /// The keys, values and recurrent state that are kept between steps.
     pub cache: Cache,
-    /// The room for adapters, which the products then apply.
+    /// The memory that the device keeps for LoRA adapters.
     pub adapter_slots: AdapterSlots,
     /// The residual before each layer, and after the last one.
     layer_bounds: Vec<BufferId>,
@@ -84,9 +88,9 @@ pub struct Program {
 /// One of the devices that compute a model together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rank {
-    /// From 0.
+    /// This rank's number, from 0.
     pub index: usize,
-    /// How many there are.
+    /// The number of ranks.
     pub count: usize,
 }
 
@@ -101,15 +105,15 @@ impl Rank {
 /// in what form, or never stores it at all.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Buffer {
-    /// For people. It repeats from layer to layer.
+    /// Names the buffer in listings and messages. Each layer uses the same names.
     pub name: String,
     /// The length of a row on this rank. A multiple of 16, and the same on every rank.
     pub width: usize,
     /// The length of a row in the whole model.
     pub whole_width: usize,
-    /// Set if a row is a run of attention heads. Ranks never split a head.
+    /// The size of a head, if a row consists of attention heads. Ranks never split a head.
     pub head_size: Option<usize>,
-    /// More than 1 if a token has a row for each of its experts. A token's rows follow one another.
+    /// 1, unless a token has a row for each expert that it chose. A token's rows are consecutive.
     pub rows_per_token: usize,
 }
 
@@ -128,9 +132,10 @@ impl Buffer {
 /// `i + n`. Elements from `2 × n` on are neither rotated nor scaled.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rotation {
-    /// One for each pair. The angle is the f32 product of this and the position.
+    /// One frequency for each pair. The angle is the f32 product of the frequency and the token's position.
     pub inverse_frequencies: Vec<f32>,
-    /// For each pair, which of a token's three rotary positions turns it. Empty if no step has those.
+    /// For multimodal RoPE, which of a token's three rotary positions rotates each pair. Empty if tokens have only one
+    /// position.
     pub axes: Vec<u8>,
     /// Multiplies the cosine and the sine.
     pub scale: f32,
@@ -190,7 +195,7 @@ impl Program {
         self.layer_bounds.len() - 1
     }
 
-    /// The distance between the first tokens of two ranks' [`Self::vocab_slice`]s. A multiple of 64.
+    /// How far apart the [`Self::vocab_slice`]s of neighbouring ranks start. A multiple of 64.
     pub fn vocab_stride(&self) -> usize {
         vocab_stride(self.vocab, self.rank.count)
     }
@@ -219,8 +224,8 @@ impl Program {
         self.ops.iter().any(|op| matches!(op, Op::Route(_)))
     }
 
-    /// For each buffer, the indices of the operations that read it, in rising order. A device needs them
-    /// to know whether it may fuse a buffer away, and for how long it must keep one.
+    /// For each buffer, the indices of the operations that read it, in rising order. They tell a device whether fusing
+    /// can avoid storing the buffer, and otherwise how long to keep it.
     pub fn readers(&self) -> Vec<Vec<usize>> {
         let mut readers = vec![Vec::new(); self.buffers.len()];
         for (index, op) in self.ops.iter().enumerate() {
@@ -231,8 +236,8 @@ impl Program {
         readers
     }
 
-    /// The narrow products that choose experts, gate a layer or set its decay. Every rank computes them whole,
-    /// which saves a gather.
+    /// The outputs of the narrow matmuls that choose experts, gate a layer or set a scan's decay. Every rank computes
+    /// all their columns, which saves a gather.
     fn gates(&self) -> HashSet<BufferId> {
         let of_op = |op: &Op| match op {
             Op::Route(route) => vec![route.logits],
@@ -256,7 +261,7 @@ impl Program {
         VectorId(self.vectors.len() - 1)
     }
 
-    /// [`Self::lay_out_cache`] gives it its blocks.
+    /// Adds a layer with no blocks yet. [`Self::lay_out_cache`] assigns them.
     fn add_state_layer(&mut self) -> StateLayerId {
         self.cache.state.layers.push(StateLayer { blocks: 0..0 });
         StateLayerId(self.cache.state.layers.len() - 1)
@@ -267,8 +272,8 @@ impl Program {
         self.cache = Cache::new(mem::take(&mut self.cache.layers), State::of(self));
     }
 
-    /// Puts [`Op::KeepWanted`] as early as it can go. After the last write to the cache, a token affects only its
-    /// own results.
+    /// Inserts [`Op::KeepWanted`] just after the last write to the cache. From there on, no token affects another, so a
+    /// device may skip the tokens whose results are not wanted.
     fn insert_keep_wanted(&mut self) {
         let writes = |op: &Op| matches!(op, Op::WriteKv(_) | Op::WriteLatent(_) | Op::Conv(_) | Op::Scan(_));
         let last_write = self.ops.iter().rposition(writes);

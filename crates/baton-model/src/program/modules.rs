@@ -13,11 +13,12 @@ impl Scope {
         Self(path.into())
     }
 
-    /// A module within this one.
+    /// The module `name` within this one.
     pub(crate) fn scope(&self, name: &str) -> Self {
         Self(format!("{}.{name}", self.0))
     }
 
+    /// The whole tensor `name` of this module. The checkpoint must hold it with these dimensions.
     pub(crate) fn tensor(&self, name: &str, dimensions: &[usize]) -> Part {
         Part::whole(self.scope(name).0, dimensions)
     }
@@ -30,7 +31,7 @@ impl Scope {
 /// One of the linear layers of a matmul.
 #[derive(Clone)]
 pub(crate) struct Linear {
-    /// For the buffer of its outputs.
+    /// Names the buffer of the layer's outputs.
     pub(super) name: String,
     pub(super) weight: Part,
     pub(super) bias: Option<Part>,
@@ -48,13 +49,13 @@ impl Linear {
         Self { name: name.to_owned(), weight, bias, head_size: None }
     }
 
-    /// One of the layers that a checkpoint stores together as this one.
+    /// The layer made of only some of this layer's outputs, for a checkpoint that fuses several layers into one tensor.
     pub(crate) fn outputs(&self, name: &str, outputs: Range<usize>) -> Self {
         let bias = self.bias.clone().map(|bias| bias.with_rows(outputs.clone()));
         Self::of_parts(name, self.weight.clone().with_rows(outputs), bias)
     }
 
-    /// The layers that a checkpoint stores one after another as this one, from their names and widths.
+    /// Cuts a fused layer into consecutive layers, given their names and widths.
     pub(crate) fn cut<const N: usize>(&self, layers: [(&str, usize); N]) -> [Self; N] {
         let mut end = 0;
         layers.map(|(name, width)| {
@@ -63,8 +64,8 @@ impl Linear {
         })
     }
 
-    /// One of the layers whose outputs a checkpoint interleaves in this one: it has the outputs `within` each run of
-    /// `period`.
+    /// The layer made of the outputs `within` each run of `period` outputs, for a checkpoint that interleaves several
+    /// layers in one tensor.
     pub(crate) fn outputs_of_each(
         &self,
         name: &str,
@@ -75,13 +76,13 @@ impl Linear {
         Self::of_parts(name, self.weight.clone().rows_of_each(period, within), bias)
     }
 
-    /// Every second output, from number `first` on.
+    /// The layer made of every second output, from output `first` on.
     pub(crate) fn alternate_outputs(&self, name: &str, first: usize) -> Self {
         let bias = self.bias.clone().map(|bias| bias.alternate_rows(first));
         Self::of_parts(name, self.weight.clone().alternate_rows(first), bias)
     }
 
-    /// Marks its outputs as attention heads.
+    /// Marks the layer's outputs as attention heads.
     pub(crate) fn into_heads(self, head_size: usize) -> Self {
         Self { head_size: Some(head_size), ..self }
     }
@@ -125,7 +126,7 @@ impl RmsNorm {
         Self { epsilon, tensor: Some("weight"), adjustment: Adjustment::NONE }
     }
 
-    /// The norm multiplies by one more than each stored weight.
+    /// The norm multiplies by one plus the stored weight, as Gemma's does.
     pub(crate) fn plus_one(self) -> Self {
         Self { adjustment: Adjustment { offset: 1.0, factor: 1.0 }, ..self }
     }

@@ -5,7 +5,7 @@ use super::{
     LayerNorm, MatrixId, Output, RotationId, Route, Rule, Scan, StateLayerId, VectorId, WriteLatent,
 };
 
-/// One step of the arithmetic, for every token of a step.
+/// One operation of a program. It is applied to every token of a step.
 ///
 /// A device may round the inputs of its dot products to bf16: those of a matmul, and attention's queries,
 /// keys, softmax weights and values. All else is f32.
@@ -37,9 +37,10 @@ pub enum Op {
     Output(Output),
     /// Divides the program into stages, so that an image's encoder can run in slices between a language model's steps.
     ///
-    /// A step may run only some [stages](baton_engine::Step::stages). If the first of them reads a buffer from an earlier stage, the
-    /// device's previous step ended just before it and had the same rows, and the device has kept its buffers. Only a
-    /// step's first stage may have a [`Feed`], and only its last an [`Output`]. Where a step pauses changes no bit.
+    /// A step may run only some [stages](baton_engine::Step::stages). Its first stage may read a buffer of an earlier
+    /// stage, but only if the device's previous step had the same rows and ended just before it. So a device keeps its
+    /// buffers between steps. Only a step's first stage may have a [`Feed`], and only its last an [`Output`]. Where a
+    /// step pauses changes no bit.
     Pause,
     /// From here on, only the tokens whose logits or hidden states the step wants have any effect. A device
     /// may skip the others.
@@ -56,7 +57,8 @@ pub struct Embed {
     pub output: BufferId,
 }
 
-/// An RMS norm. Each run of as many columns as the weight has is normed apart: the whole row, or one head.
+/// An RMS norm. Each run of columns as long as the weight is normalized separately. A run is the whole row, or one
+/// head.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Norm {
     /// The values to norm.
@@ -72,24 +74,25 @@ pub struct Norm {
 /// Multiplies by one or more weight matrices that are stacked, and adds their bias.
 #[derive(Clone, Debug, PartialEq)]
 pub struct MatMul {
-    /// Whole on every rank, so that one rank adds up each result.
+    /// Whole on every rank, so that each sum is computed by a single rank.
     pub input: BufferId,
     /// The rows of the first output, then those of the second, and so on.
     pub matrix: MatrixId,
     /// One value for each row of the matrix, added to the finished sum.
     pub bias: Option<VectorId>,
-    /// Their widths add up to the rows of the matrix. A narrow one may be whole on every rank.
+    /// Their widths add up to the rows of the matrix. Ranks split each output, except the narrow ones of routers and
+    /// gates.
     pub outputs: Vec<BufferId>,
 }
 
 /// A gated activation.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Activate {
-    /// What it computes from the two inputs.
+    /// How the two inputs are combined.
     pub function: Activation,
-    /// Goes through the curve.
+    /// The input of the nonlinearity.
     pub gate: BufferId,
-    /// Multiplies that. It may be the same buffer.
+    /// Multiplies the result of the nonlinearity. It may be the same buffer as `gate`.
     pub up: BufferId,
     /// As wide as either input.
     pub output: BufferId,
@@ -106,11 +109,11 @@ pub enum Activation {
     Sigmoid,
     /// max(gate, 0) × up. With one buffer as both, it is the squared ReLU.
     Relu,
-    /// gate × sigmoid(`slope` × gate) × (up + 1), after the gate is cut off at `limit`, and up at ±`limit`.
+    /// gate × sigmoid(`slope` × gate) × (up + 1), as in gpt-oss, after both inputs have been clamped.
     Clamped {
-        /// See above.
+        /// Multiplies the gate inside the sigmoid.
         slope: f32,
-        /// See above.
+        /// The gate is clamped to at most this, and up to within ± this.
         limit: f32,
     },
 }
@@ -142,9 +145,9 @@ pub struct Scale {
 /// What a [`Scale`] multiplies by.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Factor {
-    /// From the config.
+    /// A number from the config.
     Constant(f32),
-    /// A weight of one value.
+    /// A learned weight, which is a vector of one value.
     Learned(VectorId),
     /// A weight for each column. The input is whole on every rank.
     Columns(VectorId),
@@ -152,9 +155,9 @@ pub enum Factor {
     Sigmoid(BufferId),
     /// 1 + `growth` × ln(1 + position ÷ `period`), where the division rounds down.
     ByPosition {
-        /// See above.
+        /// How fast the factor grows.
         growth: f32,
-        /// See above.
+        /// The number of positions that share one factor.
         period: usize,
     },
 }
@@ -170,8 +173,8 @@ pub struct Slice {
     pub output: BufferId,
 }
 
-/// Gives every rank the rows of all ranks, side by side in their order. It is the only way in which
-/// activations cross ranks, and it does no arithmetic, so the number of ranks cannot change a bit.
+/// An all-gather: gives every rank the columns of all ranks, in rank order. Activations cross ranks in no other way,
+/// and a gather does no arithmetic, so the number of ranks cannot change a bit.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gather {
     /// This rank's columns.
@@ -187,7 +190,8 @@ pub struct Rope {
     pub input: BufferId,
     /// The angles.
     pub rotation: RotationId,
-    /// Tokens after this position are rotated as if they stood at it. See [`Attend::sink_queries`].
+    /// Tokens after this position are rotated as if they were at this position. It is set only for
+    /// [`Attend::sink_queries`].
     pub last_position: Option<usize>,
     /// As wide as the input.
     pub output: BufferId,
@@ -200,7 +204,7 @@ pub struct WriteKv {
     pub keys: BufferId,
     /// As wide as the keys.
     pub values: BufferId,
-    /// Where they go.
+    /// The layer of the cache to write to.
     pub layer: KvLayerId,
 }
 
@@ -209,8 +213,8 @@ pub struct WriteKv {
 pub struct Attend {
     /// Query head `h` reads KV head `h / (heads / kv_heads)`.
     pub queries: BufferId,
-    /// The queries that score the window's sinks, if not the same ones. They are rotated as if the window had
-    /// never slid, which keeps the sinks at a distance that the model was trained on.
+    /// The queries that score the window's attention sinks, if they differ from `queries`. They are rotated as if the
+    /// window had never slid, which keeps the sinks at a distance that the model was trained on.
     pub sink_queries: Option<BufferId>,
     /// The keys and values. Several layers of a model may attend to the same ones.
     pub layer: KvLayerId,
@@ -218,13 +222,14 @@ pub struct Attend {
     pub score_divisor: f32,
     /// If it is `c`, each divided score `s` becomes c × tanh(s ÷ c).
     pub soft_cap: Option<f32>,
-    /// A score for each query head that joins the softmax as it is, for a key whose value is zero.
+    /// gpt-oss's learned sinks: one score for each query head, which joins the softmax undivided and uncapped, as if
+    /// for a key whose value is zero.
     pub null_logits: Option<VectorId>,
     /// As wide as the queries.
     pub output: BufferId,
 }
 
-/// Ends a step: keeps the hidden states that it wants read back, and computes the logits of its outputs.
+/// Ends a step: computes the logits of the step's outputs, and keeps the hidden states that the step asks for.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Logits {
     /// The final hidden states.
@@ -237,7 +242,8 @@ pub struct Logits {
     pub soft_cap: Option<f32>,
 }
 
-/// One thing that an operation refers to. It lets a pass rewrite operations without knowing their kinds.
+/// A buffer, weight or cache layer that an operation refers to. It lets a pass rewrite operations without knowing their
+/// kinds.
 pub(super) enum Operand<'a> {
     Input(&'a mut BufferId),
     Output(&'a mut BufferId),
@@ -248,7 +254,7 @@ pub(super) enum Operand<'a> {
 }
 
 impl Op {
-    /// The name of its kind.
+    /// The name of the variant.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Embed(_) => "Embed",
@@ -280,13 +286,13 @@ impl Op {
         }
     }
 
-    /// The buffers that it reads.
+    /// The buffers that the operation reads.
     pub fn inputs(&self) -> Vec<BufferId> {
         let input = |operand| if let Operand::Input(id) = operand { Some(*id) } else { None };
         self.clone().operands().into_iter().filter_map(input).collect()
     }
 
-    /// The buffers that it writes.
+    /// The buffers that the operation writes.
     pub fn outputs(&self) -> Vec<BufferId> {
         let output = |operand| if let Operand::Output(id) = operand { Some(*id) } else { None };
         self.clone().operands().into_iter().filter_map(output).collect()

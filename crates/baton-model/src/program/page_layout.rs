@@ -1,10 +1,11 @@
 //! How a page lies in host memory, on disk and on the wire, whatever the number of ranks.
 //!
-//! It is the page that a lone rank would hold: the layers of one cache group in order, and in each its KV heads in
-//! order. Within a head the bytes are the device's own, which is why pages travel only within one fingerprint.
+//! Such a *whole page* is the page that a single rank would hold: the layers of one cache group in order, and within
+//! each layer its KV heads in order. The layout within a head is the device's own, so only workers with the same
+//! fingerprint exchange pages.
 //!
-//! Each page of a recurrent state counts as a group of its own, after those of the layers. It has the blocks of each
-//! share in turn.
+//! Each page of a recurrent state counts as a group of its own, numbered after the groups of attention layers. It holds
+//! the blocks of each share in turn; see [`State`].
 
 use super::{BLOCK_BYTES, Program, State};
 
@@ -16,7 +17,7 @@ pub struct PageLayout {
 }
 
 impl PageLayout {
-    /// Rises whenever a device changes how it lays out a head, or this file how it lays out a page.
+    /// Raise this whenever a device changes how it lays out a head, or this file changes how it lays out a page.
     pub const VERSION: u32 = 1;
 
     /// `whole` is the program before it is split among ranks.
@@ -61,14 +62,15 @@ impl PageLayout {
     }
 }
 
-/// Equal runs of bytes that a rank's page and the whole page share, one for each of some consecutive layers.
+/// A strided copy between a rank's page and the whole page: `rows` runs of `width` bytes, one run for each of some
+/// consecutive layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Strip {
     /// Where the first run starts in the rank's page. The others follow it with no gap.
     pub rank_offset: usize,
     /// Where the first run starts in the whole page.
     pub whole_offset: usize,
-    /// From one run to the next in the whole page.
+    /// The distance from one run to the next in the whole page.
     pub whole_pitch: usize,
     /// The bytes of each run.
     pub width: usize,
@@ -76,11 +78,11 @@ pub struct Strip {
     pub rows: usize,
 }
 
-/// One rank's part of the pages of each cache group.
+/// The strips that make up one rank's part of a page, for each cache group.
 pub(crate) struct RankStrips {
-    /// All that it holds.
+    /// Everything that the rank holds.
     pub(crate) imported: Vec<Vec<Strip>>,
-    /// The same, without the heads that an earlier rank holds too. So no byte of a page is written twice.
+    /// The same, without the heads that an earlier rank holds too, so that no byte of a whole page is written twice.
     pub(crate) exported: Vec<Vec<Strip>>,
 }
 
@@ -112,7 +114,7 @@ impl RankStrips {
     }
 }
 
-/// A rank's part of the page at `index` of a state.
+/// The strips of `rank` in page number `index` of a recurrent state.
 fn state_strips(state: &State, rank: usize, index: usize) -> Vec<Strip> {
     let share_bytes = state.blocks_in_page(index) * BLOCK_BYTES;
     let strip = |share: usize, width: usize| Strip {
@@ -122,14 +124,14 @@ fn state_strips(state: &State, rank: usize, index: usize) -> Vec<Strip> {
         width,
         rows: 1,
     };
-    // In the pool, a gap follows each share of a page that is not full.
+    // A page that is not full has a gap after each share on the device, but none in the whole page.
     if state.blocks_in_page(index) < state.page_blocks {
         return (0..state.shares).map(|share| strip(share, share_bytes)).collect();
     }
     vec![strip(0, state.shares * share_bytes)]
 }
 
-/// Makes a strip of one run another row of the last strip, if it continues that.
+/// Appends a strip of one run, or makes that run another row of the last strip if it continues that strip.
 fn add(strips: &mut Vec<Strip>, next: Strip) {
     let continues = |last: &&mut Strip| {
         (last.width, last.whole_pitch) == (next.width, next.whole_pitch)

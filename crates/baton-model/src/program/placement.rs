@@ -5,16 +5,16 @@ use std::ops::{Range, RangeInclusive};
 /// A block of memory that a device needs for part of each step.
 #[derive(Clone, Debug)]
 pub struct Lifetime {
-    /// From the kernel that first writes it to the one that last reads it, in any rising numbering.
+    /// From the kernel that first writes the block to the kernel that last reads it. Any rising numbering will do.
     pub kernels: RangeInclusive<usize>,
-    /// In any unit. Offsets come in the same one, and are sums of sizes, so they keep their common alignment.
+    /// In any unit. Offsets use the same unit and are sums of sizes, so they keep any alignment that all sizes share.
     pub size: usize,
 }
 
 /// Where each block lies in one workspace.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Placement {
-    /// One for each block, in their order.
+    /// The offset of each block, in the order in which the blocks were given.
     pub offsets: Vec<usize>,
     /// The size of the workspace.
     pub size: usize,

@@ -1,4 +1,4 @@
-//! Derives the small programs with which a device checks its kernels before it serves a model.
+//! Derives *probes*: one-layer programs with which a device checks its kernels before it serves a model.
 
 use std::collections::HashMap;
 use std::slice;
@@ -10,34 +10,35 @@ use super::*;
 
 const NARROW_VOCAB: usize = 301;
 const NARROW_HIDDEN: usize = 64;
-/// The width of any other buffer that has no heads.
+/// The width, in a narrow probe, of a buffer that has neither heads nor the hidden size.
 const NARROW_COLUMNS: usize = 48;
 const NARROW_KV_HEADS: usize = 2;
 /// The most value heads that share a key head in a scan.
 const NARROW_SCAN_GROUP: usize = 4;
-/// More than one tile of a GPU's latent attention.
+/// Enough heads to fill more than one tile of a GPU's latent attention.
 const NARROW_LATENT_HEADS: usize = 20;
-/// Short enough to slide in a probe's sequence. Neither part ends at the edge of a page.
+/// A probe's windows are cut to this, so that they slide within its short sequence. Neither the sinks nor the span end
+/// at the edge of a page.
 const LONGEST_WINDOW: Window = Window { span: 37, sinks: 3 };
 
-/// The highest rank of the adapter that a probe has room for.
+/// The highest LoRA rank of the adapter that a probe has room for.
 pub const PROBE_ADAPTER_RANK: usize = 48;
 
 /// How wide a probe is. Its heads always have the model's size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProbeWidths {
-    /// Those of the model, with this rank's heads.
+    /// The model's widths, with this rank's number of heads.
     Real,
     /// Narrow enough to check in a moment.
     Narrow,
 }
 
 impl Program {
-    /// A program for each kind of layer in this one: the embedding, that layer alone, and the logits.
-    /// Each runs on a single rank, and its weights are for the caller to make up.
+    /// One probe for each kind of layer in this program. A probe has the embedding, that layer and the logits. It runs
+    /// on a single rank, and the caller makes up its weights.
     ///
-    /// If this one has adapter slots, each comes a second time with one slot, which holds an adapter of rank
-    /// [`PROBE_ADAPTER_RANK`] on every target.
+    /// If this program has adapter slots, each probe comes a second time with one slot, which fits an adapter of LoRA
+    /// rank [`PROBE_ADAPTER_RANK`] on every target.
     pub fn probes(&self, widths: ProbeWidths) -> Vec<Self> {
         let mut probes = self.layer_probes(widths);
         if self.adapter_slots.count > 0 {
@@ -63,8 +64,9 @@ impl Program {
         let mut probes = Vec::new();
         for (layer, bounds) in layers.iter().zip(self.layer_bounds.windows(2)) {
             // A layer that reads another's keys and values cannot run alone, and has no kernels of its own.
-            let has = |name: &str| layer.iter().any(|op| op.name() == name);
-            if has("Attend") && !has("WriteKv") {
+            let attends = layer.iter().any(|op| matches!(op, Op::Attend(_)));
+            let writes_kv = layer.iter().any(|op| matches!(op, Op::WriteKv(_)));
+            if attends && !writes_kv {
                 continue;
             }
             let mut copier = Copier::new(self, &producers, widths, self.head_ratio(layer, widths));
@@ -82,8 +84,8 @@ impl Program {
         probes
     }
 
-    /// The first layer of a program that has no logits, and maybe no embedding. It gets made-up ones, with features
-    /// added to the embedding.
+    /// A probe of the first layer of an encoder. An encoder has no logits and may have no embedding, so the probe gets
+    /// made-up ones, and adds features to the embedding.
     fn headless_probe(&self, widths: ProbeWidths) -> Self {
         let (before, after) = (self.layer_bounds[0], self.layer_bounds[1]);
         let end_of = |bound: BufferId| {
@@ -104,7 +106,8 @@ impl Program {
         copier.probe.matrices.push(Matrix { outputs: vocab, inputs: hidden, ..Matrix::default() });
         copier.probe.ops.push(Op::Embed(Embed { table, output: embedding }));
         copier.probe.ops.push(Op::Feed(Feed { base: FeedBase::Added(embedding), start: 0, output: fed }));
-        // BERT's layers have no norm before attention, which large inputs would make too sharp to check.
+        // BERT's layers have no norm before attention, and without one, large inputs would make attention too sharp to
+        // check.
         copier.probe.ops.push(Op::LayerNorm(LayerNorm {
             input: fed,
             weight,
@@ -174,7 +177,7 @@ impl Program {
     }
 }
 
-/// A probe has `probe` heads for each `model` of the model's.
+/// A probe has `probe` heads for every `model` heads of the model.
 #[derive(Clone, Copy)]
 struct HeadRatio {
     model: usize,
@@ -188,9 +191,10 @@ struct Copier<'a> {
     producers: &'a HashMap<BufferId, &'a Op>,
     widths: ProbeWidths,
     head_ratio: HeadRatio,
-    /// The model's buffers whose copies do not get the usual width.
+    /// The widths that some of the model's buffers must have in the probe, instead of [`Self::usual_width`].
     planned_widths: HashMap<BufferId, usize>,
     probe: Program,
+    /// For each buffer of the model that has been copied, its copy in the probe.
     buffers: HashMap<BufferId, BufferId>,
     kv_layers: HashMap<KvLayerId, KvLayerId>,
 }
@@ -208,11 +212,20 @@ impl<'a> Copier<'a> {
         };
         probe.rotations.clone_from(&model.rotations);
         probe.longest_span = model.longest_span;
-        let (planned_widths, buffers, kv_layers) = Default::default();
-        Self { model, producers, widths, head_ratio, planned_widths, probe, buffers, kv_layers }
+        Self {
+            model,
+            producers,
+            widths,
+            head_ratio,
+            planned_widths: HashMap::new(),
+            probe,
+            buffers: HashMap::new(),
+            kv_layers: HashMap::new(),
+        }
     }
 
-    /// Gates and latents keep their widths, and only the columns that a slice takes are computed at all.
+    /// Notes the buffers that cannot have the usual width. Gates and latents keep the model's widths, and the input of
+    /// a slice gets only the columns that the slice takes.
     fn plan_widths(&mut self, ops: &[Op]) {
         self.planned_widths.extend(self.model.gates().into_iter().map(|id| (id, self.model[id].width)));
         for op in ops {
@@ -243,6 +256,7 @@ impl<'a> Copier<'a> {
         }
     }
 
+    /// Sets the width of `buffer`, and of the buffers that it is computed from, back to the nearest matmul.
     fn plan_width_back_to_weights(&mut self, buffer: BufferId, width: usize) {
         self.planned_widths.insert(buffer, width);
         let producer = self.producers[&buffer];
@@ -262,7 +276,7 @@ impl<'a> Copier<'a> {
 
     fn copy_ops(&mut self, ops: &[Op]) {
         for op in ops {
-            // A layer may read what an earlier one computed for all of them.
+            // A layer may read a buffer that an earlier layer computed for all layers, so that operation is copied too.
             for input in op.inputs() {
                 if !self.buffers.contains_key(&input) {
                     self.copy_ops(slice::from_ref(self.producers[&input]));
@@ -273,7 +287,8 @@ impl<'a> Copier<'a> {
                     self.buffers.insert(*output, self.buffers[input]);
                 }
                 Op::KeepWanted | Op::Pause => {}
-                // The head is tied to the embedding if it can be, since these are by far the largest weights to make up.
+                // The head shares the embedding's matrix if their encodings allow it, since those are by far the
+                // largest weights to make up.
                 Op::Logits(logits) if self.model[logits.head].encoding == self.probe.matrices[0].encoding => {
                     let input = self.buffers[&logits.input];
                     self.probe.ops.push(Op::Logits(Logits { input, head: MatrixId(0), ..logits.clone() }));
@@ -284,7 +299,7 @@ impl<'a> Copier<'a> {
     }
 
     fn copy_op(&mut self, original: &Op) {
-        // A probe gathers nothing, so a row that the model norms whole may have only this rank's heads.
+        // A probe has no gathers, so a row that the model normalizes whole may have only this rank's heads here.
         if let Op::Norm(Norm { input, output, .. }) | Op::Scale(Scale { input, output, .. }) = original {
             self.planned_widths.insert(*output, self.probe[self.buffers[input]].width);
         }
@@ -320,12 +335,12 @@ impl<'a> Copier<'a> {
         copy
     }
 
-    /// The probe's number of heads, or of their columns, for the model's.
+    /// Scales a number of heads, or of their columns, from the model to the probe.
     fn heads(&self, count: usize) -> usize {
         count / self.head_ratio.model * self.head_ratio.probe
     }
 
-    /// [`Self::fit_to_buffers`] gives it its size.
+    /// Adds a matrix with no size yet. [`Self::fit_to_buffers`] sets that.
     fn new_matrix(&mut self, original: MatrixId) -> MatrixId {
         self.probe.matrices.push(Matrix { encoding: self.model[original].encoding, ..Matrix::default() });
         MatrixId(self.probe.matrices.len() - 1)

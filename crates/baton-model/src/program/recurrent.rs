@@ -1,11 +1,11 @@
 //! The operations of recurrent layers. All their arithmetic is in f32, and so is their state.
 //!
-//! A device takes a row's tokens one after another, in prefill as in decode. The chunked forms that compute many
-//! tokens at once add in another order, and so would give other bits wherever a prompt is cut.
+//! A device processes a row's tokens one after another, in prefill as in decode. The chunked algorithms that compute
+//! many tokens at once add in another order, so their bits would depend on where a prompt is cut.
 
 use super::{BufferId, StateLayerId, VectorId};
 
-/// The inputs that a [`Conv`] weighs: a token's own, and those of the three before it.
+/// The width of a [`Conv`]: it weighs a token's own input, and the inputs of the three tokens before it.
 pub const CONV_TAPS: usize = 4;
 
 /// A causal convolution of each column alone, and then SiLU. Inputs before a sequence's start are zeros.
@@ -13,12 +13,12 @@ pub const CONV_TAPS: usize = 4;
 pub struct Conv {
     /// The values to convolve.
     pub input: BufferId,
-    /// [`CONV_TAPS`] runs of a weight for each column. The first is for the oldest input, and the last for the
-    /// token's own.
+    /// [`CONV_TAPS`] runs, each with one weight for each column. The first run is for the oldest input, and the last
+    /// for the token's own.
     pub weights: VectorId,
     /// One value for each column, added before SiLU.
     pub bias: Option<VectorId>,
-    /// Keeps the latest inputs. Each share has a block for every 64 of its columns, or part thereof.
+    /// The state that keeps the latest inputs. Each share has one block for every 64 of its columns, rounded up.
     pub layer: StateLayerId,
     /// As wide as the input.
     pub output: BufferId,
@@ -39,8 +39,8 @@ pub struct Scan {
     pub values: BufferId,
     /// A multiple of 16, and at most [`Self::MAX_KEY_SIZE`].
     pub key_size: usize,
-    /// The number in the whole model of this rank's first value head. The inputs and weights that have one
-    /// value for each head are whole on every rank, and may end in padding.
+    /// The index, in the whole model, of this rank's first value head. The inputs and weights that have one value for
+    /// each head are whole on every rank, and may end in padding.
     pub first_head: usize,
     /// One column for each head.
     pub time_steps: BufferId,
@@ -50,7 +50,7 @@ pub struct Scan {
     pub log_rates: VectorId,
     /// How a token changes the state.
     pub rule: Rule,
-    /// Keeps the states. Each share has a block for every 16 rows of every 16 of its columns.
+    /// The state that keeps each head's `S`. Each share has one block for every 16 rows by 16 of its columns.
     pub layer: StateLayerId,
     /// As wide as the values.
     pub output: BufferId,
@@ -72,7 +72,7 @@ pub enum Rule {
     /// S = d S;  S = S + k (sigmoid(strength) (v − kᵀS));  output = qᵀS
     /// ```
     Delta {
-        /// One column for each head.
+        /// One column for each head. The paper's β is its sigmoid.
         strengths: BufferId,
     },
     /// Mamba-2, whose paper calls the queries C, the keys B and the values x.
@@ -81,11 +81,11 @@ pub enum Rule {
     /// S = d S + k (t v);  output = qᵀS + skip v
     /// ```
     Mamba {
-        /// One value for each head.
+        /// One value for each head. The paper calls it D.
         skips: VectorId,
-        /// `t` is raised to this before any use.
+        /// `t` is clamped to at least this before any use.
         least_step: f32,
-        /// `t` is cut off at this before any use. It is finite.
+        /// `t` is clamped to at most this before any use. It is finite.
         most_step: f32,
     },
 }

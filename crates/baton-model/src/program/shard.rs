@@ -1,7 +1,7 @@
 //! Derives each rank's program from that of the whole model.
 //!
-//! Every matmul is split by its outputs, and its input is gathered first. So one rank adds up each sum, in
-//! the order that a lone rank would, and the number of ranks changes no bit.
+//! Every matmul is split by its outputs, and its input is gathered first. So each sum is computed by one rank, in the
+//! order that a single rank would use, and the number of ranks changes no bit.
 
 use std::collections::{HashMap, HashSet};
 use std::mem;
@@ -15,7 +15,7 @@ use crate::ModelError;
 const COLUMN_UNIT: usize = 16;
 
 impl Program {
-    /// Splits the whole model among `count` ranks. The error lists the counts that it can take.
+    /// Splits the whole model among `count` ranks. If it cannot, the error lists the counts that work.
     pub fn shards(&self, count: usize) -> Result<Vec<Self>, ModelError> {
         if count == 1 {
             return Ok(vec![self.clone()]);
@@ -53,7 +53,7 @@ impl Program {
         })
     }
 
-    /// The heads of a scan's values share its keys, as the heads of attention's queries do.
+    /// The value heads of a scan share key heads, just as the query heads of attention share KV heads.
     fn recurrent_heads(&self) -> impl Iterator<Item = Heads> {
         self.ops.iter().filter_map(|op| {
             let Op::Scan(scan) = op else { return None };
@@ -71,7 +71,7 @@ struct Heads {
 /// Rewrites a copy of the whole program into that of one rank.
 struct Splitter {
     program: Program,
-    /// The buffers of which a rank holds only a part, each with its whole copy once that has been gathered.
+    /// The buffers of which a rank holds only some columns. Each maps to its whole copy, once that has been gathered.
     split: HashMap<BufferId, Option<BufferId>>,
     /// See [`Program::gates`].
     gates: HashSet<BufferId>,
@@ -152,7 +152,8 @@ impl Splitter {
             Op::LayerNorm(_) | Op::Feed(_) | Op::Output(_) | Op::Pause => false,
             Op::Scale(Scale { factor: Factor::Columns(_), .. }) => false,
             Op::Scale(Scale { input, factor: Factor::Sigmoid(_), .. }) => self.split.contains_key(input),
-            // The latents and a scan's gates are whole, and the other inputs of these are the rank's own heads.
+            // A rank has all of the latents and of a scan's gates, and the other inputs of these operations are its own
+            // heads.
             Op::WriteLatent(_) | Op::Scan(_) => true,
             Op::Activate(_) | Op::Gelu(_) | Op::Add(_) | Op::Scale(_) | Op::Rope(_) => inputs_are_split,
             Op::Combine(combine) => self.split.contains_key(&combine.input),
@@ -180,8 +181,8 @@ impl Splitter {
         })
     }
 
-    /// Returns a buffer with the heads of a scan's queries or keys that this rank's values read. With fewer of
-    /// those than ranks, a rank has convolved only a part of its head.
+    /// Returns a buffer with the query or key heads that this rank's value heads read in a scan. If there are fewer key
+    /// heads than ranks, a rank has convolved only part of its head, so the rest is gathered.
     fn own_key_heads(&mut self, buffer: BufferId, key_size: usize) -> BufferId {
         let Rank { index, count } = self.program.rank;
         let heads = self.program[buffer].whole_width / key_size;
@@ -198,7 +199,7 @@ impl Splitter {
         output
     }
 
-    /// Leaves this rank with its columns of each output, and the rows of the weights that give those.
+    /// Narrows each output to this rank's columns, and the weights to the rows that compute those columns.
     fn split_product(&mut self, outputs: &[BufferId], matrices: &[MatrixId], biases: &[VectorId]) {
         let own_columns = |&output: &BufferId| match self.gates.contains(&output) {
             true => 0..self.program[output].width,
@@ -221,7 +222,8 @@ impl Splitter {
         keep_rows(&mut self.program[vector].parts, values);
     }
 
-    /// Narrows `buffer` to this rank's columns, and returns those. They may reach past the whole row's end.
+    /// Narrows `buffer` to this rank's columns, and returns them. On the last ranks they may reach past the end of the
+    /// whole row.
     fn split_buffer(&mut self, buffer: BufferId) -> Range<usize> {
         let Rank { index, count } = self.program.rank;
         let Buffer { whole_width, head_size, .. } = self.program[buffer];

@@ -1,9 +1,10 @@
 //! Where the state of a model's recurrent layers lies in the pages of the pool.
 //!
 //! A state fills a fixed number of ordinary pages, so it is allocated, cached and copied as keys and values are.
-//! Each layer's columns are cut into equal *shares*, and a rank holds some consecutive shares. Every page has the
-//! same run of *blocks* of each share. So a state has the same number of pages for any number of ranks, and a
-//! rank's part of a page is one run of the page that a lone rank would hold.
+//!
+//! Each layer's columns are cut into up to eight equal *shares*, and a rank holds some consecutive shares. A share is
+//! stored in *blocks* of 1 KiB, and each page holds the same range of blocks from every share. So a state has the same
+//! number of pages for any number of ranks, and a rank's part of a page is one run of the whole page.
 
 use std::ops::Range;
 
@@ -18,10 +19,11 @@ const MAX_SHARES: usize = 8;
 /// The state of all recurrent layers of one sequence.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct State {
-    /// By [`StateLayerId`](super::StateLayerId), which follows the order of the operations. A model without recurrent layers has none.
+    /// Indexed by [`StateLayerId`](super::StateLayerId), in the order of the operations. Empty for a model without
+    /// recurrent layers.
     pub layers: Vec<StateLayer>,
-    /// The shares on this rank. Each has an equal part of the rank's columns of every layer, in their order,
-    /// and that part is a multiple of 16 columns.
+    /// The number of shares on this rank. They divide the rank's columns of every layer equally and in order, into
+    /// multiples of 16 columns.
     pub shares: usize,
     /// How many blocks of each share a page holds.
     pub page_blocks: usize,
@@ -29,11 +31,11 @@ pub struct State {
 
 /// What one [`Conv`](super::Conv) or [`Scan`](super::Scan) keeps.
 ///
-/// How it lays out a share's blocks is up to the device, but must not depend on the number of ranks. A write
-/// sets every byte of them.
+/// The device chooses the layout within a share's blocks, but the layout must not depend on the number of ranks.
+/// Writing a state must set every byte of its blocks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StateLayer {
-    /// Its blocks within each share.
+    /// The blocks of each share that belong to this layer.
     pub blocks: Range<usize>,
 }
 
@@ -69,7 +71,7 @@ impl State {
         state
     }
 
-    /// The blocks of one share.
+    /// The number of blocks in one share.
     pub fn blocks(&self) -> usize {
         self.layers.last().map_or(0, |layer| layer.blocks.end)
     }
@@ -96,7 +98,7 @@ impl State {
         BlockPlace { page: block / self.page_blocks, offset: within_page * BLOCK_BYTES }
     }
 
-    /// The bytes that it uses of a full page on this rank.
+    /// The bytes of a full page that the state uses on this rank.
     pub(super) fn page_bytes(&self) -> usize {
         self.shares * self.page_blocks * BLOCK_BYTES
     }

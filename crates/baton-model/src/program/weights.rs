@@ -14,9 +14,9 @@ pub struct Matrix {
     pub outputs: usize,
     /// The length of a row. A multiple of 16.
     pub inputs: usize,
-    /// `None` for bf16. All experts of one product have the same.
+    /// `None` for bf16. All experts of one matmul have the same encoding.
     pub encoding: Option<Encoding>,
-    /// Stacked in this order. A probe's weights are made up, and have none.
+    /// The rows come from these parts, in order. A probe's weights are made up, so they have no parts.
     pub(crate) parts: Vec<Part>,
 }
 
@@ -25,7 +25,7 @@ pub struct Matrix {
 pub struct Vector {
     /// The number of values on this rank.
     pub length: usize,
-    /// Joined in this order. Without any, the stored values count as zeros.
+    /// The values come from these parts, in order. With no parts, every stored value counts as zero.
     pub(crate) parts: Vec<Part>,
     pub(crate) adjustment: Adjustment,
 }
@@ -41,32 +41,35 @@ impl Adjustment {
     pub(crate) const NONE: Self = Self { offset: 0.0, factor: 1.0 };
 }
 
-/// Consecutive rows of a matrix that lies somewhere within one tensor. Each value of a vector counts as a row.
+/// A strided view of one of the checkpoint's tensors: some consecutive rows of a matrix that lies within that tensor.
+/// Each value of a vector counts as a row.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Part {
-    /// As transformers names it, without the leading `model.`.
+    /// The tensor's name in transformers, without the leading `model.`.
     pub(crate) name: String,
-    /// Those of the whole tensor.
+    /// The dimensions of the whole tensor.
     pub(crate) dimensions: Vec<usize>,
     /// The index of row 0's first value among all values of the tensor.
     pub(crate) origin: usize,
     /// The distance from a value to the same one in the next row, or in the next run of rows under a `pattern`.
     pub(crate) row_stride: usize,
-    /// Set if the rows are not evenly spaced, but come in runs: where each row of a run starts within it.
+    /// Set if the rows are not evenly spaced, but come in repeating runs. It has the offset of each row within a run.
     pub(crate) pattern: Option<Arc<[usize]>>,
     /// The distance between two neighbours in a row.
     pub(crate) column_stride: usize,
     pub(crate) row_length: usize,
     pub(crate) rows: Range<usize>,
-    /// Rows of zeros that follow, to fill up a width or to give all ranks the same number of rows.
+    /// The number of rows of zeros after `rows`. They round a width up to 16, or give all ranks the same number of
+    /// rows.
     pub(crate) padding: usize,
-    /// Zeros among its rows. Only an image encoder has these, and that is neither quantized nor split among ranks.
+    /// Zeros that are inserted among the rows. Only image encoders have them, and those are neither quantized nor split
+    /// among ranks.
     pub(crate) row_widening: Widening,
-    /// Zeros among its columns, likewise.
+    /// Zeros that are inserted among the columns, with the same limits.
     pub(crate) column_widening: Widening,
 }
 
-/// Fills each run of `from` rows or columns up to `to` with zeros, since kernels take only multiples of 16.
+/// Pads each run of `from` rows or columns with zeros to a length of `to`, since kernels take only multiples of 16.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Widening {
     pub(crate) from: usize,
@@ -76,7 +79,8 @@ pub(crate) struct Widening {
 impl Widening {
     pub(crate) const NONE: Self = Self { from: 1, to: 1 };
 
-    /// Where number `index` ends up. For a whole number of runs, it is also their new length.
+    /// The index that row or column `index` has after padding. Given the length of some whole runs, it returns their
+    /// padded length.
     pub(crate) fn place(self, index: usize) -> usize {
         index / self.from * self.to + index % self.from
     }
@@ -101,7 +105,7 @@ impl Part {
         }
     }
 
-    /// Row `index` of this matrix, as a vector or as a matrix of the tensor's later dimensions.
+    /// Indexes the tensor's first dimension, as for one expert of a stack. The result is a vector or a matrix.
     pub(crate) fn entry(self, index: usize) -> Self {
         let inner = Self::whole(String::new(), &self.dimensions[1..]);
         Self { name: self.name, dimensions: self.dimensions, origin: index * self.row_stride, ..inner }
@@ -112,12 +116,15 @@ impl Part {
     }
 
     /// Every second row, from row `first` on.
+    ///
+    /// [`Self::rows_of_each`] could select the same rows. But this sets no `pattern`, and that is how a transposed
+    /// quantized tensor is recognized. It also moves `origin`, which gives each half its own random weights.
     pub(crate) fn alternate_rows(self, first: usize) -> Self {
         let origin = self.origin + first * self.row_stride;
         Self { origin, row_stride: 2 * self.row_stride, rows: 0..self.rows.len() / 2, ..self }
     }
 
-    /// The rows with the numbers `within` of every run of `period` rows, such as those of each head.
+    /// The rows at the offsets `within` in every run of `period` rows, such as some rows of each head.
     pub(crate) fn rows_of_each(self, period: usize, within: impl Iterator<Item = usize>) -> Self {
         let pattern: Arc<[usize]> = within.map(|row| row * self.row_stride).collect();
         let rows = 0..self.rows.len() / period * pattern.len();
@@ -141,7 +148,7 @@ impl Part {
         Self { origin: self.origin + index * self.column_stride, row_length: 1, ..self }
     }
 
-    /// The whole tensor that it is a part of.
+    /// The whole tensor that this is a view of.
     pub(crate) fn tensor(&self) -> Self {
         Self::whole(self.name.clone(), &self.dimensions)
     }
@@ -156,22 +163,22 @@ impl Part {
         }
     }
 
-    /// The number of its rows in a matrix, with all zeros.
+    /// The number of rows that the part takes in a matrix, including rows of zeros.
     pub(crate) fn height(&self) -> usize {
         self.row_widening.place(self.rows.len()) + self.padding
     }
 
-    /// The length of those rows.
+    /// The length of a row in that matrix, including columns of zeros.
     pub(crate) fn width(&self) -> usize {
         self.column_widening.place(self.row_length)
     }
 
-    /// The number of its values, without the padding.
+    /// The number of values that come from the tensor.
     pub(crate) fn len(&self) -> usize {
         self.rows.len() * self.row_length
     }
 
-    /// Where its value number `index` lies in the tensor.
+    /// The index in the tensor of the part's value number `index`.
     pub(crate) fn place(&self, index: usize) -> usize {
         let (row, column) = (self.rows.start + index / self.row_length, index % self.row_length);
         let row_start = match &self.pattern {
@@ -181,14 +188,14 @@ impl Part {
         self.origin + row_start + column * self.column_stride
     }
 
-    /// The places in the tensor among which all its values lie. It must have some.
+    /// The smallest range of the tensor that holds all the part's values. The part must not be empty.
     pub(crate) fn span(&self) -> Range<usize> {
         let starts = || (0..self.rows.len()).map(|row| self.place(row * self.row_length));
         let row_span = (self.row_length - 1) * self.column_stride + 1;
         starts().min().unwrap_or(0)..starts().max().unwrap_or(0) + row_span
     }
 
-    /// Fills `into` with its values. `stored` has those of the tensor, from place `first` on.
+    /// Copies the part's values into `into`. `stored` holds the tensor's values from index `first` on.
     pub(crate) fn pick<T: Copy>(&self, stored: &[T], first: usize, into: &mut [T]) {
         for (row, values) in into.chunks_exact_mut(self.row_length).enumerate() {
             let start = self.place(row * self.row_length) - first;
@@ -198,7 +205,7 @@ impl Part {
         }
     }
 
-    /// Whether its values follow one another in the tensor.
+    /// Whether the part's values are consecutive in the tensor.
     pub(crate) fn is_contiguous(&self) -> bool {
         self.column_stride == 1 && self.row_stride == self.row_length && self.pattern.is_none()
     }
@@ -210,7 +217,7 @@ impl Matrix {
         self.outputs * self.inputs
     }
 
-    /// The memory that it takes before a device lays it out.
+    /// The size of the matrix as it is loaded, before a device lays it out.
     pub fn bytes(&self) -> usize {
         self.outputs * self.encoding.map_or(2 * self.inputs, |encoding| encoding.row_bytes(self.inputs))
     }
@@ -224,7 +231,7 @@ impl Program {
         in_matrices + 4 * in_vectors
     }
 
-    /// All that this rank reads from the checkpoint.
+    /// Every part that this rank reads from the checkpoint.
     pub(crate) fn parts(&self) -> impl Iterator<Item = &Part> {
         let of_matrices = self.matrices.iter().flat_map(|matrix| &matrix.parts);
         of_matrices.chain(self.vectors.iter().flat_map(|vector| &vector.parts))

@@ -1,4 +1,4 @@
-//! The host's part in encoding a tile, which it does a few stages at a time.
+//! The host's part in encoding a tile of an image, which runs a few stages at a time.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -12,14 +12,14 @@ use super::Tower;
 use crate::program::Op;
 use crate::{Checkpoint, ModelError, PAGE_TOKENS, Program};
 
-/// A model's image encoder, apart from its device. Clones share one value.
+/// A model's image encoder, without its device. Clones are cheap.
 #[derive(Clone)]
 pub struct ImageEncoder(Arc<Contents>);
 
 struct Contents {
     checkpoint: Checkpoint,
     tower: Tower,
-    /// A row for each learned position, row after row of their square.
+    /// The learned position embeddings: one row for each cell of a square grid, in row-major order.
     positions: Vec<f32>,
     stages: Vec<Stage>,
     /// The first stage whose rows are tokens.
@@ -42,12 +42,12 @@ impl ImageEncoder {
         Ok(Self(Arc::new(Contents { checkpoint, tower, positions, stages, first_projector })))
     }
 
-    /// What to load on its device, which must be a single rank with a pool of the program's context.
+    /// What to load on the encoder's device. That must be a single rank, whose page pool holds the program's context.
     pub fn checkpoint(&self) -> &Checkpoint {
         &self.0.checkpoint
     }
 
-    /// How it takes images.
+    /// How the model takes images.
     pub fn card(&self) -> &ImageCard {
         &self.0.tower.card
     }
@@ -57,7 +57,7 @@ impl ImageEncoder {
         self.0.tower.projections() * self.0.tower.text_hidden
     }
 
-    /// The arithmetic of each stage, for a tile of this many tokens. A slice is at least one stage.
+    /// The floating-point operations of each stage, for a tile of this many tokens.
     pub fn stage_flops(&self, tokens: usize) -> impl Iterator<Item = f64> {
         self.0.stages.iter().enumerate().map(move |(index, stage)| {
             let rows = self.0.rows(index, tokens) as f64;
@@ -95,8 +95,14 @@ impl ImageEncoder {
             step.rotary_positions
                 .extend(grid.patches().map(|patch| [0, patch.row as u32, patch.column as u32]));
         }
-        let (patch_states, projections) = Default::default();
-        TileEncoding { encoder: self.clone(), tokens, next_stage: 0, step, patch_states, projections }
+        TileEncoding {
+            encoder: self.clone(),
+            tokens,
+            next_stage: 0,
+            step,
+            patch_states: VecDeque::new(),
+            projections: Vec::new(),
+        }
     }
 }
 
@@ -121,26 +127,26 @@ impl Stage {
     }
 }
 
-/// A tile on its way through the encoder. Once it has been advanced, the device holds its state. So no other tile may
-/// run there until this one has ended or been dropped.
+/// A tile that is being encoded. After the first [`Self::advance`], the device holds its intermediate results. So no
+/// other tile may run on that device until this one has finished or been dropped.
 pub struct TileEncoding {
     encoder: ImageEncoder,
     tokens: usize,
     next_stage: usize,
     step: Step,
-    /// What the tower has given for the projectors that have not run yet, in their order.
+    /// The tower's outputs that wait for their projectors, in order.
     patch_states: VecDeque<Vec<f32>>,
-    /// What the projectors have given.
+    /// The outputs of the projectors that have run.
     projections: Vec<Vec<f32>>,
 }
 
 impl TileEncoding {
-    /// The arithmetic that is left.
+    /// The floating-point operations that are left.
     pub fn flops_left(&self) -> f64 {
         self.encoder.stage_flops(self.tokens).skip(self.next_stage).sum()
     }
 
-    /// Runs one stage, and as many more as come to at most `flops`, and waits for them. After the last it returns a
+    /// Runs as many stages as fit in `flops`, but at least one, and waits for them. After the last stage it returns a
     /// row of [features](ImageEncoder::feature_width) for each token, and must not be called again.
     pub fn advance(
         &mut self,
@@ -179,7 +185,8 @@ impl TileEncoding {
         let mut readback = Readback::default();
         executor.wait(&mut readback)?;
 
-        (self.step.fed, self.step.features) = Default::default();
+        self.step.fed = Vec::new();
+        self.step.features = Vec::new();
         self.next_stage = stages.end;
         if is_projector {
             self.projections.push(readback.hidden);
@@ -189,7 +196,7 @@ impl TileEncoding {
         Ok(())
     }
 
-    /// The last projection stands in for a token's embedding, so it goes first.
+    /// Joins each token's projections. The last projector's output replaces the token's embedding, so it goes first.
     fn features(&mut self) -> Vec<f32> {
         let (mut projections, width) = (mem::take(&mut self.projections), self.encoder.0.tower.text_hidden);
         projections.rotate_right(1);
@@ -199,7 +206,7 @@ impl TileEncoding {
     }
 }
 
-/// One row of this many inputs, all of which are fed and see one another.
+/// A step with one row of this many inputs, all of which have features and attend to each other.
 fn step_of(inputs: usize) -> Step {
     let (all, pages) = (0..inputs as u32, inputs.div_ceil(PAGE_TOKENS) as u32);
     Step {
@@ -227,7 +234,7 @@ struct Patch {
 }
 
 impl PatchGrid {
-    /// Token after token, and row after row within each.
+    /// The patches of each token in turn, in row-major order.
     fn patches(self) -> impl Iterator<Item = Patch> {
         let Self { rows, columns, merge } = self;
         (0..rows * columns).map(move |index| {
@@ -249,7 +256,8 @@ fn cut_patch(tile: &Tile, tower: &Tower, patch: Patch, into: &mut [f32]) {
     }
 }
 
-/// Stretches the square `table` over the grid, corner to corner. A grid of the table's own size gets its rows as they are.
+/// Bilinear interpolation of the square `table` over the grid, with corners aligned. A grid of the table's own size
+/// gets the table's rows unchanged.
 fn interpolate_position(table: &[f32], side: usize, grid: PatchGrid, patch: Patch, into: &mut [f32]) {
     let neighbours = |index: usize, length: usize| {
         let place = (index * (side - 1)) as f32 / (length - 1).max(1) as f32;

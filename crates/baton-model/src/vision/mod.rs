@@ -1,8 +1,8 @@
 //! Image encoders, which the field calls vision towers.
 //!
-//! A tower is a program of its own, on a device of its own. Its rows are the patches of one tile, in an order that
-//! keeps those of each token together. Its last stages are projectors, whose rows are tokens. The host cuts the
-//! patches, gives each its position's embedding, and regroups the rows for the projectors.
+//! A tower is a program of its own, on a device of its own. Its rows are the patches of one tile, ordered so that the
+//! patches of each token are together. Its last stages are *projectors*, whose rows are tokens. The host cuts the
+//! patches, gives each the embedding of its position, and regroups the rows for the projectors.
 
 mod encoding;
 mod qwen;
@@ -18,11 +18,11 @@ use crate::{ModelError, Program};
 
 type Result<T> = std::result::Result<T, ModelError>;
 
-/// The sizes of a tower.
+/// The configuration of a tower.
 #[derive(Clone, Debug)]
 pub(crate) struct Tower {
     pub(crate) card: ImageCard,
-    /// The name of the module that holds it.
+    /// The checkpoint's module that holds the tower.
     module: &'static str,
     layer: EncoderLayer,
     layers: usize,
@@ -34,15 +34,17 @@ pub(crate) struct Tower {
     merge: usize,
     /// The side of the square of learned position embeddings.
     position_side: usize,
-    /// The layers after which a further projection for the language model branches off.
+    /// Qwen3-VL's DeepStack: the layers whose outputs also get a projector, and are added inside the language model.
     taps: Vec<usize>,
     /// The language model's hidden size.
     text_hidden: usize,
 }
 
 impl Tower {
-    /// `None` if Baton does not have the tower of `top`, which is all of config.json. `most_tokens` is what the
-    /// preprocessor allows of a tile that has no fixed size.
+    /// Reads the tower of `top`, which is all of config.json, or returns `None` if Baton does not support it.
+    ///
+    /// For tiles with no fixed size, `most_tokens` gets the side of a token in pixels, and returns the most tokens that
+    /// the preprocessor puts in a tile.
     pub(crate) fn read(
         top: &Keys,
         text_hidden: usize,
@@ -56,12 +58,13 @@ impl Tower {
         }))
     }
 
-    /// How many rows of the language model's width make the features of one token.
+    /// The number of projectors. Each gives a token one row of the language model's width.
     pub(crate) fn projections(&self) -> usize {
         1 + self.taps.len()
     }
 
-    /// Leaves at most `count` layers, for random weights. If any layer had a tap, the first has one.
+    /// Keeps at most `count` layers, for random weights. If the tower had any DeepStack layers, its first layer becomes
+    /// the only one.
     pub(crate) fn keep_layers(&mut self, count: usize) {
         self.layers = self.layers.min(count);
         self.taps.truncate(1);
@@ -94,17 +97,18 @@ impl Tower {
         Scope::new(self.module).scope(name)
     }
 
-    /// The values of one patch: each channel's frames, each of those row after row.
+    /// The number of values in one patch. They are ordered by channel, frame, row and column.
     fn patch_values(&self) -> usize {
         3 * self.frames.unwrap_or(1) * self.patch * self.patch
     }
 
-    /// Where a patch's position embedding starts in its features.
+    /// The values of one patch, padded to 16. In a patch's features, its position embedding starts here.
     fn patch_width(&self) -> usize {
         self.patch_values().next_multiple_of(16)
     }
 
-    /// A convolution whose stride is its size is a product with each patch.
+    /// Embeds each patch, and adds its position. The convolution's stride equals its size, so it is a matmul with each
+    /// patch.
     fn embed_patches(&self, p: &mut Builder, convolution: Scope) -> BufferId {
         let hidden = self.layer.hidden;
         let dimensions: Vec<usize> =
@@ -134,7 +138,8 @@ impl Tower {
         residual
     }
 
-    /// Begins a projector's stage. Gemma 3 takes the mean of a token's patches, and the others all side by side.
+    /// Begins a projector's stage, whose input for a token is the mean of its patches in Gemma 3, and their
+    /// concatenation otherwise.
     fn feed_tokens(&self, p: &mut Builder) -> BufferId {
         let patches = if self.card.family == ImageFamily::Gemma3 { 1 } else { self.merge * self.merge };
         p.pause();
@@ -155,7 +160,7 @@ fn image_token(top: &Keys, default: u32) -> Result<TokenId> {
     Ok(top.get(top.first_set(["image_token_id", "image_token_index"]))?.unwrap_or(TokenId(default)))
 }
 
-/// The side of a square of `area`, which `key` gave.
+/// The side of a square of `area`. The error names `key`, which gave the area.
 fn side_of(keys: &Keys, key: &str, area: usize) -> Result<usize> {
     Some(area.isqrt())
         .filter(|side| side * side == area)

@@ -56,7 +56,7 @@ pub(super) fn read(
     })
 }
 
-/// Half of a head's pairs turn with the patch's row, and half with its column. Those that widen it stand still.
+/// Half of a head's pairs rotate with the patch's row, and half with its column. Padding pairs do not rotate.
 fn rotation(keys: &Keys, layer: &EncoderLayer) -> Result<Rotation> {
     let pairs = layer.hidden / layer.heads / 2;
     if !pairs.is_multiple_of(2) {
@@ -87,7 +87,7 @@ pub(super) fn build(p: &mut Builder, tower: &Tower) {
             p.pause();
         }
     }
-    // The last merger norms each patch, and the others all of a token's patches together.
+    // The main merger normalizes each patch. DeepStack's mergers normalize all of a token's patches together.
     let normed = p.layer_norm(residual, tower.scope("merger.norm"), epsilon);
     p.output(normed);
     for index in 0..tower.taps.len() {

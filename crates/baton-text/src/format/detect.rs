@@ -1,12 +1,12 @@
-//! Which formats a model uses. The template speaks first, since tokenizers often carry tokens that their
-//! model does not use.
+//! Detects the formats in which a model writes reasoning and tool calls. The template is consulted first, since
+//! tokenizers often have tokens that their model does not use.
 
 use baton_core::{OutputFormat, ReasoningFormat, ToolFormat};
 
 use super::{ReasoningTags, Tag};
 use crate::Tokenizer;
 
-/// A template that holds all of a row's texts writes calls in that row's form. The first such row wins.
+/// A template that contains all the strings of an entry writes calls in that entry's format. The first match wins.
 const SIGNS: [(&[&str], ToolFormat); 15] = [
     (&["｜DSML｜", "function_calls"], ToolFormat::DeepseekV32),
     (&["｜DSML｜"], ToolFormat::DeepseekV4),
@@ -25,7 +25,7 @@ const SIGNS: [(&[&str], ToolFormat); 15] = [
     (&["[func_name1("], ToolFormat::Pythonic),
 ];
 
-/// The forms that one tag gives away, in the template or else in the tokenizer.
+/// The formats that a single tag identifies, in the template or else in the tokenizer.
 const TELLING_TAGS: [(Tag, ToolFormat); 5] = [
     (Tag::CHANNEL, ToolFormat::Harmony),
     (Tag::TOOL_CALL, ToolFormat::Hermes),

@@ -1,17 +1,19 @@
-//! How each family of models lays out its tool calls. One reader and one grammar writer follow this table.
+//! How each family of models lays out its tool calls. Both the output's reader and the writer of grammars follow this
+//! table.
 
 use baton_core::ToolFormat;
 
-/// Fixed text, in pieces. A piece of whitespace is optional layout, and any other is a tag.
+/// Fixed text, in pieces. A piece of whitespace is optional, and any other piece is a tag.
 pub type Pieces = &'static [&'static str];
 
 /// A turn's calls are `open`, then each call with `between` in between, then `close`.
 /// A call is `before_name`, the name, `after_name`, the arguments, and `after_arguments`.
 #[derive(Debug)]
 pub struct CallForm {
-    /// The tags at which text gives way to calls. The usual one comes first.
+    /// The tags that can start the calls. The usual one comes first.
     pub openers: Pieces,
-    /// Whether an answer that starts with `[` is a list of calls too, if it names one of the request's tools.
+    /// Whether an answer that starts with `[` is also a list of calls, provided that it names one of the request's
+    /// tools.
     pub allows_bare_list: bool,
     /// Before the first call.
     pub open: Pieces,
@@ -94,7 +96,7 @@ impl CallForm {
     }
 }
 
-/// What the forms below are changes to.
+/// The defaults that the forms below start from.
 const BARE: CallForm = CallForm {
     openers: &[],
     allows_bare_list: false,

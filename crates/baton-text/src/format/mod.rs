@@ -24,7 +24,8 @@ pub fn end_tokens(tokenizer: &Tokenizer, card: &ModelCard) -> Vec<TokenId> {
 }
 
 impl TextModel {
-    /// Whether a raw prompt ends inside reasoning. A [`ChatPrompt`](crate::ChatPrompt) has its own answer.
+    /// Whether a raw prompt ends inside reasoning. For a chat, use
+    /// [`ChatPrompt::reasoning_open`](crate::ChatPrompt::reasoning_open).
     pub fn leaves_reasoning_open(&self, prompt: &[TokenId], format: OutputFormat) -> bool {
         if Tag::is_harmony(format) {
             let message = self.last_harmony_message(prompt).unwrap_or_default();

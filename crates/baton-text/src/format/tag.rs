@@ -1,11 +1,11 @@
-//! The marks that models write around reasoning and tool calls.
+//! Which tags each output format puts around reasoning and tool calls.
 
 use baton_core::{OutputFormat, ReasoningFormat, TokenId, ToolFormat};
 
 use super::CallForm;
 use crate::Tokenizer;
 
-/// A mark in a model's output. It may be one token or several.
+/// A fixed string that structures a model's output, such as `<think>`. It may be one token or several.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tag(pub(crate) &'static str);
 
@@ -72,11 +72,11 @@ impl Tag {
 /// The tags around a model's reasoning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ReasoningTags {
-    /// Opens it.
+    /// Opens reasoning.
     pub open: Tag,
-    /// Follows the opening tag, and is no part of the reasoning.
+    /// Follows the opening tag, and is not part of the reasoning.
     pub(crate) label: Option<Tag>,
-    /// Closes it.
+    /// Closes reasoning.
     pub close: Tag,
 }
 

@@ -4,18 +4,18 @@ use std::sync::Arc;
 
 use super::sink::Sink;
 
-/// What became of one character.
+/// What a parser did with one character.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Step {
-    /// It was taken, and more is to come.
+    /// The character was taken, and the value goes on.
     More,
-    /// It was taken, and was the last.
+    /// The character was taken, and ended the value.
     Last,
-    /// It does not belong, and was not taken.
+    /// The character is not part of the value, and was not taken.
     Foreign,
 }
 
-/// Finds the end of one JSON value, without judging it.
+/// Finds the end of one JSON value, without validating it.
 #[derive(Clone, Default)]
 pub(super) struct ValueEnd {
     depth: usize,
@@ -38,7 +38,7 @@ impl ValueEnd {
                 '{' | '[' => self.depth += 1,
                 '}' | ']' | ',' if self.depth == 0 => return Step::Foreign,
                 '}' | ']' => self.depth -= 1,
-                // The closing tag of a call that left a brace open.
+                // This starts the closing tag of a call that left a brace open.
                 '<' => return Step::Foreign,
                 _ => return Step::More,
             }
@@ -50,13 +50,15 @@ impl ValueEnd {
 /// Reads `{"name": …, "arguments": {…}}`, with its keys in any order.
 #[derive(Clone)]
 pub(super) struct CallObject {
-    /// With no tag before it, an object is a call only if it looks like one and names one of these.
+    /// Set if no tag announced the object. It then counts as a call only if it has the usual keys and one of these
+    /// names.
     known_names: Option<Arc<[String]>>,
     expects: Expects,
     key: String,
-    /// The key or value being read, unless it is streaming out.
+    /// The key or value being read. It stays empty while arguments are streamed.
     piece: String,
     piece_end: ValueEnd,
+    /// Arguments that cannot be released yet, because they came before the name or as a string.
     early_arguments: String,
     is_named: bool,
     has_arguments: bool,
@@ -88,7 +90,7 @@ impl CallObject {
         }
     }
 
-    /// Whether the call has been opened in the sink.
+    /// Whether the name has been read, and so the call has been opened.
     pub(super) fn is_named(&self) -> bool {
         self.is_named
     }
@@ -137,7 +139,7 @@ impl CallObject {
         if step == Step::Last && !self.finish_piece(sink) { Step::Foreign } else { Step::More }
     }
 
-    /// False if the piece shows that this object is no call.
+    /// Handles a key or value that has ended. Returns false if it shows that the object is not a call.
     fn finish_piece(&mut self, sink: &mut Sink) -> bool {
         let string = serde_json::from_str::<String>(&self.piece).ok();
         if self.expects == Expects::RestOfKey {

@@ -1,4 +1,4 @@
-//! Reads a run of tool calls in any form of the [`CallForm`] table.
+//! Reads a *run*, the consecutive tool calls of one turn, in any form of the [`CallForm`] table.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,11 +11,11 @@ use super::pairs::{Pairs, Parameters};
 use super::sink::Sink;
 use crate::{Arguments, CallForm, Tag};
 
-/// What the readers of one generation share.
+/// The request's tools, shared by the readers of all its choices.
 #[derive(Default)]
 pub(super) struct Tools {
     pub(super) names: Arc<[String]>,
-    /// By name. Empty unless the form needs types.
+    /// The types of each tool's arguments, by the tool's name. Empty unless the form writes values without quotes.
     parameters: HashMap<String, Arc<Parameters>>,
 }
 
@@ -31,7 +31,7 @@ impl Tools {
         }
     }
 
-    /// About the memory of the types.
+    /// About how much memory the types take.
     pub(super) fn bytes(&self) -> usize {
         self.parameters.values().map(|parameters| parameters.bytes()).sum()
     }
@@ -41,15 +41,15 @@ impl Tools {
     }
 }
 
-/// What became of a character or a tag.
+/// What a [`CallRun`] did with a character or a tag.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Progress {
     Taken,
-    /// It was taken, and closed the run.
+    /// It was taken, and ended the run.
     Finished,
-    /// The reader has moved on, and is to be given it again.
+    /// The run only changed state, and must be given the same character or tag again.
     Again,
-    /// It is text, and so is [`CallRun::undecided`].
+    /// It is not part of a call. Both it and [`CallRun::undecided`] are ordinary text.
     Foreign,
 }
 
@@ -58,9 +58,10 @@ pub(super) struct CallRun {
     form: &'static CallForm,
     tools: Arc<Tools>,
     place: Place,
-    /// Set until the first call of a run that no tag opened, which must name one of the tools.
+    /// Whether the next call must name one of the request's tools. That holds for the first call of a run that no tag
+    /// opened.
     needs_known_name: bool,
-    /// What may be the start of a call but has no name yet. If it gets none, this was text.
+    /// Held-back text that may be the start of a call, but has no name yet. It is released as text if no name follows.
     pub(super) undecided: String,
 }
 
@@ -85,7 +86,7 @@ impl CallRun {
         Self { form, tools, place: Place::Outside, needs_known_name: is_bare, undecided: String::new() }
     }
 
-    /// Every tag that a reader of this form may come to watch.
+    /// Every tag that can ever mean something in this form.
     pub(super) fn tags(form: &'static CallForm) -> Vec<Tag> {
         let mut pieces = [form.openers, form.after_name].concat();
         pieces.extend(frame(form));
@@ -109,7 +110,7 @@ impl CallRun {
 
     pub(super) fn watches(&self, tag: Tag) -> bool {
         let form = self.form;
-        // Other closing marks, such as `]`, also occur within arguments.
+        // Closing pieces that do not start with `<`, such as `]`, also occur within arguments.
         let ends_call = tag.0.starts_with('<') && self.is_closing(tag);
         match &self.place {
             Place::Outside => frame(form).any(|piece| piece == tag.0),
@@ -131,7 +132,7 @@ impl CallRun {
         self.form.after_arguments.contains(&tag) || self.form.close.contains(&tag)
     }
 
-    /// Takes a watched tag. `shown` is its text, should it turn out to open nothing.
+    /// Takes a tag that [`Self::watches`] accepts. `shown` is the text to release if the tag turns out to open nothing.
     pub(super) fn tag(&mut self, tag: Tag, shown: &str, sink: &mut Sink) -> Progress {
         let mut json = String::new();
         match &mut self.place {
@@ -243,7 +244,7 @@ impl CallRun {
         let Place::Name(written) = &self.place else { return };
         let written = written.trim_end();
         match numbered_name(written).filter(|_| self.form.numbers_calls) {
-            // The model's template finds an earlier call's name in its id.
+            // The written id is kept, because the model's template reads an earlier call's name from its id.
             Some(name) => sink.open_call_with_id(name, written.into()),
             None => sink.open_call(written),
         }
@@ -272,7 +273,7 @@ impl CallRun {
     }
 }
 
-/// The pieces that stand outside names and arguments.
+/// The form's fixed pieces that stand outside names and arguments.
 fn frame(form: &'static CallForm) -> impl Iterator<Item = &'static str> {
     let parts = [form.openers, form.open, form.before_name, form.after_arguments, form.between, form.close];
     parts.into_iter().flatten().copied()

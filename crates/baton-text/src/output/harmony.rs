@@ -9,14 +9,14 @@ use crate::Tag;
 /// Far longer than any real header.
 const MAX_HEADER: usize = 1024;
 
-/// Stands for `<|channel|>` among a header's words.
+/// How `<|channel|>` is written in [`Harmony::header`], so that the channel is a word like `to=NAME`.
 const CHANNEL: &str = " channel=";
 
 #[derive(Clone)]
 pub(super) struct Harmony {
     phase: Phase,
     header: String,
-    /// A model that skips its header is writing text. Once a tag has come, it has not skipped it.
+    /// Whether the header has had a tag. Until then, the model may have skipped the header and be writing text.
     header_has_tag: bool,
     has_tools: bool,
     has_closed_reasoning: bool,

@@ -8,9 +8,11 @@ use crate::{Tag, Tokenizer};
 
 pub(super) struct Lexer {
     reader: Box<dyn Reader>,
+    /// The tags that are one special token.
     special: Vec<(TokenId, Tag)>,
+    /// The tags that are recognized when ordinary tokens spell them.
     spelled: Vec<Tag>,
-    /// The start of a watched tag.
+    /// Characters that are held back because they may be the start of a tag.
     held: String,
 }
 
@@ -20,7 +22,8 @@ impl Lexer {
         for tag in reader.tags() {
             let token = tag.token(tokenizer).filter(|&token| tokenizer.is_special(token));
             special.extend(token.map(|token| (token, tag)));
-            // A model that spells out a special token is quoting it. These four are written both ways.
+            // A model that spells out a special token is usually quoting it. But models write these four tags both
+            // ways.
             if token.is_none()
                 || matches!(tag, Tag::THINK | Tag::THINK_END | Tag::TOOL_CALL | Tag::TOOL_CALL_END)
             {
@@ -72,7 +75,7 @@ impl Lexer {
         self.reader.flush(sink);
     }
 
-    /// False when the character must be offered again.
+    /// Takes one character. Returns false if it must be offered again.
     fn take(&mut self, c: char, sink: &mut Sink) -> bool {
         let rest = |tag: &Tag| tag.spelling().strip_prefix(self.held.as_str())?.strip_prefix(c);
         match self

@@ -14,7 +14,7 @@ pub(super) struct Literal {
     /// The key, number or keyword being read.
     word: String,
     string: Option<Quoted>,
-    /// Whether a value with no quotes had to be taken for a string.
+    /// Whether a bare word was read as a string, because it is neither a number nor a keyword.
     has_guessed: bool,
 }
 
@@ -49,7 +49,7 @@ impl Literal {
         literal
     }
 
-    /// The JSON of a whole value. With `is_strict`, text that has no quotes is not taken for a string.
+    /// Converts a whole value to JSON. With `is_strict`, a bare word is refused instead of being read as a string.
     pub(super) fn convert(text: &str, is_strict: bool) -> Option<String> {
         let (mut literal, mut json) = (Self::default(), String::new());
         let mut rest = text.trim().chars();
@@ -204,7 +204,7 @@ impl Literal {
 }
 
 impl Container {
-    /// What each of its items starts with.
+    /// What each item of the container starts with.
     fn first(self) -> Expects {
         if self == Self::Object { Expects::Key } else { Expects::Value }
     }
@@ -219,7 +219,7 @@ fn scalar(word: &str) -> Option<String> {
         _ if !word.contains(|c: char| c.is_ascii_digit()) => None,
         _ => {
             let number: f64 = word.parse().ok()?;
-            // JSON has no `.5` or `+1`. Every number that it does have keeps its digits.
+            // JSON does not allow `.5` or `+1`, so those are rewritten. A number that is valid JSON keeps its digits.
             let is_json = number.is_infinite() || serde_json::from_str::<serde_json::Number>(word).is_ok();
             Some(if is_json { word.into() } else { number.to_string() })
         }

@@ -1,7 +1,8 @@
 //! The state machine from tokens to text, reasoning and tool calls.
 //!
-//! Tokens become characters, a lexer picks out the tags that matter where the output stands, a [`Reader`]
-//! sorts the rest, and text then passes the stop strings. Each stage holds back only what it cannot yet decide.
+//! The stages are: tokens become characters; the [`Lexer`] finds the tags that mean something at this point; a
+//! [`Reader`] sorts the rest into text, reasoning and calls; and the text is checked for stop strings. Each stage holds
+//! back only what it cannot decide yet.
 
 mod call;
 mod calls;
@@ -27,7 +28,7 @@ pub use sink::{Delta, ToolCallDelta};
 use stops::Stops;
 use tagged::Tagged;
 
-/// Where the output stands.
+/// The part of its output that the model is writing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     /// In the answer.
@@ -40,25 +41,25 @@ pub enum Phase {
     Header,
 }
 
-/// Sorts the characters and tags of one output format.
+/// The parser of one output format. It sorts characters and tags into text, reasoning and calls.
 trait Reader: Send + Sync {
     fn boxed_clone(&self) -> Box<dyn Reader>;
 
     fn phase(&self) -> Phase;
 
-    /// Every tag that it may come to watch.
+    /// Every tag that can ever mean something in this format.
     fn tags(&self) -> Vec<Tag>;
 
-    /// Whether this tag means something here. One that does not is ordinary text.
+    /// Whether `tag` means something at this point. Otherwise it is ordinary text.
     fn watches(&self, tag: Tag) -> bool;
 
-    /// Takes a watched tag. `shown` is its text, should it turn out to open nothing.
+    /// Takes a tag that [`Self::watches`] accepts. `shown` is the text to release if the tag turns out to open nothing.
     fn tag(&mut self, tag: Tag, shown: &str, sink: &mut Sink);
 
-    /// Takes a character, or else moves to a state that will take it and returns false.
+    /// Takes a character. Returns false if it only changed state, and must be given the same character again.
     fn character(&mut self, c: char, sink: &mut Sink) -> bool;
 
-    /// Releases what it holds, as the output has ended.
+    /// Releases everything that is held back, because the output has ended.
     fn flush(&mut self, sink: &mut Sink);
 
     fn has_closed_reasoning(&self) -> bool;
@@ -66,7 +67,7 @@ trait Reader: Send + Sync {
     /// Whether the answer has had anything but whitespace.
     fn has_text(&self) -> bool;
 
-    /// Whether it is in a call, or among the tags around calls.
+    /// Whether the output is inside a call, or among the tags around calls.
     fn is_among_calls(&self) -> bool {
         self.phase() == Phase::ToolCall
     }
@@ -86,19 +87,20 @@ pub struct Output {
     calls: Calls,
     tokens: u32,
     reasoning_tokens: u32,
-    /// The current token's characters, and those of them that are text. Kept for their buffers.
+    /// The current token's characters. A field only so that its buffer is reused.
     characters: String,
+    /// The answer's text that has yet to be checked for stop strings.
     text: String,
 }
 
-/// What the outputs of one generation share: the tables of its stop strings, its tools' names, and where
-/// its prompt leaves off. Make it once, however many choices there are.
+/// What all choices of one generation share: the tables of its stop strings, its tools, and the reader's state after
+/// the prompt. Make one for each generation.
 pub struct OutputPlan {
     model: Arc<TextModel>,
     end_tokens: Vec<TokenId>,
     keep_special_tokens: bool,
     min_tokens: u32,
-    /// As it stands after the prompt.
+    /// The reader as it is after the prompt. Each choice starts with a copy.
     reader: Box<dyn Reader>,
     stops: Stops,
     call_ids: CallIds,
@@ -135,7 +137,7 @@ impl OutputPlan {
         }
     }
 
-    /// About the memory of the stop strings' tables and the tools' types, which are most of it.
+    /// About how much memory the plan takes. Nearly all of it is the stop strings' tables and the tools' types.
     pub fn bytes(&self) -> usize {
         self.stops.shared_bytes() + self.tool_bytes
     }
@@ -222,7 +224,7 @@ impl Output {
         self.text.clear();
     }
 
-    /// Where the output stands.
+    /// The part of its output that the model is writing.
     pub fn phase(&self) -> Phase {
         self.lexer.reader().phase()
     }
@@ -232,7 +234,7 @@ impl Output {
         self.stops.matched()
     }
 
-    /// The tokens spent on reasoning, less those that opened and closed it.
+    /// The number of reasoning tokens, without those that opened and closed the reasoning.
     pub fn reasoning_tokens(&self) -> u32 {
         self.reasoning_tokens
     }

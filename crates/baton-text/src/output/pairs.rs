@@ -20,9 +20,9 @@ pub(super) struct Parameters {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Reading {
-    /// The model writes freely. The text is a string unless it spells a value of one of the other types.
+    /// The model writes freely. The text is a string, unless it spells a value of another of these types.
     Typed(Types),
-    /// A grammar has the model write JSON, in whose strings a tag is only text.
+    /// A grammar makes the model write JSON. Inside its strings, a tag is only text.
     Json,
 }
 
@@ -33,7 +33,7 @@ impl Default for Reading {
 }
 
 impl Parameters {
-    /// `has_grammar` says that a grammar writes the call.
+    /// `has_grammar` says whether a grammar constrains the call.
     pub(super) fn of(tool: &Tool, has_grammar: bool) -> Self {
         let root = schema::parse(&tool.parameters).unwrap_or_default();
         let reading = |schema: &Json| {
@@ -54,7 +54,7 @@ impl Parameters {
         }
     }
 
-    /// About its memory.
+    /// About how much memory this takes.
     pub(super) fn bytes(&self) -> usize {
         self.declared.keys().map(|key| key.len() + 2 * size_of::<(String, Reading)>()).sum()
     }
@@ -73,7 +73,7 @@ pub(super) struct Pairs {
 enum Place {
     BeforeKey,
     Key(String),
-    /// Among the tags between a key and its value, which may have the string flag between them.
+    /// Among the tags between a key and its value. `flag` collects any `true` or `false` between those tags.
     BeforeValue {
         key: String,
         flag: String,
@@ -114,7 +114,7 @@ impl Pairs {
         };
     }
 
-    /// False for a character that is no part of the arguments.
+    /// Returns false for a character that is not part of the arguments.
     pub(super) fn character(&mut self, c: char, json: &mut String) -> bool {
         match &mut self.place {
             Place::BeforeKey => return c.is_whitespace(),
@@ -158,14 +158,14 @@ impl Pairs {
 #[derive(Clone)]
 struct Value {
     reading: Reading,
-    /// Whether one line feed at each end is layout.
+    /// Whether a line feed at either end of the value is layout, and not content.
     is_padded: bool,
     is_at_start: bool,
-    /// A line feed is passed on only once more of the value follows it.
+    /// Whether a line feed is held back. It is released only if more of the value follows.
     owes_line_feed: bool,
     /// The text of a value whose type is known only at its end.
     held: String,
-    /// Follows the strings of a [`Reading::Json`].
+    /// For a [`Reading::Json`], tracks whether the text is inside a string.
     json_end: ValueEnd,
 }
 
@@ -212,7 +212,7 @@ impl Value {
     }
 }
 
-/// The JSON of what `text` spells, unless it is best taken for a string.
+/// The JSON of the value that `text` spells, or `None` if it is better read as a string.
 fn typed(text: &str, types: Types) -> Option<String> {
     let may_be_string = types.includes(Types::STRING);
     let json = Literal::convert(text, may_be_string)?;

@@ -1,8 +1,8 @@
-//! Where sorted output goes.
+//! Collects the text, reasoning and tool calls that a reader releases.
 
 use baton_core::{Generation, TokenId};
 
-/// What some tokens released.
+/// The output that one or more tokens released.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Delta {
     /// More of the answer.
@@ -14,7 +14,7 @@ pub struct Delta {
 }
 
 impl Delta {
-    /// Empties it, keeping the buffers.
+    /// Empties the delta, and keeps its buffers.
     pub fn clear(&mut self) {
         self.text.clear();
         self.reasoning.clear();
@@ -27,9 +27,9 @@ impl Delta {
 pub struct ToolCallDelta {
     /// The call's place among its choice's calls.
     pub index: u32,
-    /// Nine letters and digits, unless the model writes its own ids. Empty but in a call's first piece.
+    /// Nine letters and digits, unless the model writes its own ids. Set only in a call's first piece.
     pub id: String,
-    /// The tool's name. Empty but in a call's first piece.
+    /// The tool's name. Set only in a call's first piece.
     pub name: String,
     /// More of the arguments' JSON.
     pub arguments: String,
@@ -43,7 +43,7 @@ pub(super) struct Calls {
     has_arguments: bool,
 }
 
-/// The part of a call's id that is the same for all choices: a hash of the prompt and the seed.
+/// What all choices' call ids are derived from: a hash of the prompt and the seed.
 pub(super) struct CallIds(blake3::Hasher);
 
 impl CallIds {
@@ -63,7 +63,7 @@ impl CallIds {
 }
 
 impl Calls {
-    /// Mistral's templates accept no other shape of id.
+    /// Nine letters and digits, since Mistral's templates accept no other id.
     fn next_id(&self) -> String {
         const SYMBOLS: &[u8] = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
         let hash = blake3::keyed_hash(&self.key, &self.opened.to_le_bytes());
@@ -74,8 +74,9 @@ impl Calls {
     }
 }
 
+/// Where a reader writes while it handles one token.
 pub(super) struct Sink<'a> {
-    /// Text that has yet to pass the stop strings.
+    /// Text that has yet to be checked for stop strings.
     pub(super) text: &'a mut String,
     pub(super) calls: &'a mut Calls,
     pub(super) delta: &'a mut Delta,

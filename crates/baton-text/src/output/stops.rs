@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-/// Passes text on, but for a stop string and anything that might still become one. Clones share the patterns.
+/// Passes text on up to a stop string, and holds back whatever might still become one. Clones share the patterns.
 #[derive(Clone)]
 pub(super) struct Stops {
     patterns: Arc<[Pattern]>,
-    /// For each pattern, how much of it the text ends with. Never all of it.
+    /// For each pattern, the length of its longest proper prefix that the text ends with.
     lengths: Vec<usize>,
     held: String,
     matched: Option<u32>,
@@ -35,7 +35,8 @@ impl Pattern {
         length + usize::from(self.bytes.get(length) == Some(&byte))
     }
 
-    /// The offset in `text` just past the first match. `length` is the match so far, and moves on.
+    /// The offset in `text` just past the first match. `length` is the length of the partial match so far, and is
+    /// updated.
     fn scan(&self, length: &mut usize, text: &str) -> Option<usize> {
         let mut first = None;
         for (at, byte) in text.bytes().enumerate() {
@@ -70,7 +71,8 @@ impl Stops {
         self.matched
     }
 
-    /// A match that ends in `text` stops the output only if `matches_count`.
+    /// Adds `text`, and appends to `released` what cannot be part of a stop string. Matches are ignored unless
+    /// `matches_count`.
     pub(super) fn push(&mut self, text: &str, matches_count: bool, released: &mut String) {
         let before = self.held.len();
         self.held.push_str(text);

@@ -1,4 +1,5 @@
-//! Text with reasoning between tags. It reads Hermes, Llama 3 and Mistral calls, and passes any other form on.
+//! The reader of every format but Harmony: text, with reasoning between tags. It parses Hermes, Llama 3 and Mistral
+//! calls itself, and leaves the other forms to a [`CallRun`].
 
 use std::sync::Arc;
 
@@ -15,16 +16,16 @@ pub(super) struct Tagged {
     place: Place,
     reasoning: Option<ReasoningTags>,
     has_closed_reasoning: bool,
-    /// `None` when the request has no tools.
+    /// [`ToolFormat::None`] if the request has no tools.
     form: ToolFormat,
     /// Set for a form that a [`CallRun`] reads.
     layout: Option<&'static CallForm>,
     tools: Arc<Tools>,
-    /// The answer is JSON, in whose strings a tag is only text.
+    /// Whether a schema constrains the answer to JSON. Inside its strings, a tag is only text.
     answer_is_json: bool,
     /// Whether the text has had anything but whitespace.
     has_text: bool,
-    /// What may be a call but has no name yet. If it gets none, this was text.
+    /// Held-back text that may be the start of a call, but has no name yet. It is released as text if no name follows.
     undecided: String,
 }
 
@@ -89,7 +90,7 @@ impl Tagged {
         Place::BeforeArguments
     }
 
-    /// Where a run of calls leaves the output.
+    /// The state after `run` has reported `progress`.
     fn after_run(&mut self, mut run: CallRun, progress: Progress, sink: &mut Sink) -> Place {
         match progress {
             Progress::Taken | Progress::Again => Place::Run(run),
@@ -113,7 +114,7 @@ impl Tagged {
         self.after_run(run, progress, sink)
     }
 
-    /// The next place, and whether the character was taken.
+    /// Handles one character. Returns the next state, and whether the character was taken.
     fn advance(&mut self, place: Place, c: char, sink: &mut Sink) -> (Place, bool) {
         match place {
             Place::Text if c == '{' && self.form == ToolFormat::Llama3 && !self.has_text => {

@@ -1,7 +1,8 @@
-//! JSON Schemas: what they say about arguments that are written without quotes, and how a grammar can hold them.
+//! JSON Schemas: the types of arguments that are written without quotes, and the rewriting of schemas for grammars.
 
 mod simplify;
 
+use baton_core::without_bom;
 use serde_json::{Map, Value, json};
 
 pub use simplify::{Simplifier, WHOLE_OBJECT_KEYWORDS};
@@ -9,8 +10,8 @@ pub use simplify::{Simplifier, WHOLE_OBJECT_KEYWORDS};
 /// The most subschemas that are visited for one argument, since references can loop or multiply.
 const MOST_VISITS: usize = 256;
 
-/// A grammar cannot afford to count far while it also looks out for a closing tag. So a plain string has no
-/// `maxLength`, and a `minLength` of at most this.
+/// The highest `minLength` of a [`PlainString`], which also has no `maxLength`. A grammar cannot afford to count far
+/// while it watches for a closing tag.
 const MOST_COUNTED: u64 = 16;
 
 /// The keywords that describe a value and do not constrain it.
@@ -31,7 +32,7 @@ impl Types {
     pub(crate) const ANY: Self = Self(63);
     pub(crate) const STRING_OR_NULL: Self = Self(Self::STRING.0 | Self::NULL.0);
 
-    /// The types that `schema` may allow. Its references lead into `root`.
+    /// The types that `schema` may allow. Its references are resolved in `root`.
     pub(crate) fn allowed_by(schema: &Value, root: &Value) -> Self {
         Self::visit(schema, root, &mut { MOST_VISITS })
     }
@@ -109,7 +110,7 @@ pub fn referenced<'a>(schema: &Value, root: &'a Value) -> Option<&'a Value> {
     root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
 }
 
-/// A tool's schema with only its arguments' names and types, for a grammar that is not to enforce the rest.
+/// A tool's schema, reduced to its arguments' names and types, for a grammar that need not enforce the rest.
 pub fn outline(schema: &str) -> String {
     let root = parse(schema).unwrap_or_default();
     let object = referenced(&root, &root).unwrap_or(&root);
@@ -125,7 +126,7 @@ pub fn outline(schema: &str) -> String {
 
 /// A schema as a caller sent it, or `None` if it is not JSON.
 pub(crate) fn parse(schema: &str) -> Option<Value> {
-    serde_json::from_str(schema.trim_start_matches('\u{feff}')).ok()
+    serde_json::from_str(without_bom(schema)).ok()
 }
 
 /// Whether a schema constrains its value by none but these keywords.
@@ -134,11 +135,11 @@ pub fn has_only_keywords(schema: &Value, keywords: &[&str]) -> bool {
     schema.as_object().map(Map::keys).is_some_and(|mut keys| keys.all(is_listed))
 }
 
-/// A string whose schema is simple enough for a grammar to write it without quotes. In a required call, every
-/// other value is written as JSON. The grammar and the reader of its output must agree on which is which.
+/// A string whose schema is simple enough for a grammar to write it without quotes. In a required call, every other
+/// value is written as JSON. Both the grammar and the output's reader use this type, so they agree on which is which.
 #[derive(Debug, Default)]
 pub struct PlainString<'a> {
-    /// The strings that it may be, or none for any.
+    /// The allowed strings. Empty if any is allowed.
     pub choices: Vec<&'a str>,
     /// In characters.
     pub min_length: u64,
@@ -147,7 +148,7 @@ pub struct PlainString<'a> {
 }
 
 impl<'a> PlainString<'a> {
-    /// `None` for any other schema. Its references lead into `root`.
+    /// `None` if `schema` is not that of a plain string. Its references are resolved in `root`.
     pub fn of(schema: &'a Value, root: &'a Value) -> Option<Self> {
         let (mut schema, mut is_nullable) = (schema, false);
         // An optional enumeration takes two steps: to the option that is not null, and along its reference.

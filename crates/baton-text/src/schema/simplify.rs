@@ -9,7 +9,7 @@ use super::{has_only_keywords, parse, referenced};
 
 type Keywords = Map<String, Value>;
 
-/// What no grammar can enforce while it writes an object one argument at a time.
+/// The keywords that no grammar can enforce while it writes an object one argument at a time.
 pub const WHOLE_OBJECT_KEYWORDS: [&str; 18] = [
     "$ref",
     "allOf",
@@ -31,7 +31,7 @@ pub const WHOLE_OBJECT_KEYWORDS: [&str; 18] = [
     "unevaluatedProperties",
 ];
 
-/// What no grammar can enforce anywhere.
+/// The keywords that no grammar can enforce anywhere.
 const UNENFORCEABLE: [&str; 14] = [
     "contains",
     "dependencies",
@@ -53,7 +53,7 @@ const UNENFORCEABLE: [&str; 14] = [
 const FORMATS: [&str; 10] =
     ["date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid"];
 
-/// The keywords whose value is a schema or a list of them, and those whose value maps names to schemas.
+/// The keywords whose value is a schema or a list of schemas.
 const HOLD_SCHEMAS: [&str; 8] = [
     "additionalItems",
     "additionalProperties",
@@ -64,11 +64,12 @@ const HOLD_SCHEMAS: [&str; 8] = [
     "prefixItems",
     "unevaluatedProperties",
 ];
+/// The keywords whose value maps names to schemas.
 const NAME_SCHEMAS: [&str; 4] = ["$defs", "definitions", "patternProperties", "properties"];
 
-/// The most options of a union, and properties of each, that are searched for a tag.
+/// The most options of a union, and properties of each option, that are searched for a discriminator.
 const MOST_SEARCHED: usize = 256;
-/// The most properties that are tried as a union's tag.
+/// The most properties that are tried as a union's discriminator.
 const MOST_TAGS: usize = 4;
 /// References can repeat a part of a schema any number of times. Rewriting reads at most this many bytes of
 /// patterns and constants for each byte of the schema, and leaves the rest as it is.
@@ -77,9 +78,9 @@ const BYTES_READ_PER_BYTE: usize = 4;
 /// How schemas are rewritten. Without `lenient`, the result accepts no value that the original refuses.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Simplifier {
-    /// Also drops what cannot be enforced, which the grammar would otherwise refuse by name.
+    /// Also drops the keywords that cannot be enforced. Otherwise the grammar's compiler refuses them by name.
     pub lenient: bool,
-    /// The schema is that of a tool whose arguments the model writes one at a time.
+    /// Whether the schema is that of a tool whose arguments the model writes one at a time.
     pub one_by_one: bool,
 }
 
@@ -136,7 +137,7 @@ fn allows_all(schema: &Value) -> bool {
     *schema == true || has_only_keywords(schema, &[])
 }
 
-/// Drops the keywords that refuse no value where they stand.
+/// Drops the keywords that constrain nothing in their context.
 fn drop_idle_keywords(keywords: &mut Keywords) {
     let has = |keyword: &str| keywords.contains_key(keyword);
     let has_one_item = keywords.get("maxItems").and_then(Value::as_u64).is_some_and(|most| most <= 1);
@@ -226,7 +227,8 @@ fn separate_tagged_options(keywords: &mut Keywords, original: &Original) {
     if is_required && options.iter().all(|option| option.get("$ref").is_none()) {
         return;
     }
-    // A tag with a default is optional in each option, but only a value that has it matches just one.
+    // A discriminator with a default is optional in each option. It becomes required, since only a value that has it
+    // matches just one option.
     if !is_required {
         let Value::Array(required) = keywords.entry("required").or_insert(json!([])) else { return };
         required.push(tag);
@@ -236,7 +238,7 @@ fn separate_tagged_options(keywords: &mut Keywords, original: &Original) {
     }
 }
 
-/// Whether each object allows other strings for the property `tag` than all the rest do.
+/// Whether no two of `objects` allow the same string for the property `tag`.
 fn tells_apart(tag: &str, objects: &[&Value], original: &Original) -> bool {
     let mut seen = HashSet::new();
     objects.iter().all(|object| {
@@ -260,7 +262,7 @@ fn drop_unenforceable(keywords: &mut Keywords) {
     });
 }
 
-/// False for a pattern that looks around, refers back or tests for a word's edge.
+/// False for a pattern with a lookaround, a backreference or a word boundary.
 fn is_regular(pattern: &str) -> bool {
     regex_syntax::ast::parse::Parser::new().parse(pattern).is_ok()
         && !["\\b", "\\B"].iter().any(|edge| pattern.replace("\\\\", "").contains(edge))
@@ -274,10 +276,10 @@ fn constants(schema: &Value) -> &[Value] {
     }
 }
 
-/// The schema as it came, which references point into.
+/// The schema before any rewriting, which references point into.
 struct Original<'a> {
     root: &'a Value,
-    /// What is left of the bytes that may be read.
+    /// How many more bytes may be read. See [`BYTES_READ_PER_BYTE`].
     unread: Cell<usize>,
 }
 

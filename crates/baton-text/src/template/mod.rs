@@ -16,7 +16,8 @@ use crate::{model_fault, parts};
 /// Instructions that one rendering may run. Published templates take a few hundred for each message.
 const FUEL: u64 = 20_000_000;
 
-/// Deeper than any JSON that a caller can send; a namespace that holds itself is deeper still.
+/// The deepest value that is printed. It is deeper than any JSON that a caller can send, and stops a namespace that
+/// contains itself.
 const MAX_DEPTH: usize = 200;
 const MAX_INDENT: usize = 64;
 
@@ -26,11 +27,11 @@ const PROBE_TEXT: &str = "Hello.";
 /// A compiled chat template.
 pub(crate) struct Template {
     environment: Environment<'static>,
-    /// Whether it reads a message's content only as a list of parts, as some models that take images do.
+    /// Whether the template reads a message's content only as a list of parts, as some image models' templates do.
     pub(crate) needs_parts: bool,
 }
 
-/// Tells `raise_exception` from the template's other failures.
+/// The source of an error from `raise_exception`, which tells it from the template's other failures.
 #[derive(Debug, thiserror::Error)]
 #[error("raised by the template")]
 struct Raised;
@@ -66,7 +67,7 @@ impl Template {
         Ok(template)
     }
 
-    /// Whether a user's text reaches the prompt when it is given in this form.
+    /// Whether a user's text reaches the prompt when it is given as a list of parts (`as_parts`), or else as a string.
     fn shows_text(&self, named_tokens: &[(String, String)], as_parts: bool) -> bool {
         let messages: Value = [probe_message("user", as_parts)].into_iter().collect();
         let named = named_tokens.iter().map(|(name, spelling)| (name.as_str(), spelling.as_str().into()));
@@ -74,7 +75,7 @@ impl Template {
         self.render(Value::from_pairs(named.chain(own))).is_ok_and(|text| text.contains(PROBE_TEXT))
     }
 
-    /// Marked text, from variables whose strings are marked.
+    /// Renders the template. Guards in the variables' strings stay in the result.
     pub(crate) fn render(&self, variables: Value) -> baton_core::Result<String> {
         self.environment
             .get_template(NAME)
@@ -83,7 +84,7 @@ impl Template {
     }
 }
 
-/// A short message, with which to find out how a template behaves.
+/// A short message for finding out how a template behaves.
 pub(crate) fn probe_message(role: &str, as_parts: bool) -> Value {
     let mut message = serde_json::json!({ "role": role, "content": PROBE_TEXT });
     if as_parts {
@@ -118,7 +119,7 @@ fn explain(error: &Error) -> baton_core::Error {
     }
 }
 
-/// `strftime_now`, stopped at a Unix time and in UTC.
+/// The template's `strftime_now`, which always shows this Unix time, in UTC.
 pub(crate) fn clock(unix_seconds: i64) -> Value {
     Value::from_function(move |format: &str| {
         jiff::Timestamp::from_second(unix_seconds)

@@ -1,4 +1,4 @@
-//! Python's behaviour where minijinja's differs, and string methods that see through marks.
+//! Python's behaviour where minijinja's differs, and string methods that work on guarded text.
 
 use std::sync::Arc;
 
@@ -127,7 +127,8 @@ fn method(
         return Ok(strip(text, name, chars).into());
     }
 
-    // `content.split("</think>")` must find the caller's marked tag.
+    // In guarded text, the string to search for needs guards too, so that `content.split("</think>")` finds the
+    // caller's tag.
     let mut args = args.to_vec();
     if let Some(needle) =
         args.first_mut().filter(|_| text.contains(MARK) && !matches!(name, "join" | "format"))
@@ -179,7 +180,7 @@ fn capitalized(word: &str) -> String {
     chars.next().into_iter().flat_map(char::to_uppercase).collect::<String>() + &chars.as_str().to_lowercase()
 }
 
-/// `strip`, `lstrip` or `rstrip`, which take a character's mark off with it.
+/// `strip`, `lstrip` or `rstrip`. A character's guard is removed along with the character.
 fn strip(marked: &str, name: &str, chars: Option<&str>) -> String {
     let goes = |c: char| match chars {
         Some(chars) => chars.contains(c),

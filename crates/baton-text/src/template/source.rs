@@ -1,4 +1,4 @@
-//! Changes to a template's source, for what minijinja cannot be told in any other way.
+//! Rewrites a template's source, where minijinja has no setting that makes it behave like Jinja.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ const TOOLS_INTO_SYSTEM_MESSAGE: &str = "{% if tools %}\
 /// Words that end an operand, since they bind more loosely than `~`.
 const KEYWORDS: [&str; 8] = ["and", "elif", "else", "if", "in", "is", "not", "or"];
 
-/// The source that minijinja is given for a published one. Line numbers stay as they were.
+/// Adapts a published template for minijinja. Line numbers do not change.
 pub(super) fn adapted(source: &str) -> String {
     // Jinja reads every kind of line ending as a line feed.
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
@@ -39,8 +39,8 @@ fn without_generation_tags(source: &str) -> String {
         .join("{%")
 }
 
-/// Turns `a ~ b` into `(a)|string ~ (b)|string`. The operator prints `1e-07` as `0.0000001`, and unlike the
-/// filter it cannot be replaced.
+/// Turns `a ~ b` into `(a)|string ~ (b)|string`. minijinja's `~` prints `1e-07` as `0.0000001`, and only the filter can
+/// be overridden.
 fn with_printed_operands(source: &str) -> String {
     let mut insertions = Vec::new();
     let mut at = 0;
@@ -87,7 +87,7 @@ enum Kind {
     /// An operator that binds more tightly than `~`.
     Tight,
     Tilde,
-    /// Anything else, which no operand of `~` holds outside brackets.
+    /// Any other operator or keyword. Outside brackets, it ends an operand of `~`.
     Loose,
 }
 

@@ -7,17 +7,19 @@ use tokenizers::{Encoding, Token};
 
 use super::{QUICK_TO_TOKENIZE, Tokenizer, failed};
 
-/// More tokens than cutting a text short can change at its end. WordPiece reads words of up to 100 characters.
+/// An upper bound on the tokens that cutting a text short can change at its end. WordPiece reads words of up to 100
+/// characters.
 const CUT_SLACK: usize = 128;
 /// The bytes that are tokenized at first, for each token wanted.
 const USUAL_BYTES_PER_TOKEN: usize = 6;
-/// The bytes that are tokenized at most. White space may make no tokens at all, and must not cost seconds.
+/// The most bytes that are tokenized for each token wanted. White space may give no tokens at all, and must not cost
+/// seconds.
 const MOST_BYTES_PER_TOKEN: usize = 64;
 
 /// How a text becomes an input.
 #[derive(Clone, Copy, Debug)]
 pub struct InputOptions<'a> {
-    /// The model's, if it has one. It gives a prefix, the case, and a limit on tokens.
+    /// The model's embedding card, if it has one. It sets a prefix, lower-casing and a limit on tokens.
     pub card: Option<&'a EmbeddingCard>,
     /// The most tokens, special ones included. The card's limit applies if it is lower.
     pub max_tokens: usize,
@@ -44,7 +46,7 @@ impl InputOptions<'_> {
         })
     }
 
-    /// Refuses texts that do not fit together, unless they are to be cut.
+    /// Refuses texts that together exceed the limit, unless truncation is on. `what` starts the error's sentence.
     fn check(&self, what: &str, heads: &[&Head], special_tokens: usize) -> Result<()> {
         let tokens = special_tokens + heads.iter().map(|head| head.tokens.len()).sum::<usize>();
         let is_whole = heads.iter().all(|head| head.is_whole);
@@ -81,7 +83,7 @@ pub struct Query<'a> {
     head: Head,
 }
 
-/// The tokens of a text, or of as much of it as an input could need.
+/// The tokens of a text, or of as much of its start as an input could need.
 struct Head {
     tokens: Vec<TokenId>,
     /// Whether the tokens are those of all the text.
@@ -100,12 +102,13 @@ pub(super) struct Frame {
     before: Vec<TokenId>,
     between: Vec<TokenId>,
     after: Vec<TokenId>,
-    /// How many of `between` have the first token type, if the second text has another.
+    /// How many tokens of `between` still have the first token type. `None` if both texts have the same type.
     first_type_between: Option<usize>,
 }
 
 impl Frame {
-    /// Has the tokenizer frame `texts` stand-ins of one token each. `bos` goes first if nothing else does.
+    /// Finds the special tokens by post-processing `texts` dummy texts of one token each. If none comes first, `bos`
+    /// does.
     pub(super) fn of(
         inner: &tokenizers::Tokenizer,
         texts: usize,
@@ -160,7 +163,8 @@ impl Tokenizer {
             let read = &text[..text.floor_char_boundary(bytes)];
             let mut input = if prefix.is_empty() { Cow::from(read) } else { [prefix, read].concat().into() };
             if options.card.is_some_and(|card| card.lowercases) {
-                // The tokenizer's own normalizer goes by characters too, and so knows no final sigma.
+                // Lower-casing each character alone matches the tokenizer's own normalizer, which has no rule for a
+                // final sigma.
                 input = input.chars().flat_map(char::to_lowercase).collect();
             }
             let head = Head {
@@ -182,7 +186,7 @@ impl Query<'_> {
         self.pair_with_start_of(document, usize::MAX)
     }
 
-    /// The same for only the first `tokens` tokens of a document.
+    /// [`Self::pair_with`] for only the first `tokens` tokens of a document.
     pub fn pair_with_start_of(&self, document: &str, tokens: usize) -> Result<Pair> {
         let frame = &self.frame;
         let room = self.options.room(frame.len())?;
@@ -194,8 +198,8 @@ impl Query<'_> {
         let (query, document) = (&self.head, &document);
         self.options.check("the query and the document have", &[query, document], frame.len())?;
 
-        // The shorter text keeps up to half the room, and the longer one gets the rest. The library stops reading
-        // at the limit, so texts that both reach it count as equally long.
+        // The shorter text keeps up to half the room, and the longer one gets the rest. The tokenizers library stops
+        // reading at the limit, so two texts that both reach it count as equally long.
         let limit = self.options.limit();
         let is_query_longer = query.first(limit).len() > document.first(limit).len();
         let query_room = if is_query_longer { room - document.first(room / 2).len() } else { room / 2 };

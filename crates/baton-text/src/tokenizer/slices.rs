@@ -1,17 +1,17 @@
 //! Tokenizes long text in slices. The tokenizer needs up to 400 bytes of memory for each byte that it is given.
 //!
-//! A slice may be tokenized wrongly near both its ends, where it lacks context. So each slice overlaps the text
-//! before it, and the two are joined at a token of the overlap that both agree on. BPE makes such a join exact:
-//! tokens are a text's encoding exactly if each neighbouring pair is its own encoding.
+//! A slice may be tokenized wrongly near both its ends, where it lacks context. So each slice overlaps the text before
+//! it, and the two are joined at a token of the overlap that both agree on. With BPE such a join is exact: a list of
+//! tokens is the encoding of its text if and only if each neighbouring pair is the encoding of its own text.
 
 use baton_core::{Result, TokenId};
 
-/// The new text in a slice.
+/// The bytes of new text in a slice.
 pub(super) const SLICE_BYTES: usize = 16 << 10;
 /// The least overlap.
 const OVERLAP_BYTES: usize = 1 << 10;
-/// In a run such as `aaaa`, the tokens depend on where the overlap starts. This many starts are tried, which is
-/// more than a token has bytes. After that the overlap doubles.
+/// In a run such as `aaaa`, the tokens depend on where the overlap starts. So this many starting points are tried,
+/// which is more than any token has bytes. After that the overlap doubles.
 const STARTS: usize = 256;
 
 /// What `encode` would give for all of `text`.

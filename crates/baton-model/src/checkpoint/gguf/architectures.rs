@@ -1,4 +1,4 @@
-//! What GGUF calls each family, and what llama.cpp knows about one without the file saying so.
+//! The supported GGUF architectures, with what llama.cpp knows about each although no file says it.
 
 use super::config::{self, Translation, hybrids, latent};
 use crate::ModelError;
@@ -8,27 +8,28 @@ use crate::config::Keys;
 pub(super) struct Architecture {
     pub(super) name: &'static str,
     pub(super) model_type: &'static str,
-    /// Takes the place of `model_type` if the file has experts.
+    /// Replaces `model_type` if the file has experts.
     pub(super) model_type_with_experts: Option<&'static str>,
     /// A JSON object, with config keys that apply unless the metadata gives them.
     pub(super) implied: &'static str,
     /// Keys that a file may lack, though other architectures require them.
     pub(super) optional_keys: &'static [&'static str],
-    /// Translates the keys that not all architectures have, once the others are done.
+    /// Translates the keys that only this architecture has. It runs after the common keys are translated.
     pub(super) own_keys: fn(&mut Translation<'_>) -> Result<(), ModelError>,
     /// Whether each pair of query or key rows that RoPE turns together is stored side by side. In transformers,
     /// the two are half a head apart.
     pub(super) pairs_rows: bool,
-    /// Whether the delta rule's value heads are stored [in turns](super::order::Order::InTurns).
+    /// Whether the delta rule's value heads are stored [round-robin](super::order::Order::InTurns).
     pub(super) reorders_value_heads: bool,
-    /// What has been added to the weights of every norm but those inside recurrent layers.
+    /// What the converter added to the weights of every norm, except those inside recurrent layers.
     pub(super) norm_offset: f32,
-    /// For a family with windows: one layer in this many has none, unless the metadata says otherwise.
+    /// For a family with sliding windows: one layer in this many is a full layer, unless the metadata says otherwise.
     pub(super) window_period: Option<usize>,
-    /// For a family with a `query_pre_attn_scalar`, which no file holds: the number of layers of the one model in
-    /// which it is the hidden size over the heads. In all others it is the head size.
+    /// Set for Gemma, whose `query_pre_attn_scalar` no file holds. That value is the head size, except in the 27B
+    /// model, where it is the hidden size divided by the heads. This is the number of layers that identifies that
+    /// model.
     pub(super) layers_of_odd_query_scale: Option<usize>,
-    /// What it calls the module `post_attention_layernorm`.
+    /// GGUF's name for the module `post_attention_layernorm`.
     pub(super) post_attention_norm: &'static str,
 }
 

@@ -1,6 +1,7 @@
 //! The start of a GGUF file: its metadata, and its table of tensors.
 //!
-//! No length in the file is trusted. Values are read one by one, so memory grows only with what is really there.
+//! No length in the file is trusted. Values are read one by one, so memory grows only with the data that is really
+//! there.
 
 use std::path::{Path, PathBuf};
 
@@ -9,9 +10,10 @@ use serde_json::{Map, Value};
 use crate::{ModelError, files};
 
 pub(super) const MAGIC: &[u8; 4] = b"GGUF";
-/// The first bytes of a file that are tried in turn. The largest published headers have about 15 MB.
+/// How many of a file's first bytes are read, in turn, until they hold the whole header. The largest published headers
+/// have about 15 MB.
 const PREFIX_BYTES: [u64; 4] = [1 << 20, 4 << 20, 16 << 20, 64 << 20];
-/// Several times the tokens, scores and merges of the largest vocabulary.
+/// The most list entries in a header: several times the tokens, scores and merges of the largest vocabulary.
 const MAX_VALUES: u64 = 1 << 22;
 const MAX_DIMENSIONS: u32 = 4;
 const DEFAULT_ALIGNMENT: u64 = 32;
@@ -40,12 +42,14 @@ enum Problem {
     /// The bytes end within the header.
     Short,
     Corrupt(String),
-    /// The rest of a sentence about the file.
+    /// A kind of GGUF file that Baton does not read. The text is the rest of a sentence that starts with the file's
+    /// name.
     Foreign(String),
 }
 
 impl Header {
-    /// `first_bytes` gives that many of the first bytes of the file at `path`, or all of a shorter one.
+    /// Reads the header of the file at `path`. `first_bytes` returns the given number of the file's first bytes, or all
+    /// of a shorter file.
     pub(crate) fn read(
         path: &Path,
         first_bytes: impl Fn(u64) -> Result<Vec<u8>, ModelError>,
@@ -146,7 +150,7 @@ impl Reader<'_> {
         Ok(String::from_utf8_lossy(bytes).into_owned())
     }
 
-    /// That of a key or a tensor. Errors quote it.
+    /// The name of a key or a tensor. Errors quote it, so it must be short and printable.
     fn name(&mut self) -> Result<String, Problem> {
         match self.string()? {
             name if name.len() <= 1024 && !name.contains(char::is_control) => Ok(name),

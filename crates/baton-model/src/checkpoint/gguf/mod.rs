@@ -1,6 +1,7 @@
 //! A model in llama.cpp's format: one file, or a split set, with its config, tokenizer and template in the header.
 //!
-//! All of that is translated into what a checkpoint for transformers has, so the rest of Baton knows no difference.
+//! The header is translated into what a checkpoint for transformers would have, so the rest of Baton sees no
+//! difference.
 
 mod architectures;
 mod config;
@@ -53,7 +54,8 @@ pub(super) fn read(paths: &[PathBuf], options: &ModelOptions) -> Result<Publishe
     let weights = GgufWeights { table: listing.table(&config)?, files };
 
     let (generation_keys, text_files) = listing.generation_and_text(&config, options)?;
-    // With random weights the files are not digested, so their types must be.
+    // With random weights the files are not digested, so the tensors' types go into the revision instead. This uses the
+    // `Debug` form of `Storage`, which therefore must not change.
     let types: String = listing.tensors.values().map(|tensor| format!("{:?} ", tensor.storage)).collect();
     Ok(Published {
         encodings: Encodings::new(&config, Some(&weights), options)?,
@@ -69,7 +71,8 @@ pub(super) fn read(paths: &[PathBuf], options: &ModelOptions) -> Result<Publishe
     })
 }
 
-/// Refuses all that can be told from the headers of a model's parts.
+/// Makes every check that needs only the headers of a model's files, so that a bad model is refused before its
+/// download.
 pub(crate) fn check_headers(headers: Vec<Header>, options: &ModelOptions) -> Result<(), ModelError> {
     let listing = Listing::new(headers)?;
     let config = listing.config(None)?;
@@ -81,9 +84,9 @@ pub(crate) fn check_headers(headers: Vec<Header>, options: &ModelOptions) -> Res
     generation::defaults(&generation_keys).map(drop)
 }
 
-/// What the headers of all parts say together.
+/// What the headers of all of a model's files say together.
 struct Listing {
-    /// That of the first part, which alone has the model's metadata.
+    /// The path of the first file, which alone has the model's metadata.
     path: PathBuf,
     metadata: Keys,
     architecture: &'static Architecture,
@@ -105,7 +108,7 @@ impl Listing {
     fn config(&self, rope_factors: Option<Vec<f32>>) -> Result<Config, ModelError> {
         let keys = config::model_keys(&self.metadata, self.architecture, &self.tensors, rope_factors)?;
         Ok(Config {
-            // The table finds each of these modules in the tensor that stacks them.
+            // GGUF stacks a layer's experts in one tensor, but the table presents each as a module of its own.
             expert_layout: ExpertLayout::Separate,
             splits_projections: names::splits_projections(&self.tensors),
             ..Config::new(&Keys::new(&self.path, keys))?

@@ -6,15 +6,15 @@ use super::tensors::{Tensors, has_in_some_layer};
 /// The modules outside the layers, by their names in a program and in GGUF.
 const OUTER: &[(&str, &str)] =
     &[("embed_tokens", "token_embd"), ("norm", "output_norm"), ("lm_head", "output")];
-/// The same for a layer's own norms.
+/// A layer's own norms, by both names.
 const NORMS: &[(&str, &str)] = &[
     ("input_layernorm", "attn_norm"),
     ("norm", "attn_norm"),
     ("pre_feedforward_layernorm", "ffn_norm"),
     ("post_feedforward_layernorm", "post_ffw_norm"),
 ];
-/// The same for what lies within a layer's attention, recurrent or feed-forward module, whatever that is called.
-/// An expert's number is left out.
+/// The modules within a layer's attention, recurrent or feed-forward module, by both names. The program's name leaves
+/// out that parent module, and an expert's number.
 const INNER: &[(&str, &str)] = &[
     ("q_proj", "attn_q"),
     ("k_proj", "attn_k"),
@@ -62,12 +62,13 @@ const INNER: &[(&str, &str)] = &[
 ];
 /// What the families call the MLP that every token goes through beside its experts.
 const SHARED_EXPERTS: [&str; 3] = ["shared_expert", "shared_experts", "shared_mlp"];
-/// Modules that a file may have in the place of two others, with the rows of the first and then those of the second.
+/// Fused modules that a file may have instead of two separate ones. Each has the rows of the first and then those of
+/// the second.
 const JOINED: [(&str, [&str; 2]); 2] =
     [("attn_qkv_gate", ["attn_qkv", "attn_gate"]), ("ssm_beta_alpha", ["ssm_beta", "ssm_alpha"])];
 
-/// Whether the file [splits projections](crate::config::Config::splits_projections). Early files of DeepSeek and
-/// of Qwen3-Next do not. The latter are the only ones that have `ssm_ba` beside `ssm_in`.
+/// Whether the file [splits projections](crate::config::Config::splits_projections). Early files of DeepSeek and of
+/// Qwen3-Next do not. Only early Qwen3-Next files have both `ssm_ba` and `ssm_in`.
 pub(super) fn splits_projections(tensors: &Tensors) -> bool {
     let has = |name| has_in_some_layer(tensors, name);
     !(has("attn_kv_b.weight") || (has("ssm_in.weight") && has("ssm_ba.weight")))
@@ -77,16 +78,16 @@ pub(super) fn splits_projections(tensors: &Tensors) -> bool {
 pub(super) struct StoredName {
     pub(super) tensor: String,
     pub(super) place: Place,
-    /// What GGUF calls the module, without its layer, when that is stored alone.
+    /// GGUF's name for the module when it is not fused with another, without the layer's prefix.
     pub(super) module: String,
 }
 
-/// Which of the program's tensors within a stored one is meant.
+/// Which of the program's tensors is meant, among those that one stored tensor holds.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Place {
-    /// The tensor stacks a layer's experts.
+    /// The expert of this index, in a tensor that stacks a layer's experts.
     Expert(usize),
-    /// The tensor has the rows of one or two of them in turn.
+    /// The first (0) or second (1) range of rows. Only a fused tensor has a second.
     Rows(usize),
 }
 
@@ -110,7 +111,7 @@ impl StoredName {
             _ if layer.is_none() => translate(OUTER, &steps),
             ["post_attention_layernorm"] => architecture.post_attention_norm.to_owned(),
             [_] => translate(NORMS, &steps),
-            // In a layer with no router, it is stored as a plain MLP.
+            // In a layer with no router, the shared expert is stored as a plain MLP.
             [.., parent, own] if SHARED_EXPERTS.contains(&parent) => {
                 let has_router = tensors.contains_key(&format!("{prefix}ffn_gate_inp.weight"));
                 translate(INNER, &[own]) + if has_router { "_shexp" } else { "" }

@@ -1,4 +1,4 @@
-//! Finds each tensor of a program among those of the files, with no weights read.
+//! Finds each of a program's tensors in the GGUF files, without reading any weights.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -17,12 +17,12 @@ use crate::program::Part;
 /// Where and how one of a program's tensors is stored.
 pub(super) struct Entry {
     pub(super) tensor: Tensor,
-    /// Where its first row starts in the file. `tensor` may hold others too, such as all experts of a layer.
+    /// Where the first row starts in the file. `tensor` may hold more than this entry, such as all experts of a layer.
     pub(super) start: u64,
     /// The size of a stored row. Each value of a vector counts as a row.
     pub(super) row_bytes: usize,
     pub(super) orders: Orders,
-    /// Makes the value that transformers has of a stored one.
+    /// Turns a stored value back into the value that transformers has.
     pub(super) restore: Restore,
 }
 
@@ -38,7 +38,7 @@ impl Restore {
     fn of(architecture: &Architecture, module: &str) -> Self {
         match module {
             "ssm_a" => Self::LogOfNegated,
-            // The family adds it again.
+            // The family's norm adds this offset again.
             _ if module.ends_with("norm") && module != "ssm_norm" => Self::Subtract(architecture.norm_offset),
             _ => Self::Subtract(0.0),
         }
@@ -53,13 +53,13 @@ impl Restore {
     }
 }
 
-/// A whole tensor of the program.
+/// A whole tensor of the program, and where GGUF stores it.
 struct Member {
     whole: Part,
     stored: StoredName,
 }
 
-/// By the names in the program's parts.
+/// An entry for each of the program's tensors, by its name in the program.
 pub(super) struct Table(pub(super) BTreeMap<String, Entry>);
 
 impl Table {
@@ -114,7 +114,7 @@ impl Table {
         Ok(Self(entries))
     }
 
-    /// Those of the quantized tensors.
+    /// The encodings of the quantized tensors.
     pub(super) fn encodings(&self) -> BTreeMap<String, Encoding> {
         let encoding = |(name, entry): (&String, &Entry)| match entry.tensor.storage {
             Storage::Blocks(blocks) => {
@@ -138,7 +138,7 @@ fn joint_shape(members: &[Member]) -> Vec<usize> {
 }
 
 fn check_shape(path: &Path, tensor: &Tensor, shape: &[usize]) -> Result<(), ModelError> {
-    // llama.cpp adds and leaves out dimensions of 1, and gives some tensors a first one for their heads or groups.
+    // llama.cpp adds and drops dimensions of 1, and splits the first dimension of some tensors by head or group.
     let wanted: Vec<u64> = shape.iter().map(|&length| length as u64).filter(|&length| length != 1).collect();
     let mut stored: Vec<u64> = tensor.dimensions.iter().copied().filter(|&length| length != 1).collect();
     if stored.len() > wanted.len().max(1) {

@@ -69,7 +69,7 @@ impl Storage {
 #[derive(Clone, Debug)]
 pub(super) struct Tensor {
     pub(super) name: String,
-    /// Its index among the model's files.
+    /// The index of its file among the model's files.
     pub(super) file: usize,
     /// Where it lies in that file.
     pub(super) bytes: Range<u64>,

@@ -14,7 +14,7 @@ use crate::checkpoint::finite::first_not_finite;
 use crate::checkpoint::weights::{WeightFile, Weights};
 use crate::program::Part;
 
-/// About how much a thread reads at a time. It is converted while it is still in the core's cache.
+/// About how many bytes a thread reads at a time. They are converted while they are still in the core's cache.
 const READ_BYTES: usize = 256 << 10;
 
 pub(super) struct GgufWeights {
@@ -131,7 +131,8 @@ impl Weights for GgufWeights {
         self.read_rows(part, into, |stored, row| blocks.repack(stored, row))
     }
 
-    /// A block may hold columns of several heads, so they stay where they are, and a device moves its inputs.
+    /// A quantized block may span several heads, so the columns cannot be reordered. The device reorders its inputs
+    /// instead.
     fn column_order(&self, part: &Part) -> Result<Vec<u32>, ModelError> {
         let columns = self.table.0[&part.name].orders.columns;
         let order = columns.expect("only a tensor with an order of columns has a reordered encoding");

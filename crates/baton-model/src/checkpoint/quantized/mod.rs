@@ -14,7 +14,8 @@ use super::table::Entry;
 use crate::config::{Format, Packing};
 use crate::program::Part;
 
-/// The ends of the names of what calibration leaves behind. Baton scales activations and KV as they come.
+/// Suffixes of the tensors that calibration leaves behind. Baton ignores them, as it scales activations and KV at run
+/// time.
 const CALIBRATION_SUFFIXES: [&str; 13] = [
     ".activation_scale",
     ".input_global_scale",
@@ -38,7 +39,7 @@ pub(super) fn is_calibration(name: &str) -> bool {
 /// The tensors of one quantized matrix, or of one for each expert.
 pub(super) struct QuantizedTensor {
     pub(super) encoding: Encoding,
-    /// With the rows and the group that its scales really have.
+    /// The config's format, corrected by what the stored codes and scales show.
     format: Format,
     /// The rows of one matrix.
     outputs: usize,
@@ -53,7 +54,7 @@ pub(super) struct QuantizedTensor {
     pub(super) members: Vec<String>,
 }
 
-/// A second scale of NVFP4, for a whole matrix.
+/// NVFP4's second scale, which applies to a whole matrix.
 enum GlobalScale {
     /// As compressed-tensors has it.
     Divisor(Entry),
@@ -61,7 +62,7 @@ enum GlobalScale {
     Factor(Entry),
 }
 
-/// The tensors that may belong to the weight `name`.
+/// Looks up the tensors that belong to the weight `name`, and remembers which were found.
 struct Candidates<'a> {
     name: &'a str,
     entries: &'a BTreeMap<String, Entry>,
@@ -69,8 +70,8 @@ struct Candidates<'a> {
 }
 
 impl Candidates<'_> {
-    /// The first tensor that has one of these endings. One that starts with `_` follows the weight's name, and any
-    /// other follows that of its module.
+    /// The first tensor that has one of these endings. An ending that is empty or starts with `_` is appended to the
+    /// weight's name, and any other to the name of its module.
     fn take(&mut self, endings: &[&str]) -> Option<Entry> {
         let module = self.name.strip_suffix("weight").unwrap_or(self.name);
         let full_name = |ending: &&str| match ending.chars().next() {
@@ -177,7 +178,7 @@ impl QuantizedTensor {
             }
             global_scale = Some(found);
         }
-        // The program knows the shape already.
+        // The program already knows the shape, so this tensor is only marked as used.
         candidates.take(&["_shape"]);
         Ok(Self {
             encoding,
@@ -218,7 +219,7 @@ struct Shape<'a> {
     leading: &'a [usize],
     outputs: usize,
     inputs: usize,
-    /// Whether its bf16 release has a row for each input.
+    /// Whether the unquantized tensor has a row for each input.
     is_transposed: bool,
 }
 
@@ -226,7 +227,7 @@ impl<'a> Shape<'a> {
     fn of(part: &'a Part) -> Self {
         let (leading, &[rows, columns]) =
             part.dimensions.split_last_chunk().expect("the part is of a matrix");
-        // A part with a pattern is cut from an ordinary linear layer, whichever way it reads that.
+        // A part with a pattern comes from an ordinary linear layer, even if it reads that layer transposed.
         let is_transposed = part.column_stride != 1 && part.pattern.is_none();
         let (outputs, inputs) = if is_transposed { (columns, rows) } else { (rows, columns) };
         Self { leading, outputs, inputs, is_transposed }
@@ -247,7 +248,8 @@ impl<'a> Shape<'a> {
             (Packing::Rows, Codes::FP4) if codes.stored_name.ends_with("_blocks") => {
                 (Dtype::U8, vec![outputs, inputs.div_ceil(32), 16])
             }
-            // No other format says which way round such a matrix is, and a square one would not show it.
+            // Only MXFP4's blocks have a known orientation for a transposed weight. For a square matrix, the shape
+            // would not reveal a wrong guess.
             _ if self.is_transposed => return Err(Mismatch::dtype(codes)),
             (Packing::Gptq { .. } | Packing::Awq, _) if !self.leading.is_empty() => {
                 return Err(Mismatch::dtype(codes));
@@ -262,7 +264,8 @@ impl<'a> Shape<'a> {
         require(codes, dtype, &self.each_matrix(&dimensions))
     }
 
-    /// Settles whether a format that cuts no row has a scale for each row or one for all.
+    /// Checks the shape of the scales. If a scale covers whole rows, it also finds out whether each row or the whole
+    /// matrix has one, and sets `format.block_rows`.
     fn fit_to_scales(&self, format: &mut Format, scales: &Entry) -> Result<(), Mismatch> {
         let groups = self.inputs.div_ceil(format.group);
         let expected = match format.packing {

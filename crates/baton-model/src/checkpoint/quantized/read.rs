@@ -16,7 +16,7 @@ use crate::program::Part;
 /// Where each of eight neighbouring outputs lies in a word of AWQ, counted in nibbles.
 const AWQ_PLACES: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
 
-/// What has been read of one matrix.
+/// The stored bytes of one quantized matrix.
 struct Loaded {
     /// The output of the first row of `codes`, if they are stored in rows.
     first_output: usize,
@@ -131,7 +131,8 @@ impl QuantizedTensor {
             let stored = into.to_vec();
             fill_fields(into, bits, |column| field(&stored, bits, loaded.order[column] as usize));
         }
-        // Words hold bytes with 128 added. Nibbles have 8 added, which their table takes away.
+        // In 32-bit words, 8-bit codes are stored plus 128. 4-bit codes are stored plus 8, which their lookup table
+        // subtracts.
         if self.encoding.codes == Codes::Int8 && self.codes.dtype == Dtype::I32 {
             into.iter_mut().for_each(|code| *code ^= 0x80);
         }
@@ -150,7 +151,7 @@ impl QuantizedTensor {
         for (group, scale) in row.scales.chunks_exact_mut(size).enumerate() {
             scale.copy_from_slice(&loaded.scales[self.scale_index(output, group) * size..][..size]);
         }
-        // The table of FP4 holds twice its values.
+        // Baton's FP4 lookup table holds doubled values, so the scales are halved.
         match (self.encoding.codes, self.encoding.scales) {
             (Codes::FP4, Scales::Fp8) => {
                 row.factors.copy_from_slice(&(loaded.global_scale / 2.0).to_le_bytes())
@@ -185,7 +186,8 @@ impl QuantizedTensor {
         Ok(())
     }
 
-    /// As a signed byte. A word holds those of neighbouring outputs, with half their range added.
+    /// One zero point, as a signed byte. A stored word holds the zero points of neighbouring outputs, each plus half
+    /// its range.
     fn packed_zero_point(&self, stored: &[u8], output: usize, group: usize) -> u8 {
         let bits = self.encoding.codes.bits();
         let (in_word, groups) = (32 / bits, self.encoding.groups(self.inputs));
@@ -195,14 +197,15 @@ impl QuantizedTensor {
             _ => word(stored, group * self.outputs.div_ceil(in_word) + output / in_word),
         };
         if self.format.packing == (Packing::Gptq { zeros_less_one: true }) {
-            // The ones were taken from the whole word, so a zero has borrowed from its neighbour.
+            // GPTQ subtracts one from every field with a single subtraction on the word, so a zero borrowed from its
+            // neighbour. Adding to the whole word undoes that.
             word = word.wrapping_add(u32::MAX / ((1 << bits) - 1));
         }
         field(&word.to_le_bytes(), bits, output % in_word).wrapping_sub(1 << (bits - 1))
     }
 }
 
-/// One of the equal parts of a tensor that has a matrix for each expert.
+/// Selects one expert's matrix, in a tensor that stacks `count` of them.
 #[derive(Clone, Copy)]
 struct Matrix {
     index: usize,

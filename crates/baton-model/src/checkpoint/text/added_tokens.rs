@@ -26,7 +26,7 @@ struct AddedToken {
     single_word: bool,
     lstrip: bool,
     rstrip: bool,
-    /// Unless it is set, only tokens that are not special are normalized.
+    /// If this is not set, a token is normalized unless it is special.
     normalized: Option<bool>,
     special: bool,
 }
@@ -38,8 +38,8 @@ impl AddedToken {
     }
 }
 
-/// The new text of `tokenizer.json`, or `None` if it already agrees with `config`. A model's revision digests
-/// that text, so only the models that this corrects get a new one.
+/// The new text of `tokenizer.json`, or `None` if it already agrees with `config`. A model's revision digests that
+/// text, so an unchanged file must not be written again in another form.
 pub(super) fn merge(tokenizer: &str, config: &Map<String, Value>) -> serde_json::Result<Option<String>> {
     let published = serde_json::from_str::<Tokenizer>(tokenizer)?.added_tokens;
     let mut tokens = published.clone();

@@ -60,7 +60,7 @@ impl Words {
     }
 }
 
-/// `narrowing` goes at the end of each class of letters.
+/// The pattern of words that are split by case. `narrowing` is appended inside each class of letters, to exclude some.
 fn cased_words(narrowing: &str, contractions: bool) -> String {
     let upper = format!(r"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{narrowing}]");
     let lower = format!(r"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{narrowing}]");
@@ -68,7 +68,7 @@ fn cased_words(narrowing: &str, contractions: bool) -> String {
     format!("{LEAD}{upper}*{lower}+{tail}|{LEAD}{upper}+{lower}*{tail}")
 }
 
-/// The steps that set the matches of each pattern apart in turn, and then spell the words as bytes.
+/// The pre-tokenizers that split off the matches of each pattern in turn, and then spell the words as bytes.
 fn cut_at(patterns: &[&str]) -> Vec<Value> {
     let split = |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
     patterns.iter().map(split).chain([byte_level(false)]).collect()
@@ -82,7 +82,7 @@ pub(in super::super) fn decoder() -> Value {
     byte_level(true)
 }
 
-/// The character that spells each byte. Those that do not print get the next ones from U+0100.
+/// The character that spells each byte, as in GPT-2. Bytes that do not print get consecutive characters from U+0100 on.
 pub(super) fn alphabet() -> Vec<char> {
     let mut substitutes = '\u{100}'..;
     let spell = |byte: u8| match byte {

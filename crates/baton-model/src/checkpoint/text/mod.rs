@@ -28,7 +28,8 @@ pub(crate) fn read(folder: &Path, options: &ModelOptions, vocab: usize) -> Resul
     }
 }
 
-/// A processor's template is the one that knows of images, so it goes before that in the tokenizer's config.
+/// Uses the processor's chat template, unless there is a chat_template.jinja. It is preferred to the one in the
+/// tokenizer's config, because it handles images.
 pub(super) fn add_processor_template(text: &mut TextFiles, folder: &Path) -> Result<(), ModelError> {
     let path = folder.join(files::PROCESSOR_TEMPLATE);
     if !text.contains_key(files::CHAT_TEMPLATE)
@@ -40,7 +41,7 @@ pub(super) fn add_processor_template(text: &mut TextFiles, folder: &Path) -> Res
     Ok(())
 }
 
-/// Puts the template at `path` in the place of all that the model has.
+/// Replaces all of the model's templates with the one at `path`.
 pub(super) fn replace_template(text: &mut TextFiles, path: &Path) -> Result<(), ModelError> {
     text.insert(files::CHAT_TEMPLATE.to_owned(), read_own_template(path)?.into_bytes());
     text.remove(files::TOOL_TEMPLATE);
@@ -87,7 +88,7 @@ fn read_published(folder: &Path, vocab: usize) -> Result<TextFiles, ModelError> 
         tiktoken::convert(folder, &config, vocab)?
     };
     let merged = added_tokens::merge(&published, &config).or_else(|error| {
-        // If the tokenizer is sound, the fault is the config's.
+        // If tokenizer.json parses, the fault is in the config.
         files::parse_json::<added_tokens::Tokenizer>(&path, &published)?;
         let problem = format!("has an added_tokens_decoder that is not valid ({error}); correct it");
         Err(ModelError::file(&folder.join(files::TOKENIZER_CONFIG), problem))
@@ -96,7 +97,7 @@ fn read_published(folder: &Path, vocab: usize) -> Result<TextFiles, ModelError> 
     Ok(text)
 }
 
-/// An entry of `added_tokens` in a tokenizer.json. The tokenizer picks these out of a text before all else.
+/// An entry of `added_tokens` in a tokenizer.json. The tokenizer matches these before it splits the text.
 pub(super) fn added_token(id: usize, content: &str, is_special: bool) -> Value {
     json!({
         "id": id, "content": content, "special": is_special,

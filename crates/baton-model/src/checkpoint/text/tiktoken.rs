@@ -87,7 +87,8 @@ fn reserved_tokens(
         );
         return Err(named.invalid(id, &advice));
     }
-    // The first of them is the BOS token. This finds a tiktoken.model that is cut off at the end of a line.
+    // The first reserved token is the BOS token, so it must be named. This detects a tiktoken.model that is cut off at
+    // the end of a line.
     if !named.is_set(&first.to_string()) {
         let problem = format!(
             "has no added token with the id {first}, which follows the last of {}; download both again",
@@ -104,8 +105,9 @@ fn reserved_tokens(
 
 /// The two tokens that tiktoken joins into `token`, unless it is a byte or no merges lead to it.
 ///
-/// tiktoken keeps joining the neighbours that give the lowest id. Wherever that makes this token, its bytes are
-/// joined in the same order as when they are alone. So this one merge stands for all the ways to cut it in two.
+/// tiktoken repeatedly joins the neighbours that give the lowest id. In any text where that produces this token, its
+/// bytes are joined in the same order as when they stand alone. So this one merge can replace all the ways to cut the
+/// token in two.
 fn last_merge<'a>(token: &'a [u8], ids: &HashMap<&[u8], usize>) -> Option<[&'a [u8]; 2]> {
     let mut bounds: Vec<usize> = (0..=token.len()).collect();
     while bounds.len() > 3 {

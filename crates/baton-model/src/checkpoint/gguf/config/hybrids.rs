@@ -27,14 +27,16 @@ pub(in super::super) fn qwen(translation: &mut Translation<'_>) -> Result<(), Mo
     let head_size = translation.head_size()?;
     let rotated = translation.take_size(ROTATED_SIZE)?.unwrap_or(head_size);
     translation.set("partial_rotary_factor", rotated as f64 / head_size as f64);
-    // These share the rotation out among the axes of an image, all of which have one position in text.
+    // This key divides the rotation among the axes of an image. In text all axes have the same position, so it is
+    // ignored.
     translation.take("rope.dimension_sections")?;
 
     translation.rename_expert_count("num_experts");
     translation.copy(SHARED_WIDTH, "shared_expert_intermediate_size")
 }
 
-/// The converter files a Granite 4 that has no recurrent layer under Granite 3's architectures, with its own keys.
+/// The converter writes a Granite 4 without recurrent layers as one of Granite 3's architectures, but with Granite 4's
+/// keys.
 pub(in super::super) fn granite_3_or_4(translation: &mut Translation<'_>) -> Result<(), ModelError> {
     if translation.take(STATE_SIZE)?.is_none() {
         return require_plain_attention(translation);
@@ -70,7 +72,7 @@ pub(in super::super) fn nemotron(translation: &mut Translation<'_>) -> Result<()
     translation.set("use_conv_bias", translation.has_conv_bias());
     translation.copy("attention.layer_norm_rms_epsilon", "layer_norm_epsilon")?;
     translation.copy("attention.layer_norm_epsilon", "layer_norm_epsilon")?;
-    // Its attention has no positions, whatever these say.
+    // Nemotron's attention has no RoPE, whatever these keys say.
     translation.take(HAS_ROPE)?;
     translation.take(ROTATED_SIZE)?;
 
@@ -93,7 +95,8 @@ pub(in super::super) fn nemotron(translation: &mut Translation<'_>) -> Result<()
 }
 
 impl Translation<'_> {
-    /// Both kinds of recurrent layer have their sizes under keys that were named for the first Mamba.
+    /// Copies the sizes of a recurrent layer. GGUF uses the first Mamba's key names for both Mamba-2 and the delta
+    /// rule.
     fn add_recurrent_sizes(&mut self, keys: &RecurrentKeys) -> Result<(), ModelError> {
         const WIDTH: &str = "ssm.inner_size";
         self.require_head_size(VALUE_SIZE)?;
@@ -109,7 +112,7 @@ impl Translation<'_> {
         Ok(())
     }
 
-    /// A list that the file must have. It covers the layers of a draft head too.
+    /// A required list with one entry for each block, including the blocks of a draft head.
     fn take_for_each_block<T: DeserializeOwned>(&mut self, name: &str) -> Result<Vec<T>, ModelError> {
         self.take(name)?;
         let (name, blocks) = (self.full_name(name), self.require_count("block_count")?);

@@ -36,7 +36,8 @@ fn add_attention(translation: &mut Translation<'_>) -> Result<(), ModelError> {
     translation.set("q_lora_rank", query_rank);
     translation.copy_size("attention.kv_lora_rank", "kv_lora_rank")?;
 
-    // Where a file has the keys that end in `_mla`, the usual ones give the sizes of what is cached.
+    // If a file has the keys that end in `_mla`, they give the heads' sizes, and the usual keys give the sizes in the
+    // cache.
     let (key_size, value_size) = (translation.require_size(KEY_SIZE)?, translation.require_size(VALUE_SIZE)?);
     let key_size = translation.take_size("attention.key_length_mla")?.unwrap_or(key_size);
     let value_size = translation.take_size("attention.value_length_mla")?.unwrap_or(value_size);
@@ -44,7 +45,7 @@ fn add_attention(translation: &mut Translation<'_>) -> Result<(), ModelError> {
     translation.set("qk_nope_head_dim", key_size.saturating_sub(rotated_size));
     translation.set("v_head_dim", value_size);
 
-    // The converter stores a tenth of `mscale_all_dim`. Every published model has the same `mscale`.
+    // The converter stores a tenth of `mscale_all_dim`. In every published model, `mscale` equals it.
     if translation.take(WEIGHT)?.is_some() {
         let tenth: f64 = translation.metadata.require(&translation.full_name(WEIGHT))?;
         for key in ["mscale", "mscale_all_dim"] {

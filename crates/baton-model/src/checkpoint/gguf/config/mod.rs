@@ -19,10 +19,10 @@ const KV_HEADS: &str = "attention.head_count_kv";
 const KEY_SIZE: &str = "attention.key_length";
 const VALUE_SIZE: &str = "attention.value_length";
 const ROTATED_SIZE: &str = "rope.dimension_count";
-/// In Granite's families, llama.cpp takes this key to turn RoPE on or off. In others it is a note.
+/// In Granite's families, llama.cpp uses this key to turn RoPE on or off. In the others it has no effect.
 const HAS_ROPE: &str = "rope.scaling.finetuned";
 
-/// The keys under the architecture's name that a config.json has under another, and whether each is required.
+/// Each GGUF key without its architecture's prefix, its name in config.json, and whether it is required.
 const RENAMED: [(&str, &str, bool); 17] = [
     ("block_count", "num_hidden_layers", true),
     ("context_length", "max_position_embeddings", true),
@@ -42,7 +42,7 @@ const RENAMED: [(&str, &str, bool); 17] = [
     ("rope.freq_base", "rope_theta", false),
     ("rope.freq_base_swa", "rope_local_base_freq", false),
 ];
-/// The same for the keys of `rope_scaling`.
+/// The GGUF keys that become keys of `rope_scaling`, each with its name there.
 const RENAMED_SCALING: [(&str, &str); 7] = [
     ("rope.scale_linear", "factor"),
     ("rope.scaling.factor", "factor"),
@@ -52,12 +52,12 @@ const RENAMED_SCALING: [(&str, &str); 7] = [
     ("rope.scaling.yarn_beta_slow", "beta_slow"),
     ("rope.scaling.yarn_truncate", "truncate"),
 ];
-/// These change no result. The embedding gives the size of the vocabulary.
+/// Keys that are ignored, as they change no result. The size of the vocabulary comes from the embedding.
 const NOTES: [&str; 3] = ["vocab_size", "tensor_data_layout", "attention.layer_norm_epsilon"];
-/// These change no result if they are 1, or true.
+/// Keys that change no result when they are 1 or true.
 const NEUTRAL_AT_ONE: [&str; 3] =
     ["attention.causal", "rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor"];
-/// The starts of keys outside the architecture's own that change the arithmetic.
+/// Prefixes of keys that change the arithmetic, although they are not under the architecture's name.
 const FOREIGN_PREFIXES: [&str; 2] = ["adapter.", "prism."];
 const SAMPLING: [(&str, &str); 5] = [
     ("general.sampling.temp", "temperature"),
@@ -67,7 +67,8 @@ const SAMPLING: [(&str, &str); 5] = [
     ("general.sampling.penalty_repeat", "repetition_penalty"),
 ];
 
-/// `rope_factors` are the values of [`ROPE_FACTORS`], if it is there and has been read.
+/// The keys of the config.json that matches a file's metadata. `rope_factors` are the values of the tensor
+/// [`ROPE_FACTORS`], if it exists and has been read.
 pub(super) fn model_keys(
     metadata: &Keys,
     architecture: &Architecture,
@@ -113,12 +114,12 @@ pub(super) fn require_plain_attention(translation: &mut Translation<'_>) -> Resu
     Ok(())
 }
 
-/// A config.json in the making.
+/// A config.json that is being built from a file's metadata.
 pub(super) struct Translation<'a> {
     metadata: &'a Keys,
     architecture: &'a Architecture,
     tensors: &'a Tensors,
-    /// The full names of the keys that have been dealt with.
+    /// The full names of the metadata keys that have been handled.
     used: Vec<String>,
     config: Map<String, Value>,
 }
@@ -128,7 +129,8 @@ impl Translation<'_> {
         format!("{}.{name}", self.architecture.name)
     }
 
-    /// The value of one of the architecture's keys. As in llama.cpp, 0 stands for one that is not set.
+    /// Marks one of the architecture's keys as handled, and returns its value. As in llama.cpp, 0 means that it is not
+    /// set.
     fn take(&mut self, name: &str) -> Result<Option<Value>, ModelError> {
         let name = self.full_name(name);
         let value = self.metadata.get::<Value>(&name)?;
@@ -182,7 +184,7 @@ impl Translation<'_> {
         self.set("mlp_bias", has_in_some_layer(tensors, "ffn_down.bias"));
     }
 
-    /// The hidden size over the heads.
+    /// The hidden size divided by the number of heads.
     fn head_share(&self) -> Result<usize, ModelError> {
         let hidden = self.metadata.require_size(&self.full_name("embedding_length"))?;
         Ok(hidden / self.require_count("attention.head_count")?)
@@ -217,7 +219,8 @@ impl Translation<'_> {
         Ok(())
     }
 
-    /// Without one, Granite's families would leave their scores undivided.
+    /// Defaults `attention_multiplier` to 1 ÷ √head size. The default of Granite's config class, 1, would leave the
+    /// scores unscaled.
     fn add_usual_attention_multiplier(&mut self) -> Result<(), ModelError> {
         let usual = (self.head_size()? as f64).sqrt().recip();
         self.config.entry("attention_multiplier").or_insert(usual.into());
@@ -267,7 +270,8 @@ impl Translation<'_> {
         }
         scaling["rope_type"] = if is_scaled { kind } else { "default".into() };
         if let Some(factors) = factors {
-            // With one table and no factor on the scores, this is all that longrope does.
+            // A longrope with one table and no factor on the scores just divides each frequency, which is what is
+            // needed.
             scaling = json!({
                 "rope_type": "longrope", "short_factor": factors, "long_factor": factors, "attention_factor": 1.0,
             });
@@ -276,7 +280,8 @@ impl Translation<'_> {
         Ok(())
     }
 
-    /// Any other key of the architecture may change the arithmetic, unless it is off.
+    /// Refuses any key of the architecture that has not been handled and is not off, since it may change the
+    /// arithmetic.
     fn refuse_the_rest(&self) -> Result<(), ModelError> {
         let prefix = self.full_name("");
         for name in self.metadata.names().filter(|name| !self.used.iter().any(|used| used == name)) {

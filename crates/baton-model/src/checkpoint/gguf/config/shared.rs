@@ -3,9 +3,9 @@
 use super::Translation;
 use crate::ModelError;
 
-/// The key of the config that counts the layers after the last one, which predict further tokens.
+/// The config key for the number of multi-token prediction layers, which follow the model's last layer.
 pub(in super::super) const DRAFT_LAYERS: &str = "num_nextn_predict_layers";
-/// It says how a router scores experts.
+/// The GGUF key that says how a router scores experts.
 pub(super) const SCORING: &str = "expert_gating_func";
 const SIGMOID: usize = 2;
 
@@ -25,14 +25,15 @@ impl Translation<'_> {
         Ok(size)
     }
 
-    /// For a family that has the number of experts under `key`. Returns whether there are any.
+    /// Moves the number of experts to `key`, the family's own name for it. Returns whether the model has experts.
     pub(super) fn rename_expert_count(&mut self, key: &str) -> bool {
         let Some(count) = self.config.remove("num_local_experts") else { return false };
         self.set(key, count);
         true
     }
 
-    /// A file counts the layers of its draft head among its blocks. Returns the number of the others.
+    /// Sets the number of layers, without those of the draft head, which a file counts among its blocks. Returns that
+    /// number.
     pub(super) fn leave_out_draft_layers(&mut self) -> Result<usize, ModelError> {
         const KEY: &str = "nextn_predict_layers";
         let blocks = self.require_count("block_count")?;
@@ -45,7 +46,7 @@ impl Translation<'_> {
         Ok(blocks - drafts)
     }
 
-    /// Sets every key, since a family's defaults are not those of llama.cpp.
+    /// Translates a sigmoid router's settings. It sets every key, since the family's defaults differ from llama.cpp's.
     pub(super) fn add_sigmoid_routing(&mut self) -> Result<(), ModelError> {
         if self.take_size(SCORING)?.is_some_and(|function| function != SIGMOID) {
             let advice = format!("it must be {SIGMOID}, a sigmoid, and not a softmax as in DeepSeek V2");

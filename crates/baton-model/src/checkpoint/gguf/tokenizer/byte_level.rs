@@ -7,15 +7,15 @@ use crate::ModelError;
 use crate::checkpoint::text::byte_level::{self, Words};
 use crate::config::Keys;
 
-/// What the original tokenizers that share a `tokenizer.ggml.pre` have in common.
+/// The settings that a value of `tokenizer.ggml.pre` stands for.
 pub(super) struct Split {
     names: &'static [&'static str],
     words: Words,
     /// Whether a word that is a token is taken whole.
     ignores_merges: bool,
-    /// Whether text is brought into Unicode's composed form, unless the file says otherwise.
+    /// Whether text is normalized to NFC, unless the file says otherwise.
     composes: bool,
-    /// Unless the file says otherwise.
+    /// Whether a prompt starts with the BOS token, unless the file says otherwise.
     pub(super) adds_bos: bool,
 }
 
@@ -56,7 +56,7 @@ impl Split {
     pub(super) fn of(metadata: &Keys) -> Result<&'static Self, ModelError> {
         const KEY: &str = "tokenizer.ggml.pre";
         let name: String = metadata.require(KEY)?;
-        // The converter takes Granite 3's tokenizer for Refact's, but it does not set digits apart.
+        // The converter mistakes Granite 3's tokenizer for Refact's, but Granite's does not split off single digits.
         if name == "refact" && metadata.require::<String>("general.architecture")?.starts_with("granite") {
             return Ok(&GPT2);
         }
@@ -70,7 +70,7 @@ impl Split {
 pub(super) fn pipeline<'a>(vocabulary: &Vocabulary<'_>, split: &Split) -> Result<Pipeline<'a>, ModelError> {
     let Vocabulary { metadata, ids, .. } = vocabulary;
     let listed: Vec<String> = metadata.require("tokenizer.ggml.merges")?;
-    // The tokenizer library takes no merge that lacks a token.
+    // The tokenizers library refuses a merge whose halves or result are not in the vocabulary.
     let merge = |line: &String| {
         let (left, right) = line.split_once(' ')?;
         let is_known = [left, right, &[left, right].concat()].iter().all(|text| ids.contains_key(*text));

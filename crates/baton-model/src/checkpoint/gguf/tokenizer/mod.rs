@@ -21,14 +21,16 @@ const REFUSED_FLAGS: [&str; 3] = [
     "tokenizer.ggml.normalizer.lowercase",
     "tokenizer.ggml.normalizer.strip_accents",
 ];
-/// Each token that templates may use, as transformers and as GGUF name it, and SentencePiece's id for it.
+/// Each token that templates may use: its name in transformers, its name in GGUF, and SentencePiece's default id for
+/// it.
 const NAMED_TOKENS: [(&str, &str, Option<usize>); 4] = [
     ("bos_token", "bos", Some(1)),
     ("eos_token", "eos", Some(2)),
     ("unk_token", "unknown", Some(0)),
     ("pad_token", "padding", None),
 ];
-/// A file names one EOS token, where a generation_config.json may list several. The others are known by spelling.
+/// A file names one EOS token, whereas a generation_config.json may list several. The others are recognized by these
+/// spellings.
 const END_TOKENS: [&str; 9] = [
     "<|im_end|>",
     "<|endoftext|>",
@@ -47,15 +49,15 @@ const TEMPLATES: [(&str, &str); 2] = [
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
-    /// Merges make it.
+    /// A token that merges produce.
     Normal,
-    /// It is picked out of the text first, and is left out of the output.
+    /// A special token: matched before the text is split, and left out of the output.
     Control,
-    /// It is picked out of the text first, but is text like any other.
+    /// An added token that is not special: matched before the text is split, but shown in the output.
     UserDefined,
-    /// It only fills the vocabulary up.
+    /// Padding of the vocabulary.
     Unused,
-    /// SentencePiece's token for a byte of a character that has none.
+    /// SentencePiece's fallback token for one byte of a character that has no token.
     Byte,
 }
 
@@ -93,7 +95,7 @@ pub(super) struct Vocabulary<'a> {
     algorithm: Algorithm,
     /// By id.
     tokens: Vec<Token>,
-    /// Of all tokens that are in use.
+    /// The id of each token that is not [`Kind::Unused`].
     ids: HashMap<String, usize>,
 }
 
@@ -135,7 +137,7 @@ impl<'a> Vocabulary<'a> {
         for name in ["eos", "eot", "eom"] {
             ids.extend(self.named(name)?);
         }
-        // Where there is a `<|return|>`, this ends only one message of an answer that may have several.
+        // In a vocabulary with `<|return|>`, `<|end|>` ends only one message of an answer that may have several.
         let end = added("<|end|>");
         if added("<|return|>").is_some() {
             ids.retain(|&id| Some(id) != end);
@@ -175,7 +177,8 @@ impl<'a> Vocabulary<'a> {
         };
         let adds_bos = self.metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos);
         let mut config = json!({"add_bos_token": adds_bos});
-        // gpt-oss's `<|end|>` may be named here, and a worker stops at this file's EOS token too.
+        // A file may name gpt-oss's `<|end|>` as its EOS token. That is left out, since a worker also stops at the EOS
+        // token of tokenizer_config.json.
         let ends = self.end_tokens()?;
         for (key, name, _) in NAMED_TOKENS {
             if let Some(id) = self.named(name)?.filter(|id| name != "eos" || ends.contains(id)) {

@@ -1,4 +1,5 @@
-//! SentencePiece's BPE. A file lists no merges: of all neighbours that spell a token, the best-scored are joined.
+//! SentencePiece's BPE. A file lists no merges: of all neighbouring pieces that spell a token, the pair with the best
+//! score is joined first.
 
 use std::cmp::Reverse;
 
@@ -7,9 +8,9 @@ use serde_json::{Value, json};
 use super::{Bpe, Kind, Pipeline, Vocabulary};
 use crate::ModelError;
 
-/// It stands for a space.
+/// SentencePiece's character for a space.
 const SPACE: &str = "▁";
-/// Far above SentencePiece's own limit. Finding a token's merges takes the square of its length.
+/// Far above SentencePiece's own limit. Finding a token's merges takes time in the square of its length.
 const MAX_TOKEN_BYTES: usize = 1024;
 
 pub(super) fn pipeline<'a>(vocabulary: &'a Vocabulary<'_>) -> Result<Pipeline<'a>, ModelError> {
@@ -51,7 +52,8 @@ fn merges(vocabulary: &Vocabulary<'_>) -> Result<Vec<[String; 2]>, ModelError> {
 
     let Vocabulary { metadata, tokens, ids, .. } = vocabulary;
     let mut scores: Vec<f32> = metadata.list("tokenizer.ggml.scores", tokens.len())?.unwrap_or_default();
-    // A file that was converted from a tokenizer.json has one score for all. Its tokens are in the merges' order.
+    // A file that was converted from a tokenizer.json gives all tokens the same score, but lists them in the order of
+    // their merges.
     if scores.iter().all(|&score| score == scores[0]) {
         scores = (0..tokens.len()).map(|id| -(id as f32)).collect();
     }
