@@ -45,7 +45,7 @@ impl AdapterCheck {
     /// Runs one list of tokens with the base model and with each adapter: alone, then all in the same steps, then after
     /// one adapter has replaced another in its slot. Returns the results of running alone, with the base model's first.
     pub fn run(&self, driver: &mut Driver) -> Outcome<Vec<Baseline>> {
-        driver.forget();
+        driver.free_all_pages();
         let mut alone = vec![record(driver, None)?];
         for (slot, adapter) in (0..).map(AdapterSlot).zip(&self.adapters) {
             driver.executor.load_adapter_now(slot, Arc::clone(adapter))?;
@@ -55,7 +55,8 @@ impl AdapterCheck {
         }
         check_together(driver, &alone)?;
 
-        let (slot, sparse) = (AdapterSlot(0), self.adapters.len() - 1);
+        let slot = AdapterSlot(0);
+        let sparse = self.adapters.len() - 1;
         driver.executor.load_adapter_now(slot, Arc::clone(&self.adapters[sparse]))?;
         let outcome = record(driver, Some(slot))?.require_same_as(&alone[1 + sparse]);
         outcome.map_err(|error| format!("in a slot that held another adapter, {error}"))?;
@@ -81,13 +82,13 @@ fn check_together(driver: &mut Driver, alone: &[Baseline]) -> Outcome {
             sequence.add_row(&mut step, positions.clone());
         }
         let inputs = 0..step.inputs.len() as u32;
-        let states = driver.watch(step, inputs)?;
-        for (found, own) in states.chunks(positions.len()).zip(order) {
+        let results = driver.run_step(step, inputs)?;
+        for (found, own) in results.chunks(positions.len()).zip(order) {
             let whose = own
                 .sequence
                 .adapter
                 .map_or("the base model".into(), |slot| format!("the adapter in slot {slot}"));
-            compare(positions.start, found, &own.states[positions.clone()], same_bits)
+            compare(positions.start, found, &own.results[positions.clone()], same_bits)
                 .map_err(|error| format!("for {whose}, among other adapters, {error}"))?;
         }
     }

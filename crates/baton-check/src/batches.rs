@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use baton_engine::Step;
 
-use crate::compare::{BYTE_COARSENESS, require_same_bits, require_within};
+use crate::compare::{INT8_TOLERANCE_FACTOR, require_same_bits, require_within};
 use crate::driver::TokenResult;
 use crate::sequence::Sequence;
 use crate::{Dice, Driver, Outcome};
@@ -24,7 +24,7 @@ const REROUTED_SHARE: usize = 10;
 /// The logits and hidden states of one random sequence that ran alone.
 pub struct Baseline {
     pub(crate) sequence: Sequence,
-    pub(crate) states: Vec<TokenResult>,
+    pub(crate) results: Vec<TokenResult>,
     has_experts: bool,
     tolerance: f32,
 }
@@ -35,7 +35,7 @@ impl Baseline {
 
     /// Runs a random sequence alone. It stays in the driver's first pages, for `check_prefill` and `check_decode`.
     pub fn record(driver: &mut Driver) -> Outcome<Self> {
-        driver.forget();
+        driver.free_all_pages();
         let tokens = TOKENS.min(driver.context);
         let sequence = driver.sequence(Dice::new(7).tokens(tokens, driver.vocab), 1);
         Self::of(driver, sequence)
@@ -44,23 +44,23 @@ impl Baseline {
     /// Runs `sequence` alone.
     pub(crate) fn of(driver: &mut Driver, sequence: Sequence) -> Outcome<Self> {
         let tokens = sequence.tokens.len();
-        let states = driver.watch_alone(&sequence, driver.scorable_rows(tokens, 1))?;
+        let results = driver.run_alone(&sequence, driver.scorable_rows(tokens, 1))?;
         let tolerance =
-            if driver.rounds_to_bytes { BYTE_COARSENESS * MODEL_TOLERANCE } else { MODEL_TOLERANCE };
-        Ok(Self { sequence, states, has_experts: driver.has_experts, tolerance })
+            if driver.rounds_to_bytes { INT8_TOLERANCE_FACTOR * MODEL_TOLERANCE } else { MODEL_TOLERANCE };
+        Ok(Self { sequence, results, has_experts: driver.has_experts, tolerance })
     }
 
     /// Fails unless `other`, from another device, is the same up to rounding. Returns the largest relative error.
     pub fn require_close_to(&self, other: &Self) -> Outcome<f32> {
         let mut largest = 0f32;
-        let mut spare_positions = if self.has_experts { self.states.len() / REROUTED_SHARE } else { 0 };
-        for (position, (found, expected)) in self.states.chunks(1).zip(other.states.chunks(1)).enumerate() {
+        let mut allowed_outliers = if self.has_experts { self.results.len() / REROUTED_SHARE } else { 0 };
+        for (position, (found, expected)) in self.results.chunks(1).zip(other.results.chunks(1)).enumerate() {
             let outcome = compare(position, found, expected, |found, expected| {
                 largest = largest.max(require_within(self.tolerance, found, expected, expected.len())?);
                 Ok(())
             });
-            if outcome.is_err() && spare_positions > 0 {
-                spare_positions -= 1;
+            if outcome.is_err() && allowed_outliers > 0 {
+                allowed_outliers -= 1;
             } else {
                 outcome?;
             }
@@ -70,22 +70,23 @@ impl Baseline {
 
     /// Fails unless another run gave the same bits.
     pub fn require_same_as(&self, other: &Self) -> Outcome {
-        compare(0, &self.states, &other.states, same_bits)
+        compare(0, &self.results, &other.results, same_bits)
     }
 
     /// Computes the end of the sequence again, in a step that other prompts fill up to `tokens` tokens.
     pub fn check_prefill(&self, driver: &mut Driver, tokens: usize) -> Outcome {
-        let own = self.states.len().min(tokens - tokens / 4);
+        let own = self.results.len().min(tokens - tokens / 4);
         let longest = NEIGHBOUR_TOKENS.min(driver.context);
-        let neighbours = crate::driver::cut(tokens - own, &[longest]).iter().map(Range::len).collect();
-        self.check_among(driver, self.states.len() - own..self.states.len(), neighbours)
+        let neighbours =
+            crate::driver::cut_into_rows(tokens - own, &[longest]).iter().map(Range::len).collect();
+        self.check_among(driver, self.results.len() - own..self.results.len(), neighbours)
             .map_err(|error| format!("in a prefill of {tokens} tokens, {error}").into())
     }
 
     /// Computes single tokens of the sequence again, each in a step of `rows` single tokens: an early one,
     /// and the last, whose attention a GPU may split.
     pub fn check_decode(&self, driver: &mut Driver, rows: usize) -> Outcome {
-        for end in [self.states.len().div_ceil(3), self.states.len()] {
+        for end in [self.results.len().div_ceil(3), self.results.len()] {
             self.check_among(driver, end - 1..end, vec![1; rows - 1])
                 .map_err(|error| format!("in a decode of {rows} rows, {error}"))?;
         }
@@ -94,7 +95,7 @@ impl Baseline {
 
     /// Computes `positions` again, at a random place in a step among new sequences with the lengths in `neighbours`.
     fn check_among(&self, driver: &mut Driver, positions: Range<usize>, neighbours: Vec<usize>) -> Outcome {
-        driver.forget_after(&self.sequence);
+        driver.free_pages_after(&self.sequence);
         driver.rewind(&self.sequence, positions.start)?;
         let mut dice = Dice::new((positions.len() + neighbours.len()) as u64);
         let (before, after) = neighbours.split_at(dice.below(neighbours.len() + 1));
@@ -109,7 +110,7 @@ impl Baseline {
         add(&mut step, before);
         let inputs = self.sequence.add_row(&mut step, positions.clone());
         add(&mut step, after);
-        compare(positions.start, &driver.watch(step, inputs)?, &self.states[positions], same_bits)
+        compare(positions.start, &driver.run_step(step, inputs)?, &self.results[positions], same_bits)
     }
 }
 
@@ -117,24 +118,25 @@ impl Driver {
     /// Whether the last token of a long prompt has the same bits in its prefill and alone. Returns the
     /// prompt's length.
     pub fn check_long_context(&mut self) -> Outcome<usize> {
-        self.forget();
+        self.free_all_pages();
         let length = LONG_CONTEXT.min(self.context);
         let sequence = self.sequence(Dice::new(10).tokens(length, self.vocab), 1);
         let last_row = length.saturating_sub(self.longest_row());
         self.prefill(&sequence, last_row)?;
-        let mut last_state = |start: usize| {
+        let mut last_result = |start: usize| {
             // A recurrent model first needs its state at `start`. The state from before the last row is still there to
             // compute it from.
             if !sequence.can_start_at(start) {
                 let mut step = Step::default();
                 sequence.add_row(&mut step, last_row..start);
-                self.watch(step, 0..0)?;
+                self.run_step(step, 0..0)?;
             }
             let mut step = Step::default();
             let end = sequence.add_row(&mut step, start..length).end;
-            self.watch(step, end - 1..end)
+            self.run_step(step, end - 1..end)
         };
-        let (in_prefill, alone) = (last_state(last_row)?, last_state(length - 1)?);
+        let in_prefill = last_result(last_row)?;
+        let alone = last_result(length - 1)?;
         compare(length - 1, &alone, &in_prefill, same_bits).map(|()| length)
     }
 }

@@ -6,7 +6,7 @@ use crate::{Outcome, ensure};
 /// one kernel's inputs and outputs to bf16 takes up to about half of that allowance.
 pub(crate) const KERNEL_TOLERANCE: f32 = 0.06;
 /// The factor by which a tolerance grows where a device rounds to 8 bits instead of bf16.
-pub(crate) const BYTE_COARSENESS: f32 = 3.0;
+pub(crate) const INT8_TOLERANCE_FACTOR: f32 = 3.0;
 
 /// Fails unless the rows of `width` values in `found` have the bits of those in `expected`.
 pub fn require_same_bits(found: &[f32], expected: &[f32], width: usize) -> Outcome {
@@ -49,7 +49,9 @@ pub(crate) fn digest(bytes: &[u8]) -> String {
 }
 
 fn describe(found: &[f32], expected: &[f32], width: usize, index: usize) -> String {
-    let (rows, row, column) = (expected.len() / width, index / width, index % width);
+    let rows = expected.len() / width;
+    let row = index / width;
+    let column = index % width;
     format!("row {row}, column {column} of {rows} × {width} is {:?}, not {:?}", found[index], expected[index])
 }
 

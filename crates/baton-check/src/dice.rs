@@ -5,18 +5,18 @@ use baton_core::{NoiseKey, TokenId};
 /// Seeded random numbers, the same on every machine.
 pub struct Dice {
     noise: NoiseKey,
-    throws: u32,
+    draws: u32,
 }
 
 impl Dice {
     /// Equal seeds give equal numbers.
     pub fn new(seed: u64) -> Self {
-        Self { noise: NoiseKey::new(seed, 0, 0), throws: 0 }
+        Self { noise: NoiseKey::new(seed, 0, 0), draws: 0 }
     }
 
     fn uniform(&mut self) -> f32 {
-        self.throws = self.throws.wrapping_add(1);
-        self.noise.uniform(TokenId(self.throws))
+        self.draws = self.draws.wrapping_add(1);
+        self.noise.uniform(TokenId(self.draws))
     }
 
     /// A whole number from 0 up to, but not including, `bound`.

@@ -67,35 +67,35 @@ impl Driver {
 
     /// A sequence of `tokens` in the next unused pages. `block` is the size of its diffusion blocks, or 1.
     pub(crate) fn sequence(&mut self, tokens: Vec<TokenId>, block: u32) -> Sequence {
-        self.with_states(tokens, 2).in_blocks(block)
+        self.sequence_with_states(tokens, 2).in_blocks(block)
     }
 
     /// A sequence whose rows always start at position 0. It gets a recurrent state only while half of the pool is free.
     pub(crate) fn neighbour(&mut self, tokens: Vec<TokenId>) -> Sequence {
         let has_room = self.used_pages as usize + self.shape.state_pages <= self.capacity.pages as usize / 2;
-        self.with_states(tokens, has_room.into())
+        self.sequence_with_states(tokens, has_room.into())
     }
 
     /// A sequence of `tokens` in the next unused pages, with this many recurrent states if the model has any.
-    pub(crate) fn with_states(&mut self, tokens: Vec<TokenId>, states: usize) -> Sequence {
+    pub(crate) fn sequence_with_states(&mut self, tokens: Vec<TokenId>, states: usize) -> Sequence {
         let sequence = Sequence::new(tokens, self.shape, states, &mut (self.used_pages..).map(PageId));
-        self.forget_after(&sequence);
+        self.free_pages_after(&sequence);
         sequence
     }
 
     /// Frees all pages.
-    pub(crate) fn forget(&mut self) {
+    pub(crate) fn free_all_pages(&mut self) {
         self.used_pages = 0;
     }
 
     /// Frees the pages of all sequences that came after `kept`.
-    pub(crate) fn forget_after(&mut self, kept: &Sequence) {
+    pub(crate) fn free_pages_after(&mut self, kept: &Sequence) {
         self.used_pages = kept.pages().max().map_or(0, |page| page.0 + 1);
     }
 
     /// Cuts `0..length` into the longest rows that can have logits for every token.
     pub(crate) fn scorable_rows(&self, length: usize, block: u32) -> Vec<Range<usize>> {
-        cut(length, &[(self.capacity.slots.min(64) / block).max(1) as usize * block as usize])
+        cut_into_rows(length, &[(self.capacity.slots.min(64) / block).max(1) as usize * block as usize])
     }
 
     pub(crate) fn read_logits(&mut self, output: usize) -> Outcome<Vec<f32>> {
@@ -117,50 +117,51 @@ impl Driver {
         Ok(drawn.clone())
     }
 
-    /// Runs `step`, and returns the results of its inputs in `watched`. Each gets its hidden state. The last ones also
+    /// Runs `step`, and returns the results of its inputs in `wanted`. Each gets its hidden state. The last ones also
     /// get logits, as many as the step has room for beside the outputs that it already has.
-    pub(crate) fn watch(&mut self, mut step: Step, watched: Range<u32>) -> Outcome<Vec<TokenResult>> {
+    pub(crate) fn run_step(&mut self, mut step: Step, wanted: Range<u32>) -> Outcome<Vec<TokenResult>> {
         let room = if self.has_logits { self.capacity.slots - step.outputs.len() as u32 } else { 0 };
-        step.outputs.extend(watched.start.max(watched.end.saturating_sub(room))..watched.end);
+        step.outputs.extend(wanted.start.max(wanted.end.saturating_sub(room))..wanted.end);
         step.outputs.sort_unstable();
-        step.hidden = watched.clone().collect();
+        step.hidden = wanted.clone().collect();
         self.executor.forward(&step)?;
         let mut logits = Vec::new();
-        for input in watched {
+        for input in wanted {
             logits.push(step.outputs.binary_search(&input).ok().map(|at| self.read_logits(at)).transpose()?);
         }
         self.draw(&[])?;
-        let (hidden, count) = (&self.readback.hidden, logits.len());
+        let hidden = &self.readback.hidden;
+        let count = logits.len();
         ensure!(
             hidden.len() == count * self.hidden,
             "{} hidden values came back for {count} tokens",
             hidden.len()
         );
-        let states = logits.into_iter().zip(hidden.chunks(self.hidden));
-        Ok(states.map(|(logits, hidden)| TokenResult { logits, hidden: hidden.to_vec() }).collect())
+        let results = logits.into_iter().zip(hidden.chunks(self.hidden));
+        Ok(results.map(|(logits, hidden)| TokenResult { logits, hidden: hidden.to_vec() }).collect())
     }
 
     /// Runs each of `rows` as a step of its own, and returns the results of all their tokens.
-    pub(crate) fn watch_alone(
+    pub(crate) fn run_alone(
         &mut self,
         sequence: &Sequence,
         rows: Vec<Range<usize>>,
     ) -> Outcome<Vec<TokenResult>> {
-        let mut states = Vec::new();
+        let mut results = Vec::new();
         for positions in rows {
             let mut step = Step::default();
             let inputs = sequence.add_row(&mut step, positions);
-            states.extend(self.watch(step, inputs)?);
+            results.extend(self.run_step(step, inputs)?);
         }
-        Ok(states)
+        Ok(results)
     }
 
     /// Computes the sequence's first `length` tokens in steps that want nothing back.
     pub(crate) fn prefill(&mut self, sequence: &Sequence, length: usize) -> Outcome {
-        for positions in cut(length, &[self.longest_row()]) {
+        for positions in cut_into_rows(length, &[self.longest_row()]) {
             let mut step = Step::default();
             sequence.add_row(&mut step, positions);
-            self.watch(step, 0..0)?;
+            self.run_step(step, 0..0)?;
         }
         Ok(())
     }
@@ -178,7 +179,7 @@ impl Driver {
 }
 
 /// Cuts `0..length` into rows whose lengths cycle through `sizes`.
-pub(crate) fn cut(length: usize, sizes: &[usize]) -> Vec<Range<usize>> {
+pub(crate) fn cut_into_rows(length: usize, sizes: &[usize]) -> Vec<Range<usize>> {
     let ends = sizes.iter().cycle().scan(0, |end, size| {
         let start = *end;
         *end = length.min(start + size);

@@ -9,7 +9,7 @@ use crate::driver::TokenResult;
 use crate::{Dice, Driver, Outcome, ensure, require_same_bits};
 
 /// One input of a text encoder.
-pub(crate) struct Text {
+pub(crate) struct EncoderInput {
     pub(crate) tokens: Vec<TokenId>,
     /// The position from which its tokens have the second type.
     pub(crate) second_segment: usize,
@@ -22,7 +22,7 @@ impl Driver {
         let mut dice = Dice::new(3);
         let mut text = |length: usize| {
             let length = length.min(self.context);
-            Text { tokens: dice.tokens(length, self.vocab), second_segment: length / 2 }
+            EncoderInput { tokens: dice.tokens(length, self.vocab), second_segment: length / 2 }
         };
         let texts = [17, 1, 40, 16, 3].map(&mut text);
         let mut alone = Vec::new();
@@ -32,24 +32,25 @@ impl Driver {
         compare(0, &self.encode(&texts)?, &alone, same_bits)
             .map_err(|error| format!("among other inputs, {error}"))?;
 
-        let (step, last) = (self.step_of(&texts), texts[texts.len() - 1].tokens.len());
+        let step = self.step_of(&texts);
+        let last = texts[texts.len() - 1].tokens.len();
         let first = alone.len() - last;
-        let found = self.watch(step, first as u32..first as u32 + 1)?;
+        let found = self.run_step(step, first as u32..first as u32 + 1)?;
         compare(0, &found, &alone[first..], same_bits)
             .map_err(|error| format!("when only it is wanted, {error}").into())
     }
 
     /// The hidden states of all tokens of `texts`, from one step.
-    pub(crate) fn encode(&mut self, texts: &[Text]) -> Outcome<Vec<TokenResult>> {
+    pub(crate) fn encode(&mut self, texts: &[EncoderInput]) -> Outcome<Vec<TokenResult>> {
         let step = self.step_of(texts);
         let inputs = 0..step.inputs.len() as u32;
-        self.watch(step, inputs)
+        self.run_step(step, inputs)
     }
 
-    fn step_of(&mut self, texts: &[Text]) -> Step {
-        self.forget();
+    fn step_of(&mut self, texts: &[EncoderInput]) -> Step {
+        self.free_all_pages();
         let mut step = Step::default();
-        for Text { tokens, second_segment } in texts {
+        for EncoderInput { tokens, second_segment } in texts {
             let inputs = self.sequence(tokens.clone(), 1).add_row(&mut step, 0..tokens.len());
             step.second_segments.push(inputs.start + *second_segment as u32..inputs.end);
             step.spans.push(inputs);

@@ -54,7 +54,8 @@ impl Images {
     /// positions, this must be called for every later row.
     pub(crate) fn add_to_newest_row(&self, step: &mut Step) {
         let (row, earlier) = step.rows.split_last().expect("the step has a row");
-        let (first, end) = (row.position as usize, row.position as usize + row.inputs.len());
+        let first = row.position as usize;
+        let end = row.position as usize + row.inputs.len();
         if self.have_grid_positions && step.rotary_positions.is_empty() {
             let positions =
                 earlier.iter().flat_map(|row| row.position..row.position + row.inputs.len() as u32);
@@ -64,7 +65,8 @@ impl Images {
             step.rotary_positions.extend((first..end).map(|position| grid_position(&self.spans, position)));
         }
         for (span, features) in self.spans.iter().zip(self.features.iter()) {
-            let (start, width) = (span.start as usize, features.len() / span.tokens());
+            let start = span.start as usize;
+            let width = features.len() / span.tokens();
             let own = start.max(first)..span.positions().end.min(end);
             if own.is_empty() {
                 continue;

@@ -33,7 +33,7 @@ pub fn mixed_jobs() -> Vec<JobSpec> {
         change(&mut generation);
         Task::Generate(Box::new(generation))
     };
-    let favourites = |tokens: &[u32]| tokens.iter().map(|&token| (TokenId(token), 40.0)).collect();
+    let boost = |tokens: &[u32]| tokens.iter().map(|&token| (TokenId(token), 40.0)).collect();
     vec![
         job(0, 10, generate(110, &|job| job.choices.push(Some(vec![])))),
         job(1, 1, generate(8, &|job| job.sampling.temperature = 0.0)),
@@ -65,9 +65,9 @@ pub fn mixed_jobs() -> Vec<JobSpec> {
             2,
             15,
             generate(40, &|job| {
-                job.sampling.logit_bias = favourites(&[70, 71, 72]);
-                (job.stopping.min_tokens, job.stopping.tokens) =
-                    (5, vec![TokenId(70), TokenId(71), TokenId(72)]);
+                job.sampling.logit_bias = boost(&[70, 71, 72]);
+                job.stopping.min_tokens = 5;
+                job.stopping.tokens = vec![TokenId(70), TokenId(71), TokenId(72)];
             }),
         ),
         // This job repeats one token, so its drafts are accepted.
@@ -76,7 +76,7 @@ pub fn mixed_jobs() -> Vec<JobSpec> {
             17,
             generate(30, &|job| {
                 job.sampling.temperature = 0.0;
-                job.sampling.logit_bias = favourites(&[90]);
+                job.sampling.logit_bias = boost(&[90]);
             }),
         ),
         job(

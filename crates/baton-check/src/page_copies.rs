@@ -32,10 +32,12 @@ impl ExportedPages {
     /// Runs a prompt and exports its pages. It checks that an export waits for the step before it, and that the step
     /// after it does not overwrite the pages too early.
     pub fn record(executor: &mut ModelExecutor, program: &Program) -> Outcome<Self> {
-        let (shape, mut dice) = (CacheShape::of(program), Dice::new(11));
+        let shape = CacheShape::of(program);
+        let mut dice = Dice::new(11);
         let mut sequence_of =
             || Sequence::new(dice.tokens(PROMPT + 1, program.vocab), shape, 1, &mut (0..).map(PageId));
-        let (sequence, other) = (sequence_of(), sequence_of());
+        let sequence = sequence_of();
+        let other = sequence_of();
         let buffers = executor.host_pool(PAGES * shape.groups + shape.state_pages)?;
 
         executor.forward(&step(&sequence, 0..PROMPT))?;
@@ -60,7 +62,8 @@ impl ExportedPages {
         let moved = |sequence: &Sequence| {
             Sequence::new(sequence.tokens.clone(), self.shape, 1, &mut (0..=last_page).rev().map(PageId))
         };
-        let (sequence, other) = (moved(&self.sequence), moved(&self.other));
+        let sequence = moved(&self.sequence);
+        let other = moved(&self.other);
         let buffers = executor.host_pool(2 * self.pages.len())?;
         let mut copies = Vec::new();
         for (PageCopy { page, mut host }, bytes) in
@@ -102,7 +105,8 @@ fn finish_step(executor: &mut ModelExecutor) -> Outcome {
 }
 
 fn last_logits(executor: &mut ModelExecutor, sequence: &Sequence) -> Outcome<Vec<f32>> {
-    let (mut logits, mut step) = (Vec::new(), Step { outputs: vec![0], ..Step::default() });
+    let mut logits = Vec::new();
+    let mut step = Step { outputs: vec![0], ..Step::default() };
     sequence.add_row_with(&mut step, PROMPT..PROMPT + 1, sequence.states.first().map(Vec::as_slice), &[]);
     executor.forward(&step)?;
     executor.read_logits(0, &mut logits)?;

@@ -17,7 +17,7 @@ pub fn plain_draw(raw: &[f32], draw: &Draw) -> Option<Drawn> {
         let scores = match (draw.processed_logprobs, draw.temperature) {
             (false, _) => raw.to_vec(),
             (true, 0.0) => edited.clone(),
-            (true, _) => filter(cool(&edited, draw), draw),
+            (true, _) => filter(apply_temperature(&edited, draw), draw),
         };
         let logprobs = log_softmax(&scores);
         let entry = |id: usize| TokenLogprob { token: TokenId(id as u32), logprob: logprobs[id] as f32 };
@@ -28,7 +28,7 @@ pub fn plain_draw(raw: &[f32], draw: &Draw) -> Option<Drawn> {
         }
     }
     if draw.certainty {
-        let logprobs = log_softmax(&cool(&edited, draw));
+        let logprobs = log_softmax(&apply_temperature(&edited, draw));
         let entropy: f64 = logprobs.iter().filter(|log| log.is_finite()).map(|log| -log * log.exp()).sum();
         drawn.certainty =
             Some(Certainty { confidence: logprobs[token].exp() as f32, entropy: entropy as f32 });
@@ -42,7 +42,7 @@ fn choose(edited: &[f32], draw: &Draw) -> Option<usize> {
     if draw.temperature == 0.0 || draw.greedy_above.is_some_and(is_sure) {
         return Some(best);
     }
-    let mut scores = filter(cool(edited, draw), draw);
+    let mut scores = filter(apply_temperature(edited, draw), draw);
     for (id, score) in scores.iter_mut().enumerate().filter(|(_, score)| score.is_finite()) {
         *score += draw.noise.gumbel(TokenId(id as u32));
     }
@@ -64,7 +64,7 @@ pub(crate) fn edit(raw: &[f32], edits: &LogitEdits) -> Vec<f32> {
     logits
 }
 
-pub(crate) fn cool(edited: &[f32], draw: &Draw) -> Vec<f32> {
+pub(crate) fn apply_temperature(edited: &[f32], draw: &Draw) -> Vec<f32> {
     let temperature = if draw.temperature == 0.0 { 1.0 } else { draw.temperature };
     edited.iter().map(|logit| logit / temperature).collect()
 }

@@ -27,12 +27,13 @@ pub(crate) fn check_random_draws(driver: &mut Driver, inputs_below: usize, draws
     while left > 0 {
         let count = left.min(driver.capacity.slots as usize).min(dice.choose(&[1, 7, 24, 24]));
         left -= count;
-        driver.forget();
+        driver.free_all_pages();
         let sequence = driver.neighbour(dice.tokens(count, inputs_below));
         let mut step = Step::default();
         step.outputs = sequence.add_row(&mut step, 0..count).collect();
         driver.executor.forward(&step)?;
-        let (mut picks, mut logits) = (Vec::new(), Vec::new());
+        let mut picks = Vec::new();
+        let mut logits = Vec::new();
         for output in (0..count).rev() {
             let raw = driver.read_logits(output)?;
             picks.push(Pick { output: output as u32, slot: None, draw: random_draw(&mut dice, &raw) });

@@ -141,7 +141,8 @@ impl Sequence {
         read: Option<&[PageId]>,
         writes: &[Snapshot<'_>],
     ) -> Range<u32> {
-        let (first_input, first_page) = (step.inputs.len() as u32, step.pages.len() as u32);
+        let first_input = step.inputs.len() as u32;
+        let first_page = step.pages.len() as u32;
         step.inputs.extend(self.tokens[positions.clone()].iter().copied().map(Input::Token));
         let table_length = positions.end.div_ceil(PAGE_TOKENS);
         for table in &self.tables {

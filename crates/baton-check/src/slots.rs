@@ -11,7 +11,7 @@ const SLOT_STEPS: usize = 6;
 impl Driver {
     /// Checks that tokens which stay in their slots on the device give the same draws as tokens that the host feeds in.
     pub fn check_slots(&mut self) -> Outcome {
-        self.forget();
+        self.free_all_pages();
         let mut dice = Dice::new(3);
         let mut sequences = Vec::new();
         for prompt in [1, 13, 30] {

@@ -22,46 +22,51 @@ impl Driver {
     /// state unchanged.
     pub fn check_states(&mut self) -> Outcome {
         ensure!(self.is_recurrent(), "the model has no recurrent layers");
-        self.forget();
-        let sequence = self.with_states(Dice::new(12).tokens(TOKENS, self.vocab), MAX_STATE_WRITES + 1);
+        self.free_all_pages();
+        let sequence =
+            self.sequence_with_states(Dice::new(12).tokens(TOKENS, self.vocab), MAX_STATE_WRITES + 1);
         let (spare, states) = sequence.states.split_first().ok_or("the sequence has no state")?;
         let snapshot = |(tokens, pages): (usize, _)| Snapshot { tokens, pages };
         let snapshots: Vec<_> =
             SNAPSHOTS.into_iter().zip(states.iter().map(Vec::as_slice)).map(snapshot).collect();
-        let plain = self.watch_with(&sequence, 0..TOKENS, None, &snapshots)?;
+        let plain = self.run_with_states(&sequence, 0..TOKENS, None, &snapshots)?;
         let require = |how: &str, start: usize, found: Vec<TokenResult>| -> Outcome {
             compare(start, &found, &plain[start..], same_bits)
                 .map_err(|error| format!("{how}, {error}").into())
         };
 
         for &Snapshot { tokens: start, pages } in &snapshots {
-            let found = self.watch_with(&sequence, start..TOKENS, Some(pages), &[])?;
+            let found = self.run_with_states(&sequence, start..TOKENS, Some(pages), &[])?;
             require("after a snapshot inside a row", start, found)?;
-            let found = self.watch_with(
+            let found = self.run_with_states(
                 &sequence,
                 start..start + 1,
                 Some(pages),
                 &[Snapshot { tokens: 1, pages: spare }],
             )?;
             require("after a row that wrote no state", start, found)?;
-            let found = self.watch_with(&sequence, start + 1..TOKENS, Some(spare), &[])?;
+            let found = self.run_with_states(&sequence, start + 1..TOKENS, Some(spare), &[])?;
             require("after a decode that wrote another state", start + 1, found)?;
         }
 
         // One accepted token and three drafts. The two states written are for accepting none of the drafts, and all.
         let Snapshot { tokens: start, pages } = snapshots[1];
         let writes = [Snapshot { tokens: 1, pages }, Snapshot { tokens: 4, pages: spare }];
-        self.watch_with(&sequence, start..start + 4, Some(pages), &writes)?;
+        self.run_with_states(&sequence, start..start + 4, Some(pages), &writes)?;
         for Snapshot { tokens, pages } in writes {
-            let found = self.watch_with(&sequence, start + tokens..TOKENS, Some(pages), &[])?;
+            let found = self.run_with_states(&sequence, start + tokens..TOKENS, Some(pages), &[])?;
             require("after a row that wrote over its own state", start + tokens, found)?;
         }
 
         let Snapshot { tokens: start, pages } = snapshots[3];
-        require("beside another row that read its state", start, self.watch_fork(&sequence, start, pages)?)
+        require(
+            "beside another row that read its state",
+            start,
+            self.run_beside_fork(&sequence, start, pages)?,
+        )
     }
 
-    fn watch_with(
+    fn run_with_states(
         &mut self,
         sequence: &Sequence,
         positions: Range<usize>,
@@ -70,18 +75,18 @@ impl Driver {
     ) -> Outcome<Vec<TokenResult>> {
         let mut step = Step::default();
         let inputs = sequence.add_row_with(&mut step, positions, read, writes);
-        self.watch(step, inputs)
+        self.run_step(step, inputs)
     }
 
     /// Continues the sequence from `state`, at the page boundary `start`. An earlier row of the same step continues
     /// from that state with other tokens.
-    fn watch_fork(
+    fn run_beside_fork(
         &mut self,
         sequence: &Sequence,
         start: usize,
         state: &[PageId],
     ) -> Outcome<Vec<TokenResult>> {
-        let mut fork = self.with_states(Dice::new(13).tokens(TOKENS, self.vocab), 1);
+        let mut fork = self.sequence_with_states(Dice::new(13).tokens(TOKENS, self.vocab), 1);
         let shared = start / PAGE_TOKENS;
         for (table, own) in fork.tables.iter_mut().zip(&sequence.tables) {
             table[..shared].copy_from_slice(&own[..shared]);
@@ -90,6 +95,6 @@ impl Driver {
         let write = Snapshot { tokens: TOKENS - start, pages: &fork.states[0] };
         fork.add_row_with(&mut step, start..TOKENS, Some(state), &[write]);
         let inputs = sequence.add_row_with(&mut step, start..TOKENS, Some(state), &[]);
-        self.watch(step, inputs)
+        self.run_step(step, inputs)
     }
 }

@@ -13,7 +13,7 @@ impl Driver {
     /// Checks that a copied page gives the same logits as its original. Also checks that logits which are kept across
     /// other steps give the same draw, and leave its token in the slot on every rank.
     pub fn check_transfers(&mut self) -> Outcome {
-        self.forget();
+        self.free_all_pages();
         let mut dice = Dice::new(5);
         let mut original = self.sequence(dice.tokens(PROMPT + 1, self.vocab), 1);
         let other = self.sequence(dice.tokens(PROMPT, self.vocab), 1);

@@ -7,7 +7,7 @@ use baton_core::{AdapterSlot, CacheKind, Draw, PageId, SlotId, TokenId};
 use baton_engine::{CacheGroup, Executor, Input, Pick, Readback, Row, Step};
 use baton_model::{KernelTime, PAGE_TOKENS, Profile, Program};
 
-use crate::driver::cut;
+use crate::driver::cut_into_rows;
 use crate::sequence::{CacheShape, Sequence};
 use crate::{Outcome, ensure};
 
@@ -40,7 +40,9 @@ pub struct Measurement {
 
 impl Measurement {
     fn add_attention(&mut self, row: &Row, group: &CacheGroup) {
-        let (reach, position, tokens) = (group.kind.reach(), row.position as usize, row.inputs.len());
+        let reach = group.kind.reach();
+        let position = row.position as usize;
+        let tokens = row.inputs.len();
         let pairs: usize = (position + 1..=position + tokens).map(|keys| keys.min(reach)).sum();
         let read =
             if matches!(group.kind, CacheKind::State { .. }) { 1 } else { position.min(reach) + tokens };
@@ -143,7 +145,7 @@ impl Workload {
         let most = executor.capacity().step_tokens as usize;
         let mut steps = Vec::<Planned>::new();
         for ((slot, sequence), &prompt) in self.sequences(executor, adapters).into_iter().zip(&self.prompts) {
-            for positions in cut(prompt, &[most]) {
+            for positions in cut_into_rows(prompt, &[most]) {
                 let has_room = |planned: &mut Planned| planned.step.inputs.len() + positions.len() <= most;
                 let mut planned = steps.pop_if(has_room).unwrap_or_default();
                 let inputs = sequence.add_row(&mut planned.step, positions);

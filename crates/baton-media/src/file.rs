@@ -40,7 +40,7 @@ impl<'a> ImageFile<'a> {
                 bytes.len()
             )));
         }
-        let file = guarded(format, || Self::read_header(format, bytes))?;
+        let file = catching_panics(format, || Self::read_header(format, bytes))?;
         let size = file.size;
         if size.pixels() > max_pixels {
             return Err(Error::invalid(format!(
@@ -59,7 +59,8 @@ impl<'a> ImageFile<'a> {
     }
 
     fn read_header(format: Format, bytes: &'a [u8]) -> ImageResult<Self> {
-        let (reader, file_bytes) = (Cursor::new(bytes), bytes.len() as u64);
+        let reader = Cursor::new(bytes);
+        let file_bytes = bytes.len() as u64;
         let mut decoder: Box<dyn ImageDecoder> = match format {
             Format::Png => Box::new(PngDecoder::with_limits(reader, limits(2 * file_bytes))?),
             Format::Jpeg => Box::new(JpegDecoder::new(reader)?),
@@ -102,9 +103,10 @@ impl<'a> ImageFile<'a> {
     /// The first frame, with white behind whatever is transparent. Colour profiles are ignored, as in transformers.
     pub(crate) fn decode(self) -> Result<RgbImage> {
         let Self { format, mut decoder, orientation, .. } = self;
-        let ((width, height), colour) = (decoder.dimensions(), decoder.color_type());
+        let (width, height) = decoder.dimensions();
+        let colour = decoder.color_type();
         let mut samples = vec![0; decoder.total_bytes() as usize];
-        guarded(format, || {
+        catching_panics(format, || {
             // A GIF's frame has a size of its own, which could be far beyond the one that was checked.
             decoder.set_limits(limits(samples.len() as u64))?;
             decoder.read_image_boxed(&mut samples)
@@ -123,7 +125,7 @@ fn limits(bytes: u64) -> Limits {
 }
 
 /// Runs a decoder on a caller's bytes. If it panics, only that request fails.
-fn guarded<T>(format: Format, run: impl FnOnce() -> ImageResult<T>) -> Result<T> {
+fn catching_panics<T>(format: Format, run: impl FnOnce() -> ImageResult<T>) -> Result<T> {
     match catch_unwind(AssertUnwindSafe(run)) {
         Ok(result) => result.map_err(|error| damaged(format, error.to_string().trim())),
         Err(_) => Err(damaged(format, "the decoder panicked")),

@@ -103,7 +103,8 @@ impl Plan {
             }
             plan.sizes.push(size);
             if longer > side {
-                (plan.rows, plan.columns) = (size.height / side, size.width / side);
+                plan.rows = size.height / side;
+                plan.columns = size.width / side;
             }
         }
         Ok(plan)
@@ -117,11 +118,14 @@ impl Plan {
 }
 
 fn fit_area(image: Size, min_pixels: u64, max_pixels: u64, card: &ImageCard) -> Result<Size> {
-    let (width, height) = (f64::from(image.width), f64::from(image.height));
+    let width = f64::from(image.width);
+    let height = f64::from(image.height);
     if width.max(height) / width.min(height) > MOST_QWEN_ASPECT_RATIO {
         return Err(too_narrow(image));
     }
-    let (unit, least, most) = (f64::from(card.token_pixels), min_pixels as f64, max_pixels as f64);
+    let unit = f64::from(card.token_pixels);
+    let least = min_pixels as f64;
+    let most = max_pixels as f64;
     let mut grid = [width, height].map(|side| (side / unit).round_ties_even());
     let rounded_area = grid[0] * grid[1] * unit * unit;
     if rounded_area > most {

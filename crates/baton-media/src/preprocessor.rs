@@ -96,7 +96,8 @@ impl ImagePreprocessor {
 }
 
 fn cut_out(image: &RgbImage, tile: Size, row: u32, column: u32) -> Vec<u8> {
-    let (width, height) = (3 * tile.width as usize, tile.height as usize);
+    let width = 3 * tile.width as usize;
+    let height = tile.height as usize;
     let lines = image.chunks_exact(3 * image.width() as usize).skip(row as usize * height).take(height);
     let pieces: Vec<&[u8]> = lines.map(|line| &line[column as usize * width..][..width]).collect();
     pieces.concat()

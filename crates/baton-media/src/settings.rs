@@ -27,10 +27,10 @@ impl Settings {
         if card.token_pixels == 0 || card.tile_tokens == 0 {
             return Err(model_fault("the model's card gives images no tokens".into()));
         }
-        let processor = Keys::read(files, PROCESSOR_CONFIG)?;
+        let processor = ConfigKeys::read(files, PROCESSOR_CONFIG)?;
         let keys = match processor.get("image_processor") {
-            Some(nested) => Keys { file: PROCESSOR_CONFIG, json: nested.clone() },
-            None => Keys::read(files, PREPROCESSOR_CONFIG)?,
+            Some(nested) => ConfigKeys { file: PROCESSOR_CONFIG, json: nested.clone() },
+            None => ConfigKeys::read(files, PREPROCESSOR_CONFIG)?,
         };
         if !keys.json.is_object() {
             return Err(model_fault(format!(
@@ -74,7 +74,7 @@ impl Settings {
 }
 
 /// The mean and the standard deviation of each channel.
-fn statistics(keys: &Keys, family: ImageFamily) -> Result<([f64; 3], [f64; 3])> {
+fn statistics(keys: &ConfigKeys, family: ImageFamily) -> Result<([f64; 3], [f64; 3])> {
     if !keys.flag("do_normalize", true)? {
         return Ok(([0.0; 3], [1.0; 3]));
     }
@@ -87,7 +87,7 @@ fn statistics(keys: &Keys, family: ImageFamily) -> Result<([f64; 3], [f64; 3])> 
     Ok((mean, deviation))
 }
 
-fn idefics3(keys: &Keys, processor: &Keys, card: &ImageCard) -> Result<Sizing> {
+fn idefics3(keys: &ConfigKeys, processor: &ConfigKeys, card: &ImageCard) -> Result<Sizing> {
     let side = square_side(card);
     keys.check_equals("max_image_size.longest_edge", side)?;
     processor.check_equals("image_seq_len", card.tile_tokens)?;
@@ -99,7 +99,7 @@ fn idefics3(keys: &Keys, processor: &Keys, card: &ImageCard) -> Result<Sizing> {
     Ok(Sizing::Squares { longest_edge, side, splits: keys.flag("do_image_splitting", true)? })
 }
 
-fn qwen(keys: &Keys, card: &ImageCard) -> Result<Sizing> {
+fn qwen(keys: &ConfigKeys, card: &ImageCard) -> Result<Sizing> {
     let merge = keys.count("merge_size")?.unwrap_or(2);
     if !card.token_pixels.is_multiple_of(merge) {
         return Err(keys.fault("merge_size", "that contradicts the model's config.json"));
@@ -114,7 +114,7 @@ fn qwen(keys: &Keys, card: &ImageCard) -> Result<Sizing> {
     Ok(Sizing::Area { min_pixels: room.min(least.into()), max_pixels: room.min(most.into()) })
 }
 
-fn gemma3(keys: &Keys, processor: &Keys, card: &ImageCard) -> Result<Sizing> {
+fn gemma3(keys: &ConfigKeys, processor: &ConfigKeys, card: &ImageCard) -> Result<Sizing> {
     let side = square_side(card);
     if keys.get("size").is_some_and(Value::is_number) {
         keys.check_equals("size", side)?;
@@ -132,12 +132,12 @@ fn square_side(card: &ImageCard) -> u32 {
 }
 
 /// A JSON object, with the file that errors name. A key may be a path, such as `size.height`.
-struct Keys {
+struct ConfigKeys {
     file: &'static str,
     json: Value,
 }
 
-impl Keys {
+impl ConfigKeys {
     /// A missing file has no keys.
     fn read(files: &TextFiles, file: &'static str) -> Result<Self> {
         let Some(bytes) = files.get(file) else { return Ok(Self { file, json: Value::Null }) };

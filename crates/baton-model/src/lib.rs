@@ -9,15 +9,18 @@
 mod adapter;
 mod checkpoint;
 mod config;
+mod decoder;
 mod device;
 mod error;
 mod executor;
 mod files;
 #[cfg(test)]
 mod fixtures;
+mod keys;
 mod layers;
 mod load;
 mod models;
+mod open;
 mod pages;
 mod profile;
 pub mod program;
@@ -26,7 +29,7 @@ mod vision;
 
 pub use adapter::Adapter;
 pub use baton_core::Window;
-pub use checkpoint::{Checkpoint, ModelOptions};
+pub use checkpoint::{Checkpoint, ImageEncoder, ModelOptions, TileEncoding};
 pub use device::{AdapterWriter, CopyReceipt, Device, Receipt};
 pub use error::ModelError;
 pub use executor::ModelExecutor;
@@ -35,4 +38,3 @@ pub use pages::{Direction, HostMemory, HostPage, HostPool, PageCopy, Piece, PinG
 pub use profile::{KernelTime, Profile};
 pub use program::{PAGE_TOKENS, Program, Rank};
 pub use source::Source;
-pub use vision::{ImageEncoder, TileEncoding};

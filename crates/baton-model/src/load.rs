@@ -5,7 +5,7 @@ use baton_quant::Packed;
 use half::bf16;
 use half::slice::HalfBitsSliceExt;
 
-use crate::program::{Adjustment, Matrix, MatrixId, Part, VectorId, Widening};
+use crate::program::{Adjustment, Matrix, MatrixId, TensorPart, VectorId, Widening};
 use crate::{Checkpoint, Device, ModelError, Program};
 
 /// The values of one of a program's weights.
@@ -87,10 +87,10 @@ impl Checkpoint {
 
 /// Fills `into` with each part and its padding, one after another. A row is `row_size` items of `into`.
 fn stack<T: Copy + Default>(
-    parts: &[Part],
+    parts: &[TensorPart],
     row_size: usize,
     mut into: &mut [T],
-    read: impl Fn(&Part, &mut [T]) -> Result<(), ModelError>,
+    read: impl Fn(&TensorPart, &mut [T]) -> Result<(), ModelError>,
 ) -> Result<(), ModelError> {
     for part in parts {
         let (own, rest) = into.split_at_mut(part.height() * row_size);
@@ -109,7 +109,7 @@ fn stack<T: Copy + Default>(
 }
 
 /// Fills `into` with the part's `stored` values, and with zeros where its rows or columns are widened.
-fn widen<T: Copy + Default>(part: &Part, stored: &[T], into: &mut [T]) {
+fn widen<T: Copy + Default>(part: &TensorPart, stored: &[T], into: &mut [T]) {
     into.fill(T::default());
     for (row, values) in stored.chunks(part.row_length).enumerate() {
         let into = &mut into[part.row_widening.place(row) * part.width()..];

@@ -7,7 +7,7 @@ use minijinja::Value;
 use serde_json::{Map, Value as Json, json};
 
 use crate::described_tools::{self, Place};
-use crate::marks::Controls;
+use crate::guards::ControlTokens;
 use crate::template::{self, Template};
 use crate::{Chat, Message, TextModel, ToolDefinition, history, parts};
 
@@ -15,12 +15,12 @@ use crate::{Chat, Message, TextModel, ToolDefinition, history, parts};
 const CONTINUE_HERE: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
 /// A caller's JSON as a template's value, with every string guarded.
-fn marked(json: &Json, controls: &Controls) -> Value {
+fn guarded(json: &Json, controls: &ControlTokens) -> Value {
     match json {
-        Json::String(text) => controls.mark(text).as_ref().into(),
-        Json::Array(items) => items.iter().map(|item| marked(item, controls)).collect(),
+        Json::String(text) => controls.guard(text).as_ref().into(),
+        Json::Array(items) => items.iter().map(|item| guarded(item, controls)).collect(),
         Json::Object(map) => Value::from_pairs(
-            map.iter().map(|(key, value)| (controls.mark(key).into_owned(), marked(value, controls))),
+            map.iter().map(|(key, value)| (controls.guard(key).into_owned(), guarded(value, controls))),
         ),
         scalar => minijinja::value::Serde(scalar).into(),
     }
@@ -47,7 +47,7 @@ pub(crate) struct Conversation<'a> {
 }
 
 impl<'a> Conversation<'a> {
-    pub(crate) fn new(model: &'a TextModel, chat: &Chat, controls: &Controls) -> Result<Self> {
+    pub(crate) fn new(model: &'a TextModel, chat: &Chat, controls: &ControlTokens) -> Result<Self> {
         let for_tools = model.tool_template.as_ref().filter(|_| !chat.tools.is_empty());
         let template = for_tools.or(model.default_template.as_ref()).ok_or_else(|| {
             Error::invalid("this model has no chat template; send a prompt, or serve it with --chat-template")
@@ -76,7 +76,7 @@ impl<'a> Conversation<'a> {
                     "chat.template_variables sets {name:?}, which comes from the request's own fields; leave it out"
                 )));
             }
-            variables.push((name, marked(&value, controls)));
+            variables.push((name, guarded(&value, controls)));
         }
 
         let tools = chat.tools.iter().enumerate().map(tool_json).collect::<Result<Vec<_>>>()?;
@@ -93,7 +93,7 @@ impl<'a> Conversation<'a> {
         };
         let mut introduction = None;
         if !tools.is_empty() {
-            let shown = tools.iter().map(|tool| marked(tool, controls)).collect();
+            let shown = tools.iter().map(|tool| guarded(tool, controls)).collect();
             match conversation.place_for_description(&shown) {
                 None => conversation.tools = shown,
                 Some(place) => {
@@ -106,8 +106,8 @@ impl<'a> Conversation<'a> {
             let all = introduction.iter_mut().chain(&mut messages);
             all.filter_map(|message| message.get_mut("content")).for_each(parts::make_list);
         }
-        conversation.introduction = introduction.map(|message| marked(&message, controls));
-        conversation.messages = messages.iter().map(|message| marked(message, controls)).collect();
+        conversation.introduction = introduction.map(|message| guarded(&message, controls));
+        conversation.messages = messages.iter().map(|message| guarded(message, controls)).collect();
         Ok(conversation)
     }
 

@@ -70,7 +70,8 @@ fn spell_calls(message: &mut Value) {
     let calls =
         message.as_object_mut().and_then(|fields| fields.shift_remove("tool_calls")).unwrap_or_default();
     for call in calls.as_array().into_iter().flatten() {
-        let (name, arguments) = (&call["function"]["name"], &call["function"]["arguments"]);
+        let name = &call["function"]["name"];
+        let arguments = &call["function"]["arguments"];
         let call = format!("<tool_call>\n{{\"name\": {name}, \"arguments\": {arguments}}}\n</tool_call>");
         append(message, "\n", call);
     }

@@ -34,15 +34,18 @@ pub(crate) fn cut(
     let ends: Vec<usize> =
         (cuts[0] + 1..messages.len()).filter(|&at| answered(at)).chain([messages.len()]).collect();
 
-    let (mut cuts, mut ends) = (cuts.as_slice(), ends.as_slice());
+    let mut cuts = cuts.as_slice();
+    let mut ends = ends.as_slice();
     // Each search starts from the previous search's answer, since a conversation's turns tend to be of similar length.
-    let (mut overflow, mut kept) = (0, 0);
+    let mut overflow = 0;
+    let mut kept = 0;
     while let Some(found) = first(ends, overflow, |end| Ok(size(cuts[0]..end)? > window))? {
         overflow = found;
         let end = ends[overflow];
         let turns = &cuts[..cuts.partition_point(|&cut| cut < end).max(1)];
         kept = first(turns, kept, |cut| Ok(size(cut..end)? <= window / 2))?.unwrap_or(turns.len() - 1);
-        (cuts, ends) = (&cuts[kept..], &ends[overflow + 1..]);
+        cuts = &cuts[kept..];
+        ends = &ends[overflow + 1..];
     }
     Ok(cuts[0])
 }
@@ -54,16 +57,20 @@ fn first(
     guess: usize,
     mut passes: impl FnMut(usize) -> Result<bool>,
 ) -> Result<Option<usize>> {
-    let (mut low, mut high) = (0, items.len());
-    let (mut probe, mut stride) = (guess, 1);
+    let mut low = 0;
+    let mut high = items.len();
+    let mut probe = guess;
+    let mut stride = 1;
     while low < high {
         if !(low..high).contains(&probe) {
             probe = low.midpoint(high);
         }
         if passes(items[probe])? {
-            (high, probe) = (probe, probe.saturating_sub(stride));
+            high = probe;
+            probe = probe.saturating_sub(stride);
         } else {
-            (low, probe) = (probe + 1, probe + stride);
+            low = probe + 1;
+            probe = probe + stride;
         }
         stride = items.len().min(2 * stride);
     }

@@ -5,30 +5,17 @@ use std::ops::Range;
 
 use baton_core::{Error, MediaSpan, Reason, Result, TokenId};
 
-use crate::{Message, Part, Tokenizer, history, model_fault};
-
-/// How an image is written in a prompt. `placeholder` comes from the model's card, and the rest from its preprocessor.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PromptImage {
-    /// The control token that the template writes for an image.
-    pub mark: &'static str,
-    /// The text that replaces `mark`. It is trusted, so it may spell out control tokens.
-    pub text: String,
-    /// The token that `text` has once for each cell of `grids`.
-    pub placeholder: TokenId,
-    /// The grid of each tile. Their `start` is ignored.
-    pub grids: Vec<MediaSpan>,
-}
+use crate::{Message, Part, PromptImage, Tokenizer, history, model_fault};
 
 /// The images of a conversation, in order.
 pub(crate) struct Images<'a> {
     tokenizer: &'a Tokenizer,
-    all: Vec<Held<'a>>,
+    all: Vec<MessageImage<'a>>,
     /// The number of system messages at the start, which are in every prompt.
     preamble: usize,
 }
 
-struct Held<'a> {
+struct MessageImage<'a> {
     /// The index of the message that holds it.
     message: usize,
     image: &'a PromptImage,
@@ -48,13 +35,13 @@ impl<'a> Images<'a> {
                         )));
                     }
                 }
-                all.push(Held { message, image });
+                all.push(MessageImage { message, image });
             }
         }
         Ok(Self { tokenizer, all, preamble: history::preamble(messages) })
     }
 
-    fn is_shown(&self, held: &Held, messages: &Range<usize>) -> bool {
+    fn is_shown(&self, held: &MessageImage, messages: &Range<usize>) -> bool {
         held.message < self.preamble || messages.contains(&held.message)
     }
 
@@ -81,12 +68,12 @@ impl<'a> Images<'a> {
         Ok(())
     }
 
-    /// Replaces each image's control token with the image's text. `marked` is the rendering of the preamble and these
+    /// Replaces each image's control token with the image's text. `guarded` is the rendering of the preamble and these
     /// messages.
-    pub(crate) fn expand<'t>(&self, marked: &'t str, messages: &Range<usize>) -> Result<Cow<'t, str>> {
+    pub(crate) fn expand<'t>(&self, guarded: &'t str, messages: &Range<usize>) -> Result<Cow<'t, str>> {
         let images: Vec<&PromptImage> = self.shown(messages).collect();
-        let Some(mark) = images.first().map(|image| image.mark) else { return Ok(marked.into()) };
-        let controls = self.tokenizer.controls.find(marked);
+        let Some(mark) = images.first().map(|image| image.mark) else { return Ok(guarded.into()) };
+        let controls = self.tokenizer.controls.find(guarded);
         let places: Vec<usize> =
             controls.filter(|&(_, spelling)| spelling == mark).map(|(at, _)| at).collect();
         if places.len() != images.len() {
@@ -97,12 +84,13 @@ impl<'a> Images<'a> {
                 places.len()
             )));
         }
-        let (mut expanded, mut copied) = (String::new(), 0);
+        let mut expanded = String::new();
+        let mut copied = 0;
         for (at, image) in places.into_iter().zip(images) {
-            expanded.extend([&marked[copied..at], &image.text]);
+            expanded.extend([&guarded[copied..at], &image.text]);
             copied = at + mark.len();
         }
-        Ok((expanded + &marked[copied..]).into())
+        Ok((expanded + &guarded[copied..]).into())
     }
 
     /// Where each image lies in the prompt of the preamble and these messages. `None` for one that is not shown.

@@ -6,12 +6,14 @@ mod config;
 mod conversation;
 mod described_tools;
 mod format;
+mod guards;
 mod history;
 mod images;
-mod marks;
+mod messages;
 mod output;
 mod parts;
 mod schema;
+mod tag;
 mod template;
 mod tokenizer;
 mod utf8;
@@ -19,11 +21,12 @@ mod vocabulary;
 
 use baton_core::{Error, OutputFormat, Reason, Result, TextFiles};
 
-pub use chat::{Chat, ChatPrompt, Message, Part, ToolCall, ToolDefinition};
-pub use format::{Arguments, CallForm, PairForm, Pieces, ReasoningTags, Tag, end_tokens};
-pub use images::PromptImage;
+pub use chat::ChatPrompt;
+pub use format::{Arguments, CallForm, PairForm, Pieces, ReasoningTags, end_tokens};
+pub use messages::{Chat, Message, Part, PromptImage, ToolCall, ToolDefinition};
 pub use output::{Delta, Output, OutputPlan, Phase, ToolCallDelta};
 pub use schema::{PlainString, Simplifier, WHOLE_OBJECT_KEYWORDS, has_only_keywords, outline, referenced};
+pub use tag::Tag;
 pub use tokenizer::{InputOptions, Pair, Query, Tokenizer};
 
 use config::Config;

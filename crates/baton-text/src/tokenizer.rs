@@ -11,11 +11,11 @@ use baton_core::{Error, Reason, Result, TextFiles, TokenId};
 use tokenizers::{Model as _, OffsetType, PreTokenizer as _};
 
 use crate::config::{Config, text_file};
-use crate::marks::{self, Controls};
+use crate::guards::{self, ControlTokens};
 use crate::utf8::Utf8Stream;
 use crate::vocabulary::Vocabulary;
 use crate::{Tag, model_fault};
-use inputs::Frame;
+use inputs::SpecialTokenFrame;
 pub use inputs::{InputOptions, Pair, Query};
 use slices::SLICE_BYTES;
 
@@ -30,12 +30,12 @@ const SLICE_SLACK: usize = 32;
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     vocabulary: Vocabulary,
-    pub(crate) controls: Arc<Controls>,
+    pub(crate) controls: Arc<ControlTokens>,
     /// The token that starts a prompt, if the tokenizer adds one.
     added_bos: Option<TokenId>,
     eos: Option<TokenId>,
     /// The special tokens around an input to embed.
-    frame: Frame,
+    frame: SpecialTokenFrame,
 }
 
 impl Tokenizer {
@@ -62,10 +62,10 @@ impl Tokenizer {
         let added = inner.get_added_vocabulary().get_added_tokens_decoder().values();
         let controls = added.filter(|token| token.special || is_plain_control(&token.content, &template));
         Ok(Self {
-            controls: Controls::new(controls.map(|token| token.content.clone())).into(),
+            controls: ControlTokens::new(controls.map(|token| token.content.clone())).into(),
             vocabulary: Vocabulary::of(&inner)?,
             added_bos,
-            frame: Frame::of(&inner, 1, added_bos).map_err(broken)?,
+            frame: SpecialTokenFrame::of(&inner, 1, added_bos).map_err(broken)?,
             eos: named("eos_token").map(TokenId),
             inner,
         })
@@ -144,7 +144,8 @@ impl Tokenizer {
         if text.len() <= QUICK_TO_TOKENIZE.max(most.saturating_mul(BYTES_PER_TOKEN)) {
             return Ok(false);
         }
-        let (mut rest, mut least) = (text, 0);
+        let mut rest = text;
+        let mut least = 0;
         while least <= most && !rest.is_empty() {
             let slice;
             (slice, rest) = rest.split_at(rest.floor_char_boundary(SLICE_BYTES));
@@ -155,7 +156,8 @@ impl Tokenizer {
 
     /// The text of a whole sequence, without the space that SentencePiece and WordPiece put before one.
     pub fn decode(&self, tokens: &[TokenId], keep_special_tokens: bool) -> String {
-        let (mut stream, mut text) = (self.utf8_stream(), String::new());
+        let mut stream = self.utf8_stream();
+        let mut text = String::new();
         for &token in tokens.iter().filter(|&&token| keep_special_tokens || !self.is_special(token)) {
             if self.vocabulary.spelling.word_pieces && self.is_special(token) {
                 stream.push(b" ", &mut text);
@@ -174,8 +176,8 @@ impl Tokenizer {
     }
 
     /// Tokenizes a template's output. No control token starts at a guarded character.
-    pub(crate) fn encode_marked(&self, marked: &str) -> Result<Vec<TokenId>> {
-        let (text, places) = unmark_with_places(marked);
+    pub(crate) fn encode_guarded(&self, guarded: &str) -> Result<Vec<TokenId>> {
+        let (text, places) = unguard_with_offsets(guarded);
         let mut spelled =
             places.into_iter().filter(|&at| self.controls.at_start(&text[at..]).is_some()).peekable();
         if spelled.peek().is_none() {
@@ -184,22 +186,24 @@ impl Tokenizer {
 
         // The caller's text spells a control token. A separator inside that spelling hides it while added tokens are
         // matched, and is removed before the rest is tokenized.
-        let wedge = ('\u{fdd1}'..='\u{fdef}').find(|&c| !text.contains(c)).ok_or_else(|| {
+        let separator = ('\u{fdd1}'..='\u{fdef}').find(|&c| !text.contains(c)).ok_or_else(|| {
             Error::invalid("the messages hold every noncharacter from U+FDD1 to U+FDEF; remove them")
         })?;
-        let mut wedged = String::with_capacity(marked.len());
+        let mut separated = String::with_capacity(guarded.len());
         for (at, c) in text.char_indices() {
-            wedged.push(c);
-            wedged.extend(spelled.next_if_eq(&at).map(|_| wedge));
+            separated.push(c);
+            if spelled.next_if_eq(&at).is_some() {
+                separated.push(separator);
+            }
         }
-        slices::encode(&wedged, |slice| self.encode_wedged(slice, wedge).map_err(failed))
+        slices::encode(&separated, |slice| self.encode_separated(slice, separator).map_err(failed))
     }
 
-    fn encode_wedged(&self, text: &str, wedge: char) -> tokenizers::Result<Vec<TokenId>> {
+    fn encode_separated(&self, text: &str, separator: char) -> tokenizers::Result<Vec<TokenId>> {
         let mut pieces =
             self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
         pieces.normalize(|piece| {
-            piece.filter(|c| c != wedge);
+            piece.filter(|c| c != separator);
             Ok(())
         })?;
         if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
@@ -226,21 +230,23 @@ impl Tokenizer {
 
     /// The number of tokens in a template's output, or some number above `most`. `counts` caches the count of each
     /// stretch between control tokens, across calls.
-    pub(crate) fn count_marked(
+    pub(crate) fn count_guarded(
         &self,
-        marked: &str,
+        guarded: &str,
         most: usize,
         counts: &mut HashMap<String, usize>,
     ) -> Result<usize> {
-        let (mut start, mut total) = (0, 0);
-        for end in self.controls.find(marked).map(|(at, _)| at).chain([marked.len()]) {
-            let stretch = &marked[std::mem::replace(&mut start, end)..end];
+        let mut start = 0;
+        let mut total = 0;
+        for end in self.controls.find(guarded).map(|(at, _)| at).chain([guarded.len()]) {
+            let stretch = &guarded[start..end];
+            start = end;
             total += match counts.get(stretch) {
                 Some(&count) => count,
                 None if self.overflows(stretch, most)? => {
                     *counts.entry(stretch.to_owned()).or_insert(most + 1)
                 }
-                None => *counts.entry(stretch.to_owned()).or_insert(self.encode_marked(stretch)?.len()),
+                None => *counts.entry(stretch.to_owned()).or_insert(self.encode_guarded(stretch)?.len()),
             };
             if total > most {
                 break;
@@ -260,10 +266,13 @@ fn is_plain_control(spelling: &str, template: &str) -> bool {
 }
 
 /// The text without its guards, and the byte offsets in it of the characters that had one.
-fn unmark_with_places(marked: &str) -> (String, Vec<usize>) {
-    let (mut text, mut places) = (String::with_capacity(marked.len()), Vec::new());
-    for (c, is_marked) in marks::characters(marked) {
-        places.extend(is_marked.then_some(text.len()));
+fn unguard_with_offsets(guarded: &str) -> (String, Vec<usize>) {
+    let mut text = String::with_capacity(guarded.len());
+    let mut places = Vec::new();
+    for (c, is_guarded) in guards::characters(guarded) {
+        if is_guarded {
+            places.push(text.len());
+        }
         text.push(c);
     }
     (text, places)

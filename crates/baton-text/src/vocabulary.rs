@@ -32,7 +32,7 @@ pub(crate) struct Spelling {
 impl Vocabulary {
     pub(crate) fn of(tokenizer: &tokenizers::Tokenizer) -> Result<Self> {
         let mut spelling = Spelling::default();
-        spelling.learn(&serde_json::to_value(tokenizer.get_decoder()).unwrap_or_default())?;
+        spelling.read_decoder(&serde_json::to_value(tokenizer.get_decoder()).unwrap_or_default())?;
 
         let added = tokenizer.get_added_vocabulary().get_added_tokens_decoder();
         let highest = tokenizer.get_vocab(false).into_values().chain(added.keys().copied()).max();
@@ -70,7 +70,7 @@ impl Vocabulary {
 
 impl Spelling {
     /// Sets the fields that a decoder of `tokenizer.json` implies.
-    fn learn(&mut self, decoder: &Value) -> Result<()> {
+    fn read_decoder(&mut self, decoder: &Value) -> Result<()> {
         let first_char = |text: &Value| text.as_str().and_then(|text| text.chars().next());
         match decoder["type"].as_str() {
             Some("Sequence") => {
@@ -78,7 +78,7 @@ impl Spelling {
                     .as_array()
                     .into_iter()
                     .flatten()
-                    .try_for_each(|step| self.learn(step));
+                    .try_for_each(|step| self.read_decoder(step));
             }
             Some("ByteLevel") => self.byte_level = true,
             Some("ByteFallback") => self.byte_fallback = true,

@@ -6,7 +6,7 @@ use baton_fixtures::{self as fixtures, Expected, REAL_MODEL};
 use baton_model::Checkpoint;
 
 use super::{Conformance, Scenario};
-use crate::compare::BYTE_COARSENESS;
+use crate::compare::INT8_TOLERANCE_FACTOR;
 use crate::interpreter;
 use crate::plain_sampler::log_softmax;
 use crate::{Driver, Outcome, ensure};
@@ -63,12 +63,12 @@ impl Conformance<'_> {
     /// [`Self::matches_reference`] for any model, such as a [`random_checkpoint`](fixtures::random_checkpoint).
     pub fn matches_reference_on(&self, checkpoint: &Checkpoint, tokens: usize, block: u32) -> Outcome {
         let reference = Self::reference();
-        let (states, wanted) =
-            (self.states(checkpoint, tokens, block)?, reference.states(checkpoint, tokens, block)?);
+        let results = self.results(checkpoint, tokens, block)?;
+        let wanted = reference.results(checkpoint, tokens, block)?;
         let mut errors = Vec::new();
-        for (position, (state, wanted)) in states.iter().zip(&wanted).enumerate() {
-            check_hidden(&state.hidden, &wanted.hidden, position)?;
-            let (Some(logits), Some(wanted)) = (&state.logits, &wanted.logits) else { continue };
+        for (position, (result, wanted)) in results.iter().zip(&wanted).enumerate() {
+            check_hidden(&result.hidden, &wanted.hidden, position)?;
+            let (Some(logits), Some(wanted)) = (&result.logits, &wanted.logits) else { continue };
             let pairs = log_softmax(logits).into_iter().zip(log_softmax(wanted));
             let error = mean(pairs.map(|(got, wanted)| (got - wanted).abs()));
             ensure!(error < PEAK * TINY_TOLERANCE, "the log-probs at position {position} are off by {error}");
@@ -98,7 +98,7 @@ pub(super) fn score_cases(
         let tolerance = case.bf16_error.map_or(tolerance, |error| BF16_MULTIPLE * error);
         // The CPU rounds the inputs of a quantized base model to bytes, and PEFT does not.
         let is_coarse = adapter.is_some() && driver.rounds_to_bytes;
-        let tolerance = if is_coarse { f64::from(BYTE_COARSENESS) * tolerance } else { tolerance };
+        let tolerance = if is_coarse { f64::from(INT8_TOLERANCE_FACTOR) * tolerance } else { tolerance };
         let own = score(&mut driver, case, adapter, tolerance)
             .map_err(|error| format!("{name}, prompt of {} tokens: {error}", case.prompt_tokens))?;
         total.tokens += own.tokens;
@@ -115,10 +115,12 @@ fn score(
     adapter: Option<AdapterSlot>,
     tolerance: f64,
 ) -> Outcome<Agreement> {
-    driver.forget();
+    driver.free_all_pages();
     let sequence = driver.sequence(case.tokens.clone(), 1).with_adapter(adapter);
     let last = case.tokens.len() - 1;
-    let (mut errors, mut near_ties, mut rerouted) = (Vec::new(), 0, 0);
+    let mut errors = Vec::new();
+    let mut near_ties = 0;
+    let mut rerouted = 0;
     for positions in driver.scorable_rows(last, 1) {
         let mut step = Step::default();
         step.outputs = sequence.add_row(&mut step, positions.clone()).collect();
@@ -128,7 +130,8 @@ fn score(
             let scored = drawn.and_then(|drawn| Some((drawn.logprob?, drawn.top.first()?.token)));
             let (logprob, greedy) = scored.ok_or_else(|| format!("position {position} has no log-probs"))?;
             errors.push(f64::from(logprob - case.logprobs[position]).abs());
-            let (wanted, margin) = (case.greedy[position], f64::from(case.margins[position]));
+            let wanted = case.greedy[position];
+            let margin = f64::from(case.margins[position]);
             let is_off = greedy != wanted && margin >= NEAR_TIE * tolerance;
             rerouted += usize::from(is_off);
             ensure!(
@@ -142,7 +145,7 @@ fn score(
     ensure!(mean_error < tolerance, "the mean log-prob error is {mean_error}, over {tolerance}");
     let mut step = Step::default();
     let inputs = sequence.add_row(&mut step, last..last + 1);
-    check_hidden(&driver.watch(step, inputs)?[0].hidden, &case.last_hidden, last)?;
+    check_hidden(&driver.run_step(step, inputs)?[0].hidden, &case.last_hidden, last)?;
     Ok(Agreement { tokens: last, mean_error, near_ties })
 }
 

@@ -25,8 +25,8 @@ impl Conformance<'_> {
     /// Passes an [`AdapterCheck`], with results that are the interpreter's but for rounding. The base model has the
     /// bits that it has without slots.
     pub fn applies_adapters(&self, checkpoint: &Checkpoint) -> Outcome {
-        let (found, expected) =
-            (self.adapter_results(checkpoint)?, Self::reference().adapter_results(checkpoint)?);
+        let found = self.adapter_results(checkpoint)?;
+        let expected = Self::reference().adapter_results(checkpoint)?;
         for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
             found.require_close_to(expected).map_err(|error| format!("for sequence {index}, {error}"))?;
         }
@@ -38,7 +38,8 @@ impl Conformance<'_> {
 
     /// Adapters give the same bits as on `other`, which may have another number of ranks.
     pub fn adapters_have_the_bits_of(&self, other: &Conformance<'_>, checkpoint: &Checkpoint) -> Outcome {
-        let (found, expected) = (self.adapter_results(checkpoint)?, other.adapter_results(checkpoint)?);
+        let found = self.adapter_results(checkpoint)?;
+        let expected = other.adapter_results(checkpoint)?;
         found.iter().zip(&expected).try_for_each(|(found, expected)| found.require_same_as(expected))
     }
 

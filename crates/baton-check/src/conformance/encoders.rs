@@ -9,7 +9,7 @@ use super::accuracy::{BF16_MULTIPLE, mean, relative_distance};
 use super::{Conformance, GoldenCases};
 use crate::batches::{compare, same_bits};
 use crate::driver::TokenResult;
-use crate::encoders::{Text, encode_tile};
+use crate::encoders::{EncoderInput, encode_tile};
 use crate::images::Images;
 use crate::plain_sampler::log_softmax;
 use crate::{Outcome, check_slices, digest_bits, ensure};
@@ -39,9 +39,9 @@ impl Conformance<'_> {
     /// transformers in f32. No bit depends on the encoder's slices or on the prompt's rows. The encoder runs on
     /// `one_rank`. Returns the mean error.
     pub fn matches_transformers_on_images(&self, model: &str, one_rank: &Conformance<'_>) -> Outcome<f64> {
-        let (states, case) = self.states_with_images(model, one_rank)?;
+        let (results, case) = self.results_with_images(model, one_rank)?;
         let error = |(position, wanted): (usize, &f32)| {
-            let logprobs = log_softmax(states[position].logits.as_deref().unwrap_or_default());
+            let logprobs = log_softmax(results[position].logits.as_deref().unwrap_or_default());
             (logprobs[case.text.tokens[position + 1].index()] - f64::from(*wanted)).abs()
         };
         let error = mean(case.text.logprobs.iter().enumerate().map(error));
@@ -55,16 +55,16 @@ impl Conformance<'_> {
         let mut cases = GoldenCases::new();
         cases.insert("bert, embeddings".into(), digest_bits(&self.embeddings("bert")?.0.concat()));
         for model in ["gemma3-images", "qwen3_vl"] {
-            let states = self.states_with_images(model, one_rank)?.0;
-            let logits: Vec<f32> = states.into_iter().filter_map(|state| state.logits).flatten().collect();
+            let results = self.results_with_images(model, one_rank)?.0;
+            let logits: Vec<f32> = results.into_iter().filter_map(|result| result.logits).flatten().collect();
             cases.insert(format!("{model}, with images"), digest_bits(&logits));
         }
         Ok(cases)
     }
 
     fn embeddings(&self, model: &str) -> Outcome<(Vec<Vec<f32>>, Vec<ExpectedEmbedding>)> {
-        let (checkpoint, cases) =
-            (fixtures::open_fixture(model)?, fixtures::expected::<ExpectedEmbedding>(model)?);
+        let checkpoint = fixtures::open_fixture(model)?;
+        let cases = fixtures::expected::<ExpectedEmbedding>(model)?;
         let mut driver = self.driver(&checkpoint, 64)?;
         if checkpoint.is_encoder() {
             driver.check_packed_inputs()?;
@@ -72,26 +72,29 @@ impl Conformance<'_> {
         let mut found = Vec::new();
         for case in &cases {
             let tokens = case.tokens.clone();
-            let states = if checkpoint.is_encoder() {
-                driver
-                    .encode(&[Text { second_segment: case.second_segment.unwrap_or(tokens.len()), tokens }])?
+            let results = if checkpoint.is_encoder() {
+                driver.encode(&[EncoderInput {
+                    second_segment: case.second_segment.unwrap_or(tokens.len()),
+                    tokens,
+                }])?
             } else {
                 let sequence = driver.sequence(tokens, 1);
-                driver.watch_alone(&sequence, driver.scorable_rows(case.tokens.len(), 1))?
+                driver.run_alone(&sequence, driver.scorable_rows(case.tokens.len(), 1))?
             };
             let pooled = match checkpoint.embedding().map_or(Pooling::First, |card| card.pooling) {
-                Pooling::First => &states[..1],
-                Pooling::Last => &states[states.len() - 1..],
-                Pooling::Mean => &states[..],
+                Pooling::First => &results[..1],
+                Pooling::Last => &results[results.len() - 1..],
+                Pooling::Mean => &results[..],
             };
-            let column_sum = |column: usize| pooled.iter().map(|state| f64::from(state.hidden[column])).sum();
+            let column_sum =
+                |column: usize| pooled.iter().map(|result| f64::from(result.hidden[column])).sum();
             let sum: Vec<f64> = (0..pooled[0].hidden.len()).map(column_sum).collect();
             found.push(driver.executor.pooled_head().apply(&sum, pooled.len())?);
         }
         Ok((found, cases))
     }
 
-    fn states_with_images(
+    fn results_with_images(
         &self,
         model: &str,
         one_rank: &Conformance<'_>,
@@ -112,23 +115,21 @@ impl Conformance<'_> {
             rows
         };
         let sequence = driver.sequence(tokens.clone(), 1).with_images(images.clone());
-        let states = driver.watch_alone(&sequence, rows_of(32))?;
+        let results = driver.run_alone(&sequence, rows_of(32))?;
 
         // In short rows, each after a row of text.
-        let (sequence, text) = (
-            driver.sequence(tokens.clone(), 1).with_images(images.clone()),
-            driver.neighbour(tokens[..2].into()),
-        );
+        let sequence = driver.sequence(tokens.clone(), 1).with_images(images.clone());
+        let text = driver.neighbour(tokens[..2].into());
         let mut crowded = Vec::new();
         for positions in rows_of(7) {
             let mut step = Step::default();
             text.add_row(&mut step, 0..2);
             let inputs = sequence.add_row(&mut step, positions);
-            crowded.extend(driver.watch(step, inputs)?);
+            crowded.extend(driver.run_step(step, inputs)?);
         }
-        compare(0, &crowded, &states, same_bits)
+        compare(0, &crowded, &results, same_bits)
             .map_err(|error| format!("{model}, in short rows, {error}"))?;
-        Ok((states, case))
+        Ok((results, case))
     }
 
     fn encode_images(&self, checkpoint: &Checkpoint, case: &ExpectedWithImages) -> Outcome<Images> {
@@ -136,9 +137,12 @@ impl Conformance<'_> {
         let mut executor = (self.start)(encoder.checkpoint(), encoder.checkpoint().program().context)?;
         check_slices(&encoder, &mut executor)?;
         let side = encoder.card().token_pixels as usize;
-        let (mut spans, mut features) = (Vec::new(), Vec::new());
+        let mut spans = Vec::new();
+        let mut features = Vec::new();
         for tile in &case.tiles {
-            let (width, height, pixels) = (tile.width, tile.height, tile.pixels());
+            let width = tile.width;
+            let height = tile.height;
+            let pixels = tile.pixels();
             spans.push(MediaSpan {
                 start: tile.start,
                 rows: (height / side) as u32,

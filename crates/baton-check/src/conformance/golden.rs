@@ -111,7 +111,8 @@ fn bits(mut driver: Driver, tokens: usize, block: u32, adapter: Option<AdapterSl
     let mut rows = driver.scorable_rows(prefilled, block);
     rows.extend((prefilled..tokens).step_by(width).map(|start| start..start + width));
 
-    let (mut logits, mut logprobs) = (Vec::new(), Vec::new());
+    let mut logits = Vec::new();
+    let mut logprobs = Vec::new();
     for positions in rows {
         let mut step = Step::default();
         step.outputs = sequence.add_row(&mut step, positions.clone()).collect();

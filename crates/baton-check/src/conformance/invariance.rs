@@ -8,7 +8,7 @@ use baton_fixtures::{self as fixtures, POISON};
 use baton_model::{Checkpoint, PAGE_TOKENS, Window};
 
 use super::{Conformance, Scenario};
-use crate::driver::{TokenResult, cut};
+use crate::driver::{TokenResult, cut_into_rows};
 use crate::sequence::Sequence;
 use crate::{Dice, Driver, Outcome, batches, ensure};
 
@@ -36,8 +36,8 @@ impl Conformance<'_> {
         tokens: usize,
     ) -> Outcome {
         compare(
-            &other.states(checkpoint, tokens, 1)?,
-            &self.states(checkpoint, tokens, 1)?,
+            &other.results(checkpoint, tokens, 1)?,
+            &self.results(checkpoint, tokens, 1)?,
             "between the two",
         )
     }
@@ -48,13 +48,13 @@ impl Conformance<'_> {
         let mut driver = self.driver(checkpoint, tokens)?;
         let mut dice = Dice::new(2);
         let sequence = driver.sequence(dice.tokens(tokens, POISON.index()), block);
-        let plain = driver.watch_alone(&sequence, driver.scorable_rows(tokens, block))?;
+        let plain = driver.run_alone(&sequence, driver.scorable_rows(tokens, block))?;
         ensure!(
-            plain.iter().all(|state| state.hidden.iter().all(|x| x.is_finite())),
+            plain.iter().all(|result| result.hidden.iter().all(|x| x.is_finite())),
             "a state is not finite"
         );
 
-        let whole = driver.watch_alone(&sequence, cut(tokens, &[driver.longest_row()]))?;
+        let whole = driver.run_alone(&sequence, cut_into_rows(tokens, &[driver.longest_row()]))?;
         compare(&plain, &whole, "in the longest rows")?;
 
         let stale = driver.sequence(vec![POISON; tokens.next_multiple_of(PAGE_TOKENS) + PAGE_TOKENS], 1);
@@ -74,7 +74,7 @@ impl Conformance<'_> {
             for (table, &window) in sequence.tables.iter_mut().zip(groups) {
                 drop_unseen_pages(table, positions.start, window, stand_in);
             }
-            crowded.extend(watch_in_crowd(&mut driver, &sequence, positions, &neighbours, &mut dice)?);
+            crowded.extend(run_among_neighbours(&mut driver, &sequence, positions, &neighbours, &mut dice)?);
         }
         compare(&plain, &crowded, "in ragged rows, among others, in stale and shuffled pages")
     }
@@ -101,7 +101,7 @@ fn compare(plain: &[TokenResult], other: &[TokenResult], how: &str) -> Outcome {
 
 fn ragged_rows(tokens: usize, block: usize, longest: usize) -> Vec<Range<usize>> {
     let prefilled = tokens.saturating_sub(DECODED_BLOCKS * block);
-    let mut rows = cut(prefilled, &RAGGED.map(|blocks| longest.min(blocks * block)));
+    let mut rows = cut_into_rows(prefilled, &RAGGED.map(|blocks| longest.min(blocks * block)));
     rows.extend((prefilled..tokens).step_by(block).map(|start| start..start + block));
     rows
 }
@@ -110,7 +110,9 @@ fn ragged_rows(tokens: usize, block: usize, longest: usize) -> Vec<Range<usize>>
 fn drop_unseen_pages(table: &mut [PageId], position: usize, window: Option<Window>, stand_in: PageId) {
     let Some(Window { span, sinks }) = window else { return };
     let unseen = sinks.div_ceil(PAGE_TOKENS)..(position + 1).saturating_sub(span) / PAGE_TOKENS;
-    unseen.for_each(|page| table[page] = stand_in);
+    for page in unseen {
+        table[page] = stand_in;
+    }
 }
 
 /// Short sequences, computed in full so that any part of them can run again. The first is all NaN.
@@ -126,7 +128,7 @@ fn neighbours(driver: &mut Driver, dice: &mut Dice) -> Outcome<Vec<Sequence>> {
 }
 
 /// Runs one row of `sequence` at a random place among the rows of a random number of neighbours.
-fn watch_in_crowd(
+fn run_among_neighbours(
     driver: &mut Driver,
     sequence: &Sequence,
     positions: Range<usize>,
@@ -154,5 +156,5 @@ fn watch_in_crowd(
     add(&mut step, before);
     let inputs = sequence.add_row(&mut step, positions);
     add(&mut step, after);
-    driver.watch(step, inputs)
+    driver.run_step(step, inputs)
 }

@@ -47,10 +47,10 @@ impl<'a> Conformance<'a> {
     }
 
     /// The results for each token of a fixed random sequence.
-    fn states(&self, checkpoint: &Checkpoint, tokens: usize, block: u32) -> Outcome<Vec<TokenResult>> {
+    fn results(&self, checkpoint: &Checkpoint, tokens: usize, block: u32) -> Outcome<Vec<TokenResult>> {
         let mut driver = self.driver(checkpoint, tokens)?;
         let sequence = driver.sequence(Dice::new(1).tokens(tokens, checkpoint.program().vocab), block);
-        driver.watch_alone(&sequence, driver.scorable_rows(tokens, block))
+        driver.run_alone(&sequence, driver.scorable_rows(tokens, block))
     }
 }
 

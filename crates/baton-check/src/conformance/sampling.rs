@@ -22,7 +22,9 @@ impl Conformance<'_> {
         // Each logit comes four times, a quarter of the vocabulary apart.
         let checkpoint = fixtures::poisoned("llama", None, KvEncoding::Bf16, |head| {
             let quarter = head.len() / 4;
-            (1..4).for_each(|copy| head.copy_within(..quarter, copy * quarter));
+            for copy in 1..4 {
+                head.copy_within(..quarter, copy * quarter);
+            }
         })?;
         let mut driver = self.driver(&checkpoint, 64)?;
         check_random_draws(&mut driver, POISON.index(), 64)?;
@@ -47,7 +49,7 @@ fn check_failures(driver: &mut Driver) -> Outcome {
         ),
         (TokenId(4), masked(only_token_3, &warm)),
     ];
-    driver.forget();
+    driver.free_all_pages();
     let mut step = Step { hidden: vec![1], ..Step::default() };
     for (token, _) in &cases {
         let inputs = driver.sequence(vec![*token], 1).add_row(&mut step, 0..1);
@@ -56,17 +58,18 @@ fn check_failures(driver: &mut Driver) -> Outcome {
     driver.executor.forward(&step)?;
     let picks: Vec<Pick> =
         (0..).zip(cases).map(|(output, (_, draw))| Pick { output, slot: None, draw }).collect();
-    for (go, picks) in picks.chunks(3).enumerate() {
+    for (call, picks) in picks.chunks(3).enumerate() {
         let logits = picks.iter().map(|pick| driver.read_logits(pick.output as usize));
         let logits = logits.collect::<Outcome<Vec<_>>>()?;
         for ((pick, raw), drawn) in picks.iter().zip(&logits).zip(driver.draw(picks)?) {
-            let (output, should_succeed) = (pick.output, [1, 6].contains(&pick.output));
+            let output = pick.output;
+            let should_succeed = [1, 6].contains(&pick.output);
             ensure!(drawn.is_some() == should_succeed, "output {output} gave {drawn:?} for {:?}", pick.draw);
             check_draw(raw, &pick.draw, drawn.as_ref())?;
         }
         let has_hidden = !driver.readback.hidden.is_empty();
         ensure!(
-            has_hidden == (go == 0),
+            has_hidden == (call == 0),
             "hidden states must come with a step's first readback, and no other"
         );
     }

@@ -46,7 +46,7 @@ fn every_program_and_its_shards_compute_what_transformers_does() {
         let mut driver = kit(1, None).driver(&open_fixture(model).unwrap(), case.tokens.len()).unwrap();
         let rows = driver.scorable_rows(case.tokens.len(), 1);
         let sequence = driver.sequence(case.tokens, 1);
-        let last = driver.watch_alone(&sequence, rows).unwrap().pop().unwrap();
+        let last = driver.run_alone(&sequence, rows).unwrap().pop().unwrap();
         assert!(relative_distance(&last.hidden, &case.last_hidden) < 1e-4, "{model}");
     }
 }

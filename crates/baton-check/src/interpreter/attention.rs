@@ -81,7 +81,8 @@ pub(super) fn positions(row: &Row) -> Range<usize> {
 
 pub(super) fn rotate(program: &Program, rope: &Rope, input: &Tensor, step: &Step) -> Result<Tensor> {
     let rotation = &program[rope.rotation];
-    let (tokens, pairs) = (step.inputs.len(), rotation.inverse_frequencies.len());
+    let tokens = step.inputs.len();
+    let pairs = rotation.inverse_frequencies.len();
     let last_position = rope.last_position.unwrap_or(usize::MAX);
     let mut of_pairs = Vec::new();
     for (input, position) in step.rows.iter().flat_map(positions).enumerate() {
@@ -95,11 +96,13 @@ pub(super) fn rotate(program: &Program, rope: &Rope, input: &Tensor, step: &Step
     let positions = Tensor::from_vec(of_pairs, (tokens, 1, pairs), &Cpu)?;
     let angles = positions.broadcast_mul(&Tensor::new(&rotation.inverse_frequencies[..], &Cpu)?)?;
     let scale = f64::from(rotation.scale);
-    let (cos, sin) = ((angles.cos()? * scale)?, (angles.sin()? * scale)?);
+    let cos = (angles.cos()? * scale)?;
+    let sin = (angles.sin()? * scale)?;
 
     let head_size = program[rope.input].head_size.expect("only heads are rotated");
     let heads = input.reshape((tokens, (), head_size))?;
-    let (low, high) = (heads.narrow(2, 0, pairs)?, heads.narrow(2, pairs, pairs)?);
+    let low = heads.narrow(2, 0, pairs)?;
+    let high = heads.narrow(2, pairs, pairs)?;
     let rotated_low = (low.broadcast_mul(&cos)? - high.broadcast_mul(&sin)?)?;
     let rotated_high = (high.broadcast_mul(&cos)? + low.broadcast_mul(&sin)?)?;
     let mut parts = vec![rotated_low, rotated_high];
@@ -125,7 +128,8 @@ impl Interpreter {
                 };
                 let [sinks, recent] = visible(layer.window, position, end);
                 let parts = [(sink_queries, sinks), (queries, recent)];
-                let (mut scores, mut seen_values) = (Vec::new(), Vec::new());
+                let mut scores = Vec::new();
+                let mut seen_values = Vec::new();
                 for (queries, seen) in parts.into_iter().filter(|(_, seen)| !seen.is_empty()) {
                     let heads =
                         queries.get(input as usize)?.reshape((layer.kv_heads, (), layer.head_size))?;

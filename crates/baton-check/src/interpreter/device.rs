@@ -27,7 +27,8 @@ pub(crate) fn start<D: Device + 'static>(
     let exchange =
         Arc::new(Exchange { tensors: Mutex::new(vec![None; ranks]), barrier: Barrier::new(ranks) });
     ModelExecutor::start(checkpoint, ranks, Some(kv_tokens), move |program| {
-        let (rank, exchange) = (program.rank.index, exchange.clone());
+        let rank = program.rank.index;
+        let exchange = exchange.clone();
         let mut device = InterpreterDevice::alone(program);
         device.interpreter.all_gather = Box::new(move |own| exchange.all_gather(rank, own));
         Ok(adapt(device))
@@ -70,7 +71,8 @@ pub(crate) struct InterpreterReceipt {
 
 impl Receipt for InterpreterReceipt {
     fn wait(self, drawn: &mut Vec<Option<Drawn>>, hidden: &mut Vec<f32>) -> Result<Option<Duration>> {
-        (*drawn, *hidden) = (self.drawn, self.hidden);
+        *drawn = self.drawn;
+        *hidden = self.hidden;
         Ok(None)
     }
 }
@@ -120,7 +122,8 @@ impl Device for InterpreterDevice {
 
     fn run(&mut self, step: &Step) -> Result<()> {
         let program = &self.interpreter.program;
-        let (stages, all) = (program.stages(), 0..program.ops.len());
+        let stages = program.stages();
+        let all = 0..program.ops.len();
         let range = step
             .stages
             .as_ref()

@@ -17,8 +17,8 @@ impl Interpreter {
             Some(id) => self.vectors[&id].to_vec1(),
             None => Ok(vec![default; route.experts]),
         };
-        let (biases, scales) =
-            (each_expert(route.selection_bias, 0.0)?, each_expert(route.expert_scales, 1.0)?);
+        let biases = each_expert(route.selection_bias, 0.0)?;
+        let scales = each_expert(route.expert_scales, 1.0)?;
         let width = self.program[route.choices].width;
         let mut rows = Vec::new();
         for scores in scores.to_vec2::<f32>()? {

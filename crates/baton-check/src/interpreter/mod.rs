@@ -100,7 +100,8 @@ impl Interpreter {
 
     /// Runs one operation. Those before it must have run on the same step.
     pub(crate) fn run_op(&mut self, op: &Op, step: &Step) -> Result<()> {
-        let (program, buffers) = (&self.program, &self.buffers);
+        let program = &self.program;
+        let buffers = &self.buffers;
         let mut results = match op {
             Op::Embed(embed) => vec![self.embed(embed, step)?],
             Op::Norm(norm) => vec![self.norm(norm)?],
@@ -173,7 +174,8 @@ impl Interpreter {
     }
 
     fn norm(&self, norm: &Norm) -> Result<Tensor> {
-        let (input, weight) = (&self.buffers[&norm.input], &self.vectors[&norm.weight]);
+        let input = &self.buffers[&norm.input];
+        let weight = &self.vectors[&norm.weight];
         let runs = input.reshape(((), weight.elem_count()))?;
         let mean_squares = runs.sqr()?.mean_keepdim(D::Minus1)?;
         let sizes = (mean_squares + f64::from(norm.epsilon))?.sqrt()?;
@@ -187,8 +189,8 @@ impl Interpreter {
 
     fn head_matmul(&self, matmul: &HeadMatMul) -> Result<Tensor> {
         let heads = self.program[matmul.input].heads();
-        let (inputs, matrices) =
-            (self.buffers[&matmul.input].chunk(heads, 1)?, self.matrices[&matmul.matrix].chunk(heads, 0)?);
+        let inputs = self.buffers[&matmul.input].chunk(heads, 1)?;
+        let matrices = self.matrices[&matmul.matrix].chunk(heads, 0)?;
         let products =
             inputs.iter().zip(&matrices).map(|(input, matrix)| multiply(&input.contiguous()?, matrix));
         Tensor::cat(&products.collect::<Result<Vec<_>>>()?, 1)
@@ -207,14 +209,17 @@ impl Interpreter {
     }
 
     fn activate(&self, activate: &Activate) -> Result<Tensor> {
-        let (gate, up) = (&self.buffers[&activate.gate], &self.buffers[&activate.up]);
+        let gate = &self.buffers[&activate.gate];
+        let up = &self.buffers[&activate.up];
         match activate.function {
             Activation::Silu => gate.silu()? * up,
             Activation::Gelu => gate.gelu()? * up,
             Activation::Sigmoid => sigmoid(gate)? * up,
             Activation::Relu => gate.relu()? * up,
             Activation::Clamped { slope, limit } => {
-                let (gate, up, slope) = (gate.minimum(limit)?, up.clamp(-limit, limit)?, f64::from(slope));
+                let gate = gate.minimum(limit)?;
+                let up = up.clamp(-limit, limit)?;
+                let slope = f64::from(slope);
                 ((gate * slope)?.silu()? / slope)? * (up + 1.0)?
             }
         }
@@ -269,7 +274,8 @@ fn softmax(scores: &Tensor) -> Result<Tensor> {
 
 /// `rows` times the transpose of `matrix`.
 fn multiply(rows: &Tensor, matrix: &Tensor) -> Result<Tensor> {
-    let (tokens, outputs) = (rows.dim(0)?, matrix.dim(0)?);
+    let tokens = rows.dim(0)?;
+    let outputs = matrix.dim(0)?;
     let tiles = tokens.div_ceil(TILE_TOKENS);
     let tiles = rows.pad_with_zeros(0, 0, tiles * TILE_TOKENS - tokens)?.chunk(tiles, 0)?;
     let mut columns = Vec::new();

@@ -48,9 +48,12 @@ impl Interpreter {
     }
 
     pub(super) fn scan(&mut self, scan: &Scan, step: &Step) -> Result<Tensor> {
-        let (mut queries, mut keys) = (self.rows(scan.queries)?, self.rows(scan.keys)?);
-        let (values, time_steps) = (self.rows(scan.values)?, self.rows(scan.time_steps)?);
-        let (time_bias, log_rates) = (self.weights(scan.time_bias)?, self.weights(scan.log_rates)?);
+        let mut queries = self.rows(scan.queries)?;
+        let mut keys = self.rows(scan.keys)?;
+        let values = self.rows(scan.values)?;
+        let time_steps = self.rows(scan.time_steps)?;
+        let time_bias = self.weights(scan.time_bias)?;
+        let log_rates = self.weights(scan.log_rates)?;
         let (strengths, skips) = match scan.rule {
             Rule::Delta { strengths } => (self.rows(strengths)?, Vec::new()),
             Rule::Mamba { skips, .. } => (Vec::new(), self.weights(skips)?),
@@ -60,13 +63,15 @@ impl Interpreter {
             set_lengths(&mut queries, size, (size as f32).sqrt().recip());
             set_lengths(&mut keys, size, 1.0);
         }
-        let (width, heads) = (self.program[scan.values].width, self.program[scan.values].heads());
+        let width = self.program[scan.values].width;
+        let heads = self.program[scan.values].heads();
         let columns_per_key = width / (self.program[scan.keys].width / size);
         let columns = Columns { layer: scan.layer, count: width, length: size };
         self.recur(step, &columns, |token, column, state| {
             let head = scan.first_head + column / (width / heads);
             let first_key = column / columns_per_key * size;
-            let (query, key) = (&queries[token][first_key..][..size], &keys[token][first_key..][..size]);
+            let query = &queries[token][first_key..][..size];
+            let key = &keys[token][first_key..][..size];
             let value = values[token][column];
             let mut time_step = softplus(time_steps[token][head] + time_bias[head]);
             if let Rule::Mamba { least_step, most_step, .. } = scan.rule {
@@ -91,7 +96,8 @@ impl Interpreter {
         columns: &Columns,
         advance: impl Fn(usize, usize, &mut [f32]) -> f32,
     ) -> Result<Tensor> {
-        let (program, page_length) = (&self.program, self.pool.page_length);
+        let program = &self.program;
+        let page_length = self.pool.page_length;
         let places = |state: u32| columns.places(program, &step.state_pages[state as usize..], page_length);
         let mut outputs = Vec::new();
         for (row, row_state) in step.rows.iter().zip(&step.states) {

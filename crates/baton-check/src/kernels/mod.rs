@@ -11,7 +11,7 @@ use baton_model::program::{BufferId, Op, Route};
 pub use self::inspect::{Inspect, KernelTrace};
 pub use self::trial::Trial;
 use self::trial::{OUTPUTS, Trace};
-use crate::compare::{BYTE_COARSENESS, KERNEL_TOLERANCE, require_within};
+use crate::compare::{INT8_TOLERANCE_FACTOR, KERNEL_TOLERANCE, require_within};
 use crate::sampling::{check_draw, random_draw};
 use crate::{Dice, Finding, Outcome, ensure, require_close, require_same_bits};
 
@@ -68,16 +68,21 @@ impl<D: Inspect> Trial<D> {
     fn check_op(&mut self, op: &Op, step: &Step, trace: &Trace, findings: &mut Vec<Finding>) -> Outcome {
         let last_kernel = trace.kernels.len().checked_sub(1).ok_or("the device shows no kernel")?;
         if let Op::Logits(logits) = op {
-            let subject = format!("{} (hidden states)", trace.suspects(last_kernel));
-            findings.push(self.adopt(subject, logits.input, &trace.hidden, KERNEL_TOLERANCE)?);
+            let subject = format!("{} (hidden states)", trace.suspect_kernels(last_kernel));
+            findings.push(self.check_and_continue_from(
+                subject,
+                logits.input,
+                &trace.hidden,
+                KERNEL_TOLERANCE,
+            )?);
         }
         self.interpreter.run_op(op, step)?;
         for output in op.outputs() {
             for (kernel, found) in trace.copies_of(output) {
-                let subject = format!("{} ({})", trace.suspects(kernel), self.describe(output));
+                let subject = format!("{} ({})", trace.suspect_kernels(kernel), self.describe(output));
                 findings.push(match op {
-                    Op::Route(route) => Finding::new(subject, self.adopt_choices(route, found)),
-                    _ => self.adopt(subject, output, found, self.tolerance(op))?,
+                    Op::Route(route) => Finding::new(subject, self.check_expert_choices(route, found)),
+                    _ => self.check_and_continue_from(subject, output, found, self.tolerance(op))?,
                 });
             }
         }
@@ -88,7 +93,7 @@ impl<D: Inspect> Trial<D> {
                 &self.interpreter.logits.concat(),
                 self.interpreter.program.vocab,
             );
-            findings.push(Finding::new(format!("{} (logits)", trace.suspects(last_kernel)), outcome));
+            findings.push(Finding::new(format!("{} (logits)", trace.suspect_kernels(last_kernel)), outcome));
         }
         Ok(())
     }
@@ -100,12 +105,12 @@ impl<D: Inspect> Trial<D> {
             matches!(op, Op::MatMul(_) | Op::ExpertMatMul(_) | Op::Activate(_) | Op::Gelu(_) | Op::Add(_));
         let is_coarse =
             D::ROUNDS_TO_BYTES && follows_product && self.interpreter.program.integer_share() > 0.0;
-        if is_coarse { BYTE_COARSENESS * KERNEL_TOLERANCE } else { KERNEL_TOLERANCE }
+        if is_coarse { INT8_TOLERANCE_FACTOR * KERNEL_TOLERANCE } else { KERNEL_TOLERANCE }
     }
 
     /// Compares the device's values of `buffer` with the interpreter's. If they agree, the interpreter continues from
     /// the device's.
-    fn adopt(
+    fn check_and_continue_from(
         &mut self,
         subject: String,
         buffer: BufferId,
@@ -122,14 +127,17 @@ impl<D: Inspect> Trial<D> {
 
     /// The device must choose the interpreter's experts, and give them about the same weights. One token may
     /// differ, since the last bit of an exponential can decide a near-tie.
-    fn adopt_choices(&mut self, route: &Route, found: &[f32]) -> Outcome<String> {
+    fn check_expert_choices(&mut self, route: &Route, found: &[f32]) -> Outcome<String> {
         let expected = self.interpreter.values(route.choices)?;
         ensure!(found.len() == expected.len(), "there are {} values, not {}", found.len(), expected.len());
-        let (count, width) = (route.per_token, self.interpreter.program[route.choices].width);
-        let (mut found_weights, mut expected_weights) = (Vec::new(), Vec::new());
+        let count = route.per_token;
+        let width = self.interpreter.program[route.choices].width;
+        let mut found_weights = Vec::new();
+        let mut expected_weights = Vec::new();
         let mut has_differed = false;
         for (token, (found, expected)) in found.chunks(width).zip(expected.chunks(width)).enumerate() {
-            let (experts, wanted) = (&found[..count], &expected[..count]);
+            let experts = &found[..count];
+            let wanted = &expected[..count];
             if experts == wanted {
                 found_weights.extend(&found[count..2 * count]);
                 expected_weights.extend(&expected[count..2 * count]);
@@ -173,7 +181,7 @@ impl<D: Inspect> Trial<D> {
             let outcome = require_same_bits(alone, &together[together.len() - alone.len()..], alone.len())
                 .map(|()| "the bits of the prefill".into())
                 .map_err(|error| format!("a decode has other bits than the prefill: {error}"));
-            let subject = format!("{} (decode, {})", decode.suspects(kernel), self.describe(output));
+            let subject = format!("{} (decode, {})", decode.suspect_kernels(kernel), self.describe(output));
             findings.push(Finding::new(subject, outcome));
         }
         Ok(findings)
@@ -184,7 +192,8 @@ impl<D: Inspect> Trial<D> {
         let mut step = self.short_prefill();
         let logits = self.trace(&step)?.logits;
         let vocab = self.interpreter.program.vocab;
-        let (mut dice, rows) = (Dice::new(5), logits.chunks(vocab));
+        let mut dice = Dice::new(5);
+        let rows = logits.chunks(vocab);
         let pick =
             |(output, row)| Pick { output, slot: Some(SlotId(output)), draw: random_draw(&mut dice, row) };
         let picks: Vec<Pick> = (0..).zip(rows.clone()).map(pick).collect();
@@ -201,7 +210,8 @@ impl<D: Inspect> Trial<D> {
         self.interpreter.run_op(&embed, &step)?;
         let trace = self.trace(&step)?;
         let (kernel, embedded) = trace.require(embedding)?;
-        let (program, expected) = (&self.interpreter.program, self.interpreter.values(embedding)?);
+        let program = &self.interpreter.program;
+        let expected = self.interpreter.values(embedding)?;
         // A device may round the weights of a quantized table.
         let slots = if matches!(&embed, Op::Embed(embed) if program[embed.table].encoding.is_some()) {
             require_close(embedded, &expected, program.hidden).map(drop)
@@ -214,7 +224,7 @@ impl<D: Inspect> Trial<D> {
                 draws.map(|()| format!("{OUTPUTS} × {vocab}, as the plain sampler")),
             ),
             Finding::new(
-                format!("{} (from slots)", trace.suspects(kernel)),
+                format!("{} (from slots)", trace.suspect_kernels(kernel)),
                 slots.map(|()| "the tokens that were drawn".into()),
             ),
         ])

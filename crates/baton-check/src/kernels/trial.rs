@@ -51,7 +51,7 @@ impl Trace {
 
     /// The names of the kernels that may be at fault for a result of kernel `last`: that kernel, and those just before
     /// it that exposed nothing.
-    pub(super) fn suspects(&self, last: usize) -> String {
+    pub(super) fn suspect_kernels(&self, last: usize) -> String {
         let shown = self.kernels[..last].iter().rposition(|kernel| !kernel.results.is_empty());
         let first = shown.map_or(0, |shown| shown + 1);
         let mut names: Vec<&str> =
@@ -79,7 +79,7 @@ impl<D: Inspect> Trial<D> {
         probe: &Program,
         make_device: impl FnOnce(&Program) -> Result<D, DeviceError>,
     ) -> Result<Self, DeviceError> {
-        let probe = with_telling_settings(probe);
+        let probe = with_sensitive_settings(probe);
         let mut device = make_device(&probe)?;
         let mut interpreter = Interpreter::new(&probe);
         interpreter.quantizes_cache = !D::SHOWS_CACHE;
@@ -109,7 +109,8 @@ impl<D: Inspect> Trial<D> {
             Sequence::new(dice.tokens(length, probe.vocab), shape, 1, &mut pages)
         };
         let block = if probe.cache.takes_blocks() { BLOCK } else { 1 };
-        let (long, short) = (sequence(LONG, 0).with_adapter(slot), sequence(SHORT, 1).in_blocks(block));
+        let long = sequence(LONG, 0).with_adapter(slot);
+        let short = sequence(SHORT, 1).in_blocks(block);
         let long = long.with_images(Images::random(&probe, &IMAGES, &mut dice));
         Ok(Self { interpreter, long, short, checked_prefill: None, device })
     }
@@ -170,7 +171,7 @@ impl<D: Inspect> Trial<D> {
 
 /// Adjusts a probe's constants to the random weights and the short sequences of the check, so that every cap and limit
 /// has an effect.
-fn with_telling_settings(original: &Program) -> Program {
+fn with_sensitive_settings(original: &Program) -> Program {
     const CAP: f32 = 2.0;
     let mut probe = original.clone();
     probe.context = LONG;

@@ -21,7 +21,8 @@ pub(super) fn load(probe: &Program, device: &mut impl Device, interpreter: &mut 
     for id in (0..probe.matrices.len()).map(MatrixId) {
         let matrix = &probe[id];
         if let Some(encoding) = matrix.encoding {
-            let (inputs, seed) = (matrix.inputs, (id.0 as u64) << 32);
+            let inputs = matrix.inputs;
+            let seed = (id.0 as u64) << 32;
             let size = if vocab_matrices.contains(&id) { 1.0 } else { 1.2 / (inputs as f32).sqrt() };
             let mut bytes = vec![0; matrix.bytes()];
             encoding.fill_random(inputs, size, seed, &mut bytes);

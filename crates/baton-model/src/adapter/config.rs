@@ -5,7 +5,7 @@ use std::path::Path;
 use fancy_regex::Regex;
 use serde_json::Value;
 
-use crate::config::Keys;
+use crate::keys::ConfigKeys;
 use crate::{ModelError, files};
 
 /// The keys that turn on a method other than plain LoRA, each with that method's name.
@@ -29,8 +29,8 @@ pub(super) const MERGE_ADVICE: &str =
     "merge the adapter into its base with PEFT, and serve the result as a model";
 
 pub(super) struct PeftConfig {
-    ranks: Setting<usize>,
-    alphas: Setting<f64>,
+    ranks: PerModule<usize>,
+    alphas: PerModule<f64>,
     /// Whether alpha is divided by the rank's square root, instead of by the rank.
     is_rank_stabilized: bool,
     /// Suffixes of the names of the parameters that are adapted directly, instead of through their modules.
@@ -41,14 +41,14 @@ pub(super) struct PeftConfig {
 }
 
 /// A setting that may differ from module to module.
-struct Setting<T> {
+struct PerModule<T> {
     default: T,
     /// The first pattern that matches a module's name gives its value.
     patterns: Vec<(Regex, T)>,
 }
 
-impl<T: Copy + serde::de::DeserializeOwned> Setting<T> {
-    fn read(keys: &Keys, default_key: &str, pattern_key: &str) -> Result<Self, ModelError> {
+impl<T: Copy + serde::de::DeserializeOwned> PerModule<T> {
+    fn read(keys: &ConfigKeys, default_key: &str, pattern_key: &str) -> Result<Self, ModelError> {
         let nested = keys.nested(pattern_key)?;
         let pattern = |text: &str| {
             let regex = Regex::new(&format!(r"^(.*\.)?({text})$"));
@@ -68,11 +68,11 @@ impl<T: Copy + serde::de::DeserializeOwned> Setting<T> {
 
 impl PeftConfig {
     pub(super) fn read(path: &Path) -> Result<Self, ModelError> {
-        let keys = Keys::parse(path, &files::read_text(path)?)?;
+        let keys = ConfigKeys::parse(path, &files::read_text(path)?)?;
         refuse_variants(&keys)?;
         Ok(Self {
-            ranks: Setting::read(&keys, "r", "rank_pattern")?,
-            alphas: Setting::read(&keys, "lora_alpha", "alpha_pattern")?,
+            ranks: PerModule::read(&keys, "r", "rank_pattern")?,
+            alphas: PerModule::read(&keys, "lora_alpha", "alpha_pattern")?,
             is_rank_stabilized: keys.flag("use_rslora")?,
             target_parameters: keys.get("target_parameters")?.unwrap_or_default(),
             base_name: keys.get::<String>("base_model_name_or_path")?.filter(|name| !name.is_empty()),
@@ -97,7 +97,7 @@ impl PeftConfig {
     }
 }
 
-fn refuse_variants(keys: &Keys) -> Result<(), ModelError> {
+fn refuse_variants(keys: &ConfigKeys) -> Result<(), ModelError> {
     if !keys.require::<String>("peft_type")?.eq_ignore_ascii_case("lora") {
         return Err(keys.unsupported("peft_type", &format!("only LORA is served; {MERGE_ADVICE}")));
     }

@@ -12,44 +12,45 @@ use super::config::{MERGE_ADVICE, PeftConfig};
 use super::tensors::Module;
 use super::{Update, truncate};
 use crate::config::Config;
-use crate::layers::{ExpertLayout, HEAD};
-use crate::program::{AdapterShard, MAX_ADAPTER_RANK, Op, Part, Target, TargetShape};
+use crate::decoder::HEAD;
+use crate::layers::ExpertLayout;
+use crate::program::{AdapterShard, MAX_ADAPTER_RANK, Op, Target, TargetShape, TensorPart};
 use crate::{ModelError, Program};
 
 /// To adapt two parameters of one module, PEFT nests two wrappers. The inner wrapper's name ends in this.
 const INNER_WRAPPER: &str = ".base_layer";
 
 /// An adapter's updates for the whole model.
-pub(super) struct Fitted {
+pub(super) struct FittedAdapter {
     pub(super) whole: AdapterShard,
     /// Resume tokens hold this digest, so the way in which it is computed must not change.
     pub(super) digest: AdapterDigest,
 }
 
 /// One of the base model's tensors, with the program's targets that are cut from it.
-struct Tensor {
+struct BaseTensor {
     /// 1 unless it stacks the matrices of experts.
     experts: usize,
     inputs: usize,
     outputs: usize,
     /// Whether a matrix is stored with a row for each input.
     is_transposed: bool,
-    pieces: Vec<Piece>,
+    targets: Vec<TargetRows>,
 }
 
 /// A target, and where its base weights lie in their tensor.
-struct Piece {
+struct TargetRows {
     shape: TargetShape,
-    part: Part,
+    part: TensorPart,
     /// The rows of `part` that belong to the target. Any further outputs of the target are padding.
     rows: Range<usize>,
 }
 
 /// One of the adapter's modules, with the tensor that it updates.
 #[derive(Clone, Copy)]
-struct Fit<'a> {
+struct MatchedModule<'a> {
     module: &'a Module,
-    tensor: &'a Tensor,
+    tensor: &'a BaseTensor,
     rank: usize,
     scale: f32,
 }
@@ -60,18 +61,20 @@ pub(super) fn fit(
     peft: &PeftConfig,
     base: &Config,
     path: &Path,
-) -> Result<Fitted, ModelError> {
+) -> Result<FittedAdapter, ModelError> {
     let (program, tensors) = tensors(base)?;
-    let mut fits: HashMap<Target, (Fit<'_>, &Piece)> = HashMap::new();
+    let mut fits: HashMap<Target, (MatchedModule<'_>, &TargetRows)> = HashMap::new();
     let mut digest = blake3::Hasher::new_derive_key("baton adapter v1");
     for module in modules {
         let found = find(module, &tensors, peft, base).map_err(|problem| ModelError::file(path, problem))?;
         let Some(fit) = found else { continue };
         fit.add_to(&mut digest);
-        for piece in &fit.tensor.pieces {
-            if let Some((twin, _)) = fits.insert(piece.shape.target, (fit, piece)) {
-                let problem =
-                    format!("adapts the same weights twice, as {} and {}", twin.module.name, module.name);
+        for piece in &fit.tensor.targets {
+            if let Some((duplicate, _)) = fits.insert(piece.shape.target, (fit, piece)) {
+                let problem = format!(
+                    "adapts the same weights twice, as {} and {}",
+                    duplicate.module.name, module.name
+                );
                 return Err(ModelError::file(path, problem));
             }
         }
@@ -85,12 +88,12 @@ pub(super) fn fit(
             fit.append(piece, &mut whole);
         }
     }
-    Ok(Fitted { whole, digest: truncate(digest.finalize()) })
+    Ok(FittedAdapter { whole, digest: truncate(digest.finalize()) })
 }
 
 /// The model's program, and its linear layers under every name that transformers has used for them. An adapter may use
 /// any of these names, however the checkpoint stores the layers, since each layout gives the same targets.
-fn tensors(base: &Config) -> Result<(Program, HashMap<String, Tensor>), ModelError> {
+fn tensors(base: &Config) -> Result<(Program, HashMap<String, BaseTensor>), ModelError> {
     let layouts = match base.family.expert_layout {
         ExpertLayout::Interleaved => [ExpertLayout::Separate, ExpertLayout::Interleaved],
         _ => [ExpertLayout::Separate, ExpertLayout::Stacked],
@@ -104,7 +107,7 @@ fn tensors(base: &Config) -> Result<(Program, HashMap<String, Tensor>), ModelErr
     Ok((base.program()?, tensors))
 }
 
-fn tensors_of(program: &Program, layout: ExpertLayout) -> HashMap<String, Tensor> {
+fn tensors_of(program: &Program, layout: ExpertLayout) -> HashMap<String, BaseTensor> {
     let mut tensors = HashMap::new();
     for op in &program.ops {
         for shape in program.targets_of(op) {
@@ -115,15 +118,15 @@ fn tensors_of(program: &Program, layout: ExpertLayout) -> HashMap<String, Tensor
                 }
                 _ => 0..part.rows.len(),
             };
-            let tensor = tensors.entry(part.name.clone()).or_insert_with(|| Tensor::new(&part, layout));
-            tensor.pieces.push(Piece { shape, part, rows });
+            let tensor = tensors.entry(part.name.clone()).or_insert_with(|| BaseTensor::new(&part, layout));
+            tensor.targets.push(TargetRows { shape, part, rows });
         }
     }
     tensors
 }
 
-impl Tensor {
-    fn new(part: &Part, layout: ExpertLayout) -> Self {
+impl BaseTensor {
+    fn new(part: &TensorPart, layout: ExpertLayout) -> Self {
         let (experts, rows, columns) = match part.dimensions[..] {
             [experts, rows, columns] => (experts, rows, columns),
             [rows, columns] => (1, rows, columns),
@@ -131,7 +134,7 @@ impl Tensor {
         };
         let is_transposed = part.dimensions.len() == 3 && layout == ExpertLayout::Interleaved;
         let (inputs, outputs) = if is_transposed { (rows, columns) } else { (columns, rows) };
-        Self { experts, inputs, outputs, is_transposed, pieces: Vec::new() }
+        Self { experts, inputs, outputs, is_transposed, targets: Vec::new() }
     }
 
     fn has_sizes_of(&self, module: &Module) -> bool {
@@ -139,17 +142,17 @@ impl Tensor {
     }
 
     /// The expert, input and output of the value at index `place` of the tensor.
-    fn weight_at(&self, place: usize) -> Weight {
+    fn weight_at(&self, place: usize) -> WeightIndex {
         let (expert, within) = (place / (self.inputs * self.outputs), place % (self.inputs * self.outputs));
         match self.is_transposed {
-            true => Weight { expert, input: within / self.outputs, output: within % self.outputs },
-            false => Weight { expert, input: within % self.inputs, output: within / self.inputs },
+            true => WeightIndex { expert, input: within / self.outputs, output: within % self.outputs },
+            false => WeightIndex { expert, input: within % self.inputs, output: within / self.inputs },
         }
     }
 }
 
 #[derive(Clone, Copy)]
-struct Weight {
+struct WeightIndex {
     expert: usize,
     input: usize,
     output: usize,
@@ -159,10 +162,10 @@ struct Weight {
 /// the rest of a sentence that starts with the file's name.
 fn find<'a>(
     module: &'a Module,
-    tensors: &'a HashMap<String, Tensor>,
+    tensors: &'a HashMap<String, BaseTensor>,
     peft: &PeftConfig,
     base: &Config,
-) -> Result<Option<Fit<'a>>, String> {
+) -> Result<Option<MatchedModule<'a>>, String> {
     // The file does not say which of a module's parameters a wrapper adapts, so that is inferred from the nesting and
     // the sizes.
     let (name, parameters) = match module.name.strip_suffix(INNER_WRAPPER) {
@@ -184,7 +187,7 @@ fn find<'a>(
                  --max-image-tokens 0, or {MERGE_ADVICE}"
                 ))
             }
-            spare if base.is_spare(&spare) => Ok(None),
+            spare if base.is_ignorable(&spare) => Ok(None),
             head if head == HEAD => {
                 Err(format!("adapts {name}, but only the layers of blocks take adapters; {MERGE_ADVICE}"))
             }
@@ -205,7 +208,8 @@ fn find<'a>(
         ));
     }
     let pattern_name = peft.pattern_name(name, parameter);
-    let (rank, scale) = (peft.rank(&pattern_name), peft.scale(&pattern_name));
+    let rank = peft.rank(&pattern_name);
+    let scale = peft.scale(&pattern_name);
     if rank > MAX_ADAPTER_RANK {
         return Err(format!(
             "adapts {name} with rank {rank}, and the most is {MAX_ADAPTER_RANK}; {MERGE_ADVICE}"
@@ -225,10 +229,10 @@ fn find<'a>(
             "adapts {name} with a scale of {scale}; correct lora_alpha in adapter_config.json"
         ));
     }
-    Ok(Some(Fit { module, tensor, rank, scale }))
+    Ok(Some(MatchedModule { module, tensor, rank, scale }))
 }
 
-impl Fit<'_> {
+impl MatchedModule<'_> {
     fn add_to(&self, digest: &mut blake3::Hasher) {
         let Module { name, down, up } = self.module;
         for size in [name.len(), down.rows, down.columns, up.rows] {
@@ -241,29 +245,30 @@ impl Fit<'_> {
     }
 
     /// PEFT stacks the experts' `lora_A`s, and interleaves the columns of their `lora_B`s.
-    fn input_factor(&self, weight: Weight, k: usize) -> bf16 {
+    fn input_factor(&self, weight: WeightIndex, k: usize) -> bf16 {
         self.module.down.at(weight.expert * self.rank + k, weight.input)
     }
 
-    fn output_factor(&self, weight: Weight, k: usize) -> bf16 {
+    fn output_factor(&self, weight: WeightIndex, k: usize) -> bf16 {
         self.module.up.at(weight.output, k * self.tensor.experts + weight.expert)
     }
 
-    fn append(&self, piece: &Piece, whole: &mut AdapterShard) {
-        let Piece { shape, part, rows } = piece;
+    fn append(&self, piece: &TargetRows, whole: &mut AdapterShard) {
+        let TargetRows { shape, part, rows } = piece;
         let weight_at =
             |row: usize, column: usize| self.tensor.weight_at(part.place(row * part.row_length + column));
-        let of_rows: Vec<Weight> = rows.clone().map(|row| weight_at(row, 0)).collect();
-        let of_columns: Vec<Weight> = (0..shape.inputs).map(|column| weight_at(rows.start, column)).collect();
+        let of_rows: Vec<WeightIndex> = rows.clone().map(|row| weight_at(row, 0)).collect();
+        let of_columns: Vec<WeightIndex> =
+            (0..shape.inputs).map(|column| weight_at(rows.start, column)).collect();
         // Latent attention multiplies its queries by the transpose of a layer. There, `lora_A` and `lora_B` swap roles.
-        let runs_backwards = of_columns[0].input == of_columns[1].input;
-        let factor = |is_of_inputs: bool, weight: Weight, k: usize| match is_of_inputs {
+        let is_transposed = of_columns[0].input == of_columns[1].input;
+        let factor = |is_of_inputs: bool, weight: WeightIndex, k: usize| match is_of_inputs {
             true => self.input_factor(weight, k),
             false => self.output_factor(weight, k),
         };
-        let down = |k: usize, column: usize| factor(!runs_backwards, of_columns[column], k);
+        let down = |k: usize, column: usize| factor(!is_transposed, of_columns[column], k);
         let up = |row: usize, k: usize| {
-            of_rows.get(row).map_or(bf16::ZERO, |&weight| factor(runs_backwards, weight, k))
+            of_rows.get(row).map_or(bf16::ZERO, |&weight| factor(is_transposed, weight, k))
         };
         Update { shape: *shape, rank: self.rank, scale: self.scale }.append_to(whole, down, up);
     }

@@ -51,7 +51,7 @@ impl Adapter {
         let config = PeftConfig::read(&folder.join(files::ADAPTER_CONFIG))?;
         let path = folder.join(files::ADAPTER_WEIGHTS);
         let modules = tensors::read(&path, check_bytes)?;
-        let fit::Fitted { whole, digest } = fit::fit(&modules, &config, base.config(), &path)?;
+        let fit::FittedAdapter { whole, digest } = fit::fit(&modules, &config, base.config(), &path)?;
         Ok(Self::new(whole, digest, source.to_string()))
     }
 
@@ -67,11 +67,12 @@ impl Adapter {
             // Each matrix keeps the variance of its input, so `scale` is the size of the update relative to the base
             // model's result.
             let values = |stream: u32, inputs: usize| {
-                let (noise, reach) =
-                    (NoiseKey::new(seed, stream, place as u32), (3.0 / inputs as f32).sqrt());
+                let noise = NoiseKey::new(seed, stream, place as u32);
+                let reach = (3.0 / inputs as f32).sqrt();
                 move |index: usize| bf16::from_f32(reach * (2.0 * noise.uniform(TokenId(index as u32)) - 1.0))
             };
-            let (down, up) = (values(0, shape.inputs), values(1, rank));
+            let down = values(0, shape.inputs);
+            let up = values(1, rank);
             let update = Update { shape, rank, scale: 0.2 + 0.05 * (place % 3) as f32 };
             update.append_to(
                 &mut whole,

@@ -11,7 +11,7 @@ use crate::Program;
 use crate::program::{AdapterShard, LowRank, Op, Target, TargetShape};
 
 /// The part of one of the whole model's updates that one rank keeps.
-struct Share {
+struct RankUpdate {
     whole: LowRank,
     shape: TargetShape,
     /// The rows of `up` that the rank takes. Its remaining outputs are padding.
@@ -25,7 +25,7 @@ impl Adapter {
             return Cow::Borrowed(&self.whole);
         }
         let mut shard = AdapterShard::default();
-        for Share { whole, shape, rows } in self.shares(program) {
+        for RankUpdate { whole, shape, rows } in self.rank_updates(program) {
             let update = LowRank { shape, offset: shard.values.len(), ..whole };
             let up = &self.whole.values[whole.up()];
             shard.values.extend(&self.whole.values[whole.down()]);
@@ -38,21 +38,21 @@ impl Adapter {
 
     /// The bytes of the values of [`Self::shard`], which a slot must hold.
     pub fn shard_bytes(&self, program: &Program) -> usize {
-        let values = |share: &Share| share.whole.rank * (share.shape.inputs + share.shape.outputs);
-        self.shares(program).iter().map(values).sum::<usize>() * size_of::<bf16>()
+        let values = |share: &RankUpdate| share.whole.rank * (share.shape.inputs + share.shape.outputs);
+        self.rank_updates(program).iter().map(values).sum::<usize>() * size_of::<bf16>()
     }
 
-    fn shares(&self, program: &Program) -> Vec<Share> {
+    fn rank_updates(&self, program: &Program) -> Vec<RankUpdate> {
         let updates: HashMap<Target, LowRank> =
             self.whole.updates.iter().map(|update| (update.shape.target, *update)).collect();
-        let mut shares = Vec::new();
+        let mut rank_updates = Vec::new();
         for op in &program.ops {
             for shape in program.targets_of(op) {
                 let (target, rows) = in_whole_model(program, op, shape);
-                shares.extend(updates.get(&target).map(|&whole| Share { whole, shape, rows }));
+                rank_updates.extend(updates.get(&target).map(|&whole| RankUpdate { whole, shape, rows }));
             }
         }
-        shares
+        rank_updates
     }
 }
 

@@ -16,13 +16,13 @@ use crate::{ModelError, files};
 const PREFIX: &str = "base_model.model.";
 
 /// A `lora_A` or a `lora_B`, row after row.
-pub(super) struct Factor {
+pub(super) struct LoraMatrix {
     pub(super) rows: usize,
     pub(super) columns: usize,
     pub(super) values: Vec<bf16>,
 }
 
-impl Factor {
+impl LoraMatrix {
     pub(super) fn at(&self, row: usize, column: usize) -> bf16 {
         self.values[row * self.columns + column]
     }
@@ -33,9 +33,9 @@ pub(super) struct Module {
     /// As transformers names it, such as `model.layers.0.self_attn.q_proj`.
     pub(super) name: String,
     /// `lora_A`.
-    pub(super) down: Factor,
+    pub(super) down: LoraMatrix,
     /// `lora_B`.
-    pub(super) up: Factor,
+    pub(super) up: LoraMatrix,
 }
 
 /// Returns the modules in order of name. `check_bytes` may refuse the file's size.
@@ -57,18 +57,18 @@ pub(super) fn read(
     })?;
 
     let tensors: BTreeMap<&str, TensorView<'_>> = file.iter().collect();
-    let mut pairs: BTreeMap<&str, [Option<Factor>; 2]> = BTreeMap::new();
+    let mut pairs: BTreeMap<&str, [Option<LoraMatrix>; 2]> = BTreeMap::new();
     for (name, view) in tensors {
         let (module, side) = match (name.strip_suffix(".lora_A.weight"), name.strip_suffix(".lora_B.weight"))
         {
             (Some(module), _) => (module, 0),
             (_, Some(module)) => (module, 1),
-            _ => return Err(not_a_factor(path, name)),
+            _ => return Err(not_a_lora_matrix(path, name)),
         };
         let module = module.strip_prefix(PREFIX).unwrap_or(module);
-        pairs.entry(module).or_default()[side] = Some(factor(path, name, &view)?);
+        pairs.entry(module).or_default()[side] = Some(read_matrix(path, name, &view)?);
     }
-    let module = |(name, pair): (&str, [Option<Factor>; 2])| match pair {
+    let module = |(name, pair): (&str, [Option<LoraMatrix>; 2])| match pair {
         [Some(down), Some(up)] => Ok(Module { name: name.to_owned(), down, up }),
         _ => Err(ModelError::file(
             path,
@@ -78,7 +78,7 @@ pub(super) fn read(
     pairs.into_iter().map(module).collect()
 }
 
-fn not_a_factor(path: &Path, name: &str) -> ModelError {
+fn not_a_lora_matrix(path: &Path, name: &str) -> ModelError {
     let what = if name.contains("lora_magnitude_vector") {
         "DoRA"
     } else if name.contains("lora_embedding") || name.contains("embed_tokens") || name.contains("lm_head") {
@@ -89,7 +89,7 @@ fn not_a_factor(path: &Path, name: &str) -> ModelError {
     ModelError::file(path, format!("holds {name}, and an adapter with {what} is not served; {MERGE_ADVICE}"))
 }
 
-fn factor(path: &Path, name: &str, view: &TensorView<'_>) -> Result<Factor, ModelError> {
+fn read_matrix(path: &Path, name: &str, view: &TensorView<'_>) -> Result<LoraMatrix, ModelError> {
     let refuse = |problem: String| Err(ModelError::file(path, format!("holds {name} {problem}")));
     let &[rows @ 1..=usize::MAX, columns @ 1..=usize::MAX] = view.shape() else {
         return refuse(format!(
@@ -107,6 +107,6 @@ fn factor(path: &Path, name: &str, view: &TensorView<'_>) -> Result<Factor, Mode
         Some(value) => {
             refuse(format!("with a weight that loads as {value}; choose an adapter whose weights are finite"))
         }
-        None => Ok(Factor { rows, columns, values }),
+        None => Ok(LoraMatrix { rows, columns, values }),
     }
 }

@@ -6,7 +6,8 @@ use baton_core::{Classifier, EmbeddingCard, ImageCard, ModelKind, PooledHead};
 use baton_engine::{Input, Step};
 
 use super::{Checkpoint, Contents};
-use crate::program::Part;
+use crate::config::ClassifierTensors;
+use crate::program::TensorPart;
 use crate::{ImageEncoder, ModelError};
 
 impl Checkpoint {
@@ -41,7 +42,8 @@ impl Checkpoint {
     pub(crate) fn pooled_head(&self) -> Result<PooledHead, ModelError> {
         let config = &self.0.config;
         if let (ModelKind::Reranker, Some(host_tensors)) = (config.kind, config.family.host_tensors) {
-            let [dense, dense_bias, output, output_bias] = host_tensors(config)?.classifier;
+            let ClassifierTensors { dense, dense_bias, output, output_bias } =
+                host_tensors(config)?.classifier;
             return Ok(PooledHead::Classify(Box::new(Classifier {
                 dense: self.read_whole(&dense)?,
                 dense_bias: self.read_whole(&dense_bias)?,
@@ -66,7 +68,7 @@ impl Checkpoint {
         }))
     }
 
-    pub(crate) fn read_whole(&self, part: &Part) -> Result<Vec<f32>, ModelError> {
+    pub(crate) fn read_whole(&self, part: &TensorPart) -> Result<Vec<f32>, ModelError> {
         let mut values = vec![0.0; part.len()];
         self.read_f32(part, &mut values)?;
         Ok(values)

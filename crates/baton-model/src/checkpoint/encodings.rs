@@ -6,7 +6,7 @@ use baton_quant::{Encoding, KvEncoding, Scheme};
 
 use super::weights::Weights;
 use crate::config::Config;
-use crate::program::{Part, Role};
+use crate::program::{MatrixRole, TensorPart};
 use crate::{ModelError, ModelOptions, Program};
 
 /// How a checkpoint's weights and its KV cache are encoded.
@@ -75,18 +75,20 @@ impl Encodings {
     }
 
     /// The encoding in which the checkpoint stores the tensor of `part`, or `None` if that tensor is not quantized.
-    pub(super) fn stored(&self, part: &Part) -> Option<Encoding> {
+    pub(super) fn stored(&self, part: &TensorPart) -> Option<Encoding> {
         let WeightEncodings::Stored(all) = &self.weights else { return None };
         all.get(&part.name).copied()
     }
 
-    fn encoding(&self, part: &Part, role: Role) -> Option<Encoding> {
+    fn encoding(&self, part: &TensorPart, role: MatrixRole) -> Option<Encoding> {
         match (&self.weights, role) {
             (WeightEncodings::Stored(_), _) => self.stored(part),
-            (WeightEncodings::AtLoad(scheme), Role::Linear) => Some(scheme.encoding()),
-            (WeightEncodings::AtLoad(_), Role::Vocabulary) => Some(VOCABULARY_SCHEME.encoding()),
-            (WeightEncodings::Configured(encoding), Role::Linear) => Some(*encoding),
-            (WeightEncodings::Uniform(encoding), Role::Linear | Role::Vocabulary) => Some(*encoding),
+            (WeightEncodings::AtLoad(scheme), MatrixRole::Linear) => Some(scheme.encoding()),
+            (WeightEncodings::AtLoad(_), MatrixRole::Vocabulary) => Some(VOCABULARY_SCHEME.encoding()),
+            (WeightEncodings::Configured(encoding), MatrixRole::Linear) => Some(*encoding),
+            (WeightEncodings::Uniform(encoding), MatrixRole::Linear | MatrixRole::Vocabulary) => {
+                Some(*encoding)
+            }
             _ => None,
         }
     }

@@ -6,18 +6,20 @@ mod digest_cache;
 mod encoder_tests;
 mod encoders;
 pub(crate) mod encodings;
+mod entry;
 mod finite;
 mod folder;
 pub(crate) mod gguf;
 #[cfg(test)]
 mod hybrid_tests;
+mod image_encoder;
 #[cfg(test)]
 mod mutations;
 mod quantized;
 mod random;
 mod read;
 mod replace;
-mod stored;
+mod safetensors_weights;
 pub(crate) mod table;
 #[cfg(test)]
 mod tests;
@@ -28,17 +30,17 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use baton_core::{BlockDiffusion, ModelDefaults, TextFiles, TokenId};
-use baton_hub::HubSettings;
 use baton_quant::{Encoding, KvEncoding, Scheme};
 
 use self::digest_cache::DigestCache;
 pub(crate) use self::encoders::PositionFeatures;
 use self::encodings::Encodings;
+pub use self::image_encoder::{ImageEncoder, TileEncoding};
 use self::weights::Weights;
-use crate::config::{Config, Keys, generation};
+use crate::config::{Config, generation};
+use crate::keys::ConfigKeys;
 use crate::program::AdapterSlots;
-use crate::source::Location;
-use crate::{AttentionShape, ModelError, Program, Window, files, models, source};
+use crate::{AttentionShape, ModelError, Program, Window, files, models};
 
 /// Which model to open, and the operator's changes to it.
 #[derive(Clone, Debug, Default)]
@@ -66,11 +68,6 @@ impl ModelOptions {
     pub fn new(model: impl Into<String>) -> Self {
         Self { model: model.into(), ..Self::default() }
     }
-
-    /// A name for people: the hub id, or else that of the folder or the file.
-    pub fn short_name(&self) -> String {
-        source::short_name(&self.model)
-    }
 }
 
 /// A model that Baton can serve. It keeps its weight files open, but holds no weights in memory. Clones are cheap.
@@ -93,11 +90,11 @@ struct Contents {
 }
 
 /// What a model's files hold, in whichever format they are.
-struct Published {
+struct ModelFiles {
     config: Config,
     /// All of config.json, of which `config` may have only the text model's part.
-    config_keys: Keys,
-    generation_keys: Keys,
+    config_keys: ConfigKeys,
+    generation_keys: ConfigKeys,
     /// `None` for random weights.
     weights: Option<Box<dyn Weights>>,
     encodings: Encodings,
@@ -112,14 +109,19 @@ struct Published {
 }
 
 impl Checkpoint {
-    /// Finds the model, downloads what the cache lacks, and checks its config against its tensors.
-    /// It blocks, and may be called inside or outside an async runtime.
-    pub fn open(options: &ModelOptions) -> Result<Self, ModelError> {
-        Self::read(&source::locate(options, &HubSettings::from_env())?, options)
+    /// Reads a model as transformers publishes it, from the path of its config.json.
+    pub(crate) fn read_folder(config_path: &Path, options: &ModelOptions) -> Result<Self, ModelError> {
+        Self::new(folder::read(config_path, options)?, options)
     }
 
-    pub(crate) fn read(location: &Location, options: &ModelOptions) -> Result<Self, ModelError> {
-        let Published {
+    /// Reads a GGUF model from all its files, in order.
+    pub(crate) fn read_gguf(paths: &[PathBuf], options: &ModelOptions) -> Result<Self, ModelError> {
+        Self::new(gguf::read(paths, options)?, options)
+    }
+
+    /// Applies the operator's `options` to what the files hold, and starts the revision's digest.
+    fn new(published: ModelFiles, options: &ModelOptions) -> Result<Self, ModelError> {
+        let ModelFiles {
             mut config,
             config_keys,
             generation_keys,
@@ -130,10 +132,7 @@ impl Checkpoint {
             generation_text,
             quantization_text,
             sentence_text,
-        } = match location {
-            Location::Config(path) => folder::read(path, options)?,
-            Location::Gguf(parts) => gguf::read(parts, options)?,
-        };
+        } = published;
         if let Some(window) = options.window {
             config.set_window(window)?;
         }
@@ -179,7 +178,7 @@ impl Checkpoint {
     /// A tiny model with random weights that needs no file. It is the same in every release, so a device can
     /// compare its results with known ones.
     pub fn self_test() -> Self {
-        let keys = Keys::parse(Path::new(files::CONFIG), models::SELF_TEST_CONFIG);
+        let keys = ConfigKeys::parse(Path::new(files::CONFIG), models::SELF_TEST_CONFIG);
         let config = keys.and_then(|keys| Config::new(&keys)).expect("the built-in config is valid");
         Self(Arc::new(Contents {
             program: config.program().expect("the built-in config is valid"),

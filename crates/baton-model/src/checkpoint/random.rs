@@ -7,14 +7,14 @@ use baton_core::{NoiseKey, TokenId};
 use baton_quant::Encoding;
 use half::bf16;
 
-use crate::program::Part;
+use crate::program::TensorPart;
 
 const TABLE: usize = 4096;
 /// This many consecutive values are copied from one place in the table.
 const PIECE: usize = 16;
 
 /// Fills `into` with the bits of the part's values as bf16.
-pub(super) fn fill(part: &Part, into: &mut [u16]) {
+pub(super) fn fill(part: &TensorPart, into: &mut [u16]) {
     let seed = seed(part);
     let table = table(part, seed);
     let row_noise = |row: usize| NoiseKey::new(seed, 1, row as u32);
@@ -37,12 +37,12 @@ pub(super) fn fill(part: &Part, into: &mut [u16]) {
 }
 
 /// Fills `into` with the part's rows in `encoding`.
-pub(super) fn fill_packed(part: &Part, encoding: Encoding, into: &mut [u8]) {
+pub(super) fn fill_packed(part: &TensorPart, encoding: Encoding, into: &mut [u8]) {
     let size = (part.row_length as f32).sqrt().recip();
     encoding.fill_random(part.row_length, size, seed(part).wrapping_add(part.rows.start as u64), into);
 }
 
-pub(super) fn seed(part: &Part) -> u64 {
+pub(super) fn seed(part: &TensorPart) -> u64 {
     let mut name = blake3::Hasher::new();
     name.update(part.name.as_bytes());
     if part.origin > 0 {
@@ -56,7 +56,7 @@ pub(super) fn seed(part: &Part) -> u64 {
 
 /// The random values that a part's rows are copied from. A matrix keeps the variance of its inputs, so activations stay
 /// finite at any depth.
-fn table(part: &Part, seed: u64) -> Vec<u16> {
+fn table(part: &TensorPart, seed: u64) -> Vec<u16> {
     let (middle, reach) = match part.row_length {
         1 if part.name.ends_with("bias") => (0.0, 0.5),
         // Slow decays, so that a recurrent state has an effect for many tokens.

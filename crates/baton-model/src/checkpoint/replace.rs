@@ -32,7 +32,8 @@ impl Checkpoint {
         } else if self.images() != old.images() || tower_shape(self) != tower_shape(old) {
             return Some("its image encoder".to_owned());
         }
-        let (new, old) = (self.program().shape(), old.program().shape());
+        let new = self.program().shape();
+        let old = old.program().shape();
         let sizes = [
             ("vocabulary", new.vocab, old.vocab),
             ("hidden size", new.hidden, old.hidden),

@@ -1,7 +1,6 @@
 //! The tensors that the headers of safetensors files list, checked against the config without reading any weights.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use baton_core::ModelKind;
@@ -9,12 +8,13 @@ use candle_core::DType;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
+use super::entry::TensorEntry;
 use super::quantized::{Mismatch, QuantizedTensor, is_calibration};
-use super::weights::WeightFile;
 use crate::ModelError;
 use crate::config::Config;
-use crate::layers::{EMBEDDING, ExpertLayout, HEAD};
-use crate::program::Part;
+use crate::decoder::{EMBEDDING, HEAD};
+use crate::layers::ExpertLayout;
+use crate::program::TensorPart;
 
 /// The start of a safetensors file.
 pub(crate) struct Header {
@@ -32,41 +32,16 @@ impl Header {
     }
 }
 
-/// Where and how one tensor is stored in a safetensors file.
-#[derive(Clone)]
-pub(super) struct Entry {
-    /// The name in the file, including any `model.`. Errors use this name.
-    pub(super) stored_name: String,
-    /// The index of its file, in the order in which the files were added.
-    pub(super) file: usize,
-    pub(super) offset: u64,
-    pub(super) dtype: Dtype,
-    pub(super) dimensions: Vec<usize>,
-}
-
-impl Entry {
-    /// The number of its values.
-    pub(super) fn length(&self) -> usize {
-        self.dimensions.iter().product()
-    }
-
-    pub(super) fn read(&self, files: &[WeightFile], bytes: Range<usize>) -> Result<Vec<u8>, ModelError> {
-        let mut found = vec![0; bytes.len()];
-        files[self.file].read(self.offset + bytes.start as u64, &mut found)?;
-        Ok(found)
-    }
-}
-
 /// All tensors of a checkpoint, by their names in the program.
 #[derive(Default)]
 pub(crate) struct TensorTable {
     folder: PathBuf,
     paths: Vec<PathBuf>,
-    entries: BTreeMap<String, Entry>,
+    entries: BTreeMap<String, TensorEntry>,
     /// The quantized weights, by their names in the program. Filled by [`Self::check`].
     pub(super) quantized: BTreeMap<String, QuantizedTensor>,
     /// Stored biases of quantized layers that have no bias in the program. GPTQ's tools write these, filled with zeros.
-    idle_biases: BTreeSet<String>,
+    zero_biases: BTreeSet<String>,
 }
 
 impl TensorTable {
@@ -89,10 +64,11 @@ impl TensorTable {
             }
             let name = config.tensor_name(&stored_name);
             let offset = header.data_offset.saturating_add(info.data_offsets.0 as u64);
-            let (dtype, dimensions) = (info.dtype, info.shape.clone());
-            let entry = Entry { stored_name, file: self.paths.len(), offset, dtype, dimensions };
-            if let Some(twin) = self.entries.insert(name, entry) {
-                return Err(ModelError::corrupt(&path, format!("it repeats {}", twin.stored_name)));
+            let dtype = info.dtype;
+            let dimensions = info.shape.clone();
+            let entry = TensorEntry { stored_name, file: self.paths.len(), offset, dtype, dimensions };
+            if let Some(duplicate) = self.entries.insert(name, entry) {
+                return Err(ModelError::corrupt(&path, format!("it repeats {}", duplicate.stored_name)));
             }
         }
         self.paths.push(path);
@@ -107,7 +83,9 @@ impl TensorTable {
     pub(crate) fn check(&mut self, config: &mut Config) -> Result<Vec<String>, ModelError> {
         let has_module = |weight: &str| self.entries.keys().any(|name| name.starts_with(module_of(weight)));
         let has_head = has_module(HEAD);
-        config.tied &= !(config.is_encoder() || (has_module(EMBEDDING) && has_head));
+        if config.is_encoder() || (has_module(EMBEDDING) && has_head) {
+            config.tied = false;
+        }
         if config.tied
             && let Some(head) = self.entries.remove(HEAD)
         {
@@ -122,38 +100,39 @@ impl TensorTable {
         if config.embedding.is_some() && config.kind == ModelKind::Generator && !config.tied && !has_head {
             config.kind = ModelKind::Embedder;
         }
-        let (program, other_parts) = (config.program()?, config.other_parts()?);
+        let program = config.program()?;
+        let other_parts = config.other_parts()?;
         let parts = || program.parts().chain(&other_parts);
         parts().try_for_each(|part| self.check_part(part, config))?;
         let mut used: BTreeSet<&String> = parts().map(|part| &part.name).collect();
         used.extend(self.quantized.values().flat_map(|tensor| &tensor.members));
         let biases = self.quantized.keys().map(|weight| format!("{}bias", module_of(weight)));
-        self.idle_biases =
+        self.zero_biases =
             biases.filter(|bias| self.entries.contains_key(bias) && !used.contains(bias)).collect();
 
         let unused = || self.entries.iter().filter(|(name, _)| !used.contains(name));
-        let is_spare = |name: &str| {
-            config.is_spare(name)
-                || self.idle_biases.contains(name)
+        let is_ignorable = |name: &str| {
+            config.is_ignorable(name)
+                || self.zero_biases.contains(name)
                 || (!config.formats.is_empty() && is_calibration(name))
         };
-        match unused().find(|(name, _)| !is_spare(name)) {
+        match unused().find(|(name, _)| !is_ignorable(name)) {
             None => Ok(unused().map(|(_, entry)| entry.stored_name.clone()).collect()),
             Some((_, entry)) => Err(self.unused(entry)),
         }
     }
 
-    pub(super) fn has(&self, part: &Part) -> bool {
+    pub(super) fn has(&self, part: &TensorPart) -> bool {
         self.entries.contains_key(&part.name)
     }
 
     /// The stored biases that the program does not use. The caller must check that they are all zeros.
-    pub(super) fn idle_biases(&self) -> impl Iterator<Item = &Entry> {
-        self.idle_biases.iter().map(|name| &self.entries[name])
+    pub(super) fn zero_biases(&self) -> impl Iterator<Item = &TensorEntry> {
+        self.zero_biases.iter().map(|name| &self.entries[name])
     }
 
     /// The error for a tensor that would change the model's results, but is not in its program.
-    pub(super) fn unused(&self, entry: &Entry) -> ModelError {
+    pub(super) fn unused(&self, entry: &TensorEntry) -> ModelError {
         ModelError::Unsupported(format!(
             "{} holds {}, which the model in config.json does not use, so Baton would compute another model than \
              the one trained; choose a checkpoint without it",
@@ -162,7 +141,7 @@ impl TensorTable {
         ))
     }
 
-    fn check_part(&mut self, part: &Part, config: &Config) -> Result<(), ModelError> {
+    fn check_part(&mut self, part: &TensorPart, config: &Config) -> Result<(), ModelError> {
         let quantized = QuantizedTensor::find(part, &self.entries, &config.formats).map_err(
             |Mismatch { file, problem }| {
                 ModelError::file(
@@ -189,11 +168,11 @@ impl TensorTable {
     }
 
     /// `None` unless both are stored.
-    pub(super) fn embedding_and_head(&self) -> Option<[&Entry; 2]> {
+    pub(super) fn embedding_and_head(&self) -> Option<[&TensorEntry; 2]> {
         Some([self.entries.get(EMBEDDING)?, self.entries.get(HEAD)?])
     }
 
-    pub(super) fn entry(&self, part: &Part) -> Result<&Entry, ModelError> {
+    pub(super) fn entry(&self, part: &TensorPart) -> Result<&TensorEntry, ModelError> {
         self.entries.get(&part.name).ok_or_else(|| {
             let prefix = if part.name == HEAD { "" } else { "model." };
             let problem = format!(
@@ -205,7 +184,7 @@ impl TensorTable {
         })
     }
 
-    pub(super) fn dtype(&self, entry: &Entry) -> Result<DType, ModelError> {
+    pub(super) fn dtype(&self, entry: &TensorEntry) -> Result<DType, ModelError> {
         match entry.dtype {
             Dtype::BF16 => Ok(DType::BF16),
             Dtype::F16 => Ok(DType::F16),

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::*;
+use crate::decoder::HEAD;
 use crate::fixtures::{self, open_fixture, random_checkpoint, tiny_model_path};
-use crate::layers::HEAD;
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
 

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use baton_quant::Encoding;
 
 use crate::ModelError;
-use crate::program::Part;
+use crate::program::TensorPart;
 
 /// Weight files whose tensors have been checked against the program. Tensors are named as in the program.
 pub(super) trait Weights: Send + Sync {
@@ -19,16 +19,16 @@ pub(super) trait Weights: Send + Sync {
     fn encodings(&self) -> BTreeMap<String, Encoding>;
 
     /// Fills `into` with the bits of the part's values as bf16, all of which must be finite.
-    fn read_bf16(&self, part: &Part, into: &mut [u16]) -> Result<(), ModelError>;
+    fn read_bf16(&self, part: &TensorPart, into: &mut [u16]) -> Result<(), ModelError>;
 
     /// Fills `into` with the part's values, all of which must be finite.
-    fn read_f32(&self, part: &Part, into: &mut [f32]) -> Result<(), ModelError>;
+    fn read_f32(&self, part: &TensorPart, into: &mut [f32]) -> Result<(), ModelError>;
 
     /// Fills `into` with the packed rows of a part of a quantized tensor. The part has at least one row.
-    fn read_packed(&self, part: &Part, into: &mut [u8]) -> Result<(), ModelError>;
+    fn read_packed(&self, part: &TensorPart, into: &mut [u8]) -> Result<(), ModelError>;
 
     /// The [order](baton_quant::Packed::order) of the columns of a tensor whose encoding is reordered.
-    fn column_order(&self, _part: &Part) -> Result<Vec<u32>, ModelError> {
+    fn column_order(&self, _part: &TensorPart) -> Result<Vec<u32>, ModelError> {
         Ok(Vec::new())
     }
 }

@@ -7,7 +7,8 @@ use baton_hub::stays_inside;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Config, Keys};
+use super::Config;
+use crate::keys::ConfigKeys;
 use crate::{ModelError, files};
 
 /// Each way of pooling: its name in newer files, its flag in older files, and Baton's equivalent if there is one.
@@ -37,11 +38,11 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     /// A file that is not there has no keys.
-    fn keys(&mut self, name: &str) -> Result<Keys, ModelError> {
+    fn keys(&mut self, name: &str) -> Result<ConfigKeys, ModelError> {
         let path = self.folder.join(name);
         let text = files::read_optional_text(&path)?.unwrap_or_else(|| "{}".to_owned());
         self.texts.push_str(&text);
-        Keys::parse(&path, &text)
+        ConfigKeys::parse(&path, &text)
     }
 }
 
@@ -83,7 +84,8 @@ impl Config {
         let Some(texts) = files::read_optional_text(&path)? else { return Ok(None) };
         let modules: Vec<Module> = files::parse_json(&path, &texts)?;
         let mut reader = Reader { folder, texts };
-        let (input, model) = (reader.keys(files::SENTENCE_INPUT)?, reader.keys(files::SENTENCE_MODEL)?);
+        let input = reader.keys(files::SENTENCE_INPUT)?;
+        let model = reader.keys(files::SENTENCE_MODEL)?;
         let max_tokens =
             input.size("max_seq_length")?.map_or(self.context, |length| length.min(self.context));
         if self.is_encoder() {
@@ -152,12 +154,12 @@ impl Config {
     }
 }
 
-fn default_prompt(keys: &Keys) -> Result<String, ModelError> {
+fn default_prompt(keys: &ConfigKeys) -> Result<String, ModelError> {
     let Some(name) = keys.get::<String>("default_prompt_name")? else { return Ok(String::new()) };
     keys.nested("prompts")?.require(&name)
 }
 
-fn read_pooling(keys: &Keys) -> Result<Pooling, ModelError> {
+fn read_pooling(keys: &ConfigKeys) -> Result<Pooling, ModelError> {
     const NAMED: &str = "pooling_mode";
     let names: Vec<String> = match keys.get::<Value>(NAMED)? {
         None => Vec::new(),

@@ -2,8 +2,8 @@
 
 use baton_core::{ModelDefaults, TokenId};
 
-use super::Keys;
 use crate::ModelError;
+use crate::keys::ConfigKeys;
 
 /// Keys of generation_config.json that transformers would apply and Baton does not, each with the value that has no
 /// effect.
@@ -17,7 +17,7 @@ const UNUSED_DEFAULTS: [(&str, f64); 7] = [
     ("typical_p", 1.0),
 ];
 
-pub(crate) fn defaults(keys: &Keys) -> Result<ModelDefaults, ModelError> {
+pub(crate) fn defaults(keys: &ConfigKeys) -> Result<ModelDefaults, ModelError> {
     for (key, neutral) in UNUSED_DEFAULTS {
         if keys.is_set(key) && keys.get(key).ok().flatten() != Some(neutral) {
             tracing::warn!("{}", keys.unsupported(key, "it is not applied to requests"));
@@ -40,7 +40,7 @@ pub(crate) fn defaults(keys: &Keys) -> Result<ModelDefaults, ModelError> {
 }
 
 /// The union of the files' `eos_token_id`, without ids that the model can never produce.
-pub(crate) fn eos(files: &[&Keys], vocab: usize) -> Result<Vec<TokenId>, ModelError> {
+pub(crate) fn eos(files: &[&ConfigKeys], vocab: usize) -> Result<Vec<TokenId>, ModelError> {
     let mut ids = Vec::new();
     for keys in files {
         match keys.get::<i64>("eos_token_id") {

@@ -4,7 +4,8 @@ use std::path::Path;
 
 use baton_core::TextFiles;
 
-use super::{Config, Keys, rope};
+use super::{Config, rope};
+use crate::keys::ConfigKeys;
 use crate::vision::Tower;
 use crate::{ModelError, files};
 
@@ -16,18 +17,19 @@ impl Config {
     /// of those settings. `top` is all of config.json, and `limit` is `--max-image-tokens`.
     pub(crate) fn read_tower(
         &mut self,
-        top: &Keys,
+        top: &ConfigKeys,
         folder: &Path,
         limit: Option<usize>,
     ) -> Result<TextFiles, ModelError> {
         if !self.is_multimodal || limit == Some(0) {
             return Ok(TextFiles::new());
         }
-        let (mut texts, mut preprocessor) = (TextFiles::new(), None);
+        let mut texts = TextFiles::new();
+        let mut preprocessor = None;
         for name in [files::PREPROCESSOR_CONFIG, files::PROCESSOR_CONFIG] {
             let path = folder.join(name);
             let Some(text) = files::read_optional_text(&path)? else { continue };
-            let keys = Keys::parse(&path, &text)?;
+            let keys = ConfigKeys::parse(&path, &text)?;
             // transformers 5 keeps the first file's keys inside the second, and then reads only those.
             if name == files::PREPROCESSOR_CONFIG {
                 preprocessor = Some(keys);
@@ -50,7 +52,7 @@ impl Config {
         Ok(texts)
     }
 
-    fn set_tower(&mut self, top: &Keys, tower: Tower, limit: Option<usize>) -> Result<(), ModelError> {
+    fn set_tower(&mut self, top: &ConfigKeys, tower: Tower, limit: Option<usize>) -> Result<(), ModelError> {
         let card = tower.card;
         if let Some(limit) = limit.filter(|&limit| limit < card.tile_tokens as usize) {
             return Err(ModelError::Unsupported(format!(

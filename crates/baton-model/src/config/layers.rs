@@ -1,81 +1,14 @@
-//! Each layer's type and attention, from the config.
+//! Each layer's attention, from the config.
 
-use super::keys::MAX_COUNT;
-use super::{Keys, rope};
+use super::{Family, LayerType, rope};
+use crate::keys::{ConfigKeys, MAX_COUNT};
 use crate::layers::{Attention, AttentionShape};
-use crate::models::Family;
 use crate::{ModelError, Window};
-
-/// transformers' kinds of layer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum LayerType {
-    Full,
-    Sliding,
-    Recurrent,
-    /// An MLP that is a layer of its own.
-    Mlp,
-    /// Experts that are a layer of their own.
-    Experts,
-}
-
-impl LayerType {
-    pub(crate) fn sliding_if(condition: bool) -> Self {
-        if condition { Self::Sliding } else { Self::Full }
-    }
-
-    /// As a config spells it.
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Full => "full_attention",
-            Self::Sliding => "sliding_attention",
-            Self::Recurrent => "linear_attention",
-            Self::Mlp => "mlp",
-            Self::Experts => "moe",
-        }
-    }
-
-    /// The types that `key` lists, if it is set. Each must be among the `known` ones.
-    pub(crate) fn read(
-        keys: &Keys,
-        key: &str,
-        layers: usize,
-        known: &[Self],
-    ) -> Result<Option<Vec<Self>>, ModelError> {
-        let parse = |name: &String| {
-            // Hybrids were published with other names.
-            let name = match name.as_str() {
-                "attention" => Self::Full.name(),
-                "mamba" => Self::Recurrent.name(),
-                name => name,
-            };
-            known.iter().copied().find(|known| known.name() == name).ok_or_else(|| {
-                let names: Vec<&str> = known.iter().map(|known| known.name()).collect();
-                keys.unsupported(key, &format!("a layer must be {}", names.join(" or ")))
-            })
-        };
-        keys.list::<String>(key, layers)?.map(|names| names.iter().map(parse).collect()).transpose()
-    }
-
-    /// The config's `layer_types`, or else what `default` gives for each layer's index.
-    pub(crate) fn list(
-        keys: &Keys,
-        layers: usize,
-        default: impl Fn(usize) -> Self,
-    ) -> Result<Vec<Self>, ModelError> {
-        let listed = Self::read(keys, "layer_types", layers, &[Self::Full, Self::Sliding])?;
-        Ok(listed.unwrap_or_else(|| (0..layers).map(default).collect()))
-    }
-
-    /// [`Self::list`], where by default every `period`-th layer is full and the others slide.
-    pub(crate) fn with_period(keys: &Keys, layers: usize, period: usize) -> Result<Vec<Self>, ModelError> {
-        Self::list(keys, layers, |index| Self::sliding_if(!(index + 1).is_multiple_of(period)))
-    }
-}
 
 /// Returns the attention of each layer, and the model's context, which RoPE scaling may extend. Layers without
 /// attention get an entry too.
 pub(super) fn read(
-    keys: &Keys,
+    keys: &ConfigKeys,
     family: &Family,
     types: &[LayerType],
     hidden: usize,
@@ -108,7 +41,7 @@ pub(super) fn read(
     Ok((layers, context))
 }
 
-fn read_shape(keys: &Keys, hidden: usize, span: Option<usize>) -> Result<AttentionShape, ModelError> {
+fn read_shape(keys: &ConfigKeys, hidden: usize, span: Option<usize>) -> Result<AttentionShape, ModelError> {
     let heads = keys.require_count("num_attention_heads")?;
     let kv_heads = keys.size("num_key_value_heads")?.unwrap_or(heads);
     if !heads.is_multiple_of(kv_heads) {

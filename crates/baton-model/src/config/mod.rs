@@ -1,13 +1,15 @@
 //! config.json, checked and reduced to what a family builds its program from.
 
 mod embedding;
+mod family;
 pub(crate) mod generation;
 mod images;
-mod keys;
+mod layer_type;
 mod layers;
+mod multimodal;
 mod quantization;
 mod recurrent;
-pub(crate) mod rope;
+mod rope;
 mod unsupported;
 
 use std::collections::HashSet;
@@ -15,16 +17,16 @@ use std::path::Path;
 
 use baton_core::{BlockDiffusion, EmbeddingCard, ModelKind, TokenId};
 
-pub(crate) use self::keys::{Keys, MAX_COUNT};
-pub(crate) use self::layers::LayerType;
+pub(crate) use self::family::{ClassifierTensors, Family, HostTensors};
+pub(crate) use self::layer_type::LayerType;
 pub(crate) use self::quantization::{Format, Packing};
 pub(crate) use self::recurrent::RecurrentKeys;
 pub(crate) use self::rope::yarn_score_factor;
-use crate::layers::{Attention, AttentionShape, ExpertLayout, Layer, Mlp, MlpGate, Routing};
-use crate::models::{self, Family};
-use crate::program::{Activation, Part, RmsNorm};
+use crate::keys::ConfigKeys;
+use crate::layers::{Attention, AttentionShape, ExpertLayout, Mlp, MlpGate, Routing};
+use crate::program::{Activation, RmsNorm, Rotation, TensorPart};
 use crate::vision::Tower;
-use crate::{ModelError, PAGE_TOKENS, Program, Window, files};
+use crate::{ModelError, PAGE_TOKENS, Program, Window};
 
 /// The context of a model under `--sliding-window`. It has a limit because a hand-off to another worker recomputes the
 /// whole sequence.
@@ -37,7 +39,7 @@ pub(crate) struct Config {
     pub(crate) family: &'static Family,
     /// The text model's part of config.json, with the family's defaults filled in. A family reads its own settings from
     /// here.
-    pub(crate) keys: Keys,
+    pub(crate) keys: ConfigKeys,
     /// Whether the text model is only a part of the checkpoint.
     pub(crate) is_multimodal: bool,
     /// One for each layer.
@@ -68,22 +70,18 @@ pub(crate) struct Config {
 }
 
 impl Config {
-    pub(crate) fn read(path: &Path) -> Result<Self, ModelError> {
-        Self::new(&Keys::parse(path, &files::read_text(path)?)?)
-    }
-
-    /// `top` is all of config.json.
-    pub(crate) fn new(top: &Keys) -> Result<Self, ModelError> {
+    /// Checks `top`, which is all of config.json, as a model of one of `families`.
+    pub(crate) fn read_as_one_of(families: &[&'static Family], top: &ConfigKeys) -> Result<Self, ModelError> {
         let mut formats = quantization::read(top)?;
-        let text_keys = models::text_config(top)?;
+        let text_keys = multimodal::text_config(top)?;
         let is_multimodal = text_keys.is_some();
         let keys = text_keys.unwrap_or_else(|| top.clone());
         if formats.is_empty() {
             formats = quantization::read(&keys)?;
         }
-        let family = Family::of(&keys)?;
+        let family = Family::of(&keys, families)?;
         let keys = (family.common_keys)(keys.with_defaults(family.defaults))?;
-        unsupported::refuse_foreign_arithmetic(&keys, family)?;
+        unsupported::refuse_unsupported_keys(&keys, family)?;
 
         let hidden = keys.require_width("hidden_size")?;
         let layer_types = (family.layer_types)(&keys, keys.require_count("num_hidden_layers")?)?;
@@ -146,7 +144,7 @@ impl Config {
 
     /// The tensors that the model needs beyond those of [`Self::program`]: an image encoder's, and those that the host
     /// applies.
-    pub(crate) fn other_parts(&self) -> Result<Vec<Part>, ModelError> {
+    pub(crate) fn other_parts(&self) -> Result<Vec<TensorPart>, ModelError> {
         let mut parts = Vec::new();
         if let Some(tower) = &self.tower {
             parts.extend(tower.program().parts().cloned().chain([tower.positions()]));
@@ -154,7 +152,10 @@ impl Config {
         if let Some(host_tensors) = self.family.host_tensors {
             let tensors = host_tensors(self)?;
             parts.extend([tensors.positions, tensors.token_types]);
-            parts.extend(tensors.classifier.into_iter().filter(|_| self.kind == ModelKind::Reranker));
+            if self.kind == ModelKind::Reranker {
+                let ClassifierTensors { dense, dense_bias, output, output_bias } = tensors.classifier;
+                parts.extend([dense, dense_bias, output, output_bias]);
+            }
         }
         Ok(parts)
     }
@@ -162,11 +163,6 @@ impl Config {
     /// Whether this is a text encoder, in which every token sees the whole input.
     pub(crate) fn is_encoder(&self) -> bool {
         self.family.host_tensors.is_some()
-    }
-
-    /// The attention of `layer`, with none of the options that a family may add.
-    pub(crate) fn attention(&self, layer: &Layer) -> Attention {
-        self.attention_layers[layer.index].clone()
     }
 
     /// [Softmax routing](Routing::softmax), with the sizes that these keys give.
@@ -214,7 +210,7 @@ impl Config {
     /// Replaces the layers with attention layers of these shapes, for a model whose weights are random.
     pub(crate) fn set_layers(&mut self, shapes: &[AttentionShape]) {
         let layer = |&shape: &AttentionShape| {
-            Attention::new(shape, rope::plain(rope::DEFAULT_THETA, shape.head_size))
+            Attention::new(shape, Rotation::plain(Rotation::DEFAULT_THETA, shape.head_size))
         };
         self.attention_layers = shapes.iter().map(layer).collect();
         self.layer_types = shapes.iter().map(|shape| LayerType::sliding_if(shape.window.is_some())).collect();
@@ -259,7 +255,7 @@ impl Config {
     }
 }
 
-fn read_mlp(keys: &Keys, family: &Family) -> Result<Mlp, ModelError> {
+fn read_mlp(keys: &ConfigKeys, family: &Family) -> Result<Mlp, ModelError> {
     let key = if family.reads("hidden_activation") { "hidden_activation" } else { "hidden_act" };
     let activation = match keys.get::<String>(key)?.as_deref() {
         // An encoder's MLP has no gate, and reads its own activation.

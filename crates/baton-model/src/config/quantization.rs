@@ -6,7 +6,7 @@ use std::path::Path;
 
 use baton_quant::{Codes, Encoding, Offsets, Scales};
 
-use super::Keys;
+use crate::keys::ConfigKeys;
 use crate::{ModelError, files};
 
 type Result<T> = std::result::Result<T, ModelError>;
@@ -62,7 +62,7 @@ impl Format {
 }
 
 /// The formats that `config`, an object of config.json, names. There are none for a model that is not quantized.
-pub(super) fn read(config: &Keys) -> Result<Vec<Format>> {
+pub(super) fn read(config: &ConfigKeys) -> Result<Vec<Format>> {
     if config.is_set("quantization") {
         return Err(config.unsupported("quantization", "this is MLX's format, so choose another release"));
     }
@@ -98,7 +98,7 @@ pub(crate) fn read_side_file(folder: &Path) -> Result<Option<(Vec<Format>, Strin
     for name in files::QUANTIZATION_CONFIGS {
         let path = folder.join(name);
         let Some(text) = files::read_optional_text(&path)? else { continue };
-        let keys = Keys::parse(&path, &text)?;
+        let keys = ConfigKeys::parse(&path, &text)?;
         let formats = if name == files::GPTQ_CONFIG {
             vec![gptq(&keys)?]
         } else {
@@ -111,12 +111,12 @@ pub(crate) fn read_side_file(folder: &Path) -> Result<Option<(Vec<Format>, Strin
     Ok(None)
 }
 
-fn fp8(keys: &Keys) -> Result<Format> {
+fn fp8(keys: &ConfigKeys) -> Result<Format> {
     require_one_of(keys, "fmt", &["e4m3"])?;
     in_blocks(keys, "weight_block_size", Codes::Fp8)
 }
 
-fn modelopt(keys: &Keys) -> Result<Vec<Format>> {
+fn modelopt(keys: &ConfigKeys) -> Result<Vec<Format>> {
     if keys.get::<String>("quant_algo")?.as_deref() != Some("MIXED_PRECISION") {
         return Ok(modelopt_format(keys)?.into_iter().collect());
     }
@@ -128,7 +128,7 @@ fn modelopt(keys: &Keys) -> Result<Vec<Format>> {
     Ok(formats)
 }
 
-fn modelopt_format(keys: &Keys) -> Result<Option<Format>> {
+fn modelopt_format(keys: &ConfigKeys) -> Result<Option<Format>> {
     const ALGORITHMS: [&str; 4] = ["fp8", "fp8_per_channel_per_token", "nvfp4", "w4a16_nvfp4"];
     let format = |algorithm: String| match algorithm.ends_with("nvfp4") {
         true => Format::new(Codes::FP4, 16),
@@ -137,7 +137,7 @@ fn modelopt_format(keys: &Keys) -> Result<Option<Format>> {
     Ok(require_one_of(keys, "quant_algo", &ALGORITHMS)?.map(format))
 }
 
-fn awq(keys: &Keys) -> Result<Format> {
+fn awq(keys: &ConfigKeys) -> Result<Format> {
     require_one_of(keys, "version", &["gemm"])?;
     require_one_of(keys, "format", &["gemm"])?;
     require_one_of(keys, "backend", &["autoawq", "auto"])?;
@@ -148,7 +148,7 @@ fn awq(keys: &Keys) -> Result<Format> {
     Ok(Format { packing: Packing::Awq, zero_points: true, ..Format::new(Codes::INT4, group) })
 }
 
-fn gptq(keys: &Keys) -> Result<Format> {
+fn gptq(keys: &ConfigKeys) -> Result<Format> {
     if keys.is_set("is_marlin_format") {
         return Err(keys.unsupported("is_marlin_format", "choose a release in GPTQ's own layout"));
     }
@@ -163,7 +163,7 @@ fn gptq(keys: &Keys) -> Result<Format> {
     })
 }
 
-fn compressed_tensors(keys: &Keys) -> Result<Vec<Format>> {
+fn compressed_tensors(keys: &ConfigKeys) -> Result<Vec<Format>> {
     require_one_of(&keys.nested("sparsity_config")?, "format", &["dense"])?;
     if keys.nested("transform_config")?.names().next().is_some() {
         return Err(keys.unsupported("transform_config", "choose a release without rotations"));
@@ -181,7 +181,7 @@ fn compressed_tensors(keys: &Keys) -> Result<Vec<Format>> {
     Ok(formats)
 }
 
-fn require_known_compressor(keys: &Keys) -> Result<()> {
+fn require_known_compressor(keys: &ConfigKeys) -> Result<()> {
     const COMPRESSORS: [&str; 9] = [
         "float-quantized",
         "int-quantized",
@@ -196,7 +196,7 @@ fn require_known_compressor(keys: &Keys) -> Result<()> {
     require_one_of(keys, "format", &COMPRESSORS).map(drop)
 }
 
-fn compressed_weights(keys: &Keys) -> Result<Format> {
+fn compressed_weights(keys: &ConfigKeys) -> Result<Format> {
     let is_float = require_one_of(keys, "type", &["int", "float"])?.as_deref() == Some("float");
     let codes = match integer_codes(keys, "num_bits")? {
         Codes::Int8 if is_float => Codes::Fp8,
@@ -219,7 +219,7 @@ fn compressed_weights(keys: &Keys) -> Result<Format> {
 
 /// The format whose blocks `key` gives, as numbers of outputs and inputs. If `key` is not set, a scale covers a whole
 /// row.
-fn in_blocks(keys: &Keys, key: &str, codes: Codes) -> Result<Format> {
+fn in_blocks(keys: &ConfigKeys, key: &str, codes: Codes) -> Result<Format> {
     match keys.list::<usize>(key, 2)?.as_deref() {
         None => Ok(Format::new(codes, WHOLE)),
         Some(&[block_rows, group]) if block_rows > 0 && is_group(group) => {
@@ -229,7 +229,7 @@ fn in_blocks(keys: &Keys, key: &str, codes: Codes) -> Result<Format> {
     }
 }
 
-fn group_size(keys: &Keys) -> Result<Option<usize>> {
+fn group_size(keys: &ConfigKeys) -> Result<Option<usize>> {
     match keys.get::<i64>("group_size")? {
         None => Ok(None),
         Some(-1) => Ok(Some(WHOLE)),
@@ -244,7 +244,7 @@ fn is_group(size: usize) -> bool {
     size == 16 || ((32..WHOLE).contains(&size) && size.is_multiple_of(32))
 }
 
-fn integer_codes(keys: &Keys, key: &str) -> Result<Codes> {
+fn integer_codes(keys: &ConfigKeys, key: &str) -> Result<Codes> {
     match keys.require::<f64>(key)? {
         4.0 => Ok(Codes::INT4),
         8.0 => Ok(Codes::Int8),
@@ -253,7 +253,7 @@ fn integer_codes(keys: &Keys, key: &str) -> Result<Codes> {
 }
 
 /// The key's value in lower case, if it is set. It must be among the `known` values.
-fn require_one_of(keys: &Keys, key: &str, known: &[&str]) -> Result<Option<String>> {
+fn require_one_of(keys: &ConfigKeys, key: &str, known: &[&str]) -> Result<Option<String>> {
     match keys.get::<String>(key)?.map(|value| value.to_lowercase()) {
         Some(value) if !known.contains(&value.as_str()) => {
             Err(keys.unsupported(key, &format!("choose a release with one of these: {}", known.join(", "))))

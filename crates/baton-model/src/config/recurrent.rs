@@ -2,8 +2,9 @@
 
 use serde::Deserialize;
 
-use super::{Config, Keys, MAX_COUNT};
+use super::Config;
 use crate::ModelError;
+use crate::keys::{ConfigKeys, MAX_COUNT};
 use crate::layers::{Mamba, RecurrentShape};
 use crate::program::{CONV_TAPS, Scan};
 
@@ -19,7 +20,7 @@ pub(crate) struct RecurrentKeys {
 }
 
 impl RecurrentKeys {
-    pub(crate) fn read(&self, keys: &Keys) -> Result<RecurrentShape, ModelError> {
+    pub(crate) fn read(&self, keys: &ConfigKeys) -> Result<RecurrentShape, ModelError> {
         if keys.require_size(self.conv_taps)? != CONV_TAPS {
             return Err(keys.unsupported(self.conv_taps, &format!("it must be {CONV_TAPS}")));
         }

@@ -2,12 +2,11 @@
 
 use std::f64::consts::TAU;
 
-use super::Keys;
+use super::Family;
 use crate::ModelError;
-use crate::models::Family;
+use crate::keys::ConfigKeys;
 use crate::program::Rotation;
 
-pub(crate) const DEFAULT_THETA: f64 = 10_000.0;
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 /// `finetuned` is a note that some YaRN checkpoints carry.
 const KNOWN_KEYS: [&str; 17] = [
@@ -32,12 +31,13 @@ const KNOWN_KEYS: [&str; 17] = [
 
 /// Returns the rotation, and the model's context, which YaRN may stretch beyond `context`.
 pub(super) fn read(
-    config: &Keys,
+    config: &ConfigKeys,
     family: &Family,
     head_size: usize,
     context: usize,
 ) -> Result<(Rotation, usize), ModelError> {
-    let (old, new) = (config.nested("rope_scaling")?, config.nested("rope_parameters")?);
+    let old = config.nested("rope_scaling")?;
+    let new = config.nested("rope_parameters")?;
     let keys = &scaling(config)?;
     let type_key = keys.first_set(["rope_type", "type"]);
     let kind: String = match keys.get(type_key)? {
@@ -45,10 +45,11 @@ pub(super) fn read(
         None if keys.is_set("factor") => keys.require("rope_type")?,
         None => "default".to_owned(),
     };
-    let theta = theta([keys, config, &new])?.or(config.positive("default_theta")?).unwrap_or(DEFAULT_THETA);
+    let theta =
+        theta([keys, config, &new])?.or(config.positive("default_theta")?).unwrap_or(Rotation::DEFAULT_THETA);
     let original = config.size(ORIGINAL_CONTEXT)?.or(keys.size(ORIGINAL_CONTEXT)?).unwrap_or(context) as f64;
     let rotated = rotated_elements([keys, config, &new], family, head_size)?;
-    let mut rope = plain(theta, rotated);
+    let mut rope = Rotation::plain(theta, rotated);
     let mut context = context;
     match kind.as_str() {
         "default" => {}
@@ -62,7 +63,7 @@ pub(super) fn read(
         "longrope" => longrope(&mut rope, keys, original, context)?,
         "proportional" => {
             // The pairs are those of a whole head, and all but the first ones stand still.
-            rope = plain(theta, head_size);
+            rope = Rotation::plain(theta, head_size);
             rope.inverse_frequencies[rotated / 2..].fill(0.0);
             slow_down(&mut rope, keys.positive("factor")?.unwrap_or(1.0), |_, _| 1.0);
         }
@@ -87,7 +88,7 @@ pub(super) fn read(
 }
 
 /// The object with the RoPE's settings. As in transformers, `rope_scaling` wins over the newer `rope_parameters`.
-fn scaling(config: &Keys) -> Result<Keys, ModelError> {
+fn scaling(config: &ConfigKeys) -> Result<ConfigKeys, ModelError> {
     let old = config.nested("rope_scaling")?;
     if old.names().next().is_some() { Ok(old) } else { config.nested("rope_parameters") }
 }
@@ -95,7 +96,7 @@ fn scaling(config: &Keys) -> Result<Keys, ModelError> {
 /// For multimodal RoPE, the axis that rotates each pair: time, height or width. Height and width each take every third
 /// pair, until they have as many as `mrope_section` says.
 pub(super) fn interleaved_axes(
-    config: &Keys,
+    config: &ConfigKeys,
     pairs: usize,
     default: [usize; 3],
 ) -> Result<Vec<u8>, ModelError> {
@@ -105,7 +106,7 @@ pub(super) fn interleaved_axes(
 
 /// The factor by which DeepSeek multiplies attention scores under YaRN. A rotation's own scale would reach only the
 /// rotated part of a head.
-pub(crate) fn yarn_score_factor(config: &Keys) -> Result<f64, ModelError> {
+pub(crate) fn yarn_score_factor(config: &ConfigKeys) -> Result<f64, ModelError> {
     let keys = scaling(config)?;
     let kind: Option<String> = keys.get(keys.first_set(["rope_type", "type"]))?;
     match nonzero(&keys, "mscale_all_dim")?.filter(|_| kind.is_some_and(|kind| kind != "default")) {
@@ -118,13 +119,13 @@ fn magnitude(factor: f64, weight: f64) -> f64 {
     1.0 + 0.1 * weight * libm::log(factor.max(1.0))
 }
 
-fn nonzero(keys: &Keys, key: &str) -> Result<Option<f64>, ModelError> {
+fn nonzero(keys: &ConfigKeys, key: &str) -> Result<Option<f64>, ModelError> {
     Ok(keys.checked(key, |value: f64| value >= 0.0, "at least 0")?.filter(|&value| value != 0.0))
 }
 
 /// The first `rope_theta` among `levels`. So a user who adds `rope_scaling` to a config keeps the base that
 /// `rope_parameters` gave.
-fn theta(levels: [&Keys; 3]) -> Result<Option<f64>, ModelError> {
+fn theta(levels: [&ConfigKeys; 3]) -> Result<Option<f64>, ModelError> {
     for level in levels {
         if let Some(theta) = level.checked("rope_theta", |theta: f64| theta > 1.0, "above 1")? {
             return Ok(Some(theta));
@@ -134,7 +135,11 @@ fn theta(levels: [&Keys; 3]) -> Result<Option<f64>, ModelError> {
 }
 
 /// How many elements of a head are rotated. The first of `levels` that has a `partial_rotary_factor` decides.
-fn rotated_elements(levels: [&Keys; 3], family: &Family, head_size: usize) -> Result<usize, ModelError> {
+fn rotated_elements(
+    levels: [&ConfigKeys; 3],
+    family: &Family,
+    head_size: usize,
+) -> Result<usize, ModelError> {
     const KEY: &str = "partial_rotary_factor";
     let mut found = None;
     for level in levels {
@@ -157,20 +162,6 @@ fn rotated_elements(levels: [&Keys; 3], family: &Family, head_size: usize) -> Re
     Ok(found.unwrap_or(head_size))
 }
 
-/// RoPE with no scaling. It rounds to f32 where transformers does, and uses `libm` to get the same bits on every
-/// worker.
-pub(crate) fn plain(theta: f64, head_size: usize) -> Rotation {
-    let frequency = |pair: usize| {
-        let exponent = (2 * pair) as f32 / head_size as f32;
-        1.0 / libm::pow(theta, exponent.into()) as f32
-    };
-    Rotation {
-        inverse_frequencies: (0..head_size / 2).map(frequency).collect(),
-        axes: Vec::new(),
-        scale: 1.0,
-    }
-}
-
 /// Blends each frequency with that frequency divided by `factor`. `share` gets the pair's index and its frequency, and
 /// returns the weight of the divided one.
 fn slow_down(rope: &mut Rotation, factor: f64, share: impl Fn(usize, f64) -> f64) {
@@ -183,8 +174,9 @@ fn slow_down(rope: &mut Rotation, factor: f64, share: impl Fn(usize, f64) -> f64
 
 /// Llama 3's scaling. Pairs that turn fewer than `low` times in the original context are slowed fully, pairs that turn
 /// more than `high` times not at all, and the rest in part.
-fn llama3(rope: &mut Rotation, keys: &Keys, original: f64) -> Result<(), ModelError> {
-    let (low, high) = (keys.require_positive("low_freq_factor")?, keys.require_positive("high_freq_factor")?);
+fn llama3(rope: &mut Rotation, keys: &ConfigKeys, original: f64) -> Result<(), ModelError> {
+    let low = keys.require_positive("low_freq_factor")?;
+    let high = keys.require_positive("high_freq_factor")?;
     if high <= low {
         return Err(keys.invalid("high_freq_factor", "it must be above low_freq_factor"));
     }
@@ -196,7 +188,7 @@ fn llama3(rope: &mut Rotation, keys: &Keys, original: f64) -> Result<(), ModelEr
 
 /// transformers switches from the short factors to the long ones once a sequence outgrows the original context. That
 /// would change keys that are already cached, so Baton chooses by the model's context, for all sequences.
-fn longrope(rope: &mut Rotation, keys: &Keys, original: f64, context: usize) -> Result<(), ModelError> {
+fn longrope(rope: &mut Rotation, keys: &ConfigKeys, original: f64, context: usize) -> Result<(), ModelError> {
     let key = if context as f64 > original { "long_factor" } else { "short_factor" };
     let pairs = rope.inverse_frequencies.len();
     let factors = keys.list::<f32>(key, pairs)?.ok_or_else(|| keys.missing(key))?;
@@ -209,15 +201,23 @@ fn longrope(rope: &mut Rotation, keys: &Keys, original: f64, context: usize) -> 
     Ok(())
 }
 
-fn yarn(rope: &mut Rotation, keys: &Keys, theta: f64, original: f64, factor: f64) -> Result<(), ModelError> {
+fn yarn(
+    rope: &mut Rotation,
+    keys: &ConfigKeys,
+    theta: f64,
+    original: f64,
+    factor: f64,
+) -> Result<(), ModelError> {
     let pairs = rope.inverse_frequencies.len() as f64;
     let pair_that_turns = |times: f64| pairs * libm::log(original / (times * TAU)) / libm::log(theta);
     let mut first = pair_that_turns(nonzero(keys, "beta_fast")?.unwrap_or(32.0));
     let mut last = pair_that_turns(nonzero(keys, "beta_slow")?.unwrap_or(1.0));
     if keys.get("truncate")?.unwrap_or(true) {
-        (first, last) = (first.floor(), last.ceil());
+        first = first.floor();
+        last = last.ceil();
     }
-    let (first, last) = (first.max(0.0), last.min(2.0 * pairs - 1.0));
+    let first = first.max(0.0);
+    let last = last.min(2.0 * pairs - 1.0);
     let width = if first == last { 0.001 } else { last - first };
     slow_down(rope, factor, |pair, _| (pair as f64 - first) / width);
 

@@ -1,13 +1,13 @@
 //! Refuses settings that Baton does not implement. Ignoring one would compute a different model from the one that was
 //! trained.
 
-use super::Keys;
+use super::Family;
 use crate::ModelError;
-use crate::models::Family;
+use crate::keys::ConfigKeys;
 
 /// Keys that change the arithmetic when they are set. A config may set one only if its family lists the key in
 /// [`Family::own_keys`].
-const FOREIGN_KEYS: [&str; 20] = [
+const ARITHMETIC_KEYS: [&str; 20] = [
     "attention_bias",
     "attention_chunk_size",
     "attention_multiplier",
@@ -30,8 +30,8 @@ const FOREIGN_KEYS: [&str; 20] = [
     "use_mrope",
 ];
 
-pub(super) fn refuse_foreign_arithmetic(keys: &Keys, family: &Family) -> Result<(), ModelError> {
-    if let Some(key) = FOREIGN_KEYS.into_iter().find(|key| keys.is_set(key) && !family.reads(key)) {
+pub(super) fn refuse_unsupported_keys(keys: &ConfigKeys, family: &Family) -> Result<(), ModelError> {
+    if let Some(key) = ARITHMETIC_KEYS.into_iter().find(|key| keys.is_set(key) && !family.reads(key)) {
         return Err(keys.unsupported(key, "choose a model without it"));
     }
     if keys.get("is_causal")? == Some(false) && !family.diffusion {

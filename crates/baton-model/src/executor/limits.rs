@@ -5,11 +5,12 @@ use std::sync::Arc;
 use baton_core::{AdapterSlot, Capacity, SlotId, TokenId};
 use baton_engine::{DeviceError, Input, MAX_STATE_WRITES, Pick, Row, RowState, Step, Transfer};
 
-use super::stages::Stages;
+use super::require;
+use super::stages::StageLimits;
 use crate::PAGE_TOKENS;
 
 /// The limits that every step, pick and transfer must keep to.
-pub(super) struct Limits {
+pub(super) struct StepLimits {
     pub(super) capacity: Capacity,
     pub(super) vocab: usize,
     pub(super) context: usize,
@@ -19,15 +20,15 @@ pub(super) struct Limits {
     pub(super) state_pages: usize,
     /// Whether the model's layers can attend under block diffusion's mask.
     pub(super) takes_blocks: bool,
-    pub(super) stages: Stages,
-    pub(super) slots: SlotLoads,
+    pub(super) stages: StageLimits,
+    pub(super) slots: AdapterSlotLoads,
 }
 
 /// Tracks which adapter slots a step may name. A slot gets a ticket at its first load, and each load in progress holds
 /// a clone of it. So a slot is ready when it has a ticket and no clone is left.
-pub(super) struct SlotLoads(Vec<Option<Arc<()>>>);
+pub(super) struct AdapterSlotLoads(Vec<Option<Arc<()>>>);
 
-impl SlotLoads {
+impl AdapterSlotLoads {
     pub(super) fn new(slots: usize) -> Self {
         Self(vec![None; slots])
     }
@@ -43,16 +44,7 @@ impl SlotLoads {
     }
 }
 
-/// Fails unless `holds`. `fault` describes what the engine gave the device.
-pub(super) fn require(holds: bool, fault: &str) -> Result<(), DeviceError> {
-    if holds {
-        Ok(())
-    } else {
-        Err(DeviceError(format!("the engine gave the device {fault}, which is a bug")))
-    }
-}
-
-impl Limits {
+impl StepLimits {
     pub(super) fn check_step(&self, step: &Step) -> Result<(), DeviceError> {
         let Capacity { pages, slots, step_tokens, .. } = self.capacity;
         let tokens = step.inputs.len();
@@ -121,7 +113,9 @@ impl Limits {
         require(picks.len() <= outputs, "more picks than outputs")?;
         for Pick { output, slot, draw } in picks {
             require((*output as usize) < outputs, "a pick of an output that the step lacks")?;
-            slot.map_or(Ok(()), |slot| self.check_slot(slot))?;
+            if let Some(slot) = *slot {
+                self.check_slot(slot)?;
+            }
             let edited = draw.edits.sparse.iter().map(|edit| edit.token);
             edited.chain(draw.given).try_for_each(|token| self.check_token(token))?;
         }

@@ -1,8 +1,9 @@
 //! The engine's [`Executor`] over any [`Device`]: one thread for each rank, fed through a queue.
 
-mod alarm;
 mod copies;
+mod failure;
 mod limits;
+mod messages;
 mod rank;
 mod stages;
 #[cfg(test)]
@@ -19,10 +20,11 @@ use baton_engine::{
     CacheGroup, DeviceError, Executor, ModelSize, Pick, Picks, Readback, Row, Step, Transfer,
 };
 
-use self::alarm::Alarm;
-use self::limits::{Limits, SlotLoads, require};
-use self::rank::{Command, RankThread, ReceiptSlot, Reply};
-use self::stages::Stages;
+use self::failure::FirstFailure;
+use self::limits::{AdapterSlotLoads, StepLimits};
+use self::messages::{Command, Reply};
+use self::rank::{RankThread, ReceiptSlot};
+use self::stages::StageLimits;
 use crate::checkpoint::PositionFeatures;
 use crate::program::{PageLayout, RankStrips, costs};
 use crate::{Checkpoint, Device, Program};
@@ -30,10 +32,10 @@ use crate::{Checkpoint, Device, Program};
 type Result<T> = std::result::Result<T, DeviceError>;
 
 /// A steady step has two commands in flight. The rest is slack for copies of pages, and for a rank that lags.
-const QUEUE: usize = 8;
+const COMMAND_QUEUE_LENGTH: usize = 8;
 /// How long dropping the executor waits for the ranks' threads to end.
-const PATIENCE: Duration = Duration::from_secs(10);
-const PATIENCE_AFTER_FAILURE: Duration = Duration::from_secs(1);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
+const SHUTDOWN_TIMEOUT_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
 /// A model loaded on its devices. After one call has failed, every call returns the same error.
 pub struct ModelExecutor {
@@ -41,19 +43,19 @@ pub struct ModelExecutor {
     ranks: Vec<SyncSender<Command>>,
     replies: Receiver<Reply>,
     receipt: Arc<dyn ReceiptSlot>,
-    alarm: Arc<Alarm>,
+    failure: Arc<FirstFailure>,
     /// Nothing is ever sent on this channel. It disconnects once every rank has freed its device.
     running: Receiver<()>,
-    steps: Recycler<Step>,
-    picks: Recycler<Picks>,
-    limits: Limits,
+    steps: SharedBuffers<Step>,
+    picks: SharedBuffers<Picks>,
+    limits: StepLimits,
     size: ModelSize,
     cache_groups: Vec<CacheGroup>,
     page_layout: PageLayout,
     /// Each rank's part of a whole page.
     strips: Vec<Arc<RankStrips>>,
     /// The queue of the thread that waits for copies of pages.
-    copies: Sender<copies::Queued>,
+    copies: Sender<copies::QueuedCopies>,
     shards: Arc<[Program]>,
     pooled_head: PooledHead,
     /// Set for a text encoder.
@@ -83,29 +85,29 @@ impl ModelExecutor {
         let (running_sender, running) = mpsc::channel();
         let receipt = Arc::new(Mutex::new(None));
         let Program { vocab, context, .. } = *checkpoint.program();
-        let alarm = Arc::new(Alarm::new(reply_sender.clone()));
+        let failure = Arc::new(FirstFailure::new(reply_sender.clone()));
         let mut executor = Self {
             ranks: Vec::new(),
             replies,
             receipt: receipt.clone(),
-            copies: copies::start_waiter(ranks, Arc::clone(&alarm))?,
-            adapters: weights::start_loader(Arc::clone(&shards), Arc::clone(&alarm))?,
+            copies: copies::start_waiter(ranks, Arc::clone(&failure))?,
+            adapters: weights::start_loader(Arc::clone(&shards), Arc::clone(&failure))?,
             shards: Arc::clone(&shards),
             pooled_head: checkpoint.pooled_head()?,
             position_features: checkpoint.position_features()?,
-            alarm,
+            failure,
             running,
-            steps: Recycler::default(),
-            picks: Recycler::default(),
-            limits: Limits {
+            steps: SharedBuffers::default(),
+            picks: SharedBuffers::default(),
+            limits: StepLimits {
                 capacity: Capacity::default(),
                 vocab,
                 context,
                 groups: shards[0].cache.groups.len(),
                 state_pages: shards[0].cache.state.pages(),
                 takes_blocks: shards[0].cache.takes_blocks(),
-                stages: Stages::of(&shards[0]),
-                slots: SlotLoads::new(shards[0].adapter_slots.count),
+                stages: StageLimits::of(&shards[0]),
+                slots: AdapterSlotLoads::new(shards[0].adapter_slots.count),
             },
             size: costs::model_size(&shards),
             cache_groups: costs::cache_groups(&shards),
@@ -120,7 +122,7 @@ impl ModelExecutor {
         };
         let make_device = Arc::new(make_device);
         let spawned = shards.iter().cloned().try_for_each(|shard| {
-            let (sender, commands) = mpsc::sync_channel(QUEUE);
+            let (sender, commands) = mpsc::sync_channel(COMMAND_QUEUE_LENGTH);
             executor.ranks.push(sender);
             let name = format!("baton-rank-{}", shard.rank.index);
             let rank = RankThread::<D> {
@@ -128,7 +130,7 @@ impl ModelExecutor {
                 commands,
                 replies: reply_sender.clone(),
                 receipt: receipt.clone(),
-                alarm: executor.alarm.clone(),
+                failure: executor.failure.clone(),
             };
             let checkpoint = checkpoint.clone();
             let make_device = make_device.clone();
@@ -141,7 +143,7 @@ impl ModelExecutor {
             spawned.map(drop).map_err(|error| DeviceError(format!("cannot start a rank's thread: {error}")))
         });
         drop(running_sender);
-        executor.guard(|executor| {
+        executor.run_or_fail(|executor| {
             spawned?;
             checkpoint.revision()?;
             executor.reserve()
@@ -152,15 +154,15 @@ impl ModelExecutor {
     /// Returns a function with which a watchdog on another thread can fail this executor. That aborts every rank's
     /// collectives, and wakes the engine if it is waiting for a stuck rank.
     pub fn aborter(&self) -> impl Fn(DeviceError) + Send + Sync + use<> {
-        let alarm = Arc::clone(&self.alarm);
-        move |cause| drop(alarm.raise(cause))
+        let failure = Arc::clone(&self.failure);
+        move |cause| drop(failure.report(cause))
     }
 
     /// Makes every rank allocate the smallest of the capacities that they propose.
     fn reserve(&mut self) -> Result<()> {
         let mut proposals = Vec::new();
         for _ in &self.ranks {
-            let Reply::Loaded(proposal) = self.receive()? else { return Err(out_of_turn()) };
+            let Reply::Loaded(proposal) = self.receive()? else { return Err(unexpected_reply()) };
             proposals.push(proposal);
         }
         let least = |size: fn(&Capacity) -> u32| proposals.iter().map(size).min().unwrap_or(0);
@@ -172,7 +174,7 @@ impl ModelExecutor {
         };
         self.broadcast(|| Command::Reserve(capacity))?;
         for _ in &self.ranks {
-            let Reply::Reserved = self.receive()? else { return Err(out_of_turn()) };
+            let Reply::Reserved = self.receive()? else { return Err(unexpected_reply()) };
         }
         self.limits.capacity = capacity;
         self.last_readback = Instant::now();
@@ -180,25 +182,34 @@ impl ModelExecutor {
     }
 
     /// Runs `action`, unless the executor has already failed. If `action` fails, every rank is made to fail too.
-    fn guard(&mut self, action: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        self.alarm.check()?;
-        action(self).map_err(|error| self.alarm.raise(error))
+    fn run_or_fail(&mut self, action: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        self.failure.check()?;
+        action(self).map_err(|error| self.failure.report(error))
     }
 
     fn broadcast(&self, mut command: impl FnMut() -> Command) -> Result<()> {
-        self.ranks.iter().try_for_each(|rank| rank.send(command()).map_err(|_| out_of_turn()))
+        self.ranks.iter().try_for_each(|rank| rank.send(command()).map_err(|_| unexpected_reply()))
     }
 
     fn receive(&self) -> Result<Reply> {
-        let reply = self.replies.recv().map_err(|_| out_of_turn())?;
-        self.alarm.check().map(|()| reply)
+        let reply = self.replies.recv().map_err(|_| unexpected_reply())?;
+        self.failure.check().map(|()| reply)
     }
 }
 
 /// The error for a closed channel or a wrong reply. A rank that stops reports its own error first, and callers see that
 /// one instead.
-fn out_of_turn() -> DeviceError {
+fn unexpected_reply() -> DeviceError {
     DeviceError("a rank stopped, or answered out of turn".to_owned())
+}
+
+/// Fails unless `holds`. `fault` describes what the engine gave the device.
+fn require(holds: bool, fault: &str) -> Result<()> {
+    if holds {
+        Ok(())
+    } else {
+        Err(DeviceError(format!("the engine gave the device {fault}, which is a bug")))
+    }
 }
 
 impl Executor for ModelExecutor {
@@ -227,7 +238,7 @@ impl Executor for ModelExecutor {
     }
 
     fn forward(&mut self, step: &Step) -> Result<()> {
-        self.guard(|this| {
+        self.run_or_fail(|this| {
             this.limits.check_step(step)?;
             this.outputs = step.outputs.len();
             if this.position_features.is_some() {
@@ -251,7 +262,7 @@ impl Executor for ModelExecutor {
     }
 
     fn transfer(&mut self, transfers: &[Transfer]) -> Result<()> {
-        self.guard(|this| {
+        self.run_or_fail(|this| {
             for &transfer in transfers {
                 this.limits.check_transfer(transfer, this.outputs)?;
                 if let Transfer::RestoreLogits { output, .. } = transfer {
@@ -264,19 +275,19 @@ impl Executor for ModelExecutor {
     }
 
     fn read_logits(&mut self, output: u32, logits: &mut Vec<f32>) -> Result<()> {
-        self.guard(|this| {
+        self.run_or_fail(|this| {
             require(!this.sampling, "a read of logits between a sample and its wait")?;
             require((output as usize) < this.outputs, "a read of an output that the step lacks")?;
             // Rank 0 gets its command first, and so gets the caller's buffer. The other ranks get an empty one.
             this.broadcast(|| Command::ReadLogits(output, mem::take(logits)))?;
-            let Reply::Logits(read) = this.receive()? else { return Err(out_of_turn()) };
+            let Reply::Logits(read) = this.receive()? else { return Err(unexpected_reply()) };
             *logits = read;
             Ok(())
         })
     }
 
     fn sample(&mut self, picks: &[Pick]) -> Result<()> {
-        self.guard(|this| {
+        self.run_or_fail(|this| {
             require(!this.sampling, "two samples with no wait between")?;
             this.sampling = true;
             this.limits.check_picks(picks, this.outputs)?;
@@ -286,13 +297,13 @@ impl Executor for ModelExecutor {
     }
 
     fn wait(&mut self, readback: &mut Readback) -> Result<()> {
-        self.guard(|this| {
+        self.run_or_fail(|this| {
             require(this.sampling, "a wait with no sample")?;
             this.sampling = false;
-            let Reply::Sampled(times) = this.receive()? else { return Err(out_of_turn()) };
+            let Reply::Sampled(times) = this.receive()? else { return Err(unexpected_reply()) };
             let device_busy = this.receipt.wait(&mut readback.drawn, &mut readback.hidden)?;
             // After a collective was aborted, a step can still end, but its values are wrong.
-            this.alarm.check()?;
+            this.failure.check()?;
             let start = mem::replace(&mut this.last_readback, Instant::now());
             (readback.busy, readback.idle) = match device_busy {
                 Some(busy) => (busy, (this.last_readback - start).saturating_sub(busy)),
@@ -306,18 +317,19 @@ impl Executor for ModelExecutor {
 impl Drop for ModelExecutor {
     fn drop(&mut self) {
         self.ranks.clear();
-        let patience = if self.alarm.check().is_ok() { PATIENCE } else { PATIENCE_AFTER_FAILURE };
-        if self.running.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
-            self.alarm.raise(DeviceError("the executor was dropped".to_owned()));
+        let timeout =
+            if self.failure.check().is_ok() { SHUTDOWN_TIMEOUT } else { SHUTDOWN_TIMEOUT_AFTER_FAILURE };
+        if self.running.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout) {
+            self.failure.report(DeviceError("the executor was dropped".to_owned()));
         }
     }
 }
 
 /// Buffers that all ranks read. Each is reused once no rank holds it, so that a step allocates nothing.
 #[derive(Default)]
-struct Recycler<T>(Vec<Arc<T>>);
+struct SharedBuffers<T>(Vec<Arc<T>>);
 
-impl<T: Default> Recycler<T> {
+impl<T: Default> SharedBuffers<T> {
     fn share(&mut self, fill: impl FnOnce(&mut T)) -> Arc<T> {
         for shared in &mut self.0 {
             if let Some(free) = Arc::get_mut(shared) {

@@ -1,57 +1,23 @@
 //! The thread of one rank.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::mpsc::{Receiver, Sender, SyncSender, TryRecvError};
+use std::sync::mpsc::{Receiver, SyncSender, TryRecvError};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use baton_core::{AdapterSlot, Capacity, Drawn};
-use baton_engine::{DeviceError, Picks, Step, Transfer};
+use baton_core::Drawn;
+use baton_engine::DeviceError;
 
-use super::alarm::Alarm;
-use crate::{AdapterWriter, Checkpoint, CopyReceipt, Device, HostMemory, Program, RankCopies, Receipt};
+use super::failure::FirstFailure;
+use super::messages::{Command, Reply, ThreadTimes};
+use crate::{Checkpoint, Device, Program, Receipt};
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
 /// How long a rank polls for its next command before it blocks. That covers the engine's work between two steps when
 /// step-ahead is off, and so saves a wake-up in each step.
-const LINGER: Duration = Duration::from_micros(200);
-
-/// What the engine's thread asks of a rank. Most commands are calls of the [`Device`] method of the same name.
-pub(super) enum Command {
-    Reserve(Capacity),
-    Forward(Arc<Step>),
-    Transfer(Arc<[Transfer]>),
-    Pin(Arc<HostMemory>),
-    CopyPages(RankCopies, Sender<CopyReceipt>),
-    AdapterWriter(AdapterSlot, Sender<(usize, AdapterWriter)>),
-    /// Loads new weights. The program is this rank's shard of the new checkpoint's.
-    Reload(Checkpoint, Box<Program>),
-    ReadLogits(u32, Vec<f32>),
-    Sample(Arc<Picks>),
-}
-
-/// What a rank tells the engine's thread.
-pub(super) enum Reply {
-    Loaded(Capacity),
-    Reserved,
-    Pinned,
-    /// A failure here may be the fault of the checkpoint's files, so it does not fail the executor.
-    Reloaded(Result<()>),
-    Logits(Vec<f32>),
-    /// Rank 0 has left a receipt in the [`ReceiptSlot`].
-    Sampled(Times),
-    /// Some thread has failed, and the executor's `alarm` has the cause.
-    Failed,
-}
-
-/// How rank 0's thread spent the time since its last receipt.
-#[derive(Default)]
-pub(super) struct Times {
-    pub(super) busy: Duration,
-    pub(super) idle: Duration,
-}
+const POLL_BEFORE_BLOCKING: Duration = Duration::from_micros(200);
 
 /// Carries rank 0's receipt to the engine's thread. The trait hides the device's type without boxing each receipt.
 pub(super) trait ReceiptSlot: Send + Sync {
@@ -70,7 +36,7 @@ pub(super) struct RankThread<D: Device> {
     pub(super) commands: Receiver<Command>,
     pub(super) replies: SyncSender<Reply>,
     pub(super) receipt: Arc<Mutex<Option<D::Receipt>>>,
-    pub(super) alarm: Arc<Alarm>,
+    pub(super) failure: Arc<FirstFailure>,
 }
 
 impl<D: Device> RankThread<D> {
@@ -86,8 +52,8 @@ impl<D: Device> RankThread<D> {
         let mut device = None;
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let device = device.insert(make_device(&self.shard)?);
-            self.alarm.enlist(device.aborter())?;
-            checkpoint.load(&self.shard, device, || self.alarm.check())?;
+            self.failure.add_aborter(device.aborter())?;
+            checkpoint.load(&self.shard, device, || self.failure.check())?;
             drop(checkpoint);
             self.reply(Reply::Loaded(device.propose_capacity(kv_tokens)?));
             self.serve(device)
@@ -102,7 +68,7 @@ impl<D: Device> RankThread<D> {
             }
         };
         let rank = self.shard.rank;
-        self.alarm.raise(DeviceError(if rank.count == 1 {
+        self.failure.report(DeviceError(if rank.count == 1 {
             cause
         } else {
             format!("rank {}: {cause}", rank.index)
@@ -110,20 +76,20 @@ impl<D: Device> RankThread<D> {
     }
 
     fn serve(&self, device: &mut D) -> Result<()> {
-        let mut times = Times::default();
+        let mut times = ThreadTimes::default();
         let mut clock = Instant::now();
         let mut lap = || {
             let last = mem::replace(&mut clock, Instant::now());
             clock - last
         };
         while let Some(command) = self.next_command() {
-            self.alarm.check()?;
+            self.failure.check()?;
             times.idle += lap();
             match command {
                 Command::Reserve(capacity) => {
                     device.reserve(capacity)?;
                     lap();
-                    times = Times::default();
+                    times = ThreadTimes::default();
                     self.reply(Reply::Reserved);
                 }
                 Command::Forward(step) => device.run(&step)?,
@@ -148,9 +114,9 @@ impl<D: Device> RankThread<D> {
                     lap();
                 }
                 Command::Reload(checkpoint, shard) => {
-                    let outcome = checkpoint.load(&shard, device, || self.alarm.check());
+                    let outcome = checkpoint.load(&shard, device, || self.failure.check());
                     lap();
-                    times = Times::default();
+                    times = ThreadTimes::default();
                     self.reply(Reply::Reloaded(outcome));
                 }
                 Command::ReadLogits(output, mut logits) => {
@@ -178,7 +144,7 @@ impl<D: Device> RankThread<D> {
         loop {
             match self.commands.try_recv() {
                 // Yielding lets the engine's thread run, if it shares this core.
-                Err(TryRecvError::Empty) if start.elapsed() < LINGER => thread::yield_now(),
+                Err(TryRecvError::Empty) if start.elapsed() < POLL_BEFORE_BLOCKING => thread::yield_now(),
                 Err(_) => return self.commands.recv().ok(),
                 Ok(command) => return Some(command),
             }

@@ -2,12 +2,12 @@
 
 use baton_engine::{DeviceError, Row, Step};
 
-use super::limits::require;
+use super::require;
 use crate::Program;
 use crate::program::{Feed, FeedBase, Op};
 
 /// What the program's stages allow of a step.
-pub(super) struct Stages {
+pub(super) struct StageLimits {
     stages: Vec<Stage>,
     has_logits: bool,
     /// Whether any RoPE takes three positions for each token.
@@ -26,7 +26,7 @@ struct Stage {
     has_output: bool,
 }
 
-impl Stages {
+impl StageLimits {
     pub(super) fn of(program: &Program) -> Self {
         let stage = |ops: &[Op]| Stage {
             feature_width: program.feature_width(ops),

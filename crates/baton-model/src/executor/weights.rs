@@ -9,10 +9,9 @@ use std::time::{Duration, Instant};
 use baton_core::AdapterSlot;
 use baton_engine::DeviceError;
 
-use super::alarm::Alarm;
-use super::limits::require;
-use super::rank::{Command, Reply};
-use super::{ModelExecutor, Result, out_of_turn};
+use super::failure::FirstFailure;
+use super::messages::{Command, Reply};
+use super::{ModelExecutor, Result, require, unexpected_reply};
 use crate::{Adapter, AdapterWriter, Checkpoint, Program};
 
 /// An adapter that is to be loaded, once each rank has released its slot.
@@ -24,7 +23,10 @@ pub(super) struct QueuedAdapter {
 }
 
 /// Starts the thread that fills adapter slots in order. The thread ends when the sender is dropped or a rank fails.
-pub(super) fn start_loader(shards: Arc<[Program]>, alarm: Arc<Alarm>) -> Result<Sender<QueuedAdapter>> {
+pub(super) fn start_loader(
+    shards: Arc<[Program]>,
+    failure: Arc<FirstFailure>,
+) -> Result<Sender<QueuedAdapter>> {
     let (sender, queue) = mpsc::channel();
     let load_all = move || {
         for QueuedAdapter { adapter, writers, on_done } in queue {
@@ -38,7 +40,7 @@ pub(super) fn start_loader(shards: Arc<[Program]>, alarm: Arc<Alarm>) -> Result<
                 || writers.into_iter().try_for_each(|(rank, write)| write(&adapter.shard(&shards[rank])));
             let panicked = |_| Err(DeviceError("the device panicked while it loaded an adapter".to_owned()));
             if let Err(error) = catch_unwind(AssertUnwindSafe(write)).unwrap_or_else(panicked) {
-                alarm.raise(error);
+                failure.report(error);
                 return;
             }
             on_done(began.elapsed());
@@ -67,7 +69,7 @@ impl ModelExecutor {
         adapter: Arc<Adapter>,
         on_done: impl FnOnce(Duration) + Send + 'static,
     ) -> Result<()> {
-        self.guard(|this| {
+        self.run_or_fail(|this| {
             let ticket = this.limits.slots.begin_load(slot)?;
             let (writer, writers) = mpsc::channel();
             this.broadcast(|| Command::AdapterWriter(slot, writer.clone()))?;
@@ -75,7 +77,7 @@ impl ModelExecutor {
                 drop(ticket);
                 on_done(took);
             });
-            this.adapters.send(QueuedAdapter { adapter, writers, on_done }).map_err(|_| out_of_turn())
+            this.adapters.send(QueuedAdapter { adapter, writers, on_done }).map_err(|_| unexpected_reply())
         })
     }
 
@@ -83,7 +85,7 @@ impl ModelExecutor {
     pub fn load_adapter_now(&mut self, slot: AdapterSlot, adapter: Arc<Adapter>) -> Result<()> {
         let (done, loaded) = mpsc::channel();
         self.load_adapter(slot, adapter, move |_| _ = done.send(()))?;
-        self.guard(|_| loaded.recv().map_err(|_| out_of_turn()))
+        self.run_or_fail(|_| loaded.recv().map_err(|_| unexpected_reply()))
     }
 
     /// Overwrites the weights with those of a checkpoint that [can replace](Checkpoint::check_replaces) them, and
@@ -96,14 +98,15 @@ impl ModelExecutor {
         self.pooled_head = checkpoint.pooled_head()?;
         self.position_features = checkpoint.position_features()?;
         let mut outcome = Ok(());
-        self.guard(|this| {
+        self.run_or_fail(|this| {
             require(!this.sampling, "new weights while a step runs")?;
             require(shards[0].shape() == this.shards[0].shape(), "weights of another shape")?;
             for (rank, shard) in this.ranks.iter().zip(shards) {
-                rank.send(Command::Reload(checkpoint.clone(), Box::new(shard))).map_err(|_| out_of_turn())?;
+                rank.send(Command::Reload(checkpoint.clone(), Box::new(shard)))
+                    .map_err(|_| unexpected_reply())?;
             }
             for _ in &this.ranks {
-                let Reply::Reloaded(own) = this.receive()? else { return Err(out_of_turn()) };
+                let Reply::Reloaded(own) = this.receive()? else { return Err(unexpected_reply()) };
                 outcome = outcome.clone().and(own);
             }
             this.last_readback = Instant::now();

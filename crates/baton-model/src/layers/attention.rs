@@ -72,7 +72,8 @@ impl Attention {
     /// The query, key and value projections of an input of `width`.
     pub(crate) fn projections(&self, weights: &Scope, width: usize) -> [Linear; 3] {
         let AttentionShape { heads, kv_heads, head_size, .. } = self.shape;
-        let (queries, keys) = (heads * head_size, kv_heads * head_size);
+        let queries = heads * head_size;
+        let keys = kv_heads * head_size;
         let fused = Linear::new(&weights.scope("qkv_proj"), width, queries + 2 * keys, self.qkv_bias);
         let places = [("q_proj", 0, queries), ("k_proj", queries, keys), ("v_proj", queries + keys, keys)];
         places.map(|(name, start, outputs)| match self.fused_qkv {
@@ -82,7 +83,7 @@ impl Attention {
     }
 
     /// Scales and rotates the queries.
-    pub(crate) fn place_queries(&self, p: &mut Builder, queries: BufferId) -> Queries {
+    pub(crate) fn prepare_queries(&self, p: &mut Builder, queries: BufferId) -> Queries {
         let queries = p.scale(queries, self.query_factor);
         let Some(rotation) = &self.rotation else {
             return Queries { rotated: queries, for_sinks: None, gate: None };
@@ -138,9 +139,11 @@ pub(crate) struct Queries {
 
 /// A whole attention module: the projections, any norms, RoPE, the write to the cache, attention and `o_proj`.
 pub(crate) fn attention(p: &mut Builder, input: BufferId, weights: Scope, options: Attention) -> BufferId {
-    let (width, head_size) = (p.width(input), options.shape.head_size);
+    let width = p.width(input);
+    let head_size = options.shape.head_size;
     let [query, key, value] = options.projections(&weights, width);
-    let (query_norm, key_norm) = (weights.scope("q_norm"), weights.scope("k_norm"));
+    let query_norm = weights.scope("q_norm");
+    let key_norm = weights.scope("k_norm");
     let [queries, keys, values] = if let Some(QkNorms::AllHeads(norm)) = options.qk_norms {
         let [queries, keys, values] = p.matmul(input, [query, key, value.into_heads(head_size)]);
         let queries = p.rms_norm(queries, query_norm, norm);
@@ -155,7 +158,7 @@ pub(crate) fn attention(p: &mut Builder, input: BufferId, weights: Scope, option
         }
         [queries, keys, values]
     };
-    let queries = options.place_queries(p, queries);
+    let queries = options.prepare_queries(p, queries);
     let cached = options.cache(p, keys, values);
     options.attend(p, queries, cached, &weights, width)
 }
@@ -169,7 +172,8 @@ pub(crate) fn gated_attention(
     options: Attention,
     norm: RmsNorm,
 ) -> BufferId {
-    let (width, AttentionShape { heads, head_size, .. }) = (p.width(input), options.shape);
+    let width = p.width(input);
+    let AttentionShape { heads, head_size, .. } = options.shape;
     let [_, key, value] = options.projections(&weights, width);
     let both = Linear::new(&weights.scope("q_proj"), width, 2 * heads * head_size, options.qkv_bias);
     let query = both.outputs_of_each("q_proj", 2 * head_size, 0..head_size);
@@ -178,7 +182,7 @@ pub(crate) fn gated_attention(
         p.matmul(input, [query, key, value, gate].map(|linear| linear.into_heads(head_size)));
     let queries = p.norm_runs(queries, head_size, weights.scope("q_norm"), norm);
     let keys = p.norm_runs(keys, head_size, weights.scope("k_norm"), norm);
-    let queries = Queries { gate: Some(gate), ..options.place_queries(p, queries) };
+    let queries = Queries { gate: Some(gate), ..options.prepare_queries(p, queries) };
     let cached = options.cache(p, keys, values);
     options.attend(p, queries, cached, &weights, width)
 }

@@ -1,7 +1,7 @@
 //! The parts of an encoder's layer: attention in both directions, and an MLP with no gate.
 
 use crate::ModelError;
-use crate::config::Keys;
+use crate::keys::ConfigKeys;
 use crate::program::{Attend, BufferId, Builder, Linear, Rotation, Scope, Widening};
 
 /// The sizes and options that all layers of an encoder share.
@@ -19,8 +19,9 @@ pub(crate) struct EncoderLayer {
 
 impl EncoderLayer {
     /// `heads_key` and `activation_key` name the number of heads and the MLP's activation.
-    pub(crate) fn read(keys: &Keys, heads_key: &str, activation_key: &str) -> Result<Self, ModelError> {
-        let (hidden, heads) = (keys.require_width("hidden_size")?, keys.require_count(heads_key)?);
+    pub(crate) fn read(keys: &ConfigKeys, heads_key: &str, activation_key: &str) -> Result<Self, ModelError> {
+        let hidden = keys.require_width("hidden_size")?;
+        let heads = keys.require_count(heads_key)?;
         if !hidden.is_multiple_of(2 * heads) {
             let advice = format!("each head must have an even share of hidden_size, {hidden}");
             return Err(keys.unsupported(heads_key, &advice));
@@ -64,7 +65,8 @@ impl EncoderLayer {
         projections: [Linear; 3],
         output: Linear,
     ) -> BufferId {
-        let (head_size, widening) = (self.hidden / self.heads, self.widening());
+        let head_size = self.hidden / self.heads;
+        let widening = self.widening();
         let into_heads =
             |linear: Linear| linear.with_wider_outputs(widening).into_heads(widening.place(head_size));
         let [mut queries, mut keys, values] = p.matmul(input, projections.map(into_heads));

@@ -1,7 +1,7 @@
 //! A mixture of experts: a router, and one small MLP for each expert.
 
 use super::{Mlp, MlpGate};
-use crate::program::{BufferId, Builder, ExpertGroups, Linear, Part, Route, Scope, Scoring};
+use crate::program::{BufferId, Builder, ExpertGroups, Linear, Route, Scope, Scoring, TensorPart};
 
 /// How a router chooses and weighs experts. [`Route`] explains the fields.
 #[derive(Clone, Debug)]
@@ -11,11 +11,11 @@ pub(crate) struct Routing {
     /// Whether the router's linear layer has a bias.
     pub(crate) bias: bool,
     pub(crate) scoring: Scoring,
-    pub(crate) selection_bias: Option<Part>,
+    pub(crate) selection_bias: Option<TensorPart>,
     pub(crate) groups: Option<ExpertGroups>,
     pub(crate) normalize: bool,
     pub(crate) scale: f32,
-    pub(crate) expert_scales: Option<Part>,
+    pub(crate) expert_scales: Option<TensorPart>,
 }
 
 impl Routing {
@@ -94,8 +94,9 @@ pub(crate) fn experts(
     let stored = StoredExperts { weights, mlp, layout, count: choices.experts, hidden: p.width(input) };
     let all = || 0..choices.experts;
     let [gate, up] = if mlp.gate == MlpGate::None {
-        let ups: Vec<_> = all().map(|index| [stored.lone_up(index)]).collect();
-        [p.expert_matmul(input, choices.buffer, choices.per_token, &ups)[0]; 2]
+        let ups: Vec<_> = all().map(|index| [stored.ungated_up(index)]).collect();
+        let [up] = p.expert_matmul(input, choices.buffer, choices.per_token, &ups);
+        [up, up]
     } else {
         let gates_and_ups: Vec<_> = all().map(|index| stored.gate_and_up(index)).collect();
         p.expert_matmul(input, choices.buffer, choices.per_token, &gates_and_ups)
@@ -130,7 +131,7 @@ impl StoredExperts {
     }
 
     /// The up projection of an expert that has no gate.
-    fn lone_up(&self, index: usize) -> Linear {
+    fn ungated_up(&self, index: usize) -> Linear {
         match self.layout {
             ExpertLayout::Separate => self.mlp.up(&self.module(index), self.hidden),
             _ => self.stacked(index, "up_proj", self.hidden, self.mlp.width),

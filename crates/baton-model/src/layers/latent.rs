@@ -1,6 +1,6 @@
 //! Multi-head latent attention, in its absorbed form.
 
-use crate::program::{BufferId, Builder, LatentInputs, Linear, Part, RmsNorm, Rotation, Scope};
+use crate::program::{BufferId, Builder, LatentInputs, Linear, RmsNorm, Rotation, Scope, TensorPart};
 
 /// The sizes and options of a layer of latent attention.
 #[derive(Clone, Debug)]
@@ -29,8 +29,9 @@ impl LatentAttention {
     /// The layer made of the last `rotated_size` outputs of each run of `period`, reordered so that element `i` pairs
     /// with `i + rotated_size / 2`. Queries and keys get the same order, so their dot products do not change.
     fn rotated_part(&self, linear: &Linear, name: &str, period: usize) -> Linear {
-        let (first, pairs, interleaved) =
-            (period - self.rotated_size, self.rotated_size / 2, self.interleaved);
+        let first = period - self.rotated_size;
+        let pairs = self.rotated_size / 2;
+        let interleaved = self.interleaved;
         let stored =
             move |index: usize| if interleaved { 2 * (index % pairs) + index / pairs } else { index };
         let within = (0..self.rotated_size).map(move |index| first + stored(index));
@@ -47,7 +48,7 @@ impl LatentAttention {
 
     /// Two sets of matrices, each with one for each head. The first projects a query into the latent's space, and the
     /// second projects an attended latent into a value.
-    fn expansion(&self, weights: &Scope) -> [Part; 2] {
+    fn expansion(&self, weights: &Scope) -> [TensorPart; 2] {
         let Self { heads, latent_size, plain_size, value_size, .. } = *self;
         let matrix = |name: &str, rows: usize, columns: usize| {
             weights.scope(name).tensor("weight", &[heads * rows, columns])
@@ -73,10 +74,11 @@ pub(crate) fn latent_attention(
     options: LatentAttention,
 ) -> BufferId {
     let LatentAttention { heads, latent_size, value_size, bias, norm, .. } = options;
-    let (hidden, cached) = (p.width(input), latent_size + options.rotated_size);
+    let hidden = p.width(input);
+    let cached = latent_size + options.rotated_size;
     let both = Linear::new(&weights.scope("kv_a_proj_with_mqa"), hidden, cached, bias);
-    let (latent, key) =
-        (both.outputs("latent", 0..latent_size), options.rotated_part(&both, "k_rope", cached));
+    let latent = both.outputs("latent", 0..latent_size);
+    let key = options.rotated_part(&both, "k_rope", cached);
     let [queries, rotated_queries, latents, keys] = match options.query_rank {
         None => {
             let [plain, rotated] = options.query_parts(&weights.scope("q_proj"), hidden);

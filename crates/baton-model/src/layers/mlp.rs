@@ -53,7 +53,10 @@ impl Mlp {
 pub(crate) fn gated_mlp(p: &mut Builder, input: BufferId, weights: Scope, mlp: Mlp) -> BufferId {
     let hidden = p.width(input);
     let [gate, up] = match mlp.gate {
-        MlpGate::None => [p.matmul(input, [mlp.up(&weights, hidden)])[0]; 2],
+        MlpGate::None => {
+            let [up] = p.matmul(input, [mlp.up(&weights, hidden)]);
+            [up, up]
+        }
         _ => p.matmul(input, mlp.gate_and_up(&weights, hidden)),
     };
     let activated = p.activate(mlp.activation, gate, up);

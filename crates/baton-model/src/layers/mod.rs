@@ -3,8 +3,6 @@
 //! In every function here, `p` builds the program, and `weights` is the checkpoint's module that holds the tensors.
 
 mod attention;
-mod block;
-mod decoder;
 mod encoder;
 mod experts;
 mod latent;
@@ -13,8 +11,6 @@ mod recurrent;
 
 pub use self::attention::AttentionShape;
 pub(crate) use self::attention::{Attention, QkNorms, attention, gated_attention};
-pub(crate) use self::block::{mixer_block, pre_norm_block};
-pub(crate) use self::decoder::{Decoder, EMBEDDING, HEAD, Layer};
 pub(crate) use self::encoder::EncoderLayer;
 pub(crate) use self::experts::{ExpertLayout, Routing, experts, route};
 pub(crate) use self::latent::{LatentAttention, latent_attention};

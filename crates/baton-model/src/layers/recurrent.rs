@@ -46,7 +46,8 @@ pub(crate) fn gated_delta(
     norm: RmsNorm,
 ) -> BufferId {
     let DeltaProjections { queries, keys, values, gate, strengths, time_steps } = projections;
-    let (values, gate) = (values.into_heads(shape.value_size), gate.into_heads(shape.value_size));
+    let values = values.into_heads(shape.value_size);
+    let gate = gate.into_heads(shape.value_size);
     let [queries, keys, values, gate, strengths, time_steps] =
         p.matmul(input, [queries, keys, values, gate, strengths.padded(), time_steps.padded()]);
     let [queries, keys, values] = convolve(p, [queries, keys, values], &weights, false);
@@ -74,7 +75,8 @@ pub(crate) struct Mamba {
 
 pub(crate) fn mamba(p: &mut Builder, input: BufferId, weights: Scope, options: Mamba) -> BufferId {
     let Mamba { shape, projection_bias, conv_bias, least_step, most_step, norm } = options;
-    let (hidden, width) = (p.width(input), shape.values());
+    let hidden = p.width(input);
+    let width = shape.values();
     let total = 2 * width + 2 * shape.keys() + shape.value_heads;
     let [gate, values, keys, queries, time_steps] =
         Linear::new(&weights.scope("in_proj"), hidden, total, projection_bias).cut([
@@ -84,7 +86,8 @@ pub(crate) fn mamba(p: &mut Builder, input: BufferId, weights: Scope, options: M
             ("C", shape.keys()),
             ("dt", shape.value_heads),
         ]);
-    let (gate, values) = (gate.into_heads(shape.value_size), values.into_heads(shape.value_size));
+    let gate = gate.into_heads(shape.value_size);
+    let values = values.into_heads(shape.value_size);
     let [gate, values, keys, queries, time_steps] =
         p.matmul(input, [gate, values, keys, queries, time_steps.padded()]);
     let [values, keys, queries] = convolve(p, [values, keys, queries], &weights, conv_bias);

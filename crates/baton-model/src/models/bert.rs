@@ -3,19 +3,10 @@
 use super::llama::LLAMA;
 use super::{Family, Result};
 use crate::Program;
-use crate::config::{Config, Keys};
+use crate::config::{ClassifierTensors, Config, HostTensors};
+use crate::keys::ConfigKeys;
 use crate::layers::EncoderLayer;
-use crate::program::{Builder, FeedBase, Part, Scope};
-
-/// The tensors of a text encoder that the host applies, before and after the program.
-pub(crate) struct HostTensors {
-    pub(crate) positions: Part,
-    pub(crate) token_types: Part,
-    /// Set for RoBERTa, whose positions start at this token's id plus one, and do not count padding tokens.
-    pub(crate) padding_token: Option<usize>,
-    /// The weights and the bias of a cross-encoder's hidden layer, then those of its output layer.
-    pub(crate) classifier: [Part; 4],
-}
+use crate::program::{Builder, FeedBase, Scope};
 
 pub(super) const BERT: Family = Family {
     model_type: "bert",
@@ -27,7 +18,7 @@ pub(super) const BERT: Family = Family {
     common_keys,
     renames: &[("bert.", ""), ("LayerNorm.gamma", "LayerNorm.weight"), ("LayerNorm.beta", "LayerNorm.bias")],
     // The heads of pre-training, and buffers that older releases of transformers saved.
-    is_spare: |_, name| {
+    is_ignorable: |_, name| {
         ["cls.", "lm_head.", "pooler.", "embeddings.position_ids", "embeddings.token_type_ids"]
             .iter()
             .any(|start| name.starts_with(start))
@@ -49,7 +40,7 @@ pub(super) const XLM_ROBERTA: Family = Family {
 
 pub(super) const ROBERTA: Family = Family { model_type: "roberta", ..XLM_ROBERTA };
 
-fn common_keys(keys: Keys) -> Result<Keys> {
+fn common_keys(keys: ConfigKeys) -> Result<ConfigKeys> {
     if keys.get::<String>("position_embedding_type")?.is_some_and(|kind| kind != "absolute") {
         return Err(keys.unsupported("position_embedding_type", "positions must be absolute"));
     }
@@ -96,19 +87,21 @@ fn host_tensors(
     padding_token: Option<usize>,
     [dense, output]: [&str; 2],
 ) -> Result<HostTensors> {
-    let (keys, hidden) = (&config.keys, config.hidden);
+    let keys = &config.keys;
+    let hidden = config.hidden;
     let table =
         |name: &str, rows: usize| Scope::new("embeddings").scope(name).tensor("weight", &[rows, hidden]);
-    let (dense, output) = (Scope::new(dense), Scope::new(output));
+    let dense = Scope::new(dense);
+    let output = Scope::new(output);
     Ok(HostTensors {
         positions: table("position_embeddings", keys.require_size("max_position_embeddings")?),
         token_types: table("token_type_embeddings", keys.require_count("type_vocab_size")?),
         padding_token,
-        classifier: [
-            dense.tensor("weight", &[hidden, hidden]),
-            dense.tensor("bias", &[hidden]),
-            output.tensor("weight", &[1, hidden]),
-            output.tensor("bias", &[1]),
-        ],
+        classifier: ClassifierTensors {
+            dense: dense.tensor("weight", &[hidden, hidden]),
+            dense_bias: dense.tensor("bias", &[hidden]),
+            output: output.tensor("weight", &[1, hidden]),
+            output_bias: output.tensor("bias", &[1]),
+        },
     })
 }

@@ -3,8 +3,10 @@
 use super::glm4_moe::{feed_forward, is_draft_head};
 use super::llama::LLAMA;
 use super::{Family, Result};
-use crate::config::{Config, Keys, MAX_COUNT, yarn_score_factor};
-use crate::layers::{Decoder, LatentAttention, Layer, latent_attention, mixer_block};
+use crate::config::{Config, yarn_score_factor};
+use crate::decoder::{Decoder, Layer, mixer_block};
+use crate::keys::{ConfigKeys, MAX_COUNT};
+use crate::layers::{LatentAttention, latent_attention};
 use crate::program::{BufferId, Builder, RmsNorm};
 
 pub(super) const DEEPSEEK_V3: Family = Family {
@@ -17,7 +19,7 @@ pub(super) const DEEPSEEK_V3: Family = Family {
     // `auto_map` is allowed because the code that published checkpoints bring computes the same as transformers.
     own_keys: &["attention_bias", "auto_map"],
     common_keys,
-    is_spare: is_draft_head,
+    is_ignorable: is_draft_head,
     program: |config| Decoder::new(config).build(block),
     ..LLAMA
 };
@@ -37,7 +39,8 @@ fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) ->
 }
 
 fn attention_options(config: &Config, layer: &Layer) -> Result<LatentAttention> {
-    let (keys, common) = (&config.keys, config.attention(layer));
+    let keys = &config.keys;
+    let common = config.attention(layer);
     let plain_size = keys.require_head_size("qk_nope_head_dim", MAX_COUNT)?;
     let key_size = (plain_size + common.shape.head_size) as f64;
     Ok(LatentAttention {
@@ -57,7 +60,7 @@ fn attention_options(config: &Config, layer: &Layer) -> Result<LatentAttention> 
 }
 
 /// Sets `head_dim` to the size of the rotated part of a head, since that is what RoPE is computed for.
-fn common_keys(keys: Keys) -> Result<Keys> {
+fn common_keys(keys: ConfigKeys) -> Result<ConfigKeys> {
     // A checkpoint's own code reads these keys, while transformers assumes these values.
     for (key, assumed) in [("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")] {
         if keys.get::<String>(key)?.is_some_and(|value| value != assumed) {

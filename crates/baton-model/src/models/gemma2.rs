@@ -4,7 +4,8 @@ use super::llama::LLAMA;
 use super::{Family, Result};
 use crate::Program;
 use crate::config::{Config, LayerType};
-use crate::layers::{Attention, Decoder, Layer, attention, gated_mlp};
+use crate::decoder::{Decoder, Layer};
+use crate::layers::{Attention, attention, gated_mlp};
 use crate::program::{BufferId, Builder};
 
 pub(super) const GEMMA2: Family = Family {
@@ -43,7 +44,8 @@ pub(super) fn block(
     layer: &Layer,
     options: Attention,
 ) -> Result<BufferId> {
-    let (weights, norm) = (&layer.weights, config.norm.plus_one());
+    let weights = &layer.weights;
+    let norm = config.norm.plus_one();
     let score_divisor = config.keys.require_factor("query_pre_attn_scalar")?.sqrt();
     let normed = p.rms_norm(residual, weights.scope("input_layernorm"), norm);
     let attended = attention(p, normed, weights.scope("self_attn"), Attention { score_divisor, ..options });

@@ -3,7 +3,8 @@
 use super::gemma2::{GEMMA2, block, decoder};
 use super::{Family, Result};
 use crate::Program;
-use crate::config::{Config, Keys, LayerType};
+use crate::config::{Config, LayerType};
+use crate::keys::ConfigKeys;
 
 pub(super) const GEMMA3: Family = Family {
     model_type: "gemma3_text",
@@ -29,7 +30,7 @@ fn program(config: &Config) -> Result<Program> {
     })
 }
 
-fn layer_keys(keys: &Keys, _: usize, layer_type: LayerType) -> Result<Keys> {
+fn layer_keys(keys: &ConfigKeys, _: usize, layer_type: LayerType) -> Result<ConfigKeys> {
     let own = keys.with_rope_of(layer_type)?;
     Ok(match layer_type {
         LayerType::Sliding => own.with("rope_theta", keys.require_positive("rope_local_base_freq")?),

@@ -7,10 +7,10 @@ use super::gemma2;
 use super::llama::LLAMA;
 use super::{Family, Result, layer_of};
 use crate::Program;
-use crate::config::{Config, Keys, LayerType};
-use crate::layers::{
-    Attention, AttentionShape, Decoder, ExpertLayout, Layer, Mlp, Routing, experts, gated_mlp, route,
-};
+use crate::config::{Config, LayerType};
+use crate::decoder::{Decoder, Layer};
+use crate::keys::ConfigKeys;
+use crate::layers::{Attention, AttentionShape, ExpertLayout, Mlp, Routing, experts, gated_mlp, route};
 use crate::program::{BufferId, Builder, Factor, KvLayerId, Linear, Scope};
 
 pub(super) const GEMMA4: Family = Family {
@@ -35,7 +35,7 @@ pub(super) const GEMMA4: Family = Family {
     ],
     layer_types,
     layer_keys,
-    is_spare,
+    is_ignorable,
     program,
     ..LLAMA
 };
@@ -47,13 +47,13 @@ fn program(config: &Config) -> Result<Program> {
         return Err(config.keys.unsupported(both_ways, "attention over text must be causal"));
     }
     let first_sharing = first_sharing_layer(&config.keys)?;
-    let mut shared = Shared { first_sharing, layer_inputs: None, caches: [None; 2] };
+    let mut shared = ReusedAcrossLayers { first_sharing, layer_inputs: None, caches: [None; 2] };
     let decoder = Decoder { final_norm: config.norm, ..gemma2::decoder(config)? };
     decoder.build(|p, config, residual, layer| shared.block(p, config, residual, layer))
 }
 
 /// What later layers reuse from earlier ones.
-struct Shared {
+struct ReusedAcrossLayers {
     /// From this layer on, each layer attends to the keys and values of the last earlier layer of its type.
     first_sharing: usize,
     /// The extra embedding of each layer, side by side.
@@ -62,7 +62,7 @@ struct Shared {
     caches: [Option<(KvLayerId, AttentionShape)>; 2],
 }
 
-impl Shared {
+impl ReusedAcrossLayers {
     fn block(
         &mut self,
         p: &mut Builder,
@@ -70,7 +70,8 @@ impl Shared {
         residual: BufferId,
         layer: &Layer,
     ) -> Result<BufferId> {
-        let (weights, norm) = (&layer.weights, config.norm);
+        let weights = &layer.weights;
+        let norm = config.norm;
         if layer.index == 0 {
             self.layer_inputs = layer_inputs(p, config, residual)?;
         }
@@ -96,7 +97,8 @@ impl Shared {
         input: BufferId,
         layer: &Layer,
     ) -> Result<BufferId> {
-        let (weights, norm) = (layer.weights.scope("self_attn"), config.norm);
+        let weights = layer.weights.scope("self_attn");
+        let norm = config.norm;
         let options = Attention { score_divisor: 1.0, ..config.attention(layer) };
         let head_size = options.shape.head_size;
         let [query, key, value] =
@@ -122,7 +124,7 @@ impl Shared {
             (queries, cache)
         };
         let queries = p.norm_runs(queries, head_size, weights.scope("q_norm"), norm);
-        let queries = options.place_queries(p, queries);
+        let queries = options.prepare_queries(p, queries);
         Ok(options.attend(p, queries, cache, &weights, config.hidden))
     }
 
@@ -133,7 +135,9 @@ impl Shared {
         residual: BufferId,
         layer: &Layer,
     ) -> Result<BufferId> {
-        let (keys, weights, norm) = (&config.keys, &layer.weights, config.norm);
+        let keys = &config.keys;
+        let weights = &layer.weights;
+        let norm = config.norm;
         let is_double = keys.flag("use_double_wide_mlp")? && layer.index >= self.first_sharing;
         let mlp = Mlp { width: config.mlp.width * if is_double { 2 } else { 1 }, ..config.mlp };
         let normed = p.rms_norm(residual, weights.scope("pre_feedforward_layernorm"), norm);
@@ -143,7 +147,8 @@ impl Shared {
         }
         let dense = p.rms_norm(dense, weights.scope("post_feedforward_layernorm_1"), norm);
 
-        let (router, routing) = (weights.scope("router"), config.routing("num_experts", "top_k_experts")?);
+        let router = weights.scope("router");
+        let routing = config.routing("num_experts", "top_k_experts")?;
         let expert_scales = Some(router.tensor("per_expert_scale", &[routing.experts]));
         let normed =
             p.rms_norm(residual, router.clone(), norm.scaled("scale", 1.0 / (config.hidden as f32).sqrt()));
@@ -185,7 +190,8 @@ fn gate_layer_input(
     all: BufferId,
     layer: &Layer,
 ) -> BufferId {
-    let (weights, hidden) = (&layer.weights, config.hidden);
+    let weights = &layer.weights;
+    let hidden = config.hidden;
     let width = p.width(all) / config.attention_layers.len();
     let own = p.slice(all, layer.index * width, width);
     let [gate] =
@@ -196,26 +202,26 @@ fn gate_layer_input(
     p.rms_norm(update, weights.scope("post_per_layer_input_norm"), config.norm)
 }
 
-fn first_sharing_layer(keys: &Keys) -> Result<usize> {
+fn first_sharing_layer(keys: &ConfigKeys) -> Result<usize> {
     Ok(keys.require_size("num_hidden_layers")?.saturating_sub(keys.require("num_kv_shared_layers")?))
 }
 
 /// Published checkpoints hold key and value weights even for the layers that reuse an earlier layer's keys and values.
-fn is_spare(config: &Config, name: &str) -> bool {
+fn is_ignorable(config: &Config, name: &str) -> bool {
     let first_sharing = first_sharing_layer(&config.keys).unwrap_or(usize::MAX);
     let sharing_layers = first_sharing..config.attention_layers.len();
     layer_of(name).is_some_and(|layer| sharing_layers.contains(&layer))
         && [".k_proj.", ".v_proj.", ".k_norm."].iter().any(|module| name.contains(module))
 }
 
-fn layer_types(keys: &Keys, layers: usize) -> Result<Vec<LayerType>> {
+fn layer_types(keys: &ConfigKeys, layers: usize) -> Result<Vec<LayerType>> {
     let mut types = LayerType::with_period(keys, layers, 6)?;
     // transformers does this whatever the config says.
     types[layers - 1] = LayerType::Full;
     Ok(types)
 }
 
-fn layer_keys(keys: &Keys, index: usize, layer_type: LayerType) -> Result<Keys> {
+fn layer_keys(keys: &ConfigKeys, index: usize, layer_type: LayerType) -> Result<ConfigKeys> {
     let mut own = keys.with_rope_of(layer_type)?;
     if keys.is_set("per_layer_config") {
         let all = keys.nested("per_layer_config")?;

@@ -3,9 +3,8 @@
 use super::llama::LLAMA;
 use super::{Family, Result, layer_of};
 use crate::config::Config;
-use crate::layers::{
-    Attention, Decoder, Layer, Mlp, QkNorms, Routing, experts, gated_mlp, pre_norm_block, route,
-};
+use crate::decoder::{Decoder, Layer, pre_norm_block};
+use crate::layers::{Attention, Mlp, QkNorms, Routing, experts, gated_mlp, route};
 use crate::program::{BufferId, Builder, ExpertGroups};
 
 pub(super) const GLM4_MOE: Family = Family {
@@ -16,7 +15,7 @@ pub(super) const GLM4_MOE: Family = Family {
         "topk_group": 1, "norm_topk_prob": true, "routed_scaling_factor": 1.0
     }"#,
     own_keys: &["attention_bias", "partial_rotary_factor"],
-    is_spare: is_draft_head,
+    is_ignorable: is_draft_head,
     program: |config| Decoder::new(config).build(block),
     ..LLAMA
 };
@@ -33,7 +32,8 @@ pub(super) fn feed_forward(
     input: BufferId,
     layer: &Layer,
 ) -> Result<BufferId> {
-    let (keys, weights) = (&config.keys, layer.weights.scope("mlp"));
+    let keys = &config.keys;
+    let weights = layer.weights.scope("mlp");
     if layer.index < keys.require("first_k_dense_replace")? {
         return Ok(gated_mlp(p, input, weights, config.mlp));
     }
@@ -49,7 +49,8 @@ pub(super) fn feed_forward(
 pub(super) fn read_routing(config: &Config) -> Result<Routing> {
     let keys = &config.keys;
     let routing = config.routing("n_routed_experts", "num_experts_per_tok")?;
-    let (count, kept) = (keys.require_size("n_group")?, keys.require_size("topk_group")?);
+    let count = keys.require_size("n_group")?;
+    let kept = keys.require_size("topk_group")?;
     let group_size = routing.experts / count;
     if !routing.experts.is_multiple_of(count) || group_size < 2 {
         return Err(keys.invalid("n_group", "it must cut the experts into equal groups of at least 2"));

@@ -3,7 +3,8 @@
 use super::llama::LLAMA;
 use super::{Family, Result};
 use crate::config::{Config, LayerType};
-use crate::layers::{Attention, Decoder, ExpertLayout, Layer, Mlp, Routing, experts, pre_norm_block, route};
+use crate::decoder::{Decoder, Layer, pre_norm_block};
+use crate::layers::{Attention, ExpertLayout, Mlp, Routing, experts, route};
 use crate::program::{Activation, BufferId, Builder};
 
 pub(super) const GPT_OSS: Family = Family {
@@ -27,8 +28,8 @@ fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) ->
     let weights = &layer.weights;
     let options = Attention { null_logits: true, ..config.attention(layer) };
     let routing = Routing { bias: true, ..config.routing("num_local_experts", "num_experts_per_tok")? };
-    let (slope, limit) =
-        (config.keys.require_factor("swiglu_alpha")?, config.keys.require_factor("swiglu_limit")?);
+    let slope = config.keys.require_factor("swiglu_alpha")?;
+    let limit = config.keys.require_factor("swiglu_limit")?;
     let expert = Mlp { activation: Activation::Clamped { slope, limit }, bias: true, ..config.mlp };
 
     pre_norm_block(p, config, residual, layer, options, |p, normed| {

@@ -3,7 +3,8 @@
 use super::llama::LLAMA;
 use super::{Family, Result};
 use crate::config::Config;
-use crate::layers::{Attention, Decoder, Layer, attention, gated_mlp};
+use crate::decoder::{Decoder, Layer};
+use crate::layers::{Attention, attention, gated_mlp};
 use crate::program::{BufferId, Builder};
 
 pub(super) const GRANITE: Family = Family {

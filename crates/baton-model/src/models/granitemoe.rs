@@ -3,7 +3,8 @@
 use super::granite::{GRANITE, attention_options, decoder};
 use super::{Family, Result};
 use crate::config::Config;
-use crate::layers::{ExpertLayout, Layer, attention, experts, route};
+use crate::decoder::Layer;
+use crate::layers::{ExpertLayout, attention, experts, route};
 use crate::program::{BufferId, Builder};
 
 pub(super) const GRANITEMOE: Family = Family {

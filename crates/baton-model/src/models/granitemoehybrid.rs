@@ -3,8 +3,10 @@
 use super::granite::{attention_options, decoder};
 use super::granitemoe::GRANITEMOE;
 use super::{Family, Result};
-use crate::config::{Config, Keys, LayerType, RecurrentKeys};
-use crate::layers::{Attention, Layer, Mamba, Mlp, MlpGate, attention, experts, gated_mlp, mamba, route};
+use crate::config::{Config, LayerType, RecurrentKeys};
+use crate::decoder::Layer;
+use crate::keys::ConfigKeys;
+use crate::layers::{Attention, Mamba, Mlp, MlpGate, attention, experts, gated_mlp, mamba, route};
 use crate::program::{BufferId, Builder};
 
 pub(super) const GRANITEMOEHYBRID: Family = Family {
@@ -55,7 +57,8 @@ fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) ->
 fn mixer(p: &mut Builder, config: &Config, input: BufferId, layer: &Layer) -> Result<BufferId> {
     let keys = &config.keys;
     if layer.kind == LayerType::Recurrent {
-        let (projection_bias, conv_bias) = (keys.flag("mamba_proj_bias")?, keys.flag("mamba_conv_bias")?);
+        let projection_bias = keys.flag("mamba_proj_bias")?;
+        let conv_bias = keys.flag("mamba_conv_bias")?;
         let options = Mamba { projection_bias, conv_bias, ..config.mamba(&SIZES)? };
         return Ok(mamba(p, input, layer.weights.scope("mamba"), options));
     }
@@ -81,7 +84,7 @@ fn feed_forward(p: &mut Builder, config: &Config, input: BufferId, layer: &Layer
 }
 
 /// Derives the size of Mamba's heads, which a config may leave out or set to "auto".
-fn common_keys(keys: Keys) -> Result<Keys> {
+fn common_keys(keys: ConfigKeys) -> Result<ConfigKeys> {
     let width = keys.require_count("mamba_expand")? * keys.require_size("hidden_size")?;
     let size = width / keys.require_count(SIZES.value_heads)?;
     let is_given = keys.get::<usize>(SIZES.value_size).is_ok_and(|size| size.is_some());

@@ -2,7 +2,8 @@
 
 use super::{Family, Result};
 use crate::config::{Config, LayerType};
-use crate::layers::{Decoder, ExpertLayout, Layer, attention, gated_mlp};
+use crate::decoder::{Decoder, Layer};
+use crate::layers::{ExpertLayout, attention, gated_mlp};
 use crate::program::{BufferId, Builder};
 
 pub(super) const LLAMA: Family = Family {
@@ -14,7 +15,7 @@ pub(super) const LLAMA: Family = Family {
     layer_keys: |keys, _, _| Ok(keys.clone()),
     renames: &[],
     expert_layout: ExpertLayout::Separate,
-    is_spare: |_, _| false,
+    is_ignorable: |_, _| false,
     diffusion: false,
     host_tensors: None,
     program: |config| Decoder::new(config).build(block),

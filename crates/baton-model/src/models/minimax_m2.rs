@@ -3,8 +3,10 @@
 use super::llama::LLAMA;
 use super::mixtral::MIXTRAL;
 use super::{Family, Result};
-use crate::config::{Config, Keys, LayerType};
-use crate::layers::{Attention, Decoder, Layer, QkNorms, experts, pre_norm_block, route};
+use crate::config::{Config, LayerType};
+use crate::decoder::{Decoder, Layer, pre_norm_block};
+use crate::keys::ConfigKeys;
+use crate::layers::{Attention, QkNorms, experts, route};
 use crate::program::{BufferId, Builder};
 
 pub(super) const MINIMAX_M2: Family = Family {
@@ -29,7 +31,7 @@ fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) ->
 }
 
 /// Published configs give the number of rotated elements, where other families give their fraction of a head.
-fn layer_keys(keys: &Keys, _: usize, _: LayerType) -> Result<Keys> {
+fn layer_keys(keys: &ConfigKeys, _: usize, _: LayerType) -> Result<ConfigKeys> {
     let rotated = keys.size("rotary_dim")?.filter(|_| !keys.is_set("partial_rotary_factor"));
     let Some(rotated) = rotated else { return Ok(keys.clone()) };
     Ok(keys.clone().with("partial_rotary_factor", rotated as f64 / keys.require_size("head_dim")? as f64))

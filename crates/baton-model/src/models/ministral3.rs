@@ -3,7 +3,8 @@
 use super::mistral::MISTRAL;
 use super::{Family, Result};
 use crate::config::Config;
-use crate::layers::{Attention, Decoder, Layer, gated_mlp, pre_norm_block};
+use crate::decoder::{Decoder, Layer, pre_norm_block};
+use crate::layers::{Attention, gated_mlp};
 use crate::program::{BufferId, Builder, Factor};
 
 pub(super) const MINISTRAL3: Family = Family {

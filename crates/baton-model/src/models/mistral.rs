@@ -2,7 +2,8 @@
 
 use super::llama::LLAMA;
 use super::{Family, Result};
-use crate::config::{Keys, LayerType};
+use crate::config::LayerType;
+use crate::keys::ConfigKeys;
 
 pub(super) const MISTRAL: Family = Family {
     model_type: "mistral",
@@ -12,7 +13,7 @@ pub(super) const MISTRAL: Family = Family {
     ..LLAMA
 };
 
-fn layer_types(keys: &Keys, layers: usize) -> Result<Vec<LayerType>> {
+fn layer_types(keys: &ConfigKeys, layers: usize) -> Result<Vec<LayerType>> {
     if keys.is_set("layer_types") {
         return Err(keys.unsupported("layer_types", "this family has one window for all its layers"));
     }

@@ -3,7 +3,8 @@
 use super::mistral::MISTRAL;
 use super::{Family, Result};
 use crate::config::Config;
-use crate::layers::{Decoder, Layer, experts, pre_norm_block, route};
+use crate::decoder::{Decoder, Layer, pre_norm_block};
+use crate::layers::{experts, route};
 use crate::program::{BufferId, Builder};
 
 pub(super) const MIXTRAL: Family = Family {

@@ -15,7 +15,6 @@ mod minimax_m2;
 mod ministral3;
 mod mistral;
 mod mixtral;
-mod multimodal;
 mod nemotron_h;
 mod olmo2;
 mod olmo3;
@@ -28,14 +27,14 @@ mod qwen3_next;
 mod sdar;
 mod smollm3;
 
-pub(crate) use self::bert::HostTensors;
+use std::path::Path;
+
 pub(crate) use self::granitemoehybrid::SIZES as GRANITE_SIZES;
-pub(crate) use self::multimodal::text_config;
 pub(crate) use self::nemotron_h::SIZES as NEMOTRON_SIZES;
 pub(crate) use self::qwen3_next::SIZES as QWEN_SIZES;
-use crate::config::{Config, Keys, LayerType};
-use crate::layers::ExpertLayout;
-use crate::{ModelError, Program};
+use crate::config::{Config, Family};
+use crate::keys::ConfigKeys;
+use crate::{ModelError, files};
 
 type Result<T> = std::result::Result<T, ModelError>;
 
@@ -83,73 +82,15 @@ pub(crate) const SELF_TEST_CONFIG: &str = r#"{
     "tie_word_embeddings": true
 }"#;
 
-/// One supported `model_type`: how to read its config, and how to build its program.
-///
-/// A family copies the fields that it does not set from a similar one, with `..LLAMA` or the like.
-#[derive(Debug)]
-pub(crate) struct Family {
-    /// The value of `model_type` in config.json.
-    pub(crate) model_type: &'static str,
-    /// A JSON object, with the defaults of the family's config class in transformers.
-    pub(crate) defaults: &'static str,
-    /// The keys that this family supports, out of those that are otherwise refused because they change the arithmetic.
-    /// See `config/unsupported.rs`.
-    pub(crate) own_keys: &'static [&'static str],
-    /// Sets the keys that all families share, such as `head_dim`, if this family spells them differently or derives
-    /// them. It may also refuse settings.
-    pub(crate) common_keys: fn(Keys) -> Result<Keys>,
-    /// Reads each layer's type, given the number of layers.
-    pub(crate) layer_types: fn(&Keys, usize) -> Result<Vec<LayerType>>,
-    /// The config as one layer sees it, given that layer's index and type. The layer's heads and RoPE are read from the
-    /// result.
-    pub(crate) layer_keys: fn(&Keys, usize, LayerType) -> Result<Keys>,
-    /// Substrings of published tensor names, each with its replacement in the names that the program uses.
-    pub(crate) renames: &'static [(&'static str, &'static str)],
-    /// How the family's checkpoints usually store their experts.
-    pub(crate) expert_layout: ExpertLayout,
-    /// Whether a stored tensor that the program does not use is safe to ignore, such as one of a draft head. Any other
-    /// unused tensor is an error.
-    pub(crate) is_spare: fn(&Config, &str) -> bool,
-    /// Whether the model fills in blocks of masked tokens instead of predicting the next token.
-    pub(crate) diffusion: bool,
-    /// Set for a text encoder. It names the tensors that the host applies outside the program.
-    pub(crate) host_tensors: Option<fn(&Config) -> Result<HostTensors>>,
-    /// Builds the program of the whole model.
-    pub(crate) program: fn(&Config) -> Result<Program>,
-}
-
-impl Family {
-    pub(crate) fn of(keys: &Keys) -> Result<&'static Self> {
-        let model_type: String = keys.require("model_type")?;
-        ALL.iter().copied().find(|known| known.model_type == model_type).ok_or_else(|| {
-            let known = ALL.iter().map(|known| known.model_type).collect::<Vec<_>>().join(", ");
-            keys.unsupported("model_type", &format!("choose a model of one of these types: {known}"))
-        })
-    }
-
-    /// Whether `key` is one of [`Self::own_keys`].
-    pub(crate) fn reads(&self, key: &str) -> bool {
-        self.own_keys.contains(&key)
-    }
-}
-
 impl Config {
-    /// What the program calls the tensor that a checkpoint stores as `stored`.
-    pub(crate) fn tensor_name(&self, stored: &str) -> String {
-        let mut name = stored.strip_prefix("model.").unwrap_or(stored);
-        if self.is_multimodal {
-            name = multimodal::without_text_prefix(name);
-            // Before transformers 5, Gemma 3's tower had one more module around it.
-            if let Some(rest) = name.strip_prefix("vision_tower.vision_model.") {
-                return format!("vision_tower.{rest}");
-            }
-        }
-        self.family.renames.iter().fold(name.to_owned(), |name, (old, new)| name.replace(old, new))
+    /// Reads the config.json at `path`.
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        Self::new(&ConfigKeys::parse(path, &files::read_text(path)?)?)
     }
 
-    /// Whether the tensor `name`, which the program does not use, is safe to ignore.
-    pub(crate) fn is_spare(&self, name: &str) -> bool {
-        (self.is_multimodal && multimodal::is_tower(name)) || (self.family.is_spare)(self, name)
+    /// `top` is all of config.json, which may be of any supported family.
+    pub(crate) fn new(top: &ConfigKeys) -> Result<Self> {
+        Self::read_as_one_of(ALL, top)
     }
 }
 

@@ -4,10 +4,10 @@
 use super::glm4_moe::read_routing;
 use super::llama::LLAMA;
 use super::{Family, Result};
-use crate::config::{Config, Keys, LayerType, RecurrentKeys};
-use crate::layers::{
-    Attention, Decoder, Layer, Mamba, Mlp, MlpGate, attention, experts, gated_mlp, mamba, route,
-};
+use crate::config::{Config, LayerType, RecurrentKeys};
+use crate::decoder::{Decoder, Layer};
+use crate::keys::ConfigKeys;
+use crate::layers::{Attention, Mamba, Mlp, MlpGate, attention, experts, gated_mlp, mamba, route};
 use crate::program::{Activation, BufferId, Builder, Linear, Scope};
 
 pub(super) const NEMOTRON_H: Family = Family {
@@ -24,7 +24,7 @@ pub(super) const NEMOTRON_H: Family = Family {
     layer_types,
     renames: &[("backbone.", ""), ("embeddings.", "embed_tokens."), ("norm_f.", "norm.")],
     // The multi-token prediction head.
-    is_spare: |_, name| name.starts_with("mtp."),
+    is_ignorable: |_, name| name.starts_with("mtp."),
     program: |config| Decoder::new(config).build(block),
     ..LLAMA
 };
@@ -86,7 +86,7 @@ fn mixture(p: &mut Builder, config: &Config, input: BufferId, weights: Scope, ml
     Ok(p.add(routed, shared))
 }
 
-fn common_keys(keys: Keys) -> Result<Keys> {
+fn common_keys(keys: ConfigKeys) -> Result<ConfigKeys> {
     if keys.require::<String>("mlp_hidden_act")? != "relu2" {
         return Err(keys.unsupported("mlp_hidden_act", "it must be relu2"));
     }
@@ -98,11 +98,11 @@ fn common_keys(keys: Keys) -> Result<Keys> {
     Ok(keys.with("num_hidden_layers", layers).with("rms_norm_eps", epsilon))
 }
 
-fn list_key(keys: &Keys) -> &'static str {
+fn list_key(keys: &ConfigKeys) -> &'static str {
     keys.first_set(["layer_types", "layers_block_type"])
 }
 
-fn layer_types(keys: &Keys, layers: usize) -> Result<Vec<LayerType>> {
+fn layer_types(keys: &ConfigKeys, layers: usize) -> Result<Vec<LayerType>> {
     if let Some(listed) = LayerType::read(keys, list_key(keys), layers, &TYPES)? {
         return Ok(listed);
     }

@@ -3,7 +3,8 @@
 use super::llama::LLAMA;
 use super::{Family, Result};
 use crate::config::Config;
-use crate::layers::{Attention, Decoder, Layer, QkNorms, attention, gated_mlp};
+use crate::decoder::{Decoder, Layer};
+use crate::layers::{Attention, QkNorms, attention, gated_mlp};
 use crate::program::{BufferId, Builder};
 
 pub(super) const OLMO2: Family = Family {

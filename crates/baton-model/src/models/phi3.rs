@@ -2,8 +2,10 @@
 
 use super::mistral::MISTRAL;
 use super::{Family, Result};
-use crate::config::{Config, Keys, LayerType};
-use crate::layers::{Attention, Decoder, Layer, Mlp, MlpGate, gated_mlp, pre_norm_block};
+use crate::config::{Config, LayerType};
+use crate::decoder::{Decoder, Layer, pre_norm_block};
+use crate::keys::ConfigKeys;
+use crate::layers::{Attention, Mlp, MlpGate, gated_mlp};
 use crate::program::{BufferId, Builder};
 
 pub(super) const PHI3: Family = Family {
@@ -24,7 +26,7 @@ fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) ->
 }
 
 /// Translates `su` and `yarn`, which the first Phi-3 checkpoints used as names for `longrope`.
-fn layer_keys(keys: &Keys, _: usize, _: LayerType) -> Result<Keys> {
+fn layer_keys(keys: &ConfigKeys, _: usize, _: LayerType) -> Result<ConfigKeys> {
     let scaling = keys.nested("rope_scaling")?;
     let kind: Option<String> = scaling.get(scaling.first_set(["rope_type", "type"]))?;
     if !matches!(kind.as_deref(), Some("su" | "yarn")) {

@@ -2,8 +2,10 @@
 
 use super::llama::LLAMA;
 use super::{Family, Result};
-use crate::config::{Config, Keys, LayerType};
-use crate::layers::{Attention, Decoder, Layer, gated_mlp, pre_norm_block};
+use crate::config::{Config, LayerType};
+use crate::decoder::{Decoder, Layer, pre_norm_block};
+use crate::keys::ConfigKeys;
+use crate::layers::{Attention, gated_mlp};
 use crate::program::{BufferId, Builder};
 
 pub(super) const QWEN2: Family = Family {
@@ -23,7 +25,7 @@ fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) ->
     })
 }
 
-fn layer_types(keys: &Keys, layers: usize) -> Result<Vec<LayerType>> {
+fn layer_types(keys: &ConfigKeys, layers: usize) -> Result<Vec<LayerType>> {
     let first_sliding: usize = keys.require("max_window_layers")?;
     let types = LayerType::list(keys, layers, |index| LayerType::sliding_if(index >= first_sliding))?;
     // Published configs carry a `sliding_window` that they do not use.

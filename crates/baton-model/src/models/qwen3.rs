@@ -4,7 +4,8 @@ use super::llama::LLAMA;
 use super::qwen2::QWEN2;
 use super::{Family, Result};
 use crate::config::Config;
-use crate::layers::{Decoder, Layer, attention, gated_mlp};
+use crate::decoder::{Decoder, Layer};
+use crate::layers::{attention, gated_mlp};
 use crate::program::{BufferId, Builder};
 
 pub(super) const QWEN3: Family = Family {

@@ -1,16 +1,15 @@
 //! Qwen3.5, dense and with experts: Qwen3-Next with a tensor for each of the delta rule's inputs.
 
 use super::Family;
-use super::qwen3_next::{QWEN3_NEXT, feed_forward, program};
-use crate::layers::{DeltaProjections, RecurrentShape, gated_mlp};
-use crate::program::{Linear, Scope};
+use super::qwen3_next::{QWEN3_NEXT, feed_forward, program, separate_projections};
+use crate::layers::gated_mlp;
 
 pub(super) const QWEN3_5: Family = Family {
     model_type: "qwen3_5_text",
     // Its RoPE has three axes. For text all three positions are equal, which gives the ordinary rotation.
     own_keys: &["attention_bias", "mrope_interleaved", "mrope_section", "partial_rotary_factor"],
     program: |config| {
-        program(config, projections, |p, config, input, layer| {
+        program(config, separate_projections, |p, config, input, layer| {
             Ok(gated_mlp(p, input, layer.weights.scope("mlp"), config.mlp))
         })
     },
@@ -31,23 +30,6 @@ pub(super) const QWEN3_5_MOE: Family = Family {
         let width = keys.require_width("moe_intermediate_size")?;
         Ok(keys.with("intermediate_size", width))
     },
-    program: |config| program(config, projections, feed_forward),
+    program: |config| program(config, separate_projections, feed_forward),
     ..QWEN3_NEXT
 };
-
-pub(super) fn projections(weights: &Scope, hidden: usize, shape: RecurrentShape) -> DeltaProjections {
-    let linear = |name: &str, outputs: usize| Linear::new(&weights.scope(name), hidden, outputs, false);
-    let [queries, keys, values] = linear("in_proj_qkv", 2 * shape.keys() + shape.values()).cut([
-        ("q", shape.keys()),
-        ("k", shape.keys()),
-        ("v", shape.values()),
-    ]);
-    DeltaProjections {
-        queries,
-        keys,
-        values,
-        gate: linear("in_proj_z", shape.values()),
-        strengths: linear("in_proj_b", shape.value_heads),
-        time_steps: linear("in_proj_a", shape.value_heads),
-    }
-}

@@ -3,7 +3,8 @@
 use super::llama::LLAMA;
 use super::{Family, Result};
 use crate::config::{Config, LayerType};
-use crate::layers::{Decoder, Layer, Mlp, Routing, experts, gated_mlp, pre_norm_block, route};
+use crate::decoder::{Decoder, Layer, pre_norm_block};
+use crate::layers::{Mlp, Routing, experts, gated_mlp, route};
 use crate::program::{BufferId, Builder};
 
 pub(super) const QWEN3_MOE: Family = Family {
@@ -32,7 +33,8 @@ pub(super) fn feed_forward(
     input: BufferId,
     layer: &Layer,
 ) -> Result<BufferId> {
-    let (keys, weights) = (&config.keys, layer.weights.scope("mlp"));
+    let keys = &config.keys;
+    let weights = layer.weights.scope("mlp");
     if is_dense(config, layer)? {
         return Ok(gated_mlp(p, input, weights, config.mlp));
     }

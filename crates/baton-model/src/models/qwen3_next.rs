@@ -1,12 +1,11 @@
 //! Qwen3-Next: three layers of the gated delta rule for each of gated attention, and experts beside a shared one.
 
 use super::llama::LLAMA;
-use super::{Family, Result, qwen3_5, qwen3_moe};
-use crate::config::{Config, Keys, LayerType, RecurrentKeys};
-use crate::layers::{
-    Decoder, DeltaProjections, Layer, Mlp, RecurrentShape, gated_attention, gated_delta, gated_mlp,
-    mixer_block,
-};
+use super::{Family, Result, qwen3_moe};
+use crate::config::{Config, LayerType, RecurrentKeys};
+use crate::decoder::{Decoder, Layer, mixer_block};
+use crate::keys::ConfigKeys;
+use crate::layers::{DeltaProjections, Mlp, RecurrentShape, gated_attention, gated_delta, gated_mlp};
 use crate::program::{BufferId, Builder, Factor, Linear, Program, Scope};
 
 pub(super) const QWEN3_NEXT: Family = Family {
@@ -19,9 +18,10 @@ pub(super) const QWEN3_NEXT: Family = Family {
     own_keys: &["attention_bias", "num_experts", "partial_rotary_factor"],
     layer_types,
     // The multi-token prediction head.
-    is_spare: |_, name| name.starts_with("mtp."),
+    is_ignorable: |_, name| name.starts_with("mtp."),
     program: |config| {
-        program(config, if config.splits_projections { split_projections } else { projections }, feed_forward)
+        let projections = if config.splits_projections { gguf_projections } else { fused_projections };
+        program(config, projections, feed_forward)
     },
     ..LLAMA
 };
@@ -42,7 +42,8 @@ pub(super) fn program(
     feed_forward: fn(&mut Builder, &Config, BufferId, &Layer) -> Result<BufferId>,
 ) -> Result<Program> {
     // Every norm but the delta rule's multiplies by one plus its stored weight.
-    let (delta_norm, shape) = (config.norm, SIZES.read(&config.keys)?);
+    let delta_norm = config.norm;
+    let shape = SIZES.read(&config.keys)?;
     let config = Config { norm: config.norm.plus_one(), ..config.clone() };
     Decoder::new(&config).build(|p, config, residual, layer| {
         let mixer = |p: &mut Builder, normed| {
@@ -60,8 +61,9 @@ pub(super) fn program(
 
 /// Qwen3-Next fuses the projections into two tensors. Each has all rows of the first key head, then all rows of the
 /// second, and so on.
-fn projections(weights: &Scope, hidden: usize, shape: RecurrentShape) -> DeltaProjections {
-    let (key, heads) = (shape.key_size, shape.value_heads / shape.key_heads);
+fn fused_projections(weights: &Scope, hidden: usize, shape: RecurrentShape) -> DeltaProjections {
+    let key = shape.key_size;
+    let heads = shape.value_heads / shape.key_heads;
     let value = heads * shape.value_size;
     let period = 2 * key + 2 * value;
     let wide = Linear::new(&weights.scope("in_proj_qkvz"), hidden, shape.key_heads * period, false);
@@ -76,10 +78,32 @@ fn projections(weights: &Scope, hidden: usize, shape: RecurrentShape) -> DeltaPr
     }
 }
 
+/// Qwen3.5 has a tensor for each projection, except that queries, keys and values share one.
+pub(super) fn separate_projections(
+    weights: &Scope,
+    hidden: usize,
+    shape: RecurrentShape,
+) -> DeltaProjections {
+    let linear = |name: &str, outputs: usize| Linear::new(&weights.scope(name), hidden, outputs, false);
+    let [queries, keys, values] = linear("in_proj_qkv", 2 * shape.keys() + shape.values()).cut([
+        ("q", shape.keys()),
+        ("k", shape.keys()),
+        ("v", shape.values()),
+    ]);
+    DeltaProjections {
+        queries,
+        keys,
+        values,
+        gate: linear("in_proj_z", shape.values()),
+        strengths: linear("in_proj_b", shape.value_heads),
+        time_steps: linear("in_proj_a", shape.value_heads),
+    }
+}
+
 /// GGUF files split `in_proj_qkvz` into Qwen3.5's tensors, but keep `in_proj_ba` fused.
-fn split_projections(weights: &Scope, hidden: usize, shape: RecurrentShape) -> DeltaProjections {
-    let DeltaProjections { strengths, time_steps, .. } = projections(weights, hidden, shape);
-    DeltaProjections { strengths, time_steps, ..qwen3_5::projections(weights, hidden, shape) }
+fn gguf_projections(weights: &Scope, hidden: usize, shape: RecurrentShape) -> DeltaProjections {
+    let DeltaProjections { strengths, time_steps, .. } = fused_projections(weights, hidden, shape);
+    DeltaProjections { strengths, time_steps, ..separate_projections(weights, hidden, shape) }
 }
 
 pub(super) fn feed_forward(
@@ -101,7 +125,7 @@ pub(super) fn feed_forward(
     Ok(p.add(routed, shared))
 }
 
-fn layer_types(keys: &Keys, layers: usize) -> Result<Vec<LayerType>> {
+fn layer_types(keys: &ConfigKeys, layers: usize) -> Result<Vec<LayerType>> {
     let period = keys.require_size("full_attention_interval")?;
     let by_period =
         |number: usize| if number.is_multiple_of(period) { LayerType::Full } else { LayerType::Recurrent };

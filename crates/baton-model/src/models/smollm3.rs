@@ -2,8 +2,10 @@
 
 use super::llama::LLAMA;
 use super::{Family, Result};
-use crate::config::{Config, Keys, LayerType};
-use crate::layers::{Decoder, Layer, gated_mlp, pre_norm_block};
+use crate::config::{Config, LayerType};
+use crate::decoder::{Decoder, Layer, pre_norm_block};
+use crate::keys::ConfigKeys;
+use crate::layers::gated_mlp;
 use crate::program::{BufferId, Builder};
 
 pub(super) const SMOLLM3: Family = Family {
@@ -29,9 +31,9 @@ fn block(p: &mut Builder, config: &Config, residual: BufferId, layer: &Layer) ->
     })
 }
 
-fn layers_with_rope(keys: &Keys) -> Result<Vec<bool>> {
-    let (layers, period) =
-        (keys.require_size("num_hidden_layers")?, keys.require_size("no_rope_layer_interval")?);
+fn layers_with_rope(keys: &ConfigKeys) -> Result<Vec<bool>> {
+    let layers = keys.require_size("num_hidden_layers")?;
+    let period = keys.require_size("no_rope_layer_interval")?;
     Ok(match keys.list::<u8>("no_rope_layers", layers)? {
         // Despite the key's name, a 1 marks a layer that has RoPE.
         Some(flags) => flags.into_iter().map(|flag| flag != 0).collect(),
@@ -39,7 +41,7 @@ fn layers_with_rope(keys: &Keys) -> Result<Vec<bool>> {
     })
 }
 
-fn layer_types(keys: &Keys, layers: usize) -> Result<Vec<LayerType>> {
+fn layer_types(keys: &ConfigKeys, layers: usize) -> Result<Vec<LayerType>> {
     let has_rope = layers_with_rope(keys)?;
     let slides = keys.flag("use_sliding_window")?;
     LayerType::list(keys, layers, |index| LayerType::sliding_if(slides && !has_rope[index]))

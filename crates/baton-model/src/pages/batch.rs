@@ -25,12 +25,12 @@ pub enum Direction {
 }
 
 /// A batch of copies. It owns its host pages until every rank's copies have ended, so that nothing else touches them.
-pub(crate) enum Batch {
+pub(crate) enum CopyBatch {
     Export(Vec<PageCopy<HostPage>>),
     Import(Vec<PageCopy<Arc<HostPage>>>),
 }
 
-impl Batch {
+impl CopyBatch {
     pub(crate) fn copies(&self) -> impl Iterator<Item = PageCopy<&HostPage>> {
         let (exports, imports) = match self {
             Self::Export(copies) => (&copies[..], &[][..]),
@@ -54,7 +54,7 @@ pub struct Piece {
 
 /// One rank's part of a batch. The host memory stays valid until the rank's receipt has been waited for.
 pub struct RankCopies {
-    pub(crate) batch: Arc<Batch>,
+    pub(crate) batch: Arc<CopyBatch>,
     pub(crate) strips: Arc<RankStrips>,
 }
 
@@ -62,8 +62,8 @@ impl RankCopies {
     /// The direction of all the copies.
     pub fn direction(&self) -> Direction {
         match *self.batch {
-            Batch::Export(_) => Direction::Export,
-            Batch::Import(_) => Direction::Import,
+            CopyBatch::Export(_) => Direction::Export,
+            CopyBatch::Import(_) => Direction::Import,
         }
     }
 

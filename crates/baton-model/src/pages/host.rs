@@ -60,7 +60,8 @@ impl HostPool {
             ))
         })?;
         let free = Mutex::new(FreePages { returned: Vec::new(), untouched: 0..pages });
-        let (pin, layout) = (OnceLock::new(), layout.clone());
+        let pin = OnceLock::new();
+        let layout = layout.clone();
         Ok(Self(Arc::new(HostMemory { pin, mapping: mapping.into(), layout, free })))
     }
 
@@ -71,7 +72,8 @@ impl HostPool {
 
     /// Takes a page for cache group `group`, or returns `None` if all are in use. The page is not cleared.
     pub fn allocate(&self, group: usize) -> Option<HostPage> {
-        let (layout, mut free) = (self.layout(), self.0.free());
+        let layout = self.layout();
+        let mut free = self.0.free();
         let bytes = layout.bytes(group);
         let index = free.returned.pop().or_else(|| free.untouched.next())?;
         Some(HostPage { memory: Arc::clone(&self.0), index, group, bytes })

@@ -4,6 +4,6 @@
 mod batch;
 mod host;
 
-pub(crate) use self::batch::Batch;
+pub(crate) use self::batch::CopyBatch;
 pub use self::batch::{Direction, PageCopy, Piece, RankCopies};
 pub use self::host::{HostMemory, HostPage, HostPool, PinGuard};

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use half::bf16;
 
-use super::{BufferId, Op, Part, Program};
+use super::{BufferId, Op, Program, TensorPart};
 
 /// The highest LoRA rank of an update.
 pub const MAX_ADAPTER_RANK: usize = 256;
@@ -118,7 +118,7 @@ impl Program {
     }
 
     /// The base weights of one of the targets of `op`. For a `HeadMatMul`, the part has the rows of all heads.
-    pub(crate) fn part_of(&self, op: &Op, target: Target) -> &Part {
+    pub(crate) fn part_of(&self, op: &Op, target: Target) -> &TensorPart {
         let (matrix, outputs) = match op {
             Op::MatMul(matmul) => (matmul.matrix, matmul.outputs.as_slice()),
             Op::ExpertMatMul(matmul) => (matmul.matrices[target.index], matmul.outputs.as_slice()),

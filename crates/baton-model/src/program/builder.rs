@@ -19,8 +19,8 @@ pub(crate) struct LatentInputs {
 /// A depthwise convolution's weights for some of its columns.
 pub(crate) struct ConvWeights {
     /// A row of [`CONV_TAPS`] values for each column.
-    pub(crate) taps: Part,
-    pub(crate) bias: Option<Part>,
+    pub(crate) taps: TensorPart,
+    pub(crate) bias: Option<TensorPart>,
 }
 
 impl Builder {
@@ -55,7 +55,7 @@ impl Builder {
 
     /// Declares the matrix in the tensor `name`, which has a row of `width` for each token of the vocabulary.
     pub(crate) fn vocab_matrix(&mut self, name: &str, width: usize) -> MatrixId {
-        self.matrix(vec![Part::whole(name.to_owned(), &[self.0.vocab, width])])
+        self.matrix(vec![TensorPart::whole(name.to_owned(), &[self.0.vocab, width])])
     }
 
     pub(crate) fn embed(&mut self, table: MatrixId) -> BufferId {
@@ -217,7 +217,7 @@ impl Builder {
     }
 
     /// Multiplies each head by a matrix of its own. `weights` has the rows of those matrices, head after head.
-    pub(crate) fn head_matmul(&mut self, input: BufferId, name: &str, weights: Part) -> BufferId {
+    pub(crate) fn head_matmul(&mut self, input: BufferId, name: &str, weights: TensorPart) -> BufferId {
         let width = weights.rows.len();
         let head_size = Some(width / self.0[input].heads());
         let output = self.0.add_buffer(Buffer { head_size, ..Buffer::new(name, width) });
@@ -297,8 +297,8 @@ impl Builder {
         self.0.ops.push(Op::Logits(logits));
     }
 
-    pub(crate) fn vector(&mut self, parts: Vec<Part>) -> VectorId {
-        let length = parts.iter().map(Part::height).sum();
+    pub(crate) fn vector(&mut self, parts: Vec<TensorPart>) -> VectorId {
+        let length = parts.iter().map(TensorPart::height).sum();
         self.0.add_vector(Vector { length, parts, adjustment: Adjustment::NONE })
     }
 
@@ -311,8 +311,8 @@ impl Builder {
         KvLayerId(self.0.cache.layers.len() - 1)
     }
 
-    fn matrix(&mut self, parts: Vec<Part>) -> MatrixId {
-        let outputs = parts.iter().map(Part::height).sum();
+    fn matrix(&mut self, parts: Vec<TensorPart>) -> MatrixId {
+        let outputs = parts.iter().map(TensorPart::height).sum();
         self.0.matrices.push(Matrix { outputs, inputs: parts[0].width(), encoding: None, parts });
         MatrixId(self.0.matrices.len() - 1)
     }
@@ -320,7 +320,7 @@ impl Builder {
     /// Stacks the layers' weights into one matrix, and their biases into one vector.
     fn stack(&mut self, linears: &[Linear]) -> (MatrixId, Option<VectorId>) {
         let matrix = self.matrix(linears.iter().map(|linear| linear.weight.clone()).collect());
-        let biases: Option<Vec<Part>> = linears.iter().map(|linear| linear.bias.clone()).collect();
+        let biases: Option<Vec<TensorPart>> = linears.iter().map(|linear| linear.bias.clone()).collect();
         (matrix, biases.map(|parts| self.vector(parts)))
     }
 

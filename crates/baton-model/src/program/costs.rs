@@ -10,7 +10,8 @@ impl Program {
     /// Of the weights that a token is multiplied by, the fraction that is quantized to integers. A CPU multiplies
     /// integers with other instructions, which have a higher peak rate.
     pub fn integer_share(&self) -> f64 {
-        let (mut integers, mut all) = (0, 0);
+        let mut integers = 0;
+        let mut all = 0;
         for op in &self.ops {
             let (matrix, count) = match op {
                 Op::MatMul(MatMul { matrix, .. }) | Op::HeadMatMul(HeadMatMul { matrix, .. }) => {
@@ -42,7 +43,8 @@ pub fn model_size(shards: &[Program]) -> ModelSize {
                     size.flops_per_token += 2.0 * shard[*matrix].size() as f64;
                 }
                 Op::ExpertMatMul(matmul) => {
-                    let (expert, all) = (&shard[matmul.matrices[0]], matmul.matrices.len() as f64);
+                    let expert = &shard[matmul.matrices[0]];
+                    let all = matmul.matrices.len() as f64;
                     let chosen = shard[matmul.outputs[0]].rows_per_token as f64;
                     size.weight_bytes += chosen * expert.bytes() as f64;
                     size.flops_per_token += 2.0 * chosen * expert.size() as f64;

@@ -1,8 +1,6 @@
 //! The operations of encoders, and the one that brings an encoder's results into a language model.
 
-use std::ops::Range;
-
-use super::{BufferId, Op, Program, VectorId};
+use super::{BufferId, VectorId};
 
 /// Subtracts each row's mean, and divides by its standard deviation.
 #[derive(Clone, Debug, PartialEq)]
@@ -57,30 +55,6 @@ pub enum FeedBase {
 /// its hidden states.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Output {
-    /// Whole on every rank, and at most [`Program::hidden`] wide. A later stage may read it too.
+    /// Whole on every rank, and at most [`Program::hidden`](super::Program::hidden) wide. A later stage may read it too.
     pub input: BufferId,
-}
-
-impl Program {
-    /// Whether the program ends in logits. If not, its steps have no outputs, and no token is ever sampled.
-    pub fn has_logits(&self) -> bool {
-        matches!(self.ops.last(), Some(Op::Logits(_)))
-    }
-
-    /// The indices of the operations of each stage, without the [`Op::Pause`]s between them.
-    pub fn stages(&self) -> Vec<Range<usize>> {
-        let mut start = 0;
-        let stage = |ops: &[Op]| {
-            let stage = start..start + ops.len();
-            start = stage.end + 1;
-            stage
-        };
-        self.ops.split(|op| *op == Op::Pause).map(stage).collect()
-    }
-
-    /// The length of a row of the features that `ops` read, or 0 if they read none.
-    pub fn feature_width(&self, ops: &[Op]) -> usize {
-        let end = |op: &Op| if let Op::Feed(feed) = op { feed.start + self[feed.output].width } else { 0 };
-        ops.iter().map(end).max().unwrap_or(0)
-    }
 }

@@ -8,7 +8,6 @@ mod adapters;
 mod builder;
 mod cache;
 pub mod costs;
-mod encode;
 mod encoder;
 mod experts;
 mod latent;
@@ -17,8 +16,10 @@ mod ops;
 mod page_layout;
 mod placement;
 mod probe;
+mod quantize;
 mod recurrent;
 mod shard;
+mod stages;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -33,7 +34,6 @@ pub use self::adapters::{
 };
 pub(crate) use self::builder::{Builder, ConvWeights, LatentInputs};
 pub use self::cache::{Cache, KvLayer, PAGE_TOKENS};
-pub(crate) use self::encode::Role;
 pub use self::encoder::{Feed, FeedBase, Gelu, LayerNorm, Output};
 pub use self::experts::{Combine, ExpertGroups, ExpertMatMul, Route, Scoring};
 pub use self::latent::{AttendLatent, HeadMatMul, WriteLatent};
@@ -46,9 +46,10 @@ pub(crate) use self::page_layout::RankStrips;
 pub use self::page_layout::{PageLayout, Strip};
 pub use self::placement::{Lifetime, Placement};
 pub use self::probe::{PROBE_ADAPTER_RANK, ProbeWidths};
+pub(crate) use self::quantize::MatrixRole;
 pub use self::recurrent::{CONV_TAPS, Conv, Rule, Scan};
 pub use self::state::{BLOCK_BYTES, BlockPlace, State, StateLayer};
-pub(crate) use self::weights::{Adjustment, Part, Widening};
+pub(crate) use self::weights::{Adjustment, TensorPart, Widening};
 pub use self::weights::{Matrix, Vector};
 
 /// What one rank computes in a step.
@@ -139,6 +140,25 @@ pub struct Rotation {
     pub axes: Vec<u8>,
     /// Multiplies the cosine and the sine.
     pub scale: f32,
+}
+
+impl Rotation {
+    /// The base of the frequencies, unless a config gives one.
+    pub(crate) const DEFAULT_THETA: f64 = 10_000.0;
+
+    /// RoPE with no scaling. It rounds to f32 where transformers does, and uses `libm` to get the same bits on every
+    /// worker.
+    pub(crate) fn plain(theta: f64, head_size: usize) -> Self {
+        let frequency = |pair: usize| {
+            let exponent = (2 * pair) as f32 / head_size as f32;
+            1.0 / libm::pow(theta, exponent.into()) as f32
+        };
+        Self {
+            inverse_frequencies: (0..head_size / 2).map(frequency).collect(),
+            axes: Vec::new(),
+            scale: 1.0,
+        }
+    }
 }
 
 /// Declares an index into one of the program's lists, so that `program[id]` finds the item.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Adjustment, Part, Widening};
+use super::{Adjustment, TensorPart, Widening};
 
 /// A module in the checkpoint, such as `layers.3.self_attn`. Its tensors' names start with it.
 #[derive(Clone)]
@@ -19,8 +19,8 @@ impl Scope {
     }
 
     /// The whole tensor `name` of this module. The checkpoint must hold it with these dimensions.
-    pub(crate) fn tensor(&self, name: &str, dimensions: &[usize]) -> Part {
-        Part::whole(self.scope(name).0, dimensions)
+    pub(crate) fn tensor(&self, name: &str, dimensions: &[usize]) -> TensorPart {
+        TensorPart::whole(self.scope(name).0, dimensions)
     }
 
     pub(super) fn last_name(&self) -> String {
@@ -33,8 +33,8 @@ impl Scope {
 pub(crate) struct Linear {
     /// Names the buffer of the layer's outputs.
     pub(super) name: String,
-    pub(super) weight: Part,
-    pub(super) bias: Option<Part>,
+    pub(super) weight: TensorPart,
+    pub(super) bias: Option<TensorPart>,
     pub(super) head_size: Option<usize>,
 }
 
@@ -45,7 +45,7 @@ impl Linear {
         Self::of_parts(&module.last_name(), module.tensor("weight", &[outputs, inputs]), bias)
     }
 
-    pub(crate) fn of_parts(name: &str, weight: Part, bias: Option<Part>) -> Self {
+    pub(crate) fn of_parts(name: &str, weight: TensorPart, bias: Option<TensorPart>) -> Self {
         Self { name: name.to_owned(), weight, bias, head_size: None }
     }
 

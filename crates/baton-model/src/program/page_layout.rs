@@ -92,7 +92,8 @@ impl RankStrips {
         let mut strips = Self { imported: vec![Vec::new(); groups], exported: vec![Vec::new(); groups] };
         for (layer, own) in whole.cache.layers.iter().zip(&shard.cache.layers) {
             let first_head_of = |rank: usize| rank * layer.kv_heads / shard.rank.count;
-            let (rank, head_bytes) = (shard.rank.index, layer.page_bytes() / layer.kv_heads);
+            let rank = shard.rank.index;
+            let head_bytes = layer.page_bytes() / layer.kv_heads;
             let strip = Strip {
                 rank_offset: own.offset,
                 whole_offset: layer.offset + first_head_of(rank) * head_bytes,

@@ -53,7 +53,7 @@ impl Program {
 
     fn layer_probes(&self, widths: ProbeWidths) -> Vec<Self> {
         if !self.has_logits() {
-            return vec![self.headless_probe(widths)];
+            return vec![self.encoder_probe(widths)];
         }
         let ends_layer = |op: &Op| op.outputs().iter().any(|output| self.layer_bounds.contains(output));
         let sections: Vec<&[Op]> = self.ops.split_inclusive(ends_layer).collect();
@@ -69,7 +69,7 @@ impl Program {
             if attends && !writes_kv {
                 continue;
             }
-            let mut copier = Copier::new(self, &producers, widths, self.head_ratio(layer, widths));
+            let mut copier = ProbeBuilder::new(self, &producers, widths, self.head_ratio(layer, widths));
             copier.plan_widths(layer);
             copier.copy_ops(embedding);
             copier.join(self.layer_bounds[0], bounds[0]);
@@ -86,15 +86,16 @@ impl Program {
 
     /// A probe of the first layer of an encoder. An encoder has no logits and may have no embedding, so the probe gets
     /// made-up ones, and adds features to the embedding.
-    fn headless_probe(&self, widths: ProbeWidths) -> Self {
-        let (before, after) = (self.layer_bounds[0], self.layer_bounds[1]);
+    fn encoder_probe(&self, widths: ProbeWidths) -> Self {
+        let before = self.layer_bounds[0];
+        let after = self.layer_bounds[1];
         let end_of = |bound: BufferId| {
             self.ops.iter().position(|op| op.outputs().contains(&bound)).map_or(0, |at| at + 1)
         };
         let layer = &self.ops[end_of(before)..end_of(after)];
         let model = Self { vocab: NARROW_VOCAB, hidden: self[before].whole_width, ..self.clone() };
         let producers = self.producers();
-        let mut copier = Copier::new(&model, &producers, widths, self.head_ratio(layer, widths));
+        let mut copier = ProbeBuilder::new(&model, &producers, widths, self.head_ratio(layer, widths));
         copier.plan_widths(layer);
 
         let Self { vocab, hidden, .. } = copier.probe;
@@ -150,7 +151,8 @@ impl Program {
                 Some(HeadRatio { model, probe: model.min(NARROW_LATENT_HEADS) })
             }
             Op::Scan(scan) => {
-                let (model, key_heads) = (self[scan.values].heads(), self[scan.keys].width / scan.key_size);
+                let model = self[scan.values].heads();
+                let key_heads = self[scan.keys].width / scan.key_size;
                 let probe = key_heads.min(NARROW_KV_HEADS) * (model / key_heads).min(NARROW_SCAN_GROUP);
                 Some(HeadRatio { model, probe })
             }
@@ -167,9 +169,11 @@ impl Program {
         matrices: &[MatrixId],
         biases: &[VectorId],
     ) {
-        let (inputs, outputs) = (self[input].width, outputs.iter().map(|&output| self[output].width).sum());
+        let inputs = self[input].width;
+        let outputs = outputs.iter().map(|&output| self[output].width).sum();
         for &matrix in matrices {
-            (self[matrix].outputs, self[matrix].inputs) = (outputs, inputs);
+            self[matrix].outputs = outputs;
+            self[matrix].inputs = inputs;
         }
         for &bias in biases {
             self[bias].length = outputs;
@@ -185,7 +189,7 @@ struct HeadRatio {
 }
 
 /// Copies operations from a model's program into a probe, with all that they refer to.
-struct Copier<'a> {
+struct ProbeBuilder<'a> {
     model: &'a Program,
     /// The operation that writes each of the model's buffers.
     producers: &'a HashMap<BufferId, &'a Op>,
@@ -199,7 +203,7 @@ struct Copier<'a> {
     kv_layers: HashMap<KvLayerId, KvLayerId>,
 }
 
-impl<'a> Copier<'a> {
+impl<'a> ProbeBuilder<'a> {
     fn new(
         model: &'a Program,
         producers: &'a HashMap<BufferId, &'a Op>,

@@ -21,7 +21,7 @@ impl Program {
             return Ok(vec![self.clone()]);
         }
         if self.splits_into(count) {
-            return Ok((0..count).map(|index| Splitter::split(self, Rank { index, count })).collect());
+            return Ok((0..count).map(|index| ShardBuilder::split(self, Rank { index, count })).collect());
         }
         let Heads { queries, kv } = self.heads().next().expect("the model has attention");
         let counts: Vec<String> =
@@ -69,7 +69,7 @@ struct Heads {
 }
 
 /// Rewrites a copy of the whole program into that of one rank.
-struct Splitter {
+struct ShardBuilder {
     program: Program,
     /// The buffers of which a rank holds only some columns. Each maps to its whole copy, once that has been gathered.
     split: HashMap<BufferId, Option<BufferId>>,
@@ -77,7 +77,7 @@ struct Splitter {
     gates: HashSet<BufferId>,
 }
 
-impl Splitter {
+impl ShardBuilder {
     fn split(whole: &Program, rank: Rank) -> Program {
         let mut program = Program { rank, ..whole.clone() };
         let tokens = program.vocab_slice();
@@ -242,7 +242,7 @@ impl Splitter {
 }
 
 /// Cuts each part down to its range of `rows`. Rows that lie past the part's end become padding.
-fn keep_rows(parts: &mut [Part], rows: &[Range<usize>]) {
+fn keep_rows(parts: &mut [TensorPart], rows: &[Range<usize>]) {
     for (part, wanted) in parts.iter_mut().zip(rows) {
         let Range { start, end } = part.rows;
         part.rows = end.min(start + wanted.start)..end.min(start + wanted.end);

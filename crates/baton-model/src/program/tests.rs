@@ -161,7 +161,7 @@ proptest! {
         }
         for shard in &shards {
             prop_assert_eq!(&shard.buffers, &shards[0].buffers);
-            let rows = |parts: &[Part]| parts.iter().map(|part| part.rows.len() + part.padding).sum::<usize>();
+            let rows = |parts: &[TensorPart]| parts.iter().map(|part| part.rows.len() + part.padding).sum::<usize>();
             prop_assert!(shard.matrices.iter().all(|matrix| matrix.outputs == rows(&matrix.parts)));
             prop_assert!(shard.vectors.iter().all(|vector| vector.length == rows(&vector.parts)));
         }

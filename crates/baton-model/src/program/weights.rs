@@ -17,7 +17,7 @@ pub struct Matrix {
     /// `None` for bf16. All experts of one matmul have the same encoding.
     pub encoding: Option<Encoding>,
     /// The rows come from these parts, in order. A probe's weights are made up, so they have no parts.
-    pub(crate) parts: Vec<Part>,
+    pub(crate) parts: Vec<TensorPart>,
 }
 
 /// A norm's weights, a bias or the like, in f32.
@@ -26,7 +26,7 @@ pub struct Vector {
     /// The number of values on this rank.
     pub length: usize,
     /// The values come from these parts, in order. With no parts, every stored value counts as zero.
-    pub(crate) parts: Vec<Part>,
+    pub(crate) parts: Vec<TensorPart>,
     pub(crate) adjustment: Adjustment,
 }
 
@@ -44,7 +44,7 @@ impl Adjustment {
 /// A strided view of one of the checkpoint's tensors: some consecutive rows of a matrix that lies within that tensor.
 /// Each value of a vector counts as a row.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Part {
+pub(crate) struct TensorPart {
     /// The tensor's name in transformers, without the leading `model.`.
     pub(crate) name: String,
     /// The dimensions of the whole tensor.
@@ -86,7 +86,7 @@ impl Widening {
     }
 }
 
-impl Part {
+impl TensorPart {
     /// All of a vector, or of a matrix that is stored row by row.
     pub(crate) fn whole(name: String, dimensions: &[usize]) -> Self {
         let row_length = dimensions[1..].iter().product();
@@ -232,7 +232,7 @@ impl Program {
     }
 
     /// Every part that this rank reads from the checkpoint.
-    pub(crate) fn parts(&self) -> impl Iterator<Item = &Part> {
+    pub(crate) fn parts(&self) -> impl Iterator<Item = &TensorPart> {
         let of_matrices = self.matrices.iter().flat_map(|matrix| &matrix.parts);
         of_matrices.chain(self.vectors.iter().flat_map(|vector| &vector.parts))
     }

@@ -2,18 +2,16 @@
 //!
 //! A tower is a program of its own, on a device of its own. Its rows are the patches of one tile, ordered so that the
 //! patches of each token are together. Its last stages are *projectors*, whose rows are tokens. The host cuts the
-//! patches, gives each the embedding of its position, and regroups the rows for the projectors.
+//! patches, gives each the embedding of its position, and regroups the rows for the projectors; see `checkpoint/image_encoder.rs`.
 
-mod encoding;
 mod qwen;
 mod siglip;
 
 use baton_core::{ImageCard, ImageFamily, TokenId};
 
-pub use self::encoding::{ImageEncoder, TileEncoding};
-use crate::config::Keys;
+use crate::keys::ConfigKeys;
 use crate::layers::EncoderLayer;
-use crate::program::{BufferId, Builder, FeedBase, Linear, Part, Scope, Widening};
+use crate::program::{BufferId, Builder, FeedBase, Linear, Scope, TensorPart, Widening};
 use crate::{ModelError, Program};
 
 type Result<T> = std::result::Result<T, ModelError>;
@@ -24,20 +22,20 @@ pub(crate) struct Tower {
     pub(crate) card: ImageCard,
     /// The checkpoint's module that holds the tower.
     module: &'static str,
-    layer: EncoderLayer,
+    pub(crate) layer: EncoderLayer,
     layers: usize,
     /// The side of a patch, in pixels.
-    patch: usize,
+    pub(crate) patch: usize,
     /// How many frames of a video a patch spans. An image is repeated in each.
-    frames: Option<usize>,
+    pub(crate) frames: Option<usize>,
     /// The side of the square of patches that becomes one token.
-    merge: usize,
+    pub(crate) merge: usize,
     /// The side of the square of learned position embeddings.
-    position_side: usize,
+    pub(crate) position_side: usize,
     /// Qwen3-VL's DeepStack: the layers whose outputs also get a projector, and are added inside the language model.
-    taps: Vec<usize>,
+    deepstack_layers: Vec<usize>,
     /// The language model's hidden size.
-    text_hidden: usize,
+    pub(crate) text_hidden: usize,
 }
 
 impl Tower {
@@ -46,7 +44,7 @@ impl Tower {
     /// For tiles with no fixed size, `most_tokens` gets the side of a token in pixels, and returns the most tokens that
     /// the preprocessor puts in a tile.
     pub(crate) fn read(
-        top: &Keys,
+        top: &ConfigKeys,
         text_hidden: usize,
         most_tokens: impl FnOnce(usize) -> Result<usize>,
     ) -> Result<Option<Self>> {
@@ -60,15 +58,15 @@ impl Tower {
 
     /// The number of projectors. Each gives a token one row of the language model's width.
     pub(crate) fn projections(&self) -> usize {
-        1 + self.taps.len()
+        1 + self.deepstack_layers.len()
     }
 
     /// Keeps at most `count` layers, for random weights. If the tower had any DeepStack layers, its first layer becomes
     /// the only one.
     pub(crate) fn keep_layers(&mut self, count: usize) {
         self.layers = self.layers.min(count);
-        self.taps.truncate(1);
-        self.taps.fill(0);
+        self.deepstack_layers.truncate(1);
+        self.deepstack_layers.fill(0);
     }
 
     pub(crate) fn program(&self) -> Program {
@@ -84,7 +82,7 @@ impl Tower {
     }
 
     /// The table of position embeddings, which the host reads.
-    pub(crate) fn positions(&self) -> Part {
+    pub(crate) fn positions(&self) -> TensorPart {
         let name = if self.card.family == ImageFamily::Qwen3Vl {
             "pos_embed"
         } else {
@@ -98,12 +96,12 @@ impl Tower {
     }
 
     /// The number of values in one patch. They are ordered by channel, frame, row and column.
-    fn patch_values(&self) -> usize {
+    pub(crate) fn patch_values(&self) -> usize {
         3 * self.frames.unwrap_or(1) * self.patch * self.patch
     }
 
     /// The values of one patch, padded to 16. In a patch's features, its position embedding starts here.
-    fn patch_width(&self) -> usize {
+    pub(crate) fn patch_width(&self) -> usize {
         self.patch_values().next_multiple_of(16)
     }
 
@@ -156,12 +154,12 @@ struct BlockWeights {
 }
 
 /// The placeholder token, under either of its names.
-fn image_token(top: &Keys, default: u32) -> Result<TokenId> {
+fn image_token(top: &ConfigKeys, default: u32) -> Result<TokenId> {
     Ok(top.get(top.first_set(["image_token_id", "image_token_index"]))?.unwrap_or(TokenId(default)))
 }
 
 /// The side of a square of `area`. The error names `key`, which gave the area.
-fn side_of(keys: &Keys, key: &str, area: usize) -> Result<usize> {
+fn side_of(keys: &ConfigKeys, key: &str, area: usize) -> Result<usize> {
     Some(area.isqrt())
         .filter(|side| side * side == area)
         .ok_or_else(|| keys.unsupported(key, "it must be a square"))

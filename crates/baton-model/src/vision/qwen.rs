@@ -3,7 +3,7 @@
 use baton_core::{ImageCard, ImageFamily};
 
 use super::{BlockWeights, Result, Tower, image_token, side_of};
-use crate::config::{Keys, rope};
+use crate::keys::ConfigKeys;
 use crate::layers::EncoderLayer;
 use crate::program::{BufferId, Builder, Linear, Rotation, Scope};
 
@@ -14,7 +14,7 @@ const DEFAULTS: &str = r#"{
 }"#;
 
 pub(super) fn read(
-    top: &Keys,
+    top: &ConfigKeys,
     text_hidden: usize,
     most_tokens: impl FnOnce(usize) -> Result<usize>,
 ) -> Result<Tower> {
@@ -25,11 +25,15 @@ pub(super) fn read(
     }
     let is_qwen3_vl = top.require::<String>("model_type")? == "qwen3_vl";
     let layers = keys.require_count("depth")?;
-    let taps: Vec<usize> = if is_qwen3_vl { keys.require("deepstack_visual_indexes")? } else { Vec::new() };
-    if !taps.is_sorted_by(|a, b| a < b) || taps.last().is_some_and(|&last| last >= layers) {
+    let deepstack_layers: Vec<usize> =
+        if is_qwen3_vl { keys.require("deepstack_visual_indexes")? } else { Vec::new() };
+    if !deepstack_layers.is_sorted_by(|a, b| a < b)
+        || deepstack_layers.last().is_some_and(|&last| last >= layers)
+    {
         return Err(keys.unsupported("deepstack_visual_indexes", "they must be layers, in rising order"));
     }
-    let (patch, merge) = (keys.require_count("patch_size")?, keys.require_count("spatial_merge_size")?);
+    let patch = keys.require_count("patch_size")?;
+    let merge = keys.require_count("spatial_merge_size")?;
     let card = ImageCard {
         family: ImageFamily::Qwen3Vl,
         token: image_token(top, if is_qwen3_vl { 151_655 } else { 248_056 })?,
@@ -51,26 +55,27 @@ pub(super) fn read(
             "num_position_embeddings",
             keys.require_size("num_position_embeddings")?,
         )?,
-        taps,
+        deepstack_layers,
         text_hidden,
     })
 }
 
 /// Half of a head's pairs rotate with the patch's row, and half with its column. Padding pairs do not rotate.
-fn rotation(keys: &Keys, layer: &EncoderLayer) -> Result<Rotation> {
+fn rotation(keys: &ConfigKeys, layer: &EncoderLayer) -> Result<Rotation> {
     let pairs = layer.hidden / layer.heads / 2;
     if !pairs.is_multiple_of(2) {
         return Err(keys.unsupported("num_heads", "each head's size must be a multiple of 4"));
     }
-    let theta = keys.nested("rope_parameters")?.positive("rope_theta")?.unwrap_or(rope::DEFAULT_THETA);
-    let mut inverse_frequencies = rope::plain(theta, pairs).inverse_frequencies.repeat(2);
+    let theta = keys.nested("rope_parameters")?.positive("rope_theta")?.unwrap_or(Rotation::DEFAULT_THETA);
+    let mut inverse_frequencies = Rotation::plain(theta, pairs).inverse_frequencies.repeat(2);
     inverse_frequencies.resize(layer.widening().place(pairs), 0.0);
     let axes = (0..inverse_frequencies.len()).map(|pair| if pair < pairs / 2 { 1 } else { 2 }).collect();
     Ok(Rotation { inverse_frequencies, axes, scale: 1.0 })
 }
 
 pub(super) fn build(p: &mut Builder, tower: &Tower) {
-    let (hidden, epsilon) = (tower.layer.hidden, tower.layer.epsilon);
+    let hidden = tower.layer.hidden;
+    let epsilon = tower.layer.epsilon;
     let mut residual = tower.embed_patches(p, tower.scope("patch_embed.proj"));
     for index in 0..tower.layers {
         let layer = tower.scope(&format!("blocks.{index}"));
@@ -82,7 +87,7 @@ pub(super) fn build(p: &mut Builder, tower: &Tower) {
             mlp: [layer.scope("mlp.linear_fc1"), layer.scope("mlp.linear_fc2")],
         };
         residual = tower.block(p, residual, weights);
-        if tower.taps.contains(&index) {
+        if tower.deepstack_layers.contains(&index) {
             p.output(residual);
             p.pause();
         }
@@ -90,7 +95,7 @@ pub(super) fn build(p: &mut Builder, tower: &Tower) {
     // The main merger normalizes each patch. DeepStack's mergers normalize all of a token's patches together.
     let normed = p.layer_norm(residual, tower.scope("merger.norm"), epsilon);
     p.output(normed);
-    for index in 0..tower.taps.len() {
+    for index in 0..tower.deepstack_layers.len() {
         let merger = tower.scope(&format!("deepstack_merger_list.{index}"));
         let tokens = tower.feed_tokens(p);
         let normed = p.layer_norm(tokens, merger.scope("norm"), epsilon);

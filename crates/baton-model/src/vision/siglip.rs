@@ -3,7 +3,7 @@
 use baton_core::{ImageCard, ImageFamily, TokenId};
 
 use super::{BlockWeights, Result, Tower, image_token, side_of};
-use crate::config::Keys;
+use crate::keys::ConfigKeys;
 use crate::layers::EncoderLayer;
 use crate::program::{Builder, Linear, RmsNorm, Scope};
 
@@ -16,13 +16,13 @@ const GEMMA3_DEFAULTS: &str = r#"{
     "image_size": 224, "patch_size": 16, "hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6
 }"#;
 
-pub(super) fn read_idefics3(top: &Keys, text_hidden: usize) -> Result<Tower> {
+pub(super) fn read_idefics3(top: &ConfigKeys, text_hidden: usize) -> Result<Tower> {
     let keys = top.nested("vision_config")?.with_defaults(IDEFICS3_DEFAULTS);
     let merge = top.size("scale_factor")?.unwrap_or(2);
     read(&keys, ImageFamily::Idefics3, image_token(top, 128_257)?, merge, text_hidden)
 }
 
-pub(super) fn read_gemma3(top: &Keys, text_hidden: usize) -> Result<Tower> {
+pub(super) fn read_gemma3(top: &ConfigKeys, text_hidden: usize) -> Result<Tower> {
     let keys = top.nested("vision_config")?.with_defaults(GEMMA3_DEFAULTS);
     let tokens = side_of(top, "mm_tokens_per_image", top.size("mm_tokens_per_image")?.unwrap_or(256))?;
     let merge = (patches_per_side(&keys)? / tokens).max(1);
@@ -35,16 +35,24 @@ pub(super) fn read_gemma3(top: &Keys, text_hidden: usize) -> Result<Tower> {
     Ok(tower)
 }
 
-fn patches_per_side(keys: &Keys) -> Result<usize> {
-    let (image, patch) = (keys.require_size("image_size")?, keys.require_count("patch_size")?);
+fn patches_per_side(keys: &ConfigKeys) -> Result<usize> {
+    let image = keys.require_size("image_size")?;
+    let patch = keys.require_count("patch_size")?;
     if !image.is_multiple_of(patch) || image / patch > 256 {
         return Err(keys.unsupported("image_size", "it must be at most 256 whole patches"));
     }
     Ok(image / patch)
 }
 
-fn read(keys: &Keys, family: ImageFamily, token: TokenId, merge: usize, text_hidden: usize) -> Result<Tower> {
-    let (position_side, patch) = (patches_per_side(keys)?, keys.require_count("patch_size")?);
+fn read(
+    keys: &ConfigKeys,
+    family: ImageFamily,
+    token: TokenId,
+    merge: usize,
+    text_hidden: usize,
+) -> Result<Tower> {
+    let position_side = patches_per_side(keys)?;
+    let patch = keys.require_count("patch_size")?;
     if !position_side.is_multiple_of(merge) {
         return Err(keys.unsupported("image_size", &format!("its patches must merge in squares of {merge}")));
     }
@@ -58,7 +66,7 @@ fn read(keys: &Keys, family: ImageFamily, token: TokenId, merge: usize, text_hid
         frames: None,
         merge,
         position_side,
-        taps: Vec::new(),
+        deepstack_layers: Vec::new(),
         text_hidden,
     })
 }

@@ -3,11 +3,11 @@
 
 use baton_core::{OutputFormat, ReasoningFormat, ToolFormat};
 
-use super::{ReasoningTags, Tag};
-use crate::Tokenizer;
+use super::ReasoningTags;
+use crate::{Tag, Tokenizer};
 
 /// A template that contains all the strings of an entry writes calls in that entry's format. The first match wins.
-const SIGNS: [(&[&str], ToolFormat); 15] = [
+const SIGNATURES: [(&[&str], ToolFormat); 15] = [
     (&["｜DSML｜", "function_calls"], ToolFormat::DeepseekV32),
     (&["｜DSML｜"], ToolFormat::DeepseekV4),
     (&["<｜tool▁calls▁begin｜>", "```json"], ToolFormat::DeepseekV3),
@@ -26,7 +26,7 @@ const SIGNS: [(&[&str], ToolFormat); 15] = [
 ];
 
 /// The formats that a single tag identifies, in the template or else in the tokenizer.
-const TELLING_TAGS: [(Tag, ToolFormat); 5] = [
+const IDENTIFYING_TAGS: [(Tag, ToolFormat); 5] = [
     (Tag::CHANNEL, ToolFormat::Harmony),
     (Tag::TOOL_CALL, ToolFormat::Hermes),
     (Tag::TOOL_CALLS, ToolFormat::Mistral),
@@ -37,16 +37,17 @@ const TELLING_TAGS: [(Tag, ToolFormat); 5] = [
 pub(crate) fn detect(tokenizer: &Tokenizer, template: &str) -> OutputFormat {
     let written = |tag: Tag| template.contains(tag.spelling());
     let known = |tag: Tag| tag.token(tokenizer).is_some();
-    let by_tag =
-        |has: &dyn Fn(Tag) -> bool| TELLING_TAGS.into_iter().find_map(|(tag, form)| has(tag).then_some(form));
+    let by_tag = |has: &dyn Fn(Tag) -> bool| {
+        IDENTIFYING_TAGS.into_iter().find_map(|(tag, form)| has(tag).then_some(form))
+    };
 
-    let by_signs = SIGNS
+    let by_signature = SIGNATURES
         .into_iter()
         .find_map(|(signs, form)| signs.iter().all(|sign| template.contains(sign)).then_some(form))
         // The Qwen and Llama models that were distilled from R1 have its template, but are never shown tools.
         .filter(|&form| form != ToolFormat::DeepseekV3 || template.contains("tools"));
     let is_llama = template.contains("ipython") || template.contains("\"parameters\": ");
-    let tools = by_signs
+    let tools = by_signature
         .or(by_tag(&written))
         .or(is_llama.then_some(ToolFormat::Llama3))
         .or(by_tag(&known))

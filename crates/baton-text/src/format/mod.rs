@@ -2,15 +2,15 @@
 
 mod detect;
 mod forms;
-mod tag;
+mod tags;
 
 use baton_core::{ModelCard, OutputFormat, TokenId};
 
 pub(crate) use detect::detect;
 pub use forms::{Arguments, CallForm, PairForm, Pieces};
-pub use tag::{ReasoningTags, Tag};
+pub use tags::ReasoningTags;
 
-use crate::{TextModel, Tokenizer};
+use crate::{Tag, TextModel, Tokenizer};
 
 /// The tokens that end a turn: the card's, and those that the output format adds.
 pub fn end_tokens(tokenizer: &Tokenizer, card: &ModelCard) -> Vec<TokenId> {

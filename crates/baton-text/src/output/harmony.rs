@@ -2,18 +2,18 @@
 
 use baton_core::Generation;
 
-use super::sink::Sink;
+use super::writer::DeltaWriter;
 use super::{Phase, Reader};
 use crate::Tag;
 
 /// Far longer than any real header.
 const MAX_HEADER: usize = 1024;
 
-/// How `<|channel|>` is written in [`Harmony::header`], so that the channel is a word like `to=NAME`.
+/// How `<|channel|>` is written in [`HarmonyReader::header`], so that the channel is a word like `to=NAME`.
 const CHANNEL: &str = " channel=";
 
 #[derive(Clone)]
-pub(super) struct Harmony {
+pub(super) struct HarmonyReader {
     phase: Phase,
     header: String,
     /// Whether the header has had a tag. Until then, the model may have skipped the header and be writing text.
@@ -22,7 +22,7 @@ pub(super) struct Harmony {
     has_closed_reasoning: bool,
 }
 
-impl Harmony {
+impl HarmonyReader {
     /// `message` is the text after the prompt's last `<|start|>`.
     pub(super) fn new(message: Option<String>, generation: &Generation) -> Self {
         let (phase, header) = match message.as_deref() {
@@ -43,11 +43,11 @@ impl Harmony {
         }
     }
 
-    fn open_body(&mut self, sink: &mut Sink) {
+    fn open_body(&mut self, out: &mut DeltaWriter) {
         let word = |key| self.header.split_whitespace().find_map(|word| word.strip_prefix(key));
         let tool = word("to=").map(|recipient| recipient.strip_prefix("functions.").unwrap_or(recipient));
         self.phase = if let Some(name) = tool.filter(|name| self.has_tools && !name.is_empty()) {
-            sink.open_call(name);
+            out.open_call(name);
             Phase::ToolCall
         } else if word(CHANNEL.trim_start()) == Some("analysis") {
             Phase::Reasoning
@@ -56,18 +56,19 @@ impl Harmony {
         };
     }
 
-    fn close_message(&mut self, sink: &mut Sink) {
+    fn close_message(&mut self, out: &mut DeltaWriter) {
         match self.phase {
-            Phase::ToolCall => sink.close_call(),
+            Phase::ToolCall => out.close_call(),
             Phase::Reasoning => self.has_closed_reasoning = true,
             Phase::Text | Phase::Header => {}
         }
         self.header.clear();
-        (self.phase, self.header_has_tag) = (Phase::Header, false);
+        self.phase = Phase::Header;
+        self.header_has_tag = false;
     }
 }
 
-impl Reader for Harmony {
+impl Reader for HarmonyReader {
     fn boxed_clone(&self) -> Box<dyn Reader> {
         Box::new(self.clone())
     }
@@ -80,16 +81,16 @@ impl Reader for Harmony {
         vec![Tag::START, Tag::CHANNEL, Tag::CONSTRAIN, Tag::MESSAGE, Tag::END, Tag::CALL, Tag::RETURN]
     }
 
-    fn watches(&self, tag: Tag) -> bool {
+    fn recognizes(&self, tag: Tag) -> bool {
         self.phase == Phase::Header || !matches!(tag, Tag::CONSTRAIN | Tag::MESSAGE)
     }
 
-    fn tag(&mut self, tag: Tag, _shown: &str, sink: &mut Sink) {
+    fn tag(&mut self, tag: Tag, _shown: &str, out: &mut DeltaWriter) {
         if tag == Tag::MESSAGE {
-            return self.open_body(sink);
+            return self.open_body(out);
         }
         if self.phase != Phase::Header || !matches!(tag, Tag::CHANNEL | Tag::CONSTRAIN) {
-            self.close_message(sink);
+            self.close_message(out);
         }
         if matches!(tag, Tag::START | Tag::CHANNEL | Tag::CONSTRAIN) {
             self.header.push_str(if tag == Tag::CHANNEL { CHANNEL } else { " " });
@@ -97,17 +98,17 @@ impl Reader for Harmony {
         }
     }
 
-    fn character(&mut self, c: char, sink: &mut Sink) -> bool {
+    fn character(&mut self, c: char, out: &mut DeltaWriter) -> bool {
         match self.phase {
-            Phase::Text => sink.text.push(c),
-            Phase::Reasoning => sink.delta.reasoning.push(c),
-            Phase::ToolCall => sink.arguments([c]),
+            Phase::Text => out.text.push(c),
+            Phase::Reasoning => out.delta.reasoning.push(c),
+            Phase::ToolCall => out.arguments([c]),
             Phase::Header if self.header.len() >= MAX_HEADER => {}
             Phase::Header => {
                 self.header.push(c);
                 let start = self.header.trim_start();
                 if !self.header_has_tag && !start.starts_with("to=") && !"to=".starts_with(start) {
-                    sink.text.push_str(self.header.drain(..).as_str());
+                    out.text.push_str(self.header.drain(..).as_str());
                     self.phase = Phase::Text;
                 }
             }
@@ -115,9 +116,9 @@ impl Reader for Harmony {
         true
     }
 
-    fn flush(&mut self, sink: &mut Sink) {
+    fn flush(&mut self, out: &mut DeltaWriter) {
         if self.phase == Phase::ToolCall {
-            self.close_message(sink);
+            self.close_message(out);
         }
     }
 

@@ -3,7 +3,7 @@
 use baton_core::TokenId;
 
 use super::Reader;
-use super::sink::Sink;
+use super::writer::DeltaWriter;
 use crate::{Tag, Tokenizer};
 
 pub(super) struct Lexer {
@@ -18,10 +18,13 @@ pub(super) struct Lexer {
 
 impl Lexer {
     pub(super) fn new(reader: Box<dyn Reader>, tokenizer: &Tokenizer) -> Self {
-        let (mut special, mut spelled) = (Vec::new(), Vec::new());
+        let mut special = Vec::new();
+        let mut spelled = Vec::new();
         for tag in reader.tags() {
             let token = tag.token(tokenizer).filter(|&token| tokenizer.is_special(token));
-            special.extend(token.map(|token| (token, tag)));
+            if let Some(token) = token {
+                special.push((token, tag));
+            }
             // A model that spells out a special token is usually quoting it. But models write these four tags both
             // ways.
             if token.is_none()
@@ -41,69 +44,72 @@ impl Lexer {
         &self.held
     }
 
-    pub(super) fn watched_special(&self, token: TokenId) -> Option<Tag> {
-        self.special.iter().find(|&&(own, tag)| own == token && self.reader.watches(tag)).map(|&(_, tag)| tag)
+    pub(super) fn recognized_special(&self, token: TokenId) -> Option<Tag> {
+        self.special
+            .iter()
+            .find(|&&(own, tag)| own == token && self.reader.recognizes(tag))
+            .map(|&(_, tag)| tag)
     }
 
     /// Whether these bytes continue the tag that is held. DeepSeek's tags have a special token within them.
     pub(super) fn continues_tag(&self, bytes: &[u8]) -> bool {
         let continues = |tag: &Tag| {
             let rest = tag.spelling().strip_prefix(self.held.as_str());
-            rest.is_some_and(|rest| rest.as_bytes().starts_with(bytes)) && self.reader.watches(*tag)
+            rest.is_some_and(|rest| rest.as_bytes().starts_with(bytes)) && self.reader.recognizes(*tag)
         };
         !self.held.is_empty() && self.spelled.iter().any(continues)
     }
 
-    pub(super) fn push_special(&mut self, tag: Tag, is_shown: bool, sink: &mut Sink) {
-        self.release(sink);
+    pub(super) fn push_special(&mut self, tag: Tag, is_shown: bool, out: &mut DeltaWriter) {
+        self.release(out);
         let shown = if is_shown { tag.spelling() } else { "" };
-        if self.reader.watches(tag) {
-            self.reader.tag(tag, shown, sink);
+        if self.reader.recognizes(tag) {
+            self.reader.tag(tag, shown, out);
         } else {
-            self.push(shown, sink);
+            self.push(shown, out);
         }
     }
 
-    pub(super) fn push(&mut self, characters: &str, sink: &mut Sink) {
+    pub(super) fn push(&mut self, characters: &str, out: &mut DeltaWriter) {
         for c in characters.chars() {
-            while !self.take(c, sink) {}
+            while !self.take(c, out) {}
         }
     }
 
-    pub(super) fn flush(&mut self, sink: &mut Sink) {
-        self.release(sink);
-        self.reader.flush(sink);
+    pub(super) fn flush(&mut self, out: &mut DeltaWriter) {
+        self.release(out);
+        self.reader.flush(out);
     }
 
     /// Takes one character. Returns false if it must be offered again.
-    fn take(&mut self, c: char, sink: &mut Sink) -> bool {
+    fn take(&mut self, c: char, out: &mut DeltaWriter) -> bool {
         let rest = |tag: &Tag| tag.spelling().strip_prefix(self.held.as_str())?.strip_prefix(c);
         match self
             .spelled
             .iter()
-            .find_map(|tag| Some((*tag, rest(tag).filter(|_| self.reader.watches(*tag))?)))
+            .find_map(|tag| Some((*tag, rest(tag).filter(|_| self.reader.recognizes(*tag))?)))
         {
             Some((tag, "")) => {
                 self.held.clear();
-                self.reader.tag(tag, tag.spelling(), sink);
+                self.reader.tag(tag, tag.spelling(), out);
             }
             Some(_) => self.held.push(c),
-            None if self.held.is_empty() => return self.reader.character(c, sink),
+            None if self.held.is_empty() => return self.reader.character(c, out),
             // The first held character was text, but another tag may begin at any later one.
             None => {
                 let first = self.held.remove(0);
                 let rest = std::mem::take(&mut self.held);
-                while !self.reader.character(first, sink) {}
-                self.push(&rest, sink);
+                while !self.reader.character(first, out) {}
+                self.push(&rest, out);
                 return false;
             }
         }
         true
     }
 
-    fn release(&mut self, sink: &mut Sink) {
+    fn release(&mut self, out: &mut DeltaWriter) {
         for c in self.held.drain(..) {
-            while !self.reader.character(c, sink) {}
+            while !self.reader.character(c, out) {}
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Write as _;
 
-use super::call::Step;
+use super::json_call::Parsed;
 
 #[derive(Clone, Default)]
 pub(super) struct Literal {
@@ -51,19 +51,20 @@ impl Literal {
 
     /// Converts a whole value to JSON. With `is_strict`, a bare word is refused instead of being read as a string.
     pub(super) fn convert(text: &str, is_strict: bool) -> Option<String> {
-        let (mut literal, mut json) = (Self::default(), String::new());
+        let mut literal = Self::default();
+        let mut json = String::new();
         let mut rest = text.trim().chars();
-        let mut step = Step::More;
-        while step == Step::More {
+        let mut step = Parsed::More;
+        while step == Parsed::More {
             let Some(c) = rest.next() else { break };
             step = literal.step(c, &mut json);
         }
-        if step == Step::More && literal.containers.is_empty() {
+        if step == Parsed::More && literal.containers.is_empty() {
             // A word, or an empty string, ends only at what follows it.
             literal.step(',', &mut json);
         }
         let is_whole = literal.containers.is_empty() && literal.expects == Expects::Comma;
-        let is_all = step != Step::Foreign && rest.next().is_none();
+        let is_all = step != Parsed::Rejected && rest.next().is_none();
         (is_whole && is_all && !(is_strict && literal.has_guessed)).then_some(json)
     }
 
@@ -88,26 +89,26 @@ impl Literal {
         }
     }
 
-    pub(super) fn step(&mut self, c: char, json: &mut String) -> Step {
+    pub(super) fn step(&mut self, c: char, json: &mut String) -> Parsed {
         match &mut self.string {
             None => return self.step_outside_string(c, json),
             Some(Quoted::ByTags) => push_escaped(c, json),
             Some(Quoted::ByQuotes(string)) => match string.step(c, json) {
-                Step::More => {}
-                Step::Last => {
+                Parsed::More => {}
+                Parsed::Last => {
                     self.close_string(json);
                     return self.step_after_value();
                 }
-                Step::Foreign => {
+                Parsed::Rejected => {
                     self.close_string(json);
                     return self.step_outside_string(c, json);
                 }
             },
         }
-        Step::More
+        Parsed::More
     }
 
-    fn step_outside_string(&mut self, c: char, json: &mut String) -> Step {
+    fn step_outside_string(&mut self, c: char, json: &mut String) -> Parsed {
         let container = self.containers.last().copied();
         match (c, self.expects) {
             ('"' | '\'', _) if self.is_before_item() => {
@@ -118,7 +119,7 @@ impl Literal {
             (':' | '=', Expects::Key | Expects::Colon) => {
                 self.finish_word(json);
                 if self.expects != Expects::Colon {
-                    return Step::Foreign;
+                    return Parsed::Rejected;
                 }
                 json.push_str(": ");
                 self.expects = Expects::Value;
@@ -126,7 +127,7 @@ impl Literal {
             (',', Expects::Value | Expects::Comma) => {
                 self.finish_word(json);
                 let Some(container) = container.filter(|_| self.expects == Expects::Comma) else {
-                    return Step::Foreign;
+                    return Parsed::Rejected;
                 };
                 self.owes_comma = true;
                 self.expects = container.first();
@@ -135,21 +136,22 @@ impl Literal {
                 self.finish_word(json);
                 let may_close =
                     |open: &Container| self.expects == Expects::Comma || self.expects == open.first();
-                let Some(container) = container.filter(may_close) else { return Step::Foreign };
+                let Some(container) = container.filter(may_close) else { return Parsed::Rejected };
                 json.push(if container == Container::Object { '}' } else { ']' });
                 self.containers.pop();
-                (self.expects, self.owes_comma) = (Expects::Comma, false);
+                self.expects = Expects::Comma;
+                self.owes_comma = false;
                 return self.step_after_value();
             }
             _ if c.is_whitespace() && self.word.is_empty() => {}
             (_, Expects::Key | Expects::Value) => self.word.push(c),
-            _ => return Step::Foreign,
+            _ => return Parsed::Rejected,
         }
-        Step::More
+        Parsed::More
     }
 
-    fn step_after_value(&self) -> Step {
-        if self.containers.is_empty() { Step::Last } else { Step::More }
+    fn step_after_value(&self) -> Parsed {
+        if self.containers.is_empty() { Parsed::Last } else { Parsed::More }
     }
 
     fn is_before_item(&self) -> bool {
@@ -243,22 +245,22 @@ impl PythonString {
         Self { quote, is_triple: false, is_empty: true, quotes: 0, escape: String::new() }
     }
 
-    fn step(&mut self, c: char, json: &mut String) -> Step {
+    fn step(&mut self, c: char, json: &mut String) -> Parsed {
         if !self.escape.is_empty() {
             return self.continue_escape(c, json);
         }
         if c == self.quote {
             self.quotes += 1;
             match (self.is_triple, self.is_empty, self.quotes) {
-                (true, _, 3) | (false, false, _) => return Step::Last,
+                (true, _, 3) | (false, false, _) => return Parsed::Last,
                 (false, true, 2) => (self.is_triple, self.quotes) = (true, 0),
                 _ => {}
             }
-            return Step::More;
+            return Parsed::More;
         }
         if self.quotes > 0 && !self.is_triple {
             // Two quotes and no third were an empty string.
-            return Step::Foreign;
+            return Parsed::Rejected;
         }
         for _ in 0..std::mem::take(&mut self.quotes) {
             push_escaped(self.quote, json);
@@ -269,10 +271,10 @@ impl PythonString {
         } else {
             push_escaped(c, json);
         }
-        Step::More
+        Parsed::More
     }
 
-    fn continue_escape(&mut self, c: char, json: &mut String) -> Step {
+    fn continue_escape(&mut self, c: char, json: &mut String) -> Parsed {
         let is_valid = match self.escape.len() {
             1 => "\"'\\/bfnrtuUx\n".contains(c),
             _ => c.is_ascii_hexdigit(),
@@ -288,13 +290,13 @@ impl PythonString {
                 let code = u32::from_str_radix(&self.escape[2..], 16).ok();
                 push_escaped(code.and_then(char::from_u32).unwrap_or(char::REPLACEMENT_CHARACTER), json);
             }
-            (b'u', ..6) | (b'x' | b'U', _) => return Step::More,
+            (b'u', ..6) | (b'x' | b'U', _) => return Parsed::More,
             (b'\'', _) => json.push('\''),
             (b'\n', _) => {}
             _ => json.push_str(&self.escape),
         }
         self.escape.clear();
-        Step::More
+        Parsed::More
     }
 }
 

@@ -4,15 +4,15 @@
 //! [`Reader`] sorts the rest into text, reasoning and calls; and the text is checked for stop strings. Each stage holds
 //! back only what it cannot decide yet.
 
-mod call;
-mod calls;
+mod call_run;
 mod harmony;
+mod json_call;
 mod lexer;
 mod literal;
 mod pairs;
-mod sink;
 mod stops;
 mod tagged;
+mod writer;
 
 use std::sync::Arc;
 
@@ -20,13 +20,13 @@ use baton_core::{Ending, Generation, ModelCard, TokenId};
 
 use crate::utf8::Utf8Stream;
 use crate::{CallForm, Tag, TextModel, end_tokens};
-use calls::Tools;
-use harmony::Harmony;
+use call_run::Tools;
+use harmony::HarmonyReader;
 use lexer::Lexer;
-use sink::{CallIds, Calls, Sink};
-pub use sink::{Delta, ToolCallDelta};
-use stops::Stops;
-use tagged::Tagged;
+use stops::StopMatcher;
+use tagged::TaggedReader;
+use writer::{CallCounter, CallIds, DeltaWriter};
+pub use writer::{Delta, ToolCallDelta};
 
 /// The part of its output that the model is writing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,16 +51,16 @@ trait Reader: Send + Sync {
     fn tags(&self) -> Vec<Tag>;
 
     /// Whether `tag` means something at this point. Otherwise it is ordinary text.
-    fn watches(&self, tag: Tag) -> bool;
+    fn recognizes(&self, tag: Tag) -> bool;
 
-    /// Takes a tag that [`Self::watches`] accepts. `shown` is the text to release if the tag turns out to open nothing.
-    fn tag(&mut self, tag: Tag, shown: &str, sink: &mut Sink);
+    /// Takes a tag that [`Self::recognizes`] accepts. `shown` is the text to release if the tag turns out to open nothing.
+    fn tag(&mut self, tag: Tag, shown: &str, out: &mut DeltaWriter);
 
     /// Takes a character. Returns false if it only changed state, and must be given the same character again.
-    fn character(&mut self, c: char, sink: &mut Sink) -> bool;
+    fn character(&mut self, c: char, out: &mut DeltaWriter) -> bool;
 
     /// Releases everything that is held back, because the output has ended.
-    fn flush(&mut self, sink: &mut Sink);
+    fn flush(&mut self, out: &mut DeltaWriter);
 
     fn has_closed_reasoning(&self) -> bool;
 
@@ -83,8 +83,8 @@ pub struct Output {
     min_tokens: u32,
     utf8: Utf8Stream,
     lexer: Lexer,
-    stops: Stops,
-    calls: Calls,
+    stops: StopMatcher,
+    calls: CallCounter,
     tokens: u32,
     reasoning_tokens: u32,
     /// The current token's characters. A field only so that its buffer is reused.
@@ -102,7 +102,7 @@ pub struct OutputPlan {
     min_tokens: u32,
     /// The reader as it is after the prompt. Each choice starts with a copy.
     reader: Box<dyn Reader>,
-    stops: Stops,
+    stops: StopMatcher,
     call_ids: CallIds,
     tool_bytes: usize,
 }
@@ -120,10 +120,10 @@ impl OutputPlan {
         let tools = generation.tools.as_ref().map(|tool_use| Tools::new(tool_use, form)).unwrap_or_default();
         let tool_bytes = tools.bytes();
         let reader: Box<dyn Reader> = if Tag::is_harmony(format) {
-            Box::new(Harmony::new(model.last_harmony_message(prompt), generation))
+            Box::new(HarmonyReader::new(model.last_harmony_message(prompt), generation))
         } else {
             let has_closed_reasoning = model.has_closed_reasoning(prompt, format);
-            Box::new(Tagged::new(format, generation, tools, has_closed_reasoning))
+            Box::new(TaggedReader::new(format, generation, tools, has_closed_reasoning))
         };
         Self {
             model: Arc::clone(model),
@@ -131,7 +131,7 @@ impl OutputPlan {
             keep_special_tokens: generation.keep_special_tokens,
             min_tokens: generation.stopping.min_tokens,
             reader,
-            stops: Stops::new(&generation.stopping.strings),
+            stops: StopMatcher::new(&generation.stopping.strings),
             call_ids: CallIds::new(prompt, generation),
             tool_bytes,
         }
@@ -177,22 +177,22 @@ impl Output {
         }
         let was_reasoning = self.phase() == Phase::Reasoning;
         let tokenizer = self.model.tokenizer();
-        let mut sink = Sink { text: &mut self.text, calls: &mut self.calls, delta };
+        let mut out = DeltaWriter { text: &mut self.text, calls: &mut self.calls, delta };
         self.characters.clear();
 
-        if let Some(tag) = self.lexer.watched_special(token) {
+        if let Some(tag) = self.lexer.recognized_special(token) {
             self.utf8.flush(&mut self.characters);
-            self.lexer.push(&self.characters, &mut sink);
-            self.lexer.push_special(tag, self.keep_special_tokens, &mut sink);
+            self.lexer.push(&self.characters, &mut out);
+            self.lexer.push_special(tag, self.keep_special_tokens, &mut out);
         } else if !tokenizer.is_special(token)
             || self.lexer.continues_tag(tokenizer.token_bytes(token))
             || self.keep_special_tokens && self.lexer.reader().phase() != Phase::ToolCall
         {
             self.utf8.push(tokenizer.token_bytes(token), &mut self.characters);
-            self.lexer.push(&self.characters, &mut sink);
+            self.lexer.push(&self.characters, &mut out);
         }
         self.reasoning_tokens += u32::from(was_reasoning && self.phase() == Phase::Reasoning);
-        self.pass_stops(delta);
+        self.check_stop_strings(delta);
     }
 
     /// Takes the last token and releases all that is held. An end-of-sequence or stop token has no text.
@@ -210,16 +210,16 @@ impl Output {
         if self.stop_string().is_some() {
             return;
         }
-        let mut sink = Sink { text: &mut self.text, calls: &mut self.calls, delta };
+        let mut out = DeltaWriter { text: &mut self.text, calls: &mut self.calls, delta };
         self.characters.clear();
         self.utf8.flush(&mut self.characters);
-        self.lexer.push(&self.characters, &mut sink);
-        self.lexer.flush(&mut sink);
-        self.pass_stops(delta);
+        self.lexer.push(&self.characters, &mut out);
+        self.lexer.flush(&mut out);
+        self.check_stop_strings(delta);
         self.stops.flush(&mut delta.text);
     }
 
-    fn pass_stops(&mut self, delta: &mut Delta) {
+    fn check_stop_strings(&mut self, delta: &mut Delta) {
         self.stops.push(&self.text, self.tokens > self.min_tokens, &mut delta.text);
         self.text.clear();
     }

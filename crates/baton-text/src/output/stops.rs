@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 /// Passes text on up to a stop string, and holds back whatever might still become one. Clones share the patterns.
 #[derive(Clone)]
-pub(super) struct Stops {
+pub(super) struct StopMatcher {
     patterns: Arc<[Pattern]>,
     /// For each pattern, the length of its longest proper prefix that the text ends with.
     lengths: Vec<usize>,
@@ -50,7 +50,7 @@ impl Pattern {
     }
 }
 
-impl Stops {
+impl StopMatcher {
     pub(super) fn new(strings: &[String]) -> Self {
         Self {
             patterns: strings.iter().map(|string| Pattern::new(string)).collect(),

@@ -150,7 +150,8 @@ pub struct PlainString<'a> {
 impl<'a> PlainString<'a> {
     /// `None` if `schema` is not that of a plain string. Its references are resolved in `root`.
     pub fn of(schema: &'a Value, root: &'a Value) -> Option<Self> {
-        let (mut schema, mut is_nullable) = (schema, false);
+        let mut schema = schema;
+        let mut is_nullable = false;
         // An optional enumeration takes two steps: to the option that is not null, and along its reference.
         for _ in 0..2 {
             if has_only_keywords(schema, &["$ref"]) {

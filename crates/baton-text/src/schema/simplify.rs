@@ -70,7 +70,7 @@ const NAME_SCHEMAS: [&str; 4] = ["$defs", "definitions", "patternProperties", "p
 /// The most options of a union, and properties of each option, that are searched for a discriminator.
 const MOST_SEARCHED: usize = 256;
 /// The most properties that are tried as a union's discriminator.
-const MOST_TAGS: usize = 4;
+const MOST_DISCRIMINATORS: usize = 4;
 /// References can repeat a part of a schema any number of times. Rewriting reads at most this many bytes of
 /// patterns and constants for each byte of the schema, and leaves the rest as it is.
 const BYTES_READ_PER_BYTE: usize = 4;
@@ -114,7 +114,7 @@ impl Simplifier {
             *schema = false.into();
             return;
         }
-        drop_idle_keywords(keywords);
+        drop_redundant_keywords(keywords);
         close_unevaluated_properties(keywords);
         match_property_names(keywords, original);
         separate_tagged_options(keywords, original);
@@ -138,10 +138,10 @@ fn allows_all(schema: &Value) -> bool {
 }
 
 /// Drops the keywords that constrain nothing in their context.
-fn drop_idle_keywords(keywords: &mut Keywords) {
+fn drop_redundant_keywords(keywords: &mut Keywords) {
     let has = |keyword: &str| keywords.contains_key(keyword);
     let has_one_item = keywords.get("maxItems").and_then(Value::as_u64).is_some_and(|most| most <= 1);
-    let is_idle = |keyword: &str, value: &Value| match keyword {
+    let is_redundant = |keyword: &str, value: &Value| match keyword {
         "format" => !value.as_str().is_some_and(|format| FORMATS.contains(&format)),
         "uniqueItems" => *value == false || has_one_item,
         "propertyNames" => {
@@ -157,8 +157,8 @@ fn drop_idle_keywords(keywords: &mut Keywords) {
         "minContains" | "maxContains" => !has("contains"),
         _ => false,
     };
-    let idle = keywords.iter().filter(|(keyword, value)| is_idle(keyword, value));
-    for keyword in idle.map(|(keyword, _)| keyword.clone()).collect::<Vec<_>>() {
+    let redundant = keywords.iter().filter(|(keyword, value)| is_redundant(keyword, value));
+    for keyword in redundant.map(|(keyword, _)| keyword.clone()).collect::<Vec<_>>() {
         keywords.shift_remove(&keyword);
     }
 }
@@ -217,7 +217,8 @@ fn separate_tagged_options(keywords: &mut Keywords, original: &Original) {
         objects.first().and_then(|object| object["properties"].as_object()).into_iter().flatten();
     let constant =
         properties.take(MOST_SEARCHED).filter(|(_, schema)| !constants(original.resolved(schema)).is_empty());
-    let required = constant.take(MOST_TAGS).map(|(key, _)| key.as_str()).filter(|key| is_required(key));
+    let required =
+        constant.take(MOST_DISCRIMINATORS).map(|(key, _)| key.as_str()).filter(|key| is_required(key));
     let named =
         keywords.get("discriminator").and_then(|discriminator| discriminator["propertyName"].as_str());
     let Some(tag) = named.into_iter().chain(required).find(|tag| tells_apart(tag, &objects, original)) else {

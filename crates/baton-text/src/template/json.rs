@@ -7,7 +7,7 @@ use minijinja::{Error, ErrorKind, State, Value};
 
 use super::printing::float_repr;
 use super::{MAX_DEPTH, MAX_INDENT};
-use crate::marks::{self, MARK};
+use crate::guards::{self, GUARD};
 
 pub(super) fn tojson(
     state: &mut State,
@@ -69,7 +69,7 @@ impl Writer {
         let is_map = container.kind() == ValueKind::Map;
         let mut items: Vec<Value> = container.try_iter()?.collect();
         if is_map && self.sort_keys {
-            items.sort_by_cached_key(|key| marks::unmark(&key.to_string()));
+            items.sort_by_cached_key(|key| guards::unguard(&key.to_string()));
         }
         self.json.push(if is_map { '{' } else { '[' });
         for (index, item) in items.iter().enumerate() {
@@ -99,9 +99,9 @@ impl Writer {
         }
     }
 
-    fn string(&mut self, marked: &str) {
+    fn string(&mut self, guarded: &str) {
         self.json.push('"');
-        for (c, is_marked) in marks::characters(marked) {
+        for (c, is_guarded) in guards::characters(guarded) {
             match c {
                 '"' | '\\' => self.json.extend(['\\', c]),
                 '\n' => self.json.push_str("\\n"),
@@ -114,7 +114,8 @@ impl Writer {
                         let _ = write!(self.json, "\\u{unit:04x}");
                     }
                 }
-                _ => self.json.extend(is_marked.then_some(MARK).into_iter().chain([c])),
+                _ if is_guarded => self.json.extend([GUARD, c]),
+                _ => self.json.push(c),
             }
         }
         self.json.push('"');

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
-use crate::marks::{Controls, unmark};
+use crate::guards::{ControlTokens, unguard};
 use crate::{model_fault, parts};
 
 /// Instructions that one rendering may run. Published templates take a few hundred for each message.
@@ -39,7 +39,7 @@ struct Raised;
 impl Template {
     pub(crate) fn compile(
         source: &str,
-        controls: &Arc<Controls>,
+        controls: &Arc<ControlTokens>,
         named_tokens: &[(String, String)],
     ) -> baton_core::Result<Self> {
         let broken = |error: Error| {
@@ -97,7 +97,7 @@ fn explain(error: &Error) -> baton_core::Error {
     let mut cause = error;
     while let Some(source) = std::error::Error::source(cause) {
         if source.is::<Raised>() {
-            let message = unmark(cause.detail().unwrap_or_default());
+            let message = unguard(cause.detail().unwrap_or_default());
             return baton_core::Error::invalid(format!(
                 "the chat template refuses these messages: {message}"
             ));
@@ -105,7 +105,7 @@ fn explain(error: &Error) -> baton_core::Error {
         let Some(inner) = source.downcast_ref() else { break };
         cause = inner;
     }
-    let message = unmark(&cause.to_string());
+    let message = unguard(&cause.to_string());
     match cause.kind() {
         ErrorKind::OutOfFuel => baton_core::Error::invalid(format!(
             "the chat template did not finish within {FUEL} steps; send fewer messages or tools"

@@ -6,7 +6,7 @@ use minijinja::value::ValueKind;
 use minijinja::{Error, ErrorKind, State, Value};
 
 use super::MAX_DEPTH;
-use crate::marks::{self, MARK};
+use crate::guards::{self, GUARD};
 
 /// Python's `str`.
 pub(super) fn to_text(state: &State, value: &Value) -> Result<Value, Error> {
@@ -69,16 +69,17 @@ fn write_container(state: &State, value: &Value, depth: usize, text: &mut String
     Ok(())
 }
 
-fn write_string(marked: &str, text: &mut String) {
-    let quote = if marked.contains('\'') && !marked.contains('"') { '"' } else { '\'' };
+fn write_string(guarded: &str, text: &mut String) {
+    let quote = if guarded.contains('\'') && !guarded.contains('"') { '"' } else { '\'' };
     text.push(quote);
-    for (c, is_marked) in marks::characters(marked) {
+    for (c, is_guarded) in guards::characters(guarded) {
         match c {
             '\n' => text.push_str("\\n"),
             '\r' => text.push_str("\\r"),
             '\t' => text.push_str("\\t"),
             _ if c == quote || c == '\\' => text.extend(['\\', c]),
-            _ if is_printable(c) => text.extend(is_marked.then_some(MARK).into_iter().chain([c])),
+            _ if is_printable(c) && is_guarded => text.extend([GUARD, c]),
+            _ if is_printable(c) => text.push(c),
             _ => {
                 let _ = match u32::from(c) {
                     code @ ..=0xff => write!(text, "\\x{code:02x}"),

@@ -8,13 +8,13 @@ use minijinja_contrib::pycompat;
 
 use super::MAX_INDENT;
 use super::printing::to_text;
-use crate::marks::{self, Controls, MARK};
+use crate::guards::{self, ControlTokens, GUARD};
 
 /// Where Python's `splitlines` splits.
 const LINE_ENDS: [char; 10] =
     ['\n', '\r', '\u{b}', '\u{c}', '\u{1c}', '\u{1d}', '\u{1e}', '\u{85}', '\u{2028}', '\u{2029}'];
 
-pub(super) fn install(environment: &mut Environment<'static>, controls: &Arc<Controls>) {
+pub(super) fn install(environment: &mut Environment<'static>, controls: &Arc<ControlTokens>) {
     let shared = Arc::clone(controls);
     environment.set_unknown_method_callback(move |state, value, name, args| {
         method(&shared, state, value, name, args)
@@ -113,7 +113,7 @@ fn is_collection(value: &Value) -> bool {
 }
 
 fn method(
-    controls: &Controls,
+    controls: &ControlTokens,
     state: &mut State,
     value: &Value,
     name: &str,
@@ -131,10 +131,10 @@ fn method(
     // caller's tag.
     let mut args = args.to_vec();
     if let Some(needle) =
-        args.first_mut().filter(|_| text.contains(MARK) && !matches!(name, "join" | "format"))
+        args.first_mut().filter(|_| text.contains(GUARD) && !matches!(name, "join" | "format"))
     {
-        let as_in_text = |needle: Value| match needle.as_str().map(|needle| controls.mark(needle)) {
-            Some(marked) if text.contains(&*marked) => marked.as_ref().into(),
+        let as_in_text = |needle: Value| match needle.as_str().map(|needle| controls.guard(needle)) {
+            Some(guarded) if text.contains(&*guarded) => guarded.as_ref().into(),
             _ => needle,
         };
         *needle = match needle.kind() {
@@ -181,14 +181,16 @@ fn capitalized(word: &str) -> String {
 }
 
 /// `strip`, `lstrip` or `rstrip`. A character's guard is removed along with the character.
-fn strip(marked: &str, name: &str, chars: Option<&str>) -> String {
+fn strip(guarded: &str, name: &str, chars: Option<&str>) -> String {
     let goes = |c: char| match chars {
         Some(chars) => chars.contains(c),
         None => c.is_whitespace() || ('\u{1c}'..='\u{1f}').contains(&c),
     };
-    let (mut at, mut first_kept, mut end_of_kept) = (0, None, 0);
-    for (c, is_marked) in marks::characters(marked) {
-        let end = at + c.len_utf8() + if is_marked { MARK.len_utf8() } else { 0 };
+    let mut at = 0;
+    let mut first_kept = None;
+    let mut end_of_kept = 0;
+    for (c, is_guarded) in guards::characters(guarded) {
+        let end = at + c.len_utf8() + if is_guarded { GUARD.len_utf8() } else { 0 };
         if !goes(c) {
             first_kept.get_or_insert(at);
             end_of_kept = end;
@@ -197,6 +199,6 @@ fn strip(marked: &str, name: &str, chars: Option<&str>) -> String {
     }
     let Some(first_kept) = first_kept else { return String::new() };
     let start = if name == "rstrip" { 0 } else { first_kept };
-    let end = if name == "lstrip" { marked.len() } else { end_of_kept };
-    marked[start..end].to_owned()
+    let end = if name == "lstrip" { guarded.len() } else { end_of_kept };
+    guarded[start..end].to_owned()
 }

@@ -64,7 +64,8 @@ fn with_printed_operands(source: &str) -> String {
     }
     insertions.sort_unstable();
 
-    let (mut result, mut copied) = (String::with_capacity(source.len()), 0);
+    let mut result = String::with_capacity(source.len());
+    let mut copied = 0;
     for (place, text) in insertions {
         result.extend([&source[copied..place], text]);
         copied = place;
@@ -94,7 +95,9 @@ enum Kind {
 /// The tokens of the tag whose contents begin at `start`, and where they end.
 fn tokens_of_tag(source: &str, start: usize) -> (Vec<Token>, usize) {
     let bytes = source.as_bytes();
-    let (mut tokens, mut at, mut depth) = (Vec::<Token>::new(), start, 0);
+    let mut tokens = Vec::<Token>::new();
+    let mut at = start;
+    let mut depth = 0;
     while at < bytes.len() && !(depth == 0 && matches!(bytes[at..], [b'}' | b'%', b'}', ..])) {
         let (kind, length) = match bytes[at] {
             byte if byte.is_ascii_whitespace() => {

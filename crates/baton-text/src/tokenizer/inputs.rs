@@ -47,7 +47,7 @@ impl InputOptions<'_> {
     }
 
     /// Refuses texts that together exceed the limit, unless truncation is on. `what` starts the error's sentence.
-    fn check(&self, what: &str, heads: &[&Head], special_tokens: usize) -> Result<()> {
+    fn check(&self, what: &str, heads: &[&TextStart], special_tokens: usize) -> Result<()> {
         let tokens = special_tokens + heads.iter().map(|head| head.tokens.len()).sum::<usize>();
         let is_whole = heads.iter().all(|head| head.is_whole);
         if self.truncate || is_whole && tokens <= self.limit() {
@@ -79,26 +79,26 @@ pub struct Pair {
 pub struct Query<'a> {
     tokenizer: &'a Tokenizer,
     options: InputOptions<'a>,
-    frame: Frame,
-    head: Head,
+    frame: SpecialTokenFrame,
+    head: TextStart,
 }
 
 /// The tokens of a text, or of as much of its start as an input could need.
-struct Head {
+struct TextStart {
     tokens: Vec<TokenId>,
     /// Whether the tokens are those of all the text.
     is_whole: bool,
     text_bytes: usize,
 }
 
-impl Head {
+impl TextStart {
     fn first(&self, count: usize) -> &[TokenId] {
         &self.tokens[..count.min(self.tokens.len())]
     }
 }
 
 /// The special tokens that a tokenizer puts around one text, or around a pair.
-pub(super) struct Frame {
+pub(super) struct SpecialTokenFrame {
     before: Vec<TokenId>,
     between: Vec<TokenId>,
     after: Vec<TokenId>,
@@ -106,7 +106,7 @@ pub(super) struct Frame {
     first_type_between: Option<usize>,
 }
 
-impl Frame {
+impl SpecialTokenFrame {
     /// Finds the special tokens by post-processing `texts` dummy texts of one token each. If none comes first, `bos`
     /// does.
     pub(super) fn of(
@@ -151,11 +151,11 @@ impl Tokenizer {
 
     /// Tokenizes a query, to pair it with documents.
     pub fn encode_query<'a>(&'a self, query: &str, options: InputOptions<'a>) -> Result<Query<'a>> {
-        let frame = Frame::of(&self.inner, 2, self.added_bos).map_err(failed)?;
+        let frame = SpecialTokenFrame::of(&self.inner, 2, self.added_bos).map_err(failed)?;
         Ok(Query { tokenizer: self, options, frame, head: self.head(options.prefix(), query, options)? })
     }
 
-    fn head(&self, prefix: &str, text: &str, options: InputOptions) -> Result<Head> {
+    fn head(&self, prefix: &str, text: &str, options: InputOptions) -> Result<TextStart> {
         let wanted = options.limit().saturating_add(CUT_SLACK);
         let most_bytes = wanted.saturating_mul(MOST_BYTES_PER_TOKEN).max(QUICK_TO_TOKENIZE);
         let mut bytes = wanted.saturating_mul(USUAL_BYTES_PER_TOKEN);
@@ -167,7 +167,7 @@ impl Tokenizer {
                 // final sigma.
                 input = input.chars().flat_map(char::to_lowercase).collect();
             }
-            let head = Head {
+            let head = TextStart {
                 tokens: self.encode(&input, false)?,
                 is_whole: read.len() == text.len(),
                 text_bytes: text.len(),
@@ -195,7 +195,8 @@ impl Query<'_> {
             document.tokens.truncate(tokens);
             document.is_whole = true;
         }
-        let (query, document) = (&self.head, &document);
+        let query = &self.head;
+        let document = &document;
         self.options.check("the query and the document have", &[query, document], frame.len())?;
 
         // The shorter text keeps up to half the room, and the longer one gets the rest. The tokenizers library stops

@@ -42,7 +42,8 @@ pub(super) fn encode(
         }
         tokens.truncate(tokens.len() - (shared.len() - like_after));
         tokens.extend(&slice[like_after..]);
-        (end, overlap) = (next_end, OVERLAP_BYTES);
+        end = next_end;
+        overlap = OVERLAP_BYTES;
     }
     Ok(tokens)
 }

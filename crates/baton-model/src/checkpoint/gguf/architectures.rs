@@ -1,37 +1,8 @@
 //! The supported GGUF architectures, with what llama.cpp knows about each although no file says it.
 
-use super::config::{self, Translation, hybrids, latent};
+use super::config::{self, Architecture, hybrids, latent};
 use crate::ModelError;
-use crate::config::Keys;
-
-/// One supported `general.architecture`.
-pub(super) struct Architecture {
-    pub(super) name: &'static str,
-    pub(super) model_type: &'static str,
-    /// Replaces `model_type` if the file has experts.
-    pub(super) model_type_with_experts: Option<&'static str>,
-    /// A JSON object, with config keys that apply unless the metadata gives them.
-    pub(super) implied: &'static str,
-    /// Keys that a file may lack, though other architectures require them.
-    pub(super) optional_keys: &'static [&'static str],
-    /// Translates the keys that only this architecture has. It runs after the common keys are translated.
-    pub(super) own_keys: fn(&mut Translation<'_>) -> Result<(), ModelError>,
-    /// Whether each pair of query or key rows that RoPE turns together is stored side by side. In transformers,
-    /// the two are half a head apart.
-    pub(super) pairs_rows: bool,
-    /// Whether the delta rule's value heads are stored [round-robin](super::order::Order::InTurns).
-    pub(super) reorders_value_heads: bool,
-    /// What the converter added to the weights of every norm, except those inside recurrent layers.
-    pub(super) norm_offset: f32,
-    /// For a family with sliding windows: one layer in this many is a full layer, unless the metadata says otherwise.
-    pub(super) window_period: Option<usize>,
-    /// Set for Gemma, whose `query_pre_attn_scalar` no file holds. That value is the head size, except in the 27B
-    /// model, where it is the hidden size divided by the heads. This is the number of layers that identifies that
-    /// model.
-    pub(super) layers_of_odd_query_scale: Option<usize>,
-    /// GGUF's name for the module `post_attention_layernorm`.
-    pub(super) post_attention_norm: &'static str,
-}
+use crate::keys::ConfigKeys;
 
 const PLAIN: Architecture = Architecture {
     name: "",
@@ -44,7 +15,7 @@ const PLAIN: Architecture = Architecture {
     reorders_value_heads: false,
     norm_offset: 0.0,
     window_period: None,
-    layers_of_odd_query_scale: None,
+    layers_of_27b_model: None,
     post_attention_norm: "ffn_norm",
 };
 const PAIRED: Architecture = Architecture { pairs_rows: true, ..PLAIN };
@@ -67,14 +38,14 @@ const ALL: &[Architecture] = &[
         model_type: "gemma2",
         implied: r#"{"sliding_window": 4096}"#,
         window_period: Some(2),
-        layers_of_odd_query_scale: Some(46),
+        layers_of_27b_model: Some(46),
         ..GEMMA
     },
     Architecture {
         name: "gemma3",
         model_type: "gemma3_text",
         window_period: Some(6),
-        layers_of_odd_query_scale: Some(62),
+        layers_of_27b_model: Some(62),
         ..GEMMA
     },
     Architecture {
@@ -121,7 +92,7 @@ const ALL: &[Architecture] = &[
 ];
 
 impl Architecture {
-    pub(super) fn of(metadata: &Keys) -> Result<&'static Self, ModelError> {
+    pub(super) fn of(metadata: &ConfigKeys) -> Result<&'static Self, ModelError> {
         const KEY: &str = "general.architecture";
         let name: String = metadata.require(KEY)?;
         ALL.iter().find(|known| known.name == name).ok_or_else(|| {

@@ -44,7 +44,7 @@ enum Problem {
     Corrupt(String),
     /// A kind of GGUF file that Baton does not read. The text is the rest of a sentence that starts with the file's
     /// name.
-    Foreign(String),
+    Unsupported(String),
 }
 
 impl Header {
@@ -67,7 +67,7 @@ impl Header {
                     start.len()
                 ),
                 Err(Problem::Corrupt(cause)) => return Err(ModelError::corrupt(path, cause)),
-                Err(Problem::Foreign(problem)) => problem,
+                Err(Problem::Unsupported(problem)) => problem,
             };
             return Err(ModelError::file(path, problem));
         }
@@ -118,7 +118,7 @@ impl Reader<'_> {
                 format!("has GGUF version {version}, but Baton reads only 2 and 3; choose another file")
             }
         };
-        Err(Problem::Foreign(problem))
+        Err(Problem::Unsupported(problem))
     }
 
     fn bytes<const COUNT: usize>(&mut self) -> Result<[u8; COUNT], Problem> {

@@ -23,17 +23,17 @@ use std::path::{Path, PathBuf};
 use baton_core::TextFiles;
 use serde_json::Value;
 
-use self::architectures::Architecture;
-use self::config::ROPE_FACTORS;
+use self::config::{Architecture, ROPE_FACTORS};
 pub(crate) use self::header::Header;
-use self::table::Table;
+use self::table::GgufTable;
 use self::tensors::{Storage, Tensors};
 use self::tokenizer::Vocabulary;
 use self::weights::GgufWeights;
 use super::encodings::{Encodings, already_quantized};
 use super::weights::{WeightFile, Weights};
-use super::{Published, text};
-use crate::config::{Config, Keys, generation};
+use super::{ModelFiles, text};
+use crate::config::{Config, generation};
+use crate::keys::ConfigKeys;
 use crate::layers::ExpertLayout;
 use crate::{ModelError, ModelOptions};
 
@@ -44,20 +44,21 @@ pub(crate) fn has_magic(path: &Path) -> bool {
 }
 
 /// `paths` are all parts of the model, in order.
-pub(super) fn read(paths: &[PathBuf], options: &ModelOptions) -> Result<Published, ModelError> {
+pub(super) fn read(paths: &[PathBuf], options: &ModelOptions) -> Result<ModelFiles, ModelError> {
     let files: Vec<WeightFile> = paths.iter().cloned().map(WeightFile::open).collect::<Result<_, _>>()?;
-    let listing = Listing::new(files.iter().map(read_header).collect::<Result<_, _>>()?)?;
-    for tensor in listing.tensors.values() {
+    let model_headers = ModelHeaders::new(files.iter().map(read_header).collect::<Result<_, _>>()?)?;
+    for tensor in model_headers.tensors.values() {
         files[tensor.file].require_bytes(tensor.bytes.end)?;
     }
-    let config = listing.config(read_rope_factors(&listing.tensors, &files)?)?;
-    let weights = GgufWeights { table: listing.table(&config)?, files };
+    let config = model_headers.config(read_rope_factors(&model_headers.tensors, &files)?)?;
+    let weights = GgufWeights { table: model_headers.table(&config)?, files };
 
-    let (generation_keys, text_files) = listing.generation_and_text(&config, options)?;
+    let (generation_keys, text_files) = model_headers.generation_and_text(&config, options)?;
     // With random weights the files are not digested, so the tensors' types go into the revision instead. This uses the
     // `Debug` form of `Storage`, which therefore must not change.
-    let types: String = listing.tensors.values().map(|tensor| format!("{:?} ", tensor.storage)).collect();
-    Ok(Published {
+    let types: String =
+        model_headers.tensors.values().map(|tensor| format!("{:?} ", tensor.storage)).collect();
+    Ok(ModelFiles {
         encodings: Encodings::new(&config, Some(&weights), options)?,
         weights: (!options.random_weights).then(|| Box::new(weights) as Box<dyn Weights>),
         config_text: Value::from(config.keys.clone()).to_string(),
@@ -74,30 +75,30 @@ pub(super) fn read(paths: &[PathBuf], options: &ModelOptions) -> Result<Publishe
 /// Makes every check that needs only the headers of a model's files, so that a bad model is refused before its
 /// download.
 pub(crate) fn check_headers(headers: Vec<Header>, options: &ModelOptions) -> Result<(), ModelError> {
-    let listing = Listing::new(headers)?;
-    let config = listing.config(None)?;
-    let table = listing.table(&config)?;
+    let model_headers = ModelHeaders::new(headers)?;
+    let config = model_headers.config(None)?;
+    let table = model_headers.table(&config)?;
     if let Some(scheme) = options.quantize.filter(|_| !table.encodings().is_empty()) {
         return Err(already_quantized(scheme, &options.model));
     }
-    let (generation_keys, _) = listing.generation_and_text(&config, options)?;
+    let (generation_keys, _) = model_headers.generation_and_text(&config, options)?;
     generation::defaults(&generation_keys).map(drop)
 }
 
 /// What the headers of all of a model's files say together.
-struct Listing {
+struct ModelHeaders {
     /// The path of the first file, which alone has the model's metadata.
     path: PathBuf,
-    metadata: Keys,
+    metadata: ConfigKeys,
     architecture: &'static Architecture,
     tensors: Tensors,
 }
 
-impl Listing {
+impl ModelHeaders {
     fn new(mut headers: Vec<Header>) -> Result<Self, ModelError> {
         check_split(&headers)?;
         let path = headers[0].path.clone();
-        let metadata = Keys::new(&path, mem::take(&mut headers[0].metadata));
+        let metadata = ConfigKeys::new(&path, mem::take(&mut headers[0].metadata));
         if metadata.get::<String>("general.type")?.is_some_and(|kind| kind != "model") {
             return Err(metadata.unsupported("general.type", "choose the file of the language model itself"));
         }
@@ -111,12 +112,12 @@ impl Listing {
             // GGUF stacks a layer's experts in one tensor, but the table presents each as a module of its own.
             expert_layout: ExpertLayout::Separate,
             splits_projections: names::splits_projections(&self.tensors),
-            ..Config::new(&Keys::new(&self.path, keys))?
+            ..Config::new(&ConfigKeys::new(&self.path, keys))?
         })
     }
 
-    fn table(&self, config: &Config) -> Result<Table, ModelError> {
-        Table::new(&self.path, self.architecture, config, &self.tensors)
+    fn table(&self, config: &Config) -> Result<GgufTable, ModelError> {
+        GgufTable::new(&self.path, self.architecture, config, &self.tensors)
     }
 
     /// The keys of a generation_config.json, and the tokenizer and templates.
@@ -124,8 +125,8 @@ impl Listing {
         &self,
         config: &Config,
         options: &ModelOptions,
-    ) -> Result<(Keys, TextFiles), ModelError> {
-        let keys = Keys::new(&self.path, config::sampling_keys(&self.metadata)?);
+    ) -> Result<(ConfigKeys, TextFiles), ModelError> {
+        let keys = ConfigKeys::new(&self.path, config::sampling_keys(&self.metadata)?);
         match Vocabulary::read(&self.metadata) {
             Ok(vocabulary) => {
                 Ok((keys.with("eos_token_id", vocabulary.end_tokens()?), vocabulary.text_files()?))

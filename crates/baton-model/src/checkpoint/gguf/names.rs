@@ -1,6 +1,6 @@
 //! What GGUF calls each of a program's tensors.
 
-use super::architectures::Architecture;
+use super::config::Architecture;
 use super::tensors::{Tensors, has_in_some_layer};
 
 /// The modules outside the layers, by their names in a program and in GGUF.
@@ -102,7 +102,8 @@ impl StoredName {
             None => ".weight".to_owned(),
         };
         let mut numbers = steps.iter().filter_map(|step| step.parse::<usize>().ok());
-        let (layer, expert) = (numbers.next(), numbers.next());
+        let layer = numbers.next();
+        let expert = numbers.next();
         steps.retain(|step| *step != "layers" && step.parse::<usize>().is_err());
         let prefix = layer.map(|layer| format!("blk.{layer}.")).unwrap_or_default();
         let tensor = |module: &str| format!("{prefix}{module}{ending}");

@@ -1,9 +1,9 @@
 //! The rows and columns that llama.cpp's converter stores in another order than transformers does.
 
-use super::architectures::Architecture;
+use super::config::Architecture;
 use crate::ModelError;
 use crate::config::Config;
-use crate::program::Part;
+use crate::program::TensorPart;
 
 /// An order of the rows or the columns of a tensor.
 #[derive(Clone, Copy)]
@@ -12,7 +12,7 @@ pub(super) enum Order {
     Paired { head_size: usize },
     /// From `start` on, the first value head of every key head comes first, then the second of each, and so on.
     /// In transformers, all value heads of one key head are together.
-    InTurns { start: usize, head_size: usize, key_heads: usize, value_heads: usize },
+    RoundRobin { start: usize, head_size: usize, key_heads: usize, value_heads: usize },
 }
 
 impl Order {
@@ -20,12 +20,14 @@ impl Order {
     pub(super) fn stored(self, index: usize) -> usize {
         match self {
             Self::Paired { head_size } => {
-                let (within, pairs) = (index % head_size, head_size / 2);
+                let within = index % head_size;
+                let pairs = head_size / 2;
                 index - within + 2 * (within % pairs) + within / pairs
             }
-            Self::InTurns { start, head_size, key_heads, value_heads } => {
+            Self::RoundRobin { start, head_size, key_heads, value_heads } => {
                 let Some(offset) = index.checked_sub(start) else { return index };
-                let (head, per_key) = (offset / head_size, value_heads / key_heads);
+                let head = offset / head_size;
+                let per_key = value_heads / key_heads;
                 let stored_head = head % per_key * key_heads + head / per_key;
                 start + stored_head * head_size + offset % head_size
             }
@@ -42,7 +44,7 @@ impl Order {
 
     pub(super) fn head_size(self) -> usize {
         match self {
-            Self::Paired { head_size } | Self::InTurns { head_size, .. } => head_size,
+            Self::Paired { head_size } | Self::RoundRobin { head_size, .. } => head_size,
         }
     }
 }
@@ -60,7 +62,7 @@ impl Orders {
         architecture: &Architecture,
         config: &Config,
         module: &str,
-        whole: &Part,
+        whole: &TensorPart,
     ) -> Result<Self, ModelError> {
         let of_rows = |order| Self { rows: Some(order), columns: None };
         if architecture.pairs_rows && ["attn_q", "attn_k"].contains(&module) {
@@ -73,15 +75,15 @@ impl Orders {
         let value_heads = config.keys.require_size("linear_num_value_heads")?;
         let value_size = config.keys.require_size("linear_value_head_dim")?;
         // The value heads are the last of `length` rows or columns.
-        let in_turns = |length: usize, head_size: usize| {
+        let round_robin = |length: usize, head_size: usize| {
             let start = length - value_heads * head_size;
-            Order::InTurns { start, head_size, key_heads, value_heads }
+            Order::RoundRobin { start, head_size, key_heads, value_heads }
         };
         Ok(match module {
             _ if key_heads == value_heads => Self::default(),
-            "attn_qkv" | "attn_gate" | "ssm_conv1d" => of_rows(in_turns(whole.rows.len(), value_size)),
-            "ssm_a" | "ssm_alpha" | "ssm_beta" | "ssm_dt" => of_rows(in_turns(whole.rows.len(), 1)),
-            "ssm_out" => Self { rows: None, columns: Some(in_turns(whole.row_length, value_size)) },
+            "attn_qkv" | "attn_gate" | "ssm_conv1d" => of_rows(round_robin(whole.rows.len(), value_size)),
+            "ssm_a" | "ssm_alpha" | "ssm_beta" | "ssm_dt" => of_rows(round_robin(whole.rows.len(), 1)),
+            "ssm_out" => Self { rows: None, columns: Some(round_robin(whole.row_length, value_size)) },
             _ => Self::default(),
         })
     }

@@ -5,17 +5,16 @@ use std::path::Path;
 
 use baton_quant::Encoding;
 
-use super::architectures::Architecture;
-use super::config::{DRAFT_LAYERS, ROPE_FACTORS};
+use super::config::{Architecture, DRAFT_LAYERS, ROPE_FACTORS};
 use super::names::{Place, StoredName};
 use super::order::Orders;
 use super::tensors::{Storage, Tensor, Tensors, split_layer};
 use crate::ModelError;
 use crate::config::Config;
-use crate::program::Part;
+use crate::program::TensorPart;
 
 /// Where and how one of a program's tensors is stored.
-pub(super) struct Entry {
+pub(super) struct GgufEntry {
     pub(super) tensor: Tensor,
     /// Where the first row starts in the file. `tensor` may hold more than this entry, such as all experts of a layer.
     pub(super) start: u64,
@@ -23,18 +22,18 @@ pub(super) struct Entry {
     pub(super) row_bytes: usize,
     pub(super) orders: Orders,
     /// Turns a stored value back into the value that transformers has.
-    pub(super) restore: Restore,
+    pub(super) restore: UndoConversion,
 }
 
 /// Undoes arithmetic that the converter did on a vector.
 #[derive(Clone, Copy)]
-pub(super) enum Restore {
+pub(super) enum UndoConversion {
     Subtract(f32),
     /// A file has −exp(x) in the place of x.
     LogOfNegated,
 }
 
-impl Restore {
+impl UndoConversion {
     fn of(architecture: &Architecture, module: &str) -> Self {
         match module {
             "ssm_a" => Self::LogOfNegated,
@@ -54,15 +53,15 @@ impl Restore {
 }
 
 /// A whole tensor of the program, and where GGUF stores it.
-struct Member {
-    whole: Part,
+struct ProgramTensor {
+    whole: TensorPart,
     stored: StoredName,
 }
 
 /// An entry for each of the program's tensors, by its name in the program.
-pub(super) struct Table(pub(super) BTreeMap<String, Entry>);
+pub(super) struct GgufTable(pub(super) BTreeMap<String, GgufEntry>);
 
-impl Table {
+impl GgufTable {
     /// Checks that `tensors`, which are those of the model at `path`, are the ones that `config` calls for.
     pub(super) fn new(
         path: &Path,
@@ -71,18 +70,18 @@ impl Table {
         tensors: &Tensors,
     ) -> Result<Self, ModelError> {
         // What each stored tensor holds, in the order of its rows.
-        let mut contents: BTreeMap<String, BTreeMap<Place, Member>> = BTreeMap::new();
+        let mut contents: BTreeMap<String, BTreeMap<Place, ProgramTensor>> = BTreeMap::new();
         for part in config.program()?.parts() {
             let stored = StoredName::of(&part.name, architecture, tensors);
             let members = contents.entry(stored.tensor.clone()).or_default();
-            members.insert(stored.place, Member { whole: part.tensor(), stored });
+            members.insert(stored.place, ProgramTensor { whole: part.tensor(), stored });
         }
         let layers = config.layer_types.len();
         let draft_layers = layers..layers + config.keys.get(DRAFT_LAYERS)?.unwrap_or(0);
-        let is_spare = |name: &str| {
+        let is_ignorable = |name: &str| {
             name == ROPE_FACTORS || split_layer(name).is_some_and(|(layer, _)| draft_layers.contains(&layer))
         };
-        if let Some(name) = tensors.keys().find(|name| !contents.contains_key(*name) && !is_spare(name)) {
+        if let Some(name) = tensors.keys().find(|name| !contents.contains_key(*name) && !is_ignorable(name)) {
             return Err(ModelError::Unsupported(format!(
                 "{} holds {name}, which Baton does not know as a part of this {} model; choose a file without it",
                 path.display(),
@@ -95,17 +94,17 @@ impl Table {
             let Some(tensor) = tensors.get(&name) else {
                 return Err(ModelError::corrupt(path, format!("it has no tensor {name}")));
             };
-            let members: Vec<Member> = members.into_values().collect();
+            let members: Vec<ProgramTensor> = members.into_values().collect();
             check_shape(path, tensor, &joint_shape(&members))?;
             let mut start = tensor.bytes.start;
-            for Member { whole, stored } in members {
+            for ProgramTensor { whole, stored } in members {
                 let row_bytes = row_bytes(path, tensor, &whole)?;
-                let entry = Entry {
+                let entry = GgufEntry {
                     tensor: tensor.clone(),
                     start,
                     row_bytes: row_bytes as usize,
                     orders: Orders::of(architecture, config, &stored.module, &whole)?,
-                    restore: Restore::of(architecture, &stored.module),
+                    restore: UndoConversion::of(architecture, &stored.module),
                 };
                 start += whole.rows.len() as u64 * row_bytes;
                 entries.insert(whole.name, entry);
@@ -116,7 +115,7 @@ impl Table {
 
     /// The encodings of the quantized tensors.
     pub(super) fn encodings(&self) -> BTreeMap<String, Encoding> {
-        let encoding = |(name, entry): (&String, &Entry)| match entry.tensor.storage {
+        let encoding = |(name, entry): (&String, &GgufEntry)| match entry.tensor.storage {
             Storage::Blocks(blocks) => {
                 let reordered = entry.orders.columns.is_some();
                 Some((name.clone(), Encoding { reordered, ..blocks.encoding() }))
@@ -128,7 +127,7 @@ impl Table {
 }
 
 /// The shape of the stored tensor that holds all `members`.
-fn joint_shape(members: &[Member]) -> Vec<usize> {
+fn joint_shape(members: &[ProgramTensor]) -> Vec<usize> {
     let mut shape = members[0].whole.dimensions.clone();
     match members[0].stored.place {
         Place::Expert(_) => shape.insert(0, members.len()),
@@ -155,7 +154,7 @@ fn check_shape(path: &Path, tensor: &Tensor, shape: &[usize]) -> Result<(), Mode
     ))
 }
 
-fn row_bytes(path: &Path, tensor: &Tensor, part: &Part) -> Result<u64, ModelError> {
+fn row_bytes(path: &Path, tensor: &Tensor, part: &TensorPart) -> Result<u64, ModelError> {
     tensor.storage.bytes(part.row_length as u64).ok_or_else(|| {
         ModelError::Unsupported(format!(
             "{} holds {} quantized, which Baton supports only for matrices; choose another file",

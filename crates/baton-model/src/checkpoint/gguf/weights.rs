@@ -7,19 +7,19 @@ use half::bf16;
 use rayon::prelude::*;
 
 use super::order::Order;
-use super::table::Table;
+use super::table::GgufTable;
 use super::tensors::Storage;
 use crate::ModelError;
 use crate::checkpoint::finite::first_not_finite;
 use crate::checkpoint::weights::{WeightFile, Weights};
-use crate::program::Part;
+use crate::program::TensorPart;
 
 /// About how many bytes a thread reads at a time. They are converted while they are still in the core's cache.
 const READ_BYTES: usize = 256 << 10;
 
 pub(super) struct GgufWeights {
     pub(super) files: Vec<WeightFile>,
-    pub(super) table: Table,
+    pub(super) table: GgufTable,
 }
 
 impl GgufWeights {
@@ -27,12 +27,13 @@ impl GgufWeights {
     /// from its stored bytes.
     fn read_rows<T: Send>(
         &self,
-        part: &Part,
+        part: &TensorPart,
         into: &mut [T],
         convert: impl Fn(&[u8], &mut [T]) + Sync,
     ) -> Result<(), ModelError> {
         let entry = &self.table.0[&part.name];
-        let (order, row_size) = (entry.orders.rows, into.len() / part.rows.len());
+        let order = entry.orders.rows;
+        let row_size = into.len() / part.rows.len();
         let stored_row = |row: usize| {
             let row = part.place(row * part.row_length) / part.row_length;
             order.map_or(row, |order| order.stored(row))
@@ -59,7 +60,7 @@ impl GgufWeights {
     /// Fills `into` with the values of any part of a tensor that is not quantized.
     fn read_values<T: Copy + Default + Send>(
         &self,
-        part: &Part,
+        part: &TensorPart,
         into: &mut [T],
         convert: fn(FloatType, &[u8], &mut [T]),
     ) -> Result<(), ModelError> {
@@ -70,7 +71,8 @@ impl GgufWeights {
             part.pick(&values, 0, into);
             return Ok(());
         }
-        let (floats, columns) = (self.float_type(part), self.table.0[&part.name].orders.columns);
+        let floats = self.float_type(part);
+        let columns = self.table.0[&part.name].orders.columns;
         self.read_rows(part, into, |stored, row| {
             convert(floats, stored, row);
             if let Some(order) = columns {
@@ -79,14 +81,14 @@ impl GgufWeights {
         })
     }
 
-    fn float_type(&self, part: &Part) -> FloatType {
+    fn float_type(&self, part: &TensorPart) -> FloatType {
         match self.table.0[&part.name].tensor.storage {
             Storage::Floats(floats) => floats,
             Storage::Blocks(_) => unreachable!("a quantized tensor is a matrix, and has an encoding"),
         }
     }
 
-    fn not_finite(&self, part: &Part, value: f32) -> ModelError {
+    fn not_finite(&self, part: &TensorPart, value: f32) -> ModelError {
         let tensor = &self.table.0[&part.name].tensor;
         let problem = format!(
             "holds a weight that loads as {value}, in {}; download the model again, or choose a file whose weights \
@@ -106,7 +108,7 @@ impl Weights for GgufWeights {
         self.table.encodings()
     }
 
-    fn read_bf16(&self, part: &Part, into: &mut [u16]) -> Result<(), ModelError> {
+    fn read_bf16(&self, part: &TensorPart, into: &mut [u16]) -> Result<(), ModelError> {
         self.read_values(part, into, FloatType::to_bf16)?;
         match first_not_finite(into) {
             None => Ok(()),
@@ -114,7 +116,7 @@ impl Weights for GgufWeights {
         }
     }
 
-    fn read_f32(&self, part: &Part, into: &mut [f32]) -> Result<(), ModelError> {
+    fn read_f32(&self, part: &TensorPart, into: &mut [f32]) -> Result<(), ModelError> {
         self.read_values(part, into, FloatType::to_f32)?;
         let restore = self.table.0[&part.name].restore;
         into.iter_mut().for_each(|value| *value = restore.apply(*value));
@@ -124,7 +126,7 @@ impl Weights for GgufWeights {
         }
     }
 
-    fn read_packed(&self, part: &Part, into: &mut [u8]) -> Result<(), ModelError> {
+    fn read_packed(&self, part: &TensorPart, into: &mut [u8]) -> Result<(), ModelError> {
         let Storage::Blocks(blocks) = self.table.0[&part.name].tensor.storage else {
             unreachable!("only a quantized tensor has an encoding")
         };
@@ -133,7 +135,7 @@ impl Weights for GgufWeights {
 
     /// A quantized block may span several heads, so the columns cannot be reordered. The device reorders its inputs
     /// instead.
-    fn column_order(&self, part: &Part) -> Result<Vec<u32>, ModelError> {
+    fn column_order(&self, part: &TensorPart) -> Result<Vec<u32>, ModelError> {
         let columns = self.table.0[&part.name].orders.columns;
         let order = columns.expect("only a tensor with an order of columns has a reordered encoding");
         let mut inputs = vec![0; part.row_length];

@@ -10,9 +10,9 @@ use std::collections::BTreeMap;
 use baton_quant::{Codes, Encoding, Scales};
 use safetensors::Dtype;
 
-use super::table::Entry;
+use super::entry::TensorEntry;
 use crate::config::{Format, Packing};
-use crate::program::Part;
+use crate::program::TensorPart;
 
 /// Suffixes of the tensors that calibration leaves behind. Baton ignores them, as it scales activations and KV at run
 /// time.
@@ -44,12 +44,12 @@ pub(super) struct QuantizedTensor {
     /// The rows of one matrix.
     outputs: usize,
     inputs: usize,
-    codes: Entry,
-    scales: Entry,
-    zero_points: Option<Entry>,
+    codes: TensorEntry,
+    scales: TensorEntry,
+    zero_points: Option<TensorEntry>,
     global_scale: Option<GlobalScale>,
     /// The group of each input.
-    group_indices: Option<Entry>,
+    group_indices: Option<TensorEntry>,
     /// The names of all its tensors.
     pub(super) members: Vec<String>,
 }
@@ -57,22 +57,22 @@ pub(super) struct QuantizedTensor {
 /// NVFP4's second scale, which applies to a whole matrix.
 enum GlobalScale {
     /// As compressed-tensors has it.
-    Divisor(Entry),
+    Divisor(TensorEntry),
     /// As ModelOpt has it.
-    Factor(Entry),
+    Factor(TensorEntry),
 }
 
 /// Looks up the tensors that belong to the weight `name`, and remembers which were found.
 struct Candidates<'a> {
     name: &'a str,
-    entries: &'a BTreeMap<String, Entry>,
+    entries: &'a BTreeMap<String, TensorEntry>,
     taken: Vec<String>,
 }
 
 impl Candidates<'_> {
     /// The first tensor that has one of these endings. An ending that is empty or starts with `_` is appended to the
     /// weight's name, and any other to the name of its module.
-    fn take(&mut self, endings: &[&str]) -> Option<Entry> {
+    fn take(&mut self, endings: &[&str]) -> Option<TensorEntry> {
         let module = self.name.strip_suffix("weight").unwrap_or(self.name);
         let full_name = |ending: &&str| match ending.chars().next() {
             None | Some('_') => format!("{}{ending}", self.name),
@@ -92,8 +92,8 @@ pub(super) struct Mismatch {
 }
 
 impl Mismatch {
-    fn shape(entry: &Entry, expected: &[usize]) -> Self {
-        let Entry { stored_name, dtype, dimensions, file, .. } = entry;
+    fn shape(entry: &TensorEntry, expected: &[usize]) -> Self {
+        let TensorEntry { stored_name, dtype, dimensions, file, .. } = entry;
         let problem = format!(
             "holds {stored_name} as {dtype} with the shape {dimensions:?}, but its quantization config makes the \
              shape {expected:?}"
@@ -101,7 +101,7 @@ impl Mismatch {
         Self { file: *file, problem }
     }
 
-    fn dtype(entry: &Entry) -> Self {
+    fn dtype(entry: &TensorEntry) -> Self {
         let problem = format!(
             "holds {} as {}, which its quantization config does not allow",
             entry.stored_name, entry.dtype
@@ -109,7 +109,7 @@ impl Mismatch {
         Self { file: entry.file, problem }
     }
 
-    fn lacking(codes: &Entry, what: &str) -> Self {
+    fn lacking(codes: &TensorEntry, what: &str) -> Self {
         Self { file: codes.file, problem: format!("holds {} without its {what}", codes.stored_name) }
     }
 }
@@ -117,8 +117,8 @@ impl Mismatch {
 impl QuantizedTensor {
     /// The quantized tensor of `part` in the first of `formats` that fits it, or `None` if it is not quantized.
     pub(super) fn find(
-        part: &Part,
-        entries: &BTreeMap<String, Entry>,
+        part: &TensorPart,
+        entries: &BTreeMap<String, TensorEntry>,
         formats: &[Format],
     ) -> Result<Option<Self>, Mismatch> {
         let mut first_mismatch = None;
@@ -139,9 +139,9 @@ impl QuantizedTensor {
     }
 
     fn in_format(
-        part: &Part,
+        part: &TensorPart,
         mut format: Format,
-        codes: Entry,
+        codes: TensorEntry,
         mut candidates: Candidates<'_>,
     ) -> Result<Self, Mismatch> {
         let shape = Shape::of(part);
@@ -195,7 +195,7 @@ impl QuantizedTensor {
     }
 }
 
-fn scale_type(format: &Format, scales: &Entry) -> Result<Scales, Mismatch> {
+fn scale_type(format: &Format, scales: &TensorEntry) -> Result<Scales, Mismatch> {
     match (scales.dtype, format.codes == Codes::FP4) {
         (Dtype::U8 | Dtype::F8_E8M0, _) => Ok(Scales::Exponent),
         (Dtype::F8_E4M3, true) => Ok(Scales::Fp8),
@@ -206,7 +206,7 @@ fn scale_type(format: &Format, scales: &Entry) -> Result<Scales, Mismatch> {
     }
 }
 
-fn require(entry: &Entry, dtype: Dtype, dimensions: &[usize]) -> Result<(), Mismatch> {
+fn require(entry: &TensorEntry, dtype: Dtype, dimensions: &[usize]) -> Result<(), Mismatch> {
     if entry.dtype != dtype {
         return Err(Mismatch::dtype(entry));
     }
@@ -224,7 +224,7 @@ struct Shape<'a> {
 }
 
 impl<'a> Shape<'a> {
-    fn of(part: &'a Part) -> Self {
+    fn of(part: &'a TensorPart) -> Self {
         let (leading, &[rows, columns]) =
             part.dimensions.split_last_chunk().expect("the part is of a matrix");
         // A part with a pattern comes from an ordinary linear layer, even if it reads that layer transposed.
@@ -241,7 +241,7 @@ impl<'a> Shape<'a> {
         [self.leading, dimensions].concat()
     }
 
-    fn check_codes(&self, format: &Format, codes: &Entry) -> Result<(), Mismatch> {
+    fn check_codes(&self, format: &Format, codes: &TensorEntry) -> Result<(), Mismatch> {
         let Self { outputs, inputs, .. } = *self;
         let words = |count: usize| (count * format.codes.bits()).div_ceil(32);
         let (dtype, dimensions) = match (format.packing, format.codes) {
@@ -266,7 +266,7 @@ impl<'a> Shape<'a> {
 
     /// Checks the shape of the scales. If a scale covers whole rows, it also finds out whether each row or the whole
     /// matrix has one, and sets `format.block_rows`.
-    fn fit_to_scales(&self, format: &mut Format, scales: &Entry) -> Result<(), Mismatch> {
+    fn fit_to_scales(&self, format: &mut Format, scales: &TensorEntry) -> Result<(), Mismatch> {
         let groups = self.inputs.div_ceil(format.group);
         let expected = match format.packing {
             Packing::Rows => self.each_matrix(&[self.outputs.div_ceil(format.block_rows), groups]),
@@ -286,11 +286,11 @@ impl<'a> Shape<'a> {
     fn check_zero_points(
         &self,
         format: &Format,
-        zero_points: &Entry,
-        scales: &Entry,
+        zero_points: &TensorEntry,
+        scales: &TensorEntry,
     ) -> Result<(), Mismatch> {
-        let (groups, words) =
-            (self.inputs.div_ceil(format.group), (self.outputs * format.codes.bits()).div_ceil(32));
+        let groups = self.inputs.div_ceil(format.group);
+        let words = (self.outputs * format.codes.bits()).div_ceil(32);
         match format.packing {
             Packing::Gptq { .. } | Packing::Awq => require(zero_points, Dtype::I32, &[groups, words]),
             Packing::Rows if zero_points.dtype == Dtype::I32 && format.block_rows == 1 => {

@@ -8,16 +8,16 @@ use safetensors::Dtype;
 
 use super::{GlobalScale, QuantizedTensor};
 use crate::ModelError;
-use crate::checkpoint::table::Entry;
+use crate::checkpoint::entry::TensorEntry;
 use crate::checkpoint::weights::WeightFile;
 use crate::config::Packing;
-use crate::program::Part;
+use crate::program::TensorPart;
 
 /// Where each of eight neighbouring outputs lies in a word of AWQ, counted in nibbles.
 const AWQ_PLACES: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
 
 /// The stored bytes of one quantized matrix.
-struct Loaded {
+struct StoredBytes {
     /// The output of the first row of `codes`, if they are stored in rows.
     first_output: usize,
     codes: Vec<u8>,
@@ -33,7 +33,7 @@ impl QuantizedTensor {
     pub(in crate::checkpoint) fn read(
         &self,
         files: &[WeightFile],
-        part: &Part,
+        part: &TensorPart,
         into: &mut [u8],
     ) -> Result<(), ModelError> {
         let size = self.outputs * self.inputs;
@@ -43,7 +43,7 @@ impl QuantizedTensor {
             _ => place(row) % self.outputs,
         };
         let matrices = part.dimensions.iter().product::<usize>() / size;
-        let matrix = Matrix { index: place(0) / size, count: matrices };
+        let matrix = StackedMatrix { index: place(0) / size, count: matrices };
         let outputs = || (0..part.rows.len()).map(output);
         let span = outputs().min().unwrap_or(0)..outputs().max().unwrap_or(0) + 1;
         let loaded = self.load(files, matrix, span)?;
@@ -73,21 +73,22 @@ impl QuantizedTensor {
     fn load(
         &self,
         files: &[WeightFile],
-        matrix: Matrix,
+        matrix: StackedMatrix,
         outputs: Range<usize>,
-    ) -> Result<Loaded, ModelError> {
+    ) -> Result<StoredBytes, ModelError> {
         let codes = match self.format.packing {
             Packing::Rows => {
-                let (first, size) = (matrix.index * self.outputs, self.code_bytes());
+                let first = matrix.index * self.outputs;
+                let size = self.code_bytes();
                 self.codes.read(files, (first + outputs.start) * size..(first + outputs.end) * size)?
             }
             Packing::Gptq { .. } | Packing::Awq => matrix.read(files, &self.codes)?,
         };
-        let global = |entry: &Entry| {
+        let global = |entry: &TensorEntry| {
             let index = matrix.index % entry.length();
             entry.read(files, 4 * index..4 * index + 4).map(|bytes| Scales::F32.value(&bytes, 0))
         };
-        Ok(Loaded {
+        Ok(StoredBytes {
             first_output: outputs.start,
             codes,
             scales: matrix.read(files, &self.scales)?,
@@ -109,7 +110,7 @@ impl QuantizedTensor {
         self.inputs * self.encoding.codes.bits() / 8
     }
 
-    fn copy_codes(&self, loaded: &Loaded, output: usize, into: &mut [u8]) {
+    fn copy_codes(&self, loaded: &StoredBytes, output: usize, into: &mut [u8]) {
         let bits = self.encoding.codes.bits();
         match self.format.packing {
             Packing::Rows => {
@@ -123,7 +124,8 @@ impl QuantizedTensor {
                 }
             }
             Packing::Awq => {
-                let (stride, place) = (self.outputs.next_multiple_of(8), awq_place(output));
+                let stride = self.outputs.next_multiple_of(8);
+                let place = awq_place(output);
                 fill_fields(into, bits, |input| field(&loaded.codes, bits, input * stride + place));
             }
         }
@@ -146,7 +148,7 @@ impl QuantizedTensor {
         }
     }
 
-    fn copy_scales(&self, loaded: &Loaded, output: usize, row: &mut RowMut<'_>) {
+    fn copy_scales(&self, loaded: &StoredBytes, output: usize, row: &mut RowMut<'_>) {
         let size = self.encoding.scales.bytes();
         for (group, scale) in row.scales.chunks_exact_mut(size).enumerate() {
             scale.copy_from_slice(&loaded.scales[self.scale_index(output, group) * size..][..size]);
@@ -165,7 +167,7 @@ impl QuantizedTensor {
     fn copy_zero_points(
         &self,
         files: &[WeightFile],
-        loaded: &Loaded,
+        loaded: &StoredBytes,
         output: usize,
         into: &mut [u8],
     ) -> Result<(), ModelError> {
@@ -190,7 +192,8 @@ impl QuantizedTensor {
     /// its range.
     fn packed_zero_point(&self, stored: &[u8], output: usize, group: usize) -> u8 {
         let bits = self.encoding.codes.bits();
-        let (in_word, groups) = (32 / bits, self.encoding.groups(self.inputs));
+        let in_word = 32 / bits;
+        let groups = self.encoding.groups(self.inputs);
         let output = if self.format.packing == Packing::Awq { awq_place(output) } else { output };
         let mut word = match self.format.packing {
             Packing::Rows => word(stored, output / in_word * groups + group),
@@ -207,19 +210,19 @@ impl QuantizedTensor {
 
 /// Selects one expert's matrix, in a tensor that stacks `count` of them.
 #[derive(Clone, Copy)]
-struct Matrix {
+struct StackedMatrix {
     index: usize,
     count: usize,
 }
 
-impl Matrix {
-    fn read(self, files: &[WeightFile], entry: &Entry) -> Result<Vec<u8>, ModelError> {
+impl StackedMatrix {
+    fn read(self, files: &[WeightFile], entry: &TensorEntry) -> Result<Vec<u8>, ModelError> {
         let size = entry.length() * entry.dtype.bitsize() / 8 / self.count;
         entry.read(files, self.index * size..(self.index + 1) * size)
     }
 }
 
-fn contradiction(files: &[WeightFile], entry: &Entry, what: &str) -> ModelError {
+fn contradiction(files: &[WeightFile], entry: &TensorEntry, what: &str) -> ModelError {
     let problem = format!("has {what} in {}; use the config that came with these weights", entry.stored_name);
     ModelError::file(&files[entry.file].path, problem)
 }

@@ -8,7 +8,7 @@ const SIGNS: &str = r" ?[^\s\p{L}\p{N}]+";
 const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
 
 /// A way of cutting text into the words that BPE works on.
-pub(in super::super) enum Words {
+pub(in super::super) enum WordSplitter {
     Gpt2,
     /// As in GPT-2, once each digit has been set apart.
     SingleDigits,
@@ -28,7 +28,7 @@ pub(in super::super) enum Words {
     Kimi,
 }
 
-impl Words {
+impl WordSplitter {
     pub(in super::super) fn pre_tokenizer(&self) -> Value {
         let steps = match *self {
             Self::Gpt2 => return byte_level(true),

@@ -11,7 +11,7 @@ use std::path::Path;
 use baton_core::TextFiles;
 use serde_json::{Map, Value, json};
 
-use crate::config::Keys;
+use crate::keys::ConfigKeys;
 use crate::{ModelError, ModelOptions, files};
 
 const PLACEHOLDER_TEMPLATE: &str = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n\
@@ -35,7 +35,7 @@ pub(super) fn add_processor_template(text: &mut TextFiles, folder: &Path) -> Res
     if !text.contains_key(files::CHAT_TEMPLATE)
         && let Some(json) = files::read_optional_text(&path)?
     {
-        let template: String = Keys::parse(&path, &json)?.require("chat_template")?;
+        let template: String = ConfigKeys::parse(&path, &json)?.require("chat_template")?;
         text.insert(files::CHAT_TEMPLATE.to_owned(), template.into_bytes());
     }
     Ok(())
@@ -118,7 +118,7 @@ pub(super) fn placeholder(vocab: usize) -> Result<TextFiles, ModelError> {
     let tokenizer = json!({
         "version": "1.0",
         "added_tokens": [],
-        "pre_tokenizer": byte_level::Words::Gpt2.pre_tokenizer(),
+        "pre_tokenizer": byte_level::WordSplitter::Gpt2.pre_tokenizer(),
         "decoder": byte_level::decoder(),
         "model": {"type": "BPE", "vocab": ids, "merges": []},
     });

@@ -10,8 +10,8 @@ use base64::engine::general_purpose::STANDARD;
 use serde_json::{Map, Value, json};
 
 use super::added_token;
-use super::byte_level::{self, Words};
-use crate::config::Keys;
+use super::byte_level::{self, WordSplitter};
+use crate::keys::ConfigKeys;
 use crate::{ModelError, files};
 
 const CLASS: &str = "TikTokenTokenizer";
@@ -25,7 +25,7 @@ pub(super) fn convert(
     vocab: usize,
 ) -> Result<String, ModelError> {
     let config_path = folder.join(files::TOKENIZER_CONFIG);
-    let config = Keys::new(&config_path, config.clone());
+    let config = ConfigKeys::new(&config_path, config.clone());
     if config.get::<String>("tokenizer_class")?.is_none_or(|class| class != CLASS) {
         let advice = format!("only Kimi's {CLASS} is read from a {}; add a tokenizer.json", files::TIKTOKEN);
         return Err(config.unsupported("tokenizer_class", &advice));
@@ -53,7 +53,7 @@ pub(super) fn convert(
     let tokenizer = json!({
         "version": "1.0",
         "added_tokens": added_tokens,
-        "pre_tokenizer": Words::Kimi.pre_tokenizer(),
+        "pre_tokenizer": WordSplitter::Kimi.pre_tokenizer(),
         "decoder": byte_level::decoder(),
         "model": {"type": "BPE", "ignore_merges": true, "vocab": by_spelling, "merges": merges},
     });
@@ -74,7 +74,7 @@ fn read_tokens(path: &Path) -> Result<Vec<Vec<u8>>, ModelError> {
 /// The spellings of the tokens from id `first` on, as far as the model has logits for them.
 fn reserved_tokens(
     config_path: &Path,
-    config: &Keys,
+    config: &ConfigKeys,
     first: usize,
     vocab: usize,
 ) -> Result<Vec<String>, ModelError> {

@@ -115,7 +115,8 @@ impl Translation<'_> {
     /// A required list with one entry for each block, including the blocks of a draft head.
     fn take_for_each_block<T: DeserializeOwned>(&mut self, name: &str) -> Result<Vec<T>, ModelError> {
         self.take(name)?;
-        let (name, blocks) = (self.full_name(name), self.require_count("block_count")?);
+        let name = self.full_name(name);
+        let blocks = self.require_count("block_count")?;
         self.metadata.list(&name, blocks)?.ok_or_else(|| self.metadata.missing(&name))
     }
 

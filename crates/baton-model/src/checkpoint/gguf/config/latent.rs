@@ -38,7 +38,8 @@ fn add_attention(translation: &mut Translation<'_>) -> Result<(), ModelError> {
 
     // If a file has the keys that end in `_mla`, they give the heads' sizes, and the usual keys give the sizes in the
     // cache.
-    let (key_size, value_size) = (translation.require_size(KEY_SIZE)?, translation.require_size(VALUE_SIZE)?);
+    let key_size = translation.require_size(KEY_SIZE)?;
+    let value_size = translation.require_size(VALUE_SIZE)?;
     let key_size = translation.take_size("attention.key_length_mla")?.unwrap_or(key_size);
     let value_size = translation.take_size("attention.value_length_mla")?.unwrap_or(value_size);
     let rotated_size = translation.copy_size(ROTATED_SIZE, "qk_rope_head_dim")?;

@@ -7,10 +7,39 @@ mod shared;
 use serde_json::{Map, Value, json};
 
 pub(super) use self::shared::DRAFT_LAYERS;
-use super::architectures::Architecture;
 use super::tensors::{Tensors, has_in_some_layer};
 use crate::ModelError;
-use crate::config::{Keys, LayerType};
+use crate::config::LayerType;
+use crate::keys::ConfigKeys;
+
+/// How to translate one `general.architecture`. The supported ones are listed in `architectures.rs`.
+pub(super) struct Architecture {
+    pub(super) name: &'static str,
+    pub(super) model_type: &'static str,
+    /// Replaces `model_type` if the file has experts.
+    pub(super) model_type_with_experts: Option<&'static str>,
+    /// A JSON object, with config keys that apply unless the metadata gives them.
+    pub(super) implied: &'static str,
+    /// Keys that a file may lack, though other architectures require them.
+    pub(super) optional_keys: &'static [&'static str],
+    /// Translates the keys that only this architecture has. It runs after the common keys are translated.
+    pub(super) own_keys: fn(&mut Translation<'_>) -> Result<(), ModelError>,
+    /// Whether each pair of query or key rows that RoPE turns together is stored side by side. In transformers,
+    /// the two are half a head apart.
+    pub(super) pairs_rows: bool,
+    /// Whether the delta rule's value heads are stored [round-robin](super::order::Order::RoundRobin).
+    pub(super) reorders_value_heads: bool,
+    /// What the converter added to the weights of every norm, except those inside recurrent layers.
+    pub(super) norm_offset: f32,
+    /// For a family with sliding windows: one layer in this many is a full layer, unless the metadata says otherwise.
+    pub(super) window_period: Option<usize>,
+    /// Set for Gemma, whose `query_pre_attn_scalar` no file holds. That value is the head size, except in the 27B
+    /// model, where it is the hidden size divided by the heads. This is the number of layers that identifies that
+    /// model.
+    pub(super) layers_of_27b_model: Option<usize>,
+    /// GGUF's name for the module `post_attention_layernorm`.
+    pub(super) post_attention_norm: &'static str,
+}
 
 const EMBEDDING: &str = "token_embd.weight";
 /// What each pair's frequency is divided by. Llama 3's scaling comes in this form.
@@ -53,12 +82,12 @@ const RENAMED_SCALING: [(&str, &str); 7] = [
     ("rope.scaling.yarn_truncate", "truncate"),
 ];
 /// Keys that are ignored, as they change no result. The size of the vocabulary comes from the embedding.
-const NOTES: [&str; 3] = ["vocab_size", "tensor_data_layout", "attention.layer_norm_epsilon"];
+const IGNORED_KEYS: [&str; 3] = ["vocab_size", "tensor_data_layout", "attention.layer_norm_epsilon"];
 /// Keys that change no result when they are 1 or true.
 const NEUTRAL_AT_ONE: [&str; 3] =
     ["attention.causal", "rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor"];
 /// Prefixes of keys that change the arithmetic, although they are not under the architecture's name.
-const FOREIGN_PREFIXES: [&str; 2] = ["adapter.", "prism."];
+const ARITHMETIC_PREFIXES: [&str; 2] = ["adapter.", "prism."];
 const SAMPLING: [(&str, &str); 5] = [
     ("general.sampling.temp", "temperature"),
     ("general.sampling.top_k", "top_k"),
@@ -70,7 +99,7 @@ const SAMPLING: [(&str, &str); 5] = [
 /// The keys of the config.json that matches a file's metadata. `rope_factors` are the values of the tensor
 /// [`ROPE_FACTORS`], if it exists and has been read.
 pub(super) fn model_keys(
-    metadata: &Keys,
+    metadata: &ConfigKeys,
     architecture: &Architecture,
     tensors: &Tensors,
     rope_factors: Option<Vec<f32>>,
@@ -95,7 +124,7 @@ pub(super) fn model_keys(
     Ok(translation.config)
 }
 
-pub(super) fn sampling_keys(metadata: &Keys) -> Result<Map<String, Value>, ModelError> {
+pub(super) fn sampling_keys(metadata: &ConfigKeys) -> Result<Map<String, Value>, ModelError> {
     let mut keys = Map::new();
     for (name, key) in SAMPLING {
         keys.extend(metadata.get::<Value>(name)?.map(|value| (key.to_owned(), value)));
@@ -116,7 +145,7 @@ pub(super) fn require_plain_attention(translation: &mut Translation<'_>) -> Resu
 
 /// A config.json that is being built from a file's metadata.
 pub(super) struct Translation<'a> {
-    metadata: &'a Keys,
+    metadata: &'a ConfigKeys,
     architecture: &'a Architecture,
     tensors: &'a Tensors,
     /// The full names of the metadata keys that have been handled.
@@ -185,13 +214,13 @@ impl Translation<'_> {
     }
 
     /// The hidden size divided by the number of heads.
-    fn head_share(&self) -> Result<usize, ModelError> {
+    fn hidden_per_head(&self) -> Result<usize, ModelError> {
         let hidden = self.metadata.require_size(&self.full_name("embedding_length"))?;
         Ok(hidden / self.require_count("attention.head_count")?)
     }
 
     fn head_size(&mut self) -> Result<usize, ModelError> {
-        self.take_size(KEY_SIZE)?.map_or_else(|| self.head_share(), Ok)
+        self.take_size(KEY_SIZE)?.map_or_else(|| self.hidden_per_head(), Ok)
     }
 
     /// Refuses the key if it gives any other size than that of a head.
@@ -209,9 +238,9 @@ impl Translation<'_> {
         let head_size = self.head_size()?;
         self.set("num_key_value_heads", kv_heads);
         self.set("head_dim", head_size);
-        if let Some(layers) = self.architecture.layers_of_odd_query_scale {
-            let is_odd = self.require_count("block_count")? == layers;
-            self.set("query_pre_attn_scalar", if is_odd { self.head_share()? } else { head_size });
+        if let Some(layers) = self.architecture.layers_of_27b_model {
+            let is_27b_model = self.require_count("block_count")? == layers;
+            self.set("query_pre_attn_scalar", if is_27b_model { self.hidden_per_head()? } else { head_size });
         }
         if self.config.contains_key("logits_scaling") {
             self.add_usual_attention_multiplier()?;
@@ -286,8 +315,8 @@ impl Translation<'_> {
         let prefix = self.full_name("");
         for name in self.metadata.names().filter(|name| !self.used.iter().any(|used| used == name)) {
             let is_harmless = match name.strip_prefix(&prefix) {
-                None => !FOREIGN_PREFIXES.iter().any(|prefix| name.starts_with(prefix)),
-                Some(own) if NOTES.contains(&own) => true,
+                None => !ARITHMETIC_PREFIXES.iter().any(|prefix| name.starts_with(prefix)),
+                Some(own) if IGNORED_KEYS.contains(&own) => true,
                 Some(own) => {
                     let is_on = NEUTRAL_AT_ONE.contains(&own);
                     let value: Value = self.metadata.require(name)?;

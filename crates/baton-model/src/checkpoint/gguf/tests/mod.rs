@@ -69,7 +69,7 @@ fn only_a_file_that_is_not_quantized_can_be_quantized_as_it_loads() {
 fn gpt_oss_turns_as_it_was_trained_though_older_files_do_not_say_how() {
     let mut header = header_at(file_of("gguf-gpt-oss"));
     header.metadata.remove("gpt-oss.rope.scaling.yarn_truncate").unwrap();
-    let program = Listing::new(vec![header]).unwrap().config(None).unwrap().program().unwrap();
+    let program = ModelHeaders::new(vec![header]).unwrap().config(None).unwrap().program().unwrap();
     assert_eq!(program.rotations, open_fixture("gpt_oss").program().rotations);
 }
 
@@ -80,9 +80,14 @@ fn deepseek_v3_chooses_among_groups_though_older_files_do_not_say_so() {
         header.metadata.retain(|key, _| !key.contains("expert_group"));
         header.metadata.insert("deepseek2.block_count".into(), 61.into());
         header.metadata.insert("deepseek2.expert_count".into(), experts.into());
-        let listing = Listing::new(vec![header]).unwrap();
-        let keys =
-            config::model_keys(&listing.metadata, listing.architecture, &listing.tensors, None).unwrap();
+        let model_headers = ModelHeaders::new(vec![header]).unwrap();
+        let keys = config::model_keys(
+            &model_headers.metadata,
+            model_headers.architecture,
+            &model_headers.tensors,
+            None,
+        )
+        .unwrap();
         assert_eq!([&keys["n_group"], &keys["topk_group"]], groups);
     }
 }
@@ -102,7 +107,7 @@ fn sampling_settings_become_the_defaults() {
     let mut header = header_at(file_of("gguf-qwen2"));
     header.metadata.insert("general.sampling.temp".into(), 0.5.into());
     header.metadata.insert("general.sampling.top_k".into(), 20.into());
-    let keys = config::sampling_keys(&Keys::new(&header.path, header.metadata)).unwrap();
-    let defaults = generation::defaults(&Keys::new(&header.path, keys)).unwrap();
+    let keys = config::sampling_keys(&ConfigKeys::new(&header.path, header.metadata)).unwrap();
+    let defaults = generation::defaults(&ConfigKeys::new(&header.path, keys)).unwrap();
     assert_eq!((defaults.temperature, defaults.top_k, defaults.top_p), (Some(0.5), Some(20), None));
 }

@@ -44,8 +44,8 @@ fn published_vocabularies_pass_the_cases_of_llama_cpp() {
     for name in ["gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "refact", "starcoder"] {
         let path = |ending: &str| folder.join(format!("ggml-vocab-{name}.gguf{ending}"));
         // Qwen's originals compose accents, but the cases expect them as they are.
-        let metadata =
-            Keys::new(&path(""), header_at(path("")).metadata).with("tokenizer.ggml.normalizer.nfc", false);
+        let metadata = ConfigKeys::new(&path(""), header_at(path("")).metadata)
+            .with("tokenizer.ggml.normalizer.nfc", false);
         let text_model = TextModel::new(&Vocabulary::read(&metadata).unwrap().text_files().unwrap()).unwrap();
         let [texts, lines] = [".inp", ".out"].map(|ending| fs::read_to_string(path(ending)).unwrap());
         assert!(lines.lines().count() > 40);

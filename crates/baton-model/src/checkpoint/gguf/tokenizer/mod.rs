@@ -9,9 +9,9 @@ use baton_core::TextFiles;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use self::byte_level::Split;
+use self::byte_level::TokenizerPreset;
 use crate::checkpoint::text::added_token;
-use crate::config::Keys;
+use crate::keys::ConfigKeys;
 use crate::{ModelError, files};
 
 const MODEL: &str = "tokenizer.ggml.model";
@@ -48,7 +48,7 @@ const TEMPLATES: [(&str, &str); 2] = [
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
+enum TokenKind {
     /// A token that merges produce.
     Normal,
     /// A special token: matched before the text is split, and left out of the output.
@@ -63,11 +63,11 @@ enum Kind {
 
 struct Token {
     text: String,
-    kind: Kind,
+    kind: TokenKind,
 }
 
 enum Algorithm {
-    ByteLevel(&'static Split),
+    ByteLevel(&'static TokenizerPreset),
     SentencePiece,
 }
 
@@ -91,18 +91,18 @@ struct Bpe<'a> {
 }
 
 pub(super) struct Vocabulary<'a> {
-    metadata: &'a Keys,
+    metadata: &'a ConfigKeys,
     algorithm: Algorithm,
     /// By id.
     tokens: Vec<Token>,
-    /// The id of each token that is not [`Kind::Unused`].
+    /// The id of each token that is not [`TokenKind::Unused`].
     ids: HashMap<String, usize>,
 }
 
 impl<'a> Vocabulary<'a> {
-    pub(super) fn read(metadata: &'a Keys) -> Result<Self, ModelError> {
+    pub(super) fn read(metadata: &'a ConfigKeys) -> Result<Self, ModelError> {
         let algorithm = match metadata.require::<String>(MODEL)?.as_str() {
-            "gpt2" => Algorithm::ByteLevel(Split::of(metadata)?),
+            "gpt2" => Algorithm::ByteLevel(TokenizerPreset::of(metadata)?),
             "llama" => Algorithm::SentencePiece,
             _ => return Err(metadata.unsupported(MODEL, "choose a file whose tokenizer is gpt2 or llama")),
         };
@@ -115,14 +115,14 @@ impl<'a> Vocabulary<'a> {
         for (id, text) in texts.into_iter().enumerate() {
             let kind = match types.get(id) {
                 // tokenizer.json cannot give one spelling two ids.
-                _ if text.is_empty() || vocabulary.ids.contains_key(&text) => Kind::Unused,
-                Some(2 | 3) => Kind::Control,
-                Some(4) => Kind::UserDefined,
-                Some(5) => Kind::Unused,
-                Some(6) => Kind::Byte,
-                _ => Kind::Normal,
+                _ if text.is_empty() || vocabulary.ids.contains_key(&text) => TokenKind::Unused,
+                Some(2 | 3) => TokenKind::Control,
+                Some(4) => TokenKind::UserDefined,
+                Some(5) => TokenKind::Unused,
+                Some(6) => TokenKind::Byte,
+                _ => TokenKind::Normal,
             };
-            if kind != Kind::Unused {
+            if kind != TokenKind::Unused {
                 vocabulary.ids.insert(text.clone(), id);
             }
             vocabulary.tokens.push(Token { text, kind });
@@ -167,12 +167,12 @@ impl<'a> Vocabulary<'a> {
         if let Algorithm::SentencePiece = self.algorithm {
             id = id.or_else(|| NAMED_TOKENS.iter().find(|(_, known, _)| *known == name)?.2);
         }
-        Ok(id.filter(|&id| self.tokens.get(id).is_some_and(|token| token.kind != Kind::Unused)))
+        Ok(id.filter(|&id| self.tokens.get(id).is_some_and(|token| token.kind != TokenKind::Unused)))
     }
 
     fn config_json(&self) -> Result<Vec<u8>, ModelError> {
         let usually_adds_bos = match self.algorithm {
-            Algorithm::ByteLevel(split) => split.adds_bos,
+            Algorithm::ByteLevel(preset) => preset.adds_bos,
             Algorithm::SentencePiece => true,
         };
         let adds_bos = self.metadata.get("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos);
@@ -200,15 +200,16 @@ impl<'a> Vocabulary<'a> {
         }
 
         let Pipeline { normalizer, pre_tokenizer, decoder, mut model } = match self.algorithm {
-            Algorithm::ByteLevel(split) => byte_level::pipeline(self, split)?,
+            Algorithm::ByteLevel(preset) => byte_level::pipeline(self, preset)?,
             Algorithm::SentencePiece => sentencepiece::pipeline(self)?,
         };
         let mut added_tokens = Vec::new();
-        for (id, token) in self.tokens.iter().enumerate().filter(|(_, token)| token.kind != Kind::Unused) {
+        for (id, token) in self.tokens.iter().enumerate().filter(|(_, token)| token.kind != TokenKind::Unused)
+        {
             // An added token keeps its id only if the model's own vocabulary has it too.
             model.vocab.insert(token.text.clone(), id.into());
             if token.is_added() {
-                added_tokens.push(added_token(id, &token.text, token.kind == Kind::Control));
+                added_tokens.push(added_token(id, &token.text, token.kind == TokenKind::Control));
             }
         }
         let tokenizer = Tokenizer { version: "1.0", added_tokens, normalizer, pre_tokenizer, decoder, model };
@@ -218,6 +219,6 @@ impl<'a> Vocabulary<'a> {
 
 impl Token {
     fn is_added(&self) -> bool {
-        matches!(self.kind, Kind::Control | Kind::UserDefined)
+        matches!(self.kind, TokenKind::Control | TokenKind::UserDefined)
     }
 }

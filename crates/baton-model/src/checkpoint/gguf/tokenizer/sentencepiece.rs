@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 
 use serde_json::{Value, json};
 
-use super::{Bpe, Kind, Pipeline, Vocabulary};
+use super::{Bpe, Pipeline, TokenKind, Vocabulary};
 use crate::ModelError;
 
 /// SentencePiece's character for a space.
@@ -59,7 +59,7 @@ fn merges(vocabulary: &Vocabulary<'_>) -> Result<Vec<[String; 2]>, ModelError> {
     }
     let mut merges = Vec::new();
     for (token, score) in tokens.iter().zip(scores) {
-        if token.kind != Kind::Normal || token.text.len() > MAX_TOKEN_BYTES {
+        if token.kind != TokenKind::Normal || token.text.len() > MAX_TOKEN_BYTES {
             continue;
         }
         for (at, _) in token.text.char_indices().skip(1) {

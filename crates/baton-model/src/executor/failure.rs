@@ -5,21 +5,21 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use baton_engine::DeviceError;
 
-use super::rank::Reply;
+use super::messages::Reply;
 
 type Aborter = Box<dyn Fn() + Send + Sync>;
 
 /// Spreads the first failure to every rank and to the engine's thread, so that none waits for a thread that has
 /// stopped.
-pub(super) struct Alarm {
+pub(super) struct FirstFailure {
     cause: OnceLock<DeviceError>,
     aborters: Mutex<Vec<Aborter>>,
-    host: SyncSender<Reply>,
+    replies: SyncSender<Reply>,
 }
 
-impl Alarm {
-    pub(super) fn new(host: SyncSender<Reply>) -> Self {
-        Self { cause: OnceLock::new(), aborters: Mutex::default(), host }
+impl FirstFailure {
+    pub(super) fn new(replies: SyncSender<Reply>) -> Self {
+        Self { cause: OnceLock::new(), aborters: Mutex::default(), replies }
     }
 
     /// Returns the first failure, if there has been one.
@@ -29,16 +29,16 @@ impl Alarm {
 
     /// Registers a function to call on the first failure. Returns an error if that failure has already happened, as
     /// `aborter` would then never be called.
-    pub(super) fn enlist(&self, aborter: Aborter) -> Result<(), DeviceError> {
+    pub(super) fn add_aborter(&self, aborter: Aborter) -> Result<(), DeviceError> {
         self.aborters.lock().unwrap_or_else(PoisonError::into_inner).push(aborter);
         self.check()
     }
 
     /// Reports a failure, and returns the first one that was reported. Later failures are only its consequences.
-    pub(super) fn raise(&self, error: DeviceError) -> DeviceError {
+    pub(super) fn report(&self, error: DeviceError) -> DeviceError {
         let cause = self.cause.get_or_init(|| error).clone();
         // If the channel is full, the engine's thread is about to wake anyway.
-        let _ = self.host.try_send(Reply::Failed);
+        let _ = self.replies.try_send(Reply::Failed);
         let aborters = std::mem::take(&mut *self.aborters.lock().unwrap_or_else(PoisonError::into_inner));
         for abort in aborters {
             abort();

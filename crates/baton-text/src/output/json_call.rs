@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use super::sink::Sink;
+use super::writer::DeltaWriter;
 
 /// What a parser did with one character.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Step {
+pub(super) enum Parsed {
     /// The character was taken, and the value goes on.
     More,
     /// The character was taken, and ended the value.
     Last,
     /// The character is not part of the value, and was not taken.
-    Foreign,
+    Rejected,
 }
 
 /// Finds the end of one JSON value, without validating it.
@@ -28,7 +28,7 @@ impl ValueEnd {
         self.in_string
     }
 
-    pub(super) fn step(&mut self, c: char) -> Step {
+    pub(super) fn step(&mut self, c: char) -> Parsed {
         if self.in_string {
             self.in_string = self.escaped || c != '"';
             self.escaped = !self.escaped && c == '\\';
@@ -36,14 +36,14 @@ impl ValueEnd {
             match c {
                 '"' => self.in_string = true,
                 '{' | '[' => self.depth += 1,
-                '}' | ']' | ',' if self.depth == 0 => return Step::Foreign,
+                '}' | ']' | ',' if self.depth == 0 => return Parsed::Rejected,
                 '}' | ']' => self.depth -= 1,
                 // This starts the closing tag of a call that left a brace open.
-                '<' => return Step::Foreign,
-                _ => return Step::More,
+                '<' => return Parsed::Rejected,
+                _ => return Parsed::More,
             }
         }
-        if self.depth == 0 && !self.in_string { Step::Last } else { Step::More }
+        if self.depth == 0 && !self.in_string { Parsed::Last } else { Parsed::More }
     }
 }
 
@@ -95,55 +95,57 @@ impl CallObject {
         self.is_named
     }
 
-    pub(super) fn step(&mut self, c: char, sink: &mut Sink) -> Step {
+    pub(super) fn step(&mut self, c: char, out: &mut DeltaWriter) -> Parsed {
         match (self.expects, c) {
             (Expects::RestOfKey | Expects::RestOfValue | Expects::RestOfArguments, _) => {
-                return self.continue_piece(c, sink);
+                return self.continue_piece(c, out);
             }
             _ if c.is_whitespace() => {}
             (Expects::Brace, '{') | (Expects::Comma, ',') => self.expects = Expects::Key,
-            (Expects::Key | Expects::Comma, '}') if self.is_named => return Step::Last,
+            (Expects::Key | Expects::Comma, '}') if self.is_named => return Parsed::Last,
             (Expects::Colon, ':') => self.expects = Expects::Value,
-            (Expects::Key, '"') => return self.start_piece(Expects::RestOfKey, c, sink),
+            (Expects::Key, '"') => return self.start_piece(Expects::RestOfKey, c, out),
             (Expects::Value, '{') if self.is_named && self.wants_arguments() => {
                 self.has_arguments = true;
-                return self.start_piece(Expects::RestOfArguments, c, sink);
+                return self.start_piece(Expects::RestOfArguments, c, out);
             }
-            (Expects::Value, _) => return self.start_piece(Expects::RestOfValue, c, sink),
-            _ => return Step::Foreign,
+            (Expects::Value, _) => return self.start_piece(Expects::RestOfValue, c, out),
+            _ => return Parsed::Rejected,
         }
-        Step::More
+        Parsed::More
     }
 
     fn wants_arguments(&self) -> bool {
         !self.has_arguments && matches!(self.key.as_str(), "arguments" | "parameters")
     }
 
-    fn start_piece(&mut self, expects: Expects, c: char, sink: &mut Sink) -> Step {
-        (self.expects, self.piece_end) = (expects, ValueEnd::default());
+    fn start_piece(&mut self, expects: Expects, c: char, out: &mut DeltaWriter) -> Parsed {
+        self.expects = expects;
+        self.piece_end = ValueEnd::default();
         self.piece.clear();
-        self.continue_piece(c, sink)
+        self.continue_piece(c, out)
     }
 
-    fn continue_piece(&mut self, c: char, sink: &mut Sink) -> Step {
+    fn continue_piece(&mut self, c: char, out: &mut DeltaWriter) -> Parsed {
         let step = self.piece_end.step(c);
         match (step, self.expects) {
-            (Step::Foreign, _) => {
+            (Parsed::Rejected, _) => {
                 // A number or `null` ends only at what follows it.
                 self.expects = Expects::Comma;
-                return self.step(c, sink);
+                return self.step(c, out);
             }
-            (_, Expects::RestOfArguments) => sink.arguments([c]),
+            (_, Expects::RestOfArguments) => out.arguments([c]),
             _ => self.piece.push(c),
         }
-        if step == Step::Last && !self.finish_piece(sink) { Step::Foreign } else { Step::More }
+        if step == Parsed::Last && !self.finish_piece(out) { Parsed::Rejected } else { Parsed::More }
     }
 
     /// Handles a key or value that has ended. Returns false if it shows that the object is not a call.
-    fn finish_piece(&mut self, sink: &mut Sink) -> bool {
+    fn finish_piece(&mut self, out: &mut DeltaWriter) -> bool {
         let string = serde_json::from_str::<String>(&self.piece).ok();
         if self.expects == Expects::RestOfKey {
-            (self.key, self.expects) = (string.unwrap_or_default(), Expects::Colon);
+            self.key = string.unwrap_or_default();
+            self.expects = Expects::Colon;
             let is_usual = matches!(self.key.as_str(), "name" | "arguments" | "parameters" | "type");
             return is_usual || self.is_named || self.known_names.is_none();
         }
@@ -155,11 +157,11 @@ impl CallObject {
         } else if self.key == "name" && !self.is_named {
             let is_known = |name: &String| self.known_names.as_ref().is_none_or(|known| known.contains(name));
             let Some(name) = string.filter(|name| !name.is_empty() && is_known(name)) else { return false };
-            sink.open_call(&name);
+            out.open_call(&name);
             self.is_named = true;
         }
         if self.is_named {
-            sink.arguments(self.early_arguments.drain(..));
+            out.arguments(self.early_arguments.drain(..));
         }
         true
     }

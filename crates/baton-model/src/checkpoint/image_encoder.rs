@@ -8,9 +8,10 @@ use std::sync::Arc;
 use baton_core::{ImageCard, ImageFamily, PageId, Tile, TokenId};
 use baton_engine::{DeviceError, Executor, Input, Readback, Row, Step};
 
-use super::Tower;
+use super::Checkpoint;
 use crate::program::Op;
-use crate::{Checkpoint, ModelError, PAGE_TOKENS, Program};
+use crate::vision::Tower;
+use crate::{ModelError, PAGE_TOKENS, Program};
 
 /// A model's image encoder, without its device. Clones are cheap.
 #[derive(Clone)]
@@ -76,7 +77,8 @@ impl ImageEncoder {
             columns: tile.width / tower.patch,
             merge: tower.merge,
         };
-        let (side, tokens) = (tower.card.token_pixels as usize, grid.rows * grid.columns / grid.merge.pow(2));
+        let side = tower.card.token_pixels as usize;
+        let tokens = grid.rows * grid.columns / grid.merge.pow(2);
         let is_whole = tile.width.is_multiple_of(side) && tile.height.is_multiple_of(side);
         assert!(
             is_whole && (1..=tower.card.tile_tokens as usize).contains(&tokens),
@@ -174,8 +176,11 @@ impl TileEncoding {
         if is_projector {
             let states = self.patch_states.pop_front().expect("the tower has an output for each projector");
             self.step = step_of(self.tokens);
-            self.step.features =
-                if tower.card.family == ImageFamily::Gemma3 { pool(&states, tower) } else { states };
+            self.step.features = if tower.card.family == ImageFamily::Gemma3 {
+                mean_of_patches(&states, tower)
+            } else {
+                states
+            };
         }
         let has_output = all[stages.end - 1].has_output;
         self.step.hidden = if has_output { (0..self.step.inputs.len() as u32).collect() } else { Vec::new() };
@@ -198,7 +203,8 @@ impl TileEncoding {
 
     /// Joins each token's projections. The last projector's output replaces the token's embedding, so it goes first.
     fn features(&mut self) -> Vec<f32> {
-        let (mut projections, width) = (mem::take(&mut self.projections), self.encoder.0.tower.text_hidden);
+        let mut projections = mem::take(&mut self.projections);
+        let width = self.encoder.0.tower.text_hidden;
         projections.rotate_right(1);
         let of_token =
             |token: usize| projections.iter().flat_map(move |rows| &rows[token * width..][..width]);
@@ -246,7 +252,8 @@ impl PatchGrid {
 }
 
 fn cut_patch(tile: &Tile, tower: &Tower, patch: Patch, into: &mut [f32]) {
-    let (side, frames) = (tower.patch, tower.frames.unwrap_or(1));
+    let side = tower.patch;
+    let frames = tower.frames.unwrap_or(1);
     for (line, values) in into[..tower.patch_values()].chunks_mut(side).enumerate() {
         let (channel, y) = (line / side / frames, patch.row * side + line % side);
         let pixels = tile.pixels[3 * (y * tile.width + patch.column * side)..].chunks(3);
@@ -265,16 +272,17 @@ fn interpolate_position(table: &[f32], side: usize, grid: PatchGrid, patch: Patc
     };
     for (row, row_weight) in neighbours(patch.row, grid.rows) {
         for (column, column_weight) in neighbours(patch.column, grid.columns) {
-            let (weight, learned) =
-                (row_weight * column_weight, &table[(row * side + column) * into.len()..]);
+            let weight = row_weight * column_weight;
+            let learned = &table[(row * side + column) * into.len()..];
             into.iter_mut().zip(learned).for_each(|(value, learned)| *value += weight * learned);
         }
     }
 }
 
 /// The mean of each token's patches.
-fn pool(states: &[f32], tower: &Tower) -> Vec<f32> {
-    let (width, patches) = (tower.layer.hidden, tower.merge.pow(2));
+fn mean_of_patches(states: &[f32], tower: &Tower) -> Vec<f32> {
+    let width = tower.layer.hidden;
+    let patches = tower.merge.pow(2);
     let mean =
         |token: &[f32], column: usize| token[column..].iter().step_by(width).sum::<f32>() / patches as f32;
     states

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::LayerType;
 use crate::{ModelError, files};
 
 /// No size in a real config comes near this, and a product of two such sizes cannot overflow.
@@ -23,14 +22,14 @@ const NULLABLE: [&str; 5] = [
 
 /// A JSON object in a config file, whose errors name the file, the key and its value.
 #[derive(Clone, Debug)]
-pub(crate) struct Keys {
+pub(crate) struct ConfigKeys {
     path: PathBuf,
     /// The path to this object from the top of the file, such as `rope_scaling.`.
     prefix: String,
     values: Map<String, Value>,
 }
 
-impl Keys {
+impl ConfigKeys {
     pub(crate) fn new(path: &Path, values: Map<String, Value>) -> Self {
         Self { path: path.to_owned(), prefix: String::new(), values }
     }
@@ -58,19 +57,6 @@ impl Keys {
     pub(crate) fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
         self.values.insert(key.to_owned(), value.into());
         self
-    }
-
-    /// These keys with only the RoPE settings of one type of layer, for families that have separate settings for each
-    /// type. The older spelling, `rope_scaling`, applies only to the full layers.
-    pub(crate) fn with_rope_of(&self, layer_type: LayerType) -> Result<Self, ModelError> {
-        let all = self.nested("rope_parameters")?;
-        let is_type =
-            |name: &str| [LayerType::Full, LayerType::Sliding].iter().any(|known| known.name() == name);
-        if let Some(name) = all.names().find(|name| !is_type(name)) {
-            return Err(all.invalid(name, "it must be under full_attention or sliding_attention"));
-        }
-        let own = self.clone().with("rope_parameters", all.nested(layer_type.name())?);
-        Ok(if layer_type == LayerType::Sliding { own.with("rope_scaling", Value::Null) } else { own })
     }
 
     /// The first of several spellings that is set, or else the last.
@@ -192,7 +178,8 @@ impl Keys {
     }
 
     pub(crate) fn unsupported(&self, key: &str, advice: &str) -> ModelError {
-        let (path, setting) = (self.path.display(), self.quote(key));
+        let path = self.path.display();
+        let setting = self.quote(key);
         ModelError::Unsupported(format!("{path} has {setting}, which Baton does not support; {advice}"))
     }
 
@@ -212,8 +199,8 @@ impl Keys {
     }
 }
 
-impl From<Keys> for Value {
-    fn from(keys: Keys) -> Self {
+impl From<ConfigKeys> for Value {
+    fn from(keys: ConfigKeys) -> Self {
         Self::Object(keys.values)
     }
 }

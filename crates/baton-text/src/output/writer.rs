@@ -36,7 +36,7 @@ pub struct ToolCallDelta {
 }
 
 /// The count of a choice's tool calls, and the source of their ids.
-pub(super) struct Calls {
+pub(super) struct CallCounter {
     key: [u8; 32],
     pub(super) opened: u32,
     pub(super) closed: u32,
@@ -56,13 +56,13 @@ impl CallIds {
         Self(hasher)
     }
 
-    pub(super) fn start(&self, choice: u32) -> Calls {
+    pub(super) fn start(&self, choice: u32) -> CallCounter {
         let key = self.0.clone().update(&choice.to_le_bytes()).finalize().into();
-        Calls { key, opened: 0, closed: 0, has_arguments: false }
+        CallCounter { key, opened: 0, closed: 0, has_arguments: false }
     }
 }
 
-impl Calls {
+impl CallCounter {
     /// Nine letters and digits, since Mistral's templates accept no other id.
     fn next_id(&self) -> String {
         const SYMBOLS: &[u8] = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
@@ -75,14 +75,14 @@ impl Calls {
 }
 
 /// Where a reader writes while it handles one token.
-pub(super) struct Sink<'a> {
+pub(super) struct DeltaWriter<'a> {
     /// Text that has yet to be checked for stop strings.
     pub(super) text: &'a mut String,
-    pub(super) calls: &'a mut Calls,
+    pub(super) calls: &'a mut CallCounter,
     pub(super) delta: &'a mut Delta,
 }
 
-impl Sink<'_> {
+impl DeltaWriter<'_> {
     pub(super) fn open_call(&mut self, name: &str) {
         self.open_call_with_id(name, self.calls.next_id());
     }

@@ -1,9 +1,11 @@
-//! What every decoder has around its layers: an embedding, a final norm and the output head.
+//! The frame of a decoder-only model: an embedding, its layers, a final norm and the output head. It also has the
+//! pre-norm layer that most families use.
 
 use baton_core::ModelKind;
 
 use crate::ModelError;
 use crate::config::{Config, LayerType};
+use crate::layers::{Attention, attention};
 use crate::program::{BufferId, Builder, Factor, FeedBase, Logits, Program, RmsNorm, Scope};
 
 pub(crate) const EMBEDDING: &str = "embed_tokens.weight";
@@ -16,6 +18,13 @@ pub(crate) struct Layer {
     pub(crate) kind: LayerType,
     /// The layer's module in the checkpoint, such as `layers.3`.
     pub(crate) weights: Scope,
+}
+
+impl Config {
+    /// The attention of `layer`, with none of the options that a family may add.
+    pub(crate) fn attention(&self, layer: &Layer) -> Attention {
+        self.attention_layers[layer.index].clone()
+    }
 }
 
 /// The options of what comes before and after a decoder's layers.
@@ -74,4 +83,36 @@ impl<'a> Decoder<'a> {
         }
         Ok(p.finish())
     }
+}
+
+/// Attention and then `feed_forward`. Each reads a norm of the residual, and its result is added to the residual.
+pub(crate) fn pre_norm_block(
+    p: &mut Builder,
+    config: &Config,
+    residual: BufferId,
+    layer: &Layer,
+    options: Attention,
+    feed_forward: impl FnOnce(&mut Builder, BufferId) -> Result<BufferId, ModelError>,
+) -> Result<BufferId, ModelError> {
+    let attend =
+        |p: &mut Builder, normed| Ok(attention(p, normed, layer.weights.scope("self_attn"), options));
+    mixer_block(p, config, residual, layer, attend, feed_forward)
+}
+
+/// [`pre_norm_block`] with any `mixer` in the place of attention, such as a recurrent layer or latent attention.
+pub(crate) fn mixer_block(
+    p: &mut Builder,
+    config: &Config,
+    residual: BufferId,
+    layer: &Layer,
+    mixer: impl FnOnce(&mut Builder, BufferId) -> Result<BufferId, ModelError>,
+    feed_forward: impl FnOnce(&mut Builder, BufferId) -> Result<BufferId, ModelError>,
+) -> Result<BufferId, ModelError> {
+    let weights = &layer.weights;
+    let normed = p.rms_norm(residual, weights.scope("input_layernorm"), config.norm);
+    let attended = mixer(p, normed)?;
+    let residual = p.add(residual, attended);
+    let normed = p.rms_norm(residual, weights.scope("post_attention_layernorm"), config.norm);
+    let mixed = feed_forward(p, normed)?;
+    Ok(p.add(residual, mixed))
 }

@@ -1,7 +1,8 @@
-//! Checkpoints that hold a text model beside encoders of images or sound. Those that Baton serves are in `vision/`.
+//! Checkpoints that hold a text model beside encoders of images or sound. The encoders that Baton serves are in
+//! `vision/`.
 
-use super::Result;
-use crate::config::Keys;
+use crate::ModelError;
+use crate::keys::ConfigKeys;
 
 /// Each multimodal `model_type`, with the type that its text model has unless `text_config` names another.
 const TYPES: [(&str, &str); 7] = [
@@ -26,7 +27,7 @@ const TOWERS: [&str; 8] = [
 ];
 
 /// The keys of the text model, if `top` is the config of a multimodal one.
-pub(crate) fn text_config(top: &Keys) -> Result<Option<Keys>> {
+pub(super) fn text_config(top: &ConfigKeys) -> Result<Option<ConfigKeys>, ModelError> {
     let model_type: String = top.require("model_type")?;
     let Some((_, text_type)) = TYPES.iter().find(|(known, _)| *known == model_type) else { return Ok(None) };
     let keys = top.nested("text_config")?;

@@ -8,13 +8,13 @@
 use std::borrow::Cow;
 
 /// The guard, a Unicode noncharacter. If a caller's text has one, that is guarded too.
-pub(crate) const MARK: char = '\u{fdd0}';
+pub(crate) const GUARD: char = '\u{fdd0}';
 
 const BRACKETS: [char; 2] = ['<', '['];
 
 /// The spellings of the control tokens, which only a template may turn into tokens.
 #[derive(Default)]
-pub(crate) struct Controls {
+pub(crate) struct ControlTokens {
     /// Sorted.
     spellings: Vec<String>,
     /// The characters that spellings start with.
@@ -23,7 +23,7 @@ pub(crate) struct Controls {
     lengths: Vec<usize>,
 }
 
-impl Controls {
+impl ControlTokens {
     pub(crate) fn new(spellings: impl Iterator<Item = String>) -> Self {
         fn distinct<T: Ord>(items: impl Iterator<Item = T>) -> Vec<T> {
             items.collect::<std::collections::BTreeSet<T>>().into_iter().collect()
@@ -45,43 +45,43 @@ impl Controls {
     }
 
     /// The offset and spelling of each control token in guarded text, leaving out those that start at a guard.
-    pub(crate) fn find<'a>(&self, marked: &'a str) -> impl Iterator<Item = (usize, &'a str)> {
-        let mut is_marked = false;
-        marked.char_indices().filter_map(move |(at, c)| {
-            let spelling = self.at_start(&marked[at..]).filter(|_| !is_marked);
-            is_marked = c == MARK && !is_marked;
+    pub(crate) fn find<'a>(&self, guarded: &'a str) -> impl Iterator<Item = (usize, &'a str)> {
+        let mut is_guarded = false;
+        guarded.char_indices().filter_map(move |(at, c)| {
+            let spelling = self.at_start(&guarded[at..]).filter(|_| !is_guarded);
+            is_guarded = c == GUARD && !is_guarded;
             Some((at, spelling?))
         })
     }
 
     /// Puts a guard before every character of `text` that could start a control token.
-    pub(crate) fn mark<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        if !text.contains(MARK) && !self.openers.iter().any(|&opener| text.contains(opener)) {
+    pub(crate) fn guard<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        if !text.contains(GUARD) && !self.openers.iter().any(|&opener| text.contains(opener)) {
             return text.into();
         }
-        let mut marked = String::with_capacity(text.len());
+        let mut guarded = String::with_capacity(text.len());
         for (at, c) in text.char_indices() {
             // Brackets are always guarded, but a letter only if a whole spelling follows. Otherwise a template's `role
             // == "user"` could stop matching.
             let is_opener = || BRACKETS.contains(&c) || self.at_start(&text[at..]).is_some();
-            if c == MARK || self.openers.contains(&c) && is_opener() {
-                marked.push(MARK);
+            if c == GUARD || self.openers.contains(&c) && is_opener() {
+                guarded.push(GUARD);
             }
-            marked.push(c);
+            guarded.push(c);
         }
-        marked.into()
+        guarded.into()
     }
 }
 
 /// Each character of guarded text, and whether it has a guard.
-pub(crate) fn characters(marked: &str) -> impl Iterator<Item = (char, bool)> {
-    let mut chars = marked.chars();
+pub(crate) fn characters(guarded: &str) -> impl Iterator<Item = (char, bool)> {
+    let mut chars = guarded.chars();
     std::iter::from_fn(move || match chars.next()? {
-        MARK => chars.next().map(|c| (c, true)),
+        GUARD => chars.next().map(|c| (c, true)),
         c => Some((c, false)),
     })
 }
 
-pub(crate) fn unmark(marked: &str) -> String {
-    characters(marked).map(|(c, _)| c).collect()
+pub(crate) fn unguard(guarded: &str) -> String {
+    characters(guarded).map(|(c, _)| c).collect()
 }

@@ -10,7 +10,7 @@ use crate::ModelError;
 
 /// What a matrix is for. Quantization hurts some roles more than others, so they may get different encodings.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Role {
+pub(crate) enum MatrixRole {
     /// An embedding, or the output head.
     Vocabulary,
     /// A narrow layer whose outputs choose experts, gate a layer or set a scan's decay.
@@ -24,10 +24,10 @@ impl Program {
     /// bf16. A matmul whose parts have different encodings is split into several matmuls.
     pub(crate) fn encode_weights(
         &mut self,
-        encoding_of: impl Fn(&Part, Role) -> Option<Encoding>,
+        encoding_of: impl Fn(&TensorPart, MatrixRole) -> Option<Encoding>,
     ) -> Result<(), ModelError> {
         for matrix in self.vocab_matrices() {
-            self[matrix].encoding = encoding_of(&self[matrix].parts[0], Role::Vocabulary);
+            self[matrix].encoding = encoding_of(&self[matrix].parts[0], MatrixRole::Vocabulary);
         }
         let gates = self.gates();
         for op in mem::take(&mut self.ops) {
@@ -35,13 +35,15 @@ impl Program {
                 self.ops.push(op);
                 continue;
             };
-            let role = |output| if gates.contains(output) { Role::Gate } else { Role::Linear };
-            let roles: Vec<Role> = product.outputs.iter().map(role).collect();
+            let role = |output| if gates.contains(output) { MatrixRole::Gate } else { MatrixRole::Linear };
+            let roles: Vec<MatrixRole> = product.outputs.iter().map(role).collect();
             let encodings =
                 self.common_encodings(&product.matrices, |linear, part| encoding_of(part, roles[linear]))?;
             for (linears, encoding) in stackable_runs(&encodings) {
                 let piece = self.take_linears(&product, linears);
-                piece.matrices.iter().for_each(|&matrix| self[matrix].encoding = encoding);
+                for &matrix in &piece.matrices {
+                    self[matrix].encoding = encoding;
+                }
                 self.ops.push(piece.in_place_of(&op));
             }
         }
@@ -49,7 +51,9 @@ impl Program {
     }
 
     pub(crate) fn encode_cache(&mut self, encoding: KvEncoding) {
-        self.cache.layers.iter_mut().for_each(|layer| layer.encoding = encoding);
+        for layer in &mut self.cache.layers {
+            layer.encoding = encoding;
+        }
         self.lay_out_cache();
     }
 
@@ -58,7 +62,7 @@ impl Program {
     fn common_encodings(
         &self,
         matrices: &[MatrixId],
-        encoding_of: impl Fn(usize, &Part) -> Option<Encoding>,
+        encoding_of: impl Fn(usize, &TensorPart) -> Option<Encoding>,
     ) -> Result<Vec<Option<Encoding>>, ModelError> {
         let first_parts = &self[matrices[0]].parts;
         let common: Vec<_> =

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use baton_core::ToolUse;
 
-use super::call::{CallObject, Step, ValueEnd};
+use super::json_call::{CallObject, Parsed, ValueEnd};
 use super::literal::Literal;
-use super::pairs::{Pairs, Parameters};
-use super::sink::Sink;
+use super::pairs::{Parameters, TaggedArguments};
+use super::writer::DeltaWriter;
 use crate::{Arguments, CallForm, Tag};
 
 /// The request's tools, shared by the readers of all its choices.
@@ -50,14 +50,14 @@ pub(super) enum Progress {
     /// The run only changed state, and must be given the same character or tag again.
     Again,
     /// It is not part of a call. Both it and [`CallRun::undecided`] are ordinary text.
-    Foreign,
+    Rejected,
 }
 
 #[derive(Clone)]
 pub(super) struct CallRun {
     form: &'static CallForm,
     tools: Arc<Tools>,
-    place: Place,
+    state: State,
     /// Whether the next call must name one of the request's tools. That holds for the first call of a run that no tag
     /// opened.
     needs_known_name: bool,
@@ -66,7 +66,7 @@ pub(super) struct CallRun {
 }
 
 #[derive(Clone)]
-enum Place {
+enum State {
     /// Among the tags before, between and after calls.
     Outside,
     /// In a name, or in the whitespace after it.
@@ -76,14 +76,14 @@ enum Place {
     BeforeJson,
     Json(ValueEnd),
     Literal(Literal),
-    Pairs(Pairs),
+    TaggedArguments(TaggedArguments),
 }
 
 impl CallRun {
     /// Starts before the tag that opens the run, or before the `[` of a bare list.
     pub(super) fn new(form: &'static CallForm, tools: &Arc<Tools>, is_bare: bool) -> Self {
         let tools = Arc::clone(tools);
-        Self { form, tools, place: Place::Outside, needs_known_name: is_bare, undecided: String::new() }
+        Self { form, tools, state: State::Outside, needs_known_name: is_bare, undecided: String::new() }
     }
 
     /// Every tag that can ever mean something in this form.
@@ -105,26 +105,26 @@ impl CallRun {
 
     /// Whether a call is being read, or may be about to begin.
     pub(super) fn is_in_call(&self) -> bool {
-        !matches!(self.place, Place::Outside) || !self.undecided.is_empty()
+        !matches!(self.state, State::Outside) || !self.undecided.is_empty()
     }
 
-    pub(super) fn watches(&self, tag: Tag) -> bool {
+    pub(super) fn recognizes(&self, tag: Tag) -> bool {
         let form = self.form;
         // Closing pieces that do not start with `<`, such as `]`, also occur within arguments.
         let ends_call = tag.0.starts_with('<') && self.is_closing(tag);
-        match &self.place {
-            Place::Outside => frame(form).any(|piece| piece == tag.0),
-            Place::Name(name) if name.is_empty() => false,
-            Place::Name(_) => match form.arguments {
+        match &self.state {
+            State::Outside => frame(form).any(|piece| piece == tag.0),
+            State::Name(name) if name.is_empty() => false,
+            State::Name(_) => match form.arguments {
                 Arguments::Tagged(pair) if tag.0 == pair.before_key || ends_call => true,
                 _ => form.after_name.contains(&tag.0),
             },
-            Place::Object(_) => false,
-            Place::BeforeJson => ends_call,
-            Place::Json(end) => ends_call && !end.is_in_string(),
-            Place::Literal(literal) if tag == Tag::QUOTE => literal.takes_quote_tag(),
-            Place::Literal(literal) => ends_call && !literal.is_in_string(),
-            Place::Pairs(pairs) => pairs.watches(tag) || ends_call && pairs.is_between_pairs(),
+            State::Object(_) => false,
+            State::BeforeJson => ends_call,
+            State::Json(end) => ends_call && !end.is_in_string(),
+            State::Literal(literal) if tag == Tag::QUOTE => literal.takes_quote_tag(),
+            State::Literal(literal) => ends_call && !literal.is_in_string(),
+            State::TaggedArguments(pairs) => pairs.recognizes(tag) || ends_call && pairs.is_between_pairs(),
         }
     }
 
@@ -132,20 +132,20 @@ impl CallRun {
         self.form.after_arguments.contains(&tag) || self.form.close.contains(&tag)
     }
 
-    /// Takes a tag that [`Self::watches`] accepts. `shown` is the text to release if the tag turns out to open nothing.
-    pub(super) fn tag(&mut self, tag: Tag, shown: &str, sink: &mut Sink) -> Progress {
+    /// Takes a tag that [`Self::recognizes`] accepts. `shown` is the text to release if the tag turns out to open nothing.
+    pub(super) fn tag(&mut self, tag: Tag, shown: &str, out: &mut DeltaWriter) -> Progress {
         let mut json = String::new();
-        match &mut self.place {
-            Place::Outside => return self.frame_tag(tag, shown),
-            Place::Name(_) => {
-                self.open_call(sink);
+        match &mut self.state {
+            State::Outside => return self.frame_tag(tag, shown),
+            State::Name(_) => {
+                self.open_call(out);
                 return if self.form.after_name.contains(&tag.0) { Progress::Taken } else { Progress::Again };
             }
-            Place::Literal(literal) if tag == Tag::QUOTE => literal.quote_tag(&mut json),
-            Place::Pairs(pairs) if pairs.watches(tag) => pairs.tag(tag, &mut json),
-            _ => return self.close_call(sink, Progress::Again),
+            State::Literal(literal) if tag == Tag::QUOTE => literal.quote_tag(&mut json),
+            State::TaggedArguments(pairs) if pairs.recognizes(tag) => pairs.tag(tag, &mut json),
+            _ => return self.close_call(out, Progress::Again),
         }
-        sink.arguments(json.chars());
+        out.arguments(json.chars());
         Progress::Taken
     }
 
@@ -155,19 +155,19 @@ impl CallRun {
             self.undecided.push_str(shown);
         }
         if form.before_name.last() == Some(&tag.0) {
-            self.place = Place::Name(String::new());
+            self.state = State::Name(String::new());
         }
         let is_last = form.close.last().or(form.after_arguments.last()) == Some(&tag.0);
         if is_last { Progress::Finished } else { Progress::Taken }
     }
 
-    pub(super) fn character(&mut self, c: char, sink: &mut Sink) -> Progress {
+    pub(super) fn character(&mut self, c: char, out: &mut DeltaWriter) -> Progress {
         let mut json = String::new();
-        let step = match &mut self.place {
-            Place::Outside => return self.frame_character(c),
-            Place::Name(_) => return self.name_character(c, sink),
-            Place::Object(object) => match (object.step(c, sink), object.is_named()) {
-                (Step::Foreign, false) => return Progress::Foreign,
+        let step = match &mut self.state {
+            State::Outside => return self.frame_character(c),
+            State::Name(_) => return self.name_character(c, out),
+            State::Object(object) => match (object.step(c, out), object.is_named()) {
+                (Parsed::Rejected, false) => return Progress::Rejected,
                 (_, false) => return self.hold(c),
                 (step, true) => {
                     self.undecided.clear();
@@ -175,58 +175,60 @@ impl CallRun {
                     step
                 }
             },
-            Place::BeforeJson if c == '{' => {
-                self.place = Place::Json(ValueEnd::default());
+            State::BeforeJson if c == '{' => {
+                self.state = State::Json(ValueEnd::default());
                 return Progress::Again;
             }
-            Place::BeforeJson if c.is_whitespace() => Step::More,
-            Place::BeforeJson => Step::Foreign,
-            Place::Json(end) => {
+            State::BeforeJson if c.is_whitespace() => Parsed::More,
+            State::BeforeJson => Parsed::Rejected,
+            State::Json(end) => {
                 let step = end.step(c);
-                json.extend((step != Step::Foreign).then_some(c));
+                if step != Parsed::Rejected {
+                    json.push(c);
+                }
                 step
             }
-            Place::Literal(literal) => literal.step(c, &mut json),
-            Place::Pairs(pairs) => match pairs.character(c, &mut json) {
-                true => Step::More,
-                false => Step::Foreign,
+            State::Literal(literal) => literal.step(c, &mut json),
+            State::TaggedArguments(pairs) => match pairs.character(c, &mut json) {
+                true => Parsed::More,
+                false => Parsed::Rejected,
             },
         };
-        sink.arguments(json.chars());
+        out.arguments(json.chars());
         match step {
-            Step::More => Progress::Taken,
-            Step::Last => self.close_call(sink, Progress::Taken),
-            Step::Foreign => self.close_call(sink, Progress::Again),
+            Parsed::More => Progress::Taken,
+            Parsed::Last => self.close_call(out, Progress::Taken),
+            Parsed::Rejected => self.close_call(out, Progress::Again),
         }
     }
 
     fn frame_character(&mut self, c: char) -> Progress {
-        self.place = match self.form.arguments {
+        self.state = match self.form.arguments {
             _ if c.is_whitespace() && self.undecided.is_empty() => return Progress::Taken,
             _ if c.is_whitespace() => return self.hold(c),
             Arguments::NamedJson if c == '{' => {
-                Place::Object(CallObject::new(self.needs_known_name.then(|| Arc::clone(&self.tools.names))))
+                State::Object(CallObject::new(self.needs_known_name.then(|| Arc::clone(&self.tools.names))))
             }
-            Arguments::Python if self.tools.may_be_in_name(c) => Place::Name(String::new()),
-            _ => return Progress::Foreign,
+            Arguments::Python if self.tools.may_be_in_name(c) => State::Name(String::new()),
+            _ => return Progress::Rejected,
         };
         Progress::Again
     }
 
-    fn name_character(&mut self, c: char, sink: &mut Sink) -> Progress {
-        let Place::Name(name) = &mut self.place else { return Progress::Foreign };
+    fn name_character(&mut self, c: char, out: &mut DeltaWriter) -> Progress {
+        let State::Name(name) = &mut self.state else { return Progress::Rejected };
         let opens_arguments =
             matches!((self.form.arguments, c), (Arguments::Python, '(') | (Arguments::Gemma, '{'));
         if opens_arguments && !name.is_empty() {
             if self.needs_known_name && !self.tools.names.iter().any(|known| known == name.trim_end()) {
-                return Progress::Foreign;
+                return Progress::Rejected;
             }
-            self.open_call(sink);
+            self.open_call(out);
             return Progress::Taken;
         }
         let continues_name = self.tools.may_be_in_name(c) || c == ':' && self.form.numbers_calls;
         if !c.is_whitespace() && (!continues_name || name.ends_with(char::is_whitespace)) {
-            return Progress::Foreign;
+            return Progress::Rejected;
         }
         if !name.is_empty() || !c.is_whitespace() {
             name.push(c);
@@ -240,35 +242,35 @@ impl CallRun {
     }
 
     /// Opens the call whose name has just ended.
-    fn open_call(&mut self, sink: &mut Sink) {
-        let Place::Name(written) = &self.place else { return };
+    fn open_call(&mut self, out: &mut DeltaWriter) {
+        let State::Name(written) = &self.state else { return };
         let written = written.trim_end();
         match numbered_name(written).filter(|_| self.form.numbers_calls) {
             // The written id is kept, because the model's template reads an earlier call's name from its id.
-            Some(name) => sink.open_call_with_id(name, written.into()),
-            None => sink.open_call(written),
+            Some(name) => out.open_call_with_id(name, written.into()),
+            None => out.open_call(written),
         }
         let mut json = String::new();
-        self.place = match self.form.arguments {
-            Arguments::NamedJson | Arguments::Json => Place::BeforeJson,
-            Arguments::Python | Arguments::Gemma => Place::Literal(Literal::arguments(&mut json)),
-            Arguments::Tagged(pair) => Place::Pairs(Pairs::new(
+        self.state = match self.form.arguments {
+            Arguments::NamedJson | Arguments::Json => State::BeforeJson,
+            Arguments::Python | Arguments::Gemma => State::Literal(Literal::arguments(&mut json)),
+            Arguments::Tagged(pair) => State::TaggedArguments(TaggedArguments::new(
                 pair,
                 self.tools.parameters.get(written).cloned().unwrap_or_default(),
             )),
         };
-        sink.arguments(json.chars());
+        out.arguments(json.chars());
         self.undecided.clear();
         self.needs_known_name = false;
     }
 
-    fn close_call(&mut self, sink: &mut Sink, progress: Progress) -> Progress {
-        if let Place::Pairs(pairs) = std::mem::replace(&mut self.place, Place::Outside) {
+    fn close_call(&mut self, out: &mut DeltaWriter, progress: Progress) -> Progress {
+        if let State::TaggedArguments(pairs) = std::mem::replace(&mut self.state, State::Outside) {
             let mut json = String::new();
             pairs.finish(&mut json);
-            sink.arguments(json.chars());
+            out.arguments(json.chars());
         }
-        sink.close_call();
+        out.close_call();
         progress
     }
 }

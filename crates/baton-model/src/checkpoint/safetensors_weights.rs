@@ -11,11 +11,12 @@ use half::slice::HalfBitsSliceExt;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
+use super::entry::TensorEntry;
 use super::finite::first_not_finite;
-use super::table::{Entry, Header, TensorTable};
+use super::table::{Header, TensorTable};
 use super::weights::{WeightFile, Weights};
 use crate::config::Config;
-use crate::program::Part;
+use crate::program::TensorPart;
 use crate::{ModelError, files};
 
 /// The format's own limit.
@@ -51,12 +52,12 @@ impl WeightFile {
     }
 }
 
-pub(super) struct StoredWeights {
+pub(super) struct SafetensorsWeights {
     files: Vec<WeightFile>,
     table: TensorTable,
 }
 
-impl StoredWeights {
+impl SafetensorsWeights {
     /// Checks the files against `config`, and unties its head from its embedding if they are stored and differ.
     pub(super) fn open(folder: &Path, config: &mut Config) -> Result<Self, ModelError> {
         if !files::has_safetensors(|name| files::is_listed(&folder.join(name))) {
@@ -74,21 +75,22 @@ impl StoredWeights {
             weights.files.push(file);
         }
         // Fine-tuning tools often drop the image encoder's weights, but copy its config files.
-        if config.tower.take_if(|tower| !weights.table.has(&tower.positions())).is_some() {
+        if config.tower.as_ref().is_some_and(|tower| !weights.table.has(&tower.positions())) {
+            config.tower = None;
             tracing::warn!(
                 "{} has no weights for its image encoder, so it serves only text",
                 folder.display()
             );
         }
         let was_tied = config.tied;
-        let spare = weights.table.check(config)?;
-        if let Some(first) = spare.first() {
+        let ignored = weights.table.check(config)?;
+        if let Some(first) = ignored.first() {
             tracing::info!(
                 "passing over {} tensors that generating text does not use, such as {first}",
-                spare.len()
+                ignored.len()
             );
         }
-        weights.table.idle_biases().try_for_each(|bias| weights.require_zeros(bias))?;
+        weights.table.zero_biases().try_for_each(|bias| weights.require_zeros(bias))?;
         // Comparing the two tensors reads both of them, so it comes after the cheap checks.
         if was_tied && let Some([embedding, head]) = weights.table.embedding_and_head() {
             config.tied = weights.are_equal(embedding, head)?;
@@ -96,13 +98,13 @@ impl StoredWeights {
         Ok(weights)
     }
 
-    fn require_zeros(&self, entry: &Entry) -> Result<(), ModelError> {
+    fn require_zeros(&self, entry: &TensorEntry) -> Result<(), ModelError> {
         let mut values = vec![0f32; entry.length()];
         self.convert(entry, 0, &mut values)?;
         if values.iter().all(|&value| value == 0.0) { Ok(()) } else { Err(self.table.unused(entry)) }
     }
 
-    fn are_equal(&self, a: &Entry, b: &Entry) -> Result<bool, ModelError> {
+    fn are_equal(&self, a: &TensorEntry, b: &TensorEntry) -> Result<bool, ModelError> {
         if (a.dtype, &a.dimensions) != (b.dtype, &b.dimensions) {
             return Ok(false);
         }
@@ -117,7 +119,7 @@ impl StoredWeights {
     }
 
     /// The error for `value`, which was loaded at `index` of the part.
-    fn not_finite(&self, entry: &Entry, part: &Part, index: usize, value: f32) -> ModelError {
+    fn not_finite(&self, entry: &TensorEntry, part: &TensorPart, index: usize, value: f32) -> ModelError {
         let mut rest = part.place(index);
         let mut place = part.dimensions.clone();
         for length in place.iter_mut().rev() {
@@ -132,7 +134,12 @@ impl StoredWeights {
     }
 
     /// Fills `into` with the tensor's values from number `first` on, from whichever type they are stored in.
-    fn convert<T: WithDType>(&self, entry: &Entry, first: usize, into: &mut [T]) -> Result<(), ModelError> {
+    fn convert<T: WithDType>(
+        &self,
+        entry: &TensorEntry,
+        first: usize,
+        into: &mut [T],
+    ) -> Result<(), ModelError> {
         let dtype = self.table.dtype(entry)?;
         for (first, chunk) in (first..).step_by(CHUNK).zip(into.chunks_mut(CHUNK)) {
             let bytes = self.bytes(entry, first..first + chunk.len())?;
@@ -144,13 +151,13 @@ impl StoredWeights {
         Ok(())
     }
 
-    fn bytes(&self, entry: &Entry, values: Range<usize>) -> Result<Vec<u8>, ModelError> {
+    fn bytes(&self, entry: &TensorEntry, values: Range<usize>) -> Result<Vec<u8>, ModelError> {
         let size = self.table.dtype(entry)?.size_in_bytes();
         entry.read(&self.files, values.start * size..values.end * size)
     }
 }
 
-impl Weights for StoredWeights {
+impl Weights for SafetensorsWeights {
     fn files(&self) -> &[WeightFile] {
         &self.files
     }
@@ -159,7 +166,7 @@ impl Weights for StoredWeights {
         self.table.quantized.iter().map(|(name, tensor)| (name.clone(), tensor.encoding)).collect()
     }
 
-    fn read_bf16(&self, part: &Part, into: &mut [u16]) -> Result<(), ModelError> {
+    fn read_bf16(&self, part: &TensorPart, into: &mut [u16]) -> Result<(), ModelError> {
         let entry = self.table.entry(part)?;
         read_part(part, into, |first, run| {
             if entry.dtype == Dtype::BF16 {
@@ -174,7 +181,7 @@ impl Weights for StoredWeights {
         }
     }
 
-    fn read_f32(&self, part: &Part, into: &mut [f32]) -> Result<(), ModelError> {
+    fn read_f32(&self, part: &TensorPart, into: &mut [f32]) -> Result<(), ModelError> {
         let entry = self.table.entry(part)?;
         read_part(part, into, |first, run| self.convert(entry, first, run))?;
         match into.iter().position(|value| !value.is_finite()) {
@@ -183,11 +190,11 @@ impl Weights for StoredWeights {
         }
     }
 
-    fn read_packed(&self, part: &Part, into: &mut [u8]) -> Result<(), ModelError> {
+    fn read_packed(&self, part: &TensorPart, into: &mut [u8]) -> Result<(), ModelError> {
         self.table.quantized[&part.name].read(&self.files, part, into)
     }
 
-    fn column_order(&self, part: &Part) -> Result<Vec<u32>, ModelError> {
+    fn column_order(&self, part: &TensorPart) -> Result<Vec<u32>, ModelError> {
         self.table.quantized[&part.name].column_order(&self.files)
     }
 }
@@ -195,7 +202,7 @@ impl Weights for StoredWeights {
 /// Fills `into` with the part's values. `read` fills a slice with consecutive values of the tensor, from a given index
 /// on.
 fn read_part<T: Copy + Default>(
-    part: &Part,
+    part: &TensorPart,
     into: &mut [T],
     read: impl Fn(usize, &mut [T]) -> Result<(), ModelError>,
 ) -> Result<(), ModelError> {
