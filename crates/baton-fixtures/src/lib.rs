@@ -1,17 +1,17 @@
 //! For tests: the checkpoints and predictions under `tests/fixtures/`, and checkpoints made on the spot.
 
-use std::collections::HashMap;
+mod expected;
+mod poison;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use baton_core::TokenId;
 use baton_model::{Adapter, Checkpoint, ModelOptions, Source, Window};
 use baton_quant::KvEncoding;
-use candle_core::Device::Cpu;
-use candle_core::{DType, Tensor};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+
+pub use self::expected::{Expected, ExpectedEmbedding, ExpectedTile, ExpectedWithImages, expected};
+pub use self::poison::{POISON, poisoned};
 
 type Outcome<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -225,142 +225,7 @@ pub fn random_checkpoint(changes: &[(&str, Value)]) -> Outcome<Checkpoint> {
     Ok(Checkpoint::open(&options)?)
 }
 
-/// The token that gives NaN in a [`poisoned`] model. It is the last of the tiny models' vocabulary.
-pub const POISON: TokenId = TokenId(511);
-
-/// An untied copy of a tiny model in which the token [`POISON`] gives NaN, and so does every token that attends to it.
-/// `alter_head` may change the values of the output head.
-///
-/// Baton refuses weights that are not finite, so the NaN comes from an overflow: the first norm has a huge weight in
-/// column 0, and only that token's embedding uses that column.
-pub fn poisoned(
-    name: &str,
-    window: Option<Window>,
-    kv_encoding: KvEncoding,
-    alter_head: impl FnOnce(&mut [f32]),
-) -> Outcome<Checkpoint> {
-    const EMBEDDING: &str = "model.embed_tokens.weight";
-    const HEAD: &str = "lm_head.weight";
-    const FIRST_NORM: &str = "model.layers.0.input_layernorm.weight";
-
-    let source = tiny_model_path(name);
-    let mut tensors = read_tensors(&source)?;
-    let head = altered(tensors.get(HEAD).unwrap_or(&tensors[EMBEDDING]), alter_head)?;
-    let hidden = head.dim(1)?;
-    let embedding = altered(&tensors[EMBEDDING], |values| {
-        for (token, row) in values.chunks_mut(hidden).enumerate() {
-            row[0] = if token == POISON.index() { 100.0 } else { 0.0 };
-        }
-    })?;
-    let first_norm = altered(&tensors[FIRST_NORM], |weights| weights[0] = 3e38)?;
-    for (name, tensor) in [(HEAD, head), (EMBEDDING, embedding), (FIRST_NORM, first_norm)] {
-        tensors.insert(name.to_owned(), tensor);
-    }
-
-    // The checkpoint keeps its weights open, so the folder may go.
-    let folder = tempfile::tempdir()?;
-    candle_core::safetensors::save(&tensors, folder.path().join("model.safetensors"))?;
-    fs::copy(source.join("tokenizer.json"), folder.path().join("tokenizer.json"))?;
-    let mut config: Value = serde_json::from_slice(&fs::read(source.join(CONFIG))?)?;
-    config["tie_word_embeddings"] = false.into();
-    fs::write(folder.path().join(CONFIG), config.to_string())?;
-    open_with_cache(folder.path(), window, kv_encoding)
-}
-
-fn read_tensors(folder: &Path) -> Outcome<HashMap<String, Tensor>> {
-    let mut tensors = HashMap::new();
-    for entry in fs::read_dir(folder)? {
-        let path = entry?.path();
-        if path.extension().is_some_and(|extension| extension == "safetensors") {
-            tensors.extend(candle_core::safetensors::load(path, &Cpu)?);
-        }
-    }
-    Ok(tensors)
-}
-
-/// An f32 copy of `tensor`, after `alter` has changed its values.
-fn altered(tensor: &Tensor, alter: impl FnOnce(&mut [f32])) -> Outcome<Tensor> {
-    let mut values = tensor.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
-    alter(&mut values);
-    Ok(Tensor::from_vec(values, tensor.shape(), &Cpu)?)
-}
-
-/// What transformers computed in f32. Entry `i` of a list is about the token after `tokens[i]`.
-#[derive(Deserialize)]
-pub struct Expected {
-    /// A prompt, then its greedy continuation.
-    pub tokens: Vec<TokenId>,
-    /// How many of them are the prompt.
-    pub prompt_tokens: usize,
-    /// The log-prob of the next of `tokens`.
-    pub logprobs: Vec<f32>,
-    /// The likeliest token.
-    pub greedy: Vec<TokenId>,
-    /// How far the greedy token's log-prob is above the next one's.
-    pub margins: Vec<f32>,
-    /// The final hidden state of the last token.
-    pub last_hidden: Vec<f32>,
-    /// The mean absolute error of `logprobs` when transformers computes in bf16, if that was measured.
-    pub bf16_error: Option<f64>,
-}
-
-/// What sentence-transformers computed in f32 for one input.
-#[derive(Deserialize)]
-pub struct ExpectedEmbedding {
-    /// The text, or a query and a document.
-    pub texts: Vec<String>,
-    /// Their tokens.
-    pub tokens: Vec<TokenId>,
-    /// The position from which those have the second token type, if any has.
-    pub second_segment: Option<usize>,
-    /// The embedding, or the one score.
-    pub values: Vec<f32>,
-}
-
-/// What transformers computed in f32 for a conversation with images.
-#[derive(Deserialize)]
-pub struct ExpectedWithImages {
-    /// The conversation as transformers takes it. An image part names a file.
-    pub messages: Value,
-    /// The predictions.
-    #[serde(flatten)]
-    pub text: Expected,
-    /// The tiles of all images, as the model's processor made them.
-    pub tiles: Vec<ExpectedTile>,
-    /// See [`baton_core::Tile::scale`].
-    pub scale: [f32; 3],
-    /// See [`baton_core::Tile::offset`].
-    pub offset: [f32; 3],
-}
-
-/// One tile of an image.
-#[derive(Deserialize)]
-pub struct ExpectedTile {
-    /// The position of its first token.
-    pub start: u32,
-    /// In pixels.
-    pub width: usize,
-    /// In pixels.
-    pub height: usize,
-    /// Two hexadecimal digits for each value.
-    hex: String,
-}
-
-impl ExpectedTile {
-    /// See [`baton_core::Tile::pixels`].
-    pub fn pixels(&self) -> Vec<u8> {
-        let value =
-            |at: usize| u8::from_str_radix(&self.hex[at..at + 2], 16).expect("the fixture is hexadecimal");
-        (0..self.hex.len()).step_by(2).map(value).collect()
-    }
-}
-
 /// The file of this name in `tests/fixtures/images/`.
 pub fn image_path(name: &str) -> PathBuf {
     root().join("images").join(name)
-}
-
-/// Reads the cases in one file of `tests/fixtures/expected/`.
-pub fn expected<T: DeserializeOwned>(name: &str) -> Outcome<Vec<T>> {
-    Ok(serde_json::from_slice(&fs::read(root().join("expected").join(format!("{name}.json")))?)?)
 }

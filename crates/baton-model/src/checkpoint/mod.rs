@@ -24,13 +24,14 @@ pub(crate) mod table;
 #[cfg(test)]
 mod tests;
 pub(crate) mod text;
+mod variants;
 mod weights;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use baton_core::{BlockDiffusion, ModelDefaults, TextFiles, TokenId};
-use baton_quant::{Encoding, KvEncoding, Scheme};
+use baton_quant::{KvEncoding, Scheme};
 
 use self::digest_cache::DigestCache;
 pub(crate) use self::encoders::PositionFeatures;
@@ -40,7 +41,7 @@ use self::weights::Weights;
 use crate::config::{Config, generation};
 use crate::keys::ConfigKeys;
 use crate::program::AdapterSlots;
-use crate::{AttentionShape, ModelError, Program, Window, files, models};
+use crate::{AttentionShape, ModelError, Program, Window};
 
 /// Which model to open, and the operator's changes to it.
 #[derive(Clone, Debug, Default)]
@@ -108,6 +109,37 @@ struct ModelFiles {
     sentence_text: Option<String>,
 }
 
+impl ModelFiles {
+    /// The start of the revision's digest. A revision must stay the same across releases, so neither the inputs nor
+    /// their order may change, and a new input must be one of the optional texts.
+    fn digest_without_weights(&self, options: &ModelOptions) -> blake3::Hasher {
+        let mut digest = blake3::Hasher::new();
+        let mut add = |bytes: &[u8]| {
+            digest.update(blake3::hash(bytes).as_bytes());
+        };
+        let window = options.window.map(|window| format!("{} {}", window.span, window.sinks));
+        add(self.config_text.as_bytes());
+        add(self.generation_text.as_bytes());
+        add(window.unwrap_or_default().as_bytes());
+        for (name, bytes) in &self.text_files {
+            add(name.as_bytes());
+            add(bytes);
+        }
+
+        let tiles = self.config.tower.as_ref().map(|tower| format!("tiles of {}", tower.card.tile_tokens));
+        let optional_texts = [
+            self.quantization_text.as_deref(),
+            options.quantize.map(Scheme::name),
+            self.sentence_text.as_deref(),
+            tiles.as_deref(),
+        ];
+        for text in optional_texts.into_iter().flatten() {
+            add(text.as_bytes());
+        }
+        digest
+    }
+}
+
 impl Checkpoint {
     /// Reads a model as transformers publishes it, from the path of its config.json.
     pub(crate) fn read_folder(config_path: &Path, options: &ModelOptions) -> Result<Self, ModelError> {
@@ -120,48 +152,20 @@ impl Checkpoint {
     }
 
     /// Applies the operator's `options` to what the files hold, and starts the revision's digest.
-    fn new(published: ModelFiles, options: &ModelOptions) -> Result<Self, ModelError> {
-        let ModelFiles {
-            mut config,
-            config_keys,
-            generation_keys,
-            weights,
-            encodings,
-            mut text_files,
-            config_text,
-            generation_text,
-            quantization_text,
-            sentence_text,
-        } = published;
+    fn new(mut files: ModelFiles, options: &ModelOptions) -> Result<Self, ModelError> {
         if let Some(window) = options.window {
-            config.set_window(window)?;
+            files.config.set_window(window)?;
         }
-        if config.is_encoder() && options.kv_encoding != KvEncoding::Bf16 {
+        if files.config.is_encoder() && options.kv_encoding != KvEncoding::Bf16 {
             let refusal = "--kv-bits 8 does not apply to an encoder, which caches nothing; leave it out";
             return Err(ModelError::Unsupported(refusal.to_owned()));
         }
         if let Some(path) = &options.chat_template {
-            text::replace_template(&mut text_files, path)?;
+            text::replace_template(&mut files.text_files, path)?;
         }
 
-        let flags =
-            options.window.map(|window| format!("{} {}", window.span, window.sinks)).unwrap_or_default();
-        let settings = [&config_text, &generation_text, &flags].map(|text| text.as_bytes());
-        let mut partial_digest = blake3::Hasher::new();
-        for bytes in
-            settings.into_iter().chain(text_files.iter().flat_map(|(name, bytes)| [name.as_bytes(), bytes]))
-        {
-            partial_digest.update(blake3::hash(bytes).as_bytes());
-        }
-        // A text that is absent adds nothing to the digest. Revisions must stay the same across releases, so a new
-        // input to the digest must be optional in this way.
-        let tile_text = config.tower.as_ref().map(|tower| format!("tiles of {}", tower.card.tile_tokens));
-        let scheme_name = options.quantize.map(Scheme::name);
-        let later =
-            [quantization_text.as_deref(), scheme_name, sentence_text.as_deref(), tile_text.as_deref()];
-        for text in later.into_iter().flatten() {
-            partial_digest.update(blake3::hash(text.as_bytes()).as_bytes());
-        }
+        let partial_digest = files.digest_without_weights(options);
+        let ModelFiles { config, config_keys, generation_keys, weights, encodings, text_files, .. } = files;
         Ok(Self(Arc::new(Contents {
             eos: generation::eos(&[&config_keys, &config.keys, &generation_keys], config.vocab)?,
             defaults: generation::defaults(&generation_keys)?,
@@ -175,72 +179,9 @@ impl Checkpoint {
         })))
     }
 
-    /// A tiny model with random weights that needs no file. It is the same in every release, so a device can
-    /// compare its results with known ones.
-    pub fn self_test() -> Self {
-        let keys = ConfigKeys::parse(Path::new(files::CONFIG), models::SELF_TEST_CONFIG);
-        let config = keys.and_then(|keys| Config::new(&keys)).expect("the built-in config is valid");
-        Self(Arc::new(Contents {
-            program: config.program().expect("the built-in config is valid"),
-            config,
-            weights: None,
-            encodings: Encodings::default(),
-            eos: Vec::new(),
-            defaults: ModelDefaults::default(),
-            text_files: TextFiles::default(),
-            partial_digest: blake3::Hasher::new(),
-            revision: OnceLock::new(),
-        }))
-    }
-
-    /// The same model with at most `count` layers, and with random weights. A recurrent hybrid instead keeps one layer
-    /// of each type, since its first layers may all be alike.
-    pub fn first_layers(&self, count: usize) -> Self {
-        let mut config = self.0.config.clone();
-        config.keep_layers(count);
-        self.with_random_weights(config, self.0.encodings.clone())
-    }
-
     /// The shape of each layer's attention.
     pub fn attention_shapes(&self) -> Vec<AttentionShape> {
         self.0.config.attention_layers.iter().map(|layer| layer.shape).collect()
-    }
-
-    /// The same model with random weights, and with one layer for each of `shapes`.
-    pub fn with_layers(&self, shapes: &[AttentionShape]) -> Self {
-        let mut config = self.0.config.clone();
-        config.set_layers(shapes);
-        self.with_random_weights(config, self.0.encodings.clone())
-    }
-
-    /// The same model with random weights. Every matrix but those of routers and gates has the encoding `weights`, or
-    /// is bf16 if that is `None`.
-    pub fn with_encodings(&self, weights: Option<Encoding>, kv: KvEncoding) -> Self {
-        self.with_random_weights(self.0.config.clone(), Encodings::uniform(weights, kv))
-    }
-
-    /// The same model with random weights, in the same encodings.
-    pub fn with_other_weights(&self) -> Self {
-        self.with_random_weights(self.0.config.clone(), self.0.encodings.clone())
-    }
-
-    fn with_random_weights(&self, config: Config, encodings: Encodings) -> Self {
-        // No worker serves such a variant, so its revision need only differ from that of the original.
-        let mut partial_digest = self.0.partial_digest.clone();
-        partial_digest.update(&config.attention_layers.len().to_le_bytes());
-        Self(Arc::new(Contents {
-            program: encodings
-                .program(&config)
-                .expect("the keys that built the whole model build any layers of it"),
-            config,
-            weights: None,
-            encodings,
-            eos: self.0.eos.clone(),
-            defaults: self.0.defaults,
-            text_files: self.0.text_files.clone(),
-            partial_digest,
-            revision: OnceLock::new(),
-        }))
     }
 
     /// The same model, with these adapter slots on its devices. The revision does not change.
