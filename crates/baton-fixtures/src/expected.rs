@@ -14,7 +14,7 @@ use crate::{Outcome, root};
 pub struct Expected {
     /// A prompt, then its greedy continuation.
     pub tokens: Vec<TokenId>,
-    /// How many of them are the prompt.
+    /// How many of `tokens` are the prompt.
     pub prompt_tokens: usize,
     /// The log-prob of the next of `tokens`.
     pub logprobs: Vec<f32>,
@@ -33,9 +33,9 @@ pub struct Expected {
 pub struct ExpectedEmbedding {
     /// The text, or a query and a document.
     pub texts: Vec<String>,
-    /// Their tokens.
+    /// The tokens of `texts`.
     pub tokens: Vec<TokenId>,
-    /// The position from which those have the second token type, if any has.
+    /// The position from which the tokens have the second token type, if any do.
     pub second_segment: Option<usize>,
     /// The embedding, or the one score.
     pub values: Vec<f32>,

@@ -91,7 +91,7 @@ fn describe_other(bytes: &[u8]) -> &'static str {
         [b'%', b'P', b'D', b'F', ..] => "a PDF document",
         _ if text.starts_with("<!doctype html") || text.contains("<html") => "an HTML page",
         _ if text.contains("<svg") => "an SVG drawing",
-        // These are the four signatures in base64.
+        // A data URL, or the start of a PNG, JPEG, WebP or GIF file in base64.
         _ if ["data:", "ivborw", "/9j/", "uklgr", "r0lgod"].iter().any(|start| text.starts_with(start)) => {
             "base64 text in place of a file's bytes"
         }

@@ -10,7 +10,7 @@ use zune_jpeg::zune_core::options::DecoderOptions;
 
 use crate::support::{card, difference, gif_of, preprocessor, read, rows, tiles};
 
-/// Its one tile is the image as it was decoded.
+/// A preprocessor whose only tile is the decoded image, unchanged.
 fn unchanging() -> ImagePreprocessor {
     let config = json!({ "do_resize": false, "merge_size": 1 });
     preprocessor(card(ImageFamily::Qwen3Vl, 1, u32::MAX), &config).unwrap()

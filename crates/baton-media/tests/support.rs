@@ -25,7 +25,7 @@ pub(crate) fn preprocessor(card: ImageCard, config: &Value) -> Result<ImagePrepr
     ImagePreprocessor::new(&card, &files)
 }
 
-/// What a router and then a worker do.
+/// Lays an image out as a router does, and then makes its tiles as a worker does.
 pub(crate) fn tiles(preprocessor: &ImagePreprocessor, bytes: &[u8]) -> Result<Vec<Tile>> {
     const MAX_PIXELS: u64 = 1 << 18;
     preprocessor.tiles(bytes, MAX_PIXELS, &preprocessor.lay_out(bytes, MAX_PIXELS)?.grids)

@@ -41,7 +41,7 @@ fn with_special_tokens(spellings: &[impl ToString]) -> Request {
     Request { model: Box::leak(Box::new(Arc::new(model))), ..Request::new("llama3") }
 }
 
-/// With the tools `tide`, which has this schema, and `now`.
+/// A request with the tools `tide`, which has this schema, and `now`.
 pub(crate) fn calling(mut request: Request, format: ToolFormat, schema: &Value) -> Request {
     request.format.tools = format;
     let tide = Tool { name: "tide".into(), parameters: schema.to_string() };

@@ -3,7 +3,7 @@ use baton_text::{Chat, ChatPrompt, Message, Part, PromptImage, TextModel, ToolDe
 
 use crate::support::{ask, checkpoint_files, say};
 
-/// It reads content only as a list, as SmolVLM's does.
+/// A template that reads content only as a list, as SmolVLM's does.
 const LISTS_ONLY: &str = "{% for message in messages %}<|im_start|>{{ message.role }}:\
     {% for part in message.content %}{% if part.type == 'text' %}{{ part.text }}\
     {% elif part.type == 'image' %}<image>{% endif %}{% endfor %}<|im_end|>{% endfor %}";

@@ -82,7 +82,7 @@ fn llama() -> Folder {
 #[test]
 fn the_digest_follows_the_results_and_not_how_the_files_were_saved() {
     let digest = llama().digest();
-    // Resume tokens hold it.
+    // Resume tokens hold the digest, so it must not change.
     assert_eq!(digest.to_string(), "c75ca75c11f5a6711723a0168f7dea5d");
     assert_eq!(digest.to_string().parse(), Ok(digest));
 
@@ -190,7 +190,7 @@ fn no_damage_to_the_files_panics() {
         let noise = NoiseKey::new(seed, 0, 0);
         let file = [files::ADAPTER_CONFIG, files::ADAPTER_WEIGHTS][seed as usize % 2];
         let folder = Folder::of("lora-mixtral").with_bytes(file, |mut bytes| {
-            // Digits make sizes, offsets and ranks, and leave the JSON whole.
+            // Changing a digit alters a size, an offset or a rank, and keeps the JSON valid.
             let digits: Vec<usize> =
                 (0..bytes.len().min(3000)).filter(|&at| bytes[at].is_ascii_digit()).collect();
             let place = digits[(noise.uniform(TokenId(0)) * digits.len() as f32) as usize];

@@ -184,7 +184,7 @@ impl Checkpoint {
         self.0.config.attention_layers.iter().map(|layer| layer.shape).collect()
     }
 
-    /// The same model, with these adapter slots on its devices. The revision does not change.
+    /// This model, with these adapter slots on its devices. The revision does not change.
     pub fn with_adapter_slots(&self, slots: AdapterSlots) -> Self {
         let mut contents = Contents::clone(&self.0);
         contents.program.adapter_slots = slots;

@@ -328,7 +328,7 @@ fn missing_and_misshapen_tensors_are_found_before_any_weights_are_read() {
         let counts = fs::read_to_string("/proc/thread-self/io").unwrap();
         counts.split_whitespace().nth(1).unwrap().parse().unwrap()
     };
-    // It stores its tied head twice, and comparing the copies would read them.
+    // This fixture stores its tied head twice, and comparing the copies would read them.
     let with = |changes| Variant::of("llama2").with_config(changes);
     for (copy, words) in [
         (with(json!({"num_hidden_layers": 9})), "has no tensor"),
@@ -357,7 +357,7 @@ fn a_remembered_digest_is_used_only_while_its_file_and_its_entry_are_unchanged()
     let plain = digest(None);
     assert_eq!([digest(Some(&cache)), digest(Some(&cache))], [plain; 2]);
 
-    // A planted entry shows that the file is not read.
+    // A false cache entry changes the digest, which shows that the file is not read.
     cache.put(cache.key(&open()).unwrap(), b"planted");
     assert_eq!(digest(Some(&cache)), blake3::hash(b"planted"));
     let entry = fs::read_dir(&cache.folder).unwrap().next().unwrap().unwrap().path();

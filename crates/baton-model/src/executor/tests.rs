@@ -216,7 +216,7 @@ fn a_failure_at_any_point_aborts_the_other_rank_and_is_the_error_reported() {
             if call == "abort" && rank == 0 {
                 aborted.open();
             }
-            // Rank 0 has no aborter before it is made, so it hangs one call later.
+            // Rank 0 cannot be aborted before its device is made, so it hangs one call later.
             if call != point && (point, call) != ("make", "load") || (call, rank) == ("make", 0) {
                 return Ok(());
             }

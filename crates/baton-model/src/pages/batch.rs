@@ -9,7 +9,7 @@ use crate::program::{RankStrips, Strip};
 
 /// A page of the pool, and the host memory that it is copied to or from.
 pub struct PageCopy<Host> {
-    /// In the pool.
+    /// The page in the devices' pool.
     pub page: PageId,
     /// A [`HostPage`], which is shared if it is only read.
     pub host: Host,

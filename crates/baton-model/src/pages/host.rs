@@ -65,7 +65,7 @@ impl HostPool {
         Ok(Self(Arc::new(HostMemory { pin, mapping: mapping.into(), layout, free })))
     }
 
-    /// The sizes of its pages.
+    /// The sizes of the pool's pages.
     pub fn layout(&self) -> &PageLayout {
         &self.0.layout
     }
@@ -89,7 +89,7 @@ pub struct HostPage {
 }
 
 impl HostPage {
-    /// Its cache group.
+    /// The page's cache group.
     pub fn group(&self) -> usize {
         self.group
     }

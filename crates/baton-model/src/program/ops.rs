@@ -169,7 +169,7 @@ pub struct Slice {
     pub input: BufferId,
     /// The first column. A multiple of 16.
     pub start: usize,
-    /// Its width is the number of columns.
+    /// The buffer's width sets the number of columns to copy.
     pub output: BufferId,
 }
 

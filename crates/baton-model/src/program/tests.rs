@@ -98,7 +98,7 @@ fn layers_are_grouped_by_window_into_pages_of_one_size() {
     assert_eq!(group_sizes(&every(2, 24, full)), [(12, true), (12, false)]);
     let (four, two) = ((4, true), (2, true));
     assert_eq!(group_sizes(&every(6, 26, full)), [four, four, (4, false), four, four, four, two]);
-    // Full layers that are twice as large fill a page with half as many.
+    // The full layers are twice as large, so a page holds half as many of them.
     assert_eq!(group_sizes(&every(3, 6, layer(2, 128, None))), [(4, true), (2, false)]);
 }
 

@@ -45,11 +45,11 @@ impl Tools {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Progress {
     Taken,
-    /// It was taken, and ended the run.
+    /// The input was taken, and ended the run.
     Finished,
     /// The run only changed state, and must be given the same character or tag again.
     Again,
-    /// It is not part of a call. Both it and [`CallRun::undecided`] are ordinary text.
+    /// The input is not part of a call. Both it and [`CallRun::undecided`] are ordinary text.
     Rejected,
 }
 

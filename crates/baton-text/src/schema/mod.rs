@@ -143,7 +143,7 @@ pub struct PlainString<'a> {
     pub choices: Vec<&'a str>,
     /// In characters.
     pub min_length: u64,
-    /// Whether it may also be null.
+    /// Whether the value may also be null.
     pub is_nullable: bool,
 }
 

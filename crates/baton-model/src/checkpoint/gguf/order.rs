@@ -57,7 +57,7 @@ pub(super) struct Orders {
 }
 
 impl Orders {
-    /// Those of the program's tensor `whole`, which belongs to what GGUF calls `module`.
+    /// The orders of the program's tensor `whole`, which belongs to what GGUF calls `module`.
     pub(super) fn of(
         architecture: &Architecture,
         config: &Config,
