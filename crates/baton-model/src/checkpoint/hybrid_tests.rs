@@ -4,6 +4,7 @@ use serde_json::json;
 
 use super::tests::{Variant, assert_refused};
 use super::*;
+use crate::files;
 use crate::fixtures::open_fixture;
 use crate::program::{Op, PageLayout, RankStrips, Rule, Scan};
 

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::tests::{Variant, load};
 use super::*;
+use crate::files;
 
 const QUANTIZED: [&str; 10] = [
     "fp8-blocks",

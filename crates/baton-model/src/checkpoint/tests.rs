@@ -9,6 +9,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::decoder::HEAD;
+use crate::files;
 use crate::fixtures::{self, open_fixture, random_checkpoint, tiny_model_path};
 
 const EMBEDDING: &str = "model.embed_tokens.weight";

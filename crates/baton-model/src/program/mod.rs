@@ -64,8 +64,8 @@ pub struct Program {
     pub hidden: usize,
     /// The most tokens that a sequence may have.
     pub context: usize,
-    /// The most tokens in one span, a run of tokens that attend to each other in both directions. It is 0 if attention
-    /// is always causal. A step must have room for a whole span, and for one token of every other slot.
+    /// The most tokens in one bidirectional range, a run of tokens that all attend to each other. It is 0 if attention
+    /// is always causal. A step must have room for a whole range, and for one token of every other slot.
     pub longest_span: usize,
     /// The operations, in the order in which they run. The first is an [`Embed`] or a [`Feed`], and the last is
     /// [`Logits`] or an [`Output`].
