@@ -256,7 +256,7 @@ fn a_missing_or_broken_template_is_explained() {
 
     let error = |content: &[u8]| with_file("qwen", "chat_template.jinja", content).err().unwrap().message;
     assert!(error(b"a\n{% if %}").contains("chat_template:2"));
-    assert!(error(b"\xff\xfea\0").contains("chat_template.jinja is not UTF-8"));
+    assert!(error(b"caf\xe9").contains("chat_template.jinja is not UTF-8"));
     assert_eq!(
         render(&with_template("qwen", "{{ 1 | nothing }}"), &ask("Hi")).unwrap_err().reason,
         Reason::Internal
