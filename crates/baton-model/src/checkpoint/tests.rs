@@ -486,6 +486,23 @@ fn eos_and_defaults_come_from_both_configs() {
     assert_eq!(defaults("qwen2"), ModelDefaults { top_k: Some(20), repetition_penalty: Some(1.05), ..none });
 }
 
+/// Callers pin revisions, and workers of two releases share a generation only if theirs agree.
+#[test]
+fn revisions_stay_the_same_across_releases() {
+    let plain = |name: &str| ModelOptions::new(tiny_model_path(name).to_string_lossy());
+    let window = Some(Window { span: 64, sinks: 4 });
+    for (options, expected) in [
+        (plain("llama"), "6c00d2f1a6fed34eb03a82d11b8c2af4"),
+        (ModelOptions { window, ..plain("llama") }, "e9c113014b9f6ffb84cd4b3916233ecd"),
+        (ModelOptions { quantize: Some(Scheme::Int8), ..plain("llama") }, "9e99be3940f80a5470ab00daba2df943"),
+        (plain("gguf-qwen2"), "c222756c4f4dbac675214606cccbf099"),
+        (plain("bert"), "05f5f22d472b0ad96b28161b4e5cf64c"),
+        (plain("qwen3_vl"), "b0503d3dd07054c66033fb80d5fd3366"),
+    ] {
+        assert_eq!(Checkpoint::open(&options).unwrap().revision().unwrap(), expected, "{options:?}");
+    }
+}
+
 #[test]
 fn the_revision_follows_all_that_changes_the_output_and_nothing_else() {
     let plain = Variant::of("llama3");
