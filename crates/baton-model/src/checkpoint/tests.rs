@@ -488,7 +488,7 @@ fn eos_and_defaults_come_from_both_configs() {
 
 /// Callers pin revisions, and workers of two releases share a generation only if theirs agree.
 #[test]
-fn revisions_stay_the_same_across_releases() {
+fn the_revisions_of_other_formats_and_options_do_not_change() {
     let plain = |name: &str| ModelOptions::new(tiny_model_path(name).to_string_lossy());
     let window = Some(Window { span: 64, sinks: 4 });
     for (options, expected) in [
