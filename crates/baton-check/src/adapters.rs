@@ -1,4 +1,4 @@
-//! Checks that adapters which share a step do not touch one another, or the base model.
+//! Checks that adapters which share a step affect neither one another nor the base model.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,19 +12,20 @@ use crate::batches::{compare, same_bits};
 use crate::{Baseline, Dice, Driver, Outcome, ensure};
 
 const TOKENS: usize = 24;
-/// The tokens that each sequence has in each of the shared steps: a long chunk, a short one, and decodes.
+/// The positions that every sequence computes in each shared step: a long chunk, a short chunk, and two decodes.
 const SHARED_ROWS: [Range<usize>; 4] = [0..19, 19..22, 22..23, 23..24];
 
-/// Made-up adapters for one model.
+/// A check with random adapters for one model.
 pub struct AdapterCheck {
-    /// The model, with a slot for each adapter. The check must run on this one.
+    /// The model, with a slot for each adapter. The check's driver must run this checkpoint.
     pub checkpoint: Checkpoint,
-    /// One of rank 16 on every layer, one whose ranks vary, and one on few layers, the first with the highest rank.
+    /// The first has LoRA rank 16 on every layer, and the second has varying ranks. The third updates only a few
+    /// layers, and has the highest possible rank on the first of them.
     adapters: [Arc<Adapter>; 3],
 }
 
 impl AdapterCheck {
-    /// Makes up the adapters.
+    /// Makes the random adapters.
     pub fn new(checkpoint: &Checkpoint) -> Self {
         let random = |seed, rank_of: fn(usize) -> usize| {
             Arc::new(Adapter::random(checkpoint.program(), seed, rank_of))
@@ -41,10 +42,10 @@ impl AdapterCheck {
         }
     }
 
-    /// Runs one list of tokens with the base model and with each adapter: alone, all in the same steps, and after an
-    /// adapter has taken another's slot. Returns what each gave alone, the base model first.
+    /// Runs one list of tokens with the base model and with each adapter: alone, then all in the same steps, then after
+    /// one adapter has replaced another in its slot. Returns the results of running alone, with the base model's first.
     pub fn run(&self, driver: &mut Driver) -> Outcome<Vec<Baseline>> {
-        driver.forget();
+        driver.free_all_pages();
         let mut alone = vec![record(driver, None)?];
         for (slot, adapter) in (0..).map(AdapterSlot).zip(&self.adapters) {
             driver.executor.load_adapter_now(slot, Arc::clone(adapter))?;
@@ -54,7 +55,8 @@ impl AdapterCheck {
         }
         check_together(driver, &alone)?;
 
-        let (slot, sparse) = (AdapterSlot(0), self.adapters.len() - 1);
+        let slot = AdapterSlot(0);
+        let sparse = self.adapters.len() - 1;
         driver.executor.load_adapter_now(slot, Arc::clone(&self.adapters[sparse]))?;
         let outcome = record(driver, Some(slot))?.require_same_as(&alone[1 + sparse]);
         outcome.map_err(|error| format!("in a slot that held another adapter, {error}"))?;
@@ -69,7 +71,7 @@ pub(crate) fn record(driver: &mut Driver, adapter: Option<AdapterSlot>) -> Outco
     Baseline::of(driver, sequence.with_adapter(adapter))
 }
 
-/// Runs the sequences again, in steps that they share. One adapter has two rows, which are not neighbours.
+/// Runs the sequences again in shared steps. One adapter has two rows, which are not adjacent.
 fn check_together(driver: &mut Driver, alone: &[Baseline]) -> Outcome {
     let order = [1, 0, 2, 1, 3].map(|index| &alone[index]);
     let sequences =
@@ -80,13 +82,13 @@ fn check_together(driver: &mut Driver, alone: &[Baseline]) -> Outcome {
             sequence.add_row(&mut step, positions.clone());
         }
         let inputs = 0..step.inputs.len() as u32;
-        let states = driver.watch(step, inputs)?;
-        for (found, own) in states.chunks(positions.len()).zip(order) {
+        let results = driver.run_step(step, inputs)?;
+        for (found, own) in results.chunks(positions.len()).zip(order) {
             let whose = own
                 .sequence
                 .adapter
                 .map_or("the base model".into(), |slot| format!("the adapter in slot {slot}"));
-            compare(positions.start, found, &own.states[positions.clone()], same_bits)
+            compare(positions.start, found, &own.results[positions.clone()], same_bits)
                 .map_err(|error| format!("for {whose}, among other adapters, {error}"))?;
         }
     }

@@ -29,7 +29,8 @@ impl Images {
         }
     }
 
-    /// None unless `program` takes features. A token's values all have one size, as those of a trial's embedding do.
+    /// Random features, or no images if `program` takes none. All values of a token have one magnitude, as in a trial's
+    /// embedding, which keeps the first norm exact.
     pub(crate) fn random(program: &Program, spans: &[MediaSpan], dice: &mut Dice) -> Self {
         let width = program.feature_width(&program.ops);
         if width == 0 {
@@ -49,10 +50,12 @@ impl Images {
         !self.attend_both_ways || !self.spans.iter().any(is_inside)
     }
 
-    /// Once any row of a step has rotary positions, this must be called for every later one.
+    /// Adds the features, spans and rotary positions of the step's last row. Once a row of the step has rotary
+    /// positions, this must be called for every later row.
     pub(crate) fn add_to_newest_row(&self, step: &mut Step) {
         let (row, earlier) = step.rows.split_last().expect("the step has a row");
-        let (first, end) = (row.position as usize, row.position as usize + row.inputs.len());
+        let first = row.position as usize;
+        let end = row.position as usize + row.inputs.len();
         if self.have_grid_positions && step.rotary_positions.is_empty() {
             let positions =
                 earlier.iter().flat_map(|row| row.position..row.position + row.inputs.len() as u32);
@@ -62,7 +65,8 @@ impl Images {
             step.rotary_positions.extend((first..end).map(|position| grid_position(&self.spans, position)));
         }
         for (span, features) in self.spans.iter().zip(self.features.iter()) {
-            let (start, width) = (span.start as usize, features.len() / span.tokens());
+            let start = span.start as usize;
+            let width = features.len() / span.tokens();
             let own = start.max(first)..span.positions().end.min(end);
             if own.is_empty() {
                 continue;

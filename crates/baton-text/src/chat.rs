@@ -1,92 +1,21 @@
 //! From a conversation to a prompt.
 
-use std::cell::LazyCell;
+use std::cell::OnceCell;
 use std::collections::HashMap;
 
 use baton_core::{Error, MediaSpan, OutputFormat, Reason, Result, TokenId};
 
 use crate::conversation::Conversation;
+use crate::guards::{ControlTokens, GUARD, unguard};
 use crate::images::Images;
-use crate::marks::{Controls, MARK, unmark};
-use crate::{PromptImage, ReasoningTags, Tag, TextModel, history};
-
-/// A conversation, and how to make a prompt of it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Chat {
-    /// Oldest first.
-    pub messages: Vec<Message>,
-    /// The tools to tell the model about.
-    pub tools: Vec<ToolDefinition>,
-    /// Extra variables for the template, as a JSON object. May be empty.
-    pub template_variables: String,
-    /// Continues the last message instead of opening a new one.
-    pub continue_final_message: bool,
-    /// Ends the prompt after the last message, without opening the assistant's.
-    pub omit_generation_prompt: bool,
-    /// Refuses a prompt that has far more tokens than this, without tokenizing all of it.
-    pub context: Option<usize>,
-    /// Drops the oldest turns of a prompt that would have more tokens than this.
-    pub truncate_to: Option<usize>,
-    /// What the template's `strftime_now` reads, in seconds since 1970. It is shown in UTC.
-    pub now: i64,
-}
-
-/// One message. An empty string is a field that was not set.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Message {
-    /// `system`, `user`, `assistant`, `tool`, or another that the template knows.
-    pub role: String,
-    /// Always text: spelling a control token here does not produce one.
-    pub content: Option<String>,
-    /// Text and images, which follow `content`. Where there is no image, the texts are joined by line feeds.
-    pub parts: Vec<Part>,
-    /// The speaker's or the tool's name.
-    pub name: String,
-    /// What an assistant thought before it answered.
-    pub reasoning: String,
-    /// The calls that an assistant made.
-    pub tool_calls: Vec<ToolCall>,
-    /// The call that a tool's message answers.
-    pub tool_call_id: String,
-}
-
-/// A piece of a message's content.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Part {
-    /// Always text, as [`Message::content`] is.
-    Text(String),
-    /// An image that has been laid out.
-    Image(PromptImage),
-}
-
-/// A call in an earlier message.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct ToolCall {
-    /// What the tool's answer refers to.
-    pub id: String,
-    /// The tool's name.
-    pub name: String,
-    /// A JSON object. Anything else, such as that of a call that was cut off, is read as an empty one.
-    pub arguments: String,
-}
-
-/// A tool, as the model is told of it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct ToolDefinition {
-    /// The name that a call gives.
-    pub name: String,
-    /// What the tool does. Templates tell an empty one from none.
-    pub description: Option<String>,
-    /// The JSON Schema of its arguments. May be empty.
-    pub parameters: String,
-}
+use crate::{Chat, ReasoningTags, Tag, TextModel, history};
 
 /// A rendered conversation.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ChatPrompt {
     /// The prompt. It can still exceed `truncate_to`, when the newest turn alone does.
     pub tokens: Vec<TokenId>,
-    /// The prompt as the template wrote it, with one mark for each image.
+    /// The prompt as the template wrote it, with one control token for each image.
     pub text: String,
     /// The spans of each image of the messages, in their order. `None` for one that `truncate_to` dropped.
     pub images: Vec<Option<Vec<MediaSpan>>>,
@@ -94,80 +23,128 @@ pub struct ChatPrompt {
     pub dropped_messages: usize,
     /// Whether the prompt ends inside reasoning.
     pub reasoning_open: bool,
-    /// Whether Baton described the tools, since the template ignores them. It asks for calls in Hermes' form.
+    /// Whether Baton described the tools in the messages, because the template ignores them. The description asks for
+    /// calls in Hermes' form.
     pub describes_tools: bool,
 }
 
 impl TextModel {
     /// Renders and tokenizes a conversation. `format` is the one on the model's card.
     pub fn chat(&self, chat: &Chat, format: OutputFormat) -> Result<ChatPrompt> {
-        let controls = &self.tokenizer.controls;
-        let unguarded = Conversation::new(self, chat, &Controls::default())?;
-        // Megabytes of messages that do not fit are refused before they are copied a second time.
-        let guarded = LazyCell::new(|| Conversation::new(self, chat, controls));
-        let conversation = || guarded.as_ref().map_err(Error::clone);
-        let (first, end) = (unguarded.preamble, chat.messages.len());
-        let images = Images::new(&self.tokenizer, &chat.messages)?;
-        let context = chat.context.unwrap_or(usize::MAX);
-        // Marks can throw off a template that slices or compares a caller's text. So the text without them is
-        // the prompt, as long as it has the very same control tokens.
-        let render = |from: usize| -> Result<(String, Vec<TokenId>)> {
-            images.check_fit(&(from..end), context)?;
-            let exact = unguarded.render(from..end)?;
-            self.tokenizer.check_fits(&exact, context)?;
-            let marked = conversation()?.render(from..end)?;
-            let spellings = |text| controls.find(text).map(|(_, spelling)| spelling);
-            let text =
-                if exact == marked || spellings(&exact).eq(spellings(&marked)) { exact } else { marked };
-            let tokens = self.tokenizer.encode_marked(&images.expand(&text, &(from..end))?)?;
-            Ok((text, tokens))
-        };
+        let renderer = Renderer::new(self, chat)?;
+        let Rendered { first_message, text, tokens } = renderer.render_truncated()?;
+        let kept = first_message..chat.messages.len();
+        let guarded = renderer.guarded()?;
 
-        let (mut rendered, mut kept) = (render(first), first);
-        if let Some(window) = chat.truncate_to.filter(|&window| exceeds(&rendered, window)) {
-            let mut counts = HashMap::new();
-            let cut = history::cut(&chat.messages, window, |range| {
-                let placeholders = images.tokens(&range);
-                if placeholders > window {
-                    return Ok(placeholders);
-                }
-                let marked = conversation()?.render(range.clone())?;
-                self.tokenizer.count_marked(&images.expand(&marked, &range)?, window, &mut counts)
-            })?;
-            // The first cut fits, unless the template or tokenizer makes a longer range come out shorter.
-            for cut in history::cut_points(&chat.messages).into_iter().filter(|&point| point >= cut) {
-                if cut != kept {
-                    (rendered, kept) = (render(cut), cut);
-                }
-                if !exceeds(&rendered, window) {
-                    break;
-                }
-            }
-        }
-        let ((marked, tokens), conversation) = (rendered?, conversation()?);
-
-        // A think tag in a user's message opens nothing.
+        // Only a tag that the template wrote opens reasoning, and not one in a caller's message.
         let template_opens = || {
-            let text = conversation.render(kept..end).unwrap_or_default();
+            let text = guarded.render(kept.clone()).unwrap_or_default();
             let before = ReasoningTags::of(format).and_then(|tags| tags.strip_opening(&text));
-            before.is_some_and(|before| !before.ends_with(MARK))
+            before.is_some_and(|before| !before.ends_with(GUARD))
         };
         let reasoning_open = self.leaves_reasoning_open(&tokens, format)
             && (chat.continue_final_message || Tag::is_harmony(format) || template_opens());
         Ok(ChatPrompt {
-            images: images.locate(&tokens, &(kept..end))?,
+            images: renderer.images.locate(&tokens, &kept)?,
             tokens,
-            text: unmark(&marked),
-            dropped_messages: kept - first,
+            text: unguard(&text),
+            dropped_messages: first_message - guarded.preamble,
             reasoning_open,
-            describes_tools: conversation.describes_tools,
+            describes_tools: guarded.describes_tools,
         })
     }
 }
 
-fn exceeds(rendered: &Result<(String, Vec<TokenId>)>, window: usize) -> bool {
+/// Renders one chat, leaving out any number of its oldest turns.
+struct Renderer<'a> {
+    model: &'a TextModel,
+    chat: &'a Chat,
+    unguarded: Conversation<'a>,
+    /// Made on first use, so that megabytes of messages that do not fit are refused before they are copied again.
+    guarded: OnceCell<Result<Conversation<'a>>>,
+    images: Images<'a>,
+}
+
+struct Rendered {
+    /// The index of the first message that is kept after the preamble.
+    first_message: usize,
+    /// What the template wrote. It may still have guards.
+    text: String,
+    tokens: Vec<TokenId>,
+}
+
+impl<'a> Renderer<'a> {
+    fn new(model: &'a TextModel, chat: &'a Chat) -> Result<Self> {
+        Ok(Self {
+            model,
+            chat,
+            unguarded: Conversation::new(model, chat, &ControlTokens::default())?,
+            guarded: OnceCell::new(),
+            images: Images::new(&model.tokenizer, &chat.messages)?,
+        })
+    }
+
+    fn guarded(&self) -> Result<&Conversation<'a>> {
+        let make = || Conversation::new(self.model, self.chat, &self.model.tokenizer.controls);
+        self.guarded.get_or_init(make).as_ref().map_err(Error::clone)
+    }
+
+    /// Renders the whole chat, or its newest turns if it has more tokens than [`Chat::truncate_to`].
+    fn render_truncated(&self) -> Result<Rendered> {
+        let preamble = self.unguarded.preamble;
+        let mut rendered = self.render_from(preamble);
+        let Some(window) = self.chat.truncate_to.filter(|&window| exceeds(&rendered, window)) else {
+            return rendered;
+        };
+        let cut = self.history_cut(window)?;
+        // The first cut fits, unless the template or the tokenizer turns more messages into fewer tokens.
+        for point in history::cut_points(&self.chat.messages).into_iter().filter(|&point| point >= cut) {
+            if point != preamble {
+                rendered = self.render_from(point);
+            }
+            if !exceeds(&rendered, window) {
+                break;
+            }
+        }
+        rendered
+    }
+
+    /// The index of the first message to keep, for a prompt of at most `window` tokens.
+    fn history_cut(&self, window: usize) -> Result<usize> {
+        let mut counts = HashMap::new();
+        history::cut(&self.chat.messages, window, |range| {
+            let placeholders = self.images.tokens(&range);
+            if placeholders > window {
+                return Ok(placeholders);
+            }
+            let text = self.guarded()?.render(range.clone())?;
+            self.model.tokenizer.count_guarded(&self.images.expand(&text, &range)?, window, &mut counts)
+        })
+    }
+
+    /// Renders and tokenizes the preamble, and the messages from `first_message` on.
+    fn render_from(&self, first_message: usize) -> Result<Rendered> {
+        let tokenizer = &self.model.tokenizer;
+        let range = first_message..self.chat.messages.len();
+        let context = self.chat.context.unwrap_or(usize::MAX);
+        self.images.check_fit(&range, context)?;
+        let exact = self.unguarded.render(range.clone())?;
+        tokenizer.check_fits(&exact, context)?;
+
+        // Guards can confuse a template that slices or compares a caller's text. So the conversation is rendered both
+        // ways, and the unguarded text is used if it has exactly the same control tokens.
+        let guarded = self.guarded()?.render(range.clone())?;
+        let spellings = |text| tokenizer.controls.find(text).map(|(_, spelling)| spelling);
+        let is_safe = exact == guarded || spellings(&exact).eq(spellings(&guarded));
+        let text = if is_safe { exact } else { guarded };
+        let tokens = tokenizer.encode_guarded(&self.images.expand(&text, &range)?)?;
+        Ok(Rendered { first_message, text, tokens })
+    }
+}
+
+fn exceeds(rendered: &Result<Rendered>, window: usize) -> bool {
     match rendered {
-        Ok((_, tokens)) => tokens.len() > window,
+        Ok(rendered) => rendered.tokens.len() > window,
         Err(error) => error.reason == Reason::ContextTooLong,
     }
 }

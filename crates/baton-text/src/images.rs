@@ -1,34 +1,21 @@
-//! Puts images' placeholder tokens where a template wrote their marks, and finds them again in the prompt.
+//! Puts images' placeholder tokens where a template wrote their control tokens, and then finds them in the prompt.
 
 use std::borrow::Cow;
 use std::ops::Range;
 
 use baton_core::{Error, MediaSpan, Reason, Result, TokenId};
 
-use crate::{Message, Part, Tokenizer, history, model_fault};
-
-/// How an image is written in a prompt. Its preprocessor gives all but the placeholder, which is on the model's card.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PromptImage {
-    /// The control token that the template writes for an image.
-    pub mark: &'static str,
-    /// What takes the mark's place. It is trusted: control tokens may be spelled out in it.
-    pub text: String,
-    /// The token that `text` has once for each cell of the grids.
-    pub placeholder: TokenId,
-    /// The grid of each tile. Their `start` is ignored.
-    pub grids: Vec<MediaSpan>,
-}
+use crate::{Message, Part, PromptImage, Tokenizer, history, model_fault};
 
 /// The images of a conversation, in order.
 pub(crate) struct Images<'a> {
     tokenizer: &'a Tokenizer,
-    all: Vec<Held<'a>>,
-    /// How many system messages come first, which every prompt shows.
+    all: Vec<MessageImage<'a>>,
+    /// The number of system messages at the start, which are in every prompt.
     preamble: usize,
 }
 
-struct Held<'a> {
+struct MessageImage<'a> {
     /// The index of the message that holds it.
     message: usize,
     image: &'a PromptImage,
@@ -40,7 +27,7 @@ impl<'a> Images<'a> {
         for (message, Message { parts, .. }) in messages.iter().enumerate() {
             for part in parts {
                 let Part::Image(image) = part else { continue };
-                // Only control tokens are kept out of a caller's text.
+                // A caller could spell out any token that is not a control token, and so fake an image.
                 for spelling in [image.mark, &tokenizer.spelling(image.placeholder)] {
                     if !tokenizer.controls.contains(spelling) {
                         return Err(model_fault(format!(
@@ -48,22 +35,22 @@ impl<'a> Images<'a> {
                         )));
                     }
                 }
-                all.push(Held { message, image });
+                all.push(MessageImage { message, image });
             }
         }
         Ok(Self { tokenizer, all, preamble: history::preamble(messages) })
     }
 
-    fn is_shown(&self, held: &Held, messages: &Range<usize>) -> bool {
+    fn is_shown(&self, held: &MessageImage, messages: &Range<usize>) -> bool {
         held.message < self.preamble || messages.contains(&held.message)
     }
 
-    /// Those of the preamble and these messages.
+    /// The images of the preamble and of these messages.
     fn shown(&self, messages: &Range<usize>) -> impl Iterator<Item = &PromptImage> {
         self.all.iter().filter(|held| self.is_shown(held, messages)).map(|held| held.image)
     }
 
-    /// The placeholders of the preamble and these messages.
+    /// The number of placeholder tokens in the preamble and these messages.
     pub(crate) fn tokens(&self, messages: &Range<usize>) -> usize {
         self.shown(messages).flat_map(|image| &image.grids).map(MediaSpan::tokens).sum()
     }
@@ -81,11 +68,12 @@ impl<'a> Images<'a> {
         Ok(())
     }
 
-    /// Replaces each mark in the marked text of the preamble and these messages.
-    pub(crate) fn expand<'t>(&self, marked: &'t str, messages: &Range<usize>) -> Result<Cow<'t, str>> {
+    /// Replaces each image's control token with the image's text. `guarded` is the rendering of the preamble and these
+    /// messages.
+    pub(crate) fn expand<'t>(&self, guarded: &'t str, messages: &Range<usize>) -> Result<Cow<'t, str>> {
         let images: Vec<&PromptImage> = self.shown(messages).collect();
-        let Some(mark) = images.first().map(|image| image.mark) else { return Ok(marked.into()) };
-        let controls = self.tokenizer.controls.find(marked);
+        let Some(mark) = images.first().map(|image| image.mark) else { return Ok(guarded.into()) };
+        let controls = self.tokenizer.controls.find(guarded);
         let places: Vec<usize> =
             controls.filter(|&(_, spelling)| spelling == mark).map(|(at, _)| at).collect();
         if places.len() != images.len() {
@@ -96,12 +84,13 @@ impl<'a> Images<'a> {
                 places.len()
             )));
         }
-        let (mut expanded, mut copied) = (String::new(), 0);
+        let mut expanded = String::new();
+        let mut copied = 0;
         for (at, image) in places.into_iter().zip(images) {
-            expanded.extend([&marked[copied..at], &image.text]);
+            expanded.extend([&guarded[copied..at], &image.text]);
             copied = at + mark.len();
         }
-        Ok((expanded + &marked[copied..]).into())
+        Ok((expanded + &guarded[copied..]).into())
     }
 
     /// Where each image lies in the prompt of the preamble and these messages. `None` for one that is not shown.

@@ -1,41 +1,40 @@
 //! Text to tokens and back.
 
+mod guarded;
 mod inputs;
 mod slices;
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use baton_core::{Error, Reason, Result, TextFiles, TokenId};
-use tokenizers::{Model as _, OffsetType, PreTokenizer as _};
 
 use crate::config::{Config, text_file};
-use crate::marks::{self, Controls};
+use crate::guards::ControlTokens;
 use crate::utf8::Utf8Stream;
 use crate::vocabulary::Vocabulary;
 use crate::{Tag, model_fault};
-use inputs::Frame;
+use inputs::SpecialTokenFrame;
 pub use inputs::{InputOptions, Pair, Query};
 use slices::SLICE_BYTES;
 
-/// Shorter text is always tokenized whole, so that its refusal can give the exact count.
+/// Text of up to this many bytes is always tokenized whole, so that a refusal can give its exact number of tokens.
 const QUICK_TO_TOKENIZE: usize = 64 << 10;
-/// So is text with up to this many bytes for each token allowed, which may well fit.
+/// Text with up to this many bytes for each allowed token is also tokenized whole, since it may well fit.
 const BYTES_PER_TOKEN: usize = 6;
-/// More tokens than cutting a slice out of its text can add.
+/// An upper bound on the tokens that cutting a slice out of a text can add.
 const SLICE_SLACK: usize = 32;
 
 /// A model's tokenizer.
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     vocabulary: Vocabulary,
-    pub(crate) controls: Arc<Controls>,
+    pub(crate) controls: Arc<ControlTokens>,
     /// The token that starts a prompt, if the tokenizer adds one.
     added_bos: Option<TokenId>,
     eos: Option<TokenId>,
-    /// The special tokens around one input.
-    frame: Frame,
+    /// The special tokens around an input to embed.
+    frame: SpecialTokenFrame,
 }
 
 impl Tokenizer {
@@ -46,8 +45,8 @@ impl Tokenizer {
                 "the model has no tokenizer.json; save one with transformers' AutoTokenizer.save_pretrained",
             )
         })?;
-        let mut inner = tokenizers::Tokenizer::from_bytes(json).map_err(broken)?;
-        // Some checkpoints keep the settings of their training run.
+        let mut inner = tokenizers::Tokenizer::from_bytes(json.as_bytes()).map_err(broken)?;
+        // Some checkpoints still have the padding and truncation of their training run.
         inner.with_padding(None).with_truncation(None).map_err(broken)?;
 
         let named = |name| config.named_token(name).and_then(|spelling| inner.token_to_id(spelling));
@@ -62,10 +61,10 @@ impl Tokenizer {
         let added = inner.get_added_vocabulary().get_added_tokens_decoder().values();
         let controls = added.filter(|token| token.special || is_plain_control(&token.content, &template));
         Ok(Self {
-            controls: Controls::new(controls.map(|token| token.content.clone())).into(),
+            controls: ControlTokens::new(controls.map(|token| token.content.clone())).into(),
             vocabulary: Vocabulary::of(&inner)?,
             added_bos,
-            frame: Frame::of(&inner, 1, added_bos).map_err(broken)?,
+            frame: SpecialTokenFrame::of(&inner, 1, added_bos).map_err(broken)?,
             eos: named("eos_token").map(TokenId),
             inner,
         })
@@ -138,12 +137,14 @@ impl Tokenizer {
         Ok(())
     }
 
-    /// Counts long text a slice at a time, until it is past `most`.
+    /// Whether `text` clearly has more than `most` tokens. Long text is counted a slice at a time, only until it is
+    /// past `most`.
     fn overflows(&self, text: &str, most: usize) -> Result<bool> {
         if text.len() <= QUICK_TO_TOKENIZE.max(most.saturating_mul(BYTES_PER_TOKEN)) {
             return Ok(false);
         }
-        let (mut rest, mut least) = (text, 0);
+        let mut rest = text;
+        let mut least = 0;
         while least <= most && !rest.is_empty() {
             let slice;
             (slice, rest) = rest.split_at(rest.floor_char_boundary(SLICE_BYTES));
@@ -154,7 +155,8 @@ impl Tokenizer {
 
     /// The text of a whole sequence, without the space that SentencePiece and WordPiece put before one.
     pub fn decode(&self, tokens: &[TokenId], keep_special_tokens: bool) -> String {
-        let (mut stream, mut text) = (self.utf8_stream(), String::new());
+        let mut stream = self.utf8_stream();
+        let mut text = String::new();
         for &token in tokens.iter().filter(|&&token| keep_special_tokens || !self.is_special(token)) {
             if self.vocabulary.spelling.word_pieces && self.is_special(token) {
                 stream.push(b" ", &mut text);
@@ -171,99 +173,15 @@ impl Tokenizer {
     pub(crate) fn utf8_stream(&self) -> Utf8Stream {
         Utf8Stream::new(self.vocabulary.spelling.byte_fallback)
     }
-
-    /// Tokenizes a template's output, starting no control token at a mark.
-    pub(crate) fn encode_marked(&self, marked: &str) -> Result<Vec<TokenId>> {
-        let (text, places) = unmark_with_places(marked);
-        let mut spelled =
-            places.into_iter().filter(|&at| self.controls.at_start(&text[at..]).is_some()).peekable();
-        if spelled.peek().is_none() {
-            return self.encode(&text, false);
-        }
-
-        // A wedge hides each spelling while added tokens are picked out, and goes before the rest is tokenized.
-        let wedge = ('\u{fdd1}'..='\u{fdef}').find(|&c| !text.contains(c)).ok_or_else(|| {
-            Error::invalid("the messages hold every noncharacter from U+FDD1 to U+FDEF; remove them")
-        })?;
-        let mut wedged = String::with_capacity(marked.len());
-        for (at, c) in text.char_indices() {
-            wedged.push(c);
-            wedged.extend(spelled.next_if_eq(&at).map(|_| wedge));
-        }
-        slices::encode(&wedged, |slice| self.encode_wedged(slice, wedge).map_err(failed))
-    }
-
-    fn encode_wedged(&self, text: &str, wedge: char) -> tokenizers::Result<Vec<TokenId>> {
-        let mut pieces =
-            self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
-        pieces.normalize(|piece| {
-            piece.filter(|c| c != wedge);
-            Ok(())
-        })?;
-        if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
-            pre_tokenizer.pre_tokenize(&mut pieces)?;
-        }
-        let model = self.inner.get_model();
-        pieces.tokenize(|piece| {
-            let mut tokens = Vec::new();
-            for token in model.tokenize(piece.get())? {
-                // A model may have a control token among its ordinary pieces too.
-                if self.controls.contains(&token.value) && piece.get().contains(&token.value) {
-                    for c in token.value.chars() {
-                        tokens.extend(model.tokenize(c.encode_utf8(&mut [0; 4]))?);
-                    }
-                } else {
-                    tokens.push(token);
-                }
-            }
-            Ok(tokens)
-        })?;
-        Ok(ids(&pieces.into_encoding(None, 0, OffsetType::None)?))
-    }
-
-    /// How many tokens a template's output has, or some number over `most`. Each stretch between control tokens
-    /// is tokenized once for all the calls that share `counts`.
-    pub(crate) fn count_marked(
-        &self,
-        marked: &str,
-        most: usize,
-        counts: &mut HashMap<String, usize>,
-    ) -> Result<usize> {
-        let (mut start, mut total) = (0, 0);
-        for end in self.controls.find(marked).map(|(at, _)| at).chain([marked.len()]) {
-            let stretch = &marked[std::mem::replace(&mut start, end)..end];
-            total += match counts.get(stretch) {
-                Some(&count) => count,
-                None if self.overflows(stretch, most)? => {
-                    *counts.entry(stretch.to_owned()).or_insert(most + 1)
-                }
-                None => *counts.entry(stretch.to_owned()).or_insert(self.encode_marked(stretch)?.len()),
-            };
-            if total > most {
-                break;
-            }
-        }
-        Ok(total)
-    }
 }
 
-/// Whether an added token that is not special steers the model all the same, as Qwen's `<tool_call>` does.
-/// Some tokenizers also add HTML tags and runs of spaces, which are ordinary text.
+/// Whether an added token that is not special is a control token all the same, as Qwen's `<tool_call>` is. Some
+/// tokenizers also add HTML tags and runs of spaces, which are ordinary text.
 fn is_plain_control(spelling: &str, template: &str) -> bool {
     let tags = [Tag::THINK, Tag::THINK_END, Tag::TOOL_CALL, Tag::TOOL_CALL_END, Tag::TOOL_CALLS];
     spelling.starts_with("<|")
         || tags.map(Tag::spelling).contains(&spelling)
         || spelling.starts_with(['<', '[']) && spelling.ends_with(['>', ']']) && template.contains(spelling)
-}
-
-/// The text, and the byte offsets of its marked characters.
-fn unmark_with_places(marked: &str) -> (String, Vec<usize>) {
-    let (mut text, mut places) = (String::with_capacity(marked.len()), Vec::new());
-    for (c, is_marked) in marks::characters(marked) {
-        places.extend(is_marked.then_some(text.len()));
-        text.push(c);
-    }
-    (text, places)
 }
 
 fn ids(encoding: &tokenizers::Encoding) -> Vec<TokenId> {

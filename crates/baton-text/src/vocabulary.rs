@@ -32,7 +32,7 @@ pub(crate) struct Spelling {
 impl Vocabulary {
     pub(crate) fn of(tokenizer: &tokenizers::Tokenizer) -> Result<Self> {
         let mut spelling = Spelling::default();
-        spelling.learn(&serde_json::to_value(tokenizer.get_decoder()).unwrap_or_default())?;
+        spelling.read_decoder(&serde_json::to_value(tokenizer.get_decoder()).unwrap_or_default())?;
 
         let added = tokenizer.get_added_vocabulary().get_added_tokens_decoder();
         let highest = tokenizer.get_vocab(false).into_values().chain(added.keys().copied()).max();
@@ -69,7 +69,8 @@ impl Vocabulary {
 }
 
 impl Spelling {
-    fn learn(&mut self, decoder: &Value) -> Result<()> {
+    /// Sets the fields that a decoder of `tokenizer.json` implies.
+    fn read_decoder(&mut self, decoder: &Value) -> Result<()> {
         let first_char = |text: &Value| text.as_str().and_then(|text| text.chars().next());
         match decoder["type"].as_str() {
             Some("Sequence") => {
@@ -77,7 +78,7 @@ impl Spelling {
                     .as_array()
                     .into_iter()
                     .flatten()
-                    .try_for_each(|step| self.learn(step));
+                    .try_for_each(|step| self.read_decoder(step));
             }
             Some("ByteLevel") => self.byte_level = true,
             Some("ByteFallback") => self.byte_fallback = true,
@@ -128,7 +129,8 @@ fn fallback_byte(token: &str) -> Option<u8> {
     u8::from_str_radix(digits, 16).ok()
 }
 
-/// Printable bytes stand for themselves. The other 68 take the code points from 256 on, in order.
+/// The byte that `c` spells in a byte-level vocabulary. Printable bytes stand for themselves, and the other 68 take the
+/// code points from 256 on, in order.
 fn byte_of(c: char) -> Option<u8> {
     match c as u32 {
         code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => Some(code as u8),

@@ -6,23 +6,25 @@ use baton_fixtures::{self as fixtures, Expected, REAL_MODEL};
 use baton_model::Checkpoint;
 
 use super::{Conformance, Scenario};
-use crate::compare::BYTE_COARSENESS;
+use crate::compare::INT8_TOLERANCE_FACTOR;
 use crate::interpreter;
 use crate::plain_sampler::log_softmax;
 use crate::{Driver, Outcome, ensure};
 
-/// Limits on the mean absolute error of log-probs.
+/// The limit on the mean absolute error of a tiny model's log-probs.
 const TINY_TOLERANCE: f64 = 0.015;
+/// The same limit for the real model.
 const REAL_TOLERANCE: f64 = 0.03;
-/// Where the error of transformers in bf16 is known, the limit is this many times that.
+/// Where the error of transformers in bf16 is known, the limit is this multiple of it.
 pub(super) const BF16_MULTIPLE: f64 = 1.5;
-/// How many times the limit on a mean a single position may reach.
+/// The error at a single position may be this many times the limit on the mean.
 const PEAK: f64 = 4.0;
 /// Two log-probs that are closer than this many times the limit are a near-tie.
 const NEAR_TIE: f64 = 5.0;
-/// Rounding may tip a near-tie between two experts, which may change this many clear greedy tokens.
+/// How many greedy tokens may differ without a near-tie in a model with experts, since rounding can flip a near-tie
+/// between two experts.
 const MOST_REROUTED: usize = 3;
-/// The limit on a hidden state's distance from the right one, over that one's length.
+/// The limit on a hidden state's distance from the expected one, relative to the length of the expected one.
 const HIDDEN_TOLERANCE: f64 = 0.05;
 
 /// How close a device came to transformers.
@@ -61,12 +63,12 @@ impl Conformance<'_> {
     /// [`Self::matches_reference`] for any model, such as a [`random_checkpoint`](fixtures::random_checkpoint).
     pub fn matches_reference_on(&self, checkpoint: &Checkpoint, tokens: usize, block: u32) -> Outcome {
         let reference = Self::reference();
-        let (states, wanted) =
-            (self.states(checkpoint, tokens, block)?, reference.states(checkpoint, tokens, block)?);
+        let results = self.results(checkpoint, tokens, block)?;
+        let wanted = reference.results(checkpoint, tokens, block)?;
         let mut errors = Vec::new();
-        for (position, (state, wanted)) in states.iter().zip(&wanted).enumerate() {
-            check_hidden(&state.hidden, &wanted.hidden, position)?;
-            let (Some(logits), Some(wanted)) = (&state.logits, &wanted.logits) else { continue };
+        for (position, (result, wanted)) in results.iter().zip(&wanted).enumerate() {
+            check_hidden(&result.hidden, &wanted.hidden, position)?;
+            let (Some(logits), Some(wanted)) = (&result.logits, &wanted.logits) else { continue };
             let pairs = log_softmax(logits).into_iter().zip(log_softmax(wanted));
             let error = mean(pairs.map(|(got, wanted)| (got - wanted).abs()));
             ensure!(error < PEAK * TINY_TOLERANCE, "the log-probs at position {position} are off by {error}");
@@ -78,7 +80,8 @@ impl Conformance<'_> {
     }
 }
 
-/// Scores the cases in the file `name` of the expected results. `start` gets the length of the longest.
+/// Scores the cases in the file `name` of the expected results. `start` makes the driver, given the length of the
+/// longest case.
 pub(super) fn score_cases(
     name: &str,
     max_tokens: Option<usize>,
@@ -95,7 +98,7 @@ pub(super) fn score_cases(
         let tolerance = case.bf16_error.map_or(tolerance, |error| BF16_MULTIPLE * error);
         // The CPU rounds the inputs of a quantized base model to bytes, and PEFT does not.
         let is_coarse = adapter.is_some() && driver.rounds_to_bytes;
-        let tolerance = if is_coarse { f64::from(BYTE_COARSENESS) * tolerance } else { tolerance };
+        let tolerance = if is_coarse { f64::from(INT8_TOLERANCE_FACTOR) * tolerance } else { tolerance };
         let own = score(&mut driver, case, adapter, tolerance)
             .map_err(|error| format!("{name}, prompt of {} tokens: {error}", case.prompt_tokens))?;
         total.tokens += own.tokens;
@@ -112,10 +115,12 @@ fn score(
     adapter: Option<AdapterSlot>,
     tolerance: f64,
 ) -> Outcome<Agreement> {
-    driver.forget();
+    driver.free_all_pages();
     let sequence = driver.sequence(case.tokens.clone(), 1).with_adapter(adapter);
     let last = case.tokens.len() - 1;
-    let (mut errors, mut near_ties, mut rerouted) = (Vec::new(), 0, 0);
+    let mut errors = Vec::new();
+    let mut near_ties = 0;
+    let mut rerouted = 0;
     for positions in driver.scorable_rows(last, 1) {
         let mut step = Step::default();
         step.outputs = sequence.add_row(&mut step, positions.clone()).collect();
@@ -125,7 +130,8 @@ fn score(
             let scored = drawn.and_then(|drawn| Some((drawn.logprob?, drawn.top.first()?.token)));
             let (logprob, greedy) = scored.ok_or_else(|| format!("position {position} has no log-probs"))?;
             errors.push(f64::from(logprob - case.logprobs[position]).abs());
-            let (wanted, margin) = (case.greedy[position], f64::from(case.margins[position]));
+            let wanted = case.greedy[position];
+            let margin = f64::from(case.margins[position]);
             let is_off = greedy != wanted && margin >= NEAR_TIE * tolerance;
             rerouted += usize::from(is_off);
             ensure!(
@@ -139,7 +145,7 @@ fn score(
     ensure!(mean_error < tolerance, "the mean log-prob error is {mean_error}, over {tolerance}");
     let mut step = Step::default();
     let inputs = sequence.add_row(&mut step, last..last + 1);
-    check_hidden(&driver.watch(step, inputs)?[0].hidden, &case.last_hidden, last)?;
+    check_hidden(&driver.run_step(step, inputs)?[0].hidden, &case.last_hidden, last)?;
     Ok(Agreement { tokens: last, mean_error, near_ties })
 }
 

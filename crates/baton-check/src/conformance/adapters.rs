@@ -25,8 +25,8 @@ impl Conformance<'_> {
     /// Passes an [`AdapterCheck`], with results that are the interpreter's but for rounding. The base model has the
     /// bits that it has without slots.
     pub fn applies_adapters(&self, checkpoint: &Checkpoint) -> Outcome {
-        let (found, expected) =
-            (self.adapter_results(checkpoint)?, Self::reference().adapter_results(checkpoint)?);
+        let found = self.adapter_results(checkpoint)?;
+        let expected = Self::reference().adapter_results(checkpoint)?;
         for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
             found.require_close_to(expected).map_err(|error| format!("for sequence {index}, {error}"))?;
         }
@@ -38,12 +38,13 @@ impl Conformance<'_> {
 
     /// Adapters give the same bits as on `other`, which may have another number of ranks.
     pub fn adapters_have_the_bits_of(&self, other: &Conformance<'_>, checkpoint: &Checkpoint) -> Outcome {
-        let (found, expected) = (self.adapter_results(checkpoint)?, other.adapter_results(checkpoint)?);
+        let found = self.adapter_results(checkpoint)?;
+        let expected = other.adapter_results(checkpoint)?;
         found.iter().zip(&expected).try_for_each(|(found, expected)| found.require_same_as(expected))
     }
 
-    /// A device that has run `checkpoint` and then loads other weights gives the bits of one that started with those,
-    /// also with the adapter that it holds. The checkpoint must not be a random one.
+    /// Checks that a device which has run other weights, and then loads `checkpoint`, gives the same bits as one that
+    /// started with `checkpoint`, with and without an adapter. The checkpoint must not have random weights.
     pub fn loads_new_weights(&self, checkpoint: &Checkpoint) -> Outcome {
         let other = checkpoint.with_other_weights();
         let adapter = Arc::new(Adapter::random(checkpoint.program(), 1, |_| 8));

@@ -5,10 +5,10 @@ use std::path::Path;
 use fancy_regex::Regex;
 use serde_json::Value;
 
-use crate::config::Keys;
+use crate::keys::ConfigKeys;
 use crate::{ModelError, files};
 
-/// The keys that turn on another method than plain LoRA, each with the name of that.
+/// The keys that turn on a method other than plain LoRA, each with that method's name.
 const VARIANTS: [(&str, &str); 11] = [
     ("use_dora", "DoRA"),
     ("modules_to_save", "saved modules"),
@@ -22,32 +22,33 @@ const VARIANTS: [(&str, &str); 11] = [
     ("kasa_config", "KaSA"),
     ("monteclora_config", "MonteCLoRA"),
 ];
-/// The starts of the names of the initialisations that also change the base model's weights.
+/// Prefixes of the `init_lora_weights` values that also change the base model's weights.
 const CHANGE_THE_BASE: [&str; 6] = ["pissa", "olora", "corda", "astra", "loftq", "lora_ga"];
-/// What the operator can do about any of these.
+/// What the operator can do about an adapter that Baton refuses.
 pub(super) const MERGE_ADVICE: &str =
     "merge the adapter into its base with PEFT, and serve the result as a model";
 
 pub(super) struct PeftConfig {
-    ranks: Setting<usize>,
-    alphas: Setting<f64>,
+    ranks: PerModule<usize>,
+    alphas: PerModule<f64>,
     /// Whether alpha is divided by the rank's square root, instead of by the rank.
     is_rank_stabilized: bool,
-    /// The ends of the names of the parameters that it adapts directly, rather than through their modules.
+    /// Suffixes of the names of the parameters that are adapted directly, instead of through their modules.
     target_parameters: Vec<String>,
-    /// The model that it says it was trained on. Only messages use it, since it is often a path on another machine.
+    /// The model that the adapter says it was trained on. Only messages use it, since it is often a path on another
+    /// machine.
     pub(super) base_name: Option<String>,
 }
 
-/// A value for each module.
-struct Setting<T> {
+/// A setting that may differ from module to module.
+struct PerModule<T> {
     default: T,
-    /// The first that matches a module's name counts.
+    /// The first pattern that matches a module's name gives its value.
     patterns: Vec<(Regex, T)>,
 }
 
-impl<T: Copy + serde::de::DeserializeOwned> Setting<T> {
-    fn read(keys: &Keys, default_key: &str, pattern_key: &str) -> Result<Self, ModelError> {
+impl<T: Copy + serde::de::DeserializeOwned> PerModule<T> {
+    fn read(keys: &ConfigKeys, default_key: &str, pattern_key: &str) -> Result<Self, ModelError> {
         let nested = keys.nested(pattern_key)?;
         let pattern = |text: &str| {
             let regex = Regex::new(&format!(r"^(.*\.)?({text})$"));
@@ -67,18 +68,18 @@ impl<T: Copy + serde::de::DeserializeOwned> Setting<T> {
 
 impl PeftConfig {
     pub(super) fn read(path: &Path) -> Result<Self, ModelError> {
-        let keys = Keys::parse(path, &files::read_text(path)?)?;
+        let keys = ConfigKeys::parse(path, &files::read_text(path)?)?;
         refuse_variants(&keys)?;
         Ok(Self {
-            ranks: Setting::read(&keys, "r", "rank_pattern")?,
-            alphas: Setting::read(&keys, "lora_alpha", "alpha_pattern")?,
+            ranks: PerModule::read(&keys, "r", "rank_pattern")?,
+            alphas: PerModule::read(&keys, "lora_alpha", "alpha_pattern")?,
             is_rank_stabilized: keys.flag("use_rslora")?,
             target_parameters: keys.get("target_parameters")?.unwrap_or_default(),
             base_name: keys.get::<String>("base_model_name_or_path")?.filter(|name| !name.is_empty()),
         })
     }
 
-    /// The name that patterns are matched against, for the adapter of `module`'s `parameter`.
+    /// The name that `rank_pattern` and `alpha_pattern` are matched against, for the adapter of `module`'s `parameter`.
     pub(super) fn pattern_name(&self, module: &str, parameter: &str) -> String {
         let full = format!("{module}.{parameter}");
         let is_direct = self.target_parameters.iter().any(|end| full.ends_with(end));
@@ -96,7 +97,7 @@ impl PeftConfig {
     }
 }
 
-fn refuse_variants(keys: &Keys) -> Result<(), ModelError> {
+fn refuse_variants(keys: &ConfigKeys) -> Result<(), ModelError> {
     if !keys.require::<String>("peft_type")?.eq_ignore_ascii_case("lora") {
         return Err(keys.unsupported("peft_type", &format!("only LORA is served; {MERGE_ADVICE}")));
     }

@@ -6,9 +6,10 @@ use baton_quant::{Encoding, KvEncoding, Scheme};
 
 use super::weights::Weights;
 use crate::config::Config;
-use crate::program::{Part, Role};
+use crate::program::{MatrixRole, TensorPart};
 use crate::{ModelError, ModelOptions, Program};
 
+/// How a checkpoint's weights and its KV cache are encoded.
 #[derive(Clone, Default)]
 pub(super) struct Encodings {
     weights: WeightEncodings,
@@ -19,7 +20,7 @@ pub(super) struct Encodings {
 enum WeightEncodings {
     #[default]
     Bf16,
-    /// Those of the quantized tensors, by name.
+    /// The encodings of the checkpoint's quantized tensors, by name.
     Stored(BTreeMap<String, Encoding>),
     /// The checkpoint is bf16, and is quantized as it loads.
     AtLoad(Scheme),
@@ -67,25 +68,27 @@ impl Encodings {
         Ok(program)
     }
 
-    /// The scheme that makes `encoding` of the stored weights, unless they are stored in it.
+    /// The scheme that quantizes the stored weights into `encoding` as they load. `None` without `--quantize`.
     pub(super) fn scheme(&self, encoding: Encoding) -> Option<Scheme> {
         let WeightEncodings::AtLoad(scheme) = self.weights else { return None };
         Some(if scheme.encoding() == encoding { scheme } else { VOCABULARY_SCHEME })
     }
 
-    /// The encoding in which the checkpoint stores the tensor of `part`, unless that is floats.
-    pub(super) fn stored(&self, part: &Part) -> Option<Encoding> {
+    /// The encoding in which the checkpoint stores the tensor of `part`, or `None` if that tensor is not quantized.
+    pub(super) fn stored(&self, part: &TensorPart) -> Option<Encoding> {
         let WeightEncodings::Stored(all) = &self.weights else { return None };
         all.get(&part.name).copied()
     }
 
-    fn encoding(&self, part: &Part, role: Role) -> Option<Encoding> {
+    fn encoding(&self, part: &TensorPart, role: MatrixRole) -> Option<Encoding> {
         match (&self.weights, role) {
             (WeightEncodings::Stored(_), _) => self.stored(part),
-            (WeightEncodings::AtLoad(scheme), Role::Linear) => Some(scheme.encoding()),
-            (WeightEncodings::AtLoad(_), Role::Vocabulary) => Some(VOCABULARY_SCHEME.encoding()),
-            (WeightEncodings::Configured(encoding), Role::Linear) => Some(*encoding),
-            (WeightEncodings::Uniform(encoding), Role::Linear | Role::Vocabulary) => Some(*encoding),
+            (WeightEncodings::AtLoad(scheme), MatrixRole::Linear) => Some(scheme.encoding()),
+            (WeightEncodings::AtLoad(_), MatrixRole::Vocabulary) => Some(VOCABULARY_SCHEME.encoding()),
+            (WeightEncodings::Configured(encoding), MatrixRole::Linear) => Some(*encoding),
+            (WeightEncodings::Uniform(encoding), MatrixRole::Linear | MatrixRole::Vocabulary) => {
+                Some(*encoding)
+            }
             _ => None,
         }
     }

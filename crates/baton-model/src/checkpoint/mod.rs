@@ -6,39 +6,42 @@ mod digest_cache;
 mod encoder_tests;
 mod encoders;
 pub(crate) mod encodings;
+mod entry;
 mod finite;
 mod folder;
 pub(crate) mod gguf;
 #[cfg(test)]
 mod hybrid_tests;
+mod image_encoder;
 #[cfg(test)]
 mod mutations;
 mod quantized;
 mod random;
 mod read;
 mod replace;
-mod stored;
+mod safetensors_weights;
 pub(crate) mod table;
 #[cfg(test)]
 mod tests;
 pub(crate) mod text;
+mod variants;
 mod weights;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use baton_core::{BlockDiffusion, ModelDefaults, TextFiles, TokenId};
-use baton_hub::HubSettings;
-use baton_quant::{Encoding, KvEncoding, Scheme};
+use baton_quant::{KvEncoding, Scheme};
 
 use self::digest_cache::DigestCache;
 pub(crate) use self::encoders::PositionFeatures;
 use self::encodings::Encodings;
+pub use self::image_encoder::{ImageEncoder, TileEncoding};
 use self::weights::Weights;
-use crate::config::{Config, Keys, generation};
+use crate::config::{Config, generation};
+use crate::keys::ConfigKeys;
 use crate::program::AdapterSlots;
-use crate::source::Location;
-use crate::{AttentionShape, ModelError, Program, Window, files, models, source};
+use crate::{AttentionShape, ModelError, Program, Window};
 
 /// Which model to open, and the operator's changes to it.
 #[derive(Clone, Debug, Default)]
@@ -47,7 +50,7 @@ pub struct ModelOptions {
     pub model: String,
     /// A branch, tag or commit of a hub model; `main` by default.
     pub revision: Option<String>,
-    /// Makes the weights up, so that only a config.json is needed. `model` may then name that file.
+    /// Uses random weights, so that only a config.json is needed. `model` may then name that file.
     pub random_weights: bool,
     /// Replaces every layer's window.
     pub window: Option<Window>,
@@ -62,19 +65,13 @@ pub struct ModelOptions {
 }
 
 impl ModelOptions {
-    /// The model as it is published.
+    /// The options for the model as it is published.
     pub fn new(model: impl Into<String>) -> Self {
         Self { model: model.into(), ..Self::default() }
     }
-
-    /// A name for people: the hub id, or else that of the folder or the file.
-    pub fn short_name(&self) -> String {
-        source::short_name(&self.model)
-    }
 }
 
-/// A model that Baton can serve. It holds its weight files open, but none of their contents.
-/// Clones share one value.
+/// A model that Baton can serve. It keeps its weight files open, but holds no weights in memory. Clones are cheap.
 #[derive(Clone)]
 pub struct Checkpoint(Arc<Contents>);
 
@@ -88,81 +85,87 @@ struct Contents {
     eos: Vec<TokenId>,
     defaults: ModelDefaults,
     text_files: TextFiles,
-    /// Of all but the weights.
+    /// The revision's digest so far. It covers everything but the weight files.
     partial_digest: blake3::Hasher,
     revision: OnceLock<String>,
 }
 
 /// What a model's files hold, in whichever format they are.
-struct Published {
+struct ModelFiles {
     config: Config,
     /// All of config.json, of which `config` may have only the text model's part.
-    config_keys: Keys,
-    generation_keys: Keys,
+    config_keys: ConfigKeys,
+    generation_keys: ConfigKeys,
     /// `None` for random weights.
     weights: Option<Box<dyn Weights>>,
     encodings: Encodings,
     text_files: TextFiles,
-    /// This and the two other texts are for the revision.
+    /// The text of config.json. The revision digests it, and each of the texts below.
     config_text: String,
     generation_text: String,
-    /// What says how the weights are quantized, unless the config does.
+    /// The text that says how the weights are quantized, if config.json does not.
     quantization_text: Option<String>,
-    /// The files of sentence-transformers, if it has them.
+    /// The files of sentence-transformers, if the model has them.
     sentence_text: Option<String>,
 }
 
+impl ModelFiles {
+    /// The start of the revision's digest. A revision must stay the same across releases, so neither the inputs nor
+    /// their order may change, and a new input must be one of the optional texts.
+    fn digest_without_weights(&self, options: &ModelOptions) -> blake3::Hasher {
+        let mut digest = blake3::Hasher::new();
+        let mut add = |bytes: &[u8]| {
+            digest.update(blake3::hash(bytes).as_bytes());
+        };
+        let window = options.window.map(|window| format!("{} {}", window.span, window.sinks));
+        add(self.config_text.as_bytes());
+        add(self.generation_text.as_bytes());
+        add(window.unwrap_or_default().as_bytes());
+        for (name, bytes) in &self.text_files {
+            add(name.as_bytes());
+            add(bytes);
+        }
+
+        let tiles = self.config.tower.as_ref().map(|tower| format!("tiles of {}", tower.card.tile_tokens));
+        let optional_texts = [
+            self.quantization_text.as_deref(),
+            options.quantize.map(Scheme::name),
+            self.sentence_text.as_deref(),
+            tiles.as_deref(),
+        ];
+        for text in optional_texts.into_iter().flatten() {
+            add(text.as_bytes());
+        }
+        digest
+    }
+}
+
 impl Checkpoint {
-    /// Finds the model, downloads what the cache lacks, and checks its config against its tensors.
-    /// It blocks, and may be called inside or outside an async runtime.
-    pub fn open(options: &ModelOptions) -> Result<Self, ModelError> {
-        Self::read(&source::locate(options, &HubSettings::from_env())?, options)
+    /// Reads a model as transformers publishes it, from the path of its config.json.
+    pub(crate) fn read_folder(config_path: &Path, options: &ModelOptions) -> Result<Self, ModelError> {
+        Self::new(folder::read(config_path, options)?, options)
     }
 
-    pub(crate) fn read(location: &Location, options: &ModelOptions) -> Result<Self, ModelError> {
-        let Published {
-            mut config,
-            config_keys,
-            generation_keys,
-            weights,
-            encodings,
-            mut text_files,
-            config_text,
-            generation_text,
-            quantization_text,
-            sentence_text,
-        } = match location {
-            Location::Config(path) => folder::read(path, options)?,
-            Location::Gguf(parts) => gguf::read(parts, options)?,
-        };
+    /// Reads a GGUF model from all its files, in order.
+    pub(crate) fn read_gguf(paths: &[PathBuf], options: &ModelOptions) -> Result<Self, ModelError> {
+        Self::new(gguf::read(paths, options)?, options)
+    }
+
+    /// Applies the operator's `options` to what the files hold, and starts the revision's digest.
+    fn new(mut files: ModelFiles, options: &ModelOptions) -> Result<Self, ModelError> {
         if let Some(window) = options.window {
-            config.set_window(window)?;
+            files.config.set_window(window)?;
         }
-        if config.is_encoder() && options.kv_encoding != KvEncoding::Bf16 {
+        if files.config.is_encoder() && options.kv_encoding != KvEncoding::Bf16 {
             let refusal = "--kv-bits 8 does not apply to an encoder, which caches nothing; leave it out";
             return Err(ModelError::Unsupported(refusal.to_owned()));
         }
         if let Some(path) = &options.chat_template {
-            text::replace_template(&mut text_files, path)?;
+            text::replace_template(&mut files.text_files, path)?;
         }
 
-        let flags =
-            options.window.map(|window| format!("{} {}", window.span, window.sinks)).unwrap_or_default();
-        let settings = [&config_text, &generation_text, &flags].map(|text| text.as_bytes());
-        let mut partial_digest = blake3::Hasher::new();
-        for bytes in
-            settings.into_iter().chain(text_files.iter().flat_map(|(name, bytes)| [name.as_bytes(), bytes]))
-        {
-            partial_digest.update(blake3::hash(bytes).as_bytes());
-        }
-        // These add nothing for a bf16 model of text, which keeps the revision that it has always had.
-        let tile_text = config.tower.as_ref().map(|tower| format!("tiles of {}", tower.card.tile_tokens));
-        let scheme_name = options.quantize.map(Scheme::name);
-        let later =
-            [quantization_text.as_deref(), scheme_name, sentence_text.as_deref(), tile_text.as_deref()];
-        for text in later.into_iter().flatten() {
-            partial_digest.update(blake3::hash(text.as_bytes()).as_bytes());
-        }
+        let partial_digest = files.digest_without_weights(options);
+        let ModelFiles { config, config_keys, generation_keys, weights, encodings, text_files, .. } = files;
         Ok(Self(Arc::new(Contents {
             eos: generation::eos(&[&config_keys, &config.keys, &generation_keys], config.vocab)?,
             defaults: generation::defaults(&generation_keys)?,
@@ -176,74 +179,12 @@ impl Checkpoint {
         })))
     }
 
-    /// A tiny model with random weights that needs no file. It is the same in every release, so a device can
-    /// compare its results with known ones.
-    pub fn self_test() -> Self {
-        let keys = Keys::parse(Path::new(files::CONFIG), models::SELF_TEST_CONFIG);
-        let config = keys.and_then(|keys| Config::new(&keys)).expect("the built-in config is valid");
-        Self(Arc::new(Contents {
-            program: config.program().expect("the built-in config is valid"),
-            config,
-            weights: None,
-            encodings: Encodings::default(),
-            eos: Vec::new(),
-            defaults: ModelDefaults::default(),
-            text_files: TextFiles::default(),
-            partial_digest: blake3::Hasher::new(),
-            revision: OnceLock::new(),
-        }))
-    }
-
-    /// The same model with at most `count` layers, and with random weights. A recurrent hybrid keeps one layer
-    /// of each type instead, since its first ones may all be alike.
-    pub fn first_layers(&self, count: usize) -> Self {
-        let mut config = self.0.config.clone();
-        config.keep_layers(count);
-        self.with_random_weights(config, self.0.encodings.clone())
-    }
-
     /// The shape of each layer's attention.
     pub fn attention_shapes(&self) -> Vec<AttentionShape> {
         self.0.config.attention_layers.iter().map(|layer| layer.shape).collect()
     }
 
-    /// The same model with random weights, and with one layer for each of `shapes`.
-    pub fn with_layers(&self, shapes: &[AttentionShape]) -> Self {
-        let mut config = self.0.config.clone();
-        config.set_layers(shapes);
-        self.with_random_weights(config, self.0.encodings.clone())
-    }
-
-    /// The same model with random weights. Every matrix but the routers has `weights`, if that is given.
-    pub fn with_encodings(&self, weights: Option<Encoding>, kv: KvEncoding) -> Self {
-        self.with_random_weights(self.0.config.clone(), Encodings::uniform(weights, kv))
-    }
-
-    /// The same model with random weights, in the encodings of its own.
-    pub fn with_other_weights(&self) -> Self {
-        self.with_random_weights(self.0.config.clone(), self.0.encodings.clone())
-    }
-
-    fn with_random_weights(&self, config: Config, encodings: Encodings) -> Self {
-        // No worker serves such a variant, so its revision need only differ from that of the original.
-        let mut partial_digest = self.0.partial_digest.clone();
-        partial_digest.update(&config.attention_layers.len().to_le_bytes());
-        Self(Arc::new(Contents {
-            program: encodings
-                .program(&config)
-                .expect("the keys that built the whole model build any layers of it"),
-            config,
-            weights: None,
-            encodings,
-            eos: self.0.eos.clone(),
-            defaults: self.0.defaults,
-            text_files: self.0.text_files.clone(),
-            partial_digest,
-            revision: OnceLock::new(),
-        }))
-    }
-
-    /// The same model, whose devices keep this room for adapters. It is no part of the revision.
+    /// This model, with these adapter slots on its devices. The revision does not change.
     pub fn with_adapter_slots(&self, slots: AdapterSlots) -> Self {
         let mut contents = Contents::clone(&self.0);
         contents.program.adapter_slots = slots;
@@ -286,9 +227,9 @@ impl Checkpoint {
         &self.0.text_files
     }
 
-    /// A digest of the weights, tokenizer, template, configs, window flags and `--quantize`. The first call reads
-    /// the weights, unless an earlier start remembered their hashes.
-    /// [`ModelExecutor::start`](crate::ModelExecutor::start) makes it while the ranks load.
+    /// A digest of the weights, tokenizer, template, configs, window flags and `--quantize`. The first call reads all
+    /// weights, unless an earlier process cached their hashes. [`ModelExecutor::start`](crate::ModelExecutor::start)
+    /// makes that call while the ranks load.
     pub fn revision(&self) -> Result<&str, ModelError> {
         if let Some(revision) = self.0.revision.get() {
             return Ok(revision);
@@ -297,7 +238,7 @@ impl Checkpoint {
         Ok(self.0.revision.get_or_init(|| digest))
     }
 
-    /// Whether its open files still have [its revision](Self::revision). It reads them again, as that does.
+    /// Digests the open files again, and returns whether they still have the model's [revision](Self::revision).
     pub fn is_unchanged(&self) -> Result<bool, ModelError> {
         Ok(self.revision()? == self.digest()?)
     }

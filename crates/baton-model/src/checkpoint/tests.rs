@@ -8,8 +8,9 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::*;
+use crate::decoder::HEAD;
+use crate::files;
 use crate::fixtures::{self, open_fixture, random_checkpoint, tiny_model_path};
-use crate::layers::HEAD;
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
 
@@ -328,7 +329,7 @@ fn missing_and_misshapen_tensors_are_found_before_any_weights_are_read() {
         let counts = fs::read_to_string("/proc/thread-self/io").unwrap();
         counts.split_whitespace().nth(1).unwrap().parse().unwrap()
     };
-    // It stores its tied head twice, and comparing the copies would read them.
+    // This fixture stores its tied head twice, and comparing the copies would read them.
     let with = |changes| Variant::of("llama2").with_config(changes);
     for (copy, words) in [
         (with(json!({"num_hidden_layers": 9})), "has no tensor"),
@@ -357,7 +358,7 @@ fn a_remembered_digest_is_used_only_while_its_file_and_its_entry_are_unchanged()
     let plain = digest(None);
     assert_eq!([digest(Some(&cache)), digest(Some(&cache))], [plain; 2]);
 
-    // A planted entry shows that the file is not read.
+    // A false cache entry changes the digest, which shows that the file is not read.
     cache.put(cache.key(&open()).unwrap(), b"planted");
     assert_eq!(digest(Some(&cache)), blake3::hash(b"planted"));
     let entry = fs::read_dir(&cache.folder).unwrap().next().unwrap().unwrap().path();
@@ -483,6 +484,23 @@ fn eos_and_defaults_come_from_both_configs() {
         ModelDefaults { temperature: Some(0.0), max_new_tokens: Some(48), ..none }
     );
     assert_eq!(defaults("qwen2"), ModelDefaults { top_k: Some(20), repetition_penalty: Some(1.05), ..none });
+}
+
+/// Callers pin revisions, and workers of two releases share a generation only if theirs agree.
+#[test]
+fn the_revisions_of_other_formats_and_options_do_not_change() {
+    let plain = |name: &str| ModelOptions::new(tiny_model_path(name).to_string_lossy());
+    let window = Some(Window { span: 64, sinks: 4 });
+    for (options, expected) in [
+        (plain("llama"), "6c00d2f1a6fed34eb03a82d11b8c2af4"),
+        (ModelOptions { window, ..plain("llama") }, "e9c113014b9f6ffb84cd4b3916233ecd"),
+        (ModelOptions { quantize: Some(Scheme::Int8), ..plain("llama") }, "9e99be3940f80a5470ab00daba2df943"),
+        (plain("gguf-qwen2"), "c222756c4f4dbac675214606cccbf099"),
+        (plain("bert"), "05f5f22d472b0ad96b28161b4e5cf64c"),
+        (plain("qwen3_vl"), "b0503d3dd07054c66033fb80d5fd3366"),
+    ] {
+        assert_eq!(Checkpoint::open(&options).unwrap().revision().unwrap(), expected, "{options:?}");
+    }
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! What an encoder is for, and the files in which sentence-transformers says how to embed with a model.
+//! Whether a model embeds or reranks, and how: from config.json, and from the files of sentence-transformers.
 
 use std::path::Path;
 
@@ -7,10 +7,11 @@ use baton_hub::stays_inside;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Config, Keys};
+use super::Config;
+use crate::keys::ConfigKeys;
 use crate::{ModelError, files};
 
-/// Each way of pooling: its name in newer files, its flag in older ones, and what it is in Baton.
+/// Each way of pooling: its name in newer files, its flag in older files, and Baton's equivalent if there is one.
 const POOLINGS: [(&str, &str, Option<Pooling>); 6] = [
     ("cls", "pooling_mode_cls_token", Some(Pooling::First)),
     ("mean", "pooling_mode_mean_tokens", Some(Pooling::Mean)),
@@ -29,7 +30,7 @@ struct Module {
     class: String,
 }
 
-/// Reads a folder's files, and keeps their texts for the revision.
+/// Reads a folder's JSON files, and collects their texts, which the model's revision digests.
 struct Reader<'a> {
     folder: &'a Path,
     texts: String,
@@ -37,16 +38,17 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     /// A file that is not there has no keys.
-    fn keys(&mut self, name: &str) -> Result<Keys, ModelError> {
+    fn keys(&mut self, name: &str) -> Result<ConfigKeys, ModelError> {
         let path = self.folder.join(name);
         let text = files::read_optional_text(&path)?.unwrap_or_else(|| "{}".to_owned());
         self.texts.push_str(&text);
-        Keys::parse(&path, &text)
+        ConfigKeys::parse(&path, &text)
     }
 }
 
 impl Config {
-    /// Decides an encoder's kind and its context from config.json. With no other file, it embeds by the mean.
+    /// Decides from config.json whether an encoder embeds or reranks, and what its context is. Unless other files say
+    /// otherwise, it embeds by the normalized mean.
     pub(super) fn set_up_encoder(&mut self) -> Result<(), ModelError> {
         let host_tensors = self.family.host_tensors.expect("it is an encoder");
         let unused_positions = host_tensors(self)?.padding_token.map_or(0, |token| token.saturating_add(1));
@@ -76,13 +78,14 @@ impl Config {
         Ok(())
     }
 
-    /// Takes in sentence-transformers' files, if `folder` has them, and returns their texts.
+    /// Applies the files of sentence-transformers, if `folder` has them, and returns their texts.
     pub(crate) fn read_sentence_files(&mut self, folder: &Path) -> Result<Option<String>, ModelError> {
         let path = folder.join(files::MODULES);
         let Some(texts) = files::read_optional_text(&path)? else { return Ok(None) };
         let modules: Vec<Module> = files::parse_json(&path, &texts)?;
         let mut reader = Reader { folder, texts };
-        let (input, model) = (reader.keys(files::SENTENCE_INPUT)?, reader.keys(files::SENTENCE_MODEL)?);
+        let input = reader.keys(files::SENTENCE_INPUT)?;
+        let model = reader.keys(files::SENTENCE_MODEL)?;
         let max_tokens =
             input.size("max_seq_length")?.map_or(self.context, |length| length.min(self.context));
         if self.is_encoder() {
@@ -103,7 +106,8 @@ impl Config {
         let normalizes = match classes[..] {
             ["Transformer", "Pooling"] => false,
             ["Transformer", "Pooling", "Normalize"] => true,
-            // Such as a language model that reranks by its logits.
+            // A decoder with no pooling, such as one that reranks by its logits, is served as an ordinary language
+            // model.
             _ if !self.is_encoder() && !classes.contains(&"Pooling") => return Ok(None),
             _ => {
                 return Err(ModelError::Unsupported(format!(
@@ -150,12 +154,12 @@ impl Config {
     }
 }
 
-fn default_prompt(keys: &Keys) -> Result<String, ModelError> {
+fn default_prompt(keys: &ConfigKeys) -> Result<String, ModelError> {
     let Some(name) = keys.get::<String>("default_prompt_name")? else { return Ok(String::new()) };
     keys.nested("prompts")?.require(&name)
 }
 
-fn read_pooling(keys: &Keys) -> Result<Pooling, ModelError> {
+fn read_pooling(keys: &ConfigKeys) -> Result<Pooling, ModelError> {
     const NAMED: &str = "pooling_mode";
     let names: Vec<String> = match keys.get::<Value>(NAMED)? {
         None => Vec::new(),

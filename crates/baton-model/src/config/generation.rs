@@ -2,10 +2,11 @@
 
 use baton_core::{ModelDefaults, TokenId};
 
-use super::Keys;
 use crate::ModelError;
+use crate::keys::ConfigKeys;
 
-/// Defaults that transformers would apply and Baton does not, each with the value that changes nothing.
+/// Keys of generation_config.json that transformers would apply and Baton does not, each with the value that has no
+/// effect.
 const UNUSED_DEFAULTS: [(&str, f64); 7] = [
     ("bad_words_ids", 0.0),
     ("begin_suppress_tokens", 0.0),
@@ -16,7 +17,7 @@ const UNUSED_DEFAULTS: [(&str, f64); 7] = [
     ("typical_p", 1.0),
 ];
 
-pub(crate) fn defaults(keys: &Keys) -> Result<ModelDefaults, ModelError> {
+pub(crate) fn defaults(keys: &ConfigKeys) -> Result<ModelDefaults, ModelError> {
     for (key, neutral) in UNUSED_DEFAULTS {
         if keys.is_set(key) && keys.get(key).ok().flatten() != Some(neutral) {
             tracing::warn!("{}", keys.unsupported(key, "it is not applied to requests"));
@@ -29,7 +30,8 @@ pub(crate) fn defaults(keys: &Keys) -> Result<ModelDefaults, ModelError> {
     Ok(ModelDefaults {
         temperature: if keys.get("do_sample")? == Some(false) { Some(0.0) } else { temperature },
         top_k: top_k.map(|k| k.max(0) as u32),
-        // With 0, transformers keeps only the likeliest token. So does the least value that a request may have.
+        // With a top_p of 0, transformers keeps only the likeliest token. Baton needs a value above 0, and the smallest
+        // one does the same.
         top_p: top_p.map(|p| p.max(f32::MIN_POSITIVE)),
         min_p: keys.checked("min_p", |p: f32| (0.0..=1.0).contains(&p), "from 0 to 1")?,
         repetition_penalty: keys.positive("repetition_penalty")?.map(|penalty| penalty as f32),
@@ -38,7 +40,7 @@ pub(crate) fn defaults(keys: &Keys) -> Result<ModelDefaults, ModelError> {
 }
 
 /// The union of the files' `eos_token_id`, without ids that the model can never produce.
-pub(crate) fn eos(files: &[&Keys], vocab: usize) -> Result<Vec<TokenId>, ModelError> {
+pub(crate) fn eos(files: &[&ConfigKeys], vocab: usize) -> Result<Vec<TokenId>, ModelError> {
     let mut ids = Vec::new();
     for keys in files {
         match keys.get::<i64>("eos_token_id") {

@@ -1,13 +1,15 @@
 //! config.json, checked and reduced to what a family builds its program from.
 
 mod embedding;
+mod family;
 pub(crate) mod generation;
 mod images;
-mod keys;
+mod layer_type;
 mod layers;
+mod multimodal;
 mod quantization;
 mod recurrent;
-pub(crate) mod rope;
+mod rope;
 mod unsupported;
 
 use std::collections::HashSet;
@@ -15,18 +17,19 @@ use std::path::Path;
 
 use baton_core::{BlockDiffusion, EmbeddingCard, ModelKind, TokenId};
 
-pub(crate) use self::keys::{Keys, MAX_COUNT};
-pub(crate) use self::layers::LayerType;
+pub(crate) use self::family::{ClassifierTensors, Family, HostTensors};
+pub(crate) use self::layer_type::LayerType;
 pub(crate) use self::quantization::{Format, Packing};
 pub(crate) use self::recurrent::RecurrentKeys;
 pub(crate) use self::rope::yarn_score_factor;
-use crate::layers::{Attention, AttentionShape, ExpertLayout, Layer, Mlp, MlpGate, Routing};
-use crate::models::{self, Family};
-use crate::program::{Activation, Part, RmsNorm};
+use crate::keys::ConfigKeys;
+use crate::layers::{Attention, AttentionShape, ExpertLayout, Mlp, MlpGate, Routing};
+use crate::program::{Activation, RmsNorm, Rotation, TensorPart};
 use crate::vision::Tower;
-use crate::{ModelError, PAGE_TOKENS, Program, Window, files};
+use crate::{ModelError, PAGE_TOKENS, Program, Window};
 
-/// The longest sequence under a window that the operator set. A hand-off replays all of it.
+/// The context of a model under `--sliding-window`. It has a limit because a hand-off to another worker recomputes the
+/// whole sequence.
 const WINDOWED_CONTEXT: usize = 131_072;
 const MAX_EXPERTS_PER_TOKEN: usize = 32;
 
@@ -34,59 +37,57 @@ const MAX_EXPERTS_PER_TOKEN: usize = 32;
 #[derive(Clone, Debug)]
 pub(crate) struct Config {
     pub(crate) family: &'static Family,
-    /// Those of the text model, with the family's defaults. A family reads its own settings from them.
-    pub(crate) keys: Keys,
+    /// The text model's part of config.json, with the family's defaults filled in. A family reads its own settings from
+    /// here.
+    pub(crate) keys: ConfigKeys,
     /// Whether the text model is only a part of the checkpoint.
     pub(crate) is_multimodal: bool,
     /// One for each layer.
     pub(crate) layer_types: Vec<LayerType>,
-    /// One for each layer. That of a layer whose type has no attention is not used.
+    /// One for each layer. The entry of a layer without attention is not used.
     pub(crate) attention_layers: Vec<Attention>,
     pub(crate) mlp: Mlp,
     pub(crate) norm: RmsNorm,
     pub(crate) hidden: usize,
     pub(crate) vocab: usize,
-    /// The longest sequence.
+    /// The most tokens that a sequence may have.
     pub(crate) context: usize,
     /// Whether the output head is the embedding.
     pub(crate) tied: bool,
-    /// The family's usual one, unless the checkpoint's tensors show another.
+    /// The family's usual layout, unless the checkpoint's tensors show another.
     pub(crate) expert_layout: ExpertLayout,
-    /// Whether the checkpoint has a tensor for each of some projections that transformers stores as one. GGUF
-    /// does, and may quantize each in another way.
+    /// Whether some projections that transformers fuses into one tensor are stored as separate tensors. GGUF files do
+    /// that, and may quantize each differently.
     pub(crate) splits_projections: bool,
     pub(crate) diffusion: Option<BlockDiffusion>,
-    /// The ways in which its safetensors may be quantized.
+    /// The quantization formats that the config names for the safetensors files.
     pub(crate) formats: Vec<Format>,
     pub(crate) kind: ModelKind,
     /// Set for a model that was trained to embed text.
     pub(crate) embedding: Option<EmbeddingCard>,
-    /// Set if its images are served.
+    /// The image encoder, if the model's images are served.
     pub(crate) tower: Option<Tower>,
 }
 
 impl Config {
-    pub(crate) fn read(path: &Path) -> Result<Self, ModelError> {
-        Self::new(&Keys::parse(path, &files::read_text(path)?)?)
-    }
-
-    /// `top` is all of config.json.
-    pub(crate) fn new(top: &Keys) -> Result<Self, ModelError> {
+    /// Checks `top`, which is all of config.json, as a model of one of `families`.
+    pub(crate) fn read_as_one_of(families: &[&'static Family], top: &ConfigKeys) -> Result<Self, ModelError> {
         let mut formats = quantization::read(top)?;
-        let text_keys = models::text_config(top)?;
+        let text_keys = multimodal::text_config(top)?;
         let is_multimodal = text_keys.is_some();
         let keys = text_keys.unwrap_or_else(|| top.clone());
         if formats.is_empty() {
             formats = quantization::read(&keys)?;
         }
-        let family = Family::of(&keys)?;
+        let family = Family::of(&keys, families)?;
         let keys = (family.common_keys)(keys.with_defaults(family.defaults))?;
-        unsupported::refuse_foreign_arithmetic(&keys, family)?;
+        unsupported::refuse_unsupported_keys(&keys, family)?;
 
         let hidden = keys.require_width("hidden_size")?;
         let layer_types = (family.layer_types)(&keys, keys.require_count("num_hidden_layers")?)?;
         let (attention_layers, context) = layers::read(&keys, family, &layer_types, hidden)?;
-        // A head that is stored is used even if it counts as tied, so tying is the safe default.
+        // If the files hold an output head, it is used even when the config says that it is tied. So tying is the safe
+        // default.
         let tied = if is_multimodal {
             top.get("tie_word_embeddings")?.unwrap_or(true)
         } else {
@@ -117,15 +118,16 @@ impl Config {
         }
         if family.diffusion {
             config.diffusion = Some(config.read_diffusion()?);
-            // A sequence's last block is computed whole, whatever its length.
+            // A sequence's last block is always computed whole, so the context must be a whole number of blocks.
             config.context = (config.context / PAGE_TOKENS).max(1) * PAGE_TOKENS;
         }
-        // The family reads its own keys as it builds, so a wrong one must show now, before any download.
+        // A family reads its own keys only as it builds its program. Building it now reports a bad key before any
+        // download.
         config.program()?;
         Ok(config)
     }
 
-    /// Takes the formats from a file in `folder` if config.json names none, and returns that file's text.
+    /// If config.json names no quantization, reads it from a separate file in `folder`, and returns that file's text.
     pub(crate) fn read_quantization_beside(&mut self, folder: &Path) -> Result<Option<String>, ModelError> {
         if !self.formats.is_empty() {
             return Ok(None);
@@ -140,8 +142,9 @@ impl Config {
         (self.family.program)(self)
     }
 
-    /// The tensors that it needs beyond those of [`Self::program`].
-    pub(crate) fn other_parts(&self) -> Result<Vec<Part>, ModelError> {
+    /// The tensors that the model needs beyond those of [`Self::program`]: an image encoder's, and those that the host
+    /// applies.
+    pub(crate) fn other_parts(&self) -> Result<Vec<TensorPart>, ModelError> {
         let mut parts = Vec::new();
         if let Some(tower) = &self.tower {
             parts.extend(tower.program().parts().cloned().chain([tower.positions()]));
@@ -149,19 +152,17 @@ impl Config {
         if let Some(host_tensors) = self.family.host_tensors {
             let tensors = host_tensors(self)?;
             parts.extend([tensors.positions, tensors.token_types]);
-            parts.extend(tensors.classifier.into_iter().filter(|_| self.kind == ModelKind::Reranker));
+            if self.kind == ModelKind::Reranker {
+                let ClassifierTensors { dense, dense_bias, output, output_bias } = tensors.classifier;
+                parts.extend([dense, dense_bias, output, output_bias]);
+            }
         }
         Ok(parts)
     }
 
-    /// Whether every token sees the whole input.
+    /// Whether this is a text encoder, in which every token sees the whole input.
     pub(crate) fn is_encoder(&self) -> bool {
         self.family.host_tensors.is_some()
-    }
-
-    /// The attention of `layer`, with none of the options that a family may add.
-    pub(crate) fn attention(&self, layer: &Layer) -> Attention {
-        self.attention_layers[layer.index].clone()
     }
 
     /// [Softmax routing](Routing::softmax), with the sizes that these keys give.
@@ -206,10 +207,10 @@ impl Config {
         Ok(())
     }
 
-    /// Replaces the layers with ones of these shapes, for a model whose weights are random.
+    /// Replaces the layers with attention layers of these shapes, for a model whose weights are random.
     pub(crate) fn set_layers(&mut self, shapes: &[AttentionShape]) {
         let layer = |&shape: &AttentionShape| {
-            Attention::new(shape, rope::plain(rope::DEFAULT_THETA, shape.head_size))
+            Attention::new(shape, Rotation::plain(Rotation::DEFAULT_THETA, shape.head_size))
         };
         self.attention_layers = shapes.iter().map(layer).collect();
         self.layer_types = shapes.iter().map(|shape| LayerType::sliding_if(shape.window.is_some())).collect();
@@ -254,7 +255,7 @@ impl Config {
     }
 }
 
-fn read_mlp(keys: &Keys, family: &Family) -> Result<Mlp, ModelError> {
+fn read_mlp(keys: &ConfigKeys, family: &Family) -> Result<Mlp, ModelError> {
     let key = if family.reads("hidden_activation") { "hidden_activation" } else { "hidden_act" };
     let activation = match keys.get::<String>(key)?.as_deref() {
         // An encoder's MLP has no gate, and reads its own activation.

@@ -2,12 +2,13 @@
 
 use serde::Deserialize;
 
-use super::{Config, Keys, MAX_COUNT};
+use super::Config;
 use crate::ModelError;
+use crate::keys::{ConfigKeys, MAX_COUNT};
 use crate::layers::{Mamba, RecurrentShape};
 use crate::program::{CONV_TAPS, Scan};
 
-/// What a family calls each setting.
+/// The config keys under which a family keeps the settings of its recurrent layers.
 pub(crate) struct RecurrentKeys {
     pub(crate) key_heads: &'static str,
     pub(crate) key_size: &'static str,
@@ -19,7 +20,7 @@ pub(crate) struct RecurrentKeys {
 }
 
 impl RecurrentKeys {
-    pub(crate) fn read(&self, keys: &Keys) -> Result<RecurrentShape, ModelError> {
+    pub(crate) fn read(&self, keys: &ConfigKeys) -> Result<RecurrentShape, ModelError> {
         if keys.require_size(self.conv_taps)? != CONV_TAPS {
             return Err(keys.unsupported(self.conv_taps, &format!("it must be {CONV_TAPS}")));
         }
@@ -40,7 +41,7 @@ impl RecurrentKeys {
     }
 }
 
-/// A number as transformers saves it.
+/// A number as transformers saves it. Infinity is an object with the key `__float__`.
 #[derive(Deserialize)]
 #[serde(untagged)]
 enum Float {

@@ -1,57 +1,25 @@
 //! The thread of one rank.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::mpsc::{Receiver, Sender, SyncSender, TryRecvError};
+use std::sync::mpsc::{Receiver, SyncSender, TryRecvError};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use baton_core::{AdapterSlot, Capacity, Drawn};
-use baton_engine::{DeviceError, Picks, Step, Transfer};
+use baton_core::Drawn;
+use baton_engine::DeviceError;
 
-use super::alarm::Alarm;
-use crate::{AdapterWriter, Checkpoint, CopyReceipt, Device, HostMemory, Program, RankCopies, Receipt};
+use super::failure::FirstFailure;
+use super::messages::{Command, Reply, ThreadTimes};
+use crate::{Checkpoint, Device, Program, Receipt};
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
-/// How long a rank looks for its next command before it sleeps. It covers the host's work between
-/// two steps when step-ahead is off, and so saves a wake-up in each.
-const LINGER: Duration = Duration::from_micros(200);
+/// How long a rank polls for its next command before it blocks. That covers the engine's work between two steps when
+/// step-ahead is off, and so saves a wake-up in each step.
+const POLL_BEFORE_BLOCKING: Duration = Duration::from_micros(200);
 
-pub(super) enum Command {
-    Reserve(Capacity),
-    Forward(Arc<Step>),
-    Transfer(Arc<[Transfer]>),
-    Pin(Arc<HostMemory>),
-    CopyPages(RankCopies, Sender<CopyReceipt>),
-    AdapterWriter(AdapterSlot, Sender<(usize, AdapterWriter)>),
-    /// With the rank's shard of that checkpoint's program.
-    Reload(Checkpoint, Box<Program>),
-    ReadLogits(u32, Vec<f32>),
-    Sample(Arc<Picks>),
-}
-
-pub(super) enum Reply {
-    Loaded(Capacity),
-    Reserved,
-    Pinned,
-    /// A failure here may lie in the files, so it does not raise the alarm.
-    Reloaded(Result<()>),
-    Logits(Vec<f32>),
-    /// Rank 0 has left a receipt in the [`ReceiptSlot`].
-    Sampled(Times),
-    /// The [`Alarm`] has the cause.
-    Failed,
-}
-
-/// How rank 0's thread spent the time since its last receipt.
-#[derive(Default)]
-pub(super) struct Times {
-    pub(super) busy: Duration,
-    pub(super) idle: Duration,
-}
-
-/// Carries a receipt to the host, hiding its type without a box for each.
+/// Carries rank 0's receipt to the engine's thread. The trait hides the device's type without boxing each receipt.
 pub(super) trait ReceiptSlot: Send + Sync {
     fn wait(&self, drawn: &mut Vec<Option<Drawn>>, hidden: &mut Vec<f32>) -> Result<Option<Duration>>;
 }
@@ -68,23 +36,24 @@ pub(super) struct RankThread<D: Device> {
     pub(super) commands: Receiver<Command>,
     pub(super) replies: SyncSender<Reply>,
     pub(super) receipt: Arc<Mutex<Option<D::Receipt>>>,
-    pub(super) alarm: Arc<Alarm>,
+    pub(super) failure: Arc<FirstFailure>,
 }
 
 impl<D: Device> RankThread<D> {
-    /// Runs until the host hangs up or a rank fails.
+    /// Runs until the executor is dropped or a rank fails.
     pub(super) fn run(
         self,
         checkpoint: Checkpoint,
         kv_tokens: Option<usize>,
         make_device: impl FnOnce(&Program) -> Result<D>,
     ) {
-        // It outlives a failure until the alarm is raised, as freeing it may wait for a collective.
+        // The device is dropped only after a failure has been reported, since freeing it may wait for a collective that
+        // the report aborts.
         let mut device = None;
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let device = device.insert(make_device(&self.shard)?);
-            self.alarm.enlist(device.aborter())?;
-            checkpoint.load(&self.shard, device, || self.alarm.check())?;
+            self.failure.add_aborter(device.aborter())?;
+            checkpoint.load(&self.shard, device, || self.failure.check())?;
             drop(checkpoint);
             self.reply(Reply::Loaded(device.propose_capacity(kv_tokens)?));
             self.serve(device)
@@ -99,7 +68,7 @@ impl<D: Device> RankThread<D> {
             }
         };
         let rank = self.shard.rank;
-        self.alarm.raise(DeviceError(if rank.count == 1 {
+        self.failure.report(DeviceError(if rank.count == 1 {
             cause
         } else {
             format!("rank {}: {cause}", rank.index)
@@ -107,20 +76,20 @@ impl<D: Device> RankThread<D> {
     }
 
     fn serve(&self, device: &mut D) -> Result<()> {
-        let mut times = Times::default();
+        let mut times = ThreadTimes::default();
         let mut clock = Instant::now();
         let mut lap = || {
             let last = mem::replace(&mut clock, Instant::now());
             clock - last
         };
         while let Some(command) = self.next_command() {
-            self.alarm.check()?;
+            self.failure.check()?;
             times.idle += lap();
             match command {
                 Command::Reserve(capacity) => {
                     device.reserve(capacity)?;
                     lap();
-                    times = Times::default();
+                    times = ThreadTimes::default();
                     self.reply(Reply::Reserved);
                 }
                 Command::Forward(step) => device.run(&step)?,
@@ -135,9 +104,9 @@ impl<D: Device> RankThread<D> {
                     self.reply(Reply::Pinned);
                 }
                 Command::CopyPages(copies, receipts) => {
-                    // A waiter that has gone has seen a failure, which ends this thread too.
+                    // If the waiting thread has ended, a rank has failed, and this thread is about to end too.
                     receipts.send(device.copy_pages(copies)?).ok();
-                    // The engine fits the cost of its steps to the busy time, so copies must stay out of it.
+                    // The engine estimates the cost of steps from the busy time, so copies must not count as busy.
                     lap();
                 }
                 Command::AdapterWriter(slot, writers) => {
@@ -145,9 +114,9 @@ impl<D: Device> RankThread<D> {
                     lap();
                 }
                 Command::Reload(checkpoint, shard) => {
-                    let outcome = checkpoint.load(&shard, device, || self.alarm.check());
+                    let outcome = checkpoint.load(&shard, device, || self.failure.check());
                     lap();
-                    times = Times::default();
+                    times = ThreadTimes::default();
                     self.reply(Reply::Reloaded(outcome));
                 }
                 Command::ReadLogits(output, mut logits) => {
@@ -174,8 +143,8 @@ impl<D: Device> RankThread<D> {
         let start = Instant::now();
         loop {
             match self.commands.try_recv() {
-                // Yielding lets the host have this core, if it shares it.
-                Err(TryRecvError::Empty) if start.elapsed() < LINGER => thread::yield_now(),
+                // Yielding lets the engine's thread run, if it shares this core.
+                Err(TryRecvError::Empty) if start.elapsed() < POLL_BEFORE_BLOCKING => thread::yield_now(),
                 Err(_) => return self.commands.recv().ok(),
                 Ok(command) => return Some(command),
             }
@@ -183,7 +152,7 @@ impl<D: Device> RankThread<D> {
     }
 
     fn reply(&self, reply: Reply) {
-        // A host that has hung up has closed the commands too, which ends this thread.
+        // Sending fails only if the executor was dropped. That closes the command queue too, which ends this thread.
         let _ = self.replies.send(reply);
     }
 }

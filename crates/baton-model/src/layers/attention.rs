@@ -11,19 +11,20 @@ use crate::program::{
 pub struct AttentionShape {
     /// The number of query heads.
     pub heads: usize,
-    /// It divides `heads`.
+    /// The number of KV heads, which divides `heads`.
     pub kv_heads: usize,
     /// A multiple of 16.
     pub head_size: usize,
-    /// `None` if it attends to all earlier tokens.
+    /// `None` if the layer attends to all earlier tokens.
     pub window: Option<Window>,
 }
 
-/// All that sets one attention layer apart from another.
+/// The options of one attention layer.
 #[derive(Clone, Debug)]
 pub(crate) struct Attention {
     pub(crate) shape: AttentionShape,
-    /// Whether the config makes it a sliding layer. Its window may still be too long to matter.
+    /// Whether the config makes this a sliding layer. Even then `shape.window` is `None` if the window covers the whole
+    /// context.
     pub(crate) is_sliding: bool,
     /// `None` for a layer that does not encode positions.
     pub(crate) rotation: Option<Rotation>,
@@ -36,7 +37,7 @@ pub(crate) struct Attention {
     pub(crate) query_factor: Factor,
     pub(crate) score_divisor: f32,
     pub(crate) soft_cap: Option<f32>,
-    /// Whether the tensor `sinks` has [a logit for each head](Attend::null_logits).
+    /// Whether the layer has the tensor `sinks`, with [a learned logit for each head](Attend::null_logits).
     pub(crate) null_logits: bool,
 }
 
@@ -71,7 +72,8 @@ impl Attention {
     /// The query, key and value projections of an input of `width`.
     pub(crate) fn projections(&self, weights: &Scope, width: usize) -> [Linear; 3] {
         let AttentionShape { heads, kv_heads, head_size, .. } = self.shape;
-        let (queries, keys) = (heads * head_size, kv_heads * head_size);
+        let queries = heads * head_size;
+        let keys = kv_heads * head_size;
         let fused = Linear::new(&weights.scope("qkv_proj"), width, queries + 2 * keys, self.qkv_bias);
         let places = [("q_proj", 0, queries), ("k_proj", queries, keys), ("v_proj", queries + keys, keys)];
         places.map(|(name, start, outputs)| match self.fused_qkv {
@@ -81,7 +83,7 @@ impl Attention {
     }
 
     /// Scales and rotates the queries.
-    pub(crate) fn place_queries(&self, p: &mut Builder, queries: BufferId) -> Queries {
+    pub(crate) fn prepare_queries(&self, p: &mut Builder, queries: BufferId) -> Queries {
         let queries = p.scale(queries, self.query_factor);
         let Some(rotation) = &self.rotation else {
             return Queries { rotated: queries, for_sinks: None, gate: None };
@@ -131,14 +133,17 @@ impl Attention {
 pub(crate) struct Queries {
     rotated: BufferId,
     for_sinks: Option<BufferId>,
-    /// Its sigmoid multiplies what they attend to.
+    /// If set, its sigmoid multiplies the result of attention.
     gate: Option<BufferId>,
 }
 
+/// A whole attention module: the projections, any norms, RoPE, the write to the cache, attention and `o_proj`.
 pub(crate) fn attention(p: &mut Builder, input: BufferId, weights: Scope, options: Attention) -> BufferId {
-    let (width, head_size) = (p.width(input), options.shape.head_size);
+    let width = p.width(input);
+    let head_size = options.shape.head_size;
     let [query, key, value] = options.projections(&weights, width);
-    let (query_norm, key_norm) = (weights.scope("q_norm"), weights.scope("k_norm"));
+    let query_norm = weights.scope("q_norm");
+    let key_norm = weights.scope("k_norm");
     let [queries, keys, values] = if let Some(QkNorms::AllHeads(norm)) = options.qk_norms {
         let [queries, keys, values] = p.matmul(input, [query, key, value.into_heads(head_size)]);
         let queries = p.rms_norm(queries, query_norm, norm);
@@ -153,12 +158,13 @@ pub(crate) fn attention(p: &mut Builder, input: BufferId, weights: Scope, option
         }
         [queries, keys, values]
     };
-    let queries = options.place_queries(p, queries);
+    let queries = options.prepare_queries(p, queries);
     let cached = options.cache(p, keys, values);
     options.attend(p, queries, cached, &weights, width)
 }
 
-/// Attention with a norm of each head, and a gate on its result. `q_proj` has each head's query, and then its gate.
+/// Attention that normalizes each query and key head, and gates its result. For each head, `q_proj` has the rows of the
+/// query and then those of the gate.
 pub(crate) fn gated_attention(
     p: &mut Builder,
     input: BufferId,
@@ -166,7 +172,8 @@ pub(crate) fn gated_attention(
     options: Attention,
     norm: RmsNorm,
 ) -> BufferId {
-    let (width, AttentionShape { heads, head_size, .. }) = (p.width(input), options.shape);
+    let width = p.width(input);
+    let AttentionShape { heads, head_size, .. } = options.shape;
     let [_, key, value] = options.projections(&weights, width);
     let both = Linear::new(&weights.scope("q_proj"), width, 2 * heads * head_size, options.qkv_bias);
     let query = both.outputs_of_each("q_proj", 2 * head_size, 0..head_size);
@@ -175,7 +182,7 @@ pub(crate) fn gated_attention(
         p.matmul(input, [query, key, value, gate].map(|linear| linear.into_heads(head_size)));
     let queries = p.norm_runs(queries, head_size, weights.scope("q_norm"), norm);
     let keys = p.norm_runs(keys, head_size, weights.scope("k_norm"), norm);
-    let queries = Queries { gate: Some(gate), ..options.place_queries(p, queries) };
+    let queries = Queries { gate: Some(gate), ..options.prepare_queries(p, queries) };
     let cached = options.cache(p, keys, values);
     options.attend(p, queries, cached, &weights, width)
 }

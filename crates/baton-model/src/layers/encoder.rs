@@ -1,7 +1,7 @@
 //! The parts of an encoder's layer: attention in both directions, and an MLP with no gate.
 
 use crate::ModelError;
-use crate::config::Keys;
+use crate::keys::ConfigKeys;
 use crate::program::{Attend, BufferId, Builder, Linear, Rotation, Scope, Widening};
 
 /// The sizes and options that all layers of an encoder share.
@@ -13,14 +13,15 @@ pub(crate) struct EncoderLayer {
     /// See [`Gelu::is_exact`](crate::program::Gelu::is_exact).
     pub(crate) has_exact_gelu: bool,
     pub(crate) epsilon: f32,
-    /// For heads of the [widened](Self::widening) size.
+    /// The RoPE, if there is one. It is for heads of the [padded](Self::widening) size.
     pub(crate) rotation: Option<Rotation>,
 }
 
 impl EncoderLayer {
     /// `heads_key` and `activation_key` name the number of heads and the MLP's activation.
-    pub(crate) fn read(keys: &Keys, heads_key: &str, activation_key: &str) -> Result<Self, ModelError> {
-        let (hidden, heads) = (keys.require_width("hidden_size")?, keys.require_count(heads_key)?);
+    pub(crate) fn read(keys: &ConfigKeys, heads_key: &str, activation_key: &str) -> Result<Self, ModelError> {
+        let hidden = keys.require_width("hidden_size")?;
+        let heads = keys.require_count(heads_key)?;
         if !hidden.is_multiple_of(2 * heads) {
             let advice = format!("each head must have an even share of hidden_size, {hidden}");
             return Err(keys.unsupported(heads_key, &advice));
@@ -40,8 +41,8 @@ impl EncoderLayer {
         })
     }
 
-    /// Fills a head, such as SigLIP's of 72, up to a multiple of 16. Each half gets its own zeros, so that a rotation
-    /// still pairs the same elements.
+    /// Pads a head, such as SigLIP's of 72, to a multiple of 16. Each half is padded separately, so that RoPE still
+    /// pairs the same elements.
     pub(crate) fn widening(&self) -> Widening {
         let half = self.hidden / self.heads / 2;
         if half.is_multiple_of(8) {
@@ -51,12 +52,12 @@ impl EncoderLayer {
         }
     }
 
-    /// A layer of `hidden` inputs and outputs.
+    /// A linear layer of `hidden` inputs and outputs, with a bias.
     pub(crate) fn square(&self, module: Scope) -> Linear {
         Linear::new(&module, self.hidden, self.hidden, true)
     }
 
-    /// `projections` make the queries, keys and values, and `output` takes what they attend to.
+    /// `projections` compute the queries, keys and values, and `output` projects the result of attention.
     pub(crate) fn attention(
         &self,
         p: &mut Builder,
@@ -64,7 +65,8 @@ impl EncoderLayer {
         projections: [Linear; 3],
         output: Linear,
     ) -> BufferId {
-        let (head_size, widening) = (self.hidden / self.heads, self.widening());
+        let head_size = self.hidden / self.heads;
+        let widening = self.widening();
         let into_heads =
             |linear: Linear| linear.with_wider_outputs(widening).into_heads(widening.place(head_size));
         let [mut queries, mut keys, values] = p.matmul(input, projections.map(into_heads));

@@ -1,7 +1,7 @@
 //! A mixture of experts: a router, and one small MLP for each expert.
 
 use super::{Mlp, MlpGate};
-use crate::program::{BufferId, Builder, ExpertGroups, Linear, Part, Route, Scope, Scoring};
+use crate::program::{BufferId, Builder, ExpertGroups, Linear, Route, Scope, Scoring, TensorPart};
 
 /// How a router chooses and weighs experts. [`Route`] explains the fields.
 #[derive(Clone, Debug)]
@@ -11,11 +11,11 @@ pub(crate) struct Routing {
     /// Whether the router's linear layer has a bias.
     pub(crate) bias: bool,
     pub(crate) scoring: Scoring,
-    pub(crate) selection_bias: Option<Part>,
+    pub(crate) selection_bias: Option<TensorPart>,
     pub(crate) groups: Option<ExpertGroups>,
     pub(crate) normalize: bool,
     pub(crate) scale: f32,
-    pub(crate) expert_scales: Option<Part>,
+    pub(crate) expert_scales: Option<TensorPart>,
 }
 
 impl Routing {
@@ -44,12 +44,12 @@ impl Routing {
 /// How a checkpoint stores a layer's experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ExpertLayout {
-    /// Each is a module of its own, named by its number.
+    /// Each expert is a module of its own, named by its number.
     Separate,
     /// `gate_up_proj` is [expert, gate then up, input], and `down_proj` is [expert, output, input]. Experts
     /// without a gate have `up_proj` instead.
     Stacked,
-    /// `gate_up_proj` is [expert, input, gate and up in turns], and `down_proj` is [expert, input, output].
+    /// `gate_up_proj` is [expert, input, alternating gate and up], and `down_proj` is [expert, input, output].
     Interleaved,
 }
 
@@ -61,7 +61,7 @@ pub(crate) struct Choices {
     per_token: usize,
 }
 
-/// `weights` is the router's linear layer.
+/// Chooses each token's experts. `weights` is the module of the router's linear layer.
 pub(crate) fn route(p: &mut Builder, input: BufferId, weights: Scope, routing: Routing) -> Choices {
     let Routing { experts, per_token, bias, scoring, groups, normalize, scale, .. } = routing;
     let [logits] = p.matmul(input, [Linear::new(&weights, p.width(input), experts, bias).padded()]);
@@ -94,8 +94,9 @@ pub(crate) fn experts(
     let stored = StoredExperts { weights, mlp, layout, count: choices.experts, hidden: p.width(input) };
     let all = || 0..choices.experts;
     let [gate, up] = if mlp.gate == MlpGate::None {
-        let ups: Vec<_> = all().map(|index| [stored.lone_up(index)]).collect();
-        [p.expert_matmul(input, choices.buffer, choices.per_token, &ups)[0]; 2]
+        let ups: Vec<_> = all().map(|index| [stored.ungated_up(index)]).collect();
+        let [up] = p.expert_matmul(input, choices.buffer, choices.per_token, &ups);
+        [up, up]
     } else {
         let gates_and_ups: Vec<_> = all().map(|index| stored.gate_and_up(index)).collect();
         p.expert_matmul(input, choices.buffer, choices.per_token, &gates_and_ups)
@@ -106,6 +107,7 @@ pub(crate) fn experts(
     p.combine(outputs, choices.buffer)
 }
 
+/// Finds each expert's linear layers in the checkpoint.
 struct StoredExperts {
     weights: Scope,
     mlp: Mlp,
@@ -129,7 +131,7 @@ impl StoredExperts {
     }
 
     /// The up projection of an expert that has no gate.
-    fn lone_up(&self, index: usize) -> Linear {
+    fn ungated_up(&self, index: usize) -> Linear {
         match self.layout {
             ExpertLayout::Separate => self.mlp.up(&self.module(index), self.hidden),
             _ => self.stacked(index, "up_proj", self.hidden, self.mlp.width),
@@ -147,7 +149,7 @@ impl StoredExperts {
         self.weights.scope(&index.to_string())
     }
 
-    /// One expert's linear layer in the tensor `name`, which holds those of all.
+    /// One expert's linear layer within the tensor `name`, which stacks the layers of all experts.
     fn stacked(&self, index: usize, name: &str, inputs: usize, outputs: usize) -> Linear {
         let Self { weights, count, .. } = self;
         let weight = match self.layout {

@@ -4,7 +4,7 @@ use crate::program::{Activation, BufferId, Builder, Linear, Scope};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Mlp {
-    /// That of the gate, and of the up projection.
+    /// The width of the gate, and of the up projection.
     pub(crate) width: usize,
     pub(crate) activation: Activation,
     pub(crate) bias: bool,
@@ -18,7 +18,7 @@ pub(crate) enum MlpGate {
     Separate,
     /// One tensor, `gate_up_proj`, holds the gate's rows and then those of the up projection.
     Fused,
-    /// It has none, and the up projection takes its place.
+    /// There is no gate. The up projection serves as both inputs of the activation.
     None,
 }
 
@@ -53,7 +53,10 @@ impl Mlp {
 pub(crate) fn gated_mlp(p: &mut Builder, input: BufferId, weights: Scope, mlp: Mlp) -> BufferId {
     let hidden = p.width(input);
     let [gate, up] = match mlp.gate {
-        MlpGate::None => [p.matmul(input, [mlp.up(&weights, hidden)])[0]; 2],
+        MlpGate::None => {
+            let [up] = p.matmul(input, [mlp.up(&weights, hidden)]);
+            [up, up]
+        }
         _ => p.matmul(input, mlp.gate_and_up(&weights, hidden)),
     };
     let activated = p.activate(mlp.activation, gate, up);

@@ -7,7 +7,7 @@ use crate::program::{
 /// The sizes of a recurrent layer.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RecurrentShape {
-    /// It divides `value_heads`.
+    /// The number of key heads, which divides `value_heads`.
     pub(crate) key_heads: usize,
     pub(crate) key_size: usize,
     pub(crate) value_heads: usize,
@@ -36,7 +36,7 @@ pub(crate) struct DeltaProjections {
     pub(crate) time_steps: Linear,
 }
 
-/// Gated DeltaNet. `norm` is that of each head's result.
+/// Gated DeltaNet. `norm` is applied to each head's result.
 pub(crate) fn gated_delta(
     p: &mut Builder,
     input: BufferId,
@@ -46,7 +46,8 @@ pub(crate) fn gated_delta(
     norm: RmsNorm,
 ) -> BufferId {
     let DeltaProjections { queries, keys, values, gate, strengths, time_steps } = projections;
-    let (values, gate) = (values.into_heads(shape.value_size), gate.into_heads(shape.value_size));
+    let values = values.into_heads(shape.value_size);
+    let gate = gate.into_heads(shape.value_size);
     let [queries, keys, values, gate, strengths, time_steps] =
         p.matmul(input, [queries, keys, values, gate, strengths.padded(), time_steps.padded()]);
     let [queries, keys, values] = convolve(p, [queries, keys, values], &weights, false);
@@ -59,7 +60,7 @@ pub(crate) fn gated_delta(
     output
 }
 
-/// All that sets one Mamba-2 layer apart from another.
+/// The options of one Mamba-2 layer.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Mamba {
     /// Mamba calls the key heads groups, and the key size the state size.
@@ -68,13 +69,14 @@ pub(crate) struct Mamba {
     pub(crate) conv_bias: bool,
     pub(crate) least_step: f32,
     pub(crate) most_step: f32,
-    /// That of each group's result.
+    /// The norm that is applied to each group's result.
     pub(crate) norm: RmsNorm,
 }
 
 pub(crate) fn mamba(p: &mut Builder, input: BufferId, weights: Scope, options: Mamba) -> BufferId {
     let Mamba { shape, projection_bias, conv_bias, least_step, most_step, norm } = options;
-    let (hidden, width) = (p.width(input), shape.values());
+    let hidden = p.width(input);
+    let width = shape.values();
     let total = 2 * width + 2 * shape.keys() + shape.value_heads;
     let [gate, values, keys, queries, time_steps] =
         Linear::new(&weights.scope("in_proj"), hidden, total, projection_bias).cut([
@@ -84,7 +86,8 @@ pub(crate) fn mamba(p: &mut Builder, input: BufferId, weights: Scope, options: M
             ("C", shape.keys()),
             ("dt", shape.value_heads),
         ]);
-    let (gate, values) = (gate.into_heads(shape.value_size), values.into_heads(shape.value_size));
+    let gate = gate.into_heads(shape.value_size);
+    let values = values.into_heads(shape.value_size);
     let [gate, values, keys, queries, time_steps] =
         p.matmul(input, [gate, values, keys, queries, time_steps.padded()]);
     let [values, keys, queries] = convolve(p, [values, keys, queries], &weights, conv_bias);
@@ -138,7 +141,8 @@ fn scan(p: &mut Builder, inputs: ScanInputs, weights: &Scope, shape: RecurrentSh
     })
 }
 
-/// Norms each of `groups` runs of columns apart. Unlike in a norm of each head, every column has its own weight.
+/// Normalizes each of `groups` runs of columns separately. Unlike in a norm of each head, every column has its own
+/// weight.
 fn norm_groups(p: &mut Builder, input: BufferId, groups: usize, module: Scope, norm: RmsNorm) -> BufferId {
     if groups == 1 {
         return p.rms_norm(input, module, norm);

@@ -3,11 +3,12 @@
 use super::gemma2::{GEMMA2, block, decoder};
 use super::{Family, Result};
 use crate::Program;
-use crate::config::{Config, Keys, LayerType};
+use crate::config::{Config, LayerType};
+use crate::keys::ConfigKeys;
 
 pub(super) const GEMMA3: Family = Family {
     model_type: "gemma3_text",
-    // The published multimodal configs leave out all that has its default.
+    // The published multimodal configs leave out every key that has its default value.
     defaults: r#"{
         "vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
         "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131072,
@@ -29,7 +30,7 @@ fn program(config: &Config) -> Result<Program> {
     })
 }
 
-fn layer_keys(keys: &Keys, _: usize, layer_type: LayerType) -> Result<Keys> {
+fn layer_keys(keys: &ConfigKeys, _: usize, layer_type: LayerType) -> Result<ConfigKeys> {
     let own = keys.with_rope_of(layer_type)?;
     Ok(match layer_type {
         LayerType::Sliding => own.with("rope_theta", keys.require_positive("rope_local_base_freq")?),

@@ -1,4 +1,4 @@
-//! The model families, one file each. Nothing else in Baton knows how one differs from another.
+//! The model families, one file each. `docs/programs.md` says how to add one.
 
 mod bert;
 mod deepseek_v3;
@@ -15,7 +15,6 @@ mod minimax_m2;
 mod ministral3;
 mod mistral;
 mod mixtral;
-mod multimodal;
 mod nemotron_h;
 mod olmo2;
 mod olmo3;
@@ -28,17 +27,18 @@ mod qwen3_next;
 mod sdar;
 mod smollm3;
 
-pub(crate) use self::bert::HostTensors;
+use std::path::Path;
+
 pub(crate) use self::granitemoehybrid::SIZES as GRANITE_SIZES;
-pub(crate) use self::multimodal::text_config;
 pub(crate) use self::nemotron_h::SIZES as NEMOTRON_SIZES;
 pub(crate) use self::qwen3_next::SIZES as QWEN_SIZES;
-use crate::config::{Config, Keys, LayerType};
-use crate::layers::ExpertLayout;
-use crate::{ModelError, Program};
+use crate::config::{Config, Family};
+use crate::keys::ConfigKeys;
+use crate::{ModelError, files};
 
 type Result<T> = std::result::Result<T, ModelError>;
 
+/// Every supported family, by `model_type`.
 const ALL: &[&Family] = &[
     &bert::BERT,
     &deepseek_v3::DEEPSEEK_V3,
@@ -74,71 +74,23 @@ const ALL: &[&Family] = &[
     &bert::XLM_ROBERTA,
 ];
 
-/// The config of [`Checkpoint::self_test`](crate::Checkpoint::self_test). Golden bits depend on every value.
+/// The config of [`Checkpoint::self_test`](crate::Checkpoint::self_test). Changing any value changes the recorded
+/// results that devices compare themselves with.
 pub(crate) const SELF_TEST_CONFIG: &str = r#"{
     "model_type": "qwen3", "vocab_size": 96, "hidden_size": 64, "intermediate_size": 208,
     "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64,
     "tie_word_embeddings": true
 }"#;
 
-/// One supported `model_type`.
-#[derive(Debug)]
-pub(crate) struct Family {
-    pub(crate) model_type: &'static str,
-    /// A JSON object, with the defaults of its config class in transformers.
-    pub(crate) defaults: &'static str,
-    /// The keys that it gives meaning to, among those that other families refuse.
-    pub(crate) own_keys: &'static [&'static str],
-    /// Adds the keys that all families share, where this one spells them otherwise or derives them.
-    pub(crate) common_keys: fn(Keys) -> Result<Keys>,
-    /// Reads each layer's type, given the number of layers.
-    pub(crate) layer_types: fn(&Keys, usize) -> Result<Vec<LayerType>>,
-    /// The keys that give the heads and the RoPE of the layer with this index and type.
-    pub(crate) layer_keys: fn(&Keys, usize, LayerType) -> Result<Keys>,
-    /// Pieces of published tensor names, each with what transformers calls it today.
-    pub(crate) renames: &'static [(&'static str, &'static str)],
-    /// How its experts are usually stored.
-    pub(crate) expert_layout: ExpertLayout,
-    /// Whether a tensor that the program does not use is known to play no part in generating text.
-    pub(crate) is_spare: fn(&Config, &str) -> bool,
-    /// Whether it fills in masked blocks instead of predicting the next token.
-    pub(crate) diffusion: bool,
-    /// Set for an encoder of text.
-    pub(crate) host_tensors: Option<fn(&Config) -> Result<HostTensors>>,
-    pub(crate) program: fn(&Config) -> Result<Program>,
-}
-
-impl Family {
-    pub(crate) fn of(keys: &Keys) -> Result<&'static Self> {
-        let model_type: String = keys.require("model_type")?;
-        ALL.iter().copied().find(|known| known.model_type == model_type).ok_or_else(|| {
-            let known = ALL.iter().map(|known| known.model_type).collect::<Vec<_>>().join(", ");
-            keys.unsupported("model_type", &format!("choose a model of one of these types: {known}"))
-        })
-    }
-
-    pub(crate) fn reads(&self, key: &str) -> bool {
-        self.own_keys.contains(&key)
-    }
-}
-
 impl Config {
-    /// What the program calls the tensor that a checkpoint stores as `stored`.
-    pub(crate) fn tensor_name(&self, stored: &str) -> String {
-        let mut name = stored.strip_prefix("model.").unwrap_or(stored);
-        if self.is_multimodal {
-            name = multimodal::without_text_prefix(name);
-            // Before transformers 5, Gemma 3's tower had one more module around it.
-            if let Some(rest) = name.strip_prefix("vision_tower.vision_model.") {
-                return format!("vision_tower.{rest}");
-            }
-        }
-        self.family.renames.iter().fold(name.to_owned(), |name, (old, new)| name.replace(old, new))
+    /// Reads the config.json at `path`.
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        Self::new(&ConfigKeys::parse(path, &files::read_text(path)?)?)
     }
 
-    /// Whether the tensor `name`, which the program does not use, may be passed over.
-    pub(crate) fn is_spare(&self, name: &str) -> bool {
-        (self.is_multimodal && multimodal::is_tower(name)) || (self.family.is_spare)(self, name)
+    /// `top` is all of config.json, which may be of any supported family.
+    pub(crate) fn new(top: &ConfigKeys) -> Result<Self> {
+        Self::read_as_one_of(ALL, top)
     }
 }
 

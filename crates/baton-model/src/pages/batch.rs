@@ -9,13 +9,13 @@ use crate::program::{RankStrips, Strip};
 
 /// A page of the pool, and the host memory that it is copied to or from.
 pub struct PageCopy<Host> {
-    /// In the pool.
+    /// The page in the devices' pool.
     pub page: PageId,
     /// A [`HostPage`], which is shared if it is only read.
     pub host: Host,
 }
 
-/// Which way a batch of pages goes.
+/// The direction of a batch of copies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
     /// From the pool to host memory.
@@ -24,13 +24,13 @@ pub enum Direction {
     Import,
 }
 
-/// Owns the host pages until every rank's copies have ended, so that nobody else touches them.
-pub(crate) enum Batch {
+/// A batch of copies. It owns its host pages until every rank's copies have ended, so that nothing else touches them.
+pub(crate) enum CopyBatch {
     Export(Vec<PageCopy<HostPage>>),
     Import(Vec<PageCopy<Arc<HostPage>>>),
 }
 
-impl Batch {
+impl CopyBatch {
     pub(crate) fn copies(&self) -> impl Iterator<Item = PageCopy<&HostPage>> {
         let (exports, imports) = match self {
             Self::Export(copies) => (&copies[..], &[][..]),
@@ -41,12 +41,12 @@ impl Batch {
     }
 }
 
-/// One strip of one page.
+/// The copy of one [`Strip`] of one page.
 #[derive(Clone, Copy)]
 pub struct Piece {
-    /// In the rank's pool.
+    /// The page in the rank's pool.
     pub page: PageId,
-    /// The start of the whole page in host memory. In an export, only this rank writes the strip's part of it.
+    /// The start of the whole page in host memory. In an export, only this rank writes the strip's bytes.
     pub host: *mut u8,
     /// Which bytes are copied. They lie within both pages.
     pub strip: Strip,
@@ -54,20 +54,20 @@ pub struct Piece {
 
 /// One rank's part of a batch. The host memory stays valid until the rank's receipt has been waited for.
 pub struct RankCopies {
-    pub(crate) batch: Arc<Batch>,
+    pub(crate) batch: Arc<CopyBatch>,
     pub(crate) strips: Arc<RankStrips>,
 }
 
 impl RankCopies {
-    /// Which way they go.
+    /// The direction of all the copies.
     pub fn direction(&self) -> Direction {
         match *self.batch {
-            Batch::Export(_) => Direction::Export,
-            Batch::Import(_) => Direction::Import,
+            CopyBatch::Export(_) => Direction::Export,
+            CopyBatch::Import(_) => Direction::Import,
         }
     }
 
-    /// All that this rank copies.
+    /// Every strip that this rank copies.
     pub fn pieces(&self) -> impl Iterator<Item = Piece> {
         let strips = match self.direction() {
             Direction::Export => &self.strips.exported,

@@ -21,18 +21,18 @@ pub struct HostMemory {
 }
 
 struct FreePages {
-    /// Taken first, since they are resident already.
+    /// Pages that were used and freed. They are reused first, since they are already resident.
     returned: Vec<usize>,
     untouched: std::ops::Range<usize>,
 }
 
 impl HostMemory {
-    /// Its first byte. It stays mapped for as long as a guard given for it lives.
+    /// The first byte. The memory stays mapped for as long as its [`PinGuard`] lives.
     pub fn start(&self) -> *mut u8 {
         self.mapping.as_mut_ptr()
     }
 
-    /// Its size.
+    /// The size of the mapping.
     pub fn bytes(&self) -> usize {
         self.mapping.len()
     }
@@ -51,7 +51,7 @@ impl HostMemory {
 pub struct HostPool(pub(crate) Arc<HostMemory>);
 
 impl HostPool {
-    /// Memory that is not pinned. [`ModelExecutor::host_pool`](crate::ModelExecutor::host_pool) makes pools that are.
+    /// Maps memory that is not pinned. [`ModelExecutor::host_pool`](crate::ModelExecutor::host_pool) also pins it.
     pub fn new(layout: &PageLayout, pages: usize) -> Result<Self, DeviceError> {
         let bytes = pages.max(1).saturating_mul(layout.most_bytes());
         let mapping = MmapOptions::new().len(bytes).no_reserve_swap().map_anon().map_err(|error| {
@@ -60,25 +60,27 @@ impl HostPool {
             ))
         })?;
         let free = Mutex::new(FreePages { returned: Vec::new(), untouched: 0..pages });
-        let (pin, layout) = (OnceLock::new(), layout.clone());
+        let pin = OnceLock::new();
+        let layout = layout.clone();
         Ok(Self(Arc::new(HostMemory { pin, mapping: mapping.into(), layout, free })))
     }
 
-    /// The sizes of its pages.
+    /// The sizes of the pool's pages.
     pub fn layout(&self) -> &PageLayout {
         &self.0.layout
     }
 
-    /// Room for a page of one cache group, which holds what its last user left. `None` if all are in use.
+    /// Takes a page for cache group `group`, or returns `None` if all are in use. The page is not cleared.
     pub fn allocate(&self, group: usize) -> Option<HostPage> {
-        let (layout, mut free) = (self.layout(), self.0.free());
+        let layout = self.layout();
+        let mut free = self.0.free();
         let bytes = layout.bytes(group);
         let index = free.returned.pop().or_else(|| free.untouched.next())?;
         Some(HostPage { memory: Arc::clone(&self.0), index, group, bytes })
     }
 }
 
-/// The bytes of one page, as [`PageLayout`] has them. They return to their pool when this is dropped.
+/// The bytes of one page, laid out as [`PageLayout`] says. Dropping it returns the page to its pool.
 pub struct HostPage {
     memory: Arc<HostMemory>,
     index: usize,
@@ -87,7 +89,7 @@ pub struct HostPage {
 }
 
 impl HostPage {
-    /// Its cache group.
+    /// The page's cache group.
     pub fn group(&self) -> usize {
         self.group
     }

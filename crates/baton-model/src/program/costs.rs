@@ -7,10 +7,11 @@ use baton_quant::Codes;
 use super::{CONV_TAPS, HeadMatMul, MatMul, Op, Program, Rule};
 
 impl Program {
-    /// The share of the weights that a token is multiplied by whose codes are integers. A CPU multiplies those
-    /// in other instructions, with a higher peak.
+    /// Of the weights that a token is multiplied by, the fraction that is quantized to integers. A CPU multiplies
+    /// integers with other instructions, which have a higher peak rate.
     pub fn integer_share(&self) -> f64 {
-        let (mut integers, mut all) = (0, 0);
+        let mut integers = 0;
+        let mut all = 0;
         for op in &self.ops {
             let (matrix, count) = match op {
                 Op::MatMul(MatMul { matrix, .. }) | Op::HeadMatMul(HeadMatMul { matrix, .. }) => {
@@ -30,8 +31,8 @@ impl Program {
     }
 }
 
-/// The costs of the matmuls in `shards`.
-pub(crate) fn model_size(shards: &[Program]) -> ModelSize {
+/// The bytes read and the arithmetic done by the matmuls of all `shards`.
+pub fn model_size(shards: &[Program]) -> ModelSize {
     let mut size =
         ModelSize { weight_bytes: 0.0, other_experts: None, flops_per_token: 0.0, flops_per_output: 0.0 };
     for shard in shards {
@@ -42,7 +43,8 @@ pub(crate) fn model_size(shards: &[Program]) -> ModelSize {
                     size.flops_per_token += 2.0 * shard[*matrix].size() as f64;
                 }
                 Op::ExpertMatMul(matmul) => {
-                    let (expert, all) = (&shard[matmul.matrices[0]], matmul.matrices.len() as f64);
+                    let expert = &shard[matmul.matrices[0]];
+                    let all = matmul.matrices.len() as f64;
                     let chosen = shard[matmul.outputs[0]].rows_per_token as f64;
                     size.weight_bytes += chosen * expert.bytes() as f64;
                     size.flops_per_token += 2.0 * chosen * expert.size() as f64;
@@ -61,7 +63,7 @@ pub(crate) fn model_size(shards: &[Program]) -> ModelSize {
 }
 
 /// The cache groups of `shards`, each with the costs of its layers' attention or recurrence.
-pub(crate) fn cache_groups(shards: &[Program]) -> Vec<CacheGroup> {
+pub fn cache_groups(shards: &[Program]) -> Vec<CacheGroup> {
     let empty = |&window: &Option<Window>| CacheGroup {
         kind: window.into(),
         kv_bytes_per_token: 0.0,
@@ -70,7 +72,7 @@ pub(crate) fn cache_groups(shards: &[Program]) -> Vec<CacheGroup> {
     let mut groups: Vec<CacheGroup> = shards[0].cache.groups.iter().map(empty).collect();
     for shard in shards {
         for op in &shard.ops {
-            // A pair takes a product with the key, and one with the value.
+            // Each pair of a query and a cached token takes one dot product with the key, and one with the value.
             let (layer, products) = match op {
                 Op::Attend(attend) => (&shard[attend.layer], 2 * shard[attend.queries].width),
                 Op::AttendLatent(attend) => (

@@ -1,4 +1,4 @@
-//! Changes to a template's source, for what minijinja cannot be told in any other way.
+//! Rewrites a template's source, where minijinja has no setting that makes it behave like Jinja.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ const TOOLS_INTO_SYSTEM_MESSAGE: &str = "{% if tools %}\
 /// Words that end an operand, since they bind more loosely than `~`.
 const KEYWORDS: [&str; 8] = ["and", "elif", "else", "if", "in", "is", "not", "or"];
 
-/// The source that minijinja is given for a published one. Line numbers stay as they were.
+/// Adapts a published template for minijinja. Line numbers do not change.
 pub(super) fn adapted(source: &str) -> String {
     // Jinja reads every kind of line ending as a line feed.
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
@@ -39,8 +39,8 @@ fn without_generation_tags(source: &str) -> String {
         .join("{%")
 }
 
-/// Turns `a ~ b` into `(a)|string ~ (b)|string`. The operator prints `1e-07` as `0.0000001`, and unlike the
-/// filter it cannot be replaced.
+/// Turns `a ~ b` into `(a)|string ~ (b)|string`. minijinja's `~` prints `1e-07` as `0.0000001`, and only the filter can
+/// be overridden.
 fn with_printed_operands(source: &str) -> String {
     let mut insertions = Vec::new();
     let mut at = 0;
@@ -64,7 +64,8 @@ fn with_printed_operands(source: &str) -> String {
     }
     insertions.sort_unstable();
 
-    let (mut result, mut copied) = (String::with_capacity(source.len()), 0);
+    let mut result = String::with_capacity(source.len());
+    let mut copied = 0;
     for (place, text) in insertions {
         result.extend([&source[copied..place], text]);
         copied = place;
@@ -87,14 +88,16 @@ enum Kind {
     /// An operator that binds more tightly than `~`.
     Tight,
     Tilde,
-    /// Anything else, which no operand of `~` holds outside brackets.
+    /// Any other operator or keyword. Outside brackets, it ends an operand of `~`.
     Loose,
 }
 
 /// The tokens of the tag whose contents begin at `start`, and where they end.
 fn tokens_of_tag(source: &str, start: usize) -> (Vec<Token>, usize) {
     let bytes = source.as_bytes();
-    let (mut tokens, mut at, mut depth) = (Vec::<Token>::new(), start, 0);
+    let mut tokens = Vec::<Token>::new();
+    let mut at = start;
+    let mut depth = 0;
     while at < bytes.len() && !(depth == 0 && matches!(bytes[at..], [b'}' | b'%', b'}', ..])) {
         let (kind, length) = match bytes[at] {
             byte if byte.is_ascii_whitespace() => {

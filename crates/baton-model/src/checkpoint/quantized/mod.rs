@@ -10,11 +10,12 @@ use std::collections::BTreeMap;
 use baton_quant::{Codes, Encoding, Scales};
 use safetensors::Dtype;
 
-use super::table::Entry;
+use super::entry::TensorEntry;
 use crate::config::{Format, Packing};
-use crate::program::Part;
+use crate::program::TensorPart;
 
-/// The ends of the names of what calibration leaves behind. Baton scales activations and KV as they come.
+/// Suffixes of the tensors that calibration leaves behind. Baton ignores them, as it scales activations and KV at run
+/// time.
 const CALIBRATION_SUFFIXES: [&str; 13] = [
     ".activation_scale",
     ".input_global_scale",
@@ -38,40 +39,40 @@ pub(super) fn is_calibration(name: &str) -> bool {
 /// The tensors of one quantized matrix, or of one for each expert.
 pub(super) struct QuantizedTensor {
     pub(super) encoding: Encoding,
-    /// With the rows and the group that its scales really have.
+    /// The config's format, corrected by what the stored codes and scales show.
     format: Format,
     /// The rows of one matrix.
     outputs: usize,
     inputs: usize,
-    codes: Entry,
-    scales: Entry,
-    zero_points: Option<Entry>,
+    codes: TensorEntry,
+    scales: TensorEntry,
+    zero_points: Option<TensorEntry>,
     global_scale: Option<GlobalScale>,
     /// The group of each input.
-    group_indices: Option<Entry>,
+    group_indices: Option<TensorEntry>,
     /// The names of all its tensors.
     pub(super) members: Vec<String>,
 }
 
-/// A second scale of NVFP4, for a whole matrix.
+/// NVFP4's second scale, which applies to a whole matrix.
 enum GlobalScale {
     /// As compressed-tensors has it.
-    Divisor(Entry),
+    Divisor(TensorEntry),
     /// As ModelOpt has it.
-    Factor(Entry),
+    Factor(TensorEntry),
 }
 
-/// The tensors that may belong to the weight `name`.
+/// Looks up the tensors that belong to the weight `name`, and remembers which were found.
 struct Candidates<'a> {
     name: &'a str,
-    entries: &'a BTreeMap<String, Entry>,
+    entries: &'a BTreeMap<String, TensorEntry>,
     taken: Vec<String>,
 }
 
 impl Candidates<'_> {
-    /// The first tensor that has one of these endings. One that starts with `_` follows the weight's name, and any
-    /// other follows that of its module.
-    fn take(&mut self, endings: &[&str]) -> Option<Entry> {
+    /// The first tensor that has one of these endings. An ending that is empty or starts with `_` is appended to the
+    /// weight's name, and any other to the name of its module.
+    fn take(&mut self, endings: &[&str]) -> Option<TensorEntry> {
         let module = self.name.strip_suffix("weight").unwrap_or(self.name);
         let full_name = |ending: &&str| match ending.chars().next() {
             None | Some('_') => format!("{}{ending}", self.name),
@@ -91,8 +92,8 @@ pub(super) struct Mismatch {
 }
 
 impl Mismatch {
-    fn shape(entry: &Entry, expected: &[usize]) -> Self {
-        let Entry { stored_name, dtype, dimensions, file, .. } = entry;
+    fn shape(entry: &TensorEntry, expected: &[usize]) -> Self {
+        let TensorEntry { stored_name, dtype, dimensions, file, .. } = entry;
         let problem = format!(
             "holds {stored_name} as {dtype} with the shape {dimensions:?}, but its quantization config makes the \
              shape {expected:?}"
@@ -100,7 +101,7 @@ impl Mismatch {
         Self { file: *file, problem }
     }
 
-    fn dtype(entry: &Entry) -> Self {
+    fn dtype(entry: &TensorEntry) -> Self {
         let problem = format!(
             "holds {} as {}, which its quantization config does not allow",
             entry.stored_name, entry.dtype
@@ -108,7 +109,7 @@ impl Mismatch {
         Self { file: entry.file, problem }
     }
 
-    fn lacking(codes: &Entry, what: &str) -> Self {
+    fn lacking(codes: &TensorEntry, what: &str) -> Self {
         Self { file: codes.file, problem: format!("holds {} without its {what}", codes.stored_name) }
     }
 }
@@ -116,8 +117,8 @@ impl Mismatch {
 impl QuantizedTensor {
     /// The quantized tensor of `part` in the first of `formats` that fits it, or `None` if it is not quantized.
     pub(super) fn find(
-        part: &Part,
-        entries: &BTreeMap<String, Entry>,
+        part: &TensorPart,
+        entries: &BTreeMap<String, TensorEntry>,
         formats: &[Format],
     ) -> Result<Option<Self>, Mismatch> {
         let mut first_mismatch = None;
@@ -138,9 +139,9 @@ impl QuantizedTensor {
     }
 
     fn in_format(
-        part: &Part,
+        part: &TensorPart,
         mut format: Format,
-        codes: Entry,
+        codes: TensorEntry,
         mut candidates: Candidates<'_>,
     ) -> Result<Self, Mismatch> {
         let shape = Shape::of(part);
@@ -177,7 +178,7 @@ impl QuantizedTensor {
             }
             global_scale = Some(found);
         }
-        // The program knows the shape already.
+        // The program already knows the shape, so this tensor is only marked as used.
         candidates.take(&["_shape"]);
         Ok(Self {
             encoding,
@@ -194,7 +195,7 @@ impl QuantizedTensor {
     }
 }
 
-fn scale_type(format: &Format, scales: &Entry) -> Result<Scales, Mismatch> {
+fn scale_type(format: &Format, scales: &TensorEntry) -> Result<Scales, Mismatch> {
     match (scales.dtype, format.codes == Codes::FP4) {
         (Dtype::U8 | Dtype::F8_E8M0, _) => Ok(Scales::Exponent),
         (Dtype::F8_E4M3, true) => Ok(Scales::Fp8),
@@ -205,7 +206,7 @@ fn scale_type(format: &Format, scales: &Entry) -> Result<Scales, Mismatch> {
     }
 }
 
-fn require(entry: &Entry, dtype: Dtype, dimensions: &[usize]) -> Result<(), Mismatch> {
+fn require(entry: &TensorEntry, dtype: Dtype, dimensions: &[usize]) -> Result<(), Mismatch> {
     if entry.dtype != dtype {
         return Err(Mismatch::dtype(entry));
     }
@@ -218,15 +219,15 @@ struct Shape<'a> {
     leading: &'a [usize],
     outputs: usize,
     inputs: usize,
-    /// Whether its bf16 release has a row for each input.
+    /// Whether the unquantized tensor has a row for each input.
     is_transposed: bool,
 }
 
 impl<'a> Shape<'a> {
-    fn of(part: &'a Part) -> Self {
+    fn of(part: &'a TensorPart) -> Self {
         let (leading, &[rows, columns]) =
             part.dimensions.split_last_chunk().expect("the part is of a matrix");
-        // A part with a pattern is cut from an ordinary linear layer, whichever way it reads that.
+        // A part with a pattern comes from an ordinary linear layer, even if it reads that layer transposed.
         let is_transposed = part.column_stride != 1 && part.pattern.is_none();
         let (outputs, inputs) = if is_transposed { (columns, rows) } else { (rows, columns) };
         Self { leading, outputs, inputs, is_transposed }
@@ -240,14 +241,15 @@ impl<'a> Shape<'a> {
         [self.leading, dimensions].concat()
     }
 
-    fn check_codes(&self, format: &Format, codes: &Entry) -> Result<(), Mismatch> {
+    fn check_codes(&self, format: &Format, codes: &TensorEntry) -> Result<(), Mismatch> {
         let Self { outputs, inputs, .. } = *self;
         let words = |count: usize| (count * format.codes.bits()).div_ceil(32);
         let (dtype, dimensions) = match (format.packing, format.codes) {
             (Packing::Rows, Codes::FP4) if codes.stored_name.ends_with("_blocks") => {
                 (Dtype::U8, vec![outputs, inputs.div_ceil(32), 16])
             }
-            // No other format says which way round such a matrix is, and a square one would not show it.
+            // Only MXFP4's blocks have a known orientation for a transposed weight. For a square matrix, the shape
+            // would not reveal a wrong guess.
             _ if self.is_transposed => return Err(Mismatch::dtype(codes)),
             (Packing::Gptq { .. } | Packing::Awq, _) if !self.leading.is_empty() => {
                 return Err(Mismatch::dtype(codes));
@@ -262,8 +264,9 @@ impl<'a> Shape<'a> {
         require(codes, dtype, &self.each_matrix(&dimensions))
     }
 
-    /// Settles whether a format that cuts no row has a scale for each row or one for all.
-    fn fit_to_scales(&self, format: &mut Format, scales: &Entry) -> Result<(), Mismatch> {
+    /// Checks the shape of the scales. If a scale covers whole rows, it also finds out whether each row or the whole
+    /// matrix has one, and sets `format.block_rows`.
+    fn fit_to_scales(&self, format: &mut Format, scales: &TensorEntry) -> Result<(), Mismatch> {
         let groups = self.inputs.div_ceil(format.group);
         let expected = match format.packing {
             Packing::Rows => self.each_matrix(&[self.outputs.div_ceil(format.block_rows), groups]),
@@ -283,11 +286,11 @@ impl<'a> Shape<'a> {
     fn check_zero_points(
         &self,
         format: &Format,
-        zero_points: &Entry,
-        scales: &Entry,
+        zero_points: &TensorEntry,
+        scales: &TensorEntry,
     ) -> Result<(), Mismatch> {
-        let (groups, words) =
-            (self.inputs.div_ceil(format.group), (self.outputs * format.codes.bits()).div_ceil(32));
+        let groups = self.inputs.div_ceil(format.group);
+        let words = (self.outputs * format.codes.bits()).div_ceil(32);
         match format.packing {
             Packing::Gptq { .. } | Packing::Awq => require(zero_points, Dtype::I32, &[groups, words]),
             Packing::Rows if zero_points.dtype == Dtype::I32 && format.block_rows == 1 => {

@@ -1,4 +1,4 @@
-//! The host's part in encoding a tile, which it does a few stages at a time.
+//! The host's part in encoding a tile of an image, which runs a few stages at a time.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -8,18 +8,19 @@ use std::sync::Arc;
 use baton_core::{ImageCard, ImageFamily, PageId, Tile, TokenId};
 use baton_engine::{DeviceError, Executor, Input, Readback, Row, Step};
 
-use super::Tower;
+use super::Checkpoint;
 use crate::program::Op;
-use crate::{Checkpoint, ModelError, PAGE_TOKENS, Program};
+use crate::vision::Tower;
+use crate::{ModelError, PAGE_TOKENS, Program};
 
-/// A model's image encoder, apart from its device. Clones share one value.
+/// A model's image encoder, without its device. Clones are cheap.
 #[derive(Clone)]
 pub struct ImageEncoder(Arc<Contents>);
 
 struct Contents {
     checkpoint: Checkpoint,
     tower: Tower,
-    /// A row for each learned position, row after row of their square.
+    /// The learned position embeddings: one row for each cell of a square grid, in row-major order.
     positions: Vec<f32>,
     stages: Vec<Stage>,
     /// The first stage whose rows are tokens.
@@ -42,12 +43,12 @@ impl ImageEncoder {
         Ok(Self(Arc::new(Contents { checkpoint, tower, positions, stages, first_projector })))
     }
 
-    /// What to load on its device, which must be a single rank with a pool of the program's context.
+    /// What to load on the encoder's device. That must be a single rank, whose page pool holds the program's context.
     pub fn checkpoint(&self) -> &Checkpoint {
         &self.0.checkpoint
     }
 
-    /// How it takes images.
+    /// How the model takes images.
     pub fn card(&self) -> &ImageCard {
         &self.0.tower.card
     }
@@ -57,7 +58,7 @@ impl ImageEncoder {
         self.0.tower.projections() * self.0.tower.text_hidden
     }
 
-    /// The arithmetic of each stage, for a tile of this many tokens. A slice is at least one stage.
+    /// The floating-point operations of each stage, for a tile of this many tokens.
     pub fn stage_flops(&self, tokens: usize) -> impl Iterator<Item = f64> {
         self.0.stages.iter().enumerate().map(move |(index, stage)| {
             let rows = self.0.rows(index, tokens) as f64;
@@ -76,7 +77,8 @@ impl ImageEncoder {
             columns: tile.width / tower.patch,
             merge: tower.merge,
         };
-        let (side, tokens) = (tower.card.token_pixels as usize, grid.rows * grid.columns / grid.merge.pow(2));
+        let side = tower.card.token_pixels as usize;
+        let tokens = grid.rows * grid.columns / grid.merge.pow(2);
         let is_whole = tile.width.is_multiple_of(side) && tile.height.is_multiple_of(side);
         assert!(
             is_whole && (1..=tower.card.tile_tokens as usize).contains(&tokens),
@@ -95,8 +97,14 @@ impl ImageEncoder {
             step.rotary_positions
                 .extend(grid.patches().map(|patch| [0, patch.row as u32, patch.column as u32]));
         }
-        let (patch_states, projections) = Default::default();
-        TileEncoding { encoder: self.clone(), tokens, next_stage: 0, step, patch_states, projections }
+        TileEncoding {
+            encoder: self.clone(),
+            tokens,
+            next_stage: 0,
+            step,
+            patch_states: VecDeque::new(),
+            projections: Vec::new(),
+        }
     }
 }
 
@@ -121,26 +129,26 @@ impl Stage {
     }
 }
 
-/// A tile on its way through the encoder. Once it has been advanced, the device holds its state. So no other tile may
-/// run there until this one has ended or been dropped.
+/// A tile that is being encoded. After the first [`Self::advance`], the device holds its intermediate results. So no
+/// other tile may run on that device until this one has finished or been dropped.
 pub struct TileEncoding {
     encoder: ImageEncoder,
     tokens: usize,
     next_stage: usize,
     step: Step,
-    /// What the tower has given for the projectors that have not run yet, in their order.
+    /// The tower's outputs that wait for their projectors, in order.
     patch_states: VecDeque<Vec<f32>>,
-    /// What the projectors have given.
+    /// The outputs of the projectors that have run.
     projections: Vec<Vec<f32>>,
 }
 
 impl TileEncoding {
-    /// The arithmetic that is left.
+    /// The floating-point operations that are left.
     pub fn flops_left(&self) -> f64 {
         self.encoder.stage_flops(self.tokens).skip(self.next_stage).sum()
     }
 
-    /// Runs one stage, and as many more as come to at most `flops`, and waits for them. After the last it returns a
+    /// Runs as many stages as fit in `flops`, but at least one, and waits for them. After the last stage it returns a
     /// row of [features](ImageEncoder::feature_width) for each token, and must not be called again.
     pub fn advance(
         &mut self,
@@ -168,8 +176,11 @@ impl TileEncoding {
         if is_projector {
             let states = self.patch_states.pop_front().expect("the tower has an output for each projector");
             self.step = step_of(self.tokens);
-            self.step.features =
-                if tower.card.family == ImageFamily::Gemma3 { pool(&states, tower) } else { states };
+            self.step.features = if tower.card.family == ImageFamily::Gemma3 {
+                mean_of_patches(&states, tower)
+            } else {
+                states
+            };
         }
         let has_output = all[stages.end - 1].has_output;
         self.step.hidden = if has_output { (0..self.step.inputs.len() as u32).collect() } else { Vec::new() };
@@ -179,7 +190,8 @@ impl TileEncoding {
         let mut readback = Readback::default();
         executor.wait(&mut readback)?;
 
-        (self.step.fed, self.step.features) = Default::default();
+        self.step.fed = Vec::new();
+        self.step.features = Vec::new();
         self.next_stage = stages.end;
         if is_projector {
             self.projections.push(readback.hidden);
@@ -189,9 +201,10 @@ impl TileEncoding {
         Ok(())
     }
 
-    /// The last projection stands in for a token's embedding, so it goes first.
+    /// Joins each token's projections. The last projector's output replaces the token's embedding, so it goes first.
     fn features(&mut self) -> Vec<f32> {
-        let (mut projections, width) = (mem::take(&mut self.projections), self.encoder.0.tower.text_hidden);
+        let mut projections = mem::take(&mut self.projections);
+        let width = self.encoder.0.tower.text_hidden;
         projections.rotate_right(1);
         let of_token =
             |token: usize| projections.iter().flat_map(move |rows| &rows[token * width..][..width]);
@@ -199,7 +212,7 @@ impl TileEncoding {
     }
 }
 
-/// One row of this many inputs, all of which are fed and see one another.
+/// A step with one row of this many inputs, all of which have features and attend to each other.
 fn step_of(inputs: usize) -> Step {
     let (all, pages) = (0..inputs as u32, inputs.div_ceil(PAGE_TOKENS) as u32);
     Step {
@@ -227,7 +240,7 @@ struct Patch {
 }
 
 impl PatchGrid {
-    /// Token after token, and row after row within each.
+    /// The patches of each token in turn, in row-major order.
     fn patches(self) -> impl Iterator<Item = Patch> {
         let Self { rows, columns, merge } = self;
         (0..rows * columns).map(move |index| {
@@ -239,7 +252,8 @@ impl PatchGrid {
 }
 
 fn cut_patch(tile: &Tile, tower: &Tower, patch: Patch, into: &mut [f32]) {
-    let (side, frames) = (tower.patch, tower.frames.unwrap_or(1));
+    let side = tower.patch;
+    let frames = tower.frames.unwrap_or(1);
     for (line, values) in into[..tower.patch_values()].chunks_mut(side).enumerate() {
         let (channel, y) = (line / side / frames, patch.row * side + line % side);
         let pixels = tile.pixels[3 * (y * tile.width + patch.column * side)..].chunks(3);
@@ -249,7 +263,8 @@ fn cut_patch(tile: &Tile, tower: &Tower, patch: Patch, into: &mut [f32]) {
     }
 }
 
-/// Stretches the square `table` over the grid, corner to corner. A grid of the table's own size gets its rows as they are.
+/// Bilinear interpolation of the square `table` over the grid, with corners aligned. A grid of the table's own size
+/// gets the table's rows unchanged.
 fn interpolate_position(table: &[f32], side: usize, grid: PatchGrid, patch: Patch, into: &mut [f32]) {
     let neighbours = |index: usize, length: usize| {
         let place = (index * (side - 1)) as f32 / (length - 1).max(1) as f32;
@@ -257,16 +272,17 @@ fn interpolate_position(table: &[f32], side: usize, grid: PatchGrid, patch: Patc
     };
     for (row, row_weight) in neighbours(patch.row, grid.rows) {
         for (column, column_weight) in neighbours(patch.column, grid.columns) {
-            let (weight, learned) =
-                (row_weight * column_weight, &table[(row * side + column) * into.len()..]);
+            let weight = row_weight * column_weight;
+            let learned = &table[(row * side + column) * into.len()..];
             into.iter_mut().zip(learned).for_each(|(value, learned)| *value += weight * learned);
         }
     }
 }
 
 /// The mean of each token's patches.
-fn pool(states: &[f32], tower: &Tower) -> Vec<f32> {
-    let (width, patches) = (tower.layer.hidden, tower.merge.pow(2));
+fn mean_of_patches(states: &[f32], tower: &Tower) -> Vec<f32> {
+    let width = tower.layer.hidden;
+    let patches = tower.merge.pow(2);
     let mean =
         |token: &[f32], column: usize| token[column..].iter().step_by(width).sum::<f32>() / patches as f32;
     states

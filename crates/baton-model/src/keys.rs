@@ -1,9 +1,10 @@
+//! Reads typed values from JSON config files, with errors that name the file and the key.
+
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::LayerType;
 use crate::{ModelError, files};
 
 /// No size in a real config comes near this, and a product of two such sizes cannot overflow.
@@ -21,20 +22,21 @@ const NULLABLE: [&str; 5] = [
 
 /// A JSON object in a config file, whose errors name the file, the key and its value.
 #[derive(Clone, Debug)]
-pub(crate) struct Keys {
+pub(crate) struct ConfigKeys {
     path: PathBuf,
-    /// The way to this object from the top of the file, such as `rope_scaling.`.
+    /// The path to this object from the top of the file, such as `rope_scaling.`.
     prefix: String,
     values: Map<String, Value>,
 }
 
-impl Keys {
+impl ConfigKeys {
     pub(crate) fn new(path: &Path, values: Map<String, Value>) -> Self {
         Self { path: path.to_owned(), prefix: String::new(), values }
     }
 
     pub(crate) fn parse(path: &Path, text: &str) -> Result<Self, ModelError> {
-        // Python writes an unlimited setting as Infinity, which is not JSON. This number is as long, for errors.
+        // Python writes an unlimited setting as Infinity, which is not JSON. The replacement has the same length, so
+        // that positions in errors stay right.
         Ok(Self::new(path, files::parse_json(path, &text.replace("Infinity", "1.00e308"))?))
     }
 
@@ -55,19 +57,6 @@ impl Keys {
     pub(crate) fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
         self.values.insert(key.to_owned(), value.into());
         self
-    }
-
-    /// The keys with only the RoPE of one type of layer, for families that have one for each. The older
-    /// spelling, `rope_scaling`, is for the full layers alone.
-    pub(crate) fn with_rope_of(&self, layer_type: LayerType) -> Result<Self, ModelError> {
-        let all = self.nested("rope_parameters")?;
-        let is_type =
-            |name: &str| [LayerType::Full, LayerType::Sliding].iter().any(|known| known.name() == name);
-        if let Some(name) = all.names().find(|name| !is_type(name)) {
-            return Err(all.invalid(name, "it must be under full_attention or sliding_attention"));
-        }
-        let own = self.clone().with("rope_parameters", all.nested(layer_type.name())?);
-        Ok(if layer_type == LayerType::Sliding { own.with("rope_scaling", Value::Null) } else { own })
     }
 
     /// The first of several spellings that is set, or else the last.
@@ -116,7 +105,7 @@ impl Keys {
         }
     }
 
-    /// The key's value if `holds` for it; `rule` finishes the sentence "it must be".
+    /// The key's value, which must pass `holds`. For the error, `rule` finishes the sentence "it must be".
     pub(crate) fn checked<T: DeserializeOwned + Copy>(
         &self,
         key: &str,
@@ -189,7 +178,8 @@ impl Keys {
     }
 
     pub(crate) fn unsupported(&self, key: &str, advice: &str) -> ModelError {
-        let (path, setting) = (self.path.display(), self.quote(key));
+        let path = self.path.display();
+        let setting = self.quote(key);
         ModelError::Unsupported(format!("{path} has {setting}, which Baton does not support; {advice}"))
     }
 
@@ -209,8 +199,8 @@ impl Keys {
     }
 }
 
-impl From<Keys> for Value {
-    fn from(keys: Keys) -> Self {
+impl From<ConfigKeys> for Value {
+    fn from(keys: ConfigKeys) -> Self {
         Self::Object(keys.values)
     }
 }

@@ -1,8 +1,8 @@
-//! Where sorted output goes.
+//! Collects the text, reasoning and tool calls that a reader releases.
 
 use baton_core::{Generation, TokenId};
 
-/// What some tokens released.
+/// The output that one or more tokens released.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Delta {
     /// More of the answer.
@@ -14,7 +14,7 @@ pub struct Delta {
 }
 
 impl Delta {
-    /// Empties it, keeping the buffers.
+    /// Empties the delta, and keeps its buffers.
     pub fn clear(&mut self) {
         self.text.clear();
         self.reasoning.clear();
@@ -27,23 +27,23 @@ impl Delta {
 pub struct ToolCallDelta {
     /// The call's place among its choice's calls.
     pub index: u32,
-    /// Nine letters and digits, unless the model writes its own ids. Empty but in a call's first piece.
+    /// Nine letters and digits, unless the model writes its own ids. Set only in a call's first piece.
     pub id: String,
-    /// The tool's name. Empty but in a call's first piece.
+    /// The tool's name. Set only in a call's first piece.
     pub name: String,
     /// More of the arguments' JSON.
     pub arguments: String,
 }
 
 /// The count of a choice's tool calls, and the source of their ids.
-pub(super) struct Calls {
+pub(super) struct CallCounter {
     key: [u8; 32],
     pub(super) opened: u32,
     pub(super) closed: u32,
     has_arguments: bool,
 }
 
-/// The part of a call's id that is the same for all choices: a hash of the prompt and the seed.
+/// What all choices' call ids are derived from: a hash of the prompt and the seed.
 pub(super) struct CallIds(blake3::Hasher);
 
 impl CallIds {
@@ -56,14 +56,14 @@ impl CallIds {
         Self(hasher)
     }
 
-    pub(super) fn start(&self, choice: u32) -> Calls {
+    pub(super) fn start(&self, choice: u32) -> CallCounter {
         let key = self.0.clone().update(&choice.to_le_bytes()).finalize().into();
-        Calls { key, opened: 0, closed: 0, has_arguments: false }
+        CallCounter { key, opened: 0, closed: 0, has_arguments: false }
     }
 }
 
-impl Calls {
-    /// Mistral's templates accept no other shape of id.
+impl CallCounter {
+    /// Nine letters and digits, since Mistral's templates accept no other id.
     fn next_id(&self) -> String {
         const SYMBOLS: &[u8] = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
         let hash = blake3::keyed_hash(&self.key, &self.opened.to_le_bytes());
@@ -74,14 +74,15 @@ impl Calls {
     }
 }
 
-pub(super) struct Sink<'a> {
-    /// Text that has yet to pass the stop strings.
+/// Where a reader writes while it handles one token.
+pub(super) struct DeltaWriter<'a> {
+    /// Text that has yet to be checked for stop strings.
     pub(super) text: &'a mut String,
-    pub(super) calls: &'a mut Calls,
+    pub(super) calls: &'a mut CallCounter,
     pub(super) delta: &'a mut Delta,
 }
 
-impl Sink<'_> {
+impl DeltaWriter<'_> {
     pub(super) fn open_call(&mut self, name: &str) {
         self.open_call_with_id(name, self.calls.next_id());
     }

@@ -1,4 +1,4 @@
-//! Gives a program's matrices and its cache their encodings. A family knows nothing of them.
+//! Records in a program how its matrices and its cache are quantized. Model families never deal with encodings.
 
 use std::mem;
 use std::ops::Range;
@@ -8,26 +8,26 @@ use baton_quant::{Encoding, KvEncoding};
 use super::*;
 use crate::ModelError;
 
-/// What a matrix is for. Some roles suffer more from rounding than others.
+/// What a matrix is for. Quantization hurts some roles more than others, so they may get different encodings.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Role {
+pub(crate) enum MatrixRole {
     /// An embedding, or the output head.
     Vocabulary,
-    /// It has few outputs, which choose experts, gate a layer or set its decay.
+    /// A narrow layer whose outputs choose experts, gate a layer or set a scan's decay.
     Gate,
     /// Any other linear layer.
     Linear,
 }
 
 impl Program {
-    /// Gives each matrix of the whole model the encoding of its parts; `None` is bf16. A product whose parts
-    /// cannot share a matrix becomes several.
+    /// Gives each matrix of the whole model the encoding that `encoding_of` returns for its parts, where `None` is
+    /// bf16. A matmul whose parts have different encodings is split into several matmuls.
     pub(crate) fn encode_weights(
         &mut self,
-        encoding_of: impl Fn(&Part, Role) -> Option<Encoding>,
+        encoding_of: impl Fn(&TensorPart, MatrixRole) -> Option<Encoding>,
     ) -> Result<(), ModelError> {
         for matrix in self.vocab_matrices() {
-            self[matrix].encoding = encoding_of(&self[matrix].parts[0], Role::Vocabulary);
+            self[matrix].encoding = encoding_of(&self[matrix].parts[0], MatrixRole::Vocabulary);
         }
         let gates = self.gates();
         for op in mem::take(&mut self.ops) {
@@ -35,13 +35,15 @@ impl Program {
                 self.ops.push(op);
                 continue;
             };
-            let role = |output| if gates.contains(output) { Role::Gate } else { Role::Linear };
-            let roles: Vec<Role> = product.outputs.iter().map(role).collect();
+            let role = |output| if gates.contains(output) { MatrixRole::Gate } else { MatrixRole::Linear };
+            let roles: Vec<MatrixRole> = product.outputs.iter().map(role).collect();
             let encodings =
                 self.common_encodings(&product.matrices, |linear, part| encoding_of(part, roles[linear]))?;
             for (linears, encoding) in stackable_runs(&encodings) {
                 let piece = self.take_linears(&product, linears);
-                piece.matrices.iter().for_each(|&matrix| self[matrix].encoding = encoding);
+                for &matrix in &piece.matrices {
+                    self[matrix].encoding = encoding;
+                }
                 self.ops.push(piece.in_place_of(&op));
             }
         }
@@ -49,16 +51,18 @@ impl Program {
     }
 
     pub(crate) fn encode_cache(&mut self, encoding: KvEncoding) {
-        self.cache.layers.iter_mut().for_each(|layer| layer.encoding = encoding);
+        for layer in &mut self.cache.layers {
+            layer.encoding = encoding;
+        }
         self.lay_out_cache();
     }
 
-    /// The encoding of each part of `matrices`, which are a layer's experts if there are several.
-    /// `encoding_of` gets a part and its index.
+    /// The encoding of each part, which must be the same in all `matrices`. There are several matrices only for a
+    /// layer's experts. `encoding_of` gets a part's index and the part.
     fn common_encodings(
         &self,
         matrices: &[MatrixId],
-        encoding_of: impl Fn(usize, &Part) -> Option<Encoding>,
+        encoding_of: impl Fn(usize, &TensorPart) -> Option<Encoding>,
     ) -> Result<Vec<Option<Encoding>>, ModelError> {
         let first_parts = &self[matrices[0]].parts;
         let common: Vec<_> =
@@ -74,8 +78,8 @@ impl Program {
         }
     }
 
-    /// The product of only some linear layers. Runs must be taken from the first on, and the last one keeps
-    /// the product's own matrices and biases.
+    /// Splits the layers `linears` off `product`, into a product of their own. Ranges must be taken in order. The last
+    /// range keeps what is left of the original matrices and biases.
     fn take_linears(&mut self, product: &Product, linears: Range<usize>) -> Product {
         let is_last = linears.end == product.outputs.len();
         let outputs = product.outputs[linears].to_vec();
@@ -99,7 +103,8 @@ impl Program {
     }
 }
 
-/// The runs of neighbours that can be stacked into one matrix. Each reordered part has its own order of columns.
+/// The runs of neighbouring parts that can share a matrix. A part with reordered columns shares with none, since each
+/// such part has its own order.
 fn stackable_runs(encodings: &[Option<Encoding>]) -> Vec<(Range<usize>, Option<Encoding>)> {
     let mut runs = Vec::new();
     let mut start = 0;
