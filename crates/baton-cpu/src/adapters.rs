@@ -13,7 +13,8 @@ use crate::matmul::{AdapterWeights, ProductTable};
 
 pub(crate) struct Adapters {
     products: Arc<ProductTable>,
-    /// Each load gets a new cell, which its writer fills. So steps read the slots without a lock.
+    /// One cell for each slot. Loading an adapter replaces the slot's cell with a new one, which the loading thread
+    /// fills once. Steps can therefore read the slots without a lock.
     slots: Vec<Arc<OnceLock<AdapterWeights>>>,
     slot_bytes: usize,
 }
@@ -31,18 +32,18 @@ impl Adapters {
         self.slots.get(slot.index()).is_some_and(|cell| cell.get().is_some())
     }
 
-    /// The number of the first product of the operation that writes `output`.
+    /// The number, in the [`ProductTable`], of the first product of the operation that writes `output`.
     pub(crate) fn first_product(&self, output: BufferId) -> usize {
         self.products.first_product(output)
     }
 
-    /// Empties `slot`, and returns the way to fill it.
+    /// Empties `slot`, and returns a function that another thread calls to fill it.
     pub(crate) fn writer(&mut self, kernels: Kernels, slot: AdapterSlot) -> Result<AdapterWriter, CpuError> {
         let cell = self.slots.get_mut(slot.index()).ok_or(CpuError::Misuse("it has no such adapter slot"))?;
         let old = std::mem::take(cell);
         let (cell, products, slot_bytes) = (Arc::clone(cell), Arc::clone(&self.products), self.slot_bytes);
         Ok(Box::new(move |shard| {
-            // Freeing it takes time, which the rank's thread cannot spare.
+            // The old adapter is freed here, on the loading thread, because that would delay the rank's thread.
             drop(old);
             if size_of_val(shard.values.as_slice()) > slot_bytes {
                 return Err(CpuError::Misuse("an adapter is larger than its slot").into());

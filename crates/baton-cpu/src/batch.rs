@@ -12,16 +12,18 @@ pub(crate) struct Token {
     /// An index into [`Batch::rows`].
     pub(crate) row: usize,
     pub(crate) adapter: Option<AdapterSlot>,
-    /// The position after the last of the [span](Step::spans) that it is in. 0 if it is in none.
+    /// The position after the end of the [span](Step::spans) that holds this token, or 0 if no span does.
     pub(crate) span_end: usize,
-    /// Its row of [`Step::features`].
+    /// The token's row of [`Step::features`], if it has one.
     pub(crate) features: Option<usize>,
 }
 
+/// The current step's tokens, rows and page tables. Its vectors are reused from step to step.
 #[derive(Default)]
 pub(crate) struct Batch {
     pub(crate) tokens: Vec<Token>,
-    /// The token of each row of a buffer. At first all tokens are live.
+    /// The tokens that are still being computed, as indices into `tokens`. Every buffer has a row for each. All
+    /// tokens are live until [`Self::keep_wanted`].
     pub(crate) live: Vec<u32>,
     /// The rows of a buffer whose tokens have an adapter, sorted by slot.
     pub(crate) adapted: Vec<AdaptedRow>,
@@ -29,12 +31,13 @@ pub(crate) struct Batch {
     pub(crate) pages: Vec<PageId>,
     pub(crate) outputs: Vec<u32>,
     pub(crate) hidden: Vec<u32>,
-    /// Room for checking that the tokens' places in the KV pool differ.
+    /// Working space for [`Self::check_places`].
     places: Vec<usize>,
 }
 
 impl Batch {
-    /// Takes in a step of a model that has `groups` cache groups. `slots` are the tokens that were last drawn.
+    /// Replaces the contents with `step`. The model has `groups` cache groups, and `slots` holds the token that was
+    /// last drawn into each slot.
     pub(crate) fn begin(&mut self, step: &Step, groups: usize, slots: &[TokenId]) {
         self.pages.clone_from(&step.pages);
         self.outputs.clone_from(&step.outputs);
@@ -74,7 +77,8 @@ impl Batch {
         self.pages[self.rows[token.row].page_table(group)][token.position / PAGE_TOKENS]
     }
 
-    /// Threads write the tokens' keys and values at once, which is sound only if no two share a place.
+    /// Panics if two tokens have the same place in the same page. Threads write all tokens' keys and values at the
+    /// same time, so that would be a data race.
     fn check_places(&mut self, group: usize) {
         self.places.clear();
         for token in &self.tokens {

@@ -6,23 +6,26 @@ use baton_model::{PAGE_TOKENS, Program};
 use crate::CpuError;
 use crate::attention::KvCache;
 
-/// Beyond these, a step on a CPU gains no throughput and only takes longer.
+/// The most sequences and tokens in a step. Larger steps gain no throughput on a CPU, and only take longer.
 const SLOTS: u32 = 256;
 const STEP_TOKENS: u32 = 512;
-/// Finished requests stay cached until the pool is full, so in time all of it becomes resident. By
-/// default it takes half of the memory that is left, and no more than this many tokens or one context.
+/// By default the pool takes half of the free memory, but holds at most this many tokens, or one context if that is
+/// longer. The bound matters because finished requests stay cached, so the whole pool becomes resident in time.
 const DEFAULT_TOKENS: usize = 128 << 10;
-/// With recurrent layers it may take this many states more: for 64 sequences, their own two and two snapshots.
+/// The recurrent states that the default pool may hold in addition: two of its own and two snapshots for each of 64
+/// sequences.
 const DEFAULT_STATES: usize = 256;
 
-/// The sizes of a step, with no pool yet. A span cannot be cut, so the longest must fit beside a token of every sequence.
+/// The size limits of a step, with a pool of no pages. A span cannot be cut across steps, so a step must hold the
+/// longest span as well as one token of every sequence.
 pub(crate) fn steps(program: &Program) -> Capacity {
     let step_tokens = STEP_TOKENS.max(program.longest_span as u32 + SLOTS);
     Capacity { page_tokens: PAGE_TOKENS as u32, pages: 0, slots: SLOTS, step_tokens }
 }
 
-/// Adds a pool to [`steps`], for a rank that may use `memory` bytes and needs `fixed` of them for all but the
-/// pool and its adapter slots. The pool holds `kv_tokens` in every cache group, and the states of one sequence.
+/// Returns [`step_limits`] with the size of the pool filled in. The rank may use `memory` bytes, and needs `fixed`
+/// of them for everything except the pool and the adapter slots. With `kv_tokens`, the pool holds that many tokens
+/// in every cache group, and the recurrent states of one sequence.
 pub(crate) fn propose(
     program: &Program,
     memory: usize,

@@ -14,14 +14,14 @@ use crate::plan::Fusion;
 use crate::stopwatch::Stopwatch;
 use crate::{CpuDevice, CpuError, KernelSet};
 
-/// Rises with every change to a kernel, the sampler or a model's program that can change a bit of a result.
+/// Raise this with every change to a kernel, the sampler or a model's program that can change a bit of a result.
 pub(crate) const NUMERICS_VERSION: u32 = 2;
 
 /// What a worker may use.
 #[derive(Clone, Copy, Debug)]
 pub struct CpuOptions {
-    /// Over all ranks, each of which gets at least one. The default is every core that the process may
-    /// use, within its container's quota.
+    /// The compute threads of all ranks together. Each rank gets at least one. The default is every core that the
+    /// process may use, within its container's quota.
     pub threads: usize,
     /// The number of tensor-parallel ranks.
     pub ranks: usize,
@@ -38,7 +38,7 @@ impl Default for CpuOptions {
     }
 }
 
-/// Makes the devices of one model. Its clones make the same model's.
+/// Makes a [`CpuDevice`] for each rank of one model. Clones share the memory through which those ranks communicate.
 #[derive(Clone)]
 pub struct Cpu {
     options: CpuOptions,
@@ -91,20 +91,20 @@ impl Cpu {
         Ok(CpuDevice::new(program, share, self.fusion, member, stopwatch)?)
     }
 
-    /// Measures the first rank's kernels on request.
+    /// The timings of the first rank's kernels, which are taken only while the profile is recording.
     pub fn profile(&self) -> &Profile {
         &self.profile
     }
 
-    /// For people: `cpu avx2 x2` is two threads, and `cpu avx2 x8, 2 ranks` is four on each rank.
+    /// A description for logs: `cpu avx2 x2` is two threads, and `cpu avx2 x8, 2 ranks` is four on each rank.
     pub fn description(&self) -> String {
         let CpuOptions { threads, ranks, kernels, .. } = self.options;
         let description = format!("cpu {kernels} x{}", threads.max(ranks));
         if ranks == 1 { description } else { format!("{description}, {ranks} ranks") }
     }
 
-    /// All that decides this device's bits, for the worker's fingerprint. Threads and ranks do not, nor does
-    /// a kernel set that gave the golden bits.
+    /// This device's part of the worker's fingerprint: everything that decides the bits of its results. The numbers
+    /// of threads and ranks are left out, and so is the kernel set if it gave the golden bits.
     pub fn fingerprint(&self) -> String {
         match &self.bits {
             Bits::Golden => format!("cpu/{NUMERICS_VERSION}"),

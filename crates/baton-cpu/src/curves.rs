@@ -1,4 +1,4 @@
-//! Activations and caps. They are made of [`Lanes::exp2`], so every kernel set gives the same bits.
+//! Activation functions and soft caps. They are built on [`Lanes::exp2`], so every kernel set gives the same bits.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
@@ -7,7 +7,7 @@ use baton_model::program::Activation;
 use crate::lanes::Lanes;
 use crate::lanes::portable::Portable;
 
-/// 2 to the power of `exponent`, but small enough to divide by.
+/// 2 to the power of `exponent`, capped at 2⁶⁴ so that the result is safe to divide by.
 #[inline(always)]
 pub(crate) fn bounded_power<L: Lanes>(lanes: L, exponent: L::Vector) -> L::Vector {
     lanes.exp2(lanes.min(lanes.splat(64.0), exponent))
@@ -28,7 +28,8 @@ pub(crate) fn sigmoid(x: f32) -> f32 {
 /// ln(1 + eˣ).
 #[inline(always)]
 pub(crate) fn softplus<L: Lanes>(lanes: L, x: L::Vector) -> L::Vector {
-    // It is max(x, 0) + ln(1 + y) for a y of at most 1, and that logarithm is 2 artanh(z) for a z of at most a third.
+    // softplus(x) = max(x, 0) + ln(1 + y), where y = e^−|x|. That logarithm is 2 artanh(z) for z = y ÷ (y + 2),
+    // which is at most a third, so the series converges quickly.
     let y = lanes.exp2(lanes.mul(lanes.keep_bits(x, 0x7fff_ffff), lanes.splat(-LOG2_E)));
     let z = lanes.div(y, lanes.add(y, lanes.splat(2.0)));
     let (square, mut series) = (lanes.mul(z, z), lanes.splat(0.0));

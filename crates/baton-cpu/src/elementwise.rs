@@ -69,7 +69,7 @@ pub(crate) fn add_to_some<'a, L: Lanes>(
                         Some(addend) => lanes.add(lanes.load(values), lanes.load(&addend[line])),
                         None => lanes.load(values),
                     };
-                    // SAFETY: each row is one task's.
+                    // SAFETY: only this task writes this row.
                     unsafe { to.write(lanes, row, line * LANES, sum) };
                 }
             }
@@ -113,7 +113,7 @@ pub(crate) fn scale<L: Lanes>(
             for row in rows {
                 let factor = lanes.splat(factor(row));
                 for (line, values) in from.lines(row).iter().enumerate() {
-                    // SAFETY: each row is one task's.
+                    // SAFETY: only this task writes this row.
                     unsafe { to.write(lanes, row, line * LANES, lanes.mul(lanes.load(values), factor)) };
                 }
             }
@@ -140,7 +140,7 @@ pub(crate) fn scale_columns<L: Lanes>(
     );
 }
 
-/// Writes `join` of each pair of vectors of two buffers that are equally wide.
+/// Applies `join` to each pair of matching vectors in two equally wide buffers, and writes the results.
 fn join_rows<L: Lanes>(
     lanes: L,
     threads: &mut Threads,
@@ -157,7 +157,7 @@ fn join_rows<L: Lanes>(
             for row in rows {
                 for (line, (a, b)) in first.lines(row).iter().zip(second.lines(row)).enumerate() {
                     let joined = join(lanes.load(a), lanes.load(b));
-                    // SAFETY: each row is one task's.
+                    // SAFETY: only this task writes this row.
                     unsafe { to.write(lanes, row, line * LANES, joined) };
                 }
             }

@@ -40,7 +40,7 @@ impl Lookup<'_> {
             |_, rows| {
                 for row in rows {
                     let post = posts.of(self.batch.token_of(row).id.index() / vocab_stride);
-                    // SAFETY: each row is one task's.
+                    // SAFETY: only this task writes this row.
                     unsafe { to.write_all(lanes, row, 0, &post[row * width..][..width]) };
                 }
             },
@@ -62,7 +62,7 @@ impl Lookup<'_> {
                     let token = self.batch.token_of(row).id.index();
                     if own.contains(&token) {
                         self.table.read_row(lanes, token - own.start, embedding);
-                        // SAFETY: each row is one task's.
+                        // SAFETY: only this task writes this row.
                         unsafe { to.write_all(lanes, row, 0, embedding) };
                     }
                 }

@@ -1,4 +1,4 @@
-//! Gives every rank the columns of all ranks. It only copies, so the number of ranks changes no bit.
+//! All-gather: gives every rank the columns of all ranks. It only copies, so the number of ranks changes no bit.
 
 use crate::CpuError;
 use crate::group::{Member, Posts};
@@ -8,7 +8,7 @@ use crate::memory::Parts;
 use crate::rows::{Rows, Writer, copy_rows, for_rows};
 use crate::scratch::Threads;
 
-/// Writes the rows `from` of all ranks side by side, without the padding that lies beyond `width`.
+/// Writes every rank's `from` rows side by side to `to`. Columns beyond `width` are padding, and are dropped.
 pub(crate) fn gather<L: Lanes>(
     lanes: L,
     threads: &mut Threads,
@@ -46,7 +46,7 @@ fn pack<L: Lanes>(lanes: L, values: &Line) -> Packed {
     }
 }
 
-/// Writes what [`Lanes::store_inputs`] would have.
+/// Expands `packed` into the form that [`Lanes::store_inputs`] writes.
 #[inline(always)]
 fn unpack<L: Lanes>(packed: &Packed, to: &mut [f32]) {
     if L::PAIRED {
@@ -66,7 +66,7 @@ fn post_inputs<L: Lanes>(lanes: L, threads: &mut Threads, from: Rows<'_>, post: 
         #[inline(always)]
         |_, rows| {
             for row in rows {
-                // SAFETY: each row is one task's.
+                // SAFETY: only this task writes this row.
                 let words = unsafe { post.part(row * row_words, row_words) };
                 for (line, to) in from.lines(row).iter().zip(words.as_chunks_mut().0) {
                     *to = pack(lanes, line);
@@ -76,7 +76,7 @@ fn post_inputs<L: Lanes>(lanes: L, threads: &mut Threads, from: Rows<'_>, post: 
     );
 }
 
-/// The size of what the ranks have posted.
+/// The sizes of one gather.
 #[derive(Clone, Copy)]
 struct Shares {
     rows: usize,
@@ -87,7 +87,7 @@ struct Shares {
 }
 
 impl Shares {
-    /// The columns of `rank` that are not padding.
+    /// How many of the columns of `rank` are not padding.
     #[inline(always)]
     fn width_of(self, rank: usize) -> usize {
         self.width.saturating_sub(rank * self.rank_width).min(self.rank_width)
@@ -104,7 +104,7 @@ impl Shares {
                     let post = posts.of(rank);
                     for row in rows.clone() {
                         let values = &post[row * self.rank_width..][..self.width_of(rank)];
-                        // SAFETY: each row is one task's.
+                        // SAFETY: only this task writes this row.
                         unsafe { to.write_all(lanes, row, rank * self.rank_width, values) };
                     }
                 }
@@ -130,7 +130,7 @@ impl Shares {
                     for row in rows.clone() {
                         let words = &post[row * self.rank_width / 2..][..self.width_of(rank) / 2];
                         for (line, words) in words.as_chunks().0.iter().enumerate() {
-                            // SAFETY: each row is one task's.
+                            // SAFETY: only this task writes this row.
                             let to = unsafe { to.words::<L>(row, rank * self.rank_width + line * LANES) };
                             unpack::<L>(words, to);
                         }

@@ -1,4 +1,7 @@
-//! The shared memory through which ranks gather their results.
+//! The shared memory through which the ranks of one model exchange results.
+//!
+//! In a *round*, every rank writes a message to its outbox, waits until all ranks have done so, and then reads the
+//! outboxes of the others.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -10,11 +13,12 @@ use crate::signal::Signal;
 
 /// What the ranks of one model share.
 pub(crate) struct Group {
-    /// Two for each rank, used in turn. A rank can be one round ahead of another but never two, so one
-    /// barrier a round is enough, and these locks never wait.
+    /// Each rank's two outboxes, which it uses in turn. A rank can be one round ahead of another but never two, so
+    /// one barrier in each round is enough, and nobody ever waits for these locks.
     boards: Vec<[RwLock<Buffer>; 2]>,
+    /// Whether each rank has joined.
     seated: Vec<AtomicBool>,
-    /// Counts the posts of all ranks in all rounds.
+    /// The number of messages that all ranks have sent so far.
     posts: AtomicUsize,
     aborted: AtomicBool,
     changed: Signal,
@@ -32,20 +36,20 @@ impl Group {
         }))
     }
 
-    /// The seat of `rank`, which can be taken once.
+    /// Joins the group as `rank`. Returns `None` if there is no such rank, or if it has joined already.
     pub(crate) fn seat(self: &Arc<Self>, rank: usize) -> Option<Member> {
         let taken = self.seated.get(rank)?.swap(true, AcqRel);
         (!taken).then(|| Member { group: self.clone(), rank, rounds: 0 })
     }
 
-    /// Makes every round that is not complete fail, now and later.
+    /// Makes the current round and all later ones fail.
     pub(crate) fn abort(&self) {
         self.aborted.store(true, Release);
         self.changed.notify();
     }
 }
 
-/// One rank's place in its group. Dropping it aborts the group, so that no rank waits for a dead one.
+/// One rank's handle on its group. Dropping it aborts the group, so that no rank waits for a dead one.
 pub(crate) struct Member {
     pub(crate) group: Arc<Group>,
     rank: usize,
@@ -53,7 +57,7 @@ pub(crate) struct Member {
 }
 
 impl Member {
-    /// Makes room for posts of `words`.
+    /// Makes room for messages of up to this many `words`.
     pub(crate) fn reserve(&mut self, words: usize) -> Result<(), CpuError> {
         for board in &self.group.boards[self.rank] {
             *board.write().unwrap_or_else(PoisonError::into_inner) = Buffer::new(words)?;
@@ -61,7 +65,7 @@ impl Member {
         Ok(())
     }
 
-    /// Posts what `write` writes, and waits until every rank has posted.
+    /// Runs one round: `write` fills this rank's outbox, and the call returns when every rank has filled its own.
     pub(crate) fn exchange(&mut self, write: impl FnOnce(&mut [f32])) -> Result<Posts<'_>, CpuError> {
         let (group, side) = (&*self.group, self.rounds % 2);
         if group.aborted.load(Acquire) {
@@ -85,7 +89,7 @@ impl Drop for Member {
     }
 }
 
-/// The posts of one round.
+/// The messages of all ranks in one round.
 pub(crate) struct Posts<'a> {
     group: &'a Group,
     side: usize,

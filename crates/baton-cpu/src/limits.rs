@@ -8,34 +8,35 @@ use crate::memory::{Buffer, Parts};
 use crate::pool::Pool;
 use crate::{CpuError, KernelSet};
 
-/// Well beyond most last-level caches.
+/// The memory that the bandwidth test reads. It is well beyond most last-level caches.
 const BUFFER_BYTES: usize = 512 << 20;
 const TASK_WORDS: usize = 256 << 10;
 const STREAMS: usize = 4;
-/// How long each limit is tried for; the best trial counts.
+/// How long each measurement is repeated for. The quickest repetition counts.
 const PATIENCE: Duration = Duration::from_millis(250);
 
-/// The most that some threads of this machine can do.
+/// The peak memory bandwidth and arithmetic of some threads of this machine.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct MachineLimits {
     /// Bytes read from memory each second.
     pub bytes_per_second: f64,
-    /// Arithmetic each second in the kernel set's multiply-add, which counts as two operations.
+    /// Operations each second with the kernel set's floating-point multiply-add, which counts as two.
     pub flops_per_second: f64,
-    /// The same in its quickest multiply-add of bytes, which quantized weights use unless they are FP8.
+    /// Operations each second with its quickest multiply-add of bytes, which quantized weights use unless they are
+    /// FP8.
     pub integer_ops_per_second: f64,
 }
 
 impl MachineLimits {
-    /// Measures them, which takes about a second and 512 MiB.
+    /// Measures the limits of `threads` threads, which takes about a second and 512 MiB.
     pub fn measure(kernels: KernelSet, threads: usize) -> Result<Self, CpuError> {
         let kernels = kernels.kernels()?;
         let mut pool = Pool::new(threads, || Ok(()))?;
         let mut buffer = Buffer::new(BUFFER_BYTES / 4)?;
         let (tasks, parts) = (buffer.len() / TASK_WORDS, Parts::new(&mut buffer));
-        // Untouched pages would all be the same page of zeros.
+        // The buffer is written first, because untouched pages would all map to the same page of zeros.
         pool.run(tasks, 1, &|(), claim| {
-            // SAFETY: each stretch is one task's.
+            // SAFETY: each task writes its own part of the buffer.
             unsafe { parts.part(claim.start * TASK_WORDS, TASK_WORDS) }.fill(1.0);
         });
         let reading = quickest(|| {
@@ -62,7 +63,7 @@ enum Operands {
     Bytes,
 }
 
-/// The seconds of the quickest call.
+/// Calls `trial` repeatedly, and returns the seconds that the quickest call took.
 fn quickest(mut trial: impl FnMut()) -> f64 {
     let (start, mut best) = (Instant::now(), f64::INFINITY);
     while best.is_infinite() || start.elapsed() < PATIENCE {
@@ -100,7 +101,8 @@ fn multiply<L: Lanes>(lanes: L, operands: Operands) -> usize {
             8 * repeat(
                 lanes,
                 #[inline(always)]
-                // SAFETY: the processor has this dot product. With the sum as a factor, no product can be hoisted.
+                // SAFETY: the processor has this dot product. The sum is also a factor, so the compiler cannot move
+                // the product out of the loop.
                 |sum, factor| unsafe { lanes.dot_bytes($dot, sum, sum, factor) },
             )
         }};
@@ -120,7 +122,8 @@ fn multiply<L: Lanes>(lanes: L, operands: Operands) -> usize {
     }
 }
 
-/// Returns the number of words that went through `step`.
+/// Applies `step` many times, in as many independent chains as the registers hold. Returns the number of words
+/// processed.
 fn repeat<L: Lanes>(lanes: L, step: impl Fn(L::Vector, L::Vector) -> L::Vector) -> usize {
     match L::TILE_PANELS[5] {
         1 => chains::<L, 6>(lanes, step),

@@ -47,7 +47,7 @@ impl Head<'_> {
         }
         let (to, width) = (Parts::new(to), self.matrix.outputs().next_multiple_of(LANES));
         threads.run(inputs.rows(), 1, &|_, claim| {
-            // SAFETY: each row is one task's.
+            // SAFETY: only this task writes this row.
             let row = unsafe { to.part(claim.start * stride, width) };
             lanes.enter(
                 #[inline(always)]
@@ -68,13 +68,14 @@ impl Head<'_> {
 pub(crate) struct Logits {
     is_first_rank: bool,
     vocab: usize,
-    /// The columns of one rank.
+    /// The number of columns that one rank computes.
     slice: usize,
-    /// The columns of all ranks, which may be more than `vocab`.
+    /// The number of columns of all ranks together. With padding, it may be more than `vocab`.
     stride: usize,
-    /// On rank 0, a row for each output.
+    /// The current step's logits, with a row for each output. Empty except on rank 0.
     current: Buffer,
-    /// On rank 0, a row for each slot. Only those of sequences that were late become resident.
+    /// Logits that are kept for a later step because their grammar mask was late, with a row for each slot. Only
+    /// the rows that are used become resident. Empty except on rank 0.
     kept: Buffer,
 }
 
@@ -88,7 +89,7 @@ impl Logits {
         Ok(Self { is_first_rank, vocab: program.vocab, slice, stride, current, kept })
     }
 
-    /// A rank's share of what the fullest step makes resident.
+    /// One rank's share of the memory that the logits of the largest step make resident.
     pub(crate) fn bytes(program: &Program, slots: usize) -> usize {
         2 * 4 * slots * program.vocab_stride()
     }
@@ -135,7 +136,7 @@ impl Logits {
         self.current[to].copy_from_slice(&self.kept[from]);
     }
 
-    /// Replaces `drawn` with a result for each pick. Only rank 0 can.
+    /// Samples a token for each pick, and replaces `drawn` with the results. Only rank 0 may call it.
     pub(crate) fn draw<L: Lanes>(
         &self,
         lanes: L,
@@ -147,15 +148,15 @@ impl Logits {
         let drawn = Parts::new(drawn);
         threads.run(picks.len(), 1, &|scratch, claim| {
             let Pick { output, draw, .. } = &picks[claim.start];
-            // SAFETY: each pick is one task's.
+            // SAFETY: only this task writes this pick's result.
             let drawn = unsafe { &mut drawn.part(claim.start, 1)[0] };
-            // An earlier result's list is filled again, so that drawing allocates nothing.
+            // The vector of an earlier result's top log-probs is reused, so that drawing allocates nothing.
             let top = drawn.take().map(|old| old.top).unwrap_or_default();
             *drawn = scratch.sampler.draw(lanes, &self.current[self.row(*output)], self.vocab, draw, top);
         });
     }
 
-    /// Where a row lies. It is empty on a rank that holds no logits.
+    /// The range of a row in `current` or `kept`. It is empty on a rank that holds no logits.
     fn row(&self, index: u32) -> Range<usize> {
         let length = if self.is_first_rank { self.stride } else { 0 };
         index as usize * length..(index as usize + 1) * length

@@ -12,20 +12,22 @@ const HUGE_PAGE: usize = 2 << 20;
 /// A multiple of the ordinary page size of every system.
 const LARGEST_PAGE: usize = 64 << 10;
 
-/// Hands out buffers side by side, so that small ones share huge pages.
+/// Allocates buffers side by side in large mappings, so that small buffers share huge pages.
 #[derive(Default)]
 pub(crate) struct Arena {
     /// The newest mapping, and the part of it that is not handed out yet.
     open: Option<(Arc<MmapRaw>, Range<usize>)>,
-    /// Buffers that were given back, and are resident still.
+    /// Buffers that were given back, and whose memory is still resident.
     spares: Vec<Buffer>,
 }
 
 impl Arena {
-    /// Address space only. At most one huge page at the end of each mapping is resident but unused.
+    /// The usual size of a mapping. It costs only address space, except that one huge page at its end may be
+    /// resident but unused.
     const MAPPING_BYTES: usize = 256 << 20;
 
-    /// A spare of just that size, with whatever it holds, or else a zeroed buffer.
+    /// Returns a buffer of `words`. If a spare has exactly that size, it is reused with its old contents. Otherwise
+    /// the buffer is zeroed.
     pub(crate) fn take(&mut self, words: usize) -> Result<Buffer, CpuError> {
         if let Some(index) = self.spares.iter().position(|spare| spare.words == words) {
             return Ok(self.spares.swap_remove(index));
@@ -39,17 +41,19 @@ impl Arena {
         Ok(Buffer { mapping, offset: free.start, words })
     }
 
-    /// Keeps one of its buffers as a spare.
+    /// Keeps `buffer`, which came from this arena, as a spare for [`Self::take`].
     pub(crate) fn give_back(&mut self, buffer: Buffer) {
         self.spares.push(buffer);
     }
 
-    /// Returns the spares' memory to the system. Dropping them would not, while their neighbours keep the mapping.
+    /// Returns the spares' memory to the system. Dropping a spare would not do that, because its neighbours keep
+    /// the mapping alive.
     pub(crate) fn free_spares(&mut self) {
         for Buffer { mapping, offset, words } in self.spares.drain(..) {
             let (start, end) = (offset.next_multiple_of(LARGEST_PAGE), offset + 4 * words);
             let length = end.saturating_sub(start) / LARGEST_PAGE * LARGEST_PAGE;
-            // SAFETY: these whole pages belong to this buffer alone, and it is gone. A failure only wastes them.
+            // SAFETY: these whole pages belong only to this buffer, which is being dropped. A failure merely leaves
+            // them resident.
             let _ = unsafe { mapping.unchecked_advise_range(UncheckedAdvice::DontNeed, start, length) };
         }
     }
@@ -60,14 +64,14 @@ fn map(bytes: usize, huge: bool) -> Result<(Arc<MmapRaw>, Range<usize>), CpuErro
     let mapping = MmapRaw::from(mapping.map_err(|source| CpuError::Map { bytes, source })?);
     #[cfg(target_os = "linux")]
     {
-        // Only advice: it fails where the kernel has no huge pages, and all still works.
+        // This is only advice. It fails where the kernel has no huge pages, and everything still works.
         let _ = mapping.advise(if huge { memmap2::Advice::HugePage } else { memmap2::Advice::NoHugePage });
     }
     let start = if huge { mapping.as_ptr().align_offset(HUGE_PAGE) } else { 0 };
     Ok((Arc::new(mapping), start..start + bytes))
 }
 
-/// Words that start on a cache line.
+/// An array of 32-bit words that starts on a cache line. A word is typed as f32, but may hold any bits.
 pub(crate) struct Buffer {
     mapping: Arc<MmapRaw>,
     offset: usize,
@@ -106,7 +110,7 @@ impl DerefMut for Buffer {
     }
 }
 
-/// A slice that several threads write, each its own parts.
+/// A slice that several threads write at the same time, each in its own parts.
 pub(crate) struct Parts<'a, T> {
     start: *mut T,
     len: usize,
@@ -121,7 +125,7 @@ impl<'a, T> Parts<'a, T> {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
-    /// Where an item lies or would lie, for a prefetch.
+    /// The address of an item, for a prefetch. `index` may lie past the end.
     #[inline(always)]
     pub(crate) fn address(&self, index: usize) -> *const T {
         self.start.wrapping_add(index)

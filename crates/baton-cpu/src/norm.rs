@@ -29,7 +29,8 @@ pub(crate) fn norm_in_place<L: Lanes>(lanes: L, values: &mut [f32], weights: &[f
     }
 }
 
-/// Norms each run of as many values as `weights` has: the whole row, one head, or a group of heads.
+/// Applies RMS norm to each slice of a row that is as long as `weights`: the whole row, one head, or a group of
+/// heads.
 pub(crate) fn norm_rows<L: Lanes>(
     lanes: L,
     threads: &mut Threads,
@@ -49,7 +50,7 @@ pub(crate) fn norm_rows<L: Lanes>(
                     let scale = scale(lanes, values, epsilon);
                     for (line, (value, weight)) in lines(values).iter().zip(lines(weights)).enumerate() {
                         let normed = lanes.mul(lanes.mul(lanes.load(value), scale), lanes.load(weight));
-                        // SAFETY: each row is one task's.
+                        // SAFETY: only this task writes this row.
                         unsafe { to.write(lanes, row, run * weights.len() + line * LANES, normed) };
                     }
                 }
@@ -79,7 +80,7 @@ pub(crate) fn layer_norm_rows<L: Lanes>(
                 for value in values {
                     sums = lanes.add(sums, lanes.load(value));
                 }
-                // With the mean taken off first, a large one costs the variance no precision.
+                // The mean is subtracted before squaring, so that a large mean costs the variance no precision.
                 let mean = lanes.splat(lanes.total(sums) / width);
                 for value in values {
                     let centred = lanes.sub(lanes.load(value), mean);
@@ -91,7 +92,7 @@ pub(crate) fn layer_norm_rows<L: Lanes>(
                 {
                     let normed = lanes.mul(lanes.sub(lanes.load(value), mean), scale);
                     let result = lanes.mul_then_add(normed, lanes.load(weight), lanes.load(bias));
-                    // SAFETY: each row is one task's.
+                    // SAFETY: only this task writes this row.
                     unsafe { to.write(lanes, row, line * LANES, result) };
                 }
             }

@@ -1,12 +1,12 @@
-//! Keeping each rank on one memory node. Memory lands on the node that first touches it, so the rank's
-//! weights and KV pages are then local.
+//! Keeps each rank on one NUMA node. Linux places memory on the node that first touches it, so the rank's weights
+//! and KV pages are then local.
 
 use std::fs;
 
 use baton_model::Rank;
 
-/// Binds this thread, and so those that it starts, to the node of `rank`. It does nothing unless the
-/// ranks divide evenly among several nodes, and that node has a core for each of the `threads`.
+/// Binds this thread, and so the threads that it starts, to the node of `rank`. It does nothing unless the ranks
+/// divide evenly among several nodes, and that node has a core for each of the `threads`.
 pub(crate) fn bind(rank: Rank, threads: usize) {
     let read =
         |file: String| fs::read_to_string(format!("/sys/devices/system/node/{file}")).unwrap_or_default();
@@ -44,7 +44,7 @@ fn allowed_cores() -> Vec<usize> {
     }
 }
 
-/// `cores` are among [`allowed_cores`]. Returns whether it worked.
+/// Restricts this thread to `cores`, which must be among [`allowed_cores`]. Returns whether that worked.
 fn restrict_to(cores: &[usize]) -> bool {
     // SAFETY: as in `allowed_cores`.
     unsafe {

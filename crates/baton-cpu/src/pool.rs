@@ -1,8 +1,8 @@
-//! A rank's threads.
+//! A work-stealing thread pool. Each rank has one.
 //!
-//! A job is a count of tasks. Each thread starts on its own stretch of them, so that it reads memory
-//! in order and can prefetch, and then takes tasks from the ends of the others' stretches. The job ends
-//! when its tasks are done, so a thread that is asleep or descheduled holds up only a task that it began.
+//! A job is a number of tasks. Each thread starts with its own range of them, so that it reads memory in order and
+//! can prefetch. When it runs out, it steals tasks from the ends of the other threads' ranges. A job ends when its
+//! tasks are done, so a thread that is asleep or descheduled delays only a task that it has begun.
 
 use std::cell::UnsafeCell;
 use std::ops::Range;
@@ -22,7 +22,8 @@ type Work<'a, S> = dyn Fn(&mut S, Range<usize>) + Sync + 'a;
 #[repr(align(128))]
 struct Apart<T>(T);
 
-/// The unclaimed tasks of one thread, with the most that one claim takes, in one atomic word.
+/// One thread's range of unclaimed tasks and the job's *grain*, which is the most tasks in one claim. They are
+/// packed into one atomic word.
 #[derive(Default)]
 struct Stretch(AtomicU64);
 
@@ -33,7 +34,8 @@ impl Stretch {
         tasks.start as u64 | (tasks.end as u64) << Self::BITS | (grain as u64) << (2 * Self::BITS)
     }
 
-    /// Claims the first of the two ranges that `split` makes of the tasks and the grain.
+    /// Claims some tasks atomically. Given the unclaimed tasks and the grain, `split` returns the tasks to claim
+    /// and the tasks to leave.
     fn claim(&self, split: impl Fn(Range<usize>, usize) -> [Range<usize>; 2]) -> Option<Range<usize>> {
         let mut claimed = 0..0;
         let update = self.0.fetch_update(AcqRel, Acquire, |word| {
@@ -53,7 +55,8 @@ impl Stretch {
         })
     }
 
-    /// Takes no more than half, so that the last tasks are shared out finely.
+    /// Steals tasks from the end of the range. It takes no more than half, so that the last tasks are shared out
+    /// finely.
     fn claim_last(&self) -> Option<Range<usize>> {
         self.claim(|tasks, grain| {
             let cut = tasks.end - tasks.len().div_ceil(2).min(grain);
@@ -64,9 +67,10 @@ impl Stretch {
 
 struct Shared<S: 'static> {
     stretches: Vec<Apart<Stretch>>,
-    /// Written between jobs, and read only by a thread that holds a task.
+    /// The current job's function. It is written only between jobs, and read only by a thread that has claimed a
+    /// task.
     work: UnsafeCell<Option<&'static Work<'static, S>>>,
-    /// Counts the jobs.
+    /// The number of jobs that have been started.
     started: Apart<AtomicUsize>,
     unfinished: Apart<AtomicUsize>,
     panicked: AtomicBool,
@@ -84,6 +88,7 @@ impl<S> Shared<S> {
         self.stretches[thread].0.claim_first().or_else(|| others.find_map(|other| other.0.claim_last()))
     }
 
+    /// Claims and runs tasks until none is left.
     fn take_part(&self, thread: usize, scratch: &mut S) {
         let mut done = 0;
         while let Some(tasks) = self.claim(thread) {
@@ -100,6 +105,7 @@ impl<S> Shared<S> {
         }
     }
 
+    /// The main loop of a helper thread.
     fn serve(&self, thread: usize, mut scratch: S) {
         let mut seen = 0;
         while !self.closed.load(Acquire) {
@@ -177,7 +183,7 @@ impl<S> Drop for Pool<S> {
         self.shared.closed.store(true, Release);
         self.shared.on_start.notify();
         for helper in self.helpers.drain(..) {
-            // Panics in tasks are caught, and were raised by `run`.
+            // A helper never panics: it catches the panics of tasks, and `run` raises them again.
             let _ = helper.join();
         }
     }

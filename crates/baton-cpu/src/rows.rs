@@ -30,7 +30,7 @@ impl<'a> Rows<'a> {
         lines(self.row(index))
     }
 
-    /// Where a value lies or would lie, for a prefetch.
+    /// The address of a value, for a prefetch. It may lie past the end.
     #[inline(always)]
     pub(crate) fn address(&self, row: usize, column: usize) -> *const f32 {
         self.values.as_ptr().wrapping_add(row * self.stride + column)
@@ -41,7 +41,7 @@ impl<'a> Rows<'a> {
 pub(crate) enum Writer<'a> {
     /// Stores them in f32, in rows that are `stride` apart.
     Store { to: Parts<'a, f32>, stride: usize },
-    /// Multiplies them by `scale`, and adds that to such rows.
+    /// Multiplies them by `scale`, and adds that to the f32 rows that are already there.
     Add { to: Parts<'a, f32>, stride: usize, scale: f32 },
     /// Stores them as the inputs of a matmul.
     Inputs(InputWriter<'a>),
@@ -55,7 +55,7 @@ impl<'a> Writer<'a> {
     /// Writes the sixteen results of `row` from `column`, a multiple of sixteen.
     ///
     /// # Safety
-    /// No other thread writes the same ones.
+    /// No other thread writes the same results.
     #[inline(always)]
     pub(crate) unsafe fn write<L: Lanes>(&self, lanes: L, row: usize, column: usize, values: L::Vector) {
         // SAFETY: the caller's promise.
@@ -74,7 +74,7 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// Asks for the line that the results of `row` from `column` will go to.
+    /// Prefetches the line to which the results of `row` from `column` will be written.
     #[inline(always)]
     pub(crate) fn prefetch<L: Lanes>(&self, row: usize, column: usize) {
         prefetch_far(match self {
@@ -112,7 +112,7 @@ pub(crate) fn for_rows<L: Lanes>(
     });
 }
 
-/// Writes the first `count` rows that `row` gives.
+/// Writes `count` rows to `to`. `row` gives the values of each.
 pub(crate) fn copy_rows<'a, L: Lanes>(
     lanes: L,
     threads: &mut Threads,
@@ -127,7 +127,7 @@ pub(crate) fn copy_rows<'a, L: Lanes>(
         #[inline(always)]
         |_, rows| {
             for index in rows {
-                // SAFETY: each row is one task's.
+                // SAFETY: only this task writes this row.
                 unsafe { to.write_all(lanes, index, 0, row(index)) };
             }
         },

@@ -4,11 +4,13 @@ use std::sync::atomic::{AtomicUsize, Ordering, fence};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-/// Covers the gaps between the operations of a step.
+/// A waiting thread spins for this long, which covers the gaps between the operations of a step.
 const SPIN: Duration = Duration::from_micros(20);
-/// Covers the last task of an operation, and the gap between steps. Any other thread may have the core.
+/// It then yields its core until this time, and sleeps afterwards. This covers the last task of an operation, and
+/// the gap between steps.
 const YIELD: Duration = Duration::from_micros(1000);
 
+/// Wakes the threads that wait for a condition which is stored elsewhere.
 #[derive(Default)]
 pub(crate) struct Signal {
     sleepers: AtomicUsize,
@@ -38,7 +40,8 @@ impl Signal {
         }
         let guard = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
         self.sleepers.fetch_add(1, Ordering::Relaxed);
-        // With the fence in `notify`: either it sees this sleeper, or `ready` sees its change.
+        // This pairs with the fence in `notify`: either `notify` sees this sleeper, or `ready` sees the notifier's
+        // change.
         fence(Ordering::SeqCst);
         drop(self.changed.wait_while(guard, |()| !ready()));
         self.sleepers.fetch_sub(1, Ordering::Relaxed);

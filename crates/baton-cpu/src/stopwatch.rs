@@ -16,12 +16,12 @@ impl Stopwatch {
         Self { profile, began: None }
     }
 
-    /// Call it before a forward pass or a draw.
+    /// Starts the first lap, if a profile is being recorded. Call it before a forward pass or a draw.
     pub(crate) fn start(&mut self) {
         self.began = self.profile.as_ref().filter(|profile| profile.is_recording()).map(|_| Instant::now());
     }
 
-    /// Gives `kernel` the time since the last lap.
+    /// Records the time since the last lap under the name `kernel`.
     pub(crate) fn lap(&mut self, kernel: &str) {
         if let (Some(profile), Some(began)) = (&self.profile, &mut self.began) {
             profile.add(kernel, began.elapsed());

@@ -1,14 +1,14 @@
-//! The block of sums that matmuls and attention keep in registers.
+//! The register tile: the block of sums that matmuls and attention keep in registers.
 //!
-//! A lane owns one sum and adds to it a pair of inputs at a time, the second before the first, whatever the
-//! tile's shape and the kernel set. Storing a sum and loading it again loses nothing. So no way of cutting
-//! up the work can change a bit of the result.
+//! Each lane owns one sum. It adds the inputs a pair at a time, the second of a pair before the first, whatever the
+//! tile's shape and the kernel set. Storing a sum and loading it again loses nothing. So no way of cutting up the
+//! work can change a bit of the result.
 
 use std::ops::Range;
 
 use crate::lanes::{Int8Pairs, LANES, Lanes, Line, TILE_ROWS};
 
-/// Rows of words, `stride` apart.
+/// A raw pointer to rows of words that are `stride` words apart.
 #[derive(Clone, Copy)]
 pub(crate) struct Strided {
     pub(crate) start: *mut f32,
@@ -22,7 +22,8 @@ impl Strided {
         Self { start: self.start.wrapping_add(row * self.stride + word), ..self }
     }
 
-    /// Restates the stride, so that the compiler can fold a constant one into addresses.
+    /// Sets the stride to the value that it already has. When `stride` is a constant, the compiler can then fold it
+    /// into addresses.
     #[inline(always)]
     pub(crate) fn with_stride(self, stride: usize) -> Self {
         Self { stride, ..self }
@@ -113,7 +114,7 @@ impl<L: Lanes, const R: usize, const P: usize> Tile<L, R, P> {
         }
     }
 
-    /// See [`Lanes::settle`].
+    /// Applies [`Lanes::compiler_barrier`] to the sums of one panel.
     #[inline(always)]
     pub(crate) fn settle(&mut self, panel: usize) {
         for row in &mut self.sums {
@@ -143,7 +144,8 @@ impl<L: Lanes, const R: usize, const P: usize> Tile<L, R, P> {
             }
             // SAFETY: the caller's promise.
             unsafe { self.add_operands(&operands, inputs.skip(0, pair * L::PAIR_WORDS + word)) };
-            // Reading a line again for its other half is cheaper than a register to keep it in.
+            // The barrier makes the compiler load each line again for its other half, which is cheaper than keeping
+            // the line in a register.
             for panel in 0..if WIDE || L::PAIRED { 0 } else { P } {
                 self.settle(panel);
             }
@@ -211,12 +213,12 @@ pub(crate) fn widen<L: Lanes>(lanes: L, pairs: L::Vector, to: &mut [Line]) {
 
 /// Work that is done one tile at a time.
 pub(crate) trait Tiled {
-    /// The most rows that it is ever given. Taller tiles are not compiled.
+    /// The most rows that this work is ever given. Taller tiles are not compiled.
     const MAX_ROWS: usize = TILE_ROWS;
     /// Whether it needs registers for [`Lanes::decode`].
     const DECODES: bool = false;
 
-    /// Does the `P` panels from `panel` on, for `R` rows.
+    /// Computes one tile: `R` rows, and the `P` panels from `panel` on.
     ///
     /// # Safety
     /// The work's pointers cover those rows and panels.
@@ -273,8 +275,8 @@ unsafe fn cover_rows<L: Lanes, T: Tiled, const R: usize>(lanes: L, work: &T, pan
     );
 }
 
-/// Cuts `rows` into the fewest tiles, of heights as even as can be, since short tiles wait on their own
-/// sums. They come as two runs, each a height and a count.
+/// Cuts `rows` into the fewest tiles, with heights that differ by at most one, since a short tile has too few sums
+/// to keep the multipliers busy. Returns the taller tiles and then the shorter ones.
 #[inline(always)]
 pub(crate) fn tile_runs(rows: usize) -> [(usize, usize); 2] {
     let tiles = rows.div_ceil(TILE_ROWS);

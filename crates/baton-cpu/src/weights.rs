@@ -12,7 +12,8 @@ use crate::matmul::{Bf16Matrix, HostMatrix, Matrix, PackedMatrix, RowOrder};
 use crate::memory::Arena;
 use crate::scratch::Threads;
 
-/// Each entry is empty until it is loaded. A matrix that is loaded again takes the memory of the old one.
+/// An entry is empty until it is loaded. A matrix that is loaded again reuses the old one's memory, if it packs to
+/// the same size.
 pub(crate) struct Weights {
     arena: Arena,
     /// The matrix of a `HeadMatMul` has a part for each head, and any other has one part.
@@ -93,7 +94,7 @@ impl Weights {
     fn set_matrix(&mut self, id: MatrixId, parts: Vec<Matrix>) {
         self.matrices[id.0] = parts;
         self.bytes += self.bytes_of(id);
-        // There are some if the new values pack to another size than the old did.
+        // A spare is left over if the new weights packed to a different size than the old ones.
         self.arena.free_spares();
     }
 

@@ -34,7 +34,7 @@ impl Workspace {
         Ok(Self { layout: layout.clone(), regions, tokens: 0 })
     }
 
-    /// About what a step of `tokens` makes resident.
+    /// An estimate of the memory that a step of `tokens` makes resident.
     pub(crate) fn bytes(layout: &Layout, tokens: usize) -> usize {
         4 * tokens * layout.regions.iter().map(|region| region.width).sum::<usize>()
     }
@@ -44,7 +44,7 @@ impl Workspace {
         self.tokens = tokens;
     }
 
-    /// Leaves only the rows of the `live` tokens, in the buffers that are still to be read.
+    /// Compacts the buffers that are still to be read, so that they hold only the rows of the `live` tokens.
     pub(crate) fn keep_rows(&mut self, live: &[u32]) {
         if live.len() == self.tokens {
             return;
@@ -87,7 +87,7 @@ impl Workspace {
     }
 }
 
-/// Every region but the one that is being written.
+/// Read access to every region except the one that a kernel is writing.
 #[derive(Clone, Copy)]
 pub(crate) struct Sources<'a> {
     layout: &'a Layout,
@@ -105,7 +105,7 @@ impl<'a> Sources<'a> {
         Rows { values: &values[column..], count: self.tokens * rows_per_token, width, stride }
     }
 
-    /// `None` if the buffer is stored as rows.
+    /// The buffer in the layout of matmul inputs, or `None` if it is stored as f32 rows.
     pub(crate) fn inputs(&self, buffer: BufferId) -> Option<&'a Inputs> {
         match self.region(self.layout.place(buffer).region) {
             Region::Rows(_) => None,

@@ -1,4 +1,4 @@
-//! How a quantized weight follows from its bytes.
+//! Encodings: how the value of a quantized weight is computed from its bytes.
 
 use std::fmt;
 
@@ -16,8 +16,8 @@ pub struct Encoding {
     pub scales: Scales,
     /// How each group's offset is stored.
     pub offsets: Offsets,
-    /// Whether the columns are stored in another order than the inputs come in, as
-    /// [`Packed::order`](crate::Packed::order) says.
+    /// Whether the columns are stored in a different order from the inputs. [`Packed::order`](crate::Packed::order)
+    /// then gives that order.
     pub reordered: bool,
 }
 
@@ -32,16 +32,16 @@ pub enum Codes {
     Nibbles([i8; 16]),
 }
 
-/// How a number that belongs to a group is stored. All are little-endian.
+/// How each group's scale is stored. A stored offset has the same format. All formats are little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Scales {
-    /// In four bytes.
+    /// An f32.
     F32,
-    /// In two bytes.
+    /// An f16.
     F16,
-    /// In two bytes.
+    /// A bf16.
     Bf16,
-    /// The exponent's byte of an f32, so a power of two or zero.
+    /// The exponent byte of an f32, so the scale is a power of two or zero.
     Exponent,
     /// An E4M3 byte, times an f32 factor for the whole row.
     Fp8,
@@ -56,15 +56,15 @@ pub enum Offsets {
     None,
     /// A signed byte, the code that stands for zero. So the offset is `−zero × scale`.
     ZeroPoints,
-    /// A number that is stored as the scales are, with factors of its own.
+    /// An offset in the same format as the scales. If the scales have factors, the offsets have their own.
     Stored,
 }
 
 impl Encoding {
-    /// The size of a group that is always the whole row.
+    /// A [`Self::group`] so large that every row is a single group.
     pub const WHOLE_ROW: usize = 1 << 30;
 
-    /// With no offsets, and with the columns in their own order.
+    /// An encoding with no offsets, whose columns are not reordered.
     pub const fn new(codes: Codes, group: usize, scales: Scales) -> Self {
         Self { codes, group, scales, offsets: Offsets::None, reordered: false }
     }
@@ -97,7 +97,7 @@ impl Codes {
     pub const INT4: Self = Self::Nibbles([-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7]);
     /// 0 to 15.
     pub const UINT4: Self = Self::Nibbles([0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15]);
-    /// Twice the values of E2M1, which makes them whole. So the scales are halved.
+    /// The values of FP4 (E2M1), doubled to make them whole numbers. A reader must halve the scales to match.
     pub const FP4: Self = Self::Nibbles([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]);
 
     /// The size of a code.
@@ -117,7 +117,7 @@ impl Codes {
 }
 
 impl Scales {
-    /// The size of one group's number, without its factor.
+    /// The size of one stored scale, without its factor.
     pub fn bytes(self) -> usize {
         match self {
             Self::F32 => 4,
@@ -126,7 +126,7 @@ impl Scales {
         }
     }
 
-    /// The weights that share a factor, if there are factors.
+    /// How many weights share one factor, which is a second-level f32 scale. `None` if this format has no factors.
     pub fn factor_span(self) -> Option<usize> {
         match self {
             Self::Fp8 => Some(Encoding::WHOLE_ROW),
@@ -143,7 +143,7 @@ impl Scales {
             .for_each(|scale| *scale = scale.saturating_sub(1));
     }
 
-    /// The value of number `index` in `bytes`, without its factor.
+    /// The value of scale number `index` in `bytes`, without its factor.
     #[inline]
     pub fn value(self, bytes: &[u8], index: usize) -> f32 {
         match self {
@@ -157,7 +157,7 @@ impl Scales {
     }
 }
 
-/// For people, as in `int4 with f16 scales and zero points for each 128`.
+/// A description for messages, such as `int4 with f16 scales and zero points for each 128`.
 impl fmt::Display for Encoding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let codes = match self.codes {

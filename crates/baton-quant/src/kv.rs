@@ -8,13 +8,13 @@ pub enum KvEncoding {
     /// Two bytes for each element.
     #[default]
     Bf16,
-    /// A signed byte for each element, and one bf16 scale for all of them. No token shares a scale with another,
-    /// so its bits are its own.
+    /// A signed byte for each element, and one bf16 scale for the whole head. No two tokens share a scale, so a
+    /// token's bits do not depend on its neighbours.
     Int8,
 }
 
 impl KvEncoding {
-    /// What fingerprints call it, so it never changes.
+    /// The encoding's name. Fingerprints contain it, so it must never change.
     pub fn name(self) -> &'static str {
         match self {
             Self::Bf16 => "bf16",
@@ -36,14 +36,14 @@ impl KvEncoding {
         head_size * self.element_bytes() + scale_bytes
     }
 
-    /// The scale of an [`Self::Int8`] head whose largest element has this size. It is rounded up, so that no
-    /// code passes 127.
+    /// The scale for an [`Self::Int8`] head in which `largest` is the greatest magnitude. It is rounded up, so that
+    /// no code exceeds 127.
     #[inline]
     pub fn int8_scale(largest: f32) -> bf16 {
         bf16::from_bits(((largest / 127.0).to_bits().saturating_add(0xffff) >> 16) as u16)
     }
 
-    /// Replaces the elements of a head by what [`Self::Int8`] would give back for them.
+    /// Rounds the elements of a head to the values that storing them as [`Self::Int8`] would give.
     pub fn round_to_int8(head: &mut [f32]) {
         let largest = head.iter().fold(0f32, |largest, value| largest.max(value.abs()));
         let scale = Self::int8_scale(largest).to_f32();

@@ -5,7 +5,7 @@ use crate::{Codes, Encoding, Offsets, Scales};
 /// A matrix with a row for each output. A row whose bytes are all zero has weights that are all zero.
 #[derive(Clone, Copy)]
 pub struct Packed<'a> {
-    /// That of every row.
+    /// The encoding of every row.
     pub encoding: Encoding,
     /// The weights in a row. A multiple of 16.
     pub inputs: usize,

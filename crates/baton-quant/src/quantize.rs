@@ -148,7 +148,7 @@ fn extreme(weights: &[f32]) -> f32 {
     weights.iter().fold(0.0, |found: f32, &weight| if weight.abs() > found.abs() { weight } else { found })
 }
 
-/// Rounds a small number to a whole one. `round_ties_even` would be a call on x86-64's baseline.
+/// Rounds a small number to a whole one. `round_ties_even` would be a slow library call on baseline x86-64.
 fn round(value: f32) -> f32 {
     const PUSHES_OUT_FRACTIONS: f32 = 1.5 * (1 << 23) as f32;
     value + PUSHES_OUT_FRACTIONS - PUSHES_OUT_FRACTIONS

@@ -25,7 +25,8 @@ impl Random {
 }
 
 impl Encoding {
-    /// One for each kind of codes, scales and offsets that a reader gives, so that tests can reach every kernel.
+    /// One encoding for each kind of codes, scales and offsets that a checkpoint can have, so that tests can reach
+    /// every kernel.
     pub const SAMPLES: [Self; 14] = {
         let table = Codes::Nibbles([-127, -99, -80, -61, -45, -30, -18, -7, 2, 11, 24, 40, 57, 75, 96, 127]);
         let zero_points = Self { offsets: Offsets::ZeroPoints, ..Self::new(Codes::INT4, 128, Scales::F16) };
@@ -47,8 +48,8 @@ impl Encoding {
         ]
     };
 
-    /// Fills whole rows with weights whose root mean square is about `size`. A row's bytes follow from its own
-    /// seed, and the seeds count up from `first_seed`.
+    /// Fills whole rows with random weights whose root mean square is about `size`. Each row has its own seed, and
+    /// the seeds count up from `first_seed`.
     pub fn fill_random(&self, inputs: usize, size: f32, first_seed: u64, rows: &mut [u8]) {
         let scale = size / self.codes.root_mean_square();
         for (index, bytes) in rows.chunks_exact_mut(self.row_bytes(inputs)).enumerate() {
@@ -68,7 +69,7 @@ impl Encoding {
         }
     }
 
-    /// A made-up [`Packed::order`](crate::Packed::order).
+    /// A random [`Packed::order`](crate::Packed::order). It is empty unless the encoding is reordered.
     pub fn random_order(&self, inputs: usize, seed: u64) -> Vec<u32> {
         let mut order: Vec<u32> = (0..if self.reordered { inputs as u32 } else { 0 }).collect();
         let mut random = Random(seed);

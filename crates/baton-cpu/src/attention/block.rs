@@ -1,7 +1,7 @@
-//! Attention from a tile of rows to one block of keys, and to no other.
+//! Attention from one tile of query rows to one block of keys.
 //!
-//! An int8 code is exact as a bf16, so the products take the codes as they are. A key's scale then goes on its
-//! score, and a value's on its weight.
+//! With an int8 cache, the codes go into the dot products unscaled, since every int8 is exact as a bf16. A key's
+//! scale is applied to its score afterwards, and a value's scale to its softmax weight.
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
@@ -20,7 +20,7 @@ use crate::lanes::{LANES, Lanes, Line, TILE_ROWS, lines, lines_mut};
 use crate::memory::Buffer;
 use crate::tile::{Strided, cover};
 
-/// A row of each for every row of a tile.
+/// One thread's scores and softmax weights for one block of keys. Each buffer has a row for every row of a tile.
 pub(super) struct BlockScratch {
     scores: Buffer,
     weights: Buffer,
@@ -35,21 +35,22 @@ impl BlockScratch {
     }
 }
 
-/// The rows of a tile.
+/// The query rows of one tile.
 pub(super) struct Queries<'a> {
-    /// As [`Lanes::store_inputs`] writes them, a key's size apart.
+    /// The scaled queries, one after another, in the form that [`Lanes::store_inputs`] writes.
     pub(super) values: &'a [f32],
-    /// The positions that each sees. Neither end falls from one row to the next.
+    /// The key positions that each row sees. The starts and the ends of these ranges never decrease from row to
+    /// row.
     pub(super) visible: &'a [Range<usize>],
 }
 
 /// One KV head's part of a block of keys.
 pub(super) struct Block<'a> {
-    /// The position at which it begins.
+    /// The position of the block's first key.
     pub(super) start: usize,
-    /// Only the pages that the span sees are filled in.
+    /// The pages of the keys. Only the pages that the task's tokens see are filled in.
     pub(super) pages: &'a [HeadPage; BLOCK_PAGES],
-    /// The pages of its values. They are the same, unless the layer keeps a latent.
+    /// The pages of the values. They are the same as `pages`, except in latent attention.
     pub(super) value_pages: &'a [HeadPage; BLOCK_PAGES],
     pub(super) prefetcher: &'a Prefetcher<'a>,
     pub(super) key_size: usize,
@@ -59,7 +60,8 @@ pub(super) struct Block<'a> {
 }
 
 impl Block<'_> {
-    /// `queries` are rows of the span that the block was made for.
+    /// Writes each row's softmax and weighted values over this block to `results`. The `queries` must belong to the
+    /// task that filled in the block's pages.
     #[inline(always)]
     pub(super) fn attend<L: Lanes>(
         &self,
@@ -88,7 +90,7 @@ impl Block<'_> {
                 }
             }
         }
-        // All peaks come first, so that the processor can work on one row's while it waits for another's.
+        // The maxima of all rows are found before any row's weights, so that the processor can overlap the rows.
         let mut peaks = [None; TILE_ROWS];
         for (row, peak) in peaks[..rows].iter_mut().enumerate() {
             let keys = within(&visible[row], self.start);
@@ -114,7 +116,7 @@ impl Block<'_> {
     fn cap<L: Lanes>(&self, lanes: L, scores: &mut [Line]) {
         let Some(cap) = self.soft_cap else { return };
         for line in scores {
-            // The scores are in powers of two, and so the cap must be.
+            // The scores have been multiplied by log₂(e), so the cap is too.
             let capped = soft_cap(lanes, LOG2_E * cap, lanes.load(line));
             lanes.store(line, capped);
         }
@@ -163,7 +165,8 @@ impl Block<'_> {
         let weights = Strided { start: weights.as_mut_ptr(), stride: BLOCK_KEYS };
         let sums = Strided { start: sums.as_mut_ptr(), stride: self.head_size };
         let keys = |row: usize| within(&visible[row], self.start);
-        // The pairs of keys that all rows see go through the tile. Each row does its own before and after.
+        // The pairs of keys that every row sees are multiplied as one tile. The keys before and after that range
+        // differ from row to row, so `add_edge` adds them for each row alone.
         let pairs = keys(rows - 1).start.div_ceil(2)..keys(0).end / 2;
         let shared = 2 * pairs.start..2 * pairs.end;
         // SAFETY: the buffers hold a tile's rows, and the pages that they see are filled in.
@@ -175,8 +178,8 @@ impl Block<'_> {
             if shared.is_empty() {
                 return;
             }
-            // A tile that is narrower than the head passes over the pages several times. It must not run ahead
-            // of their fetching, so it then takes a few at a time.
+            // A tile that is narrower than the head passes over the pages several times. It then takes only a few
+            // pages at a time, so that its first pass does not overtake the prefetches.
             let is_paced = panels > L::TILE_PANELS[rows - 1] && !self.prefetcher.is_done();
             let most_pairs = if is_paced { STREAMS } else { BLOCK_PAGES } * PAGE_PAIRS;
             let mut first = pairs.start;

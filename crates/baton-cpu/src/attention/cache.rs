@@ -1,9 +1,9 @@
 //! The pool of KV pages.
 //!
-//! A page is contiguous over the layers of a cache group, so memory becomes resident a page at a time. In a
-//! layer's part, each KV head has a [`HeadPage`]. Recurrent states lie in pages of the same pool.
+//! One page holds all layers of a cache group in one piece of memory, so memory becomes resident a page at a time.
+//! Within a layer's part of the page, each KV head has a [`HeadPage`]. Recurrent states use pages of the same pool.
 //!
-//! A page may hold what any group left in it earlier, so kernels never use the places of unseen tokens.
+//! Pages are never cleared, so a kernel must not use the entries of tokens that its query does not see.
 
 use baton_core::PageId;
 use baton_model::program::{Cache, KvLayer};
@@ -15,8 +15,9 @@ use crate::memory::Buffer;
 
 const _: () = assert!(PAGE_TOKENS == LANES, "a lane owns one key of a page");
 
+/// The memory of one rank's pages.
 pub(crate) struct KvCache {
-    /// Reached only through `start`.
+    /// Keeps the pages mapped. All access goes through `start`.
     _memory: Buffer,
     start: *mut f32,
     pages: usize,
@@ -61,7 +62,7 @@ impl KvCache {
         self.start.wrapping_add(page.index() * self.page_words)
     }
 
-    /// What lies `offset` bytes into a page.
+    /// A pointer to the `T` that lies `offset` bytes into `page`.
     #[inline(always)]
     pub(crate) fn part<T>(&self, page: PageId, offset: usize) -> *mut T {
         assert!(offset + size_of::<T>() <= 4 * self.page_words);
@@ -77,16 +78,17 @@ impl KvCache {
     }
 }
 
-/// One KV head's part of a page: as many vectors of pairs as the head has elements.
+/// One KV head's part of a page: `head_size` vectors, each of sixteen pairs of elements.
 ///
-/// The first half are the keys, where a vector is two elements of all sixteen tokens. The rest are the values,
-/// where it is sixteen elements of two tokens. Int8 vectors are followed by a line of scales. A layer that keeps a
-/// latent has only keys, each of which is a latent and then a rotated key.
+/// The first half of the vectors are the keys: a vector has two neighbouring elements of each of the sixteen
+/// tokens. The second half are the values: a vector has sixteen elements of each of two tokens. In an int8 page,
+/// one line of scales follows. A latent attention layer has only keys, each made of the latent followed by the
+/// rotated key.
 #[derive(Clone, Copy)]
 pub(super) struct HeadPage(*mut f32);
 
 impl HeadPage {
-    /// Stands for a page that is never read.
+    /// A placeholder for a page that is never read.
     pub(super) const NONE: Self = Self(std::ptr::null_mut());
 
     /// A bf16 page whose values begin at `values`, and whose keys are never read.
@@ -95,13 +97,14 @@ impl HeadPage {
         Self(values.wrapping_sub(Self::value_index(head_size, 0, 0) * LANES))
     }
 
-    /// Its size, which is a whole number of lines.
+    /// The size of one head's part of a page, in words. It is always a whole number of lines.
     #[inline(always)]
     fn words(layer: &KvLayer) -> usize {
         KvLayer { kv_heads: 1, ..*layer }.page_bytes() / 4
     }
 
-    /// The vector that has elements `16 × panel` and on of the values of token pair number `pair`.
+    /// The index of the vector that holds elements `16 × panel` to `16 × panel + 15` of the values of tokens
+    /// `2 × pair` and `2 × pair + 1`.
     #[inline(always)]
     pub(super) fn value_index(head_size: usize, pair: usize, panel: usize) -> usize {
         head_size / 2 + pair * (head_size / LANES) + panel
@@ -117,7 +120,8 @@ impl HeadPage {
         self.keys().wrapping_byte_add(PAGE_TOKENS * layer.head_size * layer.encoding.element_bytes())
     }
 
-    /// Counts the vectors from a later one, so that the compiler can fold constant indices into addresses.
+    /// The same page without its first `vectors`. Indices into the result can be constants, which the compiler
+    /// folds into addresses.
     #[inline(always)]
     pub(super) fn skip<const INT8: bool>(self, vectors: usize) -> Self {
         Self(if INT8 { self.int8_vector(vectors).cast() } else { self.bf16_vector(vectors).cast() })
@@ -133,7 +137,8 @@ impl HeadPage {
         self.0.cast::<Int8Pairs>().wrapping_add(index)
     }
 
-    /// Of an int8 page: a pair of bf16 for each token, the scale of its key and that of its value.
+    /// The line of scales in an int8 page. Each token has two bf16: the scale of its key, and the scale of its
+    /// value.
     #[inline(always)]
     pub(super) fn scales(self, head_size: usize) -> *mut Line {
         self.int8_vector(head_size).cast()

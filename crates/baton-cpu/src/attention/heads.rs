@@ -17,7 +17,7 @@ pub(crate) struct Heads<'a> {
     pub(crate) norm: Option<HeadNorm<'a>>,
     /// Set if the heads are rotated.
     pub(crate) angles: Option<&'a AngleTable>,
-    /// The token of each row, which is its row in `angles`.
+    /// For each row, the index of its token in the step, which selects its row in `angles`.
     pub(crate) tokens: &'a [u32],
 }
 
@@ -27,7 +27,7 @@ pub(crate) struct HeadNorm<'a> {
     pub(crate) epsilon: f32,
 }
 
-/// One thread's room for a head.
+/// One thread's working space for norming and rotating a head.
 pub(crate) struct HeadScratch {
     normed: Buffer,
     rotated: Buffer,
@@ -84,7 +84,7 @@ impl Heads<'_> {
                 for row in rows {
                     for head in 0..self.count() {
                         let values = self.read(lanes, row, head, &mut scratch.head);
-                        // SAFETY: each row is one task's.
+                        // SAFETY: only this task writes this row.
                         unsafe { to.write_all(lanes, row, head * self.head_size, values) };
                     }
                 }

@@ -1,7 +1,8 @@
-//! What latent attention adds to attention.
+//! The parts of multi-head latent attention that ordinary attention lacks.
 //!
-//! A latent and its rotated key are stored once, as the key of a layer's only head. The values are those same
-//! latents, so a task copies each block of them into the layout of values, and all its rows share that copy.
+//! A token's latent and rotated key are stored once, as the key of the layer's only KV head. The latents also serve
+//! as the values. Keys and values have different layouts, so a task copies each block of latents into the layout of
+//! values, and all rows of the task read that copy.
 
 use baton_model::PAGE_TOKENS;
 use baton_model::program::KvLayer;
@@ -16,7 +17,7 @@ use crate::memory::Buffer;
 use crate::rows::{Rows, for_rows};
 use crate::scratch::Threads;
 
-/// One layer's latents and rotated keys in one step.
+/// Writes one layer's latents and rotated keys of one step to their pages.
 pub(crate) struct LatentWrite<'a> {
     pub(crate) batch: &'a Batch,
     pub(crate) layer: KvLayer,
@@ -56,8 +57,8 @@ impl LatentWrite<'_> {
     }
 }
 
-/// Two elements of two tokens, in bf16. A vector of keys has one for each pair of tokens, and a vector of values one
-/// for each pair of elements.
+/// Two neighbouring elements of two neighbouring tokens, in bf16. Converting keys to values moves and transposes
+/// whole quads.
 type Quad = u64;
 const VECTOR_QUADS: usize = LANES / 2;
 
@@ -73,7 +74,8 @@ impl LatentValues {
         PAGE_TOKENS * latent_size / 2
     }
 
-    /// Copies the latents of `pages`, and sets `copies` to pages of which only the values may be read.
+    /// Copies the latents of `pages` into this buffer, and points `copies` at the results. Only the values of those
+    /// copies may be read.
     ///
     /// # Safety
     /// `pages` hold latents of this size, and nothing is writing them.
@@ -105,7 +107,7 @@ impl LatentValues {
     }
 }
 
-/// Swaps the middle two bf16, so that neighbours are two tokens instead of two elements.
+/// Transposes a quad, so that neighbouring bf16 belong to two tokens instead of to two elements of one token.
 #[inline(always)]
 fn transpose(quad: Quad) -> Quad {
     const SECOND: Quad = 0xffff << 16;

@@ -1,8 +1,8 @@
 //! Paged attention.
 //!
-//! A query walks its keys in blocks that are fixed by absolute position, and folds their results in order.
-//! What it computes depends on its own position alone, so prefill and decode give the same bits, and so does
-//! a sequence whose blocks are shared out among threads.
+//! Keys are cut into blocks at fixed absolute positions. A query computes a softmax for each block, and *folds*
+//! those together in order of position. The arithmetic thus depends only on the query's own position. Prefill and
+//! decode give the same bits, even when several threads share the blocks of one sequence.
 
 mod block;
 mod cache;
@@ -38,10 +38,10 @@ use crate::lanes::Lanes;
 use crate::rows::{Rows, Writer};
 use crate::scratch::Threads;
 
-/// Changing it changes the bits of the results.
+/// The keys in a block. Changing this number changes the bits of the results.
 const BLOCK_KEYS: usize = 256;
 const BLOCK_PAGES: usize = BLOCK_KEYS / PAGE_TOKENS;
-/// The most queries that share one pass over the keys, unless a single token has more.
+/// The most query rows in one task, unless the heads of a single token are more than this.
 const SPAN_QUERIES: usize = 96;
 
 /// One layer's attention in one step.
@@ -50,9 +50,9 @@ pub(crate) struct Attention<'a> {
     pub(crate) cache: &'a KvCache,
     pub(crate) layer: KvLayer,
     pub(crate) queries: Heads<'a>,
-    /// The queries that score the sinks, if the layer's window has any.
+    /// The queries that score the attention sinks, if the layer's window has any.
     pub(crate) sink_queries: Heads<'a>,
-    /// Set if the layer keeps a latent. Each head continues its query.
+    /// Set in latent attention: the part of each head's query that scores the rotated key.
     pub(crate) rotated_queries: Option<Rows<'a>>,
     pub(crate) score_divisor: f32,
     pub(crate) soft_cap: Option<f32>,
@@ -105,7 +105,8 @@ impl Attention<'_> {
         self.queries.count() / self.layer.kv_heads
     }
 
-    /// The positions of those `keys` that a span's token at `position` sees. Neither end falls as it rises.
+    /// The positions among `keys` that the token at `position` of `token_run` sees. Neither end of the range
+    /// decreases as `position` increases.
     #[inline(always)]
     fn visible(&self, span: &Span, keys: Keys, position: usize) -> Range<usize> {
         let (sinks, window) = self.layer.window.map_or((0, usize::MAX), |window| (window.sinks, window.span));
@@ -117,13 +118,13 @@ impl Attention<'_> {
     }
 }
 
-/// The elements of a query or a key. Only in a layer that keeps a latent are they more than those of a value.
+/// The number of elements in a query or a key. It exceeds the size of a value only in latent attention.
 #[inline(always)]
 fn key_size(layer: &KvLayer) -> usize {
     layer.head_size + layer.rotated_size.unwrap_or(0)
 }
 
-/// The part of `keys` in the block that begins at `start`, counted from there.
+/// The part of `keys` that falls in the block which begins at position `start`, as offsets into that block.
 #[inline(always)]
 fn within(keys: &Range<usize>, start: usize) -> Range<usize> {
     keys.start.saturating_sub(start).min(BLOCK_KEYS)..keys.end.saturating_sub(start).min(BLOCK_KEYS)

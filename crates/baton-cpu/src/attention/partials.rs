@@ -1,4 +1,4 @@
-//! The results of single blocks of keys, from when one thread computes them until another folds them.
+//! Holds the results for single blocks of keys when a sequence is split among threads, until they are folded.
 
 use super::softmax::Softmax;
 use crate::memory::Parts;
@@ -10,7 +10,7 @@ pub(super) struct Partials {
 }
 
 impl Partials {
-    /// Makes room for `rows` results.
+    /// Makes room for `rows` results, and returns a view that several threads can write.
     pub(super) fn share(&mut self, rows: usize, head_size: usize) -> SharedPartials<'_> {
         self.softmaxes.resize(self.softmaxes.len().max(rows), None);
         self.sums.resize(self.sums.len().max(rows * head_size), 0.0);
@@ -43,7 +43,7 @@ impl SharedPartials<'_> {
     }
 }
 
-/// What some rows make of one block of keys.
+/// The results of some query rows over one block of keys.
 pub(super) struct BlockResults<'a> {
     /// `None` for a row that sees none of the block.
     pub(super) softmaxes: &'a mut [Option<Softmax>],

@@ -1,11 +1,11 @@
 //! Fetching keys and values just ahead of their use.
 //!
-//! Pages lie scattered, so the processor cannot foresee them. A *piece* is the keys or the values of one head in
-//! one page, and a *run* is eight of its vectors. A block reads all its key pieces and then all its value pieces,
-//! and for each run that it reads, it asks for a later one.
+//! Pages are scattered in memory, so the hardware prefetcher cannot predict them. A *piece* is the keys or the
+//! values of one head in one page, and a *run* is eight vectors of a piece. Attention reads all key pieces of a
+//! block and then all its value pieces. For each run that it reads, it prefetches a later run.
 //!
-//! The lead is short, so that lines are still in the first-level cache when they are read. A core can wait for
-//! just so many lines at once, and one that comes from the second level counts among them.
+//! The prefetch distance is short, so that lines are still in the first-level cache when they are read. A core can
+//! have only a few cache misses in flight, and a line that comes from the second level takes one of those places.
 
 use std::cell::Cell;
 
@@ -17,18 +17,18 @@ use super::BLOCK_PAGES;
 use super::cache::HeadPage;
 use crate::lanes::{LANES, prefetch_near};
 
-/// Memory delivers several pieces side by side faster than one by one.
+/// The pieces that are prefetched side by side. Memory delivers several streams faster than one.
 pub(super) const STREAMS: usize = 4;
 const LINE_BYTES: usize = 64;
 
-/// The pieces from the one that is read to the one that is asked for.
+/// The prefetch distance, in pieces.
 #[inline(always)]
 fn lead(layer: &KvLayer) -> usize {
     let is_small = layer.head_size * layer.encoding.element_bytes() < 128;
     if is_small { 2 * STREAMS } else { STREAMS }
 }
 
-/// The addresses of runs, in the order in which they are asked for. They are never read through.
+/// The addresses of the runs to prefetch, in order. They are never dereferenced.
 pub(super) struct Runs(Vec<usize>);
 
 impl Runs {
@@ -36,7 +36,8 @@ impl Runs {
         Self(vec![0; 2 * BLOCK_PAGES * largest_head / LANES])
     }
 
-    /// What to ask for during a block's `pages`: the rest of them, and the first of the `next` block's.
+    /// Plans the prefetches to make while one block's `pages` are read: the later pieces of this block, and then
+    /// the first pieces of the `next` block.
     #[inline(always)]
     pub(super) fn during(
         &mut self,
@@ -52,7 +53,7 @@ impl Runs {
             starts[count] = start;
             count += 1;
         });
-        // The last piece fills up its group.
+        // Pieces are prefetched in groups of `STREAMS`, so the last piece is repeated to fill its group.
         for index in count..count.next_multiple_of(STREAMS) {
             starts[index] = starts[index - 1];
         }
@@ -69,24 +70,24 @@ impl Runs {
     }
 }
 
-/// Where the pieces of a block's `pages` start, in the order of their reading.
+/// The addresses of the pieces of a block's `pages`, in the order in which attention reads them.
 #[inline(always)]
 fn pieces(layer: &KvLayer, pages: &[HeadPage]) -> impl Iterator<Item = usize> {
     let keys = pages.iter().map(|page| page.keys().addr());
     keys.chain(pages.iter().map(|page| page.values(layer).addr()))
 }
 
-/// The runs that are still to be asked for.
+/// The runs that have not been prefetched yet.
 pub(super) struct Prefetcher<'a>(Cell<&'a [usize]>);
 
 impl Prefetcher<'_> {
-    /// One that asks for nothing.
+    /// A prefetcher with nothing to fetch.
     #[inline(always)]
     pub(super) fn idle() -> Self {
         Self(Cell::new(&[]))
     }
 
-    /// To be called before a product reads `RUNS` runs.
+    /// Prefetches the next `RUNS` runs. A product calls it just before it reads that many.
     #[inline(always)]
     pub(super) fn advance<const RUNS: usize, const INT8: bool>(&self) {
         let Some((runs, rest)) = self.0.get().split_first_chunk::<RUNS>() else { return };

@@ -13,8 +13,8 @@ use crate::tile::{Strided, Tile, Tiled};
 
 pub(super) const PAGE_PAIRS: usize = PAGE_TOKENS / 2;
 
-/// Adds the products of each row's input pair number `pair`, and of the vector of pairs that `locate` gives
-/// for each panel as a page and an index.
+/// Adds to `tile` the products of each row's input pair number `pair` and one vector for each panel. `locate` gives
+/// a panel's vector as a page and an index in it.
 ///
 /// # Safety
 /// The vectors are readable, and `inputs` has `R` readable rows that reach that pair.
@@ -37,7 +37,7 @@ unsafe fn add_vectors<L: Lanes, const R: usize, const P: usize, const INT8: bool
     }
 }
 
-/// Queries by keys. A panel is a page.
+/// Multiplies queries by keys. Each panel of the tile is one page of keys.
 pub(super) struct Scores<'a, 'b, const INT8: bool> {
     pub(super) block: &'a Block<'b>,
     pub(super) queries: Strided,
@@ -74,7 +74,7 @@ impl<const INT8: bool> Tiled for Scores<'_, '_, INT8> {
     }
 }
 
-/// Weights by values. A panel is sixteen elements of the head.
+/// Multiplies softmax weights by values. Each panel of the tile is sixteen elements of the head.
 pub(super) struct Values<'a, 'b, const INT8: bool> {
     pub(super) block: &'a Block<'b>,
     pub(super) pairs: Range<usize>,
@@ -104,8 +104,9 @@ impl<const INT8: bool> Tiled for Values<'_, '_, INT8> {
     }
 }
 
-/// Adds one row's weighted values of `keys` to its `sums`. Where `keys` cuts a pair, the other token's weight
-/// and value are replaced by zero, since they may be anything, and zero times NaN is NaN.
+/// Adds one row's weighted values of `keys` to its `sums`. Tokens are multiplied in pairs. If `keys` has only one
+/// token of a pair, both the weight and the value of the other are replaced by zero: they may hold anything, and
+/// zero times NaN is NaN.
 ///
 /// # Safety
 /// The pages of `keys` and a row of `weights` are readable, and `sums` is a head that nothing else is using.
@@ -144,7 +145,7 @@ pub(super) unsafe fn add_edge<L: Lanes>(
                         let values = lanes.keep_bits(lanes.load(&*page.bf16_vector(index)), pair_mask);
                         tile.add_pairs(0, values, kept, 0);
                     }
-                    // No code is NaN.
+                    // An int8 code cannot be NaN, so a zero weight is enough.
                     KvEncoding::Int8 => tile.add_int8(|_| page.int8_vector(index), kept, 0),
                 }
                 tile.store(sums);

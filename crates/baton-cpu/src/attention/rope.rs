@@ -8,7 +8,7 @@ use crate::memory::Parts;
 use crate::rows::ROW_GRAIN;
 use crate::scratch::Threads;
 
-/// The angles of a step's tokens. Layers that rotate alike share one table.
+/// The cosines and sines for a step's tokens. Layers with the same rotation share one table.
 pub(crate) struct Angles(Vec<AngleTable>);
 
 pub(crate) struct AngleTable {
@@ -35,7 +35,8 @@ impl Angles {
         angles
     }
 
-    /// Computes those of a new step. `rotary` is [`Step::rotary_positions`](baton_engine::Step::rotary_positions).
+    /// Computes the tables for a new step. `rotary` is
+    /// [`Step::rotary_positions`](baton_engine::Step::rotary_positions).
     pub(crate) fn fill(
         &mut self,
         program: &Program,
@@ -51,7 +52,7 @@ impl Angles {
             let values = Parts::new(&mut table.values);
             threads.run(tokens.len(), ROW_GRAIN, &|_, claim| {
                 for index in claim {
-                    // SAFETY: each token is one task's.
+                    // SAFETY: only this task writes this token.
                     let angles = unsafe { values.part(index * width, width) };
                     let position = |pair: usize| match (rotary.get(index), rotation.axes.get(pair)) {
                         (Some(positions), Some(&axis)) => positions[usize::from(axis)] as usize,
@@ -63,7 +64,7 @@ impl Angles {
         }
     }
 
-    /// The table of one of the program's operations.
+    /// The table for `rope`, which must be one of the program's operations.
     pub(crate) fn of(&self, rope: &Rope) -> &AngleTable {
         self.find(rope).expect("each rotation of the program has a table")
     }
@@ -75,7 +76,8 @@ impl Angles {
     }
 }
 
-/// Writes a head's cosines and then its sines, given each pair's `position`. `libm` makes them the same on every host.
+/// Writes one token's cosines and then its sines. `position` gives the token's position for each pair of elements.
+/// The functions come from the `libm` crate, so that every host gets the same bits.
 fn fill_angles(rope: &Rotation, position: impl Fn(usize) -> usize, angles: &mut [f32]) {
     let (cosines, sines) = angles.split_at_mut(angles.len() / 2);
     for (pair, frequency) in rope.inverse_frequencies.iter().enumerate() {

@@ -1,4 +1,4 @@
-//! Cuts a layer's attention into tasks for the threads. Where it is cut changes no bit.
+//! Cuts a layer's attention into tasks for the threads. Every way of cutting gives the same bits.
 
 use std::ops::Range;
 
@@ -7,26 +7,29 @@ use baton_model::PAGE_TOKENS;
 use super::{Attention, BLOCK_KEYS, SPAN_QUERIES, pages_of, within};
 use crate::batch::Token;
 
-/// Enough for the threads to finish at about the same time.
+/// With this many tasks each, the threads finish at about the same time.
 const TASKS_PER_THREAD: usize = 4;
 /// Bounds the memory for the results of split tasks, at 16 MiB of sums.
 const MAX_PARTIAL_WORDS: usize = 4 << 20;
-/// The same for latent attention, at 256 MiB. One token's 128 heads would fill the other at 16,384 keys.
+/// The same bound for latent attention, at 256 MiB. With 128 heads, one token would reach the smaller bound at only
+/// 16,384 keys.
 const MAX_LATENT_PARTIAL_WORDS: usize = 64 << 20;
 
 /// Consecutive tokens of one sequence, which share a pass over the keys.
 pub(super) struct Span {
     /// Its rows of the queries and of the output.
     pub(super) rows: Range<usize>,
-    /// The first token's.
+    /// The position of the first token.
     pub(super) position: usize,
     /// See [`Row::block`](baton_engine::Row::block).
     pub(super) mask_block: usize,
-    /// All its tokens see the keys before this position, even those that follow them.
+    /// If the tokens lie in a [span](baton_engine::Step::spans), the position after its end, and otherwise 0. They
+    /// all see every key before this position.
     pub(super) shared_end: usize,
     /// Where the sequence's page table starts in [`Batch::pages`](crate::batch::Batch::pages).
     table: usize,
-    /// In [`Schedule::blocks`], in the order of their folding.
+    /// The blocks of keys that the tokens see, as indices into [`Schedule::blocks`], in the order in which they are
+    /// folded.
     blocks: Range<usize>,
 }
 
@@ -37,29 +40,30 @@ pub(super) enum Keys {
     Recent,
 }
 
-/// What a span sees of one block of keys.
+/// The part of one block of keys that a [`TokenRun`] sees.
 pub(super) struct KeyBlock {
     pub(super) keys: Keys,
     /// The position at which the block begins.
     pub(super) start: usize,
-    /// The first page that the span sees, counted from there.
+    /// The first page that the tokens see, counted from the start of the block.
     pub(super) first_page: usize,
-    /// All that it sees, in [`Batch::pages`](crate::batch::Batch::pages).
+    /// All pages of the block that the tokens see, as indices into [`Batch::pages`](crate::batch::Batch::pages).
     pub(super) pages: Range<usize>,
 }
 
-/// Attention from a span to some blocks of one KV head, with all the query heads that share it.
+/// Attention from a [`TokenRun`] to some blocks of one KV head, for all query heads that share that KV head.
 pub(super) struct Task {
     /// An index into [`Schedule::spans`].
     pub(super) span: usize,
     pub(super) kv_head: usize,
-    /// In [`Schedule::blocks`].
+    /// Indices into [`Schedule::blocks`].
     pub(super) blocks: Range<usize>,
-    /// Set if the task is one block of a [`Split`]: the first of its rows among the partial results.
+    /// Set if the task is one block of a [`Split`]: the first row of the partial results that it writes.
     pub(super) first_partial: Option<usize>,
 }
 
-/// A span and a KV head that have a task for each block, whose results are folded afterwards.
+/// The attention of a [`TokenRun`] to one KV head, when it has been split into one task for each block. The partial
+/// results of those tasks are folded afterwards.
 pub(super) struct Split {
     pub(super) span: usize,
     pub(super) kv_head: usize,
@@ -67,6 +71,7 @@ pub(super) struct Split {
     pub(super) partials: Range<usize>,
 }
 
+/// The tasks of one layer's attention. Its vectors are reused from layer to layer.
 #[derive(Default)]
 pub(super) struct Schedule {
     pub(super) spans: Vec<Span>,
@@ -90,7 +95,8 @@ impl Schedule {
         (ROWS * self.splits.len() / self.partial_rows.max(1)).max(1)
     }
 
-    /// The block and the KV head that a thread is likely to go on to, after one of a task's blocks.
+    /// The block that a thread will probably read after `block` of `task`, with its KV head. It is used for
+    /// prefetching.
     #[inline(always)]
     pub(super) fn block_after(&self, task: usize, block: usize) -> Option<(&KeyBlock, usize)> {
         if block + 1 < self.tasks[task].blocks.end {
@@ -102,7 +108,7 @@ impl Schedule {
     fn cut_spans(&mut self, attention: &Attention<'_>, threads: usize) {
         let Attention { batch, layer, .. } = attention;
         let longest = (SPAN_QUERIES / attention.queries_per_kv_head()).max(1);
-        // Shorter spans read the keys more often, but leave no thread without a task.
+        // Shorter runs read the keys more often, but leave no thread without a task.
         let even_share = (batch.live.len() * layer.kv_heads).div_ceil(TASKS_PER_THREAD * threads);
         let length = even_share.next_multiple_of(8).min(longest);
 
@@ -152,7 +158,8 @@ impl Schedule {
         }
     }
 
-    /// Splits whatever would be too large a part of one thread's work.
+    /// Makes a task for each token run and KV head. A task that would be too large a part of one thread's work is
+    /// split into its blocks.
     fn list_tasks(&mut self, attention: &Attention<'_>, threads: usize) {
         let (kv_heads, group) = (attention.layer.kv_heads, attention.queries_per_kv_head());
         let cost = |span: &Span| span.blocks.len() * span.rows.len();

@@ -1,25 +1,25 @@
-//! One query's softmax, in powers of two.
+//! One query's softmax. Scores are already multiplied by log₂(e), so the weights are powers of two.
 //!
-//! Each block of keys has a softmax of its own, which depends on no other block. Folding them in order of
-//! position gives that of all the keys, whichever thread computed each.
+//! Each block of keys has a softmax of its own, which depends on no other block. Folding the blocks in order of
+//! position gives the softmax over all keys, whichever thread computed each block.
 
 use std::ops::Range;
 
 use crate::lanes::{LANES, Lanes, Line, lines, lines_mut};
 
-/// What is known of the weights of some keys. It goes with the sums of their weighted values.
+/// The running maximum and sum of a softmax over some keys. The caller keeps the matching sums of weighted values.
 #[derive(Clone, Copy)]
 pub(super) struct Softmax {
     /// The highest score, whose weight is 1.
     peak: f32,
-    /// The sum of the weights, by each key's place in its page.
+    /// The sum of the weights, kept in sixteen parts: one for each place that a key can have in its page.
     totals: Line,
 }
 
 impl Softmax {
     pub(super) const EMPTY: Self = Self { peak: f32::NEG_INFINITY, totals: [0.0; LANES] };
 
-    /// That of a single key.
+    /// The softmax over a single key with this `score`.
     #[inline(always)]
     pub(super) fn of_key(score: f32) -> Self {
         let mut totals = [0.0; LANES];
@@ -27,8 +27,8 @@ impl Softmax {
         Self { peak: score, totals }
     }
 
-    /// The highest of a block's `scores` of `keys`. Those of the other keys in the same pages are set to minus
-    /// infinity, whatever they were.
+    /// Returns the highest of a block's `scores` among `keys`. It also masks the other keys in the same pages, by
+    /// setting their scores to minus infinity.
     #[inline(always)]
     pub(super) fn mask_and_peak<L: Lanes>(lanes: L, keys: &Range<usize>, scores: &mut [f32]) -> f32 {
         let whole = keys.start / LANES * LANES..keys.end.next_multiple_of(LANES);
@@ -41,7 +41,8 @@ impl Softmax {
         lanes.greatest(peaks)
     }
 
-    /// Turns masked `scores` into weights, which it gives to `keep` with the index of their line.
+    /// Computes the softmax over one block's masked `scores`. It passes each line of weights, with its index, to
+    /// `keep`.
     #[inline(always)]
     pub(super) fn of_block<L: Lanes>(
         lanes: L,
@@ -58,7 +59,7 @@ impl Softmax {
         Self { peak, totals: lanes.to_line(totals) }
     }
 
-    /// Adds the next `block` to this softmax, and its `block_sums` to this one's `sums`.
+    /// Folds the next `block` into this softmax, and the block's `block_sums` into the running `sums`.
     #[inline(always)]
     pub(super) fn fold<L: Lanes>(&mut self, lanes: L, sums: &mut [f32], block: &Self, block_sums: &[f32]) {
         // The side with the lower peak is scaled down to the other's.
@@ -76,7 +77,7 @@ impl Softmax {
         }
     }
 
-    /// What turns the sums into the attention's output.
+    /// The factor that turns the sums of weighted values into the attention's output.
     #[inline(always)]
     pub(super) fn normalizer<L: Lanes>(&self, lanes: L) -> L::Vector {
         lanes.splat(1.0 / lanes.total(lanes.load(&self.totals)))

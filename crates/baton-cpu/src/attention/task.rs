@@ -1,4 +1,4 @@
-//! One thread's task: it prepares a span's queries, walks their blocks of keys, and folds the results.
+//! One attention task: it prepares the queries of a token run, walks their blocks of keys, and folds the results.
 //!
 //! A row is one query head of one token.
 
@@ -27,7 +27,8 @@ use crate::tile::row_tiles;
 /// One thread's working space.
 pub(crate) struct AttentionScratch {
     queries: Buffer,
-    /// The keys that each row sees. Neither end falls from one row to the next.
+    /// The key positions that each row sees. The starts and the ends of these ranges never decrease from row to
+    /// row.
     visible: Vec<Range<usize>>,
     block: BlockScratch,
     /// A tile's results for one block of keys, until they are folded.
@@ -73,6 +74,8 @@ pub(super) struct Job<'a> {
 }
 
 impl Job<'_> {
+    /// Runs task number `index` of the schedule.
+    ///
     /// # Safety
     /// No other thread runs the same task, or folds a split.
     #[inline(always)]
@@ -102,7 +105,7 @@ impl Job<'_> {
             let (value_pages, prefetcher) = if is_latent {
                 // SAFETY: these are the layer's pages, and nothing writes the cache during this job.
                 unsafe { scratch.latent_values.fill(head_size, seen, &mut copies[key_block.first_page..]) };
-                // The copy has just read the keys too.
+                // Copying the latents has just brought the keys into the cache, so nothing needs prefetching.
                 (&copies, Prefetcher::idle())
             } else {
                 (&pages, scratch.runs.during(&attention.layer, seen, next))
@@ -138,11 +141,13 @@ impl Job<'_> {
             pages = next_pages;
         }
         if task.first_partial.is_none() {
-            // SAFETY: a span and a KV head that are not split have this one task.
+            // SAFETY: the work is not split, so this is the only task for this token run and KV head.
             unsafe { self.write(lanes, span, task.kv_head, &scratch.folded) };
         }
     }
 
+    /// Folds the partial results of a split in order, and writes the output.
+    ///
     /// # Safety
     /// The split's tasks are done, and no other thread folds it.
     #[inline(always)]
@@ -164,7 +169,7 @@ impl Job<'_> {
         unsafe { self.write(lanes, span, split.kv_head, &scratch.folded) };
     }
 
-    /// Fills in the `pages` of `block` that its span sees, and gives those.
+    /// Fills in the entries of `pages` that the task's tokens see of `block`, and returns those entries.
     #[inline(always)]
     fn locate<'a>(
         &self,
@@ -180,7 +185,7 @@ impl Job<'_> {
         seen
     }
 
-    /// Scales the queries that score `keys`, and notes which of those each sees.
+    /// Writes the scaled queries that score `keys` to `scratch`, with the positions that each query sees.
     #[inline(always)]
     fn prepare_queries<L: Lanes>(
         &self,
@@ -211,8 +216,10 @@ impl Job<'_> {
         }
     }
 
+    /// Normalizes the folded sums, and writes them to the output.
+    ///
     /// # Safety
-    /// No other thread writes this span's columns for this KV head.
+    /// No other thread writes the output of this token run and KV head.
     #[inline(always)]
     unsafe fn write<L: Lanes>(&self, lanes: L, span: &Span, kv_head: usize, folded: &Folded) {
         let (head_size, group) = (self.attention.layer.head_size, self.attention.queries_per_kv_head());

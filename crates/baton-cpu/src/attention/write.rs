@@ -12,7 +12,7 @@ use crate::lanes::{LANES, Lanes, Line, ROUNDER, lines, prefetch_near};
 use crate::rows::{Rows, for_rows};
 use crate::scratch::Threads;
 
-/// One layer's keys and values in one step.
+/// Writes one layer's keys and values of one step to their pages.
 pub(crate) struct KvWrite<'a> {
     pub(crate) batch: &'a Batch,
     pub(crate) layer: KvLayer,
@@ -69,13 +69,13 @@ unsafe fn write_bf16<L: Lanes>(lanes: L, page: HeadPage, place: usize, key: &[f3
     }
 }
 
-/// The same for a key alone.
+/// Rounds one head's key to bf16, and writes it as the key of the page's token number `place`.
 ///
 /// # Safety
 /// As for [`write_bf16`].
 #[inline(always)]
 pub(super) unsafe fn write_key<L: Lanes>(lanes: L, page: HeadPage, place: usize, key: &[f32]) {
-    // Stores that miss the cache would wait one after another.
+    // Without these prefetches, the stores would miss the cache one after another.
     (0..key.len() / 2).for_each(|pair| prefetch_near(page.bf16_vector(pair)));
     for (panel, line) in lines(key).iter().enumerate() {
         for (index, pair) in bytemuck::cast::<_, [u32; 8]>(to_bf16(lanes, line)).into_iter().enumerate() {
@@ -118,15 +118,16 @@ fn to_bf16<L: Lanes>(lanes: L, values: &Line) -> [u16; LANES] {
     rounded
 }
 
-/// It is NaN if any element is, and then makes NaN of all that sees the token.
+/// The scale for one head's int8 codes. It is NaN if any element is, so that the NaN reaches every query that sees
+/// the token.
 #[inline(always)]
 fn int8_scale(head: &[f32]) -> bf16 {
-    // Magnitudes are in the order of their bits, in which NaN is above infinity.
+    // Comparing bits orders magnitudes correctly and puts NaN above infinity, whereas `f32::max` would drop a NaN.
     let largest = f32::from_bits(head.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)));
     if largest.is_nan() { bf16::NAN } else { KvEncoding::int8_scale(largest) }
 }
 
-/// The codes mean nothing if `scale` is zero, infinite or NaN.
+/// Rounds `values` to int8 codes. The codes are meaningless if `scale` is zero, infinite or NaN.
 #[inline(always)]
 fn to_int8(values: &Line, scale: bf16) -> [i8; LANES] {
     let (mut codes, scale) = ([0; LANES], scale.to_f32());

@@ -1,5 +1,5 @@
-//! The start-up check: a tiny random model, the sampler, quantized products and recurrent layers on the chosen
-//! kernel set, against golden bits.
+//! The start-up check. It runs a tiny random model, the sampler, quantized products and recurrent layers on the
+//! chosen kernel set, and compares digests of the results with the *golden* ones that are built in.
 
 mod packed;
 pub(crate) mod recurrent;
@@ -17,30 +17,31 @@ use crate::{Cpu, CpuDevice, CpuOptions};
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
-/// The digest of the check's results. It changes with [`NUMERICS_VERSION`](crate::cpu::NUMERICS_VERSION),
-/// or with the check itself.
+/// The digest of the tiny model's logits and draws. It changes with
+/// [`NUMERICS_VERSION`](crate::cpu::NUMERICS_VERSION), or with the check itself.
 const GOLDEN_DIGEST: &str = "f4fef1bfe1ae0422";
-/// The same for the quantized products.
+/// The digest of the quantized products.
 const GOLDEN_PACKED_DIGEST: &str = "6e481b035f32cd8c";
-/// The same for the recurrent layers.
+/// The digest of the recurrent layers' outputs.
 const GOLDEN_RECURRENT_DIGEST: &str = "d409836e2d74c338";
 /// Steps of these sizes reach every height of tile, each kernel of the matmul, and a second block of keys.
 const STEPS: [usize; 8] = [1, 2, 3, 4, 5, 6, 19, 232];
 const TOKENS: usize = 272;
-/// How far other rounding may move a logit. They have a spread of about 1.
+/// How far a different rounding may move a result. The results have a spread of about 1.
 const TOLERANCE: f32 = 0.06;
 
-/// What a sound kernel set computes on this processor.
+/// The outcome of a check that passed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Bits {
-    /// What every other processor does.
+    /// The kernel set gave the golden bits.
     Golden,
-    /// The same to within rounding. The digest tells such processors apart.
+    /// The results differ from the golden ones, but only by rounding. Processors that round alike share the
+    /// `digest`.
     Other { digest: String },
 }
 
-/// Fails unless `kernels` give the same bits however a prompt is cut, and those are the golden ones or
-/// else close to the portable set's.
+/// Checks `kernels`. They must give the same bits however a prompt is cut into steps, and those must be the golden
+/// bits or else close to the portable set's results.
 pub(crate) fn check(kernels: Kernels) -> Result<Bits> {
     let mut probe = Probe::new(kernels)?;
     let vocab = probe.program.vocab;
@@ -128,7 +129,7 @@ impl Probe {
         let cpu = Cpu::with_kernels(CpuOptions { threads: 1, ..CpuOptions::default() }, kernels)?;
         let mut device = cpu.device(&program)?;
         checkpoint.load(&program, &mut device, || Ok(()))?;
-        // Random weights all suit the 12-bit code, so these are replaced to reach its patches too.
+        // Random weights never need a patch in the 12-bit code, so these matrices get weights that do.
         for id in program.vocab_matrices() {
             device.load_matrix(id, &weights_with_patches(program[id].size(), program[id].inputs))?;
         }

@@ -13,12 +13,14 @@ use crate::memory::Arena;
 use crate::scratch::start_threads;
 
 const OUTPUTS: usize = 32;
-/// A whole tile, and one row more.
+/// The rows of inputs: a whole tile, and one row more.
 const ROWS: usize = 5;
-/// An odd multiple of 16 makes every encoding take the short blocks. Both fit the threads of the check's model.
+/// The lengths of a row. With 48, an odd multiple of 16, every encoding uses blocks of 16 inputs. Both lengths fit
+/// the scratch space that is sized for the check's model.
 const WIDTHS: [usize; 2] = [160, 48];
 
-/// All the results, which have a spread of about 1. Fails unless a row has the same bits alone as among others.
+/// Returns the results of all products, which have a spread of about 1. Fails unless a row has the same bits alone
+/// as among other rows.
 pub(super) fn products(kernels: Kernels, program: &Program) -> Result<Vec<f32>> {
     let (threads, arena, mut all) = (&mut start_threads(1, program)?, &mut Arena::default(), Vec::new());
     for (encoding, inputs) in
@@ -44,7 +46,7 @@ pub(super) fn products(kernels: Kernels, program: &Program) -> Result<Vec<f32>> 
 fn weights(encoding: Encoding, inputs: usize) -> Vec<u8> {
     let mut bytes = vec![0; OUTPUTS * encoding.row_bytes(inputs)];
     encoding.fill_random(inputs, (inputs as f32).sqrt().recip(), 1, &mut bytes);
-    // As in GGUF, where only the type of six bits has this encoding.
+    // In GGUF only Q6_K has this encoding, so the codes are narrowed to six bits as its codes are.
     if encoding.codes == Codes::Int8 && encoding.group == 16 {
         for row in bytes.chunks_exact_mut(encoding.row_bytes(inputs)) {
             for code in encoding.row_mut(inputs, row).codes {

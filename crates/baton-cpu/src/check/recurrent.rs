@@ -19,11 +19,11 @@ const TOKENS: usize = 12;
 /// Where the second run cuts the tokens into two steps.
 const CUT: usize = 5;
 
-/// All the results. Fails unless cutting the tokens into steps changes no bit.
+/// Returns the outputs of all layers. Fails if cutting the tokens into two steps changes a bit.
 pub(super) fn outputs(kernels: Kernels, program: &Program) -> Result<Vec<f32>> {
     let (threads, mut all) = (&mut start_threads(1, program)?, Vec::new());
     for is_delta in [true, false] {
-        // Only an even number of runs of sixteen values takes the wide tiles.
+        // Heads of 32 values take the scan's wide tiles, and heads of 48 its narrow ones.
         for head_size in [32, 48] {
             let shape = Shape { is_delta, key_heads: 2, key_size: 32, heads: 2, head_size, shares: 2 };
             let mut layer = Layer::new(shape, TOKENS)?;
@@ -64,7 +64,7 @@ impl Shape {
         self.values() + 2 * self.keys() + 2 * LANES
     }
 
-    /// Its pages cut the tiles at awkward places.
+    /// The layout of the layer's state. Pages have three blocks, so that page edges fall inside tiles.
     fn state(self) -> State {
         let panels = self.values() / LANES / self.shares;
         let conv = 0..panels.div_ceil(4);
@@ -74,7 +74,7 @@ impl Shape {
     }
 }
 
-/// One row of a step. States are named by their numbers.
+/// One row of a step. `read` and `writes` name states by their numbers in the pool.
 pub(crate) struct Stretch {
     tokens: Range<usize>,
     read: Option<u32>,
@@ -82,7 +82,8 @@ pub(crate) struct Stretch {
 }
 
 impl Stretch {
-    /// Each of `writes` is a position in the sequence, and the state that takes in all tokens before it.
+    /// Each of `writes` is a position in the sequence and a state. That state is written after all tokens before
+    /// the position.
     pub(crate) fn new(tokens: Range<usize>, read: Option<u32>, writes: &[(usize, u32)]) -> Self {
         let write = |&(end, state): &(usize, u32)| StateWrite { tokens: (end - tokens.start) as u32, state };
         Self { writes: writes.iter().map(write).collect(), tokens, read }
@@ -94,7 +95,7 @@ pub(crate) struct Layer {
     shape: Shape,
     /// A row of [`Shape::inputs`] for each token.
     pub(crate) inputs: Vec<f32>,
-    /// Every vector of weights is some stretch of these.
+    /// Random numbers, from which every vector of weights takes a slice.
     weights: Vec<f32>,
     pub(crate) layout: State,
     pub(crate) cache: KvCache,
@@ -165,7 +166,7 @@ impl Layer {
         Ok(outputs)
     }
 
-    /// All of a step that a [`StateTable`] reads.
+    /// A step with these `rows`, in which only the fields that a [`StateTable`] reads are filled in.
     fn step(&self, rows: &[Stretch]) -> Step {
         let pages = self.layout.pages() as u32;
         let state_pages = (0..Self::STATES as u32 * pages).map(PageId).collect();

@@ -1,4 +1,4 @@
-//! Gives the kernels of attention their operands.
+//! Looks up the operands of the attention operations, and calls their kernels.
 
 use baton_model::program::{Attend, AttendLatent, Rope, WriteKv, WriteLatent};
 

@@ -32,11 +32,11 @@ pub(super) struct StepState {
     pub(super) states: StateTable,
     pub(super) angles: Angles,
     pub(super) attention_space: AttentionSpace,
-    /// The hidden states to read back. They are taken by the step's first draw.
+    /// The hidden states that the step wants read back. The next call of `sample` moves them into its receipt.
     pub(super) hidden: Vec<f32>,
 }
 
-/// The parts of a device that its kernels use.
+/// Borrows the parts of a device that its kernels use during one step.
 pub(super) struct Pass<'a> {
     pub(super) program: &'a Program,
     pub(super) weights: &'a Weights,
@@ -155,7 +155,7 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// With `gate`, it writes the activation of its two outputs instead of them.
+    /// With `gate`, the two outputs are a gate and an up projection, and only their activation is written.
     fn matmul<L: Lanes>(&mut self, lanes: L, matmul: &MatMul, gate: Option<&Activate>) {
         let Reserved { workspace, staged, blocks, low_rank, .. } = self.memory;
         let adapting = Adapting::new(self.adapters, &self.step.batch, matmul.outputs[0], low_rank);

@@ -1,4 +1,4 @@
-//! What the CPU device shows to the check of its kernels.
+//! Lets `baton-check` see the result of each kernel call, so that it can compare them with its interpreter's.
 
 use baton_check::{Inspect, KernelTrace};
 use baton_engine::Step;

@@ -87,7 +87,8 @@ impl CpuDevice {
         })
     }
 
-    /// Checked before so many `bytes` are packed as matrix `id`, so that a model too large is an error and not a kill.
+    /// Fails if loading `bytes` as matrix `id` would exceed the rank's memory. A model that is too large thus gives
+    /// an error before the system kills the process.
     fn require_room(&self, id: MatrixId, bytes: usize) -> std::result::Result<(), CpuError> {
         let (needed, ranks) =
             (self.weights.bytes() - self.weights.bytes_of(id) + bytes, self.program.rank.count);
@@ -106,7 +107,7 @@ impl CpuDevice {
         if self.plan.gated_matrices.contains(&id) { RowOrder::Gated } else { RowOrder::Plain }
     }
 
-    /// Runs the plan on `step`, and shows `observe` the workspace after each call.
+    /// Runs the plan on `step`. After each call, it passes the call and the buffers to `observe`.
     fn run_calls(&mut self, step: &Step, mut observe: impl FnMut(&Call, Sources<'_>)) -> Result<()> {
         let Self {
             program,
@@ -157,7 +158,7 @@ impl CpuDevice {
         }
     }
 
-    /// Gives every rank the slots of rank 0.
+    /// Copies the tokens that rank 0 drew into the slots of every other rank.
     fn share_slots(&mut self) -> Result<()> {
         let slots = &mut self.memory.slots;
         let posts = self.member.exchange(|post| {
@@ -220,7 +221,7 @@ impl Device for CpuDevice {
         Ok(self.member.reserve(post_words(&self.program, capacity))?)
     }
 
-    /// Every step has ended by the time that `run` returns, so none still reads the slot.
+    /// Overwriting the slot is safe at once: a CPU step has ended when `run` returns, so no step still reads it.
     fn adapter_writer(&mut self, slot: AdapterSlot) -> Result<AdapterWriter> {
         Ok(self.adapters.writer(self.share.kernels, slot)?)
     }
@@ -244,7 +245,7 @@ impl Device for CpuDevice {
         Ok(())
     }
 
-    /// Steps keep every core busy, so a copy would gain nothing by running beside one.
+    /// Copies at once, on this thread. Steps keep every core busy, so running beside one would gain nothing.
     fn copy_pages(&mut self, copies: RankCopies) -> Result<CopyReceipt> {
         self.memory.cache.copy_with_host(copies);
         Ok(Box::new(|| Ok(())))

@@ -18,7 +18,8 @@ pub(super) struct Results {
 pub struct CpuReceipt(Arc<Mutex<Results>>);
 
 impl CpuReceipt {
-    /// A receipt for the next draw. It reuses this one's memory, unless an earlier receipt still needs that.
+    /// Returns a receipt for the next draw. It reuses the previous receipt's memory, unless the engine still holds
+    /// that receipt.
     pub(super) fn next(&mut self) -> Self {
         if Arc::get_mut(&mut self.0).is_none() {
             *self = Self::default();

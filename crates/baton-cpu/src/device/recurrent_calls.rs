@@ -1,4 +1,4 @@
-//! Gives the kernels of recurrent layers their operands.
+//! Looks up the operands of the recurrent operations, and calls their kernels.
 
 use baton_model::program::{Conv, Rule, Scan};
 

@@ -1,4 +1,4 @@
-//! The memory whose size follows from a device's capacity.
+//! The memory whose size depends on a device's capacity: the KV pool, and the working space of a step.
 
 use baton_core::{Capacity, TokenId};
 use baton_model::Program;
@@ -16,10 +16,10 @@ pub(super) struct Reserved {
     pub(super) capacity: Capacity,
     pub(super) cache: KvCache,
     pub(super) workspace: Workspace,
-    /// Where a matmul converts an input that is stored as rows.
+    /// Holds a matmul's input while it is converted from f32 rows to the layout of matmul inputs.
     pub(super) staged: Inputs,
     pub(super) blocks: Blocks,
-    /// Where the inputs of experts or of heads are sorted.
+    /// Holds the inputs of an expert or head matmul, sorted by the matrix that multiplies them.
     pub(super) grouped: GroupedInputs,
     pub(super) low_rank: LowRankSpace,
     pub(super) scan: ScanSpace,
@@ -46,7 +46,7 @@ impl Reserved {
         })
     }
 
-    /// About what the fullest step makes resident, apart from the KV pool.
+    /// An estimate of the memory that the largest step makes resident, without the KV pool.
     pub(super) fn bytes(program: &Program, layout: &Layout, capacity: Capacity) -> usize {
         let (tokens, slots) = (capacity.step_tokens as usize, capacity.slots as usize);
         let grouped = GroupedSize::largest(program);
@@ -64,7 +64,7 @@ fn widest_quantized(program: &Program) -> usize {
     quantized.map(|matrix| matrix.inputs).max().unwrap_or(0)
 }
 
-/// Bounds on what any grouped matmul of a program multiplies.
+/// The largest input of any expert or head matmul in a program.
 #[derive(Default)]
 struct GroupedSize {
     rows_per_token: usize,
@@ -92,7 +92,7 @@ impl GroupedSize {
     }
 }
 
-/// The most words that a rank posts to the others at once: embeddings, its part of a gather, or logits.
+/// The size of the largest message that a rank sends to the others: embeddings, its part of a gather, or logits.
 pub(super) fn post_words(program: &Program, capacity: Capacity) -> usize {
     let (tokens, slots) = (capacity.step_tokens as usize, capacity.slots as usize);
     let is_split = program.rank.count > 1;

@@ -10,7 +10,8 @@ use crate::matmul::Entry;
 use crate::rows::{Rows, Writer, for_rows};
 use crate::scratch::Threads;
 
-/// What a router chose. A token's choices are numbered on from those of the token before it.
+/// The experts that a router chose. A token's row has `per_token` expert numbers, and then their weights. Choices
+/// are numbered through the whole step, token after token.
 #[derive(Clone, Copy)]
 pub(crate) struct Choices<'a> {
     pub(crate) rows: Rows<'a>,
@@ -18,7 +19,7 @@ pub(crate) struct Choices<'a> {
 }
 
 impl Choices<'_> {
-    /// Each choice's number and expert.
+    /// For each choice, its expert and its number.
     pub(crate) fn entries(&self) -> impl Iterator<Item = Entry> {
         let experts = (0..self.rows.count).flat_map(|token| &self.rows.row(token)[..self.per_token]);
         experts.zip(0..).map(|(&expert, row)| Entry { matrix: expert as u32, row })
@@ -46,7 +47,7 @@ impl Choices<'_> {
                             let result = lanes.load(&results.lines(choice)[line]);
                             sum = lanes.mul_then_add(result, lanes.splat(weight), sum);
                         }
-                        // SAFETY: each token is one task's.
+                        // SAFETY: only this task writes this token.
                         unsafe { to.write(lanes, token, line * LANES, sum) };
                     }
                 }

@@ -12,7 +12,7 @@ use crate::scratch::Threads;
 
 /// One thread's working space for a token.
 pub(crate) struct RouteScratch {
-    /// As wide as the logits.
+    /// The score of each expert.
     scores: Vec<f32>,
     experts: Vec<Candidate>,
     groups: Vec<Candidate>,
@@ -72,7 +72,7 @@ impl Router<'_> {
                     self.score(lanes, logits.row(token), &mut scratch.scores);
                     self.choose(scratch);
                     self.weigh(scratch);
-                    // SAFETY: each token is one task's.
+                    // SAFETY: only this task writes this token.
                     unsafe { to.write_all(lanes, token, 0, &scratch.choices[..width]) };
                 }
             },
@@ -109,7 +109,7 @@ impl Router<'_> {
         experts.clear();
         for (index, score) in scores[..self.route.experts].iter().enumerate() {
             let biased = score + self.selection_bias.map_or(0.0, |bias| bias[index]);
-            // A NaN wins whatever its sign, and so reaches the token's logits.
+            // A NaN score is always chosen, so that the NaN reaches the token's logits and is reported there.
             experts.push(Candidate { index, score: if biased.is_nan() { f32::INFINITY } else { biased } });
         }
         if let Some(ExpertGroups { count, kept }) = self.route.groups {

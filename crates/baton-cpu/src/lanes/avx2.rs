@@ -138,7 +138,7 @@ impl Lanes for Avx2 {
         #[inline]
         #[target_feature(enable = "avx")]
         fn settle([mut low, mut high]: Halves) -> Halves {
-            // SAFETY: it has no instructions.
+            // SAFETY: the assembly has no instructions.
             unsafe {
                 asm!("/* {} {} */", inout(ymm_reg) low, inout(ymm_reg) high, options(nostack, preserves_flags))
             };

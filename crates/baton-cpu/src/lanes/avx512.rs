@@ -22,7 +22,7 @@ impl<const BF16: bool> Avx512<BF16> {
         #[inline]
         #[target_feature(enable = "avx512f")]
         fn hold(mut vector: __m512) -> __m512 {
-            // SAFETY: it has no instructions.
+            // SAFETY: the assembly has no instructions.
             unsafe { asm!("/* {} */", inout(zmm_reg) vector, options(nostack, preserves_flags)) };
             vector
         }

@@ -11,7 +11,7 @@ use super::avx512::avx512_lanes;
 use super::integers::avx512::avx512_integers;
 
 thread_local! {
-    /// Makes this thread play a processor whose `vdpbf16ps` adds a pair's products in the other order.
+    /// Makes this thread imitate a processor whose `vdpbf16ps` adds a pair's products in the other order.
     pub(crate) static ADDS_EVEN_FIRST: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -36,7 +36,7 @@ impl<const BF16: bool> Avx512Model<BF16> {
 avx512_lanes!(Avx512Model);
 avx512_integers!(Avx512Model);
 
-/// Without BF16, it plays a Skylake.
+/// The model without BF16 imitates a Skylake, which has no VNNI.
 fn has_vnni() -> bool {
     false
 }
@@ -161,7 +161,7 @@ intrinsics! {
     });
 }
 
-/// Joins `a` and `b` as `N` integers of type `T`.
+/// Treats `a` and `b` as `N` integers of type `T`, and applies `join` to each pair.
 #[inline(always)]
 fn zip_as<T: Pod, const N: usize>(a: __m512i, b: __m512i, join: impl Fn(T, T) -> T) -> __m512i
 where

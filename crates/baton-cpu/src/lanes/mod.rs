@@ -1,4 +1,5 @@
-//! Sixteen f32 lanes, which every kernel is written over, and the kernel sets that provide them.
+//! The SIMD abstraction. Every kernel is written once, over vectors of sixteen f32 lanes, and each kernel set
+//! implements those vectors with one instruction set.
 //!
 //! All sets give the same bits. Each method is one IEEE operation on each lane, or moves bits. Only
 //! [`Lanes::dot`] may fuse a multiply with an add, and [`operand`] says why that changes nothing.
@@ -28,10 +29,11 @@ pub(crate) const LANES: usize = 16;
 /// Adding this to a small f32 rounds it to a whole number, ties to even, and leaves that number in the low bits.
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
 
-/// A vector in memory, and one cache line. Its words hold an f32 each, or the bits of two bf16.
+/// One vector as it lies in memory, which is also one cache line. Each of its 32-bit *words* holds an f32, or two
+/// bf16.
 pub(crate) type Line = [f32; LANES];
 
-/// A vector of pairs in int8: the first of each pair, and then the second of each.
+/// Sixteen pairs of int8: the first members of all pairs, and then the second members.
 pub(crate) type Int8Pairs = [[i8; LANES]; 2];
 
 /// The most rows that a tile keeps in registers.
@@ -50,7 +52,7 @@ pub(crate) trait Lanes: Integers<<Self as Lanes>::Vector> + Send + Sync {
     const PAIR_WORDS: usize = if Self::PAIRED { 1 } else { 2 };
     /// How many vectors wide a tile of 1, 2, … rows can be without running out of registers.
     const TILE_PANELS: [usize; TILE_ROWS];
-    /// The same for a tile that also decodes its weights.
+    /// The same limits for a tile that also needs registers to decode 12-bit weights.
     const DECODING_PANELS: [usize; TILE_ROWS] = Self::TILE_PANELS;
 
     /// Runs `work` in a function that is compiled for this instruction set.
@@ -66,8 +68,9 @@ pub(crate) trait Lanes: Integers<<Self as Lanes>::Vector> + Send + Sync {
     /// Adds the products of the [`operand`]s in each word of `a` and `b` to `sums`. Of a pair, the second
     /// is added first, as `vdpbf16ps` does.
     fn dot(self, sums: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// Rounds 16 values as [`operand::round`] does, and writes them as [`Lanes::dot`] takes them, to the
-    /// first `words(16)` of `to`. A NaN stays one if its low 16 bits are clear, as those of arithmetic are.
+    /// Rounds 16 values as [`operand::round`] does, and writes them to the first `words(16)` of `to`, in the form
+    /// that [`Lanes::dot`] takes. A NaN stays a NaN if its low 16 bits are clear, which is true of every NaN that
+    /// arithmetic produces.
     fn store_inputs(self, to: &mut [f32], vector: Self::Vector);
     /// Gives `b` if either is NaN.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -81,13 +84,15 @@ pub(crate) trait Lanes: Integers<<Self as Lanes>::Vector> + Send + Sync {
     fn first_of_pair(self, pairs: Self::Vector) -> Self::Vector;
     /// Shifts each word left by 23, which turns its low bits into an exponent.
     fn to_exponent(self, vector: Self::Vector) -> Self::Vector;
-    /// `pairs` as [`Lanes::dot`] takes them: word number `word` of each pair's [`Lanes::PAIR_WORDS`].
+    /// Converts int8 `pairs` to an operand of [`Lanes::dot`]. If a pair takes two words, `word` says which of them
+    /// to return.
     fn widen_int8(self, pairs: &Int8Pairs, word: usize) -> Self::Vector;
-    /// The two vectors of bf16 pairs that `block` stands for, before its patches.
+    /// Decodes a block of 12-bit weights into two vectors of bf16 pairs. The caller must still apply the block's
+    /// patches.
     fn decode(self, block: &Block, table: &Table) -> [Self::Vector; 2];
 
-    /// Makes the compiler finish `vector` before it starts on later reads. Left alone, it interleaves
-    /// independent work until it runs out of registers.
+    /// Returns `vector` unchanged, but makes the compiler finish computing it before any later read. Without such
+    /// barriers, the compiler interleaves independent work until it runs out of registers.
     #[inline(always)]
     fn settle(self, vector: Self::Vector) -> Self::Vector {
         vector
@@ -117,7 +122,7 @@ pub(crate) trait Lanes: Integers<<Self as Lanes>::Vector> + Send + Sync {
         line
     }
 
-    /// The sum of the lanes, by halves.
+    /// The sum of the lanes, added in the same tree order in every set.
     #[inline(always)]
     fn total(self, vector: Self::Vector) -> f32 {
         fold(self, vector, Join::Sum)
@@ -133,7 +138,8 @@ pub(crate) trait Lanes: Integers<<Self as Lanes>::Vector> + Send + Sync {
     /// 0 from -127 down to minus infinity, and NaN at NaN.
     #[inline(always)]
     fn exp2(self, x: Self::Vector) -> Self::Vector {
-        // With the bias of an exponent, the low bits are those of a power of two.
+        // The extra 127 is the bias of an f32's exponent, so the low bits of the rounded sum are the exponent of 2
+        // to that power.
         const BIASED_ROUNDER: f32 = ROUNDER + 127.0;
         // The minimax fit of 2^f over ±½ whose constant term is 1.
         #[expect(clippy::approx_constant, reason = "the fit moves it slightly from ln 2")]
@@ -155,8 +161,8 @@ enum Join {
     Greatest,
 }
 
-/// Joins the halves of `vector`, then the halves of the result, and so on. It is written out, since a loop
-/// would be compiled to branches and single lanes.
+/// Reduces `vector` to one number by joining its two halves, then the halves of the result, and so on. The steps
+/// are written out, since a loop would be compiled to branches and scalar code.
 #[inline(always)]
 fn fold<L: Lanes>(lanes: L, vector: L::Vector, join: Join) -> f32 {
     #[inline(always)]
@@ -188,7 +194,7 @@ pub(crate) fn lines_mut(values: &mut [f32]) -> &mut [Line] {
     values.as_chunks_mut().0
 }
 
-/// `map`, in a form that is always inlined, and so becomes vector instructions.
+/// Does what `array::map` does, but is always inlined, and so becomes vector instructions.
 #[inline(always)]
 pub(crate) fn line_of<T: Copy>(items: [T; LANES], convert: impl Fn(T) -> f32) -> Line {
     let mut line = [0.0; LANES];
@@ -198,7 +204,7 @@ pub(crate) fn line_of<T: Copy>(items: [T; LANES], convert: impl Fn(T) -> f32) ->
     line
 }
 
-/// Asks for the line at `address`, which need not be valid, to be read in the next moments.
+/// Prefetches the line at `address` into the first-level cache. The address need not be valid.
 #[inline(always)]
 pub(crate) fn prefetch_near<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
@@ -214,7 +220,7 @@ pub(crate) fn prefetch_near<T>(address: *const T) {
     let _ = address;
 }
 
-/// Asks for the line at `address`, which need not be valid, without displacing the first-level cache.
+/// Prefetches the line at `address` into the second-level cache. The address need not be valid.
 #[inline(always)]
 pub(crate) fn prefetch_far<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]

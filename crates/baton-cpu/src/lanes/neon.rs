@@ -73,7 +73,8 @@ impl Lanes for Neon {
 
     lanewise! { add: vaddq_f32, sub: vsubq_f32, mul: vmulq_f32, div: vdivq_f32 }
 
-    // NEON's own maximum and minimum treat NaN and the two zeros otherwise than the other sets do.
+    // NEON's own maximum and minimum treat NaN and the two zeros differently from the other sets, so these compare
+    // and select.
     #[inline(always)]
     fn max(self, a: Quarters, b: Quarters) -> Quarters {
         quarters!(|quarter| vbslq_f32(vcgtq_f32(a[quarter], b[quarter]), a[quarter], b[quarter]))
@@ -153,7 +154,7 @@ impl Lanes for Neon {
 
     #[inline(always)]
     fn settle(self, [mut a, mut b, mut c, mut d]: Quarters) -> Quarters {
-        // SAFETY: it has no instructions.
+        // SAFETY: the assembly has no instructions.
         unsafe {
             asm!(
                 "/* {:v} {:v} {:v} {:v} */",

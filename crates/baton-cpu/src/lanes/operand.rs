@@ -7,7 +7,7 @@
 /// 2⁻⁵⁶. The last bit of a bf16 this large is worth 2⁻⁶³.
 pub(crate) const LEAST: f32 = f32::from_bits((127 - 56) << 23);
 
-/// The bits of the operand that stands for `value`. It rounds to nearest, ties to even, without a branch.
+/// Rounds `value` to an operand, and returns its bf16 bits. It rounds to nearest, ties to even, without a branch.
 #[inline(always)]
 pub(crate) fn round(value: f32) -> u16 {
     let bits = if value.abs() < LEAST { 0 } else { value.to_bits() };
@@ -15,7 +15,8 @@ pub(crate) fn round(value: f32) -> u16 {
     (bits >> 16) as u16
 }
 
-/// The same for a weight, which is a bf16 already. It keeps its sign, since an embedding reads it too.
+/// Turns a bf16 weight into an operand. A tiny weight becomes a zero of the same sign, since the matrix may also be
+/// read as an embedding table.
 #[inline(always)]
 pub(crate) fn of_weight(bits: u16) -> u16 {
     if bits & 0x7fff < (LEAST.to_bits() >> 16) as u16 { bits & 0x8000 } else { bits }

@@ -66,7 +66,7 @@ impl Lanes for Portable {
 
     #[inline(always)]
     fn dot(self, sums: Line, a: Line, b: Line) -> Line {
-        // Elsewhere a fused multiply-add may be a library call.
+        // On other processors a fused multiply-add may be a slow library call.
         if cfg!(target_arch = "aarch64") {
             from_fn(|lane| a[lane].mul_add(b[lane], sums[lane]))
         } else {

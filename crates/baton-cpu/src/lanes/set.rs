@@ -85,7 +85,7 @@ impl FromStr for KernelSet {
     }
 }
 
-/// A kernel set, with the proof that it can run.
+/// A [`KernelSet`] that this processor was found to support. [`with_lanes`] runs code on it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Kernels {
     Portable(Portable),

@@ -1,8 +1,8 @@
 //! bf16 weights in 12 bits, without loss.
 //!
-//! The high byte of a bf16 is its sign and the top seven bits of its exponent. Nearly all weights of a
-//! matrix have one of eight neighbouring values in those seven bits, so four bits can stand for the
-//! byte. The few other weights are kept apart as patches.
+//! The high byte of a bf16 is its sign and the top seven bits of its exponent. In nearly all weights of a matrix,
+//! those seven bits have one of eight neighbouring values. So a four-bit *code* can stand for the high byte. The
+//! few weights that no code stands for are stored apart, as *patches*.
 
 use std::array::from_fn;
 
@@ -16,10 +16,12 @@ pub(crate) const BLOCK_WEIGHTS: usize = 64;
 /// The high byte that each code stands for.
 pub(crate) type Table = [u8; 16];
 
-/// Weights in the order that makes a byte interleave within 128-bit lanes give the two vectors.
+/// 64 weights in the 12-bit code. They are ordered so that interleaving low and high bytes, which SIMD does within
+/// each 128 bits, gives the two vectors.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Block {
+    /// The low byte of each weight.
     pub(crate) low: [u8; BLOCK_WEIGHTS],
     /// The low halves of these bytes belong to the first 32 weights, and the high halves to the rest.
     pub(crate) codes: [u8; BLOCK_WEIGHTS / 2],
@@ -42,7 +44,7 @@ impl Block {
 /// A weight that no code stands for.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Patch {
-    /// Counted from the start of the panel.
+    /// The block that holds the weight, counted from the start of its panel.
     pub(crate) block: u32,
     pub(crate) index: u16,
     pub(crate) bits: u16,
@@ -53,12 +55,13 @@ impl Patch {
     pub(crate) const END: Self = Self { block: u32::MAX, index: 0, bits: 0 };
 }
 
-/// The eight magnitudes of a high byte that have codes, named by the lowest.
+/// The code of one matrix. It covers eight consecutive magnitudes of the high byte, and this is the lowest of them.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Code(u8);
 
 impl Code {
-    /// The code that suits `weights`, judging by a sample. `None` if patches would cost more than it saves.
+    /// Chooses the code that covers most of a sample of `weights`. Returns `None` if so many weights would need
+    /// patches that the code would save nothing.
     pub(crate) fn fit(weights: &[u16]) -> Option<Self> {
         const RUNS: usize = 1024;
         const WEIGHTS_PER_PATCH: u32 = 800;

@@ -1,4 +1,5 @@
-//! The product for a few rows, whose speed is that of memory: weights go straight to registers.
+//! The bf16 matmul for a few rows. It is bound by memory bandwidth, so weights go straight from memory to
+//! registers.
 
 use std::ops::Range;
 
@@ -7,7 +8,7 @@ use super::{BLOCK_INPUTS, DIRECT_ROWS, InputView};
 use crate::lanes::{LANES, Lanes, prefetch_near};
 use crate::tile::{Strided, Tile, Tiled, cover};
 
-/// How many blocks ahead of the reads the prefetches run, over all panels of a tile.
+/// The prefetch distance, in blocks. The panels of a tile divide it among themselves.
 const LEAD: usize = 48;
 
 /// Sets `sums` to the products of all `inputs` and `panels`.
@@ -53,8 +54,8 @@ impl<const CODED: bool> Tiled for Direct<'_, CODED> {
             *patches = matrix.patches(first + panel);
         }
         let mut tile = Tile::<L, R, P>::zero(lanes);
-        // Takes one block of each panel through `$mend`. A loop this long would not be unrolled, and the
-        // sums would leave their registers.
+        // Multiplies one block of each panel, after `$patched` has applied its patches. This is a macro because the
+        // compiler would not unroll so long a loop over the panels, and the sums would then leave their registers.
         macro_rules! add_blocks {
             ($block:expr, $ahead:expr, |$panel:ident, $vectors:ident| $mend:expr) => {
                 add_blocks!($block, $ahead, |$panel, $vectors| $mend, 0 1 2 3);

@@ -1,7 +1,7 @@
-//! Products in which each row picks its own matrix, as the choices of experts and the heads of a token do.
+//! Matmuls in which each row has its own matrix: that of an expert, or that of a head.
 //!
-//! The rows of one matrix are copied together, so a step reads only the matrices that it needs, each once.
-//! They then go through the kernels of any other product, whose bits do not depend on a row's neighbours.
+//! Rows are sorted by matrix and copied together, so a step reads only the matrices that it needs, each once. Each
+//! group of rows then goes through the ordinary matmul kernels, whose bits do not depend on a row's neighbours.
 
 use super::inputs::{InputLayout, InputView};
 use super::low_rank::Narrowed;
@@ -14,6 +14,7 @@ use crate::memory::{Buffer, Parts};
 use crate::rows::for_rows;
 use crate::scratch::Threads;
 
+/// The inputs of a grouped matmul, sorted by matrix. Its memory is reused from one operation to the next.
 pub(crate) struct GroupedInputs {
     words: Buffer,
     /// Sorted, so the rows of one matrix follow one another.
@@ -27,14 +28,15 @@ pub(crate) struct GroupedInputs {
 pub(crate) struct Entry {
     /// The number of the matrix that multiplies it.
     pub(crate) matrix: u32,
-    /// The row of that matrix's sink that takes the results.
+    /// The row of the output that takes its results.
     pub(crate) row: u32,
 }
 
+/// The rows that one matrix multiplies.
 struct Group {
     matrix: usize,
     first_entry: usize,
-    /// Counted over all groups, as are the words.
+    /// The number of its first task, counted over all groups.
     first_task: usize,
     first_word: usize,
     tiling: Tiling,
@@ -50,7 +52,8 @@ impl GroupedInputs {
         })
     }
 
-    /// Starts over. `row` gives the inputs of each of the `entries`, whose results must not overlap.
+    /// Sorts `entries` by matrix, and copies in their inputs, which `row` gives. The results of no two entries may
+    /// overlap.
     pub(crate) fn fill<'a, L: Lanes>(
         &mut self,
         lanes: L,
@@ -76,7 +79,7 @@ impl GroupedInputs {
                             *rounded = operand::widen(operand::round(*value));
                         }
                         let layout = BlockLayout::new::<L>(matrix, group.first_word, group.tiling);
-                        // SAFETY: each row is one task's, and the groups' layouts do not overlap.
+                        // SAFETY: only this task writes this row, and the groups' layouts do not overlap.
                         unsafe { layout.write_row(lanes, matrix, place, rounded, &words) };
                         continue;
                     }
@@ -116,8 +119,8 @@ impl GroupedInputs {
         assert!(first_word <= self.words.len());
     }
 
-    /// Takes the entries through their tokens' adapters, for [`Self::multiply`]. A token has `rows_per_token` rows
-    /// in the sink, and `row` is as for [`Self::fill`].
+    /// Multiplies the entries that have adapters by those adapters' `down` matrices, in preparation for
+    /// [`Self::multiply`]. A token has `rows_per_token` rows in the output, and `row` is as for [`Self::fill`].
     pub(crate) fn narrow<'a, 'b, L: Lanes>(
         &self,
         lanes: L,
@@ -144,7 +147,8 @@ impl GroupedInputs {
         })
     }
 
-    /// Multiplies each row by its matrix, all in one job. `find` gives the matrix of a number, and its sink.
+    /// Multiplies each row by its matrix, in one job for the threads. Given a matrix's number, `find` returns the
+    /// matrix and its epilogue.
     pub(crate) fn multiply<'a, L: Lanes>(
         &self,
         lanes: L,

@@ -1,4 +1,5 @@
-//! The rows that a matrix multiplies.
+//! The inputs of a matmul: rows of activations, rounded to bf16 and laid out in the order in which its kernels read
+//! them.
 
 use super::{CHUNK_INPUTS, DIRECT_ROWS};
 use crate::CpuError;
@@ -6,13 +7,14 @@ use crate::lanes::{LANES, Lanes, line_of, lines, lines_mut, operand};
 use crate::memory::{Buffer, Parts};
 use crate::tile::Strided;
 
+/// A buffer of matmul inputs, which is reused from one operation to the next.
 pub(crate) struct Inputs {
     words: Buffer,
     layout: InputLayout,
 }
 
-/// Many rows are stored a chunk of columns at a time, in the order that they are read. A few are
-/// stored whole.
+/// Where each input lies. Up to [`DIRECT_ROWS`] rows are stored whole, one after another. More rows are stored in
+/// chunks of [`CHUNK_INPUTS`] columns: the first chunk of every row, then the second, and so on.
 #[derive(Clone, Copy, Default)]
 pub(super) struct InputLayout {
     /// The first word.
@@ -52,7 +54,8 @@ impl Inputs {
         })
     }
 
-    /// Starts over with `rows` rows of `width` inputs, all of which are to be written.
+    /// Discards the contents, and returns a writer for `rows` rows of `width` inputs. The caller must write them
+    /// all.
     pub(crate) fn rewrite<L: Lanes>(&mut self, _: L, rows: usize, width: usize) -> InputWriter<'_> {
         assert!(InputLayout::room(rows, width) <= self.words.len());
         self.layout = InputLayout::new::<L>(0, rows, width);
@@ -110,7 +113,7 @@ impl InputView<'_> {
         }
     }
 
-    /// Copies the words of one row to `to`, which has room for just those.
+    /// Copies the stored words of one row to `to`, which must have exactly their length.
     pub(super) fn copy_row<L: Lanes>(&self, row: usize, to: &mut [f32]) {
         for (chunk, to) in to.chunks_mut(L::words(CHUNK_INPUTS)).enumerate() {
             to.copy_from_slice(&self.words[self.layout.word::<L>(row, chunk * CHUNK_INPUTS)..][..to.len()]);

@@ -1,26 +1,27 @@
-//! Prefetches that a product's kernel makes for the work after it, a few at a time between its own steps.
+//! Prefetches of adapter weights, which a matmul kernel issues a few at a time while it multiplies the base
+//! weights.
 //!
-//! A product of many rows leaves memory partly idle, so what is read this way costs little time. Asking for many
-//! lines at once would stall the core, or lose some of them.
+//! A matmul of many rows leaves memory partly idle, so these reads cost little time. Prefetching many lines at once
+//! would stall the core, or the processor would drop some of the requests.
 
 use std::cell::Cell;
 
 use crate::lanes::{Line, prefetch_near};
 
-/// A list of lines. It is empty unless the step has adapters.
+/// The cache lines to prefetch. The queue is empty unless the step has adapters.
 #[derive(Default)]
 pub(super) struct Lookahead {
     spans: Vec<Span>,
     lines: usize,
     lines_per_turn: Cell<usize>,
-    /// What is left of the span that is being asked for, and the index of the one after it.
+    /// The rest of the range that is being prefetched. `next` is the index of the range after it.
     current: Cell<Span>,
     next: Cell<usize>,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Span {
-    /// It is never read through.
+    /// The address of the first line. It is never dereferenced.
     address: usize,
     lines: usize,
 }
@@ -46,19 +47,21 @@ impl Lookahead {
         }
     }
 
-    /// Says how many times the kernel will call [`Self::take_turn`].
+    /// Divides the queue evenly among this many calls of [`Self::issue_some`].
     #[inline(always)]
     pub(super) fn spread_over(&self, turns: usize) {
         self.lines_per_turn.set(if self.is_empty() { 0 } else { self.lines.div_ceil(turns) });
     }
 
-    /// For a kernel that is bound by memory, and so gains nothing by spreading them.
+    /// Prefetches the whole queue. A kernel that is bound by memory does this, since spreading the reads gains it
+    /// nothing.
     #[inline(always)]
     pub(super) fn take_all(&self) {
         self.spread_over(1);
         self.take_turn();
     }
 
+    /// Prefetches the next part of the queue. See [`Self::spread_over`].
     #[inline(always)]
     pub(super) fn take_turn(&self) {
         for _ in 0..self.lines_per_turn.get() {

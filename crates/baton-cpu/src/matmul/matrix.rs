@@ -1,4 +1,4 @@
-//! A weight matrix in the CPU's layout: panels of sixteen outputs, whose weights share a vector.
+//! A weight matrix in the CPU's layout, either in bf16 or quantized.
 
 use super::packed::PackedMatrix;
 use super::panels::Bf16Matrix;
@@ -25,7 +25,7 @@ impl Matrix {
         }
     }
 
-    /// The memory that it takes, all of which a product reads.
+    /// The memory that the matrix takes. A matmul reads all of it.
     pub(crate) fn bytes(&self) -> usize {
         match self {
             Self::Bf16(matrix) => matrix.bytes(),
@@ -33,7 +33,7 @@ impl Matrix {
         }
     }
 
-    /// Where it lies.
+    /// The address of the weights.
     #[cfg(test)]
     pub(crate) fn start(&self) -> *const f32 {
         match self {
@@ -42,7 +42,7 @@ impl Matrix {
         }
     }
 
-    /// What it took from its arena.
+    /// Gives up the memory that the matrix took from its arena.
     pub(crate) fn into_buffer(self) -> Buffer {
         match self {
             Self::Bf16(matrix) => matrix.blocks,
@@ -59,10 +59,12 @@ impl Matrix {
     }
 }
 
+/// The order in which a matrix's panels are stored.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum RowOrder {
     Plain,
-    /// The panels of its two halves, gate and up, alternate. So one task has both factors of its columns.
+    /// The matrix stacks a gate and an up projection, and their panels alternate. One task then has both factors of
+    /// its outputs, and can apply the activation itself.
     Gated,
 }
 

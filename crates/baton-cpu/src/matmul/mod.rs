@@ -1,4 +1,11 @@
-//! Products of activations and packed weights, with what follows each fused into its edge.
+//! Matrix multiplication of activations by weights.
+//!
+//! A *panel* is sixteen outputs, whose weights share a vector, and a *unit* is two panels. A *band* is some rows of
+//! inputs. A task multiplies one band by one or two units, and passes the sums to an [`Epilogue`], which applies
+//! the bias and the activation and writes the results.
+//!
+//! `direct` is the bf16 kernel for a few rows, `staged` the one for many, and `packed` the one for quantized
+//! weights.
 
 pub(crate) mod code;
 mod direct;
@@ -34,15 +41,15 @@ use crate::scratch::Threads;
 
 /// The inputs that one block of a panel multiplies.
 const BLOCK_INPUTS: usize = 4;
-/// The inputs whose weights are staged at once.
+/// The number of inputs whose weights the `staged` kernel decodes at once.
 const CHUNK_INPUTS: usize = 192;
-/// The fewest panels that a thread takes: a gate panel and its up panel.
+/// The panels in a unit, which is the least that a thread takes. A gate panel and its up panel thus stay together.
 const UNIT_PANELS: usize = 2;
-/// The most that it takes. Memory delivers four streams faster than one.
+/// The most panels that a thread takes at once. Memory delivers four streams faster than one.
 const TASK_PANELS: usize = 4;
-/// The most rows for which staging does not pay.
+/// Up to this many rows, the `direct` kernel is faster than the `staged` one.
 const DIRECT_ROWS: usize = 4;
-/// The fewest rows for which widening the staged weights pays.
+/// From this many rows on, the `staged` kernel gains by widening its weights to f32.
 const WIDE_ROWS: usize = 48;
 /// The most rows of a task, so that a chunk of them stays in the second-level cache.
 const TASK_ROWS: usize = 192;
@@ -51,13 +58,13 @@ const TASK_ROWS: usize = 192;
 pub(crate) struct MatmulScratch {
     sums: Buffer,
     staging: Buffer,
-    /// Where the rows of one tile of an adapter are copied together.
+    /// Holds the inputs of one tile of an adapter's rows, copied together.
     adapted_rows: Buffer,
     lookahead: Lookahead,
 }
 
 impl MatmulScratch {
-    /// For matrices of up to `most_inputs`.
+    /// Makes room for matrices with up to `max_inputs` inputs.
     pub(crate) fn new(most_inputs: usize) -> Result<Self, CpuError> {
         Ok(Self {
             sums: Buffer::new(TASK_ROWS * TASK_PANELS * LANES)?,
@@ -68,8 +75,8 @@ impl MatmulScratch {
     }
 }
 
-/// Multiplies every row of `inputs` by `matrix`. If that is quantized, they are copied to `blocks` first.
-/// With `adapting`, each row is a token, and also gets the updates of that token's adapter.
+/// Multiplies every row of `inputs` by `matrix`. For a quantized matrix, the inputs are first converted into
+/// `quantized`. With `adapters`, each row is one token, and also gets the updates of that token's adapter.
 pub(crate) fn multiply<L: Lanes>(
     lanes: L,
     threads: &mut Threads,

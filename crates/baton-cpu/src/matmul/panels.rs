@@ -1,7 +1,7 @@
 //! A matrix of bf16 weights, packed into panels of sixteen outputs.
 //!
-//! A panel is a run of vectors, one for each pair of inputs, whose lanes hold the two bf16 weights of
-//! one output each. Two vectors make a block, which is stored as it is or in the 12-bit code.
+//! A panel has one vector for each pair of inputs. Each lane holds the two bf16 weights of one output. Two vectors
+//! make a block, which is stored either as plain bf16 or in the 12-bit code.
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 use half::bf16;
@@ -20,14 +20,14 @@ pub(crate) struct HostMatrix<'a> {
     /// A row for each output.
     pub(crate) values: &'a [bf16],
     pub(crate) inputs: usize,
-    /// How it is to be packed.
+    /// The order in which its panels are to be stored.
     pub(crate) order: RowOrder,
 }
 
 pub(crate) struct Bf16Matrix {
     pub(crate) outputs: usize,
     pub(crate) inputs: usize,
-    /// Padded to whole units with copies of the last output.
+    /// The number of panels. The matrix is padded to whole units with copies of its last output.
     pub(super) panels: usize,
     pub(super) blocks: Buffer,
     /// `None` if the blocks are plain bf16.
@@ -70,7 +70,7 @@ impl Bf16Matrix {
                 let first = order.first_output(panel, outputs);
                 let rows =
                     std::array::from_fn(|lane| &values[(first + lane).min(outputs - 1) * inputs..][..inputs]);
-                // SAFETY: each panel is one task's.
+                // SAFETY: only this task writes this panel.
                 let (to, patches) = unsafe {
                     (all_blocks.part(panel * panel_words, panel_words), all_patches.part(panel, 1))
                 };
@@ -95,7 +95,7 @@ impl Bf16Matrix {
         self.coded.is_some()
     }
 
-    /// The memory that it takes, all of which a product reads.
+    /// The memory that the matrix takes. A matmul reads all of it.
     pub(crate) fn bytes(&self) -> usize {
         4 * self.blocks.len() + self.coded.as_ref().map_or(0, |coded| size_of_val(&coded.patches[..]))
     }
@@ -105,7 +105,7 @@ impl Bf16Matrix {
         self.inputs / BLOCK_INPUTS * block_bytes(self.is_coded())
     }
 
-    /// Where a panel starts, or would if there were that many.
+    /// The address at which `panel` starts. The panel may lie past the end, for a prefetch.
     #[inline(always)]
     pub(super) fn panel_start(&self, panel: usize) -> *const u8 {
         self.blocks.as_ptr().cast::<u8>().wrapping_add(panel * self.panel_bytes())
@@ -151,7 +151,7 @@ pub(super) fn pack_panel(
     to: &mut [f32],
     patches: &mut Vec<Patch>,
 ) {
-    // Eight pairs of each row at a time, which is a transposition of words that stays in registers.
+    // Eight pairs of each row are taken at a time, so that the transposition stays in registers.
     for stretch in 0..rows[0].len() / LANES {
         let mut vectors = [[0u32; LANES]; 8];
         for (lane, row) in rows.iter().enumerate() {
@@ -177,7 +177,7 @@ pub(super) fn pack_panel(
 pub(super) struct Patches<'a>(pub(super) &'a [Patch]);
 
 impl Patches<'_> {
-    /// The next block that has one, or a number beyond all blocks.
+    /// The number of the next block that has a patch, or a number beyond all blocks.
     #[inline(always)]
     pub(super) fn next_block(&self) -> usize {
         self.0[0].block as usize
@@ -191,7 +191,7 @@ impl Patches<'_> {
         }
     }
 
-    /// `vectors`, which are block number `block`, with their patches. Blocks must come in order.
+    /// Applies the patches of block number `block` to its decoded `vectors`. Blocks must be visited in order.
     #[inline(always)]
     pub(super) fn mend<L: Lanes>(
         &mut self,

@@ -1,4 +1,4 @@
-//! Cuts one product into tasks, and gives each to the kernel that suits it.
+//! Runs the tasks of one matrix product, each on the kernel that suits it.
 
 use std::ops::Range;
 
@@ -13,14 +13,14 @@ use super::{
 use crate::lanes::{LANES, Lanes, Line, TILE_ROWS, lines, lines_mut, prefetch_far};
 use crate::tile::Strided;
 
-/// How a product is cut into tasks. Each is a band of rows by a unit of panels.
+/// How a product is cut into tasks. A task is one band of rows times one unit of the matrix.
 #[derive(Clone, Copy)]
 pub(super) struct Tiling {
     pub(super) rows: usize,
     pub(super) band_rows: usize,
     outputs: usize,
     units: usize,
-    /// The most that one call of the kernel takes. A row of its sums has room for that many.
+    /// The most units that one call of the kernel takes. Each row of the kernel's sums has room for that many.
     most_units: usize,
 }
 
@@ -64,10 +64,11 @@ pub(super) struct Product<'a> {
 }
 
 impl Product<'_> {
-    /// Does `tasks`, which are at most one grain. `sink_row` says where each row of the inputs goes.
+    /// Runs `tasks`, which are at most [`Tiling::grain`] in number. `output_row` maps a row of the inputs to its
+    /// row of the output.
     ///
     /// # Safety
-    /// No other thread does the same tasks, and no other row of this job goes to the same row of the sink.
+    /// No other thread runs the same tasks, and no other row of this job maps to the same row of the output.
     pub(super) unsafe fn run<L: Lanes>(
         &self,
         lanes: L,
@@ -99,7 +100,8 @@ impl Product<'_> {
                     multiply_bf16(lanes, (matrix, panels.clone()), (inputs, rows.clone()), scratch);
                 }
                 Operands::Packed { matrix, inputs } => {
-                    // Each row's results go to other lines, and integer products are too quick to hide those misses.
+                    // Each row's results go to different cache lines, and an integer product is too quick to hide
+                    // those misses.
                     rows.clone().for_each(|row| sink.prefetch::<L>(sink_row(row), unit));
                     let sums = &mut lines_mut(&mut scratch.sums).as_chunks_mut().0[..rows.len()];
                     packed::multiply(
@@ -150,7 +152,7 @@ fn multiply_bf16<L: Lanes>(
     }
     let sums = Strided { start: scratch.sums.as_mut_ptr(), stride: TASK_PANELS * LANES };
     let MatmulScratch { staging, lookahead, .. } = scratch;
-    // SAFETY: the assertion.
+    // SAFETY: the assertion above has checked the rows and the panels.
     unsafe {
         if inputs.rows() <= DIRECT_ROWS {
             lookahead.take_all();

@@ -1,4 +1,5 @@
-//! What happens to a product's finished sums.
+//! What a matmul does with its finished sums: it adds the bias, applies any gated activation, and writes the
+//! results.
 
 use baton_model::program::Activation;
 
@@ -11,21 +12,22 @@ use crate::rows::Writer;
 pub(crate) struct Sink<'a> {
     /// One value for each output, which is added to its sums.
     pub(crate) bias: Option<&'a [f32]>,
-    /// Set for a matrix in [`RowOrder::Gated`](super::RowOrder::Gated). It joins each gate with its up.
+    /// The activation that combines each gate with its up projection. Set for a matrix in
+    /// [`RowOrder::Gated`](super::RowOrder::Gated).
     pub(crate) gate: Option<Activation>,
-    /// Its rows have room for the results rounded up to sixteen.
+    /// Takes the results. Its rows must have room for their number rounded up to a multiple of sixteen.
     pub(crate) to: &'a Writer<'a>,
-    /// Where the results start in those rows.
+    /// The column of `to` at which the results start.
     pub(crate) column: usize,
 }
 
 impl<'a> Sink<'a> {
-    /// Writes the sums as they are.
+    /// An epilogue that writes the sums unchanged.
     pub(crate) fn plain(to: &'a Writer<'a>) -> Self {
         Self { bias: None, gate: None, to, column: 0 }
     }
 
-    /// Asks for the lines that one unit's sums of `row` will go to.
+    /// Prefetches the lines to which one unit's results for `row` will be written.
     #[inline(always)]
     pub(super) fn prefetch<L: Lanes>(&self, row: usize, unit: usize) {
         if self.gate.is_some() {
@@ -37,10 +39,10 @@ impl<'a> Sink<'a> {
         }
     }
 
-    /// Takes the sums of `row`, from `first_panel` on.
+    /// Finishes and writes the `sums` of `row`, which start at `first_panel`.
     ///
     /// # Safety
-    /// No other thread has the same ones.
+    /// No other thread writes the same results.
     #[inline(always)]
     pub(super) unsafe fn put<L: Lanes>(&self, lanes: L, row: usize, first_panel: usize, sums: &[Line]) {
         if let Some(function) = self.gate {

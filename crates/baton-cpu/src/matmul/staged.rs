@@ -1,5 +1,5 @@
-//! The product for many rows, whose speed is that of arithmetic: a chunk of weights is decoded once
-//! into the cache, and every tile of rows passes over it while the next chunk is prefetched.
+//! The bf16 matmul for many rows, which is bound by arithmetic. A chunk of weights is decoded once into a *staging*
+//! buffer that stays in the cache. Every tile of rows is multiplied by it while the next chunk is prefetched.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use crate::tile::{Strided, Tile, Tiled, cover, tile_runs, widen};
 /// The words that `multiply` needs for staging.
 pub(super) const STAGING_WORDS: usize = TASK_PANELS * CHUNK_INPUTS * LANES;
 
-/// The pairs of inputs that a tile takes between two turns of a [`Lookahead`].
+/// The pairs of inputs that a tile multiplies between two calls of [`PrefetchQueue::issue_some`].
 const TURN_PAIRS: usize = 16;
 
 /// Sets `sums` to the products of `rows` of `inputs` and `panels`. With `WIDE`, the weights are widened to
@@ -120,7 +120,7 @@ fn stage_chunk<L: Lanes, const WIDE: bool>(
     );
 }
 
-/// Tiles of one height, one below the other.
+/// Multiplies the staged chunk by a number of `tiles` of rows, all of one height.
 struct Staged<'a, const WIDE: bool> {
     staged: *mut f32,
     inputs: Strided,
@@ -129,7 +129,8 @@ struct Staged<'a, const WIDE: bool> {
     /// Whether the sums start from zero.
     fresh: bool,
     pairs: usize,
-    /// These tiles' share of the first panel's next chunk, and the bytes to move on by for each pair.
+    /// Where these tiles start prefetching the first panel's next chunk. The address advances by `prefetch_step`
+    /// bytes for each pair of inputs.
     prefetch: *const u8,
     prefetch_step: usize,
     panel_bytes: usize,

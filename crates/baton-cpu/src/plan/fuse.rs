@@ -16,8 +16,9 @@ pub(super) fn fuse(program: &Program) -> Vec<Call> {
     fuse_adds(program, drop_unread(calls))
 }
 
-/// Chooses an operation's kernel by looking back at the operations that made its inputs. A kernel that
-/// takes those in reads their inputs instead, and leaves their own calls for [`drop_unread`].
+/// Chooses an operation's kernel by looking back at the operations that made its inputs. A kernel that absorbs such
+/// an operation reads that operation's inputs instead. The absorbed operation's own call then has no reader, and
+/// [`drop_unread`] removes it.
 struct Matcher<'a> {
     program: &'a Program,
     /// The operation that writes each buffer.
@@ -60,7 +61,8 @@ impl<'a> Matcher<'a> {
         }
     }
 
-    /// The matmul that makes just this gate and up, if nothing else needs them or its matrices.
+    /// The matmul whose only outputs are this gate and up projection, provided that nothing else reads them or uses
+    /// its matrices.
     fn gate_matmul(&self, gate_and_up: [BufferId; 2]) -> Option<&'a Op> {
         // Only the two kinds of matmul have several outputs.
         let matmul = self.writers[&gate_and_up[0]];
@@ -70,7 +72,7 @@ impl<'a> Matcher<'a> {
         fits.then_some(matmul)
     }
 
-    /// Takes in the rotation that made `heads`, and the norm of each head before that.
+    /// Absorbs the rotation that made `heads`, if there is one, and the per-head norm before that.
     fn head_source(&self, heads: BufferId, layer: KvLayerId) -> HeadSource {
         let head_size = self.program[layer].head_size;
         let mut source = HeadSource::plain(heads);
@@ -108,7 +110,7 @@ fn drop_unread(calls: Vec<Call>) -> Vec<Call> {
 /// Joins each [`Add`] to the call before it, if that call can add its result to the residual in place.
 fn fuse_adds(program: &Program, calls: Vec<Call>) -> Vec<Call> {
     let readers = readers(program, &calls);
-    // The outputs of a stacked matmul share their rows, so none of them can be overwritten alone.
+    // The outputs of a stacked matmul lie side by side in one buffer, so none of them can be overwritten alone.
     let stacked: HashSet<BufferId> =
         calls.iter().map(Call::outputs).filter(|outputs| outputs.len() > 1).flatten().collect();
     let mut fused: Vec<Call> = Vec::new();

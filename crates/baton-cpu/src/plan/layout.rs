@@ -14,7 +14,7 @@ pub(crate) enum Form {
     Inputs,
 }
 
-/// A piece of the workspace, with room for each token. It holds the outputs of one call at a time.
+/// A piece of the workspace, with the same room for each token. It holds one [`Allocation`] at a time.
 #[derive(Clone, Copy)]
 pub(crate) struct Region {
     pub(crate) form: Form,
@@ -29,33 +29,35 @@ pub(crate) struct Place {
     pub(crate) region: usize,
     /// The distance between its rows. The outputs of a stacked matmul lie side by side in one row.
     pub(crate) stride: usize,
-    /// Where it starts in such a row.
+    /// The column of such a row at which this buffer starts.
     pub(crate) column: usize,
     pub(crate) width: usize,
     pub(crate) rows_per_token: usize,
-    /// Set for the update of a fused add. It is not stored, but scaled by this and added to the residual here.
+    /// Set if the buffer is the update of a fused add. The update is then never stored: it is multiplied by this
+    /// scale and added to the residual, which lies at this place.
     pub(crate) add_scale: Option<f32>,
 }
 
 #[derive(Clone, Default)]
 pub(crate) struct Layout {
     pub(crate) regions: Vec<Region>,
-    /// By [`BufferId`]. `None` if the buffer was fused away.
+    /// Indexed by [`BufferId`]. An entry is `None` if fusion has removed the buffer.
     places: Vec<Option<Place>>,
-    /// One place in each region whose rows are written before [`Op::KeepWanted`] and read after it.
+    /// The regions that must be compacted at [`Op::KeepWanted`], because they are written before it and read after
+    /// it. Each is named by one of its places.
     pub(crate) kept: Vec<Place>,
     /// The widest buffer that a matmul reads from [`Form::Rows`], and so has to convert first.
     pub(crate) staged_width: usize,
 }
 
-/// The outputs of one call, with the sums that later replace them in place.
+/// Buffers that must share one region: the outputs of one call, and the sums that fused adds later write over them.
 struct Block {
     form: Form,
-    /// The values for one token.
+    /// The number of values for one token.
     width: usize,
     first_call: usize,
     last_call: usize,
-    /// Their regions are not known until all blocks are.
+    /// The `region` of these places is filled in once all allocations are known.
     buffers: Vec<(BufferId, Place)>,
 }
 
@@ -100,7 +102,7 @@ impl Layout {
         self.regions[self.place(buffer).region].form
     }
 
-    /// Puts `blocks`, which have one form, into as few new regions as their lifetimes allow.
+    /// Puts `allocations`, which all have the same form, into as few new regions as their lifetimes allow.
     fn add_regions(&mut self, blocks: Vec<&Block>) {
         let lifetime = |block: &&Block| Lifetime { kernels: block.first_call..=block.last_call, size: 1 };
         let placement = Placement::of(&blocks.iter().map(lifetime).collect::<Vec<_>>());
@@ -118,7 +120,7 @@ impl Layout {
     }
 }
 
-/// The blocks in the order of their first calls, all as [`Form::Rows`].
+/// Lists the allocations in the order of their first calls. All start as [`Form::Rows`].
 fn find_blocks(program: &Program, calls: &[Call], readers: &[Vec<usize>]) -> Vec<Block> {
     let mut blocks: Vec<Block> = Vec::new();
     let mut block_of = vec![0; program.buffers.len()];

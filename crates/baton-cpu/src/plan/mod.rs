@@ -13,7 +13,7 @@ use baton_model::program::{Activate, Add, Attend, BufferId, MatrixId, Norm, Op, 
 
 pub(crate) use self::layout::{Form, Layout, Place};
 
-/// All that is decided once, when the device is made.
+/// The kernel calls of a step, and the layout of its buffers. It is made once, with the device.
 pub(crate) struct Plan {
     pub(crate) calls: Vec<Call>,
     /// The index of each stage's first call, and then the number of calls.
@@ -87,12 +87,12 @@ fn multiplied_matrices(op: &Op) -> &[MatrixId] {
     }
 }
 
-/// One job for the threads.
+/// One call of a kernel.
 pub(crate) struct Call {
-    /// For profiles and messages. It repeats from layer to layer.
+    /// The name in profiles and messages. It repeats from layer to layer.
     pub(crate) name: String,
     pub(crate) kernel: Kernel,
-    /// Set if the kernel's result is this operation's update, and is added to the residual in place.
+    /// Set if this `Add` is fused into the call. The kernel's result is then added to the residual in place.
     pub(crate) add: Option<Add>,
 }
 
@@ -104,12 +104,12 @@ pub(crate) enum Kernel {
         matmul: Op,
         activate: Activate,
     },
-    /// `keys` replaces the operation's own.
+    /// A write to the cache that reads `keys` in place of the operation's own keys.
     WriteKv {
         write: WriteKv,
         keys: HeadSource,
     },
-    /// `queries` and `sink_queries` replace the operation's own.
+    /// Attention that reads `queries` and `sink_queries` in place of the operation's own.
     Attend {
         attend: Attend,
         queries: HeadSource,
@@ -122,7 +122,7 @@ pub(crate) enum Kernel {
 pub(crate) struct HeadSource {
     pub(crate) buffer: BufferId,
     pub(crate) norm: Option<Norm>,
-    /// Follows the norm.
+    /// The rotation, which comes after the norm.
     pub(crate) rope: Option<Rope>,
 }
 
@@ -138,14 +138,14 @@ impl Call {
         Self { name: kernel.name(program), kernel, add: None }
     }
 
-    /// The buffers that must be in the workspace when it starts.
+    /// The buffers that the call reads.
     fn inputs(&self) -> Vec<BufferId> {
         let mut inputs = self.kernel.inputs();
         inputs.extend(self.add.as_ref().map(|add| add.residual));
         inputs
     }
 
-    /// The buffers that it leaves in the workspace.
+    /// The buffers that the call writes.
     pub(crate) fn outputs(&self) -> Vec<BufferId> {
         self.add.as_ref().map_or_else(|| self.kernel.outputs(), |add| vec![add.output])
     }
@@ -187,7 +187,7 @@ impl Kernel {
         }
     }
 
-    /// The buffer that it multiplies by a matrix, if it is a matmul of all rows by the same one.
+    /// The kernel's input, if it is a plain or gated `MatMul`. Only those can read [`Form::Inputs`].
     fn matmul_input(&self) -> Option<BufferId> {
         match self {
             Self::Alone(Op::MatMul(matmul)) | Self::Gated { matmul: Op::MatMul(matmul), .. } => {

@@ -1,6 +1,7 @@
 //! The short causal convolution.
 //!
-//! A block of its state has 64 columns of the last three inputs, the oldest first, and then zeros.
+//! One block of its state holds 64 columns of the last three inputs, the oldest first. The rest of the block is
+//! zeros.
 
 use baton_model::program::CONV_TAPS;
 
@@ -11,7 +12,7 @@ use crate::lanes::{LANES, Lanes, Line, lines, prefetch_near};
 use crate::rows::{Rows, Writer};
 use crate::scratch::Threads;
 
-/// The runs of sixteen columns that share a block.
+/// The panels of sixteen columns in one block of the state.
 const BLOCK_PANELS: usize = 4;
 /// The earlier inputs that a state keeps.
 const HISTORY: usize = CONV_TAPS - 1;
@@ -26,7 +27,7 @@ pub(crate) struct Convolution<'a> {
     pub(crate) states: States<'a>,
 }
 
-/// The columns of one row that one block keeps.
+/// One row of the step, and the columns that one block of its state covers.
 struct Task<'a> {
     row: &'a StateRow,
     index: BlockIndex,
@@ -86,10 +87,10 @@ impl Convolution<'_> {
     #[inline(always)]
     unsafe fn convolve<L: Lanes>(&self, lanes: L, task: &Task<'_>, to: &Writer<'_>) {
         let Task { row, index, first_panel, panels } = *task;
-        // It is copied, since the row may overwrite it.
+        // The history is copied, since the row may overwrite the state that it reads.
         // SAFETY: `StateTable::begin` has checked that no other row writes this state.
         let history: Block = unsafe { *self.states.locate(row.read, index) };
-        // The history's inputs come first, and then the row's own.
+        // Places count the inputs of the history first, and then those of the row.
         let input = |place: usize| match place.checked_sub(HISTORY) {
             Some(token) => &self.input.lines(row.tokens.start + token)[first_panel..][..panels],
             None => &history[place * BLOCK_PANELS..][..panels],

@@ -1,7 +1,8 @@
 //! The operations of recurrent layers.
 //!
-//! A task is some columns of one row, and takes the row's tokens in order. No column depends on another, and a state
-//! is stored in the f32 in which it is computed. So neither the threads, the ranks nor a cut in a prompt change a bit.
+//! A task is some columns of one row of the step, and takes that row's tokens in order. No column depends on
+//! another, and a state is stored in f32, as it is computed. So the results do not depend on the threads, on the
+//! ranks, or on where a prompt is cut into steps.
 
 mod conv;
 mod scan;
@@ -19,10 +20,10 @@ pub(crate) use self::tile::ScanScratch;
 
 /// 2⁻⁴⁰, which is added to every query, key and update of a scan, and is its least decay.
 ///
-/// A state that got no input would decay into denormals, on which some processors are far slower. The
-/// offset keeps it near 2⁻⁸⁰ instead, and rounds away in any value above 2⁻¹⁵. Flushing denormals would not do, since
-/// processors differ in which results they flush.
+/// Without it, a state that gets no input would decay into denormals, on which some processors are far slower. With
+/// it, such a state stays near 2⁻⁸⁰. Adding it changes no value above 2⁻¹⁵. Flushing denormals to zero is not an
+/// option, since processors differ in which results they flush.
 const FLOOR: f32 = f32::from_bits((127 - 40) << 23);
 
-/// How many tokens ahead a task asks for its inputs and outputs.
+/// The prefetch distance for a task's inputs and outputs, in tokens.
 const TOKEN_LEAD: usize = 4;

@@ -1,7 +1,8 @@
 //! The linear recurrence. A task takes one tile of the state through all tokens of one row.
 //!
-//! The first token reads the tile from the pool, and a token after which the state is wanted writes it there. In
-//! between it lies in the thread's scratch. So a prefill is bound by arithmetic, and a decode streams the state once.
+//! The row's first token reads the tile from the page pool. After a token for which the step wants the state, the
+//! tile is written to the pool. Between other tokens it stays in the thread's scratch space. A prefill is thus
+//! bound by arithmetic, and a decode reads and writes the state once.
 
 use super::scan_inputs::{Prepared, ScanInputs, ScanRule, ScanSpace};
 use super::states::{BlockIndex, StateRow, States};
@@ -15,7 +16,7 @@ use crate::scratch::Threads;
 pub(crate) struct Recurrence<'a> {
     pub(crate) inputs: ScanInputs<'a>,
     pub(crate) values: Rows<'a>,
-    /// That of the values.
+    /// The size of a head of the values.
     pub(crate) head_size: usize,
     /// See [`Scan::first_head`](baton_model::program::Scan::first_head).
     pub(crate) first_head: usize,
@@ -38,7 +39,8 @@ impl Recurrence<'_> {
             key_head_panels: panels / (self.inputs.keys.width / key_size),
             share_panels: panels / self.states.layout.shares,
         };
-        // A tile's panels share the loads of one key head's queries and keys, but each needs registers of its own.
+        // A tile of several panels loads a key head's queries and keys only once, but each panel needs registers of
+        // its own.
         if const { L::TILE_PANELS[TILE_ROWS - 1] >= MAX_PANELS }
             && job.key_head_panels.is_multiple_of(MAX_PANELS)
         {
@@ -54,9 +56,9 @@ struct Job<'a> {
     scan: &'a Recurrence<'a>,
     prepared: Prepared<'a>,
     to: &'a Writer<'a>,
-    /// How many runs of sixteen values read one key head.
+    /// How many panels of sixteen values use one key head.
     key_head_panels: usize,
-    /// How many of them a share keeps.
+    /// How many panels lie in one share of the state.
     share_panels: usize,
 }
 
@@ -101,7 +103,7 @@ impl Job<'_> {
         tile
     }
 
-    /// `next` is the task that this thread is likely to go on to.
+    /// Runs `task`. It prefetches for `next`, the task that this thread will probably run afterwards.
     ///
     /// # Safety
     /// No other thread does the same task.
@@ -116,7 +118,7 @@ impl Job<'_> {
         let heads: [usize; P] = std::array::from_fn(|panel| {
             self.scan.first_head + (task.first_panel + panel) * LANES / self.scan.head_size
         });
-        // Pages lie scattered, so the processor cannot foresee the next task's tiles.
+        // Pages are scattered in memory, so the hardware prefetcher cannot predict the next task's tiles.
         let ahead = next.map(|next| {
             let written = states.writes(next.row).first().map(|write| write.state);
             [next.row.read, written].map(|state| self.locate::<P>(next, state))
@@ -141,7 +143,8 @@ impl Job<'_> {
                     let is_last = token + 1 == tokens.end;
                     let update = self.update::<L, P, DELTA>(lanes, task, token, &heads, recalled);
                     let ahead = ahead.as_ref().filter(|_| is_last).map_or(&[][..], |tiles| tiles);
-                    // SAFETY: no other row uses a state that this one writes, and no other task of it has this tile.
+                    // SAFETY: no other row uses a state that this row writes, and no other task of this row has
+                    // this tile.
                     let readout = unsafe { update.apply::<DELTA>(lanes, &from, to, ahead) };
                     recalled = readout.of_next_key;
                     // SAFETY: the caller's promise.
@@ -171,7 +174,8 @@ impl Job<'_> {
         prefetch_near(self.prepared.gains.address(token, head));
     }
 
-    /// `recalled` is what the tile holds for the token's key, before its decay.
+    /// Prepares one token's update of the tile. `recalled` is the product of the token's key and the tile, before
+    /// the tile decays.
     #[inline(always)]
     fn update<L: Lanes, const P: usize, const DELTA: bool>(
         &self,

@@ -14,7 +14,7 @@ use crate::norm::sum_of_squares;
 use crate::rows::{Rows, for_rows};
 use crate::scratch::Threads;
 
-/// The operands of a [`Scan`] that have the same names, apart from its values.
+/// The operands of a [`Scan`] other than its values. The fields are documented there.
 pub(crate) struct ScanInputs<'a> {
     pub(crate) queries: Rows<'a>,
     pub(crate) keys: Rows<'a>,
@@ -52,12 +52,12 @@ impl ScanSpace {
 
 /// What the tiles of a scan read of each token.
 pub(super) struct Prepared<'a> {
-    /// Head after head, and in each token after token, which is the order in which a tile reads them.
+    /// The scaled queries, ordered by head and then by token, as a tile reads them. `keys` has the same order.
     queries: &'a [f32],
     keys: &'a [f32],
     key_size: usize,
     tokens: usize,
-    /// A column for each head of the whole model.
+    /// Each token's decay, with a column for each head of the whole model.
     pub(super) decays: Rows<'a>,
     /// What multiplies a head's update: the sigmoid of its strength, or in Mamba its time step.
     pub(super) gains: Rows<'a>,
@@ -100,7 +100,7 @@ impl ScanInputs<'_> {
                 for token in claim {
                     for (from, to, length) in &sides {
                         for (head, values) in from.row(token).chunks_exact(key_size).enumerate() {
-                            // SAFETY: each token is one task's.
+                            // SAFETY: only this task writes this token.
                             let to = unsafe { to.part((head * tokens + token) * key_size, key_size) };
                             self.scale_head(lanes, values, *length, to);
                         }

@@ -12,7 +12,7 @@ use crate::lanes::{LANES, Line, prefetch_far};
 
 pub(super) type Block = [Line; BLOCK_BYTES / size_of::<Line>()];
 
-/// Every block of the state before a sequence's first token.
+/// A block of zeros, which stands for every block of the state before a sequence's first token.
 static ZEROS: Block = [[0.0; LANES]; _];
 
 /// A step's states. It keeps its memory from one step to the next.
@@ -21,20 +21,21 @@ pub(crate) struct StateTable {
     rows: Vec<StateRow>,
     writes: Vec<StateWrite>,
     pages: Vec<PageId>,
-    /// By page, the row that writes it. It is all `None` except during [`Self::has_conflict`].
+    /// Working space for [`Self::has_conflict`]: the row that writes each page. All entries are `None` between
+    /// calls.
     writers: Vec<Option<u32>>,
 }
 
 pub(super) struct StateRow {
-    /// Its rows of every buffer.
+    /// The row's tokens, as indices into the rows of a buffer.
     pub(super) tokens: Range<usize>,
     pub(super) read: Option<u32>,
-    /// In [`StateTable::writes`].
+    /// Indices into [`StateTable::writes`].
     writes: Range<usize>,
 }
 
 impl StateTable {
-    /// Takes in a step of a model whose state has this `layout`.
+    /// Replaces the contents with the states of `step`. The model's state has this `layout`.
     pub(crate) fn begin(&mut self, step: &Step, layout: &State) -> Result<(), CpuError> {
         self.rows.clear();
         if layout.layers.is_empty() {
@@ -58,7 +59,8 @@ impl StateTable {
         Ok(())
     }
 
-    /// Threads take the rows at once, which is sound only if none uses a page that another writes.
+    /// Whether a row uses a page that another row writes. Threads run all rows at the same time, so that would be a
+    /// data race.
     fn has_conflict(&mut self, state_pages: usize) -> bool {
         let Self { rows, writes, pages, writers } = self;
         let pages_of = |state: u32| &pages[state as usize..][..state_pages];
@@ -111,7 +113,7 @@ impl<'a> States<'a> {
         &self.table.writes[row.writes.clone()]
     }
 
-    /// Where a block of `state` lies. That of `None` holds zeros, and must not be written.
+    /// The address of a block of `state`. For `None` it is a shared block of zeros, which must not be written.
     #[inline(always)]
     pub(super) fn locate(&self, state: Option<u32>, BlockIndex { share, block }: BlockIndex) -> *mut Block {
         let Some(state) = state else { return (&raw const ZEROS).cast_mut() };
@@ -121,7 +123,7 @@ impl<'a> States<'a> {
     }
 }
 
-/// Asks for all lines of a block.
+/// Prefetches all lines of a block.
 #[inline(always)]
 pub(super) fn prefetch_block(block: *const Block) {
     for line in 0..ZEROS.len() {

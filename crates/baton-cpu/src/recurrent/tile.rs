@@ -10,14 +10,14 @@ use crate::CpuError;
 use crate::lanes::{LANES, Lanes, Line, lines_mut};
 use crate::memory::Buffer;
 
-/// The most runs of sixteen columns in a tile.
+/// The most panels of sixteen columns in a tile.
 pub(super) const MAX_PANELS: usize = 2;
 const MAX_BLOCKS: usize = Scan::MAX_KEY_SIZE / LANES;
 
 /// Where each block of a tile of `P` panels lies, from the first rows down.
 pub(super) type Blocks<const P: usize> = [[*mut Block; P]; MAX_BLOCKS];
 
-/// One thread's room for a tile between a row's tokens. It stays in the first-level cache.
+/// One thread's copy of a tile, which holds the state between a row's tokens. It stays in the first-level cache.
 pub(crate) struct ScanScratch(Buffer);
 
 impl ScanScratch {
@@ -76,7 +76,7 @@ unsafe fn load_row<L: Lanes, const P: usize>(
     values
 }
 
-/// What a tile holds for `key`, with the bits that [`Update::apply`] gives for its next key.
+/// Multiplies `key` by a tile of the state. It gives the same bits as [`Update::apply`] does for its next key.
 ///
 /// # Safety
 /// `tile` has a readable block for each line of the key.
@@ -105,11 +105,12 @@ pub(super) struct Update<'a, L: Lanes, const P: usize> {
     pub(super) changes: [L::Vector; P],
     pub(super) key: &'a [Line],
     pub(super) query: &'a [Line],
-    /// The delta rule needs what the new state holds for the next token's key. Reading that now saves a pass.
+    /// The next token's key. The delta rule needs its product with the new state, and computing that now saves a
+    /// pass over the tile.
     pub(super) next_key: &'a [Line],
 }
 
-/// What the new state holds for the vectors of an [`Update`].
+/// The products of the new state with an [`Update`]'s query and next key.
 pub(super) struct Readout<L: Lanes, const P: usize> {
     pub(super) of_query: [L::Vector; P],
     /// Zeros, unless the rule is the delta rule.
@@ -117,8 +118,8 @@ pub(super) struct Readout<L: Lanes, const P: usize> {
 }
 
 impl<L: Lanes, const P: usize> Update<'_, L, P> {
-    /// Reads the tile at `from`, and writes the new one to `to`, which may be the same. Meanwhile it asks for the
-    /// tiles `ahead`.
+    /// Reads the tile at `from`, and writes the updated tile to `to`, which may be the same place. Meanwhile it
+    /// prefetches the tiles in `ahead`.
     ///
     /// # Safety
     /// Both have a block for each line of the key. No other thread writes `from`, or uses `to`.

@@ -1,4 +1,5 @@
-//! Top-k, top-p and min-p, each as the lowest value that it keeps. None of them sorts.
+//! The top-k, top-p and min-p filters. Each is computed as a cutoff, the lowest logit that it keeps, without
+//! sorting.
 
 use baton_core::Draw;
 
@@ -44,7 +45,8 @@ pub(super) fn cutoff<L: Lanes>(
     cutoff.max(peak + libm::logf(draw.min_p))
 }
 
-/// Moves the candidate of that rank, from the highest, to its place, with no lower one before it.
+/// Returns the value at `rank`, where 0 is the highest. It reorders `candidates` so that none before that place is
+/// lower.
 fn select(candidates: &mut [Candidate], rank: usize) -> f32 {
     candidates.select_nth_unstable_by(rank, |a, b| b.value.total_cmp(&a.value)).1.value
 }
@@ -64,7 +66,7 @@ fn top_k<L: Lanes>(lanes: L, row: &[f32], count: usize, best: &mut Vec<Candidate
     if best.len() < count { f32::MIN } else { select(best, count - 1) }
 }
 
-/// Makes `candidates` the entries that reach `floor`, and returns their total weight.
+/// Fills `candidates` with the entries of `row` that are at least `floor`, and returns their total weight.
 #[inline(always)]
 fn gather<L: Lanes>(
     lanes: L,

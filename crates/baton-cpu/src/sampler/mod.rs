@@ -25,7 +25,7 @@ struct Chosen<'a> {
     distribution: Distribution<'a>,
 }
 
-/// The softmax of those of some scores that reach a cutoff.
+/// The softmax over the `scores` that are at least `cutoff`. `peak` is the highest score.
 #[derive(Clone, Copy)]
 struct Distribution<'a> {
     scores: &'a [f32],
@@ -51,8 +51,9 @@ impl Distribution<'_> {
 }
 
 impl Sampler {
-    /// Draws from the first `vocab` of `logits`, which minus infinity pads to whole lines. The result
-    /// takes over the buffer `top`. `None` if a logit is not finite, or if every token is masked.
+    /// Draws a token from the first `vocab` of `logits`, which must be padded with minus infinity to whole lines.
+    /// The vector `top` is reused for the result's top log-probs. Returns `None` if a logit is not finite, or if
+    /// every token is masked.
     pub(crate) fn draw<L: Lanes>(
         &mut self,
         lanes: L,
@@ -167,7 +168,8 @@ fn edit(row: &mut [f32], edits: &LogitEdits) {
     row[end..].fill(f32::NEG_INFINITY);
 }
 
-/// Fills `top` with the `count` highest logits that reach `cutoff`, in place of their log-probs.
+/// Fills `top` with the `count` highest logits that are at least `cutoff`. The `logprob` fields hold logits, which
+/// the caller converts.
 #[inline(always)]
 fn likeliest<L: Lanes>(lanes: L, row: &[f32], cutoff: f32, count: usize, top: &mut Vec<TokenLogprob>) {
     if count == 0 {
@@ -181,8 +183,9 @@ fn likeliest<L: Lanes>(lanes: L, row: &[f32], cutoff: f32, count: usize, top: &m
     });
 }
 
-/// The arg-max of value plus noise among the values that reach `cutoff`, of which `likeliest` is one.
-/// Noise is bounded, so most tokens lose before they are hashed, and nearly all others before a log.
+/// Gumbel-max sampling: the token with the highest logit plus noise, among the logits that are at least `cutoff`.
+/// `likeliest` must be one of those. The noise is bounded, so most tokens are ruled out before their noise is
+/// hashed, and nearly all others before a logarithm is taken.
 #[inline(always)]
 fn noisy_arg_max<L: Lanes>(lanes: L, row: &[f32], likeliest: usize, cutoff: f32, noise: NoiseKey) -> usize {
     let (mut winner, mut best) = (likeliest, row[likeliest] + noise.gumbel(TokenId(likeliest as u32)));
@@ -191,7 +194,7 @@ fn noisy_arg_max<L: Lanes>(lanes: L, row: &[f32], likeliest: usize, cutoff: f32,
     let mut floor = floor_for(best);
     scan::each_from(lanes, row, floor, |index, value| {
         let token = TokenId(index as u32);
-        // -ln(-ln u) is below -ln(1 - u), and the exponent of 1 - u bounds that.
+        // The noise -ln(-ln u) is below -ln(1 - u), which the exponent bits of 1 - u bound without a logarithm.
         let halvings = 127 - ((1.0 - noise.uniform(token)).to_bits() >> 23);
         if value + (halvings as f32 * LN_2 + 1e-3) >= best {
             let score = value + noise.gumbel(token);

@@ -29,13 +29,14 @@ pub(super) fn finite_peak<L: Lanes>(lanes: L, values: &[f32]) -> Option<f32> {
     finite.then_some(rest.iter().fold(lanes.greatest(peaks), |peak, value| peak.max(*value)))
 }
 
-/// e to the power of each value less `peak`.
+/// The unnormalized probabilities of a line of logits: e to the power of each value minus `peak`.
 #[inline(always)]
 pub(super) fn weights<L: Lanes>(lanes: L, line: &Line, peak: f32) -> L::Vector {
     lanes.exp2(lanes.mul(lanes.sub(lanes.load(line), lanes.splat(peak)), lanes.splat(LOG2_E)))
 }
 
-/// The sum of the row's [`weights`]. Stretches are added up apart, so that small terms are not lost.
+/// The sum of the row's [`weights`]. Each 1,024 values are summed in f32 and those sums in f64, so that small terms
+/// are not lost.
 #[inline(always)]
 pub(super) fn total_weight<L: Lanes>(lanes: L, row: &[f32], peak: f32) -> f64 {
     let mut total = 0.0;
@@ -78,8 +79,9 @@ pub(super) fn weighted_depth<L: Lanes>(lanes: L, row: &[f32], peak: f32) -> f64 
     total
 }
 
-/// Calls `visit` with the id and value of each entry that reaches `floor`, in order of id. It returns
-/// the floor from then on, which may only rise, and which the rest of that line may not reach.
+/// Calls `visit` with the token id and value of each entry that is at least `floor`, in order of id. `visit`
+/// returns the new floor, which must not be lower. The new floor applies from the next line of sixteen, so `visit`
+/// may still get lower values from the current line.
 #[inline(always)]
 pub(super) fn each_from<L: Lanes>(
     lanes: L,

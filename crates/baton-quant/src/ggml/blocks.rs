@@ -11,11 +11,12 @@ use half::f16;
 use super::BlockType;
 use crate::{RowMut, Scales};
 
-/// What is still to be written of a row.
+/// The part of an encoded row that has not been written yet.
 pub(super) struct RowWriter<'a>(pub(super) RowMut<'a>);
 
 impl RowWriter<'_> {
-    /// Each arm takes the block's fields in the order in which they are stored.
+    /// Converts one block, and appends it to the row. Each arm reads the block's fields in the order in which they
+    /// are stored.
     pub(super) fn add_block(&mut self, kind: BlockType, block: &[u8]) {
         let fields = &mut Fields(block);
         match kind {
@@ -58,7 +59,7 @@ impl RowWriter<'_> {
             BlockType::Q3_K => {
                 let high = fields.planes::<256, 1, 32>();
                 let low = fields.planes::<256, 2, 32>();
-                // 4 stands for zero here, and 8 in the encoding.
+                // Q3_K's code for zero is 4, and that of `Codes::INT4` is 8.
                 self.add_nibbles(join(low, 2, high).map(|code| code + 4));
                 let low = fields.planes::<16, 4, 8>();
                 let high = fields.planes::<16, 2, 4>();
@@ -92,13 +93,14 @@ impl RowWriter<'_> {
         }
     }
 
-    /// The start of a Q4_K or Q5_K block: two factors, then eight scales and eight minimums of six bits.
+    /// Reads the start of a Q4_K or Q5_K block: two factors, then eight scales and eight minimums of six bits.
     fn add_scales_and_minimums(&mut self, fields: &mut Fields<'_>) {
         self.add_factor(fields.f16());
         self.add_minimum_factor(fields.f16());
         let (scales, minimums) = (fields.next(4), fields.next(4));
         let rest = fields.planes::<8, 4, 4>();
-        // The first four numbers have a byte each, whose two spare bits are the top of one of the last four.
+        // Each of the first four numbers has a byte to itself. The two spare bits of that byte are the top bits of
+        // one of the last four numbers.
         let unfold = |first: &[u8], rest: &[u8]| -> [u8; 8] {
             array::from_fn(|at| if at < 4 { first[at] & 63 } else { rest[at - 4] | first[at - 4] >> 6 << 4 })
         };
@@ -110,7 +112,7 @@ impl RowWriter<'_> {
         append(&mut self.0.factors, &factor.to_le_bytes());
     }
 
-    /// Minimums are subtracted, where offsets are added.
+    /// GGUF subtracts its minimums, whereas an encoding adds its offsets, so the factor is negated.
     fn add_minimum_factor(&mut self, factor: f32) {
         append(&mut self.0.offset_factors, &(-factor).to_le_bytes());
     }
@@ -128,7 +130,7 @@ fn append(section: &mut &mut [u8], bytes: &[u8]) {
     section.split_off_mut(..bytes.len()).expect("the row has room for all its blocks").copy_from_slice(bytes);
 }
 
-/// What is still to be read of a block.
+/// The part of a block that has not been read yet.
 struct Fields<'a>(&'a [u8]);
 
 impl<'a> Fields<'a> {
@@ -141,7 +143,7 @@ impl<'a> Fields<'a> {
         f16::from_le_bytes(self.next(2).as_chunks().0[0]).to_f32()
     }
 
-    /// `COUNT` numbers of `BITS` bits, in planes over runs of `RUN` bytes.
+    /// Reads `COUNT` numbers of `BITS` bits each, which are stored in planes over runs of `RUN` bytes.
     #[inline]
     fn planes<const COUNT: usize, const BITS: usize, const RUN: usize>(&mut self) -> [u8; COUNT] {
         let bytes = self.next(COUNT * BITS / 8);
@@ -155,13 +157,13 @@ impl<'a> Fields<'a> {
     }
 }
 
-/// Puts together numbers that were cut in two above their `low_bits`.
+/// Puts together numbers whose lowest `low_bits` bits were stored apart from their high bits.
 #[inline]
 fn join<const COUNT: usize>(low: [u8; COUNT], low_bits: u8, high: [u8; COUNT]) -> [u8; COUNT] {
     array::from_fn(|at| low[at] | high[at] << low_bits)
 }
 
-/// Signed bytes, for numbers in which `zero` stands for zero.
+/// Subtracts `zero` from each of the `numbers`, which gives signed bytes.
 #[inline]
 fn less<const COUNT: usize>(numbers: [u8; COUNT], zero: u8) -> [u8; COUNT] {
     numbers.map(|number| number.wrapping_sub(zero))

@@ -1,4 +1,4 @@
-//! The tensor types of GGUF files, and their way into [`Encoding`]s.
+//! The tensor types of GGUF files, and their conversion to [`Encoding`]s.
 
 mod blocks;
 

@@ -21,7 +21,8 @@ macro_rules! each_half {
     };
 }
 
-/// In assembly, since an intrinsic would need every caller to be compiled a second time.
+/// VNNI's dot product of bytes. It is in assembly, since the intrinsic would need a second copy of every caller,
+/// compiled with VNNI enabled.
 ///
 /// # Safety
 /// The processor has AVX-VNNI.

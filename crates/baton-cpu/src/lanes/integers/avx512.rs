@@ -9,7 +9,8 @@ fn has_vnni() -> bool {
     is_x86_feature_detected!("avx512vnni")
 }
 
-/// In assembly, since an intrinsic would need every caller to be compiled a second time.
+/// VNNI's dot product of bytes. It is in assembly, since the intrinsic would need a second copy of every caller,
+/// compiled with VNNI enabled.
 ///
 /// # Safety
 /// The processor has VNNI.
@@ -27,7 +28,8 @@ unsafe fn vpdpbusd(mut sums: __m512i, weights: __m512i, inputs: __m512i) -> __m5
     sums
 }
 
-/// Implements `Integers` with whichever intrinsics are in scope, as `avx512_lanes` does `Lanes`.
+/// Implements `Integers` with whichever intrinsics are in scope, so that tests can run this code on a software
+/// model of them.
 macro_rules! avx512_integers {
     ($name:ident) => {
         use $crate::lanes::integers::{Dot, Integers};

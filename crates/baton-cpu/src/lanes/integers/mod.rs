@@ -1,5 +1,7 @@
-//! What the products of quantized weights need besides [`Lanes`](super::Lanes): a vector as sixteen 32-bit
-//! words, or as four bytes in each. Integer arithmetic is exact, so every set and every [`Dot`] gives the same bits.
+//! The integer instructions that products with quantized weights need in addition to [`Lanes`](super::Lanes).
+//!
+//! They treat a vector as sixteen 32-bit words, or as four bytes in each word. Integer arithmetic is exact, so
+//! every kernel set and every [`Dot`] gives the same bits.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
@@ -9,7 +11,8 @@ pub(super) mod avx512;
 mod neon;
 mod portable;
 
-/// A way to multiply four pairs of bytes in each word. The inputs are signed, and for [`Dot::Signed`] never −128.
+/// An instruction sequence for the dot product of four weight bytes and four input bytes in each word. The inputs
+/// are signed, and for [`Dot::Signed`] they are never −128.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Dot {
     /// For unsigned weights. It is VNNI's one instruction.
@@ -22,10 +25,11 @@ pub(crate) enum Dot {
 }
 
 impl Dot {
-    /// Sixteen products of this and 127 still fit 16 bits.
+    /// The largest weight for [`Dot::Small`]. A sum of sixteen products of this and 127 still fits in 16 bits.
     pub(crate) const SMALL_LIMIT: i32 = 16;
 
-    /// Whether kernels for it are compiled, in a set that has these `dots`.
+    /// Whether `dots` contains this one. It is `const`, so that a kernel set compiles only the kernels for its own
+    /// `dots`.
     pub(crate) const fn is_among(self, dots: &[Self]) -> bool {
         match dots {
             [] => false,
@@ -36,7 +40,7 @@ impl Dot {
 
 /// The integer instructions of a kernel set whose vector is `V`.
 pub(crate) trait Integers<V>: Copy {
-    /// The dot products that it may have, the quickest first. The last must take any weights.
+    /// The dot products that this set may have, the quickest first. The last must work for any weights.
     const DOTS: &'static [Dot];
     /// Whether the registers hold a block of weights for two panels at once, and not only for one.
     const HOLDS_TWO_PANELS: bool = false;

@@ -7,7 +7,7 @@ use std::mem::transmute;
 use super::{Dot, Integers};
 use crate::lanes::neon::{Neon, Quarters, quarters, wordwise};
 
-/// In assembly, since Rust has no stable intrinsic for it.
+/// The signed dot product of bytes. It is in assembly, since Rust has no stable intrinsic for it.
 #[inline]
 #[target_feature(enable = "dotprod")]
 fn sdot(mut sums: uint32x4_t, weights: uint32x4_t, inputs: uint32x4_t) -> uint32x4_t {

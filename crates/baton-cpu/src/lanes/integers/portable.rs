@@ -22,10 +22,11 @@ fn map_bytes(bytes: Line, change: impl Fn(u8) -> u8) -> Line {
 impl Integers<Line> for Portable {
     const DOTS: &'static [Dot] = &[Dot::Signed];
 
-    // Inlined into unrolled tiles, it would take long to compile and be no faster.
+    // Inlining this into the unrolled tiles would make them slow to compile, and no faster to run.
     #[inline(never)]
     unsafe fn dot_bytes(self, _: Dot, sums: Line, weights: Line, inputs: Line) -> Line {
-        // Sums of two 16-bit products are what the baselines of x86-64 and ARM have an instruction for.
+        // This is written as sums of two 16-bit products, because baseline x86-64 and ARM have an instruction for
+        // those.
         let [weights, inputs]: [[i16; 2 * LANES]; 2] = cast([weights, inputs]);
         let mut sums: [i32; LANES] = cast(sums);
         for shift in [8, 0] {

@@ -1,7 +1,7 @@
-//! The product of rows and their adapters' `down`s.
+//! The first half of an adapter's update: multiplying input rows by its `down` matrix (`lora_A`).
 //!
-//! Each half of the inputs makes a dot product of its own, and then the two are added. A few rows of one panel
-//! would otherwise have too few sums to keep the multipliers busy.
+//! Each half of a row makes a dot product of its own, and the two are then added. Otherwise a few rows of one panel
+//! would have too few independent sums to keep the multipliers busy.
 
 use baton_model::program::RANK_UNIT;
 
@@ -13,13 +13,14 @@ use crate::memory::Parts;
 use crate::scratch::Threads;
 use crate::tile::{Strided, Tile, Tiled, cover, row_tiles};
 
-/// How many lines ahead of the reads the prefetches run.
+/// The prefetch distance, in cache lines.
 const LEAD: usize = 16;
 
-/// Writes a row's inputs as [`Lanes::store_inputs`] does.
+/// Writes a row's inputs to the given slice, in the form that [`Lanes::store_inputs`] writes.
 pub(in crate::matmul) type ReadRow<'a> = dyn Fn(AdaptedRow, &mut [f32]) + Sync + 'a;
 
-/// Sets the narrow rows of every group in `space`. A task is a tile of a group's rows, with some of its units.
+/// Computes the narrow rows of every group in `space`. A task is one tile of a group's rows and some units of its
+/// rank.
 pub(super) fn multiply<L: Lanes>(
     lanes: L,
     threads: &mut Threads,
@@ -30,7 +31,7 @@ pub(super) fn multiply<L: Lanes>(
 ) {
     let LowRankSpace { rows, groups, narrow, .. } = space;
     let tiles: usize = groups.iter().map(|group| group.row_tiles()).sum();
-    // Wide tasks are quicker, but a lone row with a high rank should still get every thread.
+    // Wide tasks are quicker, but when there are few rows, narrow tasks are needed to give every thread some work.
     let task_units = if tiles >= threads.threads() { TASK_PANELS } else { 1 };
     let mut tasks = 0;
     for group in groups.iter_mut() {
@@ -72,7 +73,7 @@ pub(super) fn multiply<L: Lanes>(
                             let scaled =
                                 lanes.mul(lanes.load(&sums[unit - units.start]), lanes.splat(update.scale));
                             let start = (group.first_unit + unit * group.rows.len() + row) * unit_words;
-                            // SAFETY: each unit of each row is one task's.
+                            // SAFETY: only this task writes this unit of this row.
                             lanes.store_inputs(unsafe { narrow.part(start, unit_words) }, scaled);
                         }
                     }
@@ -83,7 +84,7 @@ pub(super) fn multiply<L: Lanes>(
 }
 
 struct Down<'a> {
-    /// Each has a line for each of the `pairs` of inputs.
+    /// The panels of `down`. Each has one line for each of the `pairs` of inputs.
     panels: &'a [Line],
     pairs: usize,
     inputs: Strided,

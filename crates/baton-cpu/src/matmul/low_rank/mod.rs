@@ -1,8 +1,11 @@
-//! The updates that adapters make to a product.
+//! The updates that LoRA adapters add to a matmul.
 //!
-//! One job before the product takes each adapter's rows through its `down`, into *narrow* rows. The product's own
-//! tasks then take those through `up`, and add the results to their finished sums. So all that is fused with a
-//! product works as it does without adapters, and the sums of other rows are never touched.
+//! An update has two matrices, `down` (`lora_A`) and `up` (`lora_B`). Before the base matmul, one job multiplies
+//! each adapter's rows by its `down`, which gives *narrow* rows as wide as the LoRA rank. The base matmul's own
+//! tasks then multiply the narrow rows by `up`, and add the results to their finished sums. Fusion therefore works
+//! as it does without adapters, and the sums of other rows are never touched.
+//!
+//! Ranks are counted in *units* of [`RANK_UNIT`].
 
 mod down;
 mod up;
@@ -27,39 +30,39 @@ use crate::scratch::Threads;
 /// A row of inputs that has an adapter.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct AdaptedRow {
-    /// The expert or the head that multiplies it, or else 0.
+    /// The number of the expert or head whose matrix multiplies the row. It is 0 in a plain matmul.
     pub(crate) matrix: u32,
     pub(crate) slot: AdapterSlot,
-    /// Its place among all rows of the operation.
+    /// The row's index among all rows of the operation.
     pub(crate) row: u32,
 }
 
-/// The rows that share a matrix and an adapter, which has updates for that matrix.
+/// The rows that share both a base matrix and an adapter. There is a group only if the adapter updates that matrix.
 struct Group {
     slot: AdapterSlot,
     product: usize,
     /// Indices into [`LowRankSpace::rows`].
     rows: Range<usize>,
-    /// The ranks of all its updates together, in units of [`RANK_UNIT`].
+    /// The sum of the ranks of all its updates, in units.
     units: usize,
-    /// Where its narrow rows start, in such units.
+    /// Where its narrow rows start in [`LowRankSpace::narrow`], in units.
     first_unit: usize,
-    /// Counted over all groups.
+    /// The number of its first task in the `down` job, counted over all groups.
     first_task: usize,
     /// Indices into [`LowRankSpace::updates`].
     updates: Range<usize>,
-    /// Its adapter's `down`s for the product after this one, to prefetch.
+    /// The adapter's `down` weights for the next product, which this product prefetches.
     next_down: Lines,
 }
 
-/// One of a group's updates. Every task of the product goes through all of these, so they lie together.
+/// One update of a group. Every task of the base matmul scans all updates, so they are kept in one compact list.
 struct GroupUpdate {
     up: Lines,
-    /// As [`Update::panels`](weights::Update::panels).
+    /// See [`Update::panels`](weights::Update::panels).
     panels: Range<usize>,
-    /// Those of the group.
+    /// The group's rows, as indices into [`LowRankSpace::rows`].
     rows: Range<usize>,
-    /// Its rank in units, and where its narrow rows start.
+    /// The update's rank, in units. `first_unit` is where its narrow rows start.
     units: usize,
     first_unit: usize,
 }
@@ -70,11 +73,13 @@ pub(crate) struct LowRankSpace {
     rows: Vec<AdaptedRow>,
     groups: Vec<Group>,
     updates: Vec<GroupUpdate>,
-    /// In the form of matmul inputs. A group has the first unit of all its rows, then the second, and so on.
+    /// The narrow rows, in the form of matmul inputs. A group stores the first unit of all its rows, then the
+    /// second, and so on.
     narrow: Buffer,
 }
 
-/// Weights of an adapter. Lists of these outlive a step, so they cannot hold references.
+/// A slice of an adapter's weights, as a raw pointer. The lists that hold these are reused across steps, so they
+/// cannot hold references.
 #[derive(Clone, Copy)]
 struct Lines {
     start: *const Line,
@@ -158,7 +163,7 @@ impl Group {
     }
 }
 
-/// The adapters of one operation in one step.
+/// What one operation needs to apply the adapters of the current step.
 pub(crate) struct Adapting<'a> {
     adapters: &'a Adapters,
     pub(super) batch: &'a Batch,
@@ -168,7 +173,7 @@ pub(crate) struct Adapting<'a> {
 }
 
 impl<'a> Adapting<'a> {
-    /// For the operation that writes `output`. `None` if no live token has an adapter.
+    /// Prepares for the operation that writes `output`. Returns `None` if no live token has an adapter.
     pub(crate) fn new(
         adapters: &'a Adapters,
         batch: &'a Batch,
@@ -183,7 +188,8 @@ impl<'a> Adapting<'a> {
         })
     }
 
-    /// Takes `rows`, of `width` inputs, through their adapters' `down`s. `None` if no adapter updates any of them.
+    /// Multiplies `rows`, each of `width` inputs, by their adapters' `down` matrices. Returns `None` if no adapter
+    /// updates any of them.
     pub(super) fn narrow<L: Lanes>(
         self,
         lanes: L,

@@ -1,7 +1,9 @@
-//! The product of narrow rows and their adapters' `up`s, inside the tasks of the base product.
+//! The second half of an adapter's update: multiplying narrow rows by its `up` matrix (`lora_B`). This runs inside
+//! the tasks of the base matmul.
 //!
-//! Each unit of a rank makes a dot product of its own, which is then added to the sum. One that went on from the
-//! sum would differ among kernel sets, since a quantized product's sum may be a denormal.
+//! Each unit of the rank makes a dot product that starts from zero, and is then added to the base sum. Starting
+//! from the base sum instead would give different bits in different kernel sets: a quantized matmul's sum may be a
+//! denormal, which only some sets flush to zero.
 
 use std::ops::Range;
 
@@ -19,13 +21,13 @@ use crate::tile::{Strided, Tile, Tiled, cover};
 pub(crate) struct Narrowed<'a> {
     space: &'a LowRankSpace,
     groups: &'a [Group],
-    /// Those of the `groups`.
+    /// The updates of all the `groups`.
     updates: &'a [GroupUpdate],
     /// The place of the product's first row among the operation's.
     first_row: usize,
 }
 
-/// Which sums one task of a product has, and how they lie.
+/// The rows and panels that one task of the base matmul has computed, and the layout of its sums.
 pub(in crate::matmul) struct TaskSums {
     pub(in crate::matmul) rows: Range<usize>,
     pub(in crate::matmul) panels: Range<usize>,
@@ -36,11 +38,11 @@ pub(in crate::matmul) struct TaskSums {
 
 /// The part of a [`GroupUpdate`] that falls within one task.
 struct Piece {
-    /// Counted from the update's first.
+    /// The panels, counted from the update's first panel.
     panels: Range<usize>,
-    /// The line of a row's sums for the first of those.
+    /// Within a row of the task's sums, the line that belongs to the first of the `panels`.
     first_line: usize,
-    /// Counted from the group's first.
+    /// The rows, counted from the group's first row.
     rows: Range<usize>,
 }
 
@@ -51,7 +53,8 @@ impl<'a> Narrowed<'a> {
         Self { space, groups: &space.groups, updates: &space.updates, first_row: 0 }
     }
 
-    /// The part for one expert or head, which has these `rows` of the operation. `None` if no adapter updates them.
+    /// Selects the part for one expert or head, which multiplies these `rows` of the operation. Returns `None` if
+    /// no adapter updates them.
     pub(in crate::matmul) fn of_rows(self, rows: Range<usize>) -> Option<Self> {
         let before = |edge| {
             self.groups.partition_point(|group| (self.space.rows[group.rows.start].row as usize) < edge)
@@ -61,7 +64,7 @@ impl<'a> Narrowed<'a> {
         Some(Self { groups, updates, first_row: rows.start, ..self })
     }
 
-    /// Lists the weights that [`Self::add_to`] will read.
+    /// Queues prefetches for the `up` weights that [`Self::add_to`] will read for `task`.
     pub(in crate::matmul) fn list_ups(&self, task: &TaskSums, lookahead: &mut Lookahead) {
         for update in self.updates {
             let Some(Piece { panels, .. }) = self.piece(update, task) else { continue };
@@ -71,15 +74,16 @@ impl<'a> Narrowed<'a> {
         }
     }
 
-    /// Lists the share of the next product's `down`s that falls to some `tasks` of this one's `count`. Threads share
-    /// out both jobs in order, so most lines are asked for by the thread that will read them.
+    /// Queues prefetches for a share of the next product's `down` weights. This product has `count` tasks, and the
+    /// share is in proportion to `tasks`. Threads divide both jobs in order, so most lines are prefetched by the
+    /// thread that will read them.
     pub(in crate::matmul) fn list_next_downs(
         &self,
         tasks: Range<usize>,
         count: usize,
         lookahead: &mut Lookahead,
     ) {
-        // On this scale, each group has a length of `count`.
+        // Positions are scaled so that each group has a length of `count`, which avoids fractions.
         let share = tasks.start * self.groups.len()..tasks.end * self.groups.len();
         for index in share.start / count..share.end.div_ceil(count) {
             let down = self.groups[index].next_down;
@@ -136,10 +140,10 @@ impl<'a> Narrowed<'a> {
     }
 }
 
-/// The indices of those of a group's `rows` that are `wanted`.
+/// Which of a group's `rows` lie in the `wanted` range of the operation's rows, as indices into `rows`.
 #[inline(always)]
 fn rows_within(rows: &[AdaptedRow], wanted: &Range<usize>) -> Range<usize> {
-    // A decode step has one band of rows, and short tasks that a search would slow.
+    // In a decode step every task has all rows, and is so short that a binary search would slow it.
     if wanted.start <= rows[0].row as usize && (rows[rows.len() - 1].row as usize) < wanted.end {
         return 0..rows.len();
     }
@@ -147,7 +151,7 @@ fn rows_within(rows: &[AdaptedRow], wanted: &Range<usize>) -> Range<usize> {
     before(wanted.start)..before(wanted.end)
 }
 
-/// One tile of a piece's rows.
+/// Multiplies one tile of narrow rows by `up`, and adds the results to the task's sums.
 struct Up<'a> {
     update: &'a GroupUpdate,
     up: Strided,
@@ -162,7 +166,8 @@ struct Up<'a> {
 }
 
 impl Tiled for Up<'_> {
-    /// These have enough sums to keep the multipliers busy, and each taller tile is much more code to compile.
+    /// Four rows have enough sums to keep the multipliers busy, and each taller tile would be much more code to
+    /// compile.
     const MAX_ROWS: usize = 4;
 
     #[inline(always)]

@@ -1,4 +1,4 @@
-//! An adapter's weights, in the panels that a bf16 matrix has.
+//! An adapter's weights, packed into panels as a bf16 matrix is.
 
 use std::ops::Range;
 
@@ -15,9 +15,10 @@ use crate::memory::Buffer;
 /// The lines of one panel of `up`, for each unit of its rank.
 pub(super) const UNIT_LINES: usize = RANK_UNIT / 2;
 
-/// Numbers a program's products in their order: one for a `MatMul`, and one for each expert or head of the others.
+/// Numbers the matrix products of a program in order. A `MatMul` is one product, and an `ExpertMatMul` or a
+/// `HeadMatMul` has one for each expert or head.
 pub(crate) struct ProductTable {
-    /// By [`BufferId`]. Only those of the products' outputs are set.
+    /// Indexed by [`BufferId`]. Only the entries of matmul outputs are set.
     outputs: Vec<OutputPlace>,
     count: usize,
 }
@@ -25,7 +26,7 @@ pub(crate) struct ProductTable {
 #[derive(Clone, Copy, Default)]
 struct OutputPlace {
     first_product: usize,
-    /// Where the output starts among those of a stacked matrix.
+    /// The panel at which this output starts, in a matrix that stacks several outputs.
     first_panel: usize,
 }
 
@@ -53,10 +54,11 @@ impl ProductTable {
     }
 }
 
-/// For each product, the `down`s of all its updates are stacked as one matrix, and their `up`s follow.
+/// One adapter's packed weights. For each product, the `down` matrices of all its updates are stacked into one, and
+/// their `up` matrices follow.
 pub(crate) struct AdapterWeights {
     words: Buffer,
-    /// By the product's number.
+    /// Indexed by the product's number.
     stacks: Vec<Stack>,
     updates: Vec<Update>,
 }
@@ -72,7 +74,7 @@ struct Stack {
 pub(super) struct Update {
     /// The panels of the base matrix that it updates, as they lie in [`RowOrder::Plain`](crate::matmul::RowOrder).
     pub(super) panels: Range<usize>,
-    /// Its panels of the stacked `down`s. Each makes one unit of its rank.
+    /// Its panels of the stacked `down` matrix. Each panel computes one unit of its rank.
     pub(super) units: Range<usize>,
     pub(super) scale: f32,
     /// The lines of its `up`.
@@ -118,7 +120,8 @@ impl AdapterWeights {
         Ok(Self { words, stacks, updates })
     }
 
-    /// In the order of their units. There are none if the adapter leaves the product alone.
+    /// The updates of a product, in the order of their units. There are none if the adapter leaves the product
+    /// alone.
     #[inline(always)]
     pub(super) fn updates(&self, product: usize) -> &[Update] {
         &self.updates[self.stacks[product].updates.clone()]
@@ -130,7 +133,7 @@ impl AdapterWeights {
         self.stacks.get(product).map_or(&[], |stack| &lines(&self.words)[stack.down.clone()])
     }
 
-    /// Each of its panels has [`UNIT_LINES`] for each unit.
+    /// The `up` matrix of `update`. Each of its panels has [`UNIT_LINES`] lines for each unit of the rank.
     pub(super) fn up(&self, update: &Update) -> &[Line] {
         &lines(&self.words)[update.up.clone()]
     }

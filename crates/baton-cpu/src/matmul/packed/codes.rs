@@ -1,7 +1,8 @@
-//! How codes are stored and multiplied.
+//! How the codes of quantized weights are stored, and how they are unpacked for multiplying.
 //!
-//! A block of a panel is a few vectors, in which each output has one word. Loaded, a word holds the weights
-//! of four neighbouring inputs as bytes, or of one or two as [`Lanes::dot`] takes them.
+//! One block of a panel is a few vectors, in each of which every output has one word. After unpacking, a word holds
+//! the weights of four neighbouring inputs as bytes. For FP8 it holds one or two weights, in the form that
+//! [`Lanes::dot`] takes.
 
 use baton_quant::{Codes, Packed};
 
@@ -12,21 +13,24 @@ use crate::lanes::{Dot, LANES, Lanes, Line};
 /// The instructions that multiply a matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Method {
-    /// Inputs are rounded to bytes.
+    /// The inputs are rounded to bytes, and multiplied as integers.
     Bytes(Dot),
-    /// FP8 codes are widened.
+    /// The FP8 codes are widened to bf16, and multiplied as floats.
     Bf16,
 }
 
+/// How a matrix's codes lie in memory.
 #[derive(Clone, Copy)]
 pub(super) enum Storage {
     Bytes,
-    /// Bytes from −32 to 31, as GGUF's types of five and six bits give. Three words hold their own weights in
-    /// the low bits of their bytes, and those of a fourth in the bits that are left.
+    /// Six bits for each code from −32 to 31, which GGUF's five-bit and six-bit types give. Four words are stored
+    /// in three: each stored byte has its own code in its low six bits, and two bits of the fourth word's code
+    /// above them.
     SixBits,
-    /// The low halves of a word's bytes are the first four inputs'.
+    /// Four bits for each code. The low halves of a word's bytes are the codes of four inputs, and the high halves
+    /// those of the next four.
     Nibbles,
-    /// The same, but each picks an entry of [`CodeForm::table`].
+    /// Like [`Self::Nibbles`], but each code is an index into [`CodeForm::table`].
     Indices,
 }
 
@@ -47,7 +51,7 @@ impl Storage {
 pub(super) struct CodeForm {
     pub(super) method: Method,
     pub(super) storage: Storage,
-    /// What a loaded weight has more than its code, so that it suits the dot product.
+    /// The amount that was added to every code, because some dot products take only unsigned weights.
     pub(super) bias: i32,
     /// The loaded weight for each code of four bits.
     table: [u8; 16],
@@ -90,7 +94,7 @@ impl CodeForm {
         self.storage.bits()
     }
 
-    /// Stores the codes of one output in one block, as its lane of `vectors`.
+    /// Stores one output's `codes` for one block in lane number `lane` of `vectors`.
     #[inline(always)]
     pub(super) fn store(&self, codes: &[u8], lane: usize, vectors: &mut [[[u8; 4]; LANES]]) {
         let words: &[[u8; 4]] = codes.as_chunks().0;
@@ -121,8 +125,8 @@ impl CodeForm {
         }
     }
 
-    /// The `WORDS` vectors of weights that a block stands for, in each of one or two panels. `method` is this form's
-    /// own, as a constant.
+    /// Unpacks one block of each of `P` panels, where `P` is 1 or 2, into `WORDS` vectors each. `method` must equal
+    /// `self.method`; it is passed so that it is a constant after inlining.
     #[inline(always)]
     pub(super) fn load<L: Lanes, const WORDS: usize, const P: usize>(
         &self,
@@ -130,7 +134,8 @@ impl CodeForm {
         method: Method,
         blocks: &[u8],
     ) -> [[L::Vector; WORDS]; P] {
-        // One branch and one check of bounds serve both panels. As a loop, it would leave the weights in memory.
+        // One branch and one bounds check serve both panels. A loop over the panels would leave the weights in
+        // memory instead of in registers.
         macro_rules! panels {
             ($storage:expr) => {{
                 let lines = if method == Method::Bf16 { 4 } else { WORDS * $storage.bits() / 8 };
@@ -152,7 +157,8 @@ impl CodeForm {
         }
     }
 
-    /// The same for one panel. `storage` is this form's own too.
+    /// Unpacks one block of one panel. `method` and `storage` must equal this form's own, and are passed as
+    /// constants.
     #[inline(always)]
     pub(super) fn unpack<L: Lanes, const WORDS: usize>(
         &self,
@@ -235,12 +241,14 @@ fn nibbles<L: Lanes>(lanes: L, bytes: L::Vector) -> [L::Vector; 2] {
     [lanes.keep_bits(bytes, LOW_NIBBLES), lanes.keep_bits(lanes.shift_right(bytes, 4), LOW_NIBBLES)]
 }
 
-/// The E4M3 in the even bytes of `codes` as bf16, and those in the odd bytes.
+/// Widens FP8 (E4M3) codes to bf16. The first vector is from the even bytes of `codes`, and the second from the odd
+/// bytes.
 #[inline(always)]
 fn widen<L: Lanes>(lanes: L, codes: L::Vector) -> [L::Vector; 2] {
-    /// The high byte of a normal number, by its code's high half.
+    /// The high byte of the bf16 for a normal number, indexed by the high half of its code.
     const HIGH: [u8; 16] = *b"\x3c\x3d\x3e\x3f\x40\x41\x42\x43\xbc\xbd\xbe\xbf\xc0\xc1\xc2\xc3";
-    /// The bits in which zero and the seven denormals differ from what the rule for normal numbers gives.
+    /// Corrections for zero and the seven denormals: the bits in which their bf16 differs from what the rule for
+    /// normal numbers gives.
     const LOW_CHANGES: [u8; 16] = *b"\x00\x10\xa0\xf0\x40\x70\x20\x10\0\0\0\0\0\0\0\0";
     const HIGH_CHANGES: [u8; 16] = *b"\x3c\x07\x07\x07\0\0\0\0\0\0\0\0\0\0\0\0";
     const EVEN: u32 = 0x00ff_00ff;

@@ -1,7 +1,8 @@
 //! The rows that a quantized matrix multiplies, cut into blocks.
 //!
-//! A block of a row is a record: its inputs as bytes or as bf16, and then a [`Summary`]. Nothing in it
-//! depends on another row. Records lie in the order in which they are read: by band, by block, and by row.
+//! Each block of each row becomes a *record*: its inputs as bytes or as bf16, and then a [`BlockSummary`]. Nothing
+//! in a record depends on another row. Records lie in the order in which the kernel reads them: by band, then by
+//! block, then by row.
 
 use std::ops::Range;
 
@@ -18,7 +19,7 @@ use crate::memory::{Buffer, Parts};
 use crate::rows::for_rows;
 use crate::scratch::Threads;
 
-/// Where a product with a quantized matrix makes its own copy of its inputs.
+/// A buffer for the records of one matmul's inputs. It is reused from one operation to the next.
 pub(crate) struct Blocks {
     words: Buffer,
 }
@@ -28,7 +29,8 @@ impl Blocks {
         Ok(Self { words: Buffer::new(BlockLayout::room(most_rows, most_width))? })
     }
 
-    /// Starts over with `inputs`. The calling thread does a few rows alone, so a decode waits for no other.
+    /// Replaces the contents with the records of `inputs`. A few rows are converted on the calling thread alone, so
+    /// a small decode step waits for no other thread.
     pub(in crate::matmul) fn fill<L: Lanes>(
         &mut self,
         lanes: L,
@@ -48,7 +50,7 @@ impl Blocks {
                 let values = &mut scratch.row[..inputs.width()];
                 for row in rows {
                     inputs.read_row::<L>(row, values);
-                    // SAFETY: each row is one task's.
+                    // SAFETY: only this task writes this row.
                     unsafe { layout.write_row(lanes, matrix, row, values, &words) };
                 }
             },
@@ -57,14 +59,15 @@ impl Blocks {
     }
 }
 
-/// What a product needs to know of a block besides its inputs.
+/// What the kernel needs to know about one block of one row, besides its rounded inputs.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Summary {
-    /// The bits of the integer that a dot product starts from, which cancels the bias of the weights. With a
-    /// zero point, the start differs among outputs, and these are two i16: that point, and the sum of the steps.
+    /// The bits of the integer that each dot product starts from, which cancels the bias that was added to the
+    /// weights. If the inputs have a zero point, the start differs from output to output. This field then holds two
+    /// i16 to compute it from: the zero point, and the sum of the rounded inputs.
     pub(super) start: f32,
-    /// What the bytes are multiplied by.
+    /// The scale of the rounded inputs.
     pub(super) scale: f32,
     /// The sum of the inputs, which the weights' offset multiplies.
     pub(super) total: f32,
@@ -96,7 +99,7 @@ impl BlockLayout {
         Self { start, rows, band_rows, blocks: matrix.layout.blocks(), record_words: words + SUMMARY_WORDS }
     }
 
-    /// The word after the last.
+    /// The index of the word after the last record.
     pub(in crate::matmul) fn end(&self) -> usize {
         self.row_start(self.rows)
     }

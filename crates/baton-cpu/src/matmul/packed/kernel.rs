@@ -1,7 +1,7 @@
-//! The product of one unit and one band of rows.
+//! The kernel for quantized weights, which multiplies one band of rows by one unit of the matrix.
 //!
-//! A block of weights is unpacked into registers once, and every row passes over it. The sums stay in the
-//! first-level cache. So it runs at the speed of memory for a few rows, and of arithmetic for many.
+//! Each block of weights is unpacked into registers once, and is then multiplied by every row. The sums stay in the
+//! first-level cache. The kernel is thus bound by memory bandwidth for a few rows, and by arithmetic for many.
 
 use baton_quant::Offsets;
 
@@ -14,7 +14,7 @@ use crate::matmul::{Lookahead, UNIT_PANELS};
 
 /// The most rows of a task, so that their sums stay in the first-level cache.
 pub(in crate::matmul) const BAND_ROWS: usize = 128;
-/// The rows whose dot products are made side by side, since each waits on its own last step.
+/// The rows whose dot products are computed side by side. One row alone would wait for each of its own additions.
 pub(in crate::matmul) const TILE_ROWS: usize = 4;
 
 /// Sets `sums`, which has an entry for each row of `band`, to the products with one unit.
@@ -78,7 +78,7 @@ pub(in crate::matmul) fn multiply<L: Lanes>(
     }
 }
 
-/// Takes `P` panels at a time. The processor has `method`.
+/// The kernel for several rows. It takes `P` panels at a time. The processor must support `method`.
 #[inline(always)]
 fn multiply_blocks<L: Lanes, const WORDS: usize, const P: usize>(
     lanes: L,
@@ -89,7 +89,7 @@ fn multiply_blocks<L: Lanes, const WORDS: usize, const P: usize>(
     sums: &mut [[Line; UNIT_PANELS]],
     lookahead: &Lookahead,
 ) {
-    // As copies, they need not be read again after each store.
+    // These are copied to locals, or the compiler would read them again after each store.
     let (layout, form, record_words) = (&{ matrix.layout }, matrix.form, WORDS + SUMMARY_WORDS);
     let has_zero_points = matrix.takes_zero_points();
     let has_offsets = layout.encoding.offsets != Offsets::None;
@@ -129,8 +129,8 @@ fn multiply_blocks<L: Lanes, const WORDS: usize, const P: usize>(
     }
 }
 
-/// For one row, where each weight is used once. With no branch between the unpacking of a word and its use, the
-/// weights need not wait in registers, of which AVX2 has too few. The processor has `dot`.
+/// The kernel for a single row, where each weight is used once. No branch lies between unpacking a word and using
+/// it, so the weights need not wait in registers, of which AVX2 has too few. The processor must support `dot`.
 #[inline(always)]
 fn multiply_row<L: Lanes, const WORDS: usize>(
     lanes: L,
@@ -170,7 +170,8 @@ fn multiply_row<L: Lanes, const WORDS: usize>(
                 }
             };
         }
-        // The guards leave out code that no matrix needs. Plain nibbles have a table too.
+        // The guards avoid compiling combinations that no matrix has. Plain nibbles also have a table, so the last
+        // arm is right for them.
         match form.storage {
             Storage::Bytes if dot != Dot::Small => add_panels!(Storage::Bytes, true),
             Storage::SixBits if dot != Dot::Small => add_panels!(Storage::SixBits, true),
@@ -187,14 +188,15 @@ struct Block<L: Lanes, const WORDS: usize, const P: usize> {
     first_panel: usize,
     has_offsets: bool,
     has_zero_points: bool,
-    /// What the halves of [`Summary::start`] multiply, if the inputs have zero points.
+    /// Used if the inputs have zero points: the two i16 that multiply the two halves of [`BlockSummary::start`].
     start_factors: [L::Vector; P],
     weights: [[L::Vector; WORDS]; P],
     numbers: Numbers<L, P>,
 }
 
 impl<L: Lanes, const WORDS: usize, const P: usize> Block<L, WORDS, P> {
-    /// A zero point multiplies the sum of an output's weights. Storing those sums would take more time to read.
+    /// Computes `start_factors`. A zero point must be multiplied by the sum of each output's weights in the block.
+    /// Computing those sums here is quicker than reading stored ones from memory.
     ///
     /// # Safety
     /// The processor has the method.
@@ -212,7 +214,8 @@ impl<L: Lanes, const WORDS: usize, const P: usize> Block<L, WORDS, P> {
         let [ones, bias] = [0x0101_0101, (-bias << 16).cast_unsigned()].map(f32::from_bits);
         for (factors, weights) in self.start_factors.iter_mut().zip(&self.weights) {
             let mut sums = lanes.splat(0.0);
-            // With the ones as its small operand, the cheaper dot product can add signed weights.
+            // The sum of the weights is their dot product with ones. Ones are a valid small operand, so the cheaper
+            // `Dot::Small` can sum signed weights.
             let is_small =
                 dot == Dot::Signed && const { Dot::Small.is_among(L::DOTS) } && lanes.has_dot(Dot::Small);
             for &weights in weights {
@@ -232,7 +235,7 @@ impl<L: Lanes, const WORDS: usize, const P: usize> Block<L, WORDS, P> {
         }
     }
 
-    /// Adds its products with `R` rows to their sums.
+    /// Multiplies this block by `R` rows, and adds the products to their `sums`.
     ///
     /// # Safety
     /// `records` points to `R` records, and the processor has the method.

@@ -1,8 +1,9 @@
 //! Where the bytes of a unit lie. A unit is two panels, and so 32 outputs.
 //!
-//! They are stored in the order in which a product reads them: the codes of each block of inputs follow the
-//! factors and the numbers that first apply to that block. Numbers are the scales of 32 outputs and then
-//! their offsets, and factors are those of the scales and then those of the offsets.
+//! They are stored in the order in which the kernel reads them. Before the codes of each block come the *factors*
+//! and the *numbers* that first apply to that block. The numbers are the scales of the 32 outputs, and then their
+//! offsets. Factors are second-level scales, which only some encodings have: first the factors of the scales, then
+//! those of the offsets.
 
 use baton_quant::{Encoding, Offsets};
 
@@ -10,7 +11,7 @@ use crate::lanes::{LANES, prefetch_near};
 use crate::matmul::UNIT_PANELS;
 
 pub(super) const UNIT_OUTPUTS: usize = UNIT_PANELS * LANES;
-/// How many bytes ahead of the reads the prefetches run. The next unit follows in memory.
+/// The prefetch distance, in bytes. Running past the end of a unit is useful, since the next unit follows it.
 const LEAD: usize = 4096;
 
 #[derive(Clone, Copy)]
@@ -19,13 +20,13 @@ pub(super) struct Layout {
     pub(super) inputs: usize,
     /// The inputs in a block. All of its weights are in one group.
     pub(super) block: usize,
-    /// The inputs that share factors.
+    /// The number of inputs that share one factor.
     pub(super) span: usize,
     /// The size of one stored scale.
     pub(super) scale_bytes: usize,
     factor_bytes: usize,
     number_bytes: usize,
-    /// Those of one panel in one block.
+    /// The size of one panel's codes in one block.
     pub(super) code_bytes: usize,
 }
 
@@ -79,9 +80,9 @@ impl Layout {
 
 pub(super) struct Places<'a> {
     layout: &'a Layout,
-    /// Right unless its block starts a span or a group.
+    /// The place of the next block, unless factors or numbers are stored before its codes.
     next: Place,
-    /// The inputs at which the next ones start.
+    /// The inputs at which the next factors and the next numbers begin to apply.
     next_span: usize,
     next_group: usize,
 }
@@ -111,8 +112,8 @@ impl Iterator for Places<'_> {
     }
 }
 
-/// Item number `index` of `N` bytes, which are at most a cache line. Every byte of a unit is read through this,
-/// so its prefetches miss no line.
+/// Returns item number `index` of `bytes`, where an item is `N` bytes and at most a cache line, and prefetches
+/// ahead of it. Every byte of a unit is read through this function, so the prefetches miss no line.
 #[inline(always)]
 pub(super) fn read<const N: usize>(bytes: &[u8], index: usize) -> &[u8; N] {
     let item = &bytes.as_chunks().0[index];

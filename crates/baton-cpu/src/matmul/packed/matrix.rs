@@ -16,10 +16,10 @@ pub(crate) struct PackedMatrix {
     pub(crate) outputs: usize,
     pub(super) layout: Layout,
     pub(super) form: CodeForm,
-    /// As [`Packed::order`].
+    /// See [`Packed::order`].
     pub(super) order: Vec<u32>,
     unit_bytes: usize,
-    /// The last is padded with copies of the last output.
+    /// All units, one after another. The last unit is padded with copies of the last output.
     pub(in crate::matmul) units: Buffer,
 }
 
@@ -43,7 +43,7 @@ impl PackedMatrix {
         order: RowOrder,
     ) -> Result<Self, CpuError> {
         let (Packed { encoding, inputs, .. }, outputs) = (source, source.outputs());
-        // Widened weights take twice the registers.
+        // FP8 weights take twice the registers once they are widened, so their blocks have only 16 inputs.
         let takes_32 = encoding.codes != Codes::Fp8 && (encoding.group | inputs).is_multiple_of(32);
         let layout = Layout::new(encoding, inputs, if takes_32 { 32 } else { 16 }, form.bits());
         let (count, unit_bytes) = (outputs.div_ceil(UNIT_OUTPUTS), layout.unit_bytes());
@@ -54,7 +54,7 @@ impl PackedMatrix {
                 let first = order.first_output(claim.start * UNIT_PANELS + index / LANES, outputs);
                 source.row((first + index % LANES).min(outputs - 1))
             });
-            // SAFETY: each unit is one task's.
+            // SAFETY: only this task writes this unit.
             pack_unit(&layout, &form, &rows, unsafe { all_bytes.part(claim.start * unit_bytes, unit_bytes) });
         });
         Ok(Self { outputs, layout, form, order: source.order.to_vec(), unit_bytes, units })
@@ -64,14 +64,15 @@ impl PackedMatrix {
         self.layout.inputs
     }
 
-    /// Whether its inputs are rounded with a zero point, which costs a little time. Beside weights of eight bits,
-    /// the inputs' rounding is the larger error, and this halves its variance. Beside four bits, it is lost.
+    /// Whether this matrix's inputs are rounded with a zero point, which costs a little time. With 8-bit weights,
+    /// rounding the inputs is the larger error, and a zero point halves its variance. With 4-bit weights, the
+    /// weights' own error hides the gain.
     #[inline(always)]
     pub(super) fn takes_zero_points(&self) -> bool {
         self.layout.encoding.codes == Codes::Int8
     }
 
-    /// The memory that it takes, all of which a product reads.
+    /// The memory that the matrix takes. A matmul reads all of it.
     pub(crate) fn bytes(&self) -> usize {
         size_of_val(&self.units[..]) + size_of_val(&self.order[..])
     }
@@ -113,7 +114,7 @@ impl PackedMatrix {
 }
 
 fn pack_unit(layout: &Layout, form: &CodeForm, rows: &[Row<'_>; UNIT_OUTPUTS], unit: &mut [u8]) {
-    // It may hold the weights that these replace.
+    // The memory may still hold the weights that these replace.
     unit.fill(0);
     let encoding = layout.encoding;
     let (groups, spans) = (encoding.groups(layout.inputs), layout.inputs.div_ceil(layout.span));
@@ -136,7 +137,8 @@ fn pack_unit(layout: &Layout, form: &CodeForm, rows: &[Row<'_>; UNIT_OUTPUTS], u
     }
 }
 
-/// Writes item number `index` of every row, for one field and then the other. A field has `count` items or none.
+/// Writes item number `index` of every row of the first field, and then of the second. Each row of a field has
+/// either `count` items or none.
 fn interleave(fields: &[[&[u8]; UNIT_OUTPUTS]; 2], index: usize, count: usize, to: &mut [u8]) {
     let mut to = to.iter_mut();
     for rows in fields {

@@ -6,7 +6,8 @@ use bytemuck::cast;
 use super::layout::{Layout, Place, UNIT_OUTPUTS, read};
 use crate::lanes::{LANES, Lanes, line_of, operand};
 
-/// The `P` vectors whose numbers follow one another from `$start`. `$line` turns the bytes of one into f32.
+/// Reads the stored numbers of `P` panels, starting at byte `$start` of the unit. `$line` converts one panel's
+/// bytes to f32.
 macro_rules! widen {
     ($lanes:ident, $unit:ident, $start:expr, |$bytes:ident: $size:literal| $line:expr) => {{
         let (all, mut vectors) = (&$unit[$start..][..P * $size], [$lanes.splat(0.0); P]);
@@ -18,7 +19,7 @@ macro_rules! widen {
     }};
 }
 
-/// Those of one group, for `P` panels.
+/// The scales and offsets of one group of inputs, for `P` panels.
 #[derive(Clone, Copy)]
 pub(super) struct Numbers<L: Lanes, const P: usize> {
     pub(super) scales: [L::Vector; P],
@@ -26,7 +27,7 @@ pub(super) struct Numbers<L: Lanes, const P: usize> {
 }
 
 impl<L: Lanes, const P: usize> Numbers<L, P> {
-    /// Those for the block at `place`, from the first or second `panel` of `unit` on.
+    /// Reads the scales and offsets for the block at `place` in `unit`. `panel` is the first panel to read, 0 or 1.
     #[inline(always)]
     pub(super) fn read(lanes: L, layout: &Layout, unit: &[u8], place: Place, panel: usize) -> Self {
         let (kind, first) = (layout.encoding.scales, panel * LANES);
@@ -45,7 +46,8 @@ impl<L: Lanes, const P: usize> Numbers<L, P> {
     }
 }
 
-/// Sixteen of a block's numbers for each panel, from number `first` on.
+/// Reads sixteen of a block's numbers for each panel, from number `first` on, and multiplies them by their factors
+/// if they have any.
 #[inline(always)]
 fn with_factors<L: Lanes, const P: usize>(
     lanes: L,
@@ -93,7 +95,7 @@ fn widen_exponent(byte: u8) -> f32 {
 #[inline(always)]
 pub(super) fn widen_fp8(byte: u8) -> f32 {
     let as_normal = f32::from_bits((u32::from(byte & 0x7f) << 20) + (120 << 23));
-    // This is the lesser of the two for just those bytes whose exponent is zero.
+    // This formula is smaller than `as_normal` exactly for the denormals, which are the bytes that need it.
     let as_denormal = 2.0 * as_normal - 1.0 / 64.0;
     let size = if as_denormal < as_normal { as_denormal } else { as_normal };
     f32::from_bits(size.to_bits() | u32::from(byte & 0x80) << 24)

@@ -1,4 +1,5 @@
-//! Turns up to sixteen blocks of a row into their records. Each block has a lane for its range, scale and sum.
+//! Converts up to sixteen blocks of one row into their records. The blocks' ranges, scales and sums are computed
+//! together, with one lane for each block.
 
 use bytemuck::cast_slice_mut;
 
@@ -6,11 +7,13 @@ use super::inputs::{Records, Summary};
 use super::matrix::PackedMatrix;
 use crate::lanes::{LANES, Lanes, Line, ROUNDER, operand};
 
-/// Joins the lanes of each of sixteen vectors into one lane of the result. It overwrites them.
+/// Reduces each of sixteen `$vectors` with `$join`, and returns the sixteen results as one vector. It overwrites
+/// `$vectors`.
 macro_rules! join_each {
     ($lanes:ident, $join:ident, $vectors:ident) => {{
         for index in 0..LANES - 1 {
-            // Each result takes a place that has been read, and is itself read in the next round.
+            // The array serves as a queue: each result overwrites an entry that has been read, and is read in a
+            // later round.
             let [even, odd] = unzip($lanes, $vectors[2 * index % LANES], $vectors[(2 * index + 1) % LANES]);
             $vectors[index] = $lanes.$join(even, odd);
         }
@@ -27,7 +30,8 @@ pub(super) fn keep_as_bf16<L: Lanes>(lanes: L, blocks: &[Line], mut records: Rec
     }
 }
 
-/// Rounds each value to a whole number of steps, and stores that number less the zero point. A block is `N` lines.
+/// Rounds each block to bytes. A value becomes a whole number of its block's scale, minus the block's zero point. A
+/// block is `N` lines.
 #[inline(always)]
 pub(super) fn round_to_bytes<L: Lanes, const N: usize>(
     lanes: L,
@@ -57,7 +61,8 @@ pub(super) fn round_to_bytes<L: Lanes, const N: usize>(
     } else {
         lanes.dot_halves(short_sums, lanes.splat(f32::from_bits((-matrix.form.bias).cast_unsigned())))
     };
-    // A NaN or an infinity has made its sum NaN. Through the scale, that reaches all of the row's results.
+    // A NaN or an infinity in a block has made its sum NaN. Adding zero times the sum passes that NaN to the scale,
+    // and so to all of the row's results.
     let scales = lanes.mul_then_add(sums, zero, scales);
     let (starts, totals, scales) =
         (lanes.to_line(starts), lanes.to_line(lanes.mul(sums, scales)), lanes.to_line(scales));
@@ -66,7 +71,7 @@ pub(super) fn round_to_bytes<L: Lanes, const N: usize>(
     }
 }
 
-/// What the values of each block are rounded to.
+/// The scale, its inverse and the zero point of each block, with one lane for each block.
 struct Steps<L: Lanes> {
     scales: L::Vector,
     inverses: L::Vector,
@@ -85,7 +90,7 @@ impl<L: Lanes> Steps<L> {
         let highest = lanes.max(join_each!(lanes, max, highest), zero);
         let lowest = lanes.min(join_each!(lanes, min, lowest), zero);
         let (ranges, middles, steps) = if has_zero_points {
-            // One step is spare, since the zero point is rounded too.
+            // A byte has room for 254 steps here, but one is left spare because the zero point is rounded too.
             (lanes.sub(highest, lowest), lanes.mul(lanes.add(highest, lowest), lanes.splat(0.5)), 253.0)
         } else {
             (lanes.max(highest, lanes.sub(zero, lowest)), zero, 127.0)
@@ -97,7 +102,8 @@ impl<L: Lanes> Steps<L> {
     }
 }
 
-/// The even lanes of `a` and then of `b`, and their odd lanes. The compiler makes shuffles of it.
+/// Returns the even lanes of `a` and `b` as one vector, and their odd lanes as another. The compiler turns this
+/// into shuffles.
 #[inline(always)]
 fn unzip<L: Lanes>(lanes: L, a: L::Vector, b: L::Vector) -> [L::Vector; 2] {
     let (both, mut even, mut odd) = ([lanes.to_line(a), lanes.to_line(b)], [0.0; LANES], [0.0; LANES]);
