@@ -4,7 +4,15 @@ use baton_core::{AdapterSlot, PageId, TokenId};
 use baton_engine::{Input, Row, Step};
 use baton_model::PAGE_TOKENS;
 
-use crate::matmul::AdaptedRow;
+/// A row of inputs that has an adapter.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct AdaptedRow {
+    /// The number of the expert or head whose matrix multiplies the row. It is 0 in a plain matmul.
+    pub(crate) matrix: u32,
+    pub(crate) slot: AdapterSlot,
+    /// The row's index among all rows of the operation.
+    pub(crate) row: u32,
+}
 
 pub(crate) struct Token {
     pub(crate) id: TokenId,
@@ -58,7 +66,9 @@ impl Batch {
         for span in &step.spans {
             let tokens = &mut self.tokens[span.start as usize..span.end as usize];
             let end = tokens[0].position + tokens.len();
-            tokens.iter_mut().for_each(|token| token.span_end = end);
+            for token in tokens {
+                token.span_end = end;
+            }
         }
         for (row, &token) in step.fed.iter().enumerate() {
             self.tokens[token as usize].features = Some(row);
@@ -91,7 +101,8 @@ impl Batch {
 
     /// Leaves only the tokens whose logits or hidden states the step wants.
     pub(crate) fn keep_wanted(&mut self) {
-        let (outputs, hidden) = (&self.outputs, &self.hidden);
+        let outputs = &self.outputs;
+        let hidden = &self.hidden;
         self.live.retain(|token| outputs.binary_search(token).is_ok() || hidden.binary_search(token).is_ok());
         self.list_adapted();
     }

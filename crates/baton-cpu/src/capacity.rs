@@ -4,7 +4,7 @@ use baton_core::Capacity;
 use baton_model::{PAGE_TOKENS, Program};
 
 use crate::CpuError;
-use crate::attention::KvCache;
+use crate::kernels::attention::KvCache;
 
 /// The most sequences and tokens in a step. Larger steps gain no throughput on a CPU, and only take longer.
 const SLOTS: u32 = 256;
@@ -18,7 +18,7 @@ const DEFAULT_STATES: usize = 256;
 
 /// The size limits of a step, with a pool of no pages. A span cannot be cut across steps, so a step must hold the
 /// longest span as well as one token of every sequence.
-pub(crate) fn steps(program: &Program) -> Capacity {
+pub(crate) fn step_limits(program: &Program) -> Capacity {
     let step_tokens = STEP_TOKENS.max(program.longest_span as u32 + SLOTS);
     Capacity { page_tokens: PAGE_TOKENS as u32, pages: 0, slots: SLOTS, step_tokens }
 }
@@ -32,7 +32,8 @@ pub(crate) fn propose(
     fixed: usize,
     kv_tokens: Option<usize>,
 ) -> Result<Capacity, CpuError> {
-    let (cache, page_bytes) = (&program.cache, KvCache::page_stride(&program.cache).max(1));
+    let cache = &program.cache;
+    let page_bytes = KvCache::page_stride(&program.cache).max(1);
     let slots = program.adapter_slots;
     let slot_bytes = slots.count.saturating_mul(slots.bytes);
     let room_without_slots = memory.saturating_sub(fixed) / page_bytes;
@@ -67,10 +68,10 @@ pub(crate) fn propose(
             advice,
         });
     }
-    let most_pages = match kv_tokens {
+    let max_pages = match kv_tokens {
         Some(_) => least_pages,
         None => cache.pool_pages(DEFAULT_TOKENS.max(program.context)) + DEFAULT_STATES * cache.state.pages(),
     };
-    let pages = (room / 2).clamp(least_pages, most_pages);
-    Ok(Capacity { pages: u32::try_from(pages).unwrap_or(u32::MAX), ..steps(program) })
+    let pages = (room / 2).clamp(least_pages, max_pages);
+    Ok(Capacity { pages: u32::try_from(pages).unwrap_or(u32::MAX), ..step_limits(program) })
 }

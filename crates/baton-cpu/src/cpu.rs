@@ -6,11 +6,11 @@ use std::sync::Arc;
 use baton_engine::DeviceError;
 use baton_model::{Profile, Program};
 
-use crate::check::{Bits, check};
-use crate::device::Share;
-use crate::group::Group;
+use crate::check::{CheckOutcome, check};
+use crate::device::RankResources;
 use crate::lanes::Kernels;
 use crate::plan::Fusion;
+use crate::rank_group::RankGroup;
 use crate::stopwatch::Stopwatch;
 use crate::{CpuDevice, CpuError, KernelSet};
 
@@ -44,9 +44,9 @@ pub struct Cpu {
     options: CpuOptions,
     kernels: Kernels,
     /// What the start-up check found.
-    bits: Bits,
+    bits: CheckOutcome,
     pub(crate) fusion: Fusion,
-    group: Arc<Group>,
+    group: Arc<RankGroup>,
     profile: Profile,
 }
 
@@ -57,8 +57,8 @@ impl Cpu {
     }
 
     pub(crate) fn checked(options: CpuOptions, kernels: Kernels) -> Result<Self, CpuError> {
-        let bits =
-            check(kernels).map_err(|fault| CpuError::Check { set: options.kernels, fault: fault.0 })?;
+        let bits = check(kernels)
+            .map_err(|fault| CpuError::Check { set: options.kernels.to_string(), fault: fault.0 })?;
         Ok(Self { bits, ..Self::with_kernels(options, kernels)? })
     }
 
@@ -69,9 +69,9 @@ impl Cpu {
             _ => Ok(Self {
                 options,
                 kernels,
-                bits: Bits::Golden,
+                bits: CheckOutcome::Golden,
                 fusion: Fusion::On,
-                group: Group::new(options.ranks)?,
+                group: RankGroup::new(options.ranks)?,
                 profile: Profile::default(),
             }),
         }
@@ -80,15 +80,16 @@ impl Cpu {
     /// Makes the device of one rank, and starts its threads. Call it once for each rank, on the thread
     /// that will use the device.
     pub fn device(&self, program: &Program) -> Result<CpuDevice, DeviceError> {
-        let (CpuOptions { threads, ranks, memory, .. }, rank) = (self.options, program.rank.index);
-        let member = self.group.seat(rank).filter(|_| program.rank.count == ranks);
+        let CpuOptions { threads, ranks, memory, .. } = self.options;
+        let rank = program.rank.index;
+        let member = self.group.join(rank).filter(|_| program.rank.count == ranks);
         let member = member.ok_or(CpuError::Misuse("a `Cpu` makes one device for each of its ranks"))?;
         let threads = (threads / ranks + usize::from(rank < threads % ranks)).max(1);
         #[cfg(target_os = "linux")]
         crate::numa::bind(program.rank, threads);
-        let share = Share { kernels: self.kernels, threads, memory: memory / ranks };
+        let resources = RankResources { kernels: self.kernels, threads, memory: memory / ranks };
         let stopwatch = Stopwatch::new((rank == 0).then(|| self.profile.clone()));
-        Ok(CpuDevice::new(program, share, self.fusion, member, stopwatch)?)
+        Ok(CpuDevice::new(program, resources, self.fusion, member, stopwatch)?)
     }
 
     /// The timings of the first rank's kernels, which are taken only while the profile is recording.
@@ -107,14 +108,16 @@ impl Cpu {
     /// of threads and ranks are left out, and so is the kernel set if it gave the golden bits.
     pub fn fingerprint(&self) -> String {
         match &self.bits {
-            Bits::Golden => format!("cpu/{NUMERICS_VERSION}"),
-            Bits::Other { digest } => format!("cpu/{NUMERICS_VERSION}/{}/{digest}", self.options.kernels),
+            CheckOutcome::Golden => format!("cpu/{NUMERICS_VERSION}"),
+            CheckOutcome::Other { digest } => {
+                format!("cpu/{NUMERICS_VERSION}/{}/{digest}", self.options.kernels)
+            }
         }
     }
 
     /// What to tell the operator if the kernel set did not give the golden bits.
     pub fn warning(&self) -> Option<String> {
-        (self.bits != Bits::Golden).then(|| {
+        (self.bits != CheckOutcome::Golden).then(|| {
             format!(
                 "the {} kernels round differently on this processor than on others, so they get a fingerprint \
                  of their own, and a hand-off to another processor may change tokens; try another --cpu-kernels",

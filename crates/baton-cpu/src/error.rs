@@ -4,8 +4,6 @@ use std::io;
 
 use baton_engine::DeviceError;
 
-use crate::KernelSet;
-
 /// A failure to set up or run the CPU device.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -14,11 +12,11 @@ pub enum CpuError {
     #[error("there is no CPU kernel set `{name}`; choose one of {known}")]
     UnknownSet { name: String, known: String },
     #[error("this processor cannot run the {set} kernels; choose one of {supported}")]
-    Unsupported { set: KernelSet, supported: String },
+    Unsupported { set: String, supported: String },
     #[error(
         "the {set} kernels failed their start-up check: {fault}; choose another kernel set, and report this"
     )]
-    Check { set: KernelSet, fault: String },
+    Check { set: String, fault: String },
     #[error("{name} is 0; it must be at least 1")]
     Zero { name: &'static str },
     #[error("cannot start {threads} CPU threads ({source}); ask for fewer")]

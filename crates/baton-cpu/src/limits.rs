@@ -4,8 +4,8 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use crate::lanes::{Dot, LANES, Lanes, Line, lines, prefetch_near, with_lanes};
-use crate::memory::{Buffer, Parts};
-use crate::pool::Pool;
+use crate::memory::{Buffer, SharedSlice};
+use crate::thread_pool::ThreadPool;
 use crate::{CpuError, KernelSet};
 
 /// The memory that the bandwidth test reads. It is well beyond most last-level caches.
@@ -13,7 +13,7 @@ const BUFFER_BYTES: usize = 512 << 20;
 const TASK_WORDS: usize = 256 << 10;
 const STREAMS: usize = 4;
 /// How long each measurement is repeated for. The quickest repetition counts.
-const PATIENCE: Duration = Duration::from_millis(250);
+const MEASURING_TIME: Duration = Duration::from_millis(250);
 
 /// The peak memory bandwidth and arithmetic of some threads of this machine.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,9 +31,10 @@ impl MachineLimits {
     /// Measures the limits of `threads` threads, which takes about a second and 512 MiB.
     pub fn measure(kernels: KernelSet, threads: usize) -> Result<Self, CpuError> {
         let kernels = kernels.kernels()?;
-        let mut pool = Pool::new(threads, || Ok(()))?;
+        let mut pool = ThreadPool::new(threads, || Ok(()))?;
         let mut buffer = Buffer::new(BUFFER_BYTES / 4)?;
-        let (tasks, parts) = (buffer.len() / TASK_WORDS, Parts::new(&mut buffer));
+        let tasks = buffer.len() / TASK_WORDS;
+        let parts = SharedSlice::new(&mut buffer);
         // The buffer is written first, because untouched pages would all map to the same page of zeros.
         pool.run(tasks, 1, &|(), claim| {
             // SAFETY: each task writes its own part of the buffer.
@@ -65,8 +66,9 @@ enum Operands {
 
 /// Calls `trial` repeatedly, and returns the seconds that the quickest call took.
 fn quickest(mut trial: impl FnMut()) -> f64 {
-    let (start, mut best) = (Instant::now(), f64::INFINITY);
-    while best.is_infinite() || start.elapsed() < PATIENCE {
+    let start = Instant::now();
+    let mut best = f64::INFINITY;
+    while best.is_infinite() || start.elapsed() < MEASURING_TIME {
         let began = Instant::now();
         trial();
         best = best.min(began.elapsed().as_secs_f64());
@@ -78,7 +80,8 @@ fn read<L: Lanes>(lanes: L, words: &[f32]) {
     lanes.enter(
         #[inline(always)]
         || {
-            let (lines, mut sums) = (lines(words), [lanes.splat(0.0); STREAMS]);
+            let lines = lines(words);
+            let mut sums = [lanes.splat(0.0); STREAMS];
             let length = lines.len() / STREAMS;
             for index in 0..length {
                 for (stream, sum) in sums.iter_mut().enumerate() {

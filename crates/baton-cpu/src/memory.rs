@@ -50,7 +50,8 @@ impl Arena {
     /// the mapping alive.
     pub(crate) fn free_spares(&mut self) {
         for Buffer { mapping, offset, words } in self.spares.drain(..) {
-            let (start, end) = (offset.next_multiple_of(LARGEST_PAGE), offset + 4 * words);
+            let start = offset.next_multiple_of(LARGEST_PAGE);
+            let end = offset + 4 * words;
             let length = end.saturating_sub(start) / LARGEST_PAGE * LARGEST_PAGE;
             // SAFETY: these whole pages belong only to this buffer, which is being dropped. A failure merely leaves
             // them resident.
@@ -111,16 +112,16 @@ impl DerefMut for Buffer {
 }
 
 /// A slice that several threads write at the same time, each in its own parts.
-pub(crate) struct Parts<'a, T> {
+pub(crate) struct SharedSlice<'a, T> {
     start: *mut T,
     len: usize,
     borrow: PhantomData<&'a mut [T]>,
 }
 
 // SAFETY: it only hands out `&mut T`, each to one thread.
-unsafe impl<T: Send> Sync for Parts<'_, T> {}
+unsafe impl<T: Send> Sync for SharedSlice<'_, T> {}
 
-impl<'a, T> Parts<'a, T> {
+impl<'a, T> SharedSlice<'a, T> {
     pub(crate) fn new(slice: &'a mut [T]) -> Self {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }

@@ -7,10 +7,10 @@ use baton_model::program::{MatrixId, VectorId};
 use baton_quant::Packed;
 
 use crate::CpuError;
+use crate::kernels::Threads;
+use crate::kernels::matmul::{Bf16Matrix, HostMatrix, Matrix, PackedMatrix, RowOrder};
 use crate::lanes::{Kernels, with_lanes};
-use crate::matmul::{Bf16Matrix, HostMatrix, Matrix, PackedMatrix, RowOrder};
 use crate::memory::Arena;
-use crate::scratch::Threads;
 
 /// An entry is empty until it is loaded. A matrix that is loaded again reuses the old one's memory, if it packs to
 /// the same size.
@@ -57,8 +57,10 @@ impl Weights {
         parts: usize,
     ) -> Result<(), CpuError> {
         self.unload(id);
-        let (arena, may_code) = (&mut self.arena, kernels.decodes_quickly());
-        let (mut packed, length) = (Vec::new(), source.values.len() / parts);
+        let arena = &mut self.arena;
+        let may_code = kernels.decodes_quickly();
+        let mut packed = Vec::new();
+        let length = source.values.len() / parts;
         for part in 0..parts {
             let source = HostMatrix { values: &source.values[part * length..][..length], ..source };
             let matrix =
@@ -125,7 +127,7 @@ mod tests {
     use half::bf16;
 
     use super::*;
-    use crate::scratch::start_threads;
+    use crate::kernels::start_threads;
     use crate::tests::best;
 
     #[test]

@@ -3,11 +3,11 @@
 use baton_model::program::BufferId;
 
 use crate::CpuError;
+use crate::kernels::matmul_inputs::Inputs;
+use crate::kernels::rows::{Rows, Writer};
 use crate::lanes::Lanes;
-use crate::matmul::Inputs;
-use crate::memory::{Buffer, Parts};
+use crate::memory::{Buffer, SharedSlice};
 use crate::plan::{Form, Layout, Place};
-use crate::rows::{Rows, Writer};
 
 pub(crate) struct Workspace {
     layout: Layout,
@@ -75,7 +75,7 @@ impl Workspace {
         let (written, after) = rest.split_first_mut().expect("the layout has this region");
         let writer = match written {
             Region::Rows(values) => {
-                let to = Parts::new(values);
+                let to = SharedSlice::new(values);
                 match add_scale {
                     Some(scale) => Writer::Add { to, stride, scale },
                     None => Writer::Store { to, stride },

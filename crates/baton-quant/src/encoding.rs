@@ -82,7 +82,7 @@ impl Encoding {
     /// The sizes of a [`Row`](crate::Row)'s fields, in the order in which they are stored.
     pub(crate) fn sections(&self, inputs: usize) -> [usize; 5] {
         let scales = self.groups(inputs) * self.scales.bytes();
-        let factors = self.scales.factor_span().map_or(0, |span| 4 * inputs.div_ceil(span));
+        let factors = self.scales.weights_per_factor().map_or(0, |weights| 4 * inputs.div_ceil(weights));
         let (offsets, offset_factors) = match self.offsets {
             Offsets::None => (0, 0),
             Offsets::ZeroPoints => (self.groups(inputs), 0),
@@ -127,7 +127,7 @@ impl Scales {
     }
 
     /// How many weights share one factor, which is a second-level f32 scale. `None` if this format has no factors.
-    pub fn factor_span(self) -> Option<usize> {
+    pub fn weights_per_factor(self) -> Option<usize> {
         match self {
             Self::Fp8 => Some(Encoding::WHOLE_ROW),
             Self::Int8 => Some(256),
@@ -137,10 +137,9 @@ impl Scales {
 
     /// Halves scales of the kind [`Self::Exponent`], as [`Codes::FP4`] needs. The byte for NaN stays as it is.
     pub fn halve_exponents(scales: &mut [u8]) {
-        scales
-            .iter_mut()
-            .filter(|scale| **scale != u8::MAX)
-            .for_each(|scale| *scale = scale.saturating_sub(1));
+        for scale in scales.iter_mut().filter(|scale| **scale != u8::MAX) {
+            *scale = scale.saturating_sub(1);
+        }
     }
 
     /// The value of scale number `index` in `bytes`, without its factor.

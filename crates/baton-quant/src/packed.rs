@@ -23,11 +23,11 @@ pub struct Row<'a> {
     pub codes: &'a [u8],
     /// One for each group.
     pub scales: &'a [u8],
-    /// One f32 for each [`Scales::factor_span`], or none.
+    /// One f32 for each [`Scales::weights_per_factor`], or none.
     pub factors: &'a [u8],
     /// One for each group, or none.
     pub offsets: &'a [u8],
-    /// As `factors`, for [`Offsets::Stored`].
+    /// The factors of [`Offsets::Stored`], laid out as `factors` is.
     pub offset_factors: &'a [u8],
 }
 
@@ -49,7 +49,7 @@ impl Encoding {
         Row { encoding: *self, codes, scales, factors, offsets, offset_factors }
     }
 
-    /// As [`Self::row`], for writing.
+    /// Cuts the bytes of one row into its fields, for writing.
     pub fn row_mut<'a>(&self, inputs: usize, mut bytes: &'a mut [u8]) -> RowMut<'a> {
         let [codes, scales, factors, offsets, offset_factors] =
             self.sections(inputs).map(|size| bytes.split_off_mut(..size).expect("the row is whole"));
@@ -74,7 +74,9 @@ impl Row<'_> {
 
     fn with_factor(&self, numbers: &[u8], factors: &[u8], group: usize) -> f32 {
         let Encoding { scales, group: size, .. } = self.encoding;
-        let factor = scales.factor_span().map_or(1.0, |span| Scales::F32.value(factors, group * size / span));
+        let factor = scales
+            .weights_per_factor()
+            .map_or(1.0, |weights| Scales::F32.value(factors, group * size / weights));
         scales.value(numbers, group) * factor
     }
 }
@@ -91,13 +93,14 @@ impl<'a> Packed<'a> {
         self.encoding.row(self.inputs, &self.bytes[output * size..][..size])
     }
 
-    /// All weights, row after row and in the order of the inputs. This is what the bytes mean.
+    /// All weights, row after row and in the order of the inputs. Kernels are checked against this.
     pub fn unpack(&self) -> Vec<f32> {
         let mut weights = vec![0.0; self.outputs() * self.inputs];
         for (output, weights) in weights.chunks_exact_mut(self.inputs).enumerate() {
             let row = self.row(output);
             for (group, start) in (0..self.inputs).step_by(self.encoding.group).enumerate() {
-                let (scale, offset) = (row.scale(group), row.offset(group));
+                let scale = row.scale(group);
+                let offset = row.offset(group);
                 for column in start..self.inputs.min(start + self.encoding.group) {
                     let input = self.order.get(column).map_or(column, |&input| input as usize);
                     weights[input] = self.encoding.codes.value(row.codes, column) * scale + offset;

@@ -18,14 +18,14 @@ const FP8_MAX: f32 = 448.0;
 pub enum Scheme {
     /// 8.5 bits for each weight.
     Int8,
-    /// 4.5 bits.
+    /// 4.5 bits for each weight.
     Int4,
-    /// 8 bits, and one scale for each row.
+    /// 8 bits for each weight, and one scale for each row.
     Fp8,
 }
 
 impl Scheme {
-    /// What revisions call it. A change that gives other bytes needs another name.
+    /// The scheme's name. Revisions contain it, so a change that gives different bytes needs a new name.
     pub fn name(self) -> &'static str {
         match self {
             Self::Int8 => "int8",
@@ -34,7 +34,7 @@ impl Scheme {
         }
     }
 
-    /// The encoding of the rows that it gives.
+    /// The encoding of the rows that [`Self::quantize`] writes.
     pub fn encoding(self) -> Encoding {
         match self {
             Self::Int8 => Encoding::new(Codes::Int8, GROUP, Scales::Bf16),
@@ -48,7 +48,8 @@ impl Scheme {
         let encoding = self.encoding();
         let rows = weights.par_chunks(inputs).zip(into.par_chunks_mut(encoding.row_bytes(inputs)));
         rows.for_each(|(weights, bytes)| {
-            let (weights, row) = (weights.to_f32_vec(), encoding.row_mut(inputs, bytes));
+            let weights = weights.to_f32_vec();
+            let row = encoding.row_mut(inputs, bytes);
             match self {
                 Self::Int8 => to_int8(&weights, row),
                 Self::Int4 => to_int4(&weights, row),

@@ -10,10 +10,14 @@ use baton_engine::{DeviceError, Input, Row, Step};
 use baton_model::{Checkpoint, Device, PAGE_TOKENS, Program};
 use half::bf16;
 
+use crate::CpuDevice;
+use crate::device::RankResources;
+use crate::kernels::sampler::Sampler;
 use crate::lanes::portable::Portable;
 use crate::lanes::{Kernels, with_lanes};
-use crate::sampler::Sampler;
-use crate::{Cpu, CpuDevice, CpuOptions};
+use crate::plan::Fusion;
+use crate::rank_group::RankGroup;
+use crate::stopwatch::Stopwatch;
 
 type Result<T> = std::result::Result<T, DeviceError>;
 
@@ -32,7 +36,7 @@ const TOLERANCE: f32 = 0.06;
 
 /// The outcome of a check that passed.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Bits {
+pub(crate) enum CheckOutcome {
     /// The kernel set gave the golden bits.
     Golden,
     /// The results differ from the golden ones, but only by rounding. Processors that round alike share the
@@ -42,36 +46,37 @@ pub(crate) enum Bits {
 
 /// Checks `kernels`. They must give the same bits however a prompt is cut into steps, and those must be the golden
 /// bits or else close to the portable set's results.
-pub(crate) fn check(kernels: Kernels) -> Result<Bits> {
-    let mut probe = Probe::new(kernels)?;
-    let vocab = probe.program.vocab;
-    let logits = probe.logits(&[TOKENS])?;
-    require_same_bits(&probe.logits(&STEPS)?, &logits, vocab)
+pub(crate) fn check(kernels: Kernels) -> Result<CheckOutcome> {
+    let mut model = TinyModel::new(kernels)?;
+    let vocab = model.program.vocab;
+    let logits = model.logits(&[TOKENS])?;
+    require_same_bits(&model.logits(&STEPS)?, &logits, vocab)
         .map_err(|error| DeviceError(format!("cutting a prompt into steps changed its logits: {error}")))?;
     let draws = draw(kernels, &logits, vocab)?;
-    let products = packed::products(kernels, &probe.program)?;
-    let scanned = recurrent::outputs(kernels, &probe.program)?;
+    let products = packed::products(kernels, &model.program)?;
+    let scanned = recurrent::outputs(kernels, &model.program)?;
     let digests = [
         (digest_results(&logits, &draws), GOLDEN_DIGEST),
         (digest_bits(&products), GOLDEN_PACKED_DIGEST),
         (digest_bits(&scanned), GOLDEN_RECURRENT_DIGEST),
     ];
     let Some((digest, _)) = digests.into_iter().find(|(digest, golden)| digest != golden) else {
-        return Ok(Bits::Golden);
+        return Ok(CheckOutcome::Golden);
     };
     let portable = Kernels::Portable(Portable);
-    require_close("a logit", &logits, &Probe::new(portable)?.logits(&[TOKENS])?)?;
-    require_close("a quantized product", &products, &packed::products(portable, &probe.program)?)?;
-    require_close("a recurrence's output", &scanned, &recurrent::outputs(portable, &probe.program)?)?;
+    require_close("a logit", &logits, &TinyModel::new(portable)?.logits(&[TOKENS])?)?;
+    require_close("a quantized product", &products, &packed::products(portable, &model.program)?)?;
+    require_close("a recurrence's output", &scanned, &recurrent::outputs(portable, &model.program)?)?;
     if !draws.iter().flat_map(tokens).eq(draw(portable, &logits, vocab)?.iter().flat_map(tokens)) {
         return Err(DeviceError("the sampler drew another token than the portable one".to_owned()));
     }
-    Ok(Bits::Other { digest })
+    Ok(CheckOutcome::Other { digest })
 }
 
 /// Draws from some of the rows of `logits`, with settings that reach all of the sampler's arithmetic.
 fn draw(kernels: Kernels, logits: &[f32], vocab: usize) -> Result<Vec<Drawn>> {
-    let (mut sampler, mut draws) = (Sampler::default(), Vec::new());
+    let mut sampler = Sampler::default();
+    let mut draws = Vec::new();
     for (position, row) in (0..).zip(logits.chunks_exact(vocab)).step_by(5) {
         let draw = Draw {
             temperature: 0.8,
@@ -117,17 +122,18 @@ fn require_close(what: &str, values: &[f32], portable: &[f32]) -> Result<()> {
 }
 
 /// A device that has loaded [`Checkpoint::self_test`].
-struct Probe {
+struct TinyModel {
     device: CpuDevice,
     program: Program,
 }
 
-impl Probe {
+impl TinyModel {
     fn new(kernels: Kernels) -> Result<Self> {
         let checkpoint = Checkpoint::self_test();
         let program = checkpoint.program().clone();
-        let cpu = Cpu::with_kernels(CpuOptions { threads: 1, ..CpuOptions::default() }, kernels)?;
-        let mut device = cpu.device(&program)?;
+        let resources = RankResources { kernels, threads: 1, memory: usize::MAX };
+        let member = RankGroup::new(1)?.join(0).expect("nothing has joined a new group");
+        let mut device = CpuDevice::new(&program, resources, Fusion::On, member, Stopwatch::new(None))?;
         checkpoint.load(&program, &mut device, || Ok(()))?;
         // Random weights never need a patch in the 12-bit code, so these matrices get weights that do.
         for id in program.vocab_matrices() {
@@ -148,7 +154,9 @@ impl Probe {
         let table_pages = TOKENS.div_ceil(PAGE_TOKENS) as u32;
         let all_pages = table_pages * self.program.cache.groups.len() as u32;
         let vocab = self.program.vocab as u32;
-        let (mut all, mut row, mut position) = (Vec::new(), Vec::new(), 0);
+        let mut all = Vec::new();
+        let mut row = Vec::new();
+        let mut position = 0;
         for count in steps.iter().map(|count| *count as u32) {
             let step = Step {
                 rows: vec![Row { position, inputs: 0..count, pages: 0..table_pages, block: 1 }],
@@ -190,17 +198,17 @@ mod tests {
     fn every_kernel_set_gives_the_built_in_digest() {
         assert_eq!(STEPS.iter().sum::<usize>(), TOKENS);
         for kernels in Kernels::under_test() {
-            assert_eq!(check(kernels), Ok(Bits::Golden), "{kernels:?}");
+            assert_eq!(check(kernels), Ok(CheckOutcome::Golden), "{kernels:?}");
         }
     }
 
     #[test]
     fn a_wrong_weight_or_a_nan_fails() {
-        let mut probe = Probe::new(Kernels::Portable(Portable)).unwrap();
-        let right = probe.logits(&[TOKENS]).unwrap();
+        let mut model = TinyModel::new(Kernels::Portable(Portable)).unwrap();
+        let right = model.logits(&[TOKENS]).unwrap();
         let first = VectorId(0);
-        probe.device.load_vector(first, &vec![1.0; probe.program[first].length]).unwrap();
-        let wrong = probe.logits(&[TOKENS]).unwrap();
+        model.device.load_vector(first, &vec![1.0; model.program[first].length]).unwrap();
+        let wrong = model.logits(&[TOKENS]).unwrap();
         assert!(require_close("a logit", &wrong, &right).unwrap_err().0.contains("portable"));
         assert!(draw(Kernels::Portable(Portable), &[f32::NAN; 16], 16).is_err());
     }
@@ -208,8 +216,8 @@ mod tests {
     #[test]
     #[cfg(target_arch = "x86_64")]
     fn a_processor_that_adds_in_another_order_gets_a_fingerprint_of_its_own() {
-        use crate::KernelSet;
         use crate::lanes::avx512_model::{ADDS_EVEN_FIRST, Avx512Model};
+        use crate::{Cpu, CpuOptions, KernelSet};
 
         let Some(model) = Avx512Model::detect() else { return };
         let options = CpuOptions { kernels: KernelSet::Avx512Bf16, ..CpuOptions::default() };

@@ -7,10 +7,10 @@ use baton_model::Program;
 use baton_quant::{Codes, Encoding, Packed};
 
 use super::Result;
+use crate::kernels::matmul::{self, Matrix, PackedMatrix, RowOrder};
+use crate::kernels::start_threads;
 use crate::lanes::{Kernels, with_lanes};
-use crate::matmul::{self, Matrix, PackedMatrix, RowOrder};
 use crate::memory::Arena;
-use crate::scratch::start_threads;
 
 const OUTPUTS: usize = 32;
 /// The rows of inputs: a whole tile, and one row more.
@@ -22,11 +22,14 @@ const WIDTHS: [usize; 2] = [160, 48];
 /// Returns the results of all products, which have a spread of about 1. Fails unless a row has the same bits alone
 /// as among other rows.
 pub(super) fn products(kernels: Kernels, program: &Program) -> Result<Vec<f32>> {
-    let (threads, arena, mut all) = (&mut start_threads(1, program)?, &mut Arena::default(), Vec::new());
+    let threads = &mut start_threads(1, program)?;
+    let arena = &mut Arena::default();
+    let mut all = Vec::new();
     for (encoding, inputs) in
         Encoding::SAMPLES.into_iter().flat_map(|sample| WIDTHS.map(|width| (sample, width)))
     {
-        let (bytes, order) = (weights(encoding, inputs), encoding.random_order(inputs, 1));
+        let bytes = weights(encoding, inputs);
+        let order = encoding.random_order(inputs, 1);
         let source = Packed { encoding, inputs, bytes: &bytes, order: &order };
         let input = |index: usize| 3.0 * (NoiseKey(2).uniform(TokenId(index as u32)) - 0.5);
         let rows: Vec<f32> = (0..ROWS * inputs).map(input).collect();

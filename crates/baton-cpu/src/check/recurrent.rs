@@ -9,11 +9,13 @@ use baton_model::Program;
 use baton_model::program::{BLOCK_BYTES, CONV_TAPS, Cache, State, StateLayer};
 
 use super::Result;
-use crate::attention::KvCache;
+use crate::kernels::attention::KvCache;
+use crate::kernels::recurrent::{
+    Convolution, Recurrence, ScanInputs, ScanRule, ScanSpace, StateTable, States,
+};
+use crate::kernels::rows::{Rows, Writer};
+use crate::kernels::{Threads, start_threads};
 use crate::lanes::{Kernels, LANES, with_lanes};
-use crate::recurrent::{Convolution, Recurrence, ScanInputs, ScanRule, ScanSpace, StateTable, States};
-use crate::rows::{Rows, Writer};
-use crate::scratch::{Threads, start_threads};
 
 const TOKENS: usize = 12;
 /// Where the second run cuts the tokens into two steps.
@@ -21,15 +23,16 @@ const CUT: usize = 5;
 
 /// Returns the outputs of all layers. Fails if cutting the tokens into two steps changes a bit.
 pub(super) fn outputs(kernels: Kernels, program: &Program) -> Result<Vec<f32>> {
-    let (threads, mut all) = (&mut start_threads(1, program)?, Vec::new());
+    let threads = &mut start_threads(1, program)?;
+    let mut all = Vec::new();
     for is_delta in [true, false] {
         // Heads of 32 values take the scan's wide tiles, and heads of 48 its narrow ones.
         for head_size in [32, 48] {
             let shape = Shape { is_delta, key_heads: 2, key_size: 32, heads: 2, head_size, shares: 2 };
-            let mut layer = Layer::new(shape, TOKENS)?;
-            let whole = layer.run(kernels, threads, &[Stretch::new(0..TOKENS, None, &[])])?;
-            let mut cut = layer.run(kernels, threads, &[Stretch::new(0..CUT, None, &[(CUT, 0)])])?;
-            cut.extend(layer.run(kernels, threads, &[Stretch::new(CUT..TOKENS, Some(0), &[])])?);
+            let mut layer = TestLayer::new(shape, TOKENS)?;
+            let whole = layer.run(kernels, threads, &[TestRow::new(0..TOKENS, None, &[])])?;
+            let mut cut = layer.run(kernels, threads, &[TestRow::new(0..CUT, None, &[(CUT, 0)])])?;
+            cut.extend(layer.run(kernels, threads, &[TestRow::new(CUT..TOKENS, Some(0), &[])])?);
             require_same_bits(&cut, &whole, shape.values()).map_err(|error| {
                 DeviceError(format!("cutting a prompt into steps changed a recurrence: {error}"))
             })?;
@@ -75,13 +78,13 @@ impl Shape {
 }
 
 /// One row of a step. `read` and `writes` name states by their numbers in the pool.
-pub(crate) struct Stretch {
+pub(crate) struct TestRow {
     tokens: Range<usize>,
     read: Option<u32>,
     writes: Vec<StateWrite>,
 }
 
-impl Stretch {
+impl TestRow {
     /// Each of `writes` is a position in the sequence and a state. That state is written after all tokens before
     /// the position.
     pub(crate) fn new(tokens: Range<usize>, read: Option<u32>, writes: &[(usize, u32)]) -> Self {
@@ -91,7 +94,7 @@ impl Stretch {
 }
 
 /// A layer with random weights, the random inputs of one sequence, and a pool of a few states.
-pub(crate) struct Layer {
+pub(crate) struct TestLayer {
     shape: Shape,
     /// A row of [`Shape::inputs`] for each token.
     pub(crate) inputs: Vec<f32>,
@@ -101,7 +104,7 @@ pub(crate) struct Layer {
     pub(crate) cache: KvCache,
 }
 
-impl Layer {
+impl TestLayer {
     const STATES: usize = 4;
 
     pub(crate) fn new(shape: Shape, tokens: usize) -> Result<Self> {
@@ -111,7 +114,8 @@ impl Layer {
         let layout = shape.state();
         let page_bytes = layout.shares * layout.page_blocks * BLOCK_BYTES;
         let cache = KvCache::new(&Cache { page_bytes, ..Cache::default() }, Self::STATES * layout.pages())?;
-        let (inputs, weights) = (random(3, tokens * shape.inputs()), random(4, CONV_TAPS * shape.values()));
+        let inputs = random(3, tokens * shape.inputs());
+        let weights = random(4, CONV_TAPS * shape.values());
         Ok(Self { shape, inputs, weights, layout, cache })
     }
 
@@ -120,24 +124,27 @@ impl Layer {
         &mut self,
         kernels: Kernels,
         threads: &mut Threads,
-        rows: &[Stretch],
+        rows: &[TestRow],
     ) -> Result<Vec<f32>> {
         let Self { shape, ref weights, ref layout, ref cache, .. } = *self;
         let mut table = StateTable::default();
         table.begin(&self.step(rows), layout)?;
         let states = |layer: usize| States { table: &table, cache, layout, layer: &layout.layers[layer] };
 
-        let (stride, width) = (shape.inputs(), shape.values());
-        let of_row = |row: &Stretch| &self.inputs[row.tokens.start * stride..row.tokens.end * stride];
+        let stride = shape.inputs();
+        let width = shape.values();
+        let of_row = |row: &TestRow| &self.inputs[row.tokens.start * stride..row.tokens.end * stride];
         let inputs: Vec<f32> = rows.iter().flat_map(of_row).copied().collect();
-        let (count, mut column) = (inputs.len() / stride, 0);
+        let count = inputs.len() / stride;
+        let mut column = 0;
         let [values, queries, keys, time_steps, strengths] =
             [width, shape.keys(), shape.keys(), LANES, LANES].map(|width| {
                 column += width;
                 Rows { values: &inputs[column - width..], count, width, stride }
             });
 
-        let (mut convolved, mut outputs) = (vec![0.0; count * width], vec![0.0; count * width]);
+        let mut convolved = vec![0.0; count * width];
+        let mut outputs = vec![0.0; count * width];
         let conv = Convolution { input: values, weights, bias: None, states: states(0) };
         with_lanes!(kernels, |lanes| conv.run(lanes, threads, &Writer::store(&mut convolved, width)));
 
@@ -167,10 +174,11 @@ impl Layer {
     }
 
     /// A step with these `rows`, in which only the fields that a [`StateTable`] reads are filled in.
-    fn step(&self, rows: &[Stretch]) -> Step {
+    fn step(&self, rows: &[TestRow]) -> Step {
         let pages = self.layout.pages() as u32;
         let state_pages = (0..Self::STATES as u32 * pages).map(PageId).collect();
-        let (mut step, mut tokens) = (Step { state_pages, ..Step::default() }, 0);
+        let mut step = Step { state_pages, ..Step::default() };
+        let mut tokens = 0;
         for row in rows {
             let inputs = tokens..tokens + row.tokens.len() as u32;
             tokens = inputs.end;

@@ -2,16 +2,16 @@
 
 use baton_model::program::{Attend, AttendLatent, Rope, WriteKv, WriteLatent};
 
-use super::calls::{Pass, StepState};
-use super::reserved::Reserved;
-use crate::attention::{Angles, Attention, HeadNorm, Heads, KvWrite, LatentWrite};
+use super::calls::{ForwardPass, StepState};
+use super::reserved::ReservedMemory;
 use crate::batch::Batch;
+use crate::kernels::attention::{Angles, Attention, HeadNorm, Heads, KvWrite, LatentWrite};
 use crate::lanes::Lanes;
 use crate::plan::HeadSource;
 use crate::weights::Weights;
 use crate::workspace::Sources;
 
-impl Pass<'_> {
+impl ForwardPass<'_> {
     pub(super) fn rope<L: Lanes>(&mut self, lanes: L, rope: &Rope) {
         let StepState { batch, angles, .. } = &*self.step;
         let (from, to) = self.memory.workspace.open(lanes, rope.output);
@@ -23,8 +23,9 @@ impl Pass<'_> {
 
     pub(super) fn write_kv<L: Lanes>(&mut self, lanes: L, write: &WriteKv, keys: &HeadSource) {
         let StepState { batch, angles, .. } = &*self.step;
-        let Reserved { workspace, cache, .. } = self.memory;
-        let (from, layer) = (workspace.sources(), self.program[write.layer]);
+        let ReservedMemory { workspace, cache, .. } = self.memory;
+        let from = workspace.sources();
+        let layer = self.program[write.layer];
         let keys = HeadReader { from, weights: self.weights, batch, angles }.heads(keys, layer.head_size);
         KvWrite { batch, layer, keys, values: from.rows(write.values) }.run(lanes, self.threads, cache);
     }
@@ -37,7 +38,7 @@ impl Pass<'_> {
         sink_queries: &HeadSource,
     ) {
         let StepState { batch, angles, attention_space, .. } = self.step;
-        let Reserved { workspace, cache, .. } = self.memory;
+        let ReservedMemory { workspace, cache, .. } = self.memory;
         let (from, to) = workspace.open(lanes, attend.output);
         let layer = self.program[attend.layer];
         let reader = HeadReader { from, weights: self.weights, batch, angles };
@@ -56,7 +57,7 @@ impl Pass<'_> {
     }
 
     pub(super) fn write_latent<L: Lanes>(&mut self, lanes: L, write: &WriteLatent) {
-        let Reserved { workspace, cache, .. } = self.memory;
+        let ReservedMemory { workspace, cache, .. } = self.memory;
         let from = workspace.sources();
         let write = LatentWrite {
             batch: &self.step.batch,
@@ -69,7 +70,7 @@ impl Pass<'_> {
 
     pub(super) fn attend_latent<L: Lanes>(&mut self, lanes: L, attend: &AttendLatent) {
         let StepState { batch, angles, attention_space, .. } = self.step;
-        let Reserved { workspace, cache, .. } = self.memory;
+        let ReservedMemory { workspace, cache, .. } = self.memory;
         let (from, to) = workspace.open(lanes, attend.output);
         let layer = self.program[attend.layer];
         let reader = HeadReader { from, weights: self.weights, batch, angles };

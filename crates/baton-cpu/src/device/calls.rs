@@ -1,4 +1,4 @@
-//! Runs each kernel of a plan. A new operation needs an arm in [`Pass::run_alone`], and nothing else here.
+//! Runs each kernel of a plan. A new operation needs an arm in [`ForwardPass::run_alone`], and nothing else here.
 
 use baton_engine::Step;
 use baton_model::Program;
@@ -6,25 +6,26 @@ use baton_model::program::{
     self, Activate, BufferId, ExpertMatMul, Factor, Feed, FeedBase, HeadMatMul, MatMul, Op, Scale,
 };
 
-use super::reserved::Reserved;
-use crate::adapters::Adapters;
-use crate::attention::{Angles, AttentionSpace};
+use super::reserved::ReservedMemory;
+
+use crate::CpuError;
 use crate::batch::Batch;
-use crate::curves::sigmoid;
-use crate::embed::Lookup;
-use crate::experts::{Choices, Router};
-use crate::gather::gather;
-use crate::group::Member;
+use crate::kernels::Threads;
+use crate::kernels::activations::sigmoid;
+use crate::kernels::attention::{Angles, AttentionSpace};
+use crate::kernels::elementwise;
+use crate::kernels::embed::EmbeddingLookup;
+use crate::kernels::experts::{Choices, ExpertRouter};
+use crate::kernels::gather::gather;
+use crate::kernels::logits::OutputHead;
+use crate::kernels::matmul::{AdapterContext, Adapters, Epilogue, GroupedRow, multiply};
+use crate::kernels::norm::{layer_norm_rows, norm_rows};
+use crate::kernels::recurrent::StateTable;
+use crate::kernels::rows::{Writer, copy_rows};
 use crate::lanes::Lanes;
-use crate::logits::Head;
-use crate::matmul::{Adapting, Entry, Sink, multiply};
-use crate::norm::{layer_norm_rows, norm_rows};
 use crate::plan::{HeadSource, Kernel};
-use crate::recurrent::StateTable;
-use crate::rows::{Writer, copy_rows};
-use crate::scratch::Threads;
+use crate::rank_group::RankMember;
 use crate::weights::Weights;
-use crate::{CpuError, elementwise};
 
 /// What the kernels need to know of the current step. It keeps its memory from one step to the next.
 pub(super) struct StepState {
@@ -37,19 +38,19 @@ pub(super) struct StepState {
 }
 
 /// Borrows the parts of a device that its kernels use during one step.
-pub(super) struct Pass<'a> {
+pub(super) struct ForwardPass<'a> {
     pub(super) program: &'a Program,
     pub(super) weights: &'a Weights,
     pub(super) adapters: &'a Adapters,
     pub(super) threads: &'a mut Threads,
-    pub(super) member: &'a mut Member,
-    pub(super) memory: &'a mut Reserved,
+    pub(super) member: &'a mut RankMember,
+    pub(super) memory: &'a mut ReservedMemory,
     pub(super) step: &'a mut StepState,
     /// The step as the engine gave it.
     pub(super) given: &'a Step,
 }
 
-impl Pass<'_> {
+impl ForwardPass<'_> {
     pub(super) fn run<L: Lanes>(&mut self, lanes: L, kernel: &Kernel) -> Result<(), CpuError> {
         match kernel {
             Kernel::Alone(op) => self.run_alone(lanes, op)?,
@@ -69,12 +70,15 @@ impl Pass<'_> {
     }
 
     fn run_alone<L: Lanes>(&mut self, lanes: L, op: &Op) -> Result<(), CpuError> {
-        let (program, weights) = (self.program, self.weights);
-        let (threads, workspace) = (&mut *self.threads, &mut self.memory.workspace);
+        let program = self.program;
+        let weights = self.weights;
+        let threads = &mut *self.threads;
+        let workspace = &mut self.memory.workspace;
         match op {
             Op::Embed(embed) => {
                 let (_, to) = workspace.open(lanes, embed.output);
-                let lookup = Lookup { program, table: &weights[embed.table], batch: &self.step.batch };
+                let lookup =
+                    EmbeddingLookup { program, table: &weights[embed.table], batch: &self.step.batch };
                 lookup.run(lanes, threads, self.member, &to)?;
             }
             Op::Norm(norm) => {
@@ -83,8 +87,9 @@ impl Pass<'_> {
             }
             Op::LayerNorm(norm) => {
                 let (from, to) = workspace.open(lanes, norm.output);
-                let vectors = [&weights[norm.weight], &weights[norm.bias]];
-                layer_norm_rows(lanes, threads, from.rows(norm.input), vectors, norm.epsilon, &to);
+                let gains = &weights[norm.weight];
+                let biases = &weights[norm.bias];
+                layer_norm_rows(lanes, threads, from.rows(norm.input), gains, biases, norm.epsilon, &to);
             }
             Op::Gelu(gelu) => {
                 let (from, to) = workspace.open(lanes, gelu.output);
@@ -110,7 +115,8 @@ impl Pass<'_> {
             Op::Scale(scale) => self.scale(lanes, scale),
             Op::Slice(slice) => {
                 let (from, to) = workspace.open(lanes, slice.output);
-                let (rows, width) = (from.rows(slice.input), program[slice.output].width);
+                let rows = from.rows(slice.input);
+                let width = program[slice.output].width;
                 copy_rows(lanes, threads, rows.count, |row| &rows.row(row)[slice.start..][..width], &to);
             }
             Op::Gather(program::Gather { input, output }) => {
@@ -130,7 +136,7 @@ impl Pass<'_> {
             Op::Scan(scan) => self.scan(lanes, scan),
             Op::Route(route) => {
                 let (from, to) = workspace.open(lanes, route.choices);
-                let router = Router {
+                let router = ExpertRouter {
                     route,
                     selection_bias: route.selection_bias.map(|id| &weights[id]),
                     expert_scales: route.expert_scales.map(|id| &weights[id]),
@@ -157,8 +163,8 @@ impl Pass<'_> {
 
     /// With `gate`, the two outputs are a gate and an up projection, and only their activation is written.
     fn matmul<L: Lanes>(&mut self, lanes: L, matmul: &MatMul, gate: Option<&Activate>) {
-        let Reserved { workspace, staged, blocks, low_rank, .. } = self.memory;
-        let adapting = Adapting::new(self.adapters, &self.step.batch, matmul.outputs[0], low_rank);
+        let ReservedMemory { workspace, staged, quantized, low_rank, .. } = self.memory;
+        let adapters = AdapterContext::new(self.adapters, &self.step.batch, matmul.outputs[0], low_rank);
         let (from, to) = workspace.open(lanes, gate.map_or(matmul.outputs[0], |gate| gate.output));
         let inputs = from.inputs(matmul.input).unwrap_or_else(|| {
             let rows = from.rows(matmul.input);
@@ -167,38 +173,43 @@ impl Pass<'_> {
             staged
         });
         let bias = matmul.bias.map(|bias| &self.weights[bias]);
-        let sink = Sink { bias, gate: gate.map(|gate| gate.function), ..Sink::plain(&to) };
-        multiply(lanes, self.threads, &self.weights[matmul.matrix], inputs, blocks, sink, adapting);
+        let epilogue = Epilogue { bias, gate: gate.map(|gate| gate.function), ..Epilogue::plain(&to) };
+        multiply(lanes, self.threads, &self.weights[matmul.matrix], inputs, quantized, epilogue, adapters);
     }
 
     /// `gate` is as for [`Self::matmul`].
     fn expert_matmul<L: Lanes>(&mut self, lanes: L, matmul: &ExpertMatMul, gate: Option<&Activate>) {
-        let (program, weights) = (self.program, self.weights);
-        let Reserved { workspace, grouped, low_rank, .. } = self.memory;
+        let program = self.program;
+        let weights = self.weights;
+        let ReservedMemory { workspace, grouped, low_rank, .. } = self.memory;
         let (from, to) = workspace.open(lanes, gate.map_or(matmul.outputs[0], |gate| gate.output));
         let per_token = program[matmul.outputs[0]].rows_per_token;
-        let (choices, rows) =
-            (Choices { rows: from.rows(matmul.choices), per_token }, from.rows(matmul.input));
+        let choices = Choices { rows: from.rows(matmul.choices), per_token };
+        let rows = from.rows(matmul.input);
         let choices_per_row = per_token / program[matmul.input].rows_per_token;
         let matrix = |expert: usize| &weights[matmul.matrices[expert]];
-        let choice_inputs = |entry: Entry| rows.row(entry.row as usize / choices_per_row);
+        let choice_inputs = |entry: GroupedRow| rows.row(entry.row as usize / choices_per_row);
         grouped.fill(lanes, self.threads, choices.entries(), matrix, choice_inputs);
-        let narrowed = Adapting::new(self.adapters, &self.step.batch, matmul.outputs[0], low_rank)
-            .and_then(|adapting| grouped.narrow(lanes, self.threads, adapting, per_token, choice_inputs));
-        grouped.multiply(lanes, self.threads, narrowed, |expert| {
+        let narrow_rows = AdapterContext::new(self.adapters, &self.step.batch, matmul.outputs[0], low_rank)
+            .and_then(|adapters| {
+                grouped.multiply_down(lanes, self.threads, adapters, per_token, choice_inputs)
+            });
+        grouped.multiply(lanes, self.threads, narrow_rows, |expert| {
             let bias = matmul.biases.get(expert).map(|&bias| &weights[bias]);
-            (matrix(expert), Sink { bias, gate: gate.map(|gate| gate.function), ..Sink::plain(&to) })
+            (matrix(expert), Epilogue { bias, gate: gate.map(|gate| gate.function), ..Epilogue::plain(&to) })
         });
     }
 
     fn head_matmul<L: Lanes>(&mut self, lanes: L, matmul: &HeadMatMul) {
-        let Reserved { workspace, grouped, low_rank, .. } = self.memory;
+        let ReservedMemory { workspace, grouped, low_rank, .. } = self.memory;
         let (from, to) = workspace.open(lanes, matmul.output);
-        let (rows, heads) = (from.rows(matmul.input), self.weights.heads(matmul.matrix));
-        let (inputs, outputs) = (heads[0].inputs(), heads[0].outputs());
-        let of_head = |matrix| (0..rows.count as u32).map(move |row| Entry { matrix, row });
+        let rows = from.rows(matmul.input);
+        let heads = self.weights.heads(matmul.matrix);
+        let inputs = heads[0].inputs();
+        let outputs = heads[0].outputs();
+        let of_head = |matrix| (0..rows.count as u32).map(move |row| GroupedRow { matrix, row });
         let head_inputs =
-            |Entry { matrix, row }| &rows.row(row as usize)[matrix as usize * inputs..][..inputs];
+            |GroupedRow { matrix, row }| &rows.row(row as usize)[matrix as usize * inputs..][..inputs];
         grouped.fill(
             lanes,
             self.threads,
@@ -206,17 +217,20 @@ impl Pass<'_> {
             |head| &heads[head],
             head_inputs,
         );
-        let narrowed = Adapting::new(self.adapters, &self.step.batch, matmul.output, low_rank)
-            .and_then(|adapting| grouped.narrow(lanes, self.threads, adapting, 1, head_inputs));
-        grouped.multiply(lanes, self.threads, narrowed, |head| {
-            (&heads[head], Sink { column: head * outputs, ..Sink::plain(&to) })
+        let narrow_rows = AdapterContext::new(self.adapters, &self.step.batch, matmul.output, low_rank)
+            .and_then(|adapters| grouped.multiply_down(lanes, self.threads, adapters, 1, head_inputs));
+        grouped.multiply(lanes, self.threads, narrow_rows, |head| {
+            (&heads[head], Epilogue { column: head * outputs, ..Epilogue::plain(&to) })
         });
     }
 
     fn scale<L: Lanes>(&mut self, lanes: L, scale: &Scale) {
-        let (weights, batch, threads) = (self.weights, &self.step.batch, &mut *self.threads);
+        let weights = self.weights;
+        let batch = &self.step.batch;
+        let threads = &mut *self.threads;
         let (from, to) = self.memory.workspace.open(lanes, scale.output);
-        let (rows, rows_per_token) = (from.rows(scale.input), self.program[scale.input].rows_per_token);
+        let rows = from.rows(scale.input);
+        let rows_per_token = self.program[scale.input].rows_per_token;
         let factor: &(dyn Fn(usize) -> f32 + Sync) = match scale.factor {
             Factor::Columns(weight) => {
                 return elementwise::scale_columns(lanes, threads, rows, &weights[weight], &to);
@@ -233,7 +247,9 @@ impl Pass<'_> {
     }
 
     fn feed<L: Lanes>(&mut self, lanes: L, feed: &Feed) {
-        let (batch, given, width) = (&self.step.batch, self.given, self.program[feed.output].width);
+        let batch = &self.step.batch;
+        let given = self.given;
+        let width = self.program[feed.output].width;
         let (from, to) = self.memory.workspace.open(lanes, feed.output);
         let features = |row: usize| {
             let start = batch.token_of(row).features? * given.feature_width() + feed.start;
@@ -266,14 +282,18 @@ impl Pass<'_> {
     fn logits<L: Lanes>(&mut self, lanes: L, op: &program::Logits) -> Result<(), CpuError> {
         self.keep_hidden(op.input);
         let batch = &self.step.batch;
-        let Reserved { workspace, staged, blocks, logits, .. } = self.memory;
+        let ReservedMemory { workspace, staged, quantized, logits, .. } = self.memory;
         let states = workspace.sources().rows(op.input);
         let state_of = |token: u32| states.row(batch.row_of(token));
         let outputs = &batch.outputs;
         let to = Writer::Inputs(staged.rewrite(lanes, outputs.len(), states.width));
         copy_rows(lanes, self.threads, outputs.len(), |output| state_of(outputs[output]), &to);
-        let head =
-            Head { matrix: &self.weights[op.head], blocks, divisor: op.divisor, soft_cap: op.soft_cap };
+        let head = OutputHead {
+            matrix: &self.weights[op.head],
+            quantized,
+            divisor: op.divisor,
+            soft_cap: op.soft_cap,
+        };
         logits.compute(lanes, self.threads, self.member, head, staged)
     }
 }

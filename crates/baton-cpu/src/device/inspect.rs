@@ -13,7 +13,7 @@ impl Inspect for CpuDevice {
     const ROUNDS_TO_BYTES: bool = true;
 
     fn trace(&mut self, step: &Step) -> Result<Vec<KernelTrace>> {
-        let kernels = self.share.kernels;
+        let kernels = self.resources.kernels;
         let mut traces = Vec::new();
         self.run_calls(step, |call, sources| {
             let result = |buffer| (buffer, read(kernels, sources, buffer));

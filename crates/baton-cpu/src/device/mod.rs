@@ -14,18 +14,18 @@ use baton_model::{AdapterWriter, CopyReceipt, Device, Program, RankCopies};
 use baton_quant::Packed;
 use half::bf16;
 
-use self::calls::{Pass, StepState};
+use self::calls::{ForwardPass, StepState};
 pub use self::receipt::CpuReceipt;
-use self::reserved::{Reserved, post_words};
-use crate::adapters::Adapters;
-use crate::attention::{Angles, AttentionSpace};
+use self::reserved::{ReservedMemory, message_words};
+
 use crate::batch::Batch;
-use crate::group::Member;
+use crate::kernels::attention::{Angles, AttentionSpace};
+use crate::kernels::matmul::{Adapters, HostMatrix, RowOrder};
+use crate::kernels::recurrent::StateTable;
+use crate::kernels::{Threads, start_threads};
 use crate::lanes::{Kernels, with_lanes};
-use crate::matmul::{HostMatrix, RowOrder};
 use crate::plan::{Call, Fusion, Plan};
-use crate::recurrent::StateTable;
-use crate::scratch::{Threads, start_threads};
+use crate::rank_group::RankMember;
 use crate::stopwatch::Stopwatch;
 use crate::weights::Weights;
 use crate::workspace::Sources;
@@ -35,7 +35,7 @@ type Result<T> = std::result::Result<T, DeviceError>;
 
 /// What one rank may use.
 #[derive(Clone, Copy)]
-pub(crate) struct Share {
+pub(crate) struct RankResources {
     pub(crate) kernels: Kernels,
     pub(crate) threads: usize,
     pub(crate) memory: usize,
@@ -45,13 +45,13 @@ pub(crate) struct Share {
 pub struct CpuDevice {
     program: Program,
     plan: Plan,
-    share: Share,
+    resources: RankResources,
     threads: Threads,
-    member: Member,
+    member: RankMember,
     weights: Weights,
     adapters: Adapters,
     /// Empty until [`Device::reserve`].
-    memory: Reserved,
+    memory: ReservedMemory,
     step: StepState,
     last_receipt: CpuReceipt,
     stopwatch: Stopwatch,
@@ -60,20 +60,20 @@ pub struct CpuDevice {
 impl CpuDevice {
     pub(crate) fn new(
         program: &Program,
-        share: Share,
+        resources: RankResources,
         fusion: Fusion,
-        member: Member,
+        member: RankMember,
         stopwatch: Stopwatch,
     ) -> std::result::Result<Self, CpuError> {
         let plan = Plan::new(program, fusion);
         Ok(Self {
             program: program.clone(),
-            share,
-            threads: start_threads(share.threads, program)?,
+            resources,
+            threads: start_threads(resources.threads, program)?,
             member,
             weights: Weights::new(program),
             adapters: Adapters::new(program),
-            memory: Reserved::new(program, &plan.layout, Capacity::default())?,
+            memory: ReservedMemory::new(program, &plan.layout, Capacity::default())?,
             plan,
             step: StepState {
                 batch: Batch::default(),
@@ -90,15 +90,15 @@ impl CpuDevice {
     /// Fails if loading `bytes` as matrix `id` would exceed the rank's memory. A model that is too large thus gives
     /// an error before the system kills the process.
     fn require_room(&self, id: MatrixId, bytes: usize) -> std::result::Result<(), CpuError> {
-        let (needed, ranks) =
-            (self.weights.bytes() - self.weights.bytes_of(id) + bytes, self.program.rank.count);
-        if needed <= self.share.memory {
+        let needed = self.weights.bytes() - self.weights.bytes_of(id) + bytes;
+        let ranks = self.program.rank.count;
+        if needed <= self.resources.memory {
             return Ok(());
         }
         Err(CpuError::Memory {
             what: "the weights read so far".to_owned(),
             needed: needed * ranks,
-            available: self.share.memory * ranks,
+            available: self.resources.memory * ranks,
             advice: "use a smaller model or more memory",
         })
     }
@@ -112,7 +112,7 @@ impl CpuDevice {
         let Self {
             program,
             plan,
-            share,
+            resources,
             threads,
             member,
             weights,
@@ -136,9 +136,10 @@ impl CpuDevice {
         state.hidden.clear();
         memory.workspace.begin(step.inputs.len());
 
-        let mut pass = Pass { program, weights, adapters, threads, member, memory, step: state, given: step };
+        let mut pass =
+            ForwardPass { program, weights, adapters, threads, member, memory, step: state, given: step };
         for call in plan.calls_of(step.stages.as_ref()) {
-            with_lanes!(share.kernels, |lanes| pass.run(lanes, &call.kernel))?;
+            with_lanes!(resources.kernels, |lanes| pass.run(lanes, &call.kernel))?;
             stopwatch.lap(&call.name);
             observe(call, pass.memory.workspace.sources());
         }
@@ -147,9 +148,9 @@ impl CpuDevice {
 
     /// Draws on rank 0, and leaves the tokens in their slots.
     fn draw(&mut self, picks: &[Pick], drawn: &mut Vec<Option<Drawn>>) {
-        let Reserved { logits, slots, .. } = &mut self.memory;
+        let ReservedMemory { logits, slots, .. } = &mut self.memory;
         self.stopwatch.start();
-        with_lanes!(self.share.kernels, |lanes| logits.draw(lanes, &mut self.threads, picks, drawn));
+        with_lanes!(self.resources.kernels, |lanes| logits.draw(lanes, &mut self.threads, picks, drawn));
         self.stopwatch.lap("sampler");
         for (pick, drawn) in picks.iter().zip(drawn) {
             if let Some(slot) = pick.slot {
@@ -161,12 +162,12 @@ impl CpuDevice {
     /// Copies the tokens that rank 0 drew into the slots of every other rank.
     fn share_slots(&mut self) -> Result<()> {
         let slots = &mut self.memory.slots;
-        let posts = self.member.exchange(|post| {
-            for (word, token) in post.iter_mut().zip(slots.iter()) {
+        let messages = self.member.exchange(|message| {
+            for (word, token) in message.iter_mut().zip(slots.iter()) {
                 *word = f32::from_bits(token.0);
             }
         })?;
-        for (token, word) in slots.iter_mut().zip(posts.of(0).iter()) {
+        for (token, word) in slots.iter_mut().zip(messages.of(0).iter()) {
             *token = TokenId(word.to_bits());
         }
         Ok(())
@@ -183,7 +184,7 @@ impl Device for CpuDevice {
         self.require_room(id, size_of_val(values))?;
         let source = HostMatrix { values, inputs: self.program[id].inputs, order: self.row_order(id) };
         let parts = self.plan.head_matrices.get(&id).copied().unwrap_or(1);
-        Ok(self.weights.set_bf16(self.share.kernels, &mut self.threads, id, source, parts)?)
+        Ok(self.weights.set_bf16(self.resources.kernels, &mut self.threads, id, source, parts)?)
     }
 
     fn load_packed(&mut self, id: MatrixId, matrix: Packed<'_>) -> Result<()> {
@@ -198,7 +199,7 @@ impl Device for CpuDevice {
         }
         self.require_room(id, matrix.bytes.len())?;
         let order = self.row_order(id);
-        Ok(self.weights.set_packed(self.share.kernels, &mut self.threads, id, matrix, order)?)
+        Ok(self.weights.set_packed(self.resources.kernels, &mut self.threads, id, matrix, order)?)
     }
 
     fn load_vector(&mut self, id: VectorId, values: &[f32]) -> Result<()> {
@@ -212,18 +213,18 @@ impl Device for CpuDevice {
     fn propose_capacity(&mut self, kv_tokens: Option<usize>) -> Result<Capacity> {
         tracing::debug!(rank = self.program.rank.index, bytes = self.weights.bytes(), "packed the weights");
         let fixed = self.weights.bytes()
-            + Reserved::bytes(&self.program, &self.plan.layout, capacity::steps(&self.program));
-        Ok(capacity::propose(&self.program, self.share.memory, fixed, kv_tokens)?)
+            + ReservedMemory::bytes(&self.program, &self.plan.layout, capacity::step_limits(&self.program));
+        Ok(capacity::propose(&self.program, self.resources.memory, fixed, kv_tokens)?)
     }
 
     fn reserve(&mut self, capacity: Capacity) -> Result<()> {
-        self.memory = Reserved::new(&self.program, &self.plan.layout, capacity)?;
-        Ok(self.member.reserve(post_words(&self.program, capacity))?)
+        self.memory = ReservedMemory::new(&self.program, &self.plan.layout, capacity)?;
+        Ok(self.member.reserve(message_words(&self.program, capacity))?)
     }
 
     /// Overwriting the slot is safe at once: a CPU step has ended when `run` returns, so no step still reads it.
     fn adapter_writer(&mut self, slot: AdapterSlot) -> Result<AdapterWriter> {
-        Ok(self.adapters.writer(self.share.kernels, slot)?)
+        Ok(self.adapters.writer(self.resources.kernels, slot)?)
     }
 
     fn aborter(&self) -> Box<dyn Fn() + Send + Sync> {
@@ -236,7 +237,7 @@ impl Device for CpuDevice {
     }
 
     fn transfer(&mut self, transfer: Transfer) -> Result<()> {
-        let Reserved { cache, logits, .. } = &mut self.memory;
+        let ReservedMemory { cache, logits, .. } = &mut self.memory;
         match transfer {
             Transfer::Page { from, to } => cache.copy_page(from, to),
             Transfer::KeepLogits { output, slot } => logits.keep(output, slot),

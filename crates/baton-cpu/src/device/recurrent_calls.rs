@@ -2,17 +2,19 @@
 
 use baton_model::program::{Conv, Rule, Scan};
 
-use super::calls::Pass;
-use super::reserved::Reserved;
+use super::calls::ForwardPass;
+use super::reserved::ReservedMemory;
+use crate::kernels::recurrent::{Convolution, Recurrence, ScanInputs, ScanRule, States};
 use crate::lanes::Lanes;
-use crate::recurrent::{Convolution, Recurrence, ScanInputs, ScanRule, States};
 
-impl Pass<'_> {
+impl ForwardPass<'_> {
     pub(super) fn conv<L: Lanes>(&mut self, lanes: L, conv: &Conv) {
-        let (program, weights) = (self.program, self.weights);
-        let Reserved { workspace, cache, .. } = self.memory;
+        let program = self.program;
+        let weights = self.weights;
+        let ReservedMemory { workspace, cache, .. } = self.memory;
         let (from, to) = workspace.open(lanes, conv.output);
-        let (layout, layer) = (&program.cache.state, &program[conv.layer]);
+        let layout = &program.cache.state;
+        let layer = &program[conv.layer];
         let convolution = Convolution {
             input: from.rows(conv.input),
             weights: &weights[conv.weights],
@@ -23,8 +25,9 @@ impl Pass<'_> {
     }
 
     pub(super) fn scan<L: Lanes>(&mut self, lanes: L, scan: &Scan) {
-        let (program, weights) = (self.program, self.weights);
-        let Reserved { workspace, cache, scan: space, .. } = self.memory;
+        let program = self.program;
+        let weights = self.weights;
+        let ReservedMemory { workspace, cache, scan: space, .. } = self.memory;
         let (from, to) = workspace.open(lanes, scan.output);
         let inputs = ScanInputs {
             queries: from.rows(scan.queries),
@@ -40,7 +43,8 @@ impl Pass<'_> {
                 }
             },
         };
-        let (layout, layer) = (&program.cache.state, &program[scan.layer]);
+        let layout = &program.cache.state;
+        let layer = &program[scan.layer];
         let recurrence = Recurrence {
             inputs,
             values: from.rows(scan.values),

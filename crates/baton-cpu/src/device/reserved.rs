@@ -5,20 +5,21 @@ use baton_model::Program;
 use baton_model::program::Op;
 
 use crate::CpuError;
-use crate::attention::KvCache;
-use crate::logits::Logits;
-use crate::matmul::{Blocks, GroupedInputs, Inputs, LowRankSpace};
+use crate::kernels::attention::KvCache;
+use crate::kernels::logits::Logits;
+use crate::kernels::matmul::{GroupedInputs, LowRankSpace, QuantizedInputs};
+use crate::kernels::matmul_inputs::Inputs;
+use crate::kernels::recurrent::ScanSpace;
 use crate::plan::Layout;
-use crate::recurrent::ScanSpace;
 use crate::workspace::Workspace;
 
-pub(super) struct Reserved {
+pub(super) struct ReservedMemory {
     pub(super) capacity: Capacity,
     pub(super) cache: KvCache,
     pub(super) workspace: Workspace,
     /// Holds a matmul's input while it is converted from f32 rows to the layout of matmul inputs.
     pub(super) staged: Inputs,
-    pub(super) blocks: Blocks,
+    pub(super) quantized: QuantizedInputs,
     /// Holds the inputs of an expert or head matmul, sorted by the matrix that multiplies them.
     pub(super) grouped: GroupedInputs,
     pub(super) low_rank: LowRankSpace,
@@ -28,16 +29,17 @@ pub(super) struct Reserved {
     pub(super) slots: Vec<TokenId>,
 }
 
-impl Reserved {
+impl ReservedMemory {
     pub(super) fn new(program: &Program, layout: &Layout, capacity: Capacity) -> Result<Self, CpuError> {
-        let (tokens, slots) = (capacity.step_tokens as usize, capacity.slots as usize);
+        let tokens = capacity.step_tokens as usize;
+        let slots = capacity.slots as usize;
         let grouped = GroupedSize::largest(program);
         Ok(Self {
             capacity,
             cache: KvCache::new(&program.cache, capacity.pages as usize)?,
             workspace: Workspace::new(layout, tokens)?,
             staged: Inputs::new(tokens, layout.staged_width)?,
-            blocks: Blocks::new(tokens, widest_quantized(program))?,
+            quantized: QuantizedInputs::new(tokens, widest_quantized(program))?,
             grouped: GroupedInputs::new(tokens * grouped.rows_per_token, grouped.width)?,
             low_rank: LowRankSpace::new(program, tokens)?,
             scan: ScanSpace::new(tokens * ScanSpace::token_words(program))?,
@@ -48,13 +50,14 @@ impl Reserved {
 
     /// An estimate of the memory that the largest step makes resident, without the KV pool.
     pub(super) fn bytes(program: &Program, layout: &Layout, capacity: Capacity) -> usize {
-        let (tokens, slots) = (capacity.step_tokens as usize, capacity.slots as usize);
+        let tokens = capacity.step_tokens as usize;
+        let slots = capacity.slots as usize;
         let grouped = GroupedSize::largest(program);
         let widths = layout.staged_width + widest_quantized(program) + grouped.rows_per_token * grouped.width;
         let staged =
             4 * tokens * (widths + LowRankSpace::token_words(program) + ScanSpace::token_words(program));
-        let posts = 2 * 4 * post_words(program, capacity);
-        Workspace::bytes(layout, tokens) + staged + Logits::bytes(program, slots) + posts
+        let messages = 2 * 4 * message_words(program, capacity);
+        Workspace::bytes(layout, tokens) + staged + Logits::bytes(program, slots) + messages
     }
 }
 
@@ -93,8 +96,9 @@ impl GroupedSize {
 }
 
 /// The size of the largest message that a rank sends to the others: embeddings, its part of a gather, or logits.
-pub(super) fn post_words(program: &Program, capacity: Capacity) -> usize {
-    let (tokens, slots) = (capacity.step_tokens as usize, capacity.slots as usize);
+pub(super) fn message_words(program: &Program, capacity: Capacity) -> usize {
+    let tokens = capacity.step_tokens as usize;
+    let slots = capacity.slots as usize;
     let is_split = program.rank.count > 1;
     let words = |op: &Op| match op {
         Op::Gather(gather) => tokens * program[gather.input].rows_per_token * program[gather.input].width,

@@ -3,8 +3,8 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
+use super::twelve_bit::{CodeTable, CodedBlock};
 use super::{Int8Pairs, Lanes, Line, TILE_ROWS, operand};
-use crate::matmul::code::{Block, Table};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());
@@ -134,10 +134,10 @@ impl Lanes for Avx2 {
     }
 
     #[inline(always)]
-    fn settle(self, vector: Halves) -> Halves {
+    fn compiler_barrier(self, vector: Halves) -> Halves {
         #[inline]
         #[target_feature(enable = "avx")]
-        fn settle([mut low, mut high]: Halves) -> Halves {
+        fn compiler_barrier([mut low, mut high]: Halves) -> Halves {
             // SAFETY: the assembly has no instructions.
             unsafe {
                 asm!("/* {} {} */", inout(ymm_reg) low, inout(ymm_reg) high, options(nostack, preserves_flags))
@@ -145,11 +145,11 @@ impl Lanes for Avx2 {
             [low, high]
         }
         // SAFETY: `self` proves the instruction set.
-        unsafe { settle(vector) }
+        unsafe { compiler_barrier(vector) }
     }
 
     #[inline(always)]
-    fn decode(self, block: &Block, table: &Table) -> [Halves; 2] {
+    fn decode(self, block: &CodedBlock, table: &CodeTable) -> [Halves; 2] {
         let low = halves!(|half| _mm256_loadu_si256(block.low.as_ptr().add(32 * half).cast()));
         let high = halves!(|half| {
             let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));

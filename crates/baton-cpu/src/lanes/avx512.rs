@@ -18,16 +18,16 @@ impl<const BF16: bool> Avx512<BF16> {
     }
 
     #[inline(always)]
-    fn hold(self, vector: __m512) -> __m512 {
+    fn barrier(self, vector: __m512) -> __m512 {
         #[inline]
         #[target_feature(enable = "avx512f")]
-        fn hold(mut vector: __m512) -> __m512 {
+        fn barrier(mut vector: __m512) -> __m512 {
             // SAFETY: the assembly has no instructions.
             unsafe { asm!("/* {} */", inout(zmm_reg) vector, options(nostack, preserves_flags)) };
             vector
         }
         // SAFETY: `self` proves the instruction set.
-        unsafe { hold(vector) }
+        unsafe { barrier(vector) }
     }
 
     #[inline(always)]
@@ -54,7 +54,7 @@ macro_rules! avx512_lanes {
         use std::mem::transmute;
 
         use $crate::lanes::{Int8Pairs, Lanes, Line, TILE_ROWS, operand};
-        use $crate::matmul::code::{Block, Table};
+        use $crate::lanes::twelve_bit::{CodedBlock, CodeTable};
 
         impl<const BF16: bool> Lanes for $name<BF16> {
             type Vector = __m512;
@@ -68,8 +68,8 @@ macro_rules! avx512_lanes {
             }
 
             #[inline(always)]
-            fn settle(self, vector: __m512) -> __m512 {
-                self.hold(vector)
+            fn compiler_barrier(self, vector: __m512) -> __m512 {
+                self.barrier(vector)
             }
 
             avx512_lanes! { @methods
@@ -118,7 +118,7 @@ macro_rules! avx512_lanes {
                         [first, second][word]
                     }
                 };
-                decode(block: &Block, table: &Table) -> [__m512; 2] = {
+                decode(block: &CodedBlock, table: &CodeTable) -> [__m512; 2] = {
                     let table = _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast()));
                     let codes = _mm512_broadcast_i64x4(_mm256_loadu_si256(block.codes.as_ptr().cast()));
                     let codes = _mm512_srlv_epi64(codes, transmute::<[u64; 8], __m512i>([0, 0, 0, 0, 4, 4, 4, 4]));

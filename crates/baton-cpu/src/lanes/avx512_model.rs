@@ -23,7 +23,7 @@ impl<const BF16: bool> Avx512Model<BF16> {
         Avx2::detect().map(|_| Self(()))
     }
 
-    fn hold(self, vector: __m512) -> __m512 {
+    fn barrier(self, vector: __m512) -> __m512 {
         vector
     }
 

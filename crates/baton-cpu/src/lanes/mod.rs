@@ -16,13 +16,14 @@ pub(crate) mod neon;
 pub(crate) mod operand;
 pub(crate) mod portable;
 mod set;
+pub(crate) mod twelve_bit;
 
 pub(crate) use integers::Dot;
 use integers::Integers;
 pub use set::KernelSet;
 pub(crate) use set::{Kernels, with_lanes};
 
-use crate::matmul::code::{Block, Table};
+use self::twelve_bit::{CodeTable, CodedBlock};
 
 pub(crate) const LANES: usize = 16;
 
@@ -89,12 +90,12 @@ pub(crate) trait Lanes: Integers<<Self as Lanes>::Vector> + Send + Sync {
     fn widen_int8(self, pairs: &Int8Pairs, word: usize) -> Self::Vector;
     /// Decodes a block of 12-bit weights into two vectors of bf16 pairs. The caller must still apply the block's
     /// patches.
-    fn decode(self, block: &Block, table: &Table) -> [Self::Vector; 2];
+    fn decode(self, block: &CodedBlock, table: &CodeTable) -> [Self::Vector; 2];
 
     /// Returns `vector` unchanged, but makes the compiler finish computing it before any later read. Without such
     /// barriers, the compiler interleaves independent work until it runs out of registers.
     #[inline(always)]
-    fn settle(self, vector: Self::Vector) -> Self::Vector {
+    fn compiler_barrier(self, vector: Self::Vector) -> Self::Vector {
         vector
     }
 

@@ -3,8 +3,8 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
+use super::twelve_bit::{CodeTable, CodedBlock};
 use super::{Int8Pairs, Lanes, Line, TILE_ROWS, operand};
-use crate::matmul::code::{Block, Table};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Neon(());
@@ -153,7 +153,7 @@ impl Lanes for Neon {
     }
 
     #[inline(always)]
-    fn settle(self, [mut a, mut b, mut c, mut d]: Quarters) -> Quarters {
+    fn compiler_barrier(self, [mut a, mut b, mut c, mut d]: Quarters) -> Quarters {
         // SAFETY: the assembly has no instructions.
         unsafe {
             asm!(
@@ -166,7 +166,7 @@ impl Lanes for Neon {
     }
 
     #[inline(always)]
-    fn decode(self, block: &Block, table: &Table) -> [Quarters; 2] {
+    fn decode(self, block: &CodedBlock, table: &CodeTable) -> [Quarters; 2] {
         let low = quarters!(|quarter| vld1q_u8(block.low.as_ptr().add(16 * quarter)));
         let high = quarters!(|quarter| {
             let codes = vld1q_u8(block.codes.as_ptr().add(quarter % 2 * 16));

@@ -2,8 +2,8 @@
 
 use std::array::from_fn;
 
+use super::twelve_bit::{CodeTable, CodedBlock};
 use super::{Int8Pairs, LANES, Lanes, Line, TILE_ROWS, operand};
-use crate::matmul::code::{Block, Table};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Portable;
@@ -105,7 +105,7 @@ impl Lanes for Portable {
         from_fn(|lane| f32::from(pairs[word][lane]))
     }
 
-    fn decode(self, block: &Block, table: &Table) -> [Line; 2] {
+    fn decode(self, block: &CodedBlock, table: &CodeTable) -> [Line; 2] {
         bytemuck::cast::<[u16; 64], _>(from_fn(|index| block.weight(table, index)))
     }
 }

@@ -41,7 +41,10 @@ impl KernelSet {
     }
 
     pub(crate) fn kernels(self) -> Result<Kernels, CpuError> {
-        self.detect().ok_or_else(|| CpuError::Unsupported { set: self, supported: list(Self::supported()) })
+        self.detect().ok_or_else(|| CpuError::Unsupported {
+            set: self.to_string(),
+            supported: list(Self::supported()),
+        })
     }
 
     fn detect(self) -> Option<Kernels> {

@@ -10,7 +10,7 @@ use super::{Call, Fusion, Kernel, readers};
 pub(crate) enum Form {
     /// In f32, row after row. Any kernel can read these.
     Rows,
-    /// As [`Inputs`](crate::matmul::Inputs), which only a matmul can read.
+    /// As [`Inputs`](crate::kernels::matmul_inputs::Inputs), which only a matmul can read.
     Inputs,
 }
 
@@ -51,7 +51,7 @@ pub(crate) struct Layout {
 }
 
 /// Buffers that must share one region: the outputs of one call, and the sums that fused adds later write over them.
-struct Block {
+struct Allocation {
     form: Form,
     /// The number of values for one token.
     width: usize,
@@ -64,28 +64,29 @@ struct Block {
 impl Layout {
     pub(super) fn new(program: &Program, calls: &[Call], fusion: Fusion) -> Self {
         let keep_wanted = calls.iter().position(|call| matches!(call.kernel, Kernel::Alone(Op::KeepWanted)));
-        let is_kept =
-            |block: &Block| keep_wanted.is_some_and(|at| block.first_call < at && at < block.last_call);
+        let is_kept = |allocation: &Allocation| {
+            keep_wanted.is_some_and(|at| allocation.first_call < at && at < allocation.last_call)
+        };
         let readers = readers(program, calls);
-        let mut blocks = find_blocks(program, calls, &readers);
-        for block in &mut blocks {
+        let mut allocations = find_allocations(program, calls, &readers);
+        for allocation in &mut allocations {
             if fusion == Fusion::On
-                && let [(buffer, _)] = block.buffers[..]
+                && let [(buffer, _)] = allocation.buffers[..]
                 && readers[buffer.0].iter().all(|&reader| calls[reader].kernel.matmul_input() == Some(buffer))
-                && !is_kept(block)
+                && !is_kept(allocation)
             {
-                block.form = Form::Inputs;
+                allocation.form = Form::Inputs;
             }
         }
 
         let mut layout = Self { places: vec![None; program.buffers.len()], ..Self::default() };
         for form in [Form::Rows, Form::Inputs] {
-            layout.add_regions(blocks.iter().filter(|block| block.form == form).collect());
+            layout.add_regions(allocations.iter().filter(|allocation| allocation.form == form).collect());
         }
-        layout.kept = blocks
+        layout.kept = allocations
             .iter()
-            .filter(|block| is_kept(block))
-            .map(|block| layout.place(block.buffers[0].0))
+            .filter(|allocation| is_kept(allocation))
+            .map(|allocation| layout.place(allocation.buffers[0].0))
             .collect();
         let multiplied = calls.iter().filter_map(|call| call.kernel.matmul_input());
         let staged = multiplied.filter(|&input| layout.form(input) == Form::Rows);
@@ -103,17 +104,20 @@ impl Layout {
     }
 
     /// Puts `allocations`, which all have the same form, into as few new regions as their lifetimes allow.
-    fn add_regions(&mut self, blocks: Vec<&Block>) {
-        let lifetime = |block: &&Block| Lifetime { kernels: block.first_call..=block.last_call, size: 1 };
-        let placement = Placement::of(&blocks.iter().map(lifetime).collect::<Vec<_>>());
+    fn add_regions(&mut self, allocations: Vec<&Allocation>) {
+        let lifetime = |allocation: &&Allocation| Lifetime {
+            kernels: allocation.first_call..=allocation.last_call,
+            size: 1,
+        };
+        let placement = Placement::of(&allocations.iter().map(lifetime).collect::<Vec<_>>());
         let first_region = self.regions.len();
-        for (block, offset) in blocks.into_iter().zip(placement.offsets) {
+        for (allocation, offset) in allocations.into_iter().zip(placement.offsets) {
             let region = first_region + offset;
             if region == self.regions.len() {
-                self.regions.push(Region { form: block.form, width: 0 });
+                self.regions.push(Region { form: allocation.form, width: 0 });
             }
-            self.regions[region].width = self.regions[region].width.max(block.width);
-            for &(buffer, place) in &block.buffers {
+            self.regions[region].width = self.regions[region].width.max(allocation.width);
+            for &(buffer, place) in &allocation.buffers {
                 self.places[buffer.0] = Some(Place { region, ..place });
             }
         }
@@ -121,9 +125,9 @@ impl Layout {
 }
 
 /// Lists the allocations in the order of their first calls. All start as [`Form::Rows`].
-fn find_blocks(program: &Program, calls: &[Call], readers: &[Vec<usize>]) -> Vec<Block> {
-    let mut blocks: Vec<Block> = Vec::new();
-    let mut block_of = vec![0; program.buffers.len()];
+fn find_allocations(program: &Program, calls: &[Call], readers: &[Vec<usize>]) -> Vec<Allocation> {
+    let mut allocations: Vec<Allocation> = Vec::new();
+    let mut allocation_of = vec![0; program.buffers.len()];
     for (index, call) in calls.iter().enumerate() {
         let outputs = call.outputs();
         let stride = outputs.iter().map(|&output| program[output].width).sum();
@@ -131,32 +135,35 @@ fn find_blocks(program: &Program, calls: &[Call], readers: &[Vec<usize>]) -> Vec
         let rows_per_token = program[first].rows_per_token;
         let mut place =
             Place { region: 0, stride, column: 0, width: stride, rows_per_token, add_scale: None };
-        let block = match &call.add {
+        let allocation = match &call.add {
             Some(add) => {
-                let block = block_of[add.residual.0];
-                blocks[block].buffers.push((add.update, Place { add_scale: Some(add.scale), ..place }));
-                block
+                let allocation = allocation_of[add.residual.0];
+                allocations[allocation]
+                    .buffers
+                    .push((add.update, Place { add_scale: Some(add.scale), ..place }));
+                allocation
             }
             None => {
                 let buffers = Vec::new();
-                blocks.push(Block {
+                allocations.push(Allocation {
                     form: Form::Rows,
                     width: rows_per_token * stride,
                     first_call: index,
                     last_call: index,
                     buffers,
                 });
-                blocks.len() - 1
+                allocations.len() - 1
             }
         };
         for output in outputs {
-            block_of[output.0] = block;
-            let block = &mut blocks[block];
+            allocation_of[output.0] = allocation;
+            let allocation = &mut allocations[allocation];
             place.width = program[output].width;
-            block.buffers.push((output, place));
-            block.last_call = block.last_call.max(readers[output.0].last().copied().unwrap_or(index));
+            allocation.buffers.push((output, place));
+            allocation.last_call =
+                allocation.last_call.max(readers[output.0].last().copied().unwrap_or(index));
             place.column += place.width;
         }
     }
-    blocks
+    allocations
 }

@@ -35,7 +35,7 @@ impl RowWriter<'_> {
                 let high = fields.planes::<32, 1, 1>();
                 let low = fields.planes::<32, 4, 16>();
                 let zero = if kind == BlockType::Q5_0 { 16 } else { 0 };
-                append(&mut self.0.codes, &less(join(low, 4, high), zero));
+                append(&mut self.0.codes, &subtract(join(low, 4, high), zero));
             }
             BlockType::Q8_0 => {
                 append(&mut self.0.scales, fields.next(2));
@@ -63,7 +63,7 @@ impl RowWriter<'_> {
                 self.add_nibbles(join(low, 2, high).map(|code| code + 4));
                 let low = fields.planes::<16, 4, 8>();
                 let high = fields.planes::<16, 2, 4>();
-                append(&mut self.0.scales, &less(join(low, 4, high), 32));
+                append(&mut self.0.scales, &subtract(join(low, 4, high), 32));
                 self.add_factor(fields.f16());
             }
             BlockType::Q4_K => {
@@ -79,7 +79,7 @@ impl RowWriter<'_> {
             BlockType::Q6_K => {
                 let low = fields.planes::<256, 4, 64>();
                 let high = fields.planes::<256, 2, 32>();
-                append(&mut self.0.codes, &less(join(low, 4, high), 32));
+                append(&mut self.0.codes, &subtract(join(low, 4, high), 32));
                 append(&mut self.0.scales, fields.next(16));
                 self.add_factor(fields.f16());
             }
@@ -87,7 +87,7 @@ impl RowWriter<'_> {
                 self.add_factor(fields.f16());
                 let high = fields.planes::<8, 2, 1>();
                 let low = fields.planes::<8, 4, 1>();
-                append(&mut self.0.scales, &less(join(low, 4, high), 32));
+                append(&mut self.0.scales, &subtract(join(low, 4, high), 32));
                 self.add_nibbles(fields.planes::<256, 4, 16>());
             }
         }
@@ -97,7 +97,8 @@ impl RowWriter<'_> {
     fn add_scales_and_minimums(&mut self, fields: &mut Fields<'_>) {
         self.add_factor(fields.f16());
         self.add_minimum_factor(fields.f16());
-        let (scales, minimums) = (fields.next(4), fields.next(4));
+        let scales = fields.next(4);
+        let minimums = fields.next(4);
         let rest = fields.planes::<8, 4, 4>();
         // Each of the first four numbers has a byte to itself. The two spare bits of that byte are the top bits of
         // one of the last four numbers.
@@ -165,6 +166,6 @@ fn join<const COUNT: usize>(low: [u8; COUNT], low_bits: u8, high: [u8; COUNT]) -
 
 /// Subtracts `zero` from each of the `numbers`, which gives signed bytes.
 #[inline]
-fn less<const COUNT: usize>(numbers: [u8; COUNT], zero: u8) -> [u8; COUNT] {
+fn subtract<const COUNT: usize>(numbers: [u8; COUNT], zero: u8) -> [u8; COUNT] {
     numbers.map(|number| number.wrapping_sub(zero))
 }

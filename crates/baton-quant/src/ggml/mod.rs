@@ -100,7 +100,7 @@ impl BlockType {
 
     /// The number of weights in a block.
     pub fn weights(self) -> usize {
-        self.encoding().scales.factor_span().unwrap_or(32)
+        self.encoding().scales.weights_per_factor().unwrap_or(32)
     }
 
     /// The size of a block.

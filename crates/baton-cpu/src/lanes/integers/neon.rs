@@ -33,7 +33,8 @@ impl Integers<Quarters> for Neon {
     #[inline(always)]
     fn dot_halves(self, a: Quarters, b: Quarters) -> Quarters {
         wordwise!(|a, b| {
-            let (a, b) = (vreinterpretq_s16_u32(a), vreinterpretq_s16_u32(b));
+            let a = vreinterpretq_s16_u32(a);
+            let b = vreinterpretq_s16_u32(b);
             vreinterpretq_u32_s32(vpaddq_s32(
                 vmull_s16(vget_low_s16(a), vget_low_s16(b)),
                 vmull_high_s16(a, b),

@@ -1,6 +1,6 @@
 //! What gets fused, and that neither fusion nor the arrangement of operations changes a result.
 
-mod shuffler;
+mod generator;
 
 use baton_check::Trial;
 use baton_core::{PageId, TokenId};
@@ -8,7 +8,7 @@ use baton_engine::{Input, Row, RowState, Step};
 use baton_fixtures::{open_fixture, random_checkpoint};
 use baton_model::{Device, Program, Receipt};
 
-use self::shuffler::{Shuffler, WIDTH};
+use self::generator::{Generator, WIDTH};
 use super::{Form, Fusion, Plan};
 use crate::lanes::Kernels;
 use crate::{Cpu, CpuDevice, CpuOptions};
@@ -96,7 +96,7 @@ fn results(device: &mut CpuDevice, program: &Program, all: bool) -> Vec<u32> {
 fn operations_alone_agree_with_the_interpreter_in_any_arrangement() {
     let sets = Kernels::under_test();
     for seed in 0..12 {
-        let program = Shuffler::program(seed);
+        let program = Generator::program(seed);
         for finding in trial(&program, sets[seed as usize % sets.len()], Fusion::Off).check_kernels() {
             assert!(finding.outcome.is_ok(), "seed {seed}: {finding:?}\n{program}");
         }
@@ -128,7 +128,7 @@ fn fusion_and_dropped_tokens_change_no_bit_in_any_arrangement() {
         if seed >= 100 && unseen.is_empty() {
             break;
         }
-        let (program, kernels) = (Shuffler::program(seed), sets[seed as usize % sets.len()]);
+        let (program, kernels) = (Generator::program(seed), sets[seed as usize % sets.len()]);
         let [mut unfused, mut fused] =
             [Fusion::Off, Fusion::On].map(|fusion| trial(&program, kernels, fusion).device);
         let expected = results(&mut unfused, &program, true);
