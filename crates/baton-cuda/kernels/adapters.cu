@@ -1,13 +1,14 @@
 // Adds LoRA updates to a product: `adapter_shrink` multiplies its inputs by `down`, and `adapter_expand` adds `up`
 // times the result to its outputs. Both work on tiles of rows that share an adapter, and touch no other row.
 //
-// An input is cut into chunks of 128 columns and splits of eight chunks. One accumulator adds up each chunk, and then
-// the chunks and the splits are added in order. So a row's bits depend on neither its tile nor the rank's outputs.
+// An input is cut into chunks of 128 columns, and eight chunks make a split. One accumulator adds up each chunk,
+// and then the chunks and the splits are added in order. So a row's bits depend neither on its tile nor on the
+// number of ranks.
 //
 // The host defines MAX_ADAPTER_RANK.
 #include "sorting.cuh"
 
-// src/adapters/mod.rs knows these too.
+// These must match src/adapters/mod.rs and src/arguments.rs.
 constexpr int TILE_ROWS = 16, MOST_OUTPUTS = 8;
 constexpr int CHUNK_COLUMNS = 128, SPLIT_CHUNKS = 8;
 constexpr int EXPAND_WARPS = 4, EXPAND_WARP_OUTPUTS = 64;
@@ -17,7 +18,7 @@ struct AdapterTile {
   int slot, expert, first, count;
 };
 
-// A slot starts with one for each of the program's targets.
+// One entry of the table at the start of a slot. There is one for each of the program's adapter targets.
 struct LowRank {
   u64 start;  // The byte of the slot at which `down` starts. `up` follows it.
   int rank;  // 0 if the adapter leaves the target alone.
@@ -26,8 +27,8 @@ struct LowRank {
 
 struct AdaptedOutput {
   float* results;
-  int pitch, width;  // With heads, both are those of one head.
-  int first_target;  // Those of the other experts or heads follow it.
+  int pitch, width;  // With a matrix for each head, both are those of one head.
+  int first_target;  // The index of its `LowRank`. Those of the other experts or heads follow.
   int first_piece;  // Its first `blockIdx.y` in `adapter_expand`.
 };
 
@@ -44,8 +45,9 @@ struct AdapterProduct {
   int choices_per_input;  // 1 if each row has an input of its own.
 };
 
-// The tile's rows are the tensor cores' left side, and a lane holds two of them. Of 16 rows of weights it supplies
-// these two, one for each `mma`, which leaves it four neighbouring results in each of its rows.
+// Which of 16 rows of weights this lane supplies to tensor-core product number `mma`, which is 0 or 1. The tile's
+// rows are the left operand, and a lane holds two of them. This order leaves the lane with four neighbouring
+// results in each of its rows.
 __device__ __forceinline__ int weight_row(int mma) {
   int column = threadIdx.x % WARP / 4;
   return column / 2 * 4 + mma * 2 + column % 2;
@@ -66,7 +68,8 @@ struct TileSums {
     sums[1][2 * half + 1] = values.w;
   }
 
-  // Adds 16 columns. A lane has the same four of its two rows and of its two rows of weights.
+  // Adds the products of 16 columns. The lane supplies the same four columns of its two input rows, `upper` and
+  // `lower`, and of its two rows of weights.
   __device__ __forceinline__ void add_columns(uint2 upper, uint2 lower, uint2 weights0, uint2 weights1) {
     multiply_add(sums[0], {upper.x, lower.x, upper.y, lower.y}, weights0.x, weights0.y);
     multiply_add(sums[1], {upper.x, lower.x, upper.y, lower.y}, weights1.x, weights1.y);
@@ -80,7 +83,7 @@ struct TileUpdate {
   AdaptedOutput output;
   LowRank update = {0, 0, 0};
   const bf16* down = nullptr;
-  int rows[2] = {-1, -1};  // The lane's. Negative past the tile's end.
+  int rows[2] = {-1, -1};  // This lane's two rows. Negative past the tile's end.
 
   __device__ __forceinline__ TileUpdate(const AdapterProduct& args, int output_number)
       : args(args), output_number(output_number), output(args.outputs[0]) {
@@ -100,7 +103,7 @@ struct TileUpdate {
     }
   }
 
-  // The lane's four of one split's sums, for the 16 rows of `down` from `first` on.
+  // This lane's four sums of one split, for the 16 rows of `down` from `first` on.
   __device__ __forceinline__ float4& partial(int half, int split, int first) const {
     u64 vector = (static_cast<u64>(rows[half]) * args.output_count + output_number) * args.splits + split;
     return args.partials[vector * (MAX_ADAPTER_RANK / 4) + first / 4 + threadIdx.x % 4];
@@ -128,10 +131,10 @@ struct RowChunk {
   }
 };
 
-// A piece is one split for one output, and a warp takes one chunk of it. So even a few decodes keep many
-// multiprocessors reading, and each asks for all its weights at once.
+// Multiplies a tile's inputs by `down`. A block takes one split for one output, and each of its warps one chunk.
+// With so many small blocks, even a few decodes keep many multiprocessors reading weights.
 KERNEL(adapter_shrink, SPLIT_CHUNKS * WARP, AdapterProduct) {
-  // Two sets take turns, so that one barrier serves each round.
+  // Two buffers take turns, so that one barrier in each round is enough.
   __shared__ float4 chunk_sums[2][SPLIT_CHUNKS][2][WARP];
   const TileUpdate tile(args, blockIdx.y % args.output_count);
   if (tile.update.rank == 0) return;
@@ -163,7 +166,8 @@ KERNEL(adapter_shrink, SPLIT_CHUNKS * WARP, AdapterProduct) {
   }
 }
 
-// A piece is some columns of one output. Each warp adds up the splits for itself, so none waits for another.
+// Multiplies the narrow rows by `up`, and adds that to the results. A block takes some columns of one output. Each
+// warp adds up the splits for itself, so no warp waits for another.
 KERNEL(adapter_expand, EXPAND_WARPS * WARP, AdapterProduct) {
   constexpr int GROUPS = EXPAND_WARP_OUTPUTS / 16;
   int output_number = 0;
@@ -226,8 +230,8 @@ struct SortAdaptedChoices {
   int tile_count;  // The tiles that are left over become empty.
 };
 
-// Cuts the choices of the tokens that have adapters into tiles. A block takes one adapter's, and has room for as many
-// tiles as they could need.
+// Cuts the choices of the tokens that have adapters into tiles. Each block takes the tokens of one adapter, and has
+// room for as many tiles as they could need.
 KERNEL(sort_adapted_choices, MOST_EXPERTS, SortAdaptedChoices) {
   __shared__ ChoiceSorter sorter;
   auto room = [&](int run) {

@@ -8,14 +8,14 @@
 #include "fragments.cuh"
 #include "tiles.cuh"
 
-// A block of WARPS warps, each of which has FRAGMENTS times 16 of a task's queries.
+// A block of WARPS warps. Each warp takes FRAGMENTS fragments of a task's queries, and a fragment is 16 queries.
 template <int WARPS, int FRAGMENTS>
 struct Attention {
   static constexpr int THREADS = WARPS * WARP;
-  // The results of two fragments leave no registers for their queries.
+  // With two fragments, the results take so many registers that the queries must stay in shared memory.
   static constexpr bool SHARED_QUERIES = FRAGMENTS > 1;
 
-  // src/attention/mod.rs also knows the sizes of these two.
+  // The sizes of these two structs must match `shared_bytes` in src/attention/mod.rs.
   struct Shared {
     bf16 keys[TILE_KEYS * KEY_STRIDE], values[TILE_KEYS * VALUE_STRIDE];
     typename Total<THREADS, FRAGMENTS>::Values totals;
@@ -28,7 +28,7 @@ struct Attention {
   const Task& task;
   Total<THREADS, FRAGMENTS> total;
   uint4 held_queries[COLUMNS / 16];
-  // A head of several parts is too large to hold, so each tile reads this lane's two queries again.
+  // A head of several parts is too large for the registers, so each tile reads this lane's two queries again.
   const unsigned *upper_query, *lower_query;
 
   __device__ __forceinline__ Attention(const Attend& args, const Task& task)
@@ -36,7 +36,7 @@ struct Attention {
 
   static __device__ __forceinline__ Shared& shared() { return dynamic_shared<Shared>(); }
 
-  // Where the lane keeps what `read_query_columns` gives.
+  // Where this lane keeps the result of `read_query_columns`.
   __device__ __forceinline__ uint4& query_columns(int fragment, int d) {
     if constexpr (SHARED_QUERIES)
       return dynamic_shared<SharedWithQueries>().queries[fragment][d][threadIdx.x];
@@ -84,7 +84,8 @@ struct Attention {
     }
   }
 
-  // The next keys arrive while these values are used, and the next values while those keys are.
+  // Adds one tile of keys and values to the softmax. The next keys are copied while these values are used, and the
+  // next values while those keys are used.
   __device__ __forceinline__ void add_tile(Softmax (&splits)[FRAGMENTS], TileCopier<WARPS>& copier) {
     const KeyRange& keys = copier.keys;
     int tile = copier.tile;
@@ -137,7 +138,7 @@ struct Attention {
   }
 };
 
-// For decode: a warp alone, so that many independent streams of keys share a multiprocessor.
+// For decode. A block is one warp, so that many independent streams of keys share a multiprocessor.
 KERNEL(attend_narrow, WARP, Attend) {
   each_task(args, [&](const Task& task) { Attention<1, 1>(args, task).run(); });
 }
@@ -147,9 +148,9 @@ KERNEL(attend_wide, 4 * WARP, Attend) {
   each_task(args, [&](const Task& task) { Attention<4, 1>(args, task).run(); });
 }
 
-// For long prefills. With 32 queries to a warp, shared memory's bandwidth no longer bounds the tensor cores.
-// It has no register for a loop over tasks, so its grid has a block for each.
-// Nor has it room for a soft cap, int8 keys or a head of several parts, which the host never sends here.
+// For long prefills. With 32 queries to a warp, the bandwidth of shared memory no longer limits the tensor cores.
+// The kernel has no register to spare for a loop over tasks, so its grid has a block for each task. Nor does it
+// have registers for a soft cap, int8 keys or a head of several parts, and the host never sends it those.
 KERNEL(attend_widest, 8 * WARP, Attend) {
 #if !defined(SOFT_CAP) && !defined(INT8_KV)
   if constexpr (HEAD_PARTS == 1) Attention<8, 2>(args, task_at(args, blockIdx.y)).run();

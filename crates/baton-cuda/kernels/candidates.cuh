@@ -17,7 +17,7 @@ struct Scratch {
   unsigned bin, shortlisted;
 };
 
-// Unsigned numbers in the order of the floats.
+// Maps floats to unsigned integers that have the same order. `unordered` is the inverse.
 __device__ __forceinline__ unsigned ordered(float x) {
   unsigned bits = __float_as_uint(x + 0.0f);
   return bits >> 31 ? ~bits : bits | 0x80000000u;
@@ -26,7 +26,8 @@ __device__ __forceinline__ float unordered(unsigned bits) {
   return __uint_as_float(bits >> 31 ? bits & 0x7fffffffu : ~bits);
 }
 
-// The greatest key has the greatest logit, and among equals the lowest id. No token has key 0.
+// Packs a token and its logit into one integer. The greatest key has the greatest logit and, among equals, the
+// lowest id. No token has key 0.
 __device__ __forceinline__ u64 key_of(int id, float logit) {
   return static_cast<u64>(ordered(logit)) << 32 | ~static_cast<unsigned>(id);
 }
@@ -46,7 +47,8 @@ __device__ __forceinline__ void each_logit(const float* logits, int end, int fir
   }
 }
 
-// The sum of `value` over the threads before this one, and over all.
+// A prefix sum over the block: returns the sum of `value` over all earlier threads, and sets `total` to the sum
+// over all threads.
 __device__ __forceinline__ u64 sum_before(u64 value, u64& total, Scratch& scratch) {
   u64 before = 0;
 #pragma unroll
@@ -72,13 +74,14 @@ struct Candidates {
   int end;
   Scratch& scratch;
   float top, floor;  // The highest logit, and the lowest that the filters keep.
-  int shortlisted;  // Negative until few enough are left to fit in shared memory.
+  int shortlisted;  // Negative until the candidates are few enough to be listed in shared memory.
 
   __device__ __forceinline__ bool allows(int id) const {
     return id < end && (!allowed || allowed[id / 32] >> id % 32 & 1);
   }
 
-  // Visits this thread's share. Once there is a shortlist, the shares are arbitrary.
+  // Visits this thread's share of the candidates. Once there is a shortlist, which thread gets which token is
+  // arbitrary.
   template <class Visit>
   __device__ __forceinline__ void each(Visit visit) const {
     if (shortlisted < 0) {
@@ -93,8 +96,9 @@ struct Candidates {
     }
   }
 
-  // Four digits of 11 bits that rise as the logit falls. The first is the distance from the top in
-  // 64ths, which spreads the atomics over many bins; the rest are the logit's own bits.
+  // The sort key for radix selection: four digits of 11 bits, which rise as the logit falls. The first digit is the
+  // distance below the top logit in 64ths, which spreads the atomic additions over many bins. The other three are
+  // the logit's own bits.
   __device__ __forceinline__ u64 rank_of(float logit) const {
     return static_cast<u64>(static_cast<unsigned>(fminf((top - logit) * 64.0f, BINS - 1))) << 33 |
            ~ordered(logit);
@@ -104,8 +108,8 @@ struct Candidates {
     return static_cast<u64>(scratch.high_words[bin]) << 32 | scratch.low_words[bin];
   }
 
-  // Weighs the tokens whose rank starts with `prefix` by their next digit. A token weighs 1, or at a
-  // temperature its probability relative to the top one's, in units of 2^-40.
+  // Makes a histogram of the next digit, over the tokens whose rank starts with `prefix`. With a temperature of 0,
+  // each token counts 1. Otherwise it counts its probability relative to the top token's, in units of 2^-40.
   __device__ __forceinline__ void fill_bins(u64 prefix, int shift, float temperature) {
     for (int bin = threadIdx.x; bin < BINS; bin += blockDim.x)
       scratch.low_words[bin] = scratch.high_words[bin] = 0;
@@ -116,7 +120,7 @@ struct Candidates {
       u64 weight =
           temperature > 0 ? static_cast<u64>(expf((logit - top) / temperature) * 1099511627776.0f) : 1;
       if (weight == 0) return;
-      // Shared memory adds only 32 bits natively, so the carry is taken by hand.
+      // Shared memory has native atomics only for 32 bits, so the carry is added separately.
       unsigned low = static_cast<unsigned>(weight), high = weight >> 32;
       if (atomicAdd(&scratch.low_words[digits % BINS], low) + low < low) high++;
       if (high) atomicAdd(&scratch.high_words[digits % BINS], high);
@@ -124,7 +128,7 @@ struct Candidates {
     __syncthreads();
   }
 
-  // Moves the tokens of the first digits up to `last_bin` to shared memory, if they fit.
+  // Lists the tokens whose first digit is at most `last_bin` in shared memory, if they fit.
   __device__ __forceinline__ void shortlist(unsigned last_bin) {
     if (threadIdx.x == 0) scratch.shortlisted = 0;
     __syncthreads();
@@ -137,8 +141,9 @@ struct Candidates {
     if (scratch.shortlisted <= SHORTLIST) shortlisted = scratch.shortlisted;
   }
 
-  // Keeps the best `count` tokens or, at a temperature, the fewest best ones that hold `share` of the
-  // probability. It finds the last one's rank digit by digit, so that its ties stay too.
+  // Raises `floor` for top-k or top-p. With a temperature of 0 it keeps the best `count` tokens, and otherwise the
+  // fewest best tokens that hold `share` of the probability. It finds the last kept token's rank digit by digit, so
+  // tokens that tie with it are kept too.
   __device__ __forceinline__ void keep_best(unsigned count, float share, float temperature) {
     int own_bins = BINS / blockDim.x, first_bin = threadIdx.x * own_bins;
     u64 prefix = 0, wanted = count;

@@ -1,4 +1,5 @@
-// Widens quantized codes to pairs of bf16, exactly, and without the card's slow conversions.
+// Widens quantized codes to pairs of bf16. The results are exact, and the card's slow conversion instructions are
+// not used.
 #pragma once
 
 #include "common.cuh"
@@ -15,42 +16,46 @@ __device__ __forceinline__ unsigned multiply_pairs(unsigned a, unsigned b) {
   return multiply_add_pairs(a, b, in_both_halves(MINUS_ZERO));
 }
 
-// One of the two numbers of `pair`, twice.
+// A pair in which both numbers are number `half` of `pair`.
 __device__ __forceinline__ unsigned repeat_half(unsigned pair, int half) {
   return permute_bytes(pair, 0, half ? 0x3232 : 0x1010);
 }
 
-// Bytes 2 `pair` and 2 `pair` + 1 of `bytes`, each extended by its sign to half a word.
+// Takes bytes `2 * pair` and `2 * pair + 1` of `bytes`, and sign-extends each to 16 bits.
 __device__ __forceinline__ unsigned spread_bytes(unsigned bytes, int pair) {
   return permute_bytes(bytes, 0, pair ? 0xb3a2 : 0x9180);
 }
 
-// From 128 to 256, the seven bits of a bf16's mantissa count whole numbers.
+// Between 128 and 256, the seven bits of a bf16's mantissa count whole numbers. So writing a small integer into the
+// mantissa of 128 gives 128 plus that integer.
 constexpr unsigned BF16_128 = 0x4300, BF16_MINUS_128 = 0xc300;
 
-// Each half of `codes` has a signed byte at its bottom. Its sign bit lands in the exponent of -128, and doubles that.
+// Widens the signed byte at the bottom of each half of `codes`. Its low seven bits go into the mantissa of 128. Its
+// sign bit goes into the exponent of -128, and so doubles it. The sum of the two is the byte's value.
 __device__ __forceinline__ unsigned widen_int8(unsigned codes) {
   return add_pairs(mask_and_set(codes, in_both_halves(0x7f), in_both_halves(BF16_128)),
                    mask_and_set(codes, in_both_halves(0x80), in_both_halves(BF16_MINUS_128)));
 }
 
-// Each half has four bits at its bottom, which count up from -8.
+// Widens the four bits at the bottom of each half of `codes`, where 0 stands for -8.
 __device__ __forceinline__ unsigned widen_int4(unsigned codes) {
   unsigned plus_136 = mask_and_set(codes, in_both_halves(0xf), in_both_halves(BF16_128));
   return add_pairs(plus_136, in_both_halves(BF16_MINUS_128 + 8));
 }
 
-// Each half has an E4M3 byte that is extended by its sign. Moved to a bf16's places, its exponent has another
-// bias, which a product corrects, for subnormal numbers too.
+// Widens the sign-extended E4M3 byte in each half of `codes`. Shifting its bits into a bf16's fields leaves the
+// exponent with the wrong bias. A multiplication corrects that, for subnormal numbers too.
 __device__ __forceinline__ unsigned widen_fp8(unsigned codes) {
   constexpr unsigned TWO_TO_THE_120 = 0x7b80;
   return multiply_pairs(codes << 4 & in_both_halves(0x87f0), in_both_halves(TWO_TO_THE_120));
 }
 
-// Each half has an E2M1 number from bit `shift` on, which is 0 or 4. Gives twice their values.
+// Widens the E2M1 number that starts at bit `shift`, 0 or 4, of each half of `codes`. The results are twice the
+// numbers' values.
 __device__ __forceinline__ unsigned widen_fp4(unsigned codes, int shift) {
   constexpr unsigned TWO_TO_THE_127 = 0x7f00;
-  // One copy of the four bits ends at the sign, and another puts the other three in their places.
+  // The multiplication makes two copies of the four bits. One puts the sign at bf16's sign, and the other puts the
+  // remaining three bits at its exponent and mantissa.
   unsigned copies = (codes & in_both_halves(0xf << shift)) * (0x1040 >> shift);
   return multiply_pairs(copies & in_both_halves(0x81c0), in_both_halves(TWO_TO_THE_127));
 }

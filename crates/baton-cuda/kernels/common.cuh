@@ -1,10 +1,12 @@
 // Types and reductions that the kernels share.
 //
-// The host defines PAGE_TOKENS, SPLIT_KEYS, MAX_TOP_LOGPROBS and MAX_STATE_WRITES, and HEAD_SIZE for the kernels
-// that it compiles once for each kind of head. It adds SOFT_CAP, NULL_LOGITS, INT8_KV and ROTATED_SIZE for heads
-// that have those.
-// It also forbids the compiler to fuse a multiply and an add, so that one formula gives the same bits in
-// every kernel.
+// The host defines PAGE_TOKENS, SPLIT_KEYS, MAX_TOP_LOGPROBS and MAX_STATE_WRITES. For the kernels that it compiles
+// once for each kind of head, it defines HEAD_SIZE, and where they apply SOFT_CAP, NULL_LOGITS, INT8_KV and
+// ROTATED_SIZE.
+//
+// The compiler is not allowed to fuse a multiply and an add, so one formula gives the same bits in every kernel.
+//
+// A function named `own_x` returns the x that belongs to the calling thread, warp or block.
 #pragma once
 
 #include "ptx.cuh"
@@ -17,11 +19,11 @@ constexpr unsigned ALL_LANES = 0xffffffffu;
 
 // One token of a step. An index is negative where the token has none, as in padding.
 struct Token {
-  int id;  // Negative to read it from the slot.
+  int id;  // Negative if the id is to be read from the slot.
   int slot;
   int position;
   int page_entry;  // The word of the upload that names its page in the first cache group.
-  int table_length;  // From there to the same entry of the next group.
+  int table_length;  // The distance from that word to the same entry in the next cache group.
   int output;  // Its row of logits.
   int hidden;  // Its row of the hidden states that are read back.
   int state_row;  // Its `StateRow`, in a model with recurrent layers.
@@ -31,7 +33,7 @@ struct Token {
 
 __device__ __forceinline__ bool is_padding(const Token& token) { return token.page_entry < 0; }
 
-// Negative for padding.
+// The token's id, which is negative for padding.
 __device__ __forceinline__ int id_of(const Token& token, const int* slots) {
   return token.slot >= 0 ? slots[token.slot] : token.id;
 }
@@ -104,7 +106,8 @@ __device__ __forceinline__ T reduce_lanes(T value, Combine combine) {
   return value;
 }
 
-// The same over the block. Zero must be neutral, and `by_warp` is shared memory.
+// Combines `value` over the whole block in a fixed tree, and gives every thread the result. Zero must be neutral
+// for `combine`, and `by_warp` must be in shared memory.
 template <class T, class Combine>
 __device__ __forceinline__ T reduce_block(T value, Combine combine, T (&by_warp)[WARP]) {
   unsigned lane = threadIdx.x % WARP;

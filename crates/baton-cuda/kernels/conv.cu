@@ -4,9 +4,9 @@
 #include "rows.cuh"
 #include "state.cuh"
 
-// src/recurrent.rs knows the last two too.
+// BLOCK_FOURS and MAX_CONVS must match src/recurrent.rs and src/arguments.rs.
 constexpr int TAPS = 4, BLOCK_FOURS = BLOCK_FLOATS / TAPS / 4, MOST_CONVS = 3;
-// A thread takes this many tokens, so that it loads its weights and each input only once for them.
+// A thread takes a run of this many tokens, so that it loads its weights and each input only once for the run.
 constexpr int CONV_RUN = 8;
 
 struct Conv {
@@ -24,13 +24,13 @@ struct Convolve {
   int shares;
 };
 
-// Four columns of one row of the step. Those that only pad a share to whole blocks are zeros.
+// One thread's four columns of one row of the step. Columns that only pad a share to whole blocks are zeros.
 struct ConvColumns {
   const States& states;
   const Conv& conv;
   const StateRow& row;
   int share, four_in_share;
-  // The inputs before the row's first token. They are loaded only for its first run.
+  // The three inputs before the row's first token. They are loaded only for the row's first run.
   float4 oldest = {}, older = {}, newest = {};
 
   __device__ __forceinline__ bool only_pad() const { return 4 * four_in_share >= conv.layer.share_columns; }
@@ -49,7 +49,7 @@ struct ConvColumns {
     newest = kept[2 * BLOCK_FOURS];
   }
 
-  // `token` is counted from the row's first, and may be one of the three before that.
+  // The input of `token`, which is counted from the row's first token and may be as low as -3.
   __device__ __forceinline__ float4 input(int token) const {
     float4 values = {0, 0, 0, 0};
     if (token == -3) values = oldest;
@@ -87,8 +87,9 @@ struct ConvColumns {
   }
 };
 
-// The grid is (tokens, pieces of the padded shares, convolutions), and only the first token of each run has work.
-// The thread of a row's first run does all that touches its states, as a write may overwrite the one that is read.
+// The grid is (tokens, pieces of the padded shares, convolutions). Only the blocks at the first token of a run have
+// work. The thread of a row's first run does all reading and writing of the row's states, because a write may
+// overwrite the state that is read.
 KERNEL(convolve, 128, Convolve) {
   const Conv& conv = args.convs[blockIdx.z];
   const Token& token = args.tokens[blockIdx.x];

@@ -8,7 +8,7 @@ struct LayerNorm {
   float epsilon;
 };
 
-// The variance is that of the centered values, which a large mean cannot cancel. The grid is (rows).
+// The mean is subtracted before squaring, so that a large mean costs the variance no precision. The grid is (rows).
 KERNEL(layer_norm, 1024, LayerNorm) {
   __shared__ float by_warp[WARP];
   int fours = args.output.fours;

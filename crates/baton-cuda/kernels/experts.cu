@@ -3,12 +3,13 @@
 // One accumulator adds up each result, 16 columns at a time from the first to the last. So its bits depend
 // neither on the other choices of its tile, nor on the tile's size, nor on the number of the rank's outputs.
 //
-// A matrix for each head is the case in which every token chooses every expert, so that nothing needs sorting.
+// The same kernels multiply by a matrix for each head. That is as if every token chose every expert, so nothing
+// needs sorting.
 #include "common.cuh"
 #include "experts.cuh"
 
 struct ExpertMatMul {
-  const ExpertTile* tiles;  // Null for heads, as is the next.
+  const ExpertTile* tiles;  // `tiles` and `sorted` are null with a matrix for each head.
   const int* sorted;
   const bf16* weights;  // [expert][output][input]
   const float* biases;  // [expert][output], or null.
@@ -17,17 +18,17 @@ struct ExpertMatMul {
   bf16* rounded;
   int output_count, input_count;
   int choices_per_input;  // 1 if each choice has an input row of its own.
-  int tokens;  // For heads.
+  int tokens;  // Used only with a matrix for each head.
 };
 
-// The columns that are copied to shared memory at a time. The padding keeps an ldmatrix free of conflicts.
+// The columns that are copied to shared memory at a time. The padding keeps ldmatrix free of bank conflicts.
 constexpr int CHUNK = 64, CHUNK_STRIDE = CHUNK + 8;
 constexpr int EXPERT_WARPS = 4;
 // A thread copies 16 bytes at a time, so the block copies this many rows of a chunk at once.
 constexpr int CHUNK_ROW_THREADS = CHUNK / 8, CHUNK_ROUND_ROWS = EXPERT_WARPS * WARP / CHUNK_ROW_THREADS;
 
-// A block multiplies OUTPUTS rows of a matrix by CHOICES inputs, and has STAGES chunks on their way or in use.
-// The grid is (pieces of the outputs, tiles, heads). src/experts.rs knows these sizes too.
+// A block multiplies OUTPUTS rows of a matrix by the inputs of CHOICES choices, with a pipeline of STAGES chunks.
+// The grid is (pieces of the outputs, tiles, heads). These sizes must match src/experts.rs.
 template <int OUTPUTS, int CHOICES, int STAGES>
 struct ExpertProduct {
   static constexpr int WARP_OUTPUTS = OUTPUTS / EXPERT_WARPS;
@@ -83,7 +84,8 @@ struct ExpertProduct {
     commit_async();
   }
 
-  // The weights are the tensor cores' left side, so that a tile wastes little on a lone choice.
+  // The weights are the left operand of the tensor cores, whose right operand has only eight columns. A tile with a
+  // single choice thus wastes little.
   __device__ __forceinline__ void multiply(const Stage& stage) {
     int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     const bf16* weight_row = stage.weights + (warp * WARP_OUTPUTS + lane % 16) * CHUNK_STRIDE + lane / 16 * 8;

@@ -3,7 +3,7 @@
 // Choice number c of a step is expert number c % per_token of token c / per_token.
 #pragma once
 
-// Some of the choices that fell on one expert. They follow one another in the sorted list.
+// Some of the choices of one expert, which follow one another in the sorted list.
 struct ExpertTile {
   int expert, first, count;
 };

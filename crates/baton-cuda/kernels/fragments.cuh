@@ -1,26 +1,28 @@
-// What a warp does with its FRAGMENTS times 16 of a task's queries, in every attention kernel.
+// The steps that every attention kernel shares. A fragment is the 16 queries of one tensor-core product, and a warp
+// has FRAGMENTS of them.
 #pragma once
 
 #include "softmax.cuh"
 #include "tasks.cuh"
 
-// A lane holds two of every eight columns, from this one on.
+// The first of the two columns that this lane holds in every eight.
 __device__ __forceinline__ int own_column() { return threadIdx.x % 4 * 2; }
 
-// The task's query in one of this lane's rows, of which it has two in each fragment.
+// Which of the task's queries is in row `row` of this lane. A lane has two rows in each fragment.
 template <int FRAGMENTS>
 __device__ __forceinline__ int own_query(int row) {
   return query_group() * (FRAGMENTS * FRAGMENT_QUERIES) + 8 * row + threadIdx.x % WARP / 4;
 }
 
-// Rows past the task's last query repeat it.
+// Clamps `query` to the task's last one, so that the rows past the end repeat it.
 __device__ __forceinline__ int clamped(const Task& task, int query) { return min(query, task.queries - 1); }
 
 __device__ __forceinline__ const unsigned* lane_pairs(const bf16* query) {
   return reinterpret_cast<const unsigned*>(query + own_column());
 }
 
-// This lane's share of a fragment's columns from 16 d on, as the tensor cores take it, from its two `lane_pairs`.
+// This lane's part of the 16 columns of a fragment from `16 * d` on, in the form that the tensor cores take.
+// `upper` and `lower` are the `lane_pairs` of its two queries.
 __device__ __forceinline__ uint4 read_query_columns(const unsigned* upper, const unsigned* lower, int d) {
   return {upper[8 * d], lower[8 * d], upper[8 * d + 4], lower[8 * d + 4]};
 }
@@ -32,8 +34,8 @@ __device__ __forceinline__ const bf16* key_row(const bf16* keys) {
   return keys + (lane / 16 * 8 + lane % 8) * STRIDE + lane / 8 % 2 * 8;
 }
 
-// Adds the products of 16 columns to the scores. `row` is a `key_row`, moved to those columns. Each load of keys, and
-// of values below, serves all the warp's fragments.
+// Adds the products of 16 columns to the scores. `row` is the result of `key_row`, advanced to those columns. Each
+// load of keys serves all of the warp's fragments.
 template <int STRIDE, int FRAGMENTS>
 __device__ __forceinline__ void add_scores(Scores (&scores)[FRAGMENTS], const uint4 (&queries)[FRAGMENTS],
                                            const bf16* row) {
@@ -67,7 +69,8 @@ __device__ __forceinline__ void mask(const Attend& args, const Task& task, Score
   }
 }
 
-// Turns the scores of the tile that starts at key `tile` into weights, and brings the splits to their new tops.
+// Turns the scores of the tile that starts at key `tile` into softmax weights, and rescales the running sums to
+// their new maxima.
 template <int FRAGMENTS>
 __device__ __forceinline__ void weigh_tile(Softmax (&splits)[FRAGMENTS], Scores (&scores)[FRAGMENTS], int tile,
                                            float scale) {
@@ -84,7 +87,7 @@ __device__ __forceinline__ void weigh_tile(Softmax (&splits)[FRAGMENTS], Scores 
   for (int fragment = 0; fragment < FRAGMENTS; fragment++) splits[fragment].weigh(scores[fragment], scale);
 }
 
-// `tile` starts with the warp's first column of the values.
+// Adds a tile's weighted values to the running sums. `tile` points at the warp's first column of the values.
 template <int STRIDE, int FRAGMENTS>
 __device__ __forceinline__ void add_values(Softmax (&splits)[FRAGMENTS], const Scores (&weights)[FRAGMENTS],
                                            const bf16* tile) {
@@ -112,7 +115,8 @@ __device__ __forceinline__ void add_values(Softmax (&splits)[FRAGMENTS], const S
   }
 }
 
-// Stores the warp's columns of its queries' results, or of their partial results if the task has only one split.
+// Stores the warp's columns of its queries' results. If the task is one split of a longer one, it stores partial
+// results for `merge_splits` instead.
 template <int THREADS, int FRAGMENTS>
 __device__ __forceinline__ void store_results(const Attend& args, const Task& task,
                                               const Total<THREADS, FRAGMENTS>& total) {

@@ -12,7 +12,7 @@ struct Rotation {
   const int* axes;  // For each pair, which of a token's rotary positions turns it. May be null.
   float scale;
 
-  // `position` is the one to use unless `token` has rotary positions.
+  // Rotates one pair of elements by the angle for `position`, or for the token's own rotary position if it has one.
   __device__ __forceinline__ void turn(const Token& token, int position, int pair, float& a, float& b) const {
     if (axes && token.rotary_positions[0] >= 0) position = token.rotary_positions[axes[pair]];
     float sine, cosine;
@@ -31,7 +31,7 @@ __device__ __forceinline__ const float* head_of(const Source& rows, int index) {
   return reinterpret_cast<const float*>(rows.at(index * (HEAD_SIZE / 4)));
 }
 
-// One head, spread over a warp. A lane holds both elements of each of its rotation pairs.
+// One head, spread over the lanes of a warp. Each lane holds both elements of some rotation pairs.
 struct Head {
   float low[PAIRS_PER_LANE], high[PAIRS_PER_LANE];
 
@@ -88,7 +88,7 @@ struct Head {
 
 // Stores a token's key if `part` is 0, and its value if it is 1.
 #ifdef INT8_KV
-// It rounds as `KvEncoding::round_to_int8` does. A head that is not finite gets NaN as its scale.
+// This version rounds as `KvEncoding::round_to_int8` does. A head that is not finite gets NaN as its scale.
 __device__ __forceinline__ void store_head(const Pages& pages, int page, int index, int token, int part,
                                            Head head) {
   unsigned largest = 0;  // As bits, among which a NaN is the largest.
@@ -121,8 +121,9 @@ __device__ __forceinline__ void store_head(const Pages& pages, int page, int ind
 }
 #endif
 
-// Attention multiplies a masked value by zero, so a NaN value would reach tokens that cannot see it.
-// It moves into the key instead, whose masked scores are replaced.
+// Writes one token's key and value to the cache. Attention multiplies a masked value by zero, so a NaN in a value
+// would reach tokens that cannot see it. The NaN is therefore moved into the key, whose masked scores are replaced
+// rather than multiplied.
 __device__ __forceinline__ void write_head(const CacheLayer& layer, const Token& token, int index, Head key,
                                            Head value) {
   if (!is_finite(value.sum_of_squares())) {
@@ -202,7 +203,8 @@ struct Rotate {
   float epsilon;
 };
 
-// It rotates whole heads. A warp takes a query head, or a key head and its value head.
+// Adds the biases, norms and rotates whole heads, and writes the cache. A warp takes either a query head, or a key
+// head and its value head.
 KERNEL(rotate, 128, Rotate) {
   const Token& token = args.tokens[blockIdx.x];
   int index = own_head(), position = token.position;

@@ -12,8 +12,9 @@ struct WriteLatent {
   CacheLayer layer;
 };
 
-// A warp takes one token. Attention multiplies a masked latent by zero, so a NaN in it would reach tokens that
-// cannot see it. It moves into the rotated key instead, whose masked scores are replaced.
+// A warp writes one token. Attention multiplies a masked latent by zero, so a NaN in it would reach tokens that
+// cannot see it. The NaN is therefore moved into the rotated key, whose masked scores are replaced rather than
+// multiplied.
 KERNEL(write_latent, WARP, WriteLatent) {
   Token token = args.tokens[blockIdx.x];
   if (is_padding(token)) return;
@@ -32,17 +33,17 @@ KERNEL(write_latent, WARP, WriteLatent) {
 
 // Sixteen bytes of padding put the eight rows of an ldmatrix in different banks.
 constexpr int ENTRY_STRIDE = ENTRY_SIZE + 8;
-// The rotated key is dealt out to a fragment's warps 16 columns at a time, in this many rounds.
+// The rotated key is divided among a fragment's warps, 16 columns to a warp in each of this many rounds.
 constexpr int ROTATED_ROUNDS = (ROTATED_SIZE / 16 + HEAD_PARTS - 1) / HEAD_PARTS;
 
-// A block with FRAGMENTS times 16 of a task's queries. Each fragment has a warp for each part of the latent. A warp
-// scores its own columns, the warps add up their scores, and each then weighs its own columns. So nothing is
-// computed twice but the softmax, and a warp's queries and totals stay in its registers.
+// A block with FRAGMENTS fragments of 16 queries. Each fragment has one warp for each part of the latent. Each warp
+// scores its own columns, the warps add up their scores, and each warp then sums its own columns of the values.
+// Only the softmax is computed more than once, and a warp's queries and totals stay in its registers.
 template <int FRAGMENTS>
 struct LatentAttention {
   static constexpr int THREADS = FRAGMENTS * HEAD_PARTS * WARP;
 
-  // src/attention/mod.rs also knows the size of this.
+  // The size of this struct must match `shared_bytes` in src/attention/mod.rs.
   struct Shared {
     bf16 tiles[2][TILE_KEYS * ENTRY_STRIDE];
     float4 scores[FRAGMENTS][HEAD_PARTS][TILE_KEYS / 8][WARP];
@@ -56,7 +57,7 @@ struct LatentAttention {
   static __device__ __forceinline__ bf16* tile_at(int tile) { return shared().tiles[tile / TILE_KEYS % 2]; }
   static __device__ __forceinline__ int rotated_column(int round) { return 16 * (round * HEAD_PARTS + own_part()); }
 
-  // A layer has neither sinks nor a window, so these start at a split.
+  // The task's keys. A latent layer has neither sinks nor a window, so they start at the beginning of a split.
   __device__ __forceinline__ const KeyRange& keys() const { return task.keys[1]; }
 
   __device__ __forceinline__ void load_queries() {
@@ -127,7 +128,7 @@ struct LatentAttention {
     }
   }
 
-  // The next tile arrives while this one is used.
+  // Adds one tile to the softmax. The next tile is copied meanwhile.
   __device__ __forceinline__ void add_tile(Softmax (&split)[1], int tile) const {
     wait_async<0>();
     __syncthreads();  // This tile is there, and the last one and its scores are used.

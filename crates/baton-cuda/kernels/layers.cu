@@ -1,4 +1,4 @@
-// The kernels between the matmuls that know nothing of heads.
+// The kernels between the matmuls that work on whole rows rather than on heads.
 #include "rows.cuh"
 
 struct Embed {
@@ -34,7 +34,7 @@ KERNEL(copy_rows, 256, CopyRows) {
 struct AddRows {
   Source first, second;
   Target sum;  // It may be `first`.
-  float scale;  // Of `second`.
+  float scale;  // Multiplies `second`.
 };
 
 // The grid is (rows, pieces of a row).
@@ -48,10 +48,10 @@ struct ScaleRows {
   const Token* tokens;
   Source input;
   Target output;
-  const float4* columns;  // A factor for each column, unless it is null.
-  Source gates;  // Else the sigmoid of each token's first gate, unless their start is null.
-  const float* learned;  // Else the factor, unless it is null.
-  float constant;  // Else the factor, or with a period its growth.
+  const float4* columns;  // If not null, a factor for each column.
+  Source gates;  // Otherwise, if not null, the factor is the sigmoid of the token's first gate.
+  const float* learned;  // Otherwise, if not null, this is the factor.
+  float constant;  // Otherwise this is the factor or, with a period, the rate at which it grows.
   int period, rows_per_token;
 };
 
@@ -73,7 +73,7 @@ KERNEL(scale_rows, 256, ScaleRows) {
 struct AddNorm {
   Source input;
   Source update;  // Its start is null if there is nothing to add.
-  Target sum;  // With an update, it has the f32 form.
+  Target sum;  // With an update, it must have the f32 form, which the kernel reads back.
   const float4* weight;
   Target normed;
   const Token* wanted;  // See `wanted_row`.

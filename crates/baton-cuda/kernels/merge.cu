@@ -1,8 +1,9 @@
-// Folds the partial results of a task whose splits each had a block, as one block would have.
+// Folds the partial results of a task whose splits ran in separate blocks. It gives the bits that a single block
+// would have.
 #include "softmax.cuh"
 #include "tasks.cuh"
 
-// The highest `top` among the lanes before this one. `all` receives the highest of the warp.
+// Returns the highest `top` among the lanes before this one, and sets `all` to the highest of the whole warp.
 __device__ __forceinline__ float top_before(float top, float& all) {
   float before = NO_SCORE;
 #pragma unroll

@@ -1,13 +1,13 @@
 // Multiplies by quantized weights on tensor cores. All four kernels give the same bits; products.cuh says why.
 //
-// src/packed/mod.rs also knows the sizes of their blocks and of their shared memory.
+// The sizes of their blocks and of their shared memory must match src/packed/mod.rs.
 #include "products.cuh"
 
 // A lane's inputs for one slice. They are loaded a chunk ahead of their use.
 template <int ROWS>
 struct InputQueue {
   const bf16* rows[ROWS / 8];
-  // In the slice, counted from the lane's first in the chunk that is being loaded.
+  // How many columns of the slice remain, from this lane's first column of the chunk that is being loaded.
   int columns_left;
   uint4 held[SPANS][ROWS / 8];
 
@@ -40,9 +40,9 @@ struct InputQueue {
   }
 };
 
-// For few rows, whose speed is that of the memory. A block has few outputs and a warp for each slice, so that even
-// a small matrix is in flight on every multiprocessor. The warps share nothing until they add up their sums, so
-// the inputs go straight to registers.
+// The kernel for few rows, which is bound by memory bandwidth. A block has few outputs and one warp for each slice,
+// so that even a small matrix is read by every multiprocessor at once. The warps share nothing until they add up
+// their sums, so the inputs go straight to registers.
 template <int ROWS>
 struct SlicedProduct {
   static constexpr int FRAGMENTS = RECORDS * ROWS / 8, STAGES = 16 / CODE_BITS;
@@ -90,7 +90,8 @@ struct SlicedProduct {
       shared(slice).sums[i][threadIdx.x % WARP] = sums.fragment(i % RECORDS, i / RECORDS);
   }
 
-  // A grid may have fewer blocks than tiles where most of those are empty. The empty ones come last.
+  // The blocks loop over the tiles, so the grid may be smaller than their number when most are empty. Empty tiles
+  // come last.
   static __device__ __forceinline__ void run(const PackedMatMul& args) {
     const PackedProduct& product = args.products[blockIdx.z];
     if (first_output(0) >= product.matrix.outputs) return;
@@ -98,7 +99,7 @@ struct SlicedProduct {
       RowTile<ROWS> tile(args, index);
       if (tile.count <= 0) return;
       int fragment = threadIdx.x / WARP;
-      // Loaded this early, the factors arrive with the weights.
+      // The factors are loaded this early so that they arrive together with the weights.
       OutputPair outputs(product, tile.expert, first_output(fragment % RECORDS));
       add_slice(product, tile);
       __syncthreads();  // All slices are added up.
@@ -114,12 +115,12 @@ struct SlicedProduct {
   }
 };
 
-// For many rows, whose speed is that of the tensor cores. Each warp has 32 outputs of its own and walks all the
-// slices. It uses each unpacked weight for 64 rows, whose inputs the block shares.
+// The kernel for many rows, which is bound by the tensor cores. Each warp has 32 outputs of its own, and walks all
+// the slices. It uses each unpacked weight for 64 rows, whose inputs the whole block shares.
 template <int WARPS>
 struct TiledProduct {
   static constexpr int ROWS = 64, STAGES = CODE_BITS == 4 ? 3 : 2;
-  // Each warp copies the inputs of this many eights of rows.
+  // Each warp copies the inputs of this many groups of eight rows.
   static constexpr int OWN_EIGHTS = ROWS / 8 / WARPS;
 
   struct Stage {
@@ -129,7 +130,7 @@ struct TiledProduct {
 
   RecordCopier copiers[RECORDS];
   const bf16* rows[OWN_EIGHTS];
-  // Of the columns that are not yet fetched, counted from the lane's first.
+  // How many columns are not yet fetched, counted from this lane's first column.
   int columns_left;
 
   static __device__ __forceinline__ Stage& stage_at(int index) { return dynamic_shared<Stage[STAGES]>()[index]; }
@@ -203,5 +204,5 @@ struct TiledProduct {
 KERNEL(packed_narrow, SLICES * WARP, PackedMatMul) { SlicedProduct<8>::run(args); }
 KERNEL(packed_medium, SLICES * WARP, PackedMatMul) { SlicedProduct<32>::run(args); }
 KERNEL(packed_wide, 4 * WARP, PackedMatMul) { TiledProduct<4>().run(args); }
-// It asks a third less of the L2 cache, but needs a large product to fill the card.
+// This needs a third less bandwidth from the L2 cache than `packed_wide`, but a larger product to fill the card.
 KERNEL(packed_widest, 8 * WARP, PackedMatMul) { TiledProduct<8>().run(args); }

@@ -1,4 +1,4 @@
-// The kernels for quantized weights that multiply nothing.
+// The kernels for quantized weights other than matmuls: the embedding lookup, and the reordering of inputs.
 #include "products.cuh"
 #include "rows.cuh"
 
@@ -10,7 +10,8 @@ struct EmbedPacked {
   int first_id, end_id, is_reordered;
 };
 
-// As `embed`. A thread takes one lane's columns of a chunk. The values are rounded to bf16, in which ranks gather them.
+// Does what `embed` does, for a quantized table. A thread takes one lane's columns of a chunk. The values are
+// rounded to bf16, because ranks gather embeddings in bf16 and their number must not change a bit.
 KERNEL(embed_packed, 256, EmbedPacked) {
   int chunk = own_four() / 4, first = chunk * CHUNK + threadIdx.x % 4 * 8;
   if (first >= args.table.inputs) return;

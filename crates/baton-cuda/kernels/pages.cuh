@@ -1,9 +1,9 @@
-// The layout of one layer's part of a page. src/pool.rs reads it too.
+// The layout of one layer's part of a page. It must match src/kv_cache.rs.
 #pragma once
 
 #include "common.cuh"
 
-// The keys of one head in one page. Its values follow them.
+// The number of elements in one head's keys in one page. As many values follow them.
 constexpr int PAGE_ELEMENTS = PAGE_TOKENS * HEAD_SIZE;
 
 #if defined(ROTATED_SIZE)
@@ -13,7 +13,7 @@ constexpr int ENTRY_SIZE = HEAD_SIZE + ROTATED_SIZE;
 
 // One layer's latents, as [token][ENTRY_SIZE] in each page.
 struct Pages {
-  char* start;  // Of its part of page 0.
+  char* start;  // The layer's part of page 0.
   unsigned pitch;  // From one page to the next, in bytes.
 
   __device__ __forceinline__ bf16* entry(unsigned page, int token) const {
@@ -26,7 +26,8 @@ struct Pages {
 // The columns whose codes are copied at once.
 constexpr int PIECE = 16;
 
-// One head's part of a page. Threads that each take a token of their own read neighbouring bytes.
+// One head's part of an int8 page. The codes are ordered so that threads which each take one token read
+// neighbouring bytes.
 struct HeadCodes {
   signed char codes[2][HEAD_SIZE / PIECE][PAGE_TOKENS][PIECE];  // Of the keys, and of the values.
   bf16 scales[PAGE_TOKENS][2];
@@ -34,7 +35,7 @@ struct HeadCodes {
 
 // One layer's keys and values.
 struct Pages {
-  char* start;  // Of its part of page 0.
+  char* start;  // The layer's part of page 0.
   unsigned pitch;  // From one page to the next, in bytes.
 
   __device__ __forceinline__ HeadCodes& head(unsigned page, int kv_head) const {
@@ -46,8 +47,9 @@ struct Pages {
 
 // One layer's keys and values, as [KV head][keys, values][token][HEAD_SIZE] in each page.
 struct Pages {
-  bf16* start;  // Of its part of page 0.
-  // From one page to the next, counted in heads' parts. These are 1 KiB or more, so 32 bits span 4 TiB.
+  bf16* start;  // The layer's part of page 0.
+  // The distance from one page to the next, in units of one head's part of a page. Such a part is at least 1 KiB,
+  // so 32 bits reach 4 TiB.
   int pitch;
 
   // Where a head's keys lie in a page, counted from `start`.

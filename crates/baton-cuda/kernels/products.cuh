@@ -1,13 +1,13 @@
 // What all matmuls by quantized weights share: their arguments, a warp's arithmetic, and the store.
 //
-// A row's chunks are cut into SLICES slices. One accumulator adds up a slice from zero, 16 columns at a time, and
-// the slices are added to zero in rising order. So a result's bits depend only on the length of its row.
+// A row's chunks are cut into SLICES slices. One accumulator adds up each slice from zero, 16 columns at a time,
+// and the slices' sums are then added in order. The order of addition thus depends only on the length of the row.
 #pragma once
 
 #include "experts.cuh"
 #include "records.cuh"
 
-// src/packed/mod.rs knows these two too.
+// These must match src/packed/mod.rs and src/arguments.rs.
 constexpr int SLICES = 8, MOST_PRODUCTS = 3;
 // A warp takes this many records of each chunk, and uses its inputs for all of them.
 constexpr int RECORDS = 2, WARP_OUTPUTS = RECORDS * RECORD_ROWS;
@@ -24,10 +24,10 @@ struct PackedProduct {
 struct PackedMatMul {
   PackedProduct products[MOST_PRODUCTS];
   const Token* tokens;  // If the rows are the step's tokens, which lets a kernel skip the padding. Else null.
-  const ExpertTile* tiles;  // Null without experts, as is the next.
+  const ExpertTile* tiles;  // `tiles` and `sorted` are null without experts.
   const int* sorted;
   int rows, tile_count;
-  int tile_parts;  // The tiles of this kernel in each of `tiles`.
+  int tile_parts;  // How many of this kernel's tiles each of `tiles` is cut into.
   int choices_per_input;  // 1 if each row has an input of its own.
 };
 
@@ -57,8 +57,8 @@ struct RowTile {
     return args.tiles ? args.sorted[first + index] : first + index;
   }
 
-  // Where a lane's inputs start, for the eight rows from `first_index` on. A row that nobody needs repeats the
-  // tile's first, which costs no traffic.
+  // Where this lane's inputs start, for the eight rows from `first_index` on. A row of padding reads the tile's
+  // first row instead, which costs no extra memory traffic.
   __device__ __forceinline__ const bf16* lane_inputs(const PackedProduct& product, int first_index) const {
     int lane = threadIdx.x % WARP, index = first_index + lane / 4;
     if (index >= count || (args.tokens && is_padding(args.tokens[first + index]))) index = 0;
@@ -90,13 +90,13 @@ struct RecordCopier {
   }
 };
 
-// A warp's sums for its outputs in ROWS rows. The weights are the tensor cores' left side, so that a tile wastes
-// little on a lone row.
+// A warp's sums for its outputs in ROWS rows. The weights are the left operand of the tensor cores, whose right
+// operand has only eight columns. A tile with a single row thus wastes little.
 template <int ROWS>
 struct WarpSums {
   float sums[RECORDS][ROWS / 8][4] = {};
 
-  // Adds one chunk. `inputs(span, n)` gives the lane's eight inputs in the rows from 8 n on.
+  // Adds one chunk. `inputs(segment, n)` gives this lane's eight inputs for the rows from `8 * n` on.
   template <class Inputs>
   __device__ __forceinline__ void add_chunk(const Record (&records)[RECORDS], Inputs inputs) {
     Unpacker unpackers[RECORDS];
@@ -122,7 +122,7 @@ struct WarpSums {
   }
 };
 
-// Turns a lane's totals for two of 16 outputs into results.
+// Applies the factors and the biases to a lane's totals for two of 16 outputs, and stores the results.
 struct OutputPair {
   int output;
   float factors[2] = {}, biases[2] = {};
@@ -137,7 +137,7 @@ struct OutputPair {
     }
   }
 
-  // A lane has two of the eight rows from `first_index` on.
+  // Stores this lane's two of the eight rows from `first_index` on.
   template <class Tile>
   __device__ __forceinline__ void store(const PackedProduct& product, const Tile& tile, int first_index,
                                         float4 totals) const {

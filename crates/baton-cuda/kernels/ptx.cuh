@@ -1,8 +1,8 @@
 // All inline PTX. The emulator replaces this file and compiles the others as they are.
 #pragma once
 
-// A kernel takes one struct, whose twin is in src/kernels.rs. Asking for only one block on a
-// multiprocessor keeps ptxas from spilling registers to fit another.
+// Declares a kernel. It takes one struct, which src/arguments.rs mirrors. Asking for only one block on a
+// multiprocessor keeps ptxas from spilling registers to make room for a second.
 #define KERNEL(name, max_threads, Arguments) \
   extern "C" __global__ void __launch_bounds__(max_threads, 1) name(const Arguments args)
 
@@ -23,14 +23,15 @@ __device__ __forceinline__ unsigned long long nanoseconds_now() {
   return now;
 }
 
-// `threadIdx.x`, read anew. What follows from it is not hoisted out of a loop that has no register to spare.
+// Reads `threadIdx.x` in a way that the compiler cannot hoist. Values that are derived from it then take no
+// registers between the iterations of a loop.
 __device__ __forceinline__ unsigned thread_index_again() {
   unsigned index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index;
 }
 
-// Rounds both to nearest even.
+// Rounds two floats to bf16, to nearest even, and packs them into one word.
 __device__ __forceinline__ unsigned pack_bf16(float low, float high) {
   unsigned packed;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
@@ -44,14 +45,15 @@ __device__ __forceinline__ unsigned multiply_add_pairs(unsigned a, unsigned b, u
   return result;
 }
 
-// (bits & mask) | set. Given two constants, the compiler would take two instructions.
+// (bits & mask) | set, in one instruction. With two constants, the compiler would emit two.
 __device__ __forceinline__ unsigned mask_and_set(unsigned bits, unsigned mask, unsigned set) {
   unsigned result;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(set));
   return result;
 }
 
-// Each of the four low nibbles of `picks` names one of the eight bytes. With 8 added, it takes that byte's sign.
+// Builds a word from the eight bytes of `low` and `high`. Each of the four low nibbles of `picks` selects one byte.
+// If 8 is added to a nibble, it selects that byte's sign, repeated eight times.
 __device__ __forceinline__ unsigned permute_bytes(unsigned low, unsigned high, unsigned picks) {
   unsigned result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(picks));
@@ -76,8 +78,8 @@ __device__ __forceinline__ float fast_reciprocal(float x) {
   return reciprocal;
 }
 
-// Starts to copy 16 bytes to `shared[offset]`. If they are not wanted it writes zeros, and reads nothing.
-// The offset comes apart so that copies with one base share a register.
+// Starts to copy 16 bytes to `shared[offset]`. If they are not `wanted`, it reads nothing and writes zeros. The
+// offset is a separate argument so that copies with the same base share a register.
 __device__ __forceinline__ void copy_async(unsigned short* shared, int offset, const void* global,
                                            bool wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared) + 2 * offset),
@@ -85,7 +87,7 @@ __device__ __forceinline__ void copy_async(unsigned short* shared, int offset, c
                : "memory");
 }
 
-// The same for four bytes.
+// Like `copy_async`, for four bytes.
 __device__ __forceinline__ void copy_word_async(unsigned short* shared, int offset, const void* global,
                                                 bool wanted) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(shared) + 2 * offset),

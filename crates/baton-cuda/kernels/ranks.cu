@@ -1,4 +1,5 @@
-// The kernels around the collectives of several ranks. Widths are counted in fours, the unit of a load.
+// The kernels around the collectives of several ranks. Widths are counted in fours: groups of four values, which
+// one load reads.
 #include "rows.cuh"
 
 struct PickEmbeddings {

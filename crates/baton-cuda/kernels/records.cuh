@@ -9,16 +9,20 @@
 enum Codes { INT8_CODES, FP8_CODES, INT4_CODES, FP4_CODES, TABLE_CODES };
 enum Scales { NO_SCALES, EXPONENT_SCALES, FP8_SCALES, BF16_SCALES, BF16_SCALES_AND_OFFSETS };
 
-// A record holds 16 rows of one chunk of the columns. Lane l takes eight columns of each span, from 8 (l % 4)
-// on, in the rows l / 4 and l / 4 + 8. The tensor cores never learn of that order, as the inputs come in it too.
+// A record holds 16 rows of one chunk of columns, and a chunk is cut into segments. Lane l takes eight columns of
+// each segment, from column 8 * (l % 4) on, in rows l / 4 (its upper row) and l / 4 + 8 (its lower row). That is
+// not the order in which the tensor cores expect columns, but the inputs come in the same order, so the products
+// are right.
 constexpr int RECORD_ROWS = 16, CHUNK = 128, SPAN = 32, SPANS = CHUNK / SPAN;
 constexpr int CODE_BITS = CODES == INT8_CODES || CODES == FP8_CODES ? 8 : 4;
-// The spans of which 16 bytes hold a lane's codes in one row.
+// How many segments' codes of one row a lane gets with one load of 16 bytes.
 constexpr int LOAD_SPANS = 16 / CODE_BITS;
-// A chunk's groups that one lane has columns in. With groups of 16, half of the lanes have the others.
+// How many of a chunk's groups one lane has columns in. With groups of 16, the lanes form two sets with different
+// groups.
 constexpr int LANE_GROUPS = GROUP < SPAN ? SPANS : CHUNK / GROUP, LANE_SETS = CHUNK / GROUP / LANE_GROUPS;
 
-// A number for each of a lane's groups. Each `Pair` has that of its upper row, and then that of its lower one.
+// A scale or an offset for each of a lane's groups. Each `Pair` has the number for the lane's upper row, and then
+// that for its lower row.
 template <class Pair>
 struct alignas(LANE_GROUPS * sizeof(Pair)) GroupNumbers {
   Pair pairs[LANE_GROUPS];
@@ -52,8 +56,8 @@ struct RecordOf<BF16_SCALES_AND_OFFSETS> : RecordCodes {
 };
 typedef RecordOf<SCALES> Record;
 
-// The records, by rows and then by chunks; a factor for each row; and, if the columns are reordered, the input
-// of each. Experts follow one another.
+// A quantized matrix. It holds the records, by rows and then by chunks; then an f32 factor for each row; and then,
+// if the columns are reordered, the input that each column multiplies. The matrices of experts follow one another.
 struct PackedMatrix {
   const char* start;
   u64 expert_bytes;
@@ -61,7 +65,7 @@ struct PackedMatrix {
 
   __device__ __forceinline__ int chunks() const { return (inputs + CHUNK - 1) / CHUNK; }
 
-  // The first of those whose rows start at `output`.
+  // The first record of the 16 rows that include `output`.
   __device__ __forceinline__ const Record* records(int expert, int output) const {
     u64 before = static_cast<unsigned>(output) / RECORD_ROWS * chunks();
     return reinterpret_cast<const Record*>(start + expert * expert_bytes) + before;
@@ -80,8 +84,8 @@ __device__ __forceinline__ unsigned word_of(const uint4& words, int index) {
   return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
 }
 
-// Columns 2 `pair` and 2 `pair` + 1 of a lane's eight in a span. A word of nibbles has the even columns in its
-// low half, and the odd ones in its high half.
+// Widens columns `2 * pair` and `2 * pair + 1` of this lane's eight in a segment. A word of nibbles has the even
+// columns in its low half, and the odd ones in its high half.
 __device__ __forceinline__ unsigned widen_pair(const uint4& codes, int span, int pair) {
   unsigned word = word_of(codes, CODE_BITS == 8 ? span % LOAD_SPANS * 2 + pair / 2 : span);
 #ifdef TABLE
@@ -120,7 +124,7 @@ struct Scaler<NO_SCALES> {
   __device__ __forceinline__ unsigned apply(unsigned codes, int, int) const { return codes; }
 };
 
-// Takes one lane through the spans of a record, from the first to the last.
+// Unpacks one lane's weights of a record. It must be called for the segments in order.
 struct Unpacker {
   Scaler<SCALES> scaler;
   uint4 codes[2];

@@ -18,7 +18,7 @@ struct Route {
 // Replaces NaN and minus infinity by the lowest number, so that all candidates have an order.
 __device__ __forceinline__ float comparable(float score) { return fmaxf(score, -3.4e38f); }
 
-// How many of the `scores` beat number `own`. Among equal ones, the earlier wins.
+// How many of the `scores` beat the one at index `own`. Among equal scores, the earlier wins.
 __device__ __forceinline__ int place_of(const float* scores, int count, int own) {
   int place = 0;
   for (int other = 0; other < count; other++)
@@ -93,7 +93,7 @@ struct SortChoices {
   int tile_choices, tile_count;  // The tiles that are left over become empty.
 };
 
-// One block.
+// Sorts a step's choices by expert, and cuts the list into tiles. The grid is one block.
 KERNEL(sort_choices, MOST_EXPERTS, SortChoices) {
   __shared__ ChoiceSorter sorter;
   for (int tile = threadIdx.x; tile < args.tile_count; tile += blockDim.x) args.tiles[tile] = {0, 0, 0};

@@ -1,24 +1,26 @@
-// How kernels read and write a program's buffers. Widths are counted in fours, the unit of a load.
+// How kernels read and write a program's buffers. Widths are counted in fours: groups of four values, which one
+// load reads.
 //
-// The x of such a kernel's grid is the row. A token has one, or one for each of its experts.
+// In the grid of such a kernel, x is the row. A token has one row, or one for each of its experts.
 #pragma once
 
 #include "common.cuh"
 
-// A buffer in f32. If it reaches past the pitch, an all-gather left it as [rank][row][pitch].
+// A buffer in f32. One that is wider than `pitch` is the result of an all-gather, and is laid out as
+// [rank][row][pitch].
 struct Source {
   const float4* start;
   int pitch;  // From one row to the next. With 0, all rows are the same one.
   int first;  // Where the buffer starts in a row.
 
-  // The values of one of the step's `rows`, from column 4 * `four` on.
+  // The four values from column `4 * four` on, in row `row` of a buffer with this many `rows`.
   __device__ __forceinline__ const float4* at(int four, u64 row, u64 rows) const {
     four += first;
     if (four < pitch || pitch == 0) return start + row * pitch + four;
     return start + (four / pitch * rows + row) * pitch + four % pitch;
   }
 
-  // The same for the block's row.
+  // The four values from column `4 * four` on, in this block's row.
   __device__ __forceinline__ const float4* at(int four) const { return at(four, blockIdx.x, gridDim.x); }
 };
 
@@ -58,12 +60,13 @@ __device__ __forceinline__ TargetRow own_row(const Target& target) {
   return TargetRow(target, blockIdx.x, blockIdx.x);
 }
 
-// With `tokens`, the target is the end of the step: the hidden states that are read back, in f32, and
-// the inputs of the head, in bf16. Each token names its row in both. With null, this is `own_row`.
+// This block's row of `target`. If `tokens` is null, that is `own_row`. Otherwise the target is the end of the
+// step: the f32 hidden states that are read back, and the bf16 inputs of the output head. Each token then names its
+// own row in both, and may have none.
 __device__ __forceinline__ TargetRow wanted_row(const Target& target, const Token* tokens) {
   if (!tokens) return own_row(target);
   return TargetRow(target, tokens[blockIdx.x].hidden, tokens[blockIdx.x].output);
 }
 
-// For a grid of (rows, pieces of a row), in which a thread takes one four.
+// The four that this thread takes, in a grid of (rows, pieces of a row).
 __device__ __forceinline__ int own_four() { return blockIdx.y * blockDim.x + threadIdx.x; }

@@ -41,9 +41,9 @@ __device__ __forceinline__ float edited(const LogitEdit& edit, float logit) {
   return fminf(fmaxf(scaled - edit.penalty, -1e30f), 1e30f);
 }
 
-// Reports the likeliest of the tokens that `keeps`; a negative token ends a list of fewer than `count`. `own` is the
-// best key among this thread's logits. After each round the whole block searches the winning thread's logits for
-// their next best.
+// Writes the `count` likeliest tokens for which `keeps` is true to `report`. If there are fewer, a negative token
+// ends the list. `own` is the best key among this thread's logits. After each round, the whole block searches the
+// winning thread's logits for their next best.
 template <class Keeps, class LogprobOf>
 __device__ __forceinline__ void report_top(const float* logits, int vocab, int count, u64 own, Keeps keeps,
                                            LogprobOf logprob_of, TokenLogprob* report, Scratch& scratch) {
@@ -69,7 +69,7 @@ __device__ __forceinline__ u64 best_edited(const Pick& pick, const Candidates& c
   return reduce_block(best, Max(), candidates.scratch.keys_by_warp);
 }
 
-// The candidates' total weight, where the top one's is 1, and their entropy.
+// Returns the candidates' total weight, in which the top token weighs 1, and their entropy.
 __device__ __forceinline__ float2 spread(const Candidates& candidates, float temperature) {
   float sum = 0, moment = 0;
   candidates.each([&](int, float logit) {
@@ -128,7 +128,7 @@ __device__ __forceinline__ float report_processed(const Pick& pick, const Candid
   return keeps(token, logit) ? logprob_of(logit) : minus_infinity();
 }
 
-// The block's size is a power of two that depends only on the vocabulary, since it fixes the order of sums.
+// The block's size fixes the order of the sums, so it is a power of two that depends only on the vocabulary.
 KERNEL(sample, 1024, Sample) {
   __shared__ Scratch scratch;
   const Pick& pick = args.picks[blockIdx.x];
@@ -154,7 +154,8 @@ KERNEL(sample, 1024, Sample) {
   }
 
   if (raw_best != NOT_FINITE && (pick.given < 0 || pick.processed || pick.certainty)) {
-    // An edit keeps the raw logit in place of its bias, for the log-prob of the token that is drawn.
+    // Each edit's `bias` field is reused to save the raw logit. The logits are restored below, for the raw log-prob
+    // of the drawn token.
     LogitEdit* edits = reinterpret_cast<LogitEdit*>(args.upload + pick.edits);
     for (int index = threadIdx.x; index < pick.edit_count; index += blockDim.x) {
       LogitEdit edit = edits[index];

@@ -7,9 +7,10 @@
 #include "rows.cuh"
 #include "state.cuh"
 
-// src/recurrent.rs knows these three too, and the size of `Shared`.
+// These three, and the size of `Shared`, must match src/recurrent.rs.
 constexpr int STRIP_COLUMNS = 16, SCAN_THREADS = 128, TILE_TOKENS = 16;
-// A warp has four columns. Its lanes 4 r to 4 r + 3 have the same rows, so that they load the same keys.
+// A warp has four columns. Each four neighbouring lanes have the same rows of those columns, so that they load the
+// same keys.
 constexpr int WARP_COLUMNS = 4, COLUMN_LANES = WARP / WARP_COLUMNS;
 // A lane's rows come in pieces, each of which is one load. A strip is stored as [piece][thread][row].
 constexpr int PIECE_ROWS = KEY_SIZE % (4 * COLUMN_LANES) == 0 ? 4 : 2;
@@ -21,7 +22,7 @@ struct Scan {
   Source queries, keys, values, time_steps;
   Source strengths;  // For the delta rule.
   const float *time_bias, *log_rates;
-  const float* skips;  // For Mamba-2, as are the limits of the step.
+  const float* skips;  // For Mamba-2, as are `least_step` and `most_step`.
   Target output;
   States states;
   StateLayer layer;
@@ -55,7 +56,7 @@ __device__ __forceinline__ float softplus(float x) { return x > 20.0f ? x : log1
 struct StripScan {
   struct Shared {
     Tile tiles[2];
-    // Each lane's part of q'S, by warp and token. The ninth four keeps the tokens in different banks.
+    // Each lane's part of q'S, by warp and token. One float4 of padding keeps the tokens in different banks.
     float4 parts[SCAN_THREADS / WARP][TILE_TOKENS][COLUMN_LANES + 1];
   };
 
@@ -129,7 +130,8 @@ struct StripScan {
     return 1.0f / sqrtf(reduce_lanes<TOKEN_THREADS>(squares, Sum()) + args.length_epsilon);
   }
 
-  // A thread reads only what it fetched itself, so this needs no barrier after the wait for the copies.
+  // Computes the gates of a tile's tokens. A thread reads only what it fetched itself, so no barrier is needed
+  // after the wait for the copies.
   __device__ __forceinline__ void work_out_gates(int first) const {
     if (first + warp() * (WARP / TOKEN_THREADS) >= tokens) return;
     TileToken& token = tile_at(first)[threadIdx.x / TOKEN_THREADS];
@@ -161,7 +163,8 @@ struct StripScan {
     return sums[0] + sums[1];
   }
 
-  // Only the delta rule's k'S passes between lanes here. The parts of q'S are added up after the tile.
+  // Updates the state with one token of the tile. Only the delta rule's k'S passes between lanes here. The parts of
+  // q'S are added up after the whole tile.
   __device__ __forceinline__ void take_in(const Tile& tile, int index) {
     const TileToken& token = tile[index];
     Piece query[PIECES], key[PIECES];
@@ -183,7 +186,7 @@ struct StripScan {
     reinterpret_cast<float*>(shared().parts[warp()][index])[lane()] = part_of_product(query);
   }
 
-  // Takes in a tile's tokens, and stores the state wherever the row asks for it.
+  // Updates the state with a tile's tokens, and stores it after each token for which the row asks.
   __device__ __forceinline__ void take_in_tile(int first) {
     int count = min(tokens - first, TILE_TOKENS);
     for (int index = 0;;) {
@@ -197,7 +200,7 @@ struct StripScan {
     }
   }
 
-  // A lane stores its warp's columns for one token.
+  // Stores a tile's outputs. Each lane stores its warp's columns for one token.
   __device__ __forceinline__ void store_tile(int first) const {
     if (lane() >= min(tokens - first, TILE_TOKENS)) return;
     const TileToken& token = tile_at(first)[lane()];

@@ -3,7 +3,8 @@
 
 #include "common.cuh"
 
-// The most columns of a head's result that fit in a warp's registers. src/attention/mod.rs knows this too.
+// The largest multiple of 16, up to `most`, that divides the head. A warp's registers hold at most 128 columns of a
+// result. This must match `parts` in src/attention/mod.rs.
 __device__ constexpr int columns_from(int most) { return HEAD_SIZE % most == 0 ? most : columns_from(most - 16); }
 // A larger head is cut into equal parts.
 constexpr int COLUMNS = columns_from(128), HEAD_PARTS = HEAD_SIZE / COLUMNS;
@@ -12,7 +13,8 @@ constexpr int FRAGMENT_QUERIES = 16;
 // Below every real score, yet finite, so that the difference of two empty maxima is 0.
 constexpr float NO_SCORE = -1e30f;
 
-// `query_group` numbers the sets of a block's warps that have the same queries.
+// `own_part` is the part of the head that this warp adds up. Warps of a block that have the same queries have the
+// same `query_group`.
 #ifdef ROTATED_SIZE
 // Two tiles of latents must fit every card's shared memory. Neighbouring warps take the parts.
 constexpr int TILE_KEYS = 32;
@@ -42,7 +44,8 @@ __device__ __forceinline__ Fold fold_of(float earlier_top, float later_top, floa
   return {fast_exp2((earlier_top - top) * scale), fast_exp2((later_top - top) * scale)};
 }
 
-// A lane's share of one fragment's softmax: two queries, and two of every eight columns.
+// One lane's share of a fragment's running softmax: two queries, and two of every eight columns. For each query,
+// `top` is the highest score so far and `weight` is the sum of the weights.
 struct Softmax {
   float values[COLUMNS / 8][4], top[2], weight[2];
 
@@ -87,10 +90,10 @@ struct Softmax {
   }
 };
 
-// The same share of the fold of all splits so far, for a warp's FRAGMENTS. It changes only once in a
-// split, so it leaves the registers to the inner loop: its values stay in shared memory, and of the four
-// lanes that hold the same rows, each keeps the top and the weight of only one. A kernel with registers to
-// spare gives each thread values of its own, with 1 as THREADS.
+// One lane's share of the fold of all splits so far, for a warp's FRAGMENTS. It changes only once in each split, so
+// it leaves the registers to the inner loop. Its values stay in shared memory, and of the four lanes that hold the
+// same rows, each keeps the top and the weight of only one row. A kernel with registers to spare sets THREADS to 1,
+// and gives each thread its own values.
 template <int THREADS, int FRAGMENTS>
 struct Total {
   typedef float4 Values[FRAGMENTS][COLUMNS / 8][THREADS];
@@ -107,7 +110,7 @@ struct Total {
 
   static __device__ __forceinline__ unsigned thread() { return THREADS == 1 ? 0 : threadIdx.x; }
 
-  // What the lane that keeps `row` has as `own`.
+  // Fetches `own` from the lane that keeps the top and the weight of `row`.
   static __device__ __forceinline__ float of_row(int row, float own) {
     return __shfl_sync(ALL_LANES, own, threadIdx.x % WARP / 4 * 4 + row);
   }

@@ -4,7 +4,7 @@
 #include "common.cuh"
 #include "experts.cuh"
 
-// Each has a thread. src/experts.rs knows this too.
+// Each expert gets one thread of a block. This must match src/experts.rs.
 constexpr int MOST_EXPERTS = 1024;
 
 struct Choice {
@@ -12,12 +12,13 @@ struct Choice {
   int expert;  // Negative to leave the choice out.
 };
 
-// It lies in shared memory. The block has at least a thread for each expert.
+// A counting sort, which must lie in shared memory. The block needs at least one thread for each expert.
 struct ChoiceSorter {
   unsigned counts[MOST_EXPERTS], next_places[MOST_EXPERTS];
 
-  // Sorts `choice_at(0)` and those after it. `set_tile(number, tile)` comes after a barrier, so the caller may first
-  // empty all tiles. The order within an expert varies, and changes no bit.
+  // Sorts `choice_at(0)` to `choice_at(choices - 1)` into `sorted`, and calls `set_tile(number, tile)` for each
+  // tile. Those calls come after a barrier, so the caller may clear all tiles beforehand. The order within an
+  // expert varies from run to run, but changes no bit.
   template <class ChoiceAt, class SetTile>
   __device__ __forceinline__ void sort(int choices, int experts, int tile_choices, int* sorted, ChoiceAt choice_at,
                                        SetTile set_tile) {

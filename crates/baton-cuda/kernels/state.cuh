@@ -6,9 +6,10 @@
 // The unit in which a state is laid out. baton-model's program/state.rs says how blocks lie in pages.
 constexpr int BLOCK_FLOATS = 256;
 
-// A state is named by the word of the upload at which its pages are listed.
+// A write of the state partway through a row or at its end. A state is identified by the word of the upload at
+// which its pages are listed.
 struct StateWrite {
-  int tokens;  // How many of the row's tokens the state has taken in by then.
+  int tokens;  // The state is written after this many of the row's tokens.
   int state;
 };
 

@@ -1,7 +1,7 @@
 // What the attention kernels are given: a list of tasks, which src/attention/planner.rs plans.
 //
-// Their grid is (KV heads, tasks, parts of a head), and for latents (1, tasks). The card starts blocks with x
-// running fastest, so the longest tasks, which are listed first, start first for all heads.
+// Their grid is (KV heads, tasks, parts of a head), or for latents (1, tasks). The card starts blocks with x
+// running fastest. The longest tasks are listed first, so they start first for all heads.
 #pragma once
 
 #include "pages.cuh"
@@ -19,7 +19,7 @@ struct KeyRange {
 // within the group that shares a KV head.
 struct Task {
   int row_start, row_position, page_table;
-  int block;  // A power of two. In a span it is endless, so only the keys' end limits what a query sees.
+  int block;  // The size of a mask block, a power of two. In a span it is endless, so a query sees all keys.
   int first_query, queries;
   KeyRange keys[2];  // The attention sinks, and then the others.
   int partial;  // Where its partial results go; negative if it has all the keys.
@@ -54,14 +54,14 @@ __device__ __forceinline__ void each_task(const Attend& args, Visit visit) {
 
 __device__ __forceinline__ int own_kv_head() { return blockIdx.x; }
 
-// The number of a query of the task among all of the step's.
+// The index of one of the task's queries among all queries of the step.
 __device__ __forceinline__ u64 query_index(const Attend& args, const Task& task, int query) {
   int index = task.first_query + query;
   u64 token = task.row_start + index / args.group;
   return (token * args.kv_heads + own_kv_head()) * args.group + index % args.group;
 }
 
-// Where it lies in `queries` and in the results.
+// Where that query lies in `queries`, and its result in the outputs.
 __device__ __forceinline__ u64 query_offset(const Attend& args, const Task& task, int query) {
   return query_index(args, task, query) * HEAD_SIZE;
 }

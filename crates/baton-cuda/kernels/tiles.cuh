@@ -19,7 +19,7 @@ struct TileCopier {
   static constexpr int PAGE_THREADS = WARPS * WARP * OWN_PAGES / TILE_PAGES;
 
   const Attend& args;
-  // These two are read again for each tile, which costs less than the registers to hold them.
+  // `task` and `keys` are references, read again for each tile, which costs less than holding them in registers.
   const Task& task;
   const KeyRange& keys;
   int tile;  // The first key of the tile that is copied next.
@@ -42,7 +42,7 @@ struct TileCopier {
   __device__ __forceinline__ void fetch(bf16* target, int part, int first_row = 0) const {
     int end = keys.end;
     if (tile < end && has_work()) {
-      // Only a lone warp makes so many copies that a version without the checks pays.
+      // Only a lone warp makes enough copies to gain from a version without the bounds checks.
       if (WARPS == 1 && first_row == 0 && tile + TILE_KEYS <= end)
         copy(target, part, 0, TILE_KEYS);
       else
@@ -51,14 +51,14 @@ struct TileCopier {
     commit_async();
   }
 
-  // There are none past the last tile.
+  // Calls `finish` on the keys, unless the last tile has been passed and none were fetched.
   __device__ __forceinline__ void finish_keys(bf16* target) const {
     if (tile < keys.end) finish(target, KEYS);
   }
 
 #ifdef INT8_KV
-  // A thread takes some pieces of one token in each of its pages. It copies their codes to where their bf16 belong,
-  // and widens them there, which needs neither more shared memory nor another barrier.
+  // A thread takes some pieces of one token in each of its pages. It copies their int8 codes to where their bf16
+  // values belong, and widens them in place. That needs neither more shared memory nor another barrier.
   static constexpr int ROW_THREADS = PAGE_THREADS / PAGE_TOKENS;
 
   struct Share {
@@ -70,12 +70,12 @@ struct TileCopier {
       first_piece = thread % PAGE_THREADS / PAGE_TOKENS;
     }
 
-    // Whether the thread has the piece that is `skipped` after its first.
+    // Whether this thread has a piece at `skipped` pieces after its first.
     __device__ __forceinline__ bool has_piece(int part, int skipped) const {
       return skipped + ROW_THREADS <= pieces(part) || skipped + first_piece < pieces(part);
     }
 
-    // Of the thread's first piece in one of its pages.
+    // Where this thread's first piece of one of its pages lies in `target`.
     __device__ __forceinline__ bf16* place(bf16* target, int part, int page) const {
       return target + (page * PAGE_TOKENS + row) * (part == KEYS ? KEY_STRIDE : VALUE_STRIDE) + first_piece * PIECE;
     }
@@ -83,10 +83,10 @@ struct TileCopier {
 
   static __device__ __forceinline__ bool has_work() { return true; }
 
-  // All columns of the keys, or the block's own of the values.
+  // The number of pieces in a row: all columns of the keys, or this block's columns of the values.
   static __device__ constexpr int pieces(int part) { return (part == KEYS ? HEAD_SIZE : COLUMNS) / PIECE; }
 
-  // The token's two scales go behind the codes of the thread's first piece.
+  // Starts this thread's copies. The token's two scales are put just after the codes of the thread's first piece.
   __device__ __forceinline__ void copy(bf16* target, int part, int first_row, int end_row) const {
     Share own;
     if (!own.has_piece(part, 0)) return;
@@ -106,7 +106,7 @@ struct TileCopier {
     }
   }
 
-  // Makes what this thread fetched ready for the tensor cores, once it has arrived: each code times its scale.
+  // Replaces each code that this thread fetched by the code times its scale, in bf16. The copies must have arrived.
   static __device__ __forceinline__ void finish(bf16* target, int part) {
     Share own;
     if (!own.has_piece(part, 0)) return;
@@ -117,7 +117,8 @@ struct TileCopier {
       auto widen = [&](unsigned bytes, int pair) {
         return multiply_pairs(widen_int8(spread_bytes(bytes, pair)), scale);
       };
-      // A lone warp has no other to hide its loads behind. More warps have no registers to unroll with.
+      // A lone warp has no other warp to hide its load latency, so it unrolls. With more warps there are no
+      // registers to spare for that.
 #pragma unroll(WARPS == 1 ? 2 : 1)
       for (int skipped = 0; skipped < pieces(part); skipped += ROW_THREADS) {
         if (!own.has_piece(part, skipped)) break;
@@ -135,7 +136,7 @@ struct TileCopier {
   static __device__ __forceinline__ int column() { return threadIdx.x % PAGE_THREADS % ROW_THREADS * 8; }
   static __device__ __forceinline__ bool has_work() { return PAGE_THREADS % ROW_THREADS == 0 || row() < ROUND_ROWS; }
 
-  // All columns of the keys, or the block's own of the values.
+  // Starts this thread's copies: of all columns of the keys, or of this block's columns of the values.
   __device__ __forceinline__ void copy(bf16* target, int part, int first_row, int end_row) const {
     if (part == VALUES) return copy_columns(target, VALUE_STRIDE, VALUES + first_column(), first_row, end_row);
 #pragma unroll 1
@@ -143,7 +144,7 @@ struct TileCopier {
       copy_columns(target + first, KEY_STRIDE, KEYS + first, first_row, end_row);
   }
 
-  // COLUMNS of each row, from `start` in the head's part of a page.
+  // Copies COLUMNS columns of each row, from element `start` of the head's part of a page.
   __device__ __forceinline__ void copy_columns(bf16* target, int stride, int start, int first_row,
                                                int end_row) const {
     int own_row = first_page() * PAGE_TOKENS + row();
@@ -163,17 +164,17 @@ struct TileCopier {
     }
   }
 
-  // A copy of bf16 is ready as it arrives.
+  // Copies of bf16 need no conversion.
   static __device__ __forceinline__ void finish(bf16*, int) {}
 #endif
 };
 
-// The block has used one of its two buffers. Runs `fetch` to refill that one, waits for the other, and runs
-// `finish` on it.
+// Called when the block has finished with one of its two buffers. It runs `fetch` to refill that buffer, waits for
+// the other one's copies, and runs `finish` on them.
 template <int WARPS, class Fetch, class Finish>
 __device__ __forceinline__ void switch_buffers(Fetch fetch, Finish finish) {
   if constexpr (WARPS == 1) {
-    // Decode waits for memory and its barriers cost nothing, so it keeps both copies in flight.
+    // A decode is bound by memory, and a single warp's barriers cost nothing, so it keeps both copies in flight.
     __syncthreads();
     fetch();
     wait_async<1>();

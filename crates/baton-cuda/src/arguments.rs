@@ -1,4 +1,5 @@
-//! The twins of the structs that the kernels take. `kernels/` explains the fields.
+//! The Rust mirrors of the structs that the kernels take, and the constants that size them. Each struct must have
+//! the same layout as the one of the same name in `kernels/`, where its fields are documented.
 
 use baton_core::MAX_TOP_LOGPROBS;
 use baton_engine::MAX_STATE_WRITES;
@@ -262,14 +263,14 @@ twins! {
 impl Source {
     pub(crate) const NONE: Self = Self { start: Address::NULL, pitch: 0, first: 0 };
 
-    /// `pitch` and `first` are counted in values here.
+    /// `pitch` and `first` are in f32 values. The kernels count them in groups of four.
     pub(crate) fn new(start: Address, pitch: usize, first: usize) -> Self {
         Self { start, pitch: pitch as u32 / 4, first: first as u32 / 4 }
     }
 }
 
 impl Target {
-    /// `width` is counted in values.
+    /// `width` is in values. The kernels count it in groups of four.
     pub(crate) fn new(exact: Address, rounded: Address, width: usize) -> Self {
         Self { exact, rounded, fours: width as u32 / 4 }
     }
@@ -289,7 +290,8 @@ impl Reordering {
 }
 
 impl PackedMatMul {
-    /// Without experts, for a kernel whose tiles have `tile_rows`. The places that no product takes have no outputs.
+    /// The arguments for a matmul without experts, for a kernel whose tiles have `tile_rows` rows. Unused entries
+    /// of `products` get no outputs, so the kernel skips them.
     pub(crate) fn dense(
         products: impl IntoIterator<Item = PackedProduct>,
         rows: usize,

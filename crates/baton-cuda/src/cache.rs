@@ -1,20 +1,21 @@
-//! The cache on disk, of compiled kernels and of tuned matmuls. One that cannot be used only costs time.
+//! The cache on disk for compiled kernels and tuned matmuls. If it cannot be used, start-up only takes longer.
 
 use std::env;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
-/// One file of the cache. It stays locked while it is open, so ranks and workers do the work only once.
+/// One file of the cache, or `None` if it cannot be opened. The file is locked while it is open, so that when
+/// several ranks or workers start together, only the first does the work.
 pub(crate) struct Entry(Option<File>);
 
 impl Entry {
-    /// `key` covers all that decides the contents.
+    /// Opens the entry for `key`, which must be a hash of everything that the contents depend on.
     pub(crate) fn open(key: &blake3::Hash) -> Self {
         Self(folder().and_then(|folder| open_locked(&folder, key)).inspect_err(complain).ok())
     }
 
-    /// The contents, if they are whole. They follow their own hash.
+    /// Returns the contents, unless they are missing or damaged. The file starts with their hash.
     pub(crate) fn read(&mut self) -> Option<Vec<u8>> {
         let mut bytes = Vec::new();
         self.0.as_mut()?.read_to_end(&mut bytes).ok()?;
@@ -52,7 +53,7 @@ fn open_locked(folder: &Path, key: &blake3::Hash) -> io::Result<File> {
     fs::create_dir_all(folder)?;
     let path = folder.join(key.to_hex().as_str());
     let file = File::options().read(true).write(true).create(true).truncate(false).open(&path);
-    // A read-only cache, as in an image that was built with one, still serves what it has.
+    // A read-only cache, such as one that was built into a container image, can still be read.
     let file = file.or_else(|error| File::open(&path).map_err(|_| error))?;
     file.lock()?;
     Ok(file)

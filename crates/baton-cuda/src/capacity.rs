@@ -13,14 +13,16 @@ use crate::plan::Plans;
 use crate::workspace::Workspace;
 use crate::{Result, gibibytes, pool, weights};
 
-/// Bounds the engine's tables when a model is tiny.
+/// The most pages in a default pool. It keeps the engine's tables small when a model is tiny.
 const MOST_PAGES: usize = 1 << 20;
-/// About 1,200 tokens of an 8B model's KV. More sequences than a card has room for would never run together.
+/// A step has one sequence for each this many bytes of the card's memory, which is about 1,200 tokens of an 8B
+/// model's KV. More sequences than that would rarely fit the pool together.
 const BYTES_PER_SLOT: usize = 150 << 20;
 /// A step of this many tokens gives each multiprocessor enough tiles to reach its full rate.
 const TOKENS_PER_MULTIPROCESSOR: usize = 32;
 
-/// The most sequences and tokens in a step: the first by the card's memory, the second by its arithmetic.
+/// The most sequences and tokens in a step. The card's memory decides the sequences, and its multiprocessors the
+/// tokens.
 fn batch_sizes(bytes: usize, multiprocessors: usize) -> Capacity {
     let slots = (bytes / BYTES_PER_SLOT / 64 * 64).clamp(64, 1024);
     let step_tokens = (TOKENS_PER_MULTIPROCESSOR * multiprocessors / 256 * 256).clamp(256, 8192).max(slots);
@@ -32,8 +34,8 @@ fn batch_sizes(bytes: usize, multiprocessors: usize) -> Capacity {
     }
 }
 
-/// Batches in proportion to the card, and a pool with room for `kv_tokens` in every cache group and for the
-/// states of one sequence, or else of the memory that is left.
+/// Sizes the steps and the pool. With `kv_tokens`, the pool holds that many tokens in every cache group, and the
+/// recurrent states of one sequence. Otherwise it takes the memory that is left.
 pub(crate) fn propose(
     gpu: &Arc<Gpu>,
     kernels: &Kernels,
@@ -42,13 +44,13 @@ pub(crate) fn propose(
     kv_tokens: Option<usize>,
 ) -> Result<Capacity> {
     let usual = batch_sizes(gpu.card.bytes, gpu.card.multiprocessors);
-    // A span cannot be cut, and must not hold up the other sequences' decodes.
+    // A span cannot be cut across steps, so a step must hold the longest span as well as every sequence's decode.
     let step_tokens = usual.step_tokens.max(program.longest_span as u32 + usual.slots);
     let without_pool = Capacity { step_tokens, ..usual };
-    // Allocating the rest for a moment is the one exact way to learn its size.
+    // The only exact way to learn the size of everything but the pool is to allocate it for a moment.
     let free =
         Workspace::new(gpu, kernels, program, plans, without_pool).and_then(|_rest| gpu.free_bytes())?;
-    // For graphs, and for what cuBLASLt and NCCL load on first use.
+    // Leave room for graphs, and for what cuBLASLt and NCCL load on first use.
     let headroom = gpu.card.bytes / 24;
     let room = free.saturating_sub(headroom);
     let cache = &program.cache;

@@ -1,4 +1,4 @@
-//! What passes between ranks. It is only ever copied, so the number of ranks changes no bit.
+//! Connects the ranks of one worker through NCCL, and checks the connections.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use crate::plan::{AllGather, Plan};
 use crate::step::buckets;
 use crate::workspace::Workspace;
 
-/// What each rank sends to each in a check.
+/// The words that each rank sends to each other rank in [`Collective::check`].
 const CHECKED_WORDS: usize = 1 << 14;
 
 /// One rank's NCCL calls. Counts are of 32-bit words.
@@ -23,7 +23,8 @@ pub(crate) struct Links {
 }
 
 impl Links {
-    /// Sends the r-th `count` values of `outgoing` to rank r, and receives the r-th of `incoming` from it.
+    /// Exchanges `count` words with every rank. Piece r of `outgoing` goes to rank r, and piece r of `incoming`
+    /// comes from it.
     pub(crate) fn all_to_all(&self, outgoing: Address, incoming: Address, count: usize) -> Result<()> {
         self.communicator.all_to_all(
             |rank| outgoing.float(rank * count),
@@ -32,7 +33,8 @@ impl Links {
         )
     }
 
-    /// Completes `values`, of which each rank has written its own `count`.
+    /// An all-gather in place. `values` has a piece of `count` words for each rank, and this rank has written its
+    /// own.
     pub(crate) fn gather(&self, values: Address, count: usize) -> Result<()> {
         self.gather_from(values.float(self.rank.index * count), values, count)
     }
@@ -43,6 +45,7 @@ impl Links {
     }
 }
 
+/// One rank's membership of the worker's NCCL communicator. Dropping it aborts the communicator.
 pub(crate) struct Collective {
     gpu: Arc<Gpu>,
     pub(crate) links: Links,
@@ -50,7 +53,8 @@ pub(crate) struct Collective {
 
 impl Collective {
     pub(crate) fn join(gpu: &Arc<Gpu>, id: NcclUniqueId, rank: Rank) -> Result<Self> {
-        // The time allowed for connecting starts when every rank has compiled and checked its kernels.
+        // Wait until every rank has compiled and checked its kernels, so that the time limit covers only the
+        // connecting.
         gpu.watchdog.meet(rank.count)?;
         let own = gpu.clone();
         let join = move || own.bind().and_then(|()| Communicator::join(&own, id, rank.index, rank.count));
@@ -88,7 +92,8 @@ impl Collective {
         Ok(())
     }
 
-    /// Makes a call of every kind and size that a step can make.
+    /// Makes an NCCL call of every kind and size that a step can make, so that no step has to wait for a
+    /// connection.
     pub(crate) fn connect(&self, plan: &Plan, memory: &Workspace) -> Result<()> {
         let mut gathers: Vec<&AllGather> = plan.all_gathers().collect();
         gathers.sort_by_key(|gather| gather.row_bytes);
@@ -108,8 +113,8 @@ impl Collective {
         })
     }
 
-    /// NCCL connects on first use, for each kind and size of message, and blocks meanwhile where the watchdog
-    /// could not end it. So such calls run on another thread.
+    /// Runs `calls` on another thread. NCCL connects on the first use of each kind and size of message, and blocks
+    /// meanwhile in a way that the watchdog could not interrupt.
     fn on_first_use(&self, calls: impl FnOnce(&Links) -> Result<()> + Send + 'static) -> Result<()> {
         let (gpu, links) = (self.gpu.clone(), self.links.clone());
         self.gpu.watchdog.connect(move || gpu.bind().and_then(|()| calls(&links)))

@@ -42,7 +42,7 @@ pub fn card_count() -> usize {
     driver::card_count().unwrap_or(0)
 }
 
-/// The cards for one model. It makes each rank's device once; clones share them.
+/// The cards for one model. It makes a [`CudaDevice`] for each rank, and its clones refer to the same cards.
 #[derive(Clone)]
 pub struct Cuda {
     ranks: Vec<RankCard>,
@@ -58,12 +58,12 @@ pub struct Cuda {
 #[derive(Clone)]
 struct RankCard {
     card: Card,
-    /// Set when the rank's device is reserved.
+    /// The outcome of tuning this rank's matmuls. It is set by the device's `reserve`.
     invariance: Arc<OnceLock<Invariance>>,
 }
 
 impl Cuda {
-    /// Checks that the driver, the libraries and the cards are there, and will do.
+    /// Checks that the driver, the libraries and the cards are present and supported.
     pub fn open(options: Options) -> Result<Self> {
         let Options { first_card, ranks, graphs, stuck_after } = options;
         let all = driver::cards()?;
@@ -75,7 +75,7 @@ impl Cuda {
             )));
         };
         cards.iter().try_for_each(Card::require_supported)?;
-        // The ranks share the draws, so all must run the same machine code.
+        // Each rank samples some of the tokens, so all must run the same machine code.
         if let Some(odd) = cards.iter().find(|card| card.capability != cards[0].capability) {
             return Err(DeviceError(format!(
                 "GPU {} ({}) is of another generation than GPU {first_card} ({}); choose alike ones with CUDA_VISIBLE_DEVICES",
@@ -113,8 +113,8 @@ impl Cuda {
         }
     }
 
-    /// All that decides these devices' bits. It is `None` until every rank is reserved, and stays so
-    /// if their matmuls are not batch-invariant.
+    /// These devices' part of the worker's fingerprint: everything that decides the bits of their results. It is
+    /// `None` until every rank has been reserved, and stays `None` if their matmuls are not batch-invariant.
     pub fn fingerprint(&self) -> Option<String> {
         let mut ranks = Vec::new();
         for RankCard { card, invariance } in &self.ranks {
@@ -123,12 +123,12 @@ impl Cuda {
         Some(fingerprint(&ranks, &self.cublas_version))
     }
 
-    /// Where the matmuls of a reserved rank depend on the batch, if they do.
+    /// If tuning found a matmul whose bits depend on the batch, a message that says where.
     pub fn variance(&self) -> Option<&str> {
         self.ranks.iter().find_map(|rank| rank.invariance.get()?.as_ref().err().map(String::as_str))
     }
 
-    /// Measures the first rank's kernels on request.
+    /// The timings of the first rank's kernels, which are taken only while the profile is recording.
     pub fn profile(&self) -> &Profile {
         &self.profile
     }

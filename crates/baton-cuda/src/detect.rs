@@ -6,8 +6,8 @@ use std::path::Path;
 
 use crate::driver;
 
-/// Whether a card is visible to this process, usable or not. Opening an unusable one says what is wrong
-/// with it, where the CPU would serve a hundred times slower without a word.
+/// Whether a card is visible to this process, even an unusable one. An unusable card should end the worker with an
+/// error that says what is wrong. Falling back to the CPU would silently serve a hundred times slower.
 pub fn sees_a_card() -> bool {
     match driver::card_count() {
         Ok(count) => count > 0,
@@ -23,7 +23,8 @@ pub fn sees_a_card() -> bool {
     }
 }
 
-/// Whether `devices` has a card's file, such as `nvidia0`, that this process may open and is not told to hide.
+/// Whether the folder `devices` has a card's file, such as `nvidia0`, that this process may open. It is false if
+/// `visible_devices` hides all cards.
 fn has_device_file(devices: &Path, visible_devices: Option<&OsStr>) -> bool {
     if visible_devices.is_some_and(|list| list.is_empty() || list == "-1") {
         return false;

@@ -25,7 +25,7 @@ use crate::weights::Weights;
 use crate::workspace::Workspace;
 use crate::{CudaReceipt, Result, capacity, timing};
 
-/// What a recorded step has in common with the steps that it can replay.
+/// Selects the graphs that can replay a step.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct GraphKey {
     tokens: usize,
@@ -36,7 +36,7 @@ struct GraphKey {
 
 /// One rank's card. [`Cuda::device`](crate::Cuda::device) makes it.
 pub struct CudaDevice {
-    /// Filled at the first step.
+    /// All graphs, which are recorded just before the first step.
     graphs: BTreeMap<GraphKey, Recording>,
     pub(crate) wants_graphs: bool,
     pub(crate) attention: Policy,
@@ -50,9 +50,9 @@ pub struct CudaDevice {
     program: Program,
     plans: Plans,
     weights: Weights,
-    /// Set by `reserve`.
+    /// All memory but the weights. It is `None` until `reserve`.
     memory: Option<Workspace>,
-    /// That of the newest step.
+    /// The shape of the newest step.
     extent: Extent,
 }
 
@@ -61,7 +61,8 @@ fn reserved<T>(memory: Option<T>) -> Result<T> {
 }
 
 impl CudaDevice {
-    /// A lone rank, without graphs or the widest attention.
+    /// Makes a device that has no other ranks, and uses neither graphs nor the widest attention kernel. The caller
+    /// sets the fields that enable those.
     pub(crate) fn new(
         gpu: &Arc<Gpu>,
         kernels: &Rc<Kernels>,
@@ -95,7 +96,7 @@ impl CudaDevice {
         Ok(())
     }
 
-    /// For the newest step.
+    /// A launcher for the newest step.
     pub(crate) fn launcher(&self) -> Result<Launcher<'_>> {
         self.launcher_for(&self.extent)
     }
@@ -113,7 +114,7 @@ impl CudaDevice {
         })
     }
 
-    /// Uploads `step`. Its launches and [`Self::end_step`] follow.
+    /// Uploads `step`. The caller must then queue its launches, and call [`Self::end_step`].
     pub(crate) fn start_step(&mut self, step: &Step) -> Result<()> {
         let memory = reserved(self.memory.as_mut())?;
         memory.page_copies.order_step(step)?;
@@ -168,7 +169,7 @@ impl CudaDevice {
             .map_err(|error| DeviceError(format!("{error}; --cuda-graphs false runs without graphs")))
     }
 
-    /// The graphs that can run `step`, which is the newest, if it only decodes.
+    /// The graphs that can replay `step`, which must be the newest. There are some only if it just decodes.
     fn recording(&self, step: &Step) -> Option<&Recording> {
         let launches = |kernel| self.extent.launches(kernel);
         let prefills = launches(AttentionKernel::Wide) || launches(AttentionKernel::Widest);
@@ -223,7 +224,7 @@ impl Device for CudaDevice {
     }
 
     fn reserve(&mut self, capacity: Capacity) -> Result<()> {
-        // Tuning has buffers of its own, which must be gone before the pool takes the free memory.
+        // Tuning comes first, because its own buffers must be freed before the pool takes the remaining memory.
         let [tokens, outputs] = [capacity.step_tokens, capacity.slots].map(|rows| bucket(rows as usize));
         let invariance = self.weights.tune(&self.kernels, tokens, outputs)?;
         self.invariance.get_or_init(|| invariance);

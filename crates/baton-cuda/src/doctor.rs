@@ -28,8 +28,8 @@ pub fn survey() -> Vec<Finding> {
     findings
 }
 
-/// Looks for NCCL, and runs its collectives on a communicator of one card. The error says why a machine
-/// that does not need it was not checked.
+/// Looks for NCCL, and runs its collectives on a communicator of one card. An `Err` means that the check was
+/// skipped, as on a machine with one card and no NCCL, and says why.
 pub fn nccl_check() -> Result<Finding> {
     let cards = driver::cards()?;
     let version = match driver::nccl_version() {

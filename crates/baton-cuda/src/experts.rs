@@ -1,4 +1,5 @@
-//! The kernels of a mixture of experts as the host sees them. The host never learns a token's experts.
+//! The host's view of the kernels for a mixture of experts. Routing happens on the card, so the host never learns
+//! which experts a token chose.
 
 use std::ffi::CStr;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use crate::kernels::WARP;
 use crate::source::Source;
 use crate::{Result, arguments};
 
-/// Routing gives each expert a thread of one block.
+/// The routing kernel gives each expert one thread of a single block, which limits their number.
 pub(crate) const MOST_EXPERTS: usize = 1024;
 
 /// The two sizes of block that multiply by an expert's matrix. Both give the same bits.
@@ -46,7 +47,8 @@ impl ExpertKernel {
         }
     }
 
-    /// Each stage holds 64 columns of the weights and of the inputs, in padded rows.
+    /// The kernel's dynamic shared memory. Each pipeline stage holds 64 columns of the weights and of the inputs,
+    /// in padded rows.
     fn shared_bytes(self) -> usize {
         let stages = match self {
             Self::Narrow => 4,
@@ -56,16 +58,18 @@ impl ExpertKernel {
     }
 }
 
-/// How a step's choices are cut into tiles. It follows from the step's bucket alone, so a graph can hold it.
+/// How a step's choices of experts are cut into tiles. It depends only on the step's bucket, so a graph can record
+/// it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Tiling {
     pub(crate) kernel: ExpertKernel,
-    /// Enough however the choices fall, and never more than there are choices.
+    /// The number of tiles to launch. It is enough for any routing, and never more than the number of choices.
     pub(crate) tiles: usize,
 }
 
 impl Tiling {
-    /// Unless a check `insists` on one kernel, the narrow one serves while an average expert fills one tile.
+    /// Uses the narrow kernel as long as an average expert's choices fit one of its tiles, unless a check has
+    /// `forced` a kernel.
     pub(crate) fn new(choices: usize, experts: usize, insists: Option<ExpertKernel>) -> Self {
         let are_few = choices <= experts * ExpertKernel::Narrow.choices();
         let kernel = insists.unwrap_or(if are_few { ExpertKernel::Narrow } else { ExpertKernel::Wide });
@@ -75,7 +79,7 @@ impl Tiling {
 
 /// The most tiles that `rows` can need, if each is multiplied by one of these `matrices` and no tile mixes two.
 pub(crate) fn most_tiles(rows: usize, matrices: usize, tile_rows: usize) -> usize {
-    // Each matrix that is used may end in a tile of one row, and all other tiles are full.
+    // In the worst case, each matrix that is used ends in a tile of one row, and all other tiles are full.
     let used = matrices.min(rows);
     used + (rows - used) / tile_rows
 }

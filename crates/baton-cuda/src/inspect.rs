@@ -1,4 +1,4 @@
-//! What the CUDA device shows to the check of its kernels.
+//! Lets `baton-check` see the result of each launch, so that it can compare them with its interpreter's.
 
 use baton_check::{Inspect, KernelTrace};
 use baton_engine::{DeviceError, Step};
@@ -23,7 +23,8 @@ impl Inspect for CudaDevice {
         let mut kernels = Vec::new();
         for (launch, stored) in launcher.plan.launches.iter().zip(&launcher.plan.results) {
             let name = name_of(&launcher, launch);
-            // A kernel's fault comes to light at the first wait after it.
+            // A kernel's fault is reported only by the next wait, so each launch is waited for to name the right
+            // kernel.
             let outcome = launcher.launch(launch).and_then(|()| self.gpu.finish());
             outcome.map_err(|error| DeviceError(format!("in {name}, {error}")))?;
             let mut results = Vec::new();
@@ -87,7 +88,7 @@ fn name_of(launcher: &Launcher<'_>, launch: &Launch) -> String {
     name.to_owned()
 }
 
-/// The values of `buffer`, with the rows of each token of the step. A trace runs on a lone rank.
+/// Reads `buffer` back from the card, with the rows of every token of the step. Traces run on a single rank.
 fn read(launcher: &Launcher<'_>, step: &Step, buffer: BufferId, stored: Stored) -> Result<Vec<f32>> {
     let Buffer { width, rows_per_token, .. } = launcher.program[buffer];
     let rows = step.inputs.len() * rows_per_token;

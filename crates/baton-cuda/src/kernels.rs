@@ -20,15 +20,16 @@ use crate::source::Source;
 use crate::{Result, arguments};
 
 pub(crate) const WARP: usize = 32;
-/// What one thread of the probing kernels loads at a time.
+/// The bytes in one thread's widest load.
 pub(crate) const LOAD_BYTES: usize = 16;
-/// A tile of larger keys would not fit the shared memory of every supported card.
+/// The largest head size. A tile of larger keys would not fit the shared memory of every supported card.
 const LARGEST_HEAD: usize = 512;
-/// Each part of a latent takes a warp with all the registers that a thread can have.
+/// The most parts that a latent can be cut into. Each part takes a warp whose threads use all the registers that
+/// they can have.
 const MOST_LATENT_PARTS: usize = 4;
 
 pub(crate) struct Kernels {
-    /// Covers all that decides their machine code.
+    /// A hash of everything that decides the kernels' machine code.
     pub(crate) digest: blake3::Hash,
     pub(crate) embed: Function<arguments::Embed>,
     pub(crate) copy_rows: Function<arguments::CopyRows>,
@@ -99,7 +100,7 @@ fn require_supported(program: &Program) -> Result<()> {
     Ok(())
 }
 
-/// Those of the program's quantized matrices.
+/// The encodings of the program's quantized matrices.
 pub(crate) fn encodings(program: &Program) -> BTreeSet<Encoding> {
     program.matrices.iter().filter_map(|matrix| matrix.encoding).collect()
 }
@@ -120,7 +121,7 @@ fn head_sizes(program: &Program) -> BTreeSet<usize> {
 }
 
 impl Kernels {
-    /// All that `program` needs.
+    /// Compiles, or takes from the cache, all kernels that `program` needs, and loads them.
     pub(crate) fn load(gpu: &Arc<Gpu>, program: &Program) -> Result<Self> {
         require_supported(program)?;
         let mut kernels = Self::general(gpu)?;
@@ -158,7 +159,8 @@ impl Kernels {
         Ok(())
     }
 
-    /// None for heads, scans, experts, quantized weights or adapters.
+    /// Loads only the kernels that every model needs. Those for heads, scans, experts, quantized weights and
+    /// adapters are left out.
     pub(crate) fn general(gpu: &Arc<Gpu>) -> Result<Self> {
         let source = Source::general(gpu.card.capability);
         let module = Module::load(gpu, &source.cubin()?)?;
@@ -195,22 +197,22 @@ impl Kernels {
         })
     }
 
-    /// `kind` is one of the program's.
+    /// Panics unless the loaded program attends with `kind`.
     pub(crate) fn for_attention(&self, kind: HeadKind) -> &AttentionKernels {
         &self.attention[&kind]
     }
 
-    /// `size` is one of the program's.
+    /// Panics unless the loaded program has heads of this `size`.
     pub(crate) fn for_head_size(&self, size: usize) -> &HeadKernels {
         &self.heads[&size]
     }
 
-    /// `layer` is one of the program's, and keeps latents.
+    /// Panics unless `layer` is a latent attention layer of the loaded program.
     pub(crate) fn write_latent(&self, layer: &KvLayer) -> &Function<arguments::WriteLatent> {
         &self.write_latent[&HeadKind::of_layer(layer)]
     }
 
-    /// `kind` is one of the program's.
+    /// Panics unless the loaded program has a scan of this `kind`.
     pub(crate) fn for_scan(&self, kind: ScanKind) -> &Function<arguments::Scan> {
         &self.scans[&kind]
     }
@@ -223,7 +225,7 @@ impl Kernels {
         self.adapters.as_ref().expect("they are loaded for a program with slots")
     }
 
-    /// `encoding` is one of the program's.
+    /// Panics unless the loaded program has a matrix in this `encoding`.
     pub(crate) fn for_packed(&self, encoding: Encoding) -> &PackedKernels {
         &self.packed[&Layout::of(encoding)]
     }
@@ -240,7 +242,7 @@ impl HeadKernels {
     }
 }
 
-/// Whole warps for `items`, up to `most` threads.
+/// The threads of a block that has one for each of `items`: rounded up to whole warps, and at most `most`.
 pub(crate) fn threads_for(items: usize, most: usize) -> usize {
     items.next_multiple_of(WARP).min(most)
 }

@@ -1,7 +1,8 @@
 //! Copies of whole pages to and from the host, on a stream of their own, so that they overlap the steps.
 //!
-//! A batch starts after all that the steps' stream was given before it. That stream waits for a batch only if it
-//! is about to overwrite a page that the batch reads, or to touch one that the batch writes.
+//! Copies are queued in batches. A batch starts after everything that was queued on the steps' stream before it.
+//! The steps' stream waits for a batch only if it is about to overwrite a page that the batch reads, or to use one
+//! that the batch writes.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -16,7 +17,7 @@ use crate::Result;
 use crate::driver::{Event, Gpu, copy_piece};
 use crate::pool::Pool;
 
-/// The newest batches that name one page. Batches count from 1.
+/// The numbers of the newest batches that export and import one page. Batches count from 1, so 0 means none.
 #[derive(Clone, Copy, Default)]
 struct NewestBatches {
     export: u64,
@@ -26,19 +27,20 @@ struct NewestBatches {
 pub(crate) struct PageCopies {
     steps: Arc<Gpu>,
     copies: Arc<Gpu>,
-    /// The cache groups that have page tables.
+    /// The number of cache groups that have page tables.
     groups: usize,
     /// The pages of one recurrent state.
     state_pages: usize,
     /// Recorded on the steps' stream before each batch.
     before_batch: Event,
-    /// By page.
+    /// Indexed by page.
     newest: Vec<NewestBatches>,
     /// The number of batches so far.
     queued: u64,
-    /// How many of those their receipts have seen end.
+    /// The number of the newest batch whose receipt has seen it end.
     ended: Arc<AtomicU64>,
-    /// The ends of the last batches, oldest first. An event is reused, since destroying one waits for its stream.
+    /// The events that mark the ends of the latest batches, oldest first. They are reused, since destroying an
+    /// event waits for its stream.
     ends: VecDeque<Arc<Event>>,
 }
 
@@ -83,7 +85,7 @@ impl PageCopies {
         spare.map_or_else(|| Event::new(&self.copies).map(Arc::new), Ok)
     }
 
-    /// Comes before the launches of `step`.
+    /// Makes the steps' stream wait for any copy that conflicts with `step`. Call it before the step's launches.
     pub(crate) fn order_step(&self, step: &Step) -> Result<()> {
         let written = step.rows.iter().flat_map(|row| {
             let first = row.position as usize / PAGE_TOKENS;
@@ -99,13 +101,15 @@ impl PageCopies {
         )
     }
 
-    /// Comes before the launch of `transfer`.
+    /// Makes the steps' stream wait for any copy that conflicts with `transfer`. Call it before the transfer's
+    /// launch.
     pub(crate) fn order_transfer(&self, transfer: Transfer) -> Result<()> {
         let Transfer::Page { from, to } = transfer else { return Ok(()) };
         self.order([from, to].into_iter(), [to].into_iter())
     }
 
-    /// `touched` includes `written`.
+    /// Makes the steps' stream wait for imports into the `touched` pages, and for exports from the `written` ones.
+    /// `touched` must include `written`.
     fn order(
         &self,
         touched: impl Iterator<Item = PageId>,
@@ -125,7 +129,7 @@ impl PageCopies {
 
 impl Drop for PageCopies {
     fn drop(&mut self) {
-        // After a failure nothing is freed, so copies that go on do no harm.
+        // An error can be ignored: after a failure no memory is freed, so copies that are still running do no harm.
         self.copies.finish().ok();
     }
 }

@@ -18,9 +18,9 @@ const ALGORITHMS: usize = 8;
 /// What one card delivers at best, on random data.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Peaks {
-    /// In a kernel that only reads.
+    /// The memory bandwidth of a kernel that only reads.
     pub bytes_per_second: f64,
-    /// In a large square bf16 matmul.
+    /// The arithmetic rate of a large square bf16 matmul.
     pub flops_per_second: f64,
 }
 
@@ -60,7 +60,8 @@ fn random_values(gpu: &Arc<Gpu>, kernels: &Kernels, len: usize) -> Result<Buffer
     Ok(values)
 }
 
-/// The fastest run would be one from before the card's clock settled under the load.
+/// The median time of `work`. The fastest run would mislead, since it comes before the card's clock has settled
+/// under the load.
 fn median(gpu: &Arc<Gpu>, kernels: &Kernels, work: impl Fn() -> Result<()>) -> Result<Duration> {
     let mut times = (0..RUNS).map(|_| time_once(gpu, kernels, &work)).collect::<Result<Vec<_>>>()?;
     times.sort();

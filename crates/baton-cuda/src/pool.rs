@@ -15,8 +15,8 @@ use half::bf16;
 use crate::driver::{Address, Buffer, Gpu};
 use crate::{Result, arguments};
 
-/// The two halves of a head's part of a page. A layer with latents has those as its values, and its rotated
-/// keys as its keys.
+/// The two halves of a head's part of a page. In latent attention, the latents count as the values, and the rotated
+/// keys as the keys.
 #[derive(Clone, Copy)]
 pub(crate) enum KvHalf {
     Keys,
@@ -28,13 +28,13 @@ fn head_bytes(layer: &KvLayer) -> usize {
     layer.page_bytes() / layer.kv_heads
 }
 
-/// What the kernels count the distance between two pages in. For bf16 keys and values that is heads, which saves
-/// attention a register that it cannot spare.
+/// The unit, in bytes, in which the kernels count the distance between two pages. For bf16 keys and values it is
+/// one head's part of a page, which saves the attention kernels a register that they cannot spare.
 fn pitch_unit(layer: &KvLayer) -> usize {
     if layer.encoding == KvEncoding::Bf16 && layer.rotated_size.is_none() { head_bytes(layer) } else { 1 }
 }
 
-/// The bytes of a page on the card. Where layers differ in their units, it is padded to a whole number of each.
+/// The size of a page on the card. It is padded until it is a multiple of every layer's [`pitch_unit`].
 pub(crate) fn page_bytes(cache: &Cache) -> usize {
     let holds_whole_units =
         |bytes: usize| cache.layers.iter().all(|layer| bytes.is_multiple_of(pitch_unit(layer)));
@@ -45,7 +45,7 @@ pub(crate) fn page_bytes(cache: &Cache) -> usize {
     bytes
 }
 
-/// One token's key or value, from a head's part of a page of int8.
+/// Decodes one token's key or value from a head's part of an int8 page.
 fn widen(head: &[bf16], head_size: usize, half: KvHalf, token: usize) -> impl Iterator<Item = bf16> {
     /// The columns of a token that lie together.
     const PIECE: usize = 16;
@@ -85,8 +85,8 @@ impl Pool {
         self.values.at(self.start_of(page))
     }
 
-    /// Waits for the card, and returns a row of all heads' keys or values for each page and position, as
-    /// attention sees them.
+    /// Waits for the card, and reads the keys or the values of `tokens`, each given as a page and a position. It
+    /// returns a row with all heads for each token, decoded as attention sees it. Only checks use this.
     pub(crate) fn read(
         &self,
         layer: &KvLayer,

@@ -1,4 +1,5 @@
-//! The way back from the card: two sets of pinned buffers, so that the engine reads one while the next fills.
+//! Copies results back from the card. There are two sets of pinned buffers, so that the engine can read one step's
+//! results while the next step's arrive.
 
 use std::mem;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -11,7 +12,7 @@ use crate::driver::{Buffer, Event, Gpu, Pinned};
 use crate::sampler::top_count;
 use crate::{Result, arguments};
 
-/// The card's time between two points of its stream.
+/// Two events, which measure the card's time for the work between them.
 pub(crate) struct Span {
     pub(crate) start: Event,
     pub(crate) end: Event,
@@ -95,7 +96,7 @@ impl Readbacks {
     }
 }
 
-/// The results of one sample, on their way from the card.
+/// The results of one call of `sample`, which may still be on their way from the card.
 pub struct CudaReceipt(Arc<Mutex<ReadbackBuffers>>);
 
 impl baton_model::Receipt for CudaReceipt {

@@ -18,7 +18,7 @@ enum Piece {
 pub(crate) struct Recording(Vec<Piece>);
 
 impl Recording {
-    /// Records the launcher's whole plan, at its extent.
+    /// Records the launcher's whole plan, for steps of the launcher's shape.
     pub(crate) fn new(gpu: &Arc<Gpu>, launcher: &Launcher<'_>) -> Result<Self> {
         let is_local = |launch: &Launch| launch.as_all_gather().is_none();
         let mut pieces = Vec::new();

@@ -1,4 +1,4 @@
-//! The kernels of recurrent layers as the host sees them, and the tables that tell them where a step's states are.
+//! The host's view of the kernels for recurrent layers, and the tables that tell them where a step's states are.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -48,7 +48,8 @@ impl ScanKind {
         module.function(c"scan")?.with_shared_memory(self.shared_bytes())
     }
 
-    /// Two tiles of queries, keys, values and gates, and each warp's padded parts of one tile's outputs.
+    /// The kernel's dynamic shared memory: two tiles of queries, keys, values and gates, and each warp's padded
+    /// partial sums for one tile's outputs.
     fn shared_bytes(self) -> usize {
         let inputs = 2 * self.key_size + STRIP_COLUMNS + 8;
         let parts = SCAN_THREADS / WARP * (WARP + 4);
@@ -61,8 +62,8 @@ pub(crate) fn most_state_pages(program: &Program, rows: usize) -> usize {
     rows * (1 + MAX_STATE_WRITES) * program.cache.state.pages()
 }
 
-/// Fills `rows` with those of `step`, and then with empty ones. `state_pages` is where [`Step::state_pages`] starts
-/// in the upload.
+/// Fills `rows` with the rows of `step`, and pads it with empty ones. `state_pages` is the word of the upload at
+/// which [`Step::state_pages`] starts.
 pub(crate) fn describe_rows(step: &Step, state_pages: usize, rows: &mut [StateRow]) {
     let word_of = |state: u32| (state_pages + state as usize) as i32;
     rows.fill(StateRow::zeroed());
@@ -76,6 +77,6 @@ pub(crate) fn describe_rows(step: &Step, state_pages: usize, rows: &mut [StateRo
             *described = StateWrite { tokens: write.tokens, state: word_of(write.state) };
         }
     }
-    // The card starts blocks in this order, and a long row that started last would run on alone.
+    // The card starts blocks in this order. A long row that started last would run on alone.
     rows[..step.states.len()].sort_unstable_by_key(|row| Reverse(row.tokens));
 }

@@ -11,7 +11,8 @@ use crate::driver::{Address, Buffer, Gpu};
 use crate::kernels::{Kernels, WARP};
 use crate::staging::{Staging, Words, words_in};
 
-/// Room for each slot's edits besides a bitmask. Picks that need more go in several uploads.
+/// The sparse logit edits that an upload has room for, for each slot. If a step's picks need more, they are sent in
+/// several uploads.
 const USUAL_EDITS: usize = 512;
 
 pub(crate) struct Sampler {
@@ -26,7 +27,7 @@ pub(crate) struct Sampler {
 struct Rows {
     logits: Address,
     stride: usize,
-    /// Set for one rank's share: the number of its first pick.
+    /// Set if the picks are one rank's share of the step's: the number of the first of them.
     first_of_share: Option<usize>,
 }
 
@@ -38,7 +39,7 @@ impl Sampler {
             staging: Staging::new(gpu, words)?,
             vocab,
             slots: Buffer::zeroed(gpu, slots)?,
-            // Ranks gather equal shares.
+            // Ranks gather equal shares of the results, so there must be room for a multiple of the ranks.
             drawn: Buffer::zeroed(gpu, slots.next_multiple_of(ranks))?,
         })
     }
@@ -54,8 +55,8 @@ impl Sampler {
         self.launch(kernels, Rows { logits, stride, first_of_share: None }, picks)
     }
 
-    /// Queues one rank's share of the draws, from number `first` on. Row i of `logits` is for pick i of
-    /// the share, and no token goes to its slot yet.
+    /// Queues one rank's share of the draws, which start at pick number `first` of the step. Row i of `logits` is
+    /// for `picks[i]`. The tokens are not stored in their slots, which happens after all ranks' draws are gathered.
     pub(crate) fn sample_share(
         &mut self,
         kernels: &Kernels,

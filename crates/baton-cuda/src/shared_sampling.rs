@@ -1,7 +1,7 @@
 //! Sampling over several ranks, each of which holds a slice of every row of logits.
 //!
-//! The picks are dealt out in equal shares. A rank receives whole rows only for its own share and draws
-//! from those, and then all ranks gather the draws, which are small.
+//! The picks are divided among the ranks in equal shares. An all-to-all gives each rank the whole rows of its own
+//! share, from which it draws. All ranks then gather the draws, which are small.
 
 use std::sync::Arc;
 
@@ -18,11 +18,12 @@ use crate::staging::{Staging, words_in};
 
 pub(crate) struct SharedSampling {
     rank: Rank,
-    /// The logits of one row on one rank.
+    /// The number of logits of each row that one rank holds.
     slice: usize,
     most_picks: usize,
     places: Staging,
-    /// This rank's slice for every pick, on its way out. After the exchange, the whole rows of its share.
+    /// Before the exchange, this rank's slice of every pick's logits. After it, the whole rows of this rank's
+    /// share.
     pub(crate) rows: Buffer<f32>,
     /// Every rank's slices for this rank's share.
     pub(crate) incoming: Buffer<f32>,
@@ -69,7 +70,8 @@ impl SharedSampling {
         links.gather_from(logits.at(output * self.slice), self.rows.address(), self.slice)
     }
 
-    /// A function that makes every NCCL call of the two above.
+    /// Returns a function that makes an NCCL call of every kind and size that [`Self::sample`] and
+    /// [`Self::gather_row`] can make.
     pub(crate) fn every_call(&self, sampler: &Sampler) -> impl FnOnce(&Links) -> Result<()> + Send + use<> {
         let [rows, incoming, drawn] = [self.rows.address(), self.incoming.address(), sampler.drawn.address()];
         let (slice, largest_share) = (self.slice, self.most_picks.div_ceil(self.rank.count));
@@ -123,7 +125,6 @@ impl SharedSampling {
         self.places.at(0)
     }
 
-    /// The loads in a slice, the threads of a block, and the blocks that cover a slice.
     fn pieces_of_slice(&self) -> (u32, usize, usize) {
         let fours = self.slice / 4;
         let threads = threads_for(fours, 256);

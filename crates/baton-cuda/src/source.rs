@@ -51,9 +51,9 @@ const FILES: [(&str, &str); 31] = files![
     "probes.cu"
 ];
 
-/// Some of the kernels, for one compute capability.
+/// The source of one module: some of the kernel files, with the compiler's options.
 pub(crate) struct Source {
-    /// The files that hold them.
+    /// The `.cu` files to compile.
     units: &'static [&'static str],
     options: Vec<String>,
 }
@@ -116,7 +116,9 @@ impl Source {
         Self { units: &["packed.cu", "packed_rows.cu"], options }
     }
 
-    /// Covers the compiler, its options and every file, compiled here or not.
+    /// A hash of the compiler's version, its options, and the text of every kernel file, whether this module uses
+    /// it or not. It is the key of the disk cache and part of the fingerprint, so even an edited comment changes
+    /// both.
     pub(crate) fn digest(&self) -> Result<blake3::Hash> {
         let Self { units, options } = self;
         Ok(blake3::hash(format!("{} {units:?} {options:?} {FILES:?}", nvrtc_version()?.number).as_bytes()))

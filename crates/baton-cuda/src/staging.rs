@@ -1,4 +1,4 @@
-//! The way to the card for what changes every step.
+//! Uploads the data that changes with every step.
 
 use std::sync::Arc;
 
@@ -7,8 +7,9 @@ use bytemuck::Pod;
 use crate::Result;
 use crate::driver::{Address, Buffer, Gpu, Pinned};
 
-/// Two pinned buffers, so that the host fills one while the card copies the other. The card needs
-/// only one, since its stream orders each copy after the kernels that read the last.
+/// A buffer on the card, and two pinned buffers on the host, so that the host fills one while the card copies the
+/// other. One buffer on the card is enough, since the stream runs each copy after the kernels that read the
+/// previous one.
 pub(crate) struct Staging {
     host: [Pinned<u32>; 2],
     card: Buffer<u32>,
@@ -42,7 +43,7 @@ pub(crate) const fn words_in<T>() -> usize {
     size_of::<T>() / size_of::<u32>()
 }
 
-/// An upload that is being written.
+/// Appends values to an upload, which is an array of 32-bit words.
 pub(crate) struct Words<'a> {
     all: &'a mut [u32],
     len: usize,

@@ -1,9 +1,16 @@
-//! A step as the card sees it: one upload, which the kernels read instead of taking it as arguments.
-//! That is what lets a graph replay any step of its size.
+//! A step as the card sees it. The kernels read it from one uploaded buffer instead of taking it as arguments,
+//! which lets a graph replay any step of the same size.
 //!
-//! The upload is: for each kind of attention layer, where its task lists are; the tokens; with recurrent
-//! layers, a row for each token, of which most may be empty; with adapters, their tables; the pages of the
-//! states; the page tables; the tasks. A step with features sends those in a second upload.
+//! The upload holds, in order:
+//!
+//! 1. For each kind of attention layer, the start and the length of each kernel's task list.
+//! 2. The tokens, padded to a bucket.
+//! 3. With recurrent layers, one state row for each token. Most of them may be empty.
+//! 4. With adapters, their tables.
+//! 5. The pages of the recurrent states, and then the page tables.
+//! 6. The attention tasks.
+//!
+//! A step with image features sends those in a second upload.
 
 use std::sync::Arc;
 
@@ -22,14 +29,15 @@ use crate::recurrent::{describe_rows, most_state_pages};
 use crate::staging::{Staging, Words, words_in};
 
 const SMALLEST_BUCKET: usize = 8;
-/// No matmul kernel has shorter tiles at such sizes, so finer buckets would save nothing.
+/// The most rows between two buckets. No matmul kernel has shorter tiles for so many rows, so finer buckets would
+/// save nothing.
 const LARGEST_GAP: usize = 64;
 /// A list's start and length.
 type List = [u32; 2];
 
-/// The size to which `rows` are padded: by at most a quarter once there are over 32, and by fewer than 64.
-/// Matmuls are tuned, and graphs recorded, at these sizes only. The smallest keeps cuBLASLt from its
-/// matrix-vector kernels, which add in another order.
+/// The *bucket* for `rows`: the size to which they are padded. Matmuls are tuned, and graphs recorded, only at
+/// these sizes. Padding adds fewer than 64 rows, and above 32 rows at most a quarter. The smallest bucket keeps
+/// cuBLASLt from using its matrix-vector kernels, which add in a different order.
 pub(crate) fn bucket(rows: usize) -> usize {
     rows.next_multiple_of((rows.next_power_of_two() / 8).clamp(SMALLEST_BUCKET, LARGEST_GAP))
 }
@@ -39,18 +47,18 @@ pub fn buckets(rows: usize) -> impl Iterator<Item = usize> + Clone {
     std::iter::successors(Some(SMALLEST_BUCKET), move |&last| (last < rows).then(|| bucket(last + 1)))
 }
 
-/// All that a forward pass's launches depend on.
+/// Everything about a step that its launches depend on.
 #[derive(Debug, Default)]
 pub(crate) struct Extent {
-    /// A bucket.
+    /// The number of tokens, padded to a bucket.
     pub(crate) tokens: usize,
-    /// A bucket, or 0.
+    /// The number of rows of logits, padded to a bucket. It may be 0.
     pub(crate) outputs: usize,
-    /// At least the step's rows, and at most `tokens`.
+    /// The number of rows that a scan is launched for: at least the step's own, and at most `tokens`.
     pub(crate) rows: usize,
-    /// For each kind of attention layer.
+    /// For each kind of attention layer, the blocks that each attention kernel is launched with.
     pub(crate) attention_blocks: Vec<PerKernel<usize>>,
-    /// Whether any row has one.
+    /// Whether any row has an adapter.
     pub(crate) adapters: Adapters,
     /// The length of a row of features. 0 if no token has any.
     pub(crate) feature_width: usize,
@@ -110,12 +118,12 @@ impl StepUpload {
         Ok(Self { staging, features, planners, has_state, adapter_slots, adapted_rows: RowSorter::default() })
     }
 
-    /// The room that the partial results of any one layer may need.
+    /// The number of f32 that the partial attention results of any one layer may need.
     pub(crate) fn partial_floats(&self) -> usize {
         self.planners.iter().map(Planner::partial_floats).max().unwrap_or(0)
     }
 
-    /// The extent of a graph, which must suit any step of `tokens` that only decodes.
+    /// The shape at which to record a graph. It must suit any step of `tokens` that only decodes.
     pub(crate) fn graph_extent(&self, tokens: usize, has_merges: bool, adapters: Adapters) -> Extent {
         let blocks = self.planners.iter().map(|planner| planner.graph_blocks(tokens, has_merges));
         Extent {
@@ -144,7 +152,7 @@ impl StepUpload {
         self.staging.at(self.first_token_word() + extent.tokens * words_in::<Token>())
     }
 
-    /// For a step that has adapters.
+    /// The addresses of the adapter tables, in a step that has adapters.
     pub(crate) fn adapter_tables(&self, extent: &Extent) -> AdapterTables {
         let words_per_token = words_in::<Token>() + usize::from(self.has_state) * words_in::<StateRow>();
         let start = self.first_token_word() + extent.tokens * words_per_token;
@@ -165,7 +173,7 @@ impl StepUpload {
         self.staging.at(kind * words_in::<PerKernel<List>>() + kernel as usize * words_in::<List>())
     }
 
-    /// Queues the upload, and replaces `extent` with that of the step.
+    /// Queues the upload of `step`, and overwrites `shape` with its shape.
     pub(crate) fn send(&mut self, step: &Step, policy: Policy, extent: &mut Extent) -> Result<()> {
         let Self { staging, features, planners, has_state, adapter_slots, adapted_rows } = self;
         extent.tokens = bucket(step.inputs.len());
@@ -210,7 +218,7 @@ impl StepUpload {
     }
 }
 
-/// Returns the word at which they start.
+/// Appends `pages` to the upload, and returns the word at which they start.
 fn append_pages(words: &mut Words<'_>, pages: &[PageId]) -> usize {
     let start = words.len();
     for (word, page) in words.extend(pages.len()).iter_mut().zip(pages) {
@@ -219,7 +227,7 @@ fn append_pages(words: &mut Words<'_>, pages: &[PageId]) -> usize {
     start
 }
 
-/// `pages` is where [`Step::pages`] starts in the upload.
+/// Fills in `tokens`, padding included. `pages` is the word of the upload at which [`Step::pages`] starts.
 fn describe_tokens(step: &Step, pages: usize, state_rows: &[StateRow], tokens: &mut [Token]) {
     let padding = Token {
         id: NONE,

@@ -1,7 +1,7 @@
 //! Times kernels by the card's own clock.
 //!
-//! A kernel that only waits goes first. Behind it the host queues the work, so no time that the card
-//! spends waiting for the host is counted.
+//! A kernel that only waits is launched first, and the host queues the work behind it. The measured time thus
+//! includes none in which the card waits for the host.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +13,8 @@ use crate::arguments::{Delay, ReadAll};
 use crate::driver::{Buffer, Gpu};
 use crate::kernels::{Kernels, LOAD_BYTES, WARP};
 
-/// Long enough for the host to queue one launch, and a whole step of a deep model.
+/// A delay that is long enough for the host to queue one launch. `ONE_STEP` is enough for a whole step of a deep
+/// model.
 const ONE_LAUNCH: Duration = Duration::from_micros(60);
 const ONE_STEP: Duration = Duration::from_millis(10);
 /// The empty launches that show what a launch and its event cost.
@@ -42,7 +43,7 @@ pub(crate) fn time_once(
     Ok(intervals.iter().map(|interval| interval.time).sum())
 }
 
-/// Adds each launch in `work` to `profile`, less the gap that even an empty launch leaves.
+/// Adds the time of each launch in `work` to `profile`, minus the overhead that even an empty launch has.
 pub(crate) fn profile(
     gpu: &Gpu,
     kernels: &Kernels,

@@ -11,14 +11,15 @@ use baton_engine::DeviceError;
 use crate::Result;
 use crate::driver::Communicator;
 
-/// A wait polls, as the driver's own waits cannot be interrupted. With step-ahead the card has its
-/// next step queued, so this delay costs it nothing.
+/// The interval at which a wait polls. It must poll, since the driver's own waits cannot be interrupted. With
+/// step-ahead the card already has its next step queued, so the delay costs nothing.
 const POLL: Duration = Duration::from_micros(20);
 const MEETING_POLL: Duration = Duration::from_millis(1);
-/// NCCL takes far longer to connect many cards than any step does.
+/// Connecting gets this many times the usual time limit, since NCCL takes far longer to connect many cards than any
+/// step takes.
 const CONNECTING_FACTOR: u32 = 4;
 
-/// Shared by the ranks of one worker.
+/// Times every wait, and fails all ranks together when one fails. The ranks of one worker share it.
 pub(crate) struct Watchdog {
     stuck_after: Duration,
     cause: OnceLock<DeviceError>,
@@ -40,7 +41,8 @@ impl Watchdog {
         self.cause.get().map_or(Ok(()), |cause| Err(cause.clone()))
     }
 
-    /// Aborts every rank's communicator and fails every wait. Returns the first cause.
+    /// Aborts every rank's communicator, and makes every wait fail from now on. Returns the first error that was
+    /// reported, which may be earlier than `error`.
     pub(crate) fn fail(&self, error: DeviceError) -> DeviceError {
         let cause = self.cause.get_or_init(|| error).clone();
         let watched = std::mem::take(&mut *self.communicators.lock().unwrap_or_else(PoisonError::into_inner));
@@ -50,13 +52,14 @@ impl Watchdog {
         cause
     }
 
-    /// Waits until `done`, which asks a card.
+    /// Polls `done` until it returns true. Fails if any rank has failed, or if the time limit passes. `card` is for
+    /// the message.
     pub(crate) fn wait(&self, card: usize, done: impl Fn() -> Result<bool>) -> Result<()> {
         let start = Instant::now();
         let poll = || loop {
             self.check()?;
             if done()? {
-                // An abort also ends the work, but with wrong results.
+                // An abort also ends the card's work, but with wrong results, so the failure must be checked again.
                 return self.check();
             }
             self.check_communicators()?;
@@ -71,8 +74,8 @@ impl Watchdog {
         poll().map_err(|error| self.fail(error))
     }
 
-    /// Runs NCCL calls that block on the host until the other ranks make them too. Nothing can interrupt
-    /// those, so they get a thread, which is left behind after a failure or when the time is up.
+    /// Runs NCCL calls that block the host until the other ranks make them too. Nothing can interrupt such calls,
+    /// so they run on a thread of their own, which is abandoned after a failure or a timeout.
     pub(crate) fn connect<T: Send + 'static>(
         &self,
         calls: impl FnOnce() -> Result<T> + Send + 'static,
@@ -100,8 +103,8 @@ impl Watchdog {
         wait().map_err(|error| self.fail(error))
     }
 
-    /// Waits until all `ranks` have come. Allocating can wait for other cards, so it must not overlap
-    /// a collective that is waiting for this rank.
+    /// Waits until all `ranks` have called this. Allocating memory can wait for other cards, so it would deadlock
+    /// with a collective that is waiting for this rank. A barrier keeps the two apart.
     pub(crate) fn meet(&self, ranks: usize) -> Result<()> {
         let everyone = (self.arrivals.fetch_add(1, Ordering::SeqCst) + 1).next_multiple_of(ranks);
         while self.arrivals.load(Ordering::SeqCst) < everyone {
@@ -112,7 +115,7 @@ impl Watchdog {
     }
 
     fn check_communicators(&self) -> Result<()> {
-        // By index, so that no communicator is dropped under the lock.
+        // The list is read by index, so that no communicator is dropped while the lock is held.
         let nth =
             |index| self.communicators.lock().unwrap_or_else(PoisonError::into_inner).get(index).cloned();
         (0usize..)

@@ -15,13 +15,15 @@ use crate::matmul::{CudaMatrix, Invariance, Matmuls, Size};
 use crate::packed::{PackedMatrix, Shape};
 use crate::{Result, arguments};
 
-/// Where one weight lies. Those of a layer's experts share a buffer, so that a kernel finds each by its number.
+/// Where one matrix or vector lies. The weights of a layer's experts share a buffer, so that a kernel can find each
+/// by its number.
 struct Place<T> {
     buffer: Arc<Buffer<T>>,
     start: usize,
 }
 
-/// Makes room for weights of these `lengths`. The weights of each of the `runs` of ids follow one another.
+/// Allocates weights with these `lengths`, and returns the place of each. Each of `runs` lists the ids of weights
+/// that must follow one another in one buffer.
 fn allocate<T: Pod>(gpu: &Arc<Gpu>, lengths: &[usize], runs: Vec<Vec<usize>>) -> Result<Vec<Place<T>>> {
     let mut places = BTreeMap::new();
     for run in runs.into_iter().chain((0..lengths.len()).map(|id| vec![id])) {
@@ -63,9 +65,9 @@ pub(crate) fn bytes(program: &Program) -> usize {
 
 pub(crate) struct Weights {
     matmuls: Matmuls,
-    /// A quantized one has its bytes here, in pairs.
+    /// Indexed by matrix. A quantized matrix's bytes are here too, typed as bf16.
     matrices: Vec<Place<bf16>>,
-    /// By matrix. `None` for bf16.
+    /// Indexed by matrix: its shape if it is quantized.
     shapes: Vec<Option<Shape>>,
     /// The matrices that cuBLASLt multiplies by.
     dense: BTreeMap<MatrixId, CudaMatrix>,
@@ -75,7 +77,7 @@ pub(crate) struct Weights {
 
 struct CudaRotation {
     inverse_frequencies: Buffer<f32>,
-    /// `None` if it has none.
+    /// Which of a token's rotary positions turns each pair. `None` if the rotation has only one axis.
     axes: Option<Buffer<u32>>,
     scale: f32,
 }
@@ -157,7 +159,7 @@ impl Weights {
         self.matmuls.tune(kernels, &sizes, tokens, outputs)
     }
 
-    /// `rows` is a bucket that was tuned, or 0.
+    /// Queues a cuBLASLt matmul. `rows` must be a bucket that was tuned, or 0.
     pub(crate) fn multiply(
         &self,
         id: MatrixId,

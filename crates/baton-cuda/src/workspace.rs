@@ -19,7 +19,7 @@ use crate::step::{StepUpload, bucket};
 use crate::{Result, arguments};
 
 pub(crate) struct Workspace {
-    /// The largest bucket of tokens, and of logits.
+    /// The largest bucket of tokens. `max_outputs` is the largest bucket of rows of logits.
     pub(crate) most_tokens: usize,
     pub(crate) most_outputs: usize,
     pub(crate) step: StepUpload,
@@ -27,9 +27,9 @@ pub(crate) struct Workspace {
     /// `None` with one rank, or without logits.
     pub(crate) shared_sampling: Option<SharedSampling>,
     pub(crate) readbacks: Readbacks,
-    /// `None` if the program has none.
+    /// `None` if the program has no adapter slots.
     pub(crate) adapter_slots: Option<Slots>,
-    /// The plan's blocks. The rows that pad a step to its bucket hold anything, and affect no other row.
+    /// The plan's blocks. The rows that pad a step to its bucket may hold anything, and affect no other row.
     pub(crate) blocks: Buffer<u8>,
     /// The results of attention's splits, until they are merged.
     pub(crate) partials: Buffer<f32>,
@@ -40,7 +40,7 @@ pub(crate) struct Workspace {
     /// A row for each slot, for logits that are sampled in a later step.
     kept_logits: Buffer<f32>,
     vocab_stride: usize,
-    /// Declared before the pool, since dropping it waits for the copies that use the pool.
+    /// Declared before `kv_cache`, because dropping it waits for the copies that use those pages.
     pub(crate) page_copies: PageCopies,
     pub(crate) pool: Pool,
 }
@@ -82,7 +82,7 @@ impl Workspace {
         self.blocks.at(plan.offset(block, self.most_tokens))
     }
 
-    /// Queues a copy, as one launch.
+    /// Queues the copy that `transfer` describes, as one launch.
     pub(crate) fn transfer(&self, kernels: &Kernels, transfer: Transfer) -> Result<()> {
         let copy = |from: Address, to: Address, words: usize| {
             let output = arguments::Target::new(to, Address::NULL, words);

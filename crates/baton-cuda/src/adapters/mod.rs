@@ -1,5 +1,7 @@
-//! LoRA adapters on a card. The kernels find a step's rows, and each slot's LoRA ranks and scales, in tables there.
-//! So the launches follow from the step's bucket alone, and one graph replays any mix of adapters.
+//! LoRA adapters on a card.
+//!
+//! The kernels read which rows have which adapter, and each slot's LoRA ranks and scales, from tables in the card's
+//! memory. The launches therefore depend only on the step's bucket, and one graph replays any mix of adapters.
 
 mod slots;
 mod tiles;
@@ -17,18 +19,18 @@ use crate::kernels::WARP;
 use crate::source::Source;
 use crate::{Result, arguments};
 
-/// The most rows that one block takes.
+/// The most rows that one thread block takes.
 const TILE_ROWS: usize = 16;
 /// The most outputs of a product that one launch updates.
 pub(crate) const MOST_OUTPUTS: usize = 8;
-/// The columns of an input that one warp of `adapter_shrink` takes, and the most warps in a block.
+/// The input columns that one warp of `adapter_shrink` takes. A block has at most `SPLIT_CHUNKS` warps.
 const CHUNK_COLUMNS: usize = 128;
 const SPLIT_CHUNKS: usize = 8;
 /// The warps in a block of `adapter_expand`, and the columns of an output that each takes.
 const EXPAND_WARPS: usize = 4;
 const EXPAND_WARP_OUTPUTS: usize = 64;
 
-/// The parts into which an input of this length is cut, whose sums are added in order.
+/// The number of parts into which `adapter_shrink` cuts an input of this length. Their sums are added in order.
 pub(crate) fn splits(inputs: usize) -> usize {
     inputs.div_ceil(SPLIT_CHUNKS * CHUNK_COLUMNS)
 }
@@ -38,7 +40,7 @@ pub(crate) fn pieces(width: usize) -> usize {
     width.div_ceil(EXPAND_WARPS * EXPAND_WARP_OUTPUTS)
 }
 
-/// For each output of a product, the place of its first target among [`Program::adapter_targets`].
+/// For each matmul output, the index of its first target in [`Program::adapter_targets`].
 pub(crate) fn first_targets(program: &Program) -> HashMap<BufferId, usize> {
     let mut places = HashMap::new();
     for (place, shape) in program.adapter_targets().into_iter().enumerate() {
@@ -47,7 +49,7 @@ pub(crate) fn first_targets(program: &Program) -> HashMap<BufferId, usize> {
     places
 }
 
-/// How many tiles a product's rows are cut into, and how many heads each of those has.
+/// The grid of an adapter launch: the tiles into which the rows are cut, and the heads of each row.
 #[derive(Clone, Copy)]
 pub(crate) struct Grid {
     pub(crate) tiles: usize,

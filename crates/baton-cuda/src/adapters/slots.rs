@@ -1,8 +1,8 @@
-//! The memory that holds adapters, and the way into it.
+//! The memory that holds adapters on a card, and the copies that fill it.
 //!
-//! A slot is a table with an entry for each of the program's targets, and then the adapter's values. It is filled on
-//! a stream of its own, through pinned memory. The thread that fills it never touches the steps' stream, which may be
-//! recording a graph, and that stream never waits for a copy.
+//! A slot holds a table with an entry for each of the program's adapter targets, followed by the adapter's weights.
+//! It is filled through pinned memory, on a stream of its own. The thread that fills it never touches the steps'
+//! stream, which may be recording a graph, and the steps' stream never waits for its copies.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -20,7 +20,7 @@ use crate::{Result, arguments};
 
 /// Slots, and the values in them, start at multiples of this many bytes.
 const ALIGNMENT: usize = 256;
-/// The most bytes in one copy. A step's own upload may have to wait for one, so it is short.
+/// The most bytes in one copy. A step's upload may have to wait for such a copy, so each is kept short.
 const PIECE_BYTES: usize = 1 << 20;
 
 /// The sizes in one slot.
@@ -50,15 +50,16 @@ pub(crate) fn slots_bytes(program: &Program) -> usize {
 }
 
 pub(crate) struct Slots {
-    /// Recorded on the steps' stream whenever a slot is given up.
+    /// Recorded on the steps' stream when a slot is about to be refilled. The copies into the slot wait for it.
     given_up: Event,
     shared: Arc<Shared>,
 }
 
-/// What the writers need.
+/// The part of [`Slots`] that the loading threads share.
 struct Shared {
     copies: Arc<Gpu>,
-    /// The host fills one while the card copies the other. They are dropped first, which waits for their copies.
+    /// The host fills one buffer while the card copies the other. This field is declared before `memory`, because
+    /// dropping the buffers waits for their copies.
     staging: Mutex<[Pinned<u8>; 2]>,
     memory: Buffer<u8>,
     layout: Layout,
@@ -83,12 +84,13 @@ impl Slots {
         self.shared.memory.address()
     }
 
-    /// From one slot to the next.
+    /// The distance from one slot to the next.
     pub(crate) fn slot_bytes(&self) -> usize {
         self.shared.layout.bytes()
     }
 
-    /// The writer's copies start after the steps that have been queued so far.
+    /// Returns a function that another thread calls to fill `slot`. Its copies start after the steps that have been
+    /// queued so far, which may still read the old adapter.
     pub(crate) fn writer(&self, slot: AdapterSlot) -> Result<AdapterWriter> {
         self.given_up.record()?;
         self.shared.copies.queue_after(&self.given_up)?;

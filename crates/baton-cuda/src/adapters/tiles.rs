@@ -1,7 +1,8 @@
 //! The tables in a step's upload that tell the kernels which tokens have which adapter.
 //!
-//! They are: the tokens that have one, sorted by its slot; the tiles that this list is cut into; and each slot's
-//! whole run of the list. Each is filled up with zeros to a size that the step's bucket decides.
+//! There are three tables. The first lists the tokens that have an adapter, sorted by slot. The second cuts that
+//! list into *tiles*, and the third into *runs*, one for each slot. Each table is padded with zeros to a size that
+//! depends only on the step's bucket.
 
 use baton_core::AdapterSlot;
 use baton_engine::Step;
@@ -11,7 +12,7 @@ use crate::arguments::AdapterTile;
 use crate::experts::most_tiles;
 use crate::staging::words_in;
 
-/// The room in each table. It is enough however the adapters fall.
+/// The number of entries in each table. They are enough for any assignment of adapters to tokens.
 #[derive(Clone, Copy)]
 pub(crate) struct TableSizes {
     tokens: usize,
@@ -24,7 +25,7 @@ impl TableSizes {
         Self { tokens, tiles: most_tiles(tokens, slots, TILE_ROWS), runs: slots.min(tokens) }
     }
 
-    /// Room for the tiles of the tokens' choices, which are cut by expert too.
+    /// The most tiles that the tokens' choices of experts can need. A tile has one adapter and one expert.
     pub(crate) fn choice_tiles(self, experts: usize, per_token: usize) -> usize {
         most_tiles(self.tokens * per_token, self.runs * experts, TILE_ROWS)
     }
@@ -45,16 +46,16 @@ impl TableSizes {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct AdaptedRow {
     slot: AdapterSlot,
-    /// Among the step's rows.
+    /// The row's index in the step.
     index: usize,
 }
 
-/// Writes the tables. It keeps its list, so that a steady step allocates nothing.
+/// Writes the tables. Its vector is reused, so that a steady step allocates nothing.
 #[derive(Default)]
 pub(crate) struct RowSorter(Vec<AdaptedRow>);
 
 impl RowSorter {
-    /// `words` are as many as `sizes` says.
+    /// Writes the tables for `step` to `words`, whose length must be [`TableSizes::words`].
     pub(crate) fn describe(&mut self, step: &Step, sizes: TableSizes, words: &mut [u32]) {
         let Self(rows) = self;
         let adapted =

@@ -7,14 +7,14 @@ use crate::driver::{Card, Function, Module};
 use crate::{Result, arguments};
 
 pub(crate) struct AttentionKernels {
-    /// `None` for one that the head or the card rules out. A narrower kernel stands in for it.
+    /// `None` for a kernel that cannot run with this head or on this card. A narrower kernel takes its tasks.
     functions: PerKernel<Option<Function<arguments::Attend>>>,
-    /// How many blocks of each kernel a multiprocessor runs at once: 0 if it is ruled out.
+    /// How many blocks of each kernel a multiprocessor runs at once, or 0 if the kernel cannot run.
     pub(crate) occupancy: PerKernel<usize>,
 }
 
 impl AttentionKernels {
-    /// `module` was compiled for `head`.
+    /// Finds the kernels in `module`, which must have been compiled for `head`.
     pub(crate) fn load(card: &Card, module: &Rc<Module>, head: HeadKind) -> Result<Self> {
         let mut kernels = Self { functions: PerKernel::default(), occupancy: PerKernel::default() };
         for kernel in AttentionKernel::ALL {

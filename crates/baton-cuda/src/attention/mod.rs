@@ -1,4 +1,4 @@
-//! The attention kernels as the host sees them, and the kinds of layer that they serve.
+//! The host's view of the attention kernels: their sizes, and the kinds of layer that they serve.
 
 mod kernels;
 mod planner;
@@ -15,23 +15,27 @@ pub(crate) use self::kernels::AttentionKernels;
 pub(crate) use self::planner::{Planner, Policy, WidestUse};
 use crate::kernels::WARP;
 
-/// Softmaxes restart at multiples of this position. Changing it changes the bits.
+/// The keys in a *split*. A softmax restarts at each multiple of this position, so changing it changes the bits.
 pub(crate) const SPLIT_KEYS: u32 = 256;
 const TILE_KEYS: usize = 64;
 const TILE_LATENTS: usize = 32;
 /// The most columns of a head's result that one warp adds up.
 const MOST_COLUMNS: usize = 128;
 
-/// The kernels that take lists of tasks, in the order of their launches.
+/// The attention kernels, in the order of their launches. Each takes a list of tasks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum AttentionKernel {
+    /// For long prefills.
     Widest,
+    /// For prefills.
     Wide,
+    /// For decodes.
     Narrow,
+    /// Folds the partial results of tasks whose splits ran in separate blocks.
     Merge,
 }
 
-/// One of something for each [`AttentionKernel`].
+/// An array with an entry for each [`AttentionKernel`].
 pub(crate) type PerKernel<T> = [T; 4];
 
 impl AttentionKernel {
@@ -69,8 +73,11 @@ impl AttentionKernel {
         }
     }
 
-    /// A padded tile of bf16 keys and one of values, the queries' f32 totals, and for the widest kernel
-    /// the bf16 queries themselves. For latents: two padded tiles, and each part's f32 scores for one.
+    /// The kernel's dynamic shared memory, which must match `Shared` in its source.
+    ///
+    /// That is a padded tile of bf16 keys, one of values, and the queries' f32 totals. The widest kernel also keeps
+    /// the bf16 queries there. Latent attention has two padded tiles of latents, and each part's f32 scores for one
+    /// tile.
     pub(crate) fn shared_bytes(self, head: HeadKind) -> usize {
         let (queries, columns) = (self.queries(head) as usize, head.size / head.parts());
         let tiles = TILE_KEYS * (head.size + 8 + columns + 8) * 2;
@@ -89,7 +96,7 @@ impl AttentionKernel {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct HeadKind {
     pub(crate) size: usize,
-    /// Set if the head is a latent.
+    /// The size of the rotated key in latent attention, where `size` is that of the latent.
     pub(crate) rotated_size: Option<usize>,
     pub(crate) has_soft_cap: bool,
     pub(crate) has_null_logits: bool,
@@ -97,12 +104,12 @@ pub(crate) struct HeadKind {
 }
 
 impl HeadKind {
-    /// Of bf16 keys and values, with nothing added.
+    /// A head of bf16 keys and values, with no soft cap, null logits or latent.
     pub(crate) fn plain(size: usize) -> Self {
         Self { size, rotated_size: None, has_soft_cap: false, has_null_logits: false, kv: KvEncoding::Bf16 }
     }
 
-    /// With neither a soft cap nor null logits.
+    /// The head of `layer`, without the soft cap and the null logits that an operation may add.
     pub(crate) fn of_layer(layer: &KvLayer) -> Self {
         Self { rotated_size: layer.rotated_size, kv: layer.encoding, ..Self::plain(layer.head_size) }
     }
@@ -116,12 +123,13 @@ impl HeadKind {
         self.rotated_size.is_some()
     }
 
-    /// That kernel has no registers for anything else.
+    /// The widest kernel has no registers to spare for several parts, latents, a soft cap or int8.
     fn suits_the_widest_kernel(self) -> bool {
         self.parts() == 1 && !self.is_latent() && !self.has_soft_cap && self.kv == KvEncoding::Bf16
     }
 
-    /// The blocks, or for a latent the warps, that share one head's result: equal parts, each as wide as a warp's registers allow.
+    /// The number of equal parts into which the head's result is cut, so that each fits a warp's registers. Each
+    /// part gets its own block, or in latent attention its own warp.
     pub(crate) fn parts(self) -> usize {
         let columns =
             (16..=MOST_COLUMNS).rev().find(|&columns| columns % 16 == 0 && self.size.is_multiple_of(columns));
@@ -129,7 +137,8 @@ impl HeadKind {
     }
 }
 
-/// A layer's window as numbers. With no window, the span is longer than any sequence.
+/// A layer's attention window, in the form that the planner needs. Without a window, `span` is longer than any
+/// sequence.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct WindowBounds {
     pub(crate) span: u32,
@@ -144,7 +153,7 @@ impl From<Option<Window>> for WindowBounds {
     }
 }
 
-/// All that decides a layer's tasks. Layers of one kind share their lists.
+/// Everything about a layer that affects its attention tasks. Layers of the same kind share their task lists.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct AttentionKind {
     pub(crate) head: HeadKind,
@@ -157,7 +166,7 @@ pub(crate) struct AttentionKind {
 }
 
 impl AttentionKind {
-    /// `None` unless `op` attends.
+    /// The kind of `op`, or `None` if it is not an attention operation.
     pub(crate) fn of(program: &Program, op: &Op) -> Option<Self> {
         let (queries, layer) = match op {
             Op::Attend(attend) => (attend.queries, &program[attend.layer]),
@@ -179,13 +188,13 @@ impl AttentionKind {
         })
     }
 
-    /// The most queries of a row that go to the narrow kernel, which is the one that graphs hold. That covers any
-    /// decode, and a few drafts.
+    /// A row with up to this many queries goes to the narrow kernel, which is the only one that graphs launch. The
+    /// limit covers every decode, also with a few draft tokens.
     fn most_narrow_queries(&self) -> u32 {
         self.group.max(4 * Narrow.queries(self.head))
     }
 
-    /// The blocks of one task for each KV head, but for a merge.
+    /// The blocks that one task needs for each KV head, in every kernel except the merge.
     fn blocks_per_head(&self) -> usize {
         if self.head.is_latent() { 1 } else { self.head.parts() }
     }
@@ -194,8 +203,8 @@ impl AttentionKind {
         self.kv_heads * self.blocks_per_head()
     }
 
-    /// The third size of a kernel's grid, in a step whose kernels have these `blocks`. Merges share out their
-    /// queries along it, and the other kernels the parts of a head.
+    /// The z size of a kernel's grid, in a step whose kernels have these `blocks`. The merge kernel spreads queries
+    /// along z, and the other kernels the parts of a head.
     pub(crate) fn depth(&self, kernel: AttentionKernel, blocks: &PerKernel<usize>) -> usize {
         if kernel != Merge {
             return self.blocks_per_head();

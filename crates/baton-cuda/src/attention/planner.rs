@@ -1,4 +1,5 @@
-//! Cuts a step's attention into tasks, one for each block. Any cut gives the same bits.
+//! Cuts a step's attention into tasks, each of which is run by one thread block for each KV head. Every way of
+//! cutting gives the same bits.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -9,23 +10,23 @@ use super::AttentionKernel::{self, Merge, Narrow, Wide, Widest};
 use super::{AttentionKind, PerKernel, SPLIT_KEYS, WindowBounds};
 use crate::arguments::{KeyRange, NONE, Task};
 
-/// Room for partial results, in queries for each multiprocessor: about 100 MB on an H100.
+/// How many queries' partial results there is room for, for each multiprocessor. That is about 100 MB on an H100.
 const PARTIALS: usize = 1536;
 
-/// A block that is longer than any sequence, so that its tokens see all keys of their task.
+/// A size of mask block that is longer than any sequence, so that each token sees all keys of its task.
 const ENDLESS_BLOCK: u32 = 1 << 30;
 
-/// When long rows go to [`AttentionKernel::Widest`], at the head sizes at which it fits the card.
+/// When long rows use [`AttentionKernel::Widest`], provided that it can run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum WidestUse {
     Never,
-    /// In a step whose blocks would leave few multiprocessors without work.
+    /// Only in a step that has enough widest tasks to keep most multiprocessors busy.
     WhenFull,
-    /// For checks.
+    /// Whenever a row is long enough. Only checks use this.
     Always,
 }
 
-/// How a step may be cut. Checks change it, to reach every path on any card.
+/// The planner's options. Checks change them, to reach every path on any card.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Policy {
     pub(crate) widest: WidestUse,
@@ -49,7 +50,8 @@ impl Planner {
         Self { kind, multiprocessors, occupancy, rows: Vec::new(), tasks: PerKernel::default() }
     }
 
-    /// The room that a step's partial results may need. Each has a head of values, a top and a weight.
+    /// The number of f32 that a step's partial results may need. Each result has a head of values, its highest
+    /// score and its total weight.
     pub(crate) fn partial_floats(&self) -> usize {
         self.partials() * (self.kind.head.size + 2)
     }
@@ -64,7 +66,8 @@ impl Planner {
         self.most_whole_tasks(tokens) + self.partials() / self.kind.kv_heads
     }
 
-    /// Grids for a graph, which must suit any step of `tokens` that has only narrow tasks.
+    /// The number of blocks of each kernel in a graph. They must be enough for any step of `tokens` that has only
+    /// narrow tasks.
     pub(crate) fn graph_blocks(&self, tokens: usize, has_merges: bool) -> PerKernel<usize> {
         let (whole, filling) = (self.most_whole_tasks(tokens), self.filling(Narrow));
         AttentionKernel::ALL.map(|kernel| match kernel {
@@ -79,22 +82,23 @@ impl Planner {
         tokens * self.kind.group.div_ceil(Narrow.queries(self.kind.head)) as usize
     }
 
-    /// The number of tasks that fills the card.
+    /// How many tasks of `kernel` the card runs at once.
     fn filling(&self, kernel: AttentionKernel) -> usize {
         (self.occupancy[kernel as usize] * self.multiprocessors).div_ceil(self.kind.blocks_per_task()).max(1)
     }
 
-    /// Whether the widest tasks, which run in waves of one block for each multiprocessor, fill three
-    /// quarters of those waves.
+    /// Whether this many widest tasks would keep the card at least three quarters busy. They run in waves of one
+    /// block for each multiprocessor, and the last wave may be partly empty.
     fn keeps_the_card_busy(&self, widest_tasks: usize) -> bool {
         let blocks = widest_tasks * self.kind.kv_heads;
         4 * blocks >= 3 * blocks.next_multiple_of(self.multiprocessors)
     }
 
-    /// `pages` is where [`Step::pages`] starts in the upload. Each list has its longest task first.
+    /// Returns each kernel's tasks for `step`, the longest first. `pages` is the word of the upload at which
+    /// [`Step::pages`] starts.
     pub(crate) fn plan(&mut self, step: &Step, policy: Policy, pages: u32) -> &PerKernel<Vec<Task>> {
         let AttentionKind { head, group, window, cache_group, .. } = self.kind;
-        // Latent attention is always causal.
+        // Latent attention is always causal, so it ignores spans.
         cut_at_spans(&step.rows, if head.is_latent() { &[] } else { &step.spans }, &mut self.rows);
         let queries_of = |row: &Row| row.inputs.len() as u32 * group;
         let widest_tasks: u32 = self.rows.iter().map(|row| queries_of(row) / Widest.queries(head)).sum();
@@ -132,7 +136,8 @@ impl Planner {
     }
 }
 
-/// Replaces `cut` with `rows`, in which each span has become a row of one endless block.
+/// Fills `cut` with `rows`, cut so that each span is a row of its own. Such a row is one endless mask block, so its
+/// tokens all see one another.
 fn cut_at_spans(rows: &[Row], spans: &[Range<u32>], cut: &mut Vec<Row>) {
     cut.clear();
     let mut spans = spans.iter().peekable();
@@ -193,21 +198,22 @@ fn splits_of(keys: KeyRange) -> Range<u32> {
     if keys.first < keys.end { keys.first / SPLIT_KEYS..keys.end.div_ceil(SPLIT_KEYS) } else { 0..0 }
 }
 
-/// The card starts blocks in the order of their list, and a long one that started last would run on alone.
+/// The card starts blocks in the order of their list. A long task that started last would run on alone.
 fn put_longest_first(tasks: &mut [Task]) {
     tasks.sort_unstable_by_key(|task| {
         Reverse(task.sinks.end + task.others.end.saturating_sub(task.others.first))
     });
 }
 
-/// The space for partial results, in queries.
+/// Tracks how much of the buffer for partial results has been given out, counted in queries.
 struct Room {
     used: usize,
     limit: usize,
     kv_heads: usize,
 }
 
-/// Gives each split its own task wherever one task would outlast an even share of the card's work.
+/// Replaces each task that is longer than an even share of the card's work by one task for each of its splits, and
+/// adds a task to `merges` that folds their results.
 fn split_long_tasks(tasks: &mut Vec<Task>, filling: usize, room: &mut Room, merges: &mut Vec<Task>) {
     put_longest_first(tasks);
     let share = (tasks.iter().map(|task| task.splits as usize).sum::<usize>() / filling).max(1);
@@ -228,7 +234,8 @@ fn split_long_tasks(tasks: &mut Vec<Task>, filling: usize, room: &mut Room, merg
     }
 }
 
-/// In the order of the fold. `whole` has keys beyond its sinks.
+/// One task for each split of `whole`, in the order in which they are folded. `whole` must have keys besides its
+/// sinks.
 fn pieces(whole: Task) -> impl Iterator<Item = Task> {
     let without = |keys: KeyRange| KeyRange { first: 0, end: 0, ..keys };
     let sinks = (whole.sinks.end > 0).then_some(Task { others: without(whole.others), ..whole });

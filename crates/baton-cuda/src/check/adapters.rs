@@ -1,4 +1,4 @@
-//! Checks the kernels for adapters on rows that are longer than a narrow probe's.
+//! Checks the adapter kernels on rows that are longer than those of the narrow probes that start-up runs.
 
 use std::sync::Arc;
 
@@ -15,14 +15,14 @@ use crate::arguments::{AdaptedOutput, AdapterProduct, AdapterTile, LowRank};
 use crate::driver::{Buffer, Gpu};
 use crate::kernels::Kernels;
 
-/// Several splits, the last of which ends within its second chunk.
+/// The inputs make several splits, and the last split ends within its second chunk.
 const INPUTS: usize = 2 * 1024 + 144;
-/// They end within the second block.
+/// The outputs end within the second block of `adapter_expand`.
 const OUTPUTS: usize = 256 + 80;
 const RANK: usize = 48;
 const ROWS: usize = 10;
 
-/// One tile's updates must agree with the host's.
+/// Checks that the updates of one tile agree with the host's arithmetic.
 pub(super) fn check(gpu: &Arc<Gpu>, kernels: &Kernels) -> Result<Finding> {
     let mut dice = Dice::new(3);
     let [rows, down, up] = [ROWS * INPUTS, RANK * INPUTS, OUTPUTS * RANK]

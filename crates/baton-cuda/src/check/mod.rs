@@ -1,5 +1,7 @@
-//! Checks a card's kernels against the interpreter: on a model's narrow probes at start-up, and at its own
-//! widths for `baton doctor --thorough`.
+//! Checks a card's kernels against the interpreter.
+//!
+//! A *probe* is a program with one layer of a model and random weights. Start-up runs narrow probes, and
+//! `baton doctor --thorough` runs probes of the model's real widths.
 
 mod adapters;
 mod packed;
@@ -27,9 +29,9 @@ use crate::{CudaDevice, Result};
 /// What the checks found.
 #[derive(Default)]
 struct Checked {
-    /// Of the kernels that a worker cannot do without.
+    /// The findings for the kernels that a worker cannot do without.
     required: Vec<Finding>,
-    /// Of the widest attention kernel, wherever it fits the card. The wide one can stand in for it.
+    /// The findings for the widest attention kernel, if it fits the card. The wide kernel can take its place.
     widest: Vec<Finding>,
 }
 
@@ -48,7 +50,8 @@ pub(crate) struct Checker {
 }
 
 impl Checker {
-    /// Refuses a card whose kernels are wrong for the layers of `shard`. Returns how to use the widest one.
+    /// Fails if a required kernel is wrong for the layers of `shard`. Otherwise it returns whether the widest
+    /// attention kernel may be used.
     pub(crate) fn at_start_up(&self, shard: &Program) -> Result<WidestUse> {
         let Checked { required, widest } = self.check_probes(&shard.probes(ProbeWidths::Narrow))?;
         let complaint = |finding: &Finding| {
@@ -76,7 +79,7 @@ impl Checker {
         Ok(checked.required.into_iter().chain(checked.widest).collect())
     }
 
-    /// Stops at the first probe that fails.
+    /// Checks the `probes` in order, and stops at the first that fails.
     fn check_probes(&self, probes: &[Program]) -> Result<Checked> {
         let mut checked = Checked::default();
         for probe in probes {
@@ -89,7 +92,7 @@ impl Checker {
         Ok(checked)
     }
 
-    /// Checks what no trial of the `probes` reaches.
+    /// Checks the kernels and the sizes that running the `probes` does not reach.
     fn check_beyond(&self, probes: &[Program]) -> Result<Vec<Finding>> {
         let mut findings = ranks::check(&self.gpu, &self.kernels, &probes[0])?;
         for encoding in probes.iter().flat_map(encodings).collect::<BTreeSet<_>>() {
@@ -108,7 +111,8 @@ impl Checker {
         if checked.has_failed() {
             return Ok(trial);
         }
-        // A probe with a slot repeats one without, which has compared these kernels already.
+        // A probe with an adapter slot is a copy of one without, for which these kernels have been compared
+        // already.
         if probe.adapter_slots.count == 0 {
             self.compare_alternatives(probe, &mut trial, checked);
         }
@@ -118,7 +122,7 @@ impl Checker {
         Ok(trial)
     }
 
-    /// Compares the bits of the kernels among which a step's size chooses.
+    /// Checks that kernels give the same bits wherever the size of a step chooses among them.
     fn compare_alternatives(&self, probe: &Program, trial: &mut Trial<CudaDevice>, checked: &mut Checked) {
         // A probe is one layer, which may have no attention.
         if let Some(head) = HeadKind::all_in(probe).pop_first() {
@@ -162,7 +166,7 @@ fn check_unfused(trial: &mut Trial<CudaDevice>) -> Result<Vec<Finding>> {
     Ok(findings)
 }
 
-/// The size of a step chooses between the two, so they must give the same bits.
+/// Checks that the narrow and the wide expert kernel give the same bits.
 fn expert_kernels_agree(trial: &mut Trial<CudaDevice>) -> Outcome<String> {
     trial.device.insisted.expert = Some(ExpertKernel::Narrow);
     let outcome = trial.check_decode_across(|device| device.insisted.expert = Some(ExpertKernel::Wide));
@@ -170,7 +174,7 @@ fn expert_kernels_agree(trial: &mut Trial<CudaDevice>) -> Outcome<String> {
     outcome.map(|()| "the same bits".into())
 }
 
-/// As the size of a step chooses among these too.
+/// Checks that all kernels for quantized weights give the bits of the narrow one.
 fn packed_kernels_agree(trial: &mut Trial<CudaDevice>) -> Outcome<String> {
     let outcome = PackedKernel::ALL[1..].iter().try_for_each(|&kernel| {
         trial.device.insisted.packed = Some(PackedKernel::Narrow);
@@ -180,7 +184,8 @@ fn packed_kernels_agree(trial: &mut Trial<CudaDevice>) -> Outcome<String> {
     outcome.map(|()| "the same bits".into())
 }
 
-/// A large card gives each split of so small a step its own block, which a full step does not.
+/// Checks attention with all splits in one block, as a full step runs it. A probe's step is so small that a large
+/// card would otherwise give each split its own block.
 fn unsplit_agrees(trial: &mut Trial<CudaDevice>) -> Outcome<String> {
     trial.device.attention.splits = false;
     let outcome = trial.check_attention_again();

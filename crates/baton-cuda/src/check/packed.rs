@@ -1,4 +1,5 @@
-//! Checks the matmuls by quantized weights on rows that are longer than a narrow probe's.
+//! Checks the matmuls with quantized weights on rows that are longer than those of the narrow probes that start-up
+//! runs.
 
 use std::sync::Arc;
 
@@ -13,9 +14,10 @@ use crate::driver::{Address, Buffer, Gpu};
 use crate::kernels::Kernels;
 use crate::packed::{PackedKernel, PackedMatrix, Shape};
 
-/// A slice has more chunks than a kernel has stages. The last chunk is short, and the last slice empty.
+/// With this many inputs, a slice has more chunks than a kernel has pipeline stages, the last chunk is short, and
+/// the last slice is empty.
 const INPUTS: usize = 33 * 128 + 48;
-/// Both end within a block.
+/// The outputs and the rows both end partway through a block.
 const OUTPUTS: usize = 48;
 const ROWS: usize = 10;
 

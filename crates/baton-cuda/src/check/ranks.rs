@@ -18,13 +18,13 @@ use crate::sampler::Sampler;
 use crate::shared_sampling::SharedSampling;
 
 const RANKS: usize = 3;
-/// The picks of each rank, and of all.
+/// The picks that each rank samples.
 const SHARE: usize = 2;
 const PICKS: usize = RANKS * SHARE;
 /// The tokens of a step, with two whose embedding each rank holds.
 const TOKENS: usize = 2 * RANKS;
 
-/// At the widths of `probe`.
+/// Runs the checks at the hidden size and the vocabulary size of `probe`.
 pub(super) fn check(gpu: &Arc<Gpu>, kernels: &Kernels, probe: &Program) -> Result<Vec<Finding>> {
     let mut findings =
         vec![join_slices(gpu, kernels, probe.hidden)?, pick_embeddings(gpu, kernels, probe.hidden)?];
@@ -37,7 +37,8 @@ fn compare(kernel: String, found: &[f32], expected: &[f32], width: usize) -> Fin
     Finding::new(kernel, require_same_bits(found, expected, width).map(|()| exact))
 }
 
-/// Reads a gathered buffer as every kernel does. The last rank's slice ends in padding.
+/// Checks the reading of a gathered buffer, which all kernels do with the same code. The last rank's slice ends in
+/// padding.
 fn join_slices(gpu: &Arc<Gpu>, kernels: &Kernels, slice: usize) -> Result<Finding> {
     let width = RANKS * slice - 16;
     let values = Dice::new(7).floats(RANKS * TOKENS * slice, 1.0);
@@ -106,7 +107,7 @@ fn shared_sampling(gpu: &Arc<Gpu>, kernels: &Kernels, vocab: usize) -> Result<Ve
     let expected = rows_at((0..PICKS).map(|place| place % RANKS * SHARE + place / RANKS).collect());
     compare(kernels.join_logits.name(), sampling.rows.to_vec(0..logits.len())?, expected, RANKS * slice);
 
-    // The first draw has failed.
+    // Token -1 marks the first draw as failed.
     let sampler = Sampler::new(gpu, vocab, RANKS, PICKS)?;
     let drawn = |token| Drawn { taken: TokenLogprob { token, logprob: 0.0 }, ..Drawn::zeroed() };
     sampler.drawn.write(&[-1, 11, 12, 13, 14, 15].map(drawn))?;

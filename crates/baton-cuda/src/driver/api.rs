@@ -62,7 +62,7 @@ functions! { Driver {
     ) -> CUresult;
 }}
 
-/// The driver always has this name. `libcuda.so` is for linking, and is often a stub.
+/// The driver's library is always `libcuda.so.1`. The name `libcuda.so` is for linking, and is often a stub.
 static DRIVER: LazyLock<Option<Result<Driver>>> =
     LazyLock::new(|| Driver::load("the NVIDIA driver", &["libcuda.so.1"]));
 
@@ -77,7 +77,7 @@ pub(super) fn driver() -> Result<&'static Driver> {
     DRIVER.as_ref().ok_or_else(absent)?.as_ref().map_err(Clone::clone)
 }
 
-/// Turns a status of the driver into a sentence.
+/// Turns a driver status into a `Result`, whose error says which `action` failed.
 pub(super) trait During {
     fn during(self, action: &str) -> Result<()>;
 }

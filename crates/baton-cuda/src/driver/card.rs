@@ -19,7 +19,7 @@ pub(crate) struct Card {
     pub(super) handle: sys::CUdevice,
     pub(crate) index: usize,
     pub(crate) name: String,
-    /// Ten times the major version, plus the minor.
+    /// The compute capability, as ten times its major version plus its minor version.
     pub(crate) capability: u32,
     pub(crate) multiprocessors: usize,
     pub(crate) bytes: usize,
@@ -42,7 +42,7 @@ impl Card {
     }
 }
 
-/// A thousand times the major version, plus ten times the minor.
+/// The driver's CUDA version, as a thousand times its major version plus ten times its minor version.
 fn version_code() -> Result<i32> {
     let driver = driver()?;
     // SAFETY: the driver writes the version.
@@ -65,7 +65,7 @@ pub(crate) fn driver_version() -> Result<Version> {
     Ok(Version { number, file: driver()?.file.clone() })
 }
 
-/// Starts the driver, whatever its version, and asks it.
+/// Initializes the driver, even one that is too old, and returns the number of cards that it sees.
 pub(crate) fn card_count() -> Result<usize> {
     let driver = driver()?;
     // SAFETY: the call takes only flags.
@@ -89,7 +89,7 @@ pub(crate) fn card_count() -> Result<usize> {
     Ok(unsafe { output_of("count the cards", |count| (driver.cuDeviceGetCount)(count)) }? as usize)
 }
 
-/// At least one.
+/// All cards that the driver sees. It fails if there is none, or if the driver is too old.
 pub(crate) fn cards() -> Result<Vec<Card>> {
     let count = card_count()?;
     driver_version()?;

@@ -11,6 +11,7 @@ use super::api::During;
 use super::{Address, Gpu};
 use crate::{Result, gibibytes};
 
+/// Host memory that is pinned until this is dropped.
 struct Registration {
     gpu: Arc<Gpu>,
     start: *mut c_void,
@@ -45,7 +46,7 @@ struct Side {
     pitch: usize,
 }
 
-/// Queues the copy of a piece to or from the rank's page at `page`.
+/// Queues one copy between a `piece` of a host page and this rank's page at `page`.
 pub(crate) fn copy_piece(gpu: &Gpu, direction: Direction, page: Address, piece: Piece) -> Result<()> {
     let strip = piece.strip;
     let host = Side {

@@ -1,6 +1,6 @@
 //! cuBLASLt, for one kind of product: rows of bf16 inputs times a bf16 weight, giving rows of f32.
 //!
-//! cuBLASLt is column-major, where that reads as outputs = weightᵀ × inputs.
+//! cuBLASLt is column-major, so in its terms the product is outputs = weightᵀ × inputs.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
@@ -20,12 +20,13 @@ use super::library::{functions, not_found, require_recent, toolkit_files};
 use super::{Address, Buffer, Gpu, Version};
 use crate::Result;
 
-/// What NVIDIA recommends for Hopper, whose fastest kernels are left out with less.
+/// The size that NVIDIA recommends for Hopper. With less, cuBLASLt does not offer its fastest kernels.
 const WORKSPACE_BYTES: usize = 32 << 20;
 const TRANSPOSED: i32 = 1;
 const NO_SPLIT_K: u32 = 0;
 
-/// Plain data, which stays valid for the same version of the library.
+/// One of cuBLASLt's algorithms. It is plain data, which can be stored and used again with the same version of the
+/// library.
 pub(crate) type Algorithm = [u64; 8];
 
 functions! { Functions {
@@ -132,13 +133,13 @@ impl Problem {
         })
     }
 
-    /// The library's A, B, C and D.
+    /// The layouts of the matrices that cuBLASLt calls A, B, C and D.
     fn layouts(&self) -> [Layout; 4] {
         [self.weight.handle, self.inputs.handle, self.outputs.handle, self.outputs.handle]
     }
 }
 
-/// Each address is a multiple of 256.
+/// The addresses of one product's matrices. Each must be a multiple of 256.
 #[derive(Clone, Copy)]
 pub(crate) struct Operands {
     pub(crate) weight: Address,
@@ -149,7 +150,7 @@ pub(crate) struct Operands {
 pub(crate) struct Cublas {
     gpu: Arc<Gpu>,
     library: &'static Functions,
-    /// First, so that dropping it waits for the products in flight.
+    /// Declared before the handles, because dropping a buffer waits for the products that are still running.
     workspace: Buffer<u8>,
     preference: Owned<sys::cublasLtMatmulPreferenceOpaque_t>,
     operation: Owned<sys::cublasLtMatmulDescOpaque_t>,
@@ -182,7 +183,8 @@ impl Cublas {
         }
     }
 
-    /// From one to `most` algorithms without split-K, the one that the library expects to be fastest first.
+    /// Returns between one and `most` algorithms without split-K, in the order of the speed that the library
+    /// expects.
     pub(crate) fn suggest(&self, problem: &Problem, most: usize) -> Result<Vec<Algorithm>> {
         let [a, b, c, d] = problem.layouts();
         let (context, operation, preference) =

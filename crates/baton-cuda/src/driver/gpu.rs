@@ -10,13 +10,15 @@ use super::api::{Driver, During, driver, output_of};
 use crate::Result;
 use crate::watchdog::Watchdog;
 
+/// A card's context and one stream. Work that is queued through it runs in order.
 pub(crate) struct Gpu {
     pub(crate) card: Card,
     pub(crate) watchdog: Arc<Watchdog>,
     pub(super) driver: &'static Driver,
     context: sys::CUcontext,
     pub(super) stream: sys::CUstream,
-    /// Inside [`Self::time_launches`]: each launch so far, with an event after it.
+    /// Set during [`Self::time_launches`]: the name of each launch so far, with an event that was recorded after
+    /// it.
     marks: Mutex<Option<Vec<(String, Event)>>>,
 }
 
@@ -25,14 +27,14 @@ unsafe impl Send for Gpu {}
 // SAFETY: as above.
 unsafe impl Sync for Gpu {}
 
-/// From the end of one launch to the end of the next.
+/// The time of one launch, measured from the end of the launch before it.
 pub(crate) struct Interval {
     pub(crate) kernel: String,
     pub(crate) time: Duration,
 }
 
 impl Gpu {
-    /// Also binds the card to this thread.
+    /// Opens `card` with a new stream, and binds it to this thread.
     pub(crate) fn open(card: &Card, watchdog: Arc<Watchdog>) -> Result<Arc<Self>> {
         let (driver, action) = (driver()?, format!("open GPU {}", card.index));
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
@@ -89,7 +91,7 @@ impl Gpu {
         marks.array_windows().map(interval).collect()
     }
 
-    /// Follows every launch, for [`Self::time_launches`].
+    /// Records the end of a launch if [`Self::time_launches`] is running. Every launch calls this.
     pub(super) fn mark(self: &Arc<Self>, kernel: impl FnOnce() -> String) -> Result<()> {
         if let Some(marks) = &mut *self.marks.lock().unwrap_or_else(PoisonError::into_inner) {
             let event = Event::new(self)?;
@@ -107,8 +109,8 @@ impl Gpu {
         })
     }
 
-    /// Calls `free` once nothing that is queued can use what it frees. After a failure it leaks
-    /// instead, because freeing waits for a card that may never finish.
+    /// Waits for all queued work, and then calls `free`. After a failure it leaks the resource instead, because
+    /// freeing would wait for a card that may never finish.
     pub(super) fn release(&self, free: impl FnOnce(&Driver) -> CUresult) {
         if self.finish().is_ok()
             && let Err(error) = free(self.driver).during("free a resource")
@@ -164,7 +166,7 @@ impl Event {
         self.gpu.wait(|| unsafe { (self.gpu.driver.cuEventQuery)(self.handle) })
     }
 
-    /// Both must have passed.
+    /// The time from `earlier` to this event. The stream must have passed both.
     pub(crate) fn since(&self, earlier: &Self) -> Result<Duration> {
         // SAFETY: the handles are live, and the driver writes the time.
         let milliseconds = unsafe {

@@ -16,7 +16,8 @@ pub(crate) struct Capture {
 
 impl Capture {
     pub(crate) fn begin(gpu: &Arc<Gpu>) -> Result<Self> {
-        // The global mode would forbid the other ranks' threads to wait meanwhile.
+        // In the global mode, the other ranks' threads would not be allowed to wait for their cards during the
+        // capture.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: the stream is live.
         unsafe { (gpu.driver.cuStreamBeginCapture_v2)(gpu.stream, mode) }.during("start a graph")?;
@@ -58,7 +59,7 @@ impl Drop for Capture {
     }
 }
 
-/// Recorded work, with the addresses that it had then.
+/// Recorded launches. A replay uses the same addresses as the recording.
 pub(crate) struct Graph {
     gpu: Arc<Gpu>,
     executable: sys::CUgraphExec,

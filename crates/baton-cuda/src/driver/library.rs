@@ -1,6 +1,6 @@
 //! Loads NVIDIA's libraries at run time.
 //!
-//! cudarc gives the types, but not the loading: it tries unversioned names first, and a toolkit's
+//! cudarc provides the types, but its loader is not used: it tries unversioned names first, and a toolkit's
 //! `libcuda.so` is a stub that would hide the driver.
 
 use std::ffi::{CStr, OsStr, c_void};
@@ -11,7 +11,7 @@ use baton_engine::DeviceError;
 
 use crate::Result;
 
-/// A library that was loaded.
+/// The version of a loaded library, and the file that it came from.
 #[derive(Clone, Debug)]
 pub(crate) struct Version {
     /// Such as "13.0".
@@ -39,7 +39,8 @@ macro_rules! functions {
         $(const _: unsafe fn($($parameter),*) -> $result = sys::$name;)+
 
         impl $table {
-            /// `name` is for messages. Gives `None` if none of `files` can be opened.
+            /// Loads the first of `files` that can be opened, or returns `None` if none can. `name` is for error
+            /// messages.
             fn load(name: &str, files: &[impl AsRef<str>]) -> Option<Result<Self>> {
                 use super::library::{file_of, find, open};
                 let library = open(files)?;
@@ -87,8 +88,8 @@ pub(super) fn file_of(function: *const c_void) -> PathBuf {
     path.canonicalize().unwrap_or(path)
 }
 
-/// The names of a toolkit's library, best first. One of a later CUDA than the driver's would not run, and
-/// the unversioned name may be a stub.
+/// The file names to try for a library of the CUDA toolkit, the best first. The driver's own major version is
+/// preferred, since a later one would not run. The unversioned name comes last, since it may be a stub.
 pub(super) fn toolkit_files(stem: &str) -> Vec<String> {
     let endings =
         if super::card::driver_major() == Some(12) { [".12", ".13", ""] } else { [".13", ".12", ""] };

@@ -21,7 +21,7 @@ pub(crate) struct Address(pub(super) u64);
 impl Address {
     pub(crate) const NULL: Self = Self(0);
 
-    /// For a library's parameter. The host never reads through it.
+    /// The address as a pointer, to pass to a library. The host never dereferences it.
     pub(super) fn pointer(self) -> *mut c_void {
         std::ptr::without_provenance_mut(self.0 as usize)
     }
@@ -94,7 +94,7 @@ impl<T: Pod> Buffer<T> {
             .during("clear memory")
     }
 
-    /// Replaces the first elements, and waits. Steps use [`Pinned`] instead.
+    /// Overwrites the first elements, and waits for the copy. Steps must not wait, so they use [`Pinned`] instead.
     pub(crate) fn write(&self, values: &[T]) -> Result<()> {
         self.write_at(0, values)
     }
@@ -124,11 +124,12 @@ impl<T: Pod> Buffer<T> {
         self.read(range, &mut values).map(|()| values)
     }
 
-    /// Waits for the card, and replaces the contents of `values`. Steps use [`Pinned`] instead.
+    /// Waits for the card, and replaces the contents of `values` with the elements in `range`. Steps must not wait,
+    /// so they use [`Pinned`] instead.
     pub(crate) fn read(&self, range: Range<usize>, values: &mut Vec<T>) -> Result<()> {
         self.at(range.end);
         values.resize(range.len(), T::zeroed());
-        // The copy may wait too, but out of the watchdog's sight.
+        // Wait here first: the copy itself may block, and the watchdog could not interrupt it.
         self.gpu.finish()?;
         let (from, bytes) = (self.at(range.start).0, size_of_val(&values[..]));
         // SAFETY: the vector is left alone until the copy has ended, and is leaked if it may not have.
@@ -147,8 +148,8 @@ impl<T> Drop for Buffer<T> {
     }
 }
 
-/// A host array that the card copies to or from while the host goes on. The host gets at it only
-/// after the newest copy has ended.
+/// An array in pinned host memory, which the card can copy to or from while the host goes on. Access from the host
+/// first waits for the newest copy to end.
 pub(crate) struct Pinned<T> {
     gpu: Arc<Gpu>,
     start: *mut T,
@@ -190,7 +191,7 @@ impl<T: Pod> Pinned<T> {
         self.upload_at(to, 0, len)
     }
 
-    /// The same, to the elements from `start` on.
+    /// Queues a copy of the first `len` elements to the card, where they go to the elements from `start` on.
     pub(crate) fn upload_at(&mut self, to: &Buffer<T>, start: usize, len: usize) -> Result<()> {
         assert!(len <= self.len && start + len <= to.len);
         // SAFETY: both ranges were checked, and the event keeps the host away until the copy ends.

@@ -19,7 +19,7 @@ pub(crate) struct Module {
 }
 
 impl Module {
-    /// `cubin` is what NVRTC made, whole.
+    /// Loads a `cubin`, which must be NVRTC's complete output.
     pub(crate) fn load(gpu: &Arc<Gpu>, cubin: &[u8]) -> Result<Rc<Self>> {
         // SAFETY: a cubin states its own length, and the driver writes the handle.
         let handle = unsafe {
@@ -32,7 +32,7 @@ impl Module {
         Ok(Rc::new(Self { gpu: gpu.clone(), handle }))
     }
 
-    /// `A` is the `repr(C)` twin of the kernel's one parameter.
+    /// Finds the kernel called `name`. `A` must be the mirror, from `arguments`, of the kernel's one parameter.
     pub(crate) fn function<A>(self: &Rc<Self>, name: &'static CStr) -> Result<Function<A>> {
         let (driver, action) = (self.gpu.driver, format!("find the kernel {name:?}"));
         // SAFETY: the module is live, and the driver writes the handle.
@@ -85,7 +85,7 @@ impl<A> Function<A> {
         Ok(blocks as usize)
     }
 
-    /// An empty grid launches nothing.
+    /// Queues the kernel on `grid` blocks of `threads` threads. An empty grid launches nothing.
     pub(crate) fn launch(&self, grid: [usize; 3], threads: usize, mut arguments: A) -> Result<()> {
         // CU_LAUNCH_PARAM_END, CU_LAUNCH_PARAM_BUFFER_POINTER and CU_LAUNCH_PARAM_BUFFER_SIZE.
         let [end, buffer, size] = [0, 1, 2].map(ptr::without_provenance_mut::<c_void>);

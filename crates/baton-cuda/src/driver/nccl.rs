@@ -1,4 +1,5 @@
-//! NCCL, to move words of 32 bits. It is never asked to add, since its order varies with the message's size.
+//! NCCL, which Baton uses only to copy 32-bit words. It is never asked to add, since the order of its additions
+//! varies with the size of the message.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::{Arc, LazyLock, PoisonError, RwLock, mpsc};
@@ -14,9 +15,9 @@ use super::library::functions;
 use super::{Address, Gpu, Version};
 use crate::Result;
 
-/// 2.19.1, in NCCL's own numbering. Before it, an abort from another thread can hang.
+/// Version 2.19.1, in NCCL's own numbering. In older versions, an abort from another thread can hang.
 const OLDEST: c_int = 21_901;
-/// How long the end of a communicator is waited for.
+/// How long to wait for a communicator's abort to finish.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 functions! { Functions {
@@ -64,7 +65,7 @@ pub(crate) fn nccl_version() -> Result<Version> {
     Ok(Version { number, file: nccl.file.clone() })
 }
 
-/// What the ranks of one communicator find each other by.
+/// The token with which the ranks of one communicator find each other.
 #[derive(Clone, Copy)]
 pub(crate) struct NcclUniqueId(ncclUniqueId);
 
@@ -82,7 +83,8 @@ pub(crate) struct Communicator {
     nccl: &'static Functions,
     gpu: Arc<Gpu>,
     ranks: usize,
-    /// Null once aborted. Every call holds the lock for reading, so that neither a poll nor an abort runs beside one.
+    /// Null once the communicator is aborted. Collectives hold the read lock, and polls and aborts take the write
+    /// lock, so that neither runs during a collective's call.
     handle: RwLock<ncclComm_t>,
 }
 
@@ -92,7 +94,7 @@ unsafe impl Send for Communicator {}
 unsafe impl Sync for Communicator {}
 
 impl Communicator {
-    /// Returns when all ranks have called it.
+    /// Joins the communicator `id` as `rank`. It blocks until all `ranks` have joined.
     pub(crate) fn join(gpu: &Arc<Gpu>, id: NcclUniqueId, rank: usize, ranks: usize) -> Result<Arc<Self>> {
         let (nccl, mut handle) = (Functions::get()?, ptr::null_mut());
         // SAFETY: the pointer is to a live handle.
@@ -110,7 +112,7 @@ impl Communicator {
         }
     }
 
-    /// Fails if a queued operation has. One that has ended has nothing to report.
+    /// Fails if a queued operation has failed. It succeeds if the communicator is aborted or in use.
     pub(crate) fn check(&self) -> Result<()> {
         let Some(handle) = self.handle.try_write().ok().filter(|handle| !handle.is_null()) else {
             return Ok(());
@@ -156,9 +158,9 @@ impl Communicator {
         })
     }
 
-    /// Ends the operations in flight and frees the communicator. NCCL's abort waits for the other
-    /// ranks, so it runs on its own thread. The function that is
-    /// returned waits for that, a while.
+    /// Ends the operations in flight, and frees the communicator. NCCL's abort waits for the other ranks, so it
+    /// runs on a thread of its own. Calling the returned function waits for that thread, for up to
+    /// [`ABORT_TIMEOUT`].
     pub(crate) fn abort(self: Arc<Self>) -> impl FnOnce() {
         let (running, ended) = mpsc::channel::<()>();
         let abort = move || {

@@ -53,7 +53,7 @@ struct Program {
 }
 
 impl Program {
-    /// Takes the log or the cubin, with the pair of functions for it.
+    /// Fetches the log or the cubin, given NVRTC's functions for its `size` and its `contents`.
     fn fetch(
         &self,
         size: unsafe extern "C" fn(nvrtcProgram, *mut usize) -> nvrtcResult,

@@ -16,7 +16,7 @@ impl Launcher<'_> {
             output: self.target(output),
             epsilon: norm.epsilon,
         };
-        // The number of threads decides the order of the sums, so it follows from the row's length alone.
+        // The number of threads decides the order of the sums, so it must depend only on the row's length.
         let threads = threads_for(output.width / 4, 1024);
         self.kernels.layer_norm.launch([self.rows_of(Output::Rows(output)), 1, 1], threads, arguments)
     }

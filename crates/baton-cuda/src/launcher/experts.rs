@@ -9,7 +9,8 @@ use crate::kernels::{WARP, threads_for};
 use crate::plan::{Block, ExpertMatMul, SortedChoices, Source, Target};
 use crate::{Result, arguments};
 
-/// Enough to sort a prefill's choices quickly, and few enough to start at once for a decode's.
+/// The choices that one sorting thread takes. This gives a prefill enough threads to sort quickly, and a decode so
+/// few that they start at once.
 const CHOICES_PER_THREAD: usize = 8;
 
 impl Launcher<'_> {
@@ -77,7 +78,7 @@ impl Launcher<'_> {
         self.kernels.for_experts().matmul(kernel).launch(grid, ExpertKernel::THREADS, arguments)
     }
 
-    /// Each head is as an expert that every token chooses.
+    /// A head matmul runs on the expert kernels, with each head as an expert that every token chooses.
     pub(crate) fn head_matmul_kernel(&self) -> ExpertKernel {
         Tiling::new(self.extent.tokens, 1, self.insisted.expert).kernel
     }

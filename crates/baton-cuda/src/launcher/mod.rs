@@ -1,4 +1,6 @@
-//! Queues a plan's launches for one step. None waits, allocates or looks at the step, so any but an
+//! Queues a plan's launches for one step.
+//!
+//! No launch waits, allocates, or depends on more of the step than its [`StepShape`]. So every launch except an
 //! all-gather can be recorded in a graph.
 
 mod adapters;
@@ -22,13 +24,14 @@ use crate::weights::Weights;
 use crate::workspace::Workspace;
 use crate::{Result, arguments};
 
-/// The kernels that a check insists on, in steps of any size.
+/// Kernels that a check forces the device to use, whatever the size of the step.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Insisted {
     pub(crate) expert: Option<ExpertKernel>,
     pub(crate) packed: Option<PackedKernel>,
 }
 
+/// Borrows everything that the launches of one step need.
 pub(crate) struct Launcher<'a> {
     pub(crate) program: &'a Program,
     pub(crate) plan: &'a Plan,
@@ -230,7 +233,7 @@ impl Launcher<'_> {
             update_scale: launch.update_scale,
             epsilon: launch.epsilon,
         };
-        // The number of threads decides the order of the sum, so it follows from the norm's length alone.
+        // The number of threads decides the order of the sum, so it must depend only on the norm's length.
         let grid = [self.rows_of(launch.output), normed.fours as usize / fours, 1];
         self.kernels.add_norm.launch(grid, threads_for(fours, 1024), arguments)
     }
@@ -271,7 +274,8 @@ impl Launcher<'_> {
         arguments::Target::new(self.optional_address(exact), self.optional_address(rounded), width)
     }
 
-    /// The target, and the tokens that choose its rows if it takes only the wanted ones.
+    /// Returns the kernel's target, and its `wanted` argument: the step's tokens if only the wanted rows are
+    /// stored, and otherwise null.
     fn output(&self, output: Output) -> (arguments::Target, Address) {
         match output {
             Output::Rows(target) => (self.target(target), Address::NULL),

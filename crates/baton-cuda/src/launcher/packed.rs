@@ -53,7 +53,7 @@ impl Launcher<'_> {
         self.kernels.for_packed(shape.encoding).reorder_inputs.launch(grid, threads, arguments)
     }
 
-    /// It follows from the step's bucket alone, so a graph can hold it.
+    /// Chooses the kernel for `launch`. The choice depends only on the step's bucket, so a graph can record it.
     pub(crate) fn packed_kernel(&self, launch: &PackedMatMul) -> PackedKernel {
         let kernels = self.packed_kernels(launch);
         if let Some(kernel) = self.insisted.packed.filter(|kernel| kernels.available().contains(kernel)) {
@@ -78,14 +78,15 @@ impl Launcher<'_> {
             PackedRows::Tokens => arguments.tokens = self.memory.step.tokens(),
             PackedRows::Choices { sorted, per_input } => {
                 let Tiling { kernel: cut_for, tiles } = self.tiling(&sorted);
-                // No token chooses an expert twice.
+                // No token chooses an expert twice, so a tile never has more choices than the step has tokens.
                 let parts = cut_for.choices().min(self.extent.tokens).div_ceil(kernel.rows());
                 arguments.tiles = self.address(sorted.tiles);
                 arguments.sorted = self.address(sorted.list);
                 arguments.tile_count = (tiles * parts) as u32;
                 arguments.tile_parts = parts as u32;
                 arguments.choices_per_input = per_input as u32;
-                // The smallest bucket often has one token, so that most of its tiles are empty.
+                // The smallest bucket often holds a single token, so most of its tiles are empty. The narrow kernel
+                // can loop over tiles, so it gets only one token's worth of blocks.
                 let loops = kernel == PackedKernel::Narrow && parts == 1;
                 row_blocks = if loops { sorted.per_token } else { tiles * parts };
             }

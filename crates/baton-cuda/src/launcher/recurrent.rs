@@ -20,7 +20,7 @@ impl Launcher<'_> {
         };
         let shares = self.program.cache.state.shares;
         let arguments = arguments::Convolve {
-            // No block reads the places that are left over.
+            // The unused entries repeat the first convolution. No block reads them.
             convs: std::array::from_fn(|index| describe(convs.get(index).unwrap_or(&convs[0]))),
             tokens: self.memory.step.tokens(),
             states: self.states(),
@@ -80,7 +80,7 @@ impl Launcher<'_> {
         }
     }
 
-    /// The layer has the columns of `output`.
+    /// Describes the state of layer `id`, which is as wide as its `output`.
     fn state_layer(&self, id: StateLayerId, output: Target) -> arguments::StateLayer {
         arguments::StateLayer {
             first_block: self.program[id].blocks.start as u32,

@@ -17,7 +17,7 @@ use crate::Result;
 use crate::driver::{Address, Algorithm, Buffer, Cublas, Gpu, Operands, Problem};
 use crate::kernels::Kernels;
 
-/// How many outputs of each weight shape the host computes too.
+/// How many outputs of each size of matrix are checked against the host's arithmetic.
 const CHECKED_OUTPUTS: usize = 256;
 
 /// A weight's shape. All matrices of one size share their algorithms.
@@ -38,7 +38,8 @@ impl fmt::Display for Size {
 pub(crate) struct CudaMatrix {
     pub(crate) values: Arc<Buffer<bf16>>,
     pub(crate) size: Size,
-    /// Whether only rows of logits are multiplied by it, of which a step has fewer than it has tokens.
+    /// Whether it is the output head. The head multiplies only the rows that get logits, so it is tuned for fewer
+    /// rows.
     pub(crate) is_head: bool,
 }
 
@@ -49,12 +50,12 @@ struct Group {
     is_head: bool,
     /// A random row of inputs.
     probe_row: Vec<bf16>,
-    /// Some outputs, with what the host gets there for the probe row and the first matrix.
+    /// Some output numbers, each with the host's product of `test_row` and that row of the first matrix.
     expected: Vec<(usize, f32)>,
 }
 
 impl Group {
-    /// `values` are those of `first`, without the rows of zeros that pad it.
+    /// `values` are the weights of `first`, without the rows of zeros that pad it.
     fn new(first: &CudaMatrix, values: &[bf16]) -> Self {
         let inputs = first.size.inputs;
         let probe_row: Vec<bf16> = Dice::new(0).floats(inputs, 1.0).into_iter().map(bf16::from_f32).collect();
@@ -62,7 +63,7 @@ impl Group {
             let weights = values[output * inputs..].iter().zip(&probe_row);
             (output, weights.map(|(weight, input)| weight.to_f32() * input.to_f32()).sum())
         };
-        // From the last, where a tile's edge is likeliest to go wrong.
+        // Start from the last output, since the edge of a tile is likeliest to go wrong.
         let outputs = values.len() / inputs;
         let checked = (0..outputs).rev().step_by(outputs.div_ceil(CHECKED_OUTPUTS).max(1) | 1);
         let expected = checked.map(product).collect();
@@ -70,23 +71,23 @@ impl Group {
     }
 }
 
-/// Digests of the bits that one rank's matmuls give. Both cover the kernels' machine code too.
+/// Digests of the bits that one rank's matmuls give. Both also cover the kernels' machine code.
 pub(crate) struct MatmulBits {
-    /// Of its own weights' products, which depend on the rank and on the number of ranks.
+    /// A digest of products with this rank's own weights. It depends on the rank and on the number of ranks.
     pub(crate) shard: blake3::Hash,
-    /// Of the order in which each of the program's matrices adds up an output, which depends on neither.
-    /// `None` unless each was seen to have one order for all its outputs.
+    /// A digest of the order in which each matrix adds up an output, which does not depend on the rank or on their
+    /// number. It is `None` unless every matrix was seen to use one order for all its outputs.
     pub(crate) orders: Option<blake3::Hash>,
 }
 
-/// The bits that matmuls give, or else where they first depend on the batch.
+/// The outcome of tuning: the bits that the matmuls give, or a message that says where they depend on the batch.
 pub(crate) type Invariance = std::result::Result<MatmulBits, String>;
 
 pub(crate) struct Matmuls {
     gpu: Arc<Gpu>,
     cublas: Cublas,
     groups: BTreeMap<Size, Group>,
-    /// By size and rows.
+    /// The tuned algorithm for each size of matrix and bucket of rows.
     plans: HashMap<(Size, usize), (Problem, Algorithm)>,
 }
 
@@ -100,14 +101,14 @@ impl Matmuls {
         })
     }
 
-    /// Makes `matrix`, whose first rows have these `values`, one of those to tune for.
+    /// Registers `matrix` for tuning. `values` are its weights, without any rows of padding.
     pub(crate) fn add(&mut self, matrix: &CudaMatrix, values: &[bf16]) {
         let group = self.groups.entry(matrix.size).or_insert_with(|| Group::new(matrix, values));
         group.is_head &= matrix.is_head;
     }
 
-    /// Chooses an algorithm for each size that was added, at every bucket up to these counts. `sizes` are those
-    /// of all matrices, in the program's order.
+    /// Chooses an algorithm for each registered size, at every bucket up to `tokens` rows, or up to `outputs` rows
+    /// for a head. `sizes` has the size of every matrix, in the program's order.
     pub(crate) fn tune(
         &mut self,
         kernels: &Kernels,
@@ -139,7 +140,7 @@ impl Matmuls {
         Ok(classes.map(|classes| MatmulBits { shard: digest(classes), orders: orders.map(digest) }))
     }
 
-    /// `rows` is a bucket that was tuned, or 0.
+    /// Queues a matmul. `rows` must be a bucket that was tuned, or 0.
     pub(crate) fn multiply(
         &self,
         matrix: &CudaMatrix,

@@ -1,8 +1,10 @@
-//! Finds the order in which an algorithm adds up each output, in a form that sizes can be compared by.
+//! Identifies the order in which an algorithm adds up each output, in a way that can be compared across rank
+//! counts.
 //!
-//! A rank multiplies by some rows of each matrix, and cuBLASLt chooses by the size of that shard. So the
-//! algorithm multiplies a made-up matrix of the shard's size, in which a few random rows repeat. Those rows
-//! and the inputs depend only on the length of a row, which is the same for any number of ranks.
+//! A rank multiplies by only some rows of each matrix, and cuBLASLt chooses its algorithm by the size of that
+//! shard. To compare shards of different sizes, the algorithm multiplies a made-up matrix of the shard's size, in
+//! which a few random rows repeat. Those rows and the inputs depend only on the length of a row, which is the same
+//! for any number of ranks. Algorithms that add in the same order thus give the same products.
 
 use baton_check::Dice;
 use half::bf16;
@@ -11,11 +13,11 @@ use super::probe::{Probe, repeated};
 use crate::Result;
 use crate::driver::{Algorithm, Buffer, Operands};
 
-/// The number of different rows. Every matrix has a multiple of this many.
+/// The number of distinct rows in the made-up matrix. Every matrix has a multiple of this many rows.
 const PERIOD: usize = 16;
 
-/// A digest of the products. `None` if an output's bits depend on its place in the matrix, or if the card has
-/// no room to find out.
+/// Returns a digest of the products. It is `None` if an output's bits depend on its place in the matrix, or if the
+/// card has no room for the made-up matrix.
 pub(super) fn summation_order(probe: &Probe<'_>, algorithm: &Algorithm) -> Result<Option<blake3::Hash>> {
     let (gpu, size, bucket) = (probe.gpu, probe.size, &probe.buckets[0]);
     let weights = size.outputs * size.inputs;

@@ -1,7 +1,8 @@
 //! Tries algorithms on one size of weight: which bits they give, and how long they take.
 //!
-//! Every row of the input is the same random one. So a batch-invariant algorithm gives one output row,
-//! whatever its place and the number of rows, and two algorithms that add in different orders do not.
+//! All rows of the test input are the same random row. A batch-invariant algorithm therefore gives one and the same
+//! output row, in every place and for every number of rows. Two algorithms that add in different orders give
+//! different rows.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,10 +20,11 @@ use crate::kernels::{Kernels, LOAD_BYTES, threads_for};
 use crate::step::buckets;
 use crate::timing::{read_all, time_once};
 
-/// A matrix of at most this many outputs, such as a router or a gate, may have only one that is not padding.
+/// A matrix with at most this many outputs, such as a router or a gate, may have just one output that is not
+/// padding.
 const FEW_OUTPUTS: usize = 16;
-/// Two orders of addition can agree on a few outputs by chance, so such a size is tried on this many rows, and with
-/// random weights in all its outputs.
+/// Two orders of addition can agree on a few outputs by chance. A matrix with few outputs is therefore tested on
+/// this many different rows, with random weights in all its outputs.
 const ROWS_FOR_FEW_OUTPUTS: usize = 8;
 
 /// One number of rows that steps are padded to.
@@ -53,9 +55,10 @@ pub(super) struct Probe<'a> {
     pub(super) buckets: Vec<Bucket>,
     pub(super) group: &'a Group,
     pub(super) kernels: &'a Kernels,
-    /// Each repeats one random row. There is at least one.
+    /// The test inputs, of which there is at least one. Each repeats one random row.
     inputs: Vec<Buffer<bf16>>,
-    /// Set for a size of few outputs, whose own weights only the host's check uses.
+    /// The weights to test with, for a size with few outputs. The real weights are then used only by
+    /// [`Self::compare_with_host`].
     random_weights: Option<Buffer<bf16>>,
     outputs: Buffer<f32>,
     differs: Buffer<u32>,
@@ -102,7 +105,7 @@ impl<'a> Probe<'a> {
         })
     }
 
-    /// [`Self::bits`] of an algorithm that was not suggested for this bucket, and so may not run it.
+    /// Like [`Self::bits`], for an algorithm that was suggested for another bucket and may not support this one.
     pub(super) fn borrowed_bits(
         &self,
         bucket: &Bucket,
@@ -128,9 +131,10 @@ impl<'a> Probe<'a> {
         algorithm: &Algorithm,
         inputs: &Buffer<bf16>,
     ) -> Result<Option<Vec<f32>>> {
-        // An algorithm that leaves some outputs out must not pass on those of the one before.
+        // Clear the outputs, or an algorithm that skips some would pass with those that the previous one wrote.
         self.outputs.clear_first(bucket.rows * self.size.outputs)?;
-        // A fault of the card, unlike a refusal, shows again in the next wait.
+        // An error here is taken as the library refusing the algorithm. A fault of the card is not lost, since the
+        // next wait reports it again.
         if self.multiply_operands(bucket, algorithm, self.weights(), inputs).is_err() {
             return Ok(None);
         }
@@ -144,13 +148,13 @@ impl<'a> Probe<'a> {
         self.output_rows(1).map(Some)
     }
 
-    /// First empties the L2 cache, since a step never finds its weights there.
+    /// Times one run. It first evicts the L2 cache, since a step never finds its weights there.
     pub(super) fn time(&self, bucket: &Bucket, algorithm: &Algorithm) -> Result<Duration> {
         read_all(self.kernels, &self.cache_filler)?;
         time_once(self.gpu, self.kernels, || self.multiply(bucket, algorithm))
     }
 
-    /// Fails unless the algorithm of the first bucket gives what the host does.
+    /// Fails unless `algorithm`, run on the first bucket, agrees with the host's arithmetic.
     pub(super) fn compare_with_host(&self, algorithm: &Algorithm) -> Result<()> {
         self.multiply_operands(
             &self.buckets[0],
@@ -170,7 +174,8 @@ impl<'a> Probe<'a> {
         })
     }
 
-    /// The first value that `algorithms`, one for each bucket, give differently from their very first row.
+    /// Runs `algorithms`, one for each bucket, and describes the first value that differs from the first bucket's
+    /// first row.
     pub(super) fn first_difference(&self, algorithms: &[Algorithm]) -> Result<Option<String>> {
         let mut first_row = Vec::new();
         for (bucket, algorithm) in self.buckets.iter().zip(algorithms) {

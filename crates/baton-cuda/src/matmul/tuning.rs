@@ -12,28 +12,30 @@ use crate::Result;
 use crate::cache::Entry;
 use crate::driver::{Algorithm, Card, cublas_version};
 
-/// Rises with any change to how the class is chosen.
+/// Part of the cache key. Raise it with any change to how the class is chosen.
 const RULE_VERSION: u32 = 2;
-/// The most algorithms that are tried for one bucket, of its own and again of others'.
+/// The most algorithms that a bucket tries from its own suggestions, and also the most that it borrows from other
+/// buckets.
 const CANDIDATES: usize = 32;
 const TIMINGS: usize = 3;
 
 type Class = blake3::Hash;
 
 pub(super) struct Choice {
-    /// One for each bucket.
+    /// One algorithm for each bucket.
     pub(super) algorithms: Vec<Algorithm>,
-    /// The class of them all, or else where their bits first depend on the batch.
+    /// The class that all the algorithms share, or a message that says where their bits depend on the batch.
     pub(super) class: std::result::Result<Class, String>,
 }
 
 struct Candidate {
     algorithm: Algorithm,
-    /// `None` if its bits depend on a row's place.
+    /// `None` if the library refuses the algorithm, or if its bits depend on a row's place.
     class: Option<Class>,
 }
 
-/// Takes the choice from the cache if it still holds, and otherwise makes it.
+/// Returns the cached choice if it still gives one class in every bucket. Otherwise it tunes, and caches the
+/// result.
 pub(super) fn choose(probe: &Probe<'_>) -> Result<Choice> {
     let mut entry = Entry::open(&cache_key(probe)?);
     if let Some(choice) = entry.read().map(|bytes| verify(probe, &bytes)).transpose()?.flatten() {
@@ -47,7 +49,8 @@ pub(super) fn choose(probe: &Probe<'_>) -> Result<Choice> {
     Ok(choice)
 }
 
-/// The weights are part of it: coarse ones can hide that two algorithms differ, and must not choose for others.
+/// The key includes products of the weights. Coarse weights can hide that two algorithms differ, so a choice that
+/// was made with them must not be used for other weights.
 fn cache_key(probe: &Probe<'_>) -> Result<blake3::Hash> {
     let Card { name, capability, multiprocessors, .. } = &probe.gpu.card;
     let machine = format!("{name} {capability} {multiprocessors} {}", cublas_version()?.number);
@@ -94,7 +97,8 @@ fn tune(probe: &Probe<'_>) -> Result<Choice> {
     Ok(Choice { algorithms, class: Err(variance) })
 }
 
-/// First the class that the most buckets offer. Among equals, the one that the largest buckets prefer.
+/// The classes in the order in which to try them. The one that the most buckets offer comes first, and a tie goes
+/// to the one that the largest buckets prefer.
 fn ranked_classes(suggested: &[Vec<Candidate>]) -> Vec<Class> {
     let mut seen = HashSet::new();
     let all = suggested.iter().rev().flatten().filter_map(|candidate| candidate.class);
@@ -104,8 +108,8 @@ fn ranked_classes(suggested: &[Vec<Candidate>]) -> Vec<Class> {
     classes
 }
 
-/// The algorithms with which each bucket gives the bits of `class`, or `None` if one bucket cannot. A bucket
-/// that was suggested none borrows from the nearest ones.
+/// For each bucket, the algorithms that give the bits of `class`. A bucket that was suggested none borrows from the
+/// nearest buckets. Returns `None` if some bucket still has none.
 fn members_by_bucket(
     probe: &Probe<'_>,
     suggested: &[Vec<Candidate>],
@@ -150,7 +154,7 @@ fn fastest(probe: &Probe<'_>, members: &[Vec<Algorithm>]) -> Result<Vec<Algorith
                 if time < best_time {
                     (best, best_time) = (*algorithm, time);
                 }
-                // Noise does not explain a gap this large.
+                // Noise does not explain a gap this large, so further timings are pointless.
                 if time / 2 > best_time {
                     break;
                 }

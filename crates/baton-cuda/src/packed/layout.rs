@@ -8,10 +8,10 @@ use rayon::prelude::*;
 
 use crate::kernels::{LOAD_BYTES, WARP};
 
-/// The rows and the columns of one record.
+/// A *record* holds `RECORD_ROWS` rows of one *chunk*, which is `CHUNK` columns.
 pub(crate) const RECORD_ROWS: usize = 16;
 pub(crate) const CHUNK: usize = 128;
-/// The columns that four lanes share, and those of each.
+/// A chunk is cut into *segments* of this many columns. Four lanes share a segment, and each takes `LANE_COLUMNS`.
 const SPAN: usize = 32;
 const LANE_COLUMNS: usize = 8;
 /// Experts start at multiples of this many bytes.
@@ -20,7 +20,7 @@ const ALIGNMENT: usize = 256;
 /// What a record holds for each group of its rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Numbers {
-    /// Nothing, as a row's one scale is its factor.
+    /// Nothing. Each row has a single scale, which is stored as its factor.
     None,
     Exponents,
     Fp8Scales,
@@ -28,18 +28,19 @@ enum Numbers {
     Bf16ScalesAndOffsets,
 }
 
-/// What the kernels are compiled for. Several encodings may share one.
+/// The form of a matrix's records, for which the kernels are compiled. Several encodings may share one layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Layout {
     codes: Codes,
     numbers: Numbers,
-    /// It divides a chunk, so a larger group's numbers are repeated.
+    /// The columns that share a scale. It must divide a chunk, so the scales of a larger group are repeated.
     group: usize,
 }
 
 impl Layout {
     pub(crate) fn of(encoding: Encoding) -> Self {
-        // Unsigned codes are read as signed ones with a larger offset. That halves the effect of a rounded scale.
+        // Unsigned codes are read as signed ones, and the offset makes up the difference. That halves the error
+        // from rounding the scale to bf16.
         let is_unsigned = encoding.codes == Codes::UINT4;
         let numbers = match encoding.scales {
             _ if is_unsigned || encoding.offsets != Offsets::None => Numbers::Bf16ScalesAndOffsets,
@@ -111,13 +112,13 @@ impl Layout {
         }
     }
 
-    /// Where the scale of a chunk's group number `group` lies among those of its record.
+    /// The index, among a record's scales, of the scale for `row` and for group number `group` of the chunk.
     fn number_index(self, row: usize, group: usize) -> usize {
         let (sets, groups) = (SPAN.div_ceil(self.group), CHUNK / self.group);
         2 * (row % 8 * groups + group % sets * (groups / sets) + group / sets) + row / 8
     }
 
-    /// What multiplies all results of a row.
+    /// The f32 that multiplies all results of a row.
     fn factor(self, row: &Row<'_>) -> f32 {
         match self.numbers {
             Numbers::None => row.scale(0),
@@ -139,7 +140,7 @@ fn even_nibbles_first(nibbles: [u8; 4]) -> [u8; 4] {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Shape {
     pub(crate) encoding: Encoding,
-    /// A multiple of 16. Rows past those that are loaded are zeros.
+    /// The rows on the card, a multiple of 16. Any beyond those that are loaded are zeros.
     pub(crate) outputs: usize,
     pub(crate) inputs: usize,
 }
@@ -158,7 +159,7 @@ impl Shape {
         (self.records_bytes() + (self.outputs + order) * size_of::<u32>()).next_multiple_of(ALIGNMENT)
     }
 
-    /// Of the records of 16 rows.
+    /// The size of one *band*: all records of 16 rows.
     fn band_bytes(self) -> usize {
         self.chunks() * self.layout().record_bytes()
     }
@@ -167,7 +168,7 @@ impl Shape {
         self.outputs / RECORD_ROWS * self.band_bytes()
     }
 
-    /// The bytes that the card gets, in pairs as it holds all matrices.
+    /// Lays `matrix` out for the card. The bytes are typed as bf16, because all matrices share that kind of buffer.
     pub(crate) fn arrange(self, matrix: Packed<'_>) -> Vec<bf16> {
         let mut pairs = vec![bf16::ZERO; self.bytes() / size_of::<bf16>()];
         let (records, rest) =

@@ -1,4 +1,5 @@
-//! The kernels for quantized weights as the host sees them. All give the same bits, so speed alone chooses.
+//! The host's view of the kernels for quantized weights. They all give the same bits, so the choice among them is
+//! only about speed.
 
 mod layout;
 
@@ -68,7 +69,8 @@ impl PackedKernel {
         }
     }
 
-    /// Each stage holds a chunk of every warp's records, and in the wide kernels one of the inputs too.
+    /// The kernel's dynamic shared memory. Each pipeline stage holds one chunk of every warp's records. In the wide
+    /// kernels it also holds a chunk of the inputs.
     fn shared_bytes(self, layout: Layout) -> usize {
         let records = self.warps() * WARP_RECORDS * layout.record_bytes();
         match self {
@@ -81,7 +83,7 @@ impl PackedKernel {
     }
 }
 
-/// A quantized weight on the card. Those of a layer's other experts follow it.
+/// A quantized matrix on the card. If it is an expert's, the matrices of the layer's later experts follow it.
 #[derive(Clone, Copy)]
 pub(crate) struct PackedMatrix {
     pub(crate) start: Address,
@@ -103,7 +105,7 @@ impl From<PackedMatrix> for arguments::PackedMatrix {
 pub(crate) struct PackedKernels {
     pub(crate) embed: Function<arguments::EmbedPacked>,
     pub(crate) reorder_inputs: Function<arguments::ReorderInputs>,
-    /// By [`PackedKernel`]. The widest is missing if the card has too little shared memory for it.
+    /// Indexed by [`PackedKernel`]. The widest is missing if the card has too little shared memory for it.
     matmuls: Vec<Function<arguments::PackedMatMul>>,
     multiprocessors: usize,
 }
@@ -130,7 +132,8 @@ impl PackedKernels {
         &PackedKernel::ALL[..self.matmuls.len()]
     }
 
-    /// For `matrices` of this many `outputs`, each of which multiplies about this many `rows`.
+    /// Chooses the fastest kernel for a number of `matrices` with this many `outputs`, each of which multiplies
+    /// about this many `rows`.
     pub(crate) fn choose(&self, rows: usize, outputs: usize, matrices: usize) -> PackedKernel {
         let blocks = |kernel: PackedKernel| {
             matrices * rows.div_ceil(kernel.rows()) * outputs.div_ceil(kernel.outputs())
@@ -147,8 +150,8 @@ impl PackedKernels {
         }
     }
 
-    /// Launches `kernel` with `row_blocks` for the tiles of each piece of the outputs. A wide kernel needs one
-    /// for each tile.
+    /// Launches `kernel`, with `row_blocks` blocks along the tiles of rows. The wide kernels need a block for every
+    /// tile, while the others loop over the tiles.
     pub(crate) fn multiply(
         &self,
         kernel: PackedKernel,

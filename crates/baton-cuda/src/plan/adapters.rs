@@ -11,7 +11,7 @@ use crate::arguments::AdapterTile;
 pub(super) struct Operands<'a> {
     pub(super) input: BufferId,
     pub(super) outputs: &'a [BufferId],
-    /// A router's, with experts.
+    /// The router's choices, if the product has experts.
     pub(super) choices: Option<BufferId>,
     /// 1 unless each head has a matrix of its own.
     pub(super) heads: usize,
@@ -28,8 +28,9 @@ pub(super) fn sort_choices(draft: &mut Draft<'_>, route: &Route) {
     draft.push(Launch::SortAdaptedChoices { choices, sorted });
 }
 
-/// Takes the `product` that is to be pushed next, and returns the launch to push in its place: the one after which its
-/// outputs have their updates. So a bias that has a launch of its own comes after them, as one in `rotate` does.
+/// Adds the adapters' updates to `product`, a launch that has not been pushed yet. Returns the last launch, which
+/// the caller must push; without adapters, that is `product` itself. A bias with a launch of its own thus comes
+/// after the updates, as a bias that `rotate` adds does.
 pub(super) fn update(draft: &mut Draft<'_>, product: Launch, operands: Operands<'_>) -> Launch {
     if !draft.applies_adapters() {
         return product;

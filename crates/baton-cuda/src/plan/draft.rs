@@ -1,7 +1,7 @@
-//! A plan while it is written: the launches so far, and where each buffer lies.
+//! Builds a plan: the launches so far, and where each buffer lies.
 //!
-//! A block lives from the launch that it is allocated for to the last one that reads it. So ask for a
-//! launch's operands just before you push it.
+//! A block's lifetime runs from the launch that it is allocated for to the last launch that reads it. The methods
+//! take both to be the launch that is pushed next, so ask for a launch's operands just before you push it.
 
 use std::collections::HashMap;
 use std::mem;
@@ -14,7 +14,7 @@ use super::{Adapters, Block, Launch, Output, Plan, SortedChoices, Source, Stored
 use crate::adapters::first_targets;
 use crate::attention::AttentionKind;
 
-/// The forms in which a buffer is read.
+/// The forms in which later operations read a buffer: *exact* is f32, and *rounded* is bf16.
 #[derive(Clone, Copy, Default)]
 struct Forms {
     exact: bool,
@@ -27,7 +27,8 @@ impl Forms {
     }
 }
 
-/// It goes backwards, since a gather moves the form that its own readers need.
+/// Finds the forms in which each buffer is read. It walks the program backwards, since a gather needs its input in
+/// the form in which its own output is read.
 fn forms_of_buffers(program: &Program) -> Vec<Forms> {
     let mut forms = vec![Forms::default(); program.buffers.len()];
     for op in program.ops.iter().rev() {
@@ -47,17 +48,17 @@ fn forms_of_buffers(program: &Program) -> Vec<Forms> {
 
 pub(super) struct Draft<'a> {
     pub(super) program: &'a Program,
-    /// By buffer, as are the next two.
+    /// Indexed by buffer, as are `exact` and `rounded`.
     forms: Vec<Forms>,
     exact: Vec<Option<Source>>,
     rounded: Vec<Option<Block>>,
-    /// By the buffer of a router's choices.
+    /// The sorted choices of each router, by the buffer of its choices.
     pub(super) sorted_choices: HashMap<BufferId, SortedChoices>,
-    /// The same for the choices of the tokens that have adapters.
+    /// Like `sorted_choices`, for only the tokens that have adapters.
     pub(super) adapted_choices: HashMap<BufferId, SortedChoices>,
     /// See [`first_targets`]. `None` in a plan without adapters.
     first_targets: Option<HashMap<BufferId, usize>>,
-    /// Their sizes are bytes for each token.
+    /// The lifetime of each block, with its size in bytes for each token.
     blocks: Vec<Lifetime>,
     launches: Vec<Launch>,
     stage_bounds: Vec<usize>,
@@ -100,7 +101,8 @@ impl<'a> Draft<'a> {
         self.results.push(mem::take(&mut self.next_results));
     }
 
-    /// Blocks are placed as if there were no pause, so those that a later stage reads stay as they are.
+    /// Ends a stage of an encoder. Blocks are placed as if all stages ran in one step, so a block that a later
+    /// stage reads is not overwritten in between.
     pub(super) fn end_stage(&mut self) {
         self.stage_bounds.push(self.launches.len());
     }
@@ -121,7 +123,7 @@ impl<'a> Draft<'a> {
 
     /// Makes room for the next launch to sort the choices of `route` into tiles of this type.
     pub(super) fn allocate_sorted<Tile>(&mut self, route: &Route) -> SortedChoices {
-        // Whole eights keep the blocks aligned.
+        // Rounding up to a multiple of eight entries keeps the blocks aligned.
         let room = route.per_token.next_multiple_of(8);
         let (list, tiles) = (self.allocate::<u32>(room), self.allocate::<Tile>(room));
         SortedChoices { list, tiles, experts: route.experts, per_token: route.per_token }
@@ -167,7 +169,8 @@ impl<'a> Draft<'a> {
         target
     }
 
-    /// Lets the next launch store `buffer` over its `input`, if that has a block to itself which nothing else reads.
+    /// Lets the next launch store `buffer` in place over its `input`. Returns `None` unless the input has a block
+    /// to itself, nothing else reads it, and `buffer` is needed only in f32.
     pub(super) fn target_over(&mut self, input: BufferId, buffer: BufferId) -> Option<Target> {
         let Buffer { width, rows_per_token, .. } = self.program[buffer];
         let source = self.exact(input);
@@ -229,14 +232,15 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Tells a trace where the next launch leaves `buffer`. Of two places it reads the one that is named last,
-    /// which is the rounded one, since a sharp softmax magnifies any difference in its inputs.
+    /// Records, for traces, where the next launch leaves `buffer`. If this is called for both forms, the last call
+    /// wins, and that is the bf16 form. A check must use the values that later kernels really read, since a sharp
+    /// softmax magnifies any difference in its inputs.
     pub(super) fn show(&mut self, buffer: BufferId, stored: Stored) {
         self.next_results.retain(|(shown, _)| *shown != buffer);
         self.next_results.push((buffer, stored));
     }
 
-    /// The index among the plan's kinds of the one that `op` attends with.
+    /// The index of `op`'s kind of attention in [`Plan::attention_kinds`], which is added if it is new.
     pub(super) fn attention_kind(&mut self, op: &Op) -> usize {
         let kind = AttentionKind::of(self.program, op).expect("the operation attends");
         self.attention_kinds.iter().position(|known| *known == kind).unwrap_or_else(|| {

@@ -5,7 +5,8 @@ use baton_model::program::{self, FeedBase};
 use super::draft::Draft;
 use super::{Feed, Launch, Output};
 
-/// It overwrites its base where it can, so that a model which takes images pays nothing in a step of text.
+/// Adds the launch for a `Feed`. It overwrites its base in place where it can, so that the launch can be skipped in
+/// a step without images.
 pub(super) fn feed(draft: &mut Draft<'_>, op: &program::Feed) {
     let base = match op.base {
         FeedBase::None => None,

@@ -7,7 +7,7 @@ use super::draft::Draft;
 use super::{ExpertMatMul, Launch};
 use crate::arguments::ExpertTile;
 
-/// The choices are sorted at once, for all the matmuls that follow.
+/// Adds the routing launch, and one that sorts its choices by expert for all the matmuls that follow.
 pub(super) fn route(draft: &mut Draft<'_>, route: &Route) {
     let (logits, choices) = (draft.exact(route.logits), draft.target(route.choices));
     draft.push(Launch::Route { route: route.clone(), logits, choices });

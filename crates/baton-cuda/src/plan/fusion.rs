@@ -7,12 +7,14 @@ use super::packed::Product;
 use crate::packed::MOST_PRODUCTS;
 use crate::recurrent::MOST_CONVS;
 
-/// Whether `norm` takes each head apart. Such a norm adds in the order of the kernels for heads.
+/// Whether `norm` normalizes each head separately. Such a norm must run on the kernels for heads, which add in a
+/// different order from `add_norm`.
 pub(super) fn is_head_norm(program: &Program, norm: &Norm) -> bool {
     program[norm.input].head_size == Some(program[norm.weight].length)
 }
 
-/// A norm that is not over heads, with the addition before it and the logits after it, if it has them.
+/// Operations that `add_norm` does in one launch: a norm that is not over heads, with any addition just before it
+/// and any logits just after it.
 pub(super) struct NormRun<'a> {
     pub(super) add: Option<&'a Add>,
     pub(super) norm: &'a Norm,
@@ -25,9 +27,9 @@ impl NormRun<'_> {
     }
 }
 
-/// The operations that take queries, keys and values to attention.
+/// Operations that `rotate` does in one launch: those between the QKV matmul and attention.
 pub(super) struct RotateRun<'a> {
-    /// The matmul that made all three, if the kernel adds its bias.
+    /// The matmul that made the queries, keys and values, if `rotate` is to add its bias.
     pub(super) matmul: Option<&'a MatMul>,
     pub(super) query_norm: Option<&'a Norm>,
     pub(super) key_norm: Option<&'a Norm>,
@@ -66,8 +68,8 @@ impl<'a> Matcher<'a> {
         Self { program, readers: program.readers() }
     }
 
-    /// The run that starts with operation `first`, if there is one. The sum is always stored, and nothing
-    /// follows the logits, so any buffer may have other readers.
+    /// The [`NormRun`] that starts at operation `first`, if there is one. Other operations may read its buffers
+    /// too, since the sum is always stored and nothing follows the logits.
     pub(super) fn norm_run(&self, first: usize) -> Option<NormRun<'a>> {
         let (add, norm, rest) = match &self.program.ops[first..] {
             [Op::Add(add), Op::Norm(norm), rest @ ..] if norm.input == add.output => (Some(add), norm, rest),
@@ -81,7 +83,7 @@ impl<'a> Matcher<'a> {
         (!is_head_norm(self.program, norm)).then_some(NormRun { add, norm, logits })
     }
 
-    /// The run that starts with operation `first`, if there is one.
+    /// The [`RotateRun`] that starts at operation `first`, if there is one.
     pub(super) fn rotate_run(&self, first: usize) -> Option<RotateRun<'a>> {
         let Op::MatMul(matmul @ MatMul { bias: Some(_), .. }) = &self.program.ops[first] else {
             return self.rotate_run_without_bias(first);
@@ -136,7 +138,8 @@ impl<'a> Matcher<'a> {
         (self.suits_the_kernel(&run) && self.stands_alone(&run, first)).then_some(run)
     }
 
-    /// Whether the operations feed one another as the kernel's steps do, and share its one set of constants.
+    /// Whether each operation reads the result of the one before it, as the kernel's steps do, and all use the one
+    /// rotation and epsilon that the kernel takes.
     fn suits_the_kernel(&self, run: &RotateRun<'_>) -> bool {
         let RotateRun { query_rope, key_rope, write, .. } = run;
         let norms_fit = run.query_norm.zip(run.key_norm).is_none_or(|(queries, keys)| {
@@ -156,7 +159,8 @@ impl<'a> Matcher<'a> {
         norms_fit && sinks_fit && ropes_fit && write.keys == key_rope.output
     }
 
-    /// Whether the run's inputs all come from before it, and nothing after it reads what the kernel drops.
+    /// Whether all of the run's inputs are made before it, and no later operation reads a result that the kernel
+    /// does not store.
     fn stands_alone(&self, run: &RotateRun<'_>, first: usize) -> bool {
         let end = first + run.len();
         let made: Vec<BufferId> = self.program.ops[first..end].iter().flat_map(Op::outputs).collect();

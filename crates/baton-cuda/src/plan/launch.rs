@@ -1,4 +1,5 @@
-//! One launch, with its operands as places in the workspace. The program's operations explain the fields.
+//! The launches of a plan, with their operands as places in the workspace. Most fields are documented on the
+//! program's operation of the same name.
 
 use baton_model::program::{
     self, Activation, Factor, KvLayerId, LayerNorm, MatrixId, Rope, RotationId, Route, VectorId,
@@ -8,12 +9,13 @@ use baton_model::program::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Block(pub(super) usize);
 
-/// A buffer in f32. Sizes are counted in values. If it reaches past the pitch, an all-gather left it as
-/// `[rank][row][pitch]`.
+/// Where a kernel reads a buffer in f32. Sizes are in values. A buffer that is wider than `pitch` is the result of
+/// an all-gather, and is laid out as `[rank][row][pitch]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Source {
     pub(crate) block: Block,
-    /// Where it starts in a row of the block. A matmul's outputs lie side by side in one.
+    /// The column of the block at which the buffer starts. The outputs of a stacked matmul lie side by side in one
+    /// block.
     pub(crate) column: usize,
     /// The width of a row of the block.
     pub(crate) pitch: usize,
@@ -49,11 +51,12 @@ impl Target {
     }
 }
 
-/// The result of a kernel that may be the last before the head.
+/// Where a kernel stores its result, if it may be the last kernel before the output head.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Output {
     Rows(Target),
-    /// Only the rows that the step wants: its hidden states, and in this block the bf16 inputs of the head.
+    /// Only the rows that the step wants. The hidden states go to the readback buffer, and the head's bf16 inputs
+    /// to this block.
     Wanted(Block),
     /// Only the hidden states that the step wants, in a program with no head.
     Hidden {
@@ -63,7 +66,7 @@ pub(crate) enum Output {
 
 #[derive(Debug)]
 pub(crate) enum Launch {
-    /// A token whose row another rank holds gets zeros.
+    /// Looks up embeddings. A token whose row another rank holds gets zeros.
     Embed {
         table: MatrixId,
         output: Target,
@@ -86,7 +89,7 @@ pub(crate) enum Launch {
     Scale {
         input: Source,
         factor: Factor,
-        /// Those of [`Factor::Sigmoid`].
+        /// The gates of a [`Factor::Sigmoid`].
         gates: Option<Source>,
         output: Target,
     },
@@ -108,13 +111,13 @@ pub(crate) enum Launch {
         output: Target,
     },
     Feed(Feed),
-    /// From bf16 to f32.
+    /// A cuBLASLt matmul, from bf16 inputs to f32 results.
     MatMul {
         input: Block,
         matrix: MatrixId,
         product: Block,
     },
-    /// In place.
+    /// Adds a bias to a matmul's results, in place.
     AddBias {
         product: Block,
         bias: VectorId,
@@ -126,7 +129,7 @@ pub(crate) enum Launch {
     },
     ReorderInputs(ReorderInputs),
     PackedMatMul(PackedMatMul),
-    /// In place.
+    /// Divides and soft-caps the logits, in place.
     CapLogits {
         divisor: f32,
         soft_cap: Option<f32>,
@@ -155,7 +158,7 @@ pub(crate) enum Launch {
         layer: KvLayerId,
     },
     Attend(Attend),
-    /// On the kernels for experts.
+    /// A matmul with a matrix for each head, which runs on the expert kernels.
     HeadMatMul {
         input: Block,
         matrix: MatrixId,
@@ -180,13 +183,14 @@ pub(crate) enum Launch {
         per_token: usize,
         output: Target,
     },
-    /// Its tiles are [`AdapterTile`](crate::arguments::AdapterTile)s.
+    /// Sorts the choices of the tokens that have adapters, into [`AdapterTile`](crate::arguments::AdapterTile)s.
     SortAdaptedChoices {
         choices: Source,
         sorted: SortedChoices,
     },
+    /// Multiplies a product's inputs by the adapters' `lora_A`.
     AdapterShrink(AdapterProduct),
-    /// In place.
+    /// Multiplies that result by `lora_B`, and adds it to the product's outputs in place.
     AdapterExpand(AdapterProduct),
 }
 
@@ -202,7 +206,7 @@ pub(crate) struct AddNorm {
     pub(crate) input: Source,
     pub(crate) update: Option<Source>,
     pub(crate) update_scale: f32,
-    /// Stores nothing if there is no update.
+    /// Where the sum of the input and the update goes. It stores nothing if there is no update.
     pub(crate) sum: Target,
     pub(crate) weight: VectorId,
     pub(crate) epsilon: f32,
@@ -219,7 +223,7 @@ pub(crate) struct Feed {
 }
 
 impl Feed {
-    /// Such a launch has nothing to do in a step without features.
+    /// Whether the output is the base itself. Such a launch has nothing to do in a step without features.
     pub(crate) fn is_in_place(&self) -> bool {
         self.base.is_some_and(|base| self.output.exact == Some(base.block))
     }
@@ -247,25 +251,26 @@ pub(crate) struct Rotate {
     pub(crate) queries: Source,
     pub(crate) keys: Source,
     pub(crate) values: Source,
-    /// That of the matmul which made all three. Each one's part starts at its [`Source::column`].
+    /// The bias of the matmul that made the queries, keys and values. The part for each starts at its
+    /// [`Source::column`].
     pub(crate) bias: Option<VectorId>,
     pub(crate) query_norm: Option<VectorId>,
     pub(crate) key_norm: Option<VectorId>,
     pub(crate) epsilon: f32,
     pub(crate) rotation: RotationId,
     pub(crate) rotated_queries: Target,
-    /// Stores nothing in a layer without sinks.
+    /// The queries that score the attention sinks. It stores nothing in a layer without sinks.
     pub(crate) sink_queries: Target,
     pub(crate) last_sink_position: Option<usize>,
     pub(crate) layer: KvLayerId,
 }
 
-/// Those of the attention kernels for which the step has tasks.
+/// One layer's attention. It launches each attention kernel for which the step has tasks.
 #[derive(Debug)]
 pub(crate) struct Attend {
     pub(crate) queries: Block,
     pub(crate) sink_queries: Block,
-    /// Set for latents.
+    /// Set in latent attention.
     pub(crate) rotated_queries: Option<Block>,
     pub(crate) layer: KvLayerId,
     /// Its index among the plan's attention kinds.
@@ -304,14 +309,15 @@ pub(crate) struct SortedChoices {
     pub(crate) per_token: usize,
 }
 
-/// From bf16 to f32, with the bias.
+/// A matmul with a matrix for each expert, from bf16 inputs to f32 results. It also adds the bias.
 #[derive(Debug)]
 pub(crate) struct ExpertMatMul {
     pub(crate) input: Block,
     /// How many choices share a row of the input.
     pub(crate) choices_per_input: usize,
     pub(crate) sorted: SortedChoices,
-    /// Those of the other experts follow these two on the card.
+    /// The first expert's matrix. The other experts' matrices follow it on the card, and their biases follow
+    /// `first_bias`.
     pub(crate) first_matrix: MatrixId,
     pub(crate) first_bias: Option<VectorId>,
     pub(crate) product: Block,
@@ -321,9 +327,10 @@ pub(crate) struct ExpertMatMul {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum PackedRows {
     Tokens,
-    /// Those that get logits.
+    /// Only the rows that get logits.
     Outputs,
-    /// Each is multiplied by its expert's matrix. `per_input` of them share a row of the input.
+    /// The choices of experts, each of which is multiplied by its expert's matrix. `per_input` choices share one
+    /// row of the input.
     Choices {
         sorted: SortedChoices,
         per_input: usize,
@@ -335,7 +342,7 @@ pub(crate) enum PackedRows {
 pub(crate) struct ReorderInputs {
     pub(crate) input: Block,
     pub(crate) rows: PackedRows,
-    /// A router's, with experts.
+    /// The router's choices, if the matrices are experts'.
     pub(crate) choices: Option<Source>,
     pub(crate) targets: Vec<(MatrixId, Block)>,
 }
@@ -347,13 +354,14 @@ pub(crate) struct PackedMatMul {
     pub(crate) rows: PackedRows,
 }
 
-/// From bf16 to f32, with the bias. The weights of any other experts follow these on the card.
+/// One product with a quantized matrix, from bf16 inputs to f32 results. It also adds the bias. With experts,
+/// `matrix` and `bias` are the first expert's, and the others follow on the card.
 #[derive(Debug)]
 pub(crate) struct PackedProduct {
     pub(crate) input: Block,
     pub(crate) matrix: MatrixId,
     pub(crate) bias: Option<VectorId>,
-    /// `None` for the logits.
+    /// Where the results go, or `None` if they are the logits.
     pub(crate) results: Option<Block>,
 }
 
@@ -369,7 +377,7 @@ pub(crate) struct AdapterProduct {
     pub(crate) sorted: Option<SortedChoices>,
     /// How many choices share a row of the input.
     pub(crate) choices_per_input: usize,
-    /// What the first of the two launches leaves for the second.
+    /// The narrow rows, which `adapter_shrink` writes and `adapter_expand` reads.
     pub(crate) partials: Block,
     pub(crate) outputs: Vec<AdaptedOutput>,
 }
@@ -378,7 +386,7 @@ pub(crate) struct AdapterProduct {
 pub(crate) struct AdaptedOutput {
     pub(crate) results: Source,
     pub(crate) width: usize,
-    /// Its place in a slot's table. Those of the other experts or heads follow it.
+    /// The index of its entry in a slot's table. The entries of the other experts or heads follow.
     pub(crate) first_target: usize,
 }
 
@@ -388,8 +396,8 @@ pub(crate) enum Stored {
     Exact(Source),
     Rounded(Block),
     HiddenStates,
-    /// Of a layer with latents: its rotated keys.
+    /// In the cache, as a layer's keys. In latent attention, these are the rotated keys.
     Keys(KvLayerId),
-    /// Of a layer with latents: those.
+    /// In the cache, as a layer's values. In latent attention, these are the latents.
     Values(KvLayerId),
 }

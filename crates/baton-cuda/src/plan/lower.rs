@@ -124,13 +124,15 @@ fn alone(draft: &mut Draft<'_>, op: &Op) {
         Op::Output(op) => return encoder::output(draft, op),
         Op::Pause => return draft.end_stage(),
         Op::Logits(op) => return logits(draft, op),
-        // A graph's matmuls have a fixed number of rows, so unwanted tokens are dropped only before the head.
+        // A graph's matmuls have a fixed number of rows, so dropping tokens here would save nothing. They are
+        // dropped just before the head.
         Op::KeepWanted => return,
     };
     draft.push(launch);
 }
 
-/// With several ranks, each looks up the rows that it holds, and then picks from what all of them found.
+/// With several ranks, each looks up the rows that it holds. The results are gathered, and each token's row is
+/// picked from the rank that has it.
 fn embed(draft: &mut Draft<'_>, &Embed { table, output }: &Embed) {
     if draft.program.rank.count == 1 {
         let output = draft.target(output);
@@ -213,7 +215,8 @@ fn head_matmul(draft: &mut Draft<'_>, op: &HeadMatMul) {
     draft.push_product(last_launch, outputs);
 }
 
-/// A slice is read where it lies, unless it spans what several ranks sent, which might cut a head in two.
+/// A slice usually needs no launch, since its readers take the columns where they lie. It is copied only if it
+/// reaches across the parts that different ranks sent, since such an edge might cut a head in two.
 fn slice(draft: &mut Draft<'_>, op: &Slice) {
     let whole = draft.exact(op.input);
     let input = Source { column: whole.column + op.start, ..whole };

@@ -1,6 +1,8 @@
-//! A program as a list of launches over one workspace. It is made once, at load, and needs no card.
+//! Turns a program into a *plan*: a list of kernel launches over one workspace. A plan is made once, at load, and
+//! making it needs no card.
 //!
-//! Every operation has a launch of its own, and some runs of neighbours share one. Both give the same bits.
+//! Every operation can run in a launch of its own, and some runs of neighbouring operations can share one. Both
+//! ways give the same bits.
 
 mod adapters;
 mod draft;
@@ -30,7 +32,7 @@ use crate::attention::AttentionKind;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fusion {
     On,
-    /// For checks.
+    /// Every operation gets its own launch. Only checks use this.
     Off,
 }
 
@@ -42,10 +44,12 @@ pub(crate) enum Adapters {
     With,
 }
 
-/// A rank's plans. Steps without adapters have their own, so slots cost those steps nothing.
+/// A rank's plans: one for steps without adapters, and one for steps with them. Having adapter slots thus costs the
+/// other steps nothing.
 pub(crate) struct Plans {
     pub(crate) base: Plan,
-    /// `None` without slots. It attends and gathers as the other does, and uses the same workspace.
+    /// The plan with adapters, or `None` if there are no slots. It has the same attention and gathers as `base`,
+    /// and uses the same workspace.
     adapted: Option<Plan>,
 }
 
@@ -68,7 +72,7 @@ impl Plans {
         }
     }
 
-    /// The size of a workspace that suits both, for each token that it has room for.
+    /// The bytes for each token that a workspace needs to run either plan.
     pub(crate) fn token_bytes(&self) -> usize {
         self.base.token_bytes.max(self.adapted.as_ref().map_or(0, |plan| plan.token_bytes))
     }
@@ -85,12 +89,12 @@ pub(crate) struct Plan {
     pub(crate) attention_kinds: Vec<AttentionKind>,
     /// The size of the workspace, for each token that it has room for.
     token_bytes: usize,
-    /// Where each block starts, in the same unit.
+    /// Where each block starts, in bytes for each token.
     offsets: Vec<usize>,
 }
 
 impl Plan {
-    /// The one for steps without adapters.
+    /// Makes the plan for steps without adapters.
     fn new(program: &Program, fusion: Fusion) -> Self {
         lower::lower(program, fusion, Adapters::Without)
     }
@@ -101,8 +105,8 @@ impl Plan {
         stages.map_or(&self.launches, |stages| &self.launches[bound(stages.start)..bound(stages.end)])
     }
 
-    /// The first byte of `block`, in a workspace with room for `tokens`. Rows are multiples of 32 bytes and
-    /// buckets of 8 tokens, so it is a multiple of 256, as cuBLASLt needs.
+    /// The first byte of `block`, in a workspace with room for `tokens`. Rows are multiples of 32 bytes and buckets
+    /// are multiples of 8 tokens, so the offset is a multiple of 256, as cuBLASLt requires.
     pub(crate) fn offset(&self, block: Block, tokens: usize) -> usize {
         self.offsets[block.0] * tokens
     }

@@ -14,7 +14,7 @@ pub(super) struct Product<'a> {
     input: BufferId,
     /// `None` without experts.
     choices: Option<BufferId>,
-    /// Of the first expert, as is the bias.
+    /// With experts, `matrix` and `bias` are the first expert's.
     matrix: MatrixId,
     bias: Option<VectorId>,
     outputs: &'a [BufferId],
@@ -32,14 +32,15 @@ impl<'a> Product<'a> {
         program[matrix].encoding.map(|_| Self { input, choices, matrix, bias, outputs })
     }
 
-    /// Whether one launch can compute both. Matrices that each have their own order of columns are not stacked.
+    /// Whether one launch can compute both products. This matters for matrices with reordered columns, which cannot
+    /// be stacked into one.
     pub(super) fn goes_with(&self, program: &Program, other: &Self) -> bool {
         let key = |product: &Self| (product.input, product.choices, program[product.matrix].encoding);
         key(self) == key(other)
     }
 }
 
-/// All products of the `run` go with its first.
+/// Adds one launch for all products of `run`, each of which must [go with](Product::goes_with) the first.
 pub(super) fn products(draft: &mut Draft<'_>, run: &[Product<'_>]) {
     let Product { input, choices, .. } = run[0];
     let rows = choices.map_or(PackedRows::Tokens, |choices| {
@@ -76,7 +77,8 @@ pub(super) fn head(draft: &mut Draft<'_>, matrix: MatrixId, input: Block) {
     draft.push(Launch::PackedMatMul(PackedMatMul { products, rows }));
 }
 
-/// The block that each of the `matrices` reads, and how. If their columns are reordered, a launch makes those.
+/// Returns how the `matrices` read their rows, and the input block of each. If their columns are reordered, it
+/// first pushes a launch that copies `input` into each matrix's order.
 fn in_order_of(
     draft: &mut Draft<'_>,
     matrices: &[MatrixId],

@@ -5,7 +5,7 @@ use baton_model::program::{self, Rule};
 use super::draft::Draft;
 use super::{Conv, Launch, Scan};
 
-/// None of the `run` reads another's output.
+/// Adds one launch for all convolutions of `run`. None may read another's output.
 pub(super) fn convs(draft: &mut Draft<'_>, run: &[&program::Conv]) {
     let conv = |&op: &&program::Conv| Conv {
         op: op.clone(),
