@@ -9,7 +9,7 @@
 #include "sorting.cuh"
 
 // These must match src/adapters/mod.rs and src/arguments.rs.
-constexpr int TILE_ROWS = 16, MOST_OUTPUTS = 8;
+constexpr int TILE_ROWS = 16, MAX_OUTPUTS = 8;
 constexpr int CHUNK_COLUMNS = 128, SPLIT_CHUNKS = 8;
 constexpr int EXPAND_WARPS = 4, EXPAND_WARP_OUTPUTS = 64;
 
@@ -34,7 +34,7 @@ struct AdaptedOutput {
 
 // A row is a token, one of its choices of experts, or one of its heads. The grids are (tiles, pieces, heads).
 struct AdapterProduct {
-  AdaptedOutput outputs[MOST_OUTPUTS];
+  AdaptedOutput outputs[MAX_OUTPUTS];
   const AdapterTile* tiles;
   const int* sorted;
   const char* slots;
@@ -89,7 +89,7 @@ struct TileUpdate {
       : args(args), output_number(output_number), output(args.outputs[0]) {
     // An index that is not a constant would move the arguments to the stack.
 #pragma unroll
-    for (int number = 1; number < MOST_OUTPUTS; number++)
+    for (int number = 1; number < MAX_OUTPUTS; number++)
       if (number == output_number) output = args.outputs[number];
     AdapterTile tile = args.tiles[blockIdx.x];
     if (tile.count == 0) return;
@@ -172,7 +172,7 @@ KERNEL(adapter_expand, EXPAND_WARPS * WARP, AdapterProduct) {
   constexpr int GROUPS = EXPAND_WARP_OUTPUTS / 16;
   int output_number = 0;
 #pragma unroll
-  for (int number = 1; number < MOST_OUTPUTS; number++)
+  for (int number = 1; number < MAX_OUTPUTS; number++)
     if (number < args.output_count && blockIdx.y >= args.outputs[number].first_piece) output_number = number;
   const TileUpdate tile(args, output_number);
   const int rank = tile.update.rank, width = tile.output.width;
@@ -232,7 +232,7 @@ struct SortAdaptedChoices {
 
 // Cuts the choices of the tokens that have adapters into tiles. Each block takes the tokens of one adapter, and has
 // room for as many tiles as they could need.
-KERNEL(sort_adapted_choices, MOST_EXPERTS, SortAdaptedChoices) {
+KERNEL(sort_adapted_choices, MAX_EXPERTS, SortAdaptedChoices) {
   __shared__ ChoiceSorter sorter;
   auto room = [&](int run) {
     int choices = args.runs[run].count * args.per_token, used = min(args.experts, choices);

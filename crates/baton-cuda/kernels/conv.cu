@@ -5,7 +5,7 @@
 #include "state.cuh"
 
 // BLOCK_FOURS and MAX_CONVS must match src/recurrent.rs and src/arguments.rs.
-constexpr int TAPS = 4, BLOCK_FOURS = BLOCK_FLOATS / TAPS / 4, MOST_CONVS = 3;
+constexpr int TAPS = 4, BLOCK_FOURS = BLOCK_FLOATS / TAPS / 4, MAX_CONVS = 3;
 // A thread takes a run of this many tokens, so that it loads its weights and each input only once for the run.
 constexpr int CONV_RUN = 8;
 
@@ -18,7 +18,7 @@ struct Conv {
 };
 
 struct Convolve {
-  Conv convs[MOST_CONVS];
+  Conv convs[MAX_CONVS];
   const Token* tokens;
   States states;
   int shares;

@@ -9,7 +9,7 @@ struct InputQueue {
   const bf16* rows[ROWS / 8];
   // How many columns of the slice remain, from this lane's first column of the chunk that is being loaded.
   int columns_left;
-  uint4 held[SPANS][ROWS / 8];
+  uint4 held[SEGMENTS][ROWS / 8];
 
   __device__ __forceinline__ InputQueue(const PackedProduct& product, const RowTile<ROWS>& tile, int first_chunk,
                                         int chunks) {
@@ -19,12 +19,12 @@ struct InputQueue {
     for (int n = 0; n < ROWS / 8; n++) {
       rows[n] = tile.lane_inputs(product, 8 * n) + first;
 #pragma unroll
-      for (int span = 0; span < SPANS; span++) load(span, n);
+      for (int segment = 0; segment < SEGMENTS; segment++) load(segment, n);
     }
   }
 
-  __device__ __forceinline__ void load(int span, int n) {
-    held[span][n] = span * SPAN < columns_left ? load_read_only(rows[n] + span * SPAN) : uint4{0, 0, 0, 0};
+  __device__ __forceinline__ void load(int segment, int n) {
+    held[segment][n] = segment * SEGMENT < columns_left ? load_read_only(rows[n] + segment * SEGMENT) : uint4{0, 0, 0, 0};
   }
 
   __device__ __forceinline__ void next_chunk() {
@@ -33,9 +33,9 @@ struct InputQueue {
     for (int n = 0; n < ROWS / 8; n++) rows[n] += CHUNK;
   }
 
-  __device__ __forceinline__ uint4 take(int span, int n) {
-    uint4 inputs = held[span][n];
-    load(span, n);
+  __device__ __forceinline__ uint4 take(int segment, int n) {
+    uint4 inputs = held[segment][n];
+    load(segment, n);
     return inputs;
   }
 };
@@ -81,7 +81,7 @@ struct SlicedProduct {
       inputs.next_chunk();
       wait_async<STAGES - 1>();
       __syncwarp();  // All lanes' parts of this chunk are there.
-      sums.add_chunk(stage, [&](int span, int n) { return inputs.take(span, n); });
+      sums.add_chunk(stage, [&](int segment, int n) { return inputs.take(segment, n); });
       __syncwarp();  // Its stage is free.
       fetch(stage, chunk + STAGES < count);
     }
@@ -125,7 +125,7 @@ struct TiledProduct {
 
   struct Stage {
     Record records[WARPS][RECORDS];
-    uint4 inputs[ROWS / 8][SPANS][WARP];
+    uint4 inputs[ROWS / 8][SEGMENTS][WARP];
   };
 
   RecordCopier copiers[RECORDS];
@@ -148,8 +148,8 @@ struct TiledProduct {
 #pragma unroll
       for (int n = 0; n < OWN_EIGHTS; n++) {
 #pragma unroll
-        for (int span = 0; span < SPANS; span++)
-          copy_async(target, (n * SPANS + span) * WARP * 8, rows[n] + span * SPAN, span * SPAN < columns_left);
+        for (int segment = 0; segment < SEGMENTS; segment++)
+          copy_async(target, (n * SEGMENTS + segment) * WARP * 8, rows[n] + segment * SEGMENT, segment * SEGMENT < columns_left);
         rows[n] += CHUNK;
       }
       columns_left -= CHUNK;
@@ -182,7 +182,7 @@ struct TiledProduct {
         fetch(stage_at(used), chunk + STAGES - 1 < chunks);
         used = used == STAGES - 1 ? 0 : used + 1;
         const Stage& stage = stage_at(used);
-        auto inputs = [&](int span, int n) { return stage.inputs[n][span][threadIdx.x % WARP]; };
+        auto inputs = [&](int segment, int n) { return stage.inputs[n][segment][threadIdx.x % WARP]; };
         if (has_outputs) sums.add_chunk(stage.records[warp()], inputs);
       }
 #pragma unroll

@@ -21,9 +21,9 @@ KERNEL(embed_packed, 256, EmbedPacked) {
   float factor = is_held ? args.table.factors(0)[row] : 0.0f;
   Unpacker unpacker;
 #pragma unroll
-  for (int span = 0; span < SPANS; span++) {
-    unpacker.unpack(args.table.records(0, row)[chunk], row % 8 * 4 + threadIdx.x % 4, span);
-    int column = first + span * SPAN;
+  for (int segment = 0; segment < SEGMENTS; segment++) {
+    unpacker.unpack(args.table.records(0, row)[chunk], row % 8 * 4 + threadIdx.x % 4, segment);
+    int column = first + segment * SEGMENT;
     if (column >= args.table.inputs) return;
     auto pair = [&](int i) { return row % RECORD_ROWS < 8 ? unpacker.pairs[0][i] : unpacker.pairs[1][i]; };
 #pragma unroll
@@ -49,7 +49,7 @@ struct Reordering {
 };
 
 struct ReorderInputs {
-  Reordering reorderings[MOST_PRODUCTS];
+  Reordering reorderings[MAX_PRODUCTS];
   const bf16* inputs;
   const float* choices;  // Null without experts.
   int pitch, per_token;  // Of a row of choices.

@@ -8,7 +8,7 @@
 #include "records.cuh"
 
 // These must match src/packed/mod.rs and src/arguments.rs.
-constexpr int SLICES = 8, MOST_PRODUCTS = 3;
+constexpr int SLICES = 8, MAX_PRODUCTS = 3;
 // A warp takes this many records of each chunk, and uses its inputs for all of them.
 constexpr int RECORDS = 2, WARP_OUTPUTS = RECORDS * RECORD_ROWS;
 
@@ -22,7 +22,7 @@ struct PackedProduct {
 // The grid is (tiles of rows, pieces of the outputs, products). So the blocks that read the same weights start
 // together, and the L2 cache serves all but one.
 struct PackedMatMul {
-  PackedProduct products[MOST_PRODUCTS];
+  PackedProduct products[MAX_PRODUCTS];
   const Token* tokens;  // If the rows are the step's tokens, which lets a kernel skip the padding. Else null.
   const ExpertTile* tiles;  // `tiles` and `sorted` are null without experts.
   const int* sorted;
@@ -101,12 +101,12 @@ struct WarpSums {
   __device__ __forceinline__ void add_chunk(const Record (&records)[RECORDS], Inputs inputs) {
     Unpacker unpackers[RECORDS];
 #pragma unroll
-    for (int span = 0; span < SPANS; span++) {
+    for (int segment = 0; segment < SEGMENTS; segment++) {
 #pragma unroll
-      for (int m = 0; m < RECORDS; m++) unpackers[m].unpack(records[m], threadIdx.x % WARP, span);
+      for (int m = 0; m < RECORDS; m++) unpackers[m].unpack(records[m], threadIdx.x % WARP, segment);
 #pragma unroll
       for (int n = 0; n < ROWS / 8; n++) {
-        uint4 right = inputs(span, n);
+        uint4 right = inputs(segment, n);
 #pragma unroll
         for (int m = 0; m < RECORDS; m++) {
           const unsigned *upper = unpackers[m].pairs[0], *lower = unpackers[m].pairs[1];

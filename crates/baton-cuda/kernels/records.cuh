@@ -13,13 +13,13 @@ enum Scales { NO_SCALES, EXPONENT_SCALES, FP8_SCALES, BF16_SCALES, BF16_SCALES_A
 // each segment, from column 8 * (l % 4) on, in rows l / 4 (its upper row) and l / 4 + 8 (its lower row). That is
 // not the order in which the tensor cores expect columns, but the inputs come in the same order, so the products
 // are right.
-constexpr int RECORD_ROWS = 16, CHUNK = 128, SPAN = 32, SPANS = CHUNK / SPAN;
+constexpr int RECORD_ROWS = 16, CHUNK = 128, SEGMENT = 32, SEGMENTS = CHUNK / SEGMENT;
 constexpr int CODE_BITS = CODES == INT8_CODES || CODES == FP8_CODES ? 8 : 4;
 // How many segments' codes of one row a lane gets with one load of 16 bytes.
-constexpr int LOAD_SPANS = 16 / CODE_BITS;
+constexpr int LOAD_SEGMENTS = 16 / CODE_BITS;
 // How many of a chunk's groups one lane has columns in. With groups of 16, the lanes form two sets with different
 // groups.
-constexpr int LANE_GROUPS = GROUP < SPAN ? SPANS : CHUNK / GROUP, LANE_SETS = CHUNK / GROUP / LANE_GROUPS;
+constexpr int LANE_GROUPS = GROUP < SEGMENT ? SEGMENTS : CHUNK / GROUP, LANE_SETS = CHUNK / GROUP / LANE_GROUPS;
 
 // A scale or an offset for each of a lane's groups. Each `Pair` has the number for the lane's upper row, and then
 // that for its lower row.
@@ -38,7 +38,7 @@ struct RecordNumbers {
 };
 
 struct RecordCodes {
-  uint4 codes[2][SPANS / LOAD_SPANS][WARP];  // Of the upper rows, and of the lower ones.
+  uint4 codes[2][SEGMENTS / LOAD_SEGMENTS][WARP];  // Of the upper rows, and of the lower ones.
 };
 template <Scales>
 struct RecordOf : RecordCodes {
@@ -86,8 +86,8 @@ __device__ __forceinline__ unsigned word_of(const uint4& words, int index) {
 
 // Widens columns `2 * pair` and `2 * pair + 1` of this lane's eight in a segment. A word of nibbles has the even
 // columns in its low half, and the odd ones in its high half.
-__device__ __forceinline__ unsigned widen_pair(const uint4& codes, int span, int pair) {
-  unsigned word = word_of(codes, CODE_BITS == 8 ? span % LOAD_SPANS * 2 + pair / 2 : span);
+__device__ __forceinline__ unsigned widen_pair(const uint4& codes, int segment, int pair) {
+  unsigned word = word_of(codes, CODE_BITS == 8 ? segment % LOAD_SEGMENTS * 2 + pair / 2 : segment);
 #ifdef TABLE
   uint4 table = {TABLE};
   return widen_int8(permute_bytes(look_up(table, word), look_up(table, word >> 16), 0x0400 + 0x0101 * pair));
@@ -109,8 +109,8 @@ struct Scaler {
     if constexpr (KIND == BF16_SCALES_AND_OFFSETS) offsets = record.offsets.of(lane);
   }
 
-  __device__ __forceinline__ unsigned apply(unsigned codes, int span, int half) const {
-    int group = span * LANE_GROUPS / SPANS;
+  __device__ __forceinline__ unsigned apply(unsigned codes, int segment, int half) const {
+    int group = segment * LANE_GROUPS / SEGMENTS;
     unsigned both = scales.pairs[group];
     if (KIND == EXPONENT_SCALES) both = permute_bytes(both, 0, 0x4140) << 7;
     if (KIND == FP8_SCALES) both = widen_fp8(spread_bytes(both, 0));
@@ -131,14 +131,14 @@ struct Unpacker {
   // Eight weights in each of the lane's two rows.
   unsigned pairs[2][4];
 
-  __device__ __forceinline__ void unpack(const Record& record, int lane, int span) {
-    if (span == 0) scaler.load(record, lane);
+  __device__ __forceinline__ void unpack(const Record& record, int lane, int segment) {
+    if (segment == 0) scaler.load(record, lane);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      if (span % LOAD_SPANS == 0) codes[half] = record.codes[half][span / LOAD_SPANS][lane];
+      if (segment % LOAD_SEGMENTS == 0) codes[half] = record.codes[half][segment / LOAD_SEGMENTS][lane];
 #pragma unroll
       for (int pair = 0; pair < 4; pair++)
-        pairs[half][pair] = scaler.apply(widen_pair(codes[half], span, pair), span, half);
+        pairs[half][pair] = scaler.apply(widen_pair(codes[half], segment, pair), segment, half);
     }
   }
 };

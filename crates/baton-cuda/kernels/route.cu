@@ -36,9 +36,9 @@ __device__ __forceinline__ float sum_of_best_two(const float* scores, int count)
 }
 
 // One block for each token, with one thread for each expert.
-KERNEL(route, MOST_EXPERTS, Route) {
-  __shared__ float scores[MOST_EXPERTS], ranking[MOST_EXPERTS], group_scores[MOST_EXPERTS], by_warp[WARP];
-  __shared__ bool is_chosen[MOST_EXPERTS];
+KERNEL(route, MAX_EXPERTS, Route) {
+  __shared__ float scores[MAX_EXPERTS], ranking[MAX_EXPERTS], group_scores[MAX_EXPERTS], by_warp[WARP];
+  __shared__ bool is_chosen[MAX_EXPERTS];
   int expert = threadIdx.x;
   bool is_expert = expert < args.experts;
   float logit = is_expert ? reinterpret_cast<const float*>(args.logits.at(expert / 4))[expert % 4] : 0.0f;
@@ -94,7 +94,7 @@ struct SortChoices {
 };
 
 // Sorts a step's choices by expert, and cuts the list into tiles. The grid is one block.
-KERNEL(sort_choices, MOST_EXPERTS, SortChoices) {
+KERNEL(sort_choices, MAX_EXPERTS, SortChoices) {
   __shared__ ChoiceSorter sorter;
   for (int tile = threadIdx.x; tile < args.tile_count; tile += blockDim.x) args.tiles[tile] = {0, 0, 0};
   // Padding has no choices, and so reads no expert.

@@ -132,7 +132,7 @@ struct StripScan {
 
   // Computes the gates of a tile's tokens. A thread reads only what it fetched itself, so no barrier is needed
   // after the wait for the copies.
-  __device__ __forceinline__ void work_out_gates(int first) const {
+  __device__ __forceinline__ void compute_gates(int first) const {
     if (first + warp() * (WARP / TOKEN_THREADS) >= tokens) return;
     TileToken& token = tile_at(first)[threadIdx.x / TOKEN_THREADS];
 #ifdef DELTA_RULE
@@ -165,7 +165,7 @@ struct StripScan {
 
   // Updates the state with one token of the tile. Only the delta rule's k'S passes between lanes here. The parts of
   // q'S are added up after the whole tile.
-  __device__ __forceinline__ void take_in(const Tile& tile, int index) {
+  __device__ __forceinline__ void apply_token(const Tile& tile, int index) {
     const TileToken& token = tile[index];
     Piece query[PIECES], key[PIECES];
 #pragma unroll
@@ -187,12 +187,12 @@ struct StripScan {
   }
 
   // Updates the state with a tile's tokens, and stores it after each token for which the row asks.
-  __device__ __forceinline__ void take_in_tile(int first) {
+  __device__ __forceinline__ void apply_tile(int first) {
     int count = min(tokens - first, TILE_TOKENS);
     for (int index = 0;;) {
       int next_write = writes_done < row.write_count ? row.writes[writes_done].tokens - first : count + 1;
 #pragma unroll 4
-      for (int end = min(count, next_write); index < end; index++) take_in(tile_at(first), index);
+      for (int end = min(count, next_write); index < end; index++) apply_token(tile_at(first), index);
       if (index < next_write) break;
       int name = row.writes[writes_done++].state;
 #pragma unroll
@@ -225,10 +225,10 @@ struct StripScan {
     }
     for (int first = 0; first < tokens; first += TILE_TOKENS) {
       wait_async<0>();
-      work_out_gates(first);
+      compute_gates(first);
       __syncthreads();  // This tile is ready, and the one before it is used.
       fetch(first + TILE_TOKENS);
-      take_in_tile(first);
+      apply_tile(first);
       __syncwarp();  // All lanes' parts are there.
       store_tile(first);
     }

@@ -5,7 +5,7 @@
 #include "experts.cuh"
 
 // Each expert gets one thread of a block. This must match src/experts.rs.
-constexpr int MOST_EXPERTS = 1024;
+constexpr int MAX_EXPERTS = 1024;
 
 struct Choice {
   int number;
@@ -14,7 +14,7 @@ struct Choice {
 
 // A counting sort, which must lie in shared memory. The block needs at least one thread for each expert.
 struct ChoiceSorter {
-  unsigned counts[MOST_EXPERTS], next_places[MOST_EXPERTS];
+  unsigned counts[MAX_EXPERTS], next_places[MAX_EXPERTS];
 
   // Sorts `choice_at(0)` to `choice_at(choices - 1)` into `sorted`, and calls `set_tile(number, tile)` for each
   // tile. Those calls come after a barrier, so the caller may clear all tiles beforehand. The order within an

@@ -5,10 +5,16 @@ use baton_core::MAX_TOP_LOGPROBS;
 use baton_engine::MAX_STATE_WRITES;
 use bytemuck::{Pod, Zeroable};
 
-use crate::adapters::MOST_OUTPUTS;
 use crate::driver::Address;
-use crate::packed::MOST_PRODUCTS;
-use crate::recurrent::MOST_CONVS;
+
+/// The most outputs of a product that one adapter launch updates.
+pub(crate) const MAX_OUTPUTS: usize = 8;
+/// The most quantized matrices that one launch multiplies by.
+pub(crate) const MAX_PRODUCTS: usize = 3;
+/// The most convolutions that one launch computes.
+pub(crate) const MAX_CONVS: usize = 3;
+/// The keys in a *split* of attention. A softmax restarts at each multiple of this position, so changing it changes the bits.
+pub(crate) const SPLIT_KEYS: u32 = 256;
 
 /// Stands for an index that is absent.
 pub(crate) const NONE: i32 = -1;
@@ -24,7 +30,7 @@ pub(crate) enum Activation {
 }
 
 /// Declares `repr(C)` structs whose fields the crate can set, grouped by type as C does.
-macro_rules! twins {
+macro_rules! kernel_structs {
     ($($(#[$attribute:meta])* $name:ident { $($($field:ident),+: $type:ty;)+ })+) => {$(
         #[derive(Clone, Copy)]
         $(#[$attribute])*
@@ -33,7 +39,7 @@ macro_rules! twins {
     )+};
 }
 
-twins! {
+kernel_structs! {
     #[derive(Pod, Zeroable)]
     Token {
         id, slot, position, page_entry, table_length, output, hidden, state_row, feature_row: i32;
@@ -140,7 +146,7 @@ twins! {
     PackedProduct { matrix: PackedMatrix; biases, inputs, results: Address; }
 
     PackedMatMul {
-        products: [PackedProduct; MOST_PRODUCTS];
+        products: [PackedProduct; MAX_PRODUCTS];
         tokens, tiles, sorted: Address;
         rows, tile_count, tile_parts, choices_per_input: u32;
     }
@@ -150,7 +156,7 @@ twins! {
     Reordering { matrix: PackedMatrix; reordered: Address; }
 
     ReorderInputs {
-        reorderings: [Reordering; MOST_PRODUCTS];
+        reorderings: [Reordering; MAX_PRODUCTS];
         inputs, choices: Address;
         pitch, per_token, choices_per_input: u32;
     }
@@ -164,7 +170,7 @@ twins! {
     AdaptedOutput { results: Address; pitch, width, first_target, first_piece: u32; }
 
     AdapterProduct {
-        outputs: [AdaptedOutput; MOST_OUTPUTS];
+        outputs: [AdaptedOutput; MAX_OUTPUTS];
         tiles, sorted, slots, inputs, partials: Address;
         slot_bytes: u64;
         output_count, input_count, splits, choices_per_input: u32;
@@ -235,7 +241,7 @@ twins! {
 
     Conv { input: Source; weights, bias: Address; output: Target; layer: StateLayer; }
 
-    Convolve { convs: [Conv; MOST_CONVS]; tokens: Address; states: States; shares: u32; }
+    Convolve { convs: [Conv; MAX_CONVS]; tokens: Address; states: States; shares: u32; }
 
     Scan {
         queries, keys, values, time_steps, strengths: Source;

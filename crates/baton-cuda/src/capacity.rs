@@ -11,10 +11,10 @@ use crate::driver::Gpu;
 use crate::kernels::Kernels;
 use crate::plan::Plans;
 use crate::workspace::Workspace;
-use crate::{Result, gibibytes, pool, weights};
+use crate::{Result, gibibytes, kv_cache, weights};
 
 /// The most pages in a default pool. It keeps the engine's tables small when a model is tiny.
-const MOST_PAGES: usize = 1 << 20;
+const MAX_PAGES: usize = 1 << 20;
 /// A step has one sequence for each this many bytes of the card's memory, which is about 1,200 tokens of an 8B
 /// model's KV. More sequences than that would rarely fit the pool together.
 const BYTES_PER_SLOT: usize = 150 << 20;
@@ -54,8 +54,9 @@ pub(crate) fn propose(
     let headroom = gpu.card.bytes / 24;
     let room = free.saturating_sub(headroom);
     let cache = &program.cache;
-    let (affordable, least) = (room / pool::page_bytes(cache), cache.pool_pages(1));
-    let pages = kv_tokens.map_or(affordable.min(MOST_PAGES), |tokens| cache.pool_pages(tokens)).max(least);
+    let affordable = room / kv_cache::page_bytes(cache);
+    let least = cache.pool_pages(1);
+    let pages = kv_tokens.map_or(affordable.min(MAX_PAGES), |tokens| cache.pool_pages(tokens)).max(least);
     if pages > affordable {
         let advice = if affordable < least { "use a smaller model" } else { "lower --kv-tokens" };
         let tokens_in = |pages: usize| {
@@ -79,7 +80,8 @@ pub(crate) fn propose(
 
 /// Refuses a model that cannot fit with its adapter slots, before any time goes into loading it.
 pub(crate) fn require_room_for_weights(gpu: &Gpu, program: &Program) -> Result<()> {
-    let (needed, free) = (weights::bytes(program), gpu.free_bytes()?);
+    let needed = weights::bytes(program);
+    let free = gpu.free_bytes()?;
     let Some(left) = free.checked_sub(needed) else {
         return Err(DeviceError(format!(
             "the weights need {} on GPU {}, which has {} free; use a smaller model or a higher --tensor-parallel",

@@ -7,7 +7,8 @@ use baton_engine::DeviceError;
 use baton_model::Rank;
 
 use crate::Result;
-use crate::driver::{Address, Buffer, Communicator, Gpu, NcclUniqueId};
+use crate::driver::{Buffer, Communicator, Gpu, NcclUniqueId};
+use crate::exchange::Exchange;
 use crate::plan::{AllGather, Plan};
 use crate::step::buckets;
 use crate::workspace::Workspace;
@@ -15,66 +16,36 @@ use crate::workspace::Workspace;
 /// The words that each rank sends to each other rank in [`Collective::check`].
 const CHECKED_WORDS: usize = 1 << 14;
 
-/// One rank's NCCL calls. Counts are of 32-bit words.
-#[derive(Clone)]
-pub(crate) struct Links {
-    communicator: Arc<Communicator>,
-    rank: Rank,
-}
-
-impl Links {
-    /// Exchanges `count` words with every rank. Piece r of `outgoing` goes to rank r, and piece r of `incoming`
-    /// comes from it.
-    pub(crate) fn all_to_all(&self, outgoing: Address, incoming: Address, count: usize) -> Result<()> {
-        self.communicator.all_to_all(
-            |rank| outgoing.float(rank * count),
-            |rank| incoming.float(rank * count),
-            count,
-        )
-    }
-
-    /// An all-gather in place. `values` has a piece of `count` words for each rank, and this rank has written its
-    /// own.
-    pub(crate) fn gather(&self, values: Address, count: usize) -> Result<()> {
-        self.gather_from(values.float(self.rank.index * count), values, count)
-    }
-
-    /// Puts every rank's `count` values from `own` one after another in `all`.
-    pub(crate) fn gather_from(&self, own: Address, all: Address, count: usize) -> Result<()> {
-        self.communicator.all_gather(own, all, count)
-    }
-}
-
 /// One rank's membership of the worker's NCCL communicator. Dropping it aborts the communicator.
 pub(crate) struct Collective {
     gpu: Arc<Gpu>,
-    pub(crate) links: Links,
+    pub(crate) exchange: Exchange,
 }
 
 impl Collective {
     pub(crate) fn join(gpu: &Arc<Gpu>, id: NcclUniqueId, rank: Rank) -> Result<Self> {
         // Wait until every rank has compiled and checked its kernels, so that the time limit covers only the
         // connecting.
-        gpu.watchdog.meet(rank.count)?;
+        gpu.watchdog.barrier(rank.count)?;
         let own = gpu.clone();
         let join = move || own.bind().and_then(|()| Communicator::join(&own, id, rank.index, rank.count));
         let communicator = gpu.watchdog.connect(join)?;
-        gpu.watchdog.watch(&communicator);
-        Ok(Self { gpu: gpu.clone(), links: Links { communicator, rank } })
+        gpu.watchdog.watch(Arc::<Communicator>::downgrade(&communicator));
+        Ok(Self { gpu: gpu.clone(), exchange: Exchange { communicator, rank } })
     }
 
     /// Passes known values through each kind of collective. All ranks call it together.
     pub(crate) fn check(&self) -> Result<()> {
-        let Rank { index, count } = self.links.rank;
+        let Rank { index, count } = self.exchange.rank;
         let sent_by = |rank: usize| Dice::new(rank as u64).floats(count * CHECKED_WORDS, 1.0);
         let outgoing = Buffer::holding(&self.gpu, &sent_by(index))?;
         let gathered = Buffer::<f32>::zeroed(&self.gpu, outgoing.len())?;
         let exchanged = Buffer::<f32>::zeroed(&self.gpu, outgoing.len())?;
         let [from, to_gathered, to_exchanged] = [&outgoing, &gathered, &exchanged].map(Buffer::address);
-        self.gpu.watchdog.meet(count)?;
-        self.on_first_use(move |links| {
-            links.gather_from(from, to_gathered, CHECKED_WORDS)?;
-            links.all_to_all(from, to_exchanged, CHECKED_WORDS)
+        self.gpu.watchdog.barrier(count)?;
+        self.on_first_use(move |exchange| {
+            exchange.gather_from(from, to_gathered, CHECKED_WORDS)?;
+            exchange.all_to_all(from, to_exchanged, CHECKED_WORDS)
         })?;
 
         // The gather brings each rank's first piece, and the exchange its piece for this rank.
@@ -100,24 +71,26 @@ impl Collective {
         gathers.dedup_by_key(|gather| gather.row_bytes);
         let mut calls = Vec::new();
         for gather in gathers {
-            let (own, all) = (memory.address(plan, gather.own), memory.address(plan, gather.all));
-            for tokens in buckets(memory.most_tokens) {
+            let own = memory.address(plan, gather.own);
+            let all = memory.address(plan, gather.all);
+            for tokens in buckets(memory.max_tokens) {
                 let words = gather.words(tokens);
-                calls.push(move |links: &Links| links.gather_from(own, all, words));
+                calls.push(move |exchange: &Exchange| exchange.gather_from(own, all, words));
             }
         }
         let sampling = memory.shared_sampling.as_ref().map(|sampling| sampling.every_call(&memory.sampler));
-        self.on_first_use(move |links| {
-            calls.iter().try_for_each(|call| call(links))?;
-            sampling.map_or(Ok(()), |calls| calls(links))
+        self.on_first_use(move |exchange| {
+            calls.iter().try_for_each(|call| call(exchange))?;
+            sampling.map_or(Ok(()), |calls| calls(exchange))
         })
     }
 
     /// Runs `calls` on another thread. NCCL connects on the first use of each kind and size of message, and blocks
     /// meanwhile in a way that the watchdog could not interrupt.
-    fn on_first_use(&self, calls: impl FnOnce(&Links) -> Result<()> + Send + 'static) -> Result<()> {
-        let (gpu, links) = (self.gpu.clone(), self.links.clone());
-        self.gpu.watchdog.connect(move || gpu.bind().and_then(|()| calls(&links)))
+    fn on_first_use(&self, calls: impl FnOnce(&Exchange) -> Result<()> + Send + 'static) -> Result<()> {
+        let gpu = self.gpu.clone();
+        let exchange = self.exchange.clone();
+        self.gpu.watchdog.connect(move || gpu.bind().and_then(|()| calls(&exchange)))
     }
 }
 
@@ -125,7 +98,7 @@ impl Drop for Collective {
     fn drop(&mut self) {
         // On an error the watchdog has aborted the communicator already.
         if self.gpu.finish().is_ok() {
-            self.links.communicator.clone().abort()();
+            self.exchange.communicator.clone().abort()();
         }
     }
 }

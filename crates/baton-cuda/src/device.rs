@@ -12,15 +12,15 @@ use baton_model::{AdapterWriter, CopyReceipt, Device, HostMemory, PinGuard, Prof
 use baton_quant::Packed;
 use half::bf16;
 
-use crate::attention::{AttentionKernel, Policy, WidestUse};
+use crate::attention::{AttentionKernel, AttentionPolicy, WidestUse};
 use crate::collective::Collective;
 use crate::driver::{self, Buffer, Gpu};
 use crate::kernels::Kernels;
-use crate::launcher::{Insisted, Launcher};
+use crate::launcher::{ForcedKernels, Launcher};
 use crate::matmul::Invariance;
 use crate::plan::{Adapters, Fusion, Plans};
 use crate::recording::Recording;
-use crate::step::{Extent, bucket, buckets};
+use crate::step::{StepShape, bucket, buckets};
 use crate::weights::Weights;
 use crate::workspace::Workspace;
 use crate::{CudaReceipt, Result, capacity, timing};
@@ -39,8 +39,8 @@ pub struct CudaDevice {
     /// All graphs, which are recorded just before the first step.
     graphs: BTreeMap<GraphKey, Recording>,
     pub(crate) wants_graphs: bool,
-    pub(crate) attention: Policy,
-    pub(crate) insisted: Insisted,
+    pub(crate) attention: AttentionPolicy,
+    pub(crate) forced: ForcedKernels,
     pub(crate) collective: Option<Collective>,
     /// Set by `reserve`, for the worker's fingerprint.
     pub(crate) invariance: Arc<OnceLock<Invariance>>,
@@ -53,7 +53,7 @@ pub struct CudaDevice {
     /// All memory but the weights. It is `None` until `reserve`.
     memory: Option<Workspace>,
     /// The shape of the newest step.
-    extent: Extent,
+    shape: StepShape,
 }
 
 fn reserved<T>(memory: Option<T>) -> Result<T> {
@@ -72,8 +72,8 @@ impl CudaDevice {
         Ok(Self {
             graphs: BTreeMap::new(),
             wants_graphs: false,
-            attention: Policy { widest: WidestUse::Never, splits: true },
-            insisted: Insisted::default(),
+            attention: AttentionPolicy { widest: WidestUse::Never, splits: true },
+            forced: ForcedKernels::default(),
             collective: None,
             invariance: Arc::default(),
             profile: Profile::default(),
@@ -83,14 +83,15 @@ impl CudaDevice {
             plans: Plans::new(program, fusion),
             weights: Weights::new(gpu, program)?,
             memory: None,
-            extent: Extent::default(),
+            shape: StepShape::default(),
         })
     }
 
     /// Gives each operation a launch of its own from now on. The weights and the cache stay.
     pub(crate) fn stop_fusing(&mut self) -> Result<()> {
-        let (plans, memory) = (Plans::new(&self.program, Fusion::Off), reserved(self.memory.as_mut())?);
-        memory.blocks = Buffer::new(&self.gpu, memory.most_tokens * plans.token_bytes())?;
+        let plans = Plans::new(&self.program, Fusion::Off);
+        let memory = reserved(self.memory.as_mut())?;
+        memory.blocks = Buffer::new(&self.gpu, memory.max_tokens * plans.token_bytes())?;
         self.graphs.clear();
         self.plans = plans;
         Ok(())
@@ -98,19 +99,19 @@ impl CudaDevice {
 
     /// A launcher for the newest step.
     pub(crate) fn launcher(&self) -> Result<Launcher<'_>> {
-        self.launcher_for(&self.extent)
+        self.launcher_for(&self.shape)
     }
 
-    fn launcher_for<'a>(&'a self, extent: &'a Extent) -> Result<Launcher<'a>> {
+    fn launcher_for<'a>(&'a self, shape: &'a StepShape) -> Result<Launcher<'a>> {
         Ok(Launcher {
             program: &self.program,
-            plan: self.plans.for_step(extent.adapters),
+            plan: self.plans.for_step(shape.adapters),
             kernels: &self.kernels,
             weights: &self.weights,
             collective: self.collective.as_ref(),
             memory: self.memory()?,
-            extent,
-            insisted: self.insisted,
+            shape,
+            forced: self.forced,
         })
     }
 
@@ -119,12 +120,12 @@ impl CudaDevice {
         let memory = reserved(self.memory.as_mut())?;
         memory.page_copies.order_step(step)?;
         memory.readbacks.next().forward.start.record()?;
-        memory.step.send(step, self.attention, &mut self.extent)
+        memory.step.send(step, self.attention, &mut self.shape)
     }
 
     pub(crate) fn end_step(&self, step: &Step) -> Result<()> {
         let mut readback = self.memory()?.readbacks.next();
-        readback.step_states = Some(step.hidden.len() * self.hidden_width(step));
+        readback.hidden_values = Some(step.hidden.len() * self.hidden_width(step));
         readback.forward.end.record()
     }
 
@@ -144,15 +145,15 @@ impl CudaDevice {
 
     fn prepare_collective(&self, memory: &Workspace) -> Result<()> {
         let Some(collective) = &self.collective else { return Ok(()) };
-        self.meet()?;
+        self.barrier()?;
         collective.check()?;
-        self.meet()?;
+        self.barrier()?;
         collective.connect(&self.plans.base, memory)?;
-        self.meet()
+        self.barrier()
     }
 
     fn record_graphs(&mut self) -> Result<()> {
-        for tokens in buckets(self.memory()?.most_outputs) {
+        for tokens in buckets(self.memory()?.max_outputs) {
             for has_merges in [false, true] {
                 for &adapters in self.plans.kinds() {
                     let key = GraphKey { tokens, has_merges, adapters };
@@ -160,23 +161,23 @@ impl CudaDevice {
                 }
             }
         }
-        self.meet()
+        self.barrier()
     }
 
     fn record(&self, key: GraphKey) -> Result<Recording> {
-        let extent = self.memory()?.step.graph_extent(key.tokens, key.has_merges, key.adapters);
-        Recording::new(&self.gpu, &self.launcher_for(&extent)?)
+        let shape = self.memory()?.step.graph_shape(key.tokens, key.has_merges, key.adapters);
+        Recording::new(&self.gpu, &self.launcher_for(&shape)?)
             .map_err(|error| DeviceError(format!("{error}; --cuda-graphs false runs without graphs")))
     }
 
     /// The graphs that can replay `step`, which must be the newest. There are some only if it just decodes.
     fn recording(&self, step: &Step) -> Option<&Recording> {
-        let launches = |kernel| self.extent.launches(kernel);
+        let launches = |kernel| self.shape.launches(kernel);
         let prefills = launches(AttentionKernel::Wide) || launches(AttentionKernel::Widest);
-        let Extent { tokens, adapters, .. } = self.extent;
+        let StepShape { tokens, adapters, .. } = self.shape;
         let key = GraphKey { tokens, has_merges: launches(AttentionKernel::Merge), adapters };
         let is_plain = step.fed.is_empty() && step.stages.is_none();
-        self.graphs.get(&key).filter(|_| is_plain && !prefills && self.extent.outputs > 0)
+        self.graphs.get(&key).filter(|_| is_plain && !prefills && self.shape.outputs > 0)
     }
 
     /// Runs `work`, and times each of its launches if the first rank is asked for a profile.
@@ -184,7 +185,9 @@ impl CudaDevice {
         if self.program.rank.index > 0 || !self.profile.is_recording() {
             return work(self);
         }
-        let (gpu, kernels, profile) = (self.gpu.clone(), self.kernels.clone(), self.profile.clone());
+        let gpu = self.gpu.clone();
+        let kernels = self.kernels.clone();
+        let profile = self.profile.clone();
         timing::profile(&gpu, &kernels, &profile, || work(self))
     }
 
@@ -192,15 +195,15 @@ impl CudaDevice {
         let Workspace { sampler, shared_sampling, logits, .. } = reserved(self.memory.as_mut())?;
         match (shared_sampling, &self.collective) {
             (Some(shared), Some(collective)) => {
-                shared.sample(&self.kernels, &collective.links, sampler, logits, picks)
+                shared.sample(&self.kernels, &collective.exchange, sampler, logits, picks)
             }
             _ => sampler.sample(&self.kernels, logits.address(), self.program.vocab_stride(), picks),
         }
     }
 
-    fn meet(&self) -> Result<()> {
+    fn barrier(&self) -> Result<()> {
         self.gpu.finish()?;
-        if self.collective.is_some() { self.gpu.watchdog.meet(self.program.rank.count) } else { Ok(()) }
+        if self.collective.is_some() { self.gpu.watchdog.barrier(self.program.rank.count) } else { Ok(()) }
     }
 }
 
@@ -274,27 +277,29 @@ impl Device for CudaDevice {
     }
 
     fn copy_pages(&mut self, copies: RankCopies) -> Result<CopyReceipt> {
-        let Workspace { page_copies, pool, .. } = reserved(self.memory.as_mut())?;
-        page_copies.queue(pool, &copies)
+        let Workspace { page_copies, kv_cache, .. } = reserved(self.memory.as_mut())?;
+        page_copies.queue(kv_cache, &copies)
     }
 
     fn read_logits(&mut self, output: u32, logits: &mut Vec<f32>) -> Result<()> {
-        let (memory, output, vocab) = (self.memory()?, output as usize, self.program.vocab);
+        let memory = self.memory()?;
+        let output = output as usize;
+        let vocab = self.program.vocab;
         let (Some(shared), Some(collective)) = (&memory.shared_sampling, &self.collective) else {
             let start = output * self.program.vocab_stride();
             return memory.logits.read(start..start + vocab, logits);
         };
-        shared.gather_row(&collective.links, &memory.logits, output)?;
+        shared.gather_row(&collective.exchange, &memory.logits, output)?;
         if self.program.rank.index == 0 { shared.rows.read(0..vocab, logits) } else { Ok(()) }
     }
 
     fn sample(&mut self, picks: &[Pick]) -> Result<CudaReceipt> {
         self.memory()?.readbacks.next().sample.start.record()?;
         self.profiled(|device| device.draw(picks))?;
-        let Workspace { sampler, readbacks, states, .. } = reserved(self.memory.as_mut())?;
+        let Workspace { sampler, readbacks, hidden_states, .. } = reserved(self.memory.as_mut())?;
         let mut readback = readbacks.next();
         if self.program.rank.index == 0 {
-            readback.fetch(picks, self.program.vocab, &sampler.drawn, states)?;
+            readback.fetch(picks, self.program.vocab, &sampler.drawn, hidden_states)?;
         }
         readback.sample.end.record()?;
         drop(readback);

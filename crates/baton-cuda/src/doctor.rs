@@ -38,7 +38,7 @@ pub fn nccl_check() -> Result<Finding> {
         }
         version => version,
     };
-    let check = |version: Version| check_links(&cards[..1]).map(|()| version.to_string());
+    let check = |version: Version| check_collectives(&cards[..1]).map(|()| version.to_string());
     Ok(Finding::new("NCCL", version.and_then(check)))
 }
 
@@ -47,7 +47,7 @@ pub fn self_checks() -> Vec<Finding> {
     let check = |first_card: usize| {
         let options = Options { first_card, ..Options::default() };
         Cuda::open(options).ok()?;
-        let checked = [64, 128].into_iter().try_for_each(|head_size| rehearse(options, head_size));
+        let checked = [64, 128].into_iter().try_for_each(|head_size| start_empty_model(options, head_size));
         let passed = "the kernels agree with the host's arithmetic".to_owned();
         Some(Finding::new(format!("GPU {first_card} checks"), checked.map(|()| passed)))
     };
@@ -58,19 +58,21 @@ pub fn self_checks() -> Vec<Finding> {
 pub fn link_check() -> Option<Finding> {
     let ranks = driver::card_count().ok().filter(|&count| count > 1)?;
     Cuda::open(Options { ranks, ..Options::default() }).ok()?;
-    let checked = driver::cards().and_then(|cards| check_links(&cards));
+    let checked = driver::cards().and_then(|cards| check_collectives(&cards));
     Some(Finding::new("NCCL checks", checked.map(|()| "values pass between all cards unchanged".to_owned())))
 }
 
 fn describe(card: &Card) -> Result<String> {
     card.require_supported()?;
     let Card { name, capability, multiprocessors, .. } = card;
-    let (major, minor, memory) = (capability / 10, capability % 10, gibibytes(card.bytes));
+    let major = capability / 10;
+    let minor = capability % 10;
+    let memory = gibibytes(card.bytes);
     Ok(format!("{name}, compute capability {major}.{minor}, {multiprocessors} multiprocessors, {memory}"))
 }
 
 /// Starts the device of a model with no weights, as a worker would.
-fn rehearse(options: Options, head_size: usize) -> Result<()> {
+fn start_empty_model(options: Options, head_size: usize) -> Result<()> {
     let layer =
         AttentionShape { heads: 4, kv_heads: 2, head_size, window: Some(Window { span: 37, sinks: 3 }) };
     let model = Checkpoint::self_test().with_layers(&[layer]);
@@ -80,14 +82,15 @@ fn rehearse(options: Options, head_size: usize) -> Result<()> {
 }
 
 /// Joins `cards` in one communicator, each on a thread of its own, and checks its collectives.
-fn check_links(cards: &[Card]) -> Result<()> {
-    let (watchdog, id) = (&Watchdog::new(Options::default().stuck_after), NcclUniqueId::new()?);
+fn check_collectives(cards: &[Card]) -> Result<()> {
+    let watchdog = &Watchdog::new(Options::default().stuck_after);
+    let id = NcclUniqueId::new()?;
     let check = &|index: usize| {
         let gpu = Gpu::open(&cards[index], watchdog.clone())?;
         let collective = Collective::join(&gpu, id, Rank { index, count: cards.len() })?;
         collective.check()?;
         // Dropping a collective aborts it, which must wait until the others have their results.
-        watchdog.meet(cards.len())
+        watchdog.barrier(cards.len())
     };
     thread::scope(|scope| {
         let rank = |index| scope.spawn(move || check(index).map_err(|error| watchdog.fail(error)));

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use half::bf16;
 
 use crate::driver::{Function, Gpu, Module};
-use crate::kernels::WARP;
-use crate::source::Source;
+use crate::grid::WARP;
+use crate::source::KernelSource;
 use crate::{Result, arguments};
 
 /// The routing kernel gives each expert one thread of a single block, which limits their number.
-pub(crate) const MOST_EXPERTS: usize = 1024;
+pub(crate) const MAX_EXPERTS: usize = 1024;
 
 /// The two sizes of block that multiply by an expert's matrix. Both give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,15 +70,15 @@ pub(crate) struct Tiling {
 impl Tiling {
     /// Uses the narrow kernel as long as an average expert's choices fit one of its tiles, unless a check has
     /// `forced` a kernel.
-    pub(crate) fn new(choices: usize, experts: usize, insists: Option<ExpertKernel>) -> Self {
+    pub(crate) fn new(choices: usize, experts: usize, forced: Option<ExpertKernel>) -> Self {
         let are_few = choices <= experts * ExpertKernel::Narrow.choices();
-        let kernel = insists.unwrap_or(if are_few { ExpertKernel::Narrow } else { ExpertKernel::Wide });
-        Self { kernel, tiles: most_tiles(choices, experts, kernel.choices()) }
+        let kernel = forced.unwrap_or(if are_few { ExpertKernel::Narrow } else { ExpertKernel::Wide });
+        Self { kernel, tiles: max_tiles(choices, experts, kernel.choices()) }
     }
 }
 
 /// The most tiles that `rows` can need, if each is multiplied by one of these `matrices` and no tile mixes two.
-pub(crate) fn most_tiles(rows: usize, matrices: usize, tile_rows: usize) -> usize {
+pub(crate) fn max_tiles(rows: usize, matrices: usize, tile_rows: usize) -> usize {
     // In the worst case, each matrix that is used ends in a tile of one row, and all other tiles are full.
     let used = matrices.min(rows);
     used + (rows - used) / tile_rows
@@ -93,8 +93,12 @@ pub(crate) struct ExpertKernels {
 }
 
 impl ExpertKernels {
+    pub(crate) fn source(capability: u32) -> KernelSource {
+        KernelSource::new(capability, &["route.cu", "experts.cu"], Vec::new())
+    }
+
     pub(crate) fn load(gpu: &Arc<Gpu>) -> Result<Self> {
-        let module = Module::load(gpu, &Source::for_experts(gpu.card.capability).cubin()?)?;
+        let module = Module::load(gpu, &Self::source(gpu.card.capability).cubin()?)?;
         let matmul =
             |kernel: ExpertKernel| module.function(kernel.name())?.with_shared_memory(kernel.shared_bytes());
         Ok(Self {

@@ -8,9 +8,9 @@ use half::bf16;
 use half::slice::HalfFloatSliceExt;
 
 use crate::attention::AttentionKernel;
+use crate::kv_cache::KvHalf;
 use crate::launcher::Launcher;
 use crate::plan::{Block, Launch, Stored};
-use crate::pool::KvHalf;
 use crate::{CudaDevice, Result};
 
 impl Inspect for CudaDevice {
@@ -76,7 +76,7 @@ fn name_of(launcher: &Launcher<'_>, launch: &Launch) -> String {
         Launch::Scan(_) => "scan",
         Launch::HeadMatMul { .. } => return launcher.head_matmul_kernel().name().to_string_lossy().into(),
         Launch::Attend(attend) => {
-            let blocks = &launcher.extent.attention_blocks[attend.kind];
+            let blocks = &launcher.shape.attention_blocks[attend.kind];
             let launched = AttentionKernel::ALL.into_iter().filter(|&kernel| blocks[kernel as usize] > 0);
             let head = launcher.plan.attention_kinds[attend.kind].head;
             return launched
@@ -98,14 +98,14 @@ fn read(launcher: &Launcher<'_>, step: &Step, buffer: BufferId, stored: Stored) 
             Ok(block.chunks(source.pitch).flat_map(|row| &row[source.column..][..width]).copied().collect())
         }
         Stored::Rounded(block) => Ok(read_block::<bf16>(launcher, block, rows * width)?.to_f32_vec()),
-        Stored::HiddenStates => launcher.memory.states.to_vec(0..rows * width),
+        Stored::HiddenStates => launcher.memory.hidden_states.to_vec(0..rows * width),
         Stored::Keys(layer) => read_cache(launcher, step, layer, KvHalf::Keys),
         Stored::Values(layer) => read_cache(launcher, step, layer, KvHalf::Values),
     }
 }
 
 fn read_block<T: bytemuck::Pod>(launcher: &Launcher<'_>, block: Block, len: usize) -> Result<Vec<T>> {
-    let start = launcher.plan.offset(block, launcher.memory.most_tokens);
+    let start = launcher.plan.offset(block, launcher.memory.max_tokens);
     let bytes = launcher.memory.blocks.to_vec(start..start + len * size_of::<T>())?;
     Ok(bytes.chunks(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect())
 }
@@ -117,5 +117,5 @@ fn read_cache(launcher: &Launcher<'_>, step: &Step, layer: KvLayerId, half: KvHa
         let positions = (row.position as usize..).take(row.inputs.len());
         positions.map(|position| (table[position / PAGE_TOKENS], position))
     });
-    Ok(launcher.memory.pool.read(layer, half, tokens)?.to_f32_vec())
+    Ok(launcher.memory.kv_cache.read(layer, half, tokens)?.to_f32_vec())
 }

@@ -13,20 +13,17 @@ use baton_quant::Encoding;
 use crate::adapters::AdapterKernels;
 use crate::attention::{AttentionKernels, HeadKind};
 use crate::driver::{Function, Gpu, Module};
-use crate::experts::{ExpertKernels, MOST_EXPERTS};
-use crate::packed::{Layout, PackedKernels};
+use crate::experts::{ExpertKernels, MAX_EXPERTS};
+use crate::packed::{PackedKernels, PackedLayout};
 use crate::recurrent::ScanKind;
-use crate::source::Source;
+use crate::source::KernelSource;
 use crate::{Result, arguments};
 
-pub(crate) const WARP: usize = 32;
-/// The bytes in one thread's widest load.
-pub(crate) const LOAD_BYTES: usize = 16;
 /// The largest head size. A tile of larger keys would not fit the shared memory of every supported card.
 const LARGEST_HEAD: usize = 512;
 /// The most parts that a latent can be cut into. Each part takes a warp whose threads use all the registers that
 /// they can have.
-const MOST_LATENT_PARTS: usize = 4;
+const MAX_LATENT_PARTS: usize = 4;
 
 pub(crate) struct Kernels {
     /// A hash of everything that decides the kernels' machine code.
@@ -59,7 +56,7 @@ pub(crate) struct Kernels {
     scans: BTreeMap<ScanKind, Function<arguments::Scan>>,
     /// `None` unless [`needs_expert_kernels`].
     experts: Option<ExpertKernels>,
-    packed: BTreeMap<Layout, PackedKernels>,
+    packed: BTreeMap<PackedLayout, PackedKernels>,
     /// `None` without slots for adapters.
     adapters: Option<AdapterKernels>,
 }
@@ -82,9 +79,9 @@ fn require_supported(program: &Program) -> Result<()> {
         return refuse("head size", head_size, LARGEST_HEAD);
     }
     for head in HeadKind::all_in(program) {
-        if head.is_latent() && head.parts() > MOST_LATENT_PARTS {
+        if head.is_latent() && head.parts() > MAX_LATENT_PARTS {
             return Err(DeviceError(format!(
-                "the model's latent has {} values, and the CUDA kernels take up to {MOST_LATENT_PARTS} equal parts, \
+                "the model's latent has {} values, and the CUDA kernels take up to {MAX_LATENT_PARTS} equal parts, \
                  each a multiple of 16 up to 128; use --device cpu",
                 head.size
             )));
@@ -92,9 +89,9 @@ fn require_supported(program: &Program) -> Result<()> {
     }
     for op in &program.ops {
         if let Op::Route(route) = op
-            && route.experts > MOST_EXPERTS
+            && route.experts > MAX_EXPERTS
         {
-            return refuse("number of experts", route.experts, MOST_EXPERTS);
+            return refuse("number of experts", route.experts, MAX_EXPERTS);
         }
     }
     Ok(())
@@ -130,7 +127,9 @@ impl Kernels {
         }
         for size in head_sizes(program) {
             if let Entry::Vacant(entry) = kernels.heads.entry(size) {
-                let module = Module::load(gpu, &Source::for_head_size(gpu.card.capability, size).cubin()?)?;
+                let source =
+                    KernelSource::new(gpu.card.capability, &["heads.cu"], HeadKind::plain(size).defines());
+                let module = Module::load(gpu, &source.cubin()?)?;
                 entry.insert(HeadKernels::find_in(&module)?);
             }
         }
@@ -138,7 +137,7 @@ impl Kernels {
             kernels.scans.insert(kind, kind.load(gpu)?);
         }
         kernels.experts = needs_expert_kernels(program).then(|| ExpertKernels::load(gpu)).transpose()?;
-        for layout in encodings(program).into_iter().map(Layout::of).collect::<BTreeSet<_>>() {
+        for layout in encodings(program).into_iter().map(PackedLayout::of).collect::<BTreeSet<_>>() {
             kernels.packed.insert(layout, PackedKernels::load(gpu, layout)?);
         }
         if program.adapter_slots.count > 0 {
@@ -149,7 +148,7 @@ impl Kernels {
 
     /// Loads the kernels that attend with `kind`, and those that fill its cache.
     fn load_attention(&mut self, gpu: &Arc<Gpu>, kind: HeadKind) -> Result<()> {
-        let module = Module::load(gpu, &Source::for_attention(gpu.card.capability, kind).cubin()?)?;
+        let module = Module::load(gpu, &kind.source(gpu.card.capability).cubin()?)?;
         self.attention.insert(kind, AttentionKernels::load(&gpu.card, &module, kind)?);
         if kind.is_latent() {
             self.write_latent.insert(kind, module.function(c"write_latent")?);
@@ -162,7 +161,7 @@ impl Kernels {
     /// Loads only the kernels that every model needs. Those for heads, scans, experts, quantized weights and
     /// adapters are left out.
     pub(crate) fn general(gpu: &Arc<Gpu>) -> Result<Self> {
-        let source = Source::general(gpu.card.capability);
+        let source = KernelSource::general(gpu.card.capability);
         let module = Module::load(gpu, &source.cubin()?)?;
         Ok(Self {
             digest: source.digest()?,
@@ -218,16 +217,16 @@ impl Kernels {
     }
 
     pub(crate) fn for_experts(&self) -> &ExpertKernels {
-        self.experts.as_ref().expect("they are loaded for a program that needs them")
+        self.experts.as_ref().expect("the expert kernels are loaded for a program that needs them")
     }
 
     pub(crate) fn for_adapters(&self) -> &AdapterKernels {
-        self.adapters.as_ref().expect("they are loaded for a program with slots")
+        self.adapters.as_ref().expect("the adapter kernels are loaded for a program with slots")
     }
 
     /// Panics unless the loaded program has a matrix in this `encoding`.
     pub(crate) fn for_packed(&self, encoding: Encoding) -> &PackedKernels {
-        &self.packed[&Layout::of(encoding)]
+        &self.packed[&PackedLayout::of(encoding)]
     }
 }
 
@@ -240,21 +239,4 @@ impl HeadKernels {
             rotate: module.function(c"rotate")?,
         })
     }
-}
-
-/// The threads of a block that has one for each of `items`: rounded up to whole warps, and at most `most`.
-pub(crate) fn threads_for(items: usize, most: usize) -> usize {
-    items.next_multiple_of(WARP).min(most)
-}
-
-/// Launches a kernel in which each thread stores four columns of one of the `rows` of `output`.
-pub(crate) fn launch_on_rows<A>(
-    kernel: &Function<A>,
-    rows: usize,
-    output: arguments::Target,
-    arguments: A,
-) -> Result<()> {
-    let fours = output.fours as usize;
-    let threads = threads_for(fours, 256);
-    kernel.launch([rows, fours.div_ceil(threads), 1], threads, arguments)
 }

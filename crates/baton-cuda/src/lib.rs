@@ -4,30 +4,35 @@
 //! and a machine without them pays nothing. [`Cuda`] finds the cards, and makes a [`CudaDevice`] for
 //! each rank. A device turns its program into a plan of launches once, and runs that for every step. The
 //! kernels are in `kernels/`.
+//!
+//! A step passes through `device` (the entry), `step` (its upload), `launcher` (its launches, as `plan` has
+//! listed them), `sampler` and `readback`. `driver` wraps the libraries.
 
 mod adapters;
 mod arguments;
 mod attention;
-mod cache;
 mod capacity;
 mod check;
 mod collective;
 mod cuda;
 mod detect;
 mod device;
+mod disk_cache;
 mod doctor;
 mod driver;
+mod exchange;
 mod experts;
 mod fingerprint;
+mod grid;
 mod inspect;
 mod kernels;
+mod kv_cache;
 mod launcher;
 mod matmul;
 mod packed;
 mod page_copies;
 mod peaks;
 mod plan;
-mod pool;
 mod readback;
 mod recording;
 mod recurrent;

@@ -15,7 +15,7 @@ use baton_model::{CopyReceipt, Direction, PAGE_TOKENS, RankCopies};
 
 use crate::Result;
 use crate::driver::{Event, Gpu, copy_piece};
-use crate::pool::Pool;
+use crate::kv_cache::KvCache;
 
 /// The numbers of the newest batches that export and import one page. Batches count from 1, so 0 means none.
 #[derive(Clone, Copy, Default)]
@@ -59,12 +59,13 @@ impl PageCopies {
         })
     }
 
-    pub(crate) fn queue(&mut self, pool: &Pool, copies: &RankCopies) -> Result<CopyReceipt> {
-        let (batch, direction) = (self.queued + 1, copies.direction());
+    pub(crate) fn queue(&mut self, kv_cache: &KvCache, copies: &RankCopies) -> Result<CopyReceipt> {
+        let batch = self.queued + 1;
+        let direction = copies.direction();
         self.before_batch.record()?;
         self.copies.queue_after(&self.before_batch)?;
         for piece in copies.pieces() {
-            copy_piece(&self.copies, direction, pool.page(piece.page), piece)?;
+            copy_piece(&self.copies, direction, kv_cache.page(piece.page), piece)?;
             let newest = &mut self.newest[piece.page.index()];
             match direction {
                 Direction::Export => newest.export = batch,

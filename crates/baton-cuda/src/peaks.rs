@@ -41,11 +41,12 @@ fn bandwidth(gpu: &Arc<Gpu>, kernels: &Kernels) -> Result<f64> {
 
 fn arithmetic(gpu: &Arc<Gpu>, kernels: &Kernels) -> Result<f64> {
     let side = 64 << gpu.card.multiprocessors.max(1).ilog2();
-    let (values, product) =
-        (random_values(gpu, kernels, 2 * side * side)?, Buffer::<f32>::new(gpu, side * side)?);
+    let values = random_values(gpu, kernels, 2 * side * side)?;
+    let product = Buffer::<f32>::new(gpu, side * side)?;
     let operands =
         Operands { weight: values.address(), inputs: values.at(side * side), outputs: product.address() };
-    let (cublas, problem) = (Cublas::new(gpu)?, Problem::new(side, side, side)?);
+    let cublas = Cublas::new(gpu)?;
+    let problem = Problem::new(side, side, side)?;
     let mut best = Duration::MAX;
     for algorithm in cublas.suggest(&problem, ALGORITHMS)? {
         best = best.min(median(gpu, kernels, || cublas.multiply(&problem, &algorithm, operands))?);

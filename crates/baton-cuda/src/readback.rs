@@ -13,12 +13,12 @@ use crate::sampler::top_count;
 use crate::{Result, arguments};
 
 /// Two events, which measure the card's time for the work between them.
-pub(crate) struct Span {
+pub(crate) struct Timer {
     pub(crate) start: Event,
     pub(crate) end: Event,
 }
 
-impl Span {
+impl Timer {
     pub(crate) fn new(gpu: &Arc<Gpu>) -> Result<Self> {
         Ok(Self { start: Event::new(gpu)?, end: Event::new(gpu)? })
     }
@@ -36,13 +36,13 @@ struct Wanted {
 }
 
 pub(crate) struct ReadbackBuffers {
-    pub(crate) forward: Span,
-    pub(crate) sample: Span,
+    pub(crate) forward: Timer,
+    pub(crate) sample: Timer,
     /// The number of hidden-state values to copy back. Set by the forward pass, and cleared once they are read.
-    pub(crate) step_states: Option<usize>,
+    pub(crate) hidden_values: Option<usize>,
     wanted: Vec<Wanted>,
     drawn: Pinned<arguments::Drawn>,
-    states: Pinned<f32>,
+    hidden_states: Pinned<f32>,
 }
 
 impl ReadbackBuffers {
@@ -52,7 +52,7 @@ impl ReadbackBuffers {
         picks: &[Pick],
         vocab: usize,
         drawn: &Buffer<arguments::Drawn>,
-        states: &Buffer<f32>,
+        hidden_states: &Buffer<f32>,
     ) -> Result<()> {
         self.wanted.clear();
         self.wanted.extend(
@@ -61,8 +61,8 @@ impl ReadbackBuffers {
         if !picks.is_empty() {
             self.drawn.download(drawn, picks.len())?;
         }
-        match self.step_states {
-            Some(len @ 1..) => self.states.download(states, len),
+        match self.hidden_values {
+            Some(len @ 1..) => self.hidden_states.download(hidden_states, len),
             _ => Ok(()),
         }
     }
@@ -71,15 +71,15 @@ impl ReadbackBuffers {
 pub(crate) struct Readbacks([Arc<Mutex<ReadbackBuffers>>; 2]);
 
 impl Readbacks {
-    pub(crate) fn new(gpu: &Arc<Gpu>, picks: usize, states: usize) -> Result<Self> {
+    pub(crate) fn new(gpu: &Arc<Gpu>, picks: usize, hidden_states: usize) -> Result<Self> {
         let buffers = || {
             Ok::<_, DeviceError>(Arc::new(Mutex::new(ReadbackBuffers {
-                forward: Span::new(gpu)?,
-                sample: Span::new(gpu)?,
-                step_states: None,
+                forward: Timer::new(gpu)?,
+                sample: Timer::new(gpu)?,
+                hidden_values: None,
                 wanted: Vec::with_capacity(picks),
                 drawn: Pinned::new(gpu, picks)?,
-                states: Pinned::new(gpu, states)?,
+                hidden_states: Pinned::new(gpu, hidden_states)?,
             })))
         };
         Ok(Self([buffers()?, buffers()?]))
@@ -104,9 +104,9 @@ impl baton_model::Receipt for CudaReceipt {
         let buffers = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let mut busy = buffers.sample.wait()?;
         hidden.clear();
-        if let Some(len) = buffers.step_states.take() {
+        if let Some(len) = buffers.hidden_values.take() {
             busy += buffers.forward.wait()?;
-            hidden.extend_from_slice(&buffers.states.contents()?[..len]);
+            hidden.extend_from_slice(&buffers.hidden_states.contents()?[..len]);
         }
         drawn.resize(buffers.wanted.len(), None);
         for ((result, packed), wanted) in

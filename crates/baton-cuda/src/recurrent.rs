@@ -12,11 +12,9 @@ use bytemuck::Zeroable;
 use crate::Result;
 use crate::arguments::{self, NONE, StateRow, StateWrite};
 use crate::driver::{Function, Gpu, Module};
-use crate::kernels::WARP;
-use crate::source::Source;
+use crate::grid::WARP;
+use crate::source::KernelSource;
 
-/// The most convolutions that one launch computes.
-pub(crate) const MOST_CONVS: usize = 3;
 /// The columns of a convolution that one block of the state holds.
 pub(crate) const CONV_BLOCK_COLUMNS: usize = 64;
 
@@ -43,8 +41,14 @@ impl ScanKind {
         program.ops.iter().filter_map(kind).collect()
     }
 
+    pub(crate) fn source(self, capability: u32) -> KernelSource {
+        let mut defines = vec![format!("-DKEY_SIZE={}", self.key_size)];
+        defines.extend(self.is_delta_rule.then(|| "-DDELTA_RULE".to_owned()));
+        KernelSource::new(capability, &["scan.cu"], defines)
+    }
+
     pub(crate) fn load(self, gpu: &Arc<Gpu>) -> Result<Function<arguments::Scan>> {
-        let module = Module::load(gpu, &Source::for_scan(gpu.card.capability, self).cubin()?)?;
+        let module = Module::load(gpu, &self.source(gpu.card.capability).cubin()?)?;
         module.function(c"scan")?.with_shared_memory(self.shared_bytes())
     }
 
@@ -58,7 +62,7 @@ impl ScanKind {
 }
 
 /// The most entries of [`Step::state_pages`] in a step of `rows`.
-pub(crate) fn most_state_pages(program: &Program, rows: usize) -> usize {
+pub(crate) fn max_state_pages(program: &Program, rows: usize) -> usize {
     rows * (1 + MAX_STATE_WRITES) * program.cache.state.pages()
 }
 

@@ -8,8 +8,9 @@ use baton_engine::Pick;
 use crate::Result;
 use crate::arguments::{self, NONE};
 use crate::driver::{Address, Buffer, Gpu};
-use crate::kernels::{Kernels, WARP};
-use crate::staging::{Staging, Words, words_in};
+use crate::grid::WARP;
+use crate::kernels::Kernels;
+use crate::staging::{Staging, UploadWriter, words_in};
 
 /// The sparse logit edits that an upload has room for, for each slot. If a step's picks need more, they are sent in
 /// several uploads.
@@ -77,7 +78,8 @@ impl Sampler {
                 let sent = pack(&picks[done..], self.vocab, words);
                 if first_of_share.is_some() {
                     for (pick, row) in words.get::<arguments::Pick>(0, sent).iter_mut().zip(done..) {
-                        (pick.output, pick.slot) = (row as i32, NONE);
+                        pick.output = row as i32;
+                        pick.slot = NONE;
                     }
                 }
                 sent
@@ -104,10 +106,11 @@ pub(crate) fn top_count(pick: &Pick, vocab: usize) -> Option<usize> {
 }
 
 /// Writes as many of `picks` as fit, and returns that number. The first always fits.
-fn pack(picks: &[Pick], vocab: usize, words: &mut Words<'_>) -> usize {
+fn pack(picks: &[Pick], vocab: usize, words: &mut UploadWriter<'_>) -> usize {
     words.extend::<arguments::Pick>(picks.len());
     for (index, pick) in picks.iter().enumerate() {
-        let (draw, edits) = (&pick.draw, &pick.draw.edits);
+        let draw = &pick.draw;
+        let edits = &pick.draw.edits;
         let allowed = &edits.allowed[..edits.allowed.len().min(vocab.div_ceil(32))];
         if index > 0 && edits.sparse.len() * words_in::<LogitEdit>() + allowed.len() > words.room() {
             return index;

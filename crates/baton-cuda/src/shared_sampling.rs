@@ -10,9 +10,10 @@ use baton_model::Rank;
 
 use crate::Result;
 use crate::arguments::{Drawn, GatherSlices, JoinLogits, NONE, PickPlace, StoreSlots};
-use crate::collective::Links;
 use crate::driver::{Address, Buffer, Gpu};
-use crate::kernels::{Kernels, threads_for};
+use crate::exchange::Exchange;
+use crate::grid::threads_for;
+use crate::kernels::Kernels;
 use crate::sampler::Sampler;
 use crate::staging::{Staging, words_in};
 
@@ -20,7 +21,7 @@ pub(crate) struct SharedSampling {
     rank: Rank,
     /// The number of logits of each row that one rank holds.
     slice: usize,
-    most_picks: usize,
+    max_picks: usize,
     places: Staging,
     /// Before the exchange, this rank's slice of every pick's logits. After it, the whole rows of this rank's
     /// share.
@@ -29,14 +30,24 @@ pub(crate) struct SharedSampling {
     pub(crate) incoming: Buffer<f32>,
 }
 
+/// How a launch covers one slice of logits.
+struct SliceGrid {
+    /// The length of the slice, in groups of four values. A thread takes one group.
+    fours: u32,
+    /// The threads in a block.
+    threads: usize,
+    /// The blocks that cover the slice.
+    pieces: usize,
+}
+
 impl SharedSampling {
-    pub(crate) fn new(gpu: &Arc<Gpu>, rank: Rank, slice: usize, most_picks: usize) -> Result<Self> {
-        let values = most_picks.next_multiple_of(rank.count) * slice;
+    pub(crate) fn new(gpu: &Arc<Gpu>, rank: Rank, slice: usize, max_picks: usize) -> Result<Self> {
+        let values = max_picks.next_multiple_of(rank.count) * slice;
         Ok(Self {
             rank,
             slice,
-            most_picks,
-            places: Staging::new(gpu, most_picks * words_in::<PickPlace>())?,
+            max_picks,
+            places: Staging::new(gpu, max_picks * words_in::<PickPlace>())?,
             rows: Buffer::new(gpu, values)?,
             incoming: Buffer::new(gpu, values)?,
         })
@@ -46,7 +57,7 @@ impl SharedSampling {
     pub(crate) fn sample(
         &mut self,
         kernels: &Kernels,
-        links: &Links,
+        exchange: &Exchange,
         sampler: &mut Sampler,
         logits: &Buffer<f32>,
         picks: &[Pick],
@@ -56,31 +67,35 @@ impl SharedSampling {
         }
         let share = picks.len().div_ceil(self.rank.count);
         self.gather_slices(kernels, logits, picks)?;
-        links.all_to_all(self.rows.address(), self.incoming.address(), share * self.slice)?;
+        exchange.all_to_all(self.rows.address(), self.incoming.address(), share * self.slice)?;
         self.join_logits(kernels, share)?;
         let first = self.rank.index * share;
         let own = &picks[first.min(picks.len())..(first + share).min(picks.len())];
         sampler.sample_share(kernels, self.rows.address(), self.rank.count * self.slice, own, first)?;
-        links.gather(sampler.drawn.address(), share * words_in::<Drawn>())?;
+        exchange.gather(sampler.drawn.address(), share * words_in::<Drawn>())?;
         self.store_slots(kernels, sampler, picks.len())
     }
 
     /// Gathers one whole row of `logits` at the start of [`Self::rows`].
-    pub(crate) fn gather_row(&self, links: &Links, logits: &Buffer<f32>, output: usize) -> Result<()> {
-        links.gather_from(logits.at(output * self.slice), self.rows.address(), self.slice)
+    pub(crate) fn gather_row(&self, exchange: &Exchange, logits: &Buffer<f32>, output: usize) -> Result<()> {
+        exchange.gather_from(logits.at(output * self.slice), self.rows.address(), self.slice)
     }
 
     /// Returns a function that makes an NCCL call of every kind and size that [`Self::sample`] and
     /// [`Self::gather_row`] can make.
-    pub(crate) fn every_call(&self, sampler: &Sampler) -> impl FnOnce(&Links) -> Result<()> + Send + use<> {
+    pub(crate) fn every_call(
+        &self,
+        sampler: &Sampler,
+    ) -> impl FnOnce(&Exchange) -> Result<()> + Send + use<> {
         let [rows, incoming, drawn] = [self.rows.address(), self.incoming.address(), sampler.drawn.address()];
-        let (slice, largest_share) = (self.slice, self.most_picks.div_ceil(self.rank.count));
-        move |links| {
+        let slice = self.slice;
+        let largest_share = self.max_picks.div_ceil(self.rank.count);
+        move |exchange| {
             for share in 1..=largest_share {
-                links.all_to_all(rows, incoming, share * slice)?;
-                links.gather(drawn, share * words_in::<Drawn>())?;
+                exchange.all_to_all(rows, incoming, share * slice)?;
+                exchange.gather(drawn, share * words_in::<Drawn>())?;
             }
-            links.gather_from(incoming, rows, slice)
+            exchange.gather_from(incoming, rows, slice)
         }
     }
 
@@ -98,7 +113,7 @@ impl SharedSampling {
                 };
             }
         })?;
-        let (fours, threads, pieces) = self.pieces_of_slice();
+        let SliceGrid { fours, threads, pieces } = self.slice_grid();
         let arguments = GatherSlices {
             places: self.places(),
             logits: logits.address(),
@@ -109,14 +124,15 @@ impl SharedSampling {
     }
 
     pub(crate) fn join_logits(&self, kernels: &Kernels, share: usize) -> Result<()> {
-        let (fours, threads, pieces) = self.pieces_of_slice();
+        let SliceGrid { fours, threads, pieces } = self.slice_grid();
         let arguments = JoinLogits { slices: self.incoming.address(), logits: self.rows.address(), fours };
         kernels.join_logits.launch([share, pieces, self.rank.count], threads, arguments)
     }
 
     pub(crate) fn store_slots(&self, kernels: &Kernels, sampler: &Sampler, picks: usize) -> Result<()> {
-        let (drawn, slots, threads) =
-            (sampler.drawn.address(), sampler.slots.address(), threads_for(picks, 256));
+        let drawn = sampler.drawn.address();
+        let slots = sampler.slots.address();
+        let threads = threads_for(picks, 256);
         let arguments = StoreSlots { places: self.places(), drawn, slots, picks: picks as u32 };
         kernels.store_slots.launch([picks.div_ceil(threads), 1, 1], threads, arguments)
     }
@@ -125,9 +141,9 @@ impl SharedSampling {
         self.places.at(0)
     }
 
-    fn pieces_of_slice(&self) -> (u32, usize, usize) {
+    fn slice_grid(&self) -> SliceGrid {
         let fours = self.slice / 4;
         let threads = threads_for(fours, 256);
-        (fours as u32, threads, fours.div_ceil(threads))
+        SliceGrid { fours: fours as u32, threads, pieces: fours.div_ceil(threads) }
     }
 }

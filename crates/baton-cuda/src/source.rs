@@ -3,15 +3,11 @@
 use baton_core::MAX_TOP_LOGPROBS;
 use baton_engine::MAX_STATE_WRITES;
 use baton_model::PAGE_TOKENS;
-use baton_model::program::MAX_ADAPTER_RANK;
-use baton_quant::KvEncoding;
 
 use crate::Result;
-use crate::attention::{HeadKind, SPLIT_KEYS};
-use crate::cache::Entry;
+use crate::arguments::SPLIT_KEYS;
+use crate::disk_cache::Entry;
 use crate::driver::{compile, nvrtc_version};
-use crate::packed::Layout;
-use crate::recurrent::ScanKind;
 
 macro_rules! files {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../kernels/", $name)))),*] };
@@ -52,16 +48,16 @@ const FILES: [(&str, &str); 31] = files![
 ];
 
 /// The source of one module: some of the kernel files, with the compiler's options.
-pub(crate) struct Source {
+pub(crate) struct KernelSource {
     /// The `.cu` files to compile.
     units: &'static [&'static str],
     options: Vec<String>,
 }
 
-impl Source {
-    /// The kernels that every model needs.
-    pub(crate) fn general(capability: u32) -> Self {
-        let options = vec![
+impl KernelSource {
+    /// The files `units`, compiled for one compute `capability` with the usual options and then `defines`.
+    pub(crate) fn new(capability: u32, units: &'static [&'static str], defines: Vec<String>) -> Self {
+        let mut options = vec![
             format!("--gpu-architecture=sm_{capability}"),
             "--std=c++17".to_owned(),
             "--fmad=false".to_owned(),
@@ -70,50 +66,14 @@ impl Source {
             format!("-DMAX_TOP_LOGPROBS={MAX_TOP_LOGPROBS}"),
             format!("-DMAX_STATE_WRITES={MAX_STATE_WRITES}"),
         ];
-        Self { units: &["layers.cu", "encoder.cu", "conv.cu", "sample.cu", "ranks.cu", "probes.cu"], options }
+        options.extend(defines);
+        Self { units, options }
     }
 
-    /// The kernels that attend with one kind of head, and those that fill its cache.
-    pub(crate) fn for_attention(capability: u32, kind: HeadKind) -> Self {
-        let mut options = Self::general(capability).options;
-        options.push(format!("-DHEAD_SIZE={}", kind.size));
-        options.extend(kind.has_soft_cap.then(|| "-DSOFT_CAP".to_owned()));
-        options.extend(kind.has_null_logits.then(|| "-DNULL_LOGITS".to_owned()));
-        options.extend((kind.kv == KvEncoding::Int8).then(|| "-DINT8_KV".to_owned()));
-        let Some(rotated_size) = kind.rotated_size else {
-            return Self { units: &["heads.cu", "attention.cu", "merge.cu"], options };
-        };
-        options.push(format!("-DROTATED_SIZE={rotated_size}"));
-        Self { units: &["latent.cu", "merge.cu"], options }
-    }
-
-    /// The kernels for heads that are only normed or rotated.
-    pub(crate) fn for_head_size(capability: u32, size: usize) -> Self {
-        Self { units: &["heads.cu"], ..Self::for_attention(capability, HeadKind::plain(size)) }
-    }
-
-    pub(crate) fn for_scan(capability: u32, kind: ScanKind) -> Self {
-        let mut options = Self::general(capability).options;
-        options.push(format!("-DKEY_SIZE={}", kind.key_size));
-        options.extend(kind.is_delta_rule.then(|| "-DDELTA_RULE".to_owned()));
-        Self { units: &["scan.cu"], options }
-    }
-
-    pub(crate) fn for_experts(capability: u32) -> Self {
-        Self { units: &["route.cu", "experts.cu"], ..Self::general(capability) }
-    }
-
-    pub(crate) fn for_adapters(capability: u32) -> Self {
-        let mut options = Self::general(capability).options;
-        options.push(format!("-DMAX_ADAPTER_RANK={MAX_ADAPTER_RANK}"));
-        Self { units: &["adapters.cu"], options }
-    }
-
-    /// The kernels for one layout of quantized weights.
-    pub(crate) fn for_packed(capability: u32, layout: Layout) -> Self {
-        let mut options = Self::general(capability).options;
-        options.extend(layout.defines());
-        Self { units: &["packed.cu", "packed_rows.cu"], options }
+    /// The kernels that every model needs.
+    pub(crate) fn general(capability: u32) -> Self {
+        let units = &["layers.cu", "encoder.cu", "conv.cu", "sample.cu", "ranks.cu", "probes.cu"];
+        Self::new(capability, units, Vec::new())
     }
 
     /// A hash of the compiler's version, its options, and the text of every kernel file, whether this module uses
@@ -146,9 +106,14 @@ impl Source {
 mod tests {
     use std::collections::BTreeSet;
 
-    use baton_quant::Encoding;
+    use baton_quant::{Encoding, KvEncoding};
 
     use super::*;
+    use crate::adapters::AdapterKernels;
+    use crate::attention::HeadKind;
+    use crate::experts::ExpertKernels;
+    use crate::packed::PackedLayout;
+    use crate::recurrent::ScanKind;
 
     fn kernels_with_stack_frames(log: &str) -> Vec<&str> {
         let reports = log.split("Function properties for ").skip(1);
@@ -157,7 +122,7 @@ mod tests {
     }
 
     /// Returns the names of its kernels.
-    fn assert_compiles_cleanly(mut source: Source) -> Vec<String> {
+    fn assert_compiles_cleanly(mut source: KernelSource) -> Vec<String> {
         source.options.push("--ptxas-options=-v".to_owned());
         let (cubin, log) = source.compile().unwrap();
         let (options, kernels) = (&source.options, log.matches("Function properties for ").count());
@@ -190,25 +155,25 @@ mod tests {
             HeadKind { has_soft_cap: true, ..plain(128) },
             HeadKind { has_soft_cap: true, ..plain(256) },
         ];
-        let layouts: BTreeSet<Layout> = Encoding::SAMPLES.into_iter().map(Layout::of).collect();
+        let layouts: BTreeSet<PackedLayout> = Encoding::SAMPLES.into_iter().map(PackedLayout::of).collect();
         let capabilities = [80, 90, 100];
         // To save time, the architectures take turns at the quantized variants.
         let stride = if std::env::var_os("ALL_VARIANTS").is_some() { 1 } else { capabilities.len() };
         let compile_all = |turn: usize, capability: u32| {
             let mut sources = vec![
-                Source::general(capability),
-                Source::for_experts(capability),
-                Source::for_adapters(capability),
+                KernelSource::general(capability),
+                ExpertKernels::source(capability),
+                AdapterKernels::source(capability),
             ];
             let own_layouts = layouts.iter().skip(turn % stride).step_by(stride);
-            sources.extend(own_layouts.map(|&layout| Source::for_packed(capability, layout)));
+            sources.extend(own_layouts.map(|&layout| layout.source(capability)));
             let with_int8 = kinds.map(|kind| HeadKind { kv: KvEncoding::Int8, ..kind });
             let own_int8 = with_int8.into_iter().skip(turn % stride).step_by(stride);
             let latent = HeadKind { rotated_size: Some(64), ..plain(512) };
             let heads = kinds.into_iter().chain(own_int8).chain([latent]);
-            sources.extend(heads.map(|kind| Source::for_attention(capability, kind)));
+            sources.extend(heads.map(|kind| kind.source(capability)));
             for is_delta_rule in [false, true] {
-                sources.push(Source::for_scan(capability, ScanKind { key_size: 128, is_delta_rule }));
+                sources.push(ScanKind { key_size: 128, is_delta_rule }.source(capability));
             }
             let compiled: BTreeSet<String> = sources.into_iter().flat_map(assert_compiles_cleanly).collect();
             assert_eq!(compiled, kernels);

@@ -24,9 +24,9 @@ impl Staging {
     }
 
     /// Queues one copy of whatever `fill` writes.
-    pub(crate) fn send<T>(&mut self, fill: impl FnOnce(&mut Words<'_>) -> T) -> Result<T> {
+    pub(crate) fn send<T>(&mut self, fill: impl FnOnce(&mut UploadWriter<'_>) -> T) -> Result<T> {
         self.host.swap(0, 1);
-        let mut words = Words { all: self.host[0].contents()?, len: 0 };
+        let mut words = UploadWriter { all: self.host[0].contents()?, len: 0 };
         let outcome = fill(&mut words);
         let len = words.len;
         self.host[0].upload(&self.card, len)?;
@@ -44,12 +44,12 @@ pub(crate) const fn words_in<T>() -> usize {
 }
 
 /// Appends values to an upload, which is an array of 32-bit words.
-pub(crate) struct Words<'a> {
+pub(crate) struct UploadWriter<'a> {
     all: &'a mut [u32],
     len: usize,
 }
 
-impl Words<'_> {
+impl UploadWriter<'_> {
     pub(crate) fn len(&self) -> usize {
         self.len
     }

@@ -21,12 +21,12 @@ use baton_model::{PAGE_TOKENS, Program};
 use crate::Result;
 use crate::adapters::{RowSorter, TableSizes};
 use crate::arguments::{NONE, StateRow, Task, Token};
-use crate::attention::{AttentionKernel, AttentionKind, PerKernel, Planner, Policy};
+use crate::attention::{AttentionKernel, AttentionKind, AttentionPolicy, PerKernel, Planner};
 use crate::driver::{Address, Gpu};
 use crate::kernels::Kernels;
 use crate::plan::Adapters;
-use crate::recurrent::{describe_rows, most_state_pages};
-use crate::staging::{Staging, Words, words_in};
+use crate::recurrent::{describe_rows, max_state_pages};
+use crate::staging::{Staging, UploadWriter, words_in};
 
 const SMALLEST_BUCKET: usize = 8;
 /// The most rows between two buckets. No matmul kernel has shorter tiles for so many rows, so finer buckets would
@@ -49,7 +49,7 @@ pub fn buckets(rows: usize) -> impl Iterator<Item = usize> + Clone {
 
 /// Everything about a step that its launches depend on.
 #[derive(Debug, Default)]
-pub(crate) struct Extent {
+pub(crate) struct StepShape {
     /// The number of tokens, padded to a bucket.
     pub(crate) tokens: usize,
     /// The number of rows of logits, padded to a bucket. It may be 0.
@@ -64,7 +64,7 @@ pub(crate) struct Extent {
     pub(crate) feature_width: usize,
 }
 
-impl Extent {
+impl StepShape {
     /// Whether any layer launches `kernel`.
     pub(crate) fn launches(&self, kernel: AttentionKernel) -> bool {
         self.attention_blocks.iter().any(|blocks| blocks[kernel as usize] > 0)
@@ -103,14 +103,14 @@ impl StepUpload {
         let planners: Vec<Planner> = kinds.iter().map(planner).collect();
         let tokens = bucket(capacity.step_tokens as usize);
         let page_tables = capacity.slots as usize * program.cache.groups.len();
-        let tasks: usize = planners.iter().map(|planner| planner.most_tasks(tokens)).sum();
+        let tasks: usize = planners.iter().map(|planner| planner.max_tasks(tokens)).sum();
         let has_state = program.cache.state.pages() > 0;
         let adapter_slots = program.adapter_slots.count;
         let words = planners.len() * words_in::<PerKernel<List>>()
             + tokens * words_in::<Token>()
             + usize::from(has_state) * tokens * words_in::<StateRow>()
             + usize::from(adapter_slots > 0) * TableSizes::new(tokens, adapter_slots).words()
-            + most_state_pages(program, capacity.slots as usize)
+            + max_state_pages(program, capacity.slots as usize)
             + page_tables * program.context.div_ceil(PAGE_TOKENS)
             + tasks * words_in::<Task>();
         let staging = Staging::new(gpu, words)?;
@@ -124,9 +124,9 @@ impl StepUpload {
     }
 
     /// The shape at which to record a graph. It must suit any step of `tokens` that only decodes.
-    pub(crate) fn graph_extent(&self, tokens: usize, has_merges: bool, adapters: Adapters) -> Extent {
+    pub(crate) fn graph_shape(&self, tokens: usize, has_merges: bool, adapters: Adapters) -> StepShape {
         let blocks = self.planners.iter().map(|planner| planner.graph_blocks(tokens, has_merges));
-        Extent {
+        StepShape {
             tokens,
             outputs: tokens,
             rows: tokens,
@@ -148,15 +148,15 @@ impl StepUpload {
         self.features.at(0)
     }
 
-    pub(crate) fn state_rows(&self, extent: &Extent) -> Address {
-        self.staging.at(self.first_token_word() + extent.tokens * words_in::<Token>())
+    pub(crate) fn state_rows(&self, shape: &StepShape) -> Address {
+        self.staging.at(self.first_token_word() + shape.tokens * words_in::<Token>())
     }
 
     /// The addresses of the adapter tables, in a step that has adapters.
-    pub(crate) fn adapter_tables(&self, extent: &Extent) -> AdapterTables {
+    pub(crate) fn adapter_tables(&self, shape: &StepShape) -> AdapterTables {
         let words_per_token = words_in::<Token>() + usize::from(self.has_state) * words_in::<StateRow>();
-        let start = self.first_token_word() + extent.tokens * words_per_token;
-        let sizes = TableSizes::new(extent.tokens, self.adapter_slots);
+        let start = self.first_token_word() + shape.tokens * words_per_token;
+        let sizes = TableSizes::new(shape.tokens, self.adapter_slots);
         AdapterTables {
             sizes,
             tokens: self.staging.at(start),
@@ -174,27 +174,27 @@ impl StepUpload {
     }
 
     /// Queues the upload of `step`, and overwrites `shape` with its shape.
-    pub(crate) fn send(&mut self, step: &Step, policy: Policy, extent: &mut Extent) -> Result<()> {
+    pub(crate) fn send(&mut self, step: &Step, policy: AttentionPolicy, shape: &mut StepShape) -> Result<()> {
         let Self { staging, features, planners, has_state, adapter_slots, adapted_rows } = self;
-        extent.tokens = bucket(step.inputs.len());
-        extent.outputs = bucket(step.outputs.len());
-        extent.rows = step.rows.len();
+        shape.tokens = bucket(step.inputs.len());
+        shape.outputs = bucket(step.outputs.len());
+        shape.rows = step.rows.len();
         let has_adapters = step.adapters.iter().any(Option::is_some);
-        extent.adapters = if has_adapters { Adapters::With } else { Adapters::Without };
-        extent.feature_width = step.feature_width();
-        if extent.feature_width > 0 {
+        shape.adapters = if has_adapters { Adapters::With } else { Adapters::Without };
+        shape.feature_width = step.feature_width();
+        if shape.feature_width > 0 {
             features.send(|words| words.extend(step.features.len()).copy_from_slice(&step.features))?;
         }
-        extent.attention_blocks.clear();
+        shape.attention_blocks.clear();
         staging.send(|words| {
             let kinds = planners.len();
             words.extend::<PerKernel<List>>(kinds);
-            let token_words = extent.tokens * words_in::<Token>();
-            let row_words = usize::from(*has_state) * extent.tokens * words_in::<StateRow>();
+            let token_words = shape.tokens * words_in::<Token>();
+            let row_words = usize::from(*has_state) * shape.tokens * words_in::<StateRow>();
             let first_token_word = words.len();
             words.extend::<u32>(token_words + row_words);
             if has_adapters {
-                let sizes = TableSizes::new(extent.tokens, *adapter_slots);
+                let sizes = TableSizes::new(shape.tokens, *adapter_slots);
                 adapted_rows.describe(step, sizes, words.extend(sizes.words()));
             }
             let state_pages = append_pages(words, &step.state_pages);
@@ -212,14 +212,14 @@ impl StepUpload {
                     words.get::<PerKernel<List>>(0, kinds)[kind][kernel] = list;
                     words.extend(tasks.len()).copy_from_slice(tasks);
                 }
-                extent.attention_blocks.push(lists.each_ref().map(Vec::len));
+                shape.attention_blocks.push(lists.each_ref().map(Vec::len));
             }
         })
     }
 }
 
 /// Appends `pages` to the upload, and returns the word at which they start.
-fn append_pages(words: &mut Words<'_>, pages: &[PageId]) -> usize {
+fn append_pages(words: &mut UploadWriter<'_>, pages: &[PageId]) -> usize {
     let start = words.len();
     for (word, page) in words.extend(pages.len()).iter_mut().zip(pages) {
         *word = page.0;

@@ -11,7 +11,8 @@ use baton_model::Profile;
 use crate::Result;
 use crate::arguments::{Delay, ReadAll};
 use crate::driver::{Buffer, Gpu};
-use crate::kernels::{Kernels, LOAD_BYTES, WARP};
+use crate::grid::{LOAD_BYTES, WARP};
+use crate::kernels::Kernels;
 
 /// A delay that is long enough for the host to queue one launch. `ONE_STEP` is enough for a whole step of a deep
 /// model.
@@ -25,7 +26,8 @@ pub(crate) const BLOCK_BYTES: usize = 16 << 10;
 
 /// Queues a kernel that reads `data`, in whole blocks. It may overwrite the first word.
 pub(crate) fn read_all<T: bytemuck::Pod>(kernels: &Kernels, data: &Buffer<T>) -> Result<()> {
-    let (rows, width) = (data.address(), (BLOCK_BYTES / LOAD_BYTES) as u32);
+    let rows = data.address();
+    let width = (BLOCK_BYTES / LOAD_BYTES) as u32;
     kernels.read_all.launch([data.len() * size_of::<T>() / BLOCK_BYTES, 1, 1], 256, ReadAll { rows, width })
 }
 

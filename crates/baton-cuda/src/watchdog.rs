@@ -9,32 +9,43 @@ use std::time::{Duration, Instant};
 use baton_engine::DeviceError;
 
 use crate::Result;
-use crate::driver::Communicator;
 
 /// The interval at which a wait polls. It must poll, since the driver's own waits cannot be interrupted. With
 /// step-ahead the card already has its next step queued, so the delay costs nothing.
 const POLL: Duration = Duration::from_micros(20);
-const MEETING_POLL: Duration = Duration::from_millis(1);
+const BARRIER_POLL: Duration = Duration::from_millis(1);
 /// Connecting gets this many times the usual time limit, since NCCL takes far longer to connect many cards than any
 /// step takes.
 const CONNECTING_FACTOR: u32 = 4;
+
+/// An NCCL communicator, as the watchdog sees it.
+pub(crate) trait Watched: Send + Sync {
+    /// Fails if a queued operation has failed.
+    fn check(&self) -> Result<()>;
+    /// Starts to end the operations in flight, without waiting for that.
+    fn start_abort(self: Arc<Self>);
+}
 
 /// Times every wait, and fails all ranks together when one fails. The ranks of one worker share it.
 pub(crate) struct Watchdog {
     stuck_after: Duration,
     cause: OnceLock<DeviceError>,
-    communicators: Mutex<Vec<Weak<Communicator>>>,
+    communicators: Mutex<Vec<Weak<dyn Watched>>>,
     arrivals: AtomicUsize,
 }
 
 impl Watchdog {
     pub(crate) fn new(stuck_after: Duration) -> Arc<Self> {
-        let (cause, communicators, arrivals) = Default::default();
-        Arc::new(Self { stuck_after, cause, communicators, arrivals })
+        Arc::new(Self {
+            stuck_after,
+            cause: OnceLock::new(),
+            communicators: Mutex::default(),
+            arrivals: AtomicUsize::new(0),
+        })
     }
 
-    pub(crate) fn watch(&self, communicator: &Arc<Communicator>) {
-        self.communicators.lock().unwrap_or_else(PoisonError::into_inner).push(Arc::downgrade(communicator));
+    pub(crate) fn watch(&self, communicator: Weak<dyn Watched>) {
+        self.communicators.lock().unwrap_or_else(PoisonError::into_inner).push(communicator);
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -47,7 +58,7 @@ impl Watchdog {
         let cause = self.cause.get_or_init(|| error).clone();
         let watched = std::mem::take(&mut *self.communicators.lock().unwrap_or_else(PoisonError::into_inner));
         for communicator in watched.iter().filter_map(Weak::upgrade) {
-            drop(communicator.abort());
+            communicator.start_abort();
         }
         cause
     }
@@ -80,21 +91,22 @@ impl Watchdog {
         &self,
         calls: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (start, patience) = (Instant::now(), self.stuck_after.saturating_mul(CONNECTING_FACTOR));
+        let start = Instant::now();
+        let timeout = self.stuck_after.saturating_mul(CONNECTING_FACTOR);
         let (sender, outcome) = mpsc::channel();
         let thread = thread::Builder::new().name("baton-nccl-connect".into());
         let spawned = thread.spawn(move || drop(sender.send(calls())));
         let wait = || {
             spawned.map_err(|error| DeviceError(format!("cannot start a thread for NCCL: {error}")))?;
             loop {
-                match outcome.recv_timeout(MEETING_POLL) {
+                match outcome.recv_timeout(BARRIER_POLL) {
                     Ok(result) => return result,
-                    Err(RecvTimeoutError::Timeout) if start.elapsed() < patience => self.check()?,
+                    Err(RecvTimeoutError::Timeout) if start.elapsed() < timeout => self.check()?,
                     Err(_) => {
                         let advice =
                             "NCCL_DEBUG=INFO shows where it stops, and --stuck-seconds gives it longer";
                         return Err(DeviceError(format!(
-                            "NCCL did not connect the GPUs in {patience:?}; {advice}"
+                            "NCCL did not connect the GPUs in {timeout:?}; {advice}"
                         )));
                     }
                 }
@@ -105,11 +117,11 @@ impl Watchdog {
 
     /// Waits until all `ranks` have called this. Allocating memory can wait for other cards, so it would deadlock
     /// with a collective that is waiting for this rank. A barrier keeps the two apart.
-    pub(crate) fn meet(&self, ranks: usize) -> Result<()> {
+    pub(crate) fn barrier(&self, ranks: usize) -> Result<()> {
         let everyone = (self.arrivals.fetch_add(1, Ordering::SeqCst) + 1).next_multiple_of(ranks);
         while self.arrivals.load(Ordering::SeqCst) < everyone {
             self.check()?;
-            thread::sleep(MEETING_POLL);
+            thread::sleep(BARRIER_POLL);
         }
         Ok(())
     }

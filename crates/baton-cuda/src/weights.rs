@@ -11,8 +11,8 @@ use half::bf16;
 
 use crate::driver::{Address, Buffer, Gpu};
 use crate::kernels::Kernels;
-use crate::matmul::{CudaMatrix, Invariance, Matmuls, Size};
-use crate::packed::{PackedMatrix, Shape};
+use crate::matmul::{CudaMatrix, Invariance, Matmuls, MatrixSize};
+use crate::packed::{PackedMatrix, PackedShape};
 use crate::{Result, arguments};
 
 /// Where one matrix or vector lies. The weights of a layer's experts share a buffer, so that a kernel can find each
@@ -40,27 +40,36 @@ fn allocate<T: Pod>(gpu: &Arc<Gpu>, lengths: &[usize], runs: Vec<Vec<usize>>) ->
     Ok(places.into_values().collect())
 }
 
-/// The size of each matrix on the card, and its shape if it is quantized.
-fn sizes(program: &Program) -> Vec<(Size, Option<Shape>)> {
+/// How one matrix is stored on the card.
+struct MatrixFormat {
+    size: MatrixSize,
+    /// Set if the matrix is quantized.
+    packed: Option<PackedShape>,
+}
+
+impl MatrixFormat {
+    fn bytes(&self) -> usize {
+        self.packed.map_or(self.size.outputs * self.size.inputs * size_of::<bf16>(), PackedShape::bytes)
+    }
+}
+
+fn matrix_formats(program: &Program) -> Vec<MatrixFormat> {
     let of_vocabulary = program.vocab_matrices();
-    let size = |(index, matrix): (usize, &Matrix)| {
+    let format = |(index, matrix): (usize, &Matrix)| {
         // Rows of zeros give every rank's head the same size, and keep the rows of logits aligned.
         let outputs =
             if of_vocabulary.contains(&MatrixId(index)) { program.vocab_stride() } else { matrix.outputs };
         let inputs = matrix.inputs;
-        (Size { outputs, inputs }, matrix.encoding.map(|encoding| Shape { encoding, outputs, inputs }))
+        let packed = matrix.encoding.map(|encoding| PackedShape { encoding, outputs, inputs });
+        MatrixFormat { size: MatrixSize { outputs, inputs }, packed }
     };
-    program.matrices.iter().enumerate().map(size).collect()
-}
-
-fn matrix_bytes(&(size, shape): &(Size, Option<Shape>)) -> usize {
-    shape.map_or(size.outputs * size.inputs * size_of::<bf16>(), Shape::bytes)
+    program.matrices.iter().enumerate().map(format).collect()
 }
 
 /// The memory that the weights of `program` take on a card.
 pub(crate) fn bytes(program: &Program) -> usize {
     let in_vectors: usize = program.vectors.iter().map(|vector| vector.length * size_of::<f32>()).sum();
-    in_vectors + sizes(program).iter().map(matrix_bytes).sum::<usize>()
+    in_vectors + matrix_formats(program).iter().map(MatrixFormat::bytes).sum::<usize>()
 }
 
 pub(crate) struct Weights {
@@ -68,7 +77,7 @@ pub(crate) struct Weights {
     /// Indexed by matrix. A quantized matrix's bytes are here too, typed as bf16.
     matrices: Vec<Place<bf16>>,
     /// Indexed by matrix: its shape if it is quantized.
-    shapes: Vec<Option<Shape>>,
+    shapes: Vec<Option<PackedShape>>,
     /// The matrices that cuBLASLt multiplies by.
     dense: BTreeMap<MatrixId, CudaMatrix>,
     vectors: Vec<Place<f32>>,
@@ -96,8 +105,10 @@ impl CudaRotation {
 impl Weights {
     /// Makes room for all of the program's weights.
     pub(crate) fn new(gpu: &Arc<Gpu>, program: &Program) -> Result<Self> {
-        let sizes = sizes(program);
-        let (mut dense, mut expert_matrices, mut expert_biases) = (Vec::new(), Vec::new(), Vec::new());
+        let formats = matrix_formats(program);
+        let mut dense = Vec::new();
+        let mut expert_matrices = Vec::new();
+        let mut expert_biases = Vec::new();
         let mut head = None;
         for op in &program.ops {
             match op {
@@ -112,11 +123,11 @@ impl Weights {
         }
 
         let matrix_lengths: Vec<usize> =
-            sizes.iter().map(|size| matrix_bytes(size) / size_of::<bf16>()).collect();
+            formats.iter().map(|format| format.bytes() / size_of::<bf16>()).collect();
         let matrices = allocate(gpu, &matrix_lengths, expert_matrices)?;
         let for_cublas = |id: MatrixId| {
             let values = matrices[id.0].buffer.clone();
-            (id, CudaMatrix { values, size: sizes[id.0].0, is_head: head == Some(id) })
+            (id, CudaMatrix { values, size: formats[id.0].size, is_head: head == Some(id) })
         };
         let vector_lengths: Vec<usize> = program.vectors.iter().map(|vector| vector.length).collect();
         let rotations = program.rotations.iter().map(|rotation| CudaRotation::new(gpu, rotation));
@@ -129,7 +140,7 @@ impl Weights {
                 .map(for_cublas)
                 .collect(),
             matrices,
-            shapes: sizes.iter().map(|&(_, shape)| shape).collect(),
+            shapes: formats.iter().map(|format| format.packed).collect(),
             vectors: allocate(gpu, &vector_lengths, expert_biases)?,
             rotations: rotations.collect::<Result<_>>()?,
         })
@@ -155,7 +166,7 @@ impl Weights {
 
     /// Chooses the algorithms of all matmuls, for steps of up to this many tokens and outputs.
     pub(crate) fn tune(&mut self, kernels: &Kernels, tokens: usize, outputs: usize) -> Result<Invariance> {
-        let sizes: Vec<Size> = self.dense.values().map(|matrix| matrix.size).collect();
+        let sizes: Vec<MatrixSize> = self.dense.values().map(|matrix| matrix.size).collect();
         self.matmuls.tune(kernels, &sizes, tokens, outputs)
     }
 

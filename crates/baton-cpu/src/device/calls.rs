@@ -7,13 +7,10 @@ use baton_model::program::{
 };
 
 use super::reserved::ReservedMemory;
-
 use crate::CpuError;
 use crate::batch::Batch;
-use crate::kernels::Threads;
 use crate::kernels::activations::sigmoid;
 use crate::kernels::attention::{Angles, AttentionSpace};
-use crate::kernels::elementwise;
 use crate::kernels::embed::EmbeddingLookup;
 use crate::kernels::experts::{Choices, ExpertRouter};
 use crate::kernels::gather::gather;
@@ -22,6 +19,7 @@ use crate::kernels::matmul::{AdapterContext, Adapters, Epilogue, GroupedRow, mul
 use crate::kernels::norm::{layer_norm_rows, norm_rows};
 use crate::kernels::recurrent::StateTable;
 use crate::kernels::rows::{Writer, copy_rows};
+use crate::kernels::{Threads, elementwise};
 use crate::lanes::Lanes;
 use crate::plan::{HeadSource, Kernel};
 use crate::rank_group::RankMember;

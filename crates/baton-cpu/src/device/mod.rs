@@ -17,7 +17,6 @@ use half::bf16;
 use self::calls::{ForwardPass, StepState};
 pub use self::receipt::CpuReceipt;
 use self::reserved::{ReservedMemory, message_words};
-
 use crate::batch::Batch;
 use crate::kernels::attention::{Angles, AttentionSpace};
 use crate::kernels::matmul::{Adapters, HostMatrix, RowOrder};

@@ -43,7 +43,8 @@ macro_rules! wordwise {
     };
 }
 
-pub(super) use {quarters, wordwise};
+pub(super) use quarters;
+pub(super) use wordwise;
 
 macro_rules! lanewise {
     ($($name:ident: $intrinsic:ident),*) => {$(

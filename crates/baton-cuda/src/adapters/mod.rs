@@ -10,19 +10,17 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use baton_model::Program;
-use baton_model::program::BufferId;
+use baton_model::program::{BufferId, MAX_ADAPTER_RANK};
 
 pub(crate) use self::slots::{Slots, slots_bytes};
 pub(crate) use self::tiles::{RowSorter, TableSizes};
 use crate::driver::{Function, Gpu, Module};
-use crate::kernels::WARP;
-use crate::source::Source;
+use crate::grid::WARP;
+use crate::source::KernelSource;
 use crate::{Result, arguments};
 
 /// The most rows that one thread block takes.
 const TILE_ROWS: usize = 16;
-/// The most outputs of a product that one launch updates.
-pub(crate) const MOST_OUTPUTS: usize = 8;
 /// The input columns that one warp of `adapter_shrink` takes. A block has at most `SPLIT_CHUNKS` warps.
 const CHUNK_COLUMNS: usize = 128;
 const SPLIT_CHUNKS: usize = 8;
@@ -63,8 +61,16 @@ pub(crate) struct AdapterKernels {
 }
 
 impl AdapterKernels {
+    pub(crate) fn source(capability: u32) -> KernelSource {
+        KernelSource::new(
+            capability,
+            &["adapters.cu"],
+            vec![format!("-DMAX_ADAPTER_RANK={MAX_ADAPTER_RANK}")],
+        )
+    }
+
     pub(crate) fn load(gpu: &Arc<Gpu>) -> Result<Self> {
-        let module = Module::load(gpu, &Source::for_adapters(gpu.card.capability).cubin()?)?;
+        let module = Module::load(gpu, &Self::source(gpu.card.capability).cubin()?)?;
         Ok(Self {
             sort_choices: module.function(c"sort_adapted_choices")?,
             shrink: module.function(c"adapter_shrink")?,

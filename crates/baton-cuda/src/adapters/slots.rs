@@ -68,7 +68,8 @@ struct Shared {
 
 impl Slots {
     pub(crate) fn new(gpu: &Arc<Gpu>, program: &Program) -> Result<Self> {
-        let (copies, layout) = (gpu.with_new_stream()?, Layout::of(program));
+        let copies = gpu.with_new_stream()?;
+        let layout = Layout::of(program);
         let staging = || Pinned::new(&copies, PIECE_BYTES.min(layout.bytes()));
         let shared = Shared {
             staging: Mutex::new([staging()?, staging()?]),

@@ -9,7 +9,7 @@ use baton_engine::Step;
 
 use super::TILE_ROWS;
 use crate::arguments::AdapterTile;
-use crate::experts::most_tiles;
+use crate::experts::max_tiles;
 use crate::staging::words_in;
 
 /// The number of entries in each table. They are enough for any assignment of adapters to tokens.
@@ -22,12 +22,12 @@ pub(crate) struct TableSizes {
 
 impl TableSizes {
     pub(crate) fn new(tokens: usize, slots: usize) -> Self {
-        Self { tokens, tiles: most_tiles(tokens, slots, TILE_ROWS), runs: slots.min(tokens) }
+        Self { tokens, tiles: max_tiles(tokens, slots, TILE_ROWS), runs: slots.min(tokens) }
     }
 
     /// The most tiles that the tokens' choices of experts can need. A tile has one adapter and one expert.
     pub(crate) fn choice_tiles(self, experts: usize, per_token: usize) -> usize {
-        most_tiles(self.tokens * per_token, self.runs * experts, TILE_ROWS)
+        max_tiles(self.tokens * per_token, self.runs * experts, TILE_ROWS)
     }
 
     pub(crate) fn first_tile_word(self) -> usize {

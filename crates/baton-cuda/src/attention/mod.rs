@@ -12,15 +12,14 @@ use baton_quant::KvEncoding;
 
 use self::AttentionKernel::{Merge, Narrow, Wide, Widest};
 pub(crate) use self::kernels::AttentionKernels;
-pub(crate) use self::planner::{Planner, Policy, WidestUse};
-use crate::kernels::WARP;
+pub(crate) use self::planner::{AttentionPolicy, Planner, WidestUse};
+use crate::grid::WARP;
+use crate::source::KernelSource;
 
-/// The keys in a *split*. A softmax restarts at each multiple of this position, so changing it changes the bits.
-pub(crate) const SPLIT_KEYS: u32 = 256;
 const TILE_KEYS: usize = 64;
 const TILE_LATENTS: usize = 32;
 /// The most columns of a head's result that one warp adds up.
-const MOST_COLUMNS: usize = 128;
+const MAX_COLUMNS: usize = 128;
 
 /// The attention kernels, in the order of their launches. Each takes a list of tasks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,7 +78,8 @@ impl AttentionKernel {
     /// the bf16 queries there. Latent attention has two padded tiles of latents, and each part's f32 scores for one
     /// tile.
     pub(crate) fn shared_bytes(self, head: HeadKind) -> usize {
-        let (queries, columns) = (self.queries(head) as usize, head.size / head.parts());
+        let queries = self.queries(head) as usize;
+        let columns = head.size / head.parts();
         let tiles = TILE_KEYS * (head.size + 8 + columns + 8) * 2;
         match (self, head.rotated_size) {
             (Merge, _) => 0,
@@ -119,6 +119,26 @@ impl HeadKind {
         program.ops.iter().filter_map(|op| AttentionKind::of(program, op)).map(|kind| kind.head).collect()
     }
 
+    /// The source of the kernels that attend with this kind of head, and of those that fill its cache.
+    pub(crate) fn source(self, capability: u32) -> KernelSource {
+        let units: &[&str] = if self.is_latent() {
+            &["latent.cu", "merge.cu"]
+        } else {
+            &["heads.cu", "attention.cu", "merge.cu"]
+        };
+        KernelSource::new(capability, units, self.defines())
+    }
+
+    /// The compiler's options that describe this kind of head to the kernels.
+    pub(crate) fn defines(self) -> Vec<String> {
+        let mut defines = vec![format!("-DHEAD_SIZE={}", self.size)];
+        defines.extend(self.has_soft_cap.then(|| "-DSOFT_CAP".to_owned()));
+        defines.extend(self.has_null_logits.then(|| "-DNULL_LOGITS".to_owned()));
+        defines.extend((self.kv == KvEncoding::Int8).then(|| "-DINT8_KV".to_owned()));
+        defines.extend(self.rotated_size.map(|size| format!("-DROTATED_SIZE={size}")));
+        defines
+    }
+
     pub(crate) fn is_latent(self) -> bool {
         self.rotated_size.is_some()
     }
@@ -132,7 +152,7 @@ impl HeadKind {
     /// part gets its own block, or in latent attention its own warp.
     pub(crate) fn parts(self) -> usize {
         let columns =
-            (16..=MOST_COLUMNS).rev().find(|&columns| columns % 16 == 0 && self.size.is_multiple_of(columns));
+            (16..=MAX_COLUMNS).rev().find(|&columns| columns % 16 == 0 && self.size.is_multiple_of(columns));
         self.size / columns.expect("a head's size is a multiple of 16")
     }
 }
@@ -190,7 +210,7 @@ impl AttentionKind {
 
     /// A row with up to this many queries goes to the narrow kernel, which is the only one that graphs launch. The
     /// limit covers every decode, also with a few draft tokens.
-    fn most_narrow_queries(&self) -> u32 {
+    fn max_narrow_queries(&self) -> u32 {
         self.group.max(4 * Narrow.queries(self.head))
     }
 

@@ -7,8 +7,8 @@ use std::ops::Range;
 use baton_engine::{Row, Step};
 
 use super::AttentionKernel::{self, Merge, Narrow, Wide, Widest};
-use super::{AttentionKind, PerKernel, SPLIT_KEYS, WindowBounds};
-use crate::arguments::{KeyRange, NONE, Task};
+use super::{AttentionKind, PerKernel, WindowBounds};
+use crate::arguments::{KeyRange, NONE, SPLIT_KEYS, Task};
 
 /// How many queries' partial results there is room for, for each multiprocessor. That is about 100 MB on an H100.
 const PARTIALS: usize = 1536;
@@ -28,7 +28,7 @@ pub(crate) enum WidestUse {
 
 /// The planner's options. Checks change them, to reach every path on any card.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Policy {
+pub(crate) struct AttentionPolicy {
     pub(crate) widest: WidestUse,
     /// Whether the splits of a long task may get blocks of their own.
     pub(crate) splits: bool,
@@ -62,28 +62,29 @@ impl Planner {
     }
 
     /// The most tasks in all lists, for a step of `tokens`.
-    pub(crate) fn most_tasks(&self, tokens: usize) -> usize {
-        self.most_whole_tasks(tokens) + self.partials() / self.kind.kv_heads
+    pub(crate) fn max_tasks(&self, tokens: usize) -> usize {
+        self.max_whole_tasks(tokens) + self.partials() / self.kind.kv_heads
     }
 
     /// The number of blocks of each kernel in a graph. They must be enough for any step of `tokens` that has only
     /// narrow tasks.
     pub(crate) fn graph_blocks(&self, tokens: usize, has_merges: bool) -> PerKernel<usize> {
-        let (whole, filling) = (self.most_whole_tasks(tokens), self.filling(Narrow));
+        let whole = self.max_whole_tasks(tokens);
+        let resident_tasks = self.resident_tasks(Narrow);
         AttentionKernel::ALL.map(|kernel| match kernel {
-            Narrow if has_merges => whole + filling,
+            Narrow if has_merges => whole + resident_tasks,
             Narrow => whole,
-            Merge if has_merges => whole.min(filling),
+            Merge if has_merges => whole.min(resident_tasks),
             _ => 0,
         })
     }
 
-    fn most_whole_tasks(&self, tokens: usize) -> usize {
+    fn max_whole_tasks(&self, tokens: usize) -> usize {
         tokens * self.kind.group.div_ceil(Narrow.queries(self.kind.head)) as usize
     }
 
     /// How many tasks of `kernel` the card runs at once.
-    fn filling(&self, kernel: AttentionKernel) -> usize {
+    fn resident_tasks(&self, kernel: AttentionKernel) -> usize {
         (self.occupancy[kernel as usize] * self.multiprocessors).div_ceil(self.kind.blocks_per_task()).max(1)
     }
 
@@ -96,7 +97,7 @@ impl Planner {
 
     /// Returns each kernel's tasks for `step`, the longest first. `pages` is the word of the upload at which
     /// [`Step::pages`] starts.
-    pub(crate) fn plan(&mut self, step: &Step, policy: Policy, pages: u32) -> &PerKernel<Vec<Task>> {
+    pub(crate) fn plan(&mut self, step: &Step, policy: AttentionPolicy, pages: u32) -> &PerKernel<Vec<Task>> {
         let AttentionKind { head, group, window, cache_group, .. } = self.kind;
         // Latent attention is always causal, so it ignores spans.
         cut_at_spans(&step.rows, if head.is_latent() { &[] } else { &step.spans }, &mut self.rows);
@@ -113,7 +114,7 @@ impl Planner {
             let queries = queries_of(row);
             let kernel = match queries {
                 _ if uses_widest && queries >= Widest.queries(head) => Widest,
-                _ if queries > self.kind.most_narrow_queries() && self.occupancy[Wide as usize] > 0 => Wide,
+                _ if queries > self.kind.max_narrow_queries() && self.occupancy[Wide as usize] > 0 => Wide,
                 _ => Narrow,
             };
             let page_table = pages + row.page_table(cache_group).start as u32;
@@ -123,13 +124,14 @@ impl Planner {
             }
         }
 
-        let mut room = Room { used: 0, limit: self.partials(), kv_heads: self.kind.kv_heads };
-        let (narrow_filling, wide_filling) = (self.filling(Narrow), self.filling(Wide));
+        let mut budget = PartialsBudget { used: 0, limit: self.partials(), kv_heads: self.kind.kv_heads };
+        let resident_narrow = self.resident_tasks(Narrow);
+        let resident_wide = self.resident_tasks(Wide);
         // The widest tasks are never split, as there are enough of them to fill the card.
         let [_, wide, narrow, merges] = &mut self.tasks;
         if policy.splits {
-            split_long_tasks(narrow, narrow_filling, &mut room, merges);
-            split_long_tasks(wide, wide_filling, &mut room, merges);
+            split_long_tasks(narrow, resident_narrow, &mut budget, merges);
+            split_long_tasks(wide, resident_wide, &mut budget, merges);
         }
         self.tasks.iter_mut().for_each(|tasks| put_longest_first(tasks));
         &self.tasks
@@ -206,7 +208,7 @@ fn put_longest_first(tasks: &mut [Task]) {
 }
 
 /// Tracks how much of the buffer for partial results has been given out, counted in queries.
-struct Room {
+struct PartialsBudget {
     used: usize,
     limit: usize,
     kv_heads: usize,
@@ -214,21 +216,26 @@ struct Room {
 
 /// Replaces each task that is longer than an even share of the card's work by one task for each of its splits, and
 /// adds a task to `merges` that folds their results.
-fn split_long_tasks(tasks: &mut Vec<Task>, filling: usize, room: &mut Room, merges: &mut Vec<Task>) {
+fn split_long_tasks(
+    tasks: &mut Vec<Task>,
+    resident_tasks: usize,
+    budget: &mut PartialsBudget,
+    merges: &mut Vec<Task>,
+) {
     put_longest_first(tasks);
-    let share = (tasks.iter().map(|task| task.splits as usize).sum::<usize>() / filling).max(1);
+    let share = (tasks.iter().map(|task| task.splits as usize).sum::<usize>() / resident_tasks).max(1);
     for index in 0..tasks.len() {
         let whole = tasks[index];
-        let partials_per_split = whole.queries as usize * room.kv_heads;
+        let partials_per_split = whole.queries as usize * budget.kv_heads;
         if whole.splits as usize <= share
-            || room.used + whole.splits as usize * partials_per_split > room.limit
+            || budget.used + whole.splits as usize * partials_per_split > budget.limit
         {
             continue;
         }
-        merges.push(Task { partial: room.used as i32, ..whole });
+        merges.push(Task { partial: budget.used as i32, ..whole });
         for (number, piece) in pieces(whole).enumerate() {
-            let piece = Task { partial: room.used as i32, ..piece };
-            room.used += partials_per_split;
+            let piece = Task { partial: budget.used as i32, ..piece };
+            budget.used += partials_per_split;
             if number == 0 { tasks[index] = piece } else { tasks.push(piece) }
         }
     }
@@ -277,7 +284,7 @@ mod tests {
         let counts = |rows: &[(u32, u32)]| {
             let step = step_of(rows.iter().copied());
             planner(4, None.into(), 132)
-                .plan(&step, Policy { widest: WidestUse::WhenFull, splits: true }, 0)
+                .plan(&step, AttentionPolicy { widest: WidestUse::WhenFull, splits: true }, 0)
                 .each_ref()
                 .map(Vec::len)
         };
@@ -294,7 +301,7 @@ mod tests {
         for (group, expected) in [(8, [0, 0, 128, 1]), (16, [0, 0, 128, 1]), (128, [0, 0, 1024, 8])] {
             let kind = AttentionKind { head, kv_heads: 1, group, window: None.into(), cache_group: 0 };
             let mut planner = Planner::new(kind, 132, [0, 1, 2, 1]);
-            let policy = Policy { widest: WidestUse::WhenFull, splits: true };
+            let policy = AttentionPolicy { widest: WidestUse::WhenFull, splits: true };
             assert_eq!(planner.plan(&step_of([(32_767, 1)]), policy, 0).each_ref().map(Vec::len), expected);
         }
     }
@@ -313,9 +320,9 @@ mod tests {
                 [1, 1, 3, 40].map(|most| (random.random_range(0..3000), random.random_range(1..=most))),
             );
             let (group, partials) = (planner.kind.group, planner.partials());
-            let most_tasks = planner.most_tasks(step.rows[3].inputs.end as usize);
-            let lists = planner.plan(&step, Policy { widest, splits: true }, 0);
-            assert!(lists.iter().map(Vec::len).sum::<usize>() <= most_tasks);
+            let max_tasks = planner.max_tasks(step.rows[3].inputs.end as usize);
+            let lists = planner.plan(&step, AttentionPolicy { widest, splits: true }, 0);
+            assert!(lists.iter().map(Vec::len).sum::<usize>() <= max_tasks);
 
             let mut met = BTreeMap::new();
             for tasks in &lists[..Merge as usize] {

@@ -10,8 +10,8 @@ use half::vec::HalfFloatVecExt;
 
 use super::products_on_host;
 use crate::Result;
-use crate::adapters::{Grid, MOST_OUTPUTS, splits};
-use crate::arguments::{AdaptedOutput, AdapterProduct, AdapterTile, LowRank};
+use crate::adapters::{Grid, splits};
+use crate::arguments::{AdaptedOutput, AdapterProduct, AdapterTile, LowRank, MAX_OUTPUTS};
 use crate::driver::{Buffer, Gpu};
 use crate::kernels::Kernels;
 
@@ -35,7 +35,8 @@ pub(super) fn check(gpu: &Arc<Gpu>, kernels: &Kernels) -> Result<Finding> {
     let partials = Buffer::<f32>::new(gpu, ROWS * splits(INPUTS) * MAX_ADAPTER_RANK)?;
     let results = Buffer::<f32>::zeroed(gpu, ROWS * OUTPUTS)?;
 
-    let (mut outputs, width) = ([AdaptedOutput::NONE; MOST_OUTPUTS], OUTPUTS as u32);
+    let mut outputs = [AdaptedOutput::NONE; MAX_OUTPUTS];
+    let width = OUTPUTS as u32;
     outputs[0] = AdaptedOutput { results: results.address(), pitch: width, width, ..AdaptedOutput::NONE };
     let product = AdapterProduct {
         outputs,

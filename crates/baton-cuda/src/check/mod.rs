@@ -56,7 +56,9 @@ impl Checker {
         let Checked { required, widest } = self.check_probes(&shard.probes(ProbeWidths::Narrow))?;
         let complaint = |finding: &Finding| {
             let difference = finding.outcome.as_ref().err()?;
-            let (index, name, kernel) = (self.gpu.card.index, &self.gpu.card.name, &finding.subject);
+            let index = self.gpu.card.index;
+            let name = &self.gpu.card.name;
+            let kernel = &finding.subject;
             Some(format!("GPU {index} ({name}) failed its self-check in {kernel}: {difference}"))
         };
         let report = "report this with the output of `baton doctor --thorough`";
@@ -168,19 +170,19 @@ fn check_unfused(trial: &mut Trial<CudaDevice>) -> Result<Vec<Finding>> {
 
 /// Checks that the narrow and the wide expert kernel give the same bits.
 fn expert_kernels_agree(trial: &mut Trial<CudaDevice>) -> Outcome<String> {
-    trial.device.insisted.expert = Some(ExpertKernel::Narrow);
-    let outcome = trial.check_decode_across(|device| device.insisted.expert = Some(ExpertKernel::Wide));
-    trial.device.insisted.expert = None;
+    trial.device.forced.expert = Some(ExpertKernel::Narrow);
+    let outcome = trial.check_decode_across(|device| device.forced.expert = Some(ExpertKernel::Wide));
+    trial.device.forced.expert = None;
     outcome.map(|()| "the same bits".into())
 }
 
 /// Checks that all kernels for quantized weights give the bits of the narrow one.
 fn packed_kernels_agree(trial: &mut Trial<CudaDevice>) -> Outcome<String> {
     let outcome = PackedKernel::ALL[1..].iter().try_for_each(|&kernel| {
-        trial.device.insisted.packed = Some(PackedKernel::Narrow);
-        trial.check_decode_across(|device| device.insisted.packed = Some(kernel))
+        trial.device.forced.packed = Some(PackedKernel::Narrow);
+        trial.check_decode_across(|device| device.forced.packed = Some(kernel))
     });
-    trial.device.insisted.packed = None;
+    trial.device.forced.packed = None;
     outcome.map(|()| "the same bits".into())
 }
 

@@ -12,7 +12,7 @@ use crate::Result;
 use crate::arguments::{PackedMatMul, PackedProduct};
 use crate::driver::{Address, Buffer, Gpu};
 use crate::kernels::Kernels;
-use crate::packed::{PackedKernel, PackedMatrix, Shape};
+use crate::packed::{PackedKernel, PackedMatrix, PackedShape};
 
 /// With this many inputs, a slice has more chunks than a kernel has pipeline stages, the last chunk is short, and
 /// the last slice is empty.
@@ -26,13 +26,14 @@ pub(super) fn check(gpu: &Arc<Gpu>, kernels: &Kernels, encoding: Encoding) -> Re
     let kernels = kernels.for_packed(encoding);
     // These kernels never see the order of the columns.
     let shape =
-        Shape { encoding: Encoding { reordered: false, ..encoding }, outputs: OUTPUTS, inputs: INPUTS };
+        PackedShape { encoding: Encoding { reordered: false, ..encoding }, outputs: OUTPUTS, inputs: INPUTS };
     let mut bytes = vec![0; OUTPUTS * encoding.row_bytes(INPUTS)];
     encoding.fill_random(INPUTS, 1.0, 0, &mut bytes);
     let matrix = Packed { encoding: shape.encoding, inputs: INPUTS, bytes: &bytes, order: &[] };
     let rows: Vec<bf16> = Dice::new(3).floats(ROWS * INPUTS, 1.0).into_iter().map(bf16::from_f32).collect();
 
-    let (weights, inputs) = (Buffer::holding(gpu, &shape.arrange(matrix))?, Buffer::holding(gpu, &rows)?);
+    let weights = Buffer::holding(gpu, &shape.arrange(matrix))?;
+    let inputs = Buffer::holding(gpu, &rows)?;
     let multiply = |kernel: PackedKernel| {
         let results = Buffer::<f32>::zeroed(gpu, ROWS * OUTPUTS)?;
         let product = PackedProduct {

@@ -13,7 +13,8 @@ use half::slice::HalfFloatSliceExt;
 use crate::Result;
 use crate::arguments::{CopyRows, Drawn, NONE, PickEmbeddings, Source, Target, Token, TokenLogprob};
 use crate::driver::{Address, Buffer, Gpu};
-use crate::kernels::{Kernels, launch_on_rows};
+use crate::grid::launch_on_rows;
+use crate::kernels::Kernels;
 use crate::sampler::Sampler;
 use crate::shared_sampling::SharedSampling;
 
@@ -42,7 +43,8 @@ fn compare(kernel: String, found: &[f32], expected: &[f32], width: usize) -> Fin
 fn join_slices(gpu: &Arc<Gpu>, kernels: &Kernels, slice: usize) -> Result<Finding> {
     let width = RANKS * slice - 16;
     let values = Dice::new(7).floats(RANKS * TOKENS * slice, 1.0);
-    let (gathered, joined) = (Buffer::holding(gpu, &values)?, Buffer::zeroed(gpu, TOKENS * width)?);
+    let gathered = Buffer::holding(gpu, &values)?;
+    let joined = Buffer::zeroed(gpu, TOKENS * width)?;
     let input = Source::new(gathered.address(), slice, 0);
     let output = Target::new(joined.address(), Address::NULL, width);
     launch_on_rows(&kernels.copy_rows, TOKENS, output, CopyRows { input, output, wanted: Address::NULL })?;
@@ -68,8 +70,10 @@ fn pick_embeddings(gpu: &Arc<Gpu>, kernels: &Kernels, width: usize) -> Result<Fi
     let values: Vec<bf16> =
         Dice::new(8).floats(RANKS * TOKENS * width, 1.0).into_iter().map(bf16::from_f32).collect();
 
-    let (tokens, slots) = (Buffer::holding(gpu, &tokens)?, Buffer::holding(gpu, &slots)?);
-    let (gathered, picked) = (Buffer::holding(gpu, &values)?, Buffer::zeroed(gpu, TOKENS * width)?);
+    let tokens = Buffer::holding(gpu, &tokens)?;
+    let slots = Buffer::holding(gpu, &slots)?;
+    let gathered = Buffer::holding(gpu, &values)?;
+    let picked = Buffer::zeroed(gpu, TOKENS * width)?;
     let arguments = PickEmbeddings {
         tokens: tokens.address(),
         slots: slots.address(),
@@ -85,7 +89,8 @@ fn pick_embeddings(gpu: &Arc<Gpu>, kernels: &Kernels, width: usize) -> Result<Fi
 }
 
 fn shared_sampling(gpu: &Arc<Gpu>, kernels: &Kernels, vocab: usize) -> Result<Vec<Finding>> {
-    let (mut dice, slice) = (Dice::new(9), vocab.div_ceil(RANKS).next_multiple_of(4));
+    let mut dice = Dice::new(9);
+    let slice = vocab.div_ceil(RANKS).next_multiple_of(4);
     let mut findings = Vec::new();
     let mut compare = |kernel: String, found: Vec<f32>, expected: Vec<f32>, width: usize| {
         findings.push(compare(kernel, &found, &expected, width));

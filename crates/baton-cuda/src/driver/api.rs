@@ -78,11 +78,11 @@ pub(super) fn driver() -> Result<&'static Driver> {
 }
 
 /// Turns a driver status into a `Result`, whose error says which `action` failed.
-pub(super) trait During {
+pub(super) trait CheckStatus {
     fn during(self, action: &str) -> Result<()>;
 }
 
-impl During for CUresult {
+impl CheckStatus for CUresult {
     fn during(self, action: &str) -> Result<()> {
         if self == CUresult::CUDA_SUCCESS {
             return Ok(());

@@ -7,7 +7,7 @@ use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::{self, CUresult};
 
 use super::Version;
-use super::api::{During, driver, explain, output_of};
+use super::api::{CheckStatus, driver, explain, output_of};
 use crate::Result;
 
 const OLDEST_DRIVER: i32 = 12_000;
@@ -101,7 +101,8 @@ pub(crate) fn cards() -> Result<Vec<Card>> {
 }
 
 fn describe(index: usize) -> Result<Card> {
-    let (driver, action) = (driver()?, "describe a card");
+    let driver = driver()?;
+    let action = "describe a card";
     let mut name = [0u8; 256];
     // SAFETY: the handle comes from the driver, each call writes its output, and the name has the stated room.
     unsafe {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use baton_model::{Direction, HostMemory, Piece, PinGuard};
 use cudarc::driver::sys::{self, CUmemorytype};
 
-use super::api::During;
+use super::api::CheckStatus;
 use super::{Address, Gpu};
 use crate::{Result, gibibytes};
 
@@ -31,7 +31,8 @@ impl Drop for Registration {
 
 /// Pins `memory` for all cards. The guard must be dropped before the memory is unmapped.
 pub(crate) fn pin(gpu: &Arc<Gpu>, memory: &HostMemory) -> Result<PinGuard> {
-    let (start, bytes) = (memory.start().cast(), memory.bytes());
+    let start = memory.start().cast();
+    let bytes = memory.bytes();
     // SAFETY: the range is one live mapping.
     unsafe { (gpu.driver.cuMemHostRegister_v2)(start, bytes, sys::CU_MEMHOSTREGISTER_PORTABLE) }
         .during(&format!("pin {} of host memory", gibibytes(bytes)))?;

@@ -16,7 +16,8 @@ use cudarc::cublaslt::sys::{
     cublasLtMatrixLayout_t as Layout, cublasStatus_t as Status, cudaDataType, cudaStream_t,
 };
 
-use super::library::{functions, not_found, require_recent, toolkit_files};
+use super::library::functions;
+use super::toolkit::{not_found, require_recent, toolkit_files};
 use super::{Address, Buffer, Gpu, Version};
 use crate::Result;
 
@@ -55,7 +56,8 @@ functions! { Functions {
 
 fn library() -> Result<&'static Functions> {
     static LIBRARY: LazyLock<Result<Functions>> = LazyLock::new(|| {
-        let (name, stem) = ("cuBLASLt", "libcublasLt");
+        let name = "cuBLASLt";
+        let stem = "libcublasLt";
         Functions::load(name, &toolkit_files(stem)).unwrap_or_else(|| Err(not_found(name, stem)))
     });
     LIBRARY.as_ref().map_err(Clone::clone)
@@ -160,7 +162,8 @@ pub(crate) struct Cublas {
 impl Cublas {
     pub(crate) fn new(gpu: &Arc<Gpu>) -> Result<Self> {
         cublas_version()?;
-        let (library, workspace) = (library()?, Buffer::new(gpu, WORKSPACE_BYTES)?);
+        let library = library()?;
+        let workspace = Buffer::new(gpu, WORKSPACE_BYTES)?;
         let in_f32 = cublasComputeType_t::CUBLAS_COMPUTE_32F;
         let transpose = cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_TRANSA;
         // SAFETY: the handles are live, and each value has the type and size of its attribute.
@@ -187,9 +190,11 @@ impl Cublas {
     /// expects.
     pub(crate) fn suggest(&self, problem: &Problem, most: usize) -> Result<Vec<Algorithm>> {
         let [a, b, c, d] = problem.layouts();
-        let (context, operation, preference) =
-            (self.context.handle, self.operation.handle, self.preference.handle);
-        let (mut suggestions, mut count) = (vec![blank_suggestion(); most], 0);
+        let context = self.context.handle;
+        let operation = self.operation.handle;
+        let preference = self.preference.handle;
+        let mut suggestions = vec![blank_suggestion(); most];
+        let mut count = 0;
         // SAFETY: all handles are live, and there is room for `most` suggestions.
         check(unsafe {
             let ask = self.library.cublasLtMatmulAlgoGetHeuristic;
@@ -217,7 +222,8 @@ impl Cublas {
     /// Whether an algorithm that was suggested for another problem can run this one.
     pub(crate) fn supports(&self, problem: &Problem, algorithm: &Algorithm) -> bool {
         let [a, b, c, d] = problem.layouts();
-        let (algorithm, mut verdict) = (sys::cublasLtMatmulAlgo_t { data: *algorithm }, blank_suggestion());
+        let algorithm = sys::cublasLtMatmulAlgo_t { data: *algorithm };
+        let mut verdict = blank_suggestion();
         // SAFETY: all handles are live.
         let status = unsafe {
             let ask = self.library.cublasLtMatmulAlgoCheck;
@@ -241,7 +247,8 @@ impl Cublas {
         algorithm: &Algorithm,
         operands: Operands,
     ) -> Result<()> {
-        let (one, zero) = (1f32, 0f32);
+        let one = 1f32;
+        let zero = 0f32;
         let algorithm = sys::cublasLtMatmulAlgo_t { data: *algorithm };
         // SAFETY: all handles are live, and the scalars and the algorithm are read before the call returns.
         check(unsafe {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use cudarc::driver::sys::{self, CUresult};
 
 use super::Card;
-use super::api::{Driver, During, driver, output_of};
+use super::api::{CheckStatus, Driver, driver, output_of};
 use crate::Result;
 use crate::watchdog::Watchdog;
 
@@ -36,7 +36,8 @@ pub(crate) struct Interval {
 impl Gpu {
     /// Opens `card` with a new stream, and binds it to this thread.
     pub(crate) fn open(card: &Card, watchdog: Arc<Watchdog>) -> Result<Arc<Self>> {
-        let (driver, action) = (driver()?, format!("open GPU {}", card.index));
+        let driver = driver()?;
+        let action = format!("open GPU {}", card.index);
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the handles come from the driver, and each call writes its output.
         let (context, stream) = unsafe {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::sys;
 
 use super::Gpu;
-use super::api::{During, output_of};
+use super::api::{CheckStatus, output_of};
 use crate::Result;
 
 /// While it lives, what is queued on the card is recorded instead of run. Nothing may wait or allocate.
@@ -26,7 +26,8 @@ impl Capture {
 
     pub(crate) fn end(mut self) -> Result<Graph> {
         let recording = self.close()?;
-        let (driver, action) = (self.gpu.driver, "build a graph");
+        let driver = self.gpu.driver;
+        let action = "build a graph";
         // SAFETY: the handles are live, and the recording is destroyed after its last use.
         unsafe {
             let executable =

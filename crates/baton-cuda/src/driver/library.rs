@@ -46,7 +46,8 @@ macro_rules! functions {
                 let library = open(files)?;
                 let table = || {
                     let addresses = [$(find(&library, name, stringify!($name))?),+];
-                    let (file, mut addresses) = (file_of(addresses[0]), addresses.into_iter());
+                    let file = file_of(addresses[0]);
+                    let mut addresses = addresses.into_iter();
                     Ok(Self {
                         // SAFETY: the address is that of the function which the header declares so.
                         $($name: unsafe { std::mem::transmute_copy(&addresses.next().expect("one for each name")) },)+
@@ -86,30 +87,4 @@ pub(super) fn file_of(function: *const c_void) -> PathBuf {
     };
     let path = PathBuf::from(OsStr::from_bytes(name.unwrap_or(c"an unknown file").to_bytes()));
     path.canonicalize().unwrap_or(path)
-}
-
-/// The file names to try for a library of the CUDA toolkit, the best first. The driver's own major version is
-/// preferred, since a later one would not run. The unversioned name comes last, since it may be a stub.
-pub(super) fn toolkit_files(stem: &str) -> Vec<String> {
-    let endings =
-        if super::card::driver_major() == Some(12) { [".12", ".13", ""] } else { [".13", ".12", ""] };
-    endings.map(|ending| format!("{stem}.so{ending}")).into()
-}
-
-pub(super) fn not_found(name: &str, stem: &str) -> DeviceError {
-    DeviceError(format!(
-        "{name} ({stem}.so.13 or .12) was not found; install it from CUDA 12 or 13 and add its folder to \
-         LD_LIBRARY_PATH, or use --device cpu"
-    ))
-}
-
-pub(super) fn require_recent(name: &str, major: usize, version: Version) -> Result<Version> {
-    if major >= 12 {
-        return Ok(version);
-    }
-    let Version { number, file } = version;
-    Err(DeviceError(format!(
-        "{name} in {} is version {number}; install it from CUDA 12 or 13",
-        file.display()
-    )))
 }

@@ -9,7 +9,7 @@ use baton_engine::DeviceError;
 use bytemuck::Pod;
 use cudarc::driver::sys::CUresult;
 
-use super::api::{During, output_of};
+use super::api::{CheckStatus, output_of};
 use super::{Event, Gpu};
 use crate::{Result, gibibytes};
 
@@ -131,7 +131,8 @@ impl<T: Pod> Buffer<T> {
         values.resize(range.len(), T::zeroed());
         // Wait here first: the copy itself may block, and the watchdog could not interrupt it.
         self.gpu.finish()?;
-        let (from, bytes) = (self.at(range.start).0, size_of_val(&values[..]));
+        let from = self.at(range.start).0;
+        let bytes = size_of_val(&values[..]);
         // SAFETY: the vector is left alone until the copy has ended, and is leaked if it may not have.
         unsafe {
             (self.gpu.driver.cuMemcpyDtoHAsync_v2)(values.as_mut_ptr().cast(), from, bytes, self.gpu.stream)

@@ -14,6 +14,7 @@ mod memory;
 mod module;
 mod nccl;
 mod nvrtc;
+mod toolkit;
 
 pub use self::api::driver_present;
 pub(crate) use self::card::{Card, card_count, cards, driver_version};

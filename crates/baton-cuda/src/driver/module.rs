@@ -10,7 +10,7 @@ use baton_engine::DeviceError;
 use cudarc::driver::sys;
 
 use super::Gpu;
-use super::api::{During, output_of};
+use super::api::{CheckStatus, output_of};
 use crate::Result;
 
 pub(crate) struct Module {
@@ -34,7 +34,8 @@ impl Module {
 
     /// Finds the kernel called `name`. `A` must be the mirror, from `arguments`, of the kernel's one parameter.
     pub(crate) fn function<A>(self: &Rc<Self>, name: &'static CStr) -> Result<Function<A>> {
-        let (driver, action) = (self.gpu.driver, format!("find the kernel {name:?}"));
+        let driver = self.gpu.driver;
+        let action = format!("find the kernel {name:?}");
         // SAFETY: the module is live, and the driver writes the handle.
         let handle = unsafe {
             output_of(&action, |function| (driver.cuModuleGetFunction)(function, self.handle, name.as_ptr()))
@@ -94,7 +95,8 @@ impl<A> Function<A> {
         }
         let mut bytes = size_of::<A>();
         let mut extra = [buffer, (&raw mut arguments).cast(), size, (&raw mut bytes).cast(), end];
-        let ([x, y, z], threads) = (grid.map(|blocks| blocks as u32), threads as u32);
+        let [x, y, z] = grid.map(|blocks| blocks as u32);
+        let threads = threads as u32;
         let gpu = &self.module.gpu;
         // SAFETY: the handles are live, and the driver copies the arguments before it returns.
         let status = unsafe {

@@ -14,11 +14,12 @@ use cudarc::nccl::sys::{self, cudaStream_t, ncclComm_t, ncclUniqueId};
 use super::library::functions;
 use super::{Address, Gpu, Version};
 use crate::Result;
+use crate::watchdog::Watched;
 
 /// Version 2.19.1, in NCCL's own numbering. In older versions, an abort from another thread can hang.
 const OLDEST: c_int = 21_901;
 /// How long to wait for a communicator's abort to finish.
-const PATIENCE: Duration = Duration::from_secs(5);
+const ABORT_TIMEOUT: Duration = Duration::from_secs(5);
 
 functions! { Functions {
     ncclGetVersion(*mut c_int) -> Status;
@@ -55,7 +56,8 @@ impl Functions {
 }
 
 pub(crate) fn nccl_version() -> Result<Version> {
-    let (nccl, mut code) = (Functions::get()?, 0);
+    let nccl = Functions::get()?;
+    let mut code = 0;
     // SAFETY: the pointer is to a live integer.
     nccl.check(unsafe { (nccl.ncclGetVersion)(&raw mut code) })?;
     if code < OLDEST {
@@ -71,7 +73,8 @@ pub(crate) struct NcclUniqueId(ncclUniqueId);
 
 impl NcclUniqueId {
     pub(crate) fn new() -> Result<Self> {
-        let (nccl, mut id) = (Functions::get()?, ncclUniqueId { internal: [0; 128] });
+        let nccl = Functions::get()?;
+        let mut id = ncclUniqueId { internal: [0; 128] };
         // SAFETY: the pointer is to a live id.
         nccl.check(unsafe { (nccl.ncclGetUniqueId)(&raw mut id) })?;
         Ok(Self(id))
@@ -96,7 +99,8 @@ unsafe impl Sync for Communicator {}
 impl Communicator {
     /// Joins the communicator `id` as `rank`. It blocks until all `ranks` have joined.
     pub(crate) fn join(gpu: &Arc<Gpu>, id: NcclUniqueId, rank: usize, ranks: usize) -> Result<Arc<Self>> {
-        let (nccl, mut handle) = (Functions::get()?, ptr::null_mut());
+        let nccl = Functions::get()?;
+        let mut handle = ptr::null_mut();
         // SAFETY: the pointer is to a live handle.
         nccl.check(unsafe { (nccl.ncclCommInitRank)(&raw mut handle, ranks as c_int, id.0, rank as c_int) })?;
         Ok(Arc::new(Self { nccl, gpu: gpu.clone(), ranks, handle: RwLock::new(handle) }))
@@ -110,17 +114,6 @@ impl Communicator {
             }
             _ => self.gpu.watchdog.check().and(Err(DeviceError("the NCCL communicator was aborted".into()))),
         }
-    }
-
-    /// Fails if a queued operation has failed. It succeeds if the communicator is aborted or in use.
-    pub(crate) fn check(&self) -> Result<()> {
-        let Some(handle) = self.handle.try_write().ok().filter(|handle| !handle.is_null()) else {
-            return Ok(());
-        };
-        let mut error = ncclSuccess;
-        // SAFETY: the handle is live while it is locked.
-        self.nccl.check(unsafe { (self.nccl.ncclCommGetAsyncError)(*handle, &raw mut error) })?;
-        self.nccl.check(error)
     }
 
     /// Puts rank r's `count` values at `all + r × count`.
@@ -184,6 +177,23 @@ impl Communicator {
         if let Err(error) = thread::Builder::new().name("baton-nccl-abort".into()).spawn(abort) {
             tracing::warn!("cannot start a thread to abort NCCL: {error}");
         }
-        move || ended.recv_timeout(PATIENCE).unwrap_or_default()
+        move || ended.recv_timeout(ABORT_TIMEOUT).unwrap_or_default()
+    }
+}
+
+impl Watched for Communicator {
+    /// Fails if a queued operation has failed. It succeeds if the communicator is aborted or in use.
+    fn check(&self) -> Result<()> {
+        let Some(handle) = self.handle.try_write().ok().filter(|handle| !handle.is_null()) else {
+            return Ok(());
+        };
+        let mut error = ncclSuccess;
+        // SAFETY: the handle is live while it is locked.
+        self.nccl.check(unsafe { (self.nccl.ncclCommGetAsyncError)(*handle, &raw mut error) })?;
+        self.nccl.check(error)
+    }
+
+    fn start_abort(self: Arc<Self>) {
+        drop(self.abort());
     }
 }

@@ -8,7 +8,8 @@ use baton_engine::DeviceError;
 use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
 
 use super::Version;
-use super::library::{functions, not_found, require_recent, toolkit_files};
+use super::library::functions;
+use super::toolkit::{not_found, require_recent, toolkit_files};
 use crate::Result;
 
 type Strings = *const *const c_char;
@@ -26,7 +27,8 @@ functions! { Functions {
 
 fn library() -> Result<&'static Functions> {
     static LIBRARY: LazyLock<Result<Functions>> = LazyLock::new(|| {
-        let (name, stem) = ("NVRTC", "libnvrtc");
+        let name = "NVRTC";
+        let stem = "libnvrtc";
         Functions::load(name, &toolkit_files(stem)).unwrap_or_else(|| Err(not_found(name, stem)))
     });
     LIBRARY.as_ref().map_err(Clone::clone)
@@ -40,7 +42,9 @@ fn check(status: nvrtcResult) -> Result<()> {
 }
 
 pub(crate) fn nvrtc_version() -> Result<Version> {
-    let (library, mut major, mut minor) = (library()?, 0, 0);
+    let library = library()?;
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: the pointers are to live integers.
     check(unsafe { (library.nvrtcVersion)(&raw mut major, &raw mut minor) })?;
     let version = Version { number: format!("{major}.{minor}"), file: library.file.clone() };
@@ -78,7 +82,8 @@ impl Drop for Program {
 
 /// Compiles `main`, which may include `files` by name. Returns the cubin and the compiler's log.
 pub(crate) fn compile(main: &str, files: &[(&str, &str)], options: &[String]) -> Result<(Vec<u8>, String)> {
-    let (library, version) = (library()?, nvrtc_version()?.number);
+    let library = library()?;
+    let version = nvrtc_version()?.number;
     let terminated =
         |text: &str| CString::new(text).map_err(|_| DeviceError("a kernel's source holds a NUL".into()));
     let main = terminated(main)?;
@@ -89,7 +94,8 @@ pub(crate) fn compile(main: &str, files: &[(&str, &str)], options: &[String]) ->
         [&names, &texts, &options].map(|list| list.iter().map(|text| text.as_ptr()).collect::<Vec<_>>());
 
     let mut handle = ptr::null_mut();
-    let (name, count) = (c"baton.cu".as_ptr(), files.len() as c_int);
+    let name = c"baton.cu".as_ptr();
+    let count = files.len() as c_int;
     // SAFETY: both lists hold `count` terminated strings, which outlive the call.
     check(unsafe {
         (library.nvrtcCreateProgram)(

@@ -1,13 +1,14 @@
 //! The launches that add adapters' updates.
 
 use super::Launcher;
-use crate::adapters::{Grid, MOST_OUTPUTS, pieces, splits};
+use crate::adapters::{Grid, pieces, splits};
+use crate::arguments::MAX_OUTPUTS;
 use crate::plan::{AdapterProduct, SortedChoices, Source};
 use crate::{Result, arguments};
 
 impl Launcher<'_> {
     pub(super) fn sort_adapted_choices(&self, choices: Source, sorted: &SortedChoices) -> Result<()> {
-        let tables = self.memory.step.adapter_tables(self.extent);
+        let tables = self.memory.step.adapter_tables(self.shape);
         let arguments = arguments::SortAdaptedChoices {
             runs: tables.runs,
             tokens: tables.tokens,
@@ -32,14 +33,14 @@ impl Launcher<'_> {
     }
 
     fn adapter_grid(&self, launch: &AdapterProduct) -> Grid {
-        let sizes = self.memory.step.adapter_tables(self.extent).sizes;
+        let sizes = self.memory.step.adapter_tables(self.shape).sizes;
         let of_choices = |sorted: SortedChoices| sizes.choice_tiles(sorted.experts, sorted.per_token);
         Grid { tiles: launch.sorted.map_or(sizes.tiles, of_choices), heads: launch.heads }
     }
 
     fn adapter_product(&self, launch: &AdapterProduct) -> arguments::AdapterProduct {
         let slots = self.memory.adapter_slots.as_ref().expect("only a program with slots gets adapters");
-        let tables = self.memory.step.adapter_tables(self.extent);
+        let tables = self.memory.step.adapter_tables(self.shape);
         arguments::AdapterProduct {
             outputs: self.adapted_outputs(launch),
             tiles: launch.sorted.map_or(tables.tiles, |sorted| self.address(sorted.tiles)),
@@ -55,8 +56,8 @@ impl Launcher<'_> {
         }
     }
 
-    fn adapted_outputs(&self, launch: &AdapterProduct) -> [arguments::AdaptedOutput; MOST_OUTPUTS] {
-        let mut outputs = [arguments::AdaptedOutput::NONE; MOST_OUTPUTS];
+    fn adapted_outputs(&self, launch: &AdapterProduct) -> [arguments::AdaptedOutput; MAX_OUTPUTS] {
+        let mut outputs = [arguments::AdaptedOutput::NONE; MAX_OUTPUTS];
         let mut first_piece = 0;
         for (place, output) in outputs.iter_mut().zip(&launch.outputs) {
             let width = output.width / launch.heads;

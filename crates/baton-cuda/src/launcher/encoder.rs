@@ -3,7 +3,7 @@
 use baton_model::program::LayerNorm;
 
 use super::Launcher;
-use crate::kernels::threads_for;
+use crate::grid::threads_for;
 use crate::plan::{Feed, Output, Source, Target};
 use crate::{Result, arguments};
 
@@ -31,7 +31,8 @@ impl Launcher<'_> {
     }
 
     pub(super) fn feed(&self, launch: &Feed) -> Result<()> {
-        let (step, width) = (&self.memory.step, self.extent.feature_width);
+        let step = &self.memory.step;
+        let width = self.shape.feature_width;
         if width == 0 && launch.is_in_place() {
             return Ok(());
         }

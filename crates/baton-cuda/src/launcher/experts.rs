@@ -4,8 +4,8 @@ use baton_model::program::{MatrixId, Route, Scoring};
 
 use super::Launcher;
 use crate::driver::Address;
-use crate::experts::{ExpertKernel, MOST_EXPERTS, Tiling};
-use crate::kernels::{WARP, threads_for};
+use crate::experts::{ExpertKernel, MAX_EXPERTS, Tiling};
+use crate::grid::{WARP, threads_for};
 use crate::plan::{Block, ExpertMatMul, SortedChoices, Source, Target};
 use crate::{Result, arguments};
 
@@ -15,7 +15,7 @@ const CHOICES_PER_THREAD: usize = 8;
 
 impl Launcher<'_> {
     pub(crate) fn tiling(&self, sorted: &SortedChoices) -> Tiling {
-        Tiling::new(self.extent.tokens * sorted.per_token, sorted.experts, self.insisted.expert)
+        Tiling::new(self.shape.tokens * sorted.per_token, sorted.experts, self.forced.expert)
     }
 
     pub(super) fn route(&self, route: &Route, logits: Source, choices: Target) -> Result<()> {
@@ -33,11 +33,12 @@ impl Launcher<'_> {
             scale: route.scale,
         };
         let threads = route.experts.next_multiple_of(WARP);
-        self.kernels.for_experts().route.launch([self.extent.tokens, 1, 1], threads, arguments)
+        self.kernels.for_experts().route.launch([self.shape.tokens, 1, 1], threads, arguments)
     }
 
     pub(super) fn sort_choices(&self, choices: Source, sorted: &SortedChoices) -> Result<()> {
-        let (tokens, Tiling { kernel, tiles }) = (self.extent.tokens, self.tiling(sorted));
+        let tokens = self.shape.tokens;
+        let Tiling { kernel, tiles } = self.tiling(sorted);
         let arguments = arguments::SortChoices {
             tokens: self.memory.step.tokens(),
             choices: self.address(choices.block),
@@ -54,13 +55,13 @@ impl Launcher<'_> {
     }
 
     pub(super) fn sorting_threads(&self, sorted: &SortedChoices) -> usize {
-        let wanted = sorted.experts.max(self.extent.tokens * sorted.per_token / CHOICES_PER_THREAD);
-        threads_for(wanted, MOST_EXPERTS)
+        let wanted = sorted.experts.max(self.shape.tokens * sorted.per_token / CHOICES_PER_THREAD);
+        threads_for(wanted, MAX_EXPERTS)
     }
 
     pub(super) fn expert_matmul(&self, launch: &ExpertMatMul) -> Result<()> {
-        let (matrix, Tiling { kernel, tiles }) =
-            (&self.program[launch.first_matrix], self.tiling(&launch.sorted));
+        let matrix = &self.program[launch.first_matrix];
+        let Tiling { kernel, tiles } = self.tiling(&launch.sorted);
         let arguments = arguments::ExpertMatMul {
             tiles: self.address(launch.sorted.tiles),
             sorted: self.address(launch.sorted.list),
@@ -72,7 +73,7 @@ impl Launcher<'_> {
             output_count: matrix.outputs as u32,
             input_count: matrix.inputs as u32,
             choices_per_input: launch.choices_per_input as u32,
-            tokens: self.extent.tokens as u32,
+            tokens: self.shape.tokens as u32,
         };
         let grid = [matrix.outputs.div_ceil(kernel.outputs()), tiles, 1];
         self.kernels.for_experts().matmul(kernel).launch(grid, ExpertKernel::THREADS, arguments)
@@ -80,7 +81,7 @@ impl Launcher<'_> {
 
     /// A head matmul runs on the expert kernels, with each head as an expert that every token chooses.
     pub(crate) fn head_matmul_kernel(&self) -> ExpertKernel {
-        Tiling::new(self.extent.tokens, 1, self.insisted.expert).kernel
+        Tiling::new(self.shape.tokens, 1, self.forced.expert).kernel
     }
 
     pub(super) fn head_matmul(
@@ -90,7 +91,9 @@ impl Launcher<'_> {
         heads: usize,
         output: Target,
     ) -> Result<()> {
-        let (kernel, tokens, outputs) = (self.head_matmul_kernel(), self.extent.tokens, output.width / heads);
+        let kernel = self.head_matmul_kernel();
+        let tokens = self.shape.tokens;
+        let outputs = output.width / heads;
         let arguments = arguments::ExpertMatMul {
             tiles: Address::NULL,
             sorted: Address::NULL,

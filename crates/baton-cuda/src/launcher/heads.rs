@@ -7,7 +7,7 @@ use baton_model::program::{KvLayerId, Rope, VectorId};
 use super::Launcher;
 use crate::attention::AttentionKernel;
 use crate::driver::{Address, Function};
-use crate::kernels::WARP;
+use crate::grid::WARP;
 use crate::plan::{Attend, Rotate, Source, Target};
 use crate::{Result, arguments};
 
@@ -96,12 +96,14 @@ impl Launcher<'_> {
             rotated_keys: self.source(rotated_keys),
             layer: self.cache_layer(layer),
         };
-        self.kernels.write_latent(&self.program[layer]).launch([self.extent.tokens, 1, 1], WARP, arguments)
+        self.kernels.write_latent(&self.program[layer]).launch([self.shape.tokens, 1, 1], WARP, arguments)
     }
 
     pub(super) fn attend(&self, launch: &Attend) -> Result<()> {
-        let (step, kind) = (&self.memory.step, &self.plan.attention_kinds[launch.kind]);
-        let (blocks, output) = (&self.extent.attention_blocks[launch.kind], self.target(launch.output));
+        let step = &self.memory.step;
+        let kind = &self.plan.attention_kinds[launch.kind];
+        let blocks = &self.shape.attention_blocks[launch.kind];
+        let output = self.target(launch.output);
         for kernel in AttentionKernel::ALL {
             // A kernel that is ruled out gets no tasks.
             let Some(function) = self.kernels.for_attention(kind.head).get(kernel) else { continue };
@@ -110,7 +112,7 @@ impl Launcher<'_> {
                 list: step.list(launch.kind, kernel),
                 queries: self.address(launch.queries),
                 sink_queries: self.address(launch.sink_queries),
-                pages: self.memory.pool.pages(&self.program[launch.layer]),
+                pages: self.memory.kv_cache.pages(&self.program[launch.layer]),
                 partials: self.memory.partials.address(),
                 exact: output.exact,
                 rounded: output.rounded,
@@ -129,13 +131,14 @@ impl Launcher<'_> {
     }
 
     fn on_heads<A>(&self, kernel: &Function<A>, heads: u32, arguments: A) -> Result<()> {
-        let grid = [self.extent.tokens, (heads as usize).div_ceil(HEADS_IN_A_BLOCK), 1];
+        let grid = [self.shape.tokens, (heads as usize).div_ceil(HEADS_IN_A_BLOCK), 1];
         kernel.launch(grid, HEADS_IN_A_BLOCK * WARP, arguments)
     }
 
     fn cache_layer(&self, id: KvLayerId) -> arguments::CacheLayer {
         let layer = &self.program[id];
-        let (step, pages) = (self.memory.step.start(), self.memory.pool.pages(layer));
+        let step = self.memory.step.start();
+        let pages = self.memory.kv_cache.pages(layer);
         arguments::CacheLayer { step, pages, group: layer.group as u32 }
     }
 }

@@ -16,17 +16,18 @@ use baton_model::program::{Activation, Factor, MatrixId, VectorId};
 use crate::collective::Collective;
 use crate::driver::{Address, Function};
 use crate::experts::ExpertKernel;
-use crate::kernels::{Kernels, launch_on_rows, threads_for};
+use crate::grid::{launch_on_rows, threads_for};
+use crate::kernels::Kernels;
 use crate::packed::PackedKernel;
 use crate::plan::{AddNorm, AllGather, Block, Launch, Output, Plan, Source, Target};
-use crate::step::Extent;
+use crate::step::StepShape;
 use crate::weights::Weights;
 use crate::workspace::Workspace;
 use crate::{Result, arguments};
 
 /// Kernels that a check forces the device to use, whatever the size of the step.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Insisted {
+pub(crate) struct ForcedKernels {
     pub(crate) expert: Option<ExpertKernel>,
     pub(crate) packed: Option<PackedKernel>,
 }
@@ -39,8 +40,8 @@ pub(crate) struct Launcher<'a> {
     pub(crate) weights: &'a Weights,
     pub(crate) collective: Option<&'a Collective>,
     pub(crate) memory: &'a Workspace,
-    pub(crate) extent: &'a Extent,
-    pub(crate) insisted: Insisted,
+    pub(crate) shape: &'a StepShape,
+    pub(crate) forced: ForcedKernels,
 }
 
 impl Launcher<'_> {
@@ -49,7 +50,7 @@ impl Launcher<'_> {
     }
 
     pub(crate) fn launch(&self, launch: &Launch) -> Result<()> {
-        let Self { weights, memory, extent, .. } = self;
+        let Self { weights, memory, shape, .. } = self;
         match *launch {
             Launch::Embed { table, output } => self.embed(table, output),
             Launch::PickEmbeddings { gathered, output } => self.pick_embeddings(gathered, output),
@@ -64,11 +65,11 @@ impl Launcher<'_> {
             Launch::Gelu { input, is_exact, output } => self.gelu(input, is_exact, output),
             Launch::Feed(ref launch) => self.feed(launch),
             Launch::MatMul { input, matrix, product } => {
-                weights.multiply(matrix, self.address(input), self.address(product), extent.tokens)
+                weights.multiply(matrix, self.address(input), self.address(product), shape.tokens)
             }
             Launch::AddBias { product, bias } => self.add_bias(product, bias),
             Launch::Head { input, matrix } => {
-                weights.multiply(matrix, self.address(input), memory.logits.address(), extent.outputs)
+                weights.multiply(matrix, self.address(input), memory.logits.address(), shape.outputs)
             }
             Launch::ReorderInputs(ref launch) => self.reorder_inputs(launch),
             Launch::PackedMatMul(ref launch) => self.packed_matmul(launch),
@@ -103,8 +104,8 @@ impl Launcher<'_> {
 
     pub(crate) fn all_gather(&self, gather: &AllGather) -> Result<()> {
         let collective = self.collective.expect("only a program for several ranks gathers");
-        let words = gather.words(self.extent.tokens);
-        collective.links.gather_from(self.address(gather.own), self.address(gather.all), words)
+        let words = gather.words(self.shape.tokens);
+        collective.exchange.gather_from(self.address(gather.own), self.address(gather.all), words)
     }
 
     fn embed(&self, table: MatrixId, output: Target) -> Result<()> {
@@ -216,7 +217,7 @@ impl Launcher<'_> {
         let logits =
             arguments::Target::new(self.memory.logits.address(), Address::NULL, self.program.vocab_stride());
         let arguments = arguments::CapLogits { logits, divisor, cap: soft_cap.unwrap_or(0.0) };
-        launch_on_rows(&self.kernels.cap_logits, self.extent.outputs, logits, arguments)
+        launch_on_rows(&self.kernels.cap_logits, self.shape.outputs, logits, arguments)
     }
 
     fn add_norm(&self, launch: &AddNorm) -> Result<()> {
@@ -245,8 +246,8 @@ impl Launcher<'_> {
     /// The rows that a kernel visits to store `output`.
     fn rows_of(&self, output: Output) -> usize {
         match output {
-            Output::Rows(target) => self.extent.tokens * target.rows_per_token,
-            Output::Wanted(_) | Output::Hidden { .. } => self.extent.tokens,
+            Output::Rows(target) => self.shape.tokens * target.rows_per_token,
+            Output::Wanted(_) | Output::Hidden { .. } => self.shape.tokens,
         }
     }
 
@@ -280,12 +281,17 @@ impl Launcher<'_> {
         match output {
             Output::Rows(target) => (self.target(target), Address::NULL),
             Output::Wanted(head_input) => {
-                let (states, width) = (self.memory.states.address(), self.program.hidden);
-                (arguments::Target::new(states, self.address(head_input), width), self.memory.step.tokens())
+                let hidden_states = self.memory.hidden_states.address();
+                let width = self.program.hidden;
+                (
+                    arguments::Target::new(hidden_states, self.address(head_input), width),
+                    self.memory.step.tokens(),
+                )
             }
             Output::Hidden { width } => {
-                let states = arguments::Target::new(self.memory.states.address(), Address::NULL, width);
-                (states, self.memory.step.tokens())
+                let hidden_states =
+                    arguments::Target::new(self.memory.hidden_states.address(), Address::NULL, width);
+                (hidden_states, self.memory.step.tokens())
             }
         }
     }

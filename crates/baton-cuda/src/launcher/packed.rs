@@ -1,10 +1,11 @@
 //! The launches that read quantized weights.
 
 use super::Launcher;
+use crate::arguments::MAX_PRODUCTS;
 use crate::driver::Address;
 use crate::experts::Tiling;
-use crate::kernels::threads_for;
-use crate::packed::{MOST_PRODUCTS, PackedKernel, PackedKernels, PackedMatrix};
+use crate::grid::threads_for;
+use crate::packed::{PackedKernel, PackedKernels, PackedMatrix};
 use crate::plan::{PackedMatMul, PackedProduct, PackedRows, ReorderInputs, Target};
 use crate::{Result, arguments};
 
@@ -26,13 +27,14 @@ impl Launcher<'_> {
         let items = CHUNK_THREADS * table.shape.chunks();
         let threads = threads_for(items, 256);
         let kernel = &self.kernels.for_packed(table.shape.encoding).embed;
-        kernel.launch([self.extent.tokens, items.div_ceil(threads), 1], threads, arguments)
+        kernel.launch([self.shape.tokens, items.div_ceil(threads), 1], threads, arguments)
     }
 
     pub(super) fn reorder_inputs(&self, launch: &ReorderInputs) -> Result<()> {
-        let mut reorderings = [arguments::Reordering::NONE; MOST_PRODUCTS];
-        for (reordering, &(matrix, block)) in reorderings.iter_mut().zip(&launch.targets) {
-            let (matrix, reordered) = (self.weights.packed(matrix).into(), self.address(block));
+        let mut reorderings = [arguments::Reordering::NONE; MAX_PRODUCTS];
+        for (reordering, target) in reorderings.iter_mut().zip(&launch.targets) {
+            let matrix = self.weights.packed(target.matrix).into();
+            let reordered = self.address(target.reordered);
             *reordering = arguments::Reordering { matrix, reordered };
         }
         let (per_token, choices_per_input) = match launch.rows {
@@ -47,7 +49,7 @@ impl Launcher<'_> {
             per_token,
             choices_per_input,
         };
-        let shape = self.weights.packed(launch.targets[0].0).shape;
+        let shape = self.weights.packed(launch.targets[0].matrix).shape;
         let threads = threads_for(shape.inputs / 4, 256);
         let grid = [self.row_count(launch.rows), (shape.inputs / 4).div_ceil(threads), launch.targets.len()];
         self.kernels.for_packed(shape.encoding).reorder_inputs.launch(grid, threads, arguments)
@@ -56,20 +58,21 @@ impl Launcher<'_> {
     /// Chooses the kernel for `launch`. The choice depends only on the step's bucket, so a graph can record it.
     pub(crate) fn packed_kernel(&self, launch: &PackedMatMul) -> PackedKernel {
         let kernels = self.packed_kernels(launch);
-        if let Some(kernel) = self.insisted.packed.filter(|kernel| kernels.available().contains(kernel)) {
+        if let Some(kernel) = self.forced.packed.filter(|kernel| kernels.available().contains(kernel)) {
             return kernel;
         }
         let outputs = launch.products.iter().map(|product| self.program[product.matrix].outputs).sum();
         let rows = self.row_count(launch.rows);
         let PackedRows::Choices { sorted, .. } = launch.rows else { return kernels.choose(rows, outputs, 1) };
         // Experts are used unevenly, so a tile should have room for more than the average.
-        let roomy = (2 * rows.div_ceil(sorted.experts)).min(self.extent.tokens);
+        let roomy = (2 * rows.div_ceil(sorted.experts)).min(self.shape.tokens);
         let tile_rows = self.tiling(&sorted).kernel.choices();
         kernels.choose(roomy.min(tile_rows), outputs, rows.div_ceil(tile_rows))
     }
 
     pub(super) fn packed_matmul(&self, launch: &PackedMatMul) -> Result<()> {
-        let (kernel, rows) = (self.packed_kernel(launch), self.row_count(launch.rows));
+        let kernel = self.packed_kernel(launch);
+        let rows = self.row_count(launch.rows);
         let products = launch.products.iter().map(|product| self.packed_product(product));
         let mut arguments = arguments::PackedMatMul::dense(products, rows, kernel.rows());
         let mut row_blocks = arguments.tile_count as usize;
@@ -79,7 +82,7 @@ impl Launcher<'_> {
             PackedRows::Choices { sorted, per_input } => {
                 let Tiling { kernel: cut_for, tiles } = self.tiling(&sorted);
                 // No token chooses an expert twice, so a tile never has more choices than the step has tokens.
-                let parts = cut_for.choices().min(self.extent.tokens).div_ceil(kernel.rows());
+                let parts = cut_for.choices().min(self.shape.tokens).div_ceil(kernel.rows());
                 arguments.tiles = self.address(sorted.tiles);
                 arguments.sorted = self.address(sorted.list);
                 arguments.tile_count = (tiles * parts) as u32;
@@ -109,9 +112,9 @@ impl Launcher<'_> {
 
     fn row_count(&self, rows: PackedRows) -> usize {
         match rows {
-            PackedRows::Tokens => self.extent.tokens,
-            PackedRows::Outputs => self.extent.outputs,
-            PackedRows::Choices { sorted, .. } => self.extent.tokens * sorted.per_token,
+            PackedRows::Tokens => self.shape.tokens,
+            PackedRows::Outputs => self.shape.outputs,
+            PackedRows::Choices { sorted, .. } => self.shape.tokens * sorted.per_token,
         }
     }
 }

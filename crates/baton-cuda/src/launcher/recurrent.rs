@@ -4,7 +4,7 @@ use baton_model::program::{self, Rule, StateLayerId};
 
 use super::Launcher;
 use crate::driver::Address;
-use crate::kernels::threads_for;
+use crate::grid::threads_for;
 use crate::plan::{Conv, Scan, Target};
 use crate::recurrent::{CONV_BLOCK_COLUMNS, SCAN_THREADS, STRIP_COLUMNS, ScanKind};
 use crate::{Result, arguments};
@@ -30,7 +30,7 @@ impl Launcher<'_> {
         let fours = shares * blocks.max().unwrap_or(0) * CONV_BLOCK_COLUMNS / 4;
         let threads = threads_for(fours, 128);
         self.kernels.convolve.launch(
-            [self.extent.tokens, fours.div_ceil(threads), convs.len()],
+            [self.shape.tokens, fours.div_ceil(threads), convs.len()],
             threads,
             arguments,
         )
@@ -52,7 +52,7 @@ impl Launcher<'_> {
             output: self.target(*output),
             states: self.states(),
             layer: self.state_layer(op.layer, *output),
-            step_tokens: self.extent.tokens as u32,
+            step_tokens: self.shape.tokens as u32,
             head_size: head_size as u32,
             first_head: op.first_head as u32,
             group: (output.width / head_size / key_heads) as u32,
@@ -65,17 +65,18 @@ impl Launcher<'_> {
             arguments.least_step = least_step;
             arguments.most_step = most_step;
         }
-        let grid = [output.width / STRIP_COLUMNS, self.extent.rows, 1];
+        let grid = [output.width / STRIP_COLUMNS, self.shape.rows, 1];
         self.kernels.for_scan(ScanKind::of(op)).launch(grid, SCAN_THREADS, arguments)
     }
 
     fn states(&self) -> arguments::States {
-        let (step, pool) = (&self.memory.step, &self.memory.pool);
+        let step = &self.memory.step;
+        let kv_cache = &self.memory.kv_cache;
         arguments::States {
             step: step.start(),
-            rows: step.state_rows(self.extent),
-            pool: pool.start(),
-            pitch: pool.page_bytes as u32,
+            rows: step.state_rows(self.shape),
+            pool: kv_cache.start(),
+            pitch: kv_cache.page_bytes as u32,
             page_blocks: self.program.cache.state.page_blocks as u32,
         }
     }

@@ -1,7 +1,7 @@
 //! Matmuls through cuBLASLt, with algorithms under which a row's bits do not depend on its batch.
 
 mod order;
-mod probe;
+mod tester;
 mod tuning;
 
 use std::collections::{BTreeMap, HashMap};
@@ -12,7 +12,7 @@ use baton_check::Dice;
 use baton_engine::DeviceError;
 use half::bf16;
 
-use self::probe::Probe;
+use self::tester::AlgorithmTester;
 use crate::Result;
 use crate::driver::{Address, Algorithm, Buffer, Cublas, Gpu, Operands, Problem};
 use crate::kernels::Kernels;
@@ -22,12 +22,12 @@ const CHECKED_OUTPUTS: usize = 256;
 
 /// A weight's shape. All matrices of one size share their algorithms.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Size {
+pub(crate) struct MatrixSize {
     pub(crate) outputs: usize,
     pub(crate) inputs: usize,
 }
 
-impl fmt::Display for Size {
+impl fmt::Display for MatrixSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} × {}", self.outputs, self.inputs)
     }
@@ -37,37 +37,37 @@ impl fmt::Display for Size {
 #[derive(Clone)]
 pub(crate) struct CudaMatrix {
     pub(crate) values: Arc<Buffer<bf16>>,
-    pub(crate) size: Size,
+    pub(crate) size: MatrixSize,
     /// Whether it is the output head. The head multiplies only the rows that get logits, so it is tuned for fewer
     /// rows.
     pub(crate) is_head: bool,
 }
 
 /// What tuning needs to know of the matrices of one size.
-struct Group {
+struct SizeGroup {
     first: CudaMatrix,
     /// Whether all of them are heads.
     is_head: bool,
     /// A random row of inputs.
-    probe_row: Vec<bf16>,
+    test_row: Vec<bf16>,
     /// Some output numbers, each with the host's product of `test_row` and that row of the first matrix.
     expected: Vec<(usize, f32)>,
 }
 
-impl Group {
+impl SizeGroup {
     /// `values` are the weights of `first`, without the rows of zeros that pad it.
     fn new(first: &CudaMatrix, values: &[bf16]) -> Self {
         let inputs = first.size.inputs;
-        let probe_row: Vec<bf16> = Dice::new(0).floats(inputs, 1.0).into_iter().map(bf16::from_f32).collect();
+        let test_row: Vec<bf16> = Dice::new(0).floats(inputs, 1.0).into_iter().map(bf16::from_f32).collect();
         let product = |output: usize| {
-            let weights = values[output * inputs..].iter().zip(&probe_row);
+            let weights = values[output * inputs..].iter().zip(&test_row);
             (output, weights.map(|(weight, input)| weight.to_f32() * input.to_f32()).sum())
         };
         // Start from the last output, since the edge of a tile is likeliest to go wrong.
         let outputs = values.len() / inputs;
         let checked = (0..outputs).rev().step_by(outputs.div_ceil(CHECKED_OUTPUTS).max(1) | 1);
         let expected = checked.map(product).collect();
-        Self { first: first.clone(), is_head: true, probe_row, expected }
+        Self { first: first.clone(), is_head: true, test_row, expected }
     }
 }
 
@@ -86,9 +86,9 @@ pub(crate) type Invariance = std::result::Result<MatmulBits, String>;
 pub(crate) struct Matmuls {
     gpu: Arc<Gpu>,
     cublas: Cublas,
-    groups: BTreeMap<Size, Group>,
+    groups: BTreeMap<MatrixSize, SizeGroup>,
     /// The tuned algorithm for each size of matrix and bucket of rows.
-    plans: HashMap<(Size, usize), (Problem, Algorithm)>,
+    plans: HashMap<(MatrixSize, usize), (Problem, Algorithm)>,
 }
 
 impl Matmuls {
@@ -103,7 +103,7 @@ impl Matmuls {
 
     /// Registers `matrix` for tuning. `values` are its weights, without any rows of padding.
     pub(crate) fn add(&mut self, matrix: &CudaMatrix, values: &[bf16]) {
-        let group = self.groups.entry(matrix.size).or_insert_with(|| Group::new(matrix, values));
+        let group = self.groups.entry(matrix.size).or_insert_with(|| SizeGroup::new(matrix, values));
         group.is_head &= matrix.is_head;
     }
 
@@ -112,21 +112,22 @@ impl Matmuls {
     pub(crate) fn tune(
         &mut self,
         kernels: &Kernels,
-        sizes: &[Size],
+        sizes: &[MatrixSize],
         tokens: usize,
         outputs: usize,
     ) -> Result<Invariance> {
-        let (mut classes, mut orders) = (Vec::new(), HashMap::new());
+        let mut classes = Vec::new();
+        let mut orders = HashMap::new();
         for (&size, group) in &self.groups {
-            let most_rows = if group.is_head { outputs } else { tokens.max(outputs) };
-            let probe = Probe::new(&self.gpu, kernels, &self.cublas, group, most_rows)?;
-            let choice = tuning::choose(&probe)?;
-            probe.compare_with_host(&choice.algorithms[0])?;
-            if let Some(order) = order::summation_order(&probe, &choice.algorithms[0])? {
+            let max_rows = if group.is_head { outputs } else { tokens.max(outputs) };
+            let tester = AlgorithmTester::new(&self.gpu, kernels, &self.cublas, group, max_rows)?;
+            let choice = tuning::choose(&tester)?;
+            tester.compare_with_host(&choice.algorithms[0])?;
+            if let Some(order) = order::summation_order(&tester, &choice.algorithms[0])? {
                 orders.insert(size, order);
             }
             classes.push(choice.class);
-            for (bucket, algorithm) in probe.buckets.into_iter().zip(choice.algorithms) {
+            for (bucket, algorithm) in tester.buckets.into_iter().zip(choice.algorithms) {
                 self.plans.insert((size, bucket.rows), (bucket.problem, algorithm));
             }
         }

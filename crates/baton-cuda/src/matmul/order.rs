@@ -9,7 +9,7 @@
 use baton_check::Dice;
 use half::bf16;
 
-use super::probe::{Probe, repeated};
+use super::tester::{AlgorithmTester, repeated};
 use crate::Result;
 use crate::driver::{Algorithm, Buffer, Operands};
 
@@ -18,8 +18,13 @@ const PERIOD: usize = 16;
 
 /// Returns a digest of the products. It is `None` if an output's bits depend on its place in the matrix, or if the
 /// card has no room for the made-up matrix.
-pub(super) fn summation_order(probe: &Probe<'_>, algorithm: &Algorithm) -> Result<Option<blake3::Hash>> {
-    let (gpu, size, bucket) = (probe.gpu, probe.size, &probe.buckets[0]);
+pub(super) fn summation_order(
+    tester: &AlgorithmTester<'_>,
+    algorithm: &Algorithm,
+) -> Result<Option<blake3::Hash>> {
+    let gpu = tester.gpu;
+    let size = tester.size;
+    let bucket = &tester.buckets[0];
     let weights = size.outputs * size.inputs;
     if 2 * weights * size_of::<bf16>() > gpu.free_bytes()? {
         return Ok(None);
@@ -28,12 +33,12 @@ pub(super) fn summation_order(probe: &Probe<'_>, algorithm: &Algorithm) -> Resul
     let mut random_rows = |rows: usize| -> Vec<bf16> {
         dice.floats(rows * size.inputs, 1.0).into_iter().map(bf16::from_f32).collect()
     };
-    let weight = repeated(gpu, probe.kernels, &random_rows(PERIOD), size.outputs / PERIOD)?;
+    let weight = repeated(gpu, tester.kernels, &random_rows(PERIOD), size.outputs / PERIOD)?;
     let inputs = Buffer::holding(gpu, &random_rows(bucket.rows))?;
     let outputs = Buffer::<u32>::zeroed(gpu, bucket.rows * size.outputs)?;
     let operands =
         Operands { weight: weight.address(), inputs: inputs.address(), outputs: outputs.address() };
-    probe.cublas.multiply(&bucket.problem, algorithm, operands)?;
+    tester.cublas.multiply(&bucket.problem, algorithm, operands)?;
 
     let mut digest = blake3::Hasher::new();
     for row in outputs.to_vec(0..outputs.len())?.chunks(size.outputs) {

@@ -7,9 +7,9 @@ use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::probe::Probe;
+use super::tester::AlgorithmTester;
 use crate::Result;
-use crate::cache::Entry;
+use crate::disk_cache::Entry;
 use crate::driver::{Algorithm, Card, cublas_version};
 
 /// Part of the cache key. Raise it with any change to how the class is chosen.
@@ -36,13 +36,13 @@ struct Candidate {
 
 /// Returns the cached choice if it still gives one class in every bucket. Otherwise it tunes, and caches the
 /// result.
-pub(super) fn choose(probe: &Probe<'_>) -> Result<Choice> {
-    let mut entry = Entry::open(&cache_key(probe)?);
-    if let Some(choice) = entry.read().map(|bytes| verify(probe, &bytes)).transpose()?.flatten() {
+pub(super) fn choose(tester: &AlgorithmTester<'_>) -> Result<Choice> {
+    let mut entry = Entry::open(&cache_key(tester)?);
+    if let Some(choice) = entry.read().map(|bytes| verify(tester, &bytes)).transpose()?.flatten() {
         return Ok(choice);
     }
-    tracing::debug!("timing the matmuls of {}", probe.size);
-    let choice = tune(probe)?;
+    tracing::debug!("timing the matmuls of {}", tester.size);
+    let choice = tune(tester)?;
     if choice.class.is_ok() {
         entry.write(bytemuck::cast_slice(&choice.algorithms));
     }
@@ -51,48 +51,48 @@ pub(super) fn choose(probe: &Probe<'_>) -> Result<Choice> {
 
 /// The key includes products of the weights. Coarse weights can hide that two algorithms differ, so a choice that
 /// was made with them must not be used for other weights.
-fn cache_key(probe: &Probe<'_>) -> Result<blake3::Hash> {
-    let Card { name, capability, multiprocessors, .. } = &probe.gpu.card;
+fn cache_key(tester: &AlgorithmTester<'_>) -> Result<blake3::Hash> {
+    let Card { name, capability, multiprocessors, .. } = &tester.gpu.card;
     let machine = format!("{name} {capability} {multiprocessors} {}", cublas_version()?.number);
-    let rows: Vec<usize> = probe.buckets.iter().map(|bucket| bucket.rows).collect();
-    let key = format!("matmul {RULE_VERSION} {machine} {} {rows:?} {:?}", probe.size, probe.group.expected);
+    let rows: Vec<usize> = tester.buckets.iter().map(|bucket| bucket.rows).collect();
+    let key = format!("matmul {RULE_VERSION} {machine} {} {rows:?} {:?}", tester.size, tester.group.expected);
     Ok(blake3::hash(key.as_bytes()))
 }
 
 /// The cached algorithms, if they still agree in every bucket.
-fn verify(probe: &Probe<'_>, cached: &[u8]) -> Result<Option<Choice>> {
-    if cached.len() != probe.buckets.len() * size_of::<Algorithm>() {
+fn verify(tester: &AlgorithmTester<'_>, cached: &[u8]) -> Result<Option<Choice>> {
+    if cached.len() != tester.buckets.len() * size_of::<Algorithm>() {
         return Ok(None);
     }
     let algorithms: Vec<Algorithm> =
         cached.chunks(size_of::<Algorithm>()).map(bytemuck::pod_read_unaligned).collect();
-    let Some(class) = probe.borrowed_bits(&probe.buckets[0], &algorithms[0])? else { return Ok(None) };
-    for (bucket, algorithm) in probe.buckets.iter().zip(&algorithms).skip(1) {
-        if probe.borrowed_bits(bucket, algorithm)? != Some(class) {
+    let Some(class) = tester.borrowed_bits(&tester.buckets[0], &algorithms[0])? else { return Ok(None) };
+    for (bucket, algorithm) in tester.buckets.iter().zip(&algorithms).skip(1) {
+        if tester.borrowed_bits(bucket, algorithm)? != Some(class) {
             return Ok(None);
         }
     }
     Ok(Some(Choice { algorithms, class: Ok(class) }))
 }
 
-fn tune(probe: &Probe<'_>) -> Result<Choice> {
+fn tune(tester: &AlgorithmTester<'_>) -> Result<Choice> {
     let mut suggested = Vec::new();
-    for bucket in &probe.buckets {
-        let algorithms = probe.cublas.suggest(&bucket.problem, CANDIDATES)?.into_iter();
-        let candidate = |algorithm| Ok(Candidate { algorithm, class: probe.bits(bucket, &algorithm)? });
+    for bucket in &tester.buckets {
+        let algorithms = tester.cublas.suggest(&bucket.problem, CANDIDATES)?.into_iter();
+        let candidate = |algorithm| Ok(Candidate { algorithm, class: tester.bits(bucket, &algorithm)? });
         suggested.push(algorithms.map(candidate).collect::<Result<Vec<_>>>()?);
     }
     for class in ranked_classes(&suggested) {
-        if let Some(members) = members_by_bucket(probe, &suggested, class)? {
-            return Ok(Choice { algorithms: fastest(probe, &members)?, class: Ok(class) });
+        if let Some(members) = members_by_bucket(tester, &suggested, class)? {
+            return Ok(Choice { algorithms: fastest(tester, &members)?, class: Ok(class) });
         }
     }
 
     let algorithms: Vec<Algorithm> = suggested.iter().map(|candidates| candidates[0].algorithm).collect();
     let difference =
-        probe.first_difference(&algorithms)?.unwrap_or_else(|| "they vary from run to run".into());
+        tester.first_difference(&algorithms)?.unwrap_or_else(|| "they vary from run to run".into());
     let variance =
-        format!("no matmul of {} gives a row the same bits in every batch: {difference}", probe.size);
+        format!("no matmul of {} gives a row the same bits in every batch: {difference}", tester.size);
     tracing::warn!("{variance}; outputs may depend on the batch");
     Ok(Choice { algorithms, class: Err(variance) })
 }
@@ -111,7 +111,7 @@ fn ranked_classes(suggested: &[Vec<Candidate>]) -> Vec<Class> {
 /// For each bucket, the algorithms that give the bits of `class`. A bucket that was suggested none borrows from the
 /// nearest buckets. Returns `None` if some bucket still has none.
 fn members_by_bucket(
-    probe: &Probe<'_>,
+    tester: &AlgorithmTester<'_>,
     suggested: &[Vec<Candidate>],
     class: Class,
 ) -> Result<Option<Vec<Vec<Algorithm>>>> {
@@ -122,7 +122,7 @@ fn members_by_bucket(
             .map(|member| member.algorithm)
     };
     let mut by_bucket = Vec::new();
-    for (index, bucket) in probe.buckets.iter().enumerate() {
+    for (index, bucket) in tester.buckets.iter().enumerate() {
         let mut members: Vec<Algorithm> = members_of(index).collect();
         if members.is_empty() {
             let mut nearest: Vec<usize> = (0..suggested.len()).collect();
@@ -131,7 +131,7 @@ fn members_by_bucket(
             let borrowed =
                 nearest.into_iter().flat_map(members_of).filter(|&algorithm| seen.insert(algorithm));
             for algorithm in borrowed.take(CANDIDATES) {
-                if probe.borrowed_bits(bucket, &algorithm)? == Some(class) {
+                if tester.borrowed_bits(bucket, &algorithm)? == Some(class) {
                     members.push(algorithm);
                 }
             }
@@ -144,15 +144,17 @@ fn members_by_bucket(
     Ok(Some(by_bucket))
 }
 
-fn fastest(probe: &Probe<'_>, members: &[Vec<Algorithm>]) -> Result<Vec<Algorithm>> {
+fn fastest(tester: &AlgorithmTester<'_>, members: &[Vec<Algorithm>]) -> Result<Vec<Algorithm>> {
     let mut chosen = Vec::new();
-    for (bucket, members) in probe.buckets.iter().zip(members) {
-        let (mut best, mut best_time) = (members[0], Duration::MAX);
+    for (bucket, members) in tester.buckets.iter().zip(members) {
+        let mut best = members[0];
+        let mut best_time = Duration::MAX;
         for algorithm in members.iter().filter(|_| members.len() > 1) {
             for _ in 0..TIMINGS {
-                let time = probe.time(bucket, algorithm)?;
+                let time = tester.time(bucket, algorithm)?;
                 if time < best_time {
-                    (best, best_time) = (*algorithm, time);
+                    best = *algorithm;
+                    best_time = time;
                 }
                 // Noise does not explain a gap this large, so further timings are pointless.
                 if time / 2 > best_time {

@@ -6,13 +6,14 @@ use baton_quant::{Codes, Encoding, Offsets, Packed, Row, Scales};
 use half::bf16;
 use rayon::prelude::*;
 
-use crate::kernels::{LOAD_BYTES, WARP};
+use crate::grid::{LOAD_BYTES, WARP};
+use crate::source::KernelSource;
 
 /// A *record* holds `RECORD_ROWS` rows of one *chunk*, which is `CHUNK` columns.
 pub(crate) const RECORD_ROWS: usize = 16;
 pub(crate) const CHUNK: usize = 128;
 /// A chunk is cut into *segments* of this many columns. Four lanes share a segment, and each takes `LANE_COLUMNS`.
-const SPAN: usize = 32;
+const SEGMENT: usize = 32;
 const LANE_COLUMNS: usize = 8;
 /// Experts start at multiples of this many bytes.
 const ALIGNMENT: usize = 256;
@@ -30,14 +31,14 @@ enum Numbers {
 
 /// The form of a matrix's records, for which the kernels are compiled. Several encodings may share one layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Layout {
+pub(crate) struct PackedLayout {
     codes: Codes,
     numbers: Numbers,
     /// The columns that share a scale. It must divide a chunk, so the scales of a larger group are repeated.
     group: usize,
 }
 
-impl Layout {
+impl PackedLayout {
     pub(crate) fn of(encoding: Encoding) -> Self {
         // Unsigned codes are read as signed ones, and the offset makes up the difference. That halves the error
         // from rounding the scale to bf16.
@@ -53,8 +54,13 @@ impl Layout {
         Self { codes, numbers, group: CHUNK.min(1 << encoding.group.trailing_zeros()) }
     }
 
-    /// The compiler's options that describe it to the kernels.
-    pub(crate) fn defines(self) -> Vec<String> {
+    /// The source of the kernels for this layout.
+    pub(crate) fn source(self, capability: u32) -> KernelSource {
+        KernelSource::new(capability, &["packed.cu", "packed_rows.cu"], self.defines())
+    }
+
+    /// The compiler's options that describe this layout to the kernels.
+    fn defines(self) -> Vec<String> {
         let (codes, table) = match self.codes {
             Codes::Int8 => ("INT8_CODES", None),
             Codes::Fp8 => ("FP8_CODES", None),
@@ -100,11 +106,14 @@ impl Layout {
     /// Copies one chunk of a row's `codes` into its record.
     fn place_codes(self, codes: &[u8], row: usize, record: &mut [u8]) {
         let lane_bytes = LANE_COLUMNS * self.code_bits() / 8;
-        let (load_spans, lanes) = (LOAD_BYTES / lane_bytes, SPAN / LANE_COLUMNS);
+        let load_segments = LOAD_BYTES / lane_bytes;
+        let lanes = SEGMENT / LANE_COLUMNS;
         for (index, codes) in codes.chunks_exact(lane_bytes).enumerate() {
-            let (span, lane) = (index / lanes, row % 8 * lanes + index % lanes);
-            let load = (row / 8 * CHUNK / SPAN + span) / load_spans;
-            let place = &mut record[(load * WARP + lane) * LOAD_BYTES + span % load_spans * lane_bytes..];
+            let segment = index / lanes;
+            let lane = row % 8 * lanes + index % lanes;
+            let load = (row / 8 * CHUNK / SEGMENT + segment) / load_segments;
+            let place =
+                &mut record[(load * WARP + lane) * LOAD_BYTES + segment % load_segments * lane_bytes..];
             match codes.try_into() {
                 Ok(nibbles) => place[..lane_bytes].copy_from_slice(&even_nibbles_first(nibbles)),
                 Err(_) => place[..lane_bytes].copy_from_slice(codes),
@@ -114,7 +123,8 @@ impl Layout {
 
     /// The index, among a record's scales, of the scale for `row` and for group number `group` of the chunk.
     fn number_index(self, row: usize, group: usize) -> usize {
-        let (sets, groups) = (SPAN.div_ceil(self.group), CHUNK / self.group);
+        let sets = SEGMENT.div_ceil(self.group);
+        let groups = CHUNK / self.group;
         2 * (row % 8 * groups + group % sets * (groups / sets) + group / sets) + row / 8
     }
 
@@ -138,16 +148,16 @@ fn even_nibbles_first(nibbles: [u8; 4]) -> [u8; 4] {
 
 /// The size of a quantized matrix on the card.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Shape {
+pub(crate) struct PackedShape {
     pub(crate) encoding: Encoding,
     /// The rows on the card, a multiple of 16. Any beyond those that are loaded are zeros.
     pub(crate) outputs: usize,
     pub(crate) inputs: usize,
 }
 
-impl Shape {
-    pub(crate) fn layout(self) -> Layout {
-        Layout::of(self.encoding)
+impl PackedShape {
+    pub(crate) fn layout(self) -> PackedLayout {
+        PackedLayout::of(self.encoding)
     }
 
     pub(crate) fn chunks(self) -> usize {
@@ -197,7 +207,8 @@ impl Shape {
             let numbers = &mut record[layout.code_bytes()..];
             let columns = chunk * CHUNK..self.inputs.min((chunk + 1) * CHUNK);
             for (in_chunk, column) in columns.step_by(layout.group).enumerate() {
-                let (place, group) = (layout.number_index(index, in_chunk), column / self.encoding.group);
+                let place = layout.number_index(index, in_chunk);
+                let group = column / self.encoding.group;
                 let mut set = |place: usize, number: f32| {
                     numbers.as_chunks_mut().0[place] = bf16::from_f32(number).to_le_bytes();
                 };

@@ -10,14 +10,11 @@ use half::bf16;
 
 use self::PackedKernel::{Medium, Narrow, Wide, Widest};
 use self::layout::{CHUNK, RECORD_ROWS};
-pub(crate) use self::layout::{Layout, Shape};
+pub(crate) use self::layout::{PackedLayout, PackedShape};
 use crate::driver::{Address, Function, Gpu, Module};
-use crate::kernels::WARP;
-use crate::source::Source;
+use crate::grid::WARP;
 use crate::{Result, arguments};
 
-/// The most matrices that one launch multiplies by.
-pub(crate) const MOST_PRODUCTS: usize = 3;
 /// The parts into which a row is cut, whose sums are added in order.
 const SLICES: usize = 8;
 /// The records that a warp takes of each chunk.
@@ -71,7 +68,7 @@ impl PackedKernel {
 
     /// The kernel's dynamic shared memory. Each pipeline stage holds one chunk of every warp's records. In the wide
     /// kernels it also holds a chunk of the inputs.
-    fn shared_bytes(self, layout: Layout) -> usize {
+    fn shared_bytes(self, layout: PackedLayout) -> usize {
         let records = self.warps() * WARP_RECORDS * layout.record_bytes();
         match self {
             Narrow | Medium => 16 / layout.code_bits() * records,
@@ -87,7 +84,7 @@ impl PackedKernel {
 #[derive(Clone, Copy)]
 pub(crate) struct PackedMatrix {
     pub(crate) start: Address,
-    pub(crate) shape: Shape,
+    pub(crate) shape: PackedShape,
 }
 
 impl From<PackedMatrix> for arguments::PackedMatrix {
@@ -111,8 +108,8 @@ pub(crate) struct PackedKernels {
 }
 
 impl PackedKernels {
-    pub(crate) fn load(gpu: &Arc<Gpu>, layout: Layout) -> Result<Self> {
-        let module = Module::load(gpu, &Source::for_packed(gpu.card.capability, layout).cubin()?)?;
+    pub(crate) fn load(gpu: &Arc<Gpu>, layout: PackedLayout) -> Result<Self> {
+        let module = Module::load(gpu, &layout.source(gpu.card.capability).cubin()?)?;
         let fits = |kernel: &PackedKernel| {
             *kernel != Widest || kernel.shared_bytes(layout) <= gpu.card.block_shared_bytes
         };
@@ -174,8 +171,10 @@ mod tests {
     #[test]
     fn the_largest_records_fit_the_card_with_the_least_shared_memory() {
         for codes in [Codes::Int8, Codes::INT4] {
-            let layout =
-                Layout::of(Encoding { offsets: Offsets::Stored, ..Encoding::new(codes, 16, Scales::F32) });
+            let layout = PackedLayout::of(Encoding {
+                offsets: Offsets::Stored,
+                ..Encoding::new(codes, 16, Scales::F32)
+            });
             for kernel in [Narrow, Medium, Wide] {
                 assert!(kernel.shared_bytes(layout) <= 99 << 10, "{kernel:?} for {layout:?}");
             }
@@ -187,7 +186,7 @@ mod tests {
         for encoding in Encoding::SAMPLES {
             let (outputs, inputs) = (1024, 4096);
             let (bytes, stored) =
-                (Shape { encoding, outputs, inputs }.bytes(), outputs * encoding.row_bytes(inputs));
+                (PackedShape { encoding, outputs, inputs }.bytes(), outputs * encoding.row_bytes(inputs));
             assert!(bytes <= stored * 9 / 8, "{encoding}: {bytes} for {stored}");
         }
     }

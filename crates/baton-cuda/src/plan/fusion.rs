@@ -4,8 +4,7 @@ use baton_model::Program;
 use baton_model::program::{Add, BufferId, Conv, Logits, MatMul, Norm, Op, Rope, WriteKv};
 
 use super::packed::Product;
-use crate::packed::MOST_PRODUCTS;
-use crate::recurrent::MOST_CONVS;
+use crate::arguments::{MAX_CONVS, MAX_PRODUCTS};
 
 /// Whether `norm` normalizes each head separately. Such a norm must run on the kernels for heads, which add in a
 /// different order from `add_norm`.
@@ -104,8 +103,8 @@ impl<'a> Matcher<'a> {
         let leader = products.clone().next()?;
         Some(
             products
-                .take_while(|product| product.goes_with(self.program, &leader))
-                .take(MOST_PRODUCTS)
+                .take_while(|product| product.can_share_launch(self.program, &leader))
+                .take(MAX_PRODUCTS)
                 .collect(),
         )
     }
@@ -113,7 +112,7 @@ impl<'a> Matcher<'a> {
     /// The convolutions, from operation `first` on, that one launch can compute: none reads another's output.
     pub(super) fn conv_run(&self, first: usize) -> Option<Vec<&'a Conv>> {
         let mut run: Vec<&Conv> = Vec::new();
-        for op in self.program.ops[first..].iter().take(MOST_CONVS) {
+        for op in self.program.ops[first..].iter().take(MAX_CONVS) {
             match op {
                 Op::Conv(conv) if run.iter().all(|earlier| earlier.output != conv.input) => run.push(conv),
                 _ => break,

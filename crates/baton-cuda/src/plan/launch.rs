@@ -344,7 +344,14 @@ pub(crate) struct ReorderInputs {
     pub(crate) rows: PackedRows,
     /// The router's choices, if the matrices are experts'.
     pub(crate) choices: Option<Source>,
-    pub(crate) targets: Vec<(MatrixId, Block)>,
+    pub(crate) targets: Vec<Reordering>,
+}
+
+/// A matrix with reordered columns, and the block that takes the inputs in its order.
+#[derive(Debug)]
+pub(crate) struct Reordering {
+    pub(crate) matrix: MatrixId,
+    pub(crate) reordered: Block,
 }
 
 /// Products with matrices of one encoding.

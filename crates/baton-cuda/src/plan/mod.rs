@@ -5,7 +5,7 @@
 //! ways give the same bits.
 
 mod adapters;
-mod draft;
+mod builder;
 mod encoder;
 mod experts;
 mod fusion;
@@ -23,8 +23,8 @@ use baton_model::program::BufferId;
 
 pub(crate) use self::launch::{
     AdaptedOutput, AdapterProduct, AddNorm, AllGather, Attend, Block, Conv, ExpertMatMul, Feed, Launch,
-    Output, PackedMatMul, PackedProduct, PackedRows, ReorderInputs, Rotate, Scan, SortedChoices, Source,
-    Stored, Target,
+    Output, PackedMatMul, PackedProduct, PackedRows, ReorderInputs, Reordering, Rotate, Scan, SortedChoices,
+    Source, Stored, Target,
 };
 use crate::attention::AttentionKind;
 

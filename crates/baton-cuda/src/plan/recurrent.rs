@@ -2,32 +2,32 @@
 
 use baton_model::program::{self, Rule};
 
-use super::draft::Draft;
+use super::builder::PlanBuilder;
 use super::{Conv, Launch, Scan};
 
 /// Adds one launch for all convolutions of `run`. None may read another's output.
-pub(super) fn convs(draft: &mut Draft<'_>, run: &[&program::Conv]) {
+pub(super) fn convs(builder: &mut PlanBuilder<'_>, run: &[&program::Conv]) {
     let conv = |&op: &&program::Conv| Conv {
         op: op.clone(),
-        input: draft.exact(op.input),
-        output: draft.target(op.output),
+        input: builder.exact(op.input),
+        output: builder.target(op.output),
     };
     let launch = Launch::Convolve(run.iter().map(conv).collect());
-    draft.push(launch);
+    builder.push(launch);
 }
 
-pub(super) fn scan(draft: &mut Draft<'_>, op: &program::Scan) {
+pub(super) fn scan(builder: &mut PlanBuilder<'_>, op: &program::Scan) {
     let launch = Scan {
         op: op.clone(),
-        queries: draft.exact(op.queries),
-        keys: draft.exact(op.keys),
-        values: draft.exact(op.values),
-        time_steps: draft.exact(op.time_steps),
+        queries: builder.exact(op.queries),
+        keys: builder.exact(op.keys),
+        values: builder.exact(op.values),
+        time_steps: builder.exact(op.time_steps),
         strengths: match op.rule {
-            Rule::Delta { strengths } => Some(draft.exact(strengths)),
+            Rule::Delta { strengths } => Some(builder.exact(strengths)),
             Rule::Mamba { .. } => None,
         },
-        output: draft.target(op.output),
+        output: builder.target(op.output),
     };
-    draft.push(Launch::Scan(launch));
+    builder.push(Launch::Scan(launch));
 }

@@ -23,9 +23,8 @@ mod staged;
 mod tests;
 mod tiling;
 
-pub(crate) use grouped::{GroupedInputs, GroupedRow};
-
 pub(crate) use epilogue::Epilogue;
+pub(crate) use grouped::{GroupedInputs, GroupedRow};
 pub(crate) use low_rank::{AdapterContext, Adapters, LowRankSpace};
 pub(crate) use matrix::Matrix;
 pub(crate) use packed::{PackedMatrix, QuantizedInputs};

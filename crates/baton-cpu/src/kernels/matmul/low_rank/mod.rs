@@ -22,7 +22,6 @@ use self::down::ReadRow;
 pub(crate) use self::slots::Adapters;
 pub(super) use self::up::{NarrowRows, TaskSums};
 use crate::CpuError;
-
 use crate::batch::{AdaptedRow, Batch};
 use crate::kernels::Threads;
 use crate::lanes::{Lanes, Line, TILE_ROWS};

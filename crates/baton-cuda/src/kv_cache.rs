@@ -61,12 +61,12 @@ fn widen(head: &[bf16], head_size: usize, half: KvHalf, token: usize) -> impl It
         .map(move |&code| bf16::from_f32(f32::from(code) * scale))
 }
 
-pub(crate) struct Pool {
+pub(crate) struct KvCache {
     values: Buffer<bf16>,
     pub(crate) page_bytes: usize,
 }
 
-impl Pool {
+impl KvCache {
     pub(crate) fn new(gpu: &Arc<Gpu>, cache: &Cache, pages: usize) -> Result<Self> {
         let page_bytes = page_bytes(cache);
         Ok(Self { values: Buffer::new(gpu, pages * page_bytes / size_of::<bf16>())?, page_bytes })
@@ -93,10 +93,10 @@ impl Pool {
         half: KvHalf,
         tokens: impl Iterator<Item = (PageId, usize)>,
     ) -> Result<Vec<bf16>> {
-        let pool = self.values.to_vec(0..self.values.len())?;
+        let kv_cache = self.values.to_vec(0..self.values.len())?;
         let mut rows = Vec::new();
         for (page, position) in tokens {
-            let part = &pool[self.start_of(page) + layer.offset / size_of::<bf16>()..];
+            let part = &kv_cache[self.start_of(page) + layer.offset / size_of::<bf16>()..];
             let token = position % PAGE_TOKENS;
             if let Some(rotated_size) = layer.rotated_size {
                 let entry = &part[token * (layer.head_size + rotated_size)..];

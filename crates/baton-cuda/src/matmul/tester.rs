@@ -12,11 +12,12 @@ use baton_engine::DeviceError;
 use half::bf16;
 use half::vec::HalfFloatVecExt;
 
-use super::{Group, Size};
+use super::{MatrixSize, SizeGroup};
 use crate::Result;
 use crate::arguments::{CompareRows, RepeatRow};
 use crate::driver::{Address, Algorithm, Buffer, Cublas, Gpu, Operands, Problem};
-use crate::kernels::{Kernels, LOAD_BYTES, threads_for};
+use crate::grid::{LOAD_BYTES, threads_for};
+use crate::kernels::Kernels;
 use crate::step::buckets;
 use crate::timing::{read_all, time_once};
 
@@ -48,12 +49,12 @@ pub(super) fn repeated(
     Ok(buffer)
 }
 
-pub(super) struct Probe<'a> {
+pub(super) struct AlgorithmTester<'a> {
     pub(super) gpu: &'a Arc<Gpu>,
     pub(super) cublas: &'a Cublas,
-    pub(super) size: Size,
+    pub(super) size: MatrixSize,
     pub(super) buckets: Vec<Bucket>,
-    pub(super) group: &'a Group,
+    pub(super) group: &'a SizeGroup,
     pub(super) kernels: &'a Kernels,
     /// The test inputs, of which there is at least one. Each repeats one random row.
     inputs: Vec<Buffer<bf16>>,
@@ -65,20 +66,20 @@ pub(super) struct Probe<'a> {
     cache_filler: Buffer<u8>,
 }
 
-impl<'a> Probe<'a> {
+impl<'a> AlgorithmTester<'a> {
     pub(super) fn new(
         gpu: &'a Arc<Gpu>,
         kernels: &'a Kernels,
         cublas: &'a Cublas,
-        group: &'a Group,
-        most_rows: usize,
+        group: &'a SizeGroup,
+        max_rows: usize,
     ) -> Result<Self> {
         let size = group.first.size;
-        let mut row = group.probe_row.to_vec();
+        let mut row = group.test_row.to_vec();
         let mut inputs = Vec::new();
         let has_few_outputs = size.outputs <= FEW_OUTPUTS;
         for _ in 0..if has_few_outputs { ROWS_FOR_FEW_OUTPUTS } else { 1 } {
-            inputs.push(repeated(gpu, kernels, &row, most_rows)?);
+            inputs.push(repeated(gpu, kernels, &row, max_rows)?);
             row.rotate_left(1);
         }
         let make_up_weights = || {
@@ -87,8 +88,8 @@ impl<'a> Probe<'a> {
         };
         let random_weights = has_few_outputs.then(make_up_weights).transpose()?;
         let bucket = |rows| Ok(Bucket { rows, problem: Problem::new(size.outputs, size.inputs, rows)? });
-        let buckets = buckets(most_rows).map(bucket).collect::<Result<_>>()?;
-        let (outputs, differs) = (Buffer::new(gpu, most_rows * size.outputs)?, Buffer::new(gpu, 1)?);
+        let buckets = buckets(max_rows).map(bucket).collect::<Result<_>>()?;
+        let (outputs, differs) = (Buffer::new(gpu, max_rows * size.outputs)?, Buffer::new(gpu, 1)?);
         let cache_filler = Buffer::zeroed(gpu, 2 * gpu.card.l2_cache_bytes)?;
         Ok(Self {
             gpu,

@@ -46,7 +46,7 @@ fn forms_of_buffers(program: &Program) -> Vec<Forms> {
     forms
 }
 
-pub(super) struct Draft<'a> {
+pub(super) struct PlanBuilder<'a> {
     pub(super) program: &'a Program,
     /// Indexed by buffer, as are `exact` and `rounded`.
     forms: Vec<Forms>,
@@ -68,7 +68,7 @@ pub(super) struct Draft<'a> {
     attention_kinds: Vec<AttentionKind>,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> PlanBuilder<'a> {
     pub(super) fn new(program: &'a Program, adapters: Adapters) -> Self {
         Self {
             program,
@@ -125,7 +125,8 @@ impl<'a> Draft<'a> {
     pub(super) fn allocate_sorted<Tile>(&mut self, route: &Route) -> SortedChoices {
         // Rounding up to a multiple of eight entries keeps the blocks aligned.
         let room = route.per_token.next_multiple_of(8);
-        let (list, tiles) = (self.allocate::<u32>(room), self.allocate::<Tile>(room));
+        let list = self.allocate::<u32>(room);
+        let tiles = self.allocate::<Tile>(room);
         SortedChoices { list, tiles, experts: route.experts, per_token: route.per_token }
     }
 
@@ -160,7 +161,7 @@ impl<'a> Draft<'a> {
         if !forms.is_only_rounded() {
             let block = self.allocate::<f32>(rows_per_token * width);
             self.set_exact(buffer, Source::whole(block, width));
-            self.show(buffer, Stored::Exact(Source::whole(block, width)));
+            self.record_result(buffer, Stored::Exact(Source::whole(block, width)));
             target.exact = Some(block);
         }
         if forms.rounded {
@@ -180,7 +181,7 @@ impl<'a> Draft<'a> {
             return None;
         }
         self.set_exact(buffer, source);
-        self.show(buffer, Stored::Exact(source));
+        self.record_result(buffer, Stored::Exact(source));
         Some(Target::exact(source.block, width, rows_per_token))
     }
 
@@ -189,7 +190,7 @@ impl<'a> Draft<'a> {
         let Buffer { width, rows_per_token, .. } = self.program[buffer];
         let block = self.allocate::<bf16>(rows_per_token * width);
         self.rounded[buffer.0] = Some(block);
-        self.show(buffer, Stored::Rounded(block));
+        self.record_result(buffer, Stored::Rounded(block));
         block
     }
 
@@ -209,7 +210,7 @@ impl<'a> Draft<'a> {
     pub(super) fn push_product(&mut self, launch: Launch, outputs: &[BufferId]) {
         for &output in outputs {
             let source = self.exact(output);
-            self.show(output, Stored::Exact(source));
+            self.record_result(output, Stored::Exact(source));
         }
         self.push(launch);
         for &output in outputs {
@@ -235,8 +236,8 @@ impl<'a> Draft<'a> {
     /// Records, for traces, where the next launch leaves `buffer`. If this is called for both forms, the last call
     /// wins, and that is the bf16 form. A check must use the values that later kernels really read, since a sharp
     /// softmax magnifies any difference in its inputs.
-    pub(super) fn show(&mut self, buffer: BufferId, stored: Stored) {
-        self.next_results.retain(|(shown, _)| *shown != buffer);
+    pub(super) fn record_result(&mut self, buffer: BufferId, stored: Stored) {
+        self.next_results.retain(|(recorded, _)| *recorded != buffer);
         self.next_results.push((buffer, stored));
     }
 
