@@ -139,7 +139,7 @@ impl<'a, T> SharedSlice<'a, T> {
     #[inline(always)]
     pub(crate) unsafe fn part(&self, start: usize, len: usize) -> &'a mut [T] {
         assert!(start <= self.len && len <= self.len - start);
-        // SAFETY: in bounds by the assertion, and exclusive by the caller's promise.
+        // SAFETY: in bounds by the assertion, and exclusive as the caller guarantees.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
     }
 }

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 /// A waiting thread spins for this long, which covers the gaps between the operations of a step.
 const SPIN: Duration = Duration::from_micros(20);
-/// It then yields its core until this time, and sleeps afterwards. This covers the last task of an operation, and
-/// the gap between steps.
+/// After spinning, a thread yields its core until it has waited this long, and then sleeps. This covers the last task
+/// of an operation, and the gap between steps.
 const YIELD: Duration = Duration::from_micros(1000);
 
 /// Wakes the threads that wait for a condition which is stored elsewhere.

@@ -24,7 +24,8 @@ struct InputQueue {
   }
 
   __device__ __forceinline__ void load(int segment, int n) {
-    held[segment][n] = segment * SEGMENT < columns_left ? load_read_only(rows[n] + segment * SEGMENT) : uint4{0, 0, 0, 0};
+    held[segment][n] =
+        segment * SEGMENT < columns_left ? load_read_only(rows[n] + segment * SEGMENT) : uint4{0, 0, 0, 0};
   }
 
   __device__ __forceinline__ void next_chunk() {
@@ -149,7 +150,8 @@ struct TiledProduct {
       for (int n = 0; n < OWN_EIGHTS; n++) {
 #pragma unroll
         for (int segment = 0; segment < SEGMENTS; segment++)
-          copy_async(target, (n * SEGMENTS + segment) * WARP * 8, rows[n] + segment * SEGMENT, segment * SEGMENT < columns_left);
+          copy_async(target, (n * SEGMENTS + segment) * WARP * 8, rows[n] + segment * SEGMENT,
+                     segment * SEGMENT < columns_left);
         rows[n] += CHUNK;
       }
       columns_left -= CHUNK;

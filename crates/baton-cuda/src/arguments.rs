@@ -13,7 +13,8 @@ pub(crate) const MAX_OUTPUTS: usize = 8;
 pub(crate) const MAX_PRODUCTS: usize = 3;
 /// The most convolutions that one launch computes.
 pub(crate) const MAX_CONVS: usize = 3;
-/// The keys in a *split* of attention. A softmax restarts at each multiple of this position, so changing it changes the bits.
+/// The keys in a *split* of attention. A softmax restarts at each multiple of this position, so changing it changes
+/// the bits.
 pub(crate) const SPLIT_KEYS: u32 = 256;
 
 /// Stands for an index that is absent.

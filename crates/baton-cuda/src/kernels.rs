@@ -49,7 +49,7 @@ pub(crate) struct Kernels {
     pub(crate) fill_random: Function<arguments::FillRandom>,
     pub(crate) read_all: Function<arguments::ReadAll>,
     pub(crate) delay: Function<arguments::Delay>,
-    /// By the size of a head.
+    /// Keyed by the size of a head.
     heads: BTreeMap<usize, HeadKernels>,
     attention: BTreeMap<HeadKind, AttentionKernels>,
     write_latent: BTreeMap<HeadKind, Function<arguments::WriteLatent>>,

@@ -145,7 +145,7 @@ impl<'a> InputWriter<'a> {
     /// No other thread writes the same ones.
     #[inline(always)]
     pub(crate) unsafe fn write<L: Lanes>(&self, lanes: L, row: usize, column: usize, values: L::Vector) {
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         lanes.store_inputs(unsafe { self.words::<L>(row, column) }, values);
     }
 
@@ -161,7 +161,7 @@ impl<'a> InputWriter<'a> {
     /// No other thread has the same ones.
     #[inline(always)]
     pub(crate) unsafe fn words<L: Lanes>(&self, row: usize, column: usize) -> &'a mut [f32] {
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         unsafe { self.words.part(self.layout.word::<L>(row, column), L::words(LANES)) }
     }
 }

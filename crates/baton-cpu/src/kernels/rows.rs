@@ -58,7 +58,7 @@ impl<'a> Writer<'a> {
     /// No other thread writes the same results.
     #[inline(always)]
     pub(crate) unsafe fn write<L: Lanes>(&self, lanes: L, row: usize, column: usize, values: L::Vector) {
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         unsafe {
             match self {
                 Self::Store { to, stride } => {
@@ -90,7 +90,7 @@ impl<'a> Writer<'a> {
     #[inline(always)]
     pub(crate) unsafe fn write_all<L: Lanes>(&self, lanes: L, row: usize, column: usize, values: &[f32]) {
         for (index, line) in lines(values).iter().enumerate() {
-            // SAFETY: the caller's promise.
+            // SAFETY: guaranteed by the caller.
             unsafe { self.write(lanes, row, column + index * LANES, lanes.load(line)) };
         }
     }

@@ -54,7 +54,7 @@ impl<L: Lanes, const R: usize, const P: usize> Tile<L, R, P> {
         let mut tile = Self::zero(lanes);
         for row in 0..R {
             for panel in 0..P {
-                // SAFETY: the caller's promise.
+                // SAFETY: guaranteed by the caller.
                 tile.sums[row][panel] = lanes.load(unsafe { &*from.line(row, panel) });
             }
         }
@@ -67,7 +67,7 @@ impl<L: Lanes, const R: usize, const P: usize> Tile<L, R, P> {
     pub(crate) unsafe fn store(&self, to: Strided) {
         for row in 0..R {
             for panel in 0..P {
-                // SAFETY: the caller's promise.
+                // SAFETY: guaranteed by the caller.
                 self.lanes.store(unsafe { &mut *to.line(row, panel) }, self.sums[row][panel]);
             }
         }
@@ -81,7 +81,7 @@ impl<L: Lanes, const R: usize, const P: usize> Tile<L, R, P> {
     pub(crate) unsafe fn add_to(&self, line: impl Fn(usize, usize) -> *mut Line) {
         for row in 0..R {
             for panel in 0..P {
-                // SAFETY: the caller's promise.
+                // SAFETY: guaranteed by the caller.
                 let line = unsafe { &mut *line(row, panel) };
                 let sum = self.lanes.add(self.lanes.load(line), self.sums[row][panel]);
                 self.lanes.store(line, sum);
@@ -99,7 +99,7 @@ impl<L: Lanes, const R: usize, const P: usize> Tile<L, R, P> {
         for word in (0..L::PAIR_WORDS).rev() {
             let operand = operand(lanes, pairs, word);
             for row in 0..R {
-                // SAFETY: the caller's promise.
+                // SAFETY: guaranteed by the caller.
                 let input = lanes.splat(unsafe { *inputs.skip(row, pair * L::PAIR_WORDS + word).start });
                 self.sums[row][panel] = lanes.dot(self.sums[row][panel], operand, input);
             }
@@ -138,11 +138,11 @@ impl<L: Lanes, const R: usize, const P: usize> Tile<L, R, P> {
         for word in (0..L::PAIR_WORDS).rev() {
             let mut operands = [lanes.splat(0.0); P];
             for (panel, to) in operands.iter_mut().enumerate() {
-                // SAFETY: the caller's promise.
+                // SAFETY: guaranteed by the caller.
                 let line = lanes.load(unsafe { &*lines(panel).add(if WIDE { word } else { 0 }) });
                 *to = if WIDE { line } else { operand(lanes, line, word) };
             }
-            // SAFETY: the caller's promise.
+            // SAFETY: guaranteed by the caller.
             unsafe { self.add_operands(&operands, inputs.skip(0, pair * L::PAIR_WORDS + word)) };
             // The barrier makes the compiler load each line again for its other half, which is cheaper than keeping
             // the line in a register.
@@ -167,10 +167,10 @@ impl<L: Lanes, const R: usize, const P: usize> Tile<L, R, P> {
         for word in (0..L::PAIR_WORDS).rev() {
             let mut operands = [lanes.splat(0.0); P];
             for (panel, to) in operands.iter_mut().enumerate() {
-                // SAFETY: the caller's promise.
+                // SAFETY: guaranteed by the caller.
                 *to = lanes.widen_int8(unsafe { &*pairs(panel) }, word);
             }
-            // SAFETY: the caller's promise.
+            // SAFETY: guaranteed by the caller.
             unsafe { self.add_operands(&operands, inputs.skip(0, pair * L::PAIR_WORDS + word)) };
             for panel in 0..P {
                 self.compiler_barrier(panel);
@@ -185,7 +185,7 @@ impl<L: Lanes, const R: usize, const P: usize> Tile<L, R, P> {
     #[inline(always)]
     unsafe fn add_operands(&mut self, operands: &[L::Vector; P], inputs: Strided) {
         for row in 0..R {
-            // SAFETY: the caller's promise.
+            // SAFETY: guaranteed by the caller.
             let input = self.lanes.splat(unsafe { *inputs.skip(row, 0).start });
             for (sum, operand) in self.sums[row].iter_mut().zip(operands) {
                 *sum = self.lanes.dot(*sum, *operand, input);
@@ -236,7 +236,7 @@ pub(crate) unsafe fn for_each_tile<L: Lanes, T: Tiled>(
     rows: usize,
     panels: Range<usize>,
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: guaranteed by the caller.
     unsafe {
         match rows {
             1 => for_each_tile_of_height::<L, T, 1>(lanes, work, panels),
@@ -266,7 +266,7 @@ unsafe fn for_each_tile_of_height<L: Lanes, T: Tiled, const R: usize>(
             let mut panel = panels.start;
             while panel < panels.end {
                 let left = panels.end - panel;
-                // SAFETY: the promise of `for_each_tile`'s caller.
+                // SAFETY: guaranteed by the caller of `for_each_tile`.
                 unsafe {
                     if const { widest::<L, T>(R) >= 4 } && left >= 4 {
                         work.tile::<L, R, 4>(lanes, panel);

@@ -10,7 +10,7 @@ use super::{Call, Fusion, Kernel, readers};
 pub(crate) enum Form {
     /// In f32, row after row. Any kernel can read these.
     Rows,
-    /// As [`Inputs`](crate::kernels::matmul_inputs::Inputs), which only a matmul can read.
+    /// In bf16, as [`Inputs`](crate::kernels::matmul_inputs::Inputs), which only a matmul can read.
     Inputs,
 }
 

@@ -98,7 +98,7 @@ impl CheckStatus for CUresult {
 pub(super) unsafe fn output_of<T>(action: &str, call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
     let mut output = MaybeUninit::uninit();
     call(output.as_mut_ptr()).during(action)?;
-    // SAFETY: the caller's promise.
+    // SAFETY: guaranteed by the caller.
     Ok(unsafe { output.assume_init() })
 }
 

@@ -91,7 +91,7 @@ impl LatentValues {
             for panel in 0..panels {
                 let first = panel * VECTOR_QUADS;
                 (first..first + VECTOR_QUADS).for_each(|vector| prefetch_far(next.bf16_vector(vector)));
-                // SAFETY: the caller's promise.
+                // SAFETY: guaranteed by the caller.
                 let keys =
                     unsafe { &*page.bf16_vector(first).cast::<[[Quad; VECTOR_QUADS]; VECTOR_QUADS]>() };
                 for pair in 0..PAGE_TOKENS / 2 {

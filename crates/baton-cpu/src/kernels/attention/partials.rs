@@ -33,7 +33,7 @@ impl SharedPartials<'_> {
     /// No other thread is using these rows.
     #[inline(always)]
     pub(super) unsafe fn rows(&self, first: usize, count: usize) -> BlockResults<'_> {
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         unsafe {
             BlockResults {
                 softmaxes: self.softmaxes.part(first, count),

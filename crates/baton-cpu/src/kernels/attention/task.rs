@@ -168,11 +168,11 @@ impl AttentionJob<'_> {
         let rows = token_run.rows.len() * attention.queries_per_kv_head();
         scratch.folded.begin(attention, rows, split.kv_head);
         for first in split.partials.clone().step_by(rows) {
-            // SAFETY: the caller's promise.
+            // SAFETY: guaranteed by the caller.
             let results = unsafe { self.partials.rows(first, rows) };
             scratch.folded.add(lanes, 0, attention.layer.head_size, &results);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         unsafe { self.write(lanes, token_run, split.kv_head, &scratch.folded) };
     }
 
@@ -239,7 +239,7 @@ impl AttentionJob<'_> {
                 let normalizer = folded.softmaxes[row].normalizer(lanes);
                 for (line, sums) in lines(&folded.sums[row * head_size..][..head_size]).iter().enumerate() {
                     let values = lanes.mul(lanes.load(sums), normalizer);
-                    // SAFETY: the caller's promise.
+                    // SAFETY: guaranteed by the caller.
                     unsafe { self.output.write(lanes, token, head * head_size + line * LANES, values) };
                 }
                 row += 1;

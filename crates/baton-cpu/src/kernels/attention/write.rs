@@ -58,12 +58,12 @@ impl KvWrite<'_> {
 /// The page has this encoding and head size. No other thread is reading it, or writing the same place.
 #[inline(always)]
 unsafe fn write_bf16<L: Lanes>(lanes: L, page: HeadPage, place: usize, key: &[f32], value: &[f32]) {
-    // SAFETY: the caller's promise.
+    // SAFETY: guaranteed by the caller.
     unsafe { write_key(lanes, page, place, key) };
     for (panel, value_line) in lines(value).iter().enumerate() {
         let values = page.bf16_vector(HeadPage::value_index(key.len(), place / 2, panel)).cast::<u16>();
         for (lane, element) in to_bf16(lanes, value_line).into_iter().enumerate() {
-            // SAFETY: the caller's promise. The other half of the word is another token's, and is not touched.
+            // SAFETY: guaranteed by the caller. The other half of the word is another token's, and is not touched.
             unsafe { values.add(2 * lane + place % 2).write(element) };
         }
     }
@@ -79,7 +79,7 @@ pub(super) unsafe fn write_key<L: Lanes>(lanes: L, page: HeadPage, place: usize,
     (0..key.len() / 2).for_each(|pair| prefetch_near(page.bf16_vector(pair)));
     for (panel, line) in lines(key).iter().enumerate() {
         for (index, pair) in bytemuck::cast::<_, [u32; 8]>(to_bf16(lanes, line)).into_iter().enumerate() {
-            // SAFETY: the caller's promise.
+            // SAFETY: guaranteed by the caller.
             unsafe { page.bf16_vector(8 * panel + index).cast::<u32>().add(place).write(pair) };
         }
     }
@@ -94,7 +94,7 @@ unsafe fn write_int8(page: HeadPage, place: usize, key: &[f32], value: &[f32]) {
     (0..key.len() / 2).step_by(2).for_each(|pair| prefetch_near(page.int8_vector(pair)));
     let key_scale = int8_scale(key);
     let value_scale = int8_scale(value);
-    // SAFETY: the caller's promise.
+    // SAFETY: guaranteed by the caller.
     unsafe {
         page.scales(key.len()).cast::<[bf16; 2]>().add(place).write([key_scale, value_scale]);
         for (panel, (key_line, value_line)) in lines(key).iter().zip(lines(value)).enumerate() {

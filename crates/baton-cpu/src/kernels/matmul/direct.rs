@@ -26,7 +26,7 @@ pub(super) unsafe fn multiply<L: Lanes>(
     let rows = inputs.rows();
     let inputs = inputs.chunk(0);
     let first_panel = panels.start;
-    // SAFETY: the caller's promise.
+    // SAFETY: guaranteed by the caller.
     unsafe {
         if matrix.is_coded() {
             for_each_tile(lanes, &Direct::<true> { matrix, first_panel, inputs, sums }, rows, panels);
@@ -104,7 +104,7 @@ impl<const CODED: bool> Tiled for Direct<'_, CODED> {
                 }
             }
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         unsafe { tile.store(self.sums.skip(0, (first - self.first_panel) * LANES)) };
     }
 }

@@ -50,7 +50,7 @@ impl<'a> Epilogue<'a> {
             for (line, [gate, up]) in (first_panel / 2..).zip(sums.as_chunks().0) {
                 let gate = self.biased(lanes, gate, line);
                 let up = self.biased(lanes, up, up_lines + line);
-                // SAFETY: the caller's promise.
+                // SAFETY: guaranteed by the caller.
                 unsafe {
                     self.to.write(
                         lanes,
@@ -62,7 +62,7 @@ impl<'a> Epilogue<'a> {
             }
         } else {
             for (line, sums) in (first_panel..).zip(sums) {
-                // SAFETY: the caller's promise.
+                // SAFETY: guaranteed by the caller.
                 unsafe {
                     self.to.write(lanes, row, self.column + line * LANES, self.biased(lanes, sums, line))
                 };

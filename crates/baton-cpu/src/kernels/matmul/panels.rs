@@ -221,7 +221,7 @@ pub(super) unsafe fn read_block<L: Lanes, const CODED: bool>(
     block: *const u8,
     table: &CodeTable,
 ) -> [L::Vector; 2] {
-    // SAFETY: the caller's promise.
+    // SAFETY: guaranteed by the caller.
     unsafe {
         if CODED {
             lanes.decode(&*block.cast(), table)

@@ -92,7 +92,7 @@ impl Product<'_> {
                 #[inline(always)]
                 move || {
                     for (row, sums) in rows.zip(sums.chunks_exact(max_units * UNIT_PANELS)) {
-                        // SAFETY: the caller's promise.
+                        // SAFETY: guaranteed by the caller.
                         unsafe {
                             epilogue.finish(lanes, output_row(row), panels.start, &sums[..panels.len()])
                         };

@@ -83,7 +83,7 @@ pub(super) unsafe fn multiply<L: Lanes, const WIDE: bool>(
                     panel_bytes: matrix.panel_bytes(),
                     prefetch_queue,
                 };
-                // SAFETY: `count` panels of `pairs` pairs are staged; the rest is the caller's promise.
+                // SAFETY: `count` panels of `pairs` pairs are staged; the rest is guaranteed by the caller.
                 unsafe { for_each_tile(lanes, &work, height, 0..count) };
                 row += height * tiles;
                 prefetch = prefetch.wrapping_add(tiles * pairs * prefetch_step);
@@ -165,7 +165,7 @@ impl<const WIDE: bool> Tiled for Staged<'_, WIDE> {
         let mut prefetch = self.prefetch.wrapping_add(first * panel_bytes);
         let turn_pairs = if self.prefetch_queue.is_empty() { pairs } else { TURN_PAIRS };
         for _ in 0..tiles {
-            // SAFETY: the caller's promise.
+            // SAFETY: guaranteed by the caller.
             unsafe {
                 let mut tile = if fresh { Tile::<L, R, P>::zero(lanes) } else { Tile::load(lanes, sums) };
                 let mut start = 0;

@@ -120,7 +120,7 @@ impl Convolution<'_> {
                         sum,
                     );
                 }
-                // SAFETY: the caller's promise.
+                // SAFETY: guaranteed by the caller.
                 unsafe { to.write(lanes, token, column, times_sigmoid(lanes, sum, 1.0, sum)) };
             }
         }

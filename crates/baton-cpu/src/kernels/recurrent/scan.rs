@@ -154,7 +154,7 @@ impl ScanJob<'_> {
                     // this tile.
                     let readout = unsafe { update.apply::<DELTA>(lanes, &from, to, ahead) };
                     recalled = readout.of_next_key;
-                    // SAFETY: the caller's promise.
+                    // SAFETY: guaranteed by the caller.
                     unsafe { self.write_outputs(lanes, task, token, &heads, readout.of_query) };
                     from = *to;
                 }
@@ -226,7 +226,7 @@ impl ScanJob<'_> {
                 let values = lanes.load(&self.scan.values.lines(token)[panel]);
                 output = lanes.mul_then_add(values, lanes.splat(skips[head]), output);
             }
-            // SAFETY: the caller's promise.
+            // SAFETY: guaranteed by the caller.
             unsafe { self.to.write(lanes, token, panel * LANES, output) };
         }
     }

@@ -70,7 +70,7 @@ unsafe fn load_row<L: Lanes, const P: usize>(
 ) -> [L::Vector; P] {
     let mut values = [lanes.splat(0.0); P];
     for (values, block) in values.iter_mut().zip(blocks) {
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         *values = lanes.load(unsafe { &(*block)[row] });
     }
     values
@@ -91,7 +91,7 @@ pub(super) unsafe fn multiply_key<L: Lanes, const P: usize>(
         for pair in 0..LANES / 2 {
             for parity in 0..2 {
                 let row = 2 * pair + parity;
-                // SAFETY: the caller's promise.
+                // SAFETY: guaranteed by the caller.
                 sums.add(lanes, parity, key[row], &unsafe { load_row(lanes, *blocks, row) });
             }
         }
@@ -144,13 +144,13 @@ impl<L: Lanes, const P: usize> Update<'_, L, P> {
             for pair in 0..LANES / 2 {
                 for parity in 0..2 {
                     let row = 2 * pair + parity;
-                    // SAFETY: the caller's promise.
+                    // SAFETY: guaranteed by the caller.
                     let mut values = unsafe { load_row(lanes, from, row) };
                     let key = lanes.splat(key[row]);
                     for panel in 0..P {
                         let added = lanes.mul(key, self.changes[panel]);
                         values[panel] = lanes.mul_then_add(values[panel], self.decays[panel], added);
-                        // SAFETY: the caller's promise.
+                        // SAFETY: guaranteed by the caller.
                         lanes.store(unsafe { &mut (*to[panel])[row] }, values[panel]);
                     }
                     of_query.add(lanes, parity, query[row], &values);

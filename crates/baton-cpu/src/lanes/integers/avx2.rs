@@ -29,7 +29,7 @@ macro_rules! each_half {
 #[inline]
 #[target_feature(enable = "avx2")]
 unsafe fn vpdpbusd(mut sums: __m256i, weights: __m256i, inputs: __m256i) -> __m256i {
-    // SAFETY: the caller's promise.
+    // SAFETY: guaranteed by the caller.
     unsafe {
         asm!(
             "{{vex}} vpdpbusd {}, {}, {}",

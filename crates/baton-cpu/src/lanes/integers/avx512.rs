@@ -17,7 +17,7 @@ fn has_vnni() -> bool {
 #[inline]
 #[target_feature(enable = "avx512f")]
 unsafe fn vpdpbusd(mut sums: __m512i, weights: __m512i, inputs: __m512i) -> __m512i {
-    // SAFETY: the caller's promise.
+    // SAFETY: guaranteed by the caller.
     unsafe {
         asm!(
             "vpdpbusd {}, {}, {}",

@@ -27,7 +27,7 @@ unsafe fn add_vectors<L: Lanes, const R: usize, const P: usize, const INT8: bool
 ) {
     let codes = |(page, index): (HeadPage, usize)| page.int8_vector(index).cast_const();
     let line = |(page, index): (HeadPage, usize)| page.bf16_vector(index);
-    // SAFETY: the caller's promise.
+    // SAFETY: guaranteed by the caller.
     unsafe {
         if INT8 {
             tile.add_int8(|panel| codes(locate(panel)), inputs, pair);
@@ -50,7 +50,7 @@ impl<const INT8: bool> Tiled for Scores<'_, '_, INT8> {
         let Self { block, queries, scores } = *self;
         let pages: [_; P] = std::array::from_fn(|panel| block.pages[first + panel]);
         let mut tile = Tile::<L, R, P>::zero(lanes);
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         unsafe {
             for run in 0..block.key_size / LANES {
                 block.prefetcher.advance::<P, INT8>();
@@ -90,7 +90,7 @@ impl<const INT8: bool> Tiled for Values<'_, '_, INT8> {
         let head_size = self.block.head_size;
         let weights = self.weights.with_stride(BLOCK_KEYS);
         let sums = self.sums.skip(0, first * LANES);
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         unsafe {
             let mut tile = Tile::<L, R, P>::load(lanes, sums);
             for index in pairs.start / PAGE_PAIRS..pairs.end.div_ceil(PAGE_PAIRS) {
@@ -132,7 +132,7 @@ pub(super) unsafe fn add_edge<L: Lanes>(
         let word_masks = if L::PAIRED { [pair_mask; 2] } else { [first, second] };
         let mut kept = [0.0; 2];
         for word in 0..L::PAIR_WORDS {
-            // SAFETY: the caller's promise.
+            // SAFETY: guaranteed by the caller.
             let weight = unsafe { *weights.skip(0, pair * L::PAIR_WORDS + word).start };
             kept[word] = f32::from_bits(weight.to_bits() & word_masks[word]);
         }
@@ -141,7 +141,7 @@ pub(super) unsafe fn add_edge<L: Lanes>(
         for panel in 0..block.head_size / LANES {
             let index = HeadPage::value_index(block.head_size, pair % PAGE_PAIRS, panel);
             let sums = sums.skip(0, panel * LANES);
-            // SAFETY: `kept` is one pair; the rest is the caller's promise.
+            // SAFETY: `kept` is one pair; the rest is guaranteed by the caller.
             unsafe {
                 let mut tile = Tile::<L, 1, 1>::load(lanes, sums);
                 match block.encoding {

@@ -105,7 +105,7 @@ impl Tiled for Down<'_> {
         let mut early = Tile::<L, R, P>::zero(lanes);
         let mut late = Tile::<L, R, P>::zero(lanes);
         let has_room_for_both = const { 2 * P <= L::TILE_PANELS[R - 1] };
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         unsafe {
             for pair in 0..half {
                 add_pair(&mut early, panels, inputs, pair);
@@ -136,6 +136,6 @@ unsafe fn add_pair<L: Lanes, const R: usize, const P: usize>(
     for panel in 0..P {
         prefetch_near(panels.line(panel, pair + PREFETCH_DISTANCE));
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: guaranteed by the caller.
     unsafe { tile.add_lines::<false>(|panel| panels.line(panel, pair), inputs, pair) };
 }

@@ -181,7 +181,7 @@ impl Tiled for Up<'_> {
         let mut narrow = self.narrow.with_stride(L::words(RANK_UNIT));
         for _ in 0..update.units {
             let mut tile = Tile::<L, R, P>::zero(lanes);
-            // SAFETY: the caller's promise.
+            // SAFETY: guaranteed by the caller.
             unsafe {
                 for pair in 0..UNIT_LINES {
                     tile.add_lines::<false>(|panel| up.line(panel, pair), narrow, pair);

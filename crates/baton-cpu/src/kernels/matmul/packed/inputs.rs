@@ -125,7 +125,7 @@ impl RecordLayout {
                 &reordered[..columns.len()]
             };
             let start = first + first_block * stride;
-            // SAFETY: the caller's promise.
+            // SAFETY: guaranteed by the caller.
             let records = unsafe { Records::new(words, start, stride, self.record_words) };
             match (matrix.form.method, size) {
                 (Method::Bf16, _) => keep_as_bf16(lanes, lines(values), records),

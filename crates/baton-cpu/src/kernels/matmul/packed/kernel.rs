@@ -240,7 +240,7 @@ impl<L: Lanes, const WORDS: usize, const P: usize> WeightBlock<L, WORDS, P> {
             let is_small =
                 dot == Dot::Signed && const { Dot::Small.is_among(L::DOTS) } && lanes.has_dot(Dot::Small);
             for &weights in weights {
-                // SAFETY: the caller's promise, and the check above.
+                // SAFETY: guaranteed by the caller, and by the check above.
                 sums = unsafe {
                     if is_small {
                         lanes.dot_bytes(Dot::Small, sums, lanes.splat(ones), weights)
@@ -264,7 +264,7 @@ impl<L: Lanes, const WORDS: usize, const P: usize> WeightBlock<L, WORDS, P> {
     unsafe fn add_to<const R: usize>(&self, sums: &mut [[Line; UNIT_PANELS]; R], records: *const f32) {
         let Self { lanes, method, .. } = *self;
         let record = |row: usize| records.wrapping_add(row * (WORDS + SUMMARY_WORDS));
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         let summary = |row: usize| unsafe { &*record(row).add(WORDS).cast::<BlockSummary>() };
         let mut dots = [[lanes.splat(0.0); P]; R];
         if matches!(method, Method::Bytes(Dot::Unsigned | Dot::Signed)) {
@@ -285,11 +285,11 @@ impl<L: Lanes, const WORDS: usize, const P: usize> WeightBlock<L, WORDS, P> {
                     // Of a pair of bf16, the second is added first.
                     let word = if method == Method::Bf16 && !L::PAIRED { $step ^ 1 } else { $step } % WORDS;
                     for (row, dots) in dots.iter_mut().enumerate() {
-                        // SAFETY: the caller's promise.
+                        // SAFETY: guaranteed by the caller.
                         let inputs = lanes.splat(unsafe { *record(row).add(word) });
                         for (sum, weights) in dots.iter_mut().zip(&self.weights) {
                             *sum = match method {
-                                // SAFETY: the caller's promise.
+                                // SAFETY: guaranteed by the caller.
                                 Method::Bytes(dot) => unsafe { lanes.dot_bytes(dot, *sum, weights[word], inputs) },
                                 Method::Bf16 => lanes.dot(*sum, weights[word], inputs),
                             };

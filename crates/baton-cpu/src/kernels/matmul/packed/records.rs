@@ -45,7 +45,7 @@ impl<'a> Records<'a> {
     /// The inputs and the summary of a block.
     #[inline(always)]
     pub(super) fn of(&mut self, block: usize) -> (&mut [f32], &mut BlockSummary) {
-        // SAFETY: the promise made to `new`, and the result borrows `self`.
+        // SAFETY: guaranteed by the caller of `new`, and the result borrows `self`.
         let record = unsafe { self.words.part(self.start + block * self.stride, self.length) };
         let (inputs, summary) = record.split_last_chunk_mut().expect("a record ends in a summary");
         (inputs, cast_mut::<[f32; SUMMARY_WORDS], _>(summary))
