@@ -20,8 +20,8 @@ pub(crate) struct Token {
     /// An index into [`Batch::rows`].
     pub(crate) row: usize,
     pub(crate) adapter: Option<AdapterSlot>,
-    /// The position after the end of the [span](Step::spans) that holds this token, or 0 if no span does.
-    pub(crate) span_end: usize,
+    /// The position after the end of the [bidirectional range](Step::spans) that holds this token, or 0 if none does.
+    pub(crate) bidirectional_end: usize,
     /// The token's row of [`Step::features`], if it has one.
     pub(crate) features: Option<usize>,
 }
@@ -60,14 +60,14 @@ impl Batch {
                     Input::Token(id) => id,
                     Input::Slot(slot) => slots[slot.index()],
                 };
-                self.tokens.push(Token { id, position, row, adapter, span_end: 0, features: None });
+                self.tokens.push(Token { id, position, row, adapter, bidirectional_end: 0, features: None });
             }
         }
-        for span in &step.spans {
-            let tokens = &mut self.tokens[span.start as usize..span.end as usize];
+        for range in &step.spans {
+            let tokens = &mut self.tokens[range.start as usize..range.end as usize];
             let end = tokens[0].position + tokens.len();
             for token in tokens {
-                token.span_end = end;
+                token.bidirectional_end = end;
             }
         }
         for (row, &token) in step.fed.iter().enumerate() {

@@ -58,7 +58,7 @@ __device__ __forceinline__ void mask(const Attend& args, const Task& task, Score
   for (int row = 0; row < 2 * FRAGMENTS; row++) {
     int fragment = row / 2, half = row % 2;
     int position = task.row_position + (task.first_query + clamped(task, own_query<FRAGMENTS>(row))) / args.group;
-    int first_seen = keys.are_sinks ? 0 : max(keys.first, position + 1 - args.span);
+    int first_seen = keys.are_sinks ? 0 : max(keys.first, position + 1 - args.window);
     int end_seen = min(keys.end, (position | (task.block - 1)) + 1);
     int low = first_seen - tile - own_column(), high = end_seen - tile - own_column();
 #pragma unroll

@@ -19,7 +19,7 @@ struct KeyRange {
 // within the group that shares a KV head.
 struct Task {
   int row_start, row_position, page_table;
-  int block;  // The size of a mask block, a power of two. In a span it is endless, so a query sees all keys.
+  int block;  // The size of a mask block, a power of two. It is endless in a bidirectional range.
   int first_query, queries;
   KeyRange keys[2];  // The attention sinks, and then the others.
   int partial;  // Where its partial results go; negative if it has all the keys.
@@ -35,7 +35,7 @@ struct Attend {
   float* partials;
   float* exact;  // The results in f32 and in bf16. One of the two may be null.
   bf16* rounded;
-  int group, kv_heads, span;
+  int group, kv_heads, window;
   float scale;  // log2(e) over the divisor of the scores. With a soft cap, log2(e) times the cap.
   float cap_scale;  // With a soft cap: 2 log2(e) over the divisor and the cap.
   const float* null_logits;  // One for each query head.

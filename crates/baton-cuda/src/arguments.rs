@@ -229,7 +229,7 @@ kernel_structs! {
         step, list, queries, sink_queries: Address;
         pages: Pages;
         partials, exact, rounded: Address;
-        group, kv_heads, span: u32;
+        group, kv_heads, window: u32;
         scale, cap_scale: f32;
         null_logits, rotated_queries: Address;
     }

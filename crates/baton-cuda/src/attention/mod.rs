@@ -157,19 +157,19 @@ impl HeadKind {
     }
 }
 
-/// A layer's attention window, in the form that the planner needs. Without a window, `span` is longer than any
+/// A layer's attention window, in the form that the planner needs. Without a window, `size` is longer than any
 /// sequence.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct WindowBounds {
-    pub(crate) span: u32,
+    pub(crate) size: u32,
     pub(crate) sinks: u32,
 }
 
 impl From<Option<Window>> for WindowBounds {
     fn from(window: Option<Window>) -> Self {
         const ENDLESS: usize = 1 << 30;
-        let Window { span, sinks } = window.unwrap_or(Window { span: ENDLESS, sinks: 0 });
-        Self { span: span.min(ENDLESS) as u32, sinks: sinks.min(ENDLESS) as u32 }
+        let Window { span: length, sinks } = window.unwrap_or(Window { span: ENDLESS, sinks: 0 });
+        Self { size: length.min(ENDLESS) as u32, sinks: sinks.min(ENDLESS) as u32 }
     }
 }
 

@@ -40,7 +40,7 @@ pub(crate) struct Planner {
     multiprocessors: usize,
     /// The blocks of each kernel that one multiprocessor runs at once.
     occupancy: PerKernel<usize>,
-    /// The newest step's rows, cut at the edges of its spans.
+    /// The newest step's rows, cut at the edges of its bidirectional ranges.
     rows: Vec<Row>,
     tasks: PerKernel<Vec<Task>>,
 }
@@ -99,8 +99,8 @@ impl Planner {
     /// [`Step::pages`] starts.
     pub(crate) fn plan(&mut self, step: &Step, policy: AttentionPolicy, pages: u32) -> &PerKernel<Vec<Task>> {
         let AttentionKind { head, group, window, cache_group, .. } = self.kind;
-        // Latent attention is always causal, so it ignores spans.
-        cut_at_spans(&step.rows, if head.is_latent() { &[] } else { &step.spans }, &mut self.rows);
+        // Latent attention is always causal, so it ignores bidirectional ranges.
+        cut_at_ranges(&step.rows, if head.is_latent() { &[] } else { &step.spans }, &mut self.rows);
         let queries_of = |row: &Row| row.inputs.len() as u32 * group;
         let widest_tasks: u32 = self.rows.iter().map(|row| queries_of(row) / Widest.queries(head)).sum();
         let uses_widest = match policy.widest {
@@ -138,11 +138,11 @@ impl Planner {
     }
 }
 
-/// Fills `cut` with `rows`, cut so that each span is a row of its own. Such a row is one endless mask block, so its
-/// tokens all see one another.
-fn cut_at_spans(rows: &[Row], spans: &[Range<u32>], cut: &mut Vec<Row>) {
+/// Fills `cut` with `rows`, cut so that each bidirectional range is a row of its own. Such a row is one endless
+/// mask block, so its tokens all see one another.
+fn cut_at_ranges(rows: &[Row], ranges: &[Range<u32>], cut: &mut Vec<Row>) {
     cut.clear();
-    let mut spans = spans.iter().peekable();
+    let mut ranges = ranges.iter().peekable();
     for row in rows {
         let mut add = |inputs: Range<u32>, block: u32| {
             if !inputs.is_empty() {
@@ -151,10 +151,10 @@ fn cut_at_spans(rows: &[Row], spans: &[Range<u32>], cut: &mut Vec<Row>) {
             }
         };
         let mut next = row.inputs.start;
-        while let Some(span) = spans.next_if(|span| span.start < row.inputs.end) {
-            add(next..span.start, row.block);
-            add(span.clone(), ENDLESS_BLOCK);
-            next = span.end;
+        while let Some(range) = ranges.next_if(|range| range.start < row.inputs.end) {
+            add(next..range.start, row.block);
+            add(range.clone(), ENDLESS_BLOCK);
+            next = range.end;
         }
         add(next..row.inputs.end, row.block);
     }
@@ -165,7 +165,7 @@ fn whole_task(row: &Row, window: WindowBounds, group: u32, queries: Range<u32>) 
         [queries.start, queries.end - 1].map(|query| row.position + query / group);
     let row_end = row.position + row.inputs.len() as u32;
     let end_seen = |position: u32| (position + 1).next_multiple_of(row.block).min(row_end);
-    let first_seen = |position: u32| (position + 1).saturating_sub(window.span);
+    let first_seen = |position: u32| (position + 1).saturating_sub(window.size);
     let end = end_seen(last_position);
     let sinks = KeyRange {
         first: 0,
@@ -311,7 +311,7 @@ mod tests {
         let mut random = StdRng::seed_from_u64(1);
         for _ in 0..200 {
             let window = WindowBounds {
-                span: random.random_range(1..3000),
+                size: random.random_range(1..3000),
                 sinks: [0, 4, 300][random.random_range(0..3)],
             };
             let mut planner = planner(random.random_range(1..20), window, random.random_range(1..140));
@@ -333,14 +333,14 @@ mod tests {
                 assert!(task.partial < 0 || task.partial + 8 * task.queries as i32 <= partials as i32);
                 for query in task.first_query..task.first_query + task.queries {
                     let end = task.row_position + query / group + 1;
-                    let (first, others) = (end.saturating_sub(window.span), task.others);
+                    let (first, others) = (end.saturating_sub(window.size), task.others);
                     assert!(first <= others.first_unmasked && others.end_unmasked <= end);
                     *met.entry((task.row_start, query, end)).or_insert(0) +=
                         task.sinks.end.min(end) + (others.first.max(first)..others.end.min(end)).len() as u32;
                 }
             }
             assert_eq!(met.len() as u32, step.rows[3].inputs.end * group);
-            assert!(met.iter().all(|(&(_, _, end), &keys)| keys == end.min(window.sinks + window.span)));
+            assert!(met.iter().all(|(&(_, _, end), &keys)| keys == end.min(window.sinks + window.size)));
         }
     }
 }

@@ -118,7 +118,7 @@ impl Launcher<'_> {
                 rounded: output.rounded,
                 group: kind.group,
                 kv_heads: kind.kv_heads as u32,
-                span: kind.window.span,
+                window: kind.window.size,
                 scale: launch.soft_cap.map_or(LOG2_E / launch.score_divisor, |cap| LOG2_E * cap),
                 cap_scale: launch.soft_cap.map_or(0.0, |cap| 2.0 * LOG2_E / (launch.score_divisor * cap)),
                 null_logits: self.optional_vector(launch.null_logits),

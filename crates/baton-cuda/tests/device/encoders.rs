@@ -19,7 +19,7 @@ fn encoders_of_text_match_sentence_transformers() {
     });
 }
 
-/// Gemma 3 has spans under a window, and Qwen3-VL has rotary positions and adds features to later layers.
+/// Gemma 3 has bidirectional ranges under a window. Qwen3-VL has rotary positions, and adds features to later layers.
 #[test]
 fn prompts_with_images_match_transformers() {
     on_emulator(&[], || {

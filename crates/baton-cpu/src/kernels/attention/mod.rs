@@ -111,7 +111,7 @@ impl Attention<'_> {
     fn visible(&self, token_run: &TokenRun, keys: Keys, position: usize) -> Range<usize> {
         let sinks = self.layer.window.map_or(0, |window| window.sinks);
         let window_length = self.layer.window.map_or(usize::MAX, |window| window.span);
-        let end = (position + 1).next_multiple_of(token_run.mask_block).max(token_run.shared_end);
+        let end = (position + 1).next_multiple_of(token_run.mask_block).max(token_run.bidirectional_end);
         match keys {
             Keys::Sinks => 0..sinks.min(end),
             Keys::Recent => (position + 1).saturating_sub(window_length).max(sinks).min(end)..end,

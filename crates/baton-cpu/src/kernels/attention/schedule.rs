@@ -23,9 +23,9 @@ pub(super) struct TokenRun {
     pub(super) position: usize,
     /// See [`Row::block`](baton_engine::Row::block).
     pub(super) mask_block: usize,
-    /// If the tokens lie in a [span](baton_engine::Step::spans), the position after its end, and otherwise 0. They
-    /// all see every key before this position.
-    pub(super) shared_end: usize,
+    /// The position after the end of the tokens' [bidirectional range](baton_engine::Step::spans), or 0 if they are in
+    /// none. They all see every key before this position.
+    pub(super) bidirectional_end: usize,
     /// Where the sequence's page table starts in [`Batch::pages`](crate::batch::Batch::pages).
     table: usize,
     /// The blocks of keys that the tokens see, as indices into [`Schedule::blocks`], in the order in which they are
@@ -119,7 +119,7 @@ impl Schedule {
             let follows = previous.is_some_and(|last| {
                 last.row == token.row
                     && last.position + 1 == token.position
-                    && last.span_end == token.span_end
+                    && last.bidirectional_end == token.bidirectional_end
             });
             match self.token_runs.last_mut() {
                 Some(token_run) if follows && token_run.rows.len() < length => token_run.rows.end += 1,
@@ -127,7 +127,7 @@ impl Schedule {
                     rows: row..row + 1,
                     position: token.position,
                     mask_block: batch.rows[token.row].block as usize,
-                    shared_end: token.span_end,
+                    bidirectional_end: token.bidirectional_end,
                     table: batch.rows[token.row].page_table(layer.group).start,
                     blocks: 0..0,
                 }),
