@@ -71,7 +71,7 @@ extern std::condition_variable& progress;
 extern thread_local Card* current_card;
 extern thread_local bool thread_is_capturing;
 
-// Time that events count although it never passed. It makes slow work slow without a wait.
+// Simulated time, which is added to what events measure. It lets work appear slow without a real wait.
 extern std::chrono::seconds pretended_time;
 
 // Ends the process if the setting STEADY_AFTER says that only steady steps may follow.

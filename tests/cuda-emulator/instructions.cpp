@@ -45,7 +45,7 @@ unsigned fma_rn_bf16(float a, float b, float c) {
   double exact = double(a) * b + c;
   float nearest = exact;
   if (std::isnan(nearest)) return 0x7fff;
-  // Rounding to odd first keeps the second rounding from making a tie of what is none.
+  // Rounding to odd first keeps the rounding to bf16 from seeing a tie that the exact result does not have.
   unsigned bits = std::bit_cast<unsigned>(nearest);
   if (nearest != exact) bits = (bits - (std::abs(nearest) > std::abs(exact))) | 1;
   return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;

@@ -1,5 +1,7 @@
 // NVRTC, and the driver's modules and launches. A "cubin" is a shared object that g++ builds.
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -53,6 +55,26 @@ void plant_bug(Program& program) {
   if (!found) forbid("the text to replace is in no kernel");
 }
 
+// Compiles main.cu in `folder`, and returns the shared object, or nothing if that fails. Objects are kept by the hash
+// of their preprocessed source, so a planted bug recompiles only the modules that contain it.
+std::string compile_once(const std::string& folder, const std::string& compiler) {
+  auto run = [&](const std::string& arguments) {
+    return system(("cd '" + folder + "' && " + compiler + " " + arguments + " 2>log").c_str()) == 0;
+  };
+  if (!run("-E -P main.cu -o main.ii")) return "";
+  std::filesystem::path objects = std::filesystem::path(EMULATOR_LIBRARY).replace_filename("objects");
+  std::filesystem::create_directories(objects);
+  std::string object = objects / std::to_string(std::hash<std::string>()(read_file(folder + "/main.ii")));
+
+  // Tests run in parallel, and the lock lets only the first of them compile.
+  int lock = open((object + ".lock").c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0644);
+  if (lock < 0 || flock(lock, LOCK_EX) != 0) forbid("the folder of compiled kernels cannot be locked");
+  if (!std::filesystem::exists(object) && run("main.cu -x none '" EMULATOR_LIBRARY "' -o '" + object + ".new'"))
+    std::filesystem::rename(object + ".new", object);
+  close(lock);
+  return read_file(object);
+}
+
 }  // namespace
 
 extern "C" {
@@ -91,14 +113,12 @@ nvrtcResult nvrtcCompileProgram(Program* program, int option_count, const char* 
   std::string folder = std::filesystem::temp_directory_path() / "cuda-emulator-XXXXXX";
   if (!mkdtemp(folder.data())) forbid("no temporary folder");
   for (auto& [name, text] : program->files) std::ofstream(folder + "/" + name) << text;
-  command = "cd '" + folder + "' && " + command + " main.cu -x none '" EMULATOR_LIBRARY "' -o out.so 2>log";
-  bool compiled = system(command.c_str()) == 0;
+  std::string code = compile_once(folder, command);
   program->log = read_file(folder + "/log");
-  std::string code = read_file(folder + "/out.so");
   std::filesystem::remove_all(folder);
   header.bytes = code.size();
   program->cubin = std::string(reinterpret_cast<char*>(&header), sizeof header) + code;
-  return compiled ? NVRTC_SUCCESS : NVRTC_ERROR_COMPILATION;
+  return code.empty() ? NVRTC_ERROR_COMPILATION : NVRTC_SUCCESS;
 }
 
 nvrtcResult nvrtcGetProgramLogSize(Program* program, size_t* bytes) {
