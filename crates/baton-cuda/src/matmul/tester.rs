@@ -27,6 +27,15 @@ const FEW_OUTPUTS: usize = 16;
 /// Two orders of addition can agree on a few outputs by chance. A matrix with few outputs is therefore tested on
 /// this many different rows, with random weights in all its outputs.
 const ROWS_FOR_FEW_OUTPUTS: usize = 8;
+/// The sum of fewer products than this is often exact in f32, and then has the same bits in any order. A matrix with
+/// such short rows is also tested on [`with_spread_exponents`].
+const SHORT_ROW: usize = 256;
+
+/// Scales the values of `row` by powers of two from 1 down to 2⁻¹², so that sums of their products must round.
+fn with_spread_exponents(row: &[bf16]) -> Vec<bf16> {
+    let scaled = |(index, value): (usize, &bf16)| value.to_f32() / f32::from(1u16 << (index * 5 % 13));
+    row.iter().enumerate().map(scaled).map(bf16::from_f32).collect()
+}
 
 /// One number of rows that steps are padded to.
 pub(super) struct Bucket {
@@ -81,6 +90,9 @@ impl<'a> AlgorithmTester<'a> {
         for _ in 0..if has_few_outputs { ROWS_FOR_FEW_OUTPUTS } else { 1 } {
             inputs.push(repeated(gpu, kernels, &row, max_rows)?);
             row.rotate_left(1);
+        }
+        if size.inputs < SHORT_ROW {
+            inputs.push(repeated(gpu, kernels, &with_spread_exponents(&row), max_rows)?);
         }
         let make_up_weights = || {
             let weights = Dice::new(4).floats(size.outputs * size.inputs, 1.0);

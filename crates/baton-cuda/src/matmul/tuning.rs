@@ -13,7 +13,7 @@ use crate::disk_cache::Entry;
 use crate::driver::{Algorithm, Card, cublas_version};
 
 /// Part of the cache key. Raise it with any change to how the class is chosen.
-const RULE_VERSION: u32 = 2;
+const RULE_VERSION: u32 = 3;
 /// The most algorithms that a bucket tries from its own suggestions, and also the most that it borrows from other
 /// buckets.
 const CANDIDATES: usize = 32;
