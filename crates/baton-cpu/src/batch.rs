@@ -4,7 +4,15 @@ use baton_core::{AdapterSlot, PageId, TokenId};
 use baton_engine::{Input, Row, Step};
 use baton_model::PAGE_TOKENS;
 
-use crate::matmul::AdaptedRow;
+/// A row of inputs that has an adapter.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct AdaptedRow {
+    /// The number of the expert or head whose matrix multiplies the row. It is 0 in a plain matmul.
+    pub(crate) matrix: u32,
+    pub(crate) slot: AdapterSlot,
+    /// The row's index among all rows of the operation.
+    pub(crate) row: u32,
+}
 
 pub(crate) struct Token {
     pub(crate) id: TokenId,
@@ -12,16 +20,18 @@ pub(crate) struct Token {
     /// An index into [`Batch::rows`].
     pub(crate) row: usize,
     pub(crate) adapter: Option<AdapterSlot>,
-    /// The position after the last of the [span](Step::spans) that it is in. 0 if it is in none.
-    pub(crate) span_end: usize,
-    /// Its row of [`Step::features`].
+    /// The position after the end of the [bidirectional range](Step::spans) that holds this token, or 0 if none does.
+    pub(crate) bidirectional_end: usize,
+    /// The token's row of [`Step::features`], if it has one.
     pub(crate) features: Option<usize>,
 }
 
+/// The current step's tokens, rows and page tables. Its vectors are reused from step to step.
 #[derive(Default)]
 pub(crate) struct Batch {
     pub(crate) tokens: Vec<Token>,
-    /// The token of each row of a buffer. At first all tokens are live.
+    /// The tokens that are still being computed, as indices into `tokens`. Every buffer has a row for each. All
+    /// tokens are live until [`Self::keep_wanted`].
     pub(crate) live: Vec<u32>,
     /// The rows of a buffer whose tokens have an adapter, sorted by slot.
     pub(crate) adapted: Vec<AdaptedRow>,
@@ -29,12 +39,13 @@ pub(crate) struct Batch {
     pub(crate) pages: Vec<PageId>,
     pub(crate) outputs: Vec<u32>,
     pub(crate) hidden: Vec<u32>,
-    /// Room for checking that the tokens' places in the KV pool differ.
+    /// Working space for [`Self::check_places`].
     places: Vec<usize>,
 }
 
 impl Batch {
-    /// Takes in a step of a model that has `groups` cache groups. `slots` are the tokens that were last drawn.
+    /// Replaces the contents with `step`. The model has `groups` cache groups, and `slots` holds the token that was
+    /// last drawn into each slot.
     pub(crate) fn begin(&mut self, step: &Step, groups: usize, slots: &[TokenId]) {
         self.pages.clone_from(&step.pages);
         self.outputs.clone_from(&step.outputs);
@@ -49,13 +60,15 @@ impl Batch {
                     Input::Token(id) => id,
                     Input::Slot(slot) => slots[slot.index()],
                 };
-                self.tokens.push(Token { id, position, row, adapter, span_end: 0, features: None });
+                self.tokens.push(Token { id, position, row, adapter, bidirectional_end: 0, features: None });
             }
         }
-        for span in &step.spans {
-            let tokens = &mut self.tokens[span.start as usize..span.end as usize];
+        for range in &step.spans {
+            let tokens = &mut self.tokens[range.start as usize..range.end as usize];
             let end = tokens[0].position + tokens.len();
-            tokens.iter_mut().for_each(|token| token.span_end = end);
+            for token in tokens {
+                token.bidirectional_end = end;
+            }
         }
         for (row, &token) in step.fed.iter().enumerate() {
             self.tokens[token as usize].features = Some(row);
@@ -74,7 +87,8 @@ impl Batch {
         self.pages[self.rows[token.row].page_table(group)][token.position / PAGE_TOKENS]
     }
 
-    /// Threads write the tokens' keys and values at once, which is sound only if no two share a place.
+    /// Panics if two tokens have the same place in the same page. Threads write all tokens' keys and values at the
+    /// same time, so that would be a data race.
     fn check_places(&mut self, group: usize) {
         self.places.clear();
         for token in &self.tokens {
@@ -87,7 +101,8 @@ impl Batch {
 
     /// Leaves only the tokens whose logits or hidden states the step wants.
     pub(crate) fn keep_wanted(&mut self) {
-        let (outputs, hidden) = (&self.outputs, &self.hidden);
+        let outputs = &self.outputs;
+        let hidden = &self.hidden;
         self.live.retain(|token| outputs.binary_search(token).is_ok() || hidden.binary_search(token).is_ok());
         self.list_adapted();
     }

@@ -1,15 +1,15 @@
 // Multiplies by quantized weights on tensor cores. All four kernels give the same bits; products.cuh says why.
 //
-// src/packed/mod.rs also knows the sizes of their blocks and of their shared memory.
+// The sizes of their blocks and of their shared memory must match src/packed/mod.rs.
 #include "products.cuh"
 
 // A lane's inputs for one slice. They are loaded a chunk ahead of their use.
 template <int ROWS>
 struct InputQueue {
   const bf16* rows[ROWS / 8];
-  // In the slice, counted from the lane's first in the chunk that is being loaded.
+  // How many columns of the slice remain, from this lane's first column of the chunk that is being loaded.
   int columns_left;
-  uint4 held[SPANS][ROWS / 8];
+  uint4 held[SEGMENTS][ROWS / 8];
 
   __device__ __forceinline__ InputQueue(const PackedProduct& product, const RowTile<ROWS>& tile, int first_chunk,
                                         int chunks) {
@@ -19,12 +19,13 @@ struct InputQueue {
     for (int n = 0; n < ROWS / 8; n++) {
       rows[n] = tile.lane_inputs(product, 8 * n) + first;
 #pragma unroll
-      for (int span = 0; span < SPANS; span++) load(span, n);
+      for (int segment = 0; segment < SEGMENTS; segment++) load(segment, n);
     }
   }
 
-  __device__ __forceinline__ void load(int span, int n) {
-    held[span][n] = span * SPAN < columns_left ? load_read_only(rows[n] + span * SPAN) : uint4{0, 0, 0, 0};
+  __device__ __forceinline__ void load(int segment, int n) {
+    held[segment][n] =
+        segment * SEGMENT < columns_left ? load_read_only(rows[n] + segment * SEGMENT) : uint4{0, 0, 0, 0};
   }
 
   __device__ __forceinline__ void next_chunk() {
@@ -33,16 +34,16 @@ struct InputQueue {
     for (int n = 0; n < ROWS / 8; n++) rows[n] += CHUNK;
   }
 
-  __device__ __forceinline__ uint4 take(int span, int n) {
-    uint4 inputs = held[span][n];
-    load(span, n);
+  __device__ __forceinline__ uint4 take(int segment, int n) {
+    uint4 inputs = held[segment][n];
+    load(segment, n);
     return inputs;
   }
 };
 
-// For few rows, whose speed is that of the memory. A block has few outputs and a warp for each slice, so that even
-// a small matrix is in flight on every multiprocessor. The warps share nothing until they add up their sums, so
-// the inputs go straight to registers.
+// The kernel for few rows, which is bound by memory bandwidth. A block has few outputs and one warp for each slice,
+// so that even a small matrix is read by every multiprocessor at once. The warps share nothing until they add up
+// their sums, so the inputs go straight to registers.
 template <int ROWS>
 struct SlicedProduct {
   static constexpr int FRAGMENTS = RECORDS * ROWS / 8, STAGES = 16 / CODE_BITS;
@@ -81,7 +82,7 @@ struct SlicedProduct {
       inputs.next_chunk();
       wait_async<STAGES - 1>();
       __syncwarp();  // All lanes' parts of this chunk are there.
-      sums.add_chunk(stage, [&](int span, int n) { return inputs.take(span, n); });
+      sums.add_chunk(stage, [&](int segment, int n) { return inputs.take(segment, n); });
       __syncwarp();  // Its stage is free.
       fetch(stage, chunk + STAGES < count);
     }
@@ -90,7 +91,8 @@ struct SlicedProduct {
       shared(slice).sums[i][threadIdx.x % WARP] = sums.fragment(i % RECORDS, i / RECORDS);
   }
 
-  // A grid may have fewer blocks than tiles where most of those are empty. The empty ones come last.
+  // The blocks loop over the tiles, so the grid may be smaller than their number when most are empty. Empty tiles
+  // come last.
   static __device__ __forceinline__ void run(const PackedMatMul& args) {
     const PackedProduct& product = args.products[blockIdx.z];
     if (first_output(0) >= product.matrix.outputs) return;
@@ -98,7 +100,7 @@ struct SlicedProduct {
       RowTile<ROWS> tile(args, index);
       if (tile.count <= 0) return;
       int fragment = threadIdx.x / WARP;
-      // Loaded this early, the factors arrive with the weights.
+      // The factors are loaded this early so that they arrive together with the weights.
       OutputPair outputs(product, tile.expert, first_output(fragment % RECORDS));
       add_slice(product, tile);
       __syncthreads();  // All slices are added up.
@@ -114,22 +116,22 @@ struct SlicedProduct {
   }
 };
 
-// For many rows, whose speed is that of the tensor cores. Each warp has 32 outputs of its own and walks all the
-// slices. It uses each unpacked weight for 64 rows, whose inputs the block shares.
+// The kernel for many rows, which is bound by the tensor cores. Each warp has 32 outputs of its own, and walks all
+// the slices. It uses each unpacked weight for 64 rows, whose inputs the whole block shares.
 template <int WARPS>
 struct TiledProduct {
   static constexpr int ROWS = 64, STAGES = CODE_BITS == 4 ? 3 : 2;
-  // Each warp copies the inputs of this many eights of rows.
+  // Each warp copies the inputs of this many groups of eight rows.
   static constexpr int OWN_EIGHTS = ROWS / 8 / WARPS;
 
   struct Stage {
     Record records[WARPS][RECORDS];
-    uint4 inputs[ROWS / 8][SPANS][WARP];
+    uint4 inputs[ROWS / 8][SEGMENTS][WARP];
   };
 
   RecordCopier copiers[RECORDS];
   const bf16* rows[OWN_EIGHTS];
-  // Of the columns that are not yet fetched, counted from the lane's first.
+  // How many columns are not yet fetched, counted from this lane's first column.
   int columns_left;
 
   static __device__ __forceinline__ Stage& stage_at(int index) { return dynamic_shared<Stage[STAGES]>()[index]; }
@@ -147,8 +149,9 @@ struct TiledProduct {
 #pragma unroll
       for (int n = 0; n < OWN_EIGHTS; n++) {
 #pragma unroll
-        for (int span = 0; span < SPANS; span++)
-          copy_async(target, (n * SPANS + span) * WARP * 8, rows[n] + span * SPAN, span * SPAN < columns_left);
+        for (int segment = 0; segment < SEGMENTS; segment++)
+          copy_async(target, (n * SEGMENTS + segment) * WARP * 8, rows[n] + segment * SEGMENT,
+                     segment * SEGMENT < columns_left);
         rows[n] += CHUNK;
       }
       columns_left -= CHUNK;
@@ -181,7 +184,7 @@ struct TiledProduct {
         fetch(stage_at(used), chunk + STAGES - 1 < chunks);
         used = used == STAGES - 1 ? 0 : used + 1;
         const Stage& stage = stage_at(used);
-        auto inputs = [&](int span, int n) { return stage.inputs[n][span][threadIdx.x % WARP]; };
+        auto inputs = [&](int segment, int n) { return stage.inputs[n][segment][threadIdx.x % WARP]; };
         if (has_outputs) sums.add_chunk(stage.records[warp()], inputs);
       }
 #pragma unroll
@@ -203,5 +206,5 @@ struct TiledProduct {
 KERNEL(packed_narrow, SLICES * WARP, PackedMatMul) { SlicedProduct<8>::run(args); }
 KERNEL(packed_medium, SLICES * WARP, PackedMatMul) { SlicedProduct<32>::run(args); }
 KERNEL(packed_wide, 4 * WARP, PackedMatMul) { TiledProduct<4>().run(args); }
-// It asks a third less of the L2 cache, but needs a large product to fill the card.
+// This needs a third less bandwidth from the L2 cache than `packed_wide`, but a larger product to fill the card.
 KERNEL(packed_widest, 8 * WARP, PackedMatMul) { TiledProduct<8>().run(args); }

@@ -1,4 +1,4 @@
-// The kernels for quantized weights that multiply nothing.
+// The kernels for quantized weights other than matmuls: the embedding lookup, and the reordering of inputs.
 #include "products.cuh"
 #include "rows.cuh"
 
@@ -10,7 +10,8 @@ struct EmbedPacked {
   int first_id, end_id, is_reordered;
 };
 
-// As `embed`. A thread takes one lane's columns of a chunk. The values are rounded to bf16, in which ranks gather them.
+// Does what `embed` does, for a quantized table. A thread takes one lane's columns of a chunk. The values are
+// rounded to bf16, because ranks gather embeddings in bf16 and their number must not change a bit.
 KERNEL(embed_packed, 256, EmbedPacked) {
   int chunk = own_four() / 4, first = chunk * CHUNK + threadIdx.x % 4 * 8;
   if (first >= args.table.inputs) return;
@@ -20,9 +21,9 @@ KERNEL(embed_packed, 256, EmbedPacked) {
   float factor = is_held ? args.table.factors(0)[row] : 0.0f;
   Unpacker unpacker;
 #pragma unroll
-  for (int span = 0; span < SPANS; span++) {
-    unpacker.unpack(args.table.records(0, row)[chunk], row % 8 * 4 + threadIdx.x % 4, span);
-    int column = first + span * SPAN;
+  for (int segment = 0; segment < SEGMENTS; segment++) {
+    unpacker.unpack(args.table.records(0, row)[chunk], row % 8 * 4 + threadIdx.x % 4, segment);
+    int column = first + segment * SEGMENT;
     if (column >= args.table.inputs) return;
     auto pair = [&](int i) { return row % RECORD_ROWS < 8 ? unpacker.pairs[0][i] : unpacker.pairs[1][i]; };
 #pragma unroll
@@ -48,7 +49,7 @@ struct Reordering {
 };
 
 struct ReorderInputs {
-  Reordering reorderings[MOST_PRODUCTS];
+  Reordering reorderings[MAX_PRODUCTS];
   const bf16* inputs;
   const float* choices;  // Null without experts.
   int pitch, per_token;  // Of a row of choices.

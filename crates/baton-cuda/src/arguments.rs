@@ -1,13 +1,21 @@
-//! The twins of the structs that the kernels take. `kernels/` explains the fields.
+//! The Rust mirrors of the structs that the kernels take, and the constants that size them. Each struct must have
+//! the same layout as the one of the same name in `kernels/`, where its fields are documented.
 
 use baton_core::MAX_TOP_LOGPROBS;
 use baton_engine::MAX_STATE_WRITES;
 use bytemuck::{Pod, Zeroable};
 
-use crate::adapters::MOST_OUTPUTS;
 use crate::driver::Address;
-use crate::packed::MOST_PRODUCTS;
-use crate::recurrent::MOST_CONVS;
+
+/// The most outputs of a product that one adapter launch updates.
+pub(crate) const MAX_OUTPUTS: usize = 8;
+/// The most quantized matrices that one launch multiplies by.
+pub(crate) const MAX_PRODUCTS: usize = 3;
+/// The most convolutions that one launch computes.
+pub(crate) const MAX_CONVS: usize = 3;
+/// The keys in a *split* of attention. A softmax restarts at each multiple of this position, so changing it changes
+/// the bits.
+pub(crate) const SPLIT_KEYS: u32 = 256;
 
 /// Stands for an index that is absent.
 pub(crate) const NONE: i32 = -1;
@@ -23,7 +31,7 @@ pub(crate) enum Activation {
 }
 
 /// Declares `repr(C)` structs whose fields the crate can set, grouped by type as C does.
-macro_rules! twins {
+macro_rules! kernel_structs {
     ($($(#[$attribute:meta])* $name:ident { $($($field:ident),+: $type:ty;)+ })+) => {$(
         #[derive(Clone, Copy)]
         $(#[$attribute])*
@@ -32,7 +40,7 @@ macro_rules! twins {
     )+};
 }
 
-twins! {
+kernel_structs! {
     #[derive(Pod, Zeroable)]
     Token {
         id, slot, position, page_entry, table_length, output, hidden, state_row, feature_row: i32;
@@ -139,7 +147,7 @@ twins! {
     PackedProduct { matrix: PackedMatrix; biases, inputs, results: Address; }
 
     PackedMatMul {
-        products: [PackedProduct; MOST_PRODUCTS];
+        products: [PackedProduct; MAX_PRODUCTS];
         tokens, tiles, sorted: Address;
         rows, tile_count, tile_parts, choices_per_input: u32;
     }
@@ -149,7 +157,7 @@ twins! {
     Reordering { matrix: PackedMatrix; reordered: Address; }
 
     ReorderInputs {
-        reorderings: [Reordering; MOST_PRODUCTS];
+        reorderings: [Reordering; MAX_PRODUCTS];
         inputs, choices: Address;
         pitch, per_token, choices_per_input: u32;
     }
@@ -163,7 +171,7 @@ twins! {
     AdaptedOutput { results: Address; pitch, width, first_target, first_piece: u32; }
 
     AdapterProduct {
-        outputs: [AdaptedOutput; MOST_OUTPUTS];
+        outputs: [AdaptedOutput; MAX_OUTPUTS];
         tiles, sorted, slots, inputs, partials: Address;
         slot_bytes: u64;
         output_count, input_count, splits, choices_per_input: u32;
@@ -221,7 +229,7 @@ twins! {
         step, list, queries, sink_queries: Address;
         pages: Pages;
         partials, exact, rounded: Address;
-        group, kv_heads, span: u32;
+        group, kv_heads, window: u32;
         scale, cap_scale: f32;
         null_logits, rotated_queries: Address;
     }
@@ -234,7 +242,7 @@ twins! {
 
     Conv { input: Source; weights, bias: Address; output: Target; layer: StateLayer; }
 
-    Convolve { convs: [Conv; MOST_CONVS]; tokens: Address; states: States; shares: u32; }
+    Convolve { convs: [Conv; MAX_CONVS]; tokens: Address; states: States; shares: u32; }
 
     Scan {
         queries, keys, values, time_steps, strengths: Source;
@@ -262,14 +270,14 @@ twins! {
 impl Source {
     pub(crate) const NONE: Self = Self { start: Address::NULL, pitch: 0, first: 0 };
 
-    /// `pitch` and `first` are counted in values here.
+    /// `pitch` and `first` are in f32 values. The kernels count them in groups of four.
     pub(crate) fn new(start: Address, pitch: usize, first: usize) -> Self {
         Self { start, pitch: pitch as u32 / 4, first: first as u32 / 4 }
     }
 }
 
 impl Target {
-    /// `width` is counted in values.
+    /// `width` is in values. The kernels count it in groups of four.
     pub(crate) fn new(exact: Address, rounded: Address, width: usize) -> Self {
         Self { exact, rounded, fours: width as u32 / 4 }
     }
@@ -289,7 +297,8 @@ impl Reordering {
 }
 
 impl PackedMatMul {
-    /// Without experts, for a kernel whose tiles have `tile_rows`. The places that no product takes have no outputs.
+    /// The arguments for a matmul without experts, for a kernel whose tiles have `tile_rows` rows. Unused entries
+    /// of `products` get no outputs, so the kernel skips them.
     pub(crate) fn dense(
         products: impl IntoIterator<Item = PackedProduct>,
         rows: usize,

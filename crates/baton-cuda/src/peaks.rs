@@ -18,9 +18,9 @@ const ALGORITHMS: usize = 8;
 /// What one card delivers at best, on random data.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Peaks {
-    /// In a kernel that only reads.
+    /// The memory bandwidth of a kernel that only reads.
     pub bytes_per_second: f64,
-    /// In a large square bf16 matmul.
+    /// The arithmetic rate of a large square bf16 matmul.
     pub flops_per_second: f64,
 }
 
@@ -41,11 +41,12 @@ fn bandwidth(gpu: &Arc<Gpu>, kernels: &Kernels) -> Result<f64> {
 
 fn arithmetic(gpu: &Arc<Gpu>, kernels: &Kernels) -> Result<f64> {
     let side = 64 << gpu.card.multiprocessors.max(1).ilog2();
-    let (values, product) =
-        (random_values(gpu, kernels, 2 * side * side)?, Buffer::<f32>::new(gpu, side * side)?);
+    let values = random_values(gpu, kernels, 2 * side * side)?;
+    let product = Buffer::<f32>::new(gpu, side * side)?;
     let operands =
         Operands { weight: values.address(), inputs: values.at(side * side), outputs: product.address() };
-    let (cublas, problem) = (Cublas::new(gpu)?, Problem::new(side, side, side)?);
+    let cublas = Cublas::new(gpu)?;
+    let problem = Problem::new(side, side, side)?;
     let mut best = Duration::MAX;
     for algorithm in cublas.suggest(&problem, ALGORITHMS)? {
         best = best.min(median(gpu, kernels, || cublas.multiply(&problem, &algorithm, operands))?);
@@ -60,7 +61,8 @@ fn random_values(gpu: &Arc<Gpu>, kernels: &Kernels, len: usize) -> Result<Buffer
     Ok(values)
 }
 
-/// The fastest run would be one from before the card's clock settled under the load.
+/// The median time of `work`. The fastest run would mislead, since it comes before the card's clock has settled
+/// under the load.
 fn median(gpu: &Arc<Gpu>, kernels: &Kernels, work: impl Fn() -> Result<()>) -> Result<Duration> {
     let mut times = (0..RUNS).map(|_| time_once(gpu, kernels, &work)).collect::<Result<Vec<_>>>()?;
     times.sort();

@@ -1,4 +1,4 @@
-//! The kernels of recurrent layers as the host sees them, and the tables that tell them where a step's states are.
+//! The host's view of the kernels for recurrent layers, and the tables that tell them where a step's states are.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -12,11 +12,9 @@ use bytemuck::Zeroable;
 use crate::Result;
 use crate::arguments::{self, NONE, StateRow, StateWrite};
 use crate::driver::{Function, Gpu, Module};
-use crate::kernels::WARP;
-use crate::source::Source;
+use crate::grid::WARP;
+use crate::source::KernelSource;
 
-/// The most convolutions that one launch computes.
-pub(crate) const MOST_CONVS: usize = 3;
 /// The columns of a convolution that one block of the state holds.
 pub(crate) const CONV_BLOCK_COLUMNS: usize = 64;
 
@@ -43,12 +41,19 @@ impl ScanKind {
         program.ops.iter().filter_map(kind).collect()
     }
 
+    pub(crate) fn source(self, capability: u32) -> KernelSource {
+        let mut defines = vec![format!("-DKEY_SIZE={}", self.key_size)];
+        defines.extend(self.is_delta_rule.then(|| "-DDELTA_RULE".to_owned()));
+        KernelSource::new(capability, &["scan.cu"], defines)
+    }
+
     pub(crate) fn load(self, gpu: &Arc<Gpu>) -> Result<Function<arguments::Scan>> {
-        let module = Module::load(gpu, &Source::for_scan(gpu.card.capability, self).cubin()?)?;
+        let module = Module::load(gpu, &self.source(gpu.card.capability).cubin()?)?;
         module.function(c"scan")?.with_shared_memory(self.shared_bytes())
     }
 
-    /// Two tiles of queries, keys, values and gates, and each warp's padded parts of one tile's outputs.
+    /// The kernel's dynamic shared memory: two tiles of queries, keys, values and gates, and each warp's padded
+    /// partial sums for one tile's outputs.
     fn shared_bytes(self) -> usize {
         let inputs = 2 * self.key_size + STRIP_COLUMNS + 8;
         let parts = SCAN_THREADS / WARP * (WARP + 4);
@@ -57,12 +62,12 @@ impl ScanKind {
 }
 
 /// The most entries of [`Step::state_pages`] in a step of `rows`.
-pub(crate) fn most_state_pages(program: &Program, rows: usize) -> usize {
+pub(crate) fn max_state_pages(program: &Program, rows: usize) -> usize {
     rows * (1 + MAX_STATE_WRITES) * program.cache.state.pages()
 }
 
-/// Fills `rows` with those of `step`, and then with empty ones. `state_pages` is where [`Step::state_pages`] starts
-/// in the upload.
+/// Fills `rows` with the rows of `step`, and pads it with empty ones. `state_pages` is the word of the upload at
+/// which [`Step::state_pages`] starts.
 pub(crate) fn describe_rows(step: &Step, state_pages: usize, rows: &mut [StateRow]) {
     let word_of = |state: u32| (state_pages + state as usize) as i32;
     rows.fill(StateRow::zeroed());
@@ -76,6 +81,6 @@ pub(crate) fn describe_rows(step: &Step, state_pages: usize, rows: &mut [StateRo
             *described = StateWrite { tokens: write.tokens, state: word_of(write.state) };
         }
     }
-    // The card starts blocks in this order, and a long row that started last would run on alone.
+    // The card starts blocks in this order. A long row that started last would run on alone.
     rows[..step.states.len()].sort_unstable_by_key(|row| Reverse(row.tokens));
 }

@@ -8,10 +8,12 @@ use baton_engine::Pick;
 use crate::Result;
 use crate::arguments::{self, NONE};
 use crate::driver::{Address, Buffer, Gpu};
-use crate::kernels::{Kernels, WARP};
-use crate::staging::{Staging, Words, words_in};
+use crate::grid::WARP;
+use crate::kernels::Kernels;
+use crate::staging::{Staging, UploadWriter, words_in};
 
-/// Room for each slot's edits besides a bitmask. Picks that need more go in several uploads.
+/// The sparse logit edits that an upload has room for, for each slot. If a step's picks need more, they are sent in
+/// several uploads.
 const USUAL_EDITS: usize = 512;
 
 pub(crate) struct Sampler {
@@ -26,7 +28,7 @@ pub(crate) struct Sampler {
 struct Rows {
     logits: Address,
     stride: usize,
-    /// Set for one rank's share: the number of its first pick.
+    /// Set if the picks are one rank's share of the step's: the number of the first of them.
     first_of_share: Option<usize>,
 }
 
@@ -38,7 +40,7 @@ impl Sampler {
             staging: Staging::new(gpu, words)?,
             vocab,
             slots: Buffer::zeroed(gpu, slots)?,
-            // Ranks gather equal shares.
+            // Ranks gather equal shares of the results, so there must be room for a multiple of the ranks.
             drawn: Buffer::zeroed(gpu, slots.next_multiple_of(ranks))?,
         })
     }
@@ -54,8 +56,8 @@ impl Sampler {
         self.launch(kernels, Rows { logits, stride, first_of_share: None }, picks)
     }
 
-    /// Queues one rank's share of the draws, from number `first` on. Row i of `logits` is for pick i of
-    /// the share, and no token goes to its slot yet.
+    /// Queues one rank's share of the draws, which start at pick number `first` of the step. Row i of `logits` is
+    /// for `picks[i]`. The tokens are not stored in their slots, which happens after all ranks' draws are gathered.
     pub(crate) fn sample_share(
         &mut self,
         kernels: &Kernels,
@@ -76,7 +78,8 @@ impl Sampler {
                 let sent = pack(&picks[done..], self.vocab, words);
                 if first_of_share.is_some() {
                     for (pick, row) in words.get::<arguments::Pick>(0, sent).iter_mut().zip(done..) {
-                        (pick.output, pick.slot) = (row as i32, NONE);
+                        pick.output = row as i32;
+                        pick.slot = NONE;
                     }
                 }
                 sent
@@ -103,10 +106,11 @@ pub(crate) fn top_count(pick: &Pick, vocab: usize) -> Option<usize> {
 }
 
 /// Writes as many of `picks` as fit, and returns that number. The first always fits.
-fn pack(picks: &[Pick], vocab: usize, words: &mut Words<'_>) -> usize {
+fn pack(picks: &[Pick], vocab: usize, words: &mut UploadWriter<'_>) -> usize {
     words.extend::<arguments::Pick>(picks.len());
     for (index, pick) in picks.iter().enumerate() {
-        let (draw, edits) = (&pick.draw, &pick.draw.edits);
+        let draw = &pick.draw;
+        let edits = &pick.draw.edits;
         let allowed = &edits.allowed[..edits.allowed.len().min(vocab.div_ceil(32))];
         if index > 0 && edits.sparse.len() * words_in::<LogitEdit>() + allowed.len() > words.room() {
             return index;

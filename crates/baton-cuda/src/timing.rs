@@ -1,7 +1,7 @@
 //! Times kernels by the card's own clock.
 //!
-//! A kernel that only waits goes first. Behind it the host queues the work, so no time that the card
-//! spends waiting for the host is counted.
+//! A kernel that only waits is launched first, and the host queues the work behind it. The measured time thus
+//! includes none in which the card waits for the host.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,9 +11,11 @@ use baton_model::Profile;
 use crate::Result;
 use crate::arguments::{Delay, ReadAll};
 use crate::driver::{Buffer, Gpu};
-use crate::kernels::{Kernels, LOAD_BYTES, WARP};
+use crate::grid::{LOAD_BYTES, WARP};
+use crate::kernels::Kernels;
 
-/// Long enough for the host to queue one launch, and a whole step of a deep model.
+/// A delay that is long enough for the host to queue one launch. `ONE_STEP` is enough for a whole step of a deep
+/// model.
 const ONE_LAUNCH: Duration = Duration::from_micros(60);
 const ONE_STEP: Duration = Duration::from_millis(10);
 /// The empty launches that show what a launch and its event cost.
@@ -24,7 +26,8 @@ pub(crate) const BLOCK_BYTES: usize = 16 << 10;
 
 /// Queues a kernel that reads `data`, in whole blocks. It may overwrite the first word.
 pub(crate) fn read_all<T: bytemuck::Pod>(kernels: &Kernels, data: &Buffer<T>) -> Result<()> {
-    let (rows, width) = (data.address(), (BLOCK_BYTES / LOAD_BYTES) as u32);
+    let rows = data.address();
+    let width = (BLOCK_BYTES / LOAD_BYTES) as u32;
     kernels.read_all.launch([data.len() * size_of::<T>() / BLOCK_BYTES, 1, 1], 256, ReadAll { rows, width })
 }
 
@@ -42,7 +45,7 @@ pub(crate) fn time_once(
     Ok(intervals.iter().map(|interval| interval.time).sum())
 }
 
-/// Adds each launch in `work` to `profile`, less the gap that even an empty launch leaves.
+/// Adds the time of each launch in `work` to `profile`, minus the overhead that even an empty launch has.
 pub(crate) fn profile(
     gpu: &Gpu,
     kernels: &Kernels,

@@ -1,4 +1,4 @@
-//! What the CPU device shows to the check of its kernels.
+//! Lets `baton-check` see the result of each kernel call, so that it can compare them with its interpreter's.
 
 use baton_check::{Inspect, KernelTrace};
 use baton_engine::Step;
@@ -13,7 +13,7 @@ impl Inspect for CpuDevice {
     const ROUNDS_TO_BYTES: bool = true;
 
     fn trace(&mut self, step: &Step) -> Result<Vec<KernelTrace>> {
-        let kernels = self.share.kernels;
+        let kernels = self.resources.kernels;
         let mut traces = Vec::new();
         self.run_calls(step, |call, sources| {
             let result = |buffer| (buffer, read(kernels, sources, buffer));

@@ -3,8 +3,8 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
+use super::twelve_bit::{CodeTable, CodedBlock};
 use super::{Int8Pairs, Lanes, Line, TILE_ROWS, operand};
-use crate::matmul::code::{Block, Table};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Neon(());
@@ -43,7 +43,8 @@ macro_rules! wordwise {
     };
 }
 
-pub(super) use {quarters, wordwise};
+pub(super) use quarters;
+pub(super) use wordwise;
 
 macro_rules! lanewise {
     ($($name:ident: $intrinsic:ident),*) => {$(
@@ -73,7 +74,8 @@ impl Lanes for Neon {
 
     lanewise! { add: vaddq_f32, sub: vsubq_f32, mul: vmulq_f32, div: vdivq_f32 }
 
-    // NEON's own maximum and minimum treat NaN and the two zeros otherwise than the other sets do.
+    // NEON's own maximum and minimum treat NaN and the two zeros differently from the other sets, so these compare
+    // and select.
     #[inline(always)]
     fn max(self, a: Quarters, b: Quarters) -> Quarters {
         quarters!(|quarter| vbslq_f32(vcgtq_f32(a[quarter], b[quarter]), a[quarter], b[quarter]))
@@ -152,8 +154,8 @@ impl Lanes for Neon {
     }
 
     #[inline(always)]
-    fn settle(self, [mut a, mut b, mut c, mut d]: Quarters) -> Quarters {
-        // SAFETY: it has no instructions.
+    fn compiler_barrier(self, [mut a, mut b, mut c, mut d]: Quarters) -> Quarters {
+        // SAFETY: the assembly has no instructions.
         unsafe {
             asm!(
                 "/* {:v} {:v} {:v} {:v} */",
@@ -165,7 +167,7 @@ impl Lanes for Neon {
     }
 
     #[inline(always)]
-    fn decode(self, block: &Block, table: &Table) -> [Quarters; 2] {
+    fn decode(self, block: &CodedBlock, table: &CodeTable) -> [Quarters; 2] {
         let low = quarters!(|quarter| vld1q_u8(block.low.as_ptr().add(16 * quarter)));
         let high = quarters!(|quarter| {
             let codes = vld1q_u8(block.codes.as_ptr().add(quarter % 2 * 16));

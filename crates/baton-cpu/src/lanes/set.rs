@@ -41,7 +41,10 @@ impl KernelSet {
     }
 
     pub(crate) fn kernels(self) -> Result<Kernels, CpuError> {
-        self.detect().ok_or_else(|| CpuError::Unsupported { set: self, supported: list(Self::supported()) })
+        self.detect().ok_or_else(|| CpuError::Unsupported {
+            set: self.to_string(),
+            supported: list(Self::supported()),
+        })
     }
 
     fn detect(self) -> Option<Kernels> {
@@ -85,7 +88,7 @@ impl FromStr for KernelSet {
     }
 }
 
-/// A kernel set, with the proof that it can run.
+/// A [`KernelSet`] that this processor was found to support. [`with_lanes`] runs code on it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Kernels {
     Portable(Portable),

@@ -10,11 +10,11 @@ use super::{Call, Fusion, Kernel, readers};
 pub(crate) enum Form {
     /// In f32, row after row. Any kernel can read these.
     Rows,
-    /// As [`Inputs`](crate::matmul::Inputs), which only a matmul can read.
+    /// In bf16, as [`Inputs`](crate::kernels::matmul_inputs::Inputs), which only a matmul can read.
     Inputs,
 }
 
-/// A piece of the workspace, with room for each token. It holds the outputs of one call at a time.
+/// A piece of the workspace, with the same room for each token. It holds one [`Allocation`] at a time.
 #[derive(Clone, Copy)]
 pub(crate) struct Region {
     pub(crate) form: Form,
@@ -29,61 +29,64 @@ pub(crate) struct Place {
     pub(crate) region: usize,
     /// The distance between its rows. The outputs of a stacked matmul lie side by side in one row.
     pub(crate) stride: usize,
-    /// Where it starts in such a row.
+    /// The column of such a row at which this buffer starts.
     pub(crate) column: usize,
     pub(crate) width: usize,
     pub(crate) rows_per_token: usize,
-    /// Set for the update of a fused add. It is not stored, but scaled by this and added to the residual here.
+    /// Set if the buffer is the update of a fused add. The update is then never stored: it is multiplied by this
+    /// scale and added to the residual, which lies at this place.
     pub(crate) add_scale: Option<f32>,
 }
 
 #[derive(Clone, Default)]
 pub(crate) struct Layout {
     pub(crate) regions: Vec<Region>,
-    /// By [`BufferId`]. `None` if the buffer was fused away.
+    /// Indexed by [`BufferId`]. An entry is `None` if fusion has removed the buffer.
     places: Vec<Option<Place>>,
-    /// One place in each region whose rows are written before [`Op::KeepWanted`] and read after it.
+    /// The regions that must be compacted at [`Op::KeepWanted`], because they are written before it and read after
+    /// it. Each is named by one of its places.
     pub(crate) kept: Vec<Place>,
     /// The widest buffer that a matmul reads from [`Form::Rows`], and so has to convert first.
     pub(crate) staged_width: usize,
 }
 
-/// The outputs of one call, with the sums that later replace them in place.
-struct Block {
+/// Buffers that must share one region: the outputs of one call, and the sums that fused adds later write over them.
+struct Allocation {
     form: Form,
-    /// The values for one token.
+    /// The number of values for one token.
     width: usize,
     first_call: usize,
     last_call: usize,
-    /// Their regions are not known until all blocks are.
+    /// The `region` of these places is filled in once all allocations are known.
     buffers: Vec<(BufferId, Place)>,
 }
 
 impl Layout {
     pub(super) fn new(program: &Program, calls: &[Call], fusion: Fusion) -> Self {
         let keep_wanted = calls.iter().position(|call| matches!(call.kernel, Kernel::Alone(Op::KeepWanted)));
-        let is_kept =
-            |block: &Block| keep_wanted.is_some_and(|at| block.first_call < at && at < block.last_call);
+        let is_kept = |allocation: &Allocation| {
+            keep_wanted.is_some_and(|at| allocation.first_call < at && at < allocation.last_call)
+        };
         let readers = readers(program, calls);
-        let mut blocks = find_blocks(program, calls, &readers);
-        for block in &mut blocks {
+        let mut allocations = find_allocations(program, calls, &readers);
+        for allocation in &mut allocations {
             if fusion == Fusion::On
-                && let [(buffer, _)] = block.buffers[..]
+                && let [(buffer, _)] = allocation.buffers[..]
                 && readers[buffer.0].iter().all(|&reader| calls[reader].kernel.matmul_input() == Some(buffer))
-                && !is_kept(block)
+                && !is_kept(allocation)
             {
-                block.form = Form::Inputs;
+                allocation.form = Form::Inputs;
             }
         }
 
         let mut layout = Self { places: vec![None; program.buffers.len()], ..Self::default() };
         for form in [Form::Rows, Form::Inputs] {
-            layout.add_regions(blocks.iter().filter(|block| block.form == form).collect());
+            layout.add_regions(allocations.iter().filter(|allocation| allocation.form == form).collect());
         }
-        layout.kept = blocks
+        layout.kept = allocations
             .iter()
-            .filter(|block| is_kept(block))
-            .map(|block| layout.place(block.buffers[0].0))
+            .filter(|allocation| is_kept(allocation))
+            .map(|allocation| layout.place(allocation.buffers[0].0))
             .collect();
         let multiplied = calls.iter().filter_map(|call| call.kernel.matmul_input());
         let staged = multiplied.filter(|&input| layout.form(input) == Form::Rows);
@@ -100,28 +103,31 @@ impl Layout {
         self.regions[self.place(buffer).region].form
     }
 
-    /// Puts `blocks`, which have one form, into as few new regions as their lifetimes allow.
-    fn add_regions(&mut self, blocks: Vec<&Block>) {
-        let lifetime = |block: &&Block| Lifetime { kernels: block.first_call..=block.last_call, size: 1 };
-        let placement = Placement::of(&blocks.iter().map(lifetime).collect::<Vec<_>>());
+    /// Puts `allocations`, which all have the same form, into as few new regions as their lifetimes allow.
+    fn add_regions(&mut self, allocations: Vec<&Allocation>) {
+        let lifetime = |allocation: &&Allocation| Lifetime {
+            kernels: allocation.first_call..=allocation.last_call,
+            size: 1,
+        };
+        let placement = Placement::of(&allocations.iter().map(lifetime).collect::<Vec<_>>());
         let first_region = self.regions.len();
-        for (block, offset) in blocks.into_iter().zip(placement.offsets) {
+        for (allocation, offset) in allocations.into_iter().zip(placement.offsets) {
             let region = first_region + offset;
             if region == self.regions.len() {
-                self.regions.push(Region { form: block.form, width: 0 });
+                self.regions.push(Region { form: allocation.form, width: 0 });
             }
-            self.regions[region].width = self.regions[region].width.max(block.width);
-            for &(buffer, place) in &block.buffers {
+            self.regions[region].width = self.regions[region].width.max(allocation.width);
+            for &(buffer, place) in &allocation.buffers {
                 self.places[buffer.0] = Some(Place { region, ..place });
             }
         }
     }
 }
 
-/// The blocks in the order of their first calls, all as [`Form::Rows`].
-fn find_blocks(program: &Program, calls: &[Call], readers: &[Vec<usize>]) -> Vec<Block> {
-    let mut blocks: Vec<Block> = Vec::new();
-    let mut block_of = vec![0; program.buffers.len()];
+/// Lists the allocations in the order of their first calls. All start as [`Form::Rows`].
+fn find_allocations(program: &Program, calls: &[Call], readers: &[Vec<usize>]) -> Vec<Allocation> {
+    let mut allocations: Vec<Allocation> = Vec::new();
+    let mut allocation_of = vec![0; program.buffers.len()];
     for (index, call) in calls.iter().enumerate() {
         let outputs = call.outputs();
         let stride = outputs.iter().map(|&output| program[output].width).sum();
@@ -129,32 +135,35 @@ fn find_blocks(program: &Program, calls: &[Call], readers: &[Vec<usize>]) -> Vec
         let rows_per_token = program[first].rows_per_token;
         let mut place =
             Place { region: 0, stride, column: 0, width: stride, rows_per_token, add_scale: None };
-        let block = match &call.add {
+        let allocation = match &call.add {
             Some(add) => {
-                let block = block_of[add.residual.0];
-                blocks[block].buffers.push((add.update, Place { add_scale: Some(add.scale), ..place }));
-                block
+                let allocation = allocation_of[add.residual.0];
+                allocations[allocation]
+                    .buffers
+                    .push((add.update, Place { add_scale: Some(add.scale), ..place }));
+                allocation
             }
             None => {
                 let buffers = Vec::new();
-                blocks.push(Block {
+                allocations.push(Allocation {
                     form: Form::Rows,
                     width: rows_per_token * stride,
                     first_call: index,
                     last_call: index,
                     buffers,
                 });
-                blocks.len() - 1
+                allocations.len() - 1
             }
         };
         for output in outputs {
-            block_of[output.0] = block;
-            let block = &mut blocks[block];
+            allocation_of[output.0] = allocation;
+            let allocation = &mut allocations[allocation];
             place.width = program[output].width;
-            block.buffers.push((output, place));
-            block.last_call = block.last_call.max(readers[output.0].last().copied().unwrap_or(index));
+            allocation.buffers.push((output, place));
+            allocation.last_call =
+                allocation.last_call.max(readers[output.0].last().copied().unwrap_or(index));
             place.column += place.width;
         }
     }
-    blocks
+    allocations
 }

@@ -1,4 +1,5 @@
-//! Cuts a step's attention into tasks, one for each block. Any cut gives the same bits.
+//! Cuts a step's attention into tasks, each of which is run by one thread block for each KV head. Every way of
+//! cutting gives the same bits.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -6,28 +7,28 @@ use std::ops::Range;
 use baton_engine::{Row, Step};
 
 use super::AttentionKernel::{self, Merge, Narrow, Wide, Widest};
-use super::{AttentionKind, PerKernel, SPLIT_KEYS, WindowBounds};
-use crate::arguments::{KeyRange, NONE, Task};
+use super::{AttentionKind, PerKernel, WindowBounds};
+use crate::arguments::{KeyRange, NONE, SPLIT_KEYS, Task};
 
-/// Room for partial results, in queries for each multiprocessor: about 100 MB on an H100.
+/// How many queries' partial results there is room for, for each multiprocessor. That is about 100 MB on an H100.
 const PARTIALS: usize = 1536;
 
-/// A block that is longer than any sequence, so that its tokens see all keys of their task.
+/// A size of mask block that is longer than any sequence, so that each token sees all keys of its task.
 const ENDLESS_BLOCK: u32 = 1 << 30;
 
-/// When long rows go to [`AttentionKernel::Widest`], at the head sizes at which it fits the card.
+/// When long rows use [`AttentionKernel::Widest`], provided that it can run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum WidestUse {
     Never,
-    /// In a step whose blocks would leave few multiprocessors without work.
+    /// Only in a step that has enough widest tasks to keep most multiprocessors busy.
     WhenFull,
-    /// For checks.
+    /// Whenever a row is long enough. Only checks use this.
     Always,
 }
 
-/// How a step may be cut. Checks change it, to reach every path on any card.
+/// The planner's options. Checks change them, to reach every path on any card.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Policy {
+pub(crate) struct AttentionPolicy {
     pub(crate) widest: WidestUse,
     /// Whether the splits of a long task may get blocks of their own.
     pub(crate) splits: bool,
@@ -39,7 +40,7 @@ pub(crate) struct Planner {
     multiprocessors: usize,
     /// The blocks of each kernel that one multiprocessor runs at once.
     occupancy: PerKernel<usize>,
-    /// The newest step's rows, cut at the edges of its spans.
+    /// The newest step's rows, cut at the edges of its bidirectional ranges.
     rows: Vec<Row>,
     tasks: PerKernel<Vec<Task>>,
 }
@@ -49,7 +50,8 @@ impl Planner {
         Self { kind, multiprocessors, occupancy, rows: Vec::new(), tasks: PerKernel::default() }
     }
 
-    /// The room that a step's partial results may need. Each has a head of values, a top and a weight.
+    /// The number of f32 that a step's partial results may need. Each result has a head of values, its highest
+    /// score and its total weight.
     pub(crate) fn partial_floats(&self) -> usize {
         self.partials() * (self.kind.head.size + 2)
     }
@@ -60,42 +62,45 @@ impl Planner {
     }
 
     /// The most tasks in all lists, for a step of `tokens`.
-    pub(crate) fn most_tasks(&self, tokens: usize) -> usize {
-        self.most_whole_tasks(tokens) + self.partials() / self.kind.kv_heads
+    pub(crate) fn max_tasks(&self, tokens: usize) -> usize {
+        self.max_whole_tasks(tokens) + self.partials() / self.kind.kv_heads
     }
 
-    /// Grids for a graph, which must suit any step of `tokens` that has only narrow tasks.
+    /// The number of blocks of each kernel in a graph. They must be enough for any step of `tokens` that has only
+    /// narrow tasks.
     pub(crate) fn graph_blocks(&self, tokens: usize, has_merges: bool) -> PerKernel<usize> {
-        let (whole, filling) = (self.most_whole_tasks(tokens), self.filling(Narrow));
+        let whole = self.max_whole_tasks(tokens);
+        let resident_tasks = self.resident_tasks(Narrow);
         AttentionKernel::ALL.map(|kernel| match kernel {
-            Narrow if has_merges => whole + filling,
+            Narrow if has_merges => whole + resident_tasks,
             Narrow => whole,
-            Merge if has_merges => whole.min(filling),
+            Merge if has_merges => whole.min(resident_tasks),
             _ => 0,
         })
     }
 
-    fn most_whole_tasks(&self, tokens: usize) -> usize {
+    fn max_whole_tasks(&self, tokens: usize) -> usize {
         tokens * self.kind.group.div_ceil(Narrow.queries(self.kind.head)) as usize
     }
 
-    /// The number of tasks that fills the card.
-    fn filling(&self, kernel: AttentionKernel) -> usize {
+    /// How many tasks of `kernel` the card runs at once.
+    fn resident_tasks(&self, kernel: AttentionKernel) -> usize {
         (self.occupancy[kernel as usize] * self.multiprocessors).div_ceil(self.kind.blocks_per_task()).max(1)
     }
 
-    /// Whether the widest tasks, which run in waves of one block for each multiprocessor, fill three
-    /// quarters of those waves.
+    /// Whether this many widest tasks would keep the card at least three quarters busy. They run in waves of one
+    /// block for each multiprocessor, and the last wave may be partly empty.
     fn keeps_the_card_busy(&self, widest_tasks: usize) -> bool {
         let blocks = widest_tasks * self.kind.kv_heads;
         4 * blocks >= 3 * blocks.next_multiple_of(self.multiprocessors)
     }
 
-    /// `pages` is where [`Step::pages`] starts in the upload. Each list has its longest task first.
-    pub(crate) fn plan(&mut self, step: &Step, policy: Policy, pages: u32) -> &PerKernel<Vec<Task>> {
+    /// Returns each kernel's tasks for `step`, the longest first. `pages` is the word of the upload at which
+    /// [`Step::pages`] starts.
+    pub(crate) fn plan(&mut self, step: &Step, policy: AttentionPolicy, pages: u32) -> &PerKernel<Vec<Task>> {
         let AttentionKind { head, group, window, cache_group, .. } = self.kind;
-        // Latent attention is always causal.
-        cut_at_spans(&step.rows, if head.is_latent() { &[] } else { &step.spans }, &mut self.rows);
+        // Latent attention is always causal, so it ignores bidirectional ranges.
+        cut_at_ranges(&step.rows, if head.is_latent() { &[] } else { &step.spans }, &mut self.rows);
         let queries_of = |row: &Row| row.inputs.len() as u32 * group;
         let widest_tasks: u32 = self.rows.iter().map(|row| queries_of(row) / Widest.queries(head)).sum();
         let uses_widest = match policy.widest {
@@ -109,7 +114,7 @@ impl Planner {
             let queries = queries_of(row);
             let kernel = match queries {
                 _ if uses_widest && queries >= Widest.queries(head) => Widest,
-                _ if queries > self.kind.most_narrow_queries() && self.occupancy[Wide as usize] > 0 => Wide,
+                _ if queries > self.kind.max_narrow_queries() && self.occupancy[Wide as usize] > 0 => Wide,
                 _ => Narrow,
             };
             let page_table = pages + row.page_table(cache_group).start as u32;
@@ -119,23 +124,25 @@ impl Planner {
             }
         }
 
-        let mut room = Room { used: 0, limit: self.partials(), kv_heads: self.kind.kv_heads };
-        let (narrow_filling, wide_filling) = (self.filling(Narrow), self.filling(Wide));
+        let mut budget = PartialsBudget { used: 0, limit: self.partials(), kv_heads: self.kind.kv_heads };
+        let resident_narrow = self.resident_tasks(Narrow);
+        let resident_wide = self.resident_tasks(Wide);
         // The widest tasks are never split, as there are enough of them to fill the card.
         let [_, wide, narrow, merges] = &mut self.tasks;
         if policy.splits {
-            split_long_tasks(narrow, narrow_filling, &mut room, merges);
-            split_long_tasks(wide, wide_filling, &mut room, merges);
+            split_long_tasks(narrow, resident_narrow, &mut budget, merges);
+            split_long_tasks(wide, resident_wide, &mut budget, merges);
         }
         self.tasks.iter_mut().for_each(|tasks| put_longest_first(tasks));
         &self.tasks
     }
 }
 
-/// Replaces `cut` with `rows`, in which each span has become a row of one endless block.
-fn cut_at_spans(rows: &[Row], spans: &[Range<u32>], cut: &mut Vec<Row>) {
+/// Fills `cut` with `rows`, cut so that each bidirectional range is a row of its own. Such a row is one endless
+/// mask block, so its tokens all see one another.
+fn cut_at_ranges(rows: &[Row], ranges: &[Range<u32>], cut: &mut Vec<Row>) {
     cut.clear();
-    let mut spans = spans.iter().peekable();
+    let mut ranges = ranges.iter().peekable();
     for row in rows {
         let mut add = |inputs: Range<u32>, block: u32| {
             if !inputs.is_empty() {
@@ -144,10 +151,10 @@ fn cut_at_spans(rows: &[Row], spans: &[Range<u32>], cut: &mut Vec<Row>) {
             }
         };
         let mut next = row.inputs.start;
-        while let Some(span) = spans.next_if(|span| span.start < row.inputs.end) {
-            add(next..span.start, row.block);
-            add(span.clone(), ENDLESS_BLOCK);
-            next = span.end;
+        while let Some(range) = ranges.next_if(|range| range.start < row.inputs.end) {
+            add(next..range.start, row.block);
+            add(range.clone(), ENDLESS_BLOCK);
+            next = range.end;
         }
         add(next..row.inputs.end, row.block);
     }
@@ -158,7 +165,7 @@ fn whole_task(row: &Row, window: WindowBounds, group: u32, queries: Range<u32>) 
         [queries.start, queries.end - 1].map(|query| row.position + query / group);
     let row_end = row.position + row.inputs.len() as u32;
     let end_seen = |position: u32| (position + 1).next_multiple_of(row.block).min(row_end);
-    let first_seen = |position: u32| (position + 1).saturating_sub(window.span);
+    let first_seen = |position: u32| (position + 1).saturating_sub(window.size);
     let end = end_seen(last_position);
     let sinks = KeyRange {
         first: 0,
@@ -193,42 +200,49 @@ fn splits_of(keys: KeyRange) -> Range<u32> {
     if keys.first < keys.end { keys.first / SPLIT_KEYS..keys.end.div_ceil(SPLIT_KEYS) } else { 0..0 }
 }
 
-/// The card starts blocks in the order of their list, and a long one that started last would run on alone.
+/// The card starts blocks in the order of their list. A long task that started last would run on alone.
 fn put_longest_first(tasks: &mut [Task]) {
     tasks.sort_unstable_by_key(|task| {
         Reverse(task.sinks.end + task.others.end.saturating_sub(task.others.first))
     });
 }
 
-/// The space for partial results, in queries.
-struct Room {
+/// Tracks how much of the buffer for partial results has been given out, counted in queries.
+struct PartialsBudget {
     used: usize,
     limit: usize,
     kv_heads: usize,
 }
 
-/// Gives each split its own task wherever one task would outlast an even share of the card's work.
-fn split_long_tasks(tasks: &mut Vec<Task>, filling: usize, room: &mut Room, merges: &mut Vec<Task>) {
+/// Replaces each task that is longer than an even share of the card's work by one task for each of its splits, and
+/// adds a task to `merges` that folds their results.
+fn split_long_tasks(
+    tasks: &mut Vec<Task>,
+    resident_tasks: usize,
+    budget: &mut PartialsBudget,
+    merges: &mut Vec<Task>,
+) {
     put_longest_first(tasks);
-    let share = (tasks.iter().map(|task| task.splits as usize).sum::<usize>() / filling).max(1);
+    let share = (tasks.iter().map(|task| task.splits as usize).sum::<usize>() / resident_tasks).max(1);
     for index in 0..tasks.len() {
         let whole = tasks[index];
-        let partials_per_split = whole.queries as usize * room.kv_heads;
+        let partials_per_split = whole.queries as usize * budget.kv_heads;
         if whole.splits as usize <= share
-            || room.used + whole.splits as usize * partials_per_split > room.limit
+            || budget.used + whole.splits as usize * partials_per_split > budget.limit
         {
             continue;
         }
-        merges.push(Task { partial: room.used as i32, ..whole });
+        merges.push(Task { partial: budget.used as i32, ..whole });
         for (number, piece) in pieces(whole).enumerate() {
-            let piece = Task { partial: room.used as i32, ..piece };
-            room.used += partials_per_split;
+            let piece = Task { partial: budget.used as i32, ..piece };
+            budget.used += partials_per_split;
             if number == 0 { tasks[index] = piece } else { tasks.push(piece) }
         }
     }
 }
 
-/// In the order of the fold. `whole` has keys beyond its sinks.
+/// One task for each split of `whole`, in the order in which they are folded. `whole` must have keys besides its
+/// sinks.
 fn pieces(whole: Task) -> impl Iterator<Item = Task> {
     let without = |keys: KeyRange| KeyRange { first: 0, end: 0, ..keys };
     let sinks = (whole.sinks.end > 0).then_some(Task { others: without(whole.others), ..whole });
@@ -270,7 +284,7 @@ mod tests {
         let counts = |rows: &[(u32, u32)]| {
             let step = step_of(rows.iter().copied());
             planner(4, None.into(), 132)
-                .plan(&step, Policy { widest: WidestUse::WhenFull, splits: true }, 0)
+                .plan(&step, AttentionPolicy { widest: WidestUse::WhenFull, splits: true }, 0)
                 .each_ref()
                 .map(Vec::len)
         };
@@ -287,7 +301,7 @@ mod tests {
         for (group, expected) in [(8, [0, 0, 128, 1]), (16, [0, 0, 128, 1]), (128, [0, 0, 1024, 8])] {
             let kind = AttentionKind { head, kv_heads: 1, group, window: None.into(), cache_group: 0 };
             let mut planner = Planner::new(kind, 132, [0, 1, 2, 1]);
-            let policy = Policy { widest: WidestUse::WhenFull, splits: true };
+            let policy = AttentionPolicy { widest: WidestUse::WhenFull, splits: true };
             assert_eq!(planner.plan(&step_of([(32_767, 1)]), policy, 0).each_ref().map(Vec::len), expected);
         }
     }
@@ -297,7 +311,7 @@ mod tests {
         let mut random = StdRng::seed_from_u64(1);
         for _ in 0..200 {
             let window = WindowBounds {
-                span: random.random_range(1..3000),
+                size: random.random_range(1..3000),
                 sinks: [0, 4, 300][random.random_range(0..3)],
             };
             let mut planner = planner(random.random_range(1..20), window, random.random_range(1..140));
@@ -306,9 +320,9 @@ mod tests {
                 [1, 1, 3, 40].map(|most| (random.random_range(0..3000), random.random_range(1..=most))),
             );
             let (group, partials) = (planner.kind.group, planner.partials());
-            let most_tasks = planner.most_tasks(step.rows[3].inputs.end as usize);
-            let lists = planner.plan(&step, Policy { widest, splits: true }, 0);
-            assert!(lists.iter().map(Vec::len).sum::<usize>() <= most_tasks);
+            let max_tasks = planner.max_tasks(step.rows[3].inputs.end as usize);
+            let lists = planner.plan(&step, AttentionPolicy { widest, splits: true }, 0);
+            assert!(lists.iter().map(Vec::len).sum::<usize>() <= max_tasks);
 
             let mut met = BTreeMap::new();
             for tasks in &lists[..Merge as usize] {
@@ -319,14 +333,14 @@ mod tests {
                 assert!(task.partial < 0 || task.partial + 8 * task.queries as i32 <= partials as i32);
                 for query in task.first_query..task.first_query + task.queries {
                     let end = task.row_position + query / group + 1;
-                    let (first, others) = (end.saturating_sub(window.span), task.others);
+                    let (first, others) = (end.saturating_sub(window.size), task.others);
                     assert!(first <= others.first_unmasked && others.end_unmasked <= end);
                     *met.entry((task.row_start, query, end)).or_insert(0) +=
                         task.sinks.end.min(end) + (others.first.max(first)..others.end.min(end)).len() as u32;
                 }
             }
             assert_eq!(met.len() as u32, step.rows[3].inputs.end * group);
-            assert!(met.iter().all(|(&(_, _, end), &keys)| keys == end.min(window.sinks + window.span)));
+            assert!(met.iter().all(|(&(_, _, end), &keys)| keys == end.min(window.sinks + window.size)));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Checks the kernels for adapters on rows that are longer than a narrow probe's.
+//! Checks the adapter kernels on rows that are longer than those of the narrow probes that start-up runs.
 
 use std::sync::Arc;
 
@@ -10,19 +10,19 @@ use half::vec::HalfFloatVecExt;
 
 use super::products_on_host;
 use crate::Result;
-use crate::adapters::{Grid, MOST_OUTPUTS, splits};
-use crate::arguments::{AdaptedOutput, AdapterProduct, AdapterTile, LowRank};
+use crate::adapters::{Grid, splits};
+use crate::arguments::{AdaptedOutput, AdapterProduct, AdapterTile, LowRank, MAX_OUTPUTS};
 use crate::driver::{Buffer, Gpu};
 use crate::kernels::Kernels;
 
-/// Several splits, the last of which ends within its second chunk.
+/// The inputs make several splits, and the last split ends within its second chunk.
 const INPUTS: usize = 2 * 1024 + 144;
-/// They end within the second block.
+/// The outputs end within the second block of `adapter_expand`.
 const OUTPUTS: usize = 256 + 80;
 const RANK: usize = 48;
 const ROWS: usize = 10;
 
-/// One tile's updates must agree with the host's.
+/// Checks that the updates of one tile agree with the host's arithmetic.
 pub(super) fn check(gpu: &Arc<Gpu>, kernels: &Kernels) -> Result<Finding> {
     let mut dice = Dice::new(3);
     let [rows, down, up] = [ROWS * INPUTS, RANK * INPUTS, OUTPUTS * RANK]
@@ -35,7 +35,8 @@ pub(super) fn check(gpu: &Arc<Gpu>, kernels: &Kernels) -> Result<Finding> {
     let partials = Buffer::<f32>::new(gpu, ROWS * splits(INPUTS) * MAX_ADAPTER_RANK)?;
     let results = Buffer::<f32>::zeroed(gpu, ROWS * OUTPUTS)?;
 
-    let (mut outputs, width) = ([AdaptedOutput::NONE; MOST_OUTPUTS], OUTPUTS as u32);
+    let mut outputs = [AdaptedOutput::NONE; MAX_OUTPUTS];
+    let width = OUTPUTS as u32;
     outputs[0] = AdaptedOutput { results: results.address(), pitch: width, width, ..AdaptedOutput::NONE };
     let product = AdapterProduct {
         outputs,

@@ -1,4 +1,5 @@
-//! Checks the matmuls by quantized weights on rows that are longer than a narrow probe's.
+//! Checks the matmuls with quantized weights on rows that are longer than those of the narrow probes that start-up
+//! runs.
 
 use std::sync::Arc;
 
@@ -11,11 +12,12 @@ use crate::Result;
 use crate::arguments::{PackedMatMul, PackedProduct};
 use crate::driver::{Address, Buffer, Gpu};
 use crate::kernels::Kernels;
-use crate::packed::{PackedKernel, PackedMatrix, Shape};
+use crate::packed::{PackedKernel, PackedMatrix, PackedShape};
 
-/// A slice has more chunks than a kernel has stages. The last chunk is short, and the last slice empty.
+/// With this many inputs, a slice has more chunks than a kernel has pipeline stages, the last chunk is short, and
+/// the last slice is empty.
 const INPUTS: usize = 33 * 128 + 48;
-/// Both end within a block.
+/// The outputs and the rows both end partway through a block.
 const OUTPUTS: usize = 48;
 const ROWS: usize = 10;
 
@@ -24,13 +26,14 @@ pub(super) fn check(gpu: &Arc<Gpu>, kernels: &Kernels, encoding: Encoding) -> Re
     let kernels = kernels.for_packed(encoding);
     // These kernels never see the order of the columns.
     let shape =
-        Shape { encoding: Encoding { reordered: false, ..encoding }, outputs: OUTPUTS, inputs: INPUTS };
+        PackedShape { encoding: Encoding { reordered: false, ..encoding }, outputs: OUTPUTS, inputs: INPUTS };
     let mut bytes = vec![0; OUTPUTS * encoding.row_bytes(INPUTS)];
     encoding.fill_random(INPUTS, 1.0, 0, &mut bytes);
     let matrix = Packed { encoding: shape.encoding, inputs: INPUTS, bytes: &bytes, order: &[] };
     let rows: Vec<bf16> = Dice::new(3).floats(ROWS * INPUTS, 1.0).into_iter().map(bf16::from_f32).collect();
 
-    let (weights, inputs) = (Buffer::holding(gpu, &shape.arrange(matrix))?, Buffer::holding(gpu, &rows)?);
+    let weights = Buffer::holding(gpu, &shape.arrange(matrix))?;
+    let inputs = Buffer::holding(gpu, &rows)?;
     let multiply = |kernel: PackedKernel| {
         let results = Buffer::<f32>::zeroed(gpu, ROWS * OUTPUTS)?;
         let product = PackedProduct {

@@ -62,7 +62,7 @@ functions! { Driver {
     ) -> CUresult;
 }}
 
-/// The driver always has this name. `libcuda.so` is for linking, and is often a stub.
+/// The driver's library is always `libcuda.so.1`. The name `libcuda.so` is for linking, and is often a stub.
 static DRIVER: LazyLock<Option<Result<Driver>>> =
     LazyLock::new(|| Driver::load("the NVIDIA driver", &["libcuda.so.1"]));
 
@@ -77,12 +77,12 @@ pub(super) fn driver() -> Result<&'static Driver> {
     DRIVER.as_ref().ok_or_else(absent)?.as_ref().map_err(Clone::clone)
 }
 
-/// Turns a status of the driver into a sentence.
-pub(super) trait During {
+/// Turns a driver status into a `Result`, whose error says which `action` failed.
+pub(super) trait CheckStatus {
     fn during(self, action: &str) -> Result<()>;
 }
 
-impl During for CUresult {
+impl CheckStatus for CUresult {
     fn during(self, action: &str) -> Result<()> {
         if self == CUresult::CUDA_SUCCESS {
             return Ok(());
@@ -98,7 +98,7 @@ impl During for CUresult {
 pub(super) unsafe fn output_of<T>(action: &str, call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
     let mut output = MaybeUninit::uninit();
     call(output.as_mut_ptr()).during(action)?;
-    // SAFETY: the caller's promise.
+    // SAFETY: guaranteed by the caller.
     Ok(unsafe { output.assume_init() })
 }
 

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use baton_model::{Direction, HostMemory, Piece, PinGuard};
 use cudarc::driver::sys::{self, CUmemorytype};
 
-use super::api::During;
+use super::api::CheckStatus;
 use super::{Address, Gpu};
 use crate::{Result, gibibytes};
 
+/// Host memory that is pinned until this is dropped.
 struct Registration {
     gpu: Arc<Gpu>,
     start: *mut c_void,
@@ -30,7 +31,8 @@ impl Drop for Registration {
 
 /// Pins `memory` for all cards. The guard must be dropped before the memory is unmapped.
 pub(crate) fn pin(gpu: &Arc<Gpu>, memory: &HostMemory) -> Result<PinGuard> {
-    let (start, bytes) = (memory.start().cast(), memory.bytes());
+    let start = memory.start().cast();
+    let bytes = memory.bytes();
     // SAFETY: the range is one live mapping.
     unsafe { (gpu.driver.cuMemHostRegister_v2)(start, bytes, sys::CU_MEMHOSTREGISTER_PORTABLE) }
         .during(&format!("pin {} of host memory", gibibytes(bytes)))?;
@@ -45,7 +47,7 @@ struct Side {
     pitch: usize,
 }
 
-/// Queues the copy of a piece to or from the rank's page at `page`.
+/// Queues one copy between a `piece` of a host page and this rank's page at `page`.
 pub(crate) fn copy_piece(gpu: &Gpu, direction: Direction, page: Address, piece: Piece) -> Result<()> {
     let strip = piece.strip;
     let host = Side {

@@ -1,6 +1,6 @@
 //! cuBLASLt, for one kind of product: rows of bf16 inputs times a bf16 weight, giving rows of f32.
 //!
-//! cuBLASLt is column-major, where that reads as outputs = weightᵀ × inputs.
+//! cuBLASLt is column-major, so in its terms the product is outputs = weightᵀ × inputs.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
@@ -16,16 +16,18 @@ use cudarc::cublaslt::sys::{
     cublasLtMatrixLayout_t as Layout, cublasStatus_t as Status, cudaDataType, cudaStream_t,
 };
 
-use super::library::{functions, not_found, require_recent, toolkit_files};
+use super::library::functions;
+use super::toolkit::{not_found, require_recent, toolkit_files};
 use super::{Address, Buffer, Gpu, Version};
 use crate::Result;
 
-/// What NVIDIA recommends for Hopper, whose fastest kernels are left out with less.
+/// The size that NVIDIA recommends for Hopper. With less, cuBLASLt does not offer its fastest kernels.
 const WORKSPACE_BYTES: usize = 32 << 20;
 const TRANSPOSED: i32 = 1;
 const NO_SPLIT_K: u32 = 0;
 
-/// Plain data, which stays valid for the same version of the library.
+/// One of cuBLASLt's algorithms. It is plain data, which can be stored and used again with the same version of the
+/// library.
 pub(crate) type Algorithm = [u64; 8];
 
 functions! { Functions {
@@ -54,7 +56,8 @@ functions! { Functions {
 
 fn library() -> Result<&'static Functions> {
     static LIBRARY: LazyLock<Result<Functions>> = LazyLock::new(|| {
-        let (name, stem) = ("cuBLASLt", "libcublasLt");
+        let name = "cuBLASLt";
+        let stem = "libcublasLt";
         Functions::load(name, &toolkit_files(stem)).unwrap_or_else(|| Err(not_found(name, stem)))
     });
     LIBRARY.as_ref().map_err(Clone::clone)
@@ -132,13 +135,13 @@ impl Problem {
         })
     }
 
-    /// The library's A, B, C and D.
+    /// The layouts of the matrices that cuBLASLt calls A, B, C and D.
     fn layouts(&self) -> [Layout; 4] {
         [self.weight.handle, self.inputs.handle, self.outputs.handle, self.outputs.handle]
     }
 }
 
-/// Each address is a multiple of 256.
+/// The addresses of one product's matrices. Each must be a multiple of 256.
 #[derive(Clone, Copy)]
 pub(crate) struct Operands {
     pub(crate) weight: Address,
@@ -149,7 +152,7 @@ pub(crate) struct Operands {
 pub(crate) struct Cublas {
     gpu: Arc<Gpu>,
     library: &'static Functions,
-    /// First, so that dropping it waits for the products in flight.
+    /// Declared before the handles, because dropping a buffer waits for the products that are still running.
     workspace: Buffer<u8>,
     preference: Owned<sys::cublasLtMatmulPreferenceOpaque_t>,
     operation: Owned<sys::cublasLtMatmulDescOpaque_t>,
@@ -159,7 +162,8 @@ pub(crate) struct Cublas {
 impl Cublas {
     pub(crate) fn new(gpu: &Arc<Gpu>) -> Result<Self> {
         cublas_version()?;
-        let (library, workspace) = (library()?, Buffer::new(gpu, WORKSPACE_BYTES)?);
+        let library = library()?;
+        let workspace = Buffer::new(gpu, WORKSPACE_BYTES)?;
         let in_f32 = cublasComputeType_t::CUBLAS_COMPUTE_32F;
         let transpose = cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_TRANSA;
         // SAFETY: the handles are live, and each value has the type and size of its attribute.
@@ -182,12 +186,15 @@ impl Cublas {
         }
     }
 
-    /// From one to `most` algorithms without split-K, the one that the library expects to be fastest first.
+    /// Returns between one and `most` algorithms without split-K, in the order of the speed that the library
+    /// expects.
     pub(crate) fn suggest(&self, problem: &Problem, most: usize) -> Result<Vec<Algorithm>> {
         let [a, b, c, d] = problem.layouts();
-        let (context, operation, preference) =
-            (self.context.handle, self.operation.handle, self.preference.handle);
-        let (mut suggestions, mut count) = (vec![blank_suggestion(); most], 0);
+        let context = self.context.handle;
+        let operation = self.operation.handle;
+        let preference = self.preference.handle;
+        let mut suggestions = vec![blank_suggestion(); most];
+        let mut count = 0;
         // SAFETY: all handles are live, and there is room for `most` suggestions.
         check(unsafe {
             let ask = self.library.cublasLtMatmulAlgoGetHeuristic;
@@ -215,7 +222,8 @@ impl Cublas {
     /// Whether an algorithm that was suggested for another problem can run this one.
     pub(crate) fn supports(&self, problem: &Problem, algorithm: &Algorithm) -> bool {
         let [a, b, c, d] = problem.layouts();
-        let (algorithm, mut verdict) = (sys::cublasLtMatmulAlgo_t { data: *algorithm }, blank_suggestion());
+        let algorithm = sys::cublasLtMatmulAlgo_t { data: *algorithm };
+        let mut verdict = blank_suggestion();
         // SAFETY: all handles are live.
         let status = unsafe {
             let ask = self.library.cublasLtMatmulAlgoCheck;
@@ -239,7 +247,8 @@ impl Cublas {
         algorithm: &Algorithm,
         operands: Operands,
     ) -> Result<()> {
-        let (one, zero) = (1f32, 0f32);
+        let one = 1f32;
+        let zero = 0f32;
         let algorithm = sys::cublasLtMatmulAlgo_t { data: *algorithm };
         // SAFETY: all handles are live, and the scalars and the algorithm are read before the call returns.
         check(unsafe {

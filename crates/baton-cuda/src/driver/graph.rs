@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::sys;
 
 use super::Gpu;
-use super::api::{During, output_of};
+use super::api::{CheckStatus, output_of};
 use crate::Result;
 
 /// While it lives, what is queued on the card is recorded instead of run. Nothing may wait or allocate.
@@ -16,7 +16,8 @@ pub(crate) struct Capture {
 
 impl Capture {
     pub(crate) fn begin(gpu: &Arc<Gpu>) -> Result<Self> {
-        // The global mode would forbid the other ranks' threads to wait meanwhile.
+        // In the global mode, the other ranks' threads would not be allowed to wait for their cards during the
+        // capture.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: the stream is live.
         unsafe { (gpu.driver.cuStreamBeginCapture_v2)(gpu.stream, mode) }.during("start a graph")?;
@@ -25,7 +26,8 @@ impl Capture {
 
     pub(crate) fn end(mut self) -> Result<Graph> {
         let recording = self.close()?;
-        let (driver, action) = (self.gpu.driver, "build a graph");
+        let driver = self.gpu.driver;
+        let action = "build a graph";
         // SAFETY: the handles are live, and the recording is destroyed after its last use.
         unsafe {
             let executable =
@@ -58,7 +60,7 @@ impl Drop for Capture {
     }
 }
 
-/// Recorded work, with the addresses that it had then.
+/// Recorded launches. A replay uses the same addresses as the recording.
 pub(crate) struct Graph {
     gpu: Arc<Gpu>,
     executable: sys::CUgraphExec,

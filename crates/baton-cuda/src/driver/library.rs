@@ -1,6 +1,6 @@
 //! Loads NVIDIA's libraries at run time.
 //!
-//! cudarc gives the types, but not the loading: it tries unversioned names first, and a toolkit's
+//! cudarc provides the types, but its loader is not used: it tries unversioned names first, and a toolkit's
 //! `libcuda.so` is a stub that would hide the driver.
 
 use std::ffi::{CStr, OsStr, c_void};
@@ -11,7 +11,7 @@ use baton_engine::DeviceError;
 
 use crate::Result;
 
-/// A library that was loaded.
+/// The version of a loaded library, and the file that it came from.
 #[derive(Clone, Debug)]
 pub(crate) struct Version {
     /// Such as "13.0".
@@ -39,13 +39,15 @@ macro_rules! functions {
         $(const _: unsafe fn($($parameter),*) -> $result = sys::$name;)+
 
         impl $table {
-            /// `name` is for messages. Gives `None` if none of `files` can be opened.
+            /// Loads the first of `files` that can be opened, or returns `None` if none can. `name` is for error
+            /// messages.
             fn load(name: &str, files: &[impl AsRef<str>]) -> Option<Result<Self>> {
                 use super::library::{file_of, find, open};
                 let library = open(files)?;
                 let table = || {
                     let addresses = [$(find(&library, name, stringify!($name))?),+];
-                    let (file, mut addresses) = (file_of(addresses[0]), addresses.into_iter());
+                    let file = file_of(addresses[0]);
+                    let mut addresses = addresses.into_iter();
                     Ok(Self {
                         // SAFETY: the address is that of the function which the header declares so.
                         $($name: unsafe { std::mem::transmute_copy(&addresses.next().expect("one for each name")) },)+
@@ -85,30 +87,4 @@ pub(super) fn file_of(function: *const c_void) -> PathBuf {
     };
     let path = PathBuf::from(OsStr::from_bytes(name.unwrap_or(c"an unknown file").to_bytes()));
     path.canonicalize().unwrap_or(path)
-}
-
-/// The names of a toolkit's library, best first. One of a later CUDA than the driver's would not run, and
-/// the unversioned name may be a stub.
-pub(super) fn toolkit_files(stem: &str) -> Vec<String> {
-    let endings =
-        if super::card::driver_major() == Some(12) { [".12", ".13", ""] } else { [".13", ".12", ""] };
-    endings.map(|ending| format!("{stem}.so{ending}")).into()
-}
-
-pub(super) fn not_found(name: &str, stem: &str) -> DeviceError {
-    DeviceError(format!(
-        "{name} ({stem}.so.13 or .12) was not found; install it from CUDA 12 or 13 and add its folder to \
-         LD_LIBRARY_PATH, or use --device cpu"
-    ))
-}
-
-pub(super) fn require_recent(name: &str, major: usize, version: Version) -> Result<Version> {
-    if major >= 12 {
-        return Ok(version);
-    }
-    let Version { number, file } = version;
-    Err(DeviceError(format!(
-        "{name} in {} is version {number}; install it from CUDA 12 or 13",
-        file.display()
-    )))
 }

@@ -10,7 +10,7 @@ use baton_engine::DeviceError;
 use cudarc::driver::sys;
 
 use super::Gpu;
-use super::api::{During, output_of};
+use super::api::{CheckStatus, output_of};
 use crate::Result;
 
 pub(crate) struct Module {
@@ -19,7 +19,7 @@ pub(crate) struct Module {
 }
 
 impl Module {
-    /// `cubin` is what NVRTC made, whole.
+    /// Loads a `cubin`, which must be NVRTC's complete output.
     pub(crate) fn load(gpu: &Arc<Gpu>, cubin: &[u8]) -> Result<Rc<Self>> {
         // SAFETY: a cubin states its own length, and the driver writes the handle.
         let handle = unsafe {
@@ -32,9 +32,10 @@ impl Module {
         Ok(Rc::new(Self { gpu: gpu.clone(), handle }))
     }
 
-    /// `A` is the `repr(C)` twin of the kernel's one parameter.
+    /// Finds the kernel called `name`. `A` must be the mirror, from `arguments`, of the kernel's one parameter.
     pub(crate) fn function<A>(self: &Rc<Self>, name: &'static CStr) -> Result<Function<A>> {
-        let (driver, action) = (self.gpu.driver, format!("find the kernel {name:?}"));
+        let driver = self.gpu.driver;
+        let action = format!("find the kernel {name:?}");
         // SAFETY: the module is live, and the driver writes the handle.
         let handle = unsafe {
             output_of(&action, |function| (driver.cuModuleGetFunction)(function, self.handle, name.as_ptr()))
@@ -85,7 +86,7 @@ impl<A> Function<A> {
         Ok(blocks as usize)
     }
 
-    /// An empty grid launches nothing.
+    /// Queues the kernel on `grid` blocks of `threads` threads. An empty grid launches nothing.
     pub(crate) fn launch(&self, grid: [usize; 3], threads: usize, mut arguments: A) -> Result<()> {
         // CU_LAUNCH_PARAM_END, CU_LAUNCH_PARAM_BUFFER_POINTER and CU_LAUNCH_PARAM_BUFFER_SIZE.
         let [end, buffer, size] = [0, 1, 2].map(ptr::without_provenance_mut::<c_void>);
@@ -94,7 +95,8 @@ impl<A> Function<A> {
         }
         let mut bytes = size_of::<A>();
         let mut extra = [buffer, (&raw mut arguments).cast(), size, (&raw mut bytes).cast(), end];
-        let ([x, y, z], threads) = (grid.map(|blocks| blocks as u32), threads as u32);
+        let [x, y, z] = grid.map(|blocks| blocks as u32);
+        let threads = threads as u32;
         let gpu = &self.module.gpu;
         // SAFETY: the handles are live, and the driver copies the arguments before it returns.
         let status = unsafe {

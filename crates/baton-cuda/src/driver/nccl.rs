@@ -1,4 +1,5 @@
-//! NCCL, to move words of 32 bits. It is never asked to add, since its order varies with the message's size.
+//! NCCL, which Baton uses only to copy 32-bit words. It is never asked to add, since the order of its additions
+//! varies with the size of the message.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::{Arc, LazyLock, PoisonError, RwLock, mpsc};
@@ -13,11 +14,12 @@ use cudarc::nccl::sys::{self, cudaStream_t, ncclComm_t, ncclUniqueId};
 use super::library::functions;
 use super::{Address, Gpu, Version};
 use crate::Result;
+use crate::watchdog::Watched;
 
-/// 2.19.1, in NCCL's own numbering. Before it, an abort from another thread can hang.
+/// Version 2.19.1, in NCCL's own numbering. In older versions, an abort from another thread can hang.
 const OLDEST: c_int = 21_901;
-/// How long the end of a communicator is waited for.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long to wait for a communicator's abort to finish.
+const ABORT_TIMEOUT: Duration = Duration::from_secs(5);
 
 functions! { Functions {
     ncclGetVersion(*mut c_int) -> Status;
@@ -54,7 +56,8 @@ impl Functions {
 }
 
 pub(crate) fn nccl_version() -> Result<Version> {
-    let (nccl, mut code) = (Functions::get()?, 0);
+    let nccl = Functions::get()?;
+    let mut code = 0;
     // SAFETY: the pointer is to a live integer.
     nccl.check(unsafe { (nccl.ncclGetVersion)(&raw mut code) })?;
     if code < OLDEST {
@@ -64,13 +67,14 @@ pub(crate) fn nccl_version() -> Result<Version> {
     Ok(Version { number, file: nccl.file.clone() })
 }
 
-/// What the ranks of one communicator find each other by.
+/// The token with which the ranks of one communicator find each other.
 #[derive(Clone, Copy)]
 pub(crate) struct NcclUniqueId(ncclUniqueId);
 
 impl NcclUniqueId {
     pub(crate) fn new() -> Result<Self> {
-        let (nccl, mut id) = (Functions::get()?, ncclUniqueId { internal: [0; 128] });
+        let nccl = Functions::get()?;
+        let mut id = ncclUniqueId { internal: [0; 128] };
         // SAFETY: the pointer is to a live id.
         nccl.check(unsafe { (nccl.ncclGetUniqueId)(&raw mut id) })?;
         Ok(Self(id))
@@ -82,7 +86,8 @@ pub(crate) struct Communicator {
     nccl: &'static Functions,
     gpu: Arc<Gpu>,
     ranks: usize,
-    /// Null once aborted. Every call holds the lock for reading, so that neither a poll nor an abort runs beside one.
+    /// Null once the communicator is aborted. Collectives hold the read lock, and polls and aborts take the write
+    /// lock, so that neither runs during a collective's call.
     handle: RwLock<ncclComm_t>,
 }
 
@@ -92,9 +97,10 @@ unsafe impl Send for Communicator {}
 unsafe impl Sync for Communicator {}
 
 impl Communicator {
-    /// Returns when all ranks have called it.
+    /// Joins the communicator `id` as `rank`. It blocks until all `ranks` have joined.
     pub(crate) fn join(gpu: &Arc<Gpu>, id: NcclUniqueId, rank: usize, ranks: usize) -> Result<Arc<Self>> {
-        let (nccl, mut handle) = (Functions::get()?, ptr::null_mut());
+        let nccl = Functions::get()?;
+        let mut handle = ptr::null_mut();
         // SAFETY: the pointer is to a live handle.
         nccl.check(unsafe { (nccl.ncclCommInitRank)(&raw mut handle, ranks as c_int, id.0, rank as c_int) })?;
         Ok(Arc::new(Self { nccl, gpu: gpu.clone(), ranks, handle: RwLock::new(handle) }))
@@ -108,17 +114,6 @@ impl Communicator {
             }
             _ => self.gpu.watchdog.check().and(Err(DeviceError("the NCCL communicator was aborted".into()))),
         }
-    }
-
-    /// Fails if a queued operation has. One that has ended has nothing to report.
-    pub(crate) fn check(&self) -> Result<()> {
-        let Some(handle) = self.handle.try_write().ok().filter(|handle| !handle.is_null()) else {
-            return Ok(());
-        };
-        let mut error = ncclSuccess;
-        // SAFETY: the handle is live while it is locked.
-        self.nccl.check(unsafe { (self.nccl.ncclCommGetAsyncError)(*handle, &raw mut error) })?;
-        self.nccl.check(error)
     }
 
     /// Puts rank r's `count` values at `all + r × count`.
@@ -156,9 +151,9 @@ impl Communicator {
         })
     }
 
-    /// Ends the operations in flight and frees the communicator. NCCL's abort waits for the other
-    /// ranks, so it runs on its own thread. The function that is
-    /// returned waits for that, a while.
+    /// Ends the operations in flight, and frees the communicator. NCCL's abort waits for the other ranks, so it
+    /// runs on a thread of its own. Calling the returned function waits for that thread, for up to
+    /// [`ABORT_TIMEOUT`].
     pub(crate) fn abort(self: Arc<Self>) -> impl FnOnce() {
         let (running, ended) = mpsc::channel::<()>();
         let abort = move || {
@@ -182,6 +177,23 @@ impl Communicator {
         if let Err(error) = thread::Builder::new().name("baton-nccl-abort".into()).spawn(abort) {
             tracing::warn!("cannot start a thread to abort NCCL: {error}");
         }
-        move || ended.recv_timeout(PATIENCE).unwrap_or_default()
+        move || ended.recv_timeout(ABORT_TIMEOUT).unwrap_or_default()
+    }
+}
+
+impl Watched for Communicator {
+    /// Fails if a queued operation has failed. It succeeds if the communicator is aborted or in use.
+    fn check(&self) -> Result<()> {
+        let Some(handle) = self.handle.try_write().ok().filter(|handle| !handle.is_null()) else {
+            return Ok(());
+        };
+        let mut error = ncclSuccess;
+        // SAFETY: the handle is live while it is locked.
+        self.nccl.check(unsafe { (self.nccl.ncclCommGetAsyncError)(*handle, &raw mut error) })?;
+        self.nccl.check(error)
+    }
+
+    fn start_abort(self: Arc<Self>) {
+        drop(self.abort());
     }
 }

@@ -3,7 +3,7 @@
 use baton_model::program::LayerNorm;
 
 use super::Launcher;
-use crate::kernels::threads_for;
+use crate::grid::threads_for;
 use crate::plan::{Feed, Output, Source, Target};
 use crate::{Result, arguments};
 
@@ -16,7 +16,7 @@ impl Launcher<'_> {
             output: self.target(output),
             epsilon: norm.epsilon,
         };
-        // The number of threads decides the order of the sums, so it follows from the row's length alone.
+        // The number of threads decides the order of the sums, so it must depend only on the row's length.
         let threads = threads_for(output.width / 4, 1024);
         self.kernels.layer_norm.launch([self.rows_of(Output::Rows(output)), 1, 1], threads, arguments)
     }
@@ -31,7 +31,8 @@ impl Launcher<'_> {
     }
 
     pub(super) fn feed(&self, launch: &Feed) -> Result<()> {
-        let (step, width) = (&self.memory.step, self.extent.feature_width);
+        let step = &self.memory.step;
+        let width = self.shape.feature_width;
         if width == 0 && launch.is_in_place() {
             return Ok(());
         }

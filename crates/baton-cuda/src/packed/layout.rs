@@ -6,13 +6,14 @@ use baton_quant::{Codes, Encoding, Offsets, Packed, Row, Scales};
 use half::bf16;
 use rayon::prelude::*;
 
-use crate::kernels::{LOAD_BYTES, WARP};
+use crate::grid::{LOAD_BYTES, WARP};
+use crate::source::KernelSource;
 
-/// The rows and the columns of one record.
+/// A *record* holds `RECORD_ROWS` rows of one *chunk*, which is `CHUNK` columns.
 pub(crate) const RECORD_ROWS: usize = 16;
 pub(crate) const CHUNK: usize = 128;
-/// The columns that four lanes share, and those of each.
-const SPAN: usize = 32;
+/// A chunk is cut into *segments* of this many columns. Four lanes share a segment, and each takes `LANE_COLUMNS`.
+const SEGMENT: usize = 32;
 const LANE_COLUMNS: usize = 8;
 /// Experts start at multiples of this many bytes.
 const ALIGNMENT: usize = 256;
@@ -20,7 +21,7 @@ const ALIGNMENT: usize = 256;
 /// What a record holds for each group of its rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Numbers {
-    /// Nothing, as a row's one scale is its factor.
+    /// Nothing. Each row has a single scale, which is stored as its factor.
     None,
     Exponents,
     Fp8Scales,
@@ -28,18 +29,19 @@ enum Numbers {
     Bf16ScalesAndOffsets,
 }
 
-/// What the kernels are compiled for. Several encodings may share one.
+/// The form of a matrix's records, for which the kernels are compiled. Several encodings may share one layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Layout {
+pub(crate) struct PackedLayout {
     codes: Codes,
     numbers: Numbers,
-    /// It divides a chunk, so a larger group's numbers are repeated.
+    /// The columns that share a scale. It must divide a chunk, so the scales of a larger group are repeated.
     group: usize,
 }
 
-impl Layout {
+impl PackedLayout {
     pub(crate) fn of(encoding: Encoding) -> Self {
-        // Unsigned codes are read as signed ones with a larger offset. That halves the effect of a rounded scale.
+        // Unsigned codes are read as signed ones, and the offset makes up the difference. That halves the error
+        // from rounding the scale to bf16.
         let is_unsigned = encoding.codes == Codes::UINT4;
         let numbers = match encoding.scales {
             _ if is_unsigned || encoding.offsets != Offsets::None => Numbers::Bf16ScalesAndOffsets,
@@ -52,8 +54,13 @@ impl Layout {
         Self { codes, numbers, group: CHUNK.min(1 << encoding.group.trailing_zeros()) }
     }
 
-    /// The compiler's options that describe it to the kernels.
-    pub(crate) fn defines(self) -> Vec<String> {
+    /// The source of the kernels for this layout.
+    pub(crate) fn source(self, capability: u32) -> KernelSource {
+        KernelSource::new(capability, &["packed.cu", "packed_rows.cu"], self.defines())
+    }
+
+    /// The compiler's options that describe this layout to the kernels.
+    fn defines(self) -> Vec<String> {
         let (codes, table) = match self.codes {
             Codes::Int8 => ("INT8_CODES", None),
             Codes::Fp8 => ("FP8_CODES", None),
@@ -99,11 +106,14 @@ impl Layout {
     /// Copies one chunk of a row's `codes` into its record.
     fn place_codes(self, codes: &[u8], row: usize, record: &mut [u8]) {
         let lane_bytes = LANE_COLUMNS * self.code_bits() / 8;
-        let (load_spans, lanes) = (LOAD_BYTES / lane_bytes, SPAN / LANE_COLUMNS);
+        let load_segments = LOAD_BYTES / lane_bytes;
+        let lanes = SEGMENT / LANE_COLUMNS;
         for (index, codes) in codes.chunks_exact(lane_bytes).enumerate() {
-            let (span, lane) = (index / lanes, row % 8 * lanes + index % lanes);
-            let load = (row / 8 * CHUNK / SPAN + span) / load_spans;
-            let place = &mut record[(load * WARP + lane) * LOAD_BYTES + span % load_spans * lane_bytes..];
+            let segment = index / lanes;
+            let lane = row % 8 * lanes + index % lanes;
+            let load = (row / 8 * CHUNK / SEGMENT + segment) / load_segments;
+            let place =
+                &mut record[(load * WARP + lane) * LOAD_BYTES + segment % load_segments * lane_bytes..];
             match codes.try_into() {
                 Ok(nibbles) => place[..lane_bytes].copy_from_slice(&even_nibbles_first(nibbles)),
                 Err(_) => place[..lane_bytes].copy_from_slice(codes),
@@ -111,13 +121,14 @@ impl Layout {
         }
     }
 
-    /// Where the scale of a chunk's group number `group` lies among those of its record.
+    /// The index, among a record's scales, of the scale for `row` and for group number `group` of the chunk.
     fn number_index(self, row: usize, group: usize) -> usize {
-        let (sets, groups) = (SPAN.div_ceil(self.group), CHUNK / self.group);
+        let sets = SEGMENT.div_ceil(self.group);
+        let groups = CHUNK / self.group;
         2 * (row % 8 * groups + group % sets * (groups / sets) + group / sets) + row / 8
     }
 
-    /// What multiplies all results of a row.
+    /// The f32 that multiplies all results of a row.
     fn factor(self, row: &Row<'_>) -> f32 {
         match self.numbers {
             Numbers::None => row.scale(0),
@@ -137,16 +148,16 @@ fn even_nibbles_first(nibbles: [u8; 4]) -> [u8; 4] {
 
 /// The size of a quantized matrix on the card.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Shape {
+pub(crate) struct PackedShape {
     pub(crate) encoding: Encoding,
-    /// A multiple of 16. Rows past those that are loaded are zeros.
+    /// The rows on the card, a multiple of 16. Any beyond those that are loaded are zeros.
     pub(crate) outputs: usize,
     pub(crate) inputs: usize,
 }
 
-impl Shape {
-    pub(crate) fn layout(self) -> Layout {
-        Layout::of(self.encoding)
+impl PackedShape {
+    pub(crate) fn layout(self) -> PackedLayout {
+        PackedLayout::of(self.encoding)
     }
 
     pub(crate) fn chunks(self) -> usize {
@@ -158,7 +169,7 @@ impl Shape {
         (self.records_bytes() + (self.outputs + order) * size_of::<u32>()).next_multiple_of(ALIGNMENT)
     }
 
-    /// Of the records of 16 rows.
+    /// The size of one *band*: all records of 16 rows.
     fn band_bytes(self) -> usize {
         self.chunks() * self.layout().record_bytes()
     }
@@ -167,7 +178,7 @@ impl Shape {
         self.outputs / RECORD_ROWS * self.band_bytes()
     }
 
-    /// The bytes that the card gets, in pairs as it holds all matrices.
+    /// Lays `matrix` out for the card. The bytes are typed as bf16, because all matrices share that kind of buffer.
     pub(crate) fn arrange(self, matrix: Packed<'_>) -> Vec<bf16> {
         let mut pairs = vec![bf16::ZERO; self.bytes() / size_of::<bf16>()];
         let (records, rest) =
@@ -196,7 +207,8 @@ impl Shape {
             let numbers = &mut record[layout.code_bytes()..];
             let columns = chunk * CHUNK..self.inputs.min((chunk + 1) * CHUNK);
             for (in_chunk, column) in columns.step_by(layout.group).enumerate() {
-                let (place, group) = (layout.number_index(index, in_chunk), column / self.encoding.group);
+                let place = layout.number_index(index, in_chunk);
+                let group = column / self.encoding.group;
                 let mut set = |place: usize, number: f32| {
                     numbers.as_chunks_mut().0[place] = bf16::from_f32(number).to_le_bytes();
                 };

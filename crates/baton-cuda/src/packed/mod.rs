@@ -1,4 +1,5 @@
-//! The kernels for quantized weights as the host sees them. All give the same bits, so speed alone chooses.
+//! The host's view of the kernels for quantized weights. They all give the same bits, so the choice among them is
+//! only about speed.
 
 mod layout;
 
@@ -9,14 +10,11 @@ use half::bf16;
 
 use self::PackedKernel::{Medium, Narrow, Wide, Widest};
 use self::layout::{CHUNK, RECORD_ROWS};
-pub(crate) use self::layout::{Layout, Shape};
+pub(crate) use self::layout::{PackedLayout, PackedShape};
 use crate::driver::{Address, Function, Gpu, Module};
-use crate::kernels::WARP;
-use crate::source::Source;
+use crate::grid::WARP;
 use crate::{Result, arguments};
 
-/// The most matrices that one launch multiplies by.
-pub(crate) const MOST_PRODUCTS: usize = 3;
 /// The parts into which a row is cut, whose sums are added in order.
 const SLICES: usize = 8;
 /// The records that a warp takes of each chunk.
@@ -68,8 +66,9 @@ impl PackedKernel {
         }
     }
 
-    /// Each stage holds a chunk of every warp's records, and in the wide kernels one of the inputs too.
-    fn shared_bytes(self, layout: Layout) -> usize {
+    /// The kernel's dynamic shared memory. Each pipeline stage holds one chunk of every warp's records. In the wide
+    /// kernels it also holds a chunk of the inputs.
+    fn shared_bytes(self, layout: PackedLayout) -> usize {
         let records = self.warps() * WARP_RECORDS * layout.record_bytes();
         match self {
             Narrow | Medium => 16 / layout.code_bits() * records,
@@ -81,11 +80,11 @@ impl PackedKernel {
     }
 }
 
-/// A quantized weight on the card. Those of a layer's other experts follow it.
+/// A quantized matrix on the card. If it is an expert's, the matrices of the layer's later experts follow it.
 #[derive(Clone, Copy)]
 pub(crate) struct PackedMatrix {
     pub(crate) start: Address,
-    pub(crate) shape: Shape,
+    pub(crate) shape: PackedShape,
 }
 
 impl From<PackedMatrix> for arguments::PackedMatrix {
@@ -103,14 +102,14 @@ impl From<PackedMatrix> for arguments::PackedMatrix {
 pub(crate) struct PackedKernels {
     pub(crate) embed: Function<arguments::EmbedPacked>,
     pub(crate) reorder_inputs: Function<arguments::ReorderInputs>,
-    /// By [`PackedKernel`]. The widest is missing if the card has too little shared memory for it.
+    /// Indexed by [`PackedKernel`]. The widest is missing if the card has too little shared memory for it.
     matmuls: Vec<Function<arguments::PackedMatMul>>,
     multiprocessors: usize,
 }
 
 impl PackedKernels {
-    pub(crate) fn load(gpu: &Arc<Gpu>, layout: Layout) -> Result<Self> {
-        let module = Module::load(gpu, &Source::for_packed(gpu.card.capability, layout).cubin()?)?;
+    pub(crate) fn load(gpu: &Arc<Gpu>, layout: PackedLayout) -> Result<Self> {
+        let module = Module::load(gpu, &layout.source(gpu.card.capability).cubin()?)?;
         let fits = |kernel: &PackedKernel| {
             *kernel != Widest || kernel.shared_bytes(layout) <= gpu.card.block_shared_bytes
         };
@@ -130,7 +129,8 @@ impl PackedKernels {
         &PackedKernel::ALL[..self.matmuls.len()]
     }
 
-    /// For `matrices` of this many `outputs`, each of which multiplies about this many `rows`.
+    /// Chooses the fastest kernel for a number of `matrices` with this many `outputs`, each of which multiplies
+    /// about this many `rows`.
     pub(crate) fn choose(&self, rows: usize, outputs: usize, matrices: usize) -> PackedKernel {
         let blocks = |kernel: PackedKernel| {
             matrices * rows.div_ceil(kernel.rows()) * outputs.div_ceil(kernel.outputs())
@@ -147,8 +147,8 @@ impl PackedKernels {
         }
     }
 
-    /// Launches `kernel` with `row_blocks` for the tiles of each piece of the outputs. A wide kernel needs one
-    /// for each tile.
+    /// Launches `kernel`, with `row_blocks` blocks along the tiles of rows. The wide kernels need a block for every
+    /// tile, while the others loop over the tiles.
     pub(crate) fn multiply(
         &self,
         kernel: PackedKernel,
@@ -171,8 +171,10 @@ mod tests {
     #[test]
     fn the_largest_records_fit_the_card_with_the_least_shared_memory() {
         for codes in [Codes::Int8, Codes::INT4] {
-            let layout =
-                Layout::of(Encoding { offsets: Offsets::Stored, ..Encoding::new(codes, 16, Scales::F32) });
+            let layout = PackedLayout::of(Encoding {
+                offsets: Offsets::Stored,
+                ..Encoding::new(codes, 16, Scales::F32)
+            });
             for kernel in [Narrow, Medium, Wide] {
                 assert!(kernel.shared_bytes(layout) <= 99 << 10, "{kernel:?} for {layout:?}");
             }
@@ -184,7 +186,7 @@ mod tests {
         for encoding in Encoding::SAMPLES {
             let (outputs, inputs) = (1024, 4096);
             let (bytes, stored) =
-                (Shape { encoding, outputs, inputs }.bytes(), outputs * encoding.row_bytes(inputs));
+                (PackedShape { encoding, outputs, inputs }.bytes(), outputs * encoding.row_bytes(inputs));
             assert!(bytes <= stored * 9 / 8, "{encoding}: {bytes} for {stored}");
         }
     }

@@ -1,4 +1,4 @@
-//! The tensor types of GGUF files, and their way into [`Encoding`]s.
+//! The tensor types of GGUF files, and their conversion to [`Encoding`]s.
 
 mod blocks;
 
@@ -100,7 +100,7 @@ impl BlockType {
 
     /// The number of weights in a block.
     pub fn weights(self) -> usize {
-        self.encoding().scales.factor_span().unwrap_or(32)
+        self.encoding().scales.weights_per_factor().unwrap_or(32)
     }
 
     /// The size of a block.

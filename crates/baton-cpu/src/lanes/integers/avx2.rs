@@ -21,14 +21,15 @@ macro_rules! each_half {
     };
 }
 
-/// In assembly, since an intrinsic would need every caller to be compiled a second time.
+/// VNNI's dot product of bytes. It is in assembly, since the intrinsic would need a second copy of every caller,
+/// compiled with VNNI enabled.
 ///
 /// # Safety
 /// The processor has AVX-VNNI.
 #[inline]
 #[target_feature(enable = "avx2")]
 unsafe fn vpdpbusd(mut sums: __m256i, weights: __m256i, inputs: __m256i) -> __m256i {
-    // SAFETY: the caller's promise.
+    // SAFETY: guaranteed by the caller.
     unsafe {
         asm!(
             "{{vex}} vpdpbusd {}, {}, {}",

@@ -7,7 +7,7 @@ use std::mem::transmute;
 use super::{Dot, Integers};
 use crate::lanes::neon::{Neon, Quarters, quarters, wordwise};
 
-/// In assembly, since Rust has no stable intrinsic for it.
+/// The signed dot product of bytes. It is in assembly, since Rust has no stable intrinsic for it.
 #[inline]
 #[target_feature(enable = "dotprod")]
 fn sdot(mut sums: uint32x4_t, weights: uint32x4_t, inputs: uint32x4_t) -> uint32x4_t {
@@ -33,7 +33,8 @@ impl Integers<Quarters> for Neon {
     #[inline(always)]
     fn dot_halves(self, a: Quarters, b: Quarters) -> Quarters {
         wordwise!(|a, b| {
-            let (a, b) = (vreinterpretq_s16_u32(a), vreinterpretq_s16_u32(b));
+            let a = vreinterpretq_s16_u32(a);
+            let b = vreinterpretq_s16_u32(b);
             vreinterpretq_u32_s32(vpaddq_s32(
                 vmull_s16(vget_low_s16(a), vget_low_s16(b)),
                 vmull_high_s16(a, b),
