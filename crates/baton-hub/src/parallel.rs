@@ -5,9 +5,10 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
-/// The files that are fetched at once, each on its own connection.
+/// How many of the hub's files are fetched at once, each on its own connection.
 pub(crate) const CONNECTIONS: usize = 8;
 
+/// Runs `work` on a new thread, where it may block, and waits for its result.
 pub(crate) fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|panic| resume_unwind(panic))
 }
@@ -19,7 +20,8 @@ pub(crate) fn map<I: Sync, T: Send + Sync, E: Send + Sync>(
     work: impl Fn(&I, &dyn Fn() -> bool) -> Result<T, E> + Sync,
 ) -> Result<Vec<T>, E> {
     let results: Vec<OnceLock<T>> = items.iter().map(|_| OnceLock::new()).collect();
-    let (next, first_error) = (AtomicUsize::new(0), OnceLock::new());
+    let next = AtomicUsize::new(0);
+    let first_error = OnceLock::new();
     let has_failed = || first_error.get().is_some();
     let take_items = || {
         while !has_failed() {

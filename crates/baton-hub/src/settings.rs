@@ -9,10 +9,13 @@ pub struct HubSettings {
     pub(crate) token: Option<String>,
     pub(crate) offline: bool,
     /// How long the hub may send nothing before an attempt is given up.
-    pub(crate) patience: Duration,
+    pub(crate) timeout: Duration,
     pub(crate) show_progress: bool,
-    /// Names the running kernel, and so the processes that are sure to see this one's file locks.
+    /// The kernel's boot id. Processes with the same one are sure to see one another's file locks.
     pub(crate) node: String,
+    /// Stands in for every bucket, so that tests need no server.
+    #[cfg(any(test, feature = "testing"))]
+    pub(crate) mock_bucket: Option<std::sync::Arc<dyn object_store::ObjectStore>>,
 }
 
 impl HubSettings {
@@ -40,9 +43,10 @@ impl HubSettings {
         let token_file = path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"));
         let token = text("HF_TOKEN")
             .or_else(|| text("HUGGING_FACE_HUB_TOKEN"))
-            .or_else(|| trimmed(&std::fs::read_to_string(token_file).ok()?));
+            .or_else(|| trimmed(&baton_core::read_text(&token_file).ok()?));
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
         let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|value| value.parse().ok());
+        let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         Self {
             cache: path("HF_HUB_CACHE")
                 .or_else(|| path("HUGGINGFACE_HUB_CACHE"))
@@ -50,16 +54,16 @@ impl HubSettings {
             endpoint: endpoint.trim_end_matches('/').to_owned(),
             token: token.filter(|_| !flag("HF_HUB_DISABLE_IMPLICIT_TOKEN")),
             offline: flag("HF_HUB_OFFLINE"),
-            patience: Duration::from_secs(seconds.filter(|&seconds| seconds > 0).unwrap_or(30)),
+            timeout: Duration::from_secs(seconds.filter(|&seconds| seconds > 0).unwrap_or(30)),
             show_progress: !flag("HF_HUB_DISABLE_PROGRESS_BARS"),
-            node: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
-                .unwrap_or_default()
-                .trim()
-                .into(),
+            node: boot_id.trim().to_owned(),
+            #[cfg(any(test, feature = "testing"))]
+            mock_bucket: None,
         }
     }
 }
 
+/// `None` for a value that is blank.
 fn trimmed(value: &str) -> Option<String> {
-    Some(value.trim_start_matches('\u{feff}').trim().to_owned()).filter(|value| !value.is_empty())
+    Some(baton_core::without_bom(value).trim().to_owned()).filter(|value| !value.is_empty())
 }

@@ -10,7 +10,7 @@ pub enum ModelError {
     /// The name is neither a folder nor a model that can be fetched.
     #[error("{0}")]
     NotFound(String),
-    /// The hub could not be reached, or a download failed. Starting again may work.
+    /// The hub or the bucket could not be reached, or a download failed. Starting again may work.
     #[error("{0}")]
     Download(String),
     /// A file is missing, cut off or corrupt.

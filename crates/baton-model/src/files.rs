@@ -1,6 +1,7 @@
 //! The names of a checkpoint's files, and the one place that reads its text files.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::ErrorKind;
 use std::path::Path;
 
 use baton_hub::stays_inside;
@@ -12,7 +13,7 @@ use crate::ModelError;
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
-/// What Kimi K2 has instead.
+/// Kimi K2 has this file in place of a tokenizer.json.
 pub(crate) const TIKTOKEN: &str = "tiktoken.model";
 pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
@@ -22,36 +23,39 @@ pub(crate) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja
 pub(crate) const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 pub(crate) const PREPROCESSOR_CONFIG: &str = "preprocessor_config.json";
 pub(crate) const PROCESSOR_CONFIG: &str = "processor_config.json";
-/// This and the next three are sentence-transformers'.
+/// sentence-transformers writes this file and the next three.
 pub(crate) const MODULES: &str = "modules.json";
 pub(crate) const SENTENCE_INPUT: &str = "sentence_bert_config.json";
 pub(crate) const SENTENCE_MODEL: &str = "config_sentence_transformers.json";
 pub(crate) const POOLING: &str = "1_Pooling/config.json";
 pub(crate) const GPTQ_CONFIG: &str = "quantize_config.json";
-/// ModelOpt's and AutoGPTQ's.
+/// The files in which ModelOpt and AutoGPTQ describe a quantization.
 pub(crate) const QUANTIZATION_CONFIGS: [&str; 2] = ["hf_quant_config.json", GPTQ_CONFIG];
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub(crate) const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
-/// Reads text the same whichever editor saved it: without a byte-order mark, with LF line ends.
+/// Reads a text file with LF line ends, so that the editor which saved it does not change the model's revision.
 pub(crate) fn read_text(path: &Path) -> Result<String, ModelError> {
-    let bytes = std::fs::read(path).map_err(|error| ModelError::unreadable(path, &error))?;
-    let text = String::from_utf8(bytes)
-        .map_err(|_| ModelError::file(path, "is not UTF-8 text; save it as UTF-8 or download it again"))?;
+    let text = baton_core::read_text(path).map_err(|error| match error.kind() {
+        ErrorKind::InvalidData => {
+            ModelError::file(path, "is not UTF-8 text; save it as UTF-8 or download it again")
+        }
+        _ => ModelError::unreadable(path, &error),
+    })?;
     if text.starts_with(LFS_POINTER) {
         return Err(lfs_pointer(path));
     }
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    Ok(text.replace("\r\n", "\n"))
 }
 
-/// A dangling link is a lost file, not one that the model never had.
+/// Whether a folder lists `path`. A dangling link counts, since it is a lost file and not one that the model never had.
 pub(crate) fn is_listed(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }
 
-/// `has` says whether a folder or a repository has the file of that name.
+/// `has` says whether the model has a file with a given name.
 pub(crate) fn has_safetensors(has: impl Fn(&str) -> bool) -> bool {
     has(WEIGHTS) || has(WEIGHTS_INDEX)
 }

@@ -3,8 +3,9 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use baton_core::{Error, Reason};
+use baton_hub::BucketUrl;
 use baton_model::Source;
 
 /// A checkpoint's files lie at most this many folders below it.
@@ -14,6 +15,8 @@ pub(crate) struct AllowedSources {
     /// Canonical.
     folders: Vec<PathBuf>,
     hub_owners: Vec<String>,
+    /// Buckets, and prefixes in them.
+    prefixes: Vec<BucketUrl>,
     /// Those of the worker's own adapters.
     own: Vec<Source>,
 }
@@ -31,8 +34,14 @@ pub(crate) fn without_panic<T>(read: impl FnOnce() -> Result<T, Error>) -> Resul
 impl AllowedSources {
     /// `allowed` has the values of `allow-source`. As in a source, a folder that exists wins over a name on the hub.
     pub(crate) fn new(allowed: &[String], own: Vec<Source>) -> Result<Self> {
-        let (mut folders, mut hub_owners) = (Vec::new(), Vec::new());
+        let mut folders = Vec::new();
+        let mut hub_owners = Vec::new();
+        let mut prefixes = Vec::new();
         for text in allowed {
+            if let Some(prefix) = BucketUrl::parse(text).context("allow-source is not valid")? {
+                prefixes.push(prefix);
+                continue;
+            }
             match Path::new(text).canonicalize() {
                 Ok(folder) => {
                     ensure!(folder.is_dir(), "allow-source is {text:?}, which is a file; give its folder");
@@ -41,11 +50,11 @@ impl AllowedSources {
                 Err(_) if is_hub_owner(text) => hub_owners.push(text.clone()),
                 Err(error) => bail!(
                     "allow-source is {text:?}, which is neither a folder ({error}) nor an owner on the hub; make \
-                     the folder first, or give an owner without any /"
+                     the folder first, give an owner without any /, or give a bucket's URL"
                 ),
             }
         }
-        Ok(Self { folders, hub_owners, own })
+        Ok(Self { folders, hub_owners, prefixes, own })
     }
 
     /// Parses a source that a router has named. It asks the hub nothing, and its refusal is the same whether or not
@@ -66,9 +75,12 @@ impl AllowedSources {
             Some(Source::Hub { id, tag, revision }) if self.allows_owner_of(&id) => {
                 Ok(Source::Hub { id, tag, revision })
             }
+            Some(Source::Bucket(url)) if self.prefixes.iter().any(|prefix| prefix.contains(&url)) => {
+                Ok(Source::Bucket(url))
+            }
             _ => Err(bad_source(format!(
                 "the source {text:?} does not exist on the worker, or its --allow-source does not cover it; give a \
-                 path without .. inside an allowed folder, or a hub id of an allowed owner"
+                 path without .. inside an allowed folder, a URL under an allowed prefix, or a hub id of an allowed owner"
             ))),
         }
     }
@@ -164,8 +176,28 @@ mod tests {
     }
 
     #[test]
+    fn only_a_url_under_an_allowed_prefix_passes() {
+        let own = vec![Source::parse("az://own/lora").unwrap()];
+        let allowed = AllowedSources::new(&["s3://models/runs/".into(), "gs://all".into()], own).unwrap();
+        for (url, passes) in [
+            ("s3://models/runs", true),
+            ("s3://models/runs/7/model.gguf", true),
+            ("gs://all/any", true),
+            ("az://own/lora/", true),
+            ("s3://models", false),
+            ("s3://models/runs-2", false),
+            ("s3://models/runs/../secret", false),
+            ("gs://models/runs", false),
+            ("gs://all-2/any", false),
+            ("az://own/lora/other", false),
+        ] {
+            assert_eq!(allowed.check(url).is_ok(), passes, "{url}");
+        }
+    }
+
+    #[test]
     fn a_setting_that_is_no_folder_and_no_owner_is_refused() {
-        for text in ["", "acme/model", "./not-made-yet", "Cargo.toml"] {
+        for text in ["", "acme/model", "./not-made-yet", "Cargo.toml", "s3://", "https://host"] {
             let error = AllowedSources::new(&[text.into()], Vec::new()).err().unwrap();
             assert!(error.to_string().starts_with("allow-source is"), "{error}");
         }

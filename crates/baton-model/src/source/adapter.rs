@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use baton_hub::{HubSettings, Repository};
+use baton_hub::{BucketDownload, Download, HubSettings, Repository};
 
 use super::Source;
 use crate::{ModelError, files};
@@ -11,17 +11,24 @@ use crate::{ModelError, files};
 const PICKLED_WEIGHTS: &str = "adapter_model.bin";
 const FILES: [&str; 2] = [files::ADAPTER_CONFIG, files::ADAPTER_WEIGHTS];
 
-/// Returns the folder that holds the adapter, and its source with the commit that this is.
+/// Returns the folder that holds the adapter, and the source. A hub source comes back with the commit that was read.
 pub(crate) fn locate_adapter(
     source: &Source,
     settings: &HubSettings,
 ) -> Result<(PathBuf, Source), ModelError> {
-    let repository = match source {
+    let folder = match source {
         Source::Path { path, tag: None } if path.is_dir() => {
             require_files(source, |name| files::is_listed(&path.join(name)))?;
-            return Ok((path.clone(), source.clone()));
+            path.clone()
         }
-        Source::Hub { id, tag: None, revision } => Repository::new(settings, id, revision.as_deref())?,
+        Source::Hub { id, tag: None, revision } => {
+            hub_folder(source, &Repository::new(settings, id, revision.as_deref())?)?
+        }
+        Source::Bucket(prefix) => {
+            let download = BucketDownload::of_prefix(settings, prefix)?;
+            fetch(source, &download)?;
+            download.finish()?
+        }
         _ => {
             return Err(ModelError::NotFound(format!(
                 "{source} is neither a folder nor a hub id; give the one that holds {}, as PEFT saved it",
@@ -29,18 +36,27 @@ pub(crate) fn locate_adapter(
             )));
         }
     };
-    let mut folder = repository.cached_folder();
-    if !FILES.iter().all(|name| folder.join(name).exists()) {
-        let download = repository.begin_download()?;
-        require_files(source, |name| download.has(name))?;
-        download.fetch(&FILES)?;
-        folder = download.finish()?;
-    }
     let pinned = source.clone().at_commit_of(&folder);
     Ok((folder, pinned))
 }
 
-/// `has` says whether the folder or the repository has the file of that name.
+/// The hub is asked only if the cache lacks a file.
+fn hub_folder(source: &Source, repository: &Repository) -> Result<PathBuf, ModelError> {
+    let cached = repository.cached_folder();
+    if FILES.iter().all(|name| cached.join(name).exists()) {
+        return Ok(cached);
+    }
+    let download = repository.begin_download()?;
+    fetch(source, &download)?;
+    Ok(download.finish()?)
+}
+
+fn fetch(source: &Source, download: &dyn Download) -> Result<(), ModelError> {
+    require_files(source, |name| download.has(name))?;
+    Ok(download.fetch(&FILES)?)
+}
+
+/// `has` says whether the source has a file with a given name.
 fn require_files(source: &Source, has: impl Fn(&str) -> bool) -> Result<(), ModelError> {
     let Some(missing) = FILES.into_iter().find(|name| !has(name)) else { return Ok(()) };
     let advice = if has(files::ADAPTER_CONFIG) && has(PICKLED_WEIGHTS) {
@@ -53,7 +69,7 @@ fn require_files(source: &Source, has: impl Fn(&str) -> bool) -> Result<(), Mode
     Err(ModelError::NotFound(format!("{source} has no {missing}; {advice}")))
 }
 
-/// Refuses an adapter that was given as a model. `has` is as above.
+/// Refuses an adapter that was given as a model. `has` says whether the model has a file with a given name.
 pub(super) fn refuse_adapter(model: &str, has: impl Fn(&str) -> bool) -> Result<(), ModelError> {
     // Some trainers save the base model's config.json beside the adapter.
     if has(files::ADAPTER_CONFIG) && !files::has_safetensors(has) {

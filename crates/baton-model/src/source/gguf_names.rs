@@ -1,4 +1,4 @@
-//! What the names of GGUF files say: which are parts of one model, and how that is quantized.
+//! What the names of GGUF files say: which files are parts of one model, and how the model is quantized.
 
 use std::collections::BTreeSet;
 
@@ -10,12 +10,12 @@ const TAG_STARTS: [&str; 8] = ["q", "iq", "tq", "f", "bf", "fp", "mxfp", "nvfp"]
 /// Unsloth puts this before the tags of its own mixes, and may publish the plain ones beside them.
 const TAG_PREFIX: &str = "ud-";
 
-/// One file, or a split set, which need not be whole.
+/// The name of one GGUF model, which is a single file or is split into parts.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct GgufName {
-    /// With any folders, and without the part's number and the extension.
+    /// The file's name with any folders, but without the part's number and the extension.
     pub(super) stem: String,
-    /// `None` unless the name has a part's number.
+    /// How many parts the model has. `None` unless the name has a part's number.
     parts: Option<usize>,
     extension: String,
 }
@@ -29,7 +29,7 @@ impl GgufName {
         extension.eq_ignore_ascii_case(EXTENSION).then_some(name)
     }
 
-    /// All its files, in order.
+    /// The names of all the model's files, in order.
     pub(super) fn files(&self) -> Vec<String> {
         let Self { stem, parts, extension } = self;
         match parts {
@@ -54,7 +54,7 @@ impl GgufName {
         Some(&self.stem[before..end])
     }
 
-    /// Projectors for images, draft heads, and the importance matrices that quantizers use, are GGUF files too.
+    /// False for image projectors, draft heads and the importance matrices of quantizers, which are GGUF files too.
     fn is_language_model(&self) -> bool {
         let name = self.stem.rsplit('/').next().unwrap_or_default().to_ascii_lowercase();
         !name.contains("mmproj")
@@ -76,7 +76,7 @@ impl GgufName {
     }
 }
 
-/// For `model-00002-of-00003`, that is `model` and 3.
+/// The stem and the number of parts: `model` and 3 for `model-00002-of-00003`.
 fn split_count(name: &str) -> Option<(&str, usize)> {
     let (rest, count) = name.rsplit_once("-of-")?;
     let (stem, part) = rest.rsplit_once('-')?;
@@ -92,7 +92,7 @@ impl GgufModels {
     pub(super) fn among<'a>(files: impl IntoIterator<Item = &'a str>) -> Self {
         let mut models: BTreeSet<GgufName> =
             files.into_iter().filter_map(GgufName::of).filter(GgufName::is_language_model).collect();
-        // Some publish a model both whole and split.
+        // A model that is published both whole and split counts once.
         let whole: Vec<GgufName> = models.iter().filter(|model| model.parts.is_none()).cloned().collect();
         models.retain(|model| model.parts.is_none() || whole.iter().all(|other| other.stem != model.stem));
         Self(models)
@@ -102,7 +102,12 @@ impl GgufModels {
         self.0.is_empty()
     }
 
-    /// `None` unless there is exactly one.
+    /// The name of each model's first file.
+    pub(super) fn first_files(&self) -> Vec<String> {
+        self.0.iter().map(|model| model.files().swap_remove(0)).collect()
+    }
+
+    /// The only model. `None` unless there is exactly one.
     pub(super) fn only(&self) -> Option<&GgufName> {
         self.only_one_that(|_| true)
     }
@@ -123,7 +128,7 @@ impl GgufModels {
         found.next().filter(|_| found.next().is_none())
     }
 
-    /// The error for a tag that picks none of the models at `place`. It lists those that would.
+    /// The error for a tag that picks none of the models at `place`. It lists the tags that would pick one.
     pub(super) fn not_chosen(&self, place: &str, wanted: Option<&str>) -> ModelError {
         let choices: Vec<&str> = self
             .0

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use baton_hub::{HubSettings, Repository};
+use baton_hub::{BucketUrl, HubSettings, Repository};
 
 use super::split_tag;
 use crate::{ModelError, ModelOptions};
@@ -27,12 +27,17 @@ pub enum Source {
         /// A branch, tag or commit; `main` by default.
         revision: Option<String>,
     },
+    /// A prefix or a GGUF object in a bucket.
+    Bucket(BucketUrl),
 }
 
 impl Source {
-    /// Reads `PATH`, `OWNER/NAME` or `OWNER/NAME@REVISION`, where a name may be followed by `:TAG`. A path that
-    /// exists wins over a hub id. It asks the hub nothing.
+    /// Reads a bucket's URL, `PATH`, `OWNER/NAME` or `OWNER/NAME@REVISION`. A path or a name may be followed by
+    /// `:TAG`. A path that exists wins over a hub id. It does not use the network.
     pub fn parse(text: &str) -> Result<Self, ModelError> {
+        if let Some(url) = BucketUrl::parse(text)? {
+            return Ok(Self::Bucket(url));
+        }
         let (name, tag) = split_tag(text);
         if let Ok(path) = Path::new(name).canonicalize() {
             return Ok(Self::Path { path, tag: tag.map(str::to_owned) });
@@ -48,8 +53,8 @@ impl Source {
         })
     }
 
-    /// Asks the hub which commit the revision names now, so that every worker reads the same files. Without a hub,
-    /// it is the commit in the cache.
+    /// Asks the hub which commit the revision names now, so that every worker reads the same files. Offline, it
+    /// takes the commit in the cache. Other kinds of source have no commits, and stay as they are.
     pub fn at_newest_commit(self) -> Result<Self, ModelError> {
         self.at_newest_commit_on(&HubSettings::from_env())
     }
@@ -60,7 +65,7 @@ impl Source {
         Ok(self.at_commit_of(&snapshot))
     }
 
-    /// `snapshot` is its folder in the hub's cache, which is named after the commit.
+    /// Pins a hub source to the commit after which `snapshot`, a folder in the hub's cache, is named.
     pub(super) fn at_commit_of(self, snapshot: &Path) -> Self {
         let Self::Hub { id, tag, .. } = self else { return self };
         Self::Hub {
@@ -70,22 +75,26 @@ impl Source {
         }
     }
 
-    /// `options`, for the checkpoint here instead.
+    /// `options` with this source as their model and revision.
     pub fn in_options(&self, options: ModelOptions) -> ModelOptions {
         let revision = match self {
             Self::Hub { revision, .. } => revision.clone(),
-            Self::Path { .. } => None,
+            Self::Path { .. } | Self::Bucket(_) => None,
         };
         ModelOptions { model: self.model(), revision, ..options }
     }
 
-    /// All but the revision.
+    /// The source as text, without its revision.
     fn model(&self) -> String {
         let (name, tag) = match self {
             Self::Path { path, tag } => (path.display().to_string(), tag),
             Self::Hub { id, tag, .. } => (id.clone(), tag),
+            Self::Bucket(url) => return url.to_string(),
         };
-        tag.iter().fold(name, |name, tag| format!("{name}:{tag}"))
+        match tag {
+            Some(tag) => format!("{name}:{tag}"),
+            None => name,
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 mod access;
 mod batch;
 mod bench;
+mod buckets;
 mod caller;
 mod client;
 mod commands;

@@ -115,7 +115,7 @@ fn nothing_is_fetched_for_a_model_that_is_refused() {
         (ModelOptions::new(MODEL), "give acme/tiny:TAG, with one of Q8_0, Q4_0, Q6_K"),
         (tagged("Q2_K"), "has no GGUF model with the tag \"Q2_K\""),
         (tagged("Q6_K"), "general.architecture = \"mamba\""),
-        (tagged("Q8_0"), "its repository lacks Q8_0/split-Q8_0-00003-of-00003.gguf"),
+        (tagged("Q8_0"), "lacks its part Q8_0/split-Q8_0-00003-of-00003.gguf"),
         (in_int8, "is quantized already"),
     ] {
         let message = machine.fetch_with(&options).unwrap_err();

@@ -1,3 +1,4 @@
+mod bucket;
 mod gguf;
 
 use std::collections::BTreeMap;
@@ -7,6 +8,7 @@ use baton_hub::testing::{COMMIT, MODEL, MockHub, TAG};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use super::gguf_names::GgufModels;
 use super::*;
 use crate::Checkpoint;
 use crate::fixtures::{open_fixture, tiny_model_path};
@@ -172,11 +174,18 @@ fn an_adapter_on_the_hub_is_fetched_once_and_named_by_its_commit() {
 #[test]
 fn a_source_prints_as_it_is_parsed_but_with_its_path_resolved() {
     let folder = tiny_model_path("llama").canonicalize().unwrap().display().to_string();
-    for text in ["acme/tiny", "acme/tiny@v1", "acme/tiny:Q4_K_M@v1", &folder, &format!("{folder}:Q8_0")] {
+    for text in [
+        "s3://b/run:1@2",
+        "acme/tiny",
+        "acme/tiny@v1",
+        "acme/tiny:Q4_K_M@v1",
+        &folder,
+        &format!("{folder}:Q8_0"),
+    ] {
         assert_eq!(Source::parse(text).unwrap().to_string(), text);
     }
     assert_eq!(Source::parse(&format!("{folder}/../llama/")).unwrap().to_string(), folder);
-    for text in ["", "/no/such/folder", "../acme/tiny", "acme/tiny@../v1"] {
+    for text in ["", "/no/such/folder", "../acme/tiny", "acme/tiny@../v1", "s3://b/../c"] {
         assert!(Source::parse(text).is_err(), "{text}");
     }
 }

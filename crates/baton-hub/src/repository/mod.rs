@@ -1,18 +1,30 @@
 //! A model on the hub, and what the cache has of it.
 
+mod client;
+mod download;
+mod failure;
+#[cfg(test)]
+mod tests;
+mod transfer;
+
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use self::download::HubDownload;
+#[cfg(any(test, feature = "testing"))]
+pub(crate) use self::transfer::sha256;
 use crate::cache::{Cache, stays_inside};
-use crate::client::RATE_LIMIT_PATIENCE;
 use crate::{Download, HubError, HubSettings};
+
+/// The longest that one call waits for rate limits in all. The hub counts requests in windows of five minutes.
+const MAX_RATE_LIMIT_WAIT: Duration = Duration::from_secs(660);
 
 /// One revision of a model's repository.
 #[derive(Clone, Copy)]
 pub struct Repository<'a> {
-    pub(crate) settings: &'a HubSettings,
-    pub(crate) id: &'a str,
-    pub(crate) revision: &'a str,
+    settings: &'a HubSettings,
+    id: &'a str,
+    revision: &'a str,
 }
 
 impl<'a> Repository<'a> {
@@ -38,8 +50,8 @@ impl<'a> Repository<'a> {
         self.id
     }
 
-    pub(crate) fn cache(&self) -> Cache<'a> {
-        Cache::new(self.settings, self.id)
+    fn cache(&self) -> Cache<'a> {
+        Cache::new(self.settings, &format!("models--{}", self.id.replace('/', "--")))
     }
 
     /// The folder with the cached files of this revision. It may lack some, or not exist.
@@ -48,13 +60,13 @@ impl<'a> Repository<'a> {
         cache.snapshot(&cache.commit_of(self.revision))
     }
 
-    /// [`Self::cached_folder`], for the commit that the revision names on the hub now. Offline, the cache decides.
+    /// The cache folder of the commit that the revision names on the hub now. Offline, it is [`Self::cached_folder`].
     pub fn newest_folder(&self) -> Result<PathBuf, HubError> {
         if self.settings.offline { Ok(self.cached_folder()) } else { Ok(self.begin_download()?.folder()) }
     }
 
     /// Asks the hub for the revision's commit and files, and waits for any other download of the model.
-    pub fn begin_download(&self) -> Result<Download<'a>, HubError> {
+    pub fn begin_download(&self) -> Result<HubDownload<'a>, HubError> {
         if self.settings.offline {
             let Self { settings, id, revision } = self;
             return Err(HubError::NotFound(format!(
@@ -63,18 +75,18 @@ impl<'a> Repository<'a> {
                 settings.cache.display()
             )));
         }
-        Download::begin(*self, self.revision, RATE_LIMIT_PATIENCE)
+        HubDownload::begin(*self, self.revision, MAX_RATE_LIMIT_WAIT)
     }
 
-    /// Adds those of `names` that the cached commit has to [`Self::cached_folder`]. The hub is asked only
-    /// about files that the cache knows nothing of, and no rate limit is waited for.
-    pub fn top_up(&self, names: &[&str]) -> Result<(), HubError> {
+    /// Adds optional files of the cached commit to [`Self::cached_folder`]. The hub is asked only if one of `names`
+    /// is neither cached nor known to be absent, and no rate limit is waited for.
+    pub fn fetch_missing_optional(&self, names: &[&str]) -> Result<(), HubError> {
         let cache = self.cache();
         let commit = cache.commit_of(self.revision);
         if self.settings.offline || names.iter().all(|name| cache.knows(&commit, name)) {
             return Ok(());
         }
-        Download::begin(*self, &commit, Duration::ZERO)?.fetch_optional(names)
+        HubDownload::begin(*self, &commit, Duration::ZERO)?.fetch_optional(names)
     }
 }
 

@@ -85,7 +85,7 @@ fn a_second_name_for_a_cached_commit_downloads_nothing() {
 #[test]
 fn shards_are_fetched_on_several_connections_at_once() {
     let machine = Machine::with_shards(2 * CONNECTIONS);
-    machine.hub.state().meeting = Some(Arc::new(Barrier::new(CONNECTIONS)));
+    machine.hub.state().barrier = Some(Arc::new(Barrier::new(CONNECTIONS)));
     machine.fetch().unwrap();
     assert_eq!(machine.hub.state().weight_bytes, 2 * CONNECTIONS * WEIGHT_BYTES);
 }
@@ -104,7 +104,7 @@ fn workers_that_start_together_download_each_file_once() {
 #[test]
 fn nodes_that_share_the_cache_and_not_its_locks_each_get_whole_files() {
     let machine = Machine::new();
-    machine.hub.state().meeting = Some(Arc::new(Barrier::new(2)));
+    machine.hub.state().barrier = Some(Arc::new(Barrier::new(2)));
     let other_cache = machine.settings.cache.with_file_name("other");
     fs::create_dir_all(machine.blobs()).unwrap();
     fs::create_dir(&other_cache).unwrap();
@@ -187,7 +187,7 @@ fn a_rate_limit_is_waited_out_unless_the_model_is_cached() {
 
     machine.hub.state().refusals = vec![limit];
     let cached = Repository::new(&machine.settings, MODEL, None).unwrap();
-    assert_says(cached.top_up(&["template.jinja"]), "set HF_TOKEN for a higher limit");
+    assert_says(cached.fetch_missing_optional(&["template.jinja"]), "set HF_TOKEN for a higher limit");
 }
 
 #[test]
@@ -195,7 +195,7 @@ fn a_hub_that_never_answers_is_given_up() {
     let mut machine = Machine::new();
     let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     machine.settings.endpoint = format!("http://{}", silent.local_addr().unwrap());
-    machine.settings.patience = Duration::from_millis(20);
+    machine.settings.timeout = Duration::from_millis(20);
     assert_says(machine.fetch(), "cannot be reached (nothing came for 20ms)");
 }
 
@@ -247,7 +247,7 @@ fn a_peek_gives_the_start_of_each_file_whether_or_not_ranges_are_served() {
 #[test]
 fn a_transfer_that_stalls_is_retried() {
     let mut machine = Machine::new();
-    machine.settings.patience = Duration::from_secs(2);
+    machine.settings.timeout = Duration::from_secs(2);
     machine.hub.state().mishaps = vec![Mishap::Stall];
     machine.fetch().unwrap();
 }

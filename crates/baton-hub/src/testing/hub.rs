@@ -1,5 +1,4 @@
 //! Enough of the hub's HTTP interface, on loopback, to serve one model and to misbehave.
-#![allow(clippy::unwrap_used, reason = "it is test code")]
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -10,7 +9,7 @@ use std::sync::{Arc, Barrier, Mutex, MutexGuard};
 use serde_json::json;
 
 use crate::HubSettings;
-use crate::transfer::sha256;
+use crate::repository::sha256;
 
 /// The id of the one model.
 pub const MODEL: &str = "acme/tiny";
@@ -43,17 +42,17 @@ pub struct State {
     pub is_mirror: bool,
     /// The size that redirects give for weights in place of the true one. Empty leaves the header out.
     pub linked_size: Option<&'static str>,
-    /// The status and headers of the next answers, from the last, whatever is asked.
+    /// The status and headers with which the next requests are refused. Each request pops one.
     pub refusals: Vec<&'static str>,
-    /// One for each of the next transfers of weights, from the last.
+    /// What goes wrong in the next transfers of weights. Each transfer pops one.
     pub mishaps: Vec<Mishap>,
     /// Every transfer of weights waits here halfway.
-    pub meeting: Option<Arc<Barrier>>,
-    /// All that the hub and the store have had.
+    pub barrier: Option<Arc<Barrier>>,
+    /// How many requests the hub and the store have received.
     pub requests: usize,
     /// The requests that brought a token to the store.
     pub leaked_tokens: usize,
-    /// The file of each transfer.
+    /// The names of the files that have been sent, in order.
     pub sent: Vec<String>,
     /// The bytes of weights that have been sent.
     pub weight_bytes: usize,
@@ -86,10 +85,9 @@ impl MockHub {
 
     /// The settings of a machine that uses this hub, and keeps its cache in `cache`.
     pub fn settings(&self, cache: &Path) -> HubSettings {
-        let (cache, endpoint) = (cache.to_owned(), self.endpoint.clone());
         HubSettings {
-            cache,
-            endpoint,
+            cache: cache.to_owned(),
+            endpoint: self.endpoint.clone(),
             token: None,
             show_progress: false,
             ..HubSettings::from_variables(|_| None)
@@ -123,13 +121,13 @@ struct Answer {
     length: usize,
     body: Vec<u8>,
     stalls: bool,
-    meeting: Option<Arc<Barrier>>,
+    barrier: Option<Arc<Barrier>>,
 }
 
 impl Answer {
     fn new(head: impl Into<String>, body: impl Into<Vec<u8>>) -> Self {
         let body = body.into();
-        Self { head: head.into(), length: body.len(), body, stalls: false, meeting: None }
+        Self { head: head.into(), length: body.len(), body, stalls: false, barrier: None }
     }
 
     fn redirect(location: &str) -> Self {
@@ -148,15 +146,15 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) -> std::io::Result<()> {
         range: header("range: bytes=").and_then(|range| range.split_once('-')),
         token: header("authorization: Bearer "),
     };
-    let Answer { head, length, body, stalls, meeting } = state.lock().unwrap().answer(&request);
+    let Answer { head, length, body, stalls, barrier } = state.lock().unwrap().answer(&request);
     write!(stream, "HTTP/1.1 {head}\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n")?;
     if request.is_head {
         return Ok(());
     }
     let (first_half, second_half) = body.split_at(body.len() / 2);
     stream.write_all(first_half)?;
-    if let Some(meeting) = meeting {
-        meeting.wait();
+    if let Some(barrier) = barrier {
+        barrier.wait();
     }
     stream.write_all(second_half)?;
     if stalls {
@@ -240,7 +238,7 @@ impl State {
                 None => {}
             }
             answer.stalls = mishap == Some(Mishap::Stall);
-            answer.meeting = self.meeting.clone();
+            answer.barrier = self.barrier.clone();
             self.weight_bytes += answer.body.len();
         }
         answer

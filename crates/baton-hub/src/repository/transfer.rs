@@ -9,16 +9,17 @@ use reqwest::blocking::Response;
 use reqwest::{Method, StatusCode, Url};
 use ring::digest::{Context, SHA256};
 
-use crate::client::{Client, Request, header};
-use crate::error::Failure;
-use crate::{HubSettings, partial};
+use super::client::{Client, Request, header};
+use super::failure::Failure;
+use crate::HubSettings;
+use crate::cache::partial;
 
 const BUFFER_BYTES: usize = 1 << 20;
 
 /// A file's contents, as the hub describes them.
 pub(crate) struct Blob {
     url: Url,
-    /// Its name in the cache. For a large file it is the SHA-256.
+    /// The blob's name in the cache. For a large file, the hub uses the SHA-256.
     pub(crate) etag: String,
     pub(crate) size: u64,
 }
@@ -26,7 +27,8 @@ pub(crate) struct Blob {
 impl Blob {
     /// Asks with HEAD, as `huggingface_hub` does, since mirrors give no ETag for a GET.
     pub(crate) fn describe(client: &Client, url: &Url) -> Result<Self, Failure> {
-        let (mut etag, mut size) = (None, None);
+        let mut etag = None;
+        let mut size = None;
         // A redirect describes the file only in the X-Linked headers. Its own length is that of its body.
         let mut note = |response: &Response, etag_header: &str, size_header: &str| {
             let headers = response.headers();
@@ -82,20 +84,20 @@ impl Transfer<'_> {
         self.blob.checksum().is_some() && self.blob.matches(&self.path()).unwrap_or(false)
     }
 
-    /// The bytes that the disk has yet to take.
+    /// How many bytes of the blob are not on the disk yet.
     pub(crate) fn missing_bytes(&self) -> u64 {
         let present = partial::length(&self.path()).max(partial::length(&self.claim_partial()));
         self.blob.size.saturating_sub(present)
     }
 
-    /// Makes the blob whole, from where an earlier attempt stopped. It gives up once `is_cancelled`.
+    /// Downloads the rest of the blob, from where an earlier attempt stopped. It stops once `is_cancelled` returns true.
     pub(crate) fn run(
         &self,
         client: &Client,
         bar: &ProgressBar,
         is_cancelled: &dyn Fn() -> bool,
     ) -> Result<(), Failure> {
-        // Another revision or another node may have brought it.
+        // Another revision or another node may have downloaded the blob.
         if self.is_cached() {
             fs::remove_file(self.claim_partial()).ok();
             return Ok(());
@@ -117,7 +119,8 @@ impl Transfer<'_> {
         Ok(self.publish(&partial)?)
     }
 
-    /// Keeps a blob that another node has finished meanwhile, as replacing it would fail its readers on NFS.
+    /// Turns the partial file into the blob. If another node has finished the blob meanwhile, that copy stays,
+    /// because replacing a file fails its readers on NFS.
     fn publish(&self, partial: &Path) -> io::Result<()> {
         if self.is_cached() {
             return fs::remove_file(partial);
@@ -132,7 +135,8 @@ impl Transfer<'_> {
         bar: &ProgressBar,
         is_cancelled: &dyn Fn() -> bool,
     ) -> Result<(), Failure> {
-        let (mut length, size) = (file.metadata()?.len(), self.blob.size);
+        let mut length = file.metadata()?.len();
+        let size = self.blob.size;
         if length >= size {
             return Ok(());
         }
