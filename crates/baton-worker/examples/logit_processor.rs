@@ -29,7 +29,8 @@ impl LogitProcessor for NoStutter {
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let (mut config, mut arguments) = (WorkerConfig::default(), std::env::args().skip(1));
+    let mut config = WorkerConfig::default();
+    let mut arguments = std::env::args().skip(1);
     config.model = arguments.next().unwrap_or(config.model);
     config.listen = arguments.next().map_or(Ok(config.listen), |address| address.parse())?;
     let worker = Worker::bind(config).await?.with_processor("no-stutter 1", NoStutter);

@@ -9,34 +9,39 @@ use baton_model::{Checkpoint, ModelExecutor};
 use baton_text::TextModel;
 
 use crate::images::DeviceEncoder;
-use crate::model::{Model, ModelSettings};
-use crate::pool::Pool;
-use crate::sources::{AllowedSources, bad_source, without_panic};
-use crate::watchdog::Pulse;
+use crate::model::{ModelSettings, ServedModel};
+use crate::sources::{AllowedSources, bad_source, guard_read};
+use crate::thread_pool::FairThreadPool;
+use crate::watchdog::StepWatchdog;
 use crate::{WorkerConfig, draft};
 
-/// Each read takes all the disk or the network, so more at once would not be quicker. One may be stuck, though.
-const READS: usize = 2;
+/// One read already saturates the disk or the network. A second thread keeps a stuck read from blocking all others.
+const READ_THREADS: usize = 2;
 
 /// A checkpoint that can replace the one being served.
 #[derive(Clone)]
 pub(crate) struct Candidate {
-    /// An absolute path, or a hub id with its commit.
+    /// An absolute path, a bucket's URL, or a hub id with its commit.
     pub(crate) source: String,
-    pub(crate) model: Arc<Model>,
+    pub(crate) model: Arc<ServedModel>,
 }
 
 pub(crate) struct CheckpointReader {
     settings: Arc<ModelSettings>,
     allowed: Arc<AllowedSources>,
-    /// Each read is an owner of its own.
-    pool: Pool<u64>,
+    /// Each read's number is its owner, so the pool's limit for one owner never applies.
+    pool: FairThreadPool<u64>,
     reads: u64,
 }
 
 impl CheckpointReader {
     pub(crate) fn new(settings: ModelSettings, allowed: Arc<AllowedSources>) -> Self {
-        Self { settings: Arc::new(settings), allowed, pool: Pool::new("checkpoints", READS), reads: 0 }
+        Self {
+            settings: Arc::new(settings),
+            allowed,
+            pool: FairThreadPool::new("checkpoints", READ_THREADS),
+            reads: 0,
+        }
     }
 
     pub(crate) fn config(&self) -> &WorkerConfig {
@@ -47,10 +52,11 @@ impl CheckpointReader {
     pub(crate) fn read(
         &mut self,
         source: String,
-        served: Arc<Model>,
+        served: Arc<ServedModel>,
         on_done: impl FnOnce(Result<Candidate>) + Send + 'static,
     ) {
-        let (settings, allowed) = (Arc::clone(&self.settings), Arc::clone(&self.allowed));
+        let settings = Arc::clone(&self.settings);
+        let allowed = Arc::clone(&self.allowed);
         let read = move || {
             let source = allowed.check(&source)?.at_newest_commit().map_err(bad_source)?;
             let checkpoint = Checkpoint::open(&source.in_options(settings.config.model_options()));
@@ -59,29 +65,33 @@ impl CheckpointReader {
             Ok(Candidate { source: source.to_string(), model: Arc::new(model) })
         };
         self.reads += 1;
-        self.pool.spawn(Priority::Standard, self.reads, 1, move || on_done(without_panic(read)));
+        self.pool.spawn(Priority::Standard, self.reads, 1, move || on_done(guard_read(read)));
     }
 }
 
-fn check(checkpoint: Checkpoint, served: &Model, settings: &ModelSettings) -> anyhow::Result<Model> {
+fn check(
+    checkpoint: Checkpoint,
+    served: &ServedModel,
+    settings: &ModelSettings,
+) -> anyhow::Result<ServedModel> {
     let checkpoint = checkpoint.with_adapter_slots(served.checkpoint.program().adapter_slots);
     let text = TextModel::new(checkpoint.text_files())?;
     if let Some(name) = settings.config.draft_model() {
-        // The draft model has the tokenizer of the checkpoint that is being served.
+        // At start-up the draft model's tokenizer was found equal to the served one, which can thus stand in for it.
         draft::check_tokenizer(name, &text, &served.text)?;
     }
-    // The digest comes first, so that it vouches for the weights which are then checked.
+    // The weights are hashed before they are checked, so that any later change to the files shows in the digest.
     if checkpoint.revision()? != served.checkpoint.revision()? {
         checkpoint.check_replaces(&served.checkpoint)?;
     }
-    Model::new(settings, checkpoint, text)
+    ServedModel::new(settings, checkpoint, text)
 }
 
-/// How [`replace_weights`] ended, with a device that still works.
-pub(crate) enum Replaced {
-    New,
-    /// The old weights are in place, for this reason.
-    Old(Error),
+/// How [`replace_weights`] ended, if the device still works.
+pub(crate) enum Replacement {
+    Done,
+    /// The old weights are still in place, for this reason.
+    Refused(Error),
 }
 
 /// Puts the weights of `new` in place of those of `old`, in an idle engine. It blocks.
@@ -89,15 +99,16 @@ pub(crate) fn replace_weights(
     engine: &mut Engine<ModelExecutor>,
     old: &Checkpoint,
     new: &Checkpoint,
-    pulse: &Pulse,
-) -> Result<Replaced, DeviceError> {
-    let refusal =
-        |error: anyhow::Error| Replaced::Old(bad_source(format!("the new checkpoint is refused: {error:#}")));
+    watchdog: &StepWatchdog,
+) -> Result<Replacement, DeviceError> {
+    let refusal = |error: anyhow::Error| {
+        Replacement::Refused(bad_source(format!("the new checkpoint is refused: {error:#}")))
+    };
     if let Err(error) = require_unchanged(new) {
         return Ok(refusal(error));
     }
-    let Err(error) = load(engine, new, pulse) else { return Ok(Replaced::New) };
-    let restored = load(engine, old, pulse);
+    let Err(error) = load(engine, new, watchdog) else { return Ok(Replacement::Done) };
+    let restored = load(engine, old, watchdog);
     match restored
         .with_context(|| format!("the new weights failed ({error:#}), and so did loading the old ones again"))
     {
@@ -106,14 +117,18 @@ pub(crate) fn replace_weights(
     }
 }
 
-fn load(engine: &mut Engine<ModelExecutor>, checkpoint: &Checkpoint, pulse: &Pulse) -> anyhow::Result<()> {
+fn load(
+    engine: &mut Engine<ModelExecutor>,
+    checkpoint: &Checkpoint,
+    watchdog: &StepWatchdog,
+) -> anyhow::Result<()> {
     engine.executor_mut().reload(checkpoint)?;
     if let Some(encoder) = engine.image_encoder_mut::<DeviceEncoder>() {
         encoder.reload(checkpoint)?;
     }
     require_unchanged(checkpoint)?;
     let results = if checkpoint.program().has_logits() { "logits" } else { "hidden states" };
-    ensure!(pulse.during(|| engine.gives_finite_results())?, "its {results} are not finite");
+    ensure!(watchdog.during(|| engine.gives_finite_results())?, "its {results} are not finite");
     Ok(())
 }
 

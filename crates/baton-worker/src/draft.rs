@@ -1,7 +1,5 @@
 //! Loads the draft model that `speculate` names.
 
-use std::num::NonZeroUsize;
-
 use anyhow::{Context, Result, ensure};
 use baton_core::{ModelKind, TokenId};
 use baton_engine::DraftLimits;
@@ -10,8 +8,8 @@ use baton_text::TextModel;
 
 use crate::{WorkerConfig, device};
 
-/// Drafts pay only while few sequences run, so the draft model's pool stays small.
-const MOST_KV_TOKENS: usize = 32 << 10;
+/// Drafts save time only while few sequences run, so the draft model's KV pool stays small.
+const MAX_KV_TOKENS: usize = 32 << 10;
 
 /// Starts the draft model on one rank, if the settings name one.
 pub(crate) fn start(
@@ -27,7 +25,7 @@ pub(crate) fn start(
         target.kind() == ModelKind::Generator,
         "speculate is {name:?}, but the model does not generate, so it takes no drafts; leave it out"
     );
-    // It sees only the placeholder tokens of images.
+    // A draft model needs no image encoder, since it sees only the placeholder tokens of images.
     let options = ModelOptions {
         random_weights: config.random_weights,
         max_image_tokens: Some(0),
@@ -46,25 +44,24 @@ pub(crate) fn start(
     );
     check_tokenizer(name, &TextModel::new(target.text_files())?, &TextModel::new(draft.text_files())?)?;
 
-    let kv_tokens = config.kv_tokens.map_or(MOST_KV_TOKENS, |tokens| tokens.get().min(MOST_KV_TOKENS));
-    let config =
-        WorkerConfig { kv_tokens: NonZeroUsize::new(kv_tokens), kv_host_tokens: Some(0), ..config.clone() };
+    let kv_tokens = config.kv_tokens.map_or(MAX_KV_TOKENS, |tokens| tokens.get().min(MAX_KV_TOKENS));
     let limits = DraftLimits {
         vocab: draft.program().vocab.min(target.program().vocab) as u32,
         context: draft.program().context,
     };
-    Ok(Some((device::start(&config, &draft, 1, 0)?.executor, limits)))
+    Ok(Some((device::start_auxiliary(config, &draft, kv_tokens)?.executor, limits)))
 }
 
 /// Checks that the draft model called `name` has the tokens of the model that it drafts for.
 pub(crate) fn check_tokenizer(name: &str, target: &TextModel, draft: &TextModel) -> Result<()> {
-    let (ours, theirs) = (target.tokenizer(), draft.tokenizer());
-    let mut ids = (0..ours.vocab_size().max(theirs.vocab_size()) as u32).map(TokenId);
-    if let Some(id) = ids.find(|&id| ours.token_bytes(id) != theirs.token_bytes(id)) {
+    let target = target.tokenizer();
+    let draft = draft.tokenizer();
+    let mut ids = (0..target.vocab_size().max(draft.vocab_size()) as u32).map(TokenId);
+    if let Some(id) = ids.find(|&id| target.token_bytes(id) != draft.token_bytes(id)) {
         anyhow::bail!(
             "the draft model {name} has another tokenizer: its token {id} is {:?}, not {:?}; choose one of the same family",
-            theirs.token_text(id),
-            ours.token_text(id)
+            draft.token_text(id),
+            target.token_text(id)
         );
     }
     Ok(())

@@ -1,15 +1,15 @@
 //! The two digests by which routers tell workers apart.
 //!
 //! A generation moves only between workers of one revision, and gives the same tokens on workers of one
-//! fingerprint. Resume tokens hold both, so what goes into them is spelled out here and outlives any rename.
+//! fingerprint. Resume tokens hold both, so their inputs are spelled out here as strings that no rename can change.
 
 use baton_core::{OutputFormat, ReasoningFormat, ToolFormat};
 use baton_quant::KvEncoding;
 use baton_sampling::DECODING_VERSION;
 
-/// Whether the first release knew this format. It read any later one wrongly, so a model that has one must not
-/// share its revision with that release's workers.
-pub(crate) fn is_original(format: OutputFormat) -> bool {
+/// The first release parses the output of any later format wrongly. So a model with a later format must not share its
+/// revision with that release's workers.
+pub(crate) fn is_known_to_first_release(format: OutputFormat) -> bool {
     use {ReasoningFormat as Reasoning, ToolFormat as Tools};
     matches!(format.reasoning, Reasoning::None | Reasoning::ThinkTags | Reasoning::Harmony)
         && matches!(
@@ -18,7 +18,7 @@ pub(crate) fn is_original(format: OutputFormat) -> bool {
         )
 }
 
-/// The revision of a checkpoint that is served with format overrides, with a format that is not original, or
+/// The revision of a checkpoint that is served with format overrides, with a format that the first release did not know, or
 /// with custom logit processors.
 pub(crate) fn customized_revision(checkpoint: &str, format: OutputFormat, processors: &[&str]) -> String {
     let reasoning = match format.reasoning {
@@ -53,8 +53,8 @@ pub(crate) fn customized_revision(checkpoint: &str, format: OutputFormat, proces
     digest(&[&[checkpoint, &format!("{reasoning} {tools}")], processors].concat())
 }
 
-/// `numerics` is all of the device that decides its bits. The release is left out: golden tests see to it
-/// that a version here rises whenever a result moves.
+/// `numerics` names everything about the device that affects the bits of its results. Baton's release is left out,
+/// because the golden tests fail if a result changes while `numerics` and the decoding version stay the same.
 pub(crate) fn fingerprint(revision: &str, kv: KvEncoding, numerics: &str) -> String {
     digest(&[revision, kv.name(), numerics, &DECODING_VERSION.to_string()])[..16].into()
 }

@@ -11,17 +11,19 @@ use baton_proto::link::Hello;
 use baton_text::TextModel;
 
 use crate::adapters::{AdapterSettings, AdapterSetup};
+use crate::caller_memory::CallerMemory;
 use crate::checkpoints::CheckpointReader;
 use crate::images::{self, DeviceEncoder, StartedEncoder};
 use crate::masks::MaskThreads;
-use crate::memory::CallerMemory;
-use crate::model::{Model, ModelSettings, NamedProcessor};
-use crate::pages::{LowerTiers, TierMetrics};
+use crate::metrics::TierMetrics;
+use crate::model::{ModelSettings, NamedProcessor, ServedModel};
+use crate::pages::LowerTiers;
 use crate::watchdog::{Abort, warm_up};
 use crate::{WorkerConfig, device, draft};
 
-pub(crate) struct Loaded {
-    pub(crate) model: Model,
+/// The parts of a worker that has loaded its model, from which the driver is made.
+pub(crate) struct LoadedWorker {
+    pub(crate) model: ServedModel,
     pub(crate) engine: Engine<ModelExecutor>,
     pub(crate) abort: Abort,
     pub(crate) memory: Arc<CallerMemory>,
@@ -37,12 +39,14 @@ pub(crate) fn load(
     config: &WorkerConfig,
     processors: Vec<NamedProcessor>,
     metrics: TierMetrics,
-) -> Result<Loaded> {
+) -> Result<LoadedWorker> {
     let started_at = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    let (name, ranks) = (config.served_name(), config.tensor_parallel.get());
+    let name = config.served_name();
+    let ranks = config.tensor_parallel.get();
     let adapter_settings = AdapterSettings::new(config)?;
     let checkpoint = Checkpoint::open(&config.model_options())?;
-    let (max_length, context) = (config.max_model_len.map(usize::from), checkpoint.program().context);
+    let max_length = config.max_model_len.map(usize::from);
+    let context = checkpoint.program().context;
     if let Some(length) = max_length.filter(|&length| length > context) {
         bail!("max-model-len is {length}; it must be at most the model's context, which is {context}");
     }
@@ -53,29 +57,29 @@ pub(crate) fn load(
     );
     let adapters = adapter_settings.read(&checkpoint, ranks)?;
     let checkpoint = checkpoint.with_adapter_slots(adapters.slots);
-    // First, so that a pool which takes all free memory leaves them their share.
+    // The draft model and the image encoder load first, because the served model's KV pool may take all free memory.
     let draft = draft::start(config, &checkpoint)?;
     let image_encoder = DeviceEncoder::start(config, &checkpoint)?;
     let image_bytes = image_encoder.as_ref().map_or(0, |started| started.cpu_bytes);
     let other_bytes = adapter_settings.host_bytes.saturating_add(image_bytes);
     let (text, devices) = std::thread::scope(|scope| {
         let text = scope.spawn(|| TextModel::new(checkpoint.text_files()));
-        let devices = device::start(config, &checkpoint, ranks, other_bytes);
+        let devices = device::start(config, &checkpoint, other_bytes);
         (text.join(), devices)
     });
     let text = text.map_err(|_| anyhow!("the tokenizer of {} cannot be read", config.model))??;
-    let device::Started { mut executor, description, numerics, caller_bytes, tier_sizes } = devices?;
+    let device::StartedDevice { mut executor, description, numerics, caller_bytes, tier_sizes } = devices?;
     let buffers = tier_sizes.allocate(&mut executor)?;
 
     let numerics = match &image_encoder {
-        Some(started) => {
-            numerics.zip(started.numerics.as_ref()).map(|(own, its)| format!("{own} images {its}"))
-        }
+        Some(started) => numerics
+            .zip(started.numerics.as_ref())
+            .map(|(model, encoder)| format!("{model} images {encoder}")),
         None => numerics,
     };
-    let abort = abort_of(&executor, image_encoder.as_ref().map(|started| &started.encoder));
+    let abort = abort_all(&executor, image_encoder.as_ref().map(|started| &started.encoder));
     let settings = ModelSettings { config: config.clone(), name, processors, numerics };
-    let model = Model::new(&settings, checkpoint, text)?;
+    let model = ServedModel::new(&settings, checkpoint, text)?;
     let memory = CallerMemory::new(caller_bytes, image_encoder.is_some());
     let engine_config = EngineConfig {
         step_ahead: config.step_ahead,
@@ -117,15 +121,16 @@ pub(crate) fn load(
         engine = engine.with_tiers(Arc::clone(&tiers));
     }
     let checkpoints = CheckpointReader::new(settings, adapter_settings.allowed);
-    Ok(Loaded { model, engine, abort, memory, tiers, adapters, checkpoints, hello })
+    Ok(LoadedWorker { model, engine, abort, memory, tiers, adapters, checkpoints, hello })
 }
 
-fn abort_of(executor: &ModelExecutor, image_encoder: Option<&DeviceEncoder>) -> Abort {
-    let (of_model, of_encoder) = (executor.aborter(), image_encoder.map(DeviceEncoder::aborter));
+fn abort_all(executor: &ModelExecutor, image_encoder: Option<&DeviceEncoder>) -> Abort {
+    let abort_model = executor.aborter();
+    let abort_encoder = image_encoder.map(DeviceEncoder::aborter);
     Arc::new(move |cause: DeviceError| {
-        if let Some(abort) = &of_encoder {
+        if let Some(abort) = &abort_encoder {
             abort(cause.clone());
         }
-        of_model(cause);
+        abort_model(cause);
     })
 }

@@ -6,20 +6,20 @@ use std::time::Duration;
 use baton_core::{MaskTask, Priority};
 use baton_engine::{JobKey, MaskRunner};
 
-use crate::pool::{Pool, width};
+use crate::thread_pool::{FairThreadPool, thread_count};
 
-/// A mask that is expected to take more work has threads of its own, so that an ordinary one never waits for it.
+/// Masks that are expected to take more work than this have their own threads, so ordinary masks never wait for them.
 const SLOW_WORK: u64 = 1 << 20;
 
 pub(crate) struct MaskThreads {
-    ordinary: Pool<JobKey>,
-    slow: Pool<JobKey>,
+    ordinary: FairThreadPool<JobKey>,
+    slow: FairThreadPool<JobKey>,
     finished: Arc<Signal>,
 }
 
 #[derive(Default)]
 struct Signal {
-    /// Held by the engine while it looks at its masks, so that it misses no task's end.
+    /// The engine holds this while it checks its masks, so that it cannot miss a notification.
     lock: Mutex<()>,
     changed: Condvar,
 }
@@ -27,8 +27,8 @@ struct Signal {
 impl MaskThreads {
     pub(crate) fn new() -> Self {
         Self {
-            ordinary: Pool::new("masks", width(2, 2)),
-            slow: Pool::new("slow-masks", width(4, 1)),
+            ordinary: FairThreadPool::new("masks", thread_count(2, 2)),
+            slow: FairThreadPool::new("slow-masks", thread_count(4, 1)),
             finished: Arc::default(),
         }
     }
@@ -45,8 +45,8 @@ impl MaskRunner for MaskThreads {
         });
     }
 
-    fn wait(&mut self, is_done: &mut dyn FnMut() -> bool, patience: Duration) {
+    fn wait(&mut self, is_done: &mut dyn FnMut() -> bool, timeout: Duration) {
         let lock = self.finished.lock.lock().unwrap_or_else(PoisonError::into_inner);
-        drop(self.finished.changed.wait_timeout_while(lock, patience, |()| !is_done()));
+        drop(self.finished.changed.wait_timeout_while(lock, timeout, |()| !is_done()));
     }
 }

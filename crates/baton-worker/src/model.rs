@@ -14,32 +14,33 @@ use crate::{WorkerConfig, identity};
 /// A custom logit processor, with the name that stands for it in the model's revision.
 pub(crate) type NamedProcessor = (String, Arc<dyn ProcessorFactory>);
 
-/// All that follows from one checkpoint. A switch of weights replaces it whole.
-pub(crate) struct Model {
+/// Everything that the worker derives from one checkpoint. A switch of weights replaces it whole.
+pub(crate) struct ServedModel {
     pub(crate) card: ModelCard,
     /// Empty if the device cannot promise batch invariance.
     pub(crate) fingerprint: String,
     pub(crate) checkpoint: Checkpoint,
     pub(crate) text: Arc<TextModel>,
     pub(crate) rulebook: Rulebook,
-    /// Set if it takes images.
+    /// `None` unless the model takes images.
     pub(crate) preprocessor: Option<ImagePreprocessor>,
 }
 
 /// What a worker applies alike to each checkpoint that it serves.
 pub(crate) struct ModelSettings {
     pub(crate) config: WorkerConfig,
-    /// Worked out once, since it may come from a folder that is later deleted.
+    /// The served name. It is worked out once, since it may come from a folder that is later deleted.
     pub(crate) name: String,
     pub(crate) processors: Vec<NamedProcessor>,
-    /// See [`Started::numerics`](crate::device::Started::numerics).
+    /// See [`StartedDevice::numerics`](crate::device::StartedDevice::numerics).
     pub(crate) numerics: Option<String>,
 }
 
-impl Model {
-    /// It reads the weights, unless the checkpoint's revision is known.
+impl ServedModel {
+    /// Hashes the weights, unless the checkpoint's revision is known.
     pub(crate) fn new(settings: &ModelSettings, checkpoint: Checkpoint, text: TextModel) -> Result<Self> {
-        let (card, text) = (card(settings, &checkpoint, &text)?, Arc::new(text));
+        let card = card(settings, &checkpoint, &text)?;
+        let text = Arc::new(text);
         let fingerprint = match &settings.numerics {
             Some(numerics) => identity::fingerprint(&card.revision, settings.config.kv_encoding(), numerics),
             None => String::new(),
@@ -71,7 +72,7 @@ fn card(settings: &ModelSettings, checkpoint: &Checkpoint, text: &TextModel) -> 
 
     // Overrides and processors change the tokens, so a generation must not move to a worker without them.
     let mut revision = checkpoint.revision()?.to_owned();
-    if format != detected || !identity::is_original(format) || !processors.is_empty() {
+    if format != detected || !identity::is_known_to_first_release(format) || !processors.is_empty() {
         let names: Vec<&str> = processors.iter().map(|(name, _)| name.as_str()).collect();
         revision = identity::customized_revision(&revision, format, &names);
     }

@@ -25,21 +25,21 @@ use tonic_health::server::HealthReporter;
 use crate::WorkerConfig;
 use crate::driver::{Driver, Event};
 use crate::link::{Backend, LinkService};
-use crate::load::{Loaded, load};
+use crate::load::{LoadedWorker, load};
 use crate::metrics::Metrics;
 use crate::model::NamedProcessor;
 use crate::pages::PageService;
-use crate::watchdog::Pulse;
+use crate::watchdog::StepWatchdog;
 
 /// The health service that is serving for as long as the process answers, loading and draining included.
 const LIVENESS_SERVICE: &str = "liveness";
 /// Pings find a router that vanished without closing its link, whose jobs would otherwise run on.
 const PING_EVERY: Duration = Duration::from_secs(5);
-/// hyper's own bound on streams that a broken peer makes it reset, which tonic lifts.
+/// How many streams a broken peer may make the server reset. This is hyper's default, which tonic turns off.
 const LOCAL_RESETS: usize = 1024;
-/// The time given to the last updates, and to ranks that were told to abort.
+/// How long a worker that ends waits for its last updates to be sent, and for aborted ranks to stop.
 const LINGER: Duration = Duration::from_millis(500);
-/// The time given to the last writes to the disk tier.
+/// How long a worker that ends waits for its last writes to the disk tier.
 const DISK_LINGER: Duration = Duration::from_secs(5);
 
 /// A worker that holds its port and has not loaded its model yet.
@@ -56,7 +56,8 @@ impl Worker {
     /// Checks the settings and takes the ports.
     pub async fn bind(config: WorkerConfig) -> Result<Self> {
         config.check()?;
-        let (guard, dialler) = (config.link_guard()?, config.peer_dialler()?);
+        let guard = config.link_guard()?;
+        let dialler = config.peer_dialler()?;
         let listener = Listener::bind("--listen", config.listen)?.with_tls(guard.tls());
         let http = config.http_listen.map(|address| Listener::bind("--http-listen", address)).transpose()?;
         Ok(Self { config, guard, dialler, listener, http, processors: Vec::new() })
@@ -112,40 +113,47 @@ impl Worker {
         let server = listener.serve_grpc(server, routes, closing.cancelled());
         let mut server = std::pin::pin!(server);
 
-        let life = async {
-            let (began, to_load, tier_metrics) = (Instant::now(), config.clone(), metrics.tiers.clone());
+        let serving = async {
+            let began = Instant::now();
+            let to_load = config.clone();
+            let tier_metrics = metrics.tiers.clone();
             let loading = on_thread("load", move || load(&to_load, processors, tier_metrics));
             let Some(loaded) = shutdown.run_until_cancelled(loading).await else { return Ok(()) };
             let loaded = loaded??;
-            let (hello, paging) = (&loaded.hello, loaded.engine.paging());
-            // This counts as `kv-tokens` does, beside the states of one sequence.
-            let kv_pages = hello.capacity.pages as usize - STATES_PER_SEQUENCE * paging.state_pages();
-            tracing::info!(
-                model = hello.card.name,
-                device = hello.device,
-                kv_tokens = kv_pages * paging.page_tokens() / paging.kv_groups().len(),
-                cache_groups = hello.cache_groups.len(),
-                state_tokens = paging
-                    .has_state()
-                    .then(|| paging.state_pages() * paging.page_tokens() / paging.kv_groups().len()),
-                seconds = format_args!("{:.2}", began.elapsed().as_secs_f64()),
-                "ready"
-            );
+            log_ready(&loaded, began);
             let services =
                 Services { links: &service, pages: &page_service, health: &health, metrics, dialler };
             drive(loaded, &config, services, &shutdown, on_ready).await
         };
-        let lived = tokio::select! {
-            lived = life => lived,
+        let outcome = tokio::select! {
+            outcome = serving => outcome,
             served = &mut server => return served.context("the worker's server failed"),
         };
         closing.cancel();
         timeout(LINGER, server).await.ok();
-        lived
+        outcome
     }
 }
 
-/// What exists before the model has loaded, and is connected to its engine then.
+fn log_ready(loaded: &LoadedWorker, began: Instant) {
+    let hello = &loaded.hello;
+    let paging = loaded.engine.paging();
+    // The log counts as the `kv-tokens` setting does, which leaves out the recurrent states of one sequence.
+    let kv_pages = hello.capacity.pages as usize - STATES_PER_SEQUENCE * paging.state_pages();
+    tracing::info!(
+        model = hello.card.name,
+        device = hello.device,
+        kv_tokens = kv_pages * paging.page_tokens() / paging.kv_groups().len(),
+        cache_groups = hello.cache_groups.len(),
+        state_tokens = paging
+            .has_state()
+            .then(|| paging.state_pages() * paging.page_tokens() / paging.kv_groups().len()),
+        seconds = format_args!("{:.2}", began.elapsed().as_secs_f64()),
+        "ready"
+    );
+}
+
+/// The parts that exist before the model has loaded, and are connected to the driver once it has.
 struct Services<'a> {
     links: &'a LinkService,
     pages: &'a PageService,
@@ -154,18 +162,23 @@ struct Services<'a> {
     dialler: LinkDialler,
 }
 
-/// Runs the engine until it has drained, failed or stuck.
+/// Runs the engine until it has drained, has failed or is stuck.
 async fn drive(
-    loaded: Loaded,
+    loaded: LoadedWorker,
     config: &WorkerConfig,
     Services { links, pages, health, metrics, dialler }: Services<'_>,
     shutdown: &CancellationToken,
     on_ready: impl FnOnce(),
 ) -> Result<()> {
-    let (abort, pulse, (events, inbox)) = (Arc::clone(&loaded.abort), Pulse::default(), mpsc::channel());
-    let (driver, beating) = (Driver::new(loaded, metrics.clone(), dialler, events.clone()), pulse.clone());
-    let served = pages.served.get_or_init(|| driver.watch_served());
-    let driving = on_thread("engine", move || driver.run(&inbox, &beating));
+    let abort = Arc::clone(&loaded.abort);
+    let (events, inbox) = mpsc::channel();
+    let driver = Driver::new(loaded, metrics.clone(), dialler, events.clone());
+    let served = driver.watch_served();
+    let served_to_peers = served.clone();
+    pages.attach(move || Arc::clone(&served_to_peers.borrow().transfers));
+    let watchdog = StepWatchdog::default();
+    let drivers_watchdog = watchdog.clone();
+    let driving = on_thread("engine", move || driver.run(&inbox, &drivers_watchdog));
     let backend = links.backend.get_or_init(|| Arc::new(Backend { served: served.clone(), events, metrics }));
     health.set_service_status("", ServingStatus::Serving).await;
     on_ready();
@@ -174,7 +187,7 @@ async fn drive(
         shutdown.cancelled().await;
         tracing::info!("draining");
         health.set_service_status("", ServingStatus::NotServing).await;
-        backend.tell(Event::Stop);
+        backend.send_event(Event::Stop);
         sleep(Duration::from_secs(config.drain_seconds.into())).await;
         tracing::warn!(
             "stopping after {} s with generations that no other worker took over; raise --drain-seconds to \
@@ -190,7 +203,7 @@ async fn drive(
             Ok(())
         }
         () = draining => Ok(()),
-        () = pulse.stuck_for(config.stuck_seconds) => {
+        () = watchdog.stuck_for(config.stuck_seconds) => {
             let cause = DeviceError(format!(
                 "a step has run for over {} s, so the device is taken to be stuck; raise --stuck-seconds if it is only slow",
                 config.stuck_seconds

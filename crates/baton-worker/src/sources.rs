@@ -1,6 +1,5 @@
 //! The places from which routers may have a worker read adapters and checkpoints.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -8,16 +7,18 @@ use baton_core::{Error, Reason};
 use baton_hub::BucketUrl;
 use baton_model::Source;
 
+use crate::thread_pool::catch_panic;
+
 /// A checkpoint's files lie at most this many folders below it.
-const DEEPEST_FILES: usize = 1;
+const MAX_FILE_DEPTH: usize = 1;
 
 pub(crate) struct AllowedSources {
-    /// Canonical.
+    /// Absolute paths, with no link in them.
     folders: Vec<PathBuf>,
     hub_owners: Vec<String>,
     /// Buckets, and prefixes in them.
     prefixes: Vec<BucketUrl>,
-    /// Those of the worker's own adapters.
+    /// The sources of the worker's `adapter` setting, which are always allowed.
     own: Vec<Source>,
 }
 
@@ -25,10 +26,9 @@ pub(crate) fn bad_source(cause: impl ToString) -> Error {
     Error::new(Reason::BadSource, cause.to_string())
 }
 
-/// Runs a read of a source, whose outcome somebody waits for even if strange files make it panic.
-pub(crate) fn without_panic<T>(read: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
-    catch_unwind(AssertUnwindSafe(read))
-        .unwrap_or_else(|_| Err(bad_source("reading the source failed; the worker's log says why")))
+/// Runs a read of a source, and turns a panic into a refusal of that source.
+pub(crate) fn guard_read<T>(read: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+    catch_panic(Reason::BadSource, "reading the source", read)
 }
 
 impl AllowedSources {
@@ -57,7 +57,7 @@ impl AllowedSources {
         Ok(Self { folders, hub_owners, prefixes, own })
     }
 
-    /// Parses a source that a router has named. It asks the hub nothing, and its refusal is the same whether or not
+    /// Parses a source that a router has named. It does not use the network, and its refusal is the same whether or not
     /// a path exists.
     pub(crate) fn check(&self, text: &str) -> Result<Source, Error> {
         // A path that leaves a folder and comes back would show whether what it passes through exists.
@@ -99,7 +99,7 @@ impl AllowedSources {
         let paths = match source.parent().filter(|_| source.is_file()) {
             // The other parts of a GGUF model lie beside it.
             Some(folder) => entries(folder, 0).into_iter().filter(|path| is_gguf(path)).collect(),
-            None => entries(source, DEEPEST_FILES),
+            None => entries(source, MAX_FILE_DEPTH),
         };
         let stays = |link: &PathBuf| link.canonicalize().is_ok_and(|target| self.covers(&target));
         paths.into_iter().filter(|path| path.is_symlink()).find(|link| !stays(link))
@@ -115,7 +115,7 @@ fn is_gguf(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
 }
 
-/// Workers may have got different commits for one hub id, so any of them counts.
+/// Workers may have got different commits for one hub id, so the commit is ignored.
 fn is_same_place(one: &Source, other: &Source) -> bool {
     match (one, other) {
         (Source::Hub { id, .. }, Source::Hub { id: other_id, .. }) => id == other_id,

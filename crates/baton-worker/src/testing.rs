@@ -15,11 +15,10 @@ use baton_engine::{DeviceError, JobKey};
 use baton_proto::link::{Found, Hello, Peer, Update};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::driver::{Driver, Event, Served};
-use crate::load::{Loaded, load};
-use crate::metrics::Metrics;
-use crate::pages::TierMetrics;
-use crate::watchdog::Pulse;
+use crate::driver::{Driver, Event, ServedRevision};
+use crate::load::{LoadedWorker, load};
+use crate::metrics::{Metrics, TierMetrics};
+use crate::watchdog::StepWatchdog;
 use crate::{DeviceKind, WorkerConfig};
 
 pub(crate) fn fixture(path: &str) -> String {
@@ -45,7 +44,7 @@ pub(crate) fn tiny_config(model: &str) -> WorkerConfig {
     }
 }
 
-pub(crate) fn tiny_model() -> Loaded {
+pub(crate) fn tiny_model() -> LoadedWorker {
     load(&tiny_config("llama"), Vec::new(), TierMetrics::default()).unwrap()
 }
 
@@ -70,10 +69,10 @@ fn scoring(first: u32) -> JobSpec {
 pub(crate) struct Running {
     driver: JoinHandle<Result<(), DeviceError>>,
     events: Sender<Event>,
-    pub(crate) served: watch::Receiver<Served>,
+    pub(crate) served: watch::Receiver<ServedRevision>,
     pub(crate) metrics: Metrics,
     pub(crate) link: Link,
-    /// The worker that its starts name.
+    /// The worker from which its jobs fetch pages.
     pub(crate) peer: Option<Peer>,
 }
 
@@ -81,7 +80,7 @@ pub(crate) struct Link {
     pub(crate) id: u64,
     pub(crate) hello: Hello,
     updates: mpsc::Receiver<Update>,
-    /// All that have been read.
+    /// The updates that have been read so far.
     pub(crate) heard: Vec<Update>,
 }
 
@@ -94,13 +93,14 @@ pub(crate) struct Scored {
 
 impl Link {
     async fn dial(events: &Sender<Event>) -> Self {
-        let ((hello, greeted), (sender, updates)) = (oneshot::channel(), mpsc::channel(1024));
+        let (hello, greeted) = oneshot::channel();
+        let (sender, updates) = mpsc::channel(1024);
         let id = rand::random();
         events.send(Event::Linked { link: id, hello, updates: sender }).unwrap();
         Self { id, hello: greeted.await.unwrap().unwrap(), updates, heard: Vec::new() }
     }
 
-    /// For a new job or command.
+    /// A key for a new job or command.
     pub(crate) fn key(&self) -> JobKey {
         JobKey { link: self.id, id: rand::random() }
     }
@@ -129,10 +129,11 @@ impl Link {
 impl Running {
     pub(crate) async fn start(config: &WorkerConfig) -> Self {
         let loaded = load(config, Vec::new(), TierMetrics::default()).unwrap();
-        let ((events, inbox), metrics) = (channel(), Metrics::new("tiny".into()).0);
+        let (events, inbox) = channel();
+        let metrics = Metrics::new("tiny".into()).0;
         let driver = Driver::new(loaded, metrics.clone(), config.peer_dialler().unwrap(), events.clone());
         let served = driver.watch_served();
-        let driver = std::thread::spawn(move || driver.run(&inbox, &Pulse::default()));
+        let driver = std::thread::spawn(move || driver.run(&inbox, &StepWatchdog::default()));
         let link = Link::dial(&events).await;
         Self { driver, events, served, metrics, link, peer: None }
     }
@@ -141,7 +142,7 @@ impl Running {
         Link::dial(&self.events).await
     }
 
-    pub(crate) fn tell(&self, event: Event) {
+    pub(crate) fn send_event(&self, event: Event) {
         self.events.send(event).unwrap();
     }
 
@@ -176,8 +177,9 @@ impl Running {
     /// Gives a job's first result. It starts even on a draining worker.
     pub(crate) async fn run(&mut self, spec: JobSpec) -> Scored {
         let prepared = self.served.borrow().preparer.queue(spec);
-        let (key, prepared) = (self.link.key(), prepared.await);
-        self.tell(Event::Start { key, prepared, even_if_draining: true, peer: self.peer });
+        let prepared = prepared.await;
+        let key = self.link.key();
+        self.send_event(Event::Start { key, prepared, even_if_draining: true, peer: self.peer });
         let mut cached_tokens = 0;
         let find = |update: &Update| {
             for (_, report) in &update.reports {
@@ -198,8 +200,8 @@ impl Running {
     }
 
     pub(crate) async fn stop(self) {
-        self.tell(Event::Unlinked(self.link.id));
-        self.tell(Event::Stop);
+        self.send_event(Event::Unlinked(self.link.id));
+        self.send_event(Event::Stop);
         let served = self.served.borrow().clone();
         self.exit().await.unwrap();
         served.transfers.tiers.flush().await;

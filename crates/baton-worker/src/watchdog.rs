@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use baton_engine::DeviceError;
 
-/// A warm-up runs several steps, and on a GPU it captures graphs.
+/// A warm-up may take as long as this many steps. It runs several, and on a GPU it also captures graphs.
 const WARM_UP_STEPS: u64 = 10;
 
 /// Fails every device that a step may wait for, giving the cause. See `ModelExecutor::aborter`.
 pub(crate) type Abort = Arc<dyn Fn(DeviceError) + Send + Sync>;
 
-/// Runs an engine's warm-up, and aborts its device if that never ends.
+/// Runs an engine's warm-up, and aborts its device if the warm-up takes too long.
 pub(crate) fn warm_up<T>(
     stuck_seconds: u32,
     abort: impl Fn(DeviceError) + Send,
@@ -34,11 +34,11 @@ pub(crate) fn warm_up<T>(
     })
 }
 
-/// Counts the starts and ends of steps, so it is odd during one.
+/// Counts the starts and the ends of steps, so the count is odd during a step. Clones share the count.
 #[derive(Clone, Default)]
-pub(crate) struct Pulse(Arc<AtomicU64>);
+pub(crate) struct StepWatchdog(Arc<AtomicU64>);
 
-impl Pulse {
+impl StepWatchdog {
     pub(crate) fn during<T>(&self, step: impl FnOnce() -> T) -> T {
         self.0.fetch_add(1, Ordering::Relaxed);
         let result = step();
@@ -49,7 +49,8 @@ impl Pulse {
     /// Ends once one step has run for `seconds`. It counts its own ticks instead of reading the clock,
     /// so a process that was paused and continued is not taken for stuck.
     pub(crate) async fn stuck_for(&self, seconds: u32) {
-        let (mut last, mut ticks) = (0, 0);
+        let mut last = 0;
+        let mut ticks = 0;
         while ticks < seconds {
             tokio::time::sleep(Duration::from_secs(1)).await;
             let now = self.0.load(Ordering::Relaxed);

@@ -1,6 +1,5 @@
 //! LoRA adapters outside the device: their names, their weights in host memory, and the threads that read them.
 
-mod metrics;
 mod reader;
 mod registry;
 mod settings;
@@ -9,7 +8,6 @@ mod store;
 mod tests;
 
 use std::collections::BTreeMap;
-use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use baton_core::{AdapterDigest, AdapterEntry, AdapterSpec, Priority, Result};
@@ -17,35 +15,36 @@ use baton_model::Adapter;
 use baton_proto::link::Hello;
 use tokio::sync::oneshot;
 
-pub(crate) use self::metrics::AdapterMetrics;
 use self::reader::AdapterReader;
 pub(crate) use self::settings::{AdapterSettings, AdapterSetup};
-use self::store::{Changes, Store};
-use crate::driver::{AdapterEvent, Event};
-use crate::pool::Pool;
-use crate::sources::{bad_source, without_panic};
+use self::store::{AdapterStore, Changes};
+use crate::metrics::AdapterMetrics;
+use crate::sources::{bad_source, guard_read};
+use crate::thread_pool::FairThreadPool;
 
-/// The reads that run at once for those who wait, and again in the background.
-const READS: usize = 3;
-/// The pool's classes for those two.
+/// How many awaited reads run at once. As many background reads may run beside them.
+const READ_THREADS: usize = 3;
+/// The priority of a read that a job or a router waits for.
 const AWAITED: Priority = Priority::Standard;
+/// The priority of a read of an adapter that has only been registered.
 const BACKGROUND: Priority = Priority::Batch;
 
 fn mib(bytes: usize) -> usize {
     bytes.div_ceil(1 << 20)
 }
 
-/// The pool leaves a thread to each of these, so that slow downloads hold up no read of a folder.
+/// The owner of a read in the thread pool. No owner gets every thread, so slow downloads never hold up a folder.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Origin {
     Folder,
-    Hub,
+    /// The hub, or a bucket.
+    Network,
 }
 
 impl Origin {
-    /// A guess that touches no file.
+    /// Guesses from the text alone, without touching the file system.
     fn of(source: &str) -> Self {
-        if source.starts_with(['/', '.']) { Self::Folder } else { Self::Hub }
+        if source.starts_with(['/', '.']) { Self::Folder } else { Self::Network }
     }
 }
 
@@ -57,29 +56,40 @@ struct Read {
 }
 
 struct State {
-    store: Store,
+    store: AdapterStore,
     reads: BTreeMap<AdapterSpec, Read>,
 }
 
 pub(crate) struct Adapters {
     state: Mutex<State>,
     reader: AdapterReader,
-    pool: Pool<Origin>,
+    pool: FairThreadPool<Origin>,
     metrics: AdapterMetrics,
-    events: Sender<Event>,
+    /// Called after each queued read, since routers may need to hear of the adapter.
+    on_read: Box<dyn Fn() + Send + Sync>,
 }
 
 impl Adapters {
-    pub(crate) fn new(setup: AdapterSetup, metrics: AdapterMetrics, events: Sender<Event>) -> Arc<Self> {
+    pub(crate) fn new(
+        setup: AdapterSetup,
+        metrics: AdapterMetrics,
+        on_read: impl Fn() + Send + Sync + 'static,
+    ) -> Arc<Self> {
         let state = Mutex::new(State { store: setup.store, reads: BTreeMap::new() });
-        Arc::new(Self { state, reader: setup.reader, pool: Pool::new("adapters", READS), metrics, events })
+        Arc::new(Self {
+            state,
+            reader: setup.reader,
+            pool: FairThreadPool::new("adapters", READ_THREADS),
+            metrics,
+            on_read: Box::new(on_read),
+        })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The adapter, which is read first if it must be. It stays in host memory for as long as the result is held.
+    /// Gets an adapter, and first reads it if host memory lacks it. It stays in host memory for as long as the result is held.
     pub(crate) async fn get(self: &Arc<Self>, spec: &AdapterSpec) -> Result<Arc<Adapter>> {
         let (sender, adapter) = oneshot::channel();
         {
@@ -88,7 +98,7 @@ impl Adapters {
                 return Ok(adapter);
             }
             let read = state.reads.entry(spec.clone()).or_default();
-            // A read that is only queued in the background is queued again, and whichever task comes first does it.
+            // A background read is queued again at the higher priority. The task that starts first does the reading.
             if read.waiters.is_empty() && !read.has_begun {
                 self.queue_read(spec.clone(), AWAITED);
             }
@@ -97,7 +107,7 @@ impl Adapters {
         adapter.await.map_err(|_| bad_source("the worker is stopping"))?
     }
 
-    /// Takes the entries that supersede its own, and reads their adapters in the background.
+    /// Stores the entries that are newer than the worker's own, and reads their adapters in the background.
     pub(crate) fn register(self: &Arc<Self>, entries: Vec<AdapterEntry>) {
         let mut state = self.state();
         for spec in state.store.register(entries) {
@@ -116,7 +126,7 @@ impl Adapters {
     ) {
         let this = Arc::clone(self);
         self.pool.spawn(AWAITED, Origin::of(&source), 1, move || {
-            let outcome = without_panic(|| this.reader.read_newest(&source)).and_then(|adapter| {
+            let outcome = guard_read(|| this.reader.read_newest(&source)).and_then(|adapter| {
                 // The store may have the same weights from another source.
                 let spec = adapter.spec().clone();
                 this.state().store.insert(adapter).map(|_| spec)
@@ -152,17 +162,19 @@ impl Adapters {
         let held = self.state().store.get(spec.digest);
         let outcome = held.map_or_else(|| self.read_into_store(spec), Ok);
         let read = self.state().reads.remove(spec).unwrap_or_default();
-        if let (Err(error), true) = (&outcome, read.waiters.is_empty()) {
+        if let Err(error) = &outcome
+            && read.waiters.is_empty()
+        {
             tracing::warn!("cannot get an adapter that a router has registered: {error}");
         }
         for waiter in read.waiters {
             waiter.send(outcome.clone()).ok();
         }
-        self.events.send(Event::Adapter(AdapterEvent::Read)).ok();
+        (self.on_read)();
     }
 
     fn read_into_store(&self, spec: &AdapterSpec) -> Result<Arc<Adapter>> {
-        let outcome = without_panic(|| {
+        let outcome = guard_read(|| {
             if self.reader.has_slots() {
                 self.state().store.check_room(spec)?;
             }
@@ -182,14 +194,15 @@ impl Adapters {
         self.state().store.set_in_slot(digest, false);
     }
 
-    /// Fills in the parts of a hello that tell of adapters. The next changes may repeat some of it.
+    /// Fills in the adapter fields of a hello. The next [`Self::take_changes`] may repeat some of their contents.
     pub(crate) fn describe(&self, hello: &mut Hello) {
         let store = &self.state().store;
         hello.adapters = store.registry.entries().cloned().collect();
         hello.residences = store.residences();
     }
 
-    /// Also brings the metrics up to date. It comes after every step, so its time does not depend on what is held.
+    /// Takes what routers have yet to hear of, and updates the metrics. This runs after every step, so its cost must
+    /// not grow with the number of adapters.
     pub(crate) fn take_changes(&self) -> Changes {
         let store = &mut self.state().store;
         self.metrics.in_host_memory.set(store.len() as i64);

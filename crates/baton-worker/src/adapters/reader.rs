@@ -8,14 +8,15 @@ use baton_model::{Adapter, Checkpoint, ModelError, Program, Source};
 use super::mib;
 use crate::sources::{AllowedSources, bad_source};
 
-/// A file is not even read if it is this many times what the slots of all ranks hold. It may be in f32, and have
-/// modules that text does not use.
+/// A file is refused unread if it is over this many times the size of one slot on all ranks. The factor allows for
+/// weights in f32, and for modules that are dropped because text does not use them.
 const FILE_BYTES_PER_SLOT_BYTE: usize = 8;
-/// For the file's header.
+/// The allowance for the file's header.
 const FILE_SLACK: usize = 16 << 20;
 
 pub(crate) struct AdapterReader {
-    /// Of the model's shape. It holds no file open, so that the weights which a worker has left can be deleted.
+    /// A checkpoint with the model's shape and random weights. It holds no file open, so the disk space of old weights
+    /// is freed after a switch.
     pub(super) base: Checkpoint,
     /// Each rank's program.
     pub(super) shards: Vec<Program>,
@@ -46,7 +47,7 @@ impl AdapterReader {
         self.read(&self.check(source)?.at_newest_commit().map_err(bad_source)?)
     }
 
-    /// Reads an adapter that another worker has read before.
+    /// Reads an adapter that some worker has read before, and checks that the source still holds the same weights.
     pub(super) fn read_again(&self, spec: &AdapterSpec) -> Result<Adapter> {
         let adapter = self.read(&self.check(&spec.source)?)?;
         if adapter.spec().digest != spec.digest {
@@ -68,7 +69,8 @@ impl AdapterReader {
     }
 
     fn read(&self, source: &Source) -> Result<Adapter> {
-        let (name, slot_bytes) = (source.to_string(), self.base.program().adapter_slots.bytes);
+        let name = source.to_string();
+        let slot_bytes = self.base.program().adapter_slots.bytes;
         let check_file = |bytes: u64| {
             if bytes as usize > FILE_BYTES_PER_SLOT_BYTE * slot_bytes * self.shards.len() + FILE_SLACK {
                 return Err(ModelError::Unsupported(too_large(&name, bytes as usize, slot_bytes)));

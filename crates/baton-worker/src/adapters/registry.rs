@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use baton_core::{AdapterDigest, AdapterEntry};
 
-/// Removed names are remembered so that a worker which missed the removal cannot bring them back. Only this many are.
-const MOST_REMOVED: usize = 1024;
+/// Removed names are remembered so that a worker which missed the removal cannot bring them back. Only the newest are kept.
+const MAX_REMOVED: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Registry {
     entries: BTreeMap<String, AdapterEntry>,
-    /// How many names each adapter has, if any.
+    /// How many names each adapter has. An adapter without a name has no entry.
     names: HashMap<AdapterDigest, usize>,
     /// The stamp and the name of each entry without an adapter.
     removed: BTreeSet<(u64, String)>,
@@ -25,7 +25,7 @@ impl Registry {
         self.names.contains_key(&digest)
     }
 
-    /// Returns whether the entry supersedes what it had.
+    /// Stores the entry and returns true, unless the name already has an entry that is at least as new.
     pub(super) fn insert(&mut self, entry: &AdapterEntry) -> bool {
         if self.entries.get(&entry.name).is_some_and(|own| !entry.supersedes(own)) {
             return false;
@@ -37,7 +37,7 @@ impl Registry {
             Some(adapter) => *self.names.entry(adapter.digest).or_default() += 1,
             None => drop(self.removed.insert((entry.stamp, entry.name.clone()))),
         }
-        if self.removed.len() > MOST_REMOVED
+        if self.removed.len() > MAX_REMOVED
             && let Some((_, oldest)) = self.removed.pop_first()
         {
             self.entries.remove(&oldest);
@@ -93,6 +93,6 @@ mod tests {
             registry.insert(&entry(stamp, stamp, None));
         }
         let stamps: BTreeSet<_> = registry.entries().map(|entry| entry.stamp).collect();
-        assert_eq!(stamps, (2001 - MOST_REMOVED as u64..=2000).chain([0]).collect());
+        assert_eq!(stamps, (2001 - MAX_REMOVED as u64..=2000).chain([0]).collect());
     }
 }

@@ -1,6 +1,7 @@
 //! The adapters in host memory, within their budget.
 //!
-//! One that has a name or a job is never evicted, since its source may have changed or gone.
+//! An adapter that has a name or a job is never evicted, since its source may have changed or gone. Any other adapter
+//! is a *spare*.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -13,12 +14,12 @@ use super::mib;
 use super::registry::Registry;
 use crate::sources::bad_source;
 
-/// Adapters without a name are kept for the streams that may yet resume on them. Only this many are, or a trainer that
-/// replaces one adapter at each step would fill the whole budget.
-const MOST_SPARE: usize = 32;
+/// Spares are kept for streams that may yet resume on them. Without this limit, a trainer that replaces an adapter at
+/// each step would fill the whole budget.
+const MAX_SPARE: usize = 32;
 
-struct Held {
-    /// Each job that needs it has a clone.
+struct StoredAdapter {
+    /// Each job that needs the adapter holds a clone, so the reference count shows whether it is in use.
     adapter: Arc<Adapter>,
     last_use: u64,
 }
@@ -30,12 +31,12 @@ pub(crate) struct Changes {
     pub(crate) residences: Vec<AdapterResidence>,
 }
 
-pub(crate) struct Store {
+pub(crate) struct AdapterStore {
     budget: usize,
-    /// Of all in `held`.
+    /// The size of all adapters in `held`.
     pub(super) bytes: usize,
-    held: HashMap<AdapterDigest, Held>,
-    /// Those whose load into a slot has ended. One may stay there after it has been evicted here.
+    held: HashMap<AdapterDigest, StoredAdapter>,
+    /// The adapters in the device's slots. An adapter may stay in a slot after it has been evicted from host memory.
     in_slots: HashSet<AdapterDigest>,
     pub(super) registry: Registry,
     /// Counts the uses of adapters.
@@ -43,7 +44,7 @@ pub(crate) struct Store {
     pub(super) changes: Changes,
 }
 
-impl Store {
+impl AdapterStore {
     pub(super) fn new(budget: usize) -> Self {
         Self {
             budget,
@@ -71,7 +72,7 @@ impl Store {
         Some(Arc::clone(&held.adapter))
     }
 
-    /// Returns the copy that it holds, which may be an earlier one.
+    /// Returns the stored copy, which is an earlier one if the store already had these weights.
     pub(super) fn insert(&mut self, adapter: Adapter) -> Result<Arc<Adapter>> {
         let digest = adapter.spec().digest;
         if let Some(held) = self.get(digest) {
@@ -81,15 +82,15 @@ impl Store {
         self.bytes += adapter.spec().bytes as usize;
         let adapter = Arc::new(adapter);
         self.clock += 1;
-        self.held.insert(digest, Held { adapter: Arc::clone(&adapter), last_use: self.clock });
-        self.note(digest);
+        self.held.insert(digest, StoredAdapter { adapter: Arc::clone(&adapter), last_use: self.clock });
+        self.record_residence(digest);
         self.evict_spares();
         Ok(adapter)
     }
 
-    /// Whether an adapter that it lacks would fit. The reason is `Overloaded` if it will once some jobs have ended.
+    /// Checks that a new adapter fits. The error's reason is `Overloaded` if it will fit once some jobs have ended.
     pub(super) fn check_room(&self, spec: &AdapterSpec) -> Result<()> {
-        let needed_beside = |stays: &dyn Fn(&Held) -> bool| {
+        let needed_beside = |stays: &dyn Fn(&StoredAdapter) -> bool| {
             let staying = self.held.values().filter(|held| stays(held));
             staying
                 .fold(spec.bytes as usize, |sum, held| sum.saturating_add(held.adapter.spec().bytes as usize))
@@ -109,29 +110,29 @@ impl Store {
         Err(if fits_later { Error::new(Reason::Overloaded, message) } else { bad_source(message) })
     }
 
-    fn is_named(&self, held: &Held) -> bool {
+    fn is_named(&self, held: &StoredAdapter) -> bool {
         self.registry.is_named(held.adapter.spec().digest)
     }
 
-    fn is_spare(&self, held: &Held) -> bool {
+    fn is_spare(&self, held: &StoredAdapter) -> bool {
         !self.is_named(held) && Arc::strong_count(&held.adapter) == 1
     }
 
-    /// Evicts the least recently used of those with no name and no job, while there are too many or no room.
+    /// Evicts the least recently used spares while there are too many, or while the store is over its budget.
     fn evict_spares(&mut self) {
         let spares = self.held.iter().filter(|(_, held)| self.is_spare(held));
         let mut spares: Vec<_> = spares.map(|(&digest, held)| (held.last_use, digest)).collect();
         spares.sort_unstable_by(|a, b| b.cmp(a));
-        while (spares.len() > MOST_SPARE || self.bytes > self.budget)
+        while (spares.len() > MAX_SPARE || self.bytes > self.budget)
             && let Some((_, digest)) = spares.pop()
             && let Some(held) = self.held.remove(&digest)
         {
             self.bytes -= held.adapter.spec().bytes as usize;
-            self.note(digest);
+            self.record_residence(digest);
         }
     }
 
-    /// Takes the entries that supersede its own, and returns those of their adapters that it lacks.
+    /// Stores the entries that are newer than the registry's, and returns their adapters that are not in host memory.
     pub(super) fn register(&mut self, entries: Vec<AdapterEntry>) -> Vec<AdapterSpec> {
         let mut lacking = Vec::new();
         for entry in entries {
@@ -147,7 +148,7 @@ impl Store {
     pub(super) fn set_in_slot(&mut self, digest: AdapterDigest, is_in_slot: bool) {
         let has_moved = if is_in_slot { self.in_slots.insert(digest) } else { self.in_slots.remove(&digest) };
         if has_moved && self.held.contains_key(&digest) {
-            self.note(digest);
+            self.record_residence(digest);
         }
     }
 
@@ -164,7 +165,7 @@ impl Store {
         AdapterResidence { digest, residence }
     }
 
-    fn note(&mut self, digest: AdapterDigest) {
+    fn record_residence(&mut self, digest: AdapterDigest) {
         self.changes.residences.push(self.residence(digest));
     }
 }
@@ -179,12 +180,12 @@ mod tests {
         Adapter::random(Checkpoint::self_test().program(), seed, |place| usize::from(place == 0))
     }
 
-    fn store_for(adapters: usize) -> Store {
-        Store::new(adapters * adapter(0).spec().bytes as usize)
+    fn store_for(adapters: usize) -> AdapterStore {
+        AdapterStore::new(adapters * adapter(0).spec().bytes as usize)
     }
 
     /// As AddAdapter does.
-    fn add(store: &mut Store, name: &str, seed: u64) -> Result<AdapterDigest> {
+    fn add(store: &mut AdapterStore, name: &str, seed: u64) -> Result<AdapterDigest> {
         let spec = store.insert(adapter(seed))?.spec().clone();
         let entry = AdapterEntry { name: name.into(), stamp: seed, adapter: Some(spec.clone()) };
         assert_eq!(store.register(vec![entry]), []);
@@ -193,7 +194,7 @@ mod tests {
 
     #[test]
     fn replacing_one_name_again_and_again_keeps_only_the_newest_and_routers_hear_of_each_move() {
-        for (room, kept) in [(2, 2), (1000, MOST_SPARE + 1)] {
+        for (room, kept) in [(2, 2), (1000, MAX_SPARE + 1)] {
             let mut store = store_for(room);
             let digests: Vec<_> = (1..=100).map(|seed| add(&mut store, "policy", seed).unwrap()).collect();
             let mut known = HashSet::new();

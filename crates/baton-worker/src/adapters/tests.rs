@@ -10,8 +10,9 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::WorkerConfig;
+use crate::driver::{AdapterEvent, Event};
 use crate::load::load;
-use crate::pages::TierMetrics;
+use crate::metrics::TierMetrics;
 use crate::testing::{Running, copy_fixture, fixture, job, tiny_config};
 
 /// Saves another adapter for each `version`, as a trainer does at each step.
@@ -53,14 +54,14 @@ fn allowing(folder: &TempDir) -> WorkerConfig {
 impl Running {
     async fn read_adapter(&mut self, source: &str) -> Result<AdapterSpec> {
         let key = self.link.key();
-        self.tell(Event::Adapter(AdapterEvent::ReadSource { key, source: source.into() }));
+        self.send_event(Event::Adapter(AdapterEvent::ReadSource { key, source: source.into() }));
         let Found::Adapter(spec) = self.link.answer(key).await.unwrap()? else { panic!() };
         Ok(spec)
     }
 
     fn register(&self, name: &str, stamp: u64, adapter: &AdapterSpec) -> AdapterEntry {
         let entry = AdapterEntry { name: name.into(), stamp, adapter: Some(adapter.clone()) };
-        self.tell(Event::Adapter(AdapterEvent::Register(vec![entry.clone()])));
+        self.send_event(Event::Adapter(AdapterEvent::Register(vec![entry.clone()])));
         entry
     }
 
@@ -145,7 +146,7 @@ async fn a_trainer_overwrites_one_folder_again_and_again_and_every_link_hears_of
     known.retain(|_, residence| *residence != Residence::Absent);
     assert_eq!(known, hello.residences.iter().map(|held| (held.digest, held.residence)).collect());
     assert_eq!(other.heard.iter().flat_map(|update| &update.adapters).count(), 100);
-    worker.tell(Event::Unlinked(other.id));
+    worker.send_event(Event::Unlinked(other.id));
     worker.stop().await;
 }
 

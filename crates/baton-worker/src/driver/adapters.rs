@@ -16,7 +16,7 @@ pub(crate) enum AdapterEvent {
         key: JobKey,
         source: String,
     },
-    /// A read has ended, which routers may need to hear of.
+    /// A read has ended. The event only wakes the driver, whose next update tells routers of the adapter.
     Read,
     /// A load has ended, after copying `bytes` in the time that it `took`.
     Loaded {
@@ -46,15 +46,16 @@ impl Driver {
         }
     }
 
-    /// It comes before the jobs that have ended give up what they hold, since the load may be for one of those.
+    /// Must be called before the resources of ended jobs are dropped, since the load may be for such a job's adapter.
     pub(super) fn start_adapter_load(&mut self, load: AdapterLoad) -> Result<(), DeviceError> {
-        let mut held = self.holdings.values().filter_map(|holdings| holdings.adapter.as_ref());
+        let mut held = self.resources.values().filter_map(|resources| resources.adapter.as_ref());
         let adapter = held.find(|adapter| adapter.spec().digest == load.adapter);
         let adapter = Arc::clone(adapter.expect("the engine asks only for the adapters of its jobs"));
         if let Some(replaced) = load.replaces {
             self.adapters.left_slot(replaced);
         }
-        let (events, bytes) = (self.events.clone(), adapter.spec().bytes);
+        let events = self.events.clone();
+        let bytes = adapter.spec().bytes;
         self.engine.executor_mut().load_adapter(load.slot, adapter, move |took| {
             events.send(Event::Adapter(AdapterEvent::Loaded { load, bytes, took })).ok();
         })

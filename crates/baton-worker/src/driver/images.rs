@@ -1,4 +1,4 @@
-//! The driver's part in images: it has the files decoded that the engine asks for.
+//! The driver's part in images: it passes the engine's requests to the decoder, and the tiles back.
 
 use std::sync::Arc;
 
@@ -9,7 +9,8 @@ use crate::images::Decoded;
 
 impl Driver {
     pub(super) fn start_decoding(&self, decoding: Decoding) {
-        let (events, model) = (self.events.clone(), Arc::clone(&self.served.preparer.model));
+        let events = self.events.clone();
+        let model = Arc::clone(&self.served.preparer.model);
         self.image_decoder.decode(decoding, model, move |decoded| {
             events.send(Event::Decoded(decoded)).ok();
         });

@@ -9,22 +9,29 @@ use tokio::sync::mpsc;
 
 struct Link {
     updates: mpsc::Sender<Update>,
-    /// For the next update.
+    /// The reports, `prefetched` and `answers` wait here for the next update.
     reports: Vec<(u64, Report)>,
     prefetched: Vec<u64>,
     answers: Vec<Answer>,
-    /// What it last said. A router of an earlier release never says.
+    /// Whether the router last asked to hold a switch of weights back. `None` until it has said, which a router of an
+    /// earlier release never does.
     holds_switch: Option<bool>,
 }
 
-/// What is meant for a link that has ended goes nowhere.
+/// The links by id. A message for a link that has ended is dropped.
 #[derive(Default)]
 pub(super) struct Links(HashMap<u64, Link>);
 
 impl Links {
     pub(super) fn insert(&mut self, link: u64, updates: mpsc::Sender<Update>) {
-        let (reports, prefetched, answers) = Default::default();
-        self.0.insert(link, Link { updates, reports, prefetched, answers, holds_switch: None });
+        let state = Link {
+            updates,
+            reports: Vec::new(),
+            prefetched: Vec::new(),
+            answers: Vec::new(),
+            holds_switch: None,
+        };
+        self.0.insert(link, state);
     }
 
     pub(super) fn remove(&mut self, link: u64) {
@@ -69,16 +76,17 @@ impl Links {
     }
 
     /// Whether some router may still bring a stream back.
-    pub(super) fn hold_switch(&self) -> bool {
+    pub(super) fn any_holds_switch(&self) -> bool {
         self.0.values().any(|link| link.holds_switch == Some(true))
     }
 
-    /// Whether some router would not say so.
-    pub(super) fn may_not_hold_switch(&self) -> bool {
+    /// Whether some router has never said if it holds a switch back, and so might bring a stream back unannounced.
+    pub(super) fn any_hold_is_unknown(&self) -> bool {
         self.0.values().any(|link| link.holds_switch.is_none())
     }
 
-    /// Sends every link `common`, with what is for that link alone. Removes and returns those that cannot take it.
+    /// Sends every link the update `common`, with that link's own reports and answers. Links that are closed or full are
+    /// removed, and their ids returned.
     pub(super) fn send(&mut self, common: &Update) -> Vec<u64> {
         let is_lost = |id: &u64, link: &mut Link| {
             let sent = link.updates.try_send(Update {

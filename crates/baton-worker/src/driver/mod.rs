@@ -27,27 +27,26 @@ pub(crate) use self::adapters::AdapterEvent;
 use self::links::Links;
 use self::switch::Switch;
 pub(crate) use self::switch::SwitchEvent;
-pub(crate) use self::transfers::TransferEvent;
-use self::transfers::{Fetching, Purpose};
+use self::transfers::{ActiveFetch, Purpose, transfer_events};
 use crate::adapters::Adapters;
+use crate::caller_memory::CallerMemory;
 use crate::checkpoints::{Candidate, CheckpointReader};
 use crate::images::{Decoded, ImageDecoder};
-use crate::load::Loaded;
-use crate::memory::CallerMemory;
+use crate::load::LoadedWorker;
 use crate::metrics::Metrics;
-use crate::pages::{Arrivals, Rate, Transfers};
-use crate::start::{Holdings, NotPrepared, Prepared, Preparer};
-use crate::watchdog::{Abort, Pulse};
+use crate::pages::{Arrivals, Rate, TransferEvent, Transfers};
+use crate::prepare::{JobResources, NotPrepared, Prepared, Preparer};
+use crate::watchdog::{Abort, StepWatchdog};
 
-/// How long a worker that stops or switches stays after a job has left it. A job that ended may be followed by the next
-/// of its request. One that was taken away comes back if its new worker refuses it, or if only its link broke.
-const AWAIT_RETURN: Duration = Duration::from_secs(2);
-/// How often a worker that is to switch looks whether a job which is being prepared has gone.
+/// How long a worker waits after its last job before it stops or switches weights. A request may send a further job.
+/// And a job that was moved away comes back if its new worker refuses it, or if only its link broke.
+const GRACE_PERIOD: Duration = Duration::from_secs(2);
+/// How often a worker that is due to switch weights checks whether a job is still being prepared.
 const PREPARING_POLL: Duration = Duration::from_millis(50);
 
-/// All that can happen to the engine.
+/// Everything that other threads send to the driver.
 pub(crate) enum Event {
-    /// A router has dialled. Its hello and its first update leave no gap between them.
+    /// A router has connected. It gets a hello with the current state, and then an update for every later change.
     Linked {
         link: u64,
         /// Gets `None` while new weights are being loaded.
@@ -58,7 +57,7 @@ pub(crate) enum Event {
     Start {
         key: JobKey,
         prepared: Result<Prepared, NotPrepared>,
-        /// No ready worker can take the job over.
+        /// Set if no other worker is ready, so that a draining worker must take the job.
         even_if_draining: bool,
         /// The worker to fetch the job's pages from.
         peer: Option<Peer>,
@@ -70,13 +69,14 @@ pub(crate) enum Event {
         prefetch: Option<Prefetch>,
     },
     Transfer {
-        /// That of the worker when the transfer began.
+        /// The worker's instance id when the transfer began. A switch of weights changes the id.
         instance: u64,
         event: TransferEvent,
     },
     Adapter(AdapterEvent),
     Decoded(Decoded),
     Switch(SwitchEvent),
+    /// A router says whether it may still bring a stream back, in which case the weights must not be switched yet.
     HoldSwitch {
         link: u64,
         holds: bool,
@@ -91,9 +91,9 @@ pub(crate) enum Event {
     Stop,
 }
 
-/// What the worker's services need of the revision that it serves.
+/// The parts of the served revision that the link service and the page service use.
 #[derive(Clone)]
-pub(crate) struct Served {
+pub(crate) struct ServedRevision {
     pub(crate) preparer: Arc<Preparer>,
     pub(crate) transfers: Arc<Transfers>,
 }
@@ -111,21 +111,21 @@ pub(crate) struct Driver {
     hello: Hello,
     metrics: Metrics,
     links: Links,
-    /// For work on other threads to report to this one.
+    /// Work on other threads reports back through clones of this.
     events: Sender<Event>,
     memory: Arc<CallerMemory>,
-    /// Those of the jobs in the engine.
-    holdings: HashMap<JobKey, Holdings>,
-    served: Served,
-    /// The services' copy of that.
-    watched: watch::Sender<Served>,
+    /// What each job in the engine holds in host memory.
+    resources: HashMap<JobKey, JobResources>,
+    served: ServedRevision,
+    /// Publishes `served` to the link service and the page service.
+    served_sender: watch::Sender<ServedRevision>,
     /// Where loads and fetches run.
     runtime: Handle,
-    fetches: Vec<Fetching>,
+    fetches: Vec<ActiveFetch>,
     /// Pages that have come since the last step.
     arrivals: Vec<Arrivals>,
     adapters: Arc<Adapters>,
-    /// Of the loads into slots.
+    /// How fast adapters have lately been copied into slots.
     adapter_rate: Rate,
     image_decoder: ImageDecoder,
     checkpoints: CheckpointReader,
@@ -135,20 +135,29 @@ pub(crate) struct Driver {
     /// Whether an operator has drained the worker. That outlasts a switch.
     is_drained: bool,
     stopping: bool,
-    /// Set if it was told to stop while it loaded new weights, which leaves the device unusable.
+    /// Set if the worker was told to stop while it loaded new weights, which leaves the device unusable.
     has_stopped: bool,
     /// The earliest time at which a stopping worker that is idle exits.
-    stay_until: Instant,
+    grace_until: Instant,
 }
 
 impl Driver {
-    /// It must be called within the runtime that is to run its transfers. `events` leads to [`Self::run`].
-    pub(crate) fn new(loaded: Loaded, metrics: Metrics, dialler: LinkDialler, events: Sender<Event>) -> Self {
-        let Loaded { model, engine, abort, memory, tiers, adapters, checkpoints, hello } = loaded;
-        let adapters = Adapters::new(adapters, metrics.adapters.clone(), events.clone());
-        let served = Served {
+    /// Must be called inside the runtime that is to run the transfers. `events` is the sending end of the channel that
+    /// [`Self::run`] gets.
+    pub(crate) fn new(
+        loaded: LoadedWorker,
+        metrics: Metrics,
+        dialler: LinkDialler,
+        events: Sender<Event>,
+    ) -> Self {
+        let LoadedWorker { model, engine, abort, memory, tiers, adapters, checkpoints, hello } = loaded;
+        let read_events = events.clone();
+        let adapters = Adapters::new(adapters, metrics.adapters.clone(), move || {
+            read_events.send(Event::Adapter(AdapterEvent::Read)).ok();
+        });
+        let served = ServedRevision {
             preparer: Arc::new(Preparer::new(Arc::new(model), Arc::clone(&memory), Arc::clone(&adapters))),
-            transfers: Arc::new(Transfers::new(tiers, dialler, events.clone(), hello.instance)),
+            transfers: Arc::new(Transfers::new(tiers, dialler, transfer_events(&events, hello.instance))),
         };
         let driver = Self {
             engine,
@@ -159,8 +168,8 @@ impl Driver {
             links: Links::default(),
             events,
             memory,
-            holdings: HashMap::new(),
-            watched: watch::Sender::new(served.clone()),
+            resources: HashMap::new(),
+            served_sender: watch::Sender::new(served.clone()),
             served,
             runtime: Handle::current(),
             fetches: Vec::new(),
@@ -173,16 +182,16 @@ impl Driver {
             is_drained: false,
             stopping: false,
             has_stopped: false,
-            stay_until: Instant::now(),
+            grace_until: Instant::now(),
         };
         driver.metrics.record(&News::default(), &driver.load(), driver.engine.capacity());
         driver.adapters.take_changes();
         driver
     }
 
-    /// It changes before any router gets the hello of a new revision.
-    pub(crate) fn watch_served(&self) -> watch::Receiver<Served> {
-        self.watched.subscribe()
+    /// The revision that is being served. It changes before any router gets the hello of a new revision.
+    pub(crate) fn watch_served(&self) -> watch::Receiver<ServedRevision> {
+        self.served_sender.subscribe()
     }
 
     fn load(&self) -> Load {
@@ -198,14 +207,18 @@ impl Driver {
         self.is_drained || self.stopping || self.drains_to_switch()
     }
 
-    pub(crate) fn run(mut self, events: &Receiver<Event>, pulse: &Pulse) -> Result<(), DeviceError> {
+    pub(crate) fn run(
+        mut self,
+        events: &Receiver<Event>,
+        watchdog: &StepWatchdog,
+    ) -> Result<(), DeviceError> {
         while !self.has_stopped {
             let mut first = None;
             if self.engine.is_idle() {
                 match self.await_next(events) {
                     Next::Handle(event) => first = Some(*event),
                     Next::Switch => {
-                        self.switch_weights(events, pulse)?;
+                        self.switch_weights(events, watchdog)?;
                         self.import_arrivals()?;
                         continue;
                     }
@@ -225,17 +238,17 @@ impl Driver {
                 self.publish()?;
             }
             if !self.engine.is_idle() {
-                pulse.during(|| self.engine.step())?;
+                watchdog.during(|| self.engine.step())?;
                 self.publish()?;
             }
         }
         Ok(())
     }
 
-    /// The engine is idle, so any memory that is in use is that of a job which is being prepared.
+    /// Waits while the engine is idle. In that state, reserved caller memory means that a job is being prepared.
     fn await_next(&mut self, events: &Receiver<Event>) -> Next {
         let handle = |event| Next::Handle(Box::new(event));
-        let Some(mut due) = self.stopping.then_some(self.stay_until).or(self.switch_time()) else {
+        let Some(mut due) = self.stopping.then_some(self.grace_until).or(self.switch_time()) else {
             return events.recv().map_or(Next::Exit, handle);
         };
         loop {
@@ -250,23 +263,24 @@ impl Driver {
                 Err(RecvTimeoutError::Timeout)
                     if self.memory.is_in_use() || self.served.transfers.is_serving() =>
                 {
-                    self.stay();
-                    due = self.stay_until;
+                    self.restart_grace_period();
+                    due = self.grace_until;
                 }
                 Err(_) => return Next::Exit,
             }
         }
     }
 
-    fn stay(&mut self) {
-        self.stay_until = Instant::now() + AWAIT_RETURN;
+    fn restart_grace_period(&mut self) {
+        self.grace_until = Instant::now() + GRACE_PERIOD;
     }
 
     fn handle(&mut self, event: Event) -> Result<(), DeviceError> {
         match event {
             Event::Linked { link, hello, updates } => {
                 self.publish()?;
-                let (load, pages) = (self.load(), self.engine.shareable_pages().collect());
+                let load = self.load();
+                let pages = self.engine.shareable_pages().collect();
                 let mut message = Hello { load, pages, draining: self.is_draining(), ..self.hello.clone() };
                 self.served.transfers.tiers.describe(&mut message);
                 self.adapters.describe(&mut message);
@@ -285,7 +299,7 @@ impl Driver {
                 self.links.report(key, Report::Refused)
             }
             Event::Cancel(key) => {
-                if self.holdings.contains_key(&key) {
+                if self.resources.contains_key(&key) {
                     self.postpone_switch();
                 }
                 self.engine.cancel(|job| job == key);
@@ -299,7 +313,7 @@ impl Driver {
             Event::Transfer { instance, event } if instance == self.hello.instance => {
                 self.handle_transfer(event)?
             }
-            // It began before a switch, so its pages are those of other weights.
+            // This transfer began before a switch, so its pages are those of other weights.
             Event::Transfer { .. } => {}
             Event::Adapter(event) => self.handle_adapter(event),
             Event::Decoded(decoded) => self.finish_decoding(decoded),
@@ -314,7 +328,7 @@ impl Driver {
                 self.stopping = true;
                 self.abandon_switch_to_stop();
                 if self.links.is_empty() {
-                    self.stay_until = Instant::now();
+                    self.grace_until = Instant::now();
                 }
             }
         }
@@ -322,7 +336,7 @@ impl Driver {
     }
 
     fn start(&mut self, key: JobKey, prepared: Prepared, even_if_draining: bool, peer: Option<Peer>) {
-        let Prepared { job, running, ended, score_draws, holdings } = prepared;
+        let Prepared { job, running, ended, score_draws, resources } = prepared;
         if !self.links.contains(key.link) {
             return;
         }
@@ -347,12 +361,12 @@ impl Driver {
         if let Some(peer) = peer {
             self.fetch(key, Purpose::Start, peer.address, self.engine.cacheable_chains(key));
         }
-        self.holdings.insert(key, holdings);
+        self.resources.insert(key, resources);
     }
 
     fn unlink(&mut self, link: u64) {
         self.links.remove(link);
-        if self.holdings.keys().any(|job| job.link == link) {
+        if self.resources.keys().any(|job| job.link == link) {
             self.postpone_switch();
         }
         self.engine.cancel(|job| job.link == link);
@@ -360,14 +374,22 @@ impl Driver {
 
     /// Begins the loads and decodings that the engine has asked for, and sends every link one update.
     fn publish(&mut self) -> Result<(), DeviceError> {
-        let (mut news, load) = (self.engine.take_news(), self.load());
+        let mut news = self.engine.take_news();
+        let load = self.load();
         news.pages.extend(self.served.transfers.tiers.take_events());
-        news.loads.drain(..).for_each(|load| self.start_load(load));
-        news.images.decodings.drain(..).for_each(|decoding| self.start_decoding(decoding));
-        news.adapter_loads.drain(..).try_for_each(|load| self.start_adapter_load(load))?;
+        for page_load in news.loads.drain(..) {
+            self.start_load(page_load);
+        }
+        for decoding in news.images.decodings.drain(..) {
+            self.start_decoding(decoding);
+        }
+        for adapter_load in news.adapter_loads.drain(..) {
+            self.start_adapter_load(adapter_load)?;
+        }
         let jobs: HashSet<JobKey> = self.engine.jobs().collect();
-        if self.holdings.extract_if(|key, _| !jobs.contains(key)).count() > 0 {
-            self.stay();
+        let ended_jobs = self.resources.extract_if(|key, _| !jobs.contains(key)).count();
+        if ended_jobs > 0 {
+            self.restart_grace_period();
         }
         self.metrics.record(&news, &load, self.engine.capacity());
         for (key, report) in news.reports {
@@ -385,7 +407,9 @@ impl Driver {
         if lost.is_empty() {
             return Ok(());
         }
-        lost.into_iter().for_each(|link| self.unlink(link));
+        for link in lost {
+            self.unlink(link);
+        }
         self.publish()
     }
 }
@@ -413,7 +437,8 @@ mod tests {
         let dialler = WorkerConfig::default().peer_dialler().unwrap();
         let metrics = Metrics::new("tiny".into()).0;
         let mut driver = Driver::new(tiny_model(), metrics, dialler, channel().0);
-        let ((hello, _hello), (updates, _updates)) = (oneshot::channel(), mpsc::channel(64));
+        let (hello, _hello) = oneshot::channel();
+        let (updates, _updates) = mpsc::channel(64);
         driver.handle(Event::Linked { link: KEY.link, hello, updates }).unwrap();
         let prepared = driver.served.preparer.prepare(job(Task::Embed(Pooling::Last)));
         assert!(prepared.is_ok());
@@ -440,7 +465,7 @@ mod tests {
             if !stops_first {
                 driver.handle(Event::Stop).unwrap();
             }
-            assert!(driver.stay_until >= before + AWAIT_RETURN);
+            assert!(driver.grace_until >= before + GRACE_PERIOD);
         }
     }
 
@@ -456,7 +481,7 @@ mod tests {
             });
             assert!(matches!(driver.await_next(&events), Next::Handle(_)));
         });
-        driver.stay_until = Instant::now();
+        driver.grace_until = Instant::now();
         assert!(matches!(driver.await_next(&events), Next::Exit));
     }
 }

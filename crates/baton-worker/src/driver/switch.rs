@@ -11,21 +11,22 @@ use baton_engine::{DeviceError, JobKey};
 use baton_proto::link::{Checkpoint, Found, Update};
 
 use super::links::Links;
-use super::{AWAIT_RETURN, Driver, Event, Served, TransferEvent};
-use crate::checkpoints::{Candidate, Replaced, replace_weights};
-use crate::model::Model;
-use crate::pages::LowerTiers;
+use super::transfers::transfer_events;
+use super::{Driver, Event, GRACE_PERIOD, ServedRevision};
+use crate::checkpoints::{Candidate, Replacement, replace_weights};
+use crate::model::ServedModel;
+use crate::pages::{LowerTiers, TransferEvent};
+use crate::prepare::Preparer;
 use crate::sources::bad_source;
-use crate::start::Preparer;
-use crate::watchdog::Pulse;
+use crate::watchdog::StepWatchdog;
 
 pub(crate) enum SwitchEvent {
     /// A router asks whether the worker could switch to what a source holds.
     ReadSource { key: JobKey, source: String },
-    /// The outcome of that.
+    /// The read for a `ReadSource` has ended.
     SourceRead { key: JobKey, candidate: Result<Candidate> },
     /// A router asks for a switch.
-    Asked { key: JobKey, target: Checkpoint },
+    Requested { key: JobKey, target: Checkpoint },
     /// The read for a switch to this revision has ended.
     TargetRead { revision: String, candidate: Result<Candidate> },
     /// The thread that loads the weights is about to end.
@@ -35,11 +36,11 @@ pub(crate) enum SwitchEvent {
 /// A switch that has been asked for, and whose weights are not being loaded yet.
 pub(super) struct Switch {
     target: Checkpoint,
-    /// The commands to answer if it fails.
-    askers: Vec<JobKey>,
+    /// The routers' commands, which are answered only if the switch fails.
+    requests: Vec<JobKey>,
     /// Set once the checkpoint has been read, and from then on the worker drains.
-    model: Option<Arc<Model>>,
-    /// Until then another worker may be fetching the pages of a stream that has moved there.
+    model: Option<Arc<ServedModel>>,
+    /// The earliest time to load. Until then, another worker may be fetching the pages of a stream that has moved to it.
     not_before: Instant,
 }
 
@@ -67,8 +68,8 @@ impl Driver {
                 };
                 self.links.answer(key, candidate.map(found));
             }
-            SwitchEvent::Asked { key, target } => self.ask_switch(key, target),
-            SwitchEvent::TargetRead { revision, candidate } => self.take_target(&revision, candidate),
+            SwitchEvent::Requested { key, target } => self.request_switch(key, target),
+            SwitchEvent::TargetRead { revision, candidate } => self.finish_target_read(&revision, candidate),
             SwitchEvent::Loaded => {}
         }
     }
@@ -78,14 +79,15 @@ impl Driver {
         source: String,
         event: impl FnOnce(Result<Candidate>) -> SwitchEvent + Send + 'static,
     ) {
-        let (events, served) = (self.events.clone(), Arc::clone(&self.served.preparer.model));
+        let events = self.events.clone();
+        let served = Arc::clone(&self.served.preparer.model);
         self.checkpoints.read(source, served, move |candidate| {
             events.send(Event::Switch(event(candidate))).ok();
         });
     }
 
-    /// Of the switches that routers ask for, that of the latest update counts.
-    fn ask_switch(&mut self, key: JobKey, target: Checkpoint) {
+    /// Begins a switch to `target`. If routers ask for different switches, the one with the latest stamp wins.
+    fn request_switch(&mut self, key: JobKey, target: Checkpoint) {
         let latest = self.switch.as_ref().map(|switch| &switch.target).or(self.hello.switched_to.as_ref());
         let target = match latest.filter(|latest| is_later(latest, &target)) {
             Some(latest) if latest.revision == target.revision => latest.clone(),
@@ -95,7 +97,7 @@ impl Driver {
         if let Some(switch) = self.switch.as_mut().filter(|switch| switch.target.revision == target.revision)
         {
             switch.target = target;
-            switch.askers.push(key);
+            switch.requests.push(key);
             return;
         }
         self.abandon_switch(&superseded(&target));
@@ -105,19 +107,19 @@ impl Driver {
         }
 
         let Checkpoint { source, revision, .. } = target.clone();
-        self.switch = Some(Switch { target, askers: vec![key], model: None, not_before: Instant::now() });
-        match self
+        self.switch = Some(Switch { target, requests: vec![key], model: None, not_before: Instant::now() });
+        let already_read = self
             .last_read
             .take()
-            .filter(|read| read.source == source && read.model.card.revision == revision)
-        {
+            .filter(|read| read.source == source && read.model.card.revision == revision);
+        match already_read {
             _ if self.stopping => self.abandon_switch_to_stop(),
-            Some(candidate) => self.take_target(&revision, Ok(candidate)),
+            Some(candidate) => self.finish_target_read(&revision, Ok(candidate)),
             None => self.read_checkpoint(source, |candidate| SwitchEvent::TargetRead { revision, candidate }),
         }
     }
 
-    fn take_target(&mut self, revision: &str, candidate: Result<Candidate>) {
+    fn finish_target_read(&mut self, revision: &str, candidate: Result<Candidate>) {
         let is_awaited = |switch: &&mut Switch| switch.target.revision == revision && switch.model.is_none();
         let Some(switch) = self.switch.as_mut().filter(is_awaited) else { return };
         match candidate {
@@ -136,10 +138,10 @@ impl Driver {
 
     /// Ends the switch that is under way, if there is one.
     fn abandon_switch(&mut self, cause: &Error) {
-        let Some(Switch { target, askers, .. }) = self.switch.take() else { return };
+        let Some(Switch { target, requests, .. }) = self.switch.take() else { return };
         tracing::warn!(revision = target.revision, "the weights are not switched: {cause}");
         self.metrics.switches.failed.inc();
-        for key in askers {
+        for key in requests {
             self.links.answer(key, Err(cause.clone()));
         }
     }
@@ -155,33 +157,38 @@ impl Driver {
     /// Gives the worker to which a stream has moved the time to fetch its pages.
     pub(super) fn postpone_switch(&mut self) {
         if let Some(switch) = &mut self.switch {
-            switch.not_before = Instant::now() + AWAIT_RETURN;
+            switch.not_before = Instant::now() + GRACE_PERIOD;
         }
     }
 
-    /// When an idle worker may load the new weights. `None` if that takes an event first.
+    /// When an idle worker may load the new weights. `None` if an event must come first.
     pub(super) fn switch_time(&self) -> Option<Instant> {
-        let switch = self.switch.as_ref().filter(|_| self.drains_to_switch() && !self.links.hold_switch())?;
-        let awaits_return = self.links.may_not_hold_switch();
-        Some(if awaits_return { switch.not_before.max(self.stay_until) } else { switch.not_before })
+        let switch =
+            self.switch.as_ref().filter(|_| self.drains_to_switch() && !self.links.any_holds_switch())?;
+        let awaits_return = self.links.any_hold_is_unknown();
+        Some(if awaits_return { switch.not_before.max(self.grace_until) } else { switch.not_before })
     }
 
     /// Loads the new weights on another thread, while this one goes on answering routers.
     pub(super) fn switch_weights(
         &mut self,
         events: &Receiver<Event>,
-        pulse: &Pulse,
+        watchdog: &StepWatchdog,
     ) -> Result<(), DeviceError> {
         let Some(new) = self.switch.as_ref().and_then(|switch| switch.model.clone()) else { return Ok(()) };
-        let (began, abort) = (Instant::now(), Arc::clone(&self.abort));
+        let began = Instant::now();
+        let abort = Arc::clone(&self.abort);
         let draining = Update { load: self.load(), draining: true, ..Update::default() };
-        let (engine, old, config, done) =
-            (&mut self.engine, &self.served, self.checkpoints.config(), &self.events);
+        let engine = &mut self.engine;
+        let old = &self.served;
+        let config = self.checkpoints.config();
+        let done = &self.events;
         let mut load = || {
-            let replaced = replace_weights(engine, &old.preparer.model.checkpoint, &new.checkpoint, pulse)?;
+            let replaced =
+                replace_weights(engine, &old.preparer.model.checkpoint, &new.checkpoint, watchdog)?;
             Ok(match replaced {
-                Replaced::Old(error) => Err(error),
-                Replaced::New => {
+                Replacement::Refused(error) => Err(error),
+                Replacement::Done => {
                     engine.forget_pages();
                     Ok(old.transfers.tiers.reopen(config, &new.fingerprint))
                 }
@@ -205,18 +212,20 @@ impl Driver {
         };
         match loaded.unwrap_or_else(|_| Err(DeviceError("loading the new weights panicked".into())))? {
             Ok(tiers) => {
-                self.serve(new, tiers);
+                self.serve_revision(new, tiers);
                 let seconds = format_args!("{:.2}", began.elapsed().as_secs_f64());
                 tracing::info!(revision = self.hello.card.revision, seconds, "switched weights");
             }
             Err(error) => self.abandon_switch(&error),
         }
-        deferred.into_iter().try_for_each(|event| self.handle(event))?;
+        for event in deferred {
+            self.handle(event)?;
+        }
         self.publish()
     }
 
     /// Replaces all that belongs to the old revision. Routers dial again, and so hear of the new one.
-    fn serve(&mut self, model: Arc<Model>, tiers: LowerTiers) {
+    fn serve_revision(&mut self, model: Arc<ServedModel>, tiers: LowerTiers) {
         self.links.end_all();
         self.fetches.clear();
         self.last_read = None;
@@ -228,11 +237,13 @@ impl Driver {
         if !tiers.is_empty() {
             self.engine.set_tiers(Arc::clone(&tiers));
         }
-        self.served = Served {
+        self.served = ServedRevision {
             preparer: Arc::new(Preparer::new(model, Arc::clone(&self.memory), Arc::clone(&self.adapters))),
-            transfers: Arc::new(self.served.transfers.successor(tiers, self.hello.instance)),
+            transfers: Arc::new(
+                self.served.transfers.successor(tiers, transfer_events(&self.events, self.hello.instance)),
+            ),
         };
-        self.watched.send_replace(self.served.clone());
+        self.served_sender.send_replace(self.served.clone());
         self.metrics.switches.ok.inc();
     }
 }
@@ -252,7 +263,7 @@ fn answer_while_loading(
             Event::Linked { hello, .. } => drop(hello.send(None)),
             Event::Start { key, even_if_draining: false, .. } => links.report(key, Report::Refused),
             Event::Prefetch { key, .. } => links.acknowledge_prefetch(key),
-            // The peer then computes the pages.
+            // Dropping the request tells the peer that there are no pages, so it computes them.
             Event::Transfer { event: TransferEvent::Find { .. } | TransferEvent::Export(_), .. } => {}
             other => deferred.push(other),
         }
@@ -268,17 +279,19 @@ mod tests {
     use tokio::sync::{mpsc, oneshot};
 
     use super::*;
-    use crate::start::NotPrepared;
+    use crate::prepare::NotPrepared;
 
     #[test]
     fn during_a_load_new_work_is_refused_at_once_and_a_stop_is_not_kept_waiting() {
-        let (mut links, (updates, mut sent)) = (Links::default(), mpsc::channel(16));
+        let mut links = Links::default();
+        let (updates, mut sent) = mpsc::channel(16);
         links.insert(0, updates);
         let start = |id, even_if_draining| {
             let prepared = Err(NotPrepared::Refused);
             Event::Start { key: JobKey { link: 0, id }, prepared, even_if_draining, peer: None }
         };
-        let ((hello, mut greeted), (sender, events)) = (oneshot::channel(), channel());
+        let (hello, mut greeted) = oneshot::channel();
+        let (sender, events) = channel();
         let linked = Event::Linked { link: 1, hello, updates: mpsc::channel(1).0 };
         let loaded = Event::Switch(SwitchEvent::Loaded);
         for event in [start(1, false), start(2, true), linked, Event::Drain(true), loaded, Event::Stop] {

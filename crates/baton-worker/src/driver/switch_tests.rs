@@ -46,19 +46,19 @@ fn config(folder: &TempDir) -> WorkerConfig {
 impl Running {
     async fn read_checkpoint(&mut self, source: &str, stamp: u64) -> Result<Checkpoint> {
         let key = self.link.key();
-        self.tell(Event::Switch(SwitchEvent::ReadSource { key, source: source.into() }));
+        self.send_event(Event::Switch(SwitchEvent::ReadSource { key, source: source.into() }));
         let Found::Checkpoint(found) = self.link.answer(key).await.unwrap()? else { panic!() };
         Ok(Checkpoint { stamp, ..found })
     }
 
     fn ask(&self, link: &Link, target: &Checkpoint) -> JobKey {
         let key = link.key();
-        self.tell(Event::Switch(SwitchEvent::Asked { key, target: target.clone() }));
+        self.send_event(Event::Switch(SwitchEvent::Requested { key, target: target.clone() }));
         key
     }
 
     fn hold(&self, link: &Link, holds: bool) {
-        self.tell(Event::HoldSwitch { link: link.id, holds });
+        self.send_event(Event::HoldSwitch { link: link.id, holds });
     }
 
     /// Gives the answer, or dials again if the link ends instead.
@@ -90,7 +90,7 @@ async fn a_switched_worker_keeps_its_adapters_and_its_drain_and_no_page_of_any_t
     let mut worker = Running::start(&with_disk).await;
     let first = worker.link.hello.clone();
     let adapter = first.adapters[0].adapter.as_ref();
-    worker.tell(Event::Drain(true));
+    worker.send_event(Event::Drain(true));
     let mut before = (worker.score(10).await, worker.score_with(10, adapter).await);
 
     for step in 1..=2 {
@@ -111,7 +111,7 @@ async fn a_switched_worker_keeps_its_adapters_and_its_drain_and_no_page_of_any_t
         assert!(hello.instance != old_instance && hello.draining);
         assert!(hello.pages.is_empty() && hello.host_pages.is_empty() && hello.disk_pages.is_empty());
         let (reply, found) = oneshot::channel();
-        old.transfers.tell(TransferEvent::Find { names: Vec::new(), reply });
+        old.transfers.send_event(TransferEvent::Find { names: Vec::new(), reply });
         assert!(found.await.is_err(), "a transfer of the old revision reached the pool");
 
         let after = (worker.score(10).await, worker.score_with(10, adapter).await);
@@ -196,7 +196,7 @@ async fn the_latest_of_two_routers_updates_waits_for_every_hold_and_outlives_its
     {
         assert!(answer.unwrap().unwrap_err().message.ends_with(&later.revision));
     }
-    worker.tell(Event::Unlinked(other.id));
+    worker.send_event(Event::Unlinked(other.id));
     assert_eq!(worker.score(10).await.result, before.result);
 
     worker.hold(&worker.link, false);
@@ -216,7 +216,7 @@ async fn a_stop_ends_a_switch_that_has_not_begun_to_load() {
     let target = worker.read_checkpoint(&save_step(&folder, "1", 1), 1).await.unwrap();
     worker.hold(&worker.link, true);
     let key = worker.ask(&worker.link, &target);
-    worker.tell(Event::Stop);
+    worker.send_event(Event::Stop);
     assert_eq!(worker.link.answer(key).await.unwrap().unwrap_err().reason, Reason::Unavailable);
     assert_eq!(worker.exit().await, Ok(()));
 }

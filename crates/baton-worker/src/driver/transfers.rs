@@ -2,62 +2,54 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
 use baton_core::PageHash;
-use baton_engine::{Arrival, DeviceError, JobKey, LoadId, PageLoad, PageName};
+use baton_engine::{Arrival, DeviceError, JobKey, PageLoad};
 use baton_model::PageCopy;
 use baton_proto::link::Prefetch;
-use tokio::sync::oneshot;
 
-use super::Driver;
-use crate::pages::{Arrivals, Export, Fetch, Patience, Wanted};
+use super::{Driver, Event};
+use crate::pages::{Arrivals, EventSender, Fetch, TimeLimits, TransferEvent, WantedPages};
 
 /// A source may be silent for this long, and for a few steps more, since both workers copy between their steps.
 const SILENCE: Duration = Duration::from_secs(3);
 const SILENT_STEPS: f64 = 4.0;
 
-/// What the tasks that move pages tell the driver.
-pub(crate) enum TransferEvent {
-    /// A peer asks which of these pages the pool has.
-    Find {
-        names: Vec<PageName>,
-        reply: oneshot::Sender<Vec<bool>>,
-    },
-    /// A peer reads pages of the pool.
-    Export(Export),
-    Arrived(Arrivals),
-    /// All pages that came for this load are in the pool.
-    Loaded(LoadId),
-    /// The same for the fetch of a job or a prefetch.
-    Fetched(JobKey),
+/// Passes the events of transfers to the driver, marked with the worker's current `instance`.
+pub(super) fn transfer_events(events: &Sender<Event>, instance: u64) -> EventSender {
+    let events = events.clone();
+    // A send fails only if the driver has ended, and the process is then about to exit.
+    Box::new(move |event| _ = events.send(Event::Transfer { instance, event }))
 }
 
+/// Why pages are fetched.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Purpose {
-    /// A job waits for it.
+    /// A job waits for the pages.
     Start,
-    /// A router waits to hear that it has ended.
+    /// A router waits to hear that the fetch has ended.
     Prefetch,
 }
 
-/// A fetch that is running, or that waits for one.
-pub(super) struct Fetching {
-    pub(super) key: JobKey,
-    pub(super) purpose: Purpose,
-    pub(super) peer: SocketAddr,
-    pub(super) chains: Arc<[Vec<PageHash>]>,
-    /// The fetch that is already bringing its first pages.
-    pub(super) follows: Option<JobKey>,
+/// A fetch that is running, or that waits for another fetch to end.
+pub(super) struct ActiveFetch {
+    key: JobKey,
+    purpose: Purpose,
+    peer: SocketAddr,
+    chains: Arc<[Vec<PageHash>]>,
+    /// The fetch that this one waits for, because it is already bringing the first missing page.
+    follows: Option<JobKey>,
 }
 
 impl Driver {
     pub(super) fn handle_transfer(&mut self, event: TransferEvent) -> Result<(), DeviceError> {
         match event {
             TransferEvent::Find { names, reply } => {
-                // Only a stop has a deadline, so peers must not put a switch off.
+                // A switch of weights has no deadline, so peers that kept asking could delay it for ever.
                 if !self.drains_to_switch() {
-                    self.stay();
+                    self.restart_grace_period();
                 }
                 reply.send(self.engine.find_pages(&names)).ok();
             }
@@ -74,7 +66,9 @@ impl Driver {
         if self.arrivals.is_empty() {
             return Ok(());
         }
-        let (mut arrivals, mut pages, mut waiters) = (Vec::new(), Vec::new(), Vec::new());
+        let mut arrivals = Vec::new();
+        let mut pages = Vec::new();
+        let mut waiters = Vec::new();
         for Arrivals { load, pages: batch, copied } in self.arrivals.drain(..) {
             arrivals.extend(batch.iter().map(|page| Arrival { name: page.name, load }));
             pages.extend(batch);
@@ -99,11 +93,12 @@ impl Driver {
 
     pub(super) fn start_load(&self, load: PageLoad) {
         let paging = self.engine.paging();
-        let patience = self.patience(load.names.len() * paging.page_tokens());
-        let (id, transfers) = (load.id, Arc::clone(&self.served.transfers));
+        let limits = self.time_limits(load.names.len() * paging.page_tokens());
+        let id = load.id;
+        let transfers = Arc::clone(&self.served.transfers);
         self.runtime.spawn(async move {
-            transfers.load(load, patience).await;
-            transfers.tell(TransferEvent::Loaded(id));
+            transfers.load(load, limits).await;
+            transfers.send_event(TransferEvent::Loaded(id));
         });
     }
 
@@ -122,7 +117,7 @@ impl Driver {
         peer: SocketAddr,
         chains: Vec<Vec<PageHash>>,
     ) {
-        let mut fetching = Fetching { key, purpose, peer, chains: chains.into(), follows: None };
+        let mut fetching = ActiveFetch { key, purpose, peer, chains: chains.into(), follows: None };
         fetching.follows = fetching.chains.first().and_then(|chain| self.fetch_that_brings(chain));
         if fetching.follows.is_none() {
             self.spawn_fetch(&fetching);
@@ -133,36 +128,42 @@ impl Driver {
     fn fetch_that_brings(&self, chain: &[PageHash]) -> Option<JobKey> {
         let hit = self.engine.longest_hit(chain);
         let next = chain.get(hit)?;
-        let brings = |other: &&Fetching| other.chains.iter().any(|theirs| theirs.get(hit) == Some(next));
+        let brings = |other: &&ActiveFetch| other.chains.iter().any(|theirs| theirs.get(hit) == Some(next));
         self.fetches.iter().filter(|other| other.follows.is_none()).find(brings).map(|other| other.key)
     }
 
-    fn spawn_fetch(&mut self, fetching: &Fetching) {
+    fn spawn_fetch(&mut self, fetching: &ActiveFetch) {
         // The pages that arrive must not evict the start of their own prefix.
-        fetching.chains.iter().for_each(|chain| self.engine.touch(chain));
+        for chain in fetching.chains.iter() {
+            self.engine.touch(chain);
+        }
         let paging = self.engine.paging();
-        let in_pool = Wanted { paging, chains: &fetching.chains }.held(|name| self.engine.has_page(name));
+        let in_pool =
+            WantedPages { paging, chains: &fetching.chains }.held(|name| self.engine.has_page(name));
         let longest = fetching.chains.iter().map(Vec::len).max().unwrap_or(0);
         let fetch = Fetch {
             peer: fetching.peer,
             chains: Arc::clone(&fetching.chains),
             in_pool,
             is_prefetch: fetching.purpose == Purpose::Prefetch,
-            patience: self.patience(longest * paging.page_tokens()),
+            limits: self.time_limits(longest * paging.page_tokens()),
         };
-        let (key, transfers) = (fetching.key, Arc::clone(&self.served.transfers));
+        let key = fetching.key;
+        let transfers = Arc::clone(&self.served.transfers);
         self.runtime.spawn(async move {
             transfers.fetch(&fetch).await;
-            transfers.tell(TransferEvent::Fetched(key));
+            transfers.send_event(TransferEvent::Fetched(key));
         });
     }
 
     fn finish_fetch(&mut self, key: JobKey) {
-        let is_it = |fetching: &Fetching| fetching.key == key && fetching.follows.is_none();
-        let Some(place) = self.fetches.iter().position(is_it) else { return };
-        let Fetching { purpose, chains, .. } = self.fetches.swap_remove(place);
-        // They came earliest first, and should be evicted deepest first.
-        chains.iter().for_each(|chain| self.engine.touch(chain));
+        let is_finished = |fetching: &ActiveFetch| fetching.key == key && fetching.follows.is_none();
+        let Some(place) = self.fetches.iter().position(is_finished) else { return };
+        let ActiveFetch { purpose, chains, .. } = self.fetches.swap_remove(place);
+        // Pages arrive from the start of a sequence, but its last pages should be evicted first.
+        for chain in chains.iter() {
+            self.engine.touch(chain);
+        }
         match purpose {
             Purpose::Start => self.engine.resume(key),
             Purpose::Prefetch => self.links.acknowledge_prefetch(key),
@@ -170,16 +171,16 @@ impl Driver {
         let followers: Vec<_> = self.fetches.extract_if(.., |other| other.follows == Some(key)).collect();
         for follower in followers {
             self.spawn_fetch(&follower);
-            self.fetches.push(Fetching { follows: None, ..follower });
+            self.fetches.push(ActiveFetch { follows: None, ..follower });
         }
     }
 
     /// A transfer is given up once it has taken longer than computing its tokens would have.
-    fn patience(&self, tokens: usize) -> Patience {
+    fn time_limits(&self, tokens: usize) -> TimeLimits {
         let load = self.engine.load();
         let duration = |seconds: f64| Duration::try_from_secs_f64(seconds.min(3600.0)).unwrap_or_default();
         let silence = SILENCE + duration(SILENT_STEPS * load.step_seconds);
         let computing = duration(load.cost.prefill_seconds(0, tokens));
-        Patience { silence, computing, deadline: Instant::now() + silence + computing }
+        TimeLimits { silence, computing, deadline: Instant::now() + silence + computing }
     }
 }

@@ -1,6 +1,5 @@
 //! Turns files into tiles, off the step loop.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use baton_core::{Error, PageHash, Reason, Result, Tile};
@@ -8,13 +7,14 @@ use baton_engine::Decoding;
 use baton_media::ImagePreprocessor;
 use tokio::sync::Semaphore;
 
-use crate::memory::CallerMemory;
-use crate::model::Model;
-use crate::pool::{Pool, width};
-use crate::{WorkerConfig, device};
+use crate::WorkerConfig;
+use crate::caller_memory::CallerMemory;
+use crate::host_memory::memory_share;
+use crate::model::ServedModel;
+use crate::thread_pool::{FairThreadPool, catch_panic, thread_count};
 
-/// An image that would take more than one part in so many of the worker's memory is refused. It could end the worker.
-const MOST_MEMORY_SHARE: usize = 2;
+/// An image that would take more than the worker's memory divided by this is refused, as it could end the worker.
+const IMAGE_MEMORY_DIVISOR: usize = 2;
 
 /// The answer to a [`Decoding`].
 pub(crate) struct Decoded {
@@ -23,43 +23,44 @@ pub(crate) struct Decoded {
 }
 
 pub(crate) struct ImageDecoder {
-    /// Fair among cache roots.
-    pool: Pool<PageHash>,
+    /// Shares its threads fairly among cache roots, and so among tenants.
+    pool: FairThreadPool<PageHash>,
     budget: Arc<Budget>,
 }
 
-/// The memory of the decodings that are running. One that needs more than all of it runs alone.
+/// The memory of the decodings that are running. A decoding that needs more than the whole budget runs alone.
 struct Budget {
     /// A permit is a MiB.
     free: Semaphore,
     permits: u32,
-    /// The most that any one may take.
-    most_bytes: usize,
+    /// An image whose decoding takes more memory is refused.
+    max_image_bytes: usize,
 }
 
 impl ImageDecoder {
     pub(crate) fn new(config: &WorkerConfig, memory: &CallerMemory) -> Self {
-        let most_bytes = device::memory_share(config, MOST_MEMORY_SHARE);
+        let max_image_bytes = memory_share(config, IMAGE_MEMORY_DIVISOR);
         let permits = permits_for(memory.decoding_bytes()).max(1);
-        let budget = Budget { free: Semaphore::new(permits as usize), permits, most_bytes };
-        Self { pool: Pool::new("images", width(2, 2)), budget: Arc::new(budget) }
+        let budget = Budget { free: Semaphore::new(permits as usize), permits, max_image_bytes };
+        Self { pool: FairThreadPool::new("images", thread_count(2, 2)), budget: Arc::new(budget) }
     }
 
     /// Calls `on_done` on another thread, unless the engine stops waiting before the image has its turn.
     pub(crate) fn decode(
         &self,
         decoding: Decoding,
-        model: Arc<Model>,
+        model: Arc<ServedModel>,
         on_done: impl FnOnce(Decoded) + Send + 'static,
     ) {
-        let (budget, cost) = (Arc::clone(&self.budget), decoding.media.bytes.len() as u64);
+        let budget = Arc::clone(&self.budget);
+        let cost = decoding.media.bytes.len() as u64;
         self.pool.spawn(decoding.priority, decoding.cache_root, cost, move || {
             let preprocessor =
                 model.preprocessor.as_ref().expect("only a model that takes images is given any");
-            let decode = AssertUnwindSafe(|| budget.decode(&decoding, preprocessor));
-            let panicked =
-                |_| Err(Error::new(Reason::Internal, "decoding the image failed; the worker's log says why"));
-            if let Some(tiles) = catch_unwind(decode).unwrap_or_else(panicked).transpose() {
+            let outcome = catch_panic(Reason::Internal, "decoding the image", || {
+                budget.decode(&decoding, preprocessor)
+            });
+            if let Some(tiles) = outcome.transpose() {
                 on_done(Decoded { decoding, tiles });
             }
         });
@@ -67,20 +68,20 @@ impl ImageDecoder {
 }
 
 impl Budget {
-    /// Routers limit the pixels, so only memory counts here. `None` if the image is no longer wanted.
+    /// `None` if the image is no longer wanted. Routers limit the number of pixels, so this checks only the memory.
     fn decode(&self, decoding: &Decoding, preprocessor: &ImagePreprocessor) -> Result<Option<Vec<Tile>>> {
         if !decoding.is_wanted() {
             return Ok(None);
         }
         let layout = preprocessor.lay_out(&decoding.media.bytes, u64::MAX)?;
-        if layout.decoding_bytes > self.most_bytes {
+        if layout.decoding_bytes > self.max_image_bytes {
             return Err(Error::invalid(format!(
                 "the image has {} x {} pixels, and decoding it takes {} MiB; this worker can \
                  spare {} MiB, so scale it down",
                 layout.width,
                 layout.height,
                 layout.decoding_bytes >> 20,
-                self.most_bytes >> 20
+                self.max_image_bytes >> 20
             )));
         }
         let permits = permits_for(layout.decoding_bytes).min(self.permits);

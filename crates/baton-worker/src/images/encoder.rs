@@ -1,6 +1,5 @@
 //! The model's image encoder, on one rank of its own, so that the model's rank count changes none of its bits.
 
-use std::num::NonZeroUsize;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -8,43 +7,44 @@ use baton_core::{ImageCard, Tile};
 use baton_engine::{DeviceError, Slice, TileEncoder};
 use baton_model::{Checkpoint, ImageEncoder, ModelExecutor, Program, TileEncoding};
 
+use crate::host_memory::memory_share;
 use crate::{WorkerConfig, device};
 
-/// A layer holds about this many rows of its widest buffer for each patch, and this many of the hidden size.
+/// For each patch, a layer holds about this many rows of its widest buffer.
 const WIDEST_ROWS: usize = 2;
+/// For each patch, a layer also holds about this many rows of the hidden size.
 const HIDDEN_ROWS: usize = 4;
-/// The workspace counts as at most one part in so many of the worker's memory. Only the part that a tile uses becomes
+/// The workspace counts as at most the worker's memory divided by this. Only the part that a tile uses becomes
 /// resident, and a CPU is too slow for the tiles that would use more.
-const MOST_WORKSPACE_SHARE: usize = 4;
+const WORKSPACE_MEMORY_DIVISOR: usize = 4;
 
 pub(crate) struct DeviceEncoder {
     encoder: ImageEncoder,
     executor: ModelExecutor,
-    /// Set from a tile's beginning until its end.
+    /// The tile that is being encoded, if any.
     tile: Option<TileEncoding>,
 }
 
 pub(crate) struct StartedEncoder {
     pub(crate) encoder: DeviceEncoder,
-    /// See [`Started::numerics`](device::Started::numerics).
+    /// See [`StartedDevice::numerics`](device::StartedDevice::numerics).
     pub(crate) numerics: Option<String>,
-    /// What it and the cache of its features take of the host's memory, if its device is the CPU.
+    /// The host memory that the encoder and its cache of features take, if the device is the CPU.
     pub(crate) cpu_bytes: usize,
 }
 
 impl DeviceEncoder {
-    /// Loads the image encoder of `checkpoint`, if that has one.
+    /// Loads the image encoder of `checkpoint`, if it has one.
     pub(crate) fn start(config: &WorkerConfig, checkpoint: &Checkpoint) -> Result<Option<StartedEncoder>> {
         if checkpoint.images().is_some() {
-            // The encoder's checkpoint then starts with the digest, and does not read the weights for it again.
+            // The encoder's checkpoint inherits a digest that is known by now, and so does not hash the weights again.
             checkpoint.revision()?;
         }
         let Some(encoder) = checkpoint.image_encoder()? else { return Ok(None) };
         let program = encoder.checkpoint().program();
         let cpu_bytes = device_bytes(config, program).saturating_add(super::cache_bytes(config));
-        let kv_tokens = NonZeroUsize::new(program.context);
-        let config = WorkerConfig { kv_tokens, kv_host_tokens: Some(0), ..config.clone() };
-        let device::Started { executor, numerics, .. } = device::start(&config, encoder.checkpoint(), 1, 0).context(
+        let started = device::start_auxiliary(config, encoder.checkpoint(), program.context);
+        let device::StartedDevice { executor, numerics, .. } = started.context(
             "the image encoder cannot start; if memory is short, lower --max-image-tokens, or set it to 0 to serve \
              only text",
         )?;
@@ -63,14 +63,14 @@ impl DeviceEncoder {
     }
 }
 
-/// About the memory of a device that runs `program`.
+/// Estimates the memory of a device that runs `program`.
 fn device_bytes(config: &WorkerConfig, program: &Program) -> usize {
     let widest = program.buffers.iter().map(|buffer| buffer.width).max().unwrap_or(0);
     let activations =
         program.context * (WIDEST_ROWS * widest + HIDDEN_ROWS * program.hidden) * size_of::<f32>();
     let pool = program.cache.pool_pages(program.context) * program.cache.page_bytes;
-    let most_workspace = device::memory_share(config, MOST_WORKSPACE_SHARE);
-    program.weight_bytes() + (activations + pool).min(most_workspace)
+    let max_workspace = memory_share(config, WORKSPACE_MEMORY_DIVISOR);
+    program.weight_bytes() + (activations + pool).min(max_workspace)
 }
 
 impl TileEncoder for DeviceEncoder {
@@ -92,7 +92,8 @@ impl TileEncoder for DeviceEncoder {
 
     fn advance(&mut self, flops: f64) -> Result<Slice, DeviceError> {
         let tile = self.tile.as_mut().expect("the engine begins a tile before it advances it");
-        let (began, flops_before) = (Instant::now(), tile.flops_left());
+        let began = Instant::now();
+        let flops_before = tile.flops_left();
         let features = tile.advance(&mut self.executor, flops)?;
         let slice = Slice { flops: flops_before - tile.flops_left(), took: began.elapsed(), features };
         if slice.features.is_some() {

@@ -2,7 +2,6 @@
 
 mod decoder;
 mod encoder;
-mod metrics;
 #[cfg(test)]
 mod tests;
 
@@ -12,20 +11,20 @@ use baton_engine::ImageLimits;
 
 pub(crate) use self::decoder::{Decoded, ImageDecoder};
 pub(crate) use self::encoder::{DeviceEncoder, StartedEncoder};
-pub(crate) use self::metrics::ImageMetrics;
-use crate::memory::CallerMemory;
-use crate::{WorkerConfig, device};
+use crate::WorkerConfig;
+use crate::caller_memory::CallerMemory;
+use crate::host_memory::memory_share;
 
-/// By default the cache of features has one part in so many of the worker's memory, within this size.
-const DEFAULT_CACHE_SHARE: usize = 16;
-const MOST_DEFAULT_CACHE_BYTES: usize = 2 << 30;
-/// A stage may be expected to take one part in so many of `stuck-seconds`, since a busy machine runs it slower.
+/// By default the cache of features has the worker's memory divided by this, up to [`MAX_DEFAULT_CACHE_BYTES`].
+const CACHE_MEMORY_DIVISOR: usize = 16;
+const MAX_DEFAULT_CACHE_BYTES: usize = 2 << 30;
+/// An encoder stage's expected time may be at most `stuck-seconds` divided by this, since a busy machine is slower.
 const STUCK_MARGIN: u32 = 2;
 
 fn cache_bytes(config: &WorkerConfig) -> usize {
-    let share = || device::memory_share(config, DEFAULT_CACHE_SHARE);
+    let share = || memory_share(config, CACHE_MEMORY_DIVISOR);
     let chosen = config.image_cache_mib.map(|mib| mib.saturating_mul(1 << 20));
-    chosen.unwrap_or_else(|| share().min(MOST_DEFAULT_CACHE_BYTES))
+    chosen.unwrap_or_else(|| share().min(MAX_DEFAULT_CACHE_BYTES))
 }
 
 pub(crate) fn limits(config: &WorkerConfig, memory: &CallerMemory) -> ImageLimits {

@@ -10,14 +10,14 @@ pub(super) type Checksum = [u8; 16];
 pub(super) struct PageFormat(pub(super) [u8; 32]);
 
 impl PageFormat {
-    /// `None` without a fingerprint: such a worker's bits are its own, so its pages must not leave the process.
+    /// `None` without a fingerprint: no other worker is sure to compute the same pages, so they must stay in the process.
     pub(super) fn new(fingerprint: &str, layout: &PageLayout) -> Option<Self> {
         let mut hasher = blake3::Hasher::new_derive_key("baton page format v1");
         hasher.update(layout.digest()).update(fingerprint.as_bytes());
         (!fingerprint.is_empty()).then(|| Self(hasher.finalize().into()))
     }
 
-    /// It covers the name and the format too, so sound bytes of another page or model fail as damaged ones do.
+    /// The checksum also covers the name and the format, so the intact bytes of another page or model fail it too.
     pub(super) fn checksum(self, name: PageName, bytes: &[u8]) -> Checksum {
         let mut hasher = blake3::Hasher::new_keyed(&self.0);
         // XXH3 reads a page several times faster than BLAKE3, and only accidents need to be caught.

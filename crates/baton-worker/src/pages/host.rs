@@ -6,33 +6,36 @@ use baton_core::{Paging, Tier};
 use baton_engine::PageName;
 use futures::stream::{self, BoxStream, StreamExt};
 
-use super::index::Index;
+use super::index::LruIndex;
 use super::{Page, PageStore, PendingPage, lock};
 
 pub(super) struct HostTier {
-    /// In pages; at least 1.
+    /// How many pages the tier holds at most. It is at least 1.
     pub(super) capacity: usize,
-    index: Mutex<Index<PendingPage>>,
+    index: Mutex<LruIndex<PendingPage>>,
 }
 
 impl HostTier {
     pub(super) fn new(capacity: usize, paging: &Paging) -> Self {
-        Self { capacity, index: Mutex::new(Index::new(Tier::Host, paging)) }
+        Self { capacity, index: Mutex::new(LruIndex::new(Tier::Host, paging)) }
     }
 
-    pub(super) fn index(&self) -> MutexGuard<'_, Index<PendingPage>> {
+    pub(super) fn index(&self) -> MutexGuard<'_, LruIndex<PendingPage>> {
         lock(&self.index)
     }
 
-    /// Asking counts as a use. Otherwise the pages that a load evicts from the pool could push out those that it loads.
+    /// Also marks the page as recently used. Otherwise the pages that a load evicts from the pool could push the pages
+    /// that it is loading out of this tier.
     pub(super) fn holds(&self, name: PageName) -> bool {
         self.index().get(name).is_some()
     }
 
-    /// Makes those of these pages that it holds the first to be evicted, from the last one back.
+    /// Makes these pages the first to be evicted, starting with the last one named.
     pub(super) fn demote(&self, names: impl IntoIterator<Item = PageName>) {
         let mut index = self.index();
-        names.into_iter().for_each(|name| index.demote(name));
+        for name in names {
+            index.demote(name);
+        }
     }
 
     pub(super) fn clear(&self) {
@@ -40,7 +43,7 @@ impl HostTier {
         while !index.evict().is_empty() {}
     }
 
-    /// Comes before an insertion, and before its buffer is allocated, which may then be the evicted page's.
+    /// Evicts a page if the tier is full. Call it before allocating the new page's buffer, which can then reuse the memory.
     pub(super) fn make_room(&self) {
         let mut index = self.index();
         if index.len() >= self.capacity {

@@ -6,7 +6,7 @@ use baton_core::{PageEvent, PageHash, Paging, Tier};
 use baton_engine::{PageName, PageReporter};
 use lru::LruCache;
 
-pub(super) struct Index<V> {
+pub(super) struct LruIndex<V> {
     tier: Tier,
     paging: Paging,
     entries: LruCache<PageName, V>,
@@ -14,9 +14,10 @@ pub(super) struct Index<V> {
     events: Vec<PageEvent>,
 }
 
-impl<V> Index<V> {
+impl<V> LruIndex<V> {
     pub(super) fn new(tier: Tier, paging: &Paging) -> Self {
-        let (entries, reporter) = (LruCache::unbounded(), PageReporter::new(paging));
+        let entries = LruCache::unbounded();
+        let reporter = PageReporter::new(paging);
         Self { tier, paging: paging.clone(), entries, reporter, events: Vec::new() }
     }
 
@@ -28,7 +29,7 @@ impl<V> Index<V> {
         name.is_of_snapshot(&self.paging)
     }
 
-    /// Whether it has every page of this snapshot.
+    /// Whether the tier has every page of this snapshot.
     pub(super) fn has_snapshot(&self, hash: PageHash) -> bool {
         self.reporter.has_snapshot(hash)
     }
@@ -38,7 +39,7 @@ impl<V> Index<V> {
         self.entries.get(&name)
     }
 
-    /// Leaves the order as it is.
+    /// Gets a page's entry without changing the order of eviction.
     pub(super) fn peek_mut(&mut self, name: PageName) -> Option<&mut V> {
         self.entries.peek_mut(&name)
     }
@@ -48,7 +49,7 @@ impl<V> Index<V> {
         self.entries.demote(&name);
     }
 
-    /// Returns what the name stood for before.
+    /// Returns the entry that the new one replaces, if any.
     pub(super) fn insert(&mut self, name: PageName, value: V) -> Option<V> {
         let replaced = self.entries.put(name, value);
         if replaced.is_none() {
@@ -102,7 +103,7 @@ mod tests {
     #[test]
     fn a_listing_and_the_events_after_it_give_what_the_tier_holds() {
         let name = |byte| PageName { hash: PageHash([byte; 16]), group: 0 };
-        let mut index = Index::new(Tier::Host, &Paging::new(16, &[]));
+        let mut index = LruIndex::new(Tier::Host, &Paging::new(16, &[]));
         index.insert(name(1), ());
         index.insert(name(2), ());
         index.take_events();
@@ -122,7 +123,7 @@ mod tests {
     #[test]
     fn a_snapshot_is_reported_only_while_it_is_whole_and_is_evicted_whole() {
         let paging = Paging::new(16, &[CacheKind::Full, CacheKind::State { pages: 3 }]);
-        let (mut index, hash) = (Index::new(Tier::Host, &paging), PageHash([1; 16]));
+        let (mut index, hash) = (LruIndex::new(Tier::Host, &paging), PageHash([1; 16]));
         let name = |group| PageName { hash, group };
         let snapshot = hash.short() ^ paging.groups()[1].report_mask.unwrap();
         for group in [2, 1] {

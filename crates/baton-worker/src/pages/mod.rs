@@ -1,17 +1,22 @@
 //! KV pages outside the pool: in host memory, on disk, and on other workers.
 //!
-//! Each of those is a [`PageStore`], and so is the `pool` itself when a peer reads it. A page's bits follow from its
-//! name and the fingerprint, so any copy is as good as computing it, and a read that fails is only a miss. `tiers`
-//! takes the pages that the engine offers, and `transfers` brings pages back, off the step loop.
+//! Each of these places is a [`PageStore`], and so is the device's `pool` when a peer reads it. A page's contents follow
+//! from its name and the worker's fingerprint. So any copy is as good as computing the page, and a read that fails is
+//! only a cache miss.
+//!
+//! `tiers` stores the pages that the engine offers, and `transfers` brings pages back, outside the step loop. `peer`
+//! reads another worker's pages, and `service` gives this worker's pages to others.
 
 mod disk;
+mod events;
 mod format;
 mod host;
 mod index;
-mod metrics;
+mod messages;
 mod peer;
 mod pool;
 mod rates;
+mod service;
 #[cfg(test)]
 mod tests;
 mod tiers;
@@ -27,13 +32,12 @@ use futures::channel::oneshot;
 use futures::future::Shared;
 use futures::stream::{self, BoxStream, Stream, StreamExt};
 
-pub(crate) use self::metrics::TierMetrics;
-pub(crate) use self::peer::PageService;
-pub(crate) use self::pool::Export;
+pub(crate) use self::events::{Arrivals, EventSender, TransferEvent};
 pub(crate) use self::rates::Rate;
+pub(crate) use self::service::PageService;
 pub(crate) use self::tiers::{LowerTiers, TierSizes};
-pub(crate) use self::transfers::{Arrivals, Fetch, Patience, Transfers};
-pub(crate) use self::wanted::Wanted;
+pub(crate) use self::transfers::{Fetch, TimeLimits, Transfers};
+pub(crate) use self::wanted::WantedPages;
 
 /// How often a read that lacks a buffer looks for one.
 const BUFFER_POLL: Duration = Duration::from_millis(2);
@@ -44,12 +48,12 @@ pub(crate) struct Page {
     pub(crate) bytes: Arc<HostPage>,
 }
 
-/// The bytes of a page whose copy from the pool may not have ended yet. It fails only with the device.
+/// The bytes of a page whose copy from the pool may not have ended yet. It fails only if the device fails.
 type PendingPage = Shared<oneshot::Receiver<Arc<HostPage>>>;
 
 /// A place that pages can be read from.
 trait PageStore: Send + Sync {
-    /// Those of `names` that it can give whole and unchanged. It leaves out the others, and never fails.
+    /// Reads the named pages. It never fails, but leaves out any page that is missing or damaged.
     fn read(&self, names: Vec<PageName>) -> BoxStream<'_, Page>;
 }
 
@@ -63,7 +67,7 @@ async fn buffer_for(buffers: &HostPool, name: PageName) -> HostPage {
     }
 }
 
-/// Each name with a buffer for its page. They are taken in order, so that later pages cannot starve the first.
+/// Each name with a buffer for its page. Buffers are taken in order, so that later pages cannot starve the first.
 fn with_buffers(buffers: &HostPool, names: Vec<PageName>) -> impl Stream<Item = (PageName, HostPage)> {
     stream::iter(names).then(move |name| async move { (name, buffer_for(buffers, name).await) })
 }

@@ -2,14 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-/// The weight that earlier copies keep at each new one.
+/// Each new copy multiplies the weight of all earlier copies by this.
 const DECAY: f64 = 0.8;
 /// Routers send no fetch to a worker whose rate is bad, so an old rate is forgotten and measured again.
 const LIFETIME: Duration = Duration::from_secs(60);
 /// A copy leaves the device to other work, so it may take this much longer than computing would.
 const SLACK: Duration = Duration::from_secs(1);
 
-/// It divides sums, so a large copy counts for more than a small one, whose time is mostly latency.
+/// A decaying sum of bytes over a decaying sum of seconds. A large copy thus counts for more than a small one, whose
+/// time is mostly latency.
 #[derive(Default)]
 pub(crate) struct Rate {
     bytes: f64,
@@ -25,12 +26,12 @@ impl Rate {
         self.measured = Some(now);
     }
 
-    /// 0 if it is not known.
+    /// 0 if there is no recent measurement.
     pub(crate) fn bytes_per_second(&self, now: Instant) -> f64 {
         if self.is_fresh(now) && self.seconds > 0.0 { self.bytes / self.seconds } else { 0.0 }
     }
 
-    /// Whether copying `bytes` is worth the wait, if computing them takes this long. An unknown rate is worth a try.
+    /// Whether copying `bytes` is worth the wait, given the time that `computing` them would take. An unknown rate is worth a try.
     pub(super) fn is_worth_copying(&self, bytes: usize, computing: Duration, now: Instant) -> bool {
         let rate = self.bytes_per_second(now);
         rate == 0.0 || bytes as f64 / rate <= (computing + SLACK).as_secs_f64()

@@ -21,7 +21,9 @@ impl Running {
     fn serve_pages(&self) -> Peer {
         let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
         let address = incoming.local_addr().unwrap();
-        let service = PageService { served: self.served.clone().into() };
+        let service = PageService::default();
+        let served = self.served.clone();
+        service.attach(move || Arc::clone(&served.borrow().transfers));
         tokio::spawn(Server::builder().serve_with_incoming(PagesServer::new(service), incoming));
         Peer { address, tokens: 96 }
     }

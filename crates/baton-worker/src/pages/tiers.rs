@@ -11,21 +11,22 @@ use baton_proto::link::Hello;
 use futures::FutureExt;
 use futures::channel::oneshot;
 
+use super::Page;
 use super::disk::{DiskSettings, DiskTier, QueuedPages};
 use super::format::PageFormat;
 use super::host::HostTier;
-use super::{Page, TierMetrics};
 use crate::WorkerConfig;
+use crate::metrics::TierMetrics;
 
-/// However large pages are, this many can be in transit.
-const FEWEST_TRANSIT_PAGES: usize = 16;
-/// And this many snapshots can, so that a peer reads one within a step or two.
+/// At least this many pages can be in transit, however large they are.
+const MIN_TRANSIT_PAGES: usize = 16;
+/// At least this many snapshots can be in transit, so that a peer reads one within a step or two.
 const SNAPSHOTS_IN_TRANSIT: usize = 2;
 
-/// The host memory for pages.
+/// The host memory for pages, counted in pages.
 #[derive(Clone, Copy)]
 pub(crate) struct TierSizes {
-    /// Of the host tier. Each cache group's page counts as one.
+    /// The capacity of the host tier. Each cache group's page counts as one.
     host_pages: usize,
     /// For pages on their way to or from the disk and other workers.
     pub(super) transit_pages: usize,
@@ -54,15 +55,15 @@ impl TierSizes {
         transit_bytes: usize,
     ) -> Self {
         let state_pages = executor.cache_groups().iter().map(|group| group.kind.state_pages()).sum::<usize>();
-        let fewest_pages = FEWEST_TRANSIT_PAGES.max(SNAPSHOTS_IN_TRANSIT * state_pages);
-        let transit_pages = (transit_bytes / executor.page_layout().most_bytes()).max(fewest_pages);
+        let min_pages = MIN_TRANSIT_PAGES.max(SNAPSHOTS_IN_TRANSIT * state_pages);
+        let transit_pages = (transit_bytes / executor.page_layout().most_bytes()).max(min_pages);
         let writes_snapshots = config.kv_disk.is_some() && state_pages > 0;
         let queued_snapshot_pages =
             if writes_snapshots { (END_SNAPSHOTS * state_pages).max(transit_pages / 2) } else { 0 };
         Self { host_pages, transit_pages, queued_snapshot_pages }
     }
 
-    /// Allocates that memory. No step may be queued.
+    /// Allocates the memory for all these pages. No step may be queued.
     pub(crate) fn allocate(&self, executor: &mut ModelExecutor) -> Result<HostPool, DeviceError> {
         executor.host_pool(self.host_pages + self.transit_pages + self.queued_snapshot_pages)
     }
@@ -85,7 +86,7 @@ impl LowerTiers {
 
     /// Gives up these tiers' memory and files for empty ones of another fingerprint. It blocks.
     ///
-    /// The engine must have let go of them. Reads that are still under way stay with the old tiers, and only miss.
+    /// The engine must no longer use the old tiers. Reads that are still under way stay with them, and find nothing.
     pub(crate) fn reopen(&self, config: &WorkerConfig, fingerprint: &str) -> Self {
         if let Some(host) = &self.host {
             host.clear();
@@ -93,8 +94,13 @@ impl LowerTiers {
         if let Some(disk) = &self.disk {
             futures::executor::block_on(disk.close());
         }
-        let (paging, buffers, metrics) = (self.paging.clone(), self.buffers.clone(), self.metrics.clone());
-        let mut tiers = Self::without_disk(fingerprint, paging, self.sizes, buffers, metrics);
+        let mut tiers = Self::without_disk(
+            fingerprint,
+            self.paging.clone(),
+            self.sizes,
+            self.buffers.clone(),
+            self.metrics.clone(),
+        );
         match tiers.open_disk(config) {
             Ok(disk) => tiers.disk = disk,
             Err(error) => tracing::warn!("going on without --kv-disk: {error}"),
@@ -120,7 +126,8 @@ impl LowerTiers {
         }
     }
 
-    /// A folder that cannot be there is a mistake in the settings. Any other trouble only costs the tier.
+    /// A folder that cannot be created is an error in the settings. After any other failure, the worker runs without
+    /// the disk tier.
     fn open_disk(&self, config: &WorkerConfig) -> Result<Option<DiskTier>> {
         let (Some(folder), Some(tokens)) = (&config.kv_disk, config.kv_disk_tokens) else { return Ok(None) };
         let Some(format) = self.format else {
@@ -130,11 +137,11 @@ impl LowerTiers {
             return Ok(None);
         };
         let capacity = self.paging.tier_pages(tokens.get());
-        let most_queued = QueuedPages {
+        let max_queued = QueuedPages {
             of_kv: self.sizes.transit_pages / 2,
             of_snapshots: self.sizes.queued_snapshot_pages,
         };
-        let settings = DiskSettings { folder, format, capacity, most_queued };
+        let settings = DiskSettings { folder, format, capacity, max_queued };
         match DiskTier::open(&settings, &self.paging, &self.buffers) {
             Ok(disk) => Ok(Some(disk)),
             Err(error) if !folder.is_dir() && error.kind() != ErrorKind::StorageFull => {
@@ -154,7 +161,7 @@ impl LowerTiers {
         self.host.is_none() && self.disk.is_none()
     }
 
-    /// Fills in the parts of a hello that tell of the tiers. The next [`Self::take_events`] follows on from it.
+    /// Fills in the tiers' fields of a hello. The next [`Self::take_events`] gives the changes from that state.
     pub(crate) fn describe(&self, hello: &mut Hello) {
         hello.page_bytes = self.format.map_or(0, |_| self.buffers.layout().most_bytes() as u64);
         if let Some(host) = &self.host {
@@ -179,7 +186,7 @@ impl LowerTiers {
         of_host.chain(self.disk.iter().flat_map(|disk| disk.state().index.take_events()))
     }
 
-    /// The answer to a peer that asks for a page. One of a snapshot counts only if that is whole.
+    /// Whether a peer can read this page from a tier. A snapshot's page counts only if one tier has the whole snapshot.
     pub(super) fn can_give(&self, name: PageName) -> bool {
         if !name.is_of_snapshot(&self.paging) {
             return self.holds(name);
@@ -206,20 +213,21 @@ impl LowerTiers {
     }
 
     /// Whether two pages that the engine offers one after the other are of one snapshot.
-    fn go_together(&self, page: &CachedPage, next: &CachedPage) -> bool {
+    fn are_of_one_snapshot(&self, page: &CachedPage, next: &CachedPage) -> bool {
         page.name.is_of_snapshot(&self.paging)
             && next.name == PageName { group: page.name.group + 1, ..page.name }
     }
 
-    /// Copies out each page that the disk or `host` lacks, unless there is no buffer for it.
+    /// Copies each page from the pool to the disk and to `host`, if they lack it and a buffer is free.
     fn save(
         &self,
         executor: &mut ModelExecutor,
         pages: &[CachedPage],
         host: Option<&HostTier>,
     ) -> Result<(), DeviceError> {
-        let (mut copies, mut senders) = (Vec::new(), Vec::new());
-        for unit in pages.chunk_by(|page, next| self.go_together(page, next)) {
+        let mut copies = Vec::new();
+        let mut senders = Vec::new();
+        for unit in pages.chunk_by(|page, next| self.are_of_one_snapshot(page, next)) {
             // The disk takes all of a snapshot or none.
             let disk = self.disk.as_ref().filter(|disk| disk.has_room(unit[0].name, unit.len()));
             for &CachedPage { name, id } in unit {
@@ -238,7 +246,8 @@ impl LowerTiers {
         })
     }
 
-    /// Enters a page in these tiers. Returns the buffer to copy it to, and where to send that once it is filled.
+    /// Adds a pending page to the given tiers. Returns the buffer to copy the page into, and the channel on which to send
+    /// the filled buffer.
     fn reserve(
         &self,
         name: PageName,
@@ -283,9 +292,9 @@ impl Tiers<ModelExecutor> for LowerTiers {
     }
 
     fn evicting(&self, executor: &mut ModelExecutor, pages: &[CachedPage]) -> Result<(), DeviceError> {
-        // Of more pages than the host tier holds, the first would only be pushed out by the last.
+        // The host tier gets only the last pages that fit, since they would push any earlier ones out again.
         let room = self.host.as_ref().map_or(0, |host| host.capacity);
-        let units = pages.chunk_by(|page, next| self.go_together(page, next));
+        let units = pages.chunk_by(|page, next| self.are_of_one_snapshot(page, next));
         let totals = units.rev().scan(0, |total, unit| {
             *total += unit.len();
             Some(*total)

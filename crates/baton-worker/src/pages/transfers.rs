@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -15,57 +14,51 @@ use futures::StreamExt;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::metrics::Traffic;
+use super::events::{Arrivals, EventSender, TransferEvent};
 use super::peer::PeerStore;
 use super::pool::PoolStore;
 use super::rates::Rate;
-use super::{LowerTiers, Page, PageStore, Wanted, lock};
-use crate::driver::{Event, TransferEvent};
+use super::tiers::LowerTiers;
+use super::wanted::WantedPages;
+use super::{PageStore, lock};
+use crate::metrics::Traffic;
 
-/// One batch takes at most this part of the pages in transit, so that several transfers can run at once.
+/// One batch takes at most the transit buffers divided by this, so that several transfers can run at once.
 const BATCHES_IN_TRANSIT: usize = 4;
 /// The time of a smaller copy is mostly latency, and says little of the rate.
-const FEWEST_MEASURED_PAGES: usize = 8;
-
-/// Pages that wait for the driver to copy them into the pool.
-pub(crate) struct Arrivals {
-    /// The load that asked for them, if any did.
-    pub(crate) load: Option<LoadId>,
-    pub(crate) pages: Vec<Page>,
-    /// To be dropped once they are in the pool. Nothing is sent.
-    pub(crate) copied: mpsc::Sender<()>,
-}
+const MIN_MEASURED_PAGES: usize = 8;
 
 /// The pages of some sequences, to be fetched from a peer.
 pub(crate) struct Fetch {
     pub(crate) peer: SocketAddr,
     /// The hashes of each sequence's pages, from its first.
     pub(crate) chains: Arc<[Vec<PageHash>]>,
-    /// Those of their pages that the pool has.
+    /// The pages of `chains` that the pool already has.
     pub(crate) in_pool: HashSet<PageName>,
-    /// Whether no job waits for it. It then also brings in what the lower tiers hold, which a job loads as it starts.
+    /// Whether no job waits for the fetch. A prefetch also loads what the lower tiers hold, which a job would load
+    /// for itself when it starts.
     pub(crate) is_prefetch: bool,
-    pub(crate) patience: Patience,
+    pub(crate) limits: TimeLimits,
 }
 
 /// How long a transfer may take before what is left of it counts as a miss.
 #[derive(Clone, Copy)]
-pub(crate) struct Patience {
-    /// Between two pages.
+pub(crate) struct TimeLimits {
+    /// The longest wait between two pages.
     pub(crate) silence: Duration,
-    /// About what computing its pages would take.
+    /// An estimate of the time to compute the transfer's pages.
     pub(crate) computing: Duration,
     pub(crate) deadline: Instant,
 }
 
-impl Patience {
+impl TimeLimits {
     async fn wait<T>(self, work: impl Future<Output = T>) -> Option<T> {
         timeout(self.silence.min(self.deadline.saturating_duration_since(Instant::now())), work).await.ok()
     }
 }
 
-/// One store, with where its reads are counted.
-struct Source<'a> {
+/// A store, with the counters and the rate that its reads update.
+struct MeteredStore<'a> {
     store: &'a dyn PageStore,
     traffic: &'a Traffic,
     rate: &'a Mutex<Rate>,
@@ -83,37 +76,32 @@ pub(crate) struct Transfers {
     pub(super) pool: PoolStore,
     dialler: LinkDialler,
     rates: Rates,
-    /// The reads by peers that are in progress.
+    /// How many reads by peers are in progress.
     serving: AtomicUsize,
 }
 
 /// Counts one read by a peer until it is dropped.
-pub(super) struct Serving<'a>(&'a AtomicUsize);
+pub(super) struct PeerReadGuard<'a>(&'a AtomicUsize);
 
-impl Drop for Serving<'_> {
+impl Drop for PeerReadGuard<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
 impl Transfers {
-    pub(crate) fn new(
-        tiers: Arc<LowerTiers>,
-        dialler: LinkDialler,
-        events: Sender<Event>,
-        instance: u64,
-    ) -> Self {
+    pub(crate) fn new(tiers: Arc<LowerTiers>, dialler: LinkDialler, events: EventSender) -> Self {
         let batch_pages = tiers.sizes.transit_pages / BATCHES_IN_TRANSIT;
-        let pool = PoolStore { events, instance, buffers: tiers.buffers.clone(), batch_pages };
+        let pool = PoolStore { events, buffers: tiers.buffers.clone(), batch_pages };
         Self { tiers, pool, dialler, rates: Rates::default(), serving: AtomicUsize::new(0) }
     }
 
-    /// Those of the worker once it has switched its weights, and become this instance.
-    pub(crate) fn successor(&self, tiers: Arc<LowerTiers>, instance: u64) -> Self {
-        Self::new(tiers, self.dialler.clone(), self.pool.events.clone(), instance)
+    /// The transfers that replace these after a switch of weights.
+    pub(crate) fn successor(&self, tiers: Arc<LowerTiers>, events: EventSender) -> Self {
+        Self::new(tiers, self.dialler.clone(), events)
     }
 
-    /// It knows no rate for adapters.
+    /// The recent copy rates of pages. The rate for adapters is left at 0.
     pub(crate) fn rates(&self) -> CopyRates {
         let now = Instant::now();
         let of = |rate: &Mutex<Rate>| lock(rate).bytes_per_second(now);
@@ -125,33 +113,34 @@ impl Transfers {
         }
     }
 
-    pub(super) fn begin_serving(&self) -> Serving<'_> {
+    pub(super) fn begin_serving(&self) -> PeerReadGuard<'_> {
         self.serving.fetch_add(1, Ordering::Relaxed);
-        Serving(&self.serving)
+        PeerReadGuard(&self.serving)
     }
 
     pub(crate) fn is_serving(&self) -> bool {
         self.serving.load(Ordering::Relaxed) > 0
     }
 
-    pub(crate) fn tell(&self, event: TransferEvent) {
-        self.pool.tell(event);
+    pub(crate) fn send_event(&self, event: TransferEvent) {
+        self.pool.send_event(event);
     }
 
     /// Brings in what the lower tiers have of the pages that a sequence waits for.
-    pub(crate) async fn load(&self, PageLoad { id, names }: PageLoad, patience: Patience) {
-        self.copy_from_tiers(names, Some(id), patience).await;
+    pub(crate) async fn load(&self, PageLoad { id, names }: PageLoad, limits: TimeLimits) {
+        self.copy_from_tiers(names, Some(id), limits).await;
     }
 
     /// Brings in the longest prefix of each chain that this worker and the peer can make up between them.
     pub(crate) async fn fetch(&self, fetch: &Fetch) {
-        let Fetch { peer, chains, in_pool, patience, .. } = fetch;
-        let (wanted, began) = (Wanted { paging: &self.tiers.paging, chains }, Instant::now());
+        let Fetch { peer, chains, in_pool, limits, .. } = fetch;
+        let began = Instant::now();
+        let wanted = WantedPages { paging: &self.tiers.paging, chains };
         let is_local = |name| in_pool.contains(&name) || self.tiers.holds(name);
-        let lacking = wanted.questions(is_local);
+        let lacking = wanted.to_ask_about(is_local);
         let mut found = None;
         if !lacking.is_empty() {
-            let answer = patience.wait(self.ask_peer(*peer, &lacking)).await;
+            let answer = limits.wait(self.ask_peer(*peer, &lacking)).await;
             match answer.unwrap_or_else(|| Err(anyhow!("it did not answer in time"))) {
                 Ok(answer) => found = Some(answer),
                 Err(error) => {
@@ -161,18 +150,18 @@ impl Transfers {
             }
         }
 
-        let on_peer = |name| found.as_ref().is_some_and(|(_, affirmed)| wanted.is_on_peer(name, affirmed));
+        let on_peer = |name| found.as_ref().is_some_and(|(_, confirmed)| wanted.is_on_peer(name, confirmed));
         let is_held = |name| on_peer(name) || is_local(name);
         let mut needed =
             if fetch.is_prefetch { wanted.to_prefetch(is_held) } else { wanted.to_start(is_held) };
         needed.retain(|name| !in_pool.contains(name));
         let (from_peer, from_tiers): (Vec<_>, Vec<_>) = needed.into_iter().partition(|&name| on_peer(name));
         if let Some((store, _)) = &found {
-            let source = Source { store, traffic: &self.tiers.metrics.peer, rate: &self.rates.peer };
-            self.copy(source, from_peer, None, began, *patience).await;
+            let source = MeteredStore { store, traffic: &self.tiers.metrics.peer, rate: &self.rates.peer };
+            self.copy(source, from_peer, None, began, *limits).await;
         }
         if fetch.is_prefetch {
-            self.copy_from_tiers(from_tiers, None, *patience).await;
+            self.copy_from_tiers(from_tiers, None, *limits).await;
         }
     }
 
@@ -184,45 +173,45 @@ impl Transfers {
         Ok((store, held.into_iter().collect()))
     }
 
-    async fn copy_from_tiers(&self, mut names: Vec<PageName>, load: Option<LoadId>, patience: Patience) {
+    async fn copy_from_tiers(&self, mut names: Vec<PageName>, load: Option<LoadId>, limits: TimeLimits) {
         let LowerTiers { host, disk, metrics, buffers, .. } = &*self.tiers;
         if let Some(host) = host {
-            let held;
-            (held, names) = names.into_iter().partition(|&name| host.holds(name));
-            let source = Source { store: host, traffic: &metrics.host, rate: &self.rates.host };
-            names.extend(self.copy(source, held, load, Instant::now(), patience).await);
+            let held = names.extract_if(.., |name| host.holds(*name)).collect();
+            let source = MeteredStore { store: host, traffic: &metrics.host, rate: &self.rates.host };
+            names.extend(self.copy(source, held, load, Instant::now(), limits).await);
         }
         if let Some(disk) = disk {
             names.retain(|&name| disk.holds(name));
             let bytes = names.iter().map(|name| buffers.layout().bytes(name.group)).sum();
-            if !lock(&self.rates.disk).is_worth_copying(bytes, patience.computing, Instant::now()) {
+            if !lock(&self.rates.disk).is_worth_copying(bytes, limits.computing, Instant::now()) {
                 return;
             }
-            let source = Source { store: disk, traffic: &metrics.disk, rate: &self.rates.disk };
-            self.copy(source, names, load, Instant::now(), patience).await;
+            let source = MeteredStore { store: disk, traffic: &metrics.disk, rate: &self.rates.disk };
+            self.copy(source, names, load, Instant::now(), limits).await;
         }
     }
 
-    /// Ends once all that the source gave is in the pool, and returns the names that it did not give.
+    /// Copies pages from `source` into the pool, waits until they are there, and returns the names of the missing pages.
     async fn copy(
         &self,
-        source: Source<'_>,
+        source: MeteredStore<'_>,
         names: Vec<PageName>,
         load: Option<LoadId>,
         began: Instant,
-        patience: Patience,
+        limits: TimeLimits,
     ) -> HashSet<PageName> {
         let mut missing: HashSet<PageName> = names.iter().copied().collect();
         if missing.is_empty() {
             return missing;
         }
         let (copied, mut all_copied) = mpsc::channel(1);
-        let (wanted, mut bytes) = (missing.len(), 0);
+        let wanted = missing.len();
+        let mut bytes = 0;
         let mut batches = source.store.read(names).ready_chunks(self.pool.batch_pages);
-        while let Some(Some(mut pages)) = patience.wait(batches.next()).await {
+        while let Some(Some(mut pages)) = limits.wait(batches.next()).await {
             pages.retain(|page| missing.remove(&page.name));
             bytes += pages.iter().map(|page| page.bytes.len() as u64).sum::<u64>();
-            self.tell(TransferEvent::Arrived(Arrivals { load, pages, copied: copied.clone() }));
+            self.send_event(TransferEvent::Arrived(Arrivals { load, pages, copied: copied.clone() }));
         }
         drop((batches, copied));
         all_copied.recv().await;
@@ -231,7 +220,7 @@ impl Transfers {
         source.traffic.hits.inc_by(hits as u64);
         source.traffic.misses.inc_by(missing.len() as u64);
         source.traffic.read_bytes.inc_by(bytes);
-        if hits >= FEWEST_MEASURED_PAGES {
+        if hits >= MIN_MEASURED_PAGES {
             lock(source.rate).observe(bytes, began, Instant::now());
         }
         missing

@@ -5,19 +5,19 @@ use std::collections::HashSet;
 use baton_core::{PageHash, Paging};
 use baton_engine::{PageChain, PageName};
 
-/// The pages of some sequences, each from its first.
+/// The pages of some sequences. Each chain has the hashes of one sequence's pages, from its first.
 #[derive(Clone, Copy)]
-pub(crate) struct Wanted<'a> {
+pub(crate) struct WantedPages<'a> {
     pub(crate) paging: &'a Paging,
     pub(crate) chains: &'a [Vec<PageHash>],
 }
 
-impl<'a> Wanted<'a> {
+impl<'a> WantedPages<'a> {
     fn chains(self) -> impl Iterator<Item = PageChain<'a>> {
         self.chains.iter().map(move |hashes| PageChain::new(self.paging, hashes))
     }
 
-    /// Those of their pages that `is_held` finds, with the snapshots along them.
+    /// The chains' KV pages and snapshot pages for which `is_held` is true.
     pub(crate) fn held(self, is_held: impl Fn(PageName) -> bool) -> HashSet<PageName> {
         let mut held = HashSet::new();
         for chain in self.chains() {
@@ -30,8 +30,8 @@ impl<'a> Wanted<'a> {
     }
 
     /// What to ask the peer about. The first page of a snapshot stands for all of it.
-    pub(super) fn questions(self, is_local: impl Fn(PageName) -> bool) -> Vec<PageName> {
-        // One page is computed sooner than a newer snapshot is copied.
+    pub(super) fn to_ask_about(self, is_local: impl Fn(PageName) -> bool) -> Vec<PageName> {
+        // Computing a recurrent model's last page is quicker than copying the snapshot after it.
         let computed_pages = usize::from(self.paging.has_state());
         let mut names = Vec::new();
         for (chain, hashes) in self.chains().zip(self.chains) {
@@ -44,18 +44,18 @@ impl<'a> Wanted<'a> {
         distinct(names)
     }
 
-    /// Whether a peer holds a page, given those of the [questions](Self::questions) that it `affirmed`.
-    pub(super) fn is_on_peer(self, name: PageName, affirmed: &HashSet<PageName>) -> bool {
+    /// Whether the peer holds a page, given which pages of [`Self::to_ask_about`] it `confirmed`.
+    pub(super) fn is_on_peer(self, name: PageName, confirmed: &HashSet<PageName>) -> bool {
         let group = name.group.min(self.paging.snapshot_groups().start);
-        affirmed.contains(&PageName { group, ..name })
+        confirmed.contains(&PageName { group, ..name })
     }
 
-    /// The pages with which each sequence starts after the longest prefix that `is_held` can make up.
+    /// The pages that each sequence needs in order to start after its longest prefix of held pages.
     pub(super) fn to_start(self, is_held: impl Fn(PageName) -> bool) -> Vec<PageName> {
         distinct(self.chains().flat_map(|chain| chain.prefix(chain.hit(&is_held)).names_to_start()))
     }
 
-    /// The same, and the KV beyond the last snapshot. A sequence that is still running on the peer will have a later
+    /// [`Self::to_start`], and the KV beyond the last snapshot. A sequence that is still running on the peer will have a later
     /// snapshot when it moves, and then only that and its newest pages are left to copy.
     pub(super) fn to_prefetch(self, is_held: impl Fn(PageName) -> bool) -> Vec<PageName> {
         let all_kv = self.chains().flat_map(|chain| chain.prefix(chain.kv_hit(&is_held)).seen_kv_names());
@@ -90,18 +90,18 @@ mod tests {
     fn a_fetch_copies_one_snapshot_and_a_prefetch_also_the_pages_beyond_it() {
         let paging = Paging::new(16, &[CacheKind::Full, CacheKind::State { pages: 2 }]);
         let chains = [(1..=5).map(|page| PageHash([page; 16])).collect()];
-        let wanted = Wanted { paging: &paging, chains: &chains };
+        let wanted = WantedPages { paging: &paging, chains: &chains };
         let (local, peer) = (holder(2, &[1]), holder(5, &[1, 2, 3]));
 
-        let questions = wanted.questions(&local);
+        let questions = wanted.to_ask_about(&local);
         assert_eq!(spelled(questions.clone()), [(3, 0), (4, 0), (5, 0), (2, 1), (3, 1), (4, 1), (5, 1)]);
-        let affirmed = questions.into_iter().filter(|&name| peer(name)).collect();
-        let is_held = |name| local(name) || wanted.is_on_peer(name, &affirmed);
+        let confirmed = questions.into_iter().filter(|&name| peer(name)).collect();
+        let is_held = |name| local(name) || wanted.is_on_peer(name, &confirmed);
         let to_start = [(1, 0), (2, 0), (3, 0), (3, 1), (3, 2)];
         assert_eq!(spelled(wanted.to_start(is_held)), to_start);
         assert_eq!(spelled(wanted.to_prefetch(is_held)), [&to_start[..], &[(4, 0), (5, 0)]].concat());
 
         assert_eq!(wanted.held(&local).len(), 2 + 2);
-        assert!(wanted.questions(holder(4, &[4])).is_empty(), "the last page is not worth a snapshot");
+        assert!(wanted.to_ask_about(holder(4, &[4])).is_empty(), "the last page is not worth a snapshot");
     }
 }

@@ -15,12 +15,12 @@ use baton_engine::PageName;
 use crate::pages::format::{Checksum, PageFormat};
 
 const MAGIC: &[u8; 32] = b"baton kv disk tier, version 1\n\0\0";
-/// The size of the header too.
+/// The size of a record, and of the header.
 const RECORD_BYTES: usize = 64;
 /// The part of a record before its own checksum.
 const FIELD_BYTES: usize = 48;
 /// The most workers that share one folder.
-const MOST_WORKERS: usize = 256;
+const MAX_WORKERS: usize = 256;
 
 /// What the index says of one slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +33,8 @@ pub(super) struct Record {
 
 impl Record {
     fn encode(self, format: PageFormat) -> Vec<u8> {
-        let (group, serial) = ((self.name.group as u64).to_le_bytes(), self.serial.to_le_bytes());
+        let group = (self.name.group as u64).to_le_bytes();
+        let serial = self.serial.to_le_bytes();
         let fields = [&self.name.hash.0[..], &self.checksum, &group, &serial].concat();
         [&fields[..], &format.checksum(self.name, &fields)].concat()
     }
@@ -60,7 +61,8 @@ pub(super) struct Files {
 }
 
 impl Files {
-    /// Takes files that no running worker has: those of this format if there are any, or else the first, which it empties.
+    /// Takes a pair of files that no running worker has locked. It prefers a pair of this format, and otherwise empties
+    /// the first free pair.
     pub(super) fn open(
         folder: &Path,
         format: PageFormat,
@@ -75,13 +77,14 @@ impl Files {
             index.read_exact_at(&mut found, 0).is_ok() && found[..] == header
         };
         let lock = |number: usize| Some((number, open_locked(&path(number, "index")).transpose()?));
-        let existing = (0..MOST_WORKERS).take_while(|&number| path(number, "index").exists());
+        let existing = (0..MAX_WORKERS).take_while(|&number| path(number, "index").exists());
         let ours = existing.filter_map(lock).find(|(_, index)| index.as_ref().is_ok_and(has_header));
         let (number, index) = ours
-            .or_else(|| (0..MOST_WORKERS).find_map(lock))
-            .ok_or_else(|| io::Error::other(format!("{MOST_WORKERS} other workers use it")))?;
+            .or_else(|| (0..MAX_WORKERS).find_map(lock))
+            .ok_or_else(|| io::Error::other(format!("{MAX_WORKERS} other workers use it")))?;
 
-        let (index, pages) = (index?, open_private(&path(number, "pages"), 0)?);
+        let index = index?;
+        let pages = open_private(&path(number, "pages"), 0)?;
         let direct_pages = open_private(&path(number, "pages"), libc::O_DIRECT).ok();
         if !has_header(&index) {
             index.set_len(0)?;
@@ -94,14 +97,15 @@ impl Files {
         Ok(files)
     }
 
-    /// If that fails, the next tier only takes other files.
+    /// A failure is harmless, since the next tier then takes another pair of files.
     pub(super) fn unlock(&self) {
         self.index.unlock().ok();
     }
 
-    /// The record of each slot that has been used, or `None` where that is damaged.
+    /// The record of each slot that has been used, or `None` for a damaged record.
     pub(super) fn records(&self) -> Vec<Option<Record>> {
-        let (mut reader, mut bytes) = (BufReader::new(&self.index), [0; RECORD_BYTES]);
+        let mut reader = BufReader::new(&self.index);
+        let mut bytes = [0; RECORD_BYTES];
         let next = || reader.read_exact(&mut bytes).ok().map(|()| Record::decode(&bytes, self.format));
         std::iter::from_fn(next).skip(1).collect()
     }
@@ -128,11 +132,11 @@ fn record_offset(slot: usize) -> u64 {
     (slot as u64).saturating_add(1).saturating_mul(RECORD_BYTES as u64)
 }
 
-fn shorten(file: &File, most_bytes: u64) -> io::Result<()> {
-    if file.metadata()?.len() > most_bytes { file.set_len(most_bytes) } else { Ok(()) }
+fn shorten(file: &File, max_bytes: u64) -> io::Result<()> {
+    if file.metadata()?.len() > max_bytes { file.set_len(max_bytes) } else { Ok(()) }
 }
 
-/// `None` if another worker has it.
+/// `None` if another worker has locked the file.
 fn open_locked(path: &Path) -> io::Result<Option<File>> {
     let file = open_private(path, 0)?;
     match file.try_lock() {
@@ -142,7 +146,7 @@ fn open_locked(path: &Path) -> io::Result<Option<File>> {
     }
 }
 
-/// Pages give callers' prompts away, so nobody else may own the file, read it, or point it elsewhere.
+/// Pages reveal callers' prompts, so nobody else may own the file, read it, or point it elsewhere.
 fn open_private(path: &Path, flags: i32) -> io::Result<File> {
     let mut options = File::options();
     options

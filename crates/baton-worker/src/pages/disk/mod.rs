@@ -16,12 +16,12 @@ use futures::channel::oneshot;
 use futures::stream::{BoxStream, StreamExt};
 
 use self::files::{Files, Record};
-use self::writer::{Order, Writer};
+use self::writer::{Writer, WriterCommand};
 use super::format::{Checksum, PageFormat};
-use super::index::Index;
+use super::index::LruIndex;
 use super::{Page, PageStore, PendingPage, lock, with_buffers};
 
-/// The pages that one load reads and checks at once.
+/// How many pages one load reads and checks at once.
 const PARALLEL_READS: usize = 4;
 
 #[derive(Clone)]
@@ -32,12 +32,13 @@ pub(super) struct Entry {
 
 #[derive(Clone)]
 enum Contents {
-    /// The writer has not come to it, so reads take it from memory.
+    /// The page waits for the writer, so reads take it from memory.
     Queued(PendingPage),
     Written(Checksum),
 }
 
-/// Pages that wait in memory for the writer. The two kinds are counted apart, so that neither keeps the other out.
+/// Counts of pages that wait in memory for the writer. KV and snapshots are counted apart, so that neither can fill the
+/// queue for the other.
 #[derive(Clone, Copy, Default)]
 pub(super) struct QueuedPages {
     pub(super) of_kv: usize,
@@ -51,47 +52,47 @@ impl QueuedPages {
 }
 
 pub(super) struct State {
-    pub(super) index: Index<Entry>,
+    pub(super) index: LruIndex<Entry>,
     /// Slots whose page was damaged, or was evicted with the rest of its snapshot.
     free_slots: Vec<usize>,
     /// The slots from here on have never been used.
     used_slots: usize,
     /// Falls to `used_slots` when a write fails, as it does on a full disk.
-    most_slots: usize,
+    max_slots: usize,
     queued: QueuedPages,
 }
 
 pub(super) struct DiskSettings<'a> {
     pub(super) folder: &'a Path,
     pub(super) format: PageFormat,
-    /// In pages; at least 1.
+    /// How many pages the tier holds at most. It is at least 1.
     pub(super) capacity: usize,
-    /// A slow disk gets no others meanwhile.
-    pub(super) most_queued: QueuedPages,
+    /// While this many pages wait for a slow disk, further pages are not written.
+    pub(super) max_queued: QueuedPages,
 }
 
 pub(super) struct DiskTier {
     pub(super) capacity: usize,
-    most_queued: QueuedPages,
+    max_queued: QueuedPages,
     files: Arc<Files>,
     buffers: HostPool,
     state: Arc<Mutex<State>>,
-    writer: mpsc::Sender<Order>,
+    writer: mpsc::Sender<WriterCommand>,
 }
 
 impl DiskTier {
     /// Finds the pages that an earlier worker of this format left.
     pub(super) fn open(settings: &DiskSettings, paging: &Paging, buffers: &HostPool) -> io::Result<Self> {
-        let &DiskSettings { folder, format, capacity, most_queued } = settings;
+        let &DiskSettings { folder, format, capacity, max_queued } = settings;
         let files = Arc::new(Files::open(folder, format, buffers.layout().most_bytes(), capacity)?);
         let mut records: Vec<_> = files.records().into_iter().enumerate().collect();
         records.sort_by_key(|(_, record)| record.map(|record| record.serial));
         let serial = records.last().and_then(|(_, record)| *record).map_or(0, |record| record.serial);
         let mut state = State {
-            index: Index::new(Tier::Disk, paging),
+            index: LruIndex::new(Tier::Disk, paging),
             free_slots: Vec::new(),
             used_slots: records.len(),
-            most_slots: capacity,
+            max_slots: capacity,
             queued: QueuedPages::default(),
         };
         for (slot, record) in records {
@@ -108,42 +109,44 @@ impl DiskTier {
 
         let state = Arc::new(Mutex::new(state));
         let writer = Writer::new(&files, &state, serial).start()?;
-        Ok(Self { capacity, most_queued, files, buffers: buffers.clone(), state, writer })
+        Ok(Self { capacity, max_queued, files, buffers: buffers.clone(), state, writer })
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
     }
 
-    /// Asking counts as a use.
+    /// Also marks the page as recently used.
     pub(super) fn holds(&self, name: PageName) -> bool {
         self.state().index.get(name).is_some()
     }
 
-    /// Whether it can take `count` pages like this one now.
+    /// Whether the tier can take `count` more pages of the same kind as `name` now.
     pub(super) fn has_room(&self, name: PageName, count: usize) -> bool {
-        let (mut state, mut most) = (self.state(), self.most_queued);
-        let most = *most.of_kind(state.index.is_of_snapshot(name));
-        *state.queued_like(name) + count <= most && state.has_slots()
+        let mut state = self.state();
+        let mut max_queued = self.max_queued;
+        let limit = *max_queued.of_kind(state.index.is_of_snapshot(name));
+        *state.queued_like(name) + count <= limit && state.has_slots()
     }
 
-    /// Queues the write of a page that it lacks, and [has room](Self::has_room) for.
+    /// Queues the write of a page. The tier must lack the page, and [have room](Self::has_room) for it.
     pub(super) fn write(&self, name: PageName, page: PendingPage) {
         let mut state = self.state();
         let Some(slot) = state.take_slot() else { return };
         state.index.insert(name, Entry { slot, contents: Contents::Queued(page.clone()) });
         *state.queued_like(name) += 1;
-        self.writer.send(Order::Write { name, slot, page }).ok();
+        self.writer.send(WriterCommand::Write { name, slot, page }).ok();
     }
 
     /// Waits for the writes that are queued.
     pub(super) async fn flush(&self) {
         let (flushed, wait) = oneshot::channel();
-        self.writer.send(Order::Flush(flushed)).ok();
+        self.writer.send(WriterCommand::Flush(flushed)).ok();
         wait.await.ok();
     }
 
-    /// Ends its writes, and lets another tier take its files. What it then reads there fails its checksum.
+    /// Finishes the queued writes, and lets another tier take the files. A later read of a slot that the other tier has
+    /// overwritten fails its checksum.
     pub(super) async fn close(&self) {
         self.flush().await;
         self.files.unlock();
@@ -157,9 +160,9 @@ impl DiskTier {
         };
         let files = Arc::clone(&self.files);
         let read = tokio::task::spawn_blocking(move || {
-            let is_sound =
+            let is_intact =
                 files.read(slot, &mut buffer).is_ok() && files.format.checksum(name, &buffer) == checksum;
-            is_sound.then_some(buffer)
+            is_intact.then_some(buffer)
         });
         let page = read.await.ok()?.map(|buffer| Page { name, bytes: Arc::new(buffer) });
         if page.is_none() && self.state().remove(name, slot) {
@@ -181,21 +184,21 @@ impl PageStore for DiskTier {
 }
 
 impl State {
-    /// The count of the queued pages of this one's kind.
+    /// The count of queued pages of the same kind as `name`.
     fn queued_like(&mut self, name: PageName) -> &mut usize {
         self.queued.of_kind(self.index.is_of_snapshot(name))
     }
 
     /// False once every write has failed.
     fn has_slots(&self) -> bool {
-        self.index.len() + self.free_slots.len() > 0 || self.used_slots < self.most_slots
+        self.index.len() + self.free_slots.len() > 0 || self.used_slots < self.max_slots
     }
 
     fn take_slot(&mut self) -> Option<usize> {
         if let Some(slot) = self.free_slots.pop() {
             return Some(slot);
         }
-        if self.used_slots < self.most_slots {
+        if self.used_slots < self.max_slots {
             self.used_slots += 1;
             return Some(self.used_slots - 1);
         }

@@ -27,8 +27,8 @@ impl Folder {
 
     fn try_open(&self, fingerprint: &str, capacity: usize) -> io::Result<DiskTier> {
         let format = PageFormat::new(fingerprint, self.buffers.layout()).unwrap();
-        let most_queued = QueuedPages { of_kv: 100, of_snapshots: 0 };
-        let settings = DiskSettings { folder: &self.path(""), format, capacity, most_queued };
+        let max_queued = QueuedPages { of_kv: 100, of_snapshots: 0 };
+        let settings = DiskSettings { folder: &self.path(""), format, capacity, max_queued };
         DiskTier::open(&settings, &Paging::new(16, &[]), &self.buffers)
     }
 

@@ -11,7 +11,7 @@ use super::{Contents, State};
 use crate::pages::format::Checksum;
 use crate::pages::{PendingPage, lock};
 
-pub(super) enum Order {
+pub(super) enum WriterCommand {
     Write { name: PageName, slot: usize, page: PendingPage },
     Flush(oneshot::Sender<()>),
 }
@@ -20,7 +20,7 @@ pub(super) struct Writer {
     /// Weak, so that the files are unlocked as soon as the tier is dropped.
     files: Weak<Files>,
     state: Arc<Mutex<State>>,
-    /// That of the newest record.
+    /// The serial number of the newest record.
     serial: u64,
     has_warned: bool,
 }
@@ -31,23 +31,21 @@ impl Writer {
     }
 
     /// The thread ends when the sender is dropped.
-    pub(super) fn start(self) -> io::Result<mpsc::Sender<Order>> {
-        let (sender, orders) = mpsc::channel();
-        thread::Builder::new().name("baton-disk".into()).spawn(move || self.run(&orders))?;
+    pub(super) fn start(self) -> io::Result<mpsc::Sender<WriterCommand>> {
+        let (sender, commands) = mpsc::channel();
+        thread::Builder::new().name("baton-disk".into()).spawn(move || self.run(&commands))?;
         Ok(sender)
     }
 
-    fn run(mut self, orders: &mpsc::Receiver<Order>) {
-        for order in orders {
-            match order {
-                Order::Write { name, slot, page } => {
-                    let (Ok(page), Some(files)) = (futures::executor::block_on(page), self.files.upgrade())
-                    else {
-                        return;
-                    };
+    fn run(mut self, commands: &mpsc::Receiver<WriterCommand>) {
+        for command in commands {
+            match command {
+                WriterCommand::Write { name, slot, page } => {
+                    let Ok(page) = futures::executor::block_on(page) else { return };
+                    let Some(files) = self.files.upgrade() else { return };
                     self.write(&files, name, slot, &page);
                 }
-                Order::Flush(flushed) => drop(flushed.send(())),
+                WriterCommand::Flush(flushed) => drop(flushed.send(())),
             }
         }
     }
@@ -68,7 +66,7 @@ impl Writer {
             (Ok(_), None) => {}
             (Err(error), _) => {
                 state.remove(name, slot);
-                state.most_slots = state.used_slots;
+                state.max_slots = state.used_slots;
                 drop(state);
                 if !std::mem::replace(&mut self.has_warned, true) {
                     tracing::warn!(

@@ -10,32 +10,33 @@ use baton_sampling::Start;
 use tokio::sync::oneshot;
 
 use crate::adapters::Adapters;
-use crate::memory::{CallerMemory, GrammarBytes, Reservation};
-use crate::model::Model;
-use crate::pool::{Pool, width};
+use crate::caller_memory::{CallerMemory, GrammarBytes, Reservation};
+use crate::model::ServedModel;
+use crate::thread_pool::{FairThreadPool, thread_count};
 
 /// Below this size, and with no grammar, preparing takes less time than a hop to another thread.
 const FEW_BYTES: usize = 8 << 10;
-/// The memory of a choice that waits, but for its tokens.
+/// The memory of a waiting choice, without its tokens.
 const CHOICE_BYTES: usize = 2 << 10;
 /// The memory of one of a Score job's draws.
 const SCORE_DRAW_BYTES: usize = 256;
-/// Choices that have replayed their tokens keep their grammar's state up to this sum. Others replay them again.
+/// A job's choices keep the grammar states that their given tokens led to, up to this many bytes in all. The other
+/// choices replay their tokens again when they start to run.
 const REPLAYED_BYTES: usize = 4 << 20;
 
 /// A checked job, with the rules of its choices.
 pub(crate) struct Prepared {
     pub(crate) job: Job,
     pub(crate) running: Vec<(u32, Box<dyn Rules>)>,
-    /// The choices that their given tokens had already ended.
+    /// The choices whose given tokens already reach an ending.
     pub(crate) ended: Vec<(u32, Ending)>,
-    /// For a Score job with processed log-probs.
+    /// The draw at each position, for a Score job that asks for processed log-probs.
     pub(crate) score_draws: BTreeMap<usize, Draw>,
-    pub(crate) holdings: Holdings,
+    pub(crate) resources: JobResources,
 }
 
 /// What a job holds in host memory, from before it is prepared until it ends.
-pub(crate) struct Holdings {
+pub(crate) struct JobResources {
     reservation: Reservation,
     pub(crate) adapter: Option<Arc<Adapter>>,
 }
@@ -55,15 +56,15 @@ impl From<Error> for NotPrepared {
 
 /// Checks jobs, gets their adapters, compiles their grammars and replays the tokens that they start from.
 pub(crate) struct Preparer {
-    pub(crate) model: Arc<Model>,
+    pub(crate) model: Arc<ServedModel>,
     memory: Arc<CallerMemory>,
     adapters: Arc<Adapters>,
-    /// For work in step with a job's size. Each pool is fair among cache roots.
-    ordinary: Pool<PageHash>,
+    /// For work that grows only with a job's size. All three pools are fair among cache roots, and so among tenants.
+    ordinary: FairThreadPool<PageHash>,
     /// For compiling a new job's grammar, which can take seconds.
-    compiling: Pool<PageHash>,
-    /// For replaying tokens through a grammar. That can take as long, but a stream that has begun waits for it.
-    replaying: Pool<PageHash>,
+    compiling: FairThreadPool<PageHash>,
+    /// For replaying tokens through a grammar. That can be as slow as compiling, but a running stream waits for it.
+    replaying: FairThreadPool<PageHash>,
 }
 
 /// Whether preparing is sure to be quick.
@@ -74,15 +75,15 @@ pub(crate) fn is_quick(spec: &JobSpec) -> bool {
 fn has_quick_rules(spec: &JobSpec) -> bool {
     match &spec.task {
         Task::Generate(generation) => {
-            bytes(spec) < FEW_BYTES && !generation.has_grammar() && generation.sampling.dry.is_none()
+            job_bytes(spec) < FEW_BYTES && !generation.has_grammar() && generation.sampling.dry.is_none()
         }
         Task::Score(scoring) => scoring.processed.is_none(),
         Task::Embed(_) | Task::Rerank { .. } => true,
     }
 }
 
-/// About the memory of a job before it is prepared, and of its choices' own tokens after.
-fn bytes(spec: &JobSpec) -> usize {
+/// Estimates the memory of a job, with the tokens that its choices will hold once it is prepared.
+fn job_bytes(spec: &JobSpec) -> usize {
     let prompt = spec.prompt.len() * BYTES_PER_TOKEN;
     let files: usize = spec.media.iter().map(|media| media.bytes.len()).sum();
     let Task::Generate(generation) = &spec.task else { return prompt + files + CHOICE_BYTES };
@@ -93,46 +94,52 @@ fn bytes(spec: &JobSpec) -> usize {
 }
 
 impl Preparer {
-    pub(crate) fn new(model: Arc<Model>, memory: Arc<CallerMemory>, adapters: Arc<Adapters>) -> Self {
+    pub(crate) fn new(model: Arc<ServedModel>, memory: Arc<CallerMemory>, adapters: Arc<Adapters>) -> Self {
         Self {
             model,
             memory,
             adapters,
-            ordinary: Pool::new("prepare", width(4, 2)),
-            compiling: Pool::new("compile", width(4, 2)),
-            replaying: Pool::new("replay", width(4, 2)),
+            ordinary: FairThreadPool::new("prepare", thread_count(4, 2)),
+            compiling: FairThreadPool::new("compile", thread_count(4, 2)),
+            replaying: FairThreadPool::new("replay", thread_count(4, 2)),
         }
     }
 
     /// Prepares a job without an adapter on this thread.
     pub(crate) fn prepare(&self, spec: JobSpec) -> Result<Prepared, NotPrepared> {
-        let holdings = self.reserve(&spec)?;
-        prepare(spec, &self.model, holdings, || false)
+        let resources = self.reserve(&spec)?;
+        prepare(spec, &self.model, resources, || false)
     }
 
-    /// Prepares the job in its turn, unless the future has been dropped by then.
+    /// Reserves the job's memory now, and prepares the job on a thread pool unless the future is dropped first.
     pub(crate) fn queue(
         self: &Arc<Self>,
         spec: JobSpec,
     ) -> impl Future<Output = Result<Prepared, NotPrepared>> + use<> {
-        let (this, holdings) = (Arc::clone(self), self.reserve(&spec));
-        async move { this.prepare_in_turn(spec, holdings?).await }
+        let this = Arc::clone(self);
+        let resources = self.reserve(&spec);
+        async move { this.prepare_in_turn(spec, resources?).await }
     }
 
-    async fn prepare_in_turn(&self, spec: JobSpec, mut holdings: Holdings) -> Result<Prepared, NotPrepared> {
+    async fn prepare_in_turn(
+        &self,
+        spec: JobSpec,
+        mut resources: JobResources,
+    ) -> Result<Prepared, NotPrepared> {
         if let Some(adapter) = &spec.adapter {
             match self.adapters.get(adapter).await {
-                Ok(adapter) => holdings.adapter = Some(adapter),
+                Ok(adapter) => resources.adapter = Some(adapter),
                 Err(error) if error.reason == Reason::Overloaded => return Err(NotPrepared::Refused),
                 Err(error) => return Err(error.into()),
             }
         }
         if has_quick_rules(&spec) {
-            return prepare(spec, &self.model, holdings, || false);
+            return prepare(spec, &self.model, resources, || false);
         }
-        let (model, (sender, prepared)) = (Arc::clone(&self.model), oneshot::channel());
-        self.pool_for(&spec.task).spawn(spec.priority, spec.cache_root, bytes(&spec) as u64, move || {
-            let prepared = prepare(spec, &model, holdings, || sender.is_closed());
+        let model = Arc::clone(&self.model);
+        let (sender, prepared) = oneshot::channel();
+        self.pool_for(&spec.task).spawn(spec.priority, spec.cache_root, job_bytes(&spec) as u64, move || {
+            let prepared = prepare(spec, &model, resources, || sender.is_closed());
             sender.send(prepared).ok();
         });
         let panicked =
@@ -140,7 +147,7 @@ impl Preparer {
         prepared.await.map_err(panicked)?
     }
 
-    fn pool_for(&self, task: &Task) -> &Pool<PageHash> {
+    fn pool_for(&self, task: &Task) -> &FairThreadPool<PageHash> {
         let Task::Generate(generation) = task else { return &self.ordinary };
         let replays = generation.running_choices().any(|(_, given)| !given.is_empty());
         if replays && generation.has_grammar() {
@@ -152,35 +159,36 @@ impl Preparer {
         }
     }
 
-    fn reserve(&self, spec: &JobSpec) -> Result<Holdings, NotPrepared> {
+    fn reserve(&self, spec: &JobSpec) -> Result<JobResources, NotPrepared> {
         let mut reservation = self.memory.reservation(spec.priority);
         let grammars = GrammarBytes { all: self.model.rulebook.grammar_bytes(), own: 0 };
-        if !reservation.resize(bytes(spec), grammars) {
+        if !reservation.resize(job_bytes(spec), grammars) {
             return Err(NotPrepared::Refused);
         }
-        Ok(Holdings { reservation, adapter: None })
+        Ok(JobResources { reservation, adapter: None })
     }
 }
 
 fn prepare(
     spec: JobSpec,
-    model: &Model,
-    mut holdings: Holdings,
+    model: &ServedModel,
+    mut resources: JobResources,
     is_cancelled: impl Fn() -> bool,
 ) -> Result<Prepared, NotPrepared> {
-    let go_on = || if is_cancelled() { Err(NotPrepared::Refused) } else { Ok(()) };
-    go_on()?;
+    let check_cancelled = || if is_cancelled() { Err(NotPrepared::Refused) } else { Ok(()) };
+    check_cancelled()?;
     let job = Job::new(spec, &model.card)?;
-    let (mut running, mut ended) = (Vec::new(), Vec::new());
+    let mut running = Vec::new();
+    let mut ended = Vec::new();
     if let Task::Generate(generation) = &job.task {
         let plan = model.rulebook.plan(&job)?;
         let grammars = GrammarBytes { all: model.rulebook.grammar_bytes(), own: plan.grammar_bytes() };
-        if !holdings.reservation.resize(bytes(&job) + plan.shared_bytes(), grammars) {
+        if !resources.reservation.resize(job_bytes(&job) + plan.shared_bytes(), grammars) {
             return Err(NotPrepared::Refused);
         }
         let mut replayed = 0;
         for (choice, given) in generation.running_choices() {
-            go_on()?;
+            check_cancelled()?;
             match plan.start(choice, given)? {
                 Start::Running(mut rules) => {
                     if replayed > REPLAYED_BYTES {
@@ -196,11 +204,11 @@ fn prepare(
     let score_draws = model.rulebook.score_draws(&job)?;
     if !score_draws.is_empty() {
         let grammars = GrammarBytes { all: model.rulebook.grammar_bytes(), own: 0 };
-        if !holdings.reservation.resize(bytes(&job) + score_draws.len() * SCORE_DRAW_BYTES, grammars) {
+        if !resources.reservation.resize(job_bytes(&job) + score_draws.len() * SCORE_DRAW_BYTES, grammars) {
             return Err(NotPrepared::Refused);
         }
     }
-    Ok(Prepared { job, running, ended, score_draws, holdings })
+    Ok(Prepared { job, running, ended, score_draws, resources })
 }
 
 #[cfg(test)]
@@ -217,8 +225,7 @@ mod tests {
     #[test]
     fn a_replay_does_not_wait_for_the_grammars_of_new_jobs() {
         let loaded = tiny_model();
-        let adapters =
-            Adapters::new(loaded.adapters, Metrics::new("tiny".into()).0.adapters, mpsc::channel().0);
+        let adapters = Adapters::new(loaded.adapters, Metrics::new("tiny".into()).0.adapters, || ());
         let preparer = Arc::new(Preparer::new(Arc::new(loaded.model), loaded.memory, adapters));
         let spec = job(Task::Generate(Box::new(Generation {
             choices: vec![Some(vec![TokenId(70)])],
@@ -228,11 +235,12 @@ mod tests {
         })));
         let gate = Arc::new(RwLock::new(()));
         let _closed = gate.write().unwrap();
-        for _ in 0..width(4, 2) {
+        for _ in 0..thread_count(4, 2) {
             let gate = Arc::clone(&gate);
             preparer.compiling.spawn(spec.priority, spec.cache_root, 1, move || drop(gate.read()));
         }
-        let (prepared, (sender, outcome)) = (preparer.queue(spec), mpsc::channel());
+        let prepared = preparer.queue(spec);
+        let (sender, outcome) = mpsc::channel();
         std::thread::spawn(move || sender.send(futures::executor::block_on(prepared).is_ok()));
         assert_eq!(outcome.recv_timeout(Duration::from_secs(60)), Ok(true));
     }

@@ -1,36 +1,34 @@
 //! What `/metrics` shows of the lower tiers and of other workers.
 
 use prometheus_client::metrics::counter::Counter;
-use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-type ByTier<M> = Family<[(&'static str, &'static str); 1], M>;
+use super::{ByLabel, add};
 
-/// Of one tier, or of all peers together.
+/// The pages and bytes that moved to and from one tier, or all peers together.
 #[derive(Clone, Default)]
-pub(super) struct Traffic {
-    pub(super) hits: Counter,
-    pub(super) misses: Counter,
-    pub(super) read_bytes: Counter,
-    pub(super) written_bytes: Counter,
+pub(crate) struct Traffic {
+    pub(crate) hits: Counter,
+    pub(crate) misses: Counter,
+    pub(crate) read_bytes: Counter,
+    pub(crate) written_bytes: Counter,
 }
 
 /// Clones share their values.
 #[derive(Clone, Default)]
 pub(crate) struct TierMetrics {
-    pub(super) host: Traffic,
-    pub(super) disk: Traffic,
-    pub(super) peer: Traffic,
+    pub(crate) host: Traffic,
+    pub(crate) disk: Traffic,
+    pub(crate) peer: Traffic,
     pub(crate) host_pages: Gauge,
     pub(crate) disk_pages: Gauge,
 }
 
 impl TierMetrics {
-    pub(crate) fn new(registry: &mut Registry) -> Self {
+    pub(super) fn new(registry: &mut Registry) -> Self {
         let mut counter = |name: &str, help: &str| {
-            let family = ByTier::<Counter>::default();
-            registry.register(name, help, family.clone());
+            let family: ByLabel<Counter> = add(registry, name, help);
             move |tier| family.get_or_create(&[("tier", tier)]).clone()
         };
         let hits = counter("tier_hits", "Pages that came from host memory, disk or a peer");
@@ -44,8 +42,7 @@ impl TierMetrics {
             read_bytes: read_bytes(tier),
             written_bytes: written_bytes(tier),
         };
-        let pages = ByTier::<Gauge>::default();
-        registry.register("tier_pages", "Pages in host memory or on disk", pages.clone());
+        let pages: ByLabel<Gauge> = add(registry, "tier_pages", "Pages in host memory or on disk");
         let pages = |tier| pages.get_or_create(&[("tier", tier)]).clone();
         Self {
             host: traffic("host"),

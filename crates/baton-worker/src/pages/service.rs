@@ -9,31 +9,36 @@ use baton_proto::link::wire::{self, pages_server};
 use futures::channel::mpsc;
 use futures::stream::{BoxStream, StreamExt};
 use futures::{SinkExt, TryFutureExt};
-use tokio::sync::watch;
 use tonic::codegen::Bytes;
 use tonic::{Request, Response, Status};
 
-use super::{PARALLEL_CHECKSUMS, name_from_wire};
-use crate::driver::Served;
-use crate::pages::format::PageFormat;
-use crate::pages::{Page, PageStore, Transfers};
+use super::format::PageFormat;
+use super::messages::{PARALLEL_CHECKSUMS, name_from_wire};
+use super::transfers::Transfers;
+use super::{Page, PageStore};
+
+type CurrentTransfers = Box<dyn Fn() -> Arc<Transfers> + Send + Sync>;
 
 #[derive(Default)]
 pub(crate) struct PageService {
     /// Set once the model has loaded.
-    pub(crate) served: OnceLock<watch::Receiver<Served>>,
+    current_transfers: OnceLock<CurrentTransfers>,
 }
 
-/// A request that has been checked.
-struct Asked {
+struct CheckedRequest {
     transfers: Arc<Transfers>,
     format: PageFormat,
     names: Vec<PageName>,
 }
 
 impl PageService {
-    fn check(&self, names: Option<wire::PageNames>) -> Result<Asked, Status> {
-        let transfers = self.served.get().map(|served| Arc::clone(&served.borrow().transfers));
+    /// Begins to serve pages. `current_transfers` gives the transfers of the revision that is being served.
+    pub(crate) fn attach(&self, current_transfers: impl Fn() -> Arc<Transfers> + Send + Sync + 'static) {
+        self.current_transfers.get_or_init(|| Box::new(current_transfers));
+    }
+
+    fn check(&self, names: Option<wire::PageNames>) -> Result<CheckedRequest, Status> {
+        let transfers = self.current_transfers.get().map(|current| current());
         let transfers =
             transfers.ok_or_else(|| Status::unavailable("the worker is still loading its model"))?;
         let wire::PageNames { format, hashes, groups } = names.unwrap_or_default();
@@ -51,7 +56,7 @@ impl PageService {
                 "each page needs 16 bytes of hash, and a group below {own_groups}"
             ))
         })?;
-        Ok(Asked { transfers, format, names })
+        Ok(CheckedRequest { transfers, format, names })
     }
 }
 
@@ -63,7 +68,7 @@ impl pages_server::Pages for PageService {
         &self,
         request: Request<wire::FindPagesRequest>,
     ) -> Result<Response<wire::FindPagesResponse>, Status> {
-        let Asked { transfers, names, .. } = self.check(request.into_inner().names)?;
+        let CheckedRequest { transfers, names, .. } = self.check(request.into_inner().names)?;
         let in_pool = transfers.pool.find(names.clone()).await;
         let in_pool =
             in_pool.ok_or_else(|| Status::unavailable("the worker is stopping, or switching its weights"))?;
@@ -76,7 +81,7 @@ impl pages_server::Pages for PageService {
         &self,
         request: Request<wire::ReadPagesRequest>,
     ) -> Result<Response<Self::ReadPagesStream>, Status> {
-        let Asked { transfers, format, names } = self.check(request.into_inner().names)?;
+        let CheckedRequest { transfers, format, names } = self.check(request.into_inner().names)?;
         let sent_bytes = transfers.tiers.metrics.peer.written_bytes.clone();
         let (sender, pages) = mpsc::channel(0);
         tokio::spawn(async move { read_all_tiers(&transfers, names, sender).await });
@@ -96,10 +101,10 @@ async fn read_all_tiers(
     mut sender: mpsc::Sender<Page>,
 ) -> Result<(), mpsc::SendError> {
     let _reading = transfers.begin_serving();
-    let (tiers, pool) = (&transfers.tiers, &transfers.pool);
+    let Transfers { tiers, pool, .. } = transfers;
     if let Some(host) = &tiers.host {
         let rest = send_from(host, names.clone(), &mut sender).await?;
-        // The peer has the fresher copy now, and a second one would only waste the fleet's memory.
+        // The peer now has a copy of these pages, so the host tier evicts its own first.
         host.demote(std::mem::replace(&mut names, rest));
     }
     let Some(disk) = tiers.disk.as_ref().filter(|disk| names.iter().any(|&name| disk.holds(name))) else {
@@ -115,13 +120,14 @@ async fn read_all_tiers(
     send_from(disk, rest, &mut sender).await.map(drop)
 }
 
-/// Returns the names that the store did not give.
+/// Sends the named pages that `store` has, and returns the names of the others.
 async fn send_from(
     store: &dyn PageStore,
     mut names: Vec<PageName>,
     sender: &mut mpsc::Sender<Page>,
 ) -> Result<Vec<PageName>, mpsc::SendError> {
-    let (mut pages, mut sent) = (store.read(names.clone()), HashSet::new());
+    let mut pages = store.read(names.clone());
+    let mut sent = HashSet::new();
     while let Some(page) = pages.next().await {
         sent.insert(page.name);
         sender.send(page).await?;
@@ -139,7 +145,7 @@ impl AsRef<[u8]> for SharedBytes {
     }
 }
 
-pub(super) fn message(format: PageFormat, Page { name, bytes }: Page) -> wire::ReadPagesResponse {
+fn message(format: PageFormat, Page { name, bytes }: Page) -> wire::ReadPagesResponse {
     wire::ReadPagesResponse {
         hash: name.hash.0.into(),
         group: name.group as u32,

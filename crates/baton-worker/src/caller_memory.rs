@@ -1,10 +1,12 @@
 //! The worker's budget for the host memory that it holds for callers.
 //!
-//! Two thirds are for running choices, and the engine gives those out. The rest, which is counted here, is for
-//! jobs: their prompts and settings, their compiled grammars, and their waiting choices. A job that finds no
-//! room is refused, so its router keeps it or places it elsewhere. The budget never makes a request fail.
+//! The budget is split into thirds:
 //!
-//! If the model takes images, they have one of the running choices' two thirds.
+//! - One is for jobs: their prompts and settings, their compiled grammars and their waiting choices. This module
+//!   counts it. A job that finds no room is refused, and its router keeps it or places it elsewhere, so the budget
+//!   never makes a request fail.
+//! - Two are for running choices, and the engine gives them out. If the model takes images, one of these two is for
+//!   images instead.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -17,19 +19,19 @@ pub(crate) struct CallerMemory {
     reserved: AtomicUsize,
 }
 
-/// One job's part, which returns when it is dropped.
+/// One job's part of the budget. Dropping it returns the bytes.
 pub(crate) struct Reservation {
     memory: Arc<CallerMemory>,
     priority: Priority,
     bytes: usize,
 }
 
-/// The compiled grammars, which are counted apart because jobs share them.
+/// The memory of compiled grammars, which is counted apart because jobs share them.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct GrammarBytes {
-    /// Of all that are in use.
+    /// The size of all grammars that are in use.
     pub(crate) all: usize,
-    /// Of this job's, which is among them.
+    /// The size of this job's grammar, which `all` includes.
     pub(crate) own: usize,
 }
 
@@ -49,27 +51,28 @@ impl CallerMemory {
         self.image_bytes / 2
     }
 
-    /// The part for those that have been, and wait for the encoder.
+    /// The part for decoded images that wait for the encoder.
     pub(crate) fn pixel_bytes(&self) -> usize {
         self.image_bytes / 2
     }
 
-    /// Whether any job holds a part, as it does from before it is prepared until it ends.
+    /// Whether any job has a reservation. A job has one from before it is prepared until it ends.
     pub(crate) fn is_in_use(&self) -> bool {
         self.reserved.load(Ordering::Relaxed) > 0
     }
 
-    /// A reservation of no bytes yet.
+    /// An empty reservation.
     pub(crate) fn reservation(self: &Arc<Self>, priority: Priority) -> Reservation {
         Reservation { memory: Arc::clone(self), priority, bytes: 0 }
     }
 }
 
 impl Reservation {
-    /// Takes `bytes` in all, if there is room. There always is for a job that is alone, or beside others that
-    /// take an eighth at most, since routers keep sending small jobs past one that was refused.
+    /// Changes the reservation to `bytes`, and returns whether there was room.
     ///
-    /// A job leaves an eighth for each higher class, and its own size again for smaller jobs.
+    /// A job must leave an eighth of the jobs' budget free for each higher class, and its own size again (up to an
+    /// eighth) for smaller jobs. But a job of any size fits while the others hold at most an eighth. Otherwise a large
+    /// job could starve, since routers keep sending small jobs past one that was refused.
     #[must_use]
     pub(crate) fn resize(&mut self, bytes: usize, grammars: GrammarBytes) -> bool {
         let eighth = self.memory.job_bytes / 8;

@@ -1,4 +1,4 @@
-//! Threads for work off the step loop, shared out by class and then fairly among its owners.
+//! Threads for work outside the step loop. They go to tasks by priority class, and then fairly among the tasks' owners.
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
@@ -6,16 +6,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
-use baton_core::Priority;
+use baton_core::{Error, Priority, Reason, Result};
 
 /// Grammars recurse deeply. Untouched stack costs no memory.
 const STACK_BYTES: usize = 64 << 20;
 
 type Task = Box<dyn FnOnce() + Send>;
 
-/// A task starts while fewer than `width` of its class and higher ones run. So it never waits for a lower
-/// class, not even for a task that has already begun. One owner leaves a thread to the others, if there are two.
-pub(crate) struct Pool<Owner>(Arc<Shared<Owner>>);
+/// A task starts when fewer than `width` tasks of its own class or a higher one are running. So a task never waits
+/// for a lower class, even one that is already running. If `width` is at least 2, no owner gets every thread.
+pub(crate) struct FairThreadPool<Owner>(Arc<Shared<Owner>>);
 
 struct Shared<Owner> {
     name: &'static str,
@@ -25,32 +25,34 @@ struct Shared<Owner> {
 }
 
 struct State<Owner> {
-    /// By [`Priority`], lowest first.
-    classes: [Class<Owner>; 3],
-    /// Threads that have no task. They are made as they are needed, and stay.
+    /// One queue for each [`Priority`], lowest first.
+    classes: [FairQueue<Owner>; 3],
+    /// How many threads have no task. Threads start when they are needed, and end only with the pool.
     idle: usize,
     is_closed: bool,
 }
 
-/// A self-clocked fair queue. Tasks go in the order in which they would end if all owners worked at one rate.
-struct Class<Owner> {
+/// A self-clocked fair queue. Each task gets a virtual finish time: when it would end if all owners were served at
+/// the same rate. Tasks start in the order of those times.
+struct FairQueue<Owner> {
     queue: BTreeMap<Turn, (Owner, Task)>,
     arrivals: u64,
-    /// The latest end of a task that has started.
+    /// The virtual time, which is the latest finish time of any task that has started.
     clock: u64,
-    /// The end of each owner's newest task.
+    /// The finish time of each owner's newest task.
     ends: HashMap<Owner, u64>,
     /// The owner of each task that runs.
     running: Vec<Owner>,
 }
 
+/// A task's place in its queue: by virtual finish time, and then by arrival.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Turn {
     end: u64,
     arrival: u64,
 }
 
-impl<Owner: Copy + Eq + Hash> Class<Owner> {
+impl<Owner: Copy + Eq + Hash> FairQueue<Owner> {
     fn new() -> Self {
         Self { queue: BTreeMap::new(), arrivals: 0, clock: 0, ends: HashMap::new(), running: Vec::new() }
     }
@@ -65,10 +67,10 @@ impl<Owner: Copy + Eq + Hash> Class<Owner> {
         self.queue.insert(Turn { end: *end, arrival: self.arrivals }, (owner, task));
     }
 
-    /// The first task whose owner runs fewer than `most`.
-    fn next_turn(&self, most: usize) -> Option<Turn> {
+    /// The first task whose owner has fewer than `max_running` running tasks.
+    fn next_turn(&self, max_running: usize) -> Option<Turn> {
         let may_start =
-            |owner: &Owner| self.running.iter().filter(|running| *running == owner).count() < most;
+            |owner: &Owner| self.running.iter().filter(|running| *running == owner).count() < max_running;
         self.queue.iter().find(|(_, (owner, _))| may_start(owner)).map(|(&turn, _)| turn)
     }
 
@@ -85,9 +87,9 @@ impl<Owner: Copy + Eq + Hash> Class<Owner> {
     }
 }
 
-impl<Owner: Copy + Eq + Hash + Send + 'static> Pool<Owner> {
+impl<Owner: Copy + Eq + Hash + Send + 'static> FairThreadPool<Owner> {
     pub(crate) fn new(name: &'static str, width: usize) -> Self {
-        let state = State { classes: std::array::from_fn(|_| Class::new()), idle: 0, is_closed: false };
+        let state = State { classes: std::array::from_fn(|_| FairQueue::new()), idle: 0, is_closed: false };
         Self(Arc::new(Shared { name, width, state: Mutex::new(state), can_start: Condvar::new() }))
     }
 
@@ -105,7 +107,7 @@ impl<Owner: Copy + Eq + Hash + Send + 'static> Pool<Owner> {
     }
 }
 
-impl<Owner> Drop for Pool<Owner> {
+impl<Owner> Drop for FairThreadPool<Owner> {
     fn drop(&mut self) {
         self.0.state().is_closed = true;
         self.0.can_start.notify_all();
@@ -163,7 +165,7 @@ impl<Owner: Copy + Eq + Hash + Send + 'static> Shared<Owner> {
             state.idle -= 1;
             self.wake_a_thread(&mut state);
             drop(state);
-            // The panic hook logs it, and the task's owner sees that it never finished.
+            // The panic hook logs a panic, and the task's owner sees that the task never finished.
             catch_unwind(AssertUnwindSafe(task)).ok();
             state = self.state();
             state.classes[class].finish(owner);
@@ -172,10 +174,18 @@ impl<Owner: Copy + Eq + Hash + Send + 'static> Shared<Owner> {
     }
 }
 
-/// A width of one thread for every `cores` of the machine's, and at least `least`.
-pub(crate) fn width(cores: usize, least: usize) -> usize {
-    const WIDEST: usize = 8;
-    (thread::available_parallelism().map_or(1, usize::from) / cores).clamp(least, WIDEST)
+/// A pool's width: one thread for every `cores_per_thread` of the machine's cores, and at least `min_threads`.
+pub(crate) fn thread_count(cores_per_thread: usize, min_threads: usize) -> usize {
+    const MAX_THREADS: usize = 8;
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    (cores / cores_per_thread).clamp(min_threads, MAX_THREADS)
+}
+
+/// Turns a panic in `work` into an error, so that whoever waits for the result gets an answer even if a strange file
+/// makes a parser panic. `activity` starts the error's message.
+pub(crate) fn catch_panic<T>(reason: Reason, activity: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let panicked = |_| Err(Error::new(reason, format!("{activity} failed; the worker's log says why")));
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(panicked)
 }
 
 #[cfg(test)]
@@ -187,8 +197,9 @@ mod tests {
     use super::*;
 
     /// Runs a task that holds its thread until the result is dropped.
-    fn occupy(pool: &Pool<char>, priority: Priority) -> mpsc::Sender<()> {
-        let ((release, released), (begin, begun)) = (mpsc::channel(), mpsc::channel());
+    fn occupy(pool: &FairThreadPool<char>, priority: Priority) -> mpsc::Sender<()> {
+        let (release, released) = mpsc::channel();
+        let (begin, begun) = mpsc::channel();
         pool.spawn(priority, 'x', 1, move || {
             begin.send(()).unwrap();
             released.recv().ok();
@@ -199,7 +210,7 @@ mod tests {
 
     #[test]
     fn a_task_never_waits_for_a_lower_class() {
-        let pool = Pool::new("test", 1);
+        let pool = FairThreadPool::new("test", 1);
         let held = Priority::ALL.map(|priority| occupy(&pool, priority));
         assert!(pool.0.state().classes.iter().all(|class| class.running.len() == 1));
         drop(held);
@@ -207,7 +218,7 @@ mod tests {
 
     #[test]
     fn tasks_go_by_class_and_then_fairly_by_their_owners_cost() {
-        let pool = Pool::new("test", 1);
+        let pool = FairThreadPool::new("test", 1);
         let held = occupy(&pool, Interactive);
         let (sender, order) = mpsc::channel();
         let many = [(Standard, 'a', 10); 3];
@@ -223,7 +234,7 @@ mod tests {
 
     #[test]
     fn one_owner_leaves_a_thread_to_the_others() {
-        let pool = Pool::new("test", 2);
+        let pool = FairThreadPool::new("test", 2);
         let held = occupy(&pool, Standard);
         let (sender, order) = mpsc::channel();
         for (owner, cost) in [('x', 1), ('a', 100)] {
@@ -237,7 +248,7 @@ mod tests {
 
     #[test]
     fn a_panic_costs_no_thread() {
-        let pool = Pool::new("test", 1);
+        let pool = FairThreadPool::new("test", 1);
         pool.spawn(Standard, 'a', 1, || panic!("on purpose"));
         occupy(&pool, Standard);
         assert_eq!(pool.0.state().classes[Standard as usize].queue.len(), 0);

@@ -1,25 +1,24 @@
 //! What `/metrics` shows of adapters.
 
 use prometheus_client::metrics::counter::Counter;
-use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use crate::metrics::{Outcomes, add};
+use super::{ByLabel, Outcomes, add};
 
 /// Clones share their values.
 #[derive(Clone)]
 pub(crate) struct AdapterMetrics {
-    pub(super) in_host_memory: Gauge,
-    pub(super) in_slots: Gauge,
-    pub(super) host_bytes: Gauge,
-    pub(super) loads: Counter,
-    pub(super) reads: Outcomes,
+    pub(crate) in_host_memory: Gauge,
+    pub(crate) in_slots: Gauge,
+    pub(crate) host_bytes: Gauge,
+    pub(crate) loads: Counter,
+    pub(crate) reads: Outcomes,
 }
 
 impl AdapterMetrics {
-    pub(crate) fn new(registry: &mut Registry) -> Self {
-        let adapters: Family<[(&'static str, &'static str); 1], Gauge> =
+    pub(super) fn new(registry: &mut Registry) -> Self {
+        let adapters: ByLabel<Gauge> =
             add(registry, "adapters", "Adapters in host memory, or in the device's slots");
         let of_tier = |tier| adapters.get_or_create(&[("tier", tier)]).clone();
         Self {

@@ -1,4 +1,4 @@
-//! Another worker as a store.
+//! Another worker as a [`PageStore`].
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -13,16 +13,16 @@ use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
 
-use super::{PARALLEL_CHECKSUMS, name_from_wire, names_to_wire};
-use crate::pages::format::PageFormat;
-use crate::pages::{Page, PageStore, buffer_for};
+use super::format::PageFormat;
+use super::messages::{PARALLEL_CHECKSUMS, name_from_wire, names_to_wire};
+use super::{Page, PageStore, buffer_for};
 
 /// HTTP/2's default window and frames would keep a fast network idle.
 const WINDOW_BYTES: u32 = 8 << 20;
 const FRAME_BYTES: u32 = 1 << 20;
 
 /// Each fetch has a connection of its own, so it uses the newest certificates and shares no window.
-pub(in crate::pages) struct PeerStore {
+pub(super) struct PeerStore {
     address: SocketAddr,
     client: PagesClient<InterceptedService<Channel, LinkDialler>>,
     format: PageFormat,
@@ -30,7 +30,7 @@ pub(in crate::pages) struct PeerStore {
 }
 
 impl PeerStore {
-    pub(in crate::pages) async fn connect(
+    pub(super) async fn connect(
         address: SocketAddr,
         dialler: &LinkDialler,
         format: PageFormat,
@@ -47,8 +47,8 @@ impl PeerStore {
         Ok(Self { address, client, format, buffers: buffers.clone() })
     }
 
-    /// Those of `names` that the peer holds.
-    pub(in crate::pages) async fn find(&self, names: &[PageName]) -> Result<Vec<PageName>> {
+    /// Asks which of the named pages the peer holds.
+    pub(super) async fn find(&self, names: &[PageName]) -> Result<Vec<PageName>> {
         let request = wire::FindPagesRequest { names: Some(names_to_wire(self.format, names)) };
         let held = self.client.clone().find_pages(request).await?.into_inner().held;
         ensure!(held.len() == names.len(), "it answered for {} pages of {}", held.len(), names.len());
@@ -59,7 +59,8 @@ impl PeerStore {
     async fn receive(&self, message: wire::ReadPagesResponse) -> Result<impl Future<Output = Result<Page>>> {
         let name = name_from_wire(&message.hash, message.group, self.buffers.layout().groups());
         let name = name.ok_or_else(|| anyhow!("it sent a page with no valid name"))?;
-        let (buffer, format) = (buffer_for(&self.buffers, name).await, self.format);
+        let buffer = buffer_for(&self.buffers, name).await;
+        let format = self.format;
         let checked = tokio::task::spawn_blocking(move || check(format, name, &message, buffer));
         Ok(async { checked.await? })
     }
@@ -92,7 +93,7 @@ impl PageStore for PeerStore {
         let request = wire::ReadPagesRequest { names: Some(names_to_wire(self.format, &names)) };
         let call =
             async move { self.client.clone().read_pages(request).await.map(tonic::Response::into_inner) };
-        let complain = move |error: &anyhow::Error| {
+        let log_failure = move |error: &anyhow::Error| {
             tracing::warn!(peer = %self.address, "a fetch of KV pages broke off, so the rest is computed: {error:#}");
         };
         stream::once(call)
@@ -101,7 +102,7 @@ impl PageStore for PeerStore {
             .then(move |message| async move { self.receive(message?).await })
             .map(|received| async { received?.await })
             .buffered(PARALLEL_CHECKSUMS)
-            .inspect_err(complain)
+            .inspect_err(log_failure)
             .scan((), |(), page| std::future::ready(page.ok()))
             .boxed()
     }

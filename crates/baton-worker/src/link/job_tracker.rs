@@ -1,5 +1,5 @@
-//! Follows one link's jobs from their starts and their reports, for their spans and token counts.
-//! It runs beside the link, so tracing costs the step loop nothing.
+//! Derives tracing spans and token counts from the starts and the reports of one link's jobs.
+//! It runs in the link's tasks, so tracing costs the step loop nothing.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -13,13 +13,13 @@ use crate::metrics::Metrics;
 
 /// Clones share the jobs: commands add them, and updates end them.
 #[derive(Clone)]
-pub(crate) struct Progress {
-    jobs: Arc<Mutex<HashMap<u64, Followed>>>,
+pub(super) struct JobTracker {
+    jobs: Arc<Mutex<HashMap<u64, TrackedJob>>>,
     metrics: Metrics,
 }
 
-struct Followed {
-    /// `wait`, then `prefill`, then `decode`. Setting it ends the one before.
+struct TrackedJob {
+    /// The span of the job's phase: `wait`, then `prefill`, then `decode`. Replacing the span ends it.
     phase: Span,
     span: Span,
     prompt_tokens: u32,
@@ -28,16 +28,16 @@ struct Followed {
     outcome: &'static str,
 }
 
-impl Progress {
-    pub(crate) fn new(metrics: Metrics) -> Self {
+impl JobTracker {
+    pub(super) fn new(metrics: Metrics) -> Self {
         Self { jobs: Arc::default(), metrics }
     }
 
-    fn jobs(&self) -> MutexGuard<'_, HashMap<u64, Followed>> {
+    fn jobs(&self) -> MutexGuard<'_, HashMap<u64, TrackedJob>> {
         self.jobs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn start(&self, start: &wire::Start, spec: &JobSpec) {
+    pub(super) fn start(&self, start: &wire::Start, spec: &JobSpec) {
         let prompt_tokens = spec.prompt.len() as u32;
         let span = info_span!(
             parent: None,
@@ -57,19 +57,19 @@ impl Progress {
         };
         let phase = info_span!(parent: &span, "wait");
         let job =
-            Followed { phase, span, prompt_tokens, output_tokens: 0, choices_left, outcome: "cancelled" };
+            TrackedJob { phase, span, prompt_tokens, output_tokens: 0, choices_left, outcome: "cancelled" };
         self.jobs().insert(start.id, job);
     }
 
-    pub(crate) fn cancel(&self, id: u64) {
+    pub(super) fn cancel(&self, id: u64) {
         self.jobs().remove(&id);
     }
 
-    pub(crate) fn report(&self, reports: &[(u64, Report)]) {
+    pub(super) fn report(&self, reports: &[(u64, Report)]) {
         let mut jobs = self.jobs();
         for (id, report) in reports {
             if let Some(job) = jobs.get_mut(id)
-                && let Some(outcome) = job.follow(report, &self.metrics)
+                && let Some(outcome) = job.record(report, &self.metrics)
             {
                 job.outcome = outcome;
                 jobs.remove(id);
@@ -78,9 +78,9 @@ impl Progress {
     }
 }
 
-impl Followed {
-    /// Gives the outcome if this is the job's last report.
-    fn follow(&mut self, report: &Report, metrics: &Metrics) -> Option<&'static str> {
+impl TrackedJob {
+    /// Records a report, and gives the job's outcome if this is the job's last report.
+    fn record(&mut self, report: &Report, metrics: &Metrics) -> Option<&'static str> {
         let ends_a_choice = match report {
             Report::Accepted => false,
             Report::Refused => return Some("refused"),
@@ -112,7 +112,7 @@ impl Followed {
     }
 }
 
-impl Drop for Followed {
+impl Drop for TrackedJob {
     fn drop(&mut self) {
         let Self { prompt_tokens, output_tokens, outcome, .. } = *self;
         self.span.record("baton.outcome", outcome).record("baton.output_tokens", i64::from(output_tokens));

@@ -1,5 +1,9 @@
 //! What a worker shows at `/metrics`.
 
+mod adapters;
+mod images;
+mod tiers;
+
 use std::sync::atomic::AtomicU64;
 
 use baton_core::{Capacity, Load};
@@ -10,14 +14,16 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
-use crate::adapters::AdapterMetrics;
-use crate::images::ImageMetrics;
-use crate::pages::TierMetrics;
+pub(crate) use self::adapters::AdapterMetrics;
+use self::images::ImageMetrics;
+pub(crate) use self::tiers::{TierMetrics, Traffic};
 
-type ByState = Family<[(&'static str, &'static str); 1], Gauge>;
-pub(crate) type Seconds = Counter<f64, AtomicU64>;
+/// A family of metrics that differ in the value of one label.
+type ByLabel<M> = Family<[(&'static str, &'static str); 1], M>;
+type Seconds = Counter<f64, AtomicU64>;
 
-pub(crate) fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+/// Registers a new metric, and returns a handle to it.
+fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
     let metric = M::default();
     registry.register(name, help, metric.clone());
     metric
@@ -31,14 +37,15 @@ pub(crate) struct Outcomes {
 }
 
 impl Outcomes {
-    pub(crate) fn new(registry: &mut Registry, name: &str, help: &str) -> Self {
-        let family: Family<[(&'static str, &'static str); 1], Counter> = add(registry, name, help);
+    fn new(registry: &mut Registry, name: &str, help: &str) -> Self {
+        let family: ByLabel<Counter> = add(registry, name, help);
         let of = |outcome| family.get_or_create(&[("outcome", outcome)]).clone();
         Self { ok: of("ok"), failed: of("failed") }
     }
 
     pub(crate) fn count<T, E>(&self, outcome: &Result<T, E>) {
-        if outcome.is_ok() { &self.ok } else { &self.failed }.inc();
+        let counter = if outcome.is_ok() { &self.ok } else { &self.failed };
+        counter.inc();
     }
 }
 
@@ -52,10 +59,11 @@ pub(crate) struct Metrics {
     pub(crate) adapters: AdapterMetrics,
     pub(crate) images: ImageMetrics,
     pub(crate) switches: Outcomes,
-    /// Used, cached and free.
-    pages: [Gauge; 3],
-    /// Running and waiting.
-    sequences: [Gauge; 2],
+    used_pages: Gauge,
+    cached_pages: Gauge,
+    free_pages: Gauge,
+    running_sequences: Gauge,
+    waiting_sequences: Gauge,
     preemptions: Counter,
     drafts: Counter,
     accepted_drafts: Counter,
@@ -69,10 +77,10 @@ impl Metrics {
         let label = [("model".into(), model.into())];
         let mut registry = Registry::with_prefix_and_labels("baton_worker", label.into_iter());
         let to = &mut registry;
-        let pages: ByState =
+        let pages: ByLabel<Gauge> =
             add(to, "kv_pages", "Pages that sequences use, that only the cache holds, or free");
-        let sequences: ByState = add(to, "sequences", "Sequences that run, or that wait for room");
-        let of_state = |family: &ByState, state| family.get_or_create(&[("state", state)]).clone();
+        let sequences: ByLabel<Gauge> = add(to, "sequences", "Sequences that run, or that wait for room");
+        let of_state = |family: &ByLabel<Gauge>, state| family.get_or_create(&[("state", state)]).clone();
         let metrics = Self {
             prompt_tokens: add(to, "prompt_tokens", "Prompt tokens of the jobs that began"),
             cached_tokens: add(to, "cached_tokens", "Prompt tokens that came from the prefix cache"),
@@ -81,8 +89,11 @@ impl Metrics {
             adapters: AdapterMetrics::new(to),
             images: ImageMetrics::new(to),
             switches: Outcomes::new(to, "weight_switches", "Switches to the weights of another checkpoint"),
-            pages: ["used", "cached", "free"].map(|state| of_state(&pages, state)),
-            sequences: ["running", "waiting"].map(|state| of_state(&sequences, state)),
+            used_pages: of_state(&pages, "used"),
+            cached_pages: of_state(&pages, "cached"),
+            free_pages: of_state(&pages, "free"),
+            running_sequences: of_state(&sequences, "running"),
+            waiting_sequences: of_state(&sequences, "waiting"),
             preemptions: add(to, "preemptions", "Sequences that gave up their pages"),
             drafts: add(to, "draft_tokens", "Guessed tokens that were checked"),
             accepted_drafts: add(to, "accepted_draft_tokens", "Guessed tokens that were right"),
@@ -98,13 +109,14 @@ impl Metrics {
         (metrics, registry)
     }
 
-    /// `news` covers one step at most.
+    /// Updates the metrics from what the engine reports. `news` must cover at most one step.
     pub(crate) fn record(&self, news: &News, load: &Load, capacity: Capacity) {
         let free = capacity.pages.saturating_sub(load.used_pages + load.cached_pages);
-        let counts = [load.used_pages, load.cached_pages, free, load.running(), load.waiting()];
-        for (gauge, count) in self.pages.iter().chain(&self.sequences).zip(counts) {
-            gauge.set(count.into());
-        }
+        self.used_pages.set(load.used_pages.into());
+        self.cached_pages.set(load.cached_pages.into());
+        self.free_pages.set(free.into());
+        self.running_sequences.set(load.running().into());
+        self.waiting_sequences.set(load.waiting().into());
         self.tiers.host_pages.set(load.tier_pages.host as i64);
         self.tiers.disk_pages.set(load.tier_pages.disk as i64);
         self.preemptions.inc_by(load.preemptions - self.preemptions.get());

@@ -2,25 +2,24 @@
 
 use baton_engine::ImageNews;
 use prometheus_client::metrics::counter::Counter;
-use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use crate::metrics::{Outcomes, Seconds, add};
+use super::{ByLabel, Outcomes, Seconds, add};
 
 /// Clones share their values.
 #[derive(Clone)]
 pub(crate) struct ImageMetrics {
     pub(crate) decodings: Outcomes,
-    pub(super) encoded_tiles: Counter,
-    pub(super) reused_tiles: Counter,
+    pub(crate) encoded_tiles: Counter,
+    pub(crate) reused_tiles: Counter,
     encoder_busy: Seconds,
     cache_bytes: Gauge,
 }
 
 impl ImageMetrics {
-    pub(crate) fn new(registry: &mut Registry) -> Self {
-        let tiles: Family<[(&'static str, &'static str); 1], Counter> = add(
+    pub(super) fn new(registry: &mut Registry) -> Self {
+        let tiles: ByLabel<Counter> = add(
             registry,
             "image_tiles",
             "Tiles that the encoder computed, or that came from the cache of features",
@@ -35,7 +34,7 @@ impl ImageMetrics {
         }
     }
 
-    pub(crate) fn record(&self, news: &ImageNews) {
+    pub(super) fn record(&self, news: &ImageNews) {
         self.encoded_tiles.inc_by(news.encoded_tiles);
         self.reused_tiles.inc_by(news.reused_tiles);
         self.encoder_busy.inc_by(news.busy.as_secs_f64());
