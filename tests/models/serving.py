@@ -3,17 +3,18 @@
 import os
 import socket
 import subprocess
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-def free_address():
+def free_address() -> str:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
 @contextmanager
-def serve(model, *flags, grpc=None):
-    """Gives the address of its HTTP routes."""
+def serve(model: str, *flags: str, grpc: str | None = None) -> Iterator[str]:
+    """Yields the server's HTTP address once it is ready."""
     http = free_address()
     command = [os.environ["BATON"], "serve", "--model", model, "--kv-tokens", "4096", *flags]
     command += ["--listen", grpc or free_address(), "--http-listen", http]

@@ -1,5 +1,7 @@
 """Real weights with an adapter on every linear layer: log-probs against PEFT's."""
 
+from pathlib import Path
+
 import openai
 import pytest
 import torch
@@ -14,11 +16,13 @@ EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 
 @pytest.mark.parametrize(("model", "parameters"), [(SMOL, None), (GRANITE, EXPERTS)], ids=["smol", "granite"])
 @torch.no_grad()
-def test_logprobs_are_within_half_again_of_what_peft_loses_in_bf16(model, parameters, tmp_path):
+def test_logprobs_are_within_half_again_of_what_peft_loses_in_bf16(
+    model: str, parameters: list[str] | None, tmp_path: Path
+) -> None:
     torch.manual_seed(1)
     ids = torch.tensor([AutoTokenizer.from_pretrained(model).encode(TEXT)])
 
-    def score(scorer):
+    def score(scorer: torch.nn.Module) -> torch.Tensor:
         return scorer(ids).logits[0, :-1].float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
 
     base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)

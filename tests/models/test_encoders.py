@@ -1,7 +1,9 @@
 """Real encoders: an image against transformers, and embeddings and scores against sentence-transformers."""
 
 import io
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import baton
 import pytest
@@ -30,13 +32,13 @@ PASSAGES = [
 
 
 @contextmanager
-def connect(model):
+def connect(model: str) -> Iterator[baton.Client]:
     address = free_address()
     with serve(model, grpc=address), baton.Client(address) as client:
         yield client
 
 
-def banner(width, height, file_format):
+def banner(width: int, height: int, file_format: str) -> bytes:
     picture = Image.new("RGB", (width, height), "white")
     draw = ImageDraw.Draw(picture)
     draw.circle((height / 2, height / 2), height / 3, fill="red")
@@ -46,32 +48,36 @@ def banner(width, height, file_format):
     return file.getvalue()
 
 
-def ask(file):
+def ask(file: bytes) -> list[baton.Message]:
     message = baton.Message(role="user", parts=[baton.image_part(file), baton.text_part(QUESTION)])
     return [message]
 
 
-def process(processor, file):
+def process(processor: Any, file: bytes) -> Any:
     content = [{"type": "image"}, {"type": "text", "text": QUESTION}]
     text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
     return processor(text=[text], images=[[Image.open(io.BytesIO(file))]], return_tensors="pt")
 
 
 @pytest.fixture(scope="module")
-def smolvlm():
+def smolvlm() -> Iterator[baton.Client]:
     with connect(SMOLVLM) as client:
         yield client
 
 
 @pytest.mark.parametrize("size", [(800, 200), (640, 480), (31, 47), (1170, 2532), (2049, 2047)])
-def test_an_image_has_the_tokens_that_transformers_gives_it(smolvlm, size):
+def test_an_image_has_the_tokens_that_transformers_gives_it(
+    smolvlm: baton.Client, size: tuple[int, int]
+) -> None:
     file = banner(*size, "JPEG")
     reply = smolvlm.call(lambda stub: stub.Tokenize, TokenizeRequest(messages=ask(file)))
     assert reply.token_ids == process(AutoProcessor.from_pretrained(SMOLVLM), file)["input_ids"][0].tolist()
 
 
 @torch.no_grad()
-def test_an_answers_logprobs_are_within_half_again_of_what_transformers_loses_in_bf16(smolvlm):
+def test_an_answers_logprobs_are_within_half_again_of_what_transformers_loses_in_bf16(
+    smolvlm: baton.Client,
+) -> None:
     # Its shape makes five tiles, which is the fewest.
     file = banner(800, 200, "PNG")
     sampling = baton.Sampling(temperature=1, seed=1)
@@ -83,7 +89,7 @@ def test_an_answers_logprobs_are_within_half_again_of_what_transformers_loses_in
     inputs = process(AutoProcessor.from_pretrained(SMOLVLM), file)
     ids = torch.cat([inputs["input_ids"][0], answer[:-1]])[None]
 
-    def score(dtype):
+    def score(dtype: torch.dtype) -> torch.Tensor:
         model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=dtype)
         pixels = inputs["pixel_values"].to(dtype)
         logits = model(input_ids=ids, pixel_values=pixels, logits_to_keep=len(answer)).logits
@@ -97,7 +103,7 @@ def test_an_answers_logprobs_are_within_half_again_of_what_transformers_loses_in
 
 
 @pytest.mark.parametrize("model", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"])
-def test_embeddings_are_those_of_sentence_transformers(model):
+def test_embeddings_are_those_of_sentence_transformers(model: str) -> None:
     texts = ["", *PASSAGES]
     reference = SentenceTransformer(model, device="cpu")
     wanted = reference.encode(texts, convert_to_tensor=True)
@@ -114,7 +120,7 @@ def test_embeddings_are_those_of_sentence_transformers(model):
     assert alone.embeddings[0] == reply.embeddings[texts.index(TEXT)]
 
 
-def test_a_cross_encoder_gives_the_order_of_sentence_transformers():
+def test_a_cross_encoder_gives_the_order_of_sentence_transformers() -> None:
     query = "When are the tides strongest?"
     wanted = CrossEncoder(CROSS_ENCODER, device="cpu").rank(query, PASSAGES)
     with connect(CROSS_ENCODER) as client:

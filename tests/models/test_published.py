@@ -1,6 +1,8 @@
 """Real weights: log-probs against transformers, a chat, reasoning and a tool round trip."""
 
 import json
+from collections.abc import Iterator
+from typing import Any
 
 import openai
 import pytest
@@ -19,6 +21,7 @@ TEXT = (
     "new and at full moon, the two pulls add up and the tides are strongest. Sailors call these spring "
     "tides, whatever the season. A week later the pulls work at right angles, and give the neap tides."
 )
+Reference = tuple[list[int], torch.Tensor, torch.Tensor]
 WEATHER = {
     "type": "function",
     "function": {
@@ -30,18 +33,18 @@ WEATHER = {
 
 
 @pytest.fixture(scope="module", params=[GRANITE, GRANITE_4, OLMO, SMOL])
-def model(request):
+def model(request: pytest.FixtureRequest) -> str:
     return request.param
 
 
 @pytest.fixture(scope="module")
-def reference(model):
+def reference(model: str) -> Reference:
     """The tokens of TEXT, and their log-probs as transformers computes them in bf16 and in f32."""
     tokens = AutoTokenizer.from_pretrained(model).encode(TEXT)
     ids = torch.tensor([tokens])
 
     @torch.no_grad()
-    def score(dtype):
+    def score(dtype: torch.dtype) -> torch.Tensor:
         logits = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)(ids).logits
         return logits[0, :-1].float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
 
@@ -49,12 +52,12 @@ def reference(model):
 
 
 @pytest.fixture(scope="module")
-def client(model):
+def client(model: str) -> Iterator[openai.OpenAI]:
     with serve(model) as address:
         yield openai.OpenAI(base_url=f"http://{address}/v1", api_key="unused", max_retries=0)
 
 
-def chat(client, model, messages, thinking=False, **more):
+def chat(client: openai.OpenAI, model: str, messages: list[Any], thinking: bool = False, **more: Any) -> Any:
     reply = client.chat.completions.create(
         model=model,
         messages=messages,
@@ -67,7 +70,9 @@ def chat(client, model, messages, thinking=False, **more):
 
 
 # `reference` comes first, so that it has freed its memory before the server starts.
-def test_logprobs_are_within_half_again_of_what_transformers_loses_in_bf16(model, reference, client):
+def test_logprobs_are_within_half_again_of_what_transformers_loses_in_bf16(
+    model: str, reference: Reference, client: openai.OpenAI
+) -> None:
     tokens, in_bf16, in_f32 = reference
     reply = client.completions.create(model=model, prompt=tokens, echo=True, logprobs=0, max_tokens=0)
     served = torch.tensor(reply.choices[0].logprobs.token_logprobs[1:])
@@ -76,22 +81,22 @@ def test_logprobs_are_within_half_again_of_what_transformers_loses_in_bf16(model
     assert error < 1.5 * limit
 
 
-def test_it_answers_a_question(client, model):
+def test_it_answers_a_question(client: openai.OpenAI, model: str) -> None:
     answer = chat(client, model, [{"role": "user", "content": "What is the capital of France?"}])
     assert "Paris" in answer.content
 
 
-def test_reasoning_comes_apart_from_the_answer(client, model):
+def test_reasoning_comes_apart_from_the_answer(client: openai.OpenAI, model: str) -> None:
     if model != SMOL:
         pytest.skip("it does not reason")
     answer = chat(client, model, [{"role": "user", "content": "What is 6 times 7?"}], thinking=True)
     assert answer.reasoning_content and "<think>" not in answer.reasoning_content + (answer.content or "")
 
 
-def test_a_tools_result_reaches_the_answer(client, model):
+def test_a_tools_result_reaches_the_answer(client: openai.OpenAI, model: str) -> None:
     if model == OLMO:
         pytest.skip("its template has no tools")
-    messages = [{"role": "user", "content": "What is the temperature in Oslo right now?"}]
+    messages: list[Any] = [{"role": "user", "content": "What is the temperature in Oslo right now?"}]
     asked = chat(client, model, messages, tools=[WEATHER])
     [call] = asked.tool_calls
     assert (call.function.name, json.loads(call.function.arguments)) == ("get_temperature", {"city": "Oslo"})

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture
-def router(model, tmp_path):
+def router(model: str, tmp_path: Path) -> Iterator[str]:
     address = free_address()
     with serve(model, f"--allow-source={tmp_path}", "--workers=2", grpc=address):
         yield address
@@ -25,8 +26,15 @@ def router(model, tmp_path):
     [(TINY, ["--steps=40"]), (TINY, ["--whole-model", "--learning-rate=2e-3"]), (SMOL, ["--steps=4"])],
     ids=["tiny-adapter", "tiny-whole", "smol-adapter"],
 )
-def test_training_raises_the_reward(model, flags, router, tmp_path):
-    command = [sys.executable, ROOT / "examples/train.py", model, tmp_path, f"--router={router}", *flags]
+def test_training_raises_the_reward(model: str, flags: list[str], router: str, tmp_path: Path) -> None:
+    command = [
+        sys.executable,
+        str(ROOT / "examples/train.py"),
+        model,
+        str(tmp_path),
+        f"--router={router}",
+        *flags,
+    ]
     output = subprocess.check_output(command, text=True)
     print(output)
     steps = re.findall(r"reward (\S+) gap (\S+) (\S+)", output)
