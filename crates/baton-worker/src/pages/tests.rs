@@ -11,9 +11,14 @@ use super::*;
 use crate::WorkerConfig;
 use crate::testing::{Running, tiny_config};
 
-/// Its pool holds one prompt, its state and one snapshot.
+/// Its pool holds one prompt, its state and one snapshot. A prompt takes one step however slow the machine is, since
+/// an earlier step would fill that room with a snapshot of a shorter prefix.
 fn hybrid() -> WorkerConfig {
-    WorkerConfig { kv_tokens: NonZeroUsize::new(112), ..tiny_config("qwen3_5") }
+    WorkerConfig {
+        kv_tokens: NonZeroUsize::new(112),
+        prefill_tokens: NonZeroUsize::new(112),
+        ..tiny_config("qwen3_5")
+    }
 }
 
 impl Running {
