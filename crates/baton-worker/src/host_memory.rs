@@ -23,7 +23,8 @@ fn usable_memory() -> Option<u64> {
     .ok()?;
     let pid = sysinfo::get_current_pid().ok()?;
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, ProcessRefreshKind::nothing());
-    // The root cgroup's limit is that of the container. It can be read even if the process's own cgroup cannot be found.
+    // The root cgroup's limit is that of the container. It can be read even if the process's own cgroup cannot be
+    // found.
     let cgroups = [system.process(pid).and_then(Process::cgroup_limits), system.cgroup_limits()];
     let limits = cgroups.into_iter().flatten().map(|limits| limits.total_memory);
     Some(limits.fold(system.total_memory(), u64::min)).filter(|&bytes| bytes > 0)

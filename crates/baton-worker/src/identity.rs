@@ -18,8 +18,8 @@ pub(crate) fn is_known_to_first_release(format: OutputFormat) -> bool {
         )
 }
 
-/// The revision of a checkpoint that is served with format overrides, with a format that the first release did not know, or
-/// with custom logit processors.
+/// The revision of a checkpoint that is served with format overrides, with a format that the first release did not
+/// know, or with custom logit processors.
 pub(crate) fn customized_revision(checkpoint: &str, format: OutputFormat, processors: &[&str]) -> String {
     let reasoning = match format.reasoning {
         ReasoningFormat::None => "None",

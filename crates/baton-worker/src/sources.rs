@@ -123,7 +123,8 @@ fn is_same_place(one: &Source, other: &Source) -> bool {
     }
 }
 
-/// What a folder holds, and what its folders hold down to `depth` further levels. Each folder comes before its contents.
+/// What a folder holds, and what its folders hold down to `depth` further levels. Each folder comes before its
+/// contents.
 fn entries(folder: &Path, depth: usize) -> Vec<PathBuf> {
     let mut paths = Vec::new();
     for entry in folder.read_dir().into_iter().flatten().flatten() {

@@ -77,7 +77,8 @@ impl<'a> Cache<'a> {
         self.replace(&self.root.join(place), |path| std::os::unix::fs::symlink(&blob, path))
     }
 
-    /// Has `make` create a file beside `path`, and renames that file, so that a reader on another node never finds it half made.
+    /// Has `make` create a file beside `path`, and renames that file, so that a reader on another node never finds it
+    /// half made.
     fn replace(&self, path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
         fs::create_dir_all(path.parent().unwrap_or(&self.root))?;
         let draft = path.with_added_extension(format!("{}.draft", self.settings.node));

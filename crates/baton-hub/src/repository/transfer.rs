@@ -90,7 +90,8 @@ impl Transfer<'_> {
         self.blob.size.saturating_sub(present)
     }
 
-    /// Downloads the rest of the blob, from where an earlier attempt stopped. It stops once `is_cancelled` returns true.
+    /// Downloads the rest of the blob, from where an earlier attempt stopped. It stops once `is_cancelled` returns
+    /// true.
     pub(crate) fn run(
         &self,
         client: &Client,

@@ -89,7 +89,8 @@ impl Adapters {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Gets an adapter, and first reads it if host memory lacks it. It stays in host memory for as long as the result is held.
+    /// Gets an adapter, and first reads it if host memory lacks it. It stays in host memory for as long as the result
+    /// is held.
     pub(crate) async fn get(self: &Arc<Self>, spec: &AdapterSpec) -> Result<Arc<Adapter>> {
         let (sender, adapter) = oneshot::channel();
         {

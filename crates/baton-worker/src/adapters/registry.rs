@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use baton_core::{AdapterDigest, AdapterEntry};
 
-/// Removed names are remembered so that a worker which missed the removal cannot bring them back. Only the newest are kept.
+/// Removed names are remembered so that a worker which missed the removal cannot bring them back. Only the newest are
+/// kept.
 const MAX_REMOVED: usize = 1024;
 
 #[derive(Default)]

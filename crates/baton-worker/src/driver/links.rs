@@ -85,8 +85,8 @@ impl Links {
         self.0.values().any(|link| link.holds_switch.is_none())
     }
 
-    /// Sends every link the update `common`, with that link's own reports and answers. Links that are closed or full are
-    /// removed, and their ids returned.
+    /// Sends every link the update `common`, with that link's own reports and answers. Links that are closed or full
+    /// are removed, and their ids returned.
     pub(super) fn send(&mut self, common: &Update) -> Vec<u64> {
         let is_lost = |id: &u64, link: &mut Link| {
             let sent = link.updates.try_send(Update {

@@ -40,7 +40,8 @@ pub(super) struct Switch {
     requests: Vec<JobKey>,
     /// Set once the checkpoint has been read, and from then on the worker drains.
     model: Option<Arc<ServedModel>>,
-    /// The earliest time to load. Until then, another worker may be fetching the pages of a stream that has moved to it.
+    /// The earliest time to load. Until then, another worker may be fetching the pages of a stream that has moved to
+    /// it.
     not_before: Instant,
 }
 

@@ -63,7 +63,8 @@ impl CommandReader {
             tokio::select! {
                 message = commands.message() => match message {
                     Ok(Some(wire::LinkRequest { command: Some(command) })) => self.handle_command(command),
-                    // An unknown command means a broken router, since even a newer one sends only what the hello allows.
+                    // An unknown command means a broken router, since even a newer one sends only what the hello
+                    // allows.
                     Ok(Some(_)) | Ok(None) | Err(_) => break,
                 },
                 Some(joined) = self.preparing.join_next() => {

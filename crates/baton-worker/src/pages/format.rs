@@ -10,7 +10,8 @@ pub(super) type Checksum = [u8; 16];
 pub(super) struct PageFormat(pub(super) [u8; 32]);
 
 impl PageFormat {
-    /// `None` without a fingerprint: no other worker is sure to compute the same pages, so they must stay in the process.
+    /// `None` without a fingerprint: no other worker is sure to compute the same pages, so they must stay in the
+    /// process.
     pub(super) fn new(fingerprint: &str, layout: &PageLayout) -> Option<Self> {
         let mut hasher = blake3::Hasher::new_derive_key("baton page format v1");
         hasher.update(layout.digest()).update(fingerprint.as_bytes());

@@ -43,7 +43,8 @@ impl HostTier {
         while !index.evict().is_empty() {}
     }
 
-    /// Evicts a page if the tier is full. Call it before allocating the new page's buffer, which can then reuse the memory.
+    /// Evicts a page if the tier is full. Call it before allocating the new page's buffer, which can then reuse the
+    /// memory.
     pub(super) fn make_room(&self) {
         let mut index = self.index();
         if index.len() >= self.capacity {

@@ -1,8 +1,8 @@
 //! KV pages outside the pool: in host memory, on disk, and on other workers.
 //!
-//! Each of these places is a [`PageStore`], and so is the device's `pool` when a peer reads it. A page's contents follow
-//! from its name and the worker's fingerprint. So any copy is as good as computing the page, and a read that fails is
-//! only a cache miss.
+//! Each of these places is a [`PageStore`], and so is the device's `pool` when a peer reads it. A page's contents
+//! follow from its name and the worker's fingerprint. So any copy is as good as computing the page, and a read that
+//! fails is only a cache miss.
 //!
 //! `tiers` stores the pages that the engine offers, and `transfers` brings pages back, outside the step loop. `peer`
 //! reads another worker's pages, and `service` gives this worker's pages to others.

@@ -31,7 +31,8 @@ impl Rate {
         if self.is_fresh(now) && self.seconds > 0.0 { self.bytes / self.seconds } else { 0.0 }
     }
 
-    /// Whether copying `bytes` is worth the wait, given the time that `computing` them would take. An unknown rate is worth a try.
+    /// Whether copying `bytes` is worth the wait, given the time that `computing` them would take. An unknown rate is
+    /// worth a try.
     pub(super) fn is_worth_copying(&self, bytes: usize, computing: Duration, now: Instant) -> bool {
         let rate = self.bytes_per_second(now);
         rate == 0.0 || bytes as f64 / rate <= (computing + SLACK).as_secs_f64()

@@ -246,8 +246,8 @@ impl LowerTiers {
         })
     }
 
-    /// Adds a pending page to the given tiers. Returns the buffer to copy the page into, and the channel on which to send
-    /// the filled buffer.
+    /// Adds a pending page to the given tiers. Returns the buffer to copy the page into, and the channel on which to
+    /// send the filled buffer.
     fn reserve(
         &self,
         name: PageName,

@@ -191,7 +191,8 @@ impl Transfers {
         }
     }
 
-    /// Copies pages from `source` into the pool, waits until they are there, and returns the names of the missing pages.
+    /// Copies pages from `source` into the pool, waits until they are there, and returns the names of the missing
+    /// pages.
     async fn copy(
         &self,
         source: MeteredStore<'_>,

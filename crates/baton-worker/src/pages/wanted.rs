@@ -55,8 +55,8 @@ impl<'a> WantedPages<'a> {
         distinct(self.chains().flat_map(|chain| chain.prefix(chain.hit(&is_held)).names_to_start()))
     }
 
-    /// [`Self::to_start`], and the KV beyond the last snapshot. A sequence that is still running on the peer will have a later
-    /// snapshot when it moves, and then only that and its newest pages are left to copy.
+    /// [`Self::to_start`], and the KV beyond the last snapshot. A sequence that is still running on the peer will have
+    /// a later snapshot when it moves, and then only that and its newest pages are left to copy.
     pub(super) fn to_prefetch(self, is_held: impl Fn(PageName) -> bool) -> Vec<PageName> {
         let all_kv = self.chains().flat_map(|chain| chain.prefix(chain.kv_hit(&is_held)).seen_kv_names());
         distinct(self.to_start(&is_held).into_iter().chain(all_kv))

@@ -111,7 +111,8 @@ impl Files {
     }
 
     pub(super) fn write(&self, slot: usize, record: Record, page: &[u8]) -> io::Result<()> {
-        // Copying into the page cache takes time from the steps. A direct write fails for a page that is not whole blocks.
+        // Copying into the page cache takes time from the steps. A direct write fails for a page that is not whole
+        // blocks.
         let offset = self.slot_offset(slot);
         if self.direct_pages.as_ref().is_none_or(|direct| direct.write_all_at(page, offset).is_err()) {
             self.pages.write_all_at(page, offset)?;
