@@ -1,20 +1,24 @@
 //! The places from which routers may have a worker read adapters and checkpoints.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use baton_core::{Error, Reason};
+use baton_hub::BucketUrl;
 use baton_model::Source;
 
+use crate::thread_pool::catch_panic;
+
 /// A checkpoint's files lie at most this many folders below it.
-const DEEPEST_FILES: usize = 1;
+const MAX_FILE_DEPTH: usize = 1;
 
 pub(crate) struct AllowedSources {
-    /// Canonical.
+    /// Absolute paths, with no link in them.
     folders: Vec<PathBuf>,
     hub_owners: Vec<String>,
-    /// Those of the worker's own adapters.
+    /// Buckets, and prefixes in them.
+    prefixes: Vec<BucketUrl>,
+    /// The sources of the worker's `adapter` setting, which are always allowed.
     own: Vec<Source>,
 }
 
@@ -22,17 +26,22 @@ pub(crate) fn bad_source(cause: impl ToString) -> Error {
     Error::new(Reason::BadSource, cause.to_string())
 }
 
-/// Runs a read of a source, whose outcome somebody waits for even if strange files make it panic.
-pub(crate) fn without_panic<T>(read: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
-    catch_unwind(AssertUnwindSafe(read))
-        .unwrap_or_else(|_| Err(bad_source("reading the source failed; the worker's log says why")))
+/// Runs a read of a source, and turns a panic into a refusal of that source.
+pub(crate) fn guard_read<T>(read: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+    catch_panic(Reason::BadSource, "reading the source", read)
 }
 
 impl AllowedSources {
     /// `allowed` has the values of `allow-source`. As in a source, a folder that exists wins over a name on the hub.
     pub(crate) fn new(allowed: &[String], own: Vec<Source>) -> Result<Self> {
-        let (mut folders, mut hub_owners) = (Vec::new(), Vec::new());
+        let mut folders = Vec::new();
+        let mut hub_owners = Vec::new();
+        let mut prefixes = Vec::new();
         for text in allowed {
+            if let Some(prefix) = BucketUrl::parse(text).context("allow-source is not valid")? {
+                prefixes.push(prefix);
+                continue;
+            }
             match Path::new(text).canonicalize() {
                 Ok(folder) => {
                     ensure!(folder.is_dir(), "allow-source is {text:?}, which is a file; give its folder");
@@ -41,14 +50,14 @@ impl AllowedSources {
                 Err(_) if is_hub_owner(text) => hub_owners.push(text.clone()),
                 Err(error) => bail!(
                     "allow-source is {text:?}, which is neither a folder ({error}) nor an owner on the hub; make \
-                     the folder first, or give an owner without any /"
+                     the folder first, give an owner without any /, or give a bucket's URL"
                 ),
             }
         }
-        Ok(Self { folders, hub_owners, own })
+        Ok(Self { folders, hub_owners, prefixes, own })
     }
 
-    /// Parses a source that a router has named. It asks the hub nothing, and its refusal is the same whether or not
+    /// Parses a source that a router has named. It does not use the network, and its refusal is the same whether or not
     /// a path exists.
     pub(crate) fn check(&self, text: &str) -> Result<Source, Error> {
         // A path that leaves a folder and comes back would show whether what it passes through exists.
@@ -66,9 +75,12 @@ impl AllowedSources {
             Some(Source::Hub { id, tag, revision }) if self.allows_owner_of(&id) => {
                 Ok(Source::Hub { id, tag, revision })
             }
+            Some(Source::Bucket(url)) if self.prefixes.iter().any(|prefix| prefix.contains(&url)) => {
+                Ok(Source::Bucket(url))
+            }
             _ => Err(bad_source(format!(
                 "the source {text:?} does not exist on the worker, or its --allow-source does not cover it; give a \
-                 path without .. inside an allowed folder, or a hub id of an allowed owner"
+                 path without .. inside an allowed folder, a URL under an allowed prefix, or a hub id of an allowed owner"
             ))),
         }
     }
@@ -87,7 +99,7 @@ impl AllowedSources {
         let paths = match source.parent().filter(|_| source.is_file()) {
             // The other parts of a GGUF model lie beside it.
             Some(folder) => entries(folder, 0).into_iter().filter(|path| is_gguf(path)).collect(),
-            None => entries(source, DEEPEST_FILES),
+            None => entries(source, MAX_FILE_DEPTH),
         };
         let stays = |link: &PathBuf| link.canonicalize().is_ok_and(|target| self.covers(&target));
         paths.into_iter().filter(|path| path.is_symlink()).find(|link| !stays(link))
@@ -103,7 +115,7 @@ fn is_gguf(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
 }
 
-/// Workers may have got different commits for one hub id, so any of them counts.
+/// Workers may have got different commits for one hub id, so the commit is ignored.
 fn is_same_place(one: &Source, other: &Source) -> bool {
     match (one, other) {
         (Source::Hub { id, .. }, Source::Hub { id: other_id, .. }) => id == other_id,
@@ -111,7 +123,8 @@ fn is_same_place(one: &Source, other: &Source) -> bool {
     }
 }
 
-/// What a folder holds, and what its folders hold down to `depth` further levels. Each folder comes before its contents.
+/// What a folder holds, and what its folders hold down to `depth` further levels. Each folder comes before its
+/// contents.
 fn entries(folder: &Path, depth: usize) -> Vec<PathBuf> {
     let mut paths = Vec::new();
     for entry in folder.read_dir().into_iter().flatten().flatten() {
@@ -164,8 +177,28 @@ mod tests {
     }
 
     #[test]
+    fn only_a_url_under_an_allowed_prefix_passes() {
+        let own = vec![Source::parse("az://own/lora").unwrap()];
+        let allowed = AllowedSources::new(&["s3://models/runs/".into(), "gs://all".into()], own).unwrap();
+        for (url, passes) in [
+            ("s3://models/runs", true),
+            ("s3://models/runs/7/model.gguf", true),
+            ("gs://all/any", true),
+            ("az://own/lora/", true),
+            ("s3://models", false),
+            ("s3://models/runs-2", false),
+            ("s3://models/runs/../secret", false),
+            ("gs://models/runs", false),
+            ("gs://all-2/any", false),
+            ("az://own/lora/other", false),
+        ] {
+            assert_eq!(allowed.check(url).is_ok(), passes, "{url}");
+        }
+    }
+
+    #[test]
     fn a_setting_that_is_no_folder_and_no_owner_is_refused() {
-        for text in ["", "acme/model", "./not-made-yet", "Cargo.toml"] {
+        for text in ["", "acme/model", "./not-made-yet", "Cargo.toml", "s3://", "https://host"] {
             let error = AllowedSources::new(&[text.into()], Vec::new()).err().unwrap();
             assert!(error.to_string().starts_with("allow-source is"), "{error}");
         }

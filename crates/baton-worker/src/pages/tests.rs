@@ -11,9 +11,14 @@ use super::*;
 use crate::WorkerConfig;
 use crate::testing::{Running, tiny_config};
 
-/// Its pool holds one prompt, its state and one snapshot.
+/// Its pool holds one prompt, its state and one snapshot. A prompt takes one step however slow the machine is, since
+/// an earlier step would fill that room with a snapshot of a shorter prefix.
 fn hybrid() -> WorkerConfig {
-    WorkerConfig { kv_tokens: NonZeroUsize::new(112), ..tiny_config("qwen3_5") }
+    WorkerConfig {
+        kv_tokens: NonZeroUsize::new(112),
+        prefill_tokens: NonZeroUsize::new(112),
+        ..tiny_config("qwen3_5")
+    }
 }
 
 impl Running {
@@ -21,7 +26,9 @@ impl Running {
     fn serve_pages(&self) -> Peer {
         let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
         let address = incoming.local_addr().unwrap();
-        let service = PageService { served: self.served.clone().into() };
+        let service = PageService::default();
+        let served = self.served.clone();
+        service.attach(move || Arc::clone(&served.borrow().transfers));
         tokio::spawn(Server::builder().serve_with_incoming(PagesServer::new(service), incoming));
         Peer { address, tokens: 96 }
     }
