@@ -24,7 +24,7 @@ impl Executor for Immediate {
     }
 
     fn cache_groups(&self) -> &[CacheGroup] {
-        &[CacheGroup { kind: CacheKind::Full, kv_bytes_per_token: 1.0, flops_per_pair: 1.0 }]
+        &[CacheGroup { kind: CacheKind::Full, bytes_per_entry: 1.0, flops_per_entry: 1.0 }]
     }
 
     fn forward(&mut self, step: &Step) -> Result<(), DeviceError> {
@@ -94,7 +94,7 @@ fn step_time(sequences: u32) -> Result<Duration, Box<dyn std::error::Error>> {
         let began = Instant::now();
         for _ in 0..steps {
             engine.step()?;
-            std::hint::black_box((engine.take_news(), engine.load()));
+            std::hint::black_box((engine.take_output(), engine.load()));
         }
         Ok(began.elapsed() / steps)
     };

@@ -9,7 +9,7 @@ use baton_model::program::{AdapterSlots, MAX_ADAPTER_RANK};
 use baton_model::{Adapter, Checkpoint};
 
 use crate::batches::{compare, same_bits};
-use crate::{Baseline, Dice, Driver, Outcome, ensure};
+use crate::{Baseline, Driver, Outcome, SeededRng, ensure};
 
 const TOKENS: usize = 24;
 /// The positions that every sequence computes in each shared step: a long chunk, a short chunk, and two decodes.
@@ -67,7 +67,7 @@ impl AdapterCheck {
 }
 
 pub(crate) fn record(driver: &mut Driver, adapter: Option<AdapterSlot>) -> Outcome<Baseline> {
-    let sequence = driver.sequence(Dice::new(7).tokens(TOKENS, driver.vocab), 1);
+    let sequence = driver.sequence(SeededRng::new(7).tokens(TOKENS, driver.vocab), 1);
     Baseline::of(driver, sequence.with_adapter(adapter))
 }
 

@@ -7,7 +7,7 @@ use baton_engine::Step;
 use crate::compare::{INT8_TOLERANCE_FACTOR, require_same_bits, require_within};
 use crate::driver::TokenResult;
 use crate::sequence::Sequence;
-use crate::{Dice, Driver, Outcome};
+use crate::{Driver, Outcome, SeededRng};
 
 /// Long enough for a GPU to cut attention into two splits.
 const TOKENS: usize = 300;
@@ -37,7 +37,7 @@ impl Baseline {
     pub fn record(driver: &mut Driver) -> Outcome<Self> {
         driver.free_all_pages();
         let tokens = TOKENS.min(driver.context);
-        let sequence = driver.sequence(Dice::new(7).tokens(tokens, driver.vocab), 1);
+        let sequence = driver.sequence(SeededRng::new(7).tokens(tokens, driver.vocab), 1);
         Self::of(driver, sequence)
     }
 
@@ -97,11 +97,11 @@ impl Baseline {
     fn check_among(&self, driver: &mut Driver, positions: Range<usize>, neighbours: Vec<usize>) -> Outcome {
         driver.free_pages_after(&self.sequence);
         driver.rewind(&self.sequence, positions.start)?;
-        let mut dice = Dice::new((positions.len() + neighbours.len()) as u64);
-        let (before, after) = neighbours.split_at(dice.below(neighbours.len() + 1));
+        let mut rng = SeededRng::new((positions.len() + neighbours.len()) as u64);
+        let (before, after) = neighbours.split_at(rng.below(neighbours.len() + 1));
         let mut add = |step: &mut Step, lengths: &[usize]| {
             for &length in lengths {
-                let neighbour = driver.neighbour(dice.tokens(length, driver.vocab));
+                let neighbour = driver.neighbour(rng.tokens(length, driver.vocab));
                 let inputs = neighbour.add_row(step, 0..length);
                 step.outputs.push(inputs.end - 1);
             }
@@ -120,7 +120,7 @@ impl Driver {
     pub fn check_long_context(&mut self) -> Outcome<usize> {
         self.free_all_pages();
         let length = LONG_CONTEXT.min(self.context);
-        let sequence = self.sequence(Dice::new(10).tokens(length, self.vocab), 1);
+        let sequence = self.sequence(SeededRng::new(10).tokens(length, self.vocab), 1);
         let last_row = length.saturating_sub(self.longest_row());
         self.prefill(&sequence, last_row)?;
         let mut last_result = |start: usize| {

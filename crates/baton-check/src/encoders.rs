@@ -6,7 +6,7 @@ use baton_model::{ImageEncoder, ModelExecutor};
 
 use crate::batches::{compare, same_bits};
 use crate::driver::TokenResult;
-use crate::{Dice, Driver, Outcome, ensure, require_same_bits};
+use crate::{Driver, Outcome, SeededRng, ensure, require_same_bits};
 
 /// One input of a text encoder.
 pub(crate) struct EncoderInput {
@@ -19,10 +19,10 @@ impl Driver {
     /// Checks that a text encoder gives inputs of many lengths the same bits alone, packed into one step, and when only
     /// one token's result is wanted.
     pub fn check_packed_inputs(&mut self) -> Outcome {
-        let mut dice = Dice::new(3);
+        let mut rng = SeededRng::new(3);
         let mut text = |length: usize| {
             let length = length.min(self.context);
-            EncoderInput { tokens: dice.tokens(length, self.vocab), second_segment: length / 2 }
+            EncoderInput { tokens: rng.tokens(length, self.vocab), second_segment: length / 2 }
         };
         let texts = [17, 1, 40, 16, 3].map(&mut text);
         let mut alone = Vec::new();
@@ -53,7 +53,7 @@ impl Driver {
         for EncoderInput { tokens, second_segment } in texts {
             let inputs = self.sequence(tokens.clone(), 1).add_row(&mut step, 0..tokens.len());
             step.second_segments.push(inputs.start + *second_segment as u32..inputs.end);
-            step.spans.push(inputs);
+            step.bidirectional.push(inputs);
         }
         step
     }
@@ -80,11 +80,11 @@ pub fn check_slices(encoder: &ImageEncoder, executor: &mut ModelExecutor) -> Out
     let card = encoder.card();
     let most = if card.family.has_grid_positions() { card.tile_tokens.min(64) } else { card.tile_tokens };
     let side = (most.isqrt() * card.token_pixels) as usize;
-    let mut dice = Dice::new(4);
+    let mut rng = SeededRng::new(4);
     let mut random_tile = || Tile {
         width: side,
         height: side,
-        pixels: (0..3 * side * side).map(|_| dice.below(256) as u8).collect(),
+        pixels: (0..3 * side * side).map(|_| rng.below(256) as u8).collect(),
         scale: [2.0 / 255.0; 3],
         offset: [-1.0; 3],
     };

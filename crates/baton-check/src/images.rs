@@ -7,7 +7,7 @@ use baton_core::{MediaSpan, grid_position};
 use baton_engine::Step;
 use baton_model::Program;
 
-use crate::Dice;
+use crate::SeededRng;
 
 #[derive(Clone, Default)]
 pub(crate) struct Images {
@@ -24,21 +24,21 @@ impl Images {
         Self {
             spans,
             features: features.into(),
-            attend_both_ways: program.longest_span > 0,
+            attend_both_ways: program.longest_bidirectional > 0,
             have_grid_positions: program.rotations.iter().any(|rotation| !rotation.axes.is_empty()),
         }
     }
 
     /// Random features, or no images if `program` takes none. All values of a token have one magnitude, as in a trial's
     /// embedding, which keeps the first norm exact.
-    pub(crate) fn random(program: &Program, spans: &[MediaSpan], dice: &mut Dice) -> Self {
+    pub(crate) fn random(program: &Program, spans: &[MediaSpan], rng: &mut SeededRng) -> Self {
         let width = program.feature_width(&program.ops);
         if width == 0 {
             return Self::default();
         }
         let of_span = |span: &MediaSpan| {
             let sizes = (0..span.tokens()).flat_map(|token| repeat_n([0.25, 4.0][token % 2], width));
-            sizes.map(|size: f32| dice.choose(&[-size, size])).collect()
+            sizes.map(|size: f32| rng.choose(&[-size, size])).collect()
         };
         Self::new(program, spans.to_vec(), spans.iter().map(of_span).collect())
     }
@@ -75,7 +75,7 @@ impl Images {
             step.fed.extend(input(own.start)..input(own.end));
             step.features.extend(&features[(own.start - start) * width..(own.end - start) * width]);
             if self.attend_both_ways {
-                step.spans.push(input(own.start)..input(own.end));
+                step.bidirectional.push(input(own.start)..input(own.end));
             }
         }
     }

@@ -11,7 +11,6 @@ mod batches;
 mod compare;
 #[cfg(any(test, feature = "conformance"))]
 mod conformance;
-mod dice;
 mod driver;
 mod encoders;
 mod images;
@@ -20,6 +19,7 @@ mod jobs;
 mod kernels;
 mod page_copies;
 mod plain_sampler;
+mod rng;
 mod sampling;
 mod sequence;
 mod slots;
@@ -32,13 +32,13 @@ pub use batches::Baseline;
 pub use compare::{digest_bits, require_close, require_same_bits};
 #[cfg(any(test, feature = "conformance"))]
 pub use conformance::{Agreement, Conformance, GoldenCases, GoldenFile, Scenario, mixed_layers};
-pub use dice::Dice;
 pub use driver::Driver;
 pub use encoders::check_slices;
 pub use jobs::mixed_jobs;
 pub use kernels::{Inspect, KernelTrace, Trial};
 pub use page_copies::ExportedPages;
 pub use plain_sampler::plain_draw;
+pub use rng::SeededRng;
 pub use workload::{Measurement, Workload};
 
 /// The result of a check. The error says what differed, and where.

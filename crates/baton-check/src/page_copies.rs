@@ -5,11 +5,11 @@ use std::sync::{Arc, mpsc};
 
 use baton_core::PageId;
 use baton_engine::{Executor, Readback, Step};
-use baton_model::{HostPage, HostPool, ModelExecutor, PAGE_TOKENS, PageCopy, Program};
+use baton_model::{HostPage, HostPagePool, ModelExecutor, PAGE_TOKENS, PageCopy, Program};
 
 use crate::compare::digest;
 use crate::sequence::{CacheShape, Sequence};
-use crate::{Dice, Outcome, ensure, require_same_bits};
+use crate::{Outcome, SeededRng, ensure, require_same_bits};
 
 /// The number of full pages that are copied, in each cache group.
 const PAGES: usize = 3;
@@ -33,9 +33,9 @@ impl ExportedPages {
     /// after it does not overwrite the pages too early.
     pub fn record(executor: &mut ModelExecutor, program: &Program) -> Outcome<Self> {
         let shape = CacheShape::of(program);
-        let mut dice = Dice::new(11);
+        let mut rng = SeededRng::new(11);
         let mut sequence_of =
-            || Sequence::new(dice.tokens(PROMPT + 1, program.vocab), shape, 1, &mut (0..).map(PageId));
+            || Sequence::new(rng.tokens(PROMPT + 1, program.vocab), shape, 1, &mut (0..).map(PageId));
         let sequence = sequence_of();
         let other = sequence_of();
         let buffers = executor.host_pool(PAGES * shape.groups + shape.state_pages)?;
@@ -114,7 +114,7 @@ fn last_logits(executor: &mut ModelExecutor, sequence: &Sequence) -> Outcome<Vec
 }
 
 /// A zeroed host page for each full page of the prompt. The zeros reveal a copy that did nothing.
-fn whole_pages(buffers: &HostPool, sequence: &Sequence) -> Outcome<Vec<PageCopy<HostPage>>> {
+fn whole_pages(buffers: &HostPagePool, sequence: &Sequence) -> Outcome<Vec<PageCopy<HostPage>>> {
     let of_tables = sequence.tables.iter().map(|table| &table[..PAGES]);
     // Each page of a state is a group of its own.
     let groups = of_tables.chain(sequence.states.iter().flat_map(|state| state.chunks(1)));
@@ -132,7 +132,7 @@ fn whole_pages(buffers: &HostPool, sequence: &Sequence) -> Outcome<Vec<PageCopy<
 /// Queues the export of the prompt's pages, and returns a function that waits for their bytes.
 fn export(
     executor: &mut ModelExecutor,
-    buffers: &HostPool,
+    buffers: &HostPagePool,
     sequence: &Sequence,
 ) -> Outcome<impl FnOnce() -> Outcome<Vec<Vec<u8>>> + use<>> {
     let (sender, exported) = mpsc::channel();

@@ -4,7 +4,7 @@ use baton_core::{Draw, Drawn, LogitEdits, NoiseKey, SlotId, TokenId};
 use baton_engine::{Executor, Input, Pick, Step};
 
 use crate::sequence::Sequence;
-use crate::{Dice, Driver, Outcome, ensure};
+use crate::{Driver, Outcome, SeededRng, ensure};
 
 const SLOT_STEPS: usize = 6;
 
@@ -12,10 +12,10 @@ impl Driver {
     /// Checks that tokens which stay in their slots on the device give the same draws as tokens that the host feeds in.
     pub fn check_slots(&mut self) -> Outcome {
         self.free_all_pages();
-        let mut dice = Dice::new(3);
+        let mut rng = SeededRng::new(3);
         let mut sequences = Vec::new();
         for prompt in [1, 13, 30] {
-            let sequence = self.sequence(dice.tokens(prompt + SLOT_STEPS, self.vocab), 1);
+            let sequence = self.sequence(rng.tokens(prompt + SLOT_STEPS, self.vocab), 1);
             self.prefill(&sequence, prompt - 1)?;
             sequences.push(sequence);
         }

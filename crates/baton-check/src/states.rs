@@ -9,7 +9,7 @@ use baton_model::PAGE_TOKENS;
 use crate::batches::{compare, same_bits};
 use crate::driver::TokenResult;
 use crate::sequence::{Sequence, Snapshot};
-use crate::{Dice, Driver, Outcome, ensure};
+use crate::{Driver, Outcome, SeededRng, ensure};
 
 const TOKENS: usize = 40;
 /// After how many tokens a state is written. The first is within the convolution's width of the start, and the last two
@@ -24,7 +24,7 @@ impl Driver {
         ensure!(self.is_recurrent(), "the model has no recurrent layers");
         self.free_all_pages();
         let sequence =
-            self.sequence_with_states(Dice::new(12).tokens(TOKENS, self.vocab), MAX_STATE_WRITES + 1);
+            self.sequence_with_states(SeededRng::new(12).tokens(TOKENS, self.vocab), MAX_STATE_WRITES + 1);
         let (spare, states) = sequence.states.split_first().ok_or("the sequence has no state")?;
         let snapshot = |(tokens, pages): (usize, _)| Snapshot { tokens, pages };
         let snapshots: Vec<_> =
@@ -86,7 +86,7 @@ impl Driver {
         start: usize,
         state: &[PageId],
     ) -> Outcome<Vec<TokenResult>> {
-        let mut fork = self.sequence_with_states(Dice::new(13).tokens(TOKENS, self.vocab), 1);
+        let mut fork = self.sequence_with_states(SeededRng::new(13).tokens(TOKENS, self.vocab), 1);
         let shared = start / PAGE_TOKENS;
         for (table, own) in fork.tables.iter_mut().zip(&sequence.tables) {
             table[..shared].copy_from_slice(&own[..shared]);

@@ -4,7 +4,7 @@ use baton_core::{Draw, SlotId};
 use baton_engine::{Executor, Input, Pick, Step, Transfer};
 
 use crate::sequence::Sequence;
-use crate::{Dice, Driver, Outcome, ensure};
+use crate::{Driver, Outcome, SeededRng, ensure};
 
 /// One whole page, and part of a second.
 const PROMPT: usize = 27;
@@ -14,9 +14,9 @@ impl Driver {
     /// other steps give the same draw, and leave its token in the slot on every rank.
     pub fn check_transfers(&mut self) -> Outcome {
         self.free_all_pages();
-        let mut dice = Dice::new(5);
-        let mut original = self.sequence(dice.tokens(PROMPT + 1, self.vocab), 1);
-        let other = self.sequence(dice.tokens(PROMPT, self.vocab), 1);
+        let mut rng = SeededRng::new(5);
+        let mut original = self.sequence(rng.tokens(PROMPT + 1, self.vocab), 1);
+        let other = self.sequence(rng.tokens(PROMPT, self.vocab), 1);
         self.prefill(&original, PROMPT - 1)?;
         self.prefill(&other, PROMPT)?;
         self.executor.forward(&one_token(&original, PROMPT - 1))?;

@@ -46,8 +46,8 @@ impl Measurement {
         let pairs: usize = (position + 1..=position + tokens).map(|keys| keys.min(reach)).sum();
         let read =
             if matches!(group.kind, CacheKind::State { .. }) { 1 } else { position.min(reach) + tokens };
-        self.bytes += read as f64 * group.kv_bytes_per_token;
-        self.flops += pairs as f64 * group.flops_per_pair;
+        self.bytes += read as f64 * group.bytes_per_entry;
+        self.flops += pairs as f64 * group.flops_per_entry;
     }
 }
 

@@ -38,7 +38,7 @@ impl CacheKind {
     pub fn reach(self) -> usize {
         match self {
             Self::Full => usize::MAX,
-            Self::Sliding(Window { span, sinks }) => span + sinks,
+            Self::Sliding(Window { size, sinks }) => size + sinks,
             Self::State { .. } => 1,
         }
     }

@@ -33,9 +33,9 @@ impl GroupPaging {
     pub fn unseen(self, position: usize) -> Range<usize> {
         match self.kind {
             CacheKind::Full => 0..0,
-            CacheKind::Sliding(Window { span, sinks }) => {
+            CacheKind::Sliding(Window { size, sinks }) => {
                 let start = sinks.div_ceil(self.page_tokens).min(position / self.page_tokens);
-                let end = (position + 1).saturating_sub(span) / self.page_tokens;
+                let end = (position + 1).saturating_sub(size) / self.page_tokens;
                 start..end.max(start)
             }
             // A snapshot of the state has the index and the hash of the page at whose end it was taken.
@@ -58,8 +58,8 @@ impl GroupPaging {
         match self.kind {
             CacheKind::Full => pages_for(length),
             // A window seldom starts at a page boundary, so it touches one page more than it fills.
-            CacheKind::Sliding(Window { span, sinks }) => {
-                pages_for(length).min(pages_for(sinks) + pages_for(span) + 1)
+            CacheKind::Sliding(Window { size, sinks }) => {
+                pages_for(length).min(pages_for(sinks) + pages_for(size) + 1)
             }
             CacheKind::State { pages } => STATES_PER_SEQUENCE * pages,
         }
@@ -207,8 +207,8 @@ mod tests {
     use super::*;
     use crate::NoiseKey;
 
-    const fn sliding(span: usize, sinks: usize) -> CacheKind {
-        CacheKind::Sliding(Window { span, sinks })
+    const fn sliding(size: usize, sinks: usize) -> CacheKind {
+        CacheKind::Sliding(Window { size, sinks })
     }
 
     const FULL: CacheKind = CacheKind::Full;
@@ -224,7 +224,7 @@ mod tests {
     /// Whether a token at `position` attends to any earlier position on a page of 4.
     fn reads(kind: CacheKind, position: usize, page: usize) -> bool {
         let sees = |earlier: usize| {
-            kind.window().is_none_or(|Window { span, sinks }| earlier < sinks || earlier + span > position)
+            kind.window().is_none_or(|Window { size, sinks }| earlier < sinks || earlier + size > position)
         };
         (4 * page..4 * page + 4).any(sees)
     }

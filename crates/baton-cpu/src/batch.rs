@@ -20,7 +20,7 @@ pub(crate) struct Token {
     /// An index into [`Batch::rows`].
     pub(crate) row: usize,
     pub(crate) adapter: Option<AdapterSlot>,
-    /// The position after the end of the [bidirectional range](Step::spans) that holds this token, or 0 if none does.
+    /// The position after the end of the [bidirectional range](Step::bidirectional) that holds this token, or 0 if none does.
     pub(crate) bidirectional_end: usize,
     /// The token's row of [`Step::features`], if it has one.
     pub(crate) features: Option<usize>,
@@ -63,7 +63,7 @@ impl Batch {
                 self.tokens.push(Token { id, position, row, adapter, bidirectional_end: 0, features: None });
             }
         }
-        for range in &step.spans {
+        for range in &step.bidirectional {
             let tokens = &mut self.tokens[range.start as usize..range.end as usize];
             let end = tokens[0].position + tokens.len();
             for token in tokens {

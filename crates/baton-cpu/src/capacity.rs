@@ -19,7 +19,7 @@ const DEFAULT_STATES: usize = 256;
 /// The size limits of a step, with a pool of no pages. A bidirectional range cannot be cut across steps, so a step
 /// must hold the longest such range as well as one token of every sequence.
 pub(crate) fn step_limits(program: &Program) -> Capacity {
-    let step_tokens = STEP_TOKENS.max(program.longest_span as u32 + SLOTS);
+    let step_tokens = STEP_TOKENS.max(program.longest_bidirectional as u32 + SLOTS);
     Capacity { page_tokens: PAGE_TOKENS as u32, pages: 0, slots: SLOTS, step_tokens }
 }
 

@@ -45,7 +45,7 @@ pub(crate) fn propose(
 ) -> Result<Capacity> {
     let usual = batch_sizes(gpu.card.bytes, gpu.card.multiprocessors);
     // A bidirectional range cannot be cut, so a step must hold the longest as well as every sequence's decode.
-    let step_tokens = usual.step_tokens.max(program.longest_span as u32 + usual.slots);
+    let step_tokens = usual.step_tokens.max(program.longest_bidirectional as u32 + usual.slots);
     let without_pool = Capacity { step_tokens, ..usual };
     // The only exact way to learn the size of everything but the pool is to allocate it for a moment.
     let free =

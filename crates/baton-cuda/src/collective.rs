@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_check::{Dice, require_same_bits};
+use baton_check::{SeededRng, require_same_bits};
 use baton_engine::DeviceError;
 use baton_model::Rank;
 
@@ -37,7 +37,7 @@ impl Collective {
     /// Passes known values through each kind of collective. All ranks call it together.
     pub(crate) fn check(&self) -> Result<()> {
         let Rank { index, count } = self.exchange.rank;
-        let sent_by = |rank: usize| Dice::new(rank as u64).floats(count * CHECKED_WORDS, 1.0);
+        let sent_by = |rank: usize| SeededRng::new(rank as u64).floats(count * CHECKED_WORDS, 1.0);
         let outgoing = Buffer::holding(&self.gpu, &sent_by(index))?;
         let gathered = Buffer::<f32>::zeroed(&self.gpu, outgoing.len())?;
         let exchanged = Buffer::<f32>::zeroed(&self.gpu, outgoing.len())?;

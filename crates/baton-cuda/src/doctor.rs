@@ -74,7 +74,7 @@ fn describe(card: &Card) -> Result<String> {
 /// Starts the device of a model with no weights, as a worker would.
 fn start_empty_model(options: Options, head_size: usize) -> Result<()> {
     let layer =
-        AttentionShape { heads: 4, kv_heads: 2, head_size, window: Some(Window { span: 37, sinks: 3 }) };
+        AttentionShape { heads: 4, kv_heads: 2, head_size, window: Some(Window { size: 37, sinks: 3 }) };
     let model = Checkpoint::self_test().with_layers(&[layer]);
     let mut device = Cuda::open(options)?.device(model.program())?;
     let capacity = device.propose_capacity(Some(1))?;

@@ -37,8 +37,8 @@ pub(crate) struct AdapterWork {
 /// The attention of several cache groups together.
 #[derive(Clone, Copy)]
 struct AttentionSize {
-    kv_bytes_per_token: f64,
-    flops_per_pair: f64,
+    bytes_per_entry: f64,
+    flops_per_entry: f64,
     /// See [`AttentionCost::window`].
     window: u32,
 }
@@ -48,8 +48,8 @@ impl AttentionSize {
     fn of(groups: &[CacheGroup]) -> Option<Self> {
         let reach = groups.iter().map(|group| group.kind.reach()).max()?;
         Some(Self {
-            kv_bytes_per_token: groups.iter().map(|group| group.kv_bytes_per_token).sum(),
-            flops_per_pair: groups.iter().map(|group| group.flops_per_pair).sum(),
+            bytes_per_entry: groups.iter().map(|group| group.bytes_per_entry).sum(),
+            flops_per_entry: groups.iter().map(|group| group.flops_per_entry).sum(),
             window: reach.try_into().unwrap_or(0),
         })
     }
@@ -102,8 +102,8 @@ impl CostModel {
             groups.iter().partition(|group| matches!(group.kind, CacheKind::State { .. }));
         let mut state_bytes = 0.0;
         for state in states {
-            state_bytes += state.kv_bytes_per_token;
-            size.flops_per_token += state.flops_per_pair;
+            state_bytes += state.bytes_per_entry;
+            size.flops_per_token += state.flops_per_entry;
         }
 
         let per_byte = lone_seconds.max(1e-7) / (size.weight_bytes + state_bytes);
@@ -135,8 +135,8 @@ impl CostModel {
         let mut attention_flops = 0.0;
         for (size, work) in [(Some(self.wide), shape.wide), (self.narrow, shape.narrow)] {
             let Some(size) = size else { continue };
-            cache_bytes += size.kv_bytes_per_token * work.context as f64;
-            attention_flops += size.flops_per_pair * work.pairs as f64;
+            cache_bytes += size.bytes_per_entry * work.context as f64;
+            attention_flops += size.flops_per_entry * work.pairs as f64;
         }
         let matmul_flops = self.size.flops_per_token * shape.tokens as f64
             + self.size.flops_per_output * shape.outputs as f64;
@@ -183,8 +183,8 @@ impl CostModel {
             attention_flops: attention,
         } = self.rates;
         let attention_cost = |size: AttentionSize| AttentionCost {
-            per_context: kv * size.kv_bytes_per_token,
-            per_pair: attention * size.flops_per_pair,
+            per_context: kv * size.bytes_per_entry,
+            per_pair: attention * size.flops_per_entry,
             window: size.window,
         };
         StepCost {
@@ -268,7 +268,7 @@ mod tests {
     const UNIT_RATES: PerKindOfWork =
         PerKindOfWork { weight_bytes: 1.0, matmul_flops: 1.0, cache_bytes: 1.0, attention_flops: 1.0 };
     const STATE: CacheGroup =
-        CacheGroup { kind: CacheKind::State { pages: 100 }, kv_bytes_per_token: 4e7, flops_per_pair: 3e7 };
+        CacheGroup { kind: CacheKind::State { pages: 100 }, bytes_per_entry: 4e7, flops_per_entry: 3e7 };
 
     /// A group for each window size, where 0 means a full group.
     fn groups(sizes: &[usize]) -> Vec<CacheGroup> {
@@ -276,10 +276,10 @@ mod tests {
             kind: if size == 0 {
                 CacheKind::Full
             } else {
-                CacheKind::Sliding(Window { span: size, sinks: 0 })
+                CacheKind::Sliding(Window { size: size, sinks: 0 })
             },
-            kv_bytes_per_token: 2.3e4,
-            flops_per_pair: 6.9e4,
+            bytes_per_entry: 2.3e4,
+            flops_per_entry: 6.9e4,
         };
         sizes.iter().map(group).collect()
     }

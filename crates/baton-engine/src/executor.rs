@@ -94,9 +94,9 @@ pub struct CacheGroup {
     pub kind: CacheKind,
     /// The memory traffic of a row for each entry that it sees, over all the group's layers and ranks. Keys and
     /// values are read, and a recurrent state is both read and written.
-    pub kv_bytes_per_token: f64,
+    pub bytes_per_entry: f64,
     /// The arithmetic of one token for each entry that it sees, over all the group's layers and heads.
-    pub flops_per_pair: f64,
+    pub flops_per_entry: f64,
 }
 
 /// A failure of the device, in one sentence. It ends the worker, so that routers hand its work off.

@@ -83,7 +83,7 @@ pub struct Step {
     ///
     /// The ranges are in order, and each lies within one row whose `block` is 1. A sliding window still starts where
     /// it would for the token's own position.
-    pub spans: Vec<Range<u32>>,
+    pub bidirectional: Vec<Range<u32>>,
     /// For each input, the position by which it is rotated on each of three axes. Empty if every token has its own
     /// position on all of them.
     pub rotary_positions: Vec<[u32; 3]>,
@@ -131,7 +131,7 @@ impl Step {
         self.state_writes.clear();
         self.state_pages.clear();
         self.adapters.clear();
-        self.spans.clear();
+        self.bidirectional.clear();
         self.rotary_positions.clear();
         self.fed.clear();
         self.features.clear();
@@ -150,7 +150,7 @@ impl Step {
         self.state_writes.clone_from(&other.state_writes);
         self.state_pages.clone_from(&other.state_pages);
         self.adapters.clone_from(&other.adapters);
-        self.spans.clone_from(&other.spans);
+        self.bidirectional.clone_from(&other.bidirectional);
         self.rotary_positions.clone_from(&other.rotary_positions);
         self.fed.clone_from(&other.fed);
         self.features.clone_from(&other.features);

@@ -48,7 +48,7 @@ pub(crate) fn warm_up(executor: &mut impl Executor, paging: &Paging) -> Result<C
         let results = if has_logits { &mut step.outputs } else { &mut step.hidden };
         results.push(tokens as u32 - 1);
         if executor.is_encoder() {
-            step.spans.push(0..tokens as u32);
+            step.bidirectional.push(0..tokens as u32);
         }
         if paging.has_state() {
             step.states.push(RowState { read: None, writes: 0..1 });

@@ -61,7 +61,7 @@ impl<'a> Decoder<'a> {
         if let Some(tower) = &config.tower {
             residual = p.feed(FeedBase::Replaced(residual), 0, config.hidden);
             if tower.card.family.attends_both_ways() {
-                p.allow_spans(tower.card.tile_tokens as usize);
+                p.allow_bidirectional(tower.card.tile_tokens as usize);
             }
         }
         p.mark_layer_bound(residual);

@@ -34,7 +34,7 @@ pub use device::{AdapterWriter, CopyReceipt, Device, Receipt};
 pub use error::ModelError;
 pub use executor::ModelExecutor;
 pub use layers::AttentionShape;
-pub use pages::{Direction, HostMemory, HostPage, HostPool, PageCopy, Piece, PinGuard, RankCopies};
+pub use pages::{Direction, HostMemory, HostPage, HostPagePool, PageCopy, Piece, PinGuard, RankCopies};
 pub use profile::{KernelTime, Profile};
 pub use program::{PAGE_TOKENS, Program, Rank};
 pub use source::Source;

@@ -11,7 +11,7 @@ use baton_core::{
     Constraint, Draw, Dry, Generation, Job, JobSpec, ModelCard, PageHash, Priority, Sampling, Stopping, Task,
     TokenId,
 };
-use baton_sampling::{JobRules, Rulebook, Start};
+use baton_sampling::{JobRules, ModelRules, Start};
 use baton_text::TextModel;
 use rand::{Rng, SeedableRng};
 
@@ -35,7 +35,7 @@ fn main() -> Result<()> {
     let card =
         ModelCard { context_length: CONTEXT, vocab_size, eos: vec![TokenId(2)], ..ModelCard::default() };
     let output = text.tokenizer().encode(&format!("[{}]", [PERSON; 8].join(", ")), false)?;
-    let rulebook = Rulebook::new(text, card.clone());
+    let model_rules = ModelRules::new(text, card.clone());
 
     let plain = Sampling::default;
     let counting = Sampling { repetition_penalty: 1.1, frequency_penalty: 0.2, ..plain() };
@@ -71,7 +71,7 @@ fn main() -> Result<()> {
             )?;
 
             let start = Instant::now();
-            let plan = rulebook.plan(&job)?;
+            let plan = model_rules.plan(&job)?;
             let planning = start.elapsed();
             let mut times =
                 (0..ROUNDS).map(|_| time_per_token(&plan, &output)).collect::<Result<Vec<_>>>()?;

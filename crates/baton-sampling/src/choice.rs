@@ -47,8 +47,8 @@ pub(crate) struct ChoiceRules {
 
 impl ChoiceRules {
     pub(crate) fn new(plan: &JobRules, index: u32) -> Result<Self> {
-        let JobRules { rulebook, prompt, generation, .. } = plan;
-        let ModelInfo { text, card, vocab_size, .. } = &*rulebook.model;
+        let JobRules { model_rules, prompt, generation, .. } = plan;
+        let ModelInfo { text, card, vocab_size, .. } = &*model_rules.model;
         let token = |tag: Tag| tag.token(text.tokenizer()).filter(|token| token.0 < *vocab_size);
         let format = generation.format(card.format);
         let is_harmony = Tag::is_harmony(format);
@@ -56,7 +56,7 @@ impl ChoiceRules {
         let closing =
             || ThinkingBudget::closing(format, generation.tools.is_none() && plan.grammar.is_none());
         Ok(Self {
-            model: Arc::clone(&rulebook.model),
+            model: Arc::clone(&model_rules.model),
             generation: Arc::clone(generation),
             index,
             prompt_length: prompt.len(),
@@ -64,7 +64,7 @@ impl ChoiceRules {
             output: plan.outputs.start(index),
             delta: Delta::default(),
             penalties: plan.penalties.clone(),
-            processors: Processors::start(&rulebook.processors, prompt, index)?,
+            processors: Processors::start(&model_rules.processors, prompt, index)?,
             guide: plan.grammar.as_ref().map(|grammar| Guide::new(grammar, plan.choices)),
             base_mask: Arc::clone(&plan.base_mask),
             budget: generation

@@ -1,6 +1,6 @@
 //! Turns a sequence's tokens into the settings of its next draw, and decides when it ends.
 //!
-//! There are three levels. A [`Rulebook`] serves one model, and makes a [`JobRules`] for each job. That starts the
+//! There are three levels. A [`ModelRules`] serves one model, and makes a [`JobRules`] for each job. That starts the
 //! [`Rules`] of each choice, from no tokens or from the tokens that the choice resumes from.
 
 mod choice;
@@ -31,13 +31,13 @@ use penalties::Penalties;
 pub const DECODING_VERSION: u32 = 1;
 
 /// The sampling rules of one model.
-pub struct Rulebook {
+pub struct ModelRules {
     model: Arc<ModelInfo>,
     grammars: GrammarStore,
     processors: Vec<Arc<dyn ProcessorFactory>>,
 }
 
-impl Rulebook {
+impl ModelRules {
     /// The rules of the model with this card.
     pub fn new(text: Arc<TextModel>, card: ModelCard) -> Self {
         let model = Arc::new(ModelInfo::new(text, card));
@@ -80,7 +80,7 @@ impl Rulebook {
             choices: generation.choices.len(),
             penalties: Penalties::new(&generation.sampling, prompt, self.model.text.tokenizer()),
             generation: Arc::new(Generation { choices: Vec::new(), ..Generation::clone(generation) }),
-            rulebook: self,
+            model_rules: self,
             prompt,
         })
     }
@@ -88,7 +88,7 @@ impl Rulebook {
 
 /// The part of the sampling rules that all choices of one job share.
 pub struct JobRules<'a> {
-    rulebook: &'a Rulebook,
+    model_rules: &'a ModelRules,
     prompt: &'a [TokenId],
     /// The job's settings, without its choices' tokens.
     generation: Arc<Generation>,

@@ -8,10 +8,10 @@ use baton_core::{
 };
 use baton_text::ReasoningTags;
 
-use crate::Rulebook;
+use crate::ModelRules;
 use crate::choice::ChoiceRules;
 
-impl Rulebook {
+impl ModelRules {
     /// For a Score job with processed log-probs, the draws that a generation with the same filters would make. Each
     /// applies from its position until the next. Other jobs get none. The time that this takes grows with the prompt,
     /// so call it off the step loop.

@@ -2,7 +2,7 @@
 //!
 //! The logits are seeded numbers rather than a model's, so a change to the kernels does not show here.
 
-use baton_check::{Dice, GoldenCases, GoldenFile, digest_bits, plain_draw};
+use baton_check::{GoldenCases, GoldenFile, SeededRng, digest_bits, plain_draw};
 use baton_core::{Constraint, Dry, Generation, TokenId, ToolChoice};
 use baton_sampling::DECODING_VERSION;
 
@@ -15,10 +15,10 @@ const SCHEMA: &str = r#"{"type": "object", "required": ["n", "tags"], "additiona
 fn generate(request: Request) -> String {
     let request = request.with(|job| (job.sampling.seed, job.stopping.max_tokens) = (14, Some(32)));
     let mut rules = running(request.start(&[]));
-    let mut dice = Dice::new(1);
+    let mut rng = SeededRng::new(1);
     let (mut tokens, mut all_edited) = (Vec::new(), Vec::new());
     loop {
-        let mut logits = dice.floats(VOCAB_SIZE as usize, 3.0);
+        let mut logits = rng.floats(VOCAB_SIZE as usize, 3.0);
         // A few likely tokens make the text repeat itself, which the penalties need.
         logits[70..73].iter_mut().for_each(|logit| *logit += 8.0);
         let draw = prepare(rules.as_mut());

@@ -190,8 +190,8 @@ fn forced_tokens_spell_what_must_come_and_change_no_draw() {
 #[test]
 fn a_cached_grammar_starts_afresh() {
     let request = constrained("qwen", Constraint::JsonSchema(PERSON.0.into()));
-    let (rulebook, job) = (request.rulebook(), request.job());
-    let walk = || request.walk(running(rulebook.plan(&job).unwrap().start(0, &[])).as_mut(), 1).draws;
+    let (model_rules, job) = (request.model_rules(), request.job());
+    let walk = || request.walk(running(model_rules.plan(&job).unwrap().start(0, &[])).as_mut(), 1).draws;
     assert_eq!(walk(), walk());
 }
 

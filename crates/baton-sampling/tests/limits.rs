@@ -45,8 +45,8 @@ fn a_costly_grammar_fails_at_one_token_whatever_else_has_happened() {
         (Constraint::Lark("start: s\ns: s s | s s s | s s s s | /./".into()), "work"),
     ] {
         let request = constrained(constraint, 128);
-        let (rulebook, job) = (request.rulebook(), request.job());
-        let plan = rulebook.plan(&job).unwrap();
+        let (model_rules, job) = (request.model_rules(), request.job());
+        let plan = model_rules.plan(&job).unwrap();
         let quiet = walk_to_limit(running(plan.start(0, &[])).as_mut(), &[], |_| ());
         let (tokens, error) = &quiet;
         assert!(error.reason == Reason::InvalidRequest && tokens.len() > 2, "{error}");
@@ -102,14 +102,14 @@ fn large_ordinary_grammars_fit_the_share_of_128_choices() {
 #[test]
 fn a_grammar_is_compiled_and_counted_once_for_all_that_use_it() {
     let request = constrained(Constraint::JsonSchema("{}".into()), 2);
-    let (rulebook, job) = (request.rulebook(), request.job());
-    assert!(rulebook.must_compile(&request.generation));
-    let first = running(rulebook.plan(&job).unwrap().start(0, &[]));
-    let once = rulebook.grammar_bytes();
-    let second = running(rulebook.plan(&job).unwrap().start(1, &[]));
-    assert!(once > 0 && rulebook.grammar_bytes() == once);
+    let (model_rules, job) = (request.model_rules(), request.job());
+    assert!(model_rules.must_compile(&request.generation));
+    let first = running(model_rules.plan(&job).unwrap().start(0, &[]));
+    let once = model_rules.grammar_bytes();
+    let second = running(model_rules.plan(&job).unwrap().start(1, &[]));
+    assert!(once > 0 && model_rules.grammar_bytes() == once);
     drop((first, second));
-    assert!(rulebook.grammar_bytes() == 0 && !rulebook.must_compile(&request.generation));
+    assert!(model_rules.grammar_bytes() == 0 && !model_rules.must_compile(&request.generation));
 }
 
 #[test]

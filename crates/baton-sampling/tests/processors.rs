@@ -50,8 +50,8 @@ impl Drop for Running {
 fn a_panic_in_a_processor_becomes_its_requests_error() {
     let run = |method, given: &[TokenId]| -> Result<()> {
         let request = Request::new("qwen");
-        let rulebook = request.rulebook().with_processor(Arc::new(Panicking(method)));
-        let Start::Running(mut rules) = rulebook.plan(&request.job())?.start(0, given)? else { panic!() };
+        let model_rules = request.model_rules().with_processor(Arc::new(Panicking(method)));
+        let Start::Running(mut rules) = model_rules.plan(&request.job())?.start(0, given)? else { panic!() };
         assert!(!rules.needs_logits());
         rules.prepare(&mut Draw::default(), None)?;
         rules.accept(TokenId(30)).map(drop)

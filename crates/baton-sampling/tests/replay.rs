@@ -38,8 +38,8 @@ fn a_choice_resumed_anywhere_draws_and_ends_the_same() {
     for seed in 0..100 {
         let mut rng = StdRng::seed_from_u64(seed);
         let request = random_request(&mut rng);
-        let (rulebook, job) = (request.rulebook(), request.job());
-        let plan = rulebook.plan(&job).unwrap();
+        let (model_rules, job) = (request.model_rules(), request.job());
+        let plan = model_rules.plan(&job).unwrap();
         let walk = request.walk(running(plan.start(0, &[])).as_mut(), seed);
         assert!(
             !request.generation.stopping.strings.iter().any(|stop| walk.output.text.contains(stop))
@@ -62,8 +62,8 @@ fn replay_refuses_the_tokens_that_a_draw_masks() {
     for seed in 100..160 {
         let mut rng = StdRng::seed_from_u64(seed);
         let request = random_request(&mut rng);
-        let (rulebook, job) = (request.rulebook(), request.job());
-        let plan = rulebook.plan(&job).unwrap();
+        let (model_rules, job) = (request.model_rules(), request.job());
+        let plan = model_rules.plan(&job).unwrap();
         let walk = request.walk(running(plan.start(0, &[])).as_mut(), seed);
         let cut = rng.random_range(0..walk.tokens.len());
         let allowed = allowed(&walk.draws[cut]);

@@ -17,7 +17,7 @@ fn score_draws(request: &Request, tokens: Vec<TokenId>, first_position: usize) -
     let task =
         Task::Score(Scoring { first_position: first_position as u32, processed, ..Scoring::default() });
     let job = Job::new(JobSpec { prompt: tokens, task, ..JobSpec::clone(&request.job()) }, &request.card);
-    request.rulebook().score_draws(&job.unwrap()).unwrap()
+    request.model_rules().score_draws(&job.unwrap()).unwrap()
 }
 
 #[test]

@@ -6,7 +6,7 @@ use baton_core::{
     Draw, Ending, Generation, Job, JobSpec, ModelCard, PageHash, Priority, Result, Rules, Stopping, Task,
     TextFiles, TokenId, Tool, ToolChoice, ToolUse,
 };
-use baton_sampling::{Rulebook, Start};
+use baton_sampling::{ModelRules, Start};
 use baton_text::{Chat, Delta, Message, OutputPlan, TextModel};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -100,12 +100,12 @@ impl Request {
         Job::new(spec, &self.card).unwrap()
     }
 
-    pub(crate) fn rulebook(&self) -> Rulebook {
-        Rulebook::new(Arc::clone(&self.text), self.card.clone())
+    pub(crate) fn model_rules(&self) -> ModelRules {
+        ModelRules::new(Arc::clone(&self.text), self.card.clone())
     }
 
     pub(crate) fn start(&self, given: &[TokenId]) -> Result<Start> {
-        self.rulebook().plan(&self.job())?.start(0, given)
+        self.model_rules().plan(&self.job())?.start(0, given)
     }
 
     /// How the last of these tokens ends the choice, if it does.
@@ -164,8 +164,8 @@ impl Request {
 
     /// Walks for the seeds from 0, from one plan.
     pub(crate) fn walks(&self, count: u64) -> Vec<Walk> {
-        let (rulebook, job) = (self.rulebook(), self.job());
-        let plan = rulebook.plan(&job).unwrap();
+        let (model_rules, job) = (self.model_rules(), self.job());
+        let plan = model_rules.plan(&job).unwrap();
         (0..count).map(|seed| self.walk(running(plan.start(0, &[])).as_mut(), seed)).collect()
     }
 

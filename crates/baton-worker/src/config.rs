@@ -271,7 +271,7 @@ impl WorkerConfig {
             model: self.model.clone(),
             revision: self.revision.clone(),
             random_weights: self.random_weights,
-            window: self.sliding_window.map(|span| Window { span: span.get(), sinks: self.attention_sinks }),
+            window: self.sliding_window.map(|span| Window { size: span.get(), sinks: self.attention_sinks }),
             chat_template: self.chat_template.clone(),
             quantize: self.quantize.map(|quantize| match quantize {
                 Quantize::Int8 => Scheme::Int8,

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use baton_core::{ModelCard, OutputFormat};
 use baton_media::ImagePreprocessor;
 use baton_model::Checkpoint;
-use baton_sampling::{ProcessorFactory, Rulebook};
+use baton_sampling::{ModelRules, ProcessorFactory};
 use baton_text::TextModel;
 
 use crate::{WorkerConfig, identity};
@@ -21,7 +21,7 @@ pub(crate) struct ServedModel {
     pub(crate) fingerprint: String,
     pub(crate) checkpoint: Checkpoint,
     pub(crate) text: Arc<TextModel>,
-    pub(crate) rulebook: Rulebook,
+    pub(crate) model_rules: ModelRules,
     /// `None` unless the model takes images.
     pub(crate) preprocessor: Option<ImagePreprocessor>,
 }
@@ -45,15 +45,15 @@ impl ServedModel {
             Some(numerics) => identity::fingerprint(&card.revision, settings.config.kv_encoding(), numerics),
             None => String::new(),
         };
-        let mut rulebook = Rulebook::new(Arc::clone(&text), card.clone());
+        let mut model_rules = ModelRules::new(Arc::clone(&text), card.clone());
         for (_, factory) in &settings.processors {
-            rulebook = rulebook.with_processor(Arc::clone(factory));
+            model_rules = model_rules.with_processor(Arc::clone(factory));
         }
         let preprocessor = card.images.map(|images| ImagePreprocessor::new(&images, checkpoint.text_files()));
         let preprocessor = preprocessor
             .transpose()
             .context("its images cannot be served; --max-image-tokens 0 serves only text")?;
-        Ok(Self { card, fingerprint, checkpoint, text, rulebook, preprocessor })
+        Ok(Self { card, fingerprint, checkpoint, text, model_rules, preprocessor })
     }
 }
 

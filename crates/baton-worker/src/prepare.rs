@@ -152,7 +152,7 @@ impl Preparer {
         let replays = generation.running_choices().any(|(_, given)| !given.is_empty());
         if replays && generation.has_grammar() {
             &self.replaying
-        } else if self.model.rulebook.must_compile(generation) {
+        } else if self.model.model_rules.must_compile(generation) {
             &self.compiling
         } else {
             &self.ordinary
@@ -161,7 +161,7 @@ impl Preparer {
 
     fn reserve(&self, spec: &JobSpec) -> Result<JobResources, NotPrepared> {
         let mut reservation = self.memory.reservation(spec.priority);
-        let grammars = GrammarBytes { all: self.model.rulebook.grammar_bytes(), own: 0 };
+        let grammars = GrammarBytes { all: self.model.model_rules.grammar_bytes(), own: 0 };
         if !reservation.resize(job_bytes(spec), grammars) {
             return Err(NotPrepared::Refused);
         }
@@ -181,8 +181,8 @@ fn prepare(
     let mut running = Vec::new();
     let mut ended = Vec::new();
     if let Task::Generate(generation) = &job.task {
-        let plan = model.rulebook.plan(&job)?;
-        let grammars = GrammarBytes { all: model.rulebook.grammar_bytes(), own: plan.grammar_bytes() };
+        let plan = model.model_rules.plan(&job)?;
+        let grammars = GrammarBytes { all: model.model_rules.grammar_bytes(), own: plan.grammar_bytes() };
         if !resources.reservation.resize(job_bytes(&job) + plan.shared_bytes(), grammars) {
             return Err(NotPrepared::Refused);
         }
@@ -201,9 +201,9 @@ fn prepare(
             }
         }
     }
-    let score_draws = model.rulebook.score_draws(&job)?;
+    let score_draws = model.model_rules.score_draws(&job)?;
     if !score_draws.is_empty() {
-        let grammars = GrammarBytes { all: model.rulebook.grammar_bytes(), own: 0 };
+        let grammars = GrammarBytes { all: model.model_rules.grammar_bytes(), own: 0 };
         if !resources.reservation.resize(job_bytes(&job) + score_draws.len() * SCORE_DRAW_BYTES, grammars) {
             return Err(NotPrepared::Refused);
         }

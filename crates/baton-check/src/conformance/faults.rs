@@ -61,8 +61,8 @@ fn corrupt(program: &mut Program, fault: Fault) {
     }
     for layer in &mut program.cache.layers {
         match (fault, &mut layer.window) {
-            (Fault::WidensWindow, Some(window)) => window.span += 1,
-            (Fault::ReadsFreedPages, Some(window)) => window.span += PAGE_TOKENS,
+            (Fault::WidensWindow, Some(window)) => window.size += 1,
+            (Fault::ReadsFreedPages, Some(window)) => window.size += PAGE_TOKENS,
             (Fault::UsesOnePageTable, _) => layer.group = 0,
             _ => {}
         }
@@ -106,7 +106,7 @@ impl Device for FaultyDevice {
             step.rows.iter_mut().for_each(|row| row.block = 1);
         }
         match (self.fault, step.adapters.first().copied()) {
-            (Some(Fault::IgnoresSpans), _) => step.spans.clear(),
+            (Some(Fault::IgnoresSpans), _) => step.bidirectional.clear(),
             (Some(Fault::IgnoresRotaryPositions), _) => step.rotary_positions.clear(),
             (Some(Fault::IgnoresAdapters), _) => step.adapters.clear(),
             (Some(Fault::UsesTheFirstRowsAdapter), Some(first)) => step.adapters.fill(first),

@@ -16,7 +16,7 @@ use baton_quant::{Encoding, KvEncoding};
 
 use super::{Conformance, Scenario};
 use crate::compare::digest;
-use crate::{Dice, Driver, Outcome, digest_bits, ensure};
+use crate::{Driver, Outcome, SeededRng, digest_bits, ensure};
 
 const REWRITE: &str = "BATON_REWRITE_GOLDEN";
 /// How many of a sequence's last blocks are run one block to a step, as in a decode.
@@ -33,9 +33,9 @@ impl Scenario {
         scenarios.extend([
             Self { block: 4, ..Self::of("sdar") },
             Self { block: 4, ..Self::of("sdar-sort") },
-            Self { window: Some(Window { span: 21, sinks: 4 }), ..llama },
+            Self { window: Some(Window { size: 21, sinks: 4 }), ..llama },
             Self { tokens: 800, ..llama },
-            Self { tokens: 600, window: Some(Window { span: 263, sinks: 3 }), ..llama },
+            Self { tokens: 600, window: Some(Window { size: 263, sinks: 3 }), ..llama },
         ]);
         scenarios
     }
@@ -44,7 +44,7 @@ impl Scenario {
     pub fn golden_int8() -> Vec<Self> {
         let mut scenarios = vec![
             Self { block: 4, ..Self::of("sdar") },
-            Self { tokens: 300, window: Some(Window { span: 263, sinks: 3 }), ..Self::of("llama") },
+            Self { tokens: 300, window: Some(Window { size: 263, sinks: 3 }), ..Self::of("llama") },
         ];
         scenarios.extend(["gemma2", "gpt_oss", "gemma4"].map(|model| Self { tokens: 48, ..Self::of(model) }));
         scenarios.into_iter().map(Self::in_int8).collect()
@@ -52,8 +52,8 @@ impl Scenario {
 
     fn name(&self) -> String {
         let mut name = format!("{}, {} tokens", self.model, self.tokens);
-        if let Some(Window { span, sinks }) = self.window {
-            name += &format!(", window {span}, {sinks} sinks");
+        if let Some(Window { size, sinks }) = self.window {
+            name += &format!(", window {size}, {sinks} sinks");
         }
         if self.block > 1 {
             name += &format!(", blocks of {}", self.block);
@@ -105,7 +105,7 @@ impl Conformance<'_> {
 
 fn bits(mut driver: Driver, tokens: usize, block: u32, adapter: Option<AdapterSlot>) -> Outcome<String> {
     let sequence =
-        driver.sequence(Dice::new(7).tokens(tokens + 1, driver.vocab), block).with_adapter(adapter);
+        driver.sequence(SeededRng::new(7).tokens(tokens + 1, driver.vocab), block).with_adapter(adapter);
     let width = block as usize;
     let prefilled = tokens.saturating_sub(DECODED_BLOCKS * width);
     let mut rows = driver.scorable_rows(prefilled, block);

@@ -10,7 +10,7 @@ use baton_model::{Checkpoint, PAGE_TOKENS, Window};
 use super::{Conformance, Scenario};
 use crate::driver::{TokenResult, cut_into_rows};
 use crate::sequence::Sequence;
-use crate::{Dice, Driver, Outcome, batches, ensure};
+use crate::{Driver, Outcome, SeededRng, batches, ensure};
 
 /// Row lengths, in blocks, that start and end on every side of a page's edge.
 const RAGGED: [usize; 12] = [1, 1, 13, 1, 1, 17, 2, 33, 1, 7, 16, 70];
@@ -46,8 +46,8 @@ impl Conformance<'_> {
     /// the stale values are finite.
     pub fn is_invariant_on(&self, checkpoint: &Checkpoint, tokens: usize, block: u32) -> Outcome {
         let mut driver = self.driver(checkpoint, tokens)?;
-        let mut dice = Dice::new(2);
-        let sequence = driver.sequence(dice.tokens(tokens, POISON.index()), block);
+        let mut rng = SeededRng::new(2);
+        let sequence = driver.sequence(rng.tokens(tokens, POISON.index()), block);
         let plain = driver.run_alone(&sequence, driver.scorable_rows(tokens, block))?;
         ensure!(
             plain.iter().all(|result| result.hidden.iter().all(|x| x.is_finite())),
@@ -62,19 +62,19 @@ impl Conformance<'_> {
         // Shuffling also moves pages from one cache group to another.
         let mut pages: Vec<PageId> = stale.pages().collect();
         for index in 1..pages.len() {
-            pages.swap(index, dice.below(index + 1));
+            pages.swap(index, rng.below(index + 1));
         }
         let stand_in = pages.pop().ok_or("the sequence has no pages")?;
         let groups = &checkpoint.program().cache.groups;
         let mut sequence =
             Sequence::new(sequence.tokens, driver.shape, 2, &mut pages.into_iter()).in_blocks(block);
-        let neighbours = neighbours(&mut driver, &mut dice)?;
+        let neighbours = neighbours(&mut driver, &mut rng)?;
         let mut crowded = Vec::new();
         for positions in ragged_rows(tokens, block as usize, driver.longest_row()) {
             for (table, &window) in sequence.tables.iter_mut().zip(groups) {
                 drop_unseen_pages(table, positions.start, window, stand_in);
             }
-            crowded.extend(run_among_neighbours(&mut driver, &sequence, positions, &neighbours, &mut dice)?);
+            crowded.extend(run_among_neighbours(&mut driver, &sequence, positions, &neighbours, &mut rng)?);
         }
         compare(&plain, &crowded, "in ragged rows, among others, in stale and shuffled pages")
     }
@@ -108,18 +108,18 @@ fn ragged_rows(tokens: usize, block: usize, longest: usize) -> Vec<Range<usize>>
 
 /// Replaces the pages that no token from `position` on can see with `stand_in`, as the engine does.
 fn drop_unseen_pages(table: &mut [PageId], position: usize, window: Option<Window>, stand_in: PageId) {
-    let Some(Window { span, sinks }) = window else { return };
-    let unseen = sinks.div_ceil(PAGE_TOKENS)..(position + 1).saturating_sub(span) / PAGE_TOKENS;
+    let Some(Window { size, sinks }) = window else { return };
+    let unseen = sinks.div_ceil(PAGE_TOKENS)..(position + 1).saturating_sub(size) / PAGE_TOKENS;
     for page in unseen {
         table[page] = stand_in;
     }
 }
 
 /// Short sequences, computed in full so that any part of them can run again. The first is all NaN.
-fn neighbours(driver: &mut Driver, dice: &mut Dice) -> Outcome<Vec<Sequence>> {
+fn neighbours(driver: &mut Driver, rng: &mut SeededRng) -> Outcome<Vec<Sequence>> {
     let mut sequences = vec![driver.sequence(vec![POISON; 5], 1)];
     for index in 1..MAX_NEIGHBOURS.min(driver.capacity.slots as usize / 2) {
-        sequences.push(driver.sequence(dice.tokens(if index < 3 { 21 } else { 1 }, POISON.index()), 1));
+        sequences.push(driver.sequence(rng.tokens(if index < 3 { 21 } else { 1 }, POISON.index()), 1));
     }
     for sequence in sequences.iter().filter(|sequence| sequence.tokens.len() > 1) {
         driver.prefill(sequence, sequence.tokens.len())?;
@@ -133,17 +133,17 @@ fn run_among_neighbours(
     sequence: &Sequence,
     positions: Range<usize>,
     neighbours: &[Sequence],
-    dice: &mut Dice,
+    rng: &mut SeededRng,
 ) -> Outcome<Vec<TokenResult>> {
-    let crowd = &neighbours[..dice.choose(&[0, 1, 3, 4, 8, MAX_NEIGHBOURS]).min(neighbours.len())];
-    let (before, after) = crowd.split_at(dice.below(crowd.len() + 1));
+    let crowd = &neighbours[..rng.choose(&[0, 1, 3, 4, 8, MAX_NEIGHBOURS]).min(neighbours.len())];
+    let (before, after) = crowd.split_at(rng.below(crowd.len() + 1));
     let mut room = driver.capacity.step_tokens as usize - positions.len();
     // A step of decodes alone may take a path of its own on the device.
-    let longest = dice.choose(&[1, 1, 20]);
+    let longest = rng.choose(&[1, 1, 20]);
     let mut add = |step: &mut Step, others: &[Sequence]| {
         for other in others {
             let end = other.tokens.len();
-            let length = end.min(room).min(1 + dice.below(longest));
+            let length = end.min(room).min(1 + rng.below(longest));
             if length > 0 {
                 room -= length;
                 let start = if other.can_start_at(end - length) { end - length } else { 0 };

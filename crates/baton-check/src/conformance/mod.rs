@@ -22,7 +22,7 @@ pub use self::accuracy::Agreement;
 pub use self::golden::{GoldenCases, GoldenFile};
 use crate::driver::TokenResult;
 use crate::sequence::CacheShape;
-use crate::{Dice, Driver, Outcome};
+use crate::{Driver, Outcome, SeededRng};
 
 /// The most recurrent states that a check holds at once.
 const STATES: usize = 40;
@@ -49,7 +49,7 @@ impl<'a> Conformance<'a> {
     /// The results for each token of a fixed random sequence.
     fn results(&self, checkpoint: &Checkpoint, tokens: usize, block: u32) -> Outcome<Vec<TokenResult>> {
         let mut driver = self.driver(checkpoint, tokens)?;
-        let sequence = driver.sequence(Dice::new(1).tokens(tokens, checkpoint.program().vocab), block);
+        let sequence = driver.sequence(SeededRng::new(1).tokens(tokens, checkpoint.program().vocab), block);
         driver.run_alone(&sequence, driver.scorable_rows(tokens, block))
     }
 }
@@ -59,9 +59,9 @@ impl<'a> Conformance<'a> {
 pub fn mixed_layers() -> Outcome<Checkpoint> {
     let layer = |heads, kv_heads, head_size, window| AttentionShape { heads, kv_heads, head_size, window };
     let layers = [
-        layer(12, 1, 64, Some(Window { span: 21, sinks: 0 })),
+        layer(12, 1, 64, Some(Window { size: 21, sinks: 0 })),
         layer(12, 12, 32, None),
-        layer(24, 1, 16, Some(Window { span: 16, sinks: 4 })),
+        layer(24, 1, 16, Some(Window { size: 16, sinks: 4 })),
         layer(12, 12, 32, None),
     ];
     let sizes = [("hidden_size", 80.into()), ("intermediate_size", 112.into()), ("vocab_size", 701.into())];
@@ -98,9 +98,9 @@ impl Scenario {
     pub const fn masks(model: &'static str) -> [Self; 5] {
         let plain = Self::of(model);
         [
-            Self { window: Some(Window { span: 21, sinks: 0 }), ..plain },
-            Self { window: Some(Window { span: 16, sinks: 4 }), ..plain },
-            Self { window: Some(Window { span: 5, sinks: 19 }), ..plain },
+            Self { window: Some(Window { size: 21, sinks: 0 }), ..plain },
+            Self { window: Some(Window { size: 16, sinks: 4 }), ..plain },
+            Self { window: Some(Window { size: 5, sinks: 19 }), ..plain },
             Self { block: 4, ..plain },
             Self { block: 16, ..plain },
         ]

@@ -122,7 +122,7 @@ impl Interpreter {
         for row in &step.rows {
             let [keys, values] = self.pool.read(layer, step, row)?;
             for (input, position) in row.inputs.clone().zip(positions(row)) {
-                let end = match step.spans.iter().find(|span| span.contains(&input)) {
+                let end = match step.bidirectional.iter().find(|span| span.contains(&input)) {
                     Some(span) => position + (span.end - input) as usize,
                     None => (position + 1).next_multiple_of(row.block as usize),
                 };
@@ -175,7 +175,7 @@ impl Interpreter {
 /// The positions of the attention sinks, and those of the other keys, that the token at `position` sees. It sees
 /// nothing from `end` on.
 fn visible(window: Option<Window>, position: usize, end: usize) -> [Range<usize>; 2] {
-    let Window { span, sinks } = window.unwrap_or(Window { span: end, sinks: 0 });
+    let Window { size, sinks } = window.unwrap_or(Window { size: end, sinks: 0 });
     let sinks = sinks.min(end);
-    [0..sinks, (position + 1).saturating_sub(span).max(sinks)..end]
+    [0..sinks, (position + 1).saturating_sub(size).max(sinks)..end]
 }

@@ -99,7 +99,7 @@ impl Device for InterpreterDevice {
     fn propose_capacity(&mut self, kv_tokens: Option<usize>) -> Result<Capacity> {
         let program = &self.interpreter.program;
         let pages = program.cache.pool_pages(kv_tokens.unwrap_or(program.context));
-        let step_tokens = 96 + program.longest_span as u32;
+        let step_tokens = 96 + program.longest_bidirectional as u32;
         Ok(Capacity { page_tokens: PAGE_TOKENS as u32, pages: pages as u32, slots: 64, step_tokens })
     }
 

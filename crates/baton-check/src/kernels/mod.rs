@@ -13,7 +13,7 @@ pub use self::trial::Trial;
 use self::trial::{OUTPUTS, Trace};
 use crate::compare::{INT8_TOLERANCE_FACTOR, KERNEL_TOLERANCE, require_within};
 use crate::sampling::{check_draw, random_draw};
-use crate::{Dice, Finding, Outcome, ensure, require_close, require_same_bits};
+use crate::{Finding, Outcome, SeededRng, ensure, require_close, require_same_bits};
 
 impl<D: Inspect> Trial<D> {
     /// Returns a finding for each result that the device exposes. It stops at the first failure, since all later
@@ -192,10 +192,10 @@ impl<D: Inspect> Trial<D> {
         let mut step = self.short_prefill();
         let logits = self.trace(&step)?.logits;
         let vocab = self.interpreter.program.vocab;
-        let mut dice = Dice::new(5);
+        let mut rng = SeededRng::new(5);
         let rows = logits.chunks(vocab);
         let pick =
-            |(output, row)| Pick { output, slot: Some(SlotId(output)), draw: random_draw(&mut dice, row) };
+            |(output, row)| Pick { output, slot: Some(SlotId(output)), draw: random_draw(&mut rng, row) };
         let picks: Vec<Pick> = (0..).zip(rows.clone()).map(pick).collect();
         let drawn = self.draw(&picks)?;
         let mut cases = picks.iter().zip(rows).zip(&drawn);

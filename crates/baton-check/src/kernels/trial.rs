@@ -11,7 +11,7 @@ use super::{Inspect, KernelTrace, weights};
 use crate::images::Images;
 use crate::interpreter::Interpreter;
 use crate::sequence::{CacheShape, Sequence, Snapshot};
-use crate::{Dice, Outcome};
+use crate::{Outcome, SeededRng};
 
 /// The tokens of the long sequence, which a GPU's attention cuts into two splits.
 const LONG: usize = 261;
@@ -103,15 +103,15 @@ impl<D: Inspect> Trial<D> {
         }
 
         // The pages of the two sequences interleave, and run backwards.
-        let mut dice = Dice::new(8);
+        let mut rng = SeededRng::new(8);
         let mut sequence = |length, first_page| {
             let mut pages = (0..sequence_pages).rev().map(|page| PageId(2 * page + first_page));
-            Sequence::new(dice.tokens(length, probe.vocab), shape, 1, &mut pages)
+            Sequence::new(rng.tokens(length, probe.vocab), shape, 1, &mut pages)
         };
         let block = if probe.cache.takes_blocks() { BLOCK } else { 1 };
         let long = sequence(LONG, 0).with_adapter(slot);
         let short = sequence(SHORT, 1).in_blocks(block);
-        let long = long.with_images(Images::random(&probe, &IMAGES, &mut dice));
+        let long = long.with_images(Images::random(&probe, &IMAGES, &mut rng));
         Ok(Self { interpreter, long, short, checked_prefill: None, device })
     }
 
@@ -175,8 +175,8 @@ fn with_sensitive_settings(original: &Program) -> Program {
     const CAP: f32 = 2.0;
     let mut probe = original.clone();
     probe.context = LONG;
-    if probe.longest_span > 0 {
-        probe.longest_span = LONG;
+    if probe.longest_bidirectional > 0 {
+        probe.longest_bidirectional = LONG;
     }
     for op in &mut probe.ops {
         match op {

@@ -12,11 +12,11 @@ use baton_quant::Packed;
 use half::bf16;
 
 use crate::interpreter::Interpreter;
-use crate::{Dice, Outcome};
+use crate::{Outcome, SeededRng};
 
 /// Makes up the weights of a probe, and gives the same ones to the device and to the interpreter.
 pub(super) fn load(probe: &Program, device: &mut impl Device, interpreter: &mut Interpreter) -> Outcome {
-    let dice = &mut Dice::new(1);
+    let rng = &mut SeededRng::new(1);
     let vocab_matrices = probe.vocab_matrices();
     for id in (0..probe.matrices.len()).map(MatrixId) {
         let matrix = &probe[id];
@@ -32,14 +32,13 @@ pub(super) fn load(probe: &Program, device: &mut impl Device, interpreter: &mut 
             interpreter.set_matrix(id, packed.unpack())?;
             continue;
         }
-        let values =
-            if vocab_matrices.contains(&id) { embedding(dice, matrix) } else { linear(dice, matrix) };
+        let values = if vocab_matrices.contains(&id) { embedding(rng, matrix) } else { linear(rng, matrix) };
         device.load_matrix(id, &values)?;
         interpreter.set_matrix(id, values)?;
     }
     for id in (0..probe.vectors.len()).map(VectorId) {
         let is_log_rates = probe.ops.iter().any(|op| matches!(op, Op::Scan(scan) if scan.log_rates == id));
-        let mut values = dice.floats(probe[id].length, 64.0);
+        let mut values = rng.floats(probe[id].length, 64.0);
         let size = vector_size(probe, id);
         values.iter_mut().for_each(|value| *value = value.round() / 64.0 * size);
         if is_log_rates {
@@ -53,16 +52,16 @@ pub(super) fn load(probe: &Program, device: &mut impl Device, interpreter: &mut 
 }
 
 /// Rows of different sizes show whether the first norm divides by them.
-fn embedding(dice: &mut Dice, matrix: &Matrix) -> Vec<bf16> {
+fn embedding(rng: &mut SeededRng, matrix: &Matrix) -> Vec<bf16> {
     let sizes = (0..matrix.outputs).flat_map(|token| repeat_n([0.5, 1.0, 2.0][token % 3], matrix.inputs));
-    sizes.map(|size: f32| bf16::from_f32(dice.choose(&[-size, size]))).collect()
+    sizes.map(|size: f32| bf16::from_f32(rng.choose(&[-size, size]))).collect()
 }
 
 /// Whole multiples of a power of two, which make outputs one to two times as large as inputs. Larger queries
 /// and keys would make attention so sharp that rounding them to bf16 looks like a fault.
-fn linear(dice: &mut Dice, matrix: &Matrix) -> Vec<bf16> {
+fn linear(rng: &mut SeededRng, matrix: &Matrix) -> Vec<bf16> {
     let unit = 0.5f32.powi(2 + matrix.inputs.ilog2() as i32 / 2);
-    (0..matrix.size()).map(|_| bf16::from_f32((dice.below(17) as f32 - 8.0) * unit)).collect()
+    (0..matrix.size()).map(|_| bf16::from_f32((rng.below(17) as f32 - 8.0) * unit)).collect()
 }
 
 /// The largest value in a vector.

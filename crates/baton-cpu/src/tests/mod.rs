@@ -165,7 +165,7 @@ fn several_blocks_of_keys_are_right_and_invariant() {
         kit.is_invariant(long).unwrap();
     }
     let kit = kit(best(), 2, 1);
-    for window in [None, Some(Window { span: 263, sinks: 3 }), Some(Window { span: 9, sinks: 259 })] {
+    for window in [None, Some(Window { size: 263, sinks: 3 }), Some(Window { size: 9, sinks: 259 })] {
         let scenario = Scenario { tokens: 560, window, ..long };
         kit.matches_reference(scenario).unwrap();
         kit.is_invariant(scenario).unwrap();

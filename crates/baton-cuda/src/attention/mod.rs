@@ -168,7 +168,7 @@ pub(crate) struct WindowBounds {
 impl From<Option<Window>> for WindowBounds {
     fn from(window: Option<Window>) -> Self {
         const ENDLESS: usize = 1 << 30;
-        let Window { span: length, sinks } = window.unwrap_or(Window { span: ENDLESS, sinks: 0 });
+        let Window { size: length, sinks } = window.unwrap_or(Window { size: ENDLESS, sinks: 0 });
         Self { size: length.min(ENDLESS) as u32, sinks: sinks.min(ENDLESS) as u32 }
     }
 }

@@ -100,7 +100,7 @@ impl Planner {
     pub(crate) fn plan(&mut self, step: &Step, policy: AttentionPolicy, pages: u32) -> &PerKernel<Vec<Task>> {
         let AttentionKind { head, group, window, cache_group, .. } = self.kind;
         // Latent attention is always causal, so it ignores bidirectional ranges.
-        cut_at_ranges(&step.rows, if head.is_latent() { &[] } else { &step.spans }, &mut self.rows);
+        cut_at_ranges(&step.rows, if head.is_latent() { &[] } else { &step.bidirectional }, &mut self.rows);
         let queries_of = |row: &Row| row.inputs.len() as u32 * group;
         let widest_tasks: u32 = self.rows.iter().map(|row| queries_of(row) / Widest.queries(head)).sum();
         let uses_widest = match policy.widest {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_check::{Dice, Finding, require_close};
+use baton_check::{Finding, SeededRng, require_close};
 use baton_model::program::MAX_ADAPTER_RANK;
 use half::bf16;
 use half::slice::HalfFloatSliceExt;
@@ -24,9 +24,9 @@ const ROWS: usize = 10;
 
 /// Checks that the updates of one tile agree with the host's arithmetic.
 pub(super) fn check(gpu: &Arc<Gpu>, kernels: &Kernels) -> Result<Finding> {
-    let mut dice = Dice::new(3);
+    let mut rng = SeededRng::new(3);
     let [rows, down, up] = [ROWS * INPUTS, RANK * INPUTS, OUTPUTS * RANK]
-        .map(|count| Vec::<bf16>::from_f32_slice(&dice.floats(count, 1.0)));
+        .map(|count| Vec::<bf16>::from_f32_slice(&rng.floats(count, 1.0)));
     let table = [LowRank { start: size_of::<LowRank>() as u64, rank: RANK as u32, scale: 1.0 }];
     let slot = Buffer::<bf16>::holding(gpu, &[bytemuck::cast_slice(&table), &down[..], &up[..]].concat())?;
     let tiles = Buffer::holding(gpu, &[AdapterTile { slot: 0, expert: 0, first: 0, count: ROWS as u32 }])?;

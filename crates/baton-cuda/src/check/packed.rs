@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use baton_check::{Dice, Finding, Outcome, require_close, require_same_bits};
+use baton_check::{Finding, Outcome, SeededRng, require_close, require_same_bits};
 use baton_quant::{Encoding, Packed};
 use half::bf16;
 
@@ -30,7 +30,8 @@ pub(super) fn check(gpu: &Arc<Gpu>, kernels: &Kernels, encoding: Encoding) -> Re
     let mut bytes = vec![0; OUTPUTS * encoding.row_bytes(INPUTS)];
     encoding.fill_random(INPUTS, 1.0, 0, &mut bytes);
     let matrix = Packed { encoding: shape.encoding, inputs: INPUTS, bytes: &bytes, order: &[] };
-    let rows: Vec<bf16> = Dice::new(3).floats(ROWS * INPUTS, 1.0).into_iter().map(bf16::from_f32).collect();
+    let rows: Vec<bf16> =
+        SeededRng::new(3).floats(ROWS * INPUTS, 1.0).into_iter().map(bf16::from_f32).collect();
 
     let weights = Buffer::holding(gpu, &shape.arrange(matrix))?;
     let inputs = Buffer::holding(gpu, &rows)?;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_check::{Dice, Finding, require_same_bits};
+use baton_check::{Finding, SeededRng, require_same_bits};
 use baton_core::SlotId;
 use baton_engine::Pick;
 use baton_model::{Program, Rank};
@@ -42,7 +42,7 @@ fn compare(kernel: String, found: &[f32], expected: &[f32], width: usize) -> Fin
 /// padding.
 fn join_slices(gpu: &Arc<Gpu>, kernels: &Kernels, slice: usize) -> Result<Finding> {
     let width = RANKS * slice - 16;
-    let values = Dice::new(7).floats(RANKS * TOKENS * slice, 1.0);
+    let values = SeededRng::new(7).floats(RANKS * TOKENS * slice, 1.0);
     let gathered = Buffer::holding(gpu, &values)?;
     let joined = Buffer::zeroed(gpu, TOKENS * width)?;
     let input = Source::new(gathered.address(), slice, 0);
@@ -68,7 +68,7 @@ fn pick_embeddings(gpu: &Arc<Gpu>, kernels: &Kernels, width: usize) -> Result<Fi
         first.iter().copied().map(given).chain(second.iter().copied().map(from_slot)).collect();
     let slots: Vec<u32> = (0..RANKS).map(|rank| (rank * VOCAB_STRIDE) as u32).collect();
     let values: Vec<bf16> =
-        Dice::new(8).floats(RANKS * TOKENS * width, 1.0).into_iter().map(bf16::from_f32).collect();
+        SeededRng::new(8).floats(RANKS * TOKENS * width, 1.0).into_iter().map(bf16::from_f32).collect();
 
     let tokens = Buffer::holding(gpu, &tokens)?;
     let slots = Buffer::holding(gpu, &slots)?;
@@ -89,7 +89,7 @@ fn pick_embeddings(gpu: &Arc<Gpu>, kernels: &Kernels, width: usize) -> Result<Fi
 }
 
 fn shared_sampling(gpu: &Arc<Gpu>, kernels: &Kernels, vocab: usize) -> Result<Vec<Finding>> {
-    let mut dice = Dice::new(9);
+    let mut rng = SeededRng::new(9);
     let slice = vocab.div_ceil(RANKS).next_multiple_of(4);
     let mut findings = Vec::new();
     let mut compare = |kernel: String, found: Vec<f32>, expected: Vec<f32>, width: usize| {
@@ -97,7 +97,7 @@ fn shared_sampling(gpu: &Arc<Gpu>, kernels: &Kernels, vocab: usize) -> Result<Ve
     };
 
     let mut sampling = SharedSampling::new(gpu, Rank { index: 0, count: RANKS }, slice, PICKS)?;
-    let logits = dice.floats(PICKS * slice, 1.0);
+    let logits = rng.floats(PICKS * slice, 1.0);
     let rows_at =
         |rows: Vec<usize>| rows.iter().flat_map(|row| &logits[row * slice..][..slice]).copied().collect();
     let backwards = (0..PICKS as u32).rev();

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::Arc;
 
-use baton_check::Dice;
+use baton_check::SeededRng;
 use baton_engine::DeviceError;
 use half::bf16;
 
@@ -58,7 +58,8 @@ impl SizeGroup {
     /// `values` are the weights of `first`, without the rows of zeros that pad it.
     fn new(first: &CudaMatrix, values: &[bf16]) -> Self {
         let inputs = first.size.inputs;
-        let test_row: Vec<bf16> = Dice::new(0).floats(inputs, 1.0).into_iter().map(bf16::from_f32).collect();
+        let test_row: Vec<bf16> =
+            SeededRng::new(0).floats(inputs, 1.0).into_iter().map(bf16::from_f32).collect();
         let product = |output: usize| {
             let weights = values[output * inputs..].iter().zip(&test_row);
             (output, weights.map(|(weight, input)| weight.to_f32() * input.to_f32()).sum())

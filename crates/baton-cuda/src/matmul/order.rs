@@ -6,7 +6,7 @@
 //! which a few random rows repeat. Those rows and the inputs depend only on the length of a row, which is the same
 //! for any number of ranks. Algorithms that add in the same order thus give the same products.
 
-use baton_check::Dice;
+use baton_check::SeededRng;
 use half::bf16;
 
 use super::tester::{AlgorithmTester, repeated};
@@ -29,9 +29,9 @@ pub(super) fn summation_order(
     if 2 * weights * size_of::<bf16>() > gpu.free_bytes()? {
         return Ok(None);
     }
-    let mut dice = Dice::new(2);
+    let mut rng = SeededRng::new(2);
     let mut random_rows = |rows: usize| -> Vec<bf16> {
-        dice.floats(rows * size.inputs, 1.0).into_iter().map(bf16::from_f32).collect()
+        rng.floats(rows * size.inputs, 1.0).into_iter().map(bf16::from_f32).collect()
     };
     let weight = repeated(gpu, tester.kernels, &random_rows(PERIOD), size.outputs / PERIOD)?;
     let inputs = Buffer::holding(gpu, &random_rows(bucket.rows))?;

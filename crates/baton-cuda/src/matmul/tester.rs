@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_check::{Dice, require_close, require_same_bits};
+use baton_check::{SeededRng, require_close, require_same_bits};
 use baton_engine::DeviceError;
 use half::bf16;
 use half::vec::HalfFloatVecExt;
@@ -95,7 +95,7 @@ impl<'a> AlgorithmTester<'a> {
             inputs.push(repeated(gpu, kernels, &with_spread_exponents(&row), max_rows)?);
         }
         let make_up_weights = || {
-            let weights = Dice::new(4).floats(size.outputs * size.inputs, 1.0);
+            let weights = SeededRng::new(4).floats(size.outputs * size.inputs, 1.0);
             Buffer::holding(gpu, &Vec::from_f32_slice(&weights))
         };
         let random_weights = has_few_outputs.then(make_up_weights).transpose()?;

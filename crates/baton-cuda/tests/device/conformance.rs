@@ -48,7 +48,7 @@ fn windows_sinks_and_blocks_match_the_reference_and_are_invariant() {
 #[test]
 fn contexts_of_several_splits_match_the_reference_and_are_invariant() {
     on_emulator(&[], || {
-        for window in [None, Some(Window { span: 290, sinks: 4 })] {
+        for window in [None, Some(Window { size: 290, sinks: 4 })] {
             let scenario = Scenario { tokens: 530, window, ..Scenario::of("llama") };
             kit(options(1, true)).matches_reference(scenario).unwrap();
             kit(options(1, true)).is_invariant(scenario).unwrap();
@@ -60,7 +60,7 @@ fn contexts_of_several_splits_match_the_reference_and_are_invariant() {
 fn a_card_as_large_as_an_h100_cuts_attention_finer_and_gives_the_same_bits() {
     on_emulator(&[("MULTIPROCESSORS", "132")], || {
         let scenario =
-            Scenario { tokens: 530, window: Some(Window { span: 290, sinks: 4 }), ..Scenario::of("llama") };
+            Scenario { tokens: 530, window: Some(Window { size: 290, sinks: 4 }), ..Scenario::of("llama") };
         kit(options(1, true)).matches_reference(scenario).unwrap();
         kit(options(1, true)).is_invariant(scenario).unwrap();
     });

@@ -66,7 +66,7 @@ fn rotated_heads_of_72_are_right() {
 fn a_tile_that_is_larger_than_the_usual_step_runs_in_slices() {
     on_emulator(&[], || {
         let encoder = resized_encoder("gemma3-images", &[("hidden_size", 128), ("patch_size", 1)]);
-        let patches = encoder.checkpoint().program().longest_span;
+        let patches = encoder.checkpoint().program().longest_bidirectional;
         let (_, mut executor) = start(options(1, true), encoder.checkpoint(), patches).unwrap();
         let capacity = executor.capacity();
         assert_eq!((patches, capacity.step_tokens - capacity.slots), (900, 900));

@@ -12,7 +12,7 @@ use rand::{Rng, SeedableRng};
 
 use crate::{kit, on_emulator, options, start};
 
-const SINKS: Option<Window> = Some(Window { span: 21, sinks: 4 });
+const SINKS: Option<Window> = Some(Window { size: 21, sinks: 4 });
 
 /// Runs `program` in place of each checkpoint's own. It must have the same weights.
 pub(crate) fn kit_for(program: &Program, ranks: usize, fuses: bool) -> Conformance<'_> {

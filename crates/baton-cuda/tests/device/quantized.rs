@@ -92,7 +92,7 @@ fn matrices_that_cannot_be_stacked_share_their_launches() {
 #[test]
 fn int8_keys_and_values_of_any_size_match_the_interpreter() {
     on_emulator(&[], || {
-        let layers = [(16, None), (48, Some(Window { span: 21, sinks: 4 })), (256, None)]
+        let layers = [(16, None), (48, Some(Window { size: 21, sinks: 4 })), (256, None)]
             .map(|(head_size, window)| AttentionShape { heads: 2, kv_heads: 2, head_size, window });
         let checkpoint =
             random_checkpoint(&[]).unwrap().with_layers(&layers).with_encodings(None, KvEncoding::Int8);

@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use baton_core::{PageId, TokenId};
 use baton_engine::{Executor, Input, Readback, Row, RowState, StateWrite, Step};
 use baton_fixtures::{HYBRIDS, open_fixture, random_checkpoint};
-use baton_model::{HostPool, ModelExecutor, PageCopy};
+use baton_model::{HostPagePool, ModelExecutor, PageCopy};
 use baton_quant::{KvEncoding, Scheme};
 
 use crate::families::{assert_families_conform, assert_kernels_are_right};
@@ -79,7 +79,7 @@ fn logits_of(executor: &mut ModelExecutor, step: &Step) -> Vec<f32> {
 
 /// Occupies the thread that waits for copies until the result is dropped. The emulator runs nothing until someone
 /// waits, so later copies stay queued unless a step waits for them.
-fn hold_copies(executor: &mut ModelExecutor, buffers: &HostPool) -> mpsc::Sender<()> {
+fn hold_copies(executor: &mut ModelExecutor, buffers: &HostPagePool) -> mpsc::Sender<()> {
     let unused = PageCopy { page: PageId(executor.capacity().pages - 1), host: buffers.allocate(0).unwrap() };
     let (holder, held) = mpsc::channel();
     executor.export(vec![unused], move |_| held.iter().for_each(drop)).unwrap();

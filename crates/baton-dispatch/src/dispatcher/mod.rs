@@ -47,7 +47,7 @@ pub struct Counts {
     /// Jobs that their worker has not yet accepted.
     pub unanswered: usize,
     /// Prompts that a worker is credited with before it has computed them.
-    pub promised: usize,
+    pub credited: usize,
     /// Requests that run while their next worker copies their pages.
     pub prefetching: usize,
     /// Records of an adapter's use, in a revision or on a worker.
@@ -217,7 +217,7 @@ impl Dispatcher {
                 }
                 class.charge(&entry.place.tenant, OUTPUT_SERVICE);
                 self.quotas.charge(now, &entry.place.tenant, 1);
-                revision.index.settle(id);
+                revision.index.end_credit(id);
                 let job = entry.job.as_mut()?;
                 let is_first = !job.has_token;
                 job.has_token = true;
@@ -283,7 +283,7 @@ impl Dispatcher {
             counts.requests += revision.entries.len();
             counts.prefetching += revision.prefetches.len();
             counts.adapter_records += revision.adapter_requests.len();
-            counts.promised += revision.index.credits();
+            counts.credited += revision.index.credits();
             for (queued, class) in counts.queued.iter_mut().zip(revision.queue.classes()) {
                 *queued += class.len();
                 counts.queued_tokens += class.tokens();

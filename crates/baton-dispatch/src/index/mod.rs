@@ -92,9 +92,9 @@ impl PrefixIndex {
     }
 
     /// Credits a worker with a prompt that was just sent to it, as if it had the pages already, until
-    /// [`Self::settle`] is called for `id`. `matches` must be the result of [`Self::matches`] for that prompt, with
+    /// [`Self::end_credit`] is called for `id`. `matches` must be the result of [`Self::matches`] for that prompt, with
     /// no change to the index since.
-    pub fn promise(&mut self, id: u64, worker: u16, pages: &Arc<[u64]>, matches: &Matches) {
+    pub fn credit(&mut self, id: u64, worker: u16, pages: &Arc<[u64]>, matches: &Matches) {
         self.levels[0].include(worker);
         let diverges_at = self.recurrent.contains(&worker).then(|| depth_of(&matches.computed, worker));
         let credit = Credit { id, worker, pages: Arc::clone(pages), diverges_at };
@@ -102,7 +102,7 @@ impl PrefixIndex {
     }
 
     /// Ends a credit, because the worker has reported the pages or never will.
-    pub fn settle(&mut self, id: u64) {
+    pub fn end_credit(&mut self, id: u64) {
         self.credits.remove(id);
     }
 

@@ -307,7 +307,7 @@ impl RevisionState {
         if let Some(prefetch) = job.moving.awaited {
             self.forget_prefetch(prefetch);
         }
-        self.index.settle(job.id);
+        self.index.end_credit(job.id);
         self.index_version += 1;
         self.plan_soon();
         Some(job)

@@ -258,7 +258,7 @@ impl RevisionState {
                 let shared_pages = search.most_shared_tokens() / worker.page_tokens();
                 self.hot_prefixes.count(&entry.request.hashes, shared_pages as usize);
             }
-            self.index.promise(id, placement.worker_number, &entry.request.pages, &search.matches);
+            self.index.credit(id, placement.worker_number, &entry.request.pages, &search.matches);
         }
         self.index_version += 1;
         let even_if_draining = worker.draining;

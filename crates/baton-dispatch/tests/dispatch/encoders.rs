@@ -102,6 +102,6 @@ fn an_encoders_input_has_no_pages_to_hit_promise_fetch_or_hand_off() {
     fleet.link(WorkerSpec { role: Role::Decode, ..sharing() }, &input(false).pages);
     fleet.submit(input(true));
     let start = &fleet.starts[0];
-    assert_eq!((start.peer, start.candidates.len(), fleet.dispatcher.counts().promised), (None, 2, 0));
+    assert_eq!((start.peer, start.candidates.len(), fleet.dispatcher.counts().credited), (None, 2, 0));
     assert!(start.candidates.iter().all(|candidate| candidate.cached_tokens == 0 && !candidate.hands_off));
 }

@@ -7,7 +7,7 @@ use crate::fleet::{Fleet, PAGE, prompt, request, spec};
 
 /// A window takes at most 11 of the pool's 4,096 pages, and a hit needs its last 10.
 fn grouped() -> WorkerSpec {
-    let sliding = CacheKind::Sliding(Window { span: 10 * PAGE as usize, sinks: 0 });
+    let sliding = CacheKind::Sliding(Window { size: 10 * PAGE as usize, sinks: 0 });
     WorkerSpec { cache_groups: [[sliding; 5].as_slice(), &[CacheKind::Full]].concat(), ..spec() }
 }
 

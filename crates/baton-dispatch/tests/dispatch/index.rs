@@ -52,7 +52,7 @@ proptest! {
                     index.apply(worker, PageEvent::Evicted(Tier::Device, page));
                 }
                 Change::Promise(pages) => {
-                    index.promise(1, worker, &pages, &index.matches(&pages));
+                    index.credit(1, worker, &pages, &index.matches(&pages));
                     promised = pages;
                 }
                 Change::Clear => {
@@ -68,7 +68,7 @@ proptest! {
                     prop_assert_eq!(matches.pages(holder) as usize, held.max(credit.count()));
                 }
             }
-            index.settle(1);
+            index.end_credit(1);
         }
         prop_assert_eq!(index.pages(), sets.values().map(BTreeSet::len).sum::<usize>());
     }
@@ -114,7 +114,7 @@ proptest! {
         changes in prop::collection::vec((0..7usize, 0..8u64, 1..=60usize, prop::collection::vec((0..3usize, 0..60usize), 0..6)), 0..30),
         with_states: bool,
     ) {
-        let sliding = |span, sinks| CacheKind::Sliding(Window { span, sinks });
+        let sliding = |size, sinks| CacheKind::Sliding(Window { size, sinks });
         let (full, state) = (CacheKind::Full, CacheKind::State { pages: 3 });
         let models = if with_states {
             let mut models = vec![vec![full, state]; 4];

@@ -6,7 +6,7 @@ use baton_core::{Result, Tile};
 
 use super::Engine;
 use crate::images::TileQueue;
-use crate::{Decoding, DeviceError, Executor, ImageLimits, TileEncoder};
+use crate::{DecodeRequest, DeviceError, Executor, ImageLimits, TileEncoder};
 
 impl<E: Executor> Engine<E> {
     /// Adds an image encoder, so that jobs may have images. It runs a few short slices to warm the encoder up and
@@ -26,8 +26,8 @@ impl<E: Executor> Engine<E> {
         encoder.downcast_mut()
     }
 
-    /// Answers a [`Decoding`] with a tile for each span. An error fails the jobs that wait for it.
-    pub fn finish_decoding(&mut self, decoding: &Decoding, tiles: Result<Vec<Tile>>) {
+    /// Answers a [`DecodeRequest`] with a tile for each span. An error fails the jobs that wait for it.
+    pub fn finish_decoding(&mut self, decoding: &DecodeRequest, tiles: Result<Vec<Tile>>) {
         let Some(queue) = self.scheduler.tile_queue.as_mut().filter(|_| decoding.is_wanted()) else { return };
         match tiles {
             Ok(tiles) => queue.take_pixels(decoding.image, tiles),

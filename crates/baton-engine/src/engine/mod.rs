@@ -18,7 +18,7 @@ use crate::masks::{InlineMasks, MaskRunner};
 use crate::picks::Picks;
 use crate::scheduler::{PrefillBudget, Scheduler, StepPlan};
 use crate::warm_up::{paging_of, warm_up};
-use crate::{AdapterLoad, DeviceError, Executor, ImageNews, JobKey, PageLoad, Readback, Step, Tiers};
+use crate::{AdapterLoad, DeviceError, Executor, ImageOutput, JobKey, PageLoad, Readback, Step, Tiers};
 
 /// How long a draw waits for a mask while the device has nothing to do. An ordinary mask takes far less.
 const MASK_GRACE: Duration = Duration::from_micros(500);
@@ -55,9 +55,9 @@ impl Default for EngineConfig {
     }
 }
 
-/// What has happened in an engine since its owner last called [`Engine::take_news`].
+/// What has happened in an engine since its owner last called [`Engine::take_output`].
 #[derive(Debug, Default)]
-pub struct News {
+pub struct EngineOutput {
     /// The reports about jobs, in order. `Accepted`, `Refused` and `Ended` never come from the engine.
     pub reports: Vec<(JobKey, Report)>,
     /// The changes to the prefix cache, in order.
@@ -67,7 +67,7 @@ pub struct News {
     /// The adapters that the owner is to load, in order.
     pub adapter_loads: Vec<AdapterLoad>,
     /// The images to decode, and the work of the image encoder.
-    pub images: ImageNews,
+    pub images: ImageOutput,
     /// How long the device worked on steps.
     pub busy: Duration,
     /// How long the device waited for the host between two steps, while there was work.
@@ -100,7 +100,7 @@ pub struct Engine<E> {
     was_idle: bool,
     /// Whether the last call of [`Self::step`] neither queued nor finished a step.
     did_nothing: bool,
-    news: News,
+    output: EngineOutput,
     next_sequence: u64,
 }
 
@@ -128,7 +128,7 @@ impl<E: Executor> Engine<E> {
             readback: Readback::default(),
             was_idle: true,
             did_nothing: false,
-            news: News::default(),
+            output: EngineOutput::default(),
             next_sequence: 0,
         })
     }
@@ -221,7 +221,7 @@ impl<E: Executor> Engine<E> {
             self.scheduler.end_models_turn();
         }
         self.scheduler.provide_tiles();
-        self.was_idle |= self.is_idle() || self.awaits_pages();
+        self.was_idle |= self.is_idle() || self.awaits_owner();
         self.scheduler.pool.offer_coldest();
         self.offload()
     }
@@ -332,7 +332,7 @@ impl<E: Executor> Engine<E> {
             self.executor.wait(&mut self.readback)?;
             busy += self.readback.busy;
             if !std::mem::take(&mut self.was_idle) {
-                self.news.idle += self.readback.idle;
+                self.output.idle += self.readback.idle;
                 self.time_round_trip(&plan, draw);
             }
             self.scheduler.commit(&mut plan, &mut self.readback, self.executor.pooled_head());
@@ -346,9 +346,9 @@ impl<E: Executor> Engine<E> {
         if plan.shape.tokens > 0 {
             self.cost_model.observe(&plan.shape, plan.adapter_work, busy.as_secs_f64());
         }
-        self.news.busy += busy;
-        self.news.drafts += plan.drafts;
-        self.news.accepted_drafts += plan.accepted_drafts;
+        self.output.busy += busy;
+        self.output.drafts += plan.drafts;
+        self.output.accepted_drafts += plan.accepted_drafts;
         self.spare_plans.push(plan);
         Ok(())
     }
@@ -367,14 +367,14 @@ impl<E: Executor> Engine<E> {
     }
 
     /// Takes what has happened since the last call.
-    pub fn take_news(&mut self) -> News {
-        News {
+    pub fn take_output(&mut self) -> EngineOutput {
+        EngineOutput {
             reports: std::mem::take(&mut self.scheduler.reports),
             pages: std::mem::take(&mut self.scheduler.pool.events),
             loads: std::mem::take(&mut self.scheduler.loads),
             adapter_loads: std::mem::take(&mut self.scheduler.adapters.loads),
-            images: self.scheduler.tile_queue.as_mut().map(TileQueue::take_news).unwrap_or_default(),
-            ..std::mem::take(&mut self.news)
+            images: self.scheduler.tile_queue.as_mut().map(TileQueue::take_output).unwrap_or_default(),
+            ..std::mem::take(&mut self.output)
         }
     }
 

@@ -13,7 +13,7 @@ const STEPS_AHEAD: usize = 2;
 const POOL_SHARE_AHEAD: usize = 8;
 
 impl<E: Executor> Engine<E> {
-    /// Adds lower tiers. The engine offers them its pages, and asks in [`News::loads`](crate::News::loads) for the
+    /// Adds lower tiers. The engine offers them its pages, and asks in [`EngineOutput::loads`](crate::EngineOutput::loads) for the
     /// pages that they hold.
     #[must_use]
     pub fn with_tiers(mut self, tiers: Arc<impl Tiers<E> + 'static>) -> Self {
@@ -109,7 +109,7 @@ impl<E: Executor> Engine<E> {
 
     /// Whether the engine can only wait for its owner. The last step did nothing, and so will the next, unless pages,
     /// pixels or an adapter arrive, or a job is added or cancelled.
-    pub fn awaits_pages(&self) -> bool {
+    pub fn awaits_owner(&self) -> bool {
         self.did_nothing && self.scheduler.only_awaits_owner()
     }
 

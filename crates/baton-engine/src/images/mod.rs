@@ -67,7 +67,7 @@ pub struct ImageLimits {
 /// A request to decode an image into tiles. The engine's owner answers with
 /// [`Engine::finish_decoding`](crate::Engine::finish_decoding).
 #[derive(Debug)]
-pub struct Decoding {
+pub struct DecodeRequest {
     pub(crate) image: ImageKey,
     /// The file, and the grids of its tiles.
     pub media: Media,
@@ -78,18 +78,18 @@ pub struct Decoding {
     wanted: Weak<()>,
 }
 
-impl Decoding {
+impl DecodeRequest {
     /// Whether the engine still waits for it. If not, it needs no answer.
     pub fn is_wanted(&self) -> bool {
         self.wanted.strong_count() > 0
     }
 }
 
-/// The part of [`News`](crate::News) that is about images.
+/// The part of [`EngineOutput`](crate::EngineOutput) that is about images.
 #[derive(Debug, Default)]
-pub struct ImageNews {
+pub struct ImageOutput {
     /// The images that the owner is to decode.
-    pub decodings: Vec<Decoding>,
+    pub decodings: Vec<DecodeRequest>,
     /// How long the encoder worked.
     pub busy: Duration,
     /// The number of tiles that were encoded.

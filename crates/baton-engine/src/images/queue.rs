@@ -9,7 +9,7 @@ use super::cache::FeatureCache;
 use super::keys::{ImageKey, TileKey};
 use super::prompt::{HeldTiles, PromptImages, PromptTile};
 use super::speed::{EncoderSpeed, tile_flops};
-use super::{Decoding, ImageLimits, ImageNews, TileEncoder};
+use super::{DecodeRequest, ImageLimits, ImageOutput, TileEncoder};
 use crate::DeviceError;
 
 /// This many images are decoded ahead whatever their size, so that the encoder need not wait for the next one.
@@ -35,7 +35,7 @@ impl TileRequest<'_> {
 struct Pixels {
     /// Set once it has been decoded.
     tiles: Option<Vec<Tile>>,
-    /// Its [`Decoding`] is wanted for as long as this lives.
+    /// Its [`DecodeRequest`] is wanted for as long as this lives.
     _wanted: Arc<()>,
 }
 
@@ -50,7 +50,7 @@ pub(crate) struct TileQueue {
     next: Option<TileKey>,
     /// Whether the encoder has that tile already.
     has_begun: bool,
-    news: ImageNews,
+    output: ImageOutput,
 }
 
 impl TileQueue {
@@ -64,7 +64,7 @@ impl TileQueue {
             pixels: HashMap::new(),
             next: None,
             has_begun: false,
-            news: ImageNews::default(),
+            output: ImageOutput::default(),
         })
     }
 
@@ -145,7 +145,7 @@ impl TileQueue {
             }
             let pixels = self.pixels.remove(&image).unwrap_or_else(|| {
                 let wanted = Arc::new(());
-                self.news.decodings.push(Decoding {
+                self.output.decodings.push(DecodeRequest {
                     image,
                     media: media.clone(),
                     priority: request.priority,
@@ -178,12 +178,12 @@ impl TileQueue {
         }
         let slice = self.encoder.advance(seconds / self.speed.seconds_per_flop())?;
         self.speed.observe(&slice);
-        self.news.busy += slice.took;
+        self.output.busy += slice.took;
         let progress =
             SliceProgress { seconds: slice.took.as_secs_f64(), has_ended: slice.features.is_some() };
         if let Some(features) = slice.features {
             self.cache.insert(tile, features);
-            self.news.encoded_tiles += 1;
+            self.output.encoded_tiles += 1;
             self.next = None;
             self.has_begun = false;
         }
@@ -195,11 +195,11 @@ impl TileQueue {
         self.cache.clear();
     }
 
-    pub(crate) fn take_news(&mut self) -> ImageNews {
-        ImageNews {
+    pub(crate) fn take_output(&mut self) -> ImageOutput {
+        ImageOutput {
             reused_tiles: std::mem::take(&mut self.cache.reuses),
             feature_bytes: self.cache.bytes,
-            ..std::mem::take(&mut self.news)
+            ..std::mem::take(&mut self.output)
         }
     }
 }

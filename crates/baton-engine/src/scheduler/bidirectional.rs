@@ -72,7 +72,7 @@ impl Scheduler {
                 .layout
                 .bidirectional_from(positions.start)
                 .take_while(|range| range.start < positions.end);
-            step.spans.extend(ranges.map(inputs_of));
+            step.bidirectional.extend(ranges.map(inputs_of));
             if let PromptLayout::Whole { second_segment, .. } = sequence.layout
                 && second_segment < positions.end
             {

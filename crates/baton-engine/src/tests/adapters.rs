@@ -116,7 +116,7 @@ fn an_engine_sleeps_through_a_load_and_fails_a_job_that_it_has_no_slot_for() {
     let mut run = engine(1);
     run.add(stream(Some(0), Standard, 2));
     run.step();
-    assert!(run.engine.awaits_pages());
+    assert!(run.engine.awaits_owner());
 
     let mut run = engine(0);
     let id = run.add(stream(Some(0), Standard, 2));
@@ -171,7 +171,7 @@ fn a_probe_of_the_weights_leaves_the_cache_alone_and_forgetting_leaves_the_adapt
         for has_bad_weights in [true, false] {
             run.engine.executor_mut().has_bad_weights = has_bad_weights;
             assert_eq!(run.engine.gives_finite_results(), Ok(!has_bad_weights));
-            let news = run.engine.take_news();
+            let news = run.engine.take_output();
             assert!(news.reports.is_empty() && news.pages.is_empty());
         }
         assert_eq!(cached_tokens(&mut run), 8);

@@ -191,7 +191,7 @@ fn a_job_that_can_never_fit_fails_with_both_numbers() {
 
 #[test]
 fn a_window_runs_far_past_the_pool_and_its_hit_needs_only_what_it_sees() {
-    let window = CacheKind::Sliding(Window { span: 16, sinks: 2 });
+    let window = CacheKind::Sliding(Window { size: 16, sinks: 2 });
     let mut run = Run::with_groups(&[window], 12, 4, EngineConfig::default());
     for max_tokens in [1, 300] {
         run.add(job(20..321, Standard, generate(1, max_tokens, None)));
@@ -287,7 +287,7 @@ fn shared_pages_count_once_in_choosing_whom_to_preempt() {
 
 #[test]
 fn choices_under_a_window_start_only_as_many_as_the_pool_holds_apart() {
-    let window = CacheKind::Sliding(Window { span: 32, sinks: 0 });
+    let window = CacheKind::Sliding(Window { size: 32, sinks: 0 });
     let mut run = Run::with_groups(&[window], 32, 16, EngineConfig::default());
     run.add(job(20..221, Standard, generate(3, 100, None)));
     run.add(job(20..221, Standard, generate(3, 100, None)));

@@ -7,7 +7,7 @@ use baton_core::Priority::*;
 use super::*;
 
 /// A window of 4 pages, which touches 5 unless it starts at the start of one.
-const SLIDING: CacheKind = CacheKind::Sliding(Window { span: 16, sinks: 0 });
+const SLIDING: CacheKind = CacheKind::Sliding(Window { size: 16, sinks: 0 });
 const FIVE_TO_ONE: &[CacheKind] = &[SLIDING, SLIDING, SLIDING, SLIDING, SLIDING, CacheKind::Full];
 
 fn five_to_one(pages: u32) -> Run {

@@ -27,7 +27,7 @@ const ROOMY: ImageSetup =
 pub(super) struct RunImages {
     pub(super) setup: ImageSetup,
     /// The decodings that have not ended, each with the steps that it still takes.
-    pub(super) decoding: Vec<(Decoding, usize)>,
+    pub(super) decoding: Vec<(DecodeRequest, usize)>,
     /// The files that have been decoded, in order.
     decoded: Vec<u8>,
     encoded_tiles: u64,
@@ -54,7 +54,7 @@ impl RunImages {
         self.decoding.iter_mut().for_each(|(_, steps)| *steps -= 1);
     }
 
-    pub(super) fn take_news(&mut self, news: ImageNews) {
+    pub(super) fn take_output(&mut self, news: ImageOutput) {
         assert!(news.feature_bytes <= self.setup.feature_bytes + TILE_BYTES, "the features pass their bound");
         self.decoding
             .extend(news.decodings.into_iter().map(|decoding| (decoding, self.setup.decoding_steps)));
@@ -185,7 +185,10 @@ fn a_hit_that_ends_inside_an_image_needs_only_the_later_tiles_and_starts_inside_
     run.run_alone(job());
     assert_eq!(run.run_alone(job()), 12);
     let last = run.steps().last().unwrap();
-    assert_eq!((last.spans.len(), last.spans[0].clone(), &last.fed[..]), (1, 0..2, &[0, 1][..]));
+    assert_eq!(
+        (last.bidirectional.len(), last.bidirectional[0].clone(), &last.fed[..]),
+        (1, 0..2, &[0, 1][..])
+    );
     assert_eq!(run.images.encoded_tiles, 4);
 }
 
@@ -231,7 +234,7 @@ fn a_lone_image_has_long_slices_and_full_steps_and_its_engine_sleeps_while_it_is
     let mut run = engine(ImageSetup { decoding_steps: 5, ..ROOMY });
     let id = run.add(short(0, LARGE));
     run.step();
-    assert!(run.engine.awaits_pages());
+    assert!(run.engine.awaits_owner());
     let mut longest = Duration::ZERO;
     while run.tokens(id) == 0 {
         run.step();
@@ -287,7 +290,7 @@ fn a_broken_image_fails_only_the_jobs_that_have_it() {
 #[test]
 fn a_job_that_could_never_run_fails_with_the_cause() {
     let limits = ImageLimits { feature_bytes: 0, pixel_bytes: 0, longest_stage: Duration::from_millis(40) };
-    let window = [CacheKind::Sliding(Window { span: 4, sinks: 0 })];
+    let window = [CacheKind::Sliding(Window { size: 4, sinks: 0 })];
     let gemma = ImageSetup { family: ImageFamily::Gemma3, ..ROOMY };
     for (mut run, cause) in [
         (Run::new(50, 4, EngineConfig::default()).with_image_limits(ROOMY, limits), "--max-image-tokens"),

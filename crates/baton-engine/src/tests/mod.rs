@@ -243,8 +243,8 @@ impl Run {
         self.finish_adapter_loads();
         self.images.finish_decodings(&mut self.engine);
         self.engine.step().unwrap();
-        let news = self.engine.take_news();
-        self.images.take_news(news.images);
+        let news = self.engine.take_output();
+        self.images.take_output(news.images);
         self.loads.extend(news.loads);
         for load in news.adapter_loads {
             assert_eq!(self.engine.executor_mut().adapters[load.slot.index()].take(), load.replaces);

@@ -106,7 +106,7 @@ pub(super) fn config() -> impl Strategy<Value = EngineConfig> {
 /// Often one group, and otherwise several, each of which is full or has one of two windows.
 fn cache_kinds() -> impl Strategy<Value = Vec<CacheKind>> {
     let sliding =
-        || (1..14usize, 0..7usize).prop_map(|(span, sinks)| CacheKind::Sliding(Window { span, sinks }));
+        || (1..14usize, 0..7usize).prop_map(|(size, sinks)| CacheKind::Sliding(Window { size, sinks }));
     let mixed = (sliding(), sliding()).prop_flat_map(|(one, other)| {
         prop::collection::vec(select(vec![CacheKind::Full, one, one, other]), 2..6)
     });

@@ -177,7 +177,7 @@ impl TieredRun {
             || !self.run.loads.is_empty()
             || !self.run.loading_adapters.is_empty()
             || !self.run.images.decoding.is_empty();
-        assert!(is_expecting || !self.run.engine.awaits_pages(), "the owner would sleep for ever");
+        assert!(is_expecting || !self.run.engine.awaits_owner(), "the owner would sleep for ever");
     }
 
     fn finish(&mut self) {
@@ -194,7 +194,7 @@ impl TieredRun {
     }
 }
 
-const MIXED: &[CacheKind] = &[CacheKind::Sliding(Window { span: 6, sinks: 2 }), CacheKind::Full];
+const MIXED: &[CacheKind] = &[CacheKind::Sliding(Window { size: 6, sinks: 2 }), CacheKind::Full];
 
 fn prompt_of(family: u32, max_tokens: u32) -> Job {
     job((0..41).map(|at| (family + at) % toy::VOCAB), Priority::Standard, generate(1, max_tokens, None))
@@ -239,7 +239,7 @@ fn others_go_on_during_a_load_and_choices_share_it() {
     assert_eq!(tiered.run.loads.len(), 1);
     (0..20).for_each(|_| tiered.step());
     assert_eq!((tiered.run.tokens(other), tiered.run.tokens(loading)), (10, 0));
-    assert!(tiered.run.engine.awaits_pages());
+    assert!(tiered.run.engine.awaits_owner());
     tiered.finish();
     tiered.run.check(loading);
     assert_eq!(tiered.run.cached_tokens[&loading], 40);

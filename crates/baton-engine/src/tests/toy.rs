@@ -28,7 +28,7 @@ pub(super) fn mix(a: u64, b: u64) -> u64 {
 fn sees(kind: CacheKind, position: usize, earlier: usize) -> bool {
     match kind {
         CacheKind::Full => true,
-        CacheKind::Sliding(Window { span, sinks }) => earlier < sinks || earlier + span > position,
+        CacheKind::Sliding(Window { size, sinks }) => earlier < sinks || earlier + size > position,
         CacheKind::State { .. } => false,
     }
 }
@@ -172,7 +172,7 @@ pub(super) struct Toy {
 
 impl Toy {
     pub(super) fn new(capacity: Capacity, kinds: &[CacheKind]) -> Self {
-        let group = |&kind| CacheGroup { kind, kv_bytes_per_token: 1.0, flops_per_pair: 1.0 };
+        let group = |&kind| CacheGroup { kind, bytes_per_entry: 1.0, flops_per_entry: 1.0 };
         let groups = kinds.iter().map(group).collect();
         Self {
             capacity,
@@ -272,7 +272,7 @@ impl Executor for Toy {
         self.check_state_pages(step);
         assert!(step.adapters.is_empty() || step.adapters.len() == step.rows.len());
         assert!(self.has_logits || step.outputs.is_empty());
-        assert!(!self.is_encoder || step.rows.iter().map(|row| &row.inputs).eq(&step.spans));
+        assert!(!self.is_encoder || step.rows.iter().map(|row| &row.inputs).eq(&step.bidirectional));
         let mut adapted_tokens = 0;
         // The row and the group that write to each page.
         let (mut states, mut writers) = (Vec::new(), HashMap::new());
@@ -296,7 +296,7 @@ impl Executor for Toy {
                 let state = State::new(token(input), position, &kinds, adapter, |earlier| {
                     self.read(step, row, position, earlier)
                 });
-                let span = step.spans.iter().find(|span| span.contains(&input));
+                let span = step.bidirectional.iter().find(|span| span.contains(&input));
                 assert!(span.is_none_or(|span| row.inputs.start <= span.start && span.end <= row.inputs.end));
                 let salt = |other: u32| salt_in_step(step, other, position + (other - input) as usize);
                 let rest =

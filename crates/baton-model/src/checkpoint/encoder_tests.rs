@@ -150,7 +150,7 @@ fn a_tower_is_served_only_with_its_weights_and_its_preprocessor() {
 #[test]
 fn what_is_not_served_is_refused_by_name() {
     let bert = |key, value| Folder::of("bert").with_key(files::CONFIG, key, value);
-    let window = |options: &mut ModelOptions| options.window = Some(Window { span: 8, sinks: 0 });
+    let window = |options: &mut ModelOptions| options.window = Some(Window { size: 8, sinks: 0 });
     let dense = |modules: &mut Value| modules[2]["type"] = json!("sentence_transformers.models.Dense");
     let tower = |model, key: &str, value| {
         Folder::of(model).with_json(files::CONFIG, |keys| keys["vision_config"][key] = value)

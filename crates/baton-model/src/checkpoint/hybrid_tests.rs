@@ -35,7 +35,7 @@ fn a_setting_that_no_kernel_computes_is_refused_by_name() {
 
 #[test]
 fn a_flag_that_such_a_cache_cannot_follow_is_refused_by_name() {
-    let window = Some(Window { span: 32, sinks: 0 });
+    let window = Some(Window { size: 32, sinks: 0 });
     let options = |model| ModelOptions::new(crate::fixtures::tiny_model_path(model).to_string_lossy());
     assert_refused(
         &ModelOptions { window, ..options("qwen3_5") },

@@ -220,7 +220,7 @@ fn step_of(inputs: usize) -> Step {
         inputs: vec![Input::Token(TokenId(0)); inputs],
         pages: (0..pages).map(PageId).collect(),
         fed: all.clone().collect(),
-        spans: vec![all],
+        bidirectional: vec![all],
         ..Step::default()
     }
 }

@@ -117,7 +117,7 @@ impl ModelFiles {
         let mut add = |bytes: &[u8]| {
             digest.update(blake3::hash(bytes).as_bytes());
         };
-        let window = options.window.map(|window| format!("{} {}", window.span, window.sinks));
+        let window = options.window.map(|window| format!("{} {}", window.size, window.sinks));
         add(self.config_text.as_bytes());
         add(self.generation_text.as_bytes());
         add(window.unwrap_or_default().as_bytes());

@@ -384,7 +384,7 @@ fn a_remembered_digest_is_used_only_while_its_file_and_its_entry_are_unchanged()
 fn windows_follow_each_architectures_rules() {
     let spans = |model, changes| {
         let checkpoint = Variant::of(model).with_config(changes).open();
-        let span = |shape: &AttentionShape| shape.window.map_or(0, |window| window.span);
+        let span = |shape: &AttentionShape| shape.window.map_or(0, |window| window.size);
         checkpoint.attention_shapes().iter().map(span).collect::<Vec<_>>()
     };
     assert_eq!(spans("mistral", json!({})), [40, 40]);
@@ -402,12 +402,12 @@ fn windows_follow_each_architectures_rules() {
 
 #[test]
 fn the_window_flags_cover_all_layers_and_lift_the_context() {
-    let options = |model, span, sinks| ModelOptions {
-        window: Some(Window { span, sinks }),
+    let options = |model, size, sinks| ModelOptions {
+        window: Some(Window { size, sinks }),
         ..ModelOptions::new(tiny_model_path(model).to_str().unwrap())
     };
     let checkpoint = Checkpoint::open(&options("llama3", 508, 4)).unwrap();
-    assert_eq!(checkpoint.program().cache.groups, [Some(Window { span: 508, sinks: 4 })]);
+    assert_eq!(checkpoint.program().cache.groups, [Some(Window { size: 508, sinks: 4 })]);
     assert_eq!(checkpoint.program().context, 131_072);
     assert_refused(&options("llama3", 509, 4), "at most the 512 tokens");
     assert_refused(&options("mistral", 64, 0), "at most the 40 tokens");
@@ -490,7 +490,7 @@ fn eos_and_defaults_come_from_both_configs() {
 #[test]
 fn the_revisions_of_other_formats_and_options_do_not_change() {
     let plain = |name: &str| ModelOptions::new(tiny_model_path(name).to_string_lossy());
-    let window = Some(Window { span: 64, sinks: 4 });
+    let window = Some(Window { size: 64, sinks: 4 });
     for (options, expected) in [
         (plain("llama"), "6c00d2f1a6fed34eb03a82d11b8c2af4"),
         (ModelOptions { window, ..plain("llama") }, "e9c113014b9f6ffb84cd4b3916233ecd"),
@@ -511,8 +511,8 @@ fn the_revision_follows_all_that_changes_the_output_and_nothing_else() {
     let mut all = vec![
         revision(&plain.options()),
         revision(&ModelOptions { random_weights: true, ..plain.options() }),
-        revision(&ModelOptions { window: Some(Window { span: 64, sinks: 0 }), ..plain.options() }),
-        revision(&ModelOptions { window: Some(Window { span: 64, sinks: 4 }), ..plain.options() }),
+        revision(&ModelOptions { window: Some(Window { size: 64, sinks: 0 }), ..plain.options() }),
+        revision(&ModelOptions { window: Some(Window { size: 64, sinks: 4 }), ..plain.options() }),
         revision(&ModelOptions { chat_template: Some(template.path("mine.jinja")), ..plain.options() }),
         revision(&Variant::of("llama3").with_bytes("model-00003-of-00003.safetensors", flip_last).options()),
         revision(&Variant::of("llama3").with_config(json!({"rms_norm_eps": 1e-5})).options()),

@@ -36,12 +36,12 @@ pub(super) fn read(
         });
     }
     for layer in &mut layers {
-        layer.shape.window = layer.shape.window.filter(|window| window.span < context);
+        layer.shape.window = layer.shape.window.filter(|window| window.size < context);
     }
     Ok((layers, context))
 }
 
-fn read_shape(keys: &ConfigKeys, hidden: usize, span: Option<usize>) -> Result<AttentionShape, ModelError> {
+fn read_shape(keys: &ConfigKeys, hidden: usize, size: Option<usize>) -> Result<AttentionShape, ModelError> {
     let heads = keys.require_count("num_attention_heads")?;
     let kv_heads = keys.size("num_key_value_heads")?.unwrap_or(heads);
     if !heads.is_multiple_of(kv_heads) {
@@ -61,5 +61,5 @@ fn read_shape(keys: &ConfigKeys, hidden: usize, span: Option<usize>) -> Result<A
         return Err(keys
             .unsupported("head_dim", &format!("it comes to {head_size}, and must be at most {MAX_COUNT}")));
     }
-    Ok(AttentionShape { heads, kv_heads, head_size, window: span.map(|span| Window { span, sinks: 0 }) })
+    Ok(AttentionShape { heads, kv_heads, head_size, window: size.map(|size| Window { size, sinks: 0 }) })
 }

@@ -178,7 +178,7 @@ impl Config {
 
     /// Puts every layer under `window`, which lets sequences outgrow the model's own context.
     pub(crate) fn set_window(&mut self, window: Window) -> Result<(), ModelError> {
-        let Window { span, sinks } = window;
+        let Window { size, sinks } = window;
         let cache = self.program()?.cache;
         let unfit = [
             (self.diffusion.is_some(), "a block-diffusion model"),
@@ -194,9 +194,9 @@ impl Config {
         }
         let own_span = self.windows().map(|own| own.span).min();
         let reach = own_span.unwrap_or(self.context);
-        if span == 0 || span.saturating_add(sinks) > reach {
+        if size == 0 || size.saturating_add(sinks) > reach {
             return Err(ModelError::Unsupported(format!(
-                "--sliding-window is {span} with {sinks} attention sinks; the window must be at least 1, and \
+                "--sliding-window is {size} with {sinks} attention sinks; the window must be at least 1, and \
                  both together at most the {reach} tokens that this model attends to"
             )));
         }

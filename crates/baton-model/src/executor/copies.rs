@@ -10,7 +10,7 @@ use super::failure::FirstFailure;
 use super::messages::{Command, Reply};
 use super::{ModelExecutor, Result, require, unexpected_reply};
 use crate::CopyReceipt;
-use crate::pages::{CopyBatch, HostPage, HostPool, PageCopy, RankCopies};
+use crate::pages::{CopyBatch, HostPage, HostPagePool, PageCopy, RankCopies};
 use crate::program::PageLayout;
 
 /// A batch of copies that has been sent to the ranks.
@@ -58,8 +58,8 @@ impl ModelExecutor {
 
     /// Allocates host memory for this many pages, and pins it if that makes the device's copies faster. No step may be
     /// in flight.
-    pub fn host_pool(&mut self, pages: usize) -> Result<HostPool> {
-        let pool = HostPool::new(&self.page_layout, pages)?;
+    pub fn host_pool(&mut self, pages: usize) -> Result<HostPagePool> {
+        let pool = HostPagePool::new(&self.page_layout, pages)?;
         self.run_or_fail(|this| {
             this.ranks[0].send(Command::Pin(Arc::clone(&pool.0))).map_err(|_| unexpected_reply())?;
             let Reply::Pinned = this.receive()? else { return Err(unexpected_reply()) };

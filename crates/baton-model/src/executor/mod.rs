@@ -243,8 +243,8 @@ impl Executor for ModelExecutor {
             this.outputs = step.outputs.len();
             if this.position_features.is_some() {
                 let is_whole = |(row, span): (&Row, _)| row.position == 0 && &row.inputs == span;
-                let are_whole =
-                    step.spans.len() == step.rows.len() && step.rows.iter().zip(&step.spans).all(is_whole);
+                let are_whole = step.bidirectional.len() == step.rows.len()
+                    && step.rows.iter().zip(&step.bidirectional).all(is_whole);
                 require(
                     are_whole && step.fed.is_empty(),
                     "an encoder's input that is not one row and one span",

@@ -12,7 +12,7 @@ pub(super) struct StageLimits {
     has_logits: bool,
     /// Whether any RoPE takes three positions for each token.
     has_axes: bool,
-    longest_span: usize,
+    longest_bidirectional: usize,
     /// The rows of the previous step.
     previous_rows: Vec<Row>,
     /// The stage after the last one that the previous step ran.
@@ -37,7 +37,7 @@ impl StageLimits {
             stages: program.stages().into_iter().map(|ops| stage(&program.ops[ops])).collect(),
             has_logits: program.has_logits(),
             has_axes: program.rotations.iter().any(|rotation| !rotation.axes.is_empty()),
-            longest_span: program.longest_span,
+            longest_bidirectional: program.longest_bidirectional,
             previous_rows: Vec::new(),
             next_stage: 0,
         }
@@ -83,12 +83,12 @@ impl StageLimits {
     }
 
     fn check_spans(&self, step: &Step) -> Result<(), DeviceError> {
-        require(step.spans.is_sorted_by(|a, b| a.end <= b.start), "spans that do not rise")?;
-        for span in &step.spans {
+        require(step.bidirectional.is_sorted_by(|a, b| a.end <= b.start), "spans that do not rise")?;
+        for span in &step.bidirectional {
             let row = step.rows.get(step.rows.partition_point(|row| row.inputs.end <= span.start));
             let is_within = row.is_some_and(|row| span.end <= row.inputs.end && row.block == 1);
             require(
-                is_within && (1..=self.longest_span).contains(&span.len()),
+                is_within && (1..=self.longest_bidirectional).contains(&span.len()),
                 "a span that does not fit its row",
             )?;
         }

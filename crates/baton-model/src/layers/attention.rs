@@ -91,7 +91,7 @@ impl Attention {
         let rotated = p.rope(queries, rotation, None);
         let with_sinks = self.shape.window.filter(|window| window.sinks > 0);
         let for_sinks =
-            with_sinks.map(|window| p.rope(queries, rotation, Some(window.sinks + window.span - 1)));
+            with_sinks.map(|window| p.rope(queries, rotation, Some(window.sinks + window.size - 1)));
         Queries { rotated, for_sinks, gate: None }
     }
 

@@ -53,7 +53,7 @@ fn common_keys(keys: ConfigKeys) -> Result<ConfigKeys> {
 fn program(config: &Config) -> Result<Program> {
     let layer = EncoderLayer::read(&config.keys, "num_attention_heads", "hidden_act")?;
     let mut p = Builder::new(config.vocab, config.hidden, config.context);
-    p.allow_spans(config.context);
+    p.allow_bidirectional(config.context);
     let table = p.vocab_matrix("embeddings.word_embeddings.weight", config.hidden);
     let words = p.embed(table);
     // The host gives each token the sum of the embeddings of its position and its type.

@@ -11,7 +11,7 @@ use crate::program::PageLayout;
 /// Keeps memory pinned for a device until it is dropped.
 pub type PinGuard = Box<dyn Send + Sync>;
 
-/// The memory of a [`HostPool`]. Unless it is pinned, only the pages that have been used are resident.
+/// The memory of a [`HostPagePool`]. Unless it is pinned, only the pages that have been used are resident.
 pub struct HostMemory {
     /// Declared before the mapping, so that it is dropped first.
     pin: OnceLock<PinGuard>,
@@ -48,9 +48,9 @@ impl HostMemory {
 
 /// Host memory for pages that are outside the devices. Clones share it.
 #[derive(Clone)]
-pub struct HostPool(pub(crate) Arc<HostMemory>);
+pub struct HostPagePool(pub(crate) Arc<HostMemory>);
 
-impl HostPool {
+impl HostPagePool {
     /// Maps memory that is not pinned. [`ModelExecutor::host_pool`](crate::ModelExecutor::host_pool) also pins it.
     pub fn new(layout: &PageLayout, pages: usize) -> Result<Self, DeviceError> {
         let bytes = pages.max(1).saturating_mul(layout.most_bytes());

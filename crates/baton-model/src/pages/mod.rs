@@ -6,4 +6,4 @@ mod host;
 
 pub(crate) use self::batch::CopyBatch;
 pub use self::batch::{Direction, PageCopy, Piece, RankCopies};
-pub use self::host::{HostMemory, HostPage, HostPool, PinGuard};
+pub use self::host::{HostMemory, HostPage, HostPagePool, PinGuard};

@@ -39,9 +39,9 @@ impl Builder {
         program
     }
 
-    /// Lets up to `longest` tokens attend to each other in both directions. See [`Program::longest_span`].
-    pub(crate) fn allow_spans(&mut self, longest: usize) {
-        self.0.longest_span = longest;
+    /// Lets up to `longest` tokens attend to each other in both directions. See [`Program::longest_bidirectional`].
+    pub(crate) fn allow_bidirectional(&mut self, longest: usize) {
+        self.0.longest_bidirectional = longest;
     }
 
     pub(crate) fn width(&self, buffer: BufferId) -> usize {

@@ -66,8 +66,8 @@ pub fn model_size(shards: &[Program]) -> ModelSize {
 pub fn cache_groups(shards: &[Program]) -> Vec<CacheGroup> {
     let empty = |&window: &Option<Window>| CacheGroup {
         kind: window.into(),
-        kv_bytes_per_token: 0.0,
-        flops_per_pair: 0.0,
+        bytes_per_entry: 0.0,
+        flops_per_entry: 0.0,
     };
     let mut groups: Vec<CacheGroup> = shards[0].cache.groups.iter().map(empty).collect();
     for shard in shards {
@@ -81,8 +81,8 @@ pub fn cache_groups(shards: &[Program]) -> Vec<CacheGroup> {
                 ),
                 _ => continue,
             };
-            groups[layer.group].kv_bytes_per_token += layer.token_bytes() as f64;
-            groups[layer.group].flops_per_pair += 2.0 * products as f64;
+            groups[layer.group].bytes_per_entry += layer.token_bytes() as f64;
+            groups[layer.group].flops_per_entry += 2.0 * products as f64;
         }
     }
     groups.extend(state_group(shards));
@@ -96,8 +96,8 @@ fn state_group(shards: &[Program]) -> Option<CacheGroup> {
     // A row reads its state, and writes it.
     (pages > 0).then_some(CacheGroup {
         kind: CacheKind::State { pages },
-        kv_bytes_per_token: 2.0 * bytes as f64,
-        flops_per_pair: flops as f64,
+        bytes_per_entry: 2.0 * bytes as f64,
+        flops_per_entry: flops as f64,
     })
 }
 

@@ -66,7 +66,7 @@ pub struct Program {
     pub context: usize,
     /// The most tokens in one bidirectional range, a run of tokens that all attend to each other. It is 0 if attention
     /// is always causal. A step must have room for a whole range, and for one token of every other slot.
-    pub longest_span: usize,
+    pub longest_bidirectional: usize,
     /// The operations, in the order in which they run. The first is an [`Embed`] or a [`Feed`], and the last is
     /// [`Logits`] or an [`Output`].
     pub ops: Vec<Op>,
@@ -198,7 +198,7 @@ impl Program {
             vocab,
             hidden,
             context,
-            longest_span: 0,
+            longest_bidirectional: 0,
             ops: Vec::new(),
             buffers: Vec::new(),
             matrices: Vec::new(),

@@ -208,7 +208,7 @@ pub struct WriteKv {
     pub layer: KvLayerId,
 }
 
-/// Attends to the cached keys and values, under the layer's window, each row's block mask and the step's spans.
+/// Attends to the cached keys and values, under the layer's window, each row's block mask and the step's bidirectional ranges.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attend {
     /// Query head `h` reads KV head `h / (heads / kv_heads)`.

@@ -19,7 +19,7 @@ const NARROW_SCAN_GROUP: usize = 4;
 const NARROW_LATENT_HEADS: usize = 20;
 /// A probe's windows are cut to this, so that they slide within its short sequence. Neither the sinks nor the span end
 /// at the edge of a page.
-const LONGEST_WINDOW: Window = Window { span: 37, sinks: 3 };
+const LONGEST_WINDOW: Window = Window { size: 37, sinks: 3 };
 
 /// The highest LoRA rank of the adapter that a probe has room for.
 pub const PROBE_ADAPTER_RANK: usize = 48;
@@ -215,7 +215,7 @@ impl<'a> ProbeBuilder<'a> {
             ProbeWidths::Narrow => Program::empty(NARROW_VOCAB, NARROW_HIDDEN, model.context),
         };
         probe.rotations.clone_from(&model.rotations);
-        probe.longest_span = model.longest_span;
+        probe.longest_bidirectional = model.longest_bidirectional;
         Self {
             model,
             producers,
@@ -360,8 +360,8 @@ impl<'a> ProbeBuilder<'a> {
 
     fn copy_kv_layer(&mut self, id: KvLayerId) -> KvLayerId {
         let original = self.model[id];
-        let shorten = |Window { span, sinks }| Window {
-            span: span.min(LONGEST_WINDOW.span),
+        let shorten = |Window { size, sinks }| Window {
+            size: size.min(LONGEST_WINDOW.size),
             sinks: sinks.min(LONGEST_WINDOW.sinks),
         };
         let copy = KvLayer {
@@ -432,7 +432,7 @@ impl<'a> ProbeBuilder<'a> {
         let window = probe.cache.layers.iter().find_map(|layer| layer.window);
         for op in &mut probe.ops {
             if let Op::Rope(Rope { last_position: last_position @ Some(_), .. }) = op {
-                *last_position = window.map(|window| window.sinks + window.span - 1);
+                *last_position = window.map(|window| window.sinks + window.size - 1);
             }
         }
         probe.insert_keep_wanted();

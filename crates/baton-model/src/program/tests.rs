@@ -8,7 +8,7 @@ use super::*;
 use crate::AttentionShape;
 use crate::fixtures::{open_fixture, random_checkpoint};
 
-const WINDOW: Option<Window> = Some(Window { span: 128, sinks: 0 });
+const WINDOW: Option<Window> = Some(Window { size: 128, sinks: 0 });
 
 fn layer(kv_heads: usize, head_size: usize, window: Option<Window>) -> AttentionShape {
     AttentionShape { heads: 8, kv_heads, head_size, window }
@@ -76,7 +76,7 @@ fn ranks_share_the_weights_and_copy_only_norms_and_scarce_kv_heads() {
     );
     let embedding = 2 * 512 * 128;
     assert_eq!(costs::model_size(&shards(1)).weight_bytes, (matrices - embedding) as f64);
-    let kv_bytes = |ranks| costs::cache_groups(&shards(ranks))[0].kv_bytes_per_token;
+    let kv_bytes = |ranks| costs::cache_groups(&shards(ranks))[0].bytes_per_entry;
     assert_eq!([kv_bytes(2), kv_bytes(4)], [1024.0, 2048.0]);
 }
 
@@ -104,7 +104,7 @@ fn layers_are_grouped_by_window_into_pages_of_one_size() {
 
 #[test]
 fn each_kind_of_layer_gets_one_probe_on_one_rank() {
-    let sinks = Some(Window { span: 4096, sinks: 4 });
+    let sinks = Some(Window { size: 4096, sinks: 4 });
     let layers = [layer(4, 64, None), layer(4, 64, sinks), layer(4, 64, None), layer(2, 32, None)];
     let model = random_checkpoint(json!({"hidden_size": 256, "intermediate_size": 704})).with_layers(&layers);
     let shard = &model.program().shards(2).unwrap()[1];
@@ -114,7 +114,7 @@ fn each_kind_of_layer_gets_one_probe_on_one_rank() {
     assert_eq!(real.len(), 3);
     assert_eq!(shapes(&real[0]), [[512, 256], [512, 256], [256, 256], [1408, 256], [256, 704]]);
     assert!(real.iter().all(|probe| probe.layers() == 1 && !probe.to_string().contains("Gather")));
-    assert_eq!(real[1].cache.groups, [Some(Window { span: 37, sinks: 3 })]);
+    assert_eq!(real[1].cache.groups, [Some(Window { size: 37, sinks: 3 })]);
     assert!(real[1].ops.iter().any(|op| matches!(op, Op::Rope(rope) if rope.last_position == Some(39))));
 
     let narrow = model.program().probes(ProbeWidths::Narrow);
@@ -122,7 +122,7 @@ fn each_kind_of_layer_gets_one_probe_on_one_rank() {
 }
 
 fn any_layer() -> impl Strategy<Value = AttentionShape> {
-    let window = prop::option::of((1..4usize).prop_map(|span| Window { span, sinks: 0 }));
+    let window = prop::option::of((1..4usize).prop_map(|size| Window { size, sinks: 0 }));
     (prop::sample::select(&[1, 12][..]), 1..4usize, window).prop_map(|(kv_heads, sixteens, window)| {
         AttentionShape { heads: 12, kv_heads, head_size: 16 * sixteens, window }
     })

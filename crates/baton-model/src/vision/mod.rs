@@ -72,7 +72,7 @@ impl Tower {
     pub(crate) fn program(&self) -> Program {
         let patches = self.card.tile_tokens as usize * self.merge * self.merge;
         let mut p = Builder::new(0, self.layer.hidden, patches);
-        p.allow_spans(patches);
+        p.allow_bidirectional(patches);
         match self.card.family {
             ImageFamily::Idefics3 => siglip::idefics3(&mut p, self),
             ImageFamily::Gemma3 => siglip::gemma3(&mut p, self),

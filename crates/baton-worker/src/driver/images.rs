@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use baton_engine::Decoding;
+use baton_engine::DecodeRequest;
 
 use super::{Driver, Event};
 use crate::images::Decoded;
 
 impl Driver {
-    pub(super) fn start_decoding(&self, decoding: Decoding) {
+    pub(super) fn start_decoding(&self, decoding: DecodeRequest) {
         let events = self.events.clone();
         let model = Arc::clone(&self.served.preparer.model);
         self.image_decoder.decode(decoding, model, move |decoded| {

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 use baton_core::{CopyRates, Load, Report, Result, Task};
 use baton_edge::LinkDialler;
-use baton_engine::{DeviceError, Engine, JobKey, News};
+use baton_engine::{DeviceError, Engine, EngineOutput, JobKey};
 use baton_model::ModelExecutor;
 use baton_proto::link::{Found, Hello, Peer, Prefetch, Update};
 use tokio::runtime::Handle;
@@ -184,7 +184,7 @@ impl Driver {
             has_stopped: false,
             grace_until: Instant::now(),
         };
-        driver.metrics.record(&News::default(), &driver.load(), driver.engine.capacity());
+        driver.metrics.record(&EngineOutput::default(), &driver.load(), driver.engine.capacity());
         driver.adapters.take_changes();
         driver
     }
@@ -224,7 +224,7 @@ impl Driver {
                     }
                     Next::Exit => break,
                 }
-            } else if self.engine.awaits_pages() {
+            } else if self.engine.awaits_owner() {
                 first = events.recv().ok();
             }
             let mut handled = 0;
@@ -374,16 +374,16 @@ impl Driver {
 
     /// Begins the loads and decodings that the engine has asked for, and sends every link one update.
     fn publish(&mut self) -> Result<(), DeviceError> {
-        let mut news = self.engine.take_news();
+        let mut output = self.engine.take_output();
         let load = self.load();
-        news.pages.extend(self.served.transfers.tiers.take_events());
-        for page_load in news.loads.drain(..) {
+        output.pages.extend(self.served.transfers.tiers.take_events());
+        for page_load in output.loads.drain(..) {
             self.start_load(page_load);
         }
-        for decoding in news.images.decodings.drain(..) {
+        for decoding in output.images.decodings.drain(..) {
             self.start_decoding(decoding);
         }
-        for adapter_load in news.adapter_loads.drain(..) {
+        for adapter_load in output.adapter_loads.drain(..) {
             self.start_adapter_load(adapter_load)?;
         }
         let jobs: HashSet<JobKey> = self.engine.jobs().collect();
@@ -391,13 +391,13 @@ impl Driver {
         if ended_jobs > 0 {
             self.restart_grace_period();
         }
-        self.metrics.record(&news, &load, self.engine.capacity());
-        for (key, report) in news.reports {
+        self.metrics.record(&output, &load, self.engine.capacity());
+        for (key, report) in output.reports {
             self.links.report(key, report);
         }
         let changes = self.adapters.take_changes();
         let lost = self.links.send(&Update {
-            pages: news.pages,
+            pages: output.pages,
             load,
             draining: self.is_draining(),
             adapters: changes.entries,

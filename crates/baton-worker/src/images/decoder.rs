@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use baton_core::{Error, PageHash, Reason, Result, Tile};
-use baton_engine::Decoding;
+use baton_engine::DecodeRequest;
 use baton_media::ImagePreprocessor;
 use tokio::sync::Semaphore;
 
@@ -16,9 +16,9 @@ use crate::thread_pool::{FairThreadPool, catch_panic, thread_count};
 /// An image that would take more than the worker's memory divided by this is refused, as it could end the worker.
 const IMAGE_MEMORY_DIVISOR: usize = 2;
 
-/// The answer to a [`Decoding`].
+/// The answer to a [`DecodeRequest`].
 pub(crate) struct Decoded {
-    pub(crate) decoding: Decoding,
+    pub(crate) decoding: DecodeRequest,
     pub(crate) tiles: Result<Vec<Tile>>,
 }
 
@@ -48,7 +48,7 @@ impl ImageDecoder {
     /// Calls `on_done` on another thread, unless the engine stops waiting before the image has its turn.
     pub(crate) fn decode(
         &self,
-        decoding: Decoding,
+        decoding: DecodeRequest,
         model: Arc<ServedModel>,
         on_done: impl FnOnce(Decoded) + Send + 'static,
     ) {
@@ -69,7 +69,11 @@ impl ImageDecoder {
 
 impl Budget {
     /// `None` if the image is no longer wanted. Routers limit the number of pixels, so this checks only the memory.
-    fn decode(&self, decoding: &Decoding, preprocessor: &ImagePreprocessor) -> Result<Option<Vec<Tile>>> {
+    fn decode(
+        &self,
+        decoding: &DecodeRequest,
+        preprocessor: &ImagePreprocessor,
+    ) -> Result<Option<Vec<Tile>>> {
         if !decoding.is_wanted() {
             return Ok(None);
         }

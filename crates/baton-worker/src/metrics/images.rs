@@ -1,6 +1,6 @@
 //! What `/metrics` shows of images.
 
-use baton_engine::ImageNews;
+use baton_engine::ImageOutput;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
@@ -34,10 +34,10 @@ impl ImageMetrics {
         }
     }
 
-    pub(super) fn record(&self, news: &ImageNews) {
-        self.encoded_tiles.inc_by(news.encoded_tiles);
-        self.reused_tiles.inc_by(news.reused_tiles);
-        self.encoder_busy.inc_by(news.busy.as_secs_f64());
-        self.cache_bytes.set(news.feature_bytes as i64);
+    pub(super) fn record(&self, output: &ImageOutput) {
+        self.encoded_tiles.inc_by(output.encoded_tiles);
+        self.reused_tiles.inc_by(output.reused_tiles);
+        self.encoder_busy.inc_by(output.busy.as_secs_f64());
+        self.cache_bytes.set(output.feature_bytes as i64);
     }
 }

@@ -7,7 +7,7 @@ mod tiers;
 use std::sync::atomic::AtomicU64;
 
 use baton_core::{Capacity, Load};
-use baton_engine::News;
+use baton_engine::EngineOutput;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -109,8 +109,8 @@ impl Metrics {
         (metrics, registry)
     }
 
-    /// Updates the metrics from what the engine reports. `news` must cover at most one step.
-    pub(crate) fn record(&self, news: &News, load: &Load, capacity: Capacity) {
+    /// Updates the metrics from what the engine reports. `output` must cover at most one step.
+    pub(crate) fn record(&self, output: &EngineOutput, load: &Load, capacity: Capacity) {
         let free = capacity.pages.saturating_sub(load.used_pages + load.cached_pages);
         self.used_pages.set(load.used_pages.into());
         self.cached_pages.set(load.cached_pages.into());
@@ -120,13 +120,13 @@ impl Metrics {
         self.tiers.host_pages.set(load.tier_pages.host as i64);
         self.tiers.disk_pages.set(load.tier_pages.disk as i64);
         self.preemptions.inc_by(load.preemptions - self.preemptions.get());
-        self.images.record(&news.images);
-        self.drafts.inc_by(news.drafts);
-        self.accepted_drafts.inc_by(news.accepted_drafts);
-        self.idle.inc_by(news.idle.as_secs_f64());
-        if !news.busy.is_zero() {
-            self.busy.inc_by(news.busy.as_secs_f64());
-            self.step.observe(news.busy.as_secs_f64());
+        self.images.record(&output.images);
+        self.drafts.inc_by(output.drafts);
+        self.accepted_drafts.inc_by(output.accepted_drafts);
+        self.idle.inc_by(output.idle.as_secs_f64());
+        if !output.busy.is_zero() {
+            self.busy.inc_by(output.busy.as_secs_f64());
+            self.step.observe(output.busy.as_secs_f64());
         }
     }
 }

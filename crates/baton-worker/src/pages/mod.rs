@@ -27,7 +27,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use baton_engine::PageName;
-use baton_model::{HostPage, HostPool};
+use baton_model::{HostPage, HostPagePool};
 use futures::channel::oneshot;
 use futures::future::Shared;
 use futures::stream::{self, BoxStream, Stream, StreamExt};
@@ -58,7 +58,7 @@ trait PageStore: Send + Sync {
 }
 
 /// Waits for room for a page. Buffers come free as other copies end, so this paces a fast source.
-async fn buffer_for(buffers: &HostPool, name: PageName) -> HostPage {
+async fn buffer_for(buffers: &HostPagePool, name: PageName) -> HostPage {
     loop {
         match buffers.allocate(name.group) {
             Some(buffer) => return buffer,
@@ -68,7 +68,7 @@ async fn buffer_for(buffers: &HostPool, name: PageName) -> HostPage {
 }
 
 /// Each name with a buffer for its page. Buffers are taken in order, so that later pages cannot starve the first.
-fn with_buffers(buffers: &HostPool, names: Vec<PageName>) -> impl Stream<Item = (PageName, HostPage)> {
+fn with_buffers(buffers: &HostPagePool, names: Vec<PageName>) -> impl Stream<Item = (PageName, HostPage)> {
     stream::iter(names).then(move |name| async move { (name, buffer_for(buffers, name).await) })
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow, ensure};
 use baton_edge::LinkDialler;
 use baton_engine::PageName;
-use baton_model::{HostPage, HostPool};
+use baton_model::{HostPage, HostPagePool};
 use baton_proto::link::MAX_MESSAGE_BYTES;
 use baton_proto::link::wire::{self, pages_client::PagesClient};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
@@ -26,7 +26,7 @@ pub(super) struct PeerStore {
     address: SocketAddr,
     client: PagesClient<InterceptedService<Channel, LinkDialler>>,
     format: PageFormat,
-    buffers: HostPool,
+    buffers: HostPagePool,
 }
 
 impl PeerStore {
@@ -34,7 +34,7 @@ impl PeerStore {
         address: SocketAddr,
         dialler: &LinkDialler,
         format: PageFormat,
-        buffers: &HostPool,
+        buffers: &HostPagePool,
     ) -> Result<Self> {
         let endpoint = dialler
             .endpoint(address)?

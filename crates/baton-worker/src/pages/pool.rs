@@ -1,7 +1,7 @@
 //! The device's KV pool as a [`PageStore`], for peers that read it. The driver answers between two steps.
 
 use baton_engine::PageName;
-use baton_model::{HostPage, HostPool};
+use baton_model::{HostPage, HostPagePool};
 use futures::stream::{self, BoxStream, StreamExt};
 use tokio::sync::oneshot;
 
@@ -13,7 +13,7 @@ const BATCHES_IN_FLIGHT: usize = 2;
 
 pub(super) struct PoolStore {
     pub(super) events: EventSender,
-    pub(super) buffers: HostPool,
+    pub(super) buffers: HostPagePool,
     /// The most pages in one [`Export`].
     pub(super) batch_pages: usize,
 }

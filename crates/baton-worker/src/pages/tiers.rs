@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use baton_core::{END_SNAPSHOTS, PageEvent, Paging, TierPages};
 use baton_engine::{CachedPage, DeviceError, Executor, PageName, TierIndex, Tiers};
-use baton_model::{HostPage, HostPool, ModelExecutor, PageCopy};
+use baton_model::{HostPage, HostPagePool, ModelExecutor, PageCopy};
 use baton_proto::link::Hello;
 use futures::FutureExt;
 use futures::channel::oneshot;
@@ -36,7 +36,7 @@ pub(crate) struct TierSizes {
 
 pub(crate) struct LowerTiers {
     /// The memory of the host tier and of all pages in transit.
-    pub(super) buffers: HostPool,
+    pub(super) buffers: HostPagePool,
     pub(super) sizes: TierSizes,
     /// `None` if pages may not leave the process.
     pub(super) format: Option<PageFormat>,
@@ -64,7 +64,7 @@ impl TierSizes {
     }
 
     /// Allocates the memory for all these pages. No step may be queued.
-    pub(crate) fn allocate(&self, executor: &mut ModelExecutor) -> Result<HostPool, DeviceError> {
+    pub(crate) fn allocate(&self, executor: &mut ModelExecutor) -> Result<HostPagePool, DeviceError> {
         executor.host_pool(self.host_pages + self.transit_pages + self.queued_snapshot_pages)
     }
 }
@@ -75,7 +75,7 @@ impl LowerTiers {
         config: &WorkerConfig,
         hello: &Hello,
         sizes: TierSizes,
-        buffers: HostPool,
+        buffers: HostPagePool,
         metrics: TierMetrics,
     ) -> Result<Self> {
         let paging = Paging::new(hello.capacity.page_tokens, &hello.cache_groups);
@@ -112,7 +112,7 @@ impl LowerTiers {
         fingerprint: &str,
         paging: Paging,
         sizes: TierSizes,
-        buffers: HostPool,
+        buffers: HostPagePool,
         metrics: TierMetrics,
     ) -> Self {
         Self {

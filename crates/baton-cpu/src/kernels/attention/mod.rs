@@ -110,7 +110,7 @@ impl Attention<'_> {
     #[inline(always)]
     fn visible(&self, token_run: &TokenRun, keys: Keys, position: usize) -> Range<usize> {
         let sinks = self.layer.window.map_or(0, |window| window.sinks);
-        let window_length = self.layer.window.map_or(usize::MAX, |window| window.span);
+        let window_length = self.layer.window.map_or(usize::MAX, |window| window.size);
         let end = (position + 1).next_multiple_of(token_run.mask_block).max(token_run.bidirectional_end);
         match keys {
             Keys::Sinks => 0..sinks.min(end),

@@ -23,7 +23,7 @@ pub(super) struct TokenRun {
     pub(super) position: usize,
     /// See [`Row::block`](baton_engine::Row::block).
     pub(super) mask_block: usize,
-    /// The position after the end of the tokens' [bidirectional range](baton_engine::Step::spans), or 0 if they are in
+    /// The position after the end of the tokens' [bidirectional range](baton_engine::Step::bidirectional), or 0 if they are in
     /// none. They all see every key before this position.
     pub(super) bidirectional_end: usize,
     /// Where the sequence's page table starts in [`Batch::pages`](crate::batch::Batch::pages).

@@ -137,7 +137,7 @@ fn int8_works_with_soft_caps_null_logits_and_shared_layers() {
 #[test]
 fn int8_is_right_and_invariant_under_every_mask() {
     let long =
-        Scenario { tokens: 560, window: Some(Window { span: 263, sinks: 3 }), ..Scenario::of("llama") };
+        Scenario { tokens: 560, window: Some(Window { size: 263, sinks: 3 }), ..Scenario::of("llama") };
     let threaded = kit(best(), 5, 1);
     threaded.works_with_an_int8_cache("llama").unwrap();
     threaded.matches_reference(long.in_int8()).unwrap();

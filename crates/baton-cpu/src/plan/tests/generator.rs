@@ -1,6 +1,6 @@
 //! Random programs.
 
-use baton_check::Dice;
+use baton_check::SeededRng;
 use baton_fixtures::random_checkpoint;
 use baton_model::Window;
 use baton_model::program::*;
@@ -14,7 +14,7 @@ const SHARES: usize = 2;
 /// are equally wide, and recent ones are likelier, so that neighbours often match a rule or nearly do.
 pub(super) struct Generator {
     program: Program,
-    dice: Dice,
+    rng: SeededRng,
     /// Only a program can make a vector, so new ones are copies of this.
     vector: Vector,
     /// The buffers that have a row of [`WIDTH`] for each token.
@@ -36,7 +36,7 @@ impl Generator {
         program.rotations.push(program.rotations[0].clone());
         program.rotations[1].inverse_frequencies.truncate(5);
 
-        let mut generator = Self { program, dice: Dice::new(seed), vector, plain: Vec::new() };
+        let mut generator = Self { program, rng: SeededRng::new(seed), vector, plain: Vec::new() };
         let output = generator.output();
         generator.push(Op::Embed(Embed { table: MatrixId(0), output }));
         generator.attention();
@@ -49,36 +49,36 @@ impl Generator {
     fn finish(mut self) -> Program {
         let input = self.latest(0);
         let input = self.norm(input, WIDTH);
-        let (divisor, soft_cap) = (self.dice.choose(&[1.0, 3.0]), self.soft_cap());
+        let (divisor, soft_cap) = (self.rng.choose(&[1.0, 3.0]), self.soft_cap());
         self.push(Op::Logits(Logits { input, head: MatrixId(0), divisor, soft_cap }));
         let ops = &mut self.program.ops;
         let writes = |op: &Op| matches!(op, Op::WriteKv(_) | Op::WriteLatent(_) | Op::Conv(_) | Op::Scan(_));
         let earliest = 1 + ops.iter().rposition(writes).unwrap();
-        ops.insert(earliest + self.dice.below(ops.len() - 1 - earliest), Op::KeepWanted);
+        ops.insert(earliest + self.rng.below(ops.len() - 1 - earliest), Op::KeepWanted);
         self.program
     }
 
     fn any_op(&mut self) {
         let (input, other) = (self.input(), self.earlier());
-        match self.dice.below(20) {
+        match self.rng.below(20) {
             0 => {
-                let length = self.dice.choose(&[WIDTH, HEAD_SIZE]);
+                let length = self.rng.choose(&[WIDTH, HEAD_SIZE]);
                 self.norm(input, length);
             }
             1 | 2 => {
-                let outputs = self.dice.choose(&[1, 1, 2, 3]);
+                let outputs = self.rng.choose(&[1, 1, 2, 3]);
                 self.matmul(input, outputs);
             }
             3 => {
                 // A norm keeps the products from growing with each activation.
                 let normed = self.norm(input, WIDTH);
                 self.matmul(normed, 2);
-                let back = self.dice.choose(&[1, 1, 1, 0]);
+                let back = self.rng.choose(&[1, 1, 1, 0]);
                 let (gate, up, output) = (self.latest(back), self.input(), self.output());
                 self.activate(gate, up, output);
             }
             4..7 => {
-                let (scale, output) = (self.dice.choose(&[1.0, 0.3]), self.output());
+                let (scale, output) = (self.rng.choose(&[1.0, 0.3]), self.output());
                 self.push(Op::Add(Add { residual: other, update: input, scale, output }));
             }
             7 => {
@@ -95,7 +95,7 @@ impl Generator {
                     Factor::Columns(self.vector(WIDTH)),
                     Factor::Sigmoid(self.heads()),
                 ];
-                let (factor, output) = (self.dice.choose(&factors), self.output());
+                let (factor, output) = (self.rng.choose(&factors), self.output());
                 self.push(Op::Scale(Scale { input, factor, output }));
             }
             10 => {
@@ -114,7 +114,7 @@ impl Generator {
                 self.push(Op::LayerNorm(LayerNorm { input, weight, bias, epsilon: 1e-6, output }));
             }
             18 => {
-                let (is_exact, output) = (self.dice.choose(&[false, true]), self.output());
+                let (is_exact, output) = (self.rng.choose(&[false, true]), self.output());
                 self.push(Op::Gelu(Gelu { input, is_exact, output }));
             }
             _ => self.attention(),
@@ -129,21 +129,21 @@ impl Generator {
             Activation::Relu,
             Activation::Clamped { slope: 1.7, limit: 2.0 },
         ];
-        let function = self.dice.choose(&functions);
+        let function = self.rng.choose(&functions);
         self.push(Op::Activate(Activate { function, gate, up, output }));
     }
 
     fn experts(&mut self, input: BufferId) {
         let input = self.norm(input, WIDTH);
-        let (per_token, choices) = (self.dice.choose(&[1, 3]), self.buffer(16, 1));
+        let (per_token, choices) = (self.rng.choose(&[1, 3]), self.buffer(16, 1));
         let route = Route {
             logits: input,
             experts: EXPERTS,
             per_token,
-            scoring: self.dice.choose(&[Scoring::Softmax, Scoring::Sigmoid]),
+            scoring: self.rng.choose(&[Scoring::Softmax, Scoring::Sigmoid]),
             selection_bias: self.optional_vector(EXPERTS),
-            groups: self.dice.choose(&[None, Some(ExpertGroups { count: 3, kept: 2 })]),
-            normalize: self.dice.choose(&[false, true]),
+            groups: self.rng.choose(&[None, Some(ExpertGroups { count: 3, kept: 2 })]),
+            normalize: self.rng.choose(&[false, true]),
             scale: 1.5,
             expert_scales: self.optional_vector(EXPERTS),
             choices,
@@ -161,18 +161,18 @@ impl Generator {
     fn expert_matmul(&mut self, input: BufferId, choices: BufferId, outputs: Vec<BufferId>) {
         let rows = outputs.len() * WIDTH;
         let matrices = (0..EXPERTS).map(|_| self.matrix(rows)).collect();
-        let biases = (0..self.dice.choose(&[0, EXPERTS])).map(|_| self.vector(rows)).collect();
+        let biases = (0..self.rng.choose(&[0, EXPERTS])).map(|_| self.vector(rows)).collect();
         self.push(Op::ExpertMatMul(ExpertMatMul { input, choices, matrices, biases, outputs }));
     }
 
     fn soft_cap(&mut self) -> Option<f32> {
-        self.dice.choose(&[None, Some(2.0)])
+        self.rng.choose(&[None, Some(2.0)])
     }
 
     fn attention(&mut self) {
         let (keys, values, queries) = (self.heads(), self.earlier(), self.heads());
         let window =
-            self.dice.choose(&[None, Some(Window { span: 9, sinks: 0 }), Some(Window { span: 7, sinks: 2 })]);
+            self.rng.choose(&[None, Some(Window { size: 9, sinks: 0 }), Some(Window { size: 7, sinks: 2 })]);
         let sink_queries = window.filter(|window| window.sinks > 0).map(|_| self.heads());
 
         let layer = self.kv_layer(window, None);
@@ -241,11 +241,11 @@ impl Generator {
 
     fn scan(&mut self, values: BufferId) {
         let (queries, keys, time_steps) = (self.heads(), self.heads(), self.earlier());
-        let (key_size, first_head) = (self.dice.choose(&[HEAD_SIZE, WIDTH]), self.dice.choose(&[0, 15]));
+        let (key_size, first_head) = (self.rng.choose(&[HEAD_SIZE, WIDTH]), self.rng.choose(&[0, 15]));
         let [time_bias, log_rates, skips] = [(); 3].map(|()| self.vector(first_head + WIDTH / HEAD_SIZE));
         let rules =
             [Rule::Delta { strengths: self.heads() }, Rule::Mamba { skips, least_step: 0.1, most_step: 0.5 }];
-        let rule = self.dice.choose(&rules);
+        let rule = self.rng.choose(&rules);
         let (layer, output) = (self.state_layer(WIDTH / SHARES / 16 * key_size / 16), self.output());
         self.push(Op::Scan(Scan {
             queries,
@@ -271,9 +271,9 @@ impl Generator {
 
     /// Queries, keys or gates. They are always normed, which keeps the scores small and the gates from shutting.
     fn heads(&mut self) -> BufferId {
-        let (input, length) = (self.input(), self.dice.choose(&[WIDTH, HEAD_SIZE]));
+        let (input, length) = (self.input(), self.rng.choose(&[WIDTH, HEAD_SIZE]));
         let normed = self.norm(input, length);
-        if self.dice.below(3) == 0 { normed } else { self.rope(normed) }
+        if self.rng.below(3) == 0 { normed } else { self.rope(normed) }
     }
 
     fn norm(&mut self, input: BufferId, length: usize) -> BufferId {
@@ -283,8 +283,8 @@ impl Generator {
     }
 
     fn rope(&mut self, input: BufferId) -> BufferId {
-        let (last_position, output) = (self.dice.choose(&[None, None, Some(8)]), self.output());
-        let rotation = RotationId(self.dice.below(2));
+        let (last_position, output) = (self.rng.choose(&[None, None, Some(8)]), self.output());
+        let rotation = RotationId(self.rng.below(2));
         self.push(Op::Rope(Rope { input, rotation, last_position, output }));
         output
     }
@@ -294,7 +294,7 @@ impl Generator {
         let (last, rows) = (MatrixId(self.program.matrices.len() - 1), outputs * WIDTH);
         let shares = self.program[last].outputs == rows
             && self.program[last].inputs == WIDTH
-            && self.dice.below(3) == 0;
+            && self.rng.below(3) == 0;
         let matrix = if shares { last } else { self.matrix(rows) };
         let bias = self.optional_vector(rows);
         let outputs = (0..outputs).map(|_| self.output()).collect();
@@ -309,7 +309,7 @@ impl Generator {
     }
 
     fn optional_vector(&mut self, length: usize) -> Option<VectorId> {
-        self.dice.choose(&[false, true]).then(|| self.vector(length))
+        self.rng.choose(&[false, true]).then(|| self.vector(length))
     }
 
     fn vector(&mut self, length: usize) -> VectorId {
@@ -320,11 +320,11 @@ impl Generator {
     }
 
     fn input(&mut self) -> BufferId {
-        if self.dice.below(5) == 0 { self.earlier() } else { self.latest(0) }
+        if self.rng.below(5) == 0 { self.earlier() } else { self.latest(0) }
     }
 
     fn earlier(&mut self) -> BufferId {
-        let back = self.dice.below(self.plain.len().min(6));
+        let back = self.rng.below(self.plain.len().min(6));
         self.latest(back)
     }
 

@@ -21,7 +21,7 @@ pub(super) const CONTEXT: u32 = 48;
 const PAGE_TOKENS: u32 = 4;
 const VOCABULARY: u32 = 30;
 const EOS: TokenId = TokenId(0);
-const SLIDING: CacheKind = CacheKind::Sliding(Window { span: 6, sinks: 1 });
+const SLIDING: CacheKind = CacheKind::Sliding(Window { size: 6, sinks: 1 });
 /// The cache groups that a worker may have. The last KV group of each is full.
 pub(super) const MODELS: [&[CacheKind]; 4] = [
     &[CacheKind::Full],
@@ -147,7 +147,7 @@ impl ToyDevice {
         let Settings { spare_pages, slots, .. } = *settings;
         let paging = Paging::new(PAGE_TOKENS, kinds);
         let pages = paging.most_pages(CONTEXT as usize) as u32 + spare_pages;
-        let group = |&kind| CacheGroup { kind, kv_bytes_per_token: 1e3, flops_per_pair: 1e3 };
+        let group = |&kind| CacheGroup { kind, bytes_per_entry: 1e3, flops_per_entry: 1e3 };
         Self {
             capacity: Capacity { page_tokens: PAGE_TOKENS, pages, slots, step_tokens: 16 },
             groups: kinds.iter().map(group).collect(),
@@ -205,8 +205,8 @@ impl Executor for ToyDevice {
                 }
                 let token_at = |seen: usize| self.pool.0[place(full_group, seen)].token;
                 for (group, CacheGroup { kind, .. }) in self.groups.iter().enumerate() {
-                    let Some(Window { span, sinks }) = kind.window() else { continue };
-                    for seen in (0..position).filter(|&seen| seen < sinks || seen + span > position) {
+                    let Some(Window { size, sinks }) = kind.window() else { continue };
+                    for seen in (0..position).filter(|&seen| seen < sinks || seen + size > position) {
                         assert_eq!(
                             self.pool.0[place(group, seen)],
                             Entry { group, position: seen, token: token_at(seen), weights }

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 
 use baton_core::{Paging, Tier};
 use baton_engine::PageName;
-use baton_model::{HostPage, HostPool};
+use baton_model::{HostPage, HostPagePool};
 use futures::channel::oneshot;
 use futures::stream::{BoxStream, StreamExt};
 
@@ -75,14 +75,14 @@ pub(super) struct DiskTier {
     pub(super) capacity: usize,
     max_queued: QueuedPages,
     files: Arc<Files>,
-    buffers: HostPool,
+    buffers: HostPagePool,
     state: Arc<Mutex<State>>,
     writer: mpsc::Sender<WriterCommand>,
 }
 
 impl DiskTier {
     /// Finds the pages that an earlier worker of this format left.
-    pub(super) fn open(settings: &DiskSettings, paging: &Paging, buffers: &HostPool) -> io::Result<Self> {
+    pub(super) fn open(settings: &DiskSettings, paging: &Paging, buffers: &HostPagePool) -> io::Result<Self> {
         let &DiskSettings { folder, format, capacity, max_queued } = settings;
         let files = Arc::new(Files::open(folder, format, buffers.layout().most_bytes(), capacity)?);
         let mut records: Vec<_> = files.records().into_iter().enumerate().collect();

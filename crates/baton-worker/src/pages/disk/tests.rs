@@ -9,7 +9,7 @@ use crate::testing::tiny_model;
 
 struct Folder {
     root: tempfile::TempDir,
-    buffers: HostPool,
+    buffers: HostPagePool,
 }
 
 fn name(number: u8) -> PageName {

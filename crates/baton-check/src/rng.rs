@@ -3,12 +3,12 @@
 use baton_core::{NoiseKey, TokenId};
 
 /// Seeded random numbers, the same on every machine.
-pub struct Dice {
+pub struct SeededRng {
     noise: NoiseKey,
     draws: u32,
 }
 
-impl Dice {
+impl SeededRng {
     /// Equal seeds give equal numbers.
     pub fn new(seed: u64) -> Self {
         Self { noise: NoiseKey::new(seed, 0, 0), draws: 0 }
