@@ -69,6 +69,14 @@ impl Addresses {
         self.states.keys().copied()
     }
 
+    /// The name of the model that the worker at this address is loading, if it said so.
+    pub(super) fn loading_model(&self, address: SocketAddr) -> Option<&str> {
+        match self.states.get(&address)? {
+            DialState::Loading(name) => Some(name),
+            DialState::Untried | DialState::Expected | DialState::Down => None,
+        }
+    }
+
     pub(super) fn first_round_is_over(&self) -> bool {
         matches!(&self.first_round, FirstRound::Trying(left) if left.is_empty())
     }

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use baton_core::{Error, Reason, Result};
+use baton_proto::v1::ModelStatus;
+use tokio::time::Instant;
 
 use super::addresses::Upcoming;
 use super::model::{Model, NamedAdapter, Revision};
@@ -122,6 +124,11 @@ impl Catalog {
             listed.extend(served.map(|base| named.on(base)));
         }
         listed
+    }
+
+    /// The traffic of each base model, in order of name.
+    pub(super) fn statuses(&self, now: Instant) -> Vec<ModelStatus> {
+        self.by_name().map(|revisions| revisions[0].metrics.status(&revisions[0].card.name, now)).collect()
     }
 
     pub(crate) fn has_started(&self) -> bool {

@@ -135,7 +135,7 @@ impl Flight {
     /// Takes a report from a worker with this fingerprint, and says whether the job is complete.
     pub(super) fn take(&mut self, now: Instant, report: Report, fingerprint: &str) -> Result<bool> {
         match report {
-            Report::Accepted => self.accepted(fingerprint),
+            Report::Accepted => self.accepted(now, fingerprint),
             Report::Refused => self.come_back(),
             Report::Began { cached_tokens } if self.outcome.cached_tokens.is_none() => {
                 self.outcome.cached_tokens = Some(cached_tokens);
@@ -155,7 +155,7 @@ impl Flight {
         Ok(false)
     }
 
-    fn accepted(&mut self, fingerprint: &str) {
+    fn accepted(&mut self, now: Instant, fingerprint: &str) {
         let common = self.outcome.fingerprint.get_or_insert_with(|| fingerprint.to_owned());
         if common != fingerprint {
             common.clear();
@@ -165,7 +165,7 @@ impl Flight {
             return self.stages.handed_off();
         };
         self.outcome.placed = Some(self.sent.0);
-        self.stages.placed(self.sent.0 - self.outcome.submitted);
+        self.stages.placed(now, self.sent.0 - self.outcome.submitted);
         placed
             .send(Placement { candidates: std::mem::take(&mut self.sent.1), fingerprint: common.clone() })
             .ok();

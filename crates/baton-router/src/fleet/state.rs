@@ -55,7 +55,8 @@ impl FleetState {
             Order::ListWorkers(reply) => {
                 let queued = self.dispatcher.counts().queued.iter().sum::<usize>() as u32;
                 let workers = self.workers.statuses(|id| self.dispatcher.adapter_counts(id));
-                reply.send(ListWorkersResponse { workers, queued }).ok();
+                let models = self.publisher.catalog().statuses(now);
+                reply.send(ListWorkersResponse { workers, queued, models }).ok();
             }
             Order::Drain { address, draining, done } => self.workers.drain(&address, draining, done),
             Order::Admin { order, unix_micros } => self.begin_admin(now, *order, unix_micros),

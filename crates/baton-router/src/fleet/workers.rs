@@ -164,6 +164,7 @@ impl Worker {
             adapter_slots: self.hello.adapter_slots,
             device_adapters: adapters.device,
             host_adapters: adapters.host,
+            loading_model: String::new(),
         }
     }
 }
@@ -245,8 +246,13 @@ impl Workers {
     /// In order of address.
     pub(super) fn statuses(&self, adapters: impl Fn(WorkerId) -> AdapterCounts) -> Vec<WorkerStatus> {
         let connecting = self.addresses.unlinked().map(|address| {
-            let state = WorkerState::Connecting.into();
-            (address, WorkerStatus { address: address.to_string(), state, ..WorkerStatus::default() })
+            let status = WorkerStatus {
+                address: address.to_string(),
+                state: WorkerState::Connecting.into(),
+                loading_model: self.addresses.loading_model(address).unwrap_or_default().to_owned(),
+                ..WorkerStatus::default()
+            };
+            (address, status)
         });
         let mut statuses: BTreeMap<_, _> = connecting.collect();
         statuses

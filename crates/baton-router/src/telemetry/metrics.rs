@@ -1,15 +1,19 @@
 //! The router's Prometheus metrics. No label's value comes from a caller.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use baton_core::{Priority, Reason};
 use baton_edge::latency_histogram;
+use baton_proto::v1::ModelStatus;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
+use tokio::time::Instant;
 
+use super::recent::RecentLatencies;
 use crate::access::class_name;
 
 type Labels = Vec<(&'static str, String)>;
@@ -31,6 +35,8 @@ pub(crate) struct Metrics {
     backlog: Series<Gauge>,
     ready_workers: Series<Gauge>,
     pub(crate) caller_memory: Gauge,
+    /// By the name of the model.
+    recent: Mutex<HashMap<String, Arc<RecentLatencies>>>,
 }
 
 /// One model's series, so that counting looks nothing up. The arrays are by [`Priority`].
@@ -51,6 +57,29 @@ pub(crate) struct ModelMetrics {
     pub(super) queued: [Gauge; 3],
     pub(super) backlog: Gauge,
     pub(crate) ready_workers: Gauge,
+    pub(super) recent: Arc<RecentLatencies>,
+}
+
+impl ModelMetrics {
+    /// The model's entry in the reply of `ListWorkers`.
+    pub(crate) fn status(&self, name: &str, now: Instant) -> ModelStatus {
+        let queued = |class: Priority| self.queued[class as usize].get() as u32;
+        let all_queued = Priority::ALL.into_iter().map(queued).sum();
+        ModelStatus {
+            name: name.to_owned(),
+            ready_workers: self.ready_workers.get() as u32,
+            queued_interactive: queued(Priority::Interactive),
+            queued_standard: queued(Priority::Standard),
+            queued_batch: queued(Priority::Batch),
+            running: (self.backlog.get() as u32).saturating_sub(all_queued),
+            first_token: self.recent.first_token.percentiles(now),
+            per_token: self.recent.per_token.percentiles(now),
+            queue: self.recent.queue.percentiles(now),
+            prompt_tokens: self.prompt_tokens.get(),
+            cached_tokens: self.cached_tokens.get(),
+            output_tokens: self.output_tokens.get(),
+        }
+    }
 }
 
 fn register<M>(registry: &mut Registry, name: &str, help: &str, new: fn() -> M) -> Series<M>
@@ -71,6 +100,7 @@ impl Metrics {
         r.register("caller_memory_bytes", "What the router holds for open calls", caller_memory.clone());
         let metrics = Self {
             caller_memory,
+            recent: Mutex::default(),
             requests: register(r, "requests", "Admitted requests that have ended", counter),
             refusals: register(r, "refusals", "Requests that were not admitted", counter),
             handoffs: register(r, "handoffs", "Moves of a request to another worker", counter),
@@ -117,6 +147,11 @@ impl Metrics {
     /// Ends the count of ready workers of a model that was removed, which would raise an alert for ever.
     pub(crate) fn forget_model(&self, name: &str) {
         self.ready_workers.remove(&vec![("model", name.to_owned())]);
+        self.recent().remove(name);
+    }
+
+    fn recent(&self) -> MutexGuard<'_, HashMap<String, Arc<RecentLatencies>>> {
+        self.recent.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// `name` is from a worker's hello.
@@ -142,6 +177,7 @@ impl Metrics {
             queued: classes.each_ref().map(|class| self.queued.get_or_create_owned(class)),
             backlog: self.backlog.get_or_create_owned(model),
             ready_workers: self.ready_workers.get_or_create_owned(model),
+            recent: Arc::clone(self.recent().entry(name.to_owned()).or_default()),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! What operators see: metrics, and a trace and a log line for each request. None holds a prompt or a key.
 
 mod metrics;
+mod recent;
 mod record;
 mod stages;
 

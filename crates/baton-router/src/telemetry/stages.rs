@@ -78,10 +78,11 @@ impl Stages {
     }
 
     /// The first worker took it, after this long in the queue.
-    pub(crate) fn placed(&mut self, waited: Duration) {
+    pub(crate) fn placed(&mut self, now: Instant, waited: Duration) {
         self.placement = None;
         self.record.account.set_served(true);
         self.model.queue_time[self.class].observe(waited.as_secs_f64());
+        self.model.recent.queue.record(now, waited);
     }
 
     /// Its start names a peer to fetch pages from.
@@ -109,9 +110,14 @@ impl Stages {
         self.model.output_tokens.inc();
         self.record.output_tokens.fetch_add(1, Relaxed);
         match previous {
-            None => self.model.first_token[self.class].observe((now - self.record.arrived).as_secs_f64()),
+            None => {
+                let latency = now - self.record.arrived;
+                self.model.first_token[self.class].observe(latency.as_secs_f64());
+                self.model.recent.first_token.record(now, latency);
+            }
             Some(previous) if previous < now => {
-                self.model.between_tokens.observe((now - previous).as_secs_f64())
+                self.model.between_tokens.observe((now - previous).as_secs_f64());
+                self.model.recent.per_token.record(now, now - previous);
             }
             Some(_) => {}
         }
