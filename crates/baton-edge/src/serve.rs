@@ -1,19 +1,21 @@
-//! Serves gRPC or HTTP on a listener, and holds some connections to the open paths: those beyond its limit,
-//! and plain ones where TLS is on.
+//! Serves gRPC or HTTP on a listener. Two kinds of connection may only use the [open paths](is_open_path): those
+//! beyond the listener's limit, and unencrypted ones on a port that has TLS.
 
 use std::convert::Infallible;
 use std::pin::pin;
 use std::time::Duration;
 
 use axum::extract::Request;
-use axum::http::StatusCode;
 use axum::http::header::CONNECTION;
+use axum::http::{HeaderValue, StatusCode};
 use axum::middleware::{Next, from_fn};
 use axum::response::{IntoResponse, Response};
+use futures::TryFutureExt;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tonic::service::{InterceptorLayer, Routes};
@@ -24,8 +26,8 @@ use crate::listener::{Connection, ConnectionInfo};
 use crate::{Error, Listener, Result, root_cause};
 
 /// How long an HTTP connection may wait for a request. Load balancers keep theirs for up to ten minutes.
-const IDLE: Duration = Duration::from_secs(620);
-/// The most that an HTTP connection buffers each way, and so the longest head of a request.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(620);
+/// The most that an HTTP connection buffers in each direction. This also limits the head of a request.
 const BUFFER_BYTES: usize = 64 << 10;
 const PORT_IS_FULL: &str = "this port has all the connections that it takes; connect again later";
 const NEEDS_TLS: &str = "this port needs TLS; connect with https:// or your client's TLS options";
@@ -36,18 +38,18 @@ pub fn is_open_path(path: &str) -> bool {
         || path.starts_with("/grpc.health.v1.Health/")
 }
 
-/// An extension of each gRPC request: when it came. It is taken before tonic starts the timer of
-/// `grpc-timeout`, so a deadline that is counted from it ends first.
+/// An extension of each gRPC request, with its time of arrival. The time is taken before tonic starts its
+/// timer for `grpc-timeout`, so a deadline that counts from it expires first.
 #[derive(Clone, Copy, Debug)]
-pub struct Arrived(pub tokio::time::Instant);
+pub struct Arrived(pub Instant);
 
-fn stamp(mut request: tonic::Request<()>) -> Result<tonic::Request<()>, tonic::Status> {
-    request.extensions_mut().insert(Arrived(tokio::time::Instant::now()));
+fn note_arrival(mut request: tonic::Request<()>) -> Result<tonic::Request<()>, tonic::Status> {
+    request.extensions_mut().insert(Arrived(Instant::now()));
     Ok(request)
 }
 
 impl Listener {
-    /// Serves gRPC until `shutdown` ends, and then until the open connections have.
+    /// Serves gRPC until `shutdown` completes, and then until the open connections have closed.
     pub async fn serve_grpc(
         self,
         server: Server,
@@ -58,23 +60,38 @@ impl Listener {
         let connections = futures::stream::unfold(self.incoming(b"h2"), |mut incoming| async {
             Some((Ok::<_, Infallible>(incoming.next().await), incoming))
         });
-        let server = server.layer(InterceptorLayer::new(stamp));
+        let server = server.layer(InterceptorLayer::new(note_arrival));
         server.serve_with_incoming_shutdown(routes.prepare(), connections, shutdown).await.map_err(stopped)
     }
 
-    /// Serves HTTP until `shutdown` ends, and then until the open requests have.
+    /// Serves HTTP until `shutdown` completes, and then until the open requests have ended.
     pub async fn serve_http(
         self,
         routes: axum::Router,
         shutdown: impl Future<Output = ()> + Send + 'static,
     ) -> Result<()> {
+        self.serve_http_with_max_age(routes, None, shutdown).await
+    }
+
+    /// Like [`Self::serve_http`], but once a connection is older than `max_age`, its next response is its last.
+    ///
+    /// That response has `Connection: close`, so the client knows to connect again. Closing the socket unannounced
+    /// could fail a request that the client has just sent.
+    pub async fn serve_http_with_max_age(
+        self,
+        routes: axum::Router,
+        max_age: Option<Duration>,
+        shutdown: impl Future<Output = ()> + Send + 'static,
+    ) -> Result<()> {
         let routes = self.restrict(routes, Refusal::into_http);
-        let (mut incoming, mut shutdown) = (self.incoming(b"http/1.1"), pin!(shutdown));
-        let (connections, stopping) = (TaskTracker::new(), CancellationToken::new());
+        let mut incoming = self.incoming(b"http/1.1");
+        let mut shutdown = pin!(shutdown);
+        let connections = TaskTracker::new();
+        let stopping = CancellationToken::new();
         loop {
             tokio::select! {
                 connection = incoming.next() => {
-                    connections.spawn(converse(connection, routes.clone(), stopping.clone()));
+                    connections.spawn(serve_connection(connection, routes.clone(), max_age, stopping.clone()));
                 }
                 () = &mut shutdown => break,
             }
@@ -98,19 +115,32 @@ impl Listener {
     }
 }
 
-/// `axum::serve` has no timer, so connections that their callers leak would use the port's limit up.
-async fn converse(connection: Connection, routes: axum::Router, stopping: CancellationToken) {
-    let (info, routes) = (connection.info(), TowerToHyperService::new(routes));
+/// Serves the requests of one HTTP connection. `axum::serve` cannot do this, as it never closes an idle connection, and
+/// connections that clients leak would use up the port's limit.
+async fn serve_connection(
+    connection: Connection,
+    routes: axum::Router,
+    max_age: Option<Duration>,
+    stopping: CancellationToken,
+) {
+    let opened = Instant::now();
+    let info = connection.info();
+    let routes = TowerToHyperService::new(routes);
     let service = service_fn(move |mut request| {
         request.extensions_mut().insert(info);
-        routes.call(request)
+        routes.call(request).map_ok(move |mut response| {
+            if max_age.is_some_and(|max_age| opened.elapsed() >= max_age) {
+                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            response
+        })
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(BUFFER_BYTES);
-    let mut conversation = pin!(builder.serve_connection(TokioIo::new(connection), service));
-    if stopping.run_until_cancelled(&mut conversation).await.is_none() {
-        conversation.as_mut().graceful_shutdown();
-        conversation.await.ok();
+    builder.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(BUFFER_BYTES);
+    let mut serving = pin!(builder.serve_connection(TokioIo::new(connection), service));
+    if stopping.run_until_cancelled(&mut serving).await.is_none() {
+        serving.as_mut().graceful_shutdown();
+        serving.await.ok();
     }
 }
 
