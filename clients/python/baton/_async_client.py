@@ -67,7 +67,8 @@ class AsyncClient:
         self, request: GenerateRequest, *, timeout: float | None = None
     ) -> AsyncGenerator[Event, None]:
         """See `Client.generate`."""
-        transcript, tries = Transcript(request), Tries(self._routers, timeout)
+        transcript = Transcript(request)
+        tries = Tries(self._routers, timeout)
         while True:
             options: Any = tries.begin()
             responses = self._stubs[tries.router].Generate(transcript.request, **options)
@@ -151,7 +152,7 @@ class AsyncClient:
         return progress[-1]
 
     async def _retry(self, attempt: Callable[[int, Any], Awaitable[Reply]], timeout: float | None) -> Reply:
-        """`attempt` makes one try, on the router with this number."""
+        """Calls `attempt` with a router's index until it succeeds, or no retry is worth making."""
         tries = Tries(self._routers, timeout)
         while True:
             options = tries.begin()

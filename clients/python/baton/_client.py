@@ -53,8 +53,8 @@ class Client:
             routers: Each is HOST:PORT.
             api_key: Sent with every call.
             credentials: Turns TLS on, as with `grpc.ssl_channel_credentials()`.
-            patience: The seconds for which a call goes on trying while it gets no further.
-            keepalive: A router that is silent for this long is pinged, and given up on after as long again.
+            patience: How many seconds a call keeps retrying without receiving a new token.
+            keepalive: The seconds of silence before a router is pinged, and then before it counts as lost.
             retry_refusals: Whether a call waits and tries again before any router has taken it. Without
                 this, each router is asked once, and only a stream that has begun is retried.
         """
@@ -77,7 +77,8 @@ class Client:
         If a router is lost, the stream goes on from the next with the same tokens. `timeout` is the seconds for
         all tries together. Closing the generator cancels the generation.
         """
-        transcript, tries = Transcript(request), Tries(self._routers, timeout)
+        transcript = Transcript(request)
+        tries = Tries(self._routers, timeout)
         while True:
             options = tries.begin()
             responses = self._stubs[tries.router].Generate(transcript.request, **options)
@@ -114,13 +115,16 @@ class Client:
         return self.call(lambda stub: stub.Rerank, request, timeout=timeout)
 
     def score(self, request: ScoreRequest, *, timeout: float | None = None) -> list[ScoreResponse]:
-        """Gives the scores of all positions. If a router is lost, the next begins again."""
+        """Gives the scores of all positions. If a router is lost, the call starts over on the next."""
         return self._retry(
             lambda router, options: list(self._stubs[router].Score(request, **options)), timeout
         )
 
     def list_workers(self, *, timeout: float | None = None) -> ListWorkersResponse:
-        """The workers as one router sees them. This and the next three need an admin key, if there are keys."""
+        """The workers and models as one router sees them.
+
+        If the router has API keys, this method and the next three need an admin key.
+        """
         request = ListWorkersRequest()
         return self._retry(
             lambda router, options: self._admins[router].ListWorkers(request, **options), timeout
@@ -135,14 +139,14 @@ class Client:
         replace: bool = False,
         timeout: float | None = None,
     ) -> AddAdapterResponse:
-        """Gives the fleet the LoRA adapter at `source`, a folder as the workers see it or a hub id."""
+        """Adds the LoRA adapter at `source`: a folder of the workers, a hub id or a bucket's URL."""
         request = AddAdapterRequest(name=name, source=source, base_model=base_model, replace=replace)
         return self._retry(
             lambda router, options: self._admins[router].AddAdapter(request, **options), timeout
         )
 
     def remove_adapter(self, name: str, *, timeout: float | None = None) -> None:
-        """Refuses new requests for an adapter. Those that have begun finish."""
+        """Refuses new requests for an adapter. Requests that have begun still finish."""
         request = RemoveAdapterRequest(name=name)
         self._retry(lambda router, options: self._admins[router].RemoveAdapter(request, **options), timeout)
 
@@ -157,7 +161,7 @@ class Client:
         return progress[-1]
 
     def _retry(self, attempt: Callable[[int, CallOptions], Reply], timeout: float | None) -> Reply:
-        """`attempt` makes one try, on the router with this number."""
+        """Calls `attempt` with a router's index until it succeeds, or no retry is worth making."""
         tries = Tries(self._routers, timeout)
         while True:
             options = tries.begin()

@@ -92,8 +92,9 @@ _BROKEN_CONNECTION = {StatusCode.UNAVAILABLE, StatusCode.UNKNOWN, StatusCode.INT
 
 
 def from_rpc_error(error: Any) -> BatonError:
-    """Takes the error of a blocking or of an asyncio call."""
-    info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
+    """Converts the error of a blocking or an asyncio gRPC call."""
+    info = error_details_pb2.ErrorInfo()
+    retry = error_details_pb2.RetryInfo()
     for key, value in error.trailing_metadata() or ():
         if key == "grpc-status-details-bin":
             for detail in status_pb2.Status.FromString(value).details:

@@ -33,7 +33,8 @@ class Routers:
             if address.startswith(("http://", "https://")):
                 raise ValueError(f"the router {address!r} must be HOST:PORT; for TLS, give credentials")
         self.metadata = (("authorization", f"Bearer {api_key.strip()}"),) if api_key else ()
-        self.patience, self.retry_refusals = patience, retry_refusals
+        self.patience = patience
+        self.retry_refusals = retry_refusals
         self.current = 0
         """The router that calls go to until it fails."""
 
@@ -60,12 +61,13 @@ class Tries:
     def __init__(self, routers: Routers, timeout: float | None) -> None:
         self._routers = routers
         self._deadline = None if timeout is None else time.monotonic() + timeout
-        self._waits = routers.retry_refusals
-        self._failures, self._failing_since = 0, 0.0
+        self._may_wait = routers.retry_refusals
+        self._failures = 0
+        self._failing_since = 0.0
         self.router = routers.current
 
     def begin(self) -> CallOptions:
-        """Begins a try, on `router`."""
+        """Begins a try, and sets `router` to the index of the router to call."""
         self.router = self._routers.current
         left = None if self._deadline is None else self._deadline - time.monotonic()
         if left is not None and left <= 0:
@@ -74,24 +76,25 @@ class Tries:
 
     def received(self, event: Event) -> None:
         if isinstance(event, Started):
-            # Giving up would now lose work.
-            self._waits = True
+            # A stream that has begun is always retried, since giving up would lose its work.
+            self._may_wait = True
         elif isinstance(event, Delta):
             self._failures = 0
 
     def pause_after(self, error: BatonError) -> float:
         """The seconds until the next try. Raises the error if none is worth making."""
-        routers, now = self._routers, time.monotonic()
+        routers = self._routers
+        now = time.monotonic()
         if isinstance(error, Unavailable | Overloaded) and routers.current == self.router:
             routers.current = (self.router + 1) % len(routers.addresses)
         if self._failures == 0:
             self._failing_since = now
         self._failures += 1
         rounds = self._failures // len(routers.addresses)
-        # Another router may well be there, so each gets a try at once.
+        # Another router may be up, so each gets one try with no pause.
         if isinstance(error, Unavailable) and rounds == 0:
             return 0
-        if not (self._waits and isinstance(error, Unavailable | Overloaded | QuotaExceeded)):
+        if not (self._may_wait and isinstance(error, Unavailable | Overloaded | QuotaExceeded)):
             raise error
         backoff = min(_FIRST_PAUSE * 2.0 ** min(max(rounds - 1, 0), 16), _LONGEST_PAUSE)
         # The jitter keeps the callers of a router that died from all coming back at once.

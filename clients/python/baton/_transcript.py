@@ -10,20 +10,21 @@ class Transcript:
 
     def __init__(self, request: GenerateRequest) -> None:
         self.request = GenerateRequest()
-        """That of the next try. Once the generation has started, its `resume` holds all that was received."""
+        """The request for the next try. After Started, its `resume` holds every token received."""
         self.request.CopyFrom(request)
         self._has_started = False
         self._finished: set[int] = set()
 
     def record(self, response: GenerateResponse) -> Event | None:
-        """Gives the event, unless the caller has had it from an earlier try or it is of a later release."""
+        """Returns the response's event, or None if an earlier try gave it or its kind is unknown."""
         resume = self.request.resume
         match response.WhichOneof("event"):
             case "started":
                 resume.resume_token = response.started.resume_token
                 while len(resume.choices) < (self.request.n or 1):
                     resume.choices.add()
-                is_new, self._has_started = not self._has_started, True
+                is_new = not self._has_started
+                self._has_started = True
                 return response.started if is_new else None
             case "delta":
                 received = resume.choices[response.delta.choice]

@@ -1,5 +1,6 @@
-//! Prost's codec, with bounds on a request's lists and on all but its images. Two bytes on the wire can decode to
-//! 150, so the limit on a message's size alone would let one request take a gigabyte.
+//! Prost's codec, with limits on the entries in a request's lists and on its size apart from images. Two
+//! bytes on the wire can decode to 150, so a limit on the message's size alone would let one request take a
+//! gigabyte.
 
 use std::collections::HashMap;
 use std::marker::PhantomData;
@@ -14,12 +15,12 @@ use tonic::Status;
 use tonic::codec::{BufferSettings, Codec, DecodeBuf, Decoder};
 use tonic_prost::{ProstDecoder, ProstEncoder};
 
-/// The strings and messages in all the lists of one request.
+/// The most strings and messages in all the lists of one request.
 const MAX_ENTRIES: usize = 65_536;
 /// The most bytes of a request, apart from its images.
 pub const MAX_TEXT_BYTES: usize = 8 << 20;
 
-/// The fields of each public message, by the name that a field's type gives it.
+/// The fields of each public message, by the message's full name as it appears in a field's type.
 static FIELDS: LazyLock<HashMap<String, Vec<FieldDescriptorProto>>> = LazyLock::new(|| {
     let files = FileDescriptorSet::decode(crate::v1::DESCRIPTORS).unwrap_or_default().file;
     let ours = files.into_iter().filter(|file| file.package() == "baton.v1");
@@ -52,7 +53,7 @@ impl<U: Name + Default> Decoder for BoundedDecoder<U> {
     type Error = Status;
 
     fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<U>, Status> {
-        // Clients share this codec, and a reply may be as long as it likes.
+        // Only requests are checked. Clients use this codec too, and a reply may be of any length.
         if U::NAME.ends_with("Request") && buffer.remaining() > 2 * MAX_ENTRIES {
             check_request(&format!(".{}", U::full_name()), buffer.chunk())?;
         }
@@ -82,7 +83,8 @@ struct Counts {
     image_bytes: usize,
 }
 
-/// Counts a message's entries, up to any malformed bytes, where prost stops too. No request's type is recursive.
+/// Adds a message's entries to `counts`, and returns the field at which they pass the limit. It stops at
+/// malformed bytes, as prost does. The recursion ends, since no request's type contains itself.
 fn field_past_limit(message: &str, mut bytes: &[u8], counts: &mut Counts) -> Option<&'static str> {
     let fields = FIELDS.get(message)?;
     while let Ok((number, wire_type)) = decode_key(&mut bytes) {

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(
-    b'\n\x14\x62\x61ton/v1/admin.proto\x12\x08\x62\x61ton.v1"\x14\n\x12ListWorkersRequest"N\n\x13ListWorkersResponse\x12\'\n\x07workers\x18\x01 \x03(\x0b\x32\x16.baton.v1.WorkerStatus\x12\x0e\n\x06queued\x18\x02 \x01(\r"\x81\x04\n\x0cWorkerStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12$\n\x05state\x18\x02 \x01(\x0e\x32\x15.baton.v1.WorkerState\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x17\n\x0ftensor_parallel\x18\x05 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x06 \x01(\t\x12\x0f\n\x07running\x18\x07 \x01(\r\x12\x0f\n\x07waiting\x18\x08 \x01(\r\x12\x13\n\x0bpage_tokens\x18\t \x01(\r\x12\x13\n\x0btotal_pages\x18\n \x01(\r\x12\x12\n\nused_pages\x18\x0b \x01(\r\x12\x14\n\x0c\x63\x61\x63hed_pages\x18\x0c \x01(\r\x12\x13\n\x0bpreemptions\x18\r \x01(\x04\x12"\n\x04role\x18\x0e \x01(\x0e\x32\x14.baton.v1.WorkerRole\x12"\n\x04host\x18\x0f \x01(\x0b\x32\x14.baton.v1.TierStatus\x12"\n\x04\x64isk\x18\x10 \x01(\x0b\x32\x14.baton.v1.TierStatus\x12\x1d\n\x15peer_bytes_per_second\x18\x11 \x01(\x01\x12\x10\n\x08revision\x18\x12 \x01(\t\x12\x15\n\radapter_slots\x18\x13 \x01(\r\x12\x17\n\x0f\x64\x65vice_adapters\x18\x14 \x01(\r\x12\x15\n\rhost_adapters\x18\x15 \x01(\r"Q\n\nTierStatus\x12\x13\n\x0btotal_pages\x18\x01 \x01(\x04\x12\x14\n\x0c\x63\x61\x63hed_pages\x18\x02 \x01(\x04\x12\x18\n\x10\x62ytes_per_second\x18\x03 \x01(\x01"3\n\x12\x44rainWorkerRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04undo\x18\x02 \x01(\x08"\x15\n\x13\x44rainWorkerResponse"V\n\x11\x41\x64\x64\x41\x64\x61pterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x12\n\nbase_model\x18\x03 \x01(\t\x12\x0f\n\x07replace\x18\x04 \x01(\x08"7\n\x12\x41\x64\x64\x41\x64\x61pterResponse\x12\x10\n\x08revision\x18\x01 \x01(\t\x12\x0f\n\x07workers\x18\x02 \x01(\r"$\n\x14RemoveAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t"\x17\n\x15RemoveAdapterResponse"5\n\x14UpdateWeightsRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t"i\n\x15UpdateWeightsResponse\x12\x10\n\x08revision\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x17\n\x0fupdated_workers\x18\x03 \x01(\r\x12\x15\n\rtotal_workers\x18\x04 \x01(\r*p\n\nWorkerRole\x12\x1b\n\x17WORKER_ROLE_UNSPECIFIED\x10\x00\x12\x14\n\x10WORKER_ROLE_BOTH\x10\x01\x12\x17\n\x13WORKER_ROLE_PREFILL\x10\x02\x12\x16\n\x12WORKER_ROLE_DECODE\x10\x03*{\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17WORKER_STATE_CONNECTING\x10\x01\x12\x16\n\x12WORKER_STATE_READY\x10\x02\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x03\x32\x8e\x03\n\x05\x41\x64min\x12J\n\x0bListWorkers\x12\x1c.baton.v1.ListWorkersRequest\x1a\x1d.baton.v1.ListWorkersResponse\x12J\n\x0b\x44rainWorker\x12\x1c.baton.v1.DrainWorkerRequest\x1a\x1d.baton.v1.DrainWorkerResponse\x12G\n\nAddAdapter\x12\x1b.baton.v1.AddAdapterRequest\x1a\x1c.baton.v1.AddAdapterResponse\x12P\n\rRemoveAdapter\x12\x1e.baton.v1.RemoveAdapterRequest\x1a\x1f.baton.v1.RemoveAdapterResponse\x12R\n\rUpdateWeights\x12\x1e.baton.v1.UpdateWeightsRequest\x1a\x1f.baton.v1.UpdateWeightsResponse0\x01\x62\x06proto3'
+    b'\n\x14\x62\x61ton/v1/admin.proto\x12\x08\x62\x61ton.v1\x1a\x1egoogle/protobuf/duration.proto"\x14\n\x12ListWorkersRequest"u\n\x13ListWorkersResponse\x12\'\n\x07workers\x18\x01 \x03(\x0b\x32\x16.baton.v1.WorkerStatus\x12\x0e\n\x06queued\x18\x02 \x01(\r\x12%\n\x06models\x18\x03 \x03(\x0b\x32\x15.baton.v1.ModelStatus"\xc3\x02\n\x0bModelStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rready_workers\x18\x02 \x01(\r\x12\x1a\n\x12queued_interactive\x18\x03 \x01(\r\x12\x17\n\x0fqueued_standard\x18\x04 \x01(\r\x12\x14\n\x0cqueued_batch\x18\x05 \x01(\r\x12\x0f\n\x07running\x18\x06 \x01(\r\x12&\n\x0b\x66irst_token\x18\x07 \x01(\x0b\x32\x11.baton.v1.Latency\x12$\n\tper_token\x18\x08 \x01(\x0b\x32\x11.baton.v1.Latency\x12 \n\x05queue\x18\t \x01(\x0b\x32\x11.baton.v1.Latency\x12\x15\n\rprompt_tokens\x18\n \x01(\x04\x12\x15\n\rcached_tokens\x18\x0b \x01(\x04\x12\x15\n\routput_tokens\x18\x0c \x01(\x04"\x92\x01\n\x07Latency\x12\x0f\n\x07samples\x18\x01 \x01(\x04\x12&\n\x03p50\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12&\n\x03p90\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12&\n\x03p99\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration"\x98\x04\n\x0cWorkerStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12$\n\x05state\x18\x02 \x01(\x0e\x32\x15.baton.v1.WorkerState\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x17\n\x0ftensor_parallel\x18\x05 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x06 \x01(\t\x12\x0f\n\x07running\x18\x07 \x01(\r\x12\x0f\n\x07waiting\x18\x08 \x01(\r\x12\x13\n\x0bpage_tokens\x18\t \x01(\r\x12\x13\n\x0btotal_pages\x18\n \x01(\r\x12\x12\n\nused_pages\x18\x0b \x01(\r\x12\x14\n\x0c\x63\x61\x63hed_pages\x18\x0c \x01(\r\x12\x13\n\x0bpreemptions\x18\r \x01(\x04\x12"\n\x04role\x18\x0e \x01(\x0e\x32\x14.baton.v1.WorkerRole\x12"\n\x04host\x18\x0f \x01(\x0b\x32\x14.baton.v1.TierStatus\x12"\n\x04\x64isk\x18\x10 \x01(\x0b\x32\x14.baton.v1.TierStatus\x12\x1d\n\x15peer_bytes_per_second\x18\x11 \x01(\x01\x12\x10\n\x08revision\x18\x12 \x01(\t\x12\x15\n\radapter_slots\x18\x13 \x01(\r\x12\x17\n\x0f\x64\x65vice_adapters\x18\x14 \x01(\r\x12\x15\n\rhost_adapters\x18\x15 \x01(\r\x12\x15\n\rloading_model\x18\x16 \x01(\t"Q\n\nTierStatus\x12\x13\n\x0btotal_pages\x18\x01 \x01(\x04\x12\x14\n\x0c\x63\x61\x63hed_pages\x18\x02 \x01(\x04\x12\x18\n\x10\x62ytes_per_second\x18\x03 \x01(\x01"3\n\x12\x44rainWorkerRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04undo\x18\x02 \x01(\x08"\x15\n\x13\x44rainWorkerResponse"V\n\x11\x41\x64\x64\x41\x64\x61pterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x12\n\nbase_model\x18\x03 \x01(\t\x12\x0f\n\x07replace\x18\x04 \x01(\x08"7\n\x12\x41\x64\x64\x41\x64\x61pterResponse\x12\x10\n\x08revision\x18\x01 \x01(\t\x12\x0f\n\x07workers\x18\x02 \x01(\r"$\n\x14RemoveAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t"\x17\n\x15RemoveAdapterResponse"5\n\x14UpdateWeightsRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t"i\n\x15UpdateWeightsResponse\x12\x10\n\x08revision\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\x12\x17\n\x0fupdated_workers\x18\x03 \x01(\r\x12\x15\n\rtotal_workers\x18\x04 \x01(\r*p\n\nWorkerRole\x12\x1b\n\x17WORKER_ROLE_UNSPECIFIED\x10\x00\x12\x14\n\x10WORKER_ROLE_BOTH\x10\x01\x12\x17\n\x13WORKER_ROLE_PREFILL\x10\x02\x12\x16\n\x12WORKER_ROLE_DECODE\x10\x03*{\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17WORKER_STATE_CONNECTING\x10\x01\x12\x16\n\x12WORKER_STATE_READY\x10\x02\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x03\x32\x8e\x03\n\x05\x41\x64min\x12J\n\x0bListWorkers\x12\x1c.baton.v1.ListWorkersRequest\x1a\x1d.baton.v1.ListWorkersResponse\x12J\n\x0b\x44rainWorker\x12\x1c.baton.v1.DrainWorkerRequest\x1a\x1d.baton.v1.DrainWorkerResponse\x12G\n\nAddAdapter\x12\x1b.baton.v1.AddAdapterRequest\x1a\x1c.baton.v1.AddAdapterResponse\x12P\n\rRemoveAdapter\x12\x1e.baton.v1.RemoveAdapterRequest\x1a\x1f.baton.v1.RemoveAdapterResponse\x12R\n\rUpdateWeights\x12\x1e.baton.v1.UpdateWeightsRequest\x1a\x1f.baton.v1.UpdateWeightsResponse0\x01\x62\x06proto3'
 )
 
 _globals = globals()
@@ -22,34 +22,38 @@ _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, "baton.v1.admin_pb2", _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
     DESCRIPTOR._options = None
-    _globals["_WORKERROLE"]._serialized_start = 1181
-    _globals["_WORKERROLE"]._serialized_end = 1293
-    _globals["_WORKERSTATE"]._serialized_start = 1295
-    _globals["_WORKERSTATE"]._serialized_end = 1418
-    _globals["_LISTWORKERSREQUEST"]._serialized_start = 34
-    _globals["_LISTWORKERSREQUEST"]._serialized_end = 54
-    _globals["_LISTWORKERSRESPONSE"]._serialized_start = 56
-    _globals["_LISTWORKERSRESPONSE"]._serialized_end = 134
-    _globals["_WORKERSTATUS"]._serialized_start = 137
-    _globals["_WORKERSTATUS"]._serialized_end = 650
-    _globals["_TIERSTATUS"]._serialized_start = 652
-    _globals["_TIERSTATUS"]._serialized_end = 733
-    _globals["_DRAINWORKERREQUEST"]._serialized_start = 735
-    _globals["_DRAINWORKERREQUEST"]._serialized_end = 786
-    _globals["_DRAINWORKERRESPONSE"]._serialized_start = 788
-    _globals["_DRAINWORKERRESPONSE"]._serialized_end = 809
-    _globals["_ADDADAPTERREQUEST"]._serialized_start = 811
-    _globals["_ADDADAPTERREQUEST"]._serialized_end = 897
-    _globals["_ADDADAPTERRESPONSE"]._serialized_start = 899
-    _globals["_ADDADAPTERRESPONSE"]._serialized_end = 954
-    _globals["_REMOVEADAPTERREQUEST"]._serialized_start = 956
-    _globals["_REMOVEADAPTERREQUEST"]._serialized_end = 992
-    _globals["_REMOVEADAPTERRESPONSE"]._serialized_start = 994
-    _globals["_REMOVEADAPTERRESPONSE"]._serialized_end = 1017
-    _globals["_UPDATEWEIGHTSREQUEST"]._serialized_start = 1019
-    _globals["_UPDATEWEIGHTSREQUEST"]._serialized_end = 1072
-    _globals["_UPDATEWEIGHTSRESPONSE"]._serialized_start = 1074
-    _globals["_UPDATEWEIGHTSRESPONSE"]._serialized_end = 1179
-    _globals["_ADMIN"]._serialized_start = 1421
-    _globals["_ADMIN"]._serialized_end = 1819
+    _globals["_WORKERROLE"]._serialized_start = 1750
+    _globals["_WORKERROLE"]._serialized_end = 1862
+    _globals["_WORKERSTATE"]._serialized_start = 1864
+    _globals["_WORKERSTATE"]._serialized_end = 1987
+    _globals["_LISTWORKERSREQUEST"]._serialized_start = 66
+    _globals["_LISTWORKERSREQUEST"]._serialized_end = 86
+    _globals["_LISTWORKERSRESPONSE"]._serialized_start = 88
+    _globals["_LISTWORKERSRESPONSE"]._serialized_end = 205
+    _globals["_MODELSTATUS"]._serialized_start = 208
+    _globals["_MODELSTATUS"]._serialized_end = 531
+    _globals["_LATENCY"]._serialized_start = 534
+    _globals["_LATENCY"]._serialized_end = 680
+    _globals["_WORKERSTATUS"]._serialized_start = 683
+    _globals["_WORKERSTATUS"]._serialized_end = 1219
+    _globals["_TIERSTATUS"]._serialized_start = 1221
+    _globals["_TIERSTATUS"]._serialized_end = 1302
+    _globals["_DRAINWORKERREQUEST"]._serialized_start = 1304
+    _globals["_DRAINWORKERREQUEST"]._serialized_end = 1355
+    _globals["_DRAINWORKERRESPONSE"]._serialized_start = 1357
+    _globals["_DRAINWORKERRESPONSE"]._serialized_end = 1378
+    _globals["_ADDADAPTERREQUEST"]._serialized_start = 1380
+    _globals["_ADDADAPTERREQUEST"]._serialized_end = 1466
+    _globals["_ADDADAPTERRESPONSE"]._serialized_start = 1468
+    _globals["_ADDADAPTERRESPONSE"]._serialized_end = 1523
+    _globals["_REMOVEADAPTERREQUEST"]._serialized_start = 1525
+    _globals["_REMOVEADAPTERREQUEST"]._serialized_end = 1561
+    _globals["_REMOVEADAPTERRESPONSE"]._serialized_start = 1563
+    _globals["_REMOVEADAPTERRESPONSE"]._serialized_end = 1586
+    _globals["_UPDATEWEIGHTSREQUEST"]._serialized_start = 1588
+    _globals["_UPDATEWEIGHTSREQUEST"]._serialized_end = 1641
+    _globals["_UPDATEWEIGHTSRESPONSE"]._serialized_start = 1643
+    _globals["_UPDATEWEIGHTSRESPONSE"]._serialized_end = 1748
+    _globals["_ADMIN"]._serialized_start = 1990
+    _globals["_ADMIN"]._serialized_end = 2388
 # @@protoc_insertion_point(module_scope)

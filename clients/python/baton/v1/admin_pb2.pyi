@@ -9,6 +9,7 @@ import typing
 import typing as typing_extensions
 
 import google.protobuf.descriptor
+import google.protobuf.duration_pb2
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
@@ -75,21 +76,164 @@ class ListWorkersResponse(google.protobuf.message.Message):
 
     WORKERS_FIELD_NUMBER: builtins.int
     QUEUED_FIELD_NUMBER: builtins.int
+    MODELS_FIELD_NUMBER: builtins.int
     queued: builtins.int
     """Requests that wait in this router's queue."""
     @property
     def workers(
         self,
     ) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerStatus]: ...
+    @property
+    def models(
+        self,
+    ) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ModelStatus]:
+        """One entry for each base model, in order of name."""
+
     def __init__(
         self,
         *,
         workers: collections.abc.Iterable[global___WorkerStatus] | None = ...,
         queued: builtins.int = ...,
+        models: collections.abc.Iterable[global___ModelStatus] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["queued", b"queued", "workers", b"workers"]) -> None: ...
+    def ClearField(
+        self, field_name: typing.Literal["models", b"models", "queued", b"queued", "workers", b"workers"]
+    ) -> None: ...
 
 global___ListWorkersResponse = ListWorkersResponse
+
+@typing.final
+class ModelStatus(google.protobuf.message.Message):
+    """The traffic of one base model through this router, over all its revisions and adapters."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    READY_WORKERS_FIELD_NUMBER: builtins.int
+    QUEUED_INTERACTIVE_FIELD_NUMBER: builtins.int
+    QUEUED_STANDARD_FIELD_NUMBER: builtins.int
+    QUEUED_BATCH_FIELD_NUMBER: builtins.int
+    RUNNING_FIELD_NUMBER: builtins.int
+    FIRST_TOKEN_FIELD_NUMBER: builtins.int
+    PER_TOKEN_FIELD_NUMBER: builtins.int
+    QUEUE_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: builtins.int
+    OUTPUT_TOKENS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    ready_workers: builtins.int
+    """Workers that take new requests."""
+    queued_interactive: builtins.int
+    """Requests that wait in this router's queue, by priority class."""
+    queued_standard: builtins.int
+    queued_batch: builtins.int
+    running: builtins.int
+    """Requests that this router has sent to a worker, and that have not ended."""
+    prompt_tokens: builtins.int
+    """Totals since the router started. Two replies give a rate."""
+    cached_tokens: builtins.int
+    output_tokens: builtins.int
+    @property
+    def first_token(self) -> global___Latency:
+        """From a request's arrival to its first token. Each of the three latencies covers
+        the last minute, and is unset if that minute has no sample.
+        """
+
+    @property
+    def per_token(self) -> global___Latency:
+        """From one step of a request to its next."""
+
+    @property
+    def queue(self) -> global___Latency:
+        """From a request's admission until it was sent to the worker that took it."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        ready_workers: builtins.int = ...,
+        queued_interactive: builtins.int = ...,
+        queued_standard: builtins.int = ...,
+        queued_batch: builtins.int = ...,
+        running: builtins.int = ...,
+        first_token: global___Latency | None = ...,
+        per_token: global___Latency | None = ...,
+        queue: global___Latency | None = ...,
+        prompt_tokens: builtins.int = ...,
+        cached_tokens: builtins.int = ...,
+        output_tokens: builtins.int = ...,
+    ) -> None: ...
+    def HasField(
+        self,
+        field_name: typing.Literal[
+            "first_token", b"first_token", "per_token", b"per_token", "queue", b"queue"
+        ],
+    ) -> builtins.bool: ...
+    def ClearField(
+        self,
+        field_name: typing.Literal[
+            "cached_tokens",
+            b"cached_tokens",
+            "first_token",
+            b"first_token",
+            "name",
+            b"name",
+            "output_tokens",
+            b"output_tokens",
+            "per_token",
+            b"per_token",
+            "prompt_tokens",
+            b"prompt_tokens",
+            "queue",
+            b"queue",
+            "queued_batch",
+            b"queued_batch",
+            "queued_interactive",
+            b"queued_interactive",
+            "queued_standard",
+            b"queued_standard",
+            "ready_workers",
+            b"ready_workers",
+            "running",
+            b"running",
+        ],
+    ) -> None: ...
+
+global___ModelStatus = ModelStatus
+
+@typing.final
+class Latency(google.protobuf.message.Message):
+    """Percentiles, each accurate to 1%."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SAMPLES_FIELD_NUMBER: builtins.int
+    P50_FIELD_NUMBER: builtins.int
+    P90_FIELD_NUMBER: builtins.int
+    P99_FIELD_NUMBER: builtins.int
+    samples: builtins.int
+    @property
+    def p50(self) -> google.protobuf.duration_pb2.Duration: ...
+    @property
+    def p90(self) -> google.protobuf.duration_pb2.Duration: ...
+    @property
+    def p99(self) -> google.protobuf.duration_pb2.Duration: ...
+    def __init__(
+        self,
+        *,
+        samples: builtins.int = ...,
+        p50: google.protobuf.duration_pb2.Duration | None = ...,
+        p90: google.protobuf.duration_pb2.Duration | None = ...,
+        p99: google.protobuf.duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    def HasField(
+        self, field_name: typing.Literal["p50", b"p50", "p90", b"p90", "p99", b"p99"]
+    ) -> builtins.bool: ...
+    def ClearField(
+        self, field_name: typing.Literal["p50", b"p50", "p90", b"p90", "p99", b"p99", "samples", b"samples"]
+    ) -> None: ...
+
+global___Latency = Latency
 
 @typing.final
 class WorkerStatus(google.protobuf.message.Message):
@@ -116,6 +260,7 @@ class WorkerStatus(google.protobuf.message.Message):
     ADAPTER_SLOTS_FIELD_NUMBER: builtins.int
     DEVICE_ADAPTERS_FIELD_NUMBER: builtins.int
     HOST_ADAPTERS_FIELD_NUMBER: builtins.int
+    LOADING_MODEL_FIELD_NUMBER: builtins.int
     address: builtins.str
     state: global___WorkerState.ValueType
     model: builtins.str
@@ -135,17 +280,19 @@ class WorkerStatus(google.protobuf.message.Message):
     preemptions: builtins.int
     role: global___WorkerRole.ValueType
     peer_bytes_per_second: builtins.float
-    """How fast it fetches pages from other workers. 0 until it has been measured."""
+    """How fast the worker fetches pages from other workers. 0 until it has been measured."""
     revision: builtins.str
     """See Model.revision."""
     adapter_slots: builtins.int
-    """How many adapters its device holds at once."""
+    """How many adapters the worker's device holds at once."""
     device_adapters: builtins.int
-    """The adapters in those slots, and all that it has in host memory."""
+    """The number of adapters in the device's slots, and the number in host memory."""
     host_adapters: builtins.int
+    loading_model: builtins.str
+    """For a worker that is connecting because it is still loading: the name of its model."""
     @property
     def host(self) -> global___TierStatus:
-        """Set for each tier that the worker has below its device."""
+        """The worker's cache tiers below its device. Each is set only if the worker has that tier."""
 
     @property
     def disk(self) -> global___TierStatus: ...
@@ -173,6 +320,7 @@ class WorkerStatus(google.protobuf.message.Message):
         adapter_slots: builtins.int = ...,
         device_adapters: builtins.int = ...,
         host_adapters: builtins.int = ...,
+        loading_model: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["disk", b"disk", "host", b"host"]) -> builtins.bool: ...
     def ClearField(
@@ -196,6 +344,8 @@ class WorkerStatus(google.protobuf.message.Message):
             b"host",
             "host_adapters",
             b"host_adapters",
+            "loading_model",
+            b"loading_model",
             "model",
             b"model",
             "page_tokens",
@@ -235,7 +385,7 @@ class TierStatus(google.protobuf.message.Message):
     total_pages: builtins.int
     cached_pages: builtins.int
     bytes_per_second: builtins.float
-    """How fast its pages reach the device. 0 until it has been measured."""
+    """How fast this tier's pages reach the device. 0 until it has been measured."""
     def __init__(
         self,
         *,
@@ -297,13 +447,13 @@ class AddAdapterRequest(google.protobuf.message.Message):
     name: builtins.str
     """What callers will put in `model`."""
     source: builtins.str
-    """A folder that PEFT saved, as the workers see it, or OWNER/NAME on the hub, maybe with
-    @REVISION. The workers' --allow-source must cover it.
+    """Where the adapter that PEFT saved is: a folder as the workers see it, OWNER/NAME[@REVISION] on
+    the hub, or an s3://, gs:// or az:// URL. The workers' --allow-source must cover it.
     """
     base_model: builtins.str
     """May be empty while the fleet serves one base model."""
     replace: builtins.bool
-    """Lets the name pass from another adapter to this one. Requests that have begun keep theirs."""
+    """Allows the name to be taken from another adapter. Requests that have begun keep that adapter."""
     def __init__(
         self,
         *,
@@ -328,9 +478,9 @@ class AddAdapterResponse(google.protobuf.message.Message):
     REVISION_FIELD_NUMBER: builtins.int
     WORKERS_FIELD_NUMBER: builtins.int
     revision: builtins.str
-    """What a request pins to get just these weights. See Model.revision."""
+    """The value of `revision` with which a request gets exactly these weights. See Model.revision."""
     workers: builtins.int
-    """The workers that hold it now."""
+    """The number of workers that hold the adapter now."""
     def __init__(
         self,
         *,
@@ -377,8 +527,8 @@ class UpdateWeightsRequest(google.protobuf.message.Message):
     model: builtins.str
     """May be empty while the fleet serves one base model."""
     source: builtins.str
-    """A folder or a GGUF file, as the workers see it, or OWNER/NAME on the hub, maybe with
-    @REVISION. The workers' --allow-source must cover it.
+    """Where the checkpoint is: a folder or a GGUF file as the workers see it, OWNER/NAME[@REVISION]
+    on the hub, or an s3://, gs:// or az:// URL. The workers' --allow-source must cover it.
     """
     def __init__(
         self,
@@ -392,7 +542,7 @@ global___UpdateWeightsRequest = UpdateWeightsRequest
 
 @typing.final
 class UpdateWeightsResponse(google.protobuf.message.Message):
-    """One when the checkpoint has been checked, and one for each worker that has moved."""
+    """Sent once when the checkpoint has been checked, and then once for each worker that has moved."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -401,11 +551,11 @@ class UpdateWeightsResponse(google.protobuf.message.Message):
     UPDATED_WORKERS_FIELD_NUMBER: builtins.int
     TOTAL_WORKERS_FIELD_NUMBER: builtins.int
     revision: builtins.str
-    """The new one."""
+    """The revision of the new weights."""
     worker: builtins.str
     """The address of the worker that has just moved. Empty in the first message."""
     updated_workers: builtins.int
-    """Of the model's workers, how many have the new revision, and how many there are."""
+    """How many of the model's workers have the new revision, and how many it has in all."""
     total_workers: builtins.int
     def __init__(
         self,

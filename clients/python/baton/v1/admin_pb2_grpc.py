@@ -68,7 +68,7 @@ class AdminServicer:
         raise NotImplementedError("Method not implemented!")
 
     def RemoveAdapter(self, request, context):
-        """Refuses new requests for an adapter. Those that have begun finish."""
+        """Refuses new requests for an adapter. Requests that have begun still finish."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details("Method not implemented!")
         raise NotImplementedError("Method not implemented!")

@@ -49,7 +49,7 @@ class AdminStub:
         baton.v1.admin_pb2.RemoveAdapterRequest,
         baton.v1.admin_pb2.RemoveAdapterResponse,
     ]
-    """Refuses new requests for an adapter. Those that have begun finish."""
+    """Refuses new requests for an adapter. Requests that have begun still finish."""
 
     UpdateWeights: grpc.UnaryStreamMultiCallable[
         baton.v1.admin_pb2.UpdateWeightsRequest,
@@ -87,7 +87,7 @@ class AdminAsyncStub:
         baton.v1.admin_pb2.RemoveAdapterRequest,
         baton.v1.admin_pb2.RemoveAdapterResponse,
     ]
-    """Refuses new requests for an adapter. Those that have begun finish."""
+    """Refuses new requests for an adapter. Requests that have begun still finish."""
 
     UpdateWeights: grpc.aio.UnaryStreamMultiCallable[
         baton.v1.admin_pb2.UpdateWeightsRequest,
@@ -144,7 +144,7 @@ class AdminServicer(metaclass=abc.ABCMeta):
         baton.v1.admin_pb2.RemoveAdapterResponse
         | collections.abc.Awaitable[baton.v1.admin_pb2.RemoveAdapterResponse]
     ):
-        """Refuses new requests for an adapter. Those that have begun finish."""
+        """Refuses new requests for an adapter. Requests that have begun still finish."""
 
     @abc.abstractmethod
     def UpdateWeights(

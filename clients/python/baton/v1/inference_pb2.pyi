@@ -208,24 +208,24 @@ class GenerateRequest(google.protobuf.message.Message):
     """Shows special tokens in the output text."""
     priority: global___Priority.ValueType
     tenant: builtins.str
-    """Whose fair share this counts against. An API key's tenant overrides it."""
+    """The tenant whose fair share the request counts against. An API key's tenant overrides it."""
     cache_salt: builtins.str
     """Requests share cached prefixes only when their tenant and salt are equal."""
     request_id: builtins.str
-    """Shown in logs and traces. Generated when empty."""
+    """Names the request in logs and traces. If empty, it is the `x-request-id` metadata, or random."""
     explain: builtins.bool
     """Puts the routing decision in Started. Needs an admin key once keys are configured."""
     truncate_prompt_tokens: builtins.int
-    """Keeps only this many tokens from the end of a longer prompt. A number that the context
-    cannot hold keeps as many as leave room for max_tokens, or for 256 when that is unset.
-    An image that the cut would split is dropped whole.
+    """Keeps only this many tokens from the end of a longer prompt. If the number is as large as the
+    context, the prompt keeps as many as leave room for max_tokens, or for 256 tokens when that is
+    unset. An image that the cut would split is dropped whole.
     """
     include_stop: builtins.bool
     """Ends the text with the stop string or stop token that ended the choice."""
     return_prompt_token_ids: builtins.bool
     """Puts the prompt's tokens in Started."""
     lenient_schemas: builtins.bool
-    """Leaves out of JSON Schemas what no grammar can enforce, instead of refusing them."""
+    """Drops the parts of a JSON Schema that no grammar can enforce, instead of refusing the schema."""
     revision: builtins.str
     """Runs on this revision, or fails with REVISION_NOT_FOUND. For an adapter, BASE pins
     only the base model's weights, and BASE+DIGEST also those of the adapter.
@@ -449,7 +449,7 @@ class Message(google.protobuf.message.Message):
     role: builtins.str
     """"system", "user", "assistant", "tool", or another that the template knows."""
     content: builtins.str
-    """Always text: spelling a control token here does not produce one."""
+    """Plain text. Spelling a control token here does not produce that token."""
     name: builtins.str
     reasoning: builtins.str
     tool_call_id: builtins.str
@@ -511,7 +511,7 @@ class ContentPart(google.protobuf.message.Message):
     TEXT_FIELD_NUMBER: builtins.int
     IMAGE_FIELD_NUMBER: builtins.int
     text: builtins.str
-    """Always text, as Message.content is."""
+    """Plain text, like Message.content."""
     @property
     def image(self) -> global___Image:
         """For a model that lists `takes_images`."""
@@ -599,7 +599,7 @@ class ChatOptions(google.protobuf.message.Message):
     def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tool]: ...
     @property
     def allowed_tools(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The only tools that may be called. The model is still told of all, so the prompt stays cached."""
+        """The only tools that may be called. The prompt still lists every tool, so it stays cached."""
 
     def __init__(
         self,
@@ -708,7 +708,9 @@ class ToolCall(google.protobuf.message.Message):
     id: builtins.str
     name: builtins.str
     arguments: builtins.str
-    """A JSON object. In a message, anything else, such as that of a call that was cut off, is read as {}."""
+    """A JSON object. In a request, anything else is read as {}, such as the arguments of a call that
+    was cut off.
+    """
     def __init__(
         self,
         *,
@@ -724,8 +726,8 @@ global___ToolCall = ToolCall
 
 @typing.final
 class Sampling(google.protobuf.message.Message):
-    """A field left unset takes the model's generation_config.json value, else the
-    one that changes nothing.
+    """A field left unset takes its value from the model's generation_config.json. If that has none, it
+    takes the neutral value.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -776,8 +778,8 @@ class Sampling(google.protobuf.message.Message):
     lz_penalty: builtins.float
     """Penalises tokens that would repeat a recent 3- to 5-gram. The formula may be tuned."""
     adaptive: builtins.bool
-    """Cools sampling in tool calls and constrained output, and warms it in loops.
-    The rules may be tuned.
+    """Lowers the temperature in tool calls and constrained output, and raises it in loops. The rules
+    may be tuned.
     """
     ignore_model_defaults: builtins.bool
     """Treats unset fields as neutral, whatever the model's defaults."""
@@ -789,7 +791,7 @@ class Sampling(google.protobuf.message.Message):
 
     @property
     def bad_words(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Words whose usual tokens, with or without a space before them, never come out in a row."""
+        """Words that are never generated in their usual tokenization, with or without a leading space."""
 
     @property
     def allowed_token_ids(
@@ -1135,8 +1137,8 @@ global___Diffusion = Diffusion
 
 @typing.final
 class Resume(google.protobuf.message.Message):
-    """Only what follows the received tokens is sent. A choice that had ended gets
-    its Finished again.
+    """Continues a broken stream. Only what follows the received tokens is sent, and a choice that had
+    ended gets its Finished again.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -1264,14 +1266,16 @@ class Started(google.protobuf.message.Message):
     model: builtins.str
     seed: builtins.int
     resume_token: builtins.str
-    """Opaque. Pins what could differ on a second try: the seed, the template's
-    clock, the defaults, the prompt, its images, the model's revision and the adapter.
+    """An opaque value for Resume. It fixes all that could differ on a second try: the seed, the
+    template's clock, the defaults, the prompt, its images, the model's revision and the adapter.
     """
     fingerprint: builtins.str
-    """That of the worker that took the request. Summary has the one that held throughout."""
+    """The fingerprint of the worker that took the request. See Summary.fingerprint, which covers all
+    the request's workers.
+    """
     prompt_tokens: builtins.int
     revision: builtins.str
-    """What serves the whole generation. With an adapter, it is BASE+DIGEST."""
+    """The revision that serves the whole generation. With an adapter, it is BASE+DIGEST."""
     @property
     def candidates(
         self,
@@ -1340,19 +1344,21 @@ class Candidate(google.protobuf.message.Message):
     PREDICTED_ADAPTER_LOAD_FIELD_NUMBER: builtins.int
     worker: builtins.str
     cached_tokens: builtins.int
-    """The prompt tokens that it would not compute: those on its device, and those that it would copy."""
+    """The prompt tokens that the worker would not compute: those on its device, and those it would
+    copy.
+    """
     host_tokens: builtins.int
-    """The tokens that it would copy from its host memory, from its disk, and from the worker at `peer`."""
+    """The tokens that the worker would copy from its host memory, from its disk, and from `peer`."""
     disk_tokens: builtins.int
     peer_tokens: builtins.int
     peer: builtins.str
     hands_off: builtins.bool
-    """It would only prefill, and hand the request to a decoder after the first token."""
+    """The worker would only prefill, and hand the request to a decode worker after the first token."""
     @property
     def predicted_first_token(self) -> google.protobuf.duration_pb2.Duration: ...
     @property
     def cost(self) -> google.protobuf.duration_pb2.Duration:
-        """What placement minimises."""
+        """The value that placement minimises."""
 
     @property
     def predicted_copy(self) -> google.protobuf.duration_pb2.Duration:
@@ -1360,7 +1366,7 @@ class Candidate(google.protobuf.message.Message):
 
     @property
     def predicted_adapter_load(self) -> google.protobuf.duration_pb2.Duration:
-        """How long it would take to bring the request's adapter to its device."""
+        """How long the worker would take to bring the request's adapter to its device."""
 
     def __init__(
         self,
@@ -1654,7 +1660,7 @@ class Summary(google.protobuf.message.Message):
     FINGERPRINT_FIELD_NUMBER: builtins.int
     DROPPED_MESSAGES_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
-    """Those of images included."""
+    """Includes the tokens of images."""
     cached_tokens: builtins.int
     """Prompt tokens that came from the prefix cache."""
     completion_tokens: builtins.int
@@ -1665,8 +1671,8 @@ class Summary(google.protobuf.message.Message):
     handoffs: builtins.int
     """How often the generation moved to another worker."""
     fingerprint: builtins.str
-    """The same request and seed give the same tokens wherever this is the same.
-    Empty if it ran on workers that compute differently, or that make no such promise.
+    """Two runs of the same request and seed give the same tokens if their fingerprints are equal.
+    Empty if the request ran on workers that compute differently, or that make no such promise.
     """
     dropped_messages: builtins.int
     """Messages that truncate_history dropped."""
@@ -2050,7 +2056,7 @@ class ScoreResponse(google.protobuf.message.Message):
     logits: builtins.bytes
     """With raw_logits: one little-endian f32 per vocabulary entry."""
     revision: builtins.str
-    """What served the request. It is the same at every position."""
+    """The revision that served the request. It is the same at every position."""
     @property
     def token(self) -> global___TokenLogprob:
         """The prompt's own token. Unset at the last position, which lies past its end."""
@@ -2110,7 +2116,7 @@ class EmbedRequest(google.protobuf.message.Message):
     tenant: builtins.str
     request_id: builtins.str
     dimensions: builtins.int
-    """Keeps this many of each vector's first values. A vector of unit length is scaled to that again."""
+    """Keeps the first this many values of each vector. A unit vector is scaled to unit length again."""
     truncate_tokens: builtins.int
     """Cuts the end off an input that has more tokens than this, or than the model's max_input_tokens.
     A text keeps its closing special token. Unset, too long an input is refused.
@@ -2125,7 +2131,7 @@ class EmbedRequest(google.protobuf.message.Message):
     def token_inputs(
         self,
     ) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenIds]:
-        """Run as they are, so they must hold the model's special tokens."""
+        """Token ids that are run as they are, so they must include the model's special tokens."""
 
     def __init__(
         self,
@@ -2219,7 +2225,7 @@ class EmbedResponse(google.protobuf.message.Message):
     REVISION_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
     revision: builtins.str
-    """What served all the inputs."""
+    """The revision that served all the inputs."""
     @property
     def embeddings(
         self,
@@ -2372,7 +2378,7 @@ class RerankResponse(google.protobuf.message.Message):
     prompt_tokens: builtins.int
     """Over all documents, with the query counted once for each."""
     revision: builtins.str
-    """What served all the documents."""
+    """The revision that served all the documents."""
     @property
     def results(
         self,
@@ -2494,7 +2500,7 @@ class TokenizeResponse(google.protobuf.message.Message):
     text: builtins.str
     """The prompt as the chat template rendered it, with one mark for each image."""
     revision: builtins.str
-    """Whose tokenizer and template were used."""
+    """The revision whose tokenizer and template were used."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -2556,7 +2562,7 @@ class DetokenizeResponse(google.protobuf.message.Message):
     REVISION_FIELD_NUMBER: builtins.int
     text: builtins.str
     revision: builtins.str
-    """Whose tokenizer was used."""
+    """The revision whose tokenizer was used."""
     def __init__(
         self,
         *,

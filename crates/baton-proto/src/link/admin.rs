@@ -8,9 +8,9 @@ use super::{required, wire};
 /// Weights that a worker can switch to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Checkpoint {
-    /// An absolute path, or a hub id with its commit.
+    /// An absolute path, a hub id with its commit, or a bucket's URL.
     pub source: String,
-    /// That of the model, as a worker serves it.
+    /// The model's revision, as a worker serves it.
     pub revision: String,
     /// When a router began the update, in microseconds of Unix time. 0 for one that has only been read.
     pub stamp: u64,
@@ -19,7 +19,7 @@ pub struct Checkpoint {
 /// How one of a link's admin commands ended.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Answer {
-    /// The command's.
+    /// The id of the command.
     pub id: u64,
     /// What the worker read, or why it could not.
     pub outcome: Result<Found>,
@@ -28,18 +28,18 @@ pub struct Answer {
 /// What a worker found at a source.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Found {
-    /// It is in host memory now.
+    /// An adapter, which is now in the worker's host memory.
     Adapter(AdapterSpec),
-    /// It can replace the worker's weights.
+    /// A checkpoint that can replace the worker's weights.
     Checkpoint(Checkpoint),
 }
 
 /// Where a worker holds one adapter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AdapterResidence {
-    /// Which adapter.
+    /// The adapter's digest.
     pub digest: AdapterDigest,
-    /// Where it is now.
+    /// Where the adapter is now.
     pub residence: Residence,
 }
 

@@ -19,7 +19,7 @@ mirror! {
 }
 
 impl From<Media> for wire::Media {
-    /// It shares the file's bytes, so starting a job again copies none.
+    /// The message shares the file's bytes, so starting a job again copies none.
     fn from(media: Media) -> Self {
         let file = match media.kind {
             MediaKind::Image => File::Image(Bytes::from_owner(media.bytes)),

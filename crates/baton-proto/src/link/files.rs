@@ -8,13 +8,15 @@ use prost::bytes::Bytes;
 use super::wire::media::File;
 use super::{MAX_MESSAGE_BYTES, wire};
 
-/// It takes a millisecond at a gigabit a second.
+/// A piece of this size takes a millisecond at one gigabit per second.
 const PIECE_BYTES: usize = 128 << 10;
 
 impl wire::Start {
-    /// Takes out its files, as the pieces to send before it. Files that are small together stay in it.
+    /// Takes the start's files out, and returns the pieces to send before it. If the files are small in
+    /// total, they stay in the start.
     pub fn take_file_pieces(&mut self) -> Vec<wire::FilePiece> {
-        let (id, mut pieces) = (self.id, Vec::new());
+        let id = self.id;
+        let mut pieces = Vec::new();
         if self.files().map(|(_, file)| file.len()).sum::<usize>() <= PIECE_BYTES {
             return pieces;
         }
@@ -26,25 +28,25 @@ impl wire::Start {
         pieces
     }
 
-    /// Each with its place in the job's media.
+    /// The start's files, each with its index in the job's media.
     fn files(&mut self) -> impl Iterator<Item = (u32, &mut Bytes)> {
         let all = self.job.iter_mut().flat_map(|job| &mut job.media);
         (0..).zip(all).filter_map(|(index, media)| media.file.as_mut().map(|File::Image(file)| (index, file)))
     }
 }
 
-/// The pieces that have come on one link, and whose start has not.
+/// The pieces that have arrived on one link, and whose start has not.
 #[derive(Default)]
 pub struct IncomingFiles {
-    /// That of their start.
+    /// The id of the start that the pieces belong to.
     id: u64,
-    /// By their place in the job's media.
+    /// The files so far, by their index in the job's media.
     files: BTreeMap<u32, Vec<u8>>,
     bytes: usize,
 }
 
 impl IncomingFiles {
-    /// Keeps a piece. Files that have more than one message may have are dropped, so their job fails.
+    /// Stores a piece. Files that together exceed the limit of one message are dropped, so their job fails.
     pub fn add(&mut self, wire::FilePiece { id, media, contents }: wire::FilePiece) {
         if id != self.id {
             *self = Self { id, ..Self::default() };

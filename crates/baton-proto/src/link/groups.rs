@@ -30,7 +30,8 @@ pub(super) fn cache_kinds(groups: Vec<wire::CacheGroup>, capacity: Capacity) -> 
 
 impl From<CacheKind> for wire::CacheGroup {
     fn from(kind: CacheKind) -> Self {
-        // No sequence has more positions than this, so a larger window sees the same. No pool has more pages.
+        // A larger number changes nothing: no sequence has more positions than fit a `u32`, and no pool has
+        // more pages.
         let narrowed = |count: usize| u32::try_from(count).unwrap_or(u32::MAX);
         match kind {
             CacheKind::Full => Self::default(),

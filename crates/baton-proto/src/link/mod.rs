@@ -1,8 +1,9 @@
-//! The link between a router and a worker: its messages in the words of `baton-core`, and their
-//! conversions to and from the [`wire`].
+//! The link between a router and a worker: its messages as types of `baton-core`, and their conversions to
+//! and from the generated types in [`wire`].
 
-/// Converts both ways between a core struct and a wire struct with the same fields. A field after a
-/// semicolon differs in type, and gives its value on the wire, then its value in the core struct.
+/// Implements `From` both ways between a core struct and a wire struct with the same fields. A field after a
+/// semicolon has different types in the two; it is followed by its expression for the wire, and then by that
+/// for the core struct.
 macro_rules! mirror {
     ($($core:path, $wire:path { $($same:ident),* $(; $field:ident: $to_wire:expr, $to_core:expr)* })*) => {$(
         impl From<$core> for $wire {
@@ -65,7 +66,7 @@ pub struct Hello {
     pub instance: u64,
     /// The model.
     pub card: ModelCard,
-    /// What decides the worker's bits. Empty when it cannot promise batch invariance.
+    /// A digest of all that decides the worker's exact results. Empty if it cannot promise batch invariance.
     pub fingerprint: String,
     /// Such as "cpu avx2 x2".
     pub device: String,
@@ -87,7 +88,7 @@ pub struct Hello {
     pub cache_groups: Vec<CacheKind>,
     /// Which part of a generation the worker is meant for.
     pub role: Role,
-    /// The bytes of one cache group's page as it travels, over all ranks. 0 if its pages do not travel.
+    /// The size in transit of one cache group's page, over all ranks. 0 if the worker does not share pages.
     pub page_bytes: u64,
     /// The most pages that each lower tier holds.
     pub tier_capacity: TierPages,
@@ -97,36 +98,36 @@ pub struct Hello {
     pub disk_pages: Vec<u64>,
     /// How many adapters the device holds at once. With 0, the worker takes none.
     pub adapter_slots: u32,
-    /// One for each name that it knows, removed ones included.
+    /// One entry for each adapter name that the worker knows, including removed names.
     pub adapters: Vec<AdapterEntry>,
-    /// The adapters that it holds.
+    /// The adapters that the worker holds.
     pub residences: Vec<AdapterResidence>,
     /// When the process started, in microseconds of Unix time. 0 from an earlier release.
     pub started_at: u64,
-    /// The revision that it started with. Empty from an earlier release.
+    /// The revision that the worker started with. Empty from an earlier release.
     pub first_revision: String,
-    /// Set once its weights have been switched.
+    /// Set once the worker's weights have been switched.
     pub switched_to: Option<Checkpoint>,
 }
 
 /// What happened on a worker since its last message.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Update {
-    /// News of this link's jobs, by the id of their start, in order.
+    /// The reports on this link's jobs, in order, each with the id of its job's start.
     pub reports: Vec<(u64, Report)>,
     /// Changes to the cache, in order within each tier.
     pub pages: Vec<PageEvent>,
-    /// The load after all that.
+    /// The worker's load after these reports.
     pub load: Load,
     /// Whether the worker refuses new jobs. It runs those that it has until they are cancelled.
     pub draining: bool,
-    /// The ids of this link's prefetches that have ended, well or not.
+    /// The ids of this link's prefetches that have ended, successfully or not.
     pub prefetched: Vec<u64>,
-    /// The entries that the worker has taken, from any router.
+    /// The adapter entries that the worker has stored, from any router.
     pub adapters: Vec<AdapterEntry>,
     /// The adapters that have moved, in order.
     pub residences: Vec<AdapterResidence>,
-    /// To this link's admin commands.
+    /// The answers to this link's admin commands.
     pub answers: Vec<Answer>,
 }
 
@@ -148,7 +149,7 @@ impl wire::Start {
         Self { peer: Some(peer.into()), version: self.version.max(Version::PEER_FETCH.0), ..self }
     }
 
-    /// Takes out the worker to fetch from. One whose address cannot be read is only a miss.
+    /// Takes out the peer to fetch from. An unreadable address gives `None`, which only costs a cache miss.
     pub fn take_peer(&mut self) -> Option<Peer> {
         self.peer.take()?.try_into().ok()
     }

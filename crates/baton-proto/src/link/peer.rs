@@ -9,16 +9,16 @@ use super::{malformed, required, wire};
 /// The worker to fetch pages from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Peer {
-    /// Where the router reaches it.
+    /// The address at which the router reaches the peer.
     pub address: SocketAddr,
-    /// How many leading tokens of the sequence the router expects it to hold.
+    /// How many leading tokens of the sequence the router expects the peer to hold.
     pub tokens: u32,
 }
 
 /// Asks a worker to copy one sequence's pages into its cache, with no job.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Prefetch {
-    /// Comes back in [`Update::prefetched`](super::Update::prefetched). No job of the link has it.
+    /// Repeated in [`Update::prefetched`](super::Update::prefetched). No job of the link has the same id.
     pub id: u64,
     /// The worker that has the pages.
     pub peer: Peer,

@@ -13,7 +13,8 @@ use super::*;
 fn messages(name: &str) -> Vec<Vec<u8>> {
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/releases/57f9fe8");
     let body = std::fs::read(format!("{folder}/{name}")).unwrap();
-    let (mut rest, mut messages) = (&body[..], Vec::new());
+    let mut rest = &body[..];
+    let mut messages = Vec::new();
     while let Some((&[_compressed, ref length @ ..], tail)) = rest.split_first_chunk::<5>() {
         let (message, tail) = tail.split_at(u32::from_be_bytes(*length) as usize);
         messages.push(message.to_vec());
@@ -24,14 +25,16 @@ fn messages(name: &str) -> Vec<Vec<u8>> {
 
 #[test]
 fn its_commands_are_understood_and_written_again_byte_for_byte() {
-    let (mut commands, mut tasks) = (HashSet::new(), HashSet::new());
+    let mut commands = HashSet::new();
+    let mut tasks = HashSet::new();
     for bytes in messages("link_requests.bin") {
         let mut command = wire::LinkRequest::decode(&bytes[..]).unwrap().command.unwrap();
         commands.insert(discriminant(&command));
         if let Command::Start(start) = &mut command {
             let job = start.take_job().unwrap();
             tasks.insert(discriminant(&job.task));
-            let (request_id, traceparent) = (start.request_id.clone(), start.traceparent.clone());
+            let request_id = start.request_id.clone();
+            let traceparent = start.traceparent.clone();
             *start = wire::Start { request_id, traceparent, ..wire::Start::new(start.id, &job) };
         }
         assert_eq!(wire::LinkRequest::from(command).encode_to_vec(), bytes);
@@ -41,7 +44,8 @@ fn its_commands_are_understood_and_written_again_byte_for_byte() {
 
 #[test]
 fn its_hellos_and_updates_are_understood_and_written_again_byte_for_byte() {
-    let (mut versions, mut reports) = (Vec::new(), HashSet::new());
+    let mut versions = Vec::new();
+    let mut reports = HashSet::new();
     let mut scale = None;
     for bytes in messages("link_responses.bin") {
         let again: wire::LinkResponse = match wire::LinkResponse::decode(&bytes[..]).unwrap().message.unwrap()

@@ -1,8 +1,9 @@
-//! The pool of a model with several cache groups, as a router that knows nothing of groups must see it.
+//! Scales the KV pool of a model with several cache groups, for routers that know nothing of groups.
 //!
-//! Such a router takes a pool of N pages to hold a sequence of N pages. It would send requests that cannot fit,
-//! and give that length to every request without `max_tokens`. So the fields that it reads describe a pool as
-//! long as the longest sequence and as full as the true one, and the true counts travel in fields of their own.
+//! Such a router assumes that a pool of N pages holds a sequence of N pages. It would send requests that
+//! cannot fit, and give that length to every request without `max_tokens`. So the fields that it reads
+//! describe a pool as long as the longest sequence and as full as the real pool. The real counts have fields
+//! of their own.
 
 use baton_core::Paging;
 
@@ -17,7 +18,7 @@ pub struct PoolScale {
 }
 
 impl PoolScale {
-    /// That of the worker with this hello.
+    /// The scale of the worker with this hello.
     pub fn of(hello: &Hello) -> Self {
         let pool_pages = hello.capacity.pages;
         if hello.cache_groups.len() < 2 {

@@ -72,7 +72,8 @@ fn every_kind_of_job_arrives_as_it_was_sent() {
     }
     use Remasking::*;
     for remasking in [Sequential, Static, Dynamic(0.0), EntropyBounded(0.5), Random] {
-        let (mask_token, unmask_steps) = (TokenId(9), vec![vec![], vec![2, 1]]);
+        let mask_token = TokenId(9);
+        let unmask_steps = vec![vec![], vec![2, 1]];
         let diffusion =
             Some(Diffusion { block_length: 4, denoising_steps: 3, remasking, mask_token, unmask_steps });
         tasks.push(Task::Generate(Box::new(Generation { diffusion, ..Generation::default() })));
@@ -229,8 +230,8 @@ fn a_router_that_knows_no_tiers_hears_only_of_the_device() {
         PageEvent::Evicted(Tier::Host, 2),
         PageEvent::Stored(Tier::Disk, 2),
     ];
-    let (tier_pages, copy_rates) =
-        (TierPages { host: 1, disk: 2 }, CopyRates { host: 3.0, disk: 2.0, peer: 1.0, adapter: 4.0 });
+    let tier_pages = TierPages { host: 1, disk: 2 };
+    let copy_rates = CopyRates { host: 3.0, disk: 2.0, peer: 1.0, adapter: 4.0 };
     let sent =
         Update { pages, load: Load { tier_pages, copy_rates, ..Load::default() }, ..Update::default() };
     let message = over_the_wire(wire::Update::from(sent.clone()));
@@ -259,9 +260,11 @@ fn a_hello_with_no_pool_is_malformed() {
     let mut hello = Hello { pages: vec![5], ..Hello::default() };
     assert!(Hello::try_from(wire::Hello::from(hello.clone())).is_err());
     hello.capacity = Capacity { page_tokens: 16, pages: 1, slots: 1, step_tokens: 1 };
-    (hello.role, hello.page_bytes) = (Role::Decode, 4096);
-    (hello.tier_capacity, hello.host_pages, hello.disk_pages) =
-        (TierPages { host: 3, disk: 4 }, vec![6], vec![7]);
+    hello.role = Role::Decode;
+    hello.page_bytes = 4096;
+    hello.tier_capacity = TierPages { host: 3, disk: 4 };
+    hello.host_pages = vec![6];
+    hello.disk_pages = vec![7];
     hello.card.diffusion = Some(BlockDiffusion { block_size: 4, mask_token: TokenId(9) });
     hello.card.format = OutputFormat { reasoning: ReasoningFormat::ThinkTags, tools: ToolFormat::Mistral };
     assert_eq!(over_the_wire(wire::Hello::from(hello.clone())).try_into(), Ok(hello));
@@ -281,7 +284,8 @@ fn grouped(cache_groups: &[CacheKind]) -> Hello {
 
 #[test]
 fn a_router_that_knows_no_groups_sees_a_pool_as_long_as_the_longest_sequence_and_as_full_as_the_true_one() {
-    let (full, sliding) = (CacheKind::Full, CacheKind::Sliding(Window { span: 300, sinks: 0 }));
+    let full = CacheKind::Full;
+    let sliding = CacheKind::Sliding(Window { span: 300, sinks: 0 });
     let state = CacheKind::State { pages: 100 };
     for (groups, pages) in [
         (&[full][..], 1000),

@@ -8,7 +8,7 @@ use baton_core::{JobSpec, Pooling, Task};
 pub struct Version(pub u32);
 
 impl Version {
-    /// That of the first release.
+    /// The version of the first release.
     pub const FIRST: Self = Self(1);
     /// Adds `Start.even_if_draining`.
     pub const EVEN_IF_DRAINING: Self = Self(2);

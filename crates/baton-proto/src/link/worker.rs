@@ -135,7 +135,7 @@ impl TryFrom<wire::Update> for Update {
     }
 }
 
-/// Leaves out a message that says nothing, so that a worker without tiers sends no bytes for them.
+/// Leaves out a message that has only default values, so that a worker without tiers sends no bytes for them.
 fn unless_default<Core: Default + PartialEq + Into<Wire>, Wire>(value: Core) -> Option<Wire> {
     (value != Core::default()).then(|| value.into())
 }
@@ -195,8 +195,8 @@ impl TryFrom<wire::ModelCard> for ModelCard {
             required(card.reasoning_format.try_into().ok(), "reasoning_format")?;
         let tools: wire::ToolFormat = required(card.tool_format.try_into().ok(), "tool_format")?;
         // At most one field of each pair is set.
-        let (reasoning, tools) =
-            (reasoning.max(card.later_reasoning_format()), tools.max(card.later_tool_format()));
+        let reasoning = reasoning.max(card.later_reasoning_format());
+        let tools = tools.max(card.later_tool_format());
         Ok(Self {
             kind: card.kind().into(),
             name: card.name,
