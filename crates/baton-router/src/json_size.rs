@@ -1,18 +1,18 @@
-//! Measures JSON text without parsing it, since five bytes of it can parse to four hundred.
+//! Estimates the memory of JSON without parsing it. Five bytes of text can parse to four hundred.
 
-/// The memory of each of these once it is parsed.
+/// The parsed size of any value, and the extra size of a string and of a list or object.
 const VALUE_BYTES: usize = 72;
 const STRING_BYTES: usize = 48;
 const LIST_OR_OBJECT_BYTES: usize = 400;
-/// A chat template may write JSON out again, and indent each value by its depth.
+/// The extra size of a value for each level of depth, since a chat template may print JSON with indentation.
 const LEVEL_BYTES: usize = 4;
 
 /// The size of some JSON texts together.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct JsonSize {
-    /// An empty list or object counts twice.
+    /// The number of values. An empty list or object counts twice.
     pub(crate) values: usize,
-    /// An estimate of the memory that they take once parsed.
+    /// An estimate of the memory that the texts take once parsed.
     pub(crate) parsed_bytes: usize,
 }
 
@@ -26,11 +26,15 @@ impl JsonSize {
     }
 
     fn add(&mut self, text: &[u8]) {
-        let (mut bytes, mut in_string, mut depth) = (text.iter(), false, 0);
+        let mut bytes = text.iter();
+        let mut in_string = false;
+        let mut depth = 0;
         self.add_value(depth);
         while let Some(byte) = bytes.next() {
             match byte {
-                b'\\' => _ = bytes.next(),
+                b'\\' => {
+                    bytes.next();
+                }
                 b'"' => {
                     in_string = !in_string;
                     self.parsed_bytes += STRING_BYTES / 2;
@@ -48,7 +52,7 @@ impl JsonSize {
         }
     }
 
-    /// The parser stops at a depth of 128, with an error that says so.
+    /// Depth counts only up to 128. The parser refuses deeper JSON with a clearer error than this limit's.
     fn add_value(&mut self, depth: usize) {
         self.values += 1;
         self.parsed_bytes += VALUE_BYTES + LEVEL_BYTES * depth.min(128);

@@ -1,13 +1,20 @@
 //! Baton's router: the public services, and the links to workers.
 //!
-//! A request passes `access` and enters through `grpc` or `http`, which know a protocol and nothing else.
-//! `api` validates it into a job and renders what comes back. `fleet`, one task, owns the dispatcher and
-//! every running job, and so carries out hand-offs. `link` keeps a stream open to each worker.
-//! `memory` counts what all of them hold for callers.
+//! A request takes this path:
+//!
+//! 1. `access` checks its API key, and opens its account with `memory`, which bounds what the router holds for callers.
+//! 2. `grpc` or `http` decodes it. Those two know their protocol and nothing else; `protocol` encodes their errors.
+//! 3. `api` validates and tokenizes it into a job, and later renders the job's tokens as text.
+//! 4. `fleet`, a single task, owns the dispatcher and every job. It sends each job to a worker, and to another if that
+//!    worker is lost.
+//! 5. `link` keeps one stream open to each worker.
+//!
+//! `telemetry` writes the request's log line, trace and metrics.
 
 mod access;
 mod api;
 mod config;
+mod error_summary;
 mod fleet;
 mod grpc;
 mod http;

@@ -7,14 +7,15 @@ use crate::json_size::JsonSize;
 const KIB: usize = 1024;
 const MIB: usize = 1024 * KIB;
 
-/// The bytes of one request message, apart from its images. It also bounds prompts and the text of messages.
+/// The size of one request message, apart from its images. This also bounds prompts and the text of messages.
 pub(crate) const MESSAGE_BYTES: usize = baton_proto::MAX_TEXT_BYTES;
-/// Health checks need no key, and name only a service.
+/// Health checks need no API key and name only a service, so their limit is small.
 pub(crate) const HEALTH_MESSAGE_BYTES: usize = KIB;
 /// The calls that one connection may have open. HTTP/2 clients hold further ones back.
 pub(crate) const STREAMS_PER_CONNECTION: u32 = 4096;
 
-/// Names and ids: models, tenants, salts, requests, tools, a session's generations. Also a bad word.
+/// The length of any name or id: a model, tenant, salt, request, tool or generation of a Session. It also
+/// applies to a bad word.
 pub(crate) const NAME_BYTES: Limit = Limit::bytes(256);
 pub(crate) const MESSAGES: Limit = Limit::entries(16_384);
 pub(crate) const TOOLS: Limit = Limit::entries(512);
@@ -33,21 +34,21 @@ pub(crate) const INPUTS: Limit = Limit::entries(2048);
 pub(crate) const DETOKENIZE_TOKENS: Limit = Limit::entries(1024 * 1024);
 /// A larger prompt must fit the context, even if it is only counted or is to be truncated.
 pub(crate) const ALWAYS_TOKENIZED_BYTES: usize = 2 * MIB;
-/// In an HTTP body, and in all the JSON of a conversation.
+/// The values in an HTTP body, or in all the JSON of a conversation.
 const JSON_VALUES: Limit = Limit { most: 1024 * 1024, unit: "JSON values" };
 /// An HTTP body, by the estimate of [`JsonSize`].
 pub(crate) const PARSED_BODY_BYTES: Limit = Limit::parsed(96 * MIB);
-/// The JSON of a conversation, of which a chat template needs several copies.
+/// The JSON of a conversation. This is lower than a body's limit, since a chat template needs several copies.
 pub(crate) const PARSED_CONVERSATION_BYTES: Limit = Limit::parsed(48 * MIB);
 pub(crate) const RESUME_TOKEN_BYTES: Limit = Limit::bytes(2 * KIB);
 /// The generations that run at once on one Session.
 pub(crate) const SESSION_GENERATIONS: usize = 1024;
-/// What is generated or detokenized for a reply that is not streamed, and so is held whole in memory.
+/// The output of a reply that is not streamed, and so is held whole in memory.
 pub(crate) const REPLY_BYTES: usize = 32 * MIB;
 /// The most of a reply that is handed to its connection at once.
 pub(crate) const PIECE_BYTES: usize = 32 * KIB;
 
-/// The most of something that a field may hold.
+/// The limit on one field, with the unit that its error message names.
 #[derive(Clone, Copy)]
 pub(crate) struct Limit {
     most: usize,
@@ -67,9 +68,13 @@ impl Limit {
         Self { most, unit: "bytes once parsed, in which lists, objects and depth weigh most" }
     }
 
+    pub(crate) fn allows(self, size: usize) -> bool {
+        size <= self.most
+    }
+
     pub(crate) fn check(self, field: &str, size: usize) -> Result<()> {
         let Self { most, unit } = self;
-        if size > most {
+        if !self.allows(size) {
             return Err(Error::invalid(format!("{field} has {size} {unit}; the limit is {most}")));
         }
         Ok(())

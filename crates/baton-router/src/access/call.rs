@@ -1,89 +1,105 @@
-//! What a call's headers say.
+//! A call that has passed the gate: its deadline, its permissions and its memory account.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::extract::Request;
 use baton_core::Result;
-use baton_edge::Arrived;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::Access;
-use crate::fleet::{Lease, Model};
+use super::permissions::Access;
+use crate::fleet::{Lease, ServedModel};
 use crate::limits::MESSAGE_BYTES;
 use crate::memory::Account;
+use crate::telemetry::CallLog;
 use crate::time::deadline_passed;
 
-/// tonic keeps its own timer until the response headers, and reports it as CANCELLED. Ours must
-/// fire first, and timers round to a millisecond.
+/// tonic runs its own timer for `grpc-timeout` until the response headers, and reports expiry as CANCELLED.
+/// The router's timer must fire first, and timers round to a millisecond.
 const AHEAD_OF_TONIC: Duration = Duration::from_millis(1);
 
 /// What is known of a call, apart from its message.
 #[derive(Clone)]
 pub(crate) struct Call {
-    pub(crate) arrived: Instant,
+    pub(crate) log: Arc<CallLog>,
     pub(crate) deadline: Option<Instant>,
-    /// The caller's W3C trace context.
-    pub(crate) traceparent: Option<String>,
     pub(crate) access: Access,
-    /// Whether an earlier part of the call was admitted. A quota then delays the rest instead of failing it.
+    /// Whether an earlier job of this call was admitted. If so, a quota delays later jobs instead of failing
+    /// them.
     pub(crate) is_admitted: bool,
-    /// How many prompts the request has. Each is a job, and has an even share of the request's backlog.
+    /// The number of prompts in the request. Each is a job, and gets an even share of the request's backlog.
     pub(crate) prompts: usize,
-    /// Whether the call is served as several generations or Scores, which begin one after another.
+    /// Whether the call runs several generations or Scores, one after another.
     pub(crate) has_several_requests: bool,
-    /// Set by the first of those to begin. The others keep to it.
-    pub(crate) settled: Arc<OnceLock<Settled>>,
-    /// The most bytes that its message or body may have.
+    /// Set when the call's first generation or Score begins. All later ones use the same revision.
+    pub(crate) chosen_model: Arc<OnceLock<ChosenModel>>,
+    /// The size limit of the call's message or body.
     pub(crate) message_bytes: usize,
     /// What the request's memory is charged to.
     pub(crate) account: Account,
-    /// A router that is stopping waits for every one of these.
+    /// A router that is stopping waits until every such token has been dropped.
     pub(crate) _open: TaskTrackerToken,
 }
 
 /// The revision of a model or an adapter that serves a call.
-pub(crate) struct Settled {
-    pub(crate) model: Arc<Model>,
+pub(crate) struct ChosenModel {
+    pub(crate) model: Arc<ServedModel>,
     /// Keeps the revision in the fleet for a call that has several requests.
     pub(crate) _lease: Option<Lease>,
 }
 
 impl Call {
-    pub(crate) fn new(request: &Request, access: Access, account: Account, open: TaskTrackerToken) -> Self {
-        let header = |name| request.headers().get(name).and_then(|value| value.to_str().ok());
-        let arrived = request.extensions().get().map_or_else(Instant::now, |&Arrived(at)| at);
-        let timeout = header("grpc-timeout").and_then(parse_timeout);
+    pub(super) fn new(
+        request: &Request,
+        log: Arc<CallLog>,
+        access: Access,
+        account: Account,
+        open: TaskTrackerToken,
+    ) -> Self {
+        let timeout =
+            request.headers().get("grpc-timeout").and_then(|value| parse_timeout(value.to_str().ok()?));
         Self {
-            arrived,
-            deadline: timeout.and_then(|timeout| arrived.checked_add(timeout.saturating_sub(AHEAD_OF_TONIC))),
-            traceparent: header("traceparent").map(str::to_owned),
+            deadline: timeout
+                .and_then(|timeout| log.arrived.checked_add(timeout.saturating_sub(AHEAD_OF_TONIC))),
+            log,
             access,
             is_admitted: false,
             prompts: 1,
             has_several_requests: false,
-            settled: Arc::default(),
+            chosen_model: Arc::default(),
             message_bytes: MESSAGE_BYTES,
             account,
             _open: open,
         }
     }
 
+    /// The call of a generation that has just arrived on this Session. It has an account of its own, so that it can be
+    /// aborted alone.
+    pub(crate) fn for_session_generation(&self) -> Self {
+        Self {
+            log: Arc::new(self.log.for_session_message()),
+            account: self.account.budget().open(),
+            chosen_model: Arc::default(),
+            ..self.clone()
+        }
+    }
+
     #[cfg(test)]
-    pub(crate) fn for_test(arrived: Instant, deadline: Option<Instant>) -> Self {
+    pub(crate) fn for_test(metrics: Arc<crate::telemetry::Metrics>) -> Self {
+        let log = Arc::new(CallLog::new(metrics, Instant::now(), "", None));
         let account = crate::memory::Budget::new(1 << 30, Default::default()).open();
         let open = tokio_util::task::TaskTracker::new().token();
-        Self { arrived, deadline, ..Self::new(&Request::default(), Access::default(), account, open) }
+        Self::new(&Request::default(), log, Access::default(), account, open)
     }
 
-    /// What serves the call, once that is settled.
-    pub(crate) fn model(&self) -> Option<&Arc<Model>> {
-        self.settled.get().map(|settled| &settled.model)
+    /// The model that serves the call, once it has been chosen.
+    pub(crate) fn model(&self) -> Option<&Arc<ServedModel>> {
+        self.chosen_model.get().map(|chosen_model| &chosen_model.model)
     }
 
-    /// Runs `work` until the deadline.
-    pub(crate) async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    /// Runs `work`, and fails with DEADLINE_EXCEEDED if the call's deadline comes first.
+    pub(crate) async fn within_deadline<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         match self.deadline {
             Some(deadline) => timeout_at(deadline, work).await.map_err(|_| deadline_passed())?,
             None => work.await,
@@ -91,7 +107,7 @@ impl Call {
     }
 }
 
-/// At most eight digits and a unit, as gRPC over HTTP/2 defines it.
+/// Parses `grpc-timeout`, which is at most eight digits and a unit.
 fn parse_timeout(header: &str) -> Option<Duration> {
     let (digits, unit) = header.split_at_checked(header.len().checked_sub(1)?)?;
     let count: u64 = digits.parse().ok().filter(|_| digits.len() <= 8)?;

@@ -8,8 +8,9 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use crate::limits;
+use crate::telemetry::class_name;
 
-const SHORTEST_KEY: usize = 16;
+const MIN_KEY_BYTES: usize = 16;
 
 /// What a key allows.
 #[derive(Debug, PartialEq)]
@@ -19,7 +20,7 @@ pub(super) struct Key {
     pub(super) admin: bool,
 }
 
-/// By the hash of each key, so that the time of a look-up tells nothing about a key.
+/// The keys, indexed by their hashes, so that the duration of a look-up reveals nothing about a key.
 #[derive(Debug, PartialEq)]
 pub(super) struct Keys(pub(super) HashMap<blake3::Hash, Arc<Key>>);
 
@@ -41,7 +42,7 @@ struct Entry {
 }
 
 impl Keys {
-    /// An error gives a line number and never the text, which could be a key.
+    /// Parses the keys file. An error gives a line number and never the line's text, which could hold a key.
     pub(super) fn parse(text: &str) -> Result<Self, String> {
         let fault = |at: usize, what: &str| {
             let line = 1 + text.bytes().take(at).filter(|&byte| byte == b'\n').count();
@@ -54,19 +55,19 @@ impl Keys {
         })?;
         let mut keys = HashMap::new();
         for Entry { key, tenant, max_priority, admin } in file.key {
-            let (secret, at) = (key.get_ref(), key.span().start);
-            if secret.len() < SHORTEST_KEY || !secret.bytes().all(|byte| byte.is_ascii_graphic()) {
+            let secret = key.get_ref();
+            let at = key.span().start;
+            if secret.len() < MIN_KEY_BYTES || !secret.bytes().all(|byte| byte.is_ascii_graphic()) {
                 return Err(fault(
                     at,
-                    &format!("a key must be {SHORTEST_KEY} or more ASCII characters with no space"),
+                    &format!("a key must be {MIN_KEY_BYTES} or more ASCII characters with no space"),
                 ));
             }
             limits::NAME_BYTES
                 .check("tenant", tenant.get_ref().len())
                 .map_err(|error| fault(tenant.span().start, &error.message))?;
             let max_priority = max_priority.map_or(Ok(Priority::Standard), |name| {
-                let named =
-                    Priority::ALL.into_iter().find(|&class| super::class_name(class) == name.get_ref());
+                let named = Priority::ALL.into_iter().find(|&class| class_name(class) == name.get_ref());
                 named.ok_or_else(|| {
                     fault(name.span().start, "max-priority must be batch, standard or interactive")
                 })
@@ -76,7 +77,7 @@ impl Keys {
                 return Err(fault(at, "this key is listed twice"));
             }
         }
-        // A file that is caught half written must not shut everyone out.
+        // An empty file may be one that is still being written. Taking it would shut every caller out.
         if keys.is_empty() { Err("holds no [[key]]; add one".into()) } else { Ok(Self(keys)) }
     }
 }

@@ -1,42 +1,49 @@
-//! The layer that every call on either port passes, and what its API key allows.
+//! The middleware that every call on either port passes. It gives the call an id, checks its API key, charges its
+//! memory, and reports its refusal.
 
 mod call;
 mod keys;
+mod permissions;
 
 use std::sync::Arc;
 
 use axum::extract::Request;
-use axum::http::header::{AUTHORIZATION, CONNECTION};
-use axum::http::{HeaderMap, HeaderValue, Version};
+use axum::http::header::CONNECTION;
+use axum::http::{HeaderValue, Version};
 use axum::middleware::{Next, from_fn};
 use axum::response::Response;
-use baton_core::{Error, Priority, Reason, Result};
-use baton_edge::{Watched, is_open_path};
+use baton_core::Result;
+use baton_edge::{Arrived, Watched, is_open_path};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::RouterConfig;
 use crate::fleet::stopping;
 use crate::limits::MESSAGE_BYTES;
-use crate::memory::{Account, Budget, meter};
+use crate::memory::{Budget, meter};
 use crate::protocol::Protocol;
-use crate::telemetry::Metrics;
-pub(crate) use call::{Call, Settled};
-use keys::{Key, Keys};
+use crate::protocol::http::HttpApi;
+use crate::telemetry::{CallLog, Metrics};
+pub(crate) use call::{Call, ChosenModel};
+use keys::Keys;
+use permissions::Access;
+
+/// The header that names a request, in the request and in its response.
+pub(crate) const REQUEST_ID: &str = "x-request-id";
 
 #[derive(Clone)]
 pub(crate) struct Gate {
     keys: Option<Arc<Watched<Keys>>>,
     metrics: Arc<Metrics>,
     pub(crate) budget: Budget,
-    /// The largest request that may hold images.
+    /// The size limit of a request that may hold images.
     pub(crate) message_bytes: usize,
     /// The calls that have passed and not ended.
     pub(crate) calls: TaskTracker,
 }
 
 impl Gate {
-    /// With no keys file, every caller may do everything.
     pub(crate) fn new(config: &RouterConfig, metrics: Arc<Metrics>) -> baton_edge::Result<Self> {
         let keys_file = config.api_keys_file.as_deref();
         let keys = keys_file.map(|path| Watched::file("--api-keys-file", path, Keys::parse)).transpose()?;
@@ -45,124 +52,96 @@ impl Gate {
         Ok(Self { keys: keys.map(Arc::new), metrics, budget, message_bytes, calls: TaskTracker::new() })
     }
 
-    /// Puts a [`Call`] in the extensions of each request but those for health and metrics, or refuses it.
-    /// `protocol_of` says what the caller of a path speaks.
+    /// Puts the gate before `routes`. A request that passes has a [`Call`] in its extensions, unless it is for health
+    /// or metrics. `protocol_of` says what the callers of a path speak.
     pub(crate) fn guard(
         &self,
         routes: axum::Router,
         shutdown: &CancellationToken,
         protocol_of: fn(&str) -> Protocol,
     ) -> axum::Router {
-        let (gate, shutdown) = (self.clone(), shutdown.clone());
+        let gate = self.clone();
+        let shutdown = shutdown.clone();
         routes.layer(from_fn(move |request: Request, next: Next| {
-            // HTTP/2 has GOAWAY to send its callers elsewhere.
-            let is_late = shutdown.is_cancelled() && request.version() < Version::HTTP_2;
-            let (gate, protocol) = (gate.clone(), protocol_of(request.uri().path()));
+            let gate = gate.clone();
+            let protocol = protocol_of(request.uri().path());
+            let is_stopping = shutdown.is_cancelled();
             async move {
-                if is_open_path(request.uri().path()) {
-                    return next.run(request).await;
-                }
-                if is_late {
-                    let mut response = gate.refuse(protocol, stopping());
-                    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
-                    return response;
-                }
-                gate.serve(protocol, request, next).await
+                let log = Arc::new(gate.open_log(protocol, &request));
+                let mut response = if is_open_path(request.uri().path()) {
+                    next.run(request).await
+                } else {
+                    gate.serve(protocol, &log, is_stopping, request, next).await
+                };
+                add_request_id(&mut response, protocol, &log.request_id());
+                response
             }
         }))
     }
 
-    async fn serve(&self, protocol: Protocol, mut request: Request, next: Next) -> Response {
+    fn open_log(&self, protocol: Protocol, request: &Request) -> CallLog {
+        let header = |name| request.headers().get(name).and_then(|value| value.to_str().ok());
+        let arrived = request.extensions().get().map_or_else(Instant::now, |&Arrived(at)| at);
+        let route = match protocol {
+            Protocol::Grpc => request.uri().path(),
+            Protocol::Http(_) => &format!("{} {}", request.method(), request.uri().path()),
+        };
+        let log = CallLog::new(Arc::clone(&self.metrics), arrived, route, header("traceparent"));
+        log.set_request_id(header(REQUEST_ID).unwrap_or_default());
+        log
+    }
+
+    /// Serves a request that needs a key, and reports it if it is refused.
+    async fn serve(
+        &self,
+        protocol: Protocol,
+        log: &Arc<CallLog>,
+        is_stopping: bool,
+        request: Request,
+        next: Next,
+    ) -> Response {
+        // On HTTP/2, a router that is stopping sends its callers elsewhere with GOAWAY.
+        let response = if is_stopping && request.version() < Version::HTTP_2 {
+            let mut response = protocol.refuse(stopping());
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            response
+        } else {
+            self.admit_and_run(protocol, log, request, next)
+                .await
+                .unwrap_or_else(|error| protocol.refuse(error))
+        };
+        if let Some(error) = protocol.error_in(&response) {
+            log.report_refusal(&error);
+        }
+        response
+    }
+
+    async fn admit_and_run(
+        &self,
+        protocol: Protocol,
+        log: &Arc<CallLog>,
+        mut request: Request,
+        next: Next,
+    ) -> Result<Response> {
+        let access = Access::of(request.headers(), self.keys.as_ref())?;
+        if let Some(key) = access.key()? {
+            log.set_key_tenant(&key.tenant);
+        }
         let may_hold_images = protocol.may_hold_images(request.uri().path());
         let message_bytes = if may_hold_images { self.message_bytes } else { MESSAGE_BYTES };
-        let account = match self.pass(&mut request, message_bytes) {
-            Ok(account) => account,
-            Err(error) => return self.refuse(protocol, error),
-        };
-        match meter(&account, protocol, message_bytes, request, next).await {
-            Ok(response) => response,
-            Err(error) if account.has_record() => protocol.refuse(error),
-            Err(error) => self.refuse(protocol, error),
-        }
-    }
-
-    /// For a request that has no record of its own to count it.
-    fn refuse(&self, protocol: Protocol, error: Error) -> Response {
-        self.metrics.refused(error.reason);
-        protocol.refuse(error)
-    }
-
-    fn pass(&self, request: &mut Request, message_bytes: usize) -> Result<Account> {
-        let credential = match &self.keys {
-            Some(keys) => Some(Credential { keys: Arc::clone(keys), hash: key_hash(request.headers())? }),
-            None => None,
-        };
-        let access = Access(credential);
-        access.key()?;
         let account = self.budget.open();
-        let call = Call::new(request, access, account.clone(), self.calls.token());
+        let call = Call::new(&request, Arc::clone(log), access, account.clone(), self.calls.token());
         request.extensions_mut().insert(Call { message_bytes, ..call });
-        Ok(account)
+        meter(&account, protocol, message_bytes, request, next).await
     }
 }
 
-/// The hash of a request's API key. Anthropic's clients send it in a header of their own.
-fn key_hash(headers: &HeaderMap) -> Result<blake3::Hash> {
-    let header = |name| headers.get(name).and_then(|value: &HeaderValue| value.to_str().ok());
-    let authorization = header(AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
-    let bearer =
-        authorization.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
-    let missing =
-        || Error::new(Reason::Unauthenticated, "the API key is missing; send `authorization: Bearer KEY`");
-    Ok(blake3::hash(bearer.or(header("x-api-key")).ok_or_else(missing)?.trim().as_bytes()))
-}
-
-#[derive(Clone)]
-struct Credential {
-    keys: Arc<Watched<Keys>>,
-    hash: blake3::Hash,
-}
-
-/// What a caller may do. Its key is looked up each time, since a Session can outlast it.
-#[derive(Clone, Default)]
-pub(crate) struct Access(Option<Credential>);
-
-impl Access {
-    /// `None` while no keys are configured.
-    fn key(&self) -> Result<Option<Arc<Key>>> {
-        let Some(Credential { keys, hash }) = &self.0 else { return Ok(None) };
-        let unknown = || Error::new(Reason::Unauthenticated, "the API key is unknown");
-        keys.current().0.get(hash).cloned().map(Some).ok_or_else(unknown)
+/// An id from a request's body may have characters that no header can hold. Those are percent-encoded.
+fn add_request_id(response: &mut Response, protocol: Protocol, id: &str) {
+    let id = percent_encoding::utf8_percent_encode(id, percent_encoding::CONTROLS).to_string();
+    let Ok(id) = HeaderValue::try_from(id) else { return };
+    if matches!(protocol, Protocol::Http(HttpApi::Anthropic)) {
+        response.headers_mut().insert("request-id", id.clone());
     }
-
-    /// `what` names the call or field that needs the right.
-    pub(crate) fn check_admin(&self, what: &str) -> Result<()> {
-        match self.key()? {
-            Some(key) if !key.admin => {
-                Err(Error::new(Reason::PermissionDenied, format!("{what} needs an admin key")))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// The tenant and the priority that apply to a request which asks for these.
-    pub(crate) fn grant(&self, tenant: &str, priority: Option<Priority>) -> Result<(String, Priority)> {
-        let Some(key) = self.key()? else { return Ok((tenant.to_owned(), priority.unwrap_or_default())) };
-        let priority = priority.unwrap_or(key.max_priority.min(Priority::default()));
-        if priority > key.max_priority {
-            let [asked, most] = [priority, key.max_priority].map(class_name);
-            let message = format!("priority is {asked}; this API key allows {most} at most");
-            return Err(Error::new(Reason::PermissionDenied, message));
-        }
-        Ok((key.tenant.clone(), priority))
-    }
-}
-
-/// A class as operators spell it.
-pub(crate) fn class_name(class: Priority) -> &'static str {
-    match class {
-        Priority::Batch => "batch",
-        Priority::Standard => "standard",
-        Priority::Interactive => "interactive",
-    }
+    response.headers_mut().insert(REQUEST_ID, id);
 }

@@ -8,16 +8,16 @@ use baton_proto::v1::generate_response::Event;
 use futures::TryStreamExt;
 
 use super::request::Delivery;
-use super::{Api, Call, Generating, Logprobs};
+use super::{Api, Call, GenerationStream, Logprobs};
 use crate::limits::REPLY_BYTES;
 use crate::memory::Charge;
 
-/// A [`v1::CompleteResponse`], with each choice's log-probs apart.
+/// A [`v1::CompleteResponse`] whose log-probs are kept encoded, to save memory.
 pub(crate) struct Completed {
     pub(crate) started: v1::Started,
     pub(crate) choices: Vec<CompletedChoice>,
     pub(crate) summary: v1::Summary,
-    /// What the prompt's placeholder tokens stand for, which a Score of the prompt needs.
+    /// The prompt's images. Scoring the prompt afterwards needs them.
     pub(crate) media: Vec<Media>,
 }
 
@@ -28,7 +28,8 @@ pub(crate) struct CompletedChoice {
 }
 
 impl Api {
-    /// `reply` counts what is collected. The prompts of one request share it, and so share its limit.
+    /// Runs a generation to its end. The collected output is charged to `reply`, which all prompts of a
+    /// request share, so that the limit applies to their sum.
     pub(crate) async fn complete(
         &self,
         call: &Call,
@@ -44,26 +45,27 @@ impl Api {
         call: &Call,
         request: v1::GenerateRequest,
         reply: &Arc<Charge>,
-    ) -> Result<Completing> {
+    ) -> Result<PendingCompletion> {
         let generated = request.best_of.or(request.n).unwrap_or(1) as usize;
         let best = request.best_of.map(|_| request.n.unwrap_or(1) as usize);
         let events = self.start(call, request, Delivery::Collected, None).await?;
-        Ok(Completing { events, generated, best, reply: Arc::clone(reply) })
+        Ok(PendingCompletion { events, generated, best, reply: Arc::clone(reply) })
     }
 }
 
-pub(crate) struct Completing {
-    events: Generating,
+pub(crate) struct PendingCompletion {
+    events: GenerationStream,
     generated: usize,
     /// How many of the likeliest choices to keep.
     best: Option<usize>,
     reply: Arc<Charge>,
 }
 
-impl Completing {
+impl PendingCompletion {
     pub(crate) async fn finish(self) -> Result<Completed> {
         let Self { mut events, generated, best, reply } = self;
-        let (mut started, mut summary) = Default::default();
+        let mut started = v1::Started::default();
+        let mut summary = v1::Summary::default();
         let mut choices = vec![Collected::default(); generated];
         while let Some(event) = events.try_next().await? {
             match event {
@@ -80,7 +82,7 @@ impl Completing {
                     "the reply has over {REPLY_BYTES} bytes, the limit of Complete and of any reply that is not \
                      streamed; use Generate or stream"
                 ));
-                events.terms.record.fail(&error);
+                events.context.record.fail(&error);
                 return Err(error);
             }
         }
@@ -100,16 +102,18 @@ impl Completing {
 #[derive(Clone, Default)]
 struct Collected {
     choice: v1::Choice,
-    /// See [`Logprobs`].
+    /// The log-probs so far, in the encoding of [`Logprobs`].
     encoded_logprobs: Vec<u8>,
-    /// The index of the latest tool call. After a resume, the first need not be 0.
+    /// The index of the latest tool call. After a resume, the first index need not be 0.
     open_call: Option<u32>,
 }
 
 impl Collected {
-    /// Returns the bytes that it added, whose sum does not depend on how the tokens were split into Deltas.
+    /// Appends a Delta, and returns the bytes added. Their sum does not depend on how the tokens were split
+    /// into Deltas.
     fn add(&mut self, delta: v1::Delta) -> usize {
-        let (choice, encoded_before) = (&mut self.choice, self.encoded_logprobs.len());
+        let choice = &mut self.choice;
+        let encoded_before = self.encoded_logprobs.len();
         Logprobs::append(delta.logprobs, &mut self.encoded_logprobs);
         let mut bytes = self.encoded_logprobs.len() - encoded_before;
         bytes += size_of::<u32>() * (delta.token_ids.len() + delta.unmask_steps.len());

@@ -5,21 +5,22 @@ use std::sync::Arc;
 use baton_core::{Error, Reason, Result};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::size::Size;
+use super::size::RequestSize;
 use super::{Api, Call};
 
-/// The memory that the tokenizer needs for each byte of a slice, and the size of a slice.
+/// The tokenizer's working memory for each byte of text. It works on one slice of `SLICE_BYTES` at a time.
 const TOKENIZER_BYTES_PER_BYTE: usize = 400;
 const SLICE_BYTES: usize = 16 << 10;
 /// About how many copies of a request are made on its way to tokens.
 const COPIES: usize = 16;
-/// And how many of an image's file.
+/// About how many copies of an image's file are made.
 const FILE_COPIES: usize = 2;
-/// Work on a larger request is followed by giving its memory back to the system.
+/// After work on a request larger than this, free memory is returned to the system.
 const RELEASE_AFTER_BYTES: usize = 1 << 20;
 
-/// Requests queue by size, so that none waits behind much larger ones.
-pub(super) struct Queues {
+/// Limits how much of this work runs at once. Requests queue by size, so that none waits behind much larger
+/// ones.
+pub(super) struct WorkQueues {
     /// For small, medium and large requests.
     by_size: [Queue; 3],
 }
@@ -28,7 +29,7 @@ struct Queue {
     /// A permit is a KiB of working memory.
     permits: Arc<Semaphore>,
     total_kib: usize,
-    /// The most work that runs at once.
+    /// The most requests that the queue runs at once.
     threads: usize,
 }
 
@@ -38,14 +39,15 @@ impl Queue {
         Self { permits: Arc::new(Semaphore::new(total_kib)), total_kib, threads }
     }
 
-    /// Work that needs more than all the memory runs alone.
+    /// The permits for work that needs `bytes`. Work that needs more than the queue's memory takes all of it,
+    /// and so runs alone.
     fn permits_for(&self, bytes: usize) -> u32 {
         (bytes >> 10).clamp(self.total_kib / self.threads, self.total_kib) as u32
     }
 }
 
-impl Queues {
-    /// `bytes` is the working memory of all of them.
+impl WorkQueues {
+    /// `bytes` is the working memory of all three queues together.
     pub(super) fn new(bytes: usize) -> Self {
         Self::for_cores(bytes, std::thread::available_parallelism().map_or(1, usize::from))
     }
@@ -57,8 +59,8 @@ impl Queues {
         Self { by_size: [small, medium, large] }
     }
 
-    /// Takes room in the request's own queue, or else in one for larger requests that has some to spare, which
-    /// it holds up only briefly. Failing that, it waits in its own.
+    /// Waits for room to work on a request. The request may borrow spare room from a queue for larger
+    /// requests, which it delays only briefly. If no queue has room, it waits in the queue for its own size.
     async fn enter(&self, request_bytes: usize, working_bytes: usize) -> OwnedSemaphorePermit {
         let index = match request_bytes >> 10 {
             ..8 => 0,
@@ -83,21 +85,22 @@ fn working_bytes(bytes: usize) -> usize {
 }
 
 impl Api {
-    /// Runs `work`, whose input has this size, when its queue has a thread and the memory for it.
+    /// Runs `work` on a blocking thread, once there is room for an input of this `size`.
     pub(crate) async fn compute<T: Send + 'static>(
         &self,
         call: &Call,
-        size: Size,
+        size: RequestSize,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let _input = call.account.charge(size.bytes);
         let bytes = size.bytes + (size.json.parsed_bytes + FILE_COPIES * size.file_bytes) / COPIES;
-        // A request's prompts queue as the one request that they are.
+        // A request with many prompts queues by its whole size, not by that of one prompt.
         let permits = self.queues.enter(bytes * call.prompts, working_bytes(bytes)).await;
         let computing = tokio::task::spawn_blocking(move || {
             let _permits = permits;
             let output = work();
-            // Before the next work starts, as that may be on a thread with another arena.
+            // The permits are still held here. The next work may run on a thread with another allocator
+            // arena, and could not reuse this memory.
             if bytes > RELEASE_AFTER_BYTES {
                 baton_edge::release_free_memory();
             }
@@ -121,7 +124,8 @@ mod tests {
     #[test]
     fn work_uses_the_spare_room_of_larger_queues_within_the_memory_of_all() {
         for (mib, kib, expected) in [(128, 4, 44), (128, 16, 16), (512, 16, 35), (128, 1024, 3)] {
-            let (queues, bytes) = (Queues::for_cores(mib << 20, 32), kib << 10);
+            let queues = WorkQueues::for_cores(mib << 20, 32);
+            let bytes = kib << 10;
             let entering = || queues.enter(bytes, working_bytes(bytes)).now_or_never();
             let running: Vec<_> = std::iter::from_fn(entering).collect();
             assert_eq!(running.len(), expected, "{kib} KiB in {mib} MiB");
@@ -134,18 +138,18 @@ mod tests {
         let (metrics, _) = Metrics::new();
         let (fleet, _) = Fleet::new(Default::default(), Arc::clone(&metrics), Instant::now()).unwrap();
         let images = crate::api::ImageLoader::new(&Default::default()).unwrap();
-        let api = Api::new(fleet, metrics, images, 128, 1 << 20);
-        let call = Call::for_test(Instant::now(), None);
+        let api = Api::new(fleet, images, 128, 1 << 20);
+        let call = Call::for_test(metrics);
         let release = Arc::new(Barrier::new(2));
         let released = Arc::clone(&release);
-        let mut hog = Box::pin(api.compute(&call, Size::plain(1 << 20), move || Ok(released.wait())));
+        let mut hog = Box::pin(api.compute(&call, RequestSize::plain(1 << 20), move || Ok(released.wait())));
         assert!((&mut hog).now_or_never().is_none());
 
         let many_prompts = Call { prompts: 128, ..call.clone() };
-        let mut large = Box::pin(api.compute(&many_prompts, Size::plain(4 << 10), || Ok(())));
+        let mut large = Box::pin(api.compute(&many_prompts, RequestSize::plain(4 << 10), || Ok(())));
         assert!((&mut large).now_or_never().is_none());
         for bytes in [4 << 10, 100 << 10] {
-            api.compute(&call, Size::plain(bytes), || Ok(())).await.unwrap();
+            api.compute(&call, RequestSize::plain(bytes), || Ok(())).await.unwrap();
         }
         assert!((&mut large).now_or_never().is_none());
         release.wait();

@@ -8,7 +8,8 @@ use super::known_value;
 const DEFAULT_CONFIDENCE: f32 = 0.9;
 const DEFAULT_ENTROPY: f32 = 0.35;
 
-/// Every default filled in, for a block-diffusion model. [`baton_core::Job`] checks the ranges.
+/// The settings with every default filled in, or `None` for another kind of model. [`baton_core::Job`] checks
+/// the ranges.
 pub(super) fn settings(asked: Option<v1::Diffusion>, card: &ModelCard) -> Result<Option<Diffusion>> {
     let Some(model) = card.diffusion else {
         let refusal = "diffusion is set, but this model is not a block-diffusion model";

@@ -8,27 +8,34 @@ use baton_text::InputOptions;
 
 use super::inputs::{Batch, Outputs, input_options, require_positive};
 use super::prompt::{Input, plain_tokens};
-use super::{Api, Asked, Call, Terms, Wanted, token_ids};
-use crate::fleet::Model;
+use super::{Api, Call, CommonFields, ModelSelector, RequestContext, token_ids};
+use crate::fleet::ServedModel;
 use crate::limits;
 use crate::telemetry::Operation;
 
 impl Api {
     pub(crate) async fn embed(&self, call: &Call, request: v1::EmbedRequest) -> Result<v1::EmbedResponse> {
         let v1::EmbedRequest { priority, ref tenant, ref request_id, .. } = request;
-        let asked = Asked { operation: Operation::Embeddings, priority, tenant, cache_salt: "", request_id };
-        let wanted = Wanted::new(&request.model, &request.revision);
-        let terms = self.terms(call, self.find(call, &wanted), asked)?;
-        // The caller has nothing before it has all, so all inputs begin again if the revision goes midway.
-        self.begin(terms, &wanted, request, |terms, request| self.embed_on(terms, request)).await
+        let fields =
+            CommonFields { operation: Operation::Embeddings, priority, tenant, cache_salt: "", request_id };
+        let selector = ModelSelector::new(&request.model, &request.revision);
+        let context = RequestContext::begin(call, self.find(call, &selector), fields)?;
+        // The caller gets nothing until all inputs are done. So if the revision disappears midway, all can
+        // start again on another.
+        self.try_revisions(context, &selector, request, |context, request| self.embed_on(context, request))
+            .await
     }
 
-    async fn embed_on(&self, terms: Arc<Terms>, request: v1::EmbedRequest) -> Result<v1::EmbedResponse> {
+    async fn embed_on(
+        &self,
+        context: Arc<RequestContext>,
+        request: v1::EmbedRequest,
+    ) -> Result<v1::EmbedResponse> {
         let v1::EmbedRequest { inputs, token_inputs, mean_pooling, dimensions, truncate_tokens, .. } =
             request;
         require_positive("dimensions", dimensions)?;
         require_positive("truncate_tokens", truncate_tokens)?;
-        let card = terms.model.card.embedding.as_ref();
+        let card = context.model.card.embedding.as_ref();
         let pooling =
             if mean_pooling { Pooling::Mean } else { card.map_or(Pooling::Last, |card| card.pooling) };
         let normalizes = card.is_none_or(|card| card.normalizes);
@@ -40,30 +47,33 @@ impl Api {
             }
             (false, true) => {
                 let batches = Batch::all_of("inputs", inputs, String::len)?;
-                let jobs = move |terms: &Terms, batch: Batch<String>| {
-                    let options = input_options(&terms.model, truncate_tokens);
-                    batch.jobs(|text| job(terms, tokenized(text, options, &terms.model)?, options, pooling))
+                let jobs = move |context: &RequestContext, batch: Batch<String>| {
+                    let options = input_options(&context.model, truncate_tokens);
+                    batch.jobs(|text| {
+                        job(context, tokenized(text, options, &context.model)?, options, pooling)
+                    })
                 };
-                self.run_inputs(&terms, batches, jobs, finish).await?
+                self.run_inputs(&context, batches, jobs, finish).await?
             }
             (true, false) => {
                 let batches =
                     Batch::all_of("token_inputs", token_inputs, |one| size_of_val(&one.token_ids[..]))?;
-                let jobs = move |terms: &Terms, batch: Batch<v1::TokenIds>| {
-                    let options = input_options(&terms.model, truncate_tokens);
-                    batch.jobs(|input| job(terms, token_ids(input.token_ids), options, pooling))
+                let jobs = move |context: &RequestContext, batch: Batch<v1::TokenIds>| {
+                    let options = input_options(&context.model, truncate_tokens);
+                    batch.jobs(|input| job(context, token_ids(input.token_ids), options, pooling))
                 };
-                self.run_inputs(&terms, batches, jobs, finish).await?
+                self.run_inputs(&context, batches, jobs, finish).await?
             }
         };
         let Outputs { vectors, prompt_tokens } = outputs;
         let embeddings = vectors.into_iter().map(|values| v1::Embedding { values }).collect();
-        Ok(v1::EmbedResponse { embeddings, prompt_tokens, revision: terms.model.revision() })
+        Ok(v1::EmbedResponse { embeddings, prompt_tokens, revision: context.model.revision() })
     }
 }
 
-/// A model with no card reads a text as it does a prompt, which may spell out its special tokens itself.
-fn tokenized(text: String, options: InputOptions, model: &Model) -> Result<Vec<TokenId>> {
+/// Tokenizes one input. A model with no embedding card reads it like a prompt, in which special tokens may be
+/// spelled out.
+fn tokenized(text: String, options: InputOptions, model: &ServedModel) -> Result<Vec<TokenId>> {
     let tokenizer = model.text.tokenizer();
     if options.card.is_some() {
         return tokenizer.encode_input(&text, options);
@@ -76,11 +86,18 @@ fn tokenized(text: String, options: InputOptions, model: &Model) -> Result<Vec<T
     Ok(tokens)
 }
 
-/// Cuts or refuses an input that is too long. A cut keeps the tokenizer's closing tokens, if it ends with them.
-fn job(terms: &Terms, mut tokens: Vec<TokenId>, options: InputOptions, pooling: Pooling) -> Result<Job> {
-    let (length, limit) = (tokens.len(), options.max_tokens);
+/// The job of one input, which is cut or refused if it is too long. A cut keeps the tokenizer's closing
+/// tokens.
+fn job(
+    context: &RequestContext,
+    mut tokens: Vec<TokenId>,
+    options: InputOptions,
+    pooling: Pooling,
+) -> Result<Job> {
+    let length = tokens.len();
+    let limit = options.max_tokens;
     if length > limit && options.truncate {
-        let closing = terms.model.text.tokenizer().closing_tokens();
+        let closing = context.model.text.tokenizer().closing_tokens();
         let kept = if tokens.ends_with(closing) { closing.len().min(limit) } else { 0 };
         tokens.drain(limit - kept..length - kept);
         tokens.shrink_to_fit();
@@ -88,7 +105,7 @@ fn job(terms: &Terms, mut tokens: Vec<TokenId>, options: InputOptions, pooling: 
         let message = format!("the input has {length} tokens; this model takes at most {limit}");
         return Err(Error::new(Reason::ContextTooLong, message));
     }
-    terms.job(tokens, Vec::new(), Task::Embed(pooling))
+    context.job(tokens, Vec::new(), Task::Embed(pooling))
 }
 
 /// The first `dimensions` values of a vector. If the model `normalizes`, they are scaled to unit length again.

@@ -9,24 +9,25 @@ use futures::stream::FuturesUnordered;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::size::{ENTRY_BYTES, TOKEN_BYTES};
-use super::{Api, Size, Terms, pause_for};
-use crate::fleet::{Model, Submission};
+use super::{Api, RequestContext, RequestSize, retry_pause};
+use crate::fleet::{ServedModel, Submission};
 use crate::limits;
 use crate::memory::Charge;
 
-/// Inputs are tokenized in batches of this size, several at once, since the workers wait until all are.
+/// Inputs are tokenized in batches of this size. Several batches run at once, since no job starts until all
+/// are done.
 const BATCH_BYTES: usize = 64 << 10;
 const BATCHES_AT_ONCE: usize = 4;
-/// A request keeps this many steps of inputs in the fleet: a worker runs one, has planned one, and holds two. More
-/// would only stand in the queue before the tenant's other requests.
+/// A request keeps enough inputs in the fleet to fill this many steps: a worker runs one step, has planned
+/// the next, and holds two more. Further inputs would only queue in front of the tenant's other requests.
 const STEPS_AT_ONCE: usize = 4;
-/// The bounds on that, in inputs.
-const FEWEST_AT_ONCE: usize = 64;
-const MOST_AT_ONCE: usize = 512;
+/// The bounds on how many inputs a request keeps in the fleet.
+const MIN_INPUTS_AT_ONCE: usize = 64;
+const MAX_INPUTS_AT_ONCE: usize = 512;
 
 /// Consecutive inputs of a request.
 pub(super) struct Batch<T> {
-    /// The request's list, and the place of the first input in it.
+    /// The name of the request's list. `first` is the index in that list of this batch's first input.
     field: &'static str,
     first: usize,
     inputs: Vec<T>,
@@ -34,7 +35,7 @@ pub(super) struct Batch<T> {
 }
 
 impl<T> Batch<T> {
-    /// Checks the length of the list `field`, and cuts it up.
+    /// Checks the length of the list `field`, and splits it into batches.
     pub(super) fn all_of(
         field: &'static str,
         inputs: Vec<T>,
@@ -52,7 +53,8 @@ impl<T> Batch<T> {
         Ok(batches)
     }
 
-    /// The job of each input. An error names the input, and the field that cuts one that is too long.
+    /// Makes the job of each input. An error names the input and, if the input is too long, the field that
+    /// would cut it.
     pub(super) fn jobs(self, job: impl Fn(T) -> Result<Job>) -> Result<Vec<Job>> {
         let Self { field, first, inputs, .. } = self;
         let named = |index: usize, error: Error| {
@@ -73,7 +75,7 @@ pub(super) fn require_positive(field: &str, count: Option<u32>) -> Result<()> {
 }
 
 /// How to tokenize the inputs of a request with this `truncate_tokens`.
-pub(super) fn input_options(model: &Model, truncate_tokens: Option<u32>) -> InputOptions<'_> {
+pub(super) fn input_options(model: &ServedModel, truncate_tokens: Option<u32>) -> InputOptions<'_> {
     InputOptions {
         card: model.card.embedding.as_ref(),
         max_tokens: model.input_limit().min(truncate_tokens.unwrap_or(u32::MAX)) as usize,
@@ -83,29 +85,33 @@ pub(super) fn input_options(model: &Model, truncate_tokens: Option<u32>) -> Inpu
 
 /// What the workers gave for a request's inputs.
 pub(super) struct Outputs {
-    /// For each input its embedding, or its score as a vector of one.
+    /// The embedding of each input, or its score as a vector of length one.
     pub(super) vectors: Vec<Vec<f32>>,
     pub(super) prompt_tokens: u32,
 }
 
 impl Api {
-    /// Nothing runs unless `jobs` takes every batch. `finish` changes or refuses each vector as it comes.
+    /// Turns every batch into jobs with `jobs`, and runs them only if all are valid. `finish` adjusts or
+    /// refuses each vector as it arrives.
     pub(super) async fn run_inputs<T: Send + 'static>(
         &self,
-        terms: &Arc<Terms>,
+        context: &Arc<RequestContext>,
         batches: Vec<Batch<T>>,
-        jobs: impl Fn(&Terms, Batch<T>) -> Result<Vec<Job>> + Clone + Send + 'static,
+        jobs: impl Fn(&RequestContext, Batch<T>) -> Result<Vec<Job>> + Clone + Send + 'static,
         finish: impl Fn(Vec<f32>) -> Result<Vec<f32>>,
     ) -> Result<Outputs> {
-        let call = &terms.call;
+        let call = &context.call;
         let charge = &call.account.charge(batches.iter().map(|batch| batch.bytes).sum());
         let prepare = |batch: Batch<T>| {
-            let (terms, jobs) = (Arc::clone(terms), jobs.clone());
+            let context = Arc::clone(context);
+            let jobs = jobs.clone();
             async move {
-                // The work has a charge of its own.
+                // `compute` charges for the batch from here on.
                 charge.subtract(batch.bytes);
-                let preparing = self.compute(call, Size::plain(batch.bytes), move || {
-                    Ok(Vec::from_iter(jobs(&terms, batch)?.into_iter().map(|job| terms.submission(job, 1))))
+                let preparing = self.compute(call, RequestSize::plain(batch.bytes), move || {
+                    Ok(Vec::from_iter(
+                        jobs(&context, batch)?.into_iter().map(|job| context.submission(job, 1)),
+                    ))
                 });
                 let submissions = preparing.await?;
                 charge.add(size_of_val(submissions.as_slice()) + TOKEN_BYTES * tokens_of(&submissions));
@@ -115,39 +121,43 @@ impl Api {
         let preparing: Vec<_> = batches.into_iter().map(prepare).collect();
         let submissions: Vec<_> = stream::iter(preparing).buffered(BATCHES_AT_ONCE).try_concat().await?;
         let prompt_tokens = tokens_of(&submissions);
-        terms.record.input(prompt_tokens);
-        let vectors = self.run_all(&terms.model, &submissions, finish, charge).await?;
-        terms.record.succeed();
+        context.record.set_input_tokens(prompt_tokens);
+        let vectors = self.run_all(&context.model, &submissions, finish, charge).await?;
+        context.record.succeed();
         Ok(Outputs { vectors, prompt_tokens: prompt_tokens as u32 })
     }
 
-    /// A quota or a full queue that lets in only some inputs lets in the rest as those end.
+    /// Runs the jobs, a window at a time. If a quota or a full queue admits only some, the rest are submitted
+    /// as those end.
     async fn run_all(
         &self,
-        model: &Model,
+        model: &ServedModel,
         submissions: &[Submission],
         finish: impl Fn(Vec<f32>) -> Result<Vec<f32>>,
         charge: &Charge,
     ) -> Result<Vec<Vec<f32>>> {
-        // The first inputs go in together, before it is known whether any will begin. So all may go to a draining
-        // worker if the request came before the drain.
+        // The first inputs are submitted together, before it is known whether any will begin. If the request
+        // came while a worker was still ready, all of them may go to that worker even once it drains.
         let precedes_drain = model.ready_workers > 0;
-        // With no ready worker, a lease would hold up the very switch that the inputs wait for.
+        // With no ready worker, the inputs are waiting for a switch of weights, and a lease would delay that
+        // switch.
         let _lease = precedes_drain.then(|| self.fleet.lease(model));
         let mean_tokens = tokens_of(submissions).div_ceil(submissions.len());
-        let at_once = (STEPS_AT_ONCE * model.step_tokens / mean_tokens).clamp(FEWEST_AT_ONCE, MOST_AT_ONCE);
+        let at_once =
+            (STEPS_AT_ONCE * model.step_tokens / mean_tokens).clamp(MIN_INPUTS_AT_ONCE, MAX_INPUTS_AT_ONCE);
 
         let mut vectors = vec![Vec::new(); submissions.len()];
         let mut waiting: VecDeque<usize> = (0..submissions.len()).collect();
         let mut running = FuturesUnordered::new();
-        let (mut room, mut admitted) = (at_once, false);
+        let mut room = at_once;
+        let mut admitted = false;
         loop {
             for index in waiting.drain(..room.min(waiting.len())) {
                 let mut submission = submissions[index].clone();
                 submission.request.resumes = precedes_drain || admitted;
                 submission.request.may_spill = false;
-                let run = self.fleet.submit(submission);
-                running.push(async move { (index, run.collect().await) });
+                let handle = self.fleet.submit(submission);
+                running.push(async move { (index, handle.collect().await) });
             }
             let Some((index, reports)) = running.next().await else { return Ok(vectors) };
             match reports {
@@ -156,11 +166,12 @@ impl Api {
                         vectors[index] = finish(values)?;
                         charge.add(size_of_val(vectors[index].as_slice()));
                     }
-                    (room, admitted) = (2.min(at_once - running.len()), true);
+                    room = 2.min(at_once - running.len());
+                    admitted = true;
                 }
                 Err(error) if running.is_empty() && !admitted => return Err(error),
                 Err(error) => {
-                    let pause = pause_for(error)?;
+                    let pause = retry_pause(error)?;
                     waiting.push_front(index);
                     room = usize::from(running.is_empty());
                     if running.is_empty() {

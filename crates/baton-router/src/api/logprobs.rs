@@ -1,4 +1,4 @@
-//! A choice's log-probs, kept encoded, in which form they take a seventh of the memory.
+//! A choice's log-probs. They are kept encoded as protobuf, which takes a seventh of the memory.
 
 use axum::body::Bytes;
 use baton_proto::v1;
@@ -10,7 +10,7 @@ use prost::encoding::decode_key;
 pub(crate) struct Logprobs(Bytes);
 
 impl Logprobs {
-    /// Adds to an encoding. Protobuf joins the lists of messages that follow each other.
+    /// Appends log-probs to an encoding. When protobuf messages are concatenated, their lists are too.
     pub(super) fn append(logprobs: Vec<v1::TokenLogprob>, encoded: &mut Vec<u8>) {
         v1::Choice { logprobs, ..Default::default() }.encode(encoded).expect("a Vec grows as needed");
     }

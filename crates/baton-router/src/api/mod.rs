@@ -1,7 +1,8 @@
-//! The public API apart from its transport: validates requests into jobs, and renders their results.
+//! The public API without its transport: validates requests into jobs, and renders the jobs' results.
 
 mod complete;
 mod compute;
+mod context;
 mod diffusion;
 mod embed;
 mod generate;
@@ -9,6 +10,7 @@ mod images;
 mod inputs;
 mod logprobs;
 mod models;
+mod prepare;
 mod prompt;
 mod render;
 mod request;
@@ -19,7 +21,6 @@ mod revision;
 mod score;
 mod size;
 mod stream;
-mod terms;
 mod tools;
 
 use std::sync::Arc;
@@ -27,56 +28,53 @@ use std::sync::Arc;
 use baton_core::{Error, Reason, Result, TokenId};
 
 pub(crate) use crate::access::Call;
-use crate::fleet::{Fleet, Run, Submission};
-use crate::telemetry::Metrics;
+use crate::fleet::{Fleet, JobHandle, Submission};
 pub(crate) use complete::{Completed, CompletedChoice};
-use compute::Queues;
+use compute::WorkQueues;
+use context::{CommonFields, RequestContext};
 use images::Images;
 pub(crate) use images::{ImageLoader, ImagePlace};
 pub(crate) use logprobs::Logprobs;
-pub(crate) use models::SpelledPrompt;
-use revision::Wanted;
-pub(crate) use size::{Size, event_bytes};
-pub(crate) use stream::{Generating, cancelling};
-pub(crate) use terms::new_request_id;
-use terms::{Asked, Terms};
+pub(crate) use models::TokenizedPrompt;
+use revision::ModelSelector;
+pub(crate) use size::{RequestSize, event_bytes};
+pub(crate) use stream::{GenerationStream, cancelling};
 
 #[derive(Clone)]
 pub(crate) struct Api {
     pub(crate) fleet: Fleet,
-    metrics: Arc<Metrics>,
     image_loader: Arc<ImageLoader>,
     backlog: usize,
-    queues: Arc<Queues>,
-    score_windows: score::Windows,
+    queues: Arc<WorkQueues>,
+    score_budget: score::WindowBudget,
 }
 
 impl Api {
-    /// `backlog` is the most tokens that may wait for a caller, and `memory` the bytes for work on requests.
-    pub(crate) fn new(
-        fleet: Fleet,
-        metrics: Arc<Metrics>,
-        images: ImageLoader,
-        backlog: usize,
-        memory: usize,
-    ) -> Self {
-        let (queues, score_windows) = (Arc::new(Queues::new(memory)), score::Windows::new(memory));
-        Self { fleet, metrics, image_loader: Arc::new(images), backlog, queues, score_windows }
+    /// `backlog` is the most tokens that may wait for one caller. `memory` is the bytes for parsing and
+    /// tokenizing.
+    pub(crate) fn new(fleet: Fleet, images: ImageLoader, backlog: usize, memory: usize) -> Self {
+        Self {
+            fleet,
+            image_loader: Arc::new(images),
+            backlog,
+            queues: Arc::new(WorkQueues::new(memory)),
+            score_budget: score::WindowBudget::new(memory),
+        }
     }
 
-    /// Hands a job in. A later job of a request that `is_admitted` waits out its refusals, and may go to a
-    /// draining worker.
-    async fn run(&self, mut submission: Submission, is_admitted: bool) -> Result<Run> {
+    /// Submits a job. If its request `is_admitted` already, the job is retried when a quota or a full queue
+    /// refuses it, and may go to a draining worker.
+    async fn submit_job(&self, mut submission: Submission, is_admitted: bool) -> Result<JobHandle> {
         if !is_admitted {
             return Ok(self.fleet.submit(submission));
         }
         submission.request.resumes = true;
         submission.request.may_spill = false;
         loop {
-            let mut run = self.fleet.submit(submission.clone());
-            match run.await_placement().await {
-                Ok(()) => return Ok(run),
-                Err(error) => tokio::time::sleep(pause_for(error)?).await,
+            let mut handle = self.fleet.submit(submission.clone());
+            match handle.await_placement().await {
+                Ok(()) => return Ok(handle),
+                Err(error) => tokio::time::sleep(retry_pause(error)?).await,
             }
         }
     }
@@ -87,9 +85,9 @@ fn known_value<E: TryFrom<i32>>(field: &str, value: i32) -> Result<E> {
         .map_err(|_| Error::invalid(format!("{field} is {value}, which is not one of its values")))
 }
 
-/// How long to wait before trying again with a later job of a request that has been admitted.
-/// Such a request is slowed by its quota or a full queue, since failing would waste its earlier jobs.
-fn pause_for(error: Error) -> Result<std::time::Duration> {
+/// How long to wait before retrying a later job of an admitted request, or the error itself if a retry cannot
+/// help. A quota or a full queue only slows such a request, since failing would waste its earlier jobs.
+fn retry_pause(error: Error) -> Result<std::time::Duration> {
     error.retry_after.filter(|_| matches!(error.reason, Reason::Quota | Reason::Overloaded)).ok_or(error)
 }
 

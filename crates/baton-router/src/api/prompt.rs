@@ -10,11 +10,11 @@ use baton_text::{Chat, ChatPrompt, Message, Part, PromptImage, ToolCall, ToolDef
 use super::images::extent;
 use super::size::conversation_json;
 use super::{Images, token_ids};
-use crate::fleet::Model;
+use crate::fleet::ServedModel;
 use crate::limits;
 
-/// The room that truncating leaves when `max_tokens` is unset.
-const USUAL_OUTPUT_TOKENS: u32 = 256;
+/// The room that truncation leaves for the output when `max_tokens` is unset.
+const DEFAULT_OUTPUT_TOKENS: u32 = 256;
 
 pub(super) enum Input {
     Text(String),
@@ -23,7 +23,8 @@ pub(super) enum Input {
 }
 
 impl Input {
-    /// The one input that is set. `fields` names those that the request has.
+    /// The request's input, of which exactly one kind must be set. `fields` names the request's input fields,
+    /// for the error.
     pub(super) fn one_of(
         fields: &str,
         prompt: Option<String>,
@@ -43,33 +44,34 @@ impl Input {
     }
 }
 
-/// All but the input that decides a prompt's tokens.
-pub(super) struct Rendering<'a> {
+/// Everything but the input that decides a prompt's tokens.
+pub(super) struct PromptOptions<'a> {
     pub(super) chat: &'a v1::ChatOptions,
-    /// Those that were taken out of the input's messages.
+    /// The images that were taken out of the input's messages.
     pub(super) images: &'a Images,
     pub(super) omit_bos: bool,
     pub(super) max_tokens: Option<u32>,
     pub(super) context_limit: u32,
-    /// Whether the prompt must fit the context, which one that is only counted need not.
+    /// Whether the prompt must fit the context. A prompt that is only counted, or will be truncated, need
+    /// not.
     pub(super) must_fit: bool,
     /// Keeps only this many tokens from the end.
     pub(super) truncate_to: Option<u32>,
-    /// What the template reads as the time.
+    /// The Unix time that the chat template sees.
     pub(super) clock: i64,
 }
 
-impl Rendering<'_> {
-    /// That of a generation whose request has this many bytes, and no images.
+impl PromptOptions<'_> {
+    /// The options of a generation, without its images. `bytes` is the size of the request.
     pub(super) fn of<'a>(
         request: &'a v1::GenerateRequest,
         bytes: usize,
         context_limit: u32,
         clock: i64,
-    ) -> Rendering<'a> {
+    ) -> PromptOptions<'a> {
         static NO_OPTIONS: LazyLock<v1::ChatOptions> = LazyLock::new(Default::default);
         static NO_IMAGES: LazyLock<Images> = LazyLock::new(Default::default);
-        Rendering {
+        PromptOptions {
             chat: request.chat.as_ref().unwrap_or(&NO_OPTIONS),
             images: &NO_IMAGES,
             omit_bos: request.omit_bos,
@@ -81,8 +83,9 @@ impl Rendering<'_> {
         }
     }
 
-    /// The prompt. Its text is empty for an input of tokens, and once tokens have been cut off.
-    pub(super) fn render(&self, input: Input, model: &Model) -> Result<ChatPrompt> {
+    /// Turns the input into a prompt. The prompt's `text` is empty if the input is token ids, or if it was
+    /// truncated.
+    pub(super) fn render(&self, input: Input, model: &ServedModel) -> Result<ChatPrompt> {
         let mut prompt = self.render_whole(input, model)?;
         let most = match self.truncate_to {
             None => return Ok(prompt),
@@ -97,7 +100,7 @@ impl Rendering<'_> {
         Ok(prompt)
     }
 
-    fn render_whole(&self, input: Input, model: &Model) -> Result<ChatPrompt> {
+    fn render_whole(&self, input: Input, model: &ServedModel) -> Result<ChatPrompt> {
         let (tokens, text) = match input {
             Input::Messages(messages) => {
                 return model.text.chat(&self.conversation(messages, model)?, model.card.format);
@@ -121,8 +124,8 @@ impl Rendering<'_> {
 
     /// The longest prompt that leaves room for the output.
     fn window(&self) -> u32 {
-        let output = self.max_tokens.unwrap_or(USUAL_OUTPUT_TOKENS);
-        // No cut could leave room for an output as long as the context, so that asks for half of it.
+        let output = self.max_tokens.unwrap_or(DEFAULT_OUTPUT_TOKENS);
+        // An output as long as the context would leave no room for a prompt, so the prompt gets half.
         self.context_limit - if output < self.context_limit { output } else { self.context_limit / 2 }
     }
 
@@ -140,7 +143,7 @@ impl Rendering<'_> {
         options.into_iter().find_map(|(field, set)| set.then_some(field))
     }
 
-    fn conversation(&self, messages: Vec<v1::Message>, model: &Model) -> Result<Chat> {
+    fn conversation(&self, messages: Vec<v1::Message>, model: &ServedModel) -> Result<Chat> {
         if self.omit_bos {
             return Err(Error::invalid(
                 "omit_bos is set, but with messages the chat template decides on BOS",
@@ -157,7 +160,7 @@ impl Rendering<'_> {
         )?;
         let shown = chat.tools.iter().filter(|_| chat.tool_choice() != v1::ToolChoice::None);
         let images = self.images.lay_out(model)?;
-        // A few small files can stand for megabytes of placeholders.
+        // A few small image files can expand to megabytes of placeholder text.
         let is_huge =
             images.iter().map(|image| image.text.len()).sum::<usize>() > limits::ALWAYS_TOKENIZED_BYTES;
         let mut images = images.into_iter();
@@ -175,10 +178,10 @@ impl Rendering<'_> {
 }
 
 /// Tokenizes the input of a Score or an Embed.
-pub(super) fn plain_tokens(input: Input, must_fit: bool, model: &Model) -> Result<Vec<TokenId>> {
+pub(super) fn plain_tokens(input: Input, must_fit: bool, model: &ServedModel) -> Result<Vec<TokenId>> {
     let defaults = v1::GenerateRequest::default();
-    let rendering = Rendering { must_fit, ..Rendering::of(&defaults, 0, model.context_limit, 0) };
-    Ok(rendering.render(input, model)?.tokens)
+    let options = PromptOptions { must_fit, ..PromptOptions::of(&defaults, 0, model.context_limit, 0) };
+    Ok(options.render(input, model)?.tokens)
 }
 
 /// Drops the first `count` tokens, and the rest of an image that this would cut in two.
@@ -195,7 +198,7 @@ fn drop_start(prompt: &mut ChatPrompt, mut count: usize) {
     prompt.text = String::new();
 }
 
-/// Its image parts take the next of `images`.
+/// Converts a message. Each of its image parts takes the next of `images`.
 fn message(message: v1::Message, images: &mut impl Iterator<Item = PromptImage>) -> Message {
     let v1::Message { role, content, parts, name, reasoning, tool_calls, tool_call_id } = message;
     let part = |part: v1::ContentPart| match part.kind? {

@@ -1,4 +1,4 @@
-//! From a generation's tokens to its Deltas, Finisheds and Summary.
+//! Renders a generation's tokens as Delta, Finished and Summary events.
 
 use std::collections::VecDeque;
 use std::mem::take;
@@ -12,19 +12,20 @@ use baton_proto::v1::{self, FinishReason};
 use baton_text::{Delta, Output, OutputPlan, TextModel, Tokenizer, ToolCallDelta};
 use tokio::time::Instant;
 
-use crate::fleet::{Model, Outcome};
+use crate::fleet::{JobOutcome, ServedModel, TokenTimes};
 use crate::time::wire_duration;
 
 struct Choice {
     output: Output,
-    /// The last token of a resumed choice. How it is read depends on whether it ended the choice.
+    /// The last token that a resumed choice had received. It is replayed late, since its text depends on
+    /// whether it ended the choice.
     last_received: Option<TokenId>,
-    /// The next Delta, in four parts.
+    /// This field and the next three collect the next Delta.
     tokens: Vec<u32>,
     logprobs: Vec<v1::TokenLogprob>,
     unmask_steps: Vec<u32>,
     released: Delta,
-    /// The sum so far, if the generation has log-probs.
+    /// The sum of the log-probs so far, if the generation has them.
     logprob: Option<f64>,
     finished: Option<FinishReason>,
 }
@@ -57,17 +58,17 @@ impl Choice {
     }
 }
 
-/// What a caller asks to see beyond the usual.
+/// The optional parts of the output that a caller has asked for.
 #[derive(Clone, Copy)]
-pub(super) struct Shown {
+pub(super) struct OutputOptions {
     logprobs: bool,
-    /// The stop string or stop token that ended a choice, at the end of its text.
+    /// Whether the text ends with the stop string or stop token that ended the choice.
     stop: bool,
     special_tokens: bool,
     pub(super) prompt_tokens: bool,
 }
 
-impl Shown {
+impl OutputOptions {
     pub(super) fn of(request: &v1::GenerateRequest) -> Self {
         Self {
             logprobs: request.logprobs || request.top_logprobs > 0 || request.processed_logprobs,
@@ -84,8 +85,8 @@ pub(super) struct Renderer {
     /// The choices that have had a token since the last Deltas.
     touched: Vec<u32>,
     stop_strings: Vec<String>,
-    shown: Shown,
-    /// Empty unless they are to be shown, and once they have been.
+    options: OutputOptions,
+    /// The prompt, if the caller asked for it. Emptied when Started is sent.
     prompt_token_ids: Vec<u32>,
     prompt_tokens: u32,
     resumed_tokens: u32,
@@ -94,21 +95,21 @@ pub(super) struct Renderer {
 }
 
 impl Renderer {
-    /// Replays the tokens that the choices start from, which takes time in step with their number.
+    /// For a resumed generation, this replays the received tokens, in time proportional to their number.
     pub(super) fn new(
-        model: &Model,
+        model: &ServedModel,
         prompt: &[TokenId],
         generation: &Generation,
-        shown: Shown,
+        options: OutputOptions,
         dropped_messages: usize,
     ) -> Self {
         let plan = OutputPlan::new(&model.text, &model.card, prompt, generation);
         let choice = |(index, received): (u32, &[TokenId])| {
             let mut output = plan.start(index);
             let mut sent = Delta::default();
-            received[..received.len().saturating_sub(1)]
-                .iter()
-                .for_each(|&token| output.push(token, &mut sent));
+            for &token in &received[..received.len().saturating_sub(1)] {
+                output.push(token, &mut sent);
+            }
             Choice {
                 output,
                 last_received: received.last().copied(),
@@ -125,8 +126,8 @@ impl Renderer {
             choices: generation.running_choices().map(choice).collect(),
             touched: Vec::new(),
             stop_strings: generation.stopping.strings.clone(),
-            shown,
-            prompt_token_ids: prompt.iter().filter(|_| shown.prompt_tokens).map(|token| token.0).collect(),
+            options,
+            prompt_token_ids: prompt.iter().filter(|_| options.prompt_tokens).map(|token| token.0).collect(),
             prompt_tokens: prompt.len() as u32,
             resumed_tokens: generation.running_choices().map(|(_, received)| received.len() as u32).sum(),
             new_tokens: 0,
@@ -134,7 +135,7 @@ impl Renderer {
         }
     }
 
-    /// What a Started says of the prompt.
+    /// The fields of Started that describe the prompt.
     pub(super) fn started(&mut self) -> v1::Started {
         let prompt_token_ids = take(&mut self.prompt_token_ids);
         v1::Started { prompt_tokens: self.prompt_tokens, prompt_token_ids, ..v1::Started::default() }
@@ -146,13 +147,13 @@ impl Renderer {
         }
     }
 
-    /// Leaves the sum out of the choice's Finished, as a part of it cannot be known.
+    /// Leaves the sum of log-probs out of the choice's Finished, because a part of the sum cannot be known.
     pub(super) fn forget_logprob(&mut self, choice: usize) {
         self.choices[choice].logprob = None;
     }
 
-    /// Renders reports that came together, with one Delta for each choice. The fleet has checked
-    /// that each is about a running choice.
+    /// Renders reports that arrived together, as one Delta for each choice. The fleet has checked that each
+    /// report is about a running choice.
     pub(super) fn render(&mut self, reports: impl Iterator<Item = Report>, events: &mut VecDeque<Event>) {
         for report in reports {
             match report {
@@ -188,24 +189,25 @@ impl Renderer {
             None => choice.output.push(token, &mut choice.released),
         }
         let tokenizer = self.text.tokenizer();
-        match ending.filter(|_| self.shown.stop) {
+        match ending.filter(|_| self.options.stop) {
             Some(Ending::StopString(place)) => {
                 choice.released.text.extend(self.stop_strings.get(place as usize).map(String::as_str));
             }
-            Some(Ending::StopToken(token)) if self.shown.special_tokens || !tokenizer.is_special(token) => {
+            Some(Ending::StopToken(token)) if self.options.special_tokens || !tokenizer.is_special(token) => {
                 choice.released.text += &tokenizer.token_text(token);
             }
             _ => {}
         }
-        if let Some(logprob) = logprob.filter(|_| self.shown.logprobs) {
-            let top = top.into_iter().map(|other| shown(tokenizer, other)).collect();
+        if let Some(logprob) = logprob.filter(|_| self.options.logprobs) {
+            let top = top.into_iter().map(|other| public_logprob(tokenizer, other)).collect();
             choice
                 .logprobs
-                .push(v1::TokenLogprob { top, ..shown(tokenizer, TokenLogprob { token, logprob }) });
+                .push(v1::TokenLogprob { top, ..public_logprob(tokenizer, TokenLogprob { token, logprob }) });
         }
     }
 
-    /// With no ending, the choice was cancelled.
+    /// Emits a choice's last Delta and its Finished. An `ending` of `None` means that the choice was
+    /// cancelled.
     fn finish(&mut self, index: u32, ending: Option<Ending>, events: &mut VecDeque<Event>) {
         let (reason, matched) = match ending {
             Some(Ending::EndOfSequence) => (FinishReason::EndOfSequence, None),
@@ -227,8 +229,9 @@ impl Renderer {
         events.push_back(Event::Finished(finished));
     }
 
-    /// Ends the choices that are still open as cancelled, and sums up a call that came at `arrived`.
-    pub(super) fn close(&mut self, outcome: Outcome, arrived: Instant, events: &mut VecDeque<Event>) {
+    /// Ends the choices that are still open as cancelled, and emits the Summary of a call that came at
+    /// `arrived`.
+    pub(super) fn close(&mut self, outcome: JobOutcome, arrived: Instant, events: &mut VecDeque<Event>) {
         for index in 0..self.choices.len() {
             let choice = &mut self.choices[index];
             if choice.finished.is_none() {
@@ -244,7 +247,7 @@ impl Renderer {
         self.choices.iter().filter_map(|choice| choice.finished)
     }
 
-    fn summary(&self, outcome: Outcome, arrived: Instant) -> v1::Summary {
+    fn summary(&self, outcome: JobOutcome, arrived: Instant) -> v1::Summary {
         let now = Instant::now();
         let cached_tokens = outcome.cached_tokens.unwrap_or(0).min(self.prompt_tokens);
         let placed = outcome.placed.unwrap_or(now);
@@ -252,11 +255,11 @@ impl Renderer {
             if time.is_zero() { 0.0 } else { tokens as f32 / time.as_secs_f32() }
         };
         let (prefill_tokens_per_second, decode_tokens_per_second) =
-            outcome.tokens.map_or((0.0, 0.0), |(first, last)| {
+            outcome.tokens.map_or((0.0, 0.0), |TokenTimes { first, latest }| {
                 let prefilled = self.prompt_tokens - cached_tokens + self.resumed_tokens;
                 // Each choice's first token comes from the prefill.
                 let decoded = self.new_tokens.saturating_sub(self.choices.len() as u32);
-                (rate(prefilled, first - placed), rate(decoded, last - first))
+                (rate(prefilled, first - placed), rate(decoded, latest - first))
             });
         v1::Summary {
             prompt_tokens: self.prompt_tokens,
@@ -264,7 +267,7 @@ impl Renderer {
             completion_tokens: self.resumed_tokens + self.new_tokens,
             reasoning_tokens: self.choices.iter().map(|choice| choice.output.reasoning_tokens()).sum(),
             queue_time: wire_duration(placed - outcome.submitted),
-            time_to_first_token: outcome.tokens.and_then(|(first, _)| wire_duration(first - arrived)),
+            time_to_first_token: outcome.tokens.and_then(|times| wire_duration(times.first - arrived)),
             total_time: wire_duration(now - arrived),
             prefill_tokens_per_second,
             decode_tokens_per_second,
@@ -276,10 +279,11 @@ impl Renderer {
 }
 
 /// A log-prob as callers see it.
-pub(super) fn shown(
+pub(super) fn public_logprob(
     tokenizer: &Tokenizer,
     TokenLogprob { token, logprob }: TokenLogprob,
 ) -> v1::TokenLogprob {
-    let (text, bytes) = (tokenizer.token_text(token), tokenizer.token_bytes(token).to_vec());
+    let text = tokenizer.token_text(token);
+    let bytes = tokenizer.token_bytes(token).to_vec();
     v1::TokenLogprob { token_id: token.0, logprob, token: text, bytes, top: Vec::new() }
 }

@@ -1,17 +1,17 @@
-//! From a request's settings to a job's.
+//! Translates the settings of a request into those of a job.
 
 use baton_core::{
-    Constraint, Dry, Error, Filters, Generation, MAX_CHOICES, ModelDefaults, Reason, Result, Sampling,
-    Stopping, TokenId,
+    Constraint, Dry, Error, Filters, Generation, Job, MAX_CHOICES, ModelDefaults, Reason, Result, Sampling,
+    Stopping, Task, TokenId,
 };
 use baton_proto::link::Version;
 use baton_proto::v1;
 use baton_proto::v1::constraint::Kind;
 use baton_text::Tokenizer;
 
-use super::resume::Pins;
+use super::resume::PinnedSettings;
 use super::{token_ids, tools};
-use crate::fleet::Model;
+use crate::fleet::ServedModel;
 use crate::limits;
 
 const ONLY_FILTERS: &str = "a prompt's processed log-probs take only temperature, top_k, top_p and min_p";
@@ -23,7 +23,13 @@ pub(super) enum Delivery {
     Collected,
 }
 
-/// The choices to generate.
+/// The settings of a job that was made from a generation.
+pub(super) fn generation_of(job: &Job) -> &Generation {
+    let Task::Generate(generation) = &job.task else { unreachable!("the job was made from a generation") };
+    generation
+}
+
+/// The number of choices to generate.
 pub(super) fn choices(request: &v1::GenerateRequest, delivery: Delivery) -> Result<usize> {
     let n = request.n.unwrap_or(1);
     let problem = match request.best_of {
@@ -43,9 +49,14 @@ pub(super) fn choices(request: &v1::GenerateRequest, delivery: Delivery) -> Resu
     Err(Error::invalid(problem))
 }
 
-/// A generation with no choices yet. [`baton_core::Job`] checks the ranges of its values.
-pub(super) fn generation(request: &v1::GenerateRequest, pins: &Pins, model: &Model) -> Result<Generation> {
-    // Spelt out in full, so that a field added to the API cannot be overlooked.
+/// The request's settings as a generation with no choices yet. [`baton_core::Job`] checks the ranges of the
+/// values.
+pub(super) fn generation(
+    request: &v1::GenerateRequest,
+    pinned: &PinnedSettings,
+    model: &ServedModel,
+) -> Result<Generation> {
+    // Every field is listed, so that a field added to the API cannot be overlooked.
     let v1::GenerateRequest {
         ref chat,
         ref sampling,
@@ -62,7 +73,8 @@ pub(super) fn generation(request: &v1::GenerateRequest, pins: &Pins, model: &Mod
         diffusion,
         keep_special_tokens,
         processed_logprobs,
-        // These shape the prompt, the choices, the grammar, the reply or the terms.
+        // These fields are read elsewhere: for the prompt, the choices, the grammar, the reply or the
+        // request's context.
         model: _,
         revision: _,
         prompt: _,
@@ -89,13 +101,13 @@ pub(super) fn generation(request: &v1::GenerateRequest, pins: &Pins, model: &Mod
 
     let unset = v1::Sampling::default();
     let sampling = sampling.as_ref().unwrap_or(&unset);
-    let defaults = if sampling.ignore_model_defaults { ModelDefaults::default() } else { pins.defaults() };
+    let defaults = if sampling.ignore_model_defaults { ModelDefaults::default() } else { pinned.defaults() };
     Ok(Generation {
         choices: Vec::new(),
-        sampling: self::sampling(sampling, &defaults, pins.seed, model.text.tokenizer())?,
+        sampling: self::sampling(sampling, &defaults, pinned.seed, model.text.tokenizer())?,
         stopping: Stopping {
             max_tokens: max_tokens.or(defaults.max_new_tokens.map(|default| default.max(min_tokens))),
-            context_limit: pins.context_limit,
+            context_limit: pinned.context_limit,
             min_tokens,
             strings: stop.iter().filter(|string| !string.is_empty()).cloned().collect(),
             tokens: token_ids(stop_token_ids.clone()),
@@ -114,8 +126,9 @@ pub(super) fn generation(request: &v1::GenerateRequest, pins: &Pins, model: &Mod
     })
 }
 
-/// What a Score applies to its log-probs, if they are to be processed. They are read as a generation's are.
-pub(super) fn filters(request: &v1::ScoreRequest, model: &Model) -> Result<Option<Filters>> {
+/// The filters that a Score applies to its log-probs, if it asks for processed ones. Defaults apply as in a
+/// generation.
+pub(super) fn filters(request: &v1::ScoreRequest, model: &ServedModel) -> Result<Option<Filters>> {
     if !request.processed_logprobs {
         return match request.sampling {
             Some(_) => Err(Error::invalid("sampling is set, but applies to processed_logprobs only")),
@@ -152,8 +165,9 @@ pub(super) fn filters(request: &v1::ScoreRequest, model: &Model) -> Result<Optio
     }
 }
 
-/// Refuses at once what would otherwise wait in the queue for a newer worker.
-fn check_processes_logprobs(model: &Model) -> Result<()> {
+/// Refuses processed log-probs if no worker is new enough. The request would otherwise wait in the queue for
+/// one.
+fn check_processes_logprobs(model: &ServedModel) -> Result<()> {
     if model.link_version >= Version::ADAPTERS {
         return Ok(());
     }
@@ -190,12 +204,13 @@ fn sampling(
         banned_runs: banned_runs(&asked.bad_words, tokenizer)?,
         allowed_tokens: token_ids(asked.allowed_token_ids.clone()),
     };
-    // A `top_p` of 0 keeps only the likeliest token. A temperature that is wrong stays, so that it is refused.
+    // A `top_p` of 0 means greedy sampling. An invalid temperature is left as it is, so that it is refused
+    // later.
     let is_greedy = sampling.top_p == 0.0 && (0.0..f32::INFINITY).contains(&sampling.temperature);
     Ok(if is_greedy { Sampling { temperature: 0.0, top_p: 1.0, ..sampling } } else { sampling })
 }
 
-/// The tokens of each word, as they are at the start of a text and after a space.
+/// The token sequences of each bad word: one as the start of a text, and one after a space.
 fn banned_runs(words: &[String], tokenizer: &Tokenizer) -> Result<Vec<Vec<TokenId>>> {
     limits::BAD_WORDS.check("sampling.bad_words", words.len())?;
     let mut runs = Vec::new();

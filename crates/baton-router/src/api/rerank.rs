@@ -8,19 +8,25 @@ use baton_proto::v1;
 use baton_text::Pair;
 
 use super::inputs::{Batch, Outputs, input_options, require_positive};
-use super::{Api, Asked, Call, Terms, Wanted};
+use super::{Api, Call, CommonFields, ModelSelector, RequestContext};
 use crate::telemetry::Operation;
 
 impl Api {
     pub(crate) async fn rerank(&self, call: &Call, request: v1::RerankRequest) -> Result<v1::RerankResponse> {
         let v1::RerankRequest { priority, ref tenant, ref request_id, .. } = request;
-        let asked = Asked { operation: Operation::Rerank, priority, tenant, cache_salt: "", request_id };
-        let wanted = Wanted::new(&request.model, &request.revision);
-        let terms = self.terms(call, self.find(call, &wanted), asked)?;
-        self.begin(terms, &wanted, request, |terms, request| self.rerank_on(terms, request)).await
+        let fields =
+            CommonFields { operation: Operation::Rerank, priority, tenant, cache_salt: "", request_id };
+        let selector = ModelSelector::new(&request.model, &request.revision);
+        let context = RequestContext::begin(call, self.find(call, &selector), fields)?;
+        self.try_revisions(context, &selector, request, |context, request| self.rerank_on(context, request))
+            .await
     }
 
-    async fn rerank_on(&self, terms: Arc<Terms>, request: v1::RerankRequest) -> Result<v1::RerankResponse> {
+    async fn rerank_on(
+        &self,
+        context: Arc<RequestContext>,
+        request: v1::RerankRequest,
+    ) -> Result<v1::RerankResponse> {
         let v1::RerankRequest {
             query,
             documents,
@@ -40,22 +46,22 @@ impl Api {
         require_positive("max_tokens_per_document", max_tokens_per_document)?;
         let mut returned = if return_documents { documents.clone() } else { Vec::new() };
         let _charge =
-            terms.call.account.charge(query.len() + returned.iter().map(String::len).sum::<usize>());
+            context.call.account.charge(query.len() + returned.iter().map(String::len).sum::<usize>());
 
         let truncate_tokens = truncate_tokens.or(max_tokens_per_document.and(Some(u32::MAX)));
         let document_tokens = max_tokens_per_document.map_or(usize::MAX, |tokens| tokens as usize);
         let query: Arc<str> = query.into();
-        let jobs = move |terms: &Terms, batch: Batch<String>| {
-            let options = input_options(&terms.model, truncate_tokens);
-            let query = terms.model.text.tokenizer().encode_query(&query, options)?;
+        let jobs = move |context: &RequestContext, batch: Batch<String>| {
+            let options = input_options(&context.model, truncate_tokens);
+            let query = context.model.text.tokenizer().encode_query(&query, options)?;
             batch.jobs(|document| {
                 let Pair { tokens, second_segment } = query.pair_with_start_of(&document, document_tokens)?;
                 let second_segment = second_segment.unwrap_or(tokens.len() as u32);
-                terms.job(tokens, Vec::new(), Task::Rerank { second_segment })
+                context.job(tokens, Vec::new(), Task::Rerank { second_segment })
             })
         };
         let batches = Batch::all_of("documents", documents, String::len)?;
-        let Outputs { vectors, prompt_tokens } = self.run_inputs(&terms, batches, jobs, Ok).await?;
+        let Outputs { vectors, prompt_tokens } = self.run_inputs(&context, batches, jobs, Ok).await?;
 
         let result = |(index, score): (usize, Vec<f32>)| v1::RerankResult {
             index: index as u32,
@@ -69,6 +75,6 @@ impl Api {
         if top_n > 0 {
             results.truncate(top_n as usize);
         }
-        Ok(v1::RerankResponse { results, prompt_tokens, revision: terms.model.revision() })
+        Ok(v1::RerankResponse { results, prompt_tokens, revision: context.model.revision() })
     }
 }

@@ -1,6 +1,10 @@
-//! The resume token. Routers share nothing, so it carries all that a second try must know of the first.
+//! The resume token. Routers share no state, so the token carries all that a resumed request must know of the
+//! original.
 //!
-//! It is not signed, as it grants nothing: every value in it is checked like a request's own.
+//! The token is not signed, since it grants nothing: every value in it is checked like a field of the
+//! request.
+
+use std::mem::take;
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
@@ -10,21 +14,21 @@ use baton_proto::v1;
 use prost::Message;
 
 use super::token_ids;
-use crate::fleet::Model;
+use crate::fleet::ServedModel;
 use crate::limits;
 
-/// JavaScript's numbers hold every seed below this.
+/// Random seeds stay below this, so that JavaScript can hold them exactly.
 const RANDOM_SEEDS: u64 = 1 << 53;
 
-/// What could differ on a second try.
+/// The values that the router chose for the original request, and might choose differently for a resumed one.
 #[derive(Clone, PartialEq, Message)]
-pub(super) struct Pins {
+pub(super) struct PinnedSettings {
     #[prost(uint64, tag = "1")]
     pub(super) seed: u64,
-    /// What the template reads as the time.
+    /// The Unix time that the chat template sees.
     #[prost(int64, tag = "2")]
     pub(super) clock: i64,
-    /// With an adapter, it holds the adapter's digest too.
+    /// With an adapter, this includes the adapter's digest.
     #[prost(string, tag = "3")]
     pub(super) revision: String,
     #[prost(uint32, tag = "4")]
@@ -33,15 +37,26 @@ pub(super) struct Pins {
     defaults: Option<wire::ModelDefaults>,
 }
 
-impl Pins {
-    pub(super) fn new(model: &Model, seed: Option<u64>) -> Self {
-        Self {
-            seed: seed.unwrap_or_else(|| rand::random_range(0..RANDOM_SEEDS)),
-            clock: crate::time::unix_now(),
-            revision: model.revision(),
-            context_limit: model.context_limit,
-            defaults: Some(model.card.defaults.into()),
-        }
+impl PinnedSettings {
+    /// The settings in the token of a resumed request, or new ones for a request that has no token.
+    pub(super) fn for_request(
+        request: &v1::GenerateRequest,
+        original_token: Option<&ResumeToken>,
+        model: &ServedModel,
+    ) -> Self {
+        let mut pinned = match original_token {
+            Some(token) => token.pinned.clone(),
+            None => Self {
+                seed: requested_seed(request).unwrap_or_else(|| rand::random_range(0..RANDOM_SEEDS)),
+                clock: crate::time::unix_now(),
+                revision: model.revision(),
+                context_limit: model.context_limit,
+                defaults: Some(model.card.defaults.into()),
+            },
+        };
+        // A caller can write any limit into a token.
+        pinned.context_limit = pinned.context_limit.min(model.card.context_length);
+        pinned
     }
 
     pub(super) fn defaults(&self) -> ModelDefaults {
@@ -52,17 +67,17 @@ impl Pins {
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct ResumeToken {
     #[prost(message, required, tag = "1")]
-    pub(super) pins: Pins,
+    pub(super) pinned: PinnedSettings,
     /// A digest of the prompt's tokens.
     #[prost(fixed64, tag = "2")]
     prompt: u64,
-    /// A digest of the pins and the request's other settings.
+    /// A digest of `pinned` and of the request's other settings.
     #[prost(fixed64, tag = "3")]
     settings: u64,
-    /// That of the workers so far.
+    /// The fingerprint of the workers that have served the stream.
     #[prost(string, tag = "4")]
     pub(super) fingerprint: String,
-    /// For a resumed request that gives none of its own.
+    /// The id of a resumed request that sets none itself.
     #[prost(string, tag = "5")]
     pub(super) request_id: String,
     /// A digest of the prompt's images, or 0 if it has none.
@@ -71,9 +86,14 @@ pub(super) struct ResumeToken {
 }
 
 impl ResumeToken {
-    /// The token of `request`, whose input has been taken out and has become `prompt` and `media`.
-    pub(super) fn new(pins: Pins, request: v1::GenerateRequest, prompt: &[TokenId], media: &[Media]) -> Self {
-        // What is cleared here changes no token, so a second try may change it.
+    /// Makes the token of `request`. Its input must have been taken out; `prompt` and `media` stand for that.
+    pub(super) fn new(
+        pinned: PinnedSettings,
+        request: v1::GenerateRequest,
+        prompt: &[TokenId],
+        media: &[Media],
+    ) -> Self {
+        // The fields that are cleared here affect no token, so a resumed request may change them.
         let settings = v1::GenerateRequest {
             model: String::new(),
             revision: String::new(),
@@ -88,17 +108,17 @@ impl ResumeToken {
             sampling: Some(v1::Sampling { seed: None, ..request.sampling.unwrap_or_default() }),
             ..request
         };
-        let settings = digest(&[pins.encode_length_delimited_to_vec(), settings.encode_to_vec()].concat());
+        let settings = digest(&[pinned.encode_length_delimited_to_vec(), settings.encode_to_vec()].concat());
         let prompt = digest(&prompt.iter().flat_map(|token| token.0.to_le_bytes()).collect::<Vec<_>>());
         let files: Vec<u8> = media.iter().flat_map(|item| item.digest.0).collect();
         let media = if files.is_empty() { 0 } else { digest(&files) };
-        Self { pins, prompt, media, settings, fingerprint: String::new(), request_id: String::new() }
+        Self { pinned, prompt, media, settings, fingerprint: String::new(), request_id: String::new() }
     }
 
     pub(super) fn parse(text: &str) -> Result<Self> {
         limits::RESUME_TOKEN_BYTES.check("resume.resume_token", text.len())?;
         let token = BASE64.decode(text).ok().and_then(|bytes| Self::decode(bytes.as_slice()).ok());
-        token.filter(|token| !token.pins.revision.is_empty()).ok_or_else(|| {
+        token.filter(|token| !token.pinned.revision.is_empty()).ok_or_else(|| {
             Error::invalid(
                 "resume.resume_token is not a resume token; copy it from the broken stream's Started",
             )
@@ -109,25 +129,50 @@ impl ResumeToken {
         BASE64.encode(self.encode_to_vec())
     }
 
-    /// Refuses a second try, with the token `again` and this `seed`, that would not continue this one.
-    pub(super) fn check(&self, again: &Self, seed: Option<u64>) -> Result<()> {
-        let pinned = self.pins.seed;
-        match seed {
-            Some(seed) if seed != pinned => {
-                Err(mismatch(format!("sampling.seed is {seed}, and the first request's was {pinned}")))
+    /// Checks that this token's request continues the stream of `original`, and takes over that stream's fingerprint.
+    /// `seed` is the one that the resumed request sets, if any.
+    pub(super) fn continue_from(&mut self, original: Self, seed: Option<u64>) -> Result<()> {
+        let original_seed = original.pinned.seed;
+        let difference = match seed {
+            Some(seed) if seed != original_seed => {
+                format!("sampling.seed is {seed}, and the first request's was {original_seed}")
             }
-            _ if again.media != self.media => Err(mismatch("the images are not the first request's".into())),
-            _ if again.prompt != self.prompt => Err(mismatch("the prompt is not the first request's".into())),
-            _ if again.settings != self.settings => {
-                Err(mismatch("the settings are not the first request's".into()))
+            _ if self.media != original.media => "the images are not the first request's".into(),
+            _ if self.prompt != original.prompt => "the prompt is not the first request's".into(),
+            _ if self.settings != original.settings => "the settings are not the first request's".into(),
+            _ => {
+                self.fingerprint = original.fingerprint;
+                return Ok(());
             }
-            _ => Ok(()),
-        }
+        };
+        Err(mismatch(difference))
     }
 }
 
-/// The tokens that each of `choices` starts from.
-pub(super) fn received(
+pub(super) fn requested_seed(request: &v1::GenerateRequest) -> Option<u64> {
+    request.sampling.as_ref().and_then(|sampling| sampling.seed)
+}
+
+/// The number of token ids and unmask steps that a resumed request brings.
+pub(super) fn count_numbers(received: &[v1::Received]) -> usize {
+    received.iter().map(|choice| choice.token_ids.len() + choice.unmask_steps.len()).sum()
+}
+
+/// Gives `generation` its choices. Each starts from the tokens that the caller has `received`, or from none.
+pub(super) fn start_choices(
+    generation: &mut Generation,
+    mut received: Vec<v1::Received>,
+    choices: usize,
+    prompt_tokens: usize,
+) -> Result<()> {
+    if let Some(diffusion) = &mut generation.diffusion {
+        diffusion.unmask_steps = received.iter_mut().map(|choice| take(&mut choice.unmask_steps)).collect();
+    }
+    generation.choices = received_tokens(received, choices, generation, prompt_tokens)?;
+    Ok(())
+}
+
+fn received_tokens(
     received: Vec<v1::Received>,
     choices: usize,
     generation: &Generation,
@@ -156,7 +201,8 @@ pub(super) fn received(
     received.into_iter().enumerate().map(choice).collect()
 }
 
-/// A resumed request has pinned nothing itself, so it hears of the loss of its revision as a mismatch.
+/// Turns REVISION_NOT_FOUND into RESUME_MISMATCH, since the caller of a resumed request did not pin the
+/// revision itself.
 pub(super) fn if_revision_is_gone(error: Error) -> Error {
     if error.reason != Reason::RevisionNotFound {
         return error;

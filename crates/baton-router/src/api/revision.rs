@@ -1,26 +1,28 @@
-//! Which revision of a model or an adapter serves a call. All of a call's jobs run on one.
+//! Chooses the revision of a model or an adapter that serves a call. All jobs of a call run on the same
+//! revision.
 
 use std::sync::Arc;
 
 use baton_core::{Error, Reason, Result};
 use prost::Message;
 
-use super::resume::{self, Pins};
-use super::{Api, Call, Terms};
-use crate::access::Settled;
-use crate::fleet::Model;
+use super::resume::{self, PinnedSettings};
+use super::{Api, Call, RequestContext};
+use crate::access::ChosenModel;
+use crate::fleet::ServedModel;
 use crate::limits;
 
-/// How often one request is prepared. A second time is rare, so more than this shows a fleet that cannot serve it.
-const MOST_TRIES: usize = 4;
+/// The most times that one request is prepared. Even a second time is rare, so more than this means that the
+/// fleet cannot serve it.
+const MAX_TRIES: usize = 4;
 
 /// A request's `model` and `revision`. Either may be empty.
-pub(super) struct Wanted {
+pub(super) struct ModelSelector {
     name: String,
     pinned: String,
 }
 
-impl Wanted {
+impl ModelSelector {
     pub(super) fn new(name: &str, pinned: &str) -> Self {
         Self { name: name.to_owned(), pinned: pinned.to_owned() }
     }
@@ -31,74 +33,82 @@ impl Wanted {
 }
 
 impl Api {
-    /// What the call has settled on, or else what the catalog gives a new request.
-    pub(super) fn find(&self, call: &Call, wanted: &Wanted) -> Result<Arc<Model>> {
+    /// The model that the call has already chosen, or else the one that the catalog gives a new request.
+    pub(super) fn find(&self, call: &Call, selector: &ModelSelector) -> Result<Arc<ServedModel>> {
         if let Some(model) = call.model() {
             return Ok(Arc::clone(model));
         }
-        wanted.check()?;
-        self.fleet.catalog().borrow().find(&wanted.name, &wanted.pinned)
+        selector.check()?;
+        self.fleet.catalog().borrow().find(&selector.name, &selector.pinned)
     }
 
-    /// The same for a call that needs no worker, which keeps to it from then on.
-    pub(crate) fn settle(&self, call: &Call, name: &str, pinned: &str) -> Result<Arc<Model>> {
-        let model = self.find(call, &Wanted::new(name, pinned))?;
-        Ok(Arc::clone(&call.settled.get_or_init(|| Settled { model, _lease: None }).model))
+    /// Finds the model of a call that needs no worker, and fixes it for the rest of the call.
+    pub(crate) fn choose_model(&self, call: &Call, name: &str, pinned: &str) -> Result<Arc<ServedModel>> {
+        let model = self.find(call, &ModelSelector::new(name, pinned))?;
+        Ok(Arc::clone(&call.chosen_model.get_or_init(|| ChosenModel { model, _lease: None }).model))
     }
 
-    /// What the first try of a resumed request ran on.
-    pub(super) fn find_resumed(&self, wanted: &Wanted, pins: &Pins) -> Result<Arc<Model>> {
-        wanted.check()?;
-        let model = self.fleet.catalog().borrow().find_resumed(&wanted.name, &pins.revision)?;
-        let (pinned, began_on) = (&wanted.pinned, &pins.revision);
+    /// The model that the original of a resumed request ran on.
+    pub(super) fn find_resumed(
+        &self,
+        selector: &ModelSelector,
+        original: &PinnedSettings,
+    ) -> Result<Arc<ServedModel>> {
+        selector.check()?;
+        let model = self.fleet.catalog().borrow().find_resumed(&selector.name, &original.revision)?;
+        let pinned = &selector.pinned;
+        let began_on = &original.revision;
         if pinned.is_empty() || pinned == began_on || *pinned == model.card.revision {
             return Ok(model);
         }
         Err(resume::mismatch(format!("revision is {pinned:?}, and the stream began on {began_on:?}")))
     }
 
-    /// Runs `attempt`, which takes a request as far as the caller has nothing of it yet. If the revision of an
-    /// unpinned request goes in that time, or is full while another has room, it runs again for another.
-    pub(super) async fn begin<Request, Begun, Attempt>(
+    /// Runs `attempt`, which takes a request up to the point where the caller would first see output. If an
+    /// unpinned request's revision disappears meanwhile, or is full while another has room, `attempt` runs
+    /// again for another revision.
+    pub(super) async fn try_revisions<Request, Begun, Attempt>(
         &self,
-        terms: Arc<Terms>,
-        wanted: &Wanted,
+        context: Arc<RequestContext>,
+        selector: &ModelSelector,
         request: Request,
-        attempt: impl Fn(Arc<Terms>, Request) -> Attempt,
+        attempt: impl Fn(Arc<RequestContext>, Request) -> Attempt,
     ) -> Result<Begun>
     where
         Request: Message + Default,
         Attempt: Future<Output = Result<Begun>>,
     {
-        if !wanted.pinned.is_empty() || terms.call.model().is_some() {
-            let begun = attempt(Arc::clone(&terms), request).await;
-            return self.conclude(&terms, wanted, begun);
+        if !selector.pinned.is_empty() || context.call.model().is_some() {
+            let begun = attempt(Arc::clone(&context), request).await;
+            return self.finish_attempts(&context, selector, begun);
         }
 
         let encoded = request.encode_to_vec();
-        let _charge = terms.call.account.charge(encoded.len());
-        let mut terms = terms.spilling();
-        let mut begun = attempt(Arc::clone(&terms), request).await;
-        for _ in 1..MOST_TRIES {
-            let Some(model) = begun.as_ref().err().and_then(|error| self.successor(&terms.model, error))
+        let _charge = context.call.account.charge(encoded.len());
+        let mut context = context.spilling();
+        let mut begun = attempt(Arc::clone(&context), request).await;
+        for _ in 1..MAX_TRIES {
+            let Some(model) =
+                begun.as_ref().err().and_then(|error| self.next_revision(&context.model, error))
             else {
                 break;
             };
-            terms = terms.moved_to(model);
+            context = context.moved_to(model);
             let request = Request::decode(encoded.as_slice()).expect("the router encoded it");
-            begun = attempt(Arc::clone(&terms), request).await;
+            begun = attempt(Arc::clone(&context), request).await;
         }
-        self.conclude(&terms, wanted, begun)
+        self.finish_attempts(&context, selector, begun)
     }
 
-    /// What to prepare a request for next, if it failed for want of a worker of its revision.
-    fn successor(&self, model: &Model, error: &Error) -> Option<Arc<Model>> {
+    /// The revision to try next, if `error` means that `model` has no worker for the request.
+    fn next_revision(&self, model: &ServedModel, error: &Error) -> Option<Arc<ServedModel>> {
         let catalog = self.fleet.catalog().borrow();
-        let is_ready =
-            |listed: &Arc<Model>| listed.card.revision == model.card.revision && listed.ready_workers > 0;
+        let is_ready = |listed: &Arc<ServedModel>| {
+            listed.card.revision == model.card.revision && listed.ready_workers > 0
+        };
         match error.reason {
             Reason::RevisionNotFound => catalog.find_instead(model).ok(),
-            // This is how the later jobs of a request hear that their revision is gone.
+            // A request whose earlier jobs had begun gets UNAVAILABLE when its revision is gone.
             Reason::Unavailable if !catalog.models().iter().any(is_ready) => {
                 catalog.find_instead(model).ok().filter(|other| other.ready_workers > 0)
             }
@@ -106,36 +116,43 @@ impl Api {
         }
     }
 
-    /// Settles the call on the revision that it has begun on, or records its failure.
-    fn conclude<T>(&self, terms: &Terms, wanted: &Wanted, begun: Result<T>) -> Result<T> {
-        let Terms { call, model, record, .. } = terms;
-        let begun =
-            begun.map_err(|error| self.explain(error, wanted)).inspect_err(|error| record.fail(error))?;
-        call.settled.get_or_init(|| Settled {
+    /// Fixes the call's model to the revision that it has begun on, or records its failure.
+    fn finish_attempts<T>(
+        &self,
+        context: &RequestContext,
+        selector: &ModelSelector,
+        begun: Result<T>,
+    ) -> Result<T> {
+        let RequestContext { call, model, record, .. } = context;
+        let begun = begun
+            .map_err(|error| self.restate_lost_revision(error, selector))
+            .inspect_err(|error| record.fail(error))?;
+        call.chosen_model.get_or_init(|| ChosenModel {
             model: Arc::clone(model),
             _lease: call.has_several_requests.then(|| self.fleet.lease(model)),
         });
         Ok(begun)
     }
 
-    /// Puts the dispatcher's news that a revision is gone in the terms of what the caller asked for.
-    fn explain(&self, error: Error, wanted: &Wanted) -> Error {
+    /// Rewords the dispatcher's error that a revision is gone, according to whether the caller pinned one.
+    fn restate_lost_revision(&self, error: Error, selector: &ModelSelector) -> Error {
         if error.reason != Reason::RevisionNotFound {
             return error;
         }
-        if wanted.pinned.is_empty() {
+        if selector.pinned.is_empty() {
             return Error::new(
                 Reason::Unavailable,
                 "the model's revision changed while the request waited; retry",
             );
         }
         // The catalog's error names the revisions that are served.
-        self.fleet.catalog().borrow().find(&wanted.name, &wanted.pinned).err().unwrap_or(error)
+        self.fleet.catalog().borrow().find(&selector.name, &selector.pinned).err().unwrap_or(error)
     }
 }
 
-/// What callers see of a worker's fingerprint. An adapter changes the tokens, so it changes this too.
-pub(super) fn shown_fingerprint(model: &Model, of_worker: &str) -> String {
+/// The fingerprint that callers see. An adapter changes the tokens, so its digest is mixed into the worker's
+/// fingerprint.
+pub(super) fn public_fingerprint(model: &ServedModel, of_worker: &str) -> String {
     match &model.adapter {
         Some(adapter) if !of_worker.is_empty() => {
             let mut hasher = blake3::Hasher::new_derive_key("baton fingerprint with adapter v1");

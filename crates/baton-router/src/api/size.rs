@@ -3,38 +3,35 @@
 use baton_proto::v1;
 use prost::Message;
 
-use super::{Call, Images};
+use super::Call;
 use crate::json_size::JsonSize;
 use crate::memory::Charge;
 
-/// A token of a job: its id, and its part of the page hashes.
+/// The bytes of one token of a job: its id, and its share of the page hashes.
 pub(super) const TOKEN_BYTES: usize = 6;
-/// A decoded message, tool or string of a list, apart from its text.
+/// The overhead of a decoded message, tool or string in a list, apart from its text.
 pub(super) const ENTRY_BYTES: usize = 160;
-/// A choice's output machine, with the text that it may hold back.
+/// The bytes of a choice's output state machine, with the text that it may hold back.
 const CHOICE_BYTES: usize = 2 << 10;
-/// The tables of stop strings, for each of their bytes.
+/// The bytes of matching tables for each byte of a stop string.
 const STOP_TABLE_BYTES: usize = 6;
-
-/// What an image counts as, for the text of its placeholder tokens.
-const PLACEHOLDER_BYTES: usize = 16 << 10;
 
 /// The size of a decoded request.
 #[derive(Clone, Copy)]
-pub(crate) struct Size {
+pub(crate) struct RequestSize {
     pub(crate) bytes: usize,
-    /// The JSON in it that has yet to be parsed.
+    /// The JSON strings in the request that have yet to be parsed.
     pub(crate) json: JsonSize,
-    /// The files of its images, which have a charge of their own and are not in `bytes`.
+    /// The size of the request's image files. They are charged separately, and are not part of `bytes`.
     pub(crate) file_bytes: usize,
 }
 
-impl Size {
+impl RequestSize {
     pub(crate) fn plain(bytes: usize) -> Self {
         Self { bytes, json: JsonSize::default(), file_bytes: 0 }
     }
 
-    /// For a request that has this many numbers and other entries in its lists.
+    /// The size of a request whose lists hold this many `numbers`, and this many other `entries`.
     pub(super) fn of(request: &impl Message, numbers: usize, entries: usize) -> Self {
         Self::plain(request.encoded_len() + size_of::<u32>() * numbers + ENTRY_BYTES * entries)
     }
@@ -64,20 +61,17 @@ impl Size {
         let entries = messages.len() + lists + chat.map_or(0, |chat| chat.tools.len());
         Self { bytes: self.bytes + ENTRY_BYTES * entries, json: conversation_json(messages, chat), ..self }
     }
-
-    pub(super) fn with_images(self, images: &Images) -> Self {
-        Self { bytes: self.bytes + PLACEHOLDER_BYTES * images.count(), file_bytes: images.bytes(), ..self }
-    }
 }
 
 impl Call {
-    /// A charge for requests that wait to be started.
+    /// Charges for requests that are waiting to be started.
     pub(crate) fn charge_requests(&self, requests: &[v1::GenerateRequest]) -> Charge {
-        self.account.charge(requests.iter().map(|request| Size::of_generate(request).bytes).sum())
+        self.account.charge(requests.iter().map(|request| RequestSize::of_generate(request).bytes).sum())
     }
 }
 
-/// The arguments of earlier calls, the tools' schemas and the template's variables.
+/// Measures the JSON in a conversation: the arguments of earlier calls, the tools' schemas and the template's
+/// variables.
 pub(super) fn conversation_json(messages: &[v1::Message], chat: Option<&v1::ChatOptions>) -> JsonSize {
     let arguments = messages.iter().flat_map(|message| &message.tool_calls).map(|call| &call.arguments);
     let schemas = chat.iter().flat_map(|chat| &chat.tools).map(|tool| &tool.parameters);
@@ -85,13 +79,14 @@ pub(super) fn conversation_json(messages: &[v1::Message], chat: Option<&v1::Chat
     JsonSize::of(texts.filter(|text| !text.is_empty()).map(String::as_bytes))
 }
 
-/// What a generation holds while it runs, apart from its tokens. `settings` is its request less the input.
+/// The memory that a generation holds while it runs, apart from its tokens. `settings` is its request without
+/// the input.
 pub(super) fn generation_bytes(settings: &v1::GenerateRequest, choices: usize) -> usize {
     let stop_bytes: usize = settings.stop.iter().map(String::len).sum();
-    Size::of_generate(settings).bytes + STOP_TABLE_BYTES * stop_bytes + CHOICE_BYTES * choices
+    RequestSize::of_generate(settings).bytes + STOP_TABLE_BYTES * stop_bytes + CHOICE_BYTES * choices
 }
 
-/// What an event takes before it is encoded. A log-prob takes seven times what it does on the wire.
+/// The memory of an event before it is encoded. A log-prob takes seven times its size on the wire.
 pub(crate) fn event_bytes(event: &v1::generate_response::Event) -> usize {
     let v1::generate_response::Event::Delta(delta) = event else { return event.encoded_len() };
     let logprobs: usize = delta.logprobs.iter().map(|logprob| 1 + logprob.top.len()).sum();

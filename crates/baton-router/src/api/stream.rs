@@ -11,71 +11,74 @@ use baton_proto::v1::{self, FinishReason};
 use futures::Stream;
 use tokio_util::sync::CancellationToken;
 
-use super::Terms;
+use super::RequestContext;
 use super::render::Renderer;
 use super::resume::ResumeToken;
-use super::revision::shown_fingerprint;
+use super::revision::public_fingerprint;
 use super::size::{TOKEN_BYTES, event_bytes};
-use crate::fleet::{Canceller, Outcome, Progress, Run};
+use crate::fleet::{Canceller, JobHandle, JobOutcome, Progress};
 use crate::memory::Charge;
 
 /// After rendering this many bytes of events at once, other tasks get to run.
 const YIELD_AFTER_BYTES: usize = 64 << 10;
 
-/// Tokens are rendered when the caller is ready for them, so one that is behind gets larger Deltas.
-/// Dropping it cancels the generation.
-pub(crate) struct Generating {
-    run: Run,
+/// Tokens are rendered only when the caller is ready for them, so a caller that lags gets larger Deltas.
+/// Dropping the stream cancels the generation.
+pub(crate) struct GenerationStream {
+    handle: JobHandle,
     renderer: Renderer,
-    pub(super) terms: Arc<Terms>,
-    /// That of its prompt.
+    pub(super) context: Arc<RequestContext>,
+    /// The images of the prompt.
     pub(super) media: Vec<Media>,
-    /// Empty between polls, and kept for its buffer.
+    /// Empty between polls. It is a field so that its buffer is reused.
     reports: Vec<Report>,
     events: VecDeque<Event>,
     over: bool,
-    /// For the job, which grows by each token.
+    /// The memory of the job, which grows with each token.
     job_charge: Charge,
     events_charge: Charge,
 }
 
-impl Generating {
+impl GenerationStream {
     pub(super) fn new(
-        run: Run,
+        handle: JobHandle,
         renderer: Renderer,
-        terms: Arc<Terms>,
+        context: Arc<RequestContext>,
         media: Vec<Media>,
         job_charge: Charge,
     ) -> Self {
-        let (reports, events, events_charge) = (Vec::new(), VecDeque::new(), terms.call.account.charge(0));
-        Self { run, renderer, terms, media, reports, events, over: false, job_charge, events_charge }
+        let reports = Vec::new();
+        let events = VecDeque::new();
+        let events_charge = context.call.account.charge(0);
+        Self { handle, renderer, context, media, reports, events, over: false, job_charge, events_charge }
     }
 
-    /// Adds the Started, once a worker with this fingerprint has taken the generation.
+    /// Queues the Started event, once a worker with this `fingerprint` has taken the generation.
     pub(super) fn start(
         &mut self,
         mut token: ResumeToken,
         fingerprint: String,
         candidates: Vec<v1::Candidate>,
     ) {
-        // The token keeps the worker's own fingerprint, by which a resumed stream finds an equal worker.
+        // The token holds the worker's own fingerprint, so that a resumed stream can prefer a worker that
+        // computes alike.
         token.fingerprint = fingerprint;
-        let model = &self.terms.model;
+        let model = &self.context.model;
         self.events.push_back(Event::Started(v1::Started {
-            request_id: self.terms.request_id.clone(),
+            request_id: self.context.request_id.clone(),
             model: model.name().to_owned(),
             revision: model.revision(),
-            seed: token.pins.seed,
+            seed: token.pinned.seed,
             resume_token: token.text(),
             candidates,
-            fingerprint: shown_fingerprint(model, &token.fingerprint),
+            fingerprint: public_fingerprint(model, &token.fingerprint),
             ..self.renderer.started()
         }));
     }
 
-    /// What makes the choices that are still open end as cancelled.
+    /// A handle that ends the open choices as cancelled.
     pub(crate) fn canceller(&self) -> Canceller {
-        self.run.canceller.clone()
+        self.handle.canceller.clone()
     }
 
     fn render(&mut self) {
@@ -84,29 +87,29 @@ impl Generating {
         self.events_charge.set(self.events.iter().map(event_bytes).sum());
     }
 
-    fn close(&mut self, mut outcome: Outcome) {
-        outcome.fingerprint = outcome.fingerprint.map(|own| shown_fingerprint(&self.terms.model, &own));
-        self.renderer.close(outcome, self.terms.call.arrived, &mut self.events);
+    fn close(&mut self, mut outcome: JobOutcome) {
+        outcome.fingerprint = outcome.fingerprint.map(|own| public_fingerprint(&self.context.model, &own));
+        self.renderer.close(outcome, self.context.call.log.arrived, &mut self.events);
         let reasons = || self.renderer.finish_reasons();
         let name =
             |reason: FinishReason| reason.as_str_name().trim_start_matches("FINISH_REASON_").to_lowercase();
-        self.terms.record.finish_reasons(reasons().map(name).collect());
+        self.context.record.set_finish_reasons(reasons().map(name));
         if reasons().all(|reason| reason != FinishReason::Cancelled) {
-            self.terms.record.succeed();
+            self.context.record.succeed();
         }
     }
 }
 
-impl Stream for Generating {
+impl Stream for GenerationStream {
     type Item = Result<Event>;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Self::Item>> {
         let this = self.get_mut();
         while this.events.is_empty() && !this.over {
             this.events_charge.set(0);
-            let progress = ready!(this.run.poll(cx, &mut this.reports));
+            let progress = ready!(this.handle.poll(cx, &mut this.reports));
             this.over = !matches!(progress, Ok(Progress::More));
-            match progress.inspect_err(|error| this.terms.record.fail(error))? {
+            match progress.inspect_err(|error| this.context.record.fail(error))? {
                 Progress::More => this.render(),
                 Progress::Over(outcome) => this.close(outcome),
             }
@@ -119,7 +122,8 @@ impl Stream for Generating {
     }
 }
 
-/// Runs `work` to its end, and has `canceller` cancel its job if `cancel` fires before that.
+/// Runs `work` to its end. If `cancel` fires first, the job is cancelled through `canceller`, and `work`
+/// still finishes.
 pub(crate) async fn cancelling<T>(
     cancel: Option<&CancellationToken>,
     canceller: Canceller,

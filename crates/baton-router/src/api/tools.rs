@@ -8,7 +8,7 @@ use baton_proto::v1;
 use baton_text::{CallForm, Simplifier};
 
 use super::known_value;
-use crate::fleet::Model;
+use crate::fleet::ServedModel;
 use crate::limits;
 
 /// The tools that the model may call, if any.
@@ -43,7 +43,7 @@ pub(super) fn tool_use(chat: &v1::ChatOptions) -> Result<Option<ToolUse>> {
     let is_allowed =
         |tool: &&v1::Tool| chat.allowed_tools.is_empty() || chat.allowed_tools.contains(&tool.name);
     let allowed: Vec<_> = chat.tools.iter().filter(is_allowed).collect();
-    // Only a grammar can keep the model from a tool that it has been told of.
+    // The prompt lists every tool, so only a grammar can keep the model from calling one that is not allowed.
     let needs_grammar = allowed.len() < chat.tools.len() || allowed.iter().any(|tool| tool.strict);
     let tool = |tool: &v1::Tool| Tool { name: tool.name.clone(), parameters: tool.parameters.clone() };
     Ok(Some(ToolUse {
@@ -55,14 +55,15 @@ pub(super) fn tool_use(chat: &v1::ChatOptions) -> Result<Option<ToolUse>> {
     }))
 }
 
-/// Settles what a generation's grammar is to hold, and rewrites its schemas for that. The prompt has shown the
-/// model the caller's own.
-pub(super) fn settle_grammar(
+/// Decides what the generation's grammar enforces, and simplifies the schemas for it. The prompt has already
+/// been rendered with the caller's original schemas.
+pub(super) fn prepare_grammar(
     generation: &mut Generation,
     request: &v1::GenerateRequest,
-    model: &Model,
+    model: &ServedModel,
 ) -> Result<()> {
-    let (format, lenient) = (generation.format(model.card.format), request.lenient_schemas);
+    let format = generation.format(model.card.format);
+    let lenient = request.lenient_schemas;
     if let Some(tool_use) = &mut generation.tools {
         if format.tools == ToolFormat::None {
             return Err(Error::invalid(
@@ -71,9 +72,10 @@ pub(super) fn settle_grammar(
             ));
         }
         if tool_use.choice == ToolChoice::Auto {
-            // The constraint's own grammar would rule every call out.
+            // Unless the tools are part of the grammar, the constraint would forbid every call.
             tool_use.strict |= generation.constraint.is_some();
-            // Workers of the first release serve such requests unenforced, and must go on doing so in an upgrade.
+            // Workers of the first release serve strict tools without enforcing them. Such requests must keep
+            // working during an upgrade.
             let lists_allowed = request.chat.as_ref().is_some_and(|chat| !chat.allowed_tools.is_empty());
             tool_use.strict &= lists_allowed || model.link_version >= Version::RESTRICTIONS;
         } else {
@@ -82,7 +84,7 @@ pub(super) fn settle_grammar(
         if tool_use.has_grammar() {
             let one_by_one = CallForm::of(format.tools).is_some_and(CallForm::has_separate_arguments);
             let asked = request.chat.as_ref().map_or(&[][..], |chat| &chat.tools);
-            settle_tools(tool_use, asked, Simplifier { lenient, one_by_one });
+            prepare_tool_schemas(tool_use, asked, Simplifier { lenient, one_by_one });
         }
     }
     if let Some(Constraint::JsonSchema(schema)) = &mut generation.constraint {
@@ -91,7 +93,7 @@ pub(super) fn settle_grammar(
     Ok(())
 }
 
-fn settle_tools(tool_use: &mut ToolUse, asked: &[v1::Tool], simplifier: Simplifier) {
+fn prepare_tool_schemas(tool_use: &mut ToolUse, asked: &[v1::Tool], simplifier: Simplifier) {
     for Tool { name, parameters } in &mut tool_use.tools {
         let is_strict = asked.iter().any(|tool| tool.strict && tool.name == *name);
         if is_strict || tool_use.choice != ToolChoice::Auto {
@@ -104,7 +106,8 @@ fn settle_tools(tool_use: &mut ToolUse, asked: &[v1::Tool], simplifier: Simplifi
     }
 }
 
-/// A schema that is too large for a grammar is not even parsed. The job refuses it.
+/// Simplifies a schema in place. One that is too large for a grammar is left unparsed, and the job refuses it
+/// later.
 fn simplify(schema: &mut String, simplifier: Simplifier) {
     if schema.len() <= MAX_GRAMMAR_BYTES {
         simplifier.apply(schema);

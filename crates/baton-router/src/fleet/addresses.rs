@@ -1,4 +1,5 @@
-//! The addresses that are being dialled and have no link. They tell whether the router knows every model.
+//! The addresses that are being dialled and have no link. They tell the router whether more models may still
+//! appear.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -6,19 +7,20 @@ use std::net::SocketAddr;
 /// What is known of an address with no link.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum DialState {
-    /// Its first dial has not ended.
+    /// The first dial has not ended.
     Untried,
-    /// It has not answered, but the router is new, so a worker of any model may be starting with it.
+    /// Nothing has answered, but the router has just started, so a worker of any model may be starting along
+    /// with it.
     Expected,
-    /// Its worker is loading the model of this name.
+    /// The worker is loading the model of this name.
     Loading(String),
-    /// It does not answer, or cannot be used.
+    /// Nothing answers, or what answers cannot be used.
     Down,
 }
 
-/// The models that workers with no link yet may bring.
+/// The models that workers which have no link yet may bring.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Upcoming {
+pub(super) struct ExpectedModels {
     pub(super) any_name: bool,
     pub(super) names: BTreeSet<String>,
 }
@@ -26,7 +28,7 @@ pub(super) struct Upcoming {
 #[derive(Default)]
 pub(super) struct Addresses {
     states: BTreeMap<SocketAddr, DialState>,
-    /// Until the router has tried every worker that it found at its start: how far it has got.
+    /// How far the router has got in trying each worker that it found at its start.
     first_round: FirstRound,
 }
 
@@ -44,14 +46,14 @@ impl Default for FirstRound {
 }
 
 impl Addresses {
-    /// Takes all that the configured workers named when each had first been looked up.
+    /// Takes the addresses from the first look-up of every configured worker.
     pub(super) fn discovered(&mut self, addresses: &BTreeSet<SocketAddr>) {
         if let FirstRound::Resolving(tried) = &self.first_round {
             self.first_round = FirstRound::Trying(addresses - tried);
         }
     }
 
-    /// `None` is for an address that is linked, or no longer dialled.
+    /// Sets the state of an address. `None` removes one that is now linked, or no longer dialled.
     pub(super) fn set(&mut self, address: SocketAddr, state: Option<DialState>) {
         if state != Some(DialState::Untried) {
             match &mut self.first_round {
@@ -81,15 +83,17 @@ impl Addresses {
         matches!(&self.first_round, FirstRound::Trying(left) if left.is_empty())
     }
 
-    pub(super) fn upcoming(&self) -> Upcoming {
-        let mut upcoming = Upcoming::default();
+    pub(super) fn expected(&self) -> ExpectedModels {
+        let mut expected = ExpectedModels::default();
         for state in self.states.values() {
             match state {
-                DialState::Expected => upcoming.any_name = true,
-                DialState::Loading(name) => _ = upcoming.names.insert(name.clone()),
+                DialState::Expected => expected.any_name = true,
+                DialState::Loading(name) => {
+                    expected.names.insert(name.clone());
+                }
                 DialState::Untried | DialState::Down => {}
             }
         }
-        upcoming
+        expected
     }
 }

@@ -8,49 +8,51 @@ use baton_core::{Error, Reason, Result};
 use baton_proto::v1::ModelStatus;
 use tokio::time::Instant;
 
-use super::addresses::Upcoming;
-use super::model::{Model, NamedAdapter, Revision};
+use super::addresses::ExpectedModels;
+use super::model::{NamedAdapter, Revision, ServedModel};
 use super::registry::AdaptersByModel;
 
-/// The models at one moment.
+/// A snapshot of the models and adapters that the fleet serves.
 #[derive(Default)]
 pub(crate) struct Catalog {
-    /// The base models, in order of name and then the preferred revision first.
-    models: Vec<Arc<Model>>,
+    /// Every revision of every base model, sorted by name, and then with the preferred revision first.
+    models: Vec<Arc<ServedModel>>,
     adapters: AdaptersByModel,
-    upcoming: Upcoming,
+    expected: ExpectedModels,
     /// Whether the router has tried every worker that it found at its start.
     has_started: bool,
-    /// Counts the requests that found every revision of their model full.
+    /// Counts the requests that found every revision of their model full, in order to spread them over the
+    /// revisions.
     turns: AtomicU32,
 }
 
-/// What a name stands for.
-struct Named<'a> {
-    /// Those of the base model. At least one.
-    revisions: &'a [Arc<Model>],
+/// What a model's or an adapter's name stands for.
+struct ResolvedName<'a> {
+    /// The revisions of the base model. Never empty.
+    revisions: &'a [Arc<ServedModel>],
     adapter: Option<NamedAdapter>,
 }
 
-impl Named<'_> {
-    fn ready_workers(&self, base: &Model) -> u32 {
+impl ResolvedName<'_> {
+    fn ready_workers(&self, base: &ServedModel) -> u32 {
         if self.adapter.is_some() { base.ready_adapter_workers } else { base.ready_workers }
     }
 
-    fn is_served_by(&self, base: &Model) -> bool {
+    fn is_served_by(&self, base: &ServedModel) -> bool {
         self.adapter.is_none() || base.takes_adapters
     }
 
-    fn on(&self, base: &Arc<Model>) -> Arc<Model> {
+    fn on(&self, base: &Arc<ServedModel>) -> Arc<ServedModel> {
         match &self.adapter {
             Some(adapter) => Arc::new(base.with_adapter(adapter.clone())),
             None => Arc::clone(base),
         }
     }
 
-    /// The first ready revision with room. If all are full, each gets requests in proportion to its ready workers.
-    /// If none is ready, it is the likeliest to become so. The revision `left` is taken only if no other will do.
-    fn choose(&self, left: Option<&str>, turns: &AtomicU32) -> Arc<Model> {
+    /// Chooses the first ready revision with room. If all are full, each gets requests in proportion to its
+    /// ready workers. If none is ready, this is the one likeliest to become so. `left` is a revision that the
+    /// request has just failed on, and is chosen only if no other will do.
+    fn choose(&self, left: Option<&str>, turns: &AtomicU32) -> Arc<ServedModel> {
         let ready = self.revisions.iter().filter(|base| self.ready_workers(base) > 0);
         let mut ready: Vec<_> = ready.collect();
         if ready.len() > 1 {
@@ -63,15 +65,16 @@ impl Named<'_> {
         self.on(chosen.unwrap_or(&self.revisions[0]))
     }
 
-    /// Each of `ready` has as many turns in a round as it has ready workers.
-    fn in_turn<'b>(&self, ready: &[&'b Arc<Model>], turns: &AtomicU32) -> Option<&'b Arc<Model>> {
-        let turns_of = |&base: &&'b Arc<Model>| std::iter::repeat_n(base, self.ready_workers(base) as usize);
+    /// Weighted round robin: each of `ready` has as many turns in a round as it has ready workers.
+    fn in_turn<'b>(&self, ready: &[&'b Arc<ServedModel>], turns: &AtomicU32) -> Option<&'b Arc<ServedModel>> {
+        let turns_of =
+            |&base: &&'b Arc<ServedModel>| std::iter::repeat_n(base, self.ready_workers(base) as usize);
         let mut round = ready.iter().flat_map(turns_of);
         let turn = (turns.fetch_add(1, Ordering::Relaxed) as usize).checked_rem(round.clone().count())?;
         round.nth(turn)
     }
 
-    fn pinned(&self, name: &str, pinned: &str) -> Result<Arc<Model>> {
+    fn pinned(&self, name: &str, pinned: &str) -> Result<Arc<ServedModel>> {
         let revision = Revision::parse(pinned);
         let digest = self.adapter.as_ref().map(|adapter| adapter.spec.digest);
         let served = self.revisions.iter().filter(|base| self.is_served_by(base));
@@ -91,9 +94,9 @@ impl Named<'_> {
 
 impl Catalog {
     pub(super) fn new(
-        mut models: Vec<Model>,
+        mut models: Vec<ServedModel>,
         adapters: AdaptersByModel,
-        upcoming: Upcoming,
+        expected: ExpectedModels,
         has_started: bool,
     ) -> Self {
         models.sort_by(|one, other| {
@@ -101,7 +104,7 @@ impl Catalog {
             by_name.then(other.preference.cmp(&one.preference)).then(one.key().cmp(&other.key()))
         });
         let models = models.into_iter().map(Arc::new).collect();
-        let catalog = Self { models, adapters, upcoming, has_started, turns: AtomicU32::new(0) };
+        let catalog = Self { models, adapters, expected, has_started, turns: AtomicU32::new(0) };
         for revisions in catalog.by_name() {
             let ready_workers = revisions.iter().map(|model| i64::from(model.ready_workers)).sum();
             revisions[0].metrics.ready_workers.set(ready_workers);
@@ -110,12 +113,13 @@ impl Catalog {
     }
 
     /// Every revision of every base model.
-    pub(crate) fn models(&self) -> &[Arc<Model>] {
+    pub(crate) fn models(&self) -> &[Arc<ServedModel>] {
         &self.models
     }
 
-    /// Those, and then each adapter in order of name, on each revision that takes adapters.
-    pub(crate) fn listed(&self) -> Vec<Arc<Model>> {
+    /// What ListModels shows: the base models, and then each adapter in order of name, on each revision that
+    /// takes adapters.
+    pub(crate) fn listed(&self) -> Vec<Arc<ServedModel>> {
         let names: BTreeSet<&str> = self.adapters.values().flat_map(|adapters| adapters.names()).collect();
         let mut listed = self.models.clone();
         for name in names.into_iter().filter(|name| self.revisions_of(name).is_none()) {
@@ -140,8 +144,8 @@ impl Catalog {
         self.has_started && self.models.iter().any(|model| model.ready_workers > 0)
     }
 
-    /// The model for a new request. Unless it pins a revision, it gets the preferred one that has room.
-    pub(crate) fn find(&self, name: &str, pinned_revision: &str) -> Result<Arc<Model>> {
+    /// The model for a new request. An unpinned request gets the preferred revision that has room.
+    pub(crate) fn find(&self, name: &str, pinned_revision: &str) -> Result<Arc<ServedModel>> {
         let named = self.named(name)?;
         if pinned_revision.is_empty() {
             return Ok(named.choose(None, &self.turns));
@@ -149,16 +153,20 @@ impl Catalog {
         named.pinned(name, pinned_revision).or_else(|error| self.check_started().and(Err(error)))
     }
 
-    /// The model for an unpinned request that had not begun when its revision went, or turned out to be full.
-    /// The request has been admitted, so it keeps its adapter, whatever has become of the name.
-    pub(crate) fn find_instead(&self, left: &Model) -> Result<Arc<Model>> {
-        let named =
-            Named { revisions: self.base_model("model", &left.card.name)?, adapter: left.adapter.clone() };
+    /// Another revision for an unpinned request that had not begun when `left` disappeared or turned out to
+    /// be full. The request has been admitted, so it keeps its adapter even if the adapter's name has since
+    /// changed hands.
+    pub(crate) fn find_instead(&self, left: &ServedModel) -> Result<Arc<ServedModel>> {
+        let named = ResolvedName {
+            revisions: self.base_model("model", &left.card.name)?,
+            adapter: left.adapter.clone(),
+        };
         Ok(named.choose(Some(&left.card.revision), &self.turns))
     }
 
-    /// The model that a resumed request began on, by its [`Model::revision`] then.
-    pub(crate) fn find_resumed(&self, name: &str, revision: &str) -> Result<Arc<Model>> {
+    /// The model that a resumed request began on. `revision` is what [`ServedModel::revision`] gave at the
+    /// time.
+    pub(crate) fn find_resumed(&self, name: &str, revision: &str) -> Result<Arc<ServedModel>> {
         let Revision { base, adapter } = Revision::parse(revision);
         for model in self.models.iter().filter(|model| model.card.revision == base) {
             let Some(digest) = adapter else {
@@ -184,19 +192,21 @@ impl Catalog {
     }
 
     /// The revisions of each base model.
-    pub(super) fn by_name(&self) -> impl Iterator<Item = &[Arc<Model>]> {
+    pub(super) fn by_name(&self) -> impl Iterator<Item = &[Arc<ServedModel>]> {
         self.models.chunk_by(|one, other| one.card.name == other.card.name)
     }
 
-    /// What unpinned requests for this adapter get while that has room. Empty if its base model is not listed.
+    /// The revision that unpinned requests for this adapter get while it has room. Empty if the base model is
+    /// not listed.
     pub(super) fn preferred_revision(&self, base_model: &str, adapter: NamedAdapter) -> String {
         let revisions = self.revisions_of(base_model).unwrap_or_default();
         let preferred = revisions.iter().find(|base| base.ready_adapter_workers > 0).or(revisions.first());
         preferred.map(|base| base.with_adapter(adapter).revision()).unwrap_or_default()
     }
 
-    /// The revisions of the base model that `field` names, or of the only one. At least one.
-    pub(super) fn base_model(&self, field: &str, name: &str) -> Result<&[Arc<Model>]> {
+    /// The revisions of the base model `name`, or of the only base model if `name` is empty. `field` is for
+    /// error messages.
+    pub(super) fn base_model(&self, field: &str, name: &str) -> Result<&[Arc<ServedModel>]> {
         if self.models.is_empty() {
             return Err(Error::new(Reason::Unavailable, "no worker is ready yet; retry shortly"));
         }
@@ -206,28 +216,29 @@ impl Catalog {
 
     /// Whether a base model has this name, or is expected to.
     pub(super) fn is_base_model(&self, name: &str) -> bool {
-        self.revisions_of(name).is_some() || self.upcoming.names.contains(name)
+        self.revisions_of(name).is_some() || self.expected.names.contains(name)
     }
 
-    /// A base model's name comes before an adapter's.
-    fn named(&self, name: &str) -> Result<Named<'_>> {
+    /// Resolves a request's `model`. If a base model and an adapter share the name, the base model wins.
+    fn named(&self, name: &str) -> Result<ResolvedName<'_>> {
         if self.revisions_of(name).is_none()
             && let Some(named) = self.adapter(name)
         {
             return Ok(named);
         }
-        Ok(Named { revisions: self.base_model("model", name)?, adapter: None })
+        Ok(ResolvedName { revisions: self.base_model("model", name)?, adapter: None })
     }
 
-    fn revisions_of(&self, name: &str) -> Option<&[Arc<Model>]> {
+    fn revisions_of(&self, name: &str) -> Option<&[Arc<ServedModel>]> {
         self.by_name().find(|revisions| revisions[0].card.name == name)
     }
 
-    /// If the workers' settings give the name to adapters of two base models, the first of those has it.
-    fn adapter(&self, name: &str) -> Option<Named<'_>> {
+    /// Finds an adapter by name. If workers' settings give the name to adapters of two base models, the first
+    /// base model wins.
+    fn adapter(&self, name: &str) -> Option<ResolvedName<'_>> {
         self.by_name().find_map(|revisions| {
             let spec = self.adapters.get(&revisions[0].card.name)?.get(name)?.clone();
-            Some(Named { revisions, adapter: Some(NamedAdapter { name: name.to_owned(), spec }) })
+            Some(ResolvedName { revisions, adapter: Some(NamedAdapter { name: name.to_owned(), spec }) })
         })
     }
 
@@ -237,7 +248,7 @@ impl Catalog {
             return error;
         }
         let has_it = |base: &String| self.adapters.get(base).is_some_and(|known| known.get(name).is_some());
-        if self.upcoming.names.iter().any(|base| base == name || has_it(base)) {
+        if self.expected.names.iter().any(|base| base == name || has_it(base)) {
             let message = format!("no worker of the model {name:?} is ready; retry once one is");
             return Error::new(Reason::Unavailable, message);
         }
@@ -247,7 +258,7 @@ impl Catalog {
             Some(_) => format!("{served:?} and the adapters that it lists"),
             None => format!("{served:?}"),
         };
-        if self.upcoming.any_name {
+        if self.expected.any_name {
             let known = format!("the fleet serves {served} so far, and some workers have not answered yet");
             let message = format!("{field} is {name:?}; {known}; check the name, or retry shortly");
             return Error::new(Reason::Unavailable, message);
@@ -255,7 +266,8 @@ impl Catalog {
         Error::new(Reason::ModelNotFound, format!("{field} is {name:?}; the fleet serves {served}"))
     }
 
-    /// Before that, what the catalog lacks proves nothing.
+    /// Fails until the router has tried every worker. Before that, a name missing from the catalog may only
+    /// be late.
     pub(super) fn check_started(&self) -> Result<()> {
         if self.has_started {
             return Ok(());

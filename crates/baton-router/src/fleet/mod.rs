@@ -1,18 +1,18 @@
 //! The workers and the jobs on them. One task owns both; calls and links send it messages.
 
 mod addresses;
-mod admin;
 mod catalog;
-mod flight;
+mod handle;
+mod job;
+mod lease;
 mod model;
 mod publisher;
 mod registry;
-mod run;
 #[cfg(test)]
 mod simulation;
-mod spills;
 mod state;
 mod task;
+mod worker;
 mod workers;
 
 use std::collections::BTreeSet;
@@ -31,25 +31,25 @@ use tokio::time::Instant;
 
 use crate::telemetry::Metrics;
 pub(crate) use addresses::DialState;
-pub(crate) use admin::Lease;
-use admin::{AdminOrder, UpdateEvent};
 pub(crate) use catalog::Catalog;
-use flight::Flight;
-pub(crate) use flight::{Outcome, Submission};
-pub(crate) use model::Model;
-use publisher::Publisher;
-use run::TicketCell;
-pub(crate) use run::{Canceller, Progress, Run};
-use state::FleetState;
+use handle::TicketCell;
+pub(crate) use handle::{Canceller, JobHandle, JobOutcome, Progress, TokenTimes};
+pub(crate) use job::Submission;
+use job::TrackedJob;
+pub(crate) use lease::Lease;
+pub(crate) use model::ServedModel;
+use publisher::CatalogPublisher;
+use state::{AdminOrder, FleetState, UpdateEvent};
 pub(crate) use task::FleetTask;
-pub(crate) use workers::Worker;
+pub(crate) use worker::Worker;
 
-/// Links wait beyond this, so that workers cannot get ahead of the router's memory.
+/// The most link events that wait for the fleet. Beyond this the links stop reading, so workers cannot fill
+/// the router's memory.
 const LINK_EVENTS: usize = 16;
 
 /// What a call asks of the fleet.
 enum Order {
-    Submit(Box<(Flight, baton_dispatch::Request)>, TicketCell),
+    Submit(Box<NewJob>),
     Cancel(TicketCell),
     ListWorkers(oneshot::Sender<ListWorkersResponse>),
     Drain {
@@ -61,9 +61,17 @@ enum Order {
         order: Box<AdminOrder>,
         unix_micros: u64,
     },
-    /// Each with the revision of a base model.
+    /// Both lease orders name the revision of a base model.
     BeginLease(String),
     EndLease(String),
+}
+
+/// A job that awaits admission.
+struct NewJob {
+    job: TrackedJob,
+    /// What the dispatcher needs to know of the job.
+    request: baton_dispatch::Request,
+    ticket: TicketCell,
 }
 
 /// What a link tells the fleet.
@@ -75,7 +83,7 @@ enum LinkEvent {
     Unlinked(WorkerId, LinkEnd),
 }
 
-/// The way to the [`FleetTask`]. Once that has stopped, calls fail and links are not heard.
+/// A handle on the [`FleetTask`]. Once that task has stopped, calls fail and link events are dropped.
 #[derive(Clone)]
 pub(crate) struct Fleet {
     orders: mpsc::UnboundedSender<Order>,
@@ -93,62 +101,65 @@ impl Fleet {
         let (link_events, link_inbox) = mpsc::channel(LINK_EVENTS);
         let (catalog_sender, catalog) = watch::channel(Catalog::default());
         let dispatcher = Dispatcher::new(config)?;
-        let publisher = Publisher::new(catalog_sender, metrics, dispatcher.worker_wait());
+        let publisher = CatalogPublisher::new(catalog_sender, metrics, dispatcher.worker_wait());
         let state = FleetState::new(now, dispatcher, publisher);
         let task = FleetTask { orders: order_inbox, link_events: link_inbox, state };
         Ok((Self { orders, link_events, catalog }, task))
     }
 
-    /// The models, as they are now and whenever they change.
+    /// The current catalog, and its later changes.
     pub(crate) fn catalog(&self) -> &watch::Receiver<Catalog> {
         &self.catalog
     }
 
-    /// Hands a job in. A refusal comes through the run, like any other failure.
-    pub(crate) fn submit(&self, submission: Submission) -> Run {
-        let (run, outlet) = Run::open(self.orders.clone(), submission.backlog, &submission.record.account);
-        self.orders.send(Order::Submit(Box::new(Flight::new(submission, outlet)), run.ticket())).ok();
-        run
+    /// Submits a job. A refusal comes through the handle, like any other failure.
+    pub(crate) fn submit(&self, submission: Submission) -> JobHandle {
+        let (handle, sender) =
+            JobHandle::open(self.orders.clone(), submission.backlog, &submission.record.account);
+        let (job, request) = TrackedJob::new(submission, sender);
+        self.orders.send(Order::Submit(Box::new(NewJob { job, request, ticket: handle.ticket() }))).ok();
+        handle
     }
 
-    /// For a request with several jobs, one after another: the last worker of its revision does not switch between
-    /// two of them while this lives.
-    pub(crate) fn lease(&self, model: &Model) -> Lease {
+    /// For a request that runs several jobs one after another. While the lease lives, the last worker of the
+    /// model's revision does not switch its weights between two of those jobs.
+    pub(crate) fn lease(&self, model: &ServedModel) -> Lease {
         Lease::new(self.orders.clone(), model.card.revision.clone())
     }
 
     pub(crate) async fn list_workers(&self) -> Result<ListWorkersResponse> {
-        let (reply, answer) = oneshot::channel();
+        let (reply, response) = oneshot::channel();
         self.orders.send(Order::ListWorkers(reply)).ok();
-        answer.await.map_err(|_| stopping())
+        response.await.map_err(|_| stopping())
     }
 
-    /// Returns once the worker has said that it is, or is not, draining.
+    /// Drains a worker or undoes that, and returns once the worker has confirmed.
     pub(crate) async fn drain(&self, address: String, draining: bool) -> Result<()> {
-        let (done, answer) = oneshot::channel();
+        let (done, response) = oneshot::channel();
         self.orders.send(Order::Drain { address, draining, done }).ok();
-        answer.await.map_err(|_| stopping())?
+        response.await.map_err(|_| stopping())?
     }
 
-    /// Returns once the ready workers that can hold the adapter do. `unix_micros` is the time now.
+    /// Returns once every ready worker that can hold the adapter has it. `unix_micros` is the current time.
     pub(crate) async fn add_adapter(
         &self,
         request: AddAdapterRequest,
         unix_micros: u64,
     ) -> Result<AddAdapterResponse> {
-        let (reply, answer) = oneshot::channel();
+        let (reply, response) = oneshot::channel();
         self.send_admin(AdminOrder::AddAdapter(request, reply), unix_micros);
-        answer.await.map_err(|_| stopping())?
+        response.await.map_err(|_| stopping())?
     }
 
     /// Returns once the workers know of the removal.
     pub(crate) async fn remove_adapter(&self, name: String, unix_micros: u64) -> Result<()> {
-        let (reply, answer) = oneshot::channel();
+        let (reply, response) = oneshot::channel();
         self.send_admin(AdminOrder::RemoveAdapter(name, reply), unix_micros);
-        answer.await.map_err(|_| stopping())?
+        response.await.map_err(|_| stopping())?
     }
 
-    /// The progress of an update, which dropping the stream cancels.
+    /// Starts an update of a model's weights, and streams its progress. Dropping the stream cancels the
+    /// update.
     pub(crate) fn update_weights(
         &self,
         request: UpdateWeightsRequest,
@@ -166,32 +177,34 @@ impl Fleet {
         self.orders.send(Order::Admin { order: Box::new(order), unix_micros }).ok();
     }
 
-    /// Gives the addresses of the workers at the router's start, which is not ready until it has tried them.
+    /// Reports the workers that were found at the router's start. The router is not ready until it has tried
+    /// them all.
     pub(crate) async fn discovered(&self, addresses: BTreeSet<SocketAddr>) {
-        self.tell(LinkEvent::Discovered(addresses)).await;
+        self.send_link_event(LinkEvent::Discovered(addresses)).await;
     }
 
-    /// Lists an address as connecting or, with `None`, no longer.
+    /// Reports the state of an address that has no link. `None` removes the address from the list.
     pub(crate) async fn dialling(&self, address: SocketAddr, state: Option<DialState>) {
-        self.tell(LinkEvent::Dialling(address, state)).await;
+        self.send_link_event(LinkEvent::Dialling(address, state)).await;
     }
 
-    /// `None` if the fleet has this worker already.
+    /// Adds a worker whose link has opened. Returns `None` if the fleet already has the same process under
+    /// another address.
     pub(crate) async fn linked(&self, worker: Worker) -> Option<WorkerId> {
-        let (reply, answer) = oneshot::channel();
-        self.tell(LinkEvent::Linked(Box::new(worker), reply)).await;
-        answer.await.ok()
+        let (reply, response) = oneshot::channel();
+        self.send_link_event(LinkEvent::Linked(Box::new(worker), reply)).await;
+        response.await.ok()
     }
 
     pub(crate) async fn updated(&self, worker: WorkerId, update: Update) {
-        self.tell(LinkEvent::Updated(worker, Box::new(update))).await;
+        self.send_link_event(LinkEvent::Updated(worker, Box::new(update))).await;
     }
 
     pub(crate) async fn unlinked(&self, worker: WorkerId, end: LinkEnd) {
-        self.tell(LinkEvent::Unlinked(worker, end)).await;
+        self.send_link_event(LinkEvent::Unlinked(worker, end)).await;
     }
 
-    async fn tell(&self, event: LinkEvent) {
+    async fn send_link_event(&self, event: LinkEvent) {
         self.link_events.send(event).await.ok();
     }
 }

@@ -1,4 +1,4 @@
-//! What a request is served by: one revision of a base model, maybe with an adapter.
+//! What serves a request: one revision of a base model, with or without an adapter.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,59 +9,61 @@ use baton_proto::link::Version;
 use baton_text::TextModel;
 
 use super::Worker;
-use crate::telemetry::{Metrics, ModelMetrics};
+use crate::telemetry::{Metrics, ModelLabels, ModelMetrics};
 
-/// Parts the base model's revision from the adapter's digest.
+/// Separates the base model's revision from the adapter's digest.
 const REVISION_SEPARATOR: char = '+';
 
-/// One revision of a model, as its workers stood at one moment.
+/// One revision of a model, with a snapshot of what its workers offer.
 #[derive(Clone)]
-pub(crate) struct Model {
-    /// That of the base model.
+pub(crate) struct ServedModel {
+    /// The card of the base model.
     pub(crate) card: ModelCard,
     pub(crate) adapter: Option<NamedAdapter>,
     pub(crate) text: Arc<TextModel>,
-    /// Set if it takes images.
+    /// Set if the model takes images.
     pub(crate) image_preprocessor: Option<ImagePreprocessor>,
-    /// The model's context or what its workers take, whichever is smaller.
+    /// The model's context length or the longest sequence that its workers hold, whichever is smaller.
     pub(crate) context_limit: u32,
     pub(crate) page_tokens: u32,
-    /// The most tokens that its ready workers together compute in one step.
+    /// The most tokens that the ready workers together compute in one step.
     pub(crate) step_tokens: usize,
-    /// For an adapter, only those with slots.
+    /// For an adapter, this counts only the workers that have adapter slots.
     pub(crate) ready_workers: u32,
-    /// The newest version of the link that one of its workers knows.
+    /// The newest link version among the model's workers.
     pub(crate) link_version: Version,
-    /// Those of the base model's name, whatever the revision.
+    /// The series of the base model's name, which all its revisions and adapters share.
     pub(crate) metrics: Arc<ModelMetrics>,
     pub(super) has_workers: bool,
-    /// Whether any of its workers has slots, and how many of those are ready.
+    /// Whether any worker has adapter slots. `ready_adapter_workers` counts the ready ones among those.
     pub(super) takes_adapters: bool,
     pub(super) ready_adapter_workers: u32,
     pub(super) preference: Preference,
-    /// Kept current by the fleet while the model has several revisions, since it changes too often to be published.
+    /// Updated in place while the model has several revisions. It changes too often to publish a new catalog
+    /// each time.
     is_full: Arc<AtomicBool>,
 }
 
-/// An adapter, and what a caller names it.
+/// An adapter, with the name that callers use for it.
 #[derive(Clone, Debug)]
 pub(crate) struct NamedAdapter {
     pub(crate) name: String,
     pub(crate) spec: AdapterSpec,
 }
 
-/// Of a model's revisions, unpinned requests get the one where this is greatest. It follows from the workers'
-/// hellos alone, so routers agree on it.
+/// Orders the revisions of a model: unpinned requests get the greatest. It follows from the workers' hellos
+/// alone, so all routers agree on it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Preference {
-    /// The stamp of the latest update to the revision, or 0.
+    /// The timestamp of the latest update to this revision, or 0.
     switched_at: u64,
-    /// When its first worker started. Earlier releases do not say, and count as the oldest.
+    /// When the revision's first worker started. Workers of earlier releases do not say, and count as the
+    /// oldest.
     started_at: u64,
     ready_workers: u32,
 }
 
-impl Model {
+impl ServedModel {
     /// What callers put in `model`.
     pub(crate) fn name(&self) -> &str {
         self.adapter.as_ref().map_or(&self.card.name, |adapter| &adapter.name)
@@ -75,13 +77,21 @@ impl Model {
         }
     }
 
+    pub(crate) fn labels(&self) -> ModelLabels {
+        ModelLabels {
+            base_model: self.card.name.clone(),
+            adapter: self.adapter.as_ref().map(|adapter| adapter.name.clone()),
+            revision: self.revision(),
+        }
+    }
+
     /// The most tokens of one input of Embed or Rerank.
     pub(crate) fn input_limit(&self) -> u32 {
         let own_limit = self.card.embedding.as_ref().map_or(u32::MAX, |card| card.max_tokens);
         own_limit.min(self.context_limit)
     }
 
-    /// The base models of these workers.
+    /// One entry for each revision of each base model that these workers serve.
     pub(super) fn all_of<'a>(workers: impl Iterator<Item = &'a Worker>, metrics: &Metrics) -> Vec<Self> {
         let mut workers: Vec<_> = workers.collect();
         workers.sort_by_key(|worker| key(&worker.hello.card));
@@ -111,13 +121,15 @@ impl Model {
         self.is_full.store(is_full, Ordering::Relaxed);
     }
 
-    /// `workers` all serve this model.
+    /// Summarizes `workers`, which all serve the same revision.
     fn new(workers: &[&Worker], metrics: &Metrics) -> Option<Self> {
         let largest =
             workers.iter().max_by_key(|worker| (!worker.hello.draining, worker.longest_sequence))?;
-        let (card, capacity) = (&largest.hello.card, largest.hello.capacity);
-        // Pools that are sized from memory differ a little. With the smallest of those as the limit,
-        // a request with no `max_tokens` can run on any of them.
+        let card = &largest.hello.card;
+        let capacity = largest.hello.capacity;
+        // KV pools that are sized from free memory differ a little between workers. The limit is the smallest
+        // pool with at least three quarters of the largest, so a request with no `max_tokens` can run on any
+        // of those workers.
         let holds = |worker: &Worker| worker.longest_sequence.min(card.context_length as usize);
         let peers = workers.iter().filter(|worker| worker.hello.draining == largest.hello.draining);
         let context_limit =
@@ -153,7 +165,7 @@ fn key(card: &ModelCard) -> (&str, &str) {
     (&card.name, &card.revision)
 }
 
-/// The parts of a [`Model::revision`].
+/// The parts of a [`ServedModel::revision`].
 #[derive(Clone, Copy)]
 pub(super) struct Revision<'a> {
     pub(super) base: &'a str,
@@ -161,7 +173,8 @@ pub(super) struct Revision<'a> {
 }
 
 impl<'a> Revision<'a> {
-    /// Text that ends in no digest is all taken as the base, where it matches nothing.
+    /// Text that does not end in a valid digest is taken whole as the base revision, which then matches
+    /// nothing.
     pub(super) fn parse(text: &'a str) -> Self {
         let parts = text.split_once(REVISION_SEPARATOR);
         let with_adapter =

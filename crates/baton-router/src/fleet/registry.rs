@@ -1,4 +1,5 @@
-//! What each adapter name stands for. The router merges what the workers of a model say, and remembers it.
+//! What each adapter name stands for. The router merges the entries of all workers of a model, and remembers
+//! them.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
@@ -10,29 +11,32 @@ use hashbrown::HashMap;
 
 use super::model::NamedAdapter;
 
-/// A stream can resume with any of a model's latest adapters, up to this many, after its name has changed.
-const REMEMBERED: usize = 4096;
+/// How many adapters of a model are remembered by digest, so that a stream can resume after its adapter has
+/// lost its name.
+const MAX_REMEMBERED_ADAPTERS: usize = 4096;
 
-/// By the name of the base model. Catalogs share each table, so that publishing one does not copy it.
+/// The adapters of each base model, by its name. Catalogs share these tables, so publishing a catalog copies
+/// none.
 pub(super) type AdaptersByModel = BTreeMap<String, Arc<Adapters>>;
 
 /// The adapters of one base model, whatever its revision.
 #[derive(Clone, Default)]
 pub(super) struct Adapters {
-    /// The newest entry of each name that has been added or removed.
+    /// The newest entry of each name that an admin call has added or removed.
     entries: BTreeMap<String, AdapterEntry>,
-    /// Those from the workers' own settings. An entry of the same name hides one.
+    /// The adapters that the workers' own settings name. An entry of the same name takes precedence.
     configured: BTreeMap<String, AdapterSpec>,
-    seen: HashMap<AdapterDigest, Seen>,
+    seen: HashMap<AdapterDigest, KnownAdapter>,
     /// The keys of `seen`, oldest first.
     seen_order: VecDeque<AdapterDigest>,
 }
 
 /// An adapter that the fleet has or had.
 #[derive(Clone)]
-struct Seen {
+struct KnownAdapter {
     spec: AdapterSpec,
-    /// Empty, as is the source, if it lost its name before this router started, and a worker still holds it.
+    /// Every name that the adapter has had. Empty, as is its source, if it lost its name before this router
+    /// started and a worker still holds it.
     names: Vec<String>,
 }
 
@@ -44,18 +48,18 @@ impl Adapters {
         }
     }
 
-    /// A name may come twice.
+    /// The names that stand for an adapter now. A name may be listed twice.
     pub(super) fn names(&self) -> impl Iterator<Item = &str> {
         let names = self.entries.keys().chain(self.configured.keys());
         names.map(String::as_str).filter(|name| self.get(name).is_some())
     }
 
-    /// The adapter with this digest, if it has or had this name. An empty name stands for any.
+    /// The adapter with this digest, if it has or once had this name. An empty name matches any.
     pub(super) fn former(&self, name: &str, digest: AdapterDigest) -> Option<NamedAdapter> {
         if let Some(spec) = self.get(name).filter(|spec| spec.digest == digest) {
             return Some(NamedAdapter { name: name.to_owned(), spec: spec.clone() });
         }
-        let Seen { spec, names } = self.seen.get(&digest)?;
+        let KnownAdapter { spec, names } = self.seen.get(&digest)?;
         let name = if names.is_empty() {
             &self.entries.get(name)?.name
         } else {
@@ -72,17 +76,17 @@ impl Adapters {
         }
     }
 
-    fn seen_mut(&mut self, digest: AdapterDigest) -> &mut Seen {
+    fn seen_mut(&mut self, digest: AdapterDigest) -> &mut KnownAdapter {
         if !self.seen.contains_key(&digest) {
             self.seen_order.push_back(digest);
         }
-        if self.seen_order.len() > REMEMBERED
+        if self.seen_order.len() > MAX_REMEMBERED_ADAPTERS
             && let Some(oldest) = self.seen_order.pop_front()
         {
             self.seen.remove(&oldest);
         }
         let spec = AdapterSpec { digest, source: String::new(), bytes: 0 };
-        self.seen.entry(digest).or_insert(Seen { spec, names: Vec::new() })
+        self.seen.entry(digest).or_insert(KnownAdapter { spec, names: Vec::new() })
     }
 }
 
@@ -94,14 +98,14 @@ struct Settings {
 }
 
 #[derive(Default)]
-pub(super) struct Registry {
+pub(super) struct AdapterRegistry {
     pub(super) by_model: AdaptersByModel,
-    /// Only those of workers that have any.
+    /// The configured adapters of each worker that has any.
     settings: BTreeMap<SocketAddr, Settings>,
 }
 
-impl Registry {
-    /// Takes a worker's hello, and returns those of its entries that are new to this router.
+impl AdapterRegistry {
+    /// Merges the adapters of a worker's hello, and returns the entries that are new to this router.
     pub(super) fn linked(&mut self, address: SocketAddr, hello: &Hello) -> Vec<AdapterEntry> {
         let model = &hello.card.name;
         let before = self.settings.remove(&address);
@@ -117,16 +121,16 @@ impl Registry {
         if let Some(before) = before {
             self.merge_settings(&before.model);
         }
-        let news = self.merge(model, &hello.adapters);
+        let new_entries = self.merge(model, &hello.adapters);
         for held in &hello.residences {
             self.adapters_mut(model).seen_mut(held.digest);
         }
-        news
+        new_entries
     }
 
-    /// Keeps the entries that supersede those it has, and returns them.
+    /// Stores the entries that supersede the known ones, and returns them.
     pub(super) fn merge(&mut self, model: &str, entries: &[AdapterEntry]) -> Vec<AdapterEntry> {
-        let mut news = Vec::new();
+        let mut new_entries = Vec::new();
         for entry in entries.iter().filter(|entry| entry.stamp > 0) {
             if self.entry(model, &entry.name).is_some_and(|known| !entry.supersedes(known)) {
                 continue;
@@ -136,12 +140,12 @@ impl Registry {
                 adapters.remember(&entry.name, spec);
             }
             adapters.entries.insert(entry.name.clone(), entry.clone());
-            news.push(entry.clone());
+            new_entries.push(entry.clone());
         }
-        news
+        new_entries
     }
 
-    /// The entries that the worker which sent this hello should be given.
+    /// The entries that the worker which sent this hello lacks, or has older versions of.
     pub(super) fn lacked_by(&self, hello: &Hello) -> Vec<AdapterEntry> {
         let own: HashMap<&str, _> = hello.adapters.iter().map(|entry| (entry.name.as_str(), entry)).collect();
         let is_lacked =
@@ -150,7 +154,8 @@ impl Registry {
         adapters.flat_map(|adapters| adapters.entries.values()).filter(is_lacked).cloned().collect()
     }
 
-    /// An entry that supersedes the present one of this name, even if that came from a clock which is ahead.
+    /// Makes an entry that supersedes the current one of this name, even if that came from a router whose
+    /// clock is ahead.
     pub(super) fn next_entry(
         &self,
         model: &str,
@@ -175,8 +180,9 @@ impl Registry {
         }
     }
 
-    /// Where workers' settings give one name to different adapters, it stands for the one whose first worker started
-    /// last. So routers agree, and a rolling upgrade passes the name on once.
+    /// Rebuilds a model's configured adapters. If workers' settings give one name to different adapters, the
+    /// name goes to the adapter whose first worker started last. That way all routers agree, and in a rolling
+    /// upgrade the name changes hands only once.
     fn merge_settings(&mut self, model: &str) {
         let mut all: Vec<_> = self.settings.values().filter(|settings| settings.model == model).collect();
         all.sort_by_key(|settings| settings.started_at);

@@ -28,9 +28,9 @@ impl FleetTask {
             }
             tokio::select! {
                 1.. = self.orders.recv_many(&mut orders, ORDERS_AT_ONCE) => {
-                    orders.drain(..).for_each(|order| self.state.obey(Instant::now(), order));
+                    for order in orders.drain(..) { self.state.handle_order(Instant::now(), order); }
                 }
-                Some(event) = self.link_events.recv() => self.state.hear(Instant::now(), event),
+                Some(event) = self.link_events.recv() => self.state.handle_link_event(Instant::now(), event),
                 () = &mut timer, if wakeup.is_some() => {}
                 else => return,
             }

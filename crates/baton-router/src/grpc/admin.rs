@@ -13,11 +13,12 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use tonic::{Request, Response, Status};
 
-use super::status::status;
 use crate::fleet::Fleet;
+use crate::protocol::grpc::status;
 use crate::time::unix_micros;
 
-/// Longer than a worker may be silent, so that only one that declines takes this long.
+/// How long DrainWorker waits for the worker to confirm. A silent worker loses its link sooner, so only a
+/// worker that declines takes this long.
 const DRAIN_ANSWER: Duration = Duration::from_secs(3);
 
 pub(super) struct Service {

@@ -1,4 +1,4 @@
-//! Sends the reply of Complete without decoding its log-probs, which as a message could take 250 MB.
+//! Sends the reply of Complete without decoding its log-probs, which could take 250 MB as a decoded message.
 
 use std::convert::Infallible;
 
@@ -18,11 +18,11 @@ const CHOICES_FIELD: u32 = 2;
 /// A gRPC message comes after a flag byte and its length in four bytes.
 const PREFIX_BYTES: usize = 5;
 
-/// The extension of a response whose real message is this one, with its prefix.
+/// A response extension that holds the real message, already encoded and with its gRPC prefix.
 #[derive(Clone)]
 struct Encoded(Bytes);
 
-/// An empty message, which [`replace_body`] exchanges for the real one.
+/// A response with an empty message, which [`replace_body`] later exchanges for the real one.
 pub(super) fn response(completed: Completed) -> tonic::Response<v1::CompleteResponse> {
     let mut response = tonic::Response::new(v1::CompleteResponse::default());
     response.extensions_mut().insert(Encoded(encode(completed).into()));
@@ -44,7 +44,7 @@ fn encode(Completed { started, choices, summary, .. }: Completed) -> Vec<u8> {
     encoded
 }
 
-/// Leaves the responses of other calls as they are.
+/// Puts the real message into a response of Complete. Other responses pass unchanged.
 pub(super) async fn replace_body(mut response: Response) -> Response {
     if let Some(Encoded(message)) = response.extensions_mut().remove() {
         let ok =

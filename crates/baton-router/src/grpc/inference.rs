@@ -9,9 +9,9 @@ use futures::{StreamExt, TryStreamExt};
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::status::status;
 use super::{complete, open, session};
 use crate::api::{Api, Call};
+use crate::protocol::grpc::status;
 
 type Reply<T> = Result<Response<T>, Status>;
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
@@ -21,9 +21,10 @@ pub(super) struct Service {
     pub(super) shutdown: CancellationToken,
 }
 
-/// No headers go out before `work` is done, so that gRPC's own retries apply to its errors.
+/// Runs `work` within the deadline. No header goes out before it is done, so gRPC's own retries apply to its
+/// errors.
 async fn reply<T>(call: &Call, work: impl Future<Output = baton_core::Result<T>>) -> Reply<T> {
-    call.in_time(work).await.map(Response::new).map_err(status)
+    call.within_deadline(work).await.map(Response::new).map_err(status)
 }
 
 #[tonic::async_trait]
@@ -44,7 +45,7 @@ impl Inference for Service {
     async fn complete(&self, request: Request<v1::GenerateRequest>) -> Reply<v1::CompleteResponse> {
         let (call, request) = open(request)?;
         let charge = Arc::new(call.account.charge(0));
-        let completed = call.in_time(self.api.complete(&call, request, &charge)).await;
+        let completed = call.within_deadline(self.api.complete(&call, request, &charge)).await;
         completed.map(complete::response).map_err(status)
     }
 

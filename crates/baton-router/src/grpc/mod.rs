@@ -4,7 +4,6 @@ mod admin;
 mod complete;
 mod inference;
 mod session;
-mod status;
 
 use axum::middleware::map_response;
 use baton_proto::v1::DESCRIPTORS;
@@ -20,7 +19,6 @@ use crate::access::{Call, Gate};
 use crate::api::Api;
 use crate::limits::HEALTH_MESSAGE_BYTES;
 use crate::protocol::Protocol;
-pub(crate) use status::{refuse, trailers};
 
 /// Every service, behind `gate`.
 pub(crate) fn routes(
@@ -33,7 +31,7 @@ pub(crate) fn routes(
         Builder::configure()
             .register_encoded_file_descriptor_set(DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-            // So that grpcurl can show an error's details.
+            // These let grpcurl show an error's details.
             .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
     let admin = AdminServer::new(admin::Service { fleet: api.fleet.clone() });
@@ -47,12 +45,7 @@ pub(crate) fn routes(
     Ok(gate.guard(routes, shutdown, |_| Protocol::Grpc).into())
 }
 
-/// Whether the call at this path takes a stream of requests.
-pub(crate) fn takes_a_stream(path: &str) -> bool {
-    path == "/baton.v1.Inference/Session" || path.starts_with("/grpc.reflection.")
-}
-
-/// Parts a request into what the gate put on it, and its message.
+/// Splits a request into the [`Call`] that the gate attached, and its message.
 fn open<T>(request: Request<T>) -> Result<(Call, T), Status> {
     let (_, mut extensions, message) = request.into_parts();
     let call = extensions.remove().ok_or_else(|| Status::internal("the call did not pass the gate"))?;

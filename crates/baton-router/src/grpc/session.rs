@@ -1,4 +1,4 @@
-//! Many generations on one stream. The session and each of its generations is a task.
+//! Session: many generations on one stream. The session is a task, and so is each of its generations.
 
 use std::collections::HashMap;
 use std::pin::pin;
@@ -16,15 +16,16 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, Streaming};
 
-use super::status::{session_error, status};
-use crate::api::{Api, Call, Generating, cancelling, event_bytes};
+use crate::api::{Api, Call, GenerationStream, cancelling, event_bytes};
+use crate::error_summary::ErrorSummary;
 use crate::fleet::stopping;
 use crate::limits::{NAME_BYTES, SESSION_GENERATIONS};
 use crate::memory::{Account, Charge, STALLED_AFTER};
+use crate::protocol::grpc::{self, session_error, status};
 
-/// Beyond this, tokens wait in each generation's own backlog.
+/// The most responses that wait for the caller. Further tokens wait in each generation's own backlog.
 const WAITING_RESPONSES: usize = 64;
-/// What HTTP/2 buffers of a stream that is not being read.
+/// How much HTTP/2 buffers of a stream that is not being read.
 const STREAM_WINDOW_BYTES: usize = 1 << 20;
 
 pub(super) fn open(
@@ -46,7 +47,7 @@ pub(super) fn open(
     tokio::spawn(async move {
         let ending = tokio::select! {
             () = responses.sender.closed() => return,
-            ending = call.in_time(async { Ok(session.run(requests).await) }) => ending,
+            ending = call.within_deadline(async { Ok(session.run(requests).await) }) => ending,
         };
         if let Err(status) = ending.map_err(status).flatten() {
             responses.queue(Err(status), 0).await;
@@ -58,7 +59,7 @@ pub(super) fn open(
 #[derive(Clone)]
 struct Responses {
     sender: mpsc::Sender<Queued>,
-    /// The session's. Each generation has one of its own, so that it can be aborted alone.
+    /// The session's account. Each generation has another, so that it can be aborted alone.
     account: Account,
 }
 
@@ -77,7 +78,8 @@ impl Responses {
         self.queue(Ok(v1::SessionResponse { id, outcome: Some(outcome) }), bytes).await;
     }
 
-    /// For the session itself, which reads no requests while it waits for room.
+    /// Sends a generation's last event from the session's own task. That task reads no requests while it
+    /// waits for room, so a long wait is charged for the requests that pile up.
     async fn send_last(&self, id: String, event: Result<Event>) {
         let mut sending = pin!(self.send(id, event));
         // The channel of a busy session is often full for a moment.
@@ -87,7 +89,8 @@ impl Responses {
         }
     }
 
-    /// If the caller has gone, the session is about to be dropped.
+    /// Waits for room, and queues a response. If the caller has gone, the response is dropped, as the session
+    /// soon is.
     async fn queue(&self, response: Result<v1::SessionResponse, Status>, bytes: usize) {
         if let Ok(room) = self.sender.reserve().await {
             room.send(Queued { response, _charge: self.account.charge(bytes) });
@@ -95,26 +98,27 @@ impl Responses {
     }
 }
 
-/// Dropping it cancels its generations.
+/// Dropping a session cancels its generations.
 struct Session {
     api: Api,
     call: Call,
     shutdown: CancellationToken,
     responses: Responses,
-    /// By id, for each running generation.
+    /// The token that cancels each running generation, by the generation's id.
     cancels: HashMap<String, CancellationToken>,
-    /// Each gives its id and its last event, which is sent once the id is free to be used again.
+    /// Each task returns its generation's id and last event. The session sends that event only after freeing
+    /// the id, so the caller may reuse the id at once.
     generations: JoinSet<(String, Result<Event>)>,
 }
 
 impl Session {
-    /// Ends when no generation runs and none can come.
+    /// Runs until no generation is running and no new one can arrive.
     async fn run(mut self, mut requests: Streaming<v1::SessionRequest>) -> Result<(), Status> {
         let mut listening = true;
         while listening || !self.generations.is_empty() {
             tokio::select! {
-                request = requests.message(), if listening => match request? {
-                    Some(request) => self.take(request).await?,
+                request = requests.message(), if listening => match request.inspect_err(|status| self.report_unreadable(status))? {
+                    Some(request) => self.handle_request(request).await?,
                     None => listening = false,
                 },
                 Some(ended) = self.generations.join_next() => {
@@ -132,21 +136,39 @@ impl Session {
         Ok(())
     }
 
-    async fn take(&mut self, v1::SessionRequest { id, action }: v1::SessionRequest) -> Result<(), Status> {
-        NAME_BYTES.check("id", id.len()).map_err(status)?;
-        let taken = match action {
-            Some(Action::Generate(request)) => self.start(&id, request),
+    async fn handle_request(&mut self, request: v1::SessionRequest) -> Result<(), Status> {
+        let v1::SessionRequest { id, action } = request;
+        let log = self.call.log.for_session_message();
+        let report = |error: &Error| log.report_refusal(&ErrorSummary::of(error));
+        NAME_BYTES.check("id", id.len()).inspect_err(report).map_err(status)?;
+        let handled = match action {
+            Some(Action::Generate(request)) => {
+                log.set_request_id(&request.request_id);
+                self.start(&id, request)
+            }
             Some(Action::Cancel(cancel)) => {
                 // An unknown id is no error: its generation may have ended while the cancel was on its way.
-                self.cancels.get(&id).filter(|_| cancel).into_iter().for_each(CancellationToken::cancel);
+                if cancel && let Some(token) = self.cancels.get(&id) {
+                    token.cancel();
+                }
                 Ok(())
             }
             None => Err(Error::invalid("the request has no action; set generate or cancel")),
         };
-        if let Err(error) = taken {
+        if let Err(error) = handled {
+            report(&error);
             self.responses.send_last(id, Err(error)).await;
         }
         Ok(())
+    }
+
+    /// Reports a message that tonic has turned down. A status with a source is a broken connection instead.
+    fn report_unreadable(&self, status: &Status) {
+        if std::error::Error::source(status).is_none()
+            && let Some(error) = grpc::summary(status)
+        {
+            self.call.log.for_session_message().report_refusal(&error);
+        }
     }
 
     fn start(&mut self, id: &str, request: v1::GenerateRequest) -> Result<()> {
@@ -163,13 +185,13 @@ impl Session {
                 format!("the session runs {SESSION_GENERATIONS} generations, the limit; wait for one to end");
             return Err(Error::new(Reason::Overloaded, message));
         }
-        let (id, cancel) = (id.to_owned(), CancellationToken::new());
+        let id = id.to_owned();
+        let cancel = CancellationToken::new();
         self.cancels.insert(id.clone(), cancel.clone());
         self.call.account.set_served(true);
-        let account = self.call.account.budget().open();
-        let call =
-            Call { arrived: Instant::now(), account, settled: Default::default(), ..self.call.clone() };
-        let (api, responses) = (self.api.clone(), self.responses.clone());
+        let call = self.call.for_session_generation();
+        let api = self.api.clone();
+        let responses = self.responses.clone();
         self.generations.spawn(async move {
             let running = async {
                 let events = api.generate_unless(&call, request, &cancel).await?;
@@ -184,7 +206,7 @@ impl Session {
 
 /// Sends every event but the Summary, which it returns.
 async fn relay(
-    mut events: Generating,
+    mut events: GenerationStream,
     account: &Account,
     id: &str,
     responses: &Responses,

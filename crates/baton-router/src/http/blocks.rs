@@ -1,5 +1,5 @@
-//! Cuts a choice's output into blocks of reasoning, text and calls, of which one is open at a time.
-//! They are the items of a Response and the content of an Anthropic message.
+//! Cuts a choice's output into blocks of reasoning, text and tool calls, with one block open at a time. The
+//! blocks become the items of a Response or the content of an Anthropic message.
 
 use std::mem::take;
 
@@ -23,13 +23,14 @@ pub(super) enum Change {
 #[derive(Default)]
 pub(super) struct Blocks {
     open: Option<Kind>,
-    /// Whitespace that opens a block only if more text follows. Models put some around their calls.
+    /// White space that is held back, and opens a text block only if more text follows. Models put white
+    /// space around their tool calls.
     held: String,
     has_answer: bool,
 }
 
 impl Blocks {
-    /// All the changes of a choice that has been collected.
+    /// The changes that build the blocks of a finished choice.
     pub(super) fn of_choice(choice: v1::Choice) -> Vec<Change> {
         let call = |v1::ToolCall { id, name, arguments }| v1::ToolCallDelta { index: 0, id, name, arguments };
         let tool_calls = choice.tool_calls.into_iter().map(call).collect();
@@ -45,8 +46,9 @@ impl Blocks {
     }
 
     pub(super) fn push(&mut self, delta: v1::Delta) -> Vec<Change> {
-        let (mut changes, mut calls) = (Vec::new(), delta.tool_calls.into_iter().peekable());
-        // The rest of an open call comes before whatever followed it.
+        let mut changes = Vec::new();
+        let mut calls = delta.tool_calls.into_iter().peekable();
+        // The rest of the open call's arguments comes before any text in the same Delta.
         if let Some(rest) = calls.next_if(|call| call.id.is_empty()) {
             changes.push(Change::Append(rest.arguments));
         }

@@ -4,27 +4,28 @@ use baton_proto::v1;
 use baton_proto::v1::content_part::Kind;
 use baton_proto::v1::image::Source;
 
-use super::failure::Result;
 use super::fields::Fields;
 use crate::api::ImagePlace;
+use crate::protocol::http::Result;
 
 /// A piece of a message's content.
 pub(super) enum Part {
     Text(String),
     Image {
         url: String,
-        /// Where it is in the request. The routes join and split messages, so that is not its place in the turn.
+        /// Where the image is in the HTTP request. Routes join and split messages, so this differs from its
+        /// place in the turn.
         place: String,
     },
 }
 
 impl Part {
-    /// The image that the object `part` gives by this URL.
+    /// An image with this `url`, which was read from the object `part`.
     pub(super) fn image(part: &Fields, url: String) -> Self {
         Self::Image { url, place: part.place().to_owned() }
     }
 
-    /// The field `name`, which is a string, or a list of objects that `read_part` translates.
+    /// Reads the field `name`, which is a string, or a list of objects that `read_part` translates.
     pub(super) fn all_of(
         fields: &mut Fields,
         name: &str,
@@ -43,14 +44,14 @@ impl Part {
 
 /// A message that is being read.
 pub(super) struct Turn {
-    /// All but its content.
+    /// Every field of the message but its content.
     pub(super) message: v1::Message,
     pub(super) parts: Vec<Part>,
 }
 
 impl Turn {
     pub(super) fn new(role: &str, parts: Vec<Part>) -> Self {
-        // Open models' templates know OpenAI's newer name for it rarely, and the older one always.
+        // `developer` is OpenAI's newer name for `system`, and few chat templates know it.
         let role = if role == "developer" { "system" } else { role };
         Self { message: v1::Message { role: role.into(), ..Default::default() }, parts }
     }
@@ -66,7 +67,7 @@ impl Turn {
     }
 }
 
-/// The messages of a whole conversation. Tells `body` the places and the size of its images.
+/// Converts a whole conversation. The place and size of each image are noted in `body`.
 pub(super) fn messages(turns: Vec<Turn>, body: &mut Fields) -> Vec<v1::Message> {
     let mut messages = Vec::new();
     for Turn { mut message, parts } in turns {

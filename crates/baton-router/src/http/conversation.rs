@@ -3,10 +3,10 @@
 use baton_proto::v1;
 use serde_json::{Map, Value};
 
-use super::failure::Result;
 use super::fields::Fields;
+use crate::protocol::http::Result;
 
-/// The arguments of an earlier call, which some clients send as an object and not as its text.
+/// The arguments of an earlier tool call, as text. Some clients send them as an object.
 pub(super) fn arguments(value: Option<Value>) -> String {
     match value {
         Some(Value::String(text)) => text,
@@ -14,14 +14,14 @@ pub(super) fn arguments(value: Option<Value>) -> String {
     }
 }
 
-/// A tool whose schema is in the field `schema`.
+/// Reads a tool, whose schema is in the field named `schema`.
 pub(super) fn tool(mut fields: Fields, schema: &str) -> Result<v1::Tool> {
     let name = fields.require("name")?;
     let description: Option<String> = fields.take("description")?;
     let parameters = match fields.take_value(schema) {
         None => String::new(),
         Some(object @ Value::Object(_)) => object.to_string(),
-        Some(_) => return Err(fields.fault(schema, "must be an object")),
+        Some(_) => return Err(fields.error_at(schema, "must be an object")),
     };
     Ok(v1::Tool {
         name,
@@ -32,8 +32,9 @@ pub(super) fn tool(mut fields: Fields, schema: &str) -> Result<v1::Tool> {
     })
 }
 
-/// Options with only the `tool_choice` and `parallel_tool_calls` of OpenAI's routes. Chat puts the details of a
-/// choice one object deeper than Responses does, so `details` takes them out from under their type's name.
+/// Reads `tool_choice` and `parallel_tool_calls` of OpenAI's routes into otherwise default options. Chat
+/// nests a choice's details under the name of its type, and Responses does not; `details` returns the object
+/// that holds them.
 pub(super) fn openai_tool_choice(
     fields: &mut Fields,
     details: fn(Fields, &str) -> Result<Fields>,
@@ -53,7 +54,7 @@ pub(super) fn openai_tool_choice(
         options.allowed_tools = allowed.each("tools", name)?;
         match allowed.one_of("mode", &["auto", "required"])? {
             Some("required") if options.allowed_tools.is_empty() => {
-                return Err(allowed.fault("tools", "is empty, but a call is required"));
+                return Err(allowed.error_at("tools", "is empty, but a call is required"));
             }
             _ if options.allowed_tools.is_empty() => Some("none"),
             mode => mode,
@@ -69,22 +70,23 @@ pub(super) fn openai_tool_choice(
     Ok(options)
 }
 
-/// What an API's own fields say to the chat template.
+/// The fields of an API that are passed to the chat template as variables.
 #[derive(Default)]
-pub(super) struct Hints {
+pub(super) struct TemplateHints {
     pub(super) thinks: Option<bool>,
     pub(super) effort: Option<String>,
     pub(super) verbosity: Option<&'static str>,
 }
 
-impl Hints {
-    /// The `verbosity` of `fields`, and an `effort` as OpenAI names them.
+impl TemplateHints {
+    /// Reads `verbosity` from `fields`. `effort` is a reasoning effort in OpenAI's terms, where "none" turns
+    /// thinking off.
     pub(super) fn openai(effort: Option<String>, fields: &mut Fields) -> Result<Self> {
         let verbosity = fields.one_of("verbosity", &["low", "medium", "high"])?;
         Ok(Self { thinks: effort.as_ref().map(|effort| effort != "none"), effort, verbosity })
     }
 
-    /// These and the request's `chat_template_kwargs`, as JSON text.
+    /// Merges these hints with the request's `chat_template_kwargs`, as JSON text.
     pub(super) fn template_variables(self, fields: &mut Fields) -> Result<String> {
         let mut variables: Map<String, Value> = fields.take_or_default("chat_template_kwargs")?;
         if let Some(thinks) = self.thinks {

@@ -6,17 +6,18 @@ use axum::Router;
 use axum::http::{HeaderName, HeaderValue, Method, Uri};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use super::exchange::REVISION;
+use super::route::{REVISION, SERVER_TIMING};
+use crate::access::REQUEST_ID;
 
-/// What clients read of a reply, beyond the headers that browsers always show.
-const EXPOSED: [&str; 6] =
-    [REVISION, "request-id", "retry-after", "retry-after-ms", "x-request-id", "x-should-retry"];
+/// The response headers that pages may read, beyond those that browsers always expose.
+const EXPOSED: [&str; 7] =
+    [REVISION, SERVER_TIMING, "request-id", "retry-after", "retry-after-ms", REQUEST_ID, "x-should-retry"];
 const PREFLIGHT_LASTS: Duration = Duration::from_secs(600);
 
 pub(crate) struct Cors(Option<CorsLayer>);
 
 impl Cors {
-    /// With no origins, browsers keep every page from reading replies.
+    /// With no origins there is no CORS layer, so browsers keep every page from reading replies.
     pub(crate) fn new(origins: &[String]) -> Result<Self, String> {
         let allowed = match origins {
             [] => return Ok(Self(None)),
@@ -32,7 +33,8 @@ impl Cors {
         Ok(Self(Some(layer)))
     }
 
-    /// This goes outside the check of API keys, since a browser's preflight has none.
+    /// Adds the CORS layer. It must go outside the check of API keys, since a browser's preflight request has
+    /// no key.
     pub(crate) fn apply(self, routes: Router) -> Router {
         match self.0 {
             Some(layer) => routes.layer(layer),
@@ -41,7 +43,7 @@ impl Cors {
     }
 }
 
-/// An origin as browsers write it in their `Origin` header.
+/// Normalizes an origin to the form that browsers send in the `Origin` header.
 fn as_sent(origin: &str) -> Result<HeaderValue, String> {
     let wrong =
         || format!("cors-origin is {origin:?}; it must be * or like https://chat.example.com, with no path");

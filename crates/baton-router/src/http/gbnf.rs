@@ -7,12 +7,12 @@ use std::fmt::Write as _;
 use std::iter::Peekable;
 use std::str::Chars;
 
-use baton_core::MAX_GRAMMAR_BYTES;
+use baton_core::{MAX_GRAMMAR_BYTES, without_bom};
 use serde_json::Value;
 
 enum Symbol {
     Name(String),
-    /// `::=`
+    /// The `::=` between a rule's name and its body.
     Defines,
     /// Anything else, already in Lark.
     Lark(String),
@@ -25,7 +25,7 @@ struct Rule<'a> {
 
 /// Whether the first rule is written `name ::=`.
 pub(super) fn is_gbnf(source: &str) -> bool {
-    let mut lines = source.lines().map(|line| line.trim_start_matches('\u{feff}').trim_start());
+    let mut lines = source.lines().map(|line| without_bom(line).trim_start());
     let first = lines.find(|line| !line.is_empty() && !line.starts_with('#')).unwrap_or_default();
     first.trim_start_matches(is_in_name).trim_start().starts_with("::=")
 }
@@ -64,7 +64,7 @@ pub(super) fn to_lark(source: &str) -> Result<String, String> {
                 Symbol::Lark(text) => text,
                 Symbol::Defines => return Err("a rule has no name before its ::=".into()),
             };
-            // Lark spells an empty option out.
+            // Lark needs an explicit empty string for an empty alternative.
             let filler = if is_option_empty && matches!(text.as_str(), "|" | ")") { r#" """# } else { "" };
             let _ = write!(lark, "{filler} {text}");
             is_option_empty = matches!(text.as_str(), "|" | "(");
@@ -74,12 +74,14 @@ pub(super) fn to_lark(source: &str) -> Result<String, String> {
     Ok(lark)
 }
 
-/// Whether each rule is free of recursion, given the rules that each uses. Such a rule becomes a terminal, which
-/// llguidance matches as a regular expression and so far faster.
+/// Whether each rule is free of recursion, given the rules that each one uses. Such a rule becomes a
+/// terminal, which llguidance matches much faster, as a regular expression.
 fn free_of_recursion(uses: &[Vec<usize>]) -> Vec<bool> {
     let mut users = vec![Vec::new(); uses.len()];
     for (user, used) in uses.iter().enumerate() {
-        used.iter().for_each(|&rule| users[rule].push(user));
+        for &rule in used {
+            users[rule].push(user);
+        }
     }
     let mut unknown: Vec<usize> = uses.iter().map(Vec::len).collect();
     let mut free: Vec<usize> = (0..uses.len()).filter(|&rule| unknown[rule] == 0).collect();
@@ -111,7 +113,8 @@ fn is_in_name(c: char) -> bool {
 }
 
 fn symbols(source: &str) -> Result<Vec<Symbol>, String> {
-    let (mut chars, mut symbols) = (source.trim_start_matches('\u{feff}').chars().peekable(), Vec::new());
+    let mut chars = without_bom(source).chars().peekable();
+    let mut symbols = Vec::new();
     while let Some(c) = chars.next() {
         let mut take_while =
             |holds: fn(char) -> bool| std::iter::from_fn(|| chars.next_if(|&c| holds(c))).collect::<String>();
@@ -137,7 +140,7 @@ fn symbols(source: &str) -> Result<Vec<Symbol>, String> {
     Ok(symbols)
 }
 
-/// The rest of a string, after its opening quote.
+/// Translates a string whose opening quote has been read.
 fn string(chars: &mut Peekable<Chars>) -> Result<String, String> {
     let mut text = String::new();
     while chars.next_if_eq(&'"').is_none() {
@@ -146,7 +149,7 @@ fn string(chars: &mut Peekable<Chars>) -> Result<String, String> {
     Ok(Value::from(text).to_string())
 }
 
-/// The rest of a class of characters, after its opening bracket.
+/// Translates a character class whose opening bracket has been read.
 fn class(chars: &mut Peekable<Chars>) -> Result<String, String> {
     let mut regex = String::from(if chars.next_if_eq(&'^').is_some() { "/[^" } else { "/[" });
     let mut may_start_range = false;
@@ -155,7 +158,7 @@ fn class(chars: &mut Peekable<Chars>) -> Result<String, String> {
         if is_range {
             regex.extend(chars.next());
         }
-        // By its number, a character means nothing else to the regular expression.
+        // Written as a number, a character has no special meaning in the regular expression.
         let _ = write!(regex, "\\x{{{:x}}}", u32::from(character(chars)?));
         may_start_range = !is_range;
     }

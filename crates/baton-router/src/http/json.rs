@@ -19,7 +19,7 @@ pub(super) enum Json {
     Value(Value),
     /// Text that is written as it is, and may be shared.
     Raw(Bytes),
-    /// Each is made when the one before it has been written.
+    /// Each part is built only after the one before it has been written.
     Parts(Parts),
 }
 
@@ -40,7 +40,7 @@ impl Json {
         Self::concat(once(Self::raw("[")).chain(separated).chain([Self::raw("]")]))
     }
 
-    /// Its text, in pieces. Other tasks get to run between two of them.
+    /// The JSON's text in pieces. The stream yields to other tasks between full pieces.
     pub(super) fn into_stream(self) -> impl Stream<Item = Result<Bytes, Infallible>> {
         Pieces::new(self).into_stream()
     }
@@ -59,14 +59,14 @@ impl IntoResponse for Json {
     }
 }
 
-/// An object with some fields that are at hand, and some that are made as they are written.
+/// A JSON object with some fields that exist already, and some that are built as they are written.
 pub(super) struct Object {
     pub(super) fields: Value,
     later: Vec<(&'static str, Json)>,
 }
 
 impl Object {
-    /// `fields` is an object.
+    /// `fields` must be a JSON object.
     pub(super) fn new(fields: Value) -> Self {
         Self { fields, later: Vec::new() }
     }
@@ -97,12 +97,12 @@ impl From<Object> for Json {
     }
 }
 
-/// A value as text that many parts of a reply can share.
+/// Serializes a value once, so that many parts of a reply can share the text.
 pub(super) fn shared(value: &impl serde::Serialize) -> Bytes {
     serde_json::to_vec(value).expect("a Vec takes every write").into()
 }
 
-/// JSON has no infinity. This is what OpenAI gives for a token that is all but impossible.
+/// JSON has no infinity, so a token that cannot be drawn gets -9999, as it does from OpenAI.
 pub(super) fn finite(logprob: f32) -> f32 {
     logprob.max(-9999.0)
 }
@@ -124,7 +124,7 @@ pub(super) fn write_value(value: &Value, text: &mut Vec<u8>) {
 }
 
 struct Pieces {
-    /// What is being written, outermost first.
+    /// The nested iterators that are being written, outermost first.
     open: Vec<Parts>,
 }
 
@@ -152,7 +152,9 @@ impl Iterator for Pieces {
             && let Some(parts) = self.open.last_mut()
         {
             match parts.next() {
-                None => _ = self.open.pop(),
+                None => {
+                    self.open.pop();
+                }
                 Some(Json::Parts(parts)) => self.open.push(parts),
                 Some(Json::Value(value)) => write_value(&value, &mut piece),
                 Some(Json::Raw(mut text)) => {

@@ -1,11 +1,14 @@
-//! Puts the names of a request's own fields into errors, which are written with those of the gRPC API.
+//! Errors are written with the field names of the gRPC API. This module replaces those with the names that an
+//! HTTP request used.
 
+use baton_core::Reason;
 use serde_json::{Map, Value};
 
 use crate::api::ImagePlace;
+use crate::protocol::http::Failure;
 
-/// What the routes call each gRPC field, unless one says otherwise.
-const USUAL: [(&str, &str); 32] = [
+/// Pairs of a gRPC field and its HTTP name, for any route that does not rename the field itself.
+const DEFAULT_NAMES: [(&str, &str); 32] = [
     ("chat.allowed_tools", "tool_choice"),
     ("chat.continue_final_message", "continue_final_message"),
     ("chat.single_tool_call", "parallel_tool_calls"),
@@ -40,24 +43,24 @@ const USUAL: [(&str, &str); 32] = [
     ("truncate_tokens", "truncate_prompt_tokens"),
 ];
 
-/// More than any route has fields, and longer than any of their names.
-const MOST_FIELDS: usize = 128;
-const LONGEST_NAME: usize = 64;
+/// Bounds on the field names that are remembered. No route has more fields, or longer names.
+const MAX_FIELDS: usize = 128;
+const MAX_NAME_BYTES: usize = 64;
 
 #[derive(Default)]
-pub(super) struct Names {
-    /// Pairs of a gRPC name and this request's, which come before the usual ones.
+pub(super) struct FieldNames {
+    /// Pairs of a gRPC field and its name on this route. They take precedence over `DEFAULT_NAMES`.
     own: Vec<(&'static str, &'static str)>,
-    /// Where each image is in the gRPC request, and where it is in this one.
+    /// Each image's place in the gRPC request, and its place in the HTTP request.
     images: Vec<(ImagePlace, String)>,
     /// The top-level fields that the request set.
     given: Vec<String>,
 }
 
-impl Names {
+impl FieldNames {
     pub(super) fn of(body: &Map<String, Value>) -> Self {
-        let given = body.iter().filter(|(name, value)| !value.is_null() && name.len() <= LONGEST_NAME);
-        Self { given: given.take(MOST_FIELDS).map(|(name, _)| name.clone()).collect(), ..Self::default() }
+        let given = body.iter().filter(|(name, value)| !value.is_null() && name.len() <= MAX_NAME_BYTES);
+        Self { given: given.take(MAX_FIELDS).map(|(name, _)| name.clone()).collect(), ..Self::default() }
     }
 
     pub(super) fn rename(&mut self, grpc: &'static str, http: &'static str) {
@@ -68,8 +71,20 @@ impl Names {
         self.images.push((grpc, http));
     }
 
-    /// A name such as `stop` is also an ordinary word, so it is taken for a field only at the start.
-    pub(super) fn translate(&self, message: &str) -> String {
+    /// Rewrites an error of the gRPC API with the names of this request's fields.
+    pub(super) fn apply_to(&self, mut failure: Failure) -> Failure {
+        let is_about_a_field =
+            matches!(failure.error.reason, Reason::InvalidRequest | Reason::ContextTooLong);
+        if is_about_a_field && failure.param.is_none() {
+            failure.error.message = self.translate(&failure.error.message);
+            failure.param = self.subject(&failure.error.message);
+        }
+        failure
+    }
+
+    /// Replaces the field names in a message. A name such as `stop` is also an ordinary word, so it counts as
+    /// a field only at the start.
+    fn translate(&self, message: &str) -> String {
         for (grpc, http) in &self.images {
             if let Some(problem) = message.strip_prefix(&grpc.to_string()) {
                 return format!("{http}{problem}");
@@ -80,14 +95,15 @@ impl Names {
         for piece in message.split_inclusive(|c| !is_in_name(c)) {
             let word = piece.trim_end_matches(|c| !is_in_name(c));
             let may_be_field = translated.is_empty() || word.contains(['.', '_']);
-            let renamed = self.own.iter().chain(&USUAL).find(|(grpc, _)| may_be_field && *grpc == word);
+            let renamed =
+                self.own.iter().chain(&DEFAULT_NAMES).find(|(grpc, _)| may_be_field && *grpc == word);
             translated.extend([renamed.map_or(word, |(_, http)| http), &piece[word.len()..]]);
         }
         translated
     }
 
-    /// The field of the request that a translated message starts with, if it does.
-    pub(super) fn subject(&self, message: &str) -> Option<String> {
+    /// The field that a translated message starts with, if the request set that field.
+    fn subject(&self, message: &str) -> Option<String> {
         let path = message.split([' ', ':', ',']).next()?;
         let root = path.split(['.', '[']).next()?;
         self.given.iter().any(|name| name == root).then(|| path.to_owned())

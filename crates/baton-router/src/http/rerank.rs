@@ -4,11 +4,11 @@ use axum::response::{IntoResponse, Response};
 use baton_proto::v1;
 use serde_json::{Value, json};
 
-use super::exchange::Exchange;
-use super::failure::Result;
 use super::fields::Fields;
 use super::json::{Json, Object};
+use super::route::RouteContext;
 use super::settings;
+use crate::protocol::http::Result;
 
 pub(super) fn translate(fields: &mut Fields) -> Result<v1::RerankRequest> {
     fields.ignore(&["user"]);
@@ -18,7 +18,7 @@ pub(super) fn translate(fields: &mut Fields) -> Result<v1::RerankRequest> {
         query: fields.require("query")?,
         documents: documents(fields)?,
         top_n: fields.take_or_default("top_n")?,
-        // vLLM's clients count on them, and Cohere's pass over them.
+        // The default is true: vLLM's clients expect the documents, and Cohere's ignore them.
         return_documents: fields.take("return_documents")?.unwrap_or(true),
         truncate_tokens: settings::truncation(fields)?,
         max_tokens_per_document: fields.take("max_tokens_per_doc")?,
@@ -28,10 +28,10 @@ pub(super) fn translate(fields: &mut Fields) -> Result<v1::RerankRequest> {
     })
 }
 
-/// Each is a string, or an object with `text`. One alone needs no list.
+/// Reads the documents. Each is a string or an object with `text`, and a single one need not be in a list.
 fn documents(fields: &mut Fields) -> Result<Vec<String>> {
     let documents = match fields.take_value("documents") {
-        None => return Err(fields.fault("documents", "is missing")),
+        None => return Err(fields.error_at("documents", "is missing")),
         Some(Value::Array(list)) => list,
         Some(one) => vec![one],
     };
@@ -41,16 +41,17 @@ fn documents(fields: &mut Fields) -> Result<Vec<String>> {
         .unwrap_or(document)
     {
         Value::String(text) => Ok(text),
-        _ => Err(fields.fault(&format!("documents[{index}]"), "must be a string, or an object with text")),
+        _ => Err(fields.error_at(&format!("documents[{index}]"), "must be a string, or an object with text")),
     };
     documents.into_iter().enumerate().map(text).collect()
 }
 
-pub(super) async fn answer(
-    Exchange { api, call, .. }: Exchange,
+pub(super) async fn respond(
+    RouteContext { api, call, .. }: RouteContext,
     request: v1::RerankRequest,
 ) -> Result<Response> {
-    let (id, name) = (format!("rerank-{}", request.request_id), request.model.clone());
+    let id = format!("rerank-{}", request.request_id);
+    let name = request.model.clone();
     let with_documents = request.return_documents;
     let v1::RerankResponse { results, prompt_tokens, revision } = api.rerank(&call, request).await?;
     let charge = call.account.charge(results.iter().map(|result| result.document.len()).sum());
@@ -64,9 +65,10 @@ pub(super) async fn answer(
     };
     let reply = json!({
         "id": id,
-        "model": api.settle(&call, &name, &revision)?.name(),
+        "model": api.choose_model(&call, &name, &revision)?.name(),
         "revision": revision,
         "usage": { "prompt_tokens": prompt_tokens, "total_tokens": prompt_tokens },
+        "timings": call.log.timings().json(),
     });
     let reply = Object::new(reply).with("results", Json::list(results.into_iter().map(entry)));
     Ok(Json::from(reply).into_response())

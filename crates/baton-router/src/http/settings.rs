@@ -4,11 +4,11 @@ use std::collections::HashMap;
 
 use baton_proto::v1;
 
-use super::failure::Result;
 use super::fields::Fields;
+use crate::protocol::http::Result;
 
-/// What OpenAI's routes take that changes nothing here.
-pub(super) const IDLE_OPENAI_FIELDS: [&str; 7] = [
+/// The fields of OpenAI's routes that have no effect in Baton.
+pub(super) const IGNORED_OPENAI_FIELDS: [&str; 7] = [
     "user",
     "metadata",
     "store",
@@ -18,7 +18,8 @@ pub(super) const IDLE_OPENAI_FIELDS: [&str; 7] = [
     "prompt_cache_retention",
 ];
 
-/// A request with no input, length, stop strings or constraint yet, since each API has its own names for those.
+/// Reads the shared fields. The input, length, stop strings and constraint are left unset, since each API
+/// names those differently.
 pub(super) fn request(fields: &mut Fields) -> Result<v1::GenerateRequest> {
     Ok(v1::GenerateRequest {
         model: fields.take_or_default("model")?,
@@ -39,18 +40,18 @@ pub(super) fn request(fields: &mut Fields) -> Result<v1::GenerateRequest> {
     })
 }
 
-/// Whether log-probs are to be processed. The name and the values are those of vLLM's flag.
+/// Whether the request asks for processed log-probs. The field's name and values are those of vLLM's flag.
 pub(super) fn processes_logprobs(fields: &mut Fields) -> Result<bool> {
     let mode = fields.one_of("logprobs_mode", &["raw_logprobs", "processed_logprobs"])?;
     Ok(mode == Some("processed_logprobs"))
 }
 
-/// vLLM's callers ask with -1 for as many tokens as fit.
+/// Reads `truncate_prompt_tokens`. As in vLLM, -1 keeps as many tokens as fit.
 pub(super) fn truncation(fields: &mut Fields) -> Result<Option<u32>> {
     count(fields, "truncate_prompt_tokens", u32::MAX)
 }
 
-/// A count, for which -1 stands for `unlimited`.
+/// Reads a count, in which -1 stands for the value `unlimited`.
 fn count(fields: &mut Fields, name: &str, unlimited: u32) -> Result<Option<u32>> {
     if fields.peek(name) == -1 { Ok(fields.take_value(name).map(|_| unlimited)) } else { fields.take(name) }
 }
@@ -79,14 +80,14 @@ fn sampling(fields: &mut Fields) -> Result<v1::Sampling> {
         bad_words: fields.take_or_default("bad_words")?,
         allowed_token_ids: match fields.take::<Vec<u32>>("allowed_token_ids")? {
             Some(ids) if ids.is_empty() => {
-                return Err(fields.fault("allowed_token_ids", "is empty, which allows nothing"));
+                return Err(fields.error_at("allowed_token_ids", "is empty, which allows nothing"));
             }
             ids => ids.unwrap_or_default(),
         },
     })
 }
 
-/// The fields are named as in llama.cpp.
+/// Reads the DRY penalty, whose fields are named as in llama.cpp.
 fn dry(fields: &mut Fields) -> Result<Option<v1::Dry>> {
     let dry = v1::Dry {
         multiplier: fields.take_or_default("dry_multiplier")?,
@@ -100,7 +101,8 @@ fn dry(fields: &mut Fields) -> Result<Option<v1::Dry>> {
     Ok((dry != v1::Dry::default()).then_some(dry))
 }
 
-/// vLLM's `priority`, in which lower goes first, or else the class of `service_tier`.
+/// Reads the priority class from vLLM's `priority`, in which lower numbers go first, or else from
+/// `service_tier`.
 pub(super) fn priority(fields: &mut Fields) -> Result<v1::Priority> {
     let tiers = ["auto", "default", "scale", "standard_only", "flex", "priority", "fast"];
     let tier = fields.one_of("service_tier", &tiers)?;

@@ -12,13 +12,14 @@ use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
 use tokio::time::timeout;
 
-use super::exchange::Exchange;
-use super::failure::{Failure, Result};
 use super::json::Json;
-use super::names::Names;
+use super::names::FieldNames;
+use super::route::{EVENT_STREAM, RouteContext};
 use crate::api::Call;
+use crate::protocol::http::{Failure, Result};
 
-/// Proxies close a connection that is silent for a minute or less, as one is during a long prefill.
+/// A stream is silent during a long prefill, and proxies close a connection that is silent for a minute or
+/// less. So a comment is sent after this long.
 const KEEP_ALIVE_AFTER: Duration = Duration::from_secs(10);
 
 /// How one route writes its stream.
@@ -33,42 +34,44 @@ pub(super) trait EventWriter: Send + 'static {
 
 type Events = BoxStream<'static, baton_core::Result<(usize, Event)>>;
 
-/// Streams the generations of `requests`, of which there is at least one. The headers wait until a worker has
-/// taken the first, so that a refusal is a status that clients retry.
+/// Streams the generations of `requests`, of which there must be at least one. The headers wait until a
+/// worker has taken the first, so that a refusal is an HTTP status that clients can retry.
 pub(super) async fn generate(
-    exchange: &Exchange,
+    route: &RouteContext,
     requests: Vec<v1::GenerateRequest>,
     writer: impl EventWriter,
 ) -> Result<Response> {
-    let Exchange { api, call, names } = exchange;
+    let RouteContext { api, call, names } = route;
     let mut requests = requests.into_iter();
     let first = requests.next().unwrap_or_default();
     let _later = call.charge_requests(requests.as_slice());
     let first = api.generate(call, first).await?;
-    // Only the first prompt can be refused by a quota. The others wait for theirs while the earlier ones are read.
+    // Only the first prompt can be refused by a quota. Later prompts wait for quota while the earlier ones
+    // stream.
     let later = requests.map(|request| {
-        let (api, call) = (api.clone(), Call { is_admitted: true, ..call.clone() });
+        let api = api.clone();
+        let call = Call { is_admitted: true, ..call.clone() };
         async move { api.generate(&call, request).await }.try_flatten_stream().boxed()
     });
     let streams = [first.boxed()].into_iter().chain(later).enumerate();
     let events =
         stream::select_all(streams.map(|(prompt, events)| events.map_ok(move |event| (prompt, event))));
-    let headers = [(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")];
+    let headers = [(CONTENT_TYPE, EVENT_STREAM), (CACHE_CONTROL, "no-cache")];
     Ok((headers, body(events.boxed(), writer, Arc::clone(names))).into_response())
 }
 
-/// An error ends the reply, and dropping the other prompts' streams cancels them.
-fn body(events: Events, writer: impl EventWriter, names: Arc<Names>) -> Body {
+/// The stream's body. An error ends it, which drops and so cancels the generations of all prompts.
+fn body(events: Events, writer: impl EventWriter, names: Arc<FieldNames>) -> Body {
     let parts = stream::unfold(Some((events, writer, names)), |state| async {
         let (mut events, mut writer, names) = state?;
-        // Most events are at hand, and need no timer.
+        // Most events are ready at once, and need no timer.
         let next = match events.next().now_or_never() {
             Some(next) => Ok(next),
             None => timeout(KEEP_ALIVE_AFTER, events.next()).await,
         };
         let part = match next {
             Ok(Some(Ok((prompt, event)))) => writer.event(prompt, event),
-            Ok(Some(Err(error))) => return Some((writer.failure(Failure::from(error).named(&names)), None)),
+            Ok(Some(Err(error))) => return Some((writer.failure(names.apply_to(error.into())), None)),
             Ok(None) => return Some((writer.ending(), None)),
             Err(_silence) => Json::raw(": keep-alive\n\n"),
         };

@@ -10,11 +10,12 @@ use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 const RESOLVE_EVERY: Duration = Duration::from_secs(2);
-/// A name with no pods behind it fails just as a broken resolver does, so the last answer stands
-/// for a while, and no longer.
+/// How long the last answer stands when a look-up fails. A name with no pods behind it fails just as a broken
+/// resolver does, so the router can neither drop the workers at once nor keep them for ever.
 const KEEP_LAST_ANSWER: Duration = Duration::from_secs(30);
 
-/// Says what is wrong with a configured worker, if anything.
+/// Checks that a configured worker is `HOST:PORT`. An IPv6 address is written in brackets, as in
+/// `[::1]:50052`.
 pub(crate) fn check_target(target: &str) -> Result<(), String> {
     let is_name = |host: &str| {
         !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '.' | '-' | '_'))
@@ -29,9 +30,9 @@ pub(crate) fn check_target(target: &str) -> Result<(), String> {
     }
 }
 
-/// Calls `dial` for each address that `targets` come to name. Its token is cancelled once none of
-/// them names that address any more. `discovered` gets all the addresses once each target has been
-/// looked up. Never returns.
+/// Calls `dial` for each address that `targets` name, now or later, with a token that is cancelled once no
+/// target names that address. `discovered` is called once with all addresses, after each target's first
+/// look-up. Never returns.
 pub(super) async fn discover<F: Future>(
     targets: Vec<String>,
     discovered: impl FnOnce(BTreeSet<SocketAddr>) -> F,
@@ -69,7 +70,7 @@ async fn follow<F: Future>(
     }
 }
 
-/// What `target` names: once for an address, again and again for a DNS name.
+/// The addresses that `target` names: one answer for an IP address, and repeated answers for a DNS name.
 fn answers(target: String) -> BoxStream<'static, Vec<SocketAddr>> {
     if let Ok(address) = target.parse() {
         return stream::iter([vec![address]]).boxed();
@@ -92,7 +93,8 @@ impl Name {
             tokio::time::sleep(std::mem::replace(&mut self.pause, RESOLVE_EVERY)).await;
             match tokio::net::lookup_host(&self.target).await {
                 Ok(addresses) => {
-                    (self.answered, self.failing) = (Some(Instant::now()), false);
+                    self.answered = Some(Instant::now());
+                    self.failing = false;
                     return one_family(addresses.collect());
                 }
                 Err(error) => {
@@ -108,7 +110,8 @@ impl Name {
     }
 }
 
-/// A host with both an IPv4 and an IPv6 address is one worker, and must not be linked twice.
+/// Keeps only the IPv4 addresses of a name that has both kinds, since a dual-stack worker must not be linked
+/// twice. A name with only IPv6 addresses keeps those.
 fn one_family(mut addresses: Vec<SocketAddr>) -> Vec<SocketAddr> {
     if addresses.iter().any(SocketAddr::is_ipv4) {
         addresses.retain(SocketAddr::is_ipv4);

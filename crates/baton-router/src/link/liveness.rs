@@ -8,16 +8,15 @@ use tonic::transport::Channel;
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 
-use super::Broken;
+use super::{LinkError, SILENCE};
 
-/// A link is given up after this long with no message, or with no answer to a probe.
-pub(super) const SILENCE: Duration = Duration::from_secs(2);
-/// Silence is counted in this many waits. A stall of the router's own then uses up one at most.
+/// The silence limit is waited out in this many parts. If the router itself stalls, that uses up only one
+/// part, and does not count against the worker.
 const SILENCE_PARTS: u32 = 8;
 const PROBE_EVERY: Duration = Duration::from_millis(500);
 
-/// `None` if `answer` does not come within [`SILENCE`].
-async fn in_time<T>(answer: impl Future<Output = T>) -> Option<T> {
+/// Waits for `answer`, or returns `None` if it does not come within [`SILENCE`].
+async fn within_silence_limit<T>(answer: impl Future<Output = T>) -> Option<T> {
     let mut answer = pin!(answer);
     for _ in 0..SILENCE_PARTS {
         if let Ok(answer) = timeout(SILENCE / SILENCE_PARTS, &mut answer).await {
@@ -27,31 +26,31 @@ async fn in_time<T>(answer: impl Future<Output = T>) -> Option<T> {
     None
 }
 
-pub(super) async fn unless_silent<T, E: Into<Broken>>(
+pub(super) async fn unless_silent<T, E: Into<LinkError>>(
     answer: impl Future<Output = Result<T, E>>,
-) -> Result<T, Broken> {
-    in_time(answer).await.ok_or(Broken::Silent)?.map_err(Into::into)
+) -> Result<T, LinkError> {
+    within_silence_limit(answer).await.ok_or(LinkError::Silent)?.map_err(Into::into)
 }
 
-/// Ends once a round trip on the link's connection takes too long.
+/// Returns once a round trip on the link's connection takes too long.
 ///
-/// Heartbeats cannot show that, as they go one way and may be old when they arrive. Nor can HTTP/2's
-/// pings, which hyper sends only on a silent connection. Workers of every release answer a health check,
-/// and it waits behind all that is queued in either direction.
-pub(super) async fn until_stalled(connection: Channel) -> Broken {
+/// Heartbeats cannot show that, since they go one way and may be old when they arrive. Nor can HTTP/2's
+/// pings, which hyper sends only on a silent connection. A health check can: workers of every release answer
+/// it, and it waits behind everything that is queued in either direction.
+pub(super) async fn until_stalled(connection: Channel) -> LinkError {
     let probe = move || {
         let mut health = HealthClient::new(connection.clone());
         // Any answer will do. If the connection has failed, the link's own stream says why.
         async move { health.check(HealthCheckRequest::default()).await.ok() }
     };
     until_late(probe).await;
-    Broken::Stalled
+    LinkError::Stalled
 }
 
 async fn until_late<Answer: Future>(mut probe: impl FnMut() -> Answer) {
     loop {
         sleep(PROBE_EVERY).await;
-        if in_time(probe()).await.is_none() {
+        if within_silence_limit(probe()).await.is_none() {
             return;
         }
     }

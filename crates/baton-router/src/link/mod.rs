@@ -1,12 +1,13 @@
 //! Keeps one stream open to each worker, and passes what it says to the fleet.
 
+mod backoff;
 mod discovery;
+mod error;
 mod liveness;
 mod outgoing;
 mod texts;
 
 use std::convert::Infallible;
-use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,95 +16,51 @@ use baton_dispatch::{LinkEnd, WorkerId};
 use baton_edge::LinkDialler;
 use baton_proto::link::wire::link_response::Message;
 use baton_proto::link::wire::worker_client::WorkerClient;
-use baton_proto::link::{Hello, LOADING_MODEL_KEY, MAX_MESSAGE_BYTES, wire};
+use baton_proto::link::{Hello, MAX_MESSAGE_BYTES, wire};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
+use tonic::Streaming;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
-use tonic::{Code, Status, Streaming};
 
 use crate::fleet::{DialState, Fleet, Worker};
+use backoff::Backoff;
 pub(crate) use discovery::check_target;
-use liveness::{SILENCE, unless_silent, until_stalled};
+use error::LinkError;
+use liveness::{unless_silent, until_stalled};
 use outgoing::Outgoing;
-use texts::{Parsed, Texts};
+use texts::{ParsedText, TextCache};
 
 /// How much later than its router a worker may begin to listen, and still count as starting with it.
 const STARTING_TOGETHER: Duration = Duration::from_secs(30);
-/// The pause before the next dial doubles from the first of these to the second.
-const REDIAL: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(200));
-/// The pause where the same would happen again.
-const REDIAL_IN_VAIN: Duration = Duration::from_secs(2);
-/// An unread link must leave room on its connection for the text files.
+/// A link is given up after this long with no message, or with no answer to a probe.
+const SILENCE: Duration = Duration::from_secs(2);
+/// The HTTP/2 window of one stream. The connection's is twice this, so a link that is not being read leaves
+/// room for fetching the tokenizer.
 const STREAM_WINDOW: u32 = 8 << 20;
 
 type Client = WorkerClient<InterceptedService<Channel, LinkDialler>>;
 
-/// Why there is no link.
-#[derive(Debug, PartialEq, thiserror::Error)]
-enum Broken {
-    #[error("{0}")]
-    Unreachable(String),
-    #[error("it was silent for {SILENCE:?}")]
-    Silent,
-    #[error("its link carried no round trip for {SILENCE:?}")]
-    Stalled,
-    #[error("it is still loading {0}")]
-    Loading(String),
-    #[error("{0}")]
-    Unusable(String),
-    #[error("it is linked under another address already")]
-    Duplicate,
-}
-
-impl Broken {
-    fn caused_by(mut error: &(dyn std::error::Error + 'static)) -> Self {
-        while let Some(source) = error.source() {
-            error = source;
-        }
-        match error.downcast_ref::<io::Error>().map(io::Error::kind) {
-            // How rustls reports a certificate or a handshake that is wrong.
-            Some(io::ErrorKind::InvalidData) => Self::Unusable(format!("TLS failed: {error}")),
-            _ => Self::Unreachable(error.to_string()),
-        }
-    }
-}
-
-impl From<Status> for Broken {
-    fn from(status: Status) -> Self {
-        if let Some(name) = status.metadata().get_bin(LOADING_MODEL_KEY).and_then(|name| name.to_bytes().ok())
-        {
-            return Self::Loading(String::from_utf8_lossy(&name).into());
-        }
-        match (std::error::Error::source(&status), status.code()) {
-            (Some(source), _) => Self::caused_by(source),
-            (None, Code::Unimplemented) => Self::Unusable("what listens there is not a Baton worker".into()),
-            (None, Code::Unauthenticated) => Self::Unusable(status.message().into()),
-            (None, _) => Self::Unreachable(status.message().into()),
-        }
-    }
-}
-
-impl From<baton_core::Error> for Broken {
-    fn from(error: baton_core::Error) -> Self {
-        Self::Unusable(error.message)
-    }
-}
-
-/// Links to every worker that `targets` name, now or later. Dropping it closes the links.
+/// Links to every worker that `targets` name, now or later. Dropping the future closes the links.
 pub(crate) async fn keep_all_linked(targets: Vec<String>, security: LinkDialler, fleet: Fleet) {
-    let texts = Arc::new(Texts::default());
+    let texts = Arc::new(TextCache::default());
     let stopped = CancellationToken::new();
     let _stop = stopped.clone().drop_guard();
     let expected_until = Instant::now() + STARTING_TOGETHER;
     let discovered = |addresses| fleet.discovered(addresses);
     discovery::discover(targets, discovered, |address, unlisted| {
-        let (security, fleet, texts) = (security.clone(), fleet.clone(), Arc::clone(&texts));
-        let dialler = Dialler { address, security, fleet, texts, expected_until };
+        let dialler = Dialler {
+            address,
+            security: security.clone(),
+            fleet: fleet.clone(),
+            texts: Arc::clone(&texts),
+            expected_until,
+        };
         let stopped = stopped.clone();
         tokio::spawn(async move {
-            // A worker that exits as the router stops is no loss to report.
+            // Checking `stopped` first keeps a worker that exits along with the router from being logged as
+            // lost.
             tokio::select! {
                 biased;
                 () = stopped.cancelled() => {}
@@ -118,12 +75,12 @@ struct Dialler {
     address: SocketAddr,
     security: LinkDialler,
     fleet: Fleet,
-    texts: Arc<Texts>,
-    /// Until then, a worker that has never answered is taken to be starting.
+    texts: Arc<TextCache>,
+    /// Until this time, a worker that has never answered is assumed to be starting.
     expected_until: Instant,
 }
 
-/// A link on which the hello has come.
+/// A link on which the worker's hello has arrived.
 struct Link {
     worker: WorkerId,
     connection: Channel,
@@ -131,82 +88,103 @@ struct Link {
 }
 
 impl Dialler {
-    /// A link outlives its DNS record, as a pod loses that before it has handed its work off.
+    /// Dials the worker again whenever its link ends, until `unlisted` is cancelled. An open link is kept
+    /// even then, since a pod loses its DNS record before it has handed off its work.
     async fn keep_linked(self, unlisted: CancellationToken) {
         let address = self.address;
-        let (mut pause, mut last, mut was_linked) = (REDIAL.0, None, false);
+        let mut backoff = Backoff::default();
+        let mut last_failure = None;
+        let mut was_linked = false;
         let mut reported = Some(DialState::Untried);
         self.fleet.dialling(address, reported.clone()).await;
         while !unlisted.is_cancelled() {
-            let broken = match self.link().await {
+            let connection = unless_silent(connect(address, &self.security)).await;
+            let link = match &connection {
+                Ok(connection) => self.link(connection.clone()).await,
+                Err(failure) => Err(failure.clone()),
+            };
+            let failure = match link {
                 Ok(link) => {
-                    let broken = self.serve(link).await;
-                    (pause, was_linked, reported) = (REDIAL.0, true, Some(DialState::Down));
-                    broken
+                    backoff = Backoff::default();
+                    was_linked = true;
+                    reported = Some(DialState::Down);
+                    self.serve(link).await
                 }
-                Err(broken) if last.as_ref() == Some(&broken) => broken,
-                Err(broken @ (Broken::Unreachable(_) | Broken::Loading(_))) => {
-                    tracing::info!("waiting for a worker at {address}: {broken}");
-                    broken
-                }
-                Err(broken) => {
-                    tracing::warn!("cannot use the worker at {address}: {broken}");
-                    broken
+                Err(failure) => {
+                    if last_failure.as_ref() != Some(&failure) {
+                        self.log_failed_dial(&failure);
+                    }
+                    failure
                 }
             };
-            let state = self.state_after(&broken, was_linked);
+            // Only a worker that is loading is waited for on its connection. Any other connection closes now.
+            let loading = connection.ok().filter(|_| matches!(failure, LinkError::Loading(_)));
+            let state = self.state_after(&failure, was_linked);
             if state != reported {
                 self.fleet.dialling(address, state.clone()).await;
                 reported = state;
             }
-            let in_vain = matches!(broken, Broken::Unusable(_) | Broken::Duplicate);
-            unlisted.run_until_cancelled(sleep(if in_vain { REDIAL_IN_VAIN } else { pause })).await;
-            (pause, last) = (REDIAL.1.min(2 * pause), Some(broken));
+            match loading {
+                Some(connection) => unlisted.run_until_cancelled(backoff.wait_for_load(connection)).await,
+                None => unlisted.run_until_cancelled(backoff.wait_after(&failure)).await,
+            };
+            last_failure = Some(failure);
         }
         self.fleet.dialling(address, None).await;
     }
 
-    fn state_after(&self, broken: &Broken, was_linked: bool) -> Option<DialState> {
-        match broken {
-            Broken::Duplicate => None,
-            Broken::Loading(name) => Some(DialState::Loading(name.clone())),
+    fn log_failed_dial(&self, failure: &LinkError) {
+        let address = self.address;
+        match failure {
+            LinkError::Unreachable(_) | LinkError::Loading(_) => {
+                tracing::info!("waiting for a worker at {address}: {failure}");
+            }
+            _ => tracing::warn!("cannot use the worker at {address}: {failure}"),
+        }
+    }
+
+    fn state_after(&self, failure: &LinkError, was_linked: bool) -> Option<DialState> {
+        match failure {
+            LinkError::Duplicate => None,
+            LinkError::Loading(name) => Some(DialState::Loading(name.clone())),
             _ if !was_linked && Instant::now() < self.expected_until => Some(DialState::Expected),
             _ => Some(DialState::Down),
         }
     }
 
-    async fn link(&self) -> Result<Link, Broken> {
-        let connection = unless_silent(connect(self.address, &self.security)).await?;
+    /// Opens the link's stream, reads the worker's hello, and adds the worker to the fleet.
+    async fn link(&self, connection: Channel) -> Result<Link, LinkError> {
         let mut client = WorkerClient::with_interceptor(connection.clone(), self.security.clone())
             .max_decoding_message_size(MAX_MESSAGE_BYTES);
         let (commands, outgoing) = mpsc::unbounded_channel();
         let mut updates = unless_silent(client.link(Outgoing::new(outgoing))).await?.into_inner();
         let Message::Hello(hello) = next(&mut updates).await? else {
-            return Err(Broken::Unusable("its first message is not a hello".into()));
+            return Err(LinkError::Unusable("its first message is not a hello".into()));
         };
         let hello = Hello::try_from(hello)?;
-        let Parsed { text, image_preprocessor } = self.texts.get(&mut client, &hello.card).await?;
+        let ParsedText { text, image_preprocessor } = self.texts.get(&mut client, &hello.card).await?;
         let worker = Worker::new(self.address, hello, text, commands);
         let linked = self.fleet.linked(worker.with_image_preprocessor(image_preprocessor)).await;
-        Ok(Link { worker: linked.ok_or(Broken::Duplicate)?, connection, updates })
+        Ok(Link { worker: linked.ok_or(LinkError::Duplicate)?, connection, updates })
     }
 
-    /// Keeps the fleet told of a link until it breaks, and says why it did.
-    async fn serve(&self, Link { worker, connection, updates }: Link) -> Broken {
+    /// Relays a link's updates to the fleet until the link breaks, and returns why it did.
+    async fn serve(&self, Link { worker, connection, updates }: Link) -> LinkError {
         let mut is_draining = false;
-        let broken = tokio::select! {
-            Err(broken) = self.relay(worker, updates, &mut is_draining) => broken,
-            broken = until_stalled(connection) => broken,
+        let failure = tokio::select! {
+            Err(failure) = self.relay(worker, updates, &mut is_draining) => failure,
+            failure = until_stalled(connection) => failure,
         };
-        let end = if matches!(broken, Broken::Unreachable(_)) { LinkEnd::Closed } else { LinkEnd::GivenUp };
+        let end =
+            if matches!(failure, LinkError::Unreachable(_)) { LinkEnd::Closed } else { LinkEnd::GivenUp };
         self.fleet.unlinked(worker, end).await;
-        // That is how a worker stops, and how it ends a switch.
+        // A draining worker closes its link when it stops, and when it has switched its weights.
         if is_draining && end == LinkEnd::Closed {
             tracing::info!("the draining worker at {} has ended its link", self.address);
         } else {
-            tracing::warn!("lost the worker at {}: {broken}", self.address);
+            tracing::warn!("lost the worker at {}: {failure}", self.address);
         }
-        broken
+        failure
     }
 
     async fn relay(
@@ -214,34 +192,34 @@ impl Dialler {
         worker: WorkerId,
         mut updates: Streaming<wire::LinkResponse>,
         is_draining: &mut bool,
-    ) -> Result<Infallible, Broken> {
+    ) -> Result<Infallible, LinkError> {
         loop {
             match next(&mut updates).await? {
                 Message::Update(update) => {
                     *is_draining = update.draining;
                     self.fleet.updated(worker, update.try_into()?).await;
                 }
-                Message::Hello(_) => return Err(Broken::Unusable("it sent a second hello".into())),
+                Message::Hello(_) => return Err(LinkError::Unusable("it sent a second hello".into())),
             }
         }
     }
 }
 
-async fn connect(address: SocketAddr, security: &LinkDialler) -> Result<Channel, Broken> {
+async fn connect(address: SocketAddr, security: &LinkDialler) -> Result<Channel, LinkError> {
     let endpoint = security
         .endpoint(address)
-        .map_err(|error| Broken::Unusable(error.to_string()))?
+        .map_err(|error| LinkError::Unusable(error.to_string()))?
         .tcp_nodelay(true)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(2 * STREAM_WINDOW);
-    endpoint.connect().await.map_err(|error| Broken::caused_by(&error))
+    endpoint.connect().await.map_err(|error| LinkError::caused_by(&error))
 }
 
 /// The next message of a kind that this release knows.
-async fn next(incoming: &mut Streaming<wire::LinkResponse>) -> Result<Message, Broken> {
+async fn next(incoming: &mut Streaming<wire::LinkResponse>) -> Result<Message, LinkError> {
     loop {
         let response = unless_silent(incoming.message()).await?;
-        let response = response.ok_or_else(|| Broken::Unreachable("it closed the link".into()))?;
+        let response = response.ok_or_else(|| LinkError::Unreachable("it closed the link".into()))?;
         if let Some(message) = response.message {
             return Ok(message);
         }

@@ -1,4 +1,5 @@
-//! The commands on their way to one worker. A start with large images goes in pieces, which all other commands pass.
+//! The commands on their way to one worker. A start with large images is sent in pieces, and all other
+//! commands overtake those.
 
 use std::collections::VecDeque;
 use std::pin::Pin;
@@ -11,7 +12,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 pub(super) struct Outgoing {
     commands: UnboundedReceiver<LinkRequest>,
-    /// The pieces of files, and after each job's pieces its start.
+    /// The pieces of image files, with each job's start after its pieces.
     uploads: VecDeque<Upload>,
 }
 
@@ -25,11 +26,12 @@ impl Outgoing {
         Self { commands, uploads: VecDeque::new() }
     }
 
-    /// Gives the command back if it is to be sent at once.
+    /// Queues the pieces of a large start. Any other command is returned, to be sent at once.
     fn sort(&mut self, command: Command) -> Option<Command> {
         match command {
             Command::Start(mut start) => {
-                let (job, pieces) = (start.id, start.take_file_pieces());
+                let job = start.id;
+                let pieces = start.take_file_pieces();
                 if pieces.is_empty() {
                     return Some(Command::Start(start));
                 }
@@ -37,7 +39,7 @@ impl Outgoing {
                 self.uploads.extend(commands.map(|command| Upload { job, command }));
                 None
             }
-            // The worker is told all the same, as it may hold some of the pieces.
+            // The cancel is still sent, since the worker may hold some of the pieces.
             Command::Cancel(job) => {
                 self.uploads.retain(|upload| upload.job != job);
                 Some(command)

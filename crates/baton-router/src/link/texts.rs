@@ -9,10 +9,10 @@ use baton_proto::link::wire::FetchTextRequest;
 use baton_text::TextModel;
 use tokio::sync::Mutex;
 
-use super::{Broken, Client, unless_silent};
+use super::{Client, LinkError, unless_silent};
 
-/// Several times the largest published tokenizer.
-const MOST_BYTES: usize = 256 << 20;
+/// The limit on a revision's text files: several times the largest published tokenizer.
+const MAX_TEXT_FILE_BYTES: usize = 256 << 20;
 
 #[derive(PartialEq, Eq, Hash)]
 enum Key {
@@ -20,8 +20,8 @@ enum Key {
     Contents(blake3::Hash),
 }
 
-/// What a router makes of a revision's text files.
-pub(super) struct Parsed {
+/// The tokenizer, chat template and image preprocessor of one revision.
+pub(super) struct ParsedText {
     pub(super) text: Arc<TextModel>,
     pub(super) image_preprocessor: Option<ImagePreprocessor>,
 }
@@ -29,31 +29,34 @@ pub(super) struct Parsed {
 #[derive(Default)]
 struct Slot {
     text: Weak<TextModel>,
-    /// Kept only by revision, since it follows from the card as well as from the files.
+    /// Set only in slots that are keyed by revision, since it depends on the model's card as well as on the
+    /// files.
     image_preprocessor: Option<ImagePreprocessor>,
 }
 
-/// The fleet's catalog is what keeps a model alive.
+/// Holds only weak references, so a tokenizer is freed when its model leaves the fleet's catalog.
 #[derive(Default)]
-pub(super) struct Texts(Mutex<HashMap<Key, Arc<Mutex<Slot>>>>);
+pub(super) struct TextCache(Mutex<HashMap<Key, Arc<Mutex<Slot>>>>);
 
-impl Texts {
-    /// Links that ask for one revision together wait for the first. If that fails, the next fetches.
-    pub(super) async fn get(&self, client: &mut Client, card: &ModelCard) -> Result<Parsed, Broken> {
+impl TextCache {
+    /// Returns a revision's parsed files, fetching them if needed. Links that ask at the same time wait for
+    /// the first; if its fetch fails, the next one tries.
+    pub(super) async fn get(&self, client: &mut Client, card: &ModelCard) -> Result<ParsedText, LinkError> {
         let slot = self.slot(Key::Revision(card.revision.clone())).await;
         let mut slot = slot.lock().await;
         if let Some(text) = slot.text.upgrade() {
-            return Ok(Parsed { text, image_preprocessor: slot.image_preprocessor.clone() });
+            return Ok(ParsedText { text, image_preprocessor: slot.image_preprocessor.clone() });
         }
         let files = fetch(client, &card.revision).await?;
         let image_preprocessor = card.images.map(|card| ImagePreprocessor::new(&card, &files)).transpose()?;
         let text = self.parse(files).await?;
         *slot = Slot { text: Arc::downgrade(&text), image_preprocessor: image_preprocessor.clone() };
-        Ok(Parsed { text, image_preprocessor })
+        Ok(ParsedText { text, image_preprocessor })
     }
 
-    /// New weights mostly come with the same files, and parsing those again would keep a switched worker out for longer.
-    async fn parse(&self, files: TextFiles) -> Result<Arc<TextModel>, Broken> {
+    /// Parses the files, unless the same contents are parsed already. New weights usually come with the same
+    /// files, and parsing those again would keep a switched worker out of service for longer.
+    async fn parse(&self, files: TextFiles) -> Result<Arc<TextModel>, LinkError> {
         let mut hasher = blake3::Hasher::new();
         for (name, bytes) in &files {
             hasher.update(blake3::hash(name.as_bytes()).as_bytes()).update(blake3::hash(bytes).as_bytes());
@@ -64,12 +67,12 @@ impl Texts {
             return Ok(text);
         }
         let parsed = tokio::task::spawn_blocking(move || TextModel::new(&files)).await;
-        let text = Arc::new(parsed.map_err(|panic| Broken::Unusable(panic.to_string()))??);
+        let text = Arc::new(parsed.map_err(|panic| LinkError::Unusable(panic.to_string()))??);
         slot.text = Arc::downgrade(&text);
         Ok(text)
     }
 
-    /// Also drops the slots of revisions that are gone.
+    /// Finds or makes the slot of `key`, and drops the slots of revisions that are gone.
     async fn slot(&self, key: Key) -> Arc<Mutex<Slot>> {
         let mut slots = self.0.lock().await;
         slots.retain(|_, slot| {
@@ -79,14 +82,15 @@ impl Texts {
     }
 }
 
-async fn fetch(client: &mut Client, revision: &str) -> Result<TextFiles, Broken> {
+async fn fetch(client: &mut Client, revision: &str) -> Result<TextFiles, LinkError> {
     let request = FetchTextRequest { revision: revision.to_owned() };
     let mut chunks = unless_silent(client.fetch_text(request)).await?.into_inner();
-    let (mut files, mut bytes) = (TextFiles::new(), 0);
+    let mut files = TextFiles::new();
+    let mut bytes = 0;
     while let Some(part) = unless_silent(chunks.message()).await? {
         bytes += part.file.len() + part.chunk.len();
-        if bytes > MOST_BYTES {
-            return Err(Broken::Unusable(format!("its text files have over {MOST_BYTES} bytes")));
+        if bytes > MAX_TEXT_FILE_BYTES {
+            return Err(LinkError::Unusable(format!("its text files have over {MAX_TEXT_FILE_BYTES} bytes")));
         }
         files.entry(part.file).or_default().extend_from_slice(&part.chunk);
     }

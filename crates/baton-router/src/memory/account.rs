@@ -1,31 +1,27 @@
-//! What one request holds of the budget.
+//! One request's share of the memory budget.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::Duration;
 
 use baton_core::{Error, Result};
 use tokio::time::Instant;
-use tokio_util::sync::CancellationToken;
 
 use super::Budget;
-use super::eviction::{Candidate, Standing};
+use super::status::RequestStatus;
 
-/// Charges are booked in whole blocks, so a stream that keeps up with its tokens never locks the budget.
+/// Charges reach the budget in whole blocks, so a stream that keeps up with its tokens never takes the
+/// budget's lock.
 const BLOCK_BYTES: usize = 2 << 10;
-/// A request counts as stalled once it has waited this long for its caller to send or to read.
-pub(crate) const STALLED_AFTER: Duration = Duration::from_secs(1);
 
-/// Open until its last clone and its last charge are dropped.
+/// An account stays open until its last clone and its last charge are dropped.
 #[derive(Clone)]
 pub(crate) struct Account(Arc<Inner>);
 
 struct Inner {
     budget: Budget,
     id: u64,
-    status: Arc<Status>,
-    has_record: AtomicBool,
+    status: Arc<RequestStatus>,
 }
 
 impl Drop for Inner {
@@ -34,60 +30,16 @@ impl Drop for Inner {
     }
 }
 
-/// What the budget knows of a request, apart from its size.
-#[derive(Default)]
-pub(super) struct Status {
-    is_served: AtomicBool,
-    /// The size of its largest job.
-    job_bytes: AtomicUsize,
-    /// While its body is open, when it counts as stalled unless more comes.
-    input_due: Mutex<Option<Instant>>,
-    /// Set while the caller has yet to take the latest part of the reply.
-    unread_since: Mutex<Option<Instant>>,
-    /// Set just before `aborted` is cancelled.
-    error: OnceLock<Error>,
-    aborted: CancellationToken,
-}
-
-fn lock(time: &Mutex<Option<Instant>>) -> MutexGuard<'_, Option<Instant>> {
-    time.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-impl Status {
-    /// How a request that holds `bytes` stands when the budget is full.
-    pub(super) fn candidate(&self, id: u64, bytes: isize, now: Instant) -> Candidate {
-        let is_served = self.is_served.load(Relaxed);
-        let input_due = lock(&self.input_due).filter(|&due| !is_served && due <= now);
-        let standing = match self.overdue_read(now).or(input_due) {
-            Some(since) => Standing::Stalled { since },
-            None if is_served => Standing::Running,
-            None => Standing::Waiting,
-        };
-        let job_bytes = if is_served { self.job_bytes.load(Relaxed) } else { 0 };
-        Candidate { id, standing, bytes, weight: bytes - job_bytes as isize }
-    }
-
-    pub(super) fn is_unread(&self, now: Instant) -> bool {
-        self.overdue_read(now).is_some()
-    }
-
-    /// When the caller should have read on, if that time has passed.
-    fn overdue_read(&self, now: Instant) -> Option<Instant> {
-        lock(&self.unread_since).map(|since| since + STALLED_AFTER).filter(|&due| due <= now)
-    }
-
-    pub(super) fn abort(&self, error: Error) {
-        self.error.get_or_init(|| error);
-        self.aborted.cancel();
+impl Budget {
+    /// Opens the account of a new request.
+    pub(crate) fn open(&self) -> Account {
+        let status = Arc::<RequestStatus>::default();
+        let id = self.register(Arc::clone(&status));
+        Account(Arc::new(Inner { budget: self.clone(), id, status }))
     }
 }
 
 impl Account {
-    pub(super) fn new(budget: Budget, id: u64, status: Arc<Status>) -> Self {
-        Self(Arc::new(Inner { budget, id, status, has_record: false.into() }))
-    }
-
-    /// The budget that it is part of.
     pub(crate) fn budget(&self) -> &Budget {
         &self.0.budget
     }
@@ -97,34 +49,26 @@ impl Account {
         Charge::new(self, bytes, false)
     }
 
-    /// The same for a job. Once the request is served, its largest job is no reason to abort it. Its other jobs
-    /// are, since they may be far more than the workers have taken.
+    /// Charges for a job. Once the request is being served, its largest job no longer counts when a request
+    /// is chosen to be aborted. Its other jobs do, since they may be far more than the workers have taken.
     pub(crate) fn charge_job(&self, bytes: usize) -> Charge {
         Charge::new(self, bytes, true)
     }
 
-    /// A request that is being served is among the last to be aborted.
+    /// Says whether a worker is serving the request. Such a request is among the last to be aborted.
     pub(crate) fn set_served(&self, is_served: bool) {
         self.0.status.is_served.store(is_served, Relaxed);
     }
 
-    /// Says when the request, unless it is being served, counts as stalled for want of input.
+    /// Sets when the request counts as stalled unless more of its body arrives. This does not apply while it
+    /// is being served.
     pub(crate) fn set_input_due(&self, due: Option<Instant>) {
-        *lock(&self.0.status.input_due) = due;
+        self.0.status.set_input_due(due);
     }
 
-    /// Says whether the reply is waiting for its caller.
+    /// Says whether the reply is waiting for its caller to read.
     pub(crate) fn set_unread(&self, is_unread: bool) {
-        *lock(&self.0.status.unread_since) = is_unread.then(Instant::now);
-    }
-
-    /// Notes that the request's own record will count an abort in the metrics.
-    pub(crate) fn set_has_record(&self) {
-        self.0.has_record.store(true, Relaxed);
-    }
-
-    pub(crate) fn has_record(&self) -> bool {
-        self.0.has_record.load(Relaxed)
+        self.0.status.set_unread(is_unread);
     }
 
     pub(super) fn abort(&self, error: Error) {
@@ -136,7 +80,7 @@ impl Account {
         self.0.status.error.get()
     }
 
-    /// Ends when the request is aborted. It does not keep the account open.
+    /// Completes when the request is aborted. The future does not keep the account open.
     pub(super) fn aborted(&self) -> impl Future<Output = ()> + use<> {
         self.0.status.aborted.clone().cancelled_owned()
     }
@@ -183,7 +127,7 @@ impl Charge {
         self.book(self.bytes.swap(bytes, Relaxed), bytes);
     }
 
-    /// For a buffer that keeps the size of the most that it has held.
+    /// Raises the charge to at least `bytes`, for a buffer that grows and never shrinks.
     pub(crate) fn raise_to(&self, bytes: usize) {
         let before = self.bytes.fetch_max(bytes, Relaxed);
         self.book(before, before.max(bytes));

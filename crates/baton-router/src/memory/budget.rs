@@ -9,10 +9,10 @@ use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
-use super::account::{Account, Status};
 use super::eviction::Eviction;
+use super::status::RequestStatus;
 
-/// What any open call takes: its task, its stream, its span and its channels.
+/// The fixed cost of any open call: its task, its stream, its span and its channels.
 const CALL_BYTES: isize = 12 << 10;
 /// The least time between two releases of free memory, since each holds up the threads that allocate.
 const RELEASE_EVERY: Duration = Duration::from_millis(250);
@@ -20,26 +20,27 @@ const RELEASE_EVERY: Duration = Duration::from_millis(250);
 #[derive(Clone)]
 pub(crate) struct Budget(Arc<Mutex<Ledger>>);
 
-/// Sizes are signed, as two threads may book one charge's changes out of order.
+/// Sizes are signed, since two threads may book the changes of one charge out of order.
 struct Ledger {
     limit: isize,
     total: isize,
     gauge: Gauge,
-    /// By id, which rises with time. An aborted request is taken out at once, as its memory is about to be freed.
+    /// The open requests, by an id that rises with time. An aborted request is removed at once, since its
+    /// memory is about to be freed.
     entries: HashMap<u64, Entry>,
     next_id: u64,
-    /// The bytes given up since `much_freed` was last told.
+    /// The bytes released since `much_freed` was last notified.
     freed: isize,
     much_freed: Arc<Notify>,
 }
 
 struct Entry {
     bytes: isize,
-    status: Arc<Status>,
+    status: Arc<RequestStatus>,
 }
 
 impl Budget {
-    /// `gauge` follows the total.
+    /// `gauge` is kept equal to the total.
     pub(crate) fn new(limit: usize, gauge: Gauge) -> Self {
         let ledger = Ledger {
             limit: limit as isize,
@@ -53,23 +54,22 @@ impl Budget {
         Self(Arc::new(Mutex::new(ledger)))
     }
 
-    /// The account of a new request.
-    pub(crate) fn open(&self) -> Account {
-        let status = Arc::<Status>::default();
+    /// Enters a new request in the ledger, and returns its id.
+    pub(super) fn register(&self, status: Arc<RequestStatus>) -> u64 {
         let mut ledger = self.ledger();
         let id = ledger.next_id;
         ledger.next_id += 1;
-        ledger.entries.insert(id, Entry { bytes: 0, status: Arc::clone(&status) });
+        ledger.entries.insert(id, Entry { bytes: 0, status });
         ledger.book(id, CALL_BYTES);
-        Account::new(self.clone(), id, status)
+        id
     }
 
-    /// Gives free memory back to the system whenever requests have given much of it up. It never ends.
+    /// Returns free memory to the system whenever requests have released much of it. Never returns.
     pub(crate) async fn release_freed(self) {
         let much_freed = Arc::clone(&self.ledger().much_freed);
         loop {
             much_freed.notified().await;
-            // This also lets aborted requests drop what they hold.
+            // The pause also lets aborted requests drop what they hold.
             sleep(RELEASE_EVERY).await;
             tokio::task::spawn_blocking(baton_edge::release_free_memory).await.ok();
         }
@@ -102,7 +102,8 @@ impl Ledger {
         }
     }
 
-    /// Ranks the requests only once, since one large charge may displace hundreds.
+    /// Aborts requests until the total fits. They are ranked only once, since one large charge may displace
+    /// hundreds.
     fn make_room(&mut self) {
         let now = Instant::now();
         let candidates = self.entries.iter().map(|(&id, entry)| entry.status.candidate(id, entry.bytes, now));
@@ -162,7 +163,7 @@ mod tests {
     use rand::prelude::*;
 
     use super::*;
-    use crate::memory::Charge;
+    use crate::memory::{Account, Charge};
 
     const KIB: usize = 1 << 10;
     const MIB: usize = 1 << 20;
@@ -259,7 +260,8 @@ mod tests {
 
     #[test]
     fn the_total_stays_within_the_limit_and_ends_at_zero() {
-        let (gauge, random) = (Gauge::<i64>::default(), &mut StdRng::seed_from_u64(0));
+        let gauge = Gauge::<i64>::default();
+        let random = &mut StdRng::seed_from_u64(0);
         let budget = Budget::new(16 * MIB, gauge.clone());
         let mut requests = Vec::new();
         for _ in 0..2000 {
@@ -273,7 +275,11 @@ mod tests {
                     *[Waiting, Served, LongPrompt, Idle].choose(random).unwrap(),
                     bytes,
                 )),
-                _ => requests.choose(random).into_iter().for_each(|(_, charge)| charge.set(bytes)),
+                _ => {
+                    if let Some((_, charge)) = requests.choose(random) {
+                        charge.set(bytes);
+                    }
+                }
             }
             let live = requests.iter().filter(|(account, _)| account.abort_error().is_none());
             let (count, held) =

@@ -1,38 +1,39 @@
-//! Chooses which requests give way when the budget is full.
+//! Chooses which requests to abort when the budget is full.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use tokio::time::Instant;
 
-/// A request whose weight is no more than this is spared where a larger one would not be.
+/// A request up to this weight counts as small, and is spared in cases where a larger one is not.
 const SMALL_BYTES: isize = 512 << 10;
 
 #[derive(Clone, Copy)]
-pub(super) enum Standing {
-    /// It waits for its caller, who is idle, is sending too slowly or has stopped reading.
+pub(super) enum Activity {
+    /// The request waits for its caller, who is idle, is sending too slowly, or has stopped reading.
     Stalled {
         since: Instant,
     },
-    /// It is arriving or queued.
+    /// The request is still arriving, or is queued.
     Waiting,
     Running,
 }
 
 pub(super) struct Candidate {
     pub(super) id: u64,
-    pub(super) standing: Standing,
-    /// What aborting it frees.
+    pub(super) activity: Activity,
+    /// The memory that aborting the request frees.
     pub(super) bytes: isize,
-    /// The bytes that are held against it, which leave out a job that a worker has taken.
+    /// The size by which the request is ranked. It leaves out a job that a worker has taken.
     pub(super) weight: isize,
 }
 
-/// Gives the ids of requests in the order in which they give way: the stalled, the waiting, and the running.
+/// Yields the ids of requests in the order in which they are aborted: the stalled, then the waiting, then the
+/// running.
 ///
-/// The small requests of the first two groups are spared while their group has under a quarter of the budget, so
-/// large uploads cannot close every idle Session. Large running requests go before small waiting ones if they
-/// weigh a quarter between them, so large replies cannot keep newcomers out.
+/// Small stalled or waiting requests are spared while their group holds under a quarter of the budget, so
+/// large uploads cannot close every idle Session. Large running requests go before small waiting ones if
+/// together they weigh a quarter, so large replies cannot keep new requests out.
 pub(super) struct Eviction {
     stalled: Group,
     waiting: Group,
@@ -42,17 +43,20 @@ pub(super) struct Eviction {
 
 impl Eviction {
     pub(super) fn new(candidates: impl Iterator<Item = Candidate>, limit: isize) -> Self {
-        let (mut stalled, mut waiting, mut running) = <(Group, Group, Group)>::default();
-        for Candidate { id, standing, bytes, weight } in candidates {
+        let mut stalled = Group::default();
+        let mut waiting = Group::default();
+        let mut running = Group::default();
+        for Candidate { id, activity, bytes, weight } in candidates {
             let rank = Rank { weight, stalled_since: None, id, bytes };
-            match standing {
-                Standing::Stalled { since } => {
-                    // Among the small ones, only time counts.
+            match activity {
+                Activity::Stalled { since } => {
+                    // All small requests get the same weight, so they are ranked by how long they have
+                    // stalled.
                     let weight = weight.max(SMALL_BYTES);
                     stalled.push(Rank { weight, stalled_since: Some(Reverse(since)), ..rank });
                 }
-                Standing::Waiting => waiting.push(rank),
-                Standing::Running => running.push(rank),
+                Activity::Waiting => waiting.push(rank),
+                Activity::Running => running.push(rank),
             }
         }
         Self { stalled, waiting, running, quarter: limit / 4 }
@@ -76,7 +80,7 @@ impl Iterator for Eviction {
     }
 }
 
-/// The greatest goes first: the heaviest, then the longest stalled, then the newest.
+/// The greatest rank is aborted first: the heaviest, then the longest stalled, then the newest.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
     weight: isize,
@@ -95,7 +99,7 @@ impl Rank {
 struct Group {
     ranks: BinaryHeap<Rank>,
     bytes: isize,
-    /// The weight of its large requests.
+    /// The total weight of the group's large requests.
     large_weight: isize,
 }
 

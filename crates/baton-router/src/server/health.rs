@@ -51,7 +51,8 @@ impl Readiness {
     }
 }
 
-/// The health service, and the future that keeps it true. That ends once it has reported the shutdown.
+/// Returns the gRPC health service, and a future that keeps its statuses current. The future ends once it has
+/// reported the shutdown.
 pub(super) async fn grpc(mut readiness: Readiness) -> (HealthServer<impl Health>, impl Future<Output = ()>) {
     let (reporter, service) = health_reporter();
     for service in ALWAYS_SERVING {
@@ -72,7 +73,8 @@ pub(super) async fn grpc(mut readiness: Readiness) -> (HealthServer<impl Health>
     (service, reporting)
 }
 
-/// `/healthz`, and `/readyz`, which load tools written for vLLM know as `/health`.
+/// `/healthz` and `/readyz`. The latter is also served as `/health`, where load tools written for vLLM look
+/// for it.
 pub(super) fn http(readiness: Readiness) -> axum::Router {
     let ready = |State(readiness): State<Readiness>| async move {
         readiness.check().map(|()| "ready\n").map_err(|why| (StatusCode::SERVICE_UNAVAILABLE, why))

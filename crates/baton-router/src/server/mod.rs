@@ -17,17 +17,19 @@ use tonic::transport::Server;
 use crate::access::Gate;
 use crate::api::{Api, ImageLoader};
 use crate::fleet::{Fleet, FleetTask};
-use crate::http::{Cors, Front};
+use crate::http::Cors;
 use crate::protocol::Protocol;
+use crate::protocol::http::HttpApi;
 use crate::telemetry::Metrics;
 use crate::{RouterConfig, grpc, limits, link};
 use health::Readiness;
 
 /// Pings find callers that vanished without closing their connection.
 const PING_EVERY: Duration = Duration::from_secs(60);
-/// Many times a stream's window, so that a Session that is not being read holds no other call up.
+/// The HTTP/2 window of a connection. It is many times a stream's, so that a Session that is not being read
+/// holds up no other call.
 const CONNECTION_WINDOW: u32 = 16 << 20;
-/// The time given to last bytes and last calls, which may be on their way as the router stops.
+/// How long a stopping router waits for last bytes and last calls that may still be on their way.
 const LINGER: Duration = Duration::from_millis(500);
 
 /// Why a router cannot start, or cannot go on, as one whole sentence.
@@ -64,15 +66,17 @@ impl Router {
         let (metrics, registry) = Metrics::new();
         let (fleet, fleet_task) =
             Fleet::new(config.dispatch(), Arc::clone(&metrics), Instant::now()).map_err(error)?;
-        let gate = Gate::new(&config, Arc::clone(&metrics)).map_err(error)?;
+        let gate = Gate::new(&config, metrics).map_err(error)?;
         let images = ImageLoader::new(&config).map_err(error)?;
-        let api = Api::new(fleet, metrics, images, config.max_backlog_tokens, config.half_caller_memory());
-        let (tls, dialler) = (config.tls().map_err(error)?, config.link_dialler().map_err(error)?);
+        let api = Api::new(fleet, images, config.max_backlog_tokens, config.half_caller_memory());
+        let tls = config.tls().map_err(error)?;
+        let dialler = config.link_dialler().map_err(error)?;
         let listen = |flag, address| {
             let listener = Listener::bind(flag, address).map_err(error)?;
             Ok(listener.with_limit(config.max_connections).with_tls(tls.clone()))
         };
-        let (grpc, http) = (listen("--listen", config.listen)?, listen("--http-listen", config.http_listen)?);
+        let grpc = listen("--listen", config.listen)?;
+        let http = listen("--http-listen", config.http_listen)?;
         Ok(Self { config, grpc, http, gate, cors, dialler, api, fleet_task, registry })
     }
 
@@ -86,15 +90,15 @@ impl Router {
         self.http.address()
     }
 
-    /// Gives true once every worker has been tried and one is ready, or false if the router stops first.
-    /// Await it beside [`Self::serve`], which is what dials the workers.
+    /// Resolves to true once every worker has been tried and one is ready, or to false if the router stops
+    /// first. Await it alongside [`Self::serve`], which is what dials the workers.
     pub fn ready(&self) -> impl Future<Output = bool> + Send + use<> {
         let mut catalog = self.api.fleet.catalog().clone();
         async move { catalog.wait_for(|catalog| catalog.is_ready()).await.is_ok() }
     }
 
-    /// Serves until `shutdown` is cancelled. Then it turns unready, takes no more connections, and
-    /// returns when its calls have ended or the grace period has.
+    /// Serves until `shutdown` is cancelled. Then the router reports that it is not ready, takes no more
+    /// connections, and returns when its calls have ended or the grace period is over.
     pub async fn serve(self, shutdown: CancellationToken) -> Result<(), RouterError> {
         let Self { config, grpc, http, gate, cors, dialler, api, fleet_task, registry } = self;
         let readiness = Readiness { catalog: api.fleet.catalog().clone(), shutdown: shutdown.clone() };
@@ -102,27 +106,29 @@ impl Router {
         let grpc_routes = grpc::routes(api.clone(), health, &gate, &shutdown).map_err(failed)?;
         let http_routes =
             health::http(readiness).merge(metrics_route(registry)).merge(crate::http::routes(api.clone()));
-        let http_routes = gate.guard(http_routes, &shutdown, |path| Protocol::Http(Front::of(path)));
-        let http_routes = cors.apply(crate::http::with_request_ids(http_routes));
+        let http_routes = gate.guard(http_routes, &shutdown, |path| Protocol::Http(HttpApi::of(path)));
+        let http_routes = cors.apply(http_routes);
 
         let mut work = JoinSet::new();
         work.spawn(fleet_task.run());
         work.spawn(gate.budget.clone().release_freed());
         work.spawn(link::keep_all_linked(config.workers.clone(), dialler, api.fleet));
 
-        let (mut servers, grpc_closed, ended) =
-            (JoinSet::new(), CancellationToken::new(), CancellationToken::new());
-        let (serving, closed) =
-            (grpc.serve_grpc(grpc_server(&config), grpc_routes, reporting), grpc_closed.clone());
-        servers.spawn(async move { serving.await.inspect(|()| closed.cancel()) });
+        let mut servers = JoinSet::new();
+        let grpc_closed = CancellationToken::new();
+        let ended = CancellationToken::new();
+        let serving_grpc = grpc.serve_grpc(grpc_server(&config), grpc_routes, reporting);
+        let closed = grpc_closed.clone();
+        servers.spawn(async move { serving_grpc.await.inspect(|()| closed.cancel()) });
         // HTTP goes on answering probes and scrapes while the calls finish.
-        servers.spawn(http.serve_http(http_routes, ended.clone().cancelled_owned()));
+        let max_age = max_connection_age(&config);
+        servers.spawn(http.serve_http_with_max_age(http_routes, max_age, ended.clone().cancelled_owned()));
 
         let finishing = async {
             shutdown.cancelled().await;
             tracing::info!(calls = gate.calls.len(), "stopping once the open calls have ended");
             let grace = Duration::from_secs_f64(config.shutdown_grace_seconds);
-            timeout(grace, none_left(&gate.calls, &grpc_closed)).await.ok();
+            timeout(grace, wait_for_calls(&gate.calls, &grpc_closed)).await.ok();
         };
         let serving = async {
             while let Some(served) = servers.join_next().await {
@@ -136,7 +142,7 @@ impl Router {
             Some(Err(panic)) = work.join_next() => return Err(failed(panic)),
             () = finishing => None,
         };
-        // Without the fleet, every job ends in an error that allows `resume`.
+        // Stopping the fleet ends every job with an error that allows `resume`.
         work.shutdown().await;
         ended.cancel();
         match served {
@@ -152,17 +158,23 @@ fn grpc_server(config: &RouterConfig) -> Server {
         .initial_connection_window_size(CONNECTION_WINDOW)
         // The default would close a connection whose caller cancels a few dozen calls at once.
         .http2_max_pending_accept_reset_streams(Some(limits::STREAMS_PER_CONNECTION as usize))
-        // tonic lifts hyper's bound on streams that a broken caller makes the router reset.
+        // tonic removes hyper's limit on how many streams a broken caller can make the router reset. This
+        // restores one.
         .http2_max_local_error_reset_streams(Some(limits::STREAMS_PER_CONNECTION as usize))
         .http2_keepalive_interval(Some(PING_EVERY));
-    match Duration::from_secs_f64(config.max_connection_age_seconds) {
-        Duration::ZERO => server,
-        age => server.max_connection_age(age),
+    match max_connection_age(config) {
+        Some(age) => server.max_connection_age(age),
+        None => server,
     }
 }
 
-/// Waits for the calls and not for their connections, which an idle caller may take long to close.
-async fn none_left(calls: &TaskTracker, grpc_closed: &CancellationToken) {
+fn max_connection_age(config: &RouterConfig) -> Option<Duration> {
+    Some(Duration::from_secs_f64(config.max_connection_age_seconds)).filter(|age| !age.is_zero())
+}
+
+/// Waits until no call is open. It does not wait for connections, which an idle caller may take long to
+/// close.
+async fn wait_for_calls(calls: &TaskTracker, grpc_closed: &CancellationToken) {
     calls.close();
     loop {
         calls.wait().await;

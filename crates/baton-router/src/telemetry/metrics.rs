@@ -1,7 +1,7 @@
 //! The router's Prometheus metrics. No label's value comes from a caller.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use baton_core::{Priority, Reason};
 use baton_edge::latency_histogram;
@@ -14,7 +14,8 @@ use prometheus_client::registry::{Metric, Registry};
 use tokio::time::Instant;
 
 use super::recent::RecentLatencies;
-use crate::access::class_name;
+use super::{class_name, lock};
+use crate::error_summary::{ErrorSummary, InvalidKind};
 
 type Labels = Vec<(&'static str, String)>;
 type Series<M> = Family<Labels, M, fn() -> M>;
@@ -22,6 +23,7 @@ type Series<M> = Family<Labels, M, fn() -> M>;
 pub(crate) struct Metrics {
     requests: Series<Counter>,
     refusals: Series<Counter>,
+    invalid_requests: Series<Counter>,
     handoffs: Series<Counter>,
     peer_starts: Series<Counter>,
     prefetches: Series<Counter>,
@@ -35,11 +37,11 @@ pub(crate) struct Metrics {
     backlog: Series<Gauge>,
     ready_workers: Series<Gauge>,
     pub(crate) caller_memory: Gauge,
-    /// By the name of the model.
+    /// The recent latencies of each model, by its name.
     recent: Mutex<HashMap<String, Arc<RecentLatencies>>>,
 }
 
-/// One model's series, so that counting looks nothing up. The arrays are by [`Priority`].
+/// The series of one model, so that counting needs no look-up. The arrays are indexed by [`Priority`].
 pub(crate) struct ModelMetrics {
     pub(super) ok: Counter,
     pub(super) cancelled: Counter,
@@ -95,7 +97,9 @@ impl Metrics {
     pub(crate) fn new() -> (Arc<Self>, Registry) {
         let mut registry = Registry::with_prefix("baton_router");
         let r = &mut registry;
-        let (counter, gauge, seconds) = (Counter::default, Gauge::default, latency_histogram);
+        let counter = Counter::default;
+        let gauge = Gauge::default;
+        let seconds = latency_histogram;
         let caller_memory = gauge();
         r.register("caller_memory_bytes", "What the router holds for open calls", caller_memory.clone());
         let metrics = Self {
@@ -103,6 +107,12 @@ impl Metrics {
             recent: Mutex::default(),
             requests: register(r, "requests", "Admitted requests that have ended", counter),
             refusals: register(r, "refusals", "Requests that were not admitted", counter),
+            invalid_requests: register(
+                r,
+                "invalid_requests",
+                "Refusals as INVALID_REQUEST, by cause",
+                counter,
+            ),
             handoffs: register(r, "handoffs", "Moves of a request to another worker", counter),
             peer_starts: register(r, "peer_starts", "Starts that name a worker to fetch pages from", counter),
             prefetches: register(
@@ -131,30 +141,39 @@ impl Metrics {
             backlog: register(r, "backlog_requests", "Requests that wait or run", gauge),
             ready_workers: register(r, "ready_workers", "Workers that take new requests", gauge),
         };
-        // A series that first appears at 1 has no rate.
-        Reason::ALL.iter().for_each(|&reason| _ = metrics.refusals_for(reason));
+        // Prometheus computes no rate for a series that first appears at 1, so these all start at 0.
+        for &reason in Reason::ALL {
+            metrics.refusals_for(reason);
+        }
+        for kind in InvalidKind::ALL {
+            metrics.invalid_requests_for(kind);
+        }
         (Arc::new(metrics), registry)
     }
 
-    pub(crate) fn refused(&self, reason: Reason) {
-        self.refusals_for(reason).inc();
+    pub(super) fn count_refusal(&self, error: &ErrorSummary) {
+        self.refusals_for(error.reason).inc();
+        if let Some(kind) = error.invalid_kind {
+            self.invalid_requests_for(kind).inc();
+        }
+    }
+
+    fn invalid_requests_for(&self, kind: InvalidKind) -> Counter {
+        self.invalid_requests.get_or_create_owned(&vec![("cause", kind.name().into())])
     }
 
     fn refusals_for(&self, reason: Reason) -> Counter {
         self.refusals.get_or_create_owned(&vec![("reason", reason.name().into())])
     }
 
-    /// Ends the count of ready workers of a model that was removed, which would raise an alert for ever.
+    /// Removes the `ready_workers` series of a model that is gone. Left at 0, it would raise an alert for
+    /// ever.
     pub(crate) fn forget_model(&self, name: &str) {
         self.ready_workers.remove(&vec![("model", name.to_owned())]);
-        self.recent().remove(name);
+        lock(&self.recent).remove(name);
     }
 
-    fn recent(&self) -> MutexGuard<'_, HashMap<String, Arc<RecentLatencies>>> {
-        self.recent.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// `name` is from a worker's hello.
+    /// The series of a model. `name` comes from a worker's hello, never from a caller.
     pub(crate) fn model(&self, name: &str) -> ModelMetrics {
         let model = &vec![("model", name.to_owned())];
         let with = |label, value: &str| [&model[..], &[(label, value.to_owned())]].concat();
@@ -177,7 +196,7 @@ impl Metrics {
             queued: classes.each_ref().map(|class| self.queued.get_or_create_owned(class)),
             backlog: self.backlog.get_or_create_owned(model),
             ready_workers: self.ready_workers.get_or_create_owned(model),
-            recent: Arc::clone(self.recent().entry(name.to_owned()).or_default()),
+            recent: Arc::clone(lock(&self.recent).entry(name.to_owned()).or_default()),
         }
     }
 }

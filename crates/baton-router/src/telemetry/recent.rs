@@ -1,13 +1,14 @@
 //! Percentiles of the latencies of the last minute, which `ListWorkers` reports.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use baton_proto::v1::Latency;
 use hdrhistogram::Histogram;
 use tokio::time::Instant;
 
+use super::lock;
 use crate::time::wire_duration;
 
 const WINDOW: Duration = Duration::from_secs(60);
@@ -43,7 +44,7 @@ fn empty_histogram() -> Histogram<u32> {
 
 impl LatencyWindow {
     pub(super) fn record(&self, now: Instant, latency: Duration) {
-        let mut intervals = self.intervals.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut intervals = lock(&self.intervals);
         if intervals.back().is_none_or(|newest| now - newest.start >= INTERVAL) {
             intervals.retain(|interval| now - interval.start < WINDOW);
             intervals.push_back(Interval { start: now, microseconds: empty_histogram() });
@@ -55,7 +56,7 @@ impl LatencyWindow {
 
     /// Returns `None` if the window has no sample.
     pub(super) fn percentiles(&self, now: Instant) -> Option<Latency> {
-        let intervals = self.intervals.lock().unwrap_or_else(PoisonError::into_inner);
+        let intervals = lock(&self.intervals);
         let mut all = empty_histogram();
         for interval in intervals.iter().filter(|interval| now - interval.start < WINDOW) {
             all.add(&interval.microseconds).expect("all histograms have the same bounds");

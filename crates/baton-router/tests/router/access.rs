@@ -49,7 +49,8 @@ async fn ready(config: RouterConfig) -> TestRouter {
 
 #[tokio::test]
 async fn a_key_decides_the_tenant_the_highest_priority_and_the_admin_right() {
-    let (worker, folder) = (FakeWorker::start(), TempDir::new().unwrap());
+    let worker = FakeWorker::start();
+    let folder = TempDir::new().unwrap();
     let api_keys_file = file(&folder, "clés d'accès.toml", &format!("\u{feff}{KEYS}"));
     let router = ready(changed!(config(&[&worker]), api_keys_file)).await;
     let unknown = |status, words| check_error(&status, Code::Unauthenticated, "UNAUTHENTICATED", words);
@@ -81,7 +82,8 @@ async fn a_key_decides_the_tenant_the_highest_priority_and_the_admin_right() {
 
 #[tokio::test]
 async fn a_key_that_leaves_the_file_stops_working_in_an_open_session_too() {
-    let (worker, folder) = (FakeWorker::start(), TempDir::new().unwrap());
+    let worker = FakeWorker::start();
+    let folder = TempDir::new().unwrap();
     let router = ready(changed!(config(&[&worker]), api_keys_file: file(&folder, "keys", KEYS))).await;
     let (requests, sent) = tokio::sync::mpsc::unbounded_channel();
     let session = router.client().session(with_key(NIGHT, UnboundedReceiverStream::new(sent))).await;
@@ -98,7 +100,8 @@ async fn a_key_that_leaves_the_file_stops_working_in_an_open_session_too() {
 
 #[tokio::test]
 async fn a_broken_keys_file_keeps_the_router_from_starting() {
-    let (worker, folder) = (FakeWorker::start(), TempDir::new().unwrap());
+    let worker = FakeWorker::start();
+    let folder = TempDir::new().unwrap();
     let config = changed!(config(&[&worker]), api_keys_file: file(&folder, "keys", "key = 1"));
     let error = Router::bind(config).await.err().unwrap().to_string();
     assert!(error.contains("(from --api-keys-file) is wrong on line 1"), "{error}");
@@ -106,10 +109,11 @@ async fn a_broken_keys_file_keeps_the_router_from_starting() {
 
 #[tokio::test]
 async fn with_tls_a_plain_caller_gets_health_alone() {
-    let (worker, folder) = (FakeWorker::start(), TempDir::new().unwrap());
+    let worker = FakeWorker::start();
+    let folder = TempDir::new().unwrap();
     let own = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
-    let (tls_cert, tls_key) =
-        (file(&folder, "cert", &own.cert.pem()), file(&folder, "key", &own.signing_key.serialize_pem()));
+    let tls_cert = file(&folder, "cert", &own.cert.pem());
+    let tls_key = file(&folder, "key", &own.signing_key.serialize_pem());
     let router = ready(changed!(config(&[&worker]), tls_cert: tls_cert.clone(), tls_key)).await;
     assert!(router.refusal(request(1)).await.message().contains("needs TLS"));
 
@@ -122,7 +126,8 @@ async fn with_tls_a_plain_caller_gets_health_alone() {
 
 #[tokio::test]
 async fn the_link_carries_its_secret() {
-    let (worker, folder) = (FakeWorker::start(), TempDir::new().unwrap());
+    let worker = FakeWorker::start();
+    let folder = TempDir::new().unwrap();
     let link_secret_file = file(&folder, "secret", "0123456789abcdef\n");
     TestRouter::with(changed!(config(&[&worker]), link_secret_file)).await;
     assert_eq!(worker.state().authorization.as_deref(), Some("Bearer 0123456789abcdef"));

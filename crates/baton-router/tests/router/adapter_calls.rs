@@ -34,7 +34,9 @@ fn check_every_job_had(worker: &FakeWorker, source: &str) {
 async fn every_rpc_takes_an_adapter_and_names_its_revision() {
     let worker = FakeWorker::start();
     let (router, revision) = tuned(&worker).await;
-    let (mut client, model, prompt) = (router.client(), || "tuned".to_owned(), || Some("Hi".to_owned()));
+    let mut client = router.client();
+    let model = || "tuned".to_owned();
+    let prompt = || Some("Hi".to_owned());
 
     let started = router.generate(of("tuned")).await.started.unwrap();
     assert_eq!((started.model, &started.revision), (model(), &revision));
@@ -158,7 +160,8 @@ async fn a_stream_does_not_resume_on_other_weights_than_its_own() {
     let worker = FakeWorker::start();
     let (router, _) = tuned(&worker).await;
     let again = async |model: &str| router.generate(of(model)).await.resumed(&of(model)).0;
-    let (of_base, of_adapter) = (again("tiny").await, again("tuned").await);
+    let of_base = again("tiny").await;
+    let of_adapter = again("tuned").await;
 
     let elsewhere = FakeWorker::start();
     let other_router = TestRouter::start(&[&elsewhere]).await;
@@ -178,7 +181,10 @@ async fn an_adapter_that_no_worker_can_read_is_not_worth_a_retry() {
     let (router, _) = tuned(&worker).await;
     worker.restart(|state| state.unreadable = vec![SOURCE]);
     until(async || worker.state().adapters.contains_key("tuned")).await;
-    check_error(&router.refusal(of("tuned")).await, Code::FailedPrecondition, "BAD_SOURCE", "");
+    let status = router.refusal(of("tuned")).await;
+    check_error(&status, Code::FailedPrecondition, "BAD_SOURCE", "the router's log has the cause");
+    assert!(!status.message().contains(SOURCE), "{status}");
     let refusal = call(&router, "POST /v1/completions", json!({ "model": "tuned", "prompt": "Hi" })).await;
     assert_eq!(refusal.json(424)["error"]["code"], "bad_source");
+    assert!(!refusal.body.contains(SOURCE), "{}", refusal.body);
 }

@@ -98,7 +98,8 @@ async fn random_cancels_disconnects_and_drains_leave_every_count_at_zero() {
     let call = async |seed: u64| {
         let mut random = StdRng::seed_from_u64(seed);
         let mut asked = GenerateRequest { n: Some(random.random_range(1..3)), ..request(6) };
-        (asked.priority, asked.sampling.as_mut().unwrap().seed) = (random.random_range(0..4), Some(seed));
+        asked.priority = random.random_range(0..4);
+        asked.sampling.as_mut().unwrap().seed = Some(seed);
         workers[0].state().refusals += usize::from(random.random_ratio(1, 200));
         if seed.is_multiple_of(100) {
             workers[1].state().draining = random.random();

@@ -48,7 +48,8 @@ async fn blocks_come_whole_or_as_events_and_go_back_in() {
         let deltas = events.iter().filter(|event| event["index"] == index);
         assert_eq!(deltas.filter_map(|event| event["delta"][field].as_str()).collect::<String>(), text);
     }
-    let (first, last) = (&events[0]["message"]["usage"], &events[events.len() - 2]["usage"]);
+    let first = &events[0]["message"]["usage"];
+    let last = &events[events.len() - 2]["usage"];
     let [fresh, cached] =
         ["input_tokens", "cache_read_input_tokens"].map(|name| last[name].as_u64().unwrap());
     assert!(cached > 0 && first["input_tokens"] == fresh + cached, "{first} {last}");

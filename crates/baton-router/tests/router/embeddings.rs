@@ -99,7 +99,8 @@ async fn the_route_cuts_shortens_and_adapts_as_the_call_does() {
 async fn a_call_of_the_wrong_kind_is_told_that_before_anything_else() {
     for (model, advice) in [("bert", "call Embed"), ("bert-reranker", "call Rerank")] {
         let (_worker, router) = serving(model).await;
-        let (mut client, messages) = (router.client(), vec![message("user", "Hi")]);
+        let mut client = router.client();
+        let messages = vec![message("user", "Hi")];
         let wrong =
             v1::GenerateRequest { prompt: None, messages: messages.clone(), n: Some(0), ..request(0) };
         let other_kind = match model {
@@ -135,8 +136,8 @@ async fn many_inputs_fill_four_steps_and_come_back_in_order() {
     let router = TestRouter::start(&[&worker]).await;
     let words = |index: usize| 34 + index % 9;
     let mut inputs: Vec<_> = (0..900).map(|index| "the ".repeat(words(index))).collect();
-    let (mut client, request) =
-        (router.client(), EmbedRequest { inputs: inputs.clone(), ..Default::default() });
+    let mut client = router.client();
+    let request = EmbedRequest { inputs: inputs.clone(), ..Default::default() };
     let embedding = tokio::spawn(async move { client.embed(request).await });
     // A step holds 4,096 tokens, and an input has 40 on average.
     until(async || worker.jobs() == 4 * 4096 / 40).await;

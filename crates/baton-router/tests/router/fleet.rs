@@ -19,7 +19,8 @@ async fn placed(router: &TestRouter, request: GenerateRequest) -> (String, u32, 
 async fn a_prefix_goes_back_to_its_worker_through_any_router_and_only_for_its_tenant() {
     let workers = [FakeWorker::start(), FakeWorker::start(), FakeWorker::start()];
     let workers = workers.each_ref();
-    let (router, beside) = (TestRouter::start(&workers).await, TestRouter::start(&workers).await);
+    let router = TestRouter::start(&workers).await;
+    let beside = TestRouter::start(&workers).await;
     let (home, ..) = placed(&router, long_prompt()).await;
     until(async || beside.fleet().await.workers.iter().any(|worker| worker.cached_pages == 6)).await;
     for router in [&router, &beside, &TestRouter::start(&workers).await] {
@@ -70,8 +71,8 @@ async fn each_model_is_served_by_its_own_workers() {
 
 #[tokio::test]
 async fn a_long_request_goes_to_the_pool_that_holds_it() {
-    let (small, large) =
-        (FakeWorker::with(|state| state.pool_tokens = 64), FakeWorker::with(|state| state.pool_tokens = 128));
+    let small = FakeWorker::with(|state| state.pool_tokens = 64);
+    let large = FakeWorker::with(|state| state.pool_tokens = 128);
     let router = TestRouter::start(&[&small, &large]).await;
     let transcript = router.generate(GenerateRequest { max_tokens: None, ..long_prompt() }).await;
     assert_eq!(

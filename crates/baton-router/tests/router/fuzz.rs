@@ -222,7 +222,8 @@ fn is_served<T>(seed: u64, result: Result<T, Status>) -> bool {
 async fn arbitrary_requests_are_served_or_refused_as_the_callers_fault() {
     let worker = FakeWorker::with(|state| (state.card.context_length, state.steps) = (512, Some(0)));
     let router = TestRouter::start(&[&worker]).await;
-    let (mut client, mut served) = (router.client(), 0);
+    let mut client = router.client();
+    let mut served = 0;
     for seed in 0..1500 {
         let request = Fuzzer(StdRng::seed_from_u64(seed)).generate();
         let GenerateRequest { model, revision, prompt, messages, chat, omit_bos, .. } = request.clone();
@@ -237,8 +238,11 @@ async fn arbitrary_requests_are_served_or_refused_as_the_callers_fault() {
     worker.run_freely();
     for seed in 0..200 {
         let f = &mut Fuzzer(StdRng::seed_from_u64(seed));
-        let (first_position, top_logprobs, raw_logits) = (f.count(), f.count(), f.flag());
-        let (prompt, prompt_token_ids) = (f.maybe(Fuzzer::text), f.some(Fuzzer::number));
+        let first_position = f.count();
+        let top_logprobs = f.count();
+        let raw_logits = f.flag();
+        let prompt = f.maybe(Fuzzer::text);
+        let prompt_token_ids = f.some(Fuzzer::number);
         let sampling = f.maybe(Fuzzer::sampling);
         let score = v1::ScoreRequest {
             prompt,
@@ -258,7 +262,8 @@ async fn arbitrary_requests_are_served_or_refused_as_the_callers_fault() {
             seed,
             client.embed(v1::EmbedRequest { inputs: f.some(Fuzzer::text), ..Default::default() }).await,
         );
-        let (token_ids, keep_special_tokens) = (f.some(Fuzzer::number), f.flag());
+        let token_ids = f.some(Fuzzer::number);
+        let keep_special_tokens = f.flag();
         is_served(
             seed,
             client
@@ -276,7 +281,8 @@ async fn arbitrary_requests_are_served_or_refused_as_the_callers_fault() {
 #[tokio::test]
 async fn arbitrary_images_are_served_or_refused_as_the_callers_fault() {
     for model in ["idefics3", "qwen3_vl", "gemma3-images"] {
-        let ((_worker, router), mut served) = (serving(model).await, 0);
+        let (_worker, router) = serving(model).await;
+        let mut served = 0;
         for seed in 0..100 {
             let f = &mut Fuzzer(StdRng::seed_from_u64(seed));
             let mut request = asking(f.some(Fuzzer::part));
@@ -291,8 +297,8 @@ async fn arbitrary_images_are_served_or_refused_as_the_callers_fault() {
 
 #[tokio::test]
 async fn arbitrary_inputs_of_encoders_are_served_or_refused_as_the_callers_fault() {
-    let ((_one, embedder), (_other, reranker)) =
-        (serving("xlm-roberta").await, serving("bert-reranker").await);
+    let (_one, embedder) = serving("xlm-roberta").await;
+    let (_other, reranker) = serving("bert-reranker").await;
     let mut served = 0;
     for seed in 0..150 {
         let f = &mut Fuzzer(StdRng::seed_from_u64(seed));
@@ -332,7 +338,8 @@ async fn a_damaged_resume_token_is_refused_or_changes_no_token() {
     let (again, _) = whole.resumed(&request);
     let token = BASE64.decode(&again.resume.as_ref().unwrap().resume_token).unwrap();
     for (place, bits) in (0..token.len()).flat_map(|place| [(place, 0x01), (place, 0x80), (place, 0x7f)]) {
-        let (mut token, mut again) = (token.clone(), again.clone());
+        let mut token = token.clone();
+        let mut again = again.clone();
         token[place] ^= bits;
         again.resume.as_mut().unwrap().resume_token = BASE64.encode(token);
         match router.open(again).await {
@@ -345,14 +352,15 @@ async fn a_damaged_resume_token_is_refused_or_changes_no_token() {
 #[tokio::test]
 async fn garbled_link_messages_fail_calls_but_never_the_router() {
     let run = async |seed| {
-        let (mut random, mut messages) = (StdRng::seed_from_u64(seed), 0);
+        let mut random = StdRng::seed_from_u64(seed);
+        let mut messages = 0;
         let garble = move |message: wire::LinkResponse| {
             messages += 1;
             // The hello, or one of the first updates.
             if messages == 1 + seed % 4 { garbled(&message, &mut random) } else { message }
         };
-        let (damaged, sound) =
-            (FakeWorker::with(|state| state.garble = Some(Box::new(garble))), FakeWorker::start());
+        let damaged = FakeWorker::with(|state| state.garble = Some(Box::new(garble)));
+        let sound = FakeWorker::start();
         let router = TestRouter::unlinked(config(&[&damaged, &sound])).await;
         until(async || router.fleet().await.workers.iter().any(|w| w.state() == v1::WorkerState::Ready))
             .await;

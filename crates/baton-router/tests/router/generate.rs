@@ -18,7 +18,8 @@ async fn a_stream_is_started_then_deltas_then_finished_then_a_summary() {
     let router = TestRouter::start(&[&worker]).await;
     let transcript = router.generate(GenerateRequest { request_id: "mine".into(), ..request(5) }).await;
 
-    let (started, summary) = (transcript.started(), transcript.summary());
+    let started = transcript.started();
+    let summary = transcript.summary();
     assert_eq!((&*started.request_id, &*started.model, started.seed), ("mine", "tiny", 0));
     assert_eq!(started.candidates, []);
     let [choice] = transcript.choices.as_slice() else { panic!("{transcript:?}") };
@@ -212,7 +213,8 @@ async fn complete_collects_reasoning_and_tool_calls() {
         GenerateRequest { prompt: None, messages: vec![message("user", "Go")], chat, ..request(500) };
 
     let reply = router.client().complete(request.clone()).await.unwrap().into_inner();
-    let (choice, streamed) = (&reply.choices[0], router.generate(request).await.choices.remove(0));
+    let choice = &reply.choices[0];
+    let streamed = router.generate(request).await.choices.remove(0);
     assert_eq!(
         (&*choice.reasoning, &*choice.text, streamed.reason()),
         ("hm", "Sure.", FinishReason::ToolCalls)

@@ -13,7 +13,8 @@ fn tricky() -> GenerateRequest {
 
 /// A router with a generation that is five steps in on the first worker, and a second that stands by.
 async fn midway(second: impl FnOnce(&mut State)) -> (FakeWorker, FakeWorker, TestRouter, Reader) {
-    let (first, second) = (FakeWorker::paused(), FakeWorker::with(second));
+    let first = FakeWorker::paused();
+    let second = FakeWorker::with(second);
     let router = TestRouter::start(&[&first, &second]).await;
     router.drain(second.address, false).await.unwrap();
     let mut reader = router.open(tricky()).await.unwrap();

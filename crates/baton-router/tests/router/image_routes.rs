@@ -43,7 +43,8 @@ fn body(route: &str, parts: Vec<Value>) -> Value {
 #[tokio::test]
 async fn every_route_makes_the_job_that_grpc_does_and_counts_its_tokens() {
     let (worker, router) = serving("idefics3").await;
-    let (wide, tall) = (picture("wide.png"), picture("tall.png"));
+    let wide = picture("wide.png");
+    let tall = picture("tall.png");
     let messages = vec![
         turn("user", [text("See"), image(&wide)]),
         message("assistant", "A"),
@@ -93,7 +94,8 @@ async fn every_route_makes_the_job_that_grpc_does_and_counts_its_tokens() {
 #[tokio::test]
 async fn an_error_names_the_part_as_its_own_api_does() {
     let (_worker, router) = serving("qwen3_vl").await;
-    let (good, bad) = (picture("tall.png"), b"BM a bitmap");
+    let good = picture("tall.png");
+    let bad = b"BM a bitmap";
     let of_type = |kind| json!({ "type": kind });
     let result = |block| json!({ "type": "tool_result", "tool_use_id": "c", "content": [block] });
     let stored = json!({ "type": "image", "source": { "type": "file", "file_id": "f" } });

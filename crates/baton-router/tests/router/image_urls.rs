@@ -27,7 +27,8 @@ struct Site {
 
 impl Site {
     async fn start() -> Self {
-        let (listener, visits) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Visits::default());
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let visits = Visits::default();
         let address = listener.local_addr().unwrap();
         let pages = axum::Router::new().fallback(page).with_state(Arc::clone(&visits));
         tokio::spawn(axum::serve(listener, pages).into_future());
@@ -85,7 +86,8 @@ async fn check_refusal(router: &TestRouter, urls: &[String], words: &str) {
 
 #[tokio::test]
 async fn a_listed_hosts_images_are_fetched_in_order_and_nothing_of_the_caller_is_sent() {
-    let (site, other) = (Site::start().await, Site::start().await);
+    let site = Site::start().await;
+    let other = Site::start().await;
     let (worker, router) = fetching(vec!["127.0.0.1".into()], 60.0).await;
     let urls = [site.url(&format!("go?{}", other.url("wide"))), site.url("chunked"), site.url("go?/wide")];
     let mut request = Request::new(of(&urls));
@@ -103,7 +105,8 @@ async fn a_listed_hosts_images_are_fetched_in_order_and_nothing_of_the_caller_is
 
 #[tokio::test]
 async fn no_other_host_is_reached_directly_or_by_a_redirect() {
-    let (listed, unlisted) = (Site::start().await, Site::start().await);
+    let listed = Site::start().await;
+    let unlisted = Site::start().await;
     let (_worker, by_default) = fetching(Vec::new(), 60.0).await;
     check_refusal(&by_default, &[unlisted.url("wide")], "which the router does not list in --image-host")
         .await;

@@ -33,7 +33,8 @@ fn two_pictures() -> GenerateRequest {
 #[tokio::test]
 async fn every_call_gives_images_the_tokens_and_spans_that_transformers_does() {
     for model in ["idefics3", "gemma3-images", "qwen3_vl"] {
-        let ((worker, router), case) = (serving(model).await, expected(model).remove(0));
+        let (worker, router) = serving(model).await;
+        let case = expected(model).remove(0);
         let part = |part: &Value| match part["file"].as_str() {
             Some(name @ "wide.png") => image(&picture(name)),
             Some(name) => image_at(data_url(&picture(name))),
@@ -100,7 +101,8 @@ async fn a_bad_image_is_refused_by_its_place_and_its_cause() {
     let worker = FakeWorker::with(|state| state.serve("qwen3_vl"));
     let limits = changed!(config(&[&worker]), max_images: 3, max_image_mib: 1, max_image_pixels: 10_000);
     let router = TestRouter::with(limits).await;
-    let (good, half) = (picture("tall.png"), padded(MIB / 2 + 1));
+    let good = picture("tall.png");
+    let half = padded(MIB / 2 + 1);
     let mut vast = picture("formats/transparent.gif");
     vast[6..10].copy_from_slice(&[101, 0, 100, 0]);
     let sourceless = v1::ContentPart { kind: Some(Kind::Image(v1::Image::default())) };
@@ -167,7 +169,8 @@ async fn a_phones_photo_is_counted_once_while_it_runs_and_goes_with_a_hand_off()
 #[tokio::test]
 async fn a_resume_needs_the_same_images_and_scores_its_tokens_with_them() {
     let (worker, router) = serving("gemma3-images").await;
-    let (wide, tall) = (picture("wide.png"), picture("tall.png"));
+    let wide = picture("wide.png");
+    let tall = picture("tall.png");
     for processed_logprobs in [false, true] {
         let of = |part| GenerateRequest { logprobs: true, processed_logprobs, ..asking([part]) };
         let whole = router.generate(of(image(&wide))).await;
@@ -214,7 +217,8 @@ async fn truncating_the_history_drops_the_images_of_dropped_turns() {
         state.card.context_length = 64;
     });
     let router = TestRouter::start(&[&worker]).await;
-    let (wide, tall) = (picture("wide.png"), picture("tall.png"));
+    let wide = picture("wide.png");
+    let tall = picture("tall.png");
     let messages =
         vec![turn("user", [image(&wide)]), message("assistant", "A"), turn("user", [image(&tall)])];
     let request = GenerateRequest { messages, ..asking([]) };

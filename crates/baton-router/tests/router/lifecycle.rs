@@ -44,7 +44,8 @@ async fn a_stopping_router_turns_unready_and_finishes_its_streams() {
     let router = TestRouter::start(&[&worker]).await;
     check_health(&router, Serving, 200).await;
     let watch = HealthClient::new(router.channel.clone()).watch(HealthCheckRequest::default()).await;
-    let (mut watch, reader) = (watch.unwrap().into_inner(), router.open(request(5)).await.unwrap());
+    let mut watch = watch.unwrap().into_inner();
+    let reader = router.open(request(5)).await.unwrap();
     assert_eq!(watch.message().await.unwrap().unwrap().status(), Serving);
 
     router.shutdown.cancel();
@@ -72,7 +73,8 @@ async fn an_old_connection_keeps_its_open_streams() {
 async fn ready_says_whether_a_worker_came_before_the_router_stopped() {
     for frozen in [false, true] {
         let worker = FakeWorker::with(|state| state.frozen = frozen);
-        let (router, shutdown) = (Router::bind(config(&[&worker])).await.unwrap(), CancellationToken::new());
+        let router = Router::bind(config(&[&worker])).await.unwrap();
+        let shutdown = CancellationToken::new();
         let ready = router.ready();
         tokio::spawn(router.serve(shutdown.clone()));
         if frozen {
@@ -85,7 +87,8 @@ async fn ready_says_whether_a_worker_came_before_the_router_stopped() {
 #[tokio::test]
 async fn a_router_that_cannot_start_says_why_in_one_sentence() {
     let worker = FakeWorker::start();
-    let (good, taken) = (config(&[&worker]), worker.address);
+    let good = config(&[&worker]);
+    let taken = worker.address;
     let in_use = format!(
         "cannot listen on {taken}: the port is already in use; choose another address with --http-listen"
     );

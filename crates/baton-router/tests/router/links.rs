@@ -1,4 +1,4 @@
-//! Links that are cut, stalled or slowed while both their ends live on.
+//! Dialling workers, and links that are cut, stalled or slowed while both their ends live on.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -8,6 +8,7 @@ use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tonic::Code;
+use tonic_health::ServingStatus;
 
 use crate::support::{FakeWorker, TestRouter, check_error, config, request, until};
 
@@ -36,7 +37,8 @@ struct Proxy {
 impl Proxy {
     async fn to(worker: &FakeWorker) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, target) = (listener.local_addr().unwrap(), worker.address);
+        let address = listener.local_addr().unwrap();
+        let target = worker.address;
         let faults = watch::Sender::new(Fault { to_worker: Flow::Free, to_router: Flow::Free });
         let later_faults = faults.clone();
         tokio::spawn(async move {
@@ -128,4 +130,32 @@ async fn a_request_that_breaks_every_link_is_not_tried_for_ever() {
         "UNAVAILABLE",
         "broke 5 times in a row",
     );
+}
+
+#[tokio::test]
+async fn a_loading_worker_is_not_dialled_again_until_its_health_changes() {
+    let worker = FakeWorker::with(|state| state.loading = true);
+    let router = TestRouter::unlinked(config(&[&worker])).await;
+    until(async || router.fleet().await.workers.iter().any(|worker| worker.loading_model == "tiny")).await;
+    // A router that did not wait would dial five times in this time.
+    tokio::time::sleep(Duration::from_millis(400)).await;
+    assert!(worker.state().refused_links <= 2);
+
+    worker.state().loading = false;
+    let health = worker.state().health.clone().unwrap();
+    health.set_service_status("", ServingStatus::Serving).await;
+    router.until_linked(1).await;
+}
+
+#[tokio::test]
+async fn a_worker_at_an_ipv6_address_serves_and_drains() {
+    let Ok(listener) = std::net::TcpListener::bind("[::1]:0") else {
+        return eprintln!("skipped: this machine has no IPv6 loopback");
+    };
+    let worker = FakeWorker::on(listener, |_| {});
+    let router = TestRouter::start(&[&worker]).await;
+    assert_eq!(router.generate(request(3)).await.choices[0].text, "abc");
+    let address = router.fleet().await.workers.remove(0).address;
+    assert!(address.starts_with("[::1]:"), "{address}");
+    router.drain(address, false).await.unwrap();
 }

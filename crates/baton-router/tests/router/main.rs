@@ -40,6 +40,7 @@ mod rollout;
 mod score;
 mod session;
 mod support;
+mod timings;
 mod updates;
 mod validation;
 mod vllm;

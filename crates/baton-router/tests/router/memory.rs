@@ -91,7 +91,8 @@ async fn unfinished_uploads_give_way_to_smaller_requests_on_both_ports() {
     until(async || held(&router).await == 0).await;
 
     let client = connect(&router).await;
-    let (mut bodies, mut responses) = (Vec::new(), stream::FuturesUnordered::new());
+    let mut bodies = Vec::new();
+    let mut responses = stream::FuturesUnordered::new();
     for _ in 0..20 {
         let (response, body) = announce(&router, &client, "Tokenize", ANNOUNCED).await;
         bodies.push(body);

@@ -22,11 +22,16 @@ async fn metrics_follow_requests_through_the_queue_a_hand_off_and_every_outcome(
     check_metrics(&router, &["ready_workers 1", "handoffs_total 0", r#"refusals_total{reason="QUOTA"} 0"#])
         .await;
     let long = || GenerateRequest { prompt: Some("q".repeat(20)), ..request(4) };
-    let (kept, dropped) = (tokio::spawn(router.open(long())), tokio::spawn(router.open(long())));
+    let kept = tokio::spawn(router.open(long()));
+    let dropped = tokio::spawn(router.open(long()));
     check_metrics(&router, &[r#"queued_requests{priority="standard"} 2"#, "backlog_requests 2"]).await;
 
+    let model = router.fleet().await.models.remove(0);
+    assert_eq!((&*model.name, model.queued_standard, model.running, model.first_token), ("tiny", 2, 0, None));
+
     worker.state().full = false;
-    let (mut kept, dropped) = (kept.await.unwrap().unwrap(), dropped.await.unwrap().unwrap());
+    let mut kept = kept.await.unwrap().unwrap();
+    let dropped = dropped.await.unwrap().unwrap();
     check_metrics(&router, &[r#"queued_requests{priority="standard"} 0"#, "backlog_requests 2"]).await;
     drop(dropped);
     until(async || worker.jobs() == 1).await;
@@ -62,4 +67,7 @@ async fn metrics_follow_requests_through_the_queue_a_hand_off_and_every_outcome(
     ];
     check_metrics(&router, &totals).await;
     assert!(!router.get("/metrics").await.1.contains("made up"));
+    let model = router.fleet().await.models.remove(0);
+    let samples = [model.first_token, model.per_token, model.queue].map(|latency| latency.unwrap().samples);
+    assert_eq!((samples, model.output_tokens), ([1, 3, 2], 4));
 }

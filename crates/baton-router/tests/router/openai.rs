@@ -105,7 +105,8 @@ async fn a_chat_completion_has_openais_shape_whole_and_streamed() {
     let worker = FakeWorker::start();
     let router = TestRouter::start(&[&worker]).await;
     let reply = call(&router, CHAT, chat(json!({ "max_tokens": 3, "n": 2, "model": "tiny" }))).await;
-    let (whole, prompt_tokens) = (reply.json(200), worker.last_job().prompt.len());
+    let whole = reply.json(200);
+    let prompt_tokens = worker.last_job().prompt.len();
     assert!(reply.head.contains("x-request-id: abc"));
     assert_eq!(
         [&whole["id"], &whole["object"], &whole["model"]],
@@ -175,8 +176,10 @@ async fn every_setting_reaches_the_job_and_null_is_unset() {
 
     let mut nulls: Value =
         settings.as_object().unwrap().keys().map(|key| (key.clone(), Value::Null)).collect();
-    (nulls["max_tokens"], nulls["seed"], nulls["top_k"], nulls["unheard_of"]) =
-        (1.into(), 0.into(), (-1).into(), Value::Null);
+    nulls["max_tokens"] = 1.into();
+    nulls["seed"] = 0.into();
+    nulls["top_k"] = (-1).into();
+    nulls["unheard_of"] = Value::Null;
     call(&router, CHAT, chat(nulls)).await.json(200);
     assert_eq!(last_generation(&worker).sampling, Default::default());
 }
@@ -280,7 +283,8 @@ async fn a_prompt_is_read_while_a_later_one_waits_for_the_quota() {
 async fn echo_scores_the_prompt_even_with_nothing_to_generate() {
     let worker = FakeWorker::start();
     let router = TestRouter::start(&[&worker]).await;
-    let (nine, a) = (logprob(encode("9")[0], 1), logprob(letters(0, 0, 1)[0], 2));
+    let nine = logprob(encode("9")[0], 1);
+    let a = logprob(letters(0, 0, 1)[0], 2);
     let mut request = json!({ "prompt": "89", "seed": 0, "echo": true, "logprobs": 1, "max_tokens": 1 });
     let expected = json!({
         "tokens": ["8", "9", "a"],

@@ -13,7 +13,8 @@ const PROMPT: std::ops::Range<u32> = 100..140;
 
 fn sharing(set_up: impl FnOnce(&mut State)) -> FakeWorker {
     FakeWorker::with(|state| {
-        (state.page_bytes, state.cost.per_token) = (1000, 1e-3);
+        state.page_bytes = 1000;
+        state.cost.per_token = 1e-3;
         set_up(state);
     })
 }
@@ -42,7 +43,8 @@ async fn cached_on(holder: &FakeWorker, other: &FakeWorker) -> TestRouter {
 
 #[tokio::test]
 async fn a_start_names_the_peer_that_holds_its_prompt_for_the_same_tenant_and_salt() {
-    let (holder, other) = (sharing(|_| {}), sharing(|_| {}));
+    let holder = sharing(|_| {});
+    let other = sharing(|_| {});
     let router = cached_on(&holder, &other).await;
     for stranger in [
         GenerateRequest { tenant: "other".into(), ..long_request(1) },
@@ -75,7 +77,8 @@ async fn the_pages_in_a_workers_host_memory_draw_their_prompt_and_are_listed() {
     let plain = FakeWorker::start();
     TestRouter::start(&[&plain]).await.generate(long_request(1)).await;
     let host_pages = pages_of(plain.last_job().cache_root, PROMPT).iter().map(|page| page.short()).collect();
-    let (cold, warm) = (sharing(|_| {}), sharing(|state| state.host_pages = host_pages));
+    let cold = sharing(|_| {});
+    let warm = sharing(|state| state.host_pages = host_pages);
     let router = TestRouter::start(&[&cold, &warm]).await;
     let transcript = router.generate(long_request(1)).await;
     let chosen = &transcript.started().candidates[0];
@@ -86,7 +89,8 @@ async fn the_pages_in_a_workers_host_memory_draw_their_prompt_and_are_listed() {
 
 #[tokio::test]
 async fn a_draining_worker_streams_on_while_the_pages_of_prompt_and_output_are_copied() {
-    let (old, new) = (sharing(|state| state.steps = Some(10)), sharing(|_| {}));
+    let old = sharing(|state| state.steps = Some(10));
+    let new = sharing(|_| {});
     let router = TestRouter::start(&[&old, &new]).await;
     router.drain(new.address, false).await.unwrap();
     let mut reader = router.open(long_request(20)).await.unwrap();

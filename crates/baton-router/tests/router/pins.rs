@@ -60,7 +60,9 @@ async fn every_rpc_keeps_to_its_pin_or_lists_the_served_revisions() {
     let [old, new] = old_and_new();
     let router = TestRouter::start(&[&old, &new]).await;
     let revisions = async |pin: &str| {
-        let (mut client, revision, prompt) = (router.client(), || pin.to_owned(), || Some("Hi".to_owned()));
+        let mut client = router.client();
+        let revision = || pin.to_owned();
+        let prompt = || Some("Hi".to_owned());
         let score = v1::ScoreRequest { revision: revision(), prompt: prompt(), ..Default::default() };
         let embed =
             v1::EmbedRequest { revision: revision(), inputs: vec!["a".into(); 3], ..Default::default() };

@@ -69,7 +69,8 @@ async fn a_router_gives_the_adapters_back_to_a_fleet_that_has_lost_them_all() {
 async fn a_bad_addition_says_why_and_changes_nothing() {
     let tiny = FakeWorker::with(|state| state.unreadable = vec!["/bad"]);
     let other = FakeWorker::with(|state| {
-        (state.card.name, state.card.revision) = ("other".into(), "two".into());
+        state.card.name = "other".into();
+        state.card.revision = "two".into();
         state.configure_adapter("theirs", "/theirs");
     });
     let router = TestRouter::start(&[&tiny, &other]).await;
@@ -85,7 +86,8 @@ async fn a_bad_addition_says_why_and_changes_nothing() {
     for _ in 0..2 {
         add("sql", "/sql", "tiny").await.unwrap();
     }
-    let (invalid, long) = ((Code::InvalidArgument, "INVALID_REQUEST"), "n".repeat(257));
+    let invalid = (Code::InvalidArgument, "INVALID_REQUEST");
+    let long = "n".repeat(257);
     for (name, source, base_model, (code, reason), words) in [
         ("", "/a", "tiny", invalid, "name is \"\""),
         (&long, "/a", "tiny", invalid, "the limit is 256"),

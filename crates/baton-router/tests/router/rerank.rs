@@ -46,7 +46,8 @@ async fn results_fall_by_score_and_ties_go_by_index_within_a_tenants_quota() {
     let router = TestRouter::with(changed!(config(&[&worker]), tenants)).await;
     let lengths = [0, 3, 1, 7, 2, 4, 11];
     for (top_n, order) in [(0, &[1, 3, 6, 4, 2, 0, 5][..]), (2, &[1, 3]), (99, &[1, 3, 6, 4, 2, 0, 5])] {
-        let (return_documents, priority) = (top_n == 2, v1::Priority::Batch.into());
+        let return_documents = top_n == 2;
+        let priority = v1::Priority::Batch.into();
         let request =
             RerankRequest { top_n, return_documents, priority, tenant: "small".into(), ..of(&lengths) };
         let result = |&index: &usize| v1::RerankResult {
@@ -106,7 +107,10 @@ async fn the_routes_have_the_shape_of_coheres_and_vllms() {
         ],
     });
     for route in [ROUTE, "POST /v2/rerank", "POST /rerank"] {
-        assert_eq!(call(&router, route, &body).await.json(200), expected);
+        let mut reply = call(&router, route, &body).await.json(200);
+        let timings = reply.as_object_mut().unwrap().remove("timings").unwrap();
+        assert!(timings["queue"].is_f64(), "{timings}");
+        assert_eq!(reply, expected);
     }
 
     let long = json!({ "query": "the", "documents": "the ".repeat(5000), "return_documents": false });

@@ -10,7 +10,8 @@ use crate::support::{
 
 /// Breaks the stream after each number of steps, the last included, and resumes it on another router.
 async fn check_every_break(worker: FakeWorker, request: GenerateRequest) {
-    let (first, second) = (TestRouter::start(&[&worker]).await, TestRouter::start(&[&worker]).await);
+    let first = TestRouter::start(&[&worker]).await;
+    let second = TestRouter::start(&[&worker]).await;
     let whole = first.generate(request.clone()).await;
     let lengths = || whole.choices.iter().map(|choice| choice.tokens.len());
     for steps in 0..=lengths().max().unwrap() {
@@ -72,7 +73,9 @@ async fn reasoning_that_never_closes_resumes_at_any_token() {
 #[tokio::test]
 async fn the_token_pins_the_seed_the_defaults_and_the_context_limit() {
     let mut worker = FakeWorker::with(|state| {
-        (state.steps, state.pool_tokens, state.card.defaults.top_k) = (Some(3), 32, Some(20));
+        state.steps = Some(3);
+        state.pool_tokens = 32;
+        state.card.defaults.top_k = Some(20);
     });
     let request = GenerateRequest { prompt: Some("Hello".into()), ..Default::default() };
     let first = TestRouter::with(changed!(config(&[&worker]), shutdown_grace_seconds: 0.0)).await;
@@ -152,7 +155,8 @@ async fn a_caller_that_stops_reading_is_dropped_and_can_resume() {
 async fn a_resume_is_not_refused_for_the_quota_that_its_own_log_probs_took() {
     let worker = FakeWorker::start();
     let mut asked = GenerateRequest { prompt: None, prompt_token_ids: vec![9; 3010], ..Default::default() };
-    (asked.max_tokens, asked.logprobs) = (Some(4), true);
+    asked.max_tokens = Some(4);
+    asked.logprobs = true;
     let first = TestRouter::start(&[&worker]).await;
     worker.allow(2);
     let mut reader = first.open(asked.clone()).await.unwrap();

@@ -12,7 +12,8 @@ fn of(model: &str) -> GenerateRequest {
 }
 
 fn other_model(state: &mut State) {
-    (state.card.name, state.card.revision) = ("other".into(), "two".into());
+    state.card.name = "other".into();
+    state.card.revision = "two".into();
 }
 
 /// A router that would keep a request waiting for longer than a test may take.

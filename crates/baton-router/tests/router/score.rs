@@ -12,7 +12,8 @@ use crate::support::{FakeWorker, TestRouter, check_error, config, request, soon,
 async fn score_reports_each_position_from_the_first_that_is_asked_for() {
     let worker = FakeWorker::start();
     let router = TestRouter::start(&[&worker]).await;
-    let (text, tokens) = ("Hello, world", encode("Hello, world"));
+    let text = "Hello, world";
+    let tokens = encode("Hello, world");
     for first_position in [0, 1, 5, tokens.len() as u32] {
         let request = v1::ScoreRequest {
             prompt: Some(text.into()),

@@ -11,7 +11,8 @@ fn sampling(request: &mut GenerateRequest) -> &mut v1::Sampling {
 
 /// Makes it a conversation.
 fn chat(request: &mut GenerateRequest) -> &mut v1::ChatOptions {
-    (request.prompt, request.messages) = (None, vec![message("user", "Hi")]);
+    request.prompt = None;
+    request.messages = vec![message("user", "Hi")];
     request.chat.get_or_insert_default()
 }
 

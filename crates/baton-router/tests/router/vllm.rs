@@ -29,7 +29,8 @@ async fn the_extra_sampling_fields_reach_the_job() {
         "dry_multiplier": 0.5, "dry_sequence_breakers": [], "lz_penalty": 0.25, "adaptive": true, "verbosity": "low",
     });
     call(&router, CHAT, chat(fields)).await.json(200);
-    let (sampling, stopping) = (last_generation(&worker).sampling, last_generation(&worker).stopping);
+    let sampling = last_generation(&worker).sampling;
+    let stopping = last_generation(&worker).stopping;
     assert_eq!((sampling.temperature, stopping.strings.len()), (0.0, 0));
     assert_eq!(
         sampling.banned_runs.iter().map(|run| ids(run)).collect::<Vec<_>>(),
@@ -48,8 +49,8 @@ async fn the_extra_sampling_fields_reach_the_job() {
 async fn each_field_for_a_grammar_gives_its_constraint() {
     let worker = FakeWorker::start();
     let router = TestRouter::start(&[&worker]).await;
-    let (schema, lark) =
-        (|text: &str| Constraint::JsonSchema(text.into()), |text: &str| Constraint::Lark(text.into()));
+    let schema = |text: &str| Constraint::JsonSchema(text.into());
+    let lark = |text: &str| Constraint::Lark(text.into());
     let gbnf = "\u{feff}# A list.\r\nroot ::= \"[\" item-1 (\",\" root)? |\r\nitem-1 ::= [^a-c\\]-]{1,2} .";
     for (name, value, expected) in [
         ("json", json!({ "type": "null" }), schema(r#"{"type":"null"}"#)),
@@ -88,8 +89,8 @@ async fn a_grammar_holds_the_tools_that_are_strict_allowed_or_beside_a_format() 
             tools.in_grammar().map(|tool| format!("{}{}", tool.name, tool.parameters)).collect();
         (tools.choice, schemas.join(" "), generation.constraint.is_some())
     };
-    let (loose, simple) =
-        (json!([tool("f", false), tool("g", false)]), r#"{"properties":{"path":{"type":"string"}}}"#);
+    let loose = json!([tool("f", false), tool("g", false)]);
+    let simple = r#"{"properties":{"path":{"type":"string"}}}"#;
     let format = json!({ "type": "json_object" });
     assert_eq!(run(json!({ "tools": loose })).await, (ToolChoice::Auto, String::new(), false));
     let shown = worker.last_job().prompt;
@@ -167,7 +168,8 @@ async fn token_ids_and_prompt_logprobs_stand_where_vllm_puts_them() {
 
     let request = merged(fields, json!({ "prompt": ["7", "89"], "prompt_logprobs": 1 }));
     let choice = call(&router, TEXT_ROUTE, request).await.json(200)["choices"][1].take();
-    let (nine, a) = (encode("9")[0], letters(0, 0, 1)[0]);
+    let nine = encode("9")[0];
+    let a = letters(0, 0, 1)[0];
     let scores = json!({
         nine.to_string(): { "logprob": logprob(nine, 1), "rank": null, "decoded_token": "9" },
         a.to_string(): { "logprob": -1.0, "rank": 1, "decoded_token": "a" },
@@ -234,7 +236,8 @@ async fn text_and_messages_are_tokenized_and_come_back() {
 
 #[tokio::test]
 async fn only_listed_origins_may_read_replies_and_their_preflight_needs_no_key() {
-    let (worker, keys) = (FakeWorker::start(), tempfile::NamedTempFile::new().unwrap());
+    let worker = FakeWorker::start();
+    let keys = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(keys.path(), "[[key]]\nkey = \"night-night-night\"\ntenant = \"night\"").unwrap();
     let preflight = async |router: &TestRouter, origin: &str| {
         let headers = format!("origin: {origin}\r\naccess-control-request-method: POST");
@@ -243,8 +246,8 @@ async fn only_listed_origins_may_read_replies_and_their_preflight_needs_no_key()
     };
     assert!(!preflight(&TestRouter::start(&[&worker]).await, "https://a.test").await);
 
-    let (cors_origins, api_keys_file) =
-        (vec!["https://A.test:443/".to_owned()], Some(keys.path().to_owned()));
+    let cors_origins = vec!["https://A.test:443/".to_owned()];
+    let api_keys_file = Some(keys.path().to_owned());
     let router = TestRouter::unlinked(changed!(config(&[&worker]), cors_origins, api_keys_file)).await;
     assert!(preflight(&router, "https://a.test").await && !preflight(&router, "https://b.test").await);
     let refusal = Reply::read(open(&router, "POST /v1/messages", "origin: https://a.test", "").await).await;

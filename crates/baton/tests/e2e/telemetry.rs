@@ -1,6 +1,7 @@
 //! Traces as a collector receives them, logs, and metrics.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 
@@ -17,8 +18,10 @@ use opentelemetry_proto::tonic::common::v1::any_value::Value;
 use opentelemetry_proto::tonic::trace::v1::Span;
 use prost::Message;
 use rustix::process::Signal;
+use serde_json::Value as Json;
 use tokio::net::TcpListener;
 use tokio::process::Command;
+use tonic::codegen::Service;
 use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status};
 
@@ -151,6 +154,8 @@ async fn one_trace_spans_the_caller_the_router_and_both_workers_of_a_hand_off() 
     let root = collector.span("chat llama").attributes;
     assert_eq!(attribute(&root, "gen_ai.operation.name"), "chat");
     assert_eq!(attribute(&root, "gen_ai.usage.output_tokens"), "Some(IntValue(3000))");
+    let reasons = attribute(&root, "gen_ai.response.finish_reasons");
+    assert!(reasons.starts_with("Some(ArrayValue(") && reasons.contains("max_tokens"), "{reasons}");
     assert_eq!(attribute(&collector.span("job").attributes, "baton.request.id"), "first");
     assert!(!format!("{:?}", collector.0.lock().unwrap()).contains(PRIVATE));
 }
@@ -158,8 +163,10 @@ async fn one_trace_spans_the_caller_the_router_and_both_workers_of_a_hand_off() 
 #[tokio::test]
 async fn serve_sends_its_last_spans_at_exit_and_logs_ids_but_no_prompt_or_key() {
     const KEY: &str = "key-that-must-not-be-logged";
-    let (collector, folder) = (Collector::default(), tempfile::tempdir().unwrap());
-    let (keys, log) = (folder.path().join("keys.toml"), folder.path().join("log"));
+    let collector = Collector::default();
+    let folder = tempfile::tempdir().unwrap();
+    let keys = folder.path().join("keys.toml");
+    let log = folder.path().join("log");
     std::fs::write(&keys, format!("[[key]]\nkey = '{KEY}'\ntenant = 'a'")).unwrap();
     let mut command = serve_command(&["--model", &tiny("llama"), "--log-format=json"]);
     command
@@ -191,6 +198,84 @@ async fn serve_sends_its_last_spans_at_exit_and_logs_ids_but_no_prompt_or_key() 
     }
 }
 
+/// The `request ended` line of a request, once the router has written it.
+async fn log_line(log: &Path, request_id: &str) -> Json {
+    eventually("the request's log line", async || {
+        let text = std::fs::read_to_string(log).unwrap();
+        let lines = text.lines().filter_map(|line| serde_json::from_str::<Json>(line).ok());
+        lines.into_iter().find(|line| line["message"] == "request ended" && line["request_id"] == request_id)
+    })
+    .await
+}
+
+#[tokio::test]
+async fn one_log_line_explains_each_request_and_each_refusal() {
+    const KEY: &str = "key-that-must-not-be-logged";
+    const CHAT: &str = "/v1/chat/completions";
+    let folder = tempfile::tempdir().unwrap();
+    let keys = folder.path().join("keys.toml");
+    let log = folder.path().join("log");
+    std::fs::write(&keys, format!("[[key]]\nkey = '{KEY}'\ntenant = 'acme'")).unwrap();
+    let mut command = serve_command(&["--model", &tiny("llama"), "--log-format=json", "--api-keys-file"]);
+    command.arg(keys).env("RUST_LOG", "baton=info");
+    command.stderr(std::fs::File::options().create(true).append(true).open(&log).unwrap());
+    let mut server = Server::start(&mut command).await;
+    let base = format!("http://{}", server.line("HTTP on ").await);
+    let client = reqwest::Client::builder().no_proxy().build().unwrap();
+    let post = async |path: &str, key: &str, body: String| {
+        let response = client.post(format!("{base}{path}")).bearer_auth(key).body(body).send().await.unwrap();
+        let id = response.headers()["x-request-id"].to_str().unwrap().to_owned();
+        response.bytes().await.unwrap();
+        log_line(&log, &id).await
+    };
+    let chat =
+        |more: &str| format!(r#"{{"messages": [{{"role": "user", "content": "{PRIVATE}"}}], {more}}}"#);
+
+    let served = post(CHAT, KEY, chat(r#""max_tokens": 2, "priority": 1"#)).await;
+    assert_eq!([&served["model"], &served["tenant"], &served["class"]], ["llama", "acme", "batch"]);
+    assert_eq!([&served["cached_tokens"], &served["handoffs"]], [0, 0]);
+    assert!(served["worker"].is_string() && served["revision"].is_string(), "{served}");
+    let times = ["queue", "first_token", "seconds"].map(|name| served[name].as_f64().unwrap());
+    assert!(times.is_sorted(), "{served}");
+
+    for (path, key, body, cause, field) in [
+        (CHAT, KEY, chat(r#""max_tokns": 2"#), "unknown_field", Some("max_tokns")),
+        (CHAT, KEY, chat(&format!(r#""{PRIVATE}": 2"#)), "unknown_field", None),
+        (CHAT, KEY, chat(&format!(r#""top_p": "{PRIVATE}""#)), "bad_value", Some("top_p")),
+        (CHAT, KEY, chat(r#""top_p": 7"#), "bad_value", Some("top_p")),
+        (CHAT, KEY, chat("}"), "bad_json", None),
+        (CHAT, KEY, "[],".repeat(1 << 19), "too_large", None),
+        (CHAT, KEY, chat(r#""model": "other""#), "model_not_found", None),
+        (CHAT, "wrong-key-that-must-not-be-logged", String::new(), "unauthenticated", None),
+        ("/v1/audio", KEY, String::new(), "unknown_route", None),
+        (&"/x".repeat(5000), KEY, String::new(), "unknown_route", None),
+    ] {
+        let line = post(path, key, body).await;
+        assert_eq!([&line["outcome"], &line["cause"]], ["refused", cause], "{line}");
+        assert_eq!(line["field"].as_str(), field, "{line}");
+        assert!(line.to_string().len() < 1000, "{line}");
+    }
+
+    let mut channel = server.channel().await;
+    for (method, cause) in [("Embed", "undecodable"), ("Guess", "unknown_route")] {
+        // One message of one byte, which is no protobuf.
+        let body = tonic::body::Body::new(axum::body::Body::from(vec![0, 0, 0, 0, 1, 0xff]));
+        let request = axum::http::Request::post(format!("/baton.v1.Inference/{method}"))
+            .header("authorization", format!("Bearer {KEY}"))
+            .header("content-type", "application/grpc");
+        std::future::poll_fn(|cx| channel.poll_ready(cx)).await.unwrap();
+        let response = channel.call(request.body(body).unwrap()).await.unwrap();
+        let id = response.headers()["x-request-id"].to_str().unwrap();
+        assert_eq!(log_line(&log, id).await["cause"], cause);
+    }
+
+    let metrics = client.get(format!("{base}/metrics")).send().await.unwrap().text().await.unwrap();
+    assert_eq!(total(&metrics, "baton_router_refusals_total"), 12.0);
+    assert_eq!(total(&metrics, r#"baton_router_invalid_requests_total{cause="unknown_route"}"#), 3.0);
+    let log = std::fs::read_to_string(log).unwrap();
+    assert!(!log.contains(KEY) && !log.contains("private"), "{log}");
+}
+
 #[tokio::test]
 async fn a_collector_that_never_answers_holds_up_neither_requests_nor_the_exit() {
     let silent = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -210,7 +295,8 @@ async fn a_collector_that_never_answers_holds_up_neither_requests_nor_the_exit()
 
 #[tokio::test]
 async fn a_wrong_otel_variable_is_a_warning_and_an_unknown_protocol_falls_back_to_protobuf() {
-    let (collector, log) = (Collector::default(), tempfile::NamedTempFile::new().unwrap());
+    let collector = Collector::default();
+    let log = tempfile::NamedTempFile::new().unwrap();
     for (endpoint, warning) in [(None, "using http/protobuf"), (Some("no-scheme"), "exporting no traces")] {
         let mut command = serve_command(&["--model", &tiny("llama")]);
         collector.receive_from(&mut command, "http/json").await;
@@ -256,7 +342,8 @@ async fn metrics_agree_with_what_callers_got_and_callers_add_no_series() {
     }
     assert_eq!(cached, 96);
     router.await_idle().await;
-    let (of_router, of_worker) = (router.metrics().await, worker.metrics().await);
+    let of_router = router.metrics().await;
+    let of_worker = worker.metrics().await;
     for (metrics, process) in [(&of_router, "router"), (&of_worker, "worker")] {
         let tokens = ["prompt", "cached", "output"]
             .map(|kind| total(metrics, &format!("baton_{process}_{kind}_tokens_total")));

@@ -29,7 +29,8 @@ pub(super) fn decode(url: &str) -> Result<Vec<u8>> {
     decoded.map_err(|error| Error::invalid(format!("the image is not valid base64: {error}")))
 }
 
-/// Base64 without percent escapes and line breaks, and in the standard alphabet if it was in that for URLs.
+/// Removes percent escapes and white space from base64, and translates the URL-safe alphabet to the standard
+/// one.
 fn normalized(payload: &str) -> Vec<u8> {
     let standard = |symbol| match symbol {
         b'-' => b'+',

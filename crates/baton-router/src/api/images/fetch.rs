@@ -10,20 +10,20 @@ use reqwest::{Client, Response, Url};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
 
-const MOST_REDIRECTS: usize = 5;
-/// For all requests together, since each takes a file descriptor that links may need.
-const MOST_FETCHES: usize = 64;
+const MAX_REDIRECTS: usize = 5;
+/// The limit on concurrent fetches over all requests. Each takes a file descriptor that a link may need.
+const MAX_FETCHES: usize = 64;
 const IDLE_CONNECTIONS_PER_HOST: usize = 4;
-/// Servers refuse longer ones, and parsing them would hold up the threads that relay tokens.
-const LONGEST_URL: usize = 16 << 10;
-/// Image servers choose a format by this, and would otherwise choose AVIF.
+/// Servers refuse longer URLs, and parsing them would hold up the threads that relay tokens.
+const MAX_URL_BYTES: usize = 16 << 10;
+/// The `Accept` header. Without it, image servers may send AVIF, which workers cannot decode.
 const FORMATS: &str = "image/png, image/jpeg, image/webp, image/gif, */*;q=0.1";
 
 /// One `--image-host`.
 struct Host {
-    /// As [`Url`] spells it.
+    /// In the normalized spelling of [`Url`].
     name: String,
-    /// `None` allows any.
+    /// `None` allows any port.
     port: Option<u16>,
 }
 
@@ -32,9 +32,10 @@ impl Host {
         if text.contains(['/', '\\', '@', '?', '#', '*']) {
             return None;
         }
-        // A URL drops a port that is its scheme's default, but no port is the default of both.
+        // `Url` drops a port that is its scheme's default. Parsing under both schemes keeps 80 and 443.
         let [http, https] = ["http", "https"].map(|scheme| Url::parse(&format!("{scheme}://{text}")).ok());
-        let (http, https) = (http?, https?);
+        let http = http?;
+        let https = https?;
         Some(Self { name: http.host_str()?.to_owned(), port: http.port().or(https.port()) })
     }
 
@@ -46,9 +47,9 @@ impl Host {
 
 pub(super) struct Fetcher {
     hosts: Vec<Host>,
-    /// `None` while no host is listed, since making one reads the system's certificates.
+    /// `None` if no host is listed. Making a client reads the system's certificates, which may be missing.
     client: Option<Client>,
-    patience: Duration,
+    timeout: Duration,
     permits: Semaphore,
 }
 
@@ -72,28 +73,28 @@ impl Fetcher {
         Ok(Self {
             hosts,
             client,
-            patience: Duration::from_secs_f64(seconds),
-            permits: Semaphore::new(MOST_FETCHES),
+            timeout: Duration::from_secs_f64(seconds),
+            permits: Semaphore::new(MAX_FETCHES),
         })
     }
 
-    /// The file at `url`, for a request whose fetches `began` then. `count` is told of its bytes before they are
-    /// kept, and may refuse them.
+    /// Fetches the file at `url`. The time limit runs from `began`, when the request's first fetch started.
+    /// `count` is called with the size of each part before it is kept, and may refuse it.
     pub(super) async fn fetch(
         &self,
         url: &str,
         began: Instant,
         count: impl Fn(usize) -> Result<()>,
     ) -> Result<Vec<u8>> {
-        let parsed = Some(url).filter(|url| url.len() <= LONGEST_URL).and_then(|url| Url::parse(url).ok());
+        let parsed = Some(url).filter(|url| url.len() <= MAX_URL_BYTES).and_then(|url| Url::parse(url).ok());
         let url = parsed.ok_or_else(|| {
             Error::invalid(format!(
-                "the image's URL is neither a data: URL nor a whole URL of at most {LONGEST_URL} bytes; write \
+                "the image's URL is neither a data: URL nor a whole URL of at most {MAX_URL_BYTES} bytes; write \
                  data:image/png;base64, before a file in base64"
             ))
         })?;
         let client = self.client_for(&url, "is")?;
-        let deadline = began + self.patience;
+        let deadline = began + self.timeout;
         let _permit = timeout_at(deadline, self.permits.acquire()).await.map_err(|_| {
             Error::new(Reason::Overloaded, "the router is fetching too many images; retry, or send the file")
         })?;
@@ -101,12 +102,12 @@ impl Fetcher {
         timeout_at(deadline, fetching).await.map_err(|_| {
             Error::invalid(format!(
                 "the image was not fetched within the {:?} of the router's --image-fetch-seconds",
-                self.patience
+                self.timeout
             ))
         })?
     }
 
-    /// The client, if `url` may be fetched. In an error, `verb` leads from the caller's URL to this one.
+    /// Returns the client if `url` may be fetched. `verb` is "is" or "redirects to", for the error message.
     fn client_for(&self, url: &Url, verb: &str) -> Result<&Client> {
         let problem = if !["http", "https"].contains(&url.scheme()) {
             format!("a {:.20}: URL; only http, https and data: URLs are read", url.scheme())
@@ -126,9 +127,10 @@ impl Fetcher {
         Err(Error::invalid(format!("the image's URL {verb} {problem}")))
     }
 
-    /// The response at the end of the redirects, each of which is checked as the caller's own URL was.
+    /// Follows redirects to the final response. Each redirect's URL must pass the same checks as the
+    /// caller's.
     async fn follow(&self, client: &Client, mut url: Url) -> Result<Response> {
-        for _ in 0..=MOST_REDIRECTS {
+        for _ in 0..=MAX_REDIRECTS {
             let response = client.get(url.clone()).header(ACCEPT, FORMATS).send().await.map_err(failed)?;
             let status = response.status();
             if status.is_success() {
@@ -139,7 +141,7 @@ impl Fetcher {
             url = next.ok_or_else(|| Error::invalid(format!("the image's URL gave the status {status}")))?;
             self.client_for(&url, "redirects to")?;
         }
-        Err(Error::invalid(format!("the image's URL redirects more than {MOST_REDIRECTS} times")))
+        Err(Error::invalid(format!("the image's URL redirects more than {MAX_REDIRECTS} times")))
     }
 }
 
@@ -159,7 +161,7 @@ fn failed(error: reqwest::Error) -> Error {
     Error::invalid(format!("the image could not be fetched: {}", cause(error)))
 }
 
-/// It leaves the URL out, whose query may be a redirect's signature.
+/// The innermost cause of an error. The URL is left out, since a redirect's query may hold a signature.
 fn cause(error: reqwest::Error) -> String {
     let error = error.without_url();
     let mut cause: &dyn std::error::Error = &error;
@@ -173,7 +175,7 @@ fn cause(error: reqwest::Error) -> String {
 mod tests {
     use super::*;
 
-    /// Nothing is fetched here.
+    /// This test fetches nothing.
     #[test]
     fn a_listed_host_is_matched_whole_and_by_its_port_if_it_names_one() {
         for (host, url, is_served) in [

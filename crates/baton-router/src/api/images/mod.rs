@@ -1,4 +1,5 @@
-//! The images of a request: their files are gathered once, and laid out for each model that it is prepared for.
+//! The images of a request. Their files are gathered once, and laid out as placeholder tokens each time the
+//! request is prepared.
 
 mod data_url;
 mod fetch;
@@ -16,16 +17,18 @@ use baton_text::PromptImage;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::Instant;
 
-use super::{Api, Call, Size};
+use super::{Api, Call, RequestSize};
 use crate::RouterConfig;
-use crate::fleet::Model;
+use crate::fleet::ServedModel;
 use crate::memory::Charge;
 use fetch::Fetcher;
 
 /// The most URLs of one request that are fetched at once.
 const FETCHES_AT_ONCE: usize = 4;
+/// An estimate of the text that the placeholder tokens of one image take.
+const PLACEHOLDER_BYTES: usize = 16 << 10;
 
-/// The operator's limits on images, and the way to their URLs.
+/// Gathers image files within the operator's limits.
 pub(crate) struct ImageLoader {
     max_images: usize,
     max_bytes: usize,
@@ -33,7 +36,7 @@ pub(crate) struct ImageLoader {
     fetcher: Fetcher,
 }
 
-/// Where an image is in a gRPC request. An error about it starts with this and a colon.
+/// Where an image is in a gRPC request. An error about the image starts with this place and a colon.
 #[derive(Clone, Copy)]
 pub(crate) struct ImagePlace {
     pub(crate) message: usize,
@@ -47,18 +50,18 @@ impl fmt::Display for ImagePlace {
 }
 
 impl ImagePlace {
-    fn blame(self, error: Error) -> Error {
+    fn prefix_error(self, error: Error) -> Error {
         Error { message: format!("{self}: {}", error.message), ..error }
     }
 }
 
 /// An image as the request gives it.
-struct Given {
+struct ImageInput {
     place: ImagePlace,
     source: Source,
 }
 
-impl Given {
+impl ImageInput {
     fn bytes(&self) -> usize {
         match &self.source {
             Source::Data(bytes) => bytes.len(),
@@ -73,7 +76,7 @@ struct File {
     digest: MediaDigest,
 }
 
-/// The files of a request's images, in order. All its jobs and all their starts share these bytes.
+/// The files of a request's images, in order. All the request's jobs and hand-offs share these bytes.
 #[derive(Default)]
 pub(super) struct Images {
     files: Vec<File>,
@@ -86,20 +89,23 @@ impl Api {
     pub(super) async fn load_images(
         &self,
         call: &Call,
-        model: &Model,
+        model: &ServedModel,
         messages: &mut [v1::Message],
     ) -> Result<Images> {
         let given = take_images(messages)?;
         let Some(first) = given.first() else { return Ok(Images::default()) };
-        model.card.require_images().map_err(|error| first.place.blame(error))?;
+        model.card.require_images().map_err(|error| first.place.prefix_error(error))?;
         let loader = Arc::clone(&self.image_loader);
         loader.check_count(given.len())?;
 
         let max_pixels = loader.max_pixels;
-        let given_charge = call.account.charge(given.iter().map(Given::bytes).sum());
+        let given_charge = call.account.charge(given.iter().map(ImageInput::bytes).sum());
         let fetched_charge = call.account.charge(0);
         let given = loader.fetch_all(given, &fetched_charge).await?;
-        let size = Size { file_bytes: given_charge.bytes() + fetched_charge.bytes(), ..Size::plain(0) };
+        let size = RequestSize {
+            file_bytes: given_charge.bytes() + fetched_charge.bytes(),
+            ..RequestSize::plain(0)
+        };
         let files = self.compute(call, size, move || loader.read_all(given)).await?;
         drop((given_charge, fetched_charge));
         let images = Images { files, max_pixels, _charge: None };
@@ -107,7 +113,7 @@ impl Api {
     }
 }
 
-fn take_images(messages: &mut [v1::Message]) -> Result<Vec<Given>> {
+fn take_images(messages: &mut [v1::Message]) -> Result<Vec<ImageInput>> {
     let mut given = Vec::new();
     for (message, v1::Message { parts, .. }) in messages.iter_mut().enumerate() {
         for (part, v1::ContentPart { kind }) in parts.iter_mut().enumerate() {
@@ -118,7 +124,7 @@ fn take_images(messages: &mut [v1::Message]) -> Result<Vec<Given>> {
                 Some(Kind::Image(image)) => {
                     let source =
                         image.source.take().ok_or_else(|| empty("is an image with no data or url"))?;
-                    given.push(Given { place, source });
+                    given.push(ImageInput { place, source });
                 }
                 None => return Err(empty("is neither text nor an image; Baton takes no other kind of part")),
             }
@@ -147,7 +153,7 @@ impl ImageLoader {
         Ok(())
     }
 
-    /// `bytes` are those of the files so far.
+    /// Checks the total size of a request's files so far.
     fn check_bytes(&self, bytes: usize) -> Result<()> {
         if bytes > self.max_bytes {
             return Err(Error::invalid(format!(
@@ -159,55 +165,62 @@ impl ImageLoader {
         Ok(())
     }
 
-    /// Replaces every URL but a `data:` URL with its file. `fetched` counts their bytes as they come.
-    async fn fetch_all(&self, given: Vec<Given>, fetched: &Charge) -> Result<Vec<Given>> {
+    /// Replaces every http or https URL with its file. `fetched` counts their bytes as they arrive.
+    async fn fetch_all(&self, given: Vec<ImageInput>, fetched: &Charge) -> Result<Vec<ImageInput>> {
         let began = Instant::now();
         let count = &|bytes: usize| {
             self.check_bytes(fetched.bytes().saturating_add(bytes))?;
             fetched.add(bytes);
             Ok(())
         };
-        let fetch = |Given { place, source }| async move {
+        let fetch = |ImageInput { place, source }| async move {
             let source = match source {
                 Source::Url(url) if data_url::contents(&url).is_none() => {
                     let file = self.fetcher.fetch(&url, began, count).await;
-                    Source::Data(file.map_err(|error| place.blame(error))?.into())
+                    Source::Data(file.map_err(|error| place.prefix_error(error))?.into())
                 }
                 at_hand => at_hand,
             };
-            Ok(Given { place, source })
+            Ok(ImageInput { place, source })
         };
         let fetches: Vec<_> = given.into_iter().map(fetch).collect();
         stream::iter(fetches).buffered(FETCHES_AT_ONCE).try_collect().await
     }
 
-    /// Every URL that is left is a `data:` URL.
-    fn read_all(&self, given: Vec<Given>) -> Result<Vec<File>> {
-        let (mut files, mut total) = (Vec::new(), 0);
-        for Given { place, source } in given {
+    /// Decodes the `data:` URLs, which are the only URLs left by now, and digests every file.
+    fn read_all(&self, given: Vec<ImageInput>) -> Result<Vec<File>> {
+        let mut files = Vec::new();
+        let mut total = 0;
+        for ImageInput { place, source } in given {
             let bytes = match source {
                 Source::Data(bytes) => bytes,
-                Source::Url(url) => data_url::decode(&url).map_err(|error| place.blame(error))?.into(),
+                Source::Url(url) => data_url::decode(&url).map_err(|error| place.prefix_error(error))?.into(),
             };
             total += bytes.len();
-            self.check_bytes(total).map_err(|error| place.blame(error))?;
+            self.check_bytes(total).map_err(|error| place.prefix_error(error))?;
             files.push(File { place, digest: MediaDigest::of(&bytes), bytes: bytes[..].into() });
         }
         Ok(files)
     }
 }
 
-impl Images {
-    pub(super) fn count(&self) -> usize {
-        self.files.len()
+impl RequestSize {
+    pub(super) fn with_images(self, images: &Images) -> Self {
+        Self {
+            bytes: self.bytes + PLACEHOLDER_BYTES * images.files.len(),
+            file_bytes: images.bytes(),
+            ..self
+        }
     }
+}
 
+impl Images {
     pub(super) fn bytes(&self) -> usize {
         self.files.iter().map(|file| file.bytes.len()).sum()
     }
 
-    /// How each is written in a prompt of `model`. It reads their headers, and decodes none.
-    pub(super) fn lay_out(&self, model: &Model) -> Result<Vec<PromptImage>> {
+    /// The placeholder tokens of each image in a prompt of `model`. This reads only the files' headers.
+    pub(super) fn lay_out(&self, model: &ServedModel) -> Result<Vec<PromptImage>> {
         let lay_out = |file: &File| {
             let placeholder = model.card.require_images()?.token;
             let preprocessor = model.image_preprocessor.as_ref().ok_or_else(|| {
@@ -219,10 +232,11 @@ impl Images {
             let ImageLayout { mark, text, grids, .. } = preprocessor.lay_out(&file.bytes, self.max_pixels)?;
             Ok(PromptImage { mark, text, placeholder, grids })
         };
-        self.files.iter().map(|file| lay_out(file).map_err(|error| file.place.blame(error))).collect()
+        self.files.iter().map(|file| lay_out(file).map_err(|error| file.place.prefix_error(error))).collect()
     }
 
-    /// Those that a prompt has kept. `spans` has an entry for each image.
+    /// The images that remain in a prompt. `spans` has an entry for each image, which is `None` if truncation
+    /// dropped it.
     pub(super) fn media(&self, spans: Vec<Option<Vec<MediaSpan>>>) -> Vec<Media> {
         let kept = |(file, spans): (&File, Option<Vec<MediaSpan>>)| {
             let bytes = Arc::clone(&file.bytes);
@@ -232,7 +246,8 @@ impl Images {
     }
 }
 
-/// The positions from an image's first placeholder to its last, with whatever parts its tiles.
+/// The positions from an image's first placeholder token to its last, including any separators between its
+/// tiles.
 pub(super) fn extent(spans: &[MediaSpan]) -> Range<usize> {
     let start = spans.first().map_or(0, |span| span.positions().start);
     start..spans.last().map_or(start, |span| span.positions().end)

@@ -8,40 +8,50 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::registry::Registry;
+use super::registry::AdapterRegistry;
 use super::workers::Workers;
-use super::{Catalog, Model, Worker};
+use super::{Catalog, ServedModel, Worker};
 use crate::telemetry::Metrics;
 
-/// A model with no worker stays listed, and keeps its tokenizer, for this long or `worker-wait-seconds`.
+/// A model with no worker stays listed, and keeps its tokenizer, for this long or for `worker-wait-seconds`,
+/// whichever is longer.
 const STAYS_LISTED: Duration = Duration::from_secs(60);
-/// For this much longer it is unavailable rather than unknown, since an outage looks just like a removal.
+/// For this much longer, the model's name gives UNAVAILABLE instead of MODEL_NOT_FOUND, since the router
+/// cannot tell an outage from a removal.
 const STAYS_KNOWN: Duration = Duration::from_secs(600);
 
 /// A worker whose link has ended.
-struct Awaited {
-    /// Set if it was lost without draining, and so is likely to come back as it was.
+struct LostWorker {
+    /// The worker's revision, if it was lost without draining. Such a worker is likely to come back with the
+    /// same one.
     revision: Option<String>,
     until: Instant,
 }
 
-pub(super) struct Publisher {
+pub(super) struct CatalogPublisher {
     catalog: watch::Sender<Catalog>,
     metrics: Arc<Metrics>,
     worker_wait: Duration,
-    awaited: BTreeMap<SocketAddr, Awaited>,
-    /// By the name of a model that has no worker: when it stops, or stopped, being listed.
+    awaited: BTreeMap<SocketAddr, LostWorker>,
+    /// The models that have no worker, each with the time at which it stops, or stopped, being listed.
     absent: BTreeMap<String, Instant>,
     /// The ready revisions of each model that has several.
-    pub(super) alternatives: Vec<Vec<Arc<Model>>>,
+    pub(super) alternatives: Vec<Vec<Arc<ServedModel>>>,
     /// When the catalog changes next if nothing happens before.
     pub(super) next_change: Option<Instant>,
 }
 
-impl Publisher {
+impl CatalogPublisher {
     pub(super) fn new(catalog: watch::Sender<Catalog>, metrics: Arc<Metrics>, worker_wait: Duration) -> Self {
-        let (awaited, absent, alternatives) = Default::default();
-        Self { catalog, metrics, worker_wait, awaited, absent, alternatives, next_change: None }
+        Self {
+            catalog,
+            metrics,
+            worker_wait,
+            awaited: BTreeMap::new(),
+            absent: BTreeMap::new(),
+            alternatives: Vec::new(),
+            next_change: None,
+        }
     }
 
     pub(super) fn linked(&mut self, worker: &Worker) {
@@ -50,7 +60,7 @@ impl Publisher {
 
     pub(super) fn unlinked(&mut self, now: Instant, worker: &Worker) {
         let revision = (!worker.hello.draining).then(|| worker.hello.card.revision.clone());
-        self.awaited.insert(worker.address, Awaited { revision, until: now + self.worker_wait });
+        self.awaited.insert(worker.address, LostWorker { revision, until: now + self.worker_wait });
     }
 
     pub(super) fn catalog(&self) -> watch::Ref<'_, Catalog> {
@@ -67,26 +77,27 @@ impl Publisher {
         self.alternatives.iter().flatten().any(|model| model.card.revision == revision)
     }
 
-    /// Whether a revision has no ready worker and none is expected: another has taken its name, or it is
-    /// no longer listed.
+    /// Whether a revision has no ready worker and none is expected, because another revision has taken over
+    /// its name or it is no longer listed.
     pub(super) fn is_retired(&self, revision: &str) -> bool {
         let catalog = self.catalog.borrow();
         let models = catalog.models();
-        let is_replaced = |model: &Model| {
+        let is_replaced = |model: &ServedModel| {
             let ready_namesake =
-                |other: &Arc<Model>| other.card.name == model.card.name && other.ready_workers > 0;
+                |other: &Arc<ServedModel>| other.card.name == model.card.name && other.ready_workers > 0;
             model.ready_workers == 0 && models.iter().any(ready_namesake)
         };
         let mut own = models.iter().filter(|model| model.card.revision == revision);
         !self.awaits(revision) && own.all(|model| is_replaced(model))
     }
 
-    pub(super) fn publish(&mut self, now: Instant, workers: &Workers, registry: &mut Registry) {
-        let mut models = Model::all_of(workers.linked.values(), &self.metrics);
+    pub(super) fn publish(&mut self, now: Instant, workers: &Workers, registry: &mut AdapterRegistry) {
+        let mut models = ServedModel::all_of(workers.linked.values(), &self.metrics);
         let served: BTreeSet<String> = models.iter().map(|model| model.card.name.clone()).collect();
         self.awaited.retain(|_, awaited| now < awaited.until);
         self.absent.retain(|name, _| !served.contains(name));
-        // An adapter of a worker's settings stays listed while that worker switches or restarts.
+        // An adapter that a worker's settings name stays listed while that worker switches its weights or
+        // restarts.
         let linked: BTreeSet<_> = workers.linked.values().map(|worker| worker.address).collect();
         registry.retain_settings(|address, model| {
             linked.contains(&address) || self.awaited.contains_key(&address) || !served.contains(model)
@@ -98,7 +109,8 @@ impl Publisher {
                 models.push(old.without_workers());
             }
         }
-        // Any address with no link may be a worker of a model that is absent.
+        // Absent models are forgotten only while every address is linked, since any other address may be one
+        // of their workers.
         if workers.addresses.unlinked().next().is_none() {
             for (name, _) in self.absent.extract_if(.., |_, unlisted| *unlisted + STAYS_KNOWN <= now) {
                 self.metrics.forget_model(&name);
@@ -109,19 +121,19 @@ impl Publisher {
         let absent = self.absent.values().flat_map(|&unlisted| [unlisted, unlisted + STAYS_KNOWN]);
         self.next_change = awaited.chain(absent).filter(|&at| at > now).min();
 
-        let mut upcoming = workers.addresses.upcoming();
-        upcoming.names.extend(self.absent.keys().cloned());
+        let mut expected = workers.addresses.expected();
+        expected.names.extend(self.absent.keys().cloned());
         let has_started = workers.addresses.first_round_is_over();
-        let catalog = Catalog::new(models, registry.by_model.clone(), upcoming, has_started);
-        let ready = |revisions: &[Arc<Model>]| {
+        let catalog = Catalog::new(models, registry.by_model.clone(), expected, has_started);
+        let ready = |revisions: &[Arc<ServedModel>]| {
             revisions.iter().filter(|model| model.ready_workers > 0).cloned().collect::<Vec<_>>()
         };
         self.alternatives = catalog.by_name().map(ready).filter(|ready| ready.len() > 1).collect();
         self.catalog.send_replace(catalog);
     }
 
-    /// Whether a revision with no worker stays, so that its requests wait for one.
-    fn keeps_listed(&mut self, now: Instant, model: &Model, served: &BTreeSet<String>) -> bool {
+    /// Whether a revision that has no worker stays in the catalog, so that its requests wait for one.
+    fn keeps_listed(&mut self, now: Instant, model: &ServedModel, served: &BTreeSet<String>) -> bool {
         if served.contains(&model.card.name) {
             return self.awaits(&model.card.revision);
         }

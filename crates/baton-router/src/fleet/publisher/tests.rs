@@ -14,7 +14,7 @@ fn link(state: &mut FleetState, now: Instant, index: usize, name: &str, text: Ar
     let hello = Hello { instance: index as u64, card, capacity, ..Hello::default() };
     let worker = Worker::new(address(index), hello, text, mpsc::unbounded_channel().0);
     let (reply, mut id) = oneshot::channel();
-    state.hear(now, LinkEvent::Linked(Box::new(worker), reply));
+    state.handle_link_event(now, LinkEvent::Linked(Box::new(worker), reply));
     id.try_recv().unwrap()
 }
 
@@ -31,14 +31,15 @@ fn a_model_with_no_worker_is_unlisted_and_freed_and_then_unknown_unless_an_addre
         let start = Instant::now();
         let (metrics, registry) = Metrics::new();
         let (fleet, mut task) = Fleet::new(Config::default(), metrics, start).unwrap();
-        let (state, text) = (&mut task.state, text_model());
+        let state = &mut task.state;
+        let text = text_model();
         let tokenizer = Arc::downgrade(&text);
-        state.hear(start, LinkEvent::Discovered(BTreeSet::new()));
+        state.handle_link_event(start, LinkEvent::Discovered(BTreeSet::new()));
         link(state, start, 0, "kept", text_model());
         let gone = link(state, start, 1, "gone", text);
-        state.hear(start, LinkEvent::Unlinked(gone, LinkEnd::Closed));
+        state.handle_link_event(start, LinkEvent::Unlinked(gone, LinkEnd::Closed));
         if is_removed {
-            state.hear(start, LinkEvent::Dialling(address(1), None));
+            state.handle_link_event(start, LinkEvent::Dialling(address(1), None));
         }
 
         let last = if is_removed { Reason::ModelNotFound } else { Reason::Unavailable };

@@ -12,9 +12,9 @@ use tokio::time::Instant;
 
 use super::weights::FIRST_REVISION;
 use super::{images, toy};
-use crate::access::Call;
-use crate::fleet::{Catalog, Fleet, Model, Outcome, Progress, Run, Submission};
-use crate::telemetry::{Metrics, Operation, Record};
+use crate::fleet::{Catalog, Fleet, JobHandle, JobOutcome, Progress, ServedModel, Submission};
+use crate::memory::Budget;
+use crate::telemetry::{CallLog, Metrics, Operation, RequestRecord};
 
 pub(super) struct Asked {
     pub(super) tenant: &'static str,
@@ -28,23 +28,23 @@ pub(super) struct Asked {
 pub(super) struct Caller {
     job: Job,
     tenant: &'static str,
-    /// Its `model` and `revision`.
+    /// The request's `model`. `pinned` is its `revision`.
     pub(super) name: &'static str,
     pub(super) pinned: &'static str,
-    /// That of its latest try.
-    model: Option<Arc<Model>>,
-    /// Whether that try ended because the revision was gone or full.
+    /// The model of the latest try.
+    model: Option<Arc<ServedModel>>,
+    /// Whether the latest try ended because its revision was gone or full.
     pub(super) lost_revision: bool,
-    /// Whether that try has had a token.
+    /// Whether the latest try has received a token.
     pub(super) gained_tokens: bool,
     expected: Vec<Vec<TokenId>>,
-    /// How many of them each choice has received.
+    /// How many of the expected tokens each choice has received.
     received: Vec<usize>,
     /// Which choices have had their ending in this try.
     ended: Vec<bool>,
     pub(super) deadline: Option<Instant>,
-    /// Its try, and the router of that.
-    pub(super) run: Option<(Run, usize)>,
+    /// The current try, and the index of its router.
+    pub(super) run: Option<(JobHandle, usize)>,
     pub(super) asleep: bool,
     pub(super) cancelled: bool,
     pub(super) done: bool,
@@ -53,7 +53,8 @@ pub(super) struct Caller {
 impl Caller {
     pub(super) fn new(random: &mut StdRng) -> Self {
         let tenant = *["a", "b"].choose(random).unwrap();
-        let (shared, own) = (random.random_range(0..16), random.random_range(1..12));
+        let shared = random.random_range(0..16);
+        let own = random.random_range(1..12);
         let prompt = (0..shared).chain((0..own).map(|_| random.random_range(0..30))).map(TokenId).collect();
         let choices = random.random_range(1..=3);
         let max_tokens = random.random_range(1..24);
@@ -63,7 +64,7 @@ impl Caller {
         if random.random_bool(0.3) { caller.showing(random.random_range(0..2)) } else { caller }
     }
 
-    /// With this image in its prompt, if that is long enough.
+    /// Puts this image in the caller's prompt, if the prompt is long enough.
     fn showing(self, file: u8) -> Self {
         let mut spec = self.job.into_spec();
         spec.media.extend(images::place(file, &mut spec.prompt));
@@ -118,8 +119,9 @@ impl Caller {
         !self.job.media.is_empty()
     }
 
-    /// Finds its model as the API does. Until it has had a token, it expects those of whichever it gets.
-    fn find_model(&mut self, catalog: &Catalog) -> Result<Arc<Model>, Error> {
+    /// Finds the caller's model as the API does. Until the caller has received a token, it expects the tokens
+    /// of whichever model it gets.
+    fn find_model(&mut self, catalog: &Catalog) -> Result<Arc<ServedModel>, Error> {
         let model = match &self.model {
             Some(first) if self.has_tokens() => return catalog.find_resumed(self.name, &first.revision()),
             Some(left) if self.lost_revision => catalog.find_instead(left)?,
@@ -159,20 +161,24 @@ impl Caller {
             ..Request::new(&job, &model.card.revision, model.page_tokens)
         };
         let deadline = self.deadline;
-        let call = Call::for_test(now, deadline);
-        let record = Record::begin(metrics, &call, Operation::TextCompletion, None, "");
-        let (request_id, metrics) = (String::new(), Arc::clone(&model.metrics));
+        let log = Arc::new(CallLog::new(Arc::clone(metrics), now, "", None));
+        let account = Budget::new(1 << 30, Default::default()).open();
+        let record = RequestRecord::begin(log, account, deadline, Operation::TextCompletion, None);
+        let request_id = String::new();
+        let metrics = Arc::clone(&model.metrics);
         self.run = Some((
             fleet.submit(Submission { job, request, deadline, request_id, record, metrics, backlog: 12 }),
             router,
         ));
         self.ended = vec![false; self.expected.len()];
-        (self.model, self.lost_revision, self.gained_tokens) = (Some(model), false, false);
+        self.model = Some(model);
+        self.lost_revision = false;
+        self.gained_tokens = false;
         Ok(())
     }
 
-    /// Reads what waits, and gives the end of this try once that has come.
-    pub(super) fn read(&mut self) -> Option<Result<Outcome, Error>> {
+    /// Checks the waiting reports, and returns the end of this try once it has come.
+    pub(super) fn read(&mut self) -> Option<Result<JobOutcome, Error>> {
         let mut reports = Vec::new();
         let end = loop {
             let (run, _) = self.run.as_mut().filter(|_| !self.asleep)?;
@@ -199,7 +205,8 @@ impl Caller {
             Report::Ended { choice, .. } => (choice as usize, None, true),
             other => panic!("a caller got {other:?}"),
         };
-        let (expected, received) = (&self.expected[choice], &mut self.received[choice]);
+        let expected = &self.expected[choice];
+        let received = &mut self.received[choice];
         assert_eq!(token.as_ref(), expected.get(*received), "token {received} of choice {choice}");
         self.gained_tokens |= token.is_some();
         *received += usize::from(token.is_some());

@@ -1,5 +1,5 @@
-//! The toy model's images. All have the same placeholders at the same place, and each is read as tokens of its own.
-//! So a page that two of them share changes a caller's output.
+//! The toy model's images. All have the same placeholders at the same positions, but the model reads each as
+//! different tokens. So if two images ever shared a page, a caller's output would change.
 
 use std::time::Duration;
 
@@ -8,17 +8,19 @@ use baton_engine::{DeviceError, ImageLimits, Slice, TileEncoder};
 
 pub(super) const CARD: ImageCard =
     ImageCard { family: ImageFamily::Idefics3, token: TokenId(29), token_pixels: 1, tile_tokens: 4 };
-/// Features are often evicted, and encoded again.
+/// Small enough that features are often evicted and encoded again.
 pub(super) const LIMITS: ImageLimits =
     ImageLimits { feature_bytes: 32, pixel_bytes: 32, longest_stage: Duration::from_secs(1) };
-/// They lie across the ends of two pages.
+/// Each span crosses the end of a page.
 const SPANS: [MediaSpan; 2] =
     [MediaSpan { start: 2, rows: 1, columns: 3 }, MediaSpan { start: 6, rows: 2, columns: 2 }];
 
 /// Puts the placeholders of a file of one byte in `prompt`, unless that is too short for them.
 pub(super) fn place(file: u8, prompt: &mut [TokenId]) -> Option<Media> {
     prompt.get(SPANS[1].positions().end)?;
-    SPANS.iter().for_each(|span| prompt[span.positions()].fill(CARD.token));
+    for span in &SPANS {
+        prompt[span.positions()].fill(CARD.token);
+    }
     Some(Media {
         kind: MediaKind::Image,
         digest: MediaDigest::of(&[file]),
@@ -38,7 +40,7 @@ pub(super) fn decode(media: &Media) -> Vec<Tile> {
     media.spans.iter().map(tile).collect()
 }
 
-/// What the model takes an input with this feature for.
+/// The token that the model reads for an input with this feature.
 pub(super) fn token_of(feature: f32) -> TokenId {
     TokenId(100 + feature as u32)
 }
@@ -47,12 +49,14 @@ pub(super) fn token_of(feature: f32) -> TokenId {
 pub(super) fn read_prompt(job: &Job) -> Vec<TokenId> {
     let mut prompt = job.prompt.clone();
     for media in &job.media {
-        media.spans.iter().for_each(|span| prompt[span.positions()].fill(token_of(media.bytes[0].into())));
+        for span in &media.spans {
+            prompt[span.positions()].fill(token_of(media.bytes[0].into()));
+        }
     }
     prompt
 }
 
-/// A token's one feature is its pixel's red.
+/// Gives each token one feature: the red value of its pixel.
 #[derive(Default)]
 pub(super) struct ToyEncoder {
     features: Option<Vec<f32>>,

@@ -7,7 +7,7 @@
 mod caller;
 mod images;
 mod pages;
-mod state;
+mod settings;
 mod toy;
 mod weights;
 mod worker;

@@ -1,4 +1,4 @@
-//! The toy model's pages outside the pool: in a host tier, and on their way with all that can befall them.
+//! The toy model's pages outside the KV pool: in a host tier, and in transfers, which may go wrong.
 
 use std::collections::{HashSet, VecDeque};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -58,7 +58,7 @@ pub(super) enum Purpose {
 }
 
 impl Purpose {
-    /// What its pages of this kind are counted as.
+    /// The name under which the tally counts its pages of this kind.
     pub(super) fn name(self, kind: PageKind) -> &'static str {
         match (self, kind) {
             (Self::Load(_), PageKind::Kv) => "loaded KV pages",
@@ -81,7 +81,7 @@ pub(super) enum PageKind {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Fault {
     Lost,
-    /// Later than a router waits for a prefetch.
+    /// The pages arrive after the router has stopped waiting for a prefetch.
     Late,
     Cut,
     Corrupt,
@@ -104,7 +104,7 @@ impl Fault {
         }
     }
 
-    /// Leaves of `pages`, which are not empty, what arrives.
+    /// Applies the fault to `pages`, which must not be empty.
     pub(super) fn damage(self, pages: &mut Vec<Page>, random: &mut StdRng) {
         let place = random.random_range(0..pages.len());
         match self {

@@ -25,7 +25,7 @@ pub(super) struct AdapterSettings {
     pub(super) slots: usize,
     configured: Option<u8>,
     unreadable: Option<u8>,
-    /// Whether it reads an adapter when that is registered, or only when a job needs it.
+    /// Whether the worker reads an adapter when it is registered, or only when a job needs it.
     reads_ahead: bool,
 }
 
@@ -49,15 +49,15 @@ pub(super) struct Weights {
     pub(super) revision: String,
     pub(super) started_at: u64,
     pub(super) entries: BTreeMap<String, AdapterEntry>,
-    /// The links that hold its switch back.
+    /// The links that hold back the worker's switch.
     pub(super) holds: BTreeSet<u64>,
     settings: AdapterSettings,
     residences: BTreeMap<AdapterDigest, Residence>,
     switch: Option<Switch>,
     switched_to: Option<Checkpoint>,
-    /// What every link is to hear next.
+    /// What the next update of every link will say.
     news: Update,
-    /// Each with its link.
+    /// The unsent answers to admin commands, each with its link.
     answers: Vec<(u64, Answer)>,
 }
 
@@ -100,7 +100,8 @@ impl Weights {
 
     /// The part of any link's next update that is about weights.
     pub(super) fn take_news(&mut self) -> impl Fn(u64) -> Update + use<> {
-        let (news, answers) = (std::mem::take(&mut self.news), std::mem::take(&mut self.answers));
+        let news = std::mem::take(&mut self.news);
+        let answers = std::mem::take(&mut self.answers);
         move |link| {
             let own = answers.iter().filter(|(asker, _)| *asker == link);
             Update { answers: own.map(|(_, answer)| answer.clone()).collect(), ..news.clone() }
@@ -172,7 +173,7 @@ impl Weights {
         switch.is_some_and(|switch| !std::mem::replace(&mut switch.is_loading, true))
     }
 
-    /// Whether it has the new weights. Its adapters then stay in host memory alone.
+    /// Returns whether the new weights loaded. If so, the worker's adapters are left only in host memory.
     pub(super) fn finish_loading(&mut self) -> bool {
         let Switch { link, id, checkpoint, .. } = self.switch.take().unwrap();
         if checkpoint.revision == UNLOADABLE {
@@ -183,7 +184,9 @@ impl Weights {
         self.revision.clone_from(&checkpoint.revision);
         self.switched_to = Some(checkpoint);
         self.holds.clear();
-        self.residences.values_mut().for_each(|residence| *residence = Residence::Host);
+        for residence in self.residences.values_mut() {
+            *residence = Residence::Host;
+        }
         true
     }
 

@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
-use baton_core::{CacheKind, Job, Load, PageHash, Report, Residence, Role, Rules, Task, TierPages};
+use baton_core::{CacheKind, Job, Load, PageHash, Report, Residence, Rules, Task, TierPages};
 use baton_engine::{AdapterLoad, Arrival, Engine, EngineConfig, JobKey, PageChain, PageName, TierIndex};
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::{Hello, Peer, Prefetch, Update, Version};
-use rand::prelude::*;
 
 use super::images::{self, ToyEncoder};
 use super::pages::{HostTier, Page, Purpose, Transfer, Wanted};
+use super::settings::Settings;
 use super::toy::{ToyDevice, ToyRules, card};
-use super::weights::{AdapterSettings, FIRST_REVISION, Weights};
+use super::weights::{FIRST_REVISION, Weights};
 
-/// What a worker tells routers that a token of prefill takes. The toy's own steps take the same time
-/// whatever they hold, so no fetch or hand-off would ever pay.
+/// The cost of a token of prefill that a worker reports to routers. The toy's real steps take the same time
+/// whatever they hold, and with that cost no fetch or hand-off would ever be worthwhile.
 const SECONDS_PER_TOKEN: f64 = 0.005;
 
 pub(super) struct ToyWorker {
@@ -22,7 +22,7 @@ pub(super) struct ToyWorker {
     pub(super) draining: bool,
     pub(super) refusals: u64,
     pub(super) instance: u64,
-    /// What it has asked for since the world last looked.
+    /// The transfers that the worker has asked for since the world last collected them.
     pub(super) transfers: Vec<Transfer>,
     pub(super) adapter_loads: Vec<AdapterLoad>,
     pub(super) bad_sources: u64,
@@ -31,47 +31,6 @@ pub(super) struct ToyWorker {
     host: Arc<HostTier>,
     reports: Vec<(JobKey, Report)>,
     prefetched: Vec<JobKey>,
-}
-
-/// How one worker differs from another of the same model.
-#[derive(Clone, Copy)]
-pub(super) struct Settings {
-    /// Those of its pool beyond one whole context.
-    pub(super) spare_pages: u32,
-    pub(super) slots: u32,
-    pub(super) version: Version,
-    pub(super) role: Role,
-    pub(super) host_pages: usize,
-    pub(super) adapters: AdapterSettings,
-}
-
-impl Settings {
-    pub(super) fn random(kinds: &[CacheKind], share_of_old: f64, random: &mut StdRng) -> Self {
-        // States take room too, and without more of it few sequences would run together or leave a snapshot.
-        let has_state = matches!(kinds.last(), Some(CacheKind::State { .. }));
-        let spare_pages = random.random_range(0..if has_state { 40 } else { 12 });
-        let slots = random.random_range(2..8);
-        if random.random_bool(share_of_old) {
-            return Self {
-                spare_pages,
-                slots,
-                version: Version::EVEN_IF_DRAINING,
-                role: Role::Both,
-                host_pages: 0,
-                adapters: AdapterSettings::default(),
-            };
-        }
-        let role = *[Role::Both, Role::Prefill, Role::Decode].choose(random).unwrap();
-        let host_pages = *[0, 6, 40].choose(random).unwrap();
-        Self {
-            spare_pages,
-            slots,
-            version: Version::NEWEST,
-            role,
-            host_pages,
-            adapters: AdapterSettings::random(random),
-        }
-    }
 }
 
 fn new_engine(
@@ -139,7 +98,7 @@ impl ToyWorker {
         self.draining || self.weights.is_switching()
     }
 
-    /// Whether it has new weights, and so an empty cache and the new `instance`.
+    /// Returns whether the worker has new weights. If so, it has an empty cache and the new `instance`.
     pub(super) fn finish_switch(&mut self, instance: u64) -> bool {
         if !self.weights.finish_loading() {
             return false;
@@ -185,8 +144,12 @@ impl ToyWorker {
                     .into_iter()
                     .for_each(|entry| self.weights.register(entry.try_into().unwrap()));
             }
-            Command::HoldSwitch(true) => _ = self.weights.holds.insert(link),
-            Command::HoldSwitch(false) => _ = self.weights.holds.remove(&link),
+            Command::HoldSwitch(true) => {
+                self.weights.holds.insert(link);
+            }
+            Command::HoldSwitch(false) => {
+                self.weights.holds.remove(&link);
+            }
         }
     }
 
@@ -233,7 +196,7 @@ impl ToyWorker {
         self.transfers.push(Transfer { wanted, purpose, instance: self.instance, revision, paging });
     }
 
-    /// The pages that it answers with.
+    /// The pages with which the worker answers a transfer.
     fn offer(&mut self, transfer: &Transfer) -> Vec<PageName> {
         let (chains, has) = match &transfer.wanted {
             Wanted::FromHost(names) => return names.clone(),
@@ -242,7 +205,8 @@ impl ToyWorker {
         let mut names = Vec::new();
         for hashes in chains {
             let chain = PageChain::new(&transfer.paging, hashes);
-            // The question tells a running sequence that it is about to move, so that it keeps its snapshots.
+            // Looking the pages up tells a running sequence that it is about to move, so that it keeps its
+            // snapshots.
             let own_hit = chain.hit(|name| has.contains(&name));
             let asked = chain.kv_names().chain(chain.snapshots_after(own_hit));
             self.engine.find_pages(&asked.filter(|name| !has.contains(name)).collect::<Vec<_>>());
@@ -261,7 +225,8 @@ impl ToyWorker {
         names
     }
 
-    /// What it has of the pages. A process that has replaced the one that the router named may be unlike it.
+    /// The requested pages that the worker has. It may be a newer process than the one that the router named,
+    /// with another model.
     pub(super) fn send(&mut self, transfer: &Transfer) -> Vec<Page> {
         let mut pages = Vec::new();
         let is_alike = *self.engine.paging() == transfer.paging && self.weights.revision == transfer.revision;
@@ -316,8 +281,9 @@ impl ToyWorker {
         let weights_news = self.weights.take_news();
         let reports = [std::mem::take(&mut self.reports), news.reports].concat();
         let pages = [news.pages, self.host.take_events()].concat();
-        let (prefetched, load, draining) =
-            (std::mem::take(&mut self.prefetched), self.load(), self.is_draining());
+        let prefetched = std::mem::take(&mut self.prefetched);
+        let load = self.load();
+        let draining = self.is_draining();
         move |link| {
             let own = reports.iter().filter(|(key, _)| key.link == link);
             let reports = own.map(|(key, report)| (key.id, report.clone())).collect();

@@ -1,27 +1,27 @@
-//! From the request of an Anthropic message to that of a generation.
+//! Translates a request of Anthropic's Messages API into a GenerateRequest.
 
 use baton_proto::v1;
 
-use super::Asked;
-use crate::http::constraint::{self, Given};
+use super::ParsedRequest;
+use crate::http::constraint::{self, ConstraintField};
 use crate::http::content::{self, Part, Turn};
-use crate::http::conversation::{self, Hints};
-use crate::http::failure::Result;
+use crate::http::conversation::{self, TemplateHints};
 use crate::http::fields::Fields;
 use crate::http::settings;
+use crate::protocol::http::Result;
 
-/// All that makes the prompt, and the format of the answer.
+/// The parts of a request that decide its prompt, and the format of the answer.
 struct Prompt {
     messages: Vec<v1::Message>,
     chat: v1::ChatOptions,
-    format: Option<Given>,
+    format: Option<ConstraintField>,
 }
 
-pub(in crate::http) fn translate(fields: &mut Fields) -> Result<Asked> {
+pub(in crate::http) fn translate(fields: &mut Fields) -> Result<ParsedRequest> {
     if fields.take_value("thread").is_some() {
         let problem =
             "is set, but Baton stores nothing between requests; send the whole conversation in messages";
-        return Err(fields.fault("thread", problem));
+        return Err(fields.error_at("thread", problem));
     }
     fields.names.rename("stop", "stop_sequences");
     let Prompt { messages, chat, format } = prompt(fields)?;
@@ -33,7 +33,7 @@ pub(in crate::http) fn translate(fields: &mut Fields) -> Result<Asked> {
         constraint: constraint::read(fields, format)?,
         ..settings::request(fields)?
     };
-    Ok(Asked { request, is_streamed: fields.take_or_default("stream")? })
+    Ok(ParsedRequest { request, is_streamed: fields.take_or_default("stream")? })
 }
 
 pub(in crate::http) fn translate_count(fields: &mut Fields) -> Result<v1::TokenizeRequest> {
@@ -48,7 +48,7 @@ pub(in crate::http) fn translate_count(fields: &mut Fields) -> Result<v1::Tokeni
 }
 
 fn prompt(fields: &mut Fields) -> Result<Prompt> {
-    // Every prefix is cached unasked, and no part of a conversation is ever cleared.
+    // Baton caches every prefix without being asked, and never clears a part of a conversation.
     fields.ignore(&["metadata", "cache_control", "context_management"]);
     fields.names.rename("chat.single_tool_call", "tool_choice.disable_parallel_tool_use");
     fields.names.rename("chat.thinking_budget", "thinking.budget_tokens");
@@ -58,16 +58,17 @@ fn prompt(fields: &mut Fields) -> Result<Prompt> {
     let system = Some(fields.text("system", block_text)?).filter(|text| !text.is_empty());
     let mut turns = Vec::from_iter(system.map(|text| Turn::of_text("system", text)));
     if fields.each("messages", |message| add_message(message, &mut turns))?.is_empty() {
-        return Err(fields.fault("messages", "is empty; send at least one"));
+        return Err(fields.error_at("messages", "is empty; send at least one"));
     }
     let messages = content::messages(turns, fields);
-    // A last message of the assistant's is the start of the answer.
+    // In this API, a final assistant message is the start of the answer.
     let continues =
         messages.last().is_some_and(|last| last.role == "assistant" && last.tool_calls.is_empty());
 
-    let (mut thinking, mut output) = (fields.object("thinking")?, fields.object("output_config")?);
+    let mut thinking = fields.object("thinking")?;
+    let mut output = fields.object("output_config")?;
     let kind = thinking.one_of("type", &["enabled", "disabled", "adaptive"])?;
-    let hints = Hints {
+    let hints = TemplateHints {
         thinks: Some(matches!(kind, Some("enabled" | "adaptive"))),
         effort: output.take("effort")?,
         verbosity: None,
@@ -89,7 +90,7 @@ fn prompt(fields: &mut Fields) -> Result<Prompt> {
     Ok(Prompt { messages, chat, format })
 }
 
-fn format(holder: &mut Fields, name: &str, schema_field: &'static str) -> Result<Option<Given>> {
+fn format(holder: &mut Fields, name: &str, schema_field: &'static str) -> Result<Option<ConstraintField>> {
     if holder.peek(name).is_null() {
         return Ok(None);
     }
@@ -115,12 +116,14 @@ fn block_text(mut block: Fields) -> Result<String> {
     block.require("text")
 }
 
-/// Each tool result becomes a message of its own, before the rest of the user's.
+/// Adds a message to `turns`. Each tool result in it becomes a message of its own, before the rest of the
+/// user's message.
 fn add_message(mut fields: Fields, turns: &mut Vec<Turn>) -> Result<()> {
     let role = fields
         .one_of("role", &["user", "assistant", "system"])?
-        .ok_or_else(|| fields.fault("role", "is missing"))?;
-    let (mut turn, mut results) = (Turn::new(role, Vec::new()), Vec::new());
+        .ok_or_else(|| fields.error_at("role", "is missing"))?;
+    let mut turn = Turn::new(role, Vec::new());
+    let mut results = Vec::new();
     if fields.peek("content").is_array() {
         fields.each("content", |block| add_block(block, &mut turn, &mut results))?;
     } else {
@@ -132,7 +135,7 @@ fn add_message(mut fields: Fields, turns: &mut Vec<Turn>) -> Result<()> {
     if has_only_results {
         return Ok(());
     }
-    // The API joins messages of one role that follow each other, and some templates refuse them.
+    // Anthropic's API joins consecutive messages of one role, and some chat templates refuse them unjoined.
     match turns.last_mut().filter(|last| last.message.role == role) {
         Some(last) => {
             last.parts.extend(turn.parts);
@@ -168,7 +171,7 @@ fn result_part(mut block: Fields) -> Result<Part> {
     text_or_image(block, kind)
 }
 
-/// An image's `media_type` is ignored, since its file tells what it is.
+/// An image's `media_type` is ignored, since the format is read from the file.
 fn text_or_image(mut block: Fields, kind: Option<&str>) -> Result<Part> {
     if kind != Some("image") {
         return block.require("text").map(Part::Text);

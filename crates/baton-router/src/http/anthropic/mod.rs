@@ -9,28 +9,31 @@ use axum::response::{IntoResponse, Response};
 use baton_proto::v1;
 use serde_json::json;
 
-use super::exchange::Exchange;
-use super::failure::Result;
 use super::json::Json;
+use super::route::RouteContext;
 use super::sse;
+use crate::protocol::http::Result;
 pub(super) use input::{translate, translate_count};
 
-pub(super) struct Asked {
+pub(super) struct ParsedRequest {
     request: v1::GenerateRequest,
     is_streamed: bool,
 }
 
-pub(super) async fn answer(exchange: Exchange, asked: Asked) -> Result<Response> {
-    if asked.is_streamed {
-        return sse::generate(&exchange, vec![asked.request], output::Events::default()).await;
+pub(super) async fn respond(route: RouteContext, parsed: ParsedRequest) -> Result<Response> {
+    if parsed.is_streamed {
+        return sse::generate(&route, vec![parsed.request], output::Events::new(Arc::clone(&route.call.log)))
+            .await;
     }
-    let charge = Arc::new(exchange.call.account.charge(0));
-    let completed = exchange.api.complete(&exchange.call, asked.request, &charge).await?;
-    Ok(Json::Value(output::whole(completed)).into_response())
+    let charge = Arc::new(route.call.account.charge(0));
+    let completed = route.api.complete(&route.call, parsed.request, &charge).await?;
+    let mut message = output::whole(completed);
+    message["timings"] = route.call.log.timings().json();
+    Ok(Json::Value(message).into_response())
 }
 
 pub(super) async fn count(
-    Exchange { api, call, .. }: Exchange,
+    RouteContext { api, call, .. }: RouteContext,
     request: v1::TokenizeRequest,
 ) -> Result<Response> {
     let v1::TokenizeResponse { token_ids, revision, .. } = api.tokenize(&call, request).await?;

@@ -1,16 +1,19 @@
 //! An Anthropic message, whole or as events.
 
+use std::sync::Arc;
+
 use baton_proto::v1::finished::Matched;
 use baton_proto::v1::generate_response::Event;
 use baton_proto::v1::{self, FinishReason};
 use serde_json::{Map, Value, json};
 
 use crate::api::Completed;
-use crate::http::Front;
 use crate::http::blocks::{Blocks, Change, Kind};
-use crate::http::failure::Failure;
 use crate::http::json::Json;
 use crate::http::sse::{self, EventWriter};
+use crate::protocol::http::Failure;
+use crate::protocol::http::HttpApi;
+use crate::telemetry::CallLog;
 
 pub(super) fn whole(Completed { started, choices, summary, .. }: Completed) -> Value {
     let mut choice = choices.into_iter().next().map(|done| done.choice).unwrap_or_default();
@@ -25,7 +28,8 @@ pub(super) fn whole(Completed { started, choices, summary, .. }: Completed) -> V
     }
     let mut message = empty_message(&started);
     message["content"] = blocks.iter().map(|(kind, text)| block(kind, text)).collect();
-    (message["stop_reason"], message["stop_sequence"]) = (stop.reason.into(), stop.sequence.into());
+    message["stop_reason"] = stop.reason.into();
+    message["stop_sequence"] = stop.sequence.into();
     message["usage"] = usage(&summary);
     message
 }
@@ -46,18 +50,18 @@ fn empty_message(started: &v1::Started) -> Value {
 
 fn block(kind: &Kind, text: &str) -> Value {
     match kind {
-        // Nothing is signed, since a caller may write any reasoning into its history.
+        // The signature is empty, since a caller may write any reasoning into its history.
         Kind::Reasoning => json!({ "type": "thinking", "thinking": text, "signature": "" }),
         Kind::Text => json!({ "type": "text", "text": text }),
         Kind::Call { id, name } => {
-            // The input of a call that was cut off is empty, as it must be an object.
+            // `input` must be an object, so a call that was cut off gets an empty one.
             let input: Map<String, Value> = serde_json::from_str(text).unwrap_or_default();
             json!({ "type": "tool_use", "id": id, "name": name, "input": input })
         }
     }
 }
 
-/// Anthropic's `input_tokens` leaves out those that came from the cache.
+/// Anthropic's `input_tokens` leaves out the tokens that came from the cache.
 fn usage(summary: &v1::Summary) -> Value {
     json!({
         "input_tokens": summary.prompt_tokens - summary.cached_tokens,
@@ -88,13 +92,15 @@ impl Stop {
     }
 }
 
-#[derive(Default)]
 pub(super) struct Events {
+    log: Arc<CallLog>,
     blocks: Blocks,
     /// The index of the open block, or else of the next.
     index: usize,
-    /// The `type` of the open block's deltas, and the field that has their text.
-    delta_names: (&'static str, &'static str),
+    /// The `type` of the open block's deltas.
+    delta_type: &'static str,
+    /// The field of those deltas that holds their text.
+    delta_field: &'static str,
     stop: Stop,
 }
 
@@ -104,11 +110,22 @@ fn event(name: &'static str, mut fields: Value) -> Json {
 }
 
 impl Events {
+    pub(super) fn new(log: Arc<CallLog>) -> Self {
+        Self {
+            log,
+            blocks: Blocks::default(),
+            index: 0,
+            delta_type: "",
+            delta_field: "",
+            stop: Stop::default(),
+        }
+    }
+
     fn apply(&mut self, change: Change) -> Json {
         let index = self.index;
         match change {
             Change::Open(kind) => {
-                self.delta_names = match kind {
+                (self.delta_type, self.delta_field) = match kind {
                     Kind::Reasoning => ("thinking_delta", "thinking"),
                     Kind::Text => ("text_delta", "text"),
                     Kind::Call { .. } => ("input_json_delta", "partial_json"),
@@ -116,10 +133,10 @@ impl Events {
                 event("content_block_start", json!({ "index": index, "content_block": block(&kind, "") }))
             }
             Change::Append(text) => {
-                let (kind, field) = self.delta_names;
+                let field = self.delta_field;
                 event(
                     "content_block_delta",
-                    json!({ "index": index, "delta": { "type": kind, field: text } }),
+                    json!({ "index": index, "delta": { "type": self.delta_type, field: text } }),
                 )
             }
             Change::Close => {
@@ -143,7 +160,11 @@ impl EventWriter for Events {
             }
             Event::Summary(summary) => {
                 let delta = json!({ "stop_reason": self.stop.reason, "stop_sequence": self.stop.sequence });
-                return event("message_delta", json!({ "delta": delta, "usage": usage(&summary) }));
+                let timings = self.log.timings().json();
+                return event(
+                    "message_delta",
+                    json!({ "delta": delta, "usage": usage(&summary), "timings": timings }),
+                );
             }
         };
         Json::concat(changes.into_iter().map(|change| self.apply(change)).collect::<Vec<_>>())
@@ -154,6 +175,6 @@ impl EventWriter for Events {
     }
 
     fn failure(self, failure: Failure) -> Json {
-        Json::Raw(failure.last_event(Front::Anthropic).into())
+        Json::Raw(failure.last_event(HttpApi::Anthropic).into())
     }
 }

@@ -6,31 +6,31 @@ use axum::response::Response;
 use baton_proto::v1;
 use serde_json::{Value, json};
 
-use super::reply::{self, Dialect};
+use super::reply::{self, ChoiceFormat};
 use super::request::{self, Delivery};
 use crate::api::Logprobs;
 use crate::http::content::{self, Part, Turn};
-use crate::http::conversation::{self, Hints};
-use crate::http::exchange::Exchange;
-use crate::http::failure::Result;
+use crate::http::conversation::{self, TemplateHints};
 use crate::http::fields::Fields;
 use crate::http::json::{Json, Object, logprob_list};
+use crate::http::route::RouteContext;
+use crate::protocol::http::Result;
 
-pub(in crate::http) struct Asked {
+pub(in crate::http) struct ParsedRequest {
     request: v1::GenerateRequest,
     delivery: Delivery,
 }
 
-pub(in crate::http) async fn answer(mut exchange: Exchange, asked: Asked) -> Result<Response> {
-    exchange.call.has_several_requests = asked.delivery.prompt_logprobs.is_some();
-    reply::generate(&exchange, vec![asked.request], asked.delivery, Chat::default()).await
+pub(in crate::http) async fn respond(mut route: RouteContext, parsed: ParsedRequest) -> Result<Response> {
+    route.call.has_several_requests = parsed.delivery.prompt_logprobs.is_some();
+    reply::generate(&route, vec![parsed.request], parsed.delivery, Chat::default()).await
 }
 
-pub(in crate::http) fn translate(fields: &mut Fields) -> Result<Asked> {
-    // A prediction only speeds OpenAI up.
+pub(in crate::http) fn translate(fields: &mut Fields) -> Result<ParsedRequest> {
+    // `prediction` is a hint that speeds up OpenAI's servers, and changes no output.
     fields.ignore(&["prediction"]);
     if fields.take::<Vec<String>>("modalities")?.is_some_and(|kinds| kinds != ["text"]) {
-        return Err(fields.fault("modalities", "must be [\"text\"]"));
+        return Err(fields.error_at("modalities", "must be [\"text\"]"));
     }
     let (shared, delivery) = request::translate(fields)?;
     let request = v1::GenerateRequest {
@@ -40,18 +40,19 @@ pub(in crate::http) fn translate(fields: &mut Fields) -> Result<Asked> {
         top_logprobs: fields.take_or_default("top_logprobs")?,
         ..shared
     };
-    Ok(Asked { request, delivery })
+    Ok(ParsedRequest { request, delivery })
 }
 
 pub(in crate::http) fn messages(fields: &mut Fields) -> Result<Vec<v1::Message>> {
     let turns = fields.each("messages", turn)?;
     if turns.is_empty() {
-        return Err(fields.fault("messages", "is empty; send at least one"));
+        return Err(fields.error_at("messages", "is empty; send at least one"));
     }
     Ok(content::messages(turns, fields))
 }
 
-/// Other fields are let through, since clients send replies back with all that they added to them.
+/// Reads one message. Unknown fields are allowed here, since clients send earlier replies back with whatever
+/// they added to them.
 fn turn(mut fields: Fields) -> Result<Turn> {
     let role: String = fields.require("role")?;
     let mut turn = Turn::new(&role, Part::all_of(&mut fields, "content", part)?);
@@ -96,17 +97,16 @@ fn earlier_call(mut fields: Fields) -> Result<v1::ToolCall> {
 pub(in crate::http) fn options(fields: &mut Fields) -> Result<v1::ChatOptions> {
     if fields.take_or_default("add_special_tokens")? {
         return Err(
-            fields.fault("add_special_tokens", "is true, but the chat template adds them; leave it out")
+            fields.error_at("add_special_tokens", "is true, but the chat template adds them; leave it out")
         );
     }
     let continue_final_message = fields.take_or_default("continue_final_message")?;
     let add_generation_prompt = fields.take::<bool>("add_generation_prompt")?;
     if continue_final_message && add_generation_prompt == Some(true) {
-        return Err(
-            fields.fault("add_generation_prompt", "is true, and so is continue_final_message; set only one")
-        );
+        return Err(fields
+            .error_at("add_generation_prompt", "is true, and so is continue_final_message; set only one"));
     }
-    let hints = Hints::openai(fields.take("reasoning_effort")?, fields)?;
+    let hints = TemplateHints::openai(fields.take("reasoning_effort")?, fields)?;
     Ok(v1::ChatOptions {
         tools: fields.each("tools", |mut tool| conversation::tool(function(&mut tool)?, "parameters"))?,
         template_variables: hints.template_variables(fields)?,
@@ -124,7 +124,7 @@ struct Chat {
     begun: HashSet<usize>,
 }
 
-impl Dialect for Chat {
+impl ChoiceFormat for Chat {
     const ID_PREFIX: &str = "chatcmpl";
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";

@@ -1,4 +1,4 @@
-//! The log-probs of a text completion, which are four lists with an item for each token.
+//! The log-probs of a text completion: four parallel lists, each with one item for each token.
 
 use baton_proto::v1::TokenLogprob;
 use serde_json::{Map, Value};
@@ -7,7 +7,7 @@ use crate::http::json::finite;
 
 pub(super) struct Column {
     pub(super) name: &'static str,
-    /// The item of a token that comes after this many characters have begun.
+    /// Makes a token's item, given the number of characters that began before the token.
     pub(super) cell: fn(&TokenLogprob, usize) -> Value,
 }
 
@@ -18,17 +18,17 @@ pub(super) const COLUMNS: [Column; 4] = [
     Column { name: "text_offset", cell: |score, begun| offset(score, begun).into() },
 ];
 
-/// The items of a prompt's first token, of which the model predicts nothing.
+/// The items of a prompt's first token, for which the model predicts nothing.
 pub(super) fn first_cells(token: String) -> [Value; COLUMNS.len()] {
     [token.into(), Value::Null, Value::Null, 0.into()]
 }
 
-/// The characters that begin in these bytes. A token can hold a part of one.
+/// Counts the characters that begin in these bytes. A token may hold only a part of a character.
 pub(super) fn characters(bytes: &[u8]) -> usize {
     bytes.iter().filter(|&&byte| !is_inside_character(byte)).count()
 }
 
-/// The place of the character in which a token starts.
+/// The index of the character in which a token starts, given how many characters have `begun` before it.
 fn offset(score: &TokenLogprob, begun: usize) -> usize {
     let continues = score.bytes.first().is_some_and(|&byte| is_inside_character(byte));
     begun.saturating_sub(continues.into())
@@ -38,7 +38,8 @@ fn is_inside_character(byte: u8) -> bool {
     matches!(byte, 0x80..0xc0)
 }
 
-/// The chosen token is always listed. Of tokens that read the same, the likeliest stands.
+/// A token's alternatives by their text, with the chosen token always among them. If several tokens have the
+/// same text, the likeliest is kept.
 fn top(score: &TokenLogprob) -> Map<String, Value> {
     let mut top = Map::new();
     for token in score.top.iter().chain([score]) {

@@ -10,45 +10,46 @@ use serde_json::{Value, json};
 
 use super::columns::{self, COLUMNS};
 use super::echo::{self, Echo, Scores};
-use super::reply::{self, Dialect};
+use super::reply::{self, ChoiceFormat};
 use super::request::{self, Delivery};
 use crate::api::{Call, Completed, CompletedChoice, Logprobs};
-use crate::http::exchange::Exchange;
-use crate::http::failure::Result;
 use crate::http::fields::Fields;
 use crate::http::json::{Json, Object};
+use crate::http::route::RouteContext;
 use crate::limits::MESSAGE_BYTES;
+use crate::protocol::http::Result;
 
 /// OpenAI's default on this route.
-const USUAL_MAX_TOKENS: u32 = 16;
+const DEFAULT_MAX_TOKENS: u32 = 16;
 
-pub(in crate::http) struct Asked {
+pub(in crate::http) struct ParsedRequest {
     /// One for each prompt.
     requests: Vec<v1::GenerateRequest>,
     delivery: Delivery,
     echo: bool,
 }
 
-pub(in crate::http) async fn answer(mut exchange: Exchange, asked: Asked) -> Result<Response> {
-    let Asked { requests, delivery, echo } = asked;
-    exchange.call.prompts = requests.len();
+pub(in crate::http) async fn respond(mut route: RouteContext, parsed: ParsedRequest) -> Result<Response> {
+    let ParsedRequest { requests, delivery, echo } = parsed;
+    route.call.prompts = requests.len();
     let scores_prompts = (echo && requests[0].logprobs) || delivery.prompt_logprobs.is_some();
-    exchange.call.has_several_requests = requests.len() > 1 || scores_prompts;
+    route.call.has_several_requests = requests.len() > 1 || scores_prompts;
     let mut echoes = Vec::new();
     if echo {
-        let _requests = exchange.call.charge_requests(&requests);
-        echoes = echo::of_each(&exchange.api, &exchange.call, &requests).await?;
+        let _requests = route.call.charge_requests(&requests);
+        echoes = echo::of_each(&route.api, &route.call, &requests).await?;
     }
-    exchange.call = Call { is_admitted: echoes.iter().any(|echo| echo.scores.is_some()), ..exchange.call };
-    let (n, max_tokens) = (requests[0].n() as usize, requests[0].max_tokens());
+    route.call = Call { is_admitted: echoes.iter().any(|echo| echo.scores.is_some()), ..route.call };
+    let n = requests[0].n() as usize;
+    let max_tokens = requests[0].max_tokens();
     if !echo || max_tokens > 0 {
-        return reply::generate(&exchange, requests, delivery, Text { echoes, n, offsets: HashMap::new() })
+        return reply::generate(&route, requests, delivery, Text { echoes, n, offsets: HashMap::new() })
             .await;
     }
 
     // Evaluation harnesses score a text this way, and nothing is generated.
     let request = &requests[0];
-    let model = exchange.api.settle(&exchange.call, &request.model, &request.revision)?;
+    let model = route.api.choose_model(&route.call, &request.model, &request.revision)?;
     let finished = v1::Finished { reason: v1::FinishReason::MaxTokens.into(), ..Default::default() };
     let choice = v1::Choice { finished: Some(finished), ..Default::default() };
     let scored = |echo: &Echo| Completed {
@@ -66,33 +67,38 @@ pub(in crate::http) async fn answer(mut exchange: Exchange, asked: Asked) -> Res
     let replies = reply::Replies {
         completed: echoes.iter().map(scored).collect(),
         scoring: echo::scoring(request),
-        charge: exchange.call.account.charge(0).into(),
+        charge: route.call.account.charge(0).into(),
     };
-    reply::whole(&exchange, replies, delivery, Text { echoes, n, offsets: HashMap::new() }).await
+    reply::whole(&route, replies, delivery, Text { echoes, n, offsets: HashMap::new() }).await
 }
 
-pub(in crate::http) fn translate(fields: &mut Fields) -> Result<Asked> {
+pub(in crate::http) fn translate(fields: &mut Fields) -> Result<ParsedRequest> {
     fields.names.rename("top_logprobs", "logprobs");
-    let ((mut shared, delivery), echo) = (request::translate(fields)?, fields.take_or_default("echo")?);
-    let (n, logprobs) = (*shared.n.get_or_insert(1), fields.take::<u32>("logprobs")?);
-    (shared.logprobs, shared.top_logprobs) =
-        (logprobs.is_some() || shared.processed_logprobs, logprobs.unwrap_or(0));
+    let (mut shared, delivery) = request::translate(fields)?;
+    let echo = fields.take_or_default("echo")?;
+    let n = *shared.n.get_or_insert(1);
+    let logprobs = fields.take::<u32>("logprobs")?;
+    shared.logprobs = logprobs.is_some() || shared.processed_logprobs;
+    shared.top_logprobs = logprobs.unwrap_or(0);
     shared.best_of = fields.take("best_of")?.filter(|&best_of| best_of != n);
     shared.omit_bos = fields.take("add_special_tokens")? == Some(false);
-    let max_tokens = *shared.max_tokens.get_or_insert(USUAL_MAX_TOKENS.max(shared.min_tokens));
+    let max_tokens = *shared.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS.max(shared.min_tokens));
     if max_tokens == 0 && delivery.is_streamed {
-        return Err(fields.fault("max_tokens", "is 0, so there is nothing to stream"));
+        return Err(fields.error_at("max_tokens", "is 0, so there is nothing to stream"));
     }
     if shared.best_of.is_some() && delivery.is_streamed {
         return Err(
-            fields.fault("best_of", "is set, but a stream cannot wait to learn which choices are best")
+            fields.error_at("best_of", "is set, but a stream cannot wait to learn which choices are best")
         );
     }
     if !fields.take_or_default::<String>("suffix")?.is_empty() {
-        return Err(fields.fault("suffix", "is not supported; write the model's infill tokens in the prompt"));
+        return Err(
+            fields.error_at("suffix", "is not supported; write the model's infill tokens in the prompt")
+        );
     }
 
-    let (mut texts, mut ids) = (Vec::new(), Vec::<Vec<u32>>::new());
+    let mut texts = Vec::new();
+    let mut ids = Vec::<Vec<u32>>::new();
     match fields.peek("prompt")[0] {
         Value::Number(_) => ids.push(fields.require("prompt")?),
         Value::Array(_) => ids = fields.require("prompt")?,
@@ -100,34 +106,34 @@ pub(in crate::http) fn translate(fields: &mut Fields) -> Result<Asked> {
     }
     let prompts = texts.len() + ids.len();
     if prompts == 0 {
-        return Err(fields.fault("prompt", "is missing; send text, token ids, or a list of either"));
+        return Err(fields.error_at("prompt", "is missing; send text, token ids, or a list of either"));
     }
     let each = shared.best_of.unwrap_or(n).max(n);
     if n == 0 || prompts * each as usize > MAX_CHOICES as usize {
         let problem =
             format!("times the number of prompts is {each} × {prompts}; it must be from 1 to {MAX_CHOICES}");
-        return Err(fields.fault(if each > n { "best_of" } else { "n" }, &problem));
+        return Err(fields.error_at(if each > n { "best_of" } else { "n" }, &problem));
     }
     if prompts * shared.encoded_len() > MESSAGE_BYTES {
         let problem =
             format!("has {prompts} entries, whose copies of the settings take over {MESSAGE_BYTES} bytes");
-        return Err(fields.fault("prompt", &problem));
+        return Err(fields.error_at("prompt", &problem));
     }
     let of_text = |text| v1::GenerateRequest { prompt: Some(text), ..shared.clone() };
     let of_ids = |prompt_token_ids| v1::GenerateRequest { prompt_token_ids, ..shared.clone() };
     let requests = texts.into_iter().map(of_text).chain(ids.into_iter().map(of_ids)).collect();
-    Ok(Asked { requests, delivery, echo })
+    Ok(ParsedRequest { requests, delivery, echo })
 }
 
 struct Text {
-    /// One for each prompt, or none.
+    /// One for each prompt, or empty without `echo`.
     echoes: Vec<Echo>,
     n: usize,
-    /// For each choice that has begun, the characters in its tokens so far.
+    /// For each choice that has begun, the text offset of its next token.
     offsets: HashMap<usize, usize>,
 }
 
-impl Dialect for Text {
+impl ChoiceFormat for Text {
     const ID_PREFIX: &str = "cmpl";
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = "text_completion";
@@ -168,7 +174,7 @@ fn choice_json(
     Object::new(fields).with("text", text).with("logprobs", logprobs_json(prompt, &logprobs, offset))
 }
 
-/// `offset` is that of the first generated token.
+/// `offset` is the text offset of the first generated token.
 fn logprobs_json(prompt: Option<&Scores>, generated: &Logprobs, offset: usize) -> Json {
     if prompt.is_none() && generated.is_empty() {
         return Json::Value(Value::Null);

@@ -1,4 +1,5 @@
-//! A prompt as `echo` puts it before each of its choices. It is written as JSON once, and they all share that.
+//! The prompt that `echo` puts before each choice. It is serialized once, and all its choices share the
+//! bytes.
 
 use std::pin::pin;
 
@@ -10,7 +11,7 @@ use futures::future::try_join_all;
 use serde_json::Value;
 
 use super::columns::{self, COLUMNS};
-use crate::api::{Api, Call, SpelledPrompt};
+use crate::api::{Api, Call, TokenizedPrompt};
 use crate::http::json::{Json, write_value};
 use crate::memory::Charge;
 
@@ -18,12 +19,12 @@ use crate::memory::Charge;
 pub(super) const POSITIONS_AT_ONCE: u32 = 32;
 
 pub(super) struct Echo {
-    /// A JSON string without its closing quote.
+    /// The prompt as a JSON string without its closing quote, so that a choice's text can be appended.
     text: Bytes,
     pub(super) token_ids: Vec<u32>,
-    /// The revision whose tokenizer made those.
+    /// The revision whose tokenizer made `token_ids`.
     revision: String,
-    /// Only with `logprobs`.
+    /// Set if the request has `logprobs`.
     pub(super) scores: Option<Scores>,
     _charge: Charge,
 }
@@ -32,15 +33,16 @@ pub(super) struct Echo {
 pub(super) struct Scores {
     /// The items of each of the [`COLUMNS`], with commas between them.
     pub(super) columns: [Bytes; COLUMNS.len()],
-    /// The characters of its text.
+    /// The number of characters in the prompt's text.
     pub(super) characters: usize,
 }
 
-/// Only the first prompt can be refused by a quota; the others wait for it.
+/// The echo of each request's prompt. Only the first prompt can be refused by a quota; the others wait for
+/// their turn.
 pub(super) async fn of_each(api: &Api, call: &Call, requests: &[v1::GenerateRequest]) -> Result<Vec<Echo>> {
     let admitted = Call { is_admitted: true, ..call.clone() };
     let mut first = Echo::of(api, call, &requests[0]).await?;
-    // The Score may have begun on a later revision, whose tokenizer could give other tokens.
+    // The Score may have begun on a newer revision, whose tokenizer could give other tokens.
     if call.model().is_some_and(|model| model.revision() != first.revision) {
         first = Echo::of(api, &admitted, &requests[0]).await?;
     }
@@ -50,7 +52,7 @@ pub(super) async fn of_each(api: &Api, call: &Call, requests: &[v1::GenerateRequ
     Ok(echoes)
 }
 
-/// A Score on the same terms as this generation, with no prompt yet.
+/// A Score with the same model and settings as this generation, and no prompt yet.
 pub(super) fn scoring(request: &v1::GenerateRequest) -> v1::ScoreRequest {
     v1::ScoreRequest {
         model: request.model.clone(),
@@ -67,7 +69,7 @@ pub(super) fn scoring(request: &v1::GenerateRequest) -> v1::ScoreRequest {
 
 impl Echo {
     async fn of(api: &Api, call: &Call, request: &v1::GenerateRequest) -> Result<Self> {
-        let prompt = api.spell_prompt(call, request).await?;
+        let prompt = api.tokenize_prompt(call, request).await?;
         let mut text = Value::from(prompt.text.as_str()).to_string();
         text.pop();
         let charge = call.account.charge(text.len() + size_of_val(prompt.token_ids.as_slice()));
@@ -97,11 +99,11 @@ impl Scores {
         api: &Api,
         call: &Call,
         request: v1::ScoreRequest,
-        prompt: &SpelledPrompt,
+        prompt: &TokenizedPrompt,
         charge: &Charge,
     ) -> Result<Self> {
-        let (first, characters) =
-            (prompt.first_token.clone().unwrap_or_default(), prompt.text.chars().count());
+        let first = prompt.first_token.clone().unwrap_or_default();
+        let characters = prompt.text.chars().count();
         // A BOS, or the space that SentencePiece puts first, is among the tokens but not in the text.
         let unseen = columns::characters(&prompt.token_bytes).saturating_sub(characters);
         let mut begun = columns::characters(&first.bytes);

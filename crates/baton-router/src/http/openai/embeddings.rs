@@ -7,19 +7,22 @@ use baton_core::Error;
 use baton_proto::v1;
 use serde_json::{Value, json};
 
-use crate::http::exchange::Exchange;
-use crate::http::failure::Result;
 use crate::http::fields::Fields;
 use crate::http::json::{Json, Object};
+use crate::http::route::RouteContext;
 use crate::http::settings;
+use crate::protocol::http::Result;
 
-pub(in crate::http) struct Asked {
+pub(in crate::http) struct ParsedRequest {
     request: v1::EmbedRequest,
     as_base64: bool,
 }
 
-pub(in crate::http) async fn answer(Exchange { api, call, .. }: Exchange, asked: Asked) -> Result<Response> {
-    let Asked { request, as_base64 } = asked;
+pub(in crate::http) async fn respond(
+    RouteContext { api, call, .. }: RouteContext,
+    parsed: ParsedRequest,
+) -> Result<Response> {
+    let ParsedRequest { request, as_base64 } = parsed;
     let name = request.model.clone();
     let v1::EmbedResponse { embeddings, prompt_tokens, revision } =
         api.embed(&call, request).await.map_err(with_advice)?;
@@ -35,15 +38,17 @@ pub(in crate::http) async fn answer(Exchange { api, call, .. }: Exchange, asked:
     };
     let reply = json!({
         "object": "list",
-        "model": api.settle(&call, &name, &revision)?.name(),
+        "model": api.choose_model(&call, &name, &revision)?.name(),
         "revision": revision,
         "usage": { "prompt_tokens": prompt_tokens, "total_tokens": prompt_tokens },
+        "timings": call.log.timings().json(),
     });
     let reply = Object::new(reply).with("data", Json::list(embeddings.into_iter().enumerate().map(entry)));
     Ok(Json::from(reply).into_response())
 }
 
-/// Ids that a model lacks nearly always come from LangChain, which by default sends those of OpenAI's tokenizer.
+/// Adds advice to an error about unknown token ids. Those nearly always come from LangChain, which by default
+/// sends the ids of OpenAI's tokenizer.
 fn with_advice(mut error: Error) -> Error {
     if error.message.starts_with("token_inputs[") && error.message.contains("this model's ids") {
         error.message += "; send text, as LangChain does with check_embedding_ctx_length=False";
@@ -51,17 +56,18 @@ fn with_advice(mut error: Error) -> Error {
     error
 }
 
-pub(in crate::http) fn translate(fields: &mut Fields) -> Result<Asked> {
+pub(in crate::http) fn translate(fields: &mut Fields) -> Result<ParsedRequest> {
     fields.ignore(&["user"]);
     let as_base64 = fields.one_of("encoding_format", &["float", "base64"])? == Some("base64");
-    let (mut inputs, mut ids) = (Vec::new(), Vec::<Vec<u32>>::new());
+    let mut inputs = Vec::new();
+    let mut ids = Vec::<Vec<u32>>::new();
     match fields.peek("input")[0] {
         Value::Number(_) => ids.push(fields.require("input")?),
         Value::Array(_) => ids = fields.require("input")?,
         _ => inputs = fields.one_or_many("input")?,
     }
     if inputs.is_empty() && ids.is_empty() {
-        return Err(fields.fault("input", "is missing; send text, token ids, or a list of either"));
+        return Err(fields.error_at("input", "is missing; send text, token ids, or a list of either"));
     }
     let request = v1::EmbedRequest {
         model: fields.take_or_default("model")?,
@@ -75,5 +81,5 @@ pub(in crate::http) fn translate(fields: &mut Fields) -> Result<Asked> {
         request_id: fields.request_id.clone(),
         tenant: String::new(),
     };
-    Ok(Asked { request, as_base64 })
+    Ok(ParsedRequest { request, as_base64 })
 }

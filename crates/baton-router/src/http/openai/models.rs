@@ -9,7 +9,7 @@ use baton_proto::v1;
 use serde_json::{Value, json};
 
 use crate::api::Api;
-use crate::http::failure::Result;
+use crate::protocol::http::Result;
 use crate::time::unix_now;
 
 pub(in crate::http) async fn list(State(api): State<Api>) -> Json<Value> {
@@ -43,7 +43,7 @@ fn described(model: &v1::Model) -> Value {
         "created": unix_now(),
         "owned_by": "baton",
         "parent": parent,
-        // vLLM gives the path of the weights here, which is no business of a caller's.
+        // vLLM gives the path of the weights here. Baton does not show paths to callers.
         "root": parent.unwrap_or(&model.name),
         "revision": model.revision,
         "max_model_len": max_model_len,

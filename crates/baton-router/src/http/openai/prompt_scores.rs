@@ -13,7 +13,8 @@ use crate::api::{Api, Call};
 use crate::http::json::{finite, write_value};
 use crate::memory::Charge;
 
-/// The list as JSON. The model predicts nothing for the first token, so that has a null.
+/// Scores a prompt, and returns the list as JSON. The first token has a null, since the model predicts
+/// nothing for it.
 pub(super) async fn list(
     api: &Api,
     call: &Call,
@@ -37,7 +38,7 @@ pub(super) async fn list(
     Ok(text.into())
 }
 
-/// The prompt's own token comes first. Its rank is known only if it is among the likeliest.
+/// The map for one position. The prompt's `own` token comes first; its rank is known only if it is in `top`.
 fn scores(own: &v1::TokenLogprob, top: &[v1::TokenLogprob]) -> Value {
     let entry = |score: &v1::TokenLogprob| {
         let rank = top.iter().position(|other| other.token_id == score.token_id).map(|place| place + 1);

@@ -3,27 +3,28 @@
 use baton_core::MAX_TOP_LOGPROBS;
 use baton_proto::v1;
 
-use crate::http::constraint::{self, Given};
-use crate::http::failure::Result;
+use crate::http::constraint::{self, ConstraintField};
 use crate::http::fields::Fields;
 use crate::http::settings;
+use crate::protocol::http::Result;
 
 /// How the caller takes the reply.
 #[derive(Clone, Copy)]
 pub(super) struct Delivery {
     pub(super) is_streamed: bool,
-    /// Ends a stream with its usage.
+    /// Whether a stream ends with a chunk that holds the usage.
     pub(super) with_usage: bool,
     pub(super) with_token_ids: bool,
-    /// Scores the prompt, with this many alternatives at each token.
+    /// If set, the prompt is scored, with this many alternatives at each token.
     pub(super) prompt_logprobs: Option<u32>,
 }
 
-/// A request with no input yet.
+/// Reads the shared fields into a request that has no input yet.
 pub(super) fn translate(fields: &mut Fields) -> Result<(v1::GenerateRequest, Delivery)> {
-    fields.ignore(&settings::IDLE_OPENAI_FIELDS);
+    fields.ignore(&settings::IGNORED_OPENAI_FIELDS);
     let delivery = delivery(fields)?;
-    let (older, newer) = (fields.take("max_tokens")?, fields.take("max_completion_tokens")?);
+    let older = fields.take("max_tokens")?;
+    let newer = fields.take("max_completion_tokens")?;
     if newer.is_some() {
         fields.names.rename("max_tokens", "max_completion_tokens");
     }
@@ -45,13 +46,12 @@ fn delivery(fields: &mut Fields) -> Result<Delivery> {
     let prompt_logprobs = fields.take::<u32>("prompt_logprobs")?;
     if let Some(count) = prompt_logprobs.filter(|&count| count > MAX_TOP_LOGPROBS) {
         return Err(
-            fields.fault("prompt_logprobs", &format!("is {count}; it must be at most {MAX_TOP_LOGPROBS}"))
+            fields.error_at("prompt_logprobs", &format!("is {count}; it must be at most {MAX_TOP_LOGPROBS}"))
         );
     }
     if is_streamed && prompt_logprobs.is_some() {
-        return Err(
-            fields.fault("prompt_logprobs", "is set, but a stream has no place for them; leave stream out")
-        );
+        return Err(fields
+            .error_at("prompt_logprobs", "is set, but a stream has no place for them; leave stream out"));
     }
     Ok(Delivery {
         is_streamed,
@@ -61,9 +61,9 @@ fn delivery(fields: &mut Fields) -> Result<Delivery> {
     })
 }
 
-fn response_format(mut format: Fields) -> Result<Option<Given>> {
+fn response_format(mut format: Fields) -> Result<Option<ConstraintField>> {
     match format.one_of("type", &["text", "json_object", "json_schema"])? {
-        None if !format.peek("json_schema").is_null() => Err(format.fault("type", "is missing")),
+        None if !format.peek("json_schema").is_null() => Err(format.error_at("type", "is missing")),
         Some("json_object") => Ok(Some(constraint::any_object("response_format"))),
         Some("json_schema") => {
             constraint::schema_of(&mut format.object("json_schema")?, "response_format.json_schema.schema")

@@ -5,14 +5,14 @@ use std::mem::take;
 use baton_proto::v1::generate_response::Event;
 use serde_json::{Value, json};
 
-use super::response::{Draft, logprobs_json};
+use super::response::{ResponseBuilder, logprobs_json};
 use crate::http::blocks::{Blocks, Change, Kind};
-use crate::http::failure::Failure;
 use crate::http::json::{Json, Object};
 use crate::http::sse::{self, EventWriter};
+use crate::protocol::http::Failure;
 
 pub(super) struct Events {
-    draft: Draft,
+    response: ResponseBuilder,
     blocks: Blocks,
     sequence: Sequence,
 }
@@ -26,7 +26,8 @@ struct Sequence {
 
 impl Sequence {
     fn add(&mut self, name: &'static str, mut event: Object) {
-        (event.fields["type"], event.fields["sequence_number"]) = (name.into(), self.next.into());
+        event.fields["type"] = name.into();
+        event.fields["sequence_number"] = self.next.into();
         self.next += 1;
         self.unsent.push(sse::named(name, event.into()));
     }
@@ -41,19 +42,20 @@ impl Sequence {
 }
 
 impl Events {
-    pub(super) fn new(draft: Draft) -> Self {
-        Self { draft, blocks: Blocks::default(), sequence: Sequence::default() }
+    pub(super) fn new(response: ResponseBuilder) -> Self {
+        Self { response, blocks: Blocks::default(), sequence: Sequence::default() }
     }
 
     fn apply(&mut self, change: Change) {
         let mut logprobs = Vec::new();
         match &change {
-            Change::Open(kind) => self.draft.open(kind.clone()),
-            Change::Append(text) => logprobs = self.draft.append(text),
+            Change::Open(kind) => self.response.open(kind.clone()),
+            Change::Append(text) => logprobs = self.response.append(text),
             Change::Close => {}
         }
-        let Some((item, earlier)) = self.draft.items.split_last() else { return };
-        let (events, is_call) = (&mut self.sequence, matches!(item.kind, Kind::Call { .. }));
+        let Some((item, earlier)) = self.response.items.split_last() else { return };
+        let events = &mut self.sequence;
+        let is_call = matches!(item.kind, Kind::Call { .. });
         let whole_item =
             |status| Object::new(json!({ "output_index": earlier.len() })).with("item", item.json(status));
         let in_item = |name: &'static str, value: Json| {
@@ -98,7 +100,7 @@ impl Events {
                 if !is_call {
                     events.add("response.content_part.done", in_item("part", item.part()));
                 }
-                events.add("response.output_item.done", whole_item(self.draft.final_status()));
+                events.add("response.output_item.done", whole_item(self.response.final_status()));
             }
         }
     }
@@ -109,36 +111,38 @@ impl EventWriter for Events {
         let mut changes = Vec::new();
         match event {
             Event::Started(started) => {
-                self.draft.start(&started);
-                self.sequence.add_response("response.created", self.draft.in_progress());
-                self.sequence.add_response("response.in_progress", self.draft.in_progress());
+                self.response.start(&started);
+                self.sequence.add_response("response.created", self.response.in_progress());
+                self.sequence.add_response("response.in_progress", self.response.in_progress());
             }
             Event::Delta(mut delta) => {
-                self.draft.add_logprobs(take(&mut delta.logprobs).into());
+                self.response.add_logprobs(take(&mut delta.logprobs).into());
                 changes = self.blocks.push(delta);
             }
             Event::Finished(finished) => {
-                self.draft.finish_reason = Some(finished.reason());
+                self.response.finish_reason = Some(finished.reason());
                 changes = self.blocks.finish();
             }
-            Event::Summary(summary) => self.draft.summary = Some(summary),
+            Event::Summary(summary) => self.response.summary = Some(summary),
         }
-        changes.into_iter().for_each(|change| self.apply(change));
+        for change in changes {
+            self.apply(change);
+        }
         self.sequence.send()
     }
 
     fn ending(mut self) -> Json {
-        let name = if self.draft.final_status() == "completed" {
+        let name = if self.response.final_status() == "completed" {
             "response.completed"
         } else {
             "response.incomplete"
         };
-        self.sequence.add_response(name, self.draft.into_json(None));
+        self.sequence.add_response(name, self.response.into_json(None));
         self.sequence.send()
     }
 
     fn failure(mut self, failure: Failure) -> Json {
-        self.sequence.add_response("response.failed", self.draft.into_json(Some(&failure)));
+        self.sequence.add_response("response.failed", self.response.into_json(Some(&failure)));
         self.sequence.send()
     }
 }

@@ -1,46 +1,50 @@
-//! A Response, as far as it has been generated. Even a stream ends with the whole of it.
+//! Builds a Response as it is generated. A stream needs this too, since its last event holds the whole
+//! Response.
 
 use std::mem::take;
+use std::sync::Arc;
 
 use axum::body::Bytes;
 use baton_proto::v1::{self, FinishReason};
 use serde_json::{Value, json};
 
-use crate::api::Logprobs;
+use crate::api::{Call, Logprobs};
 use crate::http::blocks::Kind;
-use crate::http::failure::Failure;
 use crate::http::json::{Json, Object, logprob_list};
 use crate::memory::Charge;
+use crate::protocol::http::Failure;
+use crate::telemetry::CallLog;
 use crate::time::unix_now;
 
-/// The request's settings that a Response repeats, as names and JSON.
+/// The request's settings that a Response repeats, as names and serialized JSON.
 pub(super) type Settings = Vec<(&'static str, Bytes)>;
 
-pub(super) struct Draft {
+pub(super) struct ResponseBuilder {
     settings: Settings,
     request_id: String,
     model: String,
     revision: String,
     created_at: i64,
     pub(super) items: Vec<Item>,
-    /// Those that no text has carried yet.
+    /// The log-probs that have not yet been attached to a text item.
     unplaced_logprobs: Vec<Logprobs>,
     pub(super) finish_reason: Option<FinishReason>,
     pub(super) summary: Option<v1::Summary>,
     charge: Charge,
+    log: Arc<CallLog>,
 }
 
 pub(super) struct Item {
     pub(super) id: String,
     pub(super) kind: Kind,
-    /// For a call, its arguments.
+    /// The item's text or, for a tool call, its arguments.
     pub(super) text: String,
     pub(super) logprobs: Vec<Logprobs>,
 }
 
-impl Draft {
-    pub(super) fn new(settings: Settings, charge: Charge) -> Self {
-        charge.add(settings.iter().map(|(_, json)| json.len()).sum());
+impl ResponseBuilder {
+    pub(super) fn new(settings: Settings, call: &Call) -> Self {
+        let charge = call.account.charge(settings.iter().map(|(_, json)| json.len()).sum());
         Self {
             settings,
             request_id: String::new(),
@@ -52,6 +56,7 @@ impl Draft {
             finish_reason: None,
             summary: None,
             charge,
+            log: Arc::clone(&call.log),
         }
     }
 
@@ -79,7 +84,7 @@ impl Draft {
         }
     }
 
-    /// Adds to the last item. If that is text, it takes the log-probs so far, which are also returned.
+    /// Appends to the last item. A text item also takes the unplaced log-probs, which are returned as well.
     pub(super) fn append(&mut self, text: &str) -> Vec<Logprobs> {
         let Some(item) = self.items.last_mut() else { return Vec::new() };
         self.charge.add(text.len());
@@ -93,7 +98,7 @@ impl Draft {
         matches!(self.finish_reason, Some(FinishReason::MaxTokens | FinishReason::ContextFull))
     }
 
-    /// That of the whole once it has ended, and so of its last item.
+    /// The status of the finished Response, and of its last item.
     pub(super) fn final_status(&self) -> &'static str {
         if self.is_cut_off() { "incomplete" } else { "completed" }
     }
@@ -103,16 +108,18 @@ impl Draft {
         self.object("in_progress").with("output", Json::raw("[]")).into()
     }
 
-    /// The Response that has ended, or has failed so.
+    /// The finished Response or, with a `failure`, the failed one.
     pub(super) fn into_json(mut self, failure: Option<&Failure>) -> Json {
         let mut response = self.object(if failure.is_some() { "failed" } else { self.final_status() });
         response.fields["error"] = failure.map(Failure::responses_error).into();
         response.fields["usage"] = self.summary.as_ref().map(usage).into();
+        response.fields["timings"] = self.log.timings().json();
         if self.is_cut_off() {
             response.fields["incomplete_details"] = json!({ "reason": "max_output_tokens" });
         }
         let last_status = if failure.is_some() { "incomplete" } else { self.final_status() };
-        let (items, charge) = (take(&mut self.items), self.charge);
+        let items = take(&mut self.items);
+        let charge = self.charge;
         let count = items.len();
         let items = items.into_iter().enumerate().map(move |(index, item)| {
             let _kept = &charge;
@@ -141,7 +148,7 @@ impl Draft {
 }
 
 impl Item {
-    /// An item that is in progress has no content yet.
+    /// The item as JSON. With the status "in_progress" its content is empty.
     pub(super) fn json(&self, status: &str) -> Json {
         let mut item = Object::new(match &self.kind {
             Kind::Reasoning => json!({ "type": "reasoning", "summary": [] }),
@@ -150,7 +157,8 @@ impl Item {
                 json!({ "type": "function_call", "call_id": id, "name": name, "arguments": self.text })
             }
         });
-        (item.fields["id"], item.fields["status"]) = (self.id.as_str().into(), status.into());
+        item.fields["id"] = self.id.as_str().into();
+        item.fields["status"] = status.into();
         if matches!(self.kind, Kind::Call { .. }) {
             return item.into();
         }
@@ -158,7 +166,7 @@ impl Item {
         item.with("content", Json::list(content.into_iter())).into()
     }
 
-    /// The one part of a message's or of reasoning's content.
+    /// The single part in the content of a message or of a reasoning item.
     pub(super) fn part(&self) -> Json {
         if self.kind == Kind::Reasoning {
             return Json::Value(json!({ "type": "reasoning_text", "text": self.text }));

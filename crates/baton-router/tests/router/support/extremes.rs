@@ -47,8 +47,9 @@ fn generation(random: &mut StdRng) -> GenerateRequest {
         request.stop_token_ids = vec![5; 1024];
     }
     if random.random() {
-        (request.tenant, request.cache_salt, request.request_id) =
-            ("t".repeat(256), "s".repeat(256), "r".repeat(256));
+        request.tenant = "t".repeat(256);
+        request.cache_salt = "s".repeat(256);
+        request.request_id = "r".repeat(256);
     }
     if random.random() {
         sampling.logit_bias = (0..VOCABULARY).map(|token| (token, random.random())).collect();

@@ -91,9 +91,11 @@ impl TestRouter {
     }
 
     pub(crate) async fn unlinked(config: RouterConfig) -> Self {
-        let (router, shutdown) = (Router::bind(config).await.unwrap(), CancellationToken::new());
+        let router = Router::bind(config).await.unwrap();
+        let shutdown = CancellationToken::new();
         let endpoint = Endpoint::from_shared(format!("http://{}", router.address())).unwrap();
-        let (http_address, serving) = (router.http_address(), tokio::spawn(router.serve(shutdown.clone())));
+        let http_address = router.http_address();
+        let serving = tokio::spawn(router.serve(shutdown.clone()));
         Self { channel: endpoint.connect().await.unwrap(), endpoint, http_address, shutdown, serving }
     }
 
@@ -104,8 +106,8 @@ impl TestRouter {
 
     /// The status and the whole text of an HTTP response.
     pub(crate) async fn get(&self, path: &str) -> (u16, String) {
-        let (mut socket, mut response) =
-            (TcpStream::connect(self.http_address).await.unwrap(), String::new());
+        let mut socket = TcpStream::connect(self.http_address).await.unwrap();
+        let mut response = String::new();
         socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
         socket.read_to_string(&mut response).await.unwrap();
         (response.split(' ').nth(1).unwrap().parse().unwrap(), response)
@@ -158,7 +160,8 @@ impl TestRouter {
         &self,
         request: R,
     ) -> impl Future<Output = Result<Reader, Status>> + use<R> {
-        let (mut client, request) = (self.client(), request.into_request());
+        let mut client = self.client();
+        let request = request.into_request();
         async move {
             let stream = soon(client.generate(request)).await?.into_inner();
             Ok(Reader { stream, transcript: Transcript::default() })

@@ -110,7 +110,8 @@ impl Running {
         let plan = OutputPlan::new(&TEXT, card, &self.job.prompt, generation);
         for (index, given) in generation.running_choices() {
             let output = plan.start(index);
-            let (mut choice, mut ending) = (Choice { index, tokens: 0, output }, None);
+            let mut choice = Choice { index, tokens: 0, output };
+            let mut ending = None;
             for &token in given {
                 let (drawn, next_ending) = self.draw(generation, &mut choice);
                 if drawn.token != token || std::mem::replace(&mut ending, next_ending).is_some() {
@@ -142,7 +143,8 @@ impl Running {
                 reports.extend(
                     (self.position..end).map(|position| Report::Scored(self.score(scoring, position))),
                 );
-                (self.position, self.over) = (end, end as usize > self.job.prompt.len());
+                self.position = end;
+                self.over = end as usize > self.job.prompt.len();
             }
             Task::Embed(pooling) => {
                 reports.push(Report::Embedded(vec![self.job.prompt.len() as f32, pooling as u8 as f32]));

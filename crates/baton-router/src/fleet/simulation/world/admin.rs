@@ -1,4 +1,5 @@
-//! An operator who adds and removes adapters and updates the weights, and what must hold once all is quiet.
+//! An operator who adds and removes adapters and updates the weights, and the checks that must hold once all
+//! is quiet.
 
 use std::collections::BTreeSet;
 use std::task::{Context, Poll, Waker};
@@ -23,19 +24,20 @@ pub(super) enum Change {
         source: &'static str,
     },
     Remove(&'static str),
-    /// With the revision.
+    /// Updates the weights to this revision.
     Update(&'static str),
 }
 
 pub(super) struct AdminCall {
     change: Change,
     router: usize,
-    /// Whether no other update has been under way with it.
+    /// Whether no other update has overlapped with this one.
     is_alone: bool,
     outcome: LocalBoxFuture<'static, Result<()>>,
 }
 
-/// The revision of an update that ended well, and its router, until anything may have undone it.
+/// The revision and the router of a successful update. Forgotten as soon as anything may have undone the
+/// update.
 pub(super) struct Updated {
     revision: &'static str,
     pub(super) router: usize,
@@ -68,7 +70,8 @@ impl World<'_> {
 
     pub(super) fn change(&mut self, change: Change) {
         let router = self.random.random_range(0..self.routers.len());
-        let (fleet, now) = (self.routers[router].fleet.clone(), self.unix_micros());
+        let fleet = self.routers[router].fleet.clone();
+        let now = self.unix_micros();
         let mut is_alone = true;
         let outcome = match change {
             Change::Add { name, source } => {
@@ -86,7 +89,8 @@ impl World<'_> {
                 for other in
                     self.admin_calls.iter_mut().filter(|call| matches!(call.change, Change::Update(_)))
                 {
-                    (other.is_alone, is_alone) = (false, false);
+                    other.is_alone = false;
+                    is_alone = false;
                 }
                 let request = UpdateWeightsRequest { source: format!("/{revision}"), ..Default::default() };
                 fleet.update_weights(request, now).try_for_each(async |_| Ok(())).boxed_local()
@@ -132,7 +136,8 @@ impl World<'_> {
     /// Begins the loads of adapters that a worker's engine has asked for, and that of new weights once it may.
     pub(super) fn begin_loads(&mut self, worker: usize) {
         let toy = &mut self.workers[worker].0;
-        let (instance, loads) = (toy.instance, std::mem::take(&mut toy.adapter_loads));
+        let instance = toy.instance;
+        let loads = std::mem::take(&mut toy.adapter_loads);
         if toy.engine.is_idle() && toy.weights.begin_loading() {
             self.within(40, Event::WeightsLoaded { worker, instance });
         }
@@ -177,7 +182,7 @@ impl World<'_> {
 
         let mut lists = BTreeSet::new();
         for router in &self.routers {
-            assert!(router.task.state.admin.is_idle(), "a router is still changing the fleet");
+            assert!(router.task.state.is_admin_idle(), "a router is still changing the fleet");
             let listed = router.fleet.catalog().borrow().listed();
             lists.insert(
                 listed.iter().map(|model| (model.name().to_owned(), model.revision())).collect::<Vec<_>>(),

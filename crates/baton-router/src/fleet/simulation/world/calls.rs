@@ -37,8 +37,10 @@ impl World<'_> {
     }
 
     pub(super) fn call(&mut self, index: usize) {
-        let (now, router) = (self.instant(self.now), self.random.random_range(0..self.routers.len()));
-        let (caller, Router { fleet, metrics, .. }) = (&mut self.callers[index], &self.routers[router]);
+        let now = self.instant(self.now);
+        let router = self.random.random_range(0..self.routers.len());
+        let caller = &mut self.callers[index];
+        let Router { fleet, metrics, .. } = &self.routers[router];
         if caller.done {
             return;
         }

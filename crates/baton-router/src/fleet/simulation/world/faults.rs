@@ -1,4 +1,4 @@
-//! What befalls processes and links.
+//! Crashes of processes, and faults of links.
 
 use baton_dispatch::LinkEnd;
 use rand::prelude::*;
@@ -12,10 +12,8 @@ impl World<'_> {
     pub(super) fn plan_faults(&mut self) {
         for _ in 0..self.random.random_range(0..6) {
             let at = self.random.random_range(0..BUSY);
-            let (router, worker) = (
-                self.random.random_range(0..self.routers.len()),
-                self.random.random_range(0..self.workers.len()),
-            );
+            let router = self.random.random_range(0..self.routers.len());
+            let worker = self.random.random_range(0..self.workers.len());
             match self.random.random_range(0..8) {
                 0 | 1 => self.at(at, Event::CrashWorker(worker)),
                 2 => self.at(at, Event::CrashRouter(router)),
@@ -36,7 +34,7 @@ impl World<'_> {
         self.has_lost_link = true;
         for key in self.keys(|link| link.worker == worker && link.at_worker) {
             self.links.get_mut(&key).unwrap().at_worker = false;
-            // Some of what it sent last gets through.
+            // Some of the worker's last messages still get through.
             self.within(self.longest_delay, Event::RouterNotices(key, LinkEnd::Closed));
         }
     }

@@ -22,19 +22,20 @@ use tokio::time::Instant;
 
 use super::caller::Caller;
 use super::pages::{Page, PageKind, Transfer};
+use super::settings::Settings;
 use super::toy::{MODELS, STEP};
-use super::worker::{Settings, ToyWorker};
+use super::worker::ToyWorker;
 use super::{Tally, address, text_model};
 use crate::fleet::{Fleet, FleetTask, LinkEvent, Worker};
 use crate::telemetry::Metrics;
 use admin::{AdminCall, Change, Updated};
 
-/// In milliseconds, like every time here: callers come and faults begin until then.
+/// Callers arrive and faults begin until this time. Like every time here, it is in milliseconds.
 const BUSY: u64 = 600;
 
 static TEXT: LazyLock<Arc<TextModel>> = LazyLock::new(text_model);
 
-/// Routers, workers and callers go by their index, and links by their key.
+/// Events name routers, workers and callers by their index, and links by their key.
 enum Event {
     Call(usize),
     Cancel(usize),
@@ -75,7 +76,7 @@ enum Event {
     },
 }
 
-/// A mistake that workers can be made to make, to show that it would be noticed.
+/// A bug that can be planted in the workers, to show that the simulation would notice it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Flaw {
     /// Pages of this kind are taken whatever their checksum.
@@ -90,19 +91,19 @@ struct Router {
     fleet: Fleet,
     task: FleetTask,
     metrics: Arc<Metrics>,
-    /// The soonest `Wake` to come.
+    /// The time of the router's next planned `Wake`.
     wakes: Option<u64>,
 }
 
 struct Link {
     router: usize,
     worker: usize,
-    /// Each end, while it takes the link to be open.
+    /// The router's end of the link. Each end is set while its side believes the link to be open.
     at_router: Option<(WorkerId, mpsc::UnboundedReceiver<wire::LinkRequest>)>,
     at_worker: bool,
     /// Nothing more gets through.
     cut: bool,
-    /// When the last message down, and up, arrives. None overtakes another.
+    /// When the last message to the worker, and the last to the router, arrive. No message overtakes another.
     arrivals: [u64; 2],
 }
 
@@ -121,7 +122,7 @@ pub(super) struct World<'a> {
     /// The share of transfers that go wrong.
     fault_rate: f64,
     pub(super) flaw: Option<Flaw>,
-    /// Whether adapters and weights change while it runs.
+    /// Whether adapters and weights change during this run.
     has_changes: bool,
     /// Whether any process has crashed or any link has broken, but for a switch.
     has_lost_link: bool,
@@ -132,7 +133,7 @@ pub(super) struct World<'a> {
     /// The workers that have crashed.
     crashes: u32,
     routers: Vec<Router>,
-    /// Each with whether its next step is planned.
+    /// Each worker, with whether its next step is planned.
     workers: Vec<(ToyWorker, bool)>,
     links: BTreeMap<u64, Link>,
     callers: Vec<Caller>,
@@ -149,10 +150,11 @@ impl<'a> World<'a> {
             ..Config::default()
         };
         let longest_delay = *[1, 10, 60].choose(&mut random).unwrap();
-        let (kinds, fault_rate) =
-            (*MODELS.choose(&mut random).unwrap(), *[0.0, 0.3, 0.6].choose(&mut random).unwrap());
+        let kinds = *MODELS.choose(&mut random).unwrap();
+        let fault_rate = *[0.0, 0.3, 0.6].choose(&mut random).unwrap();
         let (now, serial, crashes, events, routers, workers, links, callers) = Default::default();
-        let (epoch, has_changes) = (Instant::now(), random.random_bool(0.6));
+        let epoch = Instant::now();
+        let has_changes = random.random_bool(0.6);
         Self {
             random,
             tally,
@@ -200,7 +202,9 @@ impl<'a> World<'a> {
             assert!(now < 600_000, "the world has not come to rest");
             self.now = now;
             self.happen(event);
-            (0..self.routers.len()).for_each(|router| self.settle(router));
+            for router in 0..self.routers.len() {
+                self.settle(router);
+            }
         }
         assert!(self.callers.iter().all(|caller| caller.done), "a request never ended");
         assert!(self.routers.iter().all(|router| router.task.state.holds_nothing()), "a router leaked");
@@ -242,11 +246,14 @@ impl<'a> World<'a> {
     }
 
     fn new_router(&mut self, router: usize) -> Router {
-        (0..self.workers.len()).for_each(|worker| self.within(20, Event::Dial { router, worker }));
+        for worker in 0..self.workers.len() {
+            self.within(20, Event::Dial { router, worker });
+        }
         let (metrics, _) = Metrics::new();
         let now = self.instant(self.now);
         let (fleet, mut task) = Fleet::new(self.config.clone(), Arc::clone(&metrics), now).unwrap();
-        task.state.hear(now, LinkEvent::Discovered((0..self.workers.len()).map(address).collect()));
+        task.state
+            .handle_link_event(now, LinkEvent::Discovered((0..self.workers.len()).map(address).collect()));
         Router { fleet, task, metrics, wakes: None }
     }
 
@@ -275,14 +282,15 @@ impl<'a> World<'a> {
             }
             Event::Up(key, update) => {
                 if let Link { router, at_router: Some((id, _)), cut: false, .. } = self.links[&key] {
-                    self.routers[router].task.state.hear(now, LinkEvent::Updated(id, update));
+                    self.routers[router].task.state.handle_link_event(now, LinkEvent::Updated(id, update));
                 }
             }
             Event::RouterNotices(key, end) => {
                 let link = self.links.get_mut(&key).unwrap();
                 if let Some((id, _)) = link.at_router.take() {
-                    let (router, worker) = (link.router, link.worker);
-                    self.routers[router].task.state.hear(now, LinkEvent::Unlinked(id, end));
+                    let router = link.router;
+                    let worker = link.worker;
+                    self.routers[router].task.state.handle_link_event(now, LinkEvent::Unlinked(id, end));
                     self.within(300, Event::Dial { router, worker });
                 }
             }
@@ -299,7 +307,9 @@ impl<'a> World<'a> {
                 self.workers[worker].0.engine.step().unwrap();
                 self.publish(worker);
             }
-            Event::Wake(router) => _ = self.routers[router].wakes.take_if(|&mut at| at == self.now),
+            Event::Wake(router) => {
+                self.routers[router].wakes.take_if(|&mut at| at == self.now);
+            }
             Event::CrashWorker(worker) => self.crash_worker(worker),
             Event::CrashRouter(router) => self.crash_router(router),
             Event::Partition => self.partition(),
@@ -311,7 +321,9 @@ impl<'a> World<'a> {
             Event::Read(worker, transfer) => self.read(worker, transfer),
             Event::Deliver(worker, transfer, pages) => self.deliver(worker, &transfer, pages),
             Event::Change(change) => self.change(change),
-            Event::CancelChange => _ = self.admin_calls.pop(),
+            Event::CancelChange => {
+                self.admin_calls.pop();
+            }
             Event::AdapterLoaded { worker, instance, .. } | Event::WeightsLoaded { worker, instance }
                 if self.workers[worker].0.instance != instance => {}
             Event::AdapterLoaded { worker, load, .. } => {
@@ -333,11 +345,12 @@ impl<'a> World<'a> {
         {
             return;
         }
-        let ((commands, sent), (reply, mut id)) = (mpsc::unbounded_channel(), oneshot::channel());
+        let (commands, sent) = mpsc::unbounded_channel();
+        let (reply, mut id) = oneshot::channel();
         let linked =
             Worker::new(address(worker), self.workers[worker].0.hello(), Arc::clone(&TEXT), commands);
         let now = self.instant(self.now);
-        self.routers[router].task.state.hear(now, LinkEvent::Linked(Box::new(linked), reply));
+        self.routers[router].task.state.handle_link_event(now, LinkEvent::Linked(Box::new(linked), reply));
         let at_router = Some((id.try_recv().unwrap(), sent));
         let link = Link { router, worker, at_router, at_worker: true, cut: false, arrivals: [0; 2] };
         self.links.insert(self.links.len() as u64, link);
@@ -372,7 +385,7 @@ impl<'a> World<'a> {
         self.poll_admin_calls();
         let Router { task, wakes, .. } = &mut self.routers[index];
         while let Ok(order) = task.orders.try_recv() {
-            task.state.obey(now, order);
+            task.state.handle_order(now, order);
         }
         task.state.decide(now);
         let wanted = task.state.next_wakeup().map(|at| (at - self.epoch).as_millis() as u64 + 1);
@@ -388,7 +401,9 @@ impl<'a> World<'a> {
                 commands.push((key, Box::new(request.command.unwrap())));
             }
         }
-        commands.into_iter().for_each(|(key, command)| self.send(key, Event::Down(key, command)));
+        for (key, command) in commands {
+            self.send(key, Event::Down(key, command));
+        }
 
         self.poll_admin_calls();
         for caller in 0..self.callers.len() {

@@ -6,19 +6,22 @@ use baton_proto::link::Version;
 use super::{Event, World};
 use crate::fleet::simulation::Tally;
 use crate::fleet::simulation::caller::{Asked, Caller};
-use crate::fleet::simulation::worker::{Settings, ToyWorker};
+use crate::fleet::simulation::settings::Settings;
+use crate::fleet::simulation::worker::ToyWorker;
 
 const HYBRID: &[CacheKind] = &[CacheKind::Full, CacheKind::State { pages: 3 }];
-/// It ends at no snapshot that a lone prompt leaves.
+/// The length of the system prompt. A prompt that runs alone leaves no snapshot at this position.
 const SHARED_TOKENS: u32 = 16;
 const OWN_TOKENS: u32 = 15;
 const REQUESTS: u32 = 10;
 
-/// How many requests compute the system prompt, of some that come this far apart.
+/// Sends requests this far apart, and returns how many of them compute the system prompt.
 fn computations(kinds: &[CacheKind], milliseconds_apart: u64) -> u64 {
     let mut tally = Tally::default();
     let mut world = World::new(0, &mut tally);
-    (world.longest_delay, world.fault_rate, world.config) = (1, 0.0, Default::default());
+    world.longest_delay = 1;
+    world.fault_rate = 0.0;
+    world.config = Default::default();
     for instance in 0..4 {
         let settings = Settings {
             spare_pages: 400,

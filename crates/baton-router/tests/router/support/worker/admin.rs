@@ -48,7 +48,8 @@ pub(super) struct Cursor {
 
 impl Cursor {
     pub(super) fn at_hello(State { admin, .. }: &State) -> Self {
-        let (entries, residences) = (admin.entry_log.len(), admin.residence_log.len());
+        let entries = admin.entry_log.len();
+        let residences = admin.residence_log.len();
         Self { entries, residences, finished_switches: admin.finished_switches }
     }
 

@@ -19,13 +19,15 @@ use baton_proto::link::{
     Hello, IncomingFiles, LOADING_MODEL_KEY, PoolScale, Prefetch, Update, Version, wire,
 };
 use futures::stream::BoxStream;
-use futures::{StreamExt, stream};
+use futures::{FutureExt, StreamExt, stream};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::metadata::MetadataValue;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status, Streaming};
+use tonic_health::ServingStatus;
+use tonic_health::server::{HealthReporter, health_reporter};
 
 use super::model::{self, Running};
 pub(crate) use admin::adapter;
@@ -92,6 +94,10 @@ pub(crate) struct State {
     /// The header of the latest link.
     pub(crate) authorization: Option<String>,
     pub(crate) fetches: usize,
+    /// The links that it refused while it was loading.
+    pub(crate) refused_links: usize,
+    /// Reports the health of a worker that started out loading. Any other has no health service.
+    pub(crate) health: Option<HealthReporter>,
     pub(crate) links: u64,
     /// By link and id.
     pub(crate) jobs: BTreeMap<(u64, u64), Running>,
@@ -107,7 +113,8 @@ pub(crate) struct State {
 
 impl State {
     fn load(&self) -> Load {
-        let (used_pages, cached_pages) = (self.jobs.len() as u32, self.pages.len() as u32);
+        let used_pages = self.jobs.len() as u32;
+        let cached_pages = self.pages.len() as u32;
         let mut load =
             Load { used_pages, cached_pages, cost: self.cost, step_seconds: 1.0, ..Load::default() };
         self.jobs.values().for_each(|running| load.classes[running.job.priority as usize].running += 1);
@@ -163,7 +170,8 @@ impl State {
         let (cached, new): (Vec<_>, Vec<_>) = pages.partition(|page| known.contains(page));
         self.pages.extend(new);
         let cached_tokens = (cached.len() as u32 * PAGE_TOKENS).min(job.cacheable_tokens() as u32);
-        let (id, mut reports) = (start.id, vec![Report::Accepted, Report::Began { cached_tokens }]);
+        let id = start.id;
+        let mut reports = vec![Report::Accepted, Report::Began { cached_tokens }];
         self.starts.push((start, job.clone().into_spec()));
         let running = Running::new(job, &self.card, self.script, &mut reports);
         self.jobs.extend((!running.over).then_some(((link, id), running)));
@@ -202,7 +210,8 @@ impl Service {
             (state.links, state.pages.len(), (state.load(), state.draining), Cursor::at_hello(&state))
         };
         let scale = PoolScale::of(&self.0.lock().unwrap().hello());
-        let (mut ticks, mut spoke) = (tokio::time::interval(Duration::from_millis(1)), Instant::now());
+        let mut ticks = tokio::time::interval(Duration::from_millis(1));
+        let mut spoke = Instant::now();
         let mut files = IncomingFiles::default();
         loop {
             let command = tokio::select! {
@@ -212,7 +221,8 @@ impl Service {
                 },
                 _ = ticks.tick() => None,
             };
-            let (mut state, mut reports) = (self.0.lock().unwrap(), Vec::new());
+            let mut state = self.0.lock().unwrap();
+            let mut reports = Vec::new();
             match command {
                 _ if state.frozen => continue,
                 _ if cursor.is_before_a_switch(&state) => break,
@@ -237,7 +247,8 @@ impl Service {
                 None => state.step(link, &mut reports),
             }
             let admin_news = cursor.advance(link, &mut state);
-            let (load, draining) = (state.load(), state.draining);
+            let load = state.load();
+            let draining = state.draining;
             let prefetched = std::mem::take(&mut state.prefetched);
             if !reports.is_empty()
                 || !prefetched.is_empty()
@@ -249,7 +260,9 @@ impl Service {
                     .iter()
                     .map(|&page| PageEvent::Stored(Tier::Device, page))
                     .collect();
-                (sent_pages, sent, spoke) = (state.pages.len(), (load, draining), Instant::now());
+                sent_pages = state.pages.len();
+                sent = (load, draining);
+                spoke = Instant::now();
                 let update = Update { reports, pages, load, draining, prefetched, ..admin_news };
                 router.send(state.say(scale.message(update))).ok();
             }
@@ -270,6 +283,7 @@ impl Worker for Service {
         request: Request<Streaming<wire::LinkRequest>>,
     ) -> Result<Response<Self::LinkStream>, Status> {
         if self.0.lock().unwrap().loading {
+            self.0.lock().unwrap().refused_links += 1;
             let mut status = Status::unavailable("loading");
             let name = MetadataValue::from_bytes(self.0.lock().unwrap().card.name.as_bytes());
             status.metadata_mut().insert_bin(LOADING_MODEL_KEY, name);
@@ -325,7 +339,10 @@ impl FakeWorker {
     }
 
     pub(crate) fn with(set_up: impl FnOnce(&mut State)) -> Self {
-        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        Self::on(std::net::TcpListener::bind("127.0.0.1:0").unwrap(), set_up)
+    }
+
+    pub(crate) fn on(listener: std::net::TcpListener, set_up: impl FnOnce(&mut State)) -> Self {
         listener.set_nonblocking(true).unwrap();
         let address = listener.local_addr().unwrap();
         let mut worker = Self { address, state: Arc::default(), listener, process: None };
@@ -347,13 +364,20 @@ impl FakeWorker {
             ..State::default()
         };
         set_up(&mut state);
+        let health = state.loading.then(|| {
+            let (reporter, service) = health_reporter();
+            reporter.set_service_status("", ServingStatus::NotServing).now_or_never().unwrap();
+            state.health = Some(reporter);
+            service
+        });
         self.state = Arc::new(Mutex::new(state));
         let service = WorkerServer::new(Service(self.state.clone()));
-        let (listener, (alive, crashed)) = (self.listener.try_clone().unwrap(), oneshot::channel());
+        let listener = self.listener.try_clone().unwrap();
+        let (alive, crashed) = oneshot::channel();
         let serve = async move {
             let incoming = TcpIncoming::from(tokio::net::TcpListener::from_std(listener).unwrap());
             tokio::select! {
-                served = Server::builder().serve_with_incoming(service, incoming.with_nodelay(Some(true))) => served.unwrap(),
+                served = Server::builder().add_service(service).add_optional_service(health).serve_with_incoming(incoming.with_nodelay(Some(true))) => served.unwrap(),
                 _ = crashed => {}
             }
         };

@@ -1,8 +1,10 @@
 //! A model for the real engine. It draws each token from a hash of all that the KV pages
 //! hold before it, so a lost, doubled or stale token changes every later one. So do other weights.
 //!
-//! Some workers also keep the tokens in sliding cache groups, or in a [recurrent state](super::state). Both must agree
+//! Some workers also keep the tokens in sliding cache groups, or in a [recurrent state](state). Both must agree
 //! with the full group.
+
+mod state;
 
 use std::time::Duration;
 
@@ -13,8 +15,8 @@ use baton_core::{
 use baton_engine::{CacheGroup, DeviceError, Executor, Input, ModelSize, Pick, Readback, Step, Transfer};
 
 use super::images;
-use super::state::Recurrence;
-use super::worker::Settings;
+use super::settings::Settings;
+use state::Recurrence;
 
 pub(super) const STEP: Duration = Duration::from_millis(10);
 pub(super) const CONTEXT: u32 = 48;
@@ -31,7 +33,8 @@ pub(super) const MODELS: [&[CacheKind]; 4] = [
 ];
 
 pub(super) fn card(revision: &str) -> ModelCard {
-    let (name, revision) = ("toy".into(), revision.into());
+    let name = "toy".into();
+    let revision = revision.into();
     ModelCard {
         name,
         revision,
@@ -100,7 +103,8 @@ impl Rules for ToyRules {
 /// A choice's whole output, with no engine.
 pub(super) fn expected(job: &Job, generation: &Generation, choice: u32, revision: &str) -> Vec<TokenId> {
     let weights = weights_of(revision, job.adapter.as_ref().map(|adapter| adapter.digest));
-    let (mut rules, mut tokens) = (ToyRules::new(job, generation, choice), images::read_prompt(job));
+    let mut rules = ToyRules::new(job, generation, choice);
+    let mut tokens = images::read_prompt(job);
     loop {
         let token = draw(weights ^ digest(tokens.iter().copied()), rules.noise());
         tokens.push(token);
@@ -118,7 +122,7 @@ pub(super) struct Entry {
     pub(super) weights: u64,
 }
 
-/// What lies at each place of each page.
+/// The contents of every position of every page.
 pub(super) struct Pages(Vec<Entry>);
 
 impl Pages {
@@ -133,7 +137,7 @@ pub(super) struct ToyDevice {
     paging: Paging,
     pub(super) pool: Pages,
     pub(super) revision: String,
-    /// By slot. `None` while it is empty or being filled.
+    /// The adapter in each slot. `None` while the slot is empty or being filled.
     pub(super) adapters: Vec<Option<AdapterDigest>>,
     slots: Vec<TokenId>,
     /// One digest for each output of the newest step.
@@ -142,7 +146,7 @@ pub(super) struct ToyDevice {
 }
 
 impl ToyDevice {
-    /// Its pool holds one whole context and `spare_pages` more.
+    /// The device's KV pool holds one whole context and `spare_pages` more.
     pub(super) fn new(kinds: &[CacheKind], settings: &Settings, revision: &str) -> Self {
         let Settings { spare_pages, slots, .. } = *settings;
         let paging = Paging::new(PAGE_TOKENS, kinds);
@@ -246,7 +250,9 @@ impl Executor for ToyDevice {
     fn sample(&mut self, picks: &[Pick]) -> Result<(), DeviceError> {
         for pick in picks {
             let token = draw(self.outputs[pick.output as usize], pick.draw.noise);
-            pick.slot.into_iter().for_each(|slot| self.slots[slot.index()] = token);
+            if let Some(slot) = pick.slot {
+                self.slots[slot.index()] = token;
+            }
             self.drawn.push(Some(Drawn { token, ..Drawn::default() }));
         }
         Ok(())

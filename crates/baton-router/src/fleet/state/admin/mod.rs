@@ -1,9 +1,9 @@
-//! Changes to what the workers serve: adapters, and new weights. Each goes on over many link events.
+//! Changes to what the workers serve: adapters, and new weights. Each change spans many link events.
 
 mod adapters;
 mod catch_up;
 mod holds;
-mod reading;
+mod source_check;
 mod switch;
 mod update;
 
@@ -17,33 +17,32 @@ use tokio::time::Instant;
 
 use super::FleetState;
 use adapters::{Addition, Registration};
-use catch_up::Target;
-use holds::Holds;
-pub(crate) use holds::Lease;
+use catch_up::LatestUpdate;
+use holds::SwitchHolds;
 use switch::Switch;
-pub(super) use update::UpdateEvent;
+pub(in crate::fleet) use update::UpdateEvent;
 use update::{ProgressSender, Update};
 
-pub(super) enum AdminOrder {
+pub(in crate::fleet) enum AdminOrder {
     AddAdapter(AddAdapterRequest, oneshot::Sender<Result<AddAdapterResponse>>),
     RemoveAdapter(String, oneshot::Sender<Result<()>>),
     UpdateWeights(UpdateWeightsRequest, ProgressSender),
 }
 
-/// What is under way.
+/// The changes that are under way.
 #[derive(Default)]
 pub(super) struct Admin {
     additions: Vec<Addition>,
     registrations: Vec<Registration>,
-    /// One at most for each model.
+    /// At most one for each model.
     updates: Vec<Update>,
-    /// Those that this router has asked for, for an update or a late worker.
+    /// The switches that this router has asked for, in an update or for a late worker.
     switches: BTreeMap<SocketAddr, Switch>,
-    /// By the name of the model.
-    targets: BTreeMap<String, Target>,
-    /// Set when a worker may have become late.
+    /// The latest update of each model, by the model's name.
+    latest_updates: BTreeMap<String, LatestUpdate>,
+    /// Set when the workers should be checked for any that has missed an update.
     pub(super) needs_review: bool,
-    pub(super) holds: Holds,
+    pub(super) holds: SwitchHolds,
 }
 
 impl Admin {
@@ -52,7 +51,7 @@ impl Admin {
         given_up.chain(self.holds.next_wakeup()).min()
     }
 
-    pub(super) fn is_idle(&self) -> bool {
+    fn is_idle(&self) -> bool {
         self.additions.is_empty()
             && self.registrations.is_empty()
             && self.updates.is_empty()
@@ -62,7 +61,7 @@ impl Admin {
 }
 
 impl FleetState {
-    /// `unix_micros` is when the call came.
+    /// Starts an admin call that arrived at `unix_micros`.
     pub(super) fn begin_admin(&mut self, now: Instant, order: AdminOrder, unix_micros: u64) {
         match order {
             AdminOrder::AddAdapter(request, reply) => self.begin_addition(request, reply, unix_micros),
@@ -71,9 +70,14 @@ impl FleetState {
         }
     }
 
-    /// Takes each change as far as what the workers have said allows.
+    /// Whether no change to adapters or weights is under way.
+    pub(in crate::fleet) fn is_admin_idle(&self) -> bool {
+        self.admin.is_idle()
+    }
+
+    /// Advances each change as far as the workers' answers allow.
     pub(super) fn advance_admin(&mut self, now: Instant) {
-        if self.admin.is_idle() {
+        if self.is_admin_idle() {
             return;
         }
         self.advance_additions(now);

@@ -1,4 +1,4 @@
-//! A request's body, which is charged as it is announced and must keep coming.
+//! A request's body. It is charged as soon as its length is announced, and must keep arriving.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -18,29 +18,31 @@ use crate::protocol::Protocol;
 
 /// How long an unfinished request may send nothing.
 const SILENCE: Duration = Duration::from_secs(30);
-/// A slower body counts as stalled, and so is among the first to give way.
-const LEAST_BYTES_PER_SECOND: f64 = 65_536.0;
+/// A slower body counts as stalled, and so is among the first to be aborted.
+const MIN_BYTES_PER_SECOND: f64 = 65_536.0;
 /// A larger message takes over a millisecond to decode.
 const QUICK_TO_DECODE_BYTES: usize = 1 << 20;
 
 /// `None` is the end of the body.
 type NextFrame = Option<Result<Frame<Bytes>, axum::Error>>;
 
-pub(super) struct Upload {
+pub(super) struct RequestBody {
     body: Body,
     account: Account,
-    /// The buffer of whoever reads the body. It is made as large as a message says that it is, and does not shrink.
+    /// The charge for the buffer of whoever reads the body. That buffer grows to a message's announced
+    /// length, and never shrinks.
     buffer: Charge,
-    /// The size above which that reader refuses a message.
-    most_bytes: usize,
+    /// The size above which the reader refuses a message.
+    max_bytes: usize,
     framing: Framing,
-    /// When the request counts as stalled, unless more of it comes.
+    /// When the request counts as stalled, unless more of its body arrives.
     due: Instant,
-    /// Runs while the caller owes more of the body.
+    /// A timer that runs while the body is unfinished and nothing arrives.
     silence: Option<Pin<Box<Sleep>>>,
-    /// The end of a large message, which is kept until the next poll. Its reader decodes it as soon as it has this.
+    /// The last frame of a large message, held back until the next poll. The reader decodes the message as
+    /// soon as it has this frame.
     delayed: Option<NextFrame>,
-    /// Set with `delayed`, and cleared by whoever polls the reader.
+    /// Set together with `delayed`, to warn that the next poll will block. `meter` clears it.
     decodes_next: Arc<AtomicBool>,
 }
 
@@ -48,25 +50,25 @@ enum Framing {
     Http {
         received: usize,
     },
-    /// `is_stream` is set for a call that may rest between its messages.
+    /// `is_stream` is set for a call that may be silent between its messages.
     Grpc {
         messages: GrpcMessages,
         is_stream: bool,
     },
 }
 
-impl Upload {
+impl RequestBody {
     pub(super) fn new(
         body: Body,
         head: &Parts,
         protocol: Protocol,
-        most_bytes: usize,
+        max_bytes: usize,
         account: &Account,
     ) -> Self {
         let framing = match protocol {
             Protocol::Http(_) => Framing::Http { received: 0 },
             Protocol::Grpc => {
-                let is_stream = crate::grpc::takes_a_stream(head.uri.path());
+                let is_stream = crate::protocol::grpc::takes_a_stream(head.uri.path());
                 Framing::Grpc { messages: GrpcMessages::default(), is_stream }
             }
         };
@@ -74,7 +76,7 @@ impl Upload {
             body,
             account: account.clone(),
             buffer: account.charge(0),
-            most_bytes,
+            max_bytes,
             framing,
             due: Instant::now() + STALLED_AFTER,
             silence: None,
@@ -90,17 +92,19 @@ impl Upload {
         Arc::clone(&self.decodes_next)
     }
 
-    /// A message that is too large costs nothing, since its reader refuses it at once.
+    /// Charges for a message of this announced size. One over the limit costs nothing, since the reader
+    /// refuses it at once.
     fn expect(&self, message_bytes: usize) {
-        if message_bytes <= self.most_bytes {
+        if message_bytes <= self.max_bytes {
             self.buffer.raise_to(message_bytes);
         }
     }
 
     fn receive(&mut self, data: &[u8]) {
-        // Bytes earn time, but only a little can be saved, so a fast start does not excuse a trickle.
+        // Each byte pushes `due` back, but never more than `STALLED_AFTER` ahead, so a fast start does not
+        // excuse a later trickle.
         let now = Instant::now();
-        let earned = Duration::from_secs_f64(data.len() as f64 / LEAST_BYTES_PER_SECOND);
+        let earned = Duration::from_secs_f64(data.len() as f64 / MIN_BYTES_PER_SECOND);
         self.due = (self.due.max(now) + earned).min(now + STALLED_AFTER);
         self.account.set_input_due(Some(self.due));
         let message_bytes = match &mut self.framing {
@@ -113,7 +117,7 @@ impl Upload {
         self.expect(message_bytes);
     }
 
-    /// Whether `frame`, which has been received, is the end of a call's only message, and that is large.
+    /// Whether `frame` ends a large message that is its call's only one.
     fn ends_large_message(&self, frame: &NextFrame) -> bool {
         let is_end = match &self.framing {
             Framing::Http { .. } => frame.is_none(),
@@ -127,7 +131,7 @@ impl Upload {
     }
 }
 
-impl HttpBody for Upload {
+impl HttpBody for RequestBody {
     type Data = Bytes;
     type Error = axum::Error;
 
@@ -170,8 +174,9 @@ impl HttpBody for Upload {
     }
 }
 
-/// Its reader drops it on reaching the end, after which the caller owes nothing.
-impl Drop for Upload {
+/// The reader drops the body when it reaches the end. From then on, the request cannot stall for lack of
+/// input.
+impl Drop for RequestBody {
     fn drop(&mut self) {
         self.account.set_input_due(None);
     }
@@ -182,12 +187,12 @@ impl Drop for Upload {
 struct GrpcMessages {
     prefix: [u8; 5],
     prefix_bytes: usize,
-    /// What the current message still lacks.
+    /// The bytes that the current message still lacks.
     missing_bytes: usize,
 }
 
 impl GrpcMessages {
-    /// Returns the greatest length that `data` announces.
+    /// Advances over `data`, and returns the greatest message length that it announces.
     fn read(&mut self, mut data: &[u8]) -> usize {
         let mut largest = 0;
         loop {
@@ -221,7 +226,7 @@ mod tests {
     use crate::limits::MESSAGE_BYTES;
     use crate::memory::Budget;
 
-    const HTTP: Protocol = Protocol::Http(crate::http::Front::OpenAi);
+    const HTTP: Protocol = Protocol::Http(crate::protocol::http::HttpApi::OpenAi);
 
     const SESSION: &str = "/baton.v1.Inference/Session";
 
@@ -234,7 +239,7 @@ mod tests {
             let prefix = [&[0], &(kib * 1024_u32).to_be_bytes()[..]].concat();
             let frames = stream::iter([prefix]).chain(stream::repeat(vec![7; 1024]).take(kib as usize));
             let head = axum::http::Request::new(()).into_parts().0;
-            let mut upload = Upload::new(
+            let mut upload = RequestBody::new(
                 Body::from_stream(frames.map(Ok::<_, Infallible>)),
                 &head,
                 protocol,
@@ -264,7 +269,8 @@ mod tests {
             let frames =
                 stream::iter(kib_each_half_second).map(|kib| Ok::<_, Infallible>(vec![7; kib << 10]));
             let head = axum::http::Request::new(()).into_parts().0;
-            let mut upload = Upload::new(Body::from_stream(frames), &head, HTTP, MESSAGE_BYTES, &account);
+            let mut upload =
+                RequestBody::new(Body::from_stream(frames), &head, HTTP, MESSAGE_BYTES, &account);
             for _ in kib_each_half_second {
                 upload.frame().await.unwrap().unwrap();
                 sleep(Duration::from_millis(500)).await;
@@ -298,7 +304,7 @@ mod tests {
             });
             let head = axum::http::Request::post(path).body(()).unwrap().into_parts().0;
             let body = Body::from_stream(bytes.chain(stream::pending()));
-            let mut upload = Upload::new(body, &head, protocol, MESSAGE_BYTES, &account);
+            let mut upload = RequestBody::new(body, &head, protocol, MESSAGE_BYTES, &account);
             for _ in sent {
                 account.unless_aborted(upload.frame()).await.unwrap();
             }

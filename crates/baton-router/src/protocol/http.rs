@@ -1,4 +1,4 @@
-//! Errors as each API's clients read them.
+//! The HTTP APIs, and errors in the shape that each one's clients expect.
 
 use axum::Json;
 use axum::http::header::RETRY_AFTER;
@@ -7,29 +7,68 @@ use axum::response::{IntoResponse, Response};
 use baton_core::{Error, Reason};
 use serde_json::{Value, json};
 
-use super::Front;
-use super::names::Names;
+use crate::error_summary::{ErrorSummary, InvalidKind};
 
-/// LiteLLM, LangChain and Anthropic's clients each know an overflow by some of these words.
+/// LiteLLM, LangChain and Anthropic's clients each recognize a context overflow by some of these words.
 const TOO_LONG: &str = "prompt is too long for this model's maximum context limit";
 
-pub(super) type Result<T, E = Failure> = std::result::Result<T, E>;
+pub(crate) type Result<T, E = Failure> = std::result::Result<T, E>;
 
-pub(super) struct Failure {
+/// The API that a route belongs to, which decides the shape of its errors.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum HttpApi {
+    OpenAi,
+    Responses,
+    Anthropic,
+}
+
+impl HttpApi {
+    pub(crate) fn of(path: &str) -> Self {
+        if path.starts_with("/v1/messages") {
+            Self::Anthropic
+        } else if path.starts_with("/v1/responses") {
+            Self::Responses
+        } else {
+            Self::OpenAi
+        }
+    }
+}
+
+/// Whether the route at this path takes a conversation, which may hold images.
+pub(crate) fn takes_images(path: &str) -> bool {
+    HttpApi::of(path) != HttpApi::OpenAi || ["/v1/chat/completions", "/tokenize"].contains(&path)
+}
+
+pub(crate) struct Failure {
     status: StatusCode,
-    error: Error,
+    pub(crate) error: Error,
     /// The field at fault, where it is known.
-    param: Option<String>,
+    pub(crate) param: Option<String>,
+    /// How the log classifies an invalid request. Unset, it is a bad value.
+    invalid_kind: Option<InvalidKind>,
 }
 
-/// The answer to a request that does not get as far as its route.
-pub(crate) fn refuse(front: Front, error: Error) -> Response {
-    Failure::from(error).response(front)
+/// The response to a request that does not get as far as its route.
+pub(crate) fn refuse(http_api: HttpApi, error: Error) -> Response {
+    Failure::from(error).response(http_api)
 }
 
-/// The end of a stream that is cut off from outside its route.
-pub(crate) fn last_event(front: Front, error: Error) -> String {
-    Failure::from(error).last_event(front)
+/// The last event of a stream that is cut off from outside its route.
+pub(crate) fn last_event(http_api: HttpApi, error: Error) -> String {
+    Failure::from(error).last_event(http_api)
+}
+
+/// The error of a [`Failure`]'s response, or of one with which axum has turned a request down.
+pub(super) fn error_in(response: &Response) -> Option<ErrorSummary> {
+    if let Some(summary) = response.extensions().get::<ErrorSummary>() {
+        return Some(summary.clone());
+    }
+    match response.status() {
+        StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED => {
+            Some(ErrorSummary::invalid(InvalidKind::UnknownRoute))
+        }
+        status => status.is_client_error().then(|| ErrorSummary::invalid(InvalidKind::BadValue)),
+    }
 }
 
 impl From<Error> for Failure {
@@ -41,7 +80,7 @@ impl From<Error> for Failure {
             Reason::ModelNotFound | Reason::RevisionNotFound | Reason::WorkerNotFound => {
                 StatusCode::NOT_FOUND
             }
-            // Clients would retry a 5xx or a 409, and only the operator can mend this.
+            // Clients would retry a 5xx or a 409, but only the operator can fix a bad source.
             Reason::BadSource => StatusCode::FAILED_DEPENDENCY,
             Reason::Unauthenticated => StatusCode::UNAUTHORIZED,
             Reason::PermissionDenied => StatusCode::FORBIDDEN,
@@ -50,28 +89,26 @@ impl From<Error> for Failure {
             Reason::Unavailable | Reason::SlowCaller => StatusCode::SERVICE_UNAVAILABLE,
             Reason::Internal => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        Self { status, error, param: None }
+        Self { status, error, param: None, invalid_kind: None }
     }
 }
 
 impl Failure {
-    pub(super) fn invalid(param: Option<&str>, message: impl Into<String>) -> Self {
+    pub(crate) fn invalid(param: Option<&str>, message: impl Into<String>) -> Self {
         Self { param: param.map(str::to_owned), ..Error::invalid(message).into() }
     }
 
-    pub(super) fn with_status(self, status: StatusCode) -> Self {
+    pub(crate) fn with_status(self, status: StatusCode) -> Self {
         Self { status, ..self }
     }
 
-    /// Says it in the names of the request's own fields.
-    pub(super) fn named(mut self, names: &Names) -> Self {
-        if self.param.is_none()
-            && matches!(self.error.reason, Reason::InvalidRequest | Reason::ContextTooLong)
-        {
-            self.error.message = names.translate(&self.error.message);
-            self.param = names.subject(&self.error.message);
-        }
-        self
+    pub(crate) fn with_kind(self, kind: InvalidKind) -> Self {
+        Self { invalid_kind: Some(kind), ..self }
+    }
+
+    fn summary(&self) -> ErrorSummary {
+        let summary = self.invalid_kind.map_or_else(|| ErrorSummary::of(&self.error), ErrorSummary::invalid);
+        summary.with_field(self.param.as_deref())
     }
 
     fn message(&self) -> String {
@@ -90,15 +127,15 @@ impl Failure {
             _ => "server_error",
         };
         let code = match self.error.reason {
-            // Clients look for this one, to shorten their history.
+            // Clients look for this code, and then shorten their history.
             Reason::ContextTooLong => "context_length_exceeded".into(),
             reason => reason.name().to_lowercase(),
         };
         json!({ "message": self.message(), "type": kind, "param": self.param, "code": code })
     }
 
-    /// The `error` of a Response that has failed, whose codes are few.
-    pub(super) fn responses_error(&self) -> Value {
+    /// The `error` of a failed Response. That API allows only a few codes.
+    pub(crate) fn responses_error(&self) -> Value {
         let code = match self.status {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_exceeded",
             status if status.is_client_error() => "invalid_prompt",
@@ -128,28 +165,30 @@ impl Failure {
         error
     }
 
-    fn body(&self, front: Front) -> Value {
-        match front {
-            Front::OpenAi | Front::Responses => json!({ "error": self.openai_error() }),
-            Front::Anthropic => json!({ "type": "error", "error": self.anthropic_error() }),
+    fn body(&self, http_api: HttpApi) -> Value {
+        match http_api {
+            HttpApi::OpenAi | HttpApi::Responses => json!({ "error": self.openai_error() }),
+            HttpApi::Anthropic => json!({ "type": "error", "error": self.anthropic_error() }),
         }
     }
 
-    /// The end of a stream that has failed.
-    pub(super) fn last_event(&self, front: Front) -> String {
-        match front {
-            Front::OpenAi => format!("data: {}\n\ndata: [DONE]\n\n", self.body(front)),
-            Front::Anthropic => format!("event: error\ndata: {}\n\n", self.body(front)),
-            Front::Responses => {
+    /// The last event of a stream that has failed.
+    pub(crate) fn last_event(&self, http_api: HttpApi) -> String {
+        match http_api {
+            HttpApi::OpenAi => format!("data: {}\n\ndata: [DONE]\n\n", self.body(http_api)),
+            HttpApi::Anthropic => format!("event: error\ndata: {}\n\n", self.body(http_api)),
+            HttpApi::Responses => {
                 let mut event = self.openai_error();
-                (event["type"], event["sequence_number"]) = ("error".into(), 0.into());
+                event["type"] = "error".into();
+                event["sequence_number"] = 0.into();
                 format!("event: error\ndata: {event}\n\n")
             }
         }
     }
 
-    pub(super) fn response(self, front: Front) -> Response {
-        let mut response = (self.status, Json(self.body(front))).into_response();
+    pub(crate) fn response(self, http_api: HttpApi) -> Response {
+        let mut response = (self.status, Json(self.body(http_api))).into_response();
+        response.extensions_mut().insert(self.summary());
         if let Some(wait) = self.error.retry_advice() {
             let milliseconds = (wait.as_millis() as u64).max(1);
             response.headers_mut().insert(RETRY_AFTER, milliseconds.div_ceil(1000).into());
@@ -165,6 +204,6 @@ impl Failure {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        self.response(Front::OpenAi)
+        self.response(HttpApi::OpenAi)
     }
 }

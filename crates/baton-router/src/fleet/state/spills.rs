@@ -1,4 +1,4 @@
-//! Tells new requests which of a model's revisions are full, and sends waiting ones to another.
+//! Marks which revisions of a model are full, and spills waiting requests from those to a revision with room.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::FleetState;
 
-/// A review goes through the queues, so it is not made for every event.
+/// A review scans the queues, so it runs at this interval and not for every event.
 const REVIEW_EVERY: Duration = Duration::from_millis(20);
 
 impl FleetState {

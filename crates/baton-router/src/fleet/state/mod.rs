@@ -1,44 +1,55 @@
 //! Drives the dispatcher and carries out its decisions. Nothing here waits or reads a clock.
 
+mod admin;
+mod spills;
+
 use std::collections::BTreeSet;
 
 use baton_core::{Reason, Result};
-use baton_dispatch::{
-    Counts, Decision, Dispatcher, LinkEnd, Prefetch, Request, Start, Ticket, WorkerId, spilled,
-};
+use baton_dispatch::{Counts, Decision, Dispatcher, LinkEnd, Prefetch, Start, Ticket, WorkerId, spilled};
 use baton_proto::link::wire::link_request::Command;
 use baton_proto::link::{self, Update};
 use baton_proto::v1::ListWorkersResponse;
 use hashbrown::HashMap;
 use tokio::time::Instant;
 
-use super::admin::Admin;
-use super::registry::Registry;
-use super::run::TicketCell;
+use super::registry::AdapterRegistry;
 use super::workers::Workers;
-use super::{Flight, LinkEvent, Order, Publisher, Worker};
+use super::{CatalogPublisher, LinkEvent, NewJob, Order, TrackedJob, Worker};
 use crate::time::deadline_passed;
+use admin::Admin;
+pub(super) use admin::{AdminOrder, UpdateEvent};
 
-/// Tell it of orders and link events, then let it [decide](Self::decide). Dropping it fails every job.
+/// Feed it orders and link events, and then call [`Self::decide`]. Dropping it fails every job.
 pub(super) struct FleetState {
-    pub(super) publisher: Publisher,
+    pub(super) publisher: CatalogPublisher,
     pub(super) dispatcher: Dispatcher,
-    /// Where the dispatcher's clock starts.
+    /// The instant that the dispatcher's clock counts from.
     pub(super) epoch: Instant,
     pub(super) workers: Workers,
-    pub(super) registry: Registry,
-    pub(super) admin: Admin,
+    pub(super) registry: AdapterRegistry,
+    admin: Admin,
     /// The earliest time at which to look again for revisions that are full.
-    pub(super) next_spill: Instant,
-    flights: HashMap<Ticket, Flight>,
-    /// Kept here because nothing polls the stream of a caller that has stopped reading.
+    next_spill: Instant,
+    jobs: HashMap<Ticket, TrackedJob>,
+    /// The fleet enforces deadlines itself, because nothing polls the stream of a caller that has stopped
+    /// reading.
     deadlines: BTreeSet<(Instant, Ticket)>,
 }
 
 impl FleetState {
-    pub(super) fn new(epoch: Instant, dispatcher: Dispatcher, publisher: Publisher) -> Self {
-        let (workers, registry, admin, flights, deadlines) = Default::default();
-        Self { publisher, dispatcher, epoch, workers, registry, admin, next_spill: epoch, flights, deadlines }
+    pub(super) fn new(epoch: Instant, dispatcher: Dispatcher, publisher: CatalogPublisher) -> Self {
+        Self {
+            publisher,
+            dispatcher,
+            epoch,
+            workers: Workers::default(),
+            registry: AdapterRegistry::default(),
+            admin: Admin::default(),
+            next_spill: epoch,
+            jobs: HashMap::new(),
+            deadlines: BTreeSet::new(),
+        }
     }
 
     /// When to decide again if nothing happens before. `None` while the router is idle.
@@ -48,10 +59,14 @@ impl FleetState {
         [planned, deadline, self.publisher.next_change, self.admin.next_wakeup()].into_iter().flatten().min()
     }
 
-    pub(super) fn obey(&mut self, now: Instant, order: Order) {
+    pub(super) fn handle_order(&mut self, now: Instant, order: Order) {
         match order {
-            Order::Submit(submitted, cell) => self.admit(now, submitted.0, submitted.1, &cell),
-            Order::Cancel(cell) => cell.get().into_iter().for_each(|&ticket| self.abort(ticket, Ok(()))),
+            Order::Submit(new_job) => self.admit(now, *new_job),
+            Order::Cancel(cell) => {
+                if let Some(&ticket) = cell.get() {
+                    self.abort(ticket, Ok(()));
+                }
+            }
             Order::ListWorkers(reply) => {
                 let queued = self.dispatcher.counts().queued.iter().sum::<usize>() as u32;
                 let workers = self.workers.statuses(|id| self.dispatcher.adapter_counts(id));
@@ -65,7 +80,7 @@ impl FleetState {
         }
     }
 
-    pub(super) fn hear(&mut self, now: Instant, event: LinkEvent) {
+    pub(super) fn handle_link_event(&mut self, now: Instant, event: LinkEvent) {
         match event {
             LinkEvent::Discovered(addresses) => {
                 self.workers.addresses.discovered(&addresses);
@@ -85,19 +100,20 @@ impl FleetState {
         }
     }
 
-    fn admit(&mut self, now: Instant, mut flight: Flight, mut request: Request, cell: &TicketCell) {
-        request.deadline = flight.deadline.map(|deadline| deadline - self.epoch);
+    fn admit(&mut self, now: Instant, new_job: NewJob) {
+        let NewJob { mut job, mut request, ticket: cell } = new_job;
+        request.deadline = job.deadline.map(|deadline| deadline - self.epoch);
         let can_spill = request.may_spill && self.publisher.has_alternative(&request.revision);
         match self.dispatcher.submit(now - self.epoch, request) {
             Ok(ticket) => {
                 cell.get_or_init(|| ticket);
                 self.mark_retired(now);
-                flight.stages.admitted();
-                self.deadlines.extend(flight.deadline.map(|deadline| (deadline, ticket)));
-                self.flights.insert(ticket, flight);
+                job.telemetry.admitted(now);
+                self.deadlines.extend(job.deadline.map(|deadline| (deadline, ticket)));
+                self.jobs.insert(ticket, job);
             }
-            Err(refusal) if can_spill && refusal.reason == Reason::Overloaded => flight.end(Err(spilled())),
-            Err(refusal) => flight.end(Err(refusal)),
+            Err(refusal) if can_spill && refusal.reason == Reason::Overloaded => job.end(Err(spilled())),
+            Err(refusal) => job.end(Err(refusal)),
         }
     }
 
@@ -106,7 +122,8 @@ impl FleetState {
         let pages = [&mut hello.pages, &mut hello.host_pages, &mut hello.disk_pages].map(std::mem::take);
         let id =
             self.dispatcher.add_worker(now - self.epoch, worker.spec(), pages.each_ref().map(Vec::as_slice));
-        let (model, device) = (&worker.hello.card.name, &worker.hello.device);
+        let model = &worker.hello.card.name;
+        let device = &worker.hello.device;
         tracing::info!(%model, %device, "linked to the worker at {}", worker.address);
         self.merge_adapters(id, &mut worker);
         worker.hold_switch(true);
@@ -119,10 +136,13 @@ impl FleetState {
         id
     }
 
-    /// Takes the adapters of a new worker's hello. It and the model's other workers get the entries that they lack.
+    /// Merges the adapters of a new worker's hello. The new worker and the model's other workers each get the
+    /// entries that they lack.
     fn merge_adapters(&mut self, id: WorkerId, worker: &mut Worker) {
-        let news = self.registry.linked(worker.address, &worker.hello);
-        self.workers.of_model(&worker.hello.card.name).for_each(|(_, other)| other.register(&news));
+        let new_entries = self.registry.linked(worker.address, &worker.hello);
+        for (_, other) in self.workers.of_model(&worker.hello.card.name) {
+            other.register(&new_entries);
+        }
         worker.register(&self.registry.lacked_by(&worker.hello));
         worker.hello.adapters = Vec::new();
         for held in std::mem::take(&mut worker.hello.residences) {
@@ -137,27 +157,30 @@ impl FleetState {
         self.workers.remove(id);
         self.admin.holds.set_draining(id, false);
         self.admin.needs_review = true;
-        self.flights.values_mut().filter(|flight| flight.worker == Some(id)).for_each(Flight::come_back);
+        for job in self.jobs.values_mut().filter(|job| job.worker == Some(id)) {
+            job.requeue();
+        }
         self.publish_catalog(now);
     }
 
     fn update_worker(&mut self, now: Instant, id: WorkerId, update: Update) {
         let Some(worker) = self.workers.linked.get_mut(&id) else { return };
         let clock = now - self.epoch;
-        let mut over = Vec::new();
-        for (job, report) in update.reports {
-            let Some(ticket) = self.dispatcher.report(clock, id, job, &report) else { continue };
-            let Some(flight) = self.flights.get_mut(&ticket) else { continue };
-            let result = match flight.take(now, report, &worker.hello.fingerprint) {
+        let mut ended = Vec::new();
+        for (job_id, report) in update.reports {
+            let Some(ticket) = self.dispatcher.report(clock, id, job_id, &report) else { continue };
+            let Some(job) = self.jobs.get_mut(&ticket) else { continue };
+            let result = match job.handle_report(now, report, &worker.hello.fingerprint) {
                 Ok(false) => continue,
                 result => result.map(drop),
             };
             if result.is_err() {
-                worker.send(Command::Cancel(job));
+                worker.send(Command::Cancel(job_id));
             }
-            // At once, so that no later report of this update gets past one that was not passed on.
+            // The dispatcher forgets the job at once. Otherwise a later token of this update could reach the
+            // caller after one that was dropped.
             self.dispatcher.finish(ticket);
-            over.push((ticket, result));
+            ended.push((ticket, result));
         }
         self.dispatcher.update_worker(clock, id, &update.pages, update.load, update.draining);
         for prefetch in update.prefetched {
@@ -166,7 +189,9 @@ impl FleetState {
         for moved in update.residences {
             self.dispatcher.set_residence(id, moved.digest, moved.residence);
         }
-        update.answers.into_iter().for_each(|answer| worker.answered(answer));
+        for answer in update.answers {
+            worker.answered(answer);
+        }
         if worker.update(update.load, update.draining) {
             worker.hold_switch(true);
             self.admin.holds.set_draining(id, update.draining);
@@ -175,7 +200,9 @@ impl FleetState {
         if !update.adapters.is_empty() {
             self.take_entries(now, id, &update.adapters);
         }
-        over.into_iter().for_each(|(ticket, result)| self.land(ticket, result));
+        for (ticket, result) in ended {
+            self.finish_job(ticket, result);
+        }
     }
 
     pub(super) fn decide(&mut self, now: Instant) {
@@ -192,23 +219,23 @@ impl FleetState {
                 Decision::Start(start) => self.start(now, start),
                 Decision::Prefetch(prefetch) => self.prefetch(prefetch),
                 Decision::Cancel { worker, id } => self.send(worker, Command::Cancel(id)),
-                Decision::Fail { ticket, error } => self.land(ticket, Err(error)),
+                Decision::Fail { ticket, error } => self.finish_job(ticket, Err(error)),
             }
         }
         self.review_holds(now);
-        debug_assert!(!self.flights.is_empty() || self.holds_nothing(), "{:?}", self.dispatcher.counts());
+        debug_assert!(!self.jobs.is_empty() || self.holds_nothing(), "{:?}", self.dispatcher.counts());
     }
 
     fn start(&mut self, now: Instant, start: Start) {
-        let Some(flight) = self.flights.get_mut(&start.ticket) else { return };
+        let Some(job) = self.jobs.get_mut(&start.ticket) else { return };
         let Some(worker) = self.workers.linked.get(&start.worker) else { return };
         let candidates = start.candidates.iter().filter_map(|candidate| self.workers.explain(candidate));
-        if let Some(left) = flight.worker.and_then(|left| self.workers.linked.get(&left)) {
-            flight.leave(if left.hello.draining { "drain" } else { "prefill" });
+        if let Some(left) = job.worker.and_then(|left| self.workers.linked.get(&left)) {
+            job.leave(if left.hello.draining { "drain" } else { "prefill" });
         }
-        let mut message = flight.start(now, &start, worker.address, candidates.collect());
+        let mut message = job.start(now, &start, worker.address, candidates.collect());
         if let Some(peer) = start.peer.and_then(|peer| self.workers.locate(peer)) {
-            flight.stages.fetching();
+            job.telemetry.fetching();
             message = message.fetching_from(peer);
         }
         worker.send(Command::Start(message));
@@ -220,9 +247,9 @@ impl FleetState {
             return;
         };
         let page_tokens = worker.hello.capacity.page_tokens as usize;
-        if let Some(flight) = ticket.and_then(|ticket| self.flights.get(&ticket)) {
-            flight.stages.prefetching();
-            flight.add_output_pages(&mut pages, page_tokens);
+        if let Some(job) = ticket.and_then(|ticket| self.jobs.get(&ticket)) {
+            job.telemetry.prefetching();
+            job.add_output_pages(&mut pages, page_tokens);
         }
         pages.truncate(peer.tokens as usize / page_tokens);
         worker.send(Command::Prefetch(link::Prefetch { id, peer, pages }.into()));
@@ -230,19 +257,19 @@ impl FleetState {
 
     /// Ends a job that a worker may still hold.
     fn abort(&mut self, ticket: Ticket, result: Result<()>) {
-        if let Some((worker, job)) = self.dispatcher.finish(ticket) {
-            self.send(worker, Command::Cancel(job));
+        if let Some((worker, job_id)) = self.dispatcher.finish(ticket) {
+            self.send(worker, Command::Cancel(job_id));
         }
-        self.land(ticket, result);
+        self.finish_job(ticket, result);
     }
 
     /// Ends a job that the dispatcher has forgotten.
-    fn land(&mut self, ticket: Ticket, result: Result<()>) {
-        let Some(flight) = self.flights.remove(&ticket) else { return };
-        if let Some(deadline) = flight.deadline {
+    fn finish_job(&mut self, ticket: Ticket, result: Result<()>) {
+        let Some(job) = self.jobs.remove(&ticket) else { return };
+        if let Some(deadline) = job.deadline {
             self.deadlines.remove(&(deadline, ticket));
         }
-        flight.end(result);
+        job.end(result);
     }
 
     fn send(&self, worker: WorkerId, command: Command) {
@@ -253,7 +280,7 @@ impl FleetState {
 
     pub(super) fn publish_catalog(&mut self, now: Instant) {
         self.publisher.publish(now, &self.workers, &mut self.registry);
-        // A new catalog takes no revision to be full.
+        // In a new catalog no revision is marked full, so the marks are due at once.
         self.next_spill = now;
         self.mark_retired(now);
     }
@@ -262,9 +289,10 @@ impl FleetState {
         self.dispatcher.mark_retired(now - self.epoch, |revision| self.publisher.is_retired(revision));
     }
 
-    /// A tenant's record may outlast its requests, until its rate has caught up.
+    /// Whether nothing is left of any job. Tenants' records are not counted, since one stays until the
+    /// tenant's token rate has recovered.
     pub(super) fn holds_nothing(&self) -> bool {
-        self.flights.is_empty()
+        self.jobs.is_empty()
             && self.deadlines.is_empty()
             && Counts { tenant_records: 0, ..self.dispatcher.counts() } == Counts::default()
     }

@@ -1,4 +1,4 @@
-//! Has workers read one source before anything changes.
+//! Has workers read and check a source before anything changes.
 
 use std::net::SocketAddr;
 
@@ -8,7 +8,8 @@ use baton_proto::link::Found;
 use baton_proto::link::wire::admin_command::Kind;
 use tokio::sync::oneshot::error::TryRecvError;
 
-use crate::fleet::workers::{AnswerReceiver, Workers};
+use crate::fleet::worker::AnswerReceiver;
+use crate::fleet::workers::Workers;
 
 /// The most bytes of a source.
 const SOURCE_BYTES: usize = 4096;
@@ -19,48 +20,50 @@ pub(super) enum Subject {
     Checkpoint,
 }
 
-/// One worker reads first. That settles which commit a hub id stands for, and spares the rest a bad source.
-pub(super) struct Reading {
+/// One worker reads the source first. That fixes which commit a hub id stands for, and spares the other
+/// workers a bad source.
+pub(super) struct SourceCheck {
     subject: Subject,
     source: String,
     unasked: Vec<WorkerId>,
-    awaited: Vec<Question>,
-    answers: Vec<Read>,
+    awaited: Vec<PendingAnswer>,
+    answers: Vec<WorkerAnswer>,
 }
 
-struct Question {
+struct PendingAnswer {
     address: SocketAddr,
     answer: AnswerReceiver,
 }
 
 /// What one worker found.
-pub(super) struct Read {
+pub(super) struct WorkerAnswer {
     pub(super) address: SocketAddr,
     pub(super) outcome: Result<Found>,
 }
 
-impl Reading {
+impl SourceCheck {
     pub(super) fn new(subject: Subject, source: String, readers: Vec<WorkerId>) -> Result<Self> {
         if source.is_empty() || source.len() > SOURCE_BYTES {
             return Err(Error::invalid(format!(
-                "source has {} bytes; it must be a path or a hub id of 1 to {SOURCE_BYTES}",
+                "source has {} bytes; it must be a path, a hub id or a bucket URL of 1 to {SOURCE_BYTES}",
                 source.len()
             )));
         }
         Ok(Self { subject, source, unasked: readers, awaited: Vec::new(), answers: Vec::new() })
     }
 
-    /// The answers, once all have come. A worker whose link has ended gives none.
-    pub(super) fn advance(&mut self, workers: &mut Workers) -> Option<Vec<Read>> {
-        self.awaited.retain_mut(|Question { address, answer }| match answer.try_recv() {
+    /// Collects answers and asks the next workers. Returns all answers once none is outstanding. A worker
+    /// whose link has ended gives none.
+    pub(super) fn advance(&mut self, workers: &mut Workers) -> Option<Vec<WorkerAnswer>> {
+        self.awaited.retain_mut(|PendingAnswer { address, answer }| match answer.try_recv() {
             Ok(outcome) => {
-                self.answers.push(Read { address: *address, outcome });
+                self.answers.push(WorkerAnswer { address: *address, outcome });
                 false
             }
             Err(error) => error == TryRecvError::Empty,
         });
         while self.awaited.is_empty() {
-            if self.unasked.is_empty() || self.is_in_vain() {
+            if self.unasked.is_empty() || self.has_failed() {
                 return Some(std::mem::take(&mut self.answers));
             }
             self.ask_next(workers);
@@ -68,8 +71,9 @@ impl Reading {
         None
     }
 
-    /// An adapter needs only one worker that may read it, and a checkpoint needs them all.
-    fn is_in_vain(&self) -> bool {
+    /// Whether the first answer makes it pointless to ask the rest. A checkpoint needs every worker, while an
+    /// adapter needs only one that can read it.
+    fn has_failed(&self) -> bool {
         let failure = self.answers.first().and_then(|read| read.outcome.as_ref().err());
         failure.is_some_and(|error| self.subject == Subject::Checkpoint || error.reason != Reason::BadSource)
     }
@@ -83,16 +87,16 @@ impl Reading {
         let count = if self.answers.is_empty() { 1 } else { self.unasked.len() };
         for id in self.unasked.drain(..count) {
             let Some(worker) = workers.linked.get_mut(&id) else { continue };
-            let answer = worker.ask(match self.subject {
+            let answer = worker.send_admin_command(match self.subject {
                 Subject::Adapter => Kind::ReadAdapter(source.clone()),
                 Subject::Checkpoint => Kind::ReadCheckpoint(source.clone()),
             });
-            self.awaited.push(Question { address: worker.address, answer });
+            self.awaited.push(PendingAnswer { address: worker.address, answer });
         }
     }
 }
 
-/// The error of a reading that no worker answered.
+/// The error of a check that no worker answered.
 pub(super) fn unanswered() -> Error {
     Error::new(Reason::Unavailable, "the links to the workers ended while they read the source; call again")
 }

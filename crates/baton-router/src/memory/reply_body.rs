@@ -1,4 +1,4 @@
-//! A reply's body, which can be dropped while its caller is not reading it.
+//! A reply's body, whose memory can be freed even while its caller is not reading.
 
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -15,14 +15,16 @@ use crate::protocol::Protocol;
 
 type Polled = Poll<Option<Result<Frame<Bytes>, axum::Error>>>;
 
-pub(super) struct Download {
-    /// Taken when the request is aborted.
+pub(super) struct ReplyBody {
+    /// The rest of the reply. It is taken and dropped when the request is aborted.
     unsent: Arc<Mutex<Option<Unsent>>>,
-    /// The task that takes it. The server does not poll a body while its caller is not reading.
+    /// The task that takes `unsent` on an abort. A task is needed since the server does not poll a body whose
+    /// caller is not reading.
     watcher: AbortHandle,
     account: Account,
     protocol: Protocol,
-    /// Whether what has gone out ends with a whole gRPC message or server-sent event, so that an error may follow.
+    /// Whether the bytes sent so far end with a whole gRPC message or server-sent event, so that an error may
+    /// follow.
     is_between_messages: bool,
     /// Set once the caller has been given the error of an abort.
     is_over: bool,
@@ -32,9 +34,9 @@ struct Unsent {
     body: Body,
     /// What is left of a large frame.
     rest: Bytes,
-    /// The buffer that frames are written in, which stays as large as the largest.
+    /// The charge for the buffer that frames are encoded in, which stays as large as the largest frame.
     buffer: Charge,
-    /// That of the task which polled last.
+    /// Wakes the task that last polled the body.
     waker: Waker,
 }
 
@@ -42,12 +44,13 @@ fn lock(unsent: &Mutex<Option<Unsent>>) -> MutexGuard<'_, Option<Unsent>> {
     unsent.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Download {
+impl ReplyBody {
     pub(super) fn new(body: Body, protocol: Protocol, account: &Account) -> Self {
         let unsent =
             Unsent { body, rest: Bytes::new(), buffer: account.charge(0), waker: Waker::noop().clone() };
         let unsent = Arc::new(Mutex::new(Some(unsent)));
-        let (aborted, watched) = (account.aborted(), Arc::downgrade(&unsent));
+        let aborted = account.aborted();
+        let watched = Arc::downgrade(&unsent);
         let watcher = tokio::spawn(async move {
             aborted.await;
             if let Some(taken) = watched.upgrade().and_then(|unsent| lock(&unsent).take()) {
@@ -55,18 +58,22 @@ impl Download {
             }
         });
         let is_between_messages = matches!(protocol, Protocol::Grpc);
-        let (watcher, account) = (watcher.abort_handle(), account.clone());
+        let watcher = watcher.abort_handle();
+        let account = account.clone();
         Self { unsent, watcher, account, protocol, is_between_messages, is_over: false }
     }
 
-    /// Tells the caller why the reply stops, or breaks it off where the protocol has no way to.
+    /// Tells the caller why the reply stops. In the middle of a message there is no way to, so the reply is
+    /// broken off.
     fn interrupt(&mut self, error: Error) -> Polled {
         if std::mem::replace(&mut self.is_over, true) {
             return Poll::Ready(None);
         }
         Poll::Ready(Some(match (self.protocol, self.is_between_messages) {
-            (Protocol::Grpc, true) => Ok(Frame::trailers(crate::grpc::trailers(error))),
-            (Protocol::Http(front), true) => Ok(Frame::data(crate::http::last_event(front, error).into())),
+            (Protocol::Grpc, true) => Ok(Frame::trailers(crate::protocol::grpc::trailers(error))),
+            (Protocol::Http(http_api), true) => {
+                Ok(Frame::data(crate::protocol::http::last_event(http_api, error).into()))
+            }
             // gRPC's clients read this as RESOURCE_EXHAUSTED.
             (Protocol::Grpc, false) => Err(axum::Error::new(h2::Error::from(h2::Reason::ENHANCE_YOUR_CALM))),
             (Protocol::Http(_), false) => Err(axum::Error::new(error)),
@@ -83,7 +90,8 @@ impl Unsent {
             };
             let bytes = frame.data_ref().map_or(0, Bytes::len);
             self.buffer.raise_to(bytes);
-            // A stream's frames are a little over a piece, and one that is not split can be followed by an error.
+            // A stream's frames are a little larger than one piece. They are left whole, so that an error can
+            // follow any of them.
             if bytes <= 2 * PIECE_BYTES {
                 return Poll::Ready(Some(Ok(frame)));
             }
@@ -95,7 +103,7 @@ impl Unsent {
     }
 }
 
-impl HttpBody for Download {
+impl HttpBody for ReplyBody {
     type Data = Bytes;
     type Error = axum::Error;
 
@@ -130,7 +138,7 @@ impl HttpBody for Download {
     }
 }
 
-impl Drop for Download {
+impl Drop for ReplyBody {
     fn drop(&mut self) {
         self.watcher.abort();
     }
@@ -146,8 +154,8 @@ mod tests {
     use tokio::sync::oneshot;
 
     use super::*;
-    use crate::http::Front;
     use crate::memory::Budget;
+    use crate::protocol::http::HttpApi;
 
     #[tokio::test]
     async fn an_abort_drops_a_body_that_is_not_polled_and_ends_it_as_its_protocol_allows() {
@@ -155,8 +163,8 @@ mod tests {
         for (protocol, frame, ending) in [
             (Protocol::Grpc, "a message", "grpc-status"),
             (Protocol::Grpc, large.as_str(), "ENHANCE_YOUR_CALM"),
-            (Protocol::Http(Front::OpenAi), "data: {}\n\n", "slow_caller"),
-            (Protocol::Http(Front::OpenAi), "{\"choices\": [", "Err("),
+            (Protocol::Http(HttpApi::OpenAi), "data: {}\n\n", "slow_caller"),
+            (Protocol::Http(HttpApi::OpenAi), "{\"choices\": [", "Err("),
         ] {
             let account = Budget::new(1 << 20, Default::default()).open();
             let (kept_by_body, body_dropped) = oneshot::channel::<()>();
@@ -164,7 +172,7 @@ mod tests {
                 let _kept = &kept_by_body;
                 Ok::<_, Infallible>(frame)
             });
-            let mut download = Download::new(Body::from_stream(frames), protocol, &account);
+            let mut download = ReplyBody::new(Body::from_stream(frames), protocol, &account);
             let first = download.frame().await.unwrap().unwrap().into_data().unwrap();
             assert_eq!(first.len(), frame.len().min(PIECE_BYTES));
 

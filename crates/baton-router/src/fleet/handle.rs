@@ -1,4 +1,4 @@
-//! A call's hold on one job.
+//! The channels between a call and one of its jobs in the fleet.
 
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
@@ -9,35 +9,59 @@ use baton_proto::v1::Candidate;
 use futures::FutureExt;
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{mpsc, oneshot};
+use tokio::time::Instant;
 
-use super::{Order, Outcome, stopping};
+use super::{Order, stopping};
 use crate::memory::{Account, Charge};
 
-/// The most reports taken at once, which keeps a message made of them well under 4 MiB.
+/// The most reports taken in one poll. This keeps a message that is made of them well under gRPC's 4 MiB.
 const BATCH: usize = 256;
 
-/// Set by the fleet on admission, which comes before any cancel since orders keep their order.
+/// The dispatcher's ticket for a job. The fleet sets it on admission, which comes before any cancel since
+/// orders arrive in sequence.
 pub(super) type TicketCell = Arc<OnceLock<Ticket>>;
 
-/// The first worker to take a job.
+/// What is known once the first worker has accepted a job.
 #[derive(Default)]
 pub(crate) struct Placement {
-    /// Empty unless the request asked for them.
+    /// The workers that were considered. Empty unless the request has `explain`.
     pub(crate) candidates: Vec<Candidate>,
-    /// See [`Outcome::fingerprint`].
+    /// See [`JobOutcome::fingerprint`].
     pub(crate) fingerprint: String,
 }
 
-/// The fleet's end of a [`Run`].
-pub(super) struct Outlet {
+/// The statistics of a job that has ended.
+pub(crate) struct JobOutcome {
+    pub(crate) submitted: Instant,
+    /// When the job was sent to the first worker that accepted it.
+    pub(crate) placed: Option<Instant>,
+    /// Unset until the first token.
+    pub(crate) tokens: Option<TokenTimes>,
+    /// The prompt tokens that were cached on the first worker that began the job.
+    pub(crate) cached_tokens: Option<u32>,
+    pub(crate) handoffs: u32,
+    /// The fingerprint that all the job's workers share, or empty if they differ. `None` until a worker has
+    /// accepted the job.
+    pub(crate) fingerprint: Option<String>,
+}
+
+/// When a job's tokens reached the router.
+#[derive(Clone, Copy)]
+pub(crate) struct TokenTimes {
+    pub(crate) first: Instant,
+    pub(crate) latest: Instant,
+}
+
+/// The fleet's end of a [`JobHandle`].
+pub(super) struct JobSender {
     /// Taken when a worker first accepts the job.
     pub(super) placed: Option<oneshot::Sender<Placement>>,
     pub(super) reports: ReportSender,
-    /// Apart from the reports, so that it gets through when they are backed up.
-    pub(super) outcome: oneshot::Sender<Result<Outcome>>,
+    /// A channel of its own, so that the outcome gets through even when the reports are backed up.
+    pub(super) outcome: oneshot::Sender<Result<JobOutcome>>,
 }
 
-/// Charges each report to the call, from when it is sent until the call has dealt with it.
+/// Charges each report to the call, from when it is sent until the call has handled it.
 pub(super) struct ReportSender {
     sender: mpsc::Sender<Report>,
     backlog: Arc<Charge>,
@@ -72,10 +96,10 @@ pub(crate) enum Progress {
     /// Reports were added.
     More,
     /// There are no more reports. The job is complete, unless it was cancelled.
-    Over(Outcome),
+    Over(JobOutcome),
 }
 
-/// Ends one job. The reports that wait, and an outcome, still come.
+/// Cancels one job. The reports that are already waiting, and the outcome, are still delivered.
 #[derive(Clone)]
 pub(crate) struct Canceller {
     orders: mpsc::UnboundedSender<Order>,
@@ -88,39 +112,48 @@ impl Canceller {
     }
 }
 
-/// A job in the fleet. Its tokens, scores or embedding come as one unbroken series of reports,
-/// whichever workers make them. Dropping it cancels the job.
-pub(crate) struct Run {
+/// A call's handle on a job in the fleet. The job's tokens, scores or embedding come as one unbroken series
+/// of reports, whichever workers compute them. Dropping the handle cancels the job.
+pub(crate) struct JobHandle {
     pub(crate) canceller: Canceller,
     placed: oneshot::Receiver<Placement>,
     reports: mpsc::Receiver<Report>,
     backlog: Arc<Charge>,
-    /// The size of the reports that the latest poll gave, which count until the next.
+    /// The size of the reports that the latest poll returned. They stay charged until the next poll.
     taken_bytes: usize,
-    outcome: oneshot::Receiver<Result<Outcome>>,
-    /// From when a worker has taken the job until `placed` is called.
+    outcome: oneshot::Receiver<Result<JobOutcome>>,
+    /// Set from when a worker has accepted the job until `placed` is called.
     placement: Option<Placement>,
     /// The outcome of a job that was cancelled before its placement.
-    early_outcome: Option<Outcome>,
+    early_outcome: Option<JobOutcome>,
 }
 
-impl Run {
+impl JobHandle {
     pub(super) fn open(
         orders: mpsc::UnboundedSender<Order>,
         backlog: usize,
         account: &Account,
-    ) -> (Self, Outlet) {
-        let (placed, reports, outcome) = (oneshot::channel(), mpsc::channel(backlog), oneshot::channel());
+    ) -> (Self, JobSender) {
+        let (placed_sender, placed) = oneshot::channel();
+        let (report_sender, reports) = mpsc::channel(backlog);
+        let (outcome_sender, outcome) = oneshot::channel();
         let backlog = Arc::new(account.charge(0));
-        let sender = ReportSender { sender: reports.0, backlog: Arc::clone(&backlog) };
-        let outlet = Outlet { placed: Some(placed.0), reports: sender, outcome: outcome.0 };
-        let (placed, reports, outcome) = (placed.1, reports.1, outcome.1);
-        let canceller = Canceller { orders, ticket: TicketCell::default() };
-        let (placement, early_outcome) = (None, None);
-        (
-            Self { canceller, placed, reports, backlog, taken_bytes: 0, outcome, placement, early_outcome },
-            outlet,
-        )
+        let sender = JobSender {
+            placed: Some(placed_sender),
+            reports: ReportSender { sender: report_sender, backlog: Arc::clone(&backlog) },
+            outcome: outcome_sender,
+        };
+        let handle = Self {
+            canceller: Canceller { orders, ticket: TicketCell::default() },
+            placed,
+            reports,
+            backlog,
+            taken_bytes: 0,
+            outcome,
+            placement: None,
+            early_outcome: None,
+        };
+        (handle, sender)
     }
 
     pub(super) fn ticket(&self) -> TicketCell {
@@ -133,7 +166,7 @@ impl Run {
         Ok(self.placement.take().unwrap_or_default())
     }
 
-    /// Waits for the same, and keeps the placement for [`Self::placed`].
+    /// Waits like [`Self::placed`], and keeps the placement for a later call of that.
     pub(crate) async fn await_placement(&mut self) -> Result<()> {
         if self.placement.is_none() {
             let placed = (&mut self.placed).await;
@@ -145,7 +178,8 @@ impl Run {
         Ok(())
     }
 
-    /// Adds the reports that wait to `reports`. Not to be polled after an error or [`Progress::Over`].
+    /// Appends the waiting reports to `reports`. It must not be polled again after an error or
+    /// [`Progress::Over`].
     pub(crate) fn poll(&mut self, cx: &mut Context, reports: &mut Vec<Report>) -> Poll<Result<Progress>> {
         self.backlog.subtract(std::mem::take(&mut self.taken_bytes));
         let taken = ready!(self.reports.poll_recv_many(cx, reports, BATCH));
@@ -160,7 +194,7 @@ impl Run {
         Poll::Ready(Ok(Progress::Over(outcome)))
     }
 
-    /// Every report of a job that has few.
+    /// Waits for the job's end, and returns all its reports. Only for a job that has few.
     pub(crate) async fn collect(mut self) -> Result<Vec<Report>> {
         let mut reports = Vec::new();
         while let Progress::More = std::future::poll_fn(|cx| self.poll(cx, &mut reports)).await? {}
@@ -168,7 +202,7 @@ impl Run {
     }
 }
 
-impl Drop for Run {
+impl Drop for JobHandle {
     fn drop(&mut self) {
         if !self.reports.is_closed() {
             self.canceller.cancel();

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use baton_core::{PageId, Paging, TokenId};
 use baton_engine::{MAX_STATE_WRITES, Step};
 
-use super::toy::{Entry, Pages, digest};
+use super::{Entry, Pages, digest};
 
 /// What each place holds on one page of the state after `tokens`.
 fn entry(group: usize, tokens: &[Entry]) -> Entry {

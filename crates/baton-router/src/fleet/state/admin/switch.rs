@@ -1,4 +1,5 @@
-//! One worker's switch, which outlives the link that it was asked for on.
+//! Tracks one worker's switch to new weights. The worker ends its link when it has switched, so this outlives
+//! the link.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -10,26 +11,29 @@ use baton_proto::link::wire::admin_command::Kind;
 use tokio::time::Instant;
 
 use crate::fleet::FleetState;
-use crate::fleet::workers::{AnswerReceiver, Workers};
+use crate::fleet::worker::AnswerReceiver;
+use crate::fleet::workers::Workers;
 
-/// A worker whose link has ended is awaited for this long or `worker-wait-seconds`.
-const LEAST_RELINK_WAIT: Duration = Duration::from_secs(5);
+/// A switching worker whose link has ended is awaited for this long or for `worker-wait-seconds`, whichever
+/// is longer.
+const MIN_RELINK_WAIT: Duration = Duration::from_secs(5);
 
 pub(super) struct Switch {
     pub(super) model: String,
     checkpoint: Checkpoint,
-    /// The link that it was asked for on, and the process behind that.
+    /// The link on which the switch was requested. `instance` identifies the worker's process at that time.
     link: WorkerId,
     instance: u64,
     answer: AnswerReceiver,
-    /// An operator had drained the worker, so its draining says nothing of the switch.
+    /// Whether an operator had already drained the worker. If so, its draining is no sign that the switch is
+    /// still running.
     was_draining: bool,
-    /// Set while the worker has no link.
+    /// When to stop waiting for the worker. Set while it has no link.
     pub(super) given_up_at: Option<Instant>,
 }
 
 impl Switch {
-    /// `None` while it is under way.
+    /// How the switch ended, or `None` while it is under way.
     fn outcome(
         &mut self,
         now: Instant,
@@ -53,7 +57,7 @@ impl Switch {
         } else if worker.hello.instance != self.instance {
             unavailable("it came back with other weights, so it has died or been switched by another router")
         } else if worker.hello.draining && !self.was_draining {
-            // Only the link broke, and the worker is still at it.
+            // Only the link broke, and the worker is still switching.
             None
         } else {
             unavailable("its link broke, and it has its old weights")
@@ -66,7 +70,7 @@ impl FleetState {
         let Some(worker) = self.workers.linked.get_mut(&id) else { return };
         let switch = Switch {
             model: worker.hello.card.name.clone(),
-            answer: worker.ask(Kind::SwitchTo(checkpoint.clone().into())),
+            answer: worker.send_admin_command(Kind::SwitchTo(checkpoint.clone().into())),
             checkpoint,
             link: id,
             instance: worker.hello.instance,
@@ -78,11 +82,13 @@ impl FleetState {
     }
 
     pub(super) fn advance_switches(&mut self, now: Instant) {
-        let wait = LEAST_RELINK_WAIT.max(self.dispatcher.worker_wait());
+        let wait = MIN_RELINK_WAIT.max(self.dispatcher.worker_wait());
         for (address, mut switch) in std::mem::take(&mut self.admin.switches) {
             match switch.outcome(now, address, &self.workers, wait) {
                 Some(outcome) => self.end_switch(now, address, switch, outcome),
-                None => _ = self.admin.switches.insert(address, switch),
+                None => {
+                    self.admin.switches.insert(address, switch);
+                }
             }
         }
     }
@@ -94,7 +100,8 @@ impl FleetState {
             Ok(()) => {
                 tracing::info!(%model, "the worker at {address} has the revision {}", checkpoint.revision);
                 self.admin.forget_attempts(&model, address);
-                // A worker that had the revision already keeps its link, and so sends no hello with the stamp.
+                // A worker that already had the revision keeps its link, and so sends no new hello with the
+                // update's timestamp.
                 if let Some(worker) = self.workers.linked.get_mut(&link) {
                     worker.hello.switched_to = Some(checkpoint);
                     self.admin.note_switch(&worker.hello);

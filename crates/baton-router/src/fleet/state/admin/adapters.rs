@@ -1,4 +1,4 @@
-//! AddAdapter and RemoveAdapter, and the entries that pass from worker to worker.
+//! AddAdapter and RemoveAdapter, and the passing of adapter entries between workers.
 
 use std::collections::BTreeSet;
 
@@ -9,22 +9,24 @@ use baton_proto::v1::{AddAdapterRequest, AddAdapterResponse};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::reading::{Read, Reading, Subject, unanswered};
+use super::source_check::{SourceCheck, Subject, WorkerAnswer, unanswered};
 use crate::fleet::model::NamedAdapter;
 use crate::fleet::{FleetState, Worker};
 use crate::limits;
 
-/// An adapter that workers are reading. It has no name until they have, so a failure leaves nothing behind.
+/// An AddAdapter whose source the workers are reading. The name is registered only afterwards, so a failure
+/// leaves nothing behind.
 pub(super) struct Addition {
     model: String,
     name: String,
     replace: bool,
     unix_micros: u64,
-    reading: Reading,
+    source_check: SourceCheck,
     reply: oneshot::Sender<Result<AddAdapterResponse>>,
 }
 
-/// A call that returns once the workers have taken its entry. Other routers learn it from them.
+/// An admin call that returns once the workers have stored its entries. Other routers learn the entries from
+/// the workers.
 pub(super) struct Registration {
     entries: Vec<AdapterEntry>,
     awaited: BTreeSet<WorkerId>,
@@ -41,14 +43,23 @@ impl FleetState {
         let AddAdapterRequest { name, source, base_model, replace } = request;
         let checked = self.base_model_name("base_model", &base_model).and_then(|model| {
             self.check_name(&model, &name)?;
-            let reading = Reading::new(Subject::Adapter, source, self.readers(&model)?)?;
-            Ok((model, reading))
+            let source_check = SourceCheck::new(Subject::Adapter, source, self.readers(&model)?)?;
+            Ok((model, source_check))
         });
         match checked {
-            Ok((model, reading)) => {
-                self.admin.additions.push(Addition { model, name, replace, unix_micros, reading, reply });
+            Ok((model, source_check)) => {
+                self.admin.additions.push(Addition {
+                    model,
+                    name,
+                    replace,
+                    unix_micros,
+                    source_check,
+                    reply,
+                });
             }
-            Err(error) => _ = reply.send(Err(error)),
+            Err(error) => {
+                reply.send(Err(error)).ok();
+            }
         }
     }
 
@@ -57,13 +68,15 @@ impl FleetState {
             if addition.reply.is_closed() {
                 continue;
             }
-            let Some(reads) = addition.reading.advance(&mut self.workers) else {
+            let Some(answers) = addition.source_check.advance(&mut self.workers) else {
                 self.admin.additions.push(addition);
                 continue;
             };
-            match self.check_addition(&addition, &reads) {
-                Ok(spec) => self.register_addition(now, addition, spec, &reads),
-                Err(error) => _ = addition.reply.send(Err(error)),
+            match self.check_addition(&addition, &answers) {
+                Ok(spec) => self.register_addition(now, addition, spec, &answers),
+                Err(error) => {
+                    addition.reply.send(Err(error)).ok();
+                }
             }
         }
     }
@@ -93,7 +106,7 @@ impl FleetState {
         self.admin.registrations.push(registration);
     }
 
-    /// Takes the entries of a worker's update.
+    /// Handles the adapter entries in a worker's update, and forwards new ones to the model's other workers.
     pub(in crate::fleet) fn take_entries(&mut self, now: Instant, id: WorkerId, entries: &[AdapterEntry]) {
         let Some(worker) = self.workers.linked.get(&id) else { return };
         for registration in &mut self.admin.registrations {
@@ -105,12 +118,13 @@ impl FleetState {
             }
         }
         let model = &worker.hello.card.name;
-        let news = self.registry.merge(model, entries);
-        if !news.is_empty() {
-            self.workers
-                .of_model(model)
-                .filter(|(other, _)| *other != id)
-                .for_each(|(_, other)| other.register(&news));
+        let new_entries = self.registry.merge(model, entries);
+        if !new_entries.is_empty() {
+            for (other_id, other) in self.workers.of_model(model) {
+                if other_id != id {
+                    other.register(&new_entries);
+                }
+            }
             self.publish_catalog(now);
         }
     }
@@ -157,7 +171,8 @@ impl FleetState {
         Err(Error::invalid(format!("name is {name:?}; {fault}")))
     }
 
-    /// The model's ready workers with slots or, if all of those drain, the draining ones.
+    /// The model's ready workers that have adapter slots. If all those with slots are draining, the draining
+    /// ones.
     fn adapter_workers(&self, model: &str) -> Vec<WorkerId> {
         let with_slots = || self.workers.of_model(model).filter(|(_, worker)| worker.takes_adapters());
         let any_is_ready = with_slots().any(|(_, worker)| !worker.hello.draining);
@@ -176,17 +191,21 @@ impl FleetState {
         let advice =
             if self.workers.of_model(model).any(is_current) { "start" } else { "upgrade them, and start" };
         let message = format!(
-            "no worker of {model:?} takes adapters; {advice} them with --allow-source and the folder or hub owner \
-             that adapters come from"
+            "no worker of {model:?} takes adapters; {advice} them with --allow-source and the folder, hub owner \
+             or bucket that adapters come from"
         );
         Err(Error::new(Reason::BadSource, message))
     }
 
-    /// The adapter that the workers have read. The name is checked again, as other calls may have come meanwhile.
-    fn check_addition(&self, addition: &Addition, reads: &[Read]) -> Result<AdapterSpec> {
+    /// Returns the adapter that the workers have read. The name is checked again, since other calls may have
+    /// taken it meanwhile.
+    fn check_addition(&self, addition: &Addition, answers: &[WorkerAnswer]) -> Result<AdapterSpec> {
         let Addition { model, name, replace, .. } = addition;
-        let Some(spec) = reads.iter().find_map(adapter_of) else {
-            return Err(reads.iter().find_map(|read| read.outcome.clone().err()).unwrap_or_else(unanswered));
+        let Some(spec) = answers.iter().find_map(adapter_of) else {
+            return Err(answers
+                .iter()
+                .find_map(|answer| answer.outcome.clone().err())
+                .unwrap_or_else(unanswered));
         };
         self.check_name(model, name)?;
         match self.registry.owners(name).next() {
@@ -198,17 +217,23 @@ impl FleetState {
         }
     }
 
-    fn register_addition(&mut self, now: Instant, addition: Addition, spec: AdapterSpec, reads: &[Read]) {
+    fn register_addition(
+        &mut self,
+        now: Instant,
+        addition: Addition,
+        spec: AdapterSpec,
+        answers: &[WorkerAnswer],
+    ) {
         let Addition { model, name, unix_micros, reply, .. } = addition;
         let mut workers = 0;
-        for read in reads {
-            if adapter_of(read).is_some_and(|found| found.digest == spec.digest) {
+        for answer in answers {
+            if adapter_of(answer).is_some_and(|found| found.digest == spec.digest) {
                 workers += 1;
                 continue;
             }
             let cause =
-                read.outcome.as_ref().err().map_or("its source holds another", |error| &error.message);
-            tracing::warn!(%model, "the worker at {} lacks the adapter {name:?}: {cause}", read.address);
+                answer.outcome.as_ref().err().map_or("its source holds another", |error| &error.message);
+            tracing::warn!(%model, "the worker at {} lacks the adapter {name:?}: {cause}", answer.address);
         }
         tracing::info!(%model, digest = %spec.digest, "added the adapter {name:?} from {}", spec.source);
         let entry = self.registry.next_entry(&model, &name, Some(spec.clone()), unix_micros);
@@ -220,16 +245,18 @@ impl FleetState {
     }
 
     fn register(&mut self, now: Instant, model: &str, entry: AdapterEntry, registration: &mut Registration) {
-        let news = self.registry.merge(model, &[entry]);
-        self.workers.of_model(model).for_each(|(_, worker)| worker.register(&news));
+        let new_entries = self.registry.merge(model, &[entry]);
+        for (_, worker) in self.workers.of_model(model) {
+            worker.register(&new_entries);
+        }
         registration.awaited.extend(self.adapter_workers(model));
-        registration.entries.extend(news);
+        registration.entries.extend(new_entries);
         self.publish_catalog(now);
     }
 }
 
-fn adapter_of(read: &Read) -> Option<&AdapterSpec> {
-    match &read.outcome {
+fn adapter_of(answer: &WorkerAnswer) -> Option<&AdapterSpec> {
+    match &answer.outcome {
         Ok(Found::Adapter(spec)) => Some(spec),
         Ok(Found::Checkpoint(_)) | Err(_) => None,
     }

@@ -8,40 +8,41 @@ use baton_proto::v1::{UpdateWeightsRequest, UpdateWeightsResponse};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::reading::{Read, Reading, Subject, unanswered};
+use super::source_check::{SourceCheck, Subject, WorkerAnswer, unanswered};
 use crate::fleet::FleetState;
 
 /// The most workers that an error names.
-const MOST_NAMED: usize = 8;
+const MAX_NAMED_WORKERS: usize = 8;
 
 pub(in crate::fleet) enum UpdateEvent {
     Progress(UpdateWeightsResponse),
     Ended(Result<()>),
 }
 
-/// The call is cancelled once this is closed.
-pub(super) type ProgressSender = mpsc::UnboundedSender<UpdateEvent>;
+/// Closed when the caller cancels the update.
+pub(in crate::fleet) type ProgressSender = mpsc::UnboundedSender<UpdateEvent>;
 
 pub(super) struct Update {
     pub(super) model: String,
     unix_micros: u64,
     stage: Stage,
-    /// The switch that it waits for.
+    /// The worker whose switch the update is waiting for.
     step: Option<Step>,
     progress: ProgressSender,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Step {
-    /// Such a worker comes last, as it may be about to exit.
+    /// Steps sort by these fields. A draining worker comes last, since it may be about to exit.
     is_draining: bool,
-    /// If not, it has the revision and only takes the stamp, which makes that the preferred one.
+    /// False if the worker already has the revision. It then only records the update's timestamp, which makes
+    /// the revision the preferred one.
     moves: bool,
     address: SocketAddr,
 }
 
 enum Stage {
-    Checking(Reading),
+    Checking(SourceCheck),
     Switching(Checkpoint),
 }
 
@@ -61,13 +62,15 @@ impl FleetState {
             }
             self.check_versions(&model)?;
             let readers = self.workers.of_model(&model).map(|(id, _)| id).collect();
-            Ok((model, Stage::Checking(Reading::new(Subject::Checkpoint, source, readers)?)))
+            Ok((model, Stage::Checking(SourceCheck::new(Subject::Checkpoint, source, readers)?)))
         });
         match checked {
             Ok((model, stage)) => {
                 self.admin.updates.push(Update { model, unix_micros, stage, step: None, progress })
             }
-            Err(error) => _ = progress.send(UpdateEvent::Ended(Err(error))),
+            Err(error) => {
+                progress.send(UpdateEvent::Ended(Err(error))).ok();
+            }
         }
     }
 
@@ -81,7 +84,7 @@ impl FleetState {
         }
     }
 
-    /// Tells the update that asked for a switch, if any did, how that has ended.
+    /// Passes the outcome of a switch to the update that asked for it, if any did.
     pub(super) fn report_switch(&mut self, address: SocketAddr, outcome: Result<()>) {
         let has_asked = |update: &mut Update| update.step.is_some_and(|step| step.address == address);
         let Some(mut update) = self.admin.updates.extract_if(.., has_asked).next() else { return };
@@ -100,7 +103,8 @@ impl FleetState {
         self.admin.updates.push(update);
     }
 
-    /// The worker that is switching for one goes on, and no other follows it.
+    /// Forgets the updates whose callers have gone. A worker that is already switching finishes, and no other
+    /// follows.
     fn drop_cancelled_updates(&mut self) {
         for update in self.admin.updates.extract_if(.., |update| update.progress.is_closed()) {
             tracing::warn!(model = %update.model, "the update was cancelled");
@@ -108,13 +112,13 @@ impl FleetState {
         }
     }
 
-    /// Whether every worker has the new revision.
+    /// Takes the update's next step. Returns whether every worker has the new revision.
     fn advance_update(&mut self, now: Instant, update: &mut Update) -> Result<bool> {
-        if let Stage::Checking(reading) = &mut update.stage {
-            let Some(reads) = reading.advance(&mut self.workers) else { return Ok(false) };
-            let latest = self.admin.target(&update.model).map_or(0, |target| target.stamp);
+        if let Stage::Checking(source_check) = &mut update.stage {
+            let Some(answers) = source_check.advance(&mut self.workers) else { return Ok(false) };
+            let latest = self.admin.latest_checkpoint(&update.model).map_or(0, |latest| latest.stamp);
             let stamp = update.unix_micros.max(latest.saturating_add(1));
-            update.stage = Stage::Switching(Checkpoint { stamp, ..agreed_checkpoint(&reads)? });
+            update.stage = Stage::Switching(Checkpoint { stamp, ..agreed_checkpoint(&answers)? });
             update.progress.send(UpdateEvent::Progress(self.progress_of(update))).ok();
         }
         let Stage::Switching(checkpoint) = &update.stage else { return Ok(false) };
@@ -122,7 +126,8 @@ impl FleetState {
         if self.admin.switches.values().any(|switch| switch.model == *model) {
             return Ok(false);
         }
-        if let Some(later) = self.admin.target(model).filter(|target| target.stamp > checkpoint.stamp)
+        if let Some(later) =
+            self.admin.latest_checkpoint(model).filter(|latest| latest.stamp > checkpoint.stamp)
             && later.revision != checkpoint.revision
         {
             let message = format!("a later update, to {}, has taken this one's place", later.source);
@@ -143,7 +148,7 @@ impl FleetState {
         if self.workers.of_model(model).next().is_none() {
             return Err(Error::new(Reason::Unavailable, "the model's workers were all lost; call again"));
         }
-        self.admin.complete_target(model);
+        self.admin.mark_update_complete(model);
         Ok(true)
     }
 
@@ -179,16 +184,16 @@ impl FleetState {
     }
 }
 
-/// The checkpoint that every worker has found, if they all have found the same.
-fn agreed_checkpoint(reads: &[Read]) -> Result<Checkpoint> {
-    let failed = reads.iter().filter_map(|read| Some((read.address, read.outcome.as_ref().err()?)));
+/// The checkpoint that the workers have read, if all found the same revision.
+fn agreed_checkpoint(answers: &[WorkerAnswer]) -> Result<Checkpoint> {
+    let failed = answers.iter().filter_map(|answer| Some((answer.address, answer.outcome.as_ref().err()?)));
     let (addresses, errors): (Vec<_>, Vec<_>) = failed.unzip();
     if let Some(error) = errors.first() {
         let message = format!("{} cannot switch to the checkpoint, so none has: {error}", named(&addresses));
         return Err(Error::new(error.reason, message));
     }
-    let mut found = reads.iter().filter_map(|read| match &read.outcome {
-        Ok(Found::Checkpoint(checkpoint)) => Some((read.address, checkpoint)),
+    let mut found = answers.iter().filter_map(|answer| match &answer.outcome {
+        Ok(Found::Checkpoint(checkpoint)) => Some((answer.address, checkpoint)),
         Ok(Found::Adapter(_)) | Err(_) => None,
     });
     let (first, checkpoint) = found.next().ok_or_else(unanswered)?;
@@ -205,13 +210,13 @@ fn agreed_checkpoint(reads: &[Read]) -> Result<Checkpoint> {
     Err(Error::new(Reason::BadSource, message))
 }
 
-/// Some workers, as the subject of a sentence.
+/// Names some workers in a phrase such as "the workers at A, B and 3 more".
 fn named(addresses: &[SocketAddr]) -> String {
-    let listed: Vec<_> = addresses.iter().take(MOST_NAMED).map(ToString::to_string).collect();
+    let listed: Vec<_> = addresses.iter().take(MAX_NAMED_WORKERS).map(ToString::to_string).collect();
     let listed = listed.join(", ");
     match addresses.len() {
         1 => format!("the worker at {listed}"),
-        ..=MOST_NAMED => format!("the workers at {listed}"),
-        count => format!("the workers at {listed} and {} more", count - MOST_NAMED),
+        ..=MAX_NAMED_WORKERS => format!("the workers at {listed}"),
+        count => format!("the workers at {listed} and {} more", count - MAX_NAMED_WORKERS),
     }
 }

@@ -1,48 +1,30 @@
-//! Keeps a worker from switching while a request that has begun on its revision may still need it.
+//! Keeps a worker from switching its weights while a request that has begun on its revision may still need
+//! it.
 //!
-//! A worker knows only its own jobs, and a request is on no worker while it moves, or between two of its jobs. So
-//! each router holds the switch of every ready worker, and lets a draining one go when it can do without it.
+//! A worker knows only its own jobs, and a request is on no worker during a hand-off or between two of its
+//! jobs. So each router puts a hold on every ready worker, and releases a draining worker once it can do
+//! without it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use baton_dispatch::WorkerId;
-use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use crate::fleet::{FleetState, Order};
+use crate::fleet::FleetState;
 
-/// How long leases hold an idle worker, so that a caller that stops reading cannot stop an update.
+/// The longest that leases hold an idle worker, so that a caller that stops reading cannot block an update.
 const LEASE_WAIT: Duration = Duration::from_secs(10);
 
-/// Says that a request has more jobs to come on its revision.
-pub(crate) struct Lease {
-    orders: mpsc::UnboundedSender<Order>,
-    revision: String,
-}
-
-impl Lease {
-    pub(in crate::fleet) fn new(orders: mpsc::UnboundedSender<Order>, revision: String) -> Self {
-        orders.send(Order::BeginLease(revision.clone())).ok();
-        Self { orders, revision }
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        self.orders.send(Order::EndLease(std::mem::take(&mut self.revision))).ok();
-    }
-}
-
 #[derive(Default)]
-pub(in crate::fleet) struct Holds {
-    /// The workers that drain, each with when leases cease to hold it, while nothing else does.
+pub(in crate::fleet) struct SwitchHolds {
+    /// The draining workers. For one that only leases hold, the value is when that hold expires.
     draining: BTreeMap<WorkerId, Option<Instant>>,
-    /// How many there are, by revision.
+    /// The number of live leases on each revision.
     leases: BTreeMap<String, usize>,
 }
 
-impl Holds {
+impl SwitchHolds {
     pub(in crate::fleet) fn set_draining(&mut self, id: WorkerId, draining: bool) {
         if draining {
             self.draining.insert(id, None)
@@ -58,7 +40,9 @@ impl Holds {
     pub(in crate::fleet) fn end_lease(&mut self, revision: &str) {
         match self.leases.get_mut(revision) {
             Some(count @ 2..) => *count -= 1,
-            _ => _ = self.leases.remove(revision),
+            _ => {
+                self.leases.remove(revision);
+            }
         }
     }
 
@@ -68,9 +52,10 @@ impl Holds {
 }
 
 impl FleetState {
-    /// Lets go of the draining workers that are no longer needed, and holds those again that have got a job.
+    /// Releases the draining workers that are no longer needed, and holds again those that have been given a
+    /// job.
     pub(in crate::fleet) fn review_holds(&mut self, now: Instant) {
-        let Holds { draining, leases } = &mut self.admin.holds;
+        let SwitchHolds { draining, leases } = &mut self.admin.holds;
         for (&id, leased_until) in draining {
             let Some(worker) = self.workers.linked.get_mut(&id) else { continue };
             let is_held = worker.is_switch_held();
