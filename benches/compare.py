@@ -20,7 +20,7 @@ from html import escape
 from pathlib import Path
 
 import server
-from formats import FORMATS, Model
+from formats import FORMATS, ModelVariant
 from limits import Machine, limit, measure_machine
 from peers import PEERS, WORKLOADS, Engine, Workload
 
@@ -53,7 +53,7 @@ class Row:
 
 
 @contextlib.contextmanager
-def baton(options: argparse.Namespace, model: Model) -> Iterator[Engine]:
+def baton(options: argparse.Namespace, model: ModelVariant) -> Iterator[Engine]:
     def seconds(workload: Workload) -> float:
         results = Path(folder, "results.json")
         sizes = f"--concurrency {workload.requests} --prompt-tokens {workload.prompt}"
@@ -69,7 +69,7 @@ def baton(options: argparse.Namespace, model: Model) -> Iterator[Engine]:
         yield seconds
 
 
-def compare(options: argparse.Namespace, model: Model, machine: Machine) -> Iterator[Row]:
+def compare(options: argparse.Namespace, model: ModelVariant, machine: Machine) -> Iterator[Row]:
     with contextlib.ExitStack() as loaded:
         engines = {"baton": loaded.enter_context(baton(options, model))}
         peers = [peer for peer in options.peers if model.format in PEERS[peer].formats]
@@ -108,7 +108,10 @@ def table(rows: list[Row]) -> str:
 
 def plot(rows: list[Row]) -> str:
     """One group of bars for each row, each as long as its share of the limit."""
-    engines, left, full = engines_of(rows), 200, 420
+    engines = engines_of(rows)
+    # In pixels: where the bars start, and the length of a bar that reaches the limit.
+    left = 200
+    full = 420
     group = 16 * len(engines) + 22
     height = 60 + group * len(rows)
     parts = [f'<rect width="760" height="{height}" fill="white"/>']
@@ -149,7 +152,7 @@ def main() -> None:
     versions = {peer: PEERS[peer].version() for peer in options.peers}
     rows: list[Row] = []
     for source, name in itertools.product(options.models, options.formats):
-        for row in compare(options, Model(source, name, options.gguf_folder), machine):
+        for row in compare(options, ModelVariant(source, name, options.gguf_folder), machine):
             rows.append(row)
             if options.json:
                 saved = {"machine": asdict(machine), "versions": versions, "rows": list(map(asdict, rows))}

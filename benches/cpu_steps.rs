@@ -109,6 +109,13 @@ impl Workload {
     }
 }
 
+/// The positions of one request that a step computes, from `start` up to `end`.
+struct Chunk {
+    request: usize,
+    start: usize,
+    end: usize,
+}
+
 /// The seconds that some steps took, and the fewest that the machine's limits allow.
 #[derive(Clone, Copy, Default)]
 struct Times {
@@ -138,9 +145,11 @@ struct Driver {
 impl Driver {
     /// Gives the step's last row its recurrent state. As in the engine, it reads one state and writes another.
     fn add_state(&mut self, step: &mut Step, request: usize) {
-        let (pages, row) = (self.cache.state.pages(), &step.rows[step.rows.len() - 1]);
+        let pages = self.cache.state.pages();
+        let row = &step.rows[step.rows.len() - 1];
         let mut list = |turn: usize| {
-            let (start, state) = (step.state_pages.len() as u32, STATES_PER_SEQUENCE * request + turn);
+            let start = step.state_pages.len() as u32;
+            let state = STATES_PER_SEQUENCE * request + turn;
             step.state_pages.extend((0..pages).map(|page| PageId((state * pages + page) as u32)));
             start
         };
@@ -152,19 +161,25 @@ impl Driver {
         step.states.push(RowState { read, writes: write..write + 1 });
     }
 
-    /// Runs one step of rows, each given as its request and positions.
-    fn step(&mut self, workload: Workload, rows: &[(usize, usize, usize)], times: &mut Times) -> Result<()> {
-        let (size, groups) = (self.executor.model_size(), self.executor.cache_groups().to_vec());
-        let (mut step, mut picks) = (Step::default(), Vec::new());
-        let tokens: usize = rows.iter().map(|(_, start, end)| end - start).sum();
-        let (mut kv_bytes, mut attention_flops) = (0.0, 0.0);
-        let (mut state_bytes, mut state_flops) = (0.0, 0.0);
+    /// Runs one step, and adds its time and its limit to `times`.
+    fn step(&mut self, workload: Workload, rows: &[Chunk], times: &mut Times) -> Result<()> {
+        let size = self.executor.model_size();
+        let groups = self.executor.cache_groups().to_vec();
+        let mut step = Step::default();
+        let mut picks = Vec::new();
+        let tokens: usize = rows.iter().map(|chunk| chunk.end - chunk.start).sum();
+        let mut kv_bytes = 0.0;
+        let mut attention_flops = 0.0;
+        let mut state_bytes = 0.0;
+        let mut state_flops = 0.0;
         // The pool begins with the recurrent states.
         let state_pages = workload.requests * STATES_PER_SEQUENCE * self.cache.state.pages();
-        let (kv_groups, vocab) = (self.cache.groups.len(), self.vocab);
-        for &(request, start, end) in rows {
-            let (slot, inputs, pages) =
-                (SlotId(request as u32), step.inputs.len() as u32, step.pages.len() as u32);
+        let kv_groups = self.cache.groups.len();
+        let vocab = self.vocab;
+        for &Chunk { request, start, end } in rows {
+            let slot = SlotId(request as u32);
+            let first_input = step.inputs.len() as u32;
+            let first_page = step.pages.len() as u32;
             let prompt_token = |position| TokenId(((request * 7919 + position * 104_729) % vocab) as u32);
             let input =
                 |at| if at < workload.prompt { Input::Token(prompt_token(at)) } else { Input::Slot(slot) };
@@ -175,7 +190,8 @@ impl Driver {
                 let page_id = |page| state_pages + (page * workload.requests + request) * kv_groups + group;
                 step.pages.extend((0..table_length).map(|page| PageId(page_id(page) as u32)));
             }
-            let (inputs, pages) = (inputs..step.inputs.len() as u32, pages..pages + table_length as u32);
+            let inputs = first_input..step.inputs.len() as u32;
+            let pages = first_page..first_page + table_length as u32;
             if end >= workload.prompt {
                 let mut draw = Draw::default();
                 if self.sampled {
@@ -227,7 +243,8 @@ impl Driver {
     }
 
     fn time(&mut self, step: &Step, picks: &[Pick], times: &mut Times) -> Result<()> {
-        let (began, mut readback) = (Instant::now(), Readback::default());
+        let began = Instant::now();
+        let mut readback = Readback::default();
         self.executor.forward(step)?;
         if self.sampled {
             // A draw of nothing marks the end of the forward pass.
@@ -249,20 +266,30 @@ impl Driver {
 
     fn prefill(&mut self, workload: Workload) -> Result<Times> {
         let Workload { requests, prompt, .. } = workload;
-        let (budget, mut times) = (self.executor.capacity().step_tokens as usize, Times::default());
+        let budget = self.executor.capacity().step_tokens as usize;
+        let mut times = Times::default();
         for first in (0..requests * prompt).step_by(budget) {
             let clip = |request: usize, token: usize| token.saturating_sub(request * prompt).min(prompt);
-            let rows =
-                (0..requests).map(|request| (request, clip(request, first), clip(request, first + budget)));
-            self.step(workload, &rows.filter(|(_, start, end)| start < end).collect::<Vec<_>>(), &mut times)?;
+            let rows = (0..requests).map(|request| Chunk {
+                request,
+                start: clip(request, first),
+                end: clip(request, first + budget),
+            });
+            self.step(
+                workload,
+                &rows.filter(|chunk| chunk.start < chunk.end).collect::<Vec<_>>(),
+                &mut times,
+            )?;
         }
         Ok(times)
     }
 
     fn decode(&mut self, workload: Workload) -> Result<Times> {
-        let (Workload { requests, prompt, output }, mut times) = (workload, Times::default());
+        let Workload { requests, prompt, output } = workload;
+        let mut times = Times::default();
         for position in prompt..prompt + output - 1 {
-            let rows: Vec<_> = (0..requests).map(|request| (request, position, position + 1)).collect();
+            let rows: Vec<_> =
+                (0..requests).map(|request| Chunk { request, start: position, end: position + 1 }).collect();
             self.step(workload, &rows, &mut times)?;
         }
         Ok(times)
@@ -290,8 +317,8 @@ fn print_kernels(kernels: BTreeMap<String, KernelTime>) {
     let mut kernels = Vec::from_iter(kernels);
     kernels.sort_by_key(|(_, kernel)| Reverse(kernel.time));
     for (name, KernelTime { launches, time }) in kernels {
-        let (share, each) =
-            (100.0 * time.div_duration_f64(total), 1e6 * time.as_secs_f64() / launches as f64);
+        let share = 100.0 * time.div_duration_f64(total);
+        let each = 1e6 * time.as_secs_f64() / launches as f64;
         println!("{share:8.1}% {each:10.1} µs × {launches:<7} {name}");
     }
 }
@@ -324,7 +351,8 @@ fn main() -> Result<()> {
     let limits = MachineLimits::measure(kernels, threads)?;
     let began = Instant::now();
     let cpu = Cpu::new(CpuOptions { threads, ranks, kernels, ..CpuOptions::default() })?;
-    let (description, checking) = (cpu.description(), began.elapsed());
+    let description = cpu.description();
+    let checking = began.elapsed();
     let profile = profile.then(|| cpu.profile().clone());
     let options =
         ModelOptions { random_weights, quantize, kv_encoding: kv_bits, ..ModelOptions::new(&model) };
@@ -369,7 +397,8 @@ fn main() -> Result<()> {
         let mut all = (0..runs).map(|_| driver.run(workload)).collect::<Result<Vec<_>>>()?;
         all.sort_by(|a, b| (a[0].taken + a[1].taken).total_cmp(&(b[0].taken + b[1].taken)));
         let [prefill, decode] = all[all.len() / 2];
-        let (taken, limit) = (prefill.taken + decode.taken, prefill.limit + decode.limit);
+        let taken = prefill.taken + decode.taken;
+        let limit = prefill.limit + decode.limit;
         let tokens = workload.requests * if workload.output == 1 { workload.prompt } else { workload.output };
         print!(
             "{name:<14}{:8.1} tokens/s, {:3.0}% of the limit",

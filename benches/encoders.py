@@ -26,7 +26,7 @@ from typing import Any
 import baton
 import numpy as np
 import server
-from formats import Model
+from formats import ModelVariant
 from huggingface_hub import hf_hub_download
 from PIL import Image
 
@@ -62,7 +62,7 @@ def timed(engine: Engine, given: Any) -> tuple[float, Any]:
 
 
 def fastest(candidates: dict[str, Engine], sample: Any) -> str:
-    """Each runs twice, since the first run also warms it up."""
+    """Times each candidate on its second run, since the first warms it up."""
     seconds = {name: min(timed(engine, sample)[0] for _ in range(2)) for name, engine in candidates.items()}
     for name, taken in seconds.items():
         print(f"{name}: {taken:.3f} s for the sample", file=sys.stderr)
@@ -70,7 +70,7 @@ def fastest(candidates: dict[str, Engine], sample: Any) -> str:
 
 
 @contextlib.contextmanager
-def connect(options: argparse.Namespace, model: Model) -> Iterator[baton.Client]:
+def connect(options: argparse.Namespace, model: ModelVariant) -> Iterator[baton.Client]:
     with server.serve(options, model) as addresses, baton.Client(addresses.grpc) as client:
         yield client
 
@@ -89,7 +89,7 @@ def image(options: argparse.Namespace) -> Iterator[Contest]:
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
     torch.set_num_threads(THREADS)
-    model = Model(IMAGE_MODEL, "bf16", options.gguf_folder)
+    model = ModelVariant(IMAGE_MODEL, "bf16", options.gguf_folder)
     processor = AutoProcessor.from_pretrained(model.folder)
     content = [{"type": "image"}, {"type": "text", "text": QUESTION}]
     prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
@@ -154,11 +154,11 @@ def onnx_sessions() -> dict[str, Any]:
 def passages(options: argparse.Namespace) -> Iterator[Contest]:
     from tokenizers import Tokenizer
 
-    model = Model(EMBEDDER, "bf16", options.gguf_folder)
+    model = ModelVariant(EMBEDDER, "bf16", options.gguf_folder)
     tokenizer = Tokenizer.from_file(str(model.folder / "tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    # Each is one token.
+    # Each of these words is one token.
     words = sorted(word for word in tokenizer.get_vocab() if word.isascii() and word.isalpha())
 
     def with_onnx_runtime(session: Any, batch_size: int, texts: list[str]) -> np.ndarray:

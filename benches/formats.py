@@ -8,9 +8,9 @@ from typing import Any
 
 from gguf_files import gguf_files
 
-# Baton and llama.cpp read the same file.
+# In these formats, Baton and llama.cpp read the same GGUF file.
 GGUF_FORMATS = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0")
-# Baton reads the bf16 checkpoint with these flags, and then a linear layer's weight has this many bits.
+# Formats that Baton makes from the bf16 checkpoint, each with its flags and the bits of a layer's weight.
 OWN_FORMATS = {
     "bf16": ([], 16.0),
     "int8": (["--quantize", "int8"], 8.5),
@@ -22,7 +22,9 @@ FORMATS = (*OWN_FORMATS, *GGUF_FORMATS)
 
 
 @dataclass
-class Model:
+class ModelVariant:
+    """One model in one of the formats."""
+
     # A hub id or a folder, of a bf16 checkpoint.
     source: str
     format: str

@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from formats import Model
+from formats import ModelVariant
 from peers import Workload
 
 
@@ -37,7 +37,7 @@ def measure_machine(binary: str) -> Machine:
 
 @dataclass
 class RecurrentLayers:
-    """Their totals in one model."""
+    """The sizes of all recurrent layers of a model, added up."""
 
     count: int = 0
     weights: int = 0
@@ -67,7 +67,7 @@ class RecurrentLayers:
         )
 
 
-def limit(model: Model, workload: Workload, machine: Machine) -> float:
+def limit(model: ModelVariant, workload: Workload, machine: Machine) -> float:
     """Tokens a second if each step took only the longer of its bytes and its arithmetic."""
     config = model.config
     width, layers, heads = config["hidden_size"], config["num_hidden_layers"], config["num_attention_heads"]

@@ -15,13 +15,13 @@ from pathlib import Path
 
 import numpy as np
 import server
-from formats import FORMATS, Model
+from formats import FORMATS, ModelVariant
 from peers import PEERS, llama_cpp_settings, llama_cpp_weights
 
 PASSAGE_TOKENS = 512
 # The manual of the first release: a text that never changes, and that no model has seen.
 DEFAULT_TEXT = [f"57f9fe8:docs/{page}.md" for page in ("architecture", "determinism", "faults", "routing")]
-# The file whose loss in llama.cpp is the bound for a format that only Baton has.
+# A format that only Baton has may lose as much as this GGUF format does in llama.cpp.
 BOUNDS = {"int8": "q8_0", "kv8": "q8_0", "int4": "q4_0"}
 # Two engines that round their activations differently are this far apart by chance.
 CHANCE = 1.03
@@ -29,7 +29,7 @@ CHANCE = 1.03
 Passages = list[list[int]]
 
 
-def read_passages(model: Model, text: Path | None, count: int) -> Passages:
+def read_passages(model: ModelVariant, text: Path | None, count: int) -> Passages:
     from transformers import AutoTokenizer
 
     words = text.read_text() if text else subprocess.check_output(["git", "show", *DEFAULT_TEXT], text=True)
@@ -46,7 +46,7 @@ def of_next_tokens(logits: np.ndarray, tokens: list[int]) -> np.ndarray:
     return shifted[np.arange(len(shifted)), tokens[1:]] - np.log(np.exp(shifted).sum(1))
 
 
-def in_transformers(model: Model, passages: Passages) -> np.ndarray:
+def in_transformers(model: ModelVariant, passages: Passages) -> np.ndarray:
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -54,7 +54,7 @@ def in_transformers(model: Model, passages: Passages) -> np.ndarray:
     return np.stack([of_next_tokens(network(torch.tensor([ids])).logits[0].numpy(), ids) for ids in passages])
 
 
-def in_llama_cpp(model: Model, passages: Passages) -> np.ndarray:
+def in_llama_cpp(model: ModelVariant, passages: Passages) -> np.ndarray:
     import llama_cpp as llama
 
     found = []
@@ -77,7 +77,7 @@ def in_llama_cpp(model: Model, passages: Passages) -> np.ndarray:
     return np.stack(found)
 
 
-def in_baton(options: argparse.Namespace, model: Model, passages: Passages) -> np.ndarray:
+def in_baton(options: argparse.Namespace, model: ModelVariant, passages: Passages) -> np.ndarray:
     with server.serve(options, model) as addresses:
         body = json.dumps({"prompt": passages, "echo": True, "logprobs": 0, "max_tokens": 0}).encode()
         with urllib.request.urlopen(f"http://{addresses.http}/v1/completions", body) as reply:
@@ -95,7 +95,7 @@ def main() -> None:
     parser.add_argument("--passages", type=int, default=8, help=f"of {PASSAGE_TOKENS} tokens each")
     options = parser.parse_args()
 
-    models = {name: Model(options.model, name, options.gguf_folder) for name in FORMATS}
+    models = {name: ModelVariant(options.model, name, options.gguf_folder) for name in FORMATS}
     passages = read_passages(models["bf16"], options.text, options.passages)
     reference = in_transformers(models["bf16"], passages)
 

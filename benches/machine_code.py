@@ -41,7 +41,7 @@ WEIGHTS = {
     },
 }
 MMA, SHARED_LOADS = "HMMA", ("LDSM", "LDS")
-# A path through a loop that leaves out one of these is not the usual one.
+# A loop's usual iteration runs all of these instructions. A path that skips one is a special case.
 WORK = (MMA, "LDGSTS", "FMUL", "STS")
 
 

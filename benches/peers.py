@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from importlib import metadata, util
 from typing import Any
 
-from formats import GGUF_FORMATS, Model
+from formats import GGUF_FORMATS, ModelVariant
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ Engine = Callable[[Workload], float]
 
 
 @contextlib.contextmanager
-def llama_cpp_weights(model: Model) -> Iterator[Any]:
+def llama_cpp_weights(model: ModelVariant) -> Iterator[Any]:
     import llama_cpp as llama
     from llama_cpp._logger import set_verbose
 
@@ -55,7 +55,7 @@ def llama_cpp_weights(model: Model) -> Iterator[Any]:
 
 
 def llama_cpp_settings(sequences: int, batch_tokens: int, context_tokens: int) -> Any:
-    """FLASH_ATTENTION=0 turns that kernel off."""
+    """The settings of a llama.cpp context. FLASH_ATTENTION=0 in the environment turns flash attention off."""
     import llama_cpp as llama
 
     settings = llama.llama_context_default_params()
@@ -67,7 +67,7 @@ def llama_cpp_settings(sequences: int, batch_tokens: int, context_tokens: int) -
 
 
 @contextlib.contextmanager
-def llama_cpp(model: Model) -> Iterator[Engine]:
+def llama_cpp(model: ModelVariant) -> Iterator[Engine]:
     """Drives the C API with one batch for all sequences."""
     import llama_cpp as llama
     import numpy as np
@@ -75,12 +75,13 @@ def llama_cpp(model: Model) -> Iterator[Engine]:
     vocab_size = model.config["vocab_size"]
 
     def seconds(workload: Workload) -> float:
-        prompts, most = workload.prompts(vocab_size), workload.requests * workload.prompt
+        prompts = workload.prompts(vocab_size)
+        batch_tokens = workload.requests * workload.prompt
         context_tokens = workload.requests * (workload.prompt + workload.output)
         context = llama.llama_init_from_model(
-            weights, llama_cpp_settings(workload.requests, most, context_tokens)
+            weights, llama_cpp_settings(workload.requests, batch_tokens, context_tokens)
         )
-        batch = llama.llama_batch_init(most, 0, 1)
+        batch = llama.llama_batch_init(batch_tokens, 0, 1)
 
         def advance(rows: list[list[int]], position: int) -> list[list[int]]:
             """Feeds each sequence its row, and returns each one's next token."""
@@ -111,7 +112,7 @@ def llama_cpp(model: Model) -> Iterator[Engine]:
 
 
 @contextlib.contextmanager
-def vllm(model: Model) -> Iterator[Engine]:
+def vllm(model: ModelVariant) -> Iterator[Engine]:
     # Loopback only, no telemetry, 4 GiB of KV, and every core for the model.
     for name, value in [
         ("VLLM_HOST_IP", "127.0.0.1"),
@@ -145,10 +146,10 @@ class Peer:
     module: str
     packages: tuple[str, ...]
     formats: tuple[str, ...]
-    load: Callable[[Model], contextlib.AbstractContextManager[Engine]]
+    load: Callable[[ModelVariant], contextlib.AbstractContextManager[Engine]]
 
     def version(self) -> str | None:
-        """The package that provides it and its version, or None if it cannot be imported."""
+        """The peer's package and version, or None if it is not installed."""
         for package in self.packages:
             with contextlib.suppress(metadata.PackageNotFoundError):
                 return f"{package} {metadata.version(package)}"

@@ -1,6 +1,6 @@
-//! Times one placement in a large fleet, and weighs the prefix index.
+//! Times one placement in a large fleet, and measures the memory of the prefix index.
 //!
-//! Criterion reports means, and the bound here is on the 99th percentile, so this times each call itself.
+//! Criterion reports means, but the 99th percentile matters here, so this times each call itself.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -47,7 +47,7 @@ fn worker(random: &mut StdRng) -> WorkerSpec {
     }
 }
 
-/// The time from a request's submission to its start: the search, the costs and the credit.
+/// Returns the time from a request's submission until the dispatcher has chosen its worker.
 fn place(dispatcher: &mut Dispatcher, pages: Arc<[u64]>) -> Duration {
     let tokens = PROMPT_PAGES as u32 * PAGE_TOKENS;
     let request = Request {
@@ -74,10 +74,10 @@ fn main() {
     }
     let random = &mut StdRng::seed_from_u64(1);
     let mut dispatcher = Dispatcher::new(Config::default()).expect("the defaults are valid");
-    // One more, to make up for the system prompt's pages, which a worker holds only once.
-    let own = PROMPTS_PER_WORKER + 1;
+    // A worker holds the shared system prompt only once, so one more prompt makes up for those pages.
+    let prompts_each = PROMPTS_PER_WORKER + 1;
     for index in 0..WORKERS {
-        let conversations = [0].into_iter().chain(1 + index * own..=(index + 1) * own);
+        let conversations = [0].into_iter().chain(1 + index * prompts_each..=(index + 1) * prompts_each);
         dispatcher.add_worker(
             Duration::ZERO,
             worker(random),
@@ -85,10 +85,11 @@ fn main() {
         );
     }
     for index in dispatcher.indexes() {
-        let (pages, bytes) = (index.pages(), index.bytes());
+        let pages = index.pages();
+        let bytes = index.bytes();
         println!("{WORKERS} workers, {pages} pages, {:.1} bytes a page", bytes as f64 / pages as f64);
     }
-    let held = WORKERS * own;
+    let held = WORKERS * prompts_each;
     for (name, conversations) in
         [("on one worker", 1..held + 1), ("on every worker", 0..1), ("new", held + 1..2 * held)]
     {

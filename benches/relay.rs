@@ -35,7 +35,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 type Result<T, E = Box<dyn Error + Send + Sync>> = std::result::Result<T, E>;
 
-/// Set for the child, to the worker's address.
+/// The environment variable that tells the child process to be the router, and gives the worker's address.
 const WORKER_VARIABLE: &str = "BATON_RELAY_WORKER";
 const STREAMS: usize = 2000;
 const CONNECTIONS: usize = 8;
@@ -148,7 +148,7 @@ impl Pair {
         Ok(Self { worker, router: Endpoint::from_shared(format!("http://{address}"))?, child })
     }
 
-    /// The user and system time of all the router's threads, which the kernel gives in hundredths.
+    /// The user and system time of all the router's threads, which the kernel gives in hundredths of a second.
     fn router_cpu(&self) -> Result<Duration> {
         let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.child.id()))?;
         let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
@@ -166,9 +166,12 @@ impl Drop for Pair {
 async fn run_router(worker: String) -> Result<()> {
     let any_port = ([127, 0, 0, 1], 0).into();
     let mut config = RouterConfig::default();
-    (config.listen, config.http_listen, config.workers) = (any_port, any_port, vec![worker]);
+    config.listen = any_port;
+    config.http_listen = any_port;
+    config.workers = vec![worker];
     let router = Router::bind(config).await?;
-    let (ready, address) = (router.ready(), router.address());
+    let ready = router.ready();
+    let address = router.address();
     tokio::spawn(router.serve(Default::default()));
     if ready.await {
         println!("{address}");
@@ -210,10 +213,13 @@ async fn relay(period: Duration) -> Result<()> {
     }
     sleep(Duration::from_millis(500)).await;
     let take = || counts.each_ref().map(|count| count.swap(0, Relaxed) as f64);
-    let (_, began, cpu) = (take(), Instant::now(), pair.router_cpu()?);
+    take();
+    let began = Instant::now();
+    let cpu = pair.router_cpu()?;
     sleep(MEASURED).await;
-    let ([tokens, deltas], seconds, cpu) =
-        (take(), began.elapsed().as_secs_f64(), (pair.router_cpu()? - cpu).as_secs_f64());
+    let [tokens, deltas] = take();
+    let seconds = began.elapsed().as_secs_f64();
+    let cpu = (pair.router_cpu()? - cpu).as_secs_f64();
     readers.try_join_next().transpose()?.transpose()?;
     println!(
         "{STREAMS} streams, a step every {period:?}: {:.0} tokens/s, {:.2} tokens a delta; \
@@ -244,7 +250,8 @@ async fn first_token_and_idle() -> Result<()> {
         task,
     };
 
-    let (mut routed, mut direct) = (Vec::new(), Vec::new());
+    let mut routed = Vec::new();
+    let mut direct = Vec::new();
     for id in 0..FIRST_TOKENS as u64 {
         sleep(Duration::from_millis(1)).await;
         let began = Instant::now();

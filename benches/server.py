@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from formats import Model
+from formats import ModelVariant
 
 
 @dataclass
@@ -38,7 +38,7 @@ def free_address() -> str:
 
 
 @contextlib.contextmanager
-def serve(options: argparse.Namespace, model: Model) -> Iterator[Addresses]:
+def serve(options: argparse.Namespace, model: ModelVariant) -> Iterator[Addresses]:
     addresses = Addresses(free_address(), free_address())
     command = [options.baton, "serve", *model.baton_flags, *shlex.split(options.baton_flags)]
     command += ["--listen", addresses.grpc, "--http-listen", addresses.http]

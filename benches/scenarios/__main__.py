@@ -14,11 +14,12 @@ import limits
 import neighbours
 import pages
 import serving
+import simulation
 import soak
 
 scenarios = {
     scenario.__name__: scenario
-    for group in (serving, decoding, limits, neighbours, pages, adapters, soak)
+    for group in (serving, decoding, limits, neighbours, pages, adapters, simulation, soak)
     for scenario in group.SCENARIOS
 }
 if not sys.argv[1:] or not set(sys.argv[1:]) <= scenarios.keys():

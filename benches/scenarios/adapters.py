@@ -101,7 +101,7 @@ def adapters() -> None:
 
 
 def large_adapters() -> None:
-    """The same on the 1.7B model."""
+    """The throughput of 32 streams over 8 adapters, as a share of the base model's, on the 1.7B model."""
     compare_crowds(LARGE, 2)
 
 
@@ -111,7 +111,7 @@ def idle_adapters() -> None:
         flags = (f"--allow-source={root}", "--adapter-host-mib=2000")
         with fleet(SMALL) as bare, fleet(SMALL, *flags) as laden:
             for seed in range(500):
-                # With PEFT's default layers, they take 0.9 GB together.
+                # With PEFT's default layers, the adapters take 0.9 GB together.
                 folder = write_adapter(
                     Path(root, f"adapter-{seed}"), SHAPES[SMALL], seed, ("q_proj", "v_proj")
                 )

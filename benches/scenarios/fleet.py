@@ -28,7 +28,7 @@ _random = random.Random(0)
 
 
 class Process:
-    """A router or a worker, from when it is ready."""
+    """A router or a worker. The constructor returns once it is ready."""
 
     def __init__(self, stack: ExitStack, *arguments: str) -> None:
         free = "127.0.0.1:0"
@@ -64,7 +64,7 @@ class Process:
         return int(status.split(f"{field}:")[1].split()[0]) * 1024 / 1e6
 
     def reset_peak(self) -> float:
-        """Starts `VmHWM` again from the present megabytes, and returns those."""
+        """Resets the peak of resident memory (`VmHWM`) to the present size, and returns that in megabytes."""
         Path(f"/proc/{self.child.pid}/clear_refs").write_text("5")
         return self.megabytes()
 
@@ -136,7 +136,7 @@ def fleet(model: str, *flags: str, count: int = 1, router: Iterable[str] = ()) -
 
 @contextmanager
 def background(threads: int) -> Iterator[ThreadPoolExecutor]:
-    """For streams that are left to fail when their fleet goes."""
+    """Threads for streams that nobody waits for. They fail when their fleet is stopped."""
     pool = ThreadPoolExecutor(threads)
     try:
         yield pool

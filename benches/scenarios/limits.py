@@ -114,7 +114,7 @@ def growth() -> None:
     for name, (call, usual, make) in GROWING.items():
         with capped_fleet() as run:
             for size in (usual, 10 * usual):
-                # Each has its own size, so that no cache helps.
+                # Each request has its own size, so that no cache helps.
                 requests = [encode(call, make(size + extra)) for extra in range(3)]
                 times, megabytes, errors = zip(*(send(run, call, request) for request in requests))
                 assert not any(errors), errors

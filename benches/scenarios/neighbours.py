@@ -26,7 +26,7 @@ from limits import GROWING, Fields, capped_fleet, encode, oversized, prose
 MOST_GAP_MS = 250
 MOST_GROWTH_MB = 300
 UPLOAD_BYTES = 8_000_000
-# A hog whose ends hold this word has missed a bound of its own.
+# A hog puts this word into an outcome if it has missed a time limit of its own.
 LATE = "LATE"
 
 # With so small a model, a step of 128 choices is short, and a gap shows what the rest of a request costs.
@@ -46,7 +46,7 @@ TINY = {
     "eos_token_id": 2,
 }
 
-# A hog makes its calls, and returns how each of them ended.
+# A hog is a caller that takes as much as the limits allow. It makes its calls, and returns the outcome of each.
 Hog = Callable[[Fleet], list[str]]
 
 
@@ -168,7 +168,7 @@ def unread_replies(run: Fleet) -> list[str]:
 
 
 def slow_grammars(run: Fleet) -> list[str]:
-    """Also fails if they hold up the grammar of an interactive request."""
+    """Sends costly grammars, and also fails if they hold up the grammar of an interactive request."""
     schemas = [{"json_schema": slow_schema(index)} for index in range(40)]
     hog = at_once("Generate", [fresh(4, 1, constraint=one, priority="PRIORITY_BATCH") for one in schemas])
     with ThreadPoolExecutor(1) as pool:
@@ -244,12 +244,13 @@ def hogs() -> dict[str, Hog]:
     }
 
 
-class Innocent:
+class Bystander:
     """Streams one long generation after another, and checks the router's health. It raises if either fails."""
 
     def __init__(self, run: Fleet) -> None:
-        self.run, self.stop = run, threading.Event()
-        # Without this option, it would share the hogs' connection.
+        self.run = run
+        self.stop = threading.Event()
+        # Without this option, this channel would share the hogs' connection.
         self.channel = grpc.insecure_channel(run.router.address, [("grpc.use_local_subchannel_pool", 1)])
         self.gaps: list[float] = []
         self.health_times: list[float] = []
@@ -290,11 +291,12 @@ class Innocent:
 def measure(model: str, name: str, hog: Hog) -> bool:
     """Prints one row, and says whether it is within the bounds."""
     with capped_fleet(model, "--random-weights", "--tool-format=hermes", "--kv-tokens=131072") as run:
-        processes, innocent = [run.router, *run.workers], Innocent(run)
+        processes = [run.router, *run.workers]
+        bystander = Bystander(run)
         before = [process.reset_peak() for process in processes]
-        ends = innocent.beside(hog)
+        ends = bystander.beside(hog)
         growths = [process.megabytes("VmHWM") - start for process, start in zip(processes, before)]
-    gap, health = max(innocent.gaps) * 1e3, max(innocent.health_times) * 1e3
+    gap, health = max(bystander.gaps) * 1e3, max(bystander.health_times) * 1e3
     is_late = max(gap, health) >= MOST_GAP_MS or any(LATE in end for end in ends)
     is_within = not is_late and max(growths) < MOST_GROWTH_MB
     counts = [end if count == 1 else f"{count} × {end}" for end, count in Counter(ends).items()]

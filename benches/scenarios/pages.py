@@ -12,14 +12,14 @@ from fleet import ROOT, SMALL, Fleet, Process, Stream, admin, background, fleet,
 
 PREFIX = 2000
 ROUNDS = 5
-# It holds one prompt, so each request evicts the one before.
+# A pool of this size holds one prompt, so each request evicts the one before.
 ONE_PROMPT = f"--kv-tokens={PREFIX + 16}"
 HOST = "--kv-host-tokens=16384"
 
 
 @contextmanager
 def disk_folder() -> Iterator[Path]:
-    """Beside the build, since the temporary folder may be in memory."""
+    """A folder for the disk tier. It lies beside the build, since the temporary folder may be in memory."""
     (ROOT / "target").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=ROOT / "target") as folder:
         yield Path(folder)

@@ -49,7 +49,7 @@ Output = list[tuple[int, int, float]]
 @dataclass
 class Case:
     request: Any
-    # What it gave on a quiet fleet.
+    # What the request gave on a quiet fleet.
     output: Output
     texts: dict[int, str]
 
@@ -86,7 +86,7 @@ class Callers:
         self.routers, self.cases = routers, catalogue(routers[0])
         self.random, self.lock = random.Random(0), threading.Lock()
         self.outcomes: Counter[str] = Counter()
-        # When each token of each whole and right stream came.
+        # The arrival time of each token, over the streams that were complete and correct.
         self.good_times: list[float] = []
 
     def count(self, outcome: str, times: int = 1) -> None:
@@ -193,7 +193,7 @@ def soak() -> None:
         time.sleep(SECONDS_BETWEEN_KILLS)
         for kill in range(1, kills + 1):
             if kill % 2 == 0:
-                # It dies while its streams are moving with their pages.
+                # The worker is killed while it hands off its streams and their pages.
                 worker.child.terminate()
                 time.sleep(random.uniform(0.1, 2))
             worker.kill()

@@ -14,22 +14,23 @@ use super::results::{Goal, Run};
 use super::tally::{Stream, Tally};
 use super::target::Target;
 
-const WARM_UP_PATIENCE: Duration = Duration::from_secs(60);
+const WARM_UP_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// One short request for each model, which opens the connection and shows that the server takes our requests at all.
+/// Sends one short request for each model. That opens the connection, and shows that the server takes such requests.
 pub(super) async fn warm_up(target: &Target, vocab_size: u32) -> Result<()> {
     let turn = Turn { prompt: vec![Piece { id: 0, tokens: 8 }], output_tokens: 2 };
     for model in &target.models {
         let request =
             target.generate(model, turn.tokens(rand::random(), vocab_size), turn.output_tokens, |_| {});
-        let answer = timeout(WARM_UP_PATIENCE, request).await.ok();
-        let answer = answer
-            .with_context(|| format!("a first, short request got no answer in {WARM_UP_PATIENCE:?}"))?;
+        let answer = timeout(WARM_UP_TIMEOUT, request).await.ok();
+        let answer =
+            answer.with_context(|| format!("a first, short request got no answer in {WARM_UP_TIMEOUT:?}"))?;
         answer.context("a first, short request failed")?;
     }
     Ok(())
 }
 
+/// Sends a plan's requests at its pace, and measures their answers.
 pub(super) async fn run(
     target: &Target,
     plan: &Plan,
@@ -56,7 +57,7 @@ pub(super) async fn run(
         for turn in &session.turns {
             let prompt = turn.tokens(seed, vocab_size);
             let prompt_tokens = prompt.len() as u64;
-            // Time counts from when a request was due, so that falling behind cannot flatter the server.
+            // Time counts from when a request was due, so that a generator that falls behind cannot flatter the server.
             let mut stream = Stream::new(due.take().unwrap_or_else(Instant::now), prompt_tokens);
             tally.borrow_mut().sent();
             let on_tokens = |tokens| tally.borrow_mut().tokens(&mut stream, Instant::now(), tokens);

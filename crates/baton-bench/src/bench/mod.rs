@@ -1,23 +1,23 @@
 //! `baton bench`: puts one load on a router, or on any OpenAI-compatible server, and times it.
 
 mod drive;
-mod html;
 mod plan;
+mod report;
 mod results;
 mod tally;
 mod target;
 
 use std::io::Write;
 use std::num::{NonZeroU32, NonZeroUsize};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use clap::value_parser;
 
 use self::plan::Workload;
 use self::results::{Goal, Results};
 use self::target::Target;
-use crate::positive;
+use crate::{positive, write_file};
 
 /// Puts load on a router, or on an OpenAI-compatible server, and reports throughput and latency.
 #[derive(Clone, Debug, clap::Args)]
@@ -63,7 +63,7 @@ struct Load {
     /// The workloads to run.
     #[arg(long, value_delimiter = ',', default_value = "solo,crowd,long-prompt,long-context")]
     workload: Vec<Workload>,
-    /// Replays this trace, in Mooncake's JSON Lines format, instead.
+    /// Replays this trace, in Mooncake's format, instead of the workloads.
     #[arg(long, value_name = "FILE", conflicts_with_all = ["workload", "concurrency", "rate", "prompt_tokens", "output_tokens"])]
     trace: Option<PathBuf>,
     /// The tokens that each of the trace's hash_ids stands for.
@@ -111,13 +111,14 @@ struct Output {
     html: Option<PathBuf>,
 }
 
-/// Runs the benchmark, and prints its results. `router` is called only if it is to be driven.
+/// Runs the benchmark, and prints its results. `router` is called only if no --url is given.
 pub async fn run(args: &Args, router: impl FnOnce() -> Result<baton_client::Client>) -> Result<()> {
     if let Some(Command::Report { files, html }) = &args.command {
         let all: Vec<_> = files.iter().map(|file| Results::read(file)).collect::<Result<_>>()?;
-        return write(html, &html::render(&all)?);
+        return write_file(html, &report::render(&all)?);
     }
-    let (plans, output) = (plan::plans(&args.load)?, &args.output);
+    let plans = plan::plans(&args.load)?;
+    let output = &args.output;
     let target = match &args.url {
         Some(url) => Target::openai(url, args.url_key.as_deref(), &args.model).await?,
         None => Target::router(router()?, &args.model).await?,
@@ -128,7 +129,7 @@ pub async fn run(args: &Args, router: impl FnOnce() -> Result<baton_client::Clie
     let model = target.models.join(", ");
     let label = output.label.clone().unwrap_or_else(|| format!("{model} over {}", target.protocol()));
     let mut results = Results { label, model, goal: output.goal, runs: Vec::new() };
-    // Saving before and after each run finds a bad path at once, and keeps what an interrupt would lose.
+    // Saving now reports a bad path before any time is spent. Saving after each run keeps results from an interrupt.
     output.save(&results)?;
     for plan in &plans {
         results.runs.push(drive::run(&target, plan, &args.load, vocab_size, output.goal).await?);
@@ -148,15 +149,11 @@ pub async fn run(args: &Args, router: impl FnOnce() -> Result<baton_client::Clie
 impl Output {
     fn save(&self, results: &Results) -> Result<()> {
         if let Some(path) = &self.json {
-            write(path, &(serde_json::to_string_pretty(results)? + "\n"))?;
+            write_file(path, &(serde_json::to_string_pretty(results)? + "\n"))?;
         }
         if let Some(path) = &self.html {
-            write(path, &html::render(std::slice::from_ref(results))?)?;
+            write_file(path, &report::render(std::slice::from_ref(results))?)?;
         }
         Ok(())
     }
-}
-
-fn write(path: &Path, text: &str) -> Result<()> {
-    std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
 }

@@ -29,15 +29,21 @@ pub(super) enum Workload {
     Chat,
 }
 
+/// A workload's sizes, unless flags replace them.
+struct Sizes {
+    callers: u32,
+    prompt_tokens: u32,
+    output_tokens: u32,
+}
+
 impl Workload {
-    /// Callers, prompt tokens and output tokens.
-    fn shape(self) -> (u32, u32, u32) {
+    fn sizes(self) -> Sizes {
         match self {
-            Self::Solo => (1, 32, 256),
-            Self::Crowd => (32, 128, 128),
-            Self::LongPrompt => (1, 2048, 1),
-            Self::LongContext => (8, 1024, 128),
-            Self::Chat => (8, 512, 64),
+            Self::Solo => Sizes { callers: 1, prompt_tokens: 32, output_tokens: 256 },
+            Self::Crowd => Sizes { callers: 32, prompt_tokens: 128, output_tokens: 128 },
+            Self::LongPrompt => Sizes { callers: 1, prompt_tokens: 2048, output_tokens: 1 },
+            Self::LongContext => Sizes { callers: 8, prompt_tokens: 1024, output_tokens: 128 },
+            Self::Chat => Sizes { callers: 8, prompt_tokens: 512, output_tokens: 64 },
         }
     }
 
@@ -53,6 +59,7 @@ pub(super) struct Piece {
     pub(super) tokens: u32,
 }
 
+/// One request.
 #[derive(Clone, Debug)]
 pub(super) struct Turn {
     pub(super) prompt: Vec<Piece>,
@@ -60,7 +67,7 @@ pub(super) struct Turn {
 }
 
 impl Turn {
-    /// Leaves out the lowest ids, which are control tokens in many vocabularies.
+    /// The prompt's token ids. The lowest ids are left out, since many vocabularies use them for control tokens.
     pub(super) fn tokens(&self, seed: u64, vocab_size: u32) -> Vec<u32> {
         let tokens = |piece: &Piece| {
             let mut random = SmallRng::seed_from_u64(seed ^ piece.id.wrapping_mul(0x9E37_79B9_7F4A_7C15));
@@ -73,7 +80,7 @@ impl Turn {
 /// Requests that one caller sends, each when the one before has ended.
 #[derive(Clone, Debug)]
 pub(super) struct Session {
-    /// `None` if it begins as soon as a caller is free.
+    /// When the session starts, from the start of the run. `None` starts it as soon as a caller is free.
     pub(super) arrival: Option<Duration>,
     pub(super) turns: Vec<Turn>,
 }
@@ -81,8 +88,9 @@ pub(super) struct Session {
 #[derive(Debug)]
 pub(super) struct Plan {
     pub(super) workload: String,
-    /// How hard it drives, in words.
+    /// The request rate or the number of callers, in words.
     pub(super) pace: String,
+    /// The most sessions that run at once.
     pub(super) callers: usize,
     pub(super) sessions: Vec<Session>,
 }
@@ -109,7 +117,8 @@ pub(super) fn plans(load: &Load) -> Result<Vec<Plan>> {
             || workload.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
         for &rate in &load.rate {
             let mut sessions = sessions(workload, load, requests.unwrap_or(POISSON_REQUESTS));
-            let (mut random, mut seconds) = (StdRng::seed_from_u64(1), 0.0);
+            let mut random = StdRng::seed_from_u64(1);
+            let mut seconds = 0.0;
             for session in &mut sessions {
                 session.arrival = Some(Duration::from_secs_f64(seconds));
                 seconds -= (1.0 - random.random::<f64>()).ln() * workload.turns() as f64 / rate;
@@ -121,8 +130,10 @@ pub(super) fn plans(load: &Load) -> Result<Vec<Plan>> {
                 sessions,
             });
         }
-        let own = (load.rate.is_empty() && load.concurrency.is_empty()).then_some(workload.shape().0);
-        for callers in load.concurrency.iter().copied().chain(own).map(|callers| callers as usize) {
+        let default_callers =
+            (load.rate.is_empty() && load.concurrency.is_empty()).then_some(workload.sizes().callers);
+        for callers in load.concurrency.iter().copied().chain(default_callers).map(|callers| callers as usize)
+        {
             let sessions = sessions(workload, load, requests.unwrap_or(callers * workload.turns()));
             plans.push(Plan { workload: name(), pace: format!("{callers} at once"), callers, sessions });
         }
@@ -131,7 +142,7 @@ pub(super) fn plans(load: &Load) -> Result<Vec<Plan>> {
 }
 
 fn sessions(workload: Workload, load: &Load, requests: usize) -> Vec<Session> {
-    let (_, prompt_tokens, output_tokens) = workload.shape();
+    let Sizes { prompt_tokens, output_tokens, .. } = workload.sizes();
     let prompt_tokens = load.prompt_tokens.unwrap_or(prompt_tokens);
     let output_tokens = load.output_tokens.map_or(output_tokens, NonZeroU32::get);
     let mut last_id = 0;
@@ -158,15 +169,14 @@ fn sessions(workload: Workload, load: &Load, requests: usize) -> Vec<Session> {
 }
 
 fn replay(trace: &Trace, speed_up: f64) -> Plan {
-    let session = |(index, record): (u64, &Record)| {
+    let session = |(index, record): (usize, &Record)| {
         let starts = (0..record.prompt_tokens).step_by(trace.block_tokens as usize);
-        // A trace may leave its last, partial block without an id.
-        let ids = record.blocks.iter().copied().chain([u64::MAX - index]);
+        let ids = record.block_ids(index);
         let piece = |(start, id)| Piece { id, tokens: trace.block_tokens.min(record.prompt_tokens - start) };
         let turn = Turn { prompt: starts.zip(ids).map(piece).collect(), output_tokens: record.output_tokens };
         Session { arrival: Some(Duration::from_secs_f64(record.seconds / speed_up)), turns: vec![turn] }
     };
-    let sessions: Vec<_> = (0..).zip(&trace.records).map(session).collect();
+    let sessions: Vec<_> = trace.records.iter().enumerate().map(session).collect();
     Plan { workload: "trace".into(), pace: format!("{speed_up}x"), callers: sessions.len(), sessions }
 }
 

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::{positive, table};
+use crate::{figure, positive, table};
 
 pub(super) const COLUMNS: [&str; 10] =
     ["pace", "done", "out tok/s", "in tok/s", "goodput", "cached", "TTFT p50", "p99", "gap p50", "p99"];
@@ -35,16 +35,16 @@ pub(super) struct Run {
     pub(super) workload: String,
     pub(super) pace: String,
     pub(super) seconds: f64,
-    /// Whether the time limit ended it.
+    /// Whether --max-seconds ended the run.
     pub(super) cut_off: bool,
     pub(super) completed: u64,
     /// The completed requests that had fewer tokens than they asked for.
     pub(super) short: u64,
     pub(super) failed: u64,
-    /// The requests that were open when it was cut off. Their tokens count.
+    /// The requests that were still open when the run was cut off. Their tokens count towards throughput.
     pub(super) unfinished: u64,
     pub(super) first_error: Option<String>,
-    /// Of the requests that had a first token.
+    /// The prompt tokens of the requests that got a first token.
     pub(super) prompt_tokens: u64,
     pub(super) output_tokens: u64,
     pub(super) prompt_tokens_per_second: f64,
@@ -66,15 +66,14 @@ pub(super) struct Percentiles {
 
 impl Results {
     pub(super) fn read(path: &Path) -> Result<Self> {
-        let text =
-            std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-        serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        let text = baton_core::read_text(path).with_context(|| format!("cannot read {}", path.display()))?;
+        serde_json::from_str(&text)
             .with_context(|| format!("{} was not written by `baton bench --json`", path.display()))
     }
 }
 
 impl Run {
-    /// One for each of [`COLUMNS`].
+    /// The run's row of the table, with a cell for each of [`COLUMNS`].
     pub(super) fn cells(&self) -> Vec<String> {
         let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
         let mut cells = vec![
@@ -93,7 +92,7 @@ impl Run {
         cells
     }
 
-    /// What a reader must know before trusting its figures.
+    /// What a reader must know before trusting the run's figures.
     pub(super) fn warnings(&self) -> impl Iterator<Item = String> {
         let Self { workload, pace, seconds, unfinished, short, failed, .. } = self;
         let warnings = [
@@ -125,12 +124,9 @@ impl fmt::Display for Results {
         writeln!(f, "{}\n\n{}\n", self.label, table(["workload"].into_iter().chain(COLUMNS), rows))?;
         writeln!(f, "TTFT is the time to the first token and gap that between tokens, in ms.")?;
         write!(f, "Goodput is requests a second with {}.", self.goal)?;
-        self.runs.iter().flat_map(Run::warnings).try_for_each(|warning| write!(f, "\nwarning: {warning}"))
+        for warning in self.runs.iter().flat_map(Run::warnings) {
+            write!(f, "\nwarning: {warning}")?;
+        }
+        Ok(())
     }
-}
-
-/// About three significant digits.
-pub(super) fn figure(value: f64) -> String {
-    let decimals = [100.0, 10.0].into_iter().filter(|&limit| value < limit).count();
-    format!("{value:.decimals$}")
 }

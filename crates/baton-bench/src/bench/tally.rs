@@ -12,59 +12,78 @@ use super::target::Usage;
 
 /// One request in flight.
 pub(super) struct Stream {
+    /// When the plan wanted the request to be sent.
     due: Instant,
     prompt_tokens: u64,
-    /// When its first and its latest token came.
-    span: Option<(Instant, Instant)>,
+    /// `None` until the first token has come.
+    times: Option<TokenTimes>,
     tokens: u64,
+}
+
+#[derive(Clone, Copy)]
+struct TokenTimes {
+    first: Instant,
+    latest: Instant,
 }
 
 impl Stream {
     pub(super) fn new(due: Instant, prompt_tokens: u64) -> Self {
-        Self { due, prompt_tokens, span: None, tokens: 0 }
+        Self { due, prompt_tokens, times: None, tokens: 0 }
     }
 }
 
+/// The running totals of one run.
 pub(super) struct Tally {
     goal: Goal,
-    /// Both in microseconds.
-    first_token: Histogram<u64>,
-    between_tokens: Histogram<u64>,
+    first_token_micros: Histogram<u64>,
+    gap_micros: Histogram<u64>,
     /// The counts so far; `summarise` fills in the rest.
     run: Run,
     sent: u64,
+    /// The completed requests that met the goal.
     good: u64,
-    /// Cached and all prompt tokens, over the requests whose server told of its cache.
-    cache: (u64, u64),
+    /// The prompt tokens of the requests for which the server reported its cache hits.
+    reported_tokens: u64,
+    /// How many of `reported_tokens` were cache hits.
+    cached_tokens: u64,
 }
 
 impl Tally {
     pub(super) fn new(goal: Goal) -> Result<Self> {
-        let (first_token, between_tokens) = (Histogram::new(3)?, Histogram::new(3)?);
-        Ok(Self { goal, first_token, between_tokens, run: Run::default(), sent: 0, good: 0, cache: (0, 0) })
+        Ok(Self {
+            goal,
+            first_token_micros: Histogram::new(3)?,
+            gap_micros: Histogram::new(3)?,
+            run: Run::default(),
+            sent: 0,
+            good: 0,
+            reported_tokens: 0,
+            cached_tokens: 0,
+        })
     }
 
     pub(super) fn sent(&mut self) {
         self.sent += 1;
     }
 
-    /// Tokens that come together count as one gap, which is what a reader sees.
+    /// Records one event of a stream. Tokens that come together count as one gap, which is what a reader sees.
     pub(super) fn tokens(&mut self, stream: &mut Stream, now: Instant, tokens: u64) {
-        match stream.span {
+        match stream.times {
             None => {
-                self.first_token += (now - stream.due).as_micros() as u64;
+                self.first_token_micros += (now - stream.due).as_micros() as u64;
                 self.run.prompt_tokens += stream.prompt_tokens;
             }
-            Some((_, latest)) => self.between_tokens += (now - latest).as_micros() as u64,
+            Some(times) => self.gap_micros += (now - times.latest).as_micros() as u64,
         }
-        stream.span = Some((stream.span.map_or(now, |(first, _)| first), now));
+        let first = stream.times.map_or(now, |times| times.first);
+        stream.times = Some(TokenTimes { first, latest: now });
         stream.tokens += tokens;
         self.run.output_tokens += tokens;
     }
 
     pub(super) fn end(&mut self, stream: &Stream, wanted_tokens: u32, outcome: Result<Usage>) {
-        let (usage, (first, last)) = match (outcome, stream.span) {
-            (Ok(usage), Some(span)) => (usage, span),
+        let (usage, TokenTimes { first, latest }) = match (outcome, stream.times) {
+            (Ok(usage), Some(times)) => (usage, times),
             (outcome, _) => {
                 let message =
                     outcome.map_or_else(|error| format!("{error:#}"), |_| "the answer held no token".into());
@@ -79,11 +98,11 @@ impl Tally {
         self.run.completed += 1;
         self.run.short += u64::from(tokens < u64::from(wanted_tokens));
         if let Some(cached) = usage.cached_tokens {
-            self.cache =
-                (self.cache.0 + cached.min(stream.prompt_tokens), self.cache.1 + stream.prompt_tokens);
+            self.reported_tokens += stream.prompt_tokens;
+            self.cached_tokens += cached.min(stream.prompt_tokens);
         }
         let milliseconds = |time: Duration| time.as_secs_f64() * 1e3;
-        let per_token = milliseconds(last - first) / tokens.saturating_sub(1).max(1) as f64;
+        let per_token = milliseconds(latest - first) / tokens.saturating_sub(1).max(1) as f64;
         self.good += u64::from(
             milliseconds(first - stream.due) <= self.goal.first_token_ms
                 && per_token <= self.goal.per_token_ms,
@@ -106,9 +125,10 @@ impl Tally {
             prompt_tokens_per_second: self.run.prompt_tokens as f64 / seconds,
             requests_per_second: self.run.completed as f64 / seconds,
             goodput: self.good as f64 / seconds,
-            cache_hit_rate: (self.cache.1 > 0).then(|| self.cache.0 as f64 / self.cache.1 as f64),
-            first_token_ms: percentiles(&self.first_token),
-            between_tokens_ms: percentiles(&self.between_tokens),
+            cache_hit_rate: (self.reported_tokens > 0)
+                .then(|| self.cached_tokens as f64 / self.reported_tokens as f64),
+            first_token_ms: percentiles(&self.first_token_micros),
+            between_tokens_ms: percentiles(&self.gap_micros),
             ..self.run.clone()
         }
     }
@@ -135,8 +155,12 @@ mod tests {
         for (times, outcome) in streams {
             let mut stream = Stream::new(began, 100);
             tally.sent();
-            times.iter().for_each(|&time| tally.tokens(&mut stream, began + Duration::from_millis(time), 1));
-            outcome.into_iter().for_each(|outcome| tally.end(&stream, 3, outcome));
+            for &time in times {
+                tally.tokens(&mut stream, began + Duration::from_millis(time), 1);
+            }
+            if let Some(outcome) = outcome {
+                tally.end(&stream, 3, outcome);
+            }
         }
         let plan = Plan { workload: String::new(), pace: String::new(), callers: 1, sessions: Vec::new() };
         let run = tally.summarise(&plan, Duration::from_secs(2), true);

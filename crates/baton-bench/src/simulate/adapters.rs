@@ -9,17 +9,17 @@ use rand::prelude::*;
 
 use crate::trace::Record;
 
-/// Every worker has them all in host memory.
+/// The flags for adapters. Every worker has all adapters in host memory.
 #[derive(Clone, Copy, Debug, clap::Args)]
 #[command(next_help_heading = "Simulated adapters")]
 pub(super) struct Adapters {
     /// Gives each request one of this many adapters. The n-th gets 1/n of the first one's requests.
     #[arg(long = "adapters", value_name = "ADAPTERS", default_value_t = 0, value_parser = value_parser!(u32).range(..=100_000))]
     pub(super) count: u32,
-    /// How many of them a card holds at once.
+    /// How many adapters a card holds at once.
     #[arg(long, default_value_t = 8, value_parser = value_parser!(u32).range(1..=1024))]
     adapter_slots: u32,
-    /// The size of each. It comes to a card at --host-bandwidth. LoRA rank 16 on every linear layer takes 80.
+    /// The size of each adapter, which comes to a card at --host-bandwidth. Rank 16 on an 8B model takes 80.
     #[arg(long, default_value_t = 80, value_parser = value_parser!(u32).range(1..=100_000))]
     adapter_mib: u32,
 }
@@ -37,14 +37,14 @@ impl Adapters {
         (0..self.count).map(digest)
     }
 
-    /// One for each record, and always the same. The first request that goes on from where another's prompt ended or
-    /// parted is taken to be its next turn, and keeps its adapter.
+    /// Chooses an adapter for each record, the same in every run. The first request that continues an earlier prompt
+    /// is taken to be the next turn of that conversation, and keeps its adapter.
     pub(super) fn assign(&self, records: &[Record]) -> Vec<Option<AdapterSpec>> {
         if self.count == 0 {
             return vec![None; records.len()];
         }
         let mut random = StdRng::seed_from_u64(1);
-        // By copy and block: the adapter of the prompt that brought it, until another has gone on from there.
+        // For each copy and block id: the adapter of the first prompt with that block, until a later prompt inherits it.
         let mut blocks: HashMap<(u32, u64), Option<u32>> = HashMap::new();
         let mut adapters = Vec::new();
         for record in records {

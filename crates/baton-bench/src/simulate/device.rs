@@ -1,171 +1,126 @@
-//! A step-time model in place of a GPU: Llama 3.1 8B, by default in bf16 on one H100 SXM.
+//! An executor that computes nothing, and says how long each step would have taken on a real device.
 
 use std::collections::BTreeSet;
-use std::fmt;
 use std::time::Duration;
 
-use baton_core::{AttentionWork, CacheKind, Capacity, Drawn, Paging, Window};
-use baton_engine::{CacheGroup, DeviceError, Executor, ModelSize, Pick, Readback, Step, Transfer};
+use baton_core::{AttentionWork, CacheKind, Capacity, Drawn};
+use baton_engine::{CacheGroup, DeviceError, Executor, ModelSize, Pick, Readback, Row, Step, Transfer};
 
-use super::adapters::Adapters;
+use super::design::{Speed, WorkerDesign};
 
-/// 32 layers of width 4,096, with 8 KV heads of 128, an MLP of 14,336, and 128,256 logits, in bf16.
-const MODEL: ModelSize = ModelSize {
-    weight_bytes: 15.0e9,
-    other_experts: None,
-    flops_per_token: 13.96e9,
-    flops_per_output: 1.05e9,
-};
-/// Over all layers, in bf16.
-const KV_BYTES_PER_TOKEN: f64 = 131_072.0;
-const FLOPS_PER_PAIR: f64 = 524_288.0;
-const BF16_BITS: f64 = 16.0;
-/// With a window, one layer in this many still attends to everything.
-const LAYERS_PER_FULL: usize = 4;
-/// The shares of a card's peak figures that its kernels are assumed to reach.
+/// The shares of a datasheet's peak figures that kernels are assumed to reach.
 const BANDWIDTH_SHARE: f64 = 0.8;
 const MATMUL_SHARE: f64 = 0.6;
 const ATTENTION_SHARE: f64 = 0.5;
-/// Launches, norms and sampling.
+const LINK_SHARE: f64 = 0.7;
+/// What a step on a GPU is assumed to take for launches, norms and sampling.
 const STEP_OVERHEAD_SECONDS: f64 = 0.0005;
-const SLOTS: u32 = 256;
-const STEP_TOKENS: u32 = 8192;
+/// What one exchange between GPUs is assumed to take before its first byte.
+const GATHER_LATENCY_SECONDS: f64 = 10e-6;
 
-/// The card that each worker has.
-#[derive(Clone, Copy, Debug, clap::Args)]
-#[command(next_help_heading = "Simulated card")]
-pub(super) struct Card {
-    /// Tokens in each worker's KV pool.
-    #[arg(long, default_value_t = 400_000, value_parser = clap::value_parser!(u32).range(1..=100_000_000))]
-    pub(super) kv_tokens: u32,
-    /// Gives three of every four layers a sliding window of this many tokens.
-    #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u32).range(1..))]
-    sliding_window: Option<u32>,
-    /// The size of a weight with its scales, such as 4.25 for AWQ. Products stay in bf16.
-    #[arg(long, value_name = "BITS", default_value_t = BF16_BITS, value_parser = super::positive)]
-    weight_bits: f64,
-    /// The size of a cached key's or value's element. --kv-tokens is left as it is.
-    #[arg(long, value_name = "BITS", default_value_t = BF16_BITS, value_parser = super::positive)]
-    kv_bits: f64,
-    /// Peak memory bandwidth, in GB/s.
-    #[arg(long, default_value_t = 3350.0, value_parser = super::positive)]
-    pub(super) bandwidth: f64,
-    /// Peak dense bf16 arithmetic, in TFLOP/s.
-    #[arg(long, default_value_t = 989.0, value_parser = super::positive)]
-    pub(super) tflops: f64,
-}
-
-impl Card {
-    pub(super) fn capacity(&self, page_tokens: u32) -> Capacity {
-        let pages = self.kv_tokens / page_tokens * self.cache_kinds().len() as u32;
-        Capacity { page_tokens, pages, slots: SLOTS, step_tokens: STEP_TOKENS }
-    }
-
-    pub(super) fn paging(&self, page_tokens: u32) -> Paging {
-        Paging::new(page_tokens, &self.cache_kinds())
-    }
-
-    /// The bytes of one cache group's page.
-    pub(super) fn page_bytes(&self, page_tokens: u32) -> u64 {
-        (self.cache_groups()[0].kv_bytes_per_token * f64::from(page_tokens)) as u64
-    }
-
-    fn model_size(&self) -> ModelSize {
-        ModelSize { weight_bytes: MODEL.weight_bytes * self.weight_bits / BF16_BITS, ..MODEL }
-    }
-
-    fn cache_kinds(&self) -> Vec<CacheKind> {
-        let mut kinds = vec![CacheKind::Full];
-        if let Some(span) = self.sliding_window {
-            kinds.resize(LAYERS_PER_FULL, CacheKind::Sliding(Window { span: span as usize, sinks: 0 }));
-        }
-        kinds
-    }
-
-    fn cache_groups(&self) -> Vec<CacheGroup> {
-        let kinds = self.cache_kinds();
-        let share = 1.0 / kinds.len() as f64;
-        let group = |kind| CacheGroup {
-            kind,
-            kv_bytes_per_token: share * KV_BYTES_PER_TOKEN * self.kv_bits / BF16_BITS,
-            flops_per_pair: share * FLOPS_PER_PAIR,
-        };
-        kinds.into_iter().map(group).collect()
-    }
-
-    /// The matmuls, and each row's attention in each group, take the longer of their bytes and their arithmetic.
-    /// Each adapter in the step is read once.
-    fn seconds(&self, step: &Step, groups: &[CacheGroup], adapter_bytes: f64) -> f64 {
-        let (bytes_per_second, flops) = (self.bandwidth * 1e9 * BANDWIDTH_SHARE, self.tflops * 1e12);
-        let matmul_flops = MODEL.flops_per_token * step.inputs.len() as f64
-            + MODEL.flops_per_output * step.outputs.len() as f64;
-        let matmuls =
-            (self.model_size().weight_bytes / bytes_per_second).max(matmul_flops / (flops * MATMUL_SHARE));
-        let mut attention = 0.0;
-        for row in &step.rows {
-            for group in groups {
-                let mut work = AttentionWork::default();
-                work.add_row(group.kind.reach(), row.position as usize, row.inputs.len());
-                let reading = group.kv_bytes_per_token * work.context as f64 / bytes_per_second;
-                attention +=
-                    reading.max(group.flops_per_pair * work.pairs as f64 / (flops * ATTENTION_SHARE));
-            }
-        }
-        let adapters = step.adapters.iter().flatten().collect::<BTreeSet<_>>().len() as f64;
-        STEP_OVERHEAD_SECONDS + matmuls + attention + adapters * adapter_bytes / bytes_per_second
-    }
-}
-
-impl fmt::Display for Card {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { kv_tokens, sliding_window, weight_bits, kv_bits, bandwidth, tflops } = *self;
-        let encoding = match [weight_bits, kv_bits] {
-            [BF16_BITS, BF16_BITS] => "in bf16".to_owned(),
-            _ => format!("with {weight_bits}-bit weights and {kv_bits}-bit KV"),
-        };
-        let window = sliding_window
-            .map(|span| format!(", with a window of {span} on three layers in four,"))
-            .unwrap_or_default();
-        write!(
-            f,
-            "an 8B model {encoding}{window} on a card with {bandwidth} GB/s, {tflops} TFLOP/s and {kv_tokens} tokens of KV"
-        )
-    }
-}
-
-/// Computes nothing. Every draw is token 0, and each readback says how long its step would have taken.
-pub(super) struct Device {
-    card: Card,
-    adapters: Adapters,
+/// Every token that it draws is token 0.
+pub(super) struct SimulatedDevice {
+    design: WorkerDesign,
     capacity: Capacity,
     groups: Vec<CacheGroup>,
     /// The time of the forward pass that has not been sampled yet.
     queued_seconds: f64,
+    /// The time of the step that was sampled last, which the next readback reports.
     sampled_seconds: f64,
+    /// The number of tokens that the next readback returns.
     picks: usize,
 }
 
-impl Device {
-    pub(super) fn new(card: Card, adapters: Adapters, page_tokens: u32) -> Self {
+/// How fast attention reads the cache and computes, over all ranks.
+#[derive(Clone, Copy)]
+struct AttentionRates {
+    bytes_per_second: f64,
+    flops_per_second: f64,
+}
+
+impl SimulatedDevice {
+    pub(super) fn new(design: &WorkerDesign) -> Self {
         Self {
-            card,
-            adapters,
-            capacity: card.capacity(page_tokens),
-            groups: card.cache_groups(),
+            design: design.clone(),
+            capacity: design.capacity(),
+            groups: design.costs.cache_groups(design.page_tokens),
             queued_seconds: 0.0,
             sampled_seconds: 0.0,
             picks: 0,
         }
     }
+
+    fn step_seconds(&self, step: &Step) -> f64 {
+        let costs = &self.design.costs;
+        let tokens = step.inputs.len() as f64;
+        let weight_bytes = costs.size.step_bytes(step.inputs.len());
+        let matmul_flops =
+            costs.size.flops_per_token * tokens + costs.size.flops_per_output * step.outputs.len() as f64;
+        // Each adapter in the step is read once.
+        let adapters = step.adapters.iter().flatten().collect::<BTreeSet<_>>().len();
+        let adapter_bytes = adapters as f64 * self.design.adapters.bytes() as f64;
+        match &self.design.speed {
+            // The measured times include launches, sampling and the exchanges between ranks.
+            Speed::Measured(rates) => {
+                let attention = AttentionRates {
+                    bytes_per_second: rates.kv_bytes_per_second,
+                    flops_per_second: rates.attention_flops_per_second,
+                };
+                rates.matmul_seconds(weight_bytes + adapter_bytes, matmul_flops)
+                    + self.attention_seconds(step, attention)
+            }
+            Speed::Datasheet(card) => {
+                let ranks = costs.ranks as f64;
+                let bytes_per_second = ranks * card.gigabytes_per_second * 1e9 * BANDWIDTH_SHARE;
+                let peak_flops = ranks * card.tflops * 1e12;
+                let matmuls =
+                    (weight_bytes / bytes_per_second).max(matmul_flops / (peak_flops * MATMUL_SHARE));
+                let attention =
+                    AttentionRates { bytes_per_second, flops_per_second: peak_flops * ATTENTION_SHARE };
+                let link_bytes_per_second = card.link_gigabytes_per_second * 1e9 * LINK_SHARE;
+                let gathers = costs.gathers.count as f64 * GATHER_LATENCY_SECONDS
+                    + costs.gathers.bytes_per_token * tokens / link_bytes_per_second;
+                STEP_OVERHEAD_SECONDS
+                    + matmuls
+                    + self.attention_seconds(step, attention)
+                    + adapter_bytes / bytes_per_second
+                    + gathers
+            }
+        }
+    }
+
+    /// In each cache group, a row takes the longer of the times for its reading and for its arithmetic.
+    fn attention_seconds(&self, step: &Step, rates: AttentionRates) -> f64 {
+        let mut seconds = 0.0;
+        for row in &step.rows {
+            for group in &self.groups {
+                let work = attention_work(row, group.kind);
+                let reading = group.kv_bytes_per_token * work.context as f64 / rates.bytes_per_second;
+                let arithmetic = group.flops_per_pair * work.pairs as f64 / rates.flops_per_second;
+                seconds += reading.max(arithmetic);
+            }
+        }
+        seconds
+    }
 }
 
-impl Executor for Device {
+fn attention_work(row: &Row, kind: CacheKind) -> AttentionWork {
+    if let CacheKind::State { .. } = kind {
+        // A row reads and writes its recurrent state once, however many tokens it has.
+        return AttentionWork { context: 1, pairs: row.inputs.len() as u64 };
+    }
+    let mut work = AttentionWork::default();
+    work.add_row(kind.reach(), row.position as usize, row.inputs.len());
+    work
+}
+
+impl Executor for SimulatedDevice {
     fn capacity(&self) -> Capacity {
         self.capacity
     }
 
     fn model_size(&self) -> ModelSize {
-        self.card.model_size()
+        self.design.costs.size
     }
 
     fn cache_groups(&self) -> &[CacheGroup] {
@@ -173,11 +128,11 @@ impl Executor for Device {
     }
 
     fn adapter_slots(&self) -> usize {
-        self.adapters.slots() as usize
+        self.design.adapters.slots() as usize
     }
 
     fn forward(&mut self, step: &Step) -> Result<(), DeviceError> {
-        self.queued_seconds = self.card.seconds(step, &self.groups, self.adapters.bytes() as f64);
+        self.queued_seconds = self.step_seconds(step);
         Ok(())
     }
 
@@ -190,7 +145,8 @@ impl Executor for Device {
     }
 
     fn sample(&mut self, picks: &[Pick]) -> Result<(), DeviceError> {
-        (self.sampled_seconds, self.picks) = (std::mem::take(&mut self.queued_seconds), picks.len());
+        self.sampled_seconds = std::mem::take(&mut self.queued_seconds);
+        self.picks = picks.len();
         Ok(())
     }
 

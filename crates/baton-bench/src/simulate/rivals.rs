@@ -12,10 +12,10 @@ use rand::prelude::*;
 
 use super::router::{Command, Router, Update};
 
-/// SGLang balances by load once workers differ by more than both of these,
+/// SGLang ignores prefixes once its workers' request counts differ by more than both this gap and this factor.
 const SGLANG_GAP: usize = 64;
 const SGLANG_FACTOR: f64 = 1.5;
-/// and otherwise follows a prefix that covers more than this share of the prompt.
+/// SGLang follows a cached prefix only if it covers more than this share of the prompt.
 const SGLANG_COVER: f64 = 0.3;
 
 #[derive(Clone, Copy, Debug)]
@@ -28,21 +28,35 @@ pub(super) enum Rule {
 
 /// What the router has sent to one worker and not yet seen end.
 #[derive(Default)]
-struct Books {
+struct WorkerLoad {
     requests: usize,
-    /// The uncached tokens of those that have had no token yet.
+    /// The uncached prompt tokens of the requests that have had no output yet.
     prefill_tokens: u64,
-    /// How many of them hold each whole page.
+    /// For each whole page, how many of the requests hold it.
     pages: HashMap<u64, u32>,
+}
+
+/// A request that has been sent to a worker.
+struct Running {
+    request: Request,
+    /// Its part of [`WorkerLoad::prefill_tokens`], which is 0 once it has had a token.
+    prefill_tokens: u64,
+}
+
+/// How a rule ranks one worker for a request. Lower is better, and `requests` only breaks ties.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Score {
+    cost: u64,
+    requests: usize,
 }
 
 pub(super) struct Rival {
     rule: Rule,
     page_tokens: u32,
     index: PrefixIndex,
-    workers: Vec<Books>,
-    /// By job id: the request, and its part of [`Books::prefill_tokens`].
-    running: HashMap<u64, (Request, u64)>,
+    workers: Vec<WorkerLoad>,
+    /// By job id.
+    running: HashMap<u64, Running>,
     starts: Vec<(usize, Command)>,
     random: StdRng,
 }
@@ -53,7 +67,7 @@ impl Rival {
         let mut workers = Vec::new();
         for (worker, spec) in (0..).zip(specs) {
             index.add_worker(worker, paging, spec.slowest_tier());
-            workers.push(Books::default());
+            workers.push(WorkerLoad::default());
         }
         Self {
             rule,
@@ -70,37 +84,44 @@ impl Rival {
         u64::from(request.prompt_tokens - matches.pages(worker as u16) * self.page_tokens)
     }
 
-    /// A score for each worker. The least wins, and ties are random.
-    fn scores(&self, index: usize, request: &Request, matches: &Matches) -> Vec<(u64, usize)> {
-        let workers = || self.workers.iter().enumerate();
-        let loads = || self.workers.iter().map(|books| books.requests);
-        let by_load = || loads().map(|load| (0, load)).collect();
+    /// Scores each worker for the request at `index` of the trace.
+    fn scores(&self, index: usize, request: &Request, matches: &Matches) -> Vec<Score> {
+        let workers = self.workers.iter().enumerate();
         match self.rule {
             Rule::RoundRobin => {
-                workers().map(|(worker, _)| (0, usize::from(worker != index % self.workers.len()))).collect()
+                let turn = index % self.workers.len();
+                workers.map(|(worker, _)| Score { cost: u64::from(worker != turn), requests: 0 }).collect()
             }
-            Rule::LeastLoaded => by_load(),
-            Rule::Sglang => {
-                let (least, most) = (loads().min().unwrap_or(0), loads().max().unwrap_or(0));
-                let unbalanced = most - least > SGLANG_GAP && most as f64 > SGLANG_FACTOR * least as f64;
-                let by_prefix: Vec<_> = workers()
-                    .map(|(worker, books)| (self.uncached(request, matches, worker), books.requests))
-                    .collect();
-                let covers = |&(uncached, _): &(u64, _)| {
-                    1.0 - uncached as f64 / f64::from(request.prompt_tokens) > SGLANG_COVER
-                };
-                if !unbalanced && by_prefix.iter().any(covers) { by_prefix } else { by_load() }
-            }
-            Rule::Dynamo => workers()
-                .map(|(worker, books)| {
-                    let prefill = books.prefill_tokens + self.uncached(request, matches, worker);
-                    let shared = request.pages.partition_point(|page| books.pages.contains_key(page));
+            Rule::LeastLoaded => self.scores_by_load(),
+            Rule::Sglang => self.sglang_scores(request, matches),
+            Rule::Dynamo => workers
+                .map(|(worker, load)| {
+                    let prefill = load.prefill_tokens + self.uncached(request, matches, worker);
+                    let shared = request.pages.partition_point(|page| load.pages.contains_key(page));
                     // Each request also has a partial page of its own.
-                    let held = books.pages.len() + books.requests + request.pages.len() - shared;
-                    (prefill + held as u64 * u64::from(self.page_tokens), 0)
+                    let held = load.pages.len() + load.requests + request.pages.len() - shared;
+                    Score { cost: prefill + held as u64 * u64::from(self.page_tokens), requests: 0 }
                 })
                 .collect(),
         }
+    }
+
+    fn scores_by_load(&self) -> Vec<Score> {
+        self.workers.iter().map(|load| Score { cost: 0, requests: load.requests }).collect()
+    }
+
+    fn sglang_scores(&self, request: &Request, matches: &Matches) -> Vec<Score> {
+        let request_counts = || self.workers.iter().map(|load| load.requests);
+        let least = request_counts().min().unwrap_or(0);
+        let most = request_counts().max().unwrap_or(0);
+        let is_unbalanced = most - least > SGLANG_GAP && most as f64 > SGLANG_FACTOR * least as f64;
+        let by_prefix: Vec<_> = request_counts()
+            .enumerate()
+            .map(|(worker, requests)| Score { cost: self.uncached(request, matches, worker), requests })
+            .collect();
+        let covers =
+            |score: &Score| 1.0 - score.cost as f64 / f64::from(request.prompt_tokens) > SGLANG_COVER;
+        if !is_unbalanced && by_prefix.iter().any(covers) { by_prefix } else { self.scores_by_load() }
     }
 }
 
@@ -112,39 +133,41 @@ impl Router for Rival {
     fn submit(&mut self, _: Duration, index: usize, request: Request) -> Result<()> {
         let matches = self.index.matches(&request.pages);
         let scores = self.scores(index, &request, &matches);
+        // Ties are broken at random.
         let least = scores.iter().min();
         let worker = (0..scores.len())
             .filter(|&worker| Some(&scores[worker]) == least)
             .choose(&mut self.random)
             .unwrap_or(0);
 
-        let (id, uncached) = (index as u64, self.uncached(&request, &matches, worker));
-        let books = &mut self.workers[worker];
-        books.requests += 1;
-        books.prefill_tokens += uncached;
-        request.pages.iter().for_each(|&page| *books.pages.entry(page).or_default() += 1);
+        let id = index as u64;
+        let uncached = self.uncached(&request, &matches, worker);
+        let load = &mut self.workers[worker];
+        load.requests += 1;
+        load.prefill_tokens += uncached;
+        for &page in request.pages.iter() {
+            *load.pages.entry(page).or_default() += 1;
+        }
         self.index.promise(id, worker as u16, &request.pages, &matches);
-        self.running.insert(id, (request, uncached));
+        self.running.insert(id, Running { request, prefill_tokens: uncached });
         self.starts.push((worker, Command::Start { job: JobKey { link: id, id }, peer: None }));
         Ok(())
     }
 
     fn update(&mut self, _: Duration, worker: usize, update: &mut Update) {
-        update.pages.iter().for_each(|&event| self.index.apply(worker as u16, event));
-        let books = &mut self.workers[worker];
+        for &event in &update.pages {
+            self.index.apply(worker as u16, event);
+        }
+        let load = &mut self.workers[worker];
         for (job, report) in &update.reports {
-            let (Report::Token { ending, .. }, Entry::Occupied(mut running)) =
-                (report, self.running.entry(job.id))
-            else {
-                continue;
-            };
-            books.prefill_tokens -= std::mem::take(&mut running.get_mut().1);
+            let Report::Token { ending, .. } = report else { continue };
+            let Entry::Occupied(mut running) = self.running.entry(job.id) else { continue };
+            load.prefill_tokens -= std::mem::take(&mut running.get_mut().prefill_tokens);
             self.index.settle(job.id);
             if ending.is_some() {
-                books.requests -= 1;
-                for &page in running.remove().0.pages.iter() {
-                    books
-                        .pages
+                load.requests -= 1;
+                for &page in running.remove().request.pages.iter() {
+                    load.pages
                         .entry(page)
                         .and_replace_entry_with(|_, holders| (holders > 1).then(|| holders - 1));
                 }

@@ -1,4 +1,4 @@
-//! What the fleet needs of a router, and Baton's own.
+//! The interface of a simulated router, and its implementation over Baton's real dispatcher.
 
 use std::time::Duration;
 
@@ -16,8 +16,9 @@ pub(super) struct Update {
     pub(super) reports: Vec<(JobKey, Report)>,
     pub(super) pages: Vec<PageEvent>,
     pub(super) load: Load,
+    /// The ids of the prefetches that have ended.
     pub(super) prefetched: Vec<u64>,
-    /// Those that have ended.
+    /// The copies of adapters that have ended.
     pub(super) adapter_loads: Vec<AdapterLoad>,
 }
 
@@ -27,7 +28,7 @@ pub(super) enum Command {
         job: JobKey,
         peer: Option<Peer>,
     },
-    /// By the job's id.
+    /// Cancels the job with this id.
     Cancel(u64),
     Prefetch {
         id: u64,
@@ -49,26 +50,29 @@ pub(super) trait Router {
     /// Whether requests wait in the router, so that workers may refuse what their short queue cannot hold.
     fn keeps_queue(&self) -> bool;
 
+    /// Takes in the request at `index` of the trace.
     fn submit(&mut self, now: Duration, index: usize, request: Request) -> Result<()>;
 
-    /// Removes the reports on jobs that it has cancelled, which no caller would see.
+    /// Takes in a worker's update, and removes from it the reports on cancelled jobs, which no caller would see.
     fn update(&mut self, now: Duration, worker: usize, update: &mut Update);
 
-    /// The commands to send now, each with its worker.
+    /// The commands to send now, each with its worker's index.
     fn poll(&mut self, now: Duration) -> Result<Vec<(usize, Command)>>;
 
+    /// When the router wants to be polled again, even if nothing else happens.
     fn next_wakeup(&self) -> Option<Duration>;
 }
 
 pub(super) struct Baton {
     dispatcher: Dispatcher,
-    /// In the fleet's order, which is also theirs.
+    /// By the workers' indices in the fleet. The ids rise, so they can be searched.
     workers: Vec<WorkerId>,
+    /// Each unfinished request's index in the trace.
     indices: HashMap<Ticket, usize>,
 }
 
 impl Baton {
-    /// Its queue has no bound, so that it cannot look fast by refusing requests that its rivals serve.
+    /// The queue has no bound, so that Baton cannot look fast by refusing requests that its rivals serve.
     pub(super) fn new(workers: impl Iterator<Item = WorkerSpec>, adapters: Adapters) -> Result<Self> {
         let config =
             Config { max_queued_requests: usize::MAX, max_queued_tokens: u64::MAX, ..Config::default() };
@@ -76,7 +80,9 @@ impl Baton {
         let workers: Vec<_> =
             workers.map(|spec| dispatcher.add_worker(Duration::ZERO, spec, [&[]; 3])).collect();
         for &worker in &workers {
-            adapters.digests().for_each(|digest| dispatcher.set_residence(worker, digest, Residence::Host));
+            for digest in adapters.digests() {
+                dispatcher.set_residence(worker, digest, Residence::Host);
+            }
         }
         Ok(Self { dispatcher, workers, indices: HashMap::new() })
     }

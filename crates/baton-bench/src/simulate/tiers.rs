@@ -4,41 +4,51 @@ use std::num::NonZeroUsize;
 use std::sync::{Mutex, MutexGuard};
 
 use baton_core::{PageEvent, Paging, Tier, TierPages};
-use baton_engine::{CachedPage, DeviceError, PageName, TierIndex, Tiers};
+use baton_engine::{CachedPage, DeviceError, PageName, PageReporter, TierIndex, Tiers};
 use lru::LruCache;
 
-use super::device::Device;
+use super::device::SimulatedDevice;
 
 /// Keeps pages by a real worker's rules: the host takes what the device evicts, and the disk all that is computed.
 pub(super) struct LowerTiers(Mutex<State>);
 
 struct State {
-    paging: Paging,
-    /// By tier. The device's is `None`, as is that of a tier which the worker lacks.
-    names: [Option<LruCache<PageName, ()>>; 3],
+    /// `None` if the worker has no such tier.
+    host: Option<TierPageSet>,
+    disk: Option<TierPageSet>,
+    /// The changes that the router has not been told of yet.
     events: Vec<PageEvent>,
 }
 
+/// The pages in one tier.
+struct TierPageSet {
+    tier: Tier,
+    names: LruCache<PageName, ()>,
+    reporter: PageReporter,
+}
+
 impl LowerTiers {
-    pub(super) fn new(paging: Paging, capacity: TierPages) -> Self {
-        let names = [0, capacity.host, capacity.disk]
-            .map(|pages| NonZeroUsize::new(pages as usize).map(LruCache::sparse));
-        Self(Mutex::new(State { paging, names, events: Vec::new() }))
+    pub(super) fn new(paging: &Paging, capacity: TierPages) -> Self {
+        let page_set = |tier, pages: u64| {
+            let names = LruCache::sparse(NonZeroUsize::new(pages as usize)?);
+            Some(TierPageSet { tier, names, reporter: PageReporter::new(paging) })
+        };
+        let host = page_set(Tier::Host, capacity.host);
+        let disk = page_set(Tier::Disk, capacity.disk);
+        Self(Mutex::new(State { host, disk, events: Vec::new() }))
     }
 
-    /// The fastest of them that holds a page.
+    /// The fastest lower tier that holds a page.
     pub(super) fn tier_of(&self, name: PageName) -> Option<Tier> {
         let state = self.state();
-        Tier::ALL
-            .into_iter()
-            .find(|&tier| state.names[tier as usize].as_ref().is_some_and(|names| names.contains(&name)))
+        state.host.iter().chain(&state.disk).find(|pages| pages.names.contains(&name)).map(|pages| pages.tier)
     }
 
-    /// Makes pages that a peer has fetched the first that the host evicts, as the peer will keep them for longer.
+    /// Marks pages that a peer has fetched as the first to evict from host memory, since the peer now has them.
     pub(super) fn served(&self, pages: &[PageName]) {
-        if let Some(host) = &mut self.state().names[Tier::Host as usize] {
+        if let Some(host) = &mut self.state().host {
             for name in pages {
-                host.demote(name);
+                host.names.demote(name);
             }
         }
     }
@@ -58,48 +68,48 @@ impl LowerTiers {
 }
 
 impl State {
-    /// Adds a page, or makes it the last to be evicted.
+    /// Adds a page to a lower tier, or makes it the last that the tier evicts.
     fn keep(&mut self, tier: Tier, name: PageName) {
-        let Some(names) = &mut self.names[tier as usize] else { return };
-        let reported =
-            |name: PageName| Some(name.hash.short() ^ self.paging.groups()[name.group].report_mask?);
+        let pages = if tier == Tier::Host { &mut self.host } else { &mut self.disk };
+        let Some(TierPageSet { names, reporter, .. }) = pages else { return };
         match names.push(name, ()) {
             Some((displaced, ())) if displaced == name => return,
             Some((displaced, ())) => {
-                self.events.extend(reported(displaced).map(|page| PageEvent::Evicted(tier, page)))
+                self.events.extend(reporter.remove(displaced).map(|page| PageEvent::Evicted(tier, page)))
             }
             None => {}
         }
-        self.events.extend(reported(name).map(|page| PageEvent::Stored(tier, page)));
+        self.events.extend(reporter.insert(name).map(|page| PageEvent::Stored(tier, page)));
     }
 }
 
 impl TierIndex for LowerTiers {
     /// Asking counts as a use, so the pages that a load evicts from the pool do not push out those that it loads.
     fn holds(&self, name: PageName) -> bool {
-        self.state().names.iter_mut().flatten().any(|names| names.promote(&name))
+        let State { host, disk, .. } = &mut *self.state();
+        host.iter_mut().chain(disk).any(|pages| pages.names.promote(&name))
     }
 }
 
-impl Tiers<Device> for LowerTiers {
-    fn stored(&self, _: &mut Device, pages: &[CachedPage]) -> Result<(), DeviceError> {
+impl Tiers<SimulatedDevice> for LowerTiers {
+    fn stored(&self, _: &mut SimulatedDevice, pages: &[CachedPage]) -> Result<(), DeviceError> {
         let mut state = self.state();
         for page in pages {
-            // The device will offer it again before it evicts it.
-            if let Some(host) = &mut state.names[Tier::Host as usize] {
-                host.demote(&page.name);
+            // The host's copy can go first, since the device offers the page again before evicting it.
+            if let Some(host) = &mut state.host {
+                host.names.demote(&page.name);
             }
             state.keep(Tier::Disk, page.name);
         }
         Ok(())
     }
 
-    fn evicting(&self, _: &mut Device, pages: &[CachedPage]) -> Result<(), DeviceError> {
+    fn evicting(&self, _: &mut SimulatedDevice, pages: &[CachedPage]) -> Result<(), DeviceError> {
         let mut state = self.state();
         for page in pages {
             state.keep(Tier::Host, page.name);
-            if let Some(disk) = &mut state.names[Tier::Disk as usize] {
-                disk.promote(&page.name);
+            if let Some(disk) = &mut state.disk {
+                disk.names.promote(&page.name);
             }
         }
         Ok(())

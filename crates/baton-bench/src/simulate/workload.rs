@@ -1,78 +1,130 @@
-//! A trace as jobs for engines and requests for routers. A page is one block of the trace.
-
-use std::collections::BTreeMap;
+//! A trace as jobs for engines and as requests for routers.
 
 use anyhow::{Result, ensure};
 use baton_core::{
     AdapterSpec, Draw, Ending, Generation, Job, JobSpec, ModelCard, PageHash, Rules, Stopping, Task, TokenId,
 };
 use baton_dispatch::Request;
-use hashbrown::HashMap;
+use lru::LruCache;
 
-use super::fleet::Hardware;
+use super::adapters::Adapters;
 use crate::trace::{Record, Trace};
+
+/// A prompt's tokens are held in memory, so a mistaken length must not pass.
+const LONGEST_REQUEST: usize = 100_000_000;
+
+/// What the model and the flags decide about every job.
+#[derive(Clone, Copy)]
+pub(super) struct JobSettings {
+    pub(super) page_tokens: u32,
+    /// The most tokens of a prompt and its output.
+    pub(super) context: usize,
+    pub(super) adapters: Adapters,
+}
 
 pub(super) struct Workload {
     pub(super) trace: Trace,
-    /// One for each record.
+    pub(super) page_tokens: u32,
+    /// How many of the trace's requests were dropped because a router would refuse their length.
+    pub(super) too_long: usize,
+    /// What a router knows of each record of the trace.
     pub(super) requests: Vec<Request>,
-    /// Likewise.
+    /// The adapter of each record of the trace.
     adapters: Vec<Option<AdapterSpec>>,
 }
 
 impl Workload {
-    pub(super) fn new(trace: Trace, hardware: &Hardware) -> Result<Self> {
-        let card = hardware.card;
-        let length = |record: &Record| record.prompt_tokens as usize + record.output_tokens as usize;
-        let longest = trace.records.iter().map(length).max().unwrap_or(0);
-        let fits = card.paging(trace.block_tokens).longest_sequence(card.capacity(trace.block_tokens).pages);
+    pub(super) fn new(mut trace: Trace, settings: JobSettings) -> Result<Self> {
+        let JobSettings { page_tokens, context, adapters } = settings;
+        let all_records = trace.records.len();
+        trace.records.retain(|record| record.tokens() <= context);
         ensure!(
-            longest <= fits,
-            "the trace has a request of {longest} tokens, and a worker's pool holds {fits}; raise --kv-tokens"
+            !trace.records.is_empty(),
+            "every request of the trace is longer than the model's context, which is {context} tokens"
         );
-        let adapters = hardware.adapters.assign(&trace.records);
-        let mut workload = Self { trace, requests: Vec::new(), adapters };
+        let too_long = all_records - trace.records.len();
+        let adapters = adapters.assign(&trace.records);
+        let mut workload = Self { trace, page_tokens, too_long, requests: Vec::new(), adapters };
+        ensure!(
+            workload.longest_request() <= LONGEST_REQUEST,
+            "the trace has a request of {} tokens; the most that can be simulated is {LONGEST_REQUEST}",
+            workload.longest_request()
+        );
         for index in 0..workload.trace.records.len() {
             let (job, _) = workload.job(index, 0)?;
-            workload.requests.push(Request::new(&job, "", workload.trace.block_tokens));
+            workload.requests.push(Request::new(&job, "", page_tokens));
         }
         Ok(workload)
     }
 
-    /// The job of a request that has `given` tokens of output so far.
-    pub(super) fn job(&self, index: usize, given: u32) -> Result<(Job, Box<dyn Rules>)> {
-        let record = &self.trace.records[index];
-        let job = job(record, self.adapters[index].clone(), self.trace.block_tokens, given)?;
-        Ok((job, Box::new(Countdown(record.output_tokens - given))))
+    /// The tokens of the longest prompt with its output.
+    pub(super) fn longest_request(&self) -> usize {
+        self.trace.records.iter().map(Record::tokens).max().unwrap_or(0)
     }
 
-    /// Continues the whole `pages` of a request's prompt through `given` tokens of output.
+    /// The trace's own mean rate. It is infinite if all requests come at one time.
+    pub(super) fn requests_per_second(&self) -> f64 {
+        self.requests.len() as f64 / self.trace.seconds()
+    }
+
+    /// The job of the request at `index`, once it has had `given` tokens of output.
+    pub(super) fn job(&self, index: usize, given: u32) -> Result<(Job, Box<dyn Rules>)> {
+        let record = &self.trace.records[index];
+        let stopping = Stopping {
+            max_tokens: Some(record.output_tokens),
+            context_limit: u32::MAX,
+            ..Stopping::default()
+        };
+        let generation = Generation { choices: vec![Some(output(given))], stopping, ..Generation::default() };
+        let spec = JobSpec {
+            prompt: self.prompt(index),
+            media: Vec::new(),
+            cache_root: PageHash::root("", &record.copy.to_string()),
+            adapter: self.adapters[index].clone(),
+            priority: Default::default(),
+            task: Task::Generate(Box::new(generation)),
+        };
+        let model = ModelCard { context_length: u32::MAX, vocab_size: 257, ..ModelCard::default() };
+        Ok((Job::new(spec, &model)?, Box::new(Countdown(record.output_tokens - given))))
+    }
+
+    /// Makes up a prompt in which each block starts with the bytes of its id. No token is 0, which all output is,
+    /// so output never matches a prompt.
+    fn prompt(&self, index: usize) -> Vec<TokenId> {
+        let record = &self.trace.records[index];
+        let mut prompt = vec![TokenId(1); record.prompt_tokens as usize];
+        for (block, id) in prompt.chunks_mut(self.trace.block_tokens as usize).zip(record.block_ids(index)) {
+            for (token, byte) in block.iter_mut().zip(id.to_le_bytes()) {
+                *token = TokenId(u32::from(byte) + 1);
+            }
+        }
+        prompt
+    }
+
+    /// Extends `pages`, the hashes of a request's prompt, with the whole pages that `given` tokens of output add.
     pub(super) fn add_output_pages(&self, index: usize, given: u32, pages: &mut Vec<PageHash>) -> Result<()> {
-        let page_tokens = self.trace.block_tokens as usize;
+        let page_tokens = self.page_tokens as usize;
         let (job, _) = self.job(index, 0)?;
         let rest = [&job.prompt[pages.len() * page_tokens..], &output(given)].concat();
         job.page_namer().extend(pages, &rest, page_tokens);
         Ok(())
     }
 
-    /// The share of prompt tokens that one least-recently-used cache of this many pages would serve.
-    pub(super) fn pooled_hit_rate(&self, pages: usize) -> f64 {
-        let (mut last_use, mut by_use) = (HashMap::new(), BTreeMap::new());
-        let (mut clock, mut hit_tokens) = (0u64, 0);
+    /// The share of prompt tokens that one least-recently-used cache of `cache_tokens` would serve.
+    pub(super) fn pooled_hit_rate(&self, cache_tokens: u64) -> f64 {
+        let pages = (cache_tokens / u64::from(self.page_tokens)) as usize;
+        let mut cache = LruCache::unbounded();
+        let mut hit_tokens = 0;
         for request in &self.requests {
-            let cacheable = &request.pages[..(request.cacheable_tokens / self.trace.block_tokens) as usize];
-            let hits = cacheable.iter().take_while(|page| last_use.contains_key(*page)).count();
-            hit_tokens += hits as u64 * u64::from(self.trace.block_tokens);
-            // Deepest first, so that a prefix outlives what follows it.
+            let cacheable = &request.pages[..(request.cacheable_tokens / self.page_tokens) as usize];
+            let hits = cacheable.iter().take_while(|page| cache.contains(*page)).count();
+            hit_tokens += hits as u64 * u64::from(self.page_tokens);
+            // The end of a prompt goes in first, so that a prefix outlives what follows it.
             for &page in request.pages.iter().rev() {
-                clock += 1;
-                if let Some(earlier) = last_use.insert(page, clock) {
-                    by_use.remove(&earlier);
-                }
-                by_use.insert(clock, page);
+                cache.put(page, ());
             }
-            while by_use.len() > pages {
-                by_use.pop_first().and_then(|(_, page)| last_use.remove(&page));
+            while cache.len() > pages {
+                cache.pop_lru();
             }
         }
         hit_tokens as f64 / self.prompt_tokens() as f64
@@ -85,31 +137,6 @@ impl Workload {
 
 fn output(tokens: u32) -> Vec<TokenId> {
     vec![TokenId(0); tokens as usize]
-}
-
-/// Each block's tokens spell its id. None is 0, so output never matches a prompt.
-fn job(record: &Record, adapter: Option<AdapterSpec>, block_tokens: u32, given: u32) -> Result<Job> {
-    let mut prompt = vec![TokenId(1); record.prompt_tokens as usize];
-    for (block, id) in prompt.chunks_mut(block_tokens as usize).zip(&record.blocks) {
-        for (token, byte) in block.iter_mut().zip(id.to_le_bytes()) {
-            *token = TokenId(u32::from(byte) + 1);
-        }
-    }
-    let stopping =
-        Stopping { max_tokens: Some(record.output_tokens), context_limit: u32::MAX, ..Stopping::default() };
-    let spec = JobSpec {
-        prompt,
-        media: Vec::new(),
-        cache_root: PageHash::root("", &record.copy.to_string()),
-        adapter,
-        priority: Default::default(),
-        task: Task::Generate(Box::new(Generation {
-            choices: vec![Some(output(given))],
-            stopping,
-            ..Generation::default()
-        })),
-    };
-    Ok(Job::new(spec, &ModelCard { context_length: u32::MAX, vocab_size: 257, ..ModelCard::default() })?)
 }
 
 /// Ends a choice after the trace's number of tokens.

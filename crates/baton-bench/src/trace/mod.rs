@@ -8,14 +8,27 @@ pub(crate) use synthetic::Shape;
 /// One request of a trace.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Record {
-    /// When it arrives.
+    /// When the request arrives.
     pub(crate) seconds: f64,
     pub(crate) prompt_tokens: u32,
     pub(crate) output_tokens: u32,
     /// One id for each block of the prompt, equal where prompts are equal up to that block's end.
     pub(crate) blocks: Vec<u64>,
-    /// Which copy of a multiplied trace it is in. Copies share no prefix.
+    /// Which copy of a multiplied trace the request is in. Copies share no prefix.
     pub(crate) copy: u32,
+}
+
+impl Record {
+    /// The tokens of the prompt and the output together.
+    pub(crate) fn tokens(&self) -> usize {
+        self.prompt_tokens as usize + self.output_tokens as usize
+    }
+
+    /// The ids of the prompt's blocks. A trace may give none for the last, partial block, so one more id follows,
+    /// which only the record at `index` of the trace has.
+    pub(crate) fn block_ids(&self, index: usize) -> impl Iterator<Item = u64> {
+        self.blocks.iter().copied().chain([u64::MAX - index as u64])
+    }
 }
 
 /// At least one record, in order of arrival from time 0.
@@ -29,7 +42,9 @@ impl Trace {
     fn new(block_tokens: u32, mut records: Vec<Record>) -> Self {
         records.sort_by(|one, other| one.seconds.total_cmp(&other.seconds));
         let first = records.first().map_or(0.0, |record| record.seconds);
-        records.iter_mut().for_each(|record| record.seconds -= first);
+        for record in &mut records {
+            record.seconds -= first;
+        }
         Self { block_tokens, records }
     }
 
@@ -39,7 +54,7 @@ impl Trace {
     }
 
     /// Lays `copies` of the trace over each other, as if that many times the users had sent it.
-    /// Each starts at another point and wraps around, so that their bursts do not coincide.
+    /// Each copy starts at another point and wraps around, so that their bursts do not coincide.
     pub(crate) fn multiply(&self, copies: u32) -> Self {
         let period = self.seconds();
         let copy = |copy: u32| {

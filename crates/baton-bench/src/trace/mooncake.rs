@@ -1,62 +1,75 @@
-//! The trace format of Mooncake's FAST'25 release: one JSON object on each line.
+//! The trace format of Mooncake's FAST'25 release: a JSON object for each request, one on each line or all in an array.
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 use super::{Record, Trace};
+use crate::{number, whole_number};
 
-#[derive(Deserialize)]
-struct Line {
-    /// In milliseconds.
-    timestamp: f64,
-    input_length: u32,
-    output_length: u32,
-    hash_ids: Vec<u64>,
-}
+const EXPECTED: &str =
+    "a request must be a JSON object with timestamp, input_length, output_length and hash_ids";
 
 impl Trace {
     /// Reads a trace in which each of `hash_ids` stands for `block_tokens` tokens.
     pub(crate) fn read(path: &Path, block_tokens: u32) -> Result<Self> {
-        let bytes =
-            std::fs::read(path).with_context(|| format!("cannot read the trace {}", path.display()))?;
-        parse(&bytes, block_tokens).with_context(|| format!("{} is not a Mooncake trace", path.display()))
+        let text = baton_core::read_text(path)
+            .with_context(|| format!("cannot read the trace {}", path.display()))?;
+        parse(&text, block_tokens).with_context(|| format!("{} is not a Mooncake trace", path.display()))
     }
 }
 
-fn parse(bytes: &[u8], block_tokens: u32) -> Result<Trace> {
-    let Ok(text) = str::from_utf8(bytes) else { bail!("it is not UTF-8 text; save it as UTF-8") };
-    let lines =
-        (1..).zip(text.trim_start_matches('\u{feff}').lines()).filter(|(_, line)| !line.trim().is_empty());
-    let records: Vec<_> = lines
-        .map(|(number, line)| record(line, block_tokens).with_context(|| format!("line {number}")))
-        .collect::<Result<_>>()?;
+fn parse(text: &str, block_tokens: u32) -> Result<Trace> {
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
+    let mut records = Vec::new();
+    while let Some(value) = values.next() {
+        match value.context(EXPECTED)? {
+            Value::Array(requests) => {
+                for request in &requests {
+                    let place = || format!("request {}", records.len() + 1);
+                    records.push(record(request, block_tokens).with_context(place)?);
+                }
+            }
+            request => {
+                let place = || format!("line {}", text[..values.byte_offset()].lines().count());
+                records.push(record(&request, block_tokens).with_context(place)?);
+            }
+        }
+    }
     ensure!(!records.is_empty(), "it holds no request");
     Ok(Trace::new(block_tokens, records))
 }
 
-fn record(line: &str, block_tokens: u32) -> Result<Record> {
-    let Line { timestamp, input_length, output_length, hash_ids } = serde_json::from_str(line).context(
-        "each line must be one JSON object with timestamp, input_length, output_length and hash_ids",
-    )?;
-    ensure!(input_length > 0, "input_length is 0; it must be at least 1");
-    ensure!(timestamp.abs() < 1e14, "timestamp is {timestamp}; it must be in milliseconds");
-    let blocks = input_length.div_ceil(block_tokens) as usize;
-    ensure!(
-        ((input_length / block_tokens) as usize..=blocks).contains(&hash_ids.len()),
-        "hash_ids has {} entries, but {input_length} tokens make {blocks} blocks of {block_tokens}; set --block-tokens",
-        hash_ids.len()
-    );
+fn record(request: &Value, block_tokens: u32) -> Result<Record> {
+    let field = |name: &str| request.get(name).with_context(|| format!("missing field `{name}`; {EXPECTED}"));
+    let length = |name: &str| -> Result<u32> {
+        let value = field(name)?;
+        whole_number(value).with_context(|| format!("{name} is {value}; it must be a whole number of tokens"))
+    };
+    let timestamp = field("timestamp")?;
+    let milliseconds = number(timestamp)
+        .and_then(|number| number.as_f64())
+        .filter(|milliseconds| milliseconds.abs() < 1e14)
+        .with_context(|| format!("timestamp is {timestamp}; it must be a number of milliseconds"))?;
+    let prompt_tokens = length("input_length")?;
+    ensure!(prompt_tokens > 0, "input_length is 0; it must be at least 1");
     // A request that was cut off before any output still had its prompt computed.
-    let output_tokens = output_length.max(1);
-    Ok(Record {
-        seconds: timestamp / 1000.0,
-        prompt_tokens: input_length,
-        output_tokens,
-        blocks: hash_ids,
-        copy: 0,
-    })
+    let output_tokens = length("output_length")?.max(1);
+
+    let ids = field("hash_ids")?.as_array().context("hash_ids must be a list")?;
+    let block_id = |id: &Value| {
+        whole_number(id).with_context(|| format!("hash_ids has {id}; an id must be an integer from 0 up"))
+    };
+    let blocks: Vec<u64> = ids.iter().map(block_id).collect::<Result<_>>()?;
+    let whole_blocks = (prompt_tokens / block_tokens) as usize;
+    let all_blocks = prompt_tokens.div_ceil(block_tokens) as usize;
+    ensure!(
+        (whole_blocks..=all_blocks).contains(&blocks.len()),
+        "hash_ids has {} entries, but {prompt_tokens} tokens make {all_blocks} blocks of {block_tokens}; set --block-tokens",
+        blocks.len()
+    );
+    Ok(Record { seconds: milliseconds / 1000.0, prompt_tokens, output_tokens, blocks, copy: 0 })
 }
 
 #[cfg(test)]
@@ -67,30 +80,37 @@ mod tests {
     const SECOND: &str =
         r#"{"timestamp": 2000, "input_length": 512, "output_length": 3, "hash_ids": [0], "note": 1}"#;
 
-    fn message(text: &str) -> String {
-        format!("{:#}", parse(text.as_bytes(), 512).unwrap_err())
-    }
-
     #[test]
-    fn a_byte_order_mark_crlf_blank_lines_and_order_change_nothing() {
-        let clean = parse(format!("{FIRST}\n{SECOND}").as_bytes(), 512).unwrap();
+    fn the_layout_the_order_and_the_spelling_of_numbers_change_nothing() {
+        let lines = format!("{FIRST}\n{SECOND}");
+        let clean = parse(&lines, 512).unwrap();
         let expected =
             Record { seconds: 1.5, prompt_tokens: 512, output_tokens: 3, blocks: vec![0], copy: 0 };
         assert_eq!((clean.records.len(), &clean.records[1]), (2, &expected));
-        let untidy = format!("\u{feff}{SECOND}\r\n\r\n  \r\n{FIRST}\r\n");
-        assert_eq!(parse(untidy.as_bytes(), 512).unwrap(), clean);
+        for untidy in [
+            format!("{SECOND}\r\n\r\n  \r\n{FIRST}\r\n"),
+            format!("[\n  {FIRST},\n  {SECOND}\n]\n"),
+            lines.replace(", ", ",\n"),
+            lines.replace("600", "600.0").replace("[0, 1]", "[0.0, 1.0]").replace("2000", "2e3"),
+            lines.replace("600", "\"600\"").replace("500", "\"500.0\""),
+        ] {
+            assert_eq!(parse(&untidy, 512).unwrap(), clean, "{untidy}");
+        }
     }
 
     #[test]
-    fn an_error_names_the_line_and_the_cause() {
-        let missing = message(&format!("{FIRST}\n\n{{\"timestamp\": 1}}"));
-        assert!(
-            missing.starts_with("line 3: ") && missing.contains("missing field `input_length`"),
-            "{missing}"
-        );
-        assert!(
-            message(&FIRST.replace("600", "6000")).contains("has 2 entries, but 6000 tokens make 12 blocks")
-        );
-        assert_eq!(message("\n"), "it holds no request");
+    fn an_error_names_the_place_and_the_cause() {
+        for (text, expected) in [
+            (format!("{FIRST}\n\n{{\"timestamp\": 1}}"), "line 3: missing field `input_length`"),
+            (format!("[{SECOND}, {}]", FIRST.replace("600", "600.5")), "request 2: input_length is 600.5"),
+            (format!("{FIRST}\n{{\"timestamp\" 1}}"), "at line 2"),
+            (FIRST.replace("600", "6000"), "has 2 entries, but 6000 tokens make 12 blocks"),
+            (FIRST.replace("[0, 1]", "[0, 1e17]"), "hash_ids has 1e"),
+            ("\n".to_owned(), "it holds no request"),
+            ("[]".to_owned(), "it holds no request"),
+        ] {
+            let message = format!("{:#}", parse(&text, 512).unwrap_err());
+            assert!(message.contains(expected), "{message}");
+        }
     }
 }

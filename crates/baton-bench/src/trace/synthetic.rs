@@ -17,25 +17,34 @@ pub(crate) enum Shape {
     Documents,
     /// One 8,000-token prefix before every prompt.
     HotPrefix,
-    /// Prompts of widely varying length that share nothing.
+    /// Prompts of widely varying length that share empty.
     Unshared,
 }
 
 /// A prefix that later prompts can extend.
 #[derive(Clone, Default)]
-struct Text {
+struct Prefix {
     tokens: u32,
     blocks: Vec<u64>,
 }
 
-struct Writer {
+/// A distribution of lengths in tokens.
+#[derive(Clone, Copy)]
+struct LogNormal {
+    median: f64,
+    /// The standard deviation of the length's logarithm.
+    sigma: f64,
+}
+
+/// Draws lengths, and gives each new block an id of its own.
+struct Generator {
     random: StdRng,
     last_block: u64,
 }
 
-impl Writer {
-    /// A log-normal length, cut off at 20 medians.
-    fn length(&mut self, median: f64, sigma: f64) -> u32 {
+impl Generator {
+    /// Draws a length of at most 20 medians.
+    fn length(&mut self, LogNormal { median, sigma }: LogNormal) -> u32 {
         let normal =
             (2.0 * self.exponential()).sqrt() * (std::f64::consts::TAU * self.random.random::<f64>()).cos();
         (median * (sigma * normal).exp()).clamp(1.0, 20.0 * median) as u32
@@ -45,63 +54,72 @@ impl Writer {
         -(1.0 - self.random.random::<f64>()).ln()
     }
 
-    fn extend(&mut self, text: &Text, more: u32) -> Text {
-        let tokens = text.tokens + more;
-        let mut blocks = text.blocks[..(text.tokens / BLOCK_TOKENS) as usize].to_vec();
+    /// Adds `more` new tokens. The prefix's last, partial block gets a new id, since its content changes.
+    fn extend(&mut self, prefix: &Prefix, more: u32) -> Prefix {
+        let tokens = prefix.tokens + more;
+        let mut blocks = prefix.blocks[..(prefix.tokens / BLOCK_TOKENS) as usize].to_vec();
         blocks.resize_with(tokens.div_ceil(BLOCK_TOKENS) as usize, || {
             self.last_block += 1;
             self.last_block
         });
-        Text { tokens, blocks }
+        Prefix { tokens, blocks }
     }
 
-    fn extend_by_about(&mut self, text: &Text, median: f64, sigma: f64) -> Text {
-        let more = self.length(median, sigma);
-        self.extend(text, more)
+    fn extend_by_about(&mut self, prefix: &Prefix, length: LogNormal) -> Prefix {
+        let more = self.length(length);
+        self.extend(prefix, more)
     }
 }
 
 impl Trace {
-    /// The same trace for the same arguments, at ten requests a second.
+    /// Makes up a trace with ten requests a second. The same arguments always give the same trace.
     pub(crate) fn synthetic(shape: Shape, requests: usize) -> Self {
-        let writer = &mut Writer { random: StdRng::seed_from_u64(1), last_block: 0 };
-        let nothing = Text::default();
+        let generator = &mut Generator { random: StdRng::seed_from_u64(1), last_block: 0 };
+        let empty = Prefix::default();
         let prefixes: Vec<_> = match shape {
-            Shape::Chat => vec![writer.extend(&nothing, 1000)],
-            Shape::Documents => {
-                (0..DOCUMENTS).map(|_| writer.extend_by_about(&nothing, 16_000.0, 0.6)).collect()
-            }
-            Shape::HotPrefix => vec![writer.extend(&nothing, 8000)],
-            Shape::Unshared => vec![nothing],
+            Shape::Chat => vec![generator.extend(&empty, 1000)],
+            Shape::Documents => (0..DOCUMENTS)
+                .map(|_| generator.extend_by_about(&empty, LogNormal { median: 16_000.0, sigma: 0.6 }))
+                .collect(),
+            Shape::HotPrefix => vec![generator.extend(&empty, 8000)],
+            Shape::Unshared => vec![empty],
         };
         // Conversations that wait for their next turn.
-        let mut open: Vec<Text> = Vec::new();
+        let mut conversations: Vec<Prefix> = Vec::new();
         let mut seconds = 0.0;
         let record = |_| {
-            seconds += writer.exponential() / REQUESTS_PER_SECOND;
+            seconds += generator.exponential() / REQUESTS_PER_SECOND;
             let (prompt, output_tokens) = match shape {
                 Shape::Chat => {
-                    let turn = writer.random.random_range(0..400);
-                    let history =
-                        if turn < open.len() { open.swap_remove(turn) } else { prefixes[0].clone() };
-                    let (prompt, output) =
-                        (writer.extend_by_about(&history, 300.0, 1.2), writer.length(200.0, 0.7));
-                    if writer.random.random_bool(0.85) {
-                        open.push(writer.extend(&prompt, output));
+                    let turn = generator.random.random_range(0..400);
+                    let history = if turn < conversations.len() {
+                        conversations.swap_remove(turn)
+                    } else {
+                        prefixes[0].clone()
+                    };
+                    let prompt = generator.extend_by_about(&history, LogNormal { median: 300.0, sigma: 1.2 });
+                    let output = generator.length(LogNormal { median: 200.0, sigma: 0.7 });
+                    if generator.random.random_bool(0.85) {
+                        conversations.push(generator.extend(&prompt, output));
                     }
                     (prompt, output)
                 }
                 Shape::Documents => {
                     // The chance of a document falls as one over its rank.
-                    let rank = (DOCUMENTS as f64 + 1.0).powf(writer.random.random()) as usize - 1;
-                    (writer.extend_by_about(&prefixes[rank], 100.0, 0.5), writer.length(80.0, 0.6))
+                    let rank = (DOCUMENTS as f64 + 1.0).powf(generator.random.random()) as usize - 1;
+                    (
+                        generator.extend_by_about(&prefixes[rank], LogNormal { median: 100.0, sigma: 0.5 }),
+                        generator.length(LogNormal { median: 80.0, sigma: 0.6 }),
+                    )
                 }
-                Shape::HotPrefix => {
-                    (writer.extend_by_about(&prefixes[0], 500.0, 0.8), writer.length(100.0, 0.6))
-                }
-                Shape::Unshared => {
-                    (writer.extend_by_about(&prefixes[0], 2000.0, 1.0), writer.length(150.0, 0.8))
-                }
+                Shape::HotPrefix => (
+                    generator.extend_by_about(&prefixes[0], LogNormal { median: 500.0, sigma: 0.8 }),
+                    generator.length(LogNormal { median: 100.0, sigma: 0.6 }),
+                ),
+                Shape::Unshared => (
+                    generator.extend_by_about(&prefixes[0], LogNormal { median: 2000.0, sigma: 1.0 }),
+                    generator.length(LogNormal { median: 150.0, sigma: 0.8 }),
+                ),
             };
             Record { seconds, prompt_tokens: prompt.tokens, output_tokens, blocks: prompt.blocks, copy: 0 }
         };

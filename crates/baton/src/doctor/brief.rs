@@ -38,7 +38,7 @@ pub(super) fn kernel_sets() -> Vec<Finding> {
     KernelSet::supported().map(check).collect()
 }
 
-/// Returns whether all is well.
+/// Prints the findings, and returns whether all of them passed.
 fn print(findings: impl IntoIterator<Item = Finding>) -> bool {
     let mut is_sound = true;
     for Finding { subject, outcome } in findings {

@@ -3,15 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use baton_bench::planning::{DeviceKind, ModelCosts, gibibytes, usable_card_bytes};
 use baton_check::{Baseline, Driver, Finding, Trial};
 use baton_cpu::{Cpu, CpuOptions, KernelSet, MachineLimits};
 use baton_cuda::{Cuda, Options};
 use baton_model::{Checkpoint, ModelExecutor, Profile, Program};
 use serde::Serialize;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
-
-/// About what steps need beside the weights and the pool, at the largest batches of a large model.
-const WORKSPACE_BYTES: usize = 4 << 30;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub(super) enum DeviceChoice {
@@ -23,7 +21,7 @@ pub(super) enum DeviceChoice {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Device {
     Cpu(KernelSet),
-    /// On the cards from the first on. The number of ranks is set for each use.
+    /// The machine's first cards. Each call says how many ranks it needs.
     Cuda(Options),
 }
 
@@ -31,13 +29,13 @@ pub(super) enum Device {
 pub(super) struct Loaded {
     pub(super) executor: ModelExecutor,
     pub(super) profile: Profile,
-    /// Where a GPU's matmuls depend on the batch, if they do.
+    /// Set if a GPU's matmul gives a row other bits in another batch. It says which matmul.
     pub(super) variance: Option<String>,
-    /// Two loads that have the same one promise the same bits.
+    /// Two loaded models with the same fingerprint promise the same bits.
     pub(super) fingerprint: Option<String>,
 }
 
-/// The most that the device can do.
+/// The device's measured peak rates.
 #[derive(Clone, Copy, Serialize)]
 pub(super) struct Limits {
     pub(super) bytes_per_second: f64,
@@ -48,7 +46,7 @@ pub(super) struct Limits {
 }
 
 impl Device {
-    /// Chooses as a worker does. One wait for a card may last `stuck_after`.
+    /// Chooses the device as a worker does. A wait for a card fails after `stuck_after`.
     pub(super) fn new(choice: DeviceChoice, stuck_after: Duration) -> Self {
         let is_cuda =
             choice == DeviceChoice::Cuda || choice == DeviceChoice::Auto && baton_cuda::sees_a_card();
@@ -63,9 +61,16 @@ impl Device {
         if let Self::Cuda(options) = self { Self::Cuda(Options { graphs: false, ..options }) } else { self }
     }
 
-    /// What a worker takes as `--device`.
-    pub(super) fn flag(self) -> &'static str {
-        if let Self::Cpu(_) = self { "cpu" } else { "cuda" }
+    pub(super) fn kind(self) -> DeviceKind {
+        if let Self::Cpu(_) = self { DeviceKind::Cpu } else { DeviceKind::Cuda }
+    }
+
+    /// The free memory of the first GPU, or of the host.
+    pub(super) fn free_bytes(self) -> Result<usize> {
+        match self {
+            Self::Cpu(_) => free_host_bytes(),
+            Self::Cuda(options) => Ok(cuda(options, 1)?.free_bytes()?),
+        }
     }
 
     /// Fails if a worker of this many ranks could not start here.
@@ -85,17 +90,19 @@ impl Device {
         kv_tokens: usize,
         copies: usize,
     ) -> Result<()> {
-        let shard = &model.program().shards(ranks)?[0];
-        let weights = shard.weight_bytes();
-        let pool = shard.cache.pool_pages(kv_tokens) * shard.cache.page_bytes;
-        let of_rank = weights + pool + weights.min(WORKSPACE_BYTES);
-        let (needed, free) = match self {
-            Self::Cpu(_) => (copies * ranks * of_rank, free_host_bytes()?),
-            // A worker leaves a twenty-fourth of the card free.
-            Self::Cuda(options) => (copies * of_rank, cuda(options, 1)?.free_bytes()? / 24 * 23),
+        let costs = ModelCosts::new(model, ranks)?;
+        let rank_bytes = costs.rank_fixed_bytes() + costs.rank_pool_bytes(kv_tokens);
+        let free = self.free_bytes()? as u64;
+        let (needed, usable) = match self {
+            Self::Cpu(_) => ((copies * ranks) as u64 * rank_bytes, free),
+            Self::Cuda(_) => (copies as u64 * rank_bytes, usable_card_bytes(free)),
         };
-        let [needs, has] = [needed, free].map(|bytes| bytes as f64 / f64::from(1 << 30));
-        ensure!(needed <= free, "it needs about {needs:.1} GiB of memory, and {has:.1} GiB are free");
+        ensure!(
+            needed <= usable,
+            "it needs about {:.1} GiB of memory, and {:.1} GiB are free",
+            gibibytes(needed),
+            gibibytes(usable)
+        );
         Ok(())
     }
 
@@ -103,7 +110,8 @@ impl Device {
         match self {
             Self::Cpu(kernels) => {
                 let cpu = cpu(kernels, ranks)?;
-                let (profile, fingerprint) = (cpu.profile().clone(), Some(cpu.fingerprint()));
+                let profile = cpu.profile().clone();
+                let fingerprint = Some(cpu.fingerprint());
                 let executor =
                     ModelExecutor::start(model, ranks, Some(kv_tokens), move |program| cpu.device(program))?;
                 Ok(Loaded { executor, profile, variance: None, fingerprint })
@@ -129,7 +137,7 @@ impl Device {
         Ok(Driver::new(self.load(model, ranks, Baseline::KV_TOKENS)?.executor, model.program()))
     }
 
-    /// Checks each kernel that one of a model's probes needs.
+    /// Checks each kernel of `probe`, which is a one-layer program cut from a model.
     pub(super) fn check_kernels(self, probe: &Program) -> Result<Vec<Finding>> {
         Ok(match self {
             Self::Cpu(kernels) => {
@@ -140,18 +148,20 @@ impl Device {
         })
     }
 
-    /// The sizes of step up to `most` that take paths of their own: a GPU's buckets, and on a CPU also
-    /// every height of tile.
+    /// The sizes of step, up to `most`, that each run different code: a GPU's batch buckets, and on a CPU also
+    /// every number of rows in a tile.
     pub(super) fn step_sizes(self, most: u32) -> Vec<usize> {
         let smallest = if let Self::Cpu(_) = self { 1..=16 } else { 1..=1 };
         let mut sizes: Vec<usize> = smallest.chain(baton_cuda::buckets(most as usize)).collect();
-        sizes.iter_mut().for_each(|size| *size = (*size).min(most as usize));
+        for size in &mut sizes {
+            *size = (*size).min(most as usize);
+        }
         sizes.sort_unstable();
         sizes.dedup();
         sizes
     }
 
-    /// Those of all `ranks` together.
+    /// Measures the peak rates of all `ranks` together.
     pub(super) fn measure_limits(self, ranks: usize) -> Result<Limits> {
         Ok(match self {
             Self::Cpu(kernels) => {
@@ -164,7 +174,8 @@ impl Device {
                 }
             }
             Self::Cuda(options) => {
-                let (card, cards) = (cuda(options, 1)?.measure_peaks()?, ranks as f64);
+                let card = cuda(options, 1)?.measure_peaks()?;
+                let cards = ranks as f64;
                 Limits {
                     bytes_per_second: cards * card.bytes_per_second,
                     flops_per_second: cards * card.flops_per_second,

@@ -16,16 +16,17 @@ use super::{Args, flag_value};
 /// How many lines of standard error a failure shows.
 const LOG_LINES: usize = 12;
 /// A process that is stuck in the driver may not end even when it is killed.
-const EXIT_PATIENCE: Duration = Duration::from_secs(10);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) async fn run(stage: Stage, args: &Args, report: &mut StageReport) -> Result<()> {
     let mut child = command(stage, args)?.spawn().context("cannot start a stage's process")?;
     let mut events = BufReader::new(child.stdout.take().context("a stage has no output")?).split(b'\n');
     let mut errors = BufReader::new(child.stderr.take().context("a stage has no output")?).split(b'\n');
-    let patience = args.patience();
-    let (mut deadline, mut log) = (Instant::now() + patience, VecDeque::new());
+    let check_timeout = args.check_timeout();
+    let mut deadline = Instant::now() + check_timeout;
+    let mut log = VecDeque::new();
 
-    // Each pipe is read to its end. The stage's workers share the second, and exit soon after the stage.
+    // Both pipes are read to their end. The stage's workers share its standard error, and exit soon after it.
     let is_stuck = loop {
         let line = tokio::select! {
             line = next_line(&mut events, &mut errors) => line,
@@ -35,7 +36,7 @@ pub(super) async fn run(stage: Stage, args: &Args, report: &mut StageReport) -> 
         match serde_json::from_slice(&line) {
             Ok(event) => {
                 report.add(event);
-                deadline = Instant::now() + patience;
+                deadline = Instant::now() + check_timeout;
             }
             // NVIDIA's libraries also write to standard output.
             Err(_) => log.push_back(String::from_utf8_lossy(&line).into_owned()),
@@ -49,10 +50,10 @@ pub(super) async fn run(stage: Stage, args: &Args, report: &mut StageReport) -> 
     if is_stuck {
         child.start_kill().ok();
     }
-    match timeout(EXIT_PATIENCE, child.wait()).await {
+    match timeout(EXIT_TIMEOUT, child.wait()).await {
         _ if is_stuck => {
             report.cut_short(format!(
-                "it did not end in {patience:?}; if it is only slow, raise --stuck-seconds"
+                "it did not end in {check_timeout:?}; if it is only slow, raise --stuck-seconds"
             ));
         }
         Ok(Ok(status)) if status.success() => {}

@@ -1,8 +1,9 @@
 //! The models that the stages run. All have random weights, so only their shapes matter.
 
 use anyhow::{Context, Result};
+use baton_bench::planning::Quantize;
 use baton_model::{Checkpoint, ModelOptions};
-use baton_quant::{KvEncoding, Scheme};
+use baton_quant::KvEncoding;
 use tempfile::TempDir;
 
 use super::flag_value;
@@ -18,18 +19,18 @@ macro_rules! built_in {
     };
 }
 
-/// The widths and the vocabulary of these are no multiples of the usual tiles. The first is a plain transformer,
-/// and each of the others has another way of keeping a sequence.
+/// A plain transformer, two with recurrent layers and one with latent attention. Their widths and vocabularies are
+/// not multiples of the kernels' tile sizes, so that partial tiles are tested.
 const SMALL_SHAPES: [BuiltIn; 4] =
     [built_in!("small"), built_in!("small-delta"), built_in!("small-mamba"), built_in!("small-latent")];
 
 /// An encoder of text, and two models with an encoder of images whose heads are padded to a multiple of 16.
 const ENCODER_SHAPES: [BuiltIn; 3] =
     [built_in!("small-bert"), built_in!("small-gemma3"), built_in!("small-qwen3-vl")];
-/// A shape with a tower takes images only if it has this file. Qwen's tiles then have up to 16 tokens.
+/// A model with an image encoder takes images only if it has this file. It limits Qwen's images to 16 tokens.
 const PREPROCESSOR_CONFIG: &str = r#"{"max_pixels": 1024}"#;
 
-/// From the smallest up.
+/// The shapes of published models, from the smallest up.
 const REAL_SHAPES: [BuiltIn; 8] = [
     built_in!("granite-4.0-h-350m"),
     built_in!("qwen3.5-0.8b"),
@@ -48,15 +49,8 @@ pub(super) struct Storage {
     #[arg(long, requires = "model")]
     quantize: Option<Quantize>,
     /// The size of cached keys and values
-    #[arg(long, requires = "deep", default_value = "16")]
+    #[arg(long, requires = "with_model", default_value = "16")]
     kv_bits: KvBits,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Quantize {
-    Int8,
-    Int4,
-    Fp8,
 }
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
@@ -69,62 +63,74 @@ enum KvBits {
 }
 
 impl Storage {
-    /// As a worker or another doctor takes them.
+    /// The flags that pass these settings on to a worker, or to a stage's process.
     pub(super) fn flags(self) -> impl Iterator<Item = String> {
-        let quantize = self.quantize.map(|scheme| format!("--quantize={}", flag_value(&scheme)));
+        let quantize = self.quantize.map(|scheme| format!("--quantize={scheme}"));
         quantize.into_iter().chain([format!("--kv-bits={}", flag_value(&self.kv_bits))])
     }
 
-    /// The same for a built-in shape that the user did not name. If that refuses `--kv-bits 8`, it keeps 16 bits.
-    pub(super) fn for_shape(self, name: &str) -> Self {
-        if Model::open(name, self).is_ok() { self } else { Self { kv_bits: KvBits::Sixteen, ..self } }
-    }
-
-    fn options(self, source: &str) -> ModelOptions {
+    pub(super) fn options(self, location: &str) -> ModelOptions {
         ModelOptions {
             random_weights: true,
-            quantize: self.quantize.map(|quantize| match quantize {
-                Quantize::Int8 => Scheme::Int8,
-                Quantize::Int4 => Scheme::Int4,
-                Quantize::Fp8 => Scheme::Fp8,
-            }),
+            quantize: self.quantize.map(Into::into),
             kv_encoding: match self.kv_bits {
                 KvBits::Sixteen => KvEncoding::Bf16,
                 KvBits::Eight => KvEncoding::Int8,
             },
-            ..ModelOptions::new(source)
+            ..ModelOptions::new(location)
         }
     }
 }
 
-pub(super) struct Model {
-    pub(super) name: String,
+/// Where the config of a model is.
+pub(super) struct ModelSource {
     /// What a worker takes as `--model`.
-    pub(super) source: String,
-    pub(super) storage: Storage,
-    pub(super) checkpoint: Checkpoint,
-    /// Holds a built-in shape's config.json.
+    pub(super) location: String,
+    /// The temporary folder that holds a built-in shape's config.json. Dropping it deletes the folder.
     _folder: Option<TempDir>,
 }
 
-impl Model {
-    /// Deep enough for one layer's results to pass through another, and quick at any width.
-    pub(super) fn two_layers(&self) -> Checkpoint {
-        self.checkpoint.first_layers(2)
+impl ModelSource {
+    /// `name` is a built-in shape, or else what a worker takes as `--model`.
+    pub(super) fn new(name: &str) -> Result<Self> {
+        let mut shapes = SMALL_SHAPES.iter().chain(&ENCODER_SHAPES).chain(&REAL_SHAPES);
+        let Some(shape) = shapes.find(|shape| shape.name == name) else {
+            return Ok(Self { location: name.to_owned(), _folder: None });
+        };
+        let folder = write_config(shape).context("cannot write to the temporary folder; set TMPDIR")?;
+        Ok(Self { location: folder.path().to_string_lossy().into_owned(), _folder: Some(folder) })
     }
+}
 
+/// A model's shape with random weights.
+pub(super) struct TestModel {
+    pub(super) name: String,
+    pub(super) source: ModelSource,
+    pub(super) storage: Storage,
+    pub(super) checkpoint: Checkpoint,
+}
+
+impl TestModel {
     /// `name` is a built-in shape, or else what a worker takes as `--model`.
     pub(super) fn open(name: &str, storage: Storage) -> Result<Self> {
-        let built_in =
-            SMALL_SHAPES.iter().chain(&ENCODER_SHAPES).chain(&REAL_SHAPES).find(|shape| shape.name == name);
-        let folder = built_in
-            .map(write_config)
-            .transpose()
-            .context("cannot write to the temporary folder; set TMPDIR")?;
-        let source =
-            folder.as_ref().map_or(name.into(), |folder| folder.path().to_string_lossy().into_owned());
-        let checkpoint = Checkpoint::open(&storage.options(&source))?;
-        Ok(Self { name: name.to_owned(), source, storage, checkpoint, _folder: folder })
+        let source = ModelSource::new(name)?;
+        let checkpoint = Checkpoint::open(&storage.options(&source.location))?;
+        Ok(Self { name: name.to_owned(), source, storage, checkpoint })
+    }
+
+    /// Opens a built-in shape that the user did not name. If the shape refuses `--kv-bits 8`, it keeps 16 bits.
+    pub(super) fn open_unnamed(name: &str, storage: Storage) -> Result<Self> {
+        match Self::open(name, storage) {
+            Err(_) if matches!(storage.kv_bits, KvBits::Eight) => {
+                Self::open(name, Storage { kv_bits: KvBits::Sixteen, ..storage })
+            }
+            opened => opened,
+        }
+    }
+
+    /// Two layers are enough for one layer's results to pass through another, and are quick at any width.
+    pub(super) fn two_layers(&self) -> Checkpoint {
+        self.checkpoint.first_layers(2)
     }
 }
 
@@ -137,7 +143,7 @@ pub(super) fn encoder_shapes() -> impl Iterator<Item = &'static str> {
     ENCODER_SHAPES.iter().map(|shape| shape.name)
 }
 
-/// The shapes that only a GPU runs unasked. A CPU would take far too long over them.
+/// The shapes that run by default only on a GPU, since a CPU would take far too long over them.
 pub(super) fn real_shapes() -> impl Iterator<Item = &'static str> {
     REAL_SHAPES.iter().map(|shape| shape.name)
 }

@@ -1,4 +1,4 @@
-//! What the stages find: the events that they log, and the report that those add up to.
+//! What the stages find: the events that they log, and the report that is built from the events.
 
 use std::fmt::{self, Display};
 use std::io::Write;
@@ -8,11 +8,9 @@ use baton_check::Finding;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::flag_value;
-use super::stages::Stage;
 use crate::run::say;
 
-/// A stage's is the greatest of its checks'.
+/// The result of a check or of a stage. A stage's outcome is the last in this order that any of its checks has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Outcome {
@@ -63,7 +61,7 @@ impl Event {
     }
 }
 
-/// Where a stage says what it does.
+/// A stage reports its checks to this.
 pub(super) struct Log<'a> {
     sink: &'a mut dyn FnMut(Event),
     /// The model that the next checks are about.
@@ -82,7 +80,7 @@ impl<'a> Log<'a> {
         (self.sink)(Event::Began(subject));
     }
 
-    /// Logs only a failure. It is for what later checks need, such as a loaded model.
+    /// Runs a step that later checks need, such as loading a model. Only its failure is logged as a check.
     pub(super) fn prepare<T, E: Display>(
         &mut self,
         name: &str,
@@ -92,14 +90,14 @@ impl<'a> Log<'a> {
         work().inspect_err(|error| self.end(name, Outcome::Failed, format!("{error:#}"), Value::Null)).ok()
     }
 
-    /// `work` says what it found.
+    /// Runs a check. `work` returns what it found, in words.
     pub(super) fn check<E: Display>(&mut self, name: &str, work: impl FnOnce() -> Result<String, E>) {
         if let Some(detail) = self.prepare(name, work) {
             self.end(name, Outcome::Passed, detail, Value::Null);
         }
     }
 
-    /// A passed check, with its figures for programs to read.
+    /// Logs a passed check, with its figures for programs to read.
     pub(super) fn measured(&mut self, name: &str, figures: &(impl Display + Serialize)) {
         self.end(
             name,
@@ -109,6 +107,7 @@ impl<'a> Log<'a> {
         );
     }
 
+    /// Logs checks that have already run.
     pub(super) fn found(&mut self, findings: impl IntoIterator<Item = Finding>) {
         for Finding { subject, outcome } in findings {
             self.check(&subject, || outcome);
@@ -142,6 +141,7 @@ pub(super) struct StageReport {
     /// The last lines that a failed stage's process, and its workers, wrote to standard error.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) log: Vec<String>,
+    /// The check that began last, which gets the blame for a crash or a hang.
     #[serde(skip)]
     running: Subject,
     #[serde(skip)]
@@ -152,11 +152,10 @@ pub(super) struct StageReport {
 }
 
 impl StageReport {
-    /// Each check is printed as it ends: to standard error if the output is kept for `json`.
-    pub(super) fn start(stage: Stage, json: bool) -> Self {
+    /// Prints the stage's name, and later each check as it ends. With `json`, that goes to standard error.
+    pub(super) fn start(name: String, json: bool) -> Self {
         let print: fn(&dyn Display) =
             if json { |line| _ = writeln!(std::io::stderr(), "{line}") } else { |line| say(line) };
-        let name = flag_value(&stage);
         print(&name);
         Self {
             name,
@@ -173,7 +172,10 @@ impl StageReport {
 
     pub(super) fn add(&mut self, event: Event) {
         let check = match event {
-            Event::Began(subject) => return self.running = subject,
+            Event::Began(subject) => {
+                self.running = subject;
+                return;
+            }
             Event::Ended(check) => check,
         };
         let text = check.to_string().replace('\n', "\n          ");
@@ -195,7 +197,9 @@ impl StageReport {
         if self.outcome != Outcome::Failed {
             self.log.clear();
         }
-        self.log.iter().for_each(|line| (self.print)(&format_args!("  | {line}")));
+        for line in &self.log {
+            (self.print)(&format_args!("  | {line}"));
+        }
         (self.print)(&"");
         self
     }

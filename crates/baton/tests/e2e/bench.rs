@@ -63,3 +63,24 @@ async fn simulate_replays_a_trace_file_and_says_that_it_is_simulated() {
         "Baton follows the prefix, and round-robin does not"
     );
 }
+
+#[tokio::test]
+async fn simulate_sizes_a_fleet_from_the_rates_that_the_doctor_measured() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    let model = format!("--model {}", tiny("llama"));
+    let report = run(folder, &format!("doctor --device cpu --stage steps {model} --json")).await.unwrap();
+    std::fs::write(folder.join("doctor.json"), report).unwrap();
+    let request = |time| {
+        format!(r#"{{"timestamp": {time}, "input_length": 32.0, "output_length": 5, "hash_ids": [{time}]}}"#)
+    };
+    std::fs::write(folder.join("trace.json"), format!("[{}, {}]", request(0), request(9000))).unwrap();
+
+    // No machine is slow enough to miss this goal.
+    let flags =
+        "--measured doctor.json --goal-first-token 1000000 --helm-values values.yaml --html plot.html";
+    let printed = run(folder, &format!("simulate trace.json {model} {flags}")).await.unwrap();
+    assert!(printed.contains("the smallest fleet is 1 worker of"), "{printed}");
+    let written = |name| std::fs::read_to_string(folder.join(name)).unwrap();
+    assert!(written("values.yaml").contains("device: cpu") && written("plot.html").contains("<svg"));
+}

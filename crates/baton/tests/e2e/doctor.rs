@@ -1,11 +1,11 @@
-//! `baton doctor --thorough`, on the CPU and on the emulator, sound and with planted faults.
+//! `baton doctor --thorough`, on the CPU and on the emulator, sound and with planted faults; and `--model` alone.
 
 use serde_json::Value;
 
 use crate::cuda::emulator::{Environment, LIBRARIES, environment};
 use crate::process::{baton, run, tiny};
 
-const STAGES: [&str; 7] = ["libraries", "kernels", "bits", "pages", "serving", "ranks", "speed"];
+const STAGES: [&str; 8] = ["libraries", "kernels", "bits", "pages", "serving", "ranks", "speed", "steps"];
 
 /// Returns the report's stages, after checking that the exit status agrees with them.
 async fn doctor(flags: &[&str], environment: Environment) -> Vec<Value> {
@@ -22,7 +22,7 @@ async fn on_emulator(flags: &[&str], settings: &[(&str, &str)]) -> Vec<Value> {
     doctor(flags, environment(&LIBRARIES, settings)).await
 }
 
-fn assert_outcomes(stages: &[Value], expected: [&str; 7]) {
+fn assert_outcomes(stages: &[Value], expected: [&str; 8]) {
     let found: Vec<_> = stages.iter().map(|stage| [&stage["name"], &stage["outcome"]]).collect();
     let expected: Vec<_> = STAGES.into_iter().zip(expected).map(<[&str; 2]>::from).collect();
     assert_eq!(serde_json::json!(found), serde_json::json!(expected), "{stages:#?}");
@@ -50,7 +50,7 @@ fn assert_measured(speed: &Value, attention: &str) {
 #[tokio::test]
 async fn every_stage_passes_on_the_cpu() {
     let stages = doctor(&["--device=cpu"], Vec::new()).await;
-    assert_outcomes(&stages, ["passed"; 7]);
+    assert_outcomes(&stages, ["passed"; 8]);
     assert_measured(&stages[6], "attention");
 }
 
@@ -66,7 +66,7 @@ async fn the_kernels_of_every_hybrid_and_latent_family_pass_on_the_cpu() {
 async fn every_stage_passes_on_the_emulator() {
     // A loaded machine must not make a check look stuck.
     let stages = on_emulator(&["--stuck-seconds=1200", "--model=small"], &[]).await;
-    assert_outcomes(&stages, ["passed"; 7]);
+    assert_outcomes(&stages, ["passed"; 8]);
     assert_measured(&stages[6], "attend_");
     assert!(checks(&stages[0])[0]["detail"].as_str().unwrap().ends_with("/emulator.so"));
 }
@@ -122,7 +122,7 @@ async fn a_planted_fault_fails_its_stage_with_the_kernel_the_shape_and_the_value
 async fn a_crash_or_a_hang_hides_no_later_stage() {
     let overrun = [("REPLACE", "four < args.fours"), ("WITH", "four <= args.fours")];
     let stages = on_emulator(&[], &overrun).await;
-    assert_outcomes(&stages, ["failed"; 7]);
+    assert_outcomes(&stages, ["failed"; 8]);
     let reason = stages[1]["reason"].as_str().unwrap();
     assert!(
         reason.starts_with("small, one layer, kernel by kernel: ") && reason.contains("SIGSEGV"),
@@ -130,7 +130,7 @@ async fn a_crash_or_a_hang_hides_no_later_stage() {
     );
 
     let stages = on_emulator(&["--stuck-seconds=1"], &[("FAULT", "hung-driver")]).await;
-    assert_outcomes(&stages, ["failed"; 7]);
+    assert_outcomes(&stages, ["failed"; 8]);
     assert!(stages[6]["reason"].as_str().unwrap().contains("it did not end in 1s"), "{stages:#?}");
 }
 
@@ -143,7 +143,9 @@ async fn a_stage_that_cannot_run_is_skipped_with_the_reason() {
     );
 
     let stages = on_emulator(&["--device=cuda"], &[("CARDS", "0")]).await;
-    assert_outcomes(&stages, ["failed", "skipped", "skipped", "skipped", "skipped", "skipped", "skipped"]);
+    let mut outcomes = ["skipped"; 8];
+    outcomes[0] = "failed";
+    assert_outcomes(&stages, outcomes);
     assert!(stages.iter().all(|stage| stage["reason"].as_str().unwrap().contains("sees no GPU")));
 }
 
@@ -151,7 +153,7 @@ async fn a_stage_that_cannot_run_is_skipped_with_the_reason() {
 async fn weights_and_the_cache_can_be_quantized() {
     let stages =
         doctor(&["--device=cpu", "--model=small", "--quantize=int4", "--kv-bits=8"], Vec::new()).await;
-    assert_outcomes(&stages, ["passed"; 7]);
+    assert_outcomes(&stages, ["passed"; 8]);
     let [limits, one_stream, ..] = checks(&stages[6]) else { panic!("{stages:#?}") };
     let figure = |check: &Value, name: &str| check["figures"][name].as_f64().unwrap();
     let bandwidth = figure(one_stream, "bandwidth_share") * figure(limits, "bytes_per_second");
@@ -177,4 +179,26 @@ async fn a_config_gives_the_shape_and_a_missing_one_is_an_error() {
     let (succeeded, _, errors) =
         run(baton(&["doctor", "--thorough", "--model=./absent/config.json"]), "").await;
     assert!(!succeeded && errors.contains("./absent/config.json"), "{errors}");
+}
+
+#[tokio::test]
+async fn a_model_alone_is_judged_from_its_config() {
+    let judge = async |flags: &[&str]| run(baton(&[&["doctor"], flags].concat()), "").await;
+    let (succeeded, output, _) = judge(&["--model=llama-3.1-8b", "--json"]).await;
+    let report: Value = serde_json::from_str(&output).unwrap();
+    let splits = report["splits"].as_array().unwrap();
+    assert!(succeeded && splits.iter().map(|split| &split["ranks"]).eq(&[1, 2, 4, 8, 16]), "{output}");
+    // The model has 8.03 billion weights of two bytes, and 128 KiB of KV for each token.
+    assert_eq!(splits[0]["weight_bytes"].as_u64().unwrap() / 10_000_000, 1606);
+    assert_eq!(splits[1]["context_bytes"], report["context_tokens"].as_u64().unwrap() * (64 << 10));
+
+    for (flags, is_supported, words) in [
+        (&["--model=small-bert"][..], true, "is supported: bert, for embeddings"),
+        (&["--model=small-gemma3", "--quantize=int8"], true, "for generation with images"),
+        (&["--model=llama-3.1-8b", "--tensor-parallel=3"], false, "is not supported: --tensor-parallel is 3"),
+        (&["--model=small-latent", "--kv-bits=8"], false, "is not supported: --kv-bits 8"),
+    ] {
+        let (succeeded, output, errors) = judge(flags).await;
+        assert!(succeeded == is_supported && output.contains(words), "{output}{errors}");
+    }
 }

@@ -1,4 +1,4 @@
-//! A router's `Generate`.
+//! Sends requests to a router's gRPC method `Generate`.
 
 use anyhow::{Context, Result};
 use baton_client::v1::inference_client::InferenceClient;
@@ -38,9 +38,10 @@ impl Grpc {
             match event {
                 Event::Delta(delta) => on_tokens(delta.token_ids.len() as u64),
                 Event::Summary(summary) => {
-                    let [output_tokens, cached_tokens] =
-                        [summary.completion_tokens, summary.cached_tokens].map(|count| Some(count.into()));
-                    usage = Some(Usage { output_tokens, cached_tokens });
+                    usage = Some(Usage {
+                        output_tokens: Some(summary.completion_tokens.into()),
+                        cached_tokens: Some(summary.cached_tokens.into()),
+                    });
                 }
                 Event::Started(_) | Event::Finished(_) => {}
             }

@@ -12,7 +12,7 @@ use self::openai::OpenAi;
 const SAFE_VOCAB_SIZE: u32 = 30_000;
 
 pub(super) struct Target {
-    /// At least one.
+    /// The models that callers take in turn. There is at least one.
     pub(super) models: Vec<String>,
     pub(super) vocab_size: u32,
     client: Client,
@@ -36,7 +36,7 @@ impl Target {
         let served = client.models().await?;
         let base_models = served.iter().filter(|model| model.base_model.is_empty());
         let models = match wanted {
-            [] => vec![only(base_models.map(|model| model.name.clone()).collect())?],
+            [] => vec![only_model(base_models.map(|model| model.name.clone()).collect())?],
             wanted => wanted.to_vec(),
         };
         let known = served.iter().filter(|model| models.contains(&model.name));
@@ -47,7 +47,7 @@ impl Target {
     pub(super) async fn openai(url: &str, api_key: Option<&str>, wanted: &[String]) -> Result<Self> {
         let client = OpenAi::new(url, api_key)?;
         let models = match wanted {
-            [] => vec![only(client.base_models().await?)?],
+            [] => vec![only_model(client.base_models().await?)?],
             wanted => wanted.to_vec(),
         };
         Ok(Self { models, vocab_size: SAFE_VOCAB_SIZE, client: Client::OpenAi(client) })
@@ -75,7 +75,7 @@ impl Target {
     }
 }
 
-fn only(mut served: Vec<String>) -> Result<String> {
+fn only_model(mut served: Vec<String>) -> Result<String> {
     served.dedup();
     match served.as_slice() {
         [only] => Ok(only.clone()),

@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 
 use super::Usage;
 
-const SHORT_CALL: Duration = Duration::from_secs(10);
+const SHORT_CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct OpenAi {
     client: Client,
-    /// With no slash at its end.
+    /// The API's URL, such as `http://localhost:8000/v1`, with no slash at its end.
     base: String,
     api_key: Option<String>,
 }
@@ -26,14 +26,14 @@ impl OpenAi {
             parsed.as_str().trim_end_matches('/').trim_end_matches("/completions").trim_end_matches("/chat");
         let base = if parsed.path() == "/" { format!("{base}/v1") } else { base.to_owned() };
         // A proxy would be timed along with the server.
-        let client = Client::builder().no_proxy().connect_timeout(SHORT_CALL).build()?;
+        let client = Client::builder().no_proxy().connect_timeout(SHORT_CALL_TIMEOUT).build()?;
         Ok(Self { client, base, api_key: api_key.map(str::to_owned) })
     }
 
-    /// An adapter has a `parent`.
+    /// Lists the server's models without its adapters, which are the entries that have a `parent`.
     pub(super) async fn base_models(&self) -> Result<Vec<String>> {
         let url = format!("{}/models", self.base);
-        let body = self.send(self.client.get(&url).timeout(SHORT_CALL)).await?.bytes().await?;
+        let body = self.send(self.client.get(&url).timeout(SHORT_CALL_TIMEOUT)).await?.bytes().await?;
         let list: Value = serde_json::from_slice(&body).unwrap_or_default();
         let models = list["data"]
             .as_array()
@@ -75,7 +75,8 @@ impl OpenAi {
         let response = request.send().await.map_err(|error| {
             anyhow::anyhow!("cannot reach {}: {}", self.base, anyhow::Error::from(error).root_cause())
         })?;
-        let (status, path) = (response.status(), response.url().path().to_owned());
+        let status = response.status();
+        let path = response.url().path().to_owned();
         if status.is_success() {
             return Ok(response);
         }
@@ -88,6 +89,7 @@ impl OpenAi {
 /// Reads a stream in which each event is one `data:` line, as all such servers write it.
 #[derive(Default)]
 struct Events {
+    /// The start of a line whose end has not come yet.
     unread: Vec<u8>,
     usage: Usage,
     began: bool,
@@ -113,7 +115,9 @@ impl Events {
             return Ok(());
         }
         let event: Value = serde_json::from_slice(data).context("an event of the stream is not JSON")?;
-        let (error, choice, usage) = (&event["error"], &event["choices"][0], &event["usage"]);
+        let error = &event["error"];
+        let choice = &event["choices"][0];
+        let usage = &event["usage"];
         ensure!(
             error.is_null(),
             "{}",
@@ -121,11 +125,12 @@ impl Events {
         );
         if choice.is_object() {
             let ends = choice["finish_reason"].is_string();
-            // A token may have no text of its own, but a bare ending after the tokens is not one.
+            // An event without text still counts as a token, unless it only ends a stream that has had tokens.
             if !(ends && self.began && choice["text"].as_str().is_none_or(str::is_empty)) {
                 on_tokens(1);
             }
-            (self.began, self.ended) = (true, self.ended || ends);
+            self.began = true;
+            self.ended |= ends;
         }
         if usage.is_object() {
             let cached_tokens = usage["prompt_tokens_details"]["cached_tokens"].as_u64();

@@ -4,10 +4,10 @@ use baton_check::{AdapterCheck, Baseline, Driver, Outcome};
 
 use super::encoders;
 use crate::doctor::device::Device;
-use crate::doctor::models::Model;
+use crate::doctor::models::TestModel;
 use crate::doctor::report::Log;
 
-pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()> {
+pub(super) fn run(device: Device, model: &TestModel, log: &mut Log<'_>) -> Option<()> {
     let layers = model.two_layers();
     encoders::check_bits(device, &layers, log);
     if layers.is_encoder() {
@@ -47,9 +47,12 @@ pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()
     Some(())
 }
 
+/// Checks that a prompt has the baseline's bits in every size of step.
 pub(super) fn prefills(device: Device, baseline: &Baseline, driver: &mut Driver) -> Outcome<String> {
     let sizes = device.step_sizes(driver.capacity().step_tokens);
-    sizes.iter().try_for_each(|&tokens| baseline.check_prefill(driver, tokens))?;
+    for &tokens in &sizes {
+        baseline.check_prefill(driver, tokens)?;
+    }
     Ok(format!(
         "the same bits in {} sizes of step, up to {} tokens",
         sizes.len(),
@@ -57,8 +60,11 @@ pub(super) fn prefills(device: Device, baseline: &Baseline, driver: &mut Driver)
     ))
 }
 
+/// Checks that a decoding sequence has the baseline's bits in every size of batch.
 pub(super) fn decodes(device: Device, baseline: &Baseline, driver: &mut Driver) -> Outcome<String> {
     let sizes = device.step_sizes(driver.capacity().slots);
-    sizes.iter().try_for_each(|&rows| baseline.check_decode(driver, rows))?;
+    for &rows in &sizes {
+        baseline.check_decode(driver, rows)?;
+    }
     Ok(format!("the same bits in {} sizes of step, up to {} rows", sizes.len(), driver.capacity().slots))
 }

@@ -9,13 +9,12 @@ use baton_model::{AttentionShape, Checkpoint, Program, Window};
 use baton_quant::{Encoding, KvEncoding};
 
 use crate::doctor::device::Device;
-use crate::doctor::models::{FOUR_BITS, Model, SMALL, Storage, WITH_EXPERTS};
+use crate::doctor::models::{FOUR_BITS, SMALL, Storage, TestModel, WITH_EXPERTS};
 use crate::doctor::report::Log;
 
 const DRAWS: usize = 300;
 
-/// Returns `None` after a failure that leaves nothing to check, as every stage does.
-pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()> {
+pub(super) fn run(device: Device, model: &TestModel, log: &mut Log<'_>) -> Option<()> {
     let mut findings = Vec::new();
     for probe in log.prepare("its probes", || probes(model))? {
         findings.extend(log.prepare("one layer, kernel by kernel", || device.check_kernels(&probe))?);
@@ -44,11 +43,14 @@ pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()
     Some(())
 }
 
-/// Each kind of layer in the model at its real widths, with and without an adapter, and that of its image encoder or else a
-/// narrow one under the window flags. The small
-/// shape adds a narrow layer of experts and a quantized one, since the large shapes that have those fit few
-/// machines. The 4-bit shape adds one in each kind of encoding.
-fn probes(model: &Model) -> anyhow::Result<Vec<Program>> {
+/// The one-layer programs whose kernels are checked:
+///
+/// - each kind of layer in the model at its real widths, with and without an adapter;
+/// - a layer of its image encoder, or else a narrow layer with a sliding window and sinks;
+/// - for the `small` shape, a narrow layer of experts and a quantized one, since the large shapes that have those
+///   fit few machines;
+/// - for the 4-bit shape, a narrow layer in each kind of encoding.
+fn probes(model: &TestModel) -> anyhow::Result<Vec<Program>> {
     let checkpoint = &model.checkpoint;
     let with_slot = checkpoint.with_adapter_slots(AdapterSlots { count: 1, bytes: 0 });
     let mut probes = with_slot.program().probes(ProbeWidths::Real);
@@ -63,10 +65,13 @@ fn probes(model: &Model) -> anyhow::Result<Vec<Program>> {
     }
     if model.name == SMALL {
         probes.extend(
-            Model::open(WITH_EXPERTS, Storage::default())?.two_layers().program().probes(ProbeWidths::Narrow),
+            TestModel::open(WITH_EXPERTS, Storage::default())?
+                .two_layers()
+                .program()
+                .probes(ProbeWidths::Narrow),
         );
     }
-    // Reordered columns need every kernel of the family.
+    // An encoding with reordered columns uses every kernel for packed weights, so it stands for the others.
     let is_added =
         |encoding: &Encoding| model.name == FOUR_BITS || (model.name == SMALL && encoding.reordered);
     for encoding in Encoding::SAMPLES.into_iter().filter(is_added) {
@@ -76,7 +81,7 @@ fn probes(model: &Model) -> anyhow::Result<Vec<Program>> {
     Ok(probes)
 }
 
-/// The checks of what follows a forward pass, which several ranks do in ways of their own.
+/// Checks what follows a forward pass. The stage `ranks` repeats this, since several ranks run other code for it.
 pub(super) fn check_draws_and_copies(driver: &mut Driver, log: &mut Log<'_>) {
     log.check("sample (every setting)", || {
         driver.check_sampler(DRAWS).map(|()| format!("{DRAWS} random draws, as the plain sampler"))
@@ -94,6 +99,7 @@ pub(super) fn check_draws_and_copies(driver: &mut Driver, log: &mut Log<'_>) {
     }
 }
 
+/// Compares the results of `layers` on the driver's device with their results on `cpu`.
 fn agrees(driver: &mut Driver, cpu: Device, layers: &Checkpoint) -> Outcome<String> {
     let found = Baseline::record(driver)?;
     let error = found.require_close_to(&Baseline::record(&mut cpu.driver(layers, 1)?)?)?;

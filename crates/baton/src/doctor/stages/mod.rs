@@ -9,10 +9,11 @@ mod pages;
 mod ranks;
 mod serving;
 mod speed;
+mod steps;
 
 use super::Args;
 use super::device::Device;
-use super::models::{self, Model};
+use super::models::{self, TestModel};
 use super::report::Log;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -31,22 +32,27 @@ pub(super) enum Stage {
     Ranks,
     /// Speed as a share of the device's measured limits
     Speed,
+    /// The times of steps of many sizes, for `baton simulate --measured`
+    Steps,
 }
 
 impl Stage {
-    /// `first` is the model that was asked for, or else the small one.
-    pub(super) fn run(self, args: &Args, first: &Model, log: &mut Log<'_>) {
-        // A wait for a card gives up first, since it can say more than a stage that is killed.
-        let (device, ranks) = (Device::new(args.device, args.patience() / 4), args.tensor_parallel.get());
+    /// `first` is the model that --model names. Without that flag it is `small`, and the other built-in shapes follow.
+    ///
+    /// Each stage's own `run` returns `None` if it had to stop early, after logging why.
+    pub(super) fn run(self, args: &Args, first: &TestModel, log: &mut Log<'_>) {
+        // A wait for a card times out before its check does, since its error says more than a killed process.
+        let device = Device::new(args.device, args.check_timeout() / 4);
+        let ranks = args.tensor_parallel.get();
         if self == Self::Libraries {
             return libraries::run(device, ranks, log);
         }
-        // The stage of the libraries fails for this.
+        // The stage `libraries` reports an unusable device as a failure, so the other stages only skip.
         if let Err(error) = device.require(ranks) {
             return log.skip("the device cannot be used", error);
         }
         let limits = (self == Self::Speed).then(|| speed::measure_limits(device, ranks, log)).flatten();
-        let run_model = |model: &Model, log: &mut Log<'_>| match self {
+        let run_model = |model: &TestModel, log: &mut Log<'_>| match self {
             Self::Libraries => unreachable!("it runs no model"),
             Self::Kernels => kernels::run(device, model, log),
             Self::Bits => bits::run(device, model, log),
@@ -58,6 +64,7 @@ impl Stage {
             Self::Serving => serving::run(device, model, ranks, log),
             Self::Ranks => ranks::run(device, model, log),
             Self::Speed => speed::run(device, model, ranks, limits?, log),
+            Self::Steps => steps::run(device, model, ranks, log),
         };
 
         log.model = Some(first.name.clone());
@@ -66,7 +73,7 @@ impl Stage {
             return;
         }
         // The speed of a small shape says little.
-        let small = models::other_small_shapes().filter(|_| self != Self::Speed);
+        let small = models::other_small_shapes().filter(|_| !matches!(self, Self::Speed | Self::Steps));
         let encoders = models::encoder_shapes().filter(|_| matches!(self, Self::Kernels | Self::Bits));
         let real = models::real_shapes().filter(|_| matches!(device, Device::Cuda(_)));
         for name in small.chain(encoders).chain(real) {
@@ -76,7 +83,7 @@ impl Stage {
                 log.skip("the whole model", "a smaller shape has failed; --model runs this one alone");
                 continue;
             }
-            let Some(model) = log.prepare("its config", || Model::open(name, args.storage.for_shape(name)))
+            let Some(model) = log.prepare("its config", || TestModel::open_unnamed(name, args.storage))
             else {
                 continue;
             };

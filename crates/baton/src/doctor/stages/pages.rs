@@ -9,13 +9,13 @@ use baton_engine::Executor;
 use baton_model::{ModelExecutor, PageCopy};
 
 use crate::doctor::device::Device;
-use crate::doctor::models::Model;
+use crate::doctor::models::TestModel;
 use crate::doctor::report::Log;
 
-/// Enough for a copy's time to be more than its latency.
+/// The size of the pool that is copied. It is large enough for bandwidth, not latency, to decide the time.
 const TIMED_TOKENS: usize = 4096;
 
-pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()> {
+pub(super) fn run(device: Device, model: &TestModel, log: &mut Log<'_>) -> Option<()> {
     let layers = model.two_layers();
     let mut lone = log.prepare("loading two layers", || device.load(&layers, 1, TIMED_TOKENS))?;
     let pages = log.prepare("an export", || ExportedPages::record(&mut lone.executor, layers.program()))?;
@@ -51,13 +51,17 @@ fn time_copies(executor: &mut ModelExecutor) -> Outcome<String> {
     let mut round = || -> Outcome<String> {
         let out =
             (0..pages).map_while(|page| Some(PageCopy { page: PageId(page), host: buffers.allocate(0)? }));
-        let (out, (sender, exported), began) = (out.collect(), mpsc::channel(), Instant::now());
+        let out = out.collect();
+        let (sender, exported) = mpsc::channel();
+        let began = Instant::now();
         executor.export(out, move |pages| drop(sender.send(pages)))?;
         let hosts = exported.recv()?;
         let out_rate = gigabytes / began.elapsed().as_secs_f64();
 
         let back = (0..).zip(hosts).map(|(page, host)| PageCopy { page: PageId(page), host: Arc::new(host) });
-        let (back, (sender, imported), began) = (back.collect(), mpsc::channel(), Instant::now());
+        let back = back.collect();
+        let (sender, imported) = mpsc::channel();
+        let began = Instant::now();
         executor.import(back, move || _ = sender.send(()))?;
         imported.recv()?;
         let back_rate = gigabytes / began.elapsed().as_secs_f64();

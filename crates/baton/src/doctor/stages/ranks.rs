@@ -4,13 +4,13 @@ use baton_check::{Baseline, Driver};
 
 use super::{bits, kernels};
 use crate::doctor::device::Device;
-use crate::doctor::models::Model;
+use crate::doctor::models::TestModel;
 use crate::doctor::report::Log;
 
 /// A CPU's ranks are groups of threads, so it can run any number.
 const MOST_CPU_RANKS: usize = 4;
 
-pub(super) fn run(device: Device, model: &Model, log: &mut Log<'_>) -> Option<()> {
+pub(super) fn run(device: Device, model: &TestModel, log: &mut Log<'_>) -> Option<()> {
     let layers = model.two_layers();
     let available = if let Device::Cpu(_) = device { MOST_CPU_RANKS } else { baton_cuda::card_count() };
     let mut counts: Vec<usize> =

@@ -1,4 +1,4 @@
-//! Three workloads as shares of the device's measured limits, with each kernel's part in them.
+//! The speed of three workloads as shares of the device's measured limits, and each kernel's part of their time.
 
 use std::fmt::{self, Display};
 
@@ -7,10 +7,10 @@ use baton_engine::Executor;
 use serde::Serialize;
 
 use crate::doctor::device::{Device, Limits, Loaded};
-use crate::doctor::models::Model;
+use crate::doctor::models::TestModel;
 use crate::doctor::report::Log;
 
-const CROWD: usize = 256;
+const MOST_STREAMS: usize = 256;
 const LONG_PROMPT: usize = 8000;
 
 #[derive(Serialize)]
@@ -29,7 +29,7 @@ struct KernelShare {
     name: String,
     launches: usize,
     seconds: f64,
-    /// Of the time of all kernels.
+    /// This kernel's share of the time of all kernels.
     share: f64,
 }
 
@@ -41,7 +41,7 @@ pub(super) fn measure_limits(device: Device, ranks: usize, log: &mut Log<'_>) ->
 
 pub(super) fn run(
     device: Device,
-    model: &Model,
+    model: &TestModel,
     ranks: usize,
     limits: Limits,
     log: &mut Log<'_>,
@@ -49,14 +49,14 @@ pub(super) fn run(
     let program = model.checkpoint.program();
     let context = program.context;
     let kv_tokens =
-        workloads(context, CROWD).iter().map(|(_, workload)| workload.kv_tokens(program)).max()?;
+        workloads(context, MOST_STREAMS).iter().map(|(_, workload)| workload.kv_tokens(program)).max()?;
     if let Err(error) = device.require_room(&model.checkpoint, ranks, kv_tokens, 1) {
         log.skip("the workloads", error);
         return None;
     }
     let mut loaded = log.prepare("loading the model", || device.load(&model.checkpoint, ranks, kv_tokens))?;
     let integer_share = program.integer_share();
-    for (name, workload) in workloads(context, CROWD.min(loaded.executor.capacity().slots as usize)) {
+    for (name, workload) in workloads(context, MOST_STREAMS.min(loaded.executor.capacity().slots as usize)) {
         let speed = log.prepare(&name, || measure(&workload, &mut loaded, limits, integer_share))?;
         log.measured(&name, &speed);
     }
@@ -64,13 +64,13 @@ pub(super) fn run(
     super::adapter_speed::run(device, &model.checkpoint, ranks, log)
 }
 
-/// Each is cut to the model's `context`.
+/// The three workloads with their names. Each is shortened to fit the model's `context`.
 fn workloads(context: usize, streams: usize) -> [(String, Workload); 3] {
     let decode = |prompts: Vec<usize>, steps: usize| {
         let steps = steps.min(context / 2);
         Workload { prompts: prompts.into_iter().map(|prompt| prompt.min(context - steps)).collect(), steps }
     };
-    // From 8 to 327 tokens, in no order. Over the decode, a context then has 200 on average.
+    // Prompts of 8 to 327 tokens, in mixed order. During the decode, the mean context is then 200 tokens.
     let mixed = (0..streams).map(|stream| 8 + stream * 97 % 320).collect();
     let long = LONG_PROMPT.min(context);
     [
@@ -83,10 +83,8 @@ fn workloads(context: usize, streams: usize) -> [(String, Workload); 3] {
 fn measure(workload: &Workload, loaded: &mut Loaded, limits: Limits, integer_share: f64) -> Outcome<Speed> {
     let measurement = workload.measure(&mut loaded.executor)?;
     let times = workload.profile(&mut loaded.executor, &loaded.profile)?;
-    let (elapsed, busy) = (
-        measurement.elapsed.as_secs_f64(),
-        times.values().map(|kernel| kernel.time.as_secs_f64()).sum::<f64>(),
-    );
+    let elapsed = measurement.elapsed.as_secs_f64();
+    let busy: f64 = times.values().map(|kernel| kernel.time.as_secs_f64()).sum();
     let mut kernels = Vec::new();
     for (name, kernel) in times {
         let seconds = kernel.time.as_secs_f64();

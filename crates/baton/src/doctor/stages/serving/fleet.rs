@@ -19,14 +19,14 @@ pub(super) const WORKERS: usize = 2;
 
 pub(super) struct Fleet {
     pub(super) client: InferenceClient<Channel>,
-    /// With their addresses.
+    /// Each worker's address and process.
     workers: Vec<(String, Process)>,
 }
 
 impl Fleet {
-    /// Returns once both workers are ready. They divide the machine if `are_apart`, and else share its first cards.
-    pub(super) async fn start(arguments: &[String], are_apart: bool) -> Result<Self> {
-        let count = NonZeroUsize::new(if are_apart { WORKERS } else { 1 }).expect("it is 1 or 2");
+    /// Returns once both workers are ready. Unless they `divide_machine` between them, both use its first cards.
+    pub(super) async fn start(arguments: &[String], divide_machine: bool) -> Result<Self> {
+        let count = NonZeroUsize::new(if divide_machine { WORKERS } else { 1 }).expect("it is 1 or 2");
         let starting =
             (0..WORKERS).map(|index| start_worker(arguments, Share { index: index % count, count }));
         let workers = futures::future::try_join_all(starting).await?;
@@ -48,11 +48,9 @@ impl Fleet {
     /// Ends the worker at `address` with SIGKILL.
     pub(super) fn kill(&mut self, address: &str) -> Result<()> {
         let worker = self.workers.iter_mut().find(|(own, _)| own == address);
-        Ok(worker
-            .with_context(|| format!("the router named an unknown worker, {address}"))?
-            .1
-            .child
-            .start_kill()?)
+        let (_, process) =
+            worker.with_context(|| format!("the router named an unknown worker, {address}"))?;
+        Ok(process.child.start_kill()?)
     }
 
     /// Returns once the workers have freed the device.

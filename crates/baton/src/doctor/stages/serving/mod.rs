@@ -1,4 +1,4 @@
-//! The main job: requests through a router get the same bits alone, in a crowd, and across a killed worker.
+//! Requests through a router get the same bits alone, in a crowd, and across a killed worker.
 
 mod calls;
 mod fleet;
@@ -16,32 +16,35 @@ use tonic::transport::Channel;
 use self::calls::{Answer, call};
 use self::fleet::{Fleet, WORKERS};
 use crate::doctor::device::Device;
-use crate::doctor::models::Model;
+use crate::doctor::models::TestModel;
 use crate::doctor::report::Log;
 
 const KV_TOKENS: usize = 16 << 10;
-/// How many times the crowd holds each job. Half of the copies share their prefixes.
+/// How many copies of each job the crowd has. Each two copies share a cache, so some find their prefix there.
 const COPIES: usize = 4;
-/// The stream whose worker is killed is made to last about this long, so that the kill comes in its midst.
+/// The stream whose worker is killed is made to last about this long, so that it is still running at the kill.
 const STREAM_TIME: Duration = Duration::from_secs(3);
 const STREAM_PROMPT: [u32; 4] = [40, 41, 42, 43];
 const SHORTEST_STREAM: u32 = 32;
 const LONGEST_STREAM: u32 = 4000;
 
-pub(super) fn run(device: Device, model: &Model, ranks: usize, log: &mut Log<'_>) -> Option<()> {
-    let are_apart = matches!(device, Device::Cpu(_)) || baton_cuda::card_count() >= WORKERS * ranks;
-    let copies = if are_apart && device.flag() == "cuda" { 1 } else { WORKERS };
+pub(super) fn run(device: Device, model: &TestModel, ranks: usize, log: &mut Log<'_>) -> Option<()> {
+    let is_cuda = matches!(device, Device::Cuda(_));
+    let have_own_cards = is_cuda && baton_cuda::card_count() >= WORKERS * ranks;
+    let divide_machine = have_own_cards || !is_cuda;
+    // The copies of the model that one card, or the host, must hold.
+    let copies = if have_own_cards { 1 } else { WORKERS };
     let jobs = mixed_jobs();
-    if let Err(reason) =
-        suits(model, &jobs).and_then(|()| device.require_room(&model.checkpoint, ranks, KV_TOKENS, copies))
+    if let Err(reason) = require_support(model, &jobs)
+        .and_then(|()| device.require_room(&model.checkpoint, ranks, KV_TOKENS, copies))
     {
         log.skip("two workers", reason);
         return None;
     }
     let mut arguments = vec![
-        format!("--model={}", model.source),
+        format!("--model={}", model.source.location),
         "--random-weights".to_owned(),
-        format!("--device={}", device.flag()),
+        format!("--device={}", if is_cuda { "cuda" } else { "cpu" }),
         format!("--tensor-parallel={ranks}"),
         format!("--kv-tokens={KV_TOKENS}"),
     ];
@@ -49,7 +52,7 @@ pub(super) fn run(device: Device, model: &Model, ranks: usize, log: &mut Log<'_>
 
     let runtime = log.prepare("a runtime", tokio::runtime::Runtime::new)?;
     let mut fleet =
-        log.prepare("starting two workers", || runtime.block_on(Fleet::start(&arguments, are_apart)))?;
+        log.prepare("starting two workers", || runtime.block_on(Fleet::start(&arguments, divide_machine)))?;
     if let Some(answers) =
         log.prepare("requests alone", || runtime.block_on(each_alone(&fleet.client, &jobs)))
     {
@@ -64,7 +67,7 @@ pub(super) fn run(device: Device, model: &Model, ranks: usize, log: &mut Log<'_>
 }
 
 /// Fails if the model would refuse some of the jobs.
-fn suits(model: &Model, jobs: &[JobSpec]) -> Result<()> {
+fn require_support(model: &TestModel, jobs: &[JobSpec]) -> Result<()> {
     let program = model.checkpoint.program();
     ensure!(model.checkpoint.diffusion().is_none(), "the requests use settings that block diffusion refuses");
     let highest = jobs.iter().flat_map(|job| &job.prompt).map(|token| token.index()).max().unwrap_or(0);
@@ -93,11 +96,12 @@ struct Crowd {
 }
 
 impl Crowd {
-    /// `name` keeps this crowd's cache apart from the others'.
+    /// Sends all jobs at once, and compares the answers. `name` keeps this crowd's cache apart from other crowds'.
     async fn check(&self, name: &str) -> Result<String> {
         let requests = COPIES * self.jobs.len();
         let check = async |number: usize| {
-            let (index, copy) = (number % self.jobs.len(), number / self.jobs.len());
+            let index = number % self.jobs.len();
+            let copy = number / self.jobs.len();
             let answer = call(self.client.clone(), &self.jobs[index], format!("{name}-{}", copy / 2)).await;
             answer
                 .and_then(|answer| answer.require_same_as(&self.answers[index]))
@@ -145,7 +149,10 @@ async fn stream(
         ..GenerateRequest::default()
     };
     let mut events = client.clone().generate(request).await?.into_inner();
-    let (mut midway, mut worker, mut received, mut handoffs) = (Some(midway), String::new(), Vec::new(), 0);
+    let mut midway = Some(midway);
+    let mut worker = String::new();
+    let mut received = Vec::new();
+    let mut handoffs = 0;
     while let Some(response) = events.message().await? {
         match response.event {
             Some(Event::Started(started)) => {

@@ -1,20 +1,28 @@
 use clap::Parser;
 
-use super::fleet::Outcome;
+use super::design::FleetDesign;
+use super::fleet::{Outcome, Pace, Replay, replay};
 use super::*;
 use crate::trace::Record;
 
-fn args(flags: &str) -> Args {
+mod models;
+mod sizing;
+
+fn try_args(flags: &str) -> Result<Args, clap::Error> {
     #[derive(Parser)]
     struct Command {
         #[command(flatten)]
         args: Args,
     }
-    Command::parse_from(["simulate"].into_iter().chain(flags.split_whitespace())).args
+    Ok(Command::try_parse_from(["simulate"].into_iter().chain(flags.split_whitespace()))?.args)
+}
+
+fn args(flags: &str) -> Args {
+    try_args(flags).unwrap()
 }
 
 /// Requests that come a minute apart, each with these blocks of 512 tokens and one token more.
-fn workload(prompts: &[&[u64]]) -> Workload {
+fn trace(prompts: &[&[u64]]) -> Trace {
     let record = |(index, blocks): (u32, &&[u64])| Record {
         seconds: 60.0 * f64::from(index),
         prompt_tokens: 512 * blocks.len() as u32 + 1,
@@ -22,33 +30,49 @@ fn workload(prompts: &[&[u64]]) -> Workload {
         blocks: blocks.to_vec(),
         copy: 0,
     };
-    let trace = Trace { block_tokens: 512, records: (0..).zip(prompts).map(record).collect() };
-    Workload::new(trace, &args("trace").hardware).unwrap()
+    Trace { block_tokens: 512, records: (0..).zip(prompts).map(record).collect() }
 }
 
-fn outcomes(workload: &Workload, flags: &str, policy: Policy) -> Vec<Outcome> {
-    replay(workload, &args(&format!("trace {flags}")).hardware, policy, Pace::SpeedUp(1.0)).unwrap().outcomes
+/// The workload and the fleet that these flags give.
+fn prepare(trace: &Trace, flags: &str) -> (Workload, FleetDesign) {
+    let args = args(&format!("trace {flags}"));
+    let hardware = Hardware::open(&args.hardware, trace.block_tokens).unwrap();
+    let workload = Workload::new(trace.clone(), hardware.job_settings()).unwrap();
+    let worker = hardware.worker(hardware.ranks().unwrap_or(1), workload.longest_request()).unwrap();
+    (
+        workload,
+        FleetDesign { worker, workers: args.workers.unwrap_or(1), prefill_workers: args.prefill_workers },
+    )
+}
+
+fn replayed(trace: &Trace, flags: &str, policy: Policy) -> Replay {
+    let (workload, fleet) = prepare(trace, flags);
+    replay(&workload, &fleet, policy, Pace::SpeedUp(1.0)).unwrap()
+}
+
+fn outcomes(trace: &Trace, flags: &str, policy: Policy) -> Vec<Outcome> {
+    replayed(trace, flags, policy).outcomes
 }
 
 #[test]
 fn a_lone_request_takes_the_time_that_the_model_gives_by_hand() {
-    let workload = workload(&[&Vec::from_iter(0..16)]);
-    let outcome = outcomes(&workload, "--workers 1", Policy::Baton)[0];
+    let trace = trace(&[&Vec::from_iter(0..16)]);
+    let outcome = outcomes(&trace, "--workers 1", Policy::Baton)[0];
     // 8,193 tokens of 13.96 GFLOP at 593 TFLOP/s, and 33.6 million pairs of 524,288 FLOP at 495 TFLOP/s.
     // The few steps that hold them add their overhead, and a short last one a read of the weights.
     assert!((0.0..0.01).contains(&(outcome.first_token.as_secs_f64() - (0.1927 + 0.0356))), "{outcome:?}");
     // Each step reads 15 GB of weights and 1.07 GB of KV at 2,680 GB/s, and has 0.5 ms of overhead.
     assert!(
-        ((outcome.ended - outcome.first_token).as_secs_f64() - 10.0 * 0.0065).abs() < 0.0001,
+        ((outcome.last_token - outcome.first_token).as_secs_f64() - 10.0 * 0.0065).abs() < 0.0001,
         "{outcome:?}"
     );
 }
 
 #[test]
 fn each_policy_follows_a_prefix_as_its_rule_says() {
-    let workload = workload(&[&[1, 2, 3], &[1, 2, 4], &[1, 5, 6, 7], &[8]]);
+    let trace = trace(&[&[1, 2, 3], &[1, 2, 4], &[1, 5, 6, 7], &[8]]);
     let cached = |policy| {
-        let outcomes = outcomes(&workload, "--workers 64", policy);
+        let outcomes = outcomes(&trace, "--workers 64", policy);
         assert!(outcomes.iter().all(|outcome| outcome.tokens == 11));
         outcomes.iter().map(|outcome| outcome.cached_tokens).collect::<Vec<_>>()
     };
@@ -60,9 +84,10 @@ fn each_policy_follows_a_prefix_as_its_rule_says() {
 
 #[test]
 fn the_pooled_cache_evicts_the_oldest_and_deepest_page() {
-    let workload = workload(&[&[1, 2, 3], &[4], &[1, 2, 3]]);
-    let hit_pages =
-        |pages| (workload.pooled_hit_rate(pages) * workload.prompt_tokens() as f64 / 512.0).round();
+    let (workload, _) = prepare(&trace(&[&[1, 2, 3], &[4], &[1, 2, 3]]), "");
+    let hit_pages = |pages: u64| {
+        (workload.pooled_hit_rate(512 * pages) * workload.prompt_tokens() as f64 / 512.0).round()
+    };
     assert_eq!([1, 3, 4].map(hit_pages), [0.0, 2.0, 3.0]);
 }
 
@@ -80,10 +105,10 @@ fn baton_beats_blind_placement_on_chat_and_gives_the_same_figures_twice() {
 
 #[test]
 fn a_window_on_most_layers_cuts_a_steps_reading_and_lets_a_longer_request_fit() {
-    let workload = workload(&[&Vec::from_iter(0..16), &Vec::from_iter(0..16)]);
-    let outcomes = outcomes(&workload, "--workers 4 --sliding-window 1024 --kv-tokens 4096", Policy::Baton);
+    let trace = trace(&[&Vec::from_iter(0..16), &Vec::from_iter(0..16)]);
+    let outcomes = outcomes(&trace, "--workers 4 --sliding-window 1024 --kv-tokens 4096", Policy::Baton);
     // Each step reads 15 GB of weights, 0.27 GB of KV in the full layers and 0.1 GB in the others.
-    let decoding = (outcomes[0].ended - outcomes[0].first_token).as_secs_f64();
+    let decoding = (outcomes[0].last_token - outcomes[0].first_token).as_secs_f64();
     assert!((decoding - 10.0 * 0.006235).abs() < 0.0001, "{outcomes:?}");
     // Most of the sliding layers' pages are evicted, and the router knows that they are not needed.
     assert_eq!(outcomes[1].cached_tokens, 16 * 512);
@@ -91,10 +116,10 @@ fn a_window_on_most_layers_cuts_a_steps_reading_and_lets_a_longer_request_fit() 
 
 #[test]
 fn fewer_bits_make_decoding_quicker() {
-    let workload = workload(&[&Vec::from_iter(0..16)]);
-    let outcomes = outcomes(&workload, "--workers 1 --weight-bits 4 --kv-bits 8", Policy::Baton);
+    let trace = trace(&[&Vec::from_iter(0..16)]);
+    let outcomes = outcomes(&trace, "--workers 1 --weight-bits 4 --kv-bits 8", Policy::Baton);
     // Each step reads 3.75 GB of weights and 0.54 GB of KV.
-    let decoding = (outcomes[0].ended - outcomes[0].first_token).as_secs_f64();
+    let decoding = (outcomes[0].last_token - outcomes[0].first_token).as_secs_f64();
     assert!((decoding - 10.0 * 0.0021).abs() < 0.0001, "{outcomes:?}");
 }
 
@@ -108,9 +133,10 @@ fn baton_beats_blind_placement_on_chat_with_windows_too() {
 }
 
 /// Two prompts that each fill most of a small pool, and then the first again.
-fn evicted_and_back() -> Workload {
-    let (first, second) = (Vec::from_iter(0..16), Vec::from_iter(16..32));
-    workload(&[&first, &second, &first])
+fn evicted_and_back() -> Trace {
+    let first = Vec::from_iter(0..16);
+    let second = Vec::from_iter(16..32);
+    trace(&[&first, &second, &first])
 }
 
 #[test]
@@ -134,14 +160,15 @@ fn an_evicted_prompt_comes_back_from_a_tier_at_its_bandwidth_under_every_policy(
 
 #[test]
 fn a_prefix_on_a_busy_worker_is_fetched_at_the_networks_bandwidth() {
-    let (prefix, longer) = (Vec::from_iter(0..16), Vec::from_iter(0..200));
+    let prefix = Vec::from_iter(0..16);
+    let longer = Vec::from_iter(0..200);
     // The first two requests let both workers measure their speed.
-    let mut workload = workload(&[&Vec::from_iter(200..300), &Vec::from_iter(300..400), &longer, &prefix]);
-    for (record, seconds) in workload.trace.records.iter_mut().zip([0.0, 0.5, 60.0, 61.0]) {
+    let mut trace = trace(&[&Vec::from_iter(200..300), &Vec::from_iter(300..400), &longer, &prefix]);
+    for (record, seconds) in trace.records.iter_mut().zip([0.0, 0.5, 60.0, 61.0]) {
         record.seconds = seconds;
     }
     let last = |bandwidth: u32| {
-        outcomes(&workload, &format!("--workers 2 --network-bandwidth {bandwidth}"), Policy::Baton)[3]
+        outcomes(&trace, &format!("--workers 2 --network-bandwidth {bandwidth}"), Policy::Baton)[3]
     };
     let [apart, slow, fast] = [0, 5, 10].map(last);
     assert_eq!([apart, slow, fast].map(|outcome| outcome.cached_tokens), [0, 16 * 512, 16 * 512]);
@@ -153,18 +180,18 @@ fn a_prefix_on_a_busy_worker_is_fetched_at_the_networks_bandwidth() {
 #[test]
 fn roles_keep_every_token_and_shorten_the_gaps() {
     let run = |prefillers: u32| {
-        let flags = "--synthetic unshared --requests 200 --workers 4 --speed-up 1 --policy baton --sliding-window 1024";
-        let args = args(&format!("{flags} --prefill-workers {prefillers}"));
-        let workload = Workload::new(trace(&args).unwrap(), &args.hardware).unwrap();
-        let replay = replay(&workload, &args.hardware, Policy::Baton, Pace::SpeedUp(1.0)).unwrap();
-        let records = workload.trace.records.iter();
+        let trace = Trace::synthetic(Shape::Unshared, 200);
+        let flags = format!("--workers 4 --sliding-window 1024 --prefill-workers {prefillers}");
+        let replay = replayed(&trace, &flags, Policy::Baton);
+        let records = trace.records.iter();
         assert!(
             records.zip(&replay.outcomes).all(|(record, outcome)| record.output_tokens == outcome.tokens)
         );
         let moved = replay.outcomes.iter().filter(|outcome| outcome.workers == 2).count();
         (moved, replay.gaps.value_at_quantile(0.99))
     };
-    let ((unmoved, mixed_gap), (moved, gap)) = (run(0), run(2));
+    let (unmoved, mixed_gap) = run(0);
+    let (moved, gap) = run(2);
     assert!(
         unmoved == 0 && moved > 50 && 2 * gap < mixed_gap,
         "{moved} moved; gaps of {gap} and {mixed_gap} µs"
@@ -173,14 +200,12 @@ fn roles_keep_every_token_and_shorten_the_gaps() {
 
 #[test]
 fn an_adapter_is_copied_in_once_and_read_at_each_step() {
-    let hardware = args("trace --workers 1 --adapters 1 --adapter-mib 1024 --host-bandwidth 10").hardware;
-    let plain = workload(&[&[1], &[2]]);
-    let adapted = Workload::new(plain.trace.clone(), &hardware).unwrap();
-    let plain = outcomes(&plain, "--workers 1", Policy::Baton);
-    let adapted = replay(&adapted, &hardware, Policy::Baton, Pace::SpeedUp(1.0)).unwrap().outcomes;
+    let trace = trace(&[&[1], &[2]]);
+    let plain = outcomes(&trace, "", Policy::Baton);
+    let adapted = outcomes(&trace, "--adapters 1 --adapter-mib 1024 --host-bandwidth 10", Policy::Baton);
     // Its 1.074 GB take 107.4 ms to copy, and 0.4 ms in each of the request's 11 steps.
     for (index, slower_by) in [0.1074 + 0.0044, 0.0044].into_iter().enumerate() {
-        let seconds = adapted[index].ended.as_secs_f64() - plain[index].ended.as_secs_f64();
+        let seconds = adapted[index].last_token.as_secs_f64() - plain[index].last_token.as_secs_f64();
         assert!((seconds - slower_by).abs() < 0.001, "{adapted:?} {plain:?}");
     }
 }
