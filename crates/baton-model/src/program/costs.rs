@@ -31,7 +31,7 @@ impl Program {
 }
 
 /// The costs of the matmuls in `shards`.
-pub(crate) fn model_size(shards: &[Program]) -> ModelSize {
+pub fn model_size(shards: &[Program]) -> ModelSize {
     let mut size =
         ModelSize { weight_bytes: 0.0, other_experts: None, flops_per_token: 0.0, flops_per_output: 0.0 };
     for shard in shards {
@@ -61,7 +61,7 @@ pub(crate) fn model_size(shards: &[Program]) -> ModelSize {
 }
 
 /// The cache groups of `shards`, each with the costs of its layers' attention or recurrence.
-pub(crate) fn cache_groups(shards: &[Program]) -> Vec<CacheGroup> {
+pub fn cache_groups(shards: &[Program]) -> Vec<CacheGroup> {
     let empty = |&window: &Option<Window>| CacheGroup {
         kind: window.into(),
         kv_bytes_per_token: 0.0,

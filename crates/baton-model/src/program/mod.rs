@@ -6,7 +6,7 @@
 mod adapters;
 mod builder;
 mod cache;
-pub(crate) mod costs;
+pub mod costs;
 mod encode;
 mod encoder;
 mod experts;
