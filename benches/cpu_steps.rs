@@ -214,14 +214,14 @@ impl Driver {
             for group in &groups {
                 if let CacheKind::State { .. } = group.kind {
                     self.add_state(&mut step, request);
-                    state_bytes += group.kv_bytes_per_token;
-                    state_flops += (end - start) as f64 * group.flops_per_pair;
+                    state_bytes += group.bytes_per_entry;
+                    state_flops += (end - start) as f64 * group.flops_per_entry;
                     continue;
                 }
-                let reach = group.kind.window().map_or(usize::MAX, |window| window.span + window.sinks);
+                let reach = group.kind.window().map_or(usize::MAX, |window| window.size + window.sinks);
                 let pairs: usize = (start..end).map(|position| reach.min(position + 1)).sum();
-                kv_bytes += end.min(reach.saturating_add(end - start - 1)) as f64 * group.kv_bytes_per_token;
-                attention_flops += pairs as f64 * group.flops_per_pair;
+                kv_bytes += end.min(reach.saturating_add(end - start - 1)) as f64 * group.bytes_per_entry;
+                attention_flops += pairs as f64 * group.flops_per_entry;
             }
         }
         let matmul_ops = tokens as f64 * size.flops_per_token + picks.len() as f64 * size.flops_per_output;

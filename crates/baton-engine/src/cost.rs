@@ -273,11 +273,7 @@ mod tests {
     /// A group for each window size, where 0 means a full group.
     fn groups(sizes: &[usize]) -> Vec<CacheGroup> {
         let group = |&size: &usize| CacheGroup {
-            kind: if size == 0 {
-                CacheKind::Full
-            } else {
-                CacheKind::Sliding(Window { size: size, sinks: 0 })
-            },
+            kind: if size == 0 { CacheKind::Full } else { CacheKind::Sliding(Window { size, sinks: 0 }) },
             bytes_per_entry: 2.3e4,
             flops_per_entry: 6.9e4,
         };

@@ -70,7 +70,7 @@ fn first(
             probe = probe.saturating_sub(stride);
         } else {
             low = probe + 1;
-            probe = probe + stride;
+            probe += stride;
         }
         stride = items.len().min(2 * stride);
     }

@@ -96,7 +96,7 @@ pub(crate) enum Command {
         args: Box<baton_bench::bench::Args>,
     },
     /// Replay a trace on a simulated fleet, and compare placement policies
-    Simulate(baton_bench::simulate::Args),
+    Simulate(Box<baton_bench::simulate::Args>),
     /// Show this machine's devices and libraries, and check their kernels
     Doctor(doctor::Args),
     /// Print a script that completes commands and flags in a shell

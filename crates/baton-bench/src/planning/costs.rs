@@ -64,10 +64,9 @@ impl ModelCosts {
             kinds.resize(4, CacheKind::Sliding(window));
         }
         let share_of_layers = 1.0 / kinds.len() as f64;
-        let kv_bytes_per_token = share_of_layers * 131_072.0 * bits.kv / BF16_BITS;
-        let group =
-            |kind| CacheGroup { kind, kv_bytes_per_token, flops_per_pair: share_of_layers * 524_288.0 };
-        let page_bytes = kv_bytes_per_token * PAGE_TOKENS as f64;
+        let bytes_per_entry = share_of_layers * 131_072.0 * bits.kv / BF16_BITS;
+        let group = |kind| CacheGroup { kind, bytes_per_entry, flops_per_entry: share_of_layers * 524_288.0 };
+        let page_bytes = bytes_per_entry * PAGE_TOKENS as f64;
         Self {
             ranks: 1,
             rank_weight_bytes: (16.06e9 * bits.weight / BF16_BITS) as u64,

@@ -95,8 +95,8 @@ impl SimulatedDevice {
         for row in &step.rows {
             for group in &self.groups {
                 let work = attention_work(row, group.kind);
-                let reading = group.kv_bytes_per_token * work.context as f64 / rates.bytes_per_second;
-                let arithmetic = group.flops_per_pair * work.pairs as f64 / rates.flops_per_second;
+                let reading = group.bytes_per_entry * work.context as f64 / rates.bytes_per_second;
+                let arithmetic = group.flops_per_entry * work.pairs as f64 / rates.flops_per_second;
                 seconds += reading.max(arithmetic);
             }
         }

@@ -190,7 +190,7 @@ impl Hardware {
         let costs = match &self.checkpoint {
             Some(checkpoint) => ModelCosts::new(checkpoint, ranks)?,
             None => {
-                let window = flags.sliding_window.map(|span| Window { span: span as usize, sinks: 0 });
+                let window = flags.sliding_window.map(|span| Window { size: span as usize, sinks: 0 });
                 ModelCosts::llama_8b(ElementBits { weight: flags.weight_bits, kv: flags.kv_bits }, window)
             }
         };

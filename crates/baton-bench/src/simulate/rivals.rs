@@ -148,7 +148,7 @@ impl Router for Rival {
         for &page in request.pages.iter() {
             *load.pages.entry(page).or_default() += 1;
         }
-        self.index.promise(id, worker as u16, &request.pages, &matches);
+        self.index.credit(id, worker as u16, &request.pages, &matches);
         self.running.insert(id, Running { request, prefill_tokens: uncached });
         self.starts.push((worker, Command::Start { job: JobKey { link: id, id }, peer: None }));
         Ok(())
@@ -163,7 +163,7 @@ impl Router for Rival {
             let Report::Token { ending, .. } = report else { continue };
             let Entry::Occupied(mut running) = self.running.entry(job.id) else { continue };
             load.prefill_tokens -= std::mem::take(&mut running.get_mut().prefill_tokens);
-            self.index.settle(job.id);
+            self.index.end_credit(job.id);
             if ending.is_some() {
                 load.requests -= 1;
                 for &page in running.remove().request.pages.iter() {

@@ -113,9 +113,9 @@ impl Worker {
     /// It also starts the copies that the engine has asked for, and adds them to `copies`.
     pub(super) fn take_update(&mut self, now: Duration, copies: &mut Vec<LocalCopy>) -> (Update, Duration) {
         let mut update = std::mem::take(&mut self.unsent);
-        let news = self.engine.take_news();
-        update.reports.extend(news.reports);
-        update.pages = news.pages;
+        let output = self.engine.take_output();
+        update.reports.extend(output.reports);
+        update.pages = output.pages;
         update.pages.extend(self.tiers.take_events());
         let copy_rates = CopyRates {
             host: self.host_rate.bytes_per_second(now),
@@ -124,17 +124,17 @@ impl Worker {
             adapter: self.adapter_rate.bytes_per_second(now),
         };
         update.load = Load { copy_rates, ..self.engine.load() };
-        for load in news.adapter_loads {
+        for load in output.adapter_loads {
             let ends = self.from_host.carry(now, self.adapter_bytes);
             self.adapter_rate.observe(self.adapter_bytes, now..ends);
             copies.push(LocalCopy { ends, input: Input::Adapter(load) });
         }
-        for mut load in news.loads {
+        for mut load in output.loads {
             let ends = self.load(now, &mut load.names);
             let delivery = Delivery { names: load.names, chain: Vec::new(), purpose: Purpose::Load(load.id) };
             copies.push(LocalCopy { ends, input: Input::Pages(delivery) });
         }
-        (update, news.busy)
+        (update, output.busy)
     }
 
     /// Drops the `names` that no lower tier holds, starts to copy the others, and returns when they will arrive.

@@ -103,10 +103,10 @@ impl RevisionState {
                 && let Some(place) =
                     largest.serials.next_back().and_then(|&serial| self.queue[class].place(serial))
             {
-                largest.requests = largest.requests - 1;
-                largest.tokens = largest.tokens - place.tokens;
-                requests = requests - 1;
-                tokens = tokens - place.tokens;
+                largest.requests -= 1;
+                largest.tokens -= place.tokens;
+                requests -= 1;
+                tokens -= place.tokens;
                 shed.push(place.serial);
             }
         }

@@ -192,8 +192,8 @@ impl Config {
                 "--sliding-window does not apply to {model}; leave it out"
             )));
         }
-        let own_span = self.windows().map(|own| own.span).min();
-        let reach = own_span.unwrap_or(self.context);
+        let own_size = self.windows().map(|own| own.size).min();
+        let reach = own_size.unwrap_or(self.context);
         if size == 0 || size.saturating_add(sinks) > reach {
             return Err(ModelError::Unsupported(format!(
                 "--sliding-window is {size} with {sinks} attention sinks; the window must be at least 1, and \

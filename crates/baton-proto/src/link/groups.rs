@@ -35,7 +35,7 @@ impl From<CacheKind> for wire::CacheGroup {
         let narrowed = |count: usize| u32::try_from(count).unwrap_or(u32::MAX);
         match kind {
             CacheKind::Full => Self::default(),
-            CacheKind::Sliding(Window { span, sinks }) => {
+            CacheKind::Sliding(Window { size: span, sinks }) => {
                 let window = wire::Window { span: narrowed(span), sinks: narrowed(sinks) };
                 Self { window: Some(window), state_pages: None }
             }
@@ -54,7 +54,7 @@ impl TryFrom<wire::CacheGroup> for CacheKind {
             (Some(_), Some(_)) => Err(malformed("cache group: one has both a window and a state")),
             (Some(wire::Window { span: 0, .. }), None) => Err(malformed("window")),
             (Some(wire::Window { span, sinks }), None) => {
-                Ok(Self::Sliding(Window { span: span as usize, sinks: sinks as usize }))
+                Ok(Self::Sliding(Window { size: span as usize, sinks: sinks as usize }))
             }
         }
     }

@@ -285,7 +285,7 @@ fn grouped(cache_groups: &[CacheKind]) -> Hello {
 #[test]
 fn a_router_that_knows_no_groups_sees_a_pool_as_long_as_the_longest_sequence_and_as_full_as_the_true_one() {
     let full = CacheKind::Full;
-    let sliding = CacheKind::Sliding(Window { span: 300, sinks: 0 });
+    let sliding = CacheKind::Sliding(Window { size: 300, sinks: 0 });
     let state = CacheKind::State { pages: 100 };
     for (groups, pages) in [
         (&[full][..], 1000),

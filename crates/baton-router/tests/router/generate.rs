@@ -325,7 +325,7 @@ async fn nearly_equal_pools_share_one_context_limit() {
 #[tokio::test]
 async fn the_context_limit_leaves_every_cache_group_its_pages() {
     use baton_core::{CacheKind, Window};
-    let sliding = CacheKind::Sliding(Window { span: 32, sinks: 0 });
+    let sliding = CacheKind::Sliding(Window { size: 32, sinks: 0 });
     // Of the 64 pages, a window takes 3 and two states take 20. The full groups share the rest.
     for (groups, pages) in [
         (vec![sliding, CacheKind::Full, CacheKind::Full], 30),

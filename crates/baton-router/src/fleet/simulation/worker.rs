@@ -266,21 +266,21 @@ impl ToyWorker {
     }
 
     /// What has happened since the last call, as the update for any link.
-    pub(super) fn news(&mut self) -> impl Fn(u64) -> Update + use<> {
-        let news = self.engine.take_news();
-        for decoding in news.images.decodings {
+    pub(super) fn output(&mut self) -> impl Fn(u64) -> Update + use<> {
+        let output = self.engine.take_output();
+        for decoding in output.images.decodings {
             self.engine.finish_decoding(&decoding, Ok(images::decode(&decoding.media)));
         }
-        for load in news.loads {
+        for load in output.loads {
             self.ask(Wanted::FromHost(load.names), Purpose::Load(load.id));
         }
-        for replaced in news.adapter_loads.iter().filter_map(|load| load.replaces) {
+        for replaced in output.adapter_loads.iter().filter_map(|load| load.replaces) {
             self.weights.move_adapter(replaced, Residence::Host);
         }
-        self.adapter_loads.extend(news.adapter_loads);
+        self.adapter_loads.extend(output.adapter_loads);
         let weights_news = self.weights.take_news();
-        let reports = [std::mem::take(&mut self.reports), news.reports].concat();
-        let pages = [news.pages, self.host.take_events()].concat();
+        let reports = [std::mem::take(&mut self.reports), output.reports].concat();
+        let pages = [output.pages, self.host.take_events()].concat();
         let prefetched = std::mem::take(&mut self.prefetched);
         let load = self.load();
         let draining = self.is_draining();

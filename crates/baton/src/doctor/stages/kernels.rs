@@ -58,7 +58,7 @@ fn probes(model: &TestModel) -> anyhow::Result<Vec<Program>> {
         probes.extend(encoder.checkpoint().program().probes(ProbeWidths::Real));
     } else if !checkpoint.is_encoder() {
         let shape = AttentionShape {
-            window: Some(Window { span: 37, sinks: 3 }),
+            window: Some(Window { size: 37, sinks: 3 }),
             ..checkpoint.attention_shapes()[0]
         };
         probes.extend(checkpoint.with_layers(&[shape]).program().probes(ProbeWidths::Narrow));

@@ -365,7 +365,7 @@ impl<'a> World<'a> {
     }
 
     fn publish(&mut self, worker: usize) {
-        let update = self.workers[worker].0.news();
+        let update = self.workers[worker].0.output();
         for key in self.keys(|link| link.worker == worker && link.at_worker) {
             self.send(key, Event::Up(key, Box::new(update(key))));
         }
