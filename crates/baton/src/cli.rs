@@ -95,9 +95,9 @@ pub(crate) enum Command {
         #[command(flatten)]
         args: Box<baton_bench::bench::Args>,
     },
-    /// Replay a trace on a simulated fleet, and compare placement policies
+    /// Simulate a fleet under a trace, or find the smallest one that meets latency goals
     Simulate(Box<baton_bench::simulate::Args>),
-    /// Show this machine's devices and libraries, and check their kernels
+    /// Check this machine's devices and kernels, or say what a model needs
     Doctor(doctor::Args),
     /// Print a script that completes commands and flags in a shell
     Completions {

@@ -1,6 +1,6 @@
 //! `baton generate` and `baton chat`. The answer goes to standard output, and all else to standard error.
 
-use std::io::{IsTerminal, Write};
+use std::io::{IsTerminal, Read, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -94,8 +94,14 @@ fn message_with_images(images: &[PathBuf], text: String) -> Result<Message> {
     Ok(Message { role: "user".into(), parts, ..Message::default() })
 }
 
+fn read_standard_input() -> Result<String> {
+    let mut bytes = Vec::new();
+    std::io::stdin().read_to_end(&mut bytes)?;
+    Ok(baton_core::decode_text(&bytes).context("cannot read the prompt")?.into_owned())
+}
+
 pub(crate) async fn generate(config: &ClientConfig, args: GenerateArgs) -> Result<()> {
-    let prompt = if args.prompt == "-" { std::io::read_to_string(std::io::stdin())? } else { args.prompt };
+    let prompt = if args.prompt == "-" { read_standard_input()? } else { args.prompt };
     let mut request = args.request.into_request(config);
     if args.raw {
         request.prompt = Some(prompt);
