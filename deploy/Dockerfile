@@ -37,7 +37,7 @@ ENV HOME=/var/cache/baton XDG_CACHE_HOME=/var/cache/baton
 USER 65532:65532
 EXPOSE 50051 8000
 ENTRYPOINT ["baton"]
-CMD ["serve", "--listen", "0.0.0.0:50051", "--http-listen", "0.0.0.0:8000"]
+CMD ["serve", "--listen", "[::]:50051", "--http-listen", "[::]:8000"]
 
 FROM base AS cuda
 COPY --from=cuda-libraries /cuda /opt/cuda

@@ -1,8 +1,9 @@
 # docs/kubernetes.md explains these values, and examples/ has whole sets of them.
 
 image:
-  # Build it from deploy/Dockerfile, and push it where the cluster can pull it.
-  repository: baton
+  # Required. Build the image from deploy/Dockerfile, and push it where the cluster can pull it.
+  # A released chart has its release's repository here.
+  repository: ""
   # Default: the chart's appVersion.
   tag: ""
   # For pools whose device is cuda. Default: the tag, followed by -cuda.
@@ -10,44 +11,99 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
+# Replace `baton`, and the whole prefix, in the names of objects. Set them only at install.
+nameOverride: ""
+fullnameOverride: ""
+# Labels for every object and pod, and annotations for every object.
+commonLabels: {}
+commonAnnotations: {}
+
+# The account of every pod that has none of its own. Default: the namespace's `default`.
+serviceAccount:
+  create: false
+  # With create, the default is the release's name. Without it, this names an account that exists.
+  name: ""
+  annotations: {}
+  # Mounts a token for the Kubernetes API, which Baton itself never calls.
+  automount: false
+
+# For every pod, and every container. Set a field to null to leave it to the cluster, as OpenShift needs for the ids.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  readOnlyRootFilesystem: true
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+
 clusterDomain: cluster.local
 logFormat: json
 # More variables for every router and worker, such as OTEL_EXPORTER_OTLP_ENDPOINT or RUST_LOG.
 env: []
 
 router:
+  # With autoscaling, this is only the count to start with. null leaves the field out of the Deployment.
   replicas: 2
   service:
     type: ClusterIP
     grpcPort: 50051
     httpPort: 8000
     annotations: {}
+    # For a dual-stack Service. Default: the cluster's first family.
+    ipFamilyPolicy: ""
+    ipFamilies: []
   # Keys of `baton router`'s TOML file, such as max-queued-requests or tenants.
   settings: {}
   # The hosts that images' URLs may be fetched from, each HOST or HOST:PORT. Files and data: URLs need none.
   imageHosts: []
-  # Callers dial again after this long, and so spread over new replicas. Open streams go on.
+  # gRPC and HTTP callers dial again after this long, and so spread over new replicas. Open streams go on.
   maxConnectionAgeSeconds: 300
   # How long a stopping router still takes connections, while nodes remove it from the Service.
   preStopSeconds: 5
-  # How long its streams may then go on.
+  # How long a stopping router's streams may then go on.
   shutdownGraceSeconds: 300
-  # The disruption budget.
+  # How many pods a node drain may evict at once.
   maxUnavailable: 1
   resources:
     requests: {cpu: 500m, memory: 512Mi}
+  # A HorizontalPodAutoscaler on the routers' CPU use. It needs the cluster's metrics server.
+  autoscaling:
+    enabled: false
+    minReplicas: 2
+    maxReplicas: 8
+    targetCPUUtilizationPercentage: 70
+    # More entries of the autoscaler's `metrics`, and its `behavior`.
+    extraMetrics: []
+    behavior: {}
+  # The keys from here on mean the same as those of poolDefaults.
+  serviceAccount: {}
   env: []
+  envFrom: []
+  podLabels: {}
   podAnnotations: {}
+  podSecurityContext: {}
+  securityContext: {}
+  priorityClassName: ""
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  topologySpreadConstraints: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  initContainers: []
 
 # Each pool is one Deployment of workers. It needs a name and a model, and may set any key of poolDefaults.
+# The model is a hub id, or an s3://, gs:// or az:// URL.
 pools:
   - name: default
     model: HuggingFaceTB/SmolLM2-360M-Instruct
 
 poolDefaults:
+  # With autoscaling, this is only the count to start with. null leaves the field out of the Deployment.
   replicas: 2
   # cpu or cuda.
   device: cpu
@@ -65,19 +121,22 @@ poolDefaults:
   kvHostTokens: null
   # The tokens of KV that each worker keeps on disk.
   kvDiskTokens: 0
-  # A volume for those. Default: an emptyDir, which goes with its pod.
+  # A volume for the KV on disk. Default: an emptyDir, which goes with its pod.
   kvDiskVolume: {}
   # Keys of `baton worker`'s TOML file, such as revision, quantize, kv-bits or speculate.
   settings: {}
+  # Jinja text that replaces the model's chat template. --set-file reads it from a file.
+  chatTemplate: ""
   # A volume that holds the checkpoint, such as {persistentVolumeClaim: {claimName: models}}.
   # With it nothing is downloaded, and `model` is only the name that callers use.
   modelVolume: {}
   # The checkpoint's folder or GGUF file inside that volume.
   modelPath: .
-  # The LoRA adapters that each worker starts with, from a name to a hub id or a folder, such as
+  # The LoRA adapters that each worker starts with, from a name to a hub id, a folder or a URL, such as
   # {support: /sources/support}. A pool's own replace these.
   adapters: {}
-  # The folders and hub owners that `baton adapter add` and `baton update` may name, such as [/sources, my-team].
+  # The folders, hub owners and buckets that `baton adapter add` and `baton update` may name, such as
+  # [/sources, my-team, s3://weights/tuned].
   allowSources: []
   # A volume that holds adapters and new checkpoints. Workers see it read-only, at /sources.
   sourceVolume: {}
@@ -94,6 +153,8 @@ poolDefaults:
   imageCacheMib: null
   # A volume for downloads and compiled kernels. Default: an emptyDir, which goes with its pod.
   cacheVolume: {}
+  # The size of that emptyDir, such as 160Gi. The pod also requests it, and so gets a node with that much disk.
+  cacheSize: ""
   # How long a worker may take to download and load its model.
   startupSeconds: 3600
   # How long a stopping worker goes on with the generations that no other takes over, as when the model
@@ -103,23 +164,78 @@ poolDefaults:
   minReadySeconds: 30
   # With no spare GPU for a new worker, use {maxSurge: 0, maxUnavailable: 1}.
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
-  # The disruption budget.
+  # How many pods a node drain may evict at once.
   maxUnavailable: 1
-  # Needs KEDA, and monitoring.prometheusUrl.
+  # Needs KEDA and monitoring.prometheusUrl. It also turns the ServiceMonitor on.
   autoscaling:
     enabled: false
     minReplicas: 2
     maxReplicas: 8
     # The model's queued and running requests for each worker.
     backlogPerWorker: 32
-  # A CPU worker sizes its threads and its KV pool from the limits.
+  # A CPU worker sizes its threads and its KV pool from the limits. Where neither a request nor a limit is set,
+  # a CPU worker requests 1 core and 2Gi, and a GPU worker 2 cores and 8Gi for each GPU.
   resources: {}
   runtimeClassName: ""
+  # An account for these pods alone, with the keys of the top-level serviceAccount. Default: that account.
+  serviceAccount: {}
   env: []
+  # Whole Secrets or ConfigMaps as variables, such as [{secretRef: {name: bucket-keys}}].
+  envFrom: []
+  podLabels: {}
   podAnnotations: {}
+  # These two are merged over the top-level ones.
+  podSecurityContext: {}
+  securityContext: {}
+  priorityClassName: ""
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  # Default: over nodes, where possible. A constraint without a labelSelector counts the pool's own pods.
+  topologySpreadConstraints: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  # An init container takes the main container's image and security context, unless it has its own.
+  initContainers: []
+
+# An Ingress for the HTTP APIs.
+ingress:
+  enabled: false
+  className: ""
+  annotations: {}
+  # Each is {host: NAME}, and may have paths: [{path: /, pathType: Prefix}]. Default: the APIs, without /metrics.
+  hosts: []
+  tls: []
+
+# An Ingress for gRPC, whose default path is /. Most controllers need an annotation to speak gRPC to a backend.
+grpcIngress:
+  enabled: false
+  className: ""
+  annotations: {}
+  hosts: []
+  tls: []
+
+# A Gateway API route for the HTTP APIs.
+httpRoute:
+  enabled: false
+  annotations: {}
+  parentRefs: []
+  hostnames: []
+  # Default: the APIs, without /metrics.
+  matches: []
+  filters: []
+  # 0s turns the gateway's own timeout off, which would cut long streams.
+  timeouts: {request: 0s}
+
+# A Gateway API route for gRPC.
+grpcRoute:
+  enabled: false
+  annotations: {}
+  parentRefs: []
+  hostnames: []
+  # Default: every method.
+  matches: []
+  filters: []
 
 hub:
   # A Secret whose key `token` is a Hugging Face token, for gated and private models.
@@ -147,7 +263,9 @@ monitoring:
   # These two need the Prometheus operator.
   serviceMonitor: false
   alertRules: false
-  # The labels by which your Prometheus selects them.
+  # Says that your Prometheus scrapes the routers already, so that autoscaling adds no ServiceMonitor.
+  scrapedAlready: false
+  # The labels by which your Prometheus selects the ServiceMonitor and the rules.
   labels: {}
   # Where KEDA reads the backlog, such as http://prometheus-operated.monitoring:9090.
   prometheusUrl: ""
@@ -166,3 +284,6 @@ test:
   apiKeySecret: ""
   # A Secret with ca.crt, and with tls.crt and tls.key if callers need a certificate.
   tlsSecret: ""
+
+# More manifests to install with the release, each a map or a string. They may use template expressions.
+extraObjects: []

@@ -1,6 +1,7 @@
 # One pool serves many fine-tunes of a model. The other serves a trainer, which gives it new weights as it goes.
 poolDefaults:
   device: cuda
+  cacheSize: 40Gi
   sourceVolume:
     # ReadWriteMany, so that trainers can write to it while workers read.
     persistentVolumeClaim: {claimName: weights}

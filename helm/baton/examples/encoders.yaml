@@ -11,6 +11,7 @@ pools:
   - name: vision
     model: Qwen/Qwen3-VL-8B-Instruct
     device: cuda
+    cacheSize: 24Gi
     maxImageTokens: 2048
     imageCacheMib: 4096
     resources:

@@ -5,7 +5,7 @@ hub:
 poolDefaults:
   device: cuda
   cacheVolume:
-    # ReadWriteMany, so that each model is downloaded once.
+    # ReadWriteMany, so that each model is downloaded once. These two need a claim of 160Gi or more.
     persistentVolumeClaim: {claimName: model-cache}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

@@ -1,6 +1,7 @@
 # One model with prefill apart from decode. The prefill workers keep prefixes in host memory and on disk.
 poolDefaults:
   device: cuda
+  cacheSize: 24Gi
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 

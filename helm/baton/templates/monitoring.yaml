@@ -1,13 +1,9 @@
-{{- define "baton.monitoringMetadata" -}}
-{{ include "baton.metadata" (list . "") }}
-{{- with .Values.monitoring.labels }}{{ toYaml . | nindent 2 }}{{ end }}
-{{- end }}
-
-{{- if .Values.monitoring.serviceMonitor }}
+{{- $metadata := include "baton.metadata" (dict "root" . "labels" .Values.monitoring.labels) }}
+{{- if include "baton.hasServiceMonitor" . }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
-metadata: {{- include "baton.monitoringMetadata" . | nindent 2 }}
+metadata: {{- $metadata | nindent 2 }}
 spec:
   selector:
     matchLabels: {{- include "baton.selector" . | nindent 6 }}
@@ -19,6 +15,6 @@ spec:
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
-metadata: {{- include "baton.monitoringMetadata" . | nindent 2 }}
+metadata: {{- $metadata | nindent 2 }}
 spec: {{- .Files.Get "files/alerts.yaml" | replace `namespace=~".*"` $ours | fromYaml | toYaml | nindent 2 }}
 {{- end }}

@@ -2,7 +2,7 @@
 {{- if .enabled }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
-metadata: {{- include "baton.metadata" (list $ "-workers") | nindent 2 }}
+metadata: {{- include "baton.metadata" (dict "root" $ "suffix" "-workers") | nindent 2 }}
 spec:
   podSelector:
     matchLabels: {{- include "baton.workerSelector" $ | nindent 6 }}
@@ -20,7 +20,7 @@ spec:
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
-metadata: {{- include "baton.metadata" (list $ "-router") | nindent 2 }}
+metadata: {{- include "baton.metadata" (dict "root" $ "suffix" "-router") | nindent 2 }}
 spec:
   podSelector:
     matchLabels: {{- include "baton.routerSelector" $ | nindent 6 }}

@@ -1,11 +1,14 @@
 {{- $service := .Values.router.service }}
 apiVersion: v1
 kind: Service
-metadata:
-  {{- include "baton.metadata" (list . "") | nindent 2 }}
-  annotations: {{ toJson $service.annotations }}
+metadata: {{- include "baton.metadata" (dict "root" . "annotations" $service.annotations) | nindent 2 }}
 spec:
   type: {{ $service.type }}
+  {{- range $key, $value := pick $service "ipFamilyPolicy" "ipFamilies" }}
+  {{- if $value }}
+  {{ $key }}: {{ toJson $value }}
+  {{- end }}
+  {{- end }}
   selector: {{- include "baton.routerSelector" . | nindent 4 }}
   ports:
     - name: grpc
@@ -20,10 +23,10 @@ spec:
 ---
 apiVersion: v1
 kind: Service
-metadata: {{- include "baton.metadata" (list . "-workers") | nindent 2 }}
+metadata: {{- include "baton.metadata" (dict "root" . "suffix" "-workers") | nindent 2 }}
 spec:
   clusterIP: None
-  # Routers learn of a worker while it loads, and link to it the moment that it is ready.
+  # Routers learn of a worker while it loads, and link to it once it is ready.
   publishNotReadyAddresses: true
   selector: {{- include "baton.workerSelector" . | nindent 4 }}
   ports:

@@ -3,31 +3,30 @@
 {{- $name := printf "%s%s" (include "baton.name" $) $suffix }}
 {{- $selector := printf "%s\nbaton/pool: %q" (include "baton.workerSelector" $) .name }}
 {{- $secrets := include "baton.linkSecrets" $ | fromYaml }}
-{{- $own := dict "listen" "0.0.0.0:50061" "http-listen" "0.0.0.0:9091" "model" .model "device" .device "tensor-parallel" .tensorParallel "drain-seconds" .drainSeconds }}
-{{- if .modelVolume }}
-{{- $own = mergeOverwrite $own (dict "model" (printf "/model/%s" .modelPath | clean) "model-name" .model) }}
+{{- $pod := dict "root" $ "workload" $pool "suffix" $suffix "selector" $selector }}
+{{- $all := include "baton.sharedSettings" $ | fromYaml }}
+{{- range list "baton.workerSettings" "baton.cacheSettings" "baton.adapterSettings" "baton.mediaSettings" }}
+{{- $all = mergeOverwrite $all (include . $pool | fromYaml) }}
 {{- end }}
-{{- $all := mergeOverwrite (include "baton.sharedSettings" $ | fromYaml) $own (include "baton.cacheSettings" . | fromYaml) (include "baton.adapterSettings" . | fromYaml) (include "baton.mediaSettings" . | fromYaml) .settings }}
+{{- $all = mergeOverwrite $all .settings }}
 {{- $settings := include "baton.toml" $all | trim }}
 {{- $drainSeconds := get $all "drain-seconds" }}
-{{- $resources := deepCopy .resources }}
-{{- if eq .device "cuda" }}
-{{- $resources = mergeOverwrite $resources (dict "limits" (dict .gpuResource .tensorParallel)) }}
-{{- end }}
+{{- $emptyCache := dict "emptyDir" (ternary dict (dict "sizeLimit" .cacheSize) (empty .cacheSize)) }}
 ---
 apiVersion: v1
 kind: ConfigMap
-metadata: {{- include "baton.metadata" (list $ $suffix) | nindent 2 }}
+metadata: {{- include "baton.metadata" (dict "root" $ "suffix" $suffix) | nindent 2 }}
 data:
   baton.toml: | {{- $settings | nindent 4 }}
+  {{- with .chatTemplate }}
+  chat-template.jinja: {{ toJson . }}
+  {{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
-metadata: {{- include "baton.metadata" (list $ $suffix) | nindent 2 }}
+metadata: {{- include "baton.metadata" (dict "root" $ "suffix" $suffix) | nindent 2 }}
 spec:
-  {{- if not .autoscaling.enabled }}
-  replicas: {{ .replicas }}
-  {{- end }}
+  {{- include "baton.replicas" (dict "root" $ "name" $name "workload" $pool) | nindent 2 }}
   strategy:
     rollingUpdate: {{ toJson .rollingUpdate }}
   minReadySeconds: {{ .minReadySeconds }}
@@ -35,19 +34,17 @@ spec:
   selector:
     matchLabels: {{- $selector | nindent 6 }}
   template:
-    metadata:
-      labels: {{- $selector | nindent 8 }}
-      annotations: {{ merge (dict "checksum/settings" (sha256sum $settings)) .podAnnotations | toJson }}
+    metadata: {{- include "baton.podMetadata" (set $pod "config" (print $settings (.chatTemplate | default ""))) | nindent 6 }}
     spec:
-      {{- include "baton.pod" $ | nindent 6 }}
-      {{- include "baton.placement" (list $pool $selector) | nindent 6 }}
+      {{- include "baton.podIdentity" $pod | nindent 6 }}
+      {{- include "baton.placement" $pod | nindent 6 }}
       terminationGracePeriodSeconds: {{ add $drainSeconds 10 }}
+      {{- with include "baton.initContainers" $pod }}{{ nindent 6 . }}{{ end }}
       containers:
         - name: worker
-          {{- include "baton.image" (list $ .device) | nindent 10 }}
+          {{- include "baton.container" $pod | nindent 10 }}
           args: [worker]
-          env:
-            {{- include "baton.env" (list $ $pool) | nindent 12 }}
+          {{- include "baton.environment" $pod | nindent 10 }}
             {{- with $.Values.hub.tokenSecret }}
             - {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: {{ quote . }}, key: token}}}
             {{- end }}
@@ -67,7 +64,7 @@ spec:
             grpc: {port: 50061, service: liveness}
             timeoutSeconds: 5
             failureThreshold: 6
-          resources: {{ toJson $resources }}
+          resources: {{ include "baton.workerResources" . }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: config, mountPath: /etc/baton/config, readOnly: true}
@@ -85,9 +82,12 @@ spec:
             - {name: sources, mountPath: /sources, readOnly: true}
             {{- end }}
             {{- include "baton.secretMounts" $secrets | trim | nindent 12 }}
+            {{- range .extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
       volumes:
         - {name: config, configMap: {name: {{ $name }}}}
-        - {{ merge (dict "name" "cache") (.cacheVolume | default (dict "emptyDir" dict)) | toJson }}
+        - {{ merge (dict "name" "cache") (.cacheVolume | default $emptyCache) | toJson }}
         {{- if eq .device "cuda" }}
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ .sharedMemory }}}}
         {{- end }}
@@ -101,10 +101,13 @@ spec:
         - {{ merge (dict "name" "sources") . | toJson }}
         {{- end }}
         {{- include "baton.secretVolumes" $secrets | trim | nindent 8 }}
+        {{- range .extraVolumes }}
+        - {{ toJson . }}
+        {{- end }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
-metadata: {{- include "baton.metadata" (list $ $suffix) | nindent 2 }}
+metadata: {{- include "baton.metadata" (dict "root" $ "suffix" $suffix) | nindent 2 }}
 spec:
   maxUnavailable: {{ .maxUnavailable }}
   unhealthyPodEvictionPolicy: AlwaysAllow
@@ -114,7 +117,7 @@ spec:
 ---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
-metadata: {{- include "baton.metadata" (list $ (printf "-%s" .name)) | nindent 2 }}
+metadata: {{- include "baton.metadata" (dict "root" $ "suffix" (printf "-%s" .name)) | nindent 2 }}
 spec:
   scaleTargetRef: {name: {{ $name }}}
   minReplicaCount: {{ .autoscaling.minReplicas }}
@@ -123,7 +126,8 @@ spec:
     - type: prometheus
       metadata:
         serverAddress: {{ required "autoscaling needs monitoring.prometheusUrl; set it too" $.Values.monitoring.prometheusUrl | quote }}
-        query: {{ printf "sum(baton_router_backlog_requests{namespace=%q, service=%q, model=%q})" $.Release.Namespace (include "baton.name" $) (get $all "model-name" | default .model) | quote }}
+        {{- /* The maximum counts a router once, even if two jobs scrape it. */}}
+        query: {{ printf "sum(max by (instance) (baton_router_backlog_requests{namespace=%q, service=%q, model=%q}))" $.Release.Namespace (include "baton.name" $) (include "baton.modelName" .) | quote }}
         threshold: {{ quote .autoscaling.backlogPerWorker }}
 {{- end }}
 {{- end }}

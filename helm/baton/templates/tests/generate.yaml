@@ -1,18 +1,16 @@
 {{- $tls := dict "tls" .Values.test.tlsSecret }}
 {{- $host := printf "%s.%s.svc" (include "baton.name" .) .Release.Namespace }}
+{{- $pod := dict "root" . "workload" dict }}
+{{- $hook := dict "helm.sh/hook" "test" "helm.sh/hook-delete-policy" "before-hook-creation" }}
 apiVersion: v1
 kind: Pod
-metadata:
-  {{- include "baton.metadata" (list . "-test") | nindent 2 }}
-  annotations:
-    helm.sh/hook: test
-    helm.sh/hook-delete-policy: before-hook-creation
+metadata: {{- include "baton.metadata" (dict "root" . "suffix" "-test" "annotations" $hook) | nindent 2 }}
 spec:
-  {{- include "baton.pod" . | nindent 2 }}
+  {{- include "baton.podIdentity" $pod | nindent 2 }}
   restartPolicy: Never
   containers:
     - name: generate
-      {{- include "baton.image" (list . "cpu") | nindent 6 }}
+      {{- include "baton.container" $pod | nindent 6 }}
       command:
         - sh
         - -ec
@@ -20,7 +18,7 @@ spec:
         - sh
         {{- range include "baton.pools" . | fromJsonArray }}
         {{- if .generates }}
-        - {{ get .settings "model-name" | default .model | quote }}
+        - {{ include "baton.modelName" . | quote }}
         {{- end }}
         {{- end }}
       env:
