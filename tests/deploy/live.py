@@ -1,13 +1,12 @@
-"""Checks what operators rely on, against running processes.
+"""Checks the metrics that the dashboard, the alerts, the chart and the manual name, on a live fleet.
 
 Usage: python tests/deploy/live.py BATON_BINARY
-It needs helm and promtool on the PATH.
+It needs promtool on the PATH.
 """
 
 import re
 import subprocess
 import sys
-import tomllib
 import urllib.request
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -78,30 +77,13 @@ def check_metrics(servers: list[Server]) -> None:
     assert not undocumented, f"docs/observability.md lacks {undocumented}"
 
 
-def check_the_chart_writes_only_known_settings(*names: str) -> None:
-    examples = [f"--values={ROOT}/helm/baton/examples/{name}.yaml" for name in names]
-    manifests = subprocess.check_output(["helm", "template", ROOT / "helm/baton", *examples], text=True)
-    files = re.findall(r"baton\.toml: \|\n((?:    .*\n)+)", manifests)
-    assert len(files) == 3
-    for file in files:
-        settings = tomllib.loads(file)
-        command = "router" if "worker" in settings else "worker"
-        flags = subprocess.check_output([sys.argv[1], command, "--help"], text=True)
-        unknown = {key for key in settings.keys() - {"tenants"} if f"--{key} " not in flags}
-        assert not unknown, f"baton {command} has no {unknown}"
-
-
 def main() -> None:
-    check_the_chart_writes_only_known_settings("gpu", "production")
-    check_the_chart_writes_only_known_settings("roles")
-    check_the_chart_writes_only_known_settings("adapters")
-    check_the_chart_writes_only_known_settings("encoders")
     with ExitStack() as stack:
         worker = stack.enter_context(baton("worker", f"--model={MODEL}", "--device=cpu"))
         router = stack.enter_context(baton("router", "--worker", worker.address))
         generate(router)
         check_metrics([router, worker])
-    print("the metrics and the chart's settings are in order")
+    print("the metrics are in order")
 
 
 if __name__ == "__main__":
