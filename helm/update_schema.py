@@ -44,8 +44,13 @@ def main() -> None:
     settings = json.loads(subprocess.check_output([arguments.binary, "settings-schema"]))
     current = SCHEMA.read_text()
     schema = json.loads(current)
+    every_key = sorted({*settings["router"]["properties"], *settings["worker"]["properties"]})
     for command in ("router", "worker"):
-        schema["definitions"][f"{command}Settings"] = without_descriptions(settings[command])
+        own = without_descriptions(settings[command])
+        # Each command ignores the other's keys, so that one map of settings can serve both.
+        ignored = [key for key in every_key if key not in own["properties"]]
+        own["patternProperties"] = {f"^({'|'.join(ignored)})$": True}
+        schema["definitions"][f"{command}Settings"] = own
     updated = format_json(schema) + "\n"
 
     if not arguments.check:

@@ -28,7 +28,7 @@ REFUSALS = {
     "router.settings.max-queued-request=1": "max-queued-request",
     "router.settings.max-queued-requests=many": "max-queued-requests",
     "router.settings.tenants.a.wieght=2": "wieght",
-    "router.settings.kv-tokens=1": "kv-tokens",
+    "router.settings.kv-tokenss=1": "kv-tokenss",
     "poolDefaults.settings.kv_tokens=1": "kv_tokens",
     "pools[0].name=a,pools[0].model=m,pools[0].settings.quantise=int8": "quantise",
     "poolDefaults.device=gpu": "device",
@@ -167,6 +167,16 @@ def check_listeners_take_both_address_families() -> None:
         assert all(release.settings(name)[key].startswith("[::]:") for key in ("listen", "http-listen"))
     service = release.spec("Service", "baton")
     assert (service["ipFamilyPolicy"], service["ipFamilies"]) == ("PreferDualStack", ["IPv6"])
+
+
+def check_one_map_of_settings_serves_routers_and_workers() -> None:
+    shared = {"kv-tokens": 4096, "max-queued-requests": 9}
+    paths = [
+        f"{owner}.settings.{key}={shared[key]}" for owner in ("router", "poolDefaults") for key in shared
+    ]
+    release = Release(f"--set={','.join(paths)}")
+    for name in (ROUTER, WORKER):
+        assert shared.items() <= release.settings(name).items(), name
 
 
 def check_grace_periods_outlast_drains() -> None:
