@@ -61,8 +61,15 @@ impl RevisionState {
         let was_switching = worker.details.is_switching;
         // A draining worker is expected to exit.
         if !worker.draining {
-            let present = if end == LinkEnd::Closed { held.clone() } else { worker.accepted() };
             let instance = worker.details.spec.instance;
+            let accepted = worker.accepted();
+            // An unanswered start may have killed the worker, but not if another worker once accepted the request.
+            // It more likely went to a worker that was dead already, as when one machine takes several with it.
+            let may_kill_on_arrival = |serial: &u64| {
+                end == LinkEnd::Closed && self.entries.get(serial).is_some_and(|entry| !entry.accepted)
+            };
+            let is_present = |serial: &u64| accepted.contains(serial) || may_kill_on_arrival(serial);
+            let present: Vec<u64> = held.iter().copied().filter(is_present).collect();
             self.record_death(now, instance, &present);
         }
         if was_switching {

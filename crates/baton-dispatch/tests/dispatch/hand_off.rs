@@ -78,11 +78,33 @@ fn two_crashes_with_no_token_between_fail_the_request() {
     fleet.crash(worker);
     assert!(fleet.failures.is_empty());
     worker = fleet.link(spec(), &[]);
+    fleet.dispatcher.report(fleet.now, worker, fleet.start_of(ticket).unwrap().id, &Report::Accepted);
     fleet.crash(worker);
     let spared = fleet.link(spec(), &[]);
     fleet.wait(Duration::from_secs(3));
     assert_eq!((fleet.failures[0].0, fleet.failures[0].1.reason), (ticket, Reason::Internal));
     assert_ne!(fleet.worker_of(ticket), Some(spared));
+}
+
+#[test]
+fn a_stream_is_not_blamed_for_workers_that_died_together() {
+    for workers in 2..=4 {
+        let (mut fleet, _, ticket) = streaming(Config::default());
+        for _ in 1..workers {
+            fleet.link(spec(), &[]);
+        }
+        // The router sees the links end one by one, and each time tries a worker that is dead too.
+        for _ in 0..workers {
+            fleet.crash(fleet.worker_of(ticket).unwrap());
+        }
+        let restarted = fleet.link(spec(), &[]);
+        fleet.wait(Duration::from_secs(4));
+        assert_eq!(
+            (fleet.failures.len(), fleet.worker_of(ticket)),
+            (0, Some(restarted)),
+            "{workers} workers"
+        );
+    }
 }
 
 #[test]
