@@ -208,7 +208,7 @@ impl Fleet<'_> {
             self.plan(self.now, index, Event::Updated(update));
         }
         let engine = &mut self.workers[index].engine;
-        if engine.is_idle() || (engine.awaits_owner() && !has_inputs) {
+        if engine.is_idle() || (engine.is_waiting_for_loads() && !has_inputs) {
             return Ok(());
         }
         engine.step()?;

@@ -243,7 +243,8 @@ impl Results {
 
 impl fmt::Display for Results {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "Simulated: {} requests on {} workers.", self.requests, self.workers)?;
+        let workers = if self.workers == 1 { "worker" } else { "workers" };
+        writeln!(f, "Simulated: {} requests on {} {workers}.", self.requests, self.workers)?;
         writeln!(f, "Each is {}.", self.device)?;
         writeln!(f, "Each has {}.", self.storage)?;
         if let Some(adapters) = &self.adapters {

@@ -45,7 +45,7 @@ pub(super) struct ForwardPass<'a> {
     pub(super) memory: &'a mut ReservedMemory,
     pub(super) step: &'a mut StepState,
     /// The step as the engine gave it.
-    pub(super) given: &'a Step,
+    pub(super) engine_step: &'a Step,
 }
 
 impl ForwardPass<'_> {
@@ -246,12 +246,12 @@ impl ForwardPass<'_> {
 
     fn feed<L: Lanes>(&mut self, lanes: L, feed: &Feed) {
         let batch = &self.step.batch;
-        let given = self.given;
+        let engine_step = self.engine_step;
         let width = self.program[feed.output].width;
         let (from, to) = self.memory.workspace.open(lanes, feed.output);
         let features = |row: usize| {
-            let start = batch.token_of(row).features? * given.feature_width() + feed.start;
-            Some(&given.features[start..][..width])
+            let start = batch.token_of(row).features? * engine_step.feature_width() + feed.start;
+            Some(&engine_step.features[start..][..width])
         };
         match feed.base {
             FeedBase::None => {

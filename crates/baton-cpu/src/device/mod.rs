@@ -135,8 +135,16 @@ impl CpuDevice {
         state.hidden.clear();
         memory.workspace.begin(step.inputs.len());
 
-        let mut pass =
-            ForwardPass { program, weights, adapters, threads, member, memory, step: state, given: step };
+        let mut pass = ForwardPass {
+            program,
+            weights,
+            adapters,
+            threads,
+            member,
+            memory,
+            step: state,
+            engine_step: step,
+        };
         for call in plan.calls_of(step.stages.as_ref()) {
             with_lanes!(resources.kernels, |lanes| pass.run(lanes, &call.kernel))?;
             stopwatch.lap(&call.name);

@@ -155,7 +155,7 @@ impl Dispatcher {
         // The error gives the size of the queue before this request joins it.
         let shed_error = (!shed.is_empty())
             .then(|| revision.overloaded(&self.config, ", and work with a better claim came"));
-        let place = QueueEntry {
+        let queue_entry = QueueEntry {
             serial,
             tenant: request.tenant.as_str().into(),
             arrived: now,
@@ -164,7 +164,7 @@ impl Dispatcher {
             hand_off: false,
         };
         self.quotas.open(now, &request.tenant, tenant, request.billed_tokens());
-        revision.insert(now, request, place, tenant.weight, search);
+        revision.insert(now, request, queue_entry, tenant.weight, search);
         if let Some(error) = shed_error {
             for serial in shed {
                 self.fail(Ticket { serial, ..ticket }, error.clone());

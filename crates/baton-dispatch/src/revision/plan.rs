@@ -59,7 +59,8 @@ impl RevisionState {
         let mut promotions = self.queue.promotions(now, ageing);
         while let Some(turn) = promotions.pop().or_else(|| self.queue.next()) {
             if !self.has_open_worker(turn.priority) {
-                // A promotion is only skipped. But if the highest waiting class finds no room, no lower one can.
+                // If a request that ageing has promoted finds no room, try the next one. But if the highest waiting
+                // class finds no room, no lower class can.
                 if turn.priority == turn.class { break } else { continue }
             }
             let placement = self.cheapest_placement(now, turn, held >= most_held);
@@ -230,7 +231,7 @@ impl RevisionState {
         let ticket = self.ticket(serial);
         let Some(entry) = self.entries.get_mut(&serial) else { return };
         let Some(worker) = &mut self.workers[usize::from(placement.worker_number)] else { return };
-        // Computing a prompt again after a hand-off is no service to its tenant.
+        // The tenant's fair share is not charged for computing a prompt again after a hand-off.
         let uncached = entry.request.tokens() - u64::from(placement.estimate.cached_tokens);
         let charged = if entry.accepted { 0.0 } else { uncached as f64 };
         self.queue[class].serve(&entry.place.tenant, charged);

@@ -37,9 +37,9 @@ impl<E: Executor> Engine<E> {
     }
 
     /// The seconds for which the image encoder should run before the next step, if it should run at all.
-    pub(super) fn due_slice(&self) -> Option<f64> {
+    pub(super) fn encoder_seconds_due(&self) -> Option<f64> {
         self.scheduler.tile_queue.as_ref()?;
         let cost = self.cost_model.cost();
-        self.scheduler.due_slice(&cost, self.step_seconds(&cost))
+        self.scheduler.encoder_seconds_due(&cost, self.step_seconds(&cost))
     }
 }

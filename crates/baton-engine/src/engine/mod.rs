@@ -212,8 +212,8 @@ impl<E: Executor> Engine<E> {
     /// meanwhile, since the two would compete for the device and neither could be timed.
     pub fn step(&mut self) -> Result<(), DeviceError> {
         let may_slice = self.in_flight.is_none() && self.scheduler.is_encoders_turn();
-        if let Some(seconds) = self.due_slice().filter(|_| may_slice) {
-            self.scheduler.run_slice(seconds)?;
+        if let Some(seconds) = self.encoder_seconds_due().filter(|_| may_slice) {
+            self.scheduler.run_image_encoder(seconds)?;
             self.did_nothing = false;
             self.was_idle = true;
         } else {
@@ -221,19 +221,20 @@ impl<E: Executor> Engine<E> {
             self.scheduler.end_models_turn();
         }
         self.scheduler.provide_tiles();
-        self.was_idle |= self.is_idle() || self.awaits_owner();
+        self.was_idle |= self.is_idle() || self.is_waiting_for_loads();
         self.scheduler.pool.offer_coldest();
         self.offload()
     }
 
     /// One turn of the language model: launch the next step, finish the previous one, and sample the next.
     fn step_model(&mut self) -> Result<(), DeviceError> {
-        let must_wait = self.in_flight.is_some() && (self.due_slice().is_some() || self.drafts_are_due());
+        let must_wait =
+            self.in_flight.is_some() && (self.encoder_seconds_due().is_some() || self.drafts_are_due());
         let next = if must_wait { None } else { self.launch()? };
         self.did_nothing = next.is_none() && self.in_flight.is_none();
         if let Some(previous) = self.in_flight.take() {
             self.finish_step(previous)?;
-        } else if next.is_none() && self.due_slice().is_none() {
+        } else if next.is_none() && self.encoder_seconds_due().is_none() {
             self.scheduler.await_late_mask(self.masks.as_mut(), LATE_MASK_WAIT);
         }
         if let Some(mut next) = next {
@@ -241,7 +242,7 @@ impl<E: Executor> Engine<E> {
                 if next.shape.tokens > 0 { self.cost_model.cost().seconds(&next.shape) } else { 0.0 };
             let patience = Duration::try_from_secs_f64(MASK_SHARE_OF_STEP * computing).unwrap_or_default();
             self.sample(&mut next, patience.max(MASK_GRACE))?;
-            if self.config.step_ahead && !next.blocks_next && self.due_slice().is_none() {
+            if self.config.step_ahead && !next.blocks_next && self.encoder_seconds_due().is_none() {
                 self.in_flight = Some(next);
             } else {
                 self.finish_step(next)?;
@@ -292,15 +293,15 @@ impl<E: Executor> Engine<E> {
         let mut plan = self.spare_plans.pop().unwrap_or_default();
         self.scheduler.plan(&budget, &mut self.step, &mut plan);
         self.transfer()?;
-        if plan.is_open() {
+        if plan.has_pending_rows() {
             self.executor.forward(&self.step)?;
         }
-        // Choices may now copy a prompt that this forward pass computes.
+        // Now that this pass is queued, a job's other choices can copy the last pages of the prompt that it computes.
         self.scheduler.copy_prompt_tails();
         // Logits that were saved for a late mask are sampled with this step, if that mask has arrived.
         self.scheduler.plan_restores(&self.step, &mut plan);
         self.transfer()?;
-        if !plan.is_open() {
+        if !plan.has_pending_rows() {
             self.spare_plans.push(plan);
             return Ok(None);
         }
@@ -337,7 +338,7 @@ impl<E: Executor> Engine<E> {
             }
             self.scheduler.commit(&mut plan, &mut self.readback, self.executor.pooled_head());
             self.scheduler.request_masks(self.masks.as_mut());
-            if !plan.is_open() {
+            if !plan.has_pending_rows() {
                 break;
             }
             self.sample(&mut plan, MASK_GRACE)?;

@@ -109,8 +109,8 @@ impl<E: Executor> Engine<E> {
 
     /// Whether the engine can only wait for its owner. The last step did nothing, and so will the next, unless pages,
     /// pixels or an adapter arrive, or a job is added or cancelled.
-    pub fn awaits_owner(&self) -> bool {
-        self.did_nothing && self.scheduler.only_awaits_owner()
+    pub fn is_waiting_for_loads(&self) -> bool {
+        self.did_nothing && self.scheduler.only_waits_for_loads()
     }
 
     /// Tells the tiers which pages have entered the cache and which are leaving it. This must be called before

@@ -106,7 +106,7 @@ impl Scheduler {
             };
             match outcome {
                 Ok(Outcome::DrawsAgain) => return true,
-                Ok(Outcome::Continues) => self.publish(row.slot),
+                Ok(Outcome::Continues) => self.cache_finished_pages(row.slot),
                 Ok(Outcome::Ends) => self.end(row.slot),
                 Err(error) => self.fail(job, error),
             }
@@ -117,18 +117,18 @@ impl Scheduler {
     }
 
     fn end(&mut self, slot: SlotId) {
-        self.publish(slot);
+        self.cache_finished_pages(slot);
         self.remove_runner(slot);
     }
 
     /// Publishes the runner's newly completed pages and snapshots, and releases the pages behind its windows.
-    fn publish(&mut self, slot: SlotId) {
+    fn cache_finished_pages(&mut self, slot: SlotId) {
         let Some(runner) = &mut self.runners[slot.index()] else { return };
         let mut surplus = Vec::new();
         if let Some(states) = &mut runner.states {
             states.resolve_drafts(runner.planned, &mut self.pool, &mut surplus);
         }
-        // A row that feeds accepted drafts again writes their KV again, so no other sequence may share that yet.
+        // The next row may compute accepted drafts again and rewrite their KV, so their pages cannot be shared yet.
         let settled = runner.computed.min(runner.row_start());
         let named_pages = (settled / self.paging.page_tokens()).min(runner.sequence.text.hashes.len());
         for index in runner.published..named_pages {

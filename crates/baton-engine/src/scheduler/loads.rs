@@ -153,7 +153,7 @@ impl Scheduler {
 
     /// Whether no runner can make progress, and some sequence waits for the engine's owner to bring pages, an adapter
     /// or pixels.
-    pub(crate) fn only_awaits_owner(&self) -> bool {
+    pub(crate) fn only_waits_for_loads(&self) -> bool {
         let is_awaited = !self.running.is_empty() || !self.holds.is_empty() || self.adapters.is_loading();
         let waits = |runner: &RunningSequence| {
             matches!(runner.pause, Some(Pause::Load | Pause::PromptTail(_))) || runner.awaits_tile()

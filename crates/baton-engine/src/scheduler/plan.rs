@@ -61,7 +61,7 @@ impl Scheduler {
                 self.adapters.add_row(slot, row.inputs.len(), self.planned_steps + 1, &mut plan.adapter_work);
             }
         }
-        self.planned_steps += u64::from(plan.is_open() || !plan.restored.is_empty());
+        self.planned_steps += u64::from(plan.has_pending_rows() || !plan.restored.is_empty());
     }
 
     /// Adds a row for each runner that has one token to compute, together with its drafts.
@@ -95,7 +95,7 @@ impl Scheduler {
         let decodes = plan.shape;
         let cost = &budget.cost;
         let mut step_seconds = budget.step_seconds;
-        if plan.is_open() {
+        if plan.has_pending_rows() {
             // The decodes have already waited for the image encoder's slice, so this step is shorter.
             step_seconds = (step_seconds - self.turns.slice_seconds).max(step_seconds / 2.0);
         } else if self.turns.class.is_some() && self.class_of_due_prefill(cost, step_seconds).is_none() {

@@ -42,7 +42,7 @@ pub(super) struct PlannedRow {
 
 impl StepPlan {
     /// Whether any row has results yet to come.
-    pub(crate) fn is_open(&self) -> bool {
+    pub(crate) fn has_pending_rows(&self) -> bool {
         !self.rows.is_empty()
     }
 

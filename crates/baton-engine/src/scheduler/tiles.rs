@@ -107,7 +107,7 @@ impl Scheduler {
 
     /// The length of the slice that should come before the next step, if one should. `step_seconds` is the time that
     /// the two may take together while sequences decode.
-    pub(crate) fn due_slice(&self, cost: &StepCost, step_seconds: f64) -> Option<f64> {
+    pub(crate) fn encoder_seconds_due(&self, cost: &StepCost, step_seconds: f64) -> Option<f64> {
         let class = self.turns.class?;
         let prefill = self.class_of_due_prefill(cost, step_seconds);
         if prefill > Some(class) && self.turns.steps_since_slice < MOST_STEPS_PASSED_OVER {
@@ -137,8 +137,8 @@ impl Scheduler {
         self.turns.slice_seconds = 0.0;
     }
 
-    /// Runs the slice that [`Self::due_slice`] has called for.
-    pub(crate) fn run_slice(&mut self, seconds: f64) -> Result<(), DeviceError> {
+    /// Runs the slice that [`Self::encoder_seconds_due`] has called for.
+    pub(crate) fn run_image_encoder(&mut self, seconds: f64) -> Result<(), DeviceError> {
         let queue = self.tile_queue.as_mut().expect("only an engine with an encoder has slices");
         let progress = queue.encode(seconds)?;
         self.turns.steps_since_slice = 0;

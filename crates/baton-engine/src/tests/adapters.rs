@@ -116,7 +116,7 @@ fn an_engine_sleeps_through_a_load_and_fails_a_job_that_it_has_no_slot_for() {
     let mut run = engine(1);
     run.add(stream(Some(0), Standard, 2));
     run.step();
-    assert!(run.engine.awaits_owner());
+    assert!(run.engine.is_waiting_for_loads());
 
     let mut run = engine(0);
     let id = run.add(stream(Some(0), Standard, 2));

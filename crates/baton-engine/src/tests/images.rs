@@ -234,7 +234,7 @@ fn a_lone_image_has_long_slices_and_full_steps_and_its_engine_sleeps_while_it_is
     let mut run = engine(ImageSetup { decoding_steps: 5, ..ROOMY });
     let id = run.add(short(0, LARGE));
     run.step();
-    assert!(run.engine.awaits_owner());
+    assert!(run.engine.is_waiting_for_loads());
     let mut longest = Duration::ZERO;
     while run.tokens(id) == 0 {
         run.step();

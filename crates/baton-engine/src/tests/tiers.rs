@@ -177,7 +177,7 @@ impl TieredRun {
             || !self.run.loads.is_empty()
             || !self.run.loading_adapters.is_empty()
             || !self.run.images.decoding.is_empty();
-        assert!(is_expecting || !self.run.engine.awaits_owner(), "the owner would sleep for ever");
+        assert!(is_expecting || !self.run.engine.is_waiting_for_loads(), "the owner would sleep for ever");
     }
 
     fn finish(&mut self) {
@@ -239,7 +239,7 @@ fn others_go_on_during_a_load_and_choices_share_it() {
     assert_eq!(tiered.run.loads.len(), 1);
     (0..20).for_each(|_| tiered.step());
     assert_eq!((tiered.run.tokens(other), tiered.run.tokens(loading)), (10, 0));
-    assert!(tiered.run.engine.awaits_owner());
+    assert!(tiered.run.engine.is_waiting_for_loads());
     tiered.finish();
     tiered.run.check(loading);
     assert_eq!(tiered.run.cached_tokens[&loading], 40);

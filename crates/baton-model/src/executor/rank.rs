@@ -19,7 +19,8 @@ type Result<T> = std::result::Result<T, DeviceError>;
 /// step-ahead is off, and so saves a wake-up in each step.
 const POLL_BEFORE_BLOCKING: Duration = Duration::from_micros(200);
 
-/// Carries rank 0's receipt to the engine's thread. The trait hides the device's type without boxing each receipt.
+/// Carries rank 0's receipt, a handle on which to wait for a step's results, to the engine's thread.
+/// The trait hides the device's type without boxing each receipt.
 pub(super) trait ReceiptSlot: Send + Sync {
     fn wait(&self, drawn: &mut Vec<Option<Drawn>>, hidden: &mut Vec<f32>) -> Result<Option<Duration>>;
 }

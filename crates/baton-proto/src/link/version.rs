@@ -25,6 +25,7 @@ impl Version {
 
     /// The least version that has every field that `job` sets.
     pub fn needed_by(job: &JobSpec) -> Self {
+        // The newest version comes first, since the first match wins.
         if !job.media.is_empty() || matches!(job.task, Task::Rerank { .. } | Task::Embed(Pooling::First)) {
             return Self::ENCODERS;
         }

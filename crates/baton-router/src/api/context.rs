@@ -93,7 +93,8 @@ impl RequestContext {
         Arc::new(Self { images: Arc::new(images), ..self.clone() })
     }
 
-    /// A copy of this context that allows a spill, for the first try of a request that can be prepared again.
+    /// A copy of this context whose request may *spill*: move to another revision if this one is full. It is for the
+    /// first try of a request that can be prepared again.
     pub(super) fn spilling(&self) -> Arc<Self> {
         Arc::new(Self { may_spill: true, ..self.clone() })
     }

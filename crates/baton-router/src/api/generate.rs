@@ -41,15 +41,16 @@ impl Api {
         cancel: Option<&CancellationToken>,
     ) -> Result<GenerationStream> {
         let selector = ModelSelector::new(&request.model, &request.revision);
-        let original_token = request.resume.as_ref().map(|resume| ResumeToken::parse(&resume.resume_token));
-        let model = match &original_token {
+        let original_resume_token =
+            request.resume.as_ref().map(|resume| ResumeToken::parse(&resume.resume_token));
+        let model = match &original_resume_token {
             None => self.find(call, &selector),
             Some(Err(error)) => Err(error.clone()),
-            Some(Ok(token)) => {
+            Some(Ok(resume_token)) => {
                 if request.request_id.is_empty() {
-                    request.request_id.clone_from(&token.request_id);
+                    request.request_id.clone_from(&resume_token.request_id);
                 }
-                self.find_resumed(&selector, &token.pinned)
+                self.find_resumed(&selector, &resume_token.pinned)
             }
         };
         let v1::GenerateRequest { priority, ref tenant, ref cache_salt, ref request_id, .. } = request;
@@ -59,8 +60,9 @@ impl Api {
         let images =
             context.record_failure(self.load_images(call, &context.model, &mut request.messages)).await?;
         let context = context.with_images(images);
-        if let Some(Ok(token)) = original_token {
-            let resumed = self.submit(Arc::clone(&context), request, Some(token), delivery, cancel).await;
+        if let Some(Ok(resume_token)) = original_resume_token {
+            let resumed =
+                self.submit(Arc::clone(&context), request, Some(resume_token), delivery, cancel).await;
             return resumed
                 .map_err(resume::if_revision_is_gone)
                 .inspect_err(|error| context.record.fail(error));
@@ -75,7 +77,7 @@ impl Api {
         &self,
         context: Arc<RequestContext>,
         request: v1::GenerateRequest,
-        original_token: Option<ResumeToken>,
+        original_resume_token: Option<ResumeToken>,
         delivery: Delivery,
         cancel: Option<&CancellationToken>,
     ) -> Result<GenerationStream> {
@@ -86,10 +88,11 @@ impl Api {
         let size = RequestSize::of_generate(&request).with_images(&context.images);
         let call = &context.call;
         let shared = Arc::clone(&context);
-        let backlog = self.backlog.div_ceil(call.prompts);
-        let preparing =
-            self.compute(call, size, move || prepare(&shared, request, original_token, choices, backlog));
-        let Prepared { submission, mut renderer, token, charge } = preparing.await?;
+        let max_unread_tokens = self.backlog.div_ceil(call.prompts);
+        let preparing = self.compute(call, size, move || {
+            prepare(&shared, request, original_resume_token, choices, max_unread_tokens)
+        });
+        let Prepared { submission, mut renderer, resume_token, charge } = preparing.await?;
         let submission = Arc::new(submission);
         let rescores = rescore::is_needed(generation_of(&submission.job));
         let _lease = rescores.then(|| self.fleet.lease(&context.model));
@@ -97,11 +100,12 @@ impl Api {
             self.rescore(&context, &submission, &mut renderer, cancel).await?;
         }
         let media = submission.job.media.clone();
+        // A request that was rescored has passed admission with that job.
         let is_admitted = rescores || call.is_admitted;
         let mut handle = self.submit_job(Arc::unwrap_or_clone(submission), is_admitted).await?;
         let placement = cancelling(cancel, handle.canceller.clone(), handle.placed()).await?;
         let mut events = GenerationStream::new(handle, renderer, context, media, charge);
-        events.start(token, placement.fingerprint, placement.candidates);
+        events.start(resume_token, placement.fingerprint, placement.candidates);
         Ok(events)
     }
 }

@@ -20,7 +20,7 @@ pub(super) struct Prepared {
     pub(super) submission: Submission,
     pub(super) renderer: Renderer,
     /// The token with which the caller can resume this generation.
-    pub(super) token: ResumeToken,
+    pub(super) resume_token: ResumeToken,
     /// The memory of the job and the renderer.
     pub(super) charge: Charge,
 }
@@ -33,17 +33,17 @@ struct Validated {
     dropped_messages: usize,
 }
 
-/// Prepares a generation of this many `choices`, of which `backlog` tokens may wait for the caller.
-/// `original_token` is set if the request resumes a broken stream. This tokenizes, so it belongs in `Api::compute`.
+/// Prepares a generation of this many `choices`, of which `max_unread_tokens` may wait for the caller.
+/// `original_resume_token` is set if the request resumes a broken stream. This tokenizes, so it belongs in `Api::compute`.
 pub(super) fn prepare(
     context: &RequestContext,
     mut request: v1::GenerateRequest,
-    original_token: Option<ResumeToken>,
+    original_resume_token: Option<ResumeToken>,
     choices: usize,
-    backlog: usize,
+    max_unread_tokens: usize,
 ) -> Result<Prepared> {
     let model = &context.model;
-    let pinned = PinnedSettings::for_request(&request, original_token.as_ref(), model);
+    let pinned = PinnedSettings::for_request(&request, original_resume_token.as_ref(), model);
     let Validated { mut generation, prompt, media, dropped_messages } =
         validate(context, &mut request, &pinned)?;
 
@@ -55,10 +55,10 @@ pub(super) fn prepare(
     let job_bytes = generation_bytes(&request, choices) + TOKEN_BYTES * token_count;
 
     let seed = resume::requested_seed(&request);
-    let mut token = ResumeToken::new(pinned, request, &prompt, &media);
-    token.request_id.clone_from(&context.request_id);
-    if let Some(original_token) = original_token {
-        token.continue_from(original_token, seed)?;
+    let mut resume_token = ResumeToken::new(pinned, request, &prompt, &media);
+    resume_token.request_id.clone_from(&context.request_id);
+    if let Some(original_resume_token) = original_resume_token {
+        resume_token.continue_from(original_resume_token, seed)?;
     }
     resume::start_choices(&mut generation, received, choices, prompt.len())?;
 
@@ -66,10 +66,10 @@ pub(super) fn prepare(
     context.record.set_sampling(&generation);
     let job = context.job(prompt, media, Task::Generate(Box::new(generation)))?;
     let renderer = Renderer::new(model, &job.prompt, generation_of(&job), output_options, dropped_messages);
-    let mut submission = context.submission(job, backlog);
+    let mut submission = context.submission(job, max_unread_tokens);
     submission.request.explain = explain;
-    submission.request.fingerprint.clone_from(&token.fingerprint);
-    Ok(Prepared { submission, renderer, token, charge: context.call.account.charge_job(job_bytes) })
+    submission.request.fingerprint.clone_from(&resume_token.fingerprint);
+    Ok(Prepared { submission, renderer, resume_token, charge: context.call.account.charge_job(job_bytes) })
 }
 
 /// Reads the request's settings, and takes its input out to tokenize it.

@@ -128,7 +128,7 @@ pub(super) fn generation(
 
 /// The filters that a Score applies to its log-probs, if it asks for processed ones. Defaults apply as in a
 /// generation.
-pub(super) fn filters(request: &v1::ScoreRequest, model: &ServedModel) -> Result<Option<Filters>> {
+pub(super) fn score_filters(request: &v1::ScoreRequest, model: &ServedModel) -> Result<Option<Filters>> {
     if !request.processed_logprobs {
         return match request.sampling {
             Some(_) => Err(Error::invalid("sampling is set, but applies to processed_logprobs only")),

@@ -126,7 +126,7 @@ impl Api {
 
 fn whole_job(context: &RequestContext, request: v1::ScoreRequest, media: Vec<Media>) -> Result<Job> {
     let model = &context.model;
-    let processed = request::filters(&request, model)?;
+    let processed = request::score_filters(&request, model)?;
     let v1::ScoreRequest { prompt, prompt_token_ids, first_position, top_logprobs, raw_logits, .. } = request;
     let scoring = Scoring { first_position: first_position.max(1), top_logprobs, raw_logits, processed };
     let input = Input::one_of("prompt and prompt_token_ids", prompt, Vec::new(), prompt_token_ids)?;

@@ -110,7 +110,7 @@ impl TrackedJob {
     }
 
     /// Notes that the job has left its worker. `cause` goes into the trace.
-    pub(super) fn leave(&mut self, cause: &'static str) {
+    pub(super) fn record_hand_off(&mut self, cause: &'static str) {
         if self.outcome.placed.is_some() {
             self.telemetry.leaving(cause);
         }
@@ -119,7 +119,7 @@ impl TrackedJob {
 
     /// Notes that the job's worker refused it or was lost, and that the dispatcher has queued it again.
     pub(super) fn requeue(&mut self) {
-        self.leave("lost");
+        self.record_hand_off("lost");
         self.telemetry.queued();
     }
 

@@ -8,7 +8,7 @@ use crate::api::ImagePlace;
 use crate::protocol::http::Failure;
 
 /// Pairs of a gRPC field and its HTTP name, for any route that does not rename the field itself.
-const DEFAULT_NAMES: [(&str, &str); 32] = [
+const DEFAULT_NAMES: &[(&str, &str)] = &[
     ("chat.allowed_tools", "tool_choice"),
     ("chat.continue_final_message", "continue_final_message"),
     ("chat.single_tool_call", "parallel_tool_calls"),
@@ -96,7 +96,7 @@ impl FieldNames {
             let word = piece.trim_end_matches(|c| !is_in_name(c));
             let may_be_field = translated.is_empty() || word.contains(['.', '_']);
             let renamed =
-                self.own.iter().chain(&DEFAULT_NAMES).find(|(grpc, _)| may_be_field && *grpc == word);
+                self.own.iter().chain(DEFAULT_NAMES).find(|(grpc, _)| may_be_field && *grpc == word);
             translated.extend([renamed.map_or(word, |(_, http)| http), &piece[word.len()..]]);
         }
         translated

@@ -224,7 +224,7 @@ impl Driver {
                     }
                     Next::Exit => break,
                 }
-            } else if self.engine.awaits_owner() {
+            } else if self.engine.is_waiting_for_loads() {
                 first = events.recv().ok();
             }
             let mut handled = 0;
@@ -233,7 +233,7 @@ impl Driver {
                 handled += 1;
             }
             self.import_arrivals()?;
-            // A step may be long, and routers hold further work back until they hear.
+            // Routers wait for the answers to their starts before they send more, and the step may be long.
             if handled > 0 {
                 self.publish()?;
             }
@@ -372,7 +372,7 @@ impl Driver {
         self.engine.cancel(|job| job.link == link);
     }
 
-    /// Begins the loads and decodings that the engine has asked for, and sends every link one update.
+    /// Starts the loads of pages, adapters and images that the engine has asked for, and sends every link one update.
     fn publish(&mut self) -> Result<(), DeviceError> {
         let mut output = self.engine.take_output();
         let load = self.load();

@@ -51,7 +51,7 @@ impl Distribution<'_> {
 }
 
 impl Sampler {
-    /// Draws a token from the first `vocab` of `logits`, which must be padded with minus infinity to whole lines.
+    /// Draws a token from the first `vocab` of `logits`, which must be padded with minus infinity to a multiple of 16.
     /// The vector `top` is reused for the result's top log-probs. Returns `None` if a logit is not finite, or if
     /// every token is masked.
     pub(crate) fn draw<L: Lanes>(

@@ -230,8 +230,8 @@ impl FleetState {
         let Some(job) = self.jobs.get_mut(&start.ticket) else { return };
         let Some(worker) = self.workers.linked.get(&start.worker) else { return };
         let candidates = start.candidates.iter().filter_map(|candidate| self.workers.explain(candidate));
-        if let Some(left) = job.worker.and_then(|left| self.workers.linked.get(&left)) {
-            job.leave(if left.hello.draining { "drain" } else { "prefill" });
+        if let Some(previous) = job.worker.and_then(|previous| self.workers.linked.get(&previous)) {
+            job.record_hand_off(if previous.hello.draining { "drain" } else { "prefill" });
         }
         let mut message = job.start(now, &start, worker.address, candidates.collect());
         if let Some(peer) = start.peer.and_then(|peer| self.workers.locate(peer)) {
