@@ -33,7 +33,9 @@ pub(crate) fn environment(libraries: &[&str], settings: &[(&str, &str)]) -> Envi
     let paths = paths.map(|(name, path)| (name.to_owned(), path.display().to_string()));
     let settings =
         settings.iter().map(|(name, value)| (format!("CUDA_EMULATOR_{name}"), (*value).to_owned()));
-    paths.into_iter().chain(settings).collect()
+    // Without this, candle reads /proc/cpuinfo for each of the interpreter's matmuls.
+    let threads = ("RAYON_NUM_THREADS".to_owned(), "2".to_owned());
+    paths.into_iter().chain([threads]).chain(settings).collect()
 }
 
 fn digest(value: impl Hash) -> String {

@@ -107,7 +107,9 @@ fn read(launcher: &Launcher<'_>, step: &Step, buffer: BufferId, stored: Stored) 
 fn read_block<T: bytemuck::Pod>(launcher: &Launcher<'_>, block: Block, len: usize) -> Result<Vec<T>> {
     let start = launcher.plan.offset(block, launcher.memory.max_tokens);
     let bytes = launcher.memory.blocks.to_vec(start..start + len * size_of::<T>())?;
-    Ok(bytes.chunks(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect())
+    let mut values = bytemuck::zeroed_vec(len);
+    bytemuck::cast_slice_mut(&mut values).copy_from_slice(&bytes);
+    Ok(values)
 }
 
 fn read_cache(launcher: &Launcher<'_>, step: &Step, layer: KvLayerId, half: KvHalf) -> Result<Vec<f32>> {

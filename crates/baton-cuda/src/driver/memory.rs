@@ -120,7 +120,7 @@ impl<T: Pod> Buffer<T> {
 
     /// Waits for the card, and returns these elements.
     pub(crate) fn to_vec(&self, range: Range<usize>) -> Result<Vec<T>> {
-        let mut values = Vec::new();
+        let mut values = bytemuck::zeroed_vec(range.len());
         self.read(range, &mut values).map(|()| values)
     }
 
