@@ -23,7 +23,7 @@ const LOOPBACK_TIMEOUT: Duration = Duration::from_millis(200);
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub(crate) struct ClientConfig {
     /// A router's gRPC address, or several with commas. https:// before an address turns TLS on
-    /// [default: 127.0.0.1:50051, or [::1]:50051 if a router listens only there]
+    /// [default: 127.0.0.1:50051, or `[::1]:50051` if a router listens only there]
     #[arg(long, value_name = "HOST:PORT")]
     router: Option<String>,
     /// The API key. BATON_API_KEY keeps it out of the list of processes
