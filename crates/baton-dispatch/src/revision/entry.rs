@@ -31,7 +31,7 @@ pub(crate) struct RequestEntry {
     pub(crate) left: Option<WorkerId>,
     /// Since when the request has waited with no worker that could ever take it.
     pub(crate) stranded_since: Option<Duration>,
-    /// When the request fails if it still waits. This is its key in [`RevisionState::expiries`](super::RevisionState::expiries).
+    /// When the request fails if it still waits. This is its key in `RevisionState::expiries`.
     pub(crate) expires: Option<Duration>,
     /// The last search of the index for its prompt.
     pub(crate) search: Option<PrefixSearch>,

@@ -28,7 +28,7 @@ pub(crate) struct BatchArgs {
     /// Where the results go. Requests whose results it already holds are skipped
     #[arg(value_name = "OUT")]
     output: PathBuf,
-    /// The router's HTTP address [default: http://127.0.0.1:8000, or [::1] if a router listens only there]
+    /// The router's HTTP address [default: http://127.0.0.1:8000, or `[::1]` if a router listens only there]
     #[arg(long)]
     url: Option<String>,
     /// The most requests that are open at once
