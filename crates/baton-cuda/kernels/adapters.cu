@@ -1,9 +1,10 @@
-// Adds LoRA updates to a product: `adapter_shrink` multiplies its inputs by `down`, and `adapter_expand` adds `up`
-// times the result to its outputs. Both work on tiles of rows that share an adapter, and touch no other row.
+// Adds LoRA updates to a matmul's results. `adapter_shrink` multiplies the matmul's inputs by `down` (lora_A),
+// which gives *narrow* rows as wide as the LoRA rank. `adapter_expand` multiplies those by `up` (lora_B), and adds
+// that to the results. Both work on tiles of rows that share an adapter, and touch no other row.
 //
 // An input is cut into chunks of 128 columns, and eight chunks make a split. One accumulator adds up each chunk,
 // and then the chunks and the splits are added in order. So a row's bits depend neither on its tile nor on the
-// number of ranks.
+// number of tensor-parallel ranks.
 //
 // The host defines MAX_ADAPTER_RANK.
 #include "sorting.cuh"
@@ -18,13 +19,15 @@ struct AdapterTile {
   int slot, expert, first, count;
 };
 
-// One entry of the table at the start of a slot. There is one for each of the program's adapter targets.
+// One entry of the table at the start of an adapter slot. There is one for each *target*: a matrix of the program
+// that an adapter can update.
 struct LowRank {
   u64 start;  // The byte of the slot at which `down` starts. `up` follows it.
   int rank;  // 0 if the adapter leaves the target alone.
   float scale;
 };
 
+// One output of the matmul, such as the keys of a stacked QKV projection.
 struct AdaptedOutput {
   float* results;
   int pitch, width;  // With a matrix for each head, both are those of one head.
@@ -32,7 +35,8 @@ struct AdaptedOutput {
   int first_piece;  // Its first `blockIdx.y` in `adapter_expand`.
 };
 
-// A row is a token, one of its choices of experts, or one of its heads. The grids are (tiles, pieces, heads).
+// The arguments of both kernels. A row is a token, one of its choices of experts, or one of its heads. The grids
+// are (tiles, pieces of the work on a tile, heads).
 struct AdapterProduct {
   AdaptedOutput outputs[MAX_OUTPUTS];
   const AdapterTile* tiles;
@@ -45,9 +49,9 @@ struct AdapterProduct {
   int choices_per_input;  // 1 if each row has an input of its own.
 };
 
-// Which of 16 rows of weights this lane supplies to tensor-core product number `mma`, which is 0 or 1. The tile's
-// rows are the left operand, and a lane holds two of them. This order leaves the lane with four neighbouring
-// results in each of its rows.
+// Sixteen rows of weights take two tensor-core products, in which the tile's rows are the left operand. This
+// returns the row of weights that this lane supplies to product number `mma`. The rows are shuffled so that each
+// lane ends up with four neighbouring results, which it can store as one float4.
 __device__ __forceinline__ int weight_row(int mma) {
   int column = threadIdx.x % WARP / 4;
   return column / 2 * 4 + mma * 2 + column % 2;
@@ -134,7 +138,7 @@ struct RowChunk {
 // Multiplies a tile's inputs by `down`. A block takes one split for one output, and each of its warps one chunk.
 // With so many small blocks, even a few decodes keep many multiprocessors reading weights.
 KERNEL(adapter_shrink, SPLIT_CHUNKS * WARP, AdapterProduct) {
-  // Two buffers take turns, so that one barrier in each round is enough.
+  // The rounds of the loop below use two buffers in turn, so that one barrier in each round is enough.
   __shared__ float4 chunk_sums[2][SPLIT_CHUNKS][2][WARP];
   const TileUpdate tile(args, blockIdx.y % args.output_count);
   if (tile.update.rank == 0) return;
@@ -220,20 +224,21 @@ KERNEL(adapter_expand, EXPAND_WARPS * WARP, AdapterProduct) {
 }
 
 struct SortAdaptedChoices {
-  const AdapterTile* runs;  // Each adapter's run of `tokens`.
+  const AdapterTile* runs;  // For each adapter, the part of `tokens` that uses it.
   const int* tokens;
   const float* choices;
   int* sorted;
   AdapterTile* tiles;
   int pitch;  // The width of a row of choices.
   int experts, per_token;
-  int tile_count;  // The tiles that are left over become empty.
+  int tile_count;  // The length of `tiles`. Those that are not needed get a count of 0.
 };
 
 // Cuts the choices of the tokens that have adapters into tiles. Each block takes the tokens of one adapter, and has
 // room for as many tiles as they could need.
 KERNEL(sort_adapted_choices, MAX_EXPERTS, SortAdaptedChoices) {
   __shared__ ChoiceSorter sorter;
+  // The most tiles that one adapter can need, as `max_tiles` in src/experts.rs counts them.
   auto room = [&](int run) {
     int choices = args.runs[run].count * args.per_token, used = min(args.experts, choices);
     return used + (choices - used) / TILE_ROWS;

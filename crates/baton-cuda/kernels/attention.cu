@@ -1,10 +1,12 @@
 // Paged attention on tensor cores.
 //
-// A query's bits depend only on its position. Keys are walked in tiles of 64 and splits of
-// SPLIT_KEYS, both fixed by absolute position. Each split starts a fresh softmax, and the splits are
-// folded in rising order, sinks first. A tile or a split that a query cannot see changes nothing.
-// So it does not matter which queries share a block, or whether one block folds all the splits or
-// each split has a block and `merge_splits` folds them.
+// Keys are cut at fixed absolute positions into *splits* of SPLIT_KEYS, and those into tiles of 64. Each split
+// starts a fresh softmax. The splits are then *folded*, that is, rescaled to a common maximum and added, in order
+// of position with the attention sinks first. A tile or a split that a query cannot see leaves its result
+// unchanged.
+//
+// A query's arithmetic thus depends only on its position. It does not matter which queries share a block, or
+// whether one block folds all the splits or each split has a block and `merge_splits` folds them.
 #include "fragments.cuh"
 #include "tiles.cuh"
 
@@ -28,7 +30,8 @@ struct Attention {
   const Task& task;
   Total<THREADS, FRAGMENTS> total;
   uint4 held_queries[COLUMNS / 16];
-  // A head of several parts is too large for the registers, so each tile reads this lane's two queries again.
+  // This lane's two queries in global memory. A head with more than COLUMNS columns does not fit the registers, so
+  // its queries are read again for each tile.
   const unsigned *upper_query, *lower_query;
 
   __device__ __forceinline__ Attention(const Attend& args, const Task& task)
@@ -75,7 +78,8 @@ struct Attention {
     }
   }
 
-  // Replaces each score by its tanh, which `args.scale` later multiplies by the cap.
+  // The first half of the soft cap: replaces each score by tanh(score / divisor / cap). The multiplication by the
+  // cap is part of `args.scale`.
   __device__ __forceinline__ void cap(Scores (&scores)[FRAGMENTS]) const {
 #pragma unroll
     for (int i = 0; i < FRAGMENTS * TILE_KEYS / 2; i++) {
@@ -107,7 +111,7 @@ struct Attention {
                           [&] { copier.finish_keys(shared().keys); });
   }
 
-  // Folds one of the task's two ranges of keys into `total`.
+  // Attends to `keys`, which are the task's sinks or its other keys, and folds each split into `total`.
   __device__ __forceinline__ void walk(const KeyRange& keys) {
     if (keys.first >= keys.end) return;
     TileCopier<WARPS> copier = {args, task, keys};
@@ -129,7 +133,8 @@ struct Attention {
   }
 
   __device__ __forceinline__ void run() {
-    // A counted loop would hold one more register, and `attend_widest` has none to spare.
+    // Walks the sinks and then the other keys. A loop with a counter would take one more register, and
+    // `attend_widest` has none to spare.
     for (const KeyRange* keys = task.keys;; keys++) {
       walk(*keys);
       if (!keys->are_sinks) break;

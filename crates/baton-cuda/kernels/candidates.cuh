@@ -1,6 +1,8 @@
 // The tokens that a draw may still take, and the filters that narrow them without a sort.
 //
-// Weights are integers, so that their sums do not depend on the order of the atomic additions.
+// Top-k and top-p find their cutoff by radix selection: they make a histogram of one digit of the logits, choose
+// the bin in which the cutoff lies, and repeat with the next digit. The histograms hold integers, so that their
+// sums do not depend on the order of the atomic additions.
 #pragma once
 
 #include "common.cuh"
@@ -9,7 +11,7 @@ constexpr int BINS = 2048, SHORTLIST = 2048;
 
 // The sampler's shared memory.
 struct Scratch {
-  unsigned low_words[BINS], high_words[BINS];
+  unsigned low_words[BINS], high_words[BINS];  // The two halves of each bin of the histogram.
   u64 shortlist[SHORTLIST];
   u64 keys_by_warp[WARP];
   float sums_by_warp[WARP];
@@ -68,6 +70,7 @@ __device__ __forceinline__ u64 sum_before(u64 value, u64& total, Scratch& scratc
   return before;
 }
 
+// The tokens of one row of logits that are allowed and reach `floor`. Every thread of the block has its own copy.
 struct Candidates {
   const float* logits;
   const unsigned* allowed;  // Null to allow every id below `end`.

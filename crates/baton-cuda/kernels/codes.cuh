@@ -4,6 +4,7 @@
 
 #include "common.cuh"
 
+// A *pair* is two bf16 in one 32-bit word. This makes a word with `bits` in both of its 16-bit halves.
 __device__ constexpr unsigned in_both_halves(unsigned bits) { return bits * 0x10001u; }
 
 __device__ __forceinline__ unsigned add_pairs(unsigned a, unsigned b) {
@@ -16,7 +17,7 @@ __device__ __forceinline__ unsigned multiply_pairs(unsigned a, unsigned b) {
   return multiply_add_pairs(a, b, in_both_halves(MINUS_ZERO));
 }
 
-// A pair in which both numbers are number `half` of `pair`.
+// Copies the low (0) or the high (1) `half` of `pair` into both halves.
 __device__ __forceinline__ unsigned repeat_half(unsigned pair, int half) {
   return permute_bytes(pair, 0, half ? 0x3232 : 0x1010);
 }

@@ -1,12 +1,14 @@
 // Types and reductions that the kernels share.
 //
-// The host defines PAGE_TOKENS, SPLIT_KEYS, MAX_TOP_LOGPROBS and MAX_STATE_WRITES. For the kernels that it compiles
-// once for each kind of head, it defines HEAD_SIZE, and where they apply SOFT_CAP, NULL_LOGITS, INT8_KV and
-// ROTATED_SIZE.
+// The host defines PAGE_TOKENS, SPLIT_KEYS, MAX_TOP_LOGPROBS and MAX_STATE_WRITES. Some kernels are compiled once
+// for each kind of head. For those it also defines HEAD_SIZE, and whichever of SOFT_CAP, NULL_LOGITS, INT8_KV and
+// ROTATED_SIZE that kind needs.
 //
 // The compiler is not allowed to fuse a multiply and an add, so one formula gives the same bits in every kernel.
 //
-// A function named `own_x` returns the x that belongs to the calling thread, warp or block.
+// A function named `own_x` returns the x that belongs to the calling thread, warp or block. A *four* is a float4:
+// four neighbouring values, which one load reads. *The upload* is the array of 32-bit words in which the host
+// describes a step, and src/step.rs lists its parts.
 #pragma once
 
 #include "ptx.cuh"
@@ -17,12 +19,13 @@ typedef unsigned long long u64;
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
 
-// One token of a step. An index is negative where the token has none, as in padding.
+// One token of a step. An index is negative where the token has none. Steps are padded to fixed sizes, with tokens
+// whose indices are all negative.
 struct Token {
   int id;  // Negative if the id is to be read from the slot.
   int slot;
   int position;
-  int page_entry;  // The word of the upload that names its page in the first cache group.
+  int page_entry;  // The index in the upload of its page table entry for the first cache group.
   int table_length;  // The distance from that word to the same entry in the next cache group.
   int output;  // Its row of logits.
   int hidden;  // Its row of the hidden states that are read back.
@@ -33,7 +36,7 @@ struct Token {
 
 __device__ __forceinline__ bool is_padding(const Token& token) { return token.page_entry < 0; }
 
-// The token's id, which is negative for padding.
+// The token's id, which is negative for padding. `slots` holds the token that each sequence drew last.
 __device__ __forceinline__ int id_of(const Token& token, const int* slots) {
   return token.slot >= 0 ? slots[token.slot] : token.id;
 }
@@ -43,6 +46,7 @@ struct TokenLogprob {
   float logprob;
 };
 
+// The sampler's result for one row of logits.
 struct Drawn {
   TokenLogprob taken;  // The token is negative if the draw failed.
   float confidence, entropy;
@@ -97,7 +101,8 @@ struct Max {
   }
 };
 
-// Combines each set of LANES lanes that lie STRIDE apart in a fixed tree, and gives all of them the result.
+// Reduces `value` over each group of LANES lanes that lie STRIDE apart, and gives all of them the result. The order
+// of the operations is fixed, so a sum always has the same bits.
 template <int LANES = WARP, int STRIDE = 1, class T, class Combine>
 __device__ __forceinline__ T reduce_lanes(T value, Combine combine) {
 #pragma unroll

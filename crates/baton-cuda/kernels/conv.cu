@@ -1,6 +1,7 @@
 // The causal convolution of recurrent layers, with its SiLU.
 //
-// A block of the state has 64 columns of the last three inputs, oldest first, and then zeros.
+// Its state is the last three inputs. One block of the state (see state.cuh) holds 64 columns of each, the oldest
+// first, and then 64 zeros.
 #include "rows.cuh"
 #include "state.cuh"
 
@@ -88,8 +89,8 @@ struct ConvColumns {
 };
 
 // The grid is (tokens, pieces of the padded shares, convolutions). Only the blocks at the first token of a run have
-// work. The thread of a row's first run does all reading and writing of the row's states, because a write may
-// overwrite the state that is read.
+// work. A row may overwrite the state that it reads, so one thread does both for each column: the thread of the
+// row's first run.
 KERNEL(convolve, 128, Convolve) {
   const Conv& conv = args.convs[blockIdx.z];
   const Token& token = args.tokens[blockIdx.x];

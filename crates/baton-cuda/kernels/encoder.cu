@@ -8,7 +8,8 @@ struct LayerNorm {
   float epsilon;
 };
 
-// The mean is subtracted before squaring, so that a large mean costs the variance no precision. The grid is (rows).
+// Layer norm, with one block for each row. The mean is subtracted before squaring, so that a large mean costs the
+// variance no precision.
 KERNEL(layer_norm, 1024, LayerNorm) {
   __shared__ float by_warp[WARP];
   int fours = args.output.fours;
@@ -46,13 +47,14 @@ KERNEL(gelu, 256, Gelu) {
 
 struct Feed {
   const Token* tokens;
-  Source base;  // Its start is null if there is none.
+  Source base;  // What the features replace or are added to. Its start is null if there is none.
   Source features;  // A row for each token that has some.
-  Target output;  // It may be `base`.
+  Target output;  // It may be the same memory as `base`.
   int is_added;
 };
 
-// The grid is (tokens, pieces of a row).
+// Copies `base`, and replaces or adds to the rows of the tokens that have features. The grid is (tokens, pieces of
+// a row).
 KERNEL(feed, 256, Feed) {
   int four = own_four(), row = args.tokens[blockIdx.x].feature_row;
   if (four >= args.output.fours) return;

@@ -1,7 +1,7 @@
 // Multiplies each choice's input by its expert's matrix, on tensor cores.
 //
-// One accumulator adds up each result, 16 columns at a time from the first to the last. So its bits depend
-// neither on the other choices of its tile, nor on the tile's size, nor on the number of the rank's outputs.
+// One accumulator adds up each result, 16 columns at a time from the first to the last. So its bits depend neither
+// on the other choices of its tile, nor on the tile's size, nor on how the outputs are divided among ranks.
 //
 // The same kernels multiply by a matrix for each head. That is as if every token chose every expert, so nothing
 // needs sorting.
@@ -17,7 +17,7 @@ struct ExpertMatMul {
   float* exact;  // The products as [choice][output], in f32 and in bf16. One of the two may be null.
   bf16* rounded;
   int output_count, input_count;
-  int choices_per_input;  // 1 if each choice has an input row of its own.
+  int choices_per_input;  // How many consecutive choices share one row of `inputs`.
   int tokens;  // Used only with a matrix for each head.
 };
 
@@ -60,8 +60,8 @@ struct ExpertProduct {
     return args.tiles ? args.sorted[tile.first + index] : (tile.first + index) * gridDim.z + tile.expert;
   }
 
-  // Starts one group of copies, which is empty past the last chunk. What lies outside the matrix or the tile
-  // becomes zeros.
+  // Starts copying `chunk` to its stage. Past the last chunk it commits an empty group of copies, so that
+  // `wait_async` always counts the same number of groups. What lies outside the matrix or the tile becomes zeros.
   __device__ __forceinline__ void fetch(int chunk) const {
     if (chunk * CHUNK < args.input_count) {
       int column = threadIdx.x % CHUNK_ROW_THREADS * 8, place = copied_row() * CHUNK_STRIDE + column;
@@ -84,8 +84,8 @@ struct ExpertProduct {
     commit_async();
   }
 
-  // The weights are the left operand of the tensor cores, whose right operand has only eight columns. A tile with a
-  // single choice thus wastes little.
+  // Adds one chunk's products to `sums`. The inputs are the tensor cores' right operand, which takes eight choices
+  // at a time where the left would take 16, so a tile with few choices wastes less.
   __device__ __forceinline__ void multiply(const Stage& stage) {
     int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     const bf16* weight_row = stage.weights + (warp * WARP_OUTPUTS + lane % 16) * CHUNK_STRIDE + lane / 16 * 8;
@@ -110,7 +110,8 @@ struct ExpertProduct {
     }
   }
 
-  // A lane holds one of every eight outputs, for two of every eight choices.
+  // Adds the biases, and stores the results. A lane holds one of every eight outputs, for two of every eight
+  // choices.
   __device__ __forceinline__ void store() const {
     int lane = threadIdx.x % WARP, own_output = first_output() + threadIdx.x / WARP * WARP_OUTPUTS + lane / 4;
 #pragma unroll

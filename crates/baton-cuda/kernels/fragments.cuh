@@ -5,7 +5,7 @@
 #include "softmax.cuh"
 #include "tasks.cuh"
 
-// The first of the two columns that this lane holds in every eight.
+// Of every eight columns of a tensor-core product, a lane holds two neighbours. This is the first of them.
 __device__ __forceinline__ int own_column() { return threadIdx.x % 4 * 2; }
 
 // Which of the task's queries is in row `row` of this lane. A lane has two rows in each fragment.
@@ -51,6 +51,8 @@ __device__ __forceinline__ void add_scores(Scores (&scores)[FRAGMENTS], const ui
   }
 }
 
+// Sets the scores of the keys that a query does not see to minus infinity. `tile` is the position of the tile's
+// first key.
 template <int FRAGMENTS>
 __device__ __forceinline__ void mask(const Attend& args, const Task& task, Scores (&scores)[FRAGMENTS], int tile,
                                      const KeyRange& keys) {
@@ -59,6 +61,7 @@ __device__ __forceinline__ void mask(const Attend& args, const Task& task, Score
     int fragment = row / 2, half = row % 2;
     int position = task.row_position + (task.first_query + clamped(task, own_query<FRAGMENTS>(row))) / args.group;
     int first_seen = keys.are_sinks ? 0 : max(keys.first, position + 1 - args.window);
+    // A query sees up to the end of its mask block, which is just the query itself in causal attention.
     int end_seen = min(keys.end, (position | (task.block - 1)) + 1);
     int low = first_seen - tile - own_column(), high = end_seen - tile - own_column();
 #pragma unroll

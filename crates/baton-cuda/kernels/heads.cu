@@ -1,6 +1,6 @@
 // What happens to heads before attention: a bias, a norm, RoPE and the write to the cache.
 //
-// `rotate` does all of that at once. The other kernels each do one part, with the same code and so the same
+// `rotate` fuses all four. `norm_heads`, `rope` and `write_kv` each do one, with the same code and so the same
 // bits. A warp takes one head, and the grid is (tokens, groups of heads).
 #include "pages.cuh"
 #include "rows.cuh"
@@ -9,7 +9,7 @@ constexpr int HALF_HEAD = HEAD_SIZE / 2, PAIRS_PER_LANE = (HALF_HEAD + WARP - 1)
 
 struct Rotation {
   const float* inverse_frequencies;
-  const int* axes;  // For each pair, which of a token's rotary positions turns it. May be null.
+  const int* axes;  // For each pair, which of a token's three rotary positions it uses. May be null.
   float scale;
 
   // Rotates one pair of elements by the angle for `position`, or for the token's own rotary position if it has one.
@@ -91,11 +91,12 @@ struct Head {
 // This version rounds as `KvEncoding::round_to_int8` does. A head that is not finite gets NaN as its scale.
 __device__ __forceinline__ void store_head(const Pages& pages, int page, int index, int token, int part,
                                            Head head) {
-  unsigned largest = 0;  // As bits, among which a NaN is the largest.
+  unsigned largest = 0;  // Magnitudes are compared as bits, which puts a NaN above all numbers.
   head.each_pair([&](int, float& a, float& b) {
     largest = Max()(largest, Max()(__float_as_uint(a) & 0x7fffffffu, __float_as_uint(b) & 0x7fffffffu));
   });
   float reach = __uint_as_float(reduce_lanes(largest, Max()));
+  // Adding 0xffff rounds the scale up to a bf16, so that no code exceeds 127.
   unsigned scale_bits = is_finite(reach) ? (__float_as_uint(reach / 127.0f) + 0xffff) >> 16 : 0x7fc0;
   float scale = __uint_as_float(scale_bits << 16);
 

@@ -1,8 +1,9 @@
 // Latent attention: the write to the cache, and attention on tensor cores. The host defines ROTATED_SIZE, and the
 // size of a latent as HEAD_SIZE.
 //
-// All heads attend to the same latents, so they are the rows of one fragment, and one tile in shared memory is both
-// the keys and the values. Tiles, splits and their folds are fixed by absolute position, as in attention.cu.
+// All heads attend to the same latents, so the heads of one token can fill the rows of a tensor-core product. One
+// tile of latents in shared memory serves as both the keys and the values. Tiles, splits and their folds are fixed
+// by absolute position, as in attention.cu.
 #include "fragments.cuh"
 #include "rows.cuh"
 
@@ -75,8 +76,9 @@ struct LatentAttention {
     }
   }
 
-  // Starts one group of copies, which is empty past the last tile. A thread takes some pieces of one token in each
-  // page. Keys past the range become zeros, since their pages may be stale or missing.
+  // Starts copying the tile whose first key is at position `tile`. Past the last tile it commits an empty group of
+  // copies. A thread takes some 16-byte pieces of one token in each page. Keys past the range become zeros, since
+  // their pages may be stale or missing.
   __device__ __forceinline__ void fetch(int tile) const {
     constexpr int ROW_THREADS = THREADS / PAGE_TOKENS, PIECES = ENTRY_SIZE / 8;
     unsigned thread = thread_index_again();
@@ -108,7 +110,8 @@ struct LatentAttention {
     }
   }
 
-  // Every warp adds the parts in the same order, so that all of a fragment's warps have the same softmax.
+  // Replaces this warp's partial scores by the sums over all of the fragment's warps. Every warp adds them in the
+  // same order, so that all have the same softmax.
   static __device__ __forceinline__ void add_up_parts(Scores& scores) {
     auto& parts = shared().scores[query_group()];
     int lane = threadIdx.x % WARP;
@@ -131,7 +134,7 @@ struct LatentAttention {
   // Adds one tile to the softmax. The next tile is copied meanwhile.
   __device__ __forceinline__ void add_tile(Softmax (&split)[1], int tile) const {
     wait_async<0>();
-    __syncthreads();  // This tile is there, and the last one and its scores are used.
+    __syncthreads();  // This tile has arrived, and all warps are done with the previous one and its scores.
     fetch(tile + TILE_KEYS);
     Scores scores[1] = {};
     score_own_columns(scores, tile);
@@ -161,7 +164,7 @@ struct LatentAttention {
   }
 };
 
-// For decode: the 16 heads of one token, and room for a second block on a multiprocessor.
+// For decode. A block takes 16 queries, and is small enough for two blocks to share a multiprocessor.
 KERNEL(attend_latent_narrow, HEAD_PARTS * WARP, Attend) {
   each_task(args, [&](const Task& task) { LatentAttention<1>{args, task}.run(); });
 }

@@ -25,7 +25,8 @@ struct CopyRows {
   const Token* wanted;  // See `wanted_row`.
 };
 
-// Joins gathered slices, rounds to bf16, or only copies. The grid is (rows, pieces of a row).
+// Copies rows. Depending on its source and target, that also joins the ranks' slices after an all-gather, or rounds
+// to bf16. The grid is (rows, pieces of a row).
 KERNEL(copy_rows, 256, CopyRows) {
   int four = own_four();
   if (four < args.output.fours) wanted_row(args.output, args.wanted).store_four(four, *args.input.at(four));
@@ -33,7 +34,7 @@ KERNEL(copy_rows, 256, CopyRows) {
 
 struct AddRows {
   Source first, second;
-  Target sum;  // It may be `first`.
+  Target sum;  // It may be the same memory as `first`.
   float scale;  // Multiplies `second`.
 };
 
@@ -51,7 +52,7 @@ struct ScaleRows {
   const float4* columns;  // If not null, a factor for each column.
   Source gates;  // Otherwise, if not null, the factor is the sigmoid of the token's first gate.
   const float* learned;  // Otherwise, if not null, this is the factor.
-  float constant;  // Otherwise this is the factor or, with a period, the rate at which it grows.
+  float constant;  // Otherwise this is the factor. With a period, it is `growth` of `Factor::ByPosition`.
   int period, rows_per_token;
 };
 
@@ -77,7 +78,7 @@ struct AddNorm {
   const float4* weight;
   Target normed;
   const Token* wanted;  // See `wanted_row`.
-  int fours;  // The length of the weight, and so of each run of columns that is normed apart.
+  int fours;  // The length of the weight. A longer row is cut into runs of this length, each normed separately.
   float update_scale, epsilon;
 };
 

@@ -16,8 +16,9 @@ __device__ __forceinline__ float top_before(float top, float& all) {
   return before;
 }
 
-// A lane takes one pair of columns. The warp loads 32 splits at once, and each lane works out the factors
-// of one. Only the final multiply-adds, whose order decides the bits, are left to run one after another.
+// Folds all splits of one query, with one pair of columns for each lane. The warp loads 32 splits at once, and each
+// lane computes the rescaling factors of one of them. Only the final multiply-adds, whose order decides the bits,
+// run one after another.
 __device__ __forceinline__ void merge_columns(const Attend& args, const Task& task, int query, int pair) {
   int lane = threadIdx.x % WARP, last = task.splits - 1;
   float2 total = {0, 0};

@@ -91,8 +91,8 @@ struct SlicedProduct {
       shared(slice).sums[i][threadIdx.x % WARP] = sums.fragment(i % RECORDS, i / RECORDS);
   }
 
-  // The blocks loop over the tiles, so the grid may be smaller than their number when most are empty. Empty tiles
-  // come last.
+  // Each block loops over tiles, so the host can launch fewer blocks than tiles when it expects most to be empty.
+  // Empty tiles come last, so a block stops at the first that it meets.
   static __device__ __forceinline__ void run(const PackedMatMul& args) {
     const PackedProduct& product = args.products[blockIdx.z];
     if (first_output(0) >= product.matrix.outputs) return;
@@ -100,7 +100,7 @@ struct SlicedProduct {
       RowTile<ROWS> tile(args, index);
       if (tile.count <= 0) return;
       int fragment = threadIdx.x / WARP;
-      // The factors are loaded this early so that they arrive together with the weights.
+      // This loads the outputs' factors and biases before the product, which hides their latency.
       OutputPair outputs(product, tile.expert, first_output(fragment % RECORDS));
       add_slice(product, tile);
       __syncthreads();  // All slices are added up.
@@ -140,7 +140,7 @@ struct TiledProduct {
     return (blockIdx.y * WARPS + warp()) * WARP_OUTPUTS + m * RECORD_ROWS;
   }
 
-  // Starts one group of copies, for the next chunk if it is wanted.
+  // Starts copying the next chunk to `stage`. If it is not wanted, the committed group of copies is empty.
   __device__ __forceinline__ void fetch(Stage& stage, bool is_wanted) {
     if (is_wanted) {
 #pragma unroll
@@ -206,5 +206,6 @@ struct TiledProduct {
 KERNEL(packed_narrow, SLICES * WARP, PackedMatMul) { SlicedProduct<8>::run(args); }
 KERNEL(packed_medium, SLICES * WARP, PackedMatMul) { SlicedProduct<32>::run(args); }
 KERNEL(packed_wide, 4 * WARP, PackedMatMul) { TiledProduct<4>().run(args); }
-// This needs a third less bandwidth from the L2 cache than `packed_wide`, but a larger product to fill the card.
+// This reads a third less from the L2 cache than `packed_wide`, but has half as many blocks, so only a large
+// product fills the card.
 KERNEL(packed_widest, 8 * WARP, PackedMatMul) { TiledProduct<8>().run(args); }

@@ -10,8 +10,9 @@ struct EmbedPacked {
   int first_id, end_id, is_reordered;
 };
 
-// Does what `embed` does, for a quantized table. A thread takes one lane's columns of a chunk. The values are
-// rounded to bf16, because ranks gather embeddings in bf16 and their number must not change a bit.
+// Does what `embed` does, for a quantized table. Four threads share each chunk of the row, and unpack it as four
+// lanes of a matmul would. The values are rounded to bf16, because ranks gather embeddings in bf16 and one rank
+// must give the same bits as several.
 KERNEL(embed_packed, 256, EmbedPacked) {
   int chunk = own_four() / 4, first = chunk * CHUNK + threadIdx.x % 4 * 8;
   if (first >= args.table.inputs) return;
@@ -52,12 +53,13 @@ struct ReorderInputs {
   Reordering reorderings[MAX_PRODUCTS];
   const bf16* inputs;
   const float* choices;  // Null without experts.
-  int pitch, per_token;  // Of a row of choices.
+  int pitch, per_token;  // The width of a row of choices, and the experts that a token chooses.
   int choices_per_input;
 };
 
-// Copies a token's inputs in the order of a matrix's columns; with experts, once for each of its choices.
-// The grid is (rows, pieces of a row, matrices).
+// Some quantized matrices store their columns in another order. This copies each token's inputs into that order.
+// Each expert has an order of its own, so with experts there is a copy for each choice. The grid is (rows, pieces
+// of a row, matrices).
 KERNEL(reorder_inputs, 256, ReorderInputs) {
   // An index that is not a constant would move the arguments to the stack.
   const auto& [first, second, third] = args.reorderings;

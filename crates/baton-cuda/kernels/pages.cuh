@@ -23,7 +23,7 @@ struct Pages {
 
 #elif defined(INT8_KV)
 
-// The columns whose codes are copied at once.
+// The int8 codes in one 16-byte copy.
 constexpr int PIECE = 16;
 
 // One head's part of an int8 page. The codes are ordered so that threads which each take one token read

@@ -1,7 +1,8 @@
 // What all matmuls by quantized weights share: their arguments, a warp's arithmetic, and the store.
 //
-// A row's chunks are cut into SLICES slices. One accumulator adds up each slice from zero, 16 columns at a time,
-// and the slices' sums are then added in order. The order of addition thus depends only on the length of the row.
+// A row of weights is stored in chunks of 128 columns (see records.cuh), and its chunks are divided into SLICES
+// slices. One accumulator adds up each slice from zero, 16 columns at a time, and the slices' sums are then added
+// in order. The order of addition thus depends only on the length of the row.
 #pragma once
 
 #include "experts.cuh"
@@ -23,12 +24,12 @@ struct PackedProduct {
 // together, and the L2 cache serves all but one.
 struct PackedMatMul {
   PackedProduct products[MAX_PRODUCTS];
-  const Token* tokens;  // If the rows are the step's tokens, which lets a kernel skip the padding. Else null.
+  const Token* tokens;  // Set if the rows are the step's tokens, so that a kernel can avoid reading the padding.
   const ExpertTile* tiles;  // `tiles` and `sorted` are null without experts.
   const int* sorted;
   int rows, tile_count;
   int tile_parts;  // How many of this kernel's tiles each of `tiles` is cut into.
-  int choices_per_input;  // 1 if each row has an input of its own.
+  int choices_per_input;  // How many consecutive choices share one row of the inputs.
 };
 
 __device__ __forceinline__ int slice_chunks(const PackedMatrix& matrix) {
@@ -90,8 +91,8 @@ struct RecordCopier {
   }
 };
 
-// A warp's sums for its outputs in ROWS rows. The weights are the left operand of the tensor cores, whose right
-// operand has only eight columns. A tile with a single row thus wastes little.
+// A warp's sums for its outputs in ROWS rows. The inputs are the tensor cores' right operand, which takes eight
+// rows at a time where the left would take 16, so a tile with few rows wastes less.
 template <int ROWS>
 struct WarpSums {
   float sums[RECORDS][ROWS / 8][4] = {};

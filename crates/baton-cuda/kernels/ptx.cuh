@@ -60,12 +60,12 @@ __device__ __forceinline__ unsigned permute_bytes(unsigned low, unsigned high, u
   return result;
 }
 
-// 16 bytes of global memory that the kernel does not write.
+// Loads 16 bytes through the read-only cache. The kernel must not write them.
 __device__ __forceinline__ uint4 load_read_only(const void* global) {
   return __ldg(static_cast<const uint4*>(global));
 }
 
-// Exactly 1 at 0 and exactly 0 at minus infinity, which attention relies on.
+// An approximate 2^x. It is exactly 1 at 0 and exactly 0 at minus infinity, which attention relies on.
 __device__ __forceinline__ float fast_exp2(float x) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
@@ -95,6 +95,7 @@ __device__ __forceinline__ void copy_word_async(unsigned short* shared, int offs
                : "memory");
 }
 
+// Makes the copies that this thread has started since the last call into one group, for `wait_async`.
 __device__ __forceinline__ void commit_async() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all of this thread's committed groups of copies but the newest PENDING.
@@ -103,7 +104,8 @@ __device__ __forceinline__ void wait_async() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// Loads four 8 x 8 matrices. Lanes 8m to 8m + 7 name the rows of matrix m.
+// Loads four 8 x 8 matrices from shared memory, as operands for `multiply_add`. Lanes 8m to 8m + 7 each pass the
+// address of one row of matrix m.
 __device__ __forceinline__ void load_matrices(unsigned (&registers)[4], const unsigned short* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(registers[0]), "=r"(registers[1]), "=r"(registers[2]), "=r"(registers[3])
@@ -119,7 +121,13 @@ __device__ __forceinline__ void load_matrices_transposed(unsigned (&registers)[4
                : "memory");
 }
 
-// Adds the product of a 16 x 16 and a 16 x 8 matrix of bf16.
+// One tensor-core product, made by the whole warp: adds `a` (16 x 16) times `b` (16 x 8), both bf16, to a 16 x 8
+// accumulator. Most of the index arithmetic in the kernels follows from how the matrices are spread over the lanes.
+//
+// Lane l has two rows of `a` and of the accumulator: its *upper* row l / 4 (`half` 0), and its *lower* row l / 4 +
+// 8 (`half` 1). Let c be 2 * (l % 4). The accumulator holds columns c and c + 1 of the upper row, and then of the
+// lower row. `a.x` and `a.y` hold those columns of the upper and the lower row, and `a.z` and `a.w` the two that
+// lie eight further on. `b0` holds rows c and c + 1 of column l / 4, and `b1` the two that lie eight further down.
 __device__ __forceinline__ void multiply_add(float (&accumulator)[4], uint4 a, unsigned b0, unsigned b1) {
   asm volatile(
       "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "

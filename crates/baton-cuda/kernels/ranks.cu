@@ -19,7 +19,8 @@ KERNEL(pick_embeddings, 256, PickEmbeddings) {
   own_row(args.output).store_four(four, from_bf16(bits));
 }
 
-// Where a pick's logits are, and where its token goes. The slot is negative if it has none.
+// A *pick* asks for one token to be drawn. This says which row of logits it reads, and which slot takes its token.
+// The slot is negative if it has none.
 struct PickPlace {
   int output, slot;
 };
@@ -45,7 +46,7 @@ struct JoinLogits {
   int fours;
 };
 
-// The grid is (rows, pieces of a slice, ranks).
+// Joins the ranks' slices into whole rows of logits. The grid is (rows, pieces of a slice, ranks).
 KERNEL(join_logits, 256, JoinLogits) {
   int i = own_four();
   if (i >= args.fours) return;
@@ -61,7 +62,7 @@ struct StoreSlots {
   int picks;
 };
 
-// Leaves the tokens that all ranks drew in this rank's slots. A failed draw leaves token 0.
+// Stores the tokens that all ranks drew in this rank's slots. A failed draw stores token 0.
 KERNEL(store_slots, 256, StoreSlots) {
   int pick = blockIdx.x * blockDim.x + threadIdx.x;
   if (pick >= args.picks) return;

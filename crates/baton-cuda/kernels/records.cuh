@@ -17,8 +17,8 @@ constexpr int RECORD_ROWS = 16, CHUNK = 128, SEGMENT = 32, SEGMENTS = CHUNK / SE
 constexpr int CODE_BITS = CODES == INT8_CODES || CODES == FP8_CODES ? 8 : 4;
 // How many segments' codes of one row a lane gets with one load of 16 bytes.
 constexpr int LOAD_SEGMENTS = 16 / CODE_BITS;
-// How many of a chunk's groups one lane has columns in. With groups of 16, the lanes form two sets with different
-// groups.
+// A *group* is GROUP columns that share a scale. LANE_GROUPS is how many of a chunk's groups one lane has columns
+// in. With groups of 16, a segment has two groups, so a row's four lanes form two sets that need different scales.
 constexpr int LANE_GROUPS = GROUP < SEGMENT ? SEGMENTS : CHUNK / GROUP, LANE_SETS = CHUNK / GROUP / LANE_GROUPS;
 
 // A scale or an offset for each of a lane's groups. Each `Pair` has the number for the lane's upper row, and then

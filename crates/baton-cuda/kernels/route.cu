@@ -35,7 +35,7 @@ __device__ __forceinline__ float sum_of_best_two(const float* scores, int count)
   return count > 1 ? best + second : best;
 }
 
-// One block for each token, with one thread for each expert.
+// Writes each token's row of choices. There is one block for each token, with one thread for each expert.
 KERNEL(route, MAX_EXPERTS, Route) {
   __shared__ float scores[MAX_EXPERTS], ranking[MAX_EXPERTS], group_scores[MAX_EXPERTS], by_warp[WARP];
   __shared__ bool is_chosen[MAX_EXPERTS];
@@ -90,12 +90,13 @@ struct SortChoices {
   ExpertTile* tiles;
   int pitch;  // The width of a row of choices.
   int token_count, experts, per_token;
-  int tile_choices, tile_count;  // The tiles that are left over become empty.
+  int tile_choices, tile_count;  // The most choices in a tile, and the length of `tiles`.
 };
 
 // Sorts a step's choices by expert, and cuts the list into tiles. The grid is one block.
 KERNEL(sort_choices, MAX_EXPERTS, SortChoices) {
   __shared__ ChoiceSorter sorter;
+  // The tiles that the sort does not fill stay empty.
   for (int tile = threadIdx.x; tile < args.tile_count; tile += blockDim.x) args.tiles[tile] = {0, 0, 0};
   // Padding has no choices, and so reads no expert.
   auto choice_at = [&](int number) {
@@ -113,7 +114,7 @@ struct Combine {
   int per_token;
 };
 
-// The grid is (tokens, pieces of a row).
+// Adds up each token's results from its experts, times their weights. The grid is (tokens, pieces of a row).
 KERNEL(combine, 256, Combine) {
   int four = own_four();
   if (four >= args.output.fours) return;

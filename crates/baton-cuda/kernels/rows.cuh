@@ -10,8 +10,8 @@
 // [rank][row][pitch].
 struct Source {
   const float4* start;
-  int pitch;  // From one row to the next. With 0, all rows are the same one.
-  int first;  // Where the buffer starts in a row.
+  int pitch;  // The fours from one row to the next. With 0, all rows are the same one.
+  int first;  // The four at which the buffer starts in a row.
 
   // The four values from column `4 * four` on, in row `row` of a buffer with this many `rows`.
   __device__ __forceinline__ const float4* at(int four, u64 row, u64 rows) const {

@@ -6,7 +6,8 @@ struct LogitEdit {
   float bias, repetition, penalty;
 };
 
-// An index or a count is negative where the draw has none. Offsets count words of the upload.
+// One draw, as `pack` in src/sampler.rs writes it. An index or a count is negative where the draw has none. `edits`
+// and `allowed` are the indices in `Sample::upload` at which its logit edits and its bitmask start.
 struct Pick {
   int output, slot, given, logprobs, processed, certainty;
   int edits, edit_count, allowed, first_masked;
@@ -23,8 +24,9 @@ struct Sample {
   int vocab, stride;
 };
 
-// The range of the noise: a token this far below the top cannot win.
+// No two values of the Gumbel noise differ by this much, so a token this far below the top cannot win.
 constexpr float NOISE_RANGE = 19.5f;
+// Stands for the key of a NaN or an infinite logit. It is above every real key, so it wins a reduction.
 constexpr u64 NOT_FINITE = ~0ull;
 
 // baton-core's `NoiseKey::gumbel`.
@@ -87,7 +89,7 @@ __device__ __forceinline__ int draw(const Pick& pick, Candidates& candidates, u6
   if (temperature == 0) return pick.given >= 0 ? pick.given : id_of(best);
   if (pick.greedy_above <= 1 && 1.0f / spread(candidates, 1).x >= pick.greedy_above) return id_of(best);
 
-  // One loop for both filters keeps one copy of their code.
+  // Top-k and then top-p. They are a loop so that `keep_best` is inlined only once.
 #pragma unroll 1
   for (int by_share = 0; by_share < 2; by_share++)
     if (by_share ? pick.top_p < 1 : pick.top_k > 0)
@@ -104,8 +106,8 @@ __device__ __forceinline__ int draw(const Pick& pick, Candidates& candidates, u6
   return id_of(reduce_block(best, Max(), candidates.scratch.keys_by_warp));
 }
 
-// Reports the likeliest of the tokens that the filters kept, and returns the log-prob of `token` among those.
-// It passes over all logits, since the order of a shortlist varies and would change the sum's bits.
+// Reports the likeliest of the tokens that the filters kept, and returns the log-prob of `token` among those. It
+// reads all logits and not the shortlist, whose order varies from run to run and would change the sum's bits.
 __device__ __forceinline__ float report_processed(const Pick& pick, const Candidates& candidates, int token,
                                                   TokenLogprob* report) {
   float temperature = pick.temperature > 0 ? pick.temperature : 1;
@@ -128,7 +130,7 @@ __device__ __forceinline__ float report_processed(const Pick& pick, const Candid
   return keeps(token, logit) ? logprob_of(logit) : minus_infinity();
 }
 
-// The block's size fixes the order of the sums, so it is a power of two that depends only on the vocabulary.
+// The block's size decides the order of the sums, so the host derives it from the size of the vocabulary alone.
 KERNEL(sample, 1024, Sample) {
   __shared__ Scratch scratch;
   const Pick& pick = args.picks[blockIdx.x];

@@ -1,16 +1,16 @@
-// The recurrence of the gated delta rule if the host defines DELTA_RULE, and else that of Mamba-2. It defines
-// KEY_SIZE too.
+// The linear recurrence of a hybrid model. The host defines KEY_SIZE, and DELTA_RULE to select the gated delta rule
+// instead of Mamba-2.
 //
-// No column of a state depends on another, so a block takes a strip of 16 columns, and keeps it in registers over all
-// of a row's tokens. Every token takes the same arithmetic, and a state is stored exactly. So no bit depends on where
-// a sequence is cut into rows.
+// The state S has KEY_SIZE rows, and a column for each element of the values. No column depends on another, so a
+// block takes a strip of 16 columns, and keeps it in registers over all of a row's tokens. Every token takes the
+// same arithmetic, and a state is stored exactly. So no bit depends on where a sequence is cut into rows.
 #include "rows.cuh"
 #include "state.cuh"
 
 // These three, and the size of `Shared`, must match src/recurrent.rs.
 constexpr int STRIP_COLUMNS = 16, SCAN_THREADS = 128, TILE_TOKENS = 16;
-// A warp has four columns. Each four neighbouring lanes have the same rows of those columns, so that they load the
-// same keys.
+// A warp has four columns, and eight lanes share the rows of each. Four neighbouring lanes have the same rows of
+// the four columns, so that they load the same elements of a key.
 constexpr int WARP_COLUMNS = 4, COLUMN_LANES = WARP / WARP_COLUMNS;
 // A lane's rows come in pieces, each of which is one load. A strip is stored as [piece][thread][row].
 constexpr int PIECE_ROWS = KEY_SIZE % (4 * COLUMN_LANES) == 0 ? 4 : 2;
@@ -26,7 +26,7 @@ struct Scan {
   Target output;
   States states;
   StateLayer layer;
-  int step_tokens;  // With the padding.
+  int step_tokens;  // The number of tokens in the step, padding included.
   int head_size, first_head;
   int group;  // The value heads that share each key head.
   float least_step, most_step, length_epsilon;
@@ -36,7 +36,8 @@ struct alignas(PIECE_ROWS * sizeof(float)) Piece {
   float rows[PIECE_ROWS];
 };
 
-// Both rules in one form, in which the lengths of q and k are only factors:
+// One token's factors, which put both rules in one form. The delta rule normalizes q and k through these factors,
+// and not in place. k' and q' are transposes.
 //   S = decay S + k (write v - erase k'S);  output = read q'S + skip v
 struct alignas(16) Gates {
   float decay, write, erase, read;
@@ -152,7 +153,8 @@ struct StripScan {
 #endif
   }
 
-  // This lane's part of the product of its column with a query or a key. Short chains of sums keep its latency low.
+  // This lane's part of the product of its column with a query or a key. It keeps two sums, so that each addition
+  // waits for fewer earlier ones.
   __device__ __forceinline__ float part_of_product(const Piece (&vector)[PIECES]) const {
     float sums[2] = {};
 #pragma unroll
@@ -226,7 +228,7 @@ struct StripScan {
     for (int first = 0; first < tokens; first += TILE_TOKENS) {
       wait_async<0>();
       compute_gates(first);
-      __syncthreads();  // This tile is ready, and the one before it is used.
+      __syncthreads();  // This tile is ready, and all warps are done with the previous one.
       fetch(first + TILE_TOKENS);
       apply_tile(first);
       __syncwarp();  // All lanes' parts are there.

@@ -3,25 +3,27 @@
 
 #include "common.cuh"
 
-// The largest multiple of 16, up to `most`, that divides the head. A warp's registers hold at most 128 columns of a
-// result. This must match `parts` in src/attention/mod.rs.
+// The largest multiple of 16, up to `most`, that divides the head's size. This must match `parts` in
+// src/attention/mod.rs.
 __device__ constexpr int columns_from(int most) { return HEAD_SIZE % most == 0 ? most : columns_from(most - 16); }
-// A larger head is cut into equal parts.
+// A warp's registers hold at most 128 columns of a result, so a larger head is cut into equal *parts*.
 constexpr int COLUMNS = columns_from(128), HEAD_PARTS = HEAD_SIZE / COLUMNS;
 // The rows of one tensor-core product.
 constexpr int FRAGMENT_QUERIES = 16;
-// Below every real score, yet finite, so that the difference of two empty maxima is 0.
+// The maximum of no scores. Minus infinity would not do, because subtracting it from itself gives NaN.
 constexpr float NO_SCORE = -1e30f;
 
 // `own_part` is the part of the head that this warp adds up. Warps of a block that have the same queries have the
 // same `query_group`.
 #ifdef ROTATED_SIZE
-// Two tiles of latents must fit every card's shared memory. Neighbouring warps take the parts.
+// Latent attention gives the parts to neighbouring warps of one block. Its tiles are short, since two of them must
+// fit every card's shared memory.
 constexpr int TILE_KEYS = 32;
 __device__ __forceinline__ unsigned own_part() { return threadIdx.x / WARP % HEAD_PARTS; }
 __device__ __forceinline__ unsigned query_group() { return threadIdx.x / WARP / HEAD_PARTS; }
 #else
-// The parts lie along the grid's z. Each block scores the whole head, and adds up its part of the values.
+// Other attention gives each part its own block, along the grid's z. Each block scores the whole head, and adds up
+// only its part of the values.
 constexpr int TILE_KEYS = 64;
 __device__ __forceinline__ unsigned own_part() { return HEAD_PARTS == 1 ? 0 : blockIdx.z; }
 __device__ __forceinline__ unsigned query_group() { return threadIdx.x / WARP; }
@@ -90,10 +92,11 @@ struct Softmax {
   }
 };
 
-// One lane's share of the fold of all splits so far, for a warp's FRAGMENTS. It changes only once in each split, so
-// it leaves the registers to the inner loop. Its values stay in shared memory, and of the four lanes that hold the
-// same rows, each keeps the top and the weight of only one row. A kernel with registers to spare sets THREADS to 1,
-// and gives each thread its own values.
+// The softmax over all splits so far, for a warp's FRAGMENTS. This is one lane's share of it.
+//
+// It changes only once in each split, so it is stored compactly, to leave the registers to the inner loop. Its
+// values are in shared memory. Four lanes hold the same rows, and each of them keeps the top and the weight of only
+// one. A kernel with registers to spare sets THREADS to 1, and passes a local array for the values.
 template <int THREADS, int FRAGMENTS>
 struct Total {
   typedef float4 Values[FRAGMENTS][COLUMNS / 8][THREADS];
@@ -129,7 +132,8 @@ struct Total {
     for (int row = 0; row < 2 * FRAGMENTS; row++) {
       float top = splits[row / 2].top[row % 2];
       float weight = reduce_lanes<4>(splits[row / 2].weight[row % 2], Sum());
-      // A plain choice by lane would become an index into `splits`, and move them out of the registers.
+      // Each lane keeps one row. With a plain `if`, the compiler would index `splits` by lane, which would move it
+      // from registers to local memory.
       later_top = fmaxf(later_top, threadIdx.x % 4 == row ? top : NO_SCORE);
       later_weight += threadIdx.x % 4 == row ? weight : 0.0f;
     }

@@ -3,11 +3,12 @@
 
 #include "common.cuh"
 
-// The unit in which a state is laid out. baton-model's program/state.rs says how blocks lie in pages.
+// A state is stored in *blocks* of this many floats. Its columns are cut into equal *shares*, so that ranks can
+// divide it, and each page holds the same number of blocks of every share. See program/state.rs in baton-model.
 constexpr int BLOCK_FLOATS = 256;
 
-// A write of the state partway through a row or at its end. A state is identified by the word of the upload at
-// which its pages are listed.
+// Asks for the state to be stored, partway through a row or at its end. A state is identified by the index in the
+// upload at which its list of pages starts.
 struct StateWrite {
   int tokens;  // The state is written after this many of the row's tokens.
   int state;
@@ -28,6 +29,7 @@ struct States {
   unsigned pitch;  // From one page to the next, in bytes.
   int page_blocks;
 
+  // The address of block number `index` of one `share` of a `state`.
   __device__ __forceinline__ float* block(int state, int share, int index) const {
     u64 page = step[state + index / page_blocks];
     return reinterpret_cast<float*>(pool + page * pitch) + (share * page_blocks + index % page_blocks) * BLOCK_FLOATS;

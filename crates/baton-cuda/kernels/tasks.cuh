@@ -1,7 +1,7 @@
 // What the attention kernels are given: a list of tasks, which src/attention/planner.rs plans.
 //
-// Their grid is (KV heads, tasks, parts of a head), or for latents (1, tasks). The card starts blocks with x
-// running fastest. The longest tasks are listed first, so they start first for all heads.
+// Their grid is (KV heads, tasks, parts of a head), or for latents (1, tasks). The longest tasks are listed first,
+// and the card starts blocks with x running fastest, so every head starts with its longest tasks.
 #pragma once
 
 #include "pages.cuh"
@@ -18,17 +18,18 @@ struct KeyRange {
 // Some queries of one row against some keys. A row's queries are numbered by token, then by head
 // within the group that shares a KV head.
 struct Task {
-  int row_start, row_position, page_table;
-  int block;  // The size of a mask block, a power of two. It is endless in a bidirectional range.
+  int row_start, row_position;  // The row's first token: its index in the step, and its position.
+  int page_table;  // The index in the upload at which the row's page table starts.
+  int block;  // The size of a mask block, a power of two. In a bidirectional range it exceeds any sequence.
   int first_query, queries;
   KeyRange keys[2];  // The attention sinks, and then the others.
-  int partial;  // Where its partial results go; negative if it has all the keys.
+  int partial;  // The index of its first partial result. Negative if it has all the keys, and stores final results.
   int splits;  // For a merge: how many tasks' partial results follow one another there.
 };
 
 struct Attend {
-  const int* step;  // The uploaded step, from which `page_table` and the list's start are counted.
-  const int* list;  // Where the tasks start, and how many there are.
+  const int* step;  // The upload.
+  const int* list;  // Two words: the index in the upload at which the tasks start, and their number.
   const bf16* queries;
   const bf16* sink_queries;
   Pages pages;
@@ -36,9 +37,9 @@ struct Attend {
   float* exact;  // The results in f32 and in bf16. One of the two may be null.
   bf16* rounded;
   int group, kv_heads, window;
-  float scale;  // log2(e) over the divisor of the scores. With a soft cap, log2(e) times the cap.
-  float cap_scale;  // With a soft cap: 2 log2(e) over the divisor and the cap.
-  const float* null_logits;  // One for each query head.
+  float scale;  // log2(e) / the scores' divisor. With a soft cap, it is log2(e) * the cap.
+  float cap_scale;  // With a soft cap: 2 log2(e) / (the divisor * the cap).
+  const float* null_logits;  // For each query head, the score of an extra key whose value is zero.
   const bf16* rotated_queries;  // For latents.
 };
 
@@ -46,7 +47,8 @@ __device__ __forceinline__ const Task& task_at(const Attend& args, int index) {
   return reinterpret_cast<const Task*>(args.step + args.list[0])[index];
 }
 
-// A graph's grid is fixed, so it may have more blocks than the step has tasks, or fewer.
+// Visits this block's tasks. A CUDA graph has a fixed grid, which may have more or fewer blocks than the step has
+// tasks.
 template <class Visit>
 __device__ __forceinline__ void each_task(const Attend& args, Visit visit) {
   for (int index = blockIdx.y; index < args.list[1]; index += gridDim.y) visit(task_at(args, index));

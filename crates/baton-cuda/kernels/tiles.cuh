@@ -8,11 +8,12 @@
 constexpr int TILE_PAGES = TILE_KEYS / PAGE_TOKENS;
 // Sixteen bytes of padding put the eight rows of an ldmatrix in different banks.
 constexpr int KEY_STRIDE = HEAD_SIZE + 8, VALUE_STRIDE = COLUMNS + 8;
-// Where the two parts of a page start.
+// Where the keys and the values start in one head's part of a page.
 constexpr int KEYS = 0, VALUES = PAGE_ELEMENTS;
 
-// One thread's part in copying a sequence's keys and values, a tile at a time. A lone warp copies all of
-// a tile's pages. More warps divide them, so that each thread looks up only one.
+// One thread's part in copying a sequence's keys and values, a tile at a time. In a block of one warp, every thread
+// works on all of a tile's pages. A larger block divides the pages among its threads, so that each looks up only
+// one.
 template <int WARPS>
 struct TileCopier {
   static constexpr int OWN_PAGES = WARPS == 1 ? TILE_PAGES : 1;
@@ -37,8 +38,9 @@ struct TileCopier {
     }
   }
 
-  // Starts one group of copies, which is empty past the last tile. `part` is KEYS or VALUES. Rows before
-  // `first_row`, and keys past the range, become zeros, since their pages may be stale or missing.
+  // Starts copying the current tile to `target`. Past the last tile it commits an empty group of copies, so that
+  // `wait_async` always counts the same number of groups. `part` is KEYS or VALUES. Rows before `first_row`, and
+  // keys past the range, become zeros, since their pages may be stale or missing.
   __device__ __forceinline__ void fetch(bf16* target, int part, int first_row = 0) const {
     int end = keys.end;
     if (tile < end && has_work()) {
@@ -174,7 +176,8 @@ struct TileCopier {
 template <int WARPS, class Fetch, class Finish>
 __device__ __forceinline__ void switch_buffers(Fetch fetch, Finish finish) {
   if constexpr (WARPS == 1) {
-    // A decode is bound by memory, and a single warp's barriers cost nothing, so it keeps both copies in flight.
+    // A decode is bound by memory, so it starts the refill before it waits. That takes a second barrier, which is
+    // cheap in a block of one warp.
     __syncthreads();
     fetch();
     wait_async<1>();
@@ -183,7 +186,7 @@ __device__ __forceinline__ void switch_buffers(Fetch fetch, Finish finish) {
   } else {
     wait_async<0>();
     finish();
-    __syncthreads();  // One buffer is used, and the other is full.
+    __syncthreads();  // All warps are done with one buffer, and the other has arrived.
     fetch();
   }
 }
