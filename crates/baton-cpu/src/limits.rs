@@ -85,7 +85,8 @@ fn read<L: Lanes>(lanes: L, words: &[f32]) {
             let length = lines.len() / STREAMS;
             for index in 0..length {
                 for (stream, sum) in sums.iter_mut().enumerate() {
-                    // Streams that are a whole number of memory pages apart would share cache sets.
+                    // Each stream is shifted by a few lines, since streams that are a whole number of memory pages
+                    // apart would compete for the same cache sets.
                     let line =
                         &lines[stream * length + (index + 17 * stream) % (TASK_WORDS / LANES / STREAMS)];
                     prefetch_near(std::ptr::from_ref::<Line>(line).wrapping_add(12));

@@ -15,10 +15,11 @@ use crate::{Result, gibibytes, kv_cache, weights};
 
 /// The most pages in a default pool. It keeps the engine's tables small when a model is tiny.
 const MAX_PAGES: usize = 1 << 20;
-/// A step has one sequence for each this many bytes of the card's memory, which is about 1,200 tokens of an 8B
-/// model's KV. More sequences than that would rarely fit the pool together.
+/// The card's memory divided by this is the most sequences in a step. It is about 1,200 tokens of an 8B model's KV.
+/// More sequences than that would rarely fit the pool together.
 const BYTES_PER_SLOT: usize = 150 << 20;
-/// A step of this many tokens gives each multiprocessor enough tiles to reach its full rate.
+/// With this many tokens in a step for each multiprocessor, matmuls have enough tiles to reach the card's full
+/// rate.
 const TOKENS_PER_MULTIPROCESSOR: usize = 32;
 
 /// The most sequences and tokens in a step. The card's memory decides the sequences, and its multiprocessors the

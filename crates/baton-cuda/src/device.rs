@@ -143,6 +143,7 @@ impl CudaDevice {
         reserved(self.memory.as_ref())
     }
 
+    /// With several ranks, checks their connections, and makes every kind of NCCL call once.
     fn prepare_collective(&self, memory: &Workspace) -> Result<()> {
         let Some(collective) = &self.collective else { return Ok(()) };
         self.barrier()?;
@@ -170,7 +171,8 @@ impl CudaDevice {
             .map_err(|error| DeviceError(format!("{error}; --cuda-graphs false runs without graphs")))
     }
 
-    /// The graphs that can replay `step`, which must be the newest. There are some only if it just decodes.
+    /// The graphs that can replay `step`, which must be the one that was uploaded last. Only steps that do nothing
+    /// but decode have graphs.
     fn recording(&self, step: &Step) -> Option<&Recording> {
         let launches = |kernel| self.shape.launches(kernel);
         let prefills = launches(AttentionKernel::Wide) || launches(AttentionKernel::Widest);

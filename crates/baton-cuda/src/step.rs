@@ -29,8 +29,8 @@ use crate::recurrent::{describe_rows, max_state_pages};
 use crate::staging::{Staging, UploadWriter, words_in};
 
 const SMALLEST_BUCKET: usize = 8;
-/// The most rows between two buckets. No matmul kernel has shorter tiles for so many rows, so finer buckets would
-/// save nothing.
+/// The most rows between two buckets. Only large steps have gaps this wide, and their matmuls work in tiles of at
+/// least 64 rows, so finer buckets would save nothing.
 const LARGEST_GAP: usize = 64;
 /// A list's start and length.
 type List = [u32; 2];

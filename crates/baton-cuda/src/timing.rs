@@ -1,7 +1,7 @@
 //! Times kernels by the card's own clock.
 //!
-//! A kernel that only waits is launched first, and the host queues the work behind it. The measured time thus
-//! includes none in which the card waits for the host.
+//! A kernel that only waits is launched first, and the host queues the work behind it. So the card never waits for
+//! the host during the time that is measured.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -253,7 +253,8 @@ impl Device for CpuDevice {
         Ok(())
     }
 
-    /// Copies at once, on this thread. Steps keep every core busy, so running beside one would gain nothing.
+    /// Copies the pages before it returns. A step keeps every core busy, so copying in the background would gain
+    /// nothing.
     fn copy_pages(&mut self, copies: RankCopies) -> Result<CopyReceipt> {
         self.memory.cache.copy_with_host(copies);
         Ok(Box::new(|| Ok(())))

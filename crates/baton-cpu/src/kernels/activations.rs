@@ -40,6 +40,7 @@ pub(crate) fn softplus<L: Lanes>(lanes: L, x: L::Vector) -> L::Vector {
     lanes.mul_then_add(series, z, lanes.max(lanes.splat(0.0), x))
 }
 
+/// `function`(`gate`) × `up`, as in a gated MLP.
 #[inline(always)]
 pub(crate) fn activation<L: Lanes>(
     lanes: L,

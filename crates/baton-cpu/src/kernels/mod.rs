@@ -2,6 +2,11 @@
 //!
 //! A kernel is generic over [`Lanes`](crate::lanes::Lanes). It reads [`Rows`](rows::Rows), cuts its work into tasks
 //! for the rank's [`Threads`], and writes through a [`Writer`](rows::Writer). [`elementwise`] has the simplest ones.
+//!
+//! The kernels share a few terms. A *word* is 32 bits. A [`Line`](crate::lanes::Line) is sixteen words, which is
+//! one vector and one cache line. A *panel* is the sixteen output columns that one vector computes, and a *tile* is
+//! the rows and panels whose sums stay in registers together. A *claim* is the range of tasks that a thread has
+//! taken from the pool.
 
 pub(crate) mod activations;
 pub(crate) mod attention;

@@ -37,7 +37,8 @@ impl<'a> Rows<'a> {
     }
 }
 
-/// Takes a kernel's results. A kernel that writes through it is fused with the add or the matmul that follows.
+/// Where a kernel writes its results. A writer can also add them to a residual, or convert them to a matmul's
+/// inputs, so every kernel can be fused with those steps without knowing of it.
 pub(crate) enum Writer<'a> {
     /// Stores them in f32, in rows that are `stride` apart.
     Store { to: SharedSlice<'a, f32>, stride: usize },

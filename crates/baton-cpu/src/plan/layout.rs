@@ -90,7 +90,7 @@ impl Layout {
             .collect();
         let multiplied = calls.iter().filter_map(|call| call.kernel.matmul_input());
         let staged = multiplied.filter(|&input| layout.form(input) == Form::Rows);
-        // The logits always convert the rows of their outputs.
+        // The output head always converts its input rows too, and those are `hidden` wide.
         layout.staged_width = staged.map(|input| program[input].width).fold(program.hidden, usize::max);
         layout
     }

@@ -10,7 +10,8 @@ use super::AttentionKernel::{self, Merge, Narrow, Wide, Widest};
 use super::{AttentionKind, PerKernel, WindowBounds};
 use crate::arguments::{KeyRange, NONE, SPLIT_KEYS, Task};
 
-/// How many queries' partial results there is room for, for each multiprocessor. That is about 100 MB on an H100.
+/// The buffer for the results of splits holds this many for each multiprocessor, where a result is that of one
+/// query and one split. That is about 100 MB on an H100.
 const PARTIALS: usize = 1536;
 
 /// A size of mask block that is longer than any sequence, so that each token sees all keys of its task.
@@ -160,6 +161,7 @@ fn cut_at_ranges(rows: &[Row], ranges: &[Range<u32>], cut: &mut Vec<Row>) {
     }
 }
 
+/// The task for some of a row's `queries` and all the keys that they see. The caller fills in its page table.
 fn whole_task(row: &Row, window: WindowBounds, group: u32, queries: Range<u32>) -> Task {
     let [first_position, last_position] =
         [queries.start, queries.end - 1].map(|query| row.position + query / group);

@@ -105,7 +105,8 @@ impl Launcher<'_> {
         let blocks = &self.shape.attention_blocks[launch.kind];
         let output = self.target(launch.output);
         for kernel in AttentionKernel::ALL {
-            // A kernel that is ruled out gets no tasks.
+            // A kernel that cannot run with this head or on this card is not loaded, and the planner gives it no
+            // tasks.
             let Some(function) = self.kernels.for_attention(kind.head).get(kernel) else { continue };
             let arguments = arguments::Attend {
                 step: step.start(),

@@ -49,8 +49,8 @@ pub(super) fn choose(tester: &AlgorithmTester<'_>) -> Result<Choice> {
     Ok(choice)
 }
 
-/// The key includes products of the weights. Coarse weights can hide that two algorithms differ, so a choice that
-/// was made with them must not be used for other weights.
+/// The key includes some products of the weights, so that a choice is reused only for the same weights. With
+/// weights that have few significant bits, two algorithms can agree although they add in different orders.
 fn cache_key(tester: &AlgorithmTester<'_>) -> Result<blake3::Hash> {
     let Card { name, capability, multiprocessors, .. } = &tester.gpu.card;
     let machine = format!("{name} {capability} {multiprocessors} {}", cublas_version()?.number);

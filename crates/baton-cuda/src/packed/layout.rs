@@ -138,6 +138,8 @@ impl PackedLayout {
     }
 }
 
+/// Reorders eight codes of four bits, so that the even columns fill the low half of the word, and the odd columns
+/// the high half. The kernels can then widen two neighbouring columns at once.
 fn even_nibbles_first(nibbles: [u8; 4]) -> [u8; 4] {
     let swap = |word: u32, mask: u32, distance: u32| {
         let differing = (word ^ word >> distance) & mask;

@@ -92,7 +92,7 @@ impl<'a> Matcher<'a> {
             return None;
         }
         let run = RotateRun { matmul: Some(matmul), ..self.rotate_run_without_bias(first + 1)? };
-        // The outputs are never stored with their bias, so nothing else may read them.
+        // `rotate` adds the bias as it reads the outputs, so any other reader would get them without it.
         let is_private = |&output: &BufferId| self.is_read_only_before(output, first + run.len());
         (matmul.outputs == run.inputs() && matmul.outputs.iter().all(is_private)).then_some(run)
     }

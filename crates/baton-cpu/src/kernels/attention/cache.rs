@@ -92,7 +92,7 @@ impl HeadPage {
     /// A placeholder for a page that is never read.
     pub(super) const NONE: Self = Self(std::ptr::null_mut());
 
-    /// A bf16 page whose values begin at `values`, and whose keys are never read.
+    /// Treats `values` as the second half of a bf16 page. The page has no keys, so only its values may be read.
     #[inline(always)]
     pub(super) fn of_values(values: *mut f32, head_size: usize) -> Self {
         Self(values.wrapping_sub(Self::value_index(head_size, 0, 0) * LANES))

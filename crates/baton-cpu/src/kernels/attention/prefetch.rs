@@ -4,8 +4,8 @@
 //! values of one head in one page, and a *run* is eight vectors of a piece. Attention reads all key pieces of a
 //! block and then all its value pieces. For each run that it reads, it prefetches a later run.
 //!
-//! The prefetch distance is short, so that lines are still in the first-level cache when they are read. A core can
-//! have only a few cache misses in flight, and a line that comes from the second level takes one of those places.
+//! The prefetch distance is short, so that lines are still in the first-level cache when they are read. A line that
+//! had fallen back to the second level would miss again, and a core can have only a few misses in flight.
 
 use std::cell::Cell;
 

@@ -89,7 +89,8 @@ impl Schedule {
         self.list_tasks(attention, threads);
     }
 
-    /// How many splits a thread folds at once. A few small ones are not worth waking the others for.
+    /// How many splits a thread folds at once. A job of no more than that runs on the calling thread alone, so a
+    /// few small splits wake no other thread.
     pub(super) fn fold_grain(&self) -> usize {
         const ROWS: usize = 128;
         (ROWS * self.splits.len() / self.partial_rows.max(1)).max(1)
@@ -108,7 +109,8 @@ impl Schedule {
     fn cut_token_runs(&mut self, attention: &Attention<'_>, threads: usize) {
         let Attention { batch, layer, .. } = attention;
         let longest = (TASK_QUERIES / attention.queries_per_kv_head()).max(1);
-        // Shorter runs read the keys more often, but leave no thread without a task.
+        // Every run reads its keys once, so long runs are cheaper. They are cut shorter only to give each thread
+        // enough tasks.
         let even_share = (batch.live.len() * layer.kv_heads).div_ceil(TASKS_PER_THREAD * threads);
         let length = even_share.next_multiple_of(8).min(longest);
 

@@ -107,6 +107,7 @@ unsafe fn write_int8(page: HeadPage, place: usize, key: &[f32], value: &[f32]) {
     }
 }
 
+/// Rounds `values` as a matmul does its inputs, and returns the bits of the sixteen bf16.
 #[inline(always)]
 fn to_bf16<L: Lanes>(lanes: L, values: &Line) -> [u16; LANES] {
     let mut words = [0.0; LANES];

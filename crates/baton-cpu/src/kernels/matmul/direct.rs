@@ -36,6 +36,8 @@ pub(super) unsafe fn multiply<L: Lanes>(
     }
 }
 
+/// Multiplies tiles of rows by weights that it reads from the matrix. `CODED` says whether they are in the 12-bit
+/// code.
 struct Direct<'a, const CODED: bool> {
     matrix: &'a Bf16Matrix,
     first_panel: usize,
@@ -83,12 +85,14 @@ impl<const CODED: bool> Tiled for Direct<'_, CODED> {
             )*};
         }
         let mut block = 0;
-        // Near the ends of these panels, the prefetches move on to the starts of the next ones.
+        // Two phases. In the first, each panel prefetches its own later blocks. Near its end, it prefetches the
+        // first blocks of the panel that takes its place in the next tile, which lies `P` panels on.
         for (end, leap) in
             [(blocks.saturating_sub(PREFETCH_DISTANCE / P), 0), (blocks, (P - 1) * panel_bytes)]
         {
             let ahead = PREFETCH_DISTANCE / P * block_bytes(CODED) + leap;
             while block < end {
+                // The blocks before the next patch of any panel take a loop that does not look for patches.
                 let mut clean_end = end;
                 for patches in &patches {
                     clean_end = clean_end.min(patches.next_block());

@@ -40,7 +40,7 @@ use crate::kernels::rows::{Writer, copy_rows};
 use crate::lanes::{LANES, Lanes, TILE_ROWS};
 use crate::memory::Buffer;
 
-/// The inputs that one block of a panel multiplies.
+/// A panel's bf16 weights are stored in *blocks*, each with the weights for this many inputs.
 const BLOCK_INPUTS: usize = 4;
 /// The panels in a unit, which is the least that a thread takes. A gate panel and its up panel thus stay together.
 const UNIT_PANELS: usize = 2;

@@ -1,7 +1,8 @@
 //! A matrix of bf16 weights, packed into panels of sixteen outputs.
 //!
 //! A panel has one vector for each pair of inputs. Each lane holds the two bf16 weights of one output. Two vectors
-//! make a block, which is stored either as plain bf16 or in the 12-bit code.
+//! make a block, which is stored either as plain bf16 or in the [12-bit code](crate::lanes::twelve_bit). Weights
+//! that the code cannot hold are stored apart, as *patches*.
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 use half::bf16;
@@ -38,6 +39,7 @@ struct Coded {
     table: CodeTable,
     /// Each panel's patches in order, and then [`Patch::END`].
     patches: Vec<Patch>,
+    /// For each panel, the index of its first entry in `patches`.
     first_patches: Vec<usize>,
 }
 
@@ -129,6 +131,7 @@ impl Bf16Matrix {
         let panel = output / LANES;
         let lane = output % LANES;
         let bytes = &cast_slice::<f32, u8>(&self.blocks)[panel * self.panel_bytes()..][..self.panel_bytes()];
+        // The output's four weights in a block: its lane's pair in each of the two vectors.
         let indices = [0, 1, 32, 33].map(|index| index + 2 * lane);
         let table = self.table();
         let mut patches = self.patches(panel);
@@ -147,6 +150,7 @@ impl Bf16Matrix {
     }
 }
 
+/// Packs the weights of sixteen outputs into one panel. With a `code`, it appends the panel's patches to `patches`.
 #[inline(always)]
 pub(super) fn pack_panel(
     rows: &[&[u16]; LANES],

@@ -68,8 +68,8 @@ impl Product<'_> {
                     multiply_bf16(lanes, task, scratch);
                 }
                 Operands::Packed { matrix, inputs } => {
-                    // Each row's results go to different cache lines, and an integer product is too quick to hide
-                    // those misses.
+                    // Each row's results go to different cache lines. An integer product is so quick that those
+                    // misses would be a large part of its time, so the lines are fetched while it runs.
                     rows.clone().for_each(|row| epilogue.prefetch::<L>(output_row(row), unit));
                     let sums = &mut lines_mut(&mut scratch.sums).as_chunks_mut().0[..rows.len()];
                     packed::multiply(
@@ -112,6 +112,7 @@ fn multiply_bf16<L: Lanes>(lanes: L, task: Bf16Task<'_>, scratch: &mut MatmulScr
             && panels.len() <= TASK_PANELS
             && panels.end <= matrix.panels
     );
+    // The next task probably takes the following panels, so their patches are prefetched.
     let next_patches = matrix.patches(panels.end.min(matrix.panels - 1)).0.as_ptr();
     for line in 0..4 {
         prefetch_far(next_patches.cast::<Line>().wrapping_add(line));

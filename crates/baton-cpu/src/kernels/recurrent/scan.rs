@@ -1,4 +1,5 @@
-//! The linear recurrence. A task takes one tile of the state through all tokens of one row.
+//! The linear recurrence. Its state is a matrix with a column for each element of the values, and a *tile* is one
+//! or two panels of those columns. A task takes one tile through all tokens of one row of the step.
 //!
 //! The row's first token reads the tile from the page pool. After a token for which the step wants the state, the
 //! tile is written to the pool. Between other tokens it stays in the thread's scratch space. A prefill is thus

@@ -29,6 +29,8 @@ pub(crate) struct StateTable {
 pub(super) struct StateRow {
     /// The row's tokens, as indices into the rows of a buffer.
     pub(super) tokens: Range<usize>,
+    /// The state before the row's first token, as the index of its first page in [`StateTable::pages`]. `None` stands
+    /// for a state of zeros.
     pub(super) read: Option<u32>,
     /// Indices into [`StateTable::writes`].
     writes: Range<usize>,
@@ -94,7 +96,7 @@ pub(crate) struct States<'a> {
     pub(crate) layer: &'a StateLayer,
 }
 
-/// One block of a layer, in any state.
+/// Names a block within one layer's part of a state. [`State`] explains blocks and shares.
 #[derive(Clone, Copy)]
 pub(super) struct BlockIndex {
     pub(super) share: usize,

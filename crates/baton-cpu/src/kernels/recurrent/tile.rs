@@ -1,7 +1,7 @@
 //! One token's pass over a tile: all rows of a few columns of a scan's state.
 //!
-//! A block is sixteen rows of sixteen columns, a line for each row. A lane owns one column, and adds up the even rows
-//! and the odd rows apart, so that neither sum waits for the other.
+//! Here a block of the state is sixteen rows of sixteen columns, with a line for each row. A lane owns one column.
+//! It keeps separate sums for the even and the odd rows, so that the processor can overlap their additions.
 
 use baton_model::program::Scan;
 

@@ -6,6 +6,7 @@ use baton_core::Draw;
 use super::scan;
 use crate::lanes::{Lanes, lines};
 
+/// A logit, and its probability relative to that of the highest logit.
 #[derive(Clone, Copy)]
 pub(super) struct Candidate {
     value: f32,
@@ -51,6 +52,7 @@ fn select(candidates: &mut [Candidate], rank: usize) -> f32 {
     candidates.select_nth_unstable_by(rank, |a, b| b.value.total_cmp(&a.value)).1.value
 }
 
+/// The `count`th highest value of `row`, or `f32::MIN` if fewer values are finite. `best` is working space.
 #[inline(always)]
 fn top_k<L: Lanes>(lanes: L, row: &[f32], count: usize, best: &mut Vec<Candidate>) -> f32 {
     let mut floor = f32::MIN;

@@ -190,12 +190,14 @@ fn likeliest<L: Lanes>(lanes: L, row: &[f32], cutoff: f32, count: usize, top: &m
 fn noisy_arg_max<L: Lanes>(lanes: L, row: &[f32], likeliest: usize, cutoff: f32, noise: NoiseKey) -> usize {
     let mut winner = likeliest;
     let mut best = row[likeliest] + noise.gumbel(TokenId(likeliest as u32));
-    // The second term allows for the rounding of a sum of large values.
+    // No logit below this floor can beat `best`, even with the most noise. The last term allows for rounding when
+    // the logits are large.
     let floor_for = |best: f32| cutoff.max(best - NoiseKey::MAX_GUMBEL - best.abs() * 1e-6);
     let mut floor = floor_for(best);
     scan::each_from(lanes, row, floor, |index, value| {
         let token = TokenId(index as u32);
-        // The noise -ln(-ln u) is below -ln(1 - u), which the exponent bits of 1 - u bound without a logarithm.
+        // The noise -ln(-ln u) is below -ln(1 - u), and 1 - u is at least 2^-`halvings`. That bounds the noise
+        // without a logarithm.
         let halvings = 127 - ((1.0 - noise.uniform(token)).to_bits() >> 23);
         if value + (halvings as f32 * LN_2 + 1e-3) >= best {
             let score = value + noise.gumbel(token);

@@ -184,8 +184,9 @@ impl Block<'_> {
             if shared.is_empty() {
                 return;
             }
-            // A tile that is narrower than the head passes over the pages several times. It then takes only a few
-            // pages at a time, so that its first pass does not overtake the prefetches.
+            // A tile that is narrower than the head needs several passes over the pages, and each pass prefetches
+            // only its share. Taking a few pages at a time keeps the first pass from reading pages that are not
+            // prefetched yet.
             let is_paced = panels > L::TILE_PANELS[rows - 1] && !self.prefetcher.is_done();
             let max_pairs = if is_paced { STREAMS } else { BLOCK_PAGES } * PAGE_PAIRS;
             let mut first = pairs.start;

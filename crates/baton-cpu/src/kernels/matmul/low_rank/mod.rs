@@ -5,7 +5,8 @@
 //! tasks then multiply the narrow rows by `up`, and add the results to their finished sums. Fusion therefore works
 //! as it does without adapters, and the sums of other rows are never touched.
 //!
-//! Ranks are counted in *units* of [`RANK_UNIT`].
+//! In this module a *rank* is a LoRA rank, and is counted in *units* of [`RANK_UNIT`]. A *product* is a
+//! multiplication by one base matrix: a whole matmul, or one expert's or head's part of it.
 
 mod down;
 mod slots;

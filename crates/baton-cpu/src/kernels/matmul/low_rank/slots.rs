@@ -45,7 +45,8 @@ impl Adapters {
         let products = Arc::clone(&self.products);
         let slot_bytes = self.slot_bytes;
         Ok(Box::new(move |shard| {
-            // The old adapter is freed here, on the loading thread, because that would delay the rank's thread.
+            // The old adapter is freed here, on the loading thread, because freeing it on the rank's thread would
+            // delay a step.
             drop(old);
             if size_of_val(shard.values.as_slice()) > slot_bytes {
                 return Err(CpuError::Misuse("an adapter is larger than its slot").into());

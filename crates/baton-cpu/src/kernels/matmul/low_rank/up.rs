@@ -84,7 +84,8 @@ impl<'a> NarrowRows<'a> {
         count: usize,
         prefetch_queue: &mut PrefetchQueue,
     ) {
-        // Positions are scaled so that each group has a length of `count`, which avoids fractions.
+        // The groups' weights are laid end to end and divided evenly among the tasks. To avoid fractions, a group
+        // is `count` long on that line, and a task is as long as the number of groups.
         let share = tasks.start * self.groups.len()..tasks.end * self.groups.len();
         for index in share.start / count..share.end.div_ceil(count) {
             let down = self.groups[index].next_down;

@@ -53,7 +53,7 @@ pub(super) struct CodeForm {
     pub(super) storage: Storage,
     /// The amount that was added to every code, because some dot products take only unsigned weights.
     pub(super) bias: i32,
-    /// The loaded weight for each code of four bits.
+    /// For codes of four bits: the byte that each one unpacks to, with `bias` added.
     table: [u8; 16],
 }
 
@@ -102,7 +102,8 @@ impl CodeForm {
         match self.storage {
             Storage::Bytes => {
                 for (vector, &word @ [a, b, c, d]) in vectors.iter_mut().zip(words) {
-                    // Widening takes the even bytes as one pair, and the odd ones as the next.
+                    // `widen` makes one pair of FP8 codes from a word's even bytes, and the next from its odd
+                    // bytes, so the middle two are swapped here.
                     vector[lane] = if self.method == Method::Bf16 { [a, c, b, d] } else { biased(word) };
                 }
             }

@@ -191,8 +191,8 @@ fn multiply_row<L: Lanes, const WORDS: usize>(
                 }
             };
         }
-        // The guards avoid compiling combinations that no matrix has. Plain nibbles also have a table, so the last
-        // arm is right for them.
+        // The guards avoid compiling combinations that no matrix has. The last arm also gives the right weights for
+        // `Storage::Nibbles`, whose table maps each code to itself.
         match form.storage {
             Storage::Bytes if dot != Dot::Small => add_panels!(Storage::Bytes, true),
             Storage::SixBits if dot != Dot::Small => add_panels!(Storage::SixBits, true),
@@ -282,7 +282,8 @@ impl<L: Lanes, const WORDS: usize, const P: usize> WeightBlock<L, WORDS, P> {
         macro_rules! add_words {
             ($($step:literal)*) => {$(
                 if const { $step < WORDS } {
-                    // Of a pair of bf16, the second is added first.
+                    // `Lanes::dot` adds the second bf16 of a pair before the first, so a set that takes them one at
+                    // a time swaps them too.
                     let word = if method == Method::Bf16 && !L::PAIRED { $step ^ 1 } else { $step } % WORDS;
                     for (row, dots) in dots.iter_mut().enumerate() {
                         // SAFETY: guaranteed by the caller.

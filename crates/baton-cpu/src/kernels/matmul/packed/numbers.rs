@@ -97,7 +97,8 @@ fn widen_exponent(byte: u8) -> f32 {
 #[inline(always)]
 pub(super) fn widen_fp8(byte: u8) -> f32 {
     let as_normal = f32::from_bits((u32::from(byte & 0x7f) << 20) + (120 << 23));
-    // This formula is smaller than `as_normal` exactly for the denormals, which are the bytes that need it.
+    // `as_denormal` is the right value for a denormal, and only for a denormal is it below `as_normal`. So the
+    // smaller of the two is always right.
     let as_denormal = 2.0 * as_normal - 1.0 / 64.0;
     let size = if as_denormal < as_normal { as_denormal } else { as_normal };
     f32::from_bits(size.to_bits() | u32::from(byte & 0x80) << 24)

@@ -100,7 +100,8 @@ impl<L: Lanes> Rounding<L> {
         let highest = lanes.max(join_each!(lanes, max, highest), zero);
         let lowest = lanes.min(join_each!(lanes, min, lowest), zero);
         let (ranges, middles, steps) = if has_zero_points {
-            // A byte has room for 254 steps here, but one is left spare because the zero point is rounded too.
+            // The codes from −127 to 127 span 254 steps. The range is given only 253, because rounding the zero
+            // point can shift it by half a step either way.
             (lanes.sub(highest, lowest), lanes.mul(lanes.add(highest, lowest), lanes.splat(0.5)), 253.0)
         } else {
             (lanes.max(highest, lanes.sub(zero, lowest)), zero, 127.0)
