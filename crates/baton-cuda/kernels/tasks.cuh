@@ -18,8 +18,8 @@ struct KeyRange {
 // Some queries of one row against some keys. A row's queries are numbered by token, then by head
 // within the group that shares a KV head.
 struct Task {
-  int row_start, row_position;  // The row's first token: its index in the step, and its position.
-  int page_table;  // The index in the upload at which the row's page table starts.
+  // The index in the step and the position of the row's first token, and the index in the upload of its page table.
+  int row_start, row_position, page_table;
   int block;  // The size of a mask block, a power of two. In a bidirectional range it exceeds any sequence.
   int first_query, queries;
   KeyRange keys[2];  // The attention sinks, and then the others.

@@ -25,7 +25,10 @@ fn failed_checks(model: &str) -> Vec<Finding> {
 
 #[test]
 fn a_dropped_barrier_fails_the_self_check() {
-    let bug = [("REPLACE", "__syncthreads();  // One buffer is used, and the other is full."), ("WITH", "")];
+    let bug = [
+        ("REPLACE", "__syncthreads();  // All warps are done with one buffer, and the other has arrived."),
+        ("WITH", ""),
+    ];
     assert_caught(&bug, options(1, true), "failed its self-check in attend_wide");
 }
 
