@@ -185,7 +185,7 @@ CUresult cuFuncSetAttribute(Function* function, int attribute, int value) {
   return CUDA_SUCCESS;
 }
 
-// As for a kernel that takes all the registers that a thread can have.
+// Assumes that every kernel uses all the registers that a thread can have.
 CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Function* function, int threads,
                                                      size_t shared_bytes) {
   constexpr size_t RESERVED_BYTES = 1024, REGISTERS = 65536;

@@ -32,7 +32,7 @@ using Clock = std::chrono::steady_clock;
 struct Event {
   Card* card;
   Stream* stream = nullptr;
-  uint64_t ticket = 0;
+  uint64_t ticket = 0;  // The event has happened once `stream` has finished this many operations.
   std::shared_ptr<Clock::time_point> time = std::make_shared<Clock::time_point>();
 };
 

@@ -9,9 +9,9 @@ use crate::driver::TokenResult;
 use crate::sequence::Sequence;
 use crate::{Driver, Outcome, SeededRng};
 
-/// Long enough for a GPU to cut attention into two splits.
+/// The length of the sequence that is checked. It is long enough for a GPU to cut attention into two splits.
 const TOKENS: usize = 300;
-/// Long enough for more splits than a GPU merges at once.
+/// A sequence this long has more splits than a GPU merges at once.
 const LONG_CONTEXT: usize = 8500;
 /// The longest row of a *neighbour*: another sequence that only shares a step with the one being checked.
 const NEIGHBOUR_TOKENS: usize = 256;

@@ -15,7 +15,8 @@ use crate::format::Format;
 use crate::plan::Size;
 use crate::webp;
 
-/// JPEG's own limit. The resizer's weights grow with an image's sides, however few pixels it has.
+/// The most pixels along one side, which is also JPEG's limit. A limit on pixels alone is not enough, because the
+/// resizer's weights grow with the length of a side.
 const LONGEST_SIDE: u32 = 65_535;
 /// What a decoder may take for compressed metadata, such as a colour profile, and for its rows.
 const METADATA_BYTES: u64 = 8 << 20;

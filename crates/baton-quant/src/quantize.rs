@@ -95,7 +95,8 @@ fn to_int4(weights: &[f32], row: RowMut<'_>) {
 struct Grid {
     lowest: f32,
     highest: f32,
-    /// The scales to try. Each puts the group's largest weight this far below zero, where the grid is longer.
+    /// The scales to try, each as the number of steps from zero to the group's extreme weight. That weight always
+    /// gets a negative code, because the grid has one more code below zero than above.
     reaches: &'static [f32],
 }
 

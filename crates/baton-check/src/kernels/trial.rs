@@ -180,7 +180,7 @@ fn with_sensitive_settings(original: &Program) -> Program {
     }
     for op in &mut probe.ops {
         match op {
-            // Too small to change a mean square, which keeps the first norm exact.
+            // This epsilon is too small to change a mean square, so the first norm's results stay exact.
             Op::Norm(norm) => norm.epsilon = 1e-9,
             Op::Attend(attend) => {
                 attend.score_divisor = (original[attend.layer].head_size as f32).sqrt();

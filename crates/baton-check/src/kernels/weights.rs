@@ -51,7 +51,7 @@ pub(super) fn load(probe: &Program, device: &mut impl Device, interpreter: &mut 
     Ok(())
 }
 
-/// Rows of different sizes show whether the first norm divides by them.
+/// A random embedding whose rows have different magnitudes, so that a first norm that fails to divide is noticed.
 fn embedding(rng: &mut SeededRng, matrix: &Matrix) -> Vec<bf16> {
     let sizes = (0..matrix.outputs).flat_map(|token| repeat_n([0.5, 1.0, 2.0][token % 3], matrix.inputs));
     sizes.map(|size: f32| bf16::from_f32(rng.choose(&[-size, size]))).collect()

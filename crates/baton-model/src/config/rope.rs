@@ -62,7 +62,7 @@ pub(super) fn read(
         }
         "longrope" => longrope(&mut rope, keys, original, context)?,
         "proportional" => {
-            // The pairs are those of a whole head, and all but the first ones stand still.
+            // The frequencies are those of a whole head, but only the first `rotated` elements' pairs turn.
             rope = Rotation::plain(theta, head_size);
             rope.inverse_frequencies[rotated / 2..].fill(0.0);
             slow_down(&mut rope, keys.positive("factor")?.unwrap_or(1.0), |_, _| 1.0);
@@ -115,6 +115,7 @@ pub(crate) fn yarn_score_factor(config: &ConfigKeys) -> Result<f64, ModelError> 
     }
 }
 
+/// YaRN's `mscale` for a context that is extended by `factor`.
 fn magnitude(factor: f64, weight: f64) -> f64 {
     1.0 + 0.1 * weight * libm::log(factor.max(1.0))
 }

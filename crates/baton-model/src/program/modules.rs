@@ -131,6 +131,7 @@ impl RmsNorm {
         Self { adjustment: Adjustment { offset: 1.0, factor: 1.0 }, ..self }
     }
 
+    /// The norm only normalizes. A vector without a tensor is all zeros, so adding one gives weights of one.
     pub(crate) fn without_weights(self) -> Self {
         Self { tensor: None, ..self.plus_one() }
     }

@@ -17,8 +17,8 @@ const NARROW_KV_HEADS: usize = 2;
 const NARROW_SCAN_GROUP: usize = 4;
 /// Enough heads to fill more than one tile of a GPU's latent attention.
 const NARROW_LATENT_HEADS: usize = 20;
-/// A probe's windows are cut to this, so that they slide within its short sequence. Neither the sinks nor the span end
-/// at the edge of a page.
+/// A probe's windows are cut to this, so that they slide within its short sequence. Neither the sinks nor the
+/// window ends at the edge of a page.
 const LONGEST_WINDOW: Window = Window { size: 37, sinks: 3 };
 
 /// The highest LoRA rank of the adapter that a probe has room for.
